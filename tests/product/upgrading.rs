@@ -19,7 +19,7 @@ async fn load(project: &Project, dump: &str) {
     project.write("afterword.rules", &fixture("afterword.rules"));
 }
 
-/// `from_the_log` are the events that it has parked.
+/// `from_the_log` are the events that the log has parked, or has yet to read.
 async fn finish(project: Project, from_the_log: &[&str]) -> App {
     let app = project.serve().await;
     let next = async |count| {
@@ -72,6 +72,23 @@ async fn format_1_opens_on_postgres_and_its_log_goes_on_from_its_position() {
     .await;
 
     let app = finish(project, &["logged_items.insert 3"]).await;
+    app.db.run("INSERT INTO logged_items VALUES (9)").await;
+    assert_eq!(crate::log::summaries(app.receiver.await_accepted(1).await), ["insert 9 {id:9}"]);
+}
+
+/// The server takes the place of the fixture's, as one restored from its backup would, so the log goes on by GTID.
+#[tokio::test]
+async fn format_1_opens_on_mariadb_and_its_binlog_goes_on_from_its_position() {
+    let server = Cluster::mysql("").await;
+    let project = Project::on(&server, "", "").await;
+    if !project.db.is_mariadb().await {
+        return;
+    }
+    load(&project, "mariadb.sql").await;
+    project.db.run("RESET MASTER; SET GLOBAL gtid_binlog_state = '0-1-72'").await;
+    project.db.run("INSERT INTO logged_items VALUES (8)").await;
+
+    let app = finish(project, &["logged_items.insert 3", "logged_items.insert 8"]).await;
     app.db.run("INSERT INTO logged_items VALUES (9)").await;
     assert_eq!(crate::log::summaries(app.receiver.await_accepted(1).await), ["insert 9 {id:9}"]);
 }

@@ -43,6 +43,8 @@ pub enum Retry {
     Always,
     /// The primary key is taken, which an upsert would now see.
     IfUpsert,
+    /// The model is older than the schema. Nothing was committed.
+    AfterReload,
 }
 
 #[derive(Clone, Debug)]
@@ -78,6 +80,12 @@ impl Error {
 
     pub fn unavailable(cause: impl fmt::Display) -> Self {
         Self::new(Code::Unavailable, "the database is unreachable or too busy").caused_by(cause)
+    }
+
+    pub fn stale_model() -> Self {
+        let message = "the schema has changed and is not loaded yet, so nothing was written: \
+                       try again, or see the server's log for why the reload is refused";
+        Self::new(Code::Unavailable, message).retried(Retry::AfterReload)
     }
 
     pub fn unknown_outcome(cause: impl fmt::Display) -> Self {

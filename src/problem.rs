@@ -34,6 +34,17 @@ struct Problem {
     is_error: bool,
     message: String,
     hint: String,
+    scope: Scope,
+}
+
+/// What an error keeps from working. A server that meets errors in a new schema goes on with the rest.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Scope {
+    Everything,
+    /// These tables, as `schema.table`, lack a column that the rules name. That is what renaming a column leads to.
+    MissingColumn(Vec<String>),
+    /// These tables do not fit their rules in some other way. There are none if requests are checked one by one.
+    Tables(Vec<String>),
 }
 
 #[derive(Clone)]
@@ -59,6 +70,11 @@ impl Problems {
         FileId(self.files.len() - 1)
     }
 
+    /// The text of the file that was added last, with its secrets starred out.
+    pub fn printable_last_file(&self) -> String {
+        self.files.last().map(File::printable).unwrap_or_default()
+    }
+
     pub fn conceal(&mut self, span: Span) {
         self.files[span.file.0].concealed[span.start..span.end].fill(true);
     }
@@ -68,11 +84,39 @@ impl Problems {
     }
 
     pub fn error(&mut self, span: Span, message: impl Into<String>, hint: impl Into<String>) {
-        self.found.push(Problem { span, is_error: true, message: message.into(), hint: hint.into() });
+        self.found.push(Problem {
+            span,
+            is_error: true,
+            message: message.into(),
+            hint: hint.into(),
+            scope: Scope::Everything,
+        });
     }
 
     pub fn warn(&mut self, span: Span, message: impl Into<String>, hint: impl Into<String>) {
-        self.found.push(Problem { span, is_error: false, message: message.into(), hint: hint.into() });
+        self.found.push(Problem {
+            span,
+            is_error: false,
+            message: message.into(),
+            hint: hint.into(),
+            scope: Scope::Everything,
+        });
+    }
+
+    /// Gives a scope to the problems that `check` reports without one.
+    pub fn scoped<T>(&mut self, scope: impl Fn() -> Scope, check: impl FnOnce(&mut Self) -> T) -> T {
+        let earlier = self.found.len();
+        let result = check(self);
+        for problem in self.found[earlier..].iter_mut().filter(|problem| problem.scope == Scope::Everything) {
+            problem.scope = scope();
+        }
+        result
+    }
+
+    /// Each error's scope, and its message with its hint.
+    pub fn errors(&self) -> impl Iterator<Item = (&Scope, String)> {
+        let errors = self.found.iter().filter(|problem| problem.is_error);
+        errors.map(|problem| (&problem.scope, format!("{} ({})", problem.message, problem.hint)))
     }
 
     pub fn forget_warnings(&mut self) {
@@ -111,7 +155,7 @@ impl Problems {
 
     /// Each on one line, for a log, with whether it is an error.
     pub fn lines(&self) -> Vec<(bool, String)> {
-        let line = |Problem { span, is_error, message, hint }: &Problem| {
+        let line = |Problem { span, is_error, message, hint, .. }: &Problem| {
             let file @ File { path, .. } = &self.files[span.file.0];
             let number = 1 + file.line_of(span.start);
             (*is_error, without_controls(&format!("{}:{number}: {message} ({hint})", path.display())))
@@ -121,7 +165,10 @@ impl Problems {
 
     fn distinct(&self) -> Vec<&Problem> {
         let mut seen = HashSet::new();
-        self.found.iter().filter(|problem| seen.insert(*problem)).collect()
+        self.found
+            .iter()
+            .filter(|problem| seen.insert((problem.span, problem.is_error, &problem.message, &problem.hint)))
+            .collect()
     }
 }
 

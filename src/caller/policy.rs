@@ -20,6 +20,7 @@ impl Caller {
     }
 
     pub fn may(&self, table: &Table, permission: Permission) -> Result<()> {
+        table.check_not_denied()?;
         let allows = |(allowed, role): &(_, Option<String>)| *allowed == permission && self.is_among(role.as_slice());
         match self.policy(table).is_none_or(|policy| policy.actions.iter().any(allows)) {
             true => Ok(()),

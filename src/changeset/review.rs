@@ -97,7 +97,13 @@ async fn note_decision(
     let store = &sets::stores(context.model)?.terms;
     if !set.terms.is_stored {
         let roles = set.terms.approver_roles.clone().map(|roles| serde_json::Value::from_iter(roles).to_string());
-        let row = vec![Value::optional_text(roles), Value::Bool(set.terms.bars_requester), Value::Int(set.id)];
+        let row = vec![
+            Value::optional_text(roles),
+            Value::Bool(set.terms.bars_requester),
+            Value::Null,
+            Value::Null,
+            Value::Int(set.id),
+        ];
         transaction.add(store, &terms::AGREED, &[row], &[]).await?;
     }
     let reviewer = Value::optional_text(context.caller.user.as_deref());

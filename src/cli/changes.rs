@@ -7,6 +7,7 @@ use crate::auth::claims;
 use crate::caller::Caller;
 use crate::changeset::{Detail, Request};
 use crate::db::{Deadline, Page};
+use crate::deployment::Deployment;
 use crate::problem::without_controls;
 use crate::value::Json;
 
@@ -64,7 +65,7 @@ enum Action {
 }
 
 pub async fn run(args: Changes) -> anyhow::Result<()> {
-    let deployment = args.file.load().await?;
+    let deployment = Deployment::load_for_change_sets(&args.file.config).await?;
     let rules = &deployment.rules;
     let mut token = serde_json::json!({ "sub": args.sub });
     claims::set(&mut token, rules.user_claim(), args.sub.clone().into());

@@ -164,7 +164,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
         }
         Command::Serve(file) => {
             let signals = Signals::listen()?;
-            let Some(loaded) = signals.stop.run_until_cancelled(file.load_with_warnings()).await else {
+            let Some(loaded) = signals.stop.run_until_cancelled(Deployment::load_to_serve(&file.config)).await else {
                 return Ok(());
             };
             Server::bind(loaded?).await?.run(&signals).await

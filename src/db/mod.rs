@@ -100,11 +100,24 @@ pub trait Transaction: Send {
     async fn write(&mut self, write: &Write) -> Result<Vec<Numbered>>;
     /// Gives the head's id if any row asks for it.
     async fn add_all(&mut self, additions: Vec<Addition<'_>>) -> Result<Option<i64>>;
-    /// Fails as the commit would for a deferred constraint. None need stay deferred afterwards.
+    /// Runs what is deferred to the commit, and fails as that would. Deferrable constraints are deferred afterwards.
     async fn check_deferred(&mut self) -> Result<()>;
+    /// Whether the tables are still defined as the catalog has them. Ask once they are locked, so that the answer
+    /// holds until the commit.
+    async fn is_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool>;
+    /// How many INSERT, UPDATE and DELETE statements the connection has run, those of triggers included. `None`
+    /// unless the database fires no triggers in cascades, which is the only case that needs the count.
+    async fn write_statement_count(&mut self) -> Result<Option<i64>>;
     async fn savepoint(&mut self, step: Savepoint) -> Result<()>;
     async fn commit(self: Box<Self>) -> Result<()>;
     async fn rollback(self: Box<Self>);
+}
+
+/// Which parts of a table's `Fingerprint` to compare.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SchemaCheck {
+    Columns,
+    ColumnsAndDependents,
 }
 
 /// They nest; the last two end the innermost.

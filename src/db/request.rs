@@ -17,6 +17,10 @@ pub enum Filter {
     Like(usize, String),
     /// The column holds a JSON object whose member of this name is the value.
     Member(usize, String, Value),
+    /// The column has the value of its `initial_sql`.
+    HoldsInitial(usize),
+    /// The row is stored in the table with this object id, and in none that inherits from it.
+    StoredIn(i64),
     /// A row of another table, which passes its own filter, holds the column's value in column `by`.
     PointedAt {
         column: usize,
@@ -45,9 +49,11 @@ impl Filter {
         match self {
             Self::All(parts) | Self::Any(parts) => parts.iter().try_for_each(|part| part.try_for_each_column(visit)),
             Self::Not(inner) => inner.try_for_each_column(visit),
+            Self::StoredIn(_) => Ok(()),
             Self::Compare(column, ..)
             | Self::In(column, _)
             | Self::IsNull(column)
+            | Self::HoldsInitial(column)
             | Self::Like(column, _)
             | Self::Member(column, ..)
             | Self::PointedAt { column, .. } => visit(*column),

@@ -7,6 +7,7 @@ use anyhow::Context;
 
 use super::conclude;
 use crate::config::Config;
+use crate::event::stable_hash;
 use crate::model::stores;
 use crate::problem::Problems;
 use crate::rules::Rules;
@@ -21,6 +22,8 @@ pub struct Files {
     pub sinks: Vec<Arc<dyn Sink>>,
     /// An operator has had them read again, and so vouches for them.
     pub is_reread: bool,
+    /// Of the rules and the sinks' redactions, which decide what is guarded.
+    pub(super) digest: i64,
     /// Their texts, for the problems that a later schema may have with them.
     pub(super) texts: Problems,
 }
@@ -33,7 +36,20 @@ impl Files {
         if problems.error_count() == 0 {
             warn_of_loose_ends(&config, &rules, problems);
         }
-        Ok(Some(Self { path: path.to_owned(), config, rules, sinks, is_reread: false, texts: problems.clone() }))
+        let redactions = config.sinks.iter().flat_map(|sink| {
+            let names = sink.narrowing.redact.iter().flatten();
+            names.flat_map(|name| [&*sink.name, &*name.text])
+        });
+        let digest = stable_hash(redactions.chain([&*problems.printable_last_file()]));
+        Ok(Some(Self {
+            path: path.to_owned(),
+            config,
+            rules,
+            sinks,
+            digest,
+            is_reread: false,
+            texts: problems.clone(),
+        }))
     }
 }
 

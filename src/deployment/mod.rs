@@ -2,8 +2,11 @@
 
 mod connections;
 mod files;
+mod guard_records;
+mod revision;
 mod secrets;
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
@@ -12,17 +15,18 @@ use anyhow::bail;
 
 use connections::Connections;
 pub use files::{Files, load_files};
+use revision::{Comparing, HistoryStore};
 pub use secrets::Guarded;
 
 use crate::caller::{Caller, Context};
 use crate::capture::EventTable;
 use crate::capture::log::LogCapture;
 use crate::db::{Database, Deadline};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::catalog::Catalog;
 use crate::model::stores::{RELAYS, Stores};
 use crate::model::{Model, Table};
-use crate::problem::Problems;
+use crate::problem::{Problems, Scope};
 use crate::subscription::Subscription;
 
 pub struct Deployment {
@@ -46,6 +50,10 @@ pub struct Deployment {
     pub subscription: Subscription,
     /// One for each of `config.sinks`.
     pub subscriptions: Vec<Arc<Subscription>>,
+    /// The tables that errors in the rules concern, as `schema.table`, each with the first of its errors.
+    pub misfits: BTreeMap<String, String>,
+    /// It has no errors, or only such as deny single tables on this occasion.
+    pub is_usable: bool,
 }
 
 impl Deref for Deployment {
@@ -63,24 +71,75 @@ pub enum MissingStores {
     Allow,
 }
 
+/// Why a deployment is being loaded. That decides which errors it tolerates, and whether it adds to the schema history.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Occasion {
+    /// Any error is fatal.
+    Command(MissingStores),
+    /// A command about change sets, which must work whenever a running server would.
+    Changes,
+    /// Rules that have been served before may no longer fit a table's columns. That table is denied.
+    Start,
+    /// SIGHUP. Any error is fatal, and the operator confirms what the rules now allow.
+    Signal,
+    /// The tables that no longer fit their rules are denied.
+    SchemaChange,
+}
+
+impl Occasion {
+    fn missing_stores(self) -> MissingStores {
+        if let Self::Command(missing) = self { missing } else { MissingStores::Refuse }
+    }
+
+    fn is_serving(self) -> bool {
+        matches!(self, Self::Start | Self::Signal | Self::SchemaChange)
+    }
+
+    /// `are_rules_known` is `None` without a stored history to tell by.
+    fn tolerates(self, error: &Scope, are_rules_known: Option<bool>) -> bool {
+        match (self, error) {
+            (Self::Command(_) | Self::Signal, _) | (_, Scope::Everything) => false,
+            (Self::SchemaChange, _) => true,
+            (Self::Changes, _) => are_rules_known == Some(true),
+            (Self::Start, Scope::MissingColumn(_)) => are_rules_known != Some(false),
+            (Self::Start, Scope::Tables(tables)) => are_rules_known == Some(true) && !tables.is_empty(),
+        }
+    }
+}
+
+/// How often loading starts over because the schema or its history changed meanwhile.
+const ATTEMPTS: u32 = 8;
+
 impl Deployment {
     /// Prints the problems that it finds, and fails if any is an error. Changes nothing.
     pub async fn load(path: &Path, missing: MissingStores) -> anyhow::Result<Self> {
-        let (loaded, problems) = Self::read(path, missing).await?;
+        let (loaded, problems) = Self::read(path, Occasion::Command(missing)).await?;
         conclude(loaded, &problems)
+    }
+
+    /// Likewise, but a table whose column was renamed from under its rules is denied, and the others are served.
+    pub async fn load_to_serve(path: &Path) -> anyhow::Result<Self> {
+        let (loaded, problems) = Self::read(path, Occasion::Start).await?;
+        conclude_tolerantly(loaded, &problems)
+    }
+
+    pub async fn load_for_change_sets(path: &Path) -> anyhow::Result<Self> {
+        let (loaded, mut problems) = Self::read(path, Occasion::Changes).await?;
+        problems.forget_warnings();
+        conclude_tolerantly(loaded, &problems)
     }
 
     /// For a command that is not about the files, whose answer their warnings would bury.
     pub async fn load_quietly(path: &Path) -> anyhow::Result<Self> {
-        let (loaded, mut problems) = Self::read(path, MissingStores::Refuse).await?;
+        let (loaded, mut problems) = Self::read(path, Occasion::Command(MissingStores::Refuse)).await?;
         problems.forget_warnings();
         conclude(loaded, &problems)
     }
 
-    async fn read(path: &Path, missing: MissingStores) -> anyhow::Result<(Option<Self>, Problems)> {
+    async fn read(path: &Path, occasion: Occasion) -> anyhow::Result<(Option<Self>, Problems)> {
         let mut problems = Problems::default();
         let loaded = match Files::read(path, &mut problems)? {
-            Some(files) => Self::connect(files, missing, &mut problems).await,
+            Some(files) => Self::connect(files, occasion, &mut problems).await,
             None => None,
         };
         Ok((loaded, problems))
@@ -91,7 +150,7 @@ impl Deployment {
         let mut problems = Problems::default();
         let Some(files) = Files::read(path, &mut problems)? else { return conclude(None, &problems) };
         let are_files_sound = problems.error_count() == 0;
-        let loaded = Self::connect(files, MissingStores::Refuse, &mut problems).await;
+        let loaded = Self::connect(files, Occasion::Command(MissingStores::Refuse), &mut problems).await;
         problems.forget_warnings();
         match loaded {
             Some(loaded) if are_files_sound && loaded.all_stores().all(|(stores, _)| stores.is_complete()) => {
@@ -102,25 +161,56 @@ impl Deployment {
         }
     }
 
-    async fn connect(files: Files, missing: MissingStores, problems: &mut Problems) -> Option<Self> {
+    async fn connect(files: Files, occasion: Occasion, problems: &mut Problems) -> Option<Self> {
         let url = files.config.database.as_ref()?.url.span;
-        let connections = Connections::open(&files.config, missing, problems)?;
+        let connections = Connections::open(&files.config, occasion.missing_stores(), problems)?;
         let hint = "check that it is running, and that `url` is right";
-        let loaded = Self::assemble(Arc::new(files), connections, missing, problems).await;
+        let loaded = Self::assemble(Arc::new(files), connections, occasion, None, problems).await;
         loaded.map_err(|error| problems.error(url, format!("cannot read the database: {error}"), hint)).ok()
     }
 
+    /// `earlier` supplies the schema history where no store holds it.
     async fn assemble(
         files: Arc<Files>,
         connections: Connections,
-        missing: MissingStores,
+        occasion: Occasion,
+        earlier: Option<&Self>,
         problems: &mut Problems,
     ) -> Result<Self> {
+        let of_files = problems.clone();
+        for attempt in 1..=ATTEMPTS {
+            *problems = of_files.clone();
+            let (new, unstored) =
+                Self::inspect(files.clone(), connections.clone(), occasion, earlier, problems).await?;
+            let unstored = unstored.filter(|_| new.is_usable && occasion.is_serving());
+            let Some((revision, store)) = unstored.zip(history_store(&new.stores, &new.database, new.state.as_ref()))
+            else {
+                return Ok(new);
+            };
+            // The history was read after the catalog, and may hold a newer schema that another instance has seen.
+            let is_current =
+                attempt > ATTEMPTS / 2 || new.database.schema_stamp(&new.rules.schemas()).await? == new.schema_stamp;
+            if is_current && store.add(new.model.schema_history.revision(), &revision).await? {
+                return Ok(new);
+            }
+        }
+        Err(Error::unavailable("other instances keep adding to the schema history"))
+    }
+
+    /// Changes nothing. Also gives the revision that the schema history lacks, as JSON.
+    async fn inspect(
+        files: Arc<Files>,
+        connections: Connections,
+        occasion: Occasion,
+        earlier: Option<&Self>,
+        problems: &mut Problems,
+    ) -> Result<(Self, Option<String>)> {
+        let missing = occasion.missing_stores();
         let (Files { config, rules, .. }, database) = (&*files, connections.database.clone());
         let named = rules.schemas();
         let (schema_stamp, catalog) = (database.schema_stamp(&named).await?, database.catalog(&named).await?);
         let mut stores = Stores::inspect(&catalog, rules, problems);
-        let model = Model::build(&catalog, rules, &config.keyrings, &mut stores, problems);
+        let mut model = Model::build(&catalog, rules, &config.keyrings, &mut stores, problems);
         let has_relays =
             model.polled_tables().next().is_some() && catalog.table(&catalog.default_schema, RELAYS.name).is_some();
         let started = if has_relays { database.started_relays(&catalog.default_schema).await? } else { Vec::new() };
@@ -155,14 +245,42 @@ impl Deployment {
             review(stores, &**home, missing, problems).await?;
         }
 
-        let subscription = Subscription::root(rules, &model, problems);
-        let subscriptions = config
-            .sinks
-            .iter()
-            .map(|sink| Arc::new(subscription.narrowed(&sink.narrowing, &model, problems)))
-            .collect();
+        let mut subscription = Subscription::root(rules, &model, problems);
+        let mut subscriptions =
+            Vec::from_iter(config.sinks.iter().map(|sink| subscription.narrowed(&sink.narrowing, &model, problems)));
+        let misfits = misfits(problems);
+        for (name, error) in &misfits {
+            if let Some(id) = model.table_named(name).map(|table| table.id) {
+                model.deny(id, error);
+            }
+        }
+
+        let store = history_store(&stores, &database, state.as_ref());
+        let history = match store {
+            Some(store) => store.load().await?,
+            None => earlier.map(|it| (*it.model.schema_history).clone()).unwrap_or_default(),
+        };
+        let are_rules_known = store.map(|_| history.knows_rules(files.digest));
+        let sink_names = config.sinks.iter().map(|sink| &*sink.name);
+        let comparing = Comparing {
+            history,
+            store_id: store.and_then(|store| store.table.object_id),
+            rules: files.digest,
+            subscriptions: &Vec::from_iter(sink_names.clone().zip(&subscriptions).chain([("", &subscription)])),
+            is_confirmed: occasion == Occasion::Signal,
+        };
+        let compared = comparing.apply_to(&mut model)?;
+        for (sink, subscription) in sink_names.zip(&mut subscriptions).chain([("", &mut subscription)]) {
+            subscription.follow_renames(&model, sink);
+        }
+
+        // Without its table in the model, a relay would stop unnoticed.
+        let breaks_a_relay =
+            compared.has_lost_a_relay || model.tables.iter().any(|it| it.relay.is_some() && it.denial.is_some());
+        let is_usable =
+            problems.errors().all(|(error, _)| !breaks_a_relay && occasion.tolerates(error, are_rules_known));
         let polled = EventTable::polled(config, &model, &database);
-        Ok(Self {
+        let deployment = Self {
             files,
             database,
             connections,
@@ -175,8 +293,11 @@ impl Deployment {
             any_log,
             publishing,
             subscription,
-            subscriptions,
-        })
+            subscriptions: subscriptions.into_iter().map(Arc::new).collect(),
+            misfits,
+            is_usable,
+        };
+        Ok((deployment, compared.unstored))
     }
 
     pub fn context<'a>(&'a self, caller: &'a Caller, deadline: Deadline) -> Context<'a> {
@@ -203,7 +324,7 @@ impl Deployment {
         self.polled.iter().chain(self.watched_log().map(|log| &log.table))
     }
 
-    /// What the files say now, over the same connections. It is fit for use if `problems` has no error.
+    /// What the files say now, over the same connections. It may not be usable.
     pub async fn with_new_files(&self, problems: &mut Problems) -> anyhow::Result<Option<Self>> {
         let Some(files) = Files::read(&self.path, problems)? else { return Ok(None) };
         if let Some(part) =
@@ -212,7 +333,7 @@ impl Deployment {
             bail!("a change of {part} takes a restart");
         }
         let files = Arc::new(Files { is_reread: true, ..files });
-        let new = Self::assemble(files, self.connections.clone(), MissingStores::Refuse, problems).await?;
+        let new = Self::assemble(files, self.connections.clone(), Occasion::Signal, Some(self), problems).await?;
         let outbox = |it: &Self| it.model.outbox.as_ref().map(|table| table.full_name());
         if outbox(self).is_some() && outbox(self) != outbox(&new) && problems.error_count() == 0 {
             bail!("a change of `outbox-table` takes a restart, once the old one has no pending events");
@@ -223,12 +344,34 @@ impl Deployment {
     /// Likewise, the same files over the schema as it is now.
     pub async fn with_new_schema(&self, problems: &mut Problems) -> Result<Self> {
         *problems = self.texts.clone();
-        Self::assemble(self.files.clone(), self.connections.clone(), MissingStores::Refuse, problems).await
+        Self::assemble(self.files.clone(), self.connections.clone(), Occasion::SchemaChange, Some(self), problems).await
     }
 
     pub fn has_schema_of(&self, other: &Self) -> bool {
         self.catalog == other.catalog
     }
+}
+
+/// The one beside the outbox, or else the one in the database of `state-url`.
+fn history_store<'a>(
+    stores: &'a Stores,
+    database: &'a Arc<dyn Database>,
+    state: Option<&'a (Stores, Arc<dyn Database>)>,
+) -> Option<HistoryStore<'a>> {
+    let mut homes = [(stores, database)].into_iter().chain(state.map(|(stores, home)| (stores, home)));
+    homes.find_map(|(stores, database)| Some(HistoryStore { database: &**database, table: stores.schemas.as_ref()? }))
+}
+
+fn misfits(problems: &Problems) -> BTreeMap<String, String> {
+    let mut misfits = BTreeMap::new();
+    for (scope, error) in problems.errors() {
+        if let Scope::MissingColumn(tables) | Scope::Tables(tables) = scope {
+            for table in tables {
+                misfits.entry(table.clone()).or_insert_with(|| error.clone());
+            }
+        }
+    }
+    misfits
 }
 
 /// Looks at the format of the bookkeeping, and at what is missing of the stores.
@@ -247,6 +390,12 @@ async fn review(
         stores.report_gaps(problems);
     }
     Ok(())
+}
+
+fn conclude_tolerantly(loaded: Option<Deployment>, problems: &Problems) -> anyhow::Result<Deployment> {
+    let Some(usable) = loaded.filter(|it| it.is_usable) else { return conclude(None, problems) };
+    eprint!("{}", problems.render());
+    Ok(usable)
 }
 
 fn conclude<T>(loaded: Option<T>, problems: &Problems) -> anyhow::Result<T> {

@@ -35,6 +35,11 @@ impl Plan<'_> {
         !self.mutations.is_empty() || self.decides()
     }
 
+    /// Whether it can open or decide a change set. If it fails, it has committed nothing.
+    pub fn is_reversible(&self) -> bool {
+        self.context.model.changes.is_some() && (self.decides() || write::may_open_a_set(self.context, &self.mutations))
+    }
+
     /// The whole response.
     pub async fn run(&self) -> Result<String> {
         let (answers, own_set) = match self.mutations.is_empty() {

@@ -1,5 +1,7 @@
 //! What a database says of its own tables, before any rule is applied.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+
 use crate::event::Op;
 use crate::problem::{Problems, Span};
 use crate::value::Kind;
@@ -27,6 +29,11 @@ pub struct Table {
     pub name: String,
     /// It stays the same under a new name, as does a column's `number`. Not every database has them.
     pub object_id: Option<i64>,
+    /// SQLite's root page. It stays the same until the table is rebuilt, and new columns go last until then.
+    pub root_page: Option<i64>,
+    pub fingerprint: Fingerprint,
+    /// The tables that it inherits from directly, as positions in the catalog. Partitions are not listed as tables.
+    pub inherits: Vec<usize>,
     pub is_view: bool,
     pub columns: Vec<Column>,
     /// The primary key, as positions in `columns`.
@@ -38,6 +45,10 @@ pub struct Table {
     pub lacks_transactions: Option<String>,
     /// The operations on which a trigger or a rule may do more than the statement says.
     pub triggered_by: Vec<Op>,
+    /// The source of its update triggers in lower case, as far as the database shows it.
+    pub update_triggers: String,
+    /// Set if a deleted row could not be inserted again, to the suggested fix.
+    pub refuses_inserts: Option<&'static str>,
     /// The role may neither read nor fill it. It is known only because foreign keys lead through it.
     pub is_off_limits: bool,
     /// Why the role cannot see and lock all of its rows, if so.
@@ -72,6 +83,8 @@ pub struct Column {
     pub is_unbounded: bool,
     /// The expression of its default, where a row cannot be found again without evaluating that first.
     pub default_sql: Option<String>,
+    /// The constant that existing rows got if the column was added to them, as SQL. `None` stands for NULL or unknown.
+    pub initial_sql: Option<String>,
     /// Those of an enumeration, where the database would also take their places. One with a quote is in pieces.
     pub labels: Option<Vec<String>>,
     /// Of a second, for a timestamp.
@@ -104,6 +117,7 @@ impl Column {
             collation: None,
             is_unbounded: false,
             default_sql: None,
+            initial_sql: None,
             labels: None,
             fraction_digits: 6,
             size: None,
@@ -118,6 +132,30 @@ impl Column {
             has_native_forms: false,
         }
     }
+}
+
+/// Digests of a table's definition, by which a transaction can tell that the catalog is out of date.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Fingerprint {
+    /// Covers at least the columns.
+    pub columns: i64,
+    /// Covers the triggers and the foreign keys that point at the table, where those cost more to look up.
+    pub dependents: i64,
+}
+
+/// A digest of rows of a catalog, in whatever order they are listed.
+pub fn digest<T: Hash>(rows: impl IntoIterator<Item = T>) -> i64 {
+    let hasher = BuildHasherDefault::<DefaultHasher>::default();
+    rows.into_iter().fold(0, |sum: i64, row| sum.wrapping_add(hasher.hash_one(row).cast_signed()))
+}
+
+/// Whether a default is a literal, so that evaluating it again gives the same value and has no effect.
+pub fn is_literal(expression: &str) -> bool {
+    let unquoted = expression.split('\'').step_by(2).collect::<Vec<_>>().join("'").to_lowercase();
+    let calls_function = unquoted.match_indices('(').any(|(at, _)| {
+        unquoted[..at].ends_with(|before: char| before.is_alphanumeric() || matches!(before, '_' | '"' | '`' | ']'))
+    });
+    !calls_function && !["current_", "localtime", "next value"].iter().any(|keyword| unquoted.contains(keyword))
 }
 
 #[derive(Clone, PartialEq)]
@@ -196,6 +234,20 @@ impl Table {
 
     pub fn has_trigger(&self, op: Op) -> bool {
         self.triggered_by.contains(&op)
+    }
+
+    /// Whether an update trigger reads the column's old value, as one that keeps it from changing must.
+    pub fn trigger_reads_old(&self, column: usize) -> bool {
+        let name = self.columns[column].name.to_lowercase();
+        let is_name = |rest: &str| {
+            let after = rest.trim_start_matches(['"', '`', '[']).strip_prefix(&name);
+            after.is_some_and(|after| !after.starts_with(|it: char| it.is_alphanumeric() || it == '_'))
+        };
+        self.update_triggers.split("old.").skip(1).any(is_name)
+    }
+
+    pub fn column_position(&self, name: &str) -> Option<usize> {
+        self.column_names().position(|it| it == name)
     }
 
     pub fn column_names(&self) -> impl Iterator<Item = &str> + Clone {

@@ -1,13 +1,14 @@
 //! Which tables' writes can be undone, and on what terms.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use super::catalog::{KeyAction, UnseenCascade};
 use super::settings::Settings;
 use super::{Link, Table};
 use crate::event::Op;
-use crate::problem::{Problems, Span};
-use crate::rules::{Deferring, Hold};
+use crate::problem::{Problems, Scope, Span};
+use crate::rules::{Deferring, Hold, OnConflict};
 
 pub struct Deferral {
     pub window: Duration,
@@ -15,6 +16,7 @@ pub struct Deferral {
     pub approver_role: Option<String>,
     pub self_approve: bool,
     pub stacks: bool,
+    pub on_conflict: OnConflict,
     span: Span,
 }
 
@@ -26,6 +28,7 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
         approver_role: None,
         self_approve: true,
         stacks: false,
+        on_conflict: OnConflict::Skip,
         span: last,
     };
     let (mut enabled, mut held) = (None, None);
@@ -37,6 +40,7 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
             Deferring::ApproverRole(role) => rule.approver_role = Some(role.clone()),
             Deferring::SelfApprove(is_allowed) => rule.self_approve = *is_allowed,
             Deferring::Stack => rule.stacks = true,
+            Deferring::Conflicts(choice) => rule.on_conflict = *choice,
         }
     }
     let name = &table.aggregate;
@@ -84,43 +88,60 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
     Some(rule)
 }
 
-/// Marks the deferrable tables, and all that their writes can cascade to.
+impl Table {
+    /// Whether an image holds all of a row, and names it.
+    pub fn has_whole_images(&self) -> bool {
+        !self.key.is_empty()
+            && !self.is_off_limits
+            && !self.has_unlisted_columns
+            && self.columns.iter().all(|column| column.is_readable)
+    }
+}
+
+/// Marks the deferrable tables, and all that their writes can reach through cascades or inheritance.
+///
+/// These errors deny no table after a change of the schema, since a write that meets such a row is refused by itself.
 pub(super) fn mark_reversible(tables: &mut [Table], links: &[Link], problems: &mut Problems) {
-    let mut open: Vec<_> = tables.iter().filter_map(|table| Some((table.id, table.deferral.as_ref()?.span))).collect();
-    while let Some((id, span)) = open.pop() {
-        let table = &mut tables[id];
-        if std::mem::replace(&mut table.is_reversible, true) {
+    let deferrable =
+        |table: &Table| Some((table.id, table.guards.soft_delete.is_none(), table.deferral.as_ref()?.span));
+    let mut open: Vec<_> = tables.iter().filter_map(deferrable).collect();
+    let mut seen = HashSet::new();
+    while let Some((id, loses_rows, span)) = open.pop() {
+        if !seen.insert((id, loses_rows)) {
             continue;
         }
-        if table.key.is_empty() || table.has_unlisted_columns || table.columns.iter().any(|column| !column.is_readable)
-        {
-            let message = format!("an undo could have to restore rows of `{}`, and cannot", table.aggregate);
-            problems.error(
-                span,
-                message,
-                "that table needs a primary key, and the role must be able to read all of its columns",
-            );
-        }
-        match &table.unseen_cascade {
-            Some(UnseenCascade::To(child)) => problems.error(
-                span,
-                format!("writes to `{}` cascade to `{child}`, which an undo could not see", table.aggregate),
-                "grant the role SELECT, INSERT, UPDATE and DELETE on it, and name its schema in a rule",
-            ),
-            Some(UnseenCascade::Possible(hint)) => {
-                problems.warn(
-                    span,
-                    format!("an undo could cascade from `{}` to tables that it cannot see", table.aggregate),
-                    *hint,
-                );
+        let table = &mut tables[id];
+        table.is_reversible = true;
+        problems.scoped(|| Scope::Tables(Vec::new()), |problems| check_reversible(table, loses_rows, span, problems));
+        for link in table.children.iter().map(|&link| &links[link]) {
+            if [link.on_delete, link.on_update] != [KeyAction::Refuse; 2] {
+                open.push((link.child, loses_rows && link.on_delete == KeyAction::Cascade, span));
             }
-            None => {}
         }
-        let acting = table
-            .children
-            .iter()
-            .map(|&link| &links[link])
-            .filter(|link| [link.on_delete, link.on_update] != [KeyAction::Refuse; 2]);
-        open.extend(acting.map(|link| (link.child, span)));
+        if table.deferral.is_some() {
+            open.extend(table.descendants.iter().map(|&descendant| (descendant, loses_rows, span)));
+        }
+    }
+}
+
+/// `loses_rows` says that a change set can delete rows of the table, which an undo must then insert again.
+fn check_reversible(table: &Table, loses_rows: bool, span: Span, problems: &mut Problems) {
+    let name = &table.aggregate;
+    if !table.has_whole_images() {
+        let hint = "that table needs a primary key, and the role must be able to read all of its columns";
+        problems.error(span, format!("an undo could have to restore rows of `{name}`, and cannot"), hint);
+    } else if let Some(fix) = table.refuses_inserts.filter(|_| loses_rows) {
+        problems.error(span, format!("an undo could have to insert rows into `{name}`, and cannot"), fix);
+    }
+    match &table.unseen_cascade {
+        Some(UnseenCascade::To(child)) => problems.error(
+            span,
+            format!("writes to `{name}` cascade to `{child}`, which an undo could not see"),
+            "grant the role SELECT, INSERT, UPDATE and DELETE on it, and name its schema in a rule",
+        ),
+        Some(UnseenCascade::Possible(hint)) => {
+            problems.warn(span, format!("an undo could cascade from `{name}` to tables that it cannot see"), *hint);
+        }
+        None => {}
     }
 }

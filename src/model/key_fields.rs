@@ -8,7 +8,7 @@ use super::Table;
 use crate::event;
 use crate::value::json;
 
-/// For each key column, the payload fields that may hold it. The column's own name comes last,
+/// For each key column, the payload fields that may hold it. Its own name and its former ones come last,
 /// for rows written before a renaming or by another program.
 pub struct KeyFields(Vec<Vec<String>>);
 
@@ -17,7 +17,8 @@ impl KeyFields {
         let fields = table.events.as_ref().map_or(&[][..], |rule| &rule.fields);
         let names = |&column: &usize| {
             let renamed = fields.iter().filter(|field| field.column == column).map(|field| field.name.clone());
-            renamed.chain([table.columns[column].name.clone()]).collect()
+            let former = table.past.columns.iter().filter(|it| it.position == Some(column)).map(|it| it.name.clone());
+            renamed.chain([table.columns[column].name.clone()]).chain(former).collect()
         };
         Self(table.key.iter().map(names).collect())
     }

@@ -30,6 +30,25 @@ pub fn connect(tables: &mut [Table], ids: &[Option<TableId>]) -> Vec<Link> {
     links
 }
 
+/// Fills in each table's ancestors and descendants by inheritance.
+pub fn connect_inheritance(tables: &mut [Table], ids: &[Option<TableId>]) {
+    for id in 0..tables.len() {
+        let mut lineage = vec![id];
+        let mut next = 0;
+        while let Some(&table) = lineage.get(next) {
+            let parents = Vec::from_iter(tables[table].inherits.iter().filter_map(|&parent| ids[parent]));
+            for parent in parents {
+                if !lineage.contains(&parent) {
+                    lineage.push(parent);
+                    tables[parent].descendants.push(id);
+                }
+            }
+            next += 1;
+        }
+        tables[id].ancestors = lineage.split_off(1);
+    }
+}
+
 fn descends_to_itself(tables: &[Table], links: &[Link], start: TableId) -> bool {
     let mut seen = vec![false; tables.len()];
     let mut open = vec![start];
@@ -42,7 +61,7 @@ fn descends_to_itself(tables: &[Table], links: &[Link], start: TableId) -> bool 
 
 /// Climbs from the tables whose rows matter, along the keys whose actions write to them.
 pub fn watch(tables: &[Table], links: &mut [Link]) {
-    let matters = |table: &&Table| table.is_recorded() || table.tenant.is_some();
+    let matters = |table: &&Table| table.is_recorded() || table.tenant.is_some() || table.denial.is_some();
     let mut open: Vec<_> = tables.iter().filter(matters).map(|table| table.id).collect();
     while let Some(table) = open.pop() {
         for &id in &tables[table].parents {

@@ -2,6 +2,7 @@
 
 pub mod catalog;
 mod deferral;
+mod denial;
 mod events;
 mod guards;
 mod history;
@@ -9,6 +10,7 @@ mod key_fields;
 mod links;
 mod names;
 pub mod relay;
+pub mod schema_history;
 mod settings;
 pub mod stores;
 
@@ -23,13 +25,14 @@ pub use guards::{Encrypted, Guards, Policy};
 pub use history::HistoryRule;
 pub use key_fields::KeyFields;
 use relay::Relay;
+use schema_history::{Past, SchemaHistory};
 use settings::Settings;
 use stores::change_sets::ChangeStores;
 use stores::{HistoryColumn, Stores};
 
 use crate::cipher::Keyring;
 use crate::event::Op;
-use crate::problem::{Problems, Span};
+use crate::problem::{Problems, Scope, Span};
 use crate::rules::Rules;
 
 pub type TableId = usize;
@@ -47,6 +50,7 @@ pub struct Model {
     pub outbox: Option<catalog::Table>,
     pub changes: Option<ChangeStores>,
     pub has_triggers_in_sets: bool,
+    pub schema_history: Arc<SchemaHistory>,
     by_name: HashMap<String, TableId>,
 }
 
@@ -57,6 +61,12 @@ pub struct Table {
     pub aggregate: String,
     pub all_columns: Vec<usize>,
     pub is_hidden: bool,
+    /// A `visibility` rule hides it, whatever else may.
+    pub is_hidden_by_rule: bool,
+    /// Set if it does not fit its rules since a change of the schema, to the cause and the fix. Nobody can use it.
+    pub denial: Option<String>,
+    /// What it and its columns used to be called.
+    pub past: Past,
     pub hidden_columns: Vec<bool>,
     pub tenant: Option<usize>,
     pub guards: Guards,
@@ -74,6 +84,10 @@ pub struct Table {
     pub parents: Vec<LinkId>,
     /// The foreign keys that point at this table.
     pub children: Vec<LinkId>,
+    /// The tables that it inherits from, nearest first.
+    pub ancestors: Vec<TableId>,
+    /// The tables that inherit from it, directly or not.
+    pub descendants: Vec<TableId>,
     /// Foreign keys lead from this table back to it, so its rows can depend on each other.
     pub is_in_cycle: bool,
 }
@@ -106,6 +120,9 @@ impl Table {
             aggregate: shape.full_name(),
             all_columns: (0..shape.columns.len()).collect(),
             is_hidden: false,
+            is_hidden_by_rule: false,
+            denial: None,
+            past: Past::default(),
             hidden_columns,
             tenant: None,
             guards,
@@ -119,6 +136,8 @@ impl Table {
             default_limit: 0,
             parents: Vec::new(),
             children: Vec::new(),
+            ancestors: Vec::new(),
+            descendants: Vec::new(),
             is_in_cycle: false,
             shape: shape.clone(),
         }
@@ -247,12 +266,17 @@ impl Model {
         let mut tables = Vec::new();
         for (position, shape) in catalog.tables.iter().enumerate().filter(|(_, table)| !is_store(table)) {
             ids[position] = Some(tables.len());
-            let mut table = table(tables.len(), catalog, shape, &settings[position], keyrings, problems);
-            table.history = history::rule(catalog, &table, &settings[position], stores, problems);
-            table.deferral = deferral::rule(&table, &settings[position], problems);
-            settings[position].recording().into_iter().for_each(|span| shape.require_transactions(span, problems));
+            let build = |problems: &mut Problems| {
+                let mut table = table(tables.len(), catalog, shape, &settings[position], keyrings, problems);
+                table.history = history::rule(catalog, &table, &settings[position], stores, problems);
+                table.deferral = deferral::rule(&table, &settings[position], problems);
+                settings[position].recording().into_iter().for_each(|span| shape.require_transactions(span, problems));
+                table
+            };
+            let table = problems.scoped(|| Scope::Tables(vec![shape.full_name()]), build);
             tables.push(table);
         }
+        links::connect_inheritance(&mut tables, &ids);
         check_tenant_coverage(&tables, &ids, &settings, problems);
         if let (None, Some(emit)) = (stores::named_outbox(rules), settings.iter().find_map(Settings::emits_to_outbox)) {
             let hint = format!(
@@ -285,6 +309,7 @@ impl Model {
             database: catalog.name.clone(),
             default_schema: catalog.default_schema.clone(),
             has_triggers_in_sets: tables.iter().any(|table| table.is_reversible && !table.triggered_by.is_empty()),
+            schema_history: Arc::default(),
             tables,
             links,
             outbox: stores.outbox.clone(),
@@ -317,6 +342,7 @@ fn table(
     let guards = builder.build(&settings.guards);
     Table {
         is_hidden: settings.is_hidden || shape.is_off_limits || hidden_columns.iter().all(|is_hidden| *is_hidden),
+        is_hidden_by_rule: settings.is_hidden,
         tenant,
         events: events::rule(shape, settings, problems),
         relay: relay::rule(catalog, shape, settings, problems),

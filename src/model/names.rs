@@ -1,7 +1,7 @@
 //! Finds what a name in the rules refers to.
 
 use super::catalog::Table;
-use crate::problem::{Problems, quoted, suggest};
+use crate::problem::{Problems, Scope, quoted, suggest};
 use crate::rules::Name;
 
 /// The positions of the `known` names that `name` matches. An exact spelling wins over those that
@@ -24,7 +24,8 @@ pub fn column(table: &Table, name: &Name, problems: &mut Problems) -> Option<usi
     let found = matching(name, table.column_names(), problems).first().copied().filter(|_| !name.is_wildcard());
     if found.is_none() {
         let message = format!("`{}` has no column `{}`", table.full_name(), name.text);
-        problems.error(name.span, message, suggest(&name.text, table.column_names()));
+        let hint = suggest(&name.text, table.column_names());
+        problems.scoped(|| Scope::MissingColumn(vec![table.full_name()]), |it| it.error(name.span, message, hint));
     }
     found
 }

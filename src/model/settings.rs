@@ -6,7 +6,7 @@ use super::catalog::{Catalog, Table};
 use super::guards::Declared;
 use super::names;
 use crate::event::Op;
-use crate::problem::{Problems, Span, Spanned, suggest};
+use crate::problem::{Problems, Scope, Span, Spanned, suggest};
 use crate::rules::{Deferring, Name, PayloadMode, Relaying, Rules, Selector, Setting, TableName, TableSelector};
 
 #[derive(Clone)]
@@ -205,7 +205,10 @@ fn select(
         selector.table.text == "*" && selector.has.is_empty() && selector.schema.iter().all(Name::is_wildcard);
     if selected.is_empty() && !(is_catch_all && named.is_empty()) {
         let report = if selector.is_wildcard() { Problems::warn } else { Problems::error };
-        report(problems, selector.span, "this selector matches nothing", hint(catalog, selector, &named, is_store));
+        let hint = hint(catalog, selector, &named, is_store);
+        let tables = || Vec::from_iter(named.iter().map(|&at| catalog.tables[at].full_name()));
+        let scope = || if named.is_empty() { Scope::Tables(Vec::new()) } else { Scope::MissingColumn(tables()) };
+        problems.scoped(scope, |problems| report(problems, selector.span, "this selector matches nothing", hint));
     }
     selected
 }

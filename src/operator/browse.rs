@@ -94,7 +94,10 @@ impl Operator<'_> {
         let desk = self.desk_for(selector)?;
         let mut search = desk.search(selector, Walk::Below(before.unwrap_or(i64::MAX)));
         let (mut events, next) = search.step(before.is_none()).await?;
-        events.extend(desk.stuck(OrderKey::of(&aggregate(&self.deployment.model, table), Some(key)), SHOWN).await?);
+        let model = &self.deployment.model;
+        let from_outbox = model.table_called(table).filter(|it| it.logged().is_none() && it.relay.is_none());
+        let name = from_outbox.map_or_else(|| aggregate(model, table), |it| it.hash_name().to_owned());
+        events.extend(desk.stuck(OrderKey::of(&name, Some(key)), SHOWN).await?);
         Ok(search.found(&events, &events, next, false))
     }
 

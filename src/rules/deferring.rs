@@ -8,9 +8,28 @@ pub enum Deferring {
     Enabled,
     Window(Duration),
     Stack,
+    Conflicts(OnConflict),
     Hold(Hold),
     ApproverRole(String),
     SelfApprove(bool),
+}
+
+/// What an undo does with the other rows when some conflict.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnConflict {
+    /// They go back.
+    Skip,
+    /// Nothing changes.
+    Refuse,
+}
+
+impl OnConflict {
+    pub const NAMED: [(&str, Self); 2] = [("skip", Self::Skip), ("refuse", Self::Refuse)];
+
+    /// In any letter case, as GraphQL's enum is in capitals.
+    pub fn named(word: &str) -> Option<Self> {
+        Self::NAMED.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(word)).map(|(_, choice)| choice)
+    }
 }
 
 /// From the mildest to the strictest.

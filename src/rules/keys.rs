@@ -2,7 +2,7 @@
 
 use secrecy::SecretString;
 
-use super::deferring::{Deferring, Hold};
+use super::deferring::{Deferring, Hold, OnConflict};
 use super::guards::{Guard, Mask, Stamp};
 use super::relaying::{RelayMode, RelayPart, Relaying};
 use super::selector::{Level, Name};
@@ -142,6 +142,7 @@ pub const KEYS: &[Key] = &[
     key("deferrable", TABLE, |value| deferring(value.keyword(&[("enabled", ())]), |()| Deferring::Enabled)),
     key("undo-window", TABLE, |value| deferring(value.window(), Deferring::Window)),
     key("undo-stack", TABLE, |value| deferring(value.keyword(&[("enabled", ())]), |()| Deferring::Stack)),
+    key("undo-conflicts", TABLE, |value| deferring(value.keyword(&OnConflict::NAMED), Deferring::Conflicts)),
     key("hold-events", TABLE, |value| {
         deferring(value.keyword(&[("enabled", Hold::Window), ("until-approved", Hold::UntilApproved)]), Deferring::Hold)
     }),

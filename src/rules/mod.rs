@@ -11,7 +11,7 @@ use std::path::Path;
 
 use secrecy::SecretString;
 
-pub use deferring::{Deferring, Hold};
+pub use deferring::{Deferring, Hold, OnConflict};
 pub use guards::{Guard, Mask, Permission, Stamp};
 use keys::KEYS;
 pub use keys::{PayloadMode, Setting, TableName};

@@ -12,9 +12,9 @@ use axum::routing::post;
 use bytesize::ByteSize;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio::time::{timeout, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Running, header_text};
+use super::{Running, header_text, reload};
 use crate::auth::Authenticator;
 use crate::caller::Caller;
 use crate::db::Deadline;
@@ -44,6 +44,8 @@ enum Failure {
     Http(StatusCode, Error),
     Request(Error),
     Execution(Error),
+    /// Of an operation that may open or decide a change set, and that can be run again if its model was stale.
+    Reversible(Error),
 }
 
 pub fn routes(running: Arc<Running>) -> Router {
@@ -61,7 +63,7 @@ async fn handle(State(running): State<Arc<Running>>, request: Request) -> Respon
             true => (GRAPHQL_RESPONSE, StatusCode::BAD_REQUEST),
             false => (JSON, StatusCode::OK),
         };
-    let answer = endpoint.answer(&head.headers, &mut body).await;
+    let answer = endpoint.answer(running, &head.headers, &mut body).await;
     if matches!(answer, Err(Failure::Http(..))) && !head.headers.contains_key(header::EXPECT) {
         // Closing on a client that is still sending would reset the connection, and lose it the answer.
         tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
@@ -70,7 +72,7 @@ async fn handle(State(running): State<Arc<Running>>, request: Request) -> Respon
         Ok(body) => (StatusCode::OK, body),
         Err(Failure::Http(status, error)) => (status, report(&error, false)),
         Err(Failure::Request(error)) => (refusal, report(&error, false)),
-        Err(Failure::Execution(error)) => (StatusCode::OK, report(&error, true)),
+        Err(Failure::Execution(error) | Failure::Reversible(error)) => (StatusCode::OK, report(&error, true)),
     };
     let mut response = (status, [(header::CONTENT_TYPE, HeaderValue::from_static(media_type))], body).into_response();
     if status == StatusCode::UNAUTHORIZED {
@@ -107,7 +109,12 @@ impl Endpoint {
         Ok(Arc::new(Self { api: Api::new(&deployment.model)?, authenticator, admission, deployment, commits }))
     }
 
-    async fn answer(self: Arc<Self>, headers: &HeaderMap, body: &mut Body) -> Result<String, Failure> {
+    async fn answer(
+        self: Arc<Self>,
+        running: Arc<Running>,
+        headers: &HeaderMap,
+        body: &mut Body,
+    ) -> Result<String, Failure> {
         let deadline = Deadline::after(self.deployment.config.limits.request_time);
         let caller =
             self.authenticator.caller(header_text(headers, header::AUTHORIZATION)).await.map_err(
@@ -126,7 +133,18 @@ impl Endpoint {
         // A task of its own runs to its end or its deadline even if the caller hangs up.
         let task = tokio::spawn(async move {
             let _admitted = admitted;
-            self.execute(&caller, &body, deadline).await
+            let mut endpoint = self;
+            loop {
+                let outcome = endpoint.execute(&caller, &body, deadline).await;
+                let Err(Failure::Reversible(error)) = &outcome else { return outcome };
+                if Instant::now() >= deadline.at
+                    || !Box::pin(reload::catch_up(&running, &endpoint.deployment, error)).await
+                {
+                    return outcome;
+                }
+                let Some(newer) = running.current.borrow().endpoint.clone() else { return outcome };
+                endpoint = newer;
+            }
         });
         task.await.unwrap_or_else(|_| Err(Failure::Execution(Error::internal("the request's task panicked"))))
     }
@@ -174,7 +192,8 @@ impl Endpoint {
         let operation =
             compute(is_large, || self.api.operation(context, &document, &request)).map_err(Failure::Request)?;
         let plan = compute(is_large, || self.api.plan(operation, &request)).map_err(Failure::Execution)?;
-        let response = plan.run().await.map_err(Failure::Execution)?;
+        let failure = |error| if plan.is_reversible() { Failure::Reversible(error) } else { Failure::Execution(error) };
+        let response = plan.run().await.map_err(failure)?;
         if plan.writes() {
             self.commits.send_replace(());
         }

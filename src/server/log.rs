@@ -26,11 +26,14 @@ const FAREWELL: Duration = Duration::from_secs(2);
 pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToken) -> anyhow::Result<()> {
     let mut generations = running.current.subscribe();
     while !stop.is_cancelled() {
-        let first = generations.borrow_and_update().deployment.clone();
+        let first = generations.borrow_and_update().for_log.clone();
         let (deployments, leave) = (watch::Sender::new(first.clone()), stop.child_token());
         let follow = async {
             while leave.run_until_cancelled(generations.changed()).await.is_some() {
-                let new = generations.borrow().deployment.clone();
+                let new = generations.borrow().for_log.clone();
+                if Arc::ptr_eq(&new, &deployments.borrow()) {
+                    continue;
+                }
                 match Arc::ptr_eq(&new.files, &first.files) && new.log().is_some() == first.log().is_some() {
                     true => _ = deployments.send_replace(new),
                     false => leave.cancel(),

@@ -21,7 +21,7 @@ use axum::Router;
 use axum::http::{HeaderMap, HeaderValue, Method, header};
 use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tower_http::cors::{AllowOrigin, CorsLayer};
 
 use graphql::Endpoint;
@@ -46,6 +46,7 @@ struct Running {
     current: watch::Sender<Generation>,
     /// Tells the dispatchers of writes in this process.
     commits: watch::Sender<()>,
+    reloads: Mutex<reload::ReloadState>,
     has_started: AtomicBool,
     log: watch::Sender<Condition>,
     metrics: Metrics,
@@ -55,6 +56,8 @@ struct Running {
 #[derive(Clone)]
 struct Generation {
     deployment: Arc<Deployment>,
+    /// The same, or an earlier one while the rules do not fit the schema.
+    for_log: Arc<Deployment>,
     /// `None` without `[auth]`.
     authenticator: Option<Arc<Authenticator>>,
     endpoint: Option<Arc<Endpoint>>,
@@ -81,7 +84,7 @@ impl Generation {
             )
         };
         let endpoint = deployment.config.server.graphql.then(endpoint).transpose()?;
-        Ok(Self { deployment, authenticator, endpoint })
+        Ok(Self { for_log: deployment.clone(), deployment, authenticator, endpoint })
     }
 }
 
@@ -107,6 +110,7 @@ impl Server {
         let (Self { deployment, listener }, stop) = (self, &signals.stop);
         let (settings, commits) = (deployment.config.server.clone(), watch::Sender::new(()));
         let running = Arc::new(Running {
+            reloads: Mutex::new(reload::ReloadState::new(&deployment)),
             current: watch::Sender::new(Generation::new(deployment, &commits, None)?),
             commits,
             has_started: AtomicBool::new(false),

@@ -3,64 +3,150 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::anyhow;
 use tokio::sync::Notify;
 
 use super::{Generation, Running};
 use crate::deployment::Deployment;
+use crate::error::{Code, Error, Retry};
 use crate::problem::{Problems, without_controls};
 
 const SCHEMA_INTERVAL: Duration = Duration::from_secs(3);
 
-pub async fn run(running: &Running, asked: &Notify) {
-    let mut seen_stamp = running.deployment().schema_stamp;
-    let (mut files_failed, mut schema_failed) = (false, false);
-    loop {
-        let is_asked = tokio::time::timeout(SCHEMA_INTERVAL, asked.notified()).await.is_ok();
-        let (old, mut problems) = (running.deployment(), Problems::default());
-        if is_asked {
-            let loaded = old.with_new_files(&mut problems).await;
-            files_failed = !conclude(running, "the configuration and the rules", loaded, &problems);
-            if !files_failed {
-                (seen_stamp, schema_failed) = (running.deployment().schema_stamp, false);
-            }
-        // A database that does not answer is reported by those who need it, and asked again.
-        } else if old.database.schema_stamp(&old.rules.schemas()).await.is_ok_and(|stamp| stamp != seen_stamp)
-            && let Ok(new) = old.with_new_schema(&mut problems).await
-        {
-            seen_stamp = new.schema_stamp;
-            let is_new = !new.has_schema_of(&old);
-            let loaded = match old.secret_lost_in(&new) {
-                Some(column) => Err(anyhow!(column.why_it_stops())),
-                None => Ok(Some(new)),
-            };
-            schema_failed = is_new && !conclude(running, "the schema", loaded, &problems);
-        }
-        running.metrics.reload_failed.set(i64::from(files_failed || schema_failed));
+/// One reload runs at a time, under the lock of this state.
+pub struct ReloadState {
+    /// The stamp of the latest schema that was looked at, whether or not it could be loaded.
+    seen_stamp: i64,
+    files_failed: bool,
+    /// The model is older than the schema, or has errors.
+    schema_failed: bool,
+}
+
+impl ReloadState {
+    pub fn new(deployment: &Deployment) -> Self {
+        Self { seen_stamp: deployment.schema_stamp, files_failed: false, schema_failed: !deployment.misfits.is_empty() }
+    }
+
+    fn publish(&self, running: &Running) {
+        let denies_tables = running.deployment().model.tables.iter().any(|table| table.denial.is_some());
+        running.metrics.reload_failed.set(i64::from(self.files_failed || self.schema_failed || denies_tables));
     }
 }
 
-/// Says whether the new deployment is now in use.
-fn conclude(running: &Running, what: &str, loaded: anyhow::Result<Option<Deployment>>, problems: &Problems) -> bool {
+pub async fn run(running: &Running, asked: &Notify) {
+    log_denials(&running.deployment());
+    running.reloads.lock().await.publish(running);
+    loop {
+        let is_asked = tokio::time::timeout(SCHEMA_INTERVAL, asked.notified()).await.is_ok();
+        let mut state = running.reloads.lock().await;
+        if is_asked {
+            reload_files(running, &mut state).await;
+        } else {
+            reload_schema(running, &mut state).await;
+        }
+    }
+}
+
+/// For a deferrable write or an undo that failed under the deployment `used`. Says whether there is now a newer
+/// one to try again with.
+pub async fn catch_up(running: &Running, used: &Arc<Deployment>, error: &Error) -> bool {
+    // A statement over a table or column that is gone fails before its transaction can check the schema.
+    let may_be_stale = error.cause.is_some() && matches!(error.code, Code::Internal | Code::BadInput);
+    if error.retry != Retry::AfterReload && !may_be_stale {
+        return false;
+    }
+    let mut state = running.reloads.lock().await;
+    if Arc::ptr_eq(&running.deployment(), used) {
+        reload_schema(running, &mut state).await;
+    }
+    !Arc::ptr_eq(&running.deployment(), used)
+}
+
+async fn reload_files(running: &Running, state: &mut ReloadState) {
+    const WHAT: &str = "the configuration and the rules";
+    let mut problems = Problems::default();
+    let loaded = running.deployment().with_new_files(&mut problems).await;
+    log_problems(&problems);
+    let installed = loaded.and_then(|loaded| {
+        let new = usable(loaded)?;
+        install(running, new.clone(), new)
+    });
+    state.files_failed = installed.is_err();
+    if installed.is_ok() {
+        state.seen_stamp = running.deployment().schema_stamp;
+        state.schema_failed = false;
+    }
+    state.publish(running);
+    match installed {
+        Ok(()) => tracing::info!("reloaded {WHAT}"),
+        Err(why) => log_refusal(WHAT, &why),
+    }
+}
+
+/// A database that does not answer is reported by those who need it, and asked again.
+async fn reload_schema(running: &Running, state: &mut ReloadState) {
+    let Generation { deployment: old, for_log, .. } = running.current.borrow().clone();
+    if !old.database.schema_stamp(&old.rules.schemas()).await.is_ok_and(|stamp| stamp != state.seen_stamp) {
+        return;
+    }
+    let mut problems = Problems::default();
+    let new = match old.with_new_schema(&mut problems).await {
+        Ok(new) => new,
+        Err(error) => return tracing::warn!(cause = error.to_string(), "cannot read the changed schema"),
+    };
+    state.seen_stamp = new.schema_stamp;
+    state.schema_failed = problems.error_count() > 0;
+    if new.has_schema_of(&old) {
+        return state.publish(running);
+    }
+    log_problems(&problems);
+    let installed = usable(Some(new)).and_then(|new| {
+        // The log capture stops a table by comparing its changes with the last model that fitted.
+        let lost_secret = for_log.secret_lost_in(&new).filter(|_| for_log.log().is_some());
+        if let Some(column) = &lost_secret {
+            tracing::error!("{}", without_controls(&column.why_it_stops()));
+        }
+        state.schema_failed |= lost_secret.is_some();
+        install(running, new.clone(), if state.schema_failed { for_log } else { new })
+    });
+    state.schema_failed |= installed.is_err();
+    state.publish(running);
+    match installed {
+        Ok(()) if log_denials(&running.deployment()) || state.schema_failed => {
+            tracing::error!("could not reload the schema whole: the rest is in use, and the problems above remain");
+        }
+        Ok(()) => tracing::info!("reloaded the schema"),
+        Err(why) => log_refusal("the schema", &why),
+    }
+}
+
+fn usable(loaded: Option<Deployment>) -> anyhow::Result<Arc<Deployment>> {
+    loaded.filter(|it| it.is_usable).map(Arc::new).ok_or_else(|| anyhow::anyhow!("the problems above"))
+}
+
+fn log_problems(problems: &Problems) {
     for (is_error, problem) in problems.lines() {
         if is_error { tracing::error!("{problem}") } else { tracing::warn!("{problem}") }
     }
-    let outcome = loaded.and_then(|loaded| match loaded.filter(|_| problems.error_count() == 0) {
-        Some(deployment) => install(running, Arc::new(deployment)),
-        None => anyhow::bail!("the problems above"),
-    });
-    match &outcome {
-        Ok(()) => tracing::info!("reloaded {what}"),
-        Err(why) => tracing::error!(
-            cause = without_controls(&format!("{why:#}")),
-            "could not reload {what}, so the old model stays"
-        ),
-    }
-    outcome.is_ok()
 }
 
-fn install(running: &Running, deployment: Arc<Deployment>) -> anyhow::Result<()> {
+/// Says whether any table is denied.
+fn log_denials(deployment: &Deployment) -> bool {
+    let mut denies_any = false;
+    for table in &deployment.model.tables {
+        if let Some(cause) = &table.denial {
+            tracing::error!("{}", without_controls(&format!("`{}` is denied: {cause}", table.aggregate)));
+            denies_any = true;
+        }
+    }
+    denies_any
+}
+
+fn log_refusal(what: &str, why: &anyhow::Error) {
+    tracing::error!(cause = without_controls(&format!("{why:#}")), "could not reload {what}, so the old model stays");
+}
+
+fn install(running: &Running, deployment: Arc<Deployment>, for_log: Arc<Deployment>) -> anyhow::Result<()> {
     let old = running.current.borrow().clone();
-    running.current.send_replace(Generation::new(deployment, &running.commits, Some(&old))?);
+    running.current.send_replace(Generation { for_log, ..Generation::new(deployment, &running.commits, Some(&old))? });
     Ok(())
 }

@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use jiff::{SignedDuration, Timestamp};
 
 pub use filter::Filter;
 use names::{ColumnPattern, TablePattern};
@@ -44,7 +45,12 @@ struct Treatment {
     /// The fields to remove, but for those that are `kept`.
     redacted: Vec<Name>,
     kept: Vec<String>,
+    /// Names that redacted columns used to have. Where a name is in use again, with the time until which it counts.
+    former: Vec<(String, Timestamp)>,
 }
+
+/// How long after one instance has noticed a rename another may still write events under the old name.
+const RENAME_GRACE: SignedDuration = SignedDuration::from_secs(10);
 
 impl Subscription {
     /// The one that binds every sink.
@@ -82,12 +88,39 @@ impl Subscription {
         narrowed
     }
 
+    /// Extends the subscription to stored events that use former names. `sink` is empty for that of `:root`.
+    pub fn follow_renames(&mut self, model: &Model, sink: &str) {
+        for table in names::user_tables(model) {
+            let mut treatment = self.treatment_of(table);
+            for former in &table.past.columns {
+                let is_redacted = former.position.is_some_and(|at| self.redacts(table, &table.columns[at].name));
+                let mut fields = table.events.iter().flat_map(|rule| &rule.fields);
+                let is_reused = table.column_named(&former.name).is_some() || fields.any(|it| it.name == former.name);
+                if former.position.is_some_and(|at| table.key.contains(&at)) && !is_reused {
+                    treatment.kept.push(former.name.clone());
+                } else if is_redacted || former.column.redacted_for.contains(sink) {
+                    let until = former.until.checked_add(RENAME_GRACE).ok().filter(|_| is_reused);
+                    treatment.former.push((former.name.clone(), until.unwrap_or(Timestamp::MAX)));
+                }
+            }
+            for name in &table.past.names {
+                let mut under_old_name = treatment.clone();
+                let by_old_name = self.treatment_for(name).into_owned();
+                under_old_name.is_listed |= by_old_name.is_listed;
+                under_old_name.redacted.extend(by_old_name.redacted);
+                self.known.insert(name.clone(), under_old_name);
+            }
+            self.known.insert(table.aggregate.clone(), treatment);
+        }
+    }
+
     fn treatment(&self, schema: &str, table: &str) -> Treatment {
         let redactions = self.redactions.iter().filter(|pattern| pattern.applies_to(schema, table));
         Treatment {
             is_listed: self.lists.iter().all(|list| list.iter().any(|pattern| pattern.matches(schema, table))),
             redacted: redactions.map(|pattern| pattern.column.clone()).collect(),
             kept: Vec::new(),
+            former: Vec::new(),
         }
     }
 
@@ -134,7 +167,7 @@ impl Subscription {
             Some(Err(fault)) => Arc::make_mut(event).fault = Some(fault),
             Some(Ok(true)) | None => {}
         }
-        if !treatment.redacted.is_empty() {
+        if treatment.redacts() {
             treatment.redact(Arc::make_mut(event));
         }
         true
@@ -150,16 +183,23 @@ impl Subscription {
 }
 
 impl Treatment {
+    fn redacts(&self) -> bool {
+        !self.redacted.is_empty() || !self.former.is_empty()
+    }
+
     fn redact(&self, event: &mut Event) {
-        if self.redacted.is_empty() {
+        if !self.redacts() {
             return;
         }
+        let time = event.time.as_ref().filter(|_| !self.former.is_empty()).and_then(|it| it.parse::<Timestamp>().ok());
+        let was_redacted =
+            |field: &str| self.former.iter().any(|(name, until)| name == field && time.is_none_or(|it| it <= *until));
         // A row from the log may be of a table, or have a key, that the model has not seen.
         let shape = event.shape.iter().filter(|_| event.logged.is_some());
         let key = Vec::from_iter(shape.flat_map(|shape| shape.key.iter().filter_map(|&at| shape.fields.get(at))));
         let stays = |field: &str| {
             let mut kept = self.kept.iter().chain(key.iter().map(|ShapeField(name, _)| name));
-            kept.any(|key| key == field) || !self.redacted.iter().any(|it| it.matches(field))
+            kept.any(|key| key == field) || !self.redacted.iter().any(|it| it.matches(field)) && !was_redacted(field)
         };
         if let Some(extras) = event.logged.as_mut().and_then(|logged| logged.extras.as_mut()) {
             extras.before = extras.before.as_ref().and_then(|row| keeping(row, stays));

@@ -85,10 +85,9 @@ impl ColumnPattern {
             columns.sort_unstable();
             columns.dedup();
             let message = format!("there is no column `{}` to redact", column.text);
-            let former = "a former name, which stored events may still hold, can stay with `*` at its end";
             let hint = match tables.clone().find(|table| table.relay.is_some()) {
                 Some(table) => format!("name a payload's field in full: `{}.{}`", table.aggregate, column.text),
-                None => format!("{} ({former})", suggest(&column.text, columns)),
+                None => suggest(&column.text, columns),
             };
             report(column, column.is_wildcard(), message, hint, problems);
         }

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::stores::change_sets::{deltas, outbox, sets, terms};
 use crate::model::{Table, TableId, catalog};
-use crate::rules::Hold;
+use crate::rules::{Hold, OnConflict};
 use crate::value::{Kind, Row, Value, pick};
 
 #[derive(Default)]
@@ -143,6 +143,8 @@ impl<'a> Writer<'a> {
         let agreed = vec![
             Value::optional_text(roles),
             Value::Bool(rules.iter().any(|rule| !rule.self_approve)),
+            Value::optional_text(rules.iter().any(|rule| rule.on_conflict == OnConflict::Refuse).then_some("refuse")),
+            Value::Int(model.schema_history.revision()),
             Addition::HEAD_ID,
         ];
         let additions = [

@@ -12,6 +12,7 @@ mod restore;
 mod sync;
 mod writer;
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -35,6 +36,19 @@ type Written = (Vec<String>, Option<i64>);
 /// Either all of the mutations commit or none does.
 pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Written> {
     retrying(context, |attempt| attempt_once(context, mutations, attempt)).await
+}
+
+/// Whether a write can reach a deferrable table, directly or through foreign keys.
+pub fn may_open_a_set(context: Context, mutations: &[Mutation]) -> bool {
+    let model = context.model;
+    let mut open = Vec::from_iter(mutations.iter().map(|mutation| mutation.table.id));
+    let mut seen = HashSet::new();
+    while let Some(id) = open.pop() {
+        if seen.insert(id) {
+            open.extend(model.tables[id].children.iter().map(|&link| model.links[link].child));
+        }
+    }
+    seen.iter().any(|&id| model.tables[id].deferral.is_some())
 }
 
 /// Runs a transaction again after a deadlock or a lost race.

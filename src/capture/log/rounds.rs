@@ -67,6 +67,9 @@ impl Rounds {
     }
 
     fn stop_the_exposed(&mut self, course: &mut Course, deployment: &Deployment) {
+        for (table, error) in deployment.misfits.iter().filter(|(table, _)| deployment.model.logs(table)) {
+            self.stop(table.clone(), error.clone(), course);
+        }
         for earlier in course.bookmark.guarded.clone().iter() {
             if let Some(table) = deployment.table_exposing(earlier).filter(|table| table.logged().is_some()) {
                 self.stop(table.aggregate.clone(), earlier.why_it_stops(), course);

@@ -20,6 +20,7 @@ pub struct Describer {
 
 struct Known {
     key: KeyFields,
+    hash_name: String,
     /// Each operation with the type of its events.
     types: Vec<[Arc<str>; 2]>,
     shape: Option<Arc<Shape>>,
@@ -27,15 +28,16 @@ struct Known {
 
 impl Describer {
     pub fn new(model: &Model, config: &Config) -> Self {
-        let known = |table: &Table| {
+        let known = |table: &Table, name: &str| {
             let (rule, prefix) = (table.events.as_ref(), &config.dispatch.type_prefix);
-            let named = |rule: &EventRule| {
-                Op::ALL.map(Op::as_str).map(|op| [op.into(), rule.type_of(prefix, &table.aggregate, op).into()])
-            };
+            let named =
+                |rule: &EventRule| Op::ALL.map(Op::as_str).map(|op| [op.into(), rule.type_of(prefix, name, op).into()]);
             let shape = rule.map(|rule| shape::of(config, model, table, &rule.fields, &rule.key));
-            Known { key: KeyFields::of(table), types: rule.into_iter().flat_map(named).collect(), shape }
+            let types = rule.into_iter().flat_map(named).collect();
+            Known { key: KeyFields::of(table), hash_name: table.hash_name().to_owned(), types, shape }
         };
-        let tables = model.tables.iter().map(|table| (table.aggregate.as_str().into(), known(table))).collect();
+        let names = model.tables.iter().flat_map(|table| table.all_names().map(move |name| (table, name)));
+        let tables = names.map(|(table, name)| (name.into(), known(table, name))).collect();
         Self { origin: config.name.as_deref().map(Arc::from), type_prefix: config.dispatch.type_prefix.clone(), tables }
     }
 }
@@ -61,7 +63,7 @@ impl Describe for Describer {
             .unwrap_or_else(|| [op.as_str().into(), [&*self.type_prefix, &aggregate, &op].join(".").into()]);
         Event {
             id,
-            key: OrderKey::of(&aggregate, subject.as_deref()),
+            key: OrderKey::of(known.map_or(&*aggregate, |known| &known.hash_name), subject.as_deref()),
             event_type,
             time: created_at.filter(|time| time.ends_with('Z')).map(Arc::from),
             aggregate: shared.cloned().unwrap_or_else(|| aggregate.into()),

@@ -77,7 +77,7 @@ async fn open_shop(directory: &Path, config: &str) -> anyhow::Result<Deployment>
     db::create_sqlite(&directory.join(DATABASE), include_str!("shop.sql"))?;
     let unmigrated = Deployment::load(&path, MissingStores::Allow).await?;
     unmigrated.database.migrate(&unmigrated.stores).await?;
-    Deployment::load(&path, MissingStores::Refuse).await
+    Deployment::load_to_serve(&path).await
 }
 
 async fn visit(tour: &mut Tour, exits: bool) -> anyhow::Result<()> {

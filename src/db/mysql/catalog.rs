@@ -6,11 +6,11 @@ use super::connection::Flavour;
 use super::dialect::charset;
 use super::listing::{Listing, Schema, text};
 use super::session::Session;
-use super::types;
 use super::values::quoted;
+use super::{fingerprint, types};
 use crate::error::Result;
 use crate::event::Op;
-use crate::model::catalog::{Catalog, Column, ForeignKey, KeyAction, ListedIndex, Table, UnseenCascade};
+use crate::model::catalog::{Catalog, Column, ForeignKey, KeyAction, ListedIndex, Table, UnseenCascade, is_literal};
 use crate::value::Kind;
 
 /// One table as it is now, without its foreign keys.
@@ -25,7 +25,7 @@ pub fn of(listing: &Listing) -> Catalog {
         schema.tables.iter().filter(|row| text(&row[1]) != "SEQUENCE").for_each(|row| builder.add_table(schema, row));
         schema.columns.iter().for_each(|row| _ = builder.add_column(schema, row));
         schema.indexes.iter().for_each(|row| _ = builder.add_index_part(schema, row));
-        schema.triggers.iter().flatten().for_each(|row| _ = builder.add_trigger(schema, row));
+        schema.triggers.iter().for_each(|row| _ = builder.add_trigger(schema, row));
         schema.json_checks.iter().for_each(|row| _ = builder.add_check(schema, row));
         schema.key_columns.iter().for_each(|row| _ = builder.add_reference(schema, row));
     }
@@ -78,13 +78,13 @@ impl<'a> Builder<'a> {
         let has_transactions = is_view || self.listing.engines.iter().any(|engine| engine[0] == row[2]);
         let remedy = || format!("run `ALTER TABLE {} ENGINE = InnoDB`", for_people(&schema.name, name));
         self.positions.insert((&schema.name, name), self.tables.len());
-        self.tables.push(Table {
+        let mut table = Table {
             schema: schema.name.clone(),
             name: name.to_owned(),
             is_view,
             lacks_transactions: (!has_transactions).then(remedy),
             // Those that the user cannot see may be anywhere.
-            triggered_by: if schema.triggers.is_some() { Vec::new() } else { vec![Op::Insert, Op::Update, Op::Delete] },
+            triggered_by: if schema.sees_all_triggers { Vec::new() } else { vec![Op::Insert, Op::Update, Op::Delete] },
             is_off_limits: true,
             is_clustered: true,
             has_unlisted_columns: schema.partly_listed.iter().any(|it| it == name),
@@ -94,7 +94,9 @@ impl<'a> Builder<'a> {
                 .then_some(UnseenCascade::Possible("grant the user PROCESS, with which it can tell")),
             blind_spot: Some("grant the user SELECT and UPDATE on it"),
             ..Table::default()
-        });
+        };
+        table.fingerprint = fingerprint::listed(schema, &table);
+        self.tables.push(table);
     }
 
     fn add_column(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {
@@ -109,7 +111,11 @@ impl<'a> Builder<'a> {
         let may = |privilege| text(privileges).contains(privilege);
         table.is_off_limits &= !may("select") && !may("insert");
         table.blind_spot.take_if(|_| may("select") && may("update"));
+        if !is_computed && !may("insert") {
+            table.refuses_inserts = Some("grant the user INSERT on it");
+        }
         let mut column = Column {
+            initial_sql: default_sql.clone().filter(|it| is_literal(it)),
             collation: collation.clone(),
             is_nullable: text(nullable) == "YES",
             has_default: default_sql.is_some() || is_serial || is_computed,
@@ -161,9 +167,12 @@ impl<'a> Builder<'a> {
 
     fn add_trigger(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {
         let ops = [Op::Insert, Op::Update, Op::Delete].into_iter();
-        self.table(schema, row)?
-            .triggered_by
-            .extend(ops.filter(|op| text(&row[1]).to_lowercase().contains(op.as_str())));
+        let events = text(&row[1]).to_lowercase();
+        let table = self.table(schema, row)?;
+        table.triggered_by.extend(ops.filter(|op| events.contains(op.as_str())));
+        if events.contains(Op::Update.as_str()) {
+            table.update_triggers += &format!("{} ", text(&row[2]).to_lowercase());
+        }
         Some(())
     }
 

@@ -20,13 +20,13 @@ const COLUMNS: &str = "SELECT TABLE_NAME, LPAD(ORDINAL_POSITION, 5, '0'), COLUMN
     COLLATION_NAME, PRIVILEGES FROM information_schema.COLUMNS WHERE TABLE_SCHEMA = ";
 const INDEXES: &str = "SELECT TABLE_NAME, INDEX_NAME, LPAD(SEQ_IN_INDEX, 2, '0'), COLUMN_NAME, NON_UNIQUE \
     FROM information_schema.STATISTICS WHERE TABLE_SCHEMA = ";
-const KEY_COLUMNS: &str = "SELECT TABLE_NAME, CONSTRAINT_NAME, LPAD(ORDINAL_POSITION, 2, '0'), COLUMN_NAME, \
+pub const KEY_COLUMNS: &str = "SELECT TABLE_NAME, CONSTRAINT_NAME, LPAD(ORDINAL_POSITION, 2, '0'), COLUMN_NAME, \
     REFERENCED_TABLE_SCHEMA, REFERENCED_TABLE_NAME, REFERENCED_COLUMN_NAME FROM information_schema.KEY_COLUMN_USAGE \
     WHERE REFERENCED_TABLE_NAME IS NOT NULL AND TABLE_SCHEMA = ";
 const KEY_ACTIONS: &str = "SELECT TABLE_NAME, CONSTRAINT_NAME, DELETE_RULE, UPDATE_RULE \
     FROM information_schema.REFERENTIAL_CONSTRAINTS WHERE CONSTRAINT_SCHEMA = ";
-const TRIGGERS: &str = "SELECT EVENT_OBJECT_TABLE, EVENT_MANIPULATION FROM information_schema.TRIGGERS \
-    WHERE EVENT_OBJECT_SCHEMA = ";
+pub const TRIGGERS: &str = "SELECT EVENT_OBJECT_TABLE, EVENT_MANIPULATION, ACTION_STATEMENT \
+    FROM information_schema.TRIGGERS WHERE EVENT_OBJECT_SCHEMA = ";
 /// MariaDB's JSON is a text with such a check.
 const JSON_CHECKS: &str = "SELECT TABLE_NAME, CHECK_CLAUSE FROM information_schema.CHECK_CONSTRAINTS \
     WHERE CHECK_CLAUSE LIKE 'json_valid(%' AND CONSTRAINT_SCHEMA = ";
@@ -52,9 +52,10 @@ pub struct Schema {
     pub key_columns: Rows,
     pub key_actions: Rows,
     pub json_checks: Rows,
-    /// `None` where the user may not see them.
-    pub triggers: Option<Rows>,
-    /// A parent's name, with the schema and the name of each table of the server to which it cascades.
+    pub triggers: Rows,
+    /// Otherwise `triggers` may lack some.
+    pub sees_all_triggers: bool,
+    /// A parent's name, with the schema and the name of each table of the server to which it cascades, and the actions.
     pub cascades: Option<Rows>,
     /// The tables that have columns on which the user has no privilege.
     pub partly_listed: Vec<String>,
@@ -64,7 +65,7 @@ pub fn text(cell: &Option<String>) -> &str {
     cell.as_deref().unwrap_or_default()
 }
 
-async fn ask(session: &mut Session, statements: &[String]) -> Result<Vec<Rows>> {
+pub async fn ask(session: &mut Session, statements: &[String]) -> Result<Vec<Rows>> {
     let sorted = |rows: Vec<Vec<Value>>| {
         let mut rows: Rows = rows.into_iter().map(|row| row.into_iter().map(Value::into_text).collect()).collect();
         rows.sort_unstable();
@@ -152,9 +153,9 @@ impl Schema {
             true => try_asking(session, cascades(session.flavour, name)).await?,
             false => None,
         };
-        let (name, triggers) = (name.to_owned(), is_granted(grants, "TRIGGER", name).then_some(triggers));
         Ok(Self {
-            name,
+            name: name.to_owned(),
+            sees_all_triggers: is_granted(grants, "TRIGGER", name),
             tables,
             columns,
             indexes,
@@ -169,7 +170,7 @@ impl Schema {
 }
 
 /// InnoDB's own list has the foreign keys of every database, whatever the user's privileges there.
-fn cascades(flavour: Flavour, schema: &str) -> String {
+pub fn cascades(flavour: Flavour, schema: &str) -> String {
     let part = |(column, side): (&str, i8)| match flavour {
         Flavour::Mariadb => format!(
             "CONVERT(CONVERT(CAST(SUBSTRING_INDEX({column}, '/', {side}) AS binary) USING filename) USING utf8mb4)"
@@ -180,7 +181,8 @@ fn cascades(flavour: Flavour, schema: &str) -> String {
         [("REF_NAME", 1), ("REF_NAME", -1), ("FOR_NAME", 1), ("FOR_NAME", -1)].map(part);
     let view = if flavour == Flavour::Mariadb { "INNODB_SYS_FOREIGN" } else { "INNODB_FOREIGN" };
     format!(
-        "SELECT {parent}, {of_child}, {child} FROM information_schema.{view} WHERE TYPE & 15 > 0 AND {of_parent} = {}",
+        "SELECT {parent}, {of_child}, {child}, CAST(TYPE AS char) FROM information_schema.{view} \
+         WHERE TYPE & 15 > 0 AND {of_parent} = {}",
         quoted(schema)
     )
 }

@@ -6,6 +6,7 @@ mod catalog;
 mod connection;
 mod dialect;
 mod errors;
+mod fingerprint;
 mod horizon;
 mod listing;
 mod session;

@@ -14,11 +14,12 @@ use tokio::time::{timeout, timeout_at};
 use super::address::Address;
 use super::connection::{Flavour, Pool};
 use super::dialect::{self, Param};
-use super::{Mysql, errors, values, write};
+use super::{Mysql, errors, fingerprint, values, write};
 use crate::db::sql::connections::{Stakes, check_out};
 use crate::db::sql::{self, Query};
-use crate::db::{Access, Addition, Deadline, Numbered, Write};
+use crate::db::{Access, Addition, Deadline, Numbered, SchemaCheck, Write};
 use crate::error::{Code, Error, Result};
+use crate::model::catalog::Table;
 use crate::value::{Kind, Row, Value, row_size};
 
 /// How long an interrupted statement, or a rollback, gets to end.
@@ -32,6 +33,8 @@ const LOCAL_TIME: [&str; 2] = [
     "SET time_zone = DEFAULT",
     "SET time_zone = CONCAT(IF(NOW() < UTC_TIMESTAMP(), '', '+'), TIME_FORMAT(TIMEDIFF(NOW(), UTC_TIMESTAMP()), '%H:%i'))",
 ];
+const WRITE_COUNTERS: &str = "SHOW SESSION STATUS WHERE Variable_name IN ('Com_insert', 'Com_insert_select', \
+    'Com_replace', 'Com_replace_select', 'Com_update', 'Com_update_multi', 'Com_delete', 'Com_delete_multi')";
 const OFFSET_KEPT_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -277,6 +280,15 @@ impl sql::Session<Mysql> for Session {
     /// No constraint can be deferred.
     async fn check_deferred(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    async fn is_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool> {
+        fingerprint::is_current(self, tables, check).await
+    }
+
+    async fn write_statement_count(&mut self) -> Result<Option<i64>> {
+        let counters = self.rows(WRITE_COUNTERS.into(), Reading::TEXTS).await?;
+        Ok(Some(counters.iter().filter_map(|row| row[1].as_text()?.parse::<i64>().ok()).sum()))
     }
 
     async fn commit(mut self) -> Result<()> {

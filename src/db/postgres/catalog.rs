@@ -7,7 +7,7 @@ use tokio_postgres::Row;
 use super::session::Session;
 use crate::error::Result;
 use crate::event::Op;
-use crate::model::catalog::{Catalog, Column, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Table};
+use crate::model::catalog::{Catalog, Column, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Table, is_literal};
 use crate::value::Kind;
 
 type Oid = u32;
@@ -68,6 +68,38 @@ const CACHED_IDS: &str = "
       JOIN pg_depend d ON d.refobjid = s.seqrelid AND d.classid = 'pg_attrdef'::regclass JOIN pg_attrdef a ON a.oid = d.objid
     WHERE s.seqcache > 1";
 
+const PARENTS: &str = "SELECT inhrelid, inhparent FROM pg_inherits ORDER BY inhrelid, inhseqno";
+
+/// The bit is that of UPDATE in `tgtype`.
+const UPDATE_TRIGGERS: &str = "
+    SELECT coalesce(pg_partition_root(g.tgrelid)::oid, g.tgrelid), lower(string_agg(DISTINCT p.prosrc, ' '))
+    FROM pg_trigger g JOIN pg_proc p ON p.oid = g.tgfoid WHERE NOT g.tgisinternal AND g.tgtype & 16 > 0 GROUP BY 1";
+
+/// A table whose rule replaces its inserts is filled through the tables that inherit from it, if it has any.
+const REFUSED_INSERTS: &str = "
+    SELECT attrelid, false FROM pg_attribute
+    WHERE attrelid >= 16384 AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
+      AND NOT has_column_privilege(attrelid, attnum, 'INSERT')
+    UNION SELECT c.oid, true FROM pg_rewrite r JOIN pg_class c ON c.oid = r.ev_class
+    WHERE r.ev_type = '3' AND r.is_instead AND NOT c.relhassubclass ORDER BY 1, 2";
+
+/// The value that rows got when a column was added. A rewrite of the table forgets it, and then only a column
+/// without NULLs is known to have been filled from its default.
+const INITIAL_VALUES: &str = "
+    SELECT a.attrelid, a.attnum, format_type(a.atttypid, a.atttypmod),
+      CASE WHEN a.atthasmissing THEN quote_literal(array_to_string(a.attmissingval, '')) ELSE pg_get_expr(d.adbin, d.adrelid) END
+    FROM pg_attribute a LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
+    WHERE a.attrelid >= 16384 AND NOT a.attisdropped AND a.attgenerated = '' AND (a.atthasmissing OR a.attnotnull AND a.atthasdef)";
+
+/// Up to its condition on `c`. A foreign key has triggers on the table that it points at, so it counts among those.
+pub const FINGERPRINTS: &str = "
+    SELECT c.oid::int8, (hashtext(concat_ws('.', c.relnamespace, c.relname, c.relhasrules))
+      + (SELECT coalesce(sum(xmin::text::int8), 0) FROM (
+        SELECT xmin FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
+        UNION ALL SELECT xmin FROM pg_trigger WHERE tgrelid = c.oid
+        UNION ALL SELECT xmin FROM pg_inherits WHERE inhparent = c.oid AND c.relkind = 'r') AS versions))::int8
+    FROM pg_class c WHERE ";
+
 /// A change to a catalog row gives it a new `xmin`, which statistics and vacuum do not.
 pub const STAMP: &str = "
     WITH tables AS (SELECT oid, xmin FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't')
@@ -76,6 +108,7 @@ pub const STAMP: &str = "
       UNION ALL SELECT xmin FROM pg_attribute WHERE attrelid IN (SELECT oid FROM tables) AND attrelid >= 16384 AND attnum > 0
       UNION ALL SELECT xmin FROM pg_constraint WHERE conrelid IN (SELECT oid FROM tables)
       UNION ALL SELECT xmin FROM pg_trigger WHERE tgrelid IN (SELECT oid FROM tables)
+      UNION ALL SELECT xmin FROM pg_inherits WHERE inhrelid IN (SELECT oid FROM tables)
       UNION ALL SELECT xmin FROM pg_sequence WHERE seqrelid IN (SELECT oid FROM tables)
       UNION ALL SELECT xmin FROM pg_type WHERE oid >= 16384 AND typrelid = 0 AND typelem = 0
       UNION ALL SELECT xmin FROM pg_namespace WHERE nspname !~ '^pg_'
@@ -97,6 +130,29 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     session.raw_rows(COLUMNS).await?.iter().for_each(|row| _ = builder.add_column(row, &types));
     session.raw_rows(INDEXES).await?.iter().for_each(|row| _ = builder.add_index(row));
     session.raw_rows(FOREIGN_KEYS).await?.iter().for_each(|row| _ = builder.add_foreign_key(row));
+    for row in session.raw_rows(PARENTS).await? {
+        builder.add_parent(&row);
+    }
+    builder.inherit_keys();
+    for row in session.raw_rows(INITIAL_VALUES).await? {
+        builder.add_initial_value(&row);
+    }
+    for row in session.raw_rows(UPDATE_TRIGGERS).await? {
+        if let Some(table) = builder.table(row.get(0)) {
+            table.update_triggers = row.get(1);
+        }
+    }
+    for row in session.raw_rows(REFUSED_INSERTS).await? {
+        if let Some(table) = builder.table(row.get(0)) {
+            let (by_rule, by_privilege) = ("drop its `ON INSERT DO INSTEAD` rule", "grant the role INSERT on it");
+            table.refuses_inserts = Some(if row.get(1) { by_rule } else { by_privilege });
+        }
+    }
+    for row in session.raw_rows(&format!("{FINGERPRINTS} c.oid >= 16384 AND c.relkind IN ('r', 'p', 'f')")).await? {
+        if let Some(table) = Oid::try_from(row.get::<_, i64>(0)).ok().and_then(|oid| builder.table(oid)) {
+            table.fingerprint.columns = row.get(1);
+        }
+    }
     for row in session.raw_rows(CACHED_IDS).await? {
         if let Some(table) = builder.table(row.get(0)) {
             table.generated_ids = GeneratedIds::Cached;
@@ -160,6 +216,32 @@ impl Builder {
             ..typed
         });
         self.column_positions.insert((row.get(0), row.get(1)), position);
+        Some(())
+    }
+
+    fn add_parent(&mut self, row: &Row) -> Option<()> {
+        let parent = *self.table_positions.get(&row.get(1))?;
+        self.table(row.get(0))?.inherits.push(parent);
+        Some(())
+    }
+
+    /// PostgreSQL does not pass a primary key on, but a row is known by its parent's key wherever it is stored.
+    fn inherit_keys(&mut self) {
+        for child in 0..self.tables.len() {
+            let mut lineage = std::iter::successors(Some(&self.tables[child]), |table| {
+                let parents = table.inherits.iter().map(|&parent| &self.tables[parent]);
+                parents.min_by_key(|parent| parent.key.is_empty())
+            });
+            let Some(keyed) = lineage.find(|table| !table.key.is_empty()) else { continue };
+            let key = keyed.key.iter().map(|&column| self.tables[child].column_position(&keyed.columns[column].name));
+            self.tables[child].key = key.collect::<Option<_>>().unwrap_or_default();
+        }
+    }
+
+    fn add_initial_value(&mut self, row: &Row) -> Option<()> {
+        let position = *self.column_positions.get(&(row.get(0), row.get(1)))?;
+        let literal = row.get::<_, Option<&str>>(3).filter(|expression| is_literal(expression))?;
+        self.table(row.get(0))?.columns[position].initial_sql = Some(format!("({literal})::{}", row.get::<_, &str>(2)));
         Some(())
     }
 

@@ -127,6 +127,11 @@ impl Dialect for Postgres {
         }
     }
 
+    /// Not every type has an equality.
+    fn holds_literal(_: &Column, stored: &str, literal: &str) -> String {
+        format!("{stored}::text = ({literal})::text")
+    }
+
     fn locking(_: &mut Vec<Param>, clauses: Clauses, lock: Lock, _: Option<&str>) -> String {
         clauses.select::<Self>()
             + match lock {

@@ -15,13 +15,13 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::connection::Connections;
 use super::loan::Loan;
-use super::{Postgres, errors, values, write};
+use super::{Postgres, catalog, errors, values, write};
 use crate::db::sql::connections::Stakes;
 use crate::db::sql::{self, CACHED_STATEMENT_BYTES, CACHED_STATEMENTS, Query, Workload};
-use crate::db::{Access, Addition, Deadline, Numbered, Write};
+use crate::db::{Access, Addition, Deadline, Numbered, SchemaCheck, Write};
 use crate::error::{Error, Result, with_sources};
 use crate::model::catalog::Table;
-use crate::value::{Row, row_size};
+use crate::value::{Row, Value, row_size};
 
 /// How long a cancelled statement, or a rollback, gets to end.
 const GRACE: Duration = Duration::from_secs(2);
@@ -192,7 +192,17 @@ impl sql::Session<Postgres> for Session {
     }
 
     async fn check_deferred(&mut self) -> Result<()> {
-        self.exchange(Stakes::Nothing, async |client| client.batch_execute("SET CONSTRAINTS ALL IMMEDIATE").await).await
+        let statements = "SET CONSTRAINTS ALL IMMEDIATE; SET CONSTRAINTS ALL DEFERRED";
+        self.exchange(Stakes::Nothing, async |client| client.batch_execute(statements).await).await
+    }
+
+    /// The ids are written into the statement, so that the server plans it only once.
+    async fn is_current(&mut self, tables: &[&Table], _: SchemaCheck) -> Result<bool> {
+        let ids = sql::join(tables.iter().filter_map(|table| table.object_id).map(|id| format!("{id}::oid")), ", ");
+        let text = format!("{}c.oid IN ({ids})", catalog::FINGERPRINTS.trim_start());
+        let found = self.query(Query::of_integers(text, Vec::new(), 2)).await?;
+        let listed = |table: &Table| [table.object_id.unwrap_or(0), table.fingerprint.columns].map(Value::Int);
+        Ok(tables.iter().all(|table| found.iter().any(|row| *row == listed(table))))
     }
 
     async fn commit(mut self) -> Result<()> {

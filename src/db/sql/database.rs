@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use super::outbox::{Ledger, SqlOutbox};
 use super::{Driver, Query, Session, Workload, migration, numbered, retention, select};
 use crate::db::{
-    Access, Addition, Database, Deadline, Emission, Numbered, Outbox, Prunable, Pruned, Queue, Savepoint, Select,
-    Source, Spool, Transaction, Write,
+    Access, Addition, Database, Deadline, Emission, Numbered, Outbox, Prunable, Pruned, Queue, Savepoint, SchemaCheck,
+    Select, Source, Spool, Transaction, Write,
 };
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
@@ -145,6 +145,14 @@ impl<D: Driver> Transaction for SqlTransaction<D> {
 
     async fn check_deferred(&mut self) -> Result<()> {
         self.session.check_deferred().await
+    }
+
+    async fn is_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool> {
+        if tables.is_empty() { Ok(true) } else { self.session.is_current(tables, check).await }
+    }
+
+    async fn write_statement_count(&mut self) -> Result<Option<i64>> {
+        self.session.write_statement_count().await
     }
 
     async fn savepoint(&mut self, step: Savepoint) -> Result<()> {

@@ -177,6 +177,11 @@ pub trait Dialect: Send + Sync + 'static {
         format!("{stored} = {given}")
     }
 
+    /// The condition that a column holds exactly the value of a literal from the catalog.
+    fn holds_literal(column: &Column, stored: &str, literal: &str) -> String {
+        Self::identical(column, &Self::comparable(column, stored), &Self::comparable(column, &format!("({literal})")))
+    }
+
     /// Equality on a column by which the rows are also sorted. With BETWEEN, only the index that begins with such
     /// columns gives their order, however skewed the statistics.
     fn pinned(column: &str, value: &str) -> String {

@@ -18,7 +18,7 @@ pub use dialect::Dialect;
 #[cfg(test)]
 pub use outbox::Ledger;
 
-use super::{Access, Addition, Deadline, Emission, Filter, Horizon, Numbered, Write};
+use super::{Access, Addition, Deadline, Emission, Filter, Horizon, Numbered, SchemaCheck, Write};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog::{Catalog, Column, Table};
@@ -69,8 +69,13 @@ pub trait Session<D: Dialect>: Send + 'static {
     async fn query(&mut self, query: Query<D>) -> Result<Vec<Row>>;
     async fn write(&mut self, write: &Write) -> Result<Vec<Numbered>>;
     async fn check_deferred(&mut self) -> Result<()>;
+    async fn is_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool>;
     async fn commit(self) -> Result<()>;
     async fn rollback(self);
+
+    async fn write_statement_count(&mut self) -> Result<Option<i64>> {
+        Ok(None)
+    }
 
     /// Whether the INSERT, UPDATE or DELETE met any row.
     async fn changes_any(&mut self, statement: Query<D>) -> Result<bool> {

@@ -133,6 +133,12 @@ pub fn condition<D: Dialect>(params: &mut Vec<D::Param>, table: &Table, filter: 
         Filter::Any(parts) => balanced::<D>(params, table, parts, "OR", "1 = 0"),
         Filter::Not(inner) => format!("NOT ({})", condition::<D>(params, table, inner)),
         Filter::IsNull(column) => format!("{} IS NULL", stored(&table.columns[*column])),
+        Filter::HoldsInitial(position) => {
+            let column = &table.columns[*position];
+            D::holds_literal(column, &stored(column), column.initial_sql.as_deref().unwrap_or("NULL"))
+        }
+        // Only PostgreSQL has inheritance.
+        Filter::StoredIn(object_id) => format!("t.tableoid = {object_id}::oid"),
         Filter::Member(column, name, value) => D::has_member(params, &stored(&table.columns[*column]), name, value),
         Filter::PointedAt { column, from, by, filter } => format!(
             "EXISTS (SELECT 1 FROM (SELECT {} AS pointer FROM {} t WHERE {}) p WHERE p.pointer = {})",

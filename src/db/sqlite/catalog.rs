@@ -4,19 +4,22 @@ use rusqlite::{Connection, Result, Row};
 
 use super::values;
 use crate::event::Op;
-use crate::model::catalog::{Catalog, Column, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Table};
+use crate::model::catalog::{
+    Catalog, Column, Fingerprint, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Table, is_literal,
+};
 
 const SCHEMA: &str = "main";
 
 /// Virtual tables cannot return what they write, so they are served as views are.
 const TABLES: &str = "
     SELECT l.name, l.type <> 'table', upper(s.sql), l.wr,
-      EXISTS (SELECT 1 FROM sqlite_schema g WHERE g.type = 'trigger' AND g.tbl_name = l.name COLLATE NOCASE)
+      (SELECT lower(group_concat(g.sql, ' ')) FROM sqlite_schema g WHERE g.type = 'trigger' AND g.tbl_name = l.name COLLATE NOCASE),
+      s.rootpage, (SELECT schema_version FROM pragma_schema_version)
     FROM pragma_table_list l JOIN sqlite_schema s ON s.name = l.name AND s.type IN ('table', 'view')
     WHERE l.schema = ?1 AND l.type <> 'shadow' AND l.name NOT LIKE 'sqlite\\_%' ESCAPE '\\' ORDER BY l.name";
 
 const COLUMNS: &str = r#"
-    SELECT name, type, "notnull", coalesce(upper(dflt_value), 'NULL') <> 'NULL', pk, hidden > 1
+    SELECT name, type, "notnull", coalesce(upper(dflt_value), 'NULL') <> 'NULL', pk, hidden > 1, dflt_value
     FROM pragma_table_xinfo(?1) WHERE hidden <> 1 ORDER BY cid"#;
 
 /// A NULL name stands for an expression.
@@ -61,11 +64,15 @@ pub fn read(connection: &Connection) -> Result<Catalog> {
 
 fn table(row: &Row) -> Result<(Table, bool)> {
     let definition: String = row.get(2)?;
+    let triggers: Option<String> = row.get(4)?;
     let table = Table {
         schema: SCHEMA.into(),
         name: row.get(0)?,
         is_view: row.get(1)?,
-        triggered_by: if row.get(4)? { Op::ALL.into() } else { Vec::new() },
+        root_page: row.get(5)?,
+        fingerprint: Fingerprint { columns: row.get(6)?, dependents: 0 },
+        triggered_by: if triggers.is_some() { Op::ALL.into() } else { Vec::new() },
+        update_triggers: triggers.unwrap_or_default(),
         resolves_conflicts: one_line(&definition).contains("ON CONFLICT"),
         generated_ids: if definition.contains("AUTOINCREMENT") { GeneratedIds::Rising } else { GeneratedIds::Reused },
         ..Table::default()
@@ -110,6 +117,7 @@ fn column(row: &Row, unique: &[Option<String>]) -> Result<(Column, i64)> {
     let column = Column {
         is_nullable: !row.get::<_, bool>(2)?,
         has_default: row.get::<_, bool>(3)? || is_generated,
+        initial_sql: row.get::<_, Option<String>>(6)?.filter(|it| is_literal(it) && !it.eq_ignore_ascii_case("NULL")),
         is_writable: !is_generated,
         is_computed: is_generated,
         has_native_forms: true,

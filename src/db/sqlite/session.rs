@@ -8,8 +8,9 @@ use super::values::{self, Param};
 use super::writer::WriteTransaction;
 use super::{Sqlite, connection, errors, write};
 use crate::db::sql::{self, CACHED_STATEMENT_BYTES, Query};
-use crate::db::{Numbered, Write};
+use crate::db::{Numbered, SchemaCheck, Write};
 use crate::error::Result;
+use crate::model::catalog::Table;
 use crate::value::{Kind, Row, row_size};
 
 pub enum Session {
@@ -72,6 +73,13 @@ impl sql::Session<Sqlite> for Session {
     async fn check_deferred(&mut self) -> Result<()> {
         let is_broken = self.run(|connection| Ok(connection::breaks_deferred_key(connection))).await?;
         if is_broken { Err(errors::foreign_key()) } else { Ok(()) }
+    }
+
+    /// Every table's fingerprint is the version of the whole schema.
+    async fn is_current(&mut self, tables: &[&Table], _: SchemaCheck) -> Result<bool> {
+        let read = |connection: &Connection| connection.query_row("PRAGMA schema_version", [], |row| row.get(0));
+        let version: i64 = self.run(read).await?;
+        Ok(tables.iter().all(|table| table.fingerprint.columns == version))
     }
 
     async fn commit(self) -> Result<()> {

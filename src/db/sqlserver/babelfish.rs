@@ -12,6 +12,10 @@ pub const STAMP: &str = "
     SELECT CAST(count(*) + sum(CAST(CAST(c.xmin AS text) AS bigint) + CAST(CAST(a.xmin AS text) AS bigint)) AS bigint)
     FROM pg_catalog.pg_class c JOIN pg_catalog.pg_attribute a ON a.attrelid = c.oid
     JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace WHERE n.nspname LIKE DB_NAME() + '%'";
+/// As the listing's own, from the rows behind its views. A foreign key has triggers on the table that it points at.
+pub const DEFINITIONS: &str = "
+    SELECT CAST(attrelid AS int) AS id, CAST(CAST(xmin AS text) AS bigint) AS part FROM pg_catalog.pg_attribute
+    UNION ALL SELECT CAST(tgrelid AS int), CAST(CAST(xmin AS text) AS bigint) FROM pg_catalog.pg_trigger";
 /// Up to a table's id.
 pub const OPEN_WRITERS: &str = "SELECT DISTINCT CAST(virtualtransaction AS nvarchar(40)) FROM pg_catalog.pg_locks \
     WHERE mode = 'RowExclusiveLock' AND CAST(relation AS int) =";
@@ -30,7 +34,7 @@ pub async fn mend(session: &mut Session, listing: &mut Listing) -> Result<()> {
     for table in tables {
         // It finds no permission on a name that has a quote, even the owner's.
         if database.iter().any(|row| number(row, 2) == 1) {
-            table[4..7].fill(Value::Int(1));
+            table[4..].fill(Value::Int(1));
         }
         let (id, schema, name) = (number(table, 0), text(table, 1), text(table, 2));
         let mut names = HashMap::new();

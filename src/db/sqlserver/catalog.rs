@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::listing::{Listing, number, text};
+use super::listing::{Listing, number, starting_with, text};
 use super::types;
 use crate::event::Op;
-use crate::model::catalog::{Catalog, Column, ForeignKey, KeyAction, ListedIndex, Table, UnseenCascade};
+use crate::model::catalog::{
+    Catalog, Column, Fingerprint, ForeignKey, KeyAction, ListedIndex, Table, UnseenCascade, digest, is_literal,
+};
 use crate::value::{Kind, Row, Value};
 
 pub fn of(listing: &Listing) -> Catalog {
@@ -46,12 +48,6 @@ fn spare_column(table: &Table) -> Option<String> {
     Some(table.columns.iter().filter(is_spare).min_by_key(|column| column.is_unbounded)?.name.clone())
 }
 
-/// The rows that begin with these numbers, of some that are sorted by them.
-fn starting_with<'a>(rows: &'a [Row], start: &[i64]) -> &'a [Row] {
-    let order = |row: &Row| (0..start.len()).map(|at| number(row, at)).cmp(start.iter().copied());
-    &rows[rows.partition_point(|row| order(row).is_lt())..rows.partition_point(|row| order(row).is_le())]
-}
-
 struct Builder<'a> {
     listing: &'a Listing,
     sees_all: bool,
@@ -82,6 +78,12 @@ impl Builder<'_> {
         self.tables.push(Table {
             schema: text(row, 1),
             name: text(row, 2),
+            object_id: Some(id),
+            fingerprint: Fingerprint {
+                columns: digest(starting_with(&self.listing.definitions, &[id])),
+                dependents: 0,
+            },
+            refuses_inserts: (may_insert != 1).then_some("grant the user INSERT on it"),
             is_view: is_view == 1,
             is_off_limits: !may_read && may_insert != 1,
             blind_spot: match (may_read && may_update == 1, is_filtered) {
@@ -110,7 +112,11 @@ impl Builder<'_> {
         let is_computed = is_computed || is_period || typed.is_computed;
         let may_read = number(&self.listing.tables[place], 4) == 1
             || !starting_with(&self.listing.readable_columns, &ids).is_empty();
+        if is_identity && number(&self.listing.tables[place], 7) != 1 {
+            self.tables[place].refuses_inserts = Some("grant the user ALTER on it, which `IDENTITY_INSERT` takes");
+        }
         let column = Column {
+            number: i16::try_from(number(row, 1)).ok(),
             collation: row[6]
                 .clone()
                 .into_text()
@@ -134,7 +140,11 @@ impl Builder<'_> {
         let definition = text(row, 2).to_lowercase();
         let is_serial =
             ["next value for ", "nextval("].iter().any(|it| definition.trim_start_matches('(').starts_with(it));
-        self.column(row).map(|column| column.is_serial = is_serial)
+        let column = self.column(row)?;
+        column.is_serial = is_serial;
+        // Existing rows get NULL in a new column that allows it, whatever its default.
+        column.initial_sql = Some(text(row, 2)).filter(|it| !column.is_nullable && !it.is_empty() && is_literal(it));
+        Some(())
     }
 
     /// A text column whose own constraint asks for JSON holds JSON.
@@ -189,7 +199,10 @@ impl Builder<'_> {
             .find(|op| text(row, 1).eq_ignore_ascii_case(op.as_str()))?;
         let table = self.table(row)?;
         table.triggered_by.push(op);
-        table.hides_inserts |= op == Op::Insert && number(row, 2) == 1;
+        if op == Op::Insert && number(row, 2) == 1 {
+            table.hides_inserts = true;
+            table.refuses_inserts = Some("replace its `INSTEAD OF INSERT` trigger with an `AFTER` trigger");
+        }
         Some(())
     }
 }

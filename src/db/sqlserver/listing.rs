@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use super::babelfish;
 use super::session::Session;
 use crate::error::Result;
+use crate::model::catalog::digest;
 use crate::value::Row;
 
 /// Without VIEW DEFINITION, a user sees neither the tables on which it has no permission nor any default's text.
@@ -16,7 +17,8 @@ const SCHEMAS: &str = "SELECT name FROM sys.schemas WHERE name NOT IN (N'sys', N
 /// A table in memory takes no locks, and the history of a temporal table would show its rows past their guards.
 const TABLES: &str = "
     SELECT object_id, schema_name, CAST(name AS nvarchar(128)), is_view, HAS_PERMS_BY_NAME(path, 'OBJECT', 'SELECT'),
-      HAS_PERMS_BY_NAME(path, 'OBJECT', 'INSERT'), HAS_PERMS_BY_NAME(path, 'OBJECT', 'UPDATE')
+      HAS_PERMS_BY_NAME(path, 'OBJECT', 'INSERT'), HAS_PERMS_BY_NAME(path, 'OBJECT', 'UPDATE'),
+      HAS_PERMS_BY_NAME(path, 'OBJECT', 'ALTER')
     FROM (
       SELECT object_id, SCHEMA_NAME(schema_id) AS schema_name, name, is_view,
         QUOTENAME(SCHEMA_NAME(schema_id)) + N'.' + QUOTENAME(name) AS path
@@ -62,8 +64,31 @@ const READABLE_COLUMNS: &str = "
       FROM sys.columns WHERE object_id IN (SELECT major_id FROM sys.database_permissions WHERE class = 1 AND minor_id > 0)) c
     WHERE HAS_PERMS_BY_NAME(path, 'OBJECT', 'SELECT', QUOTENAME(name), 'COLUMN') = 1 ORDER BY 1, 2";
 
+/// What a table's fingerprint is made of: its name, its columns, its triggers, and the keys that point at it.
+const DEFINITIONS: &str = "
+    SELECT object_id AS id, 1 AS kind, schema_id AS a, 0 AS b, CAST(name AS nvarchar(128)) AS name FROM sys.tables
+    UNION ALL SELECT object_id, 2, column_id, user_type_id, CAST(name AS nvarchar(128)) FROM sys.columns
+    UNION ALL SELECT parent_id, 3, object_id, 0, NULL FROM sys.triggers WHERE is_disabled = 0
+    UNION ALL SELECT referenced_object_id, 4, object_id, 0, NULL FROM sys.foreign_keys WHERE is_disabled = 0";
+
+/// The rows for the fingerprints of the tables whose `id` meets the condition, sorted by it.
+pub async fn definitions(session: &mut Session, condition: &str) -> Result<Vec<Row>> {
+    let parts = if session.is_babelfish { babelfish::DEFINITIONS } else { DEFINITIONS };
+    let mut rows = session.list(&format!("SELECT * FROM ({parts}) d WHERE {condition}")).await?;
+    rows.sort_by_cached_key(|row| (number(row, 0), digest([row])));
+    Ok(rows)
+}
+
+/// The rows that begin with these numbers, of some that are sorted by them.
+pub fn starting_with<'a>(rows: &'a [Row], start: &[i64]) -> &'a [Row] {
+    let order = |row: &Row| (0..start.len()).map(|at| number(row, at)).cmp(start.iter().copied());
+    &rows[rows.partition_point(|row| order(row).is_lt())..rows.partition_point(|row| order(row).is_le())]
+}
+
 #[derive(Default, Hash)]
 pub struct Listing {
+    /// Read first, so that a change during the listing leaves the fingerprints out of date rather than ahead.
+    pub definitions: Vec<Row>,
     pub database: Vec<Row>,
     pub schemas: Vec<Row>,
     pub tables: Vec<Row>,
@@ -83,6 +108,7 @@ pub struct Listing {
 impl Listing {
     pub async fn read(session: &mut Session) -> Result<Self> {
         let mut listing = Self {
+            definitions: definitions(session, "id > 0").await?,
             database: session.list(DATABASE).await?,
             schemas: session.list(SCHEMAS).await?,
             tables: session.list(TABLES).await?,

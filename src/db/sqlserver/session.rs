@@ -14,11 +14,12 @@ use tokio::time::timeout_at;
 use super::address::{Address, Client};
 use super::connection::Pool;
 use super::input::Param;
-use super::{SqlServer, errors, output, write};
+use super::{SqlServer, errors, listing, output, write};
 use crate::db::sql::connections::{Stakes, check_out};
 use crate::db::sql::{self, Query, Workload};
-use crate::db::{Access, Deadline, Numbered, Write};
+use crate::db::{Access, Deadline, Numbered, SchemaCheck, Write};
 use crate::error::{Error, Result};
+use crate::model::catalog::{Table, digest};
 use crate::value::{Kind, Row, Value, row_size};
 
 /// How long a commit or a rollback gets beyond the deadline.
@@ -167,6 +168,13 @@ impl sql::Session<SqlServer> for Session {
     /// No constraint can be deferred.
     async fn check_deferred(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    async fn is_current(&mut self, tables: &[&Table], _: SchemaCheck) -> Result<bool> {
+        let id = |table: &Table| table.object_id.unwrap_or(0);
+        let ids = sql::join(tables.iter().map(|table| id(table).to_string()), ", ");
+        let rows = listing::definitions(self, &format!("id IN ({ids})")).await?;
+        Ok(tables.iter().all(|table| table.fingerprint.columns == digest(listing::starting_with(&rows, &[id(table)]))))
     }
 
     async fn commit(mut self) -> Result<()> {

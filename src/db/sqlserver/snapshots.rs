@@ -33,7 +33,7 @@ fn shop() -> Catalog {
     catalog::of(&Listing {
         database: rows("shop|dbo|1|0"),
         schemas: rows("dbo"),
-        tables: rows("1|dbo|Orders|0|1|1|1; 2|dbo|Lines|0|1|1|1; 3|dbo|__outbox|0|1|1|1"),
+        tables: rows("1|dbo|Orders|0|1|1|1|1; 2|dbo|Lines|0|1|1|1|1; 3|dbo|__outbox|0|1|1|1|1"),
         types: rows(
             "36|uniqueidentifier|36|0; 42|datetime2|42|0; 56|int|56|0; 61|datetime|61|0; 104|bit|104|0; 106|decimal|106|0
              127|bigint|127|0; 165|varbinary|165|0; 167|varchar|167|0; 189|timestamp|189|0; 231|nvarchar|231|0; 257|Code|167|1",

@@ -1,7 +1,7 @@
 //! What relays and the log need in a database. Their bookkeeping is in the default schema, so that no
 //! change of the rules moves it.
 
-use super::{DELIVERIES, FORMAT, Gap, LEASES, LOGS, Place, RELAYS, SINKS, SPOOL, Stores};
+use super::{DELIVERIES, FORMAT, Gap, LEASES, LOGS, Place, RELAYS, SCHEMAS, SINKS, SPOOL, Stores};
 use crate::config::DEFAULT_SLOT;
 use crate::event::stable_hash;
 use crate::model::Model;
@@ -65,6 +65,7 @@ impl Stores {
         let home = Place { schema: catalog.default_schema.clone(), name: FORMAT.name.to_owned(), span };
         if self.format.is_none() {
             self.require(catalog, &home, &FORMAT, problems);
+            self.schemas = self.require(catalog, &home.beside(SCHEMAS.name), &SCHEMAS, problems);
             self.format = Some(home.clone());
         }
         for store in [&SINKS, &LEASES, &DELIVERIES] {

@@ -97,6 +97,9 @@ pub const TERMS: Store = Store {
         column("decided_by", Holds::OptionalText),
         column("reason", Holds::OptionalText),
         column("decided_at", Holds::OptionalTime),
+        column("on_conflict", Holds::OptionalText),
+        // The revision of the schema history whose names the set uses.
+        column("schema_revision", Holds::OptionalBigInt),
     ],
     key: "change_set_id",
     indexes: &[],
@@ -110,7 +113,9 @@ pub mod terms {
     pub const DECIDED_BY: usize = 4;
     pub const REASON: usize = 5;
     pub const DECIDED_AT: usize = 6;
-    pub const AGREED: [usize; 3] = [APPROVER_ROLES, BARS_REQUESTER, SET];
+    pub const ON_CONFLICT: usize = 7;
+    pub const SCHEMA_REVISION: usize = 8;
+    pub const AGREED: [usize; 5] = [APPROVER_ROLES, BARS_REQUESTER, ON_CONFLICT, SCHEMA_REVISION, SET];
 }
 
 /// Each row that an undo has reversed, with the token that it would have put back and the one it left.
@@ -121,6 +126,8 @@ pub const REVERSALS: Store = Store {
         column("delta_id", Holds::BigInt),
         column("first_token", Holds::OptionalText),
         column("left_token", Holds::OptionalText),
+        // A JSON list of the times that the database put in place of restored ones.
+        column("left_times", Holds::OptionalText),
     ],
     key: "row_hash, delta_id",
     indexes: &[StoreIndex { suffix: "by_delta", columns: "delta_id", predicate: "delta_id IS NOT NULL" }],
@@ -131,6 +138,8 @@ pub mod reversals {
     pub const DELTA: usize = 1;
     pub const FIRST_TOKEN: usize = 2;
     pub const LEFT_TOKEN: usize = 3;
+    pub const LEFT_TIMES: usize = 4;
+    pub const ALL: [usize; 5] = [ROW_HASH, DELTA, FIRST_TOKEN, LEFT_TOKEN, LEFT_TIMES];
 }
 
 /// The events of change sets that may have been sent, and so can no longer be suppressed.

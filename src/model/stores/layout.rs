@@ -1,7 +1,7 @@
 //! The columns and indexes of each store. Changing the bookkeeping here takes a new format version.
 
 /// The layout of the bookkeeping that this build reads and writes.
-pub const FORMAT_VERSION: i64 = 1;
+pub const FORMAT_VERSION: i64 = 2;
 /// How the bookkeeping's names of captures begin. The console's pages know them too.
 pub const RELAY_PREFIX: &str = "relay:";
 pub const LOG_PREFIX: &str = "log:";
@@ -110,6 +110,14 @@ impl HistoryColumn {
 
 pub const FORMAT: Store =
     Store { name: "__afterword_format", columns: &[column("version", Holds::BigInt)], key: "version", indexes: &[] };
+
+/// The schema history: each revision as JSON, by its number.
+pub const SCHEMAS: Store = Store {
+    name: "__afterword_schemas",
+    columns: &[column("revision", Holds::BigInt), column("changes", Holds::Text)],
+    key: "revision",
+    indexes: &[],
+};
 
 pub const SINKS: Store = Store {
     name: "__afterword_sinks",

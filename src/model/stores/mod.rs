@@ -38,6 +38,8 @@ pub struct Stores {
     /// Present once it has all of its columns, which are then in the order of `OUTBOX`.
     pub outbox: Option<Table>,
     pub changes: Option<ChangeStores>,
+    /// It holds the schema history.
+    pub schemas: Option<Table>,
     /// The format version is kept beside the outbox, with the rest of the bookkeeping.
     format: Option<Place>,
     /// Each store that the rules use, as `find` gave it.
@@ -128,6 +130,7 @@ impl Stores {
         }
         let mut beside = |store: &'static Store| stores.require(catalog, &home.beside(store.name), store, problems);
         beside(&FORMAT);
+        let schemas = beside(&SCHEMAS);
         let deliveries =
             outbox.as_ref().and_then(|_| [&SINKS, &LEASES, &DELIVERIES].map(&mut beside).into_iter().last()?);
         if has_sets {
@@ -138,6 +141,7 @@ impl Stores {
                 stores.changes = Some(ChangeStores { sets, deltas, terms, reversals, delivery });
             }
         }
+        stores.schemas = schemas;
         stores.format = Some(home.beside(FORMAT.name));
         stores
     }
@@ -227,10 +231,10 @@ impl Stores {
     }
 
     pub fn check_format(&mut self, version: Option<i64>, problems: &mut Problems) {
-        self.has_foreign_format |= version.is_some_and(|version| version != FORMAT_VERSION);
+        self.has_foreign_format |= version.is_some_and(|version| version > FORMAT_VERSION);
         match (self.format.clone(), version) {
             (None, _) | (_, Some(FORMAT_VERSION)) => {}
-            (Some(place), None) => self.gaps.push((place, Gap::FormatVersion)),
+            (Some(place), None | Some(..FORMAT_VERSION)) => self.gaps.push((place, Gap::FormatVersion)),
             (Some(place), Some(other)) => problems.error(
                 place.span,
                 format!("the bookkeeping is in format {other}, and this build reads format {FORMAT_VERSION}"),
@@ -307,7 +311,7 @@ impl Gap {
             }
             Self::Index(index, _) => format!("the index `{}`", index.name(name)),
             Self::Relay(polled, gap) => polled.describe(*gap),
-            Self::FormatVersion => "the format version of the bookkeeping".to_owned(),
+            Self::FormatVersion => format!("the format version {FORMAT_VERSION} of the bookkeeping"),
         }
     }
 }

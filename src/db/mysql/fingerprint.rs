@@ -1,0 +1,68 @@
+//! A table's fingerprint, from a whole listing or from a look at that table alone. The two must agree.
+
+use super::listing::{self, KEY_COLUMNS, Schema, TRIGGERS, text};
+use super::session::Session;
+use super::values::quoted;
+use crate::db::SchemaCheck;
+use crate::error::Result;
+use crate::model::catalog::{Fingerprint, Table, UnseenCascade, digest};
+
+type Row = Vec<Option<String>>;
+
+/// The rows that begin with a table's name, of some that are sorted.
+fn of_table<'a>(rows: &'a [Row], table: &str) -> &'a [Row] {
+    &rows[rows.partition_point(|row| text(&row[0]) < table)..rows.partition_point(|row| text(&row[0]) <= table)]
+}
+
+/// InnoDB's list of cascades covers the whole server. Without it, only the keys of the table's own schema count.
+fn dependents(table: &Table, triggers: &[Row], cascades: Option<&[Row]>, key_columns: &[Row]) -> i64 {
+    let points_here = |row: &&Row| text(&row[4]) == table.schema && text(&row[5]) == table.name;
+    let keys = match cascades {
+        Some(cascades) => digest(of_table(cascades, &table.name)),
+        None => digest(key_columns.iter().filter(points_here)),
+    };
+    keys.wrapping_add(digest(of_table(triggers, &table.name)))
+}
+
+pub fn listed(schema: &Schema, table: &Table) -> Fingerprint {
+    Fingerprint {
+        columns: digest(of_table(&schema.columns, &table.name).iter().map(|row| &row[2..4])),
+        dependents: dependents(table, &schema.triggers, schema.cascades.as_deref(), &schema.key_columns),
+    }
+}
+
+pub async fn is_current(session: &mut Session, tables: &[&Table], check: SchemaCheck) -> Result<bool> {
+    let columns = |table: &&Table| {
+        format!(
+            "SELECT COLUMN_NAME, COLUMN_TYPE FROM information_schema.COLUMNS WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {}",
+            quoted(&table.schema),
+            quoted(&table.name)
+        )
+    };
+    let answers = listing::ask(session, &Vec::from_iter(tables.iter().map(columns))).await?;
+    if tables.iter().zip(answers).any(|(table, rows)| table.fingerprint.columns != digest(rows)) {
+        return Ok(false);
+    }
+    if check == SchemaCheck::Columns {
+        return Ok(true);
+    }
+    for tables in tables.chunk_by(|a, b| a.schema == b.schema) {
+        let schema = &tables[0].schema;
+        let sees_cascades = !matches!(tables[0].unseen_cascade, Some(UnseenCascade::Possible(_)));
+        let keys = if sees_cascades {
+            listing::cascades(session.flavour, schema)
+        } else {
+            [KEY_COLUMNS, &quoted(schema)].concat()
+        };
+        let triggers =
+            |table: &&Table| format!("{TRIGGERS}{} AND EVENT_OBJECT_TABLE = {}", quoted(schema), quoted(&table.name));
+        let mut answers = listing::ask(session, &Vec::from_iter(tables.iter().map(triggers).chain([keys]))).await?;
+        let keys = answers.pop().unwrap_or_default();
+        for (table, triggers) in tables.iter().zip(answers) {
+            if table.fingerprint.dependents != dependents(table, &triggers, sees_cascades.then_some(&keys), &keys) {
+                return Ok(false);
+            }
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,152 @@
+//! A table and its guards as the schema history keeps them, and which of those guards a change of the schema has lifted.
+
+use std::collections::BTreeSet;
+
+use crate::model::schema_history::{ColumnSchema, GuardRecord, SchemaHistory, TableSchema};
+use crate::model::{Model, Table};
+use crate::subscription::Subscription;
+
+/// Each with its sink's name, which is empty for that of `:root`.
+pub type Subscriptions<'a> = [(&'a str, &'a Subscription)];
+
+pub const RELAY: &str = "relay";
+const TENANT: &str = "tenant-filter";
+/// Losing one of these widens no access, but leaves writes unrecorded.
+const RECORDING: [&str; 4] = ["emit-events", "history", "deferrable", RELAY];
+/// These concern a column's own values, so they end with the column.
+const OF_VALUES: [&str; 7] =
+    ["visibility", "encrypt", "redact", "policy-read-deny", "policy-write-deny", "populate", "update"];
+
+/// The ids are left for the history to fill in.
+pub fn schema(table: &Table, subscriptions: &Subscriptions) -> TableSchema {
+    let policy = table.guards.policy.as_ref();
+    let column = |at: usize| {
+        let shape = &table.columns[at];
+        let fields =
+            table.events.iter().flat_map(|rule| &rule.fields).filter(|it| it.column == at && it.name != shape.name);
+        let redacting = subscriptions.iter().filter(|(_, subscription)| subscription.redacts(table, &shape.name));
+        ColumnSchema {
+            id: 0,
+            name: shape.name.clone(),
+            number: shape.number,
+            sql_type: shape.sql_type.clone(),
+            fields: fields.map(|field| field.name.clone()).collect(),
+            redacted_for: redacting.map(|(sink, _)| (*sink).to_owned()).collect(),
+            is_secret: table.hidden_columns[at]
+                || table.guards.encrypted.contains_key(&at)
+                || policy.is_some_and(|policy| policy.read_deny.contains(&at)),
+        }
+    };
+    TableSchema {
+        name: table.aggregate.clone(),
+        object_id: table.object_id,
+        root_page: table.root_page,
+        columns: (0..table.columns.len()).map(column).collect(),
+        key: table.key.clone(),
+        is_restricted: table.is_hidden || policy.is_some(),
+        ..TableSchema::default()
+    }
+}
+
+/// `schema` is the table's own, with its ids.
+pub fn in_force(table: &Table, schema: &TableSchema, subscriptions: &Subscriptions) -> BTreeSet<GuardRecord> {
+    let mut records = BTreeSet::new();
+    let mut add = |rule: &str, column: Option<usize>, detail: String| {
+        records.insert(GuardRecord { rule: rule.to_owned(), detail, column: column.map(|at| schema.columns[at].id) });
+    };
+    let guards = &table.guards;
+    let recorded = [table.events.is_some(), table.history.is_some(), table.deferral.is_some(), table.relay.is_some()];
+    for (rule, is_in_force) in RECORDING.into_iter().zip(recorded).chain([("visibility", table.is_hidden_by_rule)]) {
+        if is_in_force {
+            add(rule, None, String::new());
+        }
+    }
+    if let Some(rule) = &table.deferral
+        && let Some(role) = &rule.approver_role
+    {
+        add("approver-role", None, format!("{role} {}", rule.self_approve));
+    }
+    for (rule, column) in
+        [(TENANT, table.tenant), ("soft-delete", guards.soft_delete), ("concurrency-token", guards.token)]
+    {
+        if column.is_some() {
+            add(rule, column, String::new());
+        }
+    }
+    if let Some(policy) = &guards.policy {
+        let action = |(permission, role): &(crate::rules::Permission, Option<String>)| {
+            format!("{}({})", permission.as_str(), role.as_deref().unwrap_or_default())
+        };
+        add("policy-actions", None, Vec::from_iter(policy.actions.iter().map(action)).join(", "));
+        if let Some((column, claim)) = &policy.row_scope {
+            add("policy-row-scope", Some(*column), format!("{claim} {}", policy.row_scope_roles.join(", ")));
+        }
+        for &column in &policy.read_deny {
+            add("policy-read-deny", Some(column), policy.read_deny_roles.join(", "));
+        }
+        for &column in &policy.write_deny {
+            add("policy-write-deny", Some(column), String::new());
+        }
+    }
+    for (at, column) in table.columns.iter().enumerate() {
+        let of_column = [
+            ("visibility", table.hidden_columns[at] && column.is_readable),
+            ("populate", guards.stamps.contains_key(&at)),
+            ("update", guards.frozen.contains(&at)),
+        ];
+        for (rule, _) in of_column.into_iter().filter(|(_, is_in_force)| *is_in_force) {
+            add(rule, Some(at), String::new());
+        }
+        if let Some(encrypted) = guards.encrypted.get(&at) {
+            add("encrypt", Some(at), encrypted.unmask_role.clone().unwrap_or_default());
+        }
+        for (sink, _) in subscriptions.iter().filter(|(_, it)| table.gives_events() && it.redacts(table, &column.name))
+        {
+            add("redact", Some(at), (*sink).to_owned());
+        }
+    }
+    records
+}
+
+/// Whether it matters that the table no longer has this guard.
+pub fn is_missed(
+    guard: &GuardRecord,
+    model: &Model,
+    table: &Table,
+    now: &TableSchema,
+    history: &SchemaHistory,
+) -> bool {
+    let rule = &*guard.rule;
+    if let Some(id) = guard.column.filter(|_| OF_VALUES.contains(&rule)) {
+        let position = now.columns.iter().position(|column| column.id == id);
+        let is_dropped = position.is_none() && !now.maybe_renamed.contains(&id);
+        if is_dropped || position.is_some_and(|at| !table.columns[at].is_readable) {
+            return false;
+        }
+    }
+    if RECORDING.contains(&rule) {
+        // After a swap by rename, the table that took over the name is the one that is recorded.
+        let earlier_name = history.table(now.id).map(|earlier| &earlier.name).filter(|name| **name != now.name);
+        return earlier_name.is_none_or(|name| model.table_named(name).is_none());
+    }
+    // Only cascades reach a hidden table.
+    !table.is_hidden || table.gives_events() || rule == TENANT
+}
+
+/// A guard that no rule can give. It stands for those of a dropped table that a new one resembles.
+pub fn of_lookalike(dropped: &TableSchema) -> GuardRecord {
+    GuardRecord { rule: LOOKALIKE.to_owned(), detail: dropped.name.clone(), column: None }
+}
+
+const LOOKALIKE: &str = "lookalike";
+
+/// The cause and the fix, for the log.
+pub fn explain(guard: &GuardRecord, table: &TableSchema, history: &SchemaHistory) -> String {
+    let column = guard.column.and_then(|id| history.column_name(table.id, id));
+    let cause = match column {
+        _ if guard.rule == LOOKALIKE => format!("it may be `{}` under a new name, without its guards", guard.detail),
+        Some(column) => format!("its rule `{}` no longer reaches the column that was `{column}`", guard.rule),
+        None => format!("its rule `{}` no longer reaches it", guard.rule),
+    };
+    format!("{cause} (cover any new name in the rules, then send SIGHUP)")
+}

@@ -1,0 +1,136 @@
+//! Compares the model with the schema history, denies the tables that have lost a guard, and stores what is new.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::guard_records::{self, Subscriptions};
+use crate::db::{Access, Comparison, Database, Deadline, Filter, Select, Sort, Source};
+use crate::error::{Code, Error, Result};
+use crate::model::schema_history::{GuardRecord, Revision, SchemaHistory, TableSchema};
+use crate::model::{Model, TableId, catalog};
+use crate::value::Value;
+
+const STORE_TIME: std::time::Duration = std::time::Duration::from_mins(1);
+
+/// The table that holds the history, with its database.
+#[derive(Clone, Copy)]
+pub struct HistoryStore<'a> {
+    pub database: &'a dyn Database,
+    pub table: &'a catalog::Table,
+}
+
+impl HistoryStore<'_> {
+    pub async fn load(self) -> Result<SchemaHistory> {
+        let filter = &Filter::Compare(0, Comparison::Greater, Value::Int(0));
+        let select = Select {
+            source: Source { table: self.table, matching: None, filter },
+            columns: &[0, 1],
+            sort: &[Sort { column: 0, is_descending: false }],
+            page: None,
+            max_rows: None,
+            max_bytes: usize::MAX,
+            lock: None,
+        };
+        let mut transaction = self.database.begin(Access::SingleRead, Deadline::after(STORE_TIME)).await?;
+        let rows = transaction.select(&select).await;
+        let mut history = SchemaHistory::default();
+        for (_, row) in transaction.conclude(rows).await? {
+            let number = history.revision() + 1;
+            let revision = row[1].as_text().and_then(|json| serde_json::from_str(&json).ok());
+            revision.filter(|_| row[0].as_int() == Some(number)).and_then(|it| history.push(it)).ok_or_else(|| {
+                Error::internal(format!("revision {number} of `{}` is missing or damaged", self.table.full_name()))
+            })?;
+        }
+        Ok(history)
+    }
+
+    /// `false` if another instance has stored a revision with this number first.
+    pub async fn add(self, number: i64, json: &str) -> Result<bool> {
+        let mut transaction = self.database.begin(Access::Write, Deadline::after(STORE_TIME)).await?;
+        let added = transaction.add(self.table, &[0, 1], &[vec![Value::Int(number), Value::text(json)]], &[]).await;
+        match transaction.conclude(added).await {
+            Ok(_) => Ok(true),
+            Err(error) if error.code == Code::Constraint => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+pub struct Comparing<'a> {
+    pub history: SchemaHistory,
+    pub store_id: Option<i64>,
+    /// A digest of the rules.
+    pub rules: i64,
+    pub subscriptions: &'a Subscriptions<'a>,
+    /// An operator has asked for these rules over this schema, so no guard counts as lost.
+    pub is_confirmed: bool,
+}
+
+pub struct Compared {
+    /// The history's new revision as JSON, if there is one.
+    pub unstored: Option<String>,
+    pub has_lost_a_relay: bool,
+}
+
+impl Comparing<'_> {
+    /// Leaves the model with the history, and with its denials.
+    pub fn apply_to(mut self, model: &mut Model) -> Result<Compared> {
+        let tables = Vec::from_iter(model.tables.iter().filter(|table| table.history_of.is_none()));
+        let mut schemas = Vec::from_iter(tables.iter().map(|table| guard_records::schema(table, self.subscriptions)));
+        let dropped = self.history.identify(&mut schemas, self.store_id);
+        let noticed_at = jiff::Timestamp::now().as_microsecond();
+        let mut revision =
+            Revision { noticed_at, store_id: self.store_id, dropped, rules: self.rules, ..Revision::default() };
+
+        let mut losses: HashMap<TableId, (GuardRecord, TableSchema)> = HashMap::new();
+        let mut has_lost_a_relay = false;
+        for (table, schema) in tables.into_iter().zip(schemas) {
+            let present = guard_records::in_force(table, &schema, self.subscriptions);
+            let recorded = self.history.guards(self.rules, schema.id);
+            let expected =
+                recorded.cloned().unwrap_or_else(|| self.of_lookalikes(&schema, &present, &revision.dropped));
+            let is_missed = |guard: &&GuardRecord| {
+                !self.is_confirmed && guard_records::is_missed(guard, model, table, &schema, &self.history)
+            };
+            let lost = Vec::from_iter(expected.difference(&present).filter(is_missed).cloned());
+            has_lost_a_relay |= lost.iter().any(|guard| guard.rule == guard_records::RELAY);
+            // A lost guard stays on record, so that the table is still denied after a restart.
+            let kept = if lost.is_empty() { present } else { expected };
+            if recorded.map_or(!kept.is_empty(), |recorded| *recorded != kept) {
+                revision.guards.insert(schema.id, kept);
+            }
+            losses.extend(lost.into_iter().next().map(|guard| (table.id, (guard, schema.clone()))));
+            if self.history.table(schema.id) != Some(&schema) {
+                revision.tables.push(schema);
+            }
+        }
+
+        let mut unstored = None;
+        if !self.history.covers(&revision) {
+            unstored = Some(serde_json::to_string(&revision).map_err(Error::internal)?);
+            self.history.push(revision).ok_or_else(|| Error::internal("a revision does not fit the schema history"))?;
+        }
+        for (id, (guard, schema)) in &losses {
+            model.deny(*id, &guard_records::explain(guard, schema, &self.history));
+        }
+        model.attach(self.history);
+        Ok(Compared { unstored, has_lost_a_relay })
+    }
+
+    /// A new table may be a dropped one that was renamed and altered at once, or copied. It is expected to have
+    /// each kind of guard that the dropped one had.
+    fn of_lookalikes(
+        &self,
+        new: &TableSchema,
+        present: &BTreeSet<GuardRecord>,
+        dropped: &[usize],
+    ) -> BTreeSet<GuardRecord> {
+        let is_new = self.history.table(new.id).is_none();
+        let had_more = |table: &&TableSchema| {
+            let mut guards = self.history.guards(self.rules, table.id).into_iter().flatten();
+            guards.any(|guard| present.iter().all(|it| it.rule != guard.rule))
+        };
+        let lookalikes =
+            dropped.iter().filter_map(|&id| self.history.table(id)).filter(|it| is_new && it.resembles(new));
+        lookalikes.filter(had_more).map(guard_records::of_lookalike).collect()
+    }
+}

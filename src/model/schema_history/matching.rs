@@ -1,0 +1,154 @@
+//! Tells which of the present tables and columns are which of the earlier ones.
+//!
+//! PostgreSQL and SQL Server have ids for both. Elsewhere names and shapes decide, and what they leave open stays open.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use super::{ColumnSchema, Lifetime, SchemaHistory, TableSchema};
+
+impl SchemaHistory {
+    /// Gives the present tables and their columns their lasting ids, and returns the ids of the tables that are gone.
+    pub fn identify(&self, present: &mut [TableSchema], store_id: Option<i64>) -> Vec<usize> {
+        let trusts_object_ids = store_id == self.store_id;
+        let mut missing = Vec::from_iter(self.tables.iter().filter(|table| table.dropped_in.is_none()));
+        let mut earlier = vec![None; present.len()];
+        if trusts_object_ids {
+            pair_by(present, &mut earlier, &mut missing, |table| table.object_id);
+        }
+        pair_by(present, &mut earlier, &mut missing, |table| Some(table.name.clone()));
+        missing.retain(|table| {
+            let can_tell = trusts_object_ids && table.latest().object_id.is_some();
+            let successor = if can_tell { None } else { renamed_to(table.latest(), present, &earlier) };
+            successor.inspect(|&at| earlier[at] = Some(*table)).is_none()
+        });
+
+        let mut next_id = self.tables.len();
+        for (table, earlier) in present.iter_mut().zip(earlier) {
+            let known = earlier.map(Lifetime::latest);
+            // A table that takes over a name continues the events of that name.
+            let last_holder = self.holders.get(&table.name).and_then(|ids| self.table(*ids.last()?));
+            let predecessor = known.filter(|known| known.name == table.name).or(last_holder).or(known);
+            table.hash_name = predecessor.map_or(&table.name, |it| &it.hash_name).clone();
+            if let Some(earlier) = earlier {
+                table.id = earlier.latest().id;
+                identify_columns(table, earlier, trusts_object_ids);
+            } else {
+                table.id = next_id;
+                next_id += 1;
+                for (id, column) in table.columns.iter_mut().enumerate() {
+                    column.id = id;
+                }
+            }
+        }
+        missing.iter().map(|table| table.latest().id).collect()
+    }
+}
+
+/// Pairs the tables that are still unpaired and agree in `trait_of`.
+fn pair_by<'a, T: Eq + std::hash::Hash>(
+    present: &[TableSchema],
+    earlier: &mut [Option<&'a Lifetime>],
+    missing: &mut Vec<&'a Lifetime>,
+    trait_of: impl Fn(&TableSchema) -> Option<T>,
+) {
+    let unpaired = (0..present.len()).filter(|&at| earlier[at].is_none());
+    let mut positions: HashMap<_, _> = unpaired.filter_map(|at| Some((trait_of(&present[at])?, at))).collect();
+    missing.retain(|table| {
+        let position = trait_of(table.latest()).and_then(|it| positions.remove(&it));
+        position.inspect(|&at| earlier[at] = Some(*table)).is_none()
+    });
+}
+
+/// The one new table that has the missing table's storage and most of its columns, or else all of its columns.
+fn renamed_to(missing: &TableSchema, present: &[TableSchema], earlier: &[Option<&Lifetime>]) -> Option<usize> {
+    let new = || (0..present.len()).filter(|&at| earlier[at].is_none());
+    let has_storage = |&at: &usize| missing.root_page.is_some() && present[at].root_page == missing.root_page;
+    if let Some(at) = new().filter(has_storage).find(|&at| missing.resembles(&present[at])) {
+        return Some(at);
+    }
+    let has_columns = |&at: &usize| {
+        let table = &present[at];
+        let is_kept = |(place, column): (usize, &ColumnSchema)| {
+            table.position(&column.name).is_some() || missing.key.contains(&place) && table.key == missing.key
+        };
+        missing.resembles(table) && missing.columns.iter().enumerate().all(is_kept)
+    };
+    match Vec::from_iter(new().filter(has_columns))[..] {
+        [only] => Some(only),
+        _ => None,
+    }
+}
+
+impl TableSchema {
+    fn position(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.name == name)
+    }
+
+    /// Whether the other table has most of this one's columns.
+    pub fn resembles(&self, other: &Self) -> bool {
+        2 * self.columns.iter().filter(|column| other.position(&column.name).is_some()).count() > self.columns.len()
+    }
+}
+
+fn identify_columns(table: &mut TableSchema, lifetime: &Lifetime, trusts_object_ids: bool) {
+    let before = lifetime.latest();
+    let has_numbers = trusts_object_ids && table.object_id.is_some() && table.object_id == before.object_id;
+    let earlier = if has_numbers {
+        let numbered = |column: &ColumnSchema| before.columns.iter().find(|it| it.number == column.number);
+        table.columns.iter().map(numbered).collect()
+    } else {
+        by_name_and_position(table, lifetime)
+    };
+
+    let kept: HashSet<_> = earlier.iter().flatten().map(|column| column.id).collect();
+    let is_in_doubt = !has_numbers && earlier.iter().any(Option::is_none);
+    let vanished = before.columns.iter().map(|column| column.id).filter(|_| is_in_doubt);
+    let maybe_renamed = before.maybe_renamed.iter().copied().chain(vanished);
+    table.maybe_renamed = BTreeSet::from_iter(maybe_renamed.filter(|id| !kept.contains(id)));
+
+    let mut next_id = lifetime.all_columns().map(|column| column.id + 1).max().unwrap_or(0);
+    for (column, earlier) in table.columns.iter_mut().zip(earlier) {
+        if let Some(earlier) = earlier {
+            column.id = earlier.id;
+            // Stored events and history entries outlast a change of the rules.
+            column.redacted_for.extend(earlier.redacted_for.iter().cloned());
+            column.is_secret |= earlier.is_secret;
+        } else {
+            column.id = next_id;
+            next_id += 1;
+        }
+    }
+}
+
+/// The earlier column for each present one, on a database whose columns have no ids.
+fn by_name_and_position<'a>(table: &TableSchema, lifetime: &'a Lifetime) -> Vec<Option<&'a ColumnSchema>> {
+    let before = lifetime.latest();
+    let adds_only_at_the_end = table.root_page.is_some() && table.root_page == before.root_page;
+    let keeps_position = |at: usize| table.columns.get(at).is_some_and(|now| now.name == before.columns[at].name);
+    // A new name has taken this column's position, and a later column has not moved.
+    let is_replaced = |at: usize| {
+        table.columns.get(at).is_some_and(|now| before.position(&now.name).is_none())
+            && (at + 1..before.columns.len()).any(keeps_position)
+    };
+    let is_key_renamed = |at: usize| {
+        before.key == table.key
+            && table.key.contains(&at)
+            && table.position(&before.columns[at].name).is_none()
+            && before.position(&table.columns[at].name).is_none()
+    };
+    let mut taken = HashSet::new();
+    let mut earlier = Vec::new();
+    for (at, column) in table.columns.iter().enumerate() {
+        let in_place = before.columns.get(at).filter(|it| it.sql_type == column.sql_type);
+        let renamed = in_place.filter(|_| is_key_renamed(at) || adds_only_at_the_end && is_replaced(at));
+        let namesake = match before.position(&column.name) {
+            // It may as well be a new column that has taken the name of a renamed one.
+            Some(was) if is_replaced(was) || adds_only_at_the_end && at > was => None,
+            Some(was) => Some(&before.columns[was]),
+            // A rename that is taken back restores the column's identity.
+            None => lifetime.all_columns().rfind(|it| it.name == column.name && before.maybe_renamed.contains(&it.id)),
+        };
+        earlier.push(renamed.or(namesake).filter(|it| taken.insert(it.id)));
+    }
+    earlier
+}

@@ -6,13 +6,6 @@ pub fn find<'a>(claims: &'a Value, claim: &str) -> Option<&'a Value> {
     if claim.starts_with('/') { claims.pointer(claim) } else { claims.get(claim) }
 }
 
-/// A list of strings, or one.
-pub fn texts(claims: &Value, claim: &str) -> Vec<String> {
-    let items = find(claims, claim)
-        .map_or(&[][..], |found| found.as_array().map_or(std::slice::from_ref(found), Vec::as_slice));
-    items.iter().filter_map(Value::as_str).map(str::to_owned).collect()
-}
-
 /// A claim that is empty, or neither a string nor a whole number, names nobody.
 pub fn text(claims: &Value, claim: &str) -> Option<String> {
     match find(claims, claim)? {

@@ -2,6 +2,7 @@
 
 pub mod claims;
 mod jwks;
+pub mod roles;
 mod verified;
 
 use std::sync::Arc;
@@ -31,6 +32,7 @@ pub struct Authenticator {
     user_claim: String,
     tenant_claim: String,
     roles_claim: String,
+    restricted_roles: Vec<String>,
 }
 
 enum Keys {
@@ -70,6 +72,7 @@ impl Authenticator {
             user_claim: rules.user_claim().to_owned(),
             tenant_claim: rules.tenant_claim().to_owned(),
             roles_claim: config.roles_claim.clone(),
+            restricted_roles: roles::restricted(rules),
         })
     }
 
@@ -110,10 +113,17 @@ impl Authenticator {
         if claims.get("nbf").is_some_and(|start| start.as_f64().is_none_or(|start| start > latest_start)) {
             return Err(refused("the token is not valid yet"));
         }
+        // RFC 7519, 4.1.3: a token that names its recipients is for them alone.
+        if !validation.validate_aud && claims.get("aud").is_some_and(|audience| !audience.is_null()) {
+            return Err(refused("the token has an `aud`, and `audience` is not set under [auth]"));
+        }
+        let roles = roles::read(claims::find(&claims, &self.roles_claim), &self.restricted_roles).ok_or_else(|| {
+            refused(&format!("the token's `{}` is neither a list of strings nor one role", self.roles_claim))
+        })?;
         Ok(Caller {
             user: claims::text(&claims, &self.user_claim),
             tenant: claims::text(&claims, &self.tenant_claim),
-            roles: claims::texts(&claims, &self.roles_claim),
+            roles,
             claims,
         })
     }

@@ -6,6 +6,7 @@ mod scope;
 
 pub use reveal::Reveal;
 
+use crate::auth::roles;
 use crate::config::Limits;
 use crate::db::{Database, Deadline};
 use crate::model::Model;
@@ -33,11 +34,11 @@ pub struct Context<'a> {
 
 impl Caller {
     pub fn has_role(&self, role: &str) -> bool {
-        self.roles.iter().any(|own| own.eq_ignore_ascii_case(role))
+        self.roles.iter().any(|own| roles::grants(own, role))
     }
 
-    /// Whether a rule for these roles is one for the caller. Without any, it is for everyone.
-    fn is_among(&self, roles: &[String]) -> bool {
-        roles.is_empty() || roles.iter().any(|role| self.has_role(role))
+    /// Whether a restriction on the `named` roles binds the caller. Without any, it binds everyone.
+    fn is_among(&self, named: &[String]) -> bool {
+        named.is_empty() || named.iter().any(|role| self.roles.iter().any(|own| roles::restricts(own, role)))
     }
 }

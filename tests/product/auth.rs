@@ -32,7 +32,7 @@ fn sign(algorithm: Algorithm, id: &str, key: &EncodingKey, claims: &Value) -> St
 async fn only_a_current_and_rightly_signed_token_passes() {
     let app = App::start(Sqlite, COUNTERS, "").await;
     let now = get_current_timestamp();
-    app.with_token(&App::sign(&json!({"exp": now + 600, "nbf": now + 5, "aud": "any"})), QUERY).await.data();
+    app.with_token(&App::sign(&json!({"exp": now + 600, "nbf": now + 5})), QUERY).await.data();
     assert_refused(Reply::to(app.post(r#"{"query": "{ __typename }"}"#)).await);
     let unsigned =
         format!("{}.{}.", BASE64_URL_SAFE_NO_PAD.encode(r#"{"alg":"none"}"#), BASE64_URL_SAFE_NO_PAD.encode("{}"));
@@ -143,4 +143,81 @@ async fn keys_come_from_the_issuer_and_are_fetched_again_on_an_unknown_id() {
     issuer.lock().unwrap().0 = json!("broken");
     assert_eq!(ask(Algorithm::RS256, "old", &rsa).await.status, 503);
     ask(Algorithm::ES256, "new", &curve).await.data();
+}
+
+#[tokio::test]
+async fn a_token_for_an_audience_needs_that_audience_in_the_configuration() {
+    let mut app = App::start(Sqlite, COUNTERS, "").await;
+    for audience in [json!("api"), json!(["web", "api"]), json!([]), json!(7)] {
+        let reply = app.with_token(&App::sign(&json!({"aud": audience})), QUERY).await;
+        assert_contains(&reply.text, &["`audience`"]);
+        assert_refused(reply);
+    }
+    app.configure("auth.audience = 'api'");
+    app.restart().await;
+    app.with_token(&App::sign(&json!({"aud": ["web", "api"]})), QUERY).await.data();
+    assert_refused(app.with_token(&App::sign(&json!({"aud": 7})), QUERY).await);
+}
+
+#[tokio::test]
+async fn roles_match_in_any_letter_case_and_a_look_alike_gains_nothing() {
+    // A rule's role, a token's, and whether that gets the rule's rights and its restrictions.
+    let cases = [
+        ("étudiant", "Étudiant", true, true),
+        ("étudiant", "E\u{301}TUDIANT", true, true),
+        ("straße", "STRASSE", true, true),
+        ("οδός", "ΟΔΌΣ", true, true),
+        ("Учитель", "учитель", true, true),
+        ("étudiant", "etudiant", false, false),
+        ("étudiant", "étudıant", false, true),
+        ("yönetici", "YÖNETİCİ", false, true),
+        ("support", "ſupport", false, true),
+        ("keeper", "\u{212a}eeper", false, true),
+        ("staff", "admın", false, false),
+        ("staff", "ADMİN", false, false),
+        ("staff", "ａｄｍｉｎ", false, false),
+    ];
+    let (mut schema, mut rules) = (String::new(), String::new());
+    for (at, (role, ..)) in cases.iter().enumerate() {
+        for table in ["granted", "denied", "scoped", "masked"] {
+            schema +=
+                &format!("CREATE TABLE {table}{at} (id {{key}}, a text); INSERT INTO {table}{at} VALUES (1, 'x');");
+        }
+        rules += &format!(
+            "granted{at} {{ policy-actions: read({role}) }} denied{at}, scoped{at} {{ policy-actions: read }}
+             denied{at} {{ policy-read-deny: a; policy-read-deny-roles: {role} }}
+             scoped{at} {{ policy-row-scope: a = {{user_id}}; policy-row-scope-roles: {role} }}
+             main.masked{at}.a {{ encrypt: aes-256-gcm; key-ref: main; unmask-role: {role} }}"
+        );
+    }
+    let key = "encryption.keys.main = 'AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE='";
+    let app = Project::new(Sqlite, &schema, &rules).await.with(key).serve().await;
+    for (at, (named, held, is_granted, is_restricted)) in cases.into_iter().enumerate() {
+        let reads = async |table: &str| {
+            app.as_user("ann", &[held], &format!("{{ {table}{at} {{ data {{ a }} }} }}")).await.text.contains(r#""x""#)
+        };
+        assert_eq!(
+            [reads("granted").await, reads("masked").await, !reads("denied").await, !reads("scoped").await],
+            [is_granted, is_granted, is_restricted, is_restricted],
+            "{held} as {named}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_roles_claim_that_is_not_understood_refuses_the_token() {
+    let rules = "counters { policy-actions: read; policy-read-deny: n; policy-read-deny-roles: guest }";
+    let app = App::start(Sqlite, COUNTERS, rules).await;
+    let ask = async |roles| app.with_token(&App::sign(&json!({"roles": roles})), "{ counters { data { n } } }").await;
+    let packed = ["staff,guest", "staff Guest", "staff;guest", r#"["guest"]"#].map(Value::from);
+    let others = [json!({"guest": true}), json!([{"name": "guest"}]), json!([["guest"]]), json!(["a", 1]), json!(true)];
+    for roles in packed.into_iter().chain(others) {
+        let reply = ask(roles).await;
+        assert_contains(&reply.text, &["`roles`"]);
+        assert_refused(reply);
+    }
+    for roles in [json!(null), json!([]), json!("Domain Users"), json!(["guest speaker", "CN=staff,DC=example"])] {
+        ask(roles).await.data();
+    }
+    ask(json!("guest")).await.error("ACCESS_DENIED");
 }

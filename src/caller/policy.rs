@@ -21,7 +21,9 @@ impl Caller {
 
     pub fn may(&self, table: &Table, permission: Permission) -> Result<()> {
         table.check_not_denied()?;
-        let allows = |(allowed, role): &(_, Option<String>)| *allowed == permission && self.is_among(role.as_slice());
+        let allows = |(allowed, role): &(_, Option<String>)| {
+            *allowed == permission && role.as_deref().is_none_or(|role| self.has_role(role))
+        };
         match self.policy(table).is_none_or(|policy| policy.actions.iter().any(allows)) {
             true => Ok(()),
             false => Err(Error::denied(format!(
@@ -48,6 +50,9 @@ impl Caller {
 
     /// Who wrote a row is as secret as the columns that record it.
     pub fn may_know_writers(&self, table: &Table) -> Result<()> {
+        if table.hides_writers() {
+            return Err(Error::denied(format!("the writers of `{}` are hidden", table.aggregate)));
+        }
         let mut naming = table.guards.stamps.iter().filter(|(_, stamp)| matches!(stamp, Stamp::User(_)));
         naming.try_for_each(|(&column, _)| self.may_read_column(table, column))
     }

@@ -2,8 +2,11 @@
 
 use std::collections::HashMap;
 
+use jiff::Timestamp;
+
 use super::{Caller, Context};
 use crate::error::{Error, Result};
+use crate::model::schema_history::{FormerName, TableThen};
 use crate::model::stores::HistoryColumn;
 use crate::model::{Encrypted, Table};
 use crate::rules::Mask;
@@ -18,10 +21,53 @@ pub enum Reveal<'a> {
     Decrypted(&'a Encrypted),
     Masked(&'a Encrypted),
     /// A row as JSON, of which only these members are shown. One whose column has since been
-    /// renamed or dropped has no rules to go by, and is left out.
-    Image(HashMap<&'a str, Reveal<'a>>),
+    /// dropped has no rules to go by, and is left out.
+    Image(Members<'a>),
     /// A JSON list of column names, likewise.
-    Names(HashMap<&'a str, Reveal<'a>>),
+    Names(Members<'a>),
+}
+
+/// By the names that a history entry or an event may have for the columns of its table.
+pub struct Members<'a>(HashMap<&'a str, Member<'a>>);
+
+struct Member<'a> {
+    reveal: Reveal<'a>,
+    /// Until then the name was that of another column, which the caller may not read.
+    shown_after: Option<Timestamp>,
+}
+
+impl<'a> Members<'a> {
+    /// `present` has the names that are in use now. A former name answers to the guards of its column.
+    fn new(table: &'a Table, present: &HashMap<&'a str, usize>, reveal: impl Fn(usize) -> Option<Reveal<'a>>) -> Self {
+        let member = |column: usize| Some(Member { reveal: reveal(column)?, shown_after: None });
+        let mut members: HashMap<_, _> =
+            present.iter().filter_map(|(&name, &column)| Some((name, member(column)?))).collect();
+        for former in table.past.columns.iter().filter(|former| !present.contains_key(&*former.name)) {
+            // The latest column to have had the name comes first.
+            let latest = table.past.columns.iter().find(|it| it.name == former.name).unwrap_or(former);
+            members.extend(latest.position.and_then(member).map(|member| (&*former.name, member)));
+        }
+        for (at, former) in table.past.columns.iter().enumerate() {
+            let is_reused =
+                present.contains_key(&*former.name) || table.past.columns[..at].iter().any(|it| it.name == former.name);
+            if let Some(member) = members.get_mut(&*former.name).filter(|_| is_reused && !is_open(former, &reveal)) {
+                member.shown_after = member.shown_after.max(Some(former.last_use()));
+            }
+        }
+        Self(members)
+    }
+
+    /// A record of unknown `time` counts as old.
+    fn get(&self, name: &str, time: Option<Timestamp>) -> Option<&Reveal<'a>> {
+        let member = self.0.get(name)?;
+        member.shown_after.is_none_or(|after| time.is_some_and(|time| time > after)).then_some(&member.reveal)
+    }
+}
+
+/// Whether the caller may read all that was stored under the former name.
+fn is_open<'a>(former: &FormerName, reveal: impl Fn(usize) -> Option<Reveal<'a>>) -> bool {
+    (former.position.is_some() || !former.column.is_secret)
+        && former.possible_positions().all(|column| matches!(reveal(column), Some(Reveal::AsStored)))
 }
 
 impl Caller {
@@ -36,11 +82,10 @@ impl<'a> Context<'a> {
         if let Some(subject) =
             self.model.subject_of(table).filter(|_| HistoryColumn::JSON.iter().any(|it| *it as usize == column))
         {
-            let visible = subject.all_columns.iter().filter(|&&column| !subject.hidden_columns[column]);
-            let shown = visible
-                .filter_map(|&column| Some((&*subject.columns[column].name, self.reveal(subject, column).ok()?)));
+            let reveal = |column: usize| self.reveal(subject, column).ok().filter(|_| !subject.hidden_columns[column]);
+            let members = Members::new(subject, &subject.column_names().zip(0..).collect(), reveal);
             let is_list = column == HistoryColumn::ChangedColumns as usize;
-            return Ok(if is_list { Reveal::Names(shown.collect()) } else { Reveal::Image(shown.collect()) });
+            return Ok(if is_list { Reveal::Names(members) } else { Reveal::Image(members) });
         }
         Ok(match table.guards.encrypted.get(&column) {
             None => Reveal::AsStored,
@@ -52,9 +97,11 @@ impl<'a> Context<'a> {
     /// For the payload of an event of this table. It need not hold the column of a row scope, so it is
     /// not for a caller who has one.
     pub fn reveal_payload(&self, aggregate: &str) -> Result<Reveal<'a>> {
-        let Some(table) = self.model.table_named(aggregate).or_else(|| self.model.table_called(aggregate)) else {
+        let Some(table) = self.model.table_ever_named(aggregate).or_else(|| self.model.table_called(aggregate)) else {
+            let was_guarded = matches!(self.model.table_then(aggregate, None), TableThen::Dropped(then)
+                if then.is_restricted || then.columns.iter().any(|column| column.is_secret));
             // It may be an earlier name of a table that has a policy.
-            return match self.model.tables.iter().any(|table| self.caller.policy(table).is_some()) {
+            return match was_guarded || self.model.tables.iter().any(|table| self.caller.policy(table).is_some()) {
                 true => Err(Error::denied("it cannot be told which policy applies")),
                 false => Ok(Reveal::AsStored),
             };
@@ -71,17 +118,31 @@ impl<'a> Context<'a> {
             Reveal::Decrypted(encrypted) if self.caller.tenant_in(table).is_err() => Some(Reveal::Masked(encrypted)),
             reveal => Some(reveal),
         };
-        if table.all_columns.iter().all(|&column| matches!(reveal(column), Some(Reveal::AsStored))) {
+        if table.all_columns.iter().all(|&column| matches!(reveal(column), Some(Reveal::AsStored)))
+            && table.past.columns.iter().all(|former| is_open(former, reveal))
+        {
             return Ok(Reveal::AsStored);
         }
         let mut columns: HashMap<_, _> = table.column_names().zip(0..).collect();
         columns.extend(table.events.iter().flat_map(|rule| &rule.fields).map(|field| (&*field.name, field.column)));
-        Ok(Reveal::Image(columns.into_iter().filter_map(|(name, column)| Some((name, reveal(column)?))).collect()))
+        Ok(Reveal::Image(Members::new(table, &columns, reveal)))
     }
 }
 
 impl Reveal<'_> {
+    /// Whether what it shows of a record depends on when that was written.
+    pub fn needs_time(&self) -> bool {
+        let (Self::Image(members) | Self::Names(members)) = self else { return false };
+        members.0.values().any(|member| member.shown_after.is_some())
+    }
+
     pub fn write_json(&self, value: &Value, out: &mut String) -> Result<()> {
+        self.write_record(value, None, out)
+    }
+
+    /// For a value of a history entry or an event that was written at `time`.
+    pub fn write_record(&self, value: &Value, time: Option<&str>, out: &mut String) -> Result<()> {
+        let time = time.and_then(|time| time.parse().ok());
         let text = match (self, value) {
             (Self::AsStored, _) | (_, Value::Null) => None,
             _ => value.as_text(),
@@ -93,10 +154,10 @@ impl Reveal<'_> {
             (Self::Masked(encrypted), Some(text)) => {
                 write_string(out, &masked(&encrypted.keys.open(&text)?, encrypted.mask))
             }
-            (Self::Image(shown), Some(text)) => write_image(shown, &text, out)?,
+            (Self::Image(shown), Some(text)) => write_image(shown, &text, time, out)?,
             (Self::Names(shown), Some(text)) => {
                 let names: Vec<String> = serde_json::from_str(&text).unwrap_or_default();
-                write_list(out, names.iter().filter(|name| shown.contains_key(name.as_str())), |out, name| {
+                write_list(out, names.iter().filter(|name| shown.get(name, time).is_some()), |out, name| {
                     write_string(out, name)
                 });
             }
@@ -105,10 +166,10 @@ impl Reveal<'_> {
     }
 }
 
-fn write_image(shown: &HashMap<&str, Reveal>, image: &str, out: &mut String) -> Result<()> {
+fn write_image(shown: &Members, image: &str, time: Option<Timestamp>, out: &mut String) -> Result<()> {
     let mut object = ObjectWriter::open(out);
     for (name, raw) in json::members(image).unwrap_or_default() {
-        match shown.get(&*name) {
+        match shown.get(&name, time) {
             None => {}
             Some(Reveal::AsStored) => object.member(&name).push_str(raw.get()),
             Some(reveal) => {
@@ -120,6 +181,23 @@ fn write_image(shown: &HashMap<&str, Reveal>, image: &str, out: &mut String) -> 
     }
     object.close();
     Ok(())
+}
+
+impl Encrypted {
+    /// Whether a value has a form that `masked` gives. The stored value plays no part, so the answer holds for
+    /// a stale mask too, and confirms no guess.
+    pub fn is_mask(&self, value: &Value) -> bool {
+        let Value::Text(text) = value else { return false };
+        &**text == REDACTED
+            || match self.mask {
+                Mask::Redact => false,
+                Mask::LastFour => text.strip_prefix(GAP).is_some_and(|end| end.chars().count() == 4),
+                Mask::Email => text
+                    .rsplit_once('@')
+                    .and_then(|(user, _)| user.strip_suffix(GAP))
+                    .is_some_and(|initial| initial.chars().count() == 1),
+            }
+    }
 }
 
 /// A value that the mask would show whole is redacted.

@@ -106,7 +106,8 @@ impl Context<'_> {
     }
 
     fn history_scope(&self, subject: &Table) -> Result<Filter> {
-        let mut all = vec![equal((HistoryColumn::Entity as usize, Value::text(&*subject.aggregate)))];
+        let is_entity = |name: &str| equal((HistoryColumn::Entity as usize, Value::text(name)));
+        let mut all = vec![Filter::Any(subject.all_names().map(is_entity).collect())];
         if let Some((column, tenant)) = self.caller.tenant_in(subject)? {
             let as_text = |tenant: Value| {
                 equal((HistoryColumn::Tenant as usize, Value::text(tenant.into_text().unwrap_or_default())))

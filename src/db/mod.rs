@@ -1,11 +1,13 @@
 //! The database, in the product's own terms. SQL text and driver types stay below this module.
 
+mod expression;
 mod leases;
 mod log;
 mod mysql;
 mod outbox;
 mod oversight;
 mod postgres;
+mod redaction;
 mod request;
 mod spool;
 mod sql;

@@ -7,6 +7,7 @@ use anyhow::Context;
 
 use super::conclude;
 use crate::config::Config;
+use crate::environment;
 use crate::event::stable_hash;
 use crate::model::stores;
 use crate::problem::Problems;
@@ -22,7 +23,7 @@ pub struct Files {
     pub sinks: Vec<Arc<dyn Sink>>,
     /// An operator has had them read again, and so vouches for them.
     pub is_reread: bool,
-    /// Of the rules and the sinks' redactions, which decide what is guarded.
+    /// Of the rules and of the tables and columns that sinks name, which decide what is guarded.
     pub(super) digest: i64,
     /// Their texts, for the problems that a later schema may have with them.
     pub(super) texts: Problems,
@@ -36,11 +37,7 @@ impl Files {
         if problems.error_count() == 0 {
             warn_of_loose_ends(&config, &rules, problems);
         }
-        let redactions = config.sinks.iter().flat_map(|sink| {
-            let names = sink.narrowing.redact.iter().flatten();
-            names.flat_map(|name| [&*sink.name, &*name.text])
-        });
-        let digest = stable_hash(redactions.chain([&*problems.printable_last_file()]));
+        let digest = digest(&config, problems);
         Ok(Some(Self {
             path: path.to_owned(),
             config,
@@ -51,6 +48,14 @@ impl Files {
             texts: problems.clone(),
         }))
     }
+}
+
+/// `problems` has the rules as its last file. Their secrets are left out, and their other variables filled in.
+fn digest(config: &Config, problems: &Problems) -> i64 {
+    let rules = problems.printable_last_file();
+    let rules = environment::expand(&rules, config.rules.span, &mut Problems::default()).unwrap_or(rules);
+    let of_sinks = config.sinks.iter().flat_map(|sink| sink.narrowing.names().flat_map(|name| [&*sink.name, name]));
+    stable_hash(of_sinks.chain([&*rules]))
 }
 
 /// The two files alone, for a command that needs no database.

@@ -6,13 +6,22 @@ use crate::model::schema_history::{ColumnSchema, GuardRecord, SchemaHistory, Tab
 use crate::model::{Model, Table};
 use crate::subscription::Subscription;
 
-/// Each with its sink's name, which is empty for that of `:root`.
-pub type Subscriptions<'a> = [(&'a str, &'a Subscription)];
+/// That of `:root`, and each sink's.
+pub type Subscriptions<'a> = [Subscriber<'a>];
+
+pub struct Subscriber<'a> {
+    /// Empty for `:root`.
+    pub sink: &'a str,
+    pub subscription: &'a Subscription,
+    /// It names tables or columns itself. Any other sink can come and go without a change in what is guarded.
+    pub has_own_names: bool,
+}
 
 pub const RELAY: &str = "relay";
 const TENANT: &str = "tenant-filter";
+const SUBSCRIBED: &str = "tables";
 /// Losing one of these widens no access, but leaves writes unrecorded.
-const RECORDING: [&str; 4] = ["emit-events", "history", "deferrable", RELAY];
+const RECORDING: [&str; 5] = ["emit-events", "history", "deferrable", RELAY, SUBSCRIBED];
 /// These concern a column's own values, so they end with the column.
 const OF_VALUES: [&str; 7] =
     ["visibility", "encrypt", "redact", "policy-read-deny", "policy-write-deny", "populate", "update"];
@@ -24,14 +33,14 @@ pub fn schema(table: &Table, subscriptions: &Subscriptions) -> TableSchema {
         let shape = &table.columns[at];
         let fields =
             table.events.iter().flat_map(|rule| &rule.fields).filter(|it| it.column == at && it.name != shape.name);
-        let redacting = subscriptions.iter().filter(|(_, subscription)| subscription.redacts(table, &shape.name));
+        let redacting = subscriptions.iter().filter(|it| it.subscription.redacts(table, &shape.name));
         ColumnSchema {
             id: 0,
             name: shape.name.clone(),
             number: shape.number,
             sql_type: shape.sql_type.clone(),
             fields: fields.map(|field| field.name.clone()).collect(),
-            redacted_for: redacting.map(|(sink, _)| (*sink).to_owned()).collect(),
+            redacted_for: redacting.map(|it| it.sink.to_owned()).collect(),
             is_secret: table.hidden_columns[at]
                 || table.guards.encrypted.contains_key(&at)
                 || policy.is_some_and(|policy| policy.read_deny.contains(&at)),
@@ -60,6 +69,10 @@ pub fn in_force(table: &Table, schema: &TableSchema, subscriptions: &Subscriptio
         if is_in_force {
             add(rule, None, String::new());
         }
+    }
+    let subscribers = subscriptions.iter().filter(|it| it.has_own_names && table.gives_events());
+    for subscriber in subscribers.clone().filter(|it| it.subscription.names_table(table)) {
+        add(SUBSCRIBED, None, subscriber.sink.to_owned());
     }
     if let Some(rule) = &table.deferral
         && let Some(role) = &rule.approver_role
@@ -100,9 +113,8 @@ pub fn in_force(table: &Table, schema: &TableSchema, subscriptions: &Subscriptio
         if let Some(encrypted) = guards.encrypted.get(&at) {
             add("encrypt", Some(at), encrypted.unmask_role.clone().unwrap_or_default());
         }
-        for (sink, _) in subscriptions.iter().filter(|(_, it)| table.gives_events() && it.redacts(table, &column.name))
-        {
-            add("redact", Some(at), (*sink).to_owned());
+        for subscriber in subscribers.clone().filter(|it| it.subscription.redacts(table, &column.name)) {
+            add("redact", Some(at), subscriber.sink.to_owned());
         }
     }
     records
@@ -133,18 +145,27 @@ pub fn is_missed(
     !table.is_hidden || table.gives_events() || rule == TENANT
 }
 
-/// A guard that no rule can give. It stands for those of a dropped table that a new one resembles.
-pub fn of_lookalike(dropped: &TableSchema) -> GuardRecord {
-    GuardRecord { rule: LOOKALIKE.to_owned(), detail: dropped.name.clone(), column: None }
+/// Whether the guard limits who can read, so that a copy of its table needs it too. A new table is checked for its
+/// tenants wherever it comes from.
+pub fn keeps_secret(guard: &GuardRecord) -> bool {
+    ["visibility", "encrypt", "policy-actions", "policy-read-deny", "policy-row-scope"].contains(&&*guard.rule)
+}
+
+/// A guard that no rule can give. It stands for those of a table that a new one resembles.
+pub fn of_lookalike(original: &TableSchema) -> GuardRecord {
+    GuardRecord { rule: LOOKALIKE.to_owned(), detail: original.name.clone(), column: None }
 }
 
 const LOOKALIKE: &str = "lookalike";
 
 /// The cause and the fix, for the log.
 pub fn explain(guard: &GuardRecord, table: &TableSchema, history: &SchemaHistory) -> String {
-    let column = guard.column.and_then(|id| history.column_name(table.id, id));
+    let then =
+        history.last_guards(table.id).and_then(|(_, then)| then.columns.iter().find(|it| Some(it.id) == guard.column));
+    let column = then.map(|it| &*it.name).or_else(|| history.column_name(table.id, guard.column?));
     let cause = match column {
-        _ if guard.rule == LOOKALIKE => format!("it may be `{}` under a new name, without its guards", guard.detail),
+        _ if guard.rule == LOOKALIKE => format!("it may hold the rows of `{}`, without its guards", guard.detail),
+        _ if guard.rule == SUBSCRIBED => "a subscription's list of tables no longer covers it".to_owned(),
         Some(column) => format!("its rule `{}` no longer reaches the column that was `{column}`", guard.rule),
         None => format!("its rule `{}` no longer reaches it", guard.rule),
     };

@@ -15,6 +15,7 @@ use anyhow::bail;
 
 use connections::Connections;
 pub use files::{Files, load_files};
+use guard_records::Subscriber;
 use revision::{Comparing, HistoryStore};
 pub use secrets::Guarded;
 
@@ -26,7 +27,7 @@ use crate::error::{Error, Result};
 use crate::model::catalog::Catalog;
 use crate::model::stores::{RELAYS, Stores};
 use crate::model::{Model, Table};
-use crate::problem::{Problems, Scope};
+use crate::problem::{Problems, Scope, without_controls};
 use crate::subscription::Subscription;
 
 pub struct Deployment {
@@ -78,7 +79,7 @@ enum Occasion {
     Command(MissingStores),
     /// A command about change sets, which must work whenever a running server would.
     Changes,
-    /// Rules that have been served before may no longer fit a table's columns. That table is denied.
+    /// Rules that have been served before may no longer fit a table. That table is denied.
     Start,
     /// SIGHUP. Any error is fatal, and the operator confirms what the rules now allow.
     Signal,
@@ -100,9 +101,8 @@ impl Occasion {
         match (self, error) {
             (Self::Command(_) | Self::Signal, _) | (_, Scope::Everything) => false,
             (Self::SchemaChange, _) => true,
-            (Self::Changes, _) => are_rules_known == Some(true),
             (Self::Start, Scope::MissingColumn(_)) => are_rules_known != Some(false),
-            (Self::Start, Scope::Tables(tables)) => are_rules_known == Some(true) && !tables.is_empty(),
+            (Self::Changes | Self::Start, _) => are_rules_known == Some(true),
         }
     }
 }
@@ -114,7 +114,11 @@ impl Deployment {
     /// Prints the problems that it finds, and fails if any is an error. Changes nothing.
     pub async fn load(path: &Path, missing: MissingStores) -> anyhow::Result<Self> {
         let (loaded, problems) = Self::read(path, Occasion::Command(missing)).await?;
-        conclude(loaded, &problems)
+        let loaded = conclude(loaded, &problems)?;
+        for denial in loaded.denials() {
+            eprintln!("warning: {denial}");
+        }
+        Ok(loaded)
     }
 
     /// Likewise, but a table whose column was renamed from under its rules is denied, and the others are served.
@@ -251,7 +255,7 @@ impl Deployment {
         let misfits = misfits(problems);
         for (name, error) in &misfits {
             if let Some(id) = model.table_named(name).map(|table| table.id) {
-                model.deny(id, error);
+                model.deny(id, &format!("a rule no longer fits it: {error}; update the rules, then send SIGHUP"));
             }
         }
 
@@ -262,11 +266,17 @@ impl Deployment {
         };
         let are_rules_known = store.map(|_| history.knows_rules(files.digest));
         let sink_names = config.sinks.iter().map(|sink| &*sink.name);
+        let subscribers = config.sinks.iter().zip(&subscriptions).map(|(sink, subscription)| Subscriber {
+            sink: &sink.name,
+            subscription,
+            has_own_names: sink.narrowing.names().next().is_some(),
+        });
+        let root = Subscriber { sink: "", subscription: &subscription, has_own_names: true };
         let comparing = Comparing {
             history,
             store_id: store.and_then(|store| store.table.object_id),
             rules: files.digest,
-            subscriptions: &Vec::from_iter(sink_names.clone().zip(&subscriptions).chain([("", &subscription)])),
+            subscriptions: &Vec::from_iter(subscribers.chain([root])),
             is_confirmed: occasion == Occasion::Signal,
         };
         let compared = comparing.apply_to(&mut model)?;
@@ -345,6 +355,12 @@ impl Deployment {
     pub async fn with_new_schema(&self, problems: &mut Problems) -> Result<Self> {
         *problems = self.texts.clone();
         Self::assemble(self.files.clone(), self.connections.clone(), Occasion::SchemaChange, Some(self), problems).await
+    }
+
+    /// A line for each table that is denied, with the cause and the fix.
+    pub fn denials(&self) -> impl Iterator<Item = String> {
+        let line = |table: &Table| Some(format!("`{}` is denied: {}", table.aggregate, table.denial.as_ref()?));
+        self.model.tables.iter().filter_map(line).map(|line| without_controls(&line))
     }
 
     pub fn has_schema_of(&self, other: &Self) -> bool {

@@ -86,20 +86,23 @@ impl Comparing<'_> {
         for (table, schema) in tables.into_iter().zip(schemas) {
             let present = guard_records::in_force(table, &schema, self.subscriptions);
             let recorded = self.history.guards(self.rules, schema.id);
-            let expected =
-                recorded.cloned().unwrap_or_else(|| self.of_lookalikes(&schema, &present, &revision.dropped));
-            let is_missed = |guard: &&GuardRecord| {
-                !self.is_confirmed && guard_records::is_missed(guard, model, table, &schema, &self.history)
+            let is_missed = |guard: &GuardRecord| guard_records::is_missed(guard, model, table, &schema, &self.history);
+            let lookalikes = self.of_lookalikes(&schema, &present, &revision.dropped);
+            let lost = match recorded {
+                _ if self.is_confirmed => Vec::new(),
+                Some(recorded) => recorded.difference(&present).filter(|it| is_missed(it)).cloned().collect(),
+                None => self.lost_under_new_rules(&schema, &present, is_missed).chain(lookalikes.clone()).collect(),
             };
-            let lost = Vec::from_iter(expected.difference(&present).filter(is_missed).cloned());
             has_lost_a_relay |= lost.iter().any(|guard| guard.rule == guard_records::RELAY);
+            let has_changed = self.history.table(schema.id) != Some(&schema);
             // A lost guard stays on record, so that the table is still denied after a restart.
-            let kept = if lost.is_empty() { present } else { expected };
-            if recorded.map_or(!kept.is_empty(), |recorded| *recorded != kept) {
-                revision.guards.insert(schema.id, kept);
+            if lost.is_empty() && (has_changed || recorded != Some(&present)) {
+                revision.guards.insert(schema.id, present);
+            } else if !lost.is_empty() && !lookalikes.is_empty() {
+                revision.guards.insert(schema.id, lookalikes);
             }
             losses.extend(lost.into_iter().next().map(|guard| (table.id, (guard, schema.clone()))));
-            if self.history.table(schema.id) != Some(&schema) {
+            if has_changed {
                 revision.tables.push(schema);
             }
         }
@@ -116,21 +119,48 @@ impl Comparing<'_> {
         Ok(Compared { unstored, has_lost_a_relay })
     }
 
-    /// A new table may be a dropped one that was renamed and altered at once, or copied. It is expected to have
-    /// each kind of guard that the dropped one had.
+    /// New rules may drop a guard on purpose. Where a rename may be the cause instead, the table is expected to keep
+    /// as many guards of each kind as it had.
+    fn lost_under_new_rules(
+        &self,
+        table: &TableSchema,
+        present: &BTreeSet<GuardRecord>,
+        is_missed: impl Fn(&GuardRecord) -> bool,
+    ) -> impl Iterator<Item = GuardRecord> {
+        let mut lost = Vec::new();
+        if let Some((earlier, _)) = self.history.last_guards(table.id).filter(|(_, then)| table.is_renamed_since(then))
+        {
+            let mut replacements = Vec::from_iter(present.difference(earlier));
+            for guard in earlier.difference(present).filter(|guard| is_missed(guard)) {
+                match replacements.iter().position(|it| it.rule == guard.rule) {
+                    Some(at) => _ = replacements.swap_remove(at),
+                    None => lost.push(guard.clone()),
+                }
+            }
+        }
+        lost.into_iter()
+    }
+
+    /// A new table may be a dropped one that was renamed and altered at once, or a copy of one that is still there.
+    /// It is expected to have each kind of guard that the original had.
     fn of_lookalikes(
         &self,
         new: &TableSchema,
         present: &BTreeSet<GuardRecord>,
         dropped: &[usize],
     ) -> BTreeSet<GuardRecord> {
-        let is_new = self.history.table(new.id).is_none();
-        let had_more = |table: &&TableSchema| {
-            let mut guards = self.history.guards(self.rules, table.id).into_iter().flatten();
-            guards.any(|guard| present.iter().all(|it| it.rule != guard.rule))
+        if self.history.table(new.id).is_some() {
+            return BTreeSet::new();
+        }
+        let had_more = |original: &&TableSchema| {
+            let is_dropped = dropped.contains(&original.id);
+            let recorded = self.history.guards(self.rules, original.id);
+            let mut guards = recorded.or_else(|| Some(self.history.last_guards(original.id)?.0)).into_iter().flatten();
+            (if is_dropped { original.resembles(new) } else { new.may_be_copy_of(original) })
+                && guards.any(|guard| {
+                    (is_dropped || guard_records::keeps_secret(guard)) && present.iter().all(|it| it.rule != guard.rule)
+                })
         };
-        let lookalikes =
-            dropped.iter().filter_map(|&id| self.history.table(id)).filter(|it| is_new && it.resembles(new));
-        lookalikes.filter(had_more).map(guard_records::of_lookalike).collect()
+        self.history.present_tables().filter(had_more).map(guard_records::of_lookalike).collect()
     }
 }

@@ -103,8 +103,20 @@ pub struct Column {
     pub moves_by_itself: bool,
     /// In a unique or exclusion constraint, where the order of two writes can decide the outcome.
     pub is_contested: bool,
+    /// One of the ways in which the database itself uses its values, which rules out encrypting it.
+    pub value_use: Option<ValueUse>,
     /// It can hold cells that their values do not tell apart, such as two spellings of one moment.
     pub has_native_forms: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ValueUse {
+    /// A unique or exclusion constraint compares them, in its key or its predicate.
+    Unique,
+    /// It has a default other than NULL.
+    Default,
+    /// A generated column is computed from them.
+    Generated,
 }
 
 impl Column {
@@ -129,6 +141,7 @@ impl Column {
             is_computed: false,
             moves_by_itself: false,
             is_contested: false,
+            value_use: None,
             has_native_forms: false,
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::catalog::{Catalog, Table};
+use super::catalog::{Catalog, Table, ValueUse};
 use super::names;
 use crate::cipher::Keyring;
 use crate::problem::{Problems, Span, Spanned, suggest};
@@ -231,12 +231,19 @@ impl Builder<'_> {
             || last.is_some() && self.catalog.tables.iter().any(points_here)
             || guards.stamps.contains_key(&column)
             || guards.policy.iter().filter_map(|policy| policy.row_scope.as_ref()).any(|(scoped, _)| *scoped == column);
+        let value_use = table.columns[column].value_use.filter(|_| !table.is_view);
         let objections = [
             (encrypt.is_none(), "`key-ref`, `mask` and `unmask-role` go with `encrypt: aes-256-gcm`"),
             (key_ref.is_none(), "add `key-ref`, with a name from [encryption.keys]"),
             self.is_not_ours_to_write(column),
             (table.columns[column].kind != Kind::Text, "ciphertext needs a text column"),
             (is_compared, "a foreign key, a row scope or a stamp needs it in the clear"),
+            (
+                value_use == Some(ValueUse::Unique),
+                "a unique or exclusion constraint cannot compare ciphertext: drop it",
+            ),
+            (value_use == Some(ValueUse::Default), "its default would be stored in the clear: drop the default"),
+            (value_use == Some(ValueUse::Generated), "a generated column would be computed from ciphertext: drop that"),
         ];
         let key_ref = self.accept(column, encrypt.or(last)?, "encrypted", &objections).then_some(key_ref)??;
         let Some(keys) = self.keyrings.iter().find(|keys| keys.name().eq_ignore_ascii_case(&key_ref.value)) else {
@@ -244,14 +251,6 @@ impl Builder<'_> {
             self.problems.error(key_ref.span, format!("[encryption.keys] has no `{}`", key_ref.value), hint);
             return None;
         };
-        if table.columns[column].has_default {
-            let message = format!(
-                "the default of `{}` of `{}` is stored in the clear",
-                table.columns[column].name,
-                table.full_name()
-            );
-            self.problems.warn(key_ref.span, message, "drop the default if what it gives is secret");
-        }
         Some(Encrypted { keys: keys.clone(), mask, unmask_role })
     }
 }

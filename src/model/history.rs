@@ -54,12 +54,13 @@ pub(super) fn view(id: TableId, subject: &Table) -> Option<Table> {
     }
     shape.columns[HistoryColumn::ChangedAt as usize].kind = Kind::TimestampTz;
     // A store may be shared, so each entry's tenant is shown only under a tenant filter.
-    let hidden_columns =
-        (0..shape.columns.len()).map(|at| at == HistoryColumn::Tenant as usize && subject.tenant.is_none());
+    let mut hidden_columns = vec![false; shape.columns.len()];
+    hidden_columns[HistoryColumn::Tenant as usize] = subject.tenant.is_none();
+    hidden_columns[HistoryColumn::Actor as usize] = subject.hides_writers();
     Some(Table {
         history_of: Some(subject.id),
         is_hidden: subject.is_hidden || !subject.has_usable_key(),
         default_limit: subject.default_limit,
-        ..Table::plain(id, &shape, hidden_columns.collect(), Guards::default())
+        ..Table::plain(id, &shape, hidden_columns, Guards::default())
     })
 }

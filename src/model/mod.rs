@@ -1,5 +1,6 @@
 //! The catalog and the rules, joined into one checked and immutable model.
 
+mod applicability;
 pub mod catalog;
 mod deferral;
 mod denial;
@@ -33,7 +34,7 @@ use stores::{HistoryColumn, Stores};
 use crate::cipher::Keyring;
 use crate::event::Op;
 use crate::problem::{Problems, Scope, Span};
-use crate::rules::Rules;
+use crate::rules::{Rules, Stamp};
 
 pub type TableId = usize;
 pub type LinkId = usize;
@@ -184,6 +185,11 @@ impl Table {
         self.hidden_columns[column] && self.tenant != Some(column)
     }
 
+    /// Whether a column that records who wrote a row is hidden.
+    pub fn hides_writers(&self) -> bool {
+        self.guards.stamps.iter().any(|(&column, stamp)| matches!(stamp, Stamp::User(_)) && self.hidden_columns[column])
+    }
+
     /// Whether callers can name one row.
     pub fn has_usable_key(&self) -> bool {
         !self.key.is_empty() && !self.key.iter().any(|&column| self.would_reveal(column))
@@ -276,6 +282,7 @@ impl Model {
             let table = problems.scoped(|| Scope::Tables(vec![shape.full_name()]), build);
             tables.push(table);
         }
+        applicability::check(&tables, &ids, &settings, problems);
         links::connect_inheritance(&mut tables, &ids);
         check_tenant_coverage(&tables, &ids, &settings, problems);
         if let (None, Some(emit)) = (stores::named_outbox(rules), settings.iter().find_map(Settings::emits_to_outbox)) {
@@ -284,11 +291,6 @@ impl Model {
                 catalog.default_schema
             );
             problems.error(emit, "`emit-events` needs an `outbox-table`", hint);
-        }
-        if let Some(span) =
-            settings.iter().find_map(|it| it.logged).filter(|_| tables.iter().all(|it| it.logged().is_none()))
-        {
-            problems.warn(span, "no table that has `capture: log` emits events", "add `emit-events`");
         }
         let mut links = links::connect(&mut tables, &ids);
         deferral::mark_reversible(&mut tables, &links, problems);

@@ -1,8 +1,8 @@
 //! How an application's own outbox table is read.
 
 use super::catalog::{Catalog, Column, GeneratedIds, Table};
-use super::names;
 use super::settings::Settings;
+use super::{applicability, names};
 use crate::event::{attribute_name, is_reserved_header, stable_hash};
 use crate::problem::{Problems, Span, quoted};
 use crate::rules::{Name, RelayMode, RelayPart, Relaying};
@@ -151,6 +151,8 @@ pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, proble
         return None;
     };
 
+    // `tenant-filter` names the tenant column unless `relay-tenant`, which is found first, does.
+    named.extend(applicability::declared_tenant(table, settings).map(|name| (RelayPart::Tenant, name)));
     let mut builder = Builder { catalog, table, named, span, problems };
     let required = [
         builder.required(RelayPart::Id, "relay-id", &["id"]),

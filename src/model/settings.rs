@@ -2,6 +2,7 @@
 
 use std::mem::discriminant;
 
+use super::applicability::Declaration;
 use super::catalog::{Catalog, Table};
 use super::guards::Declared;
 use super::names;
@@ -11,6 +12,8 @@ use crate::rules::{Deferring, Name, PayloadMode, Relaying, Rules, Selector, Sett
 
 #[derive(Clone)]
 pub struct Settings<'a> {
+    /// All that the rules say of the table, in their order, whether or not it can apply.
+    pub declarations: Vec<Declaration<'a>>,
     pub emit: Option<Spanned<&'a [Op]>>,
     pub payload: PayloadMode,
     pub event_types: &'a [(Op, String)],
@@ -48,6 +51,8 @@ pub fn apply<'a>(
             for (position, column) in select(catalog, selector, is_store, problems) {
                 let table = &catalog.tables[position];
                 for setting in &rule.settings {
+                    let is_by_wildcard = selector.is_wildcard();
+                    all[position].declarations.push(Declaration { setting, column, is_by_wildcard });
                     if is_store(table) && !matches!(setting.value, Setting::Hidden(true)) {
                         let message = format!("`{}` is one of Afterword's own stores", table.full_name());
                         problems.error(selector.span, message, "rules do not apply to it: remove it from this one");
@@ -61,8 +66,12 @@ pub fn apply<'a>(
     // What wildcards say of the user's tables is not meant for an outbox among them.
     for (settings, table) in all.iter_mut().zip(&catalog.tables) {
         if settings.relaying.iter().any(|it| matches!(it.value, Relaying::Mode(_))) {
-            *settings =
-                Settings { relaying: std::mem::take(&mut settings.relaying), is_hidden: true, ..initial(table) };
+            *settings = Settings {
+                declarations: std::mem::take(&mut settings.declarations),
+                relaying: std::mem::take(&mut settings.relaying),
+                is_hidden: true,
+                ..initial(table)
+            };
         }
     }
     all
@@ -70,6 +79,7 @@ pub fn apply<'a>(
 
 fn defaults(rules: &Rules) -> Settings<'_> {
     let mut settings = Settings {
+        declarations: Vec::new(),
         emit: None,
         payload: PayloadMode::Full,
         event_types: &[],

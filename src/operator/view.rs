@@ -82,7 +82,10 @@ impl Search<'_> {
             let reveal = viewer.reveal_payload(&event.aggregate).ok()?;
             if !matches!(reveal, Reveal::AsStored) {
                 let mut shown = String::new();
-                return reveal.write_json(&Value::text(&*event.payload), &mut shown).ok().map(|()| shown);
+                return reveal
+                    .write_record(&Value::text(&*event.payload), event.time.as_deref(), &mut shown)
+                    .ok()
+                    .map(|()| shown);
             }
         }
         Some(std::mem::take(&mut event.payload))

@@ -3,6 +3,7 @@
 use crate::caller::{Context, Reveal};
 use crate::db::{self, Filter, Sort};
 use crate::error::{Error, Result};
+use crate::model::stores::HistoryColumn;
 use crate::model::{Link, Table};
 
 /// A page of a table's rows, shown as one object.
@@ -39,6 +40,8 @@ pub struct Shape<'a> {
 
 pub(super) enum Member<'a> {
     Column(usize, Reveal<'a>),
+    /// A column of a history entry that is shown by the entry's time, which is at the second place.
+    Dated(usize, usize, Reveal<'a>),
     Constant(&'a str),
     /// The values at the places `from` lead along the link.
     Link {
@@ -97,7 +100,12 @@ impl<'a> Shape<'a> {
     }
 
     pub fn add_column(&mut self, context: Context<'a>, name: &'a str, column: usize) -> Result<()> {
-        let member = Member::Column(self.place_of(column), context.reveal(self.table, column)?);
+        let (place, reveal) = (self.place_of(column), context.reveal(self.table, column)?);
+        let member = if reveal.needs_time() {
+            Member::Dated(place, self.place_of(HistoryColumn::ChangedAt as usize), reveal)
+        } else {
+            Member::Column(place, reveal)
+        };
         self.members.push((name, member));
         Ok(())
     }
@@ -151,7 +159,7 @@ impl<'a> Shape<'a> {
         let of_member = |(_, member): &(_, Member)| match member {
             Member::Link { target: Target::Parent { shape, .. }, .. } => 1 + shape.statements(),
             Member::Link { target: Target::Children(page), .. } => page.statements(),
-            Member::Column(..) | Member::Constant(_) => 0,
+            Member::Column(..) | Member::Dated(..) | Member::Constant(_) => 0,
         };
         self.members.iter().map(of_member).sum()
     }

@@ -63,6 +63,9 @@ impl<'a> Budget<'a> {
                 let start = out.len();
                 match member {
                     Member::Column(place, reveal) => reveal.write_json(&row[*place], out)?,
+                    Member::Dated(place, time, reveal) => {
+                        reveal.write_record(&row[*place], row[*time].as_text().as_deref(), out)?
+                    }
                     Member::Constant(text) => write_string(out, text),
                     Member::Link { .. } => {
                         out.push_str(links.next().map_or("null", |link| &link.texts[link.places[index]]));

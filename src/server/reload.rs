@@ -132,11 +132,9 @@ fn log_problems(problems: &Problems) {
 /// Says whether any table is denied.
 fn log_denials(deployment: &Deployment) -> bool {
     let mut denies_any = false;
-    for table in &deployment.model.tables {
-        if let Some(cause) = &table.denial {
-            tracing::error!("{}", without_controls(&format!("`{}` is denied: {cause}", table.aggregate)));
-            denies_any = true;
-        }
+    for denial in deployment.denials() {
+        tracing::error!("{denial}");
+        denies_any = true;
     }
     denies_any
 }

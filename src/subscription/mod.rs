@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
 pub use filter::Filter;
 use names::{ColumnPattern, TablePattern};
@@ -49,8 +49,12 @@ struct Treatment {
     former: Vec<(String, Timestamp)>,
 }
 
-/// How long after one instance has noticed a rename another may still write events under the old name.
-const RENAME_GRACE: SignedDuration = SignedDuration::from_secs(10);
+impl Narrowing {
+    /// The parts of the names of its tables and its redacted columns.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tables.iter().flatten().chain(&self.redact).flatten().map(|name| &*name.text)
+    }
+}
 
 impl Subscription {
     /// The one that binds every sink.
@@ -93,14 +97,16 @@ impl Subscription {
         for table in names::user_tables(model) {
             let mut treatment = self.treatment_of(table);
             for former in &table.past.columns {
-                let is_redacted = former.position.is_some_and(|at| self.redacts(table, &table.columns[at].name));
+                let was_redacted = [sink, ""].iter().any(|it| former.column.redacted_for.contains(*it));
                 let mut fields = table.events.iter().flat_map(|rule| &rule.fields);
                 let is_reused = table.column_named(&former.name).is_some() || fields.any(|it| it.name == former.name);
+                let is_withheld =
+                    |at: usize| table.hidden_columns[at] && !is_reused || self.redacts(table, &table.columns[at].name);
                 if former.position.is_some_and(|at| table.key.contains(&at)) && !is_reused {
                     treatment.kept.push(former.name.clone());
-                } else if is_redacted || former.column.redacted_for.contains(sink) {
-                    let until = former.until.checked_add(RENAME_GRACE).ok().filter(|_| is_reused);
-                    treatment.former.push((former.name.clone(), until.unwrap_or(Timestamp::MAX)));
+                } else if was_redacted || former.possible_positions().any(is_withheld) {
+                    let until = if is_reused { former.last_use() } else { Timestamp::MAX };
+                    treatment.former.push((former.name.clone(), until));
                 }
             }
             for name in &table.past.names {
@@ -175,6 +181,11 @@ impl Subscription {
 
     pub fn redacts(&self, table: &catalog::Table, column: &str) -> bool {
         self.redactions.iter().any(|it| it.applies_to(&table.schema, &table.name) && it.column.matches(column))
+    }
+
+    /// Whether it has lists of tables, and this one is in them.
+    pub fn names_table(&self, table: &catalog::Table) -> bool {
+        !self.lists.is_empty() && self.treatment(&table.schema, &table.name).is_listed
     }
 
     pub fn redact(&self, event: &mut Event) {

@@ -3,7 +3,7 @@
 //! They are kept as patterns, so that they also hold for a table that the model has not seen yet.
 
 use crate::model::{Model, Table};
-use crate::problem::{Problems, suggest};
+use crate::problem::{Problems, Scope, suggest};
 use crate::rules::Name;
 
 #[derive(Clone)]
@@ -27,7 +27,8 @@ pub fn user_tables(model: &Model) -> impl Iterator<Item = &Table> + Clone {
 
 fn report(name: &Name, is_wildcard: bool, message: String, hint: String, problems: &mut Problems) {
     let report = if is_wildcard { Problems::warn } else { Problems::error };
-    report(problems, name.span, message, hint);
+    // After a rename, the schema history tells which table has left the subscription, and denies that one.
+    problems.scoped(|| Scope::Tables(Vec::new()), |problems| report(problems, name.span, message, hint));
 }
 
 impl TablePattern {

@@ -75,6 +75,9 @@ impl<'a> Writer<'a> {
                 let values: Vec<_> =
                     parents.iter().map(|&parent| pick(&reach.rows[parent].1, &link.referenced)).collect();
                 let found = self.lock_children(link, &values, Filter::EVERYTHING, 0).await?;
+                if !found.is_empty() {
+                    child.check_not_denied()?;
+                }
                 if !found.is_empty() && self.finds_foreign(child, Matching::children(model, link, &values)).await? {
                     return Err(Error::denied(format!(
                         "this would change rows of `{}` that are not the caller's",

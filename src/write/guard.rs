@@ -124,8 +124,11 @@ pub fn restore<'a, 'v>(
 }
 
 /// Whether a given value is the stored one. For a value that the caller may not read the answer is
-/// always no, or the outcome of the write would confirm a guess.
+/// always no, or the outcome of the write would confirm a guess. A mask stands for whatever is stored.
 pub fn is_stored(context: Context, table: &Table, column: usize, given: &Value, row: &Row) -> bool {
+    if table.guards.encrypted.get(&column).is_some_and(|encrypted| encrypted.is_mask(given)) {
+        return true;
+    }
     context.caller.knows(table, column)
         && match (table.guards.encrypted.get(&column), given, &row[column]) {
             (Some(encrypted), Value::Text(given), Value::Text(stored)) => {
@@ -232,20 +235,35 @@ fn stamp(context: Context, table: &Table, block: &mut Block, writes: &[Permissio
     Ok(())
 }
 
-/// A value that is written again keeps its ciphertext, so that it does not count as changed; unless that
-/// would confirm a guess.
+/// `stored` is empty for an insert. A mask that is written back keeps the stored value. So does a value that is
+/// written again, so that it does not count as changed; unless that would confirm a guess.
 fn encrypt(context: Context, table: &Table, block: &mut Block, stored: &[&Row]) -> Result<()> {
     for (&column, encrypted) in &table.guards.encrypted {
         let Some(given) = block.take(column) else { continue };
-        let stored = if context.caller.knows(table, column) { stored } else { &[] };
-        let seal = |(index, value): (usize, Value)| match (value.as_text(), stored.get(index).map(|row| &row[column])) {
-            (None, _) => Ok(Value::Null),
-            (Some(plain), Some(Value::Text(kept))) if encrypted.keys.is_current(kept, &plain) => {
-                Ok(Value::text(&**kept))
+        let is_left_alone = !stored.is_empty() && given.iter().all(|value| encrypted.is_mask(value));
+        if is_left_alone && !block.columns.is_empty() {
+            continue;
+        }
+        let may_compare = context.caller.knows(table, column);
+        let seal = |(index, value): (usize, &Value)| {
+            let kept = stored.get(index).map(|row| &row[column]);
+            if encrypted.is_mask(value) {
+                return kept.cloned().ok_or_else(|| mask_in_new_row(table, column));
             }
-            (Some(plain), _) => encrypted.keys.seal(&plain).map(Value::text),
+            match (value.as_text(), kept) {
+                (None, _) => Ok(Value::Null),
+                (Some(plain), Some(Value::Text(kept))) if may_compare && encrypted.keys.is_current(kept, &plain) => {
+                    Ok(Value::text(&**kept))
+                }
+                (Some(plain), _) => encrypted.keys.seal(&plain).map(Value::text),
+            }
         };
-        block.put(column, given.into_iter().enumerate().map(seal).collect::<Result<Vec<_>>>()?);
+        block.put(column, given.iter().enumerate().map(seal).collect::<Result<Vec<_>>>()?);
     }
     Ok(())
+}
+
+fn mask_in_new_row(table: &Table, column: usize) -> Error {
+    let name = &table.columns[column].name;
+    Error::bad_input(format!("`{name}` of `{}` is given as a mask: a new row needs the value itself", table.aggregate))
 }

@@ -48,6 +48,7 @@ mod console;
 mod examples;
 mod http;
 mod kafka;
+mod keys;
 mod loading;
 mod log;
 mod manual;

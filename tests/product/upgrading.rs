@@ -6,7 +6,7 @@
 use serde_json::json;
 
 use crate::conformance::undo::undo;
-use crate::support::{App, Cluster, Engine, Project, eventually};
+use crate::support::{App, Cluster, Engine, Project, assert_contains, eventually};
 
 fn fixture(name: &str) -> String {
     std::fs::read_to_string(format!("{}/tests/fixtures/format-1/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
@@ -21,7 +21,11 @@ async fn load(project: &Project, dump: &str) {
 
 /// `from_the_log` are the events that the log has parked, or has yet to read.
 async fn finish(project: Project, from_the_log: &[&str]) -> App {
+    for command in ["check", "serve"] {
+        assert_contains(&project.fail(&[command]), &["__afterword_schemas", "format version 2", "afterword migrate"]);
+    }
     let app = project.serve().await;
+    assert_eq!(app.db.rows("SELECT max(version) FROM __afterword_format").await, ["2"]);
     let next = async |count| {
         let events = app.receiver.await_accepted(count).await;
         let name = |event: &serde_json::Value| {

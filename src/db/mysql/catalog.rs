@@ -8,9 +8,12 @@ use super::listing::{Listing, Schema, text};
 use super::session::Session;
 use super::values::quoted;
 use super::{fingerprint, types};
+use crate::db::expression::{Bracket, Expression};
 use crate::error::Result;
 use crate::event::Op;
-use crate::model::catalog::{Catalog, Column, ForeignKey, KeyAction, ListedIndex, Table, UnseenCascade, is_literal};
+use crate::model::catalog::{
+    Catalog, Column, ForeignKey, KeyAction, ListedIndex, Table, UnseenCascade, ValueUse, is_literal,
+};
 use crate::value::Kind;
 
 /// One table as it is now, without its foreign keys.
@@ -24,6 +27,9 @@ pub fn of(listing: &Listing) -> Catalog {
     for schema in &listing.schemas {
         schema.tables.iter().filter(|row| text(&row[1]) != "SEQUENCE").for_each(|row| builder.add_table(schema, row));
         schema.columns.iter().for_each(|row| _ = builder.add_column(schema, row));
+        for row in &schema.columns {
+            builder.add_value_use(schema, row, 10, ValueUse::Generated);
+        }
         schema.indexes.iter().for_each(|row| _ = builder.add_index_part(schema, row));
         schema.triggers.iter().for_each(|row| _ = builder.add_trigger(schema, row));
         schema.json_checks.iter().for_each(|row| _ = builder.add_check(schema, row));
@@ -100,7 +106,9 @@ impl<'a> Builder<'a> {
     }
 
     fn add_column(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {
-        let [_, _, name, declared, comment, nullable, default, extra, collation, privileges] = row else { return None };
+        let [_, _, name, declared, comment, nullable, default, extra, collation, privileges, _] = row else {
+            return None;
+        };
         let (flavour, table, extra) = (self.listing.flavour, self.table(schema, row)?, text(extra));
         let default_sql = default.as_deref().and_then(|default| match flavour {
             Flavour::Mariadb => (default != "NULL").then(|| default.to_owned()),
@@ -119,6 +127,7 @@ impl<'a> Builder<'a> {
             collation: collation.clone(),
             is_nullable: text(nullable) == "YES",
             has_default: default_sql.is_some() || is_serial || is_computed,
+            value_use: default_sql.is_some().then_some(ValueUse::Default),
             default_sql,
             is_serial,
             is_computed,
@@ -133,9 +142,33 @@ impl<'a> Builder<'a> {
         Some(())
     }
 
+    /// The cell `at` holds an expression, if the row has one.
+    fn add_value_use(
+        &mut self,
+        schema: &'a Schema,
+        row: &'a [Option<String>],
+        at: usize,
+        usage: ValueUse,
+    ) -> Option<()> {
+        let sql = row.get(at)?.as_deref()?;
+        // Quotes inside strings are escaped by backslashes, and MySQL escapes the whole text once more.
+        let sql = match self.listing.flavour {
+            Flavour::Mariadb => sql.replace(r"\\", "").replace(r"\'", ""),
+            Flavour::Mysql => sql.replace(r"\\\\", "").replace(r"\\\'", ""),
+        };
+        Expression::parse(&sql, Bracket::Subscript).mark_columns(self.table(schema, row)?, usage);
+        Some(())
+    }
+
     fn add_index_part(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {
-        let (table, [_, index, place, column, non_unique]) = (self.table(schema, row)?, row) else { return None };
+        if text(row.get(4)?) == "0" {
+            self.add_value_use(schema, row, 5, ValueUse::Unique);
+        }
+        let (table, [_, index, place, column, non_unique, _]) = (self.table(schema, row)?, row) else { return None };
         let position = table.column_names().position(|name| name == text(column));
+        if let Some(at) = position.filter(|_| text(non_unique) == "0") {
+            table.columns[at].value_use = Some(ValueUse::Unique);
+        }
         // MariaDB adds it to the key of a system-versioned table.
         let is_period_end = position.is_some_and(|at| table.columns[at].is_computed)
             && schema

@@ -2,6 +2,7 @@
 
 use mysql_async::{DriverError, ServerError};
 
+use crate::db::redaction::before_values;
 use crate::error::{Code, Error, Retry, with_sources};
 
 const DEADLOCK: u16 = 1213;
@@ -28,7 +29,12 @@ pub fn lost(error: mysql_async::Error) -> Error {
     Error::unavailable(describe(&error))
 }
 
-fn summary(ServerError { code, message, .. }: &ServerError) -> String {
+/// For the log.
+fn summary(ServerError { code, message, state }: &ServerError) -> String {
+    // The classes of bad data, and the errors of other classes that quote a pattern or a value.
+    if ["01", "22", "23"].iter().any(|class| state.starts_with(class)) || [1139, 1231, 1300, 1411].contains(code) {
+        return format!("{} (error {code})", without_values(message));
+    }
     // An error of syntax goes on to quote the statement.
     format!("{} (error {code})", message.split(" near '").next().unwrap_or_default())
 }
@@ -79,15 +85,14 @@ fn name_after<'a>(message: &'a str, words: &str) -> &'a str {
     rest.split(['\'', '"', '`']).nth(1).unwrap_or("?")
 }
 
-/// A quoted value need not be the caller's: a generated column can fail on a hidden one.
+/// The start of a message, and its column if it ends by naming one.
 fn without_values(message: &str) -> String {
-    let (cause, column) = message.rsplit_once(" for column ").unwrap_or((message, ""));
-    let cause = cause
-        .split(|it: char| it == '\'' || it == '"' || it.is_ascii_digit())
-        .next()
-        .unwrap_or_default()
-        .trim_end_matches([' ', ':']);
-    match column.split(" at row ").next().and_then(|name| name.rsplit('.').find(|part| !part.is_empty())) {
+    let cause = before_values(message.split(" for column ").next().unwrap_or_default());
+    // A value can hold these words too, but a quote follows it.
+    let ending = message.rsplit_once(" at row ").filter(|(_, row)| row.bytes().all(|byte| byte.is_ascii_digit()));
+    let named = ending.map(|(start, _)| start).or_else(|| message.strip_suffix("'."));
+    let column = named.and_then(|it| it.rsplit_once(" for column ")).and_then(|(_, path)| path.rsplit('.').next());
+    match column {
         Some(name) => format!("{cause} for column `{}`", name.trim_matches(['\'', '"', '`'])),
         None => cause.to_owned(),
     }

@@ -5,9 +5,12 @@ use std::collections::HashMap;
 use tokio_postgres::Row;
 
 use super::session::Session;
+use crate::db::expression::{Bracket, Expression};
 use crate::error::Result;
 use crate::event::Op;
-use crate::model::catalog::{Catalog, Column, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Table, is_literal};
+use crate::model::catalog::{
+    Catalog, Column, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Table, ValueUse, is_literal,
+};
 use crate::value::Kind;
 
 type Oid = u32;
@@ -67,6 +70,22 @@ const CACHED_IDS: &str = "
     UNION SELECT a.adrelid FROM pg_sequence s
       JOIN pg_depend d ON d.refobjid = s.seqrelid AND d.classid = 'pg_attrdef'::regclass JOIN pg_attrdef a ON a.oid = d.objid
     WHERE s.seqcache > 1";
+
+/// The terms and predicates of unique and exclusion constraints, and the expressions of generated columns.
+/// Those of a partition count for its parent.
+const VALUE_USES: &str = "
+    SELECT coalesce(pg_partition_root(i.indrelid)::oid, i.indrelid), true, concat_ws(',', pg_get_expr(i.indpred, i.indrelid),
+      (SELECT string_agg(pg_get_indexdef(i.indexrelid, n, false), ',') FROM generate_series(1, i.indnkeyatts::int) n))
+    FROM pg_index i WHERE i.indrelid >= 16384 AND (i.indisunique OR i.indisexclusion)
+    UNION ALL SELECT d.adrelid, false, coalesce(pg_get_expr(d.adbin, d.adrelid), '')
+    FROM pg_attrdef d JOIN pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum WHERE a.attgenerated <> ''
+    ORDER BY 1, 2";
+
+/// The default of each text column that has one, which may be its domain's.
+const TEXT_DEFAULTS: &str = "
+    SELECT a.attrelid, a.attnum, coalesce(pg_get_expr(d.adbin, d.adrelid), t.typdefault, 'NULL')
+    FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
+    WHERE a.attrelid >= 16384 AND t.typcategory = 'S' AND (a.atthasdef OR t.typdefault IS NOT NULL)";
 
 const PARENTS: &str = "SELECT inhrelid, inhparent FROM pg_inherits ORDER BY inhrelid, inhseqno";
 
@@ -130,6 +149,15 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     session.raw_rows(COLUMNS).await?.iter().for_each(|row| _ = builder.add_column(row, &types));
     session.raw_rows(INDEXES).await?.iter().for_each(|row| _ = builder.add_index(row));
     session.raw_rows(FOREIGN_KEYS).await?.iter().for_each(|row| _ = builder.add_foreign_key(row));
+    for row in session.raw_rows(TEXT_DEFAULTS).await? {
+        builder.add_text_default(&row);
+    }
+    for row in session.raw_rows(VALUE_USES).await? {
+        if let Some(table) = builder.table(row.get(0)) {
+            let usage = if row.get(1) { ValueUse::Unique } else { ValueUse::Generated };
+            Expression::parse(row.get(2), Bracket::Subscript).mark_columns(table, usage);
+        }
+    }
     for row in session.raw_rows(PARENTS).await? {
         builder.add_parent(&row);
     }
@@ -216,6 +244,13 @@ impl Builder {
             ..typed
         });
         self.column_positions.insert((row.get(0), row.get(1)), position);
+        Some(())
+    }
+
+    fn add_text_default(&mut self, row: &Row) -> Option<()> {
+        let position = *self.column_positions.get(&(row.get(0), row.get(1)))?;
+        let is_null = Expression::parse(row.get(2), Bracket::Subscript).is_null();
+        self.table(row.get(0))?.columns[position].value_use = (!is_null).then_some(ValueUse::Default);
         Some(())
     }
 

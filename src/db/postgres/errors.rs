@@ -1,15 +1,25 @@
-//! PostgreSQL's errors as the API's. Their DETAIL quotes rows, so it is never passed on.
+//! PostgreSQL's errors as the API's. Their DETAIL quotes rows, so it is never passed on. Their messages can hold
+//! values too, and those need not be the caller's: a generated column or a view can fail on a hidden one.
 
-use tokio_postgres::error::{DbError, Severity};
+use tokio_postgres::error::{DbError, ErrorPosition, Severity};
 
+use crate::db::redaction::before_values;
 use crate::error::{Code, Error, Retry, with_sources};
 
 pub fn describe(error: &tokio_postgres::Error) -> String {
     error.as_db_error().map_or_else(|| with_sources(error), summary)
 }
 
+/// For the log. It is whole only where it can hold nothing but names.
 fn summary(error: &DbError) -> String {
-    format!("{} (SQLSTATE {})", error.message(), error.code().code())
+    let code = error.code().code();
+    // Values are bound, so an error at a place in Afterword's own statement is about a name.
+    let has_only_names = error.parsed_severity() != Some(Severity::Error)
+        || matches!(error.position(), Some(ErrorPosition::Original(_))) && code.starts_with("42")
+        || ["25", "28", "2B", "3D", "40", "53", "55", "57", "58"].iter().any(|class| code.starts_with(class))
+        || ["42501", "42701", "42710", "42P06", "42P07"].contains(&code);
+    let message = if has_only_names { error.message() } else { before_values(error.message()) };
+    format!("{message} (SQLSTATE {code})")
 }
 
 /// The error, if the server answered and so undid the statement; `None` if the connection was lost.
@@ -24,9 +34,9 @@ pub fn refusal(error: &tokio_postgres::Error) -> Option<Error> {
             Error::constraint(format!("the database refused the write: {}", error.message()))
         }
         ("23", _) => constraint(error),
-        ("22", _) => Error::bad_input(without_values(error.message())),
+        ("22", _) => bad_value(error),
         // The syntax of a value, such as a tsquery; an error in a statement has a position.
-        (_, "42601" | "42602") if error.position().is_none() => Error::bad_input(without_values(error.message())),
+        (_, "42601" | "42602") if error.position().is_none() => bad_value(error),
         ("0A", _) => {
             Error::bad_input("the database does not support this on that table or column").caused_by(summary(error))
         }
@@ -34,18 +44,29 @@ pub fn refusal(error: &tokio_postgres::Error) -> Option<Error> {
             Error::bad_input("a column of this type cannot be compared or sorted that way")
         }
         (_, "42501") => Error::denied("the database does not allow this to Afterword's role").caused_by(summary(error)),
-        ("54", _) => Error::new(Code::TooLarge, format!("past a limit of the database: {}", error.message())),
+        ("54", _) => Error::new(Code::TooLarge, format!("past a limit of the database: {}", summary(error))),
         ("25" | "53" | "55" | "57" | "58", _) => Error::unavailable(summary(error)),
         _ => Error::internal(summary(error)),
     })
 }
 
-/// A quoted value need not be the caller's: a generated column can fail on a hidden one.
-fn without_values(message: &str) -> String {
-    match (message.split_once('"'), message.rsplit_once('"')) {
-        (Some((before, _)), Some((_, after))) => format!("{before}\"…\"{after}"),
-        _ => message.to_owned(),
-    }
+/// A value may stand anywhere in these messages, with or without quotes, so most get words of Afterword's own.
+fn bad_value(error: &DbError) -> Error {
+    /// Each is followed by the name of a type, and then by a colon or nothing.
+    const NAMING_A_TYPE: [&str; 3] =
+        ["invalid input syntax for type ", "invalid input value for enum ", "value too long for type "];
+    let (message, code) = (error.message(), error.code().code());
+    let fault = match code {
+        _ if NAMING_A_TYPE.iter().any(|start| message.starts_with(start)) => {
+            message.split(':').next().unwrap_or_default()
+        }
+        "22001" | "22026" => "a value's length does not fit its type",
+        "22003" | "22008" | "22009" | "22015" => "a value is out of its type's range",
+        "22012" => "an expression divides by zero",
+        "22021" | "22P05" => "a text has a character that the database cannot store",
+        _ => "a value is not valid for its type, or for an expression that uses it",
+    };
+    Error::bad_input(format!("{fault} (SQLSTATE {code})"))
 }
 
 fn constraint(error: &DbError) -> Error {

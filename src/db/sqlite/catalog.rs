@@ -3,9 +3,10 @@
 use rusqlite::{Connection, Result, Row};
 
 use super::values;
+use crate::db::expression::{Bracket, Expression};
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, Fingerprint, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Table, is_literal,
+    Catalog, Column, Fingerprint, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Table, ValueUse, is_literal,
 };
 
 const SCHEMA: &str = "main";
@@ -25,6 +26,13 @@ const COLUMNS: &str = r#"
 /// A NULL name stands for an expression.
 const UNIQUE_COLUMNS: &str = r#"
     SELECT CASE WHEN NOT l.partial THEN i.name END FROM pragma_index_list(?1) l, pragma_index_info(l.name) i WHERE l."unique""#;
+
+/// Each plain column of a unique index, with the index's statement unless a constraint made it.
+const UNIQUE_TERMS: &str = r#"
+    SELECT i.name, s.sql FROM pragma_index_list(?1) l JOIN pragma_index_info(l.name) i
+      LEFT JOIN sqlite_schema s ON s.name = l.name AND s.type = 'index' WHERE l."unique""#;
+
+const DEFINITION: &str = "SELECT sql FROM sqlite_schema WHERE name = ?1 AND type = 'table'";
 
 const PARTIAL_INDEXES: &str = "
     SELECT l.name, s.sql FROM pragma_index_list(?1) l JOIN sqlite_schema s ON s.name = l.name AND s.type = 'index' WHERE l.partial";
@@ -108,6 +116,24 @@ fn add_columns(connection: &Connection, table: &mut Table, is_without_rowid: boo
         let predicate = definition.split_once("WHERE ").map_or("", |(_, predicate)| predicate);
         Ok(ListedIndex { name: row.get(0)?, predicate: predicate.to_owned() })
     })?;
+    add_value_uses(connection, table)
+}
+
+fn add_value_uses(connection: &Connection, table: &mut Table) -> Result<()> {
+    let terms: Vec<(Option<String>, Option<String>)> =
+        rows(connection, UNIQUE_TERMS, &table.name, |row| Ok((row.get(0)?, row.get(1)?)))?;
+    for (name, statement) in terms {
+        if let Some(column) = name.and_then(|name| table.column_position(&name)) {
+            table.columns[column].value_use = Some(ValueUse::Unique);
+        }
+        let terms = Expression::parse(&statement.unwrap_or_default(), Bracket::Name).index_terms();
+        terms.mark_columns(table, ValueUse::Unique);
+    }
+    if table.columns.iter().any(|column| column.is_computed) {
+        for statement in rows(connection, DEFINITION, &table.name, |row| row.get::<_, String>(0))? {
+            Expression::parse(&statement, Bracket::Name).generated_terms().mark_columns(table, ValueUse::Generated);
+        }
+    }
     Ok(())
 }
 
@@ -118,6 +144,7 @@ fn column(row: &Row, unique: &[Option<String>]) -> Result<(Column, i64)> {
         is_nullable: !row.get::<_, bool>(2)?,
         has_default: row.get::<_, bool>(3)? || is_generated,
         initial_sql: row.get::<_, Option<String>>(6)?.filter(|it| is_literal(it) && !it.eq_ignore_ascii_case("NULL")),
+        value_use: row.get::<_, bool>(3)?.then_some(ValueUse::Default),
         is_writable: !is_generated,
         is_computed: is_generated,
         has_native_forms: true,

@@ -1,4 +1,4 @@
-//! SQLite's errors as the API's. Their messages name columns and never quote values.
+//! SQLite's errors as the API's. Those of constraints name only columns, but a function's can quote a value.
 
 use rusqlite::{ErrorCode, ffi};
 
@@ -12,6 +12,9 @@ pub fn foreign_key() -> Error {
 
 pub fn translate(error: &rusqlite::Error, deadline: Deadline) -> Error {
     let (failure, message) = match error {
+        rusqlite::Error::SqliteFailure(failure, _) if failure.code == ErrorCode::Unknown => {
+            (failure, error.to_string().split(['\'', '"']).next().unwrap_or_default().to_owned())
+        }
         rusqlite::Error::SqliteFailure(failure, _) => (failure, error.to_string()),
         // Displaying this one would show the statement.
         rusqlite::Error::SqlInputError { error, msg, .. } => (error, msg.clone()),
@@ -31,6 +34,7 @@ pub fn translate(error: &rusqlite::Error, deadline: Deadline) -> Error {
             Error::new(Code::TooLarge, "past a limit of the database: the pattern is too long")
         }
         ErrorCode::Unknown if message == "malformed JSON" || message == "integer overflow" => Error::bad_input(message),
+        ErrorCode::Unknown if message.starts_with("bad JSON path") => Error::bad_input("bad JSON path"),
         ErrorCode::DatabaseLocked => Error::unavailable(message).retried(Retry::Always),
         ErrorCode::Unknown | ErrorCode::ApiMisuse | ErrorCode::ParameterOutOfRange => Error::internal(message),
         _ => Error::unavailable(message),

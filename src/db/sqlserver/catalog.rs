@@ -4,9 +4,11 @@ use std::collections::HashMap;
 
 use super::listing::{Listing, number, starting_with, text};
 use super::types;
+use crate::db::expression::{Bracket, Expression};
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, Fingerprint, ForeignKey, KeyAction, ListedIndex, Table, UnseenCascade, digest, is_literal,
+    Catalog, Column, Fingerprint, ForeignKey, KeyAction, ListedIndex, Table, UnseenCascade, ValueUse, digest,
+    is_literal,
 };
 use crate::value::{Kind, Row, Value};
 
@@ -24,6 +26,11 @@ pub fn of(listing: &Listing) -> Catalog {
     listing.tables.iter().for_each(|row| builder.add_table(row));
     listing.columns.iter().for_each(|row| _ = builder.add_column(row));
     listing.defaults.iter().for_each(|row| _ = builder.add_default(row));
+    for row in &listing.computed {
+        if let Some(table) = builder.table(row) {
+            Expression::parse(&text(row, 2), Bracket::Name).mark_columns(table, ValueUse::Generated);
+        }
+    }
     listing.checks.iter().for_each(|row| _ = builder.add_check(row));
     listing.indexes.iter().for_each(|row| _ = builder.add_index(row));
     listing.foreign_keys.iter().for_each(|row| _ = builder.add_foreign_key(row));
@@ -123,6 +130,7 @@ impl Builder<'_> {
                 .filter(|name| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_')),
             is_nullable,
             has_default: has_default || is_identity || is_computed,
+            value_use: has_default.then_some(ValueUse::Default),
             is_serial: is_identity,
             is_computed,
             moves_by_itself: is_period || typed.moves_by_itself,
@@ -142,6 +150,9 @@ impl Builder<'_> {
             ["next value for ", "nextval("].iter().any(|it| definition.trim_start_matches('(').starts_with(it));
         let column = self.column(row)?;
         column.is_serial = is_serial;
+        if Expression::parse(&definition, Bracket::Name).is_null() {
+            column.value_use = None;
+        }
         // Existing rows get NULL in a new column that allows it, whatever its default.
         column.initial_sql = Some(text(row, 2)).filter(|it| !column.is_nullable && !it.is_empty() && is_literal(it));
         Some(())
@@ -165,6 +176,13 @@ impl Builder<'_> {
         let is_derived = filter.is_some() || columns.iter().any(|&at| table.columns[at].is_computed);
         for (position, column) in table.columns.iter_mut().enumerate() {
             column.is_contested |= is_unique == 1 && (is_derived || columns.contains(&position));
+        }
+        if is_unique == 1 {
+            Expression::parse(filter.as_deref().unwrap_or_default(), Bracket::Name)
+                .mark_columns(table, ValueUse::Unique);
+            for &column in &columns {
+                table.columns[column].value_use = Some(ValueUse::Unique);
+            }
         }
         if is_primary == 1 {
             table.key = columns;

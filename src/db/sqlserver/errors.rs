@@ -2,6 +2,7 @@
 
 use tiberius::error::{Error as DriverError, TokenError};
 
+use crate::db::redaction::before_values;
 use crate::error::{Code, Error, Retry};
 
 /// From this severity on, the server closes the connection.
@@ -55,7 +56,7 @@ fn meaning(code: u32, severity: u8, message: &str) -> Error {
         }
         8134 => Error::bad_input("a computed column or a constraint divides by zero"),
         191 | 511 | 1946 | 8003 | 8618 | 8621 | 8623 | 8631 | 8632 => {
-            Error::new(Code::TooLarge, format!("past a limit of the database: {}", without_values(message)))
+            Error::new(Code::TooLarge, format!("past a limit of the database: {}", before_values(message)))
         }
         229 | 230 | 262 | 297 | 300 | 1088 | 33504 => {
             Error::denied("the database does not allow this to Afterword's user").caused_by(summary())
@@ -69,7 +70,7 @@ fn meaning(code: u32, severity: u8, message: &str) -> Error {
         _ if severity >= STRAINED => Error::unavailable(summary()),
         // These quote only names.
         207 | 208 | 1913 | 2714 | 8622 => Error::internal(summary()),
-        _ => Error::internal(format!("{} (error {code})", without_values(message))),
+        _ => Error::internal(format!("{} (error {code})", before_values(message))),
     }
 }
 
@@ -81,15 +82,6 @@ fn first_quoted(message: &str) -> &str {
 fn constraint(message: &str) -> &str {
     let start = ["constraint ", "index "].iter().filter_map(|word| message.find(word)).min();
     first_quoted(&message[start.unwrap_or(0)..])
-}
-
-/// A quoted value need not be the caller's: a computed column can fail on a hidden one.
-fn without_values(message: &str) -> &str {
-    message
-        .split(|it: char| "'\"(".contains(it) || it.is_ascii_digit())
-        .next()
-        .unwrap_or_default()
-        .trim_end_matches([' ', ':'])
 }
 
 #[cfg(test)]

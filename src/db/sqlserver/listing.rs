@@ -38,6 +38,7 @@ const COLUMNS: &str = "
     FROM sys.columns WHERE is_hidden = 0 OR generated_always_type <> 0 ORDER BY object_id, column_id";
 const DEFAULTS: &str =
     "SELECT parent_object_id, parent_column_id, definition FROM sys.default_constraints ORDER BY 1, 2";
+const COMPUTED: &str = "SELECT object_id, column_id, definition FROM sys.computed_columns ORDER BY 1, 2";
 const CHECKS: &str = "
     SELECT parent_object_id, parent_column_id, definition FROM sys.check_constraints
     WHERE parent_column_id <> 0 AND is_disabled = 0 ORDER BY object_id";
@@ -95,6 +96,7 @@ pub struct Listing {
     pub types: Vec<Row>,
     pub columns: Vec<Row>,
     pub defaults: Vec<Row>,
+    pub computed: Vec<Row>,
     pub checks: Vec<Row>,
     pub indexes: Vec<Row>,
     pub index_columns: Vec<Row>,
@@ -115,6 +117,7 @@ impl Listing {
             types: session.list(TYPES).await?,
             columns: session.list(COLUMNS).await?,
             defaults: session.list(DEFAULTS).await?,
+            computed: session.list(COMPUTED).await?,
             checks: session.list(CHECKS).await?,
             indexes: session.list(INDEXES).await?,
             index_columns: session.list(INDEX_COLUMNS).await?,

@@ -14,7 +14,7 @@ use crate::event::{Op, OrderKey};
 use crate::model::catalog::{Catalog, Column, Table};
 use crate::model::relay::{Done, Giver, Numbering, Relay, RelayIndex};
 use crate::model::stores::change_sets::{CLAIMS, OUTBOX_WITH_SETS};
-use crate::model::stores::{DELIVERIES, Gap, HISTORY, Place, Polled, RelayGap, Stores};
+use crate::model::stores::{DELIVERIES, Gap, HISTORY, Place, Polled, RelayGap, SCHEMAS, Stores};
 use crate::problem::Problems;
 use crate::value::{Kind, Row, Value};
 
@@ -101,7 +101,9 @@ fn of_migrations() {
     let polled = Box::new(Polled { table, relay, home: "dbo".into() });
     let place = |name: &str| Place { schema: "dbo".into(), name: name.into(), span };
     let mut stores = Stores::default();
-    stores.gaps.extend([&OUTBOX_WITH_SETS, &DELIVERIES, &HISTORY, &CLAIMS].map(|it| (place(it.name), Gap::Table(it))));
+    stores.gaps.extend(
+        [&OUTBOX_WITH_SETS, &DELIVERIES, &HISTORY, &CLAIMS, &SCHEMAS].map(|it| (place(it.name), Gap::Table(it))),
+    );
     stores.gaps.push((place("__afterword_format"), Gap::FormatVersion));
     let gaps = [RelayGap::Number, RelayGap::Done, RelayGap::Start, RelayGap::Index(RelayIndex::Unnumbered)];
     stores.gaps.extend(gaps.map(|gap| (place("Lines"), Gap::Relay(polled.clone(), gap))));

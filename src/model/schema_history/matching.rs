@@ -84,6 +84,12 @@ impl TableSchema {
         self.columns.iter().position(|column| column.name == name)
     }
 
+    /// Whether it has all of the original's columns, and that table's name within its own, as `orders_old` has.
+    pub fn may_be_copy_of(&self, original: &Self) -> bool {
+        let [name, original_name] = [self, original].map(|it| it.name.split_once('.').map_or(&*it.name, |it| it.1));
+        name.contains(original_name) && original.columns.iter().all(|column| self.position(&column.name).is_some())
+    }
+
     /// Whether the other table has most of this one's columns.
     pub fn resembles(&self, other: &Self) -> bool {
         2 * self.columns.iter().filter(|column| other.position(&column.name).is_some()).count() > self.columns.len()
@@ -136,6 +142,13 @@ fn by_name_and_position<'a>(table: &TableSchema, lifetime: &'a Lifetime) -> Vec<
             && table.position(&before.columns[at].name).is_none()
             && before.position(&table.columns[at].name).is_none()
     };
+    // Columns that have moved while every position kept its type may as well have traded names.
+    let keeps_types = before.columns.iter().map(|it| &it.sql_type).eq(table.columns.iter().map(|it| &it.sql_type));
+    let is_last_displaced = |at: usize| {
+        let is_newcomer =
+            |now: &ColumnSchema| before.position(&now.name).is_none() && now.sql_type == before.columns[at].sql_type;
+        at + 1 == before.columns.len() && table.columns.get(at).is_some_and(is_newcomer)
+    };
     let mut taken = HashSet::new();
     let mut earlier = Vec::new();
     for (at, column) in table.columns.iter().enumerate() {
@@ -143,7 +156,8 @@ fn by_name_and_position<'a>(table: &TableSchema, lifetime: &'a Lifetime) -> Vec<
         let renamed = in_place.filter(|_| is_key_renamed(at) || adds_only_at_the_end && is_replaced(at));
         let namesake = match before.position(&column.name) {
             // It may as well be a new column that has taken the name of a renamed one.
-            Some(was) if is_replaced(was) || adds_only_at_the_end && at > was => None,
+            Some(was) if is_replaced(was) || at > was && (adds_only_at_the_end || is_last_displaced(was)) => None,
+            Some(was) if at != was && keeps_types => None,
             Some(was) => Some(&before.columns[was]),
             // A rename that is taken back restores the column's identity.
             None => lifetime.all_columns().rfind(|it| it.name == column.name && before.maybe_renamed.contains(&it.id)),

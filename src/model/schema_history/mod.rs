@@ -79,7 +79,7 @@ pub struct Revision {
     pub dropped: Vec<usize>,
     /// A digest of the rules that gave `guards`. Instances with other rules keep theirs apart.
     pub rules: i64,
-    /// By table id, for the tables whose guards have changed.
+    /// By table id, for the tables that have changed, or whose guards have. A table that has lost one is left out.
     pub guards: BTreeMap<usize, BTreeSet<GuardRecord>>,
 }
 
@@ -109,6 +109,18 @@ pub struct SchemaHistory {
     holders: HashMap<String, Vec<usize>>,
     /// By digest of the rules, then by table id.
     guards: HashMap<i64, BTreeMap<usize, BTreeSet<GuardRecord>>>,
+    /// By table id, the revision that last recorded its guards, and the digest of that revision's rules.
+    last_guarded: HashMap<usize, (i64, i64)>,
+}
+
+impl TableSchema {
+    /// Whether the table or one of its columns may have had another name when it was as `then`.
+    pub fn is_renamed_since(&self, then: &Self) -> bool {
+        let is_renamed = |old: &ColumnSchema| {
+            self.maybe_renamed.contains(&old.id) || self.columns.iter().any(|it| it.id == old.id && it.name != old.name)
+        };
+        self.name != then.name || then.columns.iter().any(is_renamed)
+    }
 }
 
 impl Lifetime {
@@ -141,9 +153,20 @@ impl SchemaHistory {
         self.guards.get(&rules)?.get(&table)
     }
 
+    /// The guards that were last recorded for the table under any rules, with the table as it was then.
+    pub fn last_guards(&self, table: usize) -> Option<(&BTreeSet<GuardRecord>, &TableSchema)> {
+        let &(revision, rules) = self.last_guarded.get(&table)?;
+        self.guards(rules, table).zip(self.tables.get(table)?.at(revision))
+    }
+
     /// The table as of the latest revision, or as it was when it was dropped.
     pub fn table(&self, id: usize) -> Option<&TableSchema> {
         self.tables.get(id).map(Lifetime::latest)
+    }
+
+    /// Those that are not dropped, as of the latest revision.
+    pub fn present_tables(&self) -> impl Iterator<Item = &TableSchema> {
+        self.tables.iter().filter(|table| table.dropped_in.is_none()).map(Lifetime::latest)
     }
 
     /// The latest name of a column, which may be gone.
@@ -179,6 +202,7 @@ impl SchemaHistory {
         for id in revision.dropped {
             self.tables.get_mut(id)?.dropped_in = Some(self.revision);
         }
+        self.last_guarded.extend(revision.guards.keys().map(|&id| (id, (self.revision, revision.rules))));
         self.guards.entry(revision.rules).or_default().extend(revision.guards);
         Some(())
     }

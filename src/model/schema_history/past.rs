@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
-use super::{ColumnSchema, Lifetime, SchemaHistory, TableSchema};
+use super::{ColumnSchema, Lifetime, SchemaHistory, TableSchema, TableVersion};
 use crate::model::{Model, Table};
 
 #[derive(Default)]
@@ -22,10 +22,27 @@ pub struct FormerName {
     pub name: String,
     /// The column's position now. `None` if it is dropped or cannot be told.
     pub position: Option<usize>,
+    /// Where `position` cannot be told, the positions of the columns that it may have become.
+    pub candidates: Vec<usize>,
     /// The column as it was last known.
     pub column: ColumnSchema,
     /// When the name was found to be gone.
     pub until: Timestamp,
+}
+
+/// How long after one instance has noticed a rename another may still write records under the old name.
+const RENAME_GRACE: SignedDuration = SignedDuration::from_secs(10);
+
+impl FormerName {
+    /// The positions at which the column may be now.
+    pub fn possible_positions(&self) -> impl Iterator<Item = usize> {
+        self.position.into_iter().chain(self.candidates.iter().copied())
+    }
+
+    /// The time of the last record that can use the name for this column.
+    pub fn last_use(&self) -> Timestamp {
+        self.until.checked_add(RENAME_GRACE).unwrap_or(Timestamp::MAX)
+    }
 }
 
 /// What became of the table that had some name at some revision.
@@ -59,6 +76,12 @@ impl Table {
     }
 }
 
+impl TableVersion {
+    fn time(&self) -> Timestamp {
+        Timestamp::from_microsecond(self.noticed_at).unwrap_or(Timestamp::MAX)
+    }
+}
+
 impl SchemaHistory {
     fn last_holder(&self, name: &str) -> Option<&Lifetime> {
         let holders = self.holders.get(name)?.iter().rev().map(|&id| &self.tables[id]);
@@ -69,7 +92,7 @@ impl SchemaHistory {
         let now = lifetime.latest();
         let mut past = Past { id: Some(now.id), hash_name: Some(now.hash_name.clone()), ..Past::default() };
         for pair in lifetime.versions.windows(2).rev() {
-            let (then, until) = (&pair[0].schema, Timestamp::from_microsecond(pair[1].noticed_at));
+            let (then, until) = (&pair[0].schema, pair[1].time());
             let is_last_holder = self.last_holder(&then.name).is_some_and(|it| it.latest().id == now.id);
             if then.name != now.name && is_last_holder && !past.names.contains(&then.name) {
                 past.names.push(then.name.clone());
@@ -77,16 +100,40 @@ impl SchemaHistory {
             for column in &then.columns {
                 let position = now.columns.iter().position(|it| it.id == column.id);
                 let latest = position.map_or(column, |at| &now.columns[at]);
+                let may_be = |at: &usize| {
+                    now.maybe_renamed.contains(&column.id) && then.columns.iter().all(|it| it.id != now.columns[*at].id)
+                };
                 for name in column.fields.iter().chain([&column.name]) {
                     let is_present = position.is_some() && (latest.name == *name || latest.fields.contains(name));
                     if !is_present && !past.columns.iter().any(|it| it.name == *name && it.column.id == column.id) {
-                        let until = until.as_ref().copied().unwrap_or(Timestamp::MAX);
-                        past.columns.push(FormerName { name: name.clone(), position, column: latest.clone(), until });
+                        let (name, candidates) = (name.clone(), (0..now.columns.len()).filter(may_be).collect());
+                        past.columns.push(FormerName { name, position, candidates, column: latest.clone(), until });
                     }
                 }
             }
         }
+        past.columns.extend(self.secrets_of_predecessors(lifetime));
         past
+    }
+
+    /// The records of an earlier table of the same name pass for this one's. These are its secret columns, where
+    /// this table has no secret one of that name.
+    fn secrets_of_predecessors(&self, lifetime: &Lifetime) -> Vec<FormerName> {
+        let now = lifetime.latest();
+        let named_since = lifetime.versions.iter().rev().take_while(|it| it.schema.name == now.name).last();
+        let until = named_since.map_or(Timestamp::MAX, TableVersion::time);
+        let predecessors = self.holders.get(&now.name).into_iter().flatten().filter(|&&id| id != now.id);
+        let is_exposed = |column: &&ColumnSchema| {
+            column.is_secret && !now.columns.iter().any(|it| it.name == column.name && it.is_secret)
+        };
+        let former = |column: &ColumnSchema| FormerName {
+            name: column.name.clone(),
+            position: None,
+            candidates: Vec::new(),
+            column: column.clone(),
+            until,
+        };
+        predecessors.flat_map(|&id| self.tables[id].all_columns()).filter(is_exposed).map(former).collect()
     }
 }
 

@@ -112,8 +112,11 @@ impl Stores {
         let existing = outbox.as_ref().and_then(|place| catalog.table(&place.schema, &place.name));
         let has_sets =
             deferrable.is_some() || existing.is_some_and(|table| looks_like(catalog, table, &OUTBOX_WITH_SETS));
+        // History entries need the schema history, to stay guarded through a rename.
+        let mut settings = rules.0.iter().flat_map(|rule| &rule.settings);
+        let recorded = deferrable.or_else(|| settings.find(|setting| matches!(setting.value, Setting::History(_))));
         let by_default =
-            deferrable.map(|it| Place { schema: catalog.default_schema.clone(), name: String::new(), span: it.span });
+            recorded.map(|it| Place { schema: catalog.default_schema.clone(), name: String::new(), span: it.span });
         let Some(home) = outbox.clone().or(by_default) else { return stores };
 
         if let Some(place) = &outbox {

@@ -83,7 +83,7 @@ async fn a_change_of_the_schema_is_noticed(engine: Engine) {
         .await;
     app.process.await_log("could not reload the schema").await;
     assert_contains(&app.log(), &["has no column `owner`"]);
-    assert!(app.as_tenant("acme", "{ guarded { data { id } } }").await.json["data"].is_null());
+    app.as_tenant("acme", "{ guarded { data { id } } }").await.error("ACCESS_DENIED");
     app.write_one("counters(insert: {})").await;
     await_metric(&app, "afterword_reload_failed 1").await;
     app.db.run("ALTER TABLE guarded RENAME COLUMN tenant TO owner").await;

@@ -66,7 +66,7 @@ async fn migrate_adds_what_check_misses_and_can_be_repeated(engine: Engine) {
             ["__outbox_pending", "__outbox.dead"],
         ),
     );
-    assert_eq!(project.db.rows("SELECT version FROM __afterword_format").await, ["1"]);
+    assert_eq!(project.db.rows("SELECT version FROM __afterword_format").await, ["2"]);
     assert_eq!(project.succeed(&["migrate"]), "nothing to add\n");
     let checked = project.run(&["check"]);
     assert_eq!((checked.status, &*checked.stderr), (Some(0), ""));

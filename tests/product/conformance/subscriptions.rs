@@ -76,7 +76,7 @@ async fn what_cannot_be_redacted_is_not_sent(engine: Engine) {
 
     // The other table keeps the rule valid.
     app.db.run("ALTER TABLE notes RENAME COLUMN note TO remark").await;
-    assert_contains(&app.process.await_log("could not reload the schema").await, &["notes.note` is gone"]);
+    assert_contains(&app.process.await_log(".notes` is denied").await, &["`redact`", "the column that was `note`"]);
 }
 
 async fn a_filter_that_fails_makes_a_dead_letter(engine: Engine) {

@@ -66,7 +66,7 @@ async fn a_slot_that_the_server_gave_up_is_loud() {
     app.process.kill();
     app.db.run("ALTER SYSTEM SET max_slot_wal_keep_size = '1MB'").await;
     eventually("the loss", async || {
-        app.db.run("SELECT pg_reload_conf(); UPDATE __afterword_format SET version = 1; SELECT pg_switch_wal(); CHECKPOINT").await;
+        app.db.run("SELECT pg_reload_conf(); UPDATE __afterword_format SET version = version; SELECT pg_switch_wal(); CHECKPOINT").await;
         (app.db.count("pg_replication_slots WHERE wal_status = 'lost'").await == 1).then_some(())
     })
     .await;

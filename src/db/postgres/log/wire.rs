@@ -80,6 +80,8 @@ impl Incoming {
         // The other fields may quote rows.
         let field = |code| body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(&[code]));
         let [message, state] = [b'M', b'C'].map(|code| String::from_utf8_lossy(field(code).unwrap_or_default()));
+        // A publication's row filter can fail on a value, and quote it.
+        let message = if state.starts_with("22") { crate::db::redaction::before_values(&message) } else { &message };
         Err(Error::unavailable(format!("{message} (SQLSTATE {state})")))
     }
 

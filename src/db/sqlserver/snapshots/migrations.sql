@@ -62,7 +62,13 @@ IF OBJECT_ID(N'"dbo"."__afterword_claims"', N'U') IS NULL CREATE TABLE "dbo"."__
 
 CREATE INDEX "__afterword_claims_compensated" ON "dbo"."__afterword_claims" ("compensated_by") WHERE compensated_by IS NOT NULL
 
-INSERT INTO "dbo"."__afterword_format" (version) SELECT version FROM (SELECT 1) AS excluded (version) WHERE NOT EXISTS (SELECT 1 FROM "dbo"."__afterword_format" AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.version = excluded.version)
+IF OBJECT_ID(N'"dbo"."__afterword_schemas"', N'U') IS NULL CREATE TABLE "dbo"."__afterword_schemas" (
+    "revision" bigint NOT NULL,
+    "changes" nvarchar(max) COLLATE Latin1_General_BIN2 NOT NULL,
+    PRIMARY KEY (revision)
+)
+
+INSERT INTO "dbo"."__afterword_format" (version) SELECT version FROM (SELECT 2) AS excluded (version) WHERE NOT EXISTS (SELECT 1 FROM "dbo"."__afterword_format" AS t WITH (FORCESEEK, UPDLOCK, HOLDLOCK) WHERE t.version = excluded.version)
 
 IF OBJECT_ID(N'"dbo"."afterword_arrival"') IS NULL CREATE SEQUENCE "dbo"."afterword_arrival" AS bigint START WITH 1
 

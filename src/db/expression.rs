@@ -1,0 +1,149 @@
+//! Finds the columns whose values an SQL expression uses, from the text that a database's catalog has for it.
+
+use crate::model::catalog::{Table, ValueUse};
+
+#[derive(PartialEq)]
+enum Token {
+    /// A keyword, or a name without quotes.
+    Word(String),
+    QuotedName(String),
+    Literal,
+    Symbol(char),
+}
+
+/// What `[` begins.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Bracket {
+    Name,
+    Subscript,
+}
+
+pub struct Expression(Vec<Token>);
+
+impl Token {
+    fn is_word(&self, word: &str) -> bool {
+        matches!(self, Self::Word(own) if own.eq_ignore_ascii_case(word))
+    }
+}
+
+impl Expression {
+    /// Any text is accepted. A quote inside quotes must be doubled, and not escaped by a backslash.
+    pub fn parse(sql: &str, bracket: Bracket) -> Self {
+        let is_in_word = |it: char| it.is_alphanumeric() || it == '_' || it == '$' || !it.is_ascii();
+        let (mut tokens, mut rest) = (Vec::new(), sql.trim_start());
+        while let Some(first) = rest.chars().next() {
+            let after = &rest[first.len_utf8()..];
+            rest = if let Some(comment) = rest.strip_prefix("--") {
+                comment.split_once('\n').map_or("", |(_, next)| next)
+            } else if let Some(comment) = rest.strip_prefix("/*") {
+                comment.split_once("*/").map_or("", |(_, next)| next)
+            } else if "'\"`".contains(first) || first == '[' && bracket == Bracket::Name {
+                let (text, next) = unquote(after, if first == '[' { ']' } else { first });
+                tokens.push(if first == '\'' { Token::Literal } else { Token::QuotedName(text) });
+                next
+            } else if is_in_word(first) {
+                let (word, next) = rest.split_at(rest.find(|it| !is_in_word(it)).unwrap_or(rest.len()));
+                tokens.push(Token::Word(word.to_owned()));
+                next
+            } else {
+                tokens.push(Token::Symbol(first));
+                after
+            };
+            rest = rest.trim_start();
+        }
+        Self(tokens)
+    }
+
+    /// Of a `CREATE INDEX`, keeps the indexed terms and the predicate.
+    pub fn index_terms(mut self) -> Self {
+        let start = self.0.iter().position(|token| *token == Token::Symbol('(')).unwrap_or(self.0.len());
+        Self(self.0.split_off(start))
+    }
+
+    /// Of a `CREATE TABLE`, keeps the expressions of its generated columns, each of which follows `AS (`.
+    pub fn generated_terms(self) -> Self {
+        let (mut kept, mut depth, mut follows_as) = (Vec::new(), 0, false);
+        for token in self.0 {
+            let is_inside = depth > 0;
+            match token {
+                Token::Symbol('(') if is_inside || follows_as => depth += 1,
+                Token::Symbol(')') if is_inside => depth -= 1,
+                _ => {}
+            }
+            follows_as = token.is_word("AS");
+            if is_inside {
+                kept.push(token);
+            }
+        }
+        Self(kept)
+    }
+
+    /// Whether it is only NULL, perhaps in parentheses or with a cast.
+    pub fn is_null(&self) -> bool {
+        let mut tokens = self.0.iter().filter(|token| !matches!(token, Token::Symbol('(' | ')')));
+        tokens.next().is_some_and(|token| token.is_word("NULL"))
+            && tokens.next().is_none_or(|token| *token == Token::Symbol(':'))
+    }
+
+    /// Notes `usage` on each column that it names, unless it only asks whether that column is NULL.
+    pub fn mark_columns(&self, table: &mut Table, usage: ValueUse) {
+        for (at, token) in self.0.iter().enumerate() {
+            let (Token::Word(name) | Token::QuotedName(name)) = token else { continue };
+            let is_type = self.0[..at].last().is_some_and(|it| *it == Token::Symbol(':') || it.is_word("AS"));
+            let is_function = self.0.get(at + 1) == Some(&Token::Symbol('('));
+            if is_type || is_function || starts_with_null_test(&self.0[at + 1..]) {
+                continue;
+            }
+            let exact = table.column_names().position(|it| it == name);
+            if let Some(column) = exact.or_else(|| table.column_names().position(|it| it.eq_ignore_ascii_case(name))) {
+                table.columns[column].value_use = Some(usage);
+            }
+        }
+    }
+}
+
+fn starts_with_null_test(tokens: &[Token]) -> bool {
+    let starts_with = |words: &[&str]| {
+        tokens.len() >= words.len() && words.iter().zip(tokens).all(|(word, token)| token.is_word(word))
+    };
+    starts_with(&["IS", "NULL"]) || starts_with(&["IS", "NOT", "NULL"])
+}
+
+/// The text up to the closing `quote`, and what follows that.
+fn unquote(mut rest: &str, quote: char) -> (String, &str) {
+    let mut text = String::new();
+    loop {
+        let (piece, after) = rest.split_once(quote).unwrap_or((rest, ""));
+        text.push_str(piece);
+        let Some(after_doubled) = after.strip_prefix(quote) else { return (text, after) };
+        text.push(quote);
+        rest = after_doubled;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::catalog::Column;
+    use crate::value::Kind;
+
+    /// No test database has the first three spellings, which are those of SQL Server and of MySQL.
+    #[test]
+    fn only_columns_whose_values_are_used_are_marked() {
+        for (sql, bracket, expected) in [
+            ("(right([Card],(4))+[a]]b])", Bracket::Name, &["card", "a]b"][..]),
+            ("([card] IS NOT NULL AND [text]<>N'it''s [card]')", Bracket::Name, &["text"]),
+            ("concat(_utf8mb4\\'card\\',`text`)", Bracket::Subscript, &["text"]),
+            ("(ARRAY[card])::text /* text */ || text(1) -- text", Bracket::Subscript, &["card"]),
+            ("'card", Bracket::Name, &[]),
+        ] {
+            let columns = ["card", "text", "a]b"].map(|name| Column::new(name, Kind::Text, "text"));
+            let mut table = Table { columns: columns.into(), ..Table::default() };
+            Expression::parse(sql, bracket).mark_columns(&mut table, ValueUse::Unique);
+            let marked = table.columns.iter().filter(|column| column.value_use.is_some());
+            assert_eq!(Vec::from_iter(marked.map(|column| &*column.name)), expected, "{sql}");
+        }
+        assert!(Expression::parse("((NULL))", Bracket::Name).is_null());
+        assert!(!Expression::parse("('NULL')", Bracket::Name).is_null());
+    }
+}

@@ -1,0 +1,262 @@
+//! Which tables each key can take effect on. A rule is applied or refused, never ignored.
+//!
+//! A key that a rule sets on a table by name is refused unless the table meets all of the key's requirements.
+//! A wildcard passes over such a table, except where that would leak a value or miss writes. A limit on
+//! something that cannot happen, such as `policy-write-deny` on a view, holds and is not refused.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::settings::Settings;
+use super::{Table, TableId};
+use crate::problem::{Problems, Scope, Span, Spanned};
+use crate::rules::{Deferring, Guard, Hold, Name, Permission, RelayPart, Relaying, Setting, Stamp};
+
+/// A setting that a rule gives to a table, or to one of its columns.
+#[derive(Clone, Copy)]
+pub struct Declaration<'a> {
+    pub setting: &'a Spanned<Setting>,
+    pub column: Option<usize>,
+    pub is_by_wildcard: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Requirement<'a> {
+    NotRelayed,
+    NotView,
+    /// The API can update and delete its rows.
+    Keyed,
+    Events,
+    History,
+    Deferrable,
+    /// Some table has `hold-events: until-approved`, since a set takes the terms of all of its tables.
+    Reviews,
+    ReadDeny,
+    RowScope,
+    SoftDelete,
+    /// Its events go through the outbox.
+    Outbox,
+    /// The API is the only writer that its events speak of.
+    ApiCapture,
+    Polled,
+    /// A relay does not send the column.
+    Unsent,
+    /// A relay takes its events' tenant from this column.
+    RelayedTenant(&'a Name),
+    /// It has no primary key other than these columns.
+    EventKey(&'a [Name]),
+    /// The column is not a concurrency token whose values differ from this stamp's.
+    Stampable(Stamp),
+}
+
+/// A setting's key, and what it requires of a table. The code that builds each feature checks the rest,
+/// such as a primary key for `emit-events` or `encrypt` for `mask`.
+fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
+    use Requirement::*;
+    match setting {
+        Setting::EmitEvents(_) => ("emit-events", vec![NotRelayed, NotView]),
+        Setting::EventPayload(_) => ("event-payload", vec![NotRelayed, NotView, Events]),
+        Setting::EventType(_) => ("event-type", vec![NotRelayed, NotView, Events]),
+        Setting::EventFields(_) => ("event-fields", vec![NotRelayed, NotView, Events]),
+        Setting::EventKey(names) => ("event-key", vec![NotRelayed, NotView, Events, EventKey(names)]),
+        Setting::Default => ("event-sink", vec![NotRelayed, NotView, Events, Outbox]),
+        Setting::IsLogged(true) => ("capture", vec![NotRelayed, NotView, Events]),
+        Setting::IsLogged(false) => ("capture", vec![NotRelayed]),
+        Setting::Relaying(Relaying::Mode(_)) => ("relay", vec![NotView]),
+        Setting::Relaying(Relaying::Column(part, _)) => (relay_key(*part), vec![NotView]),
+        Setting::Relaying(Relaying::Deletes) => ("relay-done", vec![NotView, Polled]),
+        Setting::Relaying(Relaying::Headers(_)) => ("relay-headers", vec![NotView]),
+        Setting::Relaying(Relaying::StartsNow(_)) => ("relay-start", vec![NotView]),
+        Setting::TenantFilter(Some(column)) => ("tenant-filter", vec![RelayedTenant(column)]),
+        Setting::TenantFilter(None) => ("tenant-filter", vec![]),
+        Setting::Hidden(true) => ("visibility", vec![Unsent]),
+        Setting::Hidden(false) => ("visibility", vec![NotRelayed]),
+        Setting::BatchMaxSize(_) => ("batch-max-size", vec![NotRelayed]),
+        Setting::DefaultLimit(_) => ("default-limit", vec![NotRelayed]),
+        Setting::Guard(guard) => match guard {
+            Guard::Actions(_) => ("policy-actions", vec![NotRelayed]),
+            Guard::ReadDeny(_) => ("policy-read-deny", vec![NotRelayed]),
+            Guard::ReadDenyRoles(_) => ("policy-read-deny-roles", vec![NotRelayed, ReadDeny]),
+            Guard::WriteDeny(_) => ("policy-write-deny", vec![NotRelayed]),
+            Guard::RowScope(..) => ("policy-row-scope", vec![NotRelayed]),
+            Guard::RowScopeRoles(_) => ("policy-row-scope-roles", vec![NotRelayed, RowScope]),
+            Guard::SoftDelete(_) => ("soft-delete", vec![NotRelayed]),
+            Guard::SoftDeleteBy(_) => ("soft-delete-by", vec![NotRelayed, NotView, Keyed]),
+            Guard::Token(_) => ("concurrency-token", vec![NotRelayed, NotView, Keyed]),
+            Guard::Populate(stamp) if stamp.write() == Permission::Delete => {
+                ("populate", vec![NotRelayed, NotView, Keyed, SoftDelete, Stampable(*stamp)])
+            }
+            Guard::Populate(stamp) => ("populate", vec![NotRelayed, NotView, Stampable(*stamp)]),
+            Guard::Frozen => ("update", vec![NotRelayed]),
+            Guard::Encrypt => ("encrypt", vec![Unsent, NotRelayed]),
+            Guard::KeyRef(_) => ("key-ref", vec![NotRelayed]),
+            Guard::Mask(_) => ("mask", vec![NotRelayed]),
+            Guard::UnmaskRole(_) => ("unmask-role", vec![NotRelayed]),
+        },
+        Setting::History(_) => ("history", vec![NotRelayed, NotView, ApiCapture]),
+        Setting::HistoryColumns(_) => ("history-columns", vec![NotRelayed, NotView, History]),
+        Setting::HistoryTable(_) => ("history-table", vec![NotRelayed, NotView, History]),
+        Setting::Deferring(deferring) => match deferring {
+            Deferring::Enabled => ("deferrable", vec![NotRelayed, NotView, ApiCapture]),
+            Deferring::Window(_) => ("undo-window", vec![NotRelayed, NotView, Deferrable]),
+            Deferring::Stack => ("undo-stack", vec![NotRelayed, NotView, Deferrable]),
+            Deferring::Conflicts(_) => ("undo-conflicts", vec![NotRelayed, NotView, Deferrable]),
+            Deferring::Hold(_) => ("hold-events", vec![NotRelayed, NotView]),
+            Deferring::ApproverRole(_) => ("approver-role", vec![NotRelayed, NotView, Deferrable, Reviews]),
+            Deferring::SelfApprove(_) => ("self-approve", vec![NotRelayed, NotView, Deferrable, Reviews]),
+        },
+        // The parser accepts these only on `:root`.
+        Setting::OutboxTable(_)
+        | Setting::WebhookSecret(_)
+        | Setting::SubscriptionTables(_)
+        | Setting::SubscriptionTenant(_)
+        | Setting::SubscriptionRedact(_)
+        | Setting::TenantContextKey(_)
+        | Setting::UserAuditKey(_) => (":root", vec![]),
+    }
+}
+
+fn relay_key(part: RelayPart) -> &'static str {
+    match part {
+        RelayPart::Id => "relay-id",
+        RelayPart::Key => "relay-key",
+        RelayPart::Type => "relay-type",
+        RelayPart::Payload => "relay-payload",
+        RelayPart::Aggregate => "relay-aggregate",
+        RelayPart::Tenant => "relay-tenant",
+        RelayPart::Order => "relay-order",
+        RelayPart::Done => "relay-done",
+    }
+}
+
+struct Subject<'a> {
+    table: &'a Table,
+    settings: &'a Settings<'a>,
+    has_reviews: bool,
+}
+
+impl Subject<'_> {
+    fn meets(&self, requirement: Requirement, declaration: &Declaration) -> bool {
+        let Self { table, settings, has_reviews } = *self;
+        let has_guard = |is_meant: fn(&Guard) -> bool| settings.guards.iter().any(|(_, guard)| is_meant(guard.value));
+        let (relay, column) = (table.relay.as_ref(), declaration.column);
+        match requirement {
+            // A relay sends its columns whatever the rules say, so one of them may be declared visible.
+            Requirement::NotRelayed => {
+                !settings.relaying.iter().any(|it| matches!(it.value, Relaying::Mode(_)))
+                    || column.is_some() && matches!(declaration.setting.value, Setting::Hidden(false))
+            }
+            Requirement::NotView => !table.is_view,
+            Requirement::Keyed => !table.key.is_empty(),
+            Requirement::Events => settings.emit.is_some(),
+            Requirement::History => settings.history.is_some(),
+            Requirement::Deferrable => settings.deferring.iter().any(|it| matches!(it.value, Deferring::Enabled)),
+            Requirement::Reviews => has_reviews,
+            Requirement::ReadDeny => has_guard(|guard| matches!(guard, Guard::ReadDeny(_))),
+            Requirement::RowScope => has_guard(|guard| matches!(guard, Guard::RowScope(..))),
+            Requirement::SoftDelete => has_guard(|guard| matches!(guard, Guard::SoftDelete(_))),
+            Requirement::Outbox | Requirement::ApiCapture => settings.logged.is_none() || settings.emit.is_none(),
+            Requirement::Polled => relay.is_none_or(|relay| relay.numbering.is_some()),
+            // Every event has a tenant and a time, also where the columns that hold them are hidden.
+            Requirement::Unsent => relay.zip(column).is_none_or(|(relay, column)| {
+                let parts = [relay.id, relay.key, relay.event_type, relay.payload];
+                !parts.iter().chain(&relay.aggregate).chain(&relay.headers).any(|sent| *sent == column)
+            }),
+            Requirement::RelayedTenant(name) => {
+                relay.is_none_or(|relay| relay.tenant.is_some_and(|tenant| name.matches(&table.columns[tenant].name)))
+            }
+            Requirement::EventKey(names) => {
+                let is_named = |&key: &usize| names.iter().any(|name| name.matches(&table.columns[key].name));
+                table.key.is_empty() || names.len() == table.key.len() && table.key.iter().all(is_named)
+            }
+            Requirement::Stampable(stamp) => column.filter(|_| table.guards.token == column).is_none_or(|token| {
+                stamp == Stamp::Time(Permission::Update) && !table.columns[token].kind.is_integer()
+            }),
+        }
+    }
+}
+
+impl Requirement<'_> {
+    /// Whether a wildcard that passed over the table would leak a value or miss writes.
+    fn binds_wildcards(self) -> bool {
+        matches!(self, Self::Unsent | Self::ApiCapture)
+    }
+
+    /// What is said of a table that does not meet it, and a suggested fix.
+    fn fault(self) -> (&'static str, &'static str) {
+        const LEAVE_OUT: &str = "leave it out of this rule";
+        match self {
+            Self::NotRelayed => (
+                "is relayed",
+                "its rows are sent as they are, and it is not in the API: use the `relay-*` keys, or a subscription",
+            ),
+            Self::NotView => ("is a view", "set the key on the table behind the view"),
+            Self::Keyed => ("has no primary key to update or delete by", "add one, or leave it out of this rule"),
+            Self::Events => ("emits no events", "add `emit-events`, or drop this key"),
+            Self::History => ("keeps no history", "add `history`, or drop this key"),
+            Self::Deferrable => ("is not deferrable", "add `deferrable: enabled`, or drop this key"),
+            Self::Reviews => ("never waits for a reviewer", "add `hold-events: until-approved`, or drop this key"),
+            Self::ReadDeny => ("denies no columns", "add `policy-read-deny`, or drop this key"),
+            Self::RowScope => ("has no row scope", "add `policy-row-scope`, or drop this key"),
+            Self::SoftDelete => ("has no soft delete", "add `soft-delete`, or drop this key"),
+            Self::Outbox => ("has `capture: log`, whose events pass through no outbox", LEAVE_OUT),
+            Self::ApiCapture => (
+                "has `capture: log`",
+                "it would miss every write but the API's: use `capture: api`, or leave the table out of this rule",
+            ),
+            Self::Polled => ("has `relay: log`, which deletes no rows", "use `relay: poll`, or drop this key"),
+            Self::Unsent => (
+                "is relayed, and sends that column in its events",
+                "narrow the selector; for `visibility`, a later rule can declare the column `visible`",
+            ),
+            Self::RelayedTenant(_) => ("is relayed with another tenant column", "drop this key or `relay-tenant`"),
+            Self::EventKey(_) => ("has a primary key, which its events use", "drop `event-key`"),
+            Self::Stampable(_) => ("has that column as its concurrency token", "choose another column"),
+        }
+    }
+}
+
+/// `ids` and `settings` have an entry for each of the catalog's tables.
+pub(super) fn check(tables: &[Table], ids: &[Option<TableId>], settings: &[Settings], problems: &mut Problems) {
+    let mut deferring = settings.iter().flat_map(|it| &it.deferring);
+    let has_reviews = deferring.any(|it| matches!(it.value, Deferring::Hold(Hold::UntilApproved)));
+    let (mut passed_over, mut in_use) = (BTreeMap::<Span, _>::new(), HashSet::new());
+    for (table, settings) in ids.iter().zip(settings).filter_map(|(id, settings)| Some((&tables[(*id)?], settings))) {
+        let subject = Subject { table, settings, has_reviews };
+        let mut seen = HashSet::new();
+        for declaration in settings.declarations.iter().rev() {
+            let span = declaration.setting.span;
+            let (key, requirements) = requirements(&declaration.setting.value);
+            let is_overridden = !seen.insert((key, declaration.column));
+            let unmet = requirements.into_iter().find(|it| !is_overridden && !subject.meets(*it, declaration));
+            let Some(requirement) = unmet else {
+                in_use.insert(span);
+                continue;
+            };
+            let (fault, hint) = requirement.fault();
+            if declaration.is_by_wildcard && !requirement.binds_wildcards() {
+                passed_over.entry(span).or_insert((key, &table.aggregate, fault, hint));
+                continue;
+            }
+            let column = declaration.column.map(|column| format!(".{}", table.columns[column].name));
+            let message = format!(
+                "`{key}` cannot apply to `{}{}`: the table {fault}",
+                table.aggregate,
+                column.unwrap_or_default()
+            );
+            let scope = || Scope::Tables(vec![table.aggregate.clone()]);
+            problems.scoped(scope, |problems| problems.error(span, message, hint));
+        }
+    }
+    for (span, (key, table, fault, hint)) in passed_over.into_iter().filter(|(span, _)| !in_use.contains(span)) {
+        problems.warn(span, format!("`{key}` applies to none of the tables that it matches: `{table}` {fault}"), hint);
+    }
+}
+
+/// The column that `tenant-filter` names, if the table has it.
+pub(super) fn declared_tenant<'a>(table: &super::catalog::Table, settings: &Settings<'a>) -> Option<&'a Name> {
+    let last = settings.declarations.iter().rev().find_map(|declaration| match &declaration.setting.value {
+        Setting::TenantFilter(filter) => Some(filter),
+        _ => None,
+    });
+    last?.as_ref().filter(|name| table.column_names().any(|column| name.matches(column)))
+}

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::model::schema_history::{ColumnSchema, GuardRecord, SchemaHistory, TableSchema};
 use crate::model::{Model, Table};
+use crate::rules::{Hold, Mask, PayloadMode};
 use crate::subscription::Subscription;
 
 /// That of `:root`, and each sink's.
@@ -19,9 +20,14 @@ pub struct Subscriber<'a> {
 
 pub const RELAY: &str = "relay";
 const TENANT: &str = "tenant-filter";
+const EMIT: &str = "emit-events";
+const HISTORY: &str = "history";
+const DEFERRABLE: &str = "deferrable";
 const SUBSCRIBED: &str = "tables";
 /// Losing one of these widens no access, but leaves writes unrecorded.
-const RECORDING: [&str; 5] = ["emit-events", "history", "deferrable", RELAY, SUBSCRIBED];
+const RECORDING: [&str; 5] = [EMIT, HISTORY, DEFERRABLE, RELAY, SUBSCRIBED];
+/// These keep values from sinks, so they end with the table's events.
+const OF_EVENTS: [&str; 3] = ["event-payload", "event-fields", "hold-events"];
 /// These concern a column's own values, so they end with the column.
 const OF_VALUES: [&str; 7] =
     ["visibility", "encrypt", "redact", "policy-read-deny", "policy-write-deny", "populate", "update"];
@@ -64,11 +70,35 @@ pub fn in_force(table: &Table, schema: &TableSchema, subscriptions: &Subscriptio
         records.insert(GuardRecord { rule: rule.to_owned(), detail, column: column.map(|at| schema.columns[at].id) });
     };
     let guards = &table.guards;
-    let recorded = [table.events.is_some(), table.history.is_some(), table.deferral.is_some(), table.relay.is_some()];
-    for (rule, is_in_force) in RECORDING.into_iter().zip(recorded).chain([("visibility", table.is_hidden_by_rule)]) {
+    let of_table = [
+        (DEFERRABLE, table.deferral.is_some()),
+        (RELAY, table.relay.is_some()),
+        ("visibility", table.is_hidden_by_rule),
+    ];
+    for (rule, is_in_force) in of_table {
         if is_in_force {
             add(rule, None, String::new());
         }
+    }
+    if let Some(rule) = &table.events {
+        match rule.mode {
+            PayloadMode::Full => {}
+            PayloadMode::Changed => add("event-payload", None, "changed".into()),
+            PayloadMode::Keys => add("event-payload", None, "keys".into()),
+        }
+        if rule.are_fields_named {
+            add("event-fields", None, Vec::from_iter(rule.fields.iter().map(|field| &*field.name)).join(", "));
+        }
+        if table.deferral.as_ref().is_some_and(|deferral| deferral.hold != Hold::None) {
+            add("hold-events", None, String::new());
+        }
+        for op in &rule.ops {
+            let capture = if rule.logged.is_some() { "log" } else { "api" };
+            add(EMIT, None, format!("{} {capture}", op.as_str()));
+        }
+    }
+    for op in table.history.iter().flat_map(|rule| &rule.ops) {
+        add(HISTORY, None, op.as_str().to_owned());
     }
     let subscribers = subscriptions.iter().filter(|it| it.has_own_names && table.gives_events());
     for subscriber in subscribers.clone().filter(|it| it.subscription.names_table(table)) {
@@ -111,7 +141,12 @@ pub fn in_force(table: &Table, schema: &TableSchema, subscriptions: &Subscriptio
             add(rule, Some(at), String::new());
         }
         if let Some(encrypted) = guards.encrypted.get(&at) {
-            add("encrypt", Some(at), encrypted.unmask_role.clone().unwrap_or_default());
+            let mask = match encrypted.mask {
+                Mask::Redact => "redact",
+                Mask::LastFour => "last4",
+                Mask::Email => "email",
+            };
+            add("encrypt", Some(at), format!("{mask} {}", encrypted.unmask_role.as_deref().unwrap_or_default()));
         }
         for subscriber in subscribers.clone().filter(|it| it.subscription.redacts(table, &column.name)) {
             add("redact", Some(at), subscriber.sink.to_owned());
@@ -140,6 +175,9 @@ pub fn is_missed(
         // After a swap by rename, the table that took over the name is the one that is recorded.
         let earlier_name = history.table(now.id).map(|earlier| &earlier.name).filter(|name| **name != now.name);
         return earlier_name.is_none_or(|name| model.table_named(name).is_none());
+    }
+    if OF_EVENTS.contains(&rule) {
+        return table.events.is_some();
     }
     // Only cascades reach a hidden table.
     !table.is_hidden || table.gives_events() || rule == TENANT

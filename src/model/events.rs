@@ -12,6 +12,8 @@ pub struct EventRule {
     pub mode: PayloadMode,
     pub types: Vec<(Op, String)>,
     pub fields: Vec<Field>,
+    /// `event-fields` chooses them.
+    pub are_fields_named: bool,
     /// The primary key, or the columns of `event-key`.
     pub key: Vec<usize>,
     /// Set if the events come from the database's log, to the declaration that says so.
@@ -56,7 +58,8 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
     };
     fields.iter_mut().for_each(|field| field.is_key = key.contains(&field.column));
     let (ops, types) = (emit.value.to_vec(), settings.event_types.to_vec());
-    Some(EventRule { ops, mode: settings.payload, types, fields, key, logged: settings.logged })
+    let are_fields_named = settings.event_fields.is_some();
+    Some(EventRule { ops, mode: settings.payload, types, fields, are_fields_named, key, logged: settings.logged })
 }
 
 fn field(name: &str, column: usize) -> Field {

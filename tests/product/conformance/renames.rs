@@ -14,6 +14,7 @@ on_every_database!(
     new_rules_do_not_excuse_a_guard_that_a_rename_lifted,
     guards_hold_without_any_store,
     pending_events_stay_redacted,
+    pending_events_stay_redacted_when_a_column_is_dropped_or_its_field_or_table_renamed,
     an_encrypted_column_that_is_renamed_denies_only_its_table,
     records_answer_to_the_guards_of_a_renamed_column,
     a_name_that_is_used_again_shows_nothing_of_its_former_column,
@@ -77,6 +78,9 @@ async fn a_table_that_loses_a_guard_is_denied_until_sighup(engine: Engine) {
         "*.@.$ { encrypt: aes-256-gcm; key-ref: main }",
         "*.@.$ { populate: created-by }",
         "*.@.$ { update: none }",
+        "@ { emit-events: insert } @*|has($) { emit-events: insert, delete }",
+        "@ { emit-events: insert } @*|has($) { event-payload: keys }",
+        "@ { emit-events: insert } @*|has($) { event-fields: id }",
     ];
     let tables = Vec::from_iter((0..guards.len()).map(|at| format!("t{at}x")));
     let each = |text: &str| Vec::from_iter(tables.iter().map(|table| text.replace('@', table))).join(";");
@@ -249,6 +253,8 @@ async fn pending_events_stay_redacted(engine: Engine) {
         } else {
             assert!(app.reload().await);
         }
+        // Deliveries under way end with the old rules.
+        app.receiver.await_requests(1, |request| !request.body.contains(r#""pin""#)).await;
         app.write_one(r#"people(update: {id: 1, mail: "new@example.com"})"#).await;
         app.receiver.accept_all();
         let expected = json!([{"id": 1, "name": "Ann"}, {"id": 1, "name": "Ann"}]);
@@ -257,6 +263,24 @@ async fn pending_events_stay_redacted(engine: Engine) {
         assert_eq!(app.receiver.count(|request| request.body.contains("example.com")), 0);
         assert!(!app.succeed(&["events", "show", "--sink", "hook"]).contains("example.com"));
     }
+}
+
+async fn pending_events_stay_redacted_when_a_column_is_dropped_or_its_field_or_table_renamed(engine: Engine) {
+    let schema = "CREATE TABLE a (id {key}, pin text); CREATE TABLE b (id {key}, code text, n integer);
+        CREATE TABLE c (id {key}, card text, name text)";
+    let rules = |field: &str| format!("{EMIT_ALL} b {{ event-fields: id, {field} = code }}");
+    let project = Project::new(engine, schema, &rules("former")).await;
+    let mut app = project.with("sinks.hook.redact = ['pin', 'code', '{schema}.c.card']").serve().await;
+    app.receiver.refuse(503, |_| true);
+    app.mutate(r#"a(insert: {pin: "1"}) b(insert: {code: "2"}) c(insert: {card: "3"})"#).await.data();
+    app.process.kill();
+    app.db.run("ALTER TABLE a DROP COLUMN pin; ALTER TABLE c RENAME TO d").await;
+    app.set_rules(&rules("latter"));
+    app.configure("sinks.hook.redact = ['code', '{schema}.d.card']");
+    app.receiver.accept_all();
+    app.restart().await;
+    assert_eq!(app.payloads().await, json!([{"id": 1}, {"id": 1}, {"id": 1, "name": null}]));
+    assert_eq!(total(&app, "d").await, 1);
 }
 
 async fn an_encrypted_column_that_is_renamed_denies_only_its_table(engine: Engine) {

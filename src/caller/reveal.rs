@@ -115,7 +115,7 @@ impl<'a> Context<'a> {
         }
         let reveal = |column: usize| match self.reveal(table, column).ok().filter(|_| !table.hidden_columns[column])? {
             // Seeing every tenant's events is no licence to decrypt them all.
-            Reveal::Decrypted(encrypted) if self.caller.tenant_in(table).is_err() => Some(Reveal::Masked(encrypted)),
+            Reveal::Decrypted(encrypted) if !self.caller.has_tenant_for(table) => Some(Reveal::Masked(encrypted)),
             reveal => Some(reveal),
         };
         if table.all_columns.iter().all(|&column| matches!(reveal(column), Some(Reveal::AsStored)))

@@ -10,7 +10,7 @@ use crate::db::OutboxRow;
 use crate::event::{self, Content, Event, Op, OrderKey, Relayed};
 use crate::model::catalog::Table;
 use crate::model::relay::Relay;
-use crate::value::{Kind, Row, Value, json};
+use crate::value::{Equality, Kind, Row, Value, json};
 
 pub struct RelayDescriber {
     origin: Option<Arc<str>>,
@@ -20,6 +20,7 @@ pub struct RelayDescriber {
     relay: Relay,
     header_names: Vec<String>,
     holds_bytes: bool,
+    tenant_equality: Equality,
 }
 
 impl RelayDescriber {
@@ -31,6 +32,7 @@ impl RelayDescriber {
             relay: relay.clone(),
             header_names: table.columns_at(&relay.headers).iter().map(|column| column.name.clone()).collect(),
             holds_bytes: table.columns[relay.payload].kind == Kind::Bytes,
+            tenant_equality: relay.tenant.map(|column| table.columns[column].equality).unwrap_or_default(),
         }
     }
 
@@ -56,7 +58,7 @@ impl RelayDescriber {
                 .map_or_else(|| self.default_type.clone(), Arc::from),
             subject,
             time: time.filter(|time| time.ends_with('Z')).map(Arc::from),
-            tenant,
+            tenant: tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned()),
             payload,
             relayed: Some(Box::new(Relayed {
                 id: id.unwrap_or_default(),

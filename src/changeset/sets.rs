@@ -53,11 +53,12 @@ pub fn equal(column: usize, value: Value) -> Filter {
 
 /// A set with no tenant is for callers with none.
 pub fn of_callers_tenant(context: Context) -> Filter {
-    context
-        .caller
-        .tenant
-        .as_deref()
-        .map_or(Filter::IsNull(sets::TENANT), |tenant| equal(sets::TENANT, Value::text(tenant)))
+    let Some((claimed, canonical)) = context.caller.tenant.as_deref().zip(context.tenant()) else {
+        return Filter::IsNull(sets::TENANT);
+    };
+    // A set from before the tenant columns had their present type has the claim's own spelling.
+    let spellings = BTreeSet::from([claimed, &canonical]);
+    Filter::Any(spellings.into_iter().map(|tenant| equal(sets::TENANT, Value::text(tenant))).collect())
 }
 
 fn time(value: &Value) -> Option<Timestamp> {

@@ -66,7 +66,9 @@ fn rules(catalog: &Catalog) -> String {
          /* Nothing is served until you name it. */\n\
          *.* {{ visibility: hidden }}\n\n\
          /* Remove the comment marks around each table to serve. Any caller with a valid token can\n   \
-         read and write a visible table, within their tenant if it has a tenant filter. */\n\n"
+         read and write a visible table, within their tenant if it has a tenant filter. Once any\n   \
+         table has one, each of the others needs one too, a NOT NULL foreign key to such a table,\n   \
+         or `tenant-filter: none`. */\n\n"
     );
     for table in catalog.tables.iter().filter(|table| !looks_like_store(catalog, table) && !table.is_off_limits) {
         let events = if table.key.is_empty() { "" } else { "; emit-events: insert, update, delete" };

@@ -1,8 +1,10 @@
 //! What can be asked of a user's table. Columns are positions in the table.
 
+use std::sync::Arc;
+
 use crate::event::Op;
 use crate::model::catalog::Table;
-use crate::model::{Link, Model};
+use crate::model::{Link, Model, TenantKey};
 use crate::value::{Row, Value};
 
 #[derive(Clone)]
@@ -17,6 +19,19 @@ pub enum Filter {
     Like(usize, String),
     /// The column holds a JSON object whose member of this name is the value.
     Member(usize, String, Value),
+    /// The column's text, or that of a member of its JSON object, equals `text` but for what `fold` ignores.
+    Folded {
+        column: usize,
+        member: Option<String>,
+        fold: Fold,
+        text: String,
+    },
+    /// The columns, which hold the foreign key `key`, point at a parent row that passes the filter.
+    PointsAt {
+        columns: Vec<usize>,
+        key: Arc<TenantKey>,
+        filter: Box<Filter>,
+    },
     /// The column has the value of its `initial_sql`.
     HoldsInitial(usize),
     /// The row is stored in the table with this object id, and in none that inherits from it.
@@ -28,6 +43,12 @@ pub enum Filter {
         by: usize,
         filter: Box<Filter>,
     },
+}
+
+#[derive(Clone, Copy)]
+pub enum Fold {
+    TrailingSpaces,
+    Case,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,12 +71,14 @@ impl Filter {
             Self::All(parts) | Self::Any(parts) => parts.iter().try_for_each(|part| part.try_for_each_column(visit)),
             Self::Not(inner) => inner.try_for_each_column(visit),
             Self::StoredIn(_) => Ok(()),
+            Self::PointsAt { columns, .. } => columns.iter().copied().try_for_each(visit),
             Self::Compare(column, ..)
             | Self::In(column, _)
             | Self::IsNull(column)
             | Self::HoldsInitial(column)
             | Self::Like(column, _)
             | Self::Member(column, ..)
+            | Self::Folded { column, .. }
             | Self::PointedAt { column, .. } => visit(*column),
         }
     }

@@ -252,6 +252,7 @@ impl Deployment {
         let mut subscription = Subscription::root(rules, &model, problems);
         let mut subscriptions =
             Vec::from_iter(config.sinks.iter().map(|sink| subscription.narrowed(&sink.narrowing, &model, problems)));
+        model.check_logged_tenants(|table| subscriptions.iter().any(|it| it.needs_tenant_of(table)), problems);
         let misfits = misfits(problems);
         for (name, error) in &misfits {
             if let Some(id) = model.table_named(name).map(|table| table.id) {

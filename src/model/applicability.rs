@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashSet};
 use super::settings::Settings;
 use super::{Table, TableId};
 use crate::problem::{Problems, Scope, Span, Spanned};
-use crate::rules::{Deferring, Guard, Hold, Name, Permission, RelayPart, Relaying, Setting, Stamp};
+use crate::rules::{Deferring, Guard, Hold, Name, Permission, RelayPart, Relaying, Setting, Stamp, TenantFilter};
 
 /// A setting that a rule gives to a table, or to one of its columns.
 #[derive(Clone, Copy)]
@@ -66,8 +66,9 @@ fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
         Setting::Relaying(Relaying::Deletes) => ("relay-done", vec![NotView, Polled]),
         Setting::Relaying(Relaying::Headers(_)) => ("relay-headers", vec![NotView]),
         Setting::Relaying(Relaying::StartsNow(_)) => ("relay-start", vec![NotView]),
-        Setting::TenantFilter(Some(column)) => ("tenant-filter", vec![RelayedTenant(column)]),
-        Setting::TenantFilter(None) => ("tenant-filter", vec![]),
+        Setting::TenantFilter(TenantFilter::Column(column)) => ("tenant-filter", vec![RelayedTenant(column)]),
+        Setting::TenantFilter(TenantFilter::Via(_)) => ("tenant-filter", vec![NotRelayed]),
+        Setting::TenantFilter(TenantFilter::Shared) => ("tenant-filter", vec![]),
         Setting::Hidden(true) => ("visibility", vec![Unsent]),
         Setting::Hidden(false) => ("visibility", vec![NotRelayed]),
         Setting::BatchMaxSize(_) => ("batch-max-size", vec![NotRelayed]),
@@ -258,5 +259,6 @@ pub(super) fn declared_tenant<'a>(table: &super::catalog::Table, settings: &Sett
         Setting::TenantFilter(filter) => Some(filter),
         _ => None,
     });
-    last?.as_ref().filter(|name| table.column_names().any(|column| name.matches(column)))
+    let TenantFilter::Column(name) = last? else { return None };
+    Some(name).filter(|name| table.column_names().any(|column| name.matches(column)))
 }

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use crate::event::Op;
 use crate::problem::{Problems, Span};
-use crate::value::Kind;
+use crate::value::{Equality, Kind, Value};
 
 #[derive(PartialEq)]
 pub struct Catalog {
@@ -35,6 +35,7 @@ pub struct Table {
     /// The tables that it inherits from directly, as positions in the catalog. Partitions are not listed as tables.
     pub inherits: Vec<usize>,
     pub is_view: bool,
+    pub sources: Sources,
     pub columns: Vec<Column>,
     /// The primary key, as positions in `columns`.
     pub key: Vec<usize>,
@@ -53,6 +54,8 @@ pub struct Table {
     pub is_off_limits: bool,
     /// Why the role cannot see and lock all of its rows, if so.
     pub blind_spot: Option<&'static str>,
+    /// Row security may hide some of its rows from the role.
+    pub has_row_security: bool,
     /// It has columns that the role cannot even list.
     pub has_unlisted_columns: bool,
     /// Writes to it cascade, or may, to a table that the catalog lacks.
@@ -70,6 +73,17 @@ pub struct Table {
     pub hides_inserts: bool,
 }
 
+/// Where a table's rows come from.
+#[derive(Clone, Default, PartialEq)]
+pub enum Sources {
+    #[default]
+    Itself,
+    /// A view that reads no tables and views but these, as positions in the catalog.
+    Tables(Vec<usize>),
+    /// A view or a foreign table that may read anything.
+    Unknown,
+}
+
 #[derive(Clone, PartialEq)]
 pub struct Column {
     pub name: String,
@@ -77,7 +91,9 @@ pub struct Column {
     pub kind: Kind,
     /// The type's name in the database, without a length or precision.
     pub sql_type: String,
-    /// That of a text, where a value has to be given it before the two can be compared.
+    pub equality: Equality,
+    /// That of a text, where a value has to be given it before the two can be compared. On PostgreSQL, only one that
+    /// takes different texts for equal.
     pub collation: Option<String>,
     /// It holds values too long for an index to take whole.
     pub is_unbounded: bool,
@@ -101,6 +117,8 @@ pub struct Column {
     pub is_computed: bool,
     /// The database gives it a new value at every write of its row, and so at an undo.
     pub moves_by_itself: bool,
+    /// An update that changes its row and does not set it gives it the present time.
+    pub has_update_default: bool,
     /// In a unique or exclusion constraint, where the order of two writes can decide the outcome.
     pub is_contested: bool,
     /// One of the ways in which the database itself uses its values, which rules out encrypting it.
@@ -124,6 +142,7 @@ impl Column {
         Self {
             name: name.to_owned(),
             number: None,
+            equality: if kind == Kind::Decimal { Equality::Decimal } else { Equality::Exact },
             kind,
             sql_type: sql_type.to_owned(),
             collation: None,
@@ -140,10 +159,16 @@ impl Column {
             is_writable: true,
             is_computed: false,
             moves_by_itself: false,
+            has_update_default: false,
             is_contested: false,
             value_use: None,
             has_native_forms: false,
         }
+    }
+
+    /// Whether its type takes the two for one value.
+    pub fn equates(&self, a: &Value, b: &Value) -> bool {
+        self.equality.same(a, b, &self.kind)
     }
 }
 

@@ -18,9 +18,11 @@ impl Table {
 
 impl Model {
     /// Keeps the first cause. Inheritance shows one table's rows in another, so those relatives are denied too.
+    /// So are the views that were served only because the table seemed to have no guards.
     pub fn deny(&mut self, id: TableId, cause: &str) {
         let table = &self.tables[id];
-        for relative in [&[id][..], &table.ancestors, &table.descendants].concat() {
+        let relatives = [&[id][..], &table.ancestors, &table.descendants].concat();
+        for relative in [self.unnamed_views_over(&relatives), relatives].concat() {
             self.tables[relative].denial.get_or_insert_with(|| cause.to_owned());
         }
         links::watch(&self.tables, &mut self.links);

@@ -55,7 +55,7 @@ pub(super) fn view(id: TableId, subject: &Table) -> Option<Table> {
     shape.columns[HistoryColumn::ChangedAt as usize].kind = Kind::TimestampTz;
     // A store may be shared, so each entry's tenant is shown only under a tenant filter.
     let mut hidden_columns = vec![false; shape.columns.len()];
-    hidden_columns[HistoryColumn::Tenant as usize] = subject.tenant.is_none();
+    hidden_columns[HistoryColumn::Tenant as usize] = subject.tenant_column().is_none();
     hidden_columns[HistoryColumn::Actor as usize] = subject.hides_writers();
     Some(Table {
         history_of: Some(subject.id),

@@ -61,12 +61,17 @@ fn descends_to_itself(tables: &[Table], links: &[Link], start: TableId) -> bool 
 
 /// Climbs from the tables whose rows matter, along the keys whose actions write to them.
 pub fn watch(tables: &[Table], links: &mut [Link]) {
+    let acts = |link: &Link| [link.on_delete, link.on_update] != [KeyAction::Refuse; 2];
     let matters = |table: &&Table| table.is_recorded() || table.tenant.is_some() || table.denial.is_some();
     let mut open: Vec<_> = tables.iter().filter(matters).map(|table| table.id).collect();
+    for link in links.iter_mut().filter(|link| acts(link) && tables[link.child].may_cross_tenants(link)) {
+        link.is_watched = true;
+        open.push(link.parent);
+    }
     while let Some(table) = open.pop() {
         for &id in &tables[table].parents {
             let link = &mut links[id];
-            if !link.is_watched && [link.on_delete, link.on_update] != [KeyAction::Refuse; 2] {
+            if !link.is_watched && acts(link) {
                 link.is_watched = true;
                 open.push(link.parent);
             }

@@ -7,6 +7,7 @@ mod denial;
 mod events;
 mod guards;
 mod history;
+mod inheritance;
 mod key_fields;
 mod links;
 mod names;
@@ -14,8 +15,10 @@ pub mod relay;
 pub mod schema_history;
 mod settings;
 pub mod stores;
+mod tenants;
+mod views;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -24,17 +27,20 @@ pub use deferral::Deferral;
 pub use events::{EventRule, Field};
 pub use guards::{Encrypted, Guards, Policy};
 pub use history::HistoryRule;
+pub use inheritance::Strictness;
 pub use key_fields::KeyFields;
 use relay::Relay;
 use schema_history::{Past, SchemaHistory};
 use settings::Settings;
 use stores::change_sets::ChangeStores;
 use stores::{HistoryColumn, Stores};
+pub use tenants::{TenantKey, TenantSource};
 
 use crate::cipher::Keyring;
 use crate::event::Op;
 use crate::problem::{Problems, Scope, Span};
 use crate::rules::{Rules, Stamp};
+use crate::value::Equality;
 
 pub type TableId = usize;
 pub type LinkId = usize;
@@ -52,6 +58,8 @@ pub struct Model {
     pub changes: Option<ChangeStores>,
     pub has_triggers_in_sets: bool,
     pub schema_history: Arc<SchemaHistory>,
+    /// How tenants compare where no single table decides, as in a change set.
+    pub tenant_equality: Equality,
     by_name: HashMap<String, TableId>,
 }
 
@@ -70,6 +78,14 @@ pub struct Table {
     pub past: Past,
     pub hidden_columns: Vec<bool>,
     pub tenant: Option<usize>,
+    /// Set if its rows take their tenant from a parent row.
+    pub tenant_via: Option<Arc<TenantKey>>,
+    /// If nothing decides its tenant, its foreign keys to tables that have tenants.
+    pub possible_tenant_keys: Vec<Arc<TenantKey>>,
+    /// A rule selects it without a wildcard.
+    is_named: bool,
+    /// For a view, the tables and views that it reads, directly or not. `None` if they are unknown.
+    source_tables: Option<Vec<TableId>>,
     pub guards: Guards,
     pub events: Option<EventRule>,
     pub relay: Option<Relay>,
@@ -89,11 +105,14 @@ pub struct Table {
     pub ancestors: Vec<TableId>,
     /// The tables that inherit from it, directly or not.
     pub descendants: Vec<TableId>,
+    /// Those of them that have guards which it lacks.
+    pub stricter_descendants: Vec<(TableId, Strictness)>,
     /// Foreign keys lead from this table back to it, so its rows can depend on each other.
     pub is_in_cycle: bool,
 }
 
 /// A foreign key.
+#[derive(Clone)]
 pub struct Link {
     pub child: TableId,
     pub columns: Vec<usize>,
@@ -126,6 +145,10 @@ impl Table {
             past: Past::default(),
             hidden_columns,
             tenant: None,
+            tenant_via: None,
+            possible_tenant_keys: Vec::new(),
+            is_named: false,
+            source_tables: Some(Vec::new()),
             guards,
             events: None,
             relay: None,
@@ -139,6 +162,7 @@ impl Table {
             children: Vec::new(),
             ancestors: Vec::new(),
             descendants: Vec::new(),
+            stricter_descendants: Vec::new(),
             is_in_cycle: false,
             shape: shape.clone(),
         }
@@ -235,16 +259,25 @@ impl Model {
     /// What the rules make of a table as the log describes it, which may be older or newer than this
     /// model. What does not fit is left out.
     pub fn apply_to(&self, shape: &catalog::Table, rules: &Rules, keyrings: &[Arc<Keyring>]) -> Table {
+        // It has the guards of its ancestors too.
+        let ancestors = self.table_named(&shape.full_name()).map_or(&[][..], |known| &known.ancestors);
+        let unrelated = |id: &TableId| catalog::Table {
+            inherits: Vec::new(),
+            foreign_keys: Vec::new(),
+            ..self.tables[*id].shape.clone()
+        };
+        let mut tables = vec![catalog::Table { inherits: (1..=ancestors.len()).collect(), ..shape.clone() }];
+        tables.extend(ancestors.iter().map(unrelated));
         let catalog = Catalog {
             engine: self.engine,
             name: self.database.clone(),
             default_schema: self.default_schema.clone(),
-            schemas: vec![shape.schema.clone()],
+            schemas: BTreeSet::from_iter(tables.iter().map(|table| table.schema.clone())).into_iter().collect(),
             ignores_case: false,
             is_loosely_typed: false,
             has_partial_indexes: false,
             has_booleans: true,
-            tables: vec![shape.clone()],
+            tables,
         };
         let (is_store, misfits) = (|it: &_| stores::looks_like_store(&catalog, it), &mut Problems::default());
         table(0, &catalog, shape, &settings::apply(&catalog, rules, &is_store, misfits)[0], keyrings, misfits)
@@ -284,7 +317,6 @@ impl Model {
         }
         applicability::check(&tables, &ids, &settings, problems);
         links::connect_inheritance(&mut tables, &ids);
-        check_tenant_coverage(&tables, &ids, &settings, problems);
         if let (None, Some(emit)) = (stores::named_outbox(rules), settings.iter().find_map(Settings::emits_to_outbox)) {
             let hint = format!(
                 "add `:root {{ outbox-table: {}.__outbox }}`, then run `afterword migrate`",
@@ -293,6 +325,15 @@ impl Model {
             problems.error(emit, "`emit-events` needs an `outbox-table`", hint);
         }
         let mut links = links::connect(&mut tables, &ids);
+        let by_id = Vec::from_iter(settings.iter().zip(&ids).filter(|(_, id)| id.is_some()).map(|(it, _)| it));
+        inheritance::reconcile(&mut tables, &by_id, problems);
+        tenants::follow_keys(&mut tables, &links, &by_id, problems);
+        views::trace_sources(&mut tables, catalog, &ids);
+        views::leave_out_unguarded(&mut tables, &by_id, rules.first_tenant_filter(), problems);
+        if let Some(span) = rules.first_tenant_filter() {
+            tenants::leave_out_undecided(&mut tables, &by_id, span, problems);
+        }
+        inheritance::find_stricter_descendants(&mut tables, &by_id, problems);
         deferral::mark_reversible(&mut tables, &links, problems);
         links::watch(&tables, &mut links);
         let by_name = tables.iter().map(|table| (table.aggregate.clone(), table.id)).collect();
@@ -312,6 +353,7 @@ impl Model {
             default_schema: catalog.default_schema.clone(),
             has_triggers_in_sets: tables.iter().any(|table| table.is_reversible && !table.triggered_by.is_empty()),
             schema_history: Arc::default(),
+            tenant_equality: tenants::common_equality(&tables),
             tables,
             links,
             outbox: stores.outbox.clone(),
@@ -330,7 +372,7 @@ fn table(
     problems: &mut Problems,
 ) -> Table {
     let hidden_columns: Vec<_> = (0..shape.columns.len()).map(|column| settings.hides(shape, column)).collect();
-    let tenant_name = settings.tenant.as_ref().and_then(|tenant| tenant.value);
+    let tenant_name = settings.tenant_column();
     let tenant = tenant_name.and_then(|name| names::column(shape, name, problems));
     if let (Some(name), Some(column)) = (tenant_name, tenant)
         && !shape.is_view
@@ -345,23 +387,12 @@ fn table(
     Table {
         is_hidden: settings.is_hidden || shape.is_off_limits || hidden_columns.iter().all(|is_hidden| *is_hidden),
         is_hidden_by_rule: settings.is_hidden,
+        is_named: settings.is_named,
         tenant,
         events: events::rule(shape, settings, problems),
         relay: relay::rule(catalog, shape, settings, problems),
         batch_max_size: settings.batch_max_size,
         default_limit: settings.default_limit,
         ..Table::plain(id, shape, hidden_columns, guards)
-    }
-}
-
-/// Once tenants are in use, a table that says nothing of them was probably forgotten.
-fn check_tenant_coverage(tables: &[Table], ids: &[Option<TableId>], settings: &[Settings], problems: &mut Problems) {
-    let mut filters = settings.iter().filter_map(|table| table.tenant.as_ref());
-    let Some(first) = filters.find(|filter| filter.value.is_some()) else { return };
-    for (id, settings) in ids.iter().zip(settings) {
-        if let Some(table) = id.map(|id| &tables[id]).filter(|table| !table.is_hidden && settings.tenant.is_none()) {
-            let message = format!("`{}` has no `tenant-filter`, so every tenant sees all of it", table.aggregate);
-            problems.warn(first.span, message, "give it one, hide it, or say `tenant-filter: none` if it is shared");
-        }
     }
 }

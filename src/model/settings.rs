@@ -5,10 +5,12 @@ use std::mem::discriminant;
 use super::applicability::Declaration;
 use super::catalog::{Catalog, Table};
 use super::guards::Declared;
-use super::names;
+use super::{inheritance, names};
 use crate::event::Op;
 use crate::problem::{Problems, Scope, Span, Spanned, suggest};
-use crate::rules::{Deferring, Name, PayloadMode, Relaying, Rules, Selector, Setting, TableName, TableSelector};
+use crate::rules::{
+    Deferring, Name, PayloadMode, Relaying, Rules, Selector, Setting, TableName, TableSelector, TenantFilter,
+};
 
 #[derive(Clone)]
 pub struct Settings<'a> {
@@ -22,13 +24,19 @@ pub struct Settings<'a> {
     /// The declaration `capture: log`.
     pub logged: Option<Span>,
     pub relaying: Vec<Spanned<&'a Relaying>>,
-    pub tenant: Option<Spanned<Option<&'a Name>>>,
+    pub tenant: Option<Spanned<&'a TenantFilter>>,
     pub guards: Vec<Declared<'a>>,
     pub deferring: Vec<Spanned<&'a Deferring>>,
     pub history: Option<Spanned<&'a [Op]>>,
     pub history_columns: Option<&'a [Name]>,
     pub history_table: Option<&'a TableName>,
     pub is_hidden: bool,
+    /// The table's own `visibility` declarations in order, then that of an ancestor which hides it.
+    pub visibility: Vec<Span>,
+    /// A rule selects the table without a wildcard.
+    pub is_named: bool,
+    /// The last `visibility` declaration is in such a rule, and makes it visible.
+    pub is_shown_by_name: bool,
     /// For each column, the declaration that hides it.
     pub hidden_columns: Vec<Option<Span>>,
     pub batch_max_size: usize,
@@ -50,6 +58,7 @@ pub fn apply<'a>(
             let Selector::Tables(selector) = selector else { continue };
             for (position, column) in select(catalog, selector, is_store, problems) {
                 let table = &catalog.tables[position];
+                all[position].is_named |= selector.names_one_table();
                 for setting in &rule.settings {
                     let is_by_wildcard = selector.is_wildcard();
                     all[position].declarations.push(Declaration { setting, column, is_by_wildcard });
@@ -58,6 +67,9 @@ pub fn apply<'a>(
                         problems.error(selector.span, message, "rules do not apply to it: remove it from this one");
                     } else if applies(setting, selector, table, problems) {
                         all[position].set(setting, column);
+                        if let (Setting::Hidden(is_hidden), None) = (&setting.value, column) {
+                            all[position].is_shown_by_name = !is_hidden && selector.names_one_table();
+                        }
                     }
                 }
             }
@@ -74,6 +86,7 @@ pub fn apply<'a>(
             };
         }
     }
+    inheritance::share_settings(catalog, &mut all);
     all
 }
 
@@ -94,6 +107,9 @@ fn defaults(rules: &Rules) -> Settings<'_> {
         history_columns: None,
         history_table: None,
         is_hidden: false,
+        visibility: Vec::new(),
+        is_named: false,
+        is_shown_by_name: false,
         hidden_columns: Vec::new(),
         batch_max_size: 10_000,
         default_limit: 100,
@@ -112,7 +128,7 @@ fn applies(setting: &Spanned<Setting>, selector: &TableSelector, table: &Table, 
             return !table.is_view;
         }
         _ if selector.is_wildcard() => {}
-        Setting::TenantFilter(Some(column)) => _ = names::column(table, column, problems),
+        Setting::TenantFilter(TenantFilter::Column(column)) => _ = names::column(table, column, problems),
         Setting::EventFields(fields) => {
             fields.iter().for_each(|(_, column)| _ = names::column(table, column, problems))
         }
@@ -124,6 +140,36 @@ fn applies(setting: &Spanned<Setting>, selector: &TableSelector, table: &Table, 
 impl<'a> Settings<'a> {
     pub fn hides(&self, table: &Table, column: usize) -> bool {
         self.hidden_columns[column].is_some() || !table.columns[column].is_readable
+    }
+
+    pub fn tenant_column(&self) -> Option<&'a Name> {
+        match self.tenant.as_ref()?.value {
+            TenantFilter::Column(name) => Some(name),
+            TenantFilter::Shared | TenantFilter::Via(_) => None,
+        }
+    }
+
+    /// It says `tenant-filter: none`.
+    pub fn is_shared(&self) -> bool {
+        self.tenant.as_ref().is_some_and(|filter| matches!(filter.value, TenantFilter::Shared))
+    }
+
+    /// The declaration that divides its rows by tenant.
+    pub fn tenant_filter(&self) -> Option<Span> {
+        self.tenant.as_ref().filter(|_| !self.is_shared()).map(|filter| filter.span)
+    }
+
+    /// The declaration that hides the whole table.
+    pub fn hiding(&self) -> Option<Span> {
+        let relayed = self.relaying.first().map(|it| it.span);
+        self.visibility.last().copied().or(relayed).filter(|_| self.is_hidden)
+    }
+
+    /// A declaration that keeps rows or values from a reader.
+    pub fn read_guard(&self) -> Option<Span> {
+        let mut guards = self.guards.iter().map(|(_, guard)| guard);
+        let guard = guards.find(|guard| guard.value.restricts_reads()).map(|guard| guard.span);
+        self.tenant_filter().or(guard).or(self.hidden_columns.iter().find_map(|span| *span)).or(self.hiding())
     }
 
     /// The declaration that has writes through the API add events to the outbox.
@@ -148,10 +194,13 @@ impl<'a> Settings<'a> {
             Setting::EventKey(names) => self.event_key = Some(Spanned { value: names, span }),
             Setting::IsLogged(is_logged) => self.logged = is_logged.then_some(span),
             Setting::Relaying(value) => self.relaying.push(Spanned { value, span }),
-            Setting::TenantFilter(name) => self.tenant = Some(Spanned { value: name.as_ref(), span }),
+            Setting::TenantFilter(value) => self.tenant = Some(Spanned { value, span }),
             Setting::Hidden(is_hidden) => match column {
                 Some(column) => self.hidden_columns[column] = is_hidden.then_some(span),
-                None => self.is_hidden = *is_hidden,
+                None => {
+                    self.is_hidden = *is_hidden;
+                    self.visibility.push(span);
+                }
             },
             Setting::Guard(guard) => {
                 self.guards.retain(|(on, earlier)| *on != column || discriminant(earlier.value) != discriminant(guard));

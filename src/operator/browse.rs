@@ -116,7 +116,7 @@ impl Operator<'_> {
     pub async fn dead_causes(&self) -> Result<Vec<DeadCause>> {
         let mut causes = Vec::new();
         for desk in &self.desks {
-            for group in desk.capture.outbox.dead_groups(desk.tenant(), i64::MAX, MOST_CAUSES).await? {
+            for group in desk.capture.outbox.dead_groups(desk.tenant().as_deref(), i64::MAX, MOST_CAUSES).await? {
                 causes.extend(desk.sinks.iter().find(|sink| sink.id == group.sink).map(|sink| DeadCause {
                     capture: desk.capture.name.clone(),
                     sink: sink.name.clone(),

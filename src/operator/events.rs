@@ -112,7 +112,7 @@ impl Desk<'_> {
             return Ok(None);
         }
         if let Some(seen) = selector.seen {
-            let groups = self.capture.outbox.dead_groups(self.tenant(), seen.newest, MOST_CAUSES).await?;
+            let groups = self.capture.outbox.dead_groups(self.tenant().as_deref(), seen.newest, MOST_CAUSES).await?;
             let mut named =
                 groups.iter().filter(|it| sinks.contains(&it.sink) && Some(&it.error) == selector.error.as_ref());
             if named.any(|group| group.events > seen.events) {

@@ -8,6 +8,8 @@ mod status;
 mod tail;
 mod view;
 
+use std::borrow::Cow;
+
 pub use search::{Seen, Selector};
 pub use status::{SinkStatus, Status};
 pub use tail::Tail;
@@ -86,8 +88,8 @@ impl<'a> Desk<'a> {
         Ok(Self { deployment, capture, viewer, sinks })
     }
 
-    fn tenant(&self) -> Option<&'a str> {
-        self.viewer?.caller.tenant.as_deref()
+    fn tenant(&self) -> Option<Cow<'a, str>> {
+        self.viewer?.tenant()
     }
 
     /// `None` for a sink that is not in this configuration.

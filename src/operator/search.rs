@@ -115,7 +115,7 @@ impl Desk<'_> {
             aggregate: selector.table.as_deref().map(|name| aggregate(&self.deployment.model, name)),
             since: selector.since,
             until: selector.until,
-            tenant: self.tenant().map(str::to_owned),
+            tenant: self.tenant().map(String::from),
         };
         let cause = selector.error.clone().zip(sinks.first()).filter(|_| selection.ids.is_none());
         let among = cause.map(|(error, sink)| Among::DeadOf { sink: sink.id, error });

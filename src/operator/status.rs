@@ -64,7 +64,7 @@ impl Operator<'_> {
         for desk in &self.desks {
             desk.add_instances(&mut status.instances).await?;
             status.by_capture.push(desk.backlogs().await?);
-            status.held += desk.capture.outbox.held_events(desk.tenant()).await?;
+            status.held += desk.capture.outbox.held_events(desk.tenant().as_deref()).await?;
         }
         for sink in status.by_capture.iter_mut().flatten() {
             sink.instances = status.instances.iter().filter(|it| it.shards.contains_key(&sink.name)).count() as u64;
@@ -99,7 +99,7 @@ impl Desk<'_> {
     async fn backlogs(&self) -> Result<Vec<SinkStatus>> {
         let mut backlogs = Vec::new();
         for sink in &self.sinks {
-            let backlog = self.capture.outbox.backlog(sink.id, self.tenant()).await?;
+            let backlog = self.capture.outbox.backlog(sink.id, self.tenant().as_deref()).await?;
             let (name, removed) = (sink.name.clone(), sink.is_retired);
             let mut status = SinkStatus { name, removed, dead: backlog.dead, ..SinkStatus::default() };
             if !removed {

@@ -47,6 +47,13 @@ pub enum Mask {
     Email,
 }
 
+impl Guard {
+    /// Whether it can keep a row or a value from a reader.
+    pub fn restricts_reads(&self) -> bool {
+        !matches!(self, Self::SoftDeleteBy(_) | Self::Token(_) | Self::Populate(_) | Self::Frozen)
+    }
+}
+
 impl Permission {
     const ALL: [Self; 4] = [Self::Read, Self::Create, Self::Update, Self::Delete];
 

@@ -28,8 +28,7 @@ pub enum Setting {
     EventKey(Vec<Name>),
     IsLogged(bool),
     Relaying(Relaying),
-    /// `None` says that the table is shared on purpose.
-    TenantFilter(Option<Name>),
+    TenantFilter(TenantFilter),
     Hidden(bool),
     BatchMaxSize(usize),
     DefaultLimit(usize),
@@ -48,6 +47,14 @@ pub enum Setting {
     UserAuditKey(String),
     /// The key has one value, which is its default.
     Default,
+}
+
+pub enum TenantFilter {
+    /// `none`: every tenant may see all rows.
+    Shared,
+    Column(Name),
+    /// Columns of the foreign key that points at the row which decides the tenant.
+    Via(Vec<Name>),
 }
 
 pub struct TableName {
@@ -111,11 +118,7 @@ pub const KEYS: &[Key] = &[
     key("relay-start", TABLE, |value| {
         relaying(value.keyword(&[("beginning", false), ("now", true)]), Relaying::StartsNow)
     }),
-    key("tenant-filter", TABLE, |value| {
-        let column = value.name()?;
-        let is_none = !column.is_quoted && column.text.eq_ignore_ascii_case("none");
-        Some(Setting::TenantFilter((!is_none).then_some(column)))
-    }),
+    key("tenant-filter", TABLE, |value| value.tenant_filter().map(Setting::TenantFilter)),
     key("visibility", &[Level::Table, Level::Column], |value| {
         value.keyword(&[("hidden", true), ("visible", false)]).map(Setting::Hidden)
     }),
@@ -269,6 +272,22 @@ impl<'a> Reader<'a> {
     fn event_field(&mut self) -> Option<(Name, Name)> {
         let (field, column) = self.text.split_once('=').unwrap_or((self.text, self.text));
         Some((self.part(field, Self::name)?, self.part(column, Self::name)?))
+    }
+
+    fn tenant_filter(&mut self) -> Option<TenantFilter> {
+        let text = self.bare();
+        if let Some((word, _)) = text.text.split_once(char::is_whitespace)
+            && word.eq_ignore_ascii_case("via")
+        {
+            let columns = self.part(text.from(word.len()), |list| list.each(Self::name))?;
+            if columns.is_empty() {
+                return self.refuse("name the column of a foreign key: `via order_id`");
+            }
+            return Some(TenantFilter::Via(columns));
+        }
+        let column = self.name()?;
+        let is_none = !column.is_quoted && column.text.eq_ignore_ascii_case("none");
+        Some(if is_none { TenantFilter::Shared } else { TenantFilter::Column(column) })
     }
 
     fn tenant(&mut self) -> Option<String> {

@@ -14,13 +14,13 @@ use secrecy::SecretString;
 pub use deferring::{Deferring, Hold, OnConflict};
 pub use guards::{Guard, Mask, Permission, Stamp};
 use keys::KEYS;
-pub use keys::{PayloadMode, Setting, TableName};
+pub use keys::{PayloadMode, Setting, TableName, TenantFilter};
 pub use relaying::{RelayMode, RelayPart, Relaying};
 use selector::Level;
 pub use selector::{Name, Selector, TableSelector};
 use syntax::{Block, Text};
 
-use crate::problem::{Problems, Spanned, suggest};
+use crate::problem::{Problems, Span, Spanned, suggest};
 
 #[derive(Default)]
 pub struct Rules(pub Vec<Rule>);
@@ -73,6 +73,13 @@ impl Rules {
 
     pub fn relays_or_reads_the_log(&self) -> bool {
         self.reads_the_log() || self.says(|it| matches!(it, Setting::Relaying(Relaying::Mode(_))))
+    }
+
+    /// The first declaration that divides a table by tenant, whether or not its rule selects any.
+    pub fn first_tenant_filter(&self) -> Option<Span> {
+        let divides =
+            |it: &Setting| matches!(it, Setting::TenantFilter(TenantFilter::Column(_) | TenantFilter::Via(_)));
+        self.0.iter().flat_map(|rule| &rule.settings).find(|it| divides(&it.value)).map(|it| it.span)
     }
 
     pub fn tenant_claim(&self) -> &str {

@@ -81,6 +81,11 @@ pub struct TableSelector {
 }
 
 impl TableSelector {
+    /// Whether it spells out its table, whatever it says of columns.
+    pub fn names_one_table(&self) -> bool {
+        !self.schema.iter().chain([&self.table]).any(Name::is_wildcard)
+    }
+
     pub fn is_wildcard(&self) -> bool {
         self.schema.iter().chain([&self.table]).chain(&self.column).any(Name::is_wildcard)
     }

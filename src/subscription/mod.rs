@@ -16,6 +16,7 @@ use crate::event::{Event, ShapeField};
 use crate::model::{Model, Table, catalog};
 use crate::problem::Problems;
 use crate::rules::{Name, Rules, Setting};
+use crate::value::Equality;
 use crate::value::json::{self, ObjectWriter};
 
 /// What a sink's own keys say. Each name is given as its parts.
@@ -37,11 +38,14 @@ pub struct Subscription {
     /// Worked out ahead for the model's tables. Any other aggregate is matched by its name.
     known: HashMap<String, Treatment>,
     default_schema: String,
+    /// For the events of a table that has no tenant column.
+    tenant_equality: Equality,
 }
 
 #[derive(Clone)]
 struct Treatment {
     is_listed: bool,
+    tenant_equality: Equality,
     /// The fields to remove, but for those that are `kept`.
     redacted: Vec<Name>,
     kept: Vec<String>,
@@ -75,7 +79,8 @@ impl Subscription {
             let hint = "list the tables in `subscription-tables`, or write `*.*` for all";
             problems.warn(span, "the subscription has no tables, so every event is passed over unsent", hint);
         }
-        Self { default_schema: model.default_schema.clone(), ..Self::default() }.narrowed(&root, model, problems)
+        let (default_schema, tenant_equality) = (model.default_schema.clone(), model.tenant_equality);
+        Self { default_schema, tenant_equality, ..Self::default() }.narrowed(&root, model, problems)
     }
 
     pub fn narrowed(&self, by: &Narrowing, model: &Model, problems: &mut Problems) -> Self {
@@ -86,7 +91,8 @@ impl Subscription {
                 .push(tables.iter().filter_map(|path| TablePattern::checked(path, model, problems)).collect());
         }
         narrowed.tenants.extend(by.tenant.clone());
-        narrowed.redactions.extend(by.redact.iter().filter_map(|path| ColumnPattern::checked(path, model, problems)));
+        let redactions = by.redact.iter().filter_map(|path| ColumnPattern::checked(path, model, problems));
+        narrowed.redactions.extend(redactions.flat_map(|pattern| pattern.across_inheritance(model)));
         let known = |table: &Table| (table.aggregate.clone(), narrowed.treatment_of(table));
         narrowed.known = names::user_tables(model).map(known).collect();
         narrowed
@@ -125,6 +131,7 @@ impl Subscription {
         Treatment {
             is_listed: self.lists.iter().all(|list| list.iter().any(|pattern| pattern.matches(schema, table))),
             redacted: redactions.map(|pattern| pattern.column.clone()).collect(),
+            tenant_equality: self.tenant_equality,
             kept: Vec::new(),
             former: Vec::new(),
         }
@@ -134,6 +141,7 @@ impl Subscription {
     fn treatment_of(&self, table: &Table) -> Treatment {
         let mut treatment = self.treatment(&table.schema, &table.name);
         let fields = table.events.iter().flat_map(|rule| &rule.fields);
+        treatment.tenant_equality = table.tenant_equality().unwrap_or(self.tenant_equality);
         let mut renamed = Vec::new();
         for field in fields.clone() {
             let by = treatment.redacted.iter().find(|name| name.matches(&table.columns[field.column].name));
@@ -164,7 +172,9 @@ impl Subscription {
     /// An event that is shared is copied only if it has to change.
     pub fn admit(&self, event: &mut Arc<Event>) -> bool {
         let treatment = self.treatment_for(&event.aggregate);
-        if !treatment.is_listed || !self.tenants.iter().all(|tenant| event.tenant.as_ref() == Some(tenant)) {
+        let is_of =
+            |tenant: &String| event.tenant.as_ref().is_some_and(|it| treatment.tenant_equality.same_text(it, tenant));
+        if !treatment.is_listed || !self.tenants.iter().all(is_of) {
             return false;
         }
         // A compensation follows its original, whatever the filter would say of it.
@@ -177,6 +187,11 @@ impl Subscription {
             treatment.redact(Arc::make_mut(event));
         }
         true
+    }
+
+    /// Whether it chooses among the table's events by their tenant.
+    pub fn needs_tenant_of(&self, table: &Table) -> bool {
+        self.treatment_for(&table.aggregate).is_listed && !self.tenants.is_empty()
     }
 
     pub fn redacts(&self, table: &catalog::Table, column: &str) -> bool {

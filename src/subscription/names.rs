@@ -2,6 +2,8 @@
 //!
 //! They are kept as patterns, so that they also hold for a table that the model has not seen yet.
 
+use std::collections::BTreeSet;
+
 use crate::model::{Model, Table};
 use crate::problem::{Problems, Scope, suggest};
 use crate::rules::Name;
@@ -106,6 +108,20 @@ impl ColumnPattern {
             problems.warn(column.span, message, "a key is never redacted: leave the table out if it is secret");
         }
         Some(pattern)
+    }
+
+    /// Itself, and the same column of each ancestor and descendant, whose events can be of the same rows.
+    pub fn across_inheritance(self, model: &Model) -> Vec<Self> {
+        let named = user_tables(model).filter(|table| self.applies_to(&table.schema, &table.name));
+        let relatives = named.flat_map(|table| table.ancestors.iter().chain(&table.descendants));
+        let relatives = BTreeSet::from_iter(relatives).into_iter().map(|&id| &model.tables[id]);
+        let name = |text: &str| Name { text: text.to_owned(), span: self.column.span, is_quoted: true };
+        let in_table = |table: &Table| Self {
+            table: Some(TablePattern { schema: name(&table.schema), table: name(&table.name), is_exact: true }),
+            column: self.column.clone(),
+        };
+        let uncovered = relatives.filter(|table| !self.applies_to(&table.schema, &table.name));
+        uncovered.map(in_table).chain([self.clone()]).collect()
     }
 
     /// In any letter case, as another program may spell the table.

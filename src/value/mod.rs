@@ -1,12 +1,14 @@
 //! SQL values and their JSON.
 
 mod coerce;
+mod equality;
 pub mod json;
 mod number;
 pub mod temporal;
 
 use std::borrow::Cow;
 
+pub use equality::Equality;
 pub use json::Json;
 pub use number::without_exponent;
 

@@ -10,6 +10,7 @@ use crate::db::{Emission, EventTenant, Write};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::Link;
+use crate::value::Equality;
 
 /// The mutation's answer, or `None` if it takes a transaction.
 pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option<String>> {
@@ -47,14 +48,15 @@ pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option
     {
         return Ok(None);
     }
-    let mut emission = None;
+    let (mut emission, tenant) = (None, context.tenant_for(table));
+    let tenant_column = table.tenant.filter(|&column| table.columns[column].equality == Equality::Exact);
     if let Some(rule) = table.emits(op) {
         let (Some(fields), Some(outbox)) = (rule.fixed_fields(op), &context.model.outbox) else { return Ok(None) };
         emission = Some(Emission {
             outbox,
             aggregate: &table.aggregate,
             fields: fields.map(|field| (&*field.name, field.column)).collect(),
-            tenant: table.tenant.map_or(EventTenant::Caller(context.caller.tenant.as_deref()), EventTenant::Column),
+            tenant: tenant_column.map_or(EventTenant::Caller(tenant.as_deref()), EventTenant::Column),
         });
     }
 

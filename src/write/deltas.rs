@@ -133,7 +133,7 @@ impl<'a> Writer<'a> {
             Value::text("held"),
             Value::moment(now.checked_add(window).map_err(Error::internal)?),
             Value::optional_text(caller.user.as_deref()),
-            Value::optional_text(caller.tenant.as_deref()),
+            Value::optional_text(self.context.tenant()),
             Value::Json(json(tables.iter().map(|&table| &*model.tables[table].aggregate).collect()).into()),
             Value::moment(now),
             Value::moment(now),

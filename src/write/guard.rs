@@ -142,7 +142,7 @@ pub fn is_stored(context: Context, table: &Table, column: usize, given: &Value, 
 pub fn check_row_scope(context: Context, table: &Table, rows: &[Option<Row>]) -> Result<()> {
     let Some((position, own)) = context.caller.row_scope_in(table)? else { return Ok(()) };
     let column = &table.columns[position];
-    if rows.iter().flatten().all(|row| row[position].same_as(&own, &column.kind)) {
+    if rows.iter().flatten().all(|row| column.equates(&row[position], &own)) {
         return Ok(());
     }
     Err(Error::denied(format!("`{}` of `{}` must hold the caller's own value", column.name, table.aggregate)))

@@ -10,23 +10,41 @@ use crate::event::Op;
 use crate::model::{Link, Model, Table};
 use crate::value::{Row, Value, pick};
 
-/// The foreign keys that a write could point at another tenant's row. One that carries the tenant
-/// column along cannot.
+/// The foreign keys that a write could point at another tenant's row, at one that row security hides, or into a denied
+/// table. One that carries the tenant column along cannot.
 pub fn links_to_check<'a>(
     model: &'a Model,
     table: &'a Table,
     op: Op,
     written: &'a [usize],
 ) -> impl Iterator<Item = &'a Link> {
-    table.parents.iter().map(|&link| &model.links[link]).filter(move |link| {
-        let Some(parent_tenant) = model.tables[link.parent].tenant else { return false };
+    // An inherited key to the tenant is not among the table's own.
+    let own = table.parents.iter().map(|&link| &model.links[link]).filter(|link| !decides_tenant(table, link));
+    table.tenant_via.iter().map(|key| &key.link).chain(own).filter(move |link| {
+        let parent = &model.tables[link.parent];
         let mut pairs = link.columns.iter().zip(&link.referenced);
-        let carries_tenant = pairs.any(|(&own, &theirs)| Some(own) == table.tenant && theirs == parent_tenant);
+        let carries_tenant = pairs.any(|(&own, &theirs)| Some(own) == table.tenant && Some(theirs) == parent.tenant);
         // A default, a trigger or a generated column may set what the caller did not.
         let may_move =
             |column: &usize| written.contains(column) || table.has_trigger(op) || !table.columns[*column].is_writable;
-        !carries_tenant && (op == Op::Insert || op == Op::Update && link.columns.iter().any(may_move))
+        // A denied table may have lost its tenant filter.
+        let may_have_tenants = parent.has_tenants() || parent.denial.is_some();
+        let may_be_foreign =
+            may_have_tenants && (op == Op::Insert || op == Op::Update && link.columns.iter().any(may_move));
+        !carries_tenant && (may_be_foreign || may_be_hidden(parent, link, op, written))
     })
+}
+
+fn decides_tenant(table: &Table, link: &Link) -> bool {
+    table.tenant_via.as_ref().is_some_and(|key| key.link.is_same_key(link))
+}
+
+/// The database's own check of a foreign key ignores row security.
+fn may_be_hidden(parent: &Table, link: &Link, op: Op, written: &[usize]) -> bool {
+    parent.has_row_security
+        && !parent.is_off_limits
+        && link.referenced.iter().all(|&column| parent.columns[column].is_readable)
+        && (op == Op::Insert || op == Op::Update && link.columns.iter().any(|column| written.contains(column)))
 }
 
 pub fn soft_deleting_parents<'a>(model: &'a Model, table: &'a Table) -> impl Iterator<Item = &'a Link> {
@@ -34,15 +52,60 @@ pub fn soft_deleting_parents<'a>(model: &'a Model, table: &'a Table) -> impl Ite
     links.filter(|link| model.tables[link.parent].guards.soft_delete.is_some())
 }
 
+/// The rows of the descendants that have guards of their own, which a write through `table` would skip.
+fn in_stricter_descendants(model: &Model, table: &Table) -> impl Iterator<Item = Filter> {
+    table.stricter_descendants.iter().filter_map(|&(id, _)| model.tables[id].object_id).map(Filter::StoredIn)
+}
+
 impl Writer<'_> {
+    /// The rows that the caller may update or delete.
+    pub fn write_scope(&self, table: &Table) -> Result<Filter> {
+        let scope = self.context.scope(table)?;
+        if table.stricter_descendants.is_empty() {
+            return Ok(scope);
+        }
+        let elsewhere = in_stricter_descendants(self.context.model, table).map(Filter::negated);
+        Ok(Filter::All(elsewhere.chain([scope]).collect()))
+    }
+
+    /// The rows that are not the caller's to write, whether or not they are soft-deleted.
+    fn others_rows(&self, table: &Table) -> Option<Filter> {
+        let stricter = in_stricter_descendants(self.context.model, table);
+        let parts = Vec::from_iter(self.context.caller.others_rows(table).into_iter().chain(stricter));
+        (!parts.is_empty()).then_some(Filter::Any(parts))
+    }
+
+    /// Tells the caller's row from another with the same key, since a key is not unique across inheritance.
+    pub fn own_rows(&self, table: &Table) -> Filter {
+        let others = if table.may_repeat_keys() { self.others_rows(table) } else { None };
+        others.map_or(Filter::EVERYTHING.clone(), Filter::negated)
+    }
+
+    /// An image does not hold the tenant that a parent decides, so an undo checks that each row is still the caller's.
+    /// Each of `rows` begins with a key.
+    pub async fn check_parents_are_still_own(&mut self, table: &Table, op: Op, rows: &[Row]) -> Result<()> {
+        let Some(key) = table.tenant_via.as_ref().filter(|_| self.undoing.is_some() && op != Op::Insert) else {
+            return Ok(());
+        };
+        let keys = Vec::from_iter(rows.iter().map(|row| row[..table.key.len()].to_vec()));
+        let foreign = self.context.caller.pointing_at_others(table, key);
+        if self.finds(table, Matching::on(&table.key, &keys), Some(foreign)).await? {
+            return Err(Error::denied(format!(
+                "the set holds rows of `{}` that are not the caller's",
+                table.aggregate
+            )));
+        }
+        Ok(())
+    }
+
     /// Whether a row of another tenant matches.
     pub async fn finds_foreign(&mut self, table: &Table, matching: Matching<'_>) -> Result<bool> {
         self.finds(table, matching, self.context.caller.other_tenants(table)).await
     }
 
-    /// Whether one of `keys` names a row of another tenant, or one outside the row scope.
+    /// Whether one of `keys` names a row of another tenant, or one that is otherwise not the caller's to write.
     pub async fn finds_others_key(&mut self, table: &Table, keys: &[Row]) -> Result<bool> {
-        self.finds(table, Matching::on(&table.key, keys), self.context.caller.others_rows(table)).await
+        self.finds(table, Matching::on(&table.key, keys), self.others_rows(table)).await
     }
 
     async fn finds(&mut self, table: &Table, matching: Matching<'_>, filter: Option<Filter>) -> Result<bool> {
@@ -99,7 +162,7 @@ impl Writer<'_> {
         let model = self.context.model;
         if table.has_trigger(op) && !table.key.is_empty() {
             let keys: Vec<_> = rows.iter().flatten().map(|row| pick(row, &table.key)).collect();
-            if self.finds_foreign(table, Matching::on(&table.key, &keys)).await? {
+            if self.has_changed_tenant(table, &keys).await? {
                 return Err(Error::denied(format!(
                     "a trigger would give this row of `{}` to another tenant",
                     table.aggregate
@@ -107,15 +170,69 @@ impl Writer<'_> {
             }
         }
         for link in links_to_check(model, table, op, written).collect::<Vec<_>>() {
-            let pointers = rows.iter().flatten().map(|row| pick(row, &link.columns));
-            let pointers: HashSet<_> = pointers.filter(|values| !values.iter().any(Value::is_null)).collect();
-            let parent = &model.tables[link.parent];
-            if self.finds_foreign(parent, Matching::on(&link.referenced, &Vec::from_iter(pointers))).await? {
-                let message =
-                    format!("a row of `{}` may point only at the caller's own `{}`", table.aggregate, parent.aggregate);
-                return Err(Error::denied(message));
-            }
+            let pointers: HashSet<_> = rows.iter().flatten().map(|row| pick(row, &link.columns)).collect();
+            self.check_pointers(table, link, pointers, may_be_hidden(&model.tables[link.parent], link, op, written))
+                .await?;
         }
         Ok(())
+    }
+
+    /// Whether one of `keys` now names only rows of another tenant. Across inheritance it may name several rows.
+    async fn has_changed_tenant(&mut self, table: &Table, keys: &[Row]) -> Result<bool> {
+        let Some(foreign) = self.context.caller.other_tenants(table) else { return Ok(false) };
+        let matching = Matching::on(&table.key, keys);
+        let suspect = self.matched(table, matching, &foreign).await?;
+        Ok(!suspect.is_empty() && !suspect.is_subset(&self.matched(table, matching, &foreign.negated()).await?))
+    }
+
+    /// The positions of the inputs that match a row.
+    async fn matched(&mut self, table: &Table, matching: Matching<'_>, filter: &Filter) -> Result<HashSet<usize>> {
+        let found = self.transaction.select(&Select::matching(table, matching, filter, &[])).await?;
+        Ok(found.into_iter().map(|(position, _)| position).collect())
+    }
+
+    async fn check_pointers(
+        &mut self,
+        table: &Table,
+        link: &Link,
+        pointers: HashSet<Row>,
+        may_be_hidden: bool,
+    ) -> Result<()> {
+        let parent = &self.context.model.tables[link.parent];
+        let (child_name, parent_name) = (&table.aggregate, &parent.aggregate);
+        let (unset, pointers): (Vec<_>, Vec<_>) = pointers.into_iter().partition(|it| it.iter().any(Value::is_null));
+        let decides_tenant = decides_tenant(table, link);
+        // An undo puts back what was there, which a key's SET NULL may have left without a tenant.
+        if decides_tenant && !unset.is_empty() && self.undoing.is_none() {
+            let message =
+                format!("a row of `{child_name}` takes its tenant from `{parent_name}`, and must point at one");
+            return Err(Error::denied(message));
+        }
+        if pointers.is_empty() {
+            return Ok(());
+        }
+        parent.check_not_denied()?;
+        let matching = Matching::on(&link.referenced, &pointers);
+        // A foreign key never points at a row of a table that inherits from the parent.
+        let in_parent =
+            Vec::from_iter(parent.object_id.filter(|_| !parent.descendants.is_empty()).map(Filter::StoredIn));
+        let foreign = self.context.caller.other_tenants(parent);
+        let foreign = foreign.map(|foreign| Filter::All([&in_parent[..], &[foreign]].concat()));
+        let denied =
+            || Error::denied(format!("a row of `{child_name}` may point only at the caller's own `{parent_name}`"));
+        if self.finds(parent, matching, foreign).await? {
+            return Err(denied());
+        }
+        if !decides_tenant && !may_be_hidden {
+            return Ok(());
+        }
+        if self.matched(parent, matching, &Filter::All(in_parent)).await?.len() == pointers.len() {
+            Ok(())
+        } else if may_be_hidden {
+            Err(denied())
+        } else {
+            // The key is deferred or inherited, so another tenant could yet insert that parent and gain the row.
+            Err(Error::constraint(format!("a row of `{child_name}` points at no row of `{parent_name}`")))
+        }
     }
 }

@@ -185,7 +185,7 @@ pub(super) fn admit(
         .try_for_each(|&column| context.caller.may_write_column(table, column))?;
     let Some((column, own)) = tenant else { return Ok(()) };
     match values.insert(*column, own.clone()) {
-        Some(named) if !named.same_as(own, &table.columns[*column].kind) => Err(Error::denied(format!(
+        Some(named) if !table.columns[*column].equates(&named, own) => Err(Error::denied(format!(
             "`{}` of `{}` is always the caller's own tenant: leave it out",
             table.columns[*column].name, table.aggregate
         ))),

@@ -1,7 +1,5 @@
 //! The events and history entries for what a transaction changed.
 
-use std::borrow::Cow;
-
 use super::restore::outside_the_set;
 use super::writer::Writer;
 use crate::cipher::is_ciphertext;
@@ -75,10 +73,7 @@ impl<'a> Writer<'a> {
             None => rule.fields.iter().filter(|field| field.is_key || change.has_changed(field.column)).collect(),
         };
         let payload = object(table, change.row, fields.iter().map(|field| (&*field.name, field.column)))?;
-        let tenant = match table.tenant {
-            Some(column) => change.row[column].as_text(),
-            None => self.context.caller.tenant.as_deref().map(Cow::Borrowed),
-        };
+        let tenant = self.context.tenant_of(table, change.row);
         let outbox = self
             .context
             .model
@@ -116,7 +111,7 @@ impl<'a> Writer<'a> {
             image(change.before, &rule.imaged)?,
             image((change.op != Op::Delete).then_some(change.row), &rule.imaged)?,
             Value::Json(names.into()),
-            Value::optional_text(table.tenant.and_then(|column| change.row[column].as_text())),
+            Value::optional_text(table.tenant_column().and_then(|_| self.context.tenant_of(table, change.row))),
         ];
         self.buffer(&rule.store, &HistoryColumn::WRITTEN, row, false);
         Ok(())

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use super::guard;
 use super::plan::{self, Action, Node, Step, Values, Verb};
 use super::writer::Writer;
-use crate::db::{Filter, Lock};
+use crate::db::Lock;
 use crate::error::{Error, Result};
 use crate::model::{Link, LinkId, Table};
 use crate::value::{Row, Value, pick};
@@ -32,7 +32,7 @@ impl<'a> Writer<'a> {
         // A child's trigger often keeps a total in its parent.
         for (table, rows) in levels.iter_mut().filter(|_| has_met_triggers) {
             let keys: Vec<_> = rows.iter().map(|row| pick(row, &table.key)).collect();
-            for (row, now) in rows.iter_mut().zip(self.by_key(table, &keys, Filter::EVERYTHING, None).await?) {
+            for (row, now) in rows.iter_mut().zip(self.by_key(table, &keys, &self.own_rows(table), None).await?) {
                 if let Some(now) = now.filter(|now| now != row) {
                     self.record(table, Some(row), Some(&now))?;
                     *row = now;
@@ -107,7 +107,7 @@ impl<'a> Writer<'a> {
         let keyed =
             inputs.iter().enumerate().filter_map(|(position, values)| Some((position, plan::key_of(table, values)?)));
         let (positions, keys): (Vec<_>, Vec<_>) = keyed.unzip();
-        let found = self.by_key(table, &keys, &self.context.scope(table)?, Some(Lock::RowAndKey)).await?;
+        let found = self.by_key(table, &keys, &self.write_scope(table)?, Some(Lock::RowAndKey)).await?;
         let mut stored = vec![None; inputs.len()];
         positions.into_iter().zip(found).for_each(|(position, row)| stored[position] = row);
         Ok(stored)
@@ -163,7 +163,7 @@ fn inherit(table: &Table, link: &Link, pointer: &Row, mut values: Values) -> Res
     for (&position, value) in link.columns.iter().zip(pointer) {
         let column = &table.columns[position];
         let named = values.insert(position, value.clone()).filter(|named| !named.is_null());
-        if value.is_null() || named.is_some_and(|named| !named.same_as(value, &column.kind)) {
+        if value.is_null() || named.is_some_and(|named| !column.equates(&named, value)) {
             return Err(Error::bad_input(format!(
                 "`{}` of `{}` comes from the parent that it is listed under, which must have a value for it",
                 column.name, table.aggregate

@@ -78,7 +78,7 @@ impl<'a> Writer<'a> {
         let has_cascades = super::cascade::links(self.context.model, table, effect).next().is_some();
         let lock = if has_cascades || step.verb == Verb::Delete { Lock::RowAndKey } else { Lock::Row };
         let keys: Vec<_> = inputs.iter().map(|row| row[..table.key.len()].to_vec()).collect();
-        self.by_key(table, &keys, &self.context.scope(table)?, Some(lock)).await
+        self.by_key(table, &keys, &self.write_scope(table)?, Some(lock)).await
     }
 
     pub async fn by_key(
@@ -224,14 +224,18 @@ impl<'a> Writer<'a> {
 
     /// A trigger that stops a write may change the row in its place, as a home-made soft delete does.
     async fn record_what_a_trigger_did(&mut self, table: &'a Table, before: &Row) -> Result<()> {
-        let now = self.by_key(table, &[pick(before, &table.key)], Filter::EVERYTHING, None).await?.pop().flatten();
+        let now = self.by_key(table, &[pick(before, &table.key)], &self.own_rows(table), None).await?.pop().flatten();
         if now.as_ref() == Some(before) { Ok(()) } else { self.record(table, Some(before), now.as_ref()) }
     }
 
     /// The rows are locked and within the caller's scope by now.
     async fn write(&mut self, table: &Table, op: Op, Block { columns, rows }: &Block<'_>) -> Result<Vec<Option<Row>>> {
         self.has_fired_outside_the_set |= table.deferral.is_none() && table.has_trigger(op);
-        let write = Write { table, op, columns, rows, scope: Filter::EVERYTHING, returning: &table.all_columns };
+        self.check_parents_are_still_own(table, op, rows).await?;
+        // A soft-deleted row may share its key with the one that was locked.
+        let is_scoped = table.may_repeat_keys() && self.undoing.is_none();
+        let scope = &if is_scoped { self.write_scope(table)? } else { self.own_rows(table) };
+        let write = Write { table, op, columns, rows, scope, returning: &table.all_columns };
         let mut written = vec![None; rows.len()];
         for (position, row) in self.transaction.write(&write).await? {
             if let Some(slot) = written.get_mut(position) {
@@ -247,7 +251,9 @@ impl<'a> Writer<'a> {
             return Ok(());
         }
         let keys: Vec<_> = rows.iter().flatten().map(|row| pick(row, &table.key)).collect();
-        for (row, stored) in rows.iter_mut().flatten().zip(self.by_key(table, &keys, Filter::EVERYTHING, None).await?) {
+        for (row, stored) in
+            rows.iter_mut().flatten().zip(self.by_key(table, &keys, &self.own_rows(table), None).await?)
+        {
             if let Some(stored) = stored {
                 *row = stored;
             }

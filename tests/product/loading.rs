@@ -176,12 +176,11 @@ async fn reports_never_show_a_secret() {
 
 #[tokio::test]
 async fn doubtful_rules_warn_and_events_need_an_outbox() {
-    let rules =
-        "orders { tenant-filter: note } customers { tenant-filter: none } {schema}.*.pasword { visibility: hidden }";
+    let rules = "orders { tenant-filter: note } {schema}.*.pasword { visibility: hidden }";
     let project = Project::new(Sqlite, SHOP, rules).await.migrated();
     let outcome = project.run(&["check"]);
     assert_eq!((outcome.status, outcome.stderr.matches("warning: ").count()), (Some(0), 2), "{}", outcome.stderr);
-    assert_contains(&outcome.stderr, &["`main.order_items` has no `tenant-filter`", "matches nothing"]);
+    assert_contains(&outcome.stderr, &["`main.customers` has no `tenant-filter`", "matches nothing"]);
 
     project.write("afterword.rules", "orders { emit-events: insert }");
     assert_contains(&project.fail(&["check"]), &["needs an `outbox-table`", "no secret to sign with"]);

@@ -13,6 +13,8 @@ const SCHEMA: &str = "
     CREATE TABLE legacy.customers (id {key});
     CREATE TABLE orders (id {key}, status text, total numeric, note text, version integer, tenant_id text,
         created_at timestamptz, created_by text, deleted_at timestamptz, deleted_by text);
+    CREATE TABLE order_lines (id {key}, order_id integer REFERENCES orders);
+    CREATE VIEW open_orders AS SELECT * FROM orders;
     CREATE TABLE refunds (id {key}, version integer, tenant_id text);
     CREATE TABLE invoices (id {key}, invoice_no text, status text, total numeric, margin numeric, approved boolean,
         owner_id text, tenant_id text);

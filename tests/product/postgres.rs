@@ -314,7 +314,7 @@ async fn tls_is_as_the_url_asks() {
 }
 
 /// Has the project connect as a new role, which may use the stores and what `grants` gives `{role}`.
-async fn as_role(project: Project, grants: &str) -> (Project, String) {
+pub async fn as_role(project: Project, grants: &str) -> (Project, String) {
     let role = format!("role_{:x}", fastrand::u64(..));
     let stores = "__outbox, __outbox_id_seq, __afterword_format, __afterword_schemas,
         __afterword_sinks, __afterword_leases, __afterword_deliveries";

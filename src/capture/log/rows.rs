@@ -10,6 +10,7 @@ use crate::deployment::Deployment;
 use crate::event::{self, Event, Extras, Op, OrderKey, READ, Shape, TRUNCATE};
 use crate::model::{EventRule, Field, Table};
 use crate::rules::PayloadMode;
+use crate::value::Equality;
 use crate::value::json::{self, ObjectWriter};
 
 pub struct RowEvents {
@@ -23,6 +24,7 @@ pub struct RowEvents {
     fields: Vec<(Field, Option<Arc<Keyring>>)>,
     key: Vec<usize>,
     tenant: Option<usize>,
+    tenant_equality: Equality,
     soft_delete: Option<usize>,
     shape: Arc<Shape>,
     has_old_key: bool,
@@ -67,6 +69,7 @@ impl RowEvents {
             shape: shape::of(config, &deployment.model, table, &fields, &key),
             fields: fields.iter().map(|field| (field.clone(), keys(field))).collect(),
             tenant: table.tenant,
+            tenant_equality: table.tenant_equality().unwrap_or_default(),
             soft_delete: table.guards.soft_delete,
             has_old_key: key.iter().all(|&column| in_old_rows[column]),
             has_old_row: in_old_rows.iter().all(|is_there| *is_there),
@@ -142,7 +145,8 @@ impl RowEvents {
         };
         let key = self.key.iter().map(|&column| json::scalar_text(row.json(column)?)).collect::<Option<Vec<_>>>();
         let mut event = self.envelope(op, key.map(|key| event::subject(&key)), origin);
-        event.tenant = self.tenant.and_then(|column| json::scalar_text(row.json(column)?)).map(Into::into);
+        let tenant = self.tenant.and_then(|column| json::scalar_text(row.json(column)?));
+        event.tenant = tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned());
         let mut extras = Extras::default();
         (event.payload, extras.json_nulls[0]) = self.object(row, is_wanted)?;
         let missing = self.fields.iter().filter(|(field, _)| row.json(field.column).is_none() && is_wanted(field));

@@ -7,14 +7,17 @@ use super::dialect::charset;
 use super::listing::{Listing, Schema, text};
 use super::session::Session;
 use super::values::quoted;
-use super::{fingerprint, types};
+use super::{fingerprint, types, views};
 use crate::db::expression::{Bracket, Expression};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, ForeignKey, KeyAction, ListedIndex, Table, UnseenCascade, ValueUse, is_literal,
+    Catalog, Column, ForeignKey, KeyAction, ListedIndex, Sources, Table, UnseenCascade, ValueUse, is_literal,
 };
 use crate::value::Kind;
+
+/// Their tables show the rows of other tables.
+const BORROWING_ENGINES: [&str; 4] = ["MRG_MyISAM", "FEDERATED", "CONNECT", "SPIDER"];
 
 /// One table as it is now, without its foreign keys.
 pub async fn table(session: &mut Session, schema: &str, name: &str) -> Result<Option<Table>> {
@@ -44,6 +47,7 @@ pub fn of(listing: &Listing) -> Catalog {
     for schema in &listing.schemas {
         schema.cascades.iter().flatten().for_each(|row| _ = builder.add_cascade(schema, row));
     }
+    views::add_sources(listing, &mut builder.tables);
     let default = listing.names.first().map_or("", |row| text(&row[1]));
     let spellings = listing.schemas.iter().map(|it| &*it.name).filter(|it| it.eq_ignore_ascii_case(default));
     let default = spellings.min_by_key(|it| *it != default).unwrap_or(default);
@@ -83,11 +87,13 @@ impl<'a> Builder<'a> {
         let (name, is_view) = (text(&row[0]), text(&row[1]).ends_with("VIEW"));
         let has_transactions = is_view || self.listing.engines.iter().any(|engine| engine[0] == row[2]);
         let remedy = || format!("run `ALTER TABLE {} ENGINE = InnoDB`", for_people(&schema.name, name));
+        let is_borrowed = BORROWING_ENGINES.iter().any(|engine| engine.eq_ignore_ascii_case(text(&row[2])));
         self.positions.insert((&schema.name, name), self.tables.len());
         let mut table = Table {
             schema: schema.name.clone(),
             name: name.to_owned(),
             is_view,
+            sources: if is_view || is_borrowed { Sources::Unknown } else { Sources::Itself },
             lacks_transactions: (!has_transactions).then(remedy),
             // Those that the user cannot see may be anywhere.
             triggered_by: if schema.sees_all_triggers { Vec::new() } else { vec![Op::Insert, Op::Update, Op::Delete] },
@@ -133,6 +139,7 @@ impl<'a> Builder<'a> {
             is_computed,
             is_writable: !is_computed,
             is_readable: may("select"),
+            has_update_default: extra.to_ascii_lowercase().contains("on update"),
             ..types::column(text(name), text(declared), text(comment))
         };
         // Not every byte has a character in Unicode.

@@ -28,6 +28,8 @@ const KEY_ACTIONS: &str = "SELECT TABLE_NAME, CONSTRAINT_NAME, DELETE_RULE, UPDA
     FROM information_schema.REFERENTIAL_CONSTRAINTS WHERE CONSTRAINT_SCHEMA = ";
 pub const TRIGGERS: &str = "SELECT EVENT_OBJECT_TABLE, EVENT_MANIPULATION, ACTION_STATEMENT \
     FROM information_schema.TRIGGERS WHERE EVENT_OBJECT_SCHEMA = ";
+/// A definition is empty without the privilege SHOW VIEW.
+const VIEWS: &str = "SELECT TABLE_NAME, VIEW_DEFINITION FROM information_schema.VIEWS WHERE TABLE_SCHEMA = ";
 /// MariaDB's JSON is a text with such a check.
 const JSON_CHECKS: &str = "SELECT TABLE_NAME, CHECK_CLAUSE FROM information_schema.CHECK_CONSTRAINTS \
     WHERE CHECK_CLAUSE LIKE 'json_valid(%' AND CONSTRAINT_SCHEMA = ";
@@ -54,6 +56,7 @@ pub struct Schema {
     pub key_actions: Rows,
     pub json_checks: Rows,
     pub triggers: Rows,
+    pub views: Rows,
     /// Otherwise `triggers` may lack some.
     pub sees_all_triggers: bool,
     /// A parent's name, with the schema and the name of each table of the server to which it cascades, and the actions.
@@ -128,14 +131,14 @@ impl Listing {
 
 impl Schema {
     async fn read(session: &mut Session, name: &str, table: Option<&str>, grants: &[String]) -> Result<Self> {
-        let queries = [TABLES, COLUMNS, INDEXES, KEY_COLUMNS, KEY_ACTIONS, TRIGGERS].into_iter();
+        let queries = [TABLES, COLUMNS, INDEXES, KEY_COLUMNS, KEY_ACTIONS, TRIGGERS, VIEWS].into_iter();
         let queries = queries.chain((session.flavour == Flavour::Mariadb).then_some(JSON_CHECKS));
         let column = |query| if query == TRIGGERS { "EVENT_OBJECT_TABLE" } else { "TABLE_NAME" };
         let only = |query| table.map(|table| format!(" AND {} = {}", column(query), quoted(table))).unwrap_or_default();
         let queries = Vec::from_iter(queries.map(|query| [query, &quoted(name), &only(query)].concat()));
         let mut answers = ask(session, &queries).await?.into_iter();
-        let [tables, columns, indexes, key_columns, mut key_actions, triggers, json_checks] =
-            [(); 7].map(|()| answers.next().unwrap_or_default());
+        let [tables, columns, indexes, key_columns, mut key_actions, triggers, views, json_checks] =
+            [(); 8].map(|()| answers.next().unwrap_or_default());
         add_unlisted_actions(session, name, &key_columns, &mut key_actions).await?;
 
         let mut partly_listed = Vec::new();
@@ -164,6 +167,7 @@ impl Schema {
             key_actions,
             json_checks,
             triggers,
+            views,
             cascades,
             partly_listed,
         })

@@ -12,6 +12,7 @@ mod listing;
 mod session;
 mod types;
 mod values;
+mod views;
 mod write;
 
 use std::path::Path;

@@ -1,7 +1,7 @@
 //! What its type says of a column.
 
 use crate::model::catalog::Column;
-use crate::value::Kind;
+use crate::value::{Equality, Kind};
 
 /// The comment of a DATETIME that holds UTC. The stores have these, since a TIMESTAMP ends in 2038.
 pub const UTC_COMMENT: &str = "afterword: UTC";
@@ -35,12 +35,14 @@ pub fn column(name: &str, declared: &str, comment: &str) -> Column {
         _ => Kind::Bytes,
     };
     let is_clocked = matches!(sql_type, "datetime" | "timestamp" | "time");
+    let plain = Column::new(name, kind, sql_type);
     Column {
+        equality: if sql_type == "uuid" { Equality::Uuid } else { plain.equality },
         size: size.filter(|_| matches!(sql_type, "decimal" | "bit" | "binary")),
         fraction_digits: if is_clocked { size.unwrap_or(0).cast_unsigned() } else { 6 },
         is_unbounded: sql_type.ends_with("text") || sql_type.ends_with("blob") || sql_type == "json",
         labels: matches!(sql_type, "enum" | "set")
             .then(|| declared.split('\'').skip(1).step_by(2).map(str::to_owned).collect()),
-        ..Column::new(name, kind, sql_type)
+        ..plain
     }
 }

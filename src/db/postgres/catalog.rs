@@ -9,9 +9,9 @@ use crate::db::expression::{Bracket, Expression};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Table, ValueUse, is_literal,
+    Catalog, Column, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Sources, Table, ValueUse, is_literal,
 };
-use crate::value::Kind;
+use crate::value::{Equality, Kind};
 
 type Oid = u32;
 
@@ -39,7 +39,8 @@ const COLUMNS: &str = "
       a.atthasdef OR a.attidentity <> '', a.attgenerated = '' AND a.attidentity <> 'a',
       has_column_privilege(a.attrelid, a.attnum, 'SELECT') OR NOT has_any_column_privilege(a.attrelid, 'SELECT'),
       a.atttypmod, a.attgenerated <> '', a.attidentity <> '' OR a.atthasdef AND a.attgenerated = '' AND EXISTS
-        (SELECT 1 FROM pg_attrdef d WHERE d.adrelid = a.attrelid AND d.adnum = a.attnum AND pg_get_expr(d.adbin, d.adrelid) ~ '^nextval')
+        (SELECT 1 FROM pg_attrdef d WHERE d.adrelid = a.attrelid AND d.adnum = a.attnum AND pg_get_expr(d.adbin, d.adrelid) ~ '^nextval'),
+      (SELECT collname::text FROM pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic)
     FROM pg_attribute a WHERE a.attnum > 0 AND NOT a.attisdropped AND a.attrelid >= 16384 ORDER BY 1, 2";
 
 /// A cast to a type with a length would cut a value short, where storing it is refused.
@@ -89,6 +90,19 @@ const TEXT_DEFAULTS: &str = "
 
 const PARENTS: &str = "SELECT inhrelid, inhparent FROM pg_inherits ORDER BY inhrelid, inhseqno";
 
+/// Each view with the relations that it reads, and whether it calls a function that may read others. `pg_depend` omits
+/// built-in objects, so both come from the view's parse tree. An extension's immutable functions read no tables.
+const VIEW_SOURCES: &str = "
+    SELECT r.ev_class,
+      ARRAY(SELECT DISTINCT coalesce(pg_partition_root(m[1]::oid)::oid, m[1]::oid)
+        FROM regexp_matches(r.ev_action::text, ':relid ([1-9][0-9]*)', 'g') m ORDER BY 1),
+      EXISTS (SELECT 1 FROM regexp_matches(r.ev_action::text, ':(?:funcid|opfuncid|aggfnoid|winfnoid) ([0-9]+)', 'g') m
+        JOIN pg_proc p ON p.oid = m[1]::oid
+        WHERE p.proname ~ '_to_xml|^(ts_stat|ts_rewrite|pg_read_|pg_logical_|pg_stat_get_)' OR p.oid >= 16384
+          AND NOT (p.provolatile = 'i' AND EXISTS (SELECT 1 FROM pg_depend d
+            WHERE d.classid = 'pg_proc'::regclass AND d.objid = p.oid AND d.deptype = 'e')))
+    FROM pg_rewrite r WHERE r.ev_type = '1' AND r.ev_class >= 16384";
+
 /// The bit is that of UPDATE in `tgtype`.
 const UPDATE_TRIGGERS: &str = "
     SELECT coalesce(pg_partition_root(g.tgrelid)::oid, g.tgrelid), lower(string_agg(DISTINCT p.prosrc, ' '))
@@ -128,6 +142,7 @@ pub const STAMP: &str = "
       UNION ALL SELECT xmin FROM pg_constraint WHERE conrelid IN (SELECT oid FROM tables)
       UNION ALL SELECT xmin FROM pg_trigger WHERE tgrelid IN (SELECT oid FROM tables)
       UNION ALL SELECT xmin FROM pg_inherits WHERE inhrelid IN (SELECT oid FROM tables)
+      UNION ALL SELECT xmin FROM pg_rewrite WHERE ev_class IN (SELECT oid FROM tables)
       UNION ALL SELECT xmin FROM pg_sequence WHERE seqrelid IN (SELECT oid FROM tables)
       UNION ALL SELECT xmin FROM pg_type WHERE oid >= 16384 AND typrelid = 0 AND typelem = 0
       UNION ALL SELECT xmin FROM pg_namespace WHERE nspname !~ '^pg_'
@@ -162,6 +177,9 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
         builder.add_parent(&row);
     }
     builder.inherit_keys();
+    for row in session.raw_rows(VIEW_SOURCES).await? {
+        builder.add_view_sources(&row);
+    }
     for row in session.raw_rows(INITIAL_VALUES).await? {
         builder.add_initial_value(&row);
     }
@@ -218,6 +236,8 @@ impl Builder {
             name: row.get(2),
             object_id: Some(row.get::<_, Oid>(0).into()),
             is_view: row.get(3),
+            sources: if row.get(3) { Sources::Unknown } else { Sources::Itself },
+            has_row_security,
             triggered_by: TRIGGER_BITS.iter().filter_map(fires).collect(),
             is_off_limits: !is_usable,
             blind_spot: match (is_usable && can_lock, has_row_security) {
@@ -241,6 +261,7 @@ impl Builder {
             is_computed: row.get(9),
             is_readable: row.get(7),
             is_serial: row.get(10),
+            collation: row.get(11),
             ..typed
         });
         self.column_positions.insert((row.get(0), row.get(1)), position);
@@ -257,6 +278,14 @@ impl Builder {
     fn add_parent(&mut self, row: &Row) -> Option<()> {
         let parent = *self.table_positions.get(&row.get(1))?;
         self.table(row.get(0))?.inherits.push(parent);
+        Some(())
+    }
+
+    /// The sources stay unknown if one is not among the tables, as a system view is not.
+    fn add_view_sources(&mut self, row: &Row) -> Option<()> {
+        let read = row.get::<_, Vec<Oid>>(1).into_iter().map(|oid| self.table_positions.get(&oid).copied());
+        let read = read.collect::<Option<_>>().filter(|_| !row.get::<_, bool>(2))?;
+        self.table(row.get(0))?.sources = Sources::Tables(read);
         Some(())
     }
 
@@ -325,6 +354,14 @@ pub fn column(name: &str, type_id: Oid, modifier: i32, types: &HashMap<Oid, &Row
         has_native_forms: matches!(kind, Kind::Array(_) | Kind::Float),
         fraction_digits: modifier.map_or(6, i32::cast_unsigned),
         size: modifier.map(size),
+        // An extension's type is qualified unless its schema is in the search path.
+        equality: match sql_type.rsplit('.').next() {
+            Some("bpchar") => Equality::Padded,
+            Some("citext") => Equality::Caseless,
+            Some("uuid") => Equality::Uuid,
+            Some("numeric") => Equality::Decimal,
+            _ => Equality::Exact,
+        },
         ..Column::new(name, kind, sql_type)
     })
 }

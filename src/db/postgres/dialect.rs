@@ -107,6 +107,17 @@ impl Dialect for Postgres {
         format!("({object})::jsonb -> {name} = {json}::jsonb")
     }
 
+    fn member_text(object: &str, name: &str) -> String {
+        format!("({object})::jsonb ->> {}", literal(name))
+    }
+
+    fn identical(column: &Column, stored: &str, given: &str) -> String {
+        match column.collation {
+            Some(_) => format!("({stored} = {given} AND {stored} = {given} COLLATE \"C\")"),
+            None => format!("{stored} = {given}"),
+        }
+    }
+
     fn like(params: &mut Vec<Param>, column: &Column, expression: &str, pattern: &str) -> String {
         let pattern = bind(params, Param::Text(Some(pattern.to_owned())));
         match column.kind {

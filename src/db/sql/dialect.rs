@@ -157,6 +157,11 @@ pub trait Dialect: Send + Sync + 'static {
         if Self::HAS_BOOLEANS { standard.to_owned() } else { with_numeric_flags(standard) }
     }
 
+    /// The text that a JSON object has under this name.
+    fn member_text(object: &str, name: &str) -> String {
+        format!("JSON_VALUE({object}, {})", Self::literal(&format!("$.{}", Value::text(name).to_json())))
+    }
+
     /// A value as the text that events show of it.
     fn as_text(_column: &Column, expression: &str) -> String {
         format!("CAST({expression} AS text)")

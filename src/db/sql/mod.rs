@@ -9,6 +9,7 @@ mod outbox;
 mod relay;
 mod retention;
 pub mod select;
+mod view_sources;
 
 use async_trait::async_trait;
 
@@ -17,6 +18,7 @@ pub use database::SqlDatabase;
 pub use dialect::Dialect;
 #[cfg(test)]
 pub use outbox::Ledger;
+pub use view_sources::SourceFinder;
 
 use super::{Access, Addition, Deadline, Emission, Filter, Horizon, Numbered, SchemaCheck, Write};
 use crate::error::Result;

@@ -1,7 +1,8 @@
 //! SELECT statements over a user's table, which they call `t`; the inputs to match are `m`.
 
 use super::{Clauses, Dialect, Query, join, quote, stored};
-use crate::db::{Comparison, Filter, Page, Select, Sort, Source};
+use crate::db::{Comparison, Filter, Fold, Page, Select, Sort, Source};
+use crate::model::TenantKey;
 use crate::model::catalog::{Column, Table};
 use crate::value::Kind;
 
@@ -147,6 +148,17 @@ pub fn condition<D: Dialect>(params: &mut Vec<D::Param>, table: &Table, filter: 
             condition::<D>(params, from, filter),
             stored(&table.columns[*column]),
         ),
+        Filter::PointsAt { columns, key, filter } => points_at::<D>(params, &table.columns_at(columns), key, filter),
+        Filter::Folded { column, member, fold, text } => {
+            let whole = stored(&table.columns[*column]);
+            let held = member.as_ref().map_or(whole.clone(), |name| D::member_text(&whole, name));
+            let function = match fold {
+                Fold::TrailingSpaces => "rtrim",
+                Fold::Case => "lower",
+            };
+            let [held, given] = [held, D::text(params, text)].map(|text| format!("{function}({text})"));
+            D::identical(&Column::new("", Kind::Text, "text"), &held, &given)
+        }
         Filter::Like(column, pattern) => {
             D::like(params, &table.columns[*column], &stored(&table.columns[*column]), pattern)
         }
@@ -170,6 +182,22 @@ pub fn condition<D: Dialect>(params: &mut Vec<D::Param>, table: &Table, filter: 
             format!("{} IN (SELECT {} FROM {list} l)", left(*position), D::comparable(column, "l.c0"))
         }
     }
+}
+
+/// The parent is also called `t`, within a subquery that planners merge into a join.
+fn points_at<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], key: &TenantKey, filter: &Filter) -> String {
+    let referenced = key.parent.columns_at(&key.link.referenced).into_iter().enumerate();
+    let outputs = join(referenced.map(|(index, column)| format!("{} AS c{index}", stored(column))), ", ");
+    // Only PostgreSQL has inheritance.
+    let only = if key.parent_has_descendants { "ONLY " } else { "" };
+    // On the left, the parent's column decides the collation, as it does for the foreign key.
+    let pairs = columns.iter().enumerate().map(|(index, column)| format!("p.c{index} = {}", stored(column)));
+    format!(
+        "EXISTS (SELECT 1 FROM (SELECT {outputs} FROM {only}{} t WHERE {}) p WHERE {})",
+        D::table(&key.parent.schema, &key.parent.name),
+        condition::<D>(params, &key.parent, filter),
+        join(pairs, " AND "),
+    )
 }
 
 /// A tree rather than a chain, where a database limits the depth of an expression.

@@ -4,9 +4,11 @@ use rusqlite::{Connection, Result, Row};
 
 use super::values;
 use crate::db::expression::{Bracket, Expression};
+use crate::db::sql::SourceFinder;
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, Fingerprint, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Table, ValueUse, is_literal,
+    Catalog, Column, Fingerprint, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Sources, Table, ValueUse,
+    is_literal,
 };
 
 const SCHEMA: &str = "main";
@@ -18,6 +20,12 @@ const TABLES: &str = "
       s.rootpage, (SELECT schema_version FROM pragma_schema_version)
     FROM pragma_table_list l JOIN sqlite_schema s ON s.name = l.name AND s.type IN ('table', 'view')
     WHERE l.schema = ?1 AND l.type <> 'shadow' AND l.name NOT LIKE 'sqlite\\_%' ESCAPE '\\' ORDER BY l.name";
+
+const VIEWS: &str = "SELECT name, sql FROM sqlite_schema WHERE type = ?1";
+
+/// These hold copies of other tables' values.
+const COPIES: &str = "
+    SELECT name FROM pragma_table_list WHERE schema = ?1 AND type = 'shadow' UNION VALUES ('sqlite_stat4'), ('sqlite_dbpage')";
 
 const COLUMNS: &str = r#"
     SELECT name, type, "notnull", coalesce(upper(dflt_value), 'NULL') <> 'NULL', pk, hidden > 1, dflt_value
@@ -57,6 +65,7 @@ pub fn read(connection: &Connection) -> Result<Catalog> {
     for position in 0..tables.len() {
         tables[position].foreign_keys = foreign_keys(connection, &tables[position], &tables)?;
     }
+    add_view_sources(connection, &mut tables)?;
     Ok(Catalog {
         engine: "sqlite",
         name: SCHEMA.into(),
@@ -70,6 +79,18 @@ pub fn read(connection: &Connection) -> Result<Catalog> {
     })
 }
 
+/// Those of a virtual table stay unknown.
+fn add_view_sources(connection: &Connection, tables: &mut [Table]) -> Result<()> {
+    let copies = rows(connection, COPIES, SCHEMA, |row| row.get::<_, String>(0))?;
+    let finder = SourceFinder::new(tables, copies.iter().map(String::as_str));
+    for (name, definition) in rows(connection, VIEWS, "view", |row| <(String, String)>::try_from(row))? {
+        if let Some(view) = tables.iter_mut().find(|table| table.name == name) {
+            view.sources = finder.sources(&definition);
+        }
+    }
+    Ok(())
+}
+
 fn table(row: &Row) -> Result<(Table, bool)> {
     let definition: String = row.get(2)?;
     let triggers: Option<String> = row.get(4)?;
@@ -77,6 +98,7 @@ fn table(row: &Row) -> Result<(Table, bool)> {
         schema: SCHEMA.into(),
         name: row.get(0)?,
         is_view: row.get(1)?,
+        sources: if row.get(1)? { Sources::Unknown } else { Sources::Itself },
         root_page: row.get(5)?,
         fingerprint: Fingerprint { columns: row.get(6)?, dependents: 0 },
         triggered_by: if triggers.is_some() { Op::ALL.into() } else { Vec::new() },

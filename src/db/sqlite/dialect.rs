@@ -142,6 +142,15 @@ impl Dialect for Sqlite {
         }
     }
 
+    fn identical(column: &Column, stored: &str, given: &str) -> String {
+        match column.kind {
+            Kind::Text | Kind::Other | Kind::Untyped => {
+                format!("({stored} = {given} AND {stored} = {given} COLLATE BINARY)")
+            }
+            _ => format!("{stored} = {given}"),
+        }
+    }
+
     fn equals(column: &Column, stored: &str, given: &str) -> String {
         match column.kind {
             // The spellings that SQLite and common drivers give one moment.

@@ -5,25 +5,28 @@ use std::collections::HashMap;
 use super::listing::{Listing, number, starting_with, text};
 use super::types;
 use crate::db::expression::{Bracket, Expression};
+use crate::db::sql::SourceFinder;
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, Fingerprint, ForeignKey, KeyAction, ListedIndex, Table, UnseenCascade, ValueUse, digest,
+    Catalog, Column, Fingerprint, ForeignKey, KeyAction, ListedIndex, Sources, Table, UnseenCascade, ValueUse, digest,
     is_literal,
 };
 use crate::value::{Kind, Row, Value};
 
 pub fn of(listing: &Listing) -> Catalog {
     let database = listing.database.first().cloned().unwrap_or(vec![Value::Null; 4]);
+    let is_served = |row: &&Row| starting_with(&listing.ledger_copies, &[number(row, 0)]).is_empty();
     let mut builder = Builder {
         listing,
         sees_all: number(&database, 2) == 1,
         unmasks: number(&database, 3) == 1,
         types: listing.types.iter().map(|row| (number(row, 0), row)).collect(),
+        table_rows: Vec::from_iter(listing.tables.iter().filter(is_served)),
         tables: Vec::new(),
         table_positions: HashMap::new(),
         column_positions: HashMap::new(),
     };
-    listing.tables.iter().for_each(|row| builder.add_table(row));
+    listing.tables.iter().filter(is_served).for_each(|row| builder.add_table(row));
     listing.columns.iter().for_each(|row| _ = builder.add_column(row));
     listing.defaults.iter().for_each(|row| _ = builder.add_default(row));
     for row in &listing.computed {
@@ -35,6 +38,7 @@ pub fn of(listing: &Listing) -> Catalog {
     listing.indexes.iter().for_each(|row| _ = builder.add_index(row));
     listing.foreign_keys.iter().for_each(|row| _ = builder.add_foreign_key(row));
     listing.triggers.iter().for_each(|row| _ = builder.add_trigger(row));
+    builder.add_view_sources(&text(&database, 0));
     builder.tables.iter_mut().for_each(|table| table.spare_column = spare_column(table));
     Catalog {
         engine: "sqlserver",
@@ -49,6 +53,18 @@ pub fn of(listing: &Listing) -> Catalog {
     }
 }
 
+/// A view with one of these reads system views or another server.
+const OPAQUE_WORDS: [&str; 4] = ["sys", "openquery", "openrowset", "opendatasource"];
+
+/// Whether a name of three or more parts begins with none of the `local` schemas and database.
+fn names_another_database(definition: &str, local: &[String]) -> bool {
+    let compact = Vec::from_iter(definition.split('.').map(str::trim)).join(".").replace(['[', ']', '"'], "");
+    compact.split(|it: char| !it.is_alphanumeric() && !"_.".contains(it)).any(|name| {
+        let parts = Vec::from_iter(name.split('.'));
+        parts.len() >= 3 && !local.iter().any(|own| own.eq_ignore_ascii_case(parts[0]))
+    })
+}
+
 fn spare_column(table: &Table) -> Option<String> {
     let is_watched = table.has_trigger(Op::Update) || table.columns.iter().any(|column| column.moves_by_itself);
     let is_spare = |column: &&Column| column.is_writable && !column.is_contested && !is_watched;
@@ -60,6 +76,8 @@ struct Builder<'a> {
     sees_all: bool,
     unmasks: bool,
     types: HashMap<i64, &'a Row>,
+    /// One for each of `tables`.
+    table_rows: Vec<&'a Row>,
     tables: Vec<Table>,
     table_positions: HashMap<i64, usize>,
     /// By the ids of a table and its column.
@@ -92,6 +110,8 @@ impl Builder<'_> {
             },
             refuses_inserts: (may_insert != 1).then_some("grant the user INSERT on it"),
             is_view: is_view == 1,
+            sources: if is_view == 1 { Sources::Unknown } else { Sources::Itself },
+            has_row_security: is_filtered,
             is_off_limits: !may_read && may_insert != 1,
             blind_spot: match (may_read && may_update == 1, is_filtered) {
                 (false, _) => Some("grant the user SELECT and UPDATE on it"),
@@ -103,6 +123,24 @@ impl Builder<'_> {
             is_clustered: true,
             ..Table::default()
         });
+    }
+
+    /// They stay unknown for a user who cannot list all that a view may read.
+    fn add_view_sources(&mut self, database: &str) {
+        let Listing { views, readable_objects, schemas, .. } = self.listing;
+        let unlisted = readable_objects.iter().filter(|row| !self.table_positions.contains_key(&number(row, 0)));
+        let unlisted = Vec::from_iter(unlisted.map(|row| text(row, 1)));
+        let finder = SourceFinder::new(&self.tables, unlisted.iter().map(String::as_str).chain(OPAQUE_WORDS));
+        let local = Vec::from_iter(schemas.iter().map(|row| text(row, 0)).chain([database.to_owned()]));
+        for row in views {
+            let definition = text(row, 1);
+            if self.sees_all
+                && !names_another_database(&definition, &local)
+                && let Some(view) = self.table(row)
+            {
+                view.sources = finder.sources(&definition);
+            }
+        }
     }
 
     fn add_column(&mut self, row: &Row) -> Option<()> {
@@ -117,9 +155,9 @@ impl Builder<'_> {
         let [is_nullable, is_identity, is_computed, is_period, has_default, is_masked, is_encrypted] =
             [7, 8, 9, 10, 11, 12, 13].map(|at| number(row, at) != 0);
         let is_computed = is_computed || is_period || typed.is_computed;
-        let may_read = number(&self.listing.tables[place], 4) == 1
-            || !starting_with(&self.listing.readable_columns, &ids).is_empty();
-        if is_identity && number(&self.listing.tables[place], 7) != 1 {
+        let may_read =
+            number(self.table_rows[place], 4) == 1 || !starting_with(&self.listing.readable_columns, &ids).is_empty();
+        if is_identity && number(self.table_rows[place], 7) != 1 {
             self.tables[place].refuses_inserts = Some("grant the user ALTER on it, which `IDENTITY_INSERT` takes");
         }
         let column = Column {

@@ -58,6 +58,20 @@ const TRIGGERS: &str = "
 const FILTERED_TABLES: &str = "
     SELECT p.target_object_id FROM sys.security_predicates p JOIN sys.security_policies s ON s.object_id = p.object_id
     WHERE s.is_enabled = 1 AND p.predicate_type = 0 ORDER BY 1";
+/// NULL before SQL Server 2022.
+const HAS_LEDGER: &str = "SELECT COL_LENGTH('sys.tables', 'ledger_type')";
+/// A ledger table's history and view show its rows past their guards, and so does what is kept of a dropped one.
+const LEDGER_COPIES: &str = "
+    SELECT object_id FROM sys.tables WHERE ledger_type = 1 OR is_dropped_ledger_table = 1
+    UNION SELECT object_id FROM sys.views WHERE ledger_view_type = 1 OR is_dropped_ledger_view = 1 ORDER BY 1";
+/// A definition is NULL if it is encrypted, or without VIEW DEFINITION.
+const VIEWS: &str = "
+    SELECT m.object_id, m.definition FROM sys.sql_modules m JOIN sys.views v ON v.object_id = m.object_id
+    WHERE v.is_ms_shipped = 0 ORDER BY 1";
+/// All that a view can read through: tables, views, synonyms and functions.
+const READABLE_OBJECTS: &str = "
+    SELECT object_id, CAST(name AS nvarchar(128)) FROM sys.objects
+    WHERE is_ms_shipped = 0 AND type IN ('U', 'ET', 'V', 'SN', 'FN', 'IF', 'TF', 'FS', 'FT', 'AF') ORDER BY 1";
 /// Of the tables that the user may not read whole.
 const READABLE_COLUMNS: &str = "
     SELECT object_id, column_id FROM (
@@ -105,6 +119,10 @@ pub struct Listing {
     pub triggers: Vec<Row>,
     pub filtered_tables: Vec<Row>,
     pub readable_columns: Vec<Row>,
+    pub ledger_copies: Vec<Row>,
+    pub views: Vec<Row>,
+    /// Empty if there are no views.
+    pub readable_objects: Vec<Row>,
 }
 
 impl Listing {
@@ -124,13 +142,20 @@ impl Listing {
             foreign_keys: session.list(FOREIGN_KEYS).await?,
             key_columns: session.list(KEY_COLUMNS).await?,
             triggers: session.list(TRIGGERS).await?,
+            views: session.list(VIEWS).await?,
             ..Self::default()
         };
+        if !listing.views.is_empty() {
+            listing.readable_objects = session.list(READABLE_OBJECTS).await?;
+        }
         if session.is_babelfish {
             babelfish::mend(session, &mut listing).await?;
         } else {
             listing.filtered_tables = session.list(FILTERED_TABLES).await?;
             listing.readable_columns = session.list(READABLE_COLUMNS).await?;
+            if session.list(HAS_LEDGER).await?.iter().any(|row| number(row, 0) > 0) {
+                listing.ledger_copies = session.list(LEDGER_COPIES).await?;
+            }
         }
         Ok(listing)
     }

@@ -11,7 +11,7 @@ use crate::db::{
     Comparison, Delivery, DeliveryState, Filter, Lock, Matching, Page, Select, SinkScope, Sort, Source, Write,
 };
 use crate::event::{Op, OrderKey};
-use crate::model::catalog::{Catalog, Column, Table};
+use crate::model::catalog::{Catalog, Column, Sources, Table};
 use crate::model::relay::{Done, Giver, Numbering, Relay, RelayIndex};
 use crate::model::stores::change_sets::{CLAIMS, OUTBOX_WITH_SETS};
 use crate::model::stores::{DELIVERIES, Gap, HISTORY, Place, Polled, RelayGap, SCHEMAS, Stores};
@@ -77,6 +77,32 @@ fn the_catalog_is_read_in_microsofts_terms() {
     assert_eq!(Vec::from_iter(tables[1].columns.iter().map(|it| it.is_serial)), [false, false, false, true]);
     assert!(tables[1].foreign_keys[0].columns == [1] && tables[1].has_trigger(Op::Insert) && !tables[1].hides_inserts);
     assert!(tables[2].key == [0] && tables[2].indexes[0].predicate.contains("dispatched_at"));
+}
+
+#[test]
+fn a_ledgers_history_and_view_are_left_out_and_views_have_their_sources() {
+    let listing = |sees_all: u8| Listing {
+        database: rows(&format!("shop|dbo|{sees_all}|0")),
+        schemas: rows("dbo"),
+        tables: rows(
+            "1|dbo|Past|0|0|0|0|0; 2|dbo|Pay|0|1|1|1|1; 3|dbo|Pay_Ledger|1|1|1|1|1
+             4|dbo|v4|1|1|1|1|1; 5|dbo|v5|1|1|1|1|1; 6|dbo|v6|1|1|1|1|1; 7|dbo|v7|1|1|1|1|1; 8|dbo|v8|1|1|1|1|1",
+        ),
+        types: rows("56|int|56|0"),
+        columns: rows("1|1|Id|56|4|0||0|0|0|0|0|0|; 2|1|Id|56|4|0||0|0|0|0|0|0|"),
+        ledger_copies: rows("1; 3"),
+        views: rows(
+            "4|SELECT dbo.Pay.Id FROM [dbo].[pay]; 5|SELECT * FROM Past; 6|SELECT dbo.Best()
+             7|SELECT * FROM [other] . dbo.t; 8|",
+        ),
+        readable_objects: rows("1|Past; 2|Pay; 3|Pay_Ledger; 9|Best"),
+        ..Listing::default()
+    };
+    let Catalog { tables, .. } = catalog::of(&listing(1));
+    assert_eq!(Vec::from_iter(tables.iter().map(|table| &*table.name)), ["Pay", "v4", "v5", "v6", "v7", "v8"]);
+    assert!(tables[0].columns[0].is_readable && tables[1].sources == Sources::Tables(vec![0]));
+    assert!(tables[2..].iter().all(|view| view.sources == Sources::Unknown));
+    assert!(catalog::of(&listing(0)).tables[1].sources == Sources::Unknown);
 }
 
 #[test]

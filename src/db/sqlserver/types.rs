@@ -2,7 +2,7 @@
 
 use crate::db::sql::quote;
 use crate::model::catalog::Column;
-use crate::value::Kind;
+use crate::value::{Equality, Kind};
 
 /// `length` is in bytes, and -1 for `max`.
 pub fn column(name: &str, sql_type: &str, length: i64, scale: i64) -> Column {
@@ -28,6 +28,12 @@ pub fn column(name: &str, sql_type: &str, length: i64, scale: i64) -> Column {
         _ => Kind::Bytes,
     };
     Column {
+        equality: match sql_type {
+            "char" | "nchar" => Equality::Padded,
+            "uniqueidentifier" => Equality::Uuid,
+            _ if kind == Kind::Decimal => Equality::Decimal,
+            _ => Equality::Exact,
+        },
         size: (kind == Kind::Decimal).then_some(scale as i32),
         fraction_digits: match sql_type {
             "datetime2" | "datetimeoffset" | "time" => scale as u32,

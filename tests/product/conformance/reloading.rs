@@ -71,7 +71,8 @@ async fn await_metric(app: &App, line: &str) {
 
 async fn a_change_of_the_schema_is_noticed(engine: Engine) {
     let schema = format!("{COUNTERS}; CREATE TABLE guarded (id {{key}}, owner text)");
-    let mut app = App::start(engine, &schema, &format!("{EMIT_ALL} guarded {{ tenant-filter: owner }}")).await;
+    let rules = format!("{EMIT_ALL} * {{ tenant-filter: none }} guarded {{ tenant-filter: owner }}");
+    let mut app = App::start(engine, &schema, &rules).await;
     app.write_one("counters(insert: {n: 1})").await;
     app.db.run("BEGIN; ALTER TABLE counters ADD label text; CREATE TABLE later (id {key}); COMMIT").await;
     app.process.await_log("reloaded the schema").await;

@@ -1,0 +1,199 @@
+//! Makes guards hold across PostgreSQL's table inheritance, where one row can be read through several tables.
+//!
+//! A table has the guards of its ancestors as well as its own. In the other direction, a column that a descendant hides
+//! is hidden in the ancestor, and `Context::scope` applies the descendant's other guards to its rows there.
+
+use std::mem::discriminant;
+
+use super::catalog::{self, Catalog};
+use super::settings::Settings;
+use super::{Guards, Policy, Table, TableId};
+use crate::problem::{Problems, Scope};
+use crate::rules::{Guard, Permission};
+
+/// What the guards that a descendant adds mean for its rows in an ancestor. They can never be written there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Strictness {
+    /// The guards concern only writes.
+    ReadOnly,
+    /// Whether a row is shown depends on the caller.
+    Filtered,
+    Hidden,
+}
+
+impl Table {
+    /// PostgreSQL keeps a key unique neither across inheritance, nor in a table that only inherits it.
+    pub fn may_repeat_keys(&self) -> bool {
+        !self.descendants.is_empty() || !self.ancestors.is_empty()
+    }
+}
+
+/// Copies declarations between relatives, so that they are checked against each table as its own are.
+pub(super) fn share_settings(catalog: &Catalog, settings: &mut [Settings]) {
+    let mut pairs = Vec::new();
+    let mut is_listed = vec![false; catalog.tables.len()];
+    for child in 0..catalog.tables.len() {
+        list_from_the_top(catalog, child, &mut is_listed, &mut pairs);
+    }
+    // A relayed table is never in the API, and takes no guards.
+    pairs.retain(|pair: &[usize; 2]| pair.iter().all(|&table| settings[table].relaying.is_empty()));
+    for &[parent, child] in &pairs {
+        let inherited = settings[parent].clone();
+        inherit(&mut settings[child], &catalog.tables[child], &inherited, &catalog.tables[parent]);
+    }
+    for &[parent, child] in pairs.iter().rev() {
+        for (column, name) in catalog.tables[parent].column_names().enumerate() {
+            let hidden = catalog.tables[child].column_position(name).and_then(|at| settings[child].hidden_columns[at]);
+            settings[parent].hidden_columns[column] = settings[parent].hidden_columns[column].or(hidden);
+        }
+    }
+}
+
+/// Adds each parent with its child, after the pairs in which that parent is the child.
+fn list_from_the_top(catalog: &Catalog, child: usize, is_listed: &mut [bool], pairs: &mut Vec<[usize; 2]>) {
+    if !std::mem::replace(&mut is_listed[child], true) {
+        for &parent in &catalog.tables[child].inherits {
+            list_from_the_top(catalog, parent, is_listed, pairs);
+            pairs.push([parent, child]);
+        }
+    }
+}
+
+fn inherit<'a>(own: &mut Settings<'a>, child: &catalog::Table, inherited: &Settings<'a>, parent: &catalog::Table) {
+    let in_child = |column: usize| child.column_position(&parent.columns[column].name);
+    if inherited.is_hidden && !own.is_hidden && !own.is_shown_by_name {
+        own.is_hidden = true;
+        own.visibility.extend(inherited.hiding());
+    }
+    for (column, hidden) in inherited.hidden_columns.iter().enumerate() {
+        if let Some(column) = in_child(column) {
+            own.hidden_columns[column] = own.hidden_columns[column].or(*hidden);
+        }
+    }
+    if inherited.tenant_column().is_some() && own.tenant_column().is_none() {
+        own.tenant.clone_from(&inherited.tenant);
+    }
+    let declared = own.guards.clone();
+    for (column, guard) in &inherited.guards {
+        let column = column.and_then(in_child);
+        let mut of_column = declared.iter().filter(|(on, _)| *on == column);
+        if !of_column.any(|(_, declared)| replaces(declared.value, guard.value)) {
+            own.guards.push((column, guard.clone()));
+        }
+    }
+}
+
+/// A parent's list of roles belongs to the parent's own key, and must not narrow the child's.
+fn replaces(own: &Guard, inherited: &Guard) -> bool {
+    discriminant(own) == discriminant(inherited)
+        || matches!(
+            (own, inherited),
+            (Guard::ReadDeny(_), Guard::ReadDenyRoles(_)) | (Guard::RowScope(..), Guard::RowScopeRoles(_))
+        )
+}
+
+/// Where a table and its ancestor set the same key, both must hold. `settings` has an entry for each table.
+pub(super) fn reconcile(tables: &mut [Table], settings: &[&Settings], problems: &mut Problems) {
+    for id in 0..tables.len() {
+        for ancestor_id in tables[id].ancestors.clone() {
+            let Ok([table, ancestor]) = tables.get_disjoint_mut([id, ancestor_id]) else { continue };
+            if table.relay.is_some() || ancestor.relay.is_some() {
+                continue;
+            }
+            let declared = settings[id].tenant_filter().or(settings[id].guards.first().map(|(_, guard)| guard.span));
+            if let Some((key, span)) = disagreement(table, ancestor).zip(declared) {
+                let (name, from) = (&table.aggregate, &ancestor.aggregate);
+                let message = format!("`{name}` inherits from `{from}`, and they disagree on `{key}`");
+                let report = |it: &mut Problems| it.error(span, message, "set it on the parent alone");
+                problems.scoped(|| Scope::Tables(vec![name.clone()]), report);
+            }
+            if let (Some(own), Some(inherited)) = (&mut table.guards.policy, &ancestor.guards.policy) {
+                tighten(own, inherited, |column| table.shape.column_position(&ancestor.columns[column].name));
+            }
+        }
+    }
+}
+
+/// A key that cannot have both tables' values at once.
+fn disagreement(table: &Table, ancestor: &Table) -> Option<&'static str> {
+    let in_table = |column: usize| table.column_position(&ancestor.columns[column].name);
+    let differs = |own: Option<usize>, inherited: Option<usize>| inherited.is_some_and(|it| in_table(it) != own);
+    let (own, inherited) = (&table.guards, &ancestor.guards);
+    let row_scope = |guards: &Guards| guards.policy.as_ref()?.row_scope.clone();
+    let has_other_scope =
+        row_scope(inherited).is_some_and(|(at, claim)| row_scope(own) != in_table(at).zip(Some(claim)));
+    let has_other_mask = inherited.encrypted.iter().any(|(&column, theirs)| {
+        let ours = in_table(column).and_then(|column| own.encrypted.get(&column));
+        ours.is_some_and(|ours| {
+            ours.keys.name() != theirs.keys.name() || ours.mask != theirs.mask || ours.unmask_role != theirs.unmask_role
+        })
+    });
+    let has_other_stamp = inherited.stamps.iter().any(|(&column, theirs)| {
+        in_table(column).and_then(|column| own.stamps.get(&column)).is_some_and(|ours| ours != theirs)
+    });
+    let keys = [
+        ("tenant-filter", differs(table.tenant, ancestor.tenant)),
+        ("soft-delete", differs(own.soft_delete, inherited.soft_delete)),
+        ("concurrency-token", differs(own.token, inherited.token)),
+        ("policy-row-scope", has_other_scope),
+        ("encrypt", has_other_mask),
+        ("populate", has_other_stamp),
+    ];
+    keys.into_iter().find(|(_, differs)| *differs).map(|(key, _)| key)
+}
+
+/// Leaves only what both policies allow.
+fn tighten(own: &mut Policy, inherited: &Policy, in_table: impl Fn(usize) -> Option<usize>) {
+    let common = |(action, role): &(Permission, Option<String>)| {
+        let same = inherited.actions.iter().filter(|(allowed, _)| allowed == action);
+        let roles = same.filter(|(_, theirs)| role.is_none() || theirs.is_none() || role == theirs);
+        Vec::from_iter(roles.map(|(_, theirs)| (*action, role.clone().or(theirs.clone()))))
+    };
+    own.actions = own.actions.iter().flat_map(common).collect();
+    own.write_deny.extend(inherited.write_deny.iter().filter_map(|&column| in_table(column)));
+    if !inherited.read_deny.is_empty() {
+        own.read_deny.extend(inherited.read_deny.iter().filter_map(|&column| in_table(column)));
+        widen(&mut own.read_deny_roles, &inherited.read_deny_roles);
+    }
+    if inherited.row_scope.is_some() {
+        widen(&mut own.row_scope_roles, &inherited.row_scope_roles);
+    }
+}
+
+/// An empty list of roles means everyone.
+fn widen(own: &mut Vec<String>, inherited: &[String]) {
+    if inherited.is_empty() {
+        own.clear();
+    } else if !own.is_empty() {
+        own.extend_from_slice(inherited);
+    }
+}
+
+/// Notes the descendants whose rows an ancestor's own guards do not cover.
+pub(super) fn find_stricter_descendants(tables: &mut [Table], settings: &[&Settings], problems: &mut Problems) {
+    for id in 0..tables.len() {
+        let (table, own) = (&tables[id], settings[id]);
+        let mut stricter = Vec::<(TableId, _)>::new();
+        for &descendant in &table.descendants {
+            let (child, theirs) = (&tables[descendant], settings[descendant]);
+            // A rule that covers both tables, such as `*.*`, says nothing of the descendant's rows in particular.
+            let hiding = theirs.hiding().filter(|span| !own.visibility.contains(span));
+            let guards = theirs.guards.iter().map(|(_, guard)| guard);
+            let added = Vec::from_iter(guards.filter(|guard| own.guards.iter().all(|(_, it)| it.span != guard.span)));
+            let has_other_tenants = child.tenant.is_some() && table.tenant.is_none()
+                || child.tenant_via.is_some() && table.tenant_via.is_none()
+                || !child.possible_tenant_keys.is_empty() && table.tenant_column().is_none();
+            if let Some(span) = hiding.filter(|_| !table.is_hidden) {
+                let message =
+                    format!("`{}` is hidden, so `{}` does not show its rows", child.aggregate, table.aggregate);
+                problems.warn(span, message, "if it should, hide both in one rule, then make the parent visible");
+                stricter.push((descendant, Strictness::Hidden));
+            } else if has_other_tenants || added.iter().any(|guard| guard.value.restricts_reads()) {
+                stricter.push((descendant, Strictness::Filtered));
+            } else if !added.is_empty() {
+                stricter.push((descendant, Strictness::ReadOnly));
+            }
+        }
+        tables[id].stricter_descendants = stricter;
+    }
+}

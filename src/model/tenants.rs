@@ -1,0 +1,290 @@
+//! Decides whose rows each table holds. A table has a tenant column, takes its tenant from a parent table, is shared,
+//! or is left out of the API because the rules do not say.
+
+use std::sync::Arc;
+
+use super::catalog::{self, Column, KeyAction};
+use super::settings::Settings;
+use super::{Link, Model, Table, TableId, names};
+use crate::problem::{Problems, Scope, Span, quoted};
+use crate::rules::{Name, TenantFilter};
+use crate::value::Equality;
+
+/// A foreign key that leads to the row which decides the tenant.
+#[derive(Clone)]
+pub struct TenantKey {
+    pub link: Link,
+    pub parent: catalog::Table,
+    /// Other tables inherit from the parent. A foreign key never points at their rows.
+    pub parent_has_descendants: bool,
+    /// No value matches several parent rows. MySQL allows a key to columns that are not unique, and SQLite a key
+    /// between columns of different types.
+    pub is_unambiguous: bool,
+    pub parent_tenant: TenantSource,
+}
+
+#[derive(Clone)]
+pub enum TenantSource {
+    Column(usize),
+    Key(Arc<TenantKey>),
+}
+
+impl TenantKey {
+    /// The tenant column at the end of the chain of keys.
+    pub fn tenant_column(&self) -> &Column {
+        match &self.parent_tenant {
+            TenantSource::Column(column) => &self.parent.columns[*column],
+            TenantSource::Key(key) => key.tenant_column(),
+        }
+    }
+}
+
+impl Table {
+    /// The column that holds the tenant of its rows, in this table or in a parent.
+    pub fn tenant_column(&self) -> Option<&Column> {
+        let own = self.tenant.map(|column| &self.columns[column]);
+        own.or_else(|| self.tenant_via.as_deref().map(TenantKey::tenant_column))
+    }
+
+    /// Whether any of its rows may be another tenant's.
+    pub fn has_tenants(&self) -> bool {
+        self.tenant_column().is_some() || !self.possible_tenant_keys.is_empty()
+    }
+
+    /// Whether one of its foreign keys can tie a row to a parent row of another tenant than the one which its other
+    /// keys lead to.
+    pub(super) fn may_cross_tenants(&self, link: &Link) -> bool {
+        let mut keys = self.tenant_via.iter().chain(&self.possible_tenant_keys);
+        keys.any(|key| !key.is_unambiguous || !key.link.is_same_key(link))
+    }
+
+    /// How the tenants of its events compare, if it has a column for them.
+    pub fn tenant_equality(&self) -> Option<Equality> {
+        let relayed = self.relay.as_ref().and_then(|relay| relay.tenant).map(|column| &self.columns[column]);
+        relayed.or_else(|| self.tenant_column()).map(|column| column.equality)
+    }
+}
+
+impl Link {
+    pub fn is_same_key(&self, other: &Self) -> bool {
+        self.parent == other.parent && self.columns == other.columns && self.referenced == other.referenced
+    }
+
+    /// SET DEFAULT would hand the row to whichever tenant owns the default.
+    fn can_decide_tenant(&self) -> bool {
+        ![self.on_delete, self.on_update].contains(&KeyAction::SetDefault)
+    }
+}
+
+impl Model {
+    /// The log holds only the changed row, so its events cannot have the tenant of a parent. `needs_tenant` says
+    /// whether some sink chooses among a table's events by their tenant.
+    pub fn check_logged_tenants(&self, needs_tenant: impl Fn(&Table) -> bool, problems: &mut Problems) {
+        for table in self.tables.iter().filter(|table| table.tenant.is_none() && table.tenant_via.is_some()) {
+            let Some(span) = table.logged() else { continue };
+            let message = format!("the events of `{}` have no tenant, since the log lacks its parent", table.aggregate);
+            if needs_tenant(table) {
+                let hint = "give it a tenant column, use `capture: api`, or keep it from the sinks that go by tenant";
+                problems.scoped(|| Scope::Tables(vec![table.aggregate.clone()]), |it| it.error(span, message, hint));
+            } else {
+                problems.warn(span, message, "if consumers need one, give it a tenant column or use `capture: api`");
+            }
+        }
+    }
+}
+
+/// Two spellings are one tenant across the deployment only if every table says so.
+pub(super) fn common_equality(tables: &[Table]) -> Equality {
+    let all = tables.iter().filter_map(Table::tenant_equality);
+    all.reduce(|a, b| if a == b { a } else { Equality::Exact }).unwrap_or_default()
+}
+
+/// Gives tables the tenant of their parents. `settings` has an entry for each table.
+pub(super) fn follow_keys(tables: &mut [Table], links: &[Link], settings: &[&Settings], problems: &mut Problems) {
+    let mut resolver = Resolver { is_owned: owned(tables, links, settings), tables, links, settings, problems };
+    let mut is_visited = vec![false; settings.len()];
+    for id in 0..settings.len() {
+        resolver.resolve(id, &mut is_visited);
+    }
+    for (id, settings) in settings.iter().enumerate() {
+        let table = &tables[id];
+        if settings.tenant.is_none() && table.tenant_via.is_none() && !table.is_off_limits {
+            let keys = table.parents.iter().filter_map(|&link| tenant_key(tables, links[link].clone()));
+            tables[id].possible_tenant_keys = keys.collect();
+        }
+    }
+}
+
+/// Which tables hold tenants' rows: those with a filter, and those whose required keys lead to one.
+fn owned(tables: &[Table], links: &[Link], settings: &[&Settings]) -> Vec<bool> {
+    let has_filter = |id: &TableId| settings[*id].tenant_filter().is_some();
+    let mut open = Vec::from_iter((0..tables.len()).filter(has_filter));
+    let mut is_owned = vec![false; tables.len()];
+    while let Some(id) = open.pop() {
+        if std::mem::replace(&mut is_owned[id], true) {
+            continue;
+        }
+        let keys = tables[id].children.iter().map(|&link| &links[link]);
+        let follows = |link: &&Link| settings[link.child].tenant.is_none() && is_required(tables, link);
+        open.extend(keys.filter(follows).map(|link| link.child));
+        open.extend(&tables[id].descendants);
+    }
+    is_owned
+}
+
+fn is_required(tables: &[Table], link: &Link) -> bool {
+    let child = &tables[link.child];
+    // SQLite reports a primary key as nullable unless it is declared NOT NULL.
+    let is_set = |column: &usize| !child.columns[*column].is_nullable || child.key.contains(column);
+    link.parent != link.child && !child.is_off_limits && link.can_decide_tenant() && link.columns.iter().all(is_set)
+}
+
+/// `None` if the parent has no tenant.
+fn tenant_key(tables: &[Table], link: Link) -> Option<Arc<TenantKey>> {
+    let (child, parent) = (&tables[link.child], &tables[link.parent]);
+    let parent_tenant = parent.tenant.map(TenantSource::Column).or(parent.tenant_via.clone().map(TenantSource::Key))?;
+    let covers_key = !parent.key.is_empty() && parent.key.iter().all(|column| link.referenced.contains(column));
+    let is_alike = |(&own, &theirs): (&usize, &usize)| {
+        let (own, theirs) = (&child.columns[own].kind, &parent.columns[theirs].kind);
+        own == theirs || own.is_integer() && theirs.is_integer()
+    };
+    Some(Arc::new(TenantKey {
+        parent: parent.shape.clone(),
+        parent_has_descendants: !parent.descendants.is_empty(),
+        is_unambiguous: covers_key && link.columns.iter().zip(&link.referenced).all(is_alike),
+        parent_tenant,
+        link,
+    }))
+}
+
+struct Resolver<'a> {
+    tables: &'a mut [Table],
+    links: &'a [Link],
+    settings: &'a [&'a Settings<'a>],
+    is_owned: Vec<bool>,
+    problems: &'a mut Problems,
+}
+
+impl Resolver<'_> {
+    /// Resolves the tables that it depends on first. In a cycle, one of those is still without a tenant.
+    fn resolve(&mut self, id: TableId, is_visited: &mut [bool]) {
+        if std::mem::replace(&mut is_visited[id], true) || !self.is_owned[id] {
+            return;
+        }
+        let mut keys = Vec::new();
+        for ancestor in self.tables[id].ancestors.clone() {
+            self.resolve(ancestor, is_visited);
+            keys.extend(self.inherited_key(id, ancestor));
+        }
+        match self.settings[id].tenant.as_ref().map(|filter| (filter.value, filter.span)) {
+            Some((TenantFilter::Via(columns), span)) => {
+                keys.extend(self.named_key(id, columns, span, is_visited));
+                if self.tables[id].logged().is_some() {
+                    let name = &self.tables[id].aggregate;
+                    let message = format!("`{name}` has `capture: log`, whose events cannot take a parent's tenant");
+                    self.error(id, span, message, "give it a tenant column, or use `capture: api`");
+                }
+            }
+            None if keys.is_empty() => keys.extend(self.only_required_key(id, is_visited)),
+            _ => {}
+        }
+        if keys.iter().all(|key| key.link.is_same_key(&keys[0].link)) {
+            self.tables[id].tenant_via = keys.pop();
+        } else if let Some(span) = self.settings.iter().find_map(|settings| settings.tenant_filter()) {
+            let message = format!("`{}` inherits different keys to its tenant", self.tables[id].aggregate);
+            self.error(id, span, message, "give it and the tables that it inherits from the same `tenant-filter`");
+        }
+    }
+
+    /// PostgreSQL does not inherit foreign keys, but the rows of a descendant are its ancestor's too.
+    fn inherited_key(&self, id: TableId, ancestor: TableId) -> Option<Arc<TenantKey>> {
+        let (table, ancestor) = (&self.tables[id], &self.tables[ancestor]);
+        let link = &ancestor.tenant_via.as_ref()?.link;
+        let columns = link.columns.iter().map(|&column| table.column_position(&ancestor.columns[column].name));
+        tenant_key(self.tables, Link { child: id, columns: columns.collect::<Option<_>>()?, ..link.clone() })
+    }
+
+    fn only_required_key(&mut self, id: TableId, is_visited: &mut [bool]) -> Option<Arc<TenantKey>> {
+        let links = self.links;
+        let keys = self.tables[id].parents.iter().map(|&link| &links[link]);
+        let keys = Vec::from_iter(keys.filter(|link| self.is_owned[link.parent] && is_required(self.tables, link)));
+        let [link] = keys[..] else { return None };
+        self.resolve(link.parent, is_visited);
+        tenant_key(self.tables, link.clone())
+    }
+
+    fn named_key(&mut self, id: TableId, via: &[Name], span: Span, is_visited: &mut [bool]) -> Option<Arc<TenantKey>> {
+        let (table, links) = (&self.tables[id], self.links);
+        let name = table.aggregate.clone();
+        let columns: Vec<_> =
+            via.iter().map(|name| names::column(table, name, self.problems)).collect::<Option<_>>()?;
+        let has_columns = |link: &&Link| columns.iter().all(|column| link.columns.contains(column));
+        let mut keys = Vec::from_iter(table.parents.iter().map(|&link| &links[link]).filter(has_columns));
+        if keys.iter().any(|link| link.columns.len() == columns.len()) {
+            keys.retain(|link| link.columns.len() == columns.len());
+        }
+        if keys.iter().any(|link| self.is_owned[link.parent]) {
+            keys.retain(|link| self.is_owned[link.parent]);
+        }
+        let via = quoted(table.columns_at(&columns).iter().map(|column| &column.name));
+        let (message, hint) = match keys[..] {
+            // A wildcard gives the same rule to a table and its descendants, which take the key from it.
+            [] if table.ancestors.iter().any(|&ancestor| self.tables[ancestor].tenant_via.is_some()) => return None,
+            [] => (format!("`{name}` has no foreign key on {via}"), "add one, or name a tenant column"),
+            [link] if !link.can_decide_tenant() => (
+                format!("the foreign key on {via} of `{name}` can SET DEFAULT, which would move rows between tenants"),
+                "give it another action, or name a tenant column",
+            ),
+            [link] => {
+                self.resolve(link.parent, is_visited);
+                if let Some(key) = tenant_key(self.tables, link.clone()) {
+                    return Some(key);
+                }
+                let parent = &self.tables[link.parent].aggregate;
+                (
+                    format!("`{name}` takes its tenant from `{parent}`, which has none"),
+                    "give that table a `tenant-filter` that leads to a tenant column",
+                )
+            }
+            _ => (format!("`{name}` has several foreign keys on {via}"), "list all columns of one of them"),
+        };
+        self.error(id, span, message, hint);
+        None
+    }
+
+    fn error(&mut self, id: TableId, span: Span, message: String, hint: &str) {
+        let scope = || Scope::Tables(vec![self.tables[id].aggregate.clone()]);
+        self.problems.scoped(scope, |problems| problems.error(span, message, hint));
+    }
+}
+
+/// Once a rule has a tenant filter, at `span`, a table that nothing ties to a tenant may hold anyone's rows.
+pub(super) fn leave_out_undecided(tables: &mut [Table], settings: &[&Settings], span: Span, problems: &mut Problems) {
+    for id in 0..tables.len() {
+        let table = &tables[id];
+        let is_shared = |id: &TableId| settings[*id].is_shared() && !tables[*id].has_tenants();
+        // The sources of a view among the sources are listed too.
+        let adds_no_tenants = |id: &TableId| {
+            let source = &tables[*id];
+            source.is_view && !source.has_tenants() || is_shared(id) && source.descendants.iter().all(is_shared)
+        };
+        let shows_only_shared =
+            table.is_view && table.source_tables.as_ref().is_some_and(|all| all.iter().all(adds_no_tenants));
+        if table.is_hidden || table.tenant_column().is_some() || is_shared(&id) || shows_only_shared {
+            continue;
+        }
+        // Its filter has an error, which denies the table with a better message.
+        if settings[id].tenant_filter().is_some() {
+            continue;
+        }
+        let message = format!("`{}` has no `tenant-filter`, so it is left out of the API", table.aggregate);
+        let via = |key: &Arc<TenantKey>| {
+            let columns = Vec::from_iter(table.columns_at(&key.link.columns).iter().map(|it| it.name.as_str()));
+            format!("`tenant-filter: via {}`", columns.join(", "))
+        };
+        let keys = Vec::from_iter(table.possible_tenant_keys.iter().map(via));
+        let filter = if keys.is_empty() { "give it one".to_owned() } else { format!("say {}", keys.join(" or ")) };
+        problems.warn(span, message, format!("{filter}, hide it, or say `tenant-filter: none` if it is shared"));
+        tables[id].is_hidden = true;
+    }
+}

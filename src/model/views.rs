@@ -1,0 +1,85 @@
+//! Leaves out the views that would show guarded rows or columns without their guards.
+
+use super::catalog::{Catalog, Sources};
+use super::settings::Settings;
+use super::{Model, Table, TableId};
+use crate::problem::{Problems, Span};
+
+/// Fills in what each view reads, through other views too. `ids` gives the id for each position in the catalog.
+pub(super) fn trace_sources(tables: &mut [Table], catalog: &Catalog, ids: &[Option<TableId>]) {
+    for (position, id) in ids.iter().enumerate() {
+        if let Some(id) = *id {
+            tables[id].source_tables = sources(catalog, position, ids);
+        }
+    }
+}
+
+/// `None` if one of them is unknown or is a store, which holds rows of any table.
+fn sources(catalog: &Catalog, start: usize, ids: &[Option<TableId>]) -> Option<Vec<TableId>> {
+    let (mut found, mut open) = (Vec::new(), vec![start]);
+    while let Some(position) = open.pop() {
+        match &catalog.tables[position].sources {
+            Sources::Itself => {}
+            Sources::Unknown => return None,
+            Sources::Tables(positions) => {
+                for &source in positions.iter().filter(|&&source| source != start) {
+                    let id = ids[source]?;
+                    if !found.contains(&id) {
+                        found.push(id);
+                        open.push(source);
+                    }
+                }
+            }
+        }
+    }
+    Some(found)
+}
+
+/// `settings` has an entry for each table, and `tenant_filter` is the first in the rules.
+pub(super) fn leave_out_unguarded(
+    tables: &mut [Table],
+    settings: &[&Settings],
+    tenant_filter: Option<Span>,
+    problems: &mut Problems,
+) {
+    let guard_of = |table: &Table| {
+        let may_have_tenants = table.has_tenants() || !table.is_view && !settings[table.id].is_shared();
+        settings[table.id].read_guard().or(tenant_filter.filter(|_| may_have_tenants))
+    };
+    let guards = Vec::from_iter(tables.iter().map(guard_of));
+    let Some(any_guard) = guards.iter().find_map(|span| *span) else { return };
+    for id in 0..tables.len() {
+        let view = &tables[id];
+        if view.is_hidden || view.is_named {
+            continue;
+        }
+        let (span, reason) = match &view.source_tables {
+            None => (any_guard, "may read guarded tables".to_owned()),
+            Some(sources) => {
+                let mut read =
+                    sources.iter().flat_map(|source| [source].into_iter().chain(&tables[*source].descendants));
+                let Some((span, source)) = read.find_map(|&source| Some((guards[source]?, &tables[source]))) else {
+                    continue;
+                };
+                (span, format!("reads `{}` without its guards", source.aggregate))
+            }
+        };
+        let message = format!("`{}` {reason}, so it is left out of the API", view.aggregate);
+        problems.warn(span, message, "name it in a rule without a wildcard, with the guards that it needs, or hide it");
+        tables[id].is_hidden = true;
+    }
+}
+
+impl Model {
+    /// The views that are served only as long as these tables are known to have no guards.
+    pub(super) fn unnamed_views_over(&self, ids: &[TableId]) -> Vec<TableId> {
+        let may_read =
+            |view: &&Table| view.source_tables.as_ref().is_none_or(|all| all.iter().any(|it| ids.contains(it)));
+        self.tables
+            .iter()
+            .filter(|view| !view.is_named && !view.is_hidden)
+            .filter(may_read)
+            .map(|view| view.id)
+            .collect()
+    }
+}

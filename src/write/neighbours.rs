@@ -52,6 +52,12 @@ pub fn soft_deleting_parents<'a>(model: &'a Model, table: &'a Table) -> impl Ite
     links.filter(|link| model.tables[link.parent].guards.soft_delete.is_some())
 }
 
+/// A foreign key holds only between rows that its two tables store themselves, and not their descendants.
+fn stored_in(table: &Table) -> Filter {
+    let object_id = table.object_id.filter(|_| !table.descendants.is_empty());
+    object_id.map_or(Filter::EVERYTHING.clone(), Filter::StoredIn)
+}
+
 /// The rows of the descendants that have guards of their own, which a write through `table` would skip.
 fn in_stricter_descendants(model: &Model, table: &Table) -> impl Iterator<Item = Filter> {
     table.stricter_descendants.iter().filter_map(|&(id, _)| model.tables[id].object_id).map(Filter::StoredIn)
@@ -98,9 +104,10 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Whether a row of another tenant matches.
+    /// Whether a foreign key to or from a row of another tenant matches.
     pub async fn finds_foreign(&mut self, table: &Table, matching: Matching<'_>) -> Result<bool> {
-        self.finds(table, matching, self.context.caller.other_tenants(table)).await
+        let foreign = self.context.caller.other_tenants(table);
+        self.finds(table, matching, foreign.map(|foreign| Filter::All(vec![stored_in(table), foreign]))).await
     }
 
     /// Whether one of `keys` names a row of another tenant, or one that is otherwise not the caller's to write.
@@ -129,15 +136,11 @@ impl Writer<'_> {
                 |(place, now): &(usize, Row)| before.get(*place).and_then(|row| pointer(row)).as_ref() != Some(now);
             let pointers = after.iter().enumerate().filter_map(|(place, row)| Some((place, pointer(row.as_ref()?)?)));
             let pointers = Vec::from_iter(HashSet::<Row>::from_iter(pointers.filter(is_new).map(|(_, now)| now)));
+            let in_parent = stored_in(parent);
             // The lock waits for a soft delete that is under way, which a foreign key's own check may not.
             let select = Select {
                 lock: Some(Lock::Key),
-                ..Select::matching(
-                    parent,
-                    Matching::on(&link.referenced, &pointers),
-                    Filter::EVERYTHING,
-                    &parent.all_columns,
-                )
+                ..Select::matching(parent, Matching::on(&link.referenced, &pointers), &in_parent, &parent.all_columns)
             };
             let is_gone = |(_, row): &(usize, Row)| {
                 let is_restored = |rows: &RowSet| rows.contains(&(parent.id, pick(row, &parent.key)));
@@ -213,20 +216,15 @@ impl Writer<'_> {
         }
         parent.check_not_denied()?;
         let matching = Matching::on(&link.referenced, &pointers);
-        // A foreign key never points at a row of a table that inherits from the parent.
-        let in_parent =
-            Vec::from_iter(parent.object_id.filter(|_| !parent.descendants.is_empty()).map(Filter::StoredIn));
-        let foreign = self.context.caller.other_tenants(parent);
-        let foreign = foreign.map(|foreign| Filter::All([&in_parent[..], &[foreign]].concat()));
         let denied =
             || Error::denied(format!("a row of `{child_name}` may point only at the caller's own `{parent_name}`"));
-        if self.finds(parent, matching, foreign).await? {
+        if self.finds_foreign(parent, matching).await? {
             return Err(denied());
         }
         if !decides_tenant && !may_be_hidden {
             return Ok(());
         }
-        if self.matched(parent, matching, &Filter::All(in_parent)).await?.len() == pointers.len() {
+        if self.matched(parent, matching, &stored_in(parent)).await?.len() == pointers.len() {
             Ok(())
         } else if may_be_hidden {
             Err(denied())

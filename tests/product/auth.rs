@@ -84,7 +84,7 @@ async fn the_token_command_follows_the_configuration() {
 #[tokio::test]
 async fn with_auth_disabled_every_caller_is_anonymous() {
     let schema = [COUNTERS, "; CREATE TABLE notes (id {key}, org text)"].concat();
-    let project = Project::new(Sqlite, &schema, "notes { tenant-filter: org }").await;
+    let project = Project::new(Sqlite, &schema, "notes { tenant-filter: org } counters { tenant-filter: none }").await;
     let app = project.with("auth = { jwt-secret = {}, disabled = true }").serve().await;
     Reply::to(app.post(json!({"query": QUERY}).to_string())).await.data();
     app.as_tenant("acme", "{ notes { total } }").await.error("ACCESS_DENIED");

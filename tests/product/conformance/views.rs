@@ -111,3 +111,24 @@ async fn a_view_with_unknown_sources_is_left_out(engine: Engine) {
     }
     assert!(!is_served(&app, "search").await);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn mysql_leaves_out_a_view_over_what_the_user_cannot_see() {
+    let views = "CREATE VIEW inner_view AS SELECT pay FROM people; CREATE VIEW outer_view AS SELECT * FROM inner_view;
+        CREATE VIEW unshown AS SELECT * FROM plans; CREATE VIEW digits AS SELECT trim(BOTH '0' FROM p.id) AS n FROM plans p";
+    let project =
+        Project::new(Engine::Mysql, &[TABLES, views].concat(), "people { visibility: hidden }").await.migrated();
+    let user = format!("user_{:x}", fastrand::u64(..));
+    let mut grants = format!("CREATE USER {user} IDENTIFIED BY 'p'; GRANT SELECT ON unshown TO {user}");
+    for table in
+        project.db.rows("SHOW TABLES").await.iter().filter(|it| !["inner_view", "unshown"].contains(&it.as_str()))
+    {
+        grants += &format!("; GRANT SELECT, INSERT, UPDATE, DELETE, SHOW VIEW ON {table} TO {user}");
+    }
+    project.db.run(&grants).await;
+    let url = format!("mysql://{user}:p@{}", project.db.url.split_once('@').unwrap().1);
+    let app = App::launch(project.with(&format!("database.url = '{url}'"))).await;
+    for (view, is_expected) in [("outer_view", false), ("unshown", false), ("digits", true)] {
+        assert_eq!(is_served(&app, view).await, is_expected, "{view}");
+    }
+}

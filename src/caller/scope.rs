@@ -261,6 +261,12 @@ impl<'a> Context<'a> {
             self.caller
                 .images_in_row_scope(subject, [HistoryColumn::Before as usize, HistoryColumn::After as usize])?,
         );
+        if let Some((column, _)) = self.caller.row_scope_in(subject)? {
+            // An earlier entry has another column's value under this name.
+            let namesakes = subject.past.columns.iter().filter(|it| it.name == subject.columns[column].name);
+            let last_use = namesakes.map(|it| it.last_use()).max().map(Value::moment);
+            all.extend(last_use.map(|it| Filter::Compare(HistoryColumn::ChangedAt as usize, Comparison::Greater, it)));
+        }
         all.extend(self.visible_updates(subject));
         Ok(Filter::All(all))
     }

@@ -74,6 +74,7 @@ pub fn in_force(table: &Table, schema: &TableSchema, subscriptions: &Subscriptio
         (DEFERRABLE, table.deferral.is_some()),
         (RELAY, table.relay.is_some()),
         ("visibility", table.is_hidden_by_rule),
+        (TENANT, is_kept_from_other_tenants(table)),
     ];
     for (rule, is_in_force) in of_table {
         if is_in_force {
@@ -153,6 +154,11 @@ pub fn in_force(table: &Table, schema: &TableSchema, subscriptions: &Subscriptio
         }
     }
     records
+}
+
+/// By a column of its own, by a parent, or by being left out of the API for want of a filter.
+fn is_kept_from_other_tenants(table: &Table) -> bool {
+    table.tenant_column().is_some() || table.lacks_tenant_filter
 }
 
 /// Whether it matters that the table no longer has this guard.

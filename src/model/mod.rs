@@ -72,6 +72,8 @@ pub struct Table {
     pub is_hidden: bool,
     /// A `visibility` rule hides it, whatever else may.
     pub is_hidden_by_rule: bool,
+    /// It is hidden because other tables have tenants, and no rule says whose its rows are.
+    pub lacks_tenant_filter: bool,
     /// Set if it does not fit its rules since a change of the schema, to the cause and the fix. Nobody can use it.
     pub denial: Option<String>,
     /// What it and its columns used to be called.
@@ -141,6 +143,7 @@ impl Table {
             all_columns: (0..shape.columns.len()).collect(),
             is_hidden: false,
             is_hidden_by_rule: false,
+            lacks_tenant_filter: false,
             denial: None,
             past: Past::default(),
             hidden_columns,

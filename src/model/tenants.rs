@@ -286,5 +286,6 @@ pub(super) fn leave_out_undecided(tables: &mut [Table], settings: &[&Settings], 
         let filter = if keys.is_empty() { "give it one".to_owned() } else { format!("say {}", keys.join(" or ")) };
         problems.warn(span, message, format!("{filter}, hide it, or say `tenant-filter: none` if it is shared"));
         tables[id].is_hidden = true;
+        tables[id].lacks_tenant_filter = true;
     }
 }

@@ -159,8 +159,11 @@ fn by_name_and_position<'a>(table: &TableSchema, lifetime: &'a Lifetime) -> Vec<
             Some(was) if is_replaced(was) || at > was && (adds_only_at_the_end || is_last_displaced(was)) => None,
             Some(was) if at != was && keeps_types => None,
             Some(was) => Some(&before.columns[was]),
-            // A rename that is taken back restores the column's identity.
-            None => lifetime.all_columns().rfind(|it| it.name == column.name && before.maybe_renamed.contains(&it.id)),
+            // A rename that is taken back restores the column's identity. In another position, it is another column.
+            None => {
+                let mut in_position = lifetime.versions.iter().filter_map(|version| version.schema.columns.get(at));
+                in_position.rfind(|it| it.name == column.name && before.maybe_renamed.contains(&it.id))
+            }
         };
         earlier.push(renamed.or(namesake).filter(|it| taken.insert(it.id)));
     }

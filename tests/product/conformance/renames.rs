@@ -8,6 +8,8 @@ use crate::support::{App, EMIT_ALL, Engine, Project, Receiver, assert_contains, 
 on_every_database!(
     a_table_that_loses_a_guard_is_denied_until_sighup,
     a_renamed_table_is_denied_and_the_others_are_served,
+    a_table_that_loses_its_parents_tenant_or_becomes_shared_is_denied,
+    a_row_scope_does_not_go_by_an_earlier_column_of_its_name,
     columns_that_trade_names_are_denied,
     a_copy_of_a_guarded_table_is_denied,
     changes_that_lift_no_guard_deny_nothing,
@@ -133,6 +135,43 @@ async fn a_renamed_table_is_denied_and_the_others_are_served(engine: Engine) {
     }
     migrate(&app, &each("ALTER TABLE new_@ RENAME TO @")).await;
     assert_eq!([total(&app, "scoped").await, total(&app, "masked").await, total(&app, "listed").await], [0, 1, 1]);
+}
+
+async fn a_table_that_loses_its_parents_tenant_or_becomes_shared_is_denied(engine: Engine) {
+    let schema = "CREATE TABLE orders (id {key}, org text); INSERT INTO orders (org) VALUES ('globex');
+        CREATE TABLE shared_items (id {key}, order_id integer REFERENCES orders);
+        INSERT INTO shared_items (order_id) VALUES (1);
+        CREATE TABLE invoices (id {key}, n integer); INSERT INTO invoices (n) VALUES (1);
+        CREATE TABLE notes (id {key}, note text)";
+    let rules = "others, shared_* { tenant-filter: none } *|has(org) { tenant-filter: org }
+        *|has(order_id) { tenant-filter: via order_id }";
+    let mut app = serve(engine, schema, rules).await;
+    let script = "ALTER TABLE shared_items RENAME COLUMN order_id TO parent;
+        ALTER TABLE invoices RENAME TO shared_invoices; ALTER TABLE notes ADD org text";
+    migrate(&app, script).await;
+    for _ in 0..2 {
+        for table in ["shared_items", "shared_invoices"] {
+            assert_denied(&app, table).await;
+        }
+        assert_eq!(total(&app, "notes").await, 0);
+        app.restart().await;
+    }
+}
+
+async fn a_row_scope_does_not_go_by_an_earlier_column_of_its_name(engine: Engine) {
+    let rules = |column: &str| format!("notes {{ history: enabled; {ALL}; policy-row-scope: {column} = {{user_id}} }}");
+    let schema = "CREATE TABLE notes (id {key}, owner text, reader text, n integer)";
+    let mut app = serve(engine, schema, &rules("owner")).await;
+    app.as_user("bob", &[], r#"mutation { notes(insert: {owner: "bob", reader: "ann"}) }"#).await.data();
+    migrate(&app, "ALTER TABLE notes RENAME COLUMN reader TO viewer").await;
+    migrate(&app, "ALTER TABLE notes RENAME COLUMN owner TO reader").await;
+    app.set_rules(&rules("reader"));
+    assert!(app.reload().await);
+    app.as_user("ann", &[], r#"mutation { notes(insert: {reader: "ann"}) }"#).await.data();
+    // As if that insert had come well after the rename.
+    app.db.run("UPDATE __history SET changed_at = '2037-01-01T00:00:00Z' WHERE actor = 'ann'").await;
+    let history = app.as_user("ann", &[], "{ notesHistory { data { actor } } }").await.data();
+    assert_eq!(history["notesHistory"]["data"], json!([{"actor": "ann"}]));
 }
 
 async fn columns_that_trade_names_are_denied(engine: Engine) {

@@ -1,11 +1,12 @@
 //! `afterword migrate`.
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
 use super::log::making_a_slot;
 use super::say;
+use crate::capture::log::{Published, publish};
 use crate::deployment::Deployment;
-use crate::problem::without_controls;
+use crate::problem::{quoted, without_controls};
 
 pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
     let mut has_added = false;
@@ -17,10 +18,19 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
         database.migrate(stores).await.context("the migration failed")?;
         stores.gaps.iter().try_for_each(|(place, gap)| added(&gap.describe(place)))?;
     }
+    let mut published = Published::default();
     if let Some(log) = deployment.log() {
         let names = &deployment.config.log;
-        if let Some(slots) = log.slots().filter(|_| !deployment.publishing.is_empty()) {
-            slots.publish(&deployment.publishing).await.context("the tables could not be published")?;
+        if let Some(slots) = log.slots() {
+            published = publish(slots, &deployment.model).await.context("the tables could not be published")?;
+        }
+        if !published.altered.is_empty() {
+            added(&format!(
+                "REPLICA IDENTITY FULL to {}: the rules need old rows, so updates and deletes now write more WAL",
+                quoted(&published.altered)
+            ))?;
+        }
+        if published.has_added_tables {
             added(&format!("the captured tables to the publication `{}`", names.publication))?;
         }
         match making_a_slot(log, log.begin(deployment)).await.context("the capture could not be begun")? {
@@ -34,7 +44,11 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
             None => {}
         }
     }
-    if has_added { Ok(()) } else { say("nothing to add") }
+    for fix in &published.unaltered {
+        say(without_controls(fix))?;
+    }
+    ensure!(!published.is_incomplete, "a table cannot be captured until it has its replica identity");
+    if has_added || !published.unaltered.is_empty() { Ok(()) } else { say("nothing to add") }
 }
 
 /// `serve` makes a slot that is missing, so none is among the statements.

@@ -19,8 +19,11 @@ fn escape_controls(json: &str) -> String {
 }
 
 fn print(deployment: &Deployment, events: Vec<Event>) -> anyhow::Result<()> {
-    let admitted =
-        events.into_iter().map(Arc::new).filter_map(|mut it| deployment.subscription.admit(&mut it).then_some(it));
+    let admitted = events
+        .into_iter()
+        .filter(|it| !deployment.subscription.lacks_tenant_of(it))
+        .map(Arc::new)
+        .filter_map(|mut it| deployment.subscription.admit(&mut it).then_some(it));
     admitted.map(|event| escape_controls(&Format::CloudEvents.encode(&event))).try_for_each(say)
 }
 

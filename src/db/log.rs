@@ -43,7 +43,10 @@ pub enum PlaceKeeping<'a> {
 
 #[async_trait]
 pub trait Slots: Send + Sync {
-    /// Runs the statements of an inspection.
+    async fn identities(&self, tables: &[&Table]) -> Result<Vec<ReplicaIdentity>>;
+    /// As `Log::inspect` would find them once those named in `full` have REPLICA IDENTITY FULL.
+    async fn inspect_as_if_full(&self, tables: &[&Table], full: &[&str]) -> Result<Inspection>;
+    /// Runs the statements of an inspection or of an identity, in one transaction.
     async fn publish(&self, statements: &[String]) -> Result<()>;
     /// For each table that is published, a number that stays the same for as long as it has been so without a break.
     async fn memberships(&self, tables: &[&Table]) -> Result<Vec<Option<i64>>>;
@@ -135,13 +138,34 @@ pub struct TableLog {
     pub is_gone: bool,
     /// Why it cannot be published, or only so that the application's writes would fail.
     pub obstacle: Option<Finding>,
-    /// The columns of a row that an update or a delete leaves in the log. `None` is all.
-    pub old_columns: Option<Vec<String>>,
-    /// How to have them all left there.
-    pub remedy: String,
     pub warnings: Vec<Finding>,
-    /// Columns that are never in the log.
+    /// Generated columns that are never in the log.
     pub unlogged: Vec<String>,
+    /// Columns that the publication's column list leaves out.
+    pub unlisted: Vec<String>,
+}
+
+/// What an update or a delete leaves in the log of the old row, for a table and all of its partitions.
+#[derive(Default)]
+pub struct ReplicaIdentity {
+    /// `None` is all.
+    pub old_columns: Option<Vec<String>>,
+    /// It has none, so its updates and deletes fail while it is published.
+    pub is_absent: bool,
+    /// The table itself has REPLICA IDENTITY FULL, whatever its partitions have.
+    pub is_full_on_parent: bool,
+    /// They set REPLICA IDENTITY FULL wherever it is lacking.
+    pub statements: Vec<String>,
+    /// Why Afterword must not run them.
+    pub refusal: Option<IdentityRefusal>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub enum IdentityRefusal {
+    /// The role does not own the table, or may only read.
+    NotAllowed,
+    /// The application's updates would fail, unless this is done first.
+    BreaksWrites(String),
 }
 
 pub struct Slot {
@@ -167,6 +191,17 @@ pub enum SlotReader {
 pub trait Changes: Send {
     async fn fill(&mut self) -> Result<()>;
     fn next(&mut self) -> Result<Option<Message<'_>>>;
+    /// For a log that omits the large values which an update left alone. It holds until the relation is declared again.
+    fn read_large_values(&mut self, _relation: u32, _wanted: LargeValues) {}
+}
+
+/// Which large values are to be read from the table where the log omits them.
+pub struct LargeValues {
+    pub key: Vec<usize>,
+    /// All that the events depend on.
+    pub columns: Vec<usize>,
+    /// Otherwise only for an update that may give an insert.
+    pub is_for_every_update: bool,
 }
 
 pub enum Message<'a> {
@@ -195,6 +230,8 @@ pub enum Message<'a> {
     },
     /// Other rows have come under this `schema.table`, without a change for each.
     Replaced(String),
+    /// The next change of this relation lacks a large value, and no later one is known to carry it.
+    Incomplete(u32),
     /// The log does not say how the table changed here.
     Unreadable {
         table: String,
@@ -221,6 +258,10 @@ pub struct Relation {
     /// Under the name of its parent, if it is a partition. Its key is empty if that cannot be told.
     pub table: Table,
     pub is_partition: bool,
+    /// The object ids of the tables that it inherits from now, directly or not.
+    pub ancestors: Vec<i64>,
+    /// No constraint keeps two rows from sharing a key within a transaction.
+    pub defers_key: bool,
     /// For each column, whether an old row has it.
     pub in_old_rows: Vec<bool>,
     /// The names that it and its columns have now, with their numbers. `None` if it is gone.
@@ -256,19 +297,54 @@ pub struct Image {
 impl Image {
     /// `None` if the log does not carry the value.
     pub fn json(&self, column: usize) -> Option<&str> {
-        let (start, end) = (*self.cells.get(column)?)?;
-        Some(if start == end { "null" } else { &self.json[start..end] })
+        self.raw(column).map(|raw| if raw.is_empty() { "null" } else { raw })
     }
 
     pub fn is_json_null(&self, column: usize) -> bool {
-        matches!(self.cells.get(column), Some(&Some((start, end))) if &self.json[start..end] == "null")
+        self.raw(column) == Some("null")
+    }
+
+    /// A copy, with the values of `old` for those that it lacks.
+    pub fn completed_by(&self, old: Option<&Self>) -> Self {
+        let mut whole = Self::with_capacity(self.cells.len());
+        for at in 0..self.cells.len() {
+            match self.raw(at).or_else(|| old?.raw(at)) {
+                Some(raw) => whole.push(|out| out.push_str(raw)),
+                None => whole.push_missing(),
+            }
+        }
+        whole
+    }
+
+    /// A copy of the `kept` columns alone, with one more value given as JSON.
+    pub fn reduced_to(&self, kept: &[usize], (column, json): (usize, &str)) -> Self {
+        let mut reduced = Self::with_capacity(self.cells.len());
+        for at in 0..self.cells.len() {
+            match self.raw(at).filter(|_| kept.contains(&at)) {
+                _ if at == column => reduced.push(|out| out.extend((json != "null").then_some(json))),
+                Some(raw) => reduced.push(|out| out.push_str(raw)),
+                None => reduced.push_missing(),
+            }
+        }
+        reduced
+    }
+
+    /// Whether `other` has each value that this has.
+    pub fn is_part_of(&self, other: &Self) -> bool {
+        (0..self.cells.len()).all(|at| self.raw(at).is_none_or(|raw| other.raw(at) == Some(raw)))
+    }
+
+    /// Empty for SQL's NULL.
+    fn raw(&self, column: usize) -> Option<&str> {
+        let (start, end) = (*self.cells.get(column)?)?;
+        Some(&self.json[start..end])
     }
 
     pub(super) fn with_capacity(cells: usize) -> Self {
         Self { json: String::with_capacity(16 * cells), cells: Vec::with_capacity(cells) }
     }
 
-    pub(super) fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         self.json.capacity() + size_of_val(&self.cells[..])
     }
 

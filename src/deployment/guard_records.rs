@@ -196,11 +196,17 @@ pub fn keeps_secret(guard: &GuardRecord) -> bool {
 }
 
 /// A guard that no rule can give. It stands for those of a table that a new one resembles.
-pub fn of_lookalike(original: &TableSchema) -> GuardRecord {
-    GuardRecord { rule: LOOKALIKE.to_owned(), detail: original.name.clone(), column: None }
+pub fn of_lookalike(original: &TableSchema, is_dropped: bool) -> GuardRecord {
+    GuardRecord {
+        rule: if is_dropped { LOOKALIKE } else { COPY }.to_owned(),
+        detail: original.name.clone(),
+        column: None,
+    }
 }
 
 const LOOKALIKE: &str = "lookalike";
+/// It has all of the original's columns, so `Model::guard_copies` finds the ones that its events must not show.
+pub const COPY: &str = "copy";
 
 /// The cause and the fix, for the log.
 pub fn explain(guard: &GuardRecord, table: &TableSchema, history: &SchemaHistory) -> String {
@@ -208,7 +214,9 @@ pub fn explain(guard: &GuardRecord, table: &TableSchema, history: &SchemaHistory
         history.last_guards(table.id).and_then(|(_, then)| then.columns.iter().find(|it| Some(it.id) == guard.column));
     let column = then.map(|it| &*it.name).or_else(|| history.column_name(table.id, guard.column?));
     let cause = match column {
-        _ if guard.rule == LOOKALIKE => format!("it may hold the rows of `{}`, without its guards", guard.detail),
+        _ if [LOOKALIKE, COPY].contains(&&*guard.rule) => {
+            format!("it may hold the rows of `{}`, without its guards", guard.detail)
+        }
         _ if guard.rule == SUBSCRIBED => "a subscription's list of tables no longer covers it".to_owned(),
         Some(column) => format!("its rule `{}` no longer reaches the column that was `{column}`", guard.rule),
         None => format!("its rule `{}` no longer reaches it", guard.rule),

@@ -281,7 +281,10 @@ impl Deployment {
             is_confirmed: occasion == Occasion::Signal,
         };
         let compared = comparing.apply_to(&mut model)?;
+        let history = model.schema_history.clone();
+        let copied = model.guard_copies(&history, rules, problems);
         for (sink, subscription) in sink_names.zip(&mut subscriptions).chain([("", &mut subscription)]) {
+            subscription.follow_copies(&copied);
             subscription.follow_renames(&model, sink);
         }
 

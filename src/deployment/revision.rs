@@ -87,7 +87,9 @@ impl Comparing<'_> {
             let present = guard_records::in_force(table, &schema, self.subscriptions);
             let recorded = self.history.guards(self.rules, schema.id);
             let is_missed = |guard: &GuardRecord| guard_records::is_missed(guard, model, table, &schema, &self.history);
-            let lookalikes = self.of_lookalikes(&schema, &present, &revision.dropped);
+            let mut lookalikes = self.of_lookalikes(&schema, &present, &revision.dropped);
+            // A denial would stop the writes that cascade to a copy which shows nothing, such as a schema tool's.
+            lookalikes.retain(|it| it.rule != guard_records::COPY || !table.is_hidden || table.gives_events());
             let lost = match recorded {
                 _ if self.is_confirmed => Vec::new(),
                 Some(recorded) => recorded.difference(&present).filter(|it| is_missed(it)).cloned().collect(),
@@ -101,7 +103,11 @@ impl Comparing<'_> {
             } else if !lost.is_empty() && !lookalikes.is_empty() {
                 revision.guards.insert(schema.id, lookalikes);
             }
-            losses.extend(lost.into_iter().next().map(|guard| (table.id, (guard, schema.clone()))));
+            losses.extend(
+                lost.into_iter()
+                    .min_by_key(|it| it.rule == guard_records::COPY)
+                    .map(|guard| (table.id, (guard, schema.clone()))),
+            );
             if has_changed {
                 revision.tables.push(schema);
             }
@@ -113,7 +119,8 @@ impl Comparing<'_> {
             self.history.push(revision).ok_or_else(|| Error::internal("a revision does not fit the schema history"))?;
         }
         for (id, (guard, schema)) in &losses {
-            model.deny(*id, &guard_records::explain(guard, schema, &self.history));
+            let deny = if guard.rule == guard_records::COPY { Model::deny_to_callers } else { Model::deny };
+            deny(model, *id, &guard_records::explain(guard, schema, &self.history));
         }
         model.attach(self.history);
         Ok(Compared { unstored, has_lost_a_relay })
@@ -161,6 +168,10 @@ impl Comparing<'_> {
                     (is_dropped || guard_records::keeps_secret(guard)) && present.iter().all(|it| it.rule != guard.rule)
                 })
         };
-        self.history.present_tables().filter(had_more).map(guard_records::of_lookalike).collect()
+        self.history
+            .present_tables()
+            .filter(had_more)
+            .map(|it| guard_records::of_lookalike(it, dropped.contains(&it.id)))
+            .collect()
     }
 }

@@ -70,8 +70,11 @@ pub struct Extras {
     pub missing: Vec<String>,
     /// The fields of the payload, and of `before`, whose `null` is JSON's and not SQL's.
     pub json_nulls: [Vec<String>; 2],
-    /// On both halves of a change of key, the other half's key, in the payload's form.
+    /// On both halves of a change of key within one tenant, the other half's key, in the payload's form.
     pub other_key: Option<String>,
+    /// The table has tenants, and the log does not say whose row this was.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_tenant_unknown: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -20,6 +20,15 @@ impl Model {
     /// Keeps the first cause. Inheritance shows one table's rows in another, so those relatives are denied too.
     /// So are the views that were served only because the table seemed to have no guards.
     pub fn deny(&mut self, id: TableId, cause: &str) {
+        self.deny_to_callers(id, cause);
+        let table = &self.tables[id];
+        for relative in [&[id][..], &table.ancestors, &table.descendants].concat() {
+            self.tables[relative].is_capture_denied = true;
+        }
+    }
+
+    /// Its changes are still read from the log.
+    pub fn deny_to_callers(&mut self, id: TableId, cause: &str) {
         let table = &self.tables[id];
         let relatives = [&[id][..], &table.ancestors, &table.descendants].concat();
         for relative in [self.unnamed_views_over(&relatives), relatives].concat() {

@@ -33,6 +33,7 @@ pub struct Policy {
     pub row_scope_roles: Vec<String>,
 }
 
+#[derive(Clone)]
 pub struct Encrypted {
     pub keys: Arc<Keyring>,
     pub mask: Mask,

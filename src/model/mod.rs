@@ -2,6 +2,7 @@
 
 mod applicability;
 pub mod catalog;
+mod copies;
 mod deferral;
 mod denial;
 mod events;
@@ -76,6 +77,8 @@ pub struct Table {
     pub lacks_tenant_filter: bool,
     /// Set if it does not fit its rules since a change of the schema, to the cause and the fix. Nobody can use it.
     pub denial: Option<String>,
+    /// The denial also stops its capture from the log.
+    pub is_capture_denied: bool,
     /// What it and its columns used to be called.
     pub past: Past,
     pub hidden_columns: Vec<bool>,
@@ -145,6 +148,7 @@ impl Table {
             is_hidden_by_rule: false,
             lacks_tenant_filter: false,
             denial: None,
+            is_capture_denied: false,
             past: Past::default(),
             hidden_columns,
             tenant: None,
@@ -388,7 +392,10 @@ fn table(
         guards::Builder { catalog, table: shape, tenant, hidden_columns: &hidden_columns, keyrings, problems };
     let guards = builder.build(&settings.guards);
     Table {
-        is_hidden: settings.is_hidden || shape.is_off_limits || hidden_columns.iter().all(|is_hidden| *is_hidden),
+        is_hidden: settings.is_hidden
+            || settings.is_of_schema_tool
+            || shape.is_off_limits
+            || hidden_columns.iter().all(|is_hidden| *is_hidden),
         is_hidden_by_rule: settings.is_hidden,
         is_named: settings.is_named,
         tenant,

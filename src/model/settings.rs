@@ -5,7 +5,7 @@ use std::mem::discriminant;
 use super::applicability::Declaration;
 use super::catalog::{Catalog, Table};
 use super::guards::Declared;
-use super::{inheritance, names};
+use super::{copies, inheritance, names};
 use crate::event::Op;
 use crate::problem::{Problems, Scope, Span, Spanned, suggest};
 use crate::rules::{
@@ -37,6 +37,8 @@ pub struct Settings<'a> {
     pub is_named: bool,
     /// The last `visibility` declaration is in such a rule, and makes it visible.
     pub is_shown_by_name: bool,
+    /// It is a working table of an online schema tool, and so is hidden and takes no rules.
+    pub is_of_schema_tool: bool,
     /// For each column, the declaration that hides it.
     pub hidden_columns: Vec<Option<Span>>,
     pub batch_max_size: usize,
@@ -85,6 +87,14 @@ pub fn apply<'a>(
                 ..initial(table)
             };
         }
+        if copies::is_of_schema_tool(table, rules, &catalog.default_schema) {
+            if let Some(span) = settings.recording() {
+                let message =
+                    format!("`{}` is taken for an online schema tool's table, and left out", table.full_name());
+                problems.warn(span, message, "if it is your own, name it in a rule without a wildcard");
+            }
+            *settings = Settings { is_of_schema_tool: true, ..initial(table) };
+        }
     }
     inheritance::share_settings(catalog, &mut all);
     all
@@ -110,6 +120,7 @@ fn defaults(rules: &Rules) -> Settings<'_> {
         visibility: Vec::new(),
         is_named: false,
         is_shown_by_name: false,
+        is_of_schema_tool: false,
         hidden_columns: Vec::new(),
         batch_max_size: 10_000,
         default_limit: 100,

@@ -19,6 +19,7 @@ pub struct Filter {
     program: Program,
     env: Arc<Env>,
     reads_data: bool,
+    pub(super) reads_tenant: bool,
 }
 
 impl Filter {
@@ -39,14 +40,15 @@ impl Filter {
             let first = failure.errors.first().map(|it| format!(" at {}:{}: {}", it.pos.0, it.pos.1, it.msg));
             (format!("the filter is not valid CEL{}", first.unwrap_or_default()), None)
         })?;
-        let filter = Self { reads_data: program.references().has_variable("data"), program, env };
+        let [reads_data, reads_tenant] = ["data", "tenant"].map(|name| program.references().has_variable(name));
+        let filter = Self { program, env, reads_data, reads_tenant };
         if let Some(name) = filter.first_unknown(filter.program.expression(), &VARIABLES) {
             return Err((format!("the filter knows nothing called `{name}`"), Some(suggest(name, VARIABLES))));
         }
         let (aggregate, op, payload) = ("schema.table".into(), "insert".into(), "{}".into());
         let sample = Event { aggregate, op, payload, tenant: Some(String::new()), ..Event::default() };
         match filter.evaluate(&sample) {
-            Err(why) if !filter.reads_data && !filter.program.references().has_variable("tenant") => {
+            Err(why) if !filter.reads_data && !filter.reads_tenant => {
                 Err((format!("the filter fails on any event: {why}"), None))
             }
             Ok(Value::Bool(_)) | Err(_) => Ok(filter),

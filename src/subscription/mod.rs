@@ -13,6 +13,7 @@ pub use filter::Filter;
 use names::{ColumnPattern, TablePattern};
 
 use crate::event::{Event, ShapeField};
+use crate::model::schema_history::Copied;
 use crate::model::{Model, Table, catalog};
 use crate::problem::Problems;
 use crate::rules::{Name, Rules, Setting};
@@ -98,6 +99,19 @@ impl Subscription {
         narrowed
     }
 
+    /// Redacts in a table's copies what it redacts in the table. `follow_renames` must come after it.
+    pub fn follow_copies(&mut self, all: &[Copied]) {
+        let mut added = Vec::new();
+        for Copied { copy, original, original_column, names } in all {
+            let (schema, table) = original.name.split_once('.').unwrap_or_default();
+            let is_by = |it: &&ColumnPattern| it.applies_to(schema, table) && it.column.matches(&original_column.name);
+            if let Some((by, copy)) = self.redactions.iter().find(is_by).zip(copy.name.split_once('.')) {
+                added.extend(names.iter().map(|name| by.moved_to(copy, name)));
+            }
+        }
+        self.redactions.extend(added);
+    }
+
     /// Extends the subscription to stored events that use former names. `sink` is empty for that of `:root`.
     pub fn follow_renames(&mut self, model: &Model, sink: &str) {
         for table in names::user_tables(model) {
@@ -172,6 +186,13 @@ impl Subscription {
     /// An event that is shared is copied only if it has to change.
     pub fn admit(&self, event: &mut Arc<Event>) -> bool {
         let treatment = self.treatment_for(&event.aggregate);
+        if treatment.is_listed && self.lacks_tenant_of(event) {
+            // To send it could leak another tenant's key, and to pass over it could leave a deleted row in a copy.
+            let event = Arc::make_mut(event);
+            treatment.redact(event);
+            event.fault = Some("the log does not say whose row this was, for want of REPLICA IDENTITY FULL".into());
+            return true;
+        }
         let is_of =
             |tenant: &String| event.tenant.as_ref().is_some_and(|it| treatment.tenant_equality.same_text(it, tenant));
         if !treatment.is_listed || !self.tenants.iter().all(is_of) {
@@ -191,7 +212,16 @@ impl Subscription {
 
     /// Whether it chooses among the table's events by their tenant.
     pub fn needs_tenant_of(&self, table: &Table) -> bool {
-        self.treatment_for(&table.aggregate).is_listed && !self.tenants.is_empty()
+        self.treatment_for(&table.aggregate).is_listed && self.selects_by_tenant()
+    }
+
+    /// Whether it goes by the tenant, which the event should have and does not.
+    pub fn lacks_tenant_of(&self, event: &Event) -> bool {
+        event.extras().is_some_and(|extras| extras.is_tenant_unknown) && self.selects_by_tenant()
+    }
+
+    fn selects_by_tenant(&self) -> bool {
+        !self.tenants.is_empty() || self.filter.as_ref().is_some_and(|filter| filter.reads_tenant)
     }
 
     pub fn redacts(&self, table: &catalog::Table, column: &str) -> bool {

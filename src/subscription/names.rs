@@ -124,6 +124,15 @@ impl ColumnPattern {
         uncovered.map(in_table).chain([self.clone()]).collect()
     }
 
+    /// For exactly this column of another table.
+    pub fn moved_to(&self, (schema, table): (&str, &str), column: &str) -> Self {
+        let name = |text: &str| Name { text: text.to_owned(), span: self.column.span, is_quoted: true };
+        Self {
+            table: Some(TablePattern { schema: name(schema), table: name(table), is_exact: true }),
+            column: name(column),
+        }
+    }
+
     /// In any letter case, as another program may spell the table.
     pub fn applies_to(&self, schema: &str, table: &str) -> bool {
         self.table.as_ref().is_none_or(|pattern| pattern.schema.matches(schema) && pattern.table.matches(table))

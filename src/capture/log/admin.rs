@@ -158,7 +158,7 @@ impl LogCapture {
     pub async fn reset(&self, deployment: &Deployment, at: Option<&str>) -> Result<()> {
         let (lease, mut chosen) = (fastrand::i64(1..), None);
         match (self.source.place_keeping(), at) {
-            (PlaceKeeping::Slots(slots), None) => slots.publish(&deployment.publishing).await?,
+            (PlaceKeeping::Slots(slots), None) => _ = super::publish(slots, &deployment.model).await?,
             (PlaceKeeping::Slots(_), Some(_)) => {
                 return Err(Error::bad_input(
                     "PostgreSQL's log cannot be read from a chosen position: name an existing slot instead",

@@ -24,6 +24,7 @@ pub enum TroubleKind {
     Failing,
     Lost,
     TableStopped,
+    MissingOldRows,
 }
 
 impl Trouble {
@@ -34,6 +35,10 @@ impl Trouble {
     pub fn lost(why: &str) -> Self {
         let detail = format!("changes were missed, since {why}: `afterword log reset` starts again from now");
         Self { kind: TroubleKind::Lost, detail }
+    }
+
+    pub fn missing_old_rows(detail: String) -> Self {
+        Self { kind: TroubleKind::MissingOldRows, detail }
     }
 
     pub fn stopped(table: &str, why: &str) -> Self {
@@ -64,6 +69,7 @@ impl Condition {
                 TroubleKind::Failing => "the log cannot be read",
                 TroubleKind::Lost => "the log's slot is lost and changes were missed: run `afterword log reset`",
                 TroubleKind::TableStopped => "the log capture of a table has stopped: see `afterword status`",
+                TroubleKind::MissingOldRows => "a captured table lacks its replica identity: see `afterword status`",
             },
         })
     }

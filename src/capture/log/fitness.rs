@@ -1,15 +1,13 @@
 //! Whether the database and its tables can give what the rules ask of the log.
 
-use std::collections::BTreeMap;
-
-use super::LogCapture;
+use super::{LogCapture, identity};
 use crate::db::{Finding, Inspection, TableLog};
 use crate::deployment::MissingStores;
 use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::relay::Relay;
-use crate::model::{EventRule, Model, Table};
-use crate::problem::{Problems, Span, quoted};
+use crate::model::{Model, Table};
+use crate::problem::{Problems, Scope, Span, quoted};
 use crate::rules::PayloadMode;
 
 fn report(Finding { is_error, message, hint }: &Finding, span: Span, problems: &mut Problems) {
@@ -27,7 +25,7 @@ impl LogCapture {
         }
     }
 
-    /// Gives the statements that publish the tables. `span` is that of `[log]`.
+    /// Gives the statements that set the tables' replica identity and publish them. `span` is that of `[log]`.
     pub async fn check(
         &self,
         model: &Model,
@@ -45,22 +43,29 @@ impl LogCapture {
             }
             return Ok(Vec::new());
         };
-        let inspection = self.source.inspect(&Vec::from_iter(tables.iter().map(|table| &***table))).await?;
+        let shapes = Vec::from_iter(tables.iter().map(|table| &***table));
+        let (missing_old_rows, inspection) = match self.slots() {
+            Some(slots) => {
+                let found = identity::find(slots, model).await?;
+                let full = Vec::from_iter(found.iter().filter(|it| it.is_safe()).map(|it| &*it.table.aggregate));
+                let inspection = slots.inspect_as_if_full(&shapes, &full).await?;
+                (found, inspection)
+            }
+            None => (Vec::new(), self.source.inspect(&shapes).await?),
+        };
         inspection.findings.iter().for_each(|finding| report(finding, first, problems));
-        let mut alike = BTreeMap::<_, Vec<_>>::new();
         for (table, log) in tables.iter().zip(&inspection.tables) {
-            if let Some(shortfall) = check_table(table, log, &inspection, problems) {
-                alike.entry(shortfall).or_default().push((&*table.aggregate, &*log.remedy));
+            // The watcher reports these too, and the capture goes on by itself once they are fixed.
+            let is_readable =
+                problems.scoped(|| Scope::Tables(Vec::new()), |it| check_table(table, log, &inspection, it));
+            if is_readable {
+                problems.scoped(|| Scope::Tables(vec![table.aggregate.clone()]), |it| check_columns(table, log, it));
             }
         }
-        for ((span, shortfall), tables) in alike {
-            let (names, remedies): (Vec<_>, Vec<_>) = tables.into_iter().unzip();
-            let message = format!("the log lacks the old rows of {}, so {shortfall}", quoted(names));
-            problems.warn(span, message, remedies.join(", ").replace("`, run `", " "));
-        }
+        identity::report(&missing_old_rows, missing, problems);
 
-        let statements =
-            Vec::from_iter(inspection.statements.iter().map(|statement| format!("{statement};"))).join(" ");
+        let script = identity::script(&missing_old_rows, inspection.statements);
+        let statements = Vec::from_iter(script.iter().map(|statement| format!("{statement};"))).join(" ");
         if let Err(Error { message, .. }) = self.require_ownership().await {
             problems.warn(span, message, "give this deployment its own `slot`, under [log]");
         }
@@ -93,7 +98,7 @@ impl LogCapture {
             }
             _ => {}
         }
-        Ok(inspection.statements)
+        Ok(script)
     }
 }
 
@@ -103,38 +108,44 @@ pub fn left_out(table: &Table, published: &[Op]) -> Option<Op> {
     ops.iter().copied().find(|op| !published.contains(op))
 }
 
-/// Gives what its events lack for want of its old rows, which is usually so for many tables.
-fn check_table(
-    table: &Table,
-    log: &TableLog,
-    inspection: &Inspection,
-    problems: &mut Problems,
-) -> Option<(Span, String)> {
-    let (span, name) = (table.logged()?, &table.aggregate);
+/// Says whether the log has the table at all.
+fn check_table(table: &Table, log: &TableLog, inspection: &Inspection, problems: &mut Problems) -> bool {
+    let (Some(span), name) = (table.logged(), &table.aggregate) else { return false };
     if let Some(op) = left_out(table, &inspection.ops) {
         let hint = "name another in `publication`, or set this one's `publish = 'insert, update, delete, truncate'`";
         problems.error(span, format!("the publication leaves out each {} of `{name}`", op.as_str()), hint);
     }
     // That it has no key has been said.
     if table.events.as_ref().is_some_and(|rule| rule.key.is_empty()) {
-        return None;
+        return false;
     }
     if let Some(obstacle) = &log.obstacle {
         report(obstacle, span, problems);
-        return None;
+        return false;
     }
     log.warnings.iter().for_each(|finding| report(finding, span, problems));
+    true
+}
+
+fn check_columns(table: &Table, log: &TableLog, problems: &mut Problems) {
+    let (Some(span), name) = (table.logged(), &table.aggregate) else { return };
     let column_name = |column: usize| &table.columns[column].name;
     let relayed = table.relay.iter().flat_map(Relay::columns).map(column_name);
     for column in relayed.filter(|column| log.unlogged.contains(column)) {
         let message = format!("the log does not carry the generated `{column}` of `{name}`");
         problems.error(span, message, "name another column, or use `relay: poll`");
     }
-    let rule @ EventRule { ops, .. } = table.events.as_ref()?;
+    let keys = table.events.iter().flat_map(|rule| rule.key.iter().copied());
+    let needed =
+        table.relay.iter().flat_map(Relay::columns).chain(keys).chain(table.tenant).chain(table.guards.soft_delete);
+    for column in needed.map(column_name).filter(|column| log.unlisted.contains(column)) {
+        let message = format!("the publication leaves out `{column}` of `{name}`, which its events need");
+        problems.error(span, message, "add it to the publication's column list");
+    }
+    let Some(rule) = &table.events else { return };
     let shown =
         rule.fields.iter().filter(|field| field.is_key || rule.mode != PayloadMode::Keys).map(|field| field.column);
-    let unlogged =
-        Vec::from_iter(shown.clone().chain(table.tenant).map(column_name).filter(|it| log.unlogged.contains(it)));
+    let unlogged = Vec::from_iter(shown.chain(table.tenant).map(column_name).filter(|it| log.unlogged.contains(it)));
     if !unlogged.is_empty() {
         let report = if rule.key.iter().any(|&at| unlogged.contains(&column_name(at))) {
             Problems::error
@@ -144,30 +155,4 @@ fn check_table(
         let message = format!("the log does not carry the generated {} of `{name}`", quoted(unlogged));
         report(problems, span, message, "events go without; PostgreSQL 18 can publish stored ones".to_owned());
     }
-
-    let old = log.old_columns.as_ref().filter(|_| *ops != [Op::Insert])?;
-    let (is_unknown, remedy) = (|column: usize| !old.contains(column_name(column)), &log.remedy);
-    if rule.key.iter().copied().any(is_unknown) {
-        problems.error(span, format!("the replica identity of `{name}` does not cover its key"), remedy);
-        return None;
-    }
-    let (lacks_values, emits) = (shown.clone().any(is_unknown), |op| ops.contains(&op));
-    let shortfalls = [
-        (lacks_values && rule.mode == PayloadMode::Full && emits(Op::Delete), "a delete has only the key"),
-        (
-            lacks_values && rule.mode == PayloadMode::Full && emits(Op::Update),
-            "an update lacks large values that it left alone",
-        ),
-        (
-            lacks_values && rule.mode == PayloadMode::Changed && emits(Op::Update),
-            "an update has its unchanged columns too",
-        ),
-        (
-            table.tenant.is_some_and(is_unknown) && emits(Op::Delete),
-            "a delete has no tenant, and reaches no tenant's sink",
-        ),
-        (table.guards.soft_delete.is_some_and(is_unknown), "a restored row comes as an update"),
-    ];
-    let shortfalls = Vec::from_iter(shortfalls.into_iter().filter_map(|(holds, what)| holds.then_some(what)));
-    (!shortfalls.is_empty()).then(|| (span, shortfalls.join("; ")))
 }

@@ -46,8 +46,23 @@ impl Layout {
             let position = |name: &String| names().position(|(now, then)| name == now || name == then);
             shape.key = lineage.key.iter().map(position).collect::<Option<_>>().unwrap_or_default();
         }
-        let guarded = known.map_or(Ok(()), |known| withhold(deployment, known, relation, lineage, &mut shape));
+        let ancestors = || relation.ancestors.iter().filter_map(|id| model.table_of_object(Some(*id)));
+        let guarded = match known {
+            Some(known) => withhold(deployment, known, relation, lineage, &mut shape),
+            None => {
+                // A table that is new, or gone again, may be a copy.
+                let copied = model.secrets_copied_to(&shape, &deployment.rules);
+                hide(&mut shape, |name| copied.contains(name) || lineage.secrets.contains(name));
+                Ok(())
+            }
+        };
+        for ancestor in ancestors().filter(|it| known.is_none_or(|known| !known.ancestors.contains(&it.id))) {
+            hide(&mut shape, |name| deployment.secret_columns(ancestor).any(|secret| secret == name));
+        }
         let mut table = model.apply_to(&shape, &deployment.rules, &deployment.config.keyrings);
+        for guarded in known.into_iter().chain(ancestors()) {
+            adopt_guards(&mut table, guarded);
+        }
         // Sinks redact by the names in the rules, so only the other columns get back those of their time.
         let secrets = Vec::from_iter(known.iter().flat_map(|known| deployment.secret_columns(known)));
         for field in table.events.iter_mut().flat_map(|rule| &mut rule.fields) {
@@ -73,6 +88,14 @@ impl Layout {
 
     pub fn is_stopped(&self) -> bool {
         self.form.is_err()
+    }
+
+    /// `None` for an outbox, and for a table that has stopped.
+    pub fn rows(&self) -> Option<&RowEvents> {
+        match &self.form {
+            Ok(Form::Rows(rows)) => Some(rows),
+            _ => None,
+        }
     }
 
     /// These three fail with the reason why the table's capture has to stop.
@@ -127,6 +150,9 @@ fn withhold(
     if let Some(name) = deployment.guarded_columns(known).find(has_vanished) {
         return Err(Guarded::vanished(name));
     }
+    if let Some(cause) = known.denial.as_ref().filter(|_| known.is_capture_denied) {
+        return Err(cause.clone());
+    }
     let lacks_a_secret = deployment.secret_columns(known).any(|name| !is_in(shape, name));
     for (_, column) in shape.columns.iter_mut().enumerate().filter(|(at, _)| !shape.key.contains(at)) {
         let is_hidden =
@@ -137,6 +163,24 @@ fn withhold(
         column.is_readable = !(is_hidden || may_be_secret || was_secret);
     }
     Ok(())
+}
+
+fn hide(shape: &mut catalog::Table, is_secret: impl Fn(&str) -> bool) {
+    for (_, column) in shape.columns.iter_mut().enumerate().filter(|(at, _)| !shape.key.contains(at)) {
+        column.is_readable &= !is_secret(&column.name);
+    }
+}
+
+/// The rules for one table's name do not give the guards that it inherits, or those of a `has()` that it meets only now.
+fn adopt_guards(table: &mut Table, guarded: &Table) {
+    let positions = Vec::from_iter(guarded.column_names().map(|name| table.column_position(name)));
+    table.tenant = table.tenant.or_else(|| positions[guarded.tenant?]);
+    table.guards.soft_delete = table.guards.soft_delete.or_else(|| positions[guarded.guards.soft_delete?]);
+    for (&column, encrypted) in &guarded.guards.encrypted {
+        if let Some(column) = positions[column] {
+            table.guards.encrypted.entry(column).or_insert_with(|| encrypted.clone());
+        }
+    }
 }
 
 fn form(
@@ -153,7 +197,7 @@ fn form(
         }));
     }
     match table.events.as_ref().filter(|rule| rule.logged.is_some()) {
-        Some(rule) => Ok(Some(Form::Rows(Box::new(RowEvents::new(deployment, table, rule, &relation.in_old_rows)?)))),
+        Some(rule) => Ok(Some(Form::Rows(Box::new(RowEvents::new(deployment, table, rule, relation)?)))),
         None if known.is_some_and(|known| known.relay.is_some()) => {
             Err("it lacks a column that its relay needs: name the one to use, and send SIGHUP".into())
         }

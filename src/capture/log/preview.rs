@@ -31,6 +31,7 @@ impl Preview {
         while let Some(message) = self.stream.next()? {
             let truncates = self.transcriber.take(message, &mut self.course, deployment);
             self.transcriber.events.extend(truncates.into_iter().flat_map(|truncates| truncates.events));
+            self.transcriber.ask_for_large_values(&mut *self.stream);
         }
         self.confirmed.send_replace(self.course.bookmark.position.lsn);
         if let Some((table, why)) = self.transcriber.stopped.pop() {

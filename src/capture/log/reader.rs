@@ -118,10 +118,13 @@ impl Reader {
     fn follow_the_model(&mut self) {
         let earlier = std::mem::replace(&mut self.deployment, self.session.deployment());
         if !Arc::ptr_eq(&earlier, &self.deployment) {
+            let guarded = self.course.bookmark.guarded.clone();
             let (count, is_renamed) = (self.course.bookmark.tables.len(), self.course.enrol(&self.deployment));
             // Without a publication, a stream has only the tables that it began with.
             let lacks_a_table = self.course.bookmark.anchor.is_some() && self.course.bookmark.tables.len() > count;
-            if is_renamed || lacks_a_table || self.transcriber.has_doubts {
+            // A table can gain a guard through another, and the stream would not declare it again for that.
+            let has_new_guards = guarded != self.course.bookmark.guarded;
+            if is_renamed || lacks_a_table || has_new_guards || self.transcriber.has_doubts {
                 self.stream = None;
             }
             self.rounds.note_model(&mut self.course, &self.deployment);
@@ -230,6 +233,7 @@ impl Reader {
             } else if self.transcriber.events.len() >= BATCH.events {
                 self.push().await;
             }
+            self.transcriber.ask_for_large_values(stream);
         }
         Ok(())
     }

@@ -26,6 +26,7 @@ pub struct Rounds {
     published: Option<BTreeSet<String>>,
     unpublished: BTreeMap<String, String>,
     stopped: BTreeMap<String, String>,
+    missing_old_rows: Option<String>,
     /// A new model may have mended what stopped them.
     has_new_model: bool,
     /// With the table at fault, which then goes last.
@@ -53,7 +54,9 @@ impl Rounds {
     pub fn trouble(&self) -> Option<Trouble> {
         let stopped =
             self.stopped.iter().chain(&self.unpublished).next().map(|(table, why)| Trouble::stopped(table, why));
-        stopped.or_else(|| self.failure.as_ref().map(|(_, why)| Trouble::failing(format!("a snapshot failed: {why}"))))
+        stopped
+            .or_else(|| self.missing_old_rows.clone().map(Trouble::missing_old_rows))
+            .or_else(|| self.failure.as_ref().map(|(_, why)| Trouble::failing(format!("a snapshot failed: {why}"))))
     }
 
     pub fn stop(&mut self, table: String, why: String, course: &mut Course) {
@@ -67,8 +70,10 @@ impl Rounds {
     }
 
     fn stop_the_exposed(&mut self, course: &mut Course, deployment: &Deployment) {
-        for (table, error) in deployment.misfits.iter().filter(|(table, _)| deployment.model.logs(table)) {
-            self.stop(table.clone(), error.clone(), course);
+        for table in deployment.model.logged_tables().filter(|table| table.is_capture_denied) {
+            if let Some(cause) = &table.denial {
+                self.stop(table.aggregate.clone(), cause.clone(), course);
+            }
         }
         for earlier in course.bookmark.guarded.clone().iter() {
             if let Some(table) = deployment.table_exposing(earlier).filter(|table| table.logged().is_some()) {
@@ -88,7 +93,8 @@ impl Rounds {
     pub fn note_memberships(&mut self, memberships: Memberships, course: &mut Course) {
         let published = self.published.insert(BTreeSet::new());
         self.unpublished.clear();
-        for (table, membership) in memberships {
+        self.missing_old_rows = memberships.missing_old_rows;
+        for (table, membership) in memberships.tables {
             match (membership, course.bookmark.mark(&table)) {
                 (Ok(membership), Some(mark)) => {
                     if mark.membership.replace(membership).is_some_and(|earlier| earlier != membership) {

@@ -1,11 +1,13 @@
 //! From a row's change in the log to the events that the same write through the API would give.
 
+use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::layout::Origin;
 use crate::capture::shape;
 use crate::cipher::{Keyring, is_ciphertext};
-use crate::db::Image;
+use crate::db::{Image, LargeValues, Relation};
 use crate::deployment::Deployment;
 use crate::event::{self, Event, Extras, Op, OrderKey, READ, Shape, TRUNCATE};
 use crate::model::{EventRule, Field, Table};
@@ -29,6 +31,8 @@ pub struct RowEvents {
     shape: Arc<Shape>,
     has_old_key: bool,
     has_old_row: bool,
+    pub lacks_old_tenant: bool,
+    defers_key: bool,
 }
 
 /// A row after an update has the values of the row before it that the update left alone.
@@ -42,8 +46,8 @@ impl<'a> Row<'a> {
 }
 
 impl RowEvents {
-    pub fn new(deployment: &Deployment, table: &Table, rule: &EventRule, in_old_rows: &[bool]) -> Result<Self, String> {
-        let key = rule.key.clone();
+    pub fn new(deployment: &Deployment, table: &Table, rule: &EventRule, relation: &Relation) -> Result<Self, String> {
+        let (key, in_old_rows) = (rule.key.clone(), &relation.in_old_rows);
         if key.is_empty() || key.iter().any(|&column| table.hidden_columns[column]) {
             return Err("it has no key that its events can show: give it one, or name its columns in `event-key`; then send SIGHUP".into());
         }
@@ -73,7 +77,31 @@ impl RowEvents {
             soft_delete: table.guards.soft_delete,
             has_old_key: key.iter().all(|&column| in_old_rows[column]),
             has_old_row: in_old_rows.iter().all(|is_there| *is_there),
+            lacks_old_tenant: table.tenant.is_some_and(|column| !in_old_rows[column]),
+            defers_key: relation.defers_key,
             key,
+        })
+    }
+
+    /// The key, if two rows can share it for a while and the order of their events matters.
+    pub fn deferred_key(&self) -> Option<&[usize]> {
+        (self.defers_key && self.has_old_key && self.ops != [Op::Insert]).then_some(&self.key)
+    }
+
+    /// The columns of the key and of the tenant.
+    pub fn key_and_tenant(&self) -> Option<(&[usize], usize)> {
+        Some((&self.key, self.tenant?))
+    }
+
+    /// What the events need of the large values that an update leaves alone.
+    pub fn large_values(&self) -> Option<LargeValues> {
+        let needed = self.fields.iter().map(|(field, _)| field.column).chain(self.tenant).chain(self.soft_delete);
+        // Without the old row, any update may be the restore of a soft-deleted row.
+        let is_whole = self.mode == PayloadMode::Full && self.ops.contains(&Op::Update) || self.soft_delete.is_some();
+        (self.mode != PayloadMode::Keys).then(|| LargeValues {
+            key: self.key.clone(),
+            columns: BTreeSet::from_iter(needed).into_iter().collect(),
+            is_for_every_update: is_whole,
         })
     }
 
@@ -117,13 +145,19 @@ impl RowEvents {
             Ok::<_, String>(())
         };
         let was_live = before.is_none_or(|row| self.is_live(&row));
-        let has_moved =
-            |(old, new): &(Row, Row)| self.has_old_key && self.key.iter().any(|&at| old.json(at) != new.json(at));
-        if let Some((old, new)) = before.zip(after).filter(has_moved) {
-            let mut second = origin.clone();
-            second.logged.position.place += 1;
-            was_live.then(|| emit(Op::Delete, old, None, origin, Some(new))).transpose()?;
-            return if self.is_live(&new) { emit(Op::Insert, new, None, &second, Some(old)) } else { Ok(()) };
+        if let Some((old, new)) = before.zip(after) {
+            let has_new_key = self.has_old_key && self.key.iter().any(|&at| old.json(at) != new.json(at));
+            let has_new_tenant = self.has_new_tenant(old, new);
+            // The row leaves one tenant's copy and enters another's. Neither event says anything of the other half.
+            if has_new_key || has_new_tenant {
+                let other = |row| (!has_new_tenant).then_some(row);
+                let mut second = origin.clone();
+                second.logged.position.place += 1;
+                was_live.then(|| emit(Op::Delete, old, None, origin, other(new))).transpose()?;
+                let is_insert = has_new_key || !was_live || self.ops.contains(&Op::Insert);
+                let op = if is_insert { Op::Insert } else { Op::Update };
+                return if self.is_live(&new) { emit(op, new, None, &second, other(old)) } else { Ok(()) };
+            }
         }
         let existed = op != Op::Insert && was_live;
         match (existed, after.filter(|row| self.is_live(row)), after.or(before)) {
@@ -134,9 +168,18 @@ impl RowEvents {
         }
     }
 
+    /// `false` where the log does not say.
+    fn has_new_tenant(&self, old: Row, new: Row) -> bool {
+        let Some((old, new)) = self.tenant.and_then(|column| old.json(column).zip(new.json(column))) else {
+            return false;
+        };
+        let is_respelled = |(old, new): (Cow<str>, Cow<str>)| self.tenant_equality.same_text(&old, &new);
+        old != new && !json::scalar_text(old).zip(json::scalar_text(new)).is_some_and(is_respelled)
+    }
+
     fn event(&self, op: &'static str, row: Row, before: Option<Row>, origin: &Origin) -> Result<Event, String> {
         let has_changed =
-            |column| row.0.json(column).is_some_and(|new| before.and_then(|old| old.json(column)) != Some(new));
+            |column| row.json(column).is_some_and(|new| before.and_then(|old| old.json(column)) != Some(new));
         let is_wanted = |field: &Field| match (self.mode, op) {
             _ if field.is_key => true,
             (PayloadMode::Changed, "update") => has_changed(field.column),
@@ -147,7 +190,8 @@ impl RowEvents {
         let mut event = self.envelope(op, key.map(|key| event::subject(&key)), origin);
         let tenant = self.tenant.and_then(|column| json::scalar_text(row.json(column)?));
         event.tenant = tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned());
-        let mut extras = Extras::default();
+        let is_tenant_unknown = self.tenant.is_some_and(|column| row.json(column).is_none());
+        let mut extras = Extras { is_tenant_unknown, ..Extras::default() };
         (event.payload, extras.json_nulls[0]) = self.object(row, is_wanted)?;
         let missing = self.fields.iter().filter(|(field, _)| row.json(field.column).is_none() && is_wanted(field));
         extras.missing = missing.map(|(field, _)| field.name.clone()).collect();

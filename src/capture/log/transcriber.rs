@@ -3,15 +3,17 @@
 use foldhash::HashMap;
 
 use super::course::Course;
+use super::deferred_keys::{Arrival, Buffered, DeferredKeys, Written};
 use super::layout::{Layout, Origin};
 use super::lineage::Lineage;
-use crate::db::{Message, Relation};
+use super::recent_tenants::RecentTenants;
+use crate::db::{Changes, Image, LargeValues, Message, Relation};
 use crate::deployment::{Deployment, Guarded};
-use crate::event::{Event, Logged, Position};
+use crate::event::{Event, Logged, Op, Position};
 use crate::problem::without_controls;
 use crate::value::temporal;
 
-/// A change of key makes two events.
+/// A change of key or of tenant makes two events.
 const PLACES_PER_CHANGE: u64 = 2;
 
 #[derive(Default)]
@@ -19,6 +21,10 @@ pub struct Transcriber {
     layouts: HashMap<u32, Layout>,
     /// Of the next change.
     origin: Origin,
+    deferred_keys: DeferredKeys,
+    recent_tenants: RecentTenants,
+    /// For the relation that was just declared, until the stream has been told.
+    large_values: Option<(u32, LargeValues)>,
     pub events: Vec<Event>,
     /// Tables whose capture has had to stop, each with the reason.
     pub stopped: Vec<(String, String)>,
@@ -40,9 +46,16 @@ impl Transcriber {
                 self.origin = Origin { logged, time: Some(temporal::utc_text(micros.into()).into()) };
                 course.advance(commit.into());
             }
-            Message::Reached(lsn) => course.advance(lsn.into()),
+            Message::Reached(lsn) => {
+                self.commit(course);
+                course.advance(lsn.into());
+            }
+            Message::Incomplete(relation) => self.read_again(relation, "a large value could not be read", course),
             Message::Place(place) => self.origin.logged.position.place = place,
-            Message::Anchored { anchor, is_passing } => course.anchor(anchor, is_passing),
+            Message::Anchored { anchor, is_passing } => {
+                self.commit(course);
+                course.anchor(anchor, is_passing);
+            }
             Message::Renamed { table, former, name, has_still } => {
                 let is_guarded = |column: &str| {
                     deployment
@@ -74,19 +87,15 @@ impl Transcriber {
                     self.stop(table, format!("{why}: mend that, then take the table out of the rules and put it back, each time with SIGHUP"), course);
                 }
             }
-            Message::Relation(mut relation) => match self.layout(&mut relation, course, deployment) {
-                Some(layout) => {
-                    self.has_doubts |= layout.is_stopped();
-                    self.layouts.insert(relation.id, layout);
-                }
-                None => _ = self.layouts.remove(&relation.id),
-            },
+            Message::Relation(relation) => self.declare(relation, course, deployment),
             Message::Change { relation, written_at, op, old, new } => {
                 self.origin.logged.written_at = written_at;
-                self.add(relation, course, |layout, origin, out| layout.change(op, (old, new), origin, out));
+                self.change(relation, op, (old, new), course);
                 course.advance(self.origin.logged.position);
             }
             Message::Truncate { relations, written_at } => {
+                let arrivals = self.deferred_keys.release(|it| relations.contains(&it));
+                self.add_arrivals(arrivals, course);
                 self.origin.logged.written_at = written_at;
                 let earlier = self.events.len();
                 for relation in relations {
@@ -104,6 +113,92 @@ impl Transcriber {
             }
         }
         None
+    }
+
+    /// To be called after each message.
+    pub fn ask_for_large_values(&mut self, stream: &mut dyn Changes) {
+        if let Some((relation, wanted)) = self.large_values.take() {
+            stream.read_large_values(relation, wanted);
+        }
+    }
+
+    fn declare(&mut self, mut relation: Box<Relation>, course: &mut Course, deployment: &Deployment) {
+        if self.deferred_keys.note_relation(&relation) {
+            let arrivals = self.deferred_keys.release(|it| it == relation.id);
+            self.add_arrivals(arrivals, course);
+        }
+        let Some(layout) = self.layout(&mut relation, course, deployment) else {
+            self.layouts.remove(&relation.id);
+            return;
+        };
+        self.has_doubts |= layout.is_stopped() || !deployment.model.logs(&layout.aggregate);
+        if let Some(rows) = layout.rows() {
+            self.large_values = rows.large_values().map(|wanted| (relation.id, wanted));
+            if rows.lacks_old_tenant {
+                self.recent_tenants.watch(&layout.aggregate);
+            }
+        }
+        self.layouts.insert(relation.id, layout);
+    }
+
+    fn change(&mut self, relation: u32, op: Op, (old, new): (Option<&Image>, Option<&Image>), course: &mut Course) {
+        let layout = self.layouts.get(&relation);
+        let watched = layout.filter(|it| self.recent_tenants.watches(&it.aggregate));
+        let columns = watched.and_then(|it| it.rows()?.key_and_tenant());
+        let completed = columns.and_then(|columns| self.recent_tenants.complete(relation, columns, op, (old, new)));
+        let old = completed.as_ref().or(old);
+        let Some(key) = layout.and_then(|layout| layout.rows()?.deferred_key()) else {
+            return self.add(relation, course, |layout, origin, out| layout.change(op, (old, new), origin, out));
+        };
+        let written = Written { place: self.origin.logged.position.place, lsn: self.origin.logged.written_at };
+        let now = self.deferred_keys.take((relation, key), written, old, new, op);
+        if op != Op::Insert && self.deferred_keys.may_mix_rows(relation) {
+            self.read_again(relation, "a transaction moved too many rows onto deferrable keys", course);
+        }
+        self.add(relation, course, |layout, origin, out| match now {
+            Some(op) => layout.change(op, (old, new.filter(|_| op == Op::Update)), origin, out),
+            None => Ok(()),
+        });
+        let arrivals = self.deferred_keys.overflow();
+        self.add_arrivals(arrivals, course);
+    }
+
+    /// Sends the rows that waited for the end of their transaction. Each change's new place is made from its first, so
+    /// that its id is the same whichever other tables are stopped.
+    fn commit(&mut self, course: &mut Course) {
+        let (arrivals, end) = (self.deferred_keys.commit(), self.origin.logged.position.place);
+        let mut changes = Vec::from_iter(arrivals.iter().flat_map(Arrival::changes));
+        changes.sort_by_key(|change| change.written.place);
+        for change in changes {
+            self.origin.logged.position.place = end + change.written.place;
+            self.add_buffered(change, course);
+        }
+    }
+
+    fn add_arrivals(&mut self, arrivals: Vec<Arrival>, course: &mut Course) {
+        for change in arrivals.iter().flat_map(Arrival::changes) {
+            self.add_buffered(change, course);
+        }
+    }
+
+    fn add_buffered(&mut self, Buffered { relation, written, old, new }: Buffered, course: &mut Course) {
+        let op = if old.is_some() { Op::Update } else { Op::Insert };
+        self.origin.logged.written_at = written.lsn;
+        self.add(relation, course, |layout, origin, out| layout.change(op, (old, Some(new)), origin, out));
+        course.advance(self.origin.logged.position);
+    }
+
+    /// Asks for a snapshot, which puts a consumer's copy right where the events may not.
+    fn read_again(&self, relation: u32, cause: &str, course: &mut Course) {
+        if let Some(Layout { aggregate, .. }) = self.layouts.get(&relation)
+            && course.admits(aggregate, self.origin.logged.position)
+            && let Some(mark) = course.bookmark.mark(aggregate)
+        {
+            if !mark.is_owed_a_snapshot() {
+                tracing::warn!(table = without_controls(aggregate), cause, "the table is read again");
+            }
+            mark.wanted += 1;
+        }
     }
 
     /// A table's changes go by the name that the rules know it by, unless another captured table has theirs.

@@ -1,4 +1,4 @@
-//! Keeps the captured tables published, and an eye on what the slot retains.
+//! Keeps the captured tables published with the replica identity that they need, and an eye on what the slot retains.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,19 +8,31 @@ use tokio::sync::mpsc;
 
 use super::LogCapture;
 use super::fitness::left_out;
+use super::identity::{self, MissingOldRows};
+use super::publishing::ready_tables;
 use super::session::Session;
-use crate::db::{Log, PlaceKeeping};
+use crate::db::{Log, PlaceKeeping, Slots};
 use crate::deployment::Deployment;
 use crate::error::{Code, Result};
+use crate::event::Op;
+use crate::model::Model;
 use crate::model::catalog::Table;
+use crate::problem::without_controls;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 const WARNING_INTERVAL: Duration = Duration::from_mins(1);
 /// A server that is shutting down takes no connections, and waits for all of its log to be confirmed or the reader to go.
 const MOST_ABSENCES: u32 = 3;
 
-/// For each captured table that exists, its membership of the publication, or why it has none.
-pub type Memberships = Vec<(String, Result<i64, String>)>;
+/// The application's queries queue behind each try for a table's lock, and the next try comes soon.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
+
+pub struct Memberships {
+    /// For each captured table that exists, its membership of the publication, or why it has none.
+    pub tables: Vec<(String, Result<i64, String>)>,
+    /// Names a table that lacks old rows which it cannot do without, and the fix.
+    pub missing_old_rows: Option<String>,
+}
 
 pub async fn run(session: Arc<Session>, reports: mpsc::Sender<Memberships>) {
     let (source, mut deployments, mut warned_at) =
@@ -61,20 +73,25 @@ async fn retained_bytes(capture: &LogCapture) -> Result<Option<u64>> {
 }
 
 async fn memberships(source: &dyn Log, deployment: &Deployment) -> Result<Memberships> {
-    let tables: Vec<&Table> = deployment.model.logged_tables().map(|table| &**table).collect();
-    let names = tables.iter().map(|table| table.full_name());
+    let model = &deployment.model;
     let PlaceKeeping::Slots(slots) = source.place_keeping() else {
-        return Ok(names.map(|name| (name, Ok(1))).collect());
+        let tables = model.logged_tables().map(|table| (table.aggregate.clone(), Ok(1))).collect();
+        return Ok(Memberships { tables, missing_old_rows: None });
     };
-    let all = slots.memberships(&tables).await?.into_iter().collect::<Option<Vec<_>>>();
+    let shapes: Vec<&Table> = model.logged_tables().map(|table| &**table).collect();
+    let found = slots.memberships(&shapes).await?;
+    let unready = set_identities(slots, model, &found).await?;
+    let missing_old_rows = unready.first().map(|it| format!("{}: {}", it.describe(), it.fix()));
+    let all = found.into_iter().collect::<Option<Vec<_>>>();
     if let Some((all, ops)) = all.zip(slots.published_ops().await?) {
-        let whole = deployment.model.logged_tables().zip(all).map(|(table, membership)| match left_out(table, &ops) {
-            Some(op) => Err(format!("the publication leaves out each {}: see `afterword check`", op.as_str())),
-            None => Ok(membership),
+        let tables = model.logged_tables().zip(all).map(|(table, membership)| {
+            let why = |op: Op| format!("the publication leaves out each {}: see `afterword check`", op.as_str());
+            (table.aggregate.clone(), left_out(table, &ops).map(why).map_or(Ok(membership), Err))
         });
-        return Ok(names.zip(whole).collect());
+        return Ok(Memberships { tables: tables.collect(), missing_old_rows });
     }
-    let inspection = source.inspect(&tables).await?;
+    let shapes = ready_tables(model, &unready);
+    let inspection = source.inspect(&shapes).await?;
     let refusal = match inspection.refusal {
         // The slot cannot be read past the time when there was none.
         _ if !inspection.has_publication => {
@@ -83,7 +100,8 @@ async fn memberships(source: &dyn Log, deployment: &Deployment) -> Result<Member
         Some(refusal) => Some(refusal.to_owned()),
         None => slots.publish(&inspection.statements).await.err().map(|error| error.to_string()),
     };
-    let found = names.zip(slots.memberships(&tables).await?).zip(inspection.tables).filter(|(_, log)| !log.is_gone);
+    let names = shapes.iter().map(|table| table.full_name());
+    let found = names.zip(slots.memberships(&shapes).await?).zip(inspection.tables).filter(|(_, log)| !log.is_gone);
     let why = |log: crate::db::TableLog| match log.obstacle {
         Some(obstacle) => format!("{}; {}", obstacle.message, obstacle.hint),
         None => format!(
@@ -91,5 +109,34 @@ async fn memberships(source: &dyn Log, deployment: &Deployment) -> Result<Member
             refusal.as_deref().unwrap_or("it has just changed")
         ),
     };
-    Ok(found.map(|((name, membership), log)| (name, membership.ok_or_else(|| why(log)))).collect())
+    let tables = found.map(|((name, membership), log)| (name, membership.ok_or_else(|| why(log)))).collect();
+    Ok(Memberships { tables, missing_old_rows })
+}
+
+/// Sets REPLICA IDENTITY FULL on a table that is about to be published or cannot do without, and on a new partition.
+/// Any other table keeps what its owner has chosen. Gives those that cannot do without, and still lack it.
+async fn set_identities<'a>(
+    slots: &dyn Slots,
+    model: &'a Model,
+    memberships: &[Option<i64>],
+) -> Result<Vec<MissingOldRows<'a>>> {
+    let unpublished = model.logged_tables().zip(memberships).filter(|(_, membership)| membership.is_none());
+    let unpublished = Vec::from_iter(unpublished.map(|(table, _)| table.id));
+    let mut unready = Vec::new();
+    for missing in identity::find(slots, model).await? {
+        let is_due =
+            missing.is_required || missing.identity.is_full_on_parent || unpublished.contains(&missing.table.id);
+        if is_due && missing.identity.refusal.is_none() {
+            let table = without_controls(&missing.table.aggregate);
+            match missing.set(slots, LOCK_TIMEOUT).await {
+                Ok(()) => {
+                    tracing::info!(table, "set REPLICA IDENTITY FULL, since the rules need old rows");
+                    continue;
+                }
+                Err(error) => tracing::warn!(table, cause = error.to_string(), "cannot set REPLICA IDENTITY FULL"),
+            }
+        }
+        unready.extend(missing.is_required.then_some(missing));
+    }
+    Ok(unready)
 }

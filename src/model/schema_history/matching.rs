@@ -80,7 +80,7 @@ fn renamed_to(missing: &TableSchema, present: &[TableSchema], earlier: &[Option<
 }
 
 impl TableSchema {
-    fn position(&self, name: &str) -> Option<usize> {
+    pub(super) fn position(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| column.name == name)
     }
 

@@ -5,6 +5,7 @@
 //!
 //! It is a numbered list of revisions, each with only what changed. Everything here is free of I/O.
 
+mod copies;
 mod matching;
 mod past;
 
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use copies::Copied;
 pub use past::{Fate, FormerName, Past, TableThen};
 
 /// A table as it was during some revisions. This and the types below are stored as JSON.

@@ -198,7 +198,7 @@ async fn a_copy_of_a_guarded_table_is_denied(engine: Engine) {
     migrate(&app, &(script + "CREATE TABLE people_groups (id {key})")).await;
     for _ in 0..2 {
         for name in ["people_old", "people_copy"] {
-            app.query(&format!("{{ {name} {{ data {{ pin }} }} }}")).await.error("ACCESS_DENIED");
+            app.query(&format!("{{ {name} {{ total }} }}")).await.error("ACCESS_DENIED");
         }
         assert_eq!([total(&app, "people").await, total(&app, "people_groups").await], [1, 0]);
         app.restart().await;

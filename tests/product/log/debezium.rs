@@ -117,7 +117,7 @@ async fn kafka_gets_debeziums_keys_headers_and_tombstones() {
         (Project::logged(schema, LOG_ALL).await.with("log.snapshot = 'never'"), cluster.bootstrap_servers());
     let app = project.with(&kafka(&brokers, "decimals = 'string'")).serve().await;
     app.db
-        .run("UPDATE lines SET price = 2; UPDATE lines SET line = 2, doc = NULL; ALTER TABLE lines REPLICA IDENTITY FULL;
+        .run("ALTER TABLE lines REPLICA IDENTITY DEFAULT; UPDATE lines SET price = 2; UPDATE lines SET line = 2, doc = NULL; ALTER TABLE lines REPLICA IDENTITY FULL;
               UPDATE lines SET attrs = NULL; DELETE FROM lines; TRUNCATE lines")
         .await;
     let found = kafka_records(&app, &brokers, "shop.public.lines").await.into_iter().map(|(key, headers, value)| {

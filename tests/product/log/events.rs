@@ -19,7 +19,7 @@ async fn a_change_has_the_envelope_of_any_event_and_its_position() {
     let is_recent = format!("SELECT now() - '{time}' BETWEEN '0s' AND '5min' AND '{lsn}' < pg_current_wal_lsn()");
     assert_eq!(app.db.rows(&is_recent).await, ["t"]);
     assert_eq!(app.receiver.requests()[0].header("webhook-id"), format!("shop:{}", event["id"].as_str().unwrap()));
-    assert_eq!(after(&app, "UPDATE items SET id = 3", 2).await, ["delete 1 {id:1}", "insert 3 {id:3,n:5}"]);
+    assert_eq!(after(&app, "UPDATE items SET id = 3", 2).await, ["delete 1 {id:1,n:5}", "insert 3 {id:3,n:5}"]);
 }
 
 #[tokio::test]
@@ -57,8 +57,7 @@ async fn a_large_value_that_an_update_leaves_alone_is_never_null() {
     let schema = "CREATE TABLE docs (id integer PRIMARY KEY, n integer, body text); ALTER TABLE docs ALTER body SET STORAGE EXTERNAL;
         INSERT INTO docs VALUES (1, 1, repeat('x', 100000))";
     let app = Project::logged(schema, LOG_ALL).await.with("log.snapshot = 'never'").serve().await;
-    assert_eq!(after(&app, "UPDATE docs SET n = 2", 1).await, ["update 1 {id:1,n:2}"]);
-    app.db.run("ALTER TABLE docs REPLICA IDENTITY FULL; UPDATE docs SET n = 3").await;
+    app.db.run("UPDATE docs SET n = 3").await;
     assert_eq!(app.receiver.await_accepted(1).await[0]["data"], json!({"id": 1, "n": 3, "body": "x".repeat(100_000)}));
 }
 
@@ -106,7 +105,7 @@ async fn partitions_report_as_their_parent() {
     assert!(events.iter().all(|event| event["source"] == "public.parts"));
     assert_eq!(
         summaries(events),
-        ["read 1 {id:1,n:1}", "delete 1 {id:1}", "insert 11 {id:11,n:1}", "insert 12 {id:12,n:2}"]
+        ["read 1 {id:1,n:1}", "delete 1 {id:1,n:1}", "insert 11 {id:11,n:1}", "insert 12 {id:12,n:2}"]
     );
     assert_eq!(after(&app, "TRUNCATE parts", 1).await, ["truncate - null"]);
 }

@@ -2,8 +2,13 @@
 
 mod copying;
 mod debezium;
+mod deferred_keys;
 mod delivery;
 mod events;
+mod identities;
+mod large_values;
+mod leaks;
+mod moved_secrets;
 mod relaying;
 mod schemas;
 mod setup;
@@ -12,7 +17,7 @@ mod snapshots;
 
 use serde_json::Value;
 
-use crate::support::{App, Process, Project};
+use crate::support::{App, Engine, Process, Project};
 
 pub const ITEMS: &str =
     "CREATE TABLE items (id integer PRIMARY KEY, n integer); CREATE TABLE others (id integer PRIMARY KEY, n integer)";
@@ -20,6 +25,14 @@ pub const LOG_ALL: &str = "* { capture: log; emit-events: insert, update, delete
 
 async fn items(settings: &str) -> App {
     Project::logged(ITEMS, LOG_ALL).await.with(settings).serve().await
+}
+
+async fn logged(engine: Engine, schema: &str, rules: &str) -> Project {
+    if engine == Engine::Mysql { Project::binlogged(schema, rules).await } else { Project::logged(schema, rules).await }
+}
+
+async fn is_at_least(project: &Project, version: u32) -> bool {
+    project.db.count(&format!("pg_settings WHERE name = 'server_version_num' AND setting >= '{version}'")).await == 1
 }
 
 pub fn op(event: &Value) -> &str {

@@ -150,7 +150,7 @@ async fn a_renamed_table_waits_for_the_rules_and_keeps_its_changes_and_secrets()
     assert!(app.reload().await);
     let events = app.logged_events().await;
     assert!(events.iter().all(|event| event["source"] == "public.persons"));
-    assert_eq!(summaries(events), ["update 1 {id:1,name:b,org:null}", "delete 1 {id:1}"]);
+    assert_eq!(summaries(events), ["update 1 {id:1,name:b,org:null}", "delete 1 {id:1,name:b,org:null}"]);
 
     app.process.kill();
     app.db.run("INSERT INTO persons VALUES (2, 'c', 'secret'); ALTER TABLE persons RENAME TO folk").await;
@@ -164,7 +164,7 @@ async fn a_renamed_table_waits_for_the_rules_and_keeps_its_changes_and_secrets()
 async fn a_renamed_table_that_the_rules_still_match_goes_on_by_itself() {
     let app = items("log.snapshot = 'never'").await;
     let script = "ALTER TABLE items RENAME TO things; INSERT INTO things VALUES (1, 1); DELETE FROM things";
-    assert_eq!(after(&app, script, 2).await, ["insert 1 {id:1,n:1}", "delete 1 {id:1}"]);
+    assert_eq!(after(&app, script, 2).await, ["insert 1 {id:1,n:1}", "delete 1 {id:1,n:1}"]);
     assert_eq!(app.logged_events().await.len(), 0);
     assert_eq!(app.get("/readyz").await.status, 200);
 }

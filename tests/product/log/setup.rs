@@ -4,7 +4,7 @@ use super::{ITEMS, LOG_ALL, after, summaries};
 use crate::support::{Cluster, Engine, Project, assert_contains, pooler};
 
 /// Has the project connect as a new role that is no superuser. Gives the role's name.
-async fn as_role(project: &mut Project, attributes: &str, options: &str) -> String {
+pub async fn as_role(project: &mut Project, attributes: &str, options: &str) -> String {
     let (role, address) = (project.slot(), project.db.url.split_once("@127.0.0.1").unwrap().1.to_owned());
     project.db.run(&format!("CREATE ROLE {role} LOGIN {attributes} PASSWORD 'p:w'")).await;
     project.configure(&format!(
@@ -32,7 +32,7 @@ async fn a_role_that_owns_its_tables_needs_only_replication_and_can_use_tls() {
     assert_contains(&project.fail(&["check"]), &[&remedy, "`max_slot_wal_keep_size` is unlimited"]);
     project.db.run(&remedy).await;
     let app = project.serve().await;
-    assert_eq!(after(&app, "DELETE FROM items", 2).await, ["read 1 {id:1,n:1}", "delete 1 {id:1}"]);
+    assert_eq!(after(&app, "DELETE FROM items", 2).await, ["read 1 {id:1,n:1}", "delete 1 {id:1,n:1}"]);
     let encrypted = format!("pg_stat_ssl WHERE ssl AND pid = (SELECT active_pid FROM {})", app.slot_row());
     assert_eq!(app.db.count(&encrypted).await, 1);
 }
@@ -50,7 +50,7 @@ async fn with_a_state_url_the_database_is_only_read() {
         ))
         .await;
     let printed = project.run(&["migrate", "--print"]);
-    assert_contains(&printed.stderr, &["have an owner run `CREATE PUBLICATION"]);
+    assert_contains(&printed.stderr, &["have an owner run `BEGIN;", "FULL; CREATE PUBLICATION"]);
     project.db.run(&printed.stdout).await;
 
     project.receiver.refuse(500, |request| request.has_subject("2"));
@@ -63,6 +63,7 @@ async fn with_a_state_url_the_database_is_only_read() {
     assert_eq!(summaries(app.logged_events().await), ["insert 2 {id:2,n:2}"]);
     assert_eq!(app.db.count("pg_tables WHERE schemaname = 'public'").await, 2);
 
+    app.db.run("ALTER TABLE items REPLICA IDENTITY DEFAULT; ALTER TABLE others REPLICA IDENTITY DEFAULT").await;
     assert_contains(&app.run(&["check"]).stderr, &["old rows of `public.items`, `public.others`", "FULL; ALTER TABLE"]);
     assert_eq!(app.run(&["status"]).stderr, "");
     app.process.stop("TERM");
@@ -86,12 +87,11 @@ async fn the_log_has_its_own_url_behind_a_pooler() {
 async fn a_table_is_never_published_so_that_its_writes_fail() {
     for (table, rule, words) in [
         ("CREATE TABLE bare (id integer)", "", "`public.bare` emits events and has no primary key"),
-        ("CREATE TABLE bare (id integer)", "bare { event-key: id }", "ALTER TABLE bare REPLICA IDENTITY FULL;"),
-        ("CREATE TABLE bare (id integer PRIMARY KEY DEFERRABLE)", "", "would make its updates and deletes fail"),
         (
-            "CREATE TABLE bare (id integer PRIMARY KEY); ALTER TABLE bare REPLICA IDENTITY NOTHING",
+            "CREATE TABLE bare (id integer PRIMARY KEY DEFERRABLE) PARTITION BY RANGE (id);
+             CREATE TABLE rest PARTITION OF bare DEFAULT",
             "",
-            "no replica identity",
+            "would make its updates and deletes fail",
         ),
         (
             "CREATE TABLE bare (id integer)",
@@ -104,11 +104,6 @@ async fn a_table_is_never_published_so_that_its_writes_fail() {
             "holds events and is captured from the log",
         ),
         ("CREATE UNLOGGED TABLE bare (id integer PRIMARY KEY)", "", "is not written to the log"),
-        (
-            "CREATE TABLE bare (id integer PRIMARY KEY, u serial CONSTRAINT u UNIQUE); ALTER TABLE bare REPLICA IDENTITY USING INDEX u",
-            "",
-            "does not cover its key",
-        ),
     ] {
         let project = Project::logged(
             &format!("{ITEMS}; {table}; INSERT INTO bare VALUES (1)"),
@@ -135,11 +130,10 @@ async fn a_keyless_table_that_turns_up_later_is_left_alone() {
 #[tokio::test]
 async fn check_says_what_a_table_does_not_log() {
     let schema = "CREATE TABLE items (id integer PRIMARY KEY, org text, n integer)";
-    let project = Project::logged(schema, &format!("{LOG_ALL} items {{ tenant-filter: org; event-payload: changed }}"))
-        .await
-        .migrated();
+    let project = Project::logged(schema, &format!("{LOG_ALL} items {{ event-payload: changed }}")).await.migrated();
+    project.db.run("ALTER TABLE items REPLICA IDENTITY DEFAULT").await;
     let remedy = "ALTER TABLE items REPLICA IDENTITY FULL;";
-    assert_contains(&project.run(&["check"]).stderr, &["its unchanged columns too", "a delete has no tenant", remedy]);
+    assert_contains(&project.run(&["check"]).stderr, &["its unchanged columns too", remedy]);
     project.db.run(remedy).await;
     assert!(!project.run(&["check"]).stderr.contains("old rows"));
 }
@@ -154,25 +148,6 @@ async fn a_database_without_a_readable_log_refuses_the_rule() {
         &Project::on(&cluster, ITEMS, LOG_ALL).await.fail(&["migrate"]),
         &["ALTER SYSTEM SET wal_level = logical;"],
     );
-}
-
-#[tokio::test]
-async fn check_warns_of_keys_and_publications_that_can_mislead_a_consumer() {
-    let schema = "CREATE TABLE items (id integer PRIMARY KEY DEFERRABLE); ALTER TABLE items REPLICA IDENTITY FULL";
-    let project = Project::logged(schema, LOG_ALL).await.migrated();
-    assert_contains(&project.run(&["check"]).stderr, &["the key of `public.items` is deferrable"]);
-    if is_at_least(&project, 15).await {
-        project.db.run("ALTER PUBLICATION afterword SET TABLE items WHERE (id > 10)").await;
-        assert_contains(&project.run(&["check"]).stderr, &["leaves out some rows or columns of `public.items`"]);
-    }
-    if is_at_least(&project, 18).await {
-        project.db.run("CREATE TABLE sums (id integer PRIMARY KEY, n integer GENERATED ALWAYS AS (id) VIRTUAL)").await;
-        assert_contains(&project.run(&["check"]).stderr, &["drop the generated `n` first"]);
-    }
-}
-
-async fn is_at_least(project: &Project, version: u32) -> bool {
-    project.db.count(&format!("pg_settings WHERE name = 'server_version_num' AND setting >= '{version}'")).await == 1
 }
 
 #[tokio::test]

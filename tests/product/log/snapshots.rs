@@ -66,7 +66,7 @@ async fn a_snapshot_that_is_killed_starts_again_and_misses_no_change() {
             events.iter().filter(|it| it["source"] == "public.items" && it["data"]["id"] == id).cloned().collect(),
         )
     };
-    assert_eq!(of_key(1).last().unwrap(), "delete 1 {id:1}");
+    assert_eq!(of_key(1).last().unwrap(), "delete 1 {id:1,n:0}");
     assert!(of_key(2).ends_with(&["update 2 {id:2,n:1}".into(), "read 2 {id:2,n:1}".into()]), "{:?}", of_key(2));
     assert_eq!(of_key(ROWS).len(), 1);
 }

@@ -41,7 +41,15 @@ pub struct Binlog {
 }
 
 fn relation(id: u32, table: Table, present: Option<Table>) -> Relation {
-    Relation { id, in_old_rows: vec![true; table.columns.len()], table, is_partition: false, present }
+    Relation {
+        id,
+        in_old_rows: vec![true; table.columns.len()],
+        defers_key: table.key.is_empty(),
+        table,
+        is_partition: false,
+        ancestors: Vec::new(),
+        present,
+    }
 }
 
 fn required(anchor: Option<&Anchor>) -> Result<&Anchor> {

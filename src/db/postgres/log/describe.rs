@@ -11,15 +11,16 @@ use crate::model::catalog::{Column, Table};
 use crate::value::Kind;
 
 /// Of the table with the id `{id}`, or of its parent if it is a partition: its id, names and columns. Then its key as
-/// their names and as their ranks in column order, and whether every partition logs whole rows.
+/// their names and as their ranks in column order, whether that key is deferrable, and its ancestors.
 const PRESENT: &str = "
     WITH key AS (SELECT a.attname, place, rank() OVER (ORDER BY a.attnum) AS rank
       FROM pg_constraint k, unnest(k.conkey) WITH ORDINALITY u(attnum, place), pg_attribute a
       WHERE k.conrelid = {id} AND k.contype = 'p' AND a.attrelid = k.conrelid AND a.attnum = u.attnum)
     SELECT r.oid::int8, n.nspname::text, r.relname::text, a.names, a.numbers,
       ARRAY(SELECT attname::text FROM key ORDER BY place), ARRAY(SELECT rank FROM key ORDER BY place),
-      c.relkind <> 'p' OR NOT EXISTS (SELECT 1 FROM pg_partition_tree(c.oid) p JOIN pg_class l ON l.oid = p.relid
-        WHERE p.isleaf AND l.relreplident <> 'f')
+      EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND NOT indimmediate),
+      ARRAY(WITH RECURSIVE up(id) AS (SELECT r.oid UNION SELECT inhparent FROM pg_inherits JOIN up ON inhrelid = id)
+        SELECT id::int8 FROM up WHERE id <> r.oid)
     FROM pg_class c JOIN pg_class r ON r.oid = coalesce(pg_partition_root(c.oid), c.oid)
       JOIN pg_namespace n ON n.oid = r.relnamespace,
       LATERAL (SELECT coalesce(array_agg(attname::text), '{}'), coalesce(array_agg(attnum), '{}') FROM pg_attribute
@@ -55,16 +56,15 @@ pub async fn relation(database: &Postgres, declared: &Declaration) -> Result<Rel
         _ => names.iter().map(|name| columns.iter().position(|column| column.name == *name)).collect(),
     };
     let key: Vec<_> = key.unwrap_or_default();
-    // A partition that logs only its key is passed off as logging all, with NULL for the rest.
-    let is_honest = declared.identity != b'f' || present.as_ref().is_none_or(|row| row.get(7));
-    let in_old_rows =
-        (0..columns.len()).map(|at| declared.columns[at].is_in_identity && (is_honest || key.contains(&at)));
-    let (in_old_rows, present) = (in_old_rows.collect(), present.as_ref().map(present_table));
+    let defers_key = declared.identity == b'f' && key.is_empty() || present.as_ref().is_some_and(|row| row.get(7));
+    let in_old_rows = declared.columns.iter().map(|column| column.is_in_identity).collect();
+    let ancestors = present.as_ref().map(|row| row.get(8)).unwrap_or_default();
+    let present = present.as_ref().map(present_table);
     let object_id = Some(declared.id.into());
     let parent = present.as_ref().filter(|it| it.object_id != object_id);
     let own = Table { schema: declared.schema.clone(), name: declared.name.clone(), object_id, ..Table::default() };
     let table = Table { columns, key, ..parent.cloned().unwrap_or(own) };
-    Ok(Relation { id: declared.id, table, is_partition: parent.is_some(), in_old_rows, present })
+    Ok(Relation { id: declared.id, table, is_partition: parent.is_some(), ancestors, defers_key, in_old_rows, present })
 }
 
 fn present_table(row: &Row) -> Table {

@@ -1,11 +1,14 @@
 //! PostgreSQL's log, by logical replication with `pgoutput`.
 
 mod describe;
+mod identity;
+mod partitions;
 mod pgoutput;
 mod setup;
 mod snapshot;
 mod stream;
 mod text;
+mod toast;
 mod wire;
 
 use std::path::Path;
@@ -18,13 +21,14 @@ use super::Postgres;
 use super::dialect::literal;
 use crate::db::sql::{Driver, Query, Session, Workload, quote};
 use crate::db::{
-    Access, Anchor, Changes, Deadline, Following, Inspection, Log, PlaceKeeping, Slot, SlotReader, Slots, Snapshot,
+    Access, Anchor, Changes, Deadline, Following, Inspection, Log, PlaceKeeping, ReplicaIdentity, Slot, SlotReader,
+    Slots, Snapshot,
 };
 use crate::error::{Error, Result};
 use crate::event::{Lsn, Op};
 use crate::model::catalog::Table;
 use stream::Stream;
-use wire::{APPLICATION, Wire};
+use wire::{APPLICATION, Purpose, Wire};
 
 const POOL: usize = 2;
 /// A change of the publication waits for locks on its tables, and others may queue behind it.
@@ -60,7 +64,7 @@ impl PostgresLog {
     }
 
     async fn connect(&self) -> Result<Wire> {
-        Wire::connect(&self.database.0).await
+        Wire::connect(&self.database.0, Purpose::Replication).await
     }
 }
 
@@ -77,6 +81,14 @@ fn temporary_name() -> String {
 
 #[async_trait]
 impl Slots for PostgresLog {
+    async fn identities(&self, tables: &[&Table]) -> Result<Vec<ReplicaIdentity>> {
+        self.read_identities(tables).await
+    }
+
+    async fn inspect_as_if_full(&self, tables: &[&Table], full: &[&str]) -> Result<Inspection> {
+        self.inspection(tables, full).await
+    }
+
     async fn publish(&self, statements: &[String]) -> Result<()> {
         let mut session = self.database.session(Access::Write, Workload::Requests, Deadline::after(PATIENCE)).await?;
         for statement in statements {
@@ -142,7 +154,7 @@ impl Log for PostgresLog {
     }
 
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection> {
-        self.inspection(tables).await
+        self.inspection(tables, &[]).await
     }
 
     async fn stream(

@@ -6,7 +6,7 @@ use super::super::Postgres;
 use super::super::dialect::literal;
 use super::PostgresLog;
 use crate::db::sql::{Dialect, join, quote};
-use crate::db::{Finding, Inspection, TableLog};
+use crate::db::{Finding, IdentityRefusal, Inspection, ReplicaIdentity, TableLog};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog::Table;
@@ -28,14 +28,9 @@ const PUBLICATION: &str = "
 
 /// Each table, and then its partitions that hold rows.
 const MEMBERS: &str = "
-    SELECT place, c.oid::regclass::text AS name, c.relkind = 'p' AS is_partitioned,
-      c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AS is_logged, c.relreplident = 'f' AS is_full,
+    SELECT place, c.relkind = 'p' AS is_partitioned,
+      c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AS is_logged,
       pg_has_role(c.relowner, 'USAGE') AS is_own, row_security_active(c.oid) AS has_row_security,
-      EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND NOT indimmediate) AS defers_key,
-      ARRAY(SELECT attname::text FROM pg_index i JOIN pg_attribute ON attrelid = i.indrelid
-          AND attnum = ANY((i.indkey::int2[])[0:i.indnkeyatts - 1])
-        WHERE i.indrelid = c.oid AND i.indimmediate AND i.indisvalid
-          AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END ORDER BY 1) AS identity,
       ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 's' AND NOT attisdropped) AS stored,
       ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped) AS virtual
     FROM given JOIN pg_class c ON c.oid = ANY(id || ARRAY(SELECT relid::oid FROM pg_partition_tree(id) WHERE isleaf))
@@ -46,7 +41,8 @@ const MEMBERS: &str = "
 const MEMBERSHIPS: &str = "
     SELECT id::int8 # coalesce((SELECT oid::int8 << 32 FROM pg_publication
         WHERE pubname = (TABLE publication) AND current_setting('server_version_num')::int >= 180000), 0),
-      r.oid::int8, coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL,
+      r.oid::int8, ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = id AND attnum > 0 AND NOT attisdropped
+        AND to_jsonb(r) ->> 'prattrs' !~ ('\\m' || attnum || '\\M')),
       coalesce(id IN (SELECT format('%I.%I', schemaname, tablename)::regclass::oid FROM pg_publication_tables
         WHERE pubname = (TABLE publication) AND has_schema_privilege(schemaname, 'USAGE')), false)
     FROM given LEFT JOIN pg_publication_rel r
@@ -58,8 +54,8 @@ pub struct Entry {
     /// Stands for `id` where the table is published with its schema, or with all.
     pub table: Option<i64>,
     pub id: Option<i64>,
-    /// It has a row filter or a column list.
-    is_narrowed: bool,
+    /// The columns that its column list leaves out.
+    unlisted: Vec<String>,
     /// By that entry or otherwise.
     pub is_published: bool,
 }
@@ -72,7 +68,7 @@ pub fn ops(publication: &Row) -> Vec<Op> {
 }
 
 impl PostgresLog {
-    async fn about(&self, tables: &[&Table], query: &str) -> Result<Vec<Row>> {
+    pub(super) async fn about(&self, tables: &[&Table], query: &str) -> Result<Vec<Row>> {
         let names = join(tables.iter().map(|table| literal(&Postgres::table(&table.schema, &table.name))), ", ");
         let given = format!(
             "SELECT to_regclass(name)::oid AS id, place FROM unnest(ARRAY[{names}]::text[]) WITH ORDINALITY u(name, place)"
@@ -86,7 +82,7 @@ impl PostgresLog {
 
     pub(super) async fn entries(&self, tables: &[&Table]) -> Result<Vec<Entry>> {
         let entry =
-            |row: &Row| Entry { table: row.get(0), id: row.get(1), is_narrowed: row.get(2), is_published: row.get(3) };
+            |row: &Row| Entry { table: row.get(0), id: row.get(1), unlisted: row.get(2), is_published: row.get(3) };
         Ok(self.about(tables, MEMBERSHIPS).await?.iter().map(entry).collect())
     }
 
@@ -94,7 +90,7 @@ impl PostgresLog {
         Ok(self.rows(&format!("{PUBLICATION}{}", literal(&self.publication))).await?.pop())
     }
 
-    pub(super) async fn inspection(&self, tables: &[&Table]) -> Result<Inspection> {
+    pub(super) async fn inspection(&self, tables: &[&Table], full: &[&str]) -> Result<Inspection> {
         let Some(server) = self.rows(SERVER).await?.pop() else { return Ok(Inspection::default()) };
         let (version, mut findings) = (server.get("version"), server_findings(&server));
         if self.database.0.is_pooled.load(std::sync::atomic::Ordering::SeqCst) {
@@ -107,12 +103,14 @@ impl PostgresLog {
         let publication = self.publication().await?;
         let has_generated = publication.as_ref().map_or(version >= PUBLISHES_GENERATED, |row| row.get("has_generated"));
         let (members, entries) = (self.about(tables, MEMBERS).await?, self.entries(tables).await?);
+        let identities = self.read_identities(tables).await?;
 
         let name = quote(&self.publication);
         let (mut logs, mut added, mut needs_roots, mut is_own) = (Vec::new(), Vec::new(), false, true);
-        for (place, (table, entry)) in tables.iter().zip(entries).enumerate() {
+        for (place, ((table, entry), identity)) in tables.iter().zip(entries).zip(identities).enumerate() {
+            let identity = if full.contains(&&*table.full_name()) { ReplicaIdentity::default() } else { identity };
             let members = Vec::from_iter(members.iter().filter(|row| row.get::<_, i64>("place") == place as i64 + 1));
-            let log = table_log(table, &entry, &members, version, has_generated);
+            let log = table_log(table, &entry, &identity, &members, version, has_generated);
             if let (None, false, [root, ..]) = (&log.obstacle, entry.is_published, &members[..]) {
                 needs_roots |= root.get::<_, bool>("is_partitioned");
                 is_own &= root.get::<_, bool>("is_own");
@@ -182,25 +180,21 @@ fn server_findings(server: &Row) -> Vec<Finding> {
     requirements.into_iter().filter_map(|(is_met, finding)| (!is_met).then_some(finding)).collect()
 }
 
-fn table_log(table: &Table, entry: &Entry, members: &[&Row], version: i32, has_generated: bool) -> TableLog {
+fn table_log(
+    table: &Table,
+    entry: &Entry,
+    identity: &ReplicaIdentity,
+    members: &[&Row],
+    version: i32,
+    has_generated: bool,
+) -> TableLog {
     let name = table.full_name();
     let Some(root) = members.first() else {
         return TableLog { is_gone: true, ..TableLog::default() };
     };
-    let old_columns =
-        |member: &Row| (!member.get::<_, bool>("is_full")).then(|| member.get::<_, Vec<String>>("identity"));
-    let partial = members.iter().filter(|member| old_columns(member).is_some());
-    let statements =
-        join(partial.map(|it| format!("ALTER TABLE {} REPLICA IDENTITY FULL;", it.get::<_, &str>("name"))), " ");
     let mut unlogged: Vec<String> = root.get("virtual");
     unlogged.extend(root.get::<_, Vec<String>>("stored").into_iter().filter(|_| !has_generated));
-    let remedy = match unlogged.first().filter(|_| version >= PUBLISHES_GENERATED) {
-        Some(column) => {
-            format!("drop the generated `{column}` first: with it, REPLICA IDENTITY FULL makes updates fail")
-        }
-        None => format!("run `{statements}`"),
-    };
-    let identifies = |column: &String| members.iter().any(|it| old_columns(it).is_none_or(|old| old.contains(column)));
+    let identifies = |column: &String| identity.old_columns.as_ref().is_none_or(|old| old.contains(column));
 
     let breaks = |why| format!("publishing `{name}` would make its updates and deletes fail, since {why}");
     let obstacle = if members.iter().any(|member| !member.get::<_, bool>("is_logged")) {
@@ -210,10 +204,16 @@ fn table_log(table: &Table, entry: &Entry, members: &[&Row], version: i32, has_g
         ))
     } else if root.get("is_partitioned") && table.key.is_empty() {
         Some(Finding::error(breaks("a new partition would have no replica identity"), "give it a primary key"))
-    } else if members.iter().any(|member| old_columns(member).is_some_and(|columns| columns.is_empty())) {
+    } else if identity.is_absent {
         Some(Finding::error(
             breaks("it has no replica identity"),
-            format!("give it a primary key that is not deferrable, or {remedy}"),
+            match &identity.refusal {
+                Some(IdentityRefusal::BreaksWrites(_)) => "give it a primary key that is not deferrable".to_owned(),
+                _ => format!(
+                    "give it a primary key that is not deferrable, or run `{};`",
+                    identity.statements.join("; ")
+                ),
+            },
         ))
     } else if version >= PUBLISHES_GENERATED && unlogged.iter().any(identifies) {
         let hint = "use another replica identity, or for a stored column set `publish_generated_columns = stored` on the publication";
@@ -223,19 +223,5 @@ fn table_log(table: &Table, entry: &Entry, members: &[&Row], version: i32, has_g
     } else {
         None
     };
-    let common = members.iter().filter_map(|member| old_columns(member)).reduce(|mut common, own| {
-        common.retain(|column| own.contains(column));
-        common
-    });
-    let narrowed = Finding::warning(
-        format!("the publication leaves out some rows or columns of `{name}`, which only snapshots will have"),
-        "unless that is meant, take its WHERE clause and its column list out of the publication",
-    );
-    let deferred = Finding::warning(
-        format!("the key of `{name}` is deferrable, so the events of two rows that share it for a moment are mixed"),
-        "a consumer can lose a row where a transaction shifts or swaps keys: make the key NOT DEFERRABLE",
-    );
-    let warnings = [entry.is_narrowed.then_some(narrowed), root.get::<_, bool>("defers_key").then_some(deferred)];
-    let warnings = warnings.into_iter().flatten().collect();
-    TableLog { is_gone: false, obstacle, old_columns: common, remedy, warnings, unlogged }
+    TableLog { obstacle, unlogged, unlisted: entry.unlisted.clone(), ..TableLog::default() }
 }

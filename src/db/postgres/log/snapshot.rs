@@ -23,13 +23,21 @@ const TABLE: &str = "
       JOIN pg_class m ON m.oid = ANY(c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))
     WHERE n.nspname = $2 AND c.relname = $3 GROUP BY 1, 2";
 
-/// Those that the log carries too.
+/// The publication's row filter, on a server that has those. No row if the table is not published.
+const ROW_FILTER: &str = "
+    SELECT to_jsonb(t) ->> 'rowfilter' FROM pg_publication_tables t
+    WHERE pubname = $1 AND schemaname = $2 AND tablename = $3";
+
+/// Those that the log carries too. From 15 on the publication lists them, and from 18 on that includes generated ones.
 const COLUMNS: &str = "
     SELECT attname, atttypid, atttypmod,
       attname = (pg_identify_object_as_address('pg_class'::regclass, attrelid, attnum)).object_names[3]
-    FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
+    FROM pg_attribute, (SELECT to_jsonb(t) -> 'attnames' FROM pg_publication_tables t
+      WHERE pubname = $2 AND schemaname = $3 AND tablename = $4) p(listed)
+    WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
       AND coalesce(has_column_privilege(attrelid, attnum, 'SELECT'), true)
-      AND attgenerated IN ('', (SELECT to_jsonb(p) ->> 'pubgencols' FROM pg_publication p WHERE pubname = $2))
+      AND coalesce(listed ? attname::text, true)
+      AND (attgenerated = '' OR current_setting('server_version_num')::int >= 180000)
     ORDER BY attnum";
 
 /// The connection takes no parameters.
@@ -67,7 +75,10 @@ impl Snapshot for Reader {
         self.wire.query(&format!("ROLLBACK TO between_tables; SELECT FROM {name} LIMIT 0")).await?;
         let found = self.wire.query(&filled(TABLE, &[&name, &table.schema, &table.name])).await?.pop();
         let Some(found) = found.filter(|row| cell(row, 3) == "t") else { return Ok(None) };
-        let columns = self.wire.query(&filled(COLUMNS, &[cell(&found, 0), &self.publication])).await?;
+        let filter = self.wire.query(&filled(ROW_FILTER, &[&self.publication, &table.schema, &table.name])).await?;
+        let Some(filter) = filter.first() else { return Ok(None) };
+        let names = [cell(&found, 0), &self.publication, &table.schema, &table.name];
+        let columns = self.wire.query(&filled(COLUMNS, &names)).await?;
         if columns.iter().any(|row| cell(row, 3) != "t") {
             return Ok(None);
         }
@@ -95,7 +106,8 @@ impl Snapshot for Reader {
                 format!(" ORDER BY {}", join(named.chain(Postgres::ROUGH_ORDER.map(str::to_owned)), ", "))
             }
         };
-        self.wire.ask(&format!("SELECT {names} FROM {only}{name}{order}")).await?;
+        let filter = Some(cell(filter, 0)).filter(|filter| !filter.is_empty()).unwrap_or("true");
+        self.wire.ask(&format!("SELECT {names} FROM {only}{name} WHERE {filter}{order}")).await?;
         Ok(Some((relation, cell(&found, 2).parse().unwrap_or(0))))
     }
 

@@ -10,11 +10,13 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::super::Postgres;
-use super::pgoutput::{self, Decoded, Malformed};
-use super::wire::{Incoming, Wire};
+use super::partitions::PartialPartitions;
+use super::pgoutput::{self, Cell, Decoded, Malformed};
+use super::toast::{Found, Lookahead, Lookup};
+use super::wire::Wire;
 use super::{describe, text};
 use crate::db::sql::quote;
-use crate::db::{Changes, Image, Message, Relation};
+use crate::db::{Changes, Image, LargeValues, Message, Relation};
 use crate::error::{Error, Result};
 use crate::event::Lsn;
 use crate::model::catalog::Column;
@@ -31,9 +33,18 @@ const BEHIND_MICROS: i64 = 500_000;
 /// A stream that brings less within a pause is read at once.
 const TRICKLE: usize = 2 << 10;
 
+/// A table as the log last declared it.
+struct Declared {
+    columns: Vec<Column>,
+    in_old_rows: Vec<bool>,
+    lookup: Option<Arc<Lookup>>,
+}
+
 pub struct Stream {
     database: Arc<Postgres>,
-    incoming: Incoming,
+    /// `None` while `looking_up` has it, which goes on however often `fill` is cancelled.
+    messages: Option<Lookahead>,
+    looking_up: JoinSet<Result<Lookahead>>,
     /// It goes on while nobody reads, so that the server does not hang up on a slow reader.
     _reporter: JoinSet<std::io::Result<()>>,
     last_read: usize,
@@ -41,7 +52,11 @@ pub struct Stream {
     recent: (Instant, usize),
     is_behind: bool,
     is_in_transaction: bool,
-    tables: HashMap<u32, (Vec<Column>, Vec<bool>)>,
+    txid: u32,
+    tables: HashMap<u32, Declared>,
+    partitions: PartialPartitions,
+    /// The relation that was declared last, unless a change has come since.
+    just_declared: Option<u32>,
     /// A table's declaration waits for the catalog, however often `fill` is cancelled, and then for `next`.
     describing: JoinSet<Result<Relation>>,
     described: Option<Relation>,
@@ -67,13 +82,17 @@ impl Stream {
         reporter.spawn(report(wire.outgoing, confirmed));
         Ok(Self {
             database,
-            incoming: wire.incoming,
+            messages: Some(Lookahead::new(wire.incoming)),
+            looking_up: JoinSet::new(),
             _reporter: reporter,
             last_read: 0,
             recent: (Instant::now(), 0),
             is_behind: false,
             is_in_transaction: false,
+            txid: 0,
             tables: HashMap::new(),
+            partitions: PartialPartitions::default(),
+            just_declared: None,
             describing: JoinSet::new(),
             described: None,
             old: Image::default(),
@@ -100,10 +119,15 @@ impl Changes for Stream {
             self.described = Some(described.map_err(Error::internal)??);
             return Ok(());
         }
+        if let Some(messages) = self.looking_up.join_next().await {
+            self.messages = Some(messages.map_err(Error::internal)??);
+            return Ok(());
+        }
+        let messages = self.messages.as_mut().ok_or_else(|| Error::internal("the stream has failed"))?;
         if std::mem::replace(&mut self.last_read, SMALL_READ) < SMALL_READ && self.recent.1 > TRICKLE {
             tokio::time::sleep(if self.is_behind { PAUSE_WHILE_BEHIND } else { PAUSE }).await;
         }
-        self.last_read = self.incoming.fill().await?;
+        self.last_read = messages.incoming.fill().await?;
         if self.recent.0.elapsed() > PAUSE {
             self.recent = (Instant::now(), 0);
         }
@@ -113,21 +137,19 @@ impl Changes for Stream {
 
     fn next(&mut self) -> Result<Option<Message<'_>>> {
         if let Some(relation) = self.described.take() {
-            self.tables.insert(relation.id, (relation.table.columns.clone(), relation.in_old_rows.clone()));
+            let (columns, in_old_rows) = (relation.table.columns.clone(), relation.in_old_rows.clone());
+            self.tables.insert(relation.id, Declared { columns, in_old_rows, lookup: None });
+            self.partitions.note(&relation, self.just_declared.replace(relation.id));
             return Ok(Some(Message::Relation(Box::new(relation))));
         }
-        while self.describing.is_empty() {
-            let body = match self.incoming.take()? {
-                None => break,
-                Some((b'd', body)) => body,
-                Some((b'c' | b'C', _)) => return Err(Error::unavailable("the server ended the replication stream")),
-                Some(_) => continue,
-            };
+        while let Some(messages) = self.messages.as_mut().filter(|_| self.describing.is_empty()) {
+            let Some((body, found)) = messages.take()? else { break };
             return Ok(Some(match pgoutput::decode(&body)? {
                 Decoded::Keepalive(end) if !self.is_in_transaction => Message::Reached(end),
                 Decoded::Keepalive(_) | Decoded::Other => continue,
                 Decoded::Begin { commit, micros, txid, sent_at } => {
                     (self.is_in_transaction, self.is_behind) = (true, sent_at.saturating_sub(micros) > BEHIND_MICROS);
+                    (self.txid, self.just_declared) = (txid, None);
                     Message::Begin { commit, txid: txid.into(), micros, coordinates: None }
                 }
                 Decoded::Commit { end } => {
@@ -141,12 +163,31 @@ impl Changes for Stream {
                 }
                 Decoded::Truncate { written_at, relations } => Message::Truncate { relations, written_at },
                 Decoded::Change { written_at, relation, op, old, new } => {
-                    let (columns, in_old_rows) = self.tables.get(&relation).ok_or(Malformed)?;
+                    let Declared { columns, in_old_rows, lookup } = self.tables.get(&relation).ok_or(Malformed)?;
+                    if let Some(lookup) =
+                        lookup.as_ref().filter(|it| found.is_none() && !it.missing(op, old, new).is_empty())
+                    {
+                        messages.put_back(body.clone(), None);
+                        if let Some(messages) = self.messages.take() {
+                            self.looking_up.spawn(messages.look_up(self.database.clone(), lookup.clone(), self.txid));
+                        }
+                        break;
+                    }
+                    let Found { values, is_incomplete } = found.unwrap_or_default();
+                    if is_incomplete {
+                        messages.put_back(body.clone(), Some(Found { values, is_incomplete: false }));
+                        return Ok(Some(Message::Incomplete(relation)));
+                    }
+                    self.just_declared = None;
                     if let Some(old) = old {
-                        text::read_row(old.tuple(), columns, |column| in_old_rows[column], &mut self.old)?;
+                        let is_whole = !self.partitions.may_have_logged(relation, columns, old);
+                        text::read_row(old.tuple(), columns, |column| is_whole && in_old_rows[column], &mut self.old)?;
                     }
                     if let Some(new) = new {
-                        text::read_row(new.tuple(), columns, |_| true, &mut self.new)?;
+                        let completed = new.tuple().enumerate().map(|(column, cell)| {
+                            values.iter().find(|(at, _)| *at == column).map_or(cell, |(_, value)| Ok(Cell::Text(value)))
+                        });
+                        text::read_row(completed, columns, |_| true, &mut self.new)?;
                     }
                     Message::Change {
                         relation,
@@ -159,5 +200,12 @@ impl Changes for Stream {
             }));
         }
         Ok(None)
+    }
+
+    fn read_large_values(&mut self, relation: u32, wanted: LargeValues) {
+        if let Some(declared) = self.tables.get_mut(&relation) {
+            let names = declared.columns.iter().map(|column| column.name.clone()).collect();
+            declared.lookup = Some(Arc::new(Lookup { relation, names, wanted }));
+        }
     }
 }

@@ -9,17 +9,17 @@ use crate::model::catalog::Column;
 use crate::value::json::write_string;
 use crate::value::{Kind, temporal, without_exponent};
 
-/// `is_carried` says which columns the cells speak for.
+/// `is_null_real` says for which columns a NULL is the row's own. The log also has one for what it does not carry.
 pub fn read_row<'a>(
     cells: impl Iterator<Item = Result<Cell<'a>, Malformed>>,
     columns: &[Column],
-    is_carried: impl Fn(usize) -> bool,
+    is_null_real: impl Fn(usize) -> bool,
     image: &mut Image,
 ) -> Result<(), Malformed> {
     image.clear();
     for (position, cell) in cells.enumerate() {
         let (cell, column) = (cell?, columns.get(position).ok_or(Malformed)?);
-        if matches!(cell, Cell::Unchanged) || !is_carried(position) {
+        if matches!(cell, Cell::Unchanged) || matches!(cell, Cell::Null) && !is_null_real(position) {
             image.push_missing();
         } else {
             image

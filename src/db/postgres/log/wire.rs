@@ -29,6 +29,13 @@ const SETTINGS: &str = "SET bytea_output = hex; SET row_security = off; SET stat
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Replication,
+    /// They give values in the same text as the stream does, and take no WAL sender.
+    Queries,
+}
+
 pub struct Wire {
     pub incoming: Incoming,
     pub outgoing: WriteHalf<Box<dyn Socket>>,
@@ -97,12 +104,12 @@ impl Incoming {
 
 impl Wire {
     /// To the first of the URL's hosts that will do.
-    pub async fn connect(connections: &Connections) -> Result<Self> {
+    pub async fn connect(connections: &Connections, purpose: Purpose) -> Result<Self> {
         let config = &connections.config;
         let mut failure = Error::unavailable("the URL names no host");
         for place in 0..config.get_hosts().len().max(config.get_hostaddrs().len()) {
             let patience = config.get_connect_timeout().copied().unwrap_or_default();
-            match tokio::time::timeout(patience, Self::connect_to(connections, place)).await {
+            match tokio::time::timeout(patience, Self::connect_to(connections, place, purpose)).await {
                 Ok(Ok(wire)) => return Ok(wire),
                 Ok(Err(error)) => failure = error,
                 Err(_) => failure = Error::unavailable("timed out"),
@@ -111,11 +118,11 @@ impl Wire {
         Err(Error::unavailable(format!("no replication connection: {failure}")))
     }
 
-    async fn connect_to(connections: &Connections, place: usize) -> Result<Self> {
+    async fn connect_to(connections: &Connections, place: usize, purpose: Purpose) -> Result<Self> {
         let (socket, binding) = socket(connections, place).await?;
         let (socket, outgoing) = tokio::io::split(socket);
         let mut wire = Self { incoming: Incoming { socket, buffer: BytesMut::new() }, outgoing };
-        wire.log_in(&connections.config, binding).await?;
+        wire.log_in(&connections.config, binding, purpose).await?;
         let state = wire.query(&format!("{TEXT_FORMS}; {SETTINGS}; SELECT pg_is_in_recovery()")).await?;
         let needs_primary = connections.config.get_target_session_attrs() == TargetSessionAttrs::ReadWrite;
         match needs_primary && state.last() != Some(&vec![Some("f".into())]) {
@@ -131,13 +138,13 @@ impl Wire {
         Ok(self.outgoing.flush().await?)
     }
 
-    async fn log_in(&mut self, config: &Config, binding: Option<Vec<u8>>) -> Result<()> {
+    async fn log_in(&mut self, config: &Config, binding: Option<Vec<u8>>, purpose: Purpose) -> Result<()> {
         let user = config.get_user().ok_or_else(|| Error::unavailable("the URL names no user"))?;
         let parameters = [
             ("user", user),
             ("database", config.get_dbname().unwrap_or(user)),
             ("options", config.get_options().unwrap_or_default()),
-            ("replication", "database"),
+            ("replication", if purpose == Purpose::Replication { "database" } else { "" }),
             ("application_name", APPLICATION),
             ("client_encoding", "UTF8"),
         ];

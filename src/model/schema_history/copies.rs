@@ -1,0 +1,111 @@
+//! Tells which tables are copies of another, and so hold its secrets under a name that its rules do not reach.
+//!
+//! A copy either came after its original and began with all of its columns, or has the original's name within its own
+//! and most of its columns. That covers backups, tables that are swapped in or out, and detached partitions.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::{ColumnSchema, Lifetime, SchemaHistory, TableSchema};
+
+/// A column of a copy whose original is, or has been, kept from callers or from a sink that the copy is not.
+pub struct Copied<'a> {
+    /// These as they were last known.
+    pub copy: &'a TableSchema,
+    pub original: &'a TableSchema,
+    pub original_column: &'a ColumnSchema,
+    /// Each name that the copy's column has had.
+    pub names: BTreeSet<&'a str>,
+}
+
+/// The guarded columns with their tables, by each name that they have had.
+type Guarded<'a> = HashMap<&'a str, Vec<(&'a Lifetime, &'a ColumnSchema)>>;
+
+impl SchemaHistory {
+    /// Of all tables, including those that are gone.
+    pub fn copied_columns(&self) -> Vec<Copied<'_>> {
+        let (guarded, mut found) = (self.guarded_columns(), Vec::new());
+        for copy in self.tables.iter().filter(|_| !guarded.is_empty()) {
+            let (first, latest) = (&copy.versions[0], copy.latest());
+            let is_copy_of = |original: &Lifetime| {
+                original.latest().id != latest.id
+                    && (original.is_copied_by(&first.schema, first.revision)
+                        || original.is_namesake_of(latest, first.revision))
+            };
+            for (column, names) in copy.columns_with_names() {
+                let originals = names.iter().filter_map(|name| guarded.get(name)).flatten();
+                for (original, original_column) in
+                    originals.filter(|(it, of_it)| column.lacks_guard_of(of_it) && is_copy_of(it))
+                {
+                    let mut names = names.clone();
+                    if latest.maybe_renamed.contains(&column.id) {
+                        let added = latest.columns.iter().filter(|it| it.id >= first.schema.columns.len());
+                        names.extend(added.map(|it| &*it.name));
+                    }
+                    found.push(Copied { copy: latest, original: original.latest(), original_column, names });
+                }
+            }
+        }
+        found
+    }
+
+    /// The columns that would be copies of guarded ones, if this table were to appear now.
+    pub fn columns_copied_to(&self, table: &TableSchema) -> BTreeSet<String> {
+        let (guarded, revision) = (self.guarded_columns(), self.revision + 1);
+        let is_copied = |column: &&ColumnSchema| {
+            let mut originals = guarded.get(&*column.name).into_iter().flatten();
+            originals.any(|(it, _)| it.is_copied_by(table, revision) || it.is_namesake_of(table, revision))
+        };
+        table.columns.iter().filter(is_copied).map(|column| column.name.clone()).collect()
+    }
+
+    fn guarded_columns(&self) -> Guarded<'_> {
+        let mut guarded = Guarded::new();
+        for table in &self.tables {
+            for (column, names) in table.columns_with_names() {
+                for name in names.into_iter().filter(|_| column.is_secret || !column.redacted_for.is_empty()) {
+                    guarded.entry(name).or_default().push((table, column));
+                }
+            }
+        }
+        guarded
+    }
+}
+
+impl Lifetime {
+    /// Each column that it has ever had, as it was last known.
+    fn columns_with_names(&self) -> Vec<(&ColumnSchema, BTreeSet<&str>)> {
+        let mut columns = BTreeMap::<usize, (&ColumnSchema, BTreeSet<&str>)>::new();
+        for column in self.all_columns().rev() {
+            columns.entry(column.id).or_insert((column, BTreeSet::new())).1.insert(&column.name);
+        }
+        columns.into_values().collect()
+    }
+
+    /// `copy` is a table as it appeared in that revision. One that takes over this table's name is bound by its rules.
+    fn is_copied_by(&self, copy: &TableSchema, revision: i64) -> bool {
+        self.at(revision - 1).is_some_and(|then| {
+            then.name != copy.name && then.columns.iter().all(|column| copy.position(&column.name).is_some())
+        })
+    }
+
+    fn is_namesake_of(&self, copy: &TableSchema, revision: i64) -> bool {
+        let original = self.latest();
+        let bare = |table: &TableSchema| table.name.split_once('.').unwrap_or_default().1.to_lowercase();
+        self.dropped_in.is_none_or(|dropped| dropped >= revision)
+            && original.name != copy.name
+            && original.resembles(copy)
+            && has_word(&bare(copy), &bare(original))
+    }
+}
+
+impl ColumnSchema {
+    fn lacks_guard_of(&self, original: &Self) -> bool {
+        original.is_secret && !self.is_secret || !original.redacted_for.is_subset(&self.redacted_for)
+    }
+}
+
+fn has_word(text: &str, word: &str) -> bool {
+    text.match_indices(word).any(|(at, _)| {
+        !text[..at].ends_with(char::is_alphabetic) && !text[at + word.len()..].starts_with(char::is_alphabetic)
+    })
+}

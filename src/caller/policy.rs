@@ -14,6 +14,10 @@ impl Caller {
         table.guards.policy.as_ref().filter(|_| !self.has_role(ADMIN))
     }
 
+    pub fn passes_policies(&self) -> bool {
+        self.has_role(ADMIN)
+    }
+
     /// The same user and tenant, for writes whose policies have been checked already.
     pub fn passing_policies(&self) -> Self {
         Self { roles: vec![ADMIN.to_owned()], ..self.clone() }

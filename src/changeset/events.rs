@@ -3,15 +3,16 @@
 use std::collections::{HashMap, HashSet};
 
 use super::rows::{Changed, Contents};
-use super::sets::{self, equal};
+use super::sets::{self, ChangeSet, equal};
 use crate::db::{Filter, HELD, Lock, Matching, Select, Sort, Transaction, UNTRIED};
 use crate::error::{Code, Error, Result};
+use crate::model::schema_history::TableThen;
 use crate::model::stores::change_sets::{claims, deliveries, outbox};
-use crate::model::{KeyFields, Model};
+use crate::model::{KeyFields, Model, Table};
 use crate::rules::PayloadMode;
 use crate::value::{Row, Value, json};
 use crate::write::image::{self, Image};
-use crate::write::object;
+use crate::write::{inheritance, object};
 
 const COMPENSATE: &str = "compensate";
 
@@ -63,7 +64,7 @@ async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[Row]
 pub async fn retract(
     model: &Model,
     transaction: &mut dyn Transaction,
-    set: i64,
+    set: &ChangeSet,
     contents: &Contents<'_>,
     reversed: &[usize],
     stored: &[Option<Row>],
@@ -76,23 +77,9 @@ pub async fn retract(
             equal(outbox::STATE, Value::text(outbox::SUPPRESSED)).negated(),
         ]),
     ]);
-    let events = lock(model, transaction, &[set], &stands, &Vec::from_iter(0..=outbox::TENANT)).await?;
-    let named = |place: &usize| ((&*contents.rows[*place].table.aggregate, contents.rows[*place].subject()), *place);
-    let places: HashMap<_, _> = reversed.iter().map(named).collect();
-    let mut retracted = Vec::new();
-    for event in &events {
-        let table = event[outbox::AGGREGATE].as_text().and_then(|name| model.table_named(&name));
-        let subject = table
-            .zip(event[outbox::PAYLOAD].as_text())
-            .and_then(|(table, payload)| KeyFields::of(table).subject(&json::members(&payload).ok()?));
-        let Some((table, subject)) = table.zip(subject) else {
-            let message = "an event of this set no longer names its row, since `event-fields` has changed: change it back to undo the set";
-            return Err(Error::new(Code::Conflict, message));
-        };
-        retracted.extend(places.get(&(&*table.aggregate, subject)).map(|&place| (event, place)));
-    }
-
-    let ids: Vec<_> = retracted.iter().map(|(event, _)| vec![event[outbox::ID].clone()]).collect();
+    let events = lock(model, transaction, &[set.id], &stands, &Vec::from_iter(0..=outbox::TENANT)).await?;
+    let retracted = of_reversed_rows(model, set, contents, reversed, &events)?;
+    let ids: Vec<_> = retracted.iter().map(|(event, ..)| vec![event[outbox::ID].clone()]).collect();
     let select = Select::matching(claimed, Matching::on(&[claims::EVENT], &ids), Filter::EVERYTHING, &[]);
     let sent: HashSet<_> = transaction.select(&select).await?.into_iter().map(|(place, _)| place).collect();
     let (sent, unsent): (Vec<_>, Vec<_>) = (0..ids.len()).rev().partition(|place| sent.contains(place));
@@ -100,10 +87,10 @@ pub async fn retract(
         .await?;
 
     let (mut payloads, mut compensations) = (HashMap::new(), Vec::new());
-    for &(event, place) in sent.iter().map(|&at| &retracted[at]) {
+    for &(event, named, place) in sent.iter().map(|&at| &retracted[at]) {
         let payload = payloads
-            .entry(place)
-            .or_insert_with(|| payload(contents, &contents.rows[place], stored[place].as_ref()))
+            .entry((named.id, place))
+            .or_insert_with(|| payload(named, contents, &contents.rows[place], stored[place].as_ref()))
             .clone()?;
         let (aggregate, tenant) = (event[outbox::AGGREGATE].clone(), event[outbox::TENANT].clone());
         compensations.push(vec![
@@ -112,12 +99,12 @@ pub async fn retract(
             payload,
             tenant,
             Value::text(outbox::PENDING),
-            Value::Int(set),
+            Value::Int(set.id),
         ]);
     }
     let added = transaction.add(table, &outbox::WRITTEN, &compensations, &[outbox::ID]).await?;
     let link = |(at, id): &(usize, Row)| {
-        let (event, place) = retracted[sent[*at]];
+        let (event, _, place) = retracted[sent[*at]];
         let op = event[outbox::OP].as_text().unwrap_or_default();
         let is_gone = stored[place].as_ref().is_none_or(|row| contents.rows[place].table.guards.is_soft_deleted(row));
         let op = [&*op, if is_gone && op != "insert" { claims::GONE } else { "" }].concat();
@@ -128,28 +115,63 @@ pub async fn retract(
         .await
 }
 
-/// The restored row by its table's payload mode, or its key if it is gone.
-fn payload(contents: &Contents, row: &Changed, stored: Option<&Row>) -> Result<Value> {
+/// The events of the `reversed` rows, each with its table and its row's place.
+fn of_reversed_rows<'a>(
+    model: &'a Model,
+    set: &ChangeSet,
+    contents: &Contents,
+    reversed: &[usize],
+    events: &'a [Row],
+) -> Result<Vec<(&'a Row, &'a Table, usize)>> {
+    let rows = contents.rows.iter().enumerate();
+    let places: HashMap<_, _> = rows.map(|(place, row)| ((row.table.id, row.subject()), place)).collect();
+    let tables = HashSet::<_>::from_iter(reversed.iter().map(|&place| contents.rows[place].table.id));
+    let reversed = HashSet::<_>::from_iter(reversed);
+    let mut found = Vec::new();
+    for event in events {
+        let name = event[outbox::AGGREGATE].as_text().unwrap_or_default();
+        let TableThen::Exists(table, _) = model.table_then(&name, set.terms.revision) else { continue };
+        // A write through a table can change a row that a descendant stores.
+        let storing = || [&table.id].into_iter().chain(&table.descendants);
+        if !storing().any(|id| tables.contains(id)) {
+            continue;
+        }
+        let payload = event[outbox::PAYLOAD].as_text().unwrap_or_default();
+        let Some(subject) = json::members(&payload).ok().and_then(|members| KeyFields::of(table).subject(&members))
+        else {
+            let message = "an event of this set no longer names its row, since `event-fields` has changed: \
+                           change it back to undo the set";
+            return Err(Error::new(Code::Conflict, message));
+        };
+        let place = storing().find_map(|&id| places.get(&(id, subject.clone())));
+        found.extend(place.filter(|place| reversed.contains(place)).map(|&place| (event, table, place)));
+    }
+    Ok(found)
+}
+
+/// The restored row by the payload mode of `named`, which is its table or an ancestor. Only its key if it is gone.
+fn payload(named: &Table, contents: &Contents, row: &Changed, stored: Option<&Row>) -> Result<Value> {
     let table = row.table;
     let live = stored.filter(|stored| !table.guards.is_soft_deleted(stored));
     // A consumer may have seen any state that the row went through.
     let has_differed = |column: usize, now: &Row| {
+        let Some(column) = table.column_position(&named.columns[column].name) else { return false };
         let is_now =
             |image: &Image| image[column].as_ref().is_none_or(|then| image::same(table, column, then, &now[column]));
-        row.deltas
-            .iter()
-            .map(|&at| &contents.deltas[at])
-            .any(|delta| delta.op != "update" || !delta.after.as_ref().is_some_and(is_now))
+        contents.deltas_of(row).any(|delta| delta.op != "update" || !delta.after.as_ref().is_some_and(is_now))
     };
     let mut keyed = vec![Value::Null; table.columns.len()];
-    table.key.iter().zip(&row.key).for_each(|(&column, value)| keyed[column] = value.clone());
-    let Some(rule) = &table.events else {
-        return object(table, &keyed, table.key.iter().map(|&column| (&*table.columns[column].name, column)));
+    for (&column, value) in table.key.iter().zip(&row.key) {
+        keyed[column] = value.clone();
+    }
+    let values = inheritance::shown_by(named, table, live.unwrap_or(&keyed));
+    let Some(rule) = &named.events else {
+        return object(named, &values, named.key.iter().map(|&column| (&*named.columns[column].name, column)));
     };
     let fields = rule.fields.iter().filter(|field| match (live, rule.mode) {
         (None, _) | (_, PayloadMode::Keys) => field.is_key,
         (Some(_), PayloadMode::Full) => true,
         (Some(now), PayloadMode::Changed) => field.is_key || has_differed(field.column, now),
     });
-    object(table, live.unwrap_or(&keyed), fields.map(|field| (&*field.name, field.column)))
+    object(named, &values, fields.map(|field| (&*field.name, field.column)))
 }

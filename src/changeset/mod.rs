@@ -1,7 +1,9 @@
 //! Undo, review and release. Each begins by locking the set's own row, so of any that race, one wins.
 
+mod compare;
 mod events;
 mod inverses;
+mod related;
 pub mod release;
 mod review;
 mod rows;
@@ -14,6 +16,7 @@ pub use view::Detail;
 use crate::caller::Context;
 use crate::db::{Access, Page, Transaction};
 use crate::error::{Error, Result};
+use crate::rules::OnConflict;
 use crate::value::Json;
 use crate::write;
 
@@ -37,18 +40,35 @@ pub enum Request {
     Queue {
         limit: usize,
     },
+    /// The sets go back as one, newest first.
     Undo {
-        id: i64,
+        ids: Vec<i64>,
+        options: UndoOptions,
     },
     Approve {
         id: i64,
         reason: Option<String>,
     },
     Reject {
-        id: i64,
+        ids: Vec<i64>,
+        options: UndoOptions,
         reason: Option<String>,
         is_forced: bool,
     },
+}
+
+#[derive(Clone, Copy)]
+pub struct UndoOptions {
+    /// Without it, the sets' `undo-conflicts` rules decide.
+    pub on_conflict: Option<OnConflict>,
+    /// The undo runs in full, and is then rolled back.
+    pub is_dry_run: bool,
+}
+
+struct Answer {
+    json: Json,
+    /// Otherwise its transaction is rolled back.
+    commits: bool,
 }
 
 impl Request {
@@ -68,14 +88,19 @@ impl Request {
                 .database
                 .begin(if self.writes() { Access::Write } else { Access::Snapshot }, context.deadline)
                 .await?;
-            let answer = self.answer(context, &mut *transaction).await;
-            transaction.conclude(answer).await
+            match self.answer(context, &mut *transaction).await {
+                Ok(Answer { json, commits: true }) => transaction.commit().await.map(|()| json),
+                outcome => {
+                    transaction.rollback().await;
+                    outcome.map(|answer| answer.json)
+                }
+            }
         })
         .await
     }
 
-    async fn answer(&self, context: Context<'_>, transaction: &mut dyn Transaction) -> Result<Json> {
-        match self {
+    async fn answer(&self, context: Context<'_>, transaction: &mut dyn Transaction) -> Result<Answer> {
+        let json = match self {
             Self::Show { id, detail } => view::one(context, transaction, *id, *detail).await,
             Self::List { state, page, detail } => {
                 view::page(context, transaction, state.as_deref(), *page, *detail).await
@@ -84,11 +109,12 @@ impl Request {
                 view::recent(context, transaction, state.as_deref(), *last, *limit).await
             }
             Self::Queue { limit } => review::queue(context, transaction, *limit).await,
-            Self::Undo { id } => undo::undo(context, transaction, *id).await,
+            Self::Undo { ids, options } => return undo::undo(context, transaction, ids, *options).await,
             Self::Approve { id, reason } => review::approve(context, transaction, *id, reason.as_deref()).await,
-            Self::Reject { id, reason, is_forced } => {
-                review::reject(context, transaction, *id, reason.as_deref(), *is_forced).await
+            Self::Reject { ids, options, reason, is_forced } => {
+                return review::reject(context, transaction, ids, *options, reason.as_deref(), *is_forced).await;
             }
-        }
+        };
+        json.map(|json| Answer { json, commits: true })
     }
 }

@@ -8,10 +8,11 @@ use jiff::tz::Offset;
 use crate::caller::Context;
 use crate::db::{Comparison, Filter, Lock, Matching, Page, Select, Sort, Source, Transaction};
 use crate::error::{Code, Error, Result};
+use crate::model::schema_history::TableThen;
 pub use crate::model::stores::change_sets::sets::{FORCED, HELD, PARTIAL, RELEASED, UNDOING, UNDONE};
 use crate::model::stores::change_sets::{ChangeStores, sets, terms};
 use crate::model::{Model, Table};
-use crate::rules::Hold;
+use crate::rules::{Hold, OnConflict};
 use crate::value::{Row, Value, temporal};
 
 #[derive(Clone)]
@@ -37,6 +38,10 @@ pub struct Terms {
     pub decision: Option<String>,
     pub decided_by: Option<String>,
     pub reason: Option<String>,
+    /// By default an undo changes nothing if any row conflicts.
+    pub refuses_conflicts: bool,
+    /// The revision of the schema history whose names the set uses. Format 1 and other programs store none.
+    pub revision: Option<i64>,
     pub is_stored: bool,
 }
 
@@ -75,19 +80,33 @@ impl ChangeSet {
         self.is_open() && self.terms.approver_roles.is_some()
     }
 
-    /// `None` if one of them is not in the model.
-    pub fn known_tables<'a>(&self, model: &'a Model) -> Option<Vec<&'a Table>> {
-        self.tables.as_ref()?.iter().map(|name| model.table_named(name)).collect()
+    /// What has become of each of its tables.
+    pub fn tables_then<'a>(&self, model: &'a Model) -> impl Iterator<Item = TableThen<'a>> {
+        let named = self.tables.iter().flatten().map(|name| model.table_then(name, self.terms.revision));
+        named.chain(self.tables.is_none().then_some(TableThen::Unknown))
+    }
+
+    /// Those of its tables that still exist, under whatever name.
+    pub fn existing_tables<'a>(&self, model: &'a Model) -> impl Iterator<Item = &'a Table> {
+        self.tables_then(model)
+            .filter_map(|then| if let TableThen::Exists(table, _) = then { Some(table) } else { None })
+    }
+
+    /// Another instance may have made the set under a schema that this one has yet to load.
+    pub fn check_is_known_to(&self, model: &Model) -> Result<()> {
+        let is_newer = self.terms.revision > Some(model.schema_history.revision());
+        let is_missing = |then| matches!(then, TableThen::Unknown | TableThen::Dropped(_));
+        if is_newer && self.tables_then(model).any(is_missing) { Err(Error::stale_model()) } else { Ok(()) }
     }
 
     /// For a set that another program made, the rules as they are now.
     fn terms_by_rules(&self, model: &Model) -> Terms {
-        let rules: Vec<_> =
-            self.known_tables(model).into_iter().flatten().filter_map(|table| table.deferral.as_ref()).collect();
+        let rules: Vec<_> = self.existing_tables(model).filter_map(|table| table.deferral.as_ref()).collect();
         let is_reviewed = rules.iter().any(|rule| rule.hold == Hold::UntilApproved);
         Terms {
             approver_roles: is_reviewed.then(|| rules.iter().filter_map(|rule| rule.approver_role.clone()).collect()),
             bars_requester: rules.iter().any(|rule| !rule.self_approve),
+            refuses_conflicts: rules.iter().any(|rule| rule.on_conflict == OnConflict::Refuse),
             ..Terms::default()
         }
     }
@@ -96,6 +115,25 @@ impl ChangeSet {
 /// A set of the caller's tenant.
 pub async fn lock(context: Context<'_>, transaction: &mut dyn Transaction, id: i64) -> Result<ChangeSet> {
     find(context.model, transaction, id, of_callers_tenant(context), Some(Lock::Row)).await
+}
+
+/// Sets of the caller's tenant, newest first. They are locked in that order too, so two undos do not deadlock.
+pub async fn lock_all(context: Context<'_>, transaction: &mut dyn Transaction, ids: &[i64]) -> Result<Vec<ChangeSet>> {
+    if ids.is_empty() {
+        return Err(Error::bad_input("give the id of at least one change set"));
+    }
+    if ids.len() > context.limits.page_rows {
+        return Err(Error::too_large("page-rows", context.limits.page_rows, "undo fewer sets at once"));
+    }
+    let mut sets = Vec::new();
+    for &id in BTreeSet::from_iter(ids).into_iter().rev() {
+        sets.push(lock(context, transaction, id).await?);
+    }
+    Ok(sets)
+}
+
+pub fn not_found(id: i64) -> Error {
+    Error::new(Code::NotFound, format!("the caller has no change set {id}"))
 }
 
 pub async fn find(
@@ -107,7 +145,7 @@ pub async fn find(
 ) -> Result<ChangeSet> {
     let filter = Filter::All(vec![equal(sets::ID, Value::Int(id)), among]);
     let found = select(model, transaction, &filter, &[], None, lock).await?.pop();
-    found.ok_or_else(|| Error::new(Code::NotFound, format!("the caller has no change set {id}")))
+    found.ok_or_else(|| not_found(id))
 }
 
 pub async fn select(
@@ -130,7 +168,7 @@ pub async fn select(
     };
     let rows = transaction.select(&select).await?;
     let ids: Vec<Row> = rows.iter().map(|(_, row)| vec![row[sets::ID].clone()]).collect();
-    let columns = Vec::from_iter(0..=terms::REASON);
+    let columns = Vec::from_iter(0..=terms::SCHEMA_REVISION);
     let select = Select::matching(&stores.terms, Matching::on(&[terms::SET], &ids), Filter::EVERYTHING, &columns);
     let agreed: HashMap<_, _> = transaction.select(&select).await?.into_iter().collect();
 
@@ -156,6 +194,9 @@ pub async fn select(
                 decision: text(row, terms::DECISION),
                 decided_by: text(row, terms::DECIDED_BY),
                 reason: text(row, terms::REASON),
+                refuses_conflicts: text(row, terms::ON_CONFLICT).as_deref().and_then(OnConflict::named)
+                    == Some(OnConflict::Refuse),
+                revision: row[terms::SCHEMA_REVISION].as_int(),
                 is_stored: true,
             },
         );

@@ -1,16 +1,20 @@
 //! Change sets as a caller may see them, in the shape of the API's types.
 
-use super::inverses;
-use super::rows::{Changed, Contents, RowState};
+use super::compare::compare;
+use super::related::spread_conflicts;
+use super::rows::{Changed, Contents, Unlocated};
 use super::sets::{self, ChangeSet};
+use super::undo::Outcome;
 use crate::caller::Context;
 use crate::db::{Comparison, Filter, Page, Source, Transaction};
 use crate::error::{Error, Result};
 use crate::model::Table;
+use crate::model::schema_history::TableThen;
 use crate::model::stores::change_sets::deltas;
 use crate::model::stores::change_sets::sets::{ID, REQUESTER, STATE};
-use crate::value::json::{MAX_DEPTH, ObjectWriter};
+use crate::value::json::MAX_DEPTH;
 use crate::value::{Json, Value};
+use crate::write::conflict::Conflict;
 use crate::write::image::Image;
 
 /// How much of each set is wanted. Each level costs more than the one before.
@@ -42,14 +46,14 @@ fn shows_table(context: Context, table: &Table) -> bool {
 fn visible(context: Context) -> Result<Filter> {
     let (mut whole, mut scoped, mut is_narrowed) = (Vec::new(), Vec::new(), false);
     for table in context.model.tables.iter().filter(|table| table.history_of.is_none()) {
-        let name = Value::text(&*table.aggregate);
+        let names = Vec::from_iter(table.all_names().map(Value::text));
         match context.caller.images_in_row_scope(table, [deltas::BEFORE, deltas::AFTER]) {
             Ok(scope) if shows_table(context, table) && scope.is_empty() => {
-                whole.push(name);
+                whole.extend(names);
                 continue;
             }
             Ok(scope) if shows_table(context, table) => {
-                scoped.push(Filter::All([sets::equal(deltas::TABLE, name)].into_iter().chain(scope).collect()));
+                scoped.push(Filter::All([Filter::In(deltas::TABLE, names)].into_iter().chain(scope).collect()));
             }
             _ => {}
         }
@@ -68,62 +72,101 @@ fn visible(context: Context) -> Result<Filter> {
 
 /// Only a row that has been the caller's throughout the set.
 fn shows_row(context: Context, contents: &Contents, row: &Changed) -> bool {
-    let mut images =
-        row.deltas.iter().flat_map(|&at| [&contents.deltas[at].before, &contents.deltas[at].after]).flatten();
-    shows_table(context, row.table) && images.all(|image| context.caller.owns(row.table, image))
+    shows_table(context, row.table) && contents.images_of(row).all(|image| context.caller.owns(row.table, image))
 }
 
-fn cells<'v>(context: Context, table: &Table, cells: impl Iterator<Item = (usize, &'v Value)>) -> Result<Json> {
-    let mut text = String::new();
-    let mut shown = ObjectWriter::open(&mut text);
-    for (column, value) in cells.filter(|(column, _)| !table.hidden_columns[*column]) {
-        if let Ok(reveal) = context.reveal(table, column) {
-            reveal.write_json(value, shown.member(&table.columns[column].name))?;
-        }
-    }
-    shown.close();
-    Json::parse(&text, MAX_DEPTH)
-        .map_err(|_| Error::too_large("depth", MAX_DEPTH, "a stored value is nested too deeply to show"))
+/// A value that cannot be shown, as its key is gone or it is nested too deeply, is left out: the set must stay usable.
+fn cells<'v>(context: Context, table: &Table, cells: impl Iterator<Item = (usize, &'v Value)>) -> Json {
+    let shown = |(column, value): (usize, &Value)| {
+        let mut text = String::new();
+        context.reveal(table, column).ok()?.write_json(value, &mut text).ok()?;
+        Some((table.columns[column].name.clone(), Json::parse(&text, MAX_DEPTH - 1).ok()?))
+    };
+    Json::Object(cells.filter(|(column, _)| !table.hidden_columns[*column]).filter_map(shown).collect())
 }
 
-fn naming(context: Context, row: &Changed) -> Result<[(&'static str, Json); 2]> {
-    Ok([
+fn naming(context: Context, row: &Changed) -> [(&'static str, Json); 2] {
+    [
         ("table", string(Some(&row.table.aggregate))),
-        ("key", cells(context, row.table, row.table.key.iter().copied().zip(&row.key))?),
-    ])
+        ("key", cells(context, row.table, row.table.key.iter().copied().zip(&row.key))),
+    ]
 }
 
-/// `undone` is `None` if the set was undone before. Conflicts are all counted, and listed as far as they may be seen.
-pub fn undo_result(
-    context: Context,
-    id: i64,
-    undone: Option<usize>,
-    conflicts: &[(&Contents, &Changed)],
-) -> Result<Json> {
-    let shown = conflicts.iter().filter(|(contents, row)| shows_row(context, contents, row));
-    let listed = shown.map(|(_, row)| Ok(object("ChangeSetConflict", naming(context, row)?)));
-    Ok(object(
+fn explanation(set: &ChangeSet, conflict: &Conflict) -> [(&'static str, Json); 3] {
+    [
+        ("changeSetId", string(Some(set.id))),
+        ("reason", string(Some(conflict.reason.as_str()))),
+        ("message", string(Some(&conflict.message))),
+    ]
+}
+
+/// `None` if the row does not conflict, or is not for the caller to see.
+pub fn conflict(context: Context, set: &ChangeSet, contents: &Contents, row: &Changed) -> Option<Json> {
+    let (table, conflict) = (row.table, row.conflict().filter(|_| shows_row(context, contents, row))?);
+    let is_shown = |stored: &&Vec<Value>| {
+        let image = Vec::from_iter(stored.iter().cloned().map(Some));
+        !row.is_foreign && !table.guards.is_soft_deleted(stored) && context.caller.owns(table, &image)
+    };
+    let current = row.stored.as_ref().filter(is_shown);
+    // Which columns differ tells something of the stored row.
+    let is_named = |&&column: &&usize| {
+        (current.is_some() || row.stored.is_none())
+            && !table.hidden_columns[column]
+            && context.reveal(table, column).is_ok()
+    };
+    let columns = conflict.columns.iter().filter(is_named).map(|&column| string(Some(&table.columns[column].name)));
+    let values = [
+        ("columns", Json::List(columns.collect())),
+        ("current", current.map_or(Json::Null, |row| cells(context, table, row.iter().enumerate()))),
+    ];
+    Some(object("ChangeSetConflict", naming(context, row).into_iter().chain(explanation(set, conflict)).chain(values)))
+}
+
+/// It has no key, as no rule tells any more which of its values the caller may see.
+pub fn unlocated_conflict(context: Context, set: &ChangeSet, row: &Unlocated) -> Option<Json> {
+    let members = [
+        ("table", string(Some(shown_name(context, &row.name, &row.then)?))),
+        ("key", Json::Object(Vec::new())),
+        ("columns", Json::List(Vec::new())),
+        ("current", Json::Null),
+    ];
+    Some(object("ChangeSetConflict", members.into_iter().chain(explanation(set, &row.conflict))))
+}
+
+/// The present name of a set's table, or its last one. `None` if the caller may not know of it.
+fn shown_name<'a>(context: Context, name: &'a str, then: &TableThen<'a>) -> Option<&'a str> {
+    match then {
+        TableThen::Exists(table, _) if table.denial.is_none() => {
+            shows_table(context, table).then_some(&table.aggregate)
+        }
+        TableThen::Exists(_, Some(then)) | TableThen::Replaced(then) | TableThen::Dropped(then) => {
+            (!then.is_restricted).then_some(name)
+        }
+        TableThen::Exists(_, None) | TableThen::Unknown => None,
+    }
+}
+
+/// `sets` are as they were before the undo, newest first. Conflicts are all counted, and listed as far as they may be seen.
+pub fn undo_result(sets: &[ChangeSet], outcome: Outcome, is_refused: bool) -> Json {
+    object(
         "DeferredUndoResult",
         [
-            ("changeSetId", string(Some(id))),
-            ("undoneRows", number(undone.unwrap_or(0))),
-            ("conflictRows", number(conflicts.len())),
-            ("alreadyUndone", Json::Bool(undone.is_none())),
-            ("conflicts", Json::List(listed.collect::<Result<_>>()?)),
+            ("changeSetId", string(sets.first().map(|set| set.id))),
+            ("undoneRows", number(if is_refused { 0 } else { outcome.undone.len() })),
+            ("conflictRows", number(outcome.conflict_count())),
+            ("alreadyUndone", Json::Bool(sets.iter().all(|set| set.state == sets::UNDONE))),
+            ("refused", Json::Bool(is_refused)),
+            ("conflicts", Json::List(outcome.listed)),
         ],
-    ))
+    )
 }
 
 /// Without `deltas` it has the type of an entry in the review queue.
 pub fn summary(context: Context, set: &ChangeSet, deltas: Option<Vec<Json>>) -> Json {
-    let tables = set
-        .tables
-        .iter()
-        .flatten()
-        .filter(|name| context.model.table_named(name).is_some_and(|it| shows_table(context, it)));
-    let knows_writers = |tables: Vec<&Table>| tables.iter().all(|table| context.caller.may_know_writers(table).is_ok());
-    let shows_requester =
-        set.requester == context.caller.user || set.known_tables(context.model).is_some_and(knows_writers);
+    let named = set.tables.iter().flatten().zip(set.tables_then(context.model));
+    let tables = named.filter_map(|(name, then)| shown_name(context, name, &then));
+    let knows_writers = |then| matches!(then, TableThen::Exists(table, _) if table.denial.is_none() && context.caller.may_know_writers(table).is_ok());
+    let shows_requester = set.requester == context.caller.user || set.tables_then(context.model).all(knows_writers);
     let members = [
         ("id", string(Some(set.id))),
         ("changeSetId", string(Some(set.id))),
@@ -150,8 +193,8 @@ async fn describe(
     rows: &mut usize,
 ) -> Result<Json> {
     let mut deltas = Vec::new();
-    if detail > Detail::Summary && set.known_tables(context.model).is_some() {
-        let mut contents = Contents::load(context.model, transaction, set.id).await?;
+    if detail > Detail::Summary && set.check_is_known_to(context.model).is_ok() {
+        let mut contents = Contents::load(context.model, transaction, set).await?;
         *rows += contents.deltas.len();
         if *rows > context.limits.response_rows {
             return Err(Error::too_large(
@@ -161,8 +204,8 @@ async fn describe(
             ));
         }
         if detail == Detail::Conflicts {
-            contents.compare(context.model, transaction, set, None).await?;
-            inverses::spread_conflicts(context.model, &mut contents);
+            compare(context, transaction, set, &mut contents, None, false).await?;
+            spread_conflicts(context.model, &mut contents);
         }
         let is_shown: Vec<_> = contents.rows.iter().map(|row| shows_row(context, &contents, row)).collect();
         for delta in contents.deltas.iter().filter(|delta| is_shown[delta.row]) {
@@ -173,16 +216,16 @@ async fn describe(
                     row.table,
                     (0..).zip(image).filter_map(|(column, value)| Some((column, value.as_ref()?))),
                 ),
-                None => Ok(Json::Null),
+                None => Json::Null,
             };
-            let conflicts = Json::Bool(row.standing == RowState::Conflicting && set.state != sets::UNDONE);
+            let conflicts = Json::Bool(row.conflict().is_some() && set.state != sets::UNDONE);
             let change = [
                 ("op", string(Some(&delta.op))),
-                ("before", image(&delta.before)?),
-                ("after", image(&delta.after)?),
+                ("before", image(&delta.before)),
+                ("after", image(&delta.after)),
                 ("conflicts", conflicts),
             ];
-            deltas.push(object("ChangeSetDelta", naming(context, row)?.into_iter().chain(change)));
+            deltas.push(object("ChangeSetDelta", naming(context, row).into_iter().chain(change)));
         }
     }
     Ok(summary(context, set, Some(deltas)))

@@ -5,10 +5,11 @@ use clap::{Args, Subcommand};
 use super::{ConfigFile, say};
 use crate::auth::claims;
 use crate::caller::Caller;
-use crate::changeset::{Detail, Request};
+use crate::changeset::{Detail, Request, UndoOptions};
 use crate::db::{Deadline, Page};
 use crate::deployment::Deployment;
 use crate::problem::without_controls;
+use crate::rules::OnConflict;
 use crate::value::Json;
 
 #[derive(Args)]
@@ -45,23 +46,42 @@ enum Action {
     },
     /// Show a set with its deltas, and which of them conflict
     Show { id: i64 },
-    /// Take a set back
-    Undo { id: i64 },
+    /// Take back one set, or several as one
+    Undo(Undoing),
     /// Release the events of a set that waits for review
     Approve {
         id: i64,
         #[arg(long)]
         reason: Option<String>,
     },
-    /// Take back a set that waits for review
+    /// Take back one set that waits for review, or several as one
     Reject {
-        id: i64,
+        #[command(flatten)]
+        undoing: Undoing,
         #[arg(long)]
         reason: Option<String>,
         /// Also suppress the events of rows that conflict, and leave those rows standing
         #[arg(long)]
         force: bool,
     },
+}
+
+#[derive(Args)]
+struct Undoing {
+    #[arg(value_name = "ID", required = true)]
+    ids: Vec<i64>,
+    /// With `refuse`, change nothing if any row conflicts [default: the rule `undo-conflicts`]
+    #[arg(long, value_parser = OnConflict::NAMED.map(|(name, _)| name), ignore_case = true)]
+    on_conflict: Option<String>,
+    /// Print the result that it would have, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Undoing {
+    fn options(&self) -> UndoOptions {
+        UndoOptions { on_conflict: self.on_conflict.as_deref().and_then(OnConflict::named), is_dry_run: self.dry_run }
+    }
 }
 
 pub async fn run(args: Changes) -> anyhow::Result<()> {
@@ -80,16 +100,22 @@ pub async fn run(args: Changes) -> anyhow::Result<()> {
             detail: Detail::Summary,
         },
         Action::Show { id } => Request::Show { id, detail: Detail::Conflicts },
-        Action::Undo { id } => Request::Undo { id },
+        Action::Undo(undoing) => Request::Undo { options: undoing.options(), ids: undoing.ids },
         Action::Approve { id, reason } => Request::Approve { id, reason },
-        Action::Reject { id, reason, force } => Request::Reject { id, reason, is_forced: force },
+        Action::Reject { undoing, reason, force } => {
+            Request::Reject { options: undoing.options(), ids: undoing.ids, reason, is_forced: force }
+        }
     };
     let answer = request.run(context).await.map_err(|error| anyhow::anyhow!("{}: {error}", error.code.as_str()))?;
+    let is_refusal = |(name, value): &(String, Json)| name == "refused" && *value == Json::Bool(true);
+    let is_refused = matches!(&answer, Json::Object(members) if members.iter().any(is_refusal));
     match answer {
-        _ if args.json => say(untyped(answer)),
-        Json::Object(members) => print(&members, ""),
-        _ => say("approved"),
+        _ if args.json => say(untyped(answer))?,
+        Json::Object(members) => print(&members, "")?,
+        _ => say("approved")?,
     }
+    anyhow::ensure!(!is_refused, "nothing was undone, because rows conflict");
+    Ok(())
 }
 
 fn is_typed(members: &[(String, Json)]) -> bool {

@@ -2,13 +2,14 @@
 
 use super::operation::{Operation, Selected};
 use super::query::count;
-use crate::changeset::{Detail, Request};
+use crate::changeset::{Detail, Request, UndoOptions};
 use crate::db::Page;
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::rules::Hold;
+use crate::rules::{Hold, OnConflict};
 use crate::value::Json;
 use crate::value::json::ObjectWriter;
+use crate::write::conflict::Reason;
 
 pub const OWN_SET: &str = "changeSetId";
 const DEFAULT_LIMIT: usize = 100;
@@ -16,10 +17,16 @@ const DEFAULT_LIMIT: usize = 100;
 const SUMMARY: &str = "id: ID! changeSetId: ID! state: String! requester: String tenant: String tables: [String!]! \
     createdAt: DateTimeOffset expiresAt: DateTimeOffset decision: String decidedBy: String reason: String";
 
+const CONFLICT: &str = "changeSetId: ID! table: String! key: JSON! reason: ChangeSetConflictReason! message: String! \
+    columns: [String!]! current: JSON";
+const UNDO_RESULT: &str = "changeSetId: ID! undoneRows: Int! conflictRows: Int! alreadyUndone: Boolean! \
+    refused: Boolean! conflicts: [ChangeSetConflict!]!";
+
 /// What the schema gains. Each entry is a name and the rest of its definition.
 #[derive(Default)]
 pub struct Additions {
     pub types: Vec<(&'static str, String)>,
+    pub enums: Vec<(&'static str, String)>,
     pub queries: Vec<(&'static str, &'static str)>,
     pub mutations: Vec<(&'static str, &'static str)>,
 }
@@ -28,30 +35,45 @@ impl Additions {
     pub fn of(model: &Model) -> Self {
         let mut all = Self { mutations: vec![(OWN_SET, ": ID")], ..Self::default() };
         let holds = || model.tables.iter().filter_map(|table| table.deferral.as_ref()).map(|rule| rule.hold);
-        if holds().next().is_some() {
+        // A table that a change of the schema has denied may have lost its rules, and still have sets that wait.
+        let has_lost_rules = model.changes.is_some() && model.tables.iter().any(|table| table.denial.is_some());
+        if holds().next().is_some() || has_lost_rules {
+            all.enums = vec![
+                ("UndoOnConflict", OnConflict::NAMED.map(|(name, _)| name.to_uppercase()).join(" ")),
+                ("ChangeSetConflictReason", Reason::ALL.map(Reason::as_str).join(" ")),
+            ];
             all.types = vec![
                 ("ChangeSet", format!("{SUMMARY} deltas: [ChangeSetDelta!]!")),
-                ("ChangeSetDelta", "table: String! key: JSON! op: String! before: JSON after: JSON conflicts: Boolean!".into()),
-                ("ChangeSet_paged", "data: [ChangeSet!]! total: Int! offset: Int! limit: Int!".into()),
-                ("ChangeSetConflict", "table: String! key: JSON!".into()),
                 (
-                    "DeferredUndoResult",
-                    "changeSetId: ID! undoneRows: Int! conflictRows: Int! alreadyUndone: Boolean! conflicts: [ChangeSetConflict!]!".into(),
+                    "ChangeSetDelta",
+                    "table: String! key: JSON! op: String! before: JSON after: JSON conflicts: Boolean!".into(),
                 ),
+                ("ChangeSet_paged", "data: [ChangeSet!]! total: Int! offset: Int! limit: Int!".into()),
+                ("ChangeSetConflict", CONFLICT.into()),
+                ("DeferredUndoResult", UNDO_RESULT.into()),
             ];
             all.queries = vec![
                 ("changeSet", "(id: ID!): ChangeSet"),
                 ("changeSets", "(state: String limit: Int offset: Int): ChangeSet_paged!"),
             ];
-            all.mutations.push(("undo", "(changeSetId: ID!): DeferredUndoResult"));
+            all.mutations.extend([
+                ("undo", "(changeSetId: ID! onConflict: UndoOnConflict dryRun: Boolean): DeferredUndoResult"),
+                ("undoAll", "(changeSetIds: [ID!]! onConflict: UndoOnConflict dryRun: Boolean): DeferredUndoResult"),
+            ]);
         }
-        if holds().any(|hold| hold == Hold::UntilApproved) {
+        if holds().any(|hold| hold == Hold::UntilApproved) || has_lost_rules {
             all.types.push(("DeferredReviewItem", SUMMARY.into()));
             all.queries.push(("deferredReviewQueue", "(limit: Int): [DeferredReviewItem!]!"));
             all.mutations.push(("approveDeferredChangeSet", "(changeSetId: ID! reason: String): Boolean"));
             all.mutations.push((
                 "rejectDeferredChangeSet",
-                "(changeSetId: ID! reason: String force: Boolean): DeferredUndoResult",
+                "(changeSetId: ID! reason: String force: Boolean onConflict: UndoOnConflict dryRun: Boolean): \
+                 DeferredUndoResult",
+            ));
+            all.mutations.push((
+                "rejectAll",
+                "(changeSetIds: [ID!]! reason: String force: Boolean onConflict: UndoOnConflict dryRun: Boolean): \
+                 DeferredUndoResult",
             ));
         }
         all
@@ -64,6 +86,18 @@ pub struct Projection<'a>(Vec<(&'a str, &'a str, Projection<'a>)>);
 impl Projection<'_> {
     fn mentions(&self, field: &str) -> bool {
         self.0.iter().any(|(_, name, inner)| *name == field || inner.mentions(field))
+    }
+
+    /// As `write`, for the answer of a decision. That has committed, so only its list of conflicts gives way.
+    pub fn write_decision(&self, mut answer: Json, out: &mut String, max_bytes: usize) {
+        let start = out.len();
+        while self.write(&answer, out, max_bytes).is_none() {
+            out.truncate(start);
+            match conflicts_in(&mut answer).filter(|conflicts| !conflicts.is_empty()) {
+                Some(conflicts) => conflicts.truncate(conflicts.len() / 2),
+                None => return self.write(&answer, out, usize::MAX).unwrap_or_default(),
+            }
+        }
     }
 
     /// `None` once `out` has passed `max_bytes`.
@@ -94,6 +128,19 @@ impl Projection<'_> {
     }
 }
 
+fn conflicts_in(answer: &mut Json) -> Option<&mut Vec<Json>> {
+    let Json::Object(members) = answer else { return None };
+    members.iter_mut().find_map(|(name, member)| match member {
+        Json::List(conflicts) if name == "conflicts" => Some(conflicts),
+        _ => None,
+    })
+}
+
+fn set_id(argument: &str, given: Option<&Json>) -> Result<i64> {
+    let text = if let Some(Json::String(text) | Json::Number(text)) = given { &**text } else { "" };
+    text.parse().map_err(|_| Error::bad_input(format!("`{argument}` takes a change set's id")))
+}
+
 impl<'a> Operation<'a> {
     fn projection(&self, selected: &Selected<'a>) -> Result<Projection<'a>> {
         let mut members = Vec::new();
@@ -114,10 +161,22 @@ impl<'a> Operation<'a> {
             Some(Json::String(text) | Json::Number(text)) => Ok(Some(text)),
             Some(_) => Err(Error::bad_input(format!("`{name}` takes a string"))),
         };
-        let id = |name| {
-            text(name)?
-                .and_then(|text| text.parse().ok())
-                .ok_or_else(|| Error::bad_input(format!("`{name}` takes a change set's id")))
+        let id = |name| set_id(name, argument(name)?.as_ref());
+        let ids = || match argument(OWN_SET)?.or(argument("changeSetIds")?) {
+            Some(Json::List(items)) => items.iter().map(|item| set_id("changeSetIds", Some(item))).collect(),
+            only => set_id(OWN_SET, only.as_ref()).map(|id| vec![id]),
+        };
+        // A flag that is mistyped in a variable must not pass for false, or a dry run would commit.
+        let flag = |name| match argument(name)? {
+            None => Ok(false),
+            Some(Json::Bool(flag)) => Ok(flag),
+            Some(_) => Err(Error::bad_input(format!("`{name}` takes true or false"))),
+        };
+        let options = || {
+            let unknown = || Error::bad_input("`onConflict` takes SKIP or REFUSE");
+            let on_conflict =
+                text("onConflict")?.map(|word| OnConflict::named(&word).ok_or_else(unknown)).transpose()?;
+            Result::<_>::Ok(UndoOptions { on_conflict, is_dry_run: flag("dryRun")? })
         };
         let number = |name, default| argument(name)?.map_or(Ok(default), |given| count(name, &given));
         let page_rows = self.context.limits.page_rows;
@@ -135,13 +194,11 @@ impl<'a> Operation<'a> {
                 Request::List { state: text("state")?, page, detail: detail()? }
             }
             "deferredReviewQueue" => Request::Queue { limit: number("limit", page_rows)? },
-            "undo" => Request::Undo { id: id(OWN_SET)? },
+            "undo" | "undoAll" => Request::Undo { ids: ids()?, options: options()? },
             "approveDeferredChangeSet" => Request::Approve { id: id(OWN_SET)?, reason: text("reason")? },
-            "rejectDeferredChangeSet" => Request::Reject {
-                id: id(OWN_SET)?,
-                reason: text("reason")?,
-                is_forced: argument("force")? == Some(Json::Bool(true)),
-            },
+            "rejectDeferredChangeSet" | "rejectAll" => {
+                Request::Reject { ids: ids()?, options: options()?, reason: text("reason")?, is_forced: flag("force")? }
+            }
             _ => return Ok(None),
         };
         Ok(Some((request, self.projection(selected)?)))

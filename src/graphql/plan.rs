@@ -59,10 +59,11 @@ impl Plan<'_> {
                 Root::Table => out.push_str(answers.next().as_deref().unwrap_or("null")),
                 Root::OwnSet => out.push_str(&own_set.map_or("null".into(), |id| format!("\"{id}\""))),
                 Root::ChangeSet(request, projection) => match Box::pin(request.run(self.context)).await {
-                    Ok(answer) => {
-                        has_committed |= request.writes();
-                        projection.write(&answer, out, max_bytes).ok_or_else(too_large)?;
+                    Ok(answer) if request.writes() => {
+                        has_committed = true;
+                        projection.write_decision(answer, out, max_bytes);
                     }
+                    Ok(answer) => projection.write(&answer, out, max_bytes).ok_or_else(too_large)?,
                     // What an earlier field decided stands, so its answer must not be lost.
                     Err(error) if has_committed => {
                         out.push_str("null");

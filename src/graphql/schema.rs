@@ -17,7 +17,7 @@ pub fn reserved_types(additions: &Additions) -> Vec<String> {
         .into_iter()
         .chain(scalars::OF_COLUMNS);
     plain
-        .chain(additions.types.iter().map(|(name, _)| *name))
+        .chain(additions.types.iter().chain(&additions.enums).map(|(name, _)| *name))
         .map(str::to_owned)
         .chain(scalars::OF_COLUMNS.map(scalars::filter_type))
         .collect()
@@ -28,7 +28,11 @@ pub fn published(model: &Model, names: &Names, additions: &Additions) -> anyhow:
     let mut sdl = Sdl { text: String::new(), model, names };
     sdl.scalars();
     sdl.roots(additions);
-    additions.types.iter().for_each(|(name, fields)| sdl.define("type", name, [fields.clone()]));
+    for (keyword, definitions) in [("type", &additions.types), ("enum", &additions.enums)] {
+        for (name, members) in definitions {
+            sdl.define(keyword, name, [members.clone()]);
+        }
+    }
     for (&id, table_names) in &names.tables {
         sdl.reads(&model.tables[id], table_names);
         sdl.writes(&model.tables[id], table_names);

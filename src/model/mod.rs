@@ -57,7 +57,6 @@ pub struct Model {
     /// With its columns in the order of `stores::OUTBOX`.
     pub outbox: Option<catalog::Table>,
     pub changes: Option<ChangeStores>,
-    pub has_triggers_in_sets: bool,
     pub schema_history: Arc<SchemaHistory>,
     /// How tenants compare where no single table decides, as in a change set.
     pub tenant_equality: Equality,
@@ -358,7 +357,6 @@ impl Model {
             engine: catalog.engine,
             database: catalog.name.clone(),
             default_schema: catalog.default_schema.clone(),
-            has_triggers_in_sets: tables.iter().any(|table| table.is_reversible && !table.triggered_by.is_empty()),
             schema_history: Arc::default(),
             tenant_equality: tenants::common_equality(&tables),
             tables,

@@ -18,7 +18,7 @@ pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option
     let [step] = &steps[..] else { return Ok(None) };
     let cascades = |effect| cascade::links(context.model, table, effect).next().is_some();
     // Guards that compare with the stored row need to read it first, and some to check it after.
-    let is_blind = step.rows.len() == 1 && !table.guards.shapes_writes();
+    let is_blind = step.rows.len() == 1 && !table.guards.shapes_writes() && table.descendants.is_empty();
     let mut block = Block::new(&step.columns, &step.rows);
     let op = match step.verb {
         Verb::Insert if table.guards.encrypted.is_empty() => Op::Insert,

@@ -3,9 +3,13 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
+use super::deltas::check_restorable;
+use super::image::Cause;
+use super::inheritance::own_rows;
 use super::writer::Writer;
 use crate::db::{Filter, Lock, Matching, Numbered, Select};
 use crate::error::{Error, Result};
+use crate::event::Op;
 use crate::model::catalog::KeyAction;
 use crate::model::{Link, Model, Table, TableId};
 use crate::value::{Row, pick};
@@ -17,80 +21,109 @@ pub enum Effect<'a> {
     Update(&'a [usize]),
 }
 
+/// Whether a foreign key acts when `effect` befalls a row that it points at.
+fn acts(link: &Link, effect: Effect) -> bool {
+    match effect {
+        Effect::Delete => link.on_delete != KeyAction::Refuse,
+        Effect::Update(columns) => {
+            link.on_update != KeyAction::Refuse && link.referenced.iter().any(|column| columns.contains(column))
+        }
+    }
+}
+
 /// The watched foreign keys that act when `effect` befalls a row of `table`.
 pub fn links<'a>(model: &'a Model, table: &'a Table, effect: Effect) -> impl Iterator<Item = &'a Link> {
-    table.children.iter().map(|&link| &model.links[link]).filter(move |link| {
-        link.is_watched
-            && match effect {
-                Effect::Delete => link.on_delete != KeyAction::Refuse,
-                Effect::Update(columns) => {
-                    link.on_update != KeyAction::Refuse && link.referenced.iter().any(|column| columns.contains(column))
-                }
-            }
-    })
+    table.children.iter().map(|&link| &model.links[link]).filter(move |link| link.is_watched && acts(link, effect))
 }
 
 /// The rows that a write names, followed by those that it can reach, as they were before it.
 #[derive(Default)]
 pub struct Reach<'a> {
-    rows: Vec<(&'a Table, Row)>,
+    rows: Vec<(&'a Table, Row, Cause)>,
     named: usize,
     positions: HashMap<(TableId, Row), usize>,
     /// Child and parent, where the child takes on the parent's new values. Parents come first.
     followers: Vec<(usize, usize, &'a Link)>,
+    /// Every row matters, since the write joins a set or undoes one.
+    is_complete: bool,
 }
 
 impl<'a> Reach<'a> {
-    fn add(&mut self, table: &'a Table, row: Row) -> usize {
+    fn add(&mut self, table: &'a Table, row: Row, cause: Cause) -> usize {
         let identity = if table.key.is_empty() { row.clone() } else { pick(&row, &table.key) };
         *self.positions.entry((table.id, identity)).or_insert_with(|| {
-            self.rows.push((table, row));
+            self.rows.push((table, row, cause));
             self.rows.len() - 1
         })
     }
 }
 
 impl<'a> Writer<'a> {
-    pub async fn reach(&mut self, table: &'a Table, rows: &[&Row], effect: Effect<'_>) -> Result<Reach<'a>> {
+    /// With `is_complete`, also the keys that nothing else watches, and those whose rows a delete trigger may remove
+    /// in place of a cascade.
+    pub(super) fn links_to_follow(&self, table: &'a Table, effect: Effect, is_complete: bool) -> Vec<&'a Link> {
         let model = self.context.model;
-        let mut reach = Reach::default();
-        let mut is_under_deferrable = table.deferral.is_some();
-        if is_under_deferrable {
+        if !is_complete {
+            return links(model, table, effect).collect();
+        }
+        let has_trigger = effect == Effect::Delete && table.has_trigger(Op::Delete);
+        let matters = |link: &&Link| acts(link, effect) || has_trigger && !model.tables[link.child].is_off_limits;
+        table.children.iter().map(|&link| &model.links[link]).filter(matters).collect()
+    }
+
+    /// Locks the rows that a write of `rows` can reach, and prepares for recording all of them.
+    pub async fn reach(&mut self, table: &'a Table, rows: &[&Row], effect: Effect<'_>) -> Result<Reach<'a>> {
+        if self.joins_set(table) {
             self.keep_native_cells(table, rows).await?;
         }
-        if links(model, table, effect).next().is_none() {
+        self.walk(table, rows, effect, true).await
+    }
+
+    /// As `reach`, but well before the write, which makes its own checks.
+    pub(super) async fn rows_reached(
+        &mut self,
+        table: &'a Table,
+        rows: &[&Row],
+        effect: Effect<'_>,
+    ) -> Result<Vec<(&'a Table, Row)>> {
+        let reach = self.walk(table, rows, effect, false).await?;
+        let reached = reach.rows.into_iter().skip(reach.named).filter(|(table, ..)| table.has_whole_images());
+        Ok(reached.map(|(table, row, _)| (table, row)).collect())
+    }
+
+    async fn walk(&mut self, table: &'a Table, rows: &[&Row], effect: Effect<'_>, writes: bool) -> Result<Reach<'a>> {
+        let model = self.context.model;
+        let mut reach = Reach { is_complete: self.joins_set(table) || self.undoing.is_some(), ..Reach::default() };
+        if self.links_to_follow(table, effect, reach.is_complete).is_empty() {
             return Ok(reach);
         }
-        let named: Vec<_> = rows.iter().map(|&row| reach.add(table, row.clone())).collect();
+        let named: Vec<_> = rows.iter().map(|&row| reach.add(table, row.clone(), Cause::Write)).collect();
         reach.named = named.len();
+        let mut is_under_deferrable = false;
         let mut followed: HashSet<_> = named.iter().map(|&position| (position, effect)).collect();
         let mut open = VecDeque::from([(table, named, effect)]);
         while let Some((table, parents, effect)) = open.pop_front() {
-            for link in links(model, table, effect).collect::<Vec<_>>() {
+            for link in self.links_to_follow(table, effect, reach.is_complete) {
                 let child = &model.tables[link.child];
-                let child_effect = match effect {
-                    Effect::Delete if link.on_delete == KeyAction::Cascade => Effect::Delete,
+                let child_effect = match (effect, link.on_delete) {
+                    (Effect::Delete, KeyAction::Cascade | KeyAction::Refuse) => Effect::Delete,
                     _ => Effect::Update(&link.columns),
                 };
                 let values: Vec<_> =
                     parents.iter().map(|&parent| pick(&reach.rows[parent].1, &link.referenced)).collect();
-                let found = self.lock_children(link, &values, Filter::EVERYTHING, 0).await?;
-                if !found.is_empty() {
-                    child.check_not_denied()?;
-                }
-                if !found.is_empty() && self.finds_foreign(child, Matching::children(model, link, &values)).await? {
-                    return Err(Error::denied(format!(
-                        "this would change rows of `{}` that are not the caller's",
-                        child.aggregate
-                    )));
-                }
+                let found = self.lock_children(link, &values, &own_rows(child), 0).await?;
                 is_under_deferrable |= child.deferral.is_some();
-                if is_under_deferrable && child.is_reversible {
-                    self.keep_native_cells(child, &Vec::from_iter(found.iter().map(|(_, row)| row))).await?;
+                if writes && !found.is_empty() {
+                    self.check_may_cascade(link, &values).await?;
+                    if reach.is_complete || is_under_deferrable && child.is_reversible {
+                        check_restorable(child, child_effect == Effect::Delete)?;
+                        self.keep_native_cells(child, &Vec::from_iter(found.iter().map(|(_, row)| row))).await?;
+                    }
                 }
+                let cause = if acts(link, effect) { Cause::Cascade } else { Cause::Write };
                 let mut children = Vec::new();
                 for (parent, row) in found {
-                    let position = reach.add(child, row);
+                    let position = reach.add(child, row, cause);
                     if effect != Effect::Delete && link.on_update == KeyAction::Cascade {
                         reach.followers.push((position, parents[parent], link));
                     }
@@ -104,6 +137,17 @@ impl<'a> Writer<'a> {
             }
         }
         Ok(reach)
+    }
+
+    async fn check_may_cascade(&mut self, link: &Link, values: &[Row]) -> Result<()> {
+        let model = self.context.model;
+        let child = &model.tables[link.child];
+        child.check_not_denied()?;
+        if self.finds_foreign(child, Matching::children(model, link, values)).await? {
+            let message = format!("this would change rows of `{}` that are not the caller's", child.aggregate);
+            return Err(Error::denied(message));
+        }
+        Ok(())
     }
 
     /// The children of the parents that hold `values`. All but `named` of them count as cascaded.
@@ -139,31 +183,31 @@ impl<'a> Writer<'a> {
             link.columns.iter().zip(values).for_each(|(&column, value)| row[column] = value);
         }
         let mut by_table: BTreeMap<TableId, Vec<usize>> = BTreeMap::new();
-        for (position, (table, _)) in
-            reach.rows.iter().enumerate().skip(reach.named).filter(|(_, (table, _))| table.is_recorded())
-        {
-            by_table.entry(table.id).or_default().push(position);
+        for (position, (table, ..)) in reach.rows.iter().enumerate().skip(reach.named) {
+            if reach.is_complete || table.is_recorded() {
+                by_table.entry(table.id).or_default().push(position);
+            }
         }
         let mut after = HashMap::new();
         for (table, positions) in by_table {
             let table = &self.context.model.tables[table];
             let keys: Vec<_> =
                 positions.iter().map(|at| pick(moved.get(at).unwrap_or(&reach.rows[*at].1), &table.key)).collect();
-            after.extend(positions.into_iter().zip(self.by_key(table, &keys, Filter::EVERYTHING, None).await?));
+            after.extend(positions.into_iter().zip(self.by_key(table, &keys, &own_rows(table), None).await?));
         }
         // In an order that a consumer with the same foreign keys can apply.
         let mut positions: Vec<_> = (reach.named..reach.rows.len()).collect();
         if updated.is_empty() {
             positions.reverse();
         }
-        self.is_under_deferrable = reach.rows.iter().any(|(table, _)| table.deferral.is_some());
+        let is_under_deferrable = reach.rows.iter().any(|(table, ..)| table.deferral.is_some());
         for position in positions {
-            let (table, before) = &reach.rows[position];
+            let (table, before, cause) = &reach.rows[position];
+            let joins_set = reach.is_complete || is_under_deferrable && table.is_reversible;
             if let Some(after) = after.get(&position).filter(|after| after.as_ref() != Some(before)) {
-                self.record(table, Some(before), after.as_ref())?;
+                self.record_as(table, Some(before), after.as_ref(), joins_set.then_some(*cause))?;
             }
         }
-        self.is_under_deferrable = false;
         Ok(())
     }
 }

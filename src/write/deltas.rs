@@ -1,11 +1,12 @@
 //! The change set that a transaction opens by writing to a deferrable table.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 
-use super::image::{self, NativeCells};
+use super::image::{self, Cause, NativeCells};
+use super::inheritance::own_rows;
 use super::records::object;
 use super::writer::Writer;
-use crate::db::{Addition, Filter, Matching, Select};
+use crate::db::{Addition, Matching, SchemaCheck, Select};
 use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::stores::change_sets::{deltas, outbox, sets, terms};
@@ -15,18 +16,36 @@ use crate::value::{Kind, Row, Value, pick};
 
 #[derive(Default)]
 pub struct OpenSet {
+    /// The tables that the caller wrote to or through, and those that this cascaded to.
     tables: BTreeSet<TableId>,
+    /// The tables that have deltas.
+    imaged: BTreeSet<TableId>,
+    /// A delta deletes a row or changes a unique value, which a foreign key may follow.
+    may_cascade: bool,
     deltas: Vec<Row>,
     /// Of the rows that are about to change, by key.
     native: HashMap<(TableId, Row), NativeCells>,
-    /// What the set has made of each row, kept only where a later write's trigger could change it.
-    latest: HashMap<(TableId, Row), Row>,
 }
 
 impl OpenSet {
     pub fn is_empty(&self) -> bool {
         self.deltas.is_empty()
     }
+}
+
+/// Refuses a write that no undo could take back. The model has checked what it could foresee, but not the tables
+/// that a `sync` or a trigger reaches, nor those that came with a later change of the schema.
+pub(super) fn check_restorable(table: &Table, is_deleted: bool) -> Result<()> {
+    let fix = if !table.has_whole_images() {
+        "that table needs a primary key, and Afterword's role must be able to read all of its columns"
+    } else if let Some(catalog::UnseenCascade::To(_)) = table.unseen_cascade.as_ref().filter(|_| is_deleted) {
+        "it cascades to a table that Afterword's role cannot see"
+    } else if let Some(fix) = table.refuses_inserts.filter(|_| is_deleted) {
+        fix
+    } else {
+        return Ok(());
+    };
+    Err(Error::constraint(format!("an undo could not restore rows of `{}`: {fix}", table.aggregate)))
 }
 
 impl<'a> Writer<'a> {
@@ -56,7 +75,8 @@ impl<'a> Writer<'a> {
         };
         let (keys, wanted) =
             (Vec::from_iter(rows.iter().map(|row| pick(row, &table.key))), Vec::from_iter(0..kept.len()));
-        let select = Select::matching(&view, Matching::on(&view.key, &keys), Filter::EVERYTHING, &wanted);
+        let filter = own_rows(table);
+        let select = Select::matching(&view, Matching::on(&view.key, &keys), &filter, &wanted);
         for (place, cells) in self.transaction.select(&select).await? {
             let cells = kept.iter().copied().zip(cells).filter(|(_, cell)| !cell.is_null());
             self.set.native.insert((table.id, keys[place].clone()), cells.collect());
@@ -64,31 +84,28 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// A trigger of one of the set's rows may have changed another, as an item does its order's total.
-    pub(super) async fn record_what_triggers_did_to_the_set(&mut self) -> Result<()> {
-        let tables = &self.context.model.tables;
-        // The change of an outside write's trigger is not the set's to take back.
-        if self.has_fired_outside_the_set || self.set.tables.iter().all(|&table| tables[table].triggered_by.is_empty())
-        {
-            return Ok(());
-        }
-        let mut by_table: BTreeMap<TableId, (Vec<Row>, Vec<Row>)> = BTreeMap::new();
-        for ((table, key), row) in std::mem::take(&mut self.set.latest) {
-            by_table.entry(table).or_default().extend([(key, row)]);
-        }
-        self.is_under_deferrable = true;
-        for (table, (keys, rows)) in by_table {
-            for (row, now) in rows.iter().zip(self.by_key(&tables[table], &keys, Filter::EVERYTHING, None).await?) {
-                if now.as_ref() != Some(row) {
-                    self.record(&tables[table], Some(row), now.as_ref())?;
-                }
-            }
-        }
-        self.is_under_deferrable = false;
-        Ok(())
+    /// Whether a write of the table is part of the set.
+    pub(super) fn joins_set(&self, table: &Table) -> bool {
+        let is_deferrable =
+            table.deferral.is_some() || self.named_ancestor(table).is_some_and(|it| it.deferral.is_some());
+        self.undoing.is_none() && (is_deferrable || self.tree_root.is_some())
     }
 
-    pub(super) fn add_delta(&mut self, table: &Table, before: Option<&Row>, after: Option<&Row>) -> Result<()> {
+    /// An image from an outdated model would lack new columns, and the set would lack the rows of new cascades.
+    pub(super) async fn check_model_is_current(&mut self) -> Result<()> {
+        let tables = Vec::from_iter(self.set.imaged.iter().map(|&table| &*self.context.model.tables[table]));
+        let check = if self.set.may_cascade { SchemaCheck::ColumnsAndDependents } else { SchemaCheck::Columns };
+        if self.transaction.is_current(&tables, check).await? { Ok(()) } else { Err(Error::stale_model()) }
+    }
+
+    pub(super) fn add_delta(
+        &mut self,
+        table: &Table,
+        before: Option<&Row>,
+        after: Option<&Row>,
+        cause: Cause,
+    ) -> Result<()> {
+        check_restorable(table, after.is_none())?;
         let Some(row) = after.or(before) else { return Ok(()) };
         let op = match (before, after) {
             (None, _) => Op::Insert,
@@ -97,14 +114,30 @@ impl<'a> Writer<'a> {
             }
             _ => Op::Delete,
         };
-        let encoded = |row: Option<&Row>, native| row.map_or(Ok(Value::Null), |row| image::encode(table, row, &native));
+        let encoded =
+            |row: Option<&Row>, native| row.map_or(Ok(Value::Null), |row| image::encode(table, row, &native, cause));
         let name = (table.id, pick(row, &table.key));
-        let native = self.set.native.remove(&name).unwrap_or_default();
-        match after.filter(|_| self.context.model.has_triggers_in_sets) {
-            Some(after) => self.set.latest.insert(name, after.clone()),
-            None => self.set.latest.remove(&name),
+        let mut native = NativeCells::new();
+        if let Some(before) = before
+            && let Some(kept) = self.set.native.remove(&name)
+        {
+            // The cells were read after a trigger's change, and so tell nothing of those that it changed.
+            let is_unchanged = |column: usize| after.is_some_and(|after| after[column] == before[column]);
+            native.clone_from(&kept);
+            if cause == Cause::Trigger {
+                native.retain(|&column, _| is_unchanged(column));
+                self.set.native.insert(name, kept);
+            }
+        }
+        let moves_unique_value = |old: &Row, new: &Row| {
+            table.columns.iter().zip(old.iter().zip(new)).any(|(column, (old, new))| column.is_contested && old != new)
         };
-        self.set.tables.insert(table.id);
+        self.set.may_cascade |= before.is_some_and(|old| after.is_none_or(|new| moves_unique_value(old, new)));
+        self.set.imaged.insert(table.id);
+        if cause != Cause::Trigger {
+            let through = [self.named_ancestor(table), self.tree_root].into_iter().flatten();
+            self.set.tables.extend(through.chain([table]).map(|table| table.id));
+        }
         self.set.deltas.push(vec![
             Value::text(&*table.aggregate),
             object(table, row, table.key.iter().map(|&column| (&*table.columns[column].name, column)))?,

@@ -2,14 +2,18 @@
 
 mod alone;
 mod cascade;
+pub mod conflict;
 mod deltas;
 mod guard;
 pub mod image;
+pub mod inheritance;
 mod neighbours;
 mod plan;
 mod records;
 mod restore;
+mod restore_triggers;
 mod sync;
+mod trigger_effects;
 mod writer;
 
 use std::collections::HashSet;
@@ -20,12 +24,13 @@ use tokio::time::{Instant, sleep};
 use plan::Work;
 pub use plan::{Action, Answer, Mutation, Node, Values, Verb, check_size};
 pub use records::object;
-pub use restore::Target;
+pub use restore::{Restorer, Target};
 pub use writer::Writer;
 
 use crate::caller::Context;
 use crate::db::{Access, Transaction};
 use crate::error::{Result, Retry};
+use crate::model::{Model, Table};
 use crate::read::{self, Budget};
 
 const ATTEMPTS: u32 = 8;
@@ -38,17 +43,31 @@ pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Wri
     retrying(context, |attempt| attempt_once(context, mutations, attempt)).await
 }
 
-/// Whether a write can reach a deferrable table, directly or through foreign keys.
-pub fn may_open_a_set(context: Context, mutations: &[Mutation]) -> bool {
-    let model = context.model;
+/// The tables whose rows the mutations can write, directly or through foreign keys and inheritance.
+fn reachable_tables<'a>(model: &'a Model, mutations: &[Mutation]) -> Vec<&'a Table> {
     let mut open = Vec::from_iter(mutations.iter().map(|mutation| mutation.table.id));
     let mut seen = HashSet::new();
     while let Some(id) = open.pop() {
         if seen.insert(id) {
             open.extend(model.tables[id].children.iter().map(|&link| model.links[link].child));
+            open.extend(&model.tables[id].descendants);
         }
     }
-    seen.iter().any(|&id| model.tables[id].deferral.is_some())
+    seen.into_iter().map(|id| &model.tables[id]).collect()
+}
+
+pub fn may_open_a_set(context: Context, mutations: &[Mutation]) -> bool {
+    reachable_tables(context.model, mutations).iter().any(|table| table.deferral.is_some())
+}
+
+/// Whether one statement's trigger could change a row that another statement puts in the set.
+fn has_triggers_between_writes(context: Context, mutations: &[Mutation]) -> bool {
+    let is_one_row =
+        |work: &Work| matches!(work, Work::Steps(steps) if matches!(&steps[..], [it] if it.rows.len() == 1));
+    context.model.changes.is_some()
+        && !matches!(mutations, [only] if is_one_row(&only.work))
+        && reachable_tables(context.model, mutations).iter().any(|table| !table.triggered_by.is_empty())
+        && may_open_a_set(context, mutations)
 }
 
 /// Runs a transaction again after a deadlock or a lost race.
@@ -79,14 +98,17 @@ async fn attempt_once(context: Context<'_>, mutations: &[Mutation<'_>], attempt:
     transaction.conclude(written).await
 }
 
-async fn write_all(
-    context: Context<'_>,
-    transaction: &mut dyn Transaction,
-    mutations: &[Mutation<'_>],
+async fn write_all<'a>(
+    context: Context<'a>,
+    transaction: &'a mut dyn Transaction,
+    mutations: &[Mutation<'a>],
     attempt: u32,
 ) -> Result<Written> {
     // Two spellings of one new key collide in a shared statement however often it is tried.
     let mut writer = Writer::new(context, transaction, attempt == ATTEMPTS);
+    if has_triggers_between_writes(context, mutations) {
+        Box::pin(writer.watch_for_triggers(mutations)).await?;
+    }
     let mut budget = Budget::new(context.limits);
     let mut answers = Vec::new();
     for Mutation { table, work, answer } in mutations {

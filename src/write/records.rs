@@ -1,6 +1,9 @@
 //! The events and history entries for what a transaction changed.
 
-use super::restore::outside_the_set;
+use std::borrow::Cow;
+
+use super::image::Cause;
+use super::inheritance::shown_by;
 use super::writer::Writer;
 use crate::cipher::is_ciphertext;
 use crate::db::Addition;
@@ -29,41 +32,84 @@ struct Change<'r> {
     row: &'r Row,
 }
 
-impl Change<'_> {
+impl<'r> Change<'r> {
+    /// `None` if the row is soft-deleted throughout.
+    fn between(table: &Table, before: Option<&'r Row>, after: Option<&'r Row>) -> Option<Self> {
+        let is_live = |row: &&Row| !table.guards.is_soft_deleted(row);
+        Some(match (before.filter(is_live), after.filter(is_live)) {
+            (None, None) => return None,
+            (None, Some(row)) => Self { op: Op::Insert, before: None, row },
+            (Some(old), None) => Self { op: Op::Delete, before, row: after.unwrap_or(old) },
+            (Some(_), Some(row)) => Self { op: Op::Update, before, row },
+        })
+    }
+
     fn has_changed(&self, column: usize) -> bool {
         self.op != Op::Update || self.before.is_none_or(|before| before[column] != self.row[column])
     }
 }
 
 impl<'a> Writer<'a> {
-    /// Notes that a row went from `before` to `after`, wherever its table's rules ask for that.
+    /// Notes that a write took a row from `before` to `after`, wherever its table's rules ask for that.
     pub fn record(&mut self, table: &'a Table, before: Option<&Row>, after: Option<&Row>) -> Result<()> {
+        self.record_as(table, before, after, self.joins_set(table).then_some(Cause::Write))
+    }
+
+    /// With a `cause`, the change joins the set.
+    pub(super) fn record_as(
+        &mut self,
+        table: &'a Table,
+        before: Option<&Row>,
+        after: Option<&Row>,
+        cause: Option<Cause>,
+    ) -> Result<()> {
         // Consumers know a row by its key, so a row with another key is another row.
         if before.zip(after).is_some_and(|(old, new)| table.key.iter().any(|&column| old[column] != new[column])) {
-            self.record(table, before, None)?;
-            return self.record(table, None, after);
+            self.record_as(table, before, None, cause)?;
+            return self.record_as(table, None, after, cause);
         }
-        let is_in_set = match (&self.undoing, after.or(before)) {
-            (Some(own), Some(row)) if !own.contains(&(table.id, pick(row, &table.key))) => {
-                return Err(outside_the_set());
-            }
-            (Some(_), _) => false,
-            (None, _) => table.deferral.is_some() || table.is_reversible && self.is_under_deferrable,
-        };
-        if is_in_set {
-            self.add_delta(table, before, after)?;
+        // An undo writes its history once it has verified the rows.
+        if let Some(own) = &self.undoing {
+            let is_other = |row: &Row| !own.contains(&(table.id, pick(row, &table.key)));
+            self.has_changed_other_rows |= after.or(before).is_some_and(is_other);
+            return Ok(());
         }
-        let is_live = |row: &&Row| !table.guards.is_soft_deleted(row);
-        let change = match (before.filter(is_live), after.filter(is_live)) {
-            (None, None) => return Ok(()),
-            (None, Some(row)) => Change { op: Op::Insert, before: None, row },
-            (Some(old), None) => Change { op: Op::Delete, before, row: after.unwrap_or(old) },
-            (Some(_), Some(row)) => Change { op: Op::Update, before, row },
-        };
-        if self.undoing.is_none() {
-            self.add_event(table, &change, is_in_set)?;
+        if let Some(known) = self.watch.advance(table, before, after, cause.is_some()) {
+            self.add_records(table, Some(&known), before, Some(Cause::Trigger))?;
         }
-        self.add_history(table, &change)
+        self.add_records(table, before, after, cause)
+    }
+
+    fn add_records(
+        &mut self,
+        table: &'a Table,
+        before: Option<&Row>,
+        after: Option<&Row>,
+        cause: Option<Cause>,
+    ) -> Result<()> {
+        if let Some(cause) = cause {
+            self.add_delta(table, before, after, cause)?;
+        }
+        let named = self.named_ancestor(table).unwrap_or(table);
+        let [before, after] = [before, after].map(|row| row.map(|row| shown_by(named, table, row)));
+        let Some(change) = Change::between(named, before.as_deref(), after.as_deref()) else { return Ok(()) };
+        self.add_event(named, &change, cause.is_some())?;
+        self.add_history(named, &change)
+    }
+
+    /// Adds the history entry for an undone row of `table`. `named` is the table through which the set wrote it.
+    pub async fn record_undone(
+        &mut self,
+        named: &'a Table,
+        table: &Table,
+        before: Option<&Row>,
+        after: Option<&Row>,
+    ) -> Result<()> {
+        let [before, after] = [before, after].map(|row| row.map(|row| shown_by(named, table, row)));
+        if let Some(change) = Change::between(named, before.as_deref(), after.as_deref()) {
+            self.add_history(named, &change)?;
+        }
+        self.flush_if_many().await
     }
 
     fn add_event(&mut self, table: &Table, change: &Change, is_in_set: bool) -> Result<()> {
@@ -135,7 +181,10 @@ impl<'a> Writer<'a> {
     /// Gives the id of the change set, if there is one. The rows are locked before their records take
     /// ids, which makes id order commit order for a key.
     pub async fn flush(&mut self) -> Result<Option<i64>> {
-        self.record_what_triggers_did_to_the_set().await?;
+        if !self.set.is_empty() {
+            self.record_last_trigger_effects().await?;
+            self.check_model_is_current().await?;
+        }
         let (of_set, state) = self.close_set()?.unzip();
         let mut additions = Vec::from_iter(of_set.into_iter().flatten());
         for Buffer { store, columns, rows } in std::mem::take(&mut self.buffers) {

@@ -1,13 +1,16 @@
 //! Puts rows back to an earlier state, by the same steps as any write.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
+use super::conflict::{Conflict, Failure, Reason};
 use super::guard::{self, Block};
 use super::image::{self, Image, NativeCells};
+use super::restore_triggers::is_restamped;
 use super::writer::Writer;
-use crate::db::{Filter, Lock, Matching, Savepoint, Select};
-use crate::error::{Code, Error, Result};
+use crate::caller::Context;
+use crate::db::{Filter, Lock, Matching, Savepoint, Select, Transaction};
+use crate::error::Result;
 use crate::model::{Table, TableId};
 use crate::value::{Row, Value, pick};
 
@@ -20,15 +23,13 @@ pub struct Target<'a> {
     pub native: &'a NativeCells,
     /// The latest token that the row has had, which a row that comes back must pass.
     pub token: &'a Value,
-    /// It has been restored once, and is written again only if a trigger has since changed it.
-    pub is_repeat: bool,
+    /// It has been restored once, and is written again only where it differs from its image.
+    pub is_correction: bool,
+    /// A foreign key's action changed it, which on some databases fires no trigger.
+    pub is_cascaded: bool,
 }
 
 pub type RowSet = HashSet<(TableId, Row)>;
-
-pub fn outside_the_set() -> Error {
-    Error::constraint("the undo would change a row that is not its own")
-}
 
 /// What one statement can do for a run of rows.
 #[derive(PartialEq)]
@@ -58,7 +59,7 @@ fn inverse(target: &Target, stored: Option<&Row>) -> Inverse {
         (Some(row), Some(image)) => {
             let columns = known(image, &|column, value| {
                 let is_exact = value.as_text() == row[column].as_text()
-                    && (target.is_repeat || !target.native.contains_key(&column));
+                    && (target.is_correction || !target.native.contains_key(&column));
                 let is_same = is_exact
                     || table.guards.encrypted.contains_key(&column) && image::same(table, column, value, &row[column]);
                 table.columns[column].is_writable
@@ -66,100 +67,169 @@ fn inverse(target: &Target, stored: Option<&Row>) -> Inverse {
                     && !table.guards.moves_on(column)
                     && !is_same
             });
-            if columns.is_empty() && target.is_repeat { Inverse::Nothing } else { Inverse::Update(columns) }
+            if columns.is_empty() && target.is_correction { Inverse::Nothing } else { Inverse::Update(columns) }
         }
     }
 }
 
-impl<'a> Writer<'a> {
-    /// Restores what it can, in the given order, and gives the positions of the targets that the
-    /// database refused. One that waits on another, as a child on its parent, gets a further turn.
-    /// Only if it `is_strict` does a deferred constraint refuse a row.
-    pub async fn restore(&mut self, targets: &[Target<'a>], is_strict: bool) -> Result<Vec<usize>> {
+impl Target<'_> {
+    /// The image's values in these columns, as they are to be stored.
+    fn values(&self, columns: &[usize]) -> Result<Row> {
+        let known = columns.iter().filter_map(|&column| Some((column, self.image.as_ref()?[column].as_ref()?)));
+        let storable = |(column, value): (usize, &Value)| match self.native.get(&column) {
+            Some(native) if !value.is_null() => Ok(native.clone()),
+            _ => image::storable(self.table, column, value),
+        };
+        known.map(storable).collect()
+    }
+}
+
+pub struct Restorer<'a> {
+    pub(super) writer: Writer<'a>,
+    /// Only then does a deferred constraint refuse a row.
+    is_strict: bool,
+    /// For each row, the time columns that the database set again when they were restored.
+    restamped: HashMap<(TableId, Row), BTreeSet<usize>>,
+}
+
+impl<'a> Restorer<'a> {
+    /// It changes none but the `own` rows.
+    pub fn new(context: Context<'a>, transaction: &'a mut dyn Transaction, own: RowSet, is_strict: bool) -> Self {
+        let mut writer = Writer::new(context, transaction, false);
+        writer.undoing = Some(own);
+        Self { writer, is_strict, restamped: HashMap::new() }
+    }
+
+    pub fn transaction(&mut self) -> &mut dyn Transaction {
+        self.writer.transaction
+    }
+
+    /// Whether the database sets this time column again at every update of the row.
+    pub fn restamps(&self, table: &Table, key: &Row, column: usize) -> bool {
+        self.restamped.get(&(table.id, key.clone())).is_some_and(|columns| columns.contains(&column))
+    }
+
+    /// Restores what it can, in the given order, and gives the positions of the targets that conflict. One that waits
+    /// on another, as a child on its parent, gets a further turn.
+    pub async fn restore(&mut self, targets: &[Target<'a>]) -> Result<Vec<(usize, Conflict)>> {
         let mut left: Vec<_> = (0..targets.len()).collect();
         loop {
             let mut refused = Vec::new();
             let mut runs: Vec<_> = left.chunk_by(|&a, &b| targets[a].table.id == targets[b].table.id).rev().collect();
             while let Some(run) = runs.pop() {
-                match (self.attempt(&run.iter().map(|&at| &targets[at]).collect::<Vec<_>>(), is_strict).await?, run) {
-                    (true, _) => {}
-                    (false, [only]) => refused.push(*only),
-                    (false, _) => runs.extend(run.chunks(run.len().div_ceil(2)).rev()),
+                match (self.attempt(&run.iter().map(|&at| &targets[at]).collect::<Vec<_>>()).await?, run) {
+                    (None, _) => {}
+                    (Some(conflict), [only]) => refused.push((*only, conflict)),
+                    (Some(_), _) => runs.extend(run.chunks(run.len().div_ceil(2)).rev()),
                 }
             }
             if refused.is_empty() || refused.len() == left.len() {
                 return Ok(refused);
             }
-            left = refused;
+            left = refused.into_iter().map(|(position, _)| position).collect();
         }
     }
 
-    /// All of the run or none of it.
-    async fn attempt(&mut self, run: &[&Target<'a>], is_strict: bool) -> Result<bool> {
-        self.transaction.savepoint(Savepoint::Set).await?;
-        let cascade_rows = self.cascade_rows;
-        let mut outcome = self.restore_run(run).await;
-        if outcome.is_ok() && is_strict {
-            outcome = self.transaction.check_deferred().await;
-        }
-        let is_done = match outcome {
-            Ok(()) => self.flush().await.map(|_| true)?,
-            Err(error) if error.code == Code::Constraint => false,
-            Err(error) => return Err(error),
+    /// Restores all of the run, or none of it and gives a conflict of one of its rows.
+    async fn attempt(&mut self, run: &[&Target<'a>]) -> Result<Option<Conflict>> {
+        self.transaction().savepoint(Savepoint::Set).await?;
+        let cascade_rows = self.writer.cascade_rows;
+        let conflict = match self.restore_run(run).await {
+            Ok(()) => None,
+            Err(Failure::Conflict(conflict)) => Some(conflict),
+            Err(Failure::Error(error)) => return Err(error),
         };
-        (self.buffers, self.cascade_rows) = (Vec::new(), cascade_rows);
-        self.transaction.savepoint(if is_done { Savepoint::Release } else { Savepoint::RollBack }).await?;
-        Ok(is_done)
+        (self.writer.cascade_rows, self.writer.has_changed_other_rows) = (cascade_rows, false);
+        let end = if conflict.is_none() { Savepoint::Release } else { Savepoint::RollBack };
+        self.transaction().savepoint(end).await.map(|()| conflict)
     }
 
-    async fn restore_run(&mut self, run: &[&Target<'a>]) -> Result<()> {
+    async fn restore_run(&mut self, run: &[&Target<'a>]) -> Result<(), Failure> {
         let table = run[0].table;
-        let keys: Vec<_> = run.iter().map(|target| target.key.clone()).collect();
-        // Rows that one statement could not take in their order are halved until they stand alone.
-        let is_entangled =
-            table.is_in_cycle || !table.triggered_by.is_empty() || HashSet::<&Row>::from_iter(&keys).len() < keys.len();
-        if run.len() > 1 && is_entangled {
-            return Err(Error::constraint("one row at a time"));
+        // One statement would not take these rows in their order.
+        let is_entangled = table.is_in_cycle
+            || !table.triggered_by.is_empty()
+            || HashSet::<&Row>::from_iter(run.iter().map(|target| target.key)).len() < run.len();
+        for targets in run.chunks(if is_entangled { 1 } else { run.len() }) {
+            self.restore_together(table, targets).await?;
+            if self.writer.has_changed_other_rows {
+                return Err(Conflict::with_dependents().into());
+            }
         }
-        let stored = self.by_key(table, &keys, Filter::EVERYTHING, Some(Lock::RowAndKey)).await?;
+        if self.is_strict {
+            self.transaction().check_deferred().await?;
+        }
+        Ok(())
+    }
+
+    async fn restore_together(&mut self, table: &'a Table, targets: &[&Target<'a>]) -> Result<(), Failure> {
+        let keys: Vec<_> = targets.iter().map(|target| target.key.clone()).collect();
+        let stored = self.writer.stored(table, &keys, Some(Lock::RowAndKey)).await?;
         let planned: Vec<_> =
-            run.iter().zip(&stored).map(|(target, row)| (inverse(target, row.as_ref()), *target, row)).collect();
+            targets.iter().zip(&stored).map(|(target, row)| (inverse(target, row.as_ref()), *target, row)).collect();
         for alike in planned.chunk_by(|a, b| a.0 == b.0) {
-            let before: Vec<_> = alike.iter().filter_map(|(.., row)| row.as_ref()).collect();
-            let rows = |with_key: bool, columns: &[usize]| -> Vec<Row> {
-                let row = |target: &Target| {
-                    let values = columns.iter().filter_map(|column| {
-                        let value = target.image.as_ref()?[*column].as_ref()?;
-                        Some(target.native.get(column).filter(|_| !value.is_null()).unwrap_or(value).clone())
-                    });
-                    target.key.iter().filter(|_| with_key).cloned().chain(values).collect()
-                };
-                alike.iter().map(|(_, target, _)| row(target)).collect()
-            };
+            let targets = Vec::from_iter(alike.iter().map(|(_, target, _)| *target));
+            let before = Vec::from_iter(alike.iter().filter_map(|(.., row)| row.as_ref()));
+            let audit = self.begin_trigger_audit(targets[0], stored[0].as_ref()).await?;
             match &alike[0].0 {
                 Inverse::Nothing => {}
-                Inverse::Remove => {
-                    self.check_childless(table, &before).await?;
-                    self.delete(table, Block::new(&[], &rows(true, &[])), &before).await?;
-                }
-                Inverse::Insert(columns) => {
-                    let (rows, tokens) = (rows(false, columns), alike.iter().map(|(_, target, _)| target.token));
-                    self.insert_block(table, &guard::restore(self.context, table, Block::new(columns, &rows), tokens)?)
-                        .await?;
-                }
-                Inverse::Update(columns) => {
-                    let (rows, tokens) = (rows(true, columns), guard::tokens(table, &before));
-                    let block = guard::restore(self.context, table, Block::new(columns, &rows), tokens)?;
-                    if block.columns.is_empty() {
-                        continue;
-                    }
-                    // A trigger can also report a write and keep the row as it is, token and all.
-                    let is_kept = |(after, before): (&Option<Row>, &&Row)| {
-                        after.as_ref().is_none_or(|after| table.guards.token.is_some() && after == *before)
-                    };
-                    if self.update(table, &block, &before, true).await?.iter().zip(&before).any(is_kept) {
-                        return Err(Error::constraint("a trigger kept a row from being restored"));
-                    }
+                Inverse::Remove => self.remove(table, &before).await?,
+                Inverse::Insert(columns) => self.insert(table, columns, &targets).await?,
+                Inverse::Update(columns) => self.update(table, columns, &targets, &before).await?,
+            }
+            if let Some(audit) = audit {
+                self.finish_trigger_audit(audit).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn remove(&mut self, table: &'a Table, rows: &[&Row]) -> Result<(), Failure> {
+        self.check_childless(table, rows).await?;
+        let keys = Vec::from_iter(rows.iter().map(|row| pick(row, &table.key)));
+        self.writer.delete(table, Block::new(&[], &keys), rows).await?;
+        Ok(())
+    }
+
+    async fn insert(&mut self, table: &'a Table, columns: &[usize], targets: &[&Target<'a>]) -> Result<(), Failure> {
+        let rows = targets.iter().map(|target| target.values(columns)).collect::<Result<Vec<_>>>()?;
+        let tokens = targets.iter().map(|target| target.token);
+        let block = guard::restore(self.writer.context, table, Block::new(columns, &rows), tokens)?;
+        let inserted = self.insert_without_generated_children(table, &block).await?;
+        let has_its_key = |(row, target): (&Row, &&Target)| {
+            table.key.iter().zip(target.key).all(|(&column, value)| image::same(table, column, value, &row[column]))
+        };
+        if inserted.iter().zip(targets).all(has_its_key) {
+            return Ok(());
+        }
+        let reason = if table.triggered_by.is_empty() { Reason::Schema } else { Reason::Trigger };
+        Err(Conflict::new(reason, "the row would come back under another key").in_columns(table.key.clone()).into())
+    }
+
+    async fn update(
+        &mut self,
+        table: &'a Table,
+        columns: &[usize],
+        targets: &[&Target<'a>],
+        before: &[&Row],
+    ) -> Result<(), Failure> {
+        let context = self.writer.context;
+        let keyed = |target: &&Target| Ok([&target.key[..], &target.values(columns)?].concat());
+        let rows = targets.iter().map(keyed).collect::<Result<Vec<_>>>()?;
+        let block = guard::restore(context, table, Block::new(columns, &rows), guard::tokens(table, before))?;
+        if block.columns.is_empty() {
+            return Ok(());
+        }
+        let written = self.writer.update(table, &block, before, true).await?;
+        for ((target, before), after) in targets.iter().zip(before).zip(&written) {
+            let (Some(image), Some(after)) = (&target.image, after) else {
+                return Err(Conflict::new(Reason::Trigger, "a trigger keeps the row from being updated").into());
+            };
+            let differing =
+                if table.triggered_by.is_empty() { Vec::new() } else { image::differences(table, after, image) };
+            for column in differing {
+                if columns.contains(&column) && is_restamped(table, column, before, after, context.now) {
+                    self.restamped.entry((table.id, target.key.clone())).or_default().insert(column);
                 }
             }
         }
@@ -167,32 +237,30 @@ impl<'a> Writer<'a> {
     }
 
     /// A child of the set is reversed before its parent, so any that is left would be taken or orphaned.
-    async fn check_childless(&mut self, table: &Table, parents: &[&Row]) -> Result<()> {
-        let model = self.context.model;
+    async fn check_childless(&mut self, table: &Table, parents: &[&Row]) -> Result<(), Failure> {
+        let Context { model, limits, .. } = self.writer.context;
         for link in table.children.iter().map(|&link| &model.links[link]) {
-            let (child, values) =
-                (&model.tables[link.child], parents.iter().map(|row| pick(row, &link.referenced)).collect::<Vec<_>>());
-            let bound = self.context.limits.cascade_rows;
+            let child = &model.tables[link.child];
+            let values = Vec::from_iter(parents.iter().map(|row| pick(row, &link.referenced)));
+            let matching = Matching::children(model, link, &values);
             let select = Select {
-                max_rows: Some(bound + 1),
-                ..Select::matching(
-                    child,
-                    Matching::children(model, link, &values),
-                    Filter::EVERYTHING,
-                    &child.all_columns,
-                )
+                max_rows: Some(limits.cascade_rows + 1),
+                ..Select::matching(child, matching, Filter::EVERYTHING, &child.all_columns)
             };
-            let found = self.transaction.select(&select).await?;
+            let found = self.transaction().select(&select).await?;
             let is_harmless = |(parent, row): &(usize, Row)| {
-                let is_own =
-                    || self.undoing.as_ref().is_some_and(|rows| rows.contains(&(child.id, pick(row, &child.key))));
                 child.id == table.id && row == parents[*parent]
-                    || child.guards.is_soft_deleted(row) && (table.guards.soft_delete.is_some() || is_own())
+                    || child.guards.is_soft_deleted(row)
+                        && (table.guards.soft_delete.is_some() || self.owns(child, row))
             };
-            if found.len() > bound || !found.iter().all(is_harmless) {
-                return Err(outside_the_set());
+            if found.len() > limits.cascade_rows || !found.iter().all(is_harmless) {
+                return Err(Conflict::with_dependents().into());
             }
         }
         Ok(())
+    }
+
+    pub(super) fn owns(&self, table: &Table, row: &Row) -> bool {
+        self.writer.undoing.as_ref().is_some_and(|own| own.contains(&(table.id, pick(row, &table.key))))
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use super::guard;
+use super::image::Cause;
 use super::plan::{self, Action, Node, Step, Values, Verb};
 use super::writer::Writer;
 use crate::db::Lock;
@@ -19,22 +20,31 @@ impl<'a> Writer<'a> {
         let inputs = vec![self.guarded(table, root.values.clone())?];
         let stored = self.lock_given(table, &inputs).await?;
         let rows = self.make_match(table, inputs, stored, None).await?;
-        let mut open = VecDeque::from(self.families(&[root], &rows));
-        let (mut levels, mut has_met_triggers) = (vec![(table, rows)], false);
-        while let Some((link, families)) = open.pop_front() {
+        // Each level comes with the highest deferrable table above it, whose set it joins.
+        let deferrable = |table: &'a Table| table.deferral.is_some().then_some(table);
+        let mut open = VecDeque::from_iter(self.families(&[root], &rows).into_iter().map(|it| (it, deferrable(table))));
+        let (mut levels, mut has_met_triggers) = (vec![(table, rows, None)], false);
+        while let Some(((link, families), tree_root)) = open.pop_front() {
             let child = &self.context.model.tables[link.child];
+            self.tree_root = tree_root;
             let rows = self.sync_children(link, &families).await?;
             let nodes: Vec<_> = families.iter().flat_map(|(_, nodes)| *nodes).collect();
-            open.extend(self.families(&nodes, &rows));
-            levels.push((child, rows));
+            open.extend(self.families(&nodes, &rows).into_iter().map(|it| (it, tree_root.or(deferrable(child)))));
+            levels.push((child, rows, tree_root));
             has_met_triggers |= !child.triggered_by.is_empty();
         }
+        self.tree_root = None;
         // A child's trigger often keeps a total in its parent.
-        for (table, rows) in levels.iter_mut().filter(|_| has_met_triggers) {
+        for (table, rows, tree_root) in levels.iter_mut().filter(|_| has_met_triggers) {
             let keys: Vec<_> = rows.iter().map(|row| pick(row, &table.key)).collect();
-            for (row, now) in rows.iter_mut().zip(self.by_key(table, &keys, &self.own_rows(table), None).await?) {
+            let found = self.by_key(table, &keys, &self.context.scope(table)?, None).await?;
+            let joins_set = (tree_root.is_some() || table.deferral.is_some()) && table.descendants.is_empty();
+            for (row, now) in rows.iter_mut().zip(found) {
                 if let Some(now) = now.filter(|now| now != row) {
-                    self.record(table, Some(row), Some(&now))?;
+                    let known = self.watch.last_known(table, row).unwrap_or(row).clone();
+                    if known != now {
+                        self.record_as(table, Some(&known), Some(&now), joins_set.then_some(Cause::Trigger))?;
+                    }
                     *row = now;
                 }
             }

@@ -5,9 +5,11 @@ use std::collections::HashSet;
 use super::cascade::Effect;
 use super::deltas::OpenSet;
 use super::guard::{self, Block};
+use super::inheritance::Route;
 use super::plan::{Step, Verb};
 use super::records::Buffer;
 use super::restore::RowSet;
+use super::trigger_effects::TriggerWatch;
 use crate::caller::Context;
 use crate::db::{Filter, Lock, Matching, Select, Transaction, Write};
 use crate::error::{Error, Result, Retry};
@@ -21,11 +23,15 @@ pub struct Writer<'a> {
     pub transaction: &'a mut dyn Transaction,
     pub(super) buffers: Vec<Buffer<'a>>,
     pub(super) set: OpenSet,
-    /// The rows being recorded follow from a deferrable table's write.
-    pub(super) is_under_deferrable: bool,
-    pub(super) has_fired_outside_the_set: bool,
+    /// The deferrable table whose `sync` is in progress. Every row below it joins the set.
+    pub(super) tree_root: Option<&'a Table>,
+    /// Set while it writes rows that are stored in a descendant of the table that the caller named.
+    pub(super) route: Option<Route<'a>>,
+    pub(super) watch: TriggerWatch,
     /// In an undo, the rows that it may change. It opens no set and emits no ordinary events.
     pub(super) undoing: Option<RowSet>,
+    /// The undo has changed a row that it may not, and has to be rolled back to its savepoint.
+    pub(super) has_changed_other_rows: bool,
     /// How many more rows that the caller did not name may be changed.
     pub cascade_rows: usize,
     goes_row_by_row: bool,
@@ -38,16 +44,14 @@ impl<'a> Writer<'a> {
             transaction,
             buffers: Vec::new(),
             set: OpenSet::default(),
-            is_under_deferrable: false,
-            has_fired_outside_the_set: false,
+            tree_root: None,
+            route: None,
+            watch: TriggerWatch::default(),
             undoing: None,
+            has_changed_other_rows: false,
             cascade_rows: context.limits.cascade_rows,
             goes_row_by_row,
         }
-    }
-
-    pub fn undoing(context: Context<'a>, transaction: &'a mut dyn Transaction, rows: RowSet) -> Self {
-        Self { undoing: Some(rows), ..Self::new(context, transaction, false) }
     }
 
     /// For each input, the row that was written, or for a delete the one that is gone.
@@ -61,11 +65,11 @@ impl<'a> Writer<'a> {
                 let mut written = Vec::new();
                 for row in rows.chunks(1) {
                     let stored = self.lock(table, step, row).await?;
-                    written.extend(self.change(table, step, row, stored).await?);
+                    written.extend(self.change_anywhere(table, step, row, stored).await?);
                 }
                 written
             } else {
-                self.change(table, step, rows, stored).await?
+                self.change_anywhere(table, step, rows, stored).await?
             }
         };
         self.flush_if_many().await?;
@@ -73,9 +77,9 @@ impl<'a> Writer<'a> {
     }
 
     /// The caller's row for each input, which begins with a key.
-    async fn lock(&mut self, table: &Table, step: &Step, inputs: &[Row]) -> Result<Vec<Option<Row>>> {
+    async fn lock(&mut self, table: &'a Table, step: &Step, inputs: &[Row]) -> Result<Vec<Option<Row>>> {
         let effect = if step.verb == Verb::Delete { Effect::Delete } else { Effect::Update(&step.columns) };
-        let has_cascades = super::cascade::links(self.context.model, table, effect).next().is_some();
+        let has_cascades = !self.links_to_follow(table, effect, self.joins_set(table)).is_empty();
         let lock = if has_cascades || step.verb == Verb::Delete { Lock::RowAndKey } else { Lock::Row };
         let keys: Vec<_> = inputs.iter().map(|row| row[..table.key.len()].to_vec()).collect();
         self.by_key(table, &keys, &self.write_scope(table)?, Some(lock)).await
@@ -99,8 +103,27 @@ impl<'a> Writer<'a> {
         Ok(rows)
     }
 
+    /// The row that the table itself stores for each key, whoever may see it.
+    pub async fn stored(&mut self, table: &Table, keys: &[Row], lock: Option<Lock>) -> Result<Vec<Option<Row>>> {
+        self.by_key(table, keys, &self.rows_in_reach(table), lock).await
+    }
+
+    async fn change_anywhere(
+        &mut self,
+        table: &'a Table,
+        step: &Step,
+        inputs: &[Row],
+        stored: Vec<Option<Row>>,
+    ) -> Result<Vec<Option<Row>>> {
+        if table.descendants.is_empty() {
+            self.change(table, step, inputs, stored).await
+        } else {
+            Box::pin(self.change_where_stored(table, step, inputs, stored)).await
+        }
+    }
+
     /// Updates, upserts or deletes, given what is stored for each input.
-    async fn change(
+    pub(super) async fn change(
         &mut self,
         table: &'a Table,
         step: &Step,
@@ -146,6 +169,10 @@ impl<'a> Writer<'a> {
     }
 
     pub(super) async fn insert_block(&mut self, table: &'a Table, block: &Block<'_>) -> Result<Vec<Option<Row>>> {
+        let mut marks = Vec::new();
+        if table.has_trigger(Op::Insert) && self.joins_set(table) {
+            marks = self.mark_children(table).await?;
+        }
         let mut rows = self.write(table, Op::Insert, block).await?;
         if rows.iter().any(Option::is_none) {
             return Err(Error::constraint(format!(
@@ -164,6 +191,9 @@ impl<'a> Writer<'a> {
         self.check_tenants(table, Op::Insert, &block.columns, &rows).await?;
         self.check_parents_are_live(table, &[], &rows).await?;
         rows.iter().flatten().try_for_each(|row| self.record(table, None, Some(row)))?;
+        if !marks.is_empty() {
+            self.record_generated_children(marks, &Vec::from_iter(rows.iter().flatten())).await?;
+        }
         Ok(rows)
     }
 
@@ -215,7 +245,7 @@ impl<'a> Writer<'a> {
         self.record_cascades(reach, &[]).await?;
         for (before, gone) in before.iter().zip(&gone) {
             match gone {
-                Some(row) => self.record(table, Some(row), None)?,
+                Some(_) => self.record(table, Some(before), None)?,
                 None => self.record_what_a_trigger_did(table, before).await?,
             }
         }
@@ -224,18 +254,15 @@ impl<'a> Writer<'a> {
 
     /// A trigger that stops a write may change the row in its place, as a home-made soft delete does.
     async fn record_what_a_trigger_did(&mut self, table: &'a Table, before: &Row) -> Result<()> {
-        let now = self.by_key(table, &[pick(before, &table.key)], &self.own_rows(table), None).await?.pop().flatten();
+        let now = self.stored(table, &[pick(before, &table.key)], None).await?.pop().flatten();
         if now.as_ref() == Some(before) { Ok(()) } else { self.record(table, Some(before), now.as_ref()) }
     }
 
     /// The rows are locked and within the caller's scope by now.
     async fn write(&mut self, table: &Table, op: Op, Block { columns, rows }: &Block<'_>) -> Result<Vec<Option<Row>>> {
-        self.has_fired_outside_the_set |= table.deferral.is_none() && table.has_trigger(op);
-        self.check_parents_are_still_own(table, op, rows).await?;
-        // A soft-deleted row may share its key with the one that was locked.
-        let is_scoped = table.may_repeat_keys() && self.undoing.is_none();
-        let scope = &if is_scoped { self.write_scope(table)? } else { self.own_rows(table) };
-        let write = Write { table, op, columns, rows, scope, returning: &table.all_columns };
+        self.attribute_next_triggers(table, op).await?;
+        let scope = self.rows_in_reach(table);
+        let write = Write { table, op, columns, rows, scope: &scope, returning: &table.all_columns };
         let mut written = vec![None; rows.len()];
         for (position, row) in self.transaction.write(&write).await? {
             if let Some(slot) = written.get_mut(position) {
@@ -251,9 +278,7 @@ impl<'a> Writer<'a> {
             return Ok(());
         }
         let keys: Vec<_> = rows.iter().flatten().map(|row| pick(row, &table.key)).collect();
-        for (row, stored) in
-            rows.iter_mut().flatten().zip(self.by_key(table, &keys, &self.own_rows(table), None).await?)
-        {
+        for (row, stored) in rows.iter_mut().flatten().zip(self.stored(table, &keys, None).await?) {
             if let Some(stored) = stored {
                 *row = stored;
             }

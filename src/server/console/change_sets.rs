@@ -3,19 +3,26 @@
 use serde::Deserialize;
 
 use super::Call;
-use crate::changeset::{Detail, Request};
+use crate::changeset::{Detail, Request, UndoOptions};
 use crate::error::{Error, Result};
+use crate::rules::OnConflict;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Input {
     id: Option<String>,
+    /// For undoing or rejecting several sets as one.
+    #[serde(default)]
+    ids: Vec<String>,
     state: Option<String>,
     before: Option<String>,
     limit: Option<usize>,
     reason: Option<String>,
     #[serde(default)]
     force: bool,
+    on_conflict: Option<String>,
+    #[serde(default)]
+    dry_run: bool,
 }
 
 fn set_id(text: Option<String>) -> Result<i64> {
@@ -23,20 +30,25 @@ fn set_id(text: Option<String>) -> Result<i64> {
 }
 
 pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
-    let Input { id, state, before, limit, reason, force } = call.input()?;
+    let Input { id, ids, state, before, limit, reason, force, on_conflict, dry_run } = call.input()?;
+    let ids = id.iter().chain(&ids).map(|id| set_id(Some(id.clone()))).collect::<Result<Vec<_>>>()?;
+    let unknown = || Error::bad_input("`on_conflict` is `skip` or `refuse`");
+    let on_conflict = on_conflict.map(|word| OnConflict::named(&word).ok_or_else(unknown)).transpose()?;
+    let options = UndoOptions { on_conflict, is_dry_run: dry_run };
+    let named = Vec::from_iter(ids.iter().map(i64::to_string)).join(", ");
     let limit = limit.unwrap_or(usize::MAX).min(call.context.limits.page_rows);
     let request = match verb {
         "list" => Request::Recent { state, last: before.is_some().then(|| set_id(before)).transpose()?, limit },
         "queue" => Request::Queue { limit },
         "show" => Request::Show { id: set_id(id)?, detail: Detail::Conflicts },
-        "undo" => Request::Undo { id: set_id(id)? },
+        "undo" => Request::Undo { ids, options },
         "approve" => Request::Approve { id: set_id(id)?, reason },
-        "reject" => Request::Reject { id: set_id(id)?, reason, is_forced: force },
+        "reject" => Request::Reject { ids, options, reason, is_forced: force },
         _ => return Err(call.unknown()),
     };
     let answer = request.run(call.context).await?;
-    if let Request::Undo { id } | Request::Approve { id, .. } | Request::Reject { id, .. } = request {
-        call.note_done(format_args!("change set {id}"));
+    if request.writes() && (!dry_run || verb == "approve") {
+        call.note_done(format_args!("change set {named}"));
     }
     Ok(answer.to_string())
 }

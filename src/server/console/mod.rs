@@ -17,11 +17,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::sync::Semaphore;
-use tokio::time::timeout_at;
+use tokio::time::{Instant, timeout_at};
 
 use super::assets::{CSS, HTML, SCRIPT, asset};
 use super::graphql::log_failure;
-use super::{Generation, Running};
+use super::{Generation, Running, reload};
 use crate::caller::Context;
 use crate::db::Deadline;
 use crate::deployment::Deployment;
@@ -136,8 +136,18 @@ impl Console {
         // A task of its own runs to its end even if the caller hangs up.
         let running = self.running.clone();
         let task = tokio::spawn(async move {
-            let (_turn, context) = (turn, deployment.context(&caller, deadline));
-            Call { name: &name, body: &body, running: &running, deployment: &deployment, context }.answer().await
+            let (_turn, mut deployment) = (turn, deployment);
+            loop {
+                let context = deployment.context(&caller, deadline);
+                let call = Call { name: &name, body: &body, running: &running, deployment: &deployment, context };
+                let outcome = call.answer().await;
+                // A failed call for change sets has committed nothing, and may only have met a newer schema.
+                let Some(error) = outcome.as_ref().err().filter(|_| name.starts_with("sets.")) else { return outcome };
+                if Instant::now() >= deadline.at || !Box::pin(reload::catch_up(&running, &deployment, error)).await {
+                    return outcome;
+                }
+                deployment = running.deployment();
+            }
         });
         task.await.map_err(Error::internal)?
     }

@@ -1,0 +1,190 @@
+//! What the triggers that an undo fires do beyond the restored row's own values.
+
+use std::collections::HashSet;
+
+use jiff::Timestamp;
+use jiff::tz::Offset;
+
+use super::conflict::{Conflict, Failure, Reason};
+use super::guard::Block;
+use super::inheritance::own_rows;
+use super::restore::{Restorer, Target};
+use crate::db::{Matching, Savepoint, Select, Write};
+use crate::error::Result;
+use crate::event::Op;
+use crate::model::Table;
+use crate::value::{Kind, Row, Value, pick, temporal};
+
+/// In seconds, by how much the database's clock may differ from ours.
+const CLOCK_SKEW: i64 = 60;
+const QUARTER_HOUR: i64 = 15 * 60;
+/// No time zone is further from UTC.
+const WIDEST_OFFSET: i64 = 14 * 3600;
+
+/// Whether an update that tried to restore the column got the present time there instead.
+///
+/// A trigger that keeps a recent time from changing gives the same result, except that it must read the old value.
+pub fn is_restamped(table: &Table, column: usize, before: &Row, after: &Row, began: Timestamp) -> bool {
+    is_present_time(&after[column], &table.columns[column].kind, began)
+        && (after[column] != before[column] || !table.trigger_reads_old(column))
+}
+
+/// Whether the value is a time since `began`, in UTC or as a local time, or as seconds or milliseconds since 1970.
+fn is_present_time(value: &Value, kind: &Kind, began: Timestamp) -> bool {
+    let span = began.as_second() - CLOCK_SKEW..=Timestamp::now().as_second() + CLOCK_SKEW;
+    if let Value::Int(number) = value {
+        return span.contains(number) || span.contains(&(number / 1000));
+    }
+    let time = value.as_text().and_then(|text| Offset::UTC.to_timestamp(temporal::to_utc(&text)?).ok());
+    let Some(second) = time.map(Timestamp::as_second) else { return false };
+    match kind {
+        Kind::TimestampTz => span.contains(&second),
+        Kind::Date => (span.start() - WIDEST_OFFSET - 24 * 3600..=span.end() + WIDEST_OFFSET).contains(&second),
+        _ => (-WIDEST_OFFSET..=WIDEST_OFFSET).step_by(QUARTER_HOUR as usize).any(|it| span.contains(&(second + it))),
+    }
+}
+
+/// The state before a row is restored whose triggers its cascade did not fire.
+pub struct TriggerAudit<'a> {
+    statements: i64,
+    /// The row's parents in the set, whose totals a trigger may change since the undo corrects them afterwards.
+    parents: Vec<(&'a Table, Row)>,
+}
+
+impl<'a> Restorer<'a> {
+    /// MySQL's cascades fire no triggers, but an undo's statements do. Their writes to other tables, such as to a stock
+    /// count, would then be made once too often. `None` where that cannot happen.
+    pub(super) async fn begin_trigger_audit(
+        &mut self,
+        target: &Target<'a>,
+        stored: Option<&Row>,
+    ) -> Result<Option<TriggerAudit<'a>>> {
+        let (model, table) = (self.writer.context.model, target.table);
+        let op = if stored.is_some() { Op::Update } else { Op::Insert };
+        let Some(image) = target.image.as_ref().filter(|_| target.is_cascaded && table.has_trigger(op)) else {
+            return Ok(None);
+        };
+        let Some(statements) = self.transaction().write_statement_count().await? else { return Ok(None) };
+        let mut parents = Vec::new();
+        for link in table.parents.iter().map(|&link| &model.links[link]) {
+            let parent = &model.tables[link.parent];
+            let pointer = link.columns.iter().map(|&column| image[column].clone()).collect::<Option<Row>>();
+            let (pointers, filter) = (Vec::from_iter(pointer.filter(|_| parent.has_whole_images())), own_rows(parent));
+            let select =
+                Select::matching(parent, Matching::on(&link.referenced, &pointers), &filter, &parent.all_columns);
+            let found = self.transaction().select(&select).await?;
+            parents.extend(found.into_iter().map(|(_, row)| (parent, row)).filter(|(_, row)| self.owns(parent, row)));
+        }
+        Ok(Some(TriggerAudit { statements, parents }))
+    }
+
+    pub(super) async fn finish_trigger_audit(&mut self, audit: TriggerAudit<'a>) -> Result<(), Failure> {
+        // The undo's own statement is one, and each parent that has changed explains another.
+        let mut expected = audit.statements + 1;
+        for (table, row) in audit.parents {
+            let now = self.writer.stored(table, &[pick(&row, &table.key)], None).await?;
+            expected += i64::from(now != [Some(row)]);
+        }
+        if self.transaction().write_statement_count().await? <= Some(expected) {
+            return Ok(());
+        }
+        let message = "the cascade that changed the row fired no trigger, and restoring it would fire one that writes \
+                       to other rows";
+        Err(Conflict::new(Reason::Trigger, message).into())
+    }
+
+    /// Inserts rows again, and removes the children that triggers make for them, as a wallet for a user. The set brings
+    /// back those that the rows had.
+    pub(super) async fn insert_without_generated_children(
+        &mut self,
+        table: &'a Table,
+        block: &Block<'_>,
+    ) -> Result<Vec<Row>, Failure> {
+        if !table.has_trigger(Op::Insert) || table.children.is_empty() {
+            return Ok(self.writer.insert_block(table, block).await?.into_iter().flatten().collect());
+        }
+        self.transaction().savepoint(Savepoint::Set).await?;
+        let trial = self.insert_and_find_children(table, block).await;
+        let is_final = trial.as_ref().is_ok_and(|(_, children)| children.is_empty());
+        self.transaction().savepoint(if is_final { Savepoint::Release } else { Savepoint::RollBack }).await?;
+        let (rows, children) = trial?;
+        if is_final {
+            return Ok(rows);
+        }
+        // A child that is still there without the insert is older, and the trigger has pointed it at the row.
+        for (child, row) in children {
+            if self.writer.stored(child, &[pick(&row, &child.key)], None).await?.iter().any(Option::is_some) {
+                return Err(Conflict::with_dependents().into());
+            }
+        }
+        let (rows, children) = self.insert_and_find_children(table, block).await?;
+        for (child, row) in children.into_iter().rev() {
+            let (key, scope) = ([pick(&row, &child.key)], own_rows(child));
+            let delete =
+                Write { table: child, op: Op::Delete, columns: &[], rows: &key, scope: &scope, returning: &[] };
+            self.transaction().write(&delete).await?;
+            if self.writer.stored(child, &key, None).await?.iter().any(Option::is_some) {
+                return Err(generates_children().into());
+            }
+        }
+        Ok(rows)
+    }
+
+    /// Gives the inserted rows, and their descendants that are not the set's own, parents first.
+    async fn insert_and_find_children(
+        &mut self,
+        table: &'a Table,
+        block: &Block<'_>,
+    ) -> Result<(Vec<Row>, Vec<(&'a Table, Row)>), Failure> {
+        let model = self.writer.context.model;
+        let rows = Vec::from_iter(self.writer.insert_block(table, block).await?.into_iter().flatten());
+        let mut open = Vec::from_iter(rows.iter().map(|row| (table, row.clone())));
+        let mut seen: HashSet<_> = rows.iter().map(|row| (table.id, pick(row, &table.key))).collect();
+        let mut children = Vec::new();
+        while let Some((parent, row)) = open.pop() {
+            let links = parent.children.iter().map(|&link| &model.links[link]);
+            for link in links.filter(|link| !model.tables[link.child].is_off_limits) {
+                let child = &model.tables[link.child];
+                for found in self.writer.children_of(link, &[&row]).await? {
+                    if !child.has_whole_images() || seen.len() > self.writer.cascade_rows {
+                        return Err(generates_children().into());
+                    }
+                    if seen.insert((child.id, pick(&found, &child.key))) {
+                        children.extend((!self.owns(child, &found)).then(|| (child, found.clone())));
+                        open.push((child, found));
+                    }
+                }
+            }
+        }
+        Ok((rows, children))
+    }
+}
+
+fn generates_children() -> Conflict {
+    Conflict::new(Reason::Trigger, "a trigger would give the row new children, which cannot be removed again")
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::SignedDuration;
+
+    use super::*;
+
+    #[test]
+    fn only_the_present_counts_as_a_restamp() {
+        let now = Timestamp::now();
+        let ago = |seconds| Value::moment(now - SignedDuration::from_secs(seconds));
+        for (value, kind, expected) in [
+            (ago(0), Kind::TimestampTz, true),
+            (ago(3600), Kind::TimestampTz, false),
+            (ago(-5 * 3600 - 45 * 60), Kind::Timestamp, true),
+            (ago(7 * 60), Kind::Timestamp, false),
+            (ago(3 * 24 * 3600), Kind::Date, false),
+            (Value::Int(now.as_millisecond()), Kind::BigInt, true),
+            (Value::Int(7), Kind::Int, false),
+            (Value::text("closed"), Kind::Text, false),
+        ] {
+            assert_eq!(is_present_time(&value, &kind, now), expected, "{value:?}");
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Keeps a change set true to what triggers do to its rows, as when an item's trigger adds to its order's total.
+//!
+//! A row's first image must show it as it was before the mutation, and its last image as the mutation left it. So the
+//! rows that a mutation can reach are read before its first write, and whatever happens to them between its own writes
+//! becomes a delta with the cause `Trigger`. The triggers of writes outside the set are not the set's to take back.
+
+use std::collections::BTreeMap;
+
+use super::cascade::Effect;
+use super::image::Cause;
+use super::inheritance::own_rows;
+use super::plan::{self, Mutation, Node, Verb, Work};
+use super::writer::Writer;
+use crate::db::{Filter, Lock, Matching, Page, Select, Sort, Source};
+use crate::error::Result;
+use crate::event::Op;
+use crate::model::{Link, Table, TableId};
+use crate::value::{Row, Value, pick};
+
+#[derive(Default)]
+pub struct TriggerWatch {
+    is_on: bool,
+    /// By table, then by key.
+    rows: BTreeMap<TableId, foldhash::HashMap<Row, Watched>>,
+    /// The latest statement was outside the set and fired triggers.
+    is_outside_set: bool,
+}
+
+#[derive(Clone)]
+struct Watched {
+    /// As the set knows it. `None` once it is deleted.
+    row: Option<Row>,
+    is_in_set: bool,
+}
+
+impl TriggerWatch {
+    pub fn last_known(&self, table: &Table, row: &Row) -> Option<&Row> {
+        self.rows.get(&table.id)?.get(&pick(row, &table.key))?.row.as_ref()
+    }
+
+    /// Notes a write. Gives the row as it was last known, if one of the set's triggers has changed it since.
+    pub fn advance(
+        &mut self,
+        table: &Table,
+        before: Option<&Row>,
+        after: Option<&Row>,
+        joins_set: bool,
+    ) -> Option<Row> {
+        let key = pick(after.or(before).filter(|_| self.is_on)?, &table.key);
+        let rows = self.rows.entry(table.id).or_default();
+        let known = rows.remove(&key);
+        let is_in_set = joins_set || known.as_ref().is_some_and(|known| known.is_in_set);
+        if is_in_set || known.is_some() {
+            rows.insert(key, Watched { row: after.cloned(), is_in_set });
+        }
+        known?.row.filter(|known| joins_set && !self.is_outside_set && Some(known) != before)
+    }
+}
+
+/// For each foreign key by which a trigger's new rows can be told from older ones, the highest key before the insert.
+pub type ChildMarks<'a> = Vec<(&'a Link, Option<i64>)>;
+
+impl<'a> Writer<'a> {
+    /// Locks and reads the rows that the mutations name, and those that they would cascade to.
+    pub(super) async fn watch_for_triggers(&mut self, mutations: &[Mutation<'a>]) -> Result<()> {
+        self.watch.is_on = true;
+        let cascade_rows = self.cascade_rows;
+        for Mutation { table, work, .. } in mutations {
+            match work {
+                Work::Sync(root) => self.watch_tree(table, root).await?,
+                Work::Steps(steps) => {
+                    for step in steps.iter().filter(|step| step.verb != Verb::Insert) {
+                        let keys = Vec::from_iter(step.rows.iter().map(|row| row[..table.key.len()].to_vec()));
+                        let is_delete = step.verb == Verb::Delete && table.guards.soft_delete.is_none();
+                        let effect = if is_delete { Effect::Delete } else { Effect::Update(&step.columns) };
+                        self.watch_rows(table, &keys, effect).await?;
+                    }
+                }
+            }
+        }
+        self.cascade_rows = cascade_rows;
+        Ok(())
+    }
+
+    async fn watch_tree(&mut self, table: &'a Table, root: &Node) -> Result<()> {
+        let model = self.context.model;
+        let mut keys: BTreeMap<TableId, Vec<Row>> = BTreeMap::new();
+        let mut open = vec![(table, root)];
+        while let Some((table, node)) = open.pop() {
+            keys.entry(table.id).or_default().extend(plan::key_of(table, &node.values));
+            for (link, children) in &node.children {
+                open.extend(children.iter().map(|child| (&model.tables[model.links[*link].child], child)));
+            }
+        }
+        for (table, keys) in keys {
+            self.watch_rows(&model.tables[table], &keys, Effect::Update(&[])).await?;
+        }
+        Ok(())
+    }
+
+    async fn watch_rows(&mut self, table: &'a Table, keys: &[Row], effect: Effect<'_>) -> Result<()> {
+        let model = self.context.model;
+        let mut keys_by_table: BTreeMap<TableId, Vec<Row>> = BTreeMap::new();
+        if table.descendants.is_empty() {
+            keys_by_table.insert(table.id, keys.to_vec());
+        } else {
+            for (key, object_id) in keys.iter().zip(self.storing_tables(table, keys).await?) {
+                let storing = model.table_of_object(object_id).filter(|it| it.key.len() == key.len());
+                if let Some(storing) = storing.filter(|it| it.has_whole_images()) {
+                    keys_by_table.entry(storing.id).or_default().push(key.clone());
+                }
+            }
+        }
+        for (table, keys) in keys_by_table {
+            let table = &model.tables[table];
+            let filter = Filter::All(vec![self.context.scope(table)?, own_rows(table)]);
+            let found = self.by_key(table, &keys, &filter, Some(Lock::Row)).await?;
+            let named = Vec::from_iter(found.iter().flatten());
+            let reached = self.rows_reached(table, &named, effect).await?;
+            for (table, row) in named.into_iter().map(|row| (table, row.clone())).chain(reached) {
+                let watched = self.watch.rows.entry(table.id).or_default();
+                watched.insert(pick(&row, &table.key), Watched { row: Some(row), is_in_set: false });
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs before each statement. When the triggers that fire next are another party's, it settles what the earlier
+    /// ones did.
+    pub(super) async fn attribute_next_triggers(&mut self, table: &Table, op: Op) -> Result<()> {
+        let is_outside_set = !self.joins_set(table) && table.has_trigger(op);
+        if self.watch.is_on && is_outside_set != self.watch.is_outside_set {
+            self.read_watched_rows(|_| true).await?;
+            self.watch.is_outside_set = is_outside_set;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn record_last_trigger_effects(&mut self) -> Result<()> {
+        if self.watch.is_outside_set { Ok(()) } else { self.read_watched_rows(|watched| watched.is_in_set).await }
+    }
+
+    async fn read_watched_rows(&mut self, is_wanted: fn(&Watched) -> bool) -> Result<()> {
+        let model = self.context.model;
+        for id in Vec::from_iter(self.watch.rows.keys().copied()) {
+            let table = &model.tables[id];
+            let wanted = self.watch.rows[&id].iter().filter(|(_, watched)| is_wanted(watched));
+            let (keys, watched): (Vec<_>, Vec<_>) = wanted.map(|(key, it)| (key.clone(), it.clone())).unzip();
+            for (Watched { row: known, is_in_set }, now) in
+                watched.into_iter().zip(self.stored(table, &keys, None).await?)
+            {
+                if known == now {
+                    continue;
+                }
+                if !self.watch.is_outside_set && (is_in_set || table.is_reversible) {
+                    self.record_as(table, known.as_ref(), now.as_ref(), Some(Cause::Trigger))?;
+                } else {
+                    self.watch.advance(table, known.as_ref(), now.as_ref(), false);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs before an insert that joins the set and fires triggers.
+    ///
+    /// A trigger can also point an older row at the new one, and an undo must never delete that. So a child counts as
+    /// the trigger's own only if its key holds the foreign key, or is a serial one that is higher than any before.
+    pub(super) async fn mark_children(&mut self, table: &Table) -> Result<ChildMarks<'a>> {
+        let model = self.context.model;
+        let mut marks = Vec::new();
+        for link in table.children.iter().map(|&link| &model.links[link]) {
+            let child = &model.tables[link.child];
+            if child.id == table.id || !child.has_whole_images() || child.denial.is_some() {
+                continue;
+            }
+            let is_required = link.columns.iter().all(|&column| !child.columns[column].is_nullable);
+            match child.key[..] {
+                _ if link.columns.iter().all(|column| child.key.contains(column)) => marks.push((link, None)),
+                [id] if is_required && child.columns[id].is_serial => {
+                    marks.push((link, Some(self.highest_key(child).await?)));
+                }
+                _ => {}
+            }
+        }
+        Ok(marks)
+    }
+
+    async fn highest_key(&mut self, table: &Table) -> Result<i64> {
+        let select = Select {
+            source: Source { table, matching: None, filter: Filter::EVERYTHING },
+            columns: &table.key,
+            sort: &[Sort { column: table.key[0], is_descending: true }],
+            page: Some(Page { limit: 1, offset: 0 }),
+            max_rows: None,
+            max_bytes: usize::MAX,
+            lock: None,
+        };
+        let highest = self.transaction.select(&select).await?.pop();
+        Ok(highest.map_or(i64::MIN, |(_, row)| row[0].as_int().unwrap_or(i64::MAX)))
+    }
+
+    /// Adds to the set the children that triggers gave the inserted rows, so that an undo can remove them too.
+    pub(super) async fn record_generated_children(&mut self, marks: ChildMarks<'a>, parents: &[&Row]) -> Result<()> {
+        for (link, highest) in marks {
+            let child = &self.context.model.tables[link.child];
+            let is_new = |row: &Row| highest.is_none_or(|highest| row[child.key[0]].as_int() > Some(highest));
+            for row in self.children_of(link, parents).await?.iter().filter(|row| is_new(row)) {
+                self.watch.advance(child, None, Some(row), true);
+                self.add_delta(child, None, Some(row), Cause::Trigger)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// At most one more than `cascade-rows` allows.
+    pub(super) async fn children_of(&mut self, link: &Link, parents: &[&Row]) -> Result<Vec<Row>> {
+        let model = self.context.model;
+        let (child, values) = (&model.tables[link.child], parents.iter().map(|row| pick(row, &link.referenced)));
+        let (values, filter) = (Vec::from_iter(values.filter(|it| !it.iter().any(Value::is_null))), own_rows(child));
+        let select = Select {
+            max_rows: Some(self.cascade_rows + 1),
+            ..Select::matching(child, Matching::children(model, link, &values), &filter, &child.all_columns)
+        };
+        Ok(self.transaction.select(&select).await?.into_iter().map(|(_, row)| row).collect())
+    }
+}

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::undo::{CLOSE_WINDOWS, DEFERRABLE, UNDO_RESULT, undo, write};
+use super::undo::{CLOSE_WINDOWS, DEFERRABLE, REVIEWED, UNDO_RESULT, undo, write};
 use crate::support::{App, EMIT_ALL, Engine, Reply, assert_contains};
 
 on_every_database!(
@@ -22,7 +22,6 @@ on_every_database!(
 const SCHEMA: &str =
     "CREATE TABLE refunds (id {key}, n integer, owner text, internal text DEFAULT 'hidden value', version integer);
     CREATE TABLE notes (id {key}, n integer, version integer)";
-const REVIEWED: &str = "hold-events: until-approved; approver-role: finance";
 
 fn rules(refunds: &str, notes: &str) -> String {
     format!("{EMIT_ALL} refunds, notes {{ {DEFERRABLE} }} refunds {{ {refunds} }} notes {{ {notes} }}")

@@ -1,6 +1,6 @@
-use regex::Regex;
 use serde_json::json;
 
+use crate::support::triggers::trigger;
 use crate::support::{App, EMIT_ALL, Engine, assert_contains};
 
 on_every_database!(
@@ -12,32 +12,6 @@ on_every_database!(
 // On MySQL a trigger cannot change its own table's rows.
 on!(a_batch_fires_them_in_the_order_written, sqlite Sqlite, postgres Postgres; true);
 on!(a_delete_that_is_turned_into_an_update_emits_one, sqlite Sqlite, postgres Postgres; true);
-
-/// `when` is such as `AFTER INSERT ON t`. A BEFORE trigger stops the write that fired it.
-fn trigger(engine: Engine, when: &str, work: &str) -> String {
-    let name = when.replace(' ', "_");
-    let stop = if when.starts_with("BEFORE") { "SELECT RAISE(IGNORE);" } else { "" };
-    engine.pick(
-        format!("CREATE TRIGGER {name} {when} BEGIN {work}; {stop} END;"),
-        format!(
-            "CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN {work}; RETURN NULL; END$$;
-             CREATE TRIGGER {name} {when} FOR EACH ROW EXECUTE FUNCTION {name}();"
-        ),
-        format!("CREATE TRIGGER {name} {when} FOR EACH ROW {work};"),
-        statement_trigger(&name, when, work),
-    )
-}
-
-/// For a statement that writes one row. Babelfish would let it set itself off.
-fn statement_trigger(name: &str, when: &str, work: &str) -> String {
-    let (event, table) = when.split_once(" ON ").unwrap();
-    let (event, column) = event.split_once(" OF ").map_or((event, None), |(event, column)| (event, Some(column)));
-    let of_column = column.map(|column| format!(" AND UPDATE({column})")).unwrap_or_default();
-    let work = Regex::new(r"NEW\.(\w+)").unwrap().replace_all(work, "(SELECT $1 FROM inserted)");
-    let work = Regex::new(r"OLD\.(\w+)").unwrap().replace_all(&work, "(SELECT $1 FROM deleted)");
-    let event = event.replace("BEFORE", "INSTEAD OF");
-    format!("CREATE TRIGGER {name} ON {table} {event} AS IF TRIGGER_NESTLEVEL() = 1{of_column} {work};")
-}
 
 async fn the_work_of_triggers_is_in_the_event(engine: Engine) {
     let work = "UPDATE doubles SET twice = 2 * NEW.n WHERE id = NEW.id";

@@ -22,6 +22,7 @@ on_every_database!(
 );
 
 pub const DEFERRABLE: &str = "deferrable: enabled; undo-window: 1h; concurrency-token: version; history: enabled";
+pub const REVIEWED: &str = "hold-events: until-approved; approver-role: finance";
 pub const CLOSE_WINDOWS: &str = "UPDATE change_sets SET undo_window_expires_at = '2020-01-01T00:00:00Z'";
 pub const UNDO_RESULT: &str = "{ undoneRows conflictRows alreadyUndone }";
 
@@ -57,6 +58,26 @@ pub async fn write(app: &App, fields: &str) -> Value {
 pub async fn undo(app: &App, set: &Value) -> [i64; 2] {
     let result = app.write_one(&format!("undo(changeSetId: {set}) {UNDO_RESULT}")).await;
     ["undoneRows", "conflictRows"].map(|count| result[count].as_i64().unwrap())
+}
+
+/// Runs a field that undoes. Gives the rows undone, and each conflict as `table id REASON columns`.
+pub async fn explained(app: &App, field: &str) -> (i64, Vec<String>) {
+    let fields = format!("mutation {{ result: {field} {{ undoneRows conflicts {{ table key reason columns }} }} }}");
+    let result = app.with_token(&App::sign(&json!({"sub": "tester", "roles": ["finance"]})), &fields).await.data();
+    let line = |conflict: &Value| {
+        let table = conflict["table"].as_str().unwrap().rsplit('.').next().unwrap();
+        let words = [&conflict["reason"]].into_iter().chain(conflict["columns"].as_array().unwrap());
+        format!("{table} {} {}", conflict["key"]["id"], Vec::from_iter(words.map(|it| it.as_str().unwrap())).join(" "))
+    };
+    let mut conflicts = Vec::from_iter(result["result"]["conflicts"].as_array().unwrap().iter().map(line));
+    conflicts.sort();
+    (result["result"]["undoneRows"].as_i64().unwrap(), conflicts)
+}
+
+/// Asserts that an undo restores no row, and has just these conflicts.
+pub async fn assert_conflicts(app: &App, set: &Value, expected: &[&str]) {
+    let (undone, conflicts) = explained(app, &format!("undo(changeSetId: {set})")).await;
+    assert_eq!((undone, Vec::from_iter(conflicts.iter().map(String::as_str))), (0, expected.to_vec()));
 }
 
 async fn stored(app: &App) -> Vec<String> {

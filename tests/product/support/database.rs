@@ -153,6 +153,22 @@ impl Database {
         eventually(&format!("{expected} of {rows}"), async || (self.count(rows).await == expected).then_some(())).await;
     }
 
+    pub async fn rename_column(&self, table: &str, from: &str, to: &str) {
+        self.run(&match self.engine {
+            Engine::SqlServer => format!("EXEC sp_rename '{table}.{from}', '{to}', 'COLUMN'"),
+            _ => format!("ALTER TABLE {table} RENAME COLUMN {from} TO {to}"),
+        })
+        .await;
+    }
+
+    pub async fn rename_table(&self, from: &str, to: &str) {
+        self.run(&match self.engine {
+            Engine::SqlServer => format!("EXEC sp_rename '{from}', '{to}'"),
+            _ => format!("ALTER TABLE {from} RENAME TO {to}"),
+        })
+        .await;
+    }
+
     pub async fn is_mariadb(&self) -> bool {
         self.rows("SELECT version()").await[0].contains("MariaDB")
     }

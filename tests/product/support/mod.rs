@@ -10,6 +10,7 @@ mod process;
 mod project;
 mod receiver;
 mod server;
+pub mod triggers;
 pub mod tsql;
 
 use std::time::{Duration, Instant};

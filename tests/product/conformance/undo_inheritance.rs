@@ -1,0 +1,57 @@
+//! Change sets of PostgreSQL tables that others inherit from.
+
+use serde_json::json;
+
+use super::undo::{DEFERRABLE, undo, write};
+use crate::support::{App, Engine, Project, assert_contains};
+
+on!(a_row_goes_back_into_the_table_that_stored_it, postgres Postgres);
+on!(a_write_through_the_parent_joins_a_deferrable_childs_set, postgres Postgres);
+on!(a_key_that_parent_and_child_share_is_written_in_one_of_them, postgres Postgres);
+on!(a_table_whose_rows_could_not_be_inserted_again_is_refused, postgres Postgres);
+
+const DOCS: &str = "CREATE TABLE docs (id integer PRIMARY KEY, org text, title text, version integer);
+    CREATE TABLE contracts (fee integer) INHERITS (docs);
+    INSERT INTO contracts VALUES (1, 'a', 'lease', 1, 900);";
+const STORED: &str = "SELECT tableoid::regclass, id, title FROM docs ORDER BY 1";
+
+async fn a_row_goes_back_into_the_table_that_stored_it(engine: Engine) {
+    let rules = format!("docs {{ {DEFERRABLE}; emit-events: insert, update, delete }}");
+    let app = App::start(engine, DOCS, &rules).await;
+    for (fields, op) in [(r#"update: {id: 1, title: "x", version: 1}"#, "update"), ("delete: {id: 1}", "delete")] {
+        let set = write(&app, &format!("docs({fields})")).await;
+        assert_eq!(app.changes().await, [format!("docs.{op} 1")]);
+        assert_eq!(undo(&app, &set).await, [1, 0]);
+        assert_eq!(app.db.rows(STORED).await, ["contracts|1|lease"]);
+        assert_eq!(app.db.rows("SELECT fee FROM contracts").await, ["900"]);
+        let mut payload = app.payloads().await[0].take();
+        payload["version"].take();
+        assert_eq!(payload, json!({"id": 1, "org": "a", "title": "lease", "version": null}));
+    }
+    assert_eq!(app.db.count("__history WHERE entity = 'public.docs'").await, 4);
+}
+
+async fn a_write_through_the_parent_joins_a_deferrable_childs_set(engine: Engine) {
+    let app = App::start(engine, DOCS, &format!("contracts {{ {DEFERRABLE} }}")).await;
+    assert_eq!(undo(&app, &write(&app, "docs(delete: {id: 1})").await).await, [1, 0]);
+    assert_eq!(app.db.rows("SELECT title, fee FROM contracts").await, ["lease|900"]);
+}
+
+async fn a_key_that_parent_and_child_share_is_written_in_one_of_them(engine: Engine) {
+    let schema = [DOCS, "INSERT INTO docs VALUES (1, 'b', 'memo', 1)"].concat();
+    let app = App::start(engine, &schema, &format!("docs, contracts {{ tenant-filter: org }} docs {{ {DEFERRABLE} }}")).await;
+    for (tenant, left) in [("a", "docs|1|memo"), ("b", "contracts|1|lease")] {
+        let set = app.as_tenant(tenant, "mutation { docs(delete: {id: 1}) changeSetId }").await.data()["changeSetId"].take();
+        assert_eq!(app.db.rows(STORED).await, [left]);
+        let undone = app.as_tenant(tenant, &format!("mutation {{ undo(changeSetId: {set}) {{ undoneRows }} }}")).await;
+        assert_eq!(undone.data()["undo"]["undoneRows"], 1);
+        assert_eq!(app.db.rows(STORED).await, ["docs|1|memo", "contracts|1|lease"]);
+    }
+}
+
+async fn a_table_whose_rows_could_not_be_inserted_again_is_refused(engine: Engine) {
+    let schema = "CREATE TABLE logs (id integer PRIMARY KEY, version integer);
+        CREATE RULE no_inserts AS ON INSERT TO logs DO INSTEAD NOTHING";
+    let project = Project::new(engine, schema, &format!("logs {{ {DEFERRABLE} }}")).await;
+    assert_contains(&project.fail(&["check"]), &["an undo could have to insert rows into `public.logs`"]);
+}

@@ -32,7 +32,9 @@ pub async fn compare(
     let reversals = earlier_reversals(model, transaction, contents).await?;
     let mut filled = filled_new_columns(transaction, contents).await?;
     for (table, places) in contents.by_table() {
-        if let Some(foreign) = context.caller.other_tenants(table) {
+        // A row that the set has left without a parent has no tenant, and is no other tenant's.
+        let via_parent = table.tenant_via.as_ref().map(|key| context.caller.pointing_at_others(table, key));
+        if let Some(foreign) = via_parent.or_else(|| context.caller.other_tenants(table)) {
             for (place, _) in contents.select(transaction, &places, foreign, &[], None).await? {
                 contents.rows[place].is_foreign = true;
             }

@@ -12,7 +12,7 @@ use crate::model::{Model, Table, TableId};
 use crate::value::{Row, Value};
 use crate::write::conflict::{Conflict, Reason};
 use crate::write::image::{self, Cause, Image, NativeCells};
-use crate::write::inheritance::own_rows;
+use crate::write::inheritance::stored_in;
 
 pub struct Delta {
     pub id: i64,
@@ -253,7 +253,7 @@ impl<'a> Contents<'a> {
     ) -> Result<Vec<(usize, Row)>> {
         let Some(table) = places.first().map(|&place| self.rows[place].table) else { return Ok(Vec::new()) };
         let keys = Vec::from_iter(places.iter().map(|&place| self.rows[place].key.clone()));
-        let filter = Filter::All(vec![own_rows(table), filter]);
+        let filter = Filter::All(vec![stored_in(table), filter]);
         let select = Select { lock, ..Select::matching(table, Matching::on(&table.key, &keys), &filter, columns) };
         Ok(transaction.select(&select).await?.into_iter().map(|(at, row)| (places[at], row)).collect())
     }

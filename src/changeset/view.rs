@@ -148,6 +148,7 @@ fn shown_name<'a>(context: Context, name: &'a str, then: &TableThen<'a>) -> Opti
 
 /// `sets` are as they were before the undo, newest first. Conflicts are all counted, and listed as far as they may be seen.
 pub fn undo_result(sets: &[ChangeSet], outcome: Outcome, is_refused: bool) -> Json {
+    let conflicting = sets.iter().filter(|set| outcome.partial.contains(&set.id));
     object(
         "DeferredUndoResult",
         [
@@ -156,6 +157,7 @@ pub fn undo_result(sets: &[ChangeSet], outcome: Outcome, is_refused: bool) -> Js
             ("conflictRows", number(outcome.conflict_count())),
             ("alreadyUndone", Json::Bool(sets.iter().all(|set| set.state == sets::UNDONE))),
             ("refused", Json::Bool(is_refused)),
+            ("conflictingChangeSetIds", Json::List(conflicting.map(|set| string(Some(set.id))).collect())),
             ("conflicts", Json::List(outcome.listed)),
         ],
     )

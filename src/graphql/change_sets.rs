@@ -20,7 +20,7 @@ const SUMMARY: &str = "id: ID! changeSetId: ID! state: String! requester: String
 const CONFLICT: &str = "changeSetId: ID! table: String! key: JSON! reason: ChangeSetConflictReason! message: String! \
     columns: [String!]! current: JSON";
 const UNDO_RESULT: &str = "changeSetId: ID! undoneRows: Int! conflictRows: Int! alreadyUndone: Boolean! \
-    refused: Boolean! conflicts: [ChangeSetConflict!]!";
+    refused: Boolean! conflictingChangeSetIds: [ID!]! conflicts: [ChangeSetConflict!]!";
 
 /// What the schema gains. Each entry is a name and the rest of its definition.
 #[derive(Default)]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use super::deltas::check_restorable;
 use super::image::Cause;
-use super::inheritance::own_rows;
+use super::inheritance::stored_in;
 use super::writer::Writer;
 use crate::db::{Filter, Lock, Matching, Numbered, Select};
 use crate::error::{Error, Result};
@@ -111,7 +111,7 @@ impl<'a> Writer<'a> {
                 };
                 let values: Vec<_> =
                     parents.iter().map(|&parent| pick(&reach.rows[parent].1, &link.referenced)).collect();
-                let found = self.lock_children(link, &values, &own_rows(child), 0).await?;
+                let found = self.lock_children(link, &values, &stored_in(child), 0).await?;
                 is_under_deferrable |= child.deferral.is_some();
                 if writes && !found.is_empty() {
                     self.check_may_cascade(link, &values).await?;
@@ -193,7 +193,7 @@ impl<'a> Writer<'a> {
             let table = &self.context.model.tables[table];
             let keys: Vec<_> =
                 positions.iter().map(|at| pick(moved.get(at).unwrap_or(&reach.rows[*at].1), &table.key)).collect();
-            after.extend(positions.into_iter().zip(self.by_key(table, &keys, &own_rows(table), None).await?));
+            after.extend(positions.into_iter().zip(self.by_key(table, &keys, &stored_in(table), None).await?));
         }
         // In an order that a consumer with the same foreign keys can apply.
         let mut positions: Vec<_> = (reach.named..reach.rows.len()).collect();

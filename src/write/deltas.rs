@@ -3,14 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::image::{self, Cause, NativeCells};
-use super::inheritance::own_rows;
+use super::inheritance::stored_in;
 use super::records::object;
 use super::writer::Writer;
 use crate::db::{Addition, Matching, SchemaCheck, Select};
 use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::stores::change_sets::{deltas, outbox, sets, terms};
-use crate::model::{Table, TableId, catalog};
+use crate::model::{Model, Table, TableId, catalog};
 use crate::rules::{Hold, OnConflict};
 use crate::value::{Kind, Row, Value, pick};
 
@@ -30,6 +30,12 @@ pub struct OpenSet {
 impl OpenSet {
     pub fn is_empty(&self) -> bool {
         self.deltas.is_empty()
+    }
+
+    /// The tables on whose definitions its deltas rely, and on which parts of those.
+    pub fn schema_check<'m>(&self, model: &'m Model) -> (Vec<&'m catalog::Table>, SchemaCheck) {
+        let check = if self.may_cascade { SchemaCheck::ColumnsAndDependents } else { SchemaCheck::Columns };
+        (self.imaged.iter().map(|&table| &*model.tables[table]).collect(), check)
     }
 }
 
@@ -75,7 +81,7 @@ impl<'a> Writer<'a> {
         };
         let (keys, wanted) =
             (Vec::from_iter(rows.iter().map(|row| pick(row, &table.key))), Vec::from_iter(0..kept.len()));
-        let filter = own_rows(table);
+        let filter = stored_in(table);
         let select = Select::matching(&view, Matching::on(&view.key, &keys), &filter, &wanted);
         for (place, cells) in self.transaction.select(&select).await? {
             let cells = kept.iter().copied().zip(cells).filter(|(_, cell)| !cell.is_null());
@@ -89,13 +95,6 @@ impl<'a> Writer<'a> {
         let is_deferrable =
             table.deferral.is_some() || self.named_ancestor(table).is_some_and(|it| it.deferral.is_some());
         self.undoing.is_none() && (is_deferrable || self.tree_root.is_some())
-    }
-
-    /// An image from an outdated model would lack new columns, and the set would lack the rows of new cascades.
-    pub(super) async fn check_model_is_current(&mut self) -> Result<()> {
-        let tables = Vec::from_iter(self.set.imaged.iter().map(|&table| &*self.context.model.tables[table]));
-        let check = if self.set.may_cascade { SchemaCheck::ColumnsAndDependents } else { SchemaCheck::Columns };
-        if self.transaction.is_current(&tables, check).await? { Ok(()) } else { Err(Error::stale_model()) }
     }
 
     pub(super) fn add_delta(

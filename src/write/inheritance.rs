@@ -22,8 +22,8 @@ pub enum Route<'a> {
     ToDescendant { ancestor: &'a Table, descendant: &'a Table },
 }
 
-/// The rows that are stored in the table itself.
-pub fn own_rows(table: &Table) -> Filter {
+/// The rows that the table stores itself. A foreign key holds only for those, and not for its descendants' rows.
+pub fn stored_in(table: &Table) -> Filter {
     let object_id = table.object_id.filter(|_| !table.descendants.is_empty());
     object_id.map_or(Filter::EVERYTHING.clone(), Filter::StoredIn)
 }
@@ -41,12 +41,13 @@ fn positions_in(descendant: &Table, ancestor: &Table, columns: &[usize]) -> Opti
 impl<'a> Writer<'a> {
     /// The rows of `table` among which the write in progress finds its own.
     pub(super) fn rows_in_reach(&self, table: &Table) -> Filter {
-        match self.route {
+        let place = match self.route {
             Some(Route::ThroughAncestor { ancestor, object_id }) if ancestor.id == table.id => {
                 Filter::StoredIn(object_id)
             }
-            _ => own_rows(table),
-        }
+            _ => stored_in(table),
+        };
+        if table.may_repeat_keys() { Filter::All(vec![place, self.own_rows(table)]) } else { place }
     }
 
     /// The table that the caller named, if the write in progress went from there to `table`.
@@ -120,7 +121,7 @@ impl<'a> Writer<'a> {
         let mut shape = catalog::Table::clone(table);
         let wanted = [shape.columns.len()];
         shape.columns.push(catalog::Column::new("tableoid", Kind::Decimal, "oid"));
-        let scope = self.context.scope(table)?;
+        let scope = self.write_scope(table)?;
         let select = Select::matching(&shape, Matching::on(&table.key, keys), &scope, &wanted);
         let mut object_ids = vec![None; keys.len()];
         for (place, row) in self.transaction.select(&select).await? {

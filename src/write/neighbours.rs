@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use super::inheritance::stored_in;
 use super::restore::RowSet;
 use super::writer::Writer;
 use crate::db::{Filter, Lock, Matching, Select};
@@ -52,12 +53,6 @@ pub fn soft_deleting_parents<'a>(model: &'a Model, table: &'a Table) -> impl Ite
     links.filter(|link| model.tables[link.parent].guards.soft_delete.is_some())
 }
 
-/// A foreign key holds only between rows that its two tables store themselves, and not their descendants.
-fn stored_in(table: &Table) -> Filter {
-    let object_id = table.object_id.filter(|_| !table.descendants.is_empty());
-    object_id.map_or(Filter::EVERYTHING.clone(), Filter::StoredIn)
-}
-
 /// The rows of the descendants that have guards of their own, which a write through `table` would skip.
 fn in_stricter_descendants(model: &Model, table: &Table) -> impl Iterator<Item = Filter> {
     table.stricter_descendants.iter().filter_map(|&(id, _)| model.tables[id].object_id).map(Filter::StoredIn)
@@ -85,23 +80,6 @@ impl Writer<'_> {
     pub fn own_rows(&self, table: &Table) -> Filter {
         let others = if table.may_repeat_keys() { self.others_rows(table) } else { None };
         others.map_or(Filter::EVERYTHING.clone(), Filter::negated)
-    }
-
-    /// An image does not hold the tenant that a parent decides, so an undo checks that each row is still the caller's.
-    /// Each of `rows` begins with a key.
-    pub async fn check_parents_are_still_own(&mut self, table: &Table, op: Op, rows: &[Row]) -> Result<()> {
-        let Some(key) = table.tenant_via.as_ref().filter(|_| self.undoing.is_some() && op != Op::Insert) else {
-            return Ok(());
-        };
-        let keys = Vec::from_iter(rows.iter().map(|row| row[..table.key.len()].to_vec()));
-        let foreign = self.context.caller.pointing_at_others(table, key);
-        if self.finds(table, Matching::on(&table.key, &keys), Some(foreign)).await? {
-            return Err(Error::denied(format!(
-                "the set holds rows of `{}` that are not the caller's",
-                table.aggregate
-            )));
-        }
-        Ok(())
     }
 
     /// Whether a foreign key to or from a row of another tenant matches.

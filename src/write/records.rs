@@ -1,7 +1,5 @@
 //! The events and history entries for what a transaction changed.
 
-use std::borrow::Cow;
-
 use super::image::Cause;
 use super::inheritance::shown_by;
 use super::writer::Writer;
@@ -183,8 +181,8 @@ impl<'a> Writer<'a> {
     pub async fn flush(&mut self) -> Result<Option<i64>> {
         if !self.set.is_empty() {
             self.record_last_trigger_effects().await?;
-            self.check_model_is_current().await?;
         }
+        let (imaged, check) = self.set.schema_check(self.context.model);
         let (of_set, state) = self.close_set()?.unzip();
         let mut additions = Vec::from_iter(of_set.into_iter().flatten());
         for Buffer { store, columns, rows } in std::mem::take(&mut self.buffers) {
@@ -203,7 +201,9 @@ impl<'a> Writer<'a> {
                 ends_in_head_id: state.is_some(),
             });
         }
-        self.transaction.add_all(additions).await
+        let set = self.transaction.add_all(additions).await?;
+        // An image from an outdated model would lack new columns, and the set would lack the rows of new cascades.
+        if self.transaction.is_current(&imaged, check).await? { Ok(set) } else { Err(Error::stale_model()) }
     }
 }
 

@@ -7,7 +7,7 @@ use jiff::tz::Offset;
 
 use super::conflict::{Conflict, Failure, Reason};
 use super::guard::Block;
-use super::inheritance::own_rows;
+use super::inheritance::stored_in;
 use super::restore::{Restorer, Target};
 use crate::db::{Matching, Savepoint, Select, Write};
 use crate::error::Result;
@@ -69,7 +69,7 @@ impl<'a> Restorer<'a> {
         for link in table.parents.iter().map(|&link| &model.links[link]) {
             let parent = &model.tables[link.parent];
             let pointer = link.columns.iter().map(|&column| image[column].clone()).collect::<Option<Row>>();
-            let (pointers, filter) = (Vec::from_iter(pointer.filter(|_| parent.has_whole_images())), own_rows(parent));
+            let (pointers, filter) = (Vec::from_iter(pointer.filter(|_| parent.has_whole_images())), stored_in(parent));
             let select =
                 Select::matching(parent, Matching::on(&link.referenced, &pointers), &filter, &parent.all_columns);
             let found = self.transaction().select(&select).await?;
@@ -119,7 +119,7 @@ impl<'a> Restorer<'a> {
         }
         let (rows, children) = self.insert_and_find_children(table, block).await?;
         for (child, row) in children.into_iter().rev() {
-            let (key, scope) = ([pick(&row, &child.key)], own_rows(child));
+            let (key, scope) = ([pick(&row, &child.key)], stored_in(child));
             let delete =
                 Write { table: child, op: Op::Delete, columns: &[], rows: &key, scope: &scope, returning: &[] };
             self.transaction().write(&delete).await?;

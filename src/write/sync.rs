@@ -37,7 +37,7 @@ impl<'a> Writer<'a> {
         // A child's trigger often keeps a total in its parent.
         for (table, rows, tree_root) in levels.iter_mut().filter(|_| has_met_triggers) {
             let keys: Vec<_> = rows.iter().map(|row| pick(row, &table.key)).collect();
-            let found = self.by_key(table, &keys, &self.context.scope(table)?, None).await?;
+            let found = self.by_key(table, &keys, &self.own_rows(table), None).await?;
             let joins_set = (tree_root.is_some() || table.deferral.is_some()) && table.descendants.is_empty();
             for (row, now) in rows.iter_mut().zip(found) {
                 if let Some(now) = now.filter(|now| now != row) {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use super::cascade::Effect;
 use super::image::Cause;
-use super::inheritance::own_rows;
+use super::inheritance::stored_in;
 use super::plan::{self, Mutation, Node, Verb, Work};
 use super::writer::Writer;
 use crate::db::{Filter, Lock, Matching, Page, Select, Sort, Source};
@@ -113,7 +113,7 @@ impl<'a> Writer<'a> {
         }
         for (table, keys) in keys_by_table {
             let table = &model.tables[table];
-            let filter = Filter::All(vec![self.context.scope(table)?, own_rows(table)]);
+            let filter = Filter::All(vec![self.context.scope(table)?, stored_in(table)]);
             let found = self.by_key(table, &keys, &filter, Some(Lock::Row)).await?;
             let named = Vec::from_iter(found.iter().flatten());
             let reached = self.rows_reached(table, &named, effect).await?;
@@ -217,7 +217,7 @@ impl<'a> Writer<'a> {
     pub(super) async fn children_of(&mut self, link: &Link, parents: &[&Row]) -> Result<Vec<Row>> {
         let model = self.context.model;
         let (child, values) = (&model.tables[link.child], parents.iter().map(|row| pick(row, &link.referenced)));
-        let (values, filter) = (Vec::from_iter(values.filter(|it| !it.iter().any(Value::is_null))), own_rows(child));
+        let (values, filter) = (Vec::from_iter(values.filter(|it| !it.iter().any(Value::is_null))), stored_in(child));
         let select = Select {
             max_rows: Some(self.cascade_rows + 1),
             ..Select::matching(child, Matching::children(model, link, &values), &filter, &child.all_columns)

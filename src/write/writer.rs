@@ -103,7 +103,7 @@ impl<'a> Writer<'a> {
         Ok(rows)
     }
 
-    /// The row that the table itself stores for each key, whoever may see it.
+    /// The row that the table itself stores for each key, whether or not the caller may see it.
     pub async fn stored(&mut self, table: &Table, keys: &[Row], lock: Option<Lock>) -> Result<Vec<Option<Row>>> {
         self.by_key(table, keys, &self.rows_in_reach(table), lock).await
     }
@@ -261,7 +261,11 @@ impl<'a> Writer<'a> {
     /// The rows are locked and within the caller's scope by now.
     async fn write(&mut self, table: &Table, op: Op, Block { columns, rows }: &Block<'_>) -> Result<Vec<Option<Row>>> {
         self.attribute_next_triggers(table, op).await?;
-        let scope = self.rows_in_reach(table);
+        let mut scope = self.rows_in_reach(table);
+        // A soft-deleted row may share its key with the one that was locked.
+        if table.may_repeat_keys() && self.undoing.is_none() {
+            scope = Filter::All(vec![scope, self.write_scope(table)?]);
+        }
         let write = Write { table, op, columns, rows, scope: &scope, returning: &table.all_columns };
         let mut written = vec![None; rows.len()];
         for (position, row) in self.transaction.write(&write).await? {

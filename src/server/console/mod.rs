@@ -35,7 +35,7 @@ macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("pages/", $name)))),*] };
 }
 
-const FILES: [(&str, &str); 12] = files![
+const FILES: [(&str, &str); 13] = files![
     "console.css",
     "main.js",
     "api.js",
@@ -46,6 +46,7 @@ const FILES: [(&str, &str); 12] = files![
     "event.js",
     "dead.js",
     "sets.js",
+    "undo.js",
     "diff.js",
     "review.js"
 ];

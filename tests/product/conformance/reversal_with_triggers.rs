@@ -45,7 +45,8 @@ impl World {
         }
         let mut random = Rng::with_seed(seed);
         // The first world has every trigger.
-        let [stamps, restamps, rewrites, freezes, keeps_totals, adds_children] = [(); 6].map(|()| random.bool() || seed == 0);
+        let [stamps, restamps, rewrites, freezes, keeps_totals, adds_children] =
+            [(); 6].map(|()| random.bool() || seed == 0);
         let for_items = |make: &dyn Fn(&str) -> String| String::from_iter(item_tables.iter().map(|table| make(table)));
         let stamping = |op| {
             let stamp = |table: &str| rewriting(engine, op, table, "stamp", now(engine));
@@ -58,7 +59,10 @@ impl World {
             (rewrites, for_items(&|table| rewriting(engine, "INSERT", table, "n", "NEW.n + 10"))),
             (freezes, rewriting(engine, "UPDATE", "orders", "state", frozen)),
             (keeps_totals, for_items(&|table| keeping_totals(engine, table))),
-            (adds_children, trigger(engine, "AFTER INSERT ON orders", "INSERT INTO wallets (order_id) VALUES (NEW.id)")),
+            (
+                adds_children,
+                trigger(engine, "AFTER INSERT ON orders", "INSERT INTO wallets (order_id) VALUES (NEW.id)"),
+            ),
         ];
         schema.extend(triggers.into_iter().filter(|(is_chosen, _)| *is_chosen).map(|(_, sql)| sql));
         let app = App::start(engine, &schema, &format!("orders, items {{ {DEFERRABLE} }}")).await;
@@ -143,7 +147,10 @@ impl World {
             1 => {
                 self.added_columns += 1;
                 let (table, number) = (["orders", "items"][self.random.usize(..2)], self.added_columns);
-                self.app.db.run(&format!("ALTER TABLE {table} ADD COLUMN new{number} integer NOT NULL DEFAULT 4")).await;
+                self.app
+                    .db
+                    .run(&format!("ALTER TABLE {table} ADD COLUMN new{number} integer NOT NULL DEFAULT 4"))
+                    .await;
             }
             _ => return false,
         }

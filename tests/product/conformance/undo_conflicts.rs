@@ -158,7 +158,7 @@ async fn a_long_list_of_conflicts_is_cut_short(engine: Engine) {
 }
 
 async fn a_conflict_shows_only_what_the_caller_may_read(engine: Engine) {
-    let policy = "policy-actions: read, update; policy-read-deny: pin; policy-row-scope: owner = user_id";
+    let policy = "policy-actions: read, update; policy-read-deny: pin; policy-row-scope: owner = {user_id}";
     let app = accounts(engine, policy).await;
     let as_ann = async |fields: &str| app.as_user("ann", &[], &format!("mutation {{ {fields} }}")).await.data();
     let set = as_ann("accounts(update: {id: 1, cents: 1, version: 1}) changeSetId").await["changeSetId"].take();
@@ -171,7 +171,7 @@ async fn a_conflict_shows_only_what_the_caller_may_read(engine: Engine) {
 }
 
 async fn a_reviewer_decides_only_within_their_row_scope(engine: Engine) {
-    let policy = format!("{REVIEWED}; policy-actions: read, update; policy-row-scope: owner = user_id");
+    let policy = format!("{REVIEWED}; policy-actions: read, update; policy-row-scope: owner = {{user_id}}");
     let app = accounts(engine, &policy).await;
     let mut sets = Vec::new();
     for fields in [TRANSFER, "accounts(update: {id: 2, cents: 1, version: 2})"] {

@@ -32,16 +32,19 @@ async fn a_row_goes_back_into_the_table_that_stored_it(engine: Engine) {
 }
 
 async fn a_write_through_the_parent_joins_a_deferrable_childs_set(engine: Engine) {
-    let app = App::start(engine, DOCS, &format!("contracts {{ {DEFERRABLE} }}")).await;
+    let app =
+        App::start(engine, DOCS, &format!("docs {{ concurrency-token: version }} contracts {{ {DEFERRABLE} }}")).await;
     assert_eq!(undo(&app, &write(&app, "docs(delete: {id: 1})").await).await, [1, 0]);
     assert_eq!(app.db.rows("SELECT title, fee FROM contracts").await, ["lease|900"]);
 }
 
 async fn a_key_that_parent_and_child_share_is_written_in_one_of_them(engine: Engine) {
     let schema = [DOCS, "INSERT INTO docs VALUES (1, 'b', 'memo', 1)"].concat();
-    let app = App::start(engine, &schema, &format!("docs, contracts {{ tenant-filter: org }} docs {{ {DEFERRABLE} }}")).await;
+    let app =
+        App::start(engine, &schema, &format!("docs, contracts {{ tenant-filter: org }} docs {{ {DEFERRABLE} }}")).await;
     for (tenant, left) in [("a", "docs|1|memo"), ("b", "contracts|1|lease")] {
-        let set = app.as_tenant(tenant, "mutation { docs(delete: {id: 1}) changeSetId }").await.data()["changeSetId"].take();
+        let set =
+            app.as_tenant(tenant, "mutation { docs(delete: {id: 1}) changeSetId }").await.data()["changeSetId"].take();
         assert_eq!(app.db.rows(STORED).await, [left]);
         let undone = app.as_tenant(tenant, &format!("mutation {{ undo(changeSetId: {set}) {{ undoneRows }} }}")).await;
         assert_eq!(undone.data()["undo"]["undoneRows"], 1);

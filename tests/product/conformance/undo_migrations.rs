@@ -22,7 +22,8 @@ on!(a_value_that_no_longer_fits_is_a_conflict_of_its_own_row, postgres Postgres,
 
 const ORDERS: &str = "CREATE TABLE orders (id {key}, coupon varchar(200), n integer, version integer);
     INSERT INTO orders (coupon, n, version) VALUES ('SPRING', 1, 1), ('A', 2, 1);";
-const KEYS: [&str; 2] = ["AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=", "AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgI="];
+const KEYS: [&str; 2] =
+    ["AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=", "AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgI="];
 
 fn rules(table: &str, more: &str) -> String {
     format!("{EMIT_ALL} {table} {{ {DEFERRABLE}; {more} }}")
@@ -41,8 +42,15 @@ async fn a_value_comes_back_under_its_columns_new_name(engine: Engine) {
     let deleted = write(&app, "orders(delete: {id: 1})").await;
     let updated = write(&app, r#"orders(update: {id: 2, coupon: "B", version: 1})"#).await;
     app.db.rename_column("orders", "coupon", "code").await;
+    if engine == Engine::Mysql {
+        // Its catalog looks the same after `DROP coupon, ADD code … AFTER id`.
+        let result = app.write_one(&format!("undo(changeSetId: {deleted}) {{ conflicts {{ reason message }} }}")).await;
+        assert_contains(&result.to_string(), &["SCHEMA", "`coupon`"]);
+        app.db.rename_column("orders", "code", "coupon").await;
+    }
     assert_eq!([undo(&app, &deleted).await, undo(&app, &updated).await], [[1, 0], [1, 0]]);
-    assert_eq!(app.db.rows("SELECT code FROM orders ORDER BY id").await, ["SPRING", "A"]);
+    let column = engine.pick("code", "code", "coupon", "code");
+    assert_eq!(app.db.rows(&format!("SELECT {column} FROM orders ORDER BY id")).await, ["SPRING", "A"]);
 }
 
 async fn a_column_that_is_dropped_as_another_is_added_is_never_taken_for_it(engine: Engine) {
@@ -114,7 +122,7 @@ async fn a_write_sees_a_column_that_was_just_added(engine: Engine) {
 }
 
 async fn an_undo_sees_a_child_table_that_was_just_created(engine: Engine) {
-    let app = orders(engine, "").await;
+    let app = App::start(engine, ORDERS, &format!("orders {{ {DEFERRABLE} }}")).await;
     let set = write(&app, "orders(insert: {})").await;
     app.db.run("CREATE TABLE remarks (order_id integer REFERENCES orders ON DELETE CASCADE)").await;
     app.db.run("INSERT INTO remarks VALUES (3)").await;

@@ -124,9 +124,11 @@ async fn an_inserted_row_goes_with_its_generated_child(engine: Engine) {
 }
 
 async fn a_row_that_a_trigger_adopts_is_never_deleted(engine: Engine) {
-    let tables = "CREATE TABLE users (id {key}, name text, version integer); INSERT INTO users (name, version) VALUES ('a', 1);
+    let tables =
+        "CREATE TABLE users (id {key}, name text, version integer); INSERT INTO users (name, version) VALUES ('a', 1);
         CREATE TABLE invitations (id {key}, name text, invited integer REFERENCES users ON DELETE CASCADE);";
-    let adopt = trigger(engine, "AFTER INSERT ON users", "UPDATE invitations SET invited = NEW.id WHERE name = NEW.name");
+    let adopt =
+        trigger(engine, "AFTER INSERT ON users", "UPDATE invitations SET invited = NEW.id WHERE name = NEW.name");
     let app = start(engine, &[tables, &adopt], "users").await;
     let deleted = write(&app, "users(delete: {id: 1})").await;
     app.db.run("INSERT INTO invitations (name) VALUES ('a'), ('b')").await;
@@ -196,7 +198,8 @@ async fn an_on_update_clause_is_corrected(engine: Engine) {
 async fn a_deferred_trigger_is_corrected_too(engine: Engine) {
     let raise = trigger(engine, "AFTER INSERT ON products", "UPDATE products SET price = price + 10 WHERE id = NEW.id");
     let deferred = raise.replace("CREATE TRIGGER", "CREATE CONSTRAINT TRIGGER");
-    let app = start(engine, &[PRODUCTS, &deferred.replace("FOR EACH", "INITIALLY DEFERRED FOR EACH")], "products").await;
+    let app =
+        start(engine, &[PRODUCTS, &deferred.replace("FOR EACH", "INITIALLY DEFERRED FOR EACH")], "products").await;
     assert_eq!(undo(&app, &write(&app, "products(delete: {id: 1})").await).await, [1, 0]);
     assert_eq!(app.db.rows(PRODUCT).await, ["5|open"]);
 }

@@ -73,10 +73,12 @@ async fn a_reviewer_rejects_two_sets_and_approves_a_third() {
         browser.type_into(&format!("//input[@aria-label = 'Select change set {set}']"), " ").await;
     }
     browser.press("Reject selected").await;
+    browser.await_text(&["Results", "Failed", "no longer waits for a decision", "2 selected"]).await;
+    assert_eq!(app.db.count("refunds").await, 4, "the sets are rejected as one, or not at all");
+    browser.press("Reject selected").await;
     browser.type_into("//dialog//textarea", "paid twice").await;
     browser.press("Reject").await;
-    let results = browser.await_text(&["Results", "Failed", "no longer waits for a decision"]).await;
-    assert_eq!(results.matches("1 row went back").count(), 2, "{results}");
+    browser.await_text(&["Results", "Rejected", "2 rows went back"]).await;
 
     browser.click("//main[count(.//article) = 1]//button[. = 'Approve']").await;
     browser.await_text(&["Approve change set 3?"]).await;
@@ -103,10 +105,22 @@ async fn an_undo_names_its_conflicts_first_and_a_diff_keeps_every_digit() {
 
     app.db.run("UPDATE prices SET cents = 6 WHERE id = 2").await;
     browser.press("Undo").await;
-    browser.await_text(&["Undo change set 1?", "1 row would conflict", "main.prices 2"]).await;
+    browser.await_text(&["Undo change set 1?", "1 row would conflict", "main.prices 2", "cents is 6"]).await;
     browser.press("Undo").await;
     browser.await_text(&["1 row went back. 1 row conflicted and stayed", "Partly undone"]).await;
     assert_eq!(app.db.rows("SELECT cents FROM prices ORDER BY id").await, ["9007199254740993", "6"]);
+
+    write(&app, "acme", "prices(insert: {id: 3, cents: 1})").await;
+    write(&app, "acme", "prices(update: {id: 3, cents: 2, version: 1})").await;
+    visit(&browser, &app, "sets", &["Set 3"]).await;
+    for set in [2, 3] {
+        browser.type_into(&format!("//input[@aria-label = 'Select change set {set}']"), " ").await;
+    }
+    browser.press("Undo selected").await;
+    browser.await_text(&["Undo 2 change sets?"]).await;
+    browser.press("Undo").await;
+    browser.await_text(&["1 row went back."]).await;
+    assert_eq!(app.db.count("prices").await, 2);
 }
 
 #[tokio::test]

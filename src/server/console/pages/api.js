@@ -16,8 +16,9 @@
  * @typedef {{ table: string, key: Row, op: string, before: ?Row, after: ?Row, conflicts: boolean }} Delta
  * @typedef {{ id: string, state: string, requester: ?string, tables: string[], createdAt: ?string, expiresAt: ?string,
  *   awaitsReview: boolean, decision: ?string, decidedBy: ?string, reason: ?string, deltas: Delta[] }} ChangeSet
- * @typedef {{ undoneRows: number, conflictRows: number, alreadyUndone: boolean,
- *   conflicts: { table: string, key: Row }[] }} Undone
+ * @typedef {{ table: string, key: Row, message?: string, columns?: string[], current?: ?Row }} Conflict
+ * @typedef {{ undoneRows: number, conflictRows: number, alreadyUndone: boolean, refused: boolean,
+ *   conflictingChangeSetIds: string[], conflicts: Conflict[] }} Undone
  */
 
 const TOKEN = "afterword-console-token";

@@ -1,99 +1,84 @@
 // The review queue, and decisions on one set or many.
 
 import { call } from "./api.js";
-import { diffs, rowName } from "./diff.js";
+import { diffs } from "./diff.js";
 import { Selection, badge, button, confirm, empty, h, heading, link, muted, notice, relative, toast } from "./dom.js";
+import { preview, setsName, undoOutcome } from "./undo.js";
 import { count, sentence } from "./words.js";
 
 /**
  * @import { ChangeSet, Undone, Visit } from "./api.js"
- * @typedef {{ id: string, label: string, tone: import("./words.js").Tone, text: HTMLElement }} Outcome
+ * @typedef {{ ids: string[], label: string, tone: import("./words.js").Tone, text: HTMLElement }} Outcome
  */
 
 const SHOWN = 200;
 const PREVIEW = 3;
 
-/** @param {Undone} result */
-export function undoOutcome({ undoneRows, conflictRows, alreadyUndone, conflicts }) {
-  if (alreadyUndone) return h("span", {}, "It had been undone already.");
-  const named = conflicts.slice(0, PREVIEW).flatMap((row, at) => [at > 0 ? ", " : ": ", rowName(row)]);
-  const left = conflictRows > 0 && [` ${count(conflictRows, "row")} conflicted and stayed`, ...named, "."];
-  return h("span", {}, `${count(undoneRows, "row")} went back.`, left);
+/** @param {string[]} ids @param {unknown} error @returns {Outcome} */
+const failure = (ids, error) => ({ ids, label: "Failed", tone: "bad", text: h("span", {}, sentence(error)) });
+
+function reasonField() {
+  const input = h("textarea", { rows: "3", maxlength: "2000", autofocus: true });
+  const field = h("label", {}, h("span", {}, "Reason ", muted("(optional)")), input);
+  return { field, reason: () => input.value.trim() || undefined };
 }
 
-/** @param {"approve" | "reject"} verb @param {{ id: string, reason?: string, force: boolean }} input @returns {Promise<Outcome>} */
-async function decideOne(verb, input) {
-  const { id, force } = input;
-  try {
-    /** @type {Undone} */
-    const result = await call(`sets.${verb}`, input);
-    if (verb === "approve")
-      return { id, label: "Approved", tone: "good", text: h("span", {}, "Its events are released.") };
-    if (result.conflictRows === 0 || force) return { id, label: "Rejected", tone: "good", text: undoOutcome(result) };
-    return {
-      id,
-      label: "Partly rejected",
-      tone: "warn",
-      text: h("span", {}, undoOutcome(result), " The set stays in the queue."),
-    };
-  } catch (error) {
-    return { id, label: "Failed", tone: "bad", text: h("span", {}, sentence(error)) };
+/** Asks, then approves each set by itself. @param {string[]} ids */
+async function approve(ids) {
+  const { field, reason } = reasonField();
+  const effect = h("p", {}, "The held events are sent, and the changes can no longer be undone.");
+  /** @type {Outcome[]} */
+  const outcomes = [];
+  if (!(await confirm(`Approve ${setsName(ids)}?`, [effect, field], "Approve", "primary"))) return outcomes;
+  for (const id of ids) {
+    try {
+      await call("sets.approve", { id, reason: reason() });
+      outcomes.push({ ids: [id], label: "Approved", tone: "good", text: h("span", {}, "Its events are released.") });
+    } catch (error) {
+      outcomes.push(failure([id], error));
+    }
   }
+  return outcomes;
+}
+
+/** Shows a dry run, then rejects the sets as one. @param {string[]} ids @returns {Promise<Outcome[]>} */
+async function reject(ids) {
+  /** @type {Undone} */
+  const dryRun = await call("sets.reject", { ids, dry_run: true });
+  const { field, reason } = reasonField();
+  const force = h("input", { type: "checkbox" });
+  const forcing =
+    dryRun.conflictRows > 0 &&
+    h("label", { class: "check" }, force, "Reject the rest, leave the rows that conflict, and never send their events");
+  const effect = h("p", {}, "The rows go back to how they were, and the held events are never sent.");
+  if (!(await confirm(`Reject ${setsName(ids)}?`, [effect, preview(dryRun), field, forcing], "Reject", "danger"))) {
+    return [];
+  }
+  /** @type {Undone} */
+  const result = await call("sets.reject", { ids, reason: reason(), force: force.checked });
+  if (result.conflictRows === 0 || force.checked) {
+    return [{ ids, label: "Rejected", tone: "good", text: undoOutcome(result) }];
+  }
+  const waiting = setsName(result.refused ? ids : result.conflictingChangeSetIds);
+  const text = h("span", {}, undoOutcome(result), ` The queue keeps ${waiting}.`);
+  return [{ ids, label: result.refused ? "Not rejected" : "Partly rejected", tone: "warn", text }];
 }
 
 /**
- * Asks, then decides on each set by itself. Nothing comes of a cancelled question.
+ * Nothing comes of a cancelled question.
  * @param {"approve" | "reject"} verb @param {ChangeSet[]} sets Oldest first.
  */
-export async function decide(verb, sets) {
-  const [reason, force] = [
-    h("textarea", { rows: "3", maxlength: "2000", autofocus: true }),
-    h("input", { type: "checkbox" }),
-  ];
-  const what = sets.length === 1 ? `change set ${sets[0].id}` : count(sets.length, "change set");
-  const field = h("label", {}, h("span", {}, "Reason ", muted("(optional)")), reason);
-  const forcing =
-    sets.some((set) => set.state === "partial") &&
-    h(
-      "label",
-      { class: "check" },
-      force,
-      "In partly undone sets, leave the rows that conflict, and never send their events",
-    );
-  const isAgreed =
-    verb === "approve"
-      ? confirm(
-          `Approve ${what}?`,
-          [h("p", {}, "The held events are sent, and the changes can no longer be undone."), field],
-          "Approve",
-          "primary",
-        )
-      : confirm(
-          `Reject ${what}?`,
-          [h("p", {}, "The rows go back to how they were, and the held events are never sent."), field, forcing],
-          "Reject",
-          "danger",
-        );
-  /** @type {Outcome[]} */
-  const outcomes = [];
-  if (!(await isAgreed)) return outcomes;
-  // Changes to one row can be taken back only from the newest on.
-  for (const { id, state } of verb === "reject" ? sets.toReversed() : sets) {
-    outcomes.push(
-      await decideOne(verb, {
-        id,
-        reason: reason.value.trim() || undefined,
-        force: force.checked && state === "partial",
-      }),
-    );
-  }
-  return verb === "reject" ? outcomes.reverse() : outcomes;
+export function decide(verb, sets) {
+  const ids = sets.map((set) => set.id);
+  return verb === "approve" ? approve(ids) : reject(ids).catch((error) => [failure(ids, error)]);
 }
 
 /** @param {Outcome[]} outcomes */
 function report(outcomes) {
-  const line = (/** @type {Outcome} */ { id, label, tone, text }) =>
-    h("li", {}, link("set", { id }, `Set ${id}`), h("div", {}, badge([label, tone])), text);
+  const links = (/** @type {string[]} */ ids) =>
+    ids.flatMap((id, at) => [at > 0 && ", ", link("set", { id }, `Set ${id}`)]);
+  const line = (/** @type {Outcome} */ { ids, label, tone, text }) =>
+    h("li", {}, h("span", {}, links(ids)), h("div", {}, badge([label, tone])), text);
   return h(
     "div",
     { class: "card padded results", tabindex: "-1" },

@@ -1,30 +1,29 @@
 // The list of change sets, and one set with its undo.
 
 import { call } from "./api.js";
-import { diffs, rowName } from "./diff.js";
+import { diffs } from "./diff.js";
 import {
+  Selection,
   address,
   badge,
   button,
-  confirm,
   empty,
   facts,
   h,
   heading,
   link,
   muted,
-  notice,
   relative,
   table,
   toast,
 } from "./dom.js";
-import { decide, undoOutcome } from "./review.js";
-import { SET_STATES, calendar, count } from "./words.js";
+import { decide } from "./review.js";
+import { conflictNotice, undo } from "./undo.js";
+import { SET_STATES, calendar } from "./words.js";
 
-/** @import { ChangeSet, Delta, Undone, Visit } from "./api.js" */
+/** @import { ChangeSet, Delta, Visit } from "./api.js" */
 
 const PAGE = 50;
-const NAMED_CONFLICTS = 10;
 
 /** @param {ChangeSet} set */
 function state(set) {
@@ -35,10 +34,16 @@ function state(set) {
 /** @param {ChangeSet} set */
 const isOpen = (set) => ["held", "partial", "undoing"].includes(set.state);
 
+/** @param {ChangeSet} set @param {Visit["session"]} session */
+const offersUndo = (set, session) => isOpen(set) && (!set.awaitsReview || set.requester === session.user);
+
 /** @param {Visit} visit */
-export async function changeSets({ session, query, signal }) {
+export async function changeSets(visit) {
+  const { session, query, signal } = visit;
+  /** @type {Selection<string>} */
+  const selection = new Selection([["Undo selected", (ids) => undo(ids, visit), "danger"]]);
   const limit = Math.min(PAGE, session.page_rows);
-  const list = table(["Set", "By", "Tables", "Made", "Window closes", "State"]);
+  const list = table(["", "Set", "By", "Tables", "Made", "Window closes", "State"]);
   /** @type {string | undefined} */
   let before;
   const load = async () => {
@@ -50,6 +55,7 @@ export async function changeSets({ session, query, signal }) {
         isOpen(set) ? relative(set.expiresAt) : "–",
       ];
       list.add([
+        offersUndo(set, session) && selection.box(set.id, `change set ${set.id}`),
         name,
         set.requester ?? muted("unknown"),
         set.tables.join(", "),
@@ -74,7 +80,7 @@ export async function changeSets({ session, query, signal }) {
       states.map(([state, [label]]) => tab(state, label)),
     ),
     list.body.rows.length > 0
-      ? h("div", { class: "card" }, list.element, footer)
+      ? h("div", { class: "card" }, selection.bar, list.element, footer)
       : empty(
           query.state ? "No set is in this state" : "No change sets yet",
           "Each write to a deferrable table opens one. You see those of your tenant.",
@@ -87,36 +93,6 @@ function conflicting(deltas) {
   return [
     ...new Map(deltas.filter((it) => it.conflicts).map((it) => [JSON.stringify([it.table, it.key]), it])).values(),
   ];
-}
-
-/** @param {Delta[]} rows */
-function conflictNotice(rows) {
-  const named = rows.slice(0, NAMED_CONFLICTS).map((row) => h("li", {}, rowName(row)));
-  const others = rows.length > named.length && h("li", {}, `and ${rows.length - named.length} more`);
-  const text = h("p", {}, "An undo leaves a row as it is if the row, or its parent, has changed since.");
-  return (
-    rows.length > 0 &&
-    notice(
-      "warn",
-      h("div", {}, h("strong", {}, `${count(rows.length, "row")} would conflict`), text, h("ul", {}, named, others)),
-    )
-  );
-}
-
-/** @param {string} id @param {Visit} visit */
-async function undo(id, { signal, refresh }) {
-  /** @type {ChangeSet} */
-  const now = await call("sets.show", { id }, signal);
-  const effect = h(
-    "p",
-    {},
-    "Its rows go back to how they were. Events that have gone out are followed by compensations.",
-  );
-  if (!(await confirm(`Undo change set ${id}?`, [effect, conflictNotice(conflicting(now.deltas))], "Undo", "danger")))
-    return;
-  /** @type {Undone} */
-  const result = await call("sets.undo", { id }).finally(refresh);
-  toast(undoOutcome(result), result.conflictRows > 0 ? "warn" : "good");
 }
 
 /** @param {Visit} visit */
@@ -134,19 +110,23 @@ export async function changeSet(visit) {
     ["Decision", set.decision && `${set.decision} by ${set.decidedBy ?? "an unknown user"}`],
     ["Reason", set.reason],
   ]);
-  const offersUndo = isOpen(set) && (!set.awaitsReview || set.requester === visit.session.user);
   // Once a set is final, later changes to its rows are no conflicts.
   const deltas = set.deltas.map((delta) => ({ ...delta, conflicts: delta.conflicts && isOpen(set) }));
+  const rows = conflicting(deltas);
   return [
     heading(
       `Change set ${set.id}`,
       set.tables.join(", "),
-      offersUndo && button("Undo", () => undo(set.id, visit), "danger"),
+      offersUndo(set, visit.session) && button("Undo", () => undo([set.id], visit), "danger"),
       set.awaitsReview && button("Reject", decision("reject"), "danger"),
       set.awaitsReview && button("Approve", decision("approve"), "solid primary"),
     ),
     h("div", { class: "card padded" }, about),
-    conflictNotice(conflicting(deltas)),
+    conflictNotice(
+      rows,
+      rows.length,
+      "An undo leaves a row as it is if the row, or one that it belongs with, has changed.",
+    ),
     h("section", {}, h("h2", {}, "Changes"), h("div", { class: "card" }, diffs(deltas, PAGE))),
   ];
 }

@@ -69,7 +69,7 @@ pub struct Table {
     pub is_clustered: bool,
     /// A column that can be set to itself to no effect, for a database that takes no other lock.
     pub spare_column: Option<String>,
-    /// A trigger runs in place of its inserts, so the database does not say what one stored.
+    /// A trigger or a rule runs in place of its inserts, so the database does not say what one stored.
     pub hides_inserts: bool,
 }
 

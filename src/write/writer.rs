@@ -173,7 +173,11 @@ impl<'a> Writer<'a> {
         if table.has_trigger(Op::Insert) && self.joins_set(table) {
             marks = self.mark_children(table).await?;
         }
-        let mut rows = self.write(table, Op::Insert, block).await?;
+        let mut rows = if table.hides_inserts && self.undoing.is_some() {
+            self.insert_and_look_up(table, block).await?
+        } else {
+            self.write(table, Op::Insert, block).await?
+        };
         if rows.iter().any(Option::is_none) {
             return Err(Error::constraint(format!(
                 "a trigger on `{}` kept a row from being inserted",
@@ -195,6 +199,16 @@ impl<'a> Writer<'a> {
             self.record_generated_children(marks, &Vec::from_iter(rows.iter().flatten())).await?;
         }
         Ok(rows)
+    }
+
+    /// For a table that does not return what it inserts. The block has each row's key, as an undo's does.
+    async fn insert_and_look_up(&mut self, table: &Table, block: &Block<'_>) -> Result<Vec<Option<Row>>> {
+        self.transaction.add(table, &block.columns, &block.rows, &[]).await?;
+        let places = Vec::from_iter(table.key.iter().filter_map(|key| block.columns.iter().position(|it| it == key)));
+        if places.len() < table.key.len() {
+            return Ok(vec![None; block.rows.len()]);
+        }
+        self.stored(table, &Vec::from_iter(block.rows.iter().map(|row| pick(row, &places))), None).await
     }
 
     pub(super) async fn update(

@@ -114,7 +114,10 @@ const REFUSED_INSERTS: &str = "
     WHERE attrelid >= 16384 AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
       AND NOT has_column_privilege(attrelid, attnum, 'INSERT')
     UNION SELECT c.oid, true FROM pg_rewrite r JOIN pg_class c ON c.oid = r.ev_class
-    WHERE r.ev_type = '3' AND r.is_instead AND NOT c.relhassubclass ORDER BY 1, 2";
+    WHERE r.ev_type = '3' AND r.is_instead AND r.ev_qual::text = '<>' AND NOT c.relhassubclass ORDER BY 1, 2";
+
+/// PostgreSQL refuses `INSERT … RETURNING` on a table with such a rule, whether or not its condition holds.
+const INSERT_RULES: &str = "SELECT ev_class FROM pg_rewrite WHERE ev_type = '3' AND is_instead";
 
 /// The value that rows got when a column was added. A rewrite of the table forgets it, and then only a column
 /// without NULLs is known to have been filled from its default.
@@ -186,6 +189,11 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     for row in session.raw_rows(UPDATE_TRIGGERS).await? {
         if let Some(table) = builder.table(row.get(0)) {
             table.update_triggers = row.get(1);
+        }
+    }
+    for row in session.raw_rows(INSERT_RULES).await? {
+        if let Some(table) = builder.table(row.get(0)) {
+            table.hides_inserts = true;
         }
     }
     for row in session.raw_rows(REFUSED_INSERTS).await? {

@@ -16,6 +16,9 @@ pub fn statement(write: &Write, events: Option<&Emission>) -> Query<Postgres> {
     let (outputs, kinds) = (select::outputs::<Postgres>(&returned), select::numbered_kinds(&returned));
     let number = if write.op == Op::Insert { "1" } else { "m.n" };
     let Some(events) = events else {
+        if write.op == Op::Insert && write.table.hides_inserts && returned.is_empty() {
+            return Query::command(change, params);
+        }
         return Query::new(format!("{change} RETURNING {number}{outputs}"), params, kinds);
     };
     let names: String = (0..returned.len()).map(|index| format!(", c{index}")).collect();

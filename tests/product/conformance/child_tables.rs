@@ -227,7 +227,8 @@ async fn an_undo_leaves_a_child_whose_parent_has_changed_tenant(engine: Engine) 
     app.db.run("UPDATE orders SET org = 'b' WHERE id = 1").await;
     let stored = app.db.rows("SELECT * FROM items ORDER BY id").await;
     for set in [1, 2] {
-        write(&app, "a", &format!("undo(changeSetId: {set}) {{ undoneRows }}")).await.error("ACCESS_DENIED");
+        let result = write(&app, "a", &format!("undo(changeSetId: {set}) {{ conflicts {{ reason current }} }}")).await;
+        assert_eq!(result.data()["it"]["conflicts"], json!([{"reason": "CHANGED", "current": null}]));
     }
     assert_eq!(app.db.rows("SELECT * FROM items ORDER BY id").await, stored);
 }

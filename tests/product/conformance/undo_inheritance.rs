@@ -6,7 +6,8 @@ use super::undo::{DEFERRABLE, undo, write};
 use crate::support::{App, Engine, Project, assert_contains};
 
 on!(a_row_goes_back_into_the_table_that_stored_it, postgres Postgres);
-on!(a_write_through_the_parent_joins_a_deferrable_childs_set, postgres Postgres);
+on!(a_deferrable_child_is_never_written_without_a_set, postgres Postgres);
+on!(a_row_comes_back_past_a_rule_that_routes_inserts, postgres Postgres);
 on!(a_key_that_parent_and_child_share_is_written_in_one_of_them, postgres Postgres);
 on!(a_table_whose_rows_could_not_be_inserted_again_is_refused, postgres Postgres);
 
@@ -31,11 +32,26 @@ async fn a_row_goes_back_into_the_table_that_stored_it(engine: Engine) {
     assert_eq!(app.db.count("__history WHERE entity = 'public.docs'").await, 4);
 }
 
-async fn a_write_through_the_parent_joins_a_deferrable_childs_set(engine: Engine) {
-    let app =
-        App::start(engine, DOCS, &format!("docs {{ concurrency-token: version }} contracts {{ {DEFERRABLE} }}")).await;
-    assert_eq!(undo(&app, &write(&app, "docs(delete: {id: 1})").await).await, [1, 0]);
-    assert_eq!(app.db.rows("SELECT title, fee FROM contracts").await, ["lease|900"]);
+async fn a_deferrable_child_is_never_written_without_a_set(engine: Engine) {
+    let deferrable = DEFERRABLE.replace("concurrency-token: version;", "");
+    for (tokens, is_written) in [("docs, contracts", true), ("contracts", false)] {
+        let rules = format!("{tokens} {{ concurrency-token: version }} contracts {{ {deferrable} }}");
+        let app = App::start(engine, DOCS, &rules).await;
+        let set = write(&app, "docs(delete: {id: 1})").await;
+        if is_written {
+            assert_eq!(undo(&app, &set).await, [1, 0]);
+        }
+        assert_eq!(app.db.rows("SELECT title, fee FROM contracts").await, ["lease|900"]);
+    }
+}
+
+async fn a_row_comes_back_past_a_rule_that_routes_inserts(engine: Engine) {
+    let routing = "INSERT INTO docs VALUES (2, 'a', 'memo', 1), (3, 'a', 'lease', 1);
+        CREATE RULE leases AS ON INSERT TO docs WHERE NEW.title = 'lease' DO INSTEAD INSERT INTO contracts VALUES (NEW.*)";
+    let app = App::start(engine, &[DOCS, routing].concat(), &format!("docs {{ {DEFERRABLE} }}")).await;
+    let set = write(&app, "docs_batch(actions: [{delete: {id: 1}}, {delete: {id: 2}}, {delete: {id: 3}}])").await;
+    assert_eq!(undo(&app, &set).await, [2, 1]);
+    assert_eq!(app.db.rows(STORED).await, ["docs|2|memo", "contracts|1|lease"]);
 }
 
 async fn a_key_that_parent_and_child_share_is_written_in_one_of_them(engine: Engine) {

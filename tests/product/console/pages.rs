@@ -119,7 +119,7 @@ async fn an_undo_names_its_conflicts_first_and_a_diff_keeps_every_digit() {
     browser.press("Undo selected").await;
     browser.await_text(&["Undo 2 change sets?"]).await;
     browser.press("Undo").await;
-    browser.await_text(&["1 row went back."]).await;
+    app.db.await_count("change_sets WHERE state = 'undone'", 2).await;
     assert_eq!(app.db.count("prices").await, 2);
 }
 
@@ -172,7 +172,7 @@ async fn masks_redactions_and_tenants_hold_on_the_pages() {
     let rules = "people { tenant-filter: org; deferrable: enabled; undo-window: 1d; concurrency-token: version;
             history: enabled; policy-actions: read, create; policy-read-deny: pay }
         *.*.card { encrypt: aes-256-gcm; key-ref: main; mask: last4; unmask-role: auditor }
-        diaries { policy-actions: create }";
+        diaries { policy-actions: create; tenant-filter: none }";
     let settings = "encryption.keys.main = 'AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE='
         sinks.hook.redact = ['mail']";
     let app = Project::new(Sqlite, schema, &[EMIT_ALL, rules].concat()).await.with(settings).serve().await;

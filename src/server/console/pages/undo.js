@@ -33,7 +33,7 @@ export function conflictNotice(listed, total, consequence) {
 export function preview({ undoneRows, conflictRows, refused, conflicts }) {
   const consequence = refused
     ? "The rules let no row go back unless all do, so nothing would change."
-    : `They would stay as they are, and ${count(undoneRows, "row")} would go back.`;
+    : `A row that conflicts stays as it is, while ${count(undoneRows, "row")} would go back.`;
   return conflictNotice(conflicts, conflictRows, consequence);
 }
 

@@ -44,7 +44,12 @@ async fn a_database_that_is_only_read_streams_to_kafka() {
     let events = records.iter().map(|record| serde_json::from_slice::<Value>(record.payload().unwrap()).unwrap());
     assert_eq!(
         crate::log::summaries(events.collect()),
-        ["read 1 {id:1,name:First}", "update 1 {id:1,name:Renamed}", "read 2 {id:2,name:Second}", "delete 2 {id:2}"]
+        [
+            "read 1 {id:1,name:First}",
+            "update 1 {id:1,name:Renamed}",
+            "read 2 {id:2,name:Second}",
+            "delete 2 {id:2,name:Second}"
+        ]
     );
 }
 

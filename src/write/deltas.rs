@@ -42,16 +42,15 @@ impl OpenSet {
 /// Refuses a write that no undo could take back. The model has checked what it could foresee, but not the tables
 /// that a `sync` or a trigger reaches, nor those that came with a later change of the schema.
 pub(super) fn check_restorable(table: &Table, is_deleted: bool) -> Result<()> {
-    let fix = if !table.has_whole_images() {
-        "that table needs a primary key, and Afterword's role must be able to read all of its columns"
-    } else if let Some(catalog::UnseenCascade::To(_)) = table.unseen_cascade.as_ref().filter(|_| is_deleted) {
-        "it cascades to a table that Afterword's role cannot see"
-    } else if let Some(fix) = table.refuses_inserts.filter(|_| is_deleted) {
-        fix
-    } else {
-        return Ok(());
-    };
-    Err(Error::constraint(format!("an undo could not restore rows of `{}`: {fix}", table.aggregate)))
+    if !table.has_whole_images() {
+        let fix = "that table needs a primary key, and Afterword's role must be able to read all of its columns";
+        return Err(unrestorable(table, fix));
+    }
+    table.refuses_inserts.filter(|_| is_deleted).map_or(Ok(()), |fix| Err(unrestorable(table, fix)))
+}
+
+fn unrestorable(table: &Table, fix: &str) -> Error {
+    Error::constraint(format!("an undo could not restore rows of `{}`: {fix}", table.aggregate))
 }
 
 impl<'a> Writer<'a> {
@@ -131,7 +130,12 @@ impl<'a> Writer<'a> {
         let moves_unique_value = |old: &Row, new: &Row| {
             table.columns.iter().zip(old.iter().zip(new)).any(|(column, (old, new))| column.is_contested && old != new)
         };
-        self.set.may_cascade |= before.is_some_and(|old| after.is_none_or(|new| moves_unique_value(old, new)));
+        if before.is_some_and(|old| after.is_none_or(|new| moves_unique_value(old, new))) {
+            self.set.may_cascade = true;
+            if let Some(catalog::UnseenCascade::To(_)) = table.unseen_cascade {
+                return Err(unrestorable(table, "it cascades to a table that Afterword's role cannot see"));
+            }
+        }
         self.set.imaged.insert(table.id);
         if cause != Cause::Trigger {
             let through = [self.named_ancestor(table), self.tree_root].into_iter().flatten();

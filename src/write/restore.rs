@@ -11,6 +11,7 @@ use super::writer::Writer;
 use crate::caller::Context;
 use crate::db::{Filter, Lock, Matching, Savepoint, Select, Transaction};
 use crate::error::Result;
+use crate::model::catalog::UnseenCascade;
 use crate::model::{Table, TableId};
 use crate::value::{Row, Value, pick};
 
@@ -185,6 +186,7 @@ impl<'a> Restorer<'a> {
     }
 
     async fn remove(&mut self, table: &'a Table, rows: &[&Row]) -> Result<(), Failure> {
+        check_cascades_are_seen(table)?;
         self.check_childless(table, rows).await?;
         let keys = Vec::from_iter(rows.iter().map(|row| pick(row, &table.key)));
         self.writer.delete(table, Block::new(&[], &keys), rows).await?;
@@ -213,6 +215,9 @@ impl<'a> Restorer<'a> {
         targets: &[&Target<'a>],
         before: &[&Row],
     ) -> Result<(), Failure> {
+        if columns.iter().any(|&column| table.columns[column].is_contested) {
+            check_cascades_are_seen(table)?;
+        }
         let context = self.writer.context;
         let keyed = |target: &&Target| Ok([&target.key[..], &target.values(columns)?].concat());
         let rows = targets.iter().map(keyed).collect::<Result<Vec<_>>>()?;
@@ -263,4 +268,10 @@ impl<'a> Restorer<'a> {
     pub(super) fn owns(&self, table: &Table, row: &Row) -> bool {
         self.writer.undoing.as_ref().is_some_and(|own| own.contains(&(table.id, pick(row, &table.key))))
     }
+}
+
+/// Such a table is refused at load, but its foreign key may have come since the set was made.
+fn check_cascades_are_seen(table: &Table) -> Result<(), Conflict> {
+    let Some(UnseenCascade::To(_)) = table.unseen_cascade else { return Ok(()) };
+    Err(Conflict::new(Reason::Dependents, "going back could cascade to a table that Afterword's role cannot see"))
 }

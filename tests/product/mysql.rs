@@ -217,6 +217,21 @@ async fn a_tinyint_is_a_boolean_only_where_that_loses_nothing() {
 }
 
 #[tokio::test]
+async fn an_undo_never_cascades_to_a_table_that_it_cannot_see() {
+    let app =
+        App::start(Mysql, "CREATE TABLE orders (id {key}, version integer)", &format!("orders {{ {DEFERRABLE} }}"))
+            .await;
+    let set = write(&app, "orders(insert: {})").await;
+    let elsewhere = "CREATE DATABASE {schema}_b;
+        CREATE TABLE {schema}_b.notes (id {key}, order_id integer REFERENCES {schema}.orders (id) ON DELETE CASCADE);
+        INSERT INTO {schema}_b.notes VALUES (1, 1)";
+    app.db.run(elsewhere).await;
+    assert_eq!(undo(&app, &set).await, [0, 1]);
+    app.mutate("orders(delete: {id: 1})").await.error("CONSTRAINT");
+    assert_eq!(app.db.count("{schema}_b.notes").await, 1);
+}
+
+#[tokio::test]
 async fn a_table_is_not_deferrable_if_an_undo_could_not_see_all_that_it_changes() {
     let schema = "CREATE TABLE orders (id {key}, version integer, secret integer); CREATE DATABASE {schema}_b;
         CREATE TABLE {schema}_b.notes (id {key}, order_id integer REFERENCES {schema}.orders (id) ON DELETE CASCADE)";

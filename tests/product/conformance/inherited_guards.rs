@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::child_tables::is_served;
+use super::undo::DEFERRABLE;
 use crate::postgres::as_role;
 use crate::support::{App, EMIT_ALL, Engine::Postgres, Project, assert_contains, eventually};
 
@@ -170,4 +171,48 @@ async fn a_key_cannot_point_at_a_row_that_row_security_hides() {
         }
         assert_eq!(app.db.rows("SELECT id, project FROM tasks").await, ["1|1"]);
     }
+}
+
+#[tokio::test]
+async fn a_foreign_key_ignores_other_tenants_rows_in_descendants() {
+    let schema =
+        "CREATE TABLE docs (id integer PRIMARY KEY, org text, gone boolean); CREATE TABLE memos () INHERITS (docs);
+        CREATE TABLE pages (id integer PRIMARY KEY, org text, doc integer REFERENCES docs);
+        CREATE TABLE marks (id integer PRIMARY KEY, org text, page integer REFERENCES pages ON DELETE CASCADE);
+        CREATE TABLE old_marks () INHERITS (marks);
+        INSERT INTO docs VALUES (1, 'a', false); INSERT INTO memos VALUES (1, 'b', true);
+        INSERT INTO old_marks VALUES (1, 'b', 1)";
+    let app =
+        App::start(Postgres, schema, &format!("{EMIT_ALL} * {{ tenant-filter: org }} docs {{ soft-delete: gone }}"))
+            .await;
+    let fields = "a: pages(insert: {id: 1, doc: 1}) b: marks(insert: {id: 1, page: 1}) c: pages(delete: {id: 1})";
+    app.as_tenant("a", &format!("mutation {{ {fields} }}")).await.data();
+    assert_eq!(app.changes().await, ["pages.insert 1", "marks.insert 1", "marks.delete 1", "pages.delete 1"]);
+    assert_eq!(app.db.rows("SELECT * FROM marks").await, ["1|b|1"]);
+}
+
+#[tokio::test]
+async fn an_undo_keeps_to_its_tenants_row_where_keys_repeat() {
+    let schema = "CREATE TABLE docs (id integer PRIMARY KEY, org text, body text, version integer DEFAULT 1);
+        CREATE TABLE memos () INHERITS (docs); INSERT INTO docs VALUES (1, 'a', 'of a'), (2, 'b', 'of b');
+        INSERT INTO memos VALUES (1, 'b', 'of b'), (2, 'a', 'of a'), (3, 'a', 'of a'), (3, 'b', 'of b')";
+    let app = App::start(Postgres, schema, &format!("docs {{ tenant-filter: org; {DEFERRABLE} }}")).await;
+    let rows = "SELECT tableoid::regclass::text, id, org, body FROM docs ORDER BY id, org";
+    let stored = app.db.rows(rows).await;
+    let fields = (1..=2)
+        .flat_map(|id| [format!(r#"update: {{id: {id}, body: "x", version: 1}}"#), format!("delete: {{id: {id}}}")]);
+    for (field, set) in fields.zip(1..) {
+        app.as_tenant("a", &format!("mutation {{ docs({field}) }}")).await.data();
+        let deltas =
+            app.as_tenant("a", &format!("{{ changeSet(id: {set}) {{ deltas {{ before after conflicts }} }} }}")).await;
+        assert!(deltas.text.contains("of a") && !deltas.text.contains("of b"), "{field}: {}", deltas.text);
+        let undo = format!("mutation {{ undo(changeSetId: {set}) {{ undoneRows }} }}");
+        assert_eq!(app.as_tenant("a", &undo).await.data()["undo"]["undoneRows"], 1, "{field}");
+        assert_eq!(app.db.rows(rows).await, stored, "{field}");
+    }
+    // A key that two tenants hold in one table is a conflict for the undo.
+    app.as_tenant("a", "mutation { docs(delete: {id: 3}) }").await.data();
+    let undone = app.as_tenant("a", "mutation { undo(changeSetId: 5) { undoneRows } }").await.data();
+    assert_eq!(undone["undo"]["undoneRows"], 0);
+    assert_eq!(app.db.rows("SELECT org, body FROM docs WHERE id = 3").await, ["b|of b"]);
 }

@@ -274,14 +274,15 @@ impl Table {
         self.triggered_by.contains(&op)
     }
 
-    /// Whether an update trigger reads the column's old value, as one that keeps it from changing must.
+    /// Whether an update trigger reads the column's old value, as one that keeps it from changing must. One whose
+    /// source is not known may.
     pub fn trigger_reads_old(&self, column: usize) -> bool {
         let name = self.columns[column].name.to_lowercase();
         let is_name = |rest: &str| {
             let after = rest.trim_start_matches(['"', '`', '[']).strip_prefix(&name);
             after.is_some_and(|after| !after.starts_with(|it: char| it.is_alphanumeric() || it == '_'))
         };
-        self.update_triggers.split("old.").skip(1).any(is_name)
+        self.update_triggers.is_empty() || self.update_triggers.split("old.").skip(1).any(is_name)
     }
 
     pub fn column_position(&self, name: &str) -> Option<usize> {

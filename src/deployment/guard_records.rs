@@ -204,6 +204,21 @@ pub fn of_lookalike(original: &TableSchema, is_dropped: bool) -> GuardRecord {
     }
 }
 
+/// Whether a table that has become a partition had a guard on reading that its new parent lacks.
+pub fn is_stricter_than_parent(
+    (partition, guards): (&TableSchema, &BTreeSet<GuardRecord>),
+    (parent, present): (&TableSchema, &BTreeSet<GuardRecord>),
+) -> bool {
+    let by_name = |table: &TableSchema, guard: &GuardRecord| {
+        let column = table.columns.iter().find(|column| Some(column.id) == guard.column);
+        (guard.rule.clone(), guard.detail.clone(), column.map(|column| column.name.clone()))
+    };
+    let limits_reading = |guard: &&GuardRecord| keeps_secret(guard) || [TENANT, "redact"].contains(&&*guard.rule);
+    // A table is often hidden only until it is attached.
+    let mut limits = guards.iter().filter(limits_reading).filter(|it| it.rule != "visibility" || it.column.is_some());
+    limits.any(|guard| present.iter().all(|own| by_name(parent, own) != by_name(partition, guard)))
+}
+
 const LOOKALIKE: &str = "lookalike";
 /// It has all of the original's columns, so `Model::guard_copies` finds the ones that its events must not show.
 pub const COPY: &str = "copy";

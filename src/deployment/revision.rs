@@ -6,7 +6,7 @@ use super::guard_records::{self, Subscriptions};
 use crate::db::{Access, Comparison, Database, Deadline, Filter, Select, Sort, Source};
 use crate::error::{Code, Error, Result};
 use crate::model::schema_history::{GuardRecord, Revision, SchemaHistory, TableSchema};
-use crate::model::{Model, TableId, catalog};
+use crate::model::{Model, Table, TableId, catalog};
 use crate::value::Value;
 
 const STORE_TIME: std::time::Duration = std::time::Duration::from_mins(1);
@@ -90,11 +90,16 @@ impl Comparing<'_> {
             let mut lookalikes = self.of_lookalikes(&schema, &present, &revision.dropped);
             // A denial would stop the writes that cascade to a copy which shows nothing, such as a schema tool's.
             lookalikes.retain(|it| it.rule != guard_records::COPY || !table.is_hidden || table.gives_events());
-            let lost = match recorded {
+            let attached = self.of_attached_partitions(table, (&schema, &present), &revision.dropped);
+            let mut lost = match recorded {
                 _ if self.is_confirmed => Vec::new(),
                 Some(recorded) => recorded.difference(&present).filter(|it| is_missed(it)).cloned().collect(),
                 None => self.lost_under_new_rules(&schema, &present, is_missed).chain(lookalikes.clone()).collect(),
             };
+            if !attached.is_empty() && !self.is_confirmed {
+                lookalikes.extend(recorded.into_iter().flatten().chain(&attached).cloned());
+                lost.extend(attached);
+            }
             has_lost_a_relay |= lost.iter().any(|guard| guard.rule == guard_records::RELAY);
             let has_changed = self.history.table(schema.id) != Some(&schema);
             // A lost guard stays on record, so that the table is still denied after a restart.
@@ -146,6 +151,22 @@ impl Comparing<'_> {
             }
         }
         lost.into_iter()
+    }
+
+    /// A partition is served under its parent's rules alone, so the parent is expected to have its guards.
+    fn of_attached_partitions(
+        &self,
+        table: &Table,
+        parent: (&TableSchema, &BTreeSet<GuardRecord>),
+        dropped: &[usize],
+    ) -> Vec<GuardRecord> {
+        let is_attached = |it: &&TableSchema| it.object_id.is_some_and(|id| table.partitions.contains(&id));
+        let is_stricter = |it: &&TableSchema| {
+            let guards = self.history.last_guards(it.id);
+            guards.is_some_and(|(guards, _)| guard_records::is_stricter_than_parent((it, guards), parent))
+        };
+        let attached = dropped.iter().filter_map(|&id| self.history.table(id)).filter(is_attached);
+        attached.filter(is_stricter).map(|it| guard_records::of_lookalike(it, true)).collect()
     }
 
     /// A new table may be a dropped one that was renamed and altered at once, or a copy of one that is still there.

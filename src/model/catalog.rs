@@ -34,6 +34,8 @@ pub struct Table {
     pub fingerprint: Fingerprint,
     /// The tables that it inherits from directly, as positions in the catalog. Partitions are not listed as tables.
     pub inherits: Vec<usize>,
+    /// The object ids of its partitions, at any depth.
+    pub partitions: Vec<i64>,
     pub is_view: bool,
     pub sources: Sources,
     pub columns: Vec<Column>,

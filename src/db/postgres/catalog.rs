@@ -88,6 +88,9 @@ const TEXT_DEFAULTS: &str = "
     FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
     WHERE a.attrelid >= 16384 AND t.typcategory = 'S' AND (a.atthasdef OR t.typdefault IS NOT NULL)";
 
+const PARTITIONS: &str = "
+    SELECT pg_partition_root(oid)::oid, oid::int8 FROM pg_class WHERE relispartition AND relkind IN ('r', 'p', 'f') ORDER BY 2";
+
 const PARENTS: &str = "SELECT inhrelid, inhparent FROM pg_inherits ORDER BY inhrelid, inhseqno";
 
 /// Each view with the relations that it reads, and whether it calls a function that may read others. `pg_depend` omits
@@ -180,6 +183,11 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
         builder.add_parent(&row);
     }
     builder.inherit_keys();
+    for row in session.raw_rows(PARTITIONS).await? {
+        if let Some(table) = row.get::<_, Option<Oid>>(0).and_then(|root| builder.table(root)) {
+            table.partitions.push(row.get(1));
+        }
+    }
     for row in session.raw_rows(VIEW_SOURCES).await? {
         builder.add_view_sources(&row);
     }

@@ -22,6 +22,7 @@ on_every_database!(
     a_name_that_is_used_again_shows_nothing_of_its_former_column,
     a_renamed_table_keeps_its_history_and_its_guards,
 );
+on!(a_parent_that_lacks_an_attached_partitions_guard_is_denied, postgres Postgres);
 
 const KEY: &str = "encryption.keys.main = 'AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE='";
 const OTHERS: &str = "CREATE TABLE others (id {key});";
@@ -437,4 +438,18 @@ async fn a_renamed_table_keeps_its_history_and_its_guards(engine: Engine) {
         app.restart().await;
         assert_secret_is_kept(&records(&app, "people", "clerk").await, before);
     }
+}
+
+async fn a_parent_that_lacks_an_attached_partitions_guard_is_denied(engine: Engine) {
+    let schema = "CREATE TABLE staff (id integer PRIMARY KEY, pin text) PARTITION BY LIST (id);
+        CREATE TABLE plain (LIKE staff INCLUDING ALL); CREATE TABLE board (LIKE staff INCLUDING ALL);
+        INSERT INTO board VALUES (1, 'secret')";
+    let mut app = serve(engine, schema, "*.boar*.pin { visibility: hidden }").await;
+    migrate(&app, "ALTER TABLE staff ATTACH PARTITION plain FOR VALUES IN (2)").await;
+    assert_eq!(total(&app, "staff").await, 0);
+    migrate(&app, "ALTER TABLE staff ATTACH PARTITION board FOR VALUES IN (1)").await;
+    assert_denied(&app, "staff").await;
+    app.set_rules("*.staff.pin { visibility: hidden }");
+    assert!(app.reload().await);
+    assert_eq!(total(&app, "staff").await, 1);
 }

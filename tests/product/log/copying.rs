@@ -111,9 +111,9 @@ async fn run(engine: Engine, seed: u64) {
         let stuck = random.usize(..ROWS).to_string();
         match if step == 0 { 0 } else { random.u8(..30) } {
             0..3 => {
-                app.succeed(&["log", "snapshot", TABLES[table]]);
                 let is_read = |request: &Request| request.events.iter().any(|event| op(event) == "read");
                 let before = app.receiver.count(is_read);
+                app.succeed(&["log", "snapshot", TABLES[table]]);
                 app.receiver.accept_all();
                 app.receiver.await_requests(before + 1, is_read).await;
                 if step == 0 || random.bool() {

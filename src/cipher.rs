@@ -26,17 +26,22 @@ impl Key {
     }
 
     fn open(&self, stored: &str) -> Option<String> {
-        let mut bytes = BASE64_STANDARD.decode(stored.strip_prefix(PREFIX)?).ok()?;
+        let mut bytes = BASE64_STANDARD.decode(encoded_part(stored)?).ok()?;
         let (nonce, sealed) = bytes.split_at_mut_checked(NONCE_LEN)?;
         let plain = self.0.open_in_place(Nonce::try_assume_unique_for_key(nonce).ok()?, Aad::empty(), sealed).ok()?;
         String::from_utf8(plain.to_vec()).ok()
     }
 }
 
+/// A `char(n)` column pads what it stores with spaces.
+fn encoded_part(stored: &str) -> Option<&str> {
+    stored.strip_prefix(PREFIX).map(|rest| rest.trim_end_matches(' '))
+}
+
 /// Anything else in an encrypted column was put there before the rule, or by another program.
 pub fn is_ciphertext(stored: &str) -> bool {
     let is_base64 = |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte));
-    stored.strip_prefix(PREFIX).is_some_and(|rest| rest.len() >= SHORTEST && rest.len() % 4 == 0 && is_base64(rest))
+    encoded_part(stored).is_some_and(|rest| rest.len() >= SHORTEST && rest.len() % 4 == 0 && is_base64(rest))
 }
 
 impl Keyring {

@@ -149,10 +149,10 @@ impl Reveal<'_> {
         };
         match (self, text) {
             (Self::AsStored, _) | (_, None) => value.write_json(out),
-            (Self::Decrypted(encrypted), Some(text)) => write_string(out, &encrypted.keys.open(&text)?),
+            (Self::Decrypted(encrypted), Some(text)) => write_string(out, &encrypted.open(&text)?),
             (Self::Masked(encrypted), Some(_)) if encrypted.mask == Mask::Redact => write_string(out, REDACTED),
             (Self::Masked(encrypted), Some(text)) => {
-                write_string(out, &masked(&encrypted.keys.open(&text)?, encrypted.mask))
+                write_string(out, &masked(&encrypted.open(&text)?, encrypted.mask))
             }
             (Self::Image(shown), Some(text)) => write_image(shown, &text, time, out)?,
             (Self::Names(shown), Some(text)) => {

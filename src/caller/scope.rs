@@ -165,6 +165,12 @@ impl Caller {
         table.possible_tenant_keys.iter().map(move |key| self.pointing_at_others(table, key))
     }
 
+    /// In such a table, the rows that point at none of the caller's.
+    pub fn unclaimed_rows(&self, table: &Table) -> Filter {
+        let own = |key: &Arc<TenantKey>| Some(leading_to(key, &self.tenant_value(table, key.tenant_column()).ok()?));
+        Filter::All(table.possible_tenant_keys.iter().filter_map(own).map(Filter::negated).collect())
+    }
+
     /// The rows whose key points at a row which is not the caller's.
     pub fn pointing_at_others(&self, table: &Table, key: &Arc<TenantKey>) -> Filter {
         match self.tenant_value(table, key.tenant_column()) {

@@ -60,22 +60,26 @@ impl Expression {
         Self(self.0.split_off(start))
     }
 
-    /// Of a `CREATE TABLE`, keeps the expressions of its generated columns, each of which follows `AS (`.
-    pub fn generated_terms(self) -> Self {
-        let (mut kept, mut depth, mut follows_as) = (Vec::new(), 0, false);
+    /// Of a `CREATE TABLE`, the expression of each generated column, which follows `AS (`.
+    pub fn generated_terms(self) -> Vec<Self> {
+        let (mut terms, mut depth, mut follows_as) = (Vec::new(), 0, false);
         for token in self.0 {
             let is_inside = depth > 0;
             match token {
-                Token::Symbol('(') if is_inside || follows_as => depth += 1,
+                Token::Symbol('(') if is_inside => depth += 1,
+                Token::Symbol('(') if follows_as => {
+                    depth = 1;
+                    terms.push(Self(Vec::new()));
+                }
                 Token::Symbol(')') if is_inside => depth -= 1,
                 _ => {}
             }
             follows_as = token.is_word("AS");
-            if is_inside {
-                kept.push(token);
+            if let Some(term) = terms.last_mut().filter(|_| is_inside) {
+                term.0.push(token);
             }
         }
-        Self(kept)
+        terms
     }
 
     /// Whether it is only NULL, perhaps in parentheses or with a cast.
@@ -87,18 +91,29 @@ impl Expression {
 
     /// Notes `usage` on each column that it names, unless it only asks whether that column is NULL.
     pub fn mark_columns(&self, table: &mut Table, usage: ValueUse) {
-        for (at, token) in self.0.iter().enumerate() {
-            let (Token::Word(name) | Token::QuotedName(name)) = token else { continue };
-            let is_type = self.0[..at].last().is_some_and(|it| *it == Token::Symbol(':') || it.is_word("AS"));
-            let is_function = self.0.get(at + 1) == Some(&Token::Symbol('('));
-            if is_type || is_function || starts_with_null_test(&self.0[at + 1..]) {
-                continue;
-            }
-            let exact = table.column_names().position(|it| it == name);
-            if let Some(column) = exact.or_else(|| table.column_names().position(|it| it.eq_ignore_ascii_case(name))) {
+        for (at, column) in self.columns(table) {
+            if !starts_with_null_test(&self.0[at + 1..]) {
                 table.columns[column].value_use = Some(usage);
             }
         }
+    }
+
+    /// Notes that it is the expression of this generated column.
+    pub fn mark_sources_of(&self, table: &mut Table, generated: usize) {
+        self.mark_columns(table, ValueUse::Generated);
+        table.columns[generated].computed_from = self.columns(table).into_iter().map(|(_, column)| column).collect();
+    }
+
+    /// The place of each token that names a column, with that column.
+    fn columns(&self, table: &Table) -> Vec<(usize, usize)> {
+        let column = |(at, token): (usize, &Token)| {
+            let (Token::Word(name) | Token::QuotedName(name)) = token else { return None };
+            let is_type = self.0[..at].last().is_some_and(|it| *it == Token::Symbol(':') || it.is_word("AS"));
+            let is_function = self.0.get(at + 1) == Some(&Token::Symbol('('));
+            let in_any_case = || table.column_names().position(|it| it.eq_ignore_ascii_case(name));
+            table.column_position(name).or_else(in_any_case).filter(|_| !is_type && !is_function).map(|it| (at, it))
+        };
+        self.0.iter().enumerate().filter_map(column).collect()
     }
 }
 

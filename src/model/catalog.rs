@@ -60,6 +60,8 @@ pub struct Table {
     pub has_row_security: bool,
     /// It has columns that the role cannot even list.
     pub has_unlisted_columns: bool,
+    /// Any of its columns may have a collation that `Column::collation` does not show.
+    pub has_unlisted_collations: bool,
     /// Writes to it cascade, or may, to a table that the catalog lacks.
     pub unseen_cascade: Option<UnseenCascade>,
     /// A constraint's own clause would skip a write or replace other rows without a word.
@@ -117,6 +119,8 @@ pub struct Column {
     pub is_writable: bool,
     /// From other columns. One that is neither this nor writable is an identity, which an undo may set.
     pub is_computed: bool,
+    /// The columns that its expression names, or all of them if the role cannot see that.
+    pub computed_from: Vec<usize>,
     /// The database gives it a new value at every write of its row, and so at an undo.
     pub moves_by_itself: bool,
     /// An update that changes its row and does not set it gives it the present time.
@@ -160,6 +164,7 @@ impl Column {
             is_readable: true,
             is_writable: true,
             is_computed: false,
+            computed_from: Vec::new(),
             moves_by_itself: false,
             has_update_default: false,
             is_contested: false,
@@ -224,6 +229,17 @@ pub struct ForeignKey {
     pub referenced: Vec<usize>,
     pub on_delete: KeyAction,
     pub on_update: KeyAction,
+    pub enforcement: Enforcement,
+}
+
+/// Whether every row of a table has the parent that its foreign key names.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Enforcement {
+    /// The key has not been validated, or some of the table's partitions or descendants lack it.
+    Partial,
+    /// Any connection can turn the key's checks off, which leaves no trace.
+    Optional,
+    Full,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

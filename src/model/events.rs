@@ -1,11 +1,12 @@
 //! What a table's events carry.
 
 use super::catalog::{KeyAction, Table};
+use super::guards::Declared;
 use super::names;
 use super::settings::Settings;
 use crate::event::Op;
 use crate::problem::{Problems, Span};
-use crate::rules::{Name, PayloadMode};
+use crate::rules::{Guard, Name, PayloadMode};
 
 pub struct EventRule {
     pub ops: Vec<Op>,
@@ -98,6 +99,11 @@ fn check_key(table: &Table, key: &[usize], settings: &Settings, emit: Span, prob
                 table.columns[column].name
             );
             problems.error(span, message, "make the column visible, or drop `emit-events`");
+        }
+        let is_encrypted = |(on, guard): &Declared| *on == Some(column) && matches!(guard.value, Guard::Encrypt);
+        if let Some(named) = settings.event_key.as_ref().filter(|_| settings.guards.iter().any(is_encrypted)) {
+            let message = format!("the `event-key` column `{}` of `{name}` is encrypted", table.columns[column].name);
+            problems.error(named.span, message, "an event's subject holds its key in the clear: name other columns");
         }
     }
     let mut resets =

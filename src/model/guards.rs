@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::catalog::{Catalog, Table, ValueUse};
 use super::names;
 use crate::cipher::Keyring;
+use crate::error::Result;
 use crate::problem::{Problems, Span, Spanned, suggest};
 use crate::rules::{Guard, Mask, Name, Permission, Stamp};
-use crate::value::{Kind, Value};
+use crate::value::{Equality, Kind, Value};
 
 #[derive(Default)]
 pub struct Guards {
@@ -38,6 +39,23 @@ pub struct Encrypted {
     pub keys: Arc<Keyring>,
     pub mask: Mask,
     pub unmask_role: Option<String>,
+    is_padded: bool,
+}
+
+impl Encrypted {
+    /// The plaintext of a stored value, which may be from before the rule.
+    pub fn open(&self, stored: &str) -> Result<String> {
+        self.keys.open(self.unpadded(stored))
+    }
+
+    /// For plaintext from before the rule. With the padding of a `char(n)`, its ciphertext would not fit the column.
+    pub fn seal_stored(&self, stored: &str) -> Result<String> {
+        self.keys.seal(self.unpadded(stored))
+    }
+
+    fn unpadded<'a>(&self, stored: &'a str) -> &'a str {
+        if self.is_padded { stored.trim_end_matches(' ') } else { stored }
+    }
 }
 
 /// A guard as the rules left it, with its column if it is set on one.
@@ -252,6 +270,7 @@ impl Builder<'_> {
             self.problems.error(key_ref.span, format!("[encryption.keys] has no `{}`", key_ref.value), hint);
             return None;
         };
-        Some(Encrypted { keys: keys.clone(), mask, unmask_role })
+        let is_padded = table.columns[column].equality == Equality::Padded;
+        Some(Encrypted { keys: keys.clone(), mask, unmask_role, is_padded })
     }
 }

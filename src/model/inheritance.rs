@@ -70,6 +70,7 @@ fn inherit<'a>(own: &mut Settings<'a>, child: &catalog::Table, inherited: &Setti
             own.hidden_columns[column] = own.hidden_columns[column].or(*hidden);
         }
     }
+    own.shown_columns.extend(inherited.shown_columns.iter().filter_map(|&column| in_child(column)));
     if inherited.tenant_column().is_some() && own.tenant_column().is_none() {
         own.tenant.clone_from(&inherited.tenant);
     }

@@ -16,6 +16,7 @@ pub fn connect(tables: &mut [Table], ids: &[Option<TableId>]) -> Vec<Link> {
                 referenced: key.referenced.clone(),
                 on_delete: key.on_delete,
                 on_update: key.on_update,
+                enforcement: key.enforcement,
                 is_watched: false,
             })
         }));
@@ -62,9 +63,12 @@ fn descends_to_itself(tables: &[Table], links: &[Link], start: TableId) -> bool 
 /// Climbs from the tables whose rows matter, along the keys whose actions write to them.
 pub fn watch(tables: &[Table], links: &mut [Link]) {
     let acts = |link: &Link| [link.on_delete, link.on_update] != [KeyAction::Refuse; 2];
-    let matters = |table: &&Table| table.is_recorded() || table.tenant.is_some() || table.denial.is_some();
+    let matters = |table: &&Table| {
+        table.is_recorded() || table.tenant.is_some() || table.denial.is_some() || table.may_leave_orphans()
+    };
     let mut open: Vec<_> = tables.iter().filter(matters).map(|table| table.id).collect();
-    for link in links.iter_mut().filter(|link| acts(link) && tables[link.child].may_cross_tenants(link)) {
+    let may_cross = |link: &Link| tables[link.child].may_cross_tenants(link) || link.reaches_undecided_rows(tables);
+    for link in links.iter_mut().filter(|link| acts(link) && may_cross(link)) {
         link.is_watched = true;
         open.push(link.parent);
     }

@@ -6,6 +6,7 @@ mod copies;
 mod deferral;
 mod denial;
 mod events;
+mod generated;
 mod guards;
 mod history;
 mod inheritance;
@@ -23,7 +24,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use catalog::{Catalog, KeyAction};
+use catalog::{Catalog, Enforcement, KeyAction};
 pub use deferral::Deferral;
 pub use events::{EventRule, Field};
 pub use guards::{Encrypted, Guards, Policy};
@@ -74,6 +75,8 @@ pub struct Table {
     pub is_hidden_by_rule: bool,
     /// It is hidden because other tables have tenants, and no rule says whose its rows are.
     pub lacks_tenant_filter: bool,
+    /// Other tables have tenants, and no rule says whose its rows are. It may also be hidden by a rule.
+    pub is_tenant_undecided: bool,
     /// Set if it does not fit its rules since a change of the schema, to the cause and the fix. Nobody can use it.
     pub denial: Option<String>,
     /// The denial also stops its capture from the log.
@@ -81,11 +84,15 @@ pub struct Table {
     /// What it and its columns used to be called.
     pub past: Past,
     pub hidden_columns: Vec<bool>,
+    /// The columns that a rule makes visible by name.
+    shown_columns: Vec<usize>,
     pub tenant: Option<usize>,
     /// Set if its rows take their tenant from a parent row.
     pub tenant_via: Option<Arc<TenantKey>>,
     /// If nothing decides its tenant, its foreign keys to tables that have tenants.
     pub possible_tenant_keys: Vec<Arc<TenantKey>>,
+    /// The keys by which other tables take their tenant from it, if those can hold orphans: rows without a parent.
+    pub orphan_keys: Vec<(Arc<TenantKey>, Enforcement)>,
     /// A rule selects it without a wildcard.
     is_named: bool,
     /// For a view, the tables and views that it reads, directly or not. `None` if they are unknown.
@@ -124,6 +131,7 @@ pub struct Link {
     pub referenced: Vec<usize>,
     pub on_delete: KeyAction,
     pub on_update: KeyAction,
+    pub enforcement: Enforcement,
     /// Its actions can reach rows whose changes are recorded, or that belong to a tenant.
     pub is_watched: bool,
 }
@@ -146,13 +154,16 @@ impl Table {
             is_hidden: false,
             is_hidden_by_rule: false,
             lacks_tenant_filter: false,
+            is_tenant_undecided: false,
             denial: None,
             is_capture_denied: false,
             past: Past::default(),
             hidden_columns,
+            shown_columns: Vec::new(),
             tenant: None,
             tenant_via: None,
             possible_tenant_keys: Vec::new(),
+            orphan_keys: Vec::new(),
             is_named: false,
             source_tables: Some(Vec::new()),
             guards,
@@ -333,6 +344,7 @@ impl Model {
         let mut links = links::connect(&mut tables, &ids);
         let by_id = Vec::from_iter(settings.iter().zip(&ids).filter(|(_, id)| id.is_some()).map(|(it, _)| it));
         inheritance::reconcile(&mut tables, &by_id, problems);
+        tables.iter_mut().for_each(generated::deny_reads);
         tenants::follow_keys(&mut tables, &links, &by_id, problems);
         views::trace_sources(&mut tables, catalog, &ids);
         views::leave_out_unguarded(&mut tables, &by_id, rules.first_tenant_filter(), problems);
@@ -396,6 +408,7 @@ fn table(
             || hidden_columns.iter().all(|is_hidden| *is_hidden),
         is_hidden_by_rule: settings.is_hidden,
         is_named: settings.is_named,
+        shown_columns: settings.shown_columns.clone(),
         tenant,
         events: events::rule(shape, settings, problems),
         relay: relay::rule(catalog, shape, settings, problems),

@@ -5,7 +5,7 @@ use std::mem::discriminant;
 use super::applicability::Declaration;
 use super::catalog::{Catalog, Table};
 use super::guards::Declared;
-use super::{copies, inheritance, names};
+use super::{copies, generated, inheritance, names};
 use crate::event::Op;
 use crate::problem::{Problems, Scope, Span, Spanned, suggest};
 use crate::rules::{
@@ -41,6 +41,8 @@ pub struct Settings<'a> {
     pub is_of_schema_tool: bool,
     /// For each column, the declaration that hides it.
     pub hidden_columns: Vec<Option<Span>>,
+    /// The columns that a rule makes visible by name.
+    pub shown_columns: Vec<usize>,
     pub batch_max_size: usize,
     pub default_limit: usize,
 }
@@ -72,6 +74,9 @@ pub fn apply<'a>(
                         if let (Setting::Hidden(is_hidden), None) = (&setting.value, column) {
                             all[position].is_shown_by_name = !is_hidden && selector.names_one_table();
                         }
+                        if let (Setting::Hidden(false), Some(name)) = (&setting.value, &selector.column) {
+                            all[position].shown_columns.extend(column.filter(|_| !name.is_wildcard()));
+                        }
                     }
                 }
             }
@@ -97,6 +102,7 @@ pub fn apply<'a>(
         }
     }
     inheritance::share_settings(catalog, &mut all);
+    catalog.tables.iter().zip(&mut all).for_each(|(table, settings)| generated::hide(table, settings));
     all
 }
 
@@ -122,6 +128,7 @@ fn defaults(rules: &Rules) -> Settings<'_> {
         is_shown_by_name: false,
         is_of_schema_tool: false,
         hidden_columns: Vec::new(),
+        shown_columns: Vec::new(),
         batch_max_size: 10_000,
         default_limit: 100,
     };

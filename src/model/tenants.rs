@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::catalog::{self, Column, KeyAction};
+use super::catalog::{self, Column, Enforcement, KeyAction};
 use super::settings::Settings;
 use super::{Link, Model, Table, TableId, names};
 use crate::problem::{Problems, Scope, Span, quoted};
@@ -58,6 +58,11 @@ impl Table {
         keys.any(|key| !key.is_unambiguous || !key.link.is_same_key(link))
     }
 
+    /// Whether the database would let one of its rows go while others still take their tenant from it.
+    pub fn may_leave_orphans(&self) -> bool {
+        self.orphan_keys.iter().any(|(_, enforcement)| *enforcement == Enforcement::Partial)
+    }
+
     /// How the tenants of its events compare, if it has a column for them.
     pub fn tenant_equality(&self) -> Option<Equality> {
         let relayed = self.relay.as_ref().and_then(|relay| relay.tenant).map(|column| &self.columns[column]);
@@ -67,7 +72,32 @@ impl Table {
 
 impl Link {
     pub fn is_same_key(&self, other: &Self) -> bool {
-        self.parent == other.parent && self.columns == other.columns && self.referenced == other.referenced
+        let is_shared = |pair| other.pairs().any(|it| it == pair);
+        self.parent == other.parent && self.columns.len() == other.columns.len() && self.pairs().all(is_shared)
+    }
+
+    /// Each column with the one that it points at.
+    pub fn pairs(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.columns.iter().copied().zip(self.referenced.iter().copied())
+    }
+
+    /// Whether it leads from a shared table to rows that may be any tenant's.
+    pub fn reaches_undecided_rows(&self, tables: &[Table]) -> bool {
+        let parent = &tables[self.parent];
+        tables[self.child].is_tenant_undecided && parent.tenant_column().is_none() && !parent.is_tenant_undecided
+    }
+
+    /// Whether the database itself keeps the key within a tenant: it includes the tenant column, and compares that as
+    /// strictly as tenants compare, which a collation may not.
+    pub fn carries_tenant(&self, tables: &[Table]) -> bool {
+        let (child, parent) = (&tables[self.child], &tables[self.parent]);
+        let Some(pair) = child.tenant.zip(parent.tenant).filter(|pair| self.pairs().any(|it| it == *pair)) else {
+            return false;
+        };
+        let (own, theirs) = (&child.columns[pair.0], &parent.columns[pair.1]);
+        let has_collation = own.collation.is_some() || theirs.collation.is_some() || parent.has_unlisted_collations;
+        own.kind.is_integer() && theirs.kind.is_integer()
+            || own.kind == theirs.kind && own.equality == theirs.equality && !has_collation
     }
 
     /// SET DEFAULT would hand the row to whichever tenant owns the default.
@@ -109,10 +139,45 @@ pub(super) fn follow_keys(tables: &mut [Table], links: &[Link], settings: &[&Set
     for (id, settings) in settings.iter().enumerate() {
         let table = &tables[id];
         if settings.tenant.is_none() && table.tenant_via.is_none() && !table.is_off_limits {
-            let keys = table.parents.iter().filter_map(|&link| tenant_key(tables, links[link].clone()));
+            let keys = distinct_keys(table, links).into_iter().filter_map(|link| tenant_key(tables, link.clone()));
             tables[id].possible_tenant_keys = keys.collect();
         }
+        if let Some((key, enforcement)) = orphan_key(tables, links, id) {
+            tables[key.link.parent].orphan_keys.push((key, enforcement));
+        }
     }
+}
+
+/// The key to the table's tenant, unless the database keeps it free of orphans. An ancestor's stands for those of its
+/// descendants, whose rows it shows.
+fn orphan_key(tables: &[Table], links: &[Link], id: TableId) -> Option<(Arc<TenantKey>, Enforcement)> {
+    let readable_key = |&id: &TableId| {
+        let table = &tables[id];
+        let is_readable = |key: &Arc<TenantKey>| key.link.columns.iter().all(|&at| table.columns[at].is_readable);
+        table.tenant_via.clone().filter(|key| !table.is_off_limits && is_readable(key))
+    };
+    let key = readable_key(&id).filter(|_| tables[id].ancestors.iter().find_map(readable_key).is_none())?;
+    let enforcement_in = |&id: &TableId| {
+        let is_via = |link: &&Link| tables[id].tenant_via.as_ref().is_some_and(|key| key.link.is_same_key(link));
+        let declared = tables[id].parents.iter().map(|&link| &links[link]).filter(is_via);
+        declared.map(|link| link.enforcement).max().unwrap_or(Enforcement::Partial)
+    };
+    let enforcement = [id].iter().chain(&tables[id].descendants).map(enforcement_in).min()?;
+    (enforcement != Enforcement::Full).then_some((key, enforcement))
+}
+
+/// The table's foreign keys, with one for all that tie the same columns. If any of those cannot decide a tenant, it is
+/// that one.
+fn distinct_keys<'a>(table: &Table, links: &'a [Link]) -> Vec<&'a Link> {
+    let mut keys: Vec<&Link> = Vec::new();
+    for link in table.parents.iter().map(|&link| &links[link]) {
+        match keys.iter_mut().find(|key| key.is_same_key(link)) {
+            Some(key) if !link.can_decide_tenant() => *key = link,
+            Some(_) => {}
+            None => keys.push(link),
+        }
+    }
+    keys
 }
 
 /// Which tables hold tenants' rows: those with a filter, and those whose required keys lead to one.
@@ -205,8 +270,7 @@ impl Resolver<'_> {
     }
 
     fn only_required_key(&mut self, id: TableId, is_visited: &mut [bool]) -> Option<Arc<TenantKey>> {
-        let links = self.links;
-        let keys = self.tables[id].parents.iter().map(|&link| &links[link]);
+        let keys = distinct_keys(&self.tables[id], self.links).into_iter();
         let keys = Vec::from_iter(keys.filter(|link| self.is_owned[link.parent] && is_required(self.tables, link)));
         let [link] = keys[..] else { return None };
         self.resolve(link.parent, is_visited);
@@ -219,7 +283,7 @@ impl Resolver<'_> {
         let columns: Vec<_> =
             via.iter().map(|name| names::column(table, name, self.problems)).collect::<Option<_>>()?;
         let has_columns = |link: &&Link| columns.iter().all(|column| link.columns.contains(column));
-        let mut keys = Vec::from_iter(table.parents.iter().map(|&link| &links[link]).filter(has_columns));
+        let mut keys = Vec::from_iter(distinct_keys(table, links).into_iter().filter(has_columns));
         if keys.iter().any(|link| link.columns.len() == columns.len()) {
             keys.retain(|link| link.columns.len() == columns.len());
         }
@@ -270,11 +334,17 @@ pub(super) fn leave_out_undecided(tables: &mut [Table], settings: &[&Settings], 
         };
         let shows_only_shared =
             table.is_view && table.source_tables.as_ref().is_some_and(|all| all.iter().all(adds_no_tenants));
-        if table.is_hidden || table.tenant_column().is_some() || is_shared(&id) || shows_only_shared {
+        if table.tenant_column().is_some() || is_shared(&id) || shows_only_shared {
             continue;
         }
         // Its filter has an error, which denies the table with a better message.
         if settings[id].tenant_filter().is_some() {
+            continue;
+        }
+        let takes_rules = !table.is_off_limits && table.relay.is_none() && !settings[id].is_of_schema_tool;
+        tables[id].is_tenant_undecided = takes_rules;
+        let table = &tables[id];
+        if table.is_hidden {
             continue;
         }
         let message = format!("`{}` has no `tenant-filter`, so it is left out of the API", table.aggregate);

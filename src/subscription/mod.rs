@@ -93,7 +93,8 @@ impl Subscription {
         }
         narrowed.tenants.extend(by.tenant.clone());
         let redactions = by.redact.iter().filter_map(|path| ColumnPattern::checked(path, model, problems));
-        narrowed.redactions.extend(redactions.flat_map(|pattern| pattern.across_inheritance(model)));
+        let redactions = redactions.flat_map(|pattern| pattern.across_inheritance(model));
+        narrowed.redactions.extend(redactions.flat_map(|pattern| pattern.with_generated_columns(model)));
         let known = |table: &Table| (table.aggregate.clone(), narrowed.treatment_of(table));
         narrowed.known = names::user_tables(model).map(known).collect();
         narrowed

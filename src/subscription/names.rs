@@ -124,6 +124,20 @@ impl ColumnPattern {
         uncovered.map(in_table).chain([self.clone()]).collect()
     }
 
+    /// Itself, and the generated columns that would give its values away.
+    pub fn with_generated_columns(self, model: &Model) -> Vec<Self> {
+        let mut all = Vec::new();
+        for table in user_tables(model).filter(|table| self.applies_to(&table.schema, &table.name)) {
+            let is_redacted = |at: &usize| !table.key.contains(at) && self.column.matches(&table.columns[*at].name);
+            let sources = (0..table.columns.len()).filter(is_redacted);
+            for column in sources.flat_map(|source| table.columns_revealing(source)) {
+                all.push(self.moved_to((&table.schema, &table.name), &table.columns[column].name));
+            }
+        }
+        all.push(self);
+        all
+    }
+
     /// For exactly this column of another table.
     pub fn moved_to(&self, (schema, table): (&str, &str), column: &str) -> Self {
         let name = |text: &str| Name { text: text.to_owned(), span: self.column.span, is_quoted: true };

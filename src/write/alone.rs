@@ -3,8 +3,8 @@
 
 use super::cascade::{self, Effect};
 use super::guard::{self, Block};
-use super::neighbours;
 use super::plan::{Answer, Mutation, Verb, Work};
+use super::{neighbours, orphans};
 use crate::caller::Context;
 use crate::db::{Emission, EventTenant, Write};
 use crate::error::Result;
@@ -45,6 +45,7 @@ pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option
     let may_move = |link: &Link| op == Op::Insert || link.columns.iter().any(|column| block.columns.contains(column));
     if neighbours::links_to_check(context.model, table, op, &block.columns).next().is_some()
         || neighbours::soft_deleting_parents(context.model, table).any(may_move)
+        || orphans::needs_check(table, op, &block.columns)
     {
         return Ok(None);
     }

@@ -49,6 +49,11 @@ pub struct Reach<'a> {
 }
 
 impl<'a> Reach<'a> {
+    /// The rows that the write does not name.
+    pub fn reached(&self) -> impl Iterator<Item = (&'a Table, &Row)> {
+        self.rows.iter().skip(self.named).map(|(table, row, _)| (*table, row))
+    }
+
     fn add(&mut self, table: &'a Table, row: Row, cause: Cause) -> usize {
         let identity = if table.key.is_empty() { row.clone() } else { pick(&row, &table.key) };
         *self.positions.entry((table.id, identity)).or_insert_with(|| {
@@ -143,6 +148,7 @@ impl<'a> Writer<'a> {
         let model = self.context.model;
         let child = &model.tables[link.child];
         child.check_not_denied()?;
+        self.check_tenant_is_decided(link, values).await?;
         if self.finds_foreign(child, Matching::children(model, link, values)).await? {
             let message = format!("this would change rows of `{}` that are not the caller's", child.aggregate);
             return Err(Error::denied(message));

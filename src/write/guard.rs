@@ -38,6 +38,12 @@ impl<'a> Block<'a> {
         self.rows.to_mut().iter_mut().zip(values).for_each(|(row, value)| row.push(value));
     }
 
+    /// The value that one of its rows gives a column.
+    pub fn value(&self, row: usize, column: usize) -> Option<&Value> {
+        let from_end = self.columns.iter().rev().position(|&given| given == column)?;
+        self.rows.get(row)?.iter().nth_back(from_end)
+    }
+
     /// Whether any row's value for the column is not the stored one.
     pub fn changes(&self, table: &Table, column: usize, stored: &[&Row]) -> bool {
         let from_end = self.columns.iter().rev().position(|&given| given == column);
@@ -132,7 +138,7 @@ pub fn is_stored(context: Context, table: &Table, column: usize, given: &Value, 
     context.caller.knows(table, column)
         && match (table.guards.encrypted.get(&column), given, &row[column]) {
             (Some(encrypted), Value::Text(given), Value::Text(stored)) => {
-                encrypted.keys.open(stored).is_ok_and(|it| it == **given)
+                encrypted.open(stored).is_ok_and(|it| it == **given)
             }
             (_, _, stored) => given.same_as(stored, &table.columns[column].kind),
         }

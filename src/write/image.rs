@@ -130,7 +130,7 @@ fn cell(json: &str, kind: &Kind) -> Option<Value> {
 /// An image's value as it is to be stored. One from before its column was encrypted is still plaintext.
 pub fn storable(table: &Table, column: usize, value: &Value) -> Result<Value> {
     match table.guards.encrypted.get(&column).zip(value.as_text()) {
-        Some((encrypted, plain)) if !is_ciphertext(&plain) => encrypted.keys.seal(&plain).map(Value::text),
+        Some((encrypted, plain)) if !is_ciphertext(&plain) => encrypted.seal_stored(&plain).map(Value::text),
         _ => Ok(value.clone()),
     }
 }
@@ -154,7 +154,7 @@ pub fn moves_on(table: &Table, column: usize) -> bool {
 pub fn same(table: &Table, column: usize, a: &Value, b: &Value) -> bool {
     match (table.guards.encrypted.get(&column), a, b) {
         (Some(encrypted), Value::Text(a), Value::Text(b)) if a != b => {
-            encrypted.keys.open(a).is_ok_and(|a| encrypted.keys.open(b).is_ok_and(|b| a == b))
+            encrypted.open(a).is_ok_and(|a| encrypted.open(b).is_ok_and(|b| a == b))
         }
         // Such a column keeps its text, so other spacing is somebody's change.
         _ if table.columns[column].kind == Kind::Json && table.columns[column].sql_type != "jsonb" => {

@@ -8,6 +8,7 @@ mod guard;
 pub mod image;
 pub mod inheritance;
 mod neighbours;
+mod orphans;
 mod plan;
 mod records;
 mod restore;

@@ -23,8 +23,6 @@ pub fn links_to_check<'a>(
     let own = table.parents.iter().map(|&link| &model.links[link]).filter(|link| !decides_tenant(table, link));
     table.tenant_via.iter().map(|key| &key.link).chain(own).filter(move |link| {
         let parent = &model.tables[link.parent];
-        let mut pairs = link.columns.iter().zip(&link.referenced);
-        let carries_tenant = pairs.any(|(&own, &theirs)| Some(own) == table.tenant && Some(theirs) == parent.tenant);
         // A default, a trigger or a generated column may set what the caller did not.
         let may_move =
             |column: &usize| written.contains(column) || table.has_trigger(op) || !table.columns[*column].is_writable;
@@ -32,7 +30,7 @@ pub fn links_to_check<'a>(
         let may_have_tenants = parent.has_tenants() || parent.denial.is_some();
         let may_be_foreign =
             may_have_tenants && (op == Op::Insert || op == Op::Update && link.columns.iter().any(may_move));
-        !carries_tenant && (may_be_foreign || may_be_hidden(parent, link, op, written))
+        !link.carries_tenant(&model.tables) && (may_be_foreign || may_be_hidden(parent, link, op, written))
     })
 }
 
@@ -88,12 +86,32 @@ impl Writer<'_> {
         self.finds(table, matching, foreign.map(|foreign| Filter::All(vec![stored_in(table), foreign]))).await
     }
 
+    /// Refuses a cascade from the parents that hold `values` to rows whose tenant cannot be told.
+    pub async fn check_tenant_is_decided(&mut self, link: &Link, values: &[Row]) -> Result<()> {
+        let (model, caller) = (self.context.model, self.context.caller);
+        let child = &model.tables[link.child];
+        let unclaimed = || Filter::All(vec![stored_in(child), caller.unclaimed_rows(child)]);
+        let filter = link.reaches_undecided_rows(&model.tables).then(unclaimed);
+        if self.finds(child, Matching::children(model, link, values), filter).await? {
+            let name = &child.aggregate;
+            return Err(Error::denied(format!(
+                "this would change rows of `{name}` that may be another tenant's: it needs a `tenant-filter`"
+            )));
+        }
+        Ok(())
+    }
+
     /// Whether one of `keys` names a row of another tenant, or one that is otherwise not the caller's to write.
     pub async fn finds_others_key(&mut self, table: &Table, keys: &[Row]) -> Result<bool> {
         self.finds(table, Matching::on(&table.key, keys), self.others_rows(table)).await
     }
 
-    async fn finds(&mut self, table: &Table, matching: Matching<'_>, filter: Option<Filter>) -> Result<bool> {
+    pub(super) async fn finds(
+        &mut self,
+        table: &Table,
+        matching: Matching<'_>,
+        filter: Option<Filter>,
+    ) -> Result<bool> {
         let Some(foreign) = filter else { return Ok(false) };
         let select = Select { max_rows: Some(1), ..Select::matching(table, matching, &foreign, &[]) };
         Ok(!self.transaction.select(&select).await?.is_empty())

@@ -213,7 +213,7 @@ pub fn object<'n>(table: &Table, row: &Row, members: impl Iterator<Item = (&'n s
     let mut object = ObjectWriter::open(&mut json);
     for (name, column) in members {
         match table.guards.encrypted.get(&column).and_then(|encrypted| Some((encrypted, row[column].as_text()?))) {
-            Some((encrypted, plain)) if !is_ciphertext(&plain) => object.string(name, &encrypted.keys.seal(&plain)?),
+            Some((encrypted, plain)) if !is_ciphertext(&plain) => object.string(name, &encrypted.seal_stored(&plain)?),
             _ => row[column].write_json(object.member(name)),
         }
     }

@@ -70,6 +70,8 @@ impl<'a> Writer<'a> {
         // The children get these values, and show them.
         let parent = &self.context.model.tables[link.parent];
         link.referenced.iter().try_for_each(|&column| self.context.caller.may_read_column(parent, column))?;
+        // The outcome tells which rows point at the parent.
+        link.columns.iter().try_for_each(|&column| self.context.caller.may_read_column(table, column))?;
         let (mut inputs, mut parents) = (Vec::new(), Vec::new());
         for (parent, (pointer, nodes)) in families.iter().enumerate() {
             for node in *nodes {

@@ -173,6 +173,7 @@ impl<'a> Writer<'a> {
         if table.has_trigger(Op::Insert) && self.joins_set(table) {
             marks = self.mark_children(table).await?;
         }
+        let awaited = self.check_before_insert(table, block).await?;
         let mut rows = if table.hides_inserts && self.undoing.is_some() {
             self.insert_and_look_up(table, block).await?
         } else {
@@ -194,6 +195,7 @@ impl<'a> Writer<'a> {
         guard::check_row_scope(self.context, table, &rows)?;
         self.check_tenants(table, Op::Insert, &block.columns, &rows).await?;
         self.check_parents_are_live(table, &[], &rows).await?;
+        self.check_after_insert(awaited, &rows).await?;
         rows.iter().flatten().try_for_each(|row| self.record(table, None, Some(row)))?;
         if !marks.is_empty() {
             self.record_generated_children(marks, &Vec::from_iter(rows.iter().flatten())).await?;
@@ -225,6 +227,7 @@ impl<'a> Writer<'a> {
         let moving: Vec<_> =
             block.columns.iter().copied().filter(|it| is_referenced(it) && block.changes(table, *it, before)).collect();
         let reach = self.reach(table, before, Effect::Update(&moving)).await?;
+        self.check_update_adopts_none(table, block, before, &moving).await?;
 
         let mut after = self.write(table, Op::Update, block).await?;
         if table.has_trigger(Op::Update) || table.is_in_cycle && !moving.is_empty() {
@@ -239,6 +242,9 @@ impl<'a> Writer<'a> {
                 Some(_) => {}
                 None => self.record_what_a_trigger_did(table, before).await?,
             }
+        }
+        if !moving.is_empty() {
+            self.check_leaves_no_orphans(table, before, &reach).await?;
         }
         self.record_cascades(reach, &after).await?;
         Ok(after)
@@ -256,6 +262,7 @@ impl<'a> Writer<'a> {
         }
         let reach = self.reach(table, before, Effect::Delete).await?;
         let gone = self.write(table, Op::Delete, &block).await?;
+        self.check_leaves_no_orphans(table, before, &reach).await?;
         self.record_cascades(reach, &[]).await?;
         for (before, gone) in before.iter().zip(&gone) {
             match gone {

@@ -12,7 +12,8 @@ use crate::db::expression::{Bracket, Expression};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, ForeignKey, KeyAction, ListedIndex, Sources, Table, UnseenCascade, ValueUse, is_literal,
+    Catalog, Column, Enforcement, ForeignKey, KeyAction, ListedIndex, Sources, Table, UnseenCascade, ValueUse,
+    is_literal,
 };
 use crate::value::Kind;
 
@@ -30,9 +31,7 @@ pub fn of(listing: &Listing) -> Catalog {
     for schema in &listing.schemas {
         schema.tables.iter().filter(|row| text(&row[1]) != "SEQUENCE").for_each(|row| builder.add_table(schema, row));
         schema.columns.iter().for_each(|row| _ = builder.add_column(schema, row));
-        for row in &schema.columns {
-            builder.add_value_use(schema, row, 10, ValueUse::Generated);
-        }
+        schema.columns.iter().for_each(|row| _ = builder.add_sources(schema, row));
         schema.indexes.iter().for_each(|row| _ = builder.add_index_part(schema, row));
         schema.triggers.iter().for_each(|row| _ = builder.add_trigger(schema, row));
         schema.json_checks.iter().for_each(|row| _ = builder.add_check(schema, row));
@@ -149,27 +148,28 @@ impl<'a> Builder<'a> {
         Some(())
     }
 
-    /// The cell `at` holds an expression, if the row has one.
-    fn add_value_use(
-        &mut self,
-        schema: &'a Schema,
-        row: &'a [Option<String>],
-        at: usize,
-        usage: ValueUse,
-    ) -> Option<()> {
+    fn add_sources(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {
+        let (expression, table) = (self.expression(row, 10)?, self.table(schema, row)?);
+        expression.mark_sources_of(table, table.column_position(text(&row[2]))?);
+        Some(())
+    }
+
+    /// The one in the cell `at`, if the row has one.
+    fn expression(&self, row: &[Option<String>], at: usize) -> Option<Expression> {
         let sql = row.get(at)?.as_deref()?;
         // Quotes inside strings are escaped by backslashes, and MySQL escapes the whole text once more.
         let sql = match self.listing.flavour {
             Flavour::Mariadb => sql.replace(r"\\", "").replace(r"\'", ""),
             Flavour::Mysql => sql.replace(r"\\\\", "").replace(r"\\\'", ""),
         };
-        Expression::parse(&sql, Bracket::Subscript).mark_columns(self.table(schema, row)?, usage);
-        Some(())
+        Some(Expression::parse(&sql, Bracket::Subscript))
     }
 
     fn add_index_part(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {
-        if text(row.get(4)?) == "0" {
-            self.add_value_use(schema, row, 5, ValueUse::Unique);
+        if text(row.get(4)?) == "0"
+            && let Some(expression) = self.expression(row, 5)
+        {
+            expression.mark_columns(self.table(schema, row)?, ValueUse::Unique);
         }
         let (table, [_, index, place, column, non_unique, _]) = (self.table(schema, row)?, row) else { return None };
         let position = table.column_names().position(|name| name == text(column));
@@ -256,7 +256,14 @@ impl<'a> Builder<'a> {
             parts.iter().map(position).collect::<Option<_>>()
         };
         let (columns, referenced) = (columns(child, 3)?, columns(parent, 6)?);
-        let key = ForeignKey { columns, parent, referenced, on_delete: action(2), on_update: action(3) };
+        let key = ForeignKey {
+            columns,
+            parent,
+            referenced,
+            on_delete: action(2),
+            on_update: action(3),
+            enforcement: Enforcement::Optional,
+        };
         if !self.tables[child].foreign_keys.contains(&key) {
             self.tables[child].foreign_keys.push(key);
         }

@@ -9,7 +9,8 @@ use crate::db::expression::{Bracket, Expression};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Sources, Table, ValueUse, is_literal,
+    Catalog, Column, Enforcement, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Sources, Table, ValueUse,
+    is_literal,
 };
 use crate::value::{Equality, Kind};
 
@@ -61,7 +62,7 @@ const FOREIGN_KEYS: &str = "
       coalesce(pg_partition_root(confrelid)::oid, confrelid),
       ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = confrelid AND attnum = ANY(confkey)
         ORDER BY array_position(confkey, attnum)),
-      confdeltype::text, confupdtype::text
+      confdeltype::text, confupdtype::text, convalidated AND coalesce(pg_partition_root(conrelid)::oid, conrelid) = conrelid
     FROM pg_constraint WHERE contype = 'f' AND conparentid = 0 ORDER BY conname";
 
 /// Tables that own a caching sequence, or draw a default from one.
@@ -72,15 +73,15 @@ const CACHED_IDS: &str = "
       JOIN pg_depend d ON d.refobjid = s.seqrelid AND d.classid = 'pg_attrdef'::regclass JOIN pg_attrdef a ON a.oid = d.objid
     WHERE s.seqcache > 1";
 
-/// The terms and predicates of unique and exclusion constraints, and the expressions of generated columns.
+/// The terms and predicates of unique and exclusion constraints, and the names and expressions of generated columns.
 /// Those of a partition count for its parent.
 const VALUE_USES: &str = "
-    SELECT coalesce(pg_partition_root(i.indrelid)::oid, i.indrelid), true, concat_ws(',', pg_get_expr(i.indpred, i.indrelid),
+    SELECT coalesce(pg_partition_root(i.indrelid)::oid, i.indrelid), NULL::text, concat_ws(',', pg_get_expr(i.indpred, i.indrelid),
       (SELECT string_agg(pg_get_indexdef(i.indexrelid, n, false), ',') FROM generate_series(1, i.indnkeyatts::int) n))
     FROM pg_index i WHERE i.indrelid >= 16384 AND (i.indisunique OR i.indisexclusion)
-    UNION ALL SELECT d.adrelid, false, coalesce(pg_get_expr(d.adbin, d.adrelid), '')
+    UNION ALL SELECT coalesce(pg_partition_root(d.adrelid)::oid, d.adrelid), a.attname::text, coalesce(pg_get_expr(d.adbin, d.adrelid), '')
     FROM pg_attrdef d JOIN pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum WHERE a.attgenerated <> ''
-    ORDER BY 1, 2";
+    ORDER BY 1, 2, 3";
 
 /// The default of each text column that has one, which may be its domain's.
 const TEXT_DEFAULTS: &str = "
@@ -175,8 +176,11 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     }
     for row in session.raw_rows(VALUE_USES).await? {
         if let Some(table) = builder.table(row.get(0)) {
-            let usage = if row.get(1) { ValueUse::Unique } else { ValueUse::Generated };
-            Expression::parse(row.get(2), Bracket::Subscript).mark_columns(table, usage);
+            let expression = Expression::parse(row.get(2), Bracket::Subscript);
+            match row.get::<_, Option<&str>>(1).and_then(|name| table.column_position(name)) {
+                Some(generated) => expression.mark_sources_of(table, generated),
+                None => expression.mark_columns(table, ValueUse::Unique),
+            }
         }
     }
     for row in session.raw_rows(PARENTS).await? {
@@ -352,9 +356,12 @@ impl Builder {
             names.iter().map(|name| self.tables[table].column_names().position(|it| it == *name)).collect::<Option<_>>()
         };
         let (columns, referenced) = (columns(child, row.get(1))?, columns(parent, row.get(3))?);
-        let key = ForeignKey { columns, parent, referenced, on_delete: action(4), on_update: action(5) };
-        if !self.tables[child].foreign_keys.contains(&key) {
-            self.tables[child].foreign_keys.push(key);
+        let enforcement = if row.get(6) { Enforcement::Full } else { Enforcement::Partial };
+        let key = ForeignKey { columns, parent, referenced, on_delete: action(4), on_update: action(5), enforcement };
+        let keys = &mut self.tables[child].foreign_keys;
+        match keys.iter_mut().find(|it| ForeignKey { enforcement, ..(**it).clone() } == key) {
+            Some(same) => same.enforcement = same.enforcement.max(enforcement),
+            None => keys.push(key),
         }
         Some(())
     }

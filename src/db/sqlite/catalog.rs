@@ -7,8 +7,8 @@ use crate::db::expression::{Bracket, Expression};
 use crate::db::sql::SourceFinder;
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, Fingerprint, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Sources, Table, ValueUse,
-    is_literal,
+    Catalog, Column, Enforcement, Fingerprint, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Sources, Table,
+    ValueUse, is_literal,
 };
 
 const SCHEMA: &str = "main";
@@ -103,6 +103,7 @@ fn table(row: &Row) -> Result<(Table, bool)> {
         fingerprint: Fingerprint { columns: row.get(6)?, dependents: 0 },
         triggered_by: if triggers.is_some() { Op::ALL.into() } else { Vec::new() },
         update_triggers: triggers.unwrap_or_default(),
+        has_unlisted_collations: definition.contains("COLLATE"),
         resolves_conflicts: one_line(&definition).contains("ON CONFLICT"),
         generated_ids: if definition.contains("AUTOINCREMENT") { GeneratedIds::Rising } else { GeneratedIds::Reused },
         ..Table::default()
@@ -153,7 +154,10 @@ fn add_value_uses(connection: &Connection, table: &mut Table) -> Result<()> {
     }
     if table.columns.iter().any(|column| column.is_computed) {
         for statement in rows(connection, DEFINITION, &table.name, |row| row.get::<_, String>(0))? {
-            Expression::parse(&statement, Bracket::Name).generated_terms().mark_columns(table, ValueUse::Generated);
+            let generated = Vec::from_iter((0..table.columns.len()).filter(|&at| table.columns[at].is_computed));
+            for (term, column) in Expression::parse(&statement, Bracket::Name).generated_terms().iter().zip(generated) {
+                term.mark_sources_of(table, column);
+            }
         }
     }
     Ok(())
@@ -219,6 +223,7 @@ fn foreign_keys(connection: &Connection, child: &Table, tables: &[Table]) -> Res
             referenced: parts.iter().enumerate().map(referenced).collect::<Option<_>>()?,
             on_delete: parts[0].on_delete,
             on_update: parts[0].on_update,
+            enforcement: Enforcement::Optional,
         })
     };
     Ok(parts.chunk_by(|a, b| a.id == b.id).filter_map(key).collect())

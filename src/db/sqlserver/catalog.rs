@@ -8,8 +8,8 @@ use crate::db::expression::{Bracket, Expression};
 use crate::db::sql::SourceFinder;
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, Fingerprint, ForeignKey, KeyAction, ListedIndex, Sources, Table, UnseenCascade, ValueUse, digest,
-    is_literal,
+    Catalog, Column, Enforcement, Fingerprint, ForeignKey, KeyAction, ListedIndex, Sources, Table, UnseenCascade,
+    ValueUse, digest, is_literal,
 };
 use crate::value::{Kind, Row, Value};
 
@@ -29,11 +29,8 @@ pub fn of(listing: &Listing) -> Catalog {
     listing.tables.iter().filter(is_served).for_each(|row| builder.add_table(row));
     listing.columns.iter().for_each(|row| _ = builder.add_column(row));
     listing.defaults.iter().for_each(|row| _ = builder.add_default(row));
-    for row in &listing.computed {
-        if let Some(table) = builder.table(row) {
-            Expression::parse(&text(row, 2), Bracket::Name).mark_columns(table, ValueUse::Generated);
-        }
-    }
+    builder.tables.iter_mut().for_each(assume_all_sources);
+    listing.computed.iter().for_each(|row| _ = builder.add_sources(row));
     listing.checks.iter().for_each(|row| _ = builder.add_check(row));
     listing.indexes.iter().for_each(|row| _ = builder.add_index(row));
     listing.foreign_keys.iter().for_each(|row| _ = builder.add_foreign_key(row));
@@ -182,6 +179,13 @@ impl Builder<'_> {
         Some(())
     }
 
+    fn add_sources(&mut self, row: &Row) -> Option<()> {
+        let column = *self.column_positions.get(&[number(row, 0), number(row, 1)])?;
+        let definition = Some(text(row, 2)).filter(|it| !it.is_empty())?;
+        Expression::parse(&definition, Bracket::Name).mark_sources_of(self.table(row)?, column);
+        Some(())
+    }
+
     fn add_default(&mut self, row: &Row) -> Option<()> {
         let definition = text(row, 2).to_lowercase();
         let is_serial =
@@ -244,7 +248,14 @@ impl Builder<'_> {
             parts.iter().map(|part| self.column_positions.get(&[table, number(part, at)]).copied()).collect()
         };
         let (columns, referenced) = (columns(child, 1).filter(|it| !it.is_empty())?, columns(parent, 2)?);
-        let key = ForeignKey { columns, parent: *self.table_positions.get(&parent)?, referenced, on_delete, on_update };
+        let key = ForeignKey {
+            columns,
+            parent: *self.table_positions.get(&parent)?,
+            referenced,
+            on_delete,
+            on_update,
+            enforcement: Enforcement::Optional,
+        };
         self.table(row).filter(|table| !table.foreign_keys.contains(&key))?.foreign_keys.push(key);
         Some(())
     }
@@ -260,5 +271,13 @@ impl Builder<'_> {
             table.refuses_inserts = Some("replace its `INSTEAD OF INSERT` trigger with an `AFTER` trigger");
         }
         Some(())
+    }
+}
+
+/// A column set has no definition, and that of a computed column takes `VIEW DEFINITION` to see.
+fn assume_all_sources(table: &mut Table) {
+    let all = 0..table.columns.len();
+    for column in table.columns.iter_mut().filter(|column| column.is_computed && !column.moves_by_itself) {
+        column.computed_from = all.clone().collect();
     }
 }

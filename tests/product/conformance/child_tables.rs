@@ -13,6 +13,8 @@ on_every_database!(
     a_composite_key_to_a_hidden_soft_deleting_parent_decides,
     a_choice_between_keys_is_left_to_the_rules,
     a_cascade_from_a_shared_table_stops_at_other_tenants,
+    a_cascade_from_a_shared_table_stops_at_rows_of_no_known_tenant,
+    duplicate_keys_count_as_one,
     a_new_table_is_left_out_until_a_rule_decides,
     a_via_that_leads_to_no_tenant_is_refused,
     an_undo_leaves_a_child_whose_parent_has_changed_tenant,
@@ -185,6 +187,41 @@ async fn a_cascade_from_a_shared_table_stops_at_other_tenants(engine: Engine) {
         app.mutate("tags(delete: {id: 1})").await.error("ACCESS_DENIED");
         assert_eq!(write(&app, "a", "tags(delete: {id: 1})").await.data()["it"], 1);
         assert_eq!(app.db.count("labels").await, 2);
+    }
+}
+
+async fn a_cascade_from_a_shared_table_stops_at_rows_of_no_known_tenant(engine: Engine) {
+    let schema = format!(
+        "{SCHEMA} CREATE TABLE plans (id {{key}}); INSERT INTO plans (id) VALUES (1), (2);
+        CREATE TABLE invoices (id {{key}}, org text, plan_id integer NOT NULL REFERENCES plans ON DELETE CASCADE);
+        CREATE TABLE notes (id {{key}}, order_id integer REFERENCES orders ON DELETE CASCADE);
+        CREATE TABLE marks (id {{key}}, note integer REFERENCES notes ON DELETE CASCADE);
+        INSERT INTO invoices (org, plan_id) VALUES ('b', 1);
+        INSERT INTO notes (order_id) VALUES (1); INSERT INTO marks (note) VALUES (1)"
+    );
+    for hidden in ["", "invoices, notes, marks { visibility: hidden }"] {
+        let rules = format!("{ORDERS} plans {{ tenant-filter: none }} {hidden}");
+        let mut app = App::start(engine, &schema, &rules).await;
+        assert_contains(&write(&app, "a", "plans(delete: {id: 1})").await.error("ACCESS_DENIED"), &["tenant-filter"]);
+        write(&app, "a", "plans(delete: {id: 2}) orders(delete: {id: 1})").await.data();
+        assert_eq!([app.db.count("invoices").await, app.db.count("marks").await], [1, 0]);
+
+        app.set_rules(&format!("{rules} invoices {{ tenant-filter: none }}"));
+        assert!(app.reload().await);
+        assert_eq!(write(&app, "a", "plans(delete: {id: 1})").await.data()["it"], 1);
+    }
+}
+
+async fn duplicate_keys_count_as_one(engine: Engine) {
+    let key = "FOREIGN KEY (order_id) REFERENCES orders (id)";
+    let schema = format!(
+        "{SCHEMA} CREATE TABLE notes (id {{key}}, order_id integer NOT NULL, {key}, {key} ON DELETE CASCADE, {key});
+        INSERT INTO notes (order_id) VALUES (1)"
+    );
+    for via in ["", "notes { tenant-filter: via order_id }"] {
+        let app = App::start(engine, &schema, &format!("{ORDERS} {via}")).await;
+        assert_eq!([total(&app, "a", "notes").await, total(&app, "b", "notes").await], [1, 0]);
+        write(&app, "b", "notes(insert: {order_id: 1})").await.error("ACCESS_DENIED");
     }
 }
 

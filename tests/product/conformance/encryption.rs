@@ -1,14 +1,17 @@
 use serde_json::{Value, json};
 
+use super::undo::DEFERRABLE;
 use crate::support::{App, EMIT_ALL, Engine, Project, assert_contains};
 
 on_every_database!(
     only_ciphertext_is_stored_and_masks_hold_on_every_path,
     keys_rotate,
+    a_padded_column_decrypts_and_is_restored,
     a_mask_that_is_written_back_keeps_the_stored_value,
     a_column_whose_plaintext_the_database_needs_is_refused,
     plaintext_from_before_the_rule_reaches_no_store
 );
+on!(an_encrypted_event_key_is_refused, postgres Postgres, mysql Mysql);
 
 const OLD_KEY: &str = "AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=";
 const NEW_KEY: &str = "AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgI=";
@@ -210,4 +213,33 @@ async fn a_column_whose_plaintext_the_database_needs_is_refused(engine: Engine) 
         assert_eq!(refusal.is_some(), word.is_some(), "{sql}\n{report}");
         assert_contains(refusal.unwrap_or_default(), word.as_slice());
     }
+}
+
+async fn a_padded_column_decrypts_and_is_restored(engine: Engine) {
+    let schema = "CREATE TABLE wallets (id {key}, card char(120), version integer);
+        INSERT INTO wallets (card, version) VALUES ('old-secret-5678', 1)";
+    let rules = format!(
+        "{EMIT_ALL} wallets {{ {DEFERRABLE} }}
+        *.*.card {{ encrypt: aes-256-gcm; key-ref: main; mask: last4; unmask-role: auditor }}"
+    );
+    let project = Project::new(engine, schema, &rules).await;
+    let app = project.with(&format!("encryption.keys.main = '{OLD_KEY}'")).serve().await;
+    assert_eq!(app.write_one("wallets_returning(update: {id: 1, version: 1}) { card }").await["card"], "••••5678");
+    let written = app.mutate(r#"wallets(update: {id: 1, card: "new-secret ", version: 1}) changeSetId"#).await.data();
+    assert_eq!(card(&app).await, "new-secret ");
+    let history = app.as_user("ann", &["auditor"], "{ walletsHistory { data { after } } }").await;
+    assert_contains(&history.text, &["new-secret "]);
+
+    let undo = format!("undo(changeSetId: {}) {{ undoneRows }}", written["changeSetId"]);
+    assert_eq!(app.write_one(&undo).await["undoneRows"], 1);
+    assert_eq!(card(&app).await, "old-secret-5678");
+    assert_no_plaintext(&app, &["wallets", "__history"]).await;
+}
+
+async fn an_encrypted_event_key_is_refused(engine: Engine) {
+    let schema = "CREATE TABLE wallets (card varchar(200) NOT NULL)";
+    let rules = "wallets { capture: log; emit-events: insert; event-key: card }
+        *.*.card { encrypt: aes-256-gcm; key-ref: main }";
+    let project = Project::new(engine, schema, rules).await.with(&format!("encryption.keys.main = '{OLD_KEY}'"));
+    assert_contains(&project.fail(&["check"]), &["the `event-key` column `card`", "is encrypted"]);
 }

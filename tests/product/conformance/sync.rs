@@ -7,6 +7,7 @@ on_every_database!(
     only_what_differs_is_written,
     a_child_of_another_parent_is_refused,
     children_with_composite_keys_and_unique_values,
+    a_denied_foreign_key_is_not_followed,
 );
 wherever_cascades_may_meet!(a_table_that_points_at_itself_syncs_to_any_depth);
 
@@ -94,4 +95,16 @@ async fn a_table_that_points_at_itself_syncs_to_any_depth(engine: Engine) {
     assert_eq!(app.payloads().await[10], json!({"id": 11, "parent": 10}));
     app.write_one("nodes(sync: {id: 1, nodes_children: [{id: 2, nodes_children: []}]})").await;
     assert_eq!(app.changes().await, Vec::from_iter((3..=11).rev().map(|id| format!("nodes.delete {id}"))));
+}
+
+async fn a_denied_foreign_key_is_not_followed(engine: Engine) {
+    let schema = "CREATE TABLE users (id {key}); CREATE TABLE claims (id {key}, rater integer REFERENCES users);
+        INSERT INTO users (id) VALUES (1), (2); INSERT INTO claims (rater) VALUES (1)";
+    let rules = "claims { policy-actions: read, create, update, delete; policy-read-deny: rater }";
+    let app = App::start(engine, schema, rules).await;
+    for tree in ["{id: 1, claims: [{id: 1}]}", "{id: 2, claims: [{id: 1}]}", "{id: 1, claims: []}"] {
+        app.mutate(&format!("users(sync: {tree})")).await.error("ACCESS_DENIED");
+    }
+    app.write_one("users(sync: {id: 1})").await;
+    assert_eq!(app.db.count("claims").await, 1);
 }

@@ -7,6 +7,7 @@ on_every_database!(
     writes_cannot_touch_or_name_another_tenant,
     a_caller_without_a_tenant_is_denied,
     a_hidden_numeric_tenant_column_still_guards,
+    a_key_with_the_tenant_stays_within_it_under_any_collation,
 );
 
 /// Task 3 is broken data: it belongs to `b`, and points at a project of `a`.
@@ -107,4 +108,22 @@ async fn a_hidden_numeric_tenant_column_still_guards(engine: Engine) {
     as_org(json!("42 OR true")).await.error("ACCESS_DENIED");
     as_org(json!("042")).await.error("ACCESS_DENIED");
     as_org(json!([42])).await.error("ACCESS_DENIED");
+}
+
+async fn a_key_with_the_tenant_stays_within_it_under_any_collation(engine: Engine) {
+    let collation = "CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false);";
+    let (setup, text) = (
+        engine.pick("", collation, "", ""),
+        engine.pick("text COLLATE NOCASE", "text COLLATE caseless", "varchar(20)", "varchar(20)"),
+    );
+    let schema = format!(
+        "{setup} CREATE TABLE orders (org {text} NOT NULL, num integer NOT NULL, PRIMARY KEY (org, num));
+        CREATE TABLE items (id {{key}}, org {text}, num integer, FOREIGN KEY (org, num) REFERENCES orders (org, num));
+        INSERT INTO orders VALUES ('acme', 1)"
+    );
+    let app = App::start(engine, &schema, "* { tenant-filter: org }").await;
+    let insert = "mutation { items(insert: {num: 1}) }";
+    app.as_tenant("ACME", insert).await.error("ACCESS_DENIED");
+    app.as_tenant("acme", insert).await.data();
+    assert_eq!(app.db.rows("SELECT org FROM items").await, ["acme"]);
 }

@@ -103,6 +103,17 @@ impl<'a> Metadata<'a> {
     }
 }
 
+/// The binlog does not say which columns are generated, or from what.
+fn copy_sources(table: &mut Table, present: &Table) {
+    for now in present.columns.iter().filter(|column| column.is_computed) {
+        let sources = present.columns_at(&now.computed_from).into_iter();
+        let sources = sources.filter_map(|source| table.column_position(&source.name)).collect();
+        if let Some(column) = table.column_position(&now.name) {
+            table.columns[column].computed_from = sources;
+        }
+    }
+}
+
 impl TableMap {
     /// `present` is the table as it is now, which alone knows a few of the types. Fails with why its rows cannot be read.
     pub fn read(event: Bytes, flavour: Flavour, charsets: &Charsets, present: Option<&Table>) -> Result<Self, String> {
@@ -143,6 +154,7 @@ impl TableMap {
             map.table.columns.extend(is_shown.then_some(column));
             map.cells.push((cell, is_shown));
         }
+        present.into_iter().for_each(|now| copy_sources(&mut map.table, now));
         map.table.key = metadata
             .numbers(KEY)
             .into_iter()

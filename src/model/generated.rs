@@ -1,0 +1,45 @@
+//! Guards a generated column as the columns are from which it is computed, unless a rule makes it visible by name.
+
+use super::settings::Settings;
+use super::{Table, catalog};
+
+/// The columns that are computed from `source`, directly or through others, but for those that are `shown`.
+fn computed_from(table: &catalog::Table, source: usize, shown: &[usize]) -> Vec<usize> {
+    let (mut found, mut next) = (vec![source], 0);
+    while let Some(&source) = found.get(next) {
+        for (at, column) in table.columns.iter().enumerate() {
+            if column.computed_from.contains(&source) && !shown.contains(&at) && !found.contains(&at) {
+                found.push(at);
+            }
+        }
+        next += 1;
+    }
+    found.split_off(1)
+}
+
+impl Table {
+    /// The generated columns that would give away the value of `source`.
+    pub fn columns_revealing(&self, source: usize) -> Vec<usize> {
+        computed_from(self, source, &self.shown_columns)
+    }
+}
+
+/// A hidden tenant column hides no others, since callers know their own tenant.
+pub(super) fn hide(table: &catalog::Table, settings: &mut Settings) {
+    for (source, column) in table.columns.iter().enumerate() {
+        let is_tenant = || settings.tenant_column().is_some_and(|name| name.matches(&column.name));
+        if let Some(span) = settings.hidden_columns[source].filter(|_| !is_tenant()) {
+            for generated in computed_from(table, source, &settings.shown_columns) {
+                settings.hidden_columns[generated].get_or_insert(span);
+            }
+        }
+    }
+}
+
+pub(super) fn deny_reads(table: &mut Table) {
+    let denied = table.guards.policy.iter().flat_map(|policy| &policy.read_deny);
+    let revealing = Vec::from_iter(denied.flat_map(|&source| table.columns_revealing(source)));
+    if let Some(policy) = &mut table.guards.policy {
+        policy.read_deny.extend(revealing);
+    }
+}

@@ -2,27 +2,27 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::rows::{Changed, Contents, RowState};
+use super::rows::{Changed, Contents, Delta, RowState};
 use super::sets::{self, ChangeSet};
 use crate::caller::Context;
 use crate::cipher::is_ciphertext;
 use crate::db::{Filter, Lock, Matching, Select, Transaction};
 use crate::error::Result;
+use crate::model::schema_history::ColumnSchema;
 use crate::model::stores::change_sets::reversals;
 use crate::model::{Model, Table};
 use crate::value::{Row, Value};
 use crate::write::conflict::{Conflict, Reason};
 use crate::write::image::{self, Image};
 
-/// Sets each row's state, apart from what follows from the other rows. With `always_stacks`, undos of later sets count
-/// as no change, whatever `undo-stack` says.
+/// Sets each row's state, apart from what follows from the other rows. `contents` are those of the `sets`. If there
+/// are several, undos of other sets count as no change, whatever `undo-stack` says.
 pub async fn compare(
     context: Context<'_>,
     transaction: &mut dyn Transaction,
-    set: &ChangeSet,
+    sets: &[&ChangeSet],
     contents: &mut Contents<'_>,
     lock: Option<Lock>,
-    always_stacks: bool,
 ) -> Result<()> {
     let model = context.model;
     let stored = contents.read_stored(transaction, lock).await?;
@@ -30,7 +30,7 @@ pub async fn compare(
         row.stored = stored;
     }
     let reversals = earlier_reversals(model, transaction, contents).await?;
-    let mut filled = filled_new_columns(transaction, contents).await?;
+    let mut filled = filled_new_columns(model, transaction, contents).await?;
     for (table, places) in contents.by_table() {
         // A row that the set has left without a parent has no tenant, and is no other tenant's.
         let via_parent = table.tenant_via.as_ref().map(|key| context.caller.pointing_at_others(table, key));
@@ -40,12 +40,28 @@ pub async fn compare(
             }
         }
     }
-    let set_stacks = set.existing_tables(model).any(|table| table.deferral.as_ref().is_some_and(|rule| rule.stacks));
+    let mut tables = sets.iter().flat_map(|set| set.existing_tables(model));
+    let any_stacks = tables.any(|table| table.deferral.as_ref().is_some_and(|rule| rule.stacks));
+    let is_begun = sets.iter().any(|set| set.state == sets::UNDOING);
     for (place, earlier) in reversals.iter().enumerate() {
         let row = &contents.rows[place];
-        let stacks = always_stacks || row.table.deferral.as_ref().map_or(set_stacks, |rule| rule.stacks);
+        let stacks = sets.len() > 1 || row.table.deferral.as_ref().map_or(any_stacks, |rule| rule.stacks);
         let comparison = Comparison { model, contents, row, earlier };
-        contents.rows[place].state = comparison.state(set, stacks, filled.remove(&place).unwrap_or_default());
+        contents.rows[place].state = comparison.state(is_begun, stacks, filled.remove(&place).unwrap_or_default());
+    }
+    Ok(())
+}
+
+/// Marks only the rows that an earlier undo of their one set took back.
+pub async fn mark_reversed(
+    model: &Model,
+    transaction: &mut dyn Transaction,
+    contents: &mut Contents<'_>,
+) -> Result<()> {
+    for (place, earlier) in earlier_reversals(model, transaction, contents).await?.iter().enumerate() {
+        if (Comparison { model, contents, row: &contents.rows[place], earlier }).is_reversed() {
+            contents.rows[place].state = RowState::Reversed;
+        }
     }
     Ok(())
 }
@@ -68,6 +84,7 @@ async fn earlier_reversals(
 
 /// For each row that an undo would delete, the columns added since that hold something other than what they began with.
 async fn filled_new_columns(
+    model: &Model,
     transaction: &mut dyn Transaction,
     contents: &Contents<'_>,
 ) -> Result<HashMap<usize, Vec<usize>>> {
@@ -80,8 +97,13 @@ async fn filled_new_columns(
                 row.stored.is_some() && contents.last(row).after.as_ref().is_some_and(|image| image[column].is_none())
             };
             let suspects = Vec::from_iter(places.iter().copied().filter(lacks_column));
-            let initial =
-                if shape.initial_sql.is_some() { Filter::HoldsInitial(column) } else { Filter::IsNull(column) };
+            // Some databases show only the present default, which need not be the one that the rows got.
+            let first_seen = history_of(model, table, column).and_then(|it| it.initial_sql.as_ref());
+            let initial = if first_seen.is_some() && first_seen == shape.initial_sql.as_ref() {
+                Filter::HoldsInitial(column)
+            } else {
+                Filter::IsNull(column)
+            };
             let untouched = contents.select(transaction, &suspects, initial, &[], None).await?;
             let untouched = HashSet::<usize>::from_iter(untouched.into_iter().map(|(place, _)| place));
             for place in suspects.into_iter().filter(|place| !untouched.contains(place)) {
@@ -101,30 +123,41 @@ struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    fn state(&self, set: &ChangeSet, stacks: bool, filled: Vec<usize>) -> RowState {
-        let (row, first) = (self.row, self.contents.first(self.row));
-        if self.earlier.iter().any(|reversal| reversal[reversals::DELTA] == Value::Int(first.id)) {
+    fn is_reversed(&self) -> bool {
+        let first = Value::Int(self.contents.first(self.row).id);
+        self.earlier.iter().any(|reversal| reversal[reversals::DELTA] == first)
+    }
+
+    /// `is_begun` says that another program has begun the undo.
+    fn state(&self, is_begun: bool, stacks: bool, filled: Vec<usize>) -> RowState {
+        let row = self.row;
+        if self.is_reversed() {
             return RowState::Reversed;
         }
         match row.misfit.clone().or_else(|| self.outside_write()).or_else(|| self.later_change(stacks, filled)) {
             None => self.unreadable_ciphertext().map_or(RowState::Intact, RowState::Conflicting),
-            Some(_) if set.state == sets::UNDOING && self.is_as_before_the_set() => RowState::FoundReversed,
+            Some(_) if is_begun && self.is_as_before_the_set() => RowState::FoundReversed,
             Some(conflict) => RowState::Conflicting(conflict),
         }
     }
 
-    /// A write in the set's own transaction, but outside the set, between two of the row's deltas.
+    /// A write between two of the row's deltas: in a set's own transaction but outside the set, or between two sets.
     fn outside_write(&self) -> Option<Conflict> {
         let table = self.row.table;
-        let differs = |(column, cells): (usize, (&Option<Value>, &Option<Value>))| matches!(cells, (Some(a), Some(b)) if !image::same(table, column, a, b));
-        let is_gap = |(left, found): (&Option<Image>, &Option<Image>)| match (left, found) {
-            (Some(left), Some(found)) => left.iter().zip(found).enumerate().any(differs),
-            _ => left.is_some() != found.is_some(),
+        let is_gap = |(earlier, later): (&Delta, &Delta)| {
+            let (Some(left), Some(found)) = (&earlier.after, &later.before) else {
+                return earlier.after.is_some() != later.before.is_some();
+            };
+            let differs = |(column, cells): (usize, (&Option<Value>, &Option<Value>))| {
+                let (Some(left), Some(found)) = cells else { return false };
+                let is_excused = || earlier.set != later.set && self.is_left_by_an_undo(column, found);
+                !image::same(table, column, left, found) && !is_excused()
+            };
+            left.iter().zip(found).enumerate().any(differs)
         };
         let deltas = self.contents.deltas_of(self.row);
-        let mut joints = deltas.clone().map(|it| &it.after).zip(deltas.skip(1).map(|it| &it.before));
-        let message = "a write outside the set changed the row in the set's own transaction";
-        joints.any(is_gap).then(|| Conflict::new(Reason::Changed, message))
+        let message = "another write changed the row between two of those that would be undone";
+        deltas.clone().zip(deltas.skip(1)).any(is_gap).then(|| Conflict::new(Reason::Changed, message))
     }
 
     fn later_change(&self, stacks: bool, filled: Vec<usize>) -> Option<Conflict> {
@@ -138,7 +171,7 @@ impl Comparison<'_> {
         };
         let mut columns = image::differences(self.row.table, stored, left);
         if stacks && !columns.is_empty() && self.is_only_undone_since(stored, left) {
-            columns.retain(|&column| !self.is_left_by_an_undo(column, stored));
+            columns.retain(|&column| !self.is_left_by_an_undo(column, &stored[column]));
         }
         columns.extend(filled);
         changed("the row has changed since").filter(|_| !columns.is_empty()).map(|it| it.in_columns(columns))
@@ -159,10 +192,10 @@ impl Comparison<'_> {
         (reversal[reversals::LEFT_TOKEN].clone().into_text(), reversal[reversals::FIRST_TOKEN].clone().into_text())
     }
 
-    fn is_left_by_an_undo(&self, column: usize, stored: &Row) -> bool {
+    fn is_left_by_an_undo(&self, column: usize, value: &Value) -> bool {
         let times = self.earlier.iter().filter_map(|reversal| reversal[reversals::LEFT_TIMES].as_text());
         let mut times = times.flat_map(|json| serde_json::from_str::<Vec<String>>(&json).unwrap_or_default());
-        image::moves_on(self.row.table, column) || times.any(|time| stored[column].as_text().as_deref() == Some(&time))
+        image::moves_on(self.row.table, column) || times.any(|time| value.as_text().as_deref() == Some(&time))
     }
 
     fn is_as_before_the_set(&self) -> bool {
@@ -183,7 +216,8 @@ impl Comparison<'_> {
             Some(value @ Value::Text(text)) if is_ciphertext(text) => {
                 let is_restored = self.row.stored.as_ref().is_none_or(|stored| stored[column] != *value);
                 let encrypted = table.guards.encrypted.get(&column);
-                is_restored && encrypted.map_or(was_secret(self.model, table, column), |it| it.keys.open(text).is_err())
+                let was_secret = history_of(self.model, table, column).is_some_and(|it| it.is_secret);
+                is_restored && encrypted.map_or(was_secret, |it| it.keys.open(text).is_err())
             }
             _ => false,
         };
@@ -193,7 +227,6 @@ impl Comparison<'_> {
     }
 }
 
-fn was_secret(model: &Model, table: &Table, column: usize) -> bool {
-    let schema = table.past.id.and_then(|id| model.schema_history.table(id));
-    schema.and_then(|schema| schema.columns.get(column)).is_some_and(|column| column.is_secret)
+fn history_of<'a>(model: &'a Model, table: &Table, column: usize) -> Option<&'a ColumnSchema> {
+    model.schema_history.table(table.past.id?)?.columns.get(column)
 }

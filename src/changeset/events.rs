@@ -59,14 +59,33 @@ async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[Row]
     transaction.change(parked, &[deliveries::DUE], &due).await
 }
 
-/// Suppresses the unclaimed events of the `reversed` rows, and compensates the claimed ones.
-/// `stored` has each of the set's rows as the undo left it.
+/// Suppresses the unclaimed events of the rows that go back, and compensates the claimed ones, newest first as `sets`
+/// are. `stored` has each row as the undo left it.
 pub async fn retract(
+    model: &Model,
+    transaction: &mut dyn Transaction,
+    sets: &[&ChangeSet],
+    contents: &Contents<'_>,
+    stored: &[Option<Row>],
+) -> Result<()> {
+    let mut places: HashMap<i64, Vec<usize>> = HashMap::new();
+    for delta in &contents.deltas {
+        places.entry(delta.set).or_default().push(delta.row);
+    }
+    for set in sets {
+        let places = places.remove(&set.id).unwrap_or_default();
+        retract_in_set(model, transaction, set, contents, &places, stored).await?;
+    }
+    Ok(())
+}
+
+/// `places` are those of the set's rows.
+async fn retract_in_set(
     model: &Model,
     transaction: &mut dyn Transaction,
     set: &ChangeSet,
     contents: &Contents<'_>,
-    reversed: &[usize],
+    places: &[usize],
     stored: &[Option<Row>],
 ) -> Result<()> {
     let (Some(table), Some((claimed, _))) = (&model.outbox, &sets::stores(model)?.delivery) else { return Ok(()) };
@@ -78,7 +97,7 @@ pub async fn retract(
         ]),
     ]);
     let events = lock(model, transaction, &[set.id], &stands, &Vec::from_iter(0..=outbox::TENANT)).await?;
-    let retracted = of_reversed_rows(model, set, contents, reversed, &events)?;
+    let retracted = of_reversed_rows(model, set, contents, places, &events)?;
     let ids: Vec<_> = retracted.iter().map(|(event, ..)| vec![event[outbox::ID].clone()]).collect();
     let select = Select::matching(claimed, Matching::on(&[claims::EVENT], &ids), Filter::EVERYTHING, &[]);
     let sent: HashSet<_> = transaction.select(&select).await?.into_iter().map(|(place, _)| place).collect();
@@ -115,18 +134,17 @@ pub async fn retract(
         .await
 }
 
-/// The events of the `reversed` rows, each with its table and its row's place.
+/// The events of the rows at `places` that go back, each with its table and its row's place.
 fn of_reversed_rows<'a>(
     model: &'a Model,
     set: &ChangeSet,
     contents: &Contents,
-    reversed: &[usize],
+    places: &[usize],
     events: &'a [Row],
 ) -> Result<Vec<(&'a Row, &'a Table, usize)>> {
-    let rows = contents.rows.iter().enumerate();
+    let rows = places.iter().map(|&place| (place, &contents.rows[place]));
+    let tables = HashSet::<_>::from_iter(rows.clone().filter(|(_, row)| row.goes_back()).map(|(_, row)| row.table.id));
     let places: HashMap<_, _> = rows.map(|(place, row)| ((row.table.id, row.subject()), place)).collect();
-    let tables = HashSet::<_>::from_iter(reversed.iter().map(|&place| contents.rows[place].table.id));
-    let reversed = HashSet::<_>::from_iter(reversed);
     let mut found = Vec::new();
     for event in events {
         let name = event[outbox::AGGREGATE].as_text().unwrap_or_default();
@@ -144,7 +162,7 @@ fn of_reversed_rows<'a>(
             return Err(Error::new(Code::Conflict, message));
         };
         let place = storing().find_map(|&id| places.get(&(id, subject.clone())));
-        found.extend(place.filter(|place| reversed.contains(place)).map(|&place| (event, table, place)));
+        found.extend(place.filter(|&&place| contents.rows[place].goes_back()).map(|&place| (event, table, place)));
     }
     Ok(found)
 }

@@ -3,6 +3,7 @@
 mod compare;
 mod events;
 mod inverses;
+mod parser;
 mod related;
 pub mod release;
 mod review;

@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::rows::{Changed, Contents, RowState};
+use unicode_normalization::UnicodeNormalization;
+use unicode_normalization::char::is_combining_mark;
+
+use super::rows::{Changed, Contents, RowState, Unlocated};
 use crate::event::Op;
 use crate::model::{LinkId, Model};
 use crate::write::conflict::{Conflict, Reason};
@@ -11,8 +14,14 @@ use crate::write::image::{Cause, Image};
 /// A foreign key, and the values in its columns.
 type Pointer = (LinkId, Vec<String>);
 
+/// Ignores all that a collation or a type may. Where it does not, that only keeps a few more rows together.
+fn folded(text: &str) -> String {
+    let text = if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { text };
+    text.trim_end_matches(' ').nfd().filter(|it| !is_combining_mark(*it)).flat_map(char::to_lowercase).collect()
+}
+
 fn pointer(image: &Image, link: LinkId, columns: &[usize]) -> Option<Pointer> {
-    let values = columns.iter().map(|&column| Some(image[column].as_ref()?.as_text()?.into_owned()));
+    let values = columns.iter().map(|&column| image[column].as_ref()?.as_text().map(|text| folded(&text)));
     Some((link, values.collect::<Option<_>>()?))
 }
 
@@ -41,8 +50,8 @@ fn is_deleted(contents: &Contents, row: &Changed) -> bool {
 /// - for the same reason, the rows that the set's triggers changed, if it has triggers at all.
 pub fn spread_conflicts(model: &Model, contents: &mut Contents) {
     let mut open = Vec::from_iter((0..contents.rows.len()).filter(|&place| contents.rows[place].conflict().is_some()));
-    // It cannot be told how the other rows are related to one that was not found, unless its table is surely gone.
-    if contents.unlocated.iter().any(|row| !row.is_dropped()) {
+    // It cannot be told how the other rows are related to one that was not found.
+    if contents.unlocated.iter().any(Unlocated::may_have_related_rows) {
         let all = Vec::from_iter(0..contents.rows.len());
         return mark(contents, &all, "another row of the set cannot be found since a change of the schema", &mut open);
     }

@@ -1,21 +1,23 @@
-//! A set's deltas, gathered by row and laid out for the tables as they are now.
+//! The deltas of one or more sets, gathered by row.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::parser::{Parsed, Parser};
 use super::sets::{self, ChangeSet, equal};
 use crate::db::{Filter, Lock, Matching, SchemaCheck, Select, Sort, Source, Transaction};
 use crate::error::{Error, Result};
 use crate::event::{self, OrderKey};
-use crate::model::schema_history::{Fate, TableSchema, TableThen};
+use crate::model::schema_history::TableThen;
 use crate::model::stores::change_sets::deltas;
 use crate::model::{Model, Table, TableId};
-use crate::value::{Row, Value};
-use crate::write::conflict::{Conflict, Reason};
-use crate::write::image::{self, Cause, Image, NativeCells};
+use crate::value::{Row, Value, pick};
+use crate::write::conflict::Conflict;
+use crate::write::image::{Cause, Image, NativeCells};
 use crate::write::inheritance::stored_in;
 
 pub struct Delta {
     pub id: i64,
+    pub set: i64,
     /// Its place among the set's rows.
     pub row: usize,
     pub op: String,
@@ -52,6 +54,7 @@ pub enum RowState {
 
 /// A row that cannot be looked for, because its table or its key has changed beyond recognition. It always conflicts.
 pub struct Unlocated<'a> {
+    pub set: i64,
     /// The table as the delta names it.
     pub name: String,
     pub then: TableThen<'a>,
@@ -66,9 +69,14 @@ pub struct Contents<'a> {
 }
 
 impl Unlocated<'_> {
-    /// Only a database with object ids can tell a dropped table from a renamed one.
-    pub fn is_dropped(&self) -> bool {
-        matches!(self.then, TableThen::Dropped(then) if then.object_id.is_some())
+    /// Whether other rows of the set could belong with it.
+    pub fn may_have_related_rows(&self) -> bool {
+        match self.then {
+            TableThen::Exists(table, _) => !table.children.is_empty() || !table.triggered_by.is_empty(),
+            // Only a database with object ids can tell a dropped table from a renamed one.
+            TableThen::Dropped(then) => then.object_id.is_none(),
+            TableThen::Replaced(_) | TableThen::Unknown => true,
+        }
     }
 }
 
@@ -85,90 +93,14 @@ impl Changed<'_> {
         matches!(self.state, RowState::Intact)
     }
 
+    /// Whether the undo in progress ends its part in the set.
+    pub fn goes_back(&self) -> bool {
+        matches!(self.state, RowState::Intact | RowState::FoundReversed)
+    }
+
     pub fn conflict(&self) -> Option<&Conflict> {
         if let RowState::Conflicting(conflict) = &self.state { Some(conflict) } else { None }
     }
-}
-
-/// A stored delta whose row has been identified.
-struct Parsed<'a> {
-    table: &'a Table,
-    key: Row,
-    delta: Delta,
-    misfit: Option<Conflict>,
-}
-
-/// Turns the stored deltas of one set into images.
-struct Parser<'a> {
-    model: &'a Model,
-    revision: Option<i64>,
-    /// By table, then by a column's name in the images.
-    fates: HashMap<TableId, foldhash::HashMap<String, Fate>>,
-}
-
-impl<'a> Parser<'a> {
-    fn parse(&mut self, name: &str, stored: &Row) -> Result<Parsed<'a>, Conflict> {
-        let misfit = |message: &str| Conflict::new(Reason::Schema, message);
-        let (table, then) = match self.model.table_then(name, self.revision) {
-            TableThen::Exists(table, then) => (table, then),
-            TableThen::Replaced(_) => {
-                return Err(misfit("its table was renamed, and another table has taken the name"));
-            }
-            TableThen::Dropped(_) | TableThen::Unknown => {
-                return Err(misfit("its table is gone, or was renamed in a way that cannot be followed"));
-            }
-        };
-        let (model, fates) = (self.model, self.fates.entry(table.id).or_default());
-        let mut fate = |column: &str| match fates.get(column) {
-            Some(fate) => *fate,
-            None => *fates.entry(column.to_owned()).or_insert(model.fate(table, then, column)),
-        };
-        let malformed = || misfit("its delta is malformed");
-        let mut decoded = |column: usize| {
-            stored[column]
-                .as_text()
-                .map(|text| image::decode(table, &text, &mut fate).ok_or_else(malformed))
-                .transpose()
-        };
-        let named = decoded(deltas::KEY)?.ok_or_else(malformed)?;
-        let (mut before, after) = (decoded(deltas::BEFORE)?, decoded(deltas::AFTER)?);
-        let key = table.key.iter().map(|&column| named.image[column].clone()).collect::<Option<Row>>();
-        let Some(key) = key.filter(|key| !key.is_empty() && key.len() == named.image.iter().flatten().count()) else {
-            let renamed = unresolved_conflict(model, table, then, &named.unresolved);
-            return Err(renamed.unwrap_or_else(|| misfit("its table has another primary key now")));
-        };
-        let op = stored[deltas::OP].clone().into_text().unwrap_or_default();
-        // Without its first image, the inverse of an update would be taken for a delete.
-        let either = before.as_ref().or(after.as_ref()).filter(|_| before.is_none() == (op == "insert"));
-        let either = either.ok_or_else(malformed)?;
-        let misfit = unresolved_conflict(model, table, then, &either.unresolved);
-        // Format 1 has no causes, and only cascades brought other tables into its sets.
-        let cause = if self.revision.is_none() && table.deferral.is_none() { Cause::Cascade } else { either.cause };
-        let delta = Delta {
-            id: stored[deltas::ID].as_int().unwrap_or(0),
-            row: 0,
-            op,
-            cause,
-            native: before.as_mut().map(|it| std::mem::take(&mut it.native)).unwrap_or_default(),
-            before: before.map(|it| it.image),
-            after: after.map(|it| it.image),
-        };
-        Ok(Parsed { table, key, delta, misfit })
-    }
-}
-
-/// `None` if there are no `names`. The message leaves out those of columns that were hidden or denied.
-fn unresolved_conflict(model: &Model, table: &Table, then: Option<&TableSchema>, names: &[String]) -> Option<Conflict> {
-    let now = table.past.id.and_then(|id| model.schema_history.table(id));
-    let is_secret = |name: &&String| {
-        let former = table.past.columns.iter().filter(|it| it.name == **name).map(|it| &it.column);
-        let known = then.into_iter().chain(now).flat_map(|it| &it.columns).filter(|it| it.name == **name);
-        former.chain(known).any(|column| column.is_secret)
-    };
-    let shown = Vec::from_iter(names.iter().filter(|name| !is_secret(name)));
-    let what = if shown.is_empty() { "a column".to_owned() } else { crate::problem::quoted(shown) };
-    let message = format!("it cannot be told whether {what} was renamed or dropped");
-    (!names.is_empty()).then(|| Conflict::new(Reason::Schema, message))
 }
 
 impl<'a> Contents<'a> {
@@ -187,7 +119,7 @@ impl<'a> Contents<'a> {
             max_bytes: usize::MAX,
             lock: None,
         };
-        let mut parser = Parser { model, revision: set.terms.revision, fates: HashMap::new() };
+        let mut parser = Parser::new(model, set);
         let (mut contents, mut places, mut unlocated) = (Self::default(), HashMap::new(), HashSet::new());
         for (_, stored) in transaction.select(&select).await? {
             let name = stored[deltas::TABLE].as_text().unwrap_or_default();
@@ -196,12 +128,25 @@ impl<'a> Contents<'a> {
                 Err(conflict) => {
                     if unlocated.insert((name.to_string(), stored[deltas::KEY].clone())) {
                         let then = model.table_then(&name, set.terms.revision);
-                        contents.unlocated.push(Unlocated { name: name.into_owned(), then, conflict });
+                        contents.unlocated.push(Unlocated { set: set.id, name: name.into_owned(), then, conflict });
                     }
                 }
             }
         }
         Ok(contents)
+    }
+
+    /// Joins the contents of sets, oldest first, without the rows that are reversed already.
+    pub fn merged(parts: Vec<Self>) -> Self {
+        let (mut all, mut places) = (Self::default(), HashMap::new());
+        for Self { deltas, rows, unlocated } in parts {
+            for delta in deltas.into_iter().filter(|delta| !matches!(rows[delta.row].state, RowState::Reversed)) {
+                let Changed { table, key, misfit, .. } = &rows[delta.row];
+                all.add(Parsed { table, key: key.clone(), delta, misfit: misfit.clone() }, &mut places);
+            }
+            all.unlocated.extend(unlocated);
+        }
+        all
     }
 
     fn add(&mut self, Parsed { table, key, delta, misfit }: Parsed<'a>, places: &mut HashMap<(TableId, Row), usize>) {
@@ -263,14 +208,19 @@ impl<'a> Contents<'a> {
         let mut stored = vec![None; self.rows.len()];
         for (table, places) in self.by_table() {
             let found = self.select(transaction, &places, Filter::EVERYTHING.clone(), &table.all_columns, lock).await?;
+            // A collation can take two keys of the set for one. The stored row is that of the key with its spelling.
+            let keys = HashSet::<_>::from_iter(places.iter().map(|&place| &self.rows[place].key));
             for (place, row) in found {
-                stored[place] = Some(row);
+                let key = pick(&row, &table.key);
+                if key == self.rows[place].key || !keys.contains(&key) {
+                    stored[place] = Some(row);
+                }
             }
         }
         Ok(stored)
     }
 
-    /// Ask after the last write, whose locks keep the answer true until the commit.
+    /// The answer holds until the commit only once the writes have taken their locks.
     pub async fn check_model_is_current(&self, transaction: &mut dyn Transaction) -> Result<()> {
         let unlocated = self.unlocated.iter().filter_map(|row| match row.then {
             TableThen::Exists(table, _) => Some(table),

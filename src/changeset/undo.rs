@@ -7,7 +7,7 @@
 
 use std::collections::HashSet;
 
-use super::compare::compare;
+use super::compare::{compare, mark_reversed};
 use super::inverses::{self, Restored};
 use super::rows::{Changed, Contents, RowState};
 use super::sets::{self, ChangeSet};
@@ -18,16 +18,15 @@ use crate::error::{Code, Error, Result};
 use crate::model::stores::change_sets::{reversals, sets::REVERSED_AT, sets::STATE};
 use crate::model::{Model, Table, TableId};
 use crate::rules::{OnConflict, Permission};
-use crate::value::{Json, Row, Value};
+use crate::value::{Json, Value};
 use crate::write::Writer;
 use crate::write::image::{self, Cause};
 
 /// What undoing one or more sets comes to. A row that several of them hold counts once.
 #[derive(Default)]
 pub struct Outcome {
-    pub undone: HashSet<(TableId, Row)>,
-    conflicting: HashSet<(TableId, Row)>,
-    unlocated: usize,
+    pub undone: usize,
+    pub conflicts: usize,
     /// The conflicts that the caller may see.
     pub listed: Vec<Json>,
     /// The sets that still have conflicting rows.
@@ -35,29 +34,16 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub fn conflict_count(&self) -> usize {
-        self.conflicting.len() + self.unlocated
-    }
-
-    fn add(&mut self, context: Context, set: &ChangeSet, contents: &Contents) {
-        for row in &contents.rows {
-            let name = (row.table.id, row.key.clone());
-            if row.conflict().is_some() {
-                self.partial.insert(set.id);
-                self.undone.remove(&name);
-                if self.conflicting.insert(name) && self.listed.len() < context.limits.response_rows {
-                    self.listed.extend(view::conflict(context, set, contents, row));
-                }
-            } else if row.is_intact() && !self.conflicting.contains(&name) {
-                self.undone.insert(name);
-            }
-        }
-        for row in &contents.unlocated {
-            self.partial.insert(set.id);
-            self.unlocated += 1;
-            if self.listed.len() < context.limits.response_rows {
-                self.listed.extend(view::unlocated_conflict(context, set, row));
-            }
+    fn of(context: Context, contents: &Contents) -> Self {
+        let conflicting = || contents.rows.iter().filter(|row| row.conflict().is_some());
+        let listed = conflicting().filter_map(|row| view::conflict(context, contents, row));
+        let unlocated = contents.unlocated.iter().filter_map(|row| view::unlocated_conflict(context, row));
+        let sets = conflicting().flat_map(|row| contents.deltas_of(row)).map(|delta| delta.set);
+        Self {
+            undone: contents.rows.iter().filter(|row| row.is_intact()).count(),
+            conflicts: conflicting().count() + contents.unlocated.len(),
+            listed: listed.chain(unlocated).take(context.limits.response_rows).collect(),
+            partial: sets.chain(contents.unlocated.iter().map(|row| row.set)).collect(),
         }
     }
 
@@ -65,7 +51,7 @@ impl Outcome {
     pub fn into_answer(self, sets: &[ChangeSet], options: UndoOptions) -> Answer {
         let by_rule = sets.iter().any(|set| set.terms.refuses_conflicts);
         let refuses = options.on_conflict.map_or(by_rule, |choice| choice == OnConflict::Refuse);
-        let is_refused = refuses && self.conflict_count() > 0;
+        let is_refused = refuses && self.conflicts > 0;
         Answer { json: view::undo_result(sets, self, is_refused), commits: !is_refused && !options.is_dry_run }
     }
 }
@@ -104,71 +90,98 @@ pub async fn reverse_all(
     sets: &[ChangeSet],
     checks_policies: bool,
 ) -> Result<Outcome> {
+    let sets = Vec::from_iter(sets.iter().filter(|set| set.state != sets::UNDONE));
+    if let Some(set) = sets.iter().find(|set| ![sets::HELD, sets::PARTIAL, sets::UNDOING].contains(&&*set.state)) {
+        return Err(Error::new(Code::Conflict, format!("change set {} cannot be undone in its state", set.id)));
+    }
+    if sets.is_empty() {
+        return Ok(Outcome::default());
+    }
     let unbound = context.caller.passing_policies();
     let writing = Context { caller: &unbound, ..context };
-    let mut outcome = Outcome::default();
-    for set in sets.iter().filter(|set| set.state != sets::UNDONE) {
-        if ![sets::HELD, sets::PARTIAL, sets::UNDOING].contains(&&*set.state) {
-            return Err(Error::new(Code::Conflict, format!("change set {} cannot be undone in its state", set.id)));
-        }
-        let mut contents = Contents::load(context.model, transaction, set).await?;
-        contents.rows.iter().try_for_each(|row| row.table.check_not_denied())?;
-        compare(context, transaction, set, &mut contents, Some(Lock::RowAndKey), sets.len() > 1).await?;
-        for row in contents.rows.iter().filter(|row| !matches!(row.state, RowState::Reversed)) {
-            check_allowed(if checks_policies { context } else { writing }, &contents, row)?;
-        }
-        let restored = inverses::apply(writing, transaction, &mut contents).await?;
-        contents.check_model_is_current(transaction).await?;
-        record(writing, transaction, set, &contents, &restored).await?;
-        outcome.add(context, set, &contents);
+    let mut contents = load(context.model, transaction, &sets).await?;
+    contents.check_model_is_current(transaction).await?;
+    contents.rows.iter().try_for_each(|row| row.table.check_not_denied())?;
+    compare(context, transaction, &sets, &mut contents, Some(Lock::RowAndKey)).await?;
+    for row in contents.rows.iter().filter(|row| !matches!(row.state, RowState::Reversed)) {
+        check_allowed(if checks_policies { context } else { writing }, &contents, row)?;
     }
+    let restored = inverses::apply(writing, transaction, &mut contents).await?;
+    contents.check_model_is_current(transaction).await?;
+
+    let outcome = Outcome::of(context, &contents);
+    record_history(writing, transaction, &sets, &contents, &restored).await?;
+    record_reversals(context.model, transaction, &contents, &restored).await?;
+    events::retract(context.model, transaction, &sets, &contents, &restored.stored).await?;
+    let state = |set: &&ChangeSet| {
+        let state = if outcome.partial.contains(&set.id) { sets::PARTIAL } else { sets::UNDONE };
+        vec![Value::Int(set.id), Value::text(state), Value::moment(context.now)]
+    };
+    let store = &sets::stores(context.model)?.sets;
+    transaction.change(store, &[STATE, REVERSED_AT], &Vec::from_iter(sets.iter().map(state))).await?;
     Ok(outcome)
 }
 
-/// Writes the history, the events' fate, the reversals and the set's new state.
-async fn record(
+/// Several sets go back as if they were one, so that each row conflicts or goes back as a whole.
+async fn load<'a>(model: &'a Model, transaction: &mut dyn Transaction, sets: &[&ChangeSet]) -> Result<Contents<'a>> {
+    if let [only] = sets {
+        return Contents::load(model, transaction, only).await;
+    }
+    let mut parts = Vec::new();
+    for set in sets.iter().rev() {
+        let mut part = Contents::load(model, transaction, set).await?;
+        mark_reversed(model, transaction, &mut part).await?;
+        parts.push(part);
+    }
+    Ok(Contents::merged(parts))
+}
+
+async fn record_history(
     context: Context<'_>,
     transaction: &mut dyn Transaction,
-    set: &ChangeSet,
+    sets: &[&ChangeSet],
     contents: &Contents<'_>,
     restored: &Restored,
 ) -> Result<()> {
-    let (model, stores) = (context.model, sets::stores(context.model)?);
-    let mut reversed = Vec::from_iter(0..contents.rows.len());
-    reversed.retain(|&place| matches!(contents.rows[place].state, RowState::Intact | RowState::FoundReversed));
-
-    let named = HashSet::from_iter(set.existing_tables(model).map(|table| table.id));
+    let model = context.model;
+    let named = HashSet::from_iter(sets.iter().flat_map(|set| set.existing_tables(model)).map(|table| table.id));
     let mut writer = Writer::new(context, transaction, false);
-    for (row, now) in contents.rows.iter().zip(&restored.stored).rev() {
+    for (row, now) in contents.rows.iter().zip(&restored.stored).rev().filter(|(row, _)| row.is_intact()) {
         // A row that a trigger inserted has no history entry, so its removal gets none.
-        if row.is_intact() && contents.deltas_of(row).any(|delta| delta.cause != Cause::Trigger || delta.op == "update")
-        {
+        if contents.deltas_of(row).any(|delta| delta.cause != Cause::Trigger || delta.op == "update") {
             let through = written_through(model, row.table, &named);
             writer.record_undone(through, row.table, row.stored.as_ref(), now.as_ref()).await?;
         }
     }
-    writer.flush().await?;
-    events::retract(model, transaction, set, contents, &reversed, &restored.stored).await?;
+    writer.flush().await.map(drop)
+}
 
-    let reversal = |&place: &usize| {
-        let (row, now) = (&contents.rows[place], restored.stored[place].as_ref());
-        let (first, token) = (contents.first(row), row.table.guards.token);
+/// Stores one reversal for each row and set. That of the oldest set says which token the new one stands for.
+async fn record_reversals(
+    model: &Model,
+    transaction: &mut dyn Transaction,
+    contents: &Contents<'_>,
+    restored: &Restored,
+) -> Result<()> {
+    let mut rows = Vec::new();
+    for (place, row) in contents.rows.iter().enumerate().filter(|(_, row)| row.goes_back()) {
+        let (first, now, token) = (contents.first(row), restored.stored[place].as_ref(), row.table.guards.token);
         let first_token = token.and_then(|column| first.before.as_ref()?[column].as_ref()?.as_text());
         let left_token = token.filter(|_| first.before.is_some()).and_then(|column| now?[column].as_text());
         let times = Vec::from_iter(restored.restamped[place].iter().filter_map(|&column| now?[column].as_text()));
-        vec![
+        rows.push(vec![
             row.hash(),
             Value::Int(first.id),
             Value::optional_text(first_token),
             Value::optional_text(left_token),
             Value::optional_text((!times.is_empty()).then(|| serde_json::Value::from(times).to_string())),
-        ]
-    };
-    transaction.add(&stores.reversals, &reversals::ALL, &Vec::from_iter(reversed.iter().map(reversal)), &[]).await?;
-    let is_whole = contents.unlocated.is_empty() && contents.rows.iter().all(|row| row.conflict().is_none());
-    let state = Value::text(if is_whole { sets::UNDONE } else { sets::PARTIAL });
-    let row = vec![Value::Int(set.id), state, Value::moment(context.now)];
-    transaction.change(&stores.sets, &[STATE, REVERSED_AT], &[row]).await
+        ]);
+        let deltas = contents.deltas_of(row);
+        for (_, next) in deltas.clone().zip(deltas.skip(1)).filter(|(delta, next)| delta.set != next.set) {
+            rows.push(vec![row.hash(), Value::Int(next.id), Value::Null, Value::Null, Value::Null]);
+        }
+    }
+    transaction.add(&sets::stores(model)?.reversals, &reversals::ALL, &rows, &[]).await.map(drop)
 }
 
 /// The table whose history has the set's writes of `table`: an ancestor if the set names one, or else the table itself.

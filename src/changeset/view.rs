@@ -92,16 +92,16 @@ fn naming(context: Context, row: &Changed) -> [(&'static str, Json); 2] {
     ]
 }
 
-fn explanation(set: &ChangeSet, conflict: &Conflict) -> [(&'static str, Json); 3] {
+fn explanation(set: i64, conflict: &Conflict) -> [(&'static str, Json); 3] {
     [
-        ("changeSetId", string(Some(set.id))),
+        ("changeSetId", string(Some(set))),
         ("reason", string(Some(conflict.reason.as_str()))),
         ("message", string(Some(&conflict.message))),
     ]
 }
 
 /// `None` if the row does not conflict, or is not for the caller to see.
-pub fn conflict(context: Context, set: &ChangeSet, contents: &Contents, row: &Changed) -> Option<Json> {
+pub fn conflict(context: Context, contents: &Contents, row: &Changed) -> Option<Json> {
     let (table, conflict) = (row.table, row.conflict().filter(|_| shows_row(context, contents, row))?);
     let is_shown = |stored: &&Vec<Value>| {
         let image = Vec::from_iter(stored.iter().cloned().map(Some));
@@ -119,18 +119,21 @@ pub fn conflict(context: Context, set: &ChangeSet, contents: &Contents, row: &Ch
         ("columns", Json::List(columns.collect())),
         ("current", current.map_or(Json::Null, |row| cells(context, table, row.iter().enumerate()))),
     ];
-    Some(object("ChangeSetConflict", naming(context, row).into_iter().chain(explanation(set, conflict)).chain(values)))
+    Some(object(
+        "ChangeSetConflict",
+        naming(context, row).into_iter().chain(explanation(contents.last(row).set, conflict)).chain(values),
+    ))
 }
 
 /// It has no key, as no rule tells any more which of its values the caller may see.
-pub fn unlocated_conflict(context: Context, set: &ChangeSet, row: &Unlocated) -> Option<Json> {
+pub fn unlocated_conflict(context: Context, row: &Unlocated) -> Option<Json> {
     let members = [
         ("table", string(Some(shown_name(context, &row.name, &row.then)?))),
         ("key", Json::Object(Vec::new())),
         ("columns", Json::List(Vec::new())),
         ("current", Json::Null),
     ];
-    Some(object("ChangeSetConflict", members.into_iter().chain(explanation(set, &row.conflict))))
+    Some(object("ChangeSetConflict", members.into_iter().chain(explanation(row.set, &row.conflict))))
 }
 
 /// The present name of a set's table, or its last one. `None` if the caller may not know of it.
@@ -153,8 +156,8 @@ pub fn undo_result(sets: &[ChangeSet], outcome: Outcome, is_refused: bool) -> Js
         "DeferredUndoResult",
         [
             ("changeSetId", string(sets.first().map(|set| set.id))),
-            ("undoneRows", number(if is_refused { 0 } else { outcome.undone.len() })),
-            ("conflictRows", number(outcome.conflict_count())),
+            ("undoneRows", number(if is_refused { 0 } else { outcome.undone })),
+            ("conflictRows", number(outcome.conflicts)),
             ("alreadyUndone", Json::Bool(sets.iter().all(|set| set.state == sets::UNDONE))),
             ("refused", Json::Bool(is_refused)),
             ("conflictingChangeSetIds", Json::List(conflicting.map(|set| string(Some(set.id))).collect())),
@@ -206,7 +209,7 @@ async fn describe(
             ));
         }
         if detail == Detail::Conflicts {
-            compare(context, transaction, set, &mut contents, None, false).await?;
+            compare(context, transaction, &[set], &mut contents, None).await?;
             spread_conflicts(context.model, &mut contents);
         }
         let is_shown: Vec<_> = contents.rows.iter().map(|row| shows_row(context, &contents, row)).collect();

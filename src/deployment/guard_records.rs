@@ -45,6 +45,7 @@ pub fn schema(table: &Table, subscriptions: &Subscriptions) -> TableSchema {
             name: shape.name.clone(),
             number: shape.number,
             sql_type: shape.sql_type.clone(),
+            initial_sql: shape.initial_sql.clone(),
             fields: fields.map(|field| field.name.clone()).collect(),
             redacted_for: redacting.map(|it| it.sink.to_owned()).collect(),
             is_secret: table.hidden_columns[at]

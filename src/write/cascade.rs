@@ -18,6 +18,7 @@ use crate::value::{Row, pick};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Effect<'a> {
     Delete,
+    SoftDelete,
     Update(&'a [usize]),
 }
 
@@ -25,9 +26,24 @@ pub enum Effect<'a> {
 fn acts(link: &Link, effect: Effect) -> bool {
     match effect {
         Effect::Delete => link.on_delete != KeyAction::Refuse,
+        Effect::SoftDelete => false,
         Effect::Update(columns) => {
             link.on_update != KeyAction::Refuse && link.referenced.iter().any(|column| columns.contains(column))
         }
+    }
+}
+
+/// Whether a trigger on `parent` may delete rows of `child`, softly or not, as a foreign key would.
+fn may_cascade_by_trigger(parent: &Table, child: &Table, effect: Effect) -> bool {
+    match effect {
+        Effect::Delete => parent.has_trigger(Op::Delete) && !child.is_off_limits,
+        Effect::SoftDelete => {
+            let flag = parent.guards.soft_delete.map(|column| &parent.columns[column].name);
+            child.has_whole_images()
+                && (child.guards.soft_delete.is_some() || flag.is_some_and(|name| child.column_named(name).is_some()))
+                && parent.update_triggers.contains(&child.name.to_lowercase())
+        }
+        Effect::Update(_) => false,
     }
 }
 
@@ -64,15 +80,15 @@ impl<'a> Reach<'a> {
 }
 
 impl<'a> Writer<'a> {
-    /// With `is_complete`, also the keys that nothing else watches, and those whose rows a delete trigger may remove
+    /// With `is_complete`, also the keys that nothing else watches, and those whose rows a trigger may delete
     /// in place of a cascade.
     pub(super) fn links_to_follow(&self, table: &'a Table, effect: Effect, is_complete: bool) -> Vec<&'a Link> {
         let model = self.context.model;
         if !is_complete {
             return links(model, table, effect).collect();
         }
-        let has_trigger = effect == Effect::Delete && table.has_trigger(Op::Delete);
-        let matters = |link: &&Link| acts(link, effect) || has_trigger && !model.tables[link.child].is_off_limits;
+        let matters =
+            |link: &&Link| acts(link, effect) || may_cascade_by_trigger(table, &model.tables[link.child], effect);
         table.children.iter().map(|&link| &model.links[link]).filter(matters).collect()
     }
 
@@ -112,6 +128,7 @@ impl<'a> Writer<'a> {
                 let child = &model.tables[link.child];
                 let child_effect = match (effect, link.on_delete) {
                     (Effect::Delete, KeyAction::Cascade | KeyAction::Refuse) => Effect::Delete,
+                    (Effect::SoftDelete, _) => Effect::SoftDelete,
                     _ => Effect::Update(&link.columns),
                 };
                 let values: Vec<_> =

@@ -34,7 +34,12 @@ impl OpenSet {
 
     /// The tables on whose definitions its deltas rely, and on which parts of those.
     pub fn schema_check<'m>(&self, model: &'m Model) -> (Vec<&'m catalog::Table>, SchemaCheck) {
-        let check = if self.may_cascade { SchemaCheck::ColumnsAndDependents } else { SchemaCheck::Columns };
+        // Between two deltas, a new trigger could have changed a row unseen.
+        let check = if self.may_cascade || self.deltas.len() > 1 {
+            SchemaCheck::ColumnsAndDependents
+        } else {
+            SchemaCheck::Columns
+        };
         (self.imaged.iter().map(|&table| &*model.tables[table]).collect(), check)
     }
 }

@@ -11,7 +11,7 @@ use super::writer::Writer;
 use crate::caller::Context;
 use crate::db::{Filter, Lock, Matching, Savepoint, Select, Transaction};
 use crate::error::Result;
-use crate::model::catalog::UnseenCascade;
+use crate::model::catalog::{KeyAction, UnseenCascade};
 use crate::model::{Table, TableId};
 use crate::value::{Row, Value, pick};
 
@@ -74,6 +74,10 @@ fn inverse(target: &Target, stored: Option<&Row>) -> Inverse {
 }
 
 impl Target<'_> {
+    fn has_key_of(&self, row: &Row) -> bool {
+        self.table.key.iter().zip(self.key).all(|(&column, value)| image::same(self.table, column, value, &row[column]))
+    }
+
     /// The image's values in these columns, as they are to be stored.
     fn values(&self, columns: &[usize]) -> Result<Row> {
         let known = columns.iter().filter_map(|&column| Some((column, self.image.as_ref()?[column].as_ref()?)));
@@ -166,6 +170,10 @@ impl<'a> Restorer<'a> {
     async fn restore_together(&mut self, table: &'a Table, targets: &[&Target<'a>]) -> Result<(), Failure> {
         let keys: Vec<_> = targets.iter().map(|target| target.key.clone()).collect();
         let stored = self.writer.stored(table, &keys, Some(Lock::RowAndKey)).await?;
+        // A collation can match another row, whose key is spelled differently.
+        if stored.iter().zip(targets).any(|(row, target)| row.as_ref().is_some_and(|row| !target.has_key_of(row))) {
+            return Err(Conflict::new(Reason::Changed, "another row has its key now").into());
+        }
         let planned: Vec<_> =
             targets.iter().zip(&stored).map(|(target, row)| (inverse(target, row.as_ref()), *target, row)).collect();
         for alike in planned.chunk_by(|a, b| a.0 == b.0) {
@@ -198,10 +206,7 @@ impl<'a> Restorer<'a> {
         let tokens = targets.iter().map(|target| target.token);
         let block = guard::restore(self.writer.context, table, Block::new(columns, &rows), tokens)?;
         let inserted = self.insert_without_generated_children(table, &block).await?;
-        let has_its_key = |(row, target): (&Row, &&Target)| {
-            table.key.iter().zip(target.key).all(|(&column, value)| image::same(table, column, value, &row[column]))
-        };
-        if inserted.iter().zip(targets).all(has_its_key) {
+        if inserted.iter().zip(targets).all(|(row, target)| target.has_key_of(row)) {
             return Ok(());
         }
         let reason = if table.triggered_by.is_empty() { Reason::Schema } else { Reason::Trigger };
@@ -230,12 +235,13 @@ impl<'a> Restorer<'a> {
             let (Some(image), Some(after)) = (&target.image, after) else {
                 return Err(Conflict::new(Reason::Trigger, "a trigger keeps the row from being updated").into());
             };
-            let differing =
-                if table.triggered_by.is_empty() { Vec::new() } else { image::differences(table, after, image) };
-            for column in differing {
-                if columns.contains(&column) && is_restamped(table, column, before, after, context.now) {
-                    self.restamped.entry((table.id, target.key.clone())).or_default().insert(column);
-                }
+            // Only an update of nothing but times proves that every update sets them, and not just one of a status.
+            let is_restamped = |&column: &usize| {
+                image[column].as_ref().is_some_and(|old| !image::same(table, column, old, &after[column]))
+                    && is_restamped(table, column, before, after, context.now)
+            };
+            if !table.triggered_by.is_empty() && columns.iter().all(is_restamped) {
+                self.restamped.entry((table.id, target.key.clone())).or_default().extend(columns);
             }
         }
         Ok(())
@@ -246,6 +252,10 @@ impl<'a> Restorer<'a> {
         let Context { model, limits, .. } = self.writer.context;
         for link in table.children.iter().map(|&link| &model.links[link]) {
             let child = &model.tables[link.child];
+            // The role cannot look there, and the database refuses the delete by itself.
+            if child.is_off_limits && link.on_delete == KeyAction::Refuse && table.guards.soft_delete.is_none() {
+                continue;
+            }
             let values = Vec::from_iter(parents.iter().map(|row| pick(row, &link.referenced)));
             let matching = Matching::children(model, link, &values);
             let select = Select {

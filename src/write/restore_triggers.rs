@@ -111,15 +111,23 @@ impl<'a> Restorer<'a> {
         if is_final {
             return Ok(rows);
         }
-        // A child that is still there without the insert is older, and the trigger has pointed it at the row.
+        // A child that is still there without the insert is older, and the trigger may have pointed it at the row.
+        let mut older = HashSet::new();
         for (child, row) in children {
-            if self.writer.stored(child, &[pick(&row, &child.key)], None).await?.iter().any(Option::is_some) {
-                return Err(Conflict::with_dependents().into());
+            let key = [pick(&row, &child.key)];
+            if self.writer.stored(child, &key, None).await?.iter().any(Option::is_some) {
+                if !self.owns(child, &row) {
+                    return Err(Conflict::with_dependents().into());
+                }
+                older.insert((child.id, key));
             }
         }
         let (rows, children) = self.insert_and_find_children(table, block).await?;
         for (child, row) in children.into_iter().rev() {
             let (key, scope) = ([pick(&row, &child.key)], stored_in(child));
+            if older.contains(&(child.id, key.clone())) {
+                continue;
+            }
             let delete =
                 Write { table: child, op: Op::Delete, columns: &[], rows: &key, scope: &scope, returning: &[] };
             self.transaction().write(&delete).await?;
@@ -130,7 +138,7 @@ impl<'a> Restorer<'a> {
         Ok(rows)
     }
 
-    /// Gives the inserted rows, and their descendants that are not the set's own, parents first.
+    /// Gives the inserted rows, and the rows that descend from them, parents first.
     async fn insert_and_find_children(
         &mut self,
         table: &'a Table,
@@ -150,7 +158,7 @@ impl<'a> Restorer<'a> {
                         return Err(generates_children().into());
                     }
                     if seen.insert((child.id, pick(&found, &child.key))) {
-                        children.extend((!self.owns(child, &found)).then(|| (child, found.clone())));
+                        children.push((child, found.clone()));
                         open.push((child, found));
                     }
                 }

@@ -4,7 +4,7 @@
 //! rows that a mutation can reach are read before its first write, and whatever happens to them between its own writes
 //! becomes a delta with the cause `Trigger`. The triggers of writes outside the set are not the set's to take back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use super::cascade::Effect;
 use super::image::Cause;
@@ -58,6 +58,7 @@ impl TriggerWatch {
 }
 
 /// For each foreign key by which a trigger's new rows can be told from older ones, the highest key before the insert.
+/// Parents come first.
 pub type ChildMarks<'a> = Vec<(&'a Link, Option<i64>)>;
 
 impl<'a> Writer<'a> {
@@ -166,21 +167,26 @@ impl<'a> Writer<'a> {
     ///
     /// A trigger can also point an older row at the new one, and an undo must never delete that. So a child counts as
     /// the trigger's own only if its key holds the foreign key, or is a serial one that is higher than any before.
-    pub(super) async fn mark_children(&mut self, table: &Table) -> Result<ChildMarks<'a>> {
+    pub(super) async fn mark_children(&mut self, table: &'a Table) -> Result<ChildMarks<'a>> {
         let model = self.context.model;
-        let mut marks = Vec::new();
-        for link in table.children.iter().map(|&link| &model.links[link]) {
-            let child = &model.tables[link.child];
-            if child.id == table.id || !child.has_whole_images() || child.denial.is_some() {
-                continue;
-            }
-            let is_required = link.columns.iter().all(|&column| !child.columns[column].is_nullable);
-            match child.key[..] {
-                _ if link.columns.iter().all(|column| child.key.contains(column)) => marks.push((link, None)),
-                [id] if is_required && child.columns[id].is_serial => {
-                    marks.push((link, Some(self.highest_key(child).await?)));
+        let mut marks = ChildMarks::new();
+        let (mut open, mut seen) = (VecDeque::from([table]), HashSet::from([table.id]));
+        while let Some(parent) = open.pop_front() {
+            for link in parent.children.iter().map(|&link| &model.links[link]) {
+                let child = &model.tables[link.child];
+                if child.id == table.id || !child.has_whole_images() || child.denial.is_some() {
+                    continue;
                 }
-                _ => {}
+                let is_required = link.columns.iter().all(|&column| !child.columns[column].is_nullable);
+                let highest = match child.key[..] {
+                    _ if link.columns.iter().all(|column| child.key.contains(column)) => None,
+                    [id] if is_required && child.columns[id].is_serial => Some(self.highest_key(child).await?),
+                    _ => continue,
+                };
+                marks.push((link, highest));
+                if seen.insert(child.id) {
+                    open.push_back(child);
+                }
             }
         }
         Ok(marks)
@@ -200,14 +206,30 @@ impl<'a> Writer<'a> {
         Ok(highest.map_or(i64::MIN, |(_, row)| row[0].as_int().unwrap_or(i64::MAX)))
     }
 
-    /// Adds to the set the children that triggers gave the inserted rows, so that an undo can remove them too.
-    pub(super) async fn record_generated_children(&mut self, marks: ChildMarks<'a>, parents: &[&Row]) -> Result<()> {
+    /// Adds to the set the rows that triggers put below the inserted ones, so that an undo can remove them too.
+    pub(super) async fn record_generated_children(
+        &mut self,
+        marks: ChildMarks<'a>,
+        table: &Table,
+        inserted: Vec<Row>,
+    ) -> Result<()> {
+        let (mut new_rows, mut seen) = (BTreeMap::from([(table.id, inserted)]), HashSet::new());
         for (link, highest) in marks {
             let child = &self.context.model.tables[link.child];
-            let is_new = |row: &Row| highest.is_none_or(|highest| row[child.key[0]].as_int() > Some(highest));
-            for row in self.children_of(link, parents).await?.iter().filter(|row| is_new(row)) {
-                self.watch.advance(child, None, Some(row), true);
-                self.add_delta(child, None, Some(row), Cause::Trigger)?;
+            let parents = Vec::from_iter(new_rows.get(&link.parent).into_iter().flatten());
+            let found = self.children_of(link, &parents).await?;
+            let keys = Vec::from_iter(found.iter().map(|row| pick(row, &child.key)));
+            // The set would show another tenant's row to the caller.
+            if self.finds_foreign(child, Matching::on(&child.key, &keys)).await? {
+                continue;
+            }
+            for row in found {
+                let is_new = highest.is_none_or(|highest| row[child.key[0]].as_int() > Some(highest));
+                if is_new && seen.insert((child.id, pick(&row, &child.key))) {
+                    self.watch.advance(child, None, Some(&row), true);
+                    self.add_delta(child, None, Some(&row), Cause::Trigger)?;
+                    new_rows.entry(child.id).or_default().push(row);
+                }
             }
         }
         Ok(())

@@ -198,7 +198,7 @@ impl<'a> Writer<'a> {
         self.check_after_insert(awaited, &rows).await?;
         rows.iter().flatten().try_for_each(|row| self.record(table, None, Some(row)))?;
         if !marks.is_empty() {
-            self.record_generated_children(marks, &Vec::from_iter(rows.iter().flatten())).await?;
+            self.record_generated_children(marks, table, rows.iter().flatten().cloned().collect()).await?;
         }
         Ok(rows)
     }
@@ -258,7 +258,9 @@ impl<'a> Writer<'a> {
     ) -> Result<Vec<Option<Row>>> {
         let block = guard::delete(self.context, table, block, before)?;
         if table.guards.soft_delete.is_some() {
-            return self.update(table, &block, before, true).await;
+            let reach = self.reach(table, before, Effect::SoftDelete).await?;
+            let after = self.update(table, &block, before, true).await?;
+            return self.record_cascades(reach, &after).await.map(|()| after);
         }
         let reach = self.reach(table, before, Effect::Delete).await?;
         let gone = self.write(table, Op::Delete, &block).await?;

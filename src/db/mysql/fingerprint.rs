@@ -1,6 +1,6 @@
 //! A table's fingerprint, from a whole listing or from a look at that table alone. The two must agree.
 
-use super::listing::{self, KEY_COLUMNS, Schema, TRIGGERS, text};
+use super::listing::{self, COLUMNS, KEY_COLUMNS, Schema, TRIGGERS, text};
 use super::session::Session;
 use super::values::quoted;
 use crate::db::SchemaCheck;
@@ -26,19 +26,14 @@ fn dependents(table: &Table, triggers: &[Row], cascades: Option<&[Row]>, key_col
 
 pub fn listed(schema: &Schema, table: &Table) -> Fingerprint {
     Fingerprint {
-        columns: digest(of_table(&schema.columns, &table.name).iter().map(|row| &row[2..4])),
+        columns: digest(of_table(&schema.columns, &table.name)),
         dependents: dependents(table, &schema.triggers, schema.cascades.as_deref(), &schema.key_columns),
     }
 }
 
 pub async fn is_current(session: &mut Session, tables: &[&Table], check: SchemaCheck) -> Result<bool> {
-    let columns = |table: &&Table| {
-        format!(
-            "SELECT COLUMN_NAME, COLUMN_TYPE FROM information_schema.COLUMNS WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {}",
-            quoted(&table.schema),
-            quoted(&table.name)
-        )
-    };
+    let columns =
+        |table: &&Table| format!("{COLUMNS}{} AND TABLE_NAME = {}", quoted(&table.schema), quoted(&table.name));
     let answers = listing::ask(session, &Vec::from_iter(tables.iter().map(columns))).await?;
     if tables.iter().zip(answers).any(|(table, rows)| table.fingerprint.columns != digest(rows)) {
         return Ok(false);

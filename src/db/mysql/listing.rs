@@ -15,7 +15,7 @@ const SCHEMAS: &str = "SELECT SCHEMA_NAME, database() FROM information_schema.SC
 
 /// Each is followed by a schema's name, and begins with a table's. None is a join, which would open every table.
 const TABLES: &str = "SELECT TABLE_NAME, TABLE_TYPE, ENGINE FROM information_schema.TABLES WHERE TABLE_SCHEMA = ";
-const COLUMNS: &str = "SELECT TABLE_NAME, LPAD(ORDINAL_POSITION, 5, '0'), COLUMN_NAME, COLUMN_TYPE, COLUMN_COMMENT, \
+pub const COLUMNS: &str = "SELECT TABLE_NAME, LPAD(ORDINAL_POSITION, 5, '0'), COLUMN_NAME, COLUMN_TYPE, COLUMN_COMMENT, \
     IS_NULLABLE, COLUMN_DEFAULT, IF(GENERATION_EXPRESSION = 'ROW END', 'ROW END GENERATED', EXTRA), \
     COLLATION_NAME, PRIVILEGES, GENERATION_EXPRESSION FROM information_schema.COLUMNS WHERE TABLE_SCHEMA = ";
 /// MariaDB has no indexes of expressions, and skips the comment.

@@ -114,10 +114,13 @@ const UPDATE_TRIGGERS: &str = "
 
 /// A table whose rule replaces its inserts is filled through the tables that inherit from it, if it has any.
 const REFUSED_INSERTS: &str = "
-    SELECT attrelid, false FROM pg_attribute
+    SELECT attrelid, 'privilege' FROM pg_attribute
     WHERE attrelid >= 16384 AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
       AND NOT has_column_privilege(attrelid, attnum, 'INSERT')
-    UNION SELECT c.oid, true FROM pg_rewrite r JOIN pg_class c ON c.oid = r.ev_class
+    UNION SELECT c.oid, 'policy' FROM pg_class c WHERE c.relrowsecurity AND row_security_active(c.oid) AND NOT EXISTS
+      (SELECT 1 FROM pg_policy p, unnest(p.polroles) r WHERE p.polrelid = c.oid AND p.polpermissive AND p.polcmd IN ('a', '*')
+        AND CASE WHEN r = 0 THEN true ELSE pg_has_role(r, 'USAGE') END)
+    UNION SELECT c.oid, 'rule' FROM pg_rewrite r JOIN pg_class c ON c.oid = r.ev_class
     WHERE r.ev_type = '3' AND r.is_instead AND r.ev_qual::text = '<>' AND NOT c.relhassubclass ORDER BY 1, 2";
 
 /// PostgreSQL refuses `INSERT … RETURNING` on a table with such a rule, whether or not its condition holds.
@@ -137,6 +140,8 @@ pub const FINGERPRINTS: &str = "
       + (SELECT coalesce(sum(xmin::text::int8), 0) FROM (
         SELECT xmin FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
         UNION ALL SELECT xmin FROM pg_trigger WHERE tgrelid = c.oid
+        UNION ALL SELECT g.xmin FROM pg_partition_tree(CASE c.relkind WHEN 'p' THEN c.oid END) p
+          JOIN pg_trigger g ON g.tgrelid = p.relid
         UNION ALL SELECT xmin FROM pg_inherits WHERE inhparent = c.oid AND c.relkind = 'r') AS versions))::int8
     FROM pg_class c WHERE ";
 
@@ -210,8 +215,11 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     }
     for row in session.raw_rows(REFUSED_INSERTS).await? {
         if let Some(table) = builder.table(row.get(0)) {
-            let (by_rule, by_privilege) = ("drop its `ON INSERT DO INSTEAD` rule", "grant the role INSERT on it");
-            table.refuses_inserts = Some(if row.get(1) { by_rule } else { by_privilege });
+            table.refuses_inserts = Some(match row.get(1) {
+                "rule" => "drop its `ON INSERT DO INSTEAD` rule",
+                "policy" => "give the role a row security policy for INSERT on it",
+                _ => "grant the role INSERT on it",
+            });
         }
     }
     for row in session.raw_rows(&format!("{FINGERPRINTS} c.oid >= 16384 AND c.relkind IN ('r', 'p', 'f')")).await? {

@@ -21,6 +21,7 @@ fn write_param(out: &mut String, param: Param) {
         Param::Real(number) if number.is_infinite() => Value::Number(number.to_string().into()),
         Param::Real(number) => Value::float(number),
         Param::Text(text) => Value::text(text),
+        Param::RawText(bytes) => Value::text(String::from_utf8_lossy(&bytes)),
         Param::Blob(bytes) => Value::text(hex::encode(bytes)),
     }
     .write_json(out);

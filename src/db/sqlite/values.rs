@@ -1,18 +1,47 @@
 //! Values to and from SQLite, where a declared type is a wish and any cell may hold anything.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-pub use rusqlite::types::Value as Param;
-use rusqlite::types::ValueRef;
+use rusqlite::types::{Assign, ToSql, ValueRef};
 
 use crate::value::{Kind, Value, json, temporal};
+
+#[derive(Clone)]
+pub enum Param {
+    Null,
+    Integer(i64),
+    Real(f64),
+    Text(String),
+    /// A text that is not UTF-8, which SQLite stores as it is given.
+    RawText(Vec<u8>),
+    Blob(Vec<u8>),
+}
+
+impl Param {
+    fn cell(&self) -> ValueRef<'_> {
+        match self {
+            Self::Null => ValueRef::Null,
+            Self::Integer(number) => ValueRef::Integer(*number),
+            Self::Real(number) => ValueRef::Real(*number),
+            Self::Text(text) => ValueRef::Text(text.as_bytes()),
+            Self::RawText(bytes) => ValueRef::Text(bytes),
+            Self::Blob(bytes) => ValueRef::Blob(bytes),
+        }
+    }
+}
+
+impl ToSql for Param {
+    fn to_sql(&self, assign: Assign) -> rusqlite::Result<()> {
+        self.cell().to_sql(assign)
+    }
+}
 
 /// The SQL function that makes timestamps comparable, however they are spelled.
 pub const INSTANT: &str = "afterword_instant";
 
-pub fn instant(cell: ValueRef) -> Param {
+pub fn instant(cell: ValueRef) -> rusqlite::types::Value {
     match cell.as_str().ok().and_then(temporal::to_utc) {
-        Some(moment) => Param::Text(format!("{moment:.9}")),
-        None => Param::try_from(cell).unwrap_or(Param::Null),
+        Some(moment) => format!("{moment:.9}").into(),
+        None => cell.try_into().unwrap_or(rusqlite::types::Value::Null),
     }
 }
 
@@ -67,7 +96,7 @@ pub fn decode(cell: ValueRef, kind: &Kind) -> Value {
 fn comes_back(cell: ValueRef, kind: &Kind) -> bool {
     let value = decode(cell, kind);
     // In an image, a text that is no JSON looks like a JSON string.
-    !matches!((&value, kind), (Value::Text(_), Kind::Json)) && ValueRef::from(&input(kind, &value)) == cell
+    !matches!((&value, kind), (Value::Text(_), Kind::Json)) && input(kind, &value).cell() == cell
 }
 
 /// The storage class and the content. Deltas store this form.
@@ -76,7 +105,10 @@ fn to_native(cell: ValueRef) -> String {
         ValueRef::Null => "null:".to_owned(),
         ValueRef::Integer(number) => format!("integer:{number}"),
         ValueRef::Real(number) => format!("real:{number}"),
-        ValueRef::Text(bytes) => format!("text:{}", String::from_utf8_lossy(bytes)),
+        ValueRef::Text(bytes) => match str::from_utf8(bytes) {
+            Ok(text) => format!("text:{text}"),
+            Err(_) => format!("raw-text:{}", BASE64_STANDARD.encode(bytes)),
+        },
         ValueRef::Blob(bytes) => format!("blob:{}", BASE64_STANDARD.encode(bytes)),
     }
 }
@@ -86,6 +118,7 @@ fn from_native(native: &str) -> Option<Param> {
         ("integer", digits) => digits.parse().ok().map(Param::Integer),
         ("real", digits) => digits.parse().ok().map(Param::Real),
         ("text", text) => Some(Param::Text(text.to_owned())),
+        ("raw-text", base64) => BASE64_STANDARD.decode(base64).ok().map(Param::RawText),
         ("blob", base64) => BASE64_STANDARD.decode(base64).ok().map(Param::Blob),
         _ => None,
     }

@@ -116,6 +116,7 @@ fn identify_columns(table: &mut TableSchema, lifetime: &Lifetime, trusts_object_
     for (column, earlier) in table.columns.iter_mut().zip(earlier) {
         if let Some(earlier) = earlier {
             column.id = earlier.id;
+            column.initial_sql.clone_from(&earlier.initial_sql);
             // Stored events and history entries outlast a change of the rules.
             column.redacted_for.extend(earlier.redacted_for.iter().cloned());
             column.is_secret |= earlier.is_secret;

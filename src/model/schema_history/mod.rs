@@ -46,6 +46,9 @@ pub struct ColumnSchema {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub number: Option<i16>,
     pub sql_type: String,
+    /// The constant default that it had when it was first seen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub initial_sql: Option<String>,
     /// Its other names in events, from `event-fields`.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub fields: BTreeSet<String>,

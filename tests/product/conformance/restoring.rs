@@ -25,9 +25,9 @@ async fn start(engine: Engine, schema: &str, deferrable: &str) -> App {
 async fn cells_come_back_as_they_were_stored(engine: Engine) {
     let (columns, cells, exactly) = engine.pick(
         (
-            "a datetime, b timestamptz, c, d boolean, e json, f blob, g json",
-            "'2024-01-01T10:00:00.000Z', '2024-01-01 12:00:00+02:00', x'00ff', 2, 'not json', 'text', jsonb('[1]')",
-            "quote(a), quote(b), quote(c), quote(d), quote(e), quote(f), quote(g)",
+            "a datetime, b timestamptz, c, d boolean, e json, f blob, g json, h text",
+            "'2024-01-01T10:00:00.000Z', '2024-01-01 12:00:00+02:00', x'00ff', 2, 'not json', 'text', jsonb('[1]'), CAST(x'636166e9' AS text)",
+            "quote(a), quote(b), quote(c), quote(d), quote(e), quote(f), quote(g), hex(h)",
         ),
         (
             "a jsonb[], b json[], c float8, d int[], e float8[], f real, g text[]",

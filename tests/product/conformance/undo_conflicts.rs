@@ -11,11 +11,14 @@ on_every_database!(
     an_undo_that_refuses_conflicts_changes_nothing,
     a_dry_run_gives_the_result_and_changes_nothing,
     several_sets_go_back_as_one,
+    a_row_or_a_tree_that_several_sets_hold_conflicts_as_a_whole,
     the_commands_take_several_sets_and_the_same_options,
     a_long_list_of_conflicts_is_cut_short,
     a_conflict_shows_only_what_the_caller_may_read,
     a_reviewer_decides_only_within_their_row_scope,
 );
+// PostgreSQL's keys are exact by default.
+on!(rows_are_related_as_their_collation_says, sqlite Sqlite, mysql Mysql; true);
 
 const SHOP: &str = "CREATE TABLE orders (id {key}, status text, version integer);
     CREATE TABLE items (id {key}, order_id integer NOT NULL REFERENCES orders, n integer);
@@ -188,4 +191,49 @@ async fn a_reviewer_decides_only_within_their_row_scope(engine: Engine) {
     }
     let approval = format!("mutation {{ approveDeferredChangeSet(changeSetId: {}) }}", sets[1]);
     app.as_user("bob", &["finance"], &approval).await.data();
+}
+
+async fn a_row_or_a_tree_that_several_sets_hold_conflicts_as_a_whole(engine: Engine) {
+    let app = shop(engine).await;
+    let tree =
+        [write(&app, "orders(insert: {})").await, write(&app, "orders(sync: {id: 1, version: 1, items: [{}]})").await];
+    app.db.run("UPDATE orders SET status = 'paid'").await;
+    let result = explained(&app, &format!("undoAll(changeSetIds: {})", json!(tree))).await;
+    assert_eq!(result, (0, vec!["items 1 RELATED_ROW".into(), "orders 1 CHANGED status".into()]));
+
+    let app = accounts(engine, "undo-stack: enabled").await;
+    let update = async |cents: i32| {
+        let version = &app.db.rows("SELECT version FROM accounts WHERE id = 1").await[0];
+        write(&app, &format!("accounts(update: {{id: 1, cents: {cents}, version: {version}}})")).await
+    };
+    let first = update(1).await;
+    app.db.run("UPDATE accounts SET pin = '0' WHERE id = 1").await;
+    let [second, third, fourth, fifth] = [update(2).await, update(3).await, update(4).await, update(5).await];
+    let all = json!([first, second, third, fourth, fifth]);
+    assert_eq!(explained(&app, &format!("undoAll(changeSetIds: {all})")).await, (0, vec!["accounts 1 CHANGED".into()]));
+    assert_eq!(balances(&app).await[0], "5");
+    assert_eq!(explained(&app, &format!("undoAll(changeSetIds: [{fourth}, {fifth}])")).await, (1, Vec::new()));
+    assert_eq!(undo(&app, &third).await, [1, 0]);
+    let sixth = update(6).await;
+    assert_eq!(explained(&app, &format!("undoAll(changeSetIds: [{second}, {sixth}])")).await, (1, Vec::new()));
+    assert_eq!(balances(&app).await[0], "1");
+}
+
+async fn rows_are_related_as_their_collation_says(engine: Engine) {
+    let code = engine.pick("varchar(9) COLLATE NOCASE", "", "varchar(9)", "varchar(9) COLLATE Latin1_General_CI_AS");
+    let schema = format!(
+        "CREATE TABLE tags (id {code} PRIMARY KEY, n integer, version integer); INSERT INTO tags VALUES ('a', 1, 1), ('b', 1, 1);
+         CREATE TABLE uses (id {{key}}, tag {code} REFERENCES tags ON DELETE CASCADE); INSERT INTO uses (tag) VALUES ('A')"
+    );
+    let app = App::start(engine, &schema, &format!("tags {{ {DEFERRABLE} }}")).await;
+    let set = write(&app, r#"tags(delete: {id: "a"})"#).await;
+    app.db.run("INSERT INTO tags VALUES ('a', 9, 1)").await;
+    assert_conflicts(&app, &set, &[r#"tags "a" CHANGED"#, "uses 1 RELATED_ROW"]).await;
+
+    let set = write(&app, r#"x: tags(delete: {id: "b"}) y: tags(insert: {id: "B", n: 2})"#).await;
+    app.db.run("UPDATE tags SET n = 3 WHERE id = 'B'").await;
+    assert_conflicts(&app, &set, &[r#"tags "B" CHANGED n"#, r#"tags "b" CHANGED"#]).await;
+    app.db.run("UPDATE tags SET n = 2 WHERE id = 'B'").await;
+    assert_eq!(undo(&app, &set).await, [2, 0]);
+    assert_eq!(app.db.rows("SELECT id, n FROM tags ORDER BY id").await, ["a|9", "b|1"]);
 }

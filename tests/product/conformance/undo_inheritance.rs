@@ -73,4 +73,14 @@ async fn a_table_whose_rows_could_not_be_inserted_again_is_refused(engine: Engin
         CREATE RULE no_inserts AS ON INSERT TO logs DO INSTEAD NOTHING";
     let project = Project::new(engine, schema, &format!("logs {{ {DEFERRABLE} }}")).await;
     assert_contains(&project.fail(&["check"]), &["an undo could have to insert rows into `public.logs`"]);
+
+    let role = "DROP RULE no_inserts ON logs; ALTER TABLE logs ENABLE ROW LEVEL SECURITY; CREATE ROLE @ LOGIN PASSWORD 'secret';
+        GRANT ALL ON SCHEMA public TO @; GRANT ALL ON logs TO @; CREATE POLICY deletes ON logs FOR DELETE USING (true)";
+    project.db.run(&role.replace('@', project.db.name())).await;
+    let (_, address) = project.db.url.split_once('@').unwrap();
+    let url = format!("database.url = 'postgres://{}:secret@{address}'", project.db.name());
+    let project = project.with(&url);
+    assert_contains(&project.fail(&["check"]), &["row security policy for INSERT"]);
+    project.db.run("CREATE POLICY inserts ON logs FOR INSERT WITH CHECK (true)").await;
+    project.succeed(&["migrate"]);
 }

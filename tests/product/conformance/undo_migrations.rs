@@ -19,6 +19,11 @@ on_every_database!(
 );
 // SQLite cannot change a column's type.
 on!(a_value_that_no_longer_fits_is_a_conflict_of_its_own_row, postgres Postgres, mysql Mysql);
+on!(a_text_is_never_restored_into_a_json_column, postgres Postgres, mysql Mysql);
+on!(a_default_that_came_later_hides_no_change, postgres Postgres, mysql Mysql);
+on!(a_key_that_no_longer_fits_is_a_conflict_of_its_own_row, postgres Postgres);
+on!(an_undo_sees_a_new_foreign_key_to_a_partition, postgres Postgres);
+on!(changes_that_keep_every_name_and_type_are_seen, mysql Mysql);
 
 const ORDERS: &str = "CREATE TABLE orders (id {key}, coupon varchar(200), n integer, version integer);
     INSERT INTO orders (coupon, n, version) VALUES ('SPRING', 1, 1), ('A', 2, 1);";
@@ -188,4 +193,55 @@ async fn a_value_that_no_longer_fits_is_a_conflict_of_its_own_row(engine: Engine
     let result = explained(&app, &format!("rejectDeferredChangeSet(changeSetId: {set}, force: true)")).await;
     assert_eq!(result, (1, vec!["orders 1 SCHEMA".into(), "orders 3 SCHEMA price".into()]));
     assert_eq!(app.db.rows("SELECT coupon FROM orders").await, ["A"]);
+}
+
+async fn a_text_is_never_restored_into_a_json_column(engine: Engine) {
+    let app = orders(engine, "").await;
+    app.db.run("UPDATE orders SET coupon = CASE WHEN id = 1 THEN '[1]' END").await;
+    let set = write(&app, "orders_batch(actions: [{delete: {id: 1}}, {delete: {id: 2}}])").await;
+    let change =
+        if engine == Engine::Mysql { "MODIFY coupon json" } else { "ALTER coupon TYPE jsonb USING coupon::jsonb" };
+    app.db.run(&format!("ALTER TABLE orders {change}")).await;
+    assert_eq!(explained(&app, &format!("undo(changeSetId: {set})")).await, (1, vec!["orders 1 SCHEMA coupon".into()]));
+}
+
+async fn a_default_that_came_later_hides_no_change(engine: Engine) {
+    let mut app = orders(engine, "").await;
+    let set = write(&app, "orders(insert: {})").await;
+    app.db.run("ALTER TABLE orders ADD COLUMN tier varchar(9)").await;
+    assert!(app.reload().await);
+    app.db.run("UPDATE orders SET tier = 'gold' WHERE id = 3; ALTER TABLE orders ALTER tier SET DEFAULT 'gold'").await;
+    assert_conflicts(&app, &set, &["orders 3 CHANGED tier"]).await;
+}
+
+async fn a_key_that_no_longer_fits_is_a_conflict_of_its_own_row(engine: Engine) {
+    let uuid = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
+    let schema = format!(
+        "CREATE TABLE tags (id text PRIMARY KEY, version integer); INSERT INTO tags VALUES ('x', 1), ('{uuid}', 1)"
+    );
+    let app = App::start(engine, &schema, &rules("tags", "")).await;
+    let set = write(&app, &format!(r#"a: tags(delete: {{id: "x"}}) b: tags(delete: {{id: "{uuid}"}})"#)).await;
+    app.db.run("ALTER TABLE tags ALTER id TYPE uuid USING id::uuid").await;
+    assert_eq!(explained(&app, &format!("undo(changeSetId: {set})")).await, (1, vec!["tags null SCHEMA".into()]));
+}
+
+async fn an_undo_sees_a_new_foreign_key_to_a_partition(engine: Engine) {
+    let schema = "CREATE TABLE orders (id integer PRIMARY KEY, version integer) PARTITION BY RANGE (id);
+        CREATE TABLE early PARTITION OF orders FOR VALUES FROM (0) TO (9)";
+    let app = App::start(engine, schema, &rules("orders", "")).await;
+    let set = write(&app, "orders(insert: {id: 1})").await;
+    app.db.run("CREATE TABLE notes (id integer PRIMARY KEY REFERENCES early ON DELETE CASCADE); INSERT INTO notes VALUES (1)").await;
+    assert_conflicts(&app, &set, &["orders 1 DEPENDENTS"]).await;
+}
+
+async fn changes_that_keep_every_name_and_type_are_seen(engine: Engine) {
+    let schema = "CREATE TABLE pairs (id {key}, a integer, b integer, twice integer AS (2 * id2) STORED, id2 integer, version integer);
+        INSERT INTO pairs (a, b, id2, version) VALUES (1, 2, 3, 1)";
+    let app = App::start(engine, schema, &rules("pairs", "")).await;
+    app.db.run("ALTER TABLE pairs MODIFY twice integer; UPDATE pairs SET twice = 77").await;
+    assert_eq!(undo(&app, &write(&app, "pairs(delete: {id: 1})").await).await, [1, 0]);
+    assert_eq!(app.db.rows("SELECT twice FROM pairs").await, ["77"]);
+    let set = write(&app, "pairs(delete: {id: 1})").await;
+    app.db.run("ALTER TABLE pairs CHANGE a b integer, CHANGE b a integer").await;
+    assert_conflicts(&app, &set, &["pairs 1 SCHEMA"]).await;
 }

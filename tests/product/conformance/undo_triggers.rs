@@ -16,10 +16,14 @@ on_every_database!(
     a_cascade_that_fired_no_trigger_is_not_counted_twice,
     a_time_that_every_update_sets_moves_on_through_a_stack,
     a_recent_time_that_a_trigger_keeps_is_a_conflict,
+    a_time_that_only_some_updates_set_is_restored,
+    a_generated_childs_own_trigger_is_not_counted_twice,
+    a_trigger_that_was_just_created_is_seen,
 );
 // SQL Server has no trigger that runs before a delete.
 on!(children_that_a_delete_trigger_removes_come_back, sqlite Sqlite, postgres Postgres, mysql Mysql);
 on!(a_row_that_a_trigger_keeps_from_being_deleted_is_a_conflict, sqlite Sqlite, postgres Postgres; true);
+on!(children_that_a_trigger_soft_deletes_come_back, sqlite Sqlite, postgres Postgres, mysql Mysql);
 on!(an_on_update_clause_is_corrected, mysql Mysql);
 on!(a_deferred_trigger_is_corrected_too, postgres Postgres);
 
@@ -114,12 +118,15 @@ async fn a_restored_row_gets_no_second_generated_child(engine: Engine) {
 }
 
 async fn an_inserted_row_goes_with_its_generated_child(engine: Engine) {
-    let app = start(engine, &[USERS, &generating_children(engine)], "users").await;
-    assert_eq!(undo(&app, &write(&app, "users(insert: {})").await).await, [3, 0]);
+    let entries = "CREATE TABLE entries (id {key}, wallet integer NOT NULL REFERENCES wallets);";
+    let opening = trigger(engine, "AFTER INSERT ON wallets", "INSERT INTO entries (wallet) VALUES (NEW.id)");
+    let opening = opening.replace("TRIGGER_NESTLEVEL() = 1", "1 = 1");
+    let app = start(engine, &[USERS, entries, &opening, &generating_children(engine)], "users").await;
+    assert_eq!(undo(&app, &write(&app, "users(insert: {})").await).await, [4, 0]);
     assert_eq!([app.db.count("users").await, app.db.count("wallets").await], [0, 0]);
     let set = write(&app, "users(insert: {})").await;
     app.db.run("UPDATE wallets SET cents = 50").await;
-    assert_eq!(undo(&app, &set).await, [0, 3]);
+    assert_eq!(undo(&app, &set).await, [0, 4]);
     assert_eq!(app.db.rows("SELECT cents FROM wallets").await, ["50"]);
 }
 
@@ -202,4 +209,43 @@ async fn a_deferred_trigger_is_corrected_too(engine: Engine) {
         start(engine, &[PRODUCTS, &deferred.replace("FOR EACH", "INITIALLY DEFERRED FOR EACH")], "products").await;
     assert_eq!(undo(&app, &write(&app, "products(delete: {id: 1})").await).await, [1, 0]);
     assert_eq!(app.db.rows(PRODUCT).await, ["5|open"]);
+}
+
+async fn a_time_that_only_some_updates_set_is_restored(engine: Engine) {
+    let on_change = format!("CASE WHEN NEW.status <> OLD.status THEN {} ELSE NEW.made END", now(engine));
+    let app =
+        start(engine, &[PRODUCTS, &rewriting(engine, "UPDATE", "products", "made", &on_change)], "products").await;
+    let set = write(&app, r#"products(update: {id: 1, status: "void", version: 1})"#).await;
+    assert_eq!(undo(&app, &set).await, [1, 0]);
+    assert_eq!(app.db.rows(PRODUCT).await, ["5|open"]);
+}
+
+async fn a_generated_childs_own_trigger_is_not_counted_twice(engine: Engine) {
+    let counter = "CREATE TABLE counts (id {key}, n integer); INSERT INTO counts (n) VALUES (0);";
+    let counting = [("INSERT", '+'), ("DELETE", '-')].map(|(op, sign)| {
+        trigger(engine, &format!("AFTER {op} ON profiles"), &format!("UPDATE counts SET n = n {sign} 1"))
+            .replace("TRIGGER_NESTLEVEL() = 1", "EXISTS (SELECT 1 FROM inserted UNION SELECT 1 FROM deleted)")
+    });
+    let app = start(engine, &[USERS, counter, &counting.concat(), &generating_children(engine)], "users").await;
+    app.db.run("INSERT INTO users (version) VALUES (1)").await;
+    let result = undo(&app, &write(&app, "users(delete: {id: 1})").await).await;
+    assert_eq!(result, if engine == Engine::Mysql { [0, 3] } else { [3, 0] });
+    assert_eq!(app.db.rows("SELECT n FROM counts").await, ["1"]);
+}
+
+async fn a_trigger_that_was_just_created_is_seen(engine: Engine) {
+    let app = start(engine, &[ORDERS], "orders, items").await;
+    app.db.run(&keeping_totals(engine, "items")).await;
+    let set = write(&app, r#"items(insert: {order_id: 1, n: 5}) orders(update: {id: 1, note: "x", version: 1})"#).await;
+    assert_eq!(undo(&app, &set).await, [2, 0]);
+    assert_eq!(app.db.rows(TOTALS).await, ["null|7|7"]);
+}
+
+async fn children_that_a_trigger_soft_deletes_come_back(engine: Engine) {
+    let flags = "ALTER TABLE orders ADD COLUMN gone timestamp; ALTER TABLE items ADD COLUMN gone timestamp;";
+    let work = "UPDATE items SET gone = NEW.gone WHERE order_id = NEW.id AND NEW.gone IS NOT NULL";
+    let schema = [ORDERS, flags, &trigger(engine, "AFTER UPDATE ON orders", work)].concat();
+    let app = App::start(engine, &schema, &format!("orders {{ {DEFERRABLE}; soft-delete: gone }}")).await;
+    assert_eq!(undo(&app, &write(&app, "orders(delete: {id: 1})").await).await, [3, 0]);
+    assert_eq!(app.db.count("items WHERE gone IS NULL").await, 2);
 }

@@ -1,9 +1,7 @@
-//! A table and its guards as the schema history keeps them, and which of those guards a change of the schema has lifted.
+//! A table and its guards as the schema history keeps them.
 
-use std::collections::BTreeSet;
-
-use crate::model::schema_history::{ColumnSchema, GuardRecord, SchemaHistory, TableSchema};
-use crate::model::{Model, Table};
+use crate::model::Table;
+use crate::model::schema_history::{ColumnSchema, GuardRecord, GuardRecords, SchemaHistory, TableSchema};
 use crate::rules::{Hold, Mask, PayloadMode};
 use crate::subscription::Subscription;
 
@@ -19,22 +17,28 @@ pub struct Subscriber<'a> {
 }
 
 pub const RELAY: &str = "relay";
-const TENANT: &str = "tenant-filter";
+pub const TENANT: &str = "tenant-filter";
+pub const REDACT: &str = "redact";
 const EMIT: &str = "emit-events";
 const HISTORY: &str = "history";
 const DEFERRABLE: &str = "deferrable";
 const SUBSCRIBED: &str = "tables";
+/// These two are no guards. They record the guarded tables that a view reads, and the columns that it shows.
+pub const READS: &str = "reads";
+pub const SHOWS: &str = "shows";
+/// The guards that a view loses when it reads or shows more.
+pub const NOT_READ: &str = "does-not-read";
+pub const NOT_SHOWN: &str = "does-not-show";
 /// Losing one of these widens no access, but leaves writes unrecorded.
-const RECORDING: [&str; 5] = [EMIT, HISTORY, DEFERRABLE, RELAY, SUBSCRIBED];
+pub const RECORDING: [&str; 5] = [EMIT, HISTORY, DEFERRABLE, RELAY, SUBSCRIBED];
 /// These keep values from sinks, so they end with the table's events.
-const OF_EVENTS: [&str; 3] = ["event-payload", "event-fields", "hold-events"];
+pub const OF_EVENTS: [&str; 3] = ["event-payload", "event-fields", "hold-events"];
 /// These concern a column's own values, so they end with the column.
-const OF_VALUES: [&str; 7] =
-    ["visibility", "encrypt", "redact", "policy-read-deny", "policy-write-deny", "populate", "update"];
+pub const OF_VALUES: [&str; 7] =
+    ["visibility", "encrypt", REDACT, "policy-read-deny", "policy-write-deny", "populate", "update"];
 
 /// The ids are left for the history to fill in.
 pub fn schema(table: &Table, subscriptions: &Subscriptions) -> TableSchema {
-    let policy = table.guards.policy.as_ref();
     let column = |at: usize| {
         let shape = &table.columns[at];
         let fields =
@@ -48,9 +52,8 @@ pub fn schema(table: &Table, subscriptions: &Subscriptions) -> TableSchema {
             initial_sql: shape.initial_sql.clone(),
             fields: fields.map(|field| field.name.clone()).collect(),
             redacted_for: redacting.map(|it| it.sink.to_owned()).collect(),
-            is_secret: table.hidden_columns[at]
-                || table.guards.encrypted.contains_key(&at)
-                || policy.is_some_and(|policy| policy.read_deny.contains(&at)),
+            is_secret: table.keeps_from_readers(at),
+            is_unsent: table.keeps_from_events(at),
         }
     };
     TableSchema {
@@ -59,16 +62,19 @@ pub fn schema(table: &Table, subscriptions: &Subscriptions) -> TableSchema {
         root_page: table.root_page,
         columns: (0..table.columns.len()).map(column).collect(),
         key: table.key.clone(),
-        is_restricted: table.is_hidden || policy.is_some(),
+        is_restricted: table.is_hidden || table.guards.policy.is_some(),
+        has_partitions: !table.partitions.is_empty(),
+        ancestor_count: table.ancestors.len(),
         ..TableSchema::default()
     }
 }
 
-/// `schema` is the table's own, with its ids.
-pub fn in_force(table: &Table, schema: &TableSchema, subscriptions: &Subscriptions) -> BTreeSet<GuardRecord> {
-    let mut records = BTreeSet::new();
+/// `schemas` has an entry for each table of the model, with its ids.
+pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscriptions) -> GuardRecords {
+    let (schema, mut records) = (&schemas[table.id], GuardRecords::new());
     let mut add = |rule: &str, column: Option<usize>, detail: String| {
-        records.insert(GuardRecord { rule: rule.to_owned(), detail, column: column.map(|at| schema.columns[at].id) });
+        let column = column.map(|at| schema.columns[at].id);
+        records.insert(GuardRecord { rule: rule.to_owned(), detail, column, origin: None });
     };
     let guards = &table.guards;
     let of_table = [
@@ -80,6 +86,20 @@ pub fn in_force(table: &Table, schema: &TableSchema, subscriptions: &Subscriptio
     for (rule, is_in_force) in of_table {
         if is_in_force {
             add(rule, None, String::new());
+        }
+    }
+    // Other tables go by their hash names, which a rename or a swap leaves as they are.
+    if let Some(key) = &table.tenant_via {
+        for &column in &key.link.columns {
+            add(TENANT, Some(column), schemas[key.link.parent].hash_name.clone());
+        }
+    }
+    for source in &table.guarded_sources {
+        add(READS, None, source.map(|id| schemas[id].hash_name.clone()).unwrap_or_default());
+    }
+    if !table.guarded_sources.is_empty() {
+        for (name, _) in table.column_names().zip(&table.hidden_columns).filter(|(_, is_hidden)| !**is_hidden) {
+            add(SHOWS, None, name.to_owned());
         }
     }
     if let Some(rule) = &table.events {
@@ -151,7 +171,7 @@ pub fn in_force(table: &Table, schema: &TableSchema, subscriptions: &Subscriptio
             add("encrypt", Some(at), format!("{mask} {}", encrypted.unmask_role.as_deref().unwrap_or_default()));
         }
         for subscriber in subscribers.clone().filter(|it| it.subscription.redacts(table, &column.name)) {
-            add("redact", Some(at), subscriber.sink.to_owned());
+            add(REDACT, Some(at), subscriber.sink.to_owned());
         }
     }
     records
@@ -162,80 +182,40 @@ fn is_kept_from_other_tenants(table: &Table) -> bool {
     table.tenant_column().is_some() || table.lacks_tenant_filter
 }
 
-/// Whether it matters that the table no longer has this guard.
-pub fn is_missed(
-    guard: &GuardRecord,
-    model: &Model,
-    table: &Table,
-    now: &TableSchema,
-    history: &SchemaHistory,
-) -> bool {
-    let rule = &*guard.rule;
-    if let Some(id) = guard.column.filter(|_| OF_VALUES.contains(&rule)) {
-        let position = now.columns.iter().position(|column| column.id == id);
-        let is_dropped = position.is_none() && !now.maybe_renamed.contains(&id);
-        if is_dropped || position.is_some_and(|at| !table.columns[at].is_readable) {
-            return false;
-        }
-    }
-    if RECORDING.contains(&rule) {
-        // After a swap by rename, the table that took over the name is the one that is recorded.
-        let earlier_name = history.table(now.id).map(|earlier| &earlier.name).filter(|name| **name != now.name);
-        return earlier_name.is_none_or(|name| model.table_named(name).is_none());
-    }
-    if OF_EVENTS.contains(&rule) {
-        return table.events.is_some();
-    }
-    // Only cascades reach a hidden table.
-    !table.is_hidden || table.gives_events() || rule == TENANT
-}
-
 /// Whether the guard limits who can read, so that a copy of its table needs it too. A new table is checked for its
 /// tenants wherever it comes from.
 pub fn keeps_secret(guard: &GuardRecord) -> bool {
     ["visibility", "encrypt", "policy-actions", "policy-read-deny", "policy-row-scope"].contains(&&*guard.rule)
 }
 
-/// A guard that no rule can give. It stands for those of a table that a new one resembles.
-pub fn of_lookalike(original: &TableSchema, is_dropped: bool) -> GuardRecord {
-    GuardRecord {
-        rule: if is_dropped { LOOKALIKE } else { COPY }.to_owned(),
-        detail: original.name.clone(),
-        column: None,
-    }
-}
-
-/// Whether a table that has become a partition had a guard on reading that its new parent lacks.
-pub fn is_stricter_than_parent(
-    (partition, guards): (&TableSchema, &BTreeSet<GuardRecord>),
-    (parent, present): (&TableSchema, &BTreeSet<GuardRecord>),
-) -> bool {
-    let by_name = |table: &TableSchema, guard: &GuardRecord| {
-        let column = table.columns.iter().find(|column| Some(column.id) == guard.column);
-        (guard.rule.clone(), guard.detail.clone(), column.map(|column| column.name.clone()))
-    };
-    let limits_reading = |guard: &&GuardRecord| keeps_secret(guard) || [TENANT, "redact"].contains(&&*guard.rule);
-    // A table is often hidden only until it is attached.
-    let mut limits = guards.iter().filter(limits_reading).filter(|it| it.rule != "visibility" || it.column.is_some());
-    limits.any(|guard| present.iter().all(|own| by_name(parent, own) != by_name(partition, guard)))
-}
-
-const LOOKALIKE: &str = "lookalike";
-/// It has all of the original's columns, so `Model::guard_copies` finds the ones that its events must not show.
-pub const COPY: &str = "copy";
-
 /// The cause and the fix, for the log.
 pub fn explain(guard: &GuardRecord, table: &TableSchema, history: &SchemaHistory) -> String {
-    let then =
-        history.last_guards(table.id).and_then(|(_, then)| then.columns.iter().find(|it| Some(it.id) == guard.column));
-    let column = then.map(|it| &*it.name).or_else(|| history.column_name(table.id, guard.column?));
-    let cause = match column {
-        _ if [LOOKALIKE, COPY].contains(&&*guard.rule) => {
-            format!("it may hold the rows of `{}`, without its guards", guard.detail)
+    let GuardRecord { rule, detail, .. } = guard;
+    if [NOT_READ, NOT_SHOWN].contains(&&**rule) {
+        let gain = match &**rule {
+            NOT_SHOWN => format!("reads guarded tables, and now shows `{detail}`"),
+            _ if detail.is_empty() => "may now read guarded tables".to_owned(),
+            _ => format!("now reads `{detail}` without its guards"),
+        };
+        return format!("it is a view that {gain} (give it the guards that it needs, then send SIGHUP)");
+    }
+    let now = table.columns.iter().find(|it| Some(it.id) == guard.column).map(|it| &*it.name);
+    let former = guard.column.and_then(|id| history.column_names(table.id, id).find(|name| Some(*name) != now));
+    let cause = match (guard.origin.and_then(|origin| history.table(origin.table)), former.or(now)) {
+        (Some(original), _) => format!("it may hold the rows of `{}`, without its rule `{rule}`", original.name),
+        _ if rule == SUBSCRIBED => "a subscription's list of tables no longer covers it".to_owned(),
+        (_, Some(column)) if rule == TENANT && !detail.is_empty() => {
+            return format!(
+                "its rows no longer take their tenant from `{detail}` through `{column}` \
+                 (check its `tenant-filter`, then send SIGHUP)"
+            );
         }
-        _ if guard.rule == SUBSCRIBED => "a subscription's list of tables no longer covers it".to_owned(),
-        Some(column) => format!("its rule `{}` no longer reaches the column that was `{column}`", guard.rule),
-        None => format!("its rule `{}` no longer reaches it", guard.rule),
+        (_, Some(column)) if now.is_none() && table.position(column).is_some() => format!(
+            "the database does not tell whether `{column}`, which has the rule `{rule}`, is still the same column, \
+             or was renamed and its name used again"
+        ),
+        (_, Some(column)) => format!("its rule `{rule}` no longer reaches the column that was `{column}`"),
+        (_, None) => format!("its rule `{rule}` no longer reaches it"),
     };
     format!("{cause} (cover any new name in the rules, then send SIGHUP)")
 }

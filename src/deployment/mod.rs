@@ -3,6 +3,7 @@
 mod connections;
 mod files;
 mod guard_records;
+mod lost_guards;
 mod revision;
 mod secrets;
 

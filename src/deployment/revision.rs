@@ -1,12 +1,11 @@
 //! Compares the model with the schema history, denies the tables that have lost a guard, and stores what is new.
 
-use std::collections::{BTreeSet, HashMap};
-
 use super::guard_records::{self, Subscriptions};
+use super::lost_guards::Review;
 use crate::db::{Access, Comparison, Database, Deadline, Filter, Select, Sort, Source};
 use crate::error::{Code, Error, Result};
-use crate::model::schema_history::{GuardRecord, Revision, SchemaHistory, TableSchema};
-use crate::model::{Model, Table, TableId, catalog};
+use crate::model::schema_history::{Denial, GuardRecord, GuardRecords, Revision, SchemaHistory};
+use crate::model::{Model, catalog};
 use crate::value::Value;
 
 const STORE_TIME: std::time::Duration = std::time::Duration::from_mins(1);
@@ -81,40 +80,33 @@ impl Comparing<'_> {
         let mut revision =
             Revision { noticed_at, store_id: self.store_id, dropped, rules: self.rules, ..Revision::default() };
 
-        let mut losses: HashMap<TableId, (GuardRecord, TableSchema)> = HashMap::new();
+        let mut losses = Vec::new();
         let mut has_lost_a_relay = false;
-        for (table, schema) in tables.into_iter().zip(schemas) {
-            let present = guard_records::in_force(table, &schema, self.subscriptions);
-            let recorded = self.history.guards(self.rules, schema.id);
-            let is_missed = |guard: &GuardRecord| guard_records::is_missed(guard, model, table, &schema, &self.history);
-            let mut lookalikes = self.of_lookalikes(&schema, &present, &revision.dropped);
-            // A denial would stop the writes that cascade to a copy which shows nothing, such as a schema tool's.
-            lookalikes.retain(|it| it.rule != guard_records::COPY || !table.is_hidden || table.gives_events());
-            let attached = self.of_attached_partitions(table, (&schema, &present), &revision.dropped);
-            let mut lost = match recorded {
-                _ if self.is_confirmed => Vec::new(),
-                Some(recorded) => recorded.difference(&present).filter(|it| is_missed(it)).cloned().collect(),
-                None => self.lost_under_new_rules(&schema, &present, is_missed).chain(lookalikes.clone()).collect(),
-            };
-            if !attached.is_empty() && !self.is_confirmed {
-                lookalikes.extend(recorded.into_iter().flatten().chain(&attached).cloned());
-                lost.extend(attached);
+        for (table, schema) in tables.into_iter().zip(&schemas) {
+            let present = &guard_records::in_force(table, &schemas, self.subscriptions);
+            let (history, rules) = (&self.history, self.rules);
+            let review = Review { history, rules, dropped: &revision.dropped, model, table, schema, present };
+            let lost = if self.is_confirmed { GuardRecords::new() } else { review.lost() };
+            has_lost_a_relay |= lost.iter().any(|it| it.rule == guard_records::RELAY && it.origin.is_none());
+            let cause = lost.iter().filter(|guard| review.is_denied_for(guard)).min_by_key(|guard| is_of_copy(guard));
+            losses.extend(cause.map(|guard| (table.id, guard.clone())));
+
+            // A denied table keeps its record, so that taking the migration back ends the denial.
+            let recorded = history.guards(rules, schema.id);
+            let expected = recorded.filter(|_| cause.is_some()).unwrap_or(present) | &lost;
+            let has_changed = history.table(schema.id) != Some(schema);
+            if recorded != Some(&expected) || has_changed && cause.is_none() {
+                revision.guards.insert(schema.id, expected);
             }
-            has_lost_a_relay |= lost.iter().any(|guard| guard.rule == guard_records::RELAY);
-            let has_changed = self.history.table(schema.id) != Some(&schema);
-            // A lost guard stays on record, so that the table is still denied after a restart.
-            if lost.is_empty() && (has_changed || recorded != Some(&present)) {
-                revision.guards.insert(schema.id, present);
-            } else if !lost.is_empty() && !lookalikes.is_empty() {
-                revision.guards.insert(schema.id, lookalikes);
+            let on_record = history.denial(schema.id);
+            if !lost.is_empty() {
+                let denial = Denial { lost, kept: present.clone() };
+                revision.denials.extend((on_record != Some(&denial)).then_some((schema.id, denial)));
+            } else if on_record.is_some_and(|denial| self.is_confirmed || review.still_lost(denial).is_empty()) {
+                revision.denials.insert(schema.id, Denial::default());
             }
-            losses.extend(
-                lost.into_iter()
-                    .min_by_key(|it| it.rule == guard_records::COPY)
-                    .map(|guard| (table.id, (guard, schema.clone()))),
-            );
             if has_changed {
-                revision.tables.push(schema);
+                revision.tables.push(schema.clone());
             }
         }
 
@@ -123,76 +115,16 @@ impl Comparing<'_> {
             unstored = Some(serde_json::to_string(&revision).map_err(Error::internal)?);
             self.history.push(revision).ok_or_else(|| Error::internal("a revision does not fit the schema history"))?;
         }
-        for (id, (guard, schema)) in &losses {
-            let deny = if guard.rule == guard_records::COPY { Model::deny_to_callers } else { Model::deny };
-            deny(model, *id, &guard_records::explain(guard, schema, &self.history));
+        for (id, guard) in losses {
+            let deny = if is_of_copy(&guard) { Model::deny_to_callers } else { Model::deny };
+            deny(model, id, &guard_records::explain(&guard, &schemas[id], &self.history));
         }
         model.attach(self.history);
         Ok(Compared { unstored, has_lost_a_relay })
     }
+}
 
-    /// New rules may drop a guard on purpose. Where a rename may be the cause instead, the table is expected to keep
-    /// as many guards of each kind as it had.
-    fn lost_under_new_rules(
-        &self,
-        table: &TableSchema,
-        present: &BTreeSet<GuardRecord>,
-        is_missed: impl Fn(&GuardRecord) -> bool,
-    ) -> impl Iterator<Item = GuardRecord> {
-        let mut lost = Vec::new();
-        if let Some((earlier, _)) = self.history.last_guards(table.id).filter(|(_, then)| table.is_renamed_since(then))
-        {
-            let mut replacements = Vec::from_iter(present.difference(earlier));
-            for guard in earlier.difference(present).filter(|guard| is_missed(guard)) {
-                match replacements.iter().position(|it| it.rule == guard.rule) {
-                    Some(at) => _ = replacements.swap_remove(at),
-                    None => lost.push(guard.clone()),
-                }
-            }
-        }
-        lost.into_iter()
-    }
-
-    /// A partition is served under its parent's rules alone, so the parent is expected to have its guards.
-    fn of_attached_partitions(
-        &self,
-        table: &Table,
-        parent: (&TableSchema, &BTreeSet<GuardRecord>),
-        dropped: &[usize],
-    ) -> Vec<GuardRecord> {
-        let is_attached = |it: &&TableSchema| it.object_id.is_some_and(|id| table.partitions.contains(&id));
-        let is_stricter = |it: &&TableSchema| {
-            let guards = self.history.last_guards(it.id);
-            guards.is_some_and(|(guards, _)| guard_records::is_stricter_than_parent((it, guards), parent))
-        };
-        let attached = dropped.iter().filter_map(|&id| self.history.table(id)).filter(is_attached);
-        attached.filter(is_stricter).map(|it| guard_records::of_lookalike(it, true)).collect()
-    }
-
-    /// A new table may be a dropped one that was renamed and altered at once, or a copy of one that is still there.
-    /// It is expected to have each kind of guard that the original had.
-    fn of_lookalikes(
-        &self,
-        new: &TableSchema,
-        present: &BTreeSet<GuardRecord>,
-        dropped: &[usize],
-    ) -> BTreeSet<GuardRecord> {
-        if self.history.table(new.id).is_some() {
-            return BTreeSet::new();
-        }
-        let had_more = |original: &&TableSchema| {
-            let is_dropped = dropped.contains(&original.id);
-            let recorded = self.history.guards(self.rules, original.id);
-            let mut guards = recorded.or_else(|| Some(self.history.last_guards(original.id)?.0)).into_iter().flatten();
-            (if is_dropped { original.resembles(new) } else { new.may_be_copy_of(original) })
-                && guards.any(|guard| {
-                    (is_dropped || guard_records::keeps_secret(guard)) && present.iter().all(|it| it.rule != guard.rule)
-                })
-        };
-        self.history
-            .present_tables()
-            .filter(had_more)
-            .map(|it| guard_records::of_lookalike(it, dropped.contains(&it.id)))
-            .collect()
-    }
+/// `Model::guard_copies` keeps the original's secrets out of a copy's events, so its capture can go on.
+fn is_of_copy(guard: &GuardRecord) -> bool {
+    guard.origin.is_some_and(|origin| origin.is_copy)
 }

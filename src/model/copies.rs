@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use wildmatch::WildMatch;
 
 use super::schema_history::{ColumnSchema, Copied, SchemaHistory, TableSchema};
-use super::{Model, catalog};
+use super::{Model, Table, catalog};
 use crate::problem::Problems;
-use crate::rules::{Rules, Selector, TableSelector};
+use crate::rules::{PayloadMode, Rules, Selector, TableSelector};
 
 /// The working tables of gh-ost, pt-online-schema-change, Spirit, LHM, Facebook's OSC, Vitess and pg-osc.
 const SCHEMA_TOOL_TABLES: [&str; 12] = [
@@ -47,8 +47,26 @@ pub(super) fn is_of_schema_tool(table: &catalog::Table, rules: &Rules, default_s
         && naming(rules, default_schema, (&table.schema, &table.name)).is_none()
 }
 
+impl Table {
+    /// Whether the column is hidden, encrypted or denied to some readers.
+    pub fn keeps_from_readers(&self, column: usize) -> bool {
+        self.hidden_columns[column]
+            || self.guards.encrypted.contains_key(&column)
+            || self.guards.policy.as_ref().is_some_and(|policy| policy.read_deny.contains(&column))
+    }
+
+    /// Whether `event-fields` or `event-payload` leaves the column out of all events.
+    pub fn keeps_from_events(&self, column: usize) -> bool {
+        self.events.as_ref().is_some_and(|rule| {
+            let is_left_out = rule.are_fields_named && rule.fields.iter().all(|field| field.column != column);
+            !rule.key.contains(&column) && (is_left_out || matches!(rule.mode, PayloadMode::Keys))
+        })
+    }
+}
+
 impl Model {
-    /// Hides in each copy what its original hides, encrypts or denies. Gives the copied columns, for sinks to redact.
+    /// Hides in each copy what its original hides, encrypts or denies, and keeps out of its events what the original's
+    /// leave out. Gives the copied columns, for sinks to redact.
     pub fn guard_copies<'a>(
         &mut self,
         history: &'a SchemaHistory,
@@ -58,8 +76,10 @@ impl Model {
         let naming = |table: &TableSchema| naming(rules, &self.default_schema, table.name.split_once('.')?);
         let mut all = history.copied_columns();
         all.retain(|copied| naming(copied.copy).is_none());
-        let mut hidden = Vec::new();
-        for copied in all.iter().filter(|copied| self.is_still_secret(copied)) {
+        let (mut hidden, mut unsent) = (Vec::new(), Vec::new());
+        for copied in &all {
+            let is_secret = copied.original_column.is_secret && self.still_holds(copied, Table::keeps_from_readers);
+            let is_unsent = copied.original_column.is_unsent && self.still_holds(copied, Table::keeps_from_events);
             let Some(table) = self.table_named(&copied.copy.name).filter(|it| it.past.id == Some(copied.copy.id))
             else {
                 continue;
@@ -67,6 +87,12 @@ impl Model {
             for column in copied.names.iter().filter_map(|name| table.column_position(name)) {
                 let is_key = table.key.contains(&column) || table.events.iter().any(|it| it.key.contains(&column));
                 if is_key || table.hidden_columns[column] || hidden.contains(&(table.id, column)) {
+                    continue;
+                }
+                if is_unsent {
+                    unsent.push((table.id, column));
+                }
+                if !is_secret {
                     continue;
                 }
                 hidden.push((table.id, column));
@@ -79,10 +105,14 @@ impl Model {
                 }
             }
         }
-        for (id, column) in hidden {
+        for &(id, column) in &hidden {
             let table = &mut self.tables[id];
             table.hidden_columns[column] = true;
             table.is_hidden |= !table.hidden_columns.contains(&false);
+        }
+        for (id, column) in hidden.into_iter().chain(unsent) {
+            let table = &mut self.tables[id];
+            table.unsent_copies.push(column);
             if let Some(rule) = &mut table.events {
                 rule.fields.retain(|field| field.column != column);
             }
@@ -91,16 +121,11 @@ impl Model {
     }
 
     /// The history's word stands for an original that is gone, or has slipped out from under its rules.
-    fn is_still_secret(&self, Copied { original, original_column, .. }: &Copied) -> bool {
+    fn still_holds(&self, Copied { original, original_column, .. }: &Copied, guard: fn(&Table, usize) -> bool) -> bool {
         let table =
             self.table_named(&original.name).filter(|it| it.past.id == Some(original.id) && it.denial.is_none());
         let present = table.and_then(|table| Some((table, table.column_position(&original_column.name)?)));
-        original_column.is_secret
-            && present.is_none_or(|(table, column)| {
-                table.hidden_columns[column]
-                    || table.guards.encrypted.contains_key(&column)
-                    || table.guards.policy.as_ref().is_some_and(|policy| policy.read_deny.contains(&column))
-            })
+        present.is_none_or(|(table, column)| guard(table, column))
     }
 
     /// The columns to withhold of a table that the log has shown and this model lacks.

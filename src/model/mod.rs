@@ -86,6 +86,8 @@ pub struct Table {
     pub hidden_columns: Vec<bool>,
     /// The columns that a rule makes visible by name.
     shown_columns: Vec<usize>,
+    /// In a copy, the columns that stay out of its events for the original's sake.
+    pub unsent_copies: Vec<usize>,
     pub tenant: Option<usize>,
     /// Set if its rows take their tenant from a parent row.
     pub tenant_via: Option<Arc<TenantKey>>,
@@ -94,9 +96,11 @@ pub struct Table {
     /// The keys by which other tables take their tenant from it, if those can hold orphans: rows without a parent.
     pub orphan_keys: Vec<(Arc<TenantKey>, Enforcement)>,
     /// A rule selects it without a wildcard.
-    is_named: bool,
+    pub is_named: bool,
     /// For a view, the tables and views that it reads, directly or not. `None` if they are unknown.
     source_tables: Option<Vec<TableId>>,
+    /// For a view that a rule names, the guarded tables that it reads. `None` stands for any that it may read.
+    pub guarded_sources: Vec<Option<TableId>>,
     pub guards: Guards,
     pub events: Option<EventRule>,
     pub relay: Option<Relay>,
@@ -160,12 +164,14 @@ impl Table {
             past: Past::default(),
             hidden_columns,
             shown_columns: Vec::new(),
+            unsent_copies: Vec::new(),
             tenant: None,
             tenant_via: None,
             possible_tenant_keys: Vec::new(),
             orphan_keys: Vec::new(),
             is_named: false,
             source_tables: Some(Vec::new()),
+            guarded_sources: Vec::new(),
             guards,
             events: None,
             relay: None,

@@ -50,19 +50,22 @@ pub(super) fn leave_out_unguarded(
     let Some(any_guard) = guards.iter().find_map(|span| *span) else { return };
     for id in 0..tables.len() {
         let view = &tables[id];
-        if view.is_hidden || view.is_named {
+        if view.is_hidden {
             continue;
         }
-        let (span, reason) = match &view.source_tables {
-            None => (any_guard, "may read guarded tables".to_owned()),
-            Some(sources) => {
-                let mut read =
-                    sources.iter().flat_map(|source| [source].into_iter().chain(&tables[*source].descendants));
-                let Some((span, source)) = read.find_map(|&source| Some((guards[source]?, &tables[source]))) else {
-                    continue;
-                };
-                (span, format!("reads `{}` without its guards", source.aggregate))
-            }
+        let read = view.source_tables.iter().flatten().flat_map(|it| [it].into_iter().chain(&tables[*it].descendants));
+        let mut guarded = Vec::from_iter(read.filter_map(|&source| Some((guards[source]?, Some(source)))));
+        if view.source_tables.is_none() {
+            guarded.push((any_guard, None));
+        }
+        if view.is_named {
+            tables[id].guarded_sources = guarded.into_iter().map(|(_, source)| source).collect();
+            continue;
+        }
+        let Some(&(span, source)) = guarded.first() else { continue };
+        let reason = match source {
+            Some(source) => format!("reads `{}` without its guards", tables[source].aggregate),
+            None => "may read guarded tables".to_owned(),
         };
         let message = format!("`{}` {reason}, so it is left out of the API", view.aggregate);
         problems.warn(span, message, "name it in a rule without a wildcard, with the guards that it needs, or hide it");

@@ -155,8 +155,9 @@ fn withhold(
     }
     let lacks_a_secret = deployment.secret_columns(known).any(|name| !is_in(shape, name));
     for (_, column) in shape.columns.iter_mut().enumerate().filter(|(at, _)| !shape.key.contains(at)) {
-        let is_hidden =
-            known.column_names().zip(&known.hidden_columns).any(|(name, hides)| *hides && name == column.name);
+        let is_hidden = known
+            .column_position(&column.name)
+            .is_some_and(|at| known.hidden_columns[at] || known.unsent_copies.contains(&at));
         // These changes are older than a secret column, or than its present name.
         let may_be_secret = lacks_a_secret && !is_in(present, &column.name);
         let was_secret = lineage.secrets.contains(&column.name) && (lacks_a_secret || !is_in(known, &column.name));

@@ -1,10 +1,11 @@
 //! Tells which tables are copies of another, and so hold its secrets under a name that its rules do not reach.
 //!
-//! A copy either came after its original and began with all of its columns, or has the original's name within its own
+//! A copy either came after its original and began with all or nearly all of its columns, or has the original's name within its own
 //! and most of its columns. That covers backups, tables that are swapped in or out, and detached partitions.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::likeness::has_word;
 use super::{ColumnSchema, Lifetime, SchemaHistory, TableSchema};
 
 /// A column of a copy whose original is, or has been, kept from callers or from a sink that the copy is not.
@@ -62,7 +63,10 @@ impl SchemaHistory {
         let mut guarded = Guarded::new();
         for table in &self.tables {
             for (column, names) in table.columns_with_names() {
-                for name in names.into_iter().filter(|_| column.is_secret || !column.redacted_for.is_empty()) {
+                for name in names
+                    .into_iter()
+                    .filter(|_| column.is_secret || column.is_unsent || !column.redacted_for.is_empty())
+                {
                     guarded.entry(name).or_default().push((table, column));
                 }
             }
@@ -84,28 +88,24 @@ impl Lifetime {
     /// `copy` is a table as it appeared in that revision. One that takes over this table's name is bound by its rules.
     fn is_copied_by(&self, copy: &TableSchema, revision: i64) -> bool {
         self.at(revision - 1).is_some_and(|then| {
-            then.name != copy.name && then.columns.iter().all(|column| copy.position(&column.name).is_some())
+            let has_all = then.columns.iter().all(|column| copy.position(&column.name).is_some());
+            then.name != copy.name && (has_all || copy.is_shaped_as_copy_of(then))
         })
     }
 
     fn is_namesake_of(&self, copy: &TableSchema, revision: i64) -> bool {
         let original = self.latest();
-        let bare = |table: &TableSchema| table.name.split_once('.').unwrap_or_default().1.to_lowercase();
         self.dropped_in.is_none_or(|dropped| dropped >= revision)
             && original.name != copy.name
             && original.resembles(copy)
-            && has_word(&bare(copy), &bare(original))
+            && has_word(&copy.bare_name(), &original.bare_name())
     }
 }
 
 impl ColumnSchema {
     fn lacks_guard_of(&self, original: &Self) -> bool {
-        original.is_secret && !self.is_secret || !original.redacted_for.is_subset(&self.redacted_for)
+        original.is_secret && !self.is_secret
+            || original.is_unsent && !self.is_unsent
+            || !original.redacted_for.is_subset(&self.redacted_for)
     }
-}
-
-fn has_word(text: &str, word: &str) -> bool {
-    text.match_indices(word).any(|(at, _)| {
-        !text[..at].ends_with(char::is_alphabetic) && !text[at + word.len()..].starts_with(char::is_alphabetic)
-    })
 }

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use super::likeness::has_word;
 use super::{ColumnSchema, Lifetime, SchemaHistory, TableSchema};
 
 impl SchemaHistory {
@@ -42,6 +43,25 @@ impl SchemaHistory {
         }
         missing.iter().map(|table| table.latest().id).collect()
     }
+
+    /// The positions in `now` of the columns that may hold the values of a column, which may be another table's.
+    pub fn successors(&self, table: usize, column: usize, now: &TableSchema) -> Vec<usize> {
+        let mut versions = self.tables.get(table).into_iter().flat_map(|it| it.versions.iter().rev());
+        let last_seen =
+            versions.find_map(|it| Some((&it.schema, it.schema.columns.iter().position(|it| it.id == column)?)));
+        let Some((then, was)) = last_seen else { return Vec::new() };
+        let is_own = table == now.id;
+        let is_same = |a: &ColumnSchema, b: &ColumnSchema| if is_own { a.id == b.id } else { a.name == b.name };
+        if let Some(at) = now.columns.iter().position(|it| is_same(&then.columns[was], it)) {
+            return vec![at];
+        }
+        if is_own && !now.maybe_renamed.contains(&column) {
+            return Vec::new();
+        }
+        let in_place = then.newcomers_in_place_of(was, now, is_same);
+        let is_new = |&at: &usize| !then.columns.iter().any(|it| is_same(it, &now.columns[at]));
+        if in_place.is_empty() { (0..now.columns.len()).filter(is_new).collect() } else { in_place }
+    }
 }
 
 /// Pairs the tables that are still unpaired and agree in `trait_of`.
@@ -63,7 +83,7 @@ fn pair_by<'a, T: Eq + std::hash::Hash>(
 fn renamed_to(missing: &TableSchema, present: &[TableSchema], earlier: &[Option<&Lifetime>]) -> Option<usize> {
     let new = || (0..present.len()).filter(|&at| earlier[at].is_none());
     let has_storage = |&at: &usize| missing.root_page.is_some() && present[at].root_page == missing.root_page;
-    if let Some(at) = new().filter(has_storage).find(|&at| missing.resembles(&present[at])) {
+    if let Some(at) = new().filter(has_storage).find(|&at| missing.closely_resembles(&present[at])) {
         return Some(at);
     }
     let has_columns = |&at: &usize| {
@@ -76,23 +96,6 @@ fn renamed_to(missing: &TableSchema, present: &[TableSchema], earlier: &[Option<
     match Vec::from_iter(new().filter(has_columns))[..] {
         [only] => Some(only),
         _ => None,
-    }
-}
-
-impl TableSchema {
-    pub(super) fn position(&self, name: &str) -> Option<usize> {
-        self.columns.iter().position(|column| column.name == name)
-    }
-
-    /// Whether it has all of the original's columns, and that table's name within its own, as `orders_old` has.
-    pub fn may_be_copy_of(&self, original: &Self) -> bool {
-        let [name, original_name] = [self, original].map(|it| it.name.split_once('.').map_or(&*it.name, |it| it.1));
-        name.contains(original_name) && original.columns.iter().all(|column| self.position(&column.name).is_some())
-    }
-
-    /// Whether the other table has most of this one's columns.
-    pub fn resembles(&self, other: &Self) -> bool {
-        2 * self.columns.iter().filter(|column| other.position(&column.name).is_some()).count() > self.columns.len()
     }
 }
 
@@ -120,6 +123,7 @@ fn identify_columns(table: &mut TableSchema, lifetime: &Lifetime, trusts_object_
             // Stored events and history entries outlast a change of the rules.
             column.redacted_for.extend(earlier.redacted_for.iter().cloned());
             column.is_secret |= earlier.is_secret;
+            column.is_unsent |= earlier.is_unsent;
         } else {
             column.id = next_id;
             next_id += 1;
@@ -144,11 +148,27 @@ fn by_name_and_position<'a>(table: &TableSchema, lifetime: &'a Lifetime) -> Vec<
             && before.position(&table.columns[at].name).is_none()
     };
     // Columns that have moved while every position kept its type may as well have traded names.
-    let keeps_types = before.columns.iter().map(|it| &it.sql_type).eq(table.columns.iter().map(|it| &it.sql_type));
+    let keeps_types = before.has_same_types(table);
     let is_last_displaced = |at: usize| {
         let is_newcomer =
             |now: &ColumnSchema| before.position(&now.name).is_none() && now.sql_type == before.columns[at].sql_type;
         at + 1 == before.columns.len() && table.columns.get(at).is_some_and(is_newcomer)
+    };
+    // Renaming a secret column and reusing its name can look like adding a column. The new name is suspected of holding
+    // the secret if it stands where the column stood, or is made from the column's name.
+    let may_have_moved = |was: usize, now: &ColumnSchema| {
+        let old = &before.columns[was];
+        let fits = |new: &ColumnSchema| new.sql_type == old.sql_type || now.sql_type != old.sql_type;
+        let is_named_after =
+            |new: &&ColumnSchema| before.position(&new.name).is_none() && has_word(&new.name, &old.name);
+        let in_place = || before.newcomers_in_place_of(was, table, |a, b| a.name == b.name);
+        (old.is_secret || !old.redacted_for.is_empty())
+            && !adds_only_at_the_end
+            && in_place()
+                .iter()
+                .map(|&at| &table.columns[at])
+                .chain(table.columns.iter().filter(is_named_after))
+                .any(fits)
     };
     let mut taken = HashSet::new();
     let mut earlier = Vec::new();
@@ -158,7 +178,7 @@ fn by_name_and_position<'a>(table: &TableSchema, lifetime: &'a Lifetime) -> Vec<
         let namesake = match before.position(&column.name) {
             // It may as well be a new column that has taken the name of a renamed one.
             Some(was) if is_replaced(was) || at > was && (adds_only_at_the_end || is_last_displaced(was)) => None,
-            Some(was) if at != was && keeps_types => None,
+            Some(was) if at != was && keeps_types || may_have_moved(was, column) => None,
             Some(was) => Some(&before.columns[was]),
             // A rename that is taken back restores the column's identity. In another position, it is another column.
             None => {

@@ -6,6 +6,7 @@
 //! It is a numbered list of revisions, each with only what changed. Everything here is free of I/O.
 
 mod copies;
+mod likeness;
 mod matching;
 mod past;
 
@@ -35,6 +36,10 @@ pub struct TableSchema {
     pub maybe_renamed: BTreeSet<usize>,
     /// It is hidden or has a policy, which still counts for its change sets once it is dropped.
     pub is_restricted: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_partitions: bool,
+    /// How many tables it inherits from, directly or not.
+    pub ancestor_count: usize,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -58,6 +63,9 @@ pub struct ColumnSchema {
     /// It has been hidden, encrypted or denied to readers.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_secret: bool,
+    /// `event-fields` or `event-payload` has kept it out of events.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_unsent: bool,
 }
 
 /// A rule that is in force on a table, in a form that a rename leaves equal.
@@ -70,6 +78,28 @@ pub struct GuardRecord {
     /// A column's id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub column: Option<usize>,
+    /// Set if it is another table's guard, which this one is expected to have too. `column` is then that table's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
+}
+
+pub type GuardRecords = BTreeSet<GuardRecord>;
+
+/// A table whose rows another may hold.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Origin {
+    pub table: usize,
+    /// Otherwise the other table has taken its place.
+    pub is_copy: bool,
+}
+
+/// The guards that a table has lost. Unlike those in force, they count under new rules too.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Denial {
+    pub lost: GuardRecords,
+    /// Those that it has all the same, and that therefore cannot make up for the loss.
+    pub kept: GuardRecords,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -84,8 +114,11 @@ pub struct Revision {
     pub dropped: Vec<usize>,
     /// A digest of the rules that gave `guards`. Instances with other rules keep theirs apart.
     pub rules: i64,
-    /// By table id, for the tables that have changed, or whose guards have. A table that has lost one is left out.
-    pub guards: BTreeMap<usize, BTreeSet<GuardRecord>>,
+    /// By table id, for the tables that have changed, or whose guards have. Lost guards stay among them.
+    pub guards: BTreeMap<usize, GuardRecords>,
+    /// By table id, those that have changed. One without lost guards ends the denial.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub denials: BTreeMap<usize, Denial>,
 }
 
 #[derive(Clone)]
@@ -113,9 +146,13 @@ pub struct SchemaHistory {
     /// The ids of the tables that have had each name. The latest to take it comes last.
     holders: HashMap<String, Vec<usize>>,
     /// By digest of the rules, then by table id.
-    guards: HashMap<i64, BTreeMap<usize, BTreeSet<GuardRecord>>>,
+    guards: HashMap<i64, BTreeMap<usize, GuardRecords>>,
     /// By table id, the revision that last recorded its guards, and the digest of that revision's rules.
     last_guarded: HashMap<usize, (i64, i64)>,
+    /// By digest of the rules, the revision that first used them.
+    first_uses: HashMap<i64, i64>,
+    /// By table id.
+    denials: HashMap<usize, Denial>,
 }
 
 impl TableSchema {
@@ -125,6 +162,12 @@ impl TableSchema {
             self.maybe_renamed.contains(&old.id) || self.columns.iter().any(|it| it.id == old.id && it.name != old.name)
         };
         self.name != then.name || then.columns.iter().any(is_renamed)
+    }
+
+    /// Whether it has lost a column or an ancestor, through which a rule may have reached it.
+    pub fn is_reduced_since(&self, then: &Self) -> bool {
+        let is_dropped = |old: &ColumnSchema| self.columns.iter().all(|it| it.id != old.id);
+        self.ancestor_count < then.ancestor_count || then.columns.iter().any(is_dropped)
     }
 }
 
@@ -154,14 +197,30 @@ impl SchemaHistory {
         self.guards.contains_key(&rules)
     }
 
-    pub fn guards(&self, rules: i64, table: usize) -> Option<&BTreeSet<GuardRecord>> {
+    pub fn guards(&self, rules: i64, table: usize) -> Option<&GuardRecords> {
         self.guards.get(&rules)?.get(&table)
     }
 
     /// The guards that were last recorded for the table under any rules, with the table as it was then.
-    pub fn last_guards(&self, table: usize) -> Option<(&BTreeSet<GuardRecord>, &TableSchema)> {
+    pub fn last_guards(&self, table: usize) -> Option<(&GuardRecords, &TableSchema)> {
         let &(revision, rules) = self.last_guarded.get(&table)?;
         self.guards(rules, table).zip(self.tables.get(table)?.at(revision))
+    }
+
+    pub fn denial(&self, table: usize) -> Option<&Denial> {
+        self.denials.get(&table).filter(|denial| !denial.lost.is_empty())
+    }
+
+    /// The table whose name this one is just taking over, unless the name was free before these rules came into use.
+    pub fn predecessor(&self, table: &TableSchema, rules: i64) -> Option<&TableSchema> {
+        if self.table(table.id).is_some_and(|before| before.name == table.name) {
+            return None;
+        }
+        let holder = &self.tables[*self.holders.get(&table.name)?.last().filter(|&&id| id != table.id)?];
+        let renamed = holder.versions.iter().rev().take_while(|version| version.schema.name != table.name).last();
+        let freed_in = renamed.map(|version| version.revision).or(holder.dropped_in);
+        let is_meant = |freed_in: i64| self.first_uses.get(&rules).is_some_and(|&first| first < freed_in);
+        (freed_in.is_none_or(is_meant) || self.denial(holder.latest().id).is_some()).then(|| holder.latest())
     }
 
     /// The table as of the latest revision, or as it was when it was dropped.
@@ -174,15 +233,19 @@ impl SchemaHistory {
         self.tables.iter().filter(|table| table.dropped_in.is_none()).map(Lifetime::latest)
     }
 
-    /// The latest name of a column, which may be gone.
-    pub fn column_name(&self, table: usize, column: usize) -> Option<&str> {
-        self.tables.get(table)?.all_columns().rfind(|it| it.id == column).map(|it| &*it.name)
+    /// Each name that a column has had, the latest first. The column may be gone.
+    pub fn column_names(&self, table: usize, column: usize) -> impl Iterator<Item = &str> {
+        let all = self.tables.get(table).into_iter().flat_map(|table| table.all_columns().rev());
+        all.filter(move |it| it.id == column).map(|it| &*it.name)
     }
 
     /// Whether the revision says nothing new.
     pub fn covers(&self, revision: &Revision) -> bool {
         let is_empty = revision.tables.is_empty() && revision.dropped.is_empty() && revision.guards.is_empty();
-        is_empty && revision.store_id == self.store_id && self.knows_rules(revision.rules)
+        is_empty
+            && revision.denials.is_empty()
+            && revision.store_id == self.store_id
+            && self.knows_rules(revision.rules)
     }
 
     /// `None` if the revision does not follow from this history, which only a damaged store can cause.
@@ -209,6 +272,8 @@ impl SchemaHistory {
         }
         self.last_guarded.extend(revision.guards.keys().map(|&id| (id, (self.revision, revision.rules))));
         self.guards.entry(revision.rules).or_default().extend(revision.guards);
+        self.first_uses.entry(revision.rules).or_insert(self.revision);
+        self.denials.extend(revision.denials);
         Some(())
     }
 }

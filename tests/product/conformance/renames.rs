@@ -25,23 +25,23 @@ on_every_database!(
 on!(a_parent_that_lacks_an_attached_partitions_guard_is_denied, postgres Postgres);
 
 const KEY: &str = "encryption.keys.main = 'AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE='";
-const OTHERS: &str = "CREATE TABLE others (id {key});";
+pub const OTHERS: &str = "CREATE TABLE others (id {key});";
 const ALL: &str = "policy-actions: read, create, update, delete";
 const SECRET: &str = "s3cret";
 
-async fn serve(engine: Engine, schema: &str, rules: &str) -> App {
+pub async fn serve(engine: Engine, schema: &str, rules: &str) -> App {
     Project::new(engine, &[OTHERS, schema].concat(), rules).await.with(KEY).serve().await
 }
 
 /// Changes the schema in one transaction where the database can, and waits until the server has all of it.
-async fn migrate(app: &App, script: &str) {
+pub async fn migrate(app: &App, script: &str) {
     let marker = format!("marker{}", fastrand::u32(..));
     app.db.run(&format!("BEGIN; {script}; ALTER TABLE others ADD {marker} integer; COMMIT")).await;
     let query = format!("{{ others {{ data {{ {marker} }} }} }}");
     eventually("the new schema", async || app.query(&query).await.json["data"].is_object().then_some(())).await;
 }
 
-async fn assert_denied(app: &App, table: &str) {
+pub async fn assert_denied(app: &App, table: &str) {
     for call in [
         "{ @ { total } }",
         "{ @(filter: {id: {_eq: 1}}) { data { id } } }",
@@ -61,7 +61,7 @@ async fn assert_ready(app: &App) {
     app.write_one("others(insert: {})").await;
 }
 
-async fn total(app: &App, table: &str) -> Value {
+pub async fn total(app: &App, table: &str) -> Value {
     app.as_user("ann", &[], &format!("{{ {table} {{ total }} }}")).await.data()[table]["total"].take()
 }
 
@@ -293,10 +293,10 @@ async fn pending_events_stay_redacted(engine: Engine) {
         } else {
             assert!(app.reload().await);
         }
-        // Deliveries under way end with the old rules.
         app.receiver.await_requests(1, |request| !request.body.contains(r#""pin""#)).await;
         app.write_one(r#"people(update: {id: 1, mail: "new@example.com"})"#).await;
-        app.receiver.accept_all();
+        // Deliveries under way end with the old rules, and may arrive at any time.
+        app.receiver.refuse(503, |request| request.body.contains(r#""pin""#));
         let expected = json!([{"id": 1, "name": "Ann"}, {"id": 1, "name": "Ann"}]);
         assert_eq!(app.payloads().await, expected);
         assert_eq!(Value::from_iter(second.take_accepted().iter().map(|event| event["data"].clone())), expected);

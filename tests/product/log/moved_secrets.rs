@@ -6,6 +6,7 @@ use super::{LOG_ALL, logged, restart_unready, summaries};
 use crate::support::{App, Engine, Project, assert_contains, eventually};
 
 on!(a_copy_keeps_the_secrets_of_its_original, postgres Postgres, mysql Mysql);
+on!(a_copy_sends_no_more_than_its_original, postgres Postgres, mysql Mysql);
 on!(a_rule_that_names_a_copy_gives_it_its_own_guards, postgres Postgres, mysql Mysql);
 on!(the_tables_of_an_online_schema_tool_are_left_out, postgres Postgres, mysql Mysql);
 on!(a_rename_sends_no_secret_even_after_a_restart, postgres Postgres, mysql Mysql);
@@ -84,6 +85,18 @@ async fn a_copy_keeps_the_secrets_of_its_original(engine: Engine) {
     }
 }
 
+async fn a_copy_sends_no_more_than_its_original(engine: Engine) {
+    for guard in ["people { event-payload: keys }", "people { event-fields: id, name }"] {
+        let app = serve(project(engine, &people(), guard).await).await;
+        app.db.run(&format!("CREATE TABLE people_old {COLUMNS}; INSERT INTO people_old SELECT * FROM people")).await;
+        await_event(&app, "people_old.read", 1).await;
+        app.db.run("UPDATE people_old SET id = 2").await;
+        await_event(&app, "people_old.insert", 2).await;
+        assert_no_secret(&app, guard);
+        assert_eq!(sent(&app, "people_old").iter().any(|it| it["data"]["name"] == "a"), guard.contains("name"));
+    }
+}
+
 async fn a_rule_that_names_a_copy_gives_it_its_own_guards(engine: Engine) {
     let schema = format!("{}; CREATE TABLE people2 {COLUMNS}; CREATE TABLE pets {COLUMNS}", people());
     let mut app = serve(project(engine, &schema, HIDDEN).await.with("log.snapshot = 'never'")).await;
@@ -124,6 +137,8 @@ async fn the_tables_of_an_online_schema_tool_are_left_out(engine: Engine) {
         _ => "ALTER TABLE people RENAME TO _people_del; ALTER TABLE _people_gho RENAME TO people",
     };
     app.db.run(&format!("{swap}; INSERT INTO people VALUES (2, 'b', '{SECRET}')")).await;
+    app.await_unready("has stopped").await;
+    restart_unready(&mut app).await;
     app.await_unready("has stopped").await;
     app.set_rules_without_outbox(&format!("{LOG_ALL} {}", hidden("wage")));
     assert!(app.reload().await);

@@ -1,0 +1,197 @@
+//! Finds the guards that a table is expected to have and lacks.
+//!
+//! A table is expected to keep its own guards, and to have those of any table whose rows it may hold. A lost guard stays
+//! on record until the table has it again, or SIGHUP confirms that it can do without.
+
+use super::guard_records::{self, NOT_READ, NOT_SHOWN, OF_EVENTS, OF_VALUES, READS, RECORDING, REDACT, SHOWS, TENANT};
+use crate::model::schema_history::{Denial, GuardRecord, GuardRecords, Origin, SchemaHistory, TableSchema};
+use crate::model::{Model, Table};
+
+/// One table as it is now, beside the history as it was before.
+pub struct Review<'a> {
+    pub history: &'a SchemaHistory,
+    /// A digest of the rules.
+    pub rules: i64,
+    /// The ids of the tables that have just been dropped.
+    pub dropped: &'a [usize],
+    pub model: &'a Model,
+    pub table: &'a Table,
+    pub schema: &'a TableSchema,
+    pub present: &'a GuardRecords,
+}
+
+impl Review<'_> {
+    pub fn lost(&self) -> GuardRecords {
+        let mut lost = match self.history.guards(self.rules, self.schema.id) {
+            Some(recorded) => {
+                let missing = recorded.iter().filter(|guard| !self.has(guard, None)).cloned();
+                missing.chain(self.widenings(recorded)).collect()
+            }
+            None => self.lost_under_new_rules(),
+        };
+        if let Some(holder) = self.history.predecessor(self.schema, self.rules) {
+            lost.extend(self.lacking(holder, false, |_| true));
+            lost.extend(self.guards_of(holder).into_iter().flat_map(|guards| self.widenings(guards)));
+        }
+        for original in self.dropped.iter().filter_map(|&id| self.history.table(id)) {
+            lost.extend(self.lacking_of_dropped(original));
+        }
+        if self.history.table(self.schema.id).is_none() {
+            for original in self.history.present_tables().filter(|it| !self.dropped.contains(&it.id)) {
+                lost.extend(self.lacking_as_copy(original));
+            }
+        }
+        lost.retain(|guard| self.matters(guard));
+        lost
+    }
+
+    /// Those of an earlier denial that the present rules do not give back.
+    pub fn still_lost(&self, denial: &Denial) -> GuardRecords {
+        denial
+            .lost
+            .iter()
+            .filter(|guard| !self.has(guard, Some(&denial.kept)) && self.matters(guard))
+            .cloned()
+            .collect()
+    }
+
+    /// Whether the loss denies the table now. That of a table which shows nothing waits until it does, since a denial
+    /// would stop the writes that cascade to it.
+    pub fn is_denied_for(&self, guard: &GuardRecord) -> bool {
+        let binds_cascades = guard.rule == TENANT && !self.table.lacks_tenant_filter;
+        let is_own_recording = guard.origin.is_none() && RECORDING.contains(&&*guard.rule);
+        !self.table.is_hidden || self.table.gives_events() || binds_cascades || is_own_recording
+    }
+
+    /// New rules may drop a guard on purpose. They do not excuse a loss that is on record, or one that a change of the
+    /// table may have caused.
+    fn lost_under_new_rules(&self) -> GuardRecords {
+        let denial = self.history.denial(self.schema.id);
+        let mut lost = denial.map(|denial| self.still_lost(denial)).unwrap_or_default();
+        let Some((earlier, then)) = self.history.last_guards(self.schema.id) else { return lost };
+        let (is_renamed, is_reduced) = (self.schema.is_renamed_since(then), self.schema.is_reduced_since(then));
+        let is_in_doubt = |guard: &&GuardRecord| is_renamed || is_reduced && guard_records::keeps_secret(guard);
+        lost.extend(earlier.iter().filter(is_in_doubt).filter(|guard| !self.has(guard, Some(earlier))).cloned());
+        lost.extend(self.widenings(earlier).filter(|it| it.rule == NOT_SHOWN && then.position(&it.detail).is_none()));
+        lost
+    }
+
+    /// What a view shows of guarded tables beyond what it did, as the guards that it has thereby lost.
+    fn widenings<'b>(&'b self, earlier: &'b GuardRecords) -> impl Iterator<Item = GuardRecord> {
+        self.present.difference(earlier).filter_map(|gained| {
+            let (_, rule) = [(READS, NOT_READ), (SHOWS, NOT_SHOWN)].into_iter().find(|(it, _)| gained.rule == *it)?;
+            Some(GuardRecord { rule: rule.to_owned(), ..gained.clone() })
+        })
+    }
+
+    /// A table that is gone may live on as a partition of this one, or have been renamed and altered at once.
+    fn lacking_of_dropped(&self, original: &TableSchema) -> Vec<GuardRecord> {
+        let limits_reading =
+            |it: &GuardRecord| guard_records::keeps_secret(it) || [TENANT, REDACT].contains(&&*it.rule);
+        if original.object_id.is_some_and(|id| self.table.partitions.contains(&id)) {
+            // A table is often hidden only until it is attached.
+            return self
+                .lacking(original, false, |it| limits_reading(it) && (it.rule != "visibility" || it.column.is_some()));
+        }
+        let may_have_its_rows = match self.history.table(self.schema.id) {
+            None => original.resembles(self.schema),
+            // Without object ids, a table that is renamed over another passes for that one.
+            Some(before) => original.has_same_columns(self.schema) && !before.has_same_columns(self.schema),
+        };
+        if !may_have_its_rows {
+            return Vec::new();
+        }
+        let is_alike = original.closely_resembles(self.schema);
+        self.lacking(original, false, |it| is_alike || limits_reading(it) || OF_EVENTS.contains(&&*it.rule))
+    }
+
+    fn lacking_as_copy(&self, original: &TableSchema) -> Vec<GuardRecord> {
+        let mut parents = self.table.parents.iter().map(|&link| &self.model.tables[self.model.links[link].parent]);
+        let is_its_child = parents.any(|parent| parent.aggregate == original.name);
+        if self.schema.is_named_as_copy_of(original, is_its_child) {
+            let has_column = |guard: &GuardRecord| {
+                let column = original.columns.iter().find(|column| Some(column.id) == guard.column);
+                column.is_none_or(|it| self.schema.position(&it.name).is_some()) || original.has_same_types(self.schema)
+            };
+            self.lacking(original, true, |it| {
+                guard_records::keeps_secret(it) && (!OF_VALUES.contains(&&*it.rule) || has_column(it))
+            })
+        } else if !self.table.is_named && !self.table.is_view && self.schema.is_shaped_as_copy_of(original) {
+            // `Model::guard_copies` hides the columns that the original guards.
+            self.lacking(original, true, |it| {
+                guard_records::keeps_secret(it) && (it.column.is_none() || !OF_VALUES.contains(&&*it.rule))
+            })
+        } else {
+            Vec::new()
+        }
+    }
+
+    fn guards_of(&self, other: &TableSchema) -> Option<&GuardRecords> {
+        self.history.guards(self.rules, other.id).or_else(|| Some(self.history.last_guards(other.id)?.0))
+    }
+
+    /// The expected guards of another table that this one lacks.
+    fn lacking(
+        &self,
+        other: &TableSchema,
+        is_copy: bool,
+        is_expected: impl Fn(&GuardRecord) -> bool,
+    ) -> Vec<GuardRecord> {
+        let with_origin = |guard: &GuardRecord| {
+            let origin = guard.origin.unwrap_or(Origin { table: other.id, is_copy });
+            GuardRecord { origin: Some(Origin { is_copy: is_copy || origin.is_copy, ..origin }), ..guard.clone() }
+        };
+        let expected = self.guards_of(other).into_iter().flatten().filter(|guard| is_expected(guard));
+        expected.map(with_origin).filter(|guard| !self.has(guard, None)).collect()
+    }
+
+    /// Under new rules, `earlier` holds the table's guards before them. One that they add can stand in for a lost one
+    /// of its kind.
+    fn has(&self, guard: &GuardRecord, earlier: Option<&GuardRecords>) -> bool {
+        if let Some((_, rule)) = [(NOT_READ, READS), (NOT_SHOWN, SHOWS)].into_iter().find(|(it, _)| guard.rule == *it) {
+            return !self.present.iter().any(|own| own.rule == rule && own.detail == guard.detail);
+        }
+        if guard.origin.is_none() && (earlier.is_none() || self.present.contains(guard)) {
+            return self.present.contains(guard);
+        }
+        // A redaction's detail is its sink, for which no other sink can stand in.
+        let is_added = |own: &GuardRecord| own.rule != REDACT && earlier.is_some_and(|it| !it.contains(own));
+        let of_kind = || self.present.iter().filter(|own| own.rule == guard.rule);
+        let is_on = |column: Option<usize>| {
+            of_kind().any(|own| own.column == column && (own.detail == guard.detail || is_added(own)))
+        };
+        let Some(column) = guard.column else { return is_on(None) };
+        let owner = guard.origin.map_or(self.schema.id, |origin| origin.table);
+        let successors = self.history.successors(owner, column, self.schema);
+        let is_guarded = |&at: &usize| is_on(Some(self.schema.columns[at].id));
+        if OF_VALUES.contains(&&*guard.rule) {
+            return successors.iter().all(|at| is_guarded(at) || !self.table.columns[*at].is_readable);
+        }
+        // A rule that still has the old name has not been updated, though it now reaches another column.
+        let has_old_name = |own: &GuardRecord| {
+            let now = self.schema.columns.iter().find(|it| Some(it.id) == own.column);
+            now.is_some_and(|now| self.history.column_names(owner, column).any(|name| name == now.name))
+        };
+        successors.iter().any(is_guarded) || of_kind().any(|own| is_added(own) && !has_old_name(own))
+    }
+
+    /// `false` if there is nothing left for the guard to protect.
+    fn matters(&self, guard: &GuardRecord) -> bool {
+        let (rule, now) = (&*guard.rule, self.schema);
+        if [READS, SHOWS].contains(&rule) || OF_EVENTS.contains(&rule) && self.table.events.is_none() {
+            return false;
+        }
+        if guard.origin.is_some() {
+            return true;
+        }
+        if let Some(id) = guard.column.filter(|_| OF_VALUES.contains(&rule)) {
+            return match now.columns.iter().position(|column| column.id == id) {
+                Some(at) => self.table.columns[at].is_readable,
+                None => now.maybe_renamed.contains(&id),
+            };
+        }
+        // After a swap by rename, the table that took over the name is the one that is recorded.
+        let earlier_name = self.history.table(now.id).map(|earlier| &earlier.name).filter(|name| **name != now.name);
+        !RECORDING.contains(&rule) || earlier_name.is_none_or(|name| self.model.table_named(name).is_none())
+    }
+}

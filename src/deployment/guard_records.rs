@@ -182,6 +182,11 @@ fn is_kept_from_other_tenants(table: &Table) -> bool {
     table.tenant_column().is_some() || table.lacks_tenant_filter
 }
 
+/// Whether it records a column of the foreign key that decides the tenant. Its detail is then the parent table.
+pub fn is_tenant_key(guard: &GuardRecord) -> bool {
+    guard.rule == TENANT && !guard.detail.is_empty()
+}
+
 /// Whether the guard limits who can read, so that a copy of its table needs it too. A new table is checked for its
 /// tenants wherever it comes from.
 pub fn keeps_secret(guard: &GuardRecord) -> bool {
@@ -204,7 +209,7 @@ pub fn explain(guard: &GuardRecord, table: &TableSchema, history: &SchemaHistory
     let cause = match (guard.origin.and_then(|origin| history.table(origin.table)), former.or(now)) {
         (Some(original), _) => format!("it may hold the rows of `{}`, without its rule `{rule}`", original.name),
         _ if rule == SUBSCRIBED => "a subscription's list of tables no longer covers it".to_owned(),
-        (_, Some(column)) if rule == TENANT && !detail.is_empty() => {
+        (_, Some(column)) if is_tenant_key(guard) => {
             return format!(
                 "its rows no longer take their tenant from `{detail}` through `{column}` \
                  (check its `tenant-filter`, then send SIGHUP)"

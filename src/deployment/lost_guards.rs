@@ -6,12 +6,14 @@
 use super::guard_records::{self, NOT_READ, NOT_SHOWN, OF_EVENTS, OF_VALUES, READS, RECORDING, REDACT, SHOWS, TENANT};
 use crate::model::schema_history::{Denial, GuardRecord, GuardRecords, Origin, SchemaHistory, TableSchema};
 use crate::model::{Model, Table};
+use crate::rules::Rules;
 
 /// One table as it is now, beside the history as it was before.
 pub struct Review<'a> {
     pub history: &'a SchemaHistory,
-    /// A digest of the rules.
-    pub rules: i64,
+    pub rules: &'a Rules,
+    /// That of the rules.
+    pub digest: i64,
     /// The ids of the tables that have just been dropped.
     pub dropped: &'a [usize],
     pub model: &'a Model,
@@ -22,14 +24,14 @@ pub struct Review<'a> {
 
 impl Review<'_> {
     pub fn lost(&self) -> GuardRecords {
-        let mut lost = match self.history.guards(self.rules, self.schema.id) {
+        let mut lost = match self.history.guards(self.digest, self.schema.id) {
             Some(recorded) => {
                 let missing = recorded.iter().filter(|guard| !self.has(guard, None)).cloned();
                 missing.chain(self.widenings(recorded)).collect()
             }
             None => self.lost_under_new_rules(),
         };
-        if let Some(holder) = self.history.predecessor(self.schema, self.rules) {
+        if let Some(holder) = self.history.predecessor(self.schema, self.digest) {
             lost.extend(self.lacking(holder, false, |_| true));
             lost.extend(self.guards_of(holder).into_iter().flat_map(|guards| self.widenings(guards)));
         }
@@ -69,11 +71,26 @@ impl Review<'_> {
         let denial = self.history.denial(self.schema.id);
         let mut lost = denial.map(|denial| self.still_lost(denial)).unwrap_or_default();
         let Some((earlier, then)) = self.history.last_guards(self.schema.id) else { return lost };
-        let (is_renamed, is_reduced) = (self.schema.is_renamed_since(then), self.schema.is_reduced_since(then));
-        let is_in_doubt = |guard: &&GuardRecord| is_renamed || is_reduced && guard_records::keeps_secret(guard);
+        let (has_slipped, has_implied_key) = (self.may_have_left_a_rule(then), self.has_implied_tenant_key());
+        let is_in_doubt = |guard: &&GuardRecord| has_slipped || has_implied_key && guard_records::is_tenant_key(guard);
         lost.extend(earlier.iter().filter(is_in_doubt).filter(|guard| !self.has(guard, Some(earlier))).cloned());
         lost.extend(self.widenings(earlier).filter(|it| it.rule == NOT_SHOWN && then.position(&it.detail).is_none()));
         lost
+    }
+
+    /// Whether it has been renamed since it was as `then`, or has lost an ancestor, or a column that rules select by.
+    fn may_have_left_a_rule(&self, then: &TableSchema) -> bool {
+        let mut dropped = then.columns.iter().filter(|column| self.schema.position(&column.name).is_none());
+        let selects = |column: &str| self.rules.table_selectors().flat_map(|it| &it.has).any(|it| it.matches(column));
+        self.schema.is_renamed_since(then)
+            || self.schema.ancestor_count < then.ancestor_count
+            || dropped.any(|column| selects(&column.name))
+    }
+
+    /// Whether the schema, and not a rule, chooses the foreign key through which it takes its tenant.
+    fn has_implied_tenant_key(&self) -> bool {
+        let is_named = |&column: &usize| self.rules.names_tenant_key(&self.table.columns[column].name);
+        self.table.tenant_via.as_ref().is_some_and(|key| !key.link.columns.iter().any(is_named))
     }
 
     /// What a view shows of guarded tables beyond what it did, as the guards that it has thereby lost.
@@ -127,7 +144,7 @@ impl Review<'_> {
     }
 
     fn guards_of(&self, other: &TableSchema) -> Option<&GuardRecords> {
-        self.history.guards(self.rules, other.id).or_else(|| Some(self.history.last_guards(other.id)?.0))
+        self.history.guards(self.digest, other.id).or_else(|| Some(self.history.last_guards(other.id)?.0))
     }
 
     /// The expected guards of another table that this one lacks.
@@ -151,11 +168,19 @@ impl Review<'_> {
         if let Some((_, rule)) = [(NOT_READ, READS), (NOT_SHOWN, SHOWS)].into_iter().find(|(it, _)| guard.rule == *it) {
             return !self.present.iter().any(|own| own.rule == rule && own.detail == guard.detail);
         }
-        if guard.origin.is_none() && (earlier.is_none() || self.present.contains(guard)) {
-            return self.present.contains(guard);
+        if self.present.contains(guard) {
+            return true;
         }
-        // A redaction's detail is its sink, for which no other sink can stand in.
-        let is_added = |own: &GuardRecord| own.rule != REDACT && earlier.is_some_and(|it| !it.contains(own));
+        // A foreign key to the same parent is known again under a new name, even where its column has no id.
+        if guard.origin.is_none() && earlier.is_none() && !guard_records::is_tenant_key(guard) {
+            return false;
+        }
+        let is_added = |own: &GuardRecord| {
+            // A redaction's detail is its sink, for which no other sink can stand in.
+            let can_stand_in =
+                own.rule != REDACT && !(guard_records::is_tenant_key(own) && self.has_implied_tenant_key());
+            can_stand_in && earlier.is_some_and(|it| !it.contains(own))
+        };
         let of_kind = || self.present.iter().filter(|own| own.rule == guard.rule);
         let is_on = |column: Option<usize>| {
             of_kind().any(|own| own.column == column && (own.detail == guard.detail || is_added(own)))

@@ -277,7 +277,8 @@ impl Deployment {
         let comparing = Comparing {
             history,
             store_id: store.and_then(|store| store.table.object_id),
-            rules: files.digest,
+            rules,
+            digest: files.digest,
             subscriptions: &Vec::from_iter(subscribers.chain([root])),
             is_confirmed: occasion == Occasion::Signal,
         };

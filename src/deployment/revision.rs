@@ -6,6 +6,7 @@ use crate::db::{Access, Comparison, Database, Deadline, Filter, Select, Sort, So
 use crate::error::{Code, Error, Result};
 use crate::model::schema_history::{Denial, GuardRecord, GuardRecords, Revision, SchemaHistory};
 use crate::model::{Model, catalog};
+use crate::rules::Rules;
 use crate::value::Value;
 
 const STORE_TIME: std::time::Duration = std::time::Duration::from_mins(1);
@@ -57,8 +58,9 @@ impl HistoryStore<'_> {
 pub struct Comparing<'a> {
     pub history: SchemaHistory,
     pub store_id: Option<i64>,
-    /// A digest of the rules.
-    pub rules: i64,
+    pub rules: &'a Rules,
+    /// That of the rules.
+    pub digest: i64,
     pub subscriptions: &'a Subscriptions<'a>,
     /// An operator has asked for these rules over this schema, so no guard counts as lost.
     pub is_confirmed: bool,
@@ -78,21 +80,21 @@ impl Comparing<'_> {
         let dropped = self.history.identify(&mut schemas, self.store_id);
         let noticed_at = jiff::Timestamp::now().as_microsecond();
         let mut revision =
-            Revision { noticed_at, store_id: self.store_id, dropped, rules: self.rules, ..Revision::default() };
+            Revision { noticed_at, store_id: self.store_id, dropped, rules: self.digest, ..Revision::default() };
 
         let mut losses = Vec::new();
         let mut has_lost_a_relay = false;
         for (table, schema) in tables.into_iter().zip(&schemas) {
             let present = &guard_records::in_force(table, &schemas, self.subscriptions);
-            let (history, rules) = (&self.history, self.rules);
-            let review = Review { history, rules, dropped: &revision.dropped, model, table, schema, present };
+            let (history, rules, digest) = (&self.history, self.rules, self.digest);
+            let review = Review { history, rules, digest, dropped: &revision.dropped, model, table, schema, present };
             let lost = if self.is_confirmed { GuardRecords::new() } else { review.lost() };
             has_lost_a_relay |= lost.iter().any(|it| it.rule == guard_records::RELAY && it.origin.is_none());
             let cause = lost.iter().filter(|guard| review.is_denied_for(guard)).min_by_key(|guard| is_of_copy(guard));
             losses.extend(cause.map(|guard| (table.id, guard.clone())));
 
             // A denied table keeps its record, so that taking the migration back ends the denial.
-            let recorded = history.guards(rules, schema.id);
+            let recorded = history.guards(digest, schema.id);
             let expected = recorded.filter(|_| cause.is_some()).unwrap_or(present) | &lost;
             let has_changed = history.table(schema.id) != Some(schema);
             if recorded != Some(&expected) || has_changed && cause.is_none() {

@@ -7,7 +7,7 @@ use wildmatch::WildMatch;
 use super::schema_history::{ColumnSchema, Copied, SchemaHistory, TableSchema};
 use super::{Model, Table, catalog};
 use crate::problem::Problems;
-use crate::rules::{PayloadMode, Rules, Selector, TableSelector};
+use crate::rules::{PayloadMode, Rules, TableSelector};
 
 /// The working tables of gh-ost, pt-online-schema-change, Spirit, LHM, Facebook's OSC, Vitess and pg-osc.
 const SCHEMA_TOOL_TABLES: [&str; 12] = [
@@ -25,16 +25,9 @@ const SCHEMA_TOOL_TABLES: [&str; 12] = [
     "pgosc_*",
 ];
 
-fn selectors(rules: &Rules) -> impl Iterator<Item = &TableSelector> {
-    rules.0.iter().flat_map(|rule| &rule.selectors).filter_map(|selector| match selector {
-        Selector::Tables(selector) => Some(&**selector),
-        Selector::Root => None,
-    })
-}
-
 /// A selector that has the table's own name.
 fn naming<'a>(rules: &'a Rules, default_schema: &str, (schema, table): (&str, &str)) -> Option<&'a TableSelector> {
-    selectors(rules).find(|it| {
+    rules.table_selectors().find(|it| {
         let is_in_schema = it.schema.as_ref().map_or(schema == default_schema, |name| name.matches(schema));
         is_in_schema && !it.table.is_wildcard() && it.table.matches(table)
     })
@@ -96,7 +89,7 @@ impl Model {
                     continue;
                 }
                 hidden.push((table.id, column));
-                let selector = naming(copied.original).or(selectors(rules).next());
+                let selector = naming(copied.original).or(rules.table_selectors().next());
                 if let Some(selector) = selector.filter(|_| !table.is_hidden || table.gives_events()) {
                     let (name, column, original) =
                         (&table.aggregate, &table.columns[column].name, &copied.original.name);

@@ -82,6 +82,21 @@ impl Rules {
         self.0.iter().flat_map(|rule| &rule.settings).find(|it| divides(&it.value)).map(|it| it.span)
     }
 
+    pub fn table_selectors(&self) -> impl Iterator<Item = &TableSelector> {
+        self.0.iter().flat_map(|rule| &rule.selectors).filter_map(|selector| match selector {
+            Selector::Tables(selector) => Some(&**selector),
+            Selector::Root => None,
+        })
+    }
+
+    /// Whether some `tenant-filter: via` has this column.
+    pub fn names_tenant_key(&self, column: &str) -> bool {
+        self.0.iter().flat_map(|rule| &rule.settings).any(|setting| match &setting.value {
+            Setting::TenantFilter(TenantFilter::Via(names)) => names.iter().any(|name| name.matches(column)),
+            _ => false,
+        })
+    }
+
     pub fn tenant_claim(&self) -> &str {
         let claim = self.root(|setting| match setting {
             Setting::TenantContextKey(claim) => Some(claim.as_str()),

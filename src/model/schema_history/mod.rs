@@ -163,12 +163,6 @@ impl TableSchema {
         };
         self.name != then.name || then.columns.iter().any(is_renamed)
     }
-
-    /// Whether it has lost a column or an ancestor, through which a rule may have reached it.
-    pub fn is_reduced_since(&self, then: &Self) -> bool {
-        let is_dropped = |old: &ColumnSchema| self.columns.iter().all(|it| it.id != old.id);
-        self.ancestor_count < then.ancestor_count || then.columns.iter().any(is_dropped)
-    }
 }
 
 impl Lifetime {

@@ -11,12 +11,14 @@ on_every_database!(
     a_copy_under_an_unrelated_name_is_denied,
     a_named_view_that_shows_more_of_guarded_tables_is_denied,
     unrelated_new_tables_are_served,
+    a_renamed_key_to_the_tenant_denies_nothing,
 );
 on!(a_secret_column_whose_name_may_be_used_again_is_denied, mysql Mysql);
 on!(a_table_whose_tenant_comes_through_another_key_is_denied, postgres Postgres);
 on!(a_table_that_leaves_its_parent_is_denied, postgres Postgres);
 
 const SCOPED: &str = "*|has(owner_id) { policy-actions: read; policy-row-scope: owner_id = {user_id} }";
+const TENANTS: &str = "others { tenant-filter: none } *|has(org) { tenant-filter: org }";
 
 /// A table with one row, and a text column for each name.
 fn table(name: &str, columns: &[&str]) -> String {
@@ -35,7 +37,7 @@ async fn a_table_that_takes_over_a_name_needs_the_guards_of_that_name(engine: En
     let each = |script: &dyn Fn(&str, &str, &str) -> String| {
         Vec::from_iter(all.iter().map(|(name, old, new)| script(name, old, new))).join(";")
     };
-    let schema = each(&|name, old, _| table(name, &[old, &format!("{name}_text")]));
+    let schema = each(&|name, old, _| table(name, &[old, &format!("{name}_text")])) + ";" + &table("leads", &["email"]);
     let rules = format!("{EMIT_ALL} {SCOPED} *.*.pin {{ visibility: hidden }}");
     let project = Project::new(engine, &[OTHERS, &schema].concat(), &rules).await;
     let mut app = project.with("sinks.hook.redact = ['email']").serve().await;
@@ -162,6 +164,15 @@ async fn unrelated_new_tables_are_served(engine: Engine) {
     assert_eq!([total(&app, "colours").await, total(&app, "tags").await, total(&app, "teams_roles").await], [1, 1, 0]);
 }
 
+async fn a_renamed_key_to_the_tenant_denies_nothing(engine: Engine) {
+    let items =
+        "CREATE TABLE items (id {key}, order_id integer NOT NULL, FOREIGN KEY (order_id) REFERENCES orders (id));
+        INSERT INTO items (order_id) VALUES (1)";
+    let app = serve(engine, &format!("{}; {items}", table("orders", &["org"])), TENANTS).await;
+    migrate(&app, "ALTER TABLE orders RENAME TO purchases; ALTER TABLE items RENAME COLUMN order_id TO purchase").await;
+    assert_eq!(total(&app, "items").await, 0);
+}
+
 async fn a_secret_column_whose_name_may_be_used_again_is_denied(engine: Engine) {
     let names = ["before_it", "after_it", "retyped", "routine"];
     let schema = names.map(|name| table(name, &["pw", "name", "note"])).join(";");
@@ -183,9 +194,9 @@ async fn a_secret_column_whose_name_may_be_used_again_is_denied(engine: Engine) 
 async fn a_table_whose_tenant_comes_through_another_key_is_denied(engine: Engine) {
     let child = "CREATE TABLE @ (id {key}, order_id integer NOT NULL REFERENCES orders, shop integer REFERENCES shops);
         INSERT INTO @ (order_id, shop) VALUES (1, 1)";
-    let children = ["at_once", "in_steps", "restored"].map(|name| child.replace('@', name)).join(";");
+    let children = ["at_once", "in_steps", "restored", "offline"].map(|name| child.replace('@', name)).join(";");
     let schema = format!("{}; {}; {children}", table("orders", &["org"]), table("shops", &["org"]));
-    let app = serve(engine, &schema, "others { tenant-filter: none } *|has(org) { tenant-filter: org }").await;
+    let mut app = serve(engine, &schema, TENANTS).await;
     let (loosen, tighten) = ("ALTER order_id DROP NOT NULL", "ALTER shop SET NOT NULL");
     let script = format!(
         "ALTER TABLE at_once {loosen}, {tighten}; ALTER TABLE in_steps {loosen}; ALTER TABLE restored {loosen}"
@@ -193,8 +204,13 @@ async fn a_table_whose_tenant_comes_through_another_key_is_denied(engine: Engine
     migrate(&app, &script).await;
     let script = "ALTER TABLE restored ALTER order_id SET NOT NULL; ALTER TABLE orders RENAME TO purchases";
     migrate(&app, &format!("ALTER TABLE in_steps {tighten}; {script}")).await;
-    assert_denied(&app, "at_once").await;
-    assert_denied(&app, "in_steps").await;
+    app.process.kill();
+    app.db.run(&format!("ALTER TABLE offline {loosen}, {tighten}")).await;
+    app.set_rules(&format!("{TENANTS} /* edited */"));
+    app.restart().await;
+    for name in ["at_once", "in_steps", "offline"] {
+        assert_denied(&app, name).await;
+    }
     assert_eq!(total(&app, "restored").await, 0);
 }
 

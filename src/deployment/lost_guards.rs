@@ -60,9 +60,12 @@ impl Review<'_> {
     /// Whether the loss denies the table now. That of a table which shows nothing waits until it does, since a denial
     /// would stop the writes that cascade to it.
     pub fn is_denied_for(&self, guard: &GuardRecord) -> bool {
-        let binds_cascades = guard.rule == TENANT && !self.table.lacks_tenant_filter;
+        if guard.rule == TENANT {
+            // Cascades reach a hidden table too. One that no key ties to a tenant any more is left out instead.
+            return !(guard_records::is_tenant_key(guard) && self.table.lacks_tenant_filter);
+        }
         let is_own_recording = guard.origin.is_none() && RECORDING.contains(&&*guard.rule);
-        !self.table.is_hidden || self.table.gives_events() || binds_cascades || is_own_recording
+        !self.table.is_hidden || self.table.gives_events() || is_own_recording
     }
 
     /// New rules may drop a guard on purpose. They do not excuse a loss that is on record, or one that a change of the

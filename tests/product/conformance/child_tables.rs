@@ -151,11 +151,11 @@ async fn a_choice_between_keys_is_left_to_the_rules(engine: Engine) {
         "{SCHEMA}
         CREATE TABLE swaps (id {{key}}, given integer NOT NULL REFERENCES orders, taken integer NOT NULL REFERENCES orders);
         CREATE TABLE notes (id {{key}}, order_id integer REFERENCES orders);
-        CREATE TABLE steps (id {{key}}, order_id integer NOT NULL REFERENCES orders,
+        CREATE TABLE steps (id integer PRIMARY KEY, order_id integer NOT NULL REFERENCES orders,
             item_id integer REFERENCES items, root integer NOT NULL REFERENCES steps);
         INSERT INTO swaps (given, taken) VALUES (1, 2);
         INSERT INTO notes (order_id) VALUES (1), (NULL);
-        INSERT INTO steps (order_id, root) VALUES (1, 1)"
+        INSERT INTO steps (id, order_id, root) VALUES (1, 1, 1)"
     );
     let mut app = App::start(engine, &schema, ORDERS).await;
     let hints = ["`tenant-filter: via given`", "`tenant-filter: via taken`", "`tenant-filter: via order_id`"];

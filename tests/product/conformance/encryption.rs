@@ -205,7 +205,9 @@ async fn a_column_whose_plaintext_the_database_needs_is_refused(engine: Engine) 
     let table = |(at, (sql, _)): (usize, &(String, _))| {
         sql.replace('@', &format!("t{at}")).replace('$', "id {key}, card varchar(200), other varchar(200)")
     };
-    let schema = Vec::from_iter(cases.iter().enumerate().map(table)).join(";");
+    // Under NO_BACKSLASH_ESCAPES, MySQL refuses a quote within a generated column's string.
+    let mode = engine.pick("", "", "SET sql_mode = '';", "");
+    let schema = format!("{mode}{}", Vec::from_iter(cases.iter().enumerate().map(table)).join(";"));
     let project = Project::new(engine, &schema, "*.*.card { encrypt: aes-256-gcm; key-ref: main }").await;
     let report = project.with(&format!("encryption.keys.main = '{OLD_KEY}'")).fail(&["migrate"]);
     for (at, (sql, word)) in cases.iter().enumerate() {

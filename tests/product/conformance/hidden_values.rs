@@ -64,7 +64,7 @@ async fn no_error_carries_a_stored_value(engine: Engine) {
             "now() AT TIME ZONE word",
         ],
         &[
-            "word + 1",
+            "concat(word, '') + 1",
             "CAST(word AS date)",
             "number * 9223372036854775807",
             "str_to_date(word, '%Y')",

@@ -79,7 +79,7 @@ async fn write_and_undo(setup: &Setup) -> Result<(Vec<Rival>, Sample)> {
     client.send("mutation { undo(changeSetId: 1) { undoneRows } }", "{}").await?;
     let sample = meter.sample_of(&server, ROWS)?;
     ensure!(setup.sql.count("orders WHERE total = 19.99").await? == ROWS, "rows were not restored");
-    Ok((vec![Rival::new("Writing them", writing, None)], sample))
+    Ok((vec![Rival::new("Writing them", writing, 0.5)], sample))
 }
 
 /// `settled` released sets, then some of `table` whose window has closed.

@@ -120,7 +120,7 @@ build_tansu() {
   if ! command -v tansu >/dev/null; then
     echo "Building Tansu, a Kafka broker, in $tansu. This takes six to twelve minutes, once." >&2
     cargo install --quiet tansu --version 0.6.0 --locked --debug --config profile.dev.debug=false \
-      --features dynostore,libsql --root "$tansu"
+      --config profile.dev.debug-assertions=false --features dynostore,libsql --root "$tansu"
   fi
 }
 

@@ -31,14 +31,17 @@ pub use server::Server;
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Asks until there is an answer. A costly question is asked less often, or it would slow what it waits for.
+/// `AFTERWORD_TEST_PATIENCE`, in seconds, makes a failing test give up sooner.
 pub async fn eventually<T>(what: &str, mut ask: impl AsyncFnMut() -> Option<T>) -> T {
     let started = Instant::now();
+    let patience =
+        std::env::var("AFTERWORD_TEST_PATIENCE").map_or(PATIENCE, |it| Duration::from_secs(it.parse().unwrap()));
     loop {
         let asked = Instant::now();
         if let Some(answer) = ask().await {
             return answer;
         }
-        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(started.elapsed() < patience, "gave up waiting for {what}");
         let rest = (2 * asked.elapsed()).min(Duration::from_secs(1));
         tokio::time::sleep(Duration::from_millis(5) + started.elapsed() / 20 + rest).await;
     }

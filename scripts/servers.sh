@@ -124,6 +124,13 @@ build_tansu() {
   fi
 }
 
+# The tools that back up and restore a database, beside those that come with its server.
+install_backup_tools() {
+  command -v mariadb-backup >/dev/null || install_packages "MariaDB's backup tool" mariadb-backup
+  command -v mariadb-dump >/dev/null || install_packages "MariaDB's clients" mariadb-client
+  command -v pgrep >/dev/null || install_packages pgrep procps
+}
+
 install_browser() {
   command -v chromedriver >/dev/null || install_packages "Chromium and ChromeDriver" chromium chromium-driver
 }

@@ -46,6 +46,7 @@ mod commands;
 mod conformance;
 mod console;
 mod examples;
+mod failover;
 mod http;
 mod kafka;
 mod keys;

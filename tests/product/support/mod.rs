@@ -1,4 +1,5 @@
 mod app;
+mod backups;
 mod brokers;
 mod browser;
 mod cluster;
@@ -16,6 +17,7 @@ pub mod tsql;
 use std::time::{Duration, Instant};
 
 pub use app::{App, Reply, client};
+pub use backups::Recovery;
 pub use brokers::{Nats, Tansu};
 pub use browser::Browser;
 pub use cluster::{Cluster, pooler};

@@ -28,6 +28,12 @@ fn free_port() -> u16 {
     std::iter::repeat_with(next).find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok()).unwrap()
 }
 
+#[track_caller]
+fn succeed(mut command: Command) {
+    let output = command.output().unwrap_or_else(|why| panic!("{command:?}: {why}; run the tests with scripts/test"));
+    assert!(output.status.success(), "{command:?}: {output:?}");
+}
+
 impl Server {
     pub fn new(crash: &'static str) -> Self {
         let directory = tempfile::tempdir().unwrap();
@@ -62,6 +68,32 @@ impl Server {
         let mut command = self.command(line);
         command.uid(self.directory.path().metadata().unwrap().uid());
         command
+    }
+
+    #[track_caller]
+    pub fn run(&self, line: &str) {
+        succeed(self.command(line));
+    }
+
+    #[track_caller]
+    pub fn run_unprivileged(&self, line: &str) {
+        succeed(self.unprivileged_command(line));
+    }
+
+    /// Runs `work` while neither the server nor its children can change a file.
+    pub fn while_frozen(&mut self, work: impl FnOnce()) {
+        self.signal("STOP");
+        let parent = self.process.as_ref().unwrap().id();
+        let children = String::from_utf8(self.command(&format!("pgrep -P {parent}")).output().unwrap().stdout).unwrap();
+        let signal_children = |name| {
+            for child in children.lines() {
+                self.run(&format!("kill -s {name} {child}"));
+            }
+        };
+        signal_children("STOP");
+        work();
+        signal_children("CONT");
+        self.signal("CONT");
     }
 
     pub async fn start(&mut self, mut command: Command) -> &mut Process {

@@ -30,6 +30,7 @@ pub struct Metrics {
     counters: [Family<Labels, Counter>; COUNTERS.len()],
     request_seconds: Family<Labels, Histogram>,
     pub reload_failed: Gauge,
+    pub reload_failures: Counter,
     pub pruned_events: Counter,
     pub pruned_sets: Counter,
     pub activity: Activity,
@@ -51,6 +52,7 @@ impl Metrics {
             counters: Default::default(),
             request_seconds: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 8))),
             reload_failed: Gauge::default(),
+            reload_failures: Counter::default(),
             pruned_events: Counter::default(),
             pruned_sets: Counter::default(),
             activity: Activity::default(),
@@ -81,6 +83,7 @@ impl Metrics {
             "Whether the files or the schema cannot be loaded",
             self.reload_failed.clone(),
         );
+        registry.register("reload_failures", "Reloads that failed, wholly or in part", self.reload_failures.clone());
         registry.register("pruned_events", "Outbox rows deleted by retention", self.pruned_events.clone());
         registry.register("pruned_change_sets", "Change sets deleted by retention", self.pruned_sets.clone());
         registry.register("request_seconds", "How long requests to the sink took", self.request_seconds.clone());

@@ -135,8 +135,11 @@ fn lifetime(text: &str) -> Result<Duration, String> {
 
 /// Runs the `afterword` command with the process's arguments.
 pub fn main() -> ExitCode {
+    // Parsing the arguments takes long enough for a signal to arrive.
+    let is_server = std::env::args_os().nth(1).is_some_and(|command| command == "serve");
+    let caught = Signals::catch_early(is_server).context("cannot handle signals");
     let command = Cli::parse().command;
-    let outcome = logging::start(matches!(command, Command::Serve(_))).and_then(|()| {
+    let outcome = caught.and_then(|()| logging::start(is_server)).and_then(|()| {
         let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(run(command));
         // A write to a blocked pipe must not keep the process alive.

@@ -7,7 +7,7 @@ use tokio::sync::Notify;
 
 use super::{Generation, Running};
 use crate::deployment::Deployment;
-use crate::error::{Code, Error, Retry};
+use crate::error::{Code, Error, Result, Retry};
 use crate::problem::{Problems, without_controls};
 
 const SCHEMA_INTERVAL: Duration = Duration::from_secs(3);
@@ -19,16 +19,24 @@ pub struct ReloadState {
     files_failed: bool,
     /// The model is older than the schema, or has errors.
     schema_failed: bool,
+    /// The last attempt to read the schema failed.
+    read_failed: bool,
 }
 
 impl ReloadState {
     pub fn new(deployment: &Deployment) -> Self {
-        Self { seen_stamp: deployment.schema_stamp, files_failed: false, schema_failed: !deployment.misfits.is_empty() }
+        Self {
+            seen_stamp: deployment.schema_stamp,
+            files_failed: false,
+            read_failed: false,
+            schema_failed: !deployment.misfits.is_empty(),
+        }
     }
 
     fn publish(&self, running: &Running) {
         let denies_tables = running.deployment().model.tables.iter().any(|table| table.denial.is_some());
-        running.metrics.reload_failed.set(i64::from(self.files_failed || self.schema_failed || denies_tables));
+        let has_failed = self.files_failed || self.schema_failed || self.read_failed || denies_tables;
+        running.metrics.reload_failed.set(has_failed.into());
     }
 }
 
@@ -74,28 +82,46 @@ async fn reload_files(running: &Running, state: &mut ReloadState) {
     if installed.is_ok() {
         state.seen_stamp = running.deployment().schema_stamp;
         state.schema_failed = false;
+        state.read_failed = false;
     }
     state.publish(running);
     match installed {
         Ok(()) => tracing::info!("reloaded {WHAT}"),
-        Err(why) => log_refusal(WHAT, &why),
+        Err(why) => report_refusal(running, WHAT, &why),
     }
 }
 
-/// A database that does not answer is reported by those who need it, and asked again.
+/// `None` if the schema is the one that was last looked at.
+async fn load_if_changed(old: &Deployment, seen_stamp: i64, problems: &mut Problems) -> Result<Option<Deployment>> {
+    if old.database.schema_stamp(&old.rules.schemas()).await? == seen_stamp {
+        return Ok(None);
+    }
+    old.with_new_schema(problems).await.map(Some)
+}
+
 async fn reload_schema(running: &Running, state: &mut ReloadState) {
     let Generation { deployment: old, for_log, .. } = running.current.borrow().clone();
-    if !old.database.schema_stamp(&old.rules.schemas()).await.is_ok_and(|stamp| stamp != state.seen_stamp) {
-        return;
-    }
     let mut problems = Problems::default();
-    let new = match old.with_new_schema(&mut problems).await {
-        Ok(new) => new,
-        Err(error) => return tracing::warn!(cause = error.to_string(), "cannot read the changed schema"),
+    let loaded = load_if_changed(&old, state.seen_stamp, &mut problems).await;
+    state.read_failed = loaded.is_err();
+    let new = match loaded {
+        Ok(Some(new)) => new,
+        Ok(None) => return state.publish(running),
+        Err(error) => {
+            running.metrics.reload_failures.inc();
+            state.publish(running);
+            let cause = without_controls(&error.to_string());
+            return tracing::warn!(cause, "cannot read the schema, so the old model stays until the next attempt");
+        }
     };
     state.seen_stamp = new.schema_stamp;
     state.schema_failed = problems.error_count() > 0;
     if new.has_schema_of(&old) {
+        // Errors can also come from outside the catalog, such as from a publication.
+        if state.schema_failed {
+            log_problems(&problems);
+            report_partial_reload(running);
+        }
         return state.publish(running);
     }
     log_problems(&problems);
@@ -111,11 +137,9 @@ async fn reload_schema(running: &Running, state: &mut ReloadState) {
     state.schema_failed |= installed.is_err();
     state.publish(running);
     match installed {
-        Ok(()) if log_denials(&running.deployment()) || state.schema_failed => {
-            tracing::error!("could not reload the schema whole: the rest is in use, and the problems above remain");
-        }
+        Ok(()) if log_denials(&running.deployment()) || state.schema_failed => report_partial_reload(running),
         Ok(()) => tracing::info!("reloaded the schema"),
-        Err(why) => log_refusal("the schema", &why),
+        Err(why) => report_refusal(running, "the schema", &why),
     }
 }
 
@@ -139,8 +163,14 @@ fn log_denials(deployment: &Deployment) -> bool {
     denies_any
 }
 
-fn log_refusal(what: &str, why: &anyhow::Error) {
+fn report_refusal(running: &Running, what: &str, why: &anyhow::Error) {
+    running.metrics.reload_failures.inc();
     tracing::error!(cause = without_controls(&format!("{why:#}")), "could not reload {what}, so the old model stays");
+}
+
+fn report_partial_reload(running: &Running) {
+    running.metrics.reload_failures.inc();
+    tracing::error!("could not reload the schema whole: the rest is in use, and the problems above remain");
 }
 
 fn install(running: &Running, deployment: Arc<Deployment>, for_log: Arc<Deployment>) -> anyhow::Result<()> {

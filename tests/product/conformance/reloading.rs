@@ -3,7 +3,9 @@
 use serde_json::json;
 
 use super::delivery::{assert_ordered, counters, ids, second_sink};
-use crate::support::{Answer, App, COUNTERS, EMIT_ALL, Engine, Receiver, assert_contains, eventually};
+use crate::support::{
+    Answer, App, COUNTERS, EMIT_ALL, Engine, Instance, Process, Project, Receiver, assert_contains, eventually,
+};
 
 on_every_database!(
     sighup_takes_new_rules_and_sinks,
@@ -59,6 +61,7 @@ async fn a_bad_reload_keeps_the_old_model_and_says_why(engine: Engine) {
     app.write_one("counters(insert: {})").await;
     assert_eq!(ids(&app.events().await), [1]);
     await_metric(&app, "afterword_reload_failed 1").await;
+    await_metric(&app, "afterword_reload_failures_total 4").await;
 
     app.configure("database.pool = {}");
     assert!(app.reload().await);
@@ -87,7 +90,68 @@ async fn a_change_of_the_schema_is_noticed(engine: Engine) {
     app.as_tenant("acme", "{ guarded { data { id } } }").await.error("ACCESS_DENIED");
     app.write_one("counters(insert: {})").await;
     await_metric(&app, "afterword_reload_failed 1").await;
+    assert!(!app.get("/metrics").await.text.contains("afterword_reload_failures_total 0"));
     app.db.run("ALTER TABLE guarded RENAME COLUMN tenant TO owner").await;
     await_metric(&app, "afterword_reload_failed 0").await;
     assert_eq!(app.as_tenant("acme", "{ guarded { data { id } } }").await.data(), json!({"guarded": {"data": []}}));
+}
+
+#[tokio::test]
+async fn a_schema_that_cannot_be_read_is_logged_and_counted() {
+    let mut project = Project::new(Engine::Postgres, COUNTERS, "").await;
+    let role = project.db.name().to_owned();
+    project.db.run(&format!("CREATE ROLE {role} LOGIN PASSWORD 'secret'; GRANT ALL ON SCHEMA public TO {role}")).await;
+    let address = project.db.url.split_once('@').unwrap().1;
+    project.configure(&format!("database.url = 'postgres://{role}:secret@{address}'"));
+    let mut app = project.serve().await;
+    app.db.run("REVOKE SELECT ON pg_rewrite FROM PUBLIC").await;
+    assert_contains(&app.process.await_log("cannot read the schema").await, &["pg_rewrite"]);
+    let metrics = app.get("/metrics").await.text;
+    assert_contains(&metrics, &["afterword_reload_failed 1", "afterword_reload_failures_total "]);
+    assert!(!metrics.contains("afterword_reload_failures_total 0"));
+    app.db.run("GRANT SELECT ON pg_rewrite TO PUBLIC").await;
+    await_metric(&app, "afterword_reload_failed 0").await;
+}
+
+/// Runs the server from a shell, after `script`.
+fn serve_after(project: &Project, script: &str) -> Process {
+    let mut shell = std::process::Command::new("bash");
+    shell.args(["-c", &format!("{script}; exec \"$0\" serve"), env!("CARGO_BIN_EXE_afterword")]);
+    shell.current_dir(&project.directory).env_remove("AFTERWORD_CONFIG").env("TMPDIR", project.directory.path());
+    Process::spawn(&mut shell, project.path("serve.log"))
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn sighup_while_the_process_starts_is_a_reload() {
+    let project = Project::new(Engine::Sqlite, COUNTERS, EMIT_ALL).await.migrated();
+    let mut process = Process::spawn(&mut project.command(&["serve"]), project.path("serve.log"));
+    let status = |name: &str| {
+        let text = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
+        text.split_once(name).unwrap().1.split_whitespace().next().unwrap().to_owned()
+    };
+    let catches_sighup = || u64::from_str_radix(&status("SigCgt:"), 16).unwrap() & 1 == 1;
+    // The handler comes before the runtime's threads, and so before anything slow.
+    loop {
+        let has_threads = status("Threads:") != "1";
+        if catches_sighup() {
+            break;
+        }
+        assert!(!has_threads && status("State:") != "Z", "the runtime started before SIGHUP was handled");
+    }
+    process.signal("HUP");
+    process.await_log("reloaded the configuration and the rules").await;
+}
+
+#[tokio::test]
+async fn a_write_past_the_limit_on_file_sizes_fails_and_is_tried_again() {
+    let sink = "sinks = { hook = {}, lines = { type = 'file', path = 'out' } }";
+    let project = Project::new(Engine::Postgres, COUNTERS, EMIT_ALL).await.with(sink).migrated();
+    project.write("out", &"\n".repeat((1 << 20) - 10));
+    let mut server = Instance::ready(serve_after(&project, "ulimit -f 1024")).await;
+    project.db.add_events(1, "1", 0).await;
+    server.process.await_log("File too large").await;
+    std::fs::remove_file(project.path("out")).unwrap();
+    eventually("the event", async || project.read("out").ends_with("}\n").then_some(())).await;
+    server.process.assert_running();
 }

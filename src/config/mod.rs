@@ -42,7 +42,15 @@ pub struct Config {
 
 pub struct DatabaseConfig {
     pub url: Spanned<SecretString>,
+    /// The most connections for the API's requests.
     pub pool: usize,
+}
+
+impl DatabaseConfig {
+    /// The most connections for delivery and the rest of the work that no caller asks for.
+    pub fn delivery_pool(&self) -> usize {
+        (self.pool / 2).max(2)
+    }
 }
 
 #[derive(Clone, PartialEq)]

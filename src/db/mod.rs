@@ -42,6 +42,9 @@ pub type Numbered = (usize, Row);
 
 #[async_trait]
 pub trait Database: Send + Sync {
+    /// The same database over a separate pool of `size` connections, so that neither's users can starve the other's.
+    fn with_own_pool(&self, size: usize) -> anyhow::Result<Arc<dyn Database>>;
+
     /// Where the schemas of a server are unrelated databases, it has only the default one and those `named`.
     async fn catalog(&self, named: &[String]) -> Result<Catalog>;
     /// Cheap to ask for, and different after any change that `catalog` would show.

@@ -15,7 +15,11 @@ const STATE_POOL: usize = 8;
 
 #[derive(Clone)]
 pub struct Connections {
+    /// For delivery, reloads and maintenance. The next two are the same database over pools of their own.
     pub database: Arc<dyn Database>,
+    /// For what callers ask, which may wait for locks for as long as `request-time`.
+    pub for_requests: Arc<dyn Database>,
+    pub for_health_checks: Arc<dyn Database>,
     /// `None` if the database has no log to read.
     pub log: Option<Arc<dyn Log>>,
     /// That of `state-url`.
@@ -35,8 +39,11 @@ fn opened<T>(
 impl Connections {
     pub fn open(config: &Config, missing: MissingStores, problems: &mut Problems) -> Option<Self> {
         let (settings, Config { log, directory, .. }) = (config.database.as_ref()?, config);
-        let database =
-            opened("the database's `url`", &settings.url, problems, |url| db::open(url, settings.pool, directory))?;
+        let (for_requests, for_health_checks, database) =
+            opened("the database's `url`", &settings.url, problems, |url| {
+                let database = db::open(url, settings.delivery_pool(), directory)?;
+                Ok((database.with_own_pool(settings.pool)?, database.with_own_pool(1)?, database))
+            })?;
         let source = opened("the log's `url`", log.url.as_ref().unwrap_or(&settings.url), problems, |url| {
             db::open_log(
                 url,
@@ -59,6 +66,6 @@ impl Connections {
             Some(url) => Some(opened("`state-url`", url, problems, open_state)?),
             None => None,
         };
-        Some(Self { database, log: source, state })
+        Some(Self { database, for_requests, for_health_checks, log: source, state })
     }
 }

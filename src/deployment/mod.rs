@@ -317,8 +317,13 @@ impl Deployment {
     }
 
     pub fn context<'a>(&'a self, caller: &'a Caller, deadline: Deadline) -> Context<'a> {
-        let (model, database, limits) = (&self.model, &*self.database, &self.config.limits);
+        let (model, database, limits) = (&self.model, &*self.connections.for_requests, &self.config.limits);
         Context { model, database, limits, caller, deadline, now: jiff::Timestamp::now() }
+    }
+
+    /// Uses a connection of its own, so that a busy pool is not taken for a database that is down.
+    pub async fn ping(&self, deadline: Deadline) -> Result<()> {
+        self.connections.for_health_checks.ping(deadline).await
     }
 
     /// Each with its database.

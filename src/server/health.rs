@@ -40,7 +40,7 @@ pub fn routes(running: Arc<Running>) -> Router {
 }
 
 async fn ready(running: Arc<Running>) -> impl IntoResponse {
-    if let Err(error) = running.deployment().database.ping(Deadline::after(PING_TIME)).await {
+    if let Err(error) = running.deployment().ping(Deadline::after(PING_TIME)).await {
         tracing::warn!(cause = error.to_string(), "the database does not answer");
         return (StatusCode::SERVICE_UNAVAILABLE, "the database does not answer\n".into());
     }
@@ -53,7 +53,7 @@ async fn ready(running: Arc<Running>) -> impl IntoResponse {
 
 async fn scrape(running: Arc<Running>, figures: Arc<Figures>) -> impl IntoResponse {
     let deployment = running.deployment();
-    let is_up = deployment.database.ping(Deadline::after(PING_TIME)).await.is_ok();
+    let is_up = deployment.ping(Deadline::after(PING_TIME)).await.is_ok();
     if is_up {
         _ = tokio::time::timeout(STATUS_TIME, tokio::spawn(figures.clone().refresh(deployment))).await;
     }

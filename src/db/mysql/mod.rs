@@ -49,6 +49,10 @@ impl Mysql {
 impl Driver for Mysql {
     type Session = Session;
 
+    fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
+        Ok(Self { pool: connections::pool(self.pool.manager().clone(), size)?, horizons: Default::default() })
+    }
+
     async fn catalog(&self, named: &[String]) -> Result<Catalog> {
         Ok(catalog::of(&Listing::read(&mut self.autocommit().await?, named).await?))
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use deadpool::managed::QueueMode;
 use deadpool_postgres::{ClientWrapper, Hook, HookError, Manager, Pool};
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use tokio_postgres::Config;
 use tokio_postgres::config::TargetSessionAttrs;
@@ -24,6 +25,31 @@ pub struct Connections {
     pub tls: MakeRustlsConnect,
     /// A pooler stands between, so nothing may be left on a connection from one transaction to the next.
     pub is_pooled: Arc<AtomicBool>,
+    /// Every pool of this database, `pool` among them.
+    pools: Arc<Mutex<Vec<Pool>>>,
+}
+
+impl Connections {
+    pub fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
+        let pool = pool(&self.config, &self.tls, &self.is_pooled, size)?;
+        self.pools.lock().push(pool.clone());
+        Ok(Self {
+            pool,
+            convoys: Convoys::default(),
+            config: self.config.clone(),
+            tls_config: self.tls_config.clone(),
+            tls: self.tls.clone(),
+            is_pooled: self.is_pooled.clone(),
+            pools: self.pools.clone(),
+        })
+    }
+
+    /// Drops the prepared statements of every pool.
+    pub fn forget_statements(&self) {
+        for pool in self.pools.lock().iter() {
+            pool.manager().statement_caches.clear();
+        }
+    }
 }
 
 /// A pooler logs in for itself and then sets its client's name, so the server sees another source for it.
@@ -53,15 +79,19 @@ pub fn open(address: &str, size: usize, directory: &Path) -> anyhow::Result<Conn
 
     let tls_config = options.client_config()?;
     let (tls, tls_config) = (MakeRustlsConnect::new(tls_config.clone()), Arc::new(tls_config));
-    let (name, is_pooled) =
-        (config.get_application_name().unwrap_or_default().to_owned(), Arc::<AtomicBool>::default());
-    let noted = is_pooled.clone();
+    let is_pooled = Arc::default();
+    let pool = pool(&config, &tls, &is_pooled, size)?;
+    let pools = Arc::new(Mutex::new(vec![pool.clone()]));
+    Ok(Connections { pool, convoys: Convoys::default(), config, tls_config, tls, is_pooled, pools })
+}
+
+fn pool(config: &Config, tls: &MakeRustlsConnect, is_pooled: &Arc<AtomicBool>, size: usize) -> anyhow::Result<Pool> {
+    let (name, noted) = (config.get_application_name().unwrap_or_default().to_owned(), is_pooled.clone());
     let prepare =
         Hook::async_fn(move |client: &mut ClientWrapper, _| Box::pin(prepare(client, name.clone(), noted.clone())));
     let builder = Pool::builder(Manager::new(config.clone(), tls.clone())).max_size(size).post_create(prepare);
     // The connection that was used last has its server process in the processor's caches.
-    let pool = builder.queue_mode(QueueMode::Lifo).build().context("the pool cannot be built")?;
-    Ok(Connections { pool, convoys: Convoys::default(), config, tls_config, tls, is_pooled })
+    builder.queue_mode(QueueMode::Lifo).build().context("the pool cannot be built")
 }
 
 async fn prepare(client: &ClientWrapper, name: String, is_pooled: Arc<AtomicBool>) -> Result<(), HookError> {

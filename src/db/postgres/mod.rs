@@ -51,6 +51,10 @@ const OPEN_WRITERS: &str = "
 impl Driver for Postgres {
     type Session = Session;
 
+    fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
+        self.0.with_own_pool(size).map(Self)
+    }
+
     async fn schema_stamp(&self, _: &[String]) -> Result<i64> {
         read_integer(self, catalog::STAMP).await
     }
@@ -59,7 +63,7 @@ impl Driver for Postgres {
         let mut session = self.session(Access::Snapshot, Workload::Requests, Deadline::distant()).await?;
         let catalog = catalog::read(&mut session).await?;
         // A statement that was prepared under another schema may return other types now.
-        self.0.pool.manager().statement_caches.clear();
+        self.0.forget_statements();
         session.commit().await.map(|()| catalog)
     }
 

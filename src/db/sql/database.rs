@@ -39,6 +39,10 @@ impl<D: Driver> SqlDatabase<D> {
 
 #[async_trait]
 impl<D: Driver> Database for SqlDatabase<D> {
+    fn with_own_pool(&self, size: usize) -> anyhow::Result<Arc<dyn Database>> {
+        Ok(Arc::new(Self(self.0.with_own_pool(size)?)))
+    }
+
     async fn catalog(&self, named: &[String]) -> Result<Catalog> {
         self.0.catalog(named).await
     }

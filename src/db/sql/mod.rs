@@ -50,6 +50,7 @@ pub struct Growing<'a> {
 pub trait Driver: Dialect + Sized {
     type Session: Session<Self>;
 
+    fn with_own_pool(&self, size: usize) -> anyhow::Result<Self>;
     async fn catalog(&self, named: &[String]) -> Result<Catalog>;
     async fn schema_stamp(&self, named: &[String]) -> Result<i64>;
     async fn session(&self, access: Access, workload: Workload, deadline: Deadline) -> Result<Self::Session>;

@@ -24,6 +24,7 @@ use session::Session;
 use writer::Writer;
 
 pub struct Sqlite {
+    path: PathBuf,
     readers: Arc<Readers>,
     writer: Writer,
 }
@@ -31,7 +32,7 @@ pub struct Sqlite {
 impl Sqlite {
     pub fn open(path: PathBuf, pool: usize) -> anyhow::Result<Self> {
         anyhow::ensure!(path.is_file(), "there is no file {}", path.display());
-        Ok(Self { readers: Readers::new(path.clone(), pool), writer: Writer::start(path)? })
+        Ok(Self { readers: Readers::new(path.clone(), pool), writer: Writer::start(path.clone())?, path })
     }
 }
 
@@ -43,6 +44,11 @@ pub fn create(path: &Path, script: &str) -> anyhow::Result<()> {
 #[async_trait]
 impl Driver for Sqlite {
     type Session = Session;
+
+    fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
+        let (path, writer) = (self.path.clone(), self.writer.through_second_queue());
+        Ok(Self { readers: Readers::new(path.clone(), size), writer, path })
+    }
 
     async fn schema_stamp(&self, _: &[String]) -> Result<i64> {
         read_integer(self, "SELECT schema_version FROM pragma_schema_version").await

@@ -1,9 +1,12 @@
 //! SQLite's one writer. Transactions that wait for it share a commit, each in a savepoint.
+//!
+//! It serves two queues in turn, so that delivery never waits behind all of the API's writes.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rusqlite::Connection;
+use tokio::runtime::{self, Runtime};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
@@ -34,6 +37,14 @@ struct Turn {
 
 pub struct Writer {
     turns: mpsc::Sender<Turn>,
+    second_queue: mpsc::Sender<Turn>,
+}
+
+struct Queues {
+    /// The one that is to be served next comes first.
+    receivers: [mpsc::Receiver<Turn>; 2],
+    /// Only for waiting on both at once.
+    runtime: Runtime,
 }
 
 pub struct WriteTransaction {
@@ -48,9 +59,17 @@ fn too_busy() -> Error {
 impl Writer {
     /// The file is opened, and put in WAL mode, only by the first write.
     pub fn start(path: PathBuf) -> std::io::Result<Self> {
-        let (turns, queue) = mpsc::channel(QUEUE);
-        std::thread::Builder::new().name("sqlite-writer".into()).spawn(move || serve(&path, queue))?;
-        Ok(Self { turns })
+        let [(turns, first), (second_queue, second)] = [(); 2].map(|()| mpsc::channel(QUEUE));
+        let serve = move || match runtime::Builder::new_current_thread().build() {
+            Ok(runtime) => serve(&path, Queues { receivers: [first, second], runtime }),
+            Err(error) => tracing::error!(cause = error.to_string(), "cannot start SQLite's writer"),
+        };
+        std::thread::Builder::new().name("sqlite-writer".into()).spawn(serve)?;
+        Ok(Self { turns, second_queue })
+    }
+
+    pub fn through_second_queue(&self) -> Self {
+        Self { turns: self.second_queue.clone(), second_queue: self.second_queue.clone() }
     }
 
     pub async fn begin(&self, deadline: Deadline) -> Result<WriteTransaction> {
@@ -83,12 +102,37 @@ impl WriteTransaction {
     }
 }
 
-fn serve(path: &Path, mut queue: mpsc::Receiver<Turn>) {
+impl Queues {
+    fn try_next(&mut self) -> Option<Turn> {
+        let [first, second] = &mut self.receivers;
+        first.try_recv().inspect(|_| std::mem::swap(first, second)).or_else(|_| second.try_recv()).ok()
+    }
+
+    /// `None` once every `Writer` is gone.
+    fn next(&mut self) -> Option<Turn> {
+        self.try_next().or_else(|| {
+            let [first, second] = &mut self.receivers;
+            let (turn, is_first) = self.runtime.block_on(async {
+                tokio::select! {
+                    Some(turn) = first.recv() => Some((turn, true)),
+                    Some(turn) = second.recv() => Some((turn, false)),
+                    else => None,
+                }
+            })?;
+            if is_first {
+                self.receivers.reverse();
+            }
+            Some(turn)
+        })
+    }
+}
+
+fn serve(path: &Path, mut queues: Queues) {
     let mut open = None;
-    while let Some(turn) = queue.blocking_recv() {
+    while let Some(turn) = queues.next() {
         match begin(open.take(), path, turn.deadline) {
             // A connection that is still in a transaction is closed, which rolls it back.
-            Ok(connection) => open = Some(run_group(connection, turn, &mut queue)).filter(Connection::is_autocommit),
+            Ok(connection) => open = Some(run_group(connection, turn, &mut queues)).filter(Connection::is_autocommit),
             Err(error) => turn.fail(&error),
         }
     }
@@ -105,7 +149,7 @@ fn execute(connection: &Connection, text: &str) -> rusqlite::Result<()> {
     connection.prepare_cached(text)?.execute([]).map(drop)
 }
 
-fn run_group(mut connection: Connection, first: Turn, queue: &mut mpsc::Receiver<Turn>) -> Connection {
+fn run_group(mut connection: Connection, first: Turn, queues: &mut Queues) -> Connection {
     let started = Instant::now();
     let mut receipts = Vec::new();
     let mut next = Some(first);
@@ -118,7 +162,7 @@ fn run_group(mut connection: Connection, first: Turn, queue: &mut mpsc::Receiver
             // Some failures, an interrupt among them, roll back the others' work too.
             Err(error) => break Err(Error::unavailable(error).retried(Retry::Always)),
         }
-        next = if started.elapsed() < GATHERING { queue.try_recv().ok() } else { None };
+        next = if started.elapsed() < GATHERING { queues.try_next() } else { None };
     };
     for receipt in receipts {
         _ = receipt.send(outcome.clone());
@@ -157,5 +201,24 @@ impl Turn {
             Some(Step::Commit(receipt)) => _ = receipt.send(Err(error)),
             None => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_long_queue_does_not_hold_up_the_other() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let delivery = Writer::start(file.path().to_owned()).unwrap();
+        let (api, deadline) = (delivery.through_second_queue(), Deadline::after(Duration::from_secs(60)));
+        let mut running = api.begin(deadline).await.unwrap();
+        running.run(|_| Ok(())).await.unwrap();
+        // These never end, so the writer stops at the first of them that it takes.
+        let _queued = [api.begin(deadline).await.unwrap(), api.begin(deadline).await.unwrap()];
+        let mut last = delivery.begin(deadline).await.unwrap();
+        drop(running);
+        last.run(|_| Ok(())).await.unwrap();
     }
 }

@@ -19,6 +19,7 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 
 pub type Client = tiberius::Client<Compat<TcpStream>>;
 
+#[derive(Clone)]
 pub struct Address(Config);
 
 fn decoded(text: &str) -> String {

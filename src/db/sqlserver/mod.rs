@@ -50,6 +50,10 @@ impl SqlServer {
 impl Driver for SqlServer {
     type Session = Session;
 
+    fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
+        Ok(Self { pool: connections::pool(self.pool.manager().clone(), size)? })
+    }
+
     async fn catalog(&self, _: &[String]) -> Result<Catalog> {
         Ok(catalog::of(&Listing::read(&mut self.autocommit().await?).await?))
     }

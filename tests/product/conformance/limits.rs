@@ -1,10 +1,16 @@
-use crate::support::{App, COUNTERS, EMIT_ALL, Engine, Project, SHOP, assert_contains};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::timeout;
+
+use crate::support::{App, COUNTERS, EMIT_ALL, Engine, Project, SHOP, assert_contains, eventually};
 
 on_every_database!(
     each_limit_on_rows_is_named,
     a_slow_read_is_stopped,
     a_write_that_waits_too_long_is_undone,
-    a_full_size_batch_works
+    a_full_size_batch_works,
+    requests_that_fill_the_pool_stop_neither_delivery_nor_readyz
 );
 
 async fn each_limit_on_rows_is_named(engine: Engine) {
@@ -72,4 +78,31 @@ async fn a_full_size_batch_works(engine: Engine) {
         assert_eq!(app.write_one(&format!("counters_batch(actions: [{actions}])")).await, 10_000);
     }
     assert_eq!(app.events().await.len(), 30_000);
+}
+
+async fn requests_that_fill_the_pool_stop_neither_delivery_nor_readyz(engine: Engine) {
+    let schema = [COUNTERS, "; INSERT INTO counters (n) VALUES (0)"].concat();
+    // SQLite locks no single row, so reads without end fill its pool.
+    let endless =
+        "; CREATE VIEW endless AS WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT i FROM n";
+    let (pool, update) = (engine.pick(1, 16, 16, 16), "mutation { counters(update: {id: 1, n: 2}) }");
+    let project = Project::new(engine, &(schema + engine.pick(endless, "", "", "")), EMIT_ALL).await;
+    let app = project.with(&format!("database.pool = {pool}\nlimits.request-time = '10m'")).serve().await;
+    let other = app.db.second_connection().await;
+    if engine != Engine::Sqlite {
+        other.run("BEGIN; UPDATE counters SET n = 1").await;
+    }
+    let stuck = join_all((0..pool).map(|_| app.query(engine.pick("{ endless { total } }", update, update, update))));
+    let meanwhile = async {
+        let probe = || timeout(Duration::from_millis(500), app.query("{ counters { total } }"));
+        eventually("the pool to fill", async || probe().await.err()).await;
+        app.db.add_events(1, "7", 0).await;
+        app.receiver.await_accepted(1).await;
+        assert_eq!(app.get("/readyz").await.status, 200);
+        assert_contains(&app.get("/metrics").await.text, &["afterword_database_up 1"]);
+    };
+    tokio::select! {
+        _ = stuck => panic!("the requests did not wait"),
+        () = meanwhile => {}
+    }
 }

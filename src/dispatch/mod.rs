@@ -5,6 +5,7 @@ mod journal;
 mod lease;
 mod member;
 mod queue;
+mod resets;
 mod scheduler;
 #[cfg(test)]
 mod simulation;
@@ -127,7 +128,7 @@ impl Outlet {
         self.metrics.tally.note(count as u64, outcome.is_ok());
         match &outcome {
             Ok(()) => self.metrics.delivered.inc_by(count as u64),
-            Err(failure) if failure.kind == FailureKind::Outage => self.metrics.outages.inc(),
+            Err(Failure { kind: FailureKind::Outage | FailureKind::Reset, .. }) => self.metrics.outages.inc(),
             Err(_) => self.metrics.refusals.inc(),
         };
         outcome

@@ -11,6 +11,7 @@ use foldhash::HashMap;
 use super::backoff::{Backoff, FIRST_TRIES_PER_FLOOR};
 use super::journal::Journal;
 use super::queue::Queue;
+use super::resets::{Blame, Resets};
 use super::window::{Lane, Origin, Window};
 use crate::capture::{Delivery, DeliveryState, DueQuery, Fresh, Millis, Parked, Reading, Record, Room, Tries};
 use crate::config::{OnOutage, Retries};
@@ -63,6 +64,9 @@ struct Request {
     is_probe: bool,
     keys: Vec<OrderKey>,
     size: usize,
+    /// The size of its largest event.
+    largest: usize,
+    sent_at: Millis,
 }
 
 pub struct Scheduler {
@@ -70,6 +74,7 @@ pub struct Scheduler {
     backoff: Backoff,
     window: Window,
     journal: Journal,
+    resets: Resets,
     queues: [Queue; 2],
     requests: HashMap<Ticket, Request>,
     tickets: Ticket,
@@ -104,6 +109,7 @@ impl Scheduler {
             backoff: Backoff::new(&settings.retries, seed),
             window,
             journal: Journal::default(),
+            resets: Resets::default(),
             queues: Default::default(),
             requests: HashMap::default(),
             tickets: 0,
@@ -141,6 +147,7 @@ impl Scheduler {
         if before & !shards != 0 {
             self.window.keys(|lane| lane.in_flight == 0).into_iter().for_each(|key| _ = self.drop_if_foreign(key));
             self.queues.iter_mut().for_each(|queue| queue.keys.retain(|key| key.is_in(shards)));
+            self.resets.keep_only(shards);
         }
     }
 
@@ -217,10 +224,12 @@ impl Scheduler {
                 if tries.attempts > 0 { 1 } else { self.settings.capacity.batch.unbounded_shr(tries.failures).max(1) };
             if self.window.push(event, origin, tries, batch) {
                 opened.insert(key);
+                self.resets.on_loaded(key);
                 self.queues[class as usize].keys.push_back(key);
             }
         }
         for delivery in parked.unsendable.into_iter().filter(|delivery| delivery.key.is_in(shards)) {
+            self.resets.forget(delivery.key);
             self.journal.update(now, delivery);
         }
     }
@@ -234,24 +243,43 @@ impl Scheduler {
 
     pub fn on_sent(&mut self, now: Millis, ticket: Ticket, outcome: Result<(), &Failure>) -> Vec<Setback> {
         let Some(request) = self.requests.remove(&ticket) else { return Vec::new() };
-        let queue = &mut self.queues[request.class as usize];
-        queue.in_flight -= 1;
+        self.queues[request.class as usize].in_flight -= 1;
         let Err(failure) = outcome else {
             self.queues.iter_mut().for_each(Queue::recover);
+            for suspect in self.resets.on_accepted(now, ticket, &request.keys, request.largest) {
+                self.journal.update(now, Delivery { due: Some(now), ..suspect });
+            }
             request.keys.into_iter().for_each(|key| self.accept(now, key));
             return Vec::new();
         };
-        match failure.kind {
-            FailureKind::Hopeless => queue.passed_over(now, request.is_probe),
-            _ => self.note_failure(now, &request, failure),
+        let blame = self.blame(now, &request, failure);
+        if failure.kind == FailureKind::Hopeless || blame == Blame::Undecided {
+            self.queues[request.class as usize].passed_over(now, request.is_probe);
+        } else {
+            self.note_failure(now, &request, failure);
         }
-        let spends = failure.kind != FailureKind::Outage || self.settings.on_outage == OnOutage::Spend;
-        if spends && request.size > 1 && failure.retry_after.is_none() {
+        let spends = blame == Blame::Event;
+        if blame == Blame::Undecided || spends && request.size > 1 && failure.retry_after.is_none() {
             self.split(&request);
             return Vec::new();
         }
         let spends = spends && request.size == 1;
         request.keys.into_iter().filter_map(|key| self.fail(now, key, failure, spends)).collect()
+    }
+
+    fn blame(&mut self, now: Millis, request: &Request, failure: &Failure) -> Blame {
+        let first = self.window.lane(request.keys[0]).and_then(|lane| lane.events.front());
+        match (failure.kind, first) {
+            _ if self.settings.on_outage == OnOutage::Spend => Blame::Event,
+            (FailureKind::Refused | FailureKind::Hopeless, _) => Blame::Event,
+            (FailureKind::Reset, Some(event)) => {
+                self.resets.on_reset(now, event, request.sent_at, self.tickets, request.size == 1)
+            }
+            (FailureKind::Outage | FailureKind::Reset, _) => {
+                self.resets.on_outage();
+                Blame::Sink
+            }
+        }
     }
 
     /// Tells the breaker.
@@ -283,13 +311,13 @@ impl Scheduler {
         }
     }
 
-    /// Tries a refused batch again in halves, at no cost to its events.
+    /// Tries a request again at once, a batch in halves, at no cost to its events.
     fn split(&mut self, request: &Request) {
         for &key in request.keys.iter().rev() {
             if !self.drop_if_foreign(key)
                 && let Some(lane) = self.window.lane(key)
             {
-                (lane.in_flight, lane.batch_limit) = (0, request.size / 2);
+                (lane.in_flight, lane.batch_limit) = (0, (request.size / 2).max(1));
                 self.queues[request.class as usize].keys.push_front(key);
             }
         }
@@ -305,12 +333,20 @@ impl Scheduler {
         };
         let is_dead =
             spends && (failure.kind == FailureKind::Hopeless || tries.attempts >= self.settings.retries.max_attempts);
+        let is_reset = failure.kind == FailureKind::Reset;
+        // The resets that it took to blame the event do not lengthen its waits.
+        let steps = if is_reset && spends { tries.attempts } else { tries.failures };
         let first = Delivery {
             tries,
-            due: (!is_dead).then(|| now + self.backoff.after(tries.failures, failure.retry_after)),
+            due: (!is_dead).then(|| now + self.backoff.after(steps, failure.retry_after)),
             error: Some(failure.cause.clone()),
             ..Delivery::new(event.id, key, if is_dead { DeliveryState::Dead } else { DeliveryState::Waiting })
         };
+        if is_dead || !key.is_in(self.shards) {
+            self.resets.forget(key);
+        } else if is_reset && !spends {
+            self.resets.await_proof(now, &first);
+        }
         if lane.origin == Origin::Fresh {
             self.park(now, &lane);
             self.journal.park(now, first);
@@ -377,12 +413,12 @@ impl Scheduler {
             let queue = &self.queues[class as usize];
             // Retries that hang until their timeout must leave room for the rest.
             let has_slot = class == Class::FirstTry || queue.in_flight < concurrency.div_ceil(2);
-            if has_slot && queue.may_send(now) { self.request(class) } else { None }
+            if has_slot && queue.may_send(now) { self.request(now, class) } else { None }
         })
     }
 
     /// Takes what is ready, up to a batch, and never waits for more.
-    fn request(&mut self, class: Class) -> Option<Command> {
+    fn request(&mut self, now: Millis, class: Class) -> Option<Command> {
         let queue = &mut self.queues[class as usize];
         let is_probe = queue.is_probing();
         let mut limit = if is_probe { 1 } else { self.settings.capacity.batch };
@@ -414,7 +450,9 @@ impl Scheduler {
         queue.sent();
         self.sent_retry_last = class == Class::Retry;
         self.tickets += 1;
-        self.requests.insert(self.tickets, Request { class, is_probe, keys, size: events.len() });
+        let largest = events.iter().map(|event| event.size()).max().unwrap_or(0);
+        self.requests
+            .insert(self.tickets, Request { class, is_probe, keys, size: events.len(), largest, sent_at: now });
         Some(Command::Send(self.tickets, events))
     }
 

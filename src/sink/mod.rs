@@ -46,6 +46,8 @@ pub enum FailureKind {
     Refused,
     /// The sink is down or overloaded.
     Outage,
+    /// The connection broke before an answer, which the sink or the event may have caused.
+    Reset,
     /// No attempt at this event can succeed.
     Hopeless,
 }
@@ -57,6 +59,10 @@ impl Failure {
 
     pub fn hopeless(cause: impl Into<String>) -> Self {
         Self { kind: FailureKind::Hopeless, cause: cause.into(), retry_after: None }
+    }
+
+    pub fn reset(cause: impl Into<String>) -> Self {
+        Self { kind: FailureKind::Reset, cause: cause.into(), retry_after: None }
     }
 
     pub fn outage(cause: impl Into<String>) -> Self {

@@ -6,6 +6,8 @@ use aws_lc_rs::hmac;
 use cloudevents::AttributesReader;
 use serde_json::{Value, json};
 use standardwebhooks::Webhook;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::conformance::delivery::{assert_ordered, counters, ids};
 use crate::support::Engine::Sqlite;
@@ -82,13 +84,55 @@ async fn only_refusals_spend_attempts_and_redirects_are_not_followed() {
         Some(status) => Answer::Status(status.parse().unwrap()),
         None => Answer::Status(200),
     });
-    for status in [202, 302, 404, 413, 500, 504, 429, 502, 503] {
+    for status in [202, 302, 404, 413, 500, 408, 429, 502, 503, 504] {
         app.db.add_events(1, &status.to_string(), 0).await;
     }
-    app.db.await_count("__afterword_deliveries WHERE failures > 3 AND attempts = 0", 3).await;
-    app.db.await_count("__outbox WHERE dead AND attempts = 2 AND id BETWEEN 2 AND 6", 5).await;
+    app.db.await_count("__afterword_deliveries WHERE failures > 3 AND attempts = 0", 5).await;
+    app.db.await_count("__outbox WHERE dead AND attempts = 2 AND id BETWEEN 2 AND 5", 4).await;
     assert_eq!(ids(&app.receiver.take_accepted()), [1]);
     assert!(app.receiver.requests().iter().all(|request| request.path == "/events"));
+}
+
+/// Starts a proxy that drops the connection on meeting a padded event, and gives its URL.
+async fn proxy_that_resets_padding(url: &str) -> String {
+    let behind = url.split('/').nth(2).unwrap().to_owned();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = url.replace(&behind, &listener.local_addr().unwrap().to_string());
+    tokio::spawn(async move {
+        while let Ok((front, _)) = listener.accept().await {
+            let (mut requests, mut to_sender) = front.into_split();
+            let (mut answers, mut to_receiver) = TcpStream::connect(&behind).await.unwrap().into_split();
+            let forward = async move {
+                let mut buffer = [0; 4096];
+                while let Ok(length @ 1..) = requests.read(&mut buffer).await
+                    && !buffer[..length].ends_with(b"xxxxxxxx")
+                    && to_receiver.write_all(&buffer[..length]).await.is_ok()
+                {}
+            };
+            tokio::spawn(async move {
+                tokio::select! {
+                    () = forward => {}
+                    _ = tokio::io::copy(&mut answers, &mut to_sender) => {}
+                }
+            });
+        }
+    });
+    url
+}
+
+#[tokio::test]
+async fn a_body_that_is_reset_spends_attempts_once_another_is_accepted() {
+    let project = Project::new(Sqlite, COUNTERS, "").await;
+    let url = proxy_that_resets_padding(&project.receiver.url).await;
+    let app = project.with(&format!("sinks.hook.url = '{url}'")).serve().await;
+    app.db.add_events(1, "1", 200_000).await;
+    app.db.add_events(1, "1", 0).await;
+    // So far it looks like an outage.
+    app.db.await_count("__afterword_deliveries WHERE failures > 6 AND attempts = 0", 1).await;
+    app.db.add_events(1, "2", 0).await;
+    app.await_delivery().await;
+    assert_eq!(app.db.rows("SELECT id, attempts FROM __outbox WHERE dead").await, ["1|5"]);
+    assert_eq!(ids(&app.receiver.take_accepted()), [3, 2]);
 }
 
 #[tokio::test]

@@ -21,11 +21,15 @@ fn history(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
         let answer = match luck.u8(..24) {
             _ if events.iter().any(|event| event.id % 37 == 5) => Err(Failure::refused("poison")).into(),
             _ if events.iter().any(|event| event.id % 53 == 7) => Err(Failure::hopeless("too large")).into(),
+            _ if !is_sink_calm.get() && events.iter().any(|event| event.id % 41 == 9) => {
+                Err(Failure::reset("poison")).into()
+            }
             _ if is_sink_calm.get() => return Ok(()).into(),
             0 => Err(Failure::refused("bad luck")).into(),
             1 => Err(Failure::outage("bad luck")).into(),
             2 => Answer { accepts: true, says: Err(Failure::refused("timed out")), delay: luck.i64(0..TERM) },
             3 => Answer { accepts: true, says: Ok(()), delay: luck.i64(0..2 * TERM) },
+            4 if seed % 2 == 0 => Answer { accepts: luck.bool(), says: Err(Failure::reset("bad luck")), delay: 0 },
             _ => return Ok(()).into(),
         };
         sink_faults.update(|count| count + 1);

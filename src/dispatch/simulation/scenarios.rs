@@ -100,6 +100,58 @@ fn hopeless_events_die_at_once_and_open_no_breaker() {
     assert_eq!((world.dead().len(), world.requests), (100, 101));
 }
 
+#[test]
+fn events_that_alone_are_reset_die_and_their_keys_go_on() {
+    for (batch, pause) in [(1, 20), (1, 3000), (8, 20)] {
+        let sink = |_, events: &[Arc<Event>]| {
+            if events.iter().any(|it| it.id <= 2) { Err(Failure::reset("not these")) } else { Ok(()) }
+        };
+        let mut world = world(batch, 4, sink);
+        world.start();
+        for key in [1, 2, 1, 2].into_iter().chain(10..10 + MINUTE / pause) {
+            world.write(key);
+            world.run_for(pause);
+        }
+        world.run_for(1000);
+        world.assert_sound();
+        assert_eq!(world.dead(), [1, 2], "batches of {batch}, {pause} ms apart");
+    }
+}
+
+#[test]
+fn a_sink_that_resets_whatever_the_event_kills_none() {
+    type IsDown = fn(Millis, u64, &mut fastrand::Rng) -> bool;
+    let troubles: [(&str, IsDown); 7] = [
+        ("an outage", |time, _, _| (5000..MINUTE).contains(&time)),
+        ("quick flapping", |time, _, _| time % 300 < 200),
+        ("flapping", |time, _, _| time % 2000 < 1000),
+        ("slow flapping", |time, _, _| time % 25_000 < 12_000),
+        ("one of two backends, in turn", |_, request, _| request % 2 == 0),
+        ("one of two backends, at random", |_, _, luck| luck.bool()),
+        ("one of ten backends, at random", |_, _, luck| luck.u8(..10) == 0),
+    ];
+    for (trouble, is_down) in troubles {
+        for (seed, (batch, pause)) in (0..).zip([(1, 100), (1, 1000), (1, 15_000), (8, 100)]) {
+            let (mut luck, mut requests) = (fastrand::Rng::with_seed(seed), 0);
+            let sink = move |now, _: &[Arc<Event>]| {
+                requests += 1;
+                let is_down = now < START + 2 * MINUTE && is_down(now - START, requests, &mut luck);
+                if is_down { Err(Failure::reset("down")) } else { Ok(()) }
+            };
+            let mut world = world(batch, 4, sink);
+            world.settings.retries.max_attempts = 2;
+            world.start();
+            for key in 0..2 * MINUTE / pause {
+                world.write(key % 50);
+                world.run_for(pause);
+            }
+            world.run_for(3 * MINUTE);
+            world.assert_sound();
+            assert_eq!(world.dead(), [0; 0], "{trouble}, with batches of {batch}, {pause} ms apart");
+        }
+    }
+}
+
 fn shard_counts(world: &World) -> Vec<u32> {
     world.database.leases.values().map(|(share, _)| share.shards.count_ones()).collect()
 }

@@ -29,7 +29,9 @@ fn history(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
             1 => Err(Failure::outage("bad luck")).into(),
             2 => Answer { accepts: true, says: Err(Failure::refused("timed out")), delay: luck.i64(0..TERM) },
             3 => Answer { accepts: true, says: Ok(()), delay: luck.i64(0..2 * TERM) },
-            4 if seed % 2 == 0 => Answer { accepts: luck.bool(), says: Err(Failure::reset("bad luck")), delay: 0 },
+            4 if seed.is_multiple_of(2) => {
+                Answer { accepts: luck.bool(), says: Err(Failure::reset("bad luck")), delay: 0 }
+            }
             _ => return Ok(()).into(),
         };
         sink_faults.update(|count| count + 1);

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::table::Describe;
 use crate::config::Config;
 use crate::db::OutboxRow;
-use crate::event::{self, Content, Event, Op, OrderKey, Relayed};
+use crate::event::{self, Content, Event, Op, OrderKey, Relayed, stable_hash};
 use crate::model::catalog::Table;
 use crate::model::relay::Relay;
 use crate::value::{Equality, Kind, Row, Value, json};
@@ -47,6 +47,7 @@ impl RelayDescriber {
         let headers = self.header_names.iter().zip(cells).filter_map(header).collect();
         let ((content, payload), subject) = (self.payload(payload), key.as_text().map(|key| event::subject(&[key])));
         let id = id.into_text().filter(|id| !id.is_empty());
+        let salt = Some(stable_hash(time.as_deref()));
         Event {
             key: OrderKey::of(&self.aggregate, subject.as_deref()),
             origin: self.origin.clone(),
@@ -66,6 +67,8 @@ impl RelayDescriber {
                 aggregate_type,
                 headers,
                 content,
+                salt,
+                epoch: 0,
             })),
             ..Event::default()
         }

@@ -86,6 +86,12 @@ pub struct Relayed {
     pub aggregate_type: Option<String>,
     pub headers: Vec<(String, String)>,
     pub content: Content,
+    /// Goes into the hash in the message id. `None` for an event that format 1 may have sent, without a hash.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub salt: Option<i64>,
+    /// Of a polled row: the epoch of the database in which it was written.
+    #[serde(skip)]
+    pub epoch: i64,
 }
 
 /// What the payload's column held. The event has anything but JSON as a JSON string.
@@ -106,8 +112,8 @@ pub fn attribute_name(header: &str) -> String {
 /// Whether the name would clash with one of the envelope's, or steer a protocol.
 pub fn is_reserved_header(header: &str) -> bool {
     const RESERVED: &str = "specversion id source type subject time datacontenttype dataschema data database64 tenant \
-        lsn txid changeset compensates compensatedop authorization connection contentencoding contentlength contenttype \
-        host idempotencykey transferencoding webhookid webhooksignature webhooktimestamp xbifrostsignature";
+        sequence lsn txid changeset compensates compensatedop authorization connection contentencoding contentlength \
+        contenttype host idempotencykey transferencoding webhookid webhooksignature webhooktimestamp xbifrostsignature";
     let name = attribute_name(header);
     name.is_empty() || name.starts_with("nats") || RESERVED.split(' ').any(|reserved| reserved == name)
 }

@@ -34,7 +34,7 @@ impl Format {
 
     /// Enough for the usual event.
     pub fn room_for(event: &Event) -> usize {
-        event.size() + 384
+        event.size() + 432
     }
 
     pub fn encode(self, event: &Event) -> String {
@@ -127,6 +127,7 @@ fn plain(event: &Event, object: &mut ObjectWriter) {
 }
 
 fn extensions(event: &Event, object: &mut ObjectWriter) {
+    _ = write!(object.fixed("sequence"), "\"{}\"", event.sequence());
     if let Some(logged) = &event.logged {
         match &logged.coordinates {
             Some(at) => {

@@ -3,14 +3,14 @@
 mod debezium;
 mod details;
 mod format;
+mod identity;
 mod shape;
 
 use std::borrow::Cow;
-use std::fmt::{self, Write};
+use std::fmt::Write;
 use std::sync::Arc;
 
 use aws_lc_rs::digest;
-use percent_encoding::utf8_percent_encode;
 use serde::{Deserialize, Serialize};
 
 pub use debezium::Debezium;
@@ -81,33 +81,6 @@ pub struct Event {
 }
 
 impl Event {
-    /// The same on every delivery.
-    pub fn public_id(&self) -> impl fmt::Display {
-        fmt::from_fn(|f| match (&self.relayed, &self.logged) {
-            (Some(relayed), _) => f.write_str(&relayed.id),
-            (None, Some(Logged { position: Position { lsn, place }, is_snapshot, .. })) => {
-                write!(f, "{:016X}-{}{place:08X}", lsn.0, if *is_snapshot { "R" } else { "" })
-            }
-            (None, None) => write!(f, "{}", self.id),
-        })
-    }
-
-    /// What a receiver that several deployments and captures share can drop duplicates by. It is fit for a header.
-    pub fn message_id(&self) -> String {
-        let id = match &self.relayed {
-            Some(relayed) => {
-                let [table, id] =
-                    [&*self.aggregate, &relayed.id].map(|it| utf8_percent_encode(it, format::NOT_IN_A_SEGMENT));
-                format!("{table}:{id}")
-            }
-            None => self.public_id().to_string(),
-        };
-        match &self.origin {
-            Some(name) => format!("{name}:{id}"),
-            None => id,
-        }
-    }
-
     /// Those of `relay-headers` that any protocol can carry.
     pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
         let all = self.relayed.iter().flat_map(|relayed| &relayed.headers);

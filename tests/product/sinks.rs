@@ -223,7 +223,8 @@ async fn files_and_standard_output_get_one_line_for_each_event() {
     assert!(plain["created_at"].take().is_string());
     assert_eq!(
         plain,
-        json!({"id": 1, "aggregate": "main.counters", "op": "insert", "tenant": "acme", "created_at": null, "payload": {"id": 1, "n": 1}})
+        json!({"id": 1, "aggregate": "main.counters", "op": "insert", "tenant": "acme", "created_at": null,
+            "sequence": "0000000000000001", "payload": {"id": 1, "n": 1}})
     );
 
     std::fs::rename(app.path("out.jsonl"), app.path("old.jsonl")).unwrap();

@@ -30,7 +30,8 @@ async fn outside_libraries_accept_the_signature_and_the_envelope(engine: Engine)
     assert!(event["time"].take().as_str().unwrap().ends_with('Z'));
     let expected = json!({"specversion": "1.0", "id": "1", "source": app.db.spell("{schema}.counters"),
         "type": app.db.spell("afterword.{schema}.counters.insert"), "subject": "1", "time": null,
-        "datacontenttype": "application/json", "tenant": "acme", "data": {"id": 1, "n": 7}});
+        "datacontenttype": "application/json", "tenant": "acme", "sequence": "0000000000000001",
+        "data": {"id": 1, "n": 7}});
     assert_eq!(event, expected);
     assert_eq!(requests[1].events[0].get("tenant"), None);
     assert_eq!(

@@ -65,20 +65,23 @@ async fn a_row_is_relayed_as_it_is_and_stamped(engine: Engine) {
         .run(r#"INSERT INTO outbox (aggregate_id, type, payload) VALUES ('7', 'OrderPaid', '{"total": 1.50}')"#)
         .await;
     let source = app.db.spell("{schema}.outbox");
+    let events = app.receiver.await_accepted(1).await;
     let expected = json!({"specversion": "1.0", "id": "1", "source": source, "type": "OrderPaid", "subject": "7",
-        "datacontenttype": "application/json", "data": {"total": 1.5}});
-    assert_eq!(app.receiver.await_accepted(1).await, [expected]);
+        "datacontenttype": "application/json", "sequence": events[0]["sequence"], "data": {"total": 1.5}});
+    assert_eq!(events, [expected]);
     app.db.await_count("outbox WHERE published_at IS NOT NULL", 1).await;
 
     app.write_one("orders(insert: {})").await;
     assert_eq!(app.events().await.len(), 1);
     let requests = app.receiver.requests();
     assert_contains(&requests[0].body, &[r#""data":{"total": 1.50}"#]);
-    assert_eq!([0, 1].map(|at| requests[at].header("webhook-id")), [&format!("{source}:1"), "1"]);
+    assert!(requests[0].header("webhook-id").starts_with(&format!("{source}:1:")));
+    assert_eq!(requests[1].header("webhook-id"), "1");
     app.query("{ outbox { data { id } } }").await.error("BAD_INPUT");
     assert_contains(&app.fail(&["events", "replay", "--id", "1"]), &["more than one capture"]);
     assert_eq!(app.succeed(&["events", "replay", "--id", "1", "--table", "outbox"]), "replayed 1 event\n");
-    assert_eq!(app.receiver.await_accepted(1).await[0]["type"], "OrderPaid");
+    assert_eq!(app.receiver.await_accepted(1).await, events);
+    assert_eq!(app.receiver.requests()[2].header("webhook-id"), requests[0].header("webhook-id"));
 }
 
 async fn every_column_can_be_named_and_bytes_pass_through(engine: Engine) {
@@ -100,7 +103,7 @@ async fn every_column_can_be_named_and_bytes_pass_through(engine: Engine) {
     let events = app.receiver.await_accepted(3).await;
     let expected = json!({"specversion": "1.0", "id": "é\n1", "source": app.db.spell("{schema}.messages"), "type": "Opened",
         "subject": "5", "tenant": "acme", "datacontenttype": "application/octet-stream", "data_base64": "AP8=",
-        "traceparent": "00-ab-01", "correlationid": "a\nb"});
+        "traceparent": "00-ab-01", "correlationid": "a\nb", "sequence": events[0]["sequence"]});
     assert_eq!(events[0], expected);
     assert_eq!([&events[1]["data"], &events[2]["data"]], [&json!({}), &Value::Null]);
     assert_eq!(events[1]["type"], app.db.spell("afterword.{schema}.messages.insert"));

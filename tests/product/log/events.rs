@@ -13,7 +13,7 @@ async fn a_change_has_the_envelope_of_any_event_and_its_position() {
     let [event] = &app.logged_events().await[..] else { panic!("{}", app.log()) };
     let expected = json!({"specversion": "1.0", "id": event["id"], "source": "shop/public.items", "subject": "1",
         "type": "afterword.public.items.insert", "time": event["time"], "datacontenttype": "application/json",
-        "lsn": event["lsn"], "txid": txid, "data": {"id": 1, "n": 5}});
+        "lsn": event["lsn"], "txid": txid, "sequence": event["sequence"], "data": {"id": 1, "n": 5}});
     assert_eq!(*event, expected);
     let (time, lsn) = (event["time"].as_str().unwrap(), event["lsn"].as_str().unwrap());
     let is_recent = format!("SELECT now() - '{time}' BETWEEN '0s' AND '5min' AND '{lsn}' < pg_current_wal_lsn()");

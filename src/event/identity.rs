@@ -1,0 +1,84 @@
+//! The values by which a consumer tells events apart and puts them in order.
+
+use std::fmt;
+
+use percent_encoding::utf8_percent_encode;
+
+use super::format::NOT_IN_A_SEGMENT;
+use super::{Event, Logged, Position, Relayed, stable_hash};
+
+impl Event {
+    /// The same on every delivery.
+    pub fn public_id(&self) -> impl fmt::Display {
+        fmt::from_fn(|f| match (&self.relayed, &self.logged) {
+            (Some(relayed), _) => f.write_str(&relayed.id),
+            (None, Some(Logged { position: Position { lsn, place }, is_snapshot, .. })) => {
+                write!(f, "{:016X}-{}{place:08X}", lsn.0, if *is_snapshot { "R" } else { "" })
+            }
+            (None, None) => write!(f, "{}", self.id),
+        })
+    }
+
+    /// The CloudEvents attribute. It rises for each key as a string compares, and needs no escaping in JSON.
+    pub fn sequence(&self) -> impl fmt::Display {
+        fmt::from_fn(|f| match (&self.logged, &self.relayed) {
+            (Some(Logged { position: Position { lsn, place }, .. }), _) => write!(f, "{:016X}-{place:016X}", lsn.0),
+            // The application may choose negative numbers, which the flipped sign bit sorts first.
+            (None, Some(relayed)) => write!(f, "{:016X}-{:016X}", relayed.epoch, self.id ^ i64::MIN),
+            (None, None) => write!(f, "{:016X}", self.id.max(0)),
+        })
+    }
+
+    /// What a receiver that several deployments and captures share can drop duplicates by. It is fit for a header.
+    pub fn message_id(&self) -> String {
+        let id = match &self.relayed {
+            Some(relayed) => self.relayed_message_id(relayed),
+            None => self.public_id().to_string(),
+        };
+        match &self.origin {
+            Some(name) => format!("{name}:{id}"),
+            None => id,
+        }
+    }
+
+    /// A database that goes back in time gives the application's ids out again, so a hash of the event follows the
+    /// id. It covers only what this sink gets: a hash of a redacted value could be reversed by guessing.
+    fn relayed_message_id(&self, relayed: &Relayed) -> String {
+        let [table, id] = [&*self.aggregate, &relayed.id].map(|it| utf8_percent_encode(it, NOT_IN_A_SEGMENT));
+        let Some(salt) = relayed.salt.filter(|_| !is_uuid(&relayed.id)) else { return format!("{table}:{id}") };
+        let salt = salt.to_string();
+        let parts = [&*salt, &relayed.key, &self.event_type, self.tenant.as_deref().unwrap_or_default(), &self.payload];
+        let headers = relayed.headers.iter().map(|(_, value)| &**value);
+        format!("{table}:{id}:{:016x}", stable_hash(parts.into_iter().chain(headers)))
+    }
+}
+
+fn is_uuid(text: &str) -> bool {
+    text.split('-').map(str::len).eq([8, 4, 4, 4, 12]) && text.bytes().all(|it| it == b'-' || it.is_ascii_hexdigit())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn relayed(id: &str, payload: &str) -> Event {
+        let relayed = Relayed { id: id.into(), salt: Some(0), ..Relayed::default() };
+        Event { aggregate: "t".into(), payload: payload.into(), relayed: Some(relayed.into()), ..Event::default() }
+    }
+
+    #[test]
+    fn a_relayed_id_that_can_repeat_is_followed_by_a_hash() {
+        assert_ne!(relayed("1", "{}").message_id(), relayed("1", "[]").message_id());
+        let uuid = "00112233-4455-6677-8899-aabbccddeeff";
+        assert_eq!(relayed(uuid, "{}").message_id(), format!("t:{uuid}"));
+    }
+
+    #[test]
+    fn a_relayed_sequence_sorts_by_epoch_and_then_by_number() {
+        let sequence = |(epoch, id)| {
+            let relayed = Some(Relayed { epoch, ..Relayed::default() }.into());
+            Event { id, relayed, ..Event::default() }.sequence().to_string()
+        };
+        assert!([(0, -2), (0, -1), (0, 9), (0, 16), (0, i64::MAX), (1, 1)].map(sequence).is_sorted_by(|a, b| a < b));
+    }
+}

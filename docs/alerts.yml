@@ -20,6 +20,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot reach the database."
 
+      - alert: AfterwordStalled
+        expr: afterword_stalled == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} makes no progress with {{ $labels.capture }} {{ $labels.sink }}."
+          description: "`afterword status` gives the cause."
+
       - alert: AfterwordSinkUnserved
         expr: >-
           max by (job, sink) (afterword_sink_instances) == 0

@@ -45,6 +45,8 @@ pub enum Retry {
     IfUpsert,
     /// The model is older than the schema. Nothing was committed.
     AfterReload,
+    /// The time ran out, as in a wait for a lock.
+    WithMoreTime,
 }
 
 #[derive(Clone, Debug)]
@@ -104,6 +106,11 @@ impl Error {
 
     pub fn in_action(self, index: usize) -> Self {
         Self { message: format!("actions[{index}]: {}", self.message), ..self }
+    }
+
+    /// Whether it may pass without anyone's help.
+    pub fn is_transient(&self) -> bool {
+        self.code == Code::Unavailable || self.retry == Retry::WithMoreTime
     }
 
     pub fn retried(self, retry: Retry) -> Self {

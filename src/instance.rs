@@ -26,15 +26,19 @@ fn lock_path(instance: i64) -> PathBuf {
     std::env::temp_dir().join(format!("afterword-{instance:016x}.lock"))
 }
 
+/// This process as `host:pid`.
+pub fn label() -> String {
+    format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id())
+}
+
 impl Instance {
     pub fn start() -> anyhow::Result<Self> {
         let id = getrandom::u64()?.cast_signed();
-        let label = format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id());
         let lock = File::create_new(lock_path(id)).ok().filter(|file| file.try_lock().is_ok());
         if lock.is_none() {
             _ = std::fs::remove_file(lock_path(id));
         }
-        Ok(Self { id, label, _lock: lock, departed: Mutex::default() })
+        Ok(Self { id, label: label(), _lock: lock, departed: Mutex::default() })
     }
 
     /// `false` also if there is no telling.

@@ -31,6 +31,7 @@ mod read;
 mod rules;
 mod server;
 mod sink;
+mod stall;
 mod subscription;
 mod value;
 mod write;

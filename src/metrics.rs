@@ -1,4 +1,4 @@
-//! What `/metrics` shows. The only label that users choose is a sink's name.
+//! What `/metrics` shows. The only labels that users choose are the names of sinks and captures.
 
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use prometheus_client::registry::Registry;
 
 use crate::activity::{Activity, Tally};
 use crate::operator::{SinkStatus, Status};
+use crate::stall::{Stall, Task, Tasks};
 
 pub use prometheus_text::CONTENT_TYPE;
 
@@ -34,6 +35,7 @@ pub struct Metrics {
     pub pruned_events: Counter,
     pub pruned_sets: Counter,
     pub activity: Activity,
+    pub tasks: Tasks,
 }
 
 pub struct SinkMetrics {
@@ -44,6 +46,7 @@ pub struct SinkMetrics {
     pub deaths: Counter,
     pub request_seconds: Histogram,
     pub tally: Arc<Tally>,
+    pub task: Arc<Task>,
 }
 
 impl Metrics {
@@ -56,6 +59,7 @@ impl Metrics {
             pruned_events: Counter::default(),
             pruned_sets: Counter::default(),
             activity: Activity::default(),
+            tasks: Tasks::default(),
         }
     }
 
@@ -72,10 +76,16 @@ impl Metrics {
             deaths,
             request_seconds,
             tally: self.activity.tally(capture, name),
+            task: self.tasks.task(capture, Some(name)),
         }
     }
 
-    pub fn render(&self, is_database_up: bool, status: Option<&Status>) -> Result<String, std::fmt::Error> {
+    pub fn render(
+        &self,
+        is_database_up: bool,
+        status: Option<&Status>,
+        stalls: &[Stall],
+    ) -> Result<String, std::fmt::Error> {
         let mut registry = Registry::with_prefix("afterword");
         registry.register("database_up", "Whether the database answered", ConstGauge::new(i64::from(is_database_up)));
         registry.register(
@@ -90,6 +100,13 @@ impl Metrics {
         for ((name, help), family) in COUNTERS.into_iter().zip(&self.counters) {
             registry.register(name, help, family.clone());
         }
+        let stalled = Family::<Labels, Gauge>::default();
+        for task in self.tasks.names() {
+            let is_stalled = stalls.iter().any(|stall| stall.task == task);
+            let labels = vec![("capture", task.capture), ("sink", task.sink.unwrap_or_default())];
+            stalled.get_or_create(&labels).set(is_stalled.into());
+        }
+        registry.register("stalled", "Whether the capture or its sink makes no progress", stalled);
         status.into_iter().for_each(|status| register_status(&mut registry, status));
         let mut text = String::new();
         prometheus_text::encode(&mut text, &registry).map(|()| text)

@@ -172,9 +172,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
             };
             Server::bind(loaded?).await?.run(&signals).await
         }
-        Command::Status { file, json } => {
-            status::run(&Deployment::load_despite_problems(&file.config).await?, json).await
-        }
+        Command::Status { file, json } => status::run(&file.config, json).await,
         Command::Events(args) => events::run(args).await,
         Command::Tail(file) => tail::run(&file.load().await?).await,
         Command::Log(args) => log::run(args).await,

@@ -1,5 +1,6 @@
 //! `afterword status`.
 
+use std::path::Path;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -8,14 +9,38 @@ use super::say;
 use super::table::{self, or_dash};
 use crate::capture::log::LogStatus;
 use crate::deployment::Deployment;
-use crate::operator::{Operator, SinkStatus};
+use crate::operator::{Figures, Operator, SinkStatus, Status, published, unless_stalled};
 use crate::problem::without_controls;
+use crate::stall::Stall;
 
-pub async fn run(deployment: &Deployment, is_json: bool) -> anyhow::Result<()> {
-    let status = Operator::new(deployment).await?.status().await?;
-    if is_json {
-        return say(serde_json::to_string(&status)?);
+pub async fn run(path: &Path, is_json: bool) -> anyhow::Result<()> {
+    let figures = async {
+        let deployment = Deployment::load_despite_problems(path).await?;
+        anyhow::Ok(Operator::new(&deployment).await?.status().await?)
+    };
+    let stalls = || async { published(&Deployment::possible_stall_stores(path)).await };
+    match unless_stalled(figures, stalls).await? {
+        Figures::Read(status) if is_json => say(serde_json::to_string(&status)?),
+        Figures::Read(status) => print_figures(&status).and_then(|()| print_stalls(&status.stalls)),
+        Figures::OnlyStalls(stalls, why) => {
+            eprintln!("warning: only the stalls are shown: {}", without_controls(&why));
+            if is_json { say(serde_json::json!({ "stalls": stalls })) } else { print_stalls(&stalls) }
+        }
     }
+}
+
+fn print_stalls(stalls: &[Stall]) -> anyhow::Result<()> {
+    for stall in stalls {
+        say(without_controls(&format!("stalled: {stall}")))?;
+        say(without_controls(&format!("  {}", stall.cause())))?;
+        if stall.permanent {
+            say("  this will not pass by itself")?;
+        }
+    }
+    Ok(())
+}
+
+fn print_figures(status: &Status) -> anyhow::Result<()> {
     let row = |sink: &SinkStatus| {
         [
             if sink.removed { format!("{} (removed)", sink.name) } else { sink.name.clone() },

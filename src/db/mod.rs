@@ -14,6 +14,7 @@ mod sql;
 mod sqlite;
 #[cfg(feature = "sqlserver")]
 mod sqlserver;
+mod stalls;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -30,8 +31,9 @@ pub use outbox::*;
 pub use oversight::*;
 pub use request::*;
 pub use spool::*;
+pub use stalls::*;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, Retry};
 use crate::event::Op;
 use crate::model::catalog::{Catalog, Table};
 use crate::model::stores::Stores;
@@ -76,6 +78,8 @@ pub trait Database: Send + Sync {
     /// `lease` also bounds how long a process that freezes can keep the others from the outbox's rows.
     fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> Arc<dyn Outbox>;
     fn spool(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn Spool>;
+    /// Without a `schema`, it is in the default one.
+    fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore>;
 
     /// Deletes what was finished with before `cutoff`, among the next rows of one store from `from` on.
     async fn prune(&self, stores: &Stores, store: Prunable, cutoff: Timestamp, from: i64) -> Result<Pruned>;
@@ -191,7 +195,7 @@ impl Deadline {
 
     pub fn passed(self) -> Error {
         let advice = "nothing was written; ask for less at once, or look for a lock that another transaction holds";
-        Error::too_large("request-time", humantime::format_duration(self.allowed), advice)
+        Error::too_large("request-time", humantime::format_duration(self.allowed), advice).retried(Retry::WithMoreTime)
     }
 }
 

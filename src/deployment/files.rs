@@ -64,7 +64,7 @@ pub fn load_files(path: &Path) -> anyhow::Result<(Config, Rules)> {
     conclude(parse_files(path, &mut problems)?, &problems)
 }
 
-fn parse_files(path: &Path, problems: &mut Problems) -> anyhow::Result<Option<(Config, Rules)>> {
+pub(super) fn parse_files(path: &Path, problems: &mut Problems) -> anyhow::Result<Option<(Config, Rules)>> {
     let text = read(path).with_context(|| match path.exists() {
         true => format!("cannot read {}", path.display()),
         false => format!("cannot read {} (`afterword init` writes one)", path.display()),

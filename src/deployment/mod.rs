@@ -6,6 +6,7 @@ mod guard_records;
 mod lost_guards;
 mod revision;
 mod secrets;
+mod stalls;
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -244,6 +245,10 @@ impl Deployment {
             Some(log) => log.check(&model, config.log.span, missing, problems).await?,
             None => Vec::new(),
         };
+        stores.require_stalls(&catalog, problems);
+        if let Some((state_stores, _, catalog)) = &mut state {
+            state_stores.require_stalls(catalog, problems);
+        }
         let mut state = state.map(|(stores, home, _)| (stores, home));
         review(&mut stores, &*database, missing, problems).await?;
         if let Some((stores, home)) = &mut state {

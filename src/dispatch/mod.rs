@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use lease::Ask;
@@ -25,7 +25,6 @@ use scheduler::{Command, Setback, Settings};
 
 use crate::capture::{Feed, FeedOpener, Millis, Room};
 use crate::config::{DispatchConfig, SinkConfig};
-use crate::error::Result;
 use crate::event::Event;
 use crate::metrics::SinkMetrics;
 use crate::problem::without_controls;
@@ -148,36 +147,27 @@ impl Outlet {
     }
 }
 
+/// Waits out any failure of the database, so that the scheduler never sees one.
 async fn carry_out(order: Order, outlet: Arc<Outlet>, feed: Arc<dyn Feed>) -> Report {
-    let name = &outlet.name;
+    let task = &outlet.metrics.task;
     match order {
         Order::Work(Command::Send(ticket, events)) => Report::Sent(ticket, outlet.send(events).await),
         Order::Work(Command::Read(reading)) => {
-            let fresh = persist(name, || feed.read(&reading)).await;
+            let fresh = task.retry_forever("read events", || feed.read(&reading)).await;
             outlet.metrics.filtered.inc_by(fresh.unwanted.len() as u64);
             Report::Read(fresh)
         }
-        Order::Work(Command::Load(query)) => Report::Loaded(persist(name, || feed.load(&query)).await),
-        Order::Work(Command::Record(record)) => match persist(name, || feed.record(&record)).await {
-            true => Report::Recorded,
-            false => Report::Evicted,
-        },
-        Order::Lease(Ask::Look) => Report::Shares(persist(name, || feed.shares()).await),
-        Order::Lease(Ask::Bid(bid)) => persist(name, || feed.bid(bid)).await.map_or(Report::Evicted, Report::Granted),
-    }
-}
-
-/// Waits out any failure of the database, so that the scheduler never sees one.
-pub async fn persist<T, F: Future<Output = Result<T>>>(sink: &str, work: impl Fn() -> F) -> T {
-    const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-    let mut pause = Duration::from_millis(50);
-    loop {
-        match work().await {
-            Ok(value) => return value,
-            Err(error) => tracing::warn!(sink, cause = error.to_string(), "delivery waits for the database"),
+        Order::Work(Command::Load(query)) => {
+            Report::Loaded(task.retry_forever("load parked events", || feed.load(&query)).await)
         }
-        sleep(pause).await;
-        pause = LONGEST_PAUSE.min(2 * pause);
+        Order::Work(Command::Record(record)) => {
+            let is_stored = task.retry_forever("record deliveries", || feed.record(&record)).await;
+            if is_stored { Report::Recorded } else { Report::Evicted }
+        }
+        Order::Lease(Ask::Look) => Report::Shares(task.retry_forever("read the leases", || feed.shares()).await),
+        Order::Lease(Ask::Bid(bid)) => {
+            task.retry_forever("renew the lease", || feed.bid(bid)).await.map_or(Report::Evicted, Report::Granted)
+        }
     }
 }
 
@@ -200,4 +190,9 @@ impl Clock {
     fn instant(&self, time: Millis) -> Instant {
         self.started + Duration::from_millis((time - self.started_at).unsigned_abs())
     }
+}
+
+/// For the log's registration, until it calls `server::delivery::register_sinks`.
+pub async fn persist<T, F: Future<Output = crate::error::Result<T>>>(capture: &str, work: impl Fn() -> F) -> T {
+    crate::stall::Tasks::default().task(capture, None).retry_forever("register the sinks", work).await
 }

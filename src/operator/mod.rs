@@ -4,13 +4,16 @@ mod browse;
 mod events;
 mod overview;
 mod search;
+mod stalls;
 mod status;
 mod tail;
 mod view;
 
 use std::borrow::Cow;
 
+pub use overview::Overview;
 pub use search::{Seen, Selector};
+pub use stalls::{Figures, published, unless_stalled};
 pub use status::{SinkStatus, Status};
 pub use tail::Tail;
 pub use view::EventView;

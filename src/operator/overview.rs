@@ -4,17 +4,20 @@ use bytesize::ByteSize;
 use serde::Serialize;
 
 use super::status::InstanceStatus;
-use super::{Operator, SinkStatus};
+use super::{Figures, Operator, SinkStatus, published, unless_stalled};
 use crate::activity::Series;
+use crate::caller::Context;
 use crate::capture::Holding;
 use crate::capture::log::LogStatus;
+use crate::deployment::Deployment;
 use crate::error::Result;
 use crate::metrics::Metrics;
+use crate::stall::Stall;
 
 /// A backlog that is younger is ordinary traffic.
 const LATE_SECONDS: u64 = 60;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Overview {
     findings: Vec<Finding>,
     captures: Vec<Part>,
@@ -45,6 +48,7 @@ enum Health {
     Dead,
     Behind,
     Failing,
+    Stalled,
     Stopped,
 }
 
@@ -122,9 +126,46 @@ fn log_findings(log: &LogStatus) -> Vec<Finding> {
     reading.map(|it| Finding { error: log.problem.clone(), ..it }).into_iter().chain(lag).collect()
 }
 
+fn stall_finding(stall: &Stall, sees_all: bool) -> Finding {
+    if !sees_all {
+        let advice = "Changes may arrive late. An operator without a tenant sees why.";
+        return Finding::new(Health::Stalled, format!("Stalled: {}", stall.task), advice);
+    }
+    let advice = if stall.permanent {
+        "This error will not pass by itself. Remove its cause, and delivery goes on where it stopped."
+    } else {
+        "Check the database, and look for a transaction that holds a lock. Delivery goes on where it stopped."
+    };
+    Finding { error: Some(stall.cause()), ..Finding::new(Health::Stalled, format!("Stalled: {stall}"), advice) }
+}
+
+/// This instance's own stalls count even if it cannot publish them.
+fn with_own(mut published: Vec<Stall>, deployment: &Deployment, metrics: &Metrics) -> Vec<Stall> {
+    let own = metrics.tasks.stalls(deployment.config.dispatch.stall_after);
+    published.retain(|stall| !own.iter().any(|it| it.instance == stall.instance));
+    published.extend(own);
+    published
+}
+
+impl Overview {
+    pub async fn gather(deployment: &Deployment, viewer: Context<'_>, metrics: &Metrics) -> Result<Self> {
+        let figures = async { Operator::as_viewer(deployment, Some(viewer)).await?.overview(metrics).await };
+        let stores = Vec::from_iter(deployment.stall_store());
+        let stalls = || async { with_own(published(&stores).await, deployment, metrics) };
+        Ok(match unless_stalled(figures, stalls).await? {
+            Figures::Read(overview) => overview,
+            Figures::OnlyStalls(stalls, _) => {
+                let findings = stalls.iter().map(|stall| stall_finding(stall, viewer.tenant().is_none())).collect();
+                Self { findings, ..Self::default() }
+            }
+        })
+    }
+}
+
 impl Operator<'_> {
-    pub async fn overview(&self, metrics: &Metrics) -> Result<Overview> {
+    async fn overview(&self, metrics: &Metrics) -> Result<Overview> {
         let (status, sees_all) = (self.status().await?, self.desks.iter().all(|desk| desk.tenant().is_none()));
+        let stalls = with_own(status.stalls, self.deployment, metrics);
         let mut findings = status.log.as_ref().map(log_findings).unwrap_or_default();
         let log_health = findings.iter().map(|finding| finding.health).max();
         if !sees_all {
@@ -133,6 +174,7 @@ impl Operator<'_> {
                 log_health.map(|health| Finding::new(health, "The log capture needs attention", advice)),
             );
         }
+        findings.extend(stalls.iter().map(|stall| stall_finding(stall, sees_all)));
         for sink in &status.sinks {
             let load = |sinks: &Vec<SinkStatus>| {
                 sinks.iter().find(|it| it.name == sink.name).map(|it| (it.retrying, it.oldest_age_seconds))
@@ -161,11 +203,13 @@ impl Operator<'_> {
             sinks.iter().for_each(|sink| figures.add(sink));
             let own = log_health.filter(|_| desk.capture.holding == Holding::Spool);
             let health = sinks.iter().filter(|sink| !sink.removed).map(sink_health).chain(own).max();
+            let health = health.max(stalls.iter().any(|stall| stall.task.capture == *name).then_some(Health::Stalled));
             let activity = sees_all.then(|| metrics.activity.series(|capture, _| capture == name));
             captures.push(Part { figures, health: health.unwrap_or(Health::Stopped), activity });
         }
+        let is_stalled = |sink: &String| stalls.iter().any(|stall| stall.task.sink.as_ref() == Some(sink));
         let part = |figures: SinkStatus| Part {
-            health: sink_health(&figures),
+            health: if is_stalled(&figures.name) { Health::Stalled } else { sink_health(&figures) },
             activity: sees_all.then(|| metrics.activity.series(|_, sink| sink == figures.name)),
             figures,
         };

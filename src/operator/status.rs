@@ -7,7 +7,8 @@ use serde::Serialize;
 
 use super::{Desk, Operator};
 use crate::capture::log::LogStatus;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::stall::Stall;
 
 #[derive(Default, Serialize)]
 pub struct Status {
@@ -16,6 +17,7 @@ pub struct Status {
     pub instances: Vec<InstanceStatus>,
     /// `None` unless a rule reads the log.
     pub log: Option<LogStatus>,
+    pub stalls: Vec<Stall>,
     /// The sinks of each capture by itself, in the order of the operator's desks.
     #[serde(skip)]
     pub(super) by_capture: Vec<Vec<SinkStatus>>,
@@ -75,6 +77,10 @@ impl Operator<'_> {
         }
         if let Some(log) = self.deployment.watched_log() {
             status.log = Some(log.status(self.deployment).await?);
+        }
+        if let Some(store) = self.deployment.stall_store() {
+            let warn = |error: &Error| tracing::warn!(cause = error.to_string(), "cannot read the stalls");
+            status.stalls = store.stalls().await.inspect_err(warn).unwrap_or_default();
         }
         Ok(status)
     }

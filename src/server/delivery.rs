@@ -10,10 +10,10 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::Running;
-use crate::capture::FeedOpener;
+use crate::capture::{EventTable, FeedOpener};
 use crate::config::SinkConfig;
 use crate::deployment::Deployment;
-use crate::dispatch::{self, Dispatcher};
+use crate::dispatch::Dispatcher;
 use crate::instance::Instance;
 
 pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &CancellationToken) -> anyhow::Result<()> {
@@ -46,11 +46,16 @@ pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &Cancellatio
 async fn prepare(deployment: &Deployment, running: &Running, instance: &Arc<Instance>) -> Vec<Dispatcher> {
     let mut dispatchers = Vec::new();
     for table in &deployment.polled {
-        dispatch::persist("all", || table.outbox.register(&table.sinks)).await;
+        register_sinks(running, table).await;
         let source = |sink: usize| table.source(sink, deployment.subscriptions[sink].clone(), instance.clone());
         dispatchers.extend(for_each_sink(deployment, running, &table.name, source));
     }
     dispatchers
+}
+
+pub async fn register_sinks(running: &Running, table: &EventTable) {
+    let task = running.metrics.tasks.task(&table.name, None);
+    task.retry_forever("register the sinks", || table.outbox.register(&table.sinks)).await;
 }
 
 pub fn for_each_sink(

@@ -16,6 +16,7 @@ use crate::deployment::Deployment;
 use crate::error::Result;
 use crate::metrics;
 use crate::operator::{Operator, Status};
+use crate::problem::without_controls;
 
 const PING_TIME: Duration = Duration::from_secs(2);
 /// Counting a backlog gets one part in this many of the time, however often it is asked for.
@@ -44,6 +45,9 @@ async fn ready(running: Arc<Running>) -> impl IntoResponse {
         tracing::warn!(cause = error.to_string(), "the database does not answer");
         return (StatusCode::SERVICE_UNAVAILABLE, "the database does not answer\n".into());
     }
+    if let Some(stall) = running.stalls().first() {
+        return (StatusCode::SERVICE_UNAVAILABLE, without_controls(&format!("{} is stalled", stall.task)) + "\n");
+    }
     let is_starting = !running.has_started.load(Ordering::Relaxed);
     match is_starting.then_some("the outbox capture has not started").or(running.log.borrow().objection()) {
         Some(objection) => (StatusCode::SERVICE_UNAVAILABLE, format!("{objection}\n")),
@@ -58,7 +62,10 @@ async fn scrape(running: Arc<Running>, figures: Arc<Figures>) -> impl IntoRespon
         _ = tokio::time::timeout(STATUS_TIME, tokio::spawn(figures.clone().refresh(deployment))).await;
     }
     let latest = figures.latest.lock().clone().filter(|_| is_up);
-    let text = running.metrics.render(is_up, latest.as_deref()).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    let text = running
+        .metrics
+        .render(is_up, latest.as_deref(), &running.stalls())
+        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     Ok::<_, StatusCode>(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
 }
 

@@ -9,6 +9,7 @@ mod health;
 mod log;
 mod reload;
 mod signals;
+mod stalls;
 mod upkeep;
 
 use std::net::SocketAddr;
@@ -131,10 +132,16 @@ impl Server {
         let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
         let http = axum::serve(listener, router).with_graceful_shutdown(stop.clone().cancelled_owned());
         let http = async { http.await.context("the HTTP server failed") };
-        let background = async { tokio::join!(upkeep::run(&running), reload::run(&running, &signals.reload)) };
+        let instance = Arc::new(Instance::start()?);
+        let background = async {
+            tokio::join!(
+                upkeep::run(&running),
+                reload::run(&running, &signals.reload),
+                stalls::publish(&running, &instance)
+            )
+        };
         let background = async { anyhow::Ok(stop.run_until_cancelled(background).await) };
 
-        let instance = Arc::new(Instance::start()?);
         let captures =
             async { tokio::try_join!(delivery::run(&running, &instance, stop), log::run(&running, &instance, stop)) };
 

@@ -26,17 +26,25 @@ fn warn(chore: &str, error: impl ToString) {
     tracing::warn!(cause = error.to_string(), "{chore} failed, and will be tried again");
 }
 
+/// Held events wait for this, so it counts as the work of the outbox's capture.
 async fn release_sets(running: &Running) {
+    let pass = || async {
+        let deployment = running.deployment();
+        if deployment.model.changes.is_none() {
+            Ok(0)
+        } else {
+            release::pass(&deployment.model, &*deployment.database).await
+        }
+    };
     loop {
         let (deployment, started) = (running.deployment(), Instant::now());
-        if deployment.model.changes.is_some() {
-            match release::pass(&deployment.model, &*deployment.database).await {
-                Ok(0) => {}
-                Ok(sets) => {
-                    tracing::info!(sets, micros = started.elapsed().as_micros(), "released change sets");
-                    running.commits.send_replace(());
-                }
-                Err(error) => warn("releasing change sets", error),
+        if let Some(stores) = &deployment.model.changes {
+            let capture = deployment.model.outbox.as_ref().map_or(&stores.sets.name, |outbox| &outbox.name);
+            let task = running.metrics.tasks.task(capture, None);
+            let sets = task.retry_forever("release change sets", pass).await;
+            if sets > 0 {
+                tracing::info!(sets, micros = started.elapsed().as_micros(), "released change sets");
+                running.commits.send_replace(());
             }
         }
         sleep(SECOND).await;

@@ -7,10 +7,11 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 
 use super::outbox::{Ledger, SqlOutbox};
+use super::stalls::SqlStallStore;
 use super::{Driver, Query, Session, Workload, migration, numbered, retention, select};
 use crate::db::{
     Access, Addition, Database, Deadline, Emission, Numbered, Outbox, Prunable, Pruned, Queue, Savepoint, SchemaCheck,
-    Select, Source, Spool, Transaction, Write,
+    Select, Source, Spool, StallStore, Transaction, Write,
 };
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
@@ -108,6 +109,10 @@ impl<D: Driver> Database for SqlDatabase<D> {
 
     fn spool(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn Spool> {
         Arc::new(SqlOutbox::new(self, Ledger::of_spool(schema, slot), lease))
+    }
+
+    fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore> {
+        Arc::new(SqlStallStore::new(self, schema, deployment))
     }
 
     async fn prune(&self, stores: &Stores, store: Prunable, cutoff: Timestamp, from: i64) -> Result<Pruned> {

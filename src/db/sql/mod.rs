@@ -9,6 +9,7 @@ mod outbox;
 mod relay;
 mod retention;
 pub mod select;
+mod stalls;
 mod view_sources;
 
 use async_trait::async_trait;

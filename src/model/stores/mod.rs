@@ -4,10 +4,12 @@ mod captures;
 pub mod change_sets;
 mod fitness;
 mod layout;
+mod stalls;
 
 pub use captures::{Polled, RelayGap, spool_name};
 use change_sets::{BY_SET, CLAIMS, ChangeStores, DELTAS, OUTBOX_WITH_SETS, REVERSALS, SETS, TERMS};
 pub use layout::*;
+pub use stalls::STALLS;
 
 use super::catalog::{Catalog, Table};
 use super::names;
@@ -40,6 +42,7 @@ pub struct Stores {
     pub changes: Option<ChangeStores>,
     /// It holds the schema history.
     pub schemas: Option<Table>,
+    pub stalls: Option<Table>,
     /// The format version is kept beside the outbox, with the rest of the bookkeeping.
     format: Option<Place>,
     /// Each store that the rules use, as `find` gave it.

@@ -7,7 +7,7 @@ use tokio::time::timeout_at;
 use super::{Call, access, reply};
 use crate::db::Standing;
 use crate::error::{Error, Result, excerpt};
-use crate::operator::{Operator, Seen, Selector};
+use crate::operator::{Operator, Overview, Seen, Selector};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -46,9 +46,11 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
 }
 
 async fn look(call: &Call<'_>, verb: &str, selector: &Selector, before: Option<i64>) -> Result<String> {
+    if verb == "overview" {
+        return reply(Overview::gather(call.deployment, call.context, &call.running.metrics).await?);
+    }
     let operator = Operator::as_viewer(call.deployment, Some(call.context)).await?;
     match verb {
-        "overview" => reply(operator.overview(&call.running.metrics).await?),
         "events" => reply(operator.browse(selector, before).await?),
         "timeline" => reply(operator.timeline(selector, before).await?),
         "event" => reply(operator.event(selector).await?),

@@ -29,6 +29,7 @@ const HEALTH = {
   dead: ["Has dead letters", "warn"],
   behind: ["Behind", "warn"],
   failing: ["Failing", "bad"],
+  stalled: ["Stalled", "bad"],
   stopped: ["Stopped", "bad"],
 };
 
@@ -126,6 +127,9 @@ function instanceList(instances) {
 /** @param {Overview} overview */
 function sections({ findings, captures, sinks, held, instances, log }) {
   if (captures.length === 0) {
+    // A stall can keep the figures from being read.
+    if (findings.some(({ health }) => health === "stalled"))
+      return [h("div", { class: "stack" }, findings.map(advice))];
     return [
       empty(
         "Nothing emits events",

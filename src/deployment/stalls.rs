@@ -1,0 +1,33 @@
+//! Finds the store of a deployment's stalls.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::connections::Connections;
+use super::files::parse_files;
+use super::{Deployment, MissingStores};
+use crate::db::StallStore;
+use crate::model::stores::named_outbox;
+use crate::problem::Problems;
+
+impl Deployment {
+    /// `None` if there is no capture. It does not use delivery's connections, which a stall may have used up.
+    pub fn stall_store(&self) -> Option<Arc<dyn StallStore>> {
+        let (table, database) = match &self.stores.stalls {
+            Some(table) => (table, &self.connections.for_health_checks),
+            None => self.state.as_ref().and_then(|(stores, home)| Some((stores.stalls.as_ref()?, home)))?,
+        };
+        Some(database.clone().stall_store(Some(&table.schema), self.config.name.as_deref().unwrap_or_default()))
+    }
+
+    /// Where the store may be, going by the files alone. A lock on any table can keep the catalog from being read.
+    pub fn possible_stall_stores(path: &Path) -> Vec<Arc<dyn StallStore>> {
+        let problems = &mut Problems::default();
+        let Ok(Some((config, rules))) = parse_files(path, problems) else { return Vec::new() };
+        let Some(connections) = Connections::open(&config, MissingStores::Refuse, problems) else { return Vec::new() };
+        let name = config.name.as_deref().unwrap_or_default();
+        let schema = named_outbox(&rules).and_then(|outbox| outbox.schema.as_ref()).map(|schema| &*schema.text);
+        let in_state = connections.state.map(|home| home.stall_store(None, name));
+        [connections.database.stall_store(schema, name)].into_iter().chain(in_state).collect()
+    }
+}

@@ -1,0 +1,42 @@
+//! Logs this instance's stalls, and publishes them for `status` and the other instances' consoles.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::Running;
+use crate::instance::Instance;
+use crate::stall::Stall;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// For how long the stalls of an instance that has ended still show.
+const LIFETIME: Duration = Duration::from_secs(5);
+
+/// Does not touch the database while nothing is stalled.
+pub async fn publish(running: &Running, instance: &Instance) {
+    let mut earlier = Vec::<Stall>::new();
+    loop {
+        let (deployment, stalls) = (running.deployment(), running.stalls());
+        let is_among = |stall: &Stall, others: &[Stall]| others.iter().any(|other| other.task == stall.task);
+        for stall in stalls.iter().filter(|stall| !is_among(stall, &earlier)) {
+            tracing::error!(cause = stall.cause(), "{} is stalled", stall.task);
+        }
+        for stall in earlier.iter().filter(|stall| !is_among(stall, &stalls)) {
+            tracing::info!("{} is no longer stalled", stall.task);
+        }
+        if !(stalls.is_empty() && earlier.is_empty())
+            && let Some(store) = deployment.stall_store()
+            && let Err(error) = store.publish(instance.id, &stalls, LIFETIME).await
+        {
+            tracing::warn!(cause = error.to_string(), "cannot publish this instance's stalls");
+        }
+        earlier = stalls;
+        sleep(INTERVAL).await;
+    }
+}
+
+impl Running {
+    pub(super) fn stalls(&self) -> Vec<Stall> {
+        self.metrics.tasks.stalls(self.deployment().config.dispatch.stall_after)
+    }
+}

@@ -1,16 +1,19 @@
 //! Follows new events until a sink has them. It only reads.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use crate::capture::EventTable;
 use crate::capture::outbox::Cursor;
-use crate::db::{DeliveryState, Progress, Room, Selection, Walk};
+use crate::db::{DeliveryState, Horizon, Progress, Room, Selection, Walk};
 use crate::error::Result;
 use crate::event::Event;
 
 const STEP: Room = Room { events: 2000, bytes: 4 << 20 };
 /// Beyond this many undelivered events, the oldest are no longer followed.
 const MOST_AWAITED: usize = 1_000_000;
+/// What is assumed where the database does not show its open writers.
+const LONGEST_TRANSACTION: Duration = Duration::from_mins(1);
 
 pub struct Tail<'a> {
     capture: &'a EventTable,
@@ -20,6 +23,8 @@ pub struct Tail<'a> {
     turn: i64,
     /// Delivered, and not yet given out.
     ready: BTreeSet<i64>,
+    /// An id that had been reached, and when.
+    mark: (i64, Instant),
 }
 
 fn is_delivered(progress: &Progress) -> bool {
@@ -29,8 +34,9 @@ fn is_delivered(progress: &Progress) -> bool {
 
 impl<'a> Tail<'a> {
     pub async fn start(capture: &'a EventTable) -> Result<Self> {
-        let cursor = Cursor::starting_at(capture.outbox.newest_id().await?.saturating_add(1));
-        Ok(Self { capture, cursor, awaited: BTreeSet::new(), turn: i64::MIN, ready: BTreeSet::new() })
+        let newest = capture.outbox.newest_id().await?;
+        let (cursor, mark) = (Cursor::starting_at(newest.saturating_add(1)), (newest, Instant::now()));
+        Ok(Self { capture, cursor, awaited: BTreeSet::new(), turn: i64::MIN, ready: BTreeSet::new(), mark })
     }
 
     /// Events, and whether to ask again at once. After an error it may be called again.
@@ -46,11 +52,23 @@ impl<'a> Tail<'a> {
         Ok((rows.into_iter().map(|(row, _)| capture.describer.event(row)).collect(), true))
     }
 
+    /// Without any horizon, every id that was printed would have to be remembered.
+    fn assumed_horizon(&mut self) -> Option<Horizon> {
+        let (max_id, since) = self.mark;
+        (since.elapsed() > LONGEST_TRANSACTION).then(|| {
+            self.mark = (self.cursor.unread().from.saturating_sub(1), Instant::now());
+            Horizon { max_id, writers: Vec::new() }
+        })
+    }
+
     /// Says whether there may be more new ids.
     async fn look(&mut self) -> Result<bool> {
         let outbox = &self.capture.outbox;
         if self.cursor.has_gaps() {
-            outbox.horizon().await?.into_iter().for_each(|horizon| self.cursor.observe(horizon));
+            let horizon = outbox.horizon().await?;
+            if let Some(horizon) = horizon.or_else(|| self.assumed_horizon()) {
+                self.cursor.observe(horizon);
+            }
         }
         let new = outbox.ids(&self.cursor.unread(), STEP.events).await?;
         self.cursor.advance(&new, new.len() < STEP.events);

@@ -111,6 +111,26 @@ async fn a_write_that_loses_a_deadlock_is_run_again_whole() {
     assert_eq!(app.payloads().await, json!([{"id": 1, "n": 1}, {"id": 2, "n": 1}]));
 }
 
+/// An insert that stalls after it has taken its id is, to a reader, one that gives that id by hand much later.
+#[tokio::test]
+async fn without_process_an_insert_that_stalls_keeps_its_place() {
+    let mut project = Project::new(Mysql, COUNTERS, EMIT_ALL).await.migrated();
+    project.db.run("CREATE USER {schema}@'127.0.0.1'; GRANT ALL ON {schema}.* TO {schema}@'127.0.0.1'").await;
+    let (_, address) = project.db.url.split_once('@').unwrap();
+    project.configure(&format!("database.url = 'mysql://{{schema}}@{address}'"));
+    let insert = |ids: [u8; 2]| {
+        let rows = ids.map(|id| format!("({id}, '{{schema}}.counters', 'update', '{{\"id\": 1}}')"));
+        format!("INSERT INTO __outbox (id, aggregate, op, payload) VALUES {}", rows.join(", "))
+    };
+    project.db.run(&insert([1, 3])).await;
+    let app = project.serve().await;
+    app.receiver.await_accepted(2).await;
+    // Long enough for a gap to close, were it not held open.
+    app.db.await_count("__outbox WHERE dispatched_at < utc_timestamp() - INTERVAL 5 SECOND", 2).await;
+    app.db.run(&insert([2, 4])).await;
+    assert_eq!(ids(&app.receiver.await_accepted(2).await), [2, 4]);
+}
+
 #[tokio::test]
 async fn an_event_that_commits_late_is_sent_and_holds_up_no_other() {
     let app = counters(Mysql, "").await;

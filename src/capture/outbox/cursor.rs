@@ -17,6 +17,8 @@ pub struct Cursor {
     /// No row up to this id is still uncommitted.
     settled: Option<i64>,
     awaited: Option<Horizon>,
+    /// While ids are read once more with none settled: the last of them, and the gaps that remain among them.
+    sweep: Option<(i64, Vec<RangeInclusive<i64>>)>,
     /// Handed out, and not yet marked in the database.
     handed_out: BTreeSet<i64>,
 }
@@ -27,7 +29,7 @@ impl Cursor {
     }
 
     pub fn starting_at(from: i64) -> Self {
-        Self { gaps: Vec::new(), from, settled: None, awaited: None, handed_out: BTreeSet::new() }
+        Self { gaps: Vec::new(), from, settled: None, awaited: None, sweep: None, handed_out: BTreeSet::new() }
     }
 
     pub fn has_gaps(&self) -> bool {
@@ -52,7 +54,12 @@ impl Cursor {
     /// Has the closed ids read once more, for rows that were given their id by hand or made
     /// pending again. Gives the last of them.
     pub fn reopen(&mut self) -> Option<i64> {
-        let end = self.settled?.min(self.from.checked_sub(1)?);
+        let last = self.from.checked_sub(1)?;
+        let Some(settled) = self.settled else {
+            let gaps = std::mem::replace(&mut self.gaps, vec![i64::MIN..=last]);
+            return Some(self.sweep.get_or_insert((last, gaps)).0);
+        };
+        let end = settled.min(last);
         let end = self.gaps.iter().filter(|gap| *gap.start() <= end).map(|gap| *gap.end()).fold(end, i64::max);
         self.gaps.retain(|gap| *gap.start() > end);
         self.gaps.insert(0, i64::MIN..=end);
@@ -61,6 +68,7 @@ impl Cursor {
 
     /// Has every id that has not been handed out read once more.
     pub fn rewind(&mut self) {
+        self.sweep = None;
         self.gaps = Vec::from_iter(self.from.checked_sub(1).map(|last| i64::MIN..=last));
     }
 
@@ -84,6 +92,11 @@ impl Cursor {
             ranges.extend(Some(start..=*range.end()).filter(|rest| !rest.is_empty()));
         }
         self.from = ranges.pop().map_or(i64::MAX, |tail| *tail.start());
+        if let Some((end, gaps)) = self.sweep.take_if(|(end, _)| seen_through >= Some(*end)) {
+            let later =
+                ranges.iter().filter(|gap| *gap.end() > end).map(|gap| *gap.start().max(&(end + 1))..=*gap.end());
+            ranges = gaps.into_iter().chain(later).collect();
+        }
         self.gaps = joined(ranges);
         self.handed_out.extend(ids);
     }
@@ -181,5 +194,15 @@ mod tests {
         cursor.reopen();
         assert_eq!(read(&mut cursor, &pending, 9), [10]);
         assert!(!cursor.has_gaps());
+    }
+
+    #[test]
+    fn without_a_horizon_a_gap_stays_open_through_a_sweep() {
+        let mut cursor = Cursor::new();
+        assert_eq!(read(&mut cursor, &BTreeSet::from([1, 2, 4]), 9), [1, 2, 4]);
+        cursor.release([1, 2, 4].into_iter());
+        cursor.reopen();
+        assert_eq!(read(&mut cursor, &BTreeSet::from([1, 6]), 9), [1, 6]);
+        assert_eq!(cursor.unread().gaps, [i64::MIN..=0, 3..=3, 5..=5]);
     }
 }

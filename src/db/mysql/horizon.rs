@@ -2,6 +2,7 @@
 //!
 //! The server does not list a table's writers, but a dirty read shows their rows. That misses only a statement that
 //! has taken an id and not yet stored its row, so an id counts once no statement is as old as the sight of it.
+//! Only the PROCESS privilege shows other users' statements, so without it no id ever counts.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -9,12 +10,13 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Mysql;
+use super::listing::has_process_privilege;
 use super::session::{Reading, Session};
 use crate::db::sql::{Dialect, Growing, quote};
 use crate::error::Result;
 use crate::value::{Kind, Row};
 
-/// For the statements of other users, which only the PROCESS privilege shows.
+/// The server gives a statement's age in whole seconds, so a young id cannot be judged.
 const GRACE: Duration = Duration::from_secs(3);
 const IDS_PER_LOOK: usize = 10_000;
 const NEWEST_AT_FIRST: usize = 256;
@@ -40,7 +42,9 @@ impl Horizons {
             horizon = Horizon { settled: horizon.settled, ..fresh };
         } else if horizon.seen_at.elapsed() >= GRACE {
             let mut session = database.autocommit().await?;
-            if !has_statement_since(&mut session, horizon.seen_at).await? {
+            if !has_process_privilege(&mut session).await? {
+                horizon.seen_at = Instant::now();
+            } else if !has_statement_since(&mut session, horizon.seen_at).await? {
                 horizon.settled = Some(committed_through(&mut session, table, horizon).await?);
             }
         }

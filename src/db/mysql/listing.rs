@@ -100,6 +100,12 @@ pub fn is_granted(lines: &[String], privilege: &str, schema: &str) -> bool {
     })
 }
 
+/// Whether the user sees other users' statements.
+pub async fn has_process_privilege(session: &mut Session) -> Result<bool> {
+    let grants = ask(session, &["SHOW GRANTS".to_owned()]).await?.concat();
+    Ok(is_granted(&Vec::from_iter(grants.into_iter().flatten().flatten()), "PROCESS", "*"))
+}
+
 impl Listing {
     pub async fn read(session: &mut Session, named: &[String]) -> Result<Self> {
         let is_wanted = |name: &str, default: &str| {

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 
 use super::{Leases, Oversight};
 use crate::error::Result;
-use crate::event::{Compensated, OrderKey, Shards};
+use crate::event::{Compensated, Event, OrderKey, Shards};
 use crate::model::catalog::Table;
 use crate::model::stores::Polled;
 use crate::value::Row;
@@ -41,6 +41,8 @@ pub struct OutboxRow {
     pub compensates: Option<Compensated>,
     /// Of a relayed table, in the order of `Relay::columns`.
     pub cells: Row,
+    /// Of the spool, unless the row cannot be read.
+    pub stored: Option<Box<Event>>,
 }
 
 /// Where one sink stands with one event.

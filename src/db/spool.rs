@@ -1,9 +1,11 @@
-//! The bookkeeping of a log capture: who reads the slot, how far it has got, and the events that sinks have parked.
+//! The bookkeeping of a log capture: who reads the slot, how far it has got, and the events that wait for sinks.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 
 use super::{Bidder, Delivery, Outbox, SinkScope};
 use crate::error::Result;
@@ -23,15 +25,60 @@ pub struct Lead {
     pub requests: Requests,
 }
 
-pub struct Checkpoint<'a> {
+/// What the sinks still need of the journal. Its JSON may change only with the format version.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub struct JournalCursors {
+    /// The id that follows the stored checkpoint.
+    pub end: i64,
+    /// By sink. One that is not listed needs nothing.
+    pub sinks: BTreeMap<i64, JournalCursor>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct JournalCursor {
+    /// The first event that the sink needs.
+    pub next: i64,
+    /// Later ids that it does not need, ascending.
+    pub finished: Vec<Range<i64>>,
+}
+
+impl JournalCursors {
+    pub fn first_needed(&self) -> i64 {
+        self.sinks.values().map(|cursor| cursor.next).fold(self.end, i64::min)
+    }
+}
+
+impl JournalCursor {
+    pub fn at(next: i64) -> Self {
+        Self { next, finished: Vec::new() }
+    }
+}
+
+pub struct CheckpointWrite<'a> {
     pub deployment: &'a str,
     /// `None` leaves it as it is.
     pub bookmark: Option<String>,
     pub trouble: Option<String>,
-    /// Those that the bookmark passes over, by id. They are parked for any sink that `unfinished` does not name.
+    /// For the journal, with consecutive ids.
+    pub spilled: &'a [Arc<Event>],
+    pub cursors: &'a JournalCursors,
+    /// If given, the write is made only while these are the deployment's active sinks.
+    pub sinks: Option<&'a [i64]>,
+}
+
+pub enum CheckpointOutcome {
+    Stored(Requests),
+    LeaseLost,
+    /// Nothing was stored, since these are the active sinks.
+    OtherSinks(Vec<i64>),
+}
+
+/// Events that a sink parks for the first time.
+#[derive(Clone, Copy)]
+pub struct Parkable<'a> {
     pub events: &'a [Arc<Event>],
-    /// The ids among them that each of the reader's own sinks still needs.
-    pub unfinished: &'a [(i64, Vec<i64>)],
+    /// Those below this id are in the journal, and the log will not give them again.
+    pub journal_end: i64,
 }
 
 /// Whatever takes a lease's id does nothing once that lease has been taken away, and says so.
@@ -43,24 +90,32 @@ pub trait Spool: Outbox {
     async fn renew(&self, lease: i64) -> Result<bool>;
     async fn resign(&self, lease: i64) -> Result<()>;
     /// Renews the lease too.
-    async fn checkpoint(&self, lease: i64, checkpoint: &Checkpoint<'_>) -> Result<Option<Requests>>;
+    async fn checkpoint(&self, lease: i64, write: &CheckpointWrite<'_>) -> Result<CheckpointOutcome>;
+
+    async fn cursors(&self) -> Result<JournalCursors>;
+    /// The highest id in the spool or the journal, or 0.
+    async fn newest_stored_id(&self) -> Result<i64>;
+    /// The events of the block that has this id, without their keys.
+    async fn read_journal(&self, id: i64) -> Result<Vec<Event>>;
+    /// Deletes some of the blocks below the id, unless they hold a parked event. Says whether more may be left.
+    async fn prune_journal(&self, below: i64) -> Result<bool>;
 
     /// Stores the first bookmark, unless there is one.
     async fn begin(&self, deployment: &str, bookmark: &str) -> Result<()>;
-    /// Drops the bookmark. Parked events stay.
+    /// Drops the bookmark. Stored events stay.
     async fn forget(&self) -> Result<()>;
     /// `false` if the capture has not begun.
     async fn request_snapshot(&self, table: &str) -> Result<bool>;
 
     /// Stores the events with the deliveries, which may also be of events that were stored before.
-    async fn park(&self, sink: &SinkScope, lease: i64, events: &[Arc<Event>], deliveries: &[Delivery]) -> Result<bool>;
+    async fn park(&self, sink: &SinkScope, lease: i64, events: Parkable<'_>, deliveries: &[Delivery]) -> Result<bool>;
     /// Some or all of the sink's parked events that commit at `from` or later.
     async fn parked_since(&self, sink: &SinkScope, from: Lsn) -> Result<Vec<(OrderKey, Position)>>;
 
-    /// The table and id of each truncate that holds the sink up.
-    async fn truncates(&self, sink: &SinkScope) -> Result<Vec<(String, i64)>>;
+    /// The table and id of each barrier that holds the sink up.
+    async fn barriers(&self, sink: &SinkScope) -> Result<Vec<(String, i64)>>;
     /// Whether an event of the table that comes before `id` holds the sink up.
     async fn has_earlier(&self, sink: &SinkScope, table: &str, id: i64) -> Result<bool>;
-    /// Makes due the held events that no truncate is ahead of any more.
+    /// Makes due the held events that no barrier is ahead of any more.
     async fn release_held(&self, sink: &SinkScope) -> Result<()>;
 }

@@ -1,4 +1,6 @@
 //! What an event carries beyond the outbox's columns when it comes from the log or from an application's own table.
+//!
+//! These types are part of a stored event, so their JSON may change only with the format version.
 
 use std::fmt;
 use std::sync::Arc;

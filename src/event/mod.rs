@@ -5,22 +5,26 @@ mod details;
 mod format;
 mod identity;
 mod shape;
+mod stored;
 
 use std::borrow::Cow;
 use std::fmt::Write;
 use std::sync::Arc;
 
 use aws_lc_rs::digest;
-use serde::{Deserialize, Serialize};
 
 pub use debezium::Debezium;
 pub use details::{Content, Coordinates, Extras, Logged, Lsn, Position, Relayed, attribute_name, is_reserved_header};
 pub use format::Format;
 pub use shape::{Encoding, Shape, ShapeField};
+pub use stored::{StoredEncoder, StoredEvent};
 
 /// The operations beside those of `Op`, which only the log has.
 pub const READ: &str = "read";
 pub const TRUNCATE: &str = "truncate";
+pub const PURGE: &str = "purge";
+pub const RESYNC_BEGIN: &str = "resync-begin";
+pub const RESYNC_END: &str = "resync-end";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
@@ -41,18 +45,12 @@ impl Op {
     }
 }
 
-/// The spool holds events in the form that is derived here, so a field that it has may change only
-/// with the format version.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default)]
 pub struct Event {
     /// Unique within its capture, and rising for each key. Consumers see `public_id`.
-    #[serde(skip)]
     pub id: i64,
-    #[serde(skip)]
     pub key: OrderKey,
     /// The `name` of the deployment that sends it.
-    #[serde(skip)]
     pub origin: Option<Arc<str>>,
     /// `schema.table`.
     pub aggregate: Arc<str>,
@@ -62,9 +60,7 @@ pub struct Event {
     /// RFC 3339, in UTC.
     pub time: Option<Arc<str>>,
     pub tenant: Option<String>,
-    #[serde(skip)]
     pub change_set: Option<i64>,
-    #[serde(skip)]
     pub compensates: Option<Compensated>,
     /// Valid JSON on one line.
     pub payload: String,
@@ -73,10 +69,8 @@ pub struct Event {
     pub logged: Option<Logged>,
     pub relayed: Option<Box<Relayed>>,
     /// Tells an operator's replay from the first sending, and from other replays.
-    #[serde(skip)]
     pub replay: Option<i64>,
     /// Why it cannot be sent to the sink for which it was read.
-    #[serde(skip)]
     pub fault: Option<String>,
 }
 
@@ -85,6 +79,16 @@ impl Event {
     pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
         let all = self.relayed.iter().flat_map(|relayed| &relayed.headers);
         all.filter(|(_, value)| !value.contains(char::is_control)).map(|(name, value)| (&**name, &**value))
+    }
+
+    /// Whether it is about a whole table, and so is ordered against all of that table's keys.
+    pub fn is_barrier(&self) -> bool {
+        self.logged.is_some() && matches!(&*self.op, TRUNCATE | PURGE | RESYNC_BEGIN | RESYNC_END)
+    }
+
+    /// `None` unless the log would give this event again when it is read again.
+    pub fn position_in_log(&self) -> Option<Position> {
+        self.logged.as_ref().filter(|logged| !logged.is_snapshot).map(|logged| logged.position)
     }
 
     pub fn extras(&self) -> Option<&Extras> {
@@ -168,19 +172,6 @@ mod tests {
     fn subjects_escape_only_what_would_be_ambiguous() {
         assert_eq!(subject(&["a:b%é\n".into()]), "a:b%é%0A");
         assert_eq!(subject(&["a:b".into(), "5%\u{85}".into()]), "a%3Ab:5%25%C2%85");
-    }
-
-    #[test]
-    fn a_spooled_event_of_the_first_format_opens_whole() {
-        let stored = concat!(
-            r#"{"aggregate":"public.items","op":"update","event_type":"t","subject":"7","time":"2026-01-02T03:04:05Z","#,
-            r#""tenant":"acme","payload":"{}","shape":{"engine":"postgresql","prefix":"p","database":"d","schema":"public","#,
-            r#""table":"items","fields":[["id","Integer"],["prices",{"Array":{"Decimal":2}}]],"key":[0]},"#,
-            r#""logged":{"position":{"lsn":9,"place":2},"is_snapshot":false,"#,
-            r#""written_at":8,"txid":5,"extras":{"before":"{}","missing":["doc"],"json_nulls":[["a"],[]],"other_key":"{}"}},"#,
-            r#""relayed":{"id":"e","key":"7","aggregate_type":"order","headers":[["h","v"]],"content":"Json"}}"#,
-        );
-        assert_eq!(serde_json::to_string(&serde_json::from_str::<Event>(stored).unwrap()).unwrap(), stored);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Running, delivery};
-use crate::capture::log::{Condition, LogCapture, Session, Trouble, TroubleKind};
+use crate::capture::log::{Checkpointer, Condition, LogCapture, Session, Trouble, TroubleKind};
 use crate::db::Bid;
 use crate::deployment::Deployment;
 use crate::dispatch;
@@ -194,9 +194,10 @@ impl Candidate<'_> {
             have_left.cancel();
             std::future::pending().await
         };
+        let mut checkpointer = Checkpointer::new(session.clone());
         tokio::select! {
             failed = work => failed,
-            kept = session.keep(&have_left) => Ok(if kept.is_ok() { session.hand_over().await } else { kept }),
+            stored = checkpointer.run(&have_left) => Ok(if stored.is_ok() { checkpointer.hand_over().await } else { stored }),
         }
     }
 }

@@ -1,236 +1,267 @@
-//! The events between the reader and the sinks. One stays until every sink has accepted or parked it, and
-//! a bookmark beyond it is stored.
+//! The events between the reader of the log and the sinks, and the decision when to let go of them. No I/O.
+//!
+//! Events have consecutive ids. One leaves the buffer only when a checkpoint beyond it is stored, and by then every
+//! sink has finished with it or it is in the journal. A sink that lags reads the journal until it is back at the buffer.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
-use tokio::time::Instant;
-
-use super::bookmark::Bookmark;
-use crate::capture::Room;
+use super::sink_progress::SinkProgress;
+use crate::db::{JournalCursor, JournalCursors, Room};
 use crate::event::Event;
 
-/// As much as a sink takes into its window.
-const CAPACITY: Room = Room { events: 16_384, bytes: 16 << 20 };
-/// How long a sink may stand still before its events are parked, so that the slot can advance.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a sink may finish nothing before it counts as stalled.
+const STALL_TIME: Duration = Duration::from_secs(1);
+/// How long events wait for a slow sink before they go to the journal, so that its blocks are not tiny.
+const SPILL_DELAY: Duration = Duration::from_millis(250);
 
-pub struct Buffer {
-    state: Mutex<State>,
-    /// Tells the sinks of new events.
-    pub news: watch::Sender<()>,
-    /// Tells the keeper that there may be something to store, or a sink to press.
-    pub changed: Notify,
-    released: Notify,
-    /// One for each sink.
-    pub pressure: Vec<Notify>,
-}
-
-struct State {
+/// `C` is the checkpoint.
+pub struct Buffer<C> {
+    capacity: Room,
     first_id: i64,
     events: VecDeque<Arc<Event>>,
     bytes: usize,
-    /// Each holds once the events below its id are finished.
-    bookmarks: VecDeque<(i64, Bookmark)>,
-    /// The last one has been given to the keeper, and must stay as it is.
+    checkpoints: VecDeque<Pending<C>>,
+    /// The last checkpoint is being stored, and must stay as it is.
     is_sealed: bool,
-    /// From then on, no sink is waited for.
-    deadline: Option<Instant>,
-    lanes: Vec<Lane>,
+    /// The checkpoints up to this id wait for no sink.
+    urgent_end: i64,
+    /// This instance's sinks in the order of its configuration, and then those that only other instances have.
+    sinks: Vec<Sink>,
+    own_sinks: usize,
 }
 
-/// Where one sink stands.
-struct Lane {
-    /// The first event that it has not finished with.
-    first: i64,
-    /// From there on, whether it has finished with each event that it was handed.
-    handed: VecDeque<bool>,
-    unfinished: usize,
+struct Pending<C> {
+    /// The checkpoint follows the events below this id.
+    end: i64,
+    checkpoint: C,
+    pushed_at: Instant,
+}
+
+struct Sink {
+    id: i64,
+    progress: SinkProgress,
     moved_at: Instant,
     /// It has stood still, and accepted nothing since.
-    is_failing: bool,
+    is_stalled: bool,
+    parked_since_accepting: usize,
 }
 
-/// The front of the buffer, up to a bookmark.
-pub struct Stretch {
-    pub events: Vec<Arc<Event>>,
-    /// For each sink, the ids that it has not finished with.
-    pub unfinished: Vec<Vec<i64>>,
-    pub bookmark: Bookmark,
-    bookmarks: usize,
+/// What to store in one transaction, after which the front of the buffer can go.
+pub struct Flush<C> {
+    pub checkpoint: C,
+    /// For the journal, since some sink has not finished with them.
+    pub spilled: Vec<Arc<Event>>,
+    /// The id that follows the checkpoint.
+    pub end: i64,
+    /// How many events and checkpoints go.
+    pub events: usize,
+    checkpoints: usize,
 }
 
-impl Lane {
-    fn needs(&self, id: i64) -> bool {
-        usize::try_from(id - self.first).is_ok_and(|place| self.handed.get(place) != Some(&true))
+impl Sink {
+    fn new(id: i64, cursor: JournalCursor, now: Instant) -> Self {
+        let progress = SinkProgress::starting_at(cursor);
+        Self { id, progress, moved_at: now, is_stalled: false, parked_since_accepting: 0 }
     }
 }
 
-impl State {
-    fn is_full(&self) -> bool {
-        self.events.len() >= CAPACITY.events || self.bytes >= CAPACITY.bytes
-    }
-
-    fn place(&self, id: i64) -> usize {
-        (id - self.first_id) as usize
-    }
-
-    /// Up to the last bookmark at or before `end`.
-    fn stretch(&mut self, end: i64) -> Option<Stretch> {
-        let bookmarks = self.bookmarks.partition_point(|(id, _)| *id <= end);
-        let (end, bookmark) = self.bookmarks.get(bookmarks.checked_sub(1)?)?.clone();
-        self.is_sealed |= bookmarks == self.bookmarks.len();
-        Some(Stretch {
-            events: self.events.range(..self.place(end)).cloned().collect(),
-            unfinished: self
-                .lanes
-                .iter()
-                .map(|lane| (lane.first..end).filter(|&id| lane.needs(id)).collect())
-                .collect(),
-            bookmark,
-            bookmarks,
-        })
-    }
-}
-
-impl Buffer {
-    pub fn new(sinks: usize, first_id: i64) -> Self {
-        let lane = |_| Lane {
-            first: first_id,
-            handed: VecDeque::new(),
-            unfinished: 0,
-            moved_at: Instant::now(),
-            is_failing: false,
-        };
-        let state = State {
+impl<C: Clone> Buffer<C> {
+    /// `newest_stored` is the highest id of a stored event. After a crash it may lie beyond the checkpoint, and the ids
+    /// in between are then left out.
+    pub fn new(capacity: Room, own: &[i64], mut stored: JournalCursors, newest_stored: i64, now: Instant) -> Self {
+        let first_id = stored.end.max(newest_stored + 1);
+        for cursor in stored.sinks.values_mut().filter(|_| stored.end < first_id) {
+            cursor.finished.push(stored.end..first_id);
+        }
+        let mut sinks = Vec::new();
+        for &id in own {
+            sinks.push(Sink::new(id, stored.sinks.remove(&id).unwrap_or(JournalCursor::at(first_id)), now));
+        }
+        sinks.extend(stored.sinks.into_iter().map(|(id, cursor)| Sink::new(id, cursor, now)));
+        Self {
+            capacity,
             first_id,
             events: VecDeque::new(),
             bytes: 0,
-            bookmarks: VecDeque::new(),
+            checkpoints: VecDeque::new(),
             is_sealed: false,
-            deadline: None,
-            lanes: (0..sinks).map(lane).collect(),
+            urgent_end: 0,
+            sinks,
+            own_sinks: own.len(),
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.events.len() >= self.capacity.events || self.bytes >= self.capacity.bytes
+    }
+
+    /// Whether every checkpoint is stored.
+    pub fn is_flushed(&self) -> bool {
+        self.checkpoints.is_empty()
+    }
+
+    /// The events below it are behind the stored checkpoint, so the log will not give them again.
+    pub fn first_id(&self) -> i64 {
+        self.first_id
+    }
+
+    pub fn end_id(&self) -> i64 {
+        self.first_id + self.events.len() as i64
+    }
+
+    /// Gives the events their ids. The checkpoint must follow all of them.
+    pub fn push(&mut self, events: Vec<Event>, checkpoint: C, now: Instant) {
+        let next = self.end_id();
+        for sink in self.sinks.iter_mut().filter(|sink| sink.progress.first_unfinished() == next) {
+            sink.moved_at = now;
+        }
+        if events.is_empty()
+            && let Some(last) = self.checkpoints.back_mut().filter(|_| !self.is_sealed)
+        {
+            last.checkpoint = checkpoint;
+            return;
+        }
+        let mut has_barrier = false;
+        for (event, id) in events.into_iter().zip(next..) {
+            has_barrier |= event.is_barrier();
+            self.bytes += event.size();
+            self.events.push_back(Arc::new(Event { id, ..event }));
+        }
+        self.checkpoints.push_back(Pending { end: self.end_id(), checkpoint, pushed_at: now });
+        self.is_sealed = false;
+        if has_barrier {
+            self.hurry();
+        }
+    }
+
+    /// Has all that was pushed so far flushed without waiting for any sink.
+    pub fn hurry(&mut self) {
+        self.urgent_end = self.end_id();
+    }
+
+    pub fn progress(&self, sink: usize) -> &SinkProgress {
+        &self.sinks[sink].progress
+    }
+
+    /// The events from the sink's next one on. `None` if it has to read the journal first.
+    pub fn unread(&self, sink: usize) -> Option<impl Iterator<Item = &Arc<Event>>> {
+        Some(self.events.range(usize::try_from(self.progress(sink).next() - self.first_id).ok()?..))
+    }
+
+    /// As `SinkProgress::hand_out`.
+    pub fn hand_out(&mut self, sink: usize, events: Vec<Arc<Event>>, last: i64, now: Instant) {
+        self.advance(sink, now, |progress| progress.hand_out(events, last));
+    }
+
+    /// The sink has accepted the events, or else has parked them.
+    pub fn finish(&mut self, sink: usize, ids: impl Iterator<Item = i64>, are_accepted: bool, now: Instant) {
+        let count = self.advance(sink, now, |progress| ids.filter(|&id| progress.finish(id)).count());
+        if !are_accepted {
+            self.sinks[sink].parked_since_accepting += count;
+        } else if count > 0 {
+            self.note_recovery(sink);
+        }
+    }
+
+    /// The sink has accepted something.
+    pub fn note_recovery(&mut self, sink: usize) {
+        (self.sinks[sink].is_stalled, self.sinks[sink].parked_since_accepting) = (false, 0);
+    }
+
+    fn advance<T>(&mut self, sink: usize, now: Instant, change: impl FnOnce(&mut SinkProgress) -> T) -> T {
+        let sink = &mut self.sinks[sink];
+        let before = sink.progress.first_unfinished();
+        let outcome = change(&mut sink.progress);
+        if sink.progress.first_unfinished() > before {
+            sink.moved_at = now;
+        }
+        outcome
+    }
+
+    pub fn sink_ids(&self) -> Vec<i64> {
+        self.sinks.iter().map(|sink| sink.id).collect()
+    }
+
+    /// Keeps events for the `active` sinks that only other instances have, and no longer for any other such sink.
+    pub fn set_active_sinks(&mut self, active: &[i64], now: Instant) {
+        let retired = self.sinks.extract_if(self.own_sinks.., |sink| !active.contains(&sink.id));
+        retired.for_each(drop);
+        for &id in active {
+            if self.sinks.iter().all(|sink| sink.id != id) {
+                self.sinks.push(Sink::new(id, JournalCursor::at(self.first_id), now));
+            }
+        }
+    }
+
+    /// The sinks' places in a journal that ends before `end`.
+    pub fn cursors(&self, end: i64) -> JournalCursors {
+        let sinks = self.sinks.iter().filter_map(|sink| Some((sink.id, sink.progress.cursor(end)?)));
+        JournalCursors { end, sinks: sinks.collect() }
+    }
+
+    /// Whether the passing of time alone could call for a flush or a spill.
+    pub fn is_waiting(&self) -> bool {
+        !self.is_flushed() || self.sinks.iter().any(|sink| sink.progress.count_in_hand() > 0)
+    }
+
+    pub fn note_stalls(&mut self, now: Instant) {
+        let end = self.end_id();
+        for sink in self.sinks.iter_mut().filter(|sink| sink.progress.first_unfinished() < end) {
+            sink.is_stalled |= now - sink.moved_at >= STALL_TIME;
+        }
+    }
+
+    pub fn is_stalled(&self, sink: usize) -> bool {
+        self.sinks[sink].is_stalled
+    }
+
+    /// Whether the sink should park the events that it has in hand. That lets it pass a key that hangs, and shows the
+    /// operator what waits. Since a parked event takes far more disk than one in the journal, a sink that accepts
+    /// nothing parks only its first few this way.
+    pub fn should_park(&self, sink: usize) -> bool {
+        let Sink { progress, is_stalled, parked_since_accepting, .. } = &self.sinks[sink];
+        let is_few = parked_since_accepting + progress.count_in_hand() <= self.capacity.events / 4;
+        let span = (progress.next() - progress.first_unfinished()) as usize;
+        progress.count_in_hand() > 0 && (*is_stalled && is_few || span > 4 * self.capacity.events)
+    }
+
+    pub fn next_flush(&mut self, now: Instant) -> Option<Flush<C>> {
+        let finished = self.sinks.iter().map(|sink| sink.progress.first_unfinished()).min().unwrap_or(i64::MAX);
+        let end = finished.max(self.first_id).max(self.urgent_end).max(self.spill_end(now).unwrap_or(0));
+        let checkpoints = self.checkpoints.partition_point(|pending| pending.end <= end);
+        let Pending { end, checkpoint, .. } = self.checkpoints.get(checkpoints.checked_sub(1)?)?;
+        self.is_sealed |= checkpoints == self.checkpoints.len();
+        let [from, events] = [finished.clamp(self.first_id, *end), *end].map(|id| (id - self.first_id) as usize);
+        let spilled = self.events.range(from..events).cloned().collect();
+        Some(Flush { checkpoint: checkpoint.clone(), spilled, end: *end, events, checkpoints })
+    }
+
+    /// How far the events should go to the journal for the sake of slow sinks. The other sinks have been handed them.
+    fn spill_end(&self, now: Instant) -> Option<i64> {
+        let (length, end) = (self.events.len() as i64, self.end_id());
+        let has_little_left =
+            |sink: &Sink| end - sink.progress.next() + sink.progress.count_in_hand() as i64 <= length / 8;
+        let is_any_starved = self.is_full() && self.sinks[..self.own_sinks].iter().any(has_little_left);
+        let is_absent = |at: usize| at >= self.own_sinks || self.is_stalled(at) && !self.should_park(at);
+        let is_slow = |at: &usize| {
+            let progress = self.progress(*at);
+            let blocks_others = is_any_starved && progress.first_unfinished() - self.first_id <= length / 4;
+            progress.first_unfinished() < end && (is_absent(*at) || progress.next() < self.first_id || blocks_others)
         };
-        let pressure = (0..sinks).map(|_| Notify::new()).collect();
-        Self {
-            state: Mutex::new(state),
-            news: watch::Sender::new(()),
-            changed: Notify::new(),
-            released: Notify::new(),
-            pressure,
-        }
+        let (slow, others): (Vec<_>, Vec<_>) = (0..self.sinks.len()).partition(is_slow);
+        let fills_a_block = 4 * self.events.len() >= self.capacity.events || 4 * self.bytes >= self.capacity.bytes;
+        let is_due = is_any_starved
+            || now - self.checkpoints.front()?.pushed_at >= SPILL_DELAY
+            || fills_a_block && slow.iter().all(|&at| is_absent(at));
+        (is_due && !slow.is_empty()).then(|| others.into_iter().map(|at| self.progress(at).next()).fold(end, i64::min))
     }
 
-    /// Waits for room, and gives the events their ids.
-    pub async fn push(&self, events: Vec<Event>, bookmark: Bookmark) {
-        while !events.is_empty() && self.state.lock().is_full() {
-            self.released.notified().await;
-        }
-        let (state, count) = (&mut *self.state.lock(), events.len());
-        let next = state.first_id + state.events.len() as i64;
-        state.bytes += events.iter().map(Event::size).sum::<usize>();
-        state.events.extend(events.into_iter().zip(next..).map(|(event, id)| Arc::new(Event { id, ..event })));
-        if count == 0 && !state.is_sealed {
-            state.bookmarks.pop_back();
-        }
-        state.bookmarks.push_back((next + count as i64, bookmark));
-        state.is_sealed = false;
-        for lane in &mut state.lanes {
-            if lane.unfinished == 0 {
-                lane.moved_at = Instant::now();
-            }
-            lane.unfinished += count;
-        }
-        self.news.send_if_modified(|()| count > 0);
-        self.changed.notify_one();
-    }
-
-    /// Waits until the last bookmark is stored, so that nothing before it will be read again.
-    pub async fn settle(&self) {
-        self.state.lock().deadline = Some(Instant::now() + PATIENCE);
-        while !self.state.lock().bookmarks.is_empty() {
-            self.released.notified().await;
-        }
-        self.state.lock().deadline = None;
-    }
-
-    /// The sink's next events, and whether more follow.
-    pub fn peek(&self, sink: usize, room: Room) -> (Vec<Arc<Event>>, bool) {
-        let (state, mut bytes) = (self.state.lock(), 0);
-        let next = state.place(state.lanes[sink].first) + state.lanes[sink].handed.len();
-        let fits = |event: &&Arc<Event>| {
-            let earlier = bytes;
-            bytes += event.size();
-            earlier < room.bytes
-        };
-        let events = Vec::from_iter(state.events.range(next..).take(room.events).take_while(fits).cloned());
-        let has_more = next + events.len() < state.events.len();
-        (events, has_more)
-    }
-
-    pub fn hand_out(&self, sink: usize, count: usize) {
-        self.state.lock().lanes[sink].handed.extend(std::iter::repeat_n(false, count));
-    }
-
-    /// The event, unless the sink has finished with it here.
-    pub fn needed(&self, sink: usize, id: i64) -> Option<Arc<Event>> {
-        let state = self.state.lock();
-        state.lanes[sink].needs(id).then(|| state.events.get(state.place(id)).cloned())?
-    }
-
-    pub fn finish(&self, sink: usize, ids: impl Iterator<Item = i64>, has_accepted: bool) {
-        let lane = &mut self.state.lock().lanes[sink];
-        for id in ids {
-            if let Some(is_finished) = usize::try_from(id - lane.first).ok().and_then(|at| lane.handed.get_mut(at)) {
-                lane.unfinished -= usize::from(!std::mem::replace(is_finished, true));
-            }
-        }
-        let finished = lane.handed.iter().take_while(|is_finished| **is_finished).count();
-        if finished > 0 {
-            lane.handed.drain(..finished);
-            (lane.first, lane.moved_at) = (lane.first + finished as i64, Instant::now());
-        }
-        lane.is_failing &= !has_accepted;
-        self.changed.notify_one();
-    }
-
-    /// What every sink has finished with.
-    pub fn finished(&self) -> Option<Stretch> {
-        let mut state = self.state.lock();
-        let end = state.lanes.iter().map(|lane| lane.first).min()?;
-        state.stretch(end)
-    }
-
-    pub fn everything(&self) -> Option<Stretch> {
-        self.state.lock().stretch(i64::MAX)
-    }
-
-    /// For a finished stretch whose bookmark is stored.
-    pub fn release(&self, stretch: &Stretch) {
-        let state = &mut *self.state.lock();
-        state.bookmarks.drain(..stretch.bookmarks);
-        state.bytes -= state.events.drain(..stretch.events.len()).map(|event| event.size()).sum::<usize>();
-        state.first_id += stretch.events.len() as i64;
-        self.released.notify_one();
-    }
-
-    /// Presses the sinks that stand still, or that keep the buffer full while one has next to nothing to do.
-    /// Says whether any has events to finish.
-    pub fn press(&self) -> bool {
-        let (state, now) = (&mut *self.state.lock(), Instant::now());
-        let length = state.events.len();
-        let is_any_starved = state.is_full() && state.lanes.iter().any(|lane| lane.unfinished <= length / 8);
-        let is_overdue = state.deadline.is_some_and(|deadline| deadline <= now);
-        for (lane, pressure) in state.lanes.iter_mut().zip(&self.pressure).filter(|(lane, _)| lane.unfinished > 0) {
-            lane.is_failing |= now - lane.moved_at >= PATIENCE;
-            let hinders = is_any_starved && (lane.first - state.first_id) as usize <= length / 4;
-            if lane.is_failing || hinders || is_overdue {
-                pressure.notify_one();
-            }
-        }
-        state.lanes.iter().any(|lane| lane.unfinished > 0)
+    /// For a flush that has been stored.
+    pub fn release(&mut self, flush: &Flush<C>) {
+        self.checkpoints.drain(..flush.checkpoints);
+        self.bytes -= self.events.drain(..flush.events).map(|event| event.size()).sum::<usize>();
+        self.first_id = flush.end;
     }
 }

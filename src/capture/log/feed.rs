@@ -1,15 +1,17 @@
-//! Feeds one sink from the reader's buffer, and from the spool with what it has parked.
+//! Feeds one sink: with new events from the buffer or the journal, and with those that it has parked.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Instant;
 
 use async_trait::async_trait;
 use tokio::sync::Mutex;
 
-use super::gates::Gates;
+use super::barriers::{self, Barriers};
 use super::session::Session;
 use crate::capture::parking::Parking;
-use crate::capture::{Bid, DeliveryState, DueQuery, Feed, Fresh, Parked, Reading, Record, Share};
+use crate::capture::{Bid, DeliveryState, DueQuery, Feed, Fresh, Parked, Reading, Record, Room, Share};
+use crate::db::Parkable;
 use crate::error::Result;
 use crate::event::{Event, OrderKey, Position, Shards};
 
@@ -19,7 +21,9 @@ pub struct LogFeed {
     /// The dispatcher's. It has every shard for as long as the session has the slot.
     lease: i64,
     parking: Parking,
-    gates: Mutex<Gates>,
+    barriers: Mutex<Barriers>,
+    /// The block of the journal that is being handed out.
+    block: Mutex<Vec<Arc<Event>>>,
     /// For each key, its last event that an earlier session parked and that the log gives again.
     parked_before: HashMap<OrderKey, Position>,
 }
@@ -31,67 +35,133 @@ impl LogFeed {
             parked_before.entry(key).and_modify(|last: &mut Position| *last = at.max(*last)).or_insert(at);
         }
         let parking = Parking::new(&session.capture.table, sink);
-        Self { session, sink, lease, parking, gates: Mutex::new(Gates::new()), parked_before }
+        let barriers = Mutex::new(Barriers::new());
+        Self { session, sink, lease, parking, barriers, block: Mutex::default(), parked_before }
     }
 
     /// A key's events are accepted or parked in their order, so all up to a parked one are one or the other.
     fn is_repeat(&self, event: &Event) -> bool {
-        let at = event.logged.as_ref().filter(|logged| !logged.is_snapshot).map(|logged| logged.position);
         !self.parked_before.is_empty()
-            && self.parked_before.get(&event.key).zip(at).is_some_and(|(last, at)| at <= *last)
+            && self.parked_before.get(&event.key).zip(event.position_in_log()).is_some_and(|(last, at)| at <= *last)
     }
+
+    /// The next events that the sink has not been handed.
+    async fn unread(&self, room: Room) -> Result<Vec<Arc<Event>>> {
+        let mut block = self.block.lock().await;
+        let next = {
+            let buffer = self.session.buffer.lock();
+            if let Some(events) = buffer.unread(self.sink) {
+                block.clear();
+                return Ok(fitting(events, room));
+            }
+            buffer.progress(self.sink).next()
+        };
+        if block.last().is_none_or(|last| last.id < next) {
+            block.clear();
+            let stored = self.session.capture.spool.read_journal(next).await?;
+            let origin = self.session.deployment().config.name.as_deref().map(Arc::from);
+            block.extend(stored.into_iter().map(|event| Arc::new(super::revive(event, &origin))));
+        }
+        let buffer = self.session.buffer.lock();
+        Ok(fitting(block.iter().filter(|event| buffer.progress(self.sink).awaits(event.id)), room))
+    }
+}
+
+/// As many of the events as fit, and at least one.
+fn fitting<'a>(events: impl Iterator<Item = &'a Arc<Event>>, room: Room) -> Vec<Arc<Event>> {
+    let mut bytes = 0;
+    let fits = |event: &&Arc<Event>| {
+        let earlier = bytes;
+        bytes += event.size();
+        earlier < room.bytes
+    };
+    events.take(room.events).take_while(fits).cloned().collect()
 }
 
 #[async_trait]
 impl Feed for LogFeed {
     async fn read(&self, reading: &Reading) -> Result<Fresh> {
         let Session { buffer, capture, .. } = &*self.session;
-        let (mut events, has_more) = buffer.peek(self.sink, reading.room);
-        let (count, deployment) = (events.len(), self.session.deployment());
-        let repeats = Vec::from_iter(events.extract_if(.., |event| self.is_repeat(event)).map(|event| event.id));
-        let unwanted = events.extract_if(.., |event| !deployment.subscriptions[self.sink].admit(event));
-        let unwanted = unwanted.map(|event| (event.id, event.key)).collect();
-        let mut parked_keys = HashSet::from_iter(self.parking.keys_among(&events).await?);
-        let stopping = self.gates.lock().await.stopping(&*capture.spool, &self.parking.sink, &events).await?;
-        parked_keys.extend(stopping.into_iter().map(|event| event.key));
-        buffer.hand_out(self.sink, count);
-        if !repeats.is_empty() {
-            buffer.finish(self.sink, repeats.into_iter(), false);
+        let (unread, deployment) = (self.unread(reading.room).await?, self.session.deployment());
+        // The originals are what gets parked, since other sinks share the stored event.
+        let (mut originals, mut events, mut unwanted, mut last) = (Vec::new(), Vec::new(), Vec::new(), None);
+        for original in unread {
+            let mut event = original.clone();
+            let is_repeat = self.is_repeat(&event);
+            let is_wanted = !is_repeat && deployment.subscriptions[self.sink].admit(&mut event);
+            if (last.is_none() || event.is_barrier())
+                && !barriers::may_hand_out(&buffer.lock(), self.sink, is_wanted.then_some(&event), last.is_some())
+            {
+                if last.is_none() && buffer.lock().is_stalled(self.sink) {
+                    self.session.park_requests[self.sink].notify_one();
+                }
+                break;
+            }
+            last = Some(event.id);
+            if is_wanted {
+                let is_barrier = event.is_barrier();
+                originals.push(original);
+                events.push(event);
+                if is_barrier {
+                    break;
+                }
+            } else if !is_repeat {
+                unwanted.push((event.id, event.key));
+            }
         }
+        let Some(last) = last else { return Ok(Fresh::default()) };
+        let mut parked_keys = HashSet::from_iter(self.parking.keys_among(&events).await?);
+        let blocked = self.barriers.lock().await.blocked(&*capture.spool, &self.parking.sink, &events).await?;
+        parked_keys.extend(blocked.into_iter().map(|event| event.key));
+
+        let mut buffer = buffer.lock();
+        buffer.hand_out(self.sink, originals, last, Instant::now());
+        self.session.buffer_changed.notify_one();
+        let has_more = buffer.progress(self.sink).next() < buffer.end_id();
         Ok(Fresh { events, parked_keys, unwanted, has_more })
     }
 
     async fn load(&self, query: &DueQuery) -> Result<Parked> {
         let mut parked = self.parking.load(query, &self.session.deployment().subscriptions[self.sink]).await?;
         if self.parking.may_have_keys() {
-            self.gates
-                .lock()
-                .await
-                .sift(&*self.session.capture.spool, &self.parking.sink, query.now, &mut parked)
-                .await?;
+            let spool = &*self.session.capture.spool;
+            self.barriers.lock().await.sift(spool, &self.parking.sink, query.now, &mut parked).await?;
         }
         Ok(parked)
     }
 
     async fn record(&self, record: &Record) -> Result<bool> {
         let (Session { buffer, capture, lease, .. }, Record { passed, deliveries }) = (&*self.session, record);
+        let (accepted, parked): (Vec<_>, Vec<_>) =
+            deliveries.iter().partition(|it| it.state == DeliveryState::Accepted);
         if !deliveries.is_empty() {
-            let parked = deliveries.iter().filter(|delivery| delivery.state != DeliveryState::Accepted);
-            let events = Vec::from_iter(parked.filter_map(|delivery| buffer.needed(self.sink, delivery.event)));
-            let is_stored = capture.spool.park(&self.parking.sink, *lease, &events, deliveries).await;
+            let (events, journal_end) = {
+                let buffer = buffer.lock();
+                let in_hand = parked.iter().filter_map(|it| buffer.progress(self.sink).event_in_hand(it.event));
+                (Vec::from_iter(in_hand.cloned()), buffer.first_id())
+            };
+            let parkable = Parkable { events: &events, journal_end };
+            let is_stored = capture.spool.park(&self.parking.sink, *lease, parkable, deliveries).await;
             self.parking.expect_keys();
             if !is_stored? {
-                return self.session.depose().await;
+                return self.session.lose_leadership().await;
             }
-            self.gates.lock().await.note_recorded(&events, deliveries);
+            self.barriers.lock().await.note_recorded(&events, deliveries);
         }
-        let has_accepted = !passed.is_empty() || deliveries.iter().any(|it| it.state == DeliveryState::Accepted);
-        buffer.finish(self.sink, passed.iter().copied().chain(deliveries.iter().map(|it| it.event)), has_accepted);
+        let (mut buffer, now) = (buffer.lock(), Instant::now());
+        buffer.finish(self.sink, parked.iter().map(|it| it.event), false, now);
+        buffer.finish(self.sink, passed.iter().copied().chain(accepted.iter().map(|it| it.event)), true, now);
+        if !accepted.is_empty() {
+            buffer.note_recovery(self.sink);
+        }
+        self.session.buffer_changed.notify_one();
+        // A barrier may have been waiting for these.
+        self.session.news.send_if_modified(|()| buffer.progress(self.sink).next() < buffer.end_id());
         Ok(true)
     }
 
     async fn pressed(&self) {
-        self.session.buffer.pressure[self.sink].notified().await;
+        self.session.park_requests[self.sink].notified().await;
     }
 
     async fn shares(&self) -> Result<Vec<Share>> {
@@ -99,9 +169,10 @@ impl Feed for LogFeed {
     }
 
     async fn bid(&self, bid: Bid) -> Result<Option<Shards>> {
-        match self.session.capture.spool.renew(self.session.lease).await? {
-            true => Ok(Some(bid.keep | bid.take)),
-            false => self.session.depose().await,
+        if self.session.capture.spool.renew(self.session.lease).await? {
+            Ok(Some(bid.keep | bid.take))
+        } else {
+            self.session.lose_leadership().await
         }
     }
 }

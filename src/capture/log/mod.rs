@@ -1,17 +1,18 @@
 //! Events from the database's log.
 //!
-//! One instance reads the slot, and hands the events to its sinks in memory. Only those that a sink parks are
-//! stored, in the spool, where they are retried and replayed as the outbox's are.
+//! One instance reads the slot, and hands the events to its sinks in memory. Those that a slow sink has yet to get are
+//! stored in the journal. Those that it parks are stored in the spool, and are retried and replayed as the outbox's are.
 
 mod admin;
+mod barriers;
 mod bookmark;
 mod buffer;
+mod checkpointer;
 mod condition;
 mod course;
 mod deferred_keys;
 mod feed;
 mod fitness;
-mod gates;
 mod identity;
 mod layout;
 mod lineage;
@@ -22,6 +23,7 @@ mod recent_tenants;
 mod rounds;
 mod rows;
 mod session;
+mod sink_progress;
 mod snapshot;
 mod transcriber;
 mod watcher;
@@ -30,6 +32,7 @@ use std::sync::Arc;
 
 pub use admin::LogStatus;
 use bookmark::Bookmark;
+pub use checkpointer::Checkpointer;
 pub use condition::{Condition, Trouble, TroubleKind};
 pub use preview::Preview;
 pub use publishing::{Published, publish};
@@ -95,19 +98,20 @@ struct Unspooler {
 }
 
 impl Describe for Unspooler {
-    fn event(&self, OutboxRow { id, aggregate, op, payload, .. }: OutboxRow) -> Event {
-        let event = serde_json::from_str(&payload.unwrap_or_default()).unwrap_or_else(|_| Event {
+    fn event(&self, OutboxRow { id, aggregate, op, stored, .. }: OutboxRow) -> Event {
+        let unreadable = || Event {
+            id,
             aggregate: aggregate.into(),
             op: op.into(),
             payload: "null".into(),
             fault: Some("its row in the spool cannot be read".into()),
             ..Event::default()
-        });
-        Event {
-            id,
-            key: OrderKey::of(&event.aggregate, event.subject.as_deref()),
-            origin: self.origin.clone(),
-            ..event
-        }
+        };
+        revive(stored.map_or_else(unreadable, |event| *event), &self.origin)
     }
+}
+
+/// Gives a stored event what is not stored with it.
+fn revive(event: Event, origin: &Option<Arc<str>>) -> Event {
+    Event { key: OrderKey::of(&event.aggregate, event.subject.as_deref()), origin: origin.clone(), ..event }
 }

@@ -58,7 +58,7 @@ pub async fn run(session: Arc<Session>, bookmark: Option<Bookmark>, mut membersh
             filled = filled => reader.drain(filled).await,
             piece = rounds.next_piece() => {
                 let events = rounds.take(piece, course, deployment);
-                session.buffer.push(events, course.settled()).await;
+                session.push(events, course.settled()).await;
             }
             Some(memberships) = memberships.recv() => {
                 reader.follow_the_model();
@@ -96,8 +96,8 @@ impl Reader {
         }
         bookmark.reading = None;
         if is_new {
-            session.buffer.push(Vec::new(), bookmark.clone()).await;
-            session.buffer.settle().await;
+            session.push(Vec::new(), bookmark.clone()).await;
+            session.flush().await;
         }
         let (mut course, mut rounds) = (Course::new(bookmark), Rounds::default());
         rounds.note_model(&mut course, &deployment);
@@ -149,7 +149,7 @@ impl Reader {
         if self.stream.is_some() && self.rounds.is_waiting_at().is_some_and(|at| self.course.has_reached(at)) {
             // Or after a crash, a change that is older than a row of the snapshot could follow it.
             self.push().await;
-            self.session.buffer.settle().await;
+            self.session.flush().await;
             self.rounds.proceed(&self.course);
         }
         self.has_started |= self.stream.is_some() && self.rounds.has_begun();
@@ -225,11 +225,11 @@ impl Reader {
             if let Some(truncates) = self.transcriber.take(message, &mut self.course, &self.deployment) {
                 // It is ordered against all of its table, so it must never be read again among other changes.
                 self.push().await;
-                self.session.buffer.settle().await;
+                self.session.flush().await;
                 self.transcriber.events = truncates.events;
                 self.course.advance(truncates.end);
                 self.push().await;
-                self.session.buffer.settle().await;
+                self.session.flush().await;
             } else if self.transcriber.events.len() >= BATCH.events {
                 self.push().await;
             }
@@ -239,6 +239,6 @@ impl Reader {
     }
 
     async fn push(&mut self) {
-        self.session.buffer.push(std::mem::take(&mut self.transcriber.events), self.course.settled()).await;
+        self.session.push(std::mem::take(&mut self.transcriber.events), self.course.settled()).await;
     }
 }

@@ -298,7 +298,8 @@ impl Dialect for Mysql {
     }
 
     fn upsert(upsert @ Upsert { key, changes, .. }: &Upsert) -> String {
-        format!("{} ON DUPLICATE KEY UPDATE {}", upsert.insertion(), changes.unwrap_or(&format!("{key} = {key}")))
+        let column = key.split(", ").next().unwrap_or(key);
+        format!("{} ON DUPLICATE KEY UPDATE {}", upsert.insertion(), changes.unwrap_or(&format!("{column} = {column}")))
     }
 
     fn proposed(column: &str) -> String {

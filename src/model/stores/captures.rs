@@ -1,7 +1,9 @@
 //! What relays and the log need in a database. Their bookkeeping is in the default schema, so that no
 //! change of the rules moves it.
 
-use super::{DELIVERIES, FORMAT, Gap, LEASES, LOGS, Place, RELAYS, SCHEMAS, SINKS, SPOOL, Stores};
+use super::{
+    DELIVERIES, EVENT_SCHEMAS, FORMAT, Gap, JOURNAL, LEASES, LOGS, Place, RELAYS, SCHEMAS, SINKS, SPOOL, Stores,
+};
 use crate::config::DEFAULT_SLOT;
 use crate::event::stable_hash;
 use crate::model::Model;
@@ -76,7 +78,9 @@ impl Stores {
 
     pub fn require_log(&mut self, catalog: &Catalog, slot: &str, span: Span, problems: &mut Problems) {
         let home = self.require_bookkeeping(catalog, span, problems);
-        self.require(catalog, &home.beside(LOGS.name), &LOGS, problems);
+        for store in [&LOGS, &JOURNAL, &EVENT_SCHEMAS] {
+            self.require(catalog, &home.beside(store.name), store, problems);
+        }
         self.require(catalog, &home.beside(&spool_name(slot)), &SPOOL, problems);
     }
 

@@ -198,6 +198,7 @@ pub const LOGS: Store = Store {
         column("bookmark", Holds::OptionalText),
         column("trouble", Holds::OptionalText),
         column("requests", Holds::OptionalText),
+        column("cursors", Holds::OptionalText),
     ],
     key: "slot",
     indexes: &[],
@@ -220,8 +221,34 @@ pub const SPOOL: Store = Store {
     indexes: &[
         StoreIndex { suffix: "lsn", columns: "lsn", predicate: "lsn > 0" },
         StoreIndex { suffix: "table", columns: "aggregate, id", predicate: "aggregate IS NOT NULL" },
-        StoreIndex { suffix: "truncate", columns: "id", predicate: "op = 'truncate'" },
+        StoreIndex { suffix: "barrier", columns: "id", predicate: IS_BARRIER },
     ],
+};
+
+/// The condition that a row of the spool is an event for which `Event::is_barrier` holds.
+pub const IS_BARRIER: &str = "op IN ('truncate', 'purge', 'resync-begin', 'resync-end')";
+
+/// Compressed blocks of the log's events, for the sinks that lag.
+pub const JOURNAL: Store = Store {
+    name: "__afterword_journal",
+    columns: &[
+        column("capture", Holds::BigInt),
+        column("last_id", Holds::BigInt),
+        column("part", Holds::BigInt),
+        column("first_id", Holds::BigInt),
+        column("created_at", Holds::OptionalTime),
+        column("events", Holds::Text),
+    ],
+    key: "capture, last_id, part",
+    indexes: &[],
+};
+
+/// The schemas that the events in the spool and the journal refer to, each as JSON under its hash.
+pub const EVENT_SCHEMAS: Store = Store {
+    name: "__afterword_event_schemas",
+    columns: &[column("id", Holds::BigInt), column("definition", Holds::Text)],
+    key: "id",
+    indexes: &[],
 };
 
 impl StoreIndex {

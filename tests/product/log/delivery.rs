@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{ITEMS, LOG_ALL, after, items, op, summaries, summary};
 use crate::conformance::delivery::{first_deliveries, second_sink};
-use crate::support::{Answer, App, Instance, Project, Receiver, eventually};
+use crate::support::{Answer, App, Engine, Instance, Project, Receiver, eventually};
 
 /// Counts each of the first `keys` rows up from 0 to `last`.
 fn counting(keys: usize, last: usize) -> String {
@@ -50,6 +50,35 @@ async fn the_slot_advances_while_a_sink_is_down_and_the_other_does_not_wait() {
     assert_counted(&down.await_accepted(30_000).await, 10_000, 2);
     assert_eq!(app.logged_events().await.len(), 0);
     assert_eq!(app.db.count(&spool(&app).await).await, 0);
+    app.db.await_count("__afterword_journal", 0).await;
+}
+
+on!(wide_and_large_events_wait_for_one_sink_and_reach_the_other, postgres Postgres, mysql Mysql);
+
+/// Neither the wide table's events together nor the large one alone fit MariaDB's `max_allowed_packet`.
+async fn wide_and_large_events_wait_for_one_sink_and_reach_the_other(engine: Engine) {
+    let columns = String::from_iter((0..120).map(|at| format!(", a_column_with_a_long_name_{at} integer")));
+    let schema = format!(
+        "CREATE TABLE wide (id integer PRIMARY KEY{columns}); CREATE TABLE docs (id integer PRIMARY KEY, a text, b text)"
+    );
+    let rules = "wide, docs { capture: log; emit-events: insert } wide { event-payload: keys }";
+    let settings = "sinks = { hook.batch = 1000, file = { type = 'file', path = 'events.jsonl' } }";
+    let mut app = super::logged(engine, &schema, rules).await.with(settings).serve().await;
+    app.await_log_read().await;
+    app.receiver.refuse(503, |_| true);
+    app.db.run("INSERT INTO docs VALUES (1, repeat('a', 9000000), repeat('b', 9000000))").await;
+    app.db.await_count("__afterword_deliveries WHERE failures > 0", 1).await;
+    let numbers = "WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n WHERE id < 40000) SELECT id FROM n";
+    app.db.run(&format!("INSERT INTO wide (id) {numbers}")).await;
+    app.await_log_read().await;
+    assert_eq!(app.read("events.jsonl").lines().count(), 40_001);
+    assert_eq!(app.db.count("__afterword_event_schemas").await, 2);
+
+    app.restart().await;
+    app.receiver.accept_all();
+    let events = first_deliveries(app.logged_events().await);
+    let large = events.iter().find(|event| event["data"]["b"].is_string()).unwrap();
+    assert_eq!((events.len(), large["data"]["b"].as_str().unwrap().len()), (40_001, 9_000_000));
 }
 
 async fn spool(app: &App) -> String {
@@ -130,11 +159,11 @@ async fn a_huge_transaction_reaches_a_slow_sink_once_in_flat_memory() {
     let first = app.db.rows(&connection).await;
     // The reader cannot park its events either, so it has to stand still for longer than the server would wait.
     let holder = app.db.second_connection().await;
-    holder.run(&format!("BEGIN; LOCK TABLE {} IN EXCLUSIVE MODE", spool(&app).await)).await;
+    holder.run(&format!("BEGIN; LOCK TABLE {}, __afterword_journal IN EXCLUSIVE MODE", spool(&app).await)).await;
     app.receiver.answer(|_| Answer::Hang);
     app.db.run(&format!("INSERT INTO items SELECT id, repeat('x', 900) FROM generate_series(1, {ROWS}) id")).await;
     let waiting = "pg_stat_activity WHERE datname = current_database() AND wait_event = 'relation' AND now() - query_start > '3s'";
-    app.db.await_count(waiting, 1).await;
+    eventually("the wait", async || (app.db.count(waiting).await > 0).then_some(())).await;
     holder.run("COMMIT").await;
     app.receiver.accept_all();
     let mut ids = std::collections::HashSet::new();

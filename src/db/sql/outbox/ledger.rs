@@ -9,7 +9,8 @@ use crate::model::catalog::{Column, Table};
 use crate::model::relay::{Done, RelayIndex};
 use crate::model::stores::change_sets::{CLAIMS, OUTBOX_WITH_SETS, outbox as columns};
 use crate::model::stores::{
-    DELIVERIES, LEASES, LOG_PREFIX, LOGS, OUTBOX, PENDING, Polled, RELAY_PREFIX, SINKS, spool_name,
+    DELIVERIES, EVENT_SCHEMAS, JOURNAL, LEASES, LOG_PREFIX, LOGS, OUTBOX, PENDING, Polled, RELAY_PREFIX, SINKS,
+    spool_name,
 };
 use crate::value::{Kind, Value};
 
@@ -65,6 +66,8 @@ pub struct Ledger<D> {
     pub leases: String,
     pub deliveries: String,
     pub logs: String,
+    pub journal: String,
+    pub event_schemas: String,
     dialect: PhantomData<D>,
 }
 
@@ -121,6 +124,8 @@ impl<D: Dialect> Ledger<D> {
             leases: D::table(home, LEASES.name),
             deliveries: D::table(home, DELIVERIES.name),
             logs: D::table(home, LOGS.name),
+            journal: D::table(home, JOURNAL.name),
+            event_schemas: D::table(home, EVENT_SCHEMAS.name),
             dialect: PhantomData,
         }
     }

@@ -3,12 +3,14 @@
 //! Locks are taken in one order: sinks, leases, outbox rows, deliveries.
 
 mod inquiries;
+mod journal;
 mod leases;
 mod ledger;
 mod numbering;
 mod oversight;
 mod sinks;
 mod spool;
+mod spool_rows;
 mod statements;
 
 use std::collections::{BTreeSet, HashSet};
@@ -136,7 +138,7 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
 
     async fn rows(&self, ids: &[i64], bytes: usize) -> Result<Rows> {
         let rows = self.read(Query { max_bytes: bytes, ..self.ledger.rows(ids) }).await?;
-        self.understood(outbox_rows(rows, bytes))
+        self.with_stored_events(self.understood(outbox_rows(rows, bytes))?, bytes).await
     }
 
     async fn claim(&self, sink: &SinkScope, ids: &[i64]) -> Result<Vec<i64>> {
@@ -226,5 +228,6 @@ fn outbox_row(row: Row) -> OutboxRow {
             op: op.trim_end_matches(claims::GONE).to_owned(),
         }),
         cells: cells.collect(),
+        stored: None,
     }
 }

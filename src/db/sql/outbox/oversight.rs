@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 
-use super::ledger::{Ledger, moment};
+use super::ledger::{Finish, Ledger, moment};
 use super::{SqlOutbox, commit_after, outbox_row};
 use crate::db::sql::{Driver, Query, Session, integer, integers};
 use crate::db::{
     Access, Among, Backlog, DeadGroup, Delivery, DeliveryState, LiveLease, OutboxRow, Oversight, Progress,
-    RegisteredSink, Remedy, Room, Selection, Standing, Tries, Unread, Walk,
+    RegisteredSink, Remedy, Room, Rows, Selection, Standing, Tries, Unread, Walk,
 };
 use crate::error::Result;
 use crate::event::OrderKey;
@@ -153,7 +153,12 @@ impl<D: Driver> Oversight for SqlOutbox<D> {
         let row = self.read(self.ledger.backlog(sink, tenant)).await?.pop().unwrap_or(vec![Value::Null; 5]);
         let [events, retrying, dead] = [0, 2, 3].map(|at| integer(&row[at]).cast_unsigned());
         let [oldest, error] = [1, 4].map(|at| row[at].clone().into_text());
-        Ok(Backlog { events, oldest, retrying, dead, error })
+        let mut backlog = Backlog { events, oldest, retrying, dead, error };
+        // The journal's blocks do not say whose events they hold.
+        if matches!(self.ledger.finish, Finish::Unstore) && tenant.is_none() {
+            self.add_journal_backlog(sink, &mut backlog).await?;
+        }
+        Ok(backlog)
     }
 
     async fn held_events(&self, tenant: Option<&str>) -> Result<u64> {
@@ -190,6 +195,7 @@ impl<D: Driver> Oversight for SqlOutbox<D> {
         if matches!(walk, Walk::Below(_)) {
             progress.reverse();
         }
+        let Rows { rows, .. } = self.with_stored_events(Rows { rows, is_cut: false }, room.bytes).await?;
         Ok(rows.into_iter().zip(progress).map(|(row, (_, progress))| (row, progress)).collect())
     }
 

@@ -3,46 +3,29 @@
 //! Sinks share a stored event, so whatever adds or drops one first locks the sinks' rows. So does a
 //! takeover, which makes a plain look at the lease a fence.
 
-use std::borrow::Borrow;
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use async_trait::async_trait;
 
 use super::ledger::Ledger;
-use super::statements::{self, text};
+use super::statements::text;
 use super::{SqlOutbox, commit_after};
 use crate::db::sql::{Clauses, Driver, NewRows, Query, Session, Upsert, integer, integers};
 use crate::db::{
-    Access, Bidder, Checkpoint, Delivery, DeliveryState, HELD, Lead, Lock, RegisteredSink, Requests, SinkScope, Spool,
+    Access, Bidder, CheckpointOutcome, CheckpointWrite, Delivery, DeliveryState, HELD, JournalCursors, Lead, Lock,
+    Oversight, Parkable, RegisteredSink, Requests, SinkScope, Spool,
 };
 use crate::error::{Error, Result};
-use crate::event::{Event, Lsn, OrderKey, Position, TRUNCATE};
-use crate::model::catalog::Column;
-use crate::model::stores::LOG_PREFIX;
+use crate::event::{Event, Lsn, OrderKey, Position};
+use crate::model::stores::{IS_BARRIER, LOG_PREFIX};
 use crate::value::{Kind, Row, Value};
 
-const EVENTS_PER_STATEMENT: usize = 4096;
-/// Some servers refuse a statement of a few times this size.
-const BYTES_PER_STATEMENT: usize = 2 << 20;
 const EVENTS_PER_RELEASE: usize = 10_000;
 /// More than a reader can have beyond its bookmark.
 const MOST_PARKED_SINCE: usize = 100_000;
 
 fn requests(cell: &Value) -> Requests {
     cell.as_text().and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
-}
-
-/// The events in runs that each fit one statement.
-fn loads<E: Borrow<Arc<Event>>>(mut events: &[E]) -> impl Iterator<Item = &[E]> {
-    std::iter::from_fn(move || {
-        let mut bytes = 0;
-        let fits = |event: &&E| {
-            bytes += (*event).borrow().size();
-            bytes <= BYTES_PER_STATEMENT
-        };
-        events.split_off(..events.iter().take(EVENTS_PER_STATEMENT).take_while(fits).count().max(1))
-    })
 }
 
 impl<D: Driver> SqlOutbox<D> {
@@ -67,12 +50,15 @@ impl<D: Driver> SqlOutbox<D> {
         Query::command(text, params)
     }
 
-    /// Ends a checkpoint. Gives the requests, unless the lease is gone.
-    async fn conclude(&self, mut session: D::Session, renewal: Query<D>) -> Result<Option<Requests>> {
+    /// Ends a checkpoint.
+    async fn conclude(&self, mut session: D::Session, renewal: Query<D>) -> Result<CheckpointOutcome> {
         let has_lease = session.changes_any(renewal).await?;
         let text = format!("SELECT requests FROM {} WHERE {}", self.ledger.logs, self.is_slot());
         let row = session.query(Query::new(text, Vec::new(), vec![Kind::Text])).await?.pop();
-        session.commit().await.map(|()| row.filter(|_| has_lease).map(|row| requests(&row[0])))
+        session.commit().await?;
+        Ok(row
+            .filter(|_| has_lease)
+            .map_or(CheckpointOutcome::LeaseLost, |row| CheckpointOutcome::Stored(requests(&row[0]))))
     }
 
     /// Makes the slot's row if it is missing.
@@ -99,30 +85,6 @@ impl<D: Driver> SqlOutbox<D> {
         }
         let sinks = self.registered(&mut session).await?;
         Ok(Some((session, sinks)))
-    }
-
-    fn insertion<'a>(&self, events: impl Iterator<Item = &'a Arc<Event>>) -> Result<Query<D>> {
-        let row = |event: &Arc<Event>| {
-            // The log will not give a snapshot's row again.
-            let at = event.logged.as_ref().filter(|it| !it.is_snapshot).map(|it| it.position).unwrap_or_default();
-            let numbers = [event.id, at.lsn.0.cast_signed(), at.place.cast_signed()].map(Value::Int);
-            let texts = [&*event.public_id().to_string(), &event.aggregate, &event.op].map(Value::text);
-            let json = serde_json::to_string(&**event).map_err(Error::internal)?;
-            let rest = [Value::optional_text(event.time.as_deref()), Value::text(json)];
-            Ok(numbers.into_iter().chain(texts).chain(rest).collect())
-        };
-        let (integer, text, time) =
-            (&statements::integer(), &text(), &Column::new("", Kind::TimestampTz, "timestamptz"));
-        let (mut params, rows) = (Vec::new(), events.map(row).collect::<Result<Vec<Row>>>()?);
-        let rows = D::many_rows(&mut params, &[integer, integer, integer, text, text, text, time, text], &rows);
-        let text = D::upsert(&Upsert {
-            table: &self.ledger.outbox,
-            key: "id",
-            columns: "id, lsn, place, name, aggregate, op, created_at, event",
-            rows: NewRows::Selected(&format!("c0, c1, c2, c3, c4, c5, c6, c7 FROM {rows} m")),
-            changes: None,
-        });
-        Ok(Query::command(text, params))
     }
 
     fn parking(&self, sink: &RegisteredSink, all: &[RegisteredSink], deliveries: &[Delivery]) -> Vec<Query<D>> {
@@ -202,28 +164,47 @@ impl<D: Driver> Spool for SqlOutbox<D> {
         self.write(vec![Query::command(text, params)]).await
     }
 
-    async fn checkpoint(&self, lease: i64, checkpoint: &Checkpoint<'_>) -> Result<Option<Requests>> {
-        let mut params = Vec::new();
-        let [bookmark, trouble] = [&checkpoint.bookmark, &checkpoint.trouble]
-            .map(|it| D::value(&mut params, &text(), &Value::optional_text(it.as_deref())));
-        let changes = format!("bookmark = coalesce({bookmark}, bookmark), trouble = {trouble},");
+    async fn checkpoint(&self, lease: i64, write: &CheckpointWrite<'_>) -> Result<CheckpointOutcome> {
+        let (mut params, cursors) = (Vec::new(), serde_json::to_string(write.cursors).map_err(Error::internal)?);
+        let [bookmark, trouble, cursors] = [write.bookmark.as_deref(), write.trouble.as_deref(), Some(&cursors)]
+            .map(|it| D::value(&mut params, &text(), &Value::optional_text(it)));
+        let changes = format!("bookmark = coalesce({bookmark}, bookmark), trouble = {trouble}, cursors = {cursors},");
         let renewal = self.renewal_of_lead(lease, &changes, params);
-        if checkpoint.events.is_empty() {
+        let Some(expected) = write.sinks else {
             return self.conclude(self.lease_session(Access::Write).await?, renewal).await;
+        };
+        let blocks = self.journal_insertions(write.spilled).await?;
+        let Some((mut session, sinks)) = self.as_lead(lease).await? else { return Ok(CheckpointOutcome::LeaseLost) };
+        let active = sinks.iter().filter(|sink| sink.is_active && sink.deployment == write.deployment);
+        let active = Vec::from_iter(active.map(|sink| sink.id));
+        if BTreeSet::from_iter(&active) != BTreeSet::from_iter(expected) {
+            session.rollback().await;
+            return Ok(CheckpointOutcome::OtherSinks(active));
         }
-        let Some((mut session, sinks)) = self.as_lead(lease).await? else { return Ok(None) };
-        for sink in sinks.iter().filter(|sink| sink.is_active && sink.deployment == checkpoint.deployment) {
-            let own = checkpoint.unfinished.iter().find(|(id, _)| *id == sink.id).map(|(_, events)| events);
-            let is_owed = |event: &&Arc<Event>| own.is_none_or(|events| events.binary_search(&event.id).is_ok());
-            for events in loads(&Vec::from_iter(checkpoint.events.iter().filter(is_owed))) {
-                let waiting = events.iter().map(|event| Delivery::new(event.id, event.key, DeliveryState::Waiting));
-                session.query(self.insertion(events.iter().copied())?).await?;
-                for query in self.parking(sink, &sinks, &Vec::from_iter(waiting)) {
-                    session.query(query).await?;
-                }
-            }
+        for query in blocks {
+            session.query(query).await?;
         }
         self.conclude(session, renewal).await
+    }
+
+    async fn cursors(&self) -> Result<JournalCursors> {
+        let text = format!("SELECT cursors FROM {} WHERE {}", self.ledger.logs, self.is_slot());
+        let row = self.read(Query::new(text, Vec::new(), vec![Kind::Text])).await?.pop();
+        let Some(json) = row.and_then(|mut row| row.pop()?.into_text()) else { return Ok(JournalCursors::default()) };
+        serde_json::from_str(&json).map_err(|_| Error::internal("the sinks' places in the journal cannot be read"))
+    }
+
+    async fn newest_stored_id(&self) -> Result<i64> {
+        Ok(self.newest_id().await?.max(self.newest_journal_id().await?))
+    }
+
+    async fn read_journal(&self, id: i64) -> Result<Vec<Event>> {
+        let missing = || Error::internal(format!("the journal lacks the event {id}, which a sink has yet to get"));
+        self.with_schemas(self.read_block(id).await?.ok_or_else(missing)?).await
+    }
+
+    async fn prune_journal(&self, below: i64) -> Result<bool> {
+        self.delete_blocks(below).await
     }
 
     async fn begin(&self, deployment: &str, bookmark: &str) -> Result<()> {
@@ -265,9 +246,8 @@ impl<D: Driver> Spool for SqlOutbox<D> {
         commit_after(session, vec![update]).await.map(|()| true)
     }
 
-    async fn park(&self, sink: &SinkScope, lease: i64, events: &[Arc<Event>], deliveries: &[Delivery]) -> Result<bool> {
-        let insertions = loads(events).map(|events| self.insertion(events.iter()));
-        let mut queries = insertions.collect::<Result<Vec<_>>>()?;
+    async fn park(&self, sink: &SinkScope, lease: i64, events: Parkable<'_>, deliveries: &[Delivery]) -> Result<bool> {
+        let mut queries = self.spool_insertions(events).await?;
         let Some((session, sinks)) = self.as_lead(lease).await? else { return Ok(false) };
         let Some(own) = sinks.iter().find(|it| it.id == sink.id && it.is_active) else { return Ok(false) };
         queries.extend(self.parking(own, &sinks, deliveries));
@@ -294,9 +274,9 @@ impl<D: Driver> Spool for SqlOutbox<D> {
             .collect())
     }
 
-    async fn truncates(&self, sink: &SinkScope) -> Result<Vec<(String, i64)>> {
+    async fn barriers(&self, sink: &SinkScope) -> Result<Vec<(String, i64)>> {
         let (outbox, holds_up) = (&self.ledger.outbox, self.holds_up(sink, "t"));
-        let text = format!("SELECT aggregate, id FROM {outbox} t WHERE op = '{TRUNCATE}' AND {holds_up} ORDER BY id");
+        let text = format!("SELECT aggregate, id FROM {outbox} t WHERE {IS_BARRIER} AND {holds_up} ORDER BY id");
         let rows = self.read(Query::new(text, Vec::new(), vec![Kind::Text, Kind::BigInt])).await?;
         Ok(rows.iter().map(|row| (row[0].clone().into_text().unwrap_or_default(), integer(&row[1]))).collect())
     }
@@ -316,12 +296,12 @@ impl<D: Driver> Spool for SqlOutbox<D> {
     async fn release_held(&self, sink: &SinkScope) -> Result<()> {
         let Ledger { outbox, deliveries, .. } = &self.ledger;
         let (own, holds_up) = (sink.id, self.holds_up(sink, "g"));
-        let gates = format!("SELECT aggregate, id FROM {outbox} g WHERE op = '{TRUNCATE}' AND {holds_up}");
+        let barriers = format!("SELECT aggregate, id FROM {outbox} g WHERE {IS_BARRIER} AND {holds_up}");
         let free = format!(
             "event_id FROM {deliveries} d WHERE sink_id = {own} AND due_ms = {HELD} AND NOT EXISTS \
-               (SELECT 1 FROM gates g WHERE g.id < d.event_id AND g.aggregate = (SELECT aggregate FROM {outbox} WHERE id = d.event_id))",
+               (SELECT 1 FROM barriers g WHERE g.id < d.event_id AND g.aggregate = (SELECT aggregate FROM {outbox} WHERE id = d.event_id))",
         );
-        let free = format!("WITH gates AS {} ({gates}) {}", D::MATERIALIZED, D::first(EVENTS_PER_RELEASE, &free));
+        let free = format!("WITH barriers AS {} ({barriers}) {}", D::MATERIALIZED, D::first(EVENTS_PER_RELEASE, &free));
         let mut session = self.session(Access::Write).await?;
         self.lock_sinks(&mut session).await?;
         loop {

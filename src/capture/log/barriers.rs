@@ -1,73 +1,84 @@
-//! Orders a truncate against all keys of its table, for one sink.
+//! Orders a barrier, such as a truncate, against all keys of its table, for one sink.
 //!
-//! The reader sends a truncate on its way only once all before it is accepted or parked, and goes on only once the
-//! truncate is parked. It then waits for the table's earlier events, and the later ones are held until it is done.
+//! A barrier is handed to the sink alone, once the table's earlier events are accepted or parked, and is parked at once.
+//! In the retry store it waits for those earlier events, and the table's later ones wait until it is done.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::buffer::Buffer;
 use crate::capture::{Delivery, DeliveryState, Millis, Parked};
 use crate::db::{HELD, SinkScope, Spool};
 use crate::error::Result;
-use crate::event::{Event, TRUNCATE};
+use crate::event::Event;
 
-/// How soon a truncate looks again at what is ahead of it.
+/// How soon a barrier looks again at what is ahead of it.
 const LOOK_AGAIN: Millis = 100;
 
+/// Whether the sink may be handed its next event. That is `wanted` unless it is filtered out, and may follow others in
+/// the same batch. A barrier waits until a checkpoint beyond it is stored: if the log gave it again, it could come after
+/// later events that were parked.
+pub fn may_hand_out<C: Clone>(buffer: &Buffer<C>, sink: usize, wanted: Option<&Event>, follows_others: bool) -> bool {
+    let progress = buffer.progress(sink);
+    if progress.last_handed().is_some_and(|event| event.is_barrier()) {
+        return false;
+    }
+    wanted.filter(|event| event.is_barrier()).is_none_or(|barrier| {
+        !follows_others
+            && barrier.id < buffer.first_id()
+            && progress.in_hand().all(|earlier| earlier.aggregate != barrier.aggregate)
+    })
+}
+
 #[derive(Default)]
-pub struct Gates {
-    /// The table and id of each truncate that holds the sink up. `None` until the spool has been asked.
-    truncates: Option<Vec<(String, i64)>>,
+pub struct Barriers {
+    /// The table and id of each barrier that the sink has not got past. `None` until the spool has been asked.
+    pending: Option<Vec<(String, i64)>>,
     /// Some events may be held that nothing is ahead of any more.
     may_release: bool,
     /// Those that are to be held, and not yet recorded so.
     holding: HashSet<i64>,
 }
 
-impl Gates {
+impl Barriers {
     pub fn new() -> Self {
         Self { may_release: true, ..Self::default() }
     }
 
     async fn refresh(&mut self, spool: &dyn Spool, sink: &SinkScope) -> Result<()> {
-        let truncates = spool.truncates(sink).await?;
-        self.may_release |=
-            self.truncates.as_ref().is_none_or(|earlier| earlier.iter().any(|it| !truncates.contains(it)));
-        self.truncates = Some(truncates);
+        let pending = spool.barriers(sink).await?;
+        self.may_release |= self.pending.as_ref().is_none_or(|earlier| earlier.iter().any(|it| !pending.contains(it)));
+        self.pending = Some(pending);
         Ok(())
     }
 
     fn is_behind_one(&self, event: &Event) -> bool {
-        self.truncates.iter().flatten().any(|(table, id)| *id < event.id && **table == *event.aggregate)
+        self.pending.iter().flatten().any(|(table, id)| *id < event.id && **table == *event.aggregate)
     }
 
     /// Those of the new events that have to be parked.
-    pub async fn stopping<'e>(
+    pub async fn blocked<'e>(
         &mut self,
         spool: &dyn Spool,
         sink: &SinkScope,
         events: &'e [Arc<Event>],
     ) -> Result<Vec<&'e Event>> {
-        if self.truncates.is_none() {
+        if self.pending.is_none() {
             self.refresh(spool, sink).await?;
         }
-        Ok(events
-            .iter()
-            .map(|event| &**event)
-            .filter(|it| it.op.as_ref() == TRUNCATE || self.is_behind_one(it))
-            .collect())
+        Ok(events.iter().map(|event| &**event).filter(|it| it.is_barrier() || self.is_behind_one(it)).collect())
     }
 
     pub fn note_recorded(&mut self, events: &[Arc<Event>], deliveries: &[Delivery]) {
         deliveries.iter().for_each(|delivery| _ = self.holding.remove(&delivery.event));
-        if events.iter().any(|event| event.op.as_ref() == TRUNCATE) {
-            self.truncates = None;
+        if events.iter().any(|event| event.is_barrier()) {
+            self.pending = None;
         }
     }
 
     /// Takes out of the loaded events those that may not be sent yet.
     pub async fn sift(&mut self, spool: &dyn Spool, sink: &SinkScope, now: Millis, parked: &mut Parked) -> Result<()> {
-        if !parked.events.is_empty() || self.truncates.as_ref().is_none_or(|truncates| !truncates.is_empty()) {
+        if !parked.events.is_empty() || self.pending.as_ref().is_none_or(|pending| !pending.is_empty()) {
             self.refresh(spool, sink).await?;
         }
         if self.may_release {
@@ -80,7 +91,7 @@ impl Gates {
                 continue;
             } else if self.is_behind_one(&event) {
                 HELD
-            } else if event.op.as_ref() == TRUNCATE && spool.has_earlier(sink, &event.aggregate, event.id).await? {
+            } else if event.is_barrier() && spool.has_earlier(sink, &event.aggregate, event.id).await? {
                 now + LOOK_AGAIN
             } else {
                 begun.insert(event.key);

@@ -1,5 +1,6 @@
 //! SQL values and their JSON.
 
+mod character_map;
 mod coerce;
 mod equality;
 pub mod json;
@@ -8,6 +9,7 @@ pub mod temporal;
 
 use std::borrow::Cow;
 
+pub use character_map::CharacterMap;
 pub use equality::Equality;
 pub use json::Json;
 pub use number::without_exponent;

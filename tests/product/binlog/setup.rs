@@ -47,11 +47,7 @@ async fn each_wrong_setting_and_missing_grant_comes_with_the_statement_that_mend
 
 #[tokio::test]
 async fn a_table_that_the_binlog_cannot_give_is_refused() {
-    let mut tables = vec![
-        ("(id integer PRIMARY KEY) ENGINE = MyISAM", "ENGINE = InnoDB"),
-        ("(id integer PRIMARY KEY, name char(9) CHARACTER SET dec8)", "CONVERT TO CHARACTER SET utf8mb4"),
-        ("(id integer)", "key"),
-    ];
+    let mut tables = vec![("(id integer PRIMARY KEY) ENGINE = MyISAM", "ENGINE = InnoDB"), ("(id integer)", "key")];
     let project = Project::binlogged("", LOG_ALL.replace('*', "odd").as_str()).await;
     if project.db.is_mariadb().await {
         tables.push(("(id integer PRIMARY KEY) WITH SYSTEM VERSIONING", "system-versioned"));

@@ -152,3 +152,48 @@ async fn each_type_has_debeziums_encoding() {
         "{streamed}"
     );
 }
+
+/// Each column holds every code of up to two bytes that its character set has, and some longer ones.
+#[tokio::test]
+async fn every_character_set_gives_what_select_gives() {
+    let project = Project::binlogged("", "* { capture: log; emit-events: insert }").await;
+    let charsets = "SELECT CHARACTER_SET_NAME, MAXLEN FROM information_schema.CHARACTER_SETS \
+        WHERE CHARACTER_SET_NAME NOT IN ('binary', 'filename') ORDER BY 1";
+    let (mut columns, mut values) = (Vec::new(), Vec::new());
+    for row in project.db.rows(charsets).await {
+        let (charset, width) = row.split_once('|').unwrap();
+        let codes = match charset {
+            "ucs2" | "utf16" | "utf16le" => "SELECT UNHEX(LPAD(HEX(257 * n), 4, '0')) AS c FROM b",
+            "utf32" => "SELECT UNHEX(LPAD(HEX(4001 * n), 8, '0')) AS c FROM b",
+            _ if width == "1" => "SELECT CHAR(n) AS c FROM b",
+            _ => {
+                "SELECT CHAR(n) AS c FROM b UNION ALL SELECT CHAR(b.n, o.n) FROM b, b o WHERE b.n > 127 \
+                 UNION ALL SELECT CHAR(143, n, 183) FROM b UNION ALL SELECT CHAR(n, 48, 129, 53) FROM b"
+            }
+        };
+        let text = format!("CONVERT(c USING {charset})");
+        let query = format!(
+            "WITH RECURSIVE b(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM b WHERE n < 255) \
+             SELECT HEX(c) FROM ({codes}) codes WHERE HEX({text}) = HEX(c) AND CHAR_LENGTH({text}) = 1"
+        );
+        let codes = project.db.rows(&query).await;
+        assert!(codes.len() >= 100, "{charset}");
+        columns.push(format!("in_{charset} mediumtext CHARACTER SET {charset}"));
+        values.push(format!("x'{}'", codes.concat()));
+    }
+    let label = "label enum('〜') CHARACTER SET sjis DEFAULT '〜'";
+    project.db.run(&format!("CREATE TABLE words (id integer PRIMARY KEY, {}, {label})", columns.join(", "))).await;
+    // MySQL converts to bytes that it will not store, as those past 127 in `ascii`.
+    let insert = |id| format!("INSERT IGNORE INTO words VALUES ({id}, {}, DEFAULT)", values.join(", "));
+    project.db.run(&insert(1)).await;
+    let app = project.serve().await;
+    app.await_log_read().await;
+    app.db.run(&insert(2)).await;
+    let events = app.logged_events().await;
+    let [read, streamed] = [0, 1].map(|at| events[at]["data"].as_object().unwrap());
+    assert!(streamed["in_sjis"].as_str().unwrap().contains('\u{301c}'));
+    for (name, selected) in read.iter().filter(|(name, _)| *name != "id") {
+        let [selected, streamed] = [selected, &streamed[name]].map(|text| text.as_str().unwrap());
+        assert!(selected == streamed, "{name}: {:?}", selected.chars().zip(streamed.chars()).find(|(a, b)| a != b));
+    }
+}

@@ -4,10 +4,10 @@ use std::fmt::Write;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use encoding_rs::Encoding;
 
 use super::super::values;
 use super::bytes::Bytes;
+use super::charsets::TextDecoder;
 use super::{binary_json, gtids};
 use crate::value::Value;
 use crate::value::json::{self, write_string};
@@ -42,11 +42,11 @@ pub enum Cell {
     OldTime,
     Text {
         width: usize,
-        encoding: &'static Encoding,
+        decoder: TextDecoder,
     },
     TextJson {
         width: usize,
-        encoding: &'static Encoding,
+        decoder: TextDecoder,
     },
     BinaryJson(usize),
     /// The zeros that fill it to its `least` length are left out.
@@ -120,11 +120,9 @@ impl Cell {
                 let (sign, digits) = (if signed < 0 { "-" } else { "" }, signed.unsigned_abs());
                 _ = write!(out, "\"{sign}{:02}:{:02}:{:02}\"", digits / 10_000, digits / 100 % 100, digits % 100);
             }
-            Self::Text { width, encoding } => {
-                write_string(out, &encoding.decode_without_bom_handling(row.counted(width)?).0)
-            }
-            Self::TextJson { width, encoding } => {
-                let text = encoding.decode_without_bom_handling(row.counted(width)?).0;
+            Self::Text { width, ref decoder } => write_string(out, &decoder.decode(row.counted(width)?)),
+            Self::TextJson { width, ref decoder } => {
+                let text = decoder.decode(row.counted(width)?);
                 match json::on_one_line(&text) {
                     Some(json) => out.push_str(&json),
                     None => write_string(out, &text),

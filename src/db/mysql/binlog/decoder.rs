@@ -140,6 +140,9 @@ impl Decoder {
         if std::mem::replace(&mut declared.table_id, table_id) != table_id || declared.description != description {
             let look = async { catalog::table(&mut self.database.autocommit().await?, &schema, &name).await };
             let present = Box::pin(look).await?;
+            for collation in TableMap::collations(Bytes(event)) {
+                Box::pin(self.charsets.learn(&self.database, collation)).await?;
+            }
             declared.description = description.to_vec();
             declared.cells = TableMap::read(Bytes(event), self.flavour, &self.charsets, present.as_ref()).map(|map| {
                 out.push(Item::Other(Message::Relation(Box::new(relation(id, map.table, present)))));

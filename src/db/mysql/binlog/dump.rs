@@ -2,10 +2,11 @@
 //!
 //! A position is a file's number above an offset in it. On another server, the numbers are shifted to go on rising.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use mysql_async::binlog::events::{Event, GtidEvent};
 use mysql_async::prelude::Queryable;
 use mysql_async::{BinlogStream, BinlogStreamRequest};
@@ -17,6 +18,7 @@ use super::super::values::quoted;
 use super::bytes::Bytes;
 use super::charsets::Charsets;
 use super::gtids::{Gtid, Gtids};
+use super::integrity::Integrity;
 use super::statement::Statement;
 use crate::db::Anchor;
 use crate::error::{Code, Error, Result};
@@ -36,6 +38,7 @@ pub mod kind {
     pub const PREVIOUS_GTIDS: u8 = 35;
     pub const XA_PREPARE: u8 = 38;
     pub const PARTIAL_UPDATE: u8 = 39;
+    pub const COMPRESSED_TRANSACTION: u8 = 40;
     pub const TAGGED_GTID: u8 = 42;
     pub const MARIADB_GTID: u8 = 162;
     pub const GTID_LIST: u8 = 163;
@@ -98,6 +101,7 @@ pub struct Dump {
     pub flavour: Flavour,
     pub charsets: Charsets,
     events: BinlogStream,
+    integrity: Integrity,
     file: Arc<str>,
     shift: i64,
     /// After the last event.
@@ -189,6 +193,7 @@ impl Dump {
             flavour,
             charsets,
             events,
+            integrity: Integrity::default(),
             file,
             shift: 0,
             offset,
@@ -222,8 +227,12 @@ impl Dump {
     }
 
     async fn read(&mut self) -> Result<Option<Event>> {
-        let event = tokio::time::timeout(SILENCE, self.events.next()).await;
-        event.map_err(|_| Error::unavailable("the server has stopped sending its binlog"))?.transpose().map_err(failure)
+        // The driver panics on some damaged events, such as a compressed transaction that ends within an event.
+        let event = tokio::time::timeout(SILENCE, AssertUnwindSafe(self.events.next()).catch_unwind()).await;
+        let event = event.map_err(|_| Error::unavailable("the server has stopped sending its binlog"))?;
+        let event = event.map_err(|_| corrupt())?.transpose().map_err(failure)?;
+        self.integrity.check(event.as_ref())?;
+        Ok(event)
     }
 
     /// It may be cancelled.

@@ -10,6 +10,7 @@ mod decoder;
 mod dump;
 mod gtids;
 mod held;
+mod integrity;
 mod rows;
 mod setup;
 mod snapshot;

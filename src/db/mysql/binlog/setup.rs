@@ -4,11 +4,10 @@ use std::collections::HashMap;
 
 use super::super::catalog::for_people;
 use super::super::connection::Flavour;
-use super::super::dialect::charset;
 use super::super::listing::is_granted;
 use super::super::session::{Reading, Session};
 use super::super::values::quoted;
-use super::{anchors, charsets};
+use super::anchors;
 use crate::db::{Finding, Inspection, TableLog};
 use crate::error::Result;
 use crate::event::Op;
@@ -116,9 +115,7 @@ fn obstacle(
 ) -> Option<Finding> {
     let (name, spelled) = (table.full_name(), for_people(&table.schema, &table.name));
     let lists = |schemas: &str| schemas.split(',').any(|schema| schema == table.schema);
-    let unknown =
-        table.columns.iter().find(|column| charset(column).is_some_and(|it| charsets::encoding(it).is_none()));
-    Some(match (oddity.map(|row| row.get(1)), unknown) {
+    Some(match oddity.map(|row| row.get(1)) {
         _ if table.is_view => {
             Finding::error(format!("`{name}` is a view, of which the binlog has nothing"), "capture its tables")
         }
@@ -130,21 +127,17 @@ fn obstacle(
             format!("the server leaves the database of `{name}` out of its binlog"),
             "change `binlog_do_db` or `binlog_ignore_db` in its option file, and restart it",
         ),
-        (Some(None), _) => Finding::error(
+        Some(None) => Finding::error(
             format!("`{name}` is system-versioned, so the binlog has its history among its rows"),
             "use `capture: api`",
         ),
-        (Some(Some(column)), _) => Finding::error(
+        Some(Some(column)) => Finding::error(
             format!(
                 "`{column}` of `{name}` is compressed or in the format of MariaDB 5.3, which cannot be read from the binlog"
             ),
             format!("declare it anew with `ALTER TABLE {spelled} MODIFY …`"),
         ),
-        (None, Some(column)) => Finding::error(
-            format!("the character set of `{}` of `{name}` cannot be read from the binlog", column.name),
-            format!("run `ALTER TABLE {spelled} CONVERT TO CHARACTER SET utf8mb4`"),
-        ),
-        (None, None) => return None,
+        None => return None,
     })
 }
 

@@ -1,12 +1,10 @@
 //! A table as the binlog declares it ahead of its rows, under `binlog_row_metadata = FULL`.
 
-use encoding_rs::Encoding;
-
 use super::super::connection::Flavour;
 use super::super::types;
 use super::bytes::Bytes;
 use super::cells::{Cell, Raw};
-use super::charsets::{self, BINARY, Charsets};
+use super::charsets::{BINARY, Charsets, TextDecoder};
 use crate::model::catalog::{Column, Table};
 use crate::value::Kind;
 
@@ -95,11 +93,9 @@ impl<'a> Metadata<'a> {
         })
     }
 
-    fn labels(&mut self, kind: u8, encoding: &'static Encoding) -> Option<Vec<String>> {
+    fn labels(&mut self, kind: u8, decoder: &TextDecoder) -> Option<Vec<String>> {
         let part = self.part(kind);
-        (0..part.packed()?)
-            .map(|_| Some(encoding.decode_without_bom_handling(part.packed_bytes()?).0.into_owned()))
-            .collect()
+        (0..part.packed()?).map(|_| Some(decoder.decode(part.packed_bytes()?).into_owned())).collect()
     }
 }
 
@@ -115,6 +111,17 @@ fn copy_sources(table: &mut Table, present: &Table) {
 }
 
 impl TableMap {
+    /// The ids of its columns' collations, whose character sets `read` must know.
+    pub fn collations(event: Bytes) -> Vec<usize> {
+        let Some((physical, mut metadata)) = heading(event).and_then(|(_, _, rest)| columns(rest)) else {
+            return Vec::new();
+        };
+        [TEXT_CHARSETS, LABEL_CHARSETS]
+            .into_iter()
+            .flat_map(|kinds| metadata.collations(kinds).take(physical.len()))
+            .collect()
+    }
+
     /// `present` is the table as it is now, which alone knows a few of the types. Fails with why its rows cannot be read.
     pub fn read(event: Bytes, flavour: Flavour, charsets: &Charsets, present: Option<&Table>) -> Result<Self, String> {
         let corrupt = || "the binlog's description of it cannot be read".to_owned();
@@ -136,14 +143,14 @@ impl TableMap {
                 _ => column.has_charset(flavour).then(|| of_texts.next()).flatten(),
             };
             let charset = collation.map_or(BINARY, |id| charsets.name(id));
-            let encoding = charsets::encoding(charset);
-            if encoding.is_none() && charset != BINARY {
+            let decoder = charsets.decoder(charset);
+            if decoder.is_none() && charset != BINARY {
                 return Err(format!(
                     "the character set `{charset}` of its column `{name}` cannot be read from the binlog"
                 ));
             }
             let is_unsigned = column.has_sign() && signs.next().ok_or_else(corrupt)?;
-            let (declared, mut cell) = cell(column, is_unsigned, encoding, &mut metadata)
+            let (declared, mut cell) = cell(column, is_unsigned, decoder, &mut metadata)
                 .ok_or_else(|| format!("the type of its column `{name}` cannot be read from the binlog"))?;
             let mut column = types::column(&name, &declared, "");
             present
@@ -177,16 +184,17 @@ fn columns(mut event: Bytes<'_>) -> Option<(Vec<Physical>, Metadata<'_>)> {
 fn cell(
     Physical(code, [a, b]): Physical,
     is_unsigned: bool,
-    encoding: Option<&'static Encoding>,
+    decoder: Option<TextDecoder>,
     metadata: &mut Metadata,
 ) -> Option<(String, Cell)> {
     let sign = if is_unsigned { " unsigned" } else { "" };
     let integer = |name, width| (format!("{name}{sign}"), Cell::Integer { width, is_unsigned });
-    let string = |[text, bytes]: [&str; 2], width, least| match encoding {
-        Some(encoding) => (text.to_owned(), Cell::Text { width, encoding }),
+    let string = |[text, bytes]: [&str; 2], width, least| match decoder.clone() {
+        Some(decoder) => (text.to_owned(), Cell::Text { width, decoder }),
         None => (bytes.to_owned(), Cell::Bytes { width, least, raw: Raw::Base64 }),
     };
-    let (first, second, of_labels) = (usize::from(a), usize::from(b), encoding.unwrap_or(encoding_rs::UTF_8));
+    let (first, second) = (usize::from(a), usize::from(b));
+    let of_labels = &decoder.clone().unwrap_or(TextDecoder::Standard(encoding_rs::UTF_8));
     Some(match code {
         1 => integer("tinyint", 1),
         2 => integer("smallint", 2),
@@ -224,7 +232,7 @@ fn cell(
 fn refine(column: &mut Column, cell: &mut Cell, now: &Column) {
     *cell = match (&*cell, &now.kind, &*now.sql_type) {
         (Cell::Integer { width: 1, .. }, Kind::Bool, "tinyint") => Cell::Flag,
-        (&Cell::Text { width, encoding }, Kind::Json, _) => Cell::TextJson { width, encoding },
+        (Cell::Text { width, decoder }, Kind::Json, _) => Cell::TextJson { width: *width, decoder: decoder.clone() },
         (&Cell::Datetime { digits, .. }, Kind::TimestampTz, "datetime") => Cell::Datetime { digits, suffix: "Z" },
         (&Cell::Bytes { width, least: least @ 16, .. }, _, "uuid") => Cell::Bytes { width, least, raw: Raw::Uuid },
         (&Cell::Bytes { width, least: least @ (4 | 16), .. }, _, "inet4" | "inet6") => {

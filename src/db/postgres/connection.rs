@@ -10,10 +10,12 @@ use deadpool::managed::QueueMode;
 use deadpool_postgres::{ClientWrapper, Hook, HookError, Manager, Pool};
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
+use tokio::sync::OnceCell;
 use tokio_postgres::Config;
 use tokio_postgres::config::TargetSessionAttrs;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use super::encoding::Encoding;
 use super::loan::Convoys;
 use super::tls::TlsOptions;
 
@@ -25,13 +27,15 @@ pub struct Connections {
     pub tls: MakeRustlsConnect,
     /// A pooler stands between, so nothing may be left on a connection from one transaction to the next.
     pub is_pooled: Arc<AtomicBool>,
+    /// Known once the first connection is open.
+    pub encoding: Arc<OnceCell<Arc<Encoding>>>,
     /// Every pool of this database, `pool` among them.
     pools: Arc<Mutex<Vec<Pool>>>,
 }
 
 impl Connections {
     pub fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
-        let pool = pool(&self.config, &self.tls, &self.is_pooled, size)?;
+        let pool = pool(&self.config, &self.tls, &self.is_pooled, &self.encoding, size)?;
         self.pools.lock().push(pool.clone());
         Ok(Self {
             pool,
@@ -40,6 +44,7 @@ impl Connections {
             tls_config: self.tls_config.clone(),
             tls: self.tls.clone(),
             is_pooled: self.is_pooled.clone(),
+            encoding: self.encoding.clone(),
             pools: self.pools.clone(),
         })
     }
@@ -79,17 +84,32 @@ pub fn open(address: &str, size: usize, directory: &Path) -> anyhow::Result<Conn
 
     let tls_config = options.client_config()?;
     let (tls, tls_config) = (MakeRustlsConnect::new(tls_config.clone()), Arc::new(tls_config));
-    let is_pooled = Arc::default();
-    let pool = pool(&config, &tls, &is_pooled, size)?;
+    let (is_pooled, encoding) = (Arc::default(), Arc::default());
+    let pool = pool(&config, &tls, &is_pooled, &encoding, size)?;
     let pools = Arc::new(Mutex::new(vec![pool.clone()]));
-    Ok(Connections { pool, convoys: Convoys::default(), config, tls_config, tls, is_pooled, pools })
+    Ok(Connections { pool, convoys: Convoys::default(), config, tls_config, tls, is_pooled, encoding, pools })
 }
 
-fn pool(config: &Config, tls: &MakeRustlsConnect, is_pooled: &Arc<AtomicBool>, size: usize) -> anyhow::Result<Pool> {
+fn pool(
+    config: &Config,
+    tls: &MakeRustlsConnect,
+    is_pooled: &Arc<AtomicBool>,
+    encoding: &Arc<OnceCell<Arc<Encoding>>>,
+    size: usize,
+) -> anyhow::Result<Pool> {
     let (name, noted) = (config.get_application_name().unwrap_or_default().to_owned(), is_pooled.clone());
     let prepare =
         Hook::async_fn(move |client: &mut ClientWrapper, _| Box::pin(prepare(client, name.clone(), noted.clone())));
-    let builder = Pool::builder(Manager::new(config.clone(), tls.clone())).max_size(size).post_create(prepare);
+    let encoding = encoding.clone();
+    let learn_encoding = Hook::async_fn(move |client: &mut ClientWrapper, _| {
+        let encoding = encoding.clone();
+        Box::pin(async move {
+            let learn = async || Encoding::learn(client).await.map(Arc::new);
+            encoding.get_or_try_init(learn).await.map(drop).map_err(HookError::Backend)
+        })
+    });
+    let builder = Pool::builder(Manager::new(config.clone(), tls.clone())).max_size(size);
+    let builder = builder.post_create(prepare).post_create(learn_encoding);
     // The connection that was used last has its server process in the processor's caches.
     builder.queue_mode(QueueMode::Lifo).build().context("the pool cannot be built")
 }

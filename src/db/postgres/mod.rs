@@ -3,6 +3,7 @@
 mod catalog;
 mod connection;
 mod dialect;
+mod encoding;
 mod errors;
 mod loan;
 mod log;

@@ -14,6 +14,7 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::connection::Connections;
+use super::encoding::Encoding;
 use super::loan::Loan;
 use super::{Postgres, catalog, errors, values, write};
 use crate::db::sql::connections::Stakes;
@@ -36,6 +37,8 @@ pub struct Session {
     loan: Arc<Loan>,
     tls: MakeRustlsConnect,
     may_prepare: bool,
+    encoding: Arc<Encoding>,
+    workload: Workload,
     deadline: Deadline,
     /// What the open transaction is for, if there is one.
     open: Option<Access>,
@@ -73,10 +76,22 @@ impl Session {
 
     fn on(loan: Arc<Loan>, connections: &Connections, deadline: Deadline) -> Self {
         let (tls, may_prepare) = (connections.tls.clone(), !connections.is_pooled.load(Ordering::SeqCst));
-        Self { loan, tls, may_prepare, deadline, open: None, unsent: None, is_unsettled: false }
+        let encoding = connections.encoding.get().cloned().unwrap_or_else(|| Arc::new(Encoding::Utf8));
+        Self {
+            loan,
+            tls,
+            may_prepare,
+            encoding,
+            workload: Workload::Requests,
+            deadline,
+            open: None,
+            unsent: None,
+            is_unsettled: false,
+        }
     }
 
     pub fn begin(&mut self, access: Access, workload: Workload) {
+        self.workload = workload;
         let begin = match access {
             Access::SingleRead => return,
             Access::Snapshot => "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
@@ -86,6 +101,10 @@ impl Session {
         let (idle, plans) =
             (self.deadline.idle.as_millis(), if workload == Workload::Delivery { INDEX_PLANS } else { "" });
         self.unsent = Some(format!("{begin}; SET LOCAL idle_in_transaction_session_timeout = {idle}{plans}"));
+    }
+
+    pub fn encoding(&self) -> Arc<Encoding> {
+        self.encoding.clone()
     }
 
     /// Only a read may go out behind an unanswered BEGIN: if that failed, a write would commit by itself.
@@ -100,7 +119,8 @@ impl Session {
 
     async fn fetch(&mut self, stakes: Stakes, query: Query<Postgres>) -> Result<Vec<Row>> {
         let is_prepared = self.may_prepare && query.text.len() <= CACHED_STATEMENT_BYTES;
-        self.exchange(stakes, async |client| fetch(client, &query, is_prepared).await).await
+        let encoding = self.encoding.clone();
+        self.exchange(stakes, async |client| fetch(client, &query, &encoding, is_prepared).await).await
     }
 
     /// The driver's own rows, for the catalog.
@@ -151,7 +171,12 @@ impl Session {
     }
 }
 
-async fn fetch(client: &Object, query: &Query<Postgres>, is_prepared: bool) -> Result<Vec<Row>, tokio_postgres::Error> {
+async fn fetch(
+    client: &Object,
+    query: &Query<Postgres>,
+    encoding: &Encoding,
+    is_prepared: bool,
+) -> Result<Vec<Row>, tokio_postgres::Error> {
     let params = query.params.iter().map(values::Param::typed);
     let stream = if !is_prepared {
         client.query_typed_raw(&query.text, params).await?
@@ -167,7 +192,7 @@ async fn fetch(client: &Object, query: &Query<Postgres>, is_prepared: bool) -> R
     while bytes < query.max_bytes
         && let Some(row) = stream.try_next().await?
     {
-        let row = values::decode(&row, &query.kinds)?;
+        let row = values::decode(&row, &query.kinds, encoding)?;
         bytes += row_size(&row);
         rows.push(row);
     }
@@ -176,7 +201,14 @@ async fn fetch(client: &Object, query: &Query<Postgres>, is_prepared: bool) -> R
 
 #[async_trait]
 impl sql::Session<Postgres> for Session {
-    async fn query(&mut self, query: Query<Postgres>) -> Result<Vec<Row>> {
+    async fn query(&mut self, mut query: Query<Postgres>) -> Result<Vec<Row>> {
+        if self.workload == Workload::Delivery {
+            self.encoding.escape_missing_characters(&mut query.params);
+        }
+        // A caller's write could store what it has read, and must fail rather than replace a character.
+        if self.workload == Workload::Delivery || self.open != Some(Access::Write) {
+            self.encoding.select_stored_bytes(&mut query);
+        }
         if !query.text.starts_with("SELECT") {
             Box::pin(self.await_begin()).await?;
         }

@@ -4,6 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use postgres_protocol::types::timestamp_from_sql;
 use tokio_postgres::types::{FromSql, ToSql, Type};
 
+use super::encoding::Encoding;
 use crate::model::catalog::Column;
 use crate::value::{Json, Kind, Row, Value, json, temporal};
 
@@ -138,7 +139,7 @@ fn plain(kind: &Kind, sql_type: &str, expression: &str) -> String {
     }
 }
 
-pub fn decode(row: &tokio_postgres::Row, kinds: &[Kind]) -> Result<Row, tokio_postgres::Error> {
+pub fn decode(row: &tokio_postgres::Row, kinds: &[Kind], encoding: &Encoding) -> Result<Row, tokio_postgres::Error> {
     let cell = |(index, kind): (usize, &Kind)| {
         let value = match *row.columns()[index].type_() {
             Type::INT8 => row.try_get::<_, Option<i64>>(index)?.map(Value::Int),
@@ -146,6 +147,7 @@ pub fn decode(row: &tokio_postgres::Row, kinds: &[Kind]) -> Result<Row, tokio_po
             Type::INT2 => row.try_get::<_, Option<i16>>(index)?.map(|number| Value::Int(number.into())),
             Type::BOOL => row.try_get::<_, Option<bool>>(index)?.map(Value::Bool),
             Type::TIMESTAMPTZ => row.try_get::<_, Option<Moment>>(index)?.map(|moment| moment.0),
+            Type::BYTEA => row.try_get::<_, Option<&[u8]>>(index)?.map(|text| from_text(&encoding.decode(text), kind)),
             _ => row.try_get::<_, Option<&str>>(index)?.map(|text| from_text(text, kind)),
         };
         Ok(value.unwrap_or(Value::Null))

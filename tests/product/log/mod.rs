@@ -4,6 +4,7 @@ mod copying;
 mod debezium;
 mod deferred_keys;
 mod delivery;
+mod encodings;
 mod events;
 mod identities;
 mod large_values;

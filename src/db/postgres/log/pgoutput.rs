@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use super::super::encoding::Encoding;
 use super::super::values::EPOCH_MICROS;
 use crate::event::{Lsn, Op};
 
@@ -200,6 +201,80 @@ pub fn decode(body: &[u8]) -> Result<Decoded<'_>, Malformed> {
     }
 }
 
+/// Copies a message, and converts its texts on the way.
+struct Converter<'a> {
+    fields: Fields<'a>,
+    encoding: &'a Encoding,
+    out: Vec<u8>,
+}
+
+impl<'a> Converter<'a> {
+    fn new(body: &'a [u8], encoding: &'a Encoding) -> Self {
+        Self { fields: Fields(body), encoding, out: Vec::with_capacity(body.len()) }
+    }
+
+    fn copy<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+        self.fields.array().inspect(|bytes| self.out.extend(bytes))
+    }
+
+    fn name(&mut self) -> Result<(), Malformed> {
+        let length = self.fields.0.iter().position(|byte| *byte == 0).ok_or(Malformed)?;
+        self.out.extend(self.encoding.decode(self.fields.bytes(length + 1)?).as_bytes());
+        Ok(())
+    }
+
+    fn text(&mut self) -> Result<(), Malformed> {
+        if let Cell::Text(stored) = self.fields.text()? {
+            let text = self.encoding.decode(stored);
+            self.out.extend(u32::try_from(text.len()).map_err(|_| Malformed)?.to_be_bytes());
+            self.out.extend(text.as_bytes());
+        } else {
+            self.out.extend(u32::MAX.to_be_bytes());
+        }
+        Ok(())
+    }
+}
+
+/// A query's row, from the database's encoding.
+pub fn row_in_utf8(body: &[u8], encoding: &Encoding) -> Result<Vec<u8>, Malformed> {
+    let mut row = Converter::new(body, encoding);
+    for _ in 0..u16::from_be_bytes(row.copy()?) {
+        row.text()?;
+    }
+    Ok(row.out)
+}
+
+/// Likewise, what `decode` takes.
+pub fn message_in_utf8(body: &[u8], encoding: &Encoding) -> Result<Vec<u8>, Malformed> {
+    let mut message = Converter::new(body, encoding);
+    match message.copy::<26>() {
+        Ok([b'w', .., b'R']) => {
+            message.copy::<4>()?;
+            message.name()?;
+            message.name()?;
+            let [_identity, count @ ..] = message.copy::<3>()?;
+            for _ in 0..u16::from_be_bytes(count) {
+                message.copy::<1>()?;
+                message.name()?;
+                message.copy::<8>()?;
+            }
+        }
+        Ok([b'w', .., b'I' | b'U' | b'D']) => {
+            message.copy::<4>()?;
+            while !message.fields.0.is_empty() {
+                let [_tag, count @ ..] = message.copy::<3>()?;
+                for _ in 0..u16::from_be_bytes(count) {
+                    if message.copy()? == *b"t" {
+                        message.text()?;
+                    }
+                }
+            }
+        }
+        _ => return Ok(body.to_vec()),
+    }
+    Ok(message.out)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -225,6 +300,7 @@ mod tests {
     fn a_message_that_is_cut_short_is_refused() {
         for sample in samples() {
             assert!(decode(&sample).is_ok());
+            assert_eq!(message_in_utf8(&sample, &Encoding::Unchecked).unwrap(), sample);
             assert!((0..sample.len()).all(|length| decode(&sample[..length]).is_err()), "{sample:?}");
         }
     }

@@ -1,8 +1,9 @@
 //! A replication connection, which the driver does not offer: logging in, messages and plain queries.
 
 use std::io;
+use std::sync::Arc;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::frontend;
 use socket2::{SockRef, TcpKeepalive};
@@ -12,19 +13,22 @@ use tokio_postgres::Config;
 use tokio_postgres::config::{ChannelBinding, Host, SslMode, SslNegotiation, TargetSessionAttrs};
 
 use super::super::connection::{Connections, TEXT_FORMS};
+use super::super::encoding::Encoding;
+use super::super::session::Session;
 use super::super::tls::binding_hash;
-use super::pgoutput::{Cell, Fields, Malformed};
+use super::pgoutput::{self, Cell, Fields, Malformed};
+use crate::db::Deadline;
 use crate::error::{Error, Result};
 
 /// By this an instance tells another's connection from a stranger's.
 pub const APPLICATION: &str = "afterword log";
 const GULP: usize = 256 << 10;
-/// Row security must fail a snapshot, not shorten it. A database that never checked its text would refuse to
-/// send a stray byte as UTF-8, and with it all that follows.
+/// Row security must fail a snapshot, not shorten it.
 const SETTINGS: &str = "SET bytea_output = hex; SET row_security = off; SET statement_timeout = 0; \
     SET lock_timeout = 0; SET idle_in_transaction_session_timeout = 0; \
-    SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'; \
-    SELECT set_config('client_encoding', 'SQL_ASCII', false) WHERE getdatabaseencoding() = 'SQL_ASCII'";
+    SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'";
+/// The server then converts no text, in either direction.
+const AS_STORED: &str = "SELECT set_config('client_encoding', getdatabaseencoding(), false)";
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
@@ -44,6 +48,8 @@ pub struct Wire {
 pub struct Incoming {
     socket: ReadHalf<Box<dyn Socket>>,
     buffer: BytesMut,
+    /// That of the connection. Messages are converted as they are taken, so their readers see only UTF-8.
+    encoding: Arc<Encoding>,
 }
 
 pub type TextRow = Vec<Option<String>>;
@@ -82,11 +88,16 @@ impl Incoming {
         self.buffer.advance(5);
         let body = self.buffer.split_to(length).freeze();
         if kind != b'E' {
+            let body = match (&*self.encoding, kind) {
+                (Encoding::Mapped(_), b'D') => pgoutput::row_in_utf8(&body, &self.encoding)?.into(),
+                (Encoding::Mapped(_), b'd') => pgoutput::message_in_utf8(&body, &self.encoding)?.into(),
+                _ => body,
+            };
             return Ok(Some((kind, body)));
         }
         // The other fields may quote rows.
         let field = |code| body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(&[code]));
-        let [message, state] = [b'M', b'C'].map(|code| String::from_utf8_lossy(field(code).unwrap_or_default()));
+        let [message, state] = [b'M', b'C'].map(|code| self.encoding.decode(field(code).unwrap_or_default()));
         // A publication's row filter can fail on a value, and quote it.
         let message = if state.starts_with("22") { crate::db::redaction::before_values(&message) } else { &message };
         Err(Error::unavailable(format!("{message} (SQLSTATE {state})")))
@@ -121,9 +132,18 @@ impl Wire {
     async fn connect_to(connections: &Connections, place: usize, purpose: Purpose) -> Result<Self> {
         let (socket, binding) = socket(connections, place).await?;
         let (socket, outgoing) = tokio::io::split(socket);
-        let mut wire = Self { incoming: Incoming { socket, buffer: BytesMut::new() }, outgoing };
+        let incoming = Incoming { socket, buffer: BytesMut::new(), encoding: Arc::new(Encoding::Utf8) };
+        let mut wire = Self { incoming, outgoing };
         wire.log_in(&connections.config, binding, purpose).await?;
         let state = wire.query(&format!("{TEXT_FORMS}; {SETTINGS}; SELECT pg_is_in_recovery()")).await?;
+        let encoding = match connections.encoding.get() {
+            Some(known) => known.clone(),
+            None => Session::acquire(connections, Deadline::distant()).await?.encoding(),
+        };
+        if !matches!(*encoding, Encoding::Utf8) {
+            wire.query(AS_STORED).await?;
+            wire.incoming.encoding = encoding;
+        }
         let needs_primary = connections.config.get_target_session_attrs() == TargetSessionAttrs::ReadWrite;
         match needs_primary && state.last() != Some(&vec![Some("f".into())]) {
             true => Err(Error::unavailable("the server is a standby")),
@@ -200,7 +220,16 @@ impl Wire {
 
     /// The answer is for the caller to read.
     pub async fn ask(&mut self, text: &str) -> Result<()> {
-        self.send(|out| frontend::query(text, out)).await
+        let text = self.incoming.encoding.encode(text).filter(|text| !text.contains(&0));
+        let text = text.ok_or_else(|| Error::unavailable("a statement has a character that the database lacks"))?;
+        self.send(|out| {
+            out.put_u8(b'Q');
+            out.put_i32(i32::try_from(text.len() + 5).map_err(io::Error::other)?);
+            out.put_slice(&text);
+            out.put_u8(0);
+            Ok(())
+        })
+        .await
     }
 
     /// The rows of all of its statements.

@@ -1,10 +1,11 @@
 //! One sink's parked events, as every feed finds and loads them.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use super::{Delivery, DeliveryState, DueQuery, EventTable, Parked};
+use super::outbox::Rollout;
+use super::{Delivery, DeliveryState, DueQuery, EventTable, Millis, Parked};
 use crate::db::{HELD, Queued, Rows, SinkScope};
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
@@ -19,12 +20,41 @@ pub struct Parking {
     rows_per_read: AtomicUsize,
     /// Spares the usual read a lookup of its keys.
     may_have_keys: AtomicBool,
+    /// `None` for the log, which one instance reads and sends by its own files.
+    rollout: Option<Arc<Rollout>>,
+}
+
+/// The ids of the events that a subscription does not select.
+pub struct Admission {
+    pub unwanted: foldhash::HashSet<i64>,
+    /// Another instance may want these. Each has the time for which it is to wait.
+    pub postponed: HashMap<i64, Millis>,
 }
 
 impl Parking {
     pub fn new(table: &Arc<EventTable>, sink: usize) -> Self {
         let (rows_per_read, may_have_keys) = (FIRST_READ_ROWS.into(), true.into());
-        Self { table: table.clone(), sink: table.sinks[sink].clone(), rows_per_read, may_have_keys }
+        Self { table: table.clone(), sink: table.sinks[sink].clone(), rows_per_read, may_have_keys, rollout: None }
+    }
+
+    pub fn during(self, rollout: Arc<Rollout>) -> Self {
+        Self { rollout: Some(rollout), ..self }
+    }
+
+    /// Makes the events that the subscription selects fit to send, and names the others.
+    pub async fn admit(&self, events: &mut [Arc<Event>], subscription: &Subscription) -> Result<Admission> {
+        let mut others = Vec::new();
+        for event in events {
+            if !subscription.admit(event) {
+                others.push(&**event);
+            }
+        }
+        let postponed = match &self.rollout {
+            Some(rollout) => rollout.postponed(&others).await?,
+            None => HashMap::new(),
+        };
+        let unwanted = others.iter().map(|event| event.id).filter(|id| !postponed.contains_key(id)).collect();
+        Ok(Admission { unwanted, postponed })
     }
 
     pub fn rows_per_read(&self) -> usize {
@@ -81,18 +111,25 @@ impl Parking {
         parked.next_due = Some(query.now);
         let found = outbox.rows(&Vec::from_iter(due.events.iter().map(|it| it.event)), query.bytes).await?;
         let is_cut = found.is_cut;
-        let (events, held) = self.describe(found);
+        let (mut events, held) = self.describe(found);
+        if let Some(rollout) = &self.rollout
+            && !rollout.understands(&events, subscription).await?
+        {
+            return Ok(Parked::default());
+        }
+        let Admission { unwanted, postponed } = self.admit(&mut events, subscription).await?;
         let (mut events, mut begun, mut stopped) = (events.into_iter().peekable(), HashSet::new(), HashSet::new());
         for Queued { event: id, key, tries, replayed_at } in due.events {
             let event = events.next_if(|event| event.id == id);
             if event.is_none() && is_cut && events.peek().is_none() {
                 break;
             }
-            match event.and_then(|mut event| subscription.admit(&mut event).then_some(event)) {
+            match event.filter(|_| !unwanted.contains(&id)) {
                 _ if stopped.contains(&key) => {}
-                Some(_) if held.contains(&id) => {
+                Some(_) if held.contains(&id) || postponed.contains_key(&id) => {
                     stopped.insert(key);
-                    let waiting = Delivery { due: Some(HELD), ..Delivery::new(id, key, DeliveryState::Waiting) };
+                    let due = if held.contains(&id) { HELD } else { query.now + postponed[&id] };
+                    let waiting = Delivery { due: Some(due), tries, ..Delivery::new(id, key, DeliveryState::Waiting) };
                     parked.unsendable.extend((!begun.contains(&key)).then_some(waiting));
                 }
                 Some(mut event) => {

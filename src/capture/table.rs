@@ -7,7 +7,6 @@ use super::{FeedOpener, outbox};
 use crate::config::{Config, OnDead, SinkConfig};
 use crate::db::{Database, Outbox, OutboxRow, Queue, SinkScope};
 use crate::event::{Event, stable_hash};
-use crate::instance::Instance;
 use crate::model::Model;
 use crate::model::relay::Giver;
 use crate::model::stores::{Polled, RELAY_PREFIX};
@@ -81,11 +80,11 @@ impl EventTable {
         self: &Arc<Self>,
         sink: usize,
         subscription: Arc<Subscription>,
-        instance: Arc<Instance>,
+        rollout: Arc<outbox::Rollout>,
     ) -> FeedOpener {
         let table = self.clone();
         Box::new(move |lease| {
-            Arc::new(outbox::OutboxFeed::new(&table, sink, subscription.clone(), instance.clone(), lease))
+            Arc::new(outbox::OutboxFeed::new(&table, sink, subscription.clone(), rollout.clone(), lease))
         })
     }
 }

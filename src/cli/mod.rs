@@ -7,6 +7,7 @@ mod init;
 mod log;
 mod logging;
 mod migrate;
+mod sinks;
 mod status;
 mod table;
 mod tail;
@@ -81,6 +82,8 @@ enum Command {
     },
     /// List, show, replay or discard events
     Events(events::Events),
+    /// Retire a sink that is gone for good
+    Sinks(sinks::Sinks),
     /// Print new events as they are delivered, and consume nothing
     Tail(ConfigFile),
     /// List, show, undo, approve or reject change sets
@@ -174,6 +177,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
         }
         Command::Status { file, json } => status::run(&file.config, json).await,
         Command::Events(args) => events::run(args).await,
+        Command::Sinks(args) => sinks::run(args).await,
         Command::Tail(file) => tail::run(&file.load().await?).await,
         Command::Log(args) => log::run(args).await,
         Command::Changes(args) => changes::run(args).await,

@@ -42,8 +42,13 @@ fn print_stalls(stalls: &[Stall]) -> anyhow::Result<()> {
 
 fn print_figures(status: &Status) -> anyhow::Result<()> {
     let row = |sink: &SinkStatus| {
+        let remark = match sink {
+            SinkStatus { removed: true, .. } => " (removed)",
+            SinkStatus { unserved: true, .. } => " (unserved)",
+            _ => "",
+        };
         [
-            if sink.removed { format!("{} (removed)", sink.name) } else { sink.name.clone() },
+            format!("{}{remark}", sink.name),
             sink.backlog.to_string(),
             or_dash(sink.oldest_age_seconds.map(|age| humantime::format_duration(Duration::from_secs(age)))),
             sink.retrying.to_string(),
@@ -52,6 +57,11 @@ fn print_figures(status: &Status) -> anyhow::Result<()> {
         ]
     };
     table::print(["SINK", "BACKLOG", "OLDEST", "RETRYING", "DEAD", "INSTANCES"], status.sinks.iter().map(row))?;
+    for SinkStatus { name, retires_in_seconds, .. } in &status.sinks {
+        if let Some(time) = retires_in_seconds.map(|it| humantime::format_duration(Duration::from_secs(it))) {
+            say(without_controls(&format!("{name} is in no instance's files, and will be retired in {time}")))?;
+        }
+    }
     say(format!("\nheld events: {}\nlive instances: {}", status.held, status.instances.len()))?;
     status.instances.iter().try_for_each(|instance| {
         let shards: Vec<_> = instance.shards.iter().map(|(sink, count)| format!("{sink} {count}/64")).collect();

@@ -64,6 +64,8 @@ pub struct ServerConfig {
 pub struct DispatchConfig {
     pub poll: Duration,
     pub lease: Duration,
+    /// How long events wait for a sink that no instance serves.
+    pub retire_after: Duration,
     /// How long a capture or a sink may make no progress before it counts as stalled.
     pub stall_after: Duration,
     /// `None` is for ever.
@@ -193,6 +195,7 @@ fn dispatch(section: &mut Section) -> (DispatchConfig, Retries) {
         retention: section
             .parsed("retention", "\"forever\", or a duration of up to 36500d, such as \"7d\"", retention)
             .unwrap_or(Some(Duration::from_hours(7 * 24))),
+        retire_after: section.duration("retire-after").unwrap_or(Duration::from_hours(24)),
         stall_after: section.duration("stall-after").unwrap_or(Duration::from_secs(30)),
         poll: section.duration("poll").unwrap_or(Duration::from_millis(100)),
         type_prefix: section.string("type-prefix").map_or("afterword".into(), |prefix| prefix.value),

@@ -1,5 +1,6 @@
 //! Loads both files and checks them against the database, gathering every problem on the way.
 
+mod announcing;
 mod connections;
 mod files;
 mod guard_records;
@@ -188,6 +189,9 @@ impl Deployment {
             *problems = of_files.clone();
             let (new, unstored) =
                 Self::inspect(files.clone(), connections.clone(), occasion, earlier, problems).await?;
+            if new.is_usable && matches!(occasion, Occasion::Start | Occasion::Signal) {
+                new.announce().await?;
+            }
             let unstored = unstored.filter(|_| new.is_usable && occasion.is_serving());
             let Some((revision, store)) = unstored.zip(history_store(&new.stores, &new.database, new.state.as_ref()))
             else {

@@ -191,8 +191,3 @@ impl Clock {
         self.started + Duration::from_millis((time - self.started_at).unsigned_abs())
     }
 }
-
-/// For the log's registration, until it calls `server::delivery::register_sinks`.
-pub async fn persist<T, F: Future<Output = crate::error::Result<T>>>(capture: &str, work: impl Fn() -> F) -> T {
-    crate::stall::Tasks::default().task(capture, None).retry_forever("register the sinks", work).await
-}

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::search::{MOST_CAUSES, PAGE, Selector, aggregate};
-use super::{Desk, EventView, Operator};
+use super::{Desk, EventView, KnownSink, Operator};
 use crate::db::{Progress, Remedy, Room, Selection, Walk};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::event::Event;
@@ -98,7 +98,10 @@ impl Desk<'_> {
     async fn apply(&self, remedy: Remedy, selector: &Selector) -> Result<Option<usize>> {
         let mut search = self.search(selector, Walk::Above(i64::MIN));
         search.selection.is_dead |= remedy == Remedy::Discard;
-        if let Some(sink) = search.sinks.iter().find(|sink| selector.sink.is_some() && !sink.is_own) {
+        // A deployment that is gone cannot discard its own dead letters.
+        let is_abandoned = |sink: &KnownSink| selector.sink.is_some() && sink.is_retired && remedy == Remedy::Discard;
+        let may_touch = |sink: &KnownSink| sink.is_own || is_abandoned(sink);
+        if let Some(sink) = search.sinks.iter().find(|sink| selector.sink.is_some() && !may_touch(sink)) {
             return Err(Error::bad_input(format!(
                 "`{}` is another deployment's sink: use its configuration",
                 sink.name
@@ -106,7 +109,7 @@ impl Desk<'_> {
         }
         search
             .sinks
-            .retain(|sink| sink.is_own && sink.is_registered && (!sink.is_retired || remedy == Remedy::Discard));
+            .retain(|sink| may_touch(sink) && sink.is_registered && (!sink.is_retired || remedy == Remedy::Discard));
         let sinks: Vec<_> = search.sinks.iter().map(|sink| sink.id).collect();
         if sinks.is_empty() {
             return Ok(None);

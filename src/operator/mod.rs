@@ -4,6 +4,7 @@ mod browse;
 mod events;
 mod overview;
 mod search;
+mod sinks;
 mod stalls;
 mod status;
 mod tail;

@@ -1,5 +1,7 @@
 //! The status, with a verdict on each part and advice where one is needed.
 
+use std::time::Duration;
+
 use bytesize::ByteSize;
 use serde::Serialize;
 
@@ -48,6 +50,8 @@ enum Health {
     Dead,
     Behind,
     Failing,
+    /// The instances that run do not have the sink in their files.
+    Unserved,
     Stalled,
     Stopped,
 }
@@ -78,7 +82,12 @@ fn sink_findings(sink: &SinkStatus) -> Vec<Finding> {
     let SinkStatus { name, removed, backlog, retrying, dead, .. } = sink;
     let finding =
         |health, what: String, advice| Finding { sink: Some(name.clone()), ..Finding::new(health, what, advice) };
-    let flow = if sink.instances == 0 && !removed {
+    let flow = if let Some(seconds) = sink.retires_in_seconds {
+        let advice = "Put it back in the files before then, and it gets its events. If it is gone for good, \
+                      run `afterword sinks retire` with its name.";
+        let time = humantime::format_duration(Duration::from_mins(seconds.div_ceil(60)));
+        Some(finding(Health::Unserved, format!("{name} is unserved, and will be retired within {time}"), advice))
+    } else if sink.instances == 0 && !removed {
         let advice = "Start `afterword serve` with this sink. Its events wait until then.";
         Some(finding(Health::Stopped, format!("No instance delivers to {name}"), advice))
     } else if *retrying > 0 {

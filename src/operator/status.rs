@@ -29,6 +29,10 @@ pub struct SinkStatus {
     pub name: String,
     /// It is listed for its dead letters alone.
     pub removed: bool,
+    /// Events wait for it, and no instance delivers to it.
+    pub unserved: bool,
+    /// Set while the instances that run do not have it in their files.
+    pub retires_in_seconds: Option<u64>,
     pub backlog: u64,
     pub oldest_age_seconds: Option<u64>,
     pub retrying: u64,
@@ -42,6 +46,7 @@ pub struct SinkStatus {
 impl SinkStatus {
     pub(super) fn add(&mut self, other: &Self) {
         self.removed &= other.removed;
+        self.retires_in_seconds = self.retires_in_seconds.into_iter().chain(other.retires_in_seconds).min();
         self.backlog += other.backlog;
         self.oldest_age_seconds = self.oldest_age_seconds.max(other.oldest_age_seconds);
         self.retrying += other.retrying;
@@ -75,6 +80,9 @@ impl Operator<'_> {
                 None => status.sinks.push(sink.clone()),
             }
         }
+        for sink in &mut status.sinks {
+            sink.unserved = sink.instances == 0 && !sink.removed;
+        }
         if let Some(log) = self.deployment.watched_log() {
             status.log = Some(log.status(self.deployment).await?);
         }
@@ -103,7 +111,7 @@ impl Desk<'_> {
     }
 
     async fn backlogs(&self) -> Result<Vec<SinkStatus>> {
-        let mut backlogs = Vec::new();
+        let (mut backlogs, attendance) = (Vec::new(), self.capture.outbox.attendance().await?);
         for sink in &self.sinks {
             let backlog = self.capture.outbox.backlog(sink.id, self.tenant().as_deref()).await?;
             let (name, removed) = (sink.name.clone(), sink.is_retired);
@@ -113,6 +121,9 @@ impl Desk<'_> {
                 let age = |time| Timestamp::now().duration_since(time).as_secs().max(0).cast_unsigned();
                 (status.backlog, status.oldest_age_seconds) = (backlog.events, oldest.map(age));
                 (status.retrying, status.error) = (backlog.retrying, backlog.error);
+                let unserved = attendance.iter().find(|it| it.sink == sink.id && sink.is_own && !it.is_served);
+                let left = |spent| self.deployment.config.dispatch.retire_after.saturating_sub(spent).as_secs();
+                status.retires_in_seconds = unserved.and_then(|it| it.unserved_for).map(left);
             }
             backlogs.extend((!removed || status.dead > 0).then_some(status));
         }

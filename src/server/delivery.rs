@@ -10,6 +10,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::Running;
+use crate::capture::outbox::Rollout;
 use crate::capture::{EventTable, FeedOpener};
 use crate::config::SinkConfig;
 use crate::deployment::Deployment;
@@ -44,10 +45,23 @@ pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &Cancellatio
 
 /// All sinks are registered before any is served, or the first could finish events without the others.
 async fn prepare(deployment: &Deployment, running: &Running, instance: &Arc<Instance>) -> Vec<Dispatcher> {
-    let mut dispatchers = Vec::new();
+    let (mut dispatchers, known_fields) = (Vec::new(), Arc::new(deployment.known_fields()));
     for table in &deployment.polled {
         register_sinks(running, table).await;
-        let source = |sink: usize| table.source(sink, deployment.subscriptions[sink].clone(), instance.clone());
+        let source = |sink: usize| {
+            let (subscription, dispatch) = (&deployment.subscriptions[sink], &deployment.config.dispatch);
+            let rollout = Rollout {
+                outbox: table.outbox.clone(),
+                sink: table.sinks[sink].clone(),
+                instance: instance.clone(),
+                own: subscription.coverage(deployment.renamed_fields()),
+                known_fields: known_fields.clone(),
+                default_schema: deployment.model.default_schema.clone(),
+                lease: dispatch.lease,
+                retire_after: dispatch.retire_after,
+            };
+            table.source(sink, subscription.clone(), Arc::new(rollout))
+        };
         dispatchers.extend(for_each_sink(deployment, running, &table.name, source));
     }
     dispatchers

@@ -13,7 +13,6 @@ use super::{Running, delivery};
 use crate::capture::log::{Checkpointer, Condition, LogCapture, Session, Trouble, TroubleKind};
 use crate::db::Bid;
 use crate::deployment::Deployment;
-use crate::dispatch;
 use crate::error::Result;
 use crate::event::Shards;
 use crate::instance::Instance;
@@ -71,12 +70,7 @@ impl Candidate<'_> {
 
     async fn run(&self) -> anyhow::Result<()> {
         let table = &self.capture.table;
-        if self
-            .leave
-            .run_until_cancelled(dispatch::persist("all", || table.outbox.register(&table.sinks)))
-            .await
-            .is_none()
-        {
+        if self.leave.run_until_cancelled(delivery::register_sinks(self.running, table)).await.is_none() {
             return Ok(());
         }
         let presence = fastrand::i64(..);

@@ -10,7 +10,8 @@ use tokio::time::sleep;
 use super::Running;
 use crate::capture::EventTable;
 use crate::changeset::release;
-use crate::db::Prunable;
+use crate::config::DispatchConfig;
+use crate::db::{Attendance, Prunable};
 use crate::deployment::Deployment;
 use crate::error::Result;
 
@@ -51,22 +52,22 @@ async fn release_sets(running: &Running) {
     }
 }
 
-/// For how long each sink has been seen without an instance.
+/// Since when this instance has seen each sink of one capture without an instance.
 #[derive(Default)]
-struct Vigil {
-    unserved_since: HashMap<i64, Instant>,
+struct UnservedSinks {
+    since: HashMap<i64, Instant>,
     last_look: Option<Instant>,
 }
 
 async fn retire_sinks(running: &Running) {
-    let mut vigils = HashMap::<i64, Vigil>::new();
+    let mut by_capture = HashMap::<String, UnservedSinks>::new();
     loop {
-        let (deployment, mut earlier) = (running.deployment(), std::mem::take(&mut vigils));
+        let (deployment, mut earlier) = (running.deployment(), std::mem::take(&mut by_capture));
         // An instance that only serves the API has no say in which sinks there are.
-        for (table, sink) in deployment.event_tables().filter_map(|table| Some((table, table.sinks.first()?.id))) {
-            let mut vigil = earlier.remove(&sink).unwrap_or_default();
-            match vigil.keep(table, deployment.config.dispatch.lease).await {
-                Ok(()) => _ = vigils.insert(sink, vigil),
+        for table in deployment.event_tables().filter(|table| !table.sinks.is_empty()) {
+            let mut unserved = earlier.remove(&table.name).unwrap_or_default();
+            match unserved.look(table, &deployment.config.dispatch).await {
+                Ok(()) => _ = by_capture.insert(table.name.clone(), unserved),
                 Err(error) => warn("looking for removed sinks", error),
             }
         }
@@ -74,22 +75,41 @@ async fn retire_sinks(running: &Running) {
     }
 }
 
-impl Vigil {
-    /// A sink is retired only after a whole lease without an instance, through all of which this
-    /// one could reach the database: after an outage, every lease has lapsed.
-    async fn keep(&mut self, capture: &EventTable, lease: Duration) -> Result<()> {
-        let mut unserved = capture.outbox.unserved(&capture.sinks[0].deployment).await?;
-        unserved.retain(|id| !capture.sinks.iter().any(|own| own.id == *id));
+impl UnservedSinks {
+    /// The database keeps the time for `retire-after`, which outlasts restarts. After an outage every lease has
+    /// lapsed, so this instance must also have watched the sink for a whole lease before it retires it.
+    async fn look(&mut self, capture: &EventTable, dispatch: &DispatchConfig) -> Result<()> {
+        let (outbox, attendance) = (&capture.outbox, capture.outbox.attendance().await?);
         let now = Instant::now();
-        let has_watched = self.last_look.replace(now).is_some_and(|last| now - last < lease);
-        self.unserved_since.retain(|id, _| has_watched && unserved.contains(id));
-        for id in unserved {
-            if now - *self.unserved_since.entry(id).or_insert(now) >= lease && capture.outbox.retire(id).await? {
-                let sink = capture.outbox.sinks().await?.into_iter().find(|sink| sink.id == id).map(|sink| sink.name);
-                tracing::warn!(sink, "no instance has this sink any more, so events no longer wait for it");
+        let has_watched = self.last_look.replace(now).is_some_and(|last| now - last < dispatch.lease);
+        let mut earlier = std::mem::take(&mut self.since);
+        for Attendance { sink: id, deployment, is_served, unserved_for } in attendance {
+            if deployment != capture.sinks[0].deployment {
+                continue;
+            }
+            let name = async || -> Result<_> {
+                Ok(outbox.sinks().await?.into_iter().find(|sink| sink.id == id).map(|sink| sink.name))
+            };
+            if is_served || capture.sinks.iter().any(|own| own.id == id) {
+                if unserved_for.is_some() {
+                    outbox.mark_unserved(id, false).await?;
+                }
+                continue;
+            }
+            let since = earlier.remove(&id).filter(|_| has_watched).unwrap_or(now);
+            self.since.insert(id, since);
+            if unserved_for.is_none() {
+                outbox.mark_unserved(id, true).await?;
+                let (sink, time) = (name().await?, humantime::format_duration(dispatch.retire_after));
+                tracing::warn!(sink, "no instance has this sink; its events wait for {time}, or until it is retired");
+            } else if unserved_for >= Some(dispatch.retire_after) && now - since >= dispatch.lease {
+                let (sink, unsent) = (name().await?, outbox.backlog(id, None).await?.events);
+                if outbox.retire(id).await? {
+                    tracing::warn!(sink, unsent, "no instance has this sink any more, so events no longer wait for it");
+                }
             }
         }
-        capture.outbox.clear_retired().await
+        outbox.clear_retired().await
     }
 }
 

@@ -16,6 +16,7 @@ const VARIABLES: [&str; 4] = ["op", "table", "tenant", "data"];
 const MAX_LENGTH: usize = 2000;
 
 pub struct Filter {
+    pub(super) source: String,
     program: Program,
     env: Arc<Env>,
     reads_data: bool,
@@ -41,7 +42,7 @@ impl Filter {
             (format!("the filter is not valid CEL{}", first.unwrap_or_default()), None)
         })?;
         let [reads_data, reads_tenant] = ["data", "tenant"].map(|name| program.references().has_variable(name));
-        let filter = Self { program, env, reads_data, reads_tenant };
+        let filter = Self { source: text.to_owned(), program, env, reads_data, reads_tenant };
         if let Some(name) = filter.first_unknown(filter.program.expression(), &VARIABLES) {
             return Err((format!("the filter knows nothing called `{name}`"), Some(suggest(name, VARIABLES))));
         }

@@ -1,5 +1,6 @@
 //! Which events a sink gets, and what is taken out of them first.
 
+mod coverage;
 mod filter;
 mod names;
 
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use jiff::Timestamp;
 
+pub use coverage::{Coverage, RenamedFields};
 pub use filter::Filter;
 use names::{ColumnPattern, TablePattern};
 
@@ -227,6 +229,10 @@ impl Subscription {
 
     pub fn redacts(&self, table: &catalog::Table, column: &str) -> bool {
         self.redactions.iter().any(|it| it.applies_to(&table.schema, &table.name) && it.column.matches(column))
+    }
+
+    pub fn redacts_anything(&self) -> bool {
+        !self.redactions.is_empty()
     }
 
     /// Whether it has lists of tables, and this one is in them.

@@ -3,6 +3,7 @@
 //! They are kept as patterns, so that they also hold for a table that the model has not seen yet.
 
 use std::collections::BTreeSet;
+use std::fmt;
 
 use crate::model::{Model, Table};
 use crate::problem::{Problems, Scope, suggest};
@@ -62,6 +63,12 @@ impl TablePattern {
             true => self.schema.text == schema && self.table.text == table,
             false => self.schema.matches(schema) && self.table.matches(table),
         }
+    }
+}
+
+impl fmt::Display for TablePattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.schema.text, self.table.text)
     }
 }
 

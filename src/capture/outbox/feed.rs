@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::Cursor;
+use super::{Cursor, Rollout};
 use crate::capture::parking::Parking;
 use crate::capture::{
     Bid, Delivery, DeliveryState, DueQuery, EventTable, Feed, Fresh, Holding, Parked, Reading, Record, Room, Share,
@@ -17,7 +17,6 @@ use crate::capture::{
 use crate::db::{Outbox, SinkScope};
 use crate::error::Result;
 use crate::event::{Event, Shards};
-use crate::instance::Instance;
 use crate::model::relay::Giver;
 use crate::subscription::Subscription;
 
@@ -33,7 +32,7 @@ pub struct OutboxFeed {
     parking: Parking,
     sink: SinkScope,
     subscription: Arc<Subscription>,
-    instance: Arc<Instance>,
+    rollout: Arc<Rollout>,
     lease: i64,
     state: Mutex<State>,
     /// For a table where a new row can get any id, even one that was just deleted. A read then does not
@@ -74,7 +73,7 @@ impl OutboxFeed {
         table: &Arc<EventTable>,
         sink: usize,
         subscription: Arc<Subscription>,
-        instance: Arc<Instance>,
+        rollout: Arc<Rollout>,
         lease: i64,
     ) -> Self {
         let now = Instant::now();
@@ -82,10 +81,10 @@ impl OutboxFeed {
             State { cursor: Cursor::new(), has_reached_end: false, next_horizon: now, sweep: Sweep::DueAt(now) };
         Self {
             outbox: table.outbox.clone(),
-            parking: Parking::new(table, sink),
+            parking: Parking::new(table, sink).during(rollout.clone()),
             sink: table.sinks[sink].clone(),
             subscription,
-            instance,
+            rollout,
             lease,
             state: Mutex::new(state),
             turns: (table.holding == Holding::Relay(Giver::Anyone)).then(Default::default),
@@ -160,12 +159,17 @@ impl Feed for OutboxFeed {
         let has_more = found.is_cut || found.rows.len() == room.events;
         let ids: Vec<_> = found.rows.iter().map(|row| row.id).collect();
         let (mut events, held) = self.parking.describe(found);
+        if !self.rollout.understands(&events, &self.subscription).await? {
+            return Ok(Fresh::default());
+        }
         let foreign: Vec<_> = events.extract_if(.., |it| !it.key.is_in(reading.shards)).map(|it| it.id).collect();
         let name = |event: Arc<Event>| (event.id, event.key);
-        let mut unwanted: Vec<_> = events.extract_if(.., |event| !self.subscription.admit(event)).map(name).collect();
+        let admission = self.parking.admit(&mut events, &self.subscription).await?;
+        let mut unwanted: Vec<_> = events.extract_if(.., |it| admission.unwanted.contains(&it.id)).map(name).collect();
 
-        // A held event is parked, with all that follows it. Parked events are claimed when they are loaded.
-        let mut parked_keys: HashSet<_> = events.iter().filter(|it| held.contains(&it.id)).map(|it| it.key).collect();
+        // A held or postponed event is parked, with all that follows it. Parked events are claimed when they are loaded.
+        let waits = |event: &&Arc<Event>| held.contains(&event.id) || admission.postponed.contains_key(&event.id);
+        let mut parked_keys: HashSet<_> = events.iter().filter(waits).map(|it| it.key).collect();
         parked_keys.extend(self.parking.keys_among(&events).await?);
         let barred = self.claim(events.iter().filter(|event| !parked_keys.contains(&event.key))).await?;
         unwanted.extend(events.extract_if(.., |event| barred.contains(&event.id)).map(name));
@@ -200,12 +204,10 @@ impl Feed for OutboxFeed {
     }
 
     async fn shares(&self) -> Result<Vec<Share>> {
-        let mut shares = self.outbox.shares(&self.sink).await?;
-        shares.iter_mut().for_each(|share| share.is_live &= !self.instance.has_died(share.instance));
-        Ok(shares)
+        self.rollout.shares().await
     }
 
     async fn bid(&self, bid: Bid) -> Result<Option<Shards>> {
-        self.outbox.bid(&self.sink, &self.instance.bidder(), bid).await
+        self.outbox.bid_with(&self.sink, &self.rollout.instance.bidder(), Some(&self.rollout.own), bid).await
     }
 }

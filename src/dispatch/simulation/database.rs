@@ -18,6 +18,8 @@ pub struct Database {
     pub parked: BTreeMap<i64, Delivery>,
     /// Each with its expiry.
     pub leases: BTreeMap<i64, (Share, Millis)>,
+    /// The leases that have to yield to one with a wider subscription.
+    pub overtaken: HashSet<i64>,
 }
 
 fn event(id: i64, key: i64) -> std::sync::Arc<Event> {
@@ -82,7 +84,12 @@ impl Database {
     }
 
     pub fn shares(&self, now: Millis) -> Vec<Share> {
-        self.leases.values().map(|(share, expiry)| Share { is_live: *expiry > now, ..share.clone() }).collect()
+        let share = |(share, expiry): &(Share, Millis)| Share {
+            is_live: *expiry > now,
+            is_leaving: share.is_leaving || self.overtaken.contains(&share.lease),
+            ..share.clone()
+        };
+        self.leases.values().map(share).collect()
     }
 
     pub fn bid(&mut self, now: Millis, term: Millis, bid: Bid) -> Option<Shards> {

@@ -174,6 +174,26 @@ fn shares_even_out_and_pass_on_at_once_or_within_a_lease() {
 }
 
 #[test]
+fn an_instance_with_a_narrower_subscription_yields_its_shards_and_takes_them_back() {
+    let mut world = world(1, 4, |_, _| Ok(()));
+    let (narrow, wide) = (world.start(), world.start());
+    let shards = |world: &World| world.database.leases[&narrow].0.shards.count_ones();
+    world.run_for(1000);
+    world.database.overtaken.insert(narrow);
+    for key in 0..100 {
+        world.write(key % 20);
+        world.run_for(10);
+    }
+    assert_eq!((shards(&world), shard_counts(&world).iter().sum()), (0, 64_u32));
+    world.stop(wide);
+    world.database.overtaken.clear();
+    world.run_for(1000);
+    assert_eq!(shards(&world), 64);
+    world.assert_sound();
+    assert_eq!(world.requests, 100);
+}
+
+#[test]
 fn a_request_that_hangs_keeps_only_its_own_shard_from_being_handed_over() {
     let sink = |_, events: &[Arc<Event>]| Answer { delay: if events[0].id == 1 { MINUTE } else { 0 }, ..Ok(()).into() };
     let mut world = world(1, 4, sink);

@@ -128,6 +128,12 @@ pub const SINKS: Store = Store {
         column("name", Holds::Text),
         column("state", Holds::Text),
         column("dead_blocks", Holds::Flag),
+        // Since when the instances that run have not had it.
+        column("unserved_ms", Holds::OptionalBigInt),
+        // These three are an `Announcement`.
+        column("subscription", Holds::OptionalText),
+        column("emitting", Holds::OptionalText),
+        column("announced_ms", Holds::OptionalBigInt),
     ],
     key: "sink_id",
     indexes: &[],
@@ -144,6 +150,7 @@ pub const LEASES: Store = Store {
         column("shards", Holds::BigInt),
         column("leaving", Holds::Flag),
         column("expires_ms", Holds::BigInt),
+        column("subscription", Holds::OptionalText),
     ],
     key: "sink_id, lease_id",
     indexes: &[],

@@ -162,14 +162,14 @@ async fn sinks_do_not_wait_for_each_other(engine: Engine) {
     assert_eq!(app.db.rows("SELECT id, attempts FROM __outbox WHERE dispatched_at IS NULL AND dead").await, ["5|2"]);
     assert_eq!(app.db.count("__afterword_deliveries WHERE event_id <> 5").await, 0);
 
-    app.configure("sinks.second = {}\ndispatch.lease = '1s'");
+    app.configure("sinks.second = {}\ndispatch = { lease = '1s', retire-after = '1s' }");
     app.restart().await;
     app.db.await_count("__afterword_sinks WHERE state = 'retired'", 1).await;
     assert_eq!((app.db.count("__outbox WHERE dead").await, app.db.count("__afterword_deliveries").await), (1, 2));
 }
 
 async fn events_wait_for_a_sink_and_not_for_a_removed_one(engine: Engine) {
-    let mut app = counters(engine, "sinks = {}\ndispatch.lease = '2s'").await;
+    let mut app = counters(engine, "sinks = {}\ndispatch = { lease = '2s', retire-after = '1s' }").await;
     app.write_one("counters(insert: {})").await;
     let (first, second) =
         (format!(r#"sinks.hook = {{ type = "webhook", url = "{}" }}"#, app.receiver.url), Receiver::unreachable());

@@ -29,6 +29,7 @@ mod restoring;
 mod retention;
 mod reversal;
 mod reversal_with_triggers;
+mod rollouts;
 mod stalls;
 pub mod stores;
 mod subscriptions;

@@ -3,13 +3,32 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::{SqlOutbox, commit_after};
+use super::{SqlOutbox, commit_after, statements};
 use crate::db::sql::{Clauses, Driver, NewRows, Query, Session, Upsert, integer, integers};
-use crate::db::{Access, Bid, Bidder, Deadline, Leases, Lock, Oversight, Share, SinkScope};
-use crate::error::Result;
+use crate::db::{
+    Access, Announcement, Attendance, Bid, Bidder, Deadline, Emitting, Leases, Lock, Oversight, Share, SinkScope,
+    Subscribers,
+};
+use crate::error::{Error, Result};
 use crate::event::Shards;
+use crate::subscription::Coverage;
 use crate::value::{Kind, Row, Value};
+
+fn to_json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(Error::internal)
+}
+
+fn from_json<T: DeserializeOwned>(cell: &Value) -> Option<T> {
+    serde_json::from_str(&cell.as_text()?).ok()
+}
+
+/// Of a number of milliseconds, which is negative if the database's clock has been set back.
+fn duration(cell: &Value) -> Option<Duration> {
+    cell.as_int().map(|millis| Duration::from_millis(millis.max(0).cast_unsigned()))
+}
 
 impl<D: Driver> SqlOutbox<D> {
     /// Whether the lease stands. If so, it does until the transaction ends.
@@ -44,6 +63,30 @@ impl<D: Driver> SqlOutbox<D> {
         )
     }
 
+    fn marking_unserved(&self, sink: i64, is_unserved: bool) -> Query<D> {
+        let (since, is_due) = if is_unserved { (D::NOW_MILLIS, "IS NULL") } else { ("NULL", "IS NOT NULL") };
+        let sinks = &self.ledger.sinks;
+        let text = format!("UPDATE {sinks} SET unserved_ms = {since} WHERE sink_id = {sink} AND unserved_ms {is_due}");
+        Query::command(text, Vec::new())
+    }
+
+    /// Stores `json` in a column of the sinks that meet the condition, unless all have it already.
+    async fn announce(&self, column: &str, json: &str, condition: impl Fn(&mut Vec<D::Param>) -> String) -> Result<()> {
+        let (mut params, sinks) = (Vec::new(), &self.ledger.sinks);
+        let text = format!("SELECT {column} FROM {sinks} WHERE {}", condition(&mut params));
+        let stored = self.read(Query::new(text, params, vec![Kind::Text])).await?;
+        if stored.iter().all(|row| row[0].as_text().as_deref() == Some(json)) {
+            return Ok(());
+        }
+        let mut params = Vec::new();
+        let (json, now) = (D::text(&mut params, json), D::NOW_MILLIS);
+        let text =
+            format!("UPDATE {sinks} SET {column} = {json}, announced_ms = {now} WHERE {}", condition(&mut params));
+        let mut session = self.session(Access::Write).await?;
+        self.lock_sinks(&mut session).await?;
+        commit_after(session, vec![Query::<D>::command(text, params)]).await
+    }
+
     /// A connection that hangs is given up in time to try another.
     pub(super) async fn lease_session(&self, access: Access) -> Result<D::Session> {
         self.session_until(access, Deadline::after(self.lease.max(Duration::from_secs(5)))).await
@@ -54,6 +97,9 @@ impl<D: Driver> SqlOutbox<D> {
         let (leases, is_active) = (&self.ledger.leases, format!("sink_id = {sink} AND state = 'active'"));
         if session.query(self.locking_sinks(Vec::new(), &is_active)).await?.is_empty() {
             return Ok(None);
+        }
+        if bid.is_new {
+            session.query(self.marking_unserved(sink, false)).await?;
         }
         let others = |params: &mut _| {
             format!("{leases} WHERE sink_id = {sink} AND lease_id <> {}", D::integer(params, bid.lease))
@@ -71,12 +117,19 @@ impl<D: Driver> SqlOutbox<D> {
     }
 
     /// Meets a row unless the lease is gone.
-    fn renewal(&self, sink: i64, bidder: &Bidder, bid: Bid, shards: Shards) -> Query<D> {
+    fn renewal(
+        &self,
+        sink: i64,
+        bidder: &Bidder,
+        subscription: Option<&Coverage>,
+        bid: Bid,
+        shards: Shards,
+    ) -> Result<Query<D>> {
         let (mut params, leases) = (Vec::new(), &self.ledger.leases);
         let lease = D::integer(&mut params, bid.lease);
         let own = format!("sink_id = {sink} AND lease_id = {lease}");
         if bid.ends_lease() {
-            return Query::command(format!("DELETE FROM {leases} WHERE {own} "), params);
+            return Ok(Query::command(format!("DELETE FROM {leases} WHERE {own} "), params));
         }
         let changes = format!(
             "shards = {}, leaving = {}, expires_ms = {} + {}",
@@ -86,24 +139,26 @@ impl<D: Driver> SqlOutbox<D> {
             self.lease.as_millis(),
         );
         if !bid.is_new {
-            return Query::command(format!("UPDATE {leases} SET {changes} WHERE {own} "), params);
+            return Ok(Query::command(format!("UPDATE {leases} SET {changes} WHERE {own} "), params));
         }
+        let subscription = subscription.map(to_json).transpose()?;
         let cells = format!(
-            "{sink}, {lease}, {}, {}, {}, {} + {}",
+            "{sink}, {lease}, {}, {}, {}, {}, {} + {}",
             D::integer(&mut params, shards.cast_signed()),
             D::integer(&mut params, bidder.instance),
             D::text(&mut params, &bidder.label),
+            D::value(&mut params, &statements::text(), &Value::optional_text(subscription.as_deref())),
             D::NOW_MILLIS,
             self.lease.as_millis(),
         );
         let text = D::upsert(&Upsert {
             table: leases,
             key: "sink_id, lease_id",
-            columns: "sink_id, lease_id, shards, instance_id, instance, expires_ms",
+            columns: "sink_id, lease_id, shards, instance_id, instance, subscription, expires_ms",
             rows: NewRows::One(&cells),
             changes: Some(&changes),
         });
-        Query::command(text, params)
+        Ok(Query::command(text, params))
     }
 }
 
@@ -137,25 +192,54 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         commit_after(self.exclusive().await?, queries).await
     }
 
-    async fn shares(&self, sink: &SinkScope) -> Result<Vec<Share>> {
-        let (leases, is_live) = (&self.ledger.leases, D::flag(&format!("expires_ms > {}", D::NOW_MILLIS)));
-        let text = format!(
-            "SELECT lease_id, instance_id, shards, leaving, {is_live} FROM {leases} WHERE sink_id = {}",
-            sink.id
-        );
-        let query =
-            Query::new(text, Vec::new(), vec![Kind::BigInt, Kind::BigInt, Kind::BigInt, Kind::Bool, Kind::Bool]);
-        let share = |row: &Row| Share {
-            lease: integer(&row[0]),
-            instance: integer(&row[1]),
-            shards: integer(&row[2]).cast_unsigned(),
-            is_leaving: row[3] == Value::Bool(true),
-            is_live: row[4] == Value::Bool(true),
-        };
-        Ok(self.lease_session(Access::SingleRead).await?.query(query).await?.iter().map(share).collect())
+    async fn announce_subscription(&self, sink: &SinkScope, subscription: &Coverage) -> Result<()> {
+        self.announce("subscription", &to_json(subscription)?, |_| format!("sink_id = {}", sink.id)).await
     }
 
-    async fn bid(&self, sink: &SinkScope, bidder: &Bidder, bid: Bid) -> Result<Option<Shards>> {
+    async fn announce_emitting(&self, deployment: &str, emitting: &Emitting) -> Result<()> {
+        let of_deployment = |params: &mut _| {
+            format!("outbox = {} AND deployment = {}", D::text(params, &self.ledger.name), D::text(params, deployment))
+        };
+        self.announce("emitting", &to_json(emitting)?, of_deployment).await
+    }
+
+    async fn subscribers(&self, sink: &SinkScope) -> Result<Subscribers> {
+        let (sinks, leases, now) = (&self.ledger.sinks, &self.ledger.leases, D::NOW_MILLIS);
+        let text = format!(
+            "SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - ({now}), ({now}) - s.announced_ms, \
+               l.leaving, l.subscription, s.subscription, s.emitting \
+             FROM {sinks} s LEFT JOIN {leases} l ON l.sink_id = s.sink_id WHERE s.sink_id = {}",
+            sink.id
+        );
+        let kinds = [vec![Kind::BigInt; 5], vec![Kind::Bool], vec![Kind::Text; 3]].concat();
+        let rows = self.lease_session(Access::SingleRead).await?.query(Query::new(text, Vec::new(), kinds)).await?;
+        let lease = |row: &Row| {
+            let share = Share {
+                lease: row[0].as_int()?,
+                instance: integer(&row[1]),
+                shards: integer(&row[2]).cast_unsigned(),
+                is_live: integer(&row[3]) > 0,
+                is_leaving: row[5] == Value::Bool(true),
+            };
+            Some((share, from_json(&row[6])))
+        };
+        let announcement = |row: &Row| {
+            let emitting = from_json(&row[8]).unwrap_or_default();
+            Some(Announcement { age: duration(&row[4])?, subscription: from_json(&row[7]), emitting })
+        };
+        Ok(Subscribers {
+            leases: rows.iter().filter_map(lease).collect(),
+            announced: rows.first().and_then(announcement),
+        })
+    }
+
+    async fn bid_with(
+        &self,
+        sink: &SinkScope,
+        bidder: &Bidder,
+        subscription: Option<&Coverage>,
+        bid: Bid,
+    ) -> Result<Option<Shards>> {
         if bid.is_contested() {
             // So the last instance standing has the last word on `on-dead`.
             self.register(std::slice::from_ref(sink)).await?;
@@ -164,7 +248,7 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         let free = if bid.is_contested() { self.contest(&mut session, sink.id, bidder, bid).await? } else { Some(0) };
         let mut granted = free.map(|free| bid.keep | bid.take & free);
         if let Some(shards) = granted
-            && !session.changes_any(self.renewal(sink.id, bidder, bid, shards)).await?
+            && !session.changes_any(self.renewal(sink.id, bidder, subscription, bid, shards)?).await?
         {
             granted = None;
         }
@@ -175,11 +259,25 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         Ok(granted)
     }
 
-    async fn unserved(&self, deployment: &str) -> Result<Vec<i64>> {
-        let mut query = self.over_sinks(|own| format!("SELECT sink_id FROM {own}"), vec![Kind::BigInt]);
-        query.text +=
-            &format!(" AND deployment = {} AND {}", D::text(&mut query.params, deployment), self.is_unserved());
-        self.lease_session(Access::SingleRead).await?.query(query).await.map(integers)
+    async fn attendance(&self) -> Result<Vec<Attendance>> {
+        let (is_unserved, now) = (D::flag(&self.is_unserved()), D::NOW_MILLIS);
+        let text = |own: &str| {
+            format!(
+                "SELECT sink_id, deployment, {is_unserved}, ({now}) - unserved_ms FROM {own} AND t.state = 'active'"
+            )
+        };
+        let query = self.over_sinks(text, vec![Kind::BigInt, Kind::Text, Kind::Bool, Kind::BigInt]);
+        let attendance = |row: Row| Attendance {
+            sink: integer(&row[0]),
+            deployment: row[1].clone().into_text().unwrap_or_default(),
+            is_served: row[2] != Value::Bool(true),
+            unserved_for: duration(&row[3]),
+        };
+        Ok(self.lease_session(Access::SingleRead).await?.query(query).await?.into_iter().map(attendance).collect())
+    }
+
+    async fn mark_unserved(&self, sink: i64, is_unserved: bool) -> Result<()> {
+        commit_after(self.lease_session(Access::Write).await?, vec![self.marking_unserved(sink, is_unserved)]).await
     }
 
     async fn retire(&self, sink: i64) -> Result<bool> {

@@ -29,6 +29,7 @@ const HEALTH = {
   dead: ["Has dead letters", "warn"],
   behind: ["Behind", "warn"],
   failing: ["Failing", "bad"],
+  unserved: ["Unserved", "bad"],
   stalled: ["Stalled", "bad"],
   stopped: ["Stopped", "bad"],
 };

@@ -1,0 +1,51 @@
+//! Tells the instances that run with other files which events this one's files want. See `capture/outbox/rollout.rs`.
+
+use std::collections::{HashMap, HashSet};
+
+use super::Deployment;
+use crate::capture::Holding;
+use crate::db::Emitting;
+use crate::error::Result;
+use crate::model::{EventRule, Table};
+use crate::subscription::RenamedFields;
+
+impl Deployment {
+    /// The tables whose changes the API writes to the outbox.
+    fn emitting_tables(&self) -> impl Iterator<Item = (&Table, &EventRule)> {
+        let with_rules = self.model.tables.iter().filter_map(|table| Some((table, table.events.as_ref()?)));
+        with_rules.filter(|(_, rule)| rule.logged.is_none())
+    }
+
+    pub fn renamed_fields(&self) -> RenamedFields {
+        let mut renamed = RenamedFields::new();
+        for (table, rule) in self.emitting_tables() {
+            let fields = rule.fields.iter().filter(|field| field.name != table.columns[field.column].name);
+            renamed.extend(fields.map(|field| (table.aggregate.clone(), field.name.clone())));
+        }
+        renamed
+    }
+
+    /// For each of those tables, the names that its fields have or once had.
+    pub fn known_fields(&self) -> HashMap<String, HashSet<String>> {
+        let known = |(table, rule): (&Table, &EventRule)| {
+            let names = rule.fields.iter().map(|it| &it.name).chain(table.past.columns.iter().map(|it| &it.name));
+            (table.aggregate.clone(), names.cloned().collect())
+        };
+        self.emitting_tables().map(known).collect()
+    }
+
+    /// It must come before the first write under these files.
+    pub(super) async fn announce(&self) -> Result<()> {
+        for table in &self.polled {
+            for (sink, subscription) in table.sinks.iter().zip(&self.subscriptions) {
+                table.outbox.announce_subscription(sink, &subscription.coverage(self.renamed_fields())).await?;
+            }
+            if table.sinks.is_empty() && table.holding == Holding::Outbox {
+                let name = self.config.name.as_deref().unwrap_or_default();
+                let tables = self.emitting_tables().map(|(table, _)| table.aggregate.clone()).collect();
+                table.outbox.announce_emitting(name, &Emitting { tables, renamed: self.renamed_fields() }).await?;
+            }
+        }
+        Ok(())
+    }
+}

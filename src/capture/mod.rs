@@ -67,6 +67,8 @@ pub struct Parked {
     pub events: Vec<(Arc<Event>, Tries)>,
     /// What to record of events that are not to be sent: they are held, suppressed, unwanted or gone.
     pub unsendable: Vec<Delivery>,
+    /// The keys that have dead letters, if the query asked for them.
+    pub dead_keys: Option<Vec<OrderKey>>,
     /// When to look again.
     pub next_due: Option<Millis>,
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::outbox::Rollout;
-use super::{Delivery, DeliveryState, DueQuery, EventTable, Millis, Parked};
+use super::{Delivery, DeliveryState, DueQuery, EventTable, Millis, Parked, Record};
 use crate::db::{HELD, Queued, Rows, SinkScope};
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
@@ -91,7 +91,42 @@ impl Parking {
         }
     }
 
+    /// It must come before the record itself, after which the accepted events are not sent again.
+    pub async fn supersede(&self, record: &Record) -> Result<()> {
+        self.table.outbox.supersede(self.sink.id, &record.supersessions).await
+    }
+
     pub async fn load(&self, query: &DueQuery, subscription: &Subscription) -> Result<Parked> {
+        let mut parked = self.load_due(query, subscription).await?;
+        self.drop_superseded(&mut parked).await?;
+        if let Some(limit) = query.dead_keys {
+            parked.dead_keys = Some(self.table.outbox.keys_with_dead_letters(self.sink.id, limit).await?);
+        }
+        Ok(parked)
+    }
+
+    /// Takes out of replayed dead letters what later events have covered. One with nothing left is dead again,
+    /// which happens if the later event was in flight during the replay.
+    async fn drop_superseded(&self, parked: &mut Parked) -> Result<()> {
+        let replays = parked.events.iter().filter(|(event, _)| event.replay.is_some());
+        let ids = Vec::from_iter(replays.map(|(event, _)| event.id));
+        let known = self.table.outbox.later_events(self.sink.id, &ids).await?;
+        let superseded = parked.events.extract_if(.., |(event, _)| {
+            let uncovered = known.get(&event.id).filter(|it| !it.replays_whole).and_then(|it| it.uncovered.as_ref());
+            uncovered.is_some_and(|uncovered| !Arc::make_mut(event).keep_uncovered(uncovered))
+        });
+        for (event, tries) in superseded {
+            let error = Some("superseded by a later event".to_owned());
+            parked.unsendable.push(Delivery {
+                tries,
+                error,
+                ..Delivery::new(event.id, event.key, DeliveryState::Dead)
+            });
+        }
+        Ok(())
+    }
+
+    async fn load_due(&self, query: &DueQuery, subscription: &Subscription) -> Result<Parked> {
         let outbox = &self.table.outbox;
         // Cleared first, so that a record which parks a key meanwhile has the last word.
         self.may_have_keys.store(false, Ordering::SeqCst);

@@ -9,7 +9,7 @@ use super::table::{self, or_dash};
 use super::{ConfigFile, say};
 use crate::config::parse_duration;
 use crate::deployment::Deployment;
-use crate::operator::{EventView, Operator, Selector};
+use crate::operator::{Counts, EventView, Operator, Selector};
 use crate::problem::without_controls;
 use crate::value::temporal;
 
@@ -29,7 +29,13 @@ enum Action {
     Show(Listing),
     /// Send dead or delivered events again
     #[command(mut_group("Selection", |group| group.required(true)))]
-    Replay(Selection),
+    Replay {
+        #[command(flatten)]
+        selection: Selection,
+        /// Also send the dead letters that later events have superseded, though that puts back an older state
+        #[arg(long)]
+        superseded: bool,
+    },
     /// Give up on dead events
     #[command(mut_group("Selection", |group| group.required(true)))]
     Discard(Selection),
@@ -98,8 +104,8 @@ pub async fn run(args: Events) -> anyhow::Result<()> {
                 (false, false) => list(&events),
             }
         }
-        Action::Replay(selection) => {
-            let selector = Selector::from(selection);
+        Action::Replay { selection, superseded } => {
+            let selector = Selector { superseded, ..selection.into() };
             let why = "only dead and delivered events can be, and none that is held, suppressed or compensated, \
                        or dead only for a removed sink or another deployment's";
             report(&operator, operator.replay(&selector).await?, &selector, "replayed", why).await
@@ -115,16 +121,22 @@ pub async fn run(args: Events) -> anyhow::Result<()> {
 /// It is a failure to leave alone all that matches, or to find no event with a given id.
 async fn report(
     operator: &Operator<'_>,
-    count: usize,
+    Counts { applied: count, superseded }: Counts,
     selector: &Selector,
     done: &str,
     why: &str,
 ) -> anyhow::Result<()> {
-    if count == 0 && (selector.is_dead || !selector.ids.is_empty()) {
+    if count + superseded == 0 && (selector.is_dead || !selector.ids.is_empty()) {
         ensure!(operator.list(selector, 1, false).await?.is_empty(), "nothing was {done}: {why}");
         ensure!(selector.ids.is_empty(), "nothing was {done}: no event matches");
     }
-    say(format!("{done} {count} event{}", if count == 1 { "" } else { "s" }))
+    say(format!("{done} {count} event{}", if count == 1 { "" } else { "s" }))?;
+    if superseded > 0 {
+        say(format!(
+            "{superseded} superseded by later events and left dead: discard them, or send them with --superseded"
+        ))?;
+    }
+    Ok(())
 }
 
 fn id(event: &EventView) -> String {

@@ -1,12 +1,13 @@
 //! What delivery asks of a table of events and of its bookkeeping.
 
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use async_trait::async_trait;
 
 use super::{Leases, Oversight};
 use crate::error::Result;
-use crate::event::{Compensated, Event, OrderKey, Shards};
+use crate::event::{Compensated, Event, OrderKey, Shards, Supersession, Uncovered};
 use crate::model::catalog::Table;
 use crate::model::stores::Polled;
 use crate::value::Row;
@@ -84,6 +85,8 @@ pub struct Record {
     /// Accepted without ever being parked.
     pub passed: Vec<i64>,
     pub deliveries: Vec<Delivery>,
+    /// Of the accepted events whose keys may have dead letters. A feed stores these first.
+    pub supersessions: Vec<Supersession>,
 }
 
 /// One sink among those that share the outbox.
@@ -135,6 +138,8 @@ pub struct DueQuery {
     pub bytes: usize,
     pub shards: Shards,
     pub except: Vec<OrderKey>,
+    /// How many keys with dead letters to fetch, if any.
+    pub dead_keys: Option<usize>,
 }
 
 pub struct Queued {
@@ -151,7 +156,7 @@ pub struct Due {
 }
 
 #[async_trait]
-pub trait Outbox: Leases + Oversight {
+pub trait Outbox: Leases + Oversight + Supersessions {
     /// `None` while the open writers cannot be followed.
     async fn horizon(&self) -> Result<Option<Horizon>>;
     /// Pending rows of which the sink has no record, by id, from one snapshot.
@@ -168,4 +173,25 @@ pub trait Outbox: Leases + Oversight {
     async fn owed(&self, sink: &SinkScope, compensations: &[i64]) -> Result<Vec<i64>>;
     /// One transaction, which is safe to repeat. `false`, and nothing is stored, if the lease was taken away.
     async fn record(&self, sink: &SinkScope, lease: i64, record: &Record) -> Result<bool>;
+}
+
+/// Whether a sink has got anything newer than an event that it has a record of.
+pub struct LaterEvents {
+    /// `None` while it has not.
+    pub uncovered: Option<Uncovered>,
+    /// `false` for a record from format 1, which did not note later events.
+    pub is_tracked: bool,
+    /// The event's last replay sends it as it is, superseded or not.
+    pub replays_whole: bool,
+}
+
+/// A later event may never be stored, or be deleted long before a replay. So its effect is noted on the dead
+/// letter's own record when the sink accepts it.
+#[async_trait]
+pub trait Supersessions: Send + Sync {
+    /// At most `limit` keys that have a dead letter, or a replay that may be of one.
+    async fn keys_with_dead_letters(&self, sink: i64, limit: usize) -> Result<Vec<OrderKey>>;
+    /// Notes them on the earlier dead letters and replays. It needs no lease, and is safe to repeat.
+    async fn supersede(&self, sink: i64, supersessions: &[Supersession]) -> Result<()>;
+    async fn later_events(&self, sink: i64, events: &[i64]) -> Result<HashMap<i64, LaterEvents>>;
 }

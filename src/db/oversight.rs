@@ -1,5 +1,7 @@
 //! What an operator asks of the outbox.
 
+use std::collections::HashSet;
+
 use async_trait::async_trait;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -133,6 +135,19 @@ impl Remedy {
     }
 }
 
+/// What a replay does with the dead letters that later events have superseded.
+pub enum Superseded {
+    Send,
+    /// Each is an event and a sink.
+    Leave(HashSet<(i64, i64)>),
+}
+
+impl Superseded {
+    pub fn is_left(&self, event: i64, sink: i64) -> bool {
+        matches!(self, Self::Leave(left) if left.contains(&(event, sink)))
+    }
+}
+
 pub struct RegisteredSink {
     pub id: i64,
     pub deployment: String,
@@ -190,5 +205,11 @@ pub trait Oversight: Send + Sync {
     /// Discards the dead letters whose rows somebody has deleted, or those of them with this error. Gives how many.
     async fn discard_orphans(&self, sinks: &[i64], error: Option<&str>) -> Result<usize>;
     /// Gives the number of events to which it applied at any of the sinks.
-    async fn apply(&self, remedy: Remedy, sinks: &[i64], events: &[(i64, OrderKey)]) -> Result<usize>;
+    async fn apply(
+        &self,
+        remedy: Remedy,
+        sinks: &[i64],
+        events: &[(i64, OrderKey)],
+        superseded: &Superseded,
+    ) -> Result<usize>;
 }

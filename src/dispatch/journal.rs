@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::capture::{Delivery, Millis, Record};
-use crate::event::{OrderKey, Shards};
+use crate::event::{OrderKey, Shards, Supersession};
 
 /// Acknowledgements wait this long for company. After a crash they are sent again.
 const ACKNOWLEDGE_AFTER: Millis = 25;
@@ -16,6 +16,7 @@ pub struct Journal {
     passed: Vec<i64>,
     /// By event; a later word on one replaces the earlier.
     deliveries: BTreeMap<i64, Delivery>,
+    supersessions: Vec<Supersession>,
     due: Option<Millis>,
     /// Those that its entries are of, and those of the record being stored.
     shards: Shards,
@@ -69,6 +70,12 @@ impl Journal {
         self.park(now, delivery);
     }
 
+    /// For an accepted event of `key`. Until it is stored, a load cannot tell whether a replay of the key is superseded.
+    pub fn supersede(&mut self, key: OrderKey, supersession: Supersession) {
+        self.advanced.insert(key, self.taken + 1);
+        self.supersessions.push(supersession);
+    }
+
     /// Whether the key may have parked events that a read did not see.
     pub fn has_parked(&self, key: OrderKey) -> bool {
         self.extended.contains_key(&key)
@@ -98,6 +105,7 @@ impl Journal {
         Record {
             passed: std::mem::take(&mut self.passed),
             deliveries: std::mem::take(&mut self.deliveries).into_values().collect(),
+            supersessions: std::mem::take(&mut self.supersessions),
         }
     }
 

@@ -1,6 +1,7 @@
 //! Delivery to one sink: carries out what its `Member` decides.
 
 mod backoff;
+mod dead_keys;
 mod journal;
 mod lease;
 mod member;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::backoff::{Backoff, FIRST_TRIES_PER_FLOOR};
+use super::dead_keys::{self, DeadKeys};
 use super::journal::Journal;
 use super::queue::Queue;
 use super::resets::{Blame, Resets};
@@ -75,6 +76,7 @@ pub struct Scheduler {
     window: Window,
     journal: Journal,
     resets: Resets,
+    dead_keys: DeadKeys,
     queues: [Queue; 2],
     requests: HashMap<Ticket, Request>,
     tickets: Ticket,
@@ -110,6 +112,7 @@ impl Scheduler {
             window,
             journal: Journal::default(),
             resets: Resets::default(),
+            dead_keys: DeadKeys::default(),
             queues: Default::default(),
             requests: HashMap::default(),
             tickets: 0,
@@ -143,6 +146,7 @@ impl Scheduler {
         let before = std::mem::replace(&mut self.shards, shards);
         if shards & !before != 0 {
             (self.has_gained, self.read_at, self.load_at) = (true, 0, 0);
+            self.dead_keys.on_shards_gained();
         }
         if before & !shards != 0 {
             self.window.keys(|lane| lane.in_flight == 0).into_iter().for_each(|key| _ = self.drop_if_foreign(key));
@@ -210,11 +214,18 @@ impl Scheduler {
         self.fetching = None;
         self.load_at =
             self.load_at.min(parked.next_due.unwrap_or(NEVER).clamp(now + READ_SPACING, now + LOAD_INTERVAL));
-        let mut opened = HashSet::new();
+        if let Some(stored) = parked.dead_keys {
+            self.dead_keys.on_refreshed(stored, |key| self.journal.has_parked(key));
+        }
+        let (mut opened, mut put_off) = (HashSet::new(), HashSet::new());
         let shards = self.shards;
         for (event, tries) in parked.events.into_iter().filter(|(event, _)| event.key.is_in(shards)) {
             let key = event.key;
             if !opened.contains(&key) && (self.window.origin_of(key).is_some() || self.journal.has_advanced(key)) {
+                continue;
+            }
+            if put_off.contains(&key) || self.may_become_superseded(&event) {
+                put_off.insert(key);
                 continue;
             }
             let (origin, class) =
@@ -232,6 +243,12 @@ impl Scheduler {
             self.resets.forget(delivery.key);
             self.journal.update(now, delivery);
         }
+    }
+
+    /// Whether it is a replay, and a table-wide event of its table is in flight or unrecorded.
+    fn may_become_superseded(&self, event: &Event) -> bool {
+        let is_under_way = |key| self.window.is_in_flight(key) || self.journal.has_advanced(key);
+        event.replay.is_some() && event.table_key().is_some_and(|key| key != event.key && is_under_way(key))
     }
 
     pub fn on_recorded(&mut self, now: Millis) {
@@ -298,9 +315,15 @@ impl Scheduler {
     }
 
     fn accept(&mut self, now: Millis, key: OrderKey) {
-        let has_more = self.window.finish(key, |event, origin, tries| match origin {
-            Origin::Fresh => self.journal.pass(now, event.id, key),
-            _ => self.journal.update(now, Delivery { tries, ..Delivery::new(event.id, key, DeliveryState::Accepted) }),
+        let has_more = self.window.finish(key, |event, origin, tries| {
+            for supersession in self.dead_keys.supersessions(event).into_iter().flatten() {
+                self.journal.supersede(key, supersession);
+            }
+            if origin == Origin::Fresh {
+                self.journal.pass(now, event.id, key);
+            } else {
+                self.journal.update(now, Delivery { tries, ..Delivery::new(event.id, key, DeliveryState::Accepted) });
+            }
         });
         if has_more
             && !self.drop_if_foreign(key)
@@ -342,6 +365,9 @@ impl Scheduler {
             error: Some(failure.cause.clone()),
             ..Delivery::new(event.id, key, if is_dead { DeliveryState::Dead } else { DeliveryState::Waiting })
         };
+        if is_dead {
+            self.dead_keys.on_death(key);
+        }
         if is_dead || !key.is_in(self.shards) {
             self.resets.forget(key);
         } else if is_reset && !spends {
@@ -489,7 +515,8 @@ impl Scheduler {
         let mut except = self.window.keys(|lane| lane.origin != Origin::Fresh);
         except.extend(self.journal.advanced_keys());
         self.load_at = NEVER;
-        Some(Command::Load(DueQuery { now, untried, retries, bytes, shards: self.shards, except }))
+        let dead_keys = self.dead_keys.begin_refresh(now).then_some(dead_keys::MOST_KEYS);
+        Some(Command::Load(DueQuery { now, untried, retries, bytes, shards: self.shards, except, dead_keys }))
     }
 
     pub fn record(&mut self, now: Millis) -> Option<Command> {

@@ -60,6 +60,10 @@ impl Window {
         self.lanes.get(&key).map(|lane| lane.origin)
     }
 
+    pub fn is_in_flight(&self, key: OrderKey) -> bool {
+        self.lanes.get(&key).is_some_and(|lane| lane.in_flight > 0)
+    }
+
     /// Sorted, so that a run depends only on its inputs.
     pub fn keys(&self, is_wanted: impl Fn(&Lane) -> bool) -> Vec<OrderKey> {
         let mut keys: Vec<_> = self.lanes.iter().filter(|(_, lane)| is_wanted(lane)).map(|(key, _)| *key).collect();

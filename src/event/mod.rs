@@ -6,6 +6,7 @@ mod format;
 mod identity;
 mod shape;
 mod stored;
+mod supersession;
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -18,6 +19,7 @@ pub use details::{Content, Coordinates, Extras, Logged, Lsn, Position, Relayed, 
 pub use format::Format;
 pub use shape::{Encoding, Shape, ShapeField};
 pub use stored::{StoredEncoder, StoredEvent};
+pub use supersession::{Scope, Supersession, Uncovered, keeping};
 
 /// The operations beside those of `Op`, which only the log has.
 pub const READ: &str = "read";

@@ -1,13 +1,22 @@
 //! Lists events, and replays or discards them.
 
+use std::collections::HashSet;
+
 use jiff::Timestamp;
 
 use super::search::{MOST_CAUSES, PAGE, Selector, aggregate};
 use super::{Desk, EventView, KnownSink, Operator};
-use crate::db::{Progress, Remedy, Room, Selection, Walk};
+use crate::db::{Remedy, Room, Selection, Superseded, Walk};
 use crate::error::{Code, Error, Result, excerpt};
-use crate::event::Event;
 use crate::problem::suggest;
+
+/// How many events a replay or a discard has met.
+#[derive(Default)]
+pub struct Counts {
+    pub applied: usize,
+    /// Those that are left dead at one sink or more.
+    pub superseded: usize,
+}
 
 impl Operator<'_> {
     /// The newest first.
@@ -29,18 +38,18 @@ impl Operator<'_> {
         Ok(views)
     }
 
-    /// Queues dead or delivered events again, the oldest first. Gives how many.
-    pub async fn replay(&self, selector: &Selector) -> Result<usize> {
+    /// Queues dead or delivered events again, the oldest first.
+    pub async fn replay(&self, selector: &Selector) -> Result<Counts> {
         self.apply(if selector.wants_dead() { Remedy::ReplayDead } else { Remedy::ReplayDeadOrDelivered }, selector)
             .await
     }
 
-    /// Gives up on dead events for good. Gives how many.
-    pub async fn discard(&self, selector: &Selector) -> Result<usize> {
+    /// Gives up on dead events for good.
+    pub async fn discard(&self, selector: &Selector) -> Result<Counts> {
         self.apply(Remedy::Discard, selector).await
     }
 
-    async fn apply(&self, remedy: Remedy, selector: &Selector) -> Result<usize> {
+    async fn apply(&self, remedy: Remedy, selector: &Selector) -> Result<Counts> {
         let (desks, mut counts) = (self.desks_for(selector)?, Vec::new());
         let mut with_the_ids = 0;
         for desk in desks.iter().filter(|_| !selector.ids.is_empty() && desks.len() > 1) {
@@ -56,11 +65,11 @@ impl Operator<'_> {
             let message = "no such sink has been served yet, or it has been removed: run `afterword serve` with it";
             return Err(Error::bad_input(message));
         }
-        let count = counts.into_iter().sum();
-        if count == 0 {
+        let applied = counts.iter().map(|it| it.applied).sum();
+        if applied == 0 {
             self.check_table(selector).await?;
         }
-        Ok(count)
+        Ok(Counts { applied, superseded: counts.iter().map(|it| it.superseded).sum() })
     }
 
     /// Other programs write events too, so a name is mistyped only if no event has it either.
@@ -95,7 +104,7 @@ impl Desk<'_> {
     }
 
     /// `None` if no sink is served here to which it could apply.
-    async fn apply(&self, remedy: Remedy, selector: &Selector) -> Result<Option<usize>> {
+    async fn apply(&self, remedy: Remedy, selector: &Selector) -> Result<Option<Counts>> {
         let mut search = self.search(selector, Walk::Above(i64::MIN));
         search.selection.is_dead |= remedy == Remedy::Discard;
         // A deployment that is gone cannot discard its own dead letters.
@@ -124,22 +133,27 @@ impl Desk<'_> {
         }
         // The walk ends, however fast new events are delivered.
         let newest = self.capture.outbox.newest_id().await?.min(selector.seen.map_or(i64::MAX, |seen| seen.newest));
-        let mut count = 0;
+        let mut counts = Counts::default();
         while search.walk.at() < newest
-            && let Some(page) = search.next_page().await?
+            && let Some(mut page) = search.next_page().await?
         {
-            let applies = |(event, progress): &&(Event, Progress)| {
-                event.id <= newest && sinks.iter().any(|&sink| remedy.applies(progress, sink))
+            page.retain(|(event, progress)| event.id <= newest && sinks.iter().any(|&it| remedy.applies(progress, it)));
+            let superseded = if selector.superseded || remedy == Remedy::Discard {
+                Superseded::Send
+            } else {
+                let left = self.superseded(&page, &search.sinks).await?;
+                counts.superseded += HashSet::<i64>::from_iter(left.iter().map(|(event, _)| *event)).len();
+                Superseded::Leave(left)
             };
-            let events: Vec<_> = page.iter().filter(applies).map(|(event, _)| (event.id, event.key)).collect();
+            let events: Vec<_> = page.iter().map(|(event, _)| (event.id, event.key)).collect();
             if !events.is_empty() {
-                count += self.capture.outbox.apply(remedy, &sinks, &events).await?;
+                counts.applied += self.capture.outbox.apply(remedy, &sinks, &events, &superseded).await?;
             }
         }
         // Nothing else is known of an event whose row is gone.
         if remedy == Remedy::Discard && !selector.asks_about_rows() && self.tenant().is_none() {
-            count += self.capture.outbox.discard_orphans(&sinks, selector.error.as_deref()).await?;
+            counts.applied += self.capture.outbox.discard_orphans(&sinks, selector.error.as_deref()).await?;
         }
-        Ok(Some(count))
+        Ok(Some(counts))
     }
 }

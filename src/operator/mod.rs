@@ -7,11 +7,13 @@ mod search;
 mod sinks;
 mod stalls;
 mod status;
+mod superseded;
 mod tail;
 mod view;
 
 use std::borrow::Cow;
 
+pub use events::Counts;
 pub use overview::Overview;
 pub use search::{Seen, Selector};
 pub use stalls::{Figures, published, unless_stalled};

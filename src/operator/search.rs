@@ -38,6 +38,8 @@ pub struct Selector {
     pub key: Option<String>,
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
+    /// A replay also sends the dead letters that later events have superseded.
+    pub superseded: bool,
 }
 
 #[derive(Clone, Copy, Deserialize)]

@@ -14,13 +14,12 @@ pub use coverage::{Coverage, RenamedFields};
 pub use filter::Filter;
 use names::{ColumnPattern, TablePattern};
 
-use crate::event::{Event, ShapeField};
+use crate::event::{Event, ShapeField, keeping};
 use crate::model::schema_history::Copied;
 use crate::model::{Model, Table, catalog};
 use crate::problem::Problems;
 use crate::rules::{Name, Rules, Setting};
 use crate::value::Equality;
-use crate::value::json::{self, ObjectWriter};
 
 /// What a sink's own keys say. Each name is given as its parts.
 #[derive(Default)]
@@ -276,13 +275,4 @@ impl Treatment {
             });
         }
     }
-}
-
-/// `None` if the text is no JSON object.
-fn keeping(row: &str, stays: impl Fn(&str) -> bool) -> Option<String> {
-    let (members, mut kept) = (json::members(row).ok()?, String::with_capacity(row.len()));
-    let mut object = ObjectWriter::open(&mut kept);
-    members.iter().filter(|(field, _)| stays(field)).for_each(|(field, raw)| object.member(field).push_str(raw.get()));
-    object.close();
-    Some(kept)
 }

@@ -131,7 +131,8 @@ impl Feed for LogFeed {
     }
 
     async fn record(&self, record: &Record) -> Result<bool> {
-        let (Session { buffer, capture, lease, .. }, Record { passed, deliveries }) = (&*self.session, record);
+        let (Session { buffer, capture, lease, .. }, Record { passed, deliveries, .. }) = (&*self.session, record);
+        self.parking.supersede(record).await?;
         let (accepted, parked): (Vec<_>, Vec<_>) =
             deliveries.iter().partition(|it| it.state == DeliveryState::Accepted);
         if !deliveries.is_empty() {

@@ -192,6 +192,7 @@ impl Feed for OutboxFeed {
 
     async fn record(&self, record: &Record) -> Result<bool> {
         let _turn = self.take_turn().await;
+        self.parking.supersede(record).await?;
         let is_stored = self.outbox.record(&self.sink, self.lease, record).await?;
         if !record.deliveries.is_empty() {
             self.parking.expect_keys();

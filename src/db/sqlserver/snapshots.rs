@@ -213,8 +213,10 @@ fn of_delivery() {
         ledger.queues(sink, vec![[-3, 9]]),
         ledger.backlog(5, Some("acme")),
         ledger.dead_groups(None, 9, 20),
+        ledger.noting_uncovered(5, ids, "[]"),
     ];
-    expect_file!["snapshots/delivery.sql"].assert_eq(&script(queries.into_iter().chain(ledger.settlement(&[5], ids))));
+    let queries = queries.into_iter().chain(ledger.supersedable_by_key(5, &[[-3, 9]]));
+    expect_file!["snapshots/delivery.sql"].assert_eq(&script(queries.chain(ledger.settlement(&[5], ids))));
 }
 
 #[test]

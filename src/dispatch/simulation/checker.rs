@@ -12,6 +12,8 @@ pub enum Violation {
     Invented(i64),
     /// A request was begun for an event that the database had finished with.
     Revived(i64),
+    /// A dead letter is not noted as superseded, though the next event of its key is marked as delivered.
+    Replayable(i64),
 }
 
 #[derive(Default)]
@@ -53,8 +55,10 @@ impl Checker {
         self.finished.insert(event);
     }
 
-    pub fn marked_delivered(&mut self, event: i64) {
+    pub fn marked_delivered(&mut self, event: i64, superseded: &HashSet<i64>) {
         self.finished.insert(event);
+        let dead_ahead = self.ahead.get(&event).copied().flatten().filter(|ahead| self.dead.contains(ahead));
+        self.violations.extend(dead_ahead.filter(|ahead| !superseded.contains(ahead)).map(Violation::Replayable));
         if !self.accepted.contains(&event) {
             self.violations.push(Violation::Lost(event));
         }

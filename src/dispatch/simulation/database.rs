@@ -6,7 +6,7 @@ use super::checker::Checker;
 use crate::capture::outbox::Cursor;
 use crate::capture::{Bid, Delivery, DeliveryState, DueQuery, Fresh, Millis, Parked, Reading, Record, Share};
 use crate::db::{Horizon, Unread};
-use crate::event::{Event, OrderKey, Shards};
+use crate::event::{Event, OrderKey, Scope, Shards};
 
 #[derive(Default)]
 pub struct Database {
@@ -16,6 +16,8 @@ pub struct Database {
     pub open: BTreeMap<i64, i64>,
     pub newest_committed: i64,
     pub parked: BTreeMap<i64, Delivery>,
+    /// The dead letters that are noted as superseded.
+    pub superseded: HashSet<i64>,
     /// Each with its expiry.
     pub leases: BTreeMap<i64, (Share, Millis)>,
     /// The leases that have to yield to one with a wider subscription.
@@ -23,12 +25,24 @@ pub struct Database {
 }
 
 fn event(id: i64, key: i64) -> std::sync::Arc<Event> {
-    Event { id, key: OrderKey(key), payload: "{}".into(), ..Event::default() }.into()
+    Event {
+        id,
+        key: OrderKey(key),
+        op: "update".into(),
+        subject: Some(String::new()),
+        payload: "{}".into(),
+        ..Event::default()
+    }
+    .into()
 }
 
 impl Database {
     fn waiting(&self, key: OrderKey) -> impl Iterator<Item = &Delivery> {
         self.parked.values().filter(move |it| it.key == key && it.state == DeliveryState::Waiting)
+    }
+
+    fn dead(&self) -> impl Iterator<Item = &Delivery> {
+        self.parked.values().filter(|it| it.state == DeliveryState::Dead)
     }
 
     pub fn read(&self, cursor: &mut Cursor, reading: &Reading) -> Fresh {
@@ -65,15 +79,23 @@ impl Database {
         let found = untried.chain(retries.into_iter().take(query.retries));
         let events: Vec<_> = found.map(|it| (event(it.event, it.key.0), it.tries)).collect();
         let later = self.parked.values().filter_map(|it| it.due).filter(|&due| due > query.now).min();
-        Parked { next_due: if events.is_empty() { later } else { Some(query.now) }, events, unsendable: Vec::new() }
+        let dead_keys = query.dead_keys.map(|limit| self.dead().map(|it| it.key).take(limit).collect());
+        let next_due = if events.is_empty() { later } else { Some(query.now) };
+        Parked { next_due, events, unsendable: Vec::new(), dead_keys }
     }
 
     pub fn record(&mut self, record: &Record, checker: &mut Checker) {
         let in_state = |state| record.deliveries.iter().filter(move |it| it.state == state).map(|it| it.event);
+        for later in &record.supersessions {
+            let Scope::Key(key, _) = later.scope else { continue };
+            let earlier =
+                Vec::from_iter(self.dead().filter(|it| it.key == key && it.event < later.event).map(|it| it.event));
+            self.superseded.extend(earlier);
+        }
         self.parked.extend(record.deliveries.iter().map(|it| (it.event, it.clone())));
         in_state(DeliveryState::Dead).for_each(|id| checker.marked_dead(id));
         for id in in_state(DeliveryState::Accepted).chain(record.passed.iter().copied()) {
-            checker.marked_delivered(id);
+            checker.marked_delivered(id, &self.superseded);
             self.pending.remove(&id);
             self.parked.remove(&id);
         }

@@ -102,4 +102,5 @@ fn the_checker_finds_planted_defects() {
     assert!(found(Defect::OpenWritersAreOverlooked, |it| matches!(it, Violation::Lost(_))));
     assert!(found(Defect::ReadsIgnoreParkedKeys, |it| matches!(it, Violation::Reordered(_))));
     assert!(found(Defect::LeasesLapseEarly, |it| matches!(it, Violation::Revived(_))));
+    assert!(found(Defect::LoadsForgetDeadKeys, |it| matches!(it, Violation::Replayable(_))));
 }

@@ -37,6 +37,7 @@ pub enum Defect {
     OpenWritersAreOverlooked,
     RefusalsCountAsAccepted,
     LeasesLapseEarly,
+    LoadsForgetDeadKeys,
 }
 
 /// An order takes effect at one moment, and its instance hears of that at a later one.
@@ -232,7 +233,13 @@ impl World {
                 fresh.parked_keys.retain(|_| !has(Defect::ReadsIgnoreParkedKeys));
                 Report::Read(fresh)
             }
-            Order::Work(Command::Load(query)) => Report::Loaded(self.database.load(&query)),
+            Order::Work(Command::Load(query)) => {
+                let mut parked = self.database.load(&query);
+                if let Some(keys) = parked.dead_keys.as_mut().filter(|_| has(Defect::LoadsForgetDeadKeys)) {
+                    keys.clear();
+                }
+                Report::Loaded(parked)
+            }
             Order::Work(Command::Record(_)) if !self.database.leases.contains_key(&lease) => Report::Evicted,
             Order::Work(Command::Record(record)) => {
                 (0..times).for_each(|_| self.database.record(&record, &mut self.checker));

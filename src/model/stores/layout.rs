@@ -169,6 +169,10 @@ pub const DELIVERIES: Store = Store {
         column("due_ms", Holds::OptionalBigInt),
         column("error", Holds::OptionalText),
         column("replayed_ms", Holds::OptionalBigInt),
+        // These three are `LaterEvents`.
+        column("uncovered", Holds::OptionalText),
+        column("tracked", Holds::Flag),
+        column("replays_whole", Holds::Flag),
     ],
     key: "event_id, sink_id",
     indexes: &[

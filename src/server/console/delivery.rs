@@ -37,7 +37,8 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     let Input { capture, id, rows, seen, before, sink, error, state, table, key, since, until } = call.input()?;
     let (ids, since, until) = (Vec::from_iter(id), moment(since)?, moment(until)?);
     let is_dead = error.is_some();
-    let selector = Selector { ids, capture, rows, is_dead, error, seen, state, sink, table, key, since, until };
+    let selector =
+        Selector { ids, capture, rows, is_dead, error, seen, state, sink, table, key, since, until, superseded: false };
     let deadline = call.context.deadline;
     match verb {
         "replay" | "discard" => remedy(call, verb, &selector).await,
@@ -65,7 +66,7 @@ async fn remedy(call: &Call<'_>, verb: &str, selector: &Selector) -> Result<Stri
         return Err(Error::bad_input("name a `capture`, a `sink`, and `rows` or an `error`"));
     }
     let operator = Operator::as_viewer(call.deployment, Some(call.context)).await?;
-    let count = if verb == "replay" { operator.replay(selector).await } else { operator.discard(selector).await };
-    call.note_done(count.as_ref().map_or("not completed".into(), |count| format!("{count} events")));
-    reply(count?)
+    let counts = if verb == "replay" { operator.replay(selector).await } else { operator.discard(selector).await };
+    call.note_done(counts.as_ref().map_or("not completed".into(), |counts| format!("{} events", counts.applied)));
+    reply(counts?.applied)
 }

@@ -33,6 +33,7 @@ mod rollouts;
 mod stalls;
 pub mod stores;
 mod subscriptions;
+mod superseded;
 mod sync;
 mod tenants;
 mod triggers;

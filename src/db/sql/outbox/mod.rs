@@ -12,6 +12,7 @@ mod sinks;
 mod spool;
 mod spool_rows;
 mod statements;
+mod supersessions;
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;

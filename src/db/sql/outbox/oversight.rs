@@ -9,7 +9,7 @@ use super::{SqlOutbox, commit_after, outbox_row};
 use crate::db::sql::{Driver, Query, Session, integer, integers};
 use crate::db::{
     Access, Among, Backlog, DeadGroup, Delivery, DeliveryState, LiveLease, OutboxRow, Oversight, Progress,
-    RegisteredSink, Remedy, Room, Rows, Selection, Standing, Tries, Unread, Walk,
+    RegisteredSink, Remedy, Room, Rows, Selection, Standing, Superseded, Tries, Unread, Walk,
 };
 use crate::error::Result;
 use crate::event::OrderKey;
@@ -95,30 +95,39 @@ impl<D: Driver> SqlOutbox<D> {
         sink: &RegisteredSink,
         remedy: Option<Remedy>,
         events: &[(i64, OrderKey, Progress)],
+        superseded: &Superseded,
     ) -> Vec<Query<D>> {
-        let (mut deliveries, mut replayed, mut keys) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let (mut deliveries, mut keys) = (Vec::new(), BTreeSet::new());
+        // The replays that are sent whatever came later, and those that the dispatcher checks again.
+        let (mut whole, mut checked) = (Vec::new(), Vec::new());
         for (id, key, progress) in events {
             let known = progress.delivery(sink.id);
             // A dead event blocks the key under which it died, whatever the rules say now.
             let key = known.filter(|it| it.state == DeliveryState::Dead).map_or(*key, |dead| dead.key);
-            let state = match remedy.filter(|remedy| remedy.applies(progress, sink.id)) {
-                Some(Remedy::Discard) => DeliveryState::Accepted,
-                Some(_) => DeliveryState::Waiting,
-                None if known.is_some() || !progress.is_finished() || !sink.is_active => continue,
-                None if progress.standing(sink.id) == Standing::Dead => DeliveryState::Dead,
-                None => DeliveryState::Accepted,
-            };
-            replayed.extend((state == DeliveryState::Waiting).then_some(*id));
+            let state =
+                match remedy.filter(|remedy| remedy.applies(progress, sink.id) && !superseded.is_left(*id, sink.id)) {
+                    Some(Remedy::Discard) => DeliveryState::Accepted,
+                    Some(_) => DeliveryState::Waiting,
+                    None if known.is_some() || !progress.is_finished() || !sink.is_active => continue,
+                    None if progress.standing(sink.id) == Standing::Dead => DeliveryState::Dead,
+                    None => DeliveryState::Accepted,
+                };
+            if state == DeliveryState::Waiting {
+                let is_whole = matches!(superseded, Superseded::Send) || progress.standing(sink.id) != Standing::Dead;
+                if is_whole { &mut whole } else { &mut checked }.push(*id);
+            }
             keys.insert(key);
             deliveries.push(Delivery::new(*id, key, state));
         }
-        let mark = |among| {
-            let (table, change) = (self.ledger.deliveries_as("d", None), format!("replayed_ms = {}", D::NOW_MILLIS));
-            format!("{} WHERE {among} AND sink_id = {}", D::update("d", &table, &change), sink.id)
+        let mark = |events: &[i64], is_whole| {
+            let changes = format!("replayed_ms = {}, replays_whole = {}", D::NOW_MILLIS, D::boolean(is_whole));
+            let update = D::update("d", &self.ledger.deliveries_as("d", None), &changes);
+            Self::of_events("event_id", events, |among| format!("{update} WHERE {among} AND sink_id = {}", sink.id))
         };
         vec![
             self.ledger.store(sink.id, &deliveries),
-            Self::of_events("event_id", &replayed, mark),
+            mark(&whole, true),
+            mark(&checked, false),
             self.ledger.promote(sink.id, sink.dead_blocks, Some(&Vec::from_iter(keys))),
         ]
     }
@@ -225,7 +234,13 @@ impl<D: Driver> Oversight for SqlOutbox<D> {
         session.commit().await.map(|()| count)
     }
 
-    async fn apply(&self, remedy: Remedy, targets: &[i64], events: &[(i64, OrderKey)]) -> Result<usize> {
+    async fn apply(
+        &self,
+        remedy: Remedy,
+        targets: &[i64],
+        events: &[(i64, OrderKey)],
+        superseded: &Superseded,
+    ) -> Result<usize> {
         let mut session = self.exclusive().await?;
         let sinks = self.registered(&mut session).await?;
         let is_target =
@@ -236,14 +251,15 @@ impl<D: Driver> Oversight for SqlOutbox<D> {
 
         let mut chosen = Vec::new();
         for (id, progress) in self.progress_in(&mut session, &ids).await? {
-            let is_chosen = sinks.iter().any(|sink| is_target(sink) && remedy.applies(&progress, sink.id));
+            let applies = |sink| remedy.applies(&progress, sink) && !superseded.is_left(id, sink);
+            let is_chosen = sinks.iter().any(|sink| is_target(sink) && applies(sink.id));
             let key = events.iter().find(|(given, _)| is_chosen && *given == id);
             chosen.extend(key.map(|(_, key)| (id, *key, progress)));
         }
         let ids: Vec<_> = chosen.iter().map(|(id, ..)| *id).collect();
         let mut queries = Vec::from_iter(self.ledger.reopen(&ids));
         for sink in &sinks {
-            queries.extend(self.remedy_for(sink, is_target(sink).then_some(remedy), &chosen));
+            queries.extend(self.remedy_for(sink, is_target(sink).then_some(remedy), &chosen, superseded));
         }
         queries.extend(self.settlement(&sinks, &ids));
         commit_after(session, queries).await.map(|()| ids.len())

@@ -289,10 +289,11 @@ impl<D: Dialect> Ledger<D> {
         let text = D::upsert(&Upsert {
             table: &self.deliveries,
             key: "event_id, sink_id",
-            columns: &format!("sink_id, event_id, {}", columns.join(", ")),
+            columns: &format!("sink_id, tracked, event_id, {}", columns.join(", ")),
             rows: NewRows::Selected(&format!(
-                "{}, c0, c1, c2, c3, c4, c5, c6 FROM {rows} m",
-                D::integer(&mut params, sink)
+                "{}, {}, c0, c1, c2, c3, c4, c5, c6 FROM {rows} m",
+                D::integer(&mut params, sink),
+                D::boolean(true),
             )),
             changes: Some(&changes),
         });

@@ -28,6 +28,9 @@ IF OBJECT_ID(N'"dbo"."__afterword_deliveries"', N'U') IS NULL CREATE TABLE "dbo"
     "due_ms" bigint NULL,
     "error" nvarchar(max) COLLATE Latin1_General_BIN2 NULL,
     "replayed_ms" bigint NULL,
+    "uncovered" nvarchar(max) COLLATE Latin1_General_BIN2 NULL,
+    "tracked" bit NOT NULL DEFAULT 0,
+    "replays_whole" bit NOT NULL DEFAULT 0,
     PRIMARY KEY (event_id, sink_id)
 )
 

@@ -41,7 +41,7 @@ export async function remedy(verb, targets, expected, refresh) {
             h(
               "p",
               {},
-              `Each goes to ${sinks} again with its id, after any later event of its key that has been delivered.`,
+              `Each goes to ${sinks} again with its id. A dead letter stays if a later event of its row has superseded it.`,
             ),
           ],
           "Replay",
@@ -62,7 +62,9 @@ export async function remedy(verb, targets, expected, refresh) {
   }
   const outcome = `${verb === "replay" ? "Replayed" : "Discarded"} ${count(done, "event")}.`;
   if (done >= expected) toast(outcome);
-  else toast(`${outcome} The others have changed meanwhile, or belong to a change set that was taken back.`, "warn");
+  else if (verb === "discard") toast(`${outcome} The others have changed meanwhile.`, "warn");
+  else
+    toast(`${outcome} The others are superseded by later events, were taken back, or have changed meanwhile.`, "warn");
 }
 
 /** It spares events that have died since the page was shown. @param {Cause} cause */

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::relay::RelayDescriber;
 use super::{FeedOpener, outbox};
 use crate::config::{Config, OnDead, SinkConfig};
-use crate::db::{Database, Outbox, OutboxRow, Queue, SinkScope};
+use crate::db::{Database, Epochs, Outbox, OutboxRow, Queue, SinkScope};
 use crate::event::{Event, stable_hash};
 use crate::model::Model;
 use crate::model::relay::Giver;
@@ -29,6 +29,8 @@ pub struct EventTable {
     pub name: String,
     pub holding: Holding,
     pub outbox: Arc<dyn Outbox>,
+    /// `None` for the spool.
+    pub epochs: Option<Arc<dyn Epochs>>,
     pub describer: Box<dyn Describe>,
     /// One for each configured sink, in their order.
     pub sinks: Vec<SinkScope>,
@@ -42,36 +44,45 @@ impl EventTable {
         outbox: Arc<dyn Outbox>,
         describer: impl Describe + 'static,
     ) -> Arc<Self> {
+        Arc::new(Self::without_epochs(config, (holding, name), outbox, describer))
+    }
+
+    fn without_epochs(
+        config: &Config,
+        (holding, name): (Holding, &str),
+        outbox: Arc<dyn Outbox>,
+        describer: impl Describe + 'static,
+    ) -> Self {
         let scope = |sink: &SinkConfig| SinkScope {
             id: stable_hash([name, &sink.name].into_iter().chain(config.name.as_deref())),
             deployment: config.name.clone().unwrap_or_default(),
             name: sink.name.clone(),
             dead_blocks: sink.on_dead == OnDead::Block,
         };
-        Arc::new(Self {
+        Self {
             name: name.to_owned(),
             holding,
             outbox,
+            epochs: None,
             describer: Box::new(describer),
             sinks: config.sinks.iter().map(scope).collect(),
-        })
+        }
     }
 
     /// The outbox, and the tables with `relay: poll`.
     pub fn polled(config: &Config, model: &Model, database: &Arc<dyn Database>) -> Vec<Arc<Self>> {
         let open = |queue: Queue| database.clone().outbox(queue, config.dispatch.lease);
+        let with_epochs =
+            |table: Self, queue: Queue| Arc::new(Self { epochs: Some(database.clone().epochs(queue)), ..table });
         let outbox = model.outbox.iter().map(|table| {
-            Self::new(
-                config,
-                (Holding::Outbox, &table.name),
-                open(Queue::Outbox(table)),
-                outbox::Describer::new(model, config),
-            )
+            let (queue, describer) = (Queue::Outbox(table), outbox::Describer::new(model, config));
+            with_epochs(Self::without_epochs(config, (Holding::Outbox, &table.name), open(queue), describer), queue)
         });
         let relays = Polled::all(model).filter_map(|polled| {
             let (holding, name) = (Holding::Relay(polled.relay.numbering.as_ref()?.giver), polled.table.full_name());
             let describer = RelayDescriber::new(config, &polled.table, &polled.relay);
-            Some(Self::new(config, (holding, &format!("{RELAY_PREFIX}{name}")), open(Queue::Relay(&polled)), describer))
+            let (queue, name) = (Queue::Relay(&polled), format!("{RELAY_PREFIX}{name}"));
+            Some(with_epochs(Self::without_epochs(config, (holding, &name), open(queue), describer), queue))
         });
         outbox.chain(relays).collect()
     }
@@ -84,7 +95,11 @@ impl EventTable {
     ) -> FeedOpener {
         let table = self.clone();
         Box::new(move |lease| {
-            Arc::new(outbox::OutboxFeed::new(&table, sink, subscription.clone(), rollout.clone(), lease))
+            let feed = outbox::OutboxFeed::new(&table, sink, subscription.clone(), rollout.clone(), lease);
+            match &table.epochs {
+                Some(epochs) => Arc::new(outbox::EpochFeed::new(feed, lease, epochs.clone())),
+                None => Arc::new(feed),
+            }
         })
     }
 }

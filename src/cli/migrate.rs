@@ -18,6 +18,9 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
         database.migrate(stores).await.context("the migration failed")?;
         stores.gaps.iter().try_for_each(|(place, gap)| added(&gap.describe(place)))?;
     }
+    if !deployment.stores.gaps.is_empty() {
+        deployment.begin_first_epochs().await.context("the first epochs could not be stored")?;
+    }
     let mut published = Published::default();
     if let Some(log) = deployment.log() {
         let names = &deployment.config.log;

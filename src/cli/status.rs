@@ -67,6 +67,12 @@ fn print_figures(status: &Status) -> anyhow::Result<()> {
         let shards: Vec<_> = instance.shards.iter().map(|(sink, count)| format!("{sink} {count}/64")).collect();
         say(without_controls(&format!("  {}  {}", instance.name, shards.join(", "))))
     })?;
+    for divergence in &status.divergences {
+        say(without_controls(&format!("diverged: {}", divergence.summary())))?;
+        if let Some(error) = &divergence.error {
+            say(without_controls(&format!("  {error}")))?;
+        }
+    }
     status.log.iter().flat_map(log_lines).try_for_each(|line| say(without_controls(&line)))
 }
 

@@ -1,5 +1,6 @@
 //! The database, in the product's own terms. SQL text and driver types stay below this module.
 
+mod epochs;
 mod expression;
 mod leases;
 mod log;
@@ -25,6 +26,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
+pub use epochs::*;
 pub use leases::*;
 pub use log::*;
 pub use outbox::*;
@@ -78,6 +80,12 @@ pub trait Database: Send + Sync {
     /// `lease` also bounds how long a process that freezes can keep the others from the outbox's rows.
     fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> Arc<dyn Outbox>;
     fn spool(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn Spool>;
+    fn epochs(self: Arc<Self>, queue: Queue) -> Arc<dyn Epochs>;
+    fn epochs_of_sets(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs>;
+    /// Call before a change set may be opened, so that it does not get the id of one that the database has lost.
+    async fn prepare_set_id(&self, sets: &Table) -> Result<()>;
+    /// Call once a change set has committed.
+    fn note_set_id(&self, sets: &Table, id: i64);
     /// Without a `schema`, it is in the default one.
     fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore>;
 
@@ -210,14 +218,19 @@ pub use sqlite::create as create_sqlite;
 /// Checks the URL and connects only on first use. Relative paths start from `directory`.
 pub fn open(url: &str, pool: usize, directory: &Path) -> anyhow::Result<Arc<dyn Database>> {
     if let Some(path) = sqlite_path(url) {
-        return Ok(Arc::new(sql::SqlDatabase(sqlite::Sqlite::open(directory.join(path), pool)?)));
+        let path = directory.join(path);
+        return Ok(Arc::new(sql::SqlDatabase(
+            sqlite::Sqlite::open(path.clone(), pool)?,
+            sql::Checkpoints::beside(&path),
+        )));
     }
+    let checkpoints = sql::Checkpoints::in_temporary_directory(directory);
     if let Some(address) = address_for(url, MYSQL) {
-        return Ok(Arc::new(sql::SqlDatabase(mysql::Mysql::open(address, pool, directory)?)));
+        return Ok(Arc::new(sql::SqlDatabase(mysql::Mysql::open(address, pool, directory)?, checkpoints)));
     }
     #[cfg(feature = "sqlserver")]
     if let Some(address) = address_for(url, SQL_SERVER) {
-        return Ok(Arc::new(sql::SqlDatabase(sqlserver::SqlServer::open(address, pool, directory)?)));
+        return Ok(Arc::new(sql::SqlDatabase(sqlserver::SqlServer::open(address, pool, directory)?, checkpoints)));
     }
     anyhow::ensure!(
         address_for(url, SQL_SERVER).is_none(),
@@ -225,7 +238,7 @@ pub fn open(url: &str, pool: usize, directory: &Path) -> anyhow::Result<Arc<dyn 
     );
     let address = address_for(url, POSTGRES)
         .context("it begins with none of `postgres://`, `mysql://`, `sqlserver://` and `sqlite:`")?;
-    Ok(Arc::new(sql::SqlDatabase(postgres::Postgres::open(address, pool, directory)?)))
+    Ok(Arc::new(sql::SqlDatabase(postgres::Postgres::open(address, pool, directory)?, checkpoints)))
 }
 
 /// What a reader of the log is known by on the server.

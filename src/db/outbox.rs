@@ -171,8 +171,9 @@ pub trait Outbox: Leases + Oversight + Supersessions {
     async fn claim(&self, sink: &SinkScope, ids: &[i64]) -> Result<Vec<i64>>;
     /// Those of the `compensate` events whose originals the sink has claimed.
     async fn owed(&self, sink: &SinkScope, compensations: &[i64]) -> Result<Vec<i64>>;
-    /// One transaction, which is safe to repeat. `false`, and nothing is stored, if the lease was taken away.
-    async fn record(&self, sink: &SinkScope, lease: i64, record: &Record) -> Result<bool>;
+    /// One transaction, which is safe to repeat. `false`, and nothing is stored, if the lease was taken away
+    /// or the epoch in which the events were read is over.
+    async fn record(&self, sink: &SinkScope, lease: i64, epoch: Option<i64>, record: &Record) -> Result<bool>;
 }
 
 /// Whether a sink has got anything newer than an event that it has a record of.

@@ -2,6 +2,7 @@
 
 mod announcing;
 mod connections;
+mod epochs;
 mod files;
 mod guard_records;
 mod lost_guards;
@@ -249,6 +250,7 @@ impl Deployment {
             Some(log) => log.check(&model, config.log.span, missing, problems).await?,
             None => Vec::new(),
         };
+        stores.require_epochs(&catalog, problems);
         stores.require_stalls(&catalog, problems);
         if let Some((state_stores, _, catalog)) = &mut state {
             state_stores.require_stalls(catalog, problems);

@@ -103,6 +103,11 @@ impl Relay {
         needs.into_iter().filter_map(|(index, is_needed)| is_needed.then_some(index)).collect()
     }
 
+    /// Its name, unless a migration has left it out. A statement that named it would then fail.
+    pub fn existing_index(&self, table: &Table, index: RelayIndex) -> Option<String> {
+        Some(self.index_name(table, index)).filter(|name| table.indexes.iter().any(|it| it.name == *name))
+    }
+
     /// Short enough for any table, and different once the rules name other columns.
     pub fn index_name(&self, table: &Table, index: RelayIndex) -> String {
         let number = self.numbering.as_ref().map(|it| &*it.column);

@@ -1,6 +1,7 @@
 //! What an operator sees of delivery, and can do about it.
 
 mod browse;
+mod divergence;
 mod events;
 mod overview;
 mod search;

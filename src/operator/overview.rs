@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::Serialize;
 
+use super::divergence::DivergenceStatus;
 use super::status::InstanceStatus;
 use super::{Figures, Operator, SinkStatus, published, unless_stalled};
 use crate::activity::Series;
@@ -48,6 +49,8 @@ enum Health {
     Healthy,
     /// All else goes through.
     Dead,
+    /// Delivery goes on, after the database went back in time.
+    Diverged,
     Behind,
     Failing,
     /// The instances that run do not have the sink in their files.
@@ -135,6 +138,25 @@ fn log_findings(log: &LogStatus) -> Vec<Finding> {
     reading.map(|it| Finding { error: log.problem.clone(), ..it }).into_iter().chain(lag).collect()
 }
 
+/// Ids and errors are about all tenants.
+fn divergence_finding(divergence: &DivergenceStatus, sees_all: bool) -> Finding {
+    let (health, advice) = if divergence.error.is_some() {
+        (Health::Stopped, "The database may have gone back in time. Apply the fix, and delivery goes on.")
+    } else {
+        let advice = "Delivery goes on. Consumers may hold events of commits that no longer exist, \
+                      so compare their copies with the tables.";
+        (Health::Diverged, advice)
+    };
+    if !sees_all {
+        return Finding::new(
+            health,
+            "The database may have gone back in time",
+            "An operator without a tenant sees more.",
+        );
+    }
+    Finding { error: divergence.error.clone(), ..Finding::new(health, divergence.summary(), advice) }
+}
+
 fn stall_finding(stall: &Stall, sees_all: bool) -> Finding {
     if !sees_all {
         let advice = "Changes may arrive late. An operator without a tenant sees why.";
@@ -183,6 +205,7 @@ impl Operator<'_> {
                 log_health.map(|health| Finding::new(health, "The log capture needs attention", advice)),
             );
         }
+        findings.extend(status.divergences.iter().map(|it| divergence_finding(it, sees_all)));
         findings.extend(stalls.iter().map(|stall| stall_finding(stall, sees_all)));
         for sink in &status.sinks {
             let load = |sinks: &Vec<SinkStatus>| {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::divergence::DivergenceStatus;
 use super::{Desk, Operator};
 use crate::capture::log::LogStatus;
 use crate::error::{Error, Result};
@@ -18,6 +19,7 @@ pub struct Status {
     /// `None` unless a rule reads the log.
     pub log: Option<LogStatus>,
     pub stalls: Vec<Stall>,
+    pub divergences: Vec<DivergenceStatus>,
     /// The sinks of each capture by itself, in the order of the operator's desks.
     #[serde(skip)]
     pub(super) by_capture: Vec<Vec<SinkStatus>>,
@@ -71,6 +73,7 @@ impl Operator<'_> {
         for desk in &self.desks {
             desk.add_instances(&mut status.instances).await?;
             status.by_capture.push(desk.backlogs().await?);
+            status.divergences.extend(desk.divergences().await?);
             status.held += desk.capture.outbox.held_events(desk.tenant().as_deref()).await?;
         }
         for sink in status.by_capture.iter_mut().flatten() {

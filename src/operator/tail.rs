@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use crate::capture::EventTable;
-use crate::capture::outbox::Cursor;
+use crate::capture::outbox::{Cursor, place_in_epoch};
 use crate::db::{DeliveryState, Horizon, Progress, Room, Selection, Walk};
 use crate::error::Result;
 use crate::event::Event;
@@ -48,8 +48,16 @@ impl<'a> Tail<'a> {
         let capture = self.capture;
         let selection = Selection { ids: Some(self.ready.iter().copied().collect()), ..Selection::default() };
         let rows = capture.outbox.entries(&selection, Walk::Above(i64::MIN), STEP).await?;
+        let epochs = match &capture.epochs {
+            Some(epochs) => epochs.list().await?,
+            None => Vec::new(),
+        };
         self.ready.retain(|id| rows.last().is_some_and(|(last, _)| last.id < *id));
-        Ok((rows.into_iter().map(|(row, _)| capture.describer.event(row)).collect(), true))
+        let mut events = Vec::from_iter(rows.into_iter().map(|(row, _)| capture.describer.event(row)));
+        for event in &mut events {
+            place_in_epoch(event, &epochs);
+        }
+        Ok((events, true))
     }
 
     /// Without any horizon, every id that was printed would have to be remembered.

@@ -20,7 +20,7 @@ mod writer;
 use std::collections::HashSet;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use plan::Work;
 pub use plan::{Action, Answer, Mutation, Node, Values, Verb, check_size};
@@ -41,7 +41,16 @@ type Written = (Vec<String>, Option<i64>);
 
 /// Either all of the mutations commit or none does.
 pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Written> {
-    retrying(context, |attempt| attempt_once(context, mutations, attempt)).await
+    let sets = context.model.changes.as_ref().filter(|_| may_open_a_set(context, mutations)).map(|it| &it.sets);
+    if let Some(sets) = sets {
+        let prepared = timeout_at(context.deadline.at, context.database.prepare_set_id(sets)).await;
+        prepared.map_err(|_| context.deadline.passed())??;
+    }
+    let (answers, set) = retrying(context, |attempt| attempt_once(context, mutations, attempt)).await?;
+    if let Some((sets, id)) = sets.zip(set) {
+        context.database.note_set_id(sets, id);
+    }
+    Ok((answers, set))
 }
 
 /// The tables whose rows the mutations can write, directly or through foreign keys and inheritance.

@@ -1,25 +1,351 @@
 //! The outbox and relayed tables when the database goes back in time.
 
-use crate::support::{COUNTERS, Cluster, Recovery};
+use std::collections::{HashMap, HashSet};
 
-async fn each_recovery_loses_what_followed_its_backup(mut cluster: Cluster) {
-    cluster.connect().await.run(COUNTERS).await;
-    for (round, recovery) in Recovery::ALL.into_iter().enumerate() {
-        let db = cluster.connect().await;
-        db.run("INSERT INTO counters (n) VALUES (1)").await;
-        let backup = cluster.back_up(recovery).await;
-        db.run("INSERT INTO counters (n) VALUES (2)").await;
-        cluster.restore(backup).await;
-        assert_eq!(cluster.connect().await.rows("SELECT n FROM counters").await, vec!["1"; round + 1], "{recovery:?}");
+use serde_json::{Value, json};
+
+use crate::conformance::undo::{DEFERRABLE, write};
+use crate::support::{Answer, App, Cluster, Database, Engine, Nats, Project, Recovery, assert_contains, eventually};
+
+const SCHEMA: &str = "CREATE TABLE counters (id {key}, n integer); CREATE TABLE orders (id {key}, version integer);
+    CREATE TABLE outbox (id {key}, aggregate_id text, type text, payload text)";
+const EACH: usize = 100;
+
+fn rules() -> String {
+    format!("counters {{ emit-events: insert, update }} outbox {{ relay: poll }} orders {{ {DEFERRABLE} }}")
+}
+
+/// Another program's events for one key, in the outbox and in the relayed table. Each has a number of its own.
+async fn add_events(app: &App, numbers: std::ops::Range<usize>) {
+    let rows = |start: &str| Vec::from_iter(numbers.clone().map(|n| format!(r#"({start}, '{{"id": 1, "n": {n}}}')"#)));
+    let (own, relayed) = (rows("'{schema}.counters', 'update'").join(", "), rows("'1', 'Counted'").join(", "));
+    app.db.run(&format!("INSERT INTO __outbox (aggregate, op, payload) VALUES {own}")).await;
+    app.db.run(&format!("INSERT INTO outbox (aggregate_id, type, payload) VALUES {relayed}")).await;
+}
+
+async fn await_delivery(app: &App) {
+    app.await_delivery().await;
+    app.db.await_count("outbox WHERE published_at IS NULL", 0).await;
+}
+
+fn number(event: &Value) -> usize {
+    event["data"]["n"].as_u64().unwrap() as usize
+}
+
+/// Each source has sent `0..count`. A consumer that drops duplicates gets all of them once and in order.
+#[track_caller]
+fn assert_delivered(app: &App, count: usize) {
+    let (mut by_message_id, mut by_id) = (HashMap::new(), HashMap::new());
+    let mut firsts: HashMap<String, Vec<Value>> = HashMap::new();
+    for request in app.receiver.requests() {
+        let event = &request.events[0];
+        if event["type"] != "Counted" {
+            assert!(event["id"].as_str().unwrap().parse::<u64>().unwrap() < 1 << 53);
+            assert_eq!(*by_id.entry(event["id"].clone()).or_insert(number(event)), number(event), "{event}");
+        }
+        match by_message_id.insert(request.header("webhook-id").to_owned(), number(event)) {
+            Some(earlier) => assert_eq!(earlier, number(event), "{event}"),
+            None => firsts.entry(event["source"].to_string()).or_default().push(event.clone()),
+        }
+    }
+    assert_eq!(firsts.len(), 2);
+    for (source, events) in firsts {
+        assert_eq!(Vec::from_iter(events.iter().map(number)), Vec::from_iter(0..count), "{source}");
+        assert!(events.is_sorted_by(|a, b| a["sequence"].as_str() < b["sequence"].as_str()), "{source}");
     }
 }
 
-#[tokio::test]
-async fn postgres_goes_back() {
-    each_recovery_loses_what_followed_its_backup(Cluster::create().await).await;
+fn divergences(app: &App) -> Vec<Value> {
+    app.json("status")["divergences"].as_array().unwrap().clone()
+}
+
+/// The events that a round loses, and those that follow them. The latter pass the lost ids.
+const LOST: usize = 3;
+const NEW: usize = 5;
+
+/// The process is frozen or dead while another program writes to the restored database. One event of each table is
+/// pending in each backup, and so is sent twice.
+async fn go_back(mut cluster: Cluster, is_restarted: bool) {
+    let mut app = Project::on(&cluster, SCHEMA, &rules()).await.with("dispatch.lease = '1s'").serve().await;
+    let (mut sent, mut sets) = (0, HashSet::new());
+    for (round, recovery) in Recovery::ALL.into_iter().enumerate() {
+        app.receiver.answer(|_| Answer::Status(503));
+        add_events(&app, sent..sent + 1).await;
+        let backup = cluster.back_up(recovery).await;
+        app.receiver.accept_all();
+        add_events(&app, sent + 1..sent + 1 + LOST).await;
+        assert!(sets.insert(write(&app, "orders(insert: {})").await), "{recovery:?}");
+        await_delivery(&app).await;
+        sent += 1 + LOST;
+
+        if is_restarted {
+            app.process.kill();
+        } else if recovery != Recovery::DumpInPlace {
+            // A frozen process could hold a lock that loading a dump needs.
+            app.process.signal("STOP");
+        }
+        cluster.restore(backup).await;
+        app.db = cluster.connect().await;
+        add_events(&app, sent..sent + NEW).await;
+        sent += NEW;
+        if is_restarted {
+            app.restart().await
+        } else {
+            app.process.signal("CONT")
+        }
+        await_delivery(&app).await;
+        assert_delivered(&app, sent);
+        let reported = divergences(&app);
+        assert_eq!(reported.iter().filter(|it| it["last_lost_id"].is_i64()).count(), 2 * (round + 1), "{recovery:?}");
+    }
+    assert!(sets.insert(write(&app, "orders(insert: {})").await));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn postgres_goes_back_under_a_running_process() {
+    go_back(Cluster::create().await, false).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn postgres_goes_back_between_two_runs() {
+    go_back(Cluster::create().await, true).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn mariadb_goes_back_under_a_running_process() {
+    go_back(Cluster::mysql("").await, false).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn mariadb_goes_back_between_two_runs() {
+    go_back(Cluster::mysql("").await, true).await;
+}
+
+/// Removes what the process keeps outside the database.
+fn forget_checkpoints(app: &App) {
+    for path in app.directory.path().read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        if path.extension().is_some_and(|it| it.len() == 16) {
+            std::fs::remove_file(path).unwrap();
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn ids_stay_unique_on_a_machine_that_knows_nothing_of_the_lost_commits() {
+    for mut cluster in [Cluster::create().await, Cluster::mysql("").await] {
+        let mut app = Project::on(&cluster, SCHEMA, &rules()).await.serve().await;
+        for (round, recovery) in [Recovery::DiskCopy, Recovery::Standby].into_iter().enumerate() {
+            let (backup, sent) = (cluster.back_up(recovery).await, round * (LOST + NEW));
+            add_events(&app, sent..sent + LOST).await;
+            await_delivery(&app).await;
+            app.process.kill();
+            forget_checkpoints(&app);
+            cluster.restore(backup).await;
+            app.db = cluster.connect().await;
+            add_events(&app, sent + LOST..sent + LOST + NEW).await;
+            app.restart().await;
+            await_delivery(&app).await;
+        }
+        assert_delivered(&app, 2 * (LOST + NEW));
+        assert_contains(&app.succeed(&["status"]), &["diverged: The database was replaced", "may have lost events"]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_sqlite_file_is_restored() {
+    let mut app = Project::new(Engine::Sqlite, SCHEMA, &rules()).await.with("dispatch.lease = '1s'").serve().await;
+    let (file, backup, mut sets) = (app.path("test.db"), app.path("backup.db"), HashSet::new());
+    for (round, is_overwritten) in [true, false].into_iter().enumerate() {
+        let sent = round * (LOST + NEW);
+        _ = std::fs::remove_file(&backup);
+        app.db.run(&format!("VACUUM INTO '{}'", backup.display())).await;
+        add_events(&app, sent..sent + LOST).await;
+        assert!(sets.insert(write(&app, "orders(insert: {})").await));
+        await_delivery(&app).await;
+        app.process.kill();
+        let url = app.db.url.clone();
+        app.db = Database::connect(Engine::Sqlite, "sqlite::memory:".into()).await;
+        if is_overwritten {
+            std::fs::copy(&backup, &file).unwrap();
+        } else {
+            std::fs::rename(&backup, &file).unwrap();
+            forget_checkpoints(&app);
+        }
+        app.db = Database::connect(Engine::Sqlite, url).await;
+        add_events(&app, sent + LOST..sent + LOST + NEW).await;
+        app.restart().await;
+        await_delivery(&app).await;
+        assert_eq!(divergences(&app).len(), 2 * (round + 1));
+    }
+    assert!(sets.insert(write(&app, "orders(insert: {})").await));
+    assert_delivered(&app, 2 * (LOST + NEW));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn jetstream_stores_every_event_after_a_failover() {
+    let (mut cluster, nats) = (Cluster::create().await, Nats::create("").await);
+    let project = Project::on(&cluster, SCHEMA, &rules()).await;
+    let mut app = project.with(&nats.sink("stream = 'EVENTS'")).serve().await;
+    let backup = cluster.back_up(Recovery::Standby).await;
+    add_events(&app, 0..EACH).await;
+    await_delivery(&app).await;
+    cluster.restore(backup).await;
+    app.db = cluster.connect().await;
+    add_events(&app, EACH..2 * EACH).await;
+    await_delivery(&app).await;
+
+    assert_delivered(&app, 2 * EACH);
+    let stored = nats.events("EVENTS").await;
+    assert_eq!((stored.iter().filter(|event| number(event) >= EACH).count(), stored.len()), (2 * EACH, 4 * EACH));
+    let mut relayed = stored.iter().filter(|event| event["type"] == "Counted");
+    assert!(relayed.all(|event| event["id"].as_str().unwrap().parse() == Ok(number(event) % EACH + 1)));
+    assert_contains(&app.succeed(&["status"]), &["went back in time", "lost the events of __outbox up to 100"]);
+    let overview =
+        app.console(&json!({"sub": "operator", "roles": ["operator"]}), "delivery.overview", json!({})).await.answer();
+    assert_eq!(overview["findings"][0]["health"], "diverged", "{overview}");
+
+    let last = app.receiver.requests().into_iter().rfind(|request| request.events[0]["type"] == "Counted").unwrap();
+    app.receiver.take_accepted();
+    app.succeed(&["events", "replay", "--id", "100", "--table", "outbox", "--sink", "hook"]);
+    assert_eq!(app.receiver.await_accepted(1).await, last.events);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_restart_is_no_divergence_and_events_in_flight_keep_their_ids() {
+    for mut cluster in [Cluster::create().await, Cluster::mysql("").await] {
+        let mut app = Project::on(&cluster, SCHEMA, &rules()).await.serve().await;
+        app.receiver.answer(|_| Answer::Hang);
+        add_events(&app, 0..3).await;
+        app.receiver.await_requests(2, |_| true).await;
+        cluster.0.crash();
+        app.receiver.accept_all();
+        cluster.start().await;
+        app.db = cluster.connect().await;
+        add_events(&app, 3..6).await;
+        await_delivery(&app).await;
+        assert_delivered(&app, 6);
+        assert_eq!(divergences(&app), [] as [Value; 0]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn an_outbox_whose_ids_cannot_be_moved_stops_until_it_is_fixed() {
+    let mut cluster = Cluster::create().await;
+    let project = Project::on(&cluster, SCHEMA, &rules()).await.migrated();
+    let identity = "ALTER TABLE __outbox ALTER id DROP DEFAULT, ALTER id TYPE integer; DROP SEQUENCE __outbox_id_seq;
+        ALTER TABLE __outbox ALTER id ADD GENERATED ALWAYS AS IDENTITY";
+    project.db.run(identity).await;
+    let mut app = project.serve().await;
+    let backup = cluster.back_up(Recovery::BaseBackup).await;
+    add_events(&app, 0..LOST).await;
+    await_delivery(&app).await;
+    cluster.restore(backup).await;
+    app.db = cluster.connect().await;
+    add_events(&app, LOST..LOST + NEW).await;
+
+    let error =
+        eventually("the stop", async || divergences(&app).iter().find_map(|it| it["error"].as_str().map(String::from)))
+            .await;
+    assert_eq!(app.db.count("__outbox WHERE dispatched_at IS NULL").await, NEW);
+    app.db.run(error.rsplit('`').nth(1).unwrap()).await;
+    await_delivery(&app).await;
+    assert_delivered(&app, LOST + NEW);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_write_that_is_open_while_the_ids_move_keeps_its_place() {
+    for mut cluster in [Cluster::create().await, Cluster::mysql("").await] {
+        let mut app = Project::on(&cluster, SCHEMA, &rules()).await.serve().await;
+        let backup = cluster.back_up(Recovery::DiskCopy).await;
+        add_events(&app, 0..2).await;
+        await_delivery(&app).await;
+        app.process.kill();
+        cluster.restore(backup).await;
+        app.db = cluster.connect().await;
+        app.db.run("BEGIN").await;
+        add_events(&app, 2..3).await;
+        app.restart().await;
+        let moved = app.db.engine.pick(
+            "",
+            "__outbox_id_seq WHERE last_value > 1e15",
+            "information_schema.tables WHERE table_name = '__outbox' AND auto_increment > 1e15",
+            "",
+        );
+        cluster.connect().await.await_count(moved, 1).await;
+        add_events(&app, 3..4).await;
+        app.db.run("COMMIT").await;
+        await_delivery(&app).await;
+        assert_delivered(&app, 4);
+    }
+}
+
+on!(tables_that_count_from_one_again_lose_nothing, sqlite Sqlite, postgres Postgres, mysql Mysql);
+
+async fn tables_that_count_from_one_again_lose_nothing(engine: Engine) {
+    let mut app = Project::new(engine, SCHEMA, &rules()).await.serve().await;
+    add_events(&app, 0..NEW).await;
+    await_delivery(&app).await;
+    app.process.kill();
+    let sqlite = "DELETE FROM __outbox; DELETE FROM outbox; DELETE FROM sqlite_sequence";
+    let mysql = "TRUNCATE __outbox; TRUNCATE outbox";
+    app.db.run(engine.pick(sqlite, "TRUNCATE __outbox, outbox RESTART IDENTITY", mysql, "")).await;
+    add_events(&app, NEW..NEW + LOST).await;
+    app.restart().await;
+    await_delivery(&app).await;
+    assert_delivered(&app, NEW + LOST);
+}
+
+on!(a_migration_may_rebuild_the_tables_without_their_indexes, sqlite Sqlite, mysql Mysql);
+
+async fn a_migration_may_rebuild_the_tables_without_their_indexes(engine: Engine) {
+    let app = Project::new(engine, SCHEMA, &rules()).await.with("dispatch.lease = '1s'").serve().await;
+    add_events(&app, 0..3).await;
+    await_delivery(&app).await;
+    for table in ["__outbox", "outbox"] {
+        let (definition, columns) = if engine == Engine::Mysql {
+            let shown = app.db.rows(&format!("SHOW CREATE TABLE {table}")).await.remove(0);
+            let lines = shown.split_once('|').unwrap().1.lines().filter(|line| !line.starts_with("  KEY"));
+            let columns =
+                format!("information_schema.columns WHERE table_schema = database() AND table_name = '{table}'");
+            (Vec::from_iter(lines).join("\n").replace(",\n)", ")"), format!("SELECT column_name FROM {columns}"))
+        } else {
+            let definition =
+                app.db.rows(&format!("SELECT sql FROM sqlite_schema WHERE name = '{table}'")).await.remove(0);
+            (definition, format!("SELECT name FROM pragma_table_info('{table}')"))
+        };
+        let columns = app.db.rows(&columns).await.join(", ");
+        app.db.run(&definition.replacen(table, "rebuilt", 1)).await;
+        app.db.run(&format!("INSERT INTO rebuilt ({columns}) SELECT {columns} FROM {table}; DROP TABLE {table}")).await;
+        app.db.rename_table("rebuilt", table).await;
+    }
+    add_events(&app, 3..6).await;
+    await_delivery(&app).await;
+    assert_delivered(&app, 6);
+    assert_eq!(app.db.rows("SELECT max(id) FROM __outbox").await, ["6"]);
+    assert_contains(&app.run(&["check"]).stderr, &["the database lacks the index"]);
 }
 
 #[tokio::test]
-async fn mariadb_goes_back() {
-    each_recovery_loses_what_followed_its_backup(Cluster::mysql("").await).await;
+async fn a_change_of_the_order_waits_for_the_rows_that_are_parked() {
+    let schema = "CREATE TABLE outbox (id {key}, place bigserial, aggregate_id text, type text, payload text)";
+    let mut app = Project::new(Engine::Postgres, schema, "outbox { relay: poll }").await.serve().await;
+    app.receiver.refuse(400, |_| true);
+    app.db.run("INSERT INTO outbox (id, aggregate_id) VALUES (9, 'a'), (1, 'a')").await;
+    app.db.await_count("__afterword_deliveries WHERE state = 'dead'", 2).await;
+    app.receiver.accept_all();
+    app.set_rules("outbox { relay: poll; relay-order: place }");
+    app.succeed(&["migrate"]);
+    assert!(app.reload().await);
+    app.process.await_log("was changed while rows wait or are dead").await;
+    app.set_rules("outbox { relay: poll }");
+    assert!(app.reload().await);
+    app.succeed(&["events", "replay", "--dead"]);
+    let earlier = app.receiver.await_accepted(2).await;
+    app.db.await_count("__afterword_deliveries", 0).await;
+
+    app.set_rules("outbox { relay: poll; relay-order: place }");
+    assert!(app.reload().await);
+    app.db.await_count("__afterword_epochs WHERE id_column = 'place'", 1).await;
+    app.db.run("INSERT INTO outbox (id, aggregate_id) VALUES (2, 'a')").await;
+    assert!(app.receiver.await_accepted(1).await[0]["sequence"].as_str() > earlier[1]["sequence"].as_str());
 }

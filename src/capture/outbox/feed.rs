@@ -124,6 +124,21 @@ impl OutboxFeed {
         Ok(())
     }
 
+    /// Stores nothing if the `epoch` is over.
+    pub(super) async fn record_in(&self, epoch: Option<i64>, record: &Record) -> Result<bool> {
+        let _turn = self.take_turn().await;
+        self.parking.supersede(record).await?;
+        let is_stored = self.outbox.record(&self.sink, self.lease, epoch, record).await?;
+        if !record.deliveries.is_empty() {
+            self.parking.expect_keys();
+        }
+        if is_stored {
+            let parked = record.deliveries.iter().map(|delivery| delivery.event);
+            self.state.lock().cursor.release(record.passed.iter().copied().chain(parked));
+        }
+        Ok(is_stored)
+    }
+
     async fn take_turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
         Some(self.turns.as_ref()?.lock().await)
     }
@@ -191,17 +206,7 @@ impl Feed for OutboxFeed {
     }
 
     async fn record(&self, record: &Record) -> Result<bool> {
-        let _turn = self.take_turn().await;
-        self.parking.supersede(record).await?;
-        let is_stored = self.outbox.record(&self.sink, self.lease, record).await?;
-        if !record.deliveries.is_empty() {
-            self.parking.expect_keys();
-        }
-        if is_stored {
-            let parked = record.deliveries.iter().map(|delivery| delivery.event);
-            self.state.lock().cursor.release(record.passed.iter().copied().chain(parked));
-        }
-        Ok(is_stored)
+        self.record_in(None, record).await
     }
 
     async fn shares(&self) -> Result<Vec<Share>> {

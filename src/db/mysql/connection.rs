@@ -7,7 +7,7 @@ use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
 use super::address::Address;
-use super::errors;
+use super::{epochs, errors};
 use crate::db::sql::connections::TRUSTED_FOR;
 use crate::error::{Error, Result};
 
@@ -52,7 +52,8 @@ impl Connection {
             let needed = "Afterword needs MySQL 8.0.23, MariaDB 10.6, or later";
             return Err(Error::unavailable(format!("the server is {version}, and {needed}")));
         }
-        conn.query_drop(format!("{MODES}; {TRANSACTIONS}, {lists}")).await.map_err(errors::lost)?;
+        let uptime = epochs::settings(flavour);
+        conn.query_drop(format!("{MODES}; {TRANSACTIONS}, {lists}; {uptime}")).await.map_err(errors::lost)?;
         let version = numbers.first_chunk().copied().unwrap_or_default();
         Ok(Self { conn, flavour, version, used_at: Instant::now(), local_since: None })
     }

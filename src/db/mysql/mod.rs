@@ -5,6 +5,7 @@ mod binlog;
 mod catalog;
 mod connection;
 mod dialect;
+mod epochs;
 mod errors;
 mod fingerprint;
 mod horizon;
@@ -19,10 +20,10 @@ use std::path::Path;
 
 use async_trait::async_trait;
 
-use super::sql::{Driver, Growing, Workload, connections};
+use super::sql::{Driver, Growing, Probe, Workload, connections};
 use super::{Access, Deadline, Horizon};
 use crate::error::Result;
-use crate::model::catalog::Catalog;
+use crate::model::catalog::{Catalog, Table};
 use address::Address;
 pub use binlog::Binlog;
 use connection::Pool;
@@ -60,6 +61,18 @@ impl Driver for Mysql {
     /// The server counts no changes of its schema, so this is a digest of what it lists.
     async fn schema_stamp(&self, named: &[String]) -> Result<i64> {
         Ok(Listing::read(&mut self.autocommit().await?, named).await?.digest())
+    }
+
+    fn probe(&self, _: &Session, table: &Table, serial_column: Option<&str>) -> Probe {
+        epochs::probe(table, serial_column.is_some())
+    }
+
+    async fn origin(&self) -> Result<String> {
+        epochs::origin(&mut self.autocommit().await?).await
+    }
+
+    async fn check_generator(_: &mut Session, store: &Table) -> Result<Option<String>> {
+        Ok(epochs::check_auto_increment(store))
     }
 
     async fn session(&self, access: Access, workload: Workload, deadline: Deadline) -> Result<Session> {

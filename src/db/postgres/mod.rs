@@ -4,6 +4,7 @@ mod catalog;
 mod connection;
 mod dialect;
 mod encoding;
+mod epochs;
 mod errors;
 mod loan;
 mod log;
@@ -16,7 +17,7 @@ use std::path::Path;
 
 use async_trait::async_trait;
 
-use super::sql::{Driver, Growing, Query, Session as _, Workload, read_integer};
+use super::sql::{Driver, Growing, Probe, Query, Session as _, Workload, read_integer};
 use super::{Access, Deadline, Emission, Horizon, Numbered, Write};
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
@@ -66,6 +67,22 @@ impl Driver for Postgres {
         // A statement that was prepared under another schema may return other types now.
         self.0.forget_statements();
         session.commit().await.map(|()| catalog)
+    }
+
+    fn probe(&self, _: &Session, table: &Table, serial_column: Option<&str>) -> Probe {
+        epochs::probe(table, serial_column)
+    }
+
+    async fn origin(&self) -> Result<String> {
+        epochs::origin(&mut self.autocommit(Deadline::distant()).await?).await
+    }
+
+    async fn check_generator(session: &mut Session, store: &Table) -> Result<Option<String>> {
+        epochs::check_sequence(session, store).await
+    }
+
+    async fn advance_generator(session: &mut Session, store: &Table, id: i64) -> Result<()> {
+        epochs::advance_sequence(session, store, id).await
     }
 
     async fn session(&self, access: Access, workload: Workload, deadline: Deadline) -> Result<Session> {

@@ -6,19 +6,20 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 
+use super::epochs::{Checkpoints, Series, SqlEpochs, TableEpochs};
 use super::outbox::{Ledger, SqlOutbox};
 use super::stalls::SqlStallStore;
 use super::{Driver, Query, Session, Workload, migration, numbered, retention, select};
 use crate::db::{
-    Access, Addition, Database, Deadline, Emission, Numbered, Outbox, Prunable, Pruned, Queue, Savepoint, SchemaCheck,
-    Select, Source, Spool, StallStore, Transaction, Write,
+    Access, Addition, Database, Deadline, Emission, Epochs, Numbered, Outbox, Prunable, Pruned, Queue, Savepoint,
+    SchemaCheck, Select, Source, Spool, StallStore, Transaction, Write,
 };
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
 use crate::model::stores::{FORMAT, RELAYS, Stores};
 use crate::value::{Kind, Row, Value};
 
-pub struct SqlDatabase<D>(pub D);
+pub struct SqlDatabase<D>(pub D, pub Arc<Checkpoints>);
 
 impl<D: Driver> SqlDatabase<D> {
     /// Runs the statements in one session, and gives the rows of the last.
@@ -41,7 +42,7 @@ impl<D: Driver> SqlDatabase<D> {
 #[async_trait]
 impl<D: Driver> Database for SqlDatabase<D> {
     fn with_own_pool(&self, size: usize) -> anyhow::Result<Arc<dyn Database>> {
-        Ok(Arc::new(Self(self.0.with_own_pool(size)?)))
+        Ok(Arc::new(Self(self.0.with_own_pool(size)?, self.1.clone())))
     }
 
     async fn catalog(&self, named: &[String]) -> Result<Catalog> {
@@ -104,11 +105,31 @@ impl<D: Driver> Database for SqlDatabase<D> {
             Queue::Outbox(table) => Ledger::of_outbox(table),
             Queue::Relay(polled) => Ledger::of_relay(polled),
         };
-        Arc::new(SqlOutbox::new(self, ledger, lease))
+        let series = Series::of_queue(queue, &self.1);
+        Arc::new(SqlOutbox::new(self, ledger, lease).with_epochs(series))
     }
 
     fn spool(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn Spool> {
         Arc::new(SqlOutbox::new(self, Ledger::of_spool(schema, slot), lease))
+    }
+
+    fn epochs(self: Arc<Self>, queue: Queue) -> Arc<dyn Epochs> {
+        Arc::new(TableEpochs { series: Series::of_queue(queue, &self.1), database: self })
+    }
+
+    fn epochs_of_sets(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs> {
+        Arc::new(TableEpochs { series: Series::of_change_sets(sets, &self.1), database: self })
+    }
+
+    async fn prepare_set_id(&self, sets: &Table) -> Result<()> {
+        if !self.1.of(&sets.full_name()).is_fresh() {
+            SqlEpochs { database: self, series: &Series::of_change_sets(sets, &self.1) }.enter().await?;
+        }
+        Ok(())
+    }
+
+    fn note_set_id(&self, sets: &Table, id: i64) {
+        self.1.of(&sets.full_name()).note_generated(id);
     }
 
     fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore> {

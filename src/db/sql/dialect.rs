@@ -209,6 +209,11 @@ pub trait Dialect: Send + Sync + 'static {
         }
     }
 
+    /// An INSERT of what `query` gives, one of whose `columns` is an identity.
+    fn insert_with_identity(table: &str, columns: &str, query: &str) -> String {
+        format!("INSERT INTO {table} ({columns}) OVERRIDING SYSTEM VALUE {query}")
+    }
+
     /// Among its changes, what the row has.
     fn kept(table: &str, column: &str) -> String {
         format!("{table}.{column}")

@@ -4,6 +4,7 @@ mod clauses;
 pub mod connections;
 mod database;
 mod dialect;
+mod epochs;
 pub mod migration;
 mod outbox;
 mod relay;
@@ -17,6 +18,7 @@ use async_trait::async_trait;
 pub use clauses::{Clauses, Index, NewRows, Stretches, Upsert};
 pub use database::SqlDatabase;
 pub use dialect::Dialect;
+pub use epochs::{Checkpoints, Probe};
 #[cfg(test)]
 pub use outbox::Ledger;
 pub use view_sources::SourceFinder;
@@ -57,6 +59,18 @@ pub trait Driver: Dialect + Sized {
     async fn session(&self, access: Access, workload: Workload, deadline: Deadline) -> Result<Self::Session>;
     /// `max_id` has just been seen in the table. `None` if it cannot be told which ids may still commit.
     async fn horizon(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<Horizon>>;
+
+    /// `serial_column` is set if the database gives out the table's ids.
+    fn probe(&self, session: &Self::Session, table: &Table, serial_column: Option<&str>) -> Probe;
+    /// A text that a restart keeps and a failover changes. It need not be cheap.
+    async fn origin(&self) -> Result<String>;
+    /// The fix, if the generator of a store's ids cannot be moved as far as 2^53.
+    async fn check_generator(session: &mut Self::Session, store: &Table) -> Result<Option<String>>;
+
+    /// Has the store's next id come after `id`. A locking read then misses no row that took a lower one.
+    async fn advance_generator(session: &mut Self::Session, store: &Table, id: i64) -> Result<()> {
+        epochs::insert_and_delete::<Self>(session, store, id).await
+    }
 
     async fn lookup_session(&self, _: &Table, deadline: Deadline) -> Result<Self::Session> {
         self.session(Access::SingleRead, Workload::Requests, deadline).await

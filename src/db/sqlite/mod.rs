@@ -3,6 +3,7 @@
 mod catalog;
 mod connection;
 mod dialect;
+mod epochs;
 mod errors;
 mod readers;
 mod session;
@@ -15,16 +16,18 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::sql::{Driver, Growing, Workload, read_integer};
+use super::sql::{Driver, Growing, Probe, Workload, read_integer};
 use super::{Access, Deadline, Horizon};
 use crate::error::Result;
-use crate::model::catalog::Catalog;
+use crate::model::catalog::{Catalog, GeneratedIds, Table};
+use epochs::FileIdentity;
 use readers::Readers;
 use session::Session;
 use writer::Writer;
 
 pub struct Sqlite {
     path: PathBuf,
+    identity: FileIdentity,
     readers: Arc<Readers>,
     writer: Writer,
 }
@@ -32,7 +35,8 @@ pub struct Sqlite {
 impl Sqlite {
     pub fn open(path: PathBuf, pool: usize) -> anyhow::Result<Self> {
         anyhow::ensure!(path.is_file(), "there is no file {}", path.display());
-        Ok(Self { readers: Readers::new(path.clone(), pool), writer: Writer::start(path.clone())?, path })
+        let (identity, writer) = (FileIdentity::of(&path)?, Writer::start(path.clone())?);
+        Ok(Self { readers: Readers::new(path.clone(), pool), writer, path, identity })
     }
 }
 
@@ -47,7 +51,7 @@ impl Driver for Sqlite {
 
     fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
         let (path, writer) = (self.path.clone(), self.writer.through_second_queue());
-        Ok(Self { readers: Readers::new(path.clone(), size), writer, path })
+        Ok(Self { readers: Readers::new(path.clone(), size), writer, path, identity: self.identity.clone() })
     }
 
     async fn schema_stamp(&self, _: &[String]) -> Result<i64> {
@@ -56,6 +60,19 @@ impl Driver for Sqlite {
 
     async fn catalog(&self, _: &[String]) -> Result<Catalog> {
         self.session(Access::Snapshot, Workload::Requests, Deadline::distant()).await?.run(catalog::read).await
+    }
+
+    fn probe(&self, _: &Session, table: &Table, serial_column: Option<&str>) -> Probe {
+        self.identity.probe(table, serial_column.is_some())
+    }
+
+    async fn origin(&self) -> Result<String> {
+        Ok(self.identity.origin())
+    }
+
+    async fn check_generator(_: &mut Session, store: &Table) -> Result<Option<String>> {
+        Ok((store.generated_ids == GeneratedIds::Reused)
+            .then(|| "declare `id INTEGER PRIMARY KEY AUTOINCREMENT`".into()))
     }
 
     async fn session(&self, access: Access, _: Workload, deadline: Deadline) -> Result<Session> {

@@ -289,6 +289,12 @@ impl Dialect for SqlServer {
         if matches!(rows, NewRows::One(_)) { format!("{insert}; {update}") } else { format!("{update}; {insert}") }
     }
 
+    fn insert_with_identity(table: &str, columns: &str, query: &str) -> String {
+        format!(
+            "SET IDENTITY_INSERT {table} ON; INSERT INTO {table} ({columns}) {query}; SET IDENTITY_INSERT {table} OFF"
+        )
+    }
+
     fn kept(_: &str, column: &str) -> String {
         format!("t.{column}")
     }

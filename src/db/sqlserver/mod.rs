@@ -5,6 +5,7 @@ mod babelfish;
 mod catalog;
 mod connection;
 mod dialect;
+mod epochs;
 mod errors;
 mod horizon;
 mod input;
@@ -21,10 +22,10 @@ use std::path::Path;
 
 use async_trait::async_trait;
 
-use super::sql::{Driver, Growing, Workload, connections};
+use super::sql::{Driver, Growing, Probe, Workload, connections};
 use super::{Access, Deadline, Horizon};
 use crate::error::Result;
-use crate::model::catalog::Catalog;
+use crate::model::catalog::{Catalog, Table};
 use address::Address;
 use connection::Pool;
 use listing::Listing;
@@ -65,6 +66,25 @@ impl Driver for SqlServer {
             false => Ok(Listing::read(&mut session).await?.digest()),
             true => Ok(session.list(babelfish::STAMP).await?.first().map_or(0, |row| listing::number(row, 0))),
         }
+    }
+
+    fn probe(&self, session: &Session, table: &Table, serial_column: Option<&str>) -> Probe {
+        epochs::probe(table, serial_column, session.is_babelfish)
+    }
+
+    async fn origin(&self) -> Result<String> {
+        let mut session = self.autocommit().await?;
+        let origin = if session.is_babelfish { "N''" } else { epochs::ORIGIN };
+        Ok(session
+            .list(&format!("SELECT {origin}"))
+            .await?
+            .first()
+            .map(|row| listing::text(row, 0))
+            .unwrap_or_default())
+    }
+
+    async fn check_generator(_: &mut Session, store: &Table) -> Result<Option<String>> {
+        Ok(epochs::check_identity(store))
     }
 
     async fn session(&self, access: Access, workload: Workload, deadline: Deadline) -> Result<Session> {

@@ -2,12 +2,14 @@
 
 mod captures;
 pub mod change_sets;
+mod epochs;
 mod fitness;
 mod layout;
 mod stalls;
 
 pub use captures::{Polled, RelayGap, spool_name};
 use change_sets::{BY_SET, CLAIMS, ChangeStores, DELTAS, OUTBOX_WITH_SETS, REVERSALS, SETS, TERMS};
+pub use epochs::EPOCHS;
 pub use layout::*;
 pub use stalls::STALLS;
 
@@ -39,6 +41,7 @@ pub enum Gap {
 pub struct Stores {
     /// Present once it has all of its columns, which are then in the order of `OUTBOX`.
     pub outbox: Option<Table>,
+    outbox_place: Option<Place>,
     pub changes: Option<ChangeStores>,
     /// It holds the schema history.
     pub schemas: Option<Table>,
@@ -148,6 +151,7 @@ impl Stores {
             }
         }
         stores.schemas = schemas;
+        stores.outbox_place = outbox;
         stores.format = Some(home.beside(FORMAT.name));
         stores
     }
@@ -250,16 +254,23 @@ impl Stores {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.gaps.is_empty() && !self.has_foreign_format && self.inspected.iter().all(|(_, table)| table.is_some())
+        self.gaps.iter().all(|(_, gap)| gap.only_slows())
+            && !self.has_foreign_format
+            && self.inspected.iter().all(|(_, table)| table.is_some())
     }
 
     /// One problem for each rule that asks for something missing.
     pub fn report_gaps(&self, problems: &mut Problems) {
         for (Place { span, .. }, _) in &self.gaps {
-            let of_rule = self.gaps.iter().filter(|(place, _)| place.span == *span);
-            let gaps: Vec<_> = of_rule.map(|(place, gap)| gap.describe(place)).collect();
+            let mut of_rule = self.gaps.iter().filter(|(place, _)| place.span == *span);
+            let gaps: Vec<_> = of_rule.clone().map(|(place, gap)| gap.describe(place)).collect();
             let hint = "run `afterword migrate`, or `afterword migrate --print` for the SQL";
-            problems.error(*span, format!("the database lacks {}", gaps.join(", ")), hint);
+            let message = format!("the database lacks {}", gaps.join(", "));
+            if of_rule.all(|(_, gap)| gap.only_slows()) {
+                problems.warn(*span, message, hint);
+            } else {
+                problems.error(*span, message, hint);
+            }
         }
     }
 }
@@ -309,6 +320,15 @@ fn arrange(
 }
 
 impl Gap {
+    /// A migration that rebuilds the outbox or a relayed table may leave such an index out, and delivery goes on.
+    fn only_slows(&self) -> bool {
+        match self {
+            Self::Index(index, _) => index.suffix == BY_SET.suffix,
+            Self::Relay(_, gap) => matches!(gap, RelayGap::Index(_)),
+            _ => false,
+        }
+    }
+
     pub fn describe(&self, Place { schema, name, .. }: &Place) -> String {
         match self {
             Self::Table(_) => format!("the table `{schema}.{name}`"),

@@ -222,11 +222,12 @@ impl<D: Dialect> Ledger<D> {
             ledger.dispatched_at = format!("t.{}", quote(column));
         }
         if relay.indexes(table).contains(&RelayIndex::Numbered) {
-            ledger.by_id = ledger.pending.clone() + &D::steer(Some(&relay.index_name(table, RelayIndex::Numbered)));
+            let hint = relay.existing_index(table, RelayIndex::Numbered).map(|name| D::steer(Some(&name)));
+            ledger.by_id = ledger.pending.clone() + &hint.unwrap_or_default();
             ledger.pending_by_id.clone_from(&ledger.by_id);
         }
-        if relay.done.column().is_some() {
-            ledger.hint_at_pending(&D::index_hint(&relay.index_name(table, RelayIndex::Pending)));
+        if let Some(name) = relay.existing_index(table, RelayIndex::Pending) {
+            ledger.hint_at_pending(&D::index_hint(&name));
         }
         ledger
     }

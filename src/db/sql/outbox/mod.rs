@@ -22,6 +22,7 @@ use async_trait::async_trait;
 
 pub use ledger::Ledger;
 
+use super::epochs::{Series, SqlEpochs};
 use super::{Driver, Growing, Query, Session, SqlDatabase, Workload, integer, integers};
 use crate::db::{
     Access, Deadline, Delivery, DeliveryState, Due, DueQuery, HELD, Horizon, Outbox, OutboxRow, Oversight, Queued,
@@ -39,11 +40,17 @@ pub struct SqlOutbox<D> {
     database: Arc<SqlDatabase<D>>,
     ledger: Ledger<D>,
     lease: Duration,
+    /// `None` for the spool.
+    series: Option<Series<D>>,
 }
 
 impl<D: Driver> SqlOutbox<D> {
     pub fn new(database: Arc<SqlDatabase<D>>, ledger: Ledger<D>, lease: Duration) -> Self {
-        Self { database, ledger, lease }
+        Self { database, ledger, lease, series: None }
+    }
+
+    pub fn with_epochs(self, series: Series<D>) -> Self {
+        Self { series: Some(series), ..self }
     }
 
     async fn session(&self, access: Access) -> Result<D::Session> {
@@ -155,7 +162,7 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
         self.read(self.ledger.owed(sink.id, compensations)).await.map(integers)
     }
 
-    async fn record(&self, sink: &SinkScope, lease: i64, record: &Record) -> Result<bool> {
+    async fn record(&self, sink: &SinkScope, lease: i64, epoch: Option<i64>, record: &Record) -> Result<bool> {
         let mut session = self.session(Access::Write).await?;
         // The fence comes first: whoever changes the sinks waits for it, so they stay as they are read.
         let has_lease = self.fence(&mut session, sink.id, lease).await?;
@@ -164,6 +171,15 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
             session.rollback().await;
             return Ok(false);
         };
+        let epochs = self.series.as_ref().map(|series| SqlEpochs { database: &self.database, series });
+        let mut recording = None;
+        if let Some((epochs, epoch)) = epochs.as_ref().zip(epoch) {
+            recording = epochs.begin_recording(&mut session, epoch, record).await?;
+            if recording.is_none() {
+                session.rollback().await;
+                return Ok(false);
+            }
+        }
         let is_shared = sinks.len() > 1;
         let mut queries = Vec::new();
         let mut deliveries = record.deliveries.clone();
@@ -189,9 +205,13 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
             queries.push(self.ledger.promote(sink.id, own.dead_blocks, Some(&Vec::from_iter(keys))));
             queries.extend((!held.is_empty()).then(|| self.ledger.recheck_holds(&held)));
         }
-        commit_after(session, self.ledger.courtesy.map(statement).into_iter().chain(queries).collect())
-            .await
-            .map(|()| true)
+        // All sinks share the epoch's row, so it is locked last.
+        queries.extend(recording.as_mut().and_then(|recording| recording.mark.take()));
+        commit_after(session, self.ledger.courtesy.map(statement).into_iter().chain(queries).collect()).await?;
+        if let Some((epochs, recording)) = epochs.zip(recording) {
+            epochs.finish_recording(recording);
+        }
+        Ok(true)
     }
 }
 

@@ -30,7 +30,8 @@ impl Numberer {
     pub fn of<D: Dialect>(polled: &Polled) -> Option<Self> {
         relay::giver(polled).filter(|giver| *giver == Giver::Afterword)?;
         let (table, number) = (relay::table::<D>(polled), quote(polled.number()));
-        let hint = D::index_hint(&polled.relay.index_name(&polled.table, RelayIndex::Unnumbered));
+        let index = polled.relay.existing_index(&polled.table, RelayIndex::Unnumbered);
+        let hint = index.map(|name| D::index_hint(&name)).unwrap_or_default();
         let unnumbered = format!("FROM {table} AS t{hint} WHERE {}", relay::is_unnumbered::<D>(polled));
         let key = match polled.table.insertion_order {
             Some(hidden) => vec![Column::new(hidden, Kind::BigInt, "bigint")],

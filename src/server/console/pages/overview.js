@@ -27,6 +27,7 @@ const HEALTH = {
   removed: ["Removed", "calm"],
   healthy: ["Healthy", "good"],
   dead: ["Has dead letters", "warn"],
+  diverged: ["Diverged", "warn"],
   behind: ["Behind", "warn"],
   failing: ["Failing", "bad"],
   unserved: ["Unserved", "bad"],

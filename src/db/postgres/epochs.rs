@@ -1,0 +1,104 @@
+//! What tells one PostgreSQL server from the next, and how a store's sequence is moved.
+
+use std::time::{Duration, Instant};
+
+use super::dialect::literal;
+use super::session::Session;
+use super::values::Param;
+use super::{OPEN_WRITERS, Postgres};
+use crate::db::sql::{Dialect, Probe, Query, Session as _};
+use crate::error::{Code, Error, Result};
+use crate::model::catalog::Table;
+use crate::value::{Kind, Value};
+
+/// The system identifier, and the timeline with which the name of a WAL file begins.
+const ORIGIN: &str =
+    "SELECT system_identifier || ':' || left(pg_walfile_name(pg_current_wal_lsn()), 8) FROM pg_control_system()";
+/// A promoted standby may have started long before the last commit that it got.
+const STARTED: &str =
+    "ceil(extract(epoch FROM greatest(pg_postmaster_start_time(), pg_last_xact_replay_timestamp())) * 1000)::int8";
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+const WAIT_STEP: Duration = Duration::from_millis(20);
+
+fn name(table: &Table) -> String {
+    Postgres::table(&table.schema, &table.name)
+}
+
+fn sequence(table: &Table, column: &str) -> String {
+    format!("pg_get_serial_sequence({}, {})::regclass", literal(&name(table)), literal(column))
+}
+
+pub fn probe(table: &Table, serial_column: Option<&str>) -> Probe {
+    let last_value = |column| {
+        format!(
+            "(SELECT pg_sequence_last_value(s) FROM CAST({} AS regclass) s WHERE has_sequence_privilege(s, 'SELECT, USAGE'))",
+            sequence(table, column)
+        )
+    };
+    Probe {
+        server: "extract(epoch FROM pg_postmaster_start_time())::text".into(),
+        started: STARTED.into(),
+        table: format!("concat({0}::regclass::oid, ':', pg_relation_filenode({0}::regclass))", literal(&name(table))),
+        generated: serial_column.map_or("NULL::int8".into(), last_value),
+    }
+}
+
+/// Empty on a hosted server that withholds these functions.
+pub async fn origin(session: &mut Session) -> Result<String> {
+    match session.query(Query::new(ORIGIN.into(), Vec::new(), vec![Kind::Text])).await {
+        Ok(rows) => Ok(rows.into_iter().flatten().find_map(Value::into_text).unwrap_or_default()),
+        Err(error) if error.code == Code::Unavailable => Err(error),
+        Err(_) => Ok(String::new()),
+    }
+}
+
+pub async fn check_sequence(session: &mut Session, store: &Table) -> Result<Option<String>> {
+    let text = format!(
+        "SELECT seqrelid::regclass::text, quote_ident(current_user), has_sequence_privilege(seqrelid, 'UPDATE'), \
+         seqmax >= 2 ^ 53 AND atttypid NOT IN ('int2'::regtype, 'int4'::regtype) \
+         FROM pg_sequence, pg_attribute WHERE seqrelid = {} AND attrelid = {}::regclass AND attname = 'id'",
+        sequence(store, "id"),
+        literal(&name(store)),
+    );
+    let kinds = vec![Kind::Text, Kind::Text, Kind::Bool, Kind::Bool];
+    let Some(row) = session.query(Query::new(text, Vec::new(), kinds)).await?.pop() else {
+        return Ok(Some(format!("give it a sequence of its own, with `ALTER SEQUENCE … OWNED BY {}.id`", name(store))));
+    };
+    let [sequence, role] = [0, 1].map(|at| row[at].as_text().unwrap_or_default());
+    let mut fixes = Vec::new();
+    if row[3] != Value::Bool(true) {
+        fixes.push(format!("ALTER TABLE {} ALTER id TYPE bigint", name(store)));
+        fixes.push(format!("ALTER SEQUENCE {sequence} AS bigint NO MAXVALUE"));
+    }
+    if row[2] != Value::Bool(true) {
+        fixes.push(format!("GRANT UPDATE ON SEQUENCE {sequence} TO {role}"));
+    }
+    Ok((!fixes.is_empty()).then(|| format!("run `{}`", fixes.join("; "))))
+}
+
+/// A read does not wait for uncommitted rows, so this waits for the transactions that may hold a lower id.
+pub async fn advance_sequence(session: &mut Session, store: &Table, id: i64) -> Result<()> {
+    let text = format!("SELECT setval({}, $1)", sequence(store, "id"));
+    session.query(Query::of_integers(text, vec![Param::Integer(id)], 1)).await?;
+    let started = Instant::now();
+    let mut awaited = other_writers(session, store).await?;
+    while !awaited.is_empty() {
+        if started.elapsed() > LONGEST_WAIT {
+            let name = store.full_name();
+            return Err(Error::unavailable(format!(
+                "an open transaction may hold an id of `{name}` that was used before"
+            )));
+        }
+        tokio::time::sleep(WAIT_STEP).await;
+        let open = other_writers(session, store).await?;
+        // One that has been prepared has lost its name.
+        awaited.retain(|writer| open.contains(writer) || open.contains(&Value::Null));
+    }
+    Ok(())
+}
+
+async fn other_writers(session: &mut Session, store: &Table) -> Result<Vec<Value>> {
+    let params = [name(store), "id".into()].map(|name| Param::Text(Some(name)));
+    let text = format!("{} AND pid IS DISTINCT FROM pg_backend_pid()", OPEN_WRITERS.trim_start());
+    Ok(session.query(Query::new(text, params.into(), vec![Kind::Text])).await?.into_iter().flatten().collect())
+}

@@ -1,0 +1,371 @@
+//! `Epochs` for any driver: whether the current epoch still holds. `transition` begins the next.
+
+mod checkpoint;
+mod renumbering;
+mod transition;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+pub use checkpoint::Checkpoints;
+use checkpoint::{Checkpoint, CheckpointCell};
+pub use renumbering::insert_and_delete;
+
+use super::outbox::Ledger;
+use super::{Dialect, Driver, Query, Session, SqlDatabase, Workload, integer, quote, stored};
+use crate::db::{Access, Deadline, Divergence, Epoch, Epochs, Millis, NO_ID, Queue, Record};
+use crate::error::{Error, Result};
+use crate::model::catalog::{GeneratedIds, Table};
+use crate::model::relay::Giver;
+use crate::model::stores::EPOCHS;
+use crate::value::{Kind, Row, Value};
+
+/// How often an idle table's epoch is checked.
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// SQL expressions for what tells one run of one server, and one table, from another.
+pub struct Probe {
+    /// A text that differs for another server, and after a restart.
+    pub server: String,
+    /// Milliseconds since 1970, or NULL. Rows that are older came with the server's files.
+    pub started: String,
+    /// A text that differs once the table has been made anew.
+    pub table: String,
+    /// The last id that the table's generator has given out, or NULL.
+    pub generated: String,
+}
+
+/// A table whose ids must not be given out twice.
+pub struct Series<D> {
+    /// What its epochs are stored under.
+    name: String,
+    /// The store of epochs, quoted.
+    epochs: String,
+    table: Table,
+    id_column: String,
+    role: Role<D>,
+    /// Whether the database gives out its ids, in rising order.
+    has_generator: bool,
+    /// An expression over `t` for when the database stored a row.
+    stored_at: Option<String>,
+    checkpoint: Arc<CheckpointCell>,
+}
+
+enum Role<D> {
+    /// Its ids are moved, and so are the rows that were given old ones.
+    Outbox(Ledger<D>),
+    /// Its ids are the application's, and stay.
+    Relay(Ledger<D>),
+    /// Its ids are moved. Nothing else writes to it.
+    ChangeSets,
+}
+
+/// The present state of the server, of the table, and of its latest epoch.
+struct Observation {
+    server: String,
+    started_at: Option<Millis>,
+    table: String,
+    generated: Option<i64>,
+    now: Millis,
+    latest: Latest,
+}
+
+struct Latest {
+    number: i64,
+    server: String,
+    origin: String,
+    table: String,
+    id_column: String,
+    /// The highest id of which a delivery has been recorded, and when that was.
+    recorded: i64,
+    recorded_at: Millis,
+    is_blocked: bool,
+}
+
+impl Observation {
+    /// The generator gives out ids of which deliveries have been recorded, as after `TRUNCATE … RESTART IDENTITY`.
+    fn has_restarted_ids(&self) -> bool {
+        self.generated.is_some_and(|generated| generated < self.latest.recorded)
+    }
+
+    /// `seen` must be from before this observation.
+    fn is_behind(&self, seen: &Checkpoint) -> bool {
+        // An id that was chosen by hand can be above the generator, and ids that were never used may be taken back.
+        let has_lower_ids = self.generated.is_some_and(|generated| generated < seen.generated.min(seen.highest));
+        self.latest.number < seen.epoch
+            || self.latest.number == seen.epoch && (self.latest.recorded < seen.recorded || has_lower_ids)
+    }
+
+    fn checkpoint(&self) -> Checkpoint {
+        let Latest { number: epoch, recorded, .. } = self.latest;
+        Checkpoint { epoch, highest: recorded, generated: self.generated.unwrap_or(NO_ID), recorded, at: self.now }
+    }
+}
+
+impl<D: Dialect> Series<D> {
+    pub fn of_queue(queue: Queue, checkpoints: &Checkpoints) -> Self {
+        let (table, home, ledger, created_at, has_generator) = match queue {
+            Queue::Outbox(table) => {
+                let has_generator = table.generated_ids != GeneratedIds::Reused;
+                (table, &table.schema, Ledger::of_outbox(table), table.column_named("created_at"), has_generator)
+            }
+            Queue::Relay(polled) => {
+                let created_at = polled.relay.time.map(|column| &polled.table.columns[column]);
+                let has_generator = super::relay::giver(polled) == Some(Giver::Series);
+                (&polled.table, &polled.home, Ledger::of_relay(polled), created_at, has_generator)
+            }
+        };
+        Self {
+            name: ledger.name.clone(),
+            epochs: D::table(home, EPOCHS.name),
+            table: table.clone(),
+            id_column: ledger.id_column.clone(),
+            has_generator,
+            // A time without a zone, or from the application's clock, cannot be compared with the server's.
+            stored_at: created_at.filter(|it| it.kind == Kind::TimestampTz && it.has_default).map(stored),
+            checkpoint: checkpoints.of(&format!("{home}.{}", ledger.name)),
+            role: if matches!(queue, Queue::Outbox(_)) { Role::Outbox(ledger) } else { Role::Relay(ledger) },
+        }
+    }
+
+    pub fn of_change_sets(sets: &Table, checkpoints: &Checkpoints) -> Self {
+        Self {
+            name: sets.name.clone(),
+            epochs: D::table(&sets.schema, EPOCHS.name),
+            table: sets.clone(),
+            id_column: "id".into(),
+            role: Role::ChangeSets,
+            has_generator: sets.generated_ids != GeneratedIds::Reused,
+            stored_at: None,
+            checkpoint: checkpoints.of(&sets.full_name()),
+        }
+    }
+
+    fn quoted_table(&self) -> String {
+        D::table(&self.table.schema, &self.table.name)
+    }
+
+    fn id(&self) -> String {
+        format!("t.{}", quote(&self.id_column))
+    }
+
+    /// The condition that a row of the store of epochs is one of this table's.
+    fn is_own(&self) -> String {
+        format!("name = {}", D::literal(&self.name))
+    }
+
+    fn has_gone_back(&self, now: &Observation, seen: Option<Checkpoint>) -> bool {
+        now.latest.is_blocked || now.has_restarted_ids() || seen.is_some_and(|seen| now.is_behind(&seen))
+    }
+
+    fn is_current(&self, now: &Observation, seen: Option<Checkpoint>) -> bool {
+        let Latest { server, table, id_column, .. } = &now.latest;
+        [server, table, id_column] == [&now.server, &now.table, &self.id_column] && !self.has_gone_back(now, seen)
+    }
+}
+
+pub struct SqlEpochs<'a, D> {
+    pub database: &'a SqlDatabase<D>,
+    pub series: &'a Series<D>,
+}
+
+pub struct Recording<D: Dialect> {
+    /// Raises the epoch's highest recorded id. A database that goes back takes that with it, which shows whatever
+    /// else has been written since.
+    pub mark: Option<Query<D>>,
+    seen: Checkpoint,
+}
+
+pub struct TableEpochs<D> {
+    pub database: Arc<SqlDatabase<D>>,
+    pub series: Series<D>,
+}
+
+impl<D> TableEpochs<D> {
+    fn borrowed(&self) -> SqlEpochs<'_, D> {
+        SqlEpochs { database: &self.database, series: &self.series }
+    }
+}
+
+impl<D: Driver> SqlEpochs<'_, D> {
+    async fn session(&self, access: Access) -> Result<D::Session> {
+        self.database.0.session(access, Workload::Delivery, Deadline::distant()).await
+    }
+
+    fn probe(&self, session: &D::Session) -> Probe {
+        let Series { table, id_column, has_generator, .. } = self.series;
+        self.database.0.probe(session, table, has_generator.then_some(id_column))
+    }
+
+    /// `None` if the table has no epoch yet.
+    async fn observe(&self, session: &mut D::Session) -> Result<Option<Observation>> {
+        let (Probe { server, started, table, generated }, series) = (self.probe(session), self.series);
+        let text = format!(
+            "SELECT {server}, {started}, {table}, {generated}, {now}, e.epoch, e.server, e.origin, e.table_id, \
+             e.id_column, e.recorded_id, e.recorded_ms, e.error FROM {epochs} e \
+             WHERE {is_own} AND e.epoch = (SELECT max(epoch) FROM {epochs} WHERE {is_own})",
+            now = D::NOW_MILLIS,
+            epochs = series.epochs,
+            is_own = series.is_own(),
+        );
+        let (t, n) = (|| Kind::Text, || Kind::BigInt);
+        let kinds = vec![t(), n(), t(), n(), n(), n(), t(), t(), t(), t(), n(), n(), t()];
+        let observation = |row: Row| Observation {
+            server: text_at(&row, 0),
+            started_at: row[1].as_int(),
+            table: text_at(&row, 2),
+            generated: row[3].as_int(),
+            now: integer(&row[4]),
+            latest: Latest {
+                number: integer(&row[5]),
+                server: text_at(&row, 6),
+                origin: text_at(&row, 7),
+                table: text_at(&row, 8),
+                id_column: text_at(&row, 9),
+                recorded: integer(&row[10]),
+                recorded_at: integer(&row[11]),
+                is_blocked: row[12] != Value::Null,
+            },
+        };
+        Ok(session.query(Query::new(text, Vec::new(), kinds)).await?.pop().map(observation))
+    }
+
+    /// `None` if the epoch is over.
+    async fn check(&self, session: &mut D::Session, epoch: i64) -> Result<Option<Checkpoint>> {
+        let seen = self.series.checkpoint.get();
+        let now = self.observe(session).await?;
+        let now = now.filter(|now| now.latest.number == epoch && self.series.is_current(now, seen));
+        if now.is_none() {
+            self.series.checkpoint.expire();
+        }
+        Ok(now.map(|now| now.checkpoint()))
+    }
+
+    /// For the transaction that stores the record. `None` if the epoch is over.
+    pub async fn begin_recording(
+        &self,
+        session: &mut D::Session,
+        epoch: i64,
+        record: &Record,
+    ) -> Result<Option<Recording<D>>> {
+        let Some(seen) = self.check(session, epoch).await? else { return Ok(None) };
+        let highest = record.passed.iter().copied().chain(record.deliveries.iter().map(|it| it.event)).max();
+        // An id that was chosen by hand must not look like a generator that went back.
+        let limit = if seen.generated == NO_ID { i64::MAX } else { seen.generated };
+        let Some(id) = highest.map(|id| id.min(limit)).filter(|id| *id > seen.recorded) else {
+            return Ok(Some(Recording { mark: None, seen }));
+        };
+        let mut params = Vec::new();
+        let [epoch, recorded] = [epoch, id].map(|number| D::integer(&mut params, number));
+        let text = format!(
+            "UPDATE {} SET recorded_id = {recorded}, recorded_ms = {} WHERE {} AND epoch = {epoch} AND recorded_id < {recorded}",
+            self.series.epochs,
+            D::NOW_MILLIS,
+            self.series.is_own(),
+        );
+        Ok(Some(Recording {
+            mark: Some(Query::command(text, params)),
+            seen: Checkpoint { recorded: id, highest: id, ..seen },
+        }))
+    }
+
+    /// Call once the transaction has committed.
+    pub fn finish_recording(&self, recording: Recording<D>) {
+        self.series.checkpoint.advance(recording.seen);
+    }
+
+    async fn load_checkpoint(&self) -> Result<()> {
+        let mut epochs = self.list().await?;
+        if epochs.is_empty() {
+            self.insert_first().await?;
+            epochs = self.list().await?;
+        }
+        let first = epochs.first().ok_or_else(|| Error::unavailable("the first epoch was not stored"))?;
+        self.series.checkpoint.load(&self.series.name, first.began_at);
+        Ok(())
+    }
+
+    /// The number of the latest epoch, if that is current.
+    async fn join_latest(&self) -> Result<Option<i64>> {
+        let (cell, mut session) = (&self.series.checkpoint, self.session(Access::SingleRead).await?);
+        let seen = cell.get();
+        let Some(now) = self.observe(&mut session).await?.filter(|now| self.series.is_current(now, seen)) else {
+            return Ok(None);
+        };
+        if seen.is_some_and(|seen| seen.epoch == now.latest.number) {
+            cell.advance(now.checkpoint());
+        } else {
+            cell.replace(now.checkpoint());
+        }
+        Ok(Some(now.latest.number))
+    }
+
+    pub async fn enter(&self) -> Result<i64> {
+        let cell = &self.series.checkpoint;
+        if cell.get().is_some()
+            && let Some(epoch) = self.join_latest().await?
+        {
+            return Ok(epoch);
+        }
+        let _entering = cell.entering.lock().await;
+        self.load_checkpoint().await?;
+        if let Some(epoch) = self.join_latest().await? {
+            return Ok(epoch);
+        }
+        Box::pin(self.begin_next()).await?;
+        self.join_latest().await?.ok_or_else(|| Error::unavailable("the server changed again as a new epoch began"))
+    }
+
+    async fn list(&self) -> Result<Vec<Epoch>> {
+        let text = format!(
+            "SELECT epoch, began_ms, after_id, max_id, lost_id, diverged, error FROM {} WHERE {} ORDER BY epoch",
+            self.series.epochs,
+            self.series.is_own(),
+        );
+        let kinds = [vec![Kind::BigInt; 5], vec![Kind::Bool, Kind::Text]].concat();
+        let rows = self.session(Access::SingleRead).await?.query(Query::new(text, Vec::new(), kinds)).await?;
+        let epoch = |row: &Row| Epoch {
+            number: integer(&row[0]),
+            began_at: integer(&row[1]),
+            after_id: integer(&row[2]),
+            max_id: integer(&row[3]),
+            divergence: (row[5] == Value::Bool(true))
+                .then(|| row[4].as_int().map_or(Divergence::Possible, Divergence::LostThrough)),
+            error: row[6].clone().into_text(),
+        };
+        Ok(rows.iter().map(epoch).collect())
+    }
+}
+
+fn text_at(row: &Row, at: usize) -> String {
+    row[at].clone().into_text().unwrap_or_default()
+}
+
+#[async_trait]
+impl<D: Driver> Epochs for TableEpochs<D> {
+    async fn begin_first(&self) -> Result<()> {
+        self.borrowed().load_checkpoint().await?;
+        self.borrowed().join_latest().await.map(drop)
+    }
+
+    async fn enter(&self) -> Result<i64> {
+        self.borrowed().enter().await
+    }
+
+    async fn confirm(&self, epoch: i64, read_through: Option<i64>) -> Result<bool> {
+        let cell = &self.series.checkpoint;
+        if read_through.is_none() && cell.epoch_confirmed_within(IDLE_INTERVAL) == Some(epoch) {
+            return Ok(true);
+        }
+        let mut session = self.borrowed().session(Access::SingleRead).await?;
+        let Some(seen) = self.borrowed().check(&mut session, epoch).await? else { return Ok(false) };
+        cell.advance(Checkpoint { highest: seen.highest.max(read_through.unwrap_or(NO_ID)), ..seen });
+        Ok(true)
+    }
+
+    async fn list(&self) -> Result<Vec<Epoch>> {
+        self.borrowed().list().await
+    }
+}

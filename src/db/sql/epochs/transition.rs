@@ -1,0 +1,285 @@
+//! Begins an epoch: decides which rows belong to the last one, and whether any were lost.
+
+use jiff::Timestamp;
+
+use super::{Checkpoint, Observation, Probe, Role, SqlEpochs, text_at};
+use crate::db::sql::outbox::Ledger;
+use crate::db::sql::{Clauses, Driver, NewRows, Query, Session, Upsert, integer, integers};
+use crate::db::{Access, Divergence, Lock, Millis, NO_ID};
+use crate::error::{Error, Result};
+use crate::value::Kind;
+
+/// A row of the store of epochs.
+struct NewEpoch<'a> {
+    number: i64,
+    now: Millis,
+    server: &'a str,
+    origin: &'a str,
+    table: &'a str,
+    after_id: i64,
+    max_id: i64,
+    recorded: i64,
+    divergence: Option<Divergence>,
+}
+
+/// Which rows were written after the last epoch had ended.
+pub(super) struct Boundary {
+    /// All rows above this id.
+    pub kept: i64,
+    /// If the ids started again from a lower one, the pending rows below `kept` too that meet this condition.
+    pub restarted: Option<Restarted>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Restarted {
+    StoredBetween(Millis, Millis),
+    Through(i64),
+}
+
+fn moment(time: Millis) -> Timestamp {
+    Timestamp::from_millisecond(time).unwrap_or_default()
+}
+
+impl<D: Driver> SqlEpochs<'_, D> {
+    /// Rows that exist by now may have been sent by format 1, so they belong to no epoch.
+    pub(super) async fn insert_first(&self) -> Result<()> {
+        let origin = &self.database.0.origin().await?;
+        let mut session = self.session(Access::Write).await?;
+        let Probe { server, table, generated, .. } = self.probe(&session);
+        let text = format!("SELECT {server}, {table}, {generated}, {}", D::NOW_MILLIS);
+        let kinds = vec![Kind::Text, Kind::Text, Kind::BigInt, Kind::BigInt];
+        for row in session.query(Query::new(text, Vec::new(), kinds)).await? {
+            let max_id = self.highest_id_below(&mut session, i64::MAX).await?;
+            let first = NewEpoch {
+                number: 1,
+                now: integer(&row[3]),
+                server: &text_at(&row, 0),
+                origin,
+                table: &text_at(&row, 1),
+                after_id: max_id,
+                max_id,
+                recorded: max_id.min(row[2].as_int().unwrap_or(max_id)),
+                divergence: None,
+            };
+            session.query(self.insertion(&first)).await?;
+        }
+        session.commit().await
+    }
+
+    /// Does nothing if another instance has been quicker.
+    pub(super) async fn begin_next(&self) -> Result<()> {
+        let (series, origin) = (self.series, &self.database.0.origin().await?);
+        let mut session = self.session(Access::Write).await?;
+        session.query(self.locking_epochs()).await?;
+        let seen = series.checkpoint.get();
+        let Some(now) = self.observe(&mut session).await?.filter(|now| !series.is_current(now, seen)) else {
+            return session.commit().await;
+        };
+        let latest = &now.latest;
+        let has_gone_back = series.has_gone_back(&now, seen);
+        // A checkpoint that is behind the bookkeeping says nothing about what other machines have sent since.
+        let seen = seen.filter(|seen| now.is_behind(seen) || seen.epoch == latest.number);
+        let is_vouched_for = !has_gone_back && seen.is_some_and(|seen| seen.highest >= latest.recorded);
+        let has_new_id_column = latest.id_column != series.id_column;
+        if is_vouched_for && latest.server == now.server && !has_new_id_column {
+            // A migration has rebuilt the table.
+            session.query(self.changing_latest(&now, "table_id", &now.table, latest.recorded_at)).await?;
+            return session.commit().await;
+        }
+
+        let is_replaced = latest.origin != *origin || latest.table != now.table;
+        // Once it is known that the database went back, the server may have started more than once since.
+        let started_at = now.started_at.filter(|_| !has_gone_back && latest.server != now.server);
+        let ended_at = [Some(latest.recorded_at), seen.map(|seen| seen.at)].into_iter().flatten().map(|at| at + 1);
+        let ended_at = ended_at.chain(started_at).max().unwrap_or_default();
+        let mut boundary = self.boundary(&mut session, &now, ended_at).await?;
+        let highest_seen = seen.map_or(NO_ID, |seen| seen.highest);
+        if series.stored_at.is_none() && !has_gone_back && !is_replaced {
+            // After a mere restart, the rows that were in flight are still the same ones.
+            boundary.kept = boundary.kept.max(highest_seen);
+        }
+        let divergence = if has_new_id_column {
+            None
+        } else if highest_seen > boundary.kept && (has_gone_back || series.stored_at.is_some()) {
+            Some(Divergence::LostThrough(highest_seen))
+        } else {
+            (is_replaced && !is_vouched_for && !has_gone_back).then_some(Divergence::Possible)
+        };
+
+        let mut after_id = boundary.kept;
+        if let Role::Relay(ledger) = &series.role {
+            if has_new_id_column {
+                self.refuse_waiting_rows(&mut session, ledger, &latest.id_column).await?;
+            }
+            if has_new_id_column || boundary.restarted.is_some() {
+                after_id = NO_ID;
+            }
+            if let Some(generated) = now.generated.filter(|_| boundary.restarted.is_some()) {
+                session.query(forgetting_deliveries(ledger, generated)).await?;
+            }
+        } else if let Some(fix) = D::check_generator(&mut session, &series.table).await? {
+            let name = series.table.full_name();
+            if has_gone_back || divergence.is_some() {
+                let error = format!(
+                    "the database may have gone back in time, and `{name}` would give out ids that were used: {fix}"
+                );
+                session.query(self.changing_latest(&now, "error", &error, ended_at)).await?;
+                session.commit().await?;
+                return Err(Error::unavailable(error));
+            }
+            tracing::warn!("the ids of `{name}` cannot be moved, as a failover or a restore will need: {fix}");
+        } else {
+            let used = [now.generated, seen.map(|seen| seen.generated), Some(latest.recorded)].into_iter().flatten();
+            self.move_ids(&mut session, &boundary, used.fold(0, i64::max), now.now).await?;
+        }
+
+        let next = NewEpoch {
+            number: (now.now * 1000).max(latest.number.max(seen.map_or(0, |seen| seen.epoch)).saturating_add(1)),
+            now: now.now,
+            server: &now.server,
+            origin,
+            table: &now.table,
+            after_id,
+            max_id: self.highest_id_below(&mut session, i64::MAX).await?,
+            recorded: after_id.min(now.generated.unwrap_or(after_id)),
+            divergence,
+        };
+        session.query(self.insertion(&next)).await?;
+        session.commit().await?;
+        let NewEpoch { number: epoch, recorded, .. } = next;
+        series.checkpoint.replace(Checkpoint { epoch, highest: recorded, generated: NO_ID, recorded, at: now.now });
+        let table = series.table.full_name();
+        match divergence {
+            Some(Divergence::LostThrough(id)) => tracing::warn!(
+                table,
+                "the database went back in time, and lacks rows up to the id {id} that consumers may have got"
+            ),
+            Some(Divergence::Possible) => {
+                tracing::warn!(table, "the server or the table is another one, and may lack rows that consumers got");
+            }
+            None => tracing::info!(table, "a new epoch begins, since the server has changed or restarted"),
+        }
+        Ok(())
+    }
+
+    /// The last epoch ended at `ended_at`. Where rows have no time, only those that were recorded count as its own.
+    async fn boundary(&self, session: &mut D::Session, now: &Observation, ended_at: Millis) -> Result<Boundary> {
+        let recorded = now.latest.recorded;
+        let restarted_through = now.generated.filter(|_| now.has_restarted_ids());
+        let (Role::Outbox(ledger) | Role::Relay(ledger), Some(stored_at)) = (&self.series.role, &self.series.stored_at)
+        else {
+            return Ok(Boundary { kept: recorded, restarted: restarted_through.map(Restarted::Through) });
+        };
+        let Ledger { id, pending, is_pending, .. } = ledger;
+        let first_pending = |condition: String, params| {
+            let query = format!("{id} FROM {pending} WHERE {is_pending} AND {condition} ORDER BY {id}");
+            Query::<D>::of_integers(D::first(1, &query), params, 1)
+        };
+
+        let mut params = Vec::new();
+        let is_unrecorded = format!("{id} > {}", D::integer(&mut params, recorded));
+        let is_old = D::is_before(&mut params, stored_at, moment(ended_at));
+        let is_new = format!("{is_unrecorded} AND ({stored_at} IS NULL OR NOT ({is_old}))");
+        let first_new = integers(session.query(first_pending(is_new, params)).await?).pop();
+        let kept = self.highest_id_below(session, first_new.unwrap_or(i64::MAX)).await?.max(recorded);
+
+        // Ids that started again may have passed the recorded one by now.
+        let since = Restarted::StoredBetween(ended_at, now.now + 1);
+        let mut params = Vec::new();
+        let is_low =
+            format!("{id} <= {} AND {}", D::integer(&mut params, recorded), self.is_restarted(&mut params, since));
+        let has_low_ids = self.series.has_generator && !session.query(first_pending(is_low, params)).await?.is_empty();
+        Ok(Boundary { kept, restarted: restarted_through.map(Restarted::Through).or(has_low_ids.then_some(since)) })
+    }
+
+    pub(super) fn is_restarted(&self, params: &mut Vec<D::Param>, restarted: Restarted) -> String {
+        match restarted {
+            Restarted::Through(id) => format!("{} <= {}", self.series.id(), D::integer(params, id)),
+            Restarted::StoredBetween(start, end) => {
+                let stored_at = self.series.stored_at.as_deref().unwrap_or("NULL");
+                let [start, end] = [start, end].map(|time| D::is_before(params, stored_at, moment(time)));
+                format!("NOT ({start}) AND {end}")
+            }
+        }
+    }
+
+    async fn highest_id_below(&self, session: &mut D::Session, limit: i64) -> Result<i64> {
+        let (mut params, id) = (Vec::new(), self.series.id());
+        let limit = D::integer(&mut params, limit);
+        let query = format!("{id} FROM {} t WHERE {id} < {limit} ORDER BY {id} DESC", self.series.quoted_table());
+        Ok(integers(session.query(Query::of_integers(D::first(1, &query), params, 1)).await?).pop().unwrap_or(NO_ID))
+    }
+
+    /// Deliveries are stored by the old column's numbers, which would now stand for other rows. A column that is
+    /// gone has been renamed, and its numbers hold.
+    async fn refuse_waiting_rows(&self, session: &mut D::Session, ledger: &Ledger<D>, old_column: &str) -> Result<()> {
+        let mut params = Vec::new();
+        let query = D::first(1, &format!("1 FROM {} d WHERE {}", ledger.deliveries, ledger.is_own(&mut params)));
+        if self.series.table.column_named(old_column).is_none()
+            || session.query(Query::of_integers(query, params, 1)).await?.is_empty()
+        {
+            return Ok(());
+        }
+        Err(Error::unavailable(format!(
+            "the order of `{}` was changed while rows wait or are dead: go back to the rules that ordered it by \
+             `{old_column}` until they are delivered or discarded",
+            self.series.table.full_name()
+        )))
+    }
+
+    fn locking_epochs(&self) -> Query<D> {
+        let (mut params, from) = (Vec::new(), &format!("{} t", self.series.epochs));
+        let clauses =
+            Clauses { outputs: "1", from, condition: &self.series.is_own(), order: "epoch", ..Clauses::default() };
+        Query::of_integers(D::locking(&mut params, clauses, Lock::Row, Some("diverged")), params, 1)
+    }
+
+    fn changing_latest(&self, now: &Observation, column: &str, text: &str, recorded_at: Millis) -> Query<D> {
+        let mut params = Vec::new();
+        let text = format!(
+            "UPDATE {} SET {column} = {}, recorded_ms = {} WHERE {} AND epoch = {}",
+            self.series.epochs,
+            D::text(&mut params, text),
+            D::integer(&mut params, recorded_at),
+            self.series.is_own(),
+            D::integer(&mut params, now.latest.number),
+        );
+        Query::command(text, params)
+    }
+
+    fn insertion(&self, epoch: &NewEpoch) -> Query<D> {
+        let mut params = Vec::new();
+        let texts = [&self.series.name, epoch.server, epoch.origin, epoch.table, &self.series.id_column];
+        let texts = texts.map(|text| D::text(&mut params, text)).join(", ");
+        let numbers = [epoch.number, epoch.now, epoch.after_id, epoch.max_id, epoch.recorded, epoch.now];
+        let numbers = numbers.map(|number| D::integer(&mut params, number)).join(", ");
+        let lost = match epoch.divergence {
+            Some(Divergence::LostThrough(id)) => D::integer(&mut params, id),
+            _ => "NULL".into(),
+        };
+        let text = D::upsert(&Upsert {
+            table: &self.series.epochs,
+            key: "name, epoch",
+            columns: "name, server, origin, table_id, id_column, epoch, began_ms, after_id, max_id, recorded_id, \
+                      recorded_ms, lost_id, diverged",
+            rows: NewRows::One(&format!("{texts}, {numbers}, {lost}, {}", D::boolean(epoch.divergence.is_some()))),
+            changes: None,
+        });
+        Query::command(text, params)
+    }
+}
+
+/// Drops the deliveries that would be taken for those of new rows: of the ids that have been given out again, and of
+/// rows that are gone.
+fn forgetting_deliveries<D: Driver>(ledger: &Ledger<D>, generated: i64) -> Query<D> {
+    let mut params = Vec::new();
+    let text = format!(
+        "{} WHERE {} AND (d.event_id <= {} OR (SELECT 1 FROM {} WHERE {} = d.event_id) IS NULL)",
+        D::delete("d", &ledger.deliveries_as("d", None)),
+        ledger.is_own(&mut params),
+        D::integer(&mut params, generated),
+        ledger.by_id,
+        ledger.id,
+    );
+    Query::command(text, params)
+}

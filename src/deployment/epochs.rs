@@ -1,0 +1,19 @@
+//! Begins the first epochs, so that even a backup from before the first `serve` is known when it is restored.
+
+use super::{Deployment, MissingStores, Occasion};
+use crate::error::Result;
+
+impl Deployment {
+    /// For `migrate`, once it has added what this deployment found missing.
+    pub async fn begin_first_epochs(&self) -> Result<()> {
+        let (files, occasion) = (self.files.clone(), Occasion::Command(MissingStores::Allow));
+        let (migrated, _) =
+            Self::inspect(files, self.connections.clone(), occasion, None, &mut self.texts.clone()).await?;
+        let of_sets =
+            migrated.model.changes.as_ref().map(|changes| self.database.clone().epochs_of_sets(&changes.sets));
+        for epochs in migrated.polled.iter().filter_map(|table| table.epochs.clone()).chain(of_sets) {
+            epochs.begin_first().await?;
+        }
+        Ok(())
+    }
+}

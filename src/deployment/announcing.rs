@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::Deployment;
 use crate::capture::Holding;
 use crate::db::Emitting;
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::model::{EventRule, Table};
 use crate::subscription::RenamedFields;
 
@@ -36,6 +36,17 @@ impl Deployment {
 
     /// It must come before the first write under these files.
     pub(super) async fn announce(&self) -> Result<()> {
+        match self.store_announcements().await {
+            // An instance on a read-only replica, or with a read-only role, writes no events either.
+            Err(error) if matches!(error.code, Code::Unavailable | Code::AccessDenied) => {
+                tracing::warn!(cause = error.to_string(), "cannot announce the subscriptions to the other instances");
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn store_announcements(&self) -> Result<()> {
         for table in &self.polled {
             for (sink, subscription) in table.sinks.iter().zip(&self.subscriptions) {
                 table.outbox.announce_subscription(sink, &subscription.coverage(self.renamed_fields())).await?;

@@ -153,3 +153,33 @@ async fn fields_that_an_update_renames_keep_their_order_and_their_redaction() {
         assert!(event["subject"].is_string() && event["data"].as_object().unwrap().len() == 1, "{event}");
     }
 }
+
+#[tokio::test]
+async fn a_missing_sink_keeps_its_place_in_the_log() {
+    let second = Receiver::start();
+    let project = Project::logged(COUNTERS, "* { capture: log; emit-events: insert }").await;
+    let mut app = project.with(&format!("dispatch.lease = '1s'\n{}", second_sink(&second))).serve().await;
+    app.await_log_read().await;
+    app.configure("sinks.second = {}");
+    assert!(app.reload().await);
+    await_second(&app, |sink| sink["unserved"] == true).await;
+    app.db.run("INSERT INTO counters (n) VALUES (1), (2)").await;
+    await_second(&app, |sink| sink["retires_in_seconds"].as_u64().is_some_and(|left| left < 86_400 - 3)).await;
+    app.await_log_read().await;
+    app.configure(&second_sink(&second));
+    assert!(app.reload().await);
+    assert_eq!(second.await_accepted(2).await.len(), 2);
+}
+
+#[tokio::test]
+async fn an_instance_without_sinks_starts_on_a_database_that_it_cannot_write() {
+    let mut app = before_update(Engine::Postgres).await;
+    let url = format!("{}?options=-c%20default_transaction_read_only%3Don", app.db.url);
+    // Its first start adds to the schema history, and it has announced nothing since the database was copied.
+    app.configure("sinks = {}");
+    app.restart().await;
+    app.db.run("UPDATE __afterword_sinks SET emitting = NULL").await;
+    app.configure(&format!("database.url = '{url}'"));
+    app.restart().await;
+    assert_eq!(app.query("{ counters { total } }").await.data()["counters"]["total"], 0);
+}

@@ -68,7 +68,10 @@ const NEW: usize = 5;
 async fn go_back(mut cluster: Cluster, is_restarted: bool) {
     let mut app = Project::on(&cluster, SCHEMA, &rules()).await.with("dispatch.lease = '1s'").serve().await;
     let (mut sent, mut sets) = (0, HashSet::new());
-    for (round, recovery) in Recovery::ALL.into_iter().enumerate() {
+    // MySQL's own server comes without MariaDB's tools.
+    let has_tools = app.db.engine == Engine::Postgres || app.db.is_mariadb().await;
+    let is_possible = |recovery: &Recovery| has_tools || matches!(recovery, Recovery::Standby | Recovery::DiskCopy);
+    for (round, recovery) in Recovery::ALL.into_iter().filter(is_possible).enumerate() {
         app.receiver.answer(|_| Answer::Status(503));
         add_events(&app, sent..sent + 1).await;
         let backup = cluster.back_up(recovery).await;
@@ -271,7 +274,9 @@ async fn a_write_that_is_open_while_the_ids_move_keeps_its_place() {
             "information_schema.tables WHERE table_name = '__outbox' AND auto_increment > 1e15",
             "",
         );
-        cluster.connect().await.await_count(moved, 1).await;
+        let other = cluster.connect().await;
+        other.run(other.engine.pick("", "", "SET @a = 1 /*!80000 , information_schema_stats_expiry = 0 */", "")).await;
+        other.await_count(moved, 1).await;
         add_events(&app, 3..4).await;
         app.db.run("COMMIT").await;
         await_delivery(&app).await;

@@ -45,6 +45,8 @@ pub enum Retry {
     IfUpsert,
     /// The model is older than the schema. Nothing was committed.
     AfterReload,
+    /// Other requests hold the memory that this one needs. Nothing was committed.
+    WithMemory,
     /// The time ran out, as in a wait for a lock.
     WithMoreTime,
 }

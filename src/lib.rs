@@ -23,6 +23,7 @@ mod event;
 mod graphql;
 mod http_client;
 mod instance;
+mod memory;
 mod metrics;
 mod model;
 mod operator;

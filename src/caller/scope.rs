@@ -11,7 +11,7 @@ use crate::event::Op;
 use crate::model::catalog::Column;
 use crate::model::stores::HistoryColumn;
 use crate::model::{Strictness, Table, TenantKey, TenantSource};
-use crate::value::{Equality, Json, Kind, Value};
+use crate::value::{Equality, Kind, Lazy, Value};
 
 /// A column, and the value that the caller's rows hold there.
 type Owned = (usize, Value);
@@ -22,7 +22,7 @@ pub(super) fn exactly(claim: &str, kind: &Kind) -> Option<Value> {
     let is_odd_number = *kind != Kind::Text
         && claim.trim().parse::<f64>().is_ok()
         && !claim.parse::<i64>().is_ok_and(|number| number.to_string() == claim);
-    Value::from_input(&Json::String(claim.to_owned()), kind).ok().filter(|_| !is_odd_number && !claim.ends_with(' '))
+    Value::from_input(&Lazy::String(claim.into()), kind).ok().filter(|_| !is_odd_number && !claim.ends_with(' '))
 }
 
 /// `column` is that of `table`, or of the parent from which it takes its tenant.

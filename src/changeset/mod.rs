@@ -17,6 +17,7 @@ pub use view::Detail;
 use crate::caller::Context;
 use crate::db::{Access, Page, Transaction};
 use crate::error::{Error, Result};
+use crate::memory::Reservation;
 use crate::rules::OnConflict;
 use crate::value::Json;
 use crate::write;
@@ -75,6 +76,12 @@ struct Answer {
 impl Request {
     pub fn writes(&self) -> bool {
         matches!(self, Self::Undo { .. } | Self::Approve { .. } | Self::Reject { .. })
+    }
+
+    /// As `run`, and counts what a query reads in `memory`. A decision is not counted: it may follow one that has
+    /// committed, and their request could then not be run again.
+    pub async fn run_within(&self, context: Context<'_>, memory: &Reservation) -> Result<Json> {
+        if self.writes() { self.run(context).await } else { memory.count_rows(self.run(context)).await }
     }
 
     /// The answer, with a `__typename` in each object.

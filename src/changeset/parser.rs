@@ -8,7 +8,7 @@ use crate::model::catalog::Column;
 use crate::model::schema_history::{Fate, TableSchema, TableThen};
 use crate::model::stores::change_sets::deltas;
 use crate::model::{Model, Table, TableId};
-use crate::value::{Equality, Json, Row, Value};
+use crate::value::{Equality, Lazy, Row, Value};
 use crate::write::conflict::{Conflict, Reason};
 use crate::write::image::{self, Cause};
 
@@ -140,6 +140,6 @@ fn is_encoded_alike(a: &str, b: &str) -> bool {
 /// A key that its column cannot hold would fail the statement that looks for all of the set's rows.
 fn can_hold(column: &Column, value: &Value) -> bool {
     let is_uuid = |text: &str| text.bytes().filter(u8::is_ascii_hexdigit).count() == 32 && text.len() <= 38;
-    Json::parse(&value.to_json(), 2).is_ok_and(|json| Value::from_input(&json, &column.kind).is_ok())
+    Lazy::parse(&value.to_json(), 2).is_ok_and(|json| Value::from_input(&json, &column.kind).is_ok())
         && (column.equality != Equality::Uuid || value.as_text().is_some_and(|text| is_uuid(&text)))
 }

@@ -59,6 +59,11 @@ pub struct ServerConfig {
     pub graphql: bool,
     pub console: bool,
     pub cors_origins: Vec<String>,
+    pub max_connections: usize,
+    /// How long a client may stall while it sends a request or reads a response.
+    pub client_timeout: Duration,
+    /// How long a connection stays open between requests.
+    pub idle_timeout: Duration,
 }
 
 pub struct DispatchConfig {
@@ -160,6 +165,10 @@ fn server(section: &mut Section, has_auth: bool) -> ServerConfig {
         graphql,
         // A process that only delivers need not be told how to check callers.
         console: section.boolean("console").unwrap_or(graphql || has_auth),
+        max_connections: section.count("max-connections", 4..=1_000_000).unwrap_or(4096),
+        client_timeout: section.duration("client-timeout").unwrap_or(Duration::from_secs(10)),
+        // Longer than the 60 seconds of common load balancers, which would otherwise send on a closing connection.
+        idle_timeout: section.duration("idle-timeout").unwrap_or(Duration::from_secs(75)),
         cors_origins: origins.into_iter().filter_map(|text| origin(text, section.problems)).collect(),
     }
 }

@@ -1,14 +1,16 @@
 //! The fields for change sets: their types, their arguments, and what is selected of their answers.
 
-use super::operation::{Operation, Selected};
+use std::borrow::Cow;
+
+use super::operation::{Argument, Operation, Selected};
 use super::query::count;
 use crate::changeset::{Detail, Request, UndoOptions};
 use crate::db::Page;
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::rules::{Hold, OnConflict};
-use crate::value::Json;
 use crate::value::json::ObjectWriter;
+use crate::value::{Json, Lazy};
 use crate::write::conflict::Reason;
 
 pub const OWN_SET: &str = "changeSetId";
@@ -136,9 +138,18 @@ fn conflicts_in(answer: &mut Json) -> Option<&mut Vec<Json>> {
     })
 }
 
-fn set_id(argument: &str, given: Option<&Json>) -> Result<i64> {
-    let text = if let Some(Json::String(text) | Json::Number(text)) = given { &**text } else { "" };
-    text.parse().map_err(|_| Error::bad_input(format!("`{argument}` takes a change set's id")))
+/// A string's content or a number's digits.
+fn text_of(given: Lazy<'_>) -> Option<Cow<'_, str>> {
+    match given {
+        Lazy::String(text) => Some(text),
+        Lazy::Number(digits) => Some(digits.into()),
+        _ => None,
+    }
+}
+
+fn set_id(argument: &str, given: Option<Lazy>) -> Result<i64> {
+    let id = given.and_then(text_of).and_then(|text| text.parse().ok());
+    id.ok_or_else(|| Error::bad_input(format!("`{argument}` takes a change set's id")))
 }
 
 impl<'a> Operation<'a> {
@@ -156,20 +167,23 @@ impl<'a> Operation<'a> {
     /// `None` if the field is not one of these.
     pub fn change_set_request(&self, selected: &Selected<'a>) -> Result<Option<(Request, Projection<'a>)>> {
         let argument = |name| self.argument(selected.field, name);
-        let text = |name| match argument(name)? {
-            None => Ok(None),
-            Some(Json::String(text) | Json::Number(text)) => Ok(Some(text)),
-            Some(_) => Err(Error::bad_input(format!("`{name}` takes a string"))),
+        let page_rows = self.context.limits.page_rows;
+        let text = |name| {
+            let no_string = || Error::bad_input(format!("`{name}` takes a string"));
+            argument(name)?.map(|given| text_of(given.json()).map(String::from).ok_or_else(no_string)).transpose()
         };
-        let id = |name| set_id(name, argument(name)?.as_ref());
-        let ids = || match argument(OWN_SET)?.or(argument("changeSetIds")?) {
-            Some(Json::List(items)) => items.iter().map(|item| set_id("changeSetIds", Some(item))).collect(),
-            only => set_id(OWN_SET, only.as_ref()).map(|id| vec![id]),
+        let id = |name| set_id(name, argument(name)?.as_ref().map(Argument::json));
+        let ids = || match argument(OWN_SET)?.or(argument("changeSetIds")?).as_ref().map(Argument::json) {
+            // One more than the limit is enough to have the request refused.
+            Some(Lazy::List(items)) => {
+                items.take(page_rows + 1).map(|item| set_id("changeSetIds", Some(item))).collect()
+            }
+            only => set_id(OWN_SET, only).map(|id| vec![id]),
         };
         // A flag that is mistyped in a variable must not pass for false, or a dry run would commit.
-        let flag = |name| match argument(name)? {
+        let flag = |name| match argument(name)?.as_ref().map(Argument::json) {
             None => Ok(false),
-            Some(Json::Bool(flag)) => Ok(flag),
+            Some(Lazy::Bool(flag)) => Ok(flag),
             Some(_) => Err(Error::bad_input(format!("`{name}` takes true or false"))),
         };
         let options = || {
@@ -178,8 +192,7 @@ impl<'a> Operation<'a> {
                 text("onConflict")?.map(|word| OnConflict::named(&word).ok_or_else(unknown)).transpose()?;
             Result::<_>::Ok(UndoOptions { on_conflict, is_dry_run: flag("dryRun")? })
         };
-        let number = |name, default| argument(name)?.map_or(Ok(default), |given| count(name, &given));
-        let page_rows = self.context.limits.page_rows;
+        let number = |name, default| argument(name)?.map_or(Ok(default), |given| count(name, &given.json()));
         let detail = || {
             let projection = self.projection(selected)?;
             let wanted = [("conflicts", Detail::Conflicts), ("deltas", Detail::Deltas)]

@@ -1,5 +1,7 @@
 //! The `filter` argument.
 
+use apollo_compiler::collections::IndexSet;
+
 use super::input;
 use super::names::{Member, PRIMARY_KEY};
 use super::operation::Operation;
@@ -7,32 +9,30 @@ use super::scalars::{OPERATORS, Test};
 use crate::db::{Comparison, Filter};
 use crate::error::{Error, Result};
 use crate::model::Table;
-use crate::value::{Json, Kind};
+use crate::value::{Kind, Lazy};
 
-pub fn by_primary_key(table: &Table, key: Json) -> Result<Filter> {
+pub fn by_primary_key(table: &Table, key: Lazy) -> Result<Filter> {
     let equal = |(column, value)| Filter::Compare(column, Comparison::Equal, value);
     Ok(Filter::All(input::primary_key(table, key)?.into_iter().map(equal).collect()))
 }
 
 impl Operation<'_> {
-    pub fn filter(&self, table: &Table, filter: Json) -> Result<Filter> {
+    pub fn filter(&self, table: &Table, filter: Lazy) -> Result<Filter> {
         let names = &self.names.tables[&table.id];
         let mut all = Vec::new();
-        for (name, operand) in
-            input::object(filter, "filter")?.into_iter().filter(|(_, operand)| *operand != Json::Null)
-        {
+        for (name, operand) in input::object(filter, "filter")?.filter(|(_, operand)| *operand != Lazy::Null) {
             let each = |operand| {
                 let counted = |part| self.count_condition().and_then(|()| self.filter(table, part));
-                input::list(operand).into_iter().map(counted).collect::<Result<Vec<_>>>()
+                input::list(operand).map(counted).collect::<Result<Vec<_>>>()
             };
-            match (name.as_str(), names.members.get(&name)) {
+            match (&*name, names.members.get(&*name)) {
                 ("and", _) => all.extend(each(operand)?),
                 ("or", _) => all.push(Filter::Any(each(operand)?)),
                 (PRIMARY_KEY, _) if table.has_usable_key() => all.push(by_primary_key(table, operand)?),
                 (_, Some(&Member::Column(column))) => {
                     for (operator, operand) in input::object(operand, &name)? {
                         self.count_condition()?;
-                        all.extend(condition(table, column, &operator, operand)?);
+                        all.extend(condition(self, table, column, &operator, operand)?);
                     }
                 }
                 _ => return Err(input::unknown_field(&name, &names.filter)),
@@ -42,41 +42,55 @@ impl Operation<'_> {
     }
 }
 
-fn condition(table: &Table, column: usize, operator: &str, operand: Json) -> Result<Option<Filter>> {
+fn condition(
+    operation: &Operation,
+    table: &Table,
+    column: usize,
+    operator: &str,
+    operand: Lazy,
+) -> Result<Option<Filter>> {
     let name = &table.columns[column].name;
     let Some(&(_, test, is_negated)) = OPERATORS.iter().find(|(known, ..)| *known == operator) else {
         return Err(input::unknown_field(operator, &format!("filter on {name}")));
     };
     let takes = |what: &str| Error::bad_input(format!("`{operator}` on `{name}` takes {what}"));
-    let value = |operand: &Json| match operand {
-        Json::Null => Err(takes("no null: use `_null`")),
+    let value = |operand: &Lazy| match operand {
+        Lazy::Null => Err(takes("no null: use `_null`")),
         _ => input::value(table, column, operand),
     };
     let is_textual = matches!(table.columns[column].kind, Kind::Text | Kind::Other | Kind::Date | Kind::Time);
     let filter = match (test, operand) {
-        (Test::Compare(Comparison::Equal), Json::Null) | (Test::Null, Json::Bool(true)) => Filter::IsNull(column),
-        (Test::Null, Json::Bool(false)) => Filter::IsNull(column).negated(),
-        (Test::Null, Json::Null) => return Ok(None),
+        (Test::Compare(Comparison::Equal), Lazy::Null) | (Test::Null, Lazy::Bool(true)) => Filter::IsNull(column),
+        (Test::Null, Lazy::Bool(false)) => Filter::IsNull(column).negated(),
+        (Test::Null, Lazy::Null) => return Ok(None),
         (Test::Null, _) => return Err(takes("true or false")),
         (Test::Compare(comparison), operand) => Filter::Compare(column, comparison, value(&operand)?),
-        (Test::In, operand) => Filter::In(column, input::list(operand).iter().map(value).collect::<Result<_>>()?),
-        (Test::Between, operand) => match &input::list(operand)[..] {
+        (Test::In, operand) => {
+            let mut values = IndexSet::default();
+            for item in input::list(operand) {
+                if values.insert(value(&item)?) {
+                    operation.count_listed_value()?;
+                }
+            }
+            Filter::In(column, values.into_iter().collect())
+        }
+        (Test::Between, operand) => match &Vec::from_iter(input::list(operand).take(3))[..] {
             [low, high] => Filter::All(vec![
                 Filter::Compare(column, Comparison::AtLeast, value(low)?),
                 Filter::Compare(column, Comparison::AtMost, value(high)?),
             ]),
             _ => return Err(takes("a list of two values")),
         },
-        (Test::Text(before, after), Json::String(text)) if is_textual => {
+        (Test::Text(before, after), Lazy::String(text)) if is_textual => {
             let escaped = text.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_");
             Filter::Like(column, format!("{before}{escaped}{after}"))
         }
-        (Test::Like, Json::String(pattern))
+        (Test::Like, Lazy::String(pattern))
             if pattern.chars().rev().take_while(|last| *last == '\\').count() % 2 == 1 =>
         {
             return Err(takes("a pattern that does not end in a lone backslash"));
         }
-        (Test::Like, Json::String(pattern)) if is_textual => Filter::Like(column, pattern),
+        (Test::Like, Lazy::String(pattern)) if is_textual => Filter::Like(column, pattern.into()),
         (Test::Text(..) | Test::Like, _) => return Err(takes("a string, and only on a column that holds text")),
     };
     Ok(Some(if is_negated { filter.negated() } else { filter }))

@@ -3,20 +3,21 @@
 use super::names::PRIMARY_KEY;
 use crate::error::{Error, Result, excerpt};
 use crate::model::Table;
-use crate::value::{Json, Value};
+use crate::value::lazy::{Items, Members};
+use crate::value::{Lazy, Value};
 
-pub fn object(input: Json, what: &str) -> Result<Vec<(String, Json)>> {
+pub fn object<'a>(input: Lazy<'a>, what: &str) -> Result<Members<'a>> {
     match input {
-        Json::Object(members) => Ok(members),
-        other => Err(Error::bad_input(format!("`{what}` takes an object, not {}", excerpt(&other.to_string())))),
+        Lazy::Object(members) => Ok(members),
+        other => Err(Error::bad_input(format!("`{what}` takes an object, not {}", excerpt(&other.to_json())))),
     }
 }
 
 /// GraphQL reads a lone value as a list of one.
-pub fn list(input: Json) -> Vec<Json> {
+pub fn list(input: Lazy<'_>) -> impl Iterator<Item = Lazy<'_>> + Clone {
     match input {
-        Json::List(items) => items,
-        other => vec![other],
+        Lazy::List(items) => items.chain(None),
+        other => Items::default().chain(Some(other)),
     }
 }
 
@@ -24,16 +25,17 @@ pub fn unknown_field(name: &str, type_name: &str) -> Error {
     Error::bad_input(format!("`{type_name}` has no field `{}`", excerpt(name)))
 }
 
-pub fn value(table: &Table, column: usize, input: &Json) -> Result<Value> {
+pub fn value(table: &Table, column: usize, input: &Lazy) -> Result<Value> {
     let column = &table.columns[column];
     Value::from_input(input, &column.kind)
         .map_err(|why| Error::bad_input(format!("`{}` of `{}` {why}", column.name, table.aggregate)))
 }
 
 /// Each key column with its value.
-pub fn primary_key(table: &Table, input: Json) -> Result<Vec<(usize, Value)>> {
-    let (key, parts) = (table.visible_key(), list(input));
-    if parts.len() != key.len() || parts.contains(&Json::Null) {
+pub fn primary_key(table: &Table, input: Lazy) -> Result<Vec<(usize, Value)>> {
+    let key = table.visible_key();
+    let parts = Vec::from_iter(list(input).take(key.len() + 1));
+    if parts.len() != key.len() || parts.contains(&Lazy::Null) {
         let names = crate::problem::quoted(table.columns_at(&key).into_iter().map(|column| &column.name));
         return Err(Error::bad_input(format!(
             "`{PRIMARY_KEY}` of `{}` takes a value for each of {names}",

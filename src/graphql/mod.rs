@@ -20,6 +20,7 @@ use apollo_compiler::response::JsonMap;
 use apollo_compiler::schema::Implementers;
 use apollo_compiler::validation::Valid;
 use apollo_compiler::{ExecutableDocument, Name, Schema, executable, introspection, request};
+use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -33,6 +34,9 @@ use crate::caller::Context;
 use crate::config::Limits;
 use crate::error::{Error, Result};
 use crate::model::Model;
+
+/// Introspection makes a tree of all variables, which takes far more memory than their text.
+const MAX_INTROSPECTION_VARIABLES: usize = 256 << 10;
 
 pub struct Api {
     names: Names,
@@ -118,7 +122,12 @@ impl Api {
     ) -> Result<JsonMap> {
         introspection::check_max_depth(document, operation)
             .map_err(|_| Error::too_large("introspection depth", 2, "nest lists of fields and types less deeply"))?;
-        let given = serde_json::from_str(request.variables.map_or("{}", RawValue::get));
+        let given = request.variables.map_or("{}", RawValue::get);
+        if given.len() > MAX_INTROSPECTION_VARIABLES {
+            let allowed = ByteSize::b(MAX_INTROSPECTION_VARIABLES as u64);
+            return Err(Error::too_large("introspection variables", allowed, "ask for the schema by itself"));
+        }
+        let given = serde_json::from_str(given);
         let given = given.map_err(|error| Error::bad_input(format!("`variables` is invalid: {error}")))?;
         let variables =
             request::coerce_variable_values(self.documents.schema(), operation, &given).map_err(bad_request)?;

@@ -6,8 +6,9 @@ use super::change_sets::Projection;
 use crate::caller::Context;
 use crate::changeset;
 use crate::error::{Error, Result};
+use crate::memory::Reservation;
 use crate::read::{self, Page};
-use crate::value::json::ObjectWriter;
+use crate::value::Chunks;
 use crate::write::{self, Mutation};
 
 pub struct Plan<'a> {
@@ -41,42 +42,52 @@ impl Plan<'_> {
     }
 
     /// The whole response.
-    pub async fn run(&self) -> Result<String> {
-        let (answers, own_set) = match self.mutations.is_empty() {
-            false => write::run(self.context, &self.mutations).await?,
-            true => (read::run(self.context, &self.pages).await?, None),
+    pub async fn run(&self, memory: &Reservation) -> Result<Chunks> {
+        let (answers, own_set) = if self.mutations.is_empty() {
+            (memory.count_rows(read::run(self.context, &self.pages)).await?, None)
+        } else {
+            let (answers, own_set) = memory.count_rows(write::run(self.context, &self.mutations)).await?;
+            (answers.into_iter().map(Chunks::from).collect(), own_set)
         };
         let max_bytes = self.context.limits.response_size;
         let too_large =
             || Error::too_large("response-size", ByteSize::b(max_bytes as u64), "select less of the change sets");
-        let mut response = String::with_capacity(answers.iter().map(String::len).sum::<usize>() + 64) + "{\"data\":";
+        let mut response = Chunks::opening("{\"data\":{", answers.iter().map(Chunks::copied_len).sum::<usize>() + 64);
         let (mut answers, mut errors, mut has_committed) = (answers.into_iter(), Vec::new(), false);
-        let mut data = ObjectWriter::open(&mut response);
-        for (name, root) in &self.fields {
-            let out = data.member(name);
+        for (index, (name, root)) in self.fields.iter().enumerate() {
+            // What the last chunk may hold.
+            let max_bytes = (max_bytes + response.tail().len()).saturating_sub(response.len());
+            let out = response.member(index, name);
             match root {
                 Root::Known(json) => out.push_str(json),
-                Root::Table => out.push_str(answers.next().as_deref().unwrap_or("null")),
+                Root::Table => response.append(answers.next().unwrap_or_else(|| "null".to_owned().into())),
                 Root::OwnSet => out.push_str(&own_set.map_or("null".into(), |id| format!("\"{id}\""))),
-                Root::ChangeSet(request, projection) => match Box::pin(request.run(self.context)).await {
-                    Ok(answer) if request.writes() => {
-                        has_committed = true;
-                        projection.write_decision(answer, out, max_bytes);
+                Root::ChangeSet(request, projection) => {
+                    match Box::pin(request.run_within(self.context, memory)).await {
+                        Ok(answer) if request.writes() => {
+                            has_committed = true;
+                            projection.write_decision(answer, out, max_bytes);
+                        }
+                        Ok(answer) => projection.write(&answer, out, max_bytes).ok_or_else(too_large)?,
+                        // What an earlier field decided stands, so its answer must not be lost.
+                        Err(error) if has_committed => {
+                            out.push_str("null");
+                            errors.push(serde_json::json!({ "message": error.message, "path": [name], "extensions": { "code": error.code.as_str() } }));
+                        }
+                        Err(error) => return Err(error),
                     }
-                    Ok(answer) => projection.write(&answer, out, max_bytes).ok_or_else(too_large)?,
-                    // What an earlier field decided stands, so its answer must not be lost.
-                    Err(error) if has_committed => {
-                        out.push_str("null");
-                        errors.push(serde_json::json!({ "message": error.message, "path": [name], "extensions": { "code": error.code.as_str() } }));
-                    }
-                    Err(error) => return Err(error),
-                },
+                }
             }
         }
-        data.close();
+        response.tail().push('}');
         if !errors.is_empty() {
-            response += &format!(",\"errors\":{}", serde_json::Value::from(errors));
+            *response.tail() += &format!(",\"errors\":{}", serde_json::Value::from(errors));
         }
-        Ok(response + "}")
+        response.tail().push('}');
+        // The answer to a write must be sent, whatever memory is left.
+        if !self.writes() {
+            memory.grow_to(response.len())?;
+        }
+        Ok(response)
     }
 }

@@ -7,24 +7,20 @@ use crate::db::{Filter, Sort};
 use crate::error::{Error, Result, excerpt};
 use crate::model::Table;
 use crate::read::{Page, PageRequest, Part, Shape};
-use crate::value::{Json, Kind, Value};
+use crate::value::{Kind, Lazy, Value};
 
 impl<'a> Operation<'a> {
     pub fn page(&self, table: &'a Table, selected: &Selected<'a>) -> Result<Page<'a>> {
         let argument = |name| self.argument(selected.field, name);
         let filters = [
-            argument("filter")?.map(|given| self.filter(table, given)),
-            argument(PRIMARY_KEY)?.map(|key| filter::by_primary_key(table, key)),
+            argument("filter")?.map(|given| self.filter(table, given.json())),
+            argument(PRIMARY_KEY)?.map(|key| filter::by_primary_key(table, key.json())),
         ];
         let request = PageRequest {
             filter: Filter::All(filters.into_iter().flatten().collect::<Result<_>>()?),
-            sort: argument("sort")?
-                .into_iter()
-                .flat_map(input::list)
-                .map(|by| self.sort(table, &by))
-                .collect::<Result<_>>()?,
-            limit: argument("limit")?.map(|given| count("limit", &given)).transpose()?,
-            offset: argument("offset")?.map_or(Ok(0), |given| count("offset", &given))?,
+            sort: argument("sort")?.map_or(Ok(Vec::new()), |given| self.sorts(table, given.json()))?,
+            limit: argument("limit")?.map(|given| count("limit", &given.json())).transpose()?,
+            offset: argument("offset")?.map_or(Ok(0), |given| count("offset", &given.json()))?,
         };
         let mut parts = Vec::new();
         for part in self.select(&selected.selections)? {
@@ -71,19 +67,31 @@ impl<'a> Operation<'a> {
         Ok(shape)
     }
 
-    fn sort(&self, table: &Table, by: &Json) -> Result<Sort> {
+    /// A column that is named again changes nothing.
+    fn sorts(&self, table: &Table, given: Lazy) -> Result<Vec<Sort>> {
+        let mut sorts: Vec<Sort> = Vec::new();
+        for by in input::list(given) {
+            let sort = self.sort(table, &by)?;
+            if sorts.iter().all(|earlier| earlier.column != sort.column) {
+                sorts.push(sort);
+            }
+        }
+        Ok(sorts)
+    }
+
+    fn sort(&self, table: &Table, by: &Lazy) -> Result<Sort> {
         let names = &self.names.tables[&table.id];
-        if let Json::String(by) = by
+        if let Lazy::String(by) = by
             && let Some((name, direction @ ("asc" | "desc"))) = by.rsplit_once('_')
             && let Some(&Member::Column(column)) = names.members.get(name)
         {
             return Ok(Sort { column, is_descending: direction == "desc" });
         }
-        Err(Error::bad_input(format!("{} is not a value of `{}`", excerpt(&by.to_string()), names.sort)))
+        Err(Error::bad_input(format!("{} is not a value of `{}`", excerpt(&by.to_json()), names.sort)))
     }
 }
 
-pub fn count(name: &str, given: &Json) -> Result<usize> {
+pub fn count(name: &str, given: &Lazy) -> Result<usize> {
     let number = Value::from_input(given, &Kind::Int).ok().and_then(|value| i32::try_from(value.as_int()?).ok());
     number
         .and_then(|number| number.try_into().ok())

@@ -17,11 +17,14 @@ use crate::caller::Context;
 use crate::db::{Access, Matching, Select, Source, Transaction};
 use crate::error::Result;
 use crate::model::{Link, Model};
-use crate::value::json::{ObjectWriter, write_list};
-use crate::value::{Row, pick, row_size};
+use crate::value::json::write_string;
+use crate::value::{Chunks, Row, pick, row_size};
+
+/// Writing the JSON of more bytes takes long enough to hold up the other requests on its thread.
+const LARGE_ROWS: usize = 4 << 20;
 
 /// The JSON of each page, all from one snapshot.
-pub async fn run(context: Context<'_>, pages: &[Page<'_>]) -> Result<Vec<String>> {
+pub async fn run(context: Context<'_>, pages: &[Page<'_>]) -> Result<Vec<Chunks>> {
     if pages.is_empty() {
         return Ok(Vec::new());
     }
@@ -54,8 +57,8 @@ pub async fn stored_row(
     shape: &Shape<'_>,
     row: &Row,
 ) -> Result<String> {
-    let rows = [pick(row, shape.columns())];
-    Ok(Reader { model, transaction, budget }.objects(shape, &rows, &[1]).await?.concat())
+    let rows = vec![pick(row, shape.columns())];
+    Ok(Reader { model, transaction, budget }.objects(shape, rows, &[1]).await?.remove(0).into_string())
 }
 
 struct Reader<'a, 'b> {
@@ -71,19 +74,16 @@ impl Reader<'_, '_> {
         page: &Page<'_>,
         matching: Option<Matching<'_>>,
         weights: &[usize],
-    ) -> Result<Vec<String>> {
+    ) -> Result<Vec<Chunks>> {
         let source = Source { table: page.table, matching, filter: &page.filter };
-        let mut parts = Vec::new();
+        let mut parts: Vec<Vec<Chunks>> = Vec::new();
         for (_, part) in &page.parts {
             parts.push(match part {
-                Part::Total => self.transaction.count(&source).await?.iter().map(i64::to_string).collect(),
+                Part::Total => {
+                    self.transaction.count(&source).await?.iter().map(|count| count.to_string().into()).collect()
+                }
                 Part::Data(shape) => {
-                    let list = |objects: Vec<String>| {
-                        let mut text = String::with_capacity(objects.iter().map(|it| it.len() + 1).sum::<usize>() + 2);
-                        write_list(&mut text, objects, |out, object| out.push_str(&object));
-                        text
-                    };
-                    self.fetch(source, Some(page), shape, weights).await?.into_iter().map(list).collect()
+                    self.fetch(source, Some(page), shape, weights).await?.into_iter().map(Chunks::list).collect()
                 }
                 Part::Offset | Part::Limit | Part::Constant(_) => Vec::new(),
             });
@@ -91,20 +91,19 @@ impl Reader<'_, '_> {
         let overhead: usize = page.parts.iter().map(|(name, _)| name.len() + 8).sum();
         self.budget.spend_bytes(overhead, weights.iter().sum())?;
         let render = |index: usize| {
-            let mut text = String::with_capacity(
-                overhead + parts.iter().filter_map(|it| it.get(index)).map(String::len).sum::<usize>(),
-            );
-            let mut object = ObjectWriter::open(&mut text);
-            for ((name, part), fetched) in page.parts.iter().zip(&parts) {
+            let copied = parts.iter().filter_map(|it| it.get(index)).map(Chunks::copied_len).sum::<usize>();
+            let mut object = Chunks::opening("{", overhead + copied);
+            for (position, ((name, part), fetched)) in page.parts.iter().zip(&mut parts).enumerate() {
+                let out = object.member(position, name);
                 match part {
-                    Part::Total | Part::Data(_) => object.member(name).push_str(&fetched[index]),
-                    Part::Offset => _ = write!(object.member(name), "{}", page.window.offset),
-                    Part::Limit => _ = write!(object.member(name), "{}", page.window.limit),
-                    Part::Constant(text) => object.string(name, text),
+                    Part::Total | Part::Data(_) => object.append(std::mem::take(&mut fetched[index])),
+                    Part::Offset => _ = write!(out, "{}", page.window.offset),
+                    Part::Limit => _ = write!(out, "{}", page.window.limit),
+                    Part::Constant(text) => write_string(out, text),
                 }
             }
-            object.close();
-            text
+            object.tail().push('}');
+            object
         };
         Ok((0..weights.len()).map(render).collect())
     }
@@ -116,7 +115,7 @@ impl Reader<'_, '_> {
         page: Option<&Page<'_>>,
         shape: &Shape<'_>,
         weights: &[usize],
-    ) -> Result<Vec<Vec<String>>> {
+    ) -> Result<Vec<Vec<Chunks>>> {
         let select = Select {
             source,
             columns: shape.columns(),
@@ -133,7 +132,7 @@ impl Reader<'_, '_> {
         let row_weights: Vec<_> = matches.iter().map(|&matched| weights[matched]).collect();
         self.budget.spend_rows(row_weights.iter().sum())?;
         let mut grouped = vec![Vec::new(); weights.len()];
-        for (matched, object) in matches.into_iter().zip(self.objects(shape, &rows, &row_weights).await?) {
+        for (matched, object) in matches.into_iter().zip(self.objects(shape, rows, &row_weights).await?) {
             grouped[matched].push(object);
         }
         Ok(grouped)
@@ -142,19 +141,21 @@ impl Reader<'_, '_> {
     fn objects<'s>(
         &'s mut self,
         shape: &'s Shape,
-        rows: &'s [Row],
+        rows: Vec<Row>,
         weights: &'s [usize],
-    ) -> BoxFuture<'s, Result<Vec<String>>> {
+    ) -> BoxFuture<'s, Result<Vec<Chunks>>> {
         Box::pin(async move {
             let mut linked = Vec::new();
             for (_, member) in &shape.members {
                 if let Member::Link { from, link, target } = member {
-                    let (places, values, weights) = distinct(rows, from, weights);
+                    let (places, values, weights) = distinct(&rows, from, weights);
                     let texts = self.follow(link, target, &values, &weights).await?;
-                    linked.push(Linked { places, texts });
+                    linked.push(Linked::new(places, texts));
                 }
             }
-            self.budget.objects(shape, rows, weights, &linked)
+            let is_large = rows.iter().map(row_size).sum::<usize>() > LARGE_ROWS;
+            let render = || self.budget.objects(shape, rows, weights, linked);
+            if is_large { tokio::task::block_in_place(render) } else { render() }
         })
     }
 
@@ -164,7 +165,7 @@ impl Reader<'_, '_> {
         target: &Target<'_>,
         values: &[Row],
         weights: &[usize],
-    ) -> Result<Vec<String>> {
+    ) -> Result<Vec<Chunks>> {
         match target {
             Target::Children(page) => {
                 self.pages(page, Some(Matching::children(self.model, link, values)), weights).await
@@ -178,7 +179,10 @@ impl Reader<'_, '_> {
                         weights,
                     )
                     .await?;
-                Ok(parents.into_iter().map(|mut found| found.pop().unwrap_or_else(|| "null".into())).collect())
+                Ok(parents
+                    .into_iter()
+                    .map(|mut found| found.pop().unwrap_or_else(|| "null".to_owned().into()))
+                    .collect())
             }
         }
     }

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
-use axum::body::{Body, Bytes, HttpBody};
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
+use axum::{Extension, Router};
 use bytesize::ByteSize;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio::time::{Instant, timeout, timeout_at};
+use http_body_util::BodyExt;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
 
+use super::http::{Client, Received, Refusal, response_body};
 use super::{Running, header_text, reload};
 use crate::auth::Authenticator;
 use crate::caller::Caller;
@@ -21,21 +22,20 @@ use crate::db::Deadline;
 use crate::deployment::Deployment;
 use crate::error::{Code, Error, excerpt};
 use crate::graphql::{self, Api};
+use crate::memory::Reservation;
+use crate::value::Chunks;
 
 const JSON: &str = "application/json";
 const GRAPHQL_RESPONSE: &str = "application/graphql-response+json";
-/// Requests share a budget of bytes, counted in these units, and wait their turn beyond it.
-const ADMISSION_UNIT: usize = 16 << 10;
-const SMALLEST_ADMISSION_BUDGET: usize = 64 << 20;
 /// Planning a larger request takes long enough to hold up the others on its thread.
 const LARGE_BODY: usize = 64 << 10;
+const HUGE_BODY: usize = 1 << 20;
 const LINGER: Duration = Duration::from_secs(5);
 
 pub struct Endpoint {
     deployment: Arc<Deployment>,
     api: Api,
     authenticator: Arc<Authenticator>,
-    admission: Arc<Semaphore>,
     commits: watch::Sender<()>,
 }
 
@@ -52,7 +52,11 @@ pub fn routes(running: Arc<Running>) -> Router {
     Router::new().route("/graphql", post(handle)).with_state(running)
 }
 
-async fn handle(State(running): State<Arc<Running>>, request: Request) -> Response {
+async fn handle(
+    State(running): State<Arc<Running>>,
+    Extension(client): Extension<Arc<Client>>,
+    request: Request,
+) -> Response {
     let Some(endpoint) = running.current.borrow().endpoint.clone() else {
         return StatusCode::NOT_FOUND.into_response();
     };
@@ -63,7 +67,7 @@ async fn handle(State(running): State<Arc<Running>>, request: Request) -> Respon
             true => (GRAPHQL_RESPONSE, StatusCode::BAD_REQUEST),
             false => (JSON, StatusCode::OK),
         };
-    let answer = endpoint.answer(running, &head.headers, &mut body).await;
+    let answer = endpoint.answer(running, &client, &head.headers, &mut body).await;
     if matches!(answer, Err(Failure::Http(..))) && !head.headers.contains_key(header::EXPECT) {
         // Closing on a client that is still sending would reset the connection, and lose it the answer.
         tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
@@ -90,31 +94,27 @@ pub fn log_failure(error: &Error) {
     }
 }
 
-fn report(error: &Error, has_run: bool) -> String {
+fn report(error: &Error, has_run: bool) -> Body {
     log_failure(error);
-    graphql::error_response(error, has_run)
+    graphql::error_response(error, has_run).into()
 }
 
 impl Endpoint {
-    /// It shares the budget of an `earlier` one with the same limits.
     pub fn new(
         deployment: Arc<Deployment>,
         authenticator: Arc<Authenticator>,
         commits: watch::Sender<()>,
-        earlier: Option<&Self>,
     ) -> anyhow::Result<Arc<Self>> {
-        let budget = SMALLEST_ADMISSION_BUDGET.max(2 * deployment.config.limits.body);
-        let admission =
-            earlier.map_or_else(|| Arc::new(Semaphore::new(budget / ADMISSION_UNIT)), |it| it.admission.clone());
-        Ok(Arc::new(Self { api: Api::new(&deployment.model)?, authenticator, admission, deployment, commits }))
+        Ok(Arc::new(Self { api: Api::new(&deployment.model)?, authenticator, deployment, commits }))
     }
 
     async fn answer(
         self: Arc<Self>,
         running: Arc<Running>,
+        client: &Client,
         headers: &HeaderMap,
         body: &mut Body,
-    ) -> Result<String, Failure> {
+    ) -> Result<Body, Failure> {
         let deadline = Deadline::after(self.deployment.config.limits.request_time);
         let caller =
             self.authenticator.caller(header_text(headers, header::AUTHORIZATION)).await.map_err(
@@ -129,58 +129,50 @@ impl Endpoint {
             let error = Error::bad_input("send the request with `Content-Type: application/json`");
             return Err(Failure::Http(StatusCode::UNSUPPORTED_MEDIA_TYPE, error));
         }
-        let (body, admitted) = self.receive(body, deadline).await?;
+        let received = self.receive(client, body, deadline).await?;
+        let memory = client.response_memory(&self.deployment.config.limits);
         // A task of its own runs to its end or its deadline even if the caller hangs up.
         let task = tokio::spawn(async move {
-            let _admitted = admitted;
-            let mut endpoint = self;
+            let (mut endpoint, received) = (self, received);
             loop {
-                let outcome = endpoint.execute(&caller, &body, deadline).await;
-                let Err(Failure::Reversible(error)) = &outcome else { return outcome };
+                let error = match endpoint.execute(&caller, &received.body, &memory, deadline).await {
+                    Err(Failure::Reversible(error)) => error,
+                    outcome => return outcome.map(|response| response_body(response, memory)),
+                };
                 if Instant::now() >= deadline.at
-                    || !Box::pin(reload::catch_up(&running, &endpoint.deployment, error)).await
+                    || !Box::pin(reload::catch_up(&running, &endpoint.deployment, &error)).await
                 {
-                    return outcome;
+                    return Err(Failure::Execution(error));
                 }
-                let Some(newer) = running.current.borrow().endpoint.clone() else { return outcome };
+                let Some(newer) = running.current.borrow().endpoint.clone() else {
+                    return Err(Failure::Execution(error));
+                };
                 endpoint = newer;
             }
         });
         task.await.unwrap_or_else(|_| Err(Failure::Execution(Error::internal("the request's task panicked"))))
     }
 
-    async fn receive(&self, body: &mut Body, deadline: Deadline) -> Result<(Bytes, OwnedSemaphorePermit), Failure> {
-        let limit = self.deployment.config.limits.body;
-        let too_large = || {
-            let error = Error::too_large("body", ByteSize::b(limit as u64), "send less in one request");
-            Failure::Http(StatusCode::PAYLOAD_TOO_LARGE, error)
-        };
-        let expected = body.size_hint().exact().map_or(limit, |length| length.try_into().unwrap_or(usize::MAX));
-        if expected > limit {
-            return Err(too_large());
-        }
-        let units = |bytes: usize| bytes.div_ceil(ADMISSION_UNIT).max(1);
-        let Ok(Ok(mut admitted)) =
-            timeout_at(deadline.at, self.admission.clone().acquire_many_owned(units(expected) as u32)).await
-        else {
-            return Err(Failure::Http(
-                StatusCode::SERVICE_UNAVAILABLE,
-                Error::new(Code::Unavailable, "the server is too busy"),
-            ));
-        };
-        let bytes = match timeout_at(deadline.at, Limited::new(body, limit).collect()).await {
-            Ok(Ok(collected)) => collected.to_bytes(),
-            Ok(Err(error)) if error.is::<LengthLimitError>() => return Err(too_large()),
-            Ok(Err(_)) => {
-                return Err(Failure::Http(StatusCode::BAD_REQUEST, Error::bad_input("the body was cut short")));
+    async fn receive(&self, client: &Client, body: &mut Body, deadline: Deadline) -> Result<Received, Failure> {
+        let limits = &self.deployment.config.limits;
+        client.receive(body, limits.body, limits, deadline.at).await.map_err(|refusal| match refusal {
+            Refusal::TooLarge => {
+                let error = Error::too_large("body", ByteSize::b(limits.body as u64), "send less in one request");
+                Failure::Http(StatusCode::PAYLOAD_TOO_LARGE, error)
             }
-            Err(_) => return Err(Failure::Http(StatusCode::REQUEST_TIMEOUT, deadline.passed())),
-        };
-        drop(admitted.split(units(expected) - units(bytes.len())));
-        Ok((bytes, admitted))
+            Refusal::CutShort(error) => Failure::Http(StatusCode::BAD_REQUEST, error),
+            Refusal::TimedOut(error) => Failure::Http(StatusCode::REQUEST_TIMEOUT, error),
+            Refusal::Busy(error) => Failure::Http(StatusCode::SERVICE_UNAVAILABLE, error),
+        })
     }
 
-    async fn execute(&self, caller: &Caller, body: &[u8], deadline: Deadline) -> Result<String, Failure> {
+    async fn execute(
+        &self,
+        caller: &Caller,
+        body: &[u8],
+        memory: &Reservation,
+        deadline: Deadline,
+    ) -> Result<Chunks, Failure> {
         let (context, config) = (self.deployment.context(caller, deadline), &self.deployment.config);
         let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         let request: graphql::Request = serde_json::from_slice(json).map_err(|error| {
@@ -192,8 +184,12 @@ impl Endpoint {
         let operation =
             compute(is_large, || self.api.operation(context, &document, &request)).map_err(Failure::Request)?;
         let plan = compute(is_large, || self.api.plan(operation, &request)).map_err(Failure::Execution)?;
+        if body.len() > HUGE_BODY {
+            // Planning has freed copies of the arguments, whose memory SQLite's own allocator could not use.
+            mimalloc::collect(true);
+        }
         let failure = |error| if plan.is_reversible() { Failure::Reversible(error) } else { Failure::Execution(error) };
-        let response = plan.run().await.map_err(failure)?;
+        let response = memory.run(deadline.at, || plan.run(memory)).await.map_err(failure)?;
         if plan.writes() {
             self.commits.send_replace(());
         }

@@ -6,6 +6,7 @@ mod delivery;
 mod editor;
 mod graphql;
 mod health;
+mod http;
 mod log;
 mod reload;
 mod signals;
@@ -20,7 +21,7 @@ use std::time::Duration;
 use anyhow::Context;
 use axum::Router;
 use axum::http::{HeaderMap, HeaderValue, Method, header};
-use axum::serve::ListenerExt;
+use futures_util::FutureExt;
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, watch};
 use tower_http::cors::{AllowOrigin, CorsLayer};
@@ -77,12 +78,7 @@ impl Generation {
         };
         let endpoint = || {
             let authenticator = authenticator.clone().context("the API is on, and [auth] is not set")?;
-            Endpoint::new(
-                deployment.clone(),
-                authenticator,
-                commits.clone(),
-                earlier.and_then(|it| it.endpoint.as_deref()),
-            )
+            Endpoint::new(deployment.clone(), authenticator, commits.clone())
         };
         let endpoint = deployment.config.server.graphql.then(endpoint).transpose()?;
         Ok(Self { for_log: deployment.clone(), deployment, authenticator, endpoint })
@@ -129,9 +125,7 @@ impl Server {
         }
 
         tracing::info!("listening on http://{}", listener.local_addr()?);
-        let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
-        let http = axum::serve(listener, router).with_graceful_shutdown(stop.clone().cancelled_owned());
-        let http = async { http.await.context("the HTTP server failed") };
+        let http = http::serve(listener, router, &settings, stop).map(Ok);
         let instance = Arc::new(Instance::start()?);
         let background = async {
             tokio::join!(

@@ -2,58 +2,60 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::{Json, Kind, Value, json, number, temporal};
+use super::{Kind, Lazy, Value, number, temporal};
 use crate::error::excerpt;
 
 impl Value {
     /// The error completes the sentence "the column …".
-    pub fn from_input(input: &Json, kind: &Kind) -> Result<Self, String> {
-        coerce(input, kind).ok_or_else(|| format!("takes {}, not {}", expectation(kind), excerpt(&input.to_string())))
+    pub fn from_input(input: &Lazy, kind: &Kind) -> Result<Self, String> {
+        coerce(input, kind).ok_or_else(|| format!("takes {}, not {}", expectation(kind), excerpt(&input.to_json())))
     }
 }
 
-fn coerce(input: &Json, kind: &Kind) -> Option<Value> {
-    use Json::{Number, String as Text};
+fn coerce(input: &Lazy, kind: &Kind) -> Option<Value> {
     match (kind, input) {
-        (_, Json::Null) => Some(Value::Null),
-        (Kind::Int | Kind::BigInt, Number(text) | Text(text)) => number::to_integer(text).map(Value::Int),
-        (Kind::Unsigned, Number(text) | Text(text)) => number::to_integer(text)
-            .map(Value::Int)
-            .or_else(|| Some(Value::Number(number::to_integer::<u64>(text)?.to_string().into()))),
-        (Kind::Decimal | Kind::Float, Text(text)) if matches!(&**text, "NaN" | "Infinity" | "-Infinity") => {
-            Some(Value::text(&**text))
+        (_, Lazy::Null) => Some(Value::Null),
+        (Kind::Json, _) => input.numbers().all(number::is_valid).then(|| Value::Json(input.to_json().into())),
+        (Kind::Array(element), Lazy::List(items)) => {
+            let mut text = String::from("[");
+            for (index, item) in items.clone().enumerate() {
+                let nests = matches!(item, Lazy::List(_)) && **element != Kind::Json;
+                text.push_str(if index > 0 { "," } else { "" });
+                coerce(&item, if nests { kind } else { element })?.write_json(&mut text);
+            }
+            Some(Value::Json((text + "]").into()))
         }
-        (Kind::Float, Number(text) | Text(text)) if !text.parse().is_ok_and(f64::is_finite) => None,
-        (Kind::Decimal | Kind::Float, Number(text) | Text(text)) | (Kind::Untyped, Number(text)) => {
-            number::is_valid(text).then(|| Value::Number(text.as_str().into()))
-        }
-        (Kind::Bool, Json::Bool(value)) => Some(Value::Bool(*value)),
-        (Kind::Bool, Text(text)) => text.parse().ok().map(Value::Bool),
-        (Kind::Text | Kind::Other | Kind::Untyped, Text(text)) | (Kind::Other, Number(text)) => {
-            Some(Value::text(&**text))
-        }
-        (Kind::Timestamp | Kind::TimestampTz | Kind::Date | Kind::Time, Text(text)) => {
-            temporal::is_valid(text, kind).then(|| Value::text(&**text))
-        }
-        (Kind::Bytes, Text(text)) => BASE64_STANDARD.decode(text).is_ok().then(|| Value::text(&**text)),
-        (Kind::Json, _) => has_valid_numbers(input).then(|| Value::Json(input.to_string().into())),
-        (Kind::Array(element), Json::List(items)) => {
-            let nests = |item: &Json| matches!(item, Json::List(_)) && **element != Kind::Json;
-            let items = items.iter().map(|item| coerce(item, if nests(item) { kind } else { element }));
-            let mut text = String::new();
-            json::write_list(&mut text, items.collect::<Option<Vec<_>>>()?, |out, item| item.write_json(out));
-            Some(Value::Json(text.into()))
-        }
+        (Kind::Bool, Lazy::Bool(value)) => Some(Value::Bool(*value)),
+        (_, Lazy::Number(digits)) => from_number(digits, kind),
+        (_, Lazy::String(text)) => from_string(text, kind),
         _ => None,
     }
 }
 
-fn has_valid_numbers(json: &Json) -> bool {
-    match json {
-        Json::Number(text) => number::is_valid(text),
-        Json::List(items) => items.iter().all(has_valid_numbers),
-        Json::Object(members) => members.iter().all(|(_, value)| has_valid_numbers(value)),
-        _ => true,
+/// `text` is a number, or a string that should hold one.
+fn from_number(text: &str, kind: &Kind) -> Option<Value> {
+    match kind {
+        Kind::Int | Kind::BigInt => number::to_integer(text).map(Value::Int),
+        Kind::Unsigned => number::to_integer(text)
+            .map(Value::Int)
+            .or_else(|| Some(Value::Number(number::to_integer::<u64>(text)?.to_string().into()))),
+        Kind::Float if !text.parse().is_ok_and(f64::is_finite) => None,
+        Kind::Decimal | Kind::Float | Kind::Untyped => number::is_valid(text).then(|| Value::Number(text.into())),
+        Kind::Other => Some(Value::text(text)),
+        _ => None,
+    }
+}
+
+fn from_string(text: &str, kind: &Kind) -> Option<Value> {
+    match kind {
+        Kind::Decimal | Kind::Float if matches!(text, "NaN" | "Infinity" | "-Infinity") => Some(Value::text(text)),
+        Kind::Bool => text.parse().ok().map(Value::Bool),
+        Kind::Text | Kind::Other | Kind::Untyped => Some(Value::text(text)),
+        Kind::Timestamp | Kind::TimestampTz | Kind::Date | Kind::Time => {
+            temporal::is_valid(text, kind).then(|| Value::text(text))
+        }
+        Kind::Bytes => BASE64_STANDARD.decode(text).is_ok().then(|| Value::text(text)),
+        _ => from_number(text, kind),
     }
 }
 

@@ -1,7 +1,6 @@
 //! JSON whose numbers keep every digit.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Deserialize;
@@ -85,10 +84,6 @@ impl fmt::Display for Json {
     }
 }
 
-pub(super) fn by_name(members: &[(String, Json)]) -> BTreeMap<&str, &Json> {
-    members.iter().map(|(name, value)| (name.as_str(), value)).collect()
-}
-
 pub fn is_valid(text: &str) -> bool {
     serde_json::from_str::<&RawValue>(text).is_ok()
 }
@@ -100,30 +95,35 @@ pub fn on_one_line(text: &str) -> Option<String> {
 
 /// The members of a JSON object in their order, with the values left unparsed.
 pub fn members(text: &str) -> serde_json::Result<Vec<(Cow<'_, str>, &RawValue)>> {
+    let mut members = Vec::with_capacity(8);
+    visit_members(text, |name, value| members.push((name, value))).map(|()| members)
+}
+
+/// As `members`, without keeping them.
+pub fn visit_members<'a>(text: &'a str, visit: impl FnMut(Cow<'a, str>, &'a RawValue)) -> serde_json::Result<()> {
     #[derive(Deserialize)]
     struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
-    struct Members;
+    struct Members<F>(F);
 
-    impl<'de> Visitor<'de> for Members {
-        type Value = Vec<(Cow<'de, str>, &'de RawValue)>;
+    impl<'de, F: FnMut(Cow<'de, str>, &'de RawValue)> Visitor<'de> for Members<F> {
+        type Value = ();
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
             f.write_str("an object")
         }
 
-        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-            let mut members = Vec::with_capacity(8);
+        fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<(), A::Error> {
             while let Some((Name(name), value)) = map.next_entry()? {
-                members.push((name, value));
+                (self.0)(name, value);
             }
-            Ok(members)
+            Ok(())
         }
     }
 
     let mut parser = serde_json::Deserializer::from_str(text);
-    let members = parser.deserialize_map(Members)?;
-    parser.end().map(|()| members)
+    parser.deserialize_map(Members(visit))?;
+    parser.end()
 }
 
 /// A value's JSON without its quotes and escapes; `None` for `null`.
@@ -138,7 +138,7 @@ pub fn scalar_text(json: &str) -> Option<Cow<'_, str>> {
 pub fn write_string(out: &mut String, text: &str) {
     // Without an early exit, the compiler tests many bytes at once.
     if text.bytes().fold(false, |found, byte| found | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
-        out.push_str(&serde_json::Value::from(text).to_string());
+        out.push_str(&serde_json::to_string(text).unwrap_or_default());
     } else {
         out.push('"');
         out.push_str(text);

@@ -1,17 +1,22 @@
 //! SQL values and their JSON.
 
 mod character_map;
+mod chunks;
 mod coerce;
 mod equality;
 pub mod json;
+pub mod lazy;
 mod number;
 pub mod temporal;
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 pub use character_map::CharacterMap;
+pub use chunks::Chunks;
 pub use equality::Equality;
 pub use json::Json;
+pub use lazy::Lazy;
 pub use number::without_exponent;
 
 /// How a column's values are written in JSON.
@@ -147,26 +152,29 @@ impl Value {
 
     /// Whether two values of a column mean the same, as `1.5` and `1.50` do.
     pub fn same_as(&self, other: &Self, kind: &Kind) -> bool {
-        let tree = |value: &Self| Json::parse(&value.to_json(), json::MAX_DEPTH).ok();
-        self == other
-            || !self.is_null()
-                && !other.is_null()
-                && tree(self).zip(tree(other)).is_some_and(|(a, b)| same(&a, &b, kind))
+        if self == other || self.is_null() || other.is_null() {
+            return self == other;
+        }
+        let texts = [self, other].map(Self::to_json);
+        let [a, b] = texts.each_ref().map(|text| Lazy::parse(text, json::MAX_DEPTH).ok());
+        a.zip(b).is_some_and(|(a, b)| same(a, b, kind))
     }
 }
 
-fn same(a: &Json, b: &Json, kind: &Kind) -> bool {
+fn same(a: Lazy, b: Lazy, kind: &Kind) -> bool {
     match (a, b, kind) {
-        (_, _, Kind::Array(element)) => same(a, b, element),
-        (Json::Number(a), Json::Number(b), _) => number::same(a, b),
-        (Json::String(a), Json::String(b), Kind::Other) if is_uuid(a) => a.eq_ignore_ascii_case(b),
-        (Json::String(a), Json::String(b), _) => a == b || temporal::same(a, b, kind),
-        (Json::List(a), Json::List(b), _) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b, kind)),
-        (Json::Object(a), Json::Object(b), _) => {
-            let (a, b) = (json::by_name(a), json::by_name(b));
-            a.keys().eq(b.keys()) && a.values().zip(b.values()).all(|(a, b)| same(a, b, kind))
+        (a, b, Kind::Array(element)) => same(a, b, element),
+        (Lazy::Number(a), Lazy::Number(b), _) => number::same(a, b),
+        (Lazy::String(a), Lazy::String(b), Kind::Other) if is_uuid(&a) => a.eq_ignore_ascii_case(&b),
+        (Lazy::String(a), Lazy::String(b), _) => a == b || temporal::same(&a, &b, kind),
+        (Lazy::List(mut a), Lazy::List(mut b), _) => {
+            a.all(|a| b.next().is_some_and(|b| same(a, b, kind))) && b.next().is_none()
         }
-        _ => a == b,
+        (Lazy::Object(a), Lazy::Object(b), _) => {
+            let (a, b) = (BTreeMap::from_iter(a), BTreeMap::from_iter(b));
+            a.keys().eq(b.keys()) && a.into_values().zip(b.into_values()).all(|(a, b)| same(a, b, kind))
+        }
+        (a, b, _) => a == b,
     }
 }
 
@@ -188,7 +196,7 @@ mod tests {
     use super::*;
 
     fn coerced(kind: &Kind, json: &str) -> Result<Value, String> {
-        Value::from_input(&Json::parse(json, 8).unwrap(), kind)
+        Value::from_input(&Lazy::parse(json, 8).unwrap(), kind)
     }
 
     #[test]
@@ -223,7 +231,7 @@ mod tests {
                 temporal::utc_text(micros);
             }
             for kind in [BigInt, Unsigned, Decimal, Float, Date, Time, Timestamp, TimestampTz, Bytes] {
-                let Ok(value) = Value::from_input(&Json::String(text.clone()), &kind) else { continue };
+                let Ok(value) = Value::from_input(&Lazy::String(text.as_str().into()), &kind) else { continue };
                 assert!(coerced(&kind, &value.to_json()).is_ok_and(|again| again.same_as(&value, &kind)), "{text}");
                 assert!(kind != Decimal || number::same(&without_exponent(&text), &text), "{text}");
                 taken += 1;

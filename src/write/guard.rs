@@ -12,7 +12,7 @@ use crate::error::{Code, Error, Result};
 use crate::model::Table;
 use crate::model::catalog::Column;
 use crate::rules::{Permission, Stamp};
-use crate::value::{Json, Kind, Row, Value, temporal};
+use crate::value::{Kind, Lazy, Row, Value, temporal};
 
 /// The values for one statement. Cells before the last `columns.len()` of a row are its key.
 pub struct Block<'a> {
@@ -200,7 +200,7 @@ fn next_token(table: &Table, token: usize, last: &Value, now: Timestamp) -> Resu
         }
         (_, None) => Some(Value::Int(1)),
         (_, Some(last)) => {
-            let last = Value::from_input(&Json::String(last.into_owned()), &Kind::BigInt).ok();
+            let last = Value::from_input(&Lazy::String(last), &Kind::BigInt).ok();
             last.and_then(|last| last.as_int()?.checked_add(1)).map(Value::Int)
         }
     };

@@ -1,5 +1,6 @@
 //! Takes one step inside a transaction: lock, write, read back, follow cascades, record.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
 use super::cascade::Effect;
@@ -134,7 +135,10 @@ impl<'a> Writer<'a> {
         let mut positions: Vec<_> = (0..inputs.len()).collect();
         positions.retain(|&position| step.verb == Verb::Upsert || stored[position].is_some());
         for run in positions.chunk_by(|&a, &b| stored[a].is_some() == stored[b].is_some()) {
-            let inputs: Vec<_> = run.iter().map(|&position| inputs[position].clone()).collect();
+            let inputs: Cow<[Row]> = match &inputs[run[0]..=run[run.len() - 1]] {
+                adjacent if adjacent.len() == run.len() => adjacent.into(),
+                _ => run.iter().map(|&position| inputs[position].clone()).collect(),
+            };
             let before: Vec<_> = run.iter().filter_map(|&position| stored[position].as_ref()).collect();
             let rows = match step.verb {
                 Verb::Delete => self.delete(table, Block::new(&step.columns, &inputs), &before).await?,

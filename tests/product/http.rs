@@ -1,5 +1,7 @@
 //! The routes, and requests that must be refused without harm.
 
+mod fairness;
+
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 

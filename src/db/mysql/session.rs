@@ -19,8 +19,9 @@ use crate::db::sql::connections::{Stakes, check_out};
 use crate::db::sql::{self, Query};
 use crate::db::{Access, Addition, Deadline, Numbered, SchemaCheck, Write};
 use crate::error::{Code, Error, Result};
+use crate::memory::{OUT_OF_MEMORY, Reservation, add_row_size};
 use crate::model::catalog::Table;
-use crate::value::{Kind, Row, Value, row_size};
+use crate::value::{Kind, Row, Value};
 
 /// How long an interrupted statement, or a rollback, gets to end.
 const GRACE: Duration = Duration::from_secs(2);
@@ -184,7 +185,9 @@ impl Session {
         }
         let text = Vec::from_iter(unsent.iter().chain(statements).map(String::as_str)).join(";");
         (self.is_unsettled, connection.used_at) = (true, Instant::now());
-        let mut work = pin!(fetch(&mut connection.conn, text, unsent.len() + statements.len(), reading));
+        let memory = Reservation::current().filter(|_| stakes != Stakes::Commit);
+        let mut work =
+            pin!(fetch(&mut connection.conn, text, unsent.len() + statements.len(), reading, memory.as_ref()));
         let (outcome, is_late) = match timeout_at(self.deadline.at, &mut work).await {
             Ok(outcome) => (outcome, false),
             Err(_) => {
@@ -205,6 +208,8 @@ impl Session {
         match outcome {
             Ok(_) if is_late && stakes == Stakes::Nothing => Err(self.deadline.passed()),
             Ok(mut answers) => {
+                // Rows that were refused are still on their way, so the connection stays unsettled.
+                memory.as_ref().map_or(Ok(()), Reservation::check)?;
                 self.is_unsettled = is_late;
                 Ok(answers.split_off(unsent.len()))
             }
@@ -233,15 +238,24 @@ impl Session {
     }
 }
 
-async fn fetch(conn: &mut Conn, text: String, count: usize, reading: Reading<'_>) -> mysql_async::Result<Vec<Answer>> {
+async fn fetch(
+    conn: &mut Conn,
+    text: String,
+    count: usize,
+    reading: Reading<'_>,
+    memory: Option<&Reservation>,
+) -> mysql_async::Result<Vec<Answer>> {
     let (mut results, mut answers, mut bytes) = (conn.query_iter(text).await?, Vec::with_capacity(count), 0);
     for _ in 0..count {
         let mut answer = Answer { rows: Vec::new(), met: results.affected_rows(), id: results.last_insert_id() };
         while let Some(row) = results.next().await? {
             if bytes < reading.max_bytes {
                 let row = values::decode_row(row, reading.kinds);
-                bytes += row_size(&row);
+                bytes = add_row_size(bytes, &row, memory);
                 answer.rows.push(row);
+            }
+            if bytes == OUT_OF_MEMORY {
+                return Ok(answers);
             }
         }
         answers.push(answer);

@@ -21,8 +21,9 @@ use crate::db::sql::connections::Stakes;
 use crate::db::sql::{self, CACHED_STATEMENT_BYTES, CACHED_STATEMENTS, Query, Workload};
 use crate::db::{Access, Addition, Deadline, Numbered, SchemaCheck, Write};
 use crate::error::{Error, Result, with_sources};
+use crate::memory::{Reservation, add_row_size};
 use crate::model::catalog::Table;
-use crate::value::{Row, Value, row_size};
+use crate::value::{Row, Value};
 
 /// How long a cancelled statement, or a rollback, gets to end.
 const GRACE: Duration = Duration::from_secs(2);
@@ -119,8 +120,12 @@ impl Session {
 
     async fn fetch(&mut self, stakes: Stakes, query: Query<Postgres>) -> Result<Vec<Row>> {
         let is_prepared = self.may_prepare && query.text.len() <= CACHED_STATEMENT_BYTES;
-        let encoding = self.encoding.clone();
-        self.exchange(stakes, async |client| fetch(client, &query, &encoding, is_prepared).await).await
+        let (encoding, memory) = (self.encoding.clone(), Reservation::current().filter(|_| stakes != Stakes::Commit));
+        let fetch = async |client: &Object| fetch(client, &query, &encoding, memory.as_ref(), is_prepared).await;
+        let rows = self.exchange(stakes, fetch).await?;
+        // The server is still sending the rest, behind which the connection's next user would wait.
+        memory.as_ref().map_or(Ok(()), Reservation::check).inspect_err(|_| self.is_unsettled = true)?;
+        Ok(rows)
     }
 
     /// The driver's own rows, for the catalog.
@@ -175,6 +180,7 @@ async fn fetch(
     client: &Object,
     query: &Query<Postgres>,
     encoding: &Encoding,
+    memory: Option<&Reservation>,
     is_prepared: bool,
 ) -> Result<Vec<Row>, tokio_postgres::Error> {
     let params = query.params.iter().map(values::Param::typed);
@@ -193,7 +199,7 @@ async fn fetch(
         && let Some(row) = stream.try_next().await?
     {
         let row = values::decode(&row, &query.kinds, encoding)?;
-        bytes += row_size(&row);
+        bytes = add_row_size(bytes, &row, memory);
         rows.push(row);
     }
     Ok(rows)

@@ -6,7 +6,8 @@ use tokio_postgres::types::{FromSql, ToSql, Type};
 
 use super::encoding::Encoding;
 use crate::model::catalog::Column;
-use crate::value::{Json, Kind, Row, Value, json, temporal};
+use crate::value::lazy::Items;
+use crate::value::{Kind, Lazy, Row, Value, json, temporal};
 
 /// From 1970 to 2000, where PostgreSQL's clock starts.
 pub const EPOCH_MICROS: i64 = 946_684_800_000_000;
@@ -35,9 +36,9 @@ pub fn input(column: &Column, value: &Value) -> Option<String> {
     Some(match &column.kind {
         _ if matches!(value, Value::Native(_)) => text.into_owned(),
         Kind::Bytes => bytea(&text),
-        Kind::Array(element) => match Json::parse(&text, json::MAX_DEPTH) {
-            Ok(Json::List(items)) => array(&items, element, delimiter(&column.sql_type)),
-            _ => text.into_owned(),
+        Kind::Array(element) => match Lazy::parse(&text, json::MAX_DEPTH) {
+            Ok(Lazy::List(items)) => array(items, element, delimiter(&column.sql_type)),
+            _ => text.to_string(),
         },
         _ => text.into_owned(),
     })
@@ -56,17 +57,21 @@ fn bytea(base64: &str) -> String {
     format!("\\x{}", hex::encode(BASE64_STANDARD.decode(base64).unwrap_or_default()))
 }
 
-fn array(items: &[Json], element: &Kind, delimiter: char) -> String {
+fn array(items: Items, element: &Kind, delimiter: char) -> String {
     let quoted = |text: &str| format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""));
-    let item = |item: &Json| match (item, element) {
-        (Json::Null, _) => "NULL".to_owned(),
-        (_, Kind::Json) => quoted(&item.to_string()),
-        (Json::List(inner), _) => array(inner, element, delimiter),
-        (Json::String(text), Kind::Bytes) => quoted(&bytea(text)),
-        (Json::String(text), _) => quoted(text),
-        _ => item.to_string(),
-    };
-    format!("{{{}}}", items.iter().map(item).collect::<Vec<_>>().join(&delimiter.to_string()))
+    let mut text = String::from("{");
+    for (index, item) in items.enumerate() {
+        text.extend((index > 0).then_some(delimiter));
+        text += &match (item, element) {
+            (Lazy::Null, _) => "NULL".to_owned(),
+            (item, Kind::Json) => quoted(&item.to_json()),
+            (Lazy::List(inner), _) => array(inner, element, delimiter),
+            (Lazy::String(text), Kind::Bytes) => quoted(&bytea(&text)),
+            (Lazy::String(text), _) => quoted(&text),
+            (item, _) => item.to_json(),
+        };
+    }
+    text + "}"
 }
 
 /// The expression that `decode` reads. None depends on the session's time zone or date style.

@@ -10,8 +10,9 @@ use super::{Sqlite, connection, errors, write};
 use crate::db::sql::{self, CACHED_STATEMENT_BYTES, Query};
 use crate::db::{Numbered, SchemaCheck, Write};
 use crate::error::Result;
+use crate::memory::{Reservation, add_row_size};
 use crate::model::catalog::Table;
-use crate::value::{Kind, Row, row_size};
+use crate::value::{Kind, Row};
 
 pub enum Session {
     Read(Reader),
@@ -30,7 +31,13 @@ impl Session {
     }
 }
 
-fn fetch(statement: &mut Statement, params: &[Param], kinds: &[Kind], max_bytes: usize) -> rusqlite::Result<Vec<Row>> {
+fn fetch(
+    statement: &mut Statement,
+    params: &[Param],
+    kinds: &[Kind],
+    max_bytes: usize,
+    memory: Option<&Reservation>,
+) -> rusqlite::Result<Vec<Row>> {
     let mut found = statement.query(rusqlite::params_from_iter(params))?;
     let (mut rows, mut bytes) = (Vec::new(), 0);
     while bytes < max_bytes
@@ -38,7 +45,7 @@ fn fetch(statement: &mut Statement, params: &[Param], kinds: &[Kind], max_bytes:
     {
         let cells = kinds.iter().enumerate().map(|(index, kind)| Ok(values::decode(row.get_ref(index)?, kind)));
         let row = cells.collect::<rusqlite::Result<Row>>()?;
-        bytes += row_size(&row);
+        bytes = add_row_size(bytes, &row, memory);
         rows.push(row);
     }
     Ok(rows)
@@ -48,11 +55,17 @@ fn fetch(statement: &mut Statement, params: &[Param], kinds: &[Kind], max_bytes:
 impl sql::Session<Sqlite> for Session {
     async fn query(&mut self, query: Query<Sqlite>) -> Result<Vec<Row>> {
         let Query { text, params, kinds, max_bytes } = query;
-        self.run(move |connection| match text.len() > CACHED_STATEMENT_BYTES {
-            true => fetch(&mut connection.prepare(&text)?, &params, &kinds, max_bytes),
-            false => fetch(&mut *connection.prepare_cached(&text)?, &params, &kinds, max_bytes),
-        })
-        .await
+        let memory = Reservation::current();
+        let rows = self.run(move |connection| {
+            let fetch = |statement: &mut Statement| fetch(statement, &params, &kinds, max_bytes, memory.as_ref());
+            if text.len() > CACHED_STATEMENT_BYTES {
+                fetch(&mut connection.prepare(&text)?)
+            } else {
+                fetch(&mut *connection.prepare_cached(&text)?)
+            }
+        });
+        let rows = rows.await?;
+        Reservation::current().as_ref().map_or(Ok(()), Reservation::check).map(|()| rows)
     }
 
     async fn write(&mut self, write: &Write) -> Result<Vec<Numbered>> {
@@ -62,7 +75,7 @@ impl sql::Session<Sqlite> for Session {
             let mut written = Vec::with_capacity(inputs.len());
             for (position, mut params) in inputs.into_iter().enumerate() {
                 params.extend_from_slice(&shared);
-                let rows = fetch(&mut statement, &params, &kinds, usize::MAX)?;
+                let rows = fetch(&mut statement, &params, &kinds, usize::MAX, None)?;
                 written.extend(rows.into_iter().map(|row| (position, row)));
             }
             Ok(written)

@@ -19,8 +19,9 @@ use crate::db::sql::connections::{Stakes, check_out};
 use crate::db::sql::{self, Query, Workload};
 use crate::db::{Access, Deadline, Numbered, SchemaCheck, Write};
 use crate::error::{Error, Result};
+use crate::memory::{Reservation, add_row_size};
 use crate::model::catalog::{Table, digest};
-use crate::value::{Kind, Row, Value, row_size};
+use crate::value::{Kind, Row, Value};
 
 /// How long a commit or a rollback gets beyond the deadline.
 const GRACE: Duration = Duration::from_secs(2);
@@ -109,13 +110,16 @@ impl Session {
         };
         (self.is_under_way, connection.used_at) = (true, Instant::now());
         let until = self.deadline.at + if stakes == Stakes::Commit { GRACE } else { Duration::ZERO };
-        match timeout_at(until, Box::pin(fetch(&mut connection.client, query))).await {
+        let memory = Reservation::current().filter(|_| stakes != Stakes::Commit);
+        match timeout_at(until, Box::pin(fetch(&mut connection.client, query, memory.as_ref()))).await {
             Err(_) if stakes == Stakes::Commit => Err(stakes.lost("the server did not answer in time".into())),
             Err(_) => Err(self.deadline.passed()),
             Ok(outcome) => {
                 let refusal = outcome.as_ref().err().map(errors::refusal);
                 self.is_under_way = matches!(refusal, Some(None));
-                outcome.map_err(|error| refusal.flatten().unwrap_or_else(|| stakes.lost(errors::describe(&error))))
+                let rows = outcome
+                    .map_err(|error| refusal.flatten().unwrap_or_else(|| stakes.lost(errors::describe(&error))))?;
+                memory.as_ref().map_or(Ok(()), Reservation::check).map(|()| rows)
             }
         }
     }
@@ -129,7 +133,11 @@ impl Session {
     }
 }
 
-async fn fetch(client: &mut Client, query: &Query<SqlServer>) -> tiberius::Result<Vec<Row>> {
+async fn fetch(
+    client: &mut Client,
+    query: &Query<SqlServer>,
+    memory: Option<&Reservation>,
+) -> tiberius::Result<Vec<Row>> {
     let mut stream = match &query.params[..] {
         [] => client.simple_query(&query.text).await?,
         params => client.query(&query.text, &Vec::from_iter(params.iter().map(|it| it as &dyn ToSql))).await?,
@@ -141,7 +149,7 @@ async fn fetch(client: &mut Client, query: &Query<SqlServer>) -> tiberius::Resul
             QueryItem::Row(row) if bytes < query.max_bytes => {
                 let row: Row =
                     row.into_iter().zip(&query.kinds).map(|(cell, kind)| output::decode(cell, kind)).collect();
-                bytes += row_size(&row);
+                bytes = add_row_size(bytes, &row, memory);
                 rows.push(row);
             }
             QueryItem::Row(_) => {}

@@ -46,7 +46,7 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
         "reject" => Request::Reject { ids, options, reason, is_forced: force },
         _ => return Err(call.unknown()),
     };
-    let answer = request.run(call.context).await?;
+    let answer = request.run_within(call.context, call.memory).await?;
     if request.writes() && (!dry_run || verb == "approve") {
         call.note_done(format_args!("change set {named}"));
     }

@@ -5,13 +5,14 @@ mod change_sets;
 mod delivery;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use axum::Router;
-use axum::body::{Body, to_bytes};
+use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 use bytesize::ByteSize;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -21,14 +22,17 @@ use tokio::time::{Instant, timeout_at};
 
 use super::assets::{CSS, HTML, SCRIPT, asset};
 use super::graphql::log_failure;
+use super::http::{Client, Refusal, response_body};
 use super::{Generation, Running, reload};
 use crate::caller::Context;
+use crate::config::DatabaseConfig;
 use crate::db::Deadline;
 use crate::deployment::Deployment;
 use crate::error::{Code, Error, Result, excerpt};
+use crate::memory::Reservation;
 
 const BODY: usize = 64 << 10;
-/// Further calls wait, which leaves the API and delivery their connections.
+/// Of each kind. Further calls wait, which leaves the API and delivery most of their connections.
 const CALLS_AT_ONCE: usize = 4;
 
 macro_rules! files {
@@ -53,7 +57,10 @@ const FILES: [(&str, &str); 13] = files![
 
 struct Console {
     running: Arc<Running>,
-    turns: Arc<Semaphore>,
+    /// For the calls about delivery, which use its connections.
+    delivery_turns: Arc<Semaphore>,
+    /// For those about change sets, which use the API's and may wait for locks.
+    change_set_turns: Arc<Semaphore>,
 }
 
 /// One request of a page, from a caller who has been let in.
@@ -63,16 +70,21 @@ struct Call<'a> {
     running: &'a Running,
     deployment: &'a Deployment,
     context: Context<'a>,
+    memory: &'a Reservation,
+    has_acted: AtomicBool,
 }
 
 pub fn routes(running: Arc<Running>) -> Router {
+    let delivery_pool = running.deployment().config.database.as_ref().map_or(2, DatabaseConfig::delivery_pool);
+    let delivery_turns = Arc::new(Semaphore::new(CALLS_AT_ONCE.min(delivery_pool / 2)));
+    let change_set_turns = Arc::new(Semaphore::new(CALLS_AT_ONCE));
     Router::new()
         .route("/console", get(page))
         // The page's links are relative, so that a proxy may put it under any path.
         .route("/console/", get(Redirect::temporary("../console")))
         .route("/console/{file}", get(file))
         .route("/console/api/{call}", post(call))
-        .with_state(Arc::new(Console { running, turns: Arc::new(Semaphore::new(CALLS_AT_ONCE)) }))
+        .with_state(Arc::new(Console { running, delivery_turns, change_set_turns }))
 }
 
 async fn page(State(console): State<Arc<Console>>, headers: HeaderMap) -> Response {
@@ -91,15 +103,16 @@ async fn file(Path(name): Path<String>) -> Response {
 
 async fn call(
     State(console): State<Arc<Console>>,
+    Extension(client): Extension<Arc<Client>>,
     Path(name): Path<String>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let (status, body) = match console.answer(name, &headers, body).await {
+    let (status, body) = match console.answer(&client, name, &headers, body).await {
         Ok(body) => (StatusCode::OK, body),
         Err(error) => {
             log_failure(&error);
-            (status_of(error.code), json!({ "code": error.code.as_str(), "message": error.message }).to_string())
+            (status_of(error.code), json!({ "code": error.code.as_str(), "message": error.message }).to_string().into())
         }
     };
     let headers = [
@@ -124,28 +137,43 @@ fn status_of(code: Code) -> StatusCode {
 }
 
 impl Console {
-    async fn answer(&self, name: String, headers: &HeaderMap, body: Body) -> Result<String> {
+    async fn answer(&self, client: &Client, name: String, headers: &HeaderMap, mut body: Body) -> Result<Body> {
         let Generation { deployment, authenticator, .. } = self.running.current.borrow().clone();
         let deadline = Deadline::after(deployment.config.limits.request_time);
         let caller = access::caller(&deployment, authenticator.as_deref(), headers).await?;
-        let admitted = async {
-            let too_large = || Error::new(Code::TooLarge, format!("a call may hold {}", ByteSize::b(BODY as u64)));
-            let body = to_bytes(body, BODY).await.map_err(|_| too_large())?;
-            Ok::<_, Error>((body, self.turns.clone().acquire_owned().await.map_err(Error::internal)?))
-        };
-        let (body, turn) = timeout_at(deadline.at, admitted).await.map_err(|_| deadline.passed())??;
+        let limits = &deployment.config.limits;
+        let received = client.receive(&mut body, BODY, limits, deadline.at).await.map_err(|refusal| match refusal {
+            Refusal::TooLarge => Error::new(Code::TooLarge, format!("a call may hold {}", ByteSize::b(BODY as u64))),
+            Refusal::CutShort(error) | Refusal::TimedOut(error) | Refusal::Busy(error) => error,
+        })?;
+        let turns = if name.starts_with("sets.") { &self.change_set_turns } else { &self.delivery_turns };
+        let turn = timeout_at(deadline.at, turns.clone().acquire_owned()).await.map_err(|_| deadline.passed())?;
+        let (running, memory) = (self.running.clone(), client.response_memory(limits));
         // A task of its own runs to its end even if the caller hangs up.
-        let running = self.running.clone();
         let task = tokio::spawn(async move {
-            let (_turn, mut deployment) = (turn, deployment);
+            let (_turn, received, mut deployment) = (turn, received, deployment);
             loop {
                 let context = deployment.context(&caller, deadline);
-                let call = Call { name: &name, body: &body, running: &running, deployment: &deployment, context };
-                let outcome = call.answer().await;
+                let (body, has_acted) = (&received.body, AtomicBool::new(false));
+                let call = Call {
+                    name: &name,
+                    body,
+                    running: &running,
+                    deployment: &deployment,
+                    context,
+                    memory: &memory,
+                    has_acted,
+                };
+                let error = match memory.run(deadline.at, || call.answer_within_memory()).await {
+                    Ok(answer) => return Ok(response_body(answer.into(), memory)),
+                    Err(error) => error,
+                };
                 // A failed call for change sets has committed nothing, and may only have met a newer schema.
-                let Some(error) = outcome.as_ref().err().filter(|_| name.starts_with("sets.")) else { return outcome };
-                if Instant::now() >= deadline.at || !Box::pin(reload::catch_up(&running, &deployment, error)).await {
-                    return outcome;
+                if !name.starts_with("sets.")
+                    || Instant::now() >= deadline.at
+                    || !Box::pin(reload::catch_up(&running, &deployment, &error)).await
+                {
+                    return Err(error);
                 }
                 deployment = running.deployment();
             }
@@ -155,6 +183,15 @@ impl Console {
 }
 
 impl Call<'_> {
+    async fn answer_within_memory(&self) -> Result<String> {
+        let answer = self.answer().await?;
+        // The answer to an action must be sent, whatever memory is left.
+        if !self.has_acted.load(Ordering::Relaxed) {
+            self.memory.grow_to(answer.len())?;
+        }
+        Ok(answer)
+    }
+
     async fn answer(&self) -> Result<String> {
         match self.name.split_once('.') {
             None if self.name == "session" => self.session(),
@@ -198,6 +235,7 @@ impl Call<'_> {
     fn note_done(&self, outcome: impl std::fmt::Display) {
         let user = self.context.caller.user.as_deref().map(crate::problem::without_controls);
         tracing::info!(action = self.name, user, "in the console: {outcome}");
+        self.has_acted.store(true, Ordering::Relaxed);
         self.running.commits.send_replace(());
     }
 }

@@ -113,14 +113,6 @@ async fn a_schema_that_cannot_be_read_is_logged_and_counted() {
     await_metric(&app, "afterword_reload_failed 0").await;
 }
 
-/// Runs the server from a shell, after `script`.
-fn serve_after(project: &Project, script: &str) -> Process {
-    let mut shell = std::process::Command::new("bash");
-    shell.args(["-c", &format!("{script}; exec \"$0\" serve"), env!("CARGO_BIN_EXE_afterword")]);
-    shell.current_dir(&project.directory).env_remove("AFTERWORD_CONFIG").env("TMPDIR", project.directory.path());
-    Process::spawn(&mut shell, project.path("serve.log"))
-}
-
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn sighup_while_the_process_starts_is_a_reload() {
@@ -148,7 +140,7 @@ async fn a_write_past_the_limit_on_file_sizes_fails_and_is_tried_again() {
     let sink = "sinks = { hook = {}, lines = { type = 'file', path = 'out' } }";
     let project = Project::new(Engine::Postgres, COUNTERS, EMIT_ALL).await.with(sink).migrated();
     project.write("out", &"\n".repeat((1 << 20) - 10));
-    let mut server = Instance::ready(serve_after(&project, "ulimit -f 1024")).await;
+    let mut server = Instance::start_after(&project, "ulimit -f 1024").await;
     project.db.add_events(1, "1", 0).await;
     server.process.await_log("File too large").await;
     std::fs::remove_file(project.path("out")).unwrap();

@@ -18,6 +18,14 @@ impl Instance {
         Self::ready(Process::spawn(project.command(&["serve"]).env("TMPDIR", temporary), log)).await
     }
 
+    /// From a shell that first runs `script`, such as a `ulimit`.
+    pub async fn start_after(project: &Project, script: &str) -> Self {
+        let mut shell = std::process::Command::new("bash");
+        shell.args(["-c", &format!("{script}; exec \"$0\" serve"), env!("CARGO_BIN_EXE_afterword")]);
+        shell.current_dir(&project.directory).env_remove("AFTERWORD_CONFIG").env("TMPDIR", project.directory.path());
+        Self::ready(Process::spawn(&mut shell, project.path("limited.log"))).await
+    }
+
     pub async fn ready(mut process: Process) -> Self {
         let (url, client) = (process.await_log("listening on ").await, client());
         let url = url.trim_end_matches(['"', '}']).to_owned();

@@ -1,0 +1,129 @@
+//! Reads the bodies of requests and sends those of responses, within the memory that all requests share.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use axum::body::{Body, Bytes, HttpBody};
+use http_body_util::BodyExt;
+use hyper::body::{Frame, SizeHint};
+use tokio::time::{Instant, timeout_at};
+
+use super::client::{Client, Execution};
+use crate::config::Limits;
+use crate::error::{Code, Error};
+use crate::memory::{Reservation, UNIT};
+use crate::value::Chunks;
+
+const LARGE_BODY: usize = 256 << 10;
+const SMALLEST_BODY_BUDGET: usize = 64 << 20;
+const SMALLEST_RESPONSE_BUDGET: usize = 32 << 20;
+
+/// A request that has arrived whole, and may execute until this is dropped.
+pub struct Received {
+    pub body: Vec<u8>,
+    _memory: Reservation,
+    _execution: Execution,
+}
+
+pub enum Refusal {
+    TooLarge,
+    CutShort(Error),
+    TimedOut(Error),
+    Busy(Error),
+}
+
+impl Client {
+    /// Memory is reserved for the bytes that have arrived, so an upload that stalls holds no more than it sent.
+    pub async fn receive(
+        &self,
+        body: &mut Body,
+        max_bytes: usize,
+        limits: &Limits,
+        deadline: Instant,
+    ) -> Result<Received, Refusal> {
+        let expected = body.size_hint().exact().map_or(max_bytes, |length| length.try_into().unwrap_or(usize::MAX));
+        if expected > max_bytes {
+            return Err(Refusal::TooLarge);
+        }
+        let memory = self.shared.bodies.reservation(SMALLEST_BODY_BUDGET.max(limits.body.saturating_mul(2)));
+        let timed_out = |_| Refusal::TimedOut(Error::bad_input("the body did not arrive in time"));
+        let mut bytes = Vec::new();
+        while let Some(frame) = timeout_at(deadline.min(Instant::now() + self.shared.client_timeout), body.frame())
+            .await
+            .map_err(timed_out)?
+        {
+            let frame = frame.map_err(|_| Refusal::CutShort(Error::bad_input("the body was cut short")))?;
+            let data = frame.into_data().unwrap_or_default();
+            if bytes.len() + data.len() > max_bytes {
+                return Err(Refusal::TooLarge);
+            }
+            self.note_upload();
+            if memory.grow_by(data.len()).is_err() {
+                memory.await_overflow(deadline).await.map_err(Refusal::Busy)?;
+            }
+            // Growing by steps would leave as much again behind. Room that is never written to takes no memory.
+            if bytes.len() > LARGE_BODY {
+                bytes.reserve_exact(expected - bytes.len());
+            }
+            bytes.extend_from_slice(&data);
+        }
+        memory.settle(bytes.len());
+        let execution = timeout_at(deadline, self.begin_execution()).await.ok().flatten();
+        let execution =
+            execution.ok_or_else(|| Refusal::Busy(Error::new(Code::Unavailable, "the server is too busy")))?;
+        Ok(Received { body: bytes, _memory: memory, _execution: execution })
+    }
+
+    /// The budget has room for one response of the largest size to be sent while the next is built.
+    pub fn response_memory(&self, limits: &Limits) -> Reservation {
+        self.shared.responses.reservation(SMALLEST_RESPONSE_BUDGET.max((limits.response_size / 2).saturating_mul(3)))
+    }
+}
+
+/// Gives `memory` back as the response leaves.
+pub fn response_body(response: Chunks, memory: Reservation) -> Body {
+    let (remaining, mut chunks) = (response.len(), response.into_bytes());
+    if remaining <= UNIT {
+        return if chunks.len() == 1 { chunks.remove(0).into() } else { chunks.concat().into() };
+    }
+    memory.settle(remaining);
+    Body::new(Sending { chunks: chunks.into_iter(), remaining, memory })
+}
+
+struct Sending {
+    chunks: std::vec::IntoIter<Bytes>,
+    remaining: usize,
+    memory: Reservation,
+}
+
+/// The last chunk outlives its body while it waits in the connection's buffer, so it carries the reservation.
+struct LastChunk {
+    bytes: Bytes,
+    _memory: Reservation,
+}
+
+impl AsRef<[u8]> for LastChunk {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl HttpBody for Sending {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        let Some(mut bytes) = self.chunks.next() else { return Poll::Ready(None) };
+        self.memory.settle(self.remaining);
+        self.remaining -= bytes.len();
+        if self.remaining == 0 {
+            bytes = Bytes::from_owner(LastChunk { bytes, _memory: self.memory.clone() });
+        }
+        Poll::Ready(Some(Ok(Frame::data(bytes))))
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.remaining as u64)
+    }
+}

@@ -32,6 +32,11 @@ pub trait Feed: Send + Sync {
     /// Acknowledges and parks events, durably and all at once. `false` if the lease was taken away.
     async fn record(&self, record: &Record) -> Result<bool>;
 
+    /// Whether events that have not been read wait in a form that takes far less room than parked ones.
+    fn has_journal(&self) -> bool {
+        false
+    }
+
     /// Ends when the events that were handed out have to be parked, however the sink is doing.
     async fn pressed(&self) {
         std::future::pending().await

@@ -89,6 +89,7 @@ fn log_lines(log: &LogStatus) -> Vec<String> {
         log.snapshot
             .as_ref()
             .map(|it| format!("  snapshot of {}: {} of about {} rows", it.table, it.rows, it.estimated_rows)),
+        log.snapshot.as_ref().and_then(|it| Some(format!("    waits for {}", it.waits_for.as_ref()?))),
         (!log.snapshots_owed.is_empty()).then(|| format!("  snapshots owed: {}", log.snapshots_owed.join(", "))),
         log.problem.as_ref().map(|problem| format!("  error: {problem}")),
     ];

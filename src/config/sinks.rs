@@ -132,7 +132,7 @@ fn sink(section: &mut Section, name: &str, retries: Retries, directory: &Path) -
     let on_dead = section.keyword("on-dead", &[("continue", OnDead::Continue), ("block", OnDead::Block)]);
     let on_outage = section.keyword("on-outage", &[("wait", OnOutage::Wait), ("spend", OnOutage::Spend)]);
     let retries = retries.overridden_by(section);
-    let narrowing = narrowing(section);
+    let narrowing = narrowing(section, format);
     let target = match sink_type {
         SinkType::Webhook => SinkTarget::Webhook(Box::new(webhook(section)?)),
         SinkType::Nats => SinkTarget::Nats(brokers::nats(section, directory)?),
@@ -173,7 +173,7 @@ fn format(section: &mut Section) -> Format {
     format
 }
 
-fn narrowing(section: &mut Section) -> Narrowing {
+fn narrowing(section: &mut Section, format: Format) -> Narrowing {
     let names = |section: &mut Section, key| {
         let strings = section.one_or_more_strings(key);
         Vec::from_iter(strings.iter().filter_map(|string| Name::parse_string(string, section.problems)))
@@ -186,6 +186,7 @@ fn narrowing(section: &mut Section) -> Narrowing {
         tables: has_tables.then_some(tables),
         tenant: section.parsed("tenant", "one tenant, in quotes", |tenant| Some(tenant.to_owned())),
         redact: names(section, "redact"),
+        omits_markers: matches!(format, Format::Debezium(_)),
         filter: section.string("filter").and_then(|text| Filter::compile(&text, section.problems)).map(Arc::new),
     }
 }

@@ -20,13 +20,13 @@ pub struct Lead {
     pub instance: i64,
     pub label: String,
     pub is_live: bool,
-    pub bookmark: Option<String>,
+    pub checkpoint: Option<String>,
     pub trouble: Option<String>,
     pub requests: Requests,
 }
 
 /// What the sinks still need of the journal. Its JSON may change only with the format version.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct JournalCursors {
     /// The id that follows the stored checkpoint.
     pub end: i64,
@@ -56,8 +56,9 @@ impl JournalCursor {
 
 pub struct CheckpointWrite<'a> {
     pub deployment: &'a str,
-    /// `None` leaves it as it is.
-    pub bookmark: Option<String>,
+    /// `None` leaves either as it is.
+    pub checkpoint: Option<String>,
+    pub partitions: Option<String>,
     pub trouble: Option<String>,
     /// For the journal, with consecutive ids.
     pub spilled: &'a [Arc<Event>],
@@ -92,6 +93,8 @@ pub trait Spool: Outbox {
     /// Renews the lease too.
     async fn checkpoint(&self, lease: i64, write: &CheckpointWrite<'_>) -> Result<CheckpointOutcome>;
 
+    /// The part of the checkpoint that is stored apart from the rest.
+    async fn partitions(&self) -> Result<Option<String>>;
     async fn cursors(&self) -> Result<JournalCursors>;
     /// The highest id in the spool or the journal, or 0.
     async fn newest_stored_id(&self) -> Result<i64>;
@@ -100,10 +103,10 @@ pub trait Spool: Outbox {
     /// Deletes some of the blocks below the id, unless they hold a parked event. Says whether more may be left.
     async fn prune_journal(&self, below: i64) -> Result<bool>;
 
-    /// Stores the first bookmark, unless there is one.
-    async fn begin(&self, deployment: &str, bookmark: &str) -> Result<()>;
-    /// Drops the bookmark. Stored events stay.
-    async fn forget(&self) -> Result<()>;
+    /// Stores the first checkpoint, unless there is one.
+    async fn begin(&self, deployment: &str, checkpoint: &str) -> Result<()>;
+    /// Gives up the checkpoint, for another or for none. Stored events stay.
+    async fn replace(&self, checkpoint: Option<&str>) -> Result<()>;
     /// `false` if the capture has not begun.
     async fn request_snapshot(&self, table: &str) -> Result<bool>;
 
@@ -116,6 +119,8 @@ pub trait Spool: Outbox {
     async fn barriers(&self, sink: &SinkScope) -> Result<Vec<(String, i64)>>;
     /// Whether an event of the table that comes before `id` holds the sink up.
     async fn has_earlier(&self, sink: &SinkScope, table: &str, id: i64) -> Result<bool>;
+    /// The operation of the table's first event among these ids that is dead for the sink.
+    async fn first_dead(&self, sink: &SinkScope, table: &str, ids: Range<i64>) -> Result<Option<String>>;
     /// Makes due the held events that no barrier is ahead of any more.
     async fn release_held(&self, sink: &SinkScope) -> Result<()>;
 }

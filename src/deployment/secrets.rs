@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Deployment;
 use crate::model::Table;
 
-/// A guarded column, as it was once known. The log's bookmark holds these.
+/// A guarded column, as it was once known. The log's checkpoint holds these.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Guarded {
     table: String,

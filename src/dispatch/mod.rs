@@ -5,6 +5,7 @@ mod dead_keys;
 mod journal;
 mod lease;
 mod member;
+mod outage;
 mod queue;
 mod resets;
 mod scheduler;
@@ -60,7 +61,14 @@ impl Dispatcher {
         let (retries, on_outage, poll) = (config.retries, config.on_outage, backoff::millis(dispatch.poll));
         Self {
             source,
-            settings: Settings { capacity: sink.capacity(), retries, on_outage, poll, chunk: CHUNK },
+            settings: Settings {
+                capacity: sink.capacity(),
+                retries,
+                on_outage,
+                poll,
+                chunk: CHUNK,
+                has_journal: false,
+            },
             term: backoff::millis(dispatch.lease),
             outlet: Arc::new(Outlet { name: config.name.clone(), sink, metrics }),
         }
@@ -83,7 +91,8 @@ impl Dispatcher {
         stop: &CancellationToken,
     ) -> anyhow::Result<()> {
         let lease = getrandom::u64()?.cast_signed();
-        let (feed, mut member) = ((self.source)(lease), Member::new(self.settings, lease, self.term));
+        let feed = (self.source)(lease);
+        let mut member = Member::new(Settings { has_journal: feed.has_journal(), ..self.settings }, lease, self.term);
         let (clock, mut tasks, mut is_stopping) = (Clock::start(), JoinSet::new(), false);
         let mut taken_at_once = 0;
         loop {

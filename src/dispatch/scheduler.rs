@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::backoff::{Backoff, FIRST_TRIES_PER_FLOOR};
+use super::backoff::{Backoff, FIRST_TRIES_PER_FLOOR, millis};
 use super::dead_keys::{self, DeadKeys};
 use super::journal::Journal;
+use super::outage::Outage;
 use super::queue::Queue;
 use super::resets::{Blame, Resets};
 use super::window::{Lane, Origin, Window};
@@ -34,6 +35,8 @@ pub struct Settings {
     pub poll: Millis,
     /// The most that is read or recorded at once. Memory holds a fixed multiple of it.
     pub chunk: Room,
+    /// As `Feed::has_journal`.
+    pub has_journal: bool,
 }
 
 pub type Ticket = u64;
@@ -76,6 +79,8 @@ pub struct Scheduler {
     window: Window,
     journal: Journal,
     resets: Resets,
+    /// Only where the feed has a journal.
+    outage: Option<Outage>,
     dead_keys: DeadKeys,
     queues: [Queue; 2],
     requests: HashMap<Ticket, Request>,
@@ -112,6 +117,7 @@ impl Scheduler {
             window,
             journal: Journal::default(),
             resets: Resets::default(),
+            outage: None,
             dead_keys: DeadKeys::default(),
             queues: Default::default(),
             requests: HashMap::default(),
@@ -203,6 +209,7 @@ impl Scheduler {
                 self.dropped.push(event.id);
             } else if is_behind_parked || fresh.parked_keys.contains(&key) || self.journal.has_parked(key) {
                 self.spill(now, key);
+                self.outage.iter_mut().for_each(|outage| outage.note_parked(1));
                 self.journal.park(now, Delivery::new(event.id, key, DeliveryState::Waiting));
             } else if self.window.push(event, Origin::Fresh, Tries::default(), self.settings.capacity.batch) {
                 self.queues[Class::FirstTry as usize].keys.push_back(key);
@@ -261,6 +268,8 @@ impl Scheduler {
     pub fn on_sent(&mut self, now: Millis, ticket: Ticket, outcome: Result<(), &Failure>) -> Vec<Setback> {
         let Some(request) = self.requests.remove(&ticket) else { return Vec::new() };
         self.queues[request.class as usize].in_flight -= 1;
+        let is_down = self.settings.has_journal && outcome.is_err_and(|failure| failure.is_of_whole_sink);
+        self.outage = is_down.then(|| self.outage.take().unwrap_or(Outage::starting(now)));
         let Err(failure) = outcome else {
             self.queues.iter_mut().for_each(Queue::recover);
             for suspect in self.resets.on_accepted(now, ticket, &request.keys, request.largest) {
@@ -382,7 +391,13 @@ impl Scheduler {
         Some(Setback { event, attempts: tries.attempts, is_dead, cause: failure.cause.clone() })
     }
 
+    fn may_park(&self, now: Millis) -> bool {
+        let Settings { retries, chunk, .. } = self.settings;
+        self.outage.as_ref().is_none_or(|outage| outage.allows_parking(now, millis(retries.floor), 2 * chunk.events))
+    }
+
     fn park(&mut self, now: Millis, lane: &Lane) {
+        self.outage.iter_mut().for_each(|outage| outage.note_parked(lane.events.len()));
         for event in &lane.events {
             self.journal.park(now, Delivery::new(event.id, event.key, DeliveryState::Waiting));
         }
@@ -421,6 +436,9 @@ impl Scheduler {
     /// Even the newest event of a full window has failed. The fault may lie with this run of events
     /// rather than the sink, so they make way for those behind them, at no cost in attempts.
     fn shed(&mut self, now: Millis) {
+        if !self.may_park(now) {
+            return;
+        }
         let unsent = Failure::outage("not sent while the sink was failing everything");
         for key in self.window.keys(|lane| lane.origin == Origin::Fresh && lane.in_flight == 0) {
             self.fail(now, key, &unsent, false);
@@ -496,7 +514,7 @@ impl Scheduler {
     }
 
     fn read(&mut self, now: Millis) -> Option<Command> {
-        if now < self.read_at {
+        if now < self.read_at || !self.may_park(now) {
             return None;
         }
         self.spill_if_stuck(now);

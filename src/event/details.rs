@@ -32,6 +32,16 @@ pub struct Position {
     pub place: u64,
 }
 
+impl Position {
+    pub fn previous(self) -> Self {
+        match (self.place.checked_sub(1), self.lsn.0.checked_sub(1)) {
+            (Some(place), _) => Self { place, ..self },
+            (None, Some(lsn)) => Self { lsn: Lsn(lsn), place: u64::MAX },
+            (None, None) => self,
+        }
+    }
+}
+
 impl From<Lsn> for Position {
     fn from(lsn: Lsn) -> Self {
         Self { lsn, place: 0 }
@@ -41,9 +51,25 @@ impl From<Lsn> for Position {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Logged {
-    /// For a row of a snapshot, the snapshot's moment and the row's number.
+    /// For an event that is not a change, where the stream was and a number that no other such event has.
     pub position: Position,
+    /// It is a row of a snapshot, or a marker that the log does not have.
     pub is_snapshot: bool,
+    /// For such an event, a position from that of its table's last change to just before its next.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub follows: Option<Position>,
+    /// The time of its commit, which tells it from a change at the same position of a log that went back in time.
+    /// Format 1 lacks it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit_micros: Option<i64>,
+    /// The checkpoint's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub epoch: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub audience: Audience,
+    /// For a `resync-end`, the id within the capture that its `resync-begin` had.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resync_start: Option<i64>,
     /// Of the change itself, which was written before its commit.
     pub written_at: Lsn,
     pub txid: Option<u64>,
@@ -51,6 +77,20 @@ pub struct Logged {
     pub extras: Option<Box<Extras>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub coordinates: Option<Arc<Coordinates>>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Which sinks an event is for. A sink that is bound to a tenant must not act on another's rows, so it gets a resync
+/// where the others get a `truncate` or a `purge`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Audience {
+    #[default]
+    All,
+    BoundToTenant,
+    Unbound,
 }
 
 /// Where a transaction begins in a binlog, as its server names it.

@@ -12,8 +12,9 @@ impl Event {
     pub fn public_id(&self) -> impl fmt::Display {
         fmt::from_fn(|f| match (&self.relayed, &self.logged) {
             (Some(relayed), _) => f.write_str(&relayed.id),
-            (None, Some(Logged { position: Position { lsn, place }, is_snapshot, .. })) => {
-                write!(f, "{:016X}-{}{place:08X}", lsn.0, if *is_snapshot { "R" } else { "" })
+            (None, Some(Logged { position: Position { lsn, place }, is_snapshot, commit_micros, .. })) => {
+                write!(f, "{:016X}-{}{place:08X}", lsn.0, if *is_snapshot { "R" } else { "" })?;
+                commit_micros.map_or(Ok(()), |micros| write!(f, "-{micros:X}"))
             }
             (None, None) => write!(f, "{}", self.id),
         })
@@ -22,7 +23,11 @@ impl Event {
     /// The CloudEvents attribute. It rises for each key as a string compares, and needs no escaping in JSON.
     pub fn sequence(&self) -> impl fmt::Display {
         fmt::from_fn(|f| match (&self.logged, &self.relayed) {
-            (Some(Logged { position: Position { lsn, place }, .. }), _) => write!(f, "{:016X}-{place:016X}", lsn.0),
+            (Some(Logged { epoch, position, follows, .. }), _) => {
+                let Position { lsn, place } = follows.unwrap_or(*position);
+                write!(f, "{epoch:08X}-{:016X}-{place:016X}", lsn.0)?;
+                follows.map_or(Ok(()), |_| write!(f, "-{:016X}", position.place))
+            }
             // The application may choose negative numbers, which the flipped sign bit sorts first.
             (None, Some(relayed)) => write!(f, "{:016X}-{:016X}", relayed.epoch, self.id ^ i64::MIN),
             (None, None) => write!(f, "{:016X}", self.id.max(0)),

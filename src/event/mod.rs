@@ -15,7 +15,9 @@ use std::sync::Arc;
 use aws_lc_rs::digest;
 
 pub use debezium::Debezium;
-pub use details::{Content, Coordinates, Extras, Logged, Lsn, Position, Relayed, attribute_name, is_reserved_header};
+pub use details::{
+    Audience, Content, Coordinates, Extras, Logged, Lsn, Position, Relayed, attribute_name, is_reserved_header,
+};
 pub use format::Format;
 pub use shape::{Encoding, Shape, ShapeField};
 pub use stored::{StoredEncoder, StoredEvent};

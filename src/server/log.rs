@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Running, delivery};
-use crate::capture::log::{Checkpointer, Condition, LogCapture, Session, Trouble, TroubleKind};
+use crate::capture::log::{Checkpointer, CommitMemory, Condition, LogCapture, Session, Trouble, TroubleKind};
 use crate::db::Bid;
 use crate::deployment::Deployment;
 use crate::error::Result;
@@ -23,7 +23,7 @@ const FAREWELL: Duration = Duration::from_secs(2);
 
 /// New files take a new candidate. A new schema does not, so that it breaks off no snapshot.
 pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToken) -> anyhow::Result<()> {
-    let mut generations = running.current.subscribe();
+    let (mut generations, commits) = (running.current.subscribe(), &Arc::default());
     while !stop.is_cancelled() {
         let first = generations.borrow_and_update().for_log.clone();
         let (deployments, leave) = (watch::Sender::new(first.clone()), stop.child_token());
@@ -47,8 +47,15 @@ pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToke
             continue;
         };
         let is_leading = AtomicBool::new(false);
-        let candidate =
-            Candidate { running, instance, capture, deployments: deployments.subscribe(), leave: &leave, is_leading };
+        let candidate = Candidate {
+            running,
+            instance,
+            capture,
+            commits,
+            deployments: deployments.subscribe(),
+            leave: &leave,
+            is_leading,
+        };
         tokio::try_join!(candidate.run(), follow)?;
     }
     Ok(())
@@ -58,6 +65,7 @@ struct Candidate<'a> {
     running: &'a Running,
     instance: &'a Instance,
     capture: &'a Arc<LogCapture>,
+    commits: &'a Arc<CommitMemory>,
     deployments: watch::Receiver<Arc<Deployment>>,
     leave: &'a CancellationToken,
     is_leading: AtomicBool,
@@ -147,6 +155,7 @@ impl Candidate<'_> {
             Some(lead)
                 if lead.is_live && lead.instance != self.instance.id && !self.instance.has_died(lead.instance) =>
             {
+                lead.checkpoint.iter().for_each(|checkpoint| self.commits.note_stored(checkpoint));
                 // What another instance tries again may be its own trouble alone.
                 let trouble = lead.trouble.and_then(|json| serde_json::from_str::<Trouble>(&json).ok());
                 Ok(Some(
@@ -163,8 +172,16 @@ impl Candidate<'_> {
     /// The inner failure ends this turn, and the outer one the process.
     async fn lead(&self, lease: i64) -> anyhow::Result<Result<()>> {
         tracing::info!("this instance reads the log");
-        let started =
-            Session::start(self.capture.clone(), lease, self.deployments.clone(), self.running.log.clone()).await;
+        let task = self.running.metrics.tasks.task(&self.capture.table.name, None);
+        let started = Session::start(
+            self.capture.clone(),
+            lease,
+            self.commits.clone(),
+            task,
+            self.deployments.clone(),
+            self.running.log.clone(),
+        )
+        .await;
         let (session, mut readers) = match started {
             Ok(started) => started,
             Err(error) => return Ok(Err(error)),

@@ -237,7 +237,10 @@ impl Kafka {
             Some(Code::InvalidRecord | Code::InvalidMessage | Code::InvalidTopic | Code::InvalidTimestamp)
             | Some(Code::PolicyViolation | Code::TopicAuthorizationFailed) => Failure::refused(cause),
             // The client retries whatever may pass, so its timeout means that no broker could take the record.
-            _ => Failure::outage(self.complaints.0.lock().iter().fold(cause, |cause, why| format!("{cause}: {why}"))),
+            _ => match self.complaints.0.lock().as_ref() {
+                Some(why) => Failure::down(format!("{cause}: {why}")),
+                None => Failure::outage(cause),
+            },
         }
     }
 }

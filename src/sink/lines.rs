@@ -59,8 +59,8 @@ impl Sink for Lines {
             tokio::task::spawn_blocking(blocking).await?
         };
         // A full disk or a closed pipe is never the event's fault.
-        let written = tokio::time::timeout(self.timeout, write).await.map_err(|_| Failure::outage("timed out"))?;
-        written.map_err(|error| Failure::outage(error.to_string()))
+        let written = tokio::time::timeout(self.timeout, write).await.map_err(|_| Failure::down("timed out"))?;
+        written.map_err(|error| Failure::down(error.to_string()))
     }
 }
 

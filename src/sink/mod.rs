@@ -38,6 +38,8 @@ pub struct Failure {
     /// Logged and stored, so it holds nothing of the payload, the answer's body or the URL.
     pub cause: String,
     pub retry_after: Option<Duration>,
+    /// It would have met any event, where a missing topic, say, meets only some.
+    pub is_of_whole_sink: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,19 +56,24 @@ pub enum FailureKind {
 
 impl Failure {
     pub fn refused(cause: impl Into<String>) -> Self {
-        Self { kind: FailureKind::Refused, cause: cause.into(), retry_after: None }
+        Self { kind: FailureKind::Refused, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
     }
 
     pub fn hopeless(cause: impl Into<String>) -> Self {
-        Self { kind: FailureKind::Hopeless, cause: cause.into(), retry_after: None }
+        Self { kind: FailureKind::Hopeless, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
     }
 
     pub fn reset(cause: impl Into<String>) -> Self {
-        Self { kind: FailureKind::Reset, cause: cause.into(), retry_after: None }
+        Self { kind: FailureKind::Reset, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
+    }
+
+    /// An outage of the whole sink.
+    pub fn down(cause: impl Into<String>) -> Self {
+        Self { is_of_whole_sink: true, ..Self::outage(cause) }
     }
 
     pub fn outage(cause: impl Into<String>) -> Self {
-        Self { kind: FailureKind::Outage, cause: cause.into(), retry_after: None }
+        Self { kind: FailureKind::Outage, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
     }
 }
 

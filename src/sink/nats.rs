@@ -165,7 +165,7 @@ impl Nats {
             std::future::ready(())
         };
         let connecting = self.options.clone().event_callback(tell).connect(&self.servers[..]);
-        let client = connecting.await.map_err(|error| Failure::outage(format!("cannot connect: {error}")))?;
+        let client = connecting.await.map_err(|error| Failure::down(format!("cannot connect: {error}")))?;
         let mut jetstream = jetstream::new(client.clone());
         jetstream.set_timeout(self.timeout);
         if let Some(stream) = &self.stream {
@@ -245,7 +245,7 @@ impl Connection {
     }
 
     async fn publish_to_core(&self, subject: String, headers: HeaderMap, body: Bytes) -> Result<(), Failure> {
-        let broke = || Failure::outage("the connection broke");
+        let broke = || Failure::down("the connection broke");
         self.client.publish_with_headers(subject.clone(), headers, body).await.map_err(|error| match error.kind() {
             PublishErrorKind::MaxPayloadExceeded => Failure::hopeless(TOO_LARGE),
             _ => broke(),
@@ -328,7 +328,7 @@ impl Sink for Nats {
         };
         // A broker that says nothing is down, or has lost its quorum: no event can cause that.
         let outcome =
-            tokio::time::timeout(self.timeout, exchange).await.unwrap_or_else(|_| Err(Failure::outage("timed out")));
+            tokio::time::timeout(self.timeout, exchange).await.unwrap_or_else(|_| Err(Failure::down("timed out")));
         if let (Err(failure), Some(used)) = (&outcome, used)
             && failure.kind == FailureKind::Outage
             && failure.cause != FORBIDDEN

@@ -111,7 +111,7 @@ impl Sink for Webhook {
 
 fn unanswered(error: reqwest::Error) -> Failure {
     if error.is_connect() {
-        Failure::outage(with_sources(&error.without_url()))
+        Failure::down(with_sources(&error.without_url()))
     } else if error.is_timeout() {
         Failure::refused("timed out")
     } else {
@@ -124,7 +124,7 @@ fn judge(response: &Response) -> Result<(), Failure> {
     let failure = match status.as_u16() {
         200..300 => return Ok(()),
         300..400 => Failure::refused(format!("HTTP {status}, and redirects are not followed")),
-        408 | 429 | 502..=504 => Failure::outage(format!("HTTP {status}")),
+        408 | 429 | 502..=504 => Failure::down(format!("HTTP {status}")),
         _ => Failure::refused(format!("HTTP {status}")),
     };
     let retry_after = response.headers().get(RETRY_AFTER).and_then(|value| {

@@ -101,6 +101,16 @@ impl Filter {
         Err(format!("the filter failed: {why}"))
     }
 
+    /// `false` only if it refuses this operation on the table whatever the data is, and whatever the tenant if none is
+    /// given. What is left undeclared makes an error, which `&&` and `||` pass over where the other side decides.
+    pub fn may_pass(&self, op: &str, table: &str, tenant: Option<&str>) -> bool {
+        let mut context = Context::with_env(self.env.clone());
+        context.add_variable_from_value("op", op);
+        context.add_variable_from_value("table", table);
+        tenant.into_iter().for_each(|tenant| context.add_variable_from_value("tenant", tenant));
+        !matches!(self.program.execute(&context), Ok(Value::Bool(false)))
+    }
+
     fn evaluate(&self, event: &Event) -> Result<Value, &'static str> {
         let mut context = Context::with_env(self.env.clone());
         context.add_variable_from_value("op", &*event.op);
@@ -158,6 +168,18 @@ mod tests {
             "!has(data.missing) || data.missing > 1",
         ] {
             assert_eq!(passes(filter, payload), Ok(true), "{filter}");
+        }
+    }
+
+    #[test]
+    fn only_what_holds_for_any_row_keeps_a_barrier_out() {
+        for (filter, may_pass) in [
+            ("has(data.paid) && tenant == 'acme'", true),
+            ("op == 'insert' || data.n > 1", true),
+            ("op == 'insert' && data.n > 1", false),
+            ("data.n > 1 && table == 'a.c'", false),
+        ] {
+            assert_eq!(Filter::checked(filter).ok().unwrap().may_pass("delete", "a.b", None), may_pass, "{filter}");
         }
     }
 

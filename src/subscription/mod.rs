@@ -14,7 +14,7 @@ pub use coverage::{Coverage, RenamedFields};
 pub use filter::Filter;
 use names::{ColumnPattern, TablePattern};
 
-use crate::event::{Event, ShapeField, keeping};
+use crate::event::{Audience, Event, Op, PURGE, READ, ShapeField, TRUNCATE, keeping};
 use crate::model::schema_history::Copied;
 use crate::model::{Model, Table, catalog};
 use crate::problem::Problems;
@@ -28,6 +28,8 @@ pub struct Narrowing {
     pub tenant: Option<String>,
     pub redact: Vec<Vec<Name>>,
     pub filter: Option<Arc<Filter>>,
+    /// Its format has no form for a `purge`, nor for the markers of a resync.
+    pub omits_markers: bool,
 }
 
 #[derive(Clone, Default)]
@@ -37,6 +39,7 @@ pub struct Subscription {
     tenants: Vec<String>,
     redactions: Vec<ColumnPattern>,
     filter: Option<Arc<Filter>>,
+    omits_markers: bool,
     /// Worked out ahead for the model's tables. Any other aggregate is matched by its name.
     known: HashMap<String, Treatment>,
     default_schema: String,
@@ -47,6 +50,7 @@ pub struct Subscription {
 #[derive(Clone)]
 struct Treatment {
     is_listed: bool,
+    has_tenants: bool,
     tenant_equality: Equality,
     /// The fields to remove, but for those that are `kept`.
     redacted: Vec<Name>,
@@ -86,7 +90,7 @@ impl Subscription {
     }
 
     pub fn narrowed(&self, by: &Narrowing, model: &Model, problems: &mut Problems) -> Self {
-        let mut narrowed = Self { filter: by.filter.clone(), ..self.clone() };
+        let mut narrowed = Self { filter: by.filter.clone(), omits_markers: by.omits_markers, ..self.clone() };
         if let Some(tables) = &by.tables {
             narrowed
                 .lists
@@ -147,6 +151,7 @@ impl Subscription {
         Treatment {
             is_listed: self.lists.iter().all(|list| list.iter().any(|pattern| pattern.matches(schema, table))),
             redacted: redactions.map(|pattern| pattern.column.clone()).collect(),
+            has_tenants: false,
             tenant_equality: self.tenant_equality,
             kept: Vec::new(),
             former: Vec::new(),
@@ -158,6 +163,7 @@ impl Subscription {
         let mut treatment = self.treatment(&table.schema, &table.name);
         let fields = table.events.iter().flat_map(|rule| &rule.fields);
         treatment.tenant_equality = table.tenant_equality().unwrap_or(self.tenant_equality);
+        treatment.has_tenants = table.tenant.is_some();
         let mut renamed = Vec::new();
         for field in fields.clone() {
             let by = treatment.redacted.iter().find(|name| name.matches(&table.columns[field.column].name));
@@ -188,6 +194,13 @@ impl Subscription {
     /// An event that is shared is copied only if it has to change.
     pub fn admit(&self, event: &mut Arc<Event>) -> bool {
         let treatment = self.treatment_for(&event.aggregate);
+        let is_bound = self.selects_by_tenant() && !self.omits_markers;
+        match event.logged.as_ref().map(|logged| logged.audience) {
+            Some(Audience::BoundToTenant) if !is_bound => return false,
+            Some(Audience::Unbound) if is_bound => return false,
+            _ if event.is_barrier() => return treatment.is_listed && self.admit_barrier(event, &treatment),
+            _ => {}
+        }
         if treatment.is_listed && self.lacks_tenant_of(event) {
             // To send it could leak another tenant's key, and to pass over it could leave a deleted row in a copy.
             let event = Arc::make_mut(event);
@@ -210,6 +223,29 @@ impl Subscription {
             treatment.redact(Arc::make_mut(event));
         }
         true
+    }
+
+    /// A barrier has no row for a filter to read, so it goes unless the filter would refuse it whatever the row.
+    fn admit_barrier(&self, event: &mut Arc<Event>, treatment: &Treatment) -> bool {
+        let (delete, tenant) = (Op::Delete.as_str(), self.tenants.first());
+        // A sink that gets no reads would take all of its rows for gone at the end of a resync.
+        let (ops, is_resync) = match &*event.op {
+            TRUNCATE => (&[TRUNCATE][..], false),
+            _ if self.omits_markers => return false,
+            PURGE => (&[delete][..], false),
+            _ => (&[delete, READ][..], true),
+        };
+        let passes = |filter: &Arc<Filter>| {
+            ops.iter().all(|op| filter.may_pass(op, &event.aggregate, tenant.map(String::as_str)))
+        };
+        if !self.filter.iter().all(passes) {
+            return false;
+        }
+        let Some(tenant) = tenant else { return true };
+        Arc::make_mut(event).tenant = Some(treatment.tenant_equality.canonical(tenant).into_owned());
+        is_resync
+            && treatment.has_tenants
+            && self.tenants.iter().all(|it| treatment.tenant_equality.same_text(it, tenant))
     }
 
     /// Whether it chooses among the table's events by their tenant.
@@ -250,7 +286,7 @@ impl Treatment {
     }
 
     fn redact(&self, event: &mut Event) {
-        if !self.redacts() {
+        if !self.redacts() || event.is_barrier() {
             return;
         }
         let time = event.time.as_ref().filter(|_| !self.former.is_empty()).and_then(|it| it.parse::<Timestamp>().ok());

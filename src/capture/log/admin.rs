@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::LogCapture;
-use super::bookmark::{Bookmark, SnapshotProgress};
+use super::checkpoint::{Checkpoint, SnapshotStatus};
 use super::condition::Trouble;
 use crate::db::{Anchor, Anchors, Bidder, Lead, PlaceKeeping, Slot, SlotReader};
 use crate::deployment::Deployment;
@@ -22,12 +22,12 @@ pub struct LogStatus {
     /// The instance that reads it.
     pub reader: Option<String>,
     pub snapshots_owed: Vec<String>,
-    pub snapshot: Option<SnapshotProgress>,
+    pub snapshot: Option<SnapshotStatus>,
     pub is_lost: bool,
     pub problem: Option<String>,
 }
 
-/// Where the bookmark stands in the log.
+/// Where the checkpoint stands in the log.
 #[derive(Default)]
 struct Standing {
     position: Option<String>,
@@ -37,10 +37,10 @@ struct Standing {
 }
 
 impl Standing {
-    /// Both move, so only a gap that is the same before and after the look at the bookmark is one.
-    fn in_slot(bookmark: Option<&Bookmark>, earlier: Option<Slot>, slot: Option<Slot>) -> Self {
-        let gap = bookmark.and_then(|it| it.gap(slot.as_ref()).filter(|why| it.gap(earlier.as_ref()) == Some(why)));
-        let position = bookmark.map(Bookmark::floor).or_else(|| slot.as_ref()?.confirmed);
+    /// Both move, so only a gap that is the same before and after the look at the checkpoint is one.
+    fn in_slot(checkpoint: Option<&Checkpoint>, earlier: Option<Slot>, slot: Option<Slot>) -> Self {
+        let gap = checkpoint.and_then(|it| it.gap(slot.as_ref()).filter(|why| it.gap(earlier.as_ref()) == Some(why)));
+        let position = checkpoint.map(Checkpoint::floor).or_else(|| slot.as_ref()?.confirmed);
         Self {
             position: position.map(|lsn| lsn.to_string()),
             retained_bytes: slot.as_ref().map_or(0, |slot| slot.retained_bytes),
@@ -49,15 +49,17 @@ impl Standing {
         }
     }
 
-    async fn at_anchor(bookmark: &Bookmark, anchors: &dyn Anchors) -> Result<Self> {
-        Ok(match bookmark.find_anchor(anchors).await? {
+    async fn at_anchor(checkpoint: &Checkpoint, anchors: &dyn Anchors) -> Result<Self> {
+        Ok(match checkpoint.find_anchor(anchors).await? {
             Ok(anchor) => {
                 let bytes = anchors.bytes_after(&anchor).await?;
                 Self { position: Some(anchor.to_string()), lag_bytes: bytes, retained_bytes: bytes, gap: None }
             }
-            Err(why) => {
-                Self { position: bookmark.anchor.as_ref().map(ToString::to_string), gap: Some(why), ..Self::default() }
-            }
+            Err(why) => Self {
+                position: checkpoint.anchor.as_ref().map(ToString::to_string),
+                gap: Some(why),
+                ..Self::default()
+            },
         })
     }
 }
@@ -65,14 +67,16 @@ impl Standing {
 impl LogCapture {
     pub async fn status(&self, deployment: &Deployment) -> Result<LogStatus> {
         let (earlier, lead, slot) = (self.slot().await?, self.spool.lead().await?, self.slot().await?);
-        let bookmark = lead.as_ref().and_then(|lead| lead.bookmark.as_deref()).map(Bookmark::parse).transpose()?;
-        let Standing { position, lag_bytes, retained_bytes, gap } = match (self.source.place_keeping(), &bookmark) {
-            (PlaceKeeping::Anchors(anchors), Some(bookmark)) => Standing::at_anchor(bookmark, anchors).await?,
-            _ => Standing::in_slot(bookmark.as_ref(), earlier, slot),
+        let checkpoint =
+            lead.as_ref().and_then(|lead| lead.checkpoint.as_deref()).map(Checkpoint::parse).transpose()?;
+        let Standing { position, lag_bytes, retained_bytes, gap } = match (self.source.place_keeping(), &checkpoint) {
+            (PlaceKeeping::Anchors(anchors), Some(checkpoint)) => Standing::at_anchor(checkpoint, anchors).await?,
+            _ => Standing::in_slot(checkpoint.as_ref(), earlier, slot),
         };
         let requests = lead.as_ref().map(|lead| lead.requests.clone()).unwrap_or_default();
-        let owed = bookmark.iter().flat_map(|bookmark| bookmark.tables.iter()).filter(|(table, mark)| {
-            mark.is_owed_a_snapshot() || requests.get(*table).is_some_and(|count| *count != mark.requested)
+        let owed = checkpoint.iter().flat_map(|checkpoint| checkpoint.tables.iter()).filter(|(table, record)| {
+            let is_requested = requests.get(*table).is_some_and(|count| *count != record.requested);
+            (is_requested || !record.snapshots.is_empty()) && deployment.model.logs(table)
         });
         let lead = lead.filter(|lead| lead.is_live);
         let trouble = lead.as_ref().and_then(|lead| serde_json::from_str::<Trouble>(lead.trouble.as_ref()?).ok());
@@ -83,38 +87,39 @@ impl LogCapture {
             retained_bytes,
             is_past_warn_lag: retained_bytes > deployment.config.log.warn_lag,
             snapshots_owed: owed.map(|(table, _)| table.clone()).collect(),
-            snapshot: bookmark.and_then(|bookmark| bookmark.reading).filter(|_| lead.is_some()),
+            snapshot: checkpoint.and_then(|checkpoint| checkpoint.reading).filter(|_| lead.is_some()),
             reader: lead.map(|lead| lead.label),
             is_lost: gap.is_some(),
             problem: gap.map(Trouble::lost).or(trouble).map(|trouble| trouble.detail),
         })
     }
 
-    /// Begins the capture, unless it has a bookmark or a slot. Gives the anchor, or nothing for a slot, if it did.
+    /// Begins the capture, unless it has a checkpoint or a slot. Gives the anchor, or nothing for a slot, if it did.
     pub async fn begin(&self, deployment: &Deployment) -> Result<Option<Option<Anchor>>> {
-        if self.bookmark().await?.is_some() || self.slot().await?.is_some() {
+        if self.checkpoint().await?.is_some() || self.slot().await?.is_some() {
             return Ok(None);
         }
-        let bookmark = self.starting_now(deployment).await?;
-        self.spool.begin(&self.deployment, &bookmark.to_json()).await.map(|()| Some(bookmark.anchor))
+        let checkpoint = self.starting_now(deployment, None).await?;
+        self.spool.begin(&self.deployment, &checkpoint.to_json()).await.map(|()| Some(checkpoint.anchor))
     }
 
-    async fn starting_now(&self, deployment: &Deployment) -> Result<Bookmark> {
-        Ok(match self.source.place_keeping() {
-            PlaceKeeping::Slots(slots) => Bookmark::starting_at(slots.create_slot().await?, true, deployment),
-            PlaceKeeping::Anchors(anchors) => Bookmark::anchored_at(anchors.anchor(None).await?, true, deployment),
-        })
+    async fn starting_now(&self, deployment: &Deployment, earlier: Option<&Checkpoint>) -> Result<Checkpoint> {
+        let (lsn, anchor) = match self.source.place_keeping() {
+            PlaceKeeping::Slots(slots) => (slots.create_slot().await?, None),
+            PlaceKeeping::Anchors(anchors) => anchors.anchor(None).await.map(|anchor| (anchor.lsn, Some(anchor)))?,
+        };
+        Ok(Checkpoint::new(lsn, anchor, true, deployment, earlier))
     }
 
-    /// The first bookmark, for a reader that finds none. A slot that is there is taken as it stands.
-    pub(super) async fn begin_or_adopt(&self, deployment: &Deployment) -> Result<Bookmark> {
+    /// The first checkpoint, for a reader that finds none. A slot that is there is taken as it stands.
+    pub(super) async fn begin_or_adopt(&self, deployment: &Deployment) -> Result<Checkpoint> {
         if self.slots().is_some() && !self.source.inspect(&[]).await?.has_publication {
             return Err(Error::unavailable("the database lacks the publication: run `afterword migrate`"));
         }
         match self.slot().await? {
-            None => self.starting_now(deployment).await,
+            None => self.starting_now(deployment, None).await,
             Some(slot) => match slot.confirmed.filter(|_| slot.reader.is_none()) {
-                Some(confirmed) => Ok(Bookmark::starting_at(confirmed, false, deployment)),
+                Some(confirmed) => Ok(Checkpoint::new(confirmed, None, false, deployment, None)),
                 None => Err(Error::unavailable("another program reads the slot, and it is taken over once that stops")),
             },
         }
@@ -133,23 +138,24 @@ impl LogCapture {
         }
     }
 
-    /// Drops the slot and the bookmark, and takes them from an instance that has them. Says whether there was a slot.
-    async fn clear(&self, lease: i64) -> Result<bool> {
+    async fn take_over(&self, lease: i64) -> Result<()> {
+        let command = Bidder { instance: lease, label: "afterword log".into(), departed: Vec::new() };
+        self.spool.take_lead(lease, &command, &self.deployment, true).await.map(drop)
+    }
+
+    /// Takes the lease from an instance that has it, and drops the slot. Says whether there was one.
+    async fn take_over_and_drop_slot(&self, lease: i64) -> Result<bool> {
         self.require_ownership().await?;
         let slot = self.slot().await?;
         if slot.as_ref().is_some_and(|slot| !slot.is_fit || slot.reader == Some(SlotReader::Other)) {
             return Err(Error::bad_input(format!("the slot `{}` is in use by another program", self.slot)));
         }
         if self.has_stores {
-            let command = Bidder { instance: lease, label: "afterword log".into(), departed: Vec::new() };
-            self.spool.take_lead(lease, &command, &self.deployment, true).await?;
+            self.take_over(lease).await?;
         }
         if let Some(slots) = self.slots().filter(|_| slot.is_some()) {
             slots.evict_reader().await?;
             slots.drop_slot().await?;
-        }
-        if self.has_stores {
-            self.spool.forget().await?;
         }
         Ok(slot.is_some())
     }
@@ -166,11 +172,21 @@ impl LogCapture {
             }
             (PlaceKeeping::Anchors(anchors), _) => chosen = Some(anchors.anchor(at).await?),
         }
-        self.clear(lease).await?;
-        match chosen.map(|anchor| Bookmark::anchored_at(anchor, at.is_none(), deployment)) {
-            Some(bookmark) => self.spool.begin(&self.deployment, &bookmark.to_json()).await?,
-            None => _ = self.begin(deployment).await?,
-        }
+        self.take_over_and_drop_slot(lease).await?;
+        // It stays until the new one replaces it, so that a reset which fails still knows what consumers have.
+        let earlier = self.checkpoint().await.ok().flatten();
+        let starting = async {
+            match chosen {
+                Some(anchor) => {
+                    Ok(Checkpoint::new(anchor.lsn, Some(anchor), at.is_none(), deployment, earlier.as_ref()))
+                }
+                None => self.starting_now(deployment, earlier.as_ref()).await,
+            }
+        };
+        let checkpoint = starting.await?;
+        // A new slot waits for open transactions, which may have outlasted the lease.
+        self.take_over(lease).await?;
+        self.spool.replace(Some(&checkpoint.to_json())).await?;
         self.spool.resign(lease).await
     }
 
@@ -180,8 +196,9 @@ impl LogCapture {
             return Err(Error::bad_input(format!("the instance {} reads the slot: stop it first", lead.label)));
         }
         let lease = fastrand::i64(1..);
-        let had_slot = self.clear(lease).await?;
+        let had_slot = self.take_over_and_drop_slot(lease).await?;
         if self.has_stores {
+            self.spool.replace(None).await?;
             self.spool.resign(lease).await?;
         }
         Ok(had_slot)

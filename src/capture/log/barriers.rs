@@ -2,6 +2,7 @@
 //!
 //! A barrier is handed to the sink alone, once the table's earlier events are accepted or parked, and is parked at once.
 //! In the retry store it waits for those earlier events, and the table's later ones wait until it is done.
+//! A `resync-end` also waits for the dead letters of its resync, and meanwhile holds up no later event.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,10 +11,19 @@ use super::buffer::Buffer;
 use crate::capture::{Delivery, DeliveryState, Millis, Parked};
 use crate::db::{HELD, SinkScope, Spool};
 use crate::error::Result;
-use crate::event::Event;
+use crate::event::{Event, RESYNC_BEGIN};
 
 /// How soon a barrier looks again at what is ahead of it.
 const LOOK_AGAIN: Millis = 100;
+const LOOK_AT_DEAD_LETTERS: Millis = 1000;
+const BROKEN_RESYNC: &str = "the sink missed part of this resync: `afterword log snapshot` starts another";
+
+enum Verdict {
+    Send,
+    AwaitBarrier,
+    LookAgainAfter(Millis),
+    GiveUp(&'static str),
+}
 
 /// Whether the sink may be handed its next event. That is `wanted` unless it is filtered out, and may follow others in
 /// the same batch. A barrier waits until a checkpoint beyond it is stored: if the log gave it again, it could come after
@@ -76,6 +86,34 @@ impl Barriers {
         }
     }
 
+    async fn verdict(&self, spool: &dyn Spool, sink: &SinkScope, event: &Event) -> Result<Verdict> {
+        if self.is_behind_one(event) {
+            return Ok(Verdict::AwaitBarrier);
+        }
+        if !event.is_barrier() {
+            return Ok(Verdict::Send);
+        }
+        // After its reads, a begin would make the end delete them all.
+        if *event.op == *RESYNC_BEGIN && event.replay.is_some() {
+            return Ok(Verdict::GiveUp(BROKEN_RESYNC));
+        }
+        if let Some(start) = event.logged.as_ref().and_then(|logged| logged.resync_start)
+            && let Some(op) = spool.first_dead(sink, &event.aggregate, start..event.id).await?
+        {
+            // The next barrier has the same key, so it could not pass.
+            let is_in_the_way =
+                self.pending.iter().flatten().any(|(table, id)| **table == *event.aggregate && *id > event.id);
+            let is_broken = op == RESYNC_BEGIN || is_in_the_way;
+            return Ok(if is_broken {
+                Verdict::GiveUp(BROKEN_RESYNC)
+            } else {
+                Verdict::LookAgainAfter(LOOK_AT_DEAD_LETTERS)
+            });
+        }
+        let has_earlier = spool.has_earlier(sink, &event.aggregate, event.id).await?;
+        Ok(if has_earlier { Verdict::LookAgainAfter(LOOK_AGAIN) } else { Verdict::Send })
+    }
+
     /// Takes out of the loaded events those that may not be sent yet.
     pub async fn sift(&mut self, spool: &dyn Spool, sink: &SinkScope, now: Millis, parked: &mut Parked) -> Result<()> {
         if !parked.events.is_empty() || self.pending.as_ref().is_none_or(|pending| !pending.is_empty()) {
@@ -87,25 +125,29 @@ impl Barriers {
         }
         let (mut begun, mut stopped, mut holding) = (HashSet::new(), HashSet::new(), Vec::new());
         for (event, tries) in std::mem::take(&mut parked.events) {
-            let due = if stopped.contains(&event.key) {
+            if stopped.contains(&event.key) {
                 continue;
-            } else if self.is_behind_one(&event) {
-                HELD
-            } else if event.is_barrier() && spool.has_earlier(sink, &event.aggregate, event.id).await? {
-                now + LOOK_AGAIN
-            } else {
-                begun.insert(event.key);
-                parked.events.push((event, tries));
-                continue;
+            }
+            let waiting =
+                |due| Delivery { due: Some(due), tries, ..Delivery::new(event.id, event.key, DeliveryState::Waiting) };
+            let delivery = match self.verdict(spool, sink, &event).await? {
+                Verdict::Send => {
+                    begun.insert(event.key);
+                    parked.events.push((event, tries));
+                    continue;
+                }
+                Verdict::AwaitBarrier => waiting(HELD),
+                Verdict::LookAgainAfter(delay) => waiting(now + delay),
+                Verdict::GiveUp(cause) => Delivery {
+                    tries,
+                    error: Some(cause.into()),
+                    ..Delivery::new(event.id, event.key, DeliveryState::Dead)
+                },
             };
             stopped.insert(event.key);
             if !begun.contains(&event.key) {
-                holding.extend((due == HELD).then_some(event.id));
-                parked.unsendable.push(Delivery {
-                    due: Some(due),
-                    tries,
-                    ..Delivery::new(event.id, event.key, DeliveryState::Waiting)
-                });
+                holding.extend((delivery.due == Some(HELD)).then_some(event.id));
+                parked.unsendable.push(delivery);
             }
         }
         self.holding.extend(holding);

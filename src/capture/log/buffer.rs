@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::sink_progress::SinkProgress;
-use crate::db::{JournalCursor, JournalCursors, Room};
+use crate::db::{JournalCursor, JournalCursors};
 use crate::event::Event;
 
 /// How long a sink may finish nothing before it counts as stalled.
@@ -16,12 +16,21 @@ const STALL_TIME: Duration = Duration::from_secs(1);
 /// How long events wait for a slow sink before they go to the journal, so that its blocks are not tiny.
 const SPILL_DELAY: Duration = Duration::from_millis(250);
 
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    pub events: usize,
+    pub bytes: usize,
+    /// Of the events, those from a snapshot, which come an eighth of this at a time. A crash repeats them with new ids.
+    pub reads: usize,
+}
+
 /// `C` is the checkpoint.
 pub struct Buffer<C> {
-    capacity: Room,
+    capacity: Capacity,
     first_id: i64,
     events: VecDeque<Arc<Event>>,
     bytes: usize,
+    reads: usize,
     checkpoints: VecDeque<Pending<C>>,
     /// The last checkpoint is being stored, and must stay as it is.
     is_sealed: bool,
@@ -60,6 +69,10 @@ pub struct Flush<C> {
     checkpoints: usize,
 }
 
+fn is_read(event: &Event) -> bool {
+    event.logged.as_ref().is_some_and(|logged| logged.is_snapshot)
+}
+
 impl Sink {
     fn new(id: i64, cursor: JournalCursor, now: Instant) -> Self {
         let progress = SinkProgress::starting_at(cursor);
@@ -70,7 +83,7 @@ impl Sink {
 impl<C: Clone> Buffer<C> {
     /// `newest_stored` is the highest id of a stored event. After a crash it may lie beyond the checkpoint, and the ids
     /// in between are then left out.
-    pub fn new(capacity: Room, own: &[i64], mut stored: JournalCursors, newest_stored: i64, now: Instant) -> Self {
+    pub fn new(capacity: Capacity, own: &[i64], mut stored: JournalCursors, newest_stored: i64, now: Instant) -> Self {
         let first_id = stored.end.max(newest_stored + 1);
         for cursor in stored.sinks.values_mut().filter(|_| stored.end < first_id) {
             cursor.finished.push(stored.end..first_id);
@@ -85,6 +98,7 @@ impl<C: Clone> Buffer<C> {
             first_id,
             events: VecDeque::new(),
             bytes: 0,
+            reads: 0,
             checkpoints: VecDeque::new(),
             is_sealed: false,
             urgent_end: 0,
@@ -95,6 +109,10 @@ impl<C: Clone> Buffer<C> {
 
     pub fn is_full(&self) -> bool {
         self.events.len() >= self.capacity.events || self.bytes >= self.capacity.bytes
+    }
+
+    pub fn has_room_for_reads(&self) -> bool {
+        8 * self.reads <= 7 * self.capacity.reads
     }
 
     /// Whether every checkpoint is stored.
@@ -127,6 +145,7 @@ impl<C: Clone> Buffer<C> {
         for (event, id) in events.into_iter().zip(next..) {
             has_barrier |= event.is_barrier();
             self.bytes += event.size();
+            self.reads += usize::from(is_read(&event));
             self.events.push_back(Arc::new(Event { id, ..event }));
         }
         self.checkpoints.push_back(Pending { end: self.end_id(), checkpoint, pushed_at: now });
@@ -243,7 +262,8 @@ impl<C: Clone> Buffer<C> {
         let (length, end) = (self.events.len() as i64, self.end_id());
         let has_little_left =
             |sink: &Sink| end - sink.progress.next() + sink.progress.count_in_hand() as i64 <= length / 8;
-        let is_any_starved = self.is_full() && self.sinks[..self.own_sinks].iter().any(has_little_left);
+        let blocks_reader = self.is_full() || !self.has_room_for_reads();
+        let is_any_starved = blocks_reader && self.sinks[..self.own_sinks].iter().any(has_little_left);
         let is_absent = |at: usize| at >= self.own_sinks || self.is_stalled(at) && !self.should_park(at);
         let is_slow = |at: &usize| {
             let progress = self.progress(*at);
@@ -261,7 +281,10 @@ impl<C: Clone> Buffer<C> {
     /// For a flush that has been stored.
     pub fn release(&mut self, flush: &Flush<C>) {
         self.checkpoints.drain(..flush.checkpoints);
-        self.bytes -= self.events.drain(..flush.events).map(|event| event.size()).sum::<usize>();
+        for event in self.events.drain(..flush.events) {
+            self.bytes -= event.size();
+            self.reads -= usize::from(is_read(&event));
+        }
         self.first_id = flush.end;
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::time::{sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::partitions::KnownPartitions;
 use super::session::{Session, leadership_lost};
 use crate::db::{CheckpointOutcome, CheckpointWrite, JournalCursors};
 use crate::error::{Error, Result};
@@ -22,12 +23,19 @@ pub struct Checkpointer {
     session: Arc<Session>,
     stored_at: Option<Instant>,
     stored_cursors: JournalCursors,
+    stored_partitions: Arc<KnownPartitions>,
     prune_at: Instant,
 }
 
 impl Checkpointer {
     pub fn new(session: Arc<Session>) -> Self {
-        Self { session, stored_at: None, stored_cursors: JournalCursors::default(), prune_at: Instant::now() }
+        Self {
+            session,
+            stored_at: None,
+            stored_cursors: JournalCursors::default(),
+            stored_partitions: Arc::default(),
+            prune_at: Instant::now(),
+        }
     }
 
     /// Runs until `end` or a failure. It must not go on without the database, or a server that is shutting down would
@@ -37,8 +45,10 @@ impl Checkpointer {
         let silence = LONGEST_SILENCE.min(session.deployment().config.dispatch.lease / 4);
         while !end.is_cancelled() {
             self.ask_stalled_sinks_to_park();
+            let storing = session.task.begin("store the log's checkpoint");
             let has_stored = self.store(silence).await?;
             self.prune().await?;
+            drop(storing);
             let is_waiting = session.buffer.lock().is_waiting() || !self.stored_cursors.sinks.is_empty();
             let pause = if is_waiting { LOOK_INTERVAL.min(silence) } else { silence };
             let wake_at =
@@ -88,9 +98,12 @@ impl Checkpointer {
                 return Ok(false);
             }
             let depends_on_sinks = flush.as_ref().is_some_and(|flush| flush.events > 0) || !cursors.sinks.is_empty();
+            let partitions = flush.as_ref().map(|flush| &flush.checkpoint.partitions);
+            let partitions = partitions.filter(|partitions| !Arc::ptr_eq(partitions, &self.stored_partitions));
             let write = CheckpointWrite {
+                partitions: partitions.and_then(|partitions| serde_json::to_string(partitions).ok()),
                 deployment: deployment.config.name.as_deref().unwrap_or_default(),
-                bookmark: flush.as_ref().map(|flush| flush.checkpoint.to_json()),
+                checkpoint: flush.as_ref().map(|flush| flush.checkpoint.to_json()),
                 trouble: session.condition.borrow().trouble().and_then(|it| serde_json::to_string(it).ok()),
                 spilled: flush.as_ref().map_or(&[], |flush| &flush.spilled),
                 cursors: &cursors,
@@ -112,6 +125,7 @@ impl Checkpointer {
                 }
             }
             if let Some(flush) = &flush {
+                self.stored_partitions = flush.checkpoint.partitions.clone();
                 session.buffer.lock().release(flush);
                 session.confirmed.send_replace(flush.checkpoint.floor());
                 session.flushed.notify_one();

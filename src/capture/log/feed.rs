@@ -161,6 +161,10 @@ impl Feed for LogFeed {
         Ok(true)
     }
 
+    fn has_journal(&self) -> bool {
+        true
+    }
+
     async fn pressed(&self) {
         self.session.park_requests[self.sink].notified().await;
     }

@@ -69,11 +69,16 @@ impl LogCapture {
         if let Err(Error { message, .. }) = self.require_ownership().await {
             problems.warn(span, message, "give this deployment its own `slot`, under [log]");
         }
-        let has_begun = self.has_stores && self.bookmark().await?.is_some();
+        let has_begun = self.has_stores && self.checkpoint().await?.is_some();
         match (self.slot().await?, inspection.refusal) {
             (Some(found), _) if !found.is_fit => {
                 let message = format!("the slot `{slot}` is another database's, or does not use `pgoutput`");
                 problems.error(span, message, "name another in `slot`, under [log]");
+            }
+            (Some(found), _) if found.is_two_phase => {
+                let message = format!("the slot `{slot}` has `two_phase`, so it sends transactions before they commit");
+                let hint = "name a new slot in `slot`, under [log]; its snapshots stand for what this one has not sent";
+                problems.error(span, message, hint);
             }
             (Some(_), _) if !inspection.has_publication && !has_begun => {
                 let hint =

@@ -86,8 +86,8 @@ impl Layout {
         Self { aggregate: table.aggregate.clone(), is_partition: false, form: Err(why) }
     }
 
-    pub fn is_stopped(&self) -> bool {
-        self.form.is_err()
+    pub fn cause_of_stop(&self) -> Option<&str> {
+        self.form.as_ref().err().map(String::as_str)
     }
 
     /// `None` for an outbox, and for a table that has stopped.

@@ -1,4 +1,4 @@
-//! What the log may still call a table and its columns after the rules have moved on. It is part of the bookmark.
+//! What the log may still call a table and its columns after the rules have moved on. It is part of the checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
 

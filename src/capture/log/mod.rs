@@ -5,34 +5,46 @@
 
 mod admin;
 mod barriers;
-mod bookmark;
 mod buffer;
+mod checkpoint;
 mod checkpointer;
+mod commit_memory;
 mod condition;
-mod course;
 mod deferred_keys;
 mod feed;
 mod fitness;
 mod identity;
 mod layout;
 mod lineage;
+mod markers;
+mod overlay;
+mod partitions;
 mod preview;
+mod progress_bar;
+mod publication_status;
 mod publishing;
 mod reader;
 mod recent_tenants;
-mod rounds;
 mod rows;
+mod running_snapshot;
 mod session;
+#[cfg(test)]
+mod simulation;
 mod sink_progress;
-mod snapshot;
+mod snapshot_coordinator;
+mod snapshot_queue;
+mod snapshot_task;
+mod stream_position;
+mod table_state;
 mod transcriber;
 mod watcher;
 
 use std::sync::Arc;
 
 pub use admin::LogStatus;
-use bookmark::Bookmark;
+use checkpoint::Checkpoint;
 pub use checkpointer::Checkpointer;
+pub use commit_memory::CommitMemory;
 pub use condition::{Condition, Trouble, TroubleKind};
 pub use preview::Preview;
 pub use publishing::{Published, publish};
@@ -88,8 +100,8 @@ impl LogCapture {
         }
     }
 
-    async fn bookmark(&self) -> Result<Option<Bookmark>> {
-        self.spool.lead().await?.and_then(|lead| lead.bookmark).as_deref().map(Bookmark::parse).transpose()
+    async fn checkpoint(&self) -> Result<Option<Checkpoint>> {
+        self.spool.lead().await?.and_then(|lead| lead.checkpoint).as_deref().map(Checkpoint::parse).transpose()
     }
 }
 

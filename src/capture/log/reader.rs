@@ -6,48 +6,76 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::bookmark::Bookmark;
-use super::condition::{Condition, Trouble};
-use super::course::Course;
-use super::rounds::Rounds;
+use super::checkpoint::{Checkpoint, WENT_BACK};
+use super::condition::{Condition, Trouble, TroubleKind};
+use super::partitions::PendingLooks;
+use super::publication_status::PublicationStatus;
 use super::session::Session;
-use super::snapshot::BATCH;
+use super::snapshot_coordinator::SnapshotCoordinator;
+use super::snapshot_task::BATCH;
+use super::stream_position::StreamPosition;
 use super::transcriber::Transcriber;
-use super::watcher::Memberships;
-use crate::db::{Changes, Following, PlaceKeeping, SlotReader, Slots};
+use super::watcher::Report;
+use crate::db::{Anchors, Changes, Following, PlaceKeeping, Requests, SlotReader, Slots};
 use crate::deployment::Deployment;
 use crate::error::Result;
+use crate::event::{Event, Position};
 use crate::problem::without_controls;
 
 const RETRY: Duration = Duration::from_secs(1);
-/// How often the bookmark follows a log that has nothing for the captured tables.
+/// How often the checkpoint follows a log that has nothing for the captured tables.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a failure that repeats stays reported, unless the stream gets past it.
+const LASTING_TROUBLE: Duration = Duration::from_secs(10);
 const EVICTION_LOOKS: u32 = 100;
 
 struct Reader {
     session: Arc<Session>,
-    /// The one that the course has followed.
+    /// The one that the position has followed.
     deployment: Arc<Deployment>,
-    course: Course,
-    rounds: Rounds,
+    position: StreamPosition,
+    /// `None` until the watcher has looked.
+    publication: Option<PublicationStatus>,
+    partition_looks: PendingLooks,
+    snapshots: SnapshotCoordinator,
     transcriber: Transcriber,
     stream: Option<Box<dyn Changes>>,
     /// What keeps the stream from being read, until `retry_at`.
     trouble: Option<Trouble>,
     retry_at: Instant,
-    /// The log was found to follow on from the bookmark.
-    is_sound: bool,
+    last_failure: Option<StreamFailure>,
     has_started: bool,
 }
 
-pub async fn run(session: Arc<Session>, bookmark: Option<Bookmark>, mut memberships: mpsc::Receiver<Memberships>) {
-    let mut reader = Reader::new(session.clone(), bookmark).await;
+struct StreamFailure {
+    trouble: Trouble,
+    /// The furthest that a stream got before it failed in this way.
+    position: Position,
+    time: Instant,
+    /// The next stream is likely to fail alike.
+    is_lasting: bool,
+}
+
+impl StreamFailure {
+    fn is_recent(&self) -> bool {
+        self.time.elapsed() < LASTING_TROUBLE
+    }
+}
+
+pub async fn run(session: Arc<Session>, checkpoint: Option<Checkpoint>, mut watched: mpsc::Receiver<Report>) {
+    let mut reader = Reader::new(session.clone(), checkpoint).await;
     let (mut deployments, mut requests) = (session.deployments.clone(), session.requests.subscribe());
     let mut idle_at = Instant::now();
     requests.mark_changed();
+    let mut reading = None;
     loop {
         reader.prepare().await;
-        let Reader { stream, rounds, course, deployment, .. } = &mut reader;
+        if reader.stream.as_ref().is_none_or(|stream| !stream.has_keepalives()) {
+            reading = None;
+        } else if reading.is_none() {
+            reading = Some(session.task.begin("read the log"));
+        }
+        let Reader { stream, snapshots, position, .. } = &mut reader;
         let filled = async {
             match stream {
                 Some(stream) => stream.fill().await,
@@ -55,30 +83,45 @@ pub async fn run(session: Arc<Session>, bookmark: Option<Bookmark>, mut membersh
             }
         };
         tokio::select! {
-            filled = filled => reader.drain(filled).await,
-            piece = rounds.next_piece() => {
-                let events = rounds.take(piece, course, deployment);
-                session.push(events, course.settled()).await;
+            filled = filled => {
+                reading = None;
+                reader.drain(filled).await;
             }
-            Some(memberships) = memberships.recv() => {
-                reader.follow_the_model();
-                reader.rounds.note_memberships(memberships, &mut reader.course);
-            }
+            report = snapshots.next_report() => snapshots.take(report, position),
+            // A batch may be waiting for room.
+            () = session.flushed.notified(), if position.snapshotting().is_some() => {}
+            Some(report) = watched.recv() => reader.take_report(report),
             Ok(()) = deployments.changed() => {}
-            Ok(()) = requests.changed() => Rounds::note_requests(&requests.borrow_and_update(), course),
+            Ok(()) = requests.changed() => note_requests(&requests.borrow_and_update(), position),
             () = sleep_until(idle_at) => {
                 idle_at = Instant::now() + IDLE_INTERVAL;
-                reader.push().await;
+                reader.note_wait_for_stream();
+                reader.push(Vec::new()).await;
             }
         }
     }
 }
 
+fn note_requests(requests: &Requests, position: &mut StreamPosition) {
+    for (table, &count) in requests {
+        if position.checkpoint.tables.get(table).is_some_and(|record| record.requested != count)
+            && let Some(record) = position.checkpoint.record(table)
+        {
+            record.requested = count;
+            position.restart_as_resync(table);
+        }
+    }
+}
+
+fn relayed_tables(deployment: &Deployment) -> Vec<String> {
+    deployment.model.logged_tables().filter(|table| table.relay.is_some()).map(|it| it.aggregate.clone()).collect()
+}
+
 impl Reader {
-    async fn new(session: Arc<Session>, known: Option<Bookmark>) -> Self {
-        let (deployment, is_new) = (session.deployment(), known.is_none());
-        let mut bookmark = match known {
-            Some(known) => known,
+    async fn new(session: Arc<Session>, stored: Option<Checkpoint>) -> Self {
+        let deployment = session.deployment();
+        let mut checkpoint = match stored {
+            Some(stored) => stored,
             None => loop {
                 match session.capture.begin_or_adopt(&deployment).await {
                     Ok(first) => break first,
@@ -87,120 +130,178 @@ impl Reader {
                 sleep(RETRY).await;
             },
         };
-        bookmark.enrol(&deployment);
-        for (table, mark) in Arc::make_mut(&mut bookmark.tables).extract_if(.., |name, _| !deployment.model.logs(name))
-        {
-            if mark.behind.is_some() {
-                tracing::warn!(table = without_controls(&table), "the table has left the rules, with changes unsent");
-            }
+        checkpoint.enrol(&deployment);
+        for table in checkpoint.drop_uncaptured(&deployment) {
+            tracing::warn!(table = without_controls(&table), "the table has left the rules, with changes unsent");
         }
-        bookmark.reading = None;
-        if is_new {
-            session.push(Vec::new(), bookmark.clone()).await;
-            session.flush().await;
-        }
-        let (mut course, mut rounds) = (Course::new(bookmark), Rounds::default());
-        rounds.note_model(&mut course, &deployment);
-        Self {
+        checkpoint.reading = None;
+        checkpoint.recall(session.commits.note(checkpoint.id, &checkpoint.sent));
+        // Its id and epoch may be new, and no event may carry them before they are stored.
+        session.push(Vec::new(), checkpoint.clone()).await;
+        session.flush().await;
+        let mut reader = Self {
             session,
+            position: StreamPosition::new(checkpoint, relayed_tables(&deployment)),
             deployment,
-            course,
-            rounds,
+            publication: None,
+            partition_looks: PendingLooks::default(),
+            snapshots: SnapshotCoordinator::default(),
             transcriber: Transcriber::default(),
             stream: None,
             trouble: None,
             retry_at: Instant::now(),
-            is_sound: false,
+            last_failure: None,
             has_started: false,
-        }
+        };
+        reader.stop_exposed_tables();
+        reader
     }
 
     fn follow_the_model(&mut self) {
         let earlier = std::mem::replace(&mut self.deployment, self.session.deployment());
-        if !Arc::ptr_eq(&earlier, &self.deployment) {
-            let guarded = self.course.bookmark.guarded.clone();
-            let (count, is_renamed) = (self.course.bookmark.tables.len(), self.course.enrol(&self.deployment));
-            // Without a publication, a stream has only the tables that it began with.
-            let lacks_a_table = self.course.bookmark.anchor.is_some() && self.course.bookmark.tables.len() > count;
-            // A table can gain a guard through another, and the stream would not declare it again for that.
-            let has_new_guards = guarded != self.course.bookmark.guarded;
-            if is_renamed || lacks_a_table || has_new_guards || self.transcriber.has_doubts {
-                self.stream = None;
+        if Arc::ptr_eq(&earlier, &self.deployment) {
+            return;
+        }
+        let checkpoint = &mut self.position.checkpoint;
+        let (guarded, count) = (checkpoint.guarded.clone(), checkpoint.tables.len());
+        let renamed = checkpoint.enrol(&self.deployment);
+        // Without a publication, a stream has only the tables that it began with.
+        let lacks_a_table = checkpoint.anchor.is_some() && checkpoint.tables.len() > count;
+        // A table can gain a guard through another, and the stream would not declare it again for that.
+        let has_new_guards = guarded != checkpoint.guarded;
+        if !renamed.is_empty() || lacks_a_table || has_new_guards || self.transcriber.has_doubts {
+            self.stream = None;
+        }
+        self.position.follow_tables(relayed_tables(&self.deployment), &renamed);
+        self.position.resume_stopped();
+        self.stop_exposed_tables();
+    }
+
+    fn take_report(&mut self, Report { memberships, partitions }: Report) {
+        self.follow_the_model();
+        self.publication = Some(PublicationStatus::new(memberships, &mut self.position));
+        for report in partitions {
+            self.partition_looks.add(report, &mut self.position);
+        }
+    }
+
+    /// Stops the tables that a change of the schema has taken out from under a guard.
+    fn stop_exposed_tables(&mut self) {
+        for table in self.deployment.model.logged_tables().filter(|table| table.is_capture_denied) {
+            if let Some(cause) = &table.denial {
+                self.position.stop(&table.aggregate, cause.clone());
             }
-            self.rounds.note_model(&mut self.course, &self.deployment);
+        }
+        for earlier in self.position.checkpoint.guarded.clone().iter() {
+            if let Some(table) = self.deployment.table_exposing(earlier).filter(|table| table.logged().is_some()) {
+                self.position.stop(&table.aggregate, earlier.why_it_stops());
+            }
         }
     }
 
     /// Does what is due before the next wait.
     async fn prepare(&mut self) {
         self.follow_the_model();
-        self.rounds.retry_the_stopped(&mut self.course, &self.deployment);
-        self.rounds.hold_outboxes(&mut self.course, &self.deployment);
-        if self.course.needs_rewind() {
+        if let Some(events) = self.snapshots.next_events(&mut self.position, &self.session) {
+            self.push(events).await;
+        }
+        if self.position.needs_new_stream() {
             self.stream = None;
         }
         if self.stream.is_none() && self.retry_at <= Instant::now() {
-            self.trouble = self.connect().await.err();
-            self.retry_at = Instant::now() + if self.trouble.is_some() { RETRY } else { Duration::ZERO };
-        }
-        if self.is_sound {
-            self.rounds.start_if_due(&mut self.course, &self.session);
-        }
-        if self.stream.is_some() && self.rounds.is_waiting_at().is_some_and(|at| self.course.has_reached(at)) {
-            // Or after a crash, a change that is older than a row of the snapshot could follow it.
-            self.push().await;
-            self.session.flush().await;
-            self.rounds.proceed(&self.course);
-        }
-        self.has_started |= self.stream.is_some() && self.rounds.has_begun();
-        let well = if self.has_started { Condition::Well } else { Condition::Starting };
-        self.trouble
-            .clone()
-            .or_else(|| self.rounds.trouble())
-            .map_or(well, Condition::Troubled)
-            .publish(&self.session.condition);
-    }
-
-    async fn connect(&mut self) -> Result<(), Trouble> {
-        let source = self.session.capture.source.clone();
-        self.is_sound = false;
-        match source.place_keeping() {
-            PlaceKeeping::Slots(slots) => self.claim_slot(slots).await?,
-            PlaceKeeping::Anchors(anchors) => {
-                let anchor = self.course.bookmark.find_anchor(anchors).await?.map_err(Trouble::lost)?;
-                if self.course.bookmark.anchor.as_ref() != Some(&anchor) {
-                    tracing::info!(
-                        position = without_controls(&anchor.to_string()),
-                        "the position has been found again by its GTIDs"
-                    );
-                    self.course.move_to(anchor);
-                }
+            match self.connect().await {
+                Ok(stream) => (self.stream, self.transcriber) = (Some(stream), Transcriber::default()),
+                Err(trouble) => self.fail(trouble),
             }
         }
-        self.is_sound = true;
-        self.rounds.start_if_due(&mut self.course, &self.session);
-        if !self.course.bookmark.is_fresh {
-            let (from, Bookmark { tables, anchor, .. }) = (self.course.rewind(), &self.course.bookmark);
-            let following =
-                Following { tables: tables.keys().cloned().collect(), confirmed: self.session.confirmed.subscribe() };
-            self.stream = Some(source.stream(from, anchor.as_ref(), following).await?);
-            self.transcriber = Transcriber::default();
+        if self.stream.is_some() && self.position.is_verified() {
+            if self.has_recovered() {
+                self.trouble = None;
+            }
+            let purges = self.partition_looks.apply(&mut self.position, &self.deployment);
+            if !purges.is_empty() {
+                self.push(purges).await;
+            }
+            if let Some(publication) = self.publication.as_ref().filter(|_| !self.position.checkpoint.is_fresh) {
+                let begin = self.snapshots.start_if_due(&mut self.position, &publication.published, &self.session);
+                if !begin.is_empty() {
+                    self.push(begin).await;
+                }
+                self.has_started |= self.snapshots.is_past_start();
+            }
         }
-        Ok(())
+        let well = if self.has_started { Condition::Well } else { Condition::Starting };
+        self.first_trouble().map_or(well, Condition::Troubled).publish(&self.session.condition);
     }
 
-    async fn claim_slot(&mut self, slots: &dyn Slots) -> Result<(), Trouble> {
+    fn first_trouble(&self) -> Option<Trouble> {
+        let snapshot_failure = |why| Trouble::failing(format!("a snapshot failed: {why}"));
+        (self.trouble.clone())
+            .or_else(|| self.position.first_stopped().map(|(table, cause)| Trouble::stopped(table, cause)))
+            .or_else(|| self.publication.as_ref()?.trouble())
+            .or_else(|| self.snapshots.failure(&self.position).map(snapshot_failure))
+    }
+
+    fn note_wait_for_stream(&mut self) {
+        if self.snapshots.awaits_stream(&self.position)
+            && let Some(status) = &mut self.position.checkpoint.reading
+        {
+            status.waits_for = Some("the stream to catch up".into());
+        }
+    }
+
+    fn fail(&mut self, trouble: Trouble) {
+        (self.trouble, self.retry_at) = (Some(trouble), Instant::now() + RETRY);
+        self.snapshots.interrupt(&mut self.position);
+        self.partition_looks.clear();
+    }
+
+    async fn connect(&mut self) -> Result<Box<dyn Changes>, Trouble> {
+        let (source, task) = (self.session.capture.source.clone(), self.session.task.clone());
+        let _connecting = task.begin("connect to the log");
+        match source.place_keeping() {
+            PlaceKeeping::Slots(slots) => self.resume_slot(slots).await?,
+            PlaceKeeping::Anchors(anchors) => self.resume_anchor(anchors).await?,
+        }
+        let (from, Checkpoint { tables, anchor, .. }) = (self.position.start_stream(), &self.position.checkpoint);
+        let following =
+            Following { tables: tables.keys().cloned().collect(), confirmed: self.session.confirmed.subscribe() };
+        Ok(source.stream(from, anchor.as_ref(), following).await?)
+    }
+
+    async fn resume_slot(&mut self, slots: &dyn Slots) -> Result<(), Trouble> {
         for _ in 0..EVICTION_LOOKS {
             let slot = slots.slot().await?;
-            if let Some(why) = self.course.bookmark.gap(slot.as_ref()) {
+            if let Some(why) = self.position.checkpoint.gap(slot.as_ref()) {
                 return Err(Trouble::lost(why));
             }
-            // This instance has the lease, so another's connection is one that was left behind.
-            if slot.is_none_or(|slot| slot.reader != Some(SlotReader::Afterword)) {
-                break;
+            if let Some(slot) = slot.filter(|slot| slot.reader != Some(SlotReader::Afterword)) {
+                if self.position.resume_slot(slot.confirmed.unwrap_or_default()) {
+                    // The earlier position must not be confirmed to a slot whose log may have other commits there.
+                    self.push(Vec::new()).await;
+                    self.session.flush().await;
+                }
+                if self.position.checkpoint.is_fresh {
+                    self.position.leave_to_snapshots(slot.end_of_log);
+                }
+                return Ok(());
             }
+            // This instance has the lease, so another's connection is one that was left behind.
             slots.evict_reader().await?;
             sleep(Duration::from_millis(20)).await;
+        }
+        Err(Trouble::failing("an earlier connection to the slot does not end"))
+    }
+
+    async fn resume_anchor(&mut self, anchors: &dyn Anchors) -> Result<(), Trouble> {
+        let anchor = self.position.checkpoint.find_anchor(anchors).await?.map_err(Trouble::lost)?;
+        if self.position.checkpoint.anchor.as_ref() != Some(&anchor) {
+            let position = without_controls(&anchor.to_string());
+            tracing::info!(position, "the position has been found again by its GTIDs");
+            self.position.move_to(anchor.clone());
+        }
+        if self.position.checkpoint.is_fresh {
+            self.position.leave_to_snapshots(anchors.end(&anchor).await?);
         }
         Ok(())
     }
@@ -208,37 +309,57 @@ impl Reader {
     async fn drain(&mut self, filled: Result<()>) {
         let Some(mut stream) = self.stream.take() else { return };
         let outcome = if filled.is_ok() { self.transcribe(&mut *stream).await } else { filled };
-        if !self.transcriber.events.is_empty() {
-            self.push().await;
-        }
-        for (table, why) in std::mem::take(&mut self.transcriber.stopped) {
-            self.rounds.stop(table, why, &mut self.course);
+        if !self.transcriber.events.is_empty() || self.position.checkpoint.has_diverged {
+            self.push(Vec::new()).await;
         }
         match outcome {
-            Ok(()) => self.stream = Some(stream),
-            Err(error) => (self.trouble, self.retry_at) = (Some(error.into()), Instant::now() + RETRY),
+            Ok(()) if self.position.checkpoint.has_diverged => self.fail(Trouble::lost(WENT_BACK)),
+            Ok(()) => match self.transcriber.loss {
+                Some(why) => self.fail_in_stream(Trouble::lost(why)),
+                None => self.stream = Some(stream),
+            },
+            Err(error) => self.fail_in_stream(error.into()),
         }
     }
 
+    fn fail_in_stream(&mut self, trouble: Trouble) {
+        let earlier = self.last_failure.take().filter(|last| last.trouble == trouble && last.is_recent());
+        self.last_failure = Some(StreamFailure {
+            is_lasting: earlier.is_some() || trouble.kind == TroubleKind::Lost,
+            position: earlier.map(|last| last.position).unwrap_or_default().max(self.position.checkpoint.position),
+            time: Instant::now(),
+            trouble: trouble.clone(),
+        });
+        self.fail(trouble);
+    }
+
+    /// A new stream opens without fault also where it will fail at the same change again.
+    fn has_recovered(&self) -> bool {
+        let lasting = self.last_failure.as_ref().filter(|last| last.is_lasting && last.is_recent());
+        lasting.is_none_or(|last| self.position.checkpoint.position > last.position)
+    }
+
     async fn transcribe(&mut self, stream: &mut dyn Changes) -> Result<()> {
-        while let Some(message) = stream.next()? {
-            if let Some(truncates) = self.transcriber.take(message, &mut self.course, &self.deployment) {
-                // It is ordered against all of its table, so it must never be read again among other changes.
-                self.push().await;
-                self.session.flush().await;
-                self.transcriber.events = truncates.events;
-                self.course.advance(truncates.end);
-                self.push().await;
-                self.session.flush().await;
-            } else if self.transcriber.events.len() >= BATCH.events {
-                self.push().await;
+        while self.transcriber.loss.is_none()
+            && let Some(message) = stream.next()?
+        {
+            self.transcriber.take(message, &mut self.position, &self.deployment);
+            if self.transcriber.events.len() >= BATCH.events {
+                self.push(Vec::new()).await;
             }
             self.transcriber.ask_for_large_values(stream);
         }
         Ok(())
     }
 
-    async fn push(&mut self) {
-        self.session.push(std::mem::take(&mut self.transcriber.events), self.course.settled()).await;
+    /// Pushes what the stream has given so far, and then these events.
+    async fn push(&mut self, mut events: Vec<Event>) {
+        if !self.transcriber.events.is_empty() {
+            let later = std::mem::replace(&mut events, std::mem::take(&mut self.transcriber.events));
+            events.extend(later);
+        }
+        let checkpoint = self.position.current_checkpoint();
+        self.session.commits.note(checkpoint.id, &checkpoint.sent);
+        self.session.push(events, checkpoint).await;
     }
 }

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::layout::Origin;
+use super::overlay::Overlay;
 use crate::capture::shape;
 use crate::cipher::{Keyring, is_ciphertext};
-use crate::db::{Image, LargeValues, Relation};
+use crate::db::{CommitId, Image, LargeValues, Relation};
 use crate::deployment::Deployment;
 use crate::event::{self, Event, Extras, Op, OrderKey, READ, Shape, TRUNCATE};
 use crate::model::{EventRule, Field, Table};
@@ -61,8 +62,8 @@ impl RowEvents {
             column,
             is_key: true,
         }));
-        let (config, ops) =
-            (&deployment.config, [Op::Insert.as_str(), Op::Update.as_str(), Op::Delete.as_str(), READ, TRUNCATE]);
+        let (config, [insert, update, delete]) = (&deployment.config, Op::ALL.map(Op::as_str));
+        let ops = [insert, update, delete, READ, TRUNCATE];
         let keys = |field: &Field| table.guards.encrypted.get(&field.column).map(|encrypted| encrypted.keys.clone());
         Ok(Self {
             aggregate: table.aggregate.as_str().into(),
@@ -117,7 +118,37 @@ impl RowEvents {
     }
 
     pub fn truncate(&self, origin: &Origin) -> Option<Event> {
-        self.ops.contains(&Op::Delete).then(|| self.envelope(TRUNCATE, None, origin))
+        self.ops
+            .contains(&Op::Delete)
+            .then(|| Event { payload: "null".into(), ..self.envelope(TRUNCATE, None, origin) })
+    }
+
+    pub fn has_tenants(&self) -> bool {
+        self.tenant.is_some()
+    }
+
+    /// Gives the overlay what the change has made of its row, whether or not the table emits that operation.
+    pub fn record(&self, op: Op, (old, new): (Option<&Image>, Option<&Image>), origin: &Origin, overlay: &mut Overlay) {
+        let commit = CommitId { lsn: origin.logged.position.lsn, txid: origin.logged.txid.unwrap_or(0) };
+        if !overlay.needs(commit) {
+            return;
+        }
+        let after = new.map(|new| Row(new, old));
+        let subject = after.and_then(|row| self.subject(row));
+        let vacated = old.and_then(|old| self.subject(Row(old, None))).filter(|it| Some(it) != subject.as_ref());
+        let is_new = op == Op::Insert || vacated.is_some();
+        if let Some(vacated) = vacated {
+            overlay.record(vacated, commit, None, true);
+        }
+        if let Some((subject, row)) = subject.zip(after) {
+            let read = self.is_live(&row).then(|| self.event(READ, row, None, origin).ok()).flatten();
+            overlay.record(subject, commit, read, is_new);
+        }
+    }
+
+    fn subject(&self, row: Row) -> Option<String> {
+        let key = self.key.iter().map(|&column| json::scalar_text(row.json(column)?)).collect::<Option<Vec<_>>>();
+        key.map(|key| event::subject(&key))
     }
 
     /// An update has no `old` if its key is as it was, and the table logs no more than that.
@@ -186,8 +217,7 @@ impl RowEvents {
             (PayloadMode::Keys, _) | (PayloadMode::Changed, "delete") => false,
             _ => true,
         };
-        let key = self.key.iter().map(|&column| json::scalar_text(row.json(column)?)).collect::<Option<Vec<_>>>();
-        let mut event = self.envelope(op, key.map(|key| event::subject(&key)), origin);
+        let mut event = self.envelope(op, self.subject(row), origin);
         let tenant = self.tenant.and_then(|column| json::scalar_text(row.json(column)?));
         event.tenant = tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned());
         let is_tenant_unknown = self.tenant.is_some_and(|column| row.json(column).is_none());
@@ -204,7 +234,6 @@ impl RowEvents {
     }
 
     fn envelope(&self, op: &str, subject: Option<String>, origin: &Origin) -> Event {
-        let payload = if op == TRUNCATE { "null".into() } else { String::new() };
         let [op, event_type] = self.types.iter().find(|[named, _]| **named == *op).unwrap_or(&self.types[0]).clone();
         Event {
             key: OrderKey::of(&self.aggregate, subject.as_deref()),
@@ -214,7 +243,6 @@ impl RowEvents {
             event_type,
             subject,
             time: origin.time.clone(),
-            payload,
             shape: Some(self.shape.clone()),
             logged: Some(origin.logged.clone()),
             ..Event::default()

@@ -7,27 +7,32 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce, mpsc, watch};
 use tokio::task::JoinSet;
 
-use super::bookmark::Bookmark;
-use super::buffer::Buffer;
+use super::buffer::{Buffer, Capacity};
+use super::checkpoint::Checkpoint;
 use super::condition::Condition;
 use super::feed::LogFeed;
-use super::{LogCapture, reader, watcher};
-use crate::capture::{FeedOpener, Room};
+use super::snapshot_task::CHUNK;
+use super::{CommitMemory, LogCapture, reader, watcher};
+use crate::capture::FeedOpener;
 use crate::db::Requests;
 use crate::deployment::Deployment;
 use crate::error::{Error, Result};
 use crate::event::{Event, Lsn, OrderKey, Position};
+use crate::stall::Task;
 
 /// As much as a sink takes into its window.
-const BUFFER_CAPACITY: Room = Room { events: 16_384, bytes: 16 << 20 };
+const BUFFER_CAPACITY: Capacity = Capacity { events: 16_384, bytes: 16 << 20, reads: CHUNK.events };
 
 pub struct Session {
     pub(super) capture: Arc<LogCapture>,
     pub(super) lease: i64,
+    pub(super) commits: Arc<CommitMemory>,
+    /// Reports what hangs.
+    pub(super) task: Arc<Task>,
     /// The schema may change under it, but not the files.
     pub(super) deployments: watch::Receiver<Arc<Deployment>>,
     pub(super) condition: watch::Sender<Condition>,
-    pub(super) buffer: Mutex<Buffer<Bookmark>>,
+    pub(super) buffer: Mutex<Buffer<Checkpoint>>,
     /// Tells the sinks that there may be events for them.
     pub(super) news: watch::Sender<()>,
     /// Tells the checkpointer that there may be something to store.
@@ -38,6 +43,8 @@ pub struct Session {
     pub(super) park_requests: Vec<Notify>,
     /// For each sink.
     pub(super) parked_before: Vec<Vec<(OrderKey, Position)>>,
+    /// The last that the reader pushed.
+    pub(super) checkpoint: watch::Sender<Option<Checkpoint>>,
     /// What the slot may forget.
     pub(super) confirmed: watch::Sender<Lsn>,
     pub(super) requests: watch::Sender<Requests>,
@@ -50,13 +57,19 @@ impl Session {
     pub async fn start(
         capture: Arc<LogCapture>,
         lease: i64,
+        commits: Arc<CommitMemory>,
+        task: Arc<Task>,
         deployments: watch::Receiver<Arc<Deployment>>,
         condition: watch::Sender<Condition>,
     ) -> Result<(Arc<Self>, JoinSet<()>)> {
-        let (bookmark, cursors) = (capture.bookmark().await?, capture.spool.cursors().await?);
+        let (mut checkpoint, cursors) = (capture.checkpoint().await?, capture.spool.cursors().await?);
+        if let Some((checkpoint, json)) = checkpoint.as_mut().zip(capture.spool.partitions().await?) {
+            checkpoint.partitions =
+                serde_json::from_str(&json).map_err(|_| Error::internal("the stored partitions cannot be read"))?;
+        }
         let mut parked_before = Vec::new();
         for sink in &capture.table.sinks {
-            let from = bookmark.as_ref().map(Bookmark::floor).unwrap_or_default();
+            let from = checkpoint.as_ref().map(Checkpoint::floor).unwrap_or_default();
             parked_before.push(capture.spool.parked_since(sink, from).await?);
         }
         let sinks = Vec::from_iter(capture.table.sinks.iter().map(|sink| sink.id));
@@ -65,6 +78,8 @@ impl Session {
         let session = Arc::new(Self {
             capture,
             lease,
+            commits,
+            task,
             deployments,
             condition,
             buffer: Mutex::new(buffer),
@@ -73,13 +88,14 @@ impl Session {
             flushed: Notify::new(),
             park_requests: sinks.iter().map(|_| Notify::new()).collect(),
             parked_before,
+            checkpoint: watch::Sender::default(),
             confirmed: watch::Sender::default(),
             requests: watch::Sender::default(),
             ending: SetOnce::new(),
         });
-        let (mut tasks, (reports, memberships)) = (JoinSet::new(), mpsc::channel(1));
+        let (mut tasks, (reports, watched)) = (JoinSet::new(), mpsc::channel(1));
         tasks.spawn(watcher::run(session.clone(), reports));
-        tasks.spawn(reader::run(session.clone(), bookmark, memberships));
+        tasks.spawn(reader::run(session.clone(), checkpoint, watched));
         Ok((session, tasks))
     }
 
@@ -97,12 +113,13 @@ impl Session {
     }
 
     /// Waits for room in the buffer.
-    pub(super) async fn push(&self, events: Vec<Event>, bookmark: Bookmark) {
+    pub(super) async fn push(&self, events: Vec<Event>, checkpoint: Checkpoint) {
         let has_events = !events.is_empty();
         while has_events && self.buffer.lock().is_full() {
             self.flushed.notified().await;
         }
-        self.buffer.lock().push(events, bookmark, Instant::now());
+        self.checkpoint.send_replace(Some(checkpoint.clone()));
+        self.buffer.lock().push(events, checkpoint, Instant::now());
         self.news.send_if_modified(|()| has_events);
         self.buffer_changed.notify_one();
     }

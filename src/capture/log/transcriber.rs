@@ -1,15 +1,22 @@
-//! Turns the messages of a stream into events, as far as the course admits them. No I/O.
+//! Turns the messages of a stream into events, as far as their tables' states admit them. No I/O.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
-use super::course::Course;
+use super::checkpoint::LastCommit;
 use super::deferred_keys::{Arrival, Buffered, DeferredKeys, Written};
 use super::layout::{Layout, Origin};
 use super::lineage::Lineage;
+use super::markers::marker;
+use super::partitions;
 use super::recent_tenants::RecentTenants;
-use crate::db::{Changes, Image, LargeValues, Message, Relation};
+use super::rows::RowEvents;
+use super::running_snapshot::now_micros;
+use super::snapshot_queue::SnapshotKind;
+use super::stream_position::StreamPosition;
+use crate::db::{Changes, Image, LargeValues, Message, PartitionStatement, Relation};
 use crate::deployment::{Deployment, Guarded};
-use crate::event::{Event, Logged, Op, Position};
+use crate::event::{Audience, Event, Logged, Op, RESYNC_BEGIN, RESYNC_END};
+use crate::model::stores::BOOKKEEPING_PREFIX;
 use crate::problem::without_controls;
 use crate::value::temporal;
 
@@ -19,42 +26,50 @@ const PLACES_PER_CHANGE: u64 = 2;
 #[derive(Default)]
 pub struct Transcriber {
     layouts: HashMap<u32, Layout>,
+    /// Afterword's own, which a publication of all tables has too.
+    system_tables: HashSet<u32>,
     /// Of the next change.
     origin: Origin,
     deferred_keys: DeferredKeys,
     recent_tenants: RecentTenants,
+    /// The last two relations that were declared since the last change, the later one first.
+    just_declared: [Option<u32>; 2],
     /// For the relation that was just declared, until the stream has been told.
     large_values: Option<(u32, LargeValues)>,
     pub events: Vec<Event>,
-    /// Tables whose capture has had to stop, each with the reason.
-    pub stopped: Vec<(String, String)>,
     /// Another model might make something else of a table that this stream has declared.
     pub has_doubts: bool,
-}
-
-/// The events of a TRUNCATE. The course has not yet advanced to `end`.
-pub struct Truncates {
-    pub events: Vec<Event>,
-    pub end: Position,
+    /// Why this stream cannot go on, if the log says so.
+    pub loss: Option<&'static str>,
 }
 
 impl Transcriber {
-    pub fn take(&mut self, message: Message, course: &mut Course, deployment: &Deployment) -> Option<Truncates> {
+    pub fn take(&mut self, message: Message, position: &mut StreamPosition, deployment: &Deployment) {
         match message {
-            Message::Begin { commit, txid, micros, coordinates } => {
-                let logged = Logged { position: commit.into(), txid: Some(txid), coordinates, ..Logged::default() };
+            Message::Begin { commit, txid, micros, coordinates, end } => {
+                let logged = Logged {
+                    position: commit.into(),
+                    commit_micros: Some(micros),
+                    epoch: position.checkpoint.sent.epoch,
+                    txid: Some(txid),
+                    coordinates,
+                    ..Logged::default()
+                };
                 self.origin = Origin { logged, time: Some(temporal::utc_text(micros.into()).into()) };
-                course.advance(commit.into());
+                position.begin(LastCommit { lsn: commit, micros: Some(micros), anchor: end });
             }
             Message::Reached(lsn) => {
-                self.commit(course);
-                course.advance(lsn.into());
+                self.commit(position);
+                position.advance(lsn.into());
             }
-            Message::Incomplete(relation) => self.read_again(relation, "a large value could not be read", course),
+            Message::Incomplete(relation) => {
+                self.read_again(relation, SnapshotKind::WHOLE_TABLE, "a large value could not be read", position)
+            }
+            Message::Lost(why) => self.loss = Some(why),
             Message::Place(place) => self.origin.logged.position.place = place,
             Message::Anchored { anchor, is_passing } => {
-                self.commit(course);
-                course.anchor(anchor, is_passing);
+                self.commit(position);
+                position.anchor(anchor, is_passing);
             }
             Message::Renamed { table, former, name, has_still } => {
                 let is_guarded = |column: &str| {
@@ -63,56 +78,101 @@ impl Transcriber {
                         .table_named(&table)
                         .is_some_and(|it| deployment.guarded_columns(it).any(|it| it.eq_ignore_ascii_case(column)))
                 };
-                let mark = course.bookmark.mark(&table)?;
-                if is_guarded(&former) || mark.lineage.secrets.contains(&former) {
-                    mark.lineage.secrets.insert(name.clone());
-                    if has_still && !is_guarded(&name) && course.admits(&table, self.origin.logged.position) {
-                        self.stop(table, Guarded::vanished(&former), course);
+                let Some(record) = position.checkpoint.record(&table) else { return };
+                if is_guarded(&former) || record.lineage.secrets.contains(&former) {
+                    record.lineage.secrets.insert(name.clone());
+                    if has_still && !is_guarded(&name) && position.admits(&table, self.origin.logged.position) {
+                        self.stop(&table, Guarded::vanished(&former), position);
                     }
                 }
             }
             Message::Replaced(table) => {
-                if course.admits(&table, self.origin.logged.position)
-                    && let Some(mark) = course.bookmark.mark(&table)
-                {
+                if position.admits(&table, self.origin.logged.position) {
                     tracing::warn!(
                         table = without_controls(&table),
                         "the table has been replaced, so it is read again"
                     );
-                    mark.wanted += 1;
+                    position.restart_as_resync(&table);
+                    self.repartition(&table, PartitionStatement::Redefine, position, deployment);
+                }
+            }
+            Message::Repartitioned { table, statement } => {
+                if position.admits(&table, self.origin.logged.position) {
+                    self.origin.logged.position.place += PLACES_PER_CHANGE;
+                    position.advance(self.origin.logged.position);
+                    self.repartition(&table, statement, position, deployment);
                 }
             }
             Message::Unreadable { table, why } => {
-                if course.admits(&table, self.origin.logged.position) {
-                    self.stop(table, format!("{why}: mend that, then take the table out of the rules and put it back, each time with SIGHUP"), course);
+                if position.admits(&table, self.origin.logged.position) {
+                    self.stop(&table, format!("{why}: mend that, then take the table out of the rules and put it back, each time with SIGHUP"), position);
                 }
             }
-            Message::Relation(relation) => self.declare(relation, course, deployment),
+            Message::Relation(relation) => self.declare(relation, position, deployment),
             Message::Change { relation, written_at, op, old, new } => {
                 self.origin.logged.written_at = written_at;
-                self.change(relation, op, (old, new), course);
-                course.advance(self.origin.logged.position);
+                self.note_partition(relation, position);
+                self.change(relation, op, (old, new), position);
+                position.advance(self.origin.logged.position);
             }
             Message::Truncate { relations, written_at } => {
+                self.just_declared = [None; 2];
                 let arrivals = self.deferred_keys.release(|it| relations.contains(&it));
-                self.add_arrivals(arrivals, course);
+                self.add_arrivals(arrivals, position);
                 self.origin.logged.written_at = written_at;
-                let earlier = self.events.len();
                 for relation in relations {
-                    self.add(
-                        relation,
-                        course,
-                        |it, origin, out| if it.is_partition { Ok(()) } else { it.truncate(origin, out) },
-                    );
+                    self.truncate(relation, position, deployment);
                 }
-                let (events, end) = (self.events.split_off(earlier), self.origin.logged.position);
-                if !events.is_empty() {
-                    return Some(Truncates { events, end });
-                }
-                course.advance(end);
+                position.advance(self.origin.logged.position);
             }
         }
-        None
+    }
+
+    fn repartition(
+        &mut self,
+        table: &str,
+        statement: PartitionStatement,
+        position: &mut StreamPosition,
+        deployment: &Deployment,
+    ) {
+        partitions::alter(table, statement, self.origin.logged.position.lsn, position, deployment, &mut self.events);
+    }
+
+    /// PostgreSQL declares a partition right after its parent, under whose id the change then comes.
+    fn note_partition(&mut self, relation: u32, position: &mut StreamPosition) {
+        let [Some(partition), parent] = std::mem::take(&mut self.just_declared) else { return };
+        let at = self.origin.logged.position;
+        if let Some(layout) = self.layouts.get(&relation)
+            && (if partition == relation { layout.is_partition } else { parent == Some(relation) })
+            && position.checkpoint.anchor.is_none()
+            && position.admits(&layout.aggregate, at)
+        {
+            partitions::note_change(&layout.aggregate, partition.into(), at.lsn, position);
+        }
+    }
+
+    /// A sink that is bound to a tenant gets a resync in its place, which has no rows to send.
+    fn truncate(&mut self, relation: u32, position: &mut StreamPosition, deployment: &Deployment) {
+        let earlier = self.events.len();
+        let is_sent = self.add(
+            relation,
+            position,
+            |it, origin, out| if it.is_partition { Ok(()) } else { it.truncate(origin, out) },
+        );
+        let Some(layout) = self.layouts.get(&relation).filter(|layout| is_sent && !layout.is_partition) else { return };
+        position.interrupt_snapshot(&layout.aggregate);
+        partitions::note_truncate(&layout.aggregate, self.origin.logged.txid.unwrap_or(0), position);
+        if layout.rows().is_some_and(RowEvents::has_tenants)
+            && let Some(truncate) = self.events.get_mut(earlier).and_then(|event| event.logged.as_mut())
+        {
+            truncate.audience = Audience::Unbound;
+            position.advance(self.origin.logged.position);
+            let mut markers = Vec::from_iter(
+                [RESYNC_BEGIN, RESYNC_END].iter().filter_map(|op| marker(deployment, &layout.aggregate, op)),
+            );
+            position.place(&layout.aggregate, &mut markers, Audience::BoundToTenant, now_micros());
+            self.events.extend(markers);
+        }
     }
 
     /// To be called after each message.
@@ -122,16 +182,18 @@ impl Transcriber {
         }
     }
 
-    fn declare(&mut self, mut relation: Box<Relation>, course: &mut Course, deployment: &Deployment) {
+    fn declare(&mut self, mut relation: Box<Relation>, position: &mut StreamPosition, deployment: &Deployment) {
+        self.just_declared = [Some(relation.id), self.just_declared[0]];
+        self.system_tables.extend(relation.table.name.starts_with(BOOKKEEPING_PREFIX).then_some(relation.id));
         if self.deferred_keys.note_relation(&relation) {
             let arrivals = self.deferred_keys.release(|it| it == relation.id);
-            self.add_arrivals(arrivals, course);
+            self.add_arrivals(arrivals, position);
         }
-        let Some(layout) = self.layout(&mut relation, course, deployment) else {
+        let Some(layout) = self.layout(&mut relation, position, deployment) else {
             self.layouts.remove(&relation.id);
             return;
         };
-        self.has_doubts |= layout.is_stopped() || !deployment.model.logs(&layout.aggregate);
+        self.has_doubts |= layout.cause_of_stop().is_some() || !deployment.model.logs(&layout.aggregate);
         if let Some(rows) = layout.rows() {
             self.large_values = rows.large_values().map(|wanted| (relation.id, wanted));
             if rows.lacks_old_tenant {
@@ -141,74 +203,90 @@ impl Transcriber {
         self.layouts.insert(relation.id, layout);
     }
 
-    fn change(&mut self, relation: u32, op: Op, (old, new): (Option<&Image>, Option<&Image>), course: &mut Course) {
+    fn change(
+        &mut self,
+        relation: u32,
+        op: Op,
+        (old, new): (Option<&Image>, Option<&Image>),
+        position: &mut StreamPosition,
+    ) {
+        if !self.system_tables.contains(&relation) {
+            position.note_change();
+        }
         let layout = self.layouts.get(&relation);
         let watched = layout.filter(|it| self.recent_tenants.watches(&it.aggregate));
         let columns = watched.and_then(|it| it.rows()?.key_and_tenant());
         let completed = columns.and_then(|columns| self.recent_tenants.complete(relation, columns, op, (old, new)));
         let old = completed.as_ref().or(old);
         let Some(key) = layout.and_then(|layout| layout.rows()?.deferred_key()) else {
-            return self.add(relation, course, |layout, origin, out| layout.change(op, (old, new), origin, out));
+            return self.add_change(relation, op, (old, new), position);
         };
         let written = Written { place: self.origin.logged.position.place, lsn: self.origin.logged.written_at };
         let now = self.deferred_keys.take((relation, key), written, old, new, op);
         if op != Op::Insert && self.deferred_keys.may_mix_rows(relation) {
-            self.read_again(relation, "a transaction moved too many rows onto deferrable keys", course);
+            self.read_again(
+                relation,
+                SnapshotKind::RESYNC,
+                "a transaction moved too many rows onto deferrable keys",
+                position,
+            );
         }
-        self.add(relation, course, |layout, origin, out| match now {
-            Some(op) => layout.change(op, (old, new.filter(|_| op == Op::Update)), origin, out),
-            None => Ok(()),
-        });
+        match now {
+            Some(op) => self.add_change(relation, op, (old, new.filter(|_| op == Op::Update)), position),
+            None => _ = self.add(relation, position, |_, _, _| Ok(())),
+        }
         let arrivals = self.deferred_keys.overflow();
-        self.add_arrivals(arrivals, course);
+        self.add_arrivals(arrivals, position);
     }
 
     /// Sends the rows that waited for the end of their transaction. Each change's new place is made from its first, so
     /// that its id is the same whichever other tables are stopped.
-    fn commit(&mut self, course: &mut Course) {
+    fn commit(&mut self, position: &mut StreamPosition) {
         let (arrivals, end) = (self.deferred_keys.commit(), self.origin.logged.position.place);
         let mut changes = Vec::from_iter(arrivals.iter().flat_map(Arrival::changes));
         changes.sort_by_key(|change| change.written.place);
         for change in changes {
             self.origin.logged.position.place = end + change.written.place;
-            self.add_buffered(change, course);
+            self.add_buffered(change, position);
         }
     }
 
-    fn add_arrivals(&mut self, arrivals: Vec<Arrival>, course: &mut Course) {
+    fn add_arrivals(&mut self, arrivals: Vec<Arrival>, position: &mut StreamPosition) {
         for change in arrivals.iter().flat_map(Arrival::changes) {
-            self.add_buffered(change, course);
+            self.add_buffered(change, position);
         }
     }
 
-    fn add_buffered(&mut self, Buffered { relation, written, old, new }: Buffered, course: &mut Course) {
+    fn add_buffered(&mut self, Buffered { relation, written, old, new }: Buffered, position: &mut StreamPosition) {
         let op = if old.is_some() { Op::Update } else { Op::Insert };
         self.origin.logged.written_at = written.lsn;
-        self.add(relation, course, |layout, origin, out| layout.change(op, (old, Some(new)), origin, out));
-        course.advance(self.origin.logged.position);
+        self.add_change(relation, op, (old, Some(new)), position);
+        position.advance(self.origin.logged.position);
     }
 
     /// Asks for a snapshot, which puts a consumer's copy right where the events may not.
-    fn read_again(&self, relation: u32, cause: &str, course: &mut Course) {
+    fn read_again(&self, relation: u32, kind: SnapshotKind, cause: &str, position: &mut StreamPosition) {
         if let Some(Layout { aggregate, .. }) = self.layouts.get(&relation)
-            && course.admits(aggregate, self.origin.logged.position)
-            && let Some(mark) = course.bookmark.mark(aggregate)
+            && position.admits(aggregate, self.origin.logged.position)
+            && position.request_snapshot(aggregate, kind)
         {
-            if !mark.is_owed_a_snapshot() {
-                tracing::warn!(table = without_controls(aggregate), cause, "the table is read again");
-            }
-            mark.wanted += 1;
+            tracing::warn!(table = without_controls(aggregate), cause, "the table is read again");
         }
     }
 
     /// A table's changes go by the name that the rules know it by, unless another captured table has theirs.
-    fn layout(&mut self, relation: &mut Relation, course: &mut Course, deployment: &Deployment) -> Option<Layout> {
+    fn layout(
+        &mut self,
+        relation: &mut Relation,
+        position: &mut StreamPosition,
+        deployment: &Deployment,
+    ) -> Option<Layout> {
         let (model, name, at) = (&deployment.model, relation.table.full_name(), self.origin.logged.position.lsn);
         let by_object = model.table_of_object(relation.table.object_id);
         if let Some(known) = by_object.filter(|known| known.aggregate != name && !model.logs(&name)) {
             self.has_doubts = true;
-            let mark = course.bookmark.tables.get(&known.aggregate).filter(|_| known.logged().is_some());
-            if mark.is_some_and(|mark| mark.lineage.owns(&relation.table, at)) {
+            let record = position.checkpoint.tables.get(&known.aggregate).filter(|_| known.logged().is_some());
+            if record.is_some_and(|record| record.lineage.owns(&relation.table, at)) {
                 if relation.present.as_ref().is_none_or(|present| present.full_name() != known.aggregate) {
                     let why = format!("it has been renamed to `{name}`: correct the rules, and send SIGHUP");
                     return Some(Layout::stopped(known, why));
@@ -218,32 +296,49 @@ impl Transcriber {
                 return None;
             }
         }
-        let (mark, unknown) = (course.bookmark.mark(&relation.table.full_name()), &mut Lineage::default());
-        let lineage = mark.map_or(unknown, |mark| &mut mark.lineage);
+        let (record, unknown) = (position.checkpoint.record(&relation.table.full_name()), &mut Lineage::default());
+        let lineage = record.map_or(unknown, |record| &mut record.lineage);
         lineage.note_logged(&relation.table, at);
         Layout::new(deployment, relation, lineage)
     }
 
+    fn add_change(
+        &mut self,
+        relation: u32,
+        op: Op,
+        rows: (Option<&Image>, Option<&Image>),
+        position: &mut StreamPosition,
+    ) {
+        let is_sent = self.add(relation, position, |layout, origin, out| layout.change(op, rows, origin, out));
+        if is_sent
+            && position.snapshotting().is_some()
+            && let Some((layout, events)) = self.layouts.get(&relation).and_then(|it| Some((it, it.rows()?)))
+        {
+            position.update_overlay(&layout.aggregate, |overlay| events.record(op, rows, &self.origin, overlay));
+        }
+    }
+
+    /// Says whether the change was one to send.
     fn add(
         &mut self,
         relation: u32,
-        course: &mut Course,
+        position: &mut StreamPosition,
         write: impl FnOnce(&Layout, &Origin, &mut Vec<Event>) -> Result<(), String>,
-    ) {
+    ) -> bool {
         let (at, earlier) = (self.origin.logged.position, self.events.len());
-        if let Some(layout) = self.layouts.get(&relation).filter(|layout| course.admits(&layout.aggregate, at))
-            && let Err(why) = write(layout, &self.origin, &mut self.events)
-        {
+        let layout = self.layouts.get(&relation).filter(|layout| position.admits(&layout.aggregate, at));
+        let outcome = layout.map(|layout| write(layout, &self.origin, &mut self.events));
+        if let Some((layout, Err(why))) = layout.zip(outcome.clone()) {
             self.events.truncate(earlier);
-            self.stop(layout.aggregate.clone(), why, course);
+            self.stop(&layout.aggregate, why, position);
         }
         self.origin.logged.position.place += PLACES_PER_CHANGE;
+        outcome == Some(Ok(()))
     }
 
     /// Leaves the table behind at the present change.
-    fn stop(&mut self, table: String, why: String, course: &mut Course) {
-        course.hold(&table);
-        course.admits(&table, self.origin.logged.position);
-        self.stopped.push((table, why));
+    fn stop(&self, table: &str, why: String, position: &mut StreamPosition) {
+        position.stop(table, why);
+        position.admits(table, self.origin.logged.position);
     }
 }

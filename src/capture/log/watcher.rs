@@ -1,4 +1,5 @@
-//! Keeps the captured tables published with the replica identity that they need, and an eye on what the slot retains.
+//! Keeps the captured tables published with the replica identity that they need, and an eye on their partitions
+//! and on what the slot retains.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,9 +10,10 @@ use tokio::sync::mpsc;
 use super::LogCapture;
 use super::fitness::left_out;
 use super::identity::{self, MissingOldRows};
+use super::partitions::PartitionReport;
 use super::publishing::ready_tables;
 use super::session::Session;
-use crate::db::{Log, PlaceKeeping, Slots};
+use crate::db::{Log, PartitionQuery, PlaceKeeping, Slots};
 use crate::deployment::Deployment;
 use crate::error::{Code, Result};
 use crate::event::Op;
@@ -27,6 +29,11 @@ const MOST_ABSENCES: u32 = 3;
 /// The application's queries queue behind each try for a table's lock, and the next try comes soon.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
+pub struct Report {
+    pub memberships: Memberships,
+    pub partitions: Vec<PartitionReport>,
+}
+
 pub struct Memberships {
     /// For each captured table that exists, its membership of the publication, or why it has none.
     pub tables: Vec<(String, Result<i64, String>)>,
@@ -34,20 +41,35 @@ pub struct Memberships {
     pub missing_old_rows: Option<String>,
 }
 
-pub async fn run(session: Arc<Session>, reports: mpsc::Sender<Memberships>) {
+pub async fn run(session: Arc<Session>, reports: mpsc::Sender<Report>) {
     let (source, mut deployments, mut warned_at) =
         (&*session.capture.source, session.deployments.clone(), None::<Instant>);
     // Counted only once the server has answered, so that one outage ends one session.
     let mut absences = None;
+    let mut looking = None;
     loop {
+        let operation = looking.take().unwrap_or_else(|| session.task.begin("look at the publication"));
         let deployment = deployments.borrow_and_update().clone();
-        let found = memberships(source, &deployment).await;
+        let found = async {
+            Ok(Report {
+                memberships: memberships(source, &deployment).await?,
+                partitions: partitions(&session, &deployment.model).await?,
+            })
+        };
+        let found: Result<Report> = found.await;
         let is_absent = found.as_ref().is_err_and(|error| error.code == Code::Unavailable);
         absences = if is_absent { absences.map(|count| count + 1) } else { Some(0) };
         match found {
-            Ok(memberships) => _ = reports.try_send(memberships),
+            Ok(report) => {
+                drop(operation);
+                _ = reports.try_send(report);
+            }
             Err(error) if absences == Some(MOST_ABSENCES) => return session.end(error),
-            Err(error) => tracing::warn!(cause = error.to_string(), "cannot look at the publication"),
+            Err(error) => {
+                tracing::warn!(cause = error.to_string(), "cannot look at the publication");
+                operation.failed(error);
+                looking = Some(operation);
+            }
         }
         let retained = retained_bytes(&session.capture).await.ok().flatten().unwrap_or(0);
         if retained > deployment.config.log.warn_lag && warned_at.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL)
@@ -62,10 +84,32 @@ pub async fn run(session: Arc<Session>, reports: mpsc::Sender<Memberships>) {
     }
 }
 
+/// A relayed table's deletes make no events, so nothing that happens to its partitions does.
+async fn partitions(session: &Session, model: &Model) -> Result<Vec<PartitionReport>> {
+    let checkpoint = session.checkpoint.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+    let (checkpoint, tables) =
+        (checkpoint.unwrap_or_default(), model.logged_tables().filter(|table| table.relay.is_none()));
+    let (mut names, mut queries) = (Vec::new(), Vec::new());
+    for table in tables {
+        let known = checkpoint.partitions.get(&table.aggregate);
+        names.push((table.aggregate.clone(), known.map(|it| it.known.clone())));
+        queries.push(PartitionQuery {
+            table,
+            known: known.map(|it| &*it.known),
+            oldest_txid: checkpoint.tables.get(&table.aggregate).and_then(|record| record.oldest_txid),
+            is_in_doubt: known.is_some_and(|it| it.is_in_doubt()),
+        });
+    }
+    let looks = session.capture.source.partitions(&queries, checkpoint.anchor.as_ref()).await?;
+    let report =
+        |((table, compared_with), look): (_, Option<_>)| Some(PartitionReport { table, compared_with, look: look? });
+    Ok(names.into_iter().zip(looks).filter_map(report).collect())
+}
+
 async fn retained_bytes(capture: &LogCapture) -> Result<Option<u64>> {
     match capture.source.place_keeping() {
         PlaceKeeping::Slots(slots) => Ok(slots.slot().await?.map(|slot| slot.retained_bytes)),
-        PlaceKeeping::Anchors(anchors) => match capture.bookmark().await?.and_then(|bookmark| bookmark.anchor) {
+        PlaceKeeping::Anchors(anchors) => match capture.checkpoint().await?.and_then(|checkpoint| checkpoint.anchor) {
             Some(anchor) => anchors.bytes_after(&anchor).await.map(Some),
             None => Ok(None),
         },

@@ -87,6 +87,7 @@ impl World {
             retries: Retries { max_attempts: 5, floor: Duration::from_secs(1), ceiling: Duration::from_mins(5) },
             on_outage: OnOutage::Wait,
             poll: 100,
+            has_journal: false,
             chunk: Room { events: 8, bytes: 1000 },
         };
         Self {

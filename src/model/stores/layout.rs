@@ -210,6 +210,7 @@ pub const LOGS: Store = Store {
         column("trouble", Holds::OptionalText),
         column("requests", Holds::OptionalText),
         column("cursors", Holds::OptionalText),
+        column("partitions", Holds::OptionalText),
     ],
     key: "slot",
     indexes: &[],

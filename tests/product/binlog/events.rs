@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use serde_json::json;
 
 use super::items;
-use crate::log::{ITEMS, LOG_ALL, after, op, summaries, summary};
+use crate::log::{ITEMS, LOG_ALL, after, op, resynced, summaries, summary};
 use crate::support::{Process, Project, assert_contains, eventually};
 
 #[tokio::test]
@@ -109,7 +109,7 @@ async fn a_change_that_was_logged_as_a_statement_stops_its_table() {
         assert!(app.reload().await);
         app.await_log_read().await;
     }
-    assert_eq!(summaries(app.logged_events().await), ["read 1 {id:1,n:1}", "read 2 {id:2,n:2}"]);
+    assert_eq!(summaries(app.logged_events().await), resynced(&["read 1 {id:1,n:1}", "read 2 {id:2,n:2}"], false));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -136,7 +136,7 @@ async fn snapshots_fit_the_stream_while_writers_go_on() {
     };
     tokio::join!(write(0), write(1), write(2), read);
     let mut counts = [0; 3];
-    for event in app.logged_events().await {
+    for event in app.logged_events().await.into_iter().filter(|event| event["subject"].is_string()) {
         let count = &mut counts[event["data"]["id"].as_u64().unwrap() as usize];
         *count += u64::from(op(&event) == "update");
         assert_eq!(event["data"]["n"], *count, "{event}");

@@ -1,7 +1,7 @@
 //! Keeping a place in a binlog that rotates, is purged, or gives way to another server's.
 
 use super::items_on;
-use crate::log::{after, restart_unready, summaries};
+use crate::log::{after, restart_unready, resynced, summaries};
 use crate::support::{App, Cluster, Database, assert_contains, eventually};
 
 /// MariaDB keeps a file until its transactions are on disk.
@@ -44,7 +44,7 @@ async fn a_position_outlasts_rotation_and_crashes_but_not_a_purge() {
     app.await_unready("afterword log reset").await;
     assert_contains(&app.succeed(&["status"]), &["changes were missed", "purged"]);
     app.succeed(&["log", "reset"]);
-    assert_eq!(summaries(app.logged_events().await), ["read 1 {id:1,n:1}"]);
+    assert_eq!(summaries(app.logged_events().await), resynced(&["read 1 {id:1,n:1}"], true));
     assert_eq!(app.db.rows("SHOW TABLES").await, ["items", "others"]);
 
     app.process.stop("TERM");
@@ -129,5 +129,5 @@ async fn after_a_failover_the_position_is_found_by_its_gtids() {
     assert!(later[0]["id"].as_str() > earlier[0]["id"].as_str());
     assert_eq!(summaries(later), ["update 1 {id:1,n:2}", "update 1 {id:1,n:3}"]);
     app.succeed(&["log", "snapshot", "items"]);
-    assert_eq!(summaries(app.logged_events().await), ["read 1 {id:1,n:3}"]);
+    assert_eq!(summaries(app.logged_events().await), resynced(&["read 1 {id:1,n:3}"], false));
 }

@@ -1,12 +1,12 @@
 //! A copy built from the events equals its table, whatever happens to the table and the process.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
+use super::consumer::Consumer;
 use super::{LOG_ALL, op};
-use crate::conformance::delivery::first_deliveries;
-use crate::support::{Answer, App, Engine, Process, Project, Request};
+use crate::support::{Answer, App, Engine, Process, Project, Request, eventually};
 
 on!(a_copy_equals_its_table_under_random_sql_schema_changes_and_kills, postgres Postgres, mysql Mysql);
 
@@ -16,10 +16,16 @@ const ROWS: usize = 1500;
 /// Every write gives its rows a higher `version`. `wide` has values that are stored apart from their rows.
 const SCHEMA: &str = "CREATE SEQUENCE versions;
     CREATE TABLE wide (id integer PRIMARY KEY, version bigint DEFAULT nextval('versions'), doc text);
-    CREATE TABLE narrow (LIKE wide INCLUDING ALL); ALTER TABLE wide ALTER doc SET STORAGE EXTERNAL, REPLICA IDENTITY FULL";
+    CREATE TABLE narrow (LIKE wide INCLUDING ALL) PARTITION BY RANGE (id);
+    CREATE TABLE narrow_0 PARTITION OF narrow FOR VALUES FROM (MINVALUE) TO (500);
+    CREATE TABLE narrow_1 PARTITION OF narrow FOR VALUES FROM (500) TO (1000);
+    CREATE TABLE narrow_2 PARTITION OF narrow FOR VALUES FROM (1000) TO (MAXVALUE);
+    ALTER TABLE wide ALTER doc SET STORAGE EXTERNAL, REPLICA IDENTITY FULL";
 
 const MYSQL_SCHEMA: &str = "CREATE TABLE wide (id integer PRIMARY KEY, version bigint DEFAULT 0, doc text);
-    CREATE TABLE narrow LIKE wide; CREATE TABLE numbers (id integer PRIMARY KEY); INSERT INTO numbers
+    CREATE TABLE narrow LIKE wide; ALTER TABLE narrow PARTITION BY RANGE (id) (PARTITION p0 VALUES LESS THAN (500),
+        PARTITION p1 VALUES LESS THAN (1000), PARTITION p2 VALUES LESS THAN MAXVALUE);
+    CREATE TABLE numbers (id integer PRIMARY KEY); INSERT INTO numbers
     WITH RECURSIVE n(id) AS (SELECT 0 UNION ALL SELECT id + 1 FROM n WHERE id < 2000) SELECT id FROM n";
 
 /// The same in MySQL's words, with the number of the step for a version.
@@ -71,23 +77,38 @@ fn statement(random: &mut fastrand::Rng, table: &str, extra: &mut Option<String>
     }
 }
 
-/// Checks on the way that no key goes back to an older version.
-fn copy(events: &[Value], table: &str) -> BTreeMap<i64, Map<String, Value>> {
-    let (mut rows, mut versions) = (BTreeMap::new(), HashMap::new());
-    for event in events.iter().filter(|event| event["source"].as_str().unwrap().ends_with(table)) {
-        let Some(id) = event["data"]["id"].as_i64() else {
-            rows.clear();
-            continue;
-        };
-        if op(event) == "delete" {
-            rows.remove(&id);
-            continue;
-        }
-        let version = event["data"]["version"].as_i64();
-        assert!(versions.insert(id, version).flatten() <= version, "{table} went back at {event}");
-        rows.insert(id, event["data"].as_object().unwrap().clone());
+/// Empties the table's second partition in one of the ways that the log has no rows for.
+fn partition_statement(engine: Engine, random: &mut fastrand::Rng, step: usize) -> String {
+    let rows = format!(
+        "(id, version) VALUES (500, {0}), (777, {0})",
+        engine.pick("", "nextval('versions')", &step.to_string(), "")
+    );
+    let (bounds, fresh) = ("FOR VALUES FROM (500) TO (1000)", "CREATE TABLE narrow_1 (LIKE narrow INCLUDING ALL)");
+    match (engine, random.u8(..3)) {
+        (Engine::Mysql, 0) => format!("ALTER TABLE narrow TRUNCATE PARTITION p1; INSERT INTO narrow {rows}"),
+        (Engine::Mysql, 1) => "ALTER TABLE narrow DROP PARTITION p1; ALTER TABLE narrow REORGANIZE PARTITION p2 INTO \
+            (PARTITION p1 VALUES LESS THAN (1000), PARTITION p2 VALUES LESS THAN MAXVALUE)"
+            .into(),
+        (Engine::Mysql, _) => format!(
+            "CREATE TABLE spare LIKE narrow; ALTER TABLE spare REMOVE PARTITIONING; INSERT INTO spare {rows};
+             ALTER TABLE narrow EXCHANGE PARTITION p1 WITH TABLE spare; DROP TABLE spare"
+        ),
+        (_, 0) => format!("TRUNCATE narrow_1; INSERT INTO narrow {rows}"),
+        (_, 1) => format!("DROP TABLE narrow_1; CREATE TABLE narrow_1 PARTITION OF narrow {bounds}"),
+        _ => format!(
+            "ALTER TABLE narrow DETACH PARTITION narrow_1; DROP TABLE narrow_1; {fresh}; INSERT INTO narrow_1 {rows};
+             ALTER TABLE narrow ATTACH PARTITION narrow_1 {bounds}"
+        ),
     }
-    rows
+}
+
+#[track_caller]
+fn assert_no_key_went_back(events: &[Value]) {
+    let mut versions = HashMap::new();
+    for event in events.iter().filter(|event| event["subject"].is_string() && op(event) != "delete") {
+        let version = event["data"]["version"].as_i64();
+        assert!(versions.insert((&event["source"], &event["subject"]), version).flatten() <= version, "{event}");
+    }
 }
 
 async fn run(engine: Engine, seed: u64) {
@@ -128,28 +149,29 @@ async fn run(engine: Engine, seed: u64) {
             7..10 => app.receiver.accept_all(),
             10 if engine == Engine::Mysql => app.db.run("FLUSH BINARY LOGS").await,
             10 => app.db.run(&format!("SELECT pg_terminate_backend(active_pid) FROM {}", app.slot_row())).await,
+            11 | 12 => app.db.run(&format!("BEGIN; {}; COMMIT", partition_statement(engine, &mut random, step))).await,
+            13 => {
+                app.process.await_log("listening on ").await;
+                app.process.signal("HUP");
+            }
             _ => {}
         }
     }
     app.receiver.accept_all();
-    let events = app.logged_events().await;
-    println!("seed {seed}: {} events, {snapshots_killed} snapshots killed", events.len());
-    let events = first_deliveries(events);
+    let (mut consumer, mut events) = (Consumer::default(), Vec::new());
     for (table, extra) in TABLES.into_iter().zip(extras) {
-        let mut copy = copy(&events, table);
-        for row in copy.values_mut() {
-            row.retain(|name, value| !value.is_null() && (!name.starts_with('c') || Some(name) == extra.as_ref()));
-        }
-        let members = String::from_iter(extra.iter().map(|name| format!(", '{name}', {name}")));
-        let object =
-            format!("json_merge_patch('{{}}', json_object('id', id, 'version', version, 'doc', doc{members}))");
-        let object = engine.pick("", "jsonb_strip_nulls(to_jsonb(t))", &object, "");
-        let stored = app.db.rows(&format!("SELECT {object} FROM {table} t ORDER BY id")).await;
-        assert_eq!(copy.len(), stored.len(), "seed {seed}, {table}");
-        for (copied, stored) in copy.into_values().zip(stored) {
-            assert_eq!(copied, serde_json::from_str(&stored).unwrap(), "seed {seed}, {table}");
-        }
+        let columns = Vec::from_iter(["id", "version", "doc"].into_iter().chain(extra.as_deref()));
+        let mut stored = app.db.rows(&format!("SELECT {} FROM {table}", columns.join(", "))).await;
+        stored.sort();
+        // PostgreSQL's partitions are looked at only now and then.
+        eventually(&format!("the copy of {table}, with seed {seed}"), async || {
+            events.extend(consumer.apply(app.logged_events().await));
+            (consumer.rows(table, &columns) == stored).then_some(())
+        })
+        .await;
     }
+    println!("seed {seed}: {} events, {snapshots_killed} snapshots killed", events.len());
+    assert_no_key_went_back(&events);
 }
 
 /// Does not wait for the new process, so that writes and faults meet its start too.

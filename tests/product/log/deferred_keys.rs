@@ -1,28 +1,21 @@
 //! Tables in which two rows can share a key until their transaction ends.
 
-use std::collections::BTreeMap;
-
 use serde_json::Value;
 
+use super::consumer::Consumer;
 use super::leaks::{sent_to, sink};
-use super::{LOG_ALL, logged, op, summaries};
-use crate::conformance::delivery::first_deliveries;
+use super::{LOG_ALL, logged, summaries};
 use crate::support::{App, Engine, Project};
 
 const DEFERRED: &str = "PRIMARY KEY DEFERRABLE INITIALLY DEFERRED";
 
 /// The rows that a consumer has after these events, as `id|org|n`.
 fn copy(events: Vec<Value>) -> Vec<String> {
-    let mut rows = BTreeMap::new();
-    for event in first_deliveries(events) {
-        let (row, id) = (&event["data"], event["data"]["id"].as_i64().unwrap());
-        if op(&event) == "delete" {
-            rows.remove(&id);
-        } else {
-            rows.insert(id, format!("{id}|{}|{}", row["org"].as_str().unwrap(), row["n"]));
-        }
-    }
-    rows.into_values().collect()
+    let mut consumer = Consumer::default();
+    consumer.apply(events);
+    let mut rows = consumer.rows("t", &["id", "org", "n"]);
+    rows.sort_by_key(|row| row.split('|').next().unwrap().parse::<i64>().unwrap());
+    rows
 }
 
 async fn start(constraint: &str, rules: &str) -> App {
@@ -106,7 +99,7 @@ async fn copies_equal_the_table_after_random_transactions_and_kills() {
 }
 
 #[tokio::test]
-async fn a_shift_too_large_to_buffer_is_followed_by_a_snapshot() {
+async fn a_shift_too_large_to_buffer_is_followed_by_a_resync() {
     let schema = "CREATE TABLE t (id integer PRIMARY KEY DEFERRABLE, org text, n integer, pad text);
         INSERT INTO t SELECT id, 'a', id, repeat('x', 1000000) FROM generate_series(1, 40) id";
     let app = Project::logged(schema, &format!("{LOG_ALL} *.t.pad {{ visibility: hidden }}")).await.serve().await;

@@ -110,7 +110,7 @@ async fn an_event_has_the_same_id_after_a_kill() {
 #[tokio::test]
 async fn a_dead_event_is_kept_once_and_can_be_replayed_or_discarded() {
     let mut app = items("sinks.hook.max-attempts = 1").await;
-    // The hanging event keeps the bookmark behind the dead ones, so the log gives them again.
+    // The hanging event keeps the checkpoint behind the dead ones, so the log gives them again.
     app.receiver.answer(|request| if request.has_subject("1") { Answer::Hang } else { Answer::Status(400) });
     app.db.run("INSERT INTO items VALUES (1, 1), (2, 2), (3, 3)").await;
     app.db.await_count("__afterword_deliveries WHERE state = 'dead'", 2).await;

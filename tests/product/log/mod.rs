@@ -1,5 +1,6 @@
 //! `capture: log` and `relay: log`, on PostgreSQL.
 
+mod consumer;
 mod copying;
 mod debezium;
 mod deferred_keys;
@@ -10,7 +11,10 @@ mod identities;
 mod large_values;
 mod leaks;
 mod moved_secrets;
+mod partitions;
+mod recovery;
 mod relaying;
+mod resyncs;
 mod schemas;
 mod setup;
 mod slots;
@@ -48,6 +52,13 @@ pub fn summaries(mut events: Vec<Value>) -> Vec<String> {
 
 pub fn summary(event: &Value) -> String {
     format!("{} {} {}", op(event), event["subject"].as_str().unwrap_or("-"), event["data"]).replace('"', "")
+}
+
+/// What `summaries` gives for a resync of one table, with that of another table that is empty if `beside_empty`.
+pub fn resynced(reads: &[&str], beside_empty: bool) -> Vec<String> {
+    let markers = ["resync-begin - null", "resync-end - null"];
+    let all = reads.iter().chain(&markers).chain(markers.iter().filter(|_| beside_empty));
+    all.map(|summary| summary.to_string()).collect()
 }
 
 /// Runs the script, and gives the summaries of the next `count` events.

@@ -158,7 +158,7 @@ async fn a_publication_that_ceases_to_carry_deletes_is_loud_and_its_tables_are_r
     app.db.run("ALTER PUBLICATION afterword SET (publish = 'insert, update')").await;
     app.await_unready("has stopped").await;
     let mend = "ALTER PUBLICATION afterword SET (publish = 'insert, update, delete, truncate')";
-    assert_eq!(after(&app, mend, 1).await, ["read 1 {id:1,n:1}"]);
+    assert_eq!(after(&app, mend, 5).await, super::resynced(&["read 1 {id:1,n:1}"], true));
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! The slot: that it advances, that its loss is loud, and taking one over.
 
-use super::{ITEMS, LOG_ALL, after, items, restart_unready, summaries};
+use super::{ITEMS, LOG_ALL, after, items, restart_unready, resynced, summaries};
 use crate::support::{App, Cluster, Database, Engine, Project, assert_contains, eventually};
 
 /// For a process that will not be ready.
@@ -55,7 +55,7 @@ async fn a_slot_that_was_dropped_is_loud_until_a_reset() {
     app.process.await_log("made anew").await;
     assert_contains(&app.fail(&["log", "reset", "--at", "0/1"]), &["chosen position"]);
     app.succeed(&["log", "reset"]);
-    assert_eq!(summaries(app.logged_events().await), ["read 1 {id:1,n:1}"]);
+    assert_eq!(summaries(app.logged_events().await), resynced(&["read 1 {id:1,n:1}"], true));
     assert_eq!(app.get("/readyz").await.status, 200);
 }
 

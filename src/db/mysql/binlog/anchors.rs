@@ -15,6 +15,8 @@ use crate::value::{Kind, Value};
 const PURGED: &str = "the server has purged binlog that was not yet read";
 const RESET: &str = "the binlog has been reset, or the database has gone back to an earlier time";
 const BEHIND: &str = "this server lacks transactions that were read from another";
+const BEHIND_OR_PURGED: &str =
+    "this server lacks transactions that were read from another, or has purged some that were not";
 const FOREIGN: &str = "this is another server's binlog, in which only GTIDs could tell the position";
 
 /// The server's files with their sizes, oldest first. There is at least one.
@@ -95,6 +97,12 @@ impl Binlog {
         Ok(dump.anchor().map(|anchor| anchor.origin))
     }
 
+    /// Whether this server has the anchor's own file, at least as far as the anchor.
+    async fn has(&self, anchor: &Anchor, files: &Files) -> Result<bool> {
+        let is_long_enough = files.size(&anchor.file).is_some_and(|size| size >= anchor.offset().into());
+        Ok(is_long_enough && self.origin(&anchor.file).await? == Some(anchor.origin))
+    }
+
     /// Where the first transaction begins that is not among the `gtids`, or else the end.
     async fn place_after(&self, gtids: &str, files: &Files) -> Result<(String, u32)> {
         let (file, offset) = end_of_log(&mut self.database.autocommit().await?).await?;
@@ -157,11 +165,14 @@ impl Anchors for Binlog {
         let is_same_server = variable(&mut session, "server_id").await? == anchor.origin[0].to_string();
         let executed = executed(&mut session).await?;
         drop(session);
-        if let (Some(size), Some((last, end))) = (files.size(&anchor.file), files.0.last())
-            && self.origin(&anchor.file).await? == Some(anchor.origin)
+        if let Some((last, end)) = files.0.last()
+            && self.has(anchor, &files).await?
         {
-            let is_whole =
-                size >= anchor.offset().into() && lsn(last, u32::try_from(*end).unwrap_or(u32::MAX), shift) >= reached;
+            let mut is_whole = lsn(last, u32::try_from(*end).unwrap_or(u32::MAX), shift) >= reached;
+            // A restored server goes on in a new file, so its binlog may end later and still lack a transaction.
+            if let Some(latest) = latest {
+                is_whole &= self.has(latest, &files).await?;
+            }
             return Ok(if is_whole { Ok(anchor.clone()) } else { Err(RESET) });
         }
         // After a reset, the same GTIDs are given to other transactions.
@@ -173,12 +184,25 @@ impl Anchors for Binlog {
         if !read.is_some_and(|read| read.is_within(&executed)) {
             return Ok(Err(if is_same_server { RESET } else { BEHIND }));
         }
+        // MariaDB's numbers say how many transactions there are, and only the server can say whether they are the same.
+        if let Some(read) = latest.and_then(|latest| latest.gtids.as_deref()).filter(|_| !is_same_server)
+            && let Err(Error { code: Code::NotFound, .. }) = self.place_after(read, &files).await
+        {
+            return Ok(Err(BEHIND));
+        }
         let (file, offset) = match self.place_after(gtids, &files).await {
-            Err(Error { code: Code::NotFound, .. }) => return Ok(Err(PURGED)),
+            Err(Error { code: Code::NotFound, .. }) => {
+                return Ok(Err(if is_same_server { PURGED } else { BEHIND_OR_PURGED }));
+            }
             place => place?,
         };
         let beyond = (reached.0 >> 32).cast_signed() + 1 - i64::from(file_number(&file));
         self.anchor_at(&file, offset, if is_same_server { shift } else { beyond }).await.map(Ok)
+    }
+
+    async fn end(&self, anchor: &Anchor) -> Result<Lsn> {
+        let (file, offset) = end_of_log(&mut self.database.autocommit().await?).await?;
+        Ok(lsn(&file, offset, shift_of(anchor)))
     }
 
     async fn bytes_after(&self, anchor: &Anchor) -> Result<u64> {

@@ -93,6 +93,7 @@ impl Decoder {
         let message = match effect {
             Effect::Written => Message::Unreadable { table, why: AS_STATEMENT.into() },
             Effect::Replaced => Message::Replaced(table),
+            Effect::Repartitioned(statement) => Message::Repartitioned { table, statement },
             Effect::Renamed(former, name) => {
                 let has_still = self.present(&table).await?.is_some_and(|it| it.column_named(&name).is_some());
                 Message::Renamed { table, former, name, has_still }

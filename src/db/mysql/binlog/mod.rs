@@ -1,4 +1,4 @@
-//! The row binlog of MySQL and MariaDB. The server keeps nothing for its reader, whose place is in the bookmark.
+//! The row binlog of MySQL and MariaDB. The server keeps nothing for its reader, whose place is in the checkpoint.
 
 mod anchors;
 mod binary_json;
@@ -11,7 +11,9 @@ mod dump;
 mod gtids;
 mod held;
 mod integrity;
+mod partitions;
 mod rows;
+mod scan_plan;
 mod setup;
 mod snapshot;
 mod statement;
@@ -25,7 +27,9 @@ use async_trait::async_trait;
 
 use super::Mysql;
 use super::address::Address;
-use crate::db::{Anchor, Changes, Following, Inspection, Log, PlaceKeeping, Relation, Snapshot};
+use crate::db::{
+    Anchor, Changes, Following, Inspection, Log, PartitionLook, PartitionQuery, PlaceKeeping, Relation, TableReader,
+};
 use crate::error::{Error, Result};
 use crate::event::Lsn;
 use crate::model::catalog::Table;
@@ -54,7 +58,7 @@ fn relation(id: u32, table: Table, present: Option<Table>) -> Relation {
 }
 
 fn required(anchor: Option<&Anchor>) -> Result<&Anchor> {
-    anchor.ok_or_else(|| Error::internal("the bookmark is not that of a binlog: run `afterword log reset`"))
+    anchor.ok_or_else(|| Error::internal("the checkpoint is not that of a binlog: run `afterword log reset`"))
 }
 
 impl Binlog {
@@ -99,8 +103,15 @@ impl Log for Binlog {
         self.follow(Dump::at(self.address(), &end, Until::Dropped(None)).await?, following.tables, end.lsn).await
     }
 
-    async fn snapshot(&self, anchor: Option<&Anchor>) -> Result<(Lsn, Box<dyn Snapshot>)> {
-        let (at, reader) = snapshot::take(self, required(anchor)?).await?;
-        Ok((at, Box::new(reader)))
+    async fn partitions(
+        &self,
+        queries: &[PartitionQuery<'_>],
+        anchor: Option<&Anchor>,
+    ) -> Result<Vec<Option<PartitionLook>>> {
+        self.partition_looks(queries, required(anchor)?).await
+    }
+
+    async fn table_reader(&self, anchor: Option<&Anchor>) -> Result<Box<dyn TableReader>> {
+        Ok(Box::new(snapshot::Reader::connect(self, required(anchor)?).await?))
     }
 }

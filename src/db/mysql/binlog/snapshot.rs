@@ -1,9 +1,9 @@
-//! Reads tables as they were at one position of the binlog, without a lock.
+//! Reads a table in chunks, each in a short transaction of its own that takes no lock on rows.
 //!
-//! MariaDB says at which position a consistent read stands. On MySQL it stands somewhere within a short window of
-//! the binlog, so the rows that were changed in that window are taken from there instead.
+//! MariaDB says at which position of the binlog a consistent read stands. On MySQL it stands somewhere between the
+//! binlog's end before it and after it.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,83 +15,138 @@ use super::super::connection::{Connection, Flavour};
 use super::super::session::{Reading, Session};
 use super::super::values::{self, quoted};
 use super::super::{Mysql, catalog, errors};
-use super::anchors::{bare, end_of_log};
-use super::commits::{Commits, unheld};
-use super::decoder::{Decoder, Item};
-use super::dump::{Dump, Until, lsn, shift_of};
+use super::anchors::end_of_log;
+use super::dump::{lsn, shift_of};
+use super::scan_plan::ScanPlan;
 use super::{Binlog, relation};
-use crate::db::sql::{Dialect, join, stored};
-use crate::db::{Anchor, Image, Message, Relation, RowOrder, Snapshot};
+use crate::db::sql::Dialect;
+use crate::db::{Anchor, Chunk, Image, KeyPosition, Opened, RowOrder, Scan, TableReader, Visibility};
 use crate::error::{Error, Result};
 use crate::event::{Coordinates, Lsn};
-use crate::model::catalog::Table;
-use crate::problem::without_controls;
-use crate::value::{Kind, Row};
+use crate::value::{Row, Value};
 
-/// The server must wait while the sinks do.
-const BEGIN: &str = "SET net_write_timeout = 86400, wait_timeout = 86400 /*M! , max_statement_time = 0 */ \
-    /*!80000 , max_execution_time = 0 */; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; \
-    START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY";
+/// The server must wait while the sinks do. In UTC, the text of a key's timestamp is never ambiguous.
+const SETTINGS: &str = "SET net_write_timeout = 86400, wait_timeout = 86400, lock_wait_timeout = 1, time_zone = '+00:00' \
+    /*M! , max_statement_time = 0 */ /*!80000 , max_execution_time = 0 */";
+const BEGIN: &str =
+    "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY";
+const SNAPSHOT_POSITION: &str =
+    "SHOW STATUS WHERE lower(Variable_name) IN ('binlog_snapshot_file', 'binlog_snapshot_position')";
+const LOCK_TIMEOUT: u16 = 1205;
+const NO_SUCH_TABLE: u16 = 1146;
 const REBUILT: u16 = 1412;
-/// With more in its window, a table is left to the next snapshot.
-const MOST_BYTES_IN_WINDOW: usize = 8 << 20;
 const COMMIT_TIME: Duration = Duration::from_secs(30);
-
-/// By the JSON of its key, how many rows were changed before it was first, and what it has become.
-type Overlay = HashMap<Vec<String>, (usize, Option<Image>)>;
 
 pub struct Reader {
     database: Arc<Mysql>,
     connection: Connection,
-    coordinates: Coordinates,
-    /// Where the window begins and ends.
-    window: (Anchor, Lsn),
-    /// Of the table that is being read.
-    kinds: Vec<Kind>,
-    key: Vec<usize>,
-    overlay: Overlay,
-    /// The rows of the overlay that the read did not give, in the order of their commits.
-    unseen: BTreeMap<usize, Image>,
+    shift: i64,
+    scan: Scan,
+    estimated_rows: Option<u64>,
+    /// Of the query that is being read, or was last.
+    query: Option<(ScanPlan, Chunk)>,
+    high_watermark: Lsn,
     is_reading: bool,
+    rows_left_in_chunk: usize,
+    /// The key's cells of the last row.
+    last_key: Vec<Value>,
     image: Image,
 }
 
-pub async fn take(binlog: &Binlog, anchor: &Anchor) -> Result<(Lsn, Reader)> {
-    let (mut connection, mut session) =
-        (Connection::open(binlog.address()).await?, binlog.database.autocommit().await?);
-    let (start, end);
-    if connection.flavour == Flavour::Mariadb {
-        connection.conn.query_drop(BEGIN).await.map_err(errors::lost)?;
-        let position = "SHOW STATUS WHERE lower(Variable_name) IN ('binlog_snapshot_file', 'binlog_snapshot_position')";
-        let rows: Vec<(String, String)> = connection.conn.query(position).await.map_err(errors::lost)?;
-        let [(_, file), (_, offset)] = &rows[..] else { return Err(Error::unavailable("the server has no binlog")) };
-        end = (file.clone(), offset.parse::<u64>().map_err(Error::internal)? as u32);
-        start = end.clone();
-    } else {
-        start = end_of_log(&mut session).await?;
-        await_commits(&mut session).await?;
-        connection.conn.query_drop(BEGIN).await.map_err(errors::lost)?;
-        end = end_of_log(&mut session).await?;
+impl Reader {
+    pub async fn connect(binlog: &Binlog, anchor: &Anchor) -> Result<Self> {
+        let mut connection = Connection::open(binlog.address()).await?;
+        connection.conn.query_drop(SETTINGS).await.map_err(errors::lost)?;
+        if binlog.origin(&anchor.file).await? != Some(anchor.origin) {
+            return Err(Error::unavailable("the server is not the one whose binlog is read"));
+        }
+        Ok(Self {
+            database: binlog.database.clone(),
+            connection,
+            shift: shift_of(anchor),
+            scan: Scan::default(),
+            estimated_rows: None,
+            query: None,
+            high_watermark: Lsn(0),
+            is_reading: false,
+            rows_left_in_chunk: 0,
+            last_key: Vec::new(),
+            image: Image::default(),
+        })
     }
-    drop(session);
-    if binlog.origin(&anchor.file).await? != Some(anchor.origin) {
-        return Err(Error::unavailable("the server is not the one whose binlog is read"));
+
+    async fn run(&mut self, statement: &str) -> Result<()> {
+        self.connection.conn.query_drop(statement).await.map_err(errors::lost)
     }
-    let ((file, offset), shift) = (end, shift_of(anchor));
-    let at = lsn(&file, offset, shift);
-    let reader = Reader {
-        database: binlog.database.clone(),
-        connection,
-        coordinates: Coordinates { file: file.into(), offset, server_id: 0, gtid: None },
-        window: (bare(&start.0, start.1, shift), at),
-        kinds: Vec::new(),
-        key: Vec::new(),
-        overlay: Overlay::new(),
-        unseen: BTreeMap::new(),
-        is_reading: false,
-        image: Image::default(),
-    };
-    Ok((at, reader))
+
+    /// Begins a transaction that sees all before the first position, and nothing from the second on.
+    async fn begin(&mut self) -> Result<(Lsn, Coordinates)> {
+        let (low, (file, offset)) = if self.connection.flavour == Flavour::Mariadb {
+            self.run(BEGIN).await?;
+            let rows: Vec<(String, String)> =
+                self.connection.conn.query(SNAPSHOT_POSITION).await.map_err(errors::lost)?;
+            let [(_, file), (_, offset)] = &rows[..] else {
+                return Err(Error::unavailable("the server has no binlog"));
+            };
+            let place = (file.clone(), offset.parse::<u64>().map_err(Error::internal)? as u32);
+            (place.clone(), place)
+        } else {
+            let mut session = self.database.autocommit().await?;
+            let low = end_of_log(&mut session).await?;
+            await_commits(&mut session).await?;
+            self.run(BEGIN).await?;
+            (low, end_of_log(&mut session).await?)
+        };
+        Ok((lsn(&low.0, low.1, self.shift), Coordinates { file: file.into(), offset, server_id: 0, gtid: None }))
+    }
+
+    async fn estimate(&mut self, session: &mut Session) -> Result<u64> {
+        if self.estimated_rows.is_none() {
+            let [schema, name] = [&self.scan.schema, &self.scan.name].map(|it| quoted(it));
+            let query = format!(
+                "SELECT TABLE_ROWS FROM information_schema.TABLES WHERE TABLE_SCHEMA = {schema} AND TABLE_NAME = {name}"
+            );
+            self.estimated_rows = session.integers(query).await?.pop().map(i64::cast_unsigned);
+        }
+        Ok(self.estimated_rows.unwrap_or(0))
+    }
+
+    /// `None` if the table has been rebuilt since the transaction began.
+    async fn open(&mut self, rows: usize) -> Result<Option<Opened>> {
+        let (low, coordinates) = self.begin().await?;
+        // The table's definition cannot change from here to the commit.
+        let lock = format!("SELECT 1 FROM {} LIMIT 0", Mysql::table(&self.scan.schema, &self.scan.name));
+        if let Err(error) = self.connection.conn.query_drop(lock).await {
+            return refusal(error);
+        }
+        let mut session = self.database.autocommit().await?;
+        let Some(table) = catalog::table(&mut session, &self.scan.schema, &self.scan.name).await? else {
+            return Ok(Some(Opened::Unreadable));
+        };
+        let (plan, estimated_rows) = (ScanPlan::new(&table, &self.scan), self.estimate(&mut session).await?);
+        drop(session);
+        if let Err(error) = self.connection.conn.query_iter(plan.select(self.scan.after.as_ref(), rows)).await {
+            return refusal(error);
+        }
+        (self.is_reading, self.high_watermark) = (true, lsn(&coordinates.file, coordinates.offset, self.shift));
+        let chunk = Chunk {
+            relation: Arc::new(relation(0, table.clone(), Some(table))),
+            estimated_rows,
+            visibility: Arc::new(Visibility::Before(low)),
+            coordinates: Some(Arc::new(coordinates)),
+        };
+        self.query = Some((plan, chunk.clone()));
+        Ok(Some(Opened::Chunk(chunk)))
+    }
+}
+
+fn refusal(error: mysql_async::Error) -> Result<Option<Opened>> {
+    match errors::code(&error) {
+        Some(LOCK_TIMEOUT) => Ok(Some(Opened::Locked)),
+        Some(NO_SUCH_TABLE) => Ok(Some(Opened::Unreadable)),
+        Some(REBUILT) => Ok(None),
+        _ => Err(errors::lost(error)),
+    }
 }
 
 /// A transaction is in the binlog before others can see it. This waits until each thread that is between the two has moved on.
@@ -115,114 +170,70 @@ async fn await_commits(session: &mut Session) -> Result<()> {
     Err(Error::unavailable("a commit on the server does not end"))
 }
 
-fn key_of(row: &Image, key: &[usize]) -> Option<Vec<String>> {
-    key.iter().map(|column| row.json(*column).map(str::to_owned)).collect()
-}
+#[async_trait]
+impl TableReader for Reader {
+    fn start(&mut self, scan: Scan) {
+        (self.scan, self.estimated_rows, self.query, self.last_key) = (scan, None, None, Vec::new());
+    }
 
-impl Reader {
-    /// `None` if the window has more than changes of the table as it is now.
-    async fn changes_in_window(&self, table: &Table) -> Result<Option<Overlay>> {
-        let (mut overlay, (start, end)) = (Overlay::new(), &self.window);
-        if start.lsn >= *end {
-            return Ok(Some(overlay));
+    async fn earlier_writers(&mut self) -> Result<Option<(String, Visibility)>> {
+        let (low, _) = self.begin().await?;
+        self.run("COMMIT").await?;
+        Ok((low < self.scan.sent_before)
+            .then(|| ("a commit that is in the binlog to end".into(), Visibility::Before(low))))
+    }
+
+    async fn open_chunk(&mut self, rows: usize) -> Result<Opened> {
+        self.rows_left_in_chunk = rows;
+        if let Some((_, chunk)) = self.query.as_ref().filter(|_| self.is_reading) {
+            return Ok(Opened::Chunk(chunk.clone()));
         }
-        let mut dump = Dump::at(self.database.pool.manager(), start, Until::TheEnd).await?;
-        let (mut decoder, mut commits) =
-            (Decoder::new(self.database.clone(), &dump), Commits::new([table.full_name()].into(), true));
-        let (mut items, mut bytes) = (Vec::new(), 0);
-        while dump.lsn() < *end {
-            let step = dump.next().await?.ok_or_else(|| Error::unavailable("the binlog has become shorter"))?;
-            let Some((transaction, held)) = commits.take(step)? else { continue };
-            for record in held.records().map_err(unheld)? {
-                decoder.decode(record.map_err(unheld)?, transaction.lsn, &mut items).await?;
-                let is_sound = items.drain(..).all(|item| match item {
-                    Item::Change { old, new, .. } => [(old, false), (new, true)].into_iter().all(|(row, is_new)| {
-                        let Some(row) = row else { return true };
-                        bytes += row.size();
-                        let is_whole = (0..table.columns.len()).all(|column| row.json(column).is_some());
-                        let key = key_of(&row, &self.key).filter(|_| is_whole || !is_new);
-                        let count = overlay.len();
-                        key.map(|key| overlay.entry(key).or_insert((count, None)).1 = is_new.then_some(row)).is_some()
-                    }),
-                    Item::Other(Message::Relation(logged)) => logged.table.column_names().eq(table.column_names()),
-                    Item::Other(other) => matches!(other, Message::Place(_)),
-                });
-                if !is_sound || bytes > MOST_BYTES_IN_WINDOW {
-                    return Ok(None);
-                }
+        self.scan.after = self.key_position();
+        self.last_key.clear();
+        loop {
+            let opened = self.open(rows).await?;
+            if !self.is_reading {
+                self.run("ROLLBACK").await?;
+            }
+            if let Some(opened) = opened {
+                return Ok(opened);
             }
         }
-        Ok(Some(overlay).filter(|_| !commits.has_met_unknown_commit))
-    }
-}
-
-#[async_trait]
-impl Snapshot for Reader {
-    fn coordinates(&self) -> Option<Arc<Coordinates>> {
-        Some(Arc::new(self.coordinates.clone()))
-    }
-
-    async fn open(&mut self, table: &Table, order: RowOrder<'_>) -> Result<Option<(Relation, u64)>> {
-        let mut session = self.database.autocommit().await?;
-        let Some(table) = catalog::table(&mut session, &table.schema, &table.name).await? else { return Ok(None) };
-        let [schema, name] = [&table.schema, &table.name].map(|it| quoted(it));
-        let estimate = format!(
-            "SELECT TABLE_ROWS FROM information_schema.TABLES WHERE TABLE_SCHEMA = {schema} AND TABLE_NAME = {name}"
-        );
-        let estimate = session.integers(estimate).await?.pop().unwrap_or(0).cast_unsigned();
-        drop(session);
-
-        self.key = if table.key.is_empty() { (0..table.columns.len()).collect() } else { table.key.clone() };
-        let Some(overlay) = self.changes_in_window(&table).await? else {
-            tracing::info!(
-                table = without_controls(&table.full_name()),
-                "the snapshot met other writes, and is tried again"
-            );
-            return Ok(None);
-        };
-        let outputs = join(table.columns.iter().map(|column| Mysql::output(column, &stored(column))), ", ");
-        let mut text = format!("SELECT {outputs} FROM {} t", Mysql::table(&table.schema, &table.name));
-        if let RowOrder::By(columns) = order {
-            let counter = table.columns.iter().filter(|column| column.is_serial);
-            let keys = join(columns.into_iter().chain(counter).map(stored), ", ");
-            text.extend([if keys.is_empty() { "" } else { " ORDER BY " }, &keys]);
-        }
-        (self.overlay, self.kinds) = (overlay, table.columns.iter().map(|column| column.kind.clone()).collect());
-        match self.connection.conn.query_iter(text).await {
-            Err(error) if errors::code(&error) == Some(REBUILT) => return Ok(None),
-            rows => drop(rows.map_err(errors::lost)?),
-        }
-        self.is_reading = true;
-        Ok(Some((relation(0, table.clone(), Some(table)), estimate)))
     }
 
     async fn row(&mut self) -> Result<Option<&Image>> {
-        while self.is_reading {
-            let row = QueryResult::<TextProtocol>::new(&mut self.connection.conn).next().await.map_err(errors::lost)?;
-            self.is_reading = row.is_some();
-            self.image.clear();
-            for value in row.map(|row| values::decode_row(row, &self.kinds)).unwrap_or_default() {
-                self.image.push(|out| {
-                    if !value.is_null() {
-                        value.write_json(out)
-                    }
-                });
-            }
-            let key = (!self.overlay.is_empty()).then(|| key_of(&self.image, &self.key)).flatten();
-            match key.and_then(|key| self.overlay.remove(&key)) {
-                _ if !self.is_reading => {
-                    self.unseen = self.overlay.drain().filter_map(|(_, (rank, row))| Some((rank, row?))).collect();
-                    continue;
+        let Some((plan, _)) = self.query.as_ref().filter(|(plan, _)| plan.is_by_index || self.rows_left_in_chunk > 0)
+        else {
+            return Ok(None);
+        };
+        let row = QueryResult::<TextProtocol>::new(&mut self.connection.conn).next().await.map_err(errors::lost)?;
+        let Some(row) = row else {
+            self.is_reading = false;
+            return self.run("COMMIT").await.map(|()| None);
+        };
+        self.rows_left_in_chunk -= 1;
+        let mut values = values::decode_row(row, &plan.kinds);
+        self.last_key = values.split_off(plan.kinds.len());
+        self.image.clear();
+        for value in values {
+            self.image.push(|out| {
+                if !value.is_null() {
+                    value.write_json(out)
                 }
-                Some((_, None)) => continue,
-                Some((_, Some(changed))) => self.image = changed,
-                None => {}
-            }
-            return Ok(Some(&self.image));
+            });
         }
-        let Some((_, row)) = self.unseen.pop_first() else { return Ok(None) };
-        self.image = row;
         Ok(Some(&self.image))
+    }
+
+    fn key_position(&self) -> Option<KeyPosition> {
+        match self.query.as_ref().filter(|_| !self.last_key.is_empty()) {
+            Some((plan, _)) => plan.key_position(&self.last_key),
+            None => self.scan.after.clone(),
+        }
+    }
+
+    async fn high_watermark(&mut self, _: bool) -> Result<Lsn> {
+        Ok(if matches!(self.scan.order, RowOrder::Age(_)) { Lsn(0) } else { self.high_watermark })
     }
 }
 

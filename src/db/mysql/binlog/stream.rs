@@ -113,6 +113,7 @@ impl Reader {
             txid: transaction.xid,
             micros: transaction.micros,
             coordinates,
+            end: self.dump.anchor().map(Arc::new),
         }));
         self.decoder.begin();
         for record in held.records().map_err(unheld)? {

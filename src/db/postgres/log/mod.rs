@@ -2,13 +2,16 @@
 
 mod describe;
 mod identity;
+mod partition_catalog;
 mod partitions;
 mod pgoutput;
+mod scan_plan;
 mod setup;
 mod snapshot;
 mod stream;
 mod text;
 mod toast;
+mod watermarks;
 mod wire;
 
 use std::path::Path;
@@ -21,8 +24,8 @@ use super::Postgres;
 use super::dialect::literal;
 use crate::db::sql::{Driver, Query, Session, Workload, quote};
 use crate::db::{
-    Access, Anchor, Changes, Deadline, Following, Inspection, Log, PlaceKeeping, ReplicaIdentity, Slot, SlotReader,
-    Slots, Snapshot,
+    Access, Anchor, Changes, Deadline, Following, Inspection, Log, PartitionLook, PartitionQuery, PlaceKeeping,
+    ReplicaIdentity, Slot, SlotReader, Slots, TableReader,
 };
 use crate::error::{Error, Result};
 use crate::event::{Lsn, Op};
@@ -38,10 +41,14 @@ const SLOT: &str = "
     SELECT coalesce(plugin = 'pgoutput' AND database = current_database(), false),
       coalesce(wal_status = 'lost', false) OR restart_lsn IS NULL AND confirmed_flush_lsn IS NOT NULL, confirmed_flush_lsn::text,
       coalesce(greatest(pg_wal_lsn_diff(head, restart_lsn), 0), 0)::int8, head::text,
-      CASE WHEN active THEN coalesce((SELECT application_name FROM pg_stat_activity WHERE pid = active_pid), '') END
-    FROM pg_replication_slots,
-      coalesce(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_lsn() END) AS head
+      CASE WHEN active THEN coalesce((SELECT application_name FROM pg_stat_activity WHERE pid = active_pid), '') END,
+      coalesce(to_jsonb(s) ->> 'two_phase' = 'true', false)
+    FROM pg_replication_slots s,
+      coalesce(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END) AS head
     WHERE slot_name = ";
+
+const LACKS_FAILOVER: &str = "
+    SELECT 1 FROM pg_replication_slots s WHERE to_jsonb(s) ->> 'failover' = 'false' AND NOT pg_is_in_recovery() AND slot_name = ";
 
 const OTHER_SLOTS: &str = "
     SELECT slot_name::text, active FROM pg_replication_slots
@@ -65,6 +72,14 @@ impl PostgresLog {
 
     async fn connect(&self) -> Result<Wire> {
         Wire::connect(&self.database.0, Purpose::Replication).await
+    }
+
+    /// From PostgreSQL 17 on, a standby can keep a copy of such a slot. An adopted slot becomes one too.
+    async fn allow_failover(&self, wire: &mut Wire) -> Result<()> {
+        if !wire.query(&format!("{LACKS_FAILOVER}{}", literal(&self.slot))).await?.is_empty() {
+            wire.query(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER)", quote(&self.slot))).await?;
+        }
+        Ok(())
     }
 }
 
@@ -120,6 +135,7 @@ impl Slots for PostgresLog {
         Ok(self.rows(&format!("{SLOT}{}", literal(&self.slot))).await?.first().map(|row| Slot {
             is_fit: row.get(0),
             is_lost: row.get(1),
+            is_two_phase: row.get(6),
             confirmed: row.get::<_, Option<&str>>(2).and_then(Lsn::parse),
             retained_bytes: row.get::<_, i64>(3).cast_unsigned(),
             end_of_log: Lsn::parse(row.get(4)).unwrap_or_default(),
@@ -128,7 +144,9 @@ impl Slots for PostgresLog {
     }
 
     async fn create_slot(&self) -> Result<Lsn> {
-        create_slot(&mut self.connect().await?, &self.slot, "LOGICAL pgoutput NOEXPORT_SNAPSHOT").await
+        let mut wire = self.connect().await?;
+        let start = create_slot(&mut wire, &self.slot, "LOGICAL pgoutput NOEXPORT_SNAPSHOT").await?;
+        self.allow_failover(&mut wire).await.map(|()| start)
     }
 
     async fn evict_reader(&self) -> Result<()> {
@@ -163,7 +181,8 @@ impl Log for PostgresLog {
         _: Option<&Anchor>,
         Following { confirmed, .. }: Following,
     ) -> Result<Box<dyn Changes>> {
-        let (wire, names) = (self.connect().await?, (&*self.slot, &*self.publication));
+        let (mut wire, names) = (self.connect().await?, (&*self.slot, &*self.publication));
+        self.allow_failover(&mut wire).await?;
         Ok(Box::new(Stream::start(self.database.clone(), wire, names, from, confirmed).await?))
     }
 
@@ -173,12 +192,15 @@ impl Log for PostgresLog {
         Ok(Box::new(Stream::start(self.database.clone(), wire, (&slot, &self.publication), from, confirmed).await?))
     }
 
-    /// Only a new slot ties a snapshot to a position. The snapshot outlasts it.
-    async fn snapshot(&self, _: Option<&Anchor>) -> Result<(Lsn, Box<dyn Snapshot>)> {
-        let (mut wire, slot) = (self.connect().await?, temporary_name());
-        wire.query("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
-        let at = create_slot(&mut wire, &slot, "TEMPORARY LOGICAL pgoutput USE_SNAPSHOT").await?;
-        wire.query(&format!("DROP_REPLICATION_SLOT {slot}")).await?;
-        Ok((at, Box::new(snapshot::Reader::new(self.database.clone(), &self.publication, wire).await?)))
+    async fn partitions(
+        &self,
+        queries: &[PartitionQuery<'_>],
+        _: Option<&Anchor>,
+    ) -> Result<Vec<Option<PartitionLook>>> {
+        self.partition_looks(queries).await
+    }
+
+    async fn table_reader(&self, _: Option<&Anchor>) -> Result<Box<dyn TableReader>> {
+        Ok(Box::new(snapshot::Reader::connect(self.database.clone(), &self.publication).await?))
     }
 }

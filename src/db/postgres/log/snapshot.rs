@@ -1,126 +1,189 @@
-//! Reads tables as they were at one position of the log.
+//! Reads a table in chunks, each in a short transaction of its own.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
 use super::super::Postgres;
-use super::super::dialect::literal;
-use super::pgoutput::{Declaration, DeclaredColumn, Fields, Malformed};
-use super::wire::{TextRow, Wire};
-use super::{describe, text};
-use crate::db::sql::{Dialect, join, quote};
-use crate::db::{Image, Relation, RowOrder, Snapshot};
+use super::pgoutput::{Cell, Fields, Malformed};
+use super::scan_plan::{ScanPlan, cell, filled};
+use super::text;
+use super::watermarks::{Watermarks, visibility};
+use super::wire::{Purpose, Wire};
+use crate::db::sql::Dialect;
+use crate::db::{Chunk, Image, KeyPosition, Opened, RowOrder, Scan, TableReader, Visibility};
 use crate::error::Result;
-use crate::model::catalog::{Column, Table};
+use crate::event::Lsn;
 
-/// The catalog's tables answer as of the snapshot, and its functions as of now. A table that has been rewritten in
-/// between would look empty.
-const TABLE: &str = "
-    SELECT c.oid, c.relkind = 'p', sum(greatest(m.reltuples, 0)) FILTER (WHERE m.relkind = 'r')::int8,
-      c.oid = to_regclass($1) AND bool_and(m.relkind <> 'r' OR m.relfilenode = pg_relation_filenode(m.oid))
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-      JOIN pg_class m ON m.oid = ANY(c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))
-    WHERE n.nspname = $2 AND c.relname = $3 GROUP BY 1, 2";
+/// A chunk must come from the key's index, however stale the table's statistics are.
+const SETTINGS: &str = "SET lock_timeout = '1s'; SET jit = off; SET default_transaction_isolation = 'read committed'";
+const BY_INDEX: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off";
 
-/// The publication's row filter, on a server that has those. No row if the table is not published.
-const ROW_FILTER: &str = "
-    SELECT to_jsonb(t) ->> 'rowfilter' FROM pg_publication_tables t
-    WHERE pubname = $1 AND schemaname = $2 AND tablename = $3";
-
-/// Those that the log carries too. From 15 on the publication lists them, and from 18 on that includes generated ones.
-const COLUMNS: &str = "
-    SELECT attname, atttypid, atttypmod,
-      attname = (pg_identify_object_as_address('pg_class'::regclass, attrelid, attnum)).object_names[3]
-    FROM pg_attribute, (SELECT to_jsonb(t) -> 'attnames' FROM pg_publication_tables t
-      WHERE pubname = $2 AND schemaname = $3 AND tablename = $4) p(listed)
-    WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
-      AND coalesce(has_column_privilege(attrelid, attnum, 'SELECT'), true)
-      AND coalesce(listed ? attname::text, true)
-      AND (attgenerated = '' OR current_setting('server_version_num')::int >= 180000)
-    ORDER BY attnum";
-
-/// The connection takes no parameters.
-fn filled(statement: &str, values: &[&str]) -> String {
-    let mut parts = statement.split('$');
-    let first = parts.next().unwrap_or_default().to_owned();
-    parts.fold(first, |text, part| text + &literal(values[usize::from(part.as_bytes()[0] - b'1')]) + &part[1..])
-}
-
-fn cell(row: &TextRow, at: usize) -> &str {
-    row.get(at).and_then(Option::as_deref).unwrap_or_default()
-}
+/// The open transactions that have written to the table. One may have done so before the table was published, and one
+/// whose commit the stream has shown stays invisible while it waits for a standby.
+const WRITERS: &str = "
+    SELECT virtualtransaction, coalesce('the transaction of process ' || pid, 'a prepared transaction') || ', which writes to the table'
+    FROM pg_locks
+    WHERE locktype = 'relation' AND mode = 'RowExclusiveLock' AND granted
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+      AND relation IN (WITH RECURSIVE tree(id) AS (SELECT to_regclass($1)::oid UNION
+        SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = id JOIN pg_class c ON c.oid = inhrelid AND relispartition) TABLE tree)";
+const OLDEST_AND_NEXT: &str = "SELECT pg_snapshot_xmin(s), pg_snapshot_xmax(s) FROM pg_current_snapshot() s";
+const LOCK_TIMEOUT: &str = "(SQLSTATE 55P03)";
 
 pub struct Reader {
     database: Arc<Postgres>,
     publication: String,
-    /// In the snapshot's transaction, just after a savepoint called `between_tables`.
     wire: Wire,
-    columns: Vec<Column>,
+    scan: Scan,
+    /// Those of the first look that are still open.
+    writers: Option<Vec<String>>,
+    /// On a standby, the next transaction id at the first look.
+    next_id: Option<u64>,
+    plan: Option<ScanPlan>,
+    /// What the rows of the open cursor see, for a table that is not read by its key.
+    cursor: Option<Arc<Visibility>>,
+    watermarks: Watermarks,
+    /// The message of the last row.
+    last_row: Option<bytes::Bytes>,
     image: Image,
 }
 
 impl Reader {
-    pub async fn new(database: Arc<Postgres>, publication: &str, mut wire: Wire) -> Result<Self> {
-        wire.query("SAVEPOINT between_tables").await?;
-        Ok(Self { database, publication: publication.to_owned(), wire, columns: Vec::new(), image: Image::default() })
+    pub async fn connect(database: Arc<Postgres>, publication: &str) -> Result<Self> {
+        let mut wire = Wire::connect(&database.0, Purpose::Queries).await?;
+        wire.query(SETTINGS).await?;
+        Ok(Self {
+            database,
+            publication: publication.to_owned(),
+            wire,
+            scan: Scan::default(),
+            writers: None,
+            next_id: None,
+            plan: None,
+            cursor: None,
+            watermarks: Watermarks::default(),
+            last_row: None,
+            image: Image::default(),
+        })
+    }
+
+    fn chunk(&self, visibility: Arc<Visibility>) -> Opened {
+        self.plan.as_ref().map_or(Opened::Unreadable, |plan| {
+            Opened::Chunk(Chunk {
+                relation: plan.relation.clone(),
+                estimated_rows: plan.estimated_rows,
+                visibility,
+                coordinates: None,
+            })
+        })
+    }
+
+    /// Begins a transaction in which the table is locked and the plan fits it. Gives what its next statement will see.
+    async fn begin(&mut self) -> Result<Option<Visibility>> {
+        let name = Postgres::table(&self.scan.schema, &self.scan.name);
+        let fingerprint = ScanPlan::fingerprint_query(&name, &self.publication);
+        if self.plan.is_none() && self.wire.query(&fingerprint).await?.is_empty() {
+            return Ok(None);
+        }
+        let lock = format!("BEGIN READ ONLY; CLOSE ALL; SELECT FROM {name} LIMIT 0; {fingerprint}");
+        let Some(found) = self.wire.query(&lock).await?.pop() else { return Ok(None) };
+        if self.plan.as_ref().is_none_or(|plan| plan.fingerprint != cell(&found, 0)) {
+            let fingerprint = cell(&found, 0).to_owned();
+            self.plan =
+                ScanPlan::new(&self.database, &mut self.wire, &self.publication, &self.scan, fingerprint).await?;
+        }
+        Ok(Some(visibility(&mut self.wire).await?).filter(|_| self.plan.is_some()))
+    }
+
+    async fn open(&mut self, rows: usize) -> Result<Opened> {
+        let fetch = format!("FETCH {rows} FROM afterword_rows");
+        if let Some(visibility) = self.cursor.clone() {
+            self.wire.ask(&fetch).await?;
+            return Ok(self.chunk(visibility));
+        }
+        self.scan.after = self.key_position();
+        self.last_row = None;
+        let Some((visibility, plan)) = self.begin().await?.map(Arc::new).zip(self.plan.as_ref()) else {
+            return Ok(Opened::Unreadable);
+        };
+        self.watermarks.begin_read(&visibility);
+        let select = plan.select(self.scan.after.as_ref());
+        if plan.is_by_index {
+            self.wire.ask(&format!("{BY_INDEX}; {select} LIMIT {rows}; COMMIT")).await?;
+        } else {
+            // Each chunk would scan the whole table. The server keeps this cursor's rows, with no transaction open.
+            self.wire.query(&format!("DECLARE afterword_rows NO SCROLL CURSOR WITH HOLD FOR {select}; COMMIT")).await?;
+            self.cursor = Some(visibility.clone());
+            self.wire.ask(&fetch).await?;
+        }
+        Ok(self.chunk(visibility))
     }
 }
 
 #[async_trait]
-impl Snapshot for Reader {
-    async fn open(&mut self, table: &Table, order: RowOrder<'_>) -> Result<Option<(Relation, u64)>> {
-        let name = Postgres::table(&table.schema, &table.name);
-        // Lets go of the last table's lock, and takes this one's.
-        self.wire.query(&format!("ROLLBACK TO between_tables; SELECT FROM {name} LIMIT 0")).await?;
-        let found = self.wire.query(&filled(TABLE, &[&name, &table.schema, &table.name])).await?.pop();
-        let Some(found) = found.filter(|row| cell(row, 3) == "t") else { return Ok(None) };
-        let filter = self.wire.query(&filled(ROW_FILTER, &[&self.publication, &table.schema, &table.name])).await?;
-        let Some(filter) = filter.first() else { return Ok(None) };
-        let names = [cell(&found, 0), &self.publication, &table.schema, &table.name];
-        let columns = self.wire.query(&filled(COLUMNS, &names)).await?;
-        if columns.iter().any(|row| cell(row, 3) != "t") {
-            return Ok(None);
-        }
-        let column = |row: &TextRow| {
-            let (type_id, modifier) = (cell(row, 1).parse().ok()?, cell(row, 2).parse().ok()?);
-            Some(DeclaredColumn { is_in_identity: true, name: cell(row, 0).into(), type_id, modifier })
-        };
-        let declared = Declaration {
-            id: cell(&found, 0).parse().map_err(|_| Malformed)?,
-            schema: table.schema.clone(),
-            name: table.name.clone(),
-            identity: b'f',
-            columns: columns.iter().map(column).collect::<Option<_>>().ok_or(Malformed)?,
-        };
-        let relation = describe::relation(&self.database, &declared).await?;
-        self.columns.clone_from(&relation.table.columns);
+impl TableReader for Reader {
+    fn start(&mut self, scan: Scan) {
+        (self.scan, self.writers, self.next_id) = (scan, None, None);
+        (self.plan, self.cursor, self.last_row) = (None, None, None);
+    }
 
-        let names = join(relation.table.column_names().map(quote), ", ");
-        // A table that inherits has its changes logged under its own name.
-        let only = if cell(&found, 1) == "t" { "" } else { "ONLY " };
-        let order = match order {
-            RowOrder::Any => String::new(),
-            RowOrder::By(columns) => {
-                let named = columns.iter().map(|column| quote(&column.name));
-                format!(" ORDER BY {}", join(named.chain(Postgres::ROUGH_ORDER.map(str::to_owned)), ", "))
+    async fn earlier_writers(&mut self) -> Result<Option<(String, Visibility)>> {
+        let visibility = visibility(&mut self.wire).await?;
+        if matches!(visibility, Visibility::Before(_)) {
+            // A standby does not know which tables a transaction of its primary has written to.
+            let row = self.wire.query(OLDEST_AND_NEXT).await?.pop().ok_or(Malformed)?;
+            let (oldest, next): (u64, u64) =
+                cell(&row, 0).parse().ok().zip(cell(&row, 1).parse().ok()).ok_or(Malformed)?;
+            let is_open = oldest < *self.next_id.get_or_insert(next);
+            return Ok(is_open.then(|| (format!("the transaction {oldest} of the primary"), visibility)));
+        }
+        let name = Postgres::table(&self.scan.schema, &self.scan.name);
+        let mut open = self.wire.query(&filled(WRITERS, &[&name])).await?;
+        let awaited = self.writers.get_or_insert_with(|| open.iter().map(|row| cell(row, 0).to_owned()).collect());
+        open.retain(|row| awaited.iter().any(|writer| writer == cell(row, 0)));
+        Ok(open.first().map(|row| (cell(row, 1).to_owned(), visibility)))
+    }
+
+    async fn open_chunk(&mut self, rows: usize) -> Result<Opened> {
+        match self.open(rows).await {
+            Err(error) if error.to_string().ends_with(LOCK_TIMEOUT) => {
+                while self.wire.incoming.next().await?.0 != b'Z' {}
+                self.wire.query("ROLLBACK").await.map(|_| Opened::Locked)
             }
-        };
-        let filter = Some(cell(filter, 0)).filter(|filter| !filter.is_empty()).unwrap_or("true");
-        self.wire.ask(&format!("SELECT {names} FROM {only}{name} WHERE {filter}{order}")).await?;
-        Ok(Some((relation, cell(&found, 2).parse().unwrap_or(0))))
+            opened => opened,
+        }
     }
 
     async fn row(&mut self) -> Result<Option<&Image>> {
+        let columns = &self.plan.as_ref().ok_or(Malformed)?.relation.table.columns;
         loop {
             match self.wire.incoming.next().await? {
                 (b'D', body) => {
-                    text::read_row(Fields(&body).row(), &self.columns, |_| true, &mut self.image)?;
+                    let mut cells = Fields(&body).row();
+                    let Some(Ok(Cell::Text(xmin))) = cells.next() else { return Err(Malformed.into()) };
+                    self.watermarks.note_row(xmin);
+                    text::read_row(cells.take(columns.len()), columns, |_| true, &mut self.image)?;
+                    self.last_row = Some(body);
                     return Ok(Some(&self.image));
                 }
                 (b'Z', _) => return Ok(None),
                 _ => {}
             }
+        }
+    }
+
+    fn key_position(&self) -> Option<KeyPosition> {
+        match self.plan.as_ref().zip(self.last_row.as_ref()) {
+            Some((plan, row)) => plan.key_position(Fields(row)),
+            None => self.scan.after.clone(),
+        }
+    }
+
+    async fn high_watermark(&mut self, covers_deletes: bool) -> Result<Lsn> {
+        match self.scan.order {
+            RowOrder::Age(_) => Ok(Lsn(0)),
+            RowOrder::Key(_) => self.watermarks.high(&self.database, covers_deletes).await,
         }
     }
 }

@@ -33,6 +33,8 @@ const BEHIND_MICROS: i64 = 500_000;
 /// A stream that brings less within a pause is read at once.
 const TRICKLE: usize = 2 << 10;
 
+const UNDEFINED_OBJECT: &str = "(SQLSTATE 42704)";
+
 /// A table as the log last declared it.
 struct Declared {
     columns: Vec<Column>,
@@ -47,7 +49,8 @@ pub struct Stream {
     looking_up: JoinSet<Result<Lookahead>>,
     /// It goes on while nobody reads, so that the server does not hang up on a slow reader.
     _reporter: JoinSet<std::io::Result<()>>,
-    last_read: usize,
+    /// `None` until the messages that came with the server's first answer have been taken.
+    last_read: Option<usize>,
     /// The bytes that have come since a moment at most a pause before the last read.
     recent: (Instant, usize),
     is_behind: bool,
@@ -85,7 +88,7 @@ impl Stream {
             messages: Some(Lookahead::new(wire.incoming)),
             looking_up: JoinSet::new(),
             _reporter: reporter,
-            last_read: 0,
+            last_read: None,
             recent: (Instant::now(), 0),
             is_behind: false,
             is_in_transaction: false,
@@ -124,14 +127,15 @@ impl Changes for Stream {
             return Ok(());
         }
         let messages = self.messages.as_mut().ok_or_else(|| Error::internal("the stream has failed"))?;
-        if std::mem::replace(&mut self.last_read, SMALL_READ) < SMALL_READ && self.recent.1 > TRICKLE {
+        let Some(last_read) = self.last_read.replace(SMALL_READ) else { return Ok(()) };
+        if last_read < SMALL_READ && self.recent.1 > TRICKLE {
             tokio::time::sleep(if self.is_behind { PAUSE_WHILE_BEHIND } else { PAUSE }).await;
         }
-        self.last_read = messages.incoming.fill().await?;
+        let read = messages.incoming.fill().await?;
         if self.recent.0.elapsed() > PAUSE {
             self.recent = (Instant::now(), 0);
         }
-        self.recent.1 += self.last_read;
+        (self.last_read, self.recent.1) = (Some(read), self.recent.1 + read);
         Ok(())
     }
 
@@ -143,14 +147,22 @@ impl Changes for Stream {
             return Ok(Some(Message::Relation(Box::new(relation))));
         }
         while let Some(messages) = self.messages.as_mut().filter(|_| self.describing.is_empty()) {
-            let Some((body, found)) = messages.take()? else { break };
+            let (body, found) = match messages.take() {
+                Ok(Some(message)) => message,
+                Ok(None) => break,
+                // The server looks the publication up as of each change, so making it again does not help.
+                Err(error) if error.to_string().ends_with(UNDEFINED_OBJECT) => {
+                    return Ok(Some(Message::Lost("the publication was dropped for a while")));
+                }
+                Err(error) => return Err(error),
+            };
             return Ok(Some(match pgoutput::decode(&body)? {
                 Decoded::Keepalive(end) if !self.is_in_transaction => Message::Reached(end),
                 Decoded::Keepalive(_) | Decoded::Other => continue,
                 Decoded::Begin { commit, micros, txid, sent_at } => {
                     (self.is_in_transaction, self.is_behind) = (true, sent_at.saturating_sub(micros) > BEHIND_MICROS);
                     (self.txid, self.just_declared) = (txid, None);
-                    Message::Begin { commit, txid: txid.into(), micros, coordinates: None }
+                    Message::Begin { commit, txid: txid.into(), micros, coordinates: None, end: None }
                 }
                 Decoded::Commit { end } => {
                     self.is_in_transaction = false;
@@ -200,6 +212,10 @@ impl Changes for Stream {
             }));
         }
         Ok(None)
+    }
+
+    fn has_keepalives(&self) -> bool {
+        true
     }
 
     fn read_large_values(&mut self, relation: u32, wanted: LargeValues) {

@@ -29,6 +29,12 @@ pub fn read_row<'a>(
     Ok(())
 }
 
+pub fn json(column: &Column, text: &str) -> String {
+    let mut json = String::new();
+    write(&column.kind, &column.sql_type, text, &mut json);
+    json
+}
+
 fn write(kind: &Kind, sql_type: &str, text: &str, out: &mut String) {
     let is_number = text.ends_with(|last: char| last.is_ascii_digit());
     match kind {

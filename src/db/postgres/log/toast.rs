@@ -13,9 +13,10 @@ use bytes::Bytes;
 use super::super::Postgres;
 use super::super::dialect::literal;
 use super::pgoutput::{self, Cell, Decoded, Fields, Malformed};
+use super::watermarks::end_of_log;
 use super::wire::{Incoming, Purpose, Wire};
-use crate::db::LargeValues;
 use crate::db::sql::{join, quote};
+use crate::db::{LargeValues, RunningTransactions};
 use crate::error::{Error, Result};
 use crate::event::{Lsn, Op};
 
@@ -23,11 +24,7 @@ use crate::event::{Lsn, Op};
 const MAX_BYTES: usize = 16 << 20;
 const MAX_BATCH: usize = 256;
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// An asynchronous commit is flushed within three times the default `wal_writer_delay`.
-const FLUSH_DELAY: Duration = Duration::from_millis(600);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
-const LOG_ENDS: &str = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_insert_lsn() END, \
-    CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
 
 type Key = Vec<Vec<u8>>;
 
@@ -234,7 +231,7 @@ impl Lookahead {
             return Ok(self.give_up(&all));
         }
         let mut batch = self.batch(&lookup, txid, self.batch_size)?;
-        let (mut wire, rows) = loop {
+        let (wire, rows) = loop {
             let is_fresh = self.connection.is_none();
             let mut wire = match self.connection.take() {
                 Some(wire) => wire,
@@ -257,7 +254,7 @@ impl Lookahead {
         let (mut evidence, _) = self.weigh(&lookup, txid, &batch, &rows)?;
         let mut has_seen_all = false;
         if !self.is_full() && evidence.iter().any(|it| !it.is_certain && !it.untouched.is_empty()) {
-            let end = end_of_log(&mut wire).await?;
+            let end = end_of_log(&database).await?;
             self.read_ahead(end).await?;
             (evidence, has_seen_all) = self.weigh(&lookup, txid, &batch, &rows)?;
             has_seen_all &= self.reached >= end;
@@ -385,7 +382,8 @@ async fn read_rows(
     let table = loop {
         let found = wire.query(&name).await?.concat();
         let [Some(table), Some(snapshot)] = &found[..] else { return Ok(batch.iter().map(|_| None).collect()) };
-        if batch.iter().all(|pending| is_visible(pending.txid, snapshot)) {
+        let running = RunningTransactions::parse(snapshot).ok_or(Malformed)?;
+        if batch.iter().all(|pending| !running.contains(pending.txid)) {
             break table.clone();
         }
         if started.elapsed() > TIMEOUT {
@@ -410,37 +408,5 @@ async fn read_rows(
             (b'Z', _) => return Ok(rows),
             _ => {}
         }
-    }
-}
-
-/// `snapshot` is `xmin:xmax:running,running`, of ids whose low 32 bits are those of the log.
-fn is_visible(txid: u32, snapshot: &str) -> bool {
-    let mut ids = snapshot.split([':', ',']).skip(1).filter_map(|id| id.parse::<u64>().ok()).map(|id| id as u32);
-    ids.next().is_some_and(|xmax| txid.wrapping_sub(xmax).cast_signed() < 0) && ids.all(|running| running != txid)
-}
-
-/// A position that follows every commit that is visible now, and that the stream can reach.
-async fn end_of_log(wire: &mut Wire) -> Result<Lsn> {
-    let (started, mut target) = (Instant::now(), None);
-    loop {
-        let ends =
-            Vec::from_iter(wire.query(LOG_ENDS).await?.concat().iter().flatten().filter_map(|it| Lsn::parse(it)));
-        let [inserted, flushed] = ends[..] else { return Err(Malformed.into()) };
-        let target = *target.get_or_insert(inserted);
-        if flushed >= target || started.elapsed() > FLUSH_DELAY {
-            return Ok(flushed.min(target));
-        }
-        tokio::time::sleep(POLL_INTERVAL).await;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_transaction_is_visible_once_it_has_ended_also_across_a_wraparound() {
-        assert!(is_visible(11, "10:14:10,12") && !is_visible(12, "10:14:10,12") && !is_visible(14, "14:14:"));
-        assert!(is_visible(u32::MAX, "4294967300:4294967300:") && !is_visible(4, "4294967290:4294967290:"));
     }
 }

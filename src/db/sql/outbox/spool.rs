@@ -4,6 +4,7 @@
 //! takeover, which makes a plain look at the lease a fence.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use async_trait::async_trait;
 
@@ -16,12 +17,12 @@ use crate::db::{
     Oversight, Parkable, RegisteredSink, Requests, SinkScope, Spool,
 };
 use crate::error::{Error, Result};
-use crate::event::{Event, Lsn, OrderKey, Position};
+use crate::event::{Event, Lsn, OrderKey, Position, RESYNC_END};
 use crate::model::stores::{IS_BARRIER, LOG_PREFIX};
 use crate::value::{Kind, Row, Value};
 
 const EVENTS_PER_RELEASE: usize = 10_000;
-/// More than a reader can have beyond its bookmark.
+/// More than a reader can have beyond its checkpoint.
 const MOST_PARKED_SINCE: usize = 100_000;
 
 fn requests(cell: &Value) -> Requests {
@@ -103,6 +104,29 @@ impl<D: Driver> SqlOutbox<D> {
         format!("({record} AND w.sink_id = {}) IN ({states})", sink.id)
     }
 
+    /// What follows FROM for the table's events `e` from the first id and before the second that are dead for the sink.
+    fn dead_letters(&self, sink: &SinkScope, table: &str, [start, end]: [&str; 2]) -> String {
+        let Ledger { outbox, deliveries, .. } = &self.ledger;
+        let state = format!("SELECT x.state FROM {deliveries} x WHERE x.event_id = e.id AND x.sink_id = {}", sink.id);
+        format!("{outbox} e WHERE e.aggregate = {table} AND e.id >= {start} AND e.id < {end} AND ({state}) = 'dead'")
+    }
+
+    /// A query for the table and id of each barrier that holds up the sink's later events.
+    fn pending_barriers(&self, sink: &SinkScope) -> String {
+        let (outbox, holds_up) = (&self.ledger.outbox, self.holds_up(sink, "b"));
+        let dead = self.dead_letters(sink, "b.aggregate", ["b.place", "b.id"]);
+        format!(
+            "SELECT aggregate, id FROM {outbox} b WHERE {IS_BARRIER} AND {holds_up} \
+             AND NOT (op = '{RESYNC_END}' AND EXISTS (SELECT 1 FROM {dead}))"
+        )
+    }
+
+    async fn text_of_slot(&self, column: &str) -> Result<Option<String>> {
+        let text = format!("SELECT {column} FROM {} WHERE {}", self.ledger.logs, self.is_slot());
+        let row = self.read(Query::new(text, Vec::new(), vec![Kind::Text])).await?.pop();
+        Ok(row.and_then(|mut row| row.pop()?.into_text()))
+    }
+
     async fn write(&self, queries: Vec<Query<D>>) -> Result<()> {
         commit_after(self.lease_session(Access::Write).await?, queries).await
     }
@@ -123,7 +147,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
             is_live: row[1] == Value::Bool(true),
             deployment: row[2].clone().into_text().unwrap_or_default(),
             label: row[3].clone().into_text().unwrap_or_default(),
-            bookmark: row[4].clone().into_text(),
+            checkpoint: row[4].clone().into_text(),
             trouble: row[5].clone().into_text(),
             requests: requests(&row[6]),
         }))
@@ -166,9 +190,14 @@ impl<D: Driver> Spool for SqlOutbox<D> {
 
     async fn checkpoint(&self, lease: i64, write: &CheckpointWrite<'_>) -> Result<CheckpointOutcome> {
         let (mut params, cursors) = (Vec::new(), serde_json::to_string(write.cursors).map_err(Error::internal)?);
-        let [bookmark, trouble, cursors] = [write.bookmark.as_deref(), write.trouble.as_deref(), Some(&cursors)]
-            .map(|it| D::value(&mut params, &text(), &Value::optional_text(it)));
-        let changes = format!("bookmark = coalesce({bookmark}, bookmark), trouble = {trouble}, cursors = {cursors},");
+        let texts =
+            [write.checkpoint.as_deref(), write.partitions.as_deref(), write.trouble.as_deref(), Some(&cursors)];
+        let [checkpoint, partitions, trouble, cursors] =
+            texts.map(|it| D::value(&mut params, &text(), &Value::optional_text(it)));
+        let changes = format!(
+            "bookmark = coalesce({checkpoint}, bookmark), partitions = coalesce({partitions}, partitions), \
+             trouble = {trouble}, cursors = {cursors},"
+        );
         let renewal = self.renewal_of_lead(lease, &changes, params);
         let Some(expected) = write.sinks else {
             return self.conclude(self.lease_session(Access::Write).await?, renewal).await;
@@ -187,10 +216,12 @@ impl<D: Driver> Spool for SqlOutbox<D> {
         self.conclude(session, renewal).await
     }
 
+    async fn partitions(&self) -> Result<Option<String>> {
+        self.text_of_slot("partitions").await
+    }
+
     async fn cursors(&self) -> Result<JournalCursors> {
-        let text = format!("SELECT cursors FROM {} WHERE {}", self.ledger.logs, self.is_slot());
-        let row = self.read(Query::new(text, Vec::new(), vec![Kind::Text])).await?.pop();
-        let Some(json) = row.and_then(|mut row| row.pop()?.into_text()) else { return Ok(JournalCursors::default()) };
+        let Some(json) = self.text_of_slot("cursors").await? else { return Ok(JournalCursors::default()) };
         serde_json::from_str(&json).map_err(|_| Error::internal("the sinks' places in the journal cannot be read"))
     }
 
@@ -207,27 +238,29 @@ impl<D: Driver> Spool for SqlOutbox<D> {
         self.delete_blocks(below).await
     }
 
-    async fn begin(&self, deployment: &str, bookmark: &str) -> Result<()> {
+    async fn begin(&self, deployment: &str, checkpoint: &str) -> Result<()> {
         let mut params = Vec::new();
         let text = format!(
             "UPDATE {} SET bookmark = {}, deployment = {} WHERE {} AND bookmark IS NULL",
             self.ledger.logs,
-            D::text(&mut params, bookmark),
+            D::text(&mut params, checkpoint),
             D::text(&mut params, deployment),
             self.is_slot(),
         );
         self.write(vec![self.enrolment(deployment), Query::command(text, params)]).await
     }
 
-    async fn forget(&self) -> Result<()> {
-        let Ledger { logs, outbox, .. } = &self.ledger;
-        let statements = [
-            // A log that starts again may reuse positions, as after a restore.
-            format!("UPDATE {outbox} SET lsn = 0 WHERE lsn > 0"),
-            format!("UPDATE {logs} SET bookmark = NULL, trouble = NULL, requests = NULL WHERE {}", self.is_slot()),
-        ];
-        let queries = statements.map(|text| Query::<D>::command(text, Vec::new()));
-        commit_after(self.session(Access::Write).await?, queries.into()).await
+    async fn replace(&self, checkpoint: Option<&str>) -> Result<()> {
+        let (mut params, Ledger { logs, outbox, .. }) = (Vec::new(), &self.ledger);
+        let checkpoint = D::value(&mut params, &text(), &Value::optional_text(checkpoint));
+        let replacement = format!(
+            "UPDATE {logs} SET bookmark = {checkpoint}, partitions = NULL, trouble = NULL, requests = NULL WHERE {}",
+            self.is_slot()
+        );
+        // A log that starts again may reuse positions, as after a restore.
+        let forget_positions = Query::<D>::command(format!("UPDATE {outbox} SET lsn = 0 WHERE lsn > 0"), Vec::new());
+        commit_after(self.session(Access::Write).await?, vec![forget_positions, Query::command(replacement, params)])
+            .await
     }
 
     async fn request_snapshot(&self, table: &str) -> Result<bool> {
@@ -275,8 +308,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
     }
 
     async fn barriers(&self, sink: &SinkScope) -> Result<Vec<(String, i64)>> {
-        let (outbox, holds_up) = (&self.ledger.outbox, self.holds_up(sink, "t"));
-        let text = format!("SELECT aggregate, id FROM {outbox} t WHERE {IS_BARRIER} AND {holds_up} ORDER BY id");
+        let text = self.pending_barriers(sink) + " ORDER BY id";
         let rows = self.read(Query::new(text, Vec::new(), vec![Kind::Text, Kind::BigInt])).await?;
         Ok(rows.iter().map(|row| (row[0].clone().into_text().unwrap_or_default(), integer(&row[1]))).collect())
     }
@@ -293,10 +325,18 @@ impl<D: Driver> Spool for SqlOutbox<D> {
         Ok(!self.read(Query::of_integers(D::first(1, &query), params, 1)).await?.is_empty())
     }
 
+    async fn first_dead(&self, sink: &SinkScope, table: &str, ids: Range<i64>) -> Result<Option<String>> {
+        let mut params = Vec::new();
+        let [start, end] = [ids.start, ids.end].map(|id| D::integer(&mut params, id));
+        let table = D::text(&mut params, table);
+        let query = format!("e.op FROM {} ORDER BY e.aggregate, e.id", self.dead_letters(sink, &table, [&start, &end]));
+        let row = self.read(Query::new(D::first(1, &query), params, vec![Kind::Text])).await?.pop();
+        Ok(row.and_then(|mut row| row.pop()?.into_text()))
+    }
+
     async fn release_held(&self, sink: &SinkScope) -> Result<()> {
         let Ledger { outbox, deliveries, .. } = &self.ledger;
-        let (own, holds_up) = (sink.id, self.holds_up(sink, "g"));
-        let barriers = format!("SELECT aggregate, id FROM {outbox} g WHERE {IS_BARRIER} AND {holds_up}");
+        let (own, barriers) = (sink.id, self.pending_barriers(sink));
         let free = format!(
             "event_id FROM {deliveries} d WHERE sink_id = {own} AND due_ms = {HELD} AND NOT EXISTS \
                (SELECT 1 FROM barriers g WHERE g.id < d.event_id AND g.aggregate = (SELECT aggregate FROM {outbox} WHERE id = d.event_id))",

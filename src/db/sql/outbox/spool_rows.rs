@@ -24,7 +24,9 @@ impl<D: Driver> SqlOutbox<D> {
             for_journal.extend((is_large && !is_in_journal).then(|| event.clone()));
             // The position is stored only to recognise the event if the log gives it again.
             let at = event.position_in_log().filter(|_| !is_in_journal).unwrap_or_default();
-            let numbers = [event.id, at.lsn.0.cast_signed(), at.place.cast_signed()].map(Value::Int);
+            // A `resync-end` has none, and has the id of its begin there instead.
+            let place = event.logged.as_ref().and_then(|logged| logged.resync_start).unwrap_or(at.place.cast_signed());
+            let numbers = [event.id, at.lsn.0.cast_signed(), place].map(Value::Int);
             let texts = [&*event.public_id().to_string(), &event.aggregate, &event.op].map(Value::text);
             let rest = [Value::optional_text(event.time.as_deref()), Value::text(json.map_err(Error::internal)?)];
             rows.push(numbers.into_iter().chain(texts).chain(rest).collect());

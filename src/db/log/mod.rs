@@ -1,5 +1,9 @@
 //! What a capture asks of the database's log.
 
+mod image;
+mod partitions;
+mod snapshot;
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -7,9 +11,13 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+pub use image::Image;
+pub use partitions::*;
+pub use snapshot::*;
+
 use crate::error::Result;
 use crate::event::{Coordinates, Lsn, Op};
-use crate::model::catalog::{Column, Table};
+use crate::model::catalog::Table;
 
 #[async_trait]
 pub trait Log: Send + Sync {
@@ -21,8 +29,13 @@ pub trait Log: Send + Sync {
     async fn stream(&self, from: Lsn, anchor: Option<&Anchor>, following: Following) -> Result<Box<dyn Changes>>;
     /// Those that commit from now on, for a reader that has no place of its own.
     async fn preview(&self, following: Following) -> Result<Box<dyn Changes>>;
-    /// It sees just the transactions that commit before the position.
-    async fn snapshot(&self, anchor: Option<&Anchor>) -> Result<(Lsn, Box<dyn Snapshot>)>;
+    /// One for each query. It is `None` for a table that is not partitioned, or that needs no look.
+    async fn partitions(
+        &self,
+        queries: &[PartitionQuery<'_>],
+        anchor: Option<&Anchor>,
+    ) -> Result<Vec<Option<PartitionLook>>>;
+    async fn table_reader(&self, anchor: Option<&Anchor>) -> Result<Box<dyn TableReader>>;
 }
 
 pub struct Following {
@@ -77,10 +90,12 @@ pub trait Anchors: Send + Sync {
         latest: Option<&Anchor>,
         reached: Lsn,
     ) -> Result<Result<Anchor, &'static str>>;
+    /// Where the log ends, in the positions of the anchor.
+    async fn end(&self, anchor: &Anchor) -> Result<Lsn>;
     async fn bytes_after(&self, anchor: &Anchor) -> Result<u64>;
 }
 
-/// A place between two transactions, from which the log can be read. It is part of the bookmark.
+/// A place between two transactions, from which the log can be read. It is part of the checkpoint.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Anchor {
     pub lsn: Lsn,
@@ -173,6 +188,8 @@ pub struct Slot {
     pub is_fit: bool,
     /// The server has removed log that it needed.
     pub is_lost: bool,
+    /// It sends transactions when they are prepared, in messages that Afterword does not read.
+    pub is_two_phase: bool,
     /// `None` while it is being made.
     pub confirmed: Option<Lsn>,
     pub retained_bytes: u64,
@@ -191,6 +208,11 @@ pub enum SlotReader {
 pub trait Changes: Send {
     async fn fill(&mut self) -> Result<()>;
     fn next(&mut self) -> Result<Option<Message<'_>>>;
+    /// Whether `fill` soon ends also while nothing is written, so that a long wait means that the stream hangs.
+    fn has_keepalives(&self) -> bool {
+        false
+    }
+
     /// For a log that omits the large values which an update left alone. It holds until the relation is declared again.
     fn read_large_values(&mut self, _relation: u32, _wanted: LargeValues) {}
 }
@@ -211,6 +233,8 @@ pub enum Message<'a> {
         txid: u64,
         micros: i64,
         coordinates: Option<Arc<Coordinates>>,
+        /// In a binlog, the place that follows the transaction.
+        end: Option<Arc<Anchor>>,
     },
     /// The place of the next change in its transaction, from a log that leaves out those of other tables.
     Place(u64),
@@ -230,8 +254,14 @@ pub enum Message<'a> {
     },
     /// Other rows have come under this `schema.table`, without a change for each.
     Replaced(String),
+    Repartitioned {
+        table: String,
+        statement: PartitionStatement,
+    },
     /// The next change of this relation lacks a large value, and no later one is known to carry it.
     Incomplete(u32),
+    /// The log cannot be read past this point, for this reason.
+    Lost(&'static str),
     /// The log does not say how the table changed here.
     Unreadable {
         table: String,
@@ -266,101 +296,4 @@ pub struct Relation {
     pub in_old_rows: Vec<bool>,
     /// The names that it and its columns have now, with their numbers. `None` if it is gone.
     pub present: Option<Table>,
-}
-
-#[async_trait]
-pub trait Snapshot: Send {
-    fn coordinates(&self) -> Option<Arc<Coordinates>> {
-        None
-    }
-
-    /// Starts on a table, and gives about how many rows it has. `None` if it has been rewritten or altered
-    /// since, so that this snapshot cannot read it.
-    async fn open(&mut self, table: &Table, order: RowOrder<'_>) -> Result<Option<(Relation, u64)>>;
-    /// `None` at the table's end.
-    async fn row(&mut self) -> Result<Option<&Image>>;
-}
-
-pub enum RowOrder<'a> {
-    Any,
-    /// By these columns, and then by when they were last written, as far as the database can tell.
-    By(Vec<&'a Column>),
-}
-
-/// One row, each of its values as JSON.
-#[derive(Default)]
-pub struct Image {
-    json: String,
-    cells: Vec<Option<(usize, usize)>>,
-}
-
-impl Image {
-    /// `None` if the log does not carry the value.
-    pub fn json(&self, column: usize) -> Option<&str> {
-        self.raw(column).map(|raw| if raw.is_empty() { "null" } else { raw })
-    }
-
-    pub fn is_json_null(&self, column: usize) -> bool {
-        self.raw(column) == Some("null")
-    }
-
-    /// A copy, with the values of `old` for those that it lacks.
-    pub fn completed_by(&self, old: Option<&Self>) -> Self {
-        let mut whole = Self::with_capacity(self.cells.len());
-        for at in 0..self.cells.len() {
-            match self.raw(at).or_else(|| old?.raw(at)) {
-                Some(raw) => whole.push(|out| out.push_str(raw)),
-                None => whole.push_missing(),
-            }
-        }
-        whole
-    }
-
-    /// A copy of the `kept` columns alone, with one more value given as JSON.
-    pub fn reduced_to(&self, kept: &[usize], (column, json): (usize, &str)) -> Self {
-        let mut reduced = Self::with_capacity(self.cells.len());
-        for at in 0..self.cells.len() {
-            match self.raw(at).filter(|_| kept.contains(&at)) {
-                _ if at == column => reduced.push(|out| out.extend((json != "null").then_some(json))),
-                Some(raw) => reduced.push(|out| out.push_str(raw)),
-                None => reduced.push_missing(),
-            }
-        }
-        reduced
-    }
-
-    /// Whether `other` has each value that this has.
-    pub fn is_part_of(&self, other: &Self) -> bool {
-        (0..self.cells.len()).all(|at| self.raw(at).is_none_or(|raw| other.raw(at) == Some(raw)))
-    }
-
-    /// Empty for SQL's NULL.
-    fn raw(&self, column: usize) -> Option<&str> {
-        let (start, end) = (*self.cells.get(column)?)?;
-        Some(&self.json[start..end])
-    }
-
-    pub(super) fn with_capacity(cells: usize) -> Self {
-        Self { json: String::with_capacity(16 * cells), cells: Vec::with_capacity(cells) }
-    }
-
-    pub fn size(&self) -> usize {
-        self.json.capacity() + size_of_val(&self.cells[..])
-    }
-
-    pub(super) fn clear(&mut self) {
-        self.json.clear();
-        self.cells.clear();
-    }
-
-    /// For SQL's NULL, `write` adds nothing.
-    pub(super) fn push(&mut self, write: impl FnOnce(&mut String)) {
-        let start = self.json.len();
-        write(&mut self.json);
-        self.cells.push(Some((start, self.json.len())));
-    }
-
-    pub(super) fn push_missing(&mut self) {
-        self.cells.push(None);
-    }
 }

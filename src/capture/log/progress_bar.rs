@@ -1,0 +1,41 @@
+//! Shows how far a snapshot is: as a bar on a terminal, and otherwise as a line in the log now and then.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::problem::without_controls;
+
+const REPORT_INTERVAL: Duration = Duration::from_secs(10);
+const BAR: &str = "{msg} {wide_bar} {human_pos}/{human_len} rows, {eta} left";
+
+pub struct Progress {
+    table: String,
+    bar: ProgressBar,
+    reported_at: Option<Instant>,
+}
+
+impl Progress {
+    pub fn new(table: &str) -> Self {
+        let (table, style) = (without_controls(table), ProgressStyle::with_template(BAR));
+        let bar = ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        Self { bar: bar.with_message(table.clone()).with_finish(ProgressFinish::AndClear), table, reported_at: None }
+    }
+
+    pub fn advance(&mut self, rows: u64, estimated_rows: u64, is_complete: bool) {
+        let (table, estimated_rows) = (&self.table, estimated_rows.max(rows));
+        if self.reported_at.is_none() {
+            tracing::info!(table, estimated_rows, "reading the snapshot of a table");
+        }
+        let reported_at = self.reported_at.get_or_insert_with(Instant::now);
+        self.bar.set_length(estimated_rows);
+        self.bar.set_position(rows);
+        if is_complete {
+            self.bar.finish_and_clear();
+            tracing::info!(table, rows, "the snapshot of a table is read");
+        } else if self.bar.is_hidden() && reported_at.elapsed() >= REPORT_INTERVAL {
+            tracing::info!(table, rows, estimated_rows, "the snapshot goes on");
+            *reported_at = Instant::now();
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! A sink's receiver, which keeps a copy of the tables and checks the promises of delivery on the way.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::database::TABLES;
+use crate::event::{Event, RESYNC_BEGIN, RESYNC_END, TRUNCATE};
+
+#[derive(Default)]
+pub struct Consumer {
+    /// What it got under each id.
+    seen: HashMap<String, (String, Option<String>, String)>,
+    pub rows: [BTreeMap<u8, u64>; 3],
+    /// For each table and subject: the last epoch, version and sequence.
+    latest: HashMap<(usize, Option<String>), (u64, u64, String)>,
+    /// In these epochs the database lost a commit that was read. A crash can have made the checkpoint older than that
+    /// commit, and the log's other commits up to there are then sent before the capture notices.
+    pub broken_epochs: BTreeSet<u64>,
+    /// For each table in a resync, the keys that were read or changed since its begin.
+    resyncs: [Option<BTreeSet<u8>>; 3],
+}
+
+impl Consumer {
+    pub fn count(&self) -> u64 {
+        self.seen.len() as u64
+    }
+
+    pub fn receive(&mut self, event: &Event) -> Result<(), String> {
+        let content = (event.aggregate.to_string(), event.subject.clone(), event.payload.clone());
+        if let Some(earlier) = self.seen.insert(event.public_id().to_string(), content.clone()) {
+            return if earlier == content { Ok(()) } else { Err(format!("{earlier:?} and {content:?} share an id")) };
+        }
+        let table = TABLES.iter().position(|table| **table == *event.aggregate).unwrap();
+        let (epoch, version) = (event.logged.as_ref().unwrap().epoch, event.payload.parse().unwrap_or(0));
+        let now = (epoch, version, event.sequence().to_string());
+        if let Some(earlier) = self.latest.insert((table, event.subject.clone()), now.clone())
+            && !self.broken_epochs.contains(&epoch)
+            && ((earlier.0, earlier.1) > (now.0, now.1) || earlier.2 >= now.2)
+        {
+            return Err(format!("{content:?} went back from {earlier:?} to {now:?}"));
+        }
+        let (rows, resync) = (&mut self.rows[table], &mut self.resyncs[table]);
+        match (&*event.op, event.subject.as_ref().map(|key| key.parse().unwrap())) {
+            (TRUNCATE, _) => rows.clear(),
+            (RESYNC_BEGIN, _) => *resync = Some(BTreeSet::new()),
+            (RESYNC_END, _) => {
+                resync.take().into_iter().for_each(|present| rows.retain(|key, _| present.contains(key)))
+            }
+            ("delete", Some(key)) => _ = rows.remove(&key),
+            (_, key) => {
+                rows.insert(key.unwrap(), version);
+                resync.iter_mut().for_each(|present| present.extend(key));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,34 @@
+//! A seeded simulation of the log capture: the tables' states, snapshots, the buffer and the journal, under crashes and
+//! with a database that goes back in time.
+
+mod consumer;
+mod database;
+mod leader;
+mod world;
+
+use world::{PlantedFault, World};
+
+/// Runs worlds until they have had so many faults together, and gives the number of worlds and of events.
+fn run(faults: u64, planted: Option<PlantedFault>) -> Result<(u64, u64), String> {
+    let (mut injected, mut events, mut seed) = (0, 0, 0);
+    while injected < faults {
+        let mut world = World::new(seed, planted);
+        world.run().map_err(|violation| format!("seed {seed}: {violation}"))?;
+        (injected, events, seed) = (injected + world.faults, events + world.deliveries(), seed + 1);
+    }
+    Ok((seed, events))
+}
+
+#[test]
+fn no_event_is_lost_and_each_copy_ends_equal_to_its_table() {
+    let faults = std::env::var("AFTERWORD_TEST_FAULTS").map_or(10_000, |count| count.parse().unwrap());
+    let (worlds, events) = run(faults, None).unwrap();
+    println!("{faults} faults in {worlds} worlds, with {events} events");
+}
+
+#[test]
+fn planted_faults_are_caught() {
+    for planted in [PlantedFault::NoOverlay, PlantedFault::SlotIsTrusted, PlantedFault::JournalIsPrunedEarly] {
+        assert!(run(10_000, Some(planted)).is_err(), "{planted:?}");
+    }
+}

@@ -1,7 +1,7 @@
 //! The bookkeeping of a log capture: who reads the slot, how far it has got, and the events that wait for sinks.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -54,6 +54,27 @@ impl JournalCursor {
     }
 }
 
+/// One row of a table in its cascade index.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct IndexKey {
+    pub index: i64,
+    pub row: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct IndexEntry {
+    /// A hash for each foreign key by which it has a parent.
+    pub parents: Vec<i64>,
+    /// The capture's own text.
+    pub row: String,
+}
+
+pub struct IndexWrite {
+    pub key: IndexKey,
+    /// `None` deletes it.
+    pub entry: Option<IndexEntry>,
+}
+
 pub struct CheckpointWrite<'a> {
     pub deployment: &'a str,
     /// `None` leaves either as it is.
@@ -63,6 +84,8 @@ pub struct CheckpointWrite<'a> {
     /// For the journal, with consecutive ids.
     pub spilled: &'a [Arc<Event>],
     pub cursors: &'a JournalCursors,
+    /// In the order of their keys, with none twice. They need `sinks`, as `spilled` does.
+    pub index_writes: &'a [Arc<IndexWrite>],
     /// If given, the write is made only while these are the deployment's active sinks.
     pub sinks: Option<&'a [i64]>,
 }
@@ -103,8 +126,15 @@ pub trait Spool: Outbox {
     /// Deletes some of the blocks below the id, unless they hold a parked event. Says whether more may be left.
     async fn prune_journal(&self, below: i64) -> Result<bool>;
 
+    /// The ids and texts of some entries of a cascade index that have this parent.
+    async fn indexed_children(&self, index: i64, parent: i64, limit: usize) -> Result<Vec<(String, String)>>;
+    /// Deletes some entries of the cascade indexes with these ids. Says whether more may be left.
+    async fn prune_indexes(&self, ids: RangeInclusive<i64>) -> Result<bool>;
+
     /// Stores the first checkpoint, unless there is one.
     async fn begin(&self, deployment: &str, checkpoint: &str) -> Result<()>;
+    /// Changes the checkpoint in one transaction, if it is still the `earlier` one and no instance has the lease.
+    async fn amend(&self, earlier: &str, checkpoint: &str) -> Result<()>;
     /// Gives up the checkpoint, for another or for none. Stored events stay.
     async fn replace(&self, checkpoint: Option<&str>) -> Result<()>;
     /// `false` if the capture has not begun.

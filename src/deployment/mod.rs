@@ -236,7 +236,12 @@ impl Deployment {
         let any_log =
             connections.log.clone().map(|source| Arc::new(LogCapture::new(config, source, home, home_catalog)));
         match (model.tables.iter().find_map(Table::logged), &any_log) {
-            (Some(span), Some(_)) => log_stores.require_log(home_catalog, &config.log.slot, span, problems),
+            (Some(span), Some(log)) => {
+                log_stores.require_log(home_catalog, &config.log.slot, span, problems);
+                if log.slots().is_none() {
+                    log_stores.require_binlog(home_catalog, span, problems);
+                }
+            }
             (Some(span), None) => {
                 let message = match catalog.engine {
                     "sqlserver" => "SQL Server gives its log to no client, and Afterword does not read its CDC tables",

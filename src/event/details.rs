@@ -70,6 +70,9 @@ pub struct Logged {
     /// For a `resync-end`, the id within the capture that its `resync-begin` had.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resync_start: Option<i64>,
+    /// It comes from a foreign key's action, and has the position of the change that set that off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cascaded: Option<Cascaded>,
     /// Of the change itself, which was written before its commit.
     pub written_at: Lsn,
     pub txid: Option<u64>,
@@ -77,6 +80,15 @@ pub struct Logged {
     pub extras: Option<Box<Extras>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub coordinates: Option<Arc<Coordinates>>,
+}
+
+/// Tells apart the events that share a position.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Cascaded {
+    /// A hash of the table and the row.
+    pub row: i64,
+    /// It rises with each event of the row at this position.
+    pub number: u32,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -12,9 +12,10 @@ impl Event {
     pub fn public_id(&self) -> impl fmt::Display {
         fmt::from_fn(|f| match (&self.relayed, &self.logged) {
             (Some(relayed), _) => f.write_str(&relayed.id),
-            (None, Some(Logged { position: Position { lsn, place }, is_snapshot, commit_micros, .. })) => {
+            (None, Some(Logged { position: Position { lsn, place }, is_snapshot, commit_micros, cascaded, .. })) => {
                 write!(f, "{:016X}-{}{place:08X}", lsn.0, if *is_snapshot { "R" } else { "" })?;
-                commit_micros.map_or(Ok(()), |micros| write!(f, "-{micros:X}"))
+                commit_micros.map_or(Ok(()), |micros| write!(f, "-{micros:X}"))?;
+                cascaded.map_or(Ok(()), |it| write!(f, "-{:X}", it.row.wrapping_add(it.number.into())))
             }
             (None, None) => write!(f, "{}", self.id),
         })
@@ -23,10 +24,11 @@ impl Event {
     /// The CloudEvents attribute. It rises for each key as a string compares, and needs no escaping in JSON.
     pub fn sequence(&self) -> impl fmt::Display {
         fmt::from_fn(|f| match (&self.logged, &self.relayed) {
-            (Some(Logged { epoch, position, follows, .. }), _) => {
+            (Some(Logged { epoch, position, follows, cascaded, .. }), _) => {
                 let Position { lsn, place } = follows.unwrap_or(*position);
                 write!(f, "{epoch:08X}-{:016X}-{place:016X}", lsn.0)?;
-                follows.map_or(Ok(()), |_| write!(f, "-{:016X}", position.place))
+                let last = follows.map(|_| position.place).or(cascaded.map(|it| it.number.into()));
+                last.map_or(Ok(()), |last| write!(f, "-{last:016X}"))
             }
             // The application may choose negative numbers, which the flipped sign bit sorts first.
             (None, Some(relayed)) => write!(f, "{:016X}-{:016X}", relayed.epoch, self.id ^ i64::MIN),

@@ -16,7 +16,8 @@ use aws_lc_rs::digest;
 
 pub use debezium::Debezium;
 pub use details::{
-    Audience, Content, Coordinates, Extras, Logged, Lsn, Position, Relayed, attribute_name, is_reserved_header,
+    Audience, Cascaded, Content, Coordinates, Extras, Logged, Lsn, Position, Relayed, attribute_name,
+    is_reserved_header,
 };
 pub use format::Format;
 pub use shape::{Encoding, Shape, ShapeField};

@@ -62,6 +62,8 @@ pub struct Table {
     pub has_unlisted_columns: bool,
     /// Any of its columns may have a collation that `Column::collation` does not show.
     pub has_unlisted_collations: bool,
+    /// On MySQL, a table that the catalog lacks and whose writes cascade to this one.
+    pub unlisted_parent: Option<String>,
     /// Writes to it cascade, or may, to a table that the catalog lacks.
     pub unseen_cascade: Option<UnseenCascade>,
     /// A constraint's own clause would skip a write or replace other rows without a word.

@@ -61,6 +61,14 @@ pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToke
     Ok(())
 }
 
+/// For after the process's last write. Without it, the next start only needs more of the binlog.
+pub async fn skip_own_writes(running: &Running) {
+    let deployment = running.current.borrow().for_log.clone();
+    if let Some(capture) = deployment.log() {
+        _ = timeout(FAREWELL, capture.skip_own_writes(&deployment)).await;
+    }
+}
+
 struct Candidate<'a> {
     running: &'a Running,
     instance: &'a Instance,

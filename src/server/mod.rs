@@ -148,9 +148,11 @@ impl Server {
             tracing::warn!("stopping with work unfinished; unrecorded events will be sent again");
         };
         tokio::select! {
-            finished = async { tokio::try_join!(http, captures, background) } => finished.map(drop),
-            () = overdue => Ok(()),
+            finished = async { tokio::try_join!(http, captures, background) } => finished.map(drop)?,
+            () = overdue => return Ok(()),
         }
+        log::skip_own_writes(&running).await;
+        Ok(())
     }
 }
 

@@ -19,7 +19,7 @@ pub struct Filter {
     pub(super) source: String,
     program: Program,
     env: Arc<Env>,
-    reads_data: bool,
+    pub(super) reads_data: bool,
     pub(super) reads_tenant: bool,
 }
 

@@ -258,6 +258,11 @@ impl Subscription {
         event.extras().is_some_and(|extras| extras.is_tenant_unknown) && self.selects_by_tenant()
     }
 
+    /// Whether the payload decides which of the table's events it passes.
+    pub fn filters_data_of(&self, table: &Table) -> bool {
+        self.filter.as_ref().is_some_and(|filter| filter.reads_data) && self.treatment_of(table).is_listed
+    }
+
     fn selects_by_tenant(&self) -> bool {
         !self.tenants.is_empty() || self.filter.as_ref().is_some_and(|filter| filter.reads_tenant)
     }

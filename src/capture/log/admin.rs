@@ -49,8 +49,8 @@ impl Standing {
         }
     }
 
-    async fn at_anchor(checkpoint: &Checkpoint, anchors: &dyn Anchors) -> Result<Self> {
-        Ok(match checkpoint.find_anchor(anchors).await? {
+    async fn at_anchor(capture: &LogCapture, checkpoint: &Checkpoint, anchors: &dyn Anchors) -> Result<Self> {
+        Ok(match capture.find_anchor(checkpoint, anchors).await? {
             Ok(anchor) => {
                 let bytes = anchors.bytes_after(&anchor).await?;
                 Self { position: Some(anchor.to_string()), lag_bytes: bytes, retained_bytes: bytes, gap: None }
@@ -70,13 +70,15 @@ impl LogCapture {
         let checkpoint =
             lead.as_ref().and_then(|lead| lead.checkpoint.as_deref()).map(Checkpoint::parse).transpose()?;
         let Standing { position, lag_bytes, retained_bytes, gap } = match (self.source.place_keeping(), &checkpoint) {
-            (PlaceKeeping::Anchors(anchors), Some(checkpoint)) => Standing::at_anchor(checkpoint, anchors).await?,
+            (PlaceKeeping::Anchors(anchors), Some(checkpoint)) => {
+                Standing::at_anchor(self, checkpoint, anchors).await?
+            }
             _ => Standing::in_slot(checkpoint.as_ref(), earlier, slot),
         };
         let requests = lead.as_ref().map(|lead| lead.requests.clone()).unwrap_or_default();
         let owed = checkpoint.iter().flat_map(|checkpoint| checkpoint.tables.iter()).filter(|(table, record)| {
             let is_requested = requests.get(*table).is_some_and(|count| *count != record.requested);
-            (is_requested || !record.snapshots.is_empty()) && deployment.model.logs(table)
+            (is_requested || !record.snapshots.is_empty()) && (record.index.is_some() || deployment.model.logs(table))
         });
         let lead = lead.filter(|lead| lead.is_live);
         let trouble = lead.as_ref().and_then(|lead| serde_json::from_str::<Trouble>(lead.trouble.as_ref()?).ok());
@@ -198,7 +200,11 @@ impl LogCapture {
         let lease = fastrand::i64(1..);
         let had_slot = self.take_over_and_drop_slot(lease).await?;
         if self.has_stores {
+            let has_indexes = self.checkpoint().await.is_ok_and(|it| it.is_some_and(|it| !it.index_ids().is_empty()));
             self.spool.replace(None).await?;
+            while has_indexes && self.spool.prune_indexes(0..=i64::MAX).await? {
+                self.spool.renew(lease).await?;
+            }
             self.spool.resign(lease).await?;
         }
         Ok(had_slot)

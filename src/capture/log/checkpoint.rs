@@ -1,14 +1,16 @@
 //! How far the log has been read, as the system tables have it. Its JSON may change only with the format version.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::cascades::IndexRecord;
 use super::lineage::Lineage;
 use super::partitions::KnownPartitions;
 use super::snapshot_queue::{SnapshotKind, SnapshotQueue};
-use crate::db::{Anchor, Anchors, Slot};
+use crate::db::{Anchor, Slot};
 use crate::deployment::{Deployment, Guarded};
 use crate::error::{Error, Result};
 use crate::event::{Lsn, Position};
@@ -33,11 +35,14 @@ pub struct Checkpoint {
     pub is_fresh: bool,
     /// The last number that was given to an event which is not a change. It is at least the time in microseconds.
     pub last_number: u64,
-    /// By `schema.table`.
+    /// By `schema.table`, with the cascade indexes under names of their own.
     pub tables: Arc<BTreeMap<String, Arc<TableRecord>>>,
     /// It is large and seldom changes, so it is stored in a column of its own.
     #[serde(skip)]
     pub partitions: Arc<KnownPartitions>,
+    /// How many of the leader's writes to the cascade indexes come before it.
+    #[serde(skip)]
+    pub index_writes: u64,
     /// Tables that are captured no more. Consumers may still have their rows, so one that comes back gets a resync.
     pub former_tables: Arc<BTreeSet<String>>,
     /// As the last model had them, so that a restart does not lose sight of one that was renamed.
@@ -89,6 +94,12 @@ pub struct TableRecord {
     /// On PostgreSQL, the oldest transaction that was running when its partitions were last found as they are known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub oldest_txid: Option<u64>,
+    /// In a binlog, what `CascadeGraph::reaching_keys` last gave.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub foreign_keys: Option<i64>,
+    /// Set if the record is that of a cascade index.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub index: Option<IndexRecord>,
 }
 
 /// What `status` shows of the snapshot that is under way.
@@ -146,6 +157,7 @@ impl Checkpoint {
             },
             slot_start: if is_fresh { lsn } else { Lsn(0) },
             is_fresh,
+            last_number: earlier.map_or(0, |earlier| earlier.last_number),
             former_tables: Arc::new(earlier.map(Self::tables_with_events).unwrap_or_default()),
             anchor,
             ..Self::default()
@@ -159,7 +171,7 @@ impl Checkpoint {
         let has_events = |record: &TableRecord| {
             !self.is_fresh || record.snapshots.first().is_none_or(|first| first.kind != SnapshotKind::WHOLE_TABLE)
         };
-        let present = self.tables.iter().filter(|(_, record)| has_events(record)).map(|(table, _)| table);
+        let present = self.tables.iter().filter(|(_, it)| it.index.is_none() && has_events(it)).map(|(table, _)| table);
         present.chain(&*self.former_tables).cloned().collect()
     }
 
@@ -226,7 +238,8 @@ impl Checkpoint {
 
     /// Removes the tables that have left the rules. Gives those of them that have changes unsent.
     pub fn drop_uncaptured(&mut self, deployment: &Deployment) -> Vec<String> {
-        let dropped = Arc::make_mut(&mut self.tables).extract_if(.., |name, _| !deployment.model.logs(name));
+        let dropped = Arc::make_mut(&mut self.tables)
+            .extract_if(.., |name, it| it.index.is_none() && !deployment.model.logs(name));
         let mut unsent = Vec::new();
         for (table, record) in Vec::from_iter(dropped) {
             unsent.extend(record.behind.map(|_| table.clone()));
@@ -257,21 +270,21 @@ impl Checkpoint {
         self.sent = remembered;
     }
 
+    /// The ids that cascade indexes have had, and have no more.
+    pub fn former_index_ids(&self) -> Vec<RangeInclusive<i64>> {
+        let present = BTreeSet::from_iter(self.index_ids());
+        let starts = [0].into_iter().chain(present.iter().map(|id| id + 1));
+        let ends = present.iter().map(|id| id - 1).chain([self.last_number.cast_signed()]);
+        starts.zip(ends).map(|(start, end)| start..=end).filter(|ids| !ids.is_empty()).collect()
+    }
+
+    pub fn index_ids(&self) -> Vec<i64> {
+        self.tables.values().filter_map(|record| Some(record.index.as_ref()?.id)).collect()
+    }
+
     /// The log before it is needed no more.
     pub fn floor(&self) -> Lsn {
         self.tables.values().filter_map(|record| record.behind).fold(self.position, Position::min).lsn
-    }
-
-    /// The anchor on this server, or why it cannot give what follows the checkpoint.
-    pub async fn find_anchor(&self, log: &dyn Anchors) -> Result<Result<Anchor, &'static str>> {
-        let Some(anchor) = &self.anchor else {
-            return Ok(Err("the system tables are those of another kind of database"));
-        };
-        if self.has_diverged {
-            return Ok(Err(WENT_BACK));
-        }
-        let later = self.latest.iter().chain(self.sent.commit.anchor.as_deref()).filter(|it| it.lsn > anchor.lsn);
-        log.find(anchor, later.max_by_key(|it| it.lsn), self.position.lsn.max(self.sent.commit.lsn)).await
     }
 
     /// Why the slot cannot give what follows the checkpoint, if so.

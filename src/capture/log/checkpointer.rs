@@ -1,5 +1,6 @@
 //! Stores the checkpoints that the buffer releases, with the events that sinks still need, and renews the lease.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -25,6 +26,9 @@ pub struct Checkpointer {
     stored_cursors: JournalCursors,
     stored_partitions: Arc<KnownPartitions>,
     prune_at: Instant,
+    /// The ids of the stored checkpoint's cascade indexes, and the others that may still have entries.
+    stored_indexes: Option<Vec<i64>>,
+    former_indexes: Vec<RangeInclusive<i64>>,
 }
 
 impl Checkpointer {
@@ -35,6 +39,8 @@ impl Checkpointer {
             stored_cursors: JournalCursors::default(),
             stored_partitions: Arc::default(),
             prune_at: Instant::now(),
+            stored_indexes: None,
+            former_indexes: Vec::new(),
         }
     }
 
@@ -49,7 +55,9 @@ impl Checkpointer {
             let has_stored = self.store(silence).await?;
             self.prune().await?;
             drop(storing);
-            let is_waiting = session.buffer.lock().is_waiting() || !self.stored_cursors.sinks.is_empty();
+            let is_waiting = session.buffer.lock().is_waiting()
+                || !self.stored_cursors.sinks.is_empty()
+                || !self.former_indexes.is_empty();
             let pause = if is_waiting { LOOK_INTERVAL.min(silence) } else { silence };
             let wake_at =
                 if has_stored { Instant::now() } else { self.stored_at.unwrap_or_else(Instant::now) + silence };
@@ -97,7 +105,11 @@ impl Checkpointer {
             if flush.is_none() && waited < silence && cursors == self.stored_cursors {
                 return Ok(false);
             }
-            let depends_on_sinks = flush.as_ref().is_some_and(|flush| flush.events > 0) || !cursors.sinks.is_empty();
+            let index_writes =
+                session.index_writes.lock().unstored(flush.as_ref().map_or(0, |it| it.checkpoint.index_writes));
+            let depends_on_sinks = flush.as_ref().is_some_and(|flush| flush.events > 0)
+                || !cursors.sinks.is_empty()
+                || !index_writes.is_empty();
             let partitions = flush.as_ref().map(|flush| &flush.checkpoint.partitions);
             let partitions = partitions.filter(|partitions| !Arc::ptr_eq(partitions, &self.stored_partitions));
             let write = CheckpointWrite {
@@ -107,6 +119,7 @@ impl Checkpointer {
                 trouble: session.condition.borrow().trouble().and_then(|it| serde_json::to_string(it).ok()),
                 spilled: flush.as_ref().map_or(&[], |flush| &flush.spilled),
                 cursors: &cursors,
+                index_writes: &index_writes,
                 sinks: depends_on_sinks.then_some(&sinks),
             };
             let patience = deployment.config.dispatch.lease.max(Duration::from_secs(30));
@@ -126,6 +139,11 @@ impl Checkpointer {
             }
             if let Some(flush) = &flush {
                 self.stored_partitions = flush.checkpoint.partitions.clone();
+                let indexes = flush.checkpoint.anchor.as_ref().map(|_| flush.checkpoint.index_ids());
+                if indexes != self.stored_indexes {
+                    (self.stored_indexes, self.former_indexes) = (indexes, flush.checkpoint.former_index_ids());
+                }
+                session.index_writes.lock().mark_stored(flush.checkpoint.index_writes);
                 session.buffer.lock().release(flush);
                 session.confirmed.send_replace(flush.checkpoint.floor());
                 session.flushed.notify_one();
@@ -144,6 +162,11 @@ impl Checkpointer {
         if self.prune_at <= Instant::now() {
             let has_more = self.session.capture.spool.prune_journal(self.stored_cursors.first_needed()).await?;
             self.prune_at = Instant::now() + if has_more { Duration::ZERO } else { PRUNE_INTERVAL };
+        }
+        if let Some(ids) = self.former_indexes.last()
+            && !self.session.capture.spool.prune_indexes(ids.clone()).await?
+        {
+            self.former_indexes.pop();
         }
         Ok(())
     }

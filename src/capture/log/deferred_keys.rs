@@ -113,6 +113,10 @@ impl DeferredKeys {
         (old_key.is_some() && buffered.is_none()).then_some(Op::Delete)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
+    }
+
     fn forget(&mut self, key: &Key, number: u64) {
         if let Some(numbers) = self.by_key.get_mut(key) {
             numbers.retain(|it| *it != number);

@@ -41,8 +41,11 @@ impl LogFeed {
 
     /// A key's events are accepted or parked in their order, so all up to a parked one are one or the other.
     fn is_repeat(&self, event: &Event) -> bool {
+        // Foreign keys can give a row several events at one position.
+        let may_share_position = || event.logged.as_ref().and_then(|it| it.cascaded).is_some_and(|it| it.number > 0);
+        let is_parked = |(last, at): (&Position, Position)| at < *last || at == *last && !may_share_position();
         !self.parked_before.is_empty()
-            && self.parked_before.get(&event.key).zip(event.position_in_log()).is_some_and(|(last, at)| at <= *last)
+            && self.parked_before.get(&event.key).zip(event.position_in_log()).is_some_and(is_parked)
     }
 
     /// The next events that the sink has not been handed.

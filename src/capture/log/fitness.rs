@@ -1,6 +1,6 @@
 //! Whether the database and its tables can give what the rules ask of the log.
 
-use super::{LogCapture, identity};
+use super::{LogCapture, cascades, identity};
 use crate::db::{Finding, Inspection, TableLog};
 use crate::deployment::MissingStores;
 use crate::error::{Error, Result};
@@ -63,6 +63,7 @@ impl LogCapture {
             }
         }
         identity::report(&missing_old_rows, missing, problems);
+        cascades::check(&*self.source, model, first, problems).await?;
 
         let script = identity::script(&missing_old_rows, inspection.statements);
         let statements = Vec::from_iter(script.iter().map(|statement| format!("{statement};"))).join(" ");

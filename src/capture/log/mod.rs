@@ -5,7 +5,9 @@
 
 mod admin;
 mod barriers;
+mod binlog_position;
 mod buffer;
+mod cascades;
 mod checkpoint;
 mod checkpointer;
 mod commit_memory;
@@ -67,6 +69,8 @@ pub struct LogCapture {
     /// Its `name`, or empty.
     pub deployment: String,
     pub has_stores: bool,
+    /// The table with its checkpoint as `schema.table`, unless that is in another database than the log.
+    logged_bookkeeping: Option<String>,
 }
 
 impl LogCapture {
@@ -81,6 +85,7 @@ impl LogCapture {
             spool,
             slot: slot.clone(),
             deployment: config.name.clone().unwrap_or_default(),
+            logged_bookkeeping: config.log.state_url.is_none().then(|| format!("{schema}.{}", LOGS.name)),
             has_stores: [LOGS.name, &spool_name(slot)].iter().all(|name| catalog.table(schema, name).is_some()),
         }
     }

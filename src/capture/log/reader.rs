@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::cascades::{self, CascadeGraph, Cascades};
 use super::checkpoint::{Checkpoint, WENT_BACK};
 use super::condition::{Condition, Trouble, TroubleKind};
 use super::partitions::PendingLooks;
@@ -39,6 +40,8 @@ struct Reader {
     partition_looks: PendingLooks,
     snapshots: SnapshotCoordinator,
     transcriber: Transcriber,
+    /// `None` for a log that has what foreign keys do.
+    cascades: Option<Cascades>,
     stream: Option<Box<dyn Changes>>,
     /// What keeps the stream from being read, until `retry_at`.
     trouble: Option<Trouble>,
@@ -147,6 +150,7 @@ impl Reader {
             partition_looks: PendingLooks::default(),
             snapshots: SnapshotCoordinator::default(),
             transcriber: Transcriber::default(),
+            cascades: None,
             stream: None,
             trouble: None,
             retry_at: Instant::now(),
@@ -175,6 +179,11 @@ impl Reader {
         self.position.follow_tables(relayed_tables(&self.deployment), &renamed);
         self.position.resume_stopped();
         self.stop_exposed_tables();
+        if let Some(cascades) = &mut self.cascades
+            && cascades.set_graph(CascadeGraph::of(&self.deployment), &mut self.position)
+        {
+            self.stream = None;
+        }
     }
 
     fn take_report(&mut self, Report { memberships, partitions }: Report) {
@@ -202,8 +211,13 @@ impl Reader {
     /// Does what is due before the next wait.
     async fn prepare(&mut self) {
         self.follow_the_model();
-        if let Some(events) = self.snapshots.next_events(&mut self.position, &self.session) {
-            self.push(events).await;
+        let index = self.position.snapshotting().and_then(|name| self.position.index_id(name));
+        if let Some(mut reads) = self.snapshots.next_events(&mut self.position, &self.session) {
+            if let Some(index) = index {
+                cascades::write_snapshot_rows(index, std::mem::take(&mut reads), &mut self.session.index_writes.lock());
+            }
+            self.push(reads).await;
+            self.limit_index_writes().await;
         }
         if self.position.needs_new_stream() {
             self.stream = None;
@@ -223,7 +237,14 @@ impl Reader {
                 self.push(purges).await;
             }
             if let Some(publication) = self.publication.as_ref().filter(|_| !self.position.checkpoint.is_fresh) {
-                let begin = self.snapshots.start_if_due(&mut self.position, &publication.published, &self.session);
+                let (graph, position) = (self.cascades.as_ref().map(|it| &it.graph), &mut self.position);
+                let begin = self.snapshots.start_if_due(
+                    position,
+                    &publication.published,
+                    graph,
+                    &self.deployment,
+                    &self.session,
+                );
                 if !begin.is_empty() {
                     self.push(begin).await;
                 }
@@ -259,13 +280,22 @@ impl Reader {
     async fn connect(&mut self) -> Result<Box<dyn Changes>, Trouble> {
         let (source, task) = (self.session.capture.source.clone(), self.session.task.clone());
         let _connecting = task.begin("connect to the log");
+        self.cascades = source.omits_cascades().await?.then(Cascades::default);
+        match &mut self.cascades {
+            Some(cascades) => _ = cascades.set_graph(CascadeGraph::of(&self.deployment), &mut self.position),
+            None => self.position.remove_indexes(),
+        }
         match source.place_keeping() {
             PlaceKeeping::Slots(slots) => self.resume_slot(slots).await?,
             PlaceKeeping::Anchors(anchors) => self.resume_anchor(anchors).await?,
         }
         let (from, Checkpoint { tables, anchor, .. }) = (self.position.start_stream(), &self.position.checkpoint);
-        let following =
-            Following { tables: tables.keys().cloned().collect(), confirmed: self.session.confirmed.subscribe() };
+        let parents = self.cascades.iter().flat_map(|cascades| cascades.graph.nodes.keys());
+        let captured = tables.iter().filter(|(_, record)| record.index.is_none()).map(|(table, _)| table);
+        let following = Following {
+            tables: captured.chain(parents).cloned().collect(),
+            confirmed: self.session.confirmed.subscribe(),
+        };
         Ok(source.stream(from, anchor.as_ref(), following).await?)
     }
 
@@ -294,11 +324,17 @@ impl Reader {
     }
 
     async fn resume_anchor(&mut self, anchors: &dyn Anchors) -> Result<(), Trouble> {
-        let anchor = self.position.checkpoint.find_anchor(anchors).await?.map_err(Trouble::lost)?;
+        let anchor =
+            self.session.capture.find_anchor(&self.position.checkpoint, anchors).await?.map_err(Trouble::lost)?;
         if self.position.checkpoint.anchor.as_ref() != Some(&anchor) {
             let position = without_controls(&anchor.to_string());
             tracing::info!(position, "the position has been found again by its GTIDs");
+            let Checkpoint { anchor: earlier, position, .. } = &self.position.checkpoint;
+            let repeats_changes = earlier.as_ref().is_some_and(|earlier| *position > earlier.lsn.into());
             self.position.move_to(anchor.clone());
+            if let Some(cascades) = self.cascades.as_ref().filter(|_| repeats_changes) {
+                cascades.clear_indexes(&mut self.position);
+            }
         }
         if self.position.checkpoint.is_fresh {
             self.position.leave_to_snapshots(anchors.end(&anchor).await?);
@@ -343,7 +379,13 @@ impl Reader {
         while self.transcriber.loss.is_none()
             && let Some(message) = stream.next()?
         {
+            if let Some(cascades) = &mut self.cascades {
+                cascades
+                    .follow(&message, &mut self.transcriber, &mut self.position, &self.session, &self.deployment)
+                    .await?;
+            }
             self.transcriber.take(message, &mut self.position, &self.deployment);
+            self.limit_index_writes().await;
             if self.transcriber.events.len() >= BATCH.events {
                 self.push(Vec::new()).await;
             }
@@ -358,8 +400,16 @@ impl Reader {
             let later = std::mem::replace(&mut events, std::mem::take(&mut self.transcriber.events));
             events.extend(later);
         }
-        let checkpoint = self.position.current_checkpoint();
-        self.session.commits.note(checkpoint.id, &checkpoint.sent);
-        self.session.push(events, checkpoint).await;
+        self.session.push_position(events, &mut self.position).await;
+    }
+
+    async fn limit_index_writes(&mut self) {
+        if self.cascades.is_none() {
+            return;
+        }
+        self.session.index_writes.lock().release_stored();
+        if self.session.index_writes.lock().is_full() {
+            self.session.store_index_writes(std::mem::take(&mut self.transcriber.events), &mut self.position).await;
+        }
     }
 }

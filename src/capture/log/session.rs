@@ -8,10 +8,12 @@ use tokio::sync::{Notify, SetOnce, mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::buffer::{Buffer, Capacity};
+use super::cascades::PendingWrites;
 use super::checkpoint::Checkpoint;
 use super::condition::Condition;
 use super::feed::LogFeed;
 use super::snapshot_task::CHUNK;
+use super::stream_position::StreamPosition;
 use super::{CommitMemory, LogCapture, reader, watcher};
 use crate::capture::FeedOpener;
 use crate::db::Requests;
@@ -33,6 +35,7 @@ pub struct Session {
     pub(super) deployments: watch::Receiver<Arc<Deployment>>,
     pub(super) condition: watch::Sender<Condition>,
     pub(super) buffer: Mutex<Buffer<Checkpoint>>,
+    pub(super) index_writes: Mutex<PendingWrites>,
     /// Tells the sinks that there may be events for them.
     pub(super) news: watch::Sender<()>,
     /// Tells the checkpointer that there may be something to store.
@@ -83,6 +86,7 @@ impl Session {
             deployments,
             condition,
             buffer: Mutex::new(buffer),
+            index_writes: Mutex::default(),
             news: watch::Sender::new(()),
             buffer_changed: Notify::new(),
             flushed: Notify::new(),
@@ -113,7 +117,8 @@ impl Session {
     }
 
     /// Waits for room in the buffer.
-    pub(super) async fn push(&self, events: Vec<Event>, checkpoint: Checkpoint) {
+    pub(super) async fn push(&self, events: Vec<Event>, mut checkpoint: Checkpoint) {
+        checkpoint.index_writes = self.index_writes.lock().count();
         let has_events = !events.is_empty();
         while has_events && self.buffer.lock().is_full() {
             self.flushed.notified().await;
@@ -122,6 +127,20 @@ impl Session {
         self.buffer.lock().push(events, checkpoint, Instant::now());
         self.news.send_if_modified(|()| has_events);
         self.buffer_changed.notify_one();
+    }
+
+    /// The events must be all that the stream has given and that are not pushed yet.
+    pub(super) async fn push_position(&self, events: Vec<Event>, position: &mut StreamPosition) {
+        let checkpoint = position.current_checkpoint();
+        self.commits.note(checkpoint.id, &checkpoint.sent);
+        self.push(events, checkpoint).await;
+    }
+
+    /// Likewise, and waits until no write to a cascade index is pending.
+    pub(super) async fn store_index_writes(&self, events: Vec<Event>, position: &mut StreamPosition) {
+        self.push_position(events, position).await;
+        self.flush().await;
+        self.index_writes.lock().release_stored();
     }
 
     /// Waits until the last checkpoint is stored, so that nothing before it will be read again.

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::cascades::CascadeGraph;
 use super::markers::marker;
 use super::progress_bar::Progress;
 use super::running_snapshot::{Batch, now_micros};
@@ -16,6 +17,7 @@ use super::snapshot_task::{CHUNK, Report, SnapshotTask};
 use super::stream_position::StreamPosition;
 use super::table_state::TableState;
 use crate::db::TableReader;
+use crate::deployment::Deployment;
 use crate::error::Error;
 use crate::event::{Event, Lsn, RESYNC_BEGIN};
 
@@ -31,6 +33,8 @@ pub struct SnapshotCoordinator {
     idle_reader: Arc<Mutex<Option<Box<dyn TableReader>>>>,
     /// The tables whose last try did not get through.
     setbacks: HashMap<String, Setback>,
+    /// When each table's last snapshot started. Tables take turns, so that one which is asked for often starves no other.
+    started_at: HashMap<String, Instant>,
     rows_sent: usize,
 }
 
@@ -69,6 +73,8 @@ impl SnapshotCoordinator {
         &mut self,
         position: &mut StreamPosition,
         published: &BTreeSet<String>,
+        graph: Option<&CascadeGraph>,
+        deployment: &Arc<Deployment>,
         session: &Arc<Session>,
     ) -> Vec<Event> {
         self.running.take_if(|running| position.snapshotting() != Some(&running.table));
@@ -77,15 +83,21 @@ impl SnapshotCoordinator {
             return Vec::new();
         }
         let retry_at = |table: &str| self.setbacks.get(table).map(|setback| setback.retry_at);
+        let indexed = |name: &str| graph?.nodes.get(&position.checkpoint.tables.get(name)?.index.as_ref()?.table);
         let pending = position.states().filter(|(table, state)| {
             matches!(state, TableState::NeedsSnapshot(_))
-                && published.contains(*table)
+                && (published.contains(*table) || indexed(table).is_some())
                 && retry_at(table).is_none_or(|time| time <= Instant::now())
         });
-        let Some(table) = pending.min_by_key(|(table, _)| retry_at(table)).map(|(table, _)| table.to_owned()) else {
+        // Until an index is built, a parent's delete costs a resync.
+        let turn = |table: &str| (retry_at(table), self.started_at.get(table), indexed(table).is_none());
+        let Some(table) = pending.min_by_key(|(table, _)| turn(table)).map(|(table, _)| table.to_owned()) else {
             *self.idle_reader.lock() = None;
+            self.started_at.clear();
             return Vec::new();
         };
+        let index = indexed(&table).map(|node| (node.clone(), deployment.clone()));
+        self.started_at.insert(table.clone(), Instant::now());
         self.postpone(position, None);
         let ((sender, reports), mut tasks) = (mpsc::channel(QUEUED_BATCHES), JoinSet::new());
         let task = SnapshotTask {
@@ -95,6 +107,7 @@ impl SnapshotCoordinator {
             anchor: position.checkpoint.anchor.clone(),
             sent_before: position.table_position(&table).lsn,
             table: table.clone(),
+            index,
             idle_reader: self.idle_reader.clone(),
             reports: sender,
         };

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
+use super::cascades::{Node, RowReader};
 use super::layout::{Layout, Origin};
 use super::lineage::Lineage;
 use super::markers::marker;
@@ -13,7 +14,8 @@ use super::running_snapshot::{Batch, now_micros};
 use super::session::Session;
 use super::snapshot_queue::{Snapshot, SnapshotKind};
 use crate::capture::Room;
-use crate::db::{Anchor, Chunk, Opened, RowOrder, Scan, TableReader, Visibility};
+use crate::db::{Anchor, Chunk, Image, Opened, Relation, RowOrder, Scan, TableReader, Visibility};
+use crate::deployment::Deployment;
 use crate::error::{Error, Result};
 use crate::event::{Event, Logged, Lsn, Position, RESYNC_END};
 use crate::model::catalog::Column;
@@ -42,6 +44,8 @@ pub enum Report {
 pub struct SnapshotTask {
     pub session: Arc<Session>,
     pub table: String,
+    /// Set if it builds a cascade index, with the deployment whose foreign keys that follows.
+    pub index: Option<(Arc<Node>, Arc<Deployment>)>,
     pub snapshot: Snapshot,
     pub lineage: Lineage,
     pub anchor: Option<Anchor>,
@@ -52,6 +56,22 @@ pub struct SnapshotTask {
     pub reports: mpsc::Sender<Report>,
 }
 
+/// What becomes of a chunk's rows.
+enum Converter {
+    Events(Layout),
+    Index(RowReader),
+}
+
+impl Converter {
+    /// Fails with the task's last report.
+    fn convert(&self, row: &Image, origin: &Origin, out: &mut Vec<Event>) -> Result<(), Report> {
+        match self {
+            Self::Events(layout) => layout.read(row, origin, out).map_err(Report::Stopped),
+            Self::Index(reader) => reader.snapshot_row(row).map(|row| out.push(row)).ok_or(Report::Postponed),
+        }
+    }
+}
+
 impl SnapshotTask {
     pub async fn run(mut self) {
         let end = self.read().await.unwrap_or_else(Report::Failed);
@@ -60,11 +80,21 @@ impl SnapshotTask {
 
     async fn start(&self) -> Result<Option<Box<dyn TableReader>>> {
         let deployment = self.session.deployment();
-        let Some(table) = deployment.model.table_named(&self.table) else { return Ok(None) };
+        // The stream may have passed the drop of a foreign key that the model still has.
+        if let Some((_, known)) = &self.index
+            && known.database.schema_stamp(&known.rules.schemas()).await? != known.schema_stamp
+        {
+            return Ok(None);
+        }
+        let node = self.index.as_ref().map(|(node, _)| node);
+        let Some(table) = deployment.model.table_named(node.map_or(&self.table, |node| &node.table)) else {
+            return Ok(None);
+        };
         let names = |columns: Vec<&Column>| columns.iter().map(|it| it.name.clone()).collect();
-        let order = match (&table.relay, &table.events) {
-            (Some(relay), _) => RowOrder::Age(names(relay.sorting(table))),
-            (None, rule) => RowOrder::Key(names(table.columns_at(rule.as_ref().map_or(&[], |rule| &rule.key)))),
+        let order = match (node, &table.relay, &table.events) {
+            (Some(node), ..) => RowOrder::Key(node.key.iter().map(|&at| node.columns[at].name.clone()).collect()),
+            (_, Some(relay), _) => RowOrder::Age(names(relay.sorting(table))),
+            (_, None, rule) => RowOrder::Key(names(table.columns_at(rule.as_ref().map_or(&[], |rule| &rule.key)))),
         };
         let idle = self.idle_reader.lock().take();
         let mut reader = match idle {
@@ -90,6 +120,19 @@ impl SnapshotTask {
         Ok(Some(reader))
     }
 
+    /// Fails with the reason why the table has to stop.
+    fn converter(&mut self, deployment: &Deployment, relation: &Relation) -> Result<Converter, String> {
+        if let Some((node, _)) = &self.index {
+            return Ok(Converter::Index(RowReader::new(node, &relation.table)));
+        }
+        let layout =
+            Layout::new(deployment, relation, &mut self.lineage).ok_or("the rules no longer match it: send SIGHUP")?;
+        match layout.cause_of_stop() {
+            Some(cause) => Err(cause.to_owned()),
+            None => Ok(Converter::Events(layout)),
+        }
+    }
+
     /// Gives the last report.
     async fn read(&mut self) -> Result<Report> {
         let Some(mut reader) = self.start().await? else { return Ok(Report::Postponed) };
@@ -107,12 +150,10 @@ impl SnapshotTask {
                 }
             };
             let deployment = self.session.deployment();
-            let Some(layout) = Layout::new(&deployment, &relation, &mut self.lineage) else {
-                return Ok(Report::Stopped("the rules no longer match it: send SIGHUP".into()));
+            let converter = match self.converter(&deployment, &relation) {
+                Ok(converter) => converter,
+                Err(cause) => return Ok(Report::Stopped(cause)),
             };
-            if let Some(cause) = layout.cause_of_stop() {
-                return Ok(Report::Stopped(cause.to_owned()));
-            }
             let time = Some(temporal::utc_text(now_micros().into()).into());
             let mut origin = Origin { logged: Logged { is_snapshot: true, coordinates, ..Logged::default() }, time };
             let (mut rows, mut bytes, mut has_ended) = (0, 0, false);
@@ -128,8 +169,8 @@ impl SnapshotTask {
                         };
                         origin.logged.position = Position { lsn: self.sent_before, place: number };
                         let earlier = reads.len();
-                        if let Err(cause) = layout.read(row, &origin, &mut reads) {
-                            return Ok(Report::Stopped(cause));
+                        if let Err(report) = converter.convert(row, &origin, &mut reads) {
+                            return Ok(report);
                         }
                         (rows, number, bytes) =
                             (rows + 1, number + 1, bytes + reads.get(earlier).map_or(0, Event::size));

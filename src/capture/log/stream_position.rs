@@ -4,8 +4,9 @@
 //! read, so a stream is trusted only once it has shown the last commit again, or the slot proves that it has it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use super::checkpoint::{Checkpoint, LastCommit};
+use super::checkpoint::{Checkpoint, LastCommit, TableRecord};
 use super::running_snapshot::RunningSnapshot;
 use super::table_state::{ChangeFlow, TableFacts, TableState, Transition};
 use crate::db::Anchor;
@@ -50,6 +51,16 @@ impl StreamPosition {
                 self.set_state(table, TableState::at_rest(record.behind, self.facts(table)));
             }
         }
+    }
+
+    pub fn add_table(&mut self, table: String, record: TableRecord) {
+        Arc::make_mut(&mut self.checkpoint.tables).insert(table.clone(), Arc::new(record));
+        self.set_state(&table, TableState::at_rest(None, self.facts(&table)));
+    }
+
+    pub fn remove_table(&mut self, table: &str) {
+        Arc::make_mut(&mut self.checkpoint.tables).remove(table);
+        self.set_state(table, TableState::Streaming);
     }
 
     pub fn state(&self, table: &str) -> &TableState {
@@ -121,10 +132,10 @@ impl StreamPosition {
             return false;
         }
         self.note_change();
-        let state = self.state(table);
-        if self.checkpoint.is_fresh && *state == TableState::NeedsSnapshot(ChangeFlow::Sent) {
+        if self.is_left_to_snapshot(table) {
             return false;
         }
+        let state = self.state(table);
         let (is_new, is_first_unsent) = (at >= self.table_position(table), state.unsent().is_none());
         if state.sends_changes() {
             return is_new;
@@ -133,6 +144,16 @@ impl StreamPosition {
             self.apply(table, Transition::ChangePassedOver(at));
         }
         false
+    }
+
+    /// Whether the table's first snapshot stands for its changes at the cursor.
+    pub fn is_left_to_snapshot(&self, table: &str) -> bool {
+        self.checkpoint.is_fresh && *self.state(table) == TableState::NeedsSnapshot(ChangeFlow::Sent)
+    }
+
+    /// Whether no stream has passed this position.
+    pub fn is_new(&self, at: Position) -> bool {
+        !self.checkpoint.has_diverged && at >= self.checkpoint.position
     }
 
     /// The transaction has changed a table that is captured, or may come to be.

@@ -29,7 +29,7 @@ pub struct Transcriber {
     /// Afterword's own, which a publication of all tables has too.
     system_tables: HashSet<u32>,
     /// Of the next change.
-    origin: Origin,
+    pub origin: Origin,
     deferred_keys: DeferredKeys,
     recent_tenants: RecentTenants,
     /// The last two relations that were declared since the last change, the later one first.
@@ -66,6 +66,7 @@ impl Transcriber {
                 self.read_again(relation, SnapshotKind::WHOLE_TABLE, "a large value could not be read", position)
             }
             Message::Lost(why) => self.loss = Some(why),
+            Message::ForeignKeysAltered { .. } => {}
             Message::Place(place) => self.origin.logged.position.place = place,
             Message::Anchored { anchor, is_passing } => {
                 self.commit(position);
@@ -109,7 +110,7 @@ impl Transcriber {
                 }
             }
             Message::Relation(relation) => self.declare(relation, position, deployment),
-            Message::Change { relation, written_at, op, old, new } => {
+            Message::Change { relation, written_at, op, old, new, .. } => {
                 self.origin.logged.written_at = written_at;
                 self.note_partition(relation, position);
                 self.change(relation, op, (old, new), position);
@@ -173,6 +174,10 @@ impl Transcriber {
             position.place(&layout.aggregate, &mut markers, Audience::BoundToTenant, now_micros());
             self.events.extend(markers);
         }
+    }
+
+    pub fn has_deferred_rows(&self) -> bool {
+        !self.deferred_keys.is_empty()
     }
 
     /// To be called after each message.

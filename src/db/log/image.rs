@@ -8,6 +8,18 @@ pub struct Image {
 }
 
 impl Image {
+    /// From the JSON of each value that is known. A `null` is SQL's.
+    pub fn of<'a>(values: impl Iterator<Item = Option<&'a str>>) -> Self {
+        let mut image = Self::default();
+        for value in values {
+            match value {
+                Some(json) => image.push(|out| out.extend((json != "null").then_some(json))),
+                None => image.push_missing(),
+            }
+        }
+        image
+    }
+
     /// `None` if the log does not carry the value.
     pub fn json(&self, column: usize) -> Option<&str> {
         self.raw(column).map(|raw| if raw.is_empty() { "null" } else { raw })

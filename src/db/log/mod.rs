@@ -22,6 +22,10 @@ use crate::model::catalog::Table;
 #[async_trait]
 pub trait Log: Send + Sync {
     fn place_keeping(&self) -> PlaceKeeping<'_>;
+    /// Whether the log leaves out what the actions of foreign keys do.
+    async fn omits_cascades(&self) -> Result<bool> {
+        Ok(false)
+    }
     /// Changes nothing.
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection>;
 
@@ -90,6 +94,9 @@ pub trait Anchors: Send + Sync {
         latest: Option<&Anchor>,
         reached: Lsn,
     ) -> Result<Result<Anchor, &'static str>>;
+    /// The start of the oldest file, if this server has purged exactly one transaction that followed the anchor, and
+    /// logs all of its databases.
+    async fn after_one_purged(&self, anchor: &Anchor) -> Result<Option<Anchor>>;
     /// Where the log ends, in the positions of the anchor.
     async fn end(&self, anchor: &Anchor) -> Result<Lsn>;
     async fn bytes_after(&self, anchor: &Anchor) -> Result<u64>;
@@ -254,6 +261,10 @@ pub enum Message<'a> {
     },
     /// Other rows have come under this `schema.table`, without a change for each.
     Replaced(String),
+    ForeignKeysAltered {
+        table: String,
+        adds_action: bool,
+    },
     Repartitioned {
         table: String,
         statement: PartitionStatement,
@@ -275,6 +286,8 @@ pub enum Message<'a> {
         op: Op,
         old: Option<&'a Image>,
         new: Option<&'a Image>,
+        /// Otherwise the writer had turned foreign keys off, and they took no action.
+        checks_foreign_keys: bool,
     },
     Truncate {
         relations: Vec<u32>,
@@ -296,4 +309,19 @@ pub struct Relation {
     pub in_old_rows: Vec<bool>,
     /// The names that it and its columns have now, with their numbers. `None` if it is gone.
     pub present: Option<Table>,
+}
+
+impl Relation {
+    /// As a binlog has it, with every column in its old rows.
+    pub fn of_whole_rows(id: u32, table: Table, present: Option<Table>) -> Self {
+        Self {
+            id,
+            in_old_rows: vec![true; table.columns.len()],
+            defers_key: table.key.is_empty(),
+            table,
+            is_partition: false,
+            ancestors: Vec::new(),
+            present,
+        }
+    }
 }

@@ -248,7 +248,12 @@ impl<'a> Builder<'a> {
             _ => KeyAction::Refuse,
         };
         let child = *self.positions.get(&(&*schema.name, text(&first[0])))?;
-        let parent = *self.positions.get(&(text(&first[4]), text(&first[5])))?;
+        let Some(&parent) = self.positions.get(&(text(&first[4]), text(&first[5]))) else {
+            if [action(2), action(3)] != [KeyAction::Refuse; 2] {
+                self.tables[child].unlisted_parent = Some(format!("{}.{}", text(&first[4]), text(&first[5])));
+            }
+            return None;
+        };
         let columns = |table: usize, at: usize| {
             let position = |part: &Vec<_>| {
                 self.tables[table].column_names().position(|it| it.eq_ignore_ascii_case(text(&part[at])))

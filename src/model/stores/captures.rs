@@ -2,7 +2,8 @@
 //! change of the rules moves it.
 
 use super::{
-    DELIVERIES, EVENT_SCHEMAS, FORMAT, Gap, JOURNAL, LEASES, LOGS, Place, RELAYS, SCHEMAS, SINKS, SPOOL, Stores,
+    CASCADES, DELIVERIES, EVENT_SCHEMAS, FORMAT, Gap, JOURNAL, LEASES, LOGS, Place, RELAYS, SCHEMAS, SINKS, SPOOL,
+    Stores,
 };
 use crate::config::DEFAULT_SLOT;
 use crate::event::stable_hash;
@@ -82,6 +83,11 @@ impl Stores {
             self.require(catalog, &home.beside(store.name), store, problems);
         }
         self.require(catalog, &home.beside(&spool_name(slot)), &SPOOL, problems);
+    }
+
+    pub fn require_binlog(&mut self, catalog: &Catalog, span: Span, problems: &mut Problems) {
+        let home = self.require_bookkeeping(catalog, span, problems);
+        self.require(catalog, &home.beside(CASCADES.name), &CASCADES, problems);
     }
 
     /// `started` names the tables that `RELAYS` has.

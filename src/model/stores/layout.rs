@@ -263,6 +263,24 @@ pub const EVENT_SCHEMAS: Store = Store {
     indexes: &[],
 };
 
+/// For a binlog that leaves out what foreign keys do: each child row under a hash of each key by which it has a parent.
+pub const CASCADES: Store = Store {
+    name: "__afterword_cascades",
+    columns: &[
+        column("capture", Holds::BigInt),
+        column("index_id", Holds::BigInt),
+        column("row_id", Holds::Text),
+        column("parent", Holds::BigInt),
+        column("cells", Holds::OptionalText),
+    ],
+    key: "capture, index_id, row_id, parent",
+    indexes: &[StoreIndex {
+        suffix: "parent",
+        columns: "parent, capture, index_id, row_id",
+        predicate: "parent IS NOT NULL",
+    }],
+};
+
 impl StoreIndex {
     pub fn name(&self, table: &str) -> String {
         format!("{table}_{}", self.suffix)

@@ -76,6 +76,20 @@ async fn an_xa_transaction_is_sent_at_its_commit_even_after_a_restart() {
 }
 
 #[tokio::test]
+async fn an_xa_transaction_that_was_prepared_before_the_capture_began_is_sent() {
+    let project = Project::binlogged(crate::log::ITEMS, "items { capture: log; emit-events: insert }").await;
+    let (connection, name) = (project.db.second_connection().await, format!("'{}'", project.db.name()));
+    connection
+        .run(&format!("XA START {name}; INSERT INTO items VALUES (1, 0); XA END {name}; XA PREPARE {name}"))
+        .await;
+    project.db.run("FLUSH BINARY LOGS").await;
+    let app = project.serve().await;
+    assert_eq!(app.logged_events().await.len(), 0);
+    connection.run(&format!("XA COMMIT {name}")).await;
+    assert_eq!(summaries(app.logged_events().await), ["insert 1 {id:1,n:0}"]);
+}
+
+#[tokio::test]
 async fn a_large_transaction_takes_little_memory() {
     let schema = "CREATE TABLE docs (id integer PRIMARY KEY, body text)";
     let project = Project::binlogged(schema, "docs { capture: log; emit-events: insert; event-payload: keys }").await;

@@ -1,5 +1,6 @@
 //! `capture: log` and `relay: log`, on MySQL and MariaDB.
 
+mod cascades;
 mod events;
 mod positions;
 mod schemas;

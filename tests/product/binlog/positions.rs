@@ -56,6 +56,31 @@ async fn a_position_outlasts_rotation_and_crashes_but_not_a_purge() {
 }
 
 #[tokio::test]
+async fn a_purge_of_nothing_but_afterwords_own_writes_misses_nothing() {
+    let server = Cluster::mysql("").await;
+    let mut app = items_on(&server).await.serve().await;
+    assert_eq!(after(&app, "INSERT INTO items VALUES (1, 1)", 1).await.len(), 1);
+    app.await_log_read().await;
+    app.process.stop("TERM");
+    purge_all_but_the_last(&app.db).await;
+    app.db.run("INSERT INTO items VALUES (2, 2)").await;
+    assert_eq!(app.json("status")["log"]["is_lost"], false);
+    app.restart().await;
+    assert_eq!(summaries(app.logged_events().await), ["insert 2 {id:2,n:2}"]);
+
+    // The one transaction that is purged is the application's, and the checkpoint's write follows it.
+    app.process.stop("TERM");
+    let stored = app.db.rows("SELECT bookmark FROM __afterword_logs").await.concat();
+    let mut checkpoint: serde_json::Value = serde_json::from_str(&stored).unwrap();
+    let executed = if app.db.is_mariadb().await { "SELECT @@gtid_binlog_pos" } else { "SELECT @@gtid_executed" };
+    checkpoint["anchor"]["gtids"] = app.db.rows(executed).await.concat().into();
+    app.db.run("DELETE FROM items").await;
+    purge_all_but_the_last(&app.db).await;
+    app.db.run(&format!("UPDATE __afterword_logs SET bookmark = '{checkpoint}'")).await;
+    assert_contains(&app.succeed(&["status"]), &["changes were missed", "purged"]);
+}
+
+#[tokio::test]
 async fn a_reset_starts_at_a_position_or_after_gtids() {
     // Compressed events too.
     let server = Cluster::mysql(

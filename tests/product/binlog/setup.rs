@@ -27,12 +27,14 @@ async fn each_wrong_setting_and_missing_grant_comes_with_the_statement_that_mend
     app.db = server.connect().await;
     assert_eq!(after(&app, "INSERT INTO items VALUES (1, 1)", 1).await, ["insert 1 {id:1,n:1}"]);
 
-    // What a user who may only read is told of foreign keys.
-    app.db.run("CREATE TABLE parts (id {key}, item integer REFERENCES items ON DELETE CASCADE)").await;
-    let logs_cascades =
-        app.db.rows("SHOW VARIABLES WHERE variable_name = 'innodb_native_foreign_keys' AND value = 'OFF'").await.len()
-            == 1;
-    assert_eq!(app.run(&["check"]).stderr.contains("leaves out what the foreign key on `item` does"), !logs_cascades);
+    // MariaDB does not list a foreign key's actions to a user who may only read.
+    let parts =
+        "CREATE TABLE parts (id {key}, item integer, FOREIGN KEY (item) REFERENCES items (id) ON DELETE SET NULL)";
+    app.db.run(&format!("{parts}; INSERT INTO parts VALUES (1, 1)")).await;
+    app.receiver.await_requests(1, |request| request.body.contains("parts")).await;
+    app.logged_events().await;
+    let sent = after(&app, "DELETE FROM items", 2).await;
+    assert_eq!(sent, ["delete 1 {id:1,n:1}", "update 1 {id:1,item:null}"]);
 
     app.process.kill();
     for (option, words) in [

@@ -8,9 +8,15 @@ use super::consumer::Consumer;
 use super::{LOG_ALL, op};
 use crate::support::{Answer, App, Engine, Process, Project, Request, eventually};
 
-on!(a_copy_equals_its_table_under_random_sql_schema_changes_and_kills, postgres Postgres, mysql Mysql);
+on!(a_copy_equals_its_table_under_random_sql_schema_changes_cascades_and_kills, postgres Postgres, mysql Mysql);
 
 const TABLES: [&str; 2] = ["wide", "narrow"];
+/// Foreign keys lead from it to `wide`, directly and through a table that is not captured.
+const LEAVES: &str = "CREATE TABLE twigs (id integer PRIMARY KEY, wide integer,
+        FOREIGN KEY (wide) REFERENCES wide (id) ON DELETE CASCADE ON UPDATE CASCADE);
+    CREATE TABLE leaves (id integer PRIMARY KEY, version bigint, twig integer, wide integer,
+        FOREIGN KEY (twig) REFERENCES twigs (id) ON DELETE CASCADE,
+        FOREIGN KEY (wide) REFERENCES wide (id) ON DELETE SET NULL ON UPDATE CASCADE)";
 const ROWS: usize = 1500;
 
 /// Every write gives its rows a higher `version`. `wide` has values that are stored apart from their rows.
@@ -65,6 +71,7 @@ fn statement(random: &mut fastrand::Rng, table: &str, extra: &mut Option<String>
             "DELETE FROM {table} WHERE id = {to} + 1; UPDATE {table} SET {bump}, id = {to} + 1 WHERE id = {from}"
         ),
         (33..35, _) => format!("SAVEPOINT s; DELETE FROM {table}; ROLLBACK TO s"),
+        (35, _) if table == "wide" => "DELETE FROM wide WHERE id % 3 = 0; TRUNCATE leaves".into(),
         (35, _) => format!("TRUNCATE {table}; INSERT INTO {table} (id) SELECT generate_series(1, {ROWS}, 2)"),
         (_, None) => format!("ALTER TABLE {table} ADD {} integer", extra.insert(fresh)),
         (36, Some(column)) => format!("ALTER TABLE {table} ALTER {column} TYPE numeric"),
@@ -75,6 +82,17 @@ fn statement(random: &mut fastrand::Rng, table: &str, extra: &mut Option<String>
         ),
         (_, Some(_)) => format!("ALTER TABLE {table} DROP {}", extra.take().unwrap()),
     }
+}
+
+/// Gives some rows of `wide` a twig and a leaf, and moves some leaves to another twig.
+fn leaves_statement(from: usize, step: usize) -> String {
+    let among = format!("BETWEEN {from} AND {from} + 400");
+    format!(
+        "INSERT INTO twigs SELECT id, id FROM wide WHERE id {among} AND id NOT IN (SELECT id FROM twigs);
+         INSERT INTO leaves SELECT {step} * 10000 + id, {step}, id, (SELECT min(w.id) FROM wide w WHERE w.id > t.id + 30)
+             FROM twigs t WHERE id {among} AND id % 2 = {step} % 2;
+         UPDATE leaves SET version = {step}, twig = (SELECT min(id) FROM twigs WHERE id > {from}) WHERE id % 50 = {step} % 50"
+    )
 }
 
 /// Empties the table's second partition in one of the ways that the log has no rows for.
@@ -117,11 +135,11 @@ async fn run(engine: Engine, seed: u64) {
         |statement: String, step| if engine == Engine::Mysql { for_mysql(&statement, step) } else { statement };
     let fill =
         TABLES.map(|table| spelled(format!("INSERT INTO {table} (id) SELECT generate_series(1, {ROWS})"), 0)).join(";");
+    let fill = format!("{fill}; {LEAVES}; {}", leaves_statement(500, 0));
+    let rules = LOG_ALL.replace('*', "wide, narrow, leaves");
     let project = match engine {
-        Engine::Mysql => {
-            Project::binlogged(&format!("{MYSQL_SCHEMA}; {fill}"), &LOG_ALL.replace('*', "wide, narrow")).await
-        }
-        _ => Project::logged(&format!("{SCHEMA}; {fill}"), LOG_ALL).await,
+        Engine::Mysql => Project::binlogged(&format!("{MYSQL_SCHEMA}; {fill}"), &rules).await,
+        _ => Project::logged(&format!("{SCHEMA}; {fill}"), &rules).await,
     };
     let mut app = project.with("sinks.hook = { batch = 20, concurrency = 4, max-attempts = 100000 }").serve().await;
     let (mut extras, mut snapshots_killed) = ([None, None], 0);
@@ -154,13 +172,14 @@ async fn run(engine: Engine, seed: u64) {
                 app.process.await_log("listening on ").await;
                 app.process.signal("HUP");
             }
+            14..18 if step > 0 => app.db.run(&leaves_statement(random.usize(..ROWS), step)).await,
             _ => {}
         }
     }
     app.receiver.accept_all();
     let (mut consumer, mut events) = (Consumer::default(), Vec::new());
-    for (table, extra) in TABLES.into_iter().zip(extras) {
-        let columns = Vec::from_iter(["id", "version", "doc"].into_iter().chain(extra.as_deref()));
+    let columns = extras.iter().map(|extra| ["id", "version", "doc"].into_iter().chain(extra.as_deref()).collect());
+    for (table, columns) in TABLES.into_iter().zip(columns).chain([("leaves", vec!["id", "version", "twig", "wide"])]) {
         let mut stored = app.db.rows(&format!("SELECT {} FROM {table}", columns.join(", "))).await;
         stored.sort();
         // PostgreSQL's partitions are looked at only now and then.
@@ -180,7 +199,7 @@ fn respawn(app: &mut App, signal: &str) {
     app.process = Process::spawn(&mut app.command(&["serve"]), app.path("serve.log"));
 }
 
-async fn a_copy_equals_its_table_under_random_sql_schema_changes_and_kills(engine: Engine) {
+async fn a_copy_equals_its_table_under_random_sql_schema_changes_cascades_and_kills(engine: Engine) {
     let seeds = std::env::var("AFTERWORD_TEST_SEEDS").map_or(1, |count| count.parse().unwrap());
     for seed in 0..seeds {
         run(engine, seed).await;

@@ -1,6 +1,6 @@
 //! `capture: log` and `relay: log`, on PostgreSQL.
 
-mod consumer;
+pub mod consumer;
 mod copying;
 mod debezium;
 mod deferred_keys;
@@ -9,7 +9,7 @@ mod encodings;
 mod events;
 mod identities;
 mod large_values;
-mod leaks;
+pub mod leaks;
 mod moved_secrets;
 mod partitions;
 mod recovery;

@@ -30,6 +30,10 @@ impl Files {
         if files.is_empty() { Err(Error::unavailable("the server has no binlog")) } else { Ok(Self(files)) }
     }
 
+    pub fn names(&self) -> impl DoubleEndedIterator<Item = &str> {
+        self.0.iter().map(|(name, _)| &**name)
+    }
+
     fn size(&self, file: &str) -> Option<u64> {
         self.0.iter().find(|(name, _)| name == file).map(|(_, size)| *size)
     }
@@ -106,7 +110,7 @@ impl Binlog {
     /// Where the first transaction begins that is not among the `gtids`, or else the end.
     async fn place_after(&self, gtids: &str, files: &Files) -> Result<(String, u32)> {
         let (file, offset) = end_of_log(&mut self.database.autocommit().await?).await?;
-        let names = Vec::from_iter(files.0.iter().map(|(name, _)| &**name).chain([&*file]));
+        let names = Vec::from_iter(files.names().chain([&*file]));
         let mut dump = Dump::after(self.address(), gtids, &names).await?;
         while let Some(step) = dump.next().await? {
             if step.begins {
@@ -198,6 +202,22 @@ impl Anchors for Binlog {
         };
         let beyond = (reached.0 >> 32).cast_signed() + 1 - i64::from(file_number(&file));
         self.anchor_at(&file, offset, if is_same_server { shift } else { beyond }).await.map(Ok)
+    }
+
+    async fn after_one_purged(&self, anchor: &Anchor) -> Result<Option<Anchor>> {
+        let mut session = self.database.autocommit().await?;
+        let (oldest, _) = Files::list(&mut session).await?.0.remove(0);
+        let is_same_server = variable(&mut session, "server_id").await? == anchor.origin[0].to_string();
+        let logs_all = filters(&mut session).await?.iter().all(String::is_empty);
+        drop(session);
+        if !is_same_server || !logs_all || file_number(&oldest) <= file_number(&anchor.file) {
+            return Ok(None);
+        }
+        let start = self.anchor_at(&oldest, FIRST_OFFSET, shift_of(anchor)).await?;
+        let [read, purged] = [anchor, &start].map(|it| it.gtids.as_deref().and_then(Gtids::parse));
+        let is_one_more =
+            |(read, purged): (Gtids, Gtids)| read.is_within(&purged) && purged.count() == read.count() + 1;
+        Ok(read.zip(purged).is_some_and(is_one_more).then_some(start))
     }
 
     async fn end(&self, anchor: &Anchor) -> Result<Lsn> {

@@ -28,9 +28,14 @@ pub struct Commits {
     prepared: HashMap<String, Held>,
     /// The prepared ones that have nothing of the tables.
     idle: HashSet<String>,
-    /// An XA transaction has committed whose changes may lie before the dump's start.
-    pub has_met_unknown_commit: bool,
     name: String,
+}
+
+/// What a transaction that commits has of the tables.
+pub enum Committed {
+    Changes(Held),
+    /// It is an XA transaction of this name, whose prepare the dump has not given.
+    PreparedEarlier(String),
 }
 
 pub fn unheld(error: std::io::Error) -> Error {
@@ -42,13 +47,31 @@ impl Commits {
         Self { tables, ignores_case, ..Self::default() }
     }
 
+    pub fn for_same_tables(&self) -> Self {
+        Self::new(self.tables.clone(), self.ignores_case)
+    }
+
+    pub fn take_prepared(&mut self, name: &str) -> Option<Held> {
+        self.prepared.remove(name).or_else(|| self.idle.remove(name).then(Held::default))
+    }
+
+    /// For a transaction whose changes are not known.
+    pub fn all_replaced(&self) -> Result<Held> {
+        let mut held = Held::default();
+        for table in &self.tables {
+            let json = serde_json::to_vec(&(Effect::Replaced, table)).map_err(Error::internal)?;
+            held.add(kind::QUERY, 0, &json).map_err(unheld)?;
+        }
+        Ok(held)
+    }
+
     /// A new dump would then have to start before the changes that are waiting.
     pub fn awaits_outcome(&self) -> bool {
         !self.prepared.is_empty()
     }
 
-    /// Gives a transaction at its commit, if it has anything of the tables.
-    pub fn take(&mut self, mut step: Step) -> Result<Option<(Transaction, Held)>> {
+    /// Gives a transaction at its commit, if it may have anything of the tables.
+    pub fn take(&mut self, mut step: Step) -> Result<Option<(Transaction, Committed)>> {
         if step.begins {
             self.ids.clear();
             (self.held, self.place) = (Held::default(), 0);
@@ -58,14 +81,11 @@ impl Commits {
         let mut held = std::mem::take(&mut self.held);
         let committed = match ending {
             Ending::Commit => Some(held),
-            Ending::CommitPrepared(name) => {
-                self.has_met_unknown_commit |= !self.idle.remove(&name) && !self.prepared.contains_key(&name);
-                self.prepared.remove(&name)
-            }
-            Ending::RollBackPrepared(name) => {
-                self.idle.remove(&name);
-                self.prepared.remove(&name).and(None)
-            }
+            Ending::CommitPrepared(name) => match self.take_prepared(&name) {
+                None => return Ok(Some((transaction, Committed::PreparedEarlier(name)))),
+                held => held,
+            },
+            Ending::RollBackPrepared(name) => self.take_prepared(&name).and(None),
             Ending::Prepare(_) if self.prepared.len() >= MOST_PREPARED => {
                 return Err(Error::unavailable(format!(
                     "more than {MOST_PREPARED} XA transactions are prepared at once"
@@ -81,7 +101,7 @@ impl Commits {
             }
             Ending::Rollback => None,
         };
-        Ok(committed.filter(|held| !held.is_empty()).map(|held| (transaction, held)))
+        Ok(committed.filter(|held| !held.is_empty()).map(|held| (transaction, Committed::Changes(held))))
     }
 
     fn hold(&mut self, step: &mut Step) -> Result<()> {

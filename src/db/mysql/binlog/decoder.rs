@@ -11,10 +11,10 @@ use super::cells::Cell;
 use super::charsets::Charsets;
 use super::dump::{Dump, corrupt, kind};
 use super::held::Record;
+use super::rows;
 use super::statement::Effect;
 use super::table_map::{self, TableMap};
-use super::{relation, rows};
-use crate::db::{Image, Message};
+use crate::db::{Image, Message, Relation};
 use crate::error::Result;
 use crate::event::{Lsn, Op};
 use crate::model::catalog::Table;
@@ -24,7 +24,7 @@ const AS_PATCH: &str = "a change of it was logged under `binlog_row_value_option
 
 /// A `Message` that owns its rows.
 pub enum Item {
-    Change { relation: u32, op: Op, old: Option<Image>, new: Option<Image> },
+    Change { relation: u32, op: Op, old: Option<Image>, new: Option<Image>, checks_foreign_keys: bool },
     Other(Message<'static>),
 }
 
@@ -76,8 +76,9 @@ impl Decoder {
                     Err(why) => out.push(unreadable(name, why)),
                     Ok(_) if kind == kind::PARTIAL_UPDATE => out.push(unreadable(name, AS_PATCH)),
                     Ok(cells) => {
-                        let (earlier, each) =
-                            (out.len(), |op, old, new| out.push(Item::Change { relation, op, old, new }));
+                        let (earlier, checks_foreign_keys) = (out.len(), rows::checks_foreign_keys(&data));
+                        let each =
+                            |op, old, new| out.push(Item::Change { relation, op, old, new, checks_foreign_keys });
                         if rows::read(kind, Bytes(&data), cells, each).is_none() {
                             out.truncate(earlier);
                             out.push(unreadable(name, "the binlog has a row of it that cannot be read"));
@@ -93,6 +94,7 @@ impl Decoder {
         let message = match effect {
             Effect::Written => Message::Unreadable { table, why: AS_STATEMENT.into() },
             Effect::Replaced => Message::Replaced(table),
+            Effect::ForeignKeysAltered { adds_action } => Message::ForeignKeysAltered { table, adds_action },
             Effect::Repartitioned(statement) => Message::Repartitioned { table, statement },
             Effect::Renamed(former, name) => {
                 let has_still = self.present(&table).await?.is_some_and(|it| it.column_named(&name).is_some());
@@ -103,7 +105,11 @@ impl Decoder {
                 if self.declared[id as usize].description.is_empty()
                     && let Some(present) = self.present(&table).await?
                 {
-                    out.push(Item::Other(Message::Relation(Box::new(relation(id, present.clone(), Some(present))))));
+                    out.push(Item::Other(Message::Relation(Box::new(Relation::of_whole_rows(
+                        id,
+                        present.clone(),
+                        Some(present),
+                    )))));
                 }
                 Message::Truncate { relations: vec![id], written_at: at }
             }
@@ -146,7 +152,7 @@ impl Decoder {
             }
             declared.description = description.to_vec();
             declared.cells = TableMap::read(Bytes(event), self.flavour, &self.charsets, present.as_ref()).map(|map| {
-                out.push(Item::Other(Message::Relation(Box::new(relation(id, map.table, present)))));
+                out.push(Item::Other(Message::Relation(Box::new(Relation::of_whole_rows(id, map.table, present)))));
                 map.cells
             });
         }

@@ -93,6 +93,12 @@ impl Gtids {
         Some(())
     }
 
+    /// MariaDB's may be fewer, if numbers were skipped.
+    pub fn count(&self) -> u128 {
+        let stretches = self.sources.values().flatten().map(|(first, last)| u128::from(last - first) + 1);
+        self.domains.values().map(|(_, number)| u128::from(*number)).chain(stretches).sum()
+    }
+
     pub fn is_within(&self, other: &Self) -> bool {
         let covers = |source, &(first, last): &(u64, u64)| {
             other.sources.get(source).is_some_and(|all| all.iter().any(|it| it.0 <= first && last <= it.1))

@@ -8,6 +8,7 @@ mod charsets;
 mod commits;
 mod decoder;
 mod dump;
+mod earlier_prepares;
 mod gtids;
 mod held;
 mod integrity;
@@ -28,7 +29,7 @@ use async_trait::async_trait;
 use super::Mysql;
 use super::address::Address;
 use crate::db::{
-    Anchor, Changes, Following, Inspection, Log, PartitionLook, PartitionQuery, PlaceKeeping, Relation, TableReader,
+    Anchor, Changes, Following, Inspection, Log, PartitionLook, PartitionQuery, PlaceKeeping, TableReader,
 };
 use crate::error::{Error, Result};
 use crate::event::Lsn;
@@ -36,6 +37,7 @@ use crate::model::catalog::Table;
 use commits::Commits;
 use decoder::Decoder;
 use dump::{Dump, Until};
+use earlier_prepares::EarlierPrepares;
 use stream::Stream;
 
 const POOL: usize = 4;
@@ -43,18 +45,6 @@ const POOL: usize = 4;
 pub struct Binlog {
     database: Arc<Mysql>,
     server_id: Option<u32>,
-}
-
-fn relation(id: u32, table: Table, present: Option<Table>) -> Relation {
-    Relation {
-        id,
-        in_old_rows: vec![true; table.columns.len()],
-        defers_key: table.key.is_empty(),
-        table,
-        is_partition: false,
-        ancestors: Vec::new(),
-        present,
-    }
 }
 
 fn required(anchor: Option<&Anchor>) -> Result<&Anchor> {
@@ -74,7 +64,8 @@ impl Binlog {
         let folding = self.database.autocommit().await?.integers("SELECT @@lower_case_table_names".into()).await?;
         let (commits, decoder) =
             (Commits::new(tables.into_iter().collect(), folding != [0]), Decoder::new(self.database.clone(), &dump));
-        Ok(Box::new(Stream::start(dump, commits, decoder, from)))
+        let earlier = EarlierPrepares::new(self.database.clone(), dump.anchor().ok_or_else(dump::corrupt)?);
+        Ok(Box::new(Stream::start(dump, commits, earlier, decoder, from)))
     }
 }
 
@@ -82,6 +73,10 @@ impl Binlog {
 impl Log for Binlog {
     fn place_keeping(&self) -> PlaceKeeping<'_> {
         PlaceKeeping::Anchors(self)
+    }
+
+    async fn omits_cascades(&self) -> Result<bool> {
+        setup::omits_cascades(&mut self.database.autocommit().await?).await
     }
 
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection> {

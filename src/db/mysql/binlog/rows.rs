@@ -5,6 +5,13 @@ use super::cells::Cell;
 use crate::db::Image;
 use crate::event::Op;
 
+/// The flag of an event that was written under `foreign_key_checks = 0`.
+const NO_FOREIGN_KEY_CHECKS: u8 = 2;
+
+pub fn checks_foreign_keys(event: &[u8]) -> bool {
+    event.get(6).is_none_or(|flags| flags & NO_FOREIGN_KEY_CHECKS == 0)
+}
+
 /// Calls `each` with the operation, and with each row as it was before and after.
 pub fn read(
     kind: u8,

@@ -11,11 +11,11 @@ use super::anchors;
 use crate::db::{Finding, Inspection, TableLog};
 use crate::error::Result;
 use crate::event::Op;
-use crate::model::catalog::{KeyAction, Table};
+use crate::model::catalog::Table;
 use crate::value::{Row, Value};
 
 const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('log_bin', 'binlog_format', 'binlog_row_image', \
-    'binlog_row_metadata', 'binlog_row_value_options', 'read_only', 'log_slave_updates', 'innodb_native_foreign_keys')";
+    'binlog_row_metadata', 'binlog_row_value_options', 'read_only', 'log_slave_updates')";
 const WANTED: [(&str, &str); 4] = [
     ("binlog_format", "ROW"),
     ("binlog_row_image", "FULL"),
@@ -34,6 +34,12 @@ async fn texts(session: &mut Session, query: &str) -> Result<Vec<Vec<String>>> {
     Ok(session.rows(query.into(), Reading::TEXTS).await?.into_iter().map(cells).collect())
 }
 
+/// From MySQL 9.6 on, the server rather than InnoDB carries out foreign keys' actions, and logs them.
+pub async fn omits_cascades(session: &mut Session) -> Result<bool> {
+    let setting = texts(session, "SHOW GLOBAL VARIABLES LIKE 'innodb_native_foreign_keys'").await?;
+    Ok(setting.iter().all(|row| row[1] != "OFF"))
+}
+
 pub async fn inspect(session: &mut Session, tables: &[&Table]) -> Result<Inspection> {
     let variables =
         HashMap::from_iter(texts(session, VARIABLES).await?.into_iter().map(|row| (row[0].clone(), row[1].clone())));
@@ -45,7 +51,6 @@ pub async fn inspect(session: &mut Session, tables: &[&Table]) -> Result<Inspect
     let mut findings = settings(&variables, session.flavour);
     findings.extend(privileges(&grants, &user, session.flavour));
     let filters = if findings.is_empty() { anchors::filters(session).await? } else { Default::default() };
-    let logs_cascades = variables.get("innodb_native_foreign_keys").is_some_and(|it| it == "OFF");
 
     let (mut logs, mut oddities) = (Vec::new(), HashMap::new());
     for table in tables {
@@ -57,8 +62,7 @@ pub async fn inspect(session: &mut Session, tables: &[&Table]) -> Result<Inspect
             );
         }
         let oddity = oddities.get(&table.schema).and_then(|rows| rows.iter().find(|row| row[0] == table.name));
-        let warnings = Vec::from_iter(cascade(table).filter(|_| !logs_cascades));
-        logs.push(TableLog { obstacle: obstacle(table, oddity, &filters, &user), warnings, ..TableLog::default() });
+        logs.push(TableLog { obstacle: obstacle(table, oddity, &filters, &user), ..TableLog::default() });
     }
     Ok(Inspection { findings, ops: vec![Op::Insert, Op::Update, Op::Delete], tables: logs, ..Inspection::default() })
 }
@@ -138,19 +142,5 @@ fn obstacle(
             format!("declare it anew with `ALTER TABLE {spelled} MODIFY …`"),
         ),
         None => return None,
-    })
-}
-
-fn cascade(table: &Table) -> Option<Finding> {
-    let key = table.foreign_keys.iter().find(|key| [key.on_delete, key.on_update] != [KeyAction::Refuse; 2])?;
-    let column = &table.columns[*key.columns.first()?].name;
-    Some(Finding {
-        is_error: false,
-        message: format!(
-            "the binlog leaves out what the foreign key on `{column}` does to rows of `{}`",
-            table.full_name()
-        ),
-        hint: "those changes get no events: have the application change the children itself, or use `capture: api`"
-            .into(),
     })
 }

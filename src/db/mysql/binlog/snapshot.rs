@@ -15,12 +15,12 @@ use super::super::connection::{Connection, Flavour};
 use super::super::session::{Reading, Session};
 use super::super::values::{self, quoted};
 use super::super::{Mysql, catalog, errors};
+use super::Binlog;
 use super::anchors::end_of_log;
 use super::dump::{lsn, shift_of};
 use super::scan_plan::ScanPlan;
-use super::{Binlog, relation};
 use crate::db::sql::Dialect;
-use crate::db::{Anchor, Chunk, Image, KeyPosition, Opened, RowOrder, Scan, TableReader, Visibility};
+use crate::db::{Anchor, Chunk, Image, KeyPosition, Opened, Relation, RowOrder, Scan, TableReader, Visibility};
 use crate::error::{Error, Result};
 use crate::event::{Coordinates, Lsn};
 use crate::value::{Row, Value};
@@ -130,7 +130,7 @@ impl Reader {
         }
         (self.is_reading, self.high_watermark) = (true, lsn(&coordinates.file, coordinates.offset, self.shift));
         let chunk = Chunk {
-            relation: Arc::new(relation(0, table.clone(), Some(table))),
+            relation: Arc::new(Relation::of_whole_rows(0, table.clone(), Some(table))),
             estimated_rows,
             visibility: Arc::new(Visibility::Before(low)),
             coordinates: Some(Arc::new(coordinates)),

@@ -34,6 +34,10 @@ pub enum Effect {
     /// Other rows have come under its name.
     Replaced,
     Repartitioned(PartitionStatement),
+    /// It may have gained or lost a foreign key.
+    ForeignKeysAltered {
+        adds_action: bool,
+    },
     /// It may have changed rows, which the log does not have.
     Written,
 }
@@ -179,7 +183,8 @@ impl Statement {
                 vec![(Effect::Truncated, table(&all[usize::from(first.is("TABLE"))..], schema)?)]
             }
             [_, replace, what, name @ ..] if verb.is("CREATE") && replace.is("REPLACE") && what.is("TABLE") => {
-                vec![(Effect::Truncated, table(name, schema)?)]
+                let (table, altered) = (table(name, schema)?, Effect::ForeignKeysAltered { adds_action: false });
+                vec![(altered, table.clone()), (Effect::Truncated, table)]
             }
             [what, ..] if verb.is("RENAME") && what.is("TABLE TABLES") => replacing(after(&all, "TO"), schema),
             // Whatever table gets the name next has other rows.
@@ -212,6 +217,7 @@ fn alterations(tokens: &[Token], schema: &str) -> Vec<(Effect, String)> {
     if takes_rows {
         effects.extend(replacing(after(tokens, "TABLE").chain([tokens]), schema));
     }
+    effects.extend(foreign_key_alteration(tokens).zip(table(tokens, schema)));
     effects.extend(repartitioning(tokens).zip(table(tokens, schema)));
     let renamed = after(tokens, "RENAME").filter(|it| it[0].is("COLUMN")).map(|it| [it.get(1), it.get(3)]);
     let changed =
@@ -222,6 +228,12 @@ fn alterations(tokens: &[Token], schema: &str) -> Vec<(Effect, String)> {
     };
     effects.extend(renamed.chain(changed).filter_map(effect));
     effects
+}
+
+fn foreign_key_alteration(tokens: &[Token]) -> Option<Effect> {
+    let adds_action = after(tokens, "DELETE UPDATE").any(|it| it[0].is("CASCADE SET"));
+    let drops_one = after(tokens, "DROP").any(|it| it[0].is("FOREIGN CONSTRAINT"));
+    (adds_action || drops_one).then_some(Effect::ForeignKeysAltered { adds_action })
 }
 
 fn repartitioning(tokens: &[Token]) -> Option<Effect> {
@@ -261,7 +273,12 @@ mod tests {
             ("SET STATEMENT max_statement_time=1 FOR TRUNCATE é", Truncated, &["s.é"]),
             ("TRUNCATE online.orders", Truncated, &["online.orders"]),
             ("ALTER ONLINE TABLE a CHANGE b online int", Renamed("b".into(), "online".into()), &["s.a"]),
-            ("CREATE OR REPLACE TABLE a (b int)", Truncated, &["s.a"]),
+            ("ALTER TABLE a DROP CONSTRAINT b", ForeignKeysAltered { adds_action: false }, &["s.a"]),
+            (
+                "ALTER TABLE a ADD b int REFERENCES c ON DELETE SET NULL",
+                ForeignKeysAltered { adds_action: true },
+                &["s.a"],
+            ),
             ("rename /* gh-ost */ table s.a to s._a_del, _a_gho to `a`", Replaced, &["s._a_del", "s.a"]),
             (r"ALTER TABLE b ADD c text COMMENT 'rename to \'x\\', RENAME TO o.a", Replaced, &["o.a"]),
             ("/*!50100 ALTER TABLE a EXCHANGE PARTITION p WITH TABLE b */", Replaced, &["s.b", "s.a"]),

@@ -7,9 +7,10 @@ use futures_util::FutureExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::commits::{Commits, unheld};
+use super::commits::{Commits, Committed, unheld};
 use super::decoder::{Decoder, Item};
 use super::dump::{Dump, Transaction};
+use super::earlier_prepares::EarlierPrepares;
 use super::held::Held;
 use crate::db::{Changes, Message};
 use crate::error::{Error, Result};
@@ -30,9 +31,10 @@ pub struct Stream {
 
 impl Stream {
     /// It passes over what commits before `from`.
-    pub fn start(dump: Dump, commits: Commits, decoder: Decoder, from: Lsn) -> Self {
+    pub fn start(dump: Dump, commits: Commits, earlier: EarlierPrepares, decoder: Decoder, from: Lsn) -> Self {
         let ((sender, batches), mut task) = (mpsc::channel(2), JoinSet::new());
-        let mut reader = Reader { dump, commits, decoder, from, sender, batch: Vec::new(), bytes: 0, reported: Lsn(0) };
+        let mut reader =
+            Reader { dump, commits, earlier, decoder, from, sender, batch: Vec::new(), bytes: 0, reported: Lsn(0) };
         task.spawn(async move {
             let Err(error) = reader.run().await;
             _ = reader.sender.send(Err(error)).await;
@@ -59,13 +61,14 @@ impl Changes for Stream {
             }
             return Ok(Some(message));
         }
-        let Some(Item::Change { relation, op, old, new }) = &self.current else { return Ok(None) };
+        let Some(Item::Change { relation, op, old, new, checks_foreign_keys }) = &self.current else { return Ok(None) };
         Ok(Some(Message::Change {
             relation: *relation,
             written_at: self.commit,
             op: *op,
             old: old.as_ref(),
             new: new.as_ref(),
+            checks_foreign_keys: *checks_foreign_keys,
         }))
     }
 }
@@ -73,6 +76,7 @@ impl Changes for Stream {
 struct Reader {
     dump: Dump,
     commits: Commits,
+    earlier: EarlierPrepares,
     decoder: Decoder,
     from: Lsn,
     sender: mpsc::Sender<Result<Vec<Item>>>,
@@ -94,14 +98,18 @@ impl Reader {
                 }
             };
             let step = step?.ok_or_else(|| Error::unavailable("the server has ended the binlog's connection"))?;
-            if let Some((transaction, held)) = self.commits.take(step)?.filter(|(it, _)| it.lsn >= self.from) {
-                self.decode(&transaction, held).await?;
+            if let Some((transaction, committed)) = self.commits.take(step)?.filter(|(it, _)| it.lsn >= self.from) {
+                let held = match committed {
+                    Committed::Changes(held) => held,
+                    Committed::PreparedEarlier(name) => match self.earlier.take(&name, &self.commits).await? {
+                        Some(held) => held,
+                        None => self.commits.all_replaced()?,
+                    },
+                };
+                if !held.is_empty() {
+                    self.decode(&transaction, held).await?;
+                }
                 self.report();
-            }
-            if std::mem::take(&mut self.commits.has_met_unknown_commit) && self.dump.lsn() > self.from {
-                tracing::warn!(
-                    "an XA transaction has committed that was prepared before this stream began; if it is older than the capture of a table that it changed, take a snapshot of that"
-                );
             }
         }
     }

@@ -207,6 +207,7 @@ impl Changes for Stream {
                         op,
                         old: old.map(|_| &self.old),
                         new: new.map(|_| &self.new),
+                        checks_foreign_keys: true,
                     }
                 }
             }));

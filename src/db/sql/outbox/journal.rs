@@ -46,7 +46,7 @@ fn unreadable(cause: impl std::fmt::Display) -> Error {
 
 impl<D: Driver> SqlOutbox<D> {
     /// The captures of all slots share the journal.
-    fn capture_id(&self) -> i64 {
+    pub(super) fn capture_id(&self) -> i64 {
         stable_hash([&*self.ledger.name])
     }
 

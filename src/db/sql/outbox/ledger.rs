@@ -9,8 +9,8 @@ use crate::model::catalog::{Column, Table};
 use crate::model::relay::{Done, RelayIndex};
 use crate::model::stores::change_sets::{CLAIMS, OUTBOX_WITH_SETS, outbox as columns};
 use crate::model::stores::{
-    DELIVERIES, EVENT_SCHEMAS, JOURNAL, LEASES, LOG_PREFIX, LOGS, OUTBOX, PENDING, Polled, RELAY_PREFIX, SINKS,
-    spool_name,
+    CASCADES, DELIVERIES, EVENT_SCHEMAS, JOURNAL, LEASES, LOG_PREFIX, LOGS, OUTBOX, PENDING, Polled, RELAY_PREFIX,
+    SINKS, spool_name,
 };
 use crate::value::{Kind, Value};
 
@@ -68,6 +68,7 @@ pub struct Ledger<D> {
     pub logs: String,
     pub journal: String,
     pub event_schemas: String,
+    pub cascades: String,
     dialect: PhantomData<D>,
 }
 
@@ -126,6 +127,7 @@ impl<D: Dialect> Ledger<D> {
             logs: D::table(home, LOGS.name),
             journal: D::table(home, JOURNAL.name),
             event_schemas: D::table(home, EVENT_SCHEMAS.name),
+            cascades: D::table(home, CASCADES.name),
             dialect: PhantomData,
         }
     }

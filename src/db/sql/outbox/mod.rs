@@ -2,6 +2,7 @@
 //!
 //! Locks are taken in one order: sinks, leases, outbox rows, deliveries.
 
+mod cascade_index;
 mod inquiries;
 mod journal;
 mod leases;

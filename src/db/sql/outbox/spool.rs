@@ -4,7 +4,7 @@
 //! takeover, which makes a plain look at the lease a fence.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use async_trait::async_trait;
 
@@ -210,7 +210,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
             session.rollback().await;
             return Ok(CheckpointOutcome::OtherSinks(active));
         }
-        for query in blocks {
+        for query in blocks.into_iter().chain(self.index_statements(write.index_writes)) {
             session.query(query).await?;
         }
         self.conclude(session, renewal).await
@@ -238,6 +238,14 @@ impl<D: Driver> Spool for SqlOutbox<D> {
         self.delete_blocks(below).await
     }
 
+    async fn indexed_children(&self, index: i64, parent: i64, limit: usize) -> Result<Vec<(String, String)>> {
+        self.read_children(index, parent, limit).await
+    }
+
+    async fn prune_indexes(&self, ids: RangeInclusive<i64>) -> Result<bool> {
+        self.delete_entries(ids).await
+    }
+
     async fn begin(&self, deployment: &str, checkpoint: &str) -> Result<()> {
         let mut params = Vec::new();
         let text = format!(
@@ -248,6 +256,18 @@ impl<D: Driver> Spool for SqlOutbox<D> {
             self.is_slot(),
         );
         self.write(vec![self.enrolment(deployment), Query::command(text, params)]).await
+    }
+
+    async fn amend(&self, earlier: &str, checkpoint: &str) -> Result<()> {
+        let mut params = Vec::new();
+        let text = format!(
+            "UPDATE {} SET bookmark = {} WHERE {} AND lease_id = 0 AND bookmark = {}",
+            self.ledger.logs,
+            D::text(&mut params, checkpoint),
+            self.is_slot(),
+            D::text(&mut params, earlier),
+        );
+        self.write(vec![Query::command(text, params)]).await
     }
 
     async fn replace(&self, checkpoint: Option<&str>) -> Result<()> {

@@ -20,6 +20,8 @@ pub struct RelayDescriber {
     relay: Relay,
     header_names: Vec<String>,
     holds_bytes: bool,
+    /// A polled row then ends in a further cell, with the epoch of its id.
+    reuses_ids: bool,
     tenant_equality: Equality,
 }
 
@@ -32,6 +34,7 @@ impl RelayDescriber {
             relay: relay.clone(),
             header_names: table.columns_at(&relay.headers).iter().map(|column| column.name.clone()).collect(),
             holds_bytes: table.columns[relay.payload].kind == Kind::Bytes,
+            reuses_ids: relay.reuses_ids(table),
             tenant_equality: relay.tenant.map(|column| table.columns[column].equality).unwrap_or_default(),
         }
     }
@@ -94,13 +97,15 @@ impl RelayDescriber {
 }
 
 impl Describe for RelayDescriber {
-    fn event(&self, row: OutboxRow) -> Event {
+    fn event(&self, mut row: OutboxRow) -> Event {
+        let epoch = row.cells.pop_if(|_| self.reuses_ids).and_then(|cell| cell.as_int());
         let mut event = Event { id: row.id, ..self.describe(row.cells) };
-        event
-            .relayed
-            .iter_mut()
-            .filter(|it| it.id.is_empty())
-            .for_each(|relayed| relayed.id = format!("row-{}", row.id));
+        if let Some(relayed) = &mut event.relayed {
+            relayed.epoch = epoch.unwrap_or(0);
+            if relayed.id.is_empty() {
+                relayed.id = format!("row-{}", row.id);
+            }
+        }
         event
     }
 }

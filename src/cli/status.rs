@@ -16,6 +16,9 @@ use crate::stall::Stall;
 pub async fn run(path: &Path, is_json: bool) -> anyhow::Result<()> {
     let figures = async {
         let deployment = Deployment::load_despite_problems(path).await?;
+        for warning in &deployment.former_outboxes.stranded {
+            eprintln!("warning: {}", without_controls(warning));
+        }
         anyhow::Ok(Operator::new(&deployment).await?.status().await?)
     };
     let stalls = || async { published(&Deployment::possible_stall_stores(path)).await };

@@ -59,6 +59,10 @@ pub trait Database: Send + Sync {
     async fn format_version(&self, schema: &str) -> Result<Option<i64>>;
     /// The polled tables that `migrate` has prepared, by the bookkeeping in `schema`.
     async fn started_relays(&self, schema: &str) -> Result<Vec<String>>;
+    /// The captures for which the bookkeeping in `schema` has sinks of the deployment, each with whether an instance
+    /// delivers from it.
+    async fn registered_outboxes(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>>;
+    async fn has_pending_events(&self, outbox: &Table) -> Result<bool>;
     /// The statements that close the stores' gaps, as a script has them.
     fn migration(&self, stores: &Stores) -> Vec<String>;
     async fn migrate(&self, stores: &Stores) -> Result<()>;

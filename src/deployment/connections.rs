@@ -8,6 +8,7 @@ use super::MissingStores;
 use crate::config::Config;
 use crate::db::{self, Database, Log};
 use crate::problem::{Problems, Spanned};
+use crate::write::Admission;
 
 const URL_HINT: &str = "write \"postgres://user:password@host/database\", likewise \"mysql://…\" or \"sqlserver://…\", or \"sqlite:file.db\" relative to this file";
 /// Its work is a few short transactions for each sink.
@@ -20,6 +21,8 @@ pub struct Connections {
     /// For what callers ask, which may wait for locks for as long as `request-time`.
     pub for_requests: Arc<dyn Database>,
     pub for_health_checks: Arc<dyn Database>,
+    /// To the pool `for_requests`. `None` for SQLite, whose writes take no connection of a pool.
+    pub admission: Option<Arc<Admission>>,
     /// `None` if the database has no log to read.
     pub log: Option<Arc<dyn Log>>,
     /// That of `state-url`.
@@ -66,6 +69,8 @@ impl Connections {
             Some(url) => Some(opened("`state-url`", url, problems, open_state)?),
             None => None,
         };
-        Some(Self { database, for_requests, for_health_checks, log: source, state })
+        let is_sqlite = db::sqlite_path(settings.url.value.expose_secret()).is_some();
+        let admission = (!is_sqlite).then(|| Arc::new(Admission::new(settings.pool)));
+        Some(Self { database, for_requests, for_health_checks, admission, log: source, state })
     }
 }

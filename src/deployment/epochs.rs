@@ -9,6 +9,7 @@ impl Deployment {
         let (files, occasion) = (self.files.clone(), Occasion::Command(MissingStores::Allow));
         let (migrated, _) =
             Self::inspect(files, self.connections.clone(), occasion, None, &mut self.texts.clone()).await?;
+        migrated.follow_former_outboxes().await?;
         let of_sets =
             migrated.model.changes.as_ref().map(|changes| self.database.clone().epochs_of_sets(&changes.sets));
         for epochs in migrated.polled.iter().filter_map(|table| table.epochs.clone()).chain(of_sets) {

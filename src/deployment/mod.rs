@@ -4,6 +4,7 @@ mod announcing;
 mod connections;
 mod epochs;
 mod files;
+mod former_outboxes;
 mod guard_records;
 mod lost_guards;
 mod revision;
@@ -19,6 +20,7 @@ use anyhow::bail;
 
 use connections::Connections;
 pub use files::{Files, load_files};
+use former_outboxes::FormerOutboxes;
 use guard_records::Subscriber;
 use revision::{Comparing, HistoryStore};
 pub use secrets::Guarded;
@@ -33,6 +35,7 @@ use crate::model::stores::{RELAYS, Stores};
 use crate::model::{Model, Table};
 use crate::problem::{Problems, Scope, without_controls};
 use crate::subscription::Subscription;
+use crate::write::Admission;
 
 pub struct Deployment {
     pub files: Arc<Files>,
@@ -47,6 +50,7 @@ pub struct Deployment {
     pub state: Option<(Stores, Arc<dyn Database>)>,
     /// The outbox, and the tables with `relay: poll`.
     pub polled: Vec<Arc<EventTable>>,
+    pub former_outboxes: FormerOutboxes,
     /// Whether or not a rule uses it; see `log`.
     pub any_log: Option<Arc<LogCapture>>,
     /// The statements that publish the tables which are read from the log.
@@ -191,6 +195,7 @@ impl Deployment {
             let (new, unstored) =
                 Self::inspect(files.clone(), connections.clone(), occasion, earlier, problems).await?;
             if new.is_usable && matches!(occasion, Occasion::Start | Occasion::Signal) {
+                new.follow_former_outboxes().await?;
                 new.announce().await?;
             }
             let unstored = unstored.filter(|_| new.is_usable && occasion.is_serving());
@@ -266,6 +271,14 @@ impl Deployment {
             review(stores, &**home, missing, problems).await?;
         }
 
+        let former_outboxes = match stores.outbox_place() {
+            Some(place) => {
+                let present = (place, config.name.as_deref().unwrap_or_default());
+                former_outboxes::inspect(&*database, &catalog, present, occasion, problems).await?
+            }
+            None => FormerOutboxes::default(),
+        };
+
         let mut subscription = Subscription::root(rules, &model, problems);
         let mut subscriptions =
             Vec::from_iter(config.sinks.iter().map(|sink| subscription.narrowed(&sink.narrowing, &model, problems)));
@@ -322,6 +335,7 @@ impl Deployment {
             stores,
             state,
             polled,
+            former_outboxes,
             any_log,
             publishing,
             subscription,
@@ -335,6 +349,10 @@ impl Deployment {
     pub fn context<'a>(&'a self, caller: &'a Caller, deadline: Deadline) -> Context<'a> {
         let (model, database, limits) = (&self.model, &*self.connections.for_requests, &self.config.limits);
         Context { model, database, limits, caller, deadline, now: jiff::Timestamp::now() }
+    }
+
+    pub fn admission(&self) -> Option<&Admission> {
+        self.connections.admission.as_deref()
     }
 
     /// Uses a connection of its own, so that a busy pool is not taken for a database that is down.

@@ -72,7 +72,7 @@ impl DeadKeys {
         if self.is_empty() {
             return [None, None];
         }
-        let own = (self.may_have(event.key) || event.supersedes_table()).then(|| event.supersession()).flatten();
+        let own = (self.may_have(event.key) || event.is_barrier()).then(|| event.supersession()).flatten();
         let table_key = self
             .table_keys
             .get(&event.aggregate)

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::capture::{Delivery, Millis, Record};
-use crate::event::{OrderKey, Shards, Supersession};
+use crate::event::{OrderKey, Scope, Shards, Supersession};
 
 /// Acknowledgements wait this long for company. After a crash they are sent again.
 const ACKNOWLEDGE_AFTER: Millis = 25;
@@ -28,6 +28,8 @@ pub struct Journal {
     extended: HashMap<OrderKey, u64>,
     /// Likewise, keys whose parked events have been tried.
     advanced: HashMap<OrderKey, u64>,
+    /// Likewise, keys whose dead letters have been superseded.
+    superseded: HashMap<OrderKey, u64>,
 }
 
 impl Journal {
@@ -73,7 +75,15 @@ impl Journal {
     /// For an accepted event of `key`. Until it is stored, a load cannot tell whether a replay of the key is superseded.
     pub fn supersede(&mut self, key: OrderKey, supersession: Supersession) {
         self.advanced.insert(key, self.taken + 1);
+        if let Scope::Key(superseded, _) = supersession.scope {
+            self.superseded.insert(superseded, self.taken + 1);
+        }
         self.supersessions.push(supersession);
+    }
+
+    /// Whether a load may give a replay of the key that has been superseded since.
+    pub fn has_superseded(&self, key: OrderKey) -> bool {
+        self.superseded.contains_key(&key)
     }
 
     /// Whether the key may have parked events that a read did not see.
@@ -95,6 +105,7 @@ impl Journal {
         let stored = self.stored;
         self.extended.retain(|_, record| *record > stored);
         self.advanced.retain(|_, record| *record > stored);
+        self.superseded.retain(|_, record| *record > stored);
     }
 
     pub fn take(&mut self) -> Record {

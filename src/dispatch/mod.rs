@@ -137,7 +137,9 @@ impl Outlet {
         self.metrics.tally.note(count as u64, outcome.is_ok());
         match &outcome {
             Ok(()) => self.metrics.delivered.inc_by(count as u64),
-            Err(Failure { kind: FailureKind::Outage | FailureKind::Reset, .. }) => self.metrics.outages.inc(),
+            Err(Failure { kind: FailureKind::Outage | FailureKind::Reset | FailureKind::Timeout, .. }) => {
+                self.metrics.outages.inc()
+            }
             Err(_) => self.metrics.refusals.inc(),
         };
         outcome

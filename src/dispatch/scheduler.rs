@@ -13,7 +13,7 @@ use super::dead_keys::{self, DeadKeys};
 use super::journal::Journal;
 use super::outage::Outage;
 use super::queue::Queue;
-use super::resets::{Blame, Resets};
+use super::resets::{Blame, Resets, Unanswered};
 use super::window::{Lane, Origin, Window};
 use crate::capture::{Delivery, DeliveryState, DueQuery, Fresh, Millis, Parked, Reading, Record, Room, Tries};
 use crate::config::{OnOutage, Retries};
@@ -252,10 +252,15 @@ impl Scheduler {
         }
     }
 
-    /// Whether it is a replay, and a table-wide event of its table is in flight or unrecorded.
+    /// Whether it is a replay, and an event of another key that would supersede it is under way or unrecorded. That
+    /// is a table-wide event for the replay of a row, and any row's for the replay of a table-wide event.
     fn may_become_superseded(&self, event: &Event) -> bool {
-        let is_under_way = |key| self.window.is_in_flight(key) || self.journal.has_advanced(key);
-        event.replay.is_some() && event.table_key().is_some_and(|key| key != event.key && is_under_way(key))
+        let Some(table_key) = event.replay.and_then(|_| event.table_key()) else { return false };
+        if event.key == table_key {
+            self.window.has_later_row(event) || self.journal.has_superseded(table_key)
+        } else {
+            self.window.is_in_flight(table_key) || self.journal.has_advanced(table_key)
+        }
     }
 
     pub fn on_recorded(&mut self, now: Millis) {
@@ -278,7 +283,7 @@ impl Scheduler {
             request.keys.into_iter().for_each(|key| self.accept(now, key));
             return Vec::new();
         };
-        let blame = self.blame(now, &request, failure);
+        let blame = self.blame(now, ticket, &request, failure);
         if failure.kind == FailureKind::Hopeless || blame == Blame::Undecided {
             self.queues[request.class as usize].passed_over(now, request.is_probe);
         } else {
@@ -293,15 +298,17 @@ impl Scheduler {
         request.keys.into_iter().filter_map(|key| self.fail(now, key, failure, spends)).collect()
     }
 
-    fn blame(&mut self, now: Millis, request: &Request, failure: &Failure) -> Blame {
+    fn blame(&mut self, now: Millis, ticket: Ticket, request: &Request, failure: &Failure) -> Blame {
         let first = self.window.lane(request.keys[0]).and_then(|lane| lane.events.front());
         match (failure.kind, first) {
             _ if self.settings.on_outage == OnOutage::Spend => Blame::Event,
             (FailureKind::Refused | FailureKind::Hopeless, _) => Blame::Event,
-            (FailureKind::Reset, Some(event)) => {
-                self.resets.on_reset(now, event, request.sent_at, self.tickets, request.size == 1)
+            (FailureKind::Reset | FailureKind::Timeout, Some(event)) => {
+                let (sent_at, is_alone, is_timeout) =
+                    (request.sent_at, request.size == 1, failure.kind == FailureKind::Timeout);
+                self.resets.on_reset(now, Unanswered { ticket, sent_at, event, is_alone, is_timeout }, self.tickets)
             }
-            (FailureKind::Outage | FailureKind::Reset, _) => {
+            (FailureKind::Outage | FailureKind::Reset | FailureKind::Timeout, _) => {
                 self.resets.on_outage();
                 Blame::Sink
             }
@@ -365,7 +372,7 @@ impl Scheduler {
         };
         let is_dead =
             spends && (failure.kind == FailureKind::Hopeless || tries.attempts >= self.settings.retries.max_attempts);
-        let is_reset = failure.kind == FailureKind::Reset;
+        let is_reset = matches!(failure.kind, FailureKind::Reset | FailureKind::Timeout);
         // The resets that it took to blame the event do not lengthen its waits.
         let steps = if is_reset && spends { tries.attempts } else { tries.failures };
         let first = Delivery {

@@ -64,6 +64,12 @@ impl Window {
         self.lanes.get(&key).is_some_and(|lane| lane.in_flight > 0)
     }
 
+    /// Whether it has a later event of one of the rows of this event's table.
+    pub fn has_later_row(&self, event: &Event) -> bool {
+        let last_events = self.lanes.values().filter_map(|lane| lane.events.back());
+        last_events.filter(|it| it.key != event.key).any(|it| it.id > event.id && it.aggregate == event.aggregate)
+    }
+
     /// Sorted, so that a run depends only on its inputs.
     pub fn keys(&self, is_wanted: impl Fn(&Lane) -> bool) -> Vec<OrderKey> {
         let mut keys: Vec<_> = self.lanes.iter().filter(|(_, lane)| is_wanted(lane)).map(|(key, _)| *key).collect();

@@ -4,6 +4,7 @@ mod debezium;
 mod details;
 mod format;
 mod identity;
+mod purge;
 mod shape;
 mod stored;
 mod supersession;
@@ -20,6 +21,7 @@ pub use details::{
     is_reserved_header,
 };
 pub use format::Format;
+pub use purge::PurgeBounds;
 pub use shape::{Encoding, Shape, ShapeField};
 pub use stored::{StoredEncoder, StoredEvent};
 pub use supersession::{Scope, Supersession, Uncovered, keeping};

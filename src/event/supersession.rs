@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Event, OrderKey, READ, ShapeField};
+use super::{Event, OrderKey, PURGE, PurgeBounds, READ, ShapeField};
 use crate::value::json::{self, ObjectWriter};
 
 /// The fields of a row that later events have left out. It is empty if those gave the row's whole state.
@@ -19,8 +19,11 @@ pub struct Supersession {
 #[derive(Clone, Debug)]
 pub enum Scope {
     Key(OrderKey, Uncovered),
-    /// All earlier events of this `schema.table`.
+    /// All earlier events of this `schema.table`. For a `resync-begin` that holds before its reads have come, too:
+    /// a row that was replayed within a resync would outlast the `resync-end`, though the table lacks it.
     Table(Arc<str>),
+    /// Those of its rows within the bounds.
+    Partition(Arc<str>, PurgeBounds),
 }
 
 enum Change {
@@ -31,13 +34,8 @@ enum Change {
 }
 
 impl Event {
-    /// Whether a sink that has accepted this event must not get the table's earlier dead letters. In turn, any
-    /// later event of the table supersedes this one. A new table-wide event needs no change anywhere else.
-    pub fn supersedes_table(&self) -> bool {
-        self.is_barrier()
-    }
-
-    /// The key of the table-wide events of its table, if the table can have any.
+    /// The key of the table-wide events of its table, if the table can have any. Any later event of one of the
+    /// table's rows supersedes those.
     pub fn table_key(&self) -> Option<OrderKey> {
         (self.logged.is_some() && self.relayed.is_none()).then(|| OrderKey::of(&self.aggregate, None))
     }
@@ -58,7 +56,9 @@ impl Event {
 
     /// What it means for earlier events once a sink has accepted it.
     pub fn supersession(&self) -> Option<Supersession> {
-        let scope = if self.supersedes_table() {
+        let scope = if self.is_barrier() && *self.op == *PURGE {
+            Scope::Partition(self.aggregate.clone(), PurgeBounds::of(&self.payload))
+        } else if self.is_barrier() {
             Scope::Table(self.aggregate.clone())
         } else if let Change::Update = self.change()? {
             let members = json::members(&self.payload).unwrap_or_default();
@@ -74,7 +74,7 @@ impl Event {
     /// Removes what later events have covered. Says whether anything is left to send.
     pub fn keep_uncovered(&mut self, uncovered: &Uncovered) -> bool {
         match self.change() {
-            None => return !self.supersedes_table(),
+            None => return !self.is_barrier(),
             Some(Change::Delete) => return false,
             Some(Change::Insert | Change::Update) => {}
         }

@@ -92,6 +92,14 @@ impl Relay {
         self.order.into_iter().chain(id).map(|column| &table.columns[column]).collect()
     }
 
+    /// Whether deleting a delivered row lets the database give its number to a later one, as only SQLite does.
+    pub fn reuses_ids(&self, table: &Table) -> bool {
+        let number = self.numbering.as_ref().and_then(|numbering| table.column_named(&numbering.column));
+        matches!(self.done, Done::Delete)
+            && table.generated_ids == GeneratedIds::Reused
+            && number.is_some_and(|column| column.is_serial)
+    }
+
     pub fn indexes(&self, table: &Table) -> Vec<RelayIndex> {
         let Some(Numbering { column, giver }) = &self.numbering else { return Vec::new() };
         let is_key = matches!(table.key[..], [only] if table.columns[only].name == *column);
@@ -185,7 +193,7 @@ pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, proble
     }
     if deletes && table.columns[id].is_serial && table.generated_ids == GeneratedIds::Reused {
         let message = format!("`{}` gives an id out again once its newest row is deleted", table.full_name());
-        let hint = "consumers would drop such an event as a duplicate: declare the id with AUTOINCREMENT";
+        let hint = "declare the id with AUTOINCREMENT, or have consumers drop duplicates by the message id";
         problems.warn(span, message, hint);
     }
     Some(Relay {

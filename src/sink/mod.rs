@@ -50,6 +50,8 @@ pub enum FailureKind {
     Outage,
     /// The connection broke before an answer, which the sink or the event may have caused.
     Reset,
+    /// No complete answer came in time, which likewise either may have caused.
+    Timeout,
     /// No attempt at this event can succeed.
     Hopeless,
 }
@@ -65,6 +67,10 @@ impl Failure {
 
     pub fn reset(cause: impl Into<String>) -> Self {
         Self { kind: FailureKind::Reset, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
+    }
+
+    pub fn timeout() -> Self {
+        Self { kind: FailureKind::Timeout, cause: "timed out".into(), retry_after: None, is_of_whole_sink: false }
     }
 
     /// An outage of the whole sink.

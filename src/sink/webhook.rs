@@ -105,7 +105,7 @@ impl Sink for Webhook {
             while response.chunk().await?.is_some() {}
             Ok(())
         };
-        verdict.and(read.await.map_err(|error| Failure::refused(unanswered(error).cause)))
+        verdict.and(read.await.map_err(unanswered))
     }
 }
 
@@ -113,7 +113,7 @@ fn unanswered(error: reqwest::Error) -> Failure {
     if error.is_connect() {
         Failure::down(with_sources(&error.without_url()))
     } else if error.is_timeout() {
-        Failure::refused("timed out")
+        Failure::timeout()
     } else {
         Failure::reset(with_sources(&error.without_url()))
     }

@@ -1,5 +1,6 @@
 //! Runs a mutation's writes and their events as one transaction.
 
+mod admission;
 mod alone;
 mod cascade;
 pub mod conflict;
@@ -22,6 +23,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 
+pub use admission::Admission;
 use plan::Work;
 pub use plan::{Action, Answer, Mutation, Node, Values, Verb, check_size};
 pub use records::object;
@@ -40,7 +42,11 @@ const ATTEMPTS: u32 = 8;
 type Written = (Vec<String>, Option<i64>);
 
 /// Either all of the mutations commit or none does.
-pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Written> {
+pub async fn run(context: Context<'_>, admission: Option<&Admission>, mutations: &[Mutation<'_>]) -> Result<Written> {
+    let _places = match admission {
+        Some(admission) => Some(admission.enter(mutations, context.deadline).await?),
+        None => None,
+    };
     let sets = context.model.changes.as_ref().filter(|_| may_open_a_set(context, mutations)).map(|it| &it.sets);
     if let Some(sets) = sets {
         let prepared = timeout_at(context.deadline.at, context.database.prepare_set_id(sets)).await;

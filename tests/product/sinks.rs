@@ -136,7 +136,20 @@ async fn a_body_that_is_reset_spends_attempts_once_another_is_accepted() {
 }
 
 #[tokio::test]
-async fn a_timeout_spends_an_attempt_and_so_can_an_outage() {
+async fn a_timeout_kills_an_event_only_while_others_are_answered() {
+    let app = counters(Sqlite, r#"sinks.hook = { timeout = "200ms", max-attempts = 2 }"#).await;
+    app.receiver.answer(|_| Answer::Hang);
+    app.db.add_events(1, "1", 0).await;
+    app.db.await_count("__afterword_deliveries WHERE failures > 4 AND attempts = 0", 1).await;
+    app.receiver.answer(|request| if request.has_id("1") { Answer::Hang } else { Answer::Status(200) });
+    app.db.add_events(2, "n", 0).await;
+    app.await_delivery().await;
+    assert_eq!(app.db.rows("SELECT id, attempts FROM __outbox WHERE dead").await, ["1|2"]);
+    assert_eq!(ids(&app.receiver.take_accepted()), [3, 2]);
+}
+
+#[tokio::test]
+async fn timeouts_and_outages_spend_attempts_on_request() {
     let app = counters(Sqlite, r#"sinks.hook = { timeout = "200ms", max-attempts = 2, on-outage = "spend" }"#).await;
     app.receiver.answer(|request| match ids(&request.events)[0] {
         1 => Answer::Hang,

@@ -16,7 +16,8 @@ use crate::db::{
 };
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
-use crate::model::stores::{FORMAT, RELAYS, Stores};
+use crate::model::stores::change_sets::outbox::SUPPRESSED;
+use crate::model::stores::{FORMAT, LEASES, PENDING, RELAYS, SINKS, Stores};
 use crate::value::{Kind, Row, Value};
 
 pub struct SqlDatabase<D>(pub D, pub Arc<Checkpoints>);
@@ -70,6 +71,30 @@ impl<D: Driver> Database for SqlDatabase<D> {
             Query::new(format!("SELECT name FROM {}", D::table(schema, RELAYS.name)), Vec::new(), vec![Kind::Text]);
         let rows = self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?;
         Ok(rows.into_iter().flatten().filter_map(Value::into_text).collect())
+    }
+
+    async fn registered_outboxes(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>> {
+        let (mut params, [sinks, leases]) = (Vec::new(), [SINKS.name, LEASES.name].map(|name| D::table(schema, name)));
+        let text = format!(
+            "SELECT s.outbox, count(l.lease_id) FROM {sinks} s \
+             LEFT JOIN {leases} l ON l.sink_id = s.sink_id AND l.expires_ms > {} \
+             WHERE s.deployment = {} GROUP BY s.outbox",
+            D::NOW_MILLIS,
+            D::text(&mut params, deployment),
+        );
+        let query = Query::new(text, params, vec![Kind::Text, Kind::BigInt]);
+        let rows = self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?;
+        Ok(rows.iter().filter_map(|row| Some((row[0].as_text()?.into_owned(), row[1].as_int()? > 0))).collect())
+    }
+
+    async fn has_pending_events(&self, outbox: &Table) -> Result<bool> {
+        let table = D::table(&outbox.schema, &outbox.name);
+        let mut rows = format!("1 FROM {table} t WHERE {}", D::predicate(PENDING.predicate));
+        if outbox.column_named("state").is_some() {
+            rows += &format!(" AND coalesce(t.state, '') <> '{SUPPRESSED}'");
+        }
+        let query = Query::of_integers(D::first(1, &rows), Vec::new(), 1);
+        Ok(!self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?.is_empty())
     }
 
     fn migration(&self, stores: &Stores) -> Vec<String> {

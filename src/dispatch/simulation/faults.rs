@@ -27,7 +27,7 @@ fn history(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
             _ if is_sink_calm.get() => return Ok(()).into(),
             0 => Err(Failure::refused("bad luck")).into(),
             1 => Err(Failure::outage("bad luck")).into(),
-            2 => Answer { accepts: true, says: Err(Failure::refused("timed out")), delay: luck.i64(0..TERM) },
+            2 => Answer { accepts: true, says: Err(Failure::timeout()), delay: luck.i64(0..TERM) },
             3 => Answer { accepts: true, says: Ok(()), delay: luck.i64(0..2 * TERM) },
             4 if seed.is_multiple_of(2) => {
                 Answer { accepts: luck.bool(), says: Err(Failure::reset("bad luck")), delay: 0 }

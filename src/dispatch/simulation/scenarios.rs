@@ -152,6 +152,50 @@ fn a_sink_that_resets_whatever_the_event_kills_none() {
     }
 }
 
+fn hanging(hangs: bool) -> Answer {
+    if hangs { Answer { delay: 10_000, ..Err(Failure::timeout()).into() } } else { Ok(()).into() }
+}
+
+#[test]
+fn a_sink_that_hangs_whatever_the_event_kills_none() {
+    type Hangs = fn(Millis) -> bool;
+    let troubles: [(&str, Hangs); 3] = [
+        ("from the start", |_| true),
+        ("after a while", |time| time >= 5000),
+        ("with pauses", |time| time % 45_000 >= 2000),
+    ];
+    for (trouble, hangs) in troubles {
+        for (batch, pause) in [(1, 500), (1, 15_000), (1, 10 * MINUTE), (8, 500)] {
+            let mut world = world(batch, 4, move |now, _| hanging(now < START + 5 * MINUTE && hangs(now - START)));
+            world.settings.retries.max_attempts = 2;
+            world.start();
+            for key in 0..=4 * MINUTE / pause {
+                world.write(key % 50);
+                world.run_for(pause);
+            }
+            world.run_for(7 * MINUTE);
+            world.assert_sound();
+            assert_eq!(world.dead(), [0; 0], "{trouble}, with batches of {batch}, {pause} ms apart");
+        }
+    }
+}
+
+#[test]
+fn events_that_alone_time_out_die_and_their_keys_go_on() {
+    // The last sink is quiet after one other event.
+    for (bad, batch, others) in [(2, 1, 200), (2, 8, 200), (1, 1, 1)] {
+        let mut world = world(batch, 4, move |_, events| hanging(events.iter().any(|it| it.id <= bad)));
+        world.start();
+        for key in (1..=bad).chain(1..=bad).chain(10..10 + others) {
+            world.write(key);
+            world.run_for(1000);
+        }
+        world.run_for(3 * MINUTE);
+        world.assert_sound();
+        assert_eq!(world.dead(), Vec::from_iter(1..=bad), "batches of {batch}, among {others} others");
+    }
+}
+
 fn shard_counts(world: &World) -> Vec<u32> {
     world.database.leases.values().map(|(share, _)| share.shards.count_ones()).collect()
 }

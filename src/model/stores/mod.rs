@@ -204,6 +204,10 @@ impl Stores {
         }
     }
 
+    pub fn outbox_place(&self) -> Option<&Place> {
+        self.outbox_place.as_ref()
+    }
+
     pub fn is_named(&self, table: &Table) -> bool {
         self.inspected.iter().any(|(place, _)| place.holds(&table.schema, &table.name))
     }

@@ -12,6 +12,7 @@ on_every_database!(
     a_full_size_batch_works,
     requests_that_fill_the_pool_stop_neither_delivery_nor_readyz
 );
+on!(mutations_that_wait_for_locks_leave_connections_to_other_callers, postgres Postgres, mysql Mysql);
 
 async fn each_limit_on_rows_is_named(engine: Engine) {
     let rows = "INSERT INTO customers (name) VALUES ('a'); INSERT INTO orders (customer_id) VALUES (1), (1), (1), (1);";
@@ -85,7 +86,7 @@ async fn requests_that_fill_the_pool_stop_neither_delivery_nor_readyz(engine: En
     // SQLite locks no single row, so reads without end fill its pool.
     let endless =
         "; CREATE VIEW endless AS WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT i FROM n";
-    let (pool, update) = (engine.pick(1, 16, 16, 16), "mutation { counters(update: {id: 1, n: 2}) }");
+    let (pool, update) = (1, "mutation { counters(update: {id: 1, n: 2}) }");
     let project = Project::new(engine, &(schema + engine.pick(endless, "", "", "")), EMIT_ALL).await;
     let app = project.with(&format!("database.pool = {pool}\nlimits.request-time = '10m'")).serve().await;
     let other = app.db.second_connection().await;
@@ -104,5 +105,35 @@ async fn requests_that_fill_the_pool_stop_neither_delivery_nor_readyz(engine: En
     tokio::select! {
         _ = stuck => panic!("the requests did not wait"),
         () = meanwhile => {}
+    }
+}
+
+async fn mutations_that_wait_for_locks_leave_connections_to_other_callers(engine: Engine) {
+    let rows = Vec::from_iter((1..=21).map(|id| format!("({id}, 0)"))).join(", ");
+    let schema = format!("{SHOP} {COUNTERS}; INSERT INTO counters VALUES {rows}");
+    let app = Project::new(engine, &schema, EMIT_ALL).await.with("limits.request-time = '40s'").serve().await;
+    let update = async |id| app.write_one(&format!("counters(update: {{id: {id}, n: 2}})")).await;
+    let waiting = engine.pick(
+        "",
+        "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'",
+        "information_schema.processlist WHERE db = database() AND id <> connection_id() AND info LIKE '%counters%'",
+        "",
+    );
+    let other = app.db.second_connection().await;
+    // First all wait for one row, and then each for its own.
+    for (locked, waiters, unrelated) in
+        [(1, 4, "counters(update: {id: 21, n: 1})"), (20, 14, r#"customers(insert: {name: "Ann"})"#)]
+    {
+        other.run("BEGIN").await;
+        for id in 1..=locked {
+            other.run(&format!("UPDATE counters SET n = 1 WHERE id = {id}")).await;
+        }
+        let meanwhile = async {
+            app.db.await_count(waiting, waiters).await;
+            app.query("{ counters { total } }").await.data();
+            app.write_one(unrelated).await;
+            other.run("COMMIT").await;
+        };
+        tokio::join!(join_all((0..40).map(|n| update(1 + n % locked))), meanwhile);
     }
 }

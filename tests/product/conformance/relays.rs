@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Value, json};
 
 use super::delivery::{first_deliveries, second_sink};
-use crate::support::{Answer, Engine, Instance, Project, Receiver, assert_contains, eventually};
+use crate::support::{Answer, Engine, Instance, Project, Receiver, Request, assert_contains, eventually};
 
 on_every_database!(
     a_row_is_relayed_as_it_is_and_stamped,
@@ -281,4 +281,29 @@ async fn marking_rows_gives_way_to_the_application() {
     app.process.await_log("lock timeout").await;
     application.run("DELETE FROM outbox WHERE id = 1; ROLLBACK").await;
     app.db.await_count("outbox WHERE published_at IS NULL", 0).await;
+}
+
+#[tokio::test]
+async fn rows_that_sqlite_gives_one_id_have_rising_sequences_and_their_own_message_ids() {
+    let schema = format!("CREATE TABLE outbox (id integer PRIMARY KEY, {COLUMNS})");
+    let project = Project::new(Engine::Sqlite, &schema, "outbox { relay: poll; relay-done: delete }").await;
+    project.receiver.refuse(400, |request| request.events[0]["data"] == 11);
+    add(&project, 1..=1).await;
+    let app = project.with("sinks.hook.max-attempts = 1").serve().await;
+    app.db.await_count("outbox", 0).await;
+    // The dead row stays, and those after it share the next id.
+    for (number, left) in [(1, 0), (1, 0), (11, 1), (1, 1), (1, 1)] {
+        add(&app, number..=number).await;
+        app.db.await_count("__afterword_deliveries WHERE state = 'dead'", left).await;
+        app.db.await_count("outbox", left).await;
+    }
+    app.receiver.accept_all();
+    app.succeed(&["events", "replay", "--dead"]);
+    app.db.await_count("outbox", 0).await;
+    let names = |it: &Request| (it.events[0]["sequence"].to_string(), it.header("webhook-id").to_owned());
+    let mut sent = Vec::from_iter(app.receiver.requests().iter().map(names));
+    assert_eq!(sent.pop().unwrap(), sent[3]);
+    assert!(sent.is_sorted_by(|one, other| one.0 < other.0), "{sent:?}");
+    assert_eq!(HashSet::<&String>::from_iter(sent.iter().map(|(_, id)| id)).len(), 6);
+    assert_eq!(app.db.count("__afterword_reused_ids").await, 1);
 }

@@ -1,3 +1,4 @@
+use super::delivery::ids;
 use crate::support::{App, COUNTERS, EMIT_ALL, Engine, Project, assert_contains};
 
 on_every_database!(
@@ -7,6 +8,7 @@ on_every_database!(
     missing_columns_are_named_and_added,
     a_users_table_is_never_turned_into_an_outbox,
     a_later_format_is_refused,
+    a_new_outbox_waits_for_the_old_ones_events_and_repeats_none_of_its_ids,
     an_outbox_that_the_rules_do_not_name_is_not_served,
 );
 
@@ -127,4 +129,23 @@ async fn an_outbox_that_the_rules_do_not_name_is_not_served(engine: Engine) {
     let app = App::start(engine, &[&another, COUNTERS].concat(), "").await;
     let fields = app.query("{ __schema { queryType { fields { name } } } }").await.data();
     assert_eq!(fields["__schema"]["queryType"]["fields"], serde_json::json!([{"name": "counters"}]));
+}
+
+async fn a_new_outbox_waits_for_the_old_ones_events_and_repeats_none_of_its_ids(engine: Engine) {
+    let mut app = App::start(engine, COUNTERS, EMIT_ALL).await;
+    app.write_one("counters(insert: {})").await;
+    assert_eq!(ids(&app.events().await), [1]);
+    app.process.stop("TERM");
+    app.db.add_events(1, "1", 0).await;
+    app.set_rules(&format!("{EMIT_ALL} :root {{ outbox-table: other }}"));
+    assert_contains(&app.fail(&["migrate"]), &["__outbox` has pending events"]);
+
+    app.db.run("UPDATE __outbox SET dispatched_at = created_at").await;
+    app.succeed(&["migrate"]);
+    app.restart().await;
+    app.write_one("counters(insert: {})").await;
+    assert!(ids(&app.receiver.await_accepted(1).await)[0] > 1 << 50);
+    // Another program still writes to the old one.
+    app.db.add_events(1, "1", 0).await;
+    assert_contains(&app.run(&["status"]).stderr, &["warning", "__outbox` has pending events"]);
 }

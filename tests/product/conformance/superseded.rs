@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::delivery::{counters, ids, second_sink};
 use crate::support::Engine::Sqlite;
-use crate::support::{Answer, App, EMIT_ALL, Engine, Project, Receiver, assert_contains};
+use crate::support::{Answer, App, COUNTERS, EMIT_ALL, Engine, Project, Receiver, Request, assert_contains};
 
 on_every_database!(
     a_superseded_dead_letter_is_sent_only_on_request,
@@ -138,4 +138,25 @@ async fn a_later_event_from_the_log_supersedes_though_it_is_never_stored(engine:
     payloads.sort_by_key(|payload| payload["id"].as_i64());
     assert_eq!(payloads, [json!({"id": 1, "b": 1}), json!({"id": 3, "a": 1, "b": 1})]);
     app.db.await_count("__afterword_deliveries", 3).await;
+}
+
+#[tokio::test]
+async fn a_replayed_truncate_is_not_sent_behind_a_later_row_that_was_in_flight() {
+    let rules = "* { capture: log; emit-events: insert, update, delete }";
+    let app = Project::logged(&format!("{PAIRS}; {COUNTERS}"), rules).await.with(DIE_AT_ONCE).serve().await;
+    app.await_log_read().await;
+    let is_of = |request: &Request, kind: &str| request.events[0]["type"].as_str().unwrap().ends_with(kind);
+    app.receiver.refuse(400, |_| true);
+    app.db.run("TRUNCATE pairs; INSERT INTO counters VALUES (1, 1)").await;
+    await_dead(&app, 2).await;
+    app.receiver.answer(move |request| if is_of(request, "pairs.insert") { Answer::Hang } else { Answer::Status(200) });
+    app.db.run("INSERT INTO pairs VALUES (1, 1, 1)").await;
+    app.receiver.await_requests(1, |request| is_of(request, "pairs.insert")).await;
+    assert_eq!(replay(&app, "--dead"), "replayed 2 events\n");
+    // The other table's replay shows that both have been loaded.
+    app.receiver.await_requests(2, |request| is_of(request, "counters.insert")).await;
+    app.receiver.accept_all();
+    app.db.await_count("__afterword_deliveries WHERE state <> 'dead'", 0).await;
+    assert_eq!(app.receiver.count(|request| is_of(request, "truncate")), 1);
+    assert_contains(&app.succeed(&["events", "list", "--dead"]), &["truncate", "superseded"]);
 }

@@ -5,10 +5,11 @@ use serde_json::{Value, json};
 use super::consumer::Consumer;
 use super::resyncs::further_sinks;
 use super::{logged, op, summaries};
-use crate::support::{App, Engine, eventually};
+use crate::support::{App, Engine, assert_contains, eventually};
 
 on!(a_partition_that_is_emptied_or_removed_is_one_purge, postgres Postgres, mysql Mysql);
 on!(bounds_that_cannot_be_stated_and_tenants_get_a_resync, postgres Postgres, mysql Mysql);
+on!(a_purge_supersedes_only_the_dead_letters_within_its_bounds, postgres Postgres, mysql Mysql);
 
 const RULES: &str = "sales { capture: log; emit-events: insert, update, delete }";
 const COLUMNS: &str = "sales (id integer, day date, org varchar(9), PRIMARY KEY (id, day))";
@@ -132,5 +133,19 @@ async fn an_attached_partition_is_read_and_a_rewritten_or_new_one_is_not() {
     app.db.run("INSERT INTO sales VALUES (8, '2024-08-08', 'acme'); DROP TABLE brief").await;
     app.restart().await;
     consumer.apply(until(&app, "", "resync-end").await);
+    assert_copied(&consumer, &app).await;
+}
+
+async fn a_purge_supersedes_only_the_dead_letters_within_its_bounds(engine: Engine) {
+    let (app, mut consumer) = serve(engine, &by_year(engine)).await;
+    app.receiver.refuse(400, |request| op(&request.events[0]) == "insert");
+    app.db.run("INSERT INTO sales VALUES (4, '2024-01-01', 'acme'), (5, '2025-01-01', 'acme')").await;
+    app.db.await_count("__afterword_deliveries WHERE state = 'dead'", 2).await;
+    app.db.run(&on_partition(engine, "TRUNCATE", "y24")).await;
+    consumer.apply(app.receiver.await_accepted(1).await);
+    app.db.await_count("__afterword_deliveries WHERE uncovered IS NOT NULL", 1).await;
+    app.receiver.accept_all();
+    assert_contains(&app.succeed(&["events", "replay", "--dead"]), &["replayed 1 event\n", "1 superseded"]);
+    consumer.apply(app.receiver.await_accepted(1).await);
     assert_copied(&consumer, &app).await;
 }

@@ -279,7 +279,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
     async fn load_checkpoint(&self) -> Result<()> {
         let mut epochs = self.list().await?;
         if epochs.is_empty() {
-            self.insert_first().await?;
+            self.insert_first(false).await?;
             epochs = self.list().await?;
         }
         let first = epochs.first().ok_or_else(|| Error::unavailable("the first epoch was not stored"))?;
@@ -348,6 +348,10 @@ impl<D: Driver> Epochs for TableEpochs<D> {
     async fn begin_first(&self) -> Result<()> {
         self.borrowed().load_checkpoint().await?;
         self.borrowed().join_latest().await.map(drop)
+    }
+
+    async fn begin_as_successor(&self) -> Result<()> {
+        if self.list().await?.is_empty() { self.borrowed().insert_first(true).await } else { Ok(()) }
     }
 
     async fn enter(&self) -> Result<i64> {

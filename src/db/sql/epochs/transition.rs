@@ -41,8 +41,9 @@ fn moment(time: Millis) -> Timestamp {
 }
 
 impl<D: Driver> SqlEpochs<'_, D> {
-    /// Rows that exist by now may have been sent by format 1, so they belong to no epoch.
-    pub(super) async fn insert_first(&self) -> Result<()> {
+    /// Rows that exist by now may have been sent by format 1, so they belong to no epoch. One that `is_over` names no
+    /// server, and so is never current.
+    pub(super) async fn insert_first(&self, is_over: bool) -> Result<()> {
         let origin = &self.database.0.origin().await?;
         let mut session = self.session(Access::Write).await?;
         let Probe { server, table, generated, .. } = self.probe(&session);
@@ -53,7 +54,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
             let first = NewEpoch {
                 number: 1,
                 now: integer(&row[3]),
-                server: &text_at(&row, 0),
+                server: &if is_over { String::new() } else { text_at(&row, 0) },
                 origin,
                 table: &text_at(&row, 1),
                 after_id: max_id,

@@ -9,6 +9,7 @@ mod leases;
 mod ledger;
 mod numbering;
 mod oversight;
+mod reused_ids;
 mod sinks;
 mod spool;
 mod spool_rows;
@@ -190,6 +191,7 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
             deliveries.extend(record.passed.iter().map(accepted));
         } else if !record.passed.is_empty() {
             queries.push(self.ledger.stamp(&record.passed));
+            queries.extend(self.ledger.after_finishing(&record.passed));
         }
         if !deliveries.is_empty() {
             let shows_in_outbox = |it: &&Delivery| it.state != DeliveryState::Waiting || it.tries.attempts > 0;

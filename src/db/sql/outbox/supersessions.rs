@@ -8,9 +8,9 @@ use async_trait::async_trait;
 
 use super::{Ledger, SqlOutbox, commit_after};
 use crate::db::sql::{Dialect, Driver, MOST_LOCKS, Query, Session, Stretches, integer, integers};
-use crate::db::{Access, LaterEvents, Supersessions};
+use crate::db::{Access, LaterEvents, Outbox, Supersessions};
 use crate::error::{Error, Result};
-use crate::event::{OrderKey, Scope, Supersession, Uncovered};
+use crate::event::{Event, OrderKey, PurgeBounds, Scope, Supersession, Uncovered};
 use crate::value::{Kind, Row, Value};
 
 /// The states that have an index by key, each with the condition that a record `t` in it can be superseded further.
@@ -18,6 +18,9 @@ const CANDIDATES: [(&str, &str); 2] = [
     ("dead", "t.state = 'dead' AND coalesce(t.uncovered, '') <> '[]'"),
     ("waiting", "t.state = 'waiting' AND t.replayed_ms IS NOT NULL AND coalesce(t.uncovered, '') <> '[]'"),
 ];
+
+/// How much of the dead letters is in memory while they are compared with the bounds of a `purge`.
+const BYTES_PER_READ: usize = 4 << 20;
 
 /// A list that cannot be read counts as empty, so that no older state is sent.
 fn uncovered(cell: &Value) -> Option<Uncovered> {
@@ -62,21 +65,40 @@ impl<D: Dialect> Ledger<D> {
 }
 
 impl<D: Driver> SqlOutbox<D> {
+    /// Those of the events whose rows may lie within the bounds.
+    async fn purged(&self, mut events: Vec<i64>, bounds: &PurgeBounds) -> Result<Vec<i64>> {
+        events.sort_unstable();
+        let (mut rest, mut purged) = (&events[..], Vec::new());
+        let is_spared = |event: &Event| event.is_barrier() || bounds.excludes(&event.payload);
+        while !rest.is_empty() {
+            let asked = &rest[..rest.len().min(MOST_LOCKS)];
+            let found = self.rows(asked, BYTES_PER_READ).await?;
+            let last = found.rows.last().filter(|_| found.is_cut);
+            rest = &rest[last.map_or(asked.len(), |last| asked.partition_point(|id| *id <= last.id))..];
+            purged.extend(
+                found.rows.iter().filter(|row| !row.stored.as_deref().is_some_and(is_spared)).map(|row| row.id),
+            );
+        }
+        Ok(purged)
+    }
+
     /// The new `uncovered` of each record that the supersessions change.
     async fn changes_by(&self, sink: i64, supersessions: &[Supersession]) -> Result<BTreeMap<i64, Uncovered>> {
-        // One snapshot, since a replay moves a record from one index to the other.
-        let (mut session, mut changes) = (self.session(Access::Snapshot).await?, BTreeMap::new());
-        let mut by_key = BTreeMap::<i64, Vec<(i64, &Uncovered)>>::new();
+        let (mut by_key, mut changes) = (BTreeMap::<i64, Vec<(i64, &Uncovered)>>::new(), BTreeMap::new());
         for Supersession { event, scope } in supersessions {
-            match scope {
-                Scope::Key(key, left_out) => by_key.entry(key.0).or_default().push((*event, left_out)),
-                Scope::Table(table) => {
-                    let earlier =
-                        integers(session.query(self.ledger.supersedable_by_table(sink, table, *event)).await?);
-                    changes.extend(earlier.into_iter().map(|id| (id, Uncovered::new())));
+            let earlier = async |table: &str| self.read(self.ledger.supersedable_by_table(sink, table, *event)).await;
+            let superseded = match scope {
+                Scope::Key(key, left_out) => {
+                    by_key.entry(key.0).or_default().push((*event, left_out));
+                    continue;
                 }
-            }
+                Scope::Table(table) => integers(earlier(table).await?),
+                Scope::Partition(table, bounds) => self.purged(integers(earlier(table).await?), bounds).await?,
+            };
+            changes.extend(superseded.into_iter().map(|id| (id, Uncovered::new())));
         }
+        // One snapshot, since a replay moves a record from one index to the other.
+        let mut session = self.session(Access::Snapshot).await?;
         let bound = |(key, later): (&i64, &Vec<(i64, _)>)| Some([*key, later.iter().map(|(id, _)| *id).max()?]);
         let bounds = Vec::from_iter(by_key.iter().filter_map(bound));
         for query in bounds.chunks(MOST_LOCKS).flat_map(|bounds| self.ledger.supersedable_by_key(sink, bounds)) {

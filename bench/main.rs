@@ -8,10 +8,13 @@ mod works;
 use anyhow::{Result, ensure};
 
 use rig::{Engine, Setup};
-use works::{aged, batch, binlog, brokers, change_sets, console, delivery, drain, growth, latency, log, reads, writes};
+use works::{
+    aged, batch, binlog, brokers, change_sets, console, delivery, drain, growth, latency, log, outage, reads, snapshot,
+    writes,
+};
 
-const WORKS: &str =
-    "writes batch reads drain webhook nats kafka log latency growth aged sets faults instances large console idle";
+const WORKS: &str = "writes batch reads drain webhook nats kafka log snapshot latency growth aged sets faults outage wide \
+    instances large console idle";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -51,6 +54,9 @@ async fn measure(work: &str, setup: &Setup) -> Result<()> {
         ("large", Engine::Mariadb) => binlog::measure_large().await,
         ("log", Engine::Postgres) => log::measure().await,
         ("large", Engine::Postgres) => log::measure_large().await,
+        ("snapshot", Engine::Postgres | Engine::Mariadb) => snapshot::measure(setup.engine).await,
+        ("outage", Engine::Postgres) => outage::disk().await,
+        ("wide", Engine::Postgres) => outage::wide_rows().await,
         ("aged", Engine::Postgres) => aged::measure(setup).await,
         ("sets", Engine::Postgres) => change_sets::measure().await,
         ("faults", Engine::Postgres) => delivery::faults(setup).await,

@@ -75,16 +75,17 @@ pub async fn compare_over(
 fn cells(rounds: &[Sample]) -> String {
     let Sample { per_second, machine_micros, process, .. } = rounds[rounds.len() / 2];
     let peak = rounds.iter().filter_map(|sample| sample.process).map(|it| it.peak_mebibytes).reduce(f64::max);
-    let own = process.map_or(String::new(), |process| format!("{} of ", micros(process.micros)));
+    let own = process.map_or(String::new(), |process| format!("{} of ", rounded(process.micros)));
     format!(
-        "{per_second:.0} | {own}{} | {}",
-        micros(machine_micros),
+        "{} | {own}{} | {}",
+        rounded(per_second),
+        rounded(machine_micros),
         peak.map_or(String::new(), |it| format!("{it:.0}"))
     )
 }
 
-fn micros(micros: f64) -> String {
-    format!("{micros:.*}", usize::from(micros < 10.0))
+fn rounded(number: f64) -> String {
+    format!("{number:.*}", usize::from(number < 10.0))
 }
 
 fn digits(ratio: f64) -> String {

@@ -55,10 +55,19 @@ impl Process {
 
     /// Lets a backlog build up before a process that is warm.
     pub async fn frozen_during<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let signal = |name| output_of(Command::new("sh").args(["-c", &format!("kill -{name} {}", self.id())]));
-        signal("STOP")?;
+        self.signal("STOP")?;
         let outcome = work.await;
-        signal("CONT").and(outcome)
+        self.signal("CONT").and(outcome)
+    }
+
+    /// Waits until the signal has ended it.
+    pub fn end_with(&mut self, signal: &str) -> Result<()> {
+        self.signal(signal)?;
+        Ok(self.child.wait().map(drop)?)
+    }
+
+    fn signal(&self, name: &str) -> Result<()> {
+        output_of(Command::new("sh").args(["-c", &format!("kill -{name} {}", self.id())])).map(drop)
     }
 }
 

@@ -1,10 +1,13 @@
 //! A webhook receiver that only counts, or notes when each order came.
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use axum::Router;
+use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use tokio::net::TcpSocket;
 use tokio::sync::watch;
@@ -21,6 +24,8 @@ pub struct Receiver {
     accepted: watch::Sender<Vec<(u32, Instant)>>,
     /// Holds the port while connections to it are refused.
     socket: Option<TcpSocket>,
+    /// While it is set, every answer is 503.
+    is_unavailable: Arc<AtomicBool>,
     server: JoinSet<std::io::Result<()>>,
 }
 
@@ -33,13 +38,39 @@ impl Receiver {
         let socket = TcpSocket::new_v4()?;
         socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
         let port = socket.local_addr()?.port();
-        Ok(Self { port, accepted: watch::Sender::default(), socket: Some(socket), server: JoinSet::new() })
+        Ok(Self {
+            port,
+            accepted: watch::Sender::default(),
+            socket: Some(socket),
+            is_unavailable: Arc::default(),
+            server: JoinSet::new(),
+        })
+    }
+
+    pub fn unavailable() -> Result<Self> {
+        let receiver = Self::answering_after(Duration::ZERO)?;
+        receiver.is_unavailable.store(true, Ordering::Relaxed);
+        Ok(receiver)
     }
 
     pub fn answering_after(delay: Duration) -> Result<Self> {
         let mut receiver = Self::down()?;
-        let (accepted, stuck) = (receiver.accepted.clone(), format!(r#""subject":"{STUCK_KEY}""#));
+        receiver.listen(delay).map(|()| receiver)
+    }
+
+    /// For one that was down or unavailable.
+    pub fn recover(&mut self) -> Result<()> {
+        self.is_unavailable.store(false, Ordering::Relaxed);
+        if self.socket.is_some() { self.listen(Duration::ZERO) } else { Ok(()) }
+    }
+
+    fn listen(&mut self, delay: Duration) -> Result<()> {
+        let (accepted, stuck) = (self.accepted.clone(), format!(r#""subject":"{STUCK_KEY}""#));
+        let is_unavailable = self.is_unavailable.clone();
         let receive = async move |body: String| {
+            if is_unavailable.load(Ordering::Relaxed) {
+                return StatusCode::SERVICE_UNAVAILABLE;
+            }
             if !delay.is_zero() {
                 tokio::time::sleep(delay).await;
             }
@@ -50,9 +81,10 @@ impl Receiver {
             accepted.send_modify(|all| all.extend(customers(&body).map(|customer| (customer, now))));
             StatusCode::OK
         };
-        let listener = receiver.socket.take().context("no socket")?.listen(1024)?;
-        receiver.server.spawn(axum::serve(listener, Router::new().fallback(receive)).into_future());
-        Ok(receiver)
+        let listener = self.socket.take().context("no socket")?.listen(1024)?;
+        let router = Router::new().fallback(receive).layer(DefaultBodyLimit::disable());
+        self.server.spawn(axum::serve(listener, router).into_future());
+        Ok(())
     }
 
     pub fn url(&self) -> String {

@@ -49,6 +49,7 @@ impl Workspace {
             .args(arguments)
             .current_dir(&self.directory)
             .env("AFTERWORD_LOG", "info")
+            .env("TMPDIR", self.directory.path())
             .env_remove("AFTERWORD_CONFIG");
         command
     }
@@ -91,15 +92,20 @@ impl Workspace {
         Ok(file.sync_data()?)
     }
 
-    /// Fails unless the file holds each of `expected` events exactly once. `id` is a JSON pointer.
-    pub fn check_delivered(&self, expected: usize, id: &str) -> Result<()> {
+    /// The file's lines, and how many different values they have at `id`, which is a JSON pointer.
+    pub fn count_delivered(&self, id: &str) -> Result<(usize, usize)> {
         let id_of = |line: std::io::Result<String>| {
             let event: serde_json::Value = serde_json::from_str(&line?)?;
             Ok(event.pointer(id).context("an event has no id")?.to_string())
         };
         let lines = BufReader::new(File::open(self.path(EVENTS_FILE))?).lines();
         let ids = lines.map(id_of).collect::<Result<Vec<_>>>()?;
-        let (all, distinct) = (ids.len(), HashSet::<_>::from_iter(&ids).len());
+        Ok((ids.len(), HashSet::<_>::from_iter(&ids).len()))
+    }
+
+    /// Fails unless the file holds each of `expected` events exactly once.
+    pub fn check_delivered(&self, expected: usize, id: &str) -> Result<()> {
+        let (all, distinct) = self.count_delivered(id)?;
         ensure!([all, distinct] == [expected; 2], "{distinct} of {expected} events arrived, in {all} lines");
         Ok(())
     }

@@ -29,17 +29,21 @@ async fn beside_the_tool(setup: &Setup, rows: usize, size: usize) -> Result<(Vec
     let file = setup.sql.text("SHOW MASTER STATUS").await?;
     insert(setup, rows, size).await?;
 
-    let (address, path) = (Opts::from_url(&setup.url)?, setup.path("reference.sql"));
-    let options = format!(
-        "--no-defaults --read-from-remote-server --to-last-log --verbose --base64-output=decode-rows --host={} --port={} --user={} -r",
-        address.ip_or_hostname(),
-        address.tcp_port(),
-        address.user().unwrap_or_default(),
-    );
-    let (mut tool, meter) = (Command::new("mariadb-binlog"), Meter::start()?);
-    output_of(tool.args(options.split(' ')).arg(&path).arg(file).env("MYSQL_PWD", address.pass().unwrap_or_default()))?;
+    let (path, mut tool) = (setup.path("reference.sql"), client("mariadb-binlog", setup)?);
+    let options = "--read-from-remote-server --to-last-log --verbose --base64-output=decode-rows -r";
+    let meter = Meter::start()?;
+    output_of(tool.args(options.split(' ')).arg(&path).arg(file))?;
     let plain = Rival::new("`mariadb-binlog`", meter.sample(rows)?, 0.5);
     ensure!(path.metadata()?.len() > 100 * rows as u64, "rows are missing");
     std::fs::remove_file(path)?;
     Ok((vec![plain], setup.capture_to_the_file(NO_SNAPSHOT, rows)?))
+}
+
+/// One of MariaDB's programs, with the options that connect it to the server.
+pub fn client(program: &str, setup: &Setup) -> Result<Command> {
+    let (address, mut command) = (Opts::from_url(&setup.url)?, Command::new(program));
+    let (host, port, user) = (address.ip_or_hostname(), address.tcp_port(), address.user().unwrap_or_default());
+    command.args(format!("--no-defaults --host={host} --port={port} --user={user}").split(' '));
+    command.env("MYSQL_PWD", address.pass().unwrap_or_default());
+    Ok(command)
 }

@@ -1,4 +1,4 @@
-//! From PostgreSQL's log, and from a snapshot, to a file on disk.
+//! From PostgreSQL's log to a file on disk.
 
 use std::fs::File;
 use std::process::Command;
@@ -15,7 +15,6 @@ pub const BACKLOGS: [(&str, usize, usize); 2] =
 pub const HUGE: usize = 5_000_000;
 /// The JVM takes about so many to reach its pace.
 const WARM_UP: usize = 400_000;
-const TABLE_ROWS: usize = 1_000_000;
 
 pub async fn measure() -> Result<()> {
     let setup = &Setup::logging(Engine::Postgres, "log").await?;
@@ -31,16 +30,6 @@ pub async fn measure() -> Result<()> {
         compare(work, async || beside_both(setup, &debezium, rows, size).await).await?;
     }
     drop(debezium);
-    setup.drop_slots().await?;
-
-    setup.reset(&setup.orders(TABLE_ROWS)).await?;
-    setup.sql.run("VACUUM orders").await?;
-    compare("A snapshot of a million rows", async || {
-        let plain = Rival::new("`COPY`", copy(setup)?, 0.3);
-        restart(setup, "").await?;
-        Ok((vec![plain], setup.capture_to_the_file("", TABLE_ROWS)?))
-    })
-    .await?;
     setup.drop_slots().await
 }
 
@@ -86,9 +75,10 @@ pub async fn measure_large() -> Result<()> {
     setup.drop_slots().await
 }
 
-/// Has the capture begin at the end of the log, without waiting for an earlier process's lease.
+/// Has the capture begin at the end of the log, as if for the first time. With an earlier checkpoint, a snapshot would
+/// be a resync, and have two events more than rows.
 pub async fn restart(setup: &Setup, settings: &str) -> Result<()> {
-    setup.sql.run("UPDATE __afterword_logs SET expires_ms = 0; TRUNCATE __afterword_spool").await?;
+    setup.sql.run("TRUNCATE __afterword_logs; TRUNCATE __afterword_spool; TRUNCATE __afterword_journal").await?;
     setup.reset_log(settings)
 }
 
@@ -109,7 +99,7 @@ pub async fn insert(setup: &Setup, rows: usize, size: usize) -> Result<()> {
     setup.settle().await
 }
 
-async fn end_of_log(setup: &Setup) -> Result<String> {
+pub async fn end_of_log(setup: &Setup) -> Result<String> {
     setup.sql.text("SELECT pg_current_wal_lsn()").await
 }
 
@@ -143,14 +133,4 @@ async fn beside_both(setup: &Setup, debezium: &Process, rows: usize, size: usize
     let peer = meter.sample_of(debezium, rows)?;
     setup.check_delivered(rows, "/after/id")?;
     Ok((vec![Rival::new("`pg_recvlogical`", plain, 1.0), Rival::new("Debezium", peer, 4.0)], own))
-}
-
-fn copy(setup: &Setup) -> Result<Sample> {
-    let (file, meter) = (File::create(setup.path(EVENTS_FILE))?, Meter::start()?);
-    let arguments = ["--no-psqlrc", "--quiet", "--command", "COPY orders TO STDOUT", &setup.url];
-    output_of(Command::new("psql").args(arguments).stdout(file.try_clone()?))?;
-    file.sync_data()?;
-    let sample = meter.sample(TABLE_ROWS)?;
-    ensure!(std::fs::read_to_string(setup.path(EVENTS_FILE))?.lines().count() == TABLE_ROWS, "rows are missing");
-    Ok(sample)
 }

@@ -12,5 +12,7 @@ pub mod growth;
 pub mod latency;
 mod load;
 pub mod log;
+pub mod outage;
 pub mod reads;
+pub mod snapshot;
 pub mod writes;

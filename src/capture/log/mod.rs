@@ -10,6 +10,7 @@ mod buffer;
 mod cascades;
 mod checkpoint;
 mod checkpointer;
+mod column_changes;
 mod commit_memory;
 mod condition;
 mod deferred_keys;

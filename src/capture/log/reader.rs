@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::cascades::{self, CascadeGraph, Cascades};
 use super::checkpoint::{Checkpoint, WENT_BACK};
+use super::column_changes::ColumnDefinitions;
 use super::condition::{Condition, Trouble, TroubleKind};
 use super::partitions::PendingLooks;
 use super::publication_status::PublicationStatus;
@@ -158,6 +159,7 @@ impl Reader {
             has_started: false,
         };
         reader.stop_exposed_tables();
+        reader.resync_altered_tables();
         reader
     }
 
@@ -179,6 +181,7 @@ impl Reader {
         self.position.follow_tables(relayed_tables(&self.deployment), &renamed);
         self.position.resume_stopped();
         self.stop_exposed_tables();
+        self.resync_altered_tables();
         if let Some(cascades) = &mut self.cascades
             && cascades.set_graph(CascadeGraph::of(&self.deployment), &mut self.position)
         {
@@ -204,6 +207,18 @@ impl Reader {
         for earlier in self.position.checkpoint.guarded.clone().iter() {
             if let Some(table) = self.deployment.table_exposing(earlier).filter(|table| table.logged().is_some()) {
                 self.position.stop(&table.aggregate, earlier.why_it_stops());
+            }
+        }
+    }
+
+    fn resync_altered_tables(&mut self) {
+        for table in self.deployment.model.logged_tables().filter(|table| table.relay.is_none()) {
+            let Some(record) = self.position.checkpoint.record(&table.aggregate) else { continue };
+            let earlier = std::mem::replace(&mut record.columns, ColumnDefinitions::of(table));
+            if let Some(column) = earlier.changed_column(table).filter(|_| self.deployment.config.log.snapshots) {
+                let [name, column] = [&table.aggregate, &column.name].map(|name| without_controls(name));
+                tracing::info!(table = name, column, "a column is new or has changed, so the table is read again");
+                self.position.restart_as_resync(&table.aggregate);
             }
         }
     }

@@ -44,7 +44,7 @@ fn for_mysql(statement: &str, step: usize) -> String {
         ("md5(version::text)", "hex(version)"),
         (" RENAME ", " RENAME COLUMN "),
         (" ALTER c", " MODIFY c"),
-        (" TYPE ", " "),
+        (" TYPE numeric(9, 1)", " numeric(9, 1) DEFAULT 0"),
     ];
     words
         .iter()
@@ -73,13 +73,9 @@ fn statement(random: &mut fastrand::Rng, table: &str, extra: &mut Option<String>
         (33..35, _) => format!("SAVEPOINT s; DELETE FROM {table}; ROLLBACK TO s"),
         (35, _) if table == "wide" => "DELETE FROM wide WHERE id % 3 = 0; TRUNCATE leaves".into(),
         (35, _) => format!("TRUNCATE {table}; INSERT INTO {table} (id) SELECT generate_series(1, {ROWS}, 2)"),
-        (_, None) => format!("ALTER TABLE {table} ADD {} integer", extra.insert(fresh)),
-        (36, Some(column)) => format!("ALTER TABLE {table} ALTER {column} TYPE numeric"),
-        // The log has nothing on a renaming, so the rows are written again.
-        (37, Some(column)) => format!(
-            "ALTER TABLE {table} RENAME {column} TO {}; UPDATE {table} SET {bump} WHERE {fresh} IS NOT NULL",
-            extra.insert(fresh.clone())
-        ),
+        (_, None) => format!("ALTER TABLE {table} ADD {} integer DEFAULT {from}", extra.insert(fresh)),
+        (36, Some(column)) => format!("ALTER TABLE {table} ALTER {column} TYPE numeric(9, 1)"),
+        (37, Some(column)) => format!("ALTER TABLE {table} RENAME {column} TO {}", extra.insert(fresh)),
         (_, Some(_)) => format!("ALTER TABLE {table} DROP {}", extra.take().unwrap()),
     }
 }

@@ -158,8 +158,13 @@ pub fn subject(key: &[Cow<str>]) -> String {
         if index > 0 {
             subject.push(':');
         }
-        for character in value.chars() {
-            if character.is_control() || is_composite && matches!(character, ':' | '%') {
+        for (at, character) in value.char_indices() {
+            let is_ambiguous = match character {
+                ':' => is_composite,
+                '%' => is_composite || spells_control(&value[at + 1..]),
+                _ => character.is_control(),
+            };
+            if is_ambiguous {
                 for byte in character.encode_utf8(&mut [0; 4]).bytes() {
                     _ = write!(subject, "%{byte:02X}");
                 }
@@ -171,6 +176,14 @@ pub fn subject(key: &[Cow<str>]) -> String {
     subject
 }
 
+/// Whether a `%` before this text would read as an encoded control character, or as the encoding of such a `%`.
+fn spells_control(text: &str) -> bool {
+    matches!(
+        text.trim_start_matches("25").as_bytes(),
+        [b'0' | b'1', b'0'..=b'9' | b'A'..=b'F', ..] | [b'7', b'F', ..] | [b'C', b'2', b'%', b'8' | b'9', ..]
+    )
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -178,6 +191,7 @@ mod tests {
     #[test]
     fn subjects_escape_only_what_would_be_ambiguous() {
         assert_eq!(subject(&["a:b%é\n".into()]), "a:b%é%0A");
+        assert_eq!(subject(&["%0A %250A %20 %25".into()]), "%250A %25250A %20 %25");
         assert_eq!(subject(&["a:b".into(), "5%\u{85}".into()]), "a%3Ab:5%25%C2%85");
     }
 

@@ -31,6 +31,8 @@ pub struct Table {
     pub object_id: Option<i64>,
     /// SQLite's root page. It stays the same until the table is rebuilt, and new columns go last until then.
     pub root_page: Option<i64>,
+    /// On PostgreSQL, the file with its rows, which is another once they have been written anew.
+    pub file: Option<i64>,
     pub fingerprint: Fingerprint,
     /// The tables that it inherits from directly, as positions in the catalog. Partitions are not listed as tables.
     pub inherits: Vec<usize>,
@@ -94,6 +96,8 @@ pub enum Sources {
 pub struct Column {
     pub name: String,
     pub number: Option<i16>,
+    /// On PostgreSQL, the transaction that last altered it. `None` also where `VACUUM FULL` would count as one.
+    pub version: Option<i64>,
     pub kind: Kind,
     /// The type's name in the database, without a length or precision.
     pub sql_type: String,
@@ -107,7 +111,7 @@ pub struct Column {
     pub default_sql: Option<String>,
     /// The constant that existing rows got if the column was added to them, as SQL. `None` stands for NULL or unknown.
     pub initial_sql: Option<String>,
-    /// Those of an enumeration, where the database would also take their places. One with a quote is in pieces.
+    /// Those of an enumeration. On MySQL, one with a quote is in pieces.
     pub labels: Option<Vec<String>>,
     /// Of a second, for a timestamp.
     pub fraction_digits: u32,
@@ -158,6 +162,7 @@ impl Column {
             default_sql: None,
             initial_sql: None,
             labels: None,
+            version: None,
             fraction_digits: 6,
             size: None,
             is_serial: false,

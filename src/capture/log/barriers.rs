@@ -97,6 +97,9 @@ impl Barriers {
         if *event.op == *RESYNC_BEGIN && event.replay.is_some() {
             return Ok(Verdict::GiveUp(BROKEN_RESYNC));
         }
+        // An earlier event can die, or be replayed, between two looks. So the waiting ones are looked for both before
+        // and after the dead ones.
+        let had_earlier = spool.has_earlier(sink, &event.aggregate, event.id).await?;
         if let Some(start) = event.logged.as_ref().and_then(|logged| logged.resync_start)
             && let Some(op) = spool.first_dead(sink, &event.aggregate, start..event.id).await?
         {
@@ -110,7 +113,7 @@ impl Barriers {
                 Verdict::LookAgainAfter(LOOK_AT_DEAD_LETTERS)
             });
         }
-        let has_earlier = spool.has_earlier(sink, &event.aggregate, event.id).await?;
+        let has_earlier = had_earlier || spool.has_earlier(sink, &event.aggregate, event.id).await?;
         Ok(if has_earlier { Verdict::LookAgainAfter(LOOK_AGAIN) } else { Verdict::Send })
     }
 

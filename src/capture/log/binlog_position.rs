@@ -3,6 +3,8 @@
 //! Without `state-url`, the write that stores a position is itself in the binlog, after that position. A stop therefore
 //! leaves exactly that one transaction unread, and a start goes on if it can prove that no other has been purged.
 
+use std::collections::HashMap;
+
 use tokio::sync::watch;
 
 use super::LogCapture;
@@ -35,7 +37,8 @@ impl LogCapture {
         if anchor.lsn >= end {
             return Ok(());
         }
-        let tables = checkpoint.tables.keys().cloned().chain(CascadeGraph::of(deployment).nodes.into_keys());
+        let tables =
+            checkpoint.tables.keys().cloned().chain(CascadeGraph::of(deployment, &HashMap::new()).nodes.into_keys());
         let mut stream = self.stream_of(tables.collect(), &anchor).await?;
         while anchor.lsn < end {
             stream.fill().await?;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::cascades::IndexRecord;
-use super::column_changes::ColumnDefinitions;
+use super::column_changes::KnownColumns;
 use super::lineage::Lineage;
 use super::partitions::KnownPartitions;
 use super::snapshot_queue::{SnapshotKind, SnapshotQueue};
@@ -92,7 +92,7 @@ pub struct TableRecord {
     /// What `Slots::memberships` last gave.
     pub membership: Option<i64>,
     pub lineage: Lineage,
-    pub columns: ColumnDefinitions,
+    pub columns: KnownColumns,
     /// On PostgreSQL, the oldest transaction that was running when its partitions were last found as they are known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub oldest_txid: Option<u64>,

@@ -1,37 +1,110 @@
 //! Notices a change of a table's columns that gives its existing rows other values, for which the log has no rows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::stream_position::StreamPosition;
+use crate::deployment::Deployment;
 use crate::event::{Op, stable_hash};
 use crate::model::Table;
 use crate::model::catalog::Column;
+use crate::problem::without_controls;
 
-/// A hash of each column's definition, by its name. It is part of the checkpoint.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct ColumnDefinitions(BTreeMap<String, i64>);
+/// A table's columns as the last model had them. It is part of the checkpoint.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KnownColumns {
+    by_name: BTreeMap<String, KnownColumn>,
+    /// The columns of the events' key.
+    key: Vec<String>,
+    /// `Table::file`.
+    file: Option<i64>,
+}
 
-impl ColumnDefinitions {
-    pub fn of(table: &Table) -> Self {
-        Self(table.columns.iter().map(|column| (column.name.clone(), definition(column))).collect())
-    }
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct KnownColumn {
+    /// A hash of its number and type. It is 0 if the log has shown a change that no model has had yet.
+    definition: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    version: Option<i64>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    labels: BTreeSet<i64>,
+}
 
-    /// A column in the table's events whose values may differ from those that were sent under these definitions.
-    pub fn changed_column<'a>(&self, table: &'a Table) -> Option<&'a Column> {
-        // MySQL does not say which column was renamed, so any new one may be the one that has gone.
-        let has_lost_one = self.0.keys().any(|name| table.column_named(name).is_none());
-        let has_changed = |column: &&Column| match self.0.get(&column.name) {
-            Some(earlier) => *earlier != definition(column),
-            None => has_lost_one || !column.is_nullable || column.has_default || column.initial_sql.is_some(),
-        };
-        let fields = table.events.as_ref().filter(|_| !self.0.is_empty())?.fixed_fields(Op::Insert)?;
-        fields.map(|field| &table.columns[field.column]).find(has_changed)
+impl KnownColumn {
+    fn of(column: &Column) -> Self {
+        let Column { number, sql_type, size, fraction_digits, .. } = column;
+        let definition = serde_json::json!([number, sql_type, size, fraction_digits]).to_string();
+        let labels = column.labels.iter().flatten().map(|label| stable_hash([label.as_str()])).collect();
+        Self { definition: stable_hash([definition.as_str()]), version: column.version, labels }
     }
 }
 
-fn definition(column: &Column) -> i64 {
-    let Column { number, sql_type, size, fraction_digits, .. } = column;
-    let numbers = [i64::from(number.unwrap_or(0)), i64::from(size.unwrap_or(0)), i64::from(*fraction_digits)];
-    stable_hash([sql_type.as_str()].into_iter().chain(numbers.map(|it| it.to_string()).iter().map(String::as_str)))
+impl KnownColumns {
+    fn of(table: &Table) -> Self {
+        let key = table.events.iter().flat_map(|rule| &rule.key);
+        Self {
+            by_name: table.columns.iter().map(|column| (column.name.clone(), KnownColumn::of(column))).collect(),
+            key: key.map(|&column| table.columns[column].name.clone()).collect(),
+            file: table.file,
+        }
+    }
+
+    /// Whether the column may have other values `now` than those that were sent.
+    fn has_changed(&self, column: &Column, now: &Self) -> bool {
+        let (present, is_rewritten) = (&now.by_name[&column.name], self.file != now.file);
+        let Some(earlier) = self.by_name.get(&column.name) else {
+            // Only PostgreSQL says which column was renamed, so any new one may be one that has gone.
+            let may_be_renamed = self.by_name.keys().any(|name| !now.by_name.contains_key(name));
+            let has_values = !column.is_nullable || column.has_default || column.initial_sql.is_some();
+            return may_be_renamed || has_values || is_rewritten;
+        };
+        earlier.definition != present.definition
+            || !earlier.labels.is_subset(&present.labels)
+            || is_rewritten && earlier.version.is_some() && earlier.version != present.version
+    }
+}
+
+fn sent_columns(table: &Table) -> impl Iterator<Item = &Column> {
+    let fields = table.events.iter().filter_map(|rule| rule.fixed_fields(Op::Insert)).flatten();
+    fields.map(|field| &table.columns[field.column])
+}
+
+impl StreamPosition {
+    /// Compares each table with what the last model had.
+    pub fn follow_columns(&mut self, deployment: &Deployment) {
+        for table in deployment.model.logged_tables() {
+            let Some(record) = self.checkpoint.record(&table.aggregate) else { continue };
+            let earlier = std::mem::replace(&mut record.columns, KnownColumns::of(table));
+            let now = &record.columns;
+            if !earlier.by_name.is_empty()
+                && (earlier.key != now.key || sent_columns(table).any(|column| earlier.has_changed(column, now)))
+            {
+                self.resync_altered(table, deployment);
+            }
+        }
+    }
+
+    /// For a statement in the log that has given a column values, which the catalog need not show.
+    pub fn note_altered_column(&mut self, table: &str, column: &str, deployment: &Deployment) {
+        let Some(table) = deployment.model.table_named(table) else { return };
+        let is_it = |it: &Column| it.name.eq_ignore_ascii_case(column);
+        if sent_columns(table).any(is_it) {
+            self.resync_altered(table, deployment);
+        } else if !table.columns.iter().any(is_it)
+            && let Some(record) = self.checkpoint.record(&table.aggregate)
+        {
+            record.columns.by_name.insert(column.to_owned(), KnownColumn::default());
+        }
+    }
+
+    fn resync_altered(&mut self, table: &Table, deployment: &Deployment) {
+        if deployment.config.log.snapshots && table.relay.is_none() && !self.is_left_to_snapshot(&table.aggregate) {
+            let name = without_controls(&table.aggregate);
+            tracing::info!(table = name, "its columns have changed, so the table is read again");
+            self.restart_as_resync(&table.aggregate);
+        }
+    }
 }

@@ -6,9 +6,8 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::cascades::{self, CascadeGraph, Cascades};
+use super::cascades::{self, Cascades};
 use super::checkpoint::{Checkpoint, WENT_BACK};
-use super::column_changes::ColumnDefinitions;
 use super::condition::{Condition, Trouble, TroubleKind};
 use super::partitions::PendingLooks;
 use super::publication_status::PublicationStatus;
@@ -159,7 +158,7 @@ impl Reader {
             has_started: false,
         };
         reader.stop_exposed_tables();
-        reader.resync_altered_tables();
+        reader.position.follow_columns(&reader.deployment);
         reader
     }
 
@@ -181,9 +180,9 @@ impl Reader {
         self.position.follow_tables(relayed_tables(&self.deployment), &renamed);
         self.position.resume_stopped();
         self.stop_exposed_tables();
-        self.resync_altered_tables();
+        self.position.follow_columns(&self.deployment);
         if let Some(cascades) = &mut self.cascades
-            && cascades.set_graph(CascadeGraph::of(&self.deployment), &mut self.position)
+            && cascades.set_graph(&self.deployment, &mut self.position)
         {
             self.stream = None;
         }
@@ -207,18 +206,6 @@ impl Reader {
         for earlier in self.position.checkpoint.guarded.clone().iter() {
             if let Some(table) = self.deployment.table_exposing(earlier).filter(|table| table.logged().is_some()) {
                 self.position.stop(&table.aggregate, earlier.why_it_stops());
-            }
-        }
-    }
-
-    fn resync_altered_tables(&mut self) {
-        for table in self.deployment.model.logged_tables().filter(|table| table.relay.is_none()) {
-            let Some(record) = self.position.checkpoint.record(&table.aggregate) else { continue };
-            let earlier = std::mem::replace(&mut record.columns, ColumnDefinitions::of(table));
-            if let Some(column) = earlier.changed_column(table).filter(|_| self.deployment.config.log.snapshots) {
-                let [name, column] = [&table.aggregate, &column.name].map(|name| without_controls(name));
-                tracing::info!(table = name, column, "a column is new or has changed, so the table is read again");
-                self.position.restart_as_resync(&table.aggregate);
             }
         }
     }
@@ -295,10 +282,12 @@ impl Reader {
     async fn connect(&mut self) -> Result<Box<dyn Changes>, Trouble> {
         let (source, task) = (self.session.capture.source.clone(), self.session.task.clone());
         let _connecting = task.begin("connect to the log");
-        self.cascades = source.omits_cascades().await?.then(Cascades::default);
-        match &mut self.cascades {
-            Some(cascades) => _ = cascades.set_graph(CascadeGraph::of(&self.deployment), &mut self.position),
-            None => self.position.remove_indexes(),
+        if source.omits_cascades().await? {
+            let cascades = self.cascades.get_or_insert_default();
+            cascades.start_stream(&*source, &self.deployment, &mut self.position).await?;
+        } else {
+            self.cascades = None;
+            self.position.remove_indexes();
         }
         match source.place_keeping() {
             PlaceKeeping::Slots(slots) => self.resume_slot(slots).await?,

@@ -87,6 +87,11 @@ impl Transcriber {
                     }
                 }
             }
+            Message::ColumnAltered { table, column } => {
+                if position.admits(&table, self.origin.logged.position) {
+                    position.note_altered_column(&table, &column, deployment);
+                }
+            }
             Message::Replaced(table) => {
                 if position.admits(&table, self.origin.logged.position) {
                     tracing::warn!(

@@ -19,12 +19,19 @@ use crate::error::Result;
 use crate::event::{Coordinates, Lsn, Op};
 use crate::model::catalog::Table;
 
+/// The weight of each character of the Basic Multilingual Plane. Texts are equal if their weights are.
+pub type CollationWeights = foldhash::HashMap<char, Box<str>>;
+
 #[async_trait]
 pub trait Log: Send + Sync {
     fn place_keeping(&self) -> PlaceKeeping<'_>;
     /// Whether the log leaves out what the actions of foreign keys do.
     async fn omits_cascades(&self) -> Result<bool> {
         Ok(false)
+    }
+    /// For a log that omits cascades.
+    async fn collation_weights(&self, _collation: &str) -> Result<CollationWeights> {
+        Ok(CollationWeights::default())
     }
     /// Changes nothing.
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection>;
@@ -258,6 +265,11 @@ pub enum Message<'a> {
         former: String,
         name: String,
         has_still: bool,
+    },
+    /// A statement may have given this column of a `schema.table` other values, without a change for each row.
+    ColumnAltered {
+        table: String,
+        column: String,
     },
     /// Other rows have come under this `schema.table`, without a change for each.
     Replaced(String),

@@ -28,7 +28,8 @@ const TABLES: &str = "
         (SELECT coalesce(bit_or(g.tgtype::int), 0) FROM pg_trigger g WHERE NOT g.tgisinternal
           AND g.tgrelid = ANY(c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))) END,
       has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT, INSERT'),
-      has_any_column_privilege(c.oid, 'SELECT') AND has_any_column_privilege(c.oid, 'UPDATE'), row_security_active(c.oid)
+      has_any_column_privilege(c.oid, 'SELECT') AND has_any_column_privilege(c.oid, 'UPDATE'), row_security_active(c.oid),
+      c.relfilenode::int8
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT c.relispartition
       AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'
@@ -41,7 +42,9 @@ const COLUMNS: &str = "
       has_column_privilege(a.attrelid, a.attnum, 'SELECT') OR NOT has_any_column_privilege(a.attrelid, 'SELECT'),
       a.atttypmod, a.attgenerated <> '', a.attidentity <> '' OR a.atthasdef AND a.attgenerated = '' AND EXISTS
         (SELECT 1 FROM pg_attrdef d WHERE d.adrelid = a.attrelid AND d.adnum = a.attnum AND pg_get_expr(d.adbin, d.adrelid) ~ '^nextval'),
-      (SELECT collname::text FROM pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic)
+      (SELECT collname::text FROM pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic),
+      CASE WHEN NOT a.atthasmissing THEN a.xmin::text::int8 END,
+      (SELECT array_agg(enumlabel::text ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = a.atttypid)
     FROM pg_attribute a WHERE a.attnum > 0 AND NOT a.attisdropped AND a.attrelid >= 16384 ORDER BY 1, 2";
 
 /// A cast to a type with a length would cut a value short, where storing it is refused.
@@ -157,6 +160,7 @@ pub const STAMP: &str = "
       UNION ALL SELECT xmin FROM pg_rewrite WHERE ev_class IN (SELECT oid FROM tables)
       UNION ALL SELECT xmin FROM pg_sequence WHERE seqrelid IN (SELECT oid FROM tables)
       UNION ALL SELECT xmin FROM pg_type WHERE oid >= 16384 AND typrelid = 0 AND typelem = 0
+      UNION ALL SELECT xmin FROM pg_enum
       UNION ALL SELECT xmin FROM pg_namespace WHERE nspname !~ '^pg_'
       UNION ALL SELECT xmin FROM pg_auth_members) AS versions";
 
@@ -267,6 +271,7 @@ impl Builder {
             sources: if row.get(3) { Sources::Unknown } else { Sources::Itself },
             has_row_security,
             triggered_by: TRIGGER_BITS.iter().filter_map(fires).collect(),
+            file: row.get(8),
             is_off_limits: !is_usable,
             blind_spot: match (is_usable && can_lock, has_row_security) {
                 (false, _) => Some("grant the role SELECT and UPDATE on it"),
@@ -290,6 +295,8 @@ impl Builder {
             is_readable: row.get(7),
             is_serial: row.get(10),
             collation: row.get(11),
+            version: row.get(12),
+            labels: row.get(13),
             ..typed
         });
         self.column_positions.insert((row.get(0), row.get(1)), position);

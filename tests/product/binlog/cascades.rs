@@ -171,3 +171,42 @@ async fn a_cascade_from_a_database_that_no_rule_names_is_refused() {
     assert_eq!(summaries(app.logged_events().await), ["delete 7 {id:7,owner:1}"]);
     app.db.run("DROP TABLE pets").await;
 }
+
+#[tokio::test]
+async fn a_cascade_reaches_the_copy_however_the_child_spells_its_key_and_whenever_its_foreign_key_goes() {
+    let tables = |name: &str, collation: &str, parent: &str, child: &str| {
+        format!(
+            "CREATE TABLE {name}_parents (name varchar(9) COLLATE {collation} PRIMARY KEY);
+            CREATE TABLE {name} (id integer PRIMARY KEY, name char(9) COLLATE {collation},
+                CONSTRAINT of_{name} FOREIGN KEY (name) REFERENCES {name}_parents (name) ON DELETE CASCADE);
+            INSERT INTO {name}_parents VALUES ('{parent}'); INSERT INTO {name} VALUES (1, '{child}');"
+        )
+    };
+    let schema = tables("towns", "utf8mb4_unicode_520_ci", "Łódź", "Lodz")
+        + &tables("people", "latin1_swedish_ci", "Myller", "Müller")
+        + &tables("freed", "utf8mb4_bin", "a", "a");
+    let mut app = Project::binlogged(&schema, &format!("towns, people, freed {CAPTURED}")).await.serve().await;
+    let mut consumer = Consumer::default();
+    assert_eq!(consumer.apply(app.logged_events().await).len(), 3);
+    app.db.run("DELETE FROM towns_parents; DELETE FROM people_parents").await;
+    for table in ["towns", "people"] {
+        assert_copied(&app, &mut consumer, table, &["id"]).await;
+    }
+    app.process.stop("TERM");
+    app.db.run("DELETE FROM freed_parents; ALTER TABLE freed DROP FOREIGN KEY of_freed").await;
+    app.restart().await;
+    assert_copied(&app, &mut consumer, "freed", &["id"]).await;
+}
+
+#[tokio::test]
+async fn a_generated_column_follows_the_key_that_a_cascade_sets() {
+    let schema = "CREATE TABLE parents (id integer PRIMARY KEY);
+        CREATE TABLE children (id integer PRIMARY KEY, parent integer, orphan integer AS (parent IS NULL) VIRTUAL,
+            FOREIGN KEY (parent) REFERENCES parents (id) ON DELETE SET NULL);
+        INSERT INTO parents VALUES (1); INSERT INTO children (id, parent) VALUES (1, 1)";
+    let (app, mut consumer) =
+        (Project::binlogged(schema, &format!("children {CAPTURED}")).await.serve().await, Consumer::default());
+    consumer.apply(app.logged_events().await);
+    app.db.run("DELETE FROM parents").await;
+    assert_copied(&app, &mut consumer, "children", &["id", "parent", "orphan"]).await;
+}

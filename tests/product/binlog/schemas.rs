@@ -2,11 +2,18 @@
 
 use super::items;
 use crate::log::{ITEMS, LOG_ALL, after, summaries};
-use crate::support::{Project, assert_contains};
+use crate::support::{App, Project, assert_contains};
+
+async fn without_snapshots(more: &str) -> App {
+    let app =
+        Project::binlogged(&format!("{ITEMS}; {more}"), LOG_ALL).await.with("log.snapshot = 'never'").serve().await;
+    app.await_log_read().await;
+    app
+}
 
 #[tokio::test]
 async fn each_change_has_the_columns_of_its_own_time() {
-    let mut app = items("").await;
+    let mut app = without_snapshots("").await;
     app.process.kill();
     app.db
         .run(
@@ -102,7 +109,7 @@ async fn a_table_that_is_behind_loses_nothing_when_another_leaves_the_rules() {
 
 #[tokio::test]
 async fn a_type_that_only_the_catalog_knows_is_followed() {
-    let app = items("ALTER TABLE items MODIFY n boolean").await;
+    let app = without_snapshots("ALTER TABLE items MODIFY n boolean").await;
     assert_eq!(after(&app, "INSERT INTO items VALUES (1, 1)", 1).await, ["insert 1 {id:1,n:true}"]);
     let script = "ALTER TABLE items MODIFY n tinyint; INSERT INTO items VALUES (2, 1)";
     assert_eq!(after(&app, script, 1).await, ["insert 2 {id:2,n:1}"]);

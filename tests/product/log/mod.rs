@@ -1,5 +1,6 @@
 //! `capture: log` and `relay: log`, on PostgreSQL.
 
+mod alterations;
 pub mod consumer;
 mod copying;
 mod debezium;

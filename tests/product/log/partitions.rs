@@ -149,3 +149,14 @@ async fn a_purge_supersedes_only_the_dead_letters_within_its_bounds(engine: Engi
     consumer.apply(app.receiver.await_accepted(1).await);
     assert_copied(&consumer, &app).await;
 }
+
+#[tokio::test]
+async fn an_unlogged_partition_is_reported_and_read_once_it_is_logged() {
+    let (app, mut consumer) = serve(Engine::Postgres, &by_year(Engine::Postgres)).await;
+    let partition = "CREATE UNLOGGED TABLE y26 PARTITION OF sales FOR VALUES FROM ('2026-01-01') TO ('2027-01-01')";
+    app.db.run(&format!("{partition}; INSERT INTO sales VALUES (4, '2026-05-05', 'acme')")).await;
+    app.await_unready("has stopped").await;
+    assert_contains(&app.log(), &["`public.sales` is not written to the log"]);
+    consumer.apply(until(&app, "ALTER TABLE y26 SET LOGGED", "resync-end").await);
+    assert_copied(&consumer, &app).await;
+}

@@ -2,12 +2,10 @@
 
 use serde_json::Value;
 
-use super::consumer::Consumer;
 use super::{ITEMS, LOG_ALL, logged, op, summary};
 use crate::support::{App, Engine, Project, Receiver, assert_contains, eventually};
 
 on!(a_table_that_is_read_again_is_enclosed_in_markers, postgres Postgres, mysql Mysql);
-on!(a_column_that_gives_existing_rows_other_values_causes_a_resync, postgres Postgres, mysql Mysql);
 on!(two_snapshots_at_one_position_have_distinct_ids, postgres Postgres, mysql Mysql);
 
 fn in_order(events: &[Value]) -> Vec<String> {
@@ -36,34 +34,6 @@ async fn a_table_that_is_read_again_is_enclosed_in_markers(engine: Engine) {
     let mut events = app.logged_events().await;
     events.retain(|event| event["source"].as_str().unwrap().ends_with("items"));
     assert_eq!(in_order(&events), enclosed("2 {id:2,n:2}"));
-}
-
-async fn a_column_that_gives_existing_rows_other_values_causes_a_resync(engine: Engine) {
-    let schema = format!("{ITEMS}; INSERT INTO items VALUES (1, 1); INSERT INTO others VALUES (1, 1)");
-    let rules = "items, others { capture: log; emit-events: insert, update, delete } others { event-payload: keys }";
-    let (mut app, mut consumer) = (logged(engine, &schema, rules).await.serve().await, Consumer::default());
-    consumer.apply(app.logged_events().await);
-    let retype = engine.pick("", "ALTER n TYPE numeric(5, 1)", "MODIFY n numeric(5, 1)", "");
-    for (change, column, value, is_stopped) in [
-        ("ADD flag integer DEFAULT 7", "flag", "7", false),
-        ("RENAME COLUMN flag TO mark", "mark", "7", true),
-        (retype, "n", "1.0", true),
-    ] {
-        if is_stopped {
-            app.process.stop("TERM");
-        }
-        app.db.run(&format!("ALTER TABLE others {change}; ALTER TABLE items {change}")).await;
-        if is_stopped {
-            app.restart().await;
-        }
-        consumer.apply(app.receiver.await_accepted(3).await);
-        assert_eq!(consumer.rows("items", &[column]), [value]);
-    }
-
-    app.process.stop("TERM");
-    app.db.run("ALTER TABLE items ADD note text").await;
-    app.restart().await;
-    assert_eq!(in_order(&app.logged_events().await), [""; 0]);
 }
 
 async fn two_snapshots_at_one_position_have_distinct_ids(engine: Engine) {

@@ -7,7 +7,7 @@ const PEOPLE: &str = "CREATE TABLE people (id integer PRIMARY KEY, name text, pi
 
 #[tokio::test]
 async fn each_change_has_the_columns_of_its_own_time() {
-    let mut app = items("").await;
+    let mut app = items("log.snapshot = 'never'").await;
     app.await_log_read().await;
     app.process.kill();
     app.db
@@ -56,7 +56,7 @@ async fn a_guarded_column_that_vanishes_stops_its_table_and_loses_nothing() {
         ("org", "people { tenant-filter: NAME } others { tenant-filter: none }"),
     ] {
         let rules = |name| format!("{LOG_ALL} {}", guard.replace("NAME", name));
-        let mut app = Project::logged(PEOPLE, &rules(column)).await.serve().await;
+        let mut app = Project::logged(PEOPLE, &rules(column)).await.with("log.snapshot = 'never'").serve().await;
         app.await_log_read().await;
         let script = format!(
             "ALTER TABLE people RENAME {column} TO renamed; INSERT INTO people VALUES (1, 'a', 'b', 'c'); INSERT INTO others VALUES (2)"
@@ -120,7 +120,7 @@ async fn the_rules_for_a_renamed_column_reach_its_earlier_changes() {
              :root {{ subscription-tables: *.*; subscription-redact: pin{new} }}"
         )
     };
-    let mut app = Project::logged(schema, &rules("")).await.serve().await;
+    let mut app = Project::logged(schema, &rules("")).await.with("log.snapshot = 'never'").serve().await;
     app.await_log_read().await;
     app.process.kill();
     app.db.run("INSERT INTO notes VALUES (1, 5, false, 'secret', 'acme'); UPDATE notes SET gone = true").await;

@@ -165,5 +165,8 @@ async fn a_table_that_is_rewritten_under_a_snapshot_is_not_taken_for_empty() {
     app.db.run("ALTER TABLE zones ALTER id TYPE bigint").await;
     app.receiver.accept_all();
     let zones = app.logged_events().await.into_iter().filter(|event| event["source"] == "public.zones");
-    assert_eq!(summaries(zones.collect()), ["read 1 {id:1}"]);
+    // The new type also causes a resync, whenever it is noticed.
+    let mut consumer = Consumer::default();
+    consumer.apply(zones.collect());
+    assert_eq!(consumer.rows("zones", &["id"]), ["1"]);
 }

@@ -13,6 +13,7 @@ use crate::db::{CommitId, IndexKey, Relation};
 use crate::deployment::Deployment;
 use crate::error::{Error, Result};
 use crate::event::{Cascaded, Event, Op, stable_hash};
+use crate::model::Field;
 use crate::model::catalog::KeyAction;
 use crate::rules::PayloadMode;
 
@@ -155,7 +156,7 @@ impl Actions<'_> {
             let mut new = IndexedRow { cells: old.cells.clone(), updates: old.updates + 1 };
             for (&column, value) in action.key.columns.iter().zip(values) {
                 if new.cells[column].as_ref().is_none_or(|own| !own.is_same(value)) {
-                    new.cells[column] = Some(value.clone());
+                    new.cells[column] = Some(value.assigned_to(&node.columns[column]));
                 }
             }
             new
@@ -209,7 +210,13 @@ impl Actions<'_> {
             } else {
                 rule.mode == PayloadMode::Full && rule.ops.contains(&Op::Update)
             };
+            let is_assigned = |source: &usize| {
+                let kept = node.columns.iter().position(|it| it.name == table.columns[*source].name);
+                kept.is_some_and(|at| new.differs_from(old, &[at]))
+            };
+            let is_recomputed = |field: &Field| table.columns[field.column].computed_from.iter().any(is_assigned);
             needs_payload && !new.has_payload(node)
+                || rule.mode != PayloadMode::Keys && rule.fields.iter().any(is_recomputed)
         });
         if lacks_values || self.has_deferred_rows && table.key.is_empty() {
             return self

@@ -1,10 +1,11 @@
 //! The foreign keys whose actions can reach a captured table, and the columns that the cascade index keeps. No I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use serde_json::json;
 
+use crate::db::CollationWeights;
 use crate::deployment::Deployment;
 use crate::event::{Op, stable_hash};
 use crate::model::catalog::KeyAction;
@@ -39,8 +40,10 @@ pub struct KeptColumn {
     /// Events may show it. Of any other column, only a hash is stored.
     pub is_shown: bool,
     pub is_encrypted: bool,
-    /// Its collation may take texts for equal that differ in more than their trailing spaces.
-    pub is_collated: bool,
+    /// Set for a key whose collation may take texts for equal that differ in more than their trailing spaces.
+    pub collation: Option<Arc<CollationWeights>>,
+    /// The server gives its values without trailing spaces.
+    pub is_padded: bool,
 }
 
 pub struct ForeignKey {
@@ -79,6 +82,12 @@ pub fn relevant_links(model: &Model) -> Vec<&Link> {
     found
 }
 
+/// The collations by which the relevant foreign keys compare texts, but for the binary ones.
+pub fn key_collations(model: &Model) -> impl Iterator<Item = &str> {
+    let columns = relevant_links(model).into_iter().flat_map(|link| model.tables[link.child].columns_at(&link.columns));
+    columns.filter_map(|column| column.collation.as_deref()).filter(|name| !name.ends_with("_bin"))
+}
+
 fn link_signature(model: &Model, link: &Link) -> i64 {
     let side = |table: usize, columns: &[usize]| {
         let table = &model.tables[table];
@@ -89,13 +98,14 @@ fn link_signature(model: &Model, link: &Link) -> i64 {
 }
 
 impl CascadeGraph {
-    pub fn of(deployment: &Deployment) -> Self {
+    pub fn of(deployment: &Deployment, collations: &HashMap<String, Arc<CollationWeights>>) -> Self {
         let model = &deployment.model;
         let mut links = relevant_links(model);
         links.sort_by_cached_key(|link| link_signature(model, link));
         let ids = BTreeSet::from_iter(links.iter().flat_map(|link| [link.child, link.parent]));
-        let mut nodes =
-            BTreeMap::from_iter(ids.iter().map(|&id| (id, Node::new(deployment, &model.tables[id], &links))));
+        let mut nodes = BTreeMap::from_iter(
+            ids.iter().map(|&id| (id, Node::new(deployment, &model.tables[id], &links, collations))),
+        );
         for link in links {
             let positions = |table: usize, columns: &[usize]| nodes[&table].positions(&model.tables[table], columns);
             let key = Arc::new(ForeignKey {
@@ -142,7 +152,12 @@ impl CascadeGraph {
 }
 
 impl Node {
-    fn new(deployment: &Deployment, table: &Table, links: &[&Link]) -> Self {
+    fn new(
+        deployment: &Deployment,
+        table: &Table,
+        links: &[&Link],
+        collations: &HashMap<String, Arc<CollationWeights>>,
+    ) -> Self {
         let rule = table.events.as_ref().filter(|_| follows_rows(table));
         let own = Vec::from_iter(links.iter().filter(|link| link.child == table.id));
         let referenced = links.iter().filter(|link| link.parent == table.id).flat_map(|link| &link.referenced);
@@ -167,7 +182,8 @@ impl Node {
             is_required: required.contains(&at),
             is_shown: is_shown(at) || rule.is_some() && [table.tenant, table.guards.soft_delete].contains(&Some(at)),
             is_encrypted: table.guards.encrypted.contains_key(&at),
-            is_collated: table.columns[at].collation.as_ref().is_some_and(|name| !name.ends_with("_bin")),
+            collation: table.columns[at].collation.as_ref().and_then(|name| collations.get(name)).cloned(),
+            is_padded: table.columns[at].sql_type == "char",
         };
         let mut node = Self {
             table: table.aggregate.clone(),

@@ -43,7 +43,6 @@ impl StreamPosition {
             if record.foreign_keys != Some(now)
                 && let Some(record) = self.checkpoint.record(name)
                 && record.foreign_keys.replace(now).is_some()
-                && now != 0
             {
                 // The stream may have passed an action that it did not know of.
                 self.resync_after_cascade(name, "the foreign keys that act on it have changed");

@@ -27,16 +27,17 @@ use super::layout::Layout;
 use super::session::Session;
 use super::stream_position::StreamPosition;
 use super::transcriber::Transcriber;
-use crate::db::{Image, IndexKey, Message};
+use crate::db::{CollationWeights, Image, IndexKey, Log, Message};
 use crate::deployment::Deployment;
 use crate::error::Result;
 use crate::event::Event;
 use crate::model::catalog::Table;
 
-/// For one stream.
 #[derive(Default)]
 pub struct Cascades {
     pub graph: CascadeGraph,
+    /// By name, the collations of the graph's keys.
+    collations: HashMap<String, Arc<CollationWeights>>,
     /// By the stream's ids, the tables of the graph that it has declared.
     relations: HashMap<u32, RowReader>,
     layouts: HashMap<String, Option<Layout>>,
@@ -71,8 +72,29 @@ pub fn write_snapshot_rows(index: i64, rows: Vec<Event>, writes: &mut PendingWri
 }
 
 impl Cascades {
-    /// Says whether the stream must start again, to have the graph's tables.
-    pub fn set_graph(&mut self, graph: CascadeGraph, position: &mut StreamPosition) -> bool {
+    /// Prepares for a new stream.
+    pub async fn start_stream(
+        &mut self,
+        source: &dyn Log,
+        deployment: &Deployment,
+        position: &mut StreamPosition,
+    ) -> Result<()> {
+        for name in graph::key_collations(&deployment.model) {
+            if !self.collations.contains_key(name) {
+                self.collations.insert(name.to_owned(), Arc::new(source.collation_weights(name).await?));
+            }
+        }
+        self.relations.clear();
+        self.set_graph(deployment, position);
+        Ok(())
+    }
+
+    /// Says whether the stream must start again, to have the graph's tables or collations.
+    pub fn set_graph(&mut self, deployment: &Deployment, position: &mut StreamPosition) -> bool {
+        if graph::key_collations(&deployment.model).any(|name| !self.collations.contains_key(name)) {
+            return true;
+        }
+        let graph = CascadeGraph::of(deployment, &self.collations);
         position.follow_graph(&graph);
         self.layouts.clear();
         !std::mem::replace(&mut self.graph, graph).is_same(&self.graph)

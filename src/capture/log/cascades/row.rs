@@ -78,19 +78,24 @@ impl Cell {
         }
     }
 
-    /// The same for texts that a collation may take for equal. It leaves out case, accents, spaces and signs, and takes
-    /// `ss` for `s`, since `ß` is the one to some collations and the other to others.
+    /// The same for texts whose characters have the same weights in the column's collation.
     fn loose_hash(&self, column: &KeptColumn) -> i64 {
         let text = match self {
             Self::Json(json) => json::scalar_text(canonical(json)).unwrap_or_default(),
             Self::Hashed(_, loose) => return *loose,
         };
-        if !column.is_collated {
-            return stable_hash([text.trim_end_matches(' ')]);
+        let text = text.trim_end_matches(' ');
+        let Some(weights) = &column.collation else { return stable_hash([text]) };
+        let weight = |character| weights.get(&character).map_or("", |weight| &**weight);
+        stable_hash([&*String::from_iter(text.nfc().map(weight))])
+    }
+
+    /// As the column has it once it has been assigned.
+    pub fn assigned_to(&self, column: &KeptColumn) -> Self {
+        match self.json().filter(|_| column.is_padded).and_then(|json| json.strip_suffix('"')) {
+            Some(open) => Self::Json(format!("{}\"", open.trim_end_matches(' '))),
+            None => self.clone(),
         }
-        let mut letters = Vec::from_iter(text.nfkd().filter(|it| it.is_alphanumeric()).flat_map(char::to_uppercase));
-        letters.dedup_by(|a, b| [*a, *b] == ['S'; 2]);
-        stable_hash([&*String::from_iter(letters)])
     }
 
     /// `None` if nothing of it may be stored.

@@ -129,6 +129,13 @@ impl Commits {
                 self.tables.iter().map(|table| (Effect::Written, table.clone())).collect()
             }
             Some(Statement::Affects(effects)) => effects,
+            Some(Statement::DropsSchema(schema)) => {
+                let is_in_it = |table: &&String| match table.split_once('.') {
+                    Some((own, _)) if self.ignores_case => own.to_lowercase() == schema.to_lowercase(),
+                    parts => parts.is_some_and(|(own, _)| own == schema),
+                };
+                self.tables.iter().filter(is_in_it).map(|table| (Effect::Replaced, table.clone())).collect()
+            }
             Some(Statement::RollbackTo(name)) => return self.held.roll_back_to(&name).map_err(unheld),
             Some(Statement::Savepoint(name)) => {
                 self.held.set_savepoint(name);

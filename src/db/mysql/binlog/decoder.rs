@@ -93,11 +93,13 @@ impl Decoder {
     async fn follow(&mut self, effect: Effect, table: String, at: Lsn, out: &mut Vec<Item>) -> Result<()> {
         let message = match effect {
             Effect::Written => Message::Unreadable { table, why: AS_STATEMENT.into() },
+            Effect::ColumnAltered(column) => Message::ColumnAltered { table, column },
             Effect::Replaced => Message::Replaced(table),
             Effect::ForeignKeysAltered { adds_action } => Message::ForeignKeysAltered { table, adds_action },
             Effect::Repartitioned(statement) => Message::Repartitioned { table, statement },
             Effect::Renamed(former, name) => {
                 let has_still = self.present(&table).await?.is_some_and(|it| it.column_named(&name).is_some());
+                out.push(Item::Other(Message::ColumnAltered { table: table.clone(), column: name.clone() }));
                 Message::Renamed { table, former, name, has_still }
             }
             Effect::Truncated => {

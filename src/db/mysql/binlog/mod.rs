@@ -5,6 +5,7 @@ mod binary_json;
 mod bytes;
 mod cells;
 mod charsets;
+mod collations;
 mod commits;
 mod decoder;
 mod dump;
@@ -29,7 +30,8 @@ use async_trait::async_trait;
 use super::Mysql;
 use super::address::Address;
 use crate::db::{
-    Anchor, Changes, Following, Inspection, Log, PartitionLook, PartitionQuery, PlaceKeeping, TableReader,
+    Anchor, Changes, CollationWeights, Following, Inspection, Log, PartitionLook, PartitionQuery, PlaceKeeping,
+    TableReader,
 };
 use crate::error::{Error, Result};
 use crate::event::Lsn;
@@ -77,6 +79,10 @@ impl Log for Binlog {
 
     async fn omits_cascades(&self) -> Result<bool> {
         setup::omits_cascades(&mut self.database.autocommit().await?).await
+    }
+
+    async fn collation_weights(&self, collation: &str) -> Result<CollationWeights> {
+        collations::weights(&mut self.database.autocommit().await?, collation).await
     }
 
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection> {

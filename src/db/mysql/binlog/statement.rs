@@ -23,6 +23,7 @@ pub enum Statement {
     XaRollback(String),
     /// What it did to each `schema.table`.
     Affects(Vec<(Effect, String)>),
+    DropsSchema(String),
     Other,
 }
 
@@ -30,6 +31,8 @@ pub enum Statement {
 pub enum Effect {
     /// A column went from the first name to the second.
     Renamed(String, String),
+    /// This column may have got values that its present definition does not show.
+    ColumnAltered(String),
     Truncated,
     /// Other rows have come under its name.
     Replaced,
@@ -174,7 +177,7 @@ impl Statement {
         }
         verb.is("SAVEPOINT ROLLBACK TRUNCATE RENAME ALTER CREATE DROP").then_some(())?;
         // ONLINE is not reserved, so anywhere else it is a name.
-        let rest = rest.skip_while(|it| verb.is("ALTER") && it.is("ONLINE IGNORE"));
+        let rest = rest.skip_while(|it| verb.is("ALTER") && it.is("ONLINE"));
         let all = Vec::from_iter(rest.filter(|it| !it.is("IF EXISTS")));
         let effects = match &all[..] {
             [.., name] if verb.is("SAVEPOINT") => return Some(Self::Savepoint(name.name()?.to_lowercase())),
@@ -192,7 +195,14 @@ impl Statement {
                 let names = (1..all.len()).filter(|&at| at == 1 || all[at - 1] == Token::Sign(','));
                 replacing(names.map(|at| &all[at..]), schema)
             }
+            [what, name] if verb.is("DROP") && what.is("DATABASE SCHEMA") => {
+                return Some(Self::DropsSchema(name.name()?.to_owned()));
+            }
             [what, rest @ ..] if verb.is("ALTER") && what.is("TABLE") => alterations(rest, schema),
+            // It drops the rows that do not fit, and cuts values short.
+            [ignore, _, rest @ ..] if verb.is("ALTER") && ignore.is("IGNORE") => {
+                [alterations(rest, schema), replacing([rest].into_iter(), schema)].concat()
+            }
             _ => return None,
         };
         Some(Self::Affects(effects))
@@ -217,6 +227,12 @@ fn alterations(tokens: &[Token], schema: &str) -> Vec<(Effect, String)> {
     if takes_rows {
         effects.extend(replacing(after(tokens, "TABLE").chain([tokens]), schema));
     }
+    // MariaDB drops the rows whose values the new lists leave out.
+    if after(tokens, "REORGANIZE").any(|it| after(it, "VALUES").any(|it| it[0].is("IN"))) {
+        effects.extend(replacing([tokens].into_iter(), schema));
+    }
+    effects
+        .extend(altered_columns(tokens).filter_map(|name| Some((Effect::ColumnAltered(name), table(tokens, schema)?))));
     effects.extend(foreign_key_alteration(tokens).zip(table(tokens, schema)));
     effects.extend(repartitioning(tokens).zip(table(tokens, schema)));
     let renamed = after(tokens, "RENAME").filter(|it| it[0].is("COLUMN")).map(|it| [it.get(1), it.get(3)]);
@@ -228,6 +244,40 @@ fn alterations(tokens: &[Token], schema: &str) -> Vec<(Effect, String)> {
     };
     effects.extend(renamed.chain(changed).filter_map(effect));
     effects
+}
+
+/// The columns that are added with values or in place of one that is dropped, and those that get a new expression.
+fn altered_columns(tokens: &[Token]) -> impl Iterator<Item = String> {
+    let after_verb =
+        move |verb| after(tokens, verb).map(|it| &it[it.iter().take_while(|it| it.is("COLUMN NOT")).count()..]);
+    let definitions = move |verb| {
+        after_verb(verb).flat_map(|rest| match rest {
+            [Token::Sign('('), list @ ..] => list_items(list),
+            _ => list_items(rest).into_iter().take(1).collect(),
+        })
+    };
+    let is_dropped = move |name: &Token| after_verb("DROP").any(|it| it.first().and_then(Token::name) == name.name());
+    let has_default = |definition: &[Token]| after(definition, "DEFAULT").any(|it| !it[0].is("NULL"));
+    let is_column = |it: &&[Token]| !it[0].is("INDEX KEY UNIQUE PRIMARY FOREIGN CONSTRAINT CHECK PARTITION");
+    let added = definitions("ADD").filter(is_column).filter(move |it| has_default(it) || is_dropped(&it[0]));
+    let generated = definitions("MODIFY CHANGE").filter(|it| it.iter().any(|it| it.is("AS")));
+    added.chain(generated).filter_map(|definition| definition[0].name().map(str::to_owned))
+}
+
+/// Splits at the commas that are outside of brackets, up to a bracket that closes the list. No item is empty.
+fn list_items(tokens: &[Token]) -> Vec<&[Token]> {
+    let (mut items, mut start, mut depth) = (Vec::new(), 0, 0);
+    for (at, token) in tokens.iter().chain([&Token::Sign(')')]).enumerate() {
+        if depth == 0 && matches!(token, Token::Sign(',' | ')')) {
+            items.extend((start < at).then(|| &tokens[start..at]));
+            start = at + 1;
+        }
+        depth += i32::from(*token == Token::Sign('(')) - i32::from(*token == Token::Sign(')'));
+        if depth < 0 {
+            break;
+        }
+    }
+    items
 }
 
 fn foreign_key_alteration(tokens: &[Token]) -> Option<Effect> {
@@ -295,6 +345,10 @@ mod tests {
             ("ALTER TABLE a CONVERT TABLE b TO PARTITION p", Replaced, &["s.b", "s.a"]),
             ("ALTER TABLE a RENAME COLUMN b TO c, CHANGE d d int", Renamed("b".into(), "c".into()), &["s.a"]),
             ("ALTER TABLE a CHANGE COLUMN `b` c int", Renamed("b".into(), "c".into()), &["s.a"]),
+            ("ALTER TABLE a ADD (b int, c decimal(3, 1) DEFAULT 1)", ColumnAltered("c".into()), &["s.a"]),
+            ("ALTER TABLE a DROP b, ADD c int DEFAULT NULL, ADD COLUMN `b` int", ColumnAltered("b".into()), &["s.a"]),
+            ("ALTER TABLE a MODIFY b int AS (c + 1), MODIFY d int DEFAULT 1", ColumnAltered("b".into()), &["s.a"]),
+            ("ALTER ONLINE IGNORE TABLE a ADD UNIQUE (b)", Replaced, &["s.a"]),
             ("REPLACE INTO p.sums (a, b) SELECT 1, 2 FROM a", Written, &["s.INTO", "p.sums"]),
             ("update a, o.b set c = 1", Written, &["s.a", "o.b"]),
         ] {

@@ -44,7 +44,9 @@ const MEMBERSHIPS: &str = "
       r.oid::int8, ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = id AND attnum > 0 AND NOT attisdropped
         AND to_jsonb(r) ->> 'prattrs' !~ ('\\m' || attnum || '\\M')),
       coalesce(id IN (SELECT format('%I.%I', schemaname, tablename)::regclass::oid FROM pg_publication_tables
-        WHERE pubname = (TABLE publication) AND has_schema_privilege(schemaname, 'USAGE')), false)
+        WHERE pubname = (TABLE publication) AND has_schema_privilege(schemaname, 'USAGE'))
+        AND id NOT IN (SELECT coalesce(pg_partition_root(oid)::oid, 0) FROM pg_class
+          WHERE relispartition AND (relkind = 'f' OR relkind = 'r' AND relpersistence = 'u')), false)
     FROM given LEFT JOIN pg_publication_rel r
       ON r.prrelid = id AND r.prpubid = (SELECT oid FROM pg_publication WHERE pubname = (TABLE publication))
     ORDER BY place";
@@ -56,7 +58,7 @@ pub struct Entry {
     pub id: Option<i64>,
     /// The columns that its column list leaves out.
     unlisted: Vec<String>,
-    /// By that entry or otherwise.
+    /// By that entry or otherwise, and with no partition that the log leaves out.
     pub is_published: bool,
 }
 

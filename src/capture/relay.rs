@@ -20,7 +20,6 @@ pub struct RelayDescriber {
     relay: Relay,
     header_names: Vec<String>,
     holds_bytes: bool,
-    /// A polled row then ends in a further cell, with the epoch of its id.
     reuses_ids: bool,
     tenant_equality: Equality,
 }
@@ -97,11 +96,13 @@ impl RelayDescriber {
 }
 
 impl Describe for RelayDescriber {
-    fn event(&self, mut row: OutboxRow) -> Event {
-        let epoch = row.cells.pop_if(|_| self.reuses_ids).and_then(|cell| cell.as_int());
+    fn event(&self, row: OutboxRow) -> Event {
         let mut event = Event { id: row.id, ..self.describe(row.cells) };
         if let Some(relayed) = &mut event.relayed {
-            relayed.epoch = epoch.unwrap_or(0);
+            if self.reuses_ids {
+                // Only its number tells the row from an equal one that had its id.
+                relayed.salt = relayed.salt.map(|salt| stable_hash([&*salt.to_string(), &row.id.to_string()]));
+            }
             if relayed.id.is_empty() {
                 relayed.id = format!("row-{}", row.id);
             }

@@ -40,7 +40,8 @@ pub enum Divergence {
 pub trait Epochs: Send + Sync {
     /// Begins the table's first epoch, unless it has one.
     async fn begin_first(&self) -> Result<()>;
-    /// Likewise, for an outbox that takes another's place. That epoch is over at once, so the ids move before any is sent.
+    /// For an outbox that takes another's place, whether it is new or was used before. Its epoch is over at once, so the
+    /// ids move before any is sent.
     async fn begin_as_successor(&self) -> Result<()>;
     /// Begins a new epoch if one is due, and gives the number of the current one.
     async fn enter(&self) -> Result<i64>;

@@ -1,49 +1,55 @@
 //! Looks after the outbox that a deployment had before `outbox-table` was changed.
 
+use std::sync::Arc;
+
 use super::{Deployment, Occasion};
-use crate::db::{Database, Queue};
+use crate::db::{Database, Millis, Queue};
 use crate::error::{Code, Result};
-use crate::model::catalog::Catalog;
-use crate::model::stores::{LOG_PREFIX, OUTBOX, Place, RELAY_PREFIX, SINKS, looks_like};
+use crate::model::catalog::{Catalog, Table};
+use crate::model::stores::{EPOCHS, LOG_PREFIX, OUTBOX, Place, RELAY_PREFIX, SINKS, looks_like};
 use crate::problem::Problems;
 
 #[derive(Default)]
 pub struct FormerOutboxes {
-    /// Consumers may know the first ids of the present outbox from another.
-    pub exist: bool,
-    /// A warning for each whose pending events no instance delivers.
+    /// One was in use after the present outbox last was, so consumers may know higher ids from it.
+    pub is_succeeded: bool,
+    /// A warning for each whose pending or dead events no instance delivers.
     pub stranded: Vec<String>,
 }
 
-const FIX: &str = "serve with that `outbox-table` until `afterword status` shows no backlog and no held events; \
+const FIX: &str = "serve with that `outbox-table` until `afterword status` shows no backlog and no held or dead events; \
                    if it is another deployment's, give this one a `name`";
 
 /// Two deployments without names can each have an outbox, so only the first use of the present one is refused.
 pub(super) async fn inspect(
-    database: &dyn Database,
+    database: &Arc<dyn Database>,
     catalog: &Catalog,
     (present, deployment): (&Place, &str),
     occasion: Occasion,
     problems: &mut Problems,
 ) -> Result<FormerOutboxes> {
-    let (mut others, mut is_new) = (Vec::new(), true);
+    let (mut others, mut is_new, mut is_in_use) = (Vec::new(), true, false);
     for store in catalog.tables.iter().filter(|table| table.name == SINKS.name) {
         for (name, is_served) in if_allowed(database.registered_outboxes(&store.schema, deployment).await)? {
             if store.schema == present.schema && name == present.name {
-                is_new = false;
+                (is_new, is_in_use) = (false, is_served);
             } else if !name.starts_with(RELAY_PREFIX) && !name.starts_with(LOG_PREFIX) {
                 others.push((catalog.table(&store.schema, &name), is_served));
             }
         }
     }
-    let mut former = FormerOutboxes { exist: is_new && !others.is_empty(), stranded: Vec::new() };
+    let mut former = FormerOutboxes { is_succeeded: is_new && !others.is_empty(), stranded: Vec::new() };
     for (table, is_served) in others {
         let Some(table) = table.filter(|table| looks_like(catalog, table, &OUTBOX)) else { continue };
-        if is_served && !is_new || !if_allowed(database.has_pending_events(table).await)? {
+        if let Some(own) = catalog.table(&present.schema, &present.name).filter(|_| !is_new && !is_in_use) {
+            former.is_succeeded |=
+                last_begun(database, catalog, table).await? > last_begun(database, catalog, own).await?;
+        }
+        if is_served && !is_new || !if_allowed(database.has_undelivered_events(table).await)? {
             continue;
         }
         let message =
-            format!("the outbox `{}` has pending events, which these rules do not deliver", table.full_name());
+            format!("the outbox `{}` has pending or dead events, which these rules do not deliver", table.full_name());
         if is_served {
             problems.warn(present.span, message, FIX);
         } else if is_new && matches!(occasion, Occasion::Command(_) | Occasion::Start) {
@@ -56,15 +62,24 @@ pub(super) async fn inspect(
     Ok(former)
 }
 
+/// When the outbox's latest epoch began. Each that takes another's place begins one.
+async fn last_begun(database: &Arc<dyn Database>, catalog: &Catalog, outbox: &Table) -> Result<Option<Millis>> {
+    if catalog.table(&outbox.schema, EPOCHS.name).is_none() || !looks_like(catalog, outbox, &OUTBOX) {
+        return Ok(None);
+    }
+    let epochs = if_allowed(database.clone().epochs(Queue::Outbox(outbox)).list().await)?;
+    Ok(epochs.last().map(|epoch| epoch.began_at))
+}
+
 /// What the role may not read is another deployment's.
 fn if_allowed<T: Default>(answer: Result<T>) -> Result<T> {
     answer.or_else(|error| if error.code == Code::AccessDenied { Ok(T::default()) } else { Err(error) })
 }
 
 impl Deployment {
-    /// It must come before anything else begins the first epoch of the present outbox.
+    /// It must come before anything else begins an epoch of the present outbox.
     pub(super) async fn follow_former_outboxes(&self) -> Result<()> {
-        match self.model.outbox.as_ref().filter(|_| self.former_outboxes.exist) {
+        match self.model.outbox.as_ref().filter(|_| self.former_outboxes.is_succeeded) {
             Some(outbox) => self.database.clone().epochs(Queue::Outbox(outbox)).begin_as_successor().await,
             None => Ok(()),
         }

@@ -274,7 +274,7 @@ impl Deployment {
         let former_outboxes = match stores.outbox_place() {
             Some(place) => {
                 let present = (place, config.name.as_deref().unwrap_or_default());
-                former_outboxes::inspect(&*database, &catalog, present, occasion, problems).await?
+                former_outboxes::inspect(&database, &catalog, present, occasion, problems).await?
             }
             None => FormerOutboxes::default(),
         };

@@ -60,6 +60,8 @@ pub struct Table {
     pub blind_spot: Option<&'static str>,
     /// Row security may hide some of its rows from the role.
     pub has_row_security: bool,
+    /// The fix, unless its policies plainly let the role see and update every row.
+    pub hides_rows: Option<&'static str>,
     /// It has columns that the role cannot even list.
     pub has_unlisted_columns: bool,
     /// Any of its columns may have a collation that `Column::collation` does not show.

@@ -52,7 +52,7 @@ pub struct Numbering {
 pub enum Giver {
     /// Each row gets a higher number than all before it.
     Series,
-    /// The application chooses them, or they are given out again, so a new row can turn up anywhere.
+    /// The application chooses them, so a new row can turn up anywhere.
     Anyone,
     /// Afterword numbers the rows as it finds them, in their order.
     Afterword,
@@ -92,12 +92,9 @@ impl Relay {
         self.order.into_iter().chain(id).map(|column| &table.columns[column]).collect()
     }
 
-    /// Whether deleting a delivered row lets the database give its number to a later one, as only SQLite does.
+    /// Whether deleting a row lets the database give its id to a later one, as only SQLite does.
     pub fn reuses_ids(&self, table: &Table) -> bool {
-        let number = self.numbering.as_ref().and_then(|numbering| table.column_named(&numbering.column));
-        matches!(self.done, Done::Delete)
-            && table.generated_ids == GeneratedIds::Reused
-            && number.is_some_and(|column| column.is_serial)
+        table.columns[self.id].is_serial && table.generated_ids == GeneratedIds::Reused
     }
 
     pub fn indexes(&self, table: &Table) -> Vec<RelayIndex> {
@@ -290,9 +287,9 @@ impl Builder<'_> {
             let Column { kind, is_serial, is_nullable, .. } = &table.columns[column];
             kind.is_integer() && (*is_serial || table.key == [column] && !is_nullable)
         };
-        // A number that is given out again would pass its last row's deliveries on to an event with another id.
+        // A number that is given out again would pass its last row's deliveries and `sequence` on to another event.
         let is_lasting = |&column: &usize| {
-            column == id || table.columns[column].is_serial && table.generated_ids != GeneratedIds::Reused
+            if table.columns[column].is_serial { table.generated_ids != GeneratedIds::Reused } else { column == id }
         };
         let is_filled = added.is_some_and(|column| !table.columns[column].is_serial);
         let own = order.filter(|column| is_lasting(column) && !leaves_rows && !is_filled);

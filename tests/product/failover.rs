@@ -1,10 +1,12 @@
 //! The outbox and relayed tables when the database goes back in time.
 
 use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
 use crate::conformance::undo::{DEFERRABLE, write};
+use crate::postgres::as_role;
 use crate::support::{Answer, App, Cluster, Database, Engine, Nats, Project, Recovery, assert_contains, eventually};
 
 const SCHEMA: &str = "CREATE TABLE counters (id {key}, n integer); CREATE TABLE orders (id {key}, version integer);
@@ -124,12 +126,15 @@ async fn mariadb_goes_back_between_two_runs() {
     go_back(Cluster::mysql("").await, true).await;
 }
 
-/// Removes what the process keeps outside the database.
+/// What the process keeps outside the database.
+fn checkpoints(app: &App) -> impl Iterator<Item = PathBuf> {
+    let paths = app.directory.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
+    paths.filter(|path| path.extension().is_some_and(|it| it.len() == 16))
+}
+
 fn forget_checkpoints(app: &App) {
-    for path in app.directory.path().read_dir().unwrap().map(|entry| entry.unwrap().path()) {
-        if path.extension().is_some_and(|it| it.len() == 16) {
-            std::fs::remove_file(path).unwrap();
-        }
+    for path in checkpoints(app) {
+        std::fs::remove_file(path).unwrap();
     }
 }
 
@@ -152,6 +157,78 @@ async fn ids_stay_unique_on_a_machine_that_knows_nothing_of_the_lost_commits() {
         assert_delivered(&app, 2 * (LOST + NEW));
         assert_contains(&app.succeed(&["status"]), &["diverged: The database was replaced", "may have lost events"]);
     }
+}
+
+/// CREATE_TIME, by which MySQL tells one table from the next, counts whole seconds.
+async fn await_later_second_than_creation(app: &App) {
+    if app.db.engine == Engine::Mysql {
+        app.db
+            .await_count("information_schema.tables WHERE table_schema = database() AND create_time >= now()", 0)
+            .await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_machine_that_stopped_before_the_dump_does_not_vouch_for_what_others_sent() {
+    for mut cluster in [Cluster::create().await, Cluster::mysql("").await] {
+        let mut app = Project::on(&cluster, SCHEMA, &rules()).await.serve().await;
+        if app.db.engine == Engine::Mysql && !app.db.is_mariadb().await {
+            continue;
+        }
+        add_events(&app, 0..1).await;
+        let mut sets = HashSet::from([write(&app, "orders(insert: {})").await]);
+        await_delivery(&app).await;
+        app.process.stop("TERM");
+        let files = Vec::from_iter(checkpoints(&app).map(|path| (std::fs::read(&path).unwrap(), path)));
+        let backup = cluster.back_up(Recovery::DumpInPlace).await;
+
+        app.restart().await;
+        add_events(&app, 1..1 + LOST).await;
+        assert!(sets.insert(write(&app, "orders(insert: {})").await));
+        await_delivery(&app).await;
+        app.process.stop("TERM");
+        await_later_second_than_creation(&app).await;
+        cluster.restore(backup).await;
+        for (content, path) in files {
+            std::fs::write(path, content).unwrap();
+        }
+
+        app.db = cluster.connect().await;
+        app.restart().await;
+        add_events(&app, 1 + LOST..1 + LOST + NEW).await;
+        assert!(sets.insert(write(&app, "orders(insert: {})").await));
+        await_delivery(&app).await;
+        assert_delivered(&app, 1 + LOST + NEW);
+        assert_eq!(divergences(&app).len(), 2);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn delivery_waits_while_a_dump_has_replaced_the_stores_and_not_yet_the_table() {
+    let schema = "CREATE TABLE outbox (id {key}, aggregate_id text, type text, payload text)";
+    let project = Project::new(Engine::Mysql, schema, "outbox { relay: poll }").await;
+    project.receiver.refuse(400, |request| request.events[0]["data"] == 1);
+    let mut app = project.serve().await;
+    let add = "INSERT INTO outbox (aggregate_id, payload) VALUES";
+    app.db.run(&format!("{add} ('k', '1'), ('k', '2')")).await;
+    app.db.await_count("outbox WHERE published_at IS NULL", 1).await;
+    await_later_second_than_creation(&app).await;
+    let columns = "id, aggregate_id, payload, published_at";
+    app.db.run("CREATE TABLE dumped_epochs LIKE __afterword_epochs; CREATE TABLE dumped LIKE outbox").await;
+    app.db.run("INSERT INTO dumped_epochs SELECT * FROM __afterword_epochs").await;
+    app.db.run(&format!("INSERT INTO dumped ({columns}) SELECT {columns} FROM outbox")).await;
+    app.db.run(&format!("{add} ('k', '3'), ('k', '4')")).await;
+    app.db.await_count("outbox WHERE published_at IS NULL", 1).await;
+
+    app.db.run("RENAME TABLE __afterword_epochs TO lost_epochs, dumped_epochs TO __afterword_epochs").await;
+    app.process.await_log("the stores have been restored").await;
+    app.receiver.accept_all();
+    app.db.run(&format!("RENAME TABLE outbox TO lost, dumped TO outbox; {add} ('k', '5')")).await;
+    let events = app.receiver.await_accepted(4).await;
+    assert_eq!(Vec::from_iter(events.iter().map(|event| event["data"].clone())), [2, 3, 4, 5]);
+    assert!(events.is_sorted_by(|a, b| a["sequence"].as_str() < b["sequence"].as_str()));
+    assert_eq!(app.db.count("__afterword_deliveries WHERE state = 'dead'").await, 1);
+    assert_eq!(divergences(&app)[0]["last_lost_id"], 4);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
@@ -286,18 +363,56 @@ async fn a_write_that_is_open_while_the_ids_move_keeps_its_place() {
 
 on!(tables_that_count_from_one_again_lose_nothing, sqlite Sqlite, postgres Postgres, mysql Mysql);
 
+/// The new rows stay below the old ones' ids, and then pass them. One of the old ones is dead.
 async fn tables_that_count_from_one_again_lose_nothing(engine: Engine) {
-    let mut app = Project::new(engine, SCHEMA, &rules()).await.serve().await;
-    add_events(&app, 0..NEW).await;
-    await_delivery(&app).await;
-    app.process.kill();
-    let sqlite = "DELETE FROM __outbox; DELETE FROM outbox; DELETE FROM sqlite_sequence";
-    let mysql = "TRUNCATE __outbox; TRUNCATE outbox";
-    app.db.run(engine.pick(sqlite, "TRUNCATE __outbox, outbox RESTART IDENTITY", mysql, "")).await;
-    add_events(&app, NEW..NEW + LOST).await;
-    app.restart().await;
-    await_delivery(&app).await;
-    assert_delivered(&app, NEW + LOST);
+    for count in [LOST, NEW + 1] {
+        let mut app = Project::new(engine, SCHEMA, &rules()).await.serve().await;
+        app.receiver.refuse(400, |request| number(&request.events[0]) == 1);
+        add_events(&app, 0..NEW).await;
+        app.await_delivery().await;
+        app.db.await_count("outbox WHERE published_at IS NULL", 1).await;
+        app.process.stop("TERM");
+        let sqlite = "DELETE FROM __outbox; DELETE FROM outbox; DELETE FROM sqlite_sequence";
+        let mysql = "TRUNCATE __outbox; TRUNCATE outbox";
+        app.db.run(engine.pick(sqlite, "TRUNCATE __outbox, outbox RESTART IDENTITY", mysql, "")).await;
+        add_events(&app, NEW..NEW + count).await;
+        app.restart().await;
+        await_delivery(&app).await;
+        assert_delivered(&app, NEW + count);
+    }
+}
+
+#[tokio::test]
+async fn a_restarted_sequence_is_noticed_by_a_role_that_may_not_read_it() {
+    let schema = "CREATE TABLE outbox (id {key}, aggregate_id text, type text, payload text)";
+    let project = Project::new(Engine::Postgres, schema, ":root { outbox-table: __outbox } outbox { relay: poll }")
+        .await
+        .migrated();
+    let grants = "GRANT ALL ON outbox, __afterword_relays TO {role}";
+    let mut app = App::launch(as_role(project, grants).await.0).await;
+    let mut events = Vec::new();
+    for count in [3, 2, 4] {
+        app.process.stop("TERM");
+        let rows = format!("INSERT INTO outbox (payload) SELECT {count} FROM generate_series(1, {count})");
+        app.db.run(&format!("TRUNCATE outbox RESTART IDENTITY; {rows}")).await;
+        app.restart().await;
+        app.db.await_count("outbox WHERE published_at IS NULL", 0).await;
+        events.extend(app.receiver.take_accepted());
+    }
+    assert_eq!(events.len(), 9);
+    assert!(events.is_sorted_by(|a, b| a["sequence"].as_str() < b["sequence"].as_str()));
+}
+
+#[tokio::test]
+async fn a_dead_row_whose_payload_was_corrected_is_still_the_same_row() {
+    let schema = "CREATE TABLE outbox (id {key}, aggregate_id text, type text, payload text)";
+    let app = Project::new(Engine::Postgres, schema, "outbox { relay: poll }").await.serve().await;
+    app.receiver.refuse(400, |request| request.events[0]["data"] == 2);
+    app.db.run("INSERT INTO outbox (payload) VALUES ('1'), ('2')").await;
+    app.db.await_count("__afterword_deliveries WHERE state = 'dead'", 1).await;
+    app.db.run("UPDATE outbox SET payload = '3' WHERE id = 2; INSERT INTO outbox (payload) VALUES ('4')").await;
+    assert_eq!(app.receiver.await_accepted(2).await[1]["data"], 4);
+    assert_eq!(app.db.count("__afterword_epochs WHERE epoch > 1").await, 0);
 }
 
 on!(a_migration_may_rebuild_the_tables_without_their_indexes, sqlite Sqlite, mysql Mysql);

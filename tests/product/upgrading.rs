@@ -62,20 +62,23 @@ async fn format_1_opens_on_sqlite() {
 /// Format 1 may have sent such a row, and a broker must know it again.
 #[tokio::test]
 async fn a_relayed_row_that_was_pending_in_format_1_keeps_its_message_id() {
-    let project = Project::without_files(Engine::Sqlite, "").await;
-    load(&project, "sqlite.sql").await;
-    let insert = "INSERT INTO relayed (aggregate_id, type, payload) VALUES ('k', 'Relayed', '1')";
-    let tables = "CREATE TABLE relayed (id {key}, aggregate_id text, type text, payload text, published_at timestamp);
+    for key in ["{key}", "integer PRIMARY KEY"] {
+        let project = Project::without_files(Engine::Sqlite, "").await;
+        load(&project, "sqlite.sql").await;
+        let insert = "INSERT INTO relayed (aggregate_id, type, payload) VALUES ('k', 'Relayed', '1')";
+        let tables = "CREATE TABLE relayed (id {key}, aggregate_id text, type text, payload text, published_at timestamp);
         CREATE TABLE __afterword_relays (name TEXT NOT NULL, skipped INTEGER, numbered INTEGER NOT NULL, PRIMARY KEY (name));
         INSERT INTO __afterword_relays VALUES ('main.relayed', NULL, 0)";
-    project.db.run(&format!("{tables}; {insert}")).await;
-    project.write("afterword.rules", &(fixture("afterword.rules") + "relayed { relay: poll }"));
-    let app = project.serve().await;
-    app.db.run(insert).await;
-    app.db.await_count("relayed WHERE published_at IS NULL", 0).await;
-    let relayed = app.receiver.requests().into_iter().filter(|request| request.events[0]["type"] == "Relayed");
-    let ids = Vec::from_iter(relayed.map(|request| request.header("webhook-id").to_owned()));
-    assert!(ids[0] == "main.relayed:1" && ids[1].starts_with("main.relayed:2:"), "{ids:?}");
+        let first = "INSERT INTO relayed (id, aggregate_id, type, payload) VALUES (7, 'k', 'Relayed', '1')";
+        project.db.run(&format!("{}; {first}", tables.replace("{key}", key))).await;
+        project.write("afterword.rules", &(fixture("afterword.rules") + "relayed { relay: poll }"));
+        let app = project.serve().await;
+        app.db.run(insert).await;
+        app.db.await_count("relayed WHERE published_at IS NULL", 0).await;
+        let relayed = app.receiver.requests().into_iter().filter(|request| request.events[0]["type"] == "Relayed");
+        let ids = Vec::from_iter(relayed.map(|request| request.header("webhook-id").to_owned()));
+        assert!(ids[0] == "main.relayed:7" && ids[1].starts_with("main.relayed:8:"), "{ids:?}");
+    }
 }
 
 /// The tables take the object ids that they had, since the server is as new as the fixture's was.

@@ -130,8 +130,6 @@ pub fn place_in_epoch(event: &mut Event, epochs: &[Epoch]) {
     let latest = |is_in: &dyn Fn(&Epoch) -> bool| epochs.iter().rfind(|it| is_in(it)).map(|it| it.number);
     // A row that may be older than an epoch can take its higher `sequence`, but must keep its message id.
     let (by_sequence, by_message_id) = (latest(&|it| it.after_id < id), latest(&|it| it.max_id < id));
-    // A row whose id was given out again comes with an epoch of its own.
-    let own = *epoch;
-    *epoch = own.max(by_sequence.unwrap_or(0));
-    *salt = salt.filter(|_| *epoch > 0).map(|salt| salt ^ own.max(by_message_id.unwrap_or(0)));
+    *epoch = by_sequence.unwrap_or(0);
+    *salt = salt.filter(|_| *epoch > 0).map(|salt| salt ^ by_message_id.unwrap_or(0));
 }

@@ -36,6 +36,7 @@ pub fn probe(table: &Table, is_serial: bool) -> Probe {
         started: "@afterword_started * 1000".into(),
         table: listed("CAST(UNIX_TIMESTAMP(CREATE_TIME) AS char)"),
         generated: if is_serial { listed("CAST(AUTO_INCREMENT AS signed) - 1") } else { "NULL".into() },
+        row_security: "NULL".into(),
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use tokio_postgres::Row;
 
+use super::epochs::{ROW_SECURITY_FIX, may_hide_rows};
 use super::session::Session;
 use crate::db::expression::{Bracket, Expression};
 use crate::error::Result;
@@ -215,6 +216,12 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     for row in session.raw_rows(INSERT_RULES).await? {
         if let Some(table) = builder.table(row.get(0)) {
             table.hides_inserts = true;
+        }
+    }
+    let filtered = format!("SELECT c.oid FROM pg_class c WHERE c.relrowsecurity AND {}", may_hide_rows("c.oid"));
+    for row in session.raw_rows(&filtered).await? {
+        if let Some(table) = builder.table(row.get(0)) {
+            table.hides_rows = Some(ROW_SECURITY_FIX);
         }
     }
     for row in session.raw_rows(REFUSED_INSERTS).await? {

@@ -17,6 +17,7 @@ const ORIGIN: &str =
 /// A promoted standby may have started long before the last commit that it got.
 const STARTED: &str =
     "ceil(extract(epoch FROM greatest(pg_postmaster_start_time(), pg_last_xact_replay_timestamp())) * 1000)::int8";
+pub const ROW_SECURITY_FIX: &str = "give the role BYPASSRLS, or a policy `USING (true)` on it";
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 const WAIT_STEP: Duration = Duration::from_millis(20);
 
@@ -35,12 +36,33 @@ pub fn probe(table: &Table, serial_column: Option<&str>) -> Probe {
             sequence(table, column)
         )
     };
+    let oid = format!("{}::regclass::oid", literal(&name(table)));
+    // A sequence that is restarted gets a new file, which shows without any right on it.
+    let stored =
+        serial_column.map_or(oid.clone(), |column| format!("coalesce({}::oid, {oid})", sequence(table, column)));
     Probe {
         server: "extract(epoch FROM pg_postmaster_start_time())::text".into(),
         started: STARTED.into(),
-        table: format!("concat({0}::regclass::oid, ':', pg_relation_filenode({0}::regclass))", literal(&name(table))),
+        table: format!("concat({oid}, ':', pg_relation_filenode({stored}))"),
         generated: serial_column.map_or("NULL::int8".into(), last_value),
+        row_security: format!("CASE WHEN {} THEN {} END", may_hide_rows(&oid), literal(ROW_SECURITY_FIX)),
     }
+}
+
+/// The condition that row security applies to the role, and that its policies do not plainly let it see and mark
+/// every row of the table.
+pub fn may_hide_rows(oid: &str) -> String {
+    let policies = format!(
+        "SELECT 1 FROM pg_policy p, unnest(p.polroles) r WHERE p.polrelid = {oid} \
+         AND CASE WHEN r = 0 THEN true ELSE pg_has_role(r, 'USAGE') END"
+    );
+    let is_open = "pg_get_expr(p.polqual, p.polrelid) = 'true'";
+    let [reads, marks] = ['r', 'w'].map(|command| {
+        format!("EXISTS ({policies} AND p.polpermissive AND p.polcmd IN ('*', '{command}') AND {is_open})")
+    });
+    let restricts =
+        format!("EXISTS ({policies} AND NOT p.polpermissive AND p.polcmd IN ('*', 'r', 'w') AND NOT {is_open})");
+    format!("CASE WHEN row_security_active({oid}) THEN {restricts} OR NOT ({reads} AND {marks}) ELSE false END")
 }
 
 /// Empty on a hosted server that withholds these functions.

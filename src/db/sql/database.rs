@@ -17,7 +17,7 @@ use crate::db::{
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
 use crate::model::stores::change_sets::outbox::SUPPRESSED;
-use crate::model::stores::{FORMAT, LEASES, PENDING, RELAYS, SINKS, Stores};
+use crate::model::stores::{FORMAT, LEASES, RELAYS, SINKS, Stores};
 use crate::value::{Kind, Row, Value};
 
 pub struct SqlDatabase<D>(pub D, pub Arc<Checkpoints>);
@@ -87,9 +87,9 @@ impl<D: Driver> Database for SqlDatabase<D> {
         Ok(rows.iter().filter_map(|row| Some((row[0].as_text()?.into_owned(), row[1].as_int()? > 0))).collect())
     }
 
-    async fn has_pending_events(&self, outbox: &Table) -> Result<bool> {
+    async fn has_undelivered_events(&self, outbox: &Table) -> Result<bool> {
         let table = D::table(&outbox.schema, &outbox.name);
-        let mut rows = format!("1 FROM {table} t WHERE {}", D::predicate(PENDING.predicate));
+        let mut rows = format!("1 FROM {table} t WHERE t.dispatched_at IS NULL");
         if outbox.column_named("state").is_some() {
             rows += &format!(" AND coalesce(t.state, '') <> '{SUPPRESSED}'");
         }

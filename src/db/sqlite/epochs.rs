@@ -44,6 +44,7 @@ impl FileIdentity {
             started: self.created_at.map_or("NULL".into(), |time| time.to_string()),
             table: "''".into(),
             generated: if is_serial { last } else { "NULL".into() },
+            row_security: "NULL".into(),
         }
     }
 }

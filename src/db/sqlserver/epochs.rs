@@ -27,6 +27,7 @@ pub fn probe(table: &Table, serial_column: Option<&str>, is_babelfish: bool) -> 
         started: if is_babelfish { unknown() } else { format!("DATEDIFF_BIG(millisecond, '19700101', {in_utc})") },
         table: format!("CAST(OBJECT_ID({name}) AS nvarchar(20))"),
         generated: if has_identity { format!("CAST(IDENT_CURRENT({name}) AS bigint)") } else { unknown() },
+        row_security: "NULL".into(),
     }
 }
 

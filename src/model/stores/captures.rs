@@ -2,8 +2,8 @@
 //! change of the rules moves it.
 
 use super::{
-    CASCADES, DELIVERIES, EVENT_SCHEMAS, FORMAT, Gap, JOURNAL, LEASES, LOGS, Place, RELAYS, REUSED_IDS, SCHEMAS, SINKS,
-    SPOOL, Stores,
+    CASCADES, DELIVERIES, EVENT_SCHEMAS, FORMAT, Gap, JOURNAL, LEASES, LOGS, Place, RELAYS, SCHEMAS, SINKS, SPOOL,
+    Stores,
 };
 use crate::config::DEFAULT_SLOT;
 use crate::event::stable_hash;
@@ -96,9 +96,6 @@ impl Stores {
             let Polled { table, relay, .. } = &polled;
             let home = self.require_bookkeeping(catalog, relay.span, problems);
             self.require(catalog, &home.beside(RELAYS.name), &RELAYS, problems);
-            if relay.reuses_ids(table) {
-                self.require(catalog, &home.beside(REUSED_IDS.name), &REUSED_IDS, problems);
-            }
             let lacks = |name: &str| !table.column_names().any(|it| catalog.same_name(it, name));
             let lacks_index =
                 |index: &RelayIndex| !table.indexes.iter().any(|it| it.name == relay.index_name(table, *index));

@@ -13,9 +13,9 @@ pub const EPOCHS: Store = Store {
         column("name", Holds::Text),
         column("epoch", Holds::BigInt),
         column("began_ms", Holds::BigInt),
-        // One run of one server.
+        // One copy of the database, in one run of one server.
         column("server", Holds::Text),
-        // What a restart keeps, and a failover changes.
+        // What a restart keeps, and a failover or a restore changes.
         column("origin", Holds::Text),
         column("table_id", Holds::Text),
         column("id_column", Holds::Text),
@@ -24,6 +24,8 @@ pub const EPOCHS: Store = Store {
         // The highest id of which a delivery has been recorded, and when that was.
         column("recorded_id", Holds::BigInt),
         column("recorded_ms", Holds::BigInt),
+        // Tells the row with that id from a later one.
+        column("fingerprint", Holds::OptionalText),
         column("diverged", Holds::Flag),
         column("lost_id", Holds::OptionalBigInt),
         column("error", Holds::OptionalText),

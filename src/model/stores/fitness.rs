@@ -27,6 +27,9 @@ pub fn check(catalog: &Catalog, table: &Table, store: &Store, span: Span, proble
 
 pub fn check_outbox(catalog: &Catalog, outbox: &Table, span: Span, problems: &mut Problems) {
     let name = outbox.full_name();
+    if let Some(fix) = outbox.hides_rows {
+        problems.error(span, format!("row security may hide rows of `{name}`"), fix);
+    }
     match outbox.generated_ids {
         GeneratedIds::Rising => {}
         GeneratedIds::Cached => problems.error(

@@ -196,15 +196,6 @@ pub const RELAYS: Store = Store {
     indexes: &[],
 };
 
-/// For a relayed table that gives its ids out again. The rows above `after_id` were written after `epoch`, a time in
-/// microseconds at which the highest row was deleted.
-pub const REUSED_IDS: Store = Store {
-    name: "__afterword_reused_ids",
-    columns: &[column("name", Holds::Text), column("epoch", Holds::BigInt), column("after_id", Holds::BigInt)],
-    key: "name, epoch",
-    indexes: &[],
-};
-
 /// For each slot, who reads it and how far.
 pub const LOGS: Store = Store {
     name: "__afterword_logs",

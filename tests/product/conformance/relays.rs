@@ -305,5 +305,20 @@ async fn rows_that_sqlite_gives_one_id_have_rising_sequences_and_their_own_messa
     assert_eq!(sent.pop().unwrap(), sent[3]);
     assert!(sent.is_sorted_by(|one, other| one.0 < other.0), "{sent:?}");
     assert_eq!(HashSet::<&String>::from_iter(sent.iter().map(|(_, id)| id)).len(), 6);
-    assert_eq!(app.db.count("__afterword_reused_ids").await, 1);
+}
+
+#[tokio::test]
+async fn a_sqlite_row_inherits_nothing_from_one_that_the_application_deleted() {
+    let schema = format!("CREATE TABLE outbox (id integer PRIMARY KEY, {COLUMNS})");
+    let app = Project::new(Engine::Sqlite, &schema, "outbox { relay: poll }").await.serve().await;
+    app.receiver.refuse(400, |request| request.events[0]["data"] == 11);
+    for (number, dead) in [(1, 0), (1, 0), (11, 1), (1, 1)] {
+        app.db.run("DELETE FROM outbox").await;
+        add(&app, number..=number).await;
+        app.db.await_count("__afterword_deliveries WHERE state = 'dead'", dead).await;
+        app.db.await_count("outbox WHERE published_at IS NULL AND payload = '1'", 0).await;
+    }
+    let sent = app.receiver.requests();
+    assert!(sent.is_sorted_by(|one, other| one.events[0]["sequence"].as_str() < other.events[0]["sequence"].as_str()));
+    assert_eq!(HashSet::<&str>::from_iter(sent.iter().map(|it| it.header("webhook-id"))).len(), 4);
 }

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::delivery::ids;
+use crate::postgres::as_role;
 use crate::support::triggers::trigger;
 use crate::support::{App, COUNTERS, Engine, Project, assert_contains, eventually};
 
@@ -59,4 +60,31 @@ async fn a_statement_that_waits_for_a_lock_shows_as_a_stall(engine: Engine) {
     other.run(engine.pick("", "COMMIT", "UNLOCK TABLES", "")).await;
     await_recovery(&app).await;
     assert_eq!(ids(&app.receiver.take_accepted()), [1]);
+}
+
+#[tokio::test]
+async fn row_security_that_hides_the_outbox_shows_as_a_stall() {
+    let project = Project::new(Engine::Postgres, COUNTERS, "").await.with("dispatch.stall-after = '1s'").migrated();
+    let app = App::launch(as_role(project, "GRANT ALL ON counters TO {role}").await.0).await;
+    app.db.run("ALTER TABLE __outbox ENABLE ROW LEVEL SECURITY").await;
+    app.db.add_events(1, "1", 0).await;
+    app.db.await_count("__afterword_stalls", 1).await;
+    assert_eq!(app.get("/readyz").await.status, 503);
+    assert_contains(&app.fail(&["check"]), &["row security may hide rows of", "BYPASSRLS"]);
+    app.db.run("CREATE POLICY everything ON __outbox USING (true)").await;
+    await_recovery(&app).await;
+    app.succeed(&["check"]);
+}
+
+#[tokio::test]
+async fn a_relayed_row_that_cannot_be_marked_shows_as_a_stall() {
+    let schema = "CREATE TABLE outbox (id {key}, aggregate_id text, type text, payload text)";
+    let project = Project::new(Engine::Sqlite, schema, "outbox { relay: poll }").await;
+    let app = project.with("dispatch.stall-after = '1s'").serve().await;
+    app.db.run("CREATE TRIGGER ignoring BEFORE UPDATE ON outbox BEGIN SELECT raise(IGNORE); END").await;
+    app.db.run("INSERT INTO outbox (payload) VALUES ('1')").await;
+    app.db.await_count("__afterword_stalls", 1).await;
+    assert_contains(&app.succeed(&["status"]), &["stalled", "keeps delivered rows pending"]);
+    app.db.run("DROP TRIGGER ignoring").await;
+    app.db.await_count("outbox WHERE published_at IS NULL", 0).await;
 }

@@ -9,6 +9,7 @@ on_every_database!(
     a_users_table_is_never_turned_into_an_outbox,
     a_later_format_is_refused,
     a_new_outbox_waits_for_the_old_ones_events_and_repeats_none_of_its_ids,
+    an_outbox_that_is_used_again_puts_no_older_state_over_the_other_ones,
     an_outbox_that_the_rules_do_not_name_is_not_served,
 );
 
@@ -124,6 +125,32 @@ async fn a_later_format_is_refused(engine: Engine) {
     }
 }
 
+async fn an_outbox_that_is_used_again_puts_no_older_state_over_the_other_ones(engine: Engine) {
+    let mut app = App::start(engine, COUNTERS, EMIT_ALL).await;
+    app.receiver.refuse(400, |request| request.has_id("1"));
+    app.write_one("counters(insert: {})").await;
+    app.db.await_count("__afterword_deliveries WHERE state = 'dead'", 1).await;
+    app.receiver.accept_all();
+    // While the old outbox is served, its dead letters cause only a warning.
+    app.set_rules(&format!("{EMIT_ALL} :root {{ outbox-table: other }}"));
+    app.succeed(&["migrate"]);
+    app.process.stop("TERM");
+    assert_contains(&app.fail(&["check"]), &["__outbox` has pending or dead events"]);
+    let set_time = |time: &str| format!("UPDATE __outbox SET dispatched_at = {time}");
+    app.db.run(&set_time("created_at")).await;
+    app.restart().await;
+    app.db.run(&set_time("NULL")).await;
+    app.write_one("counters(update: {id: 1, n: 1})").await;
+    let earlier = ids(&app.receiver.await_accepted(1).await)[0];
+    app.process.stop("TERM");
+
+    app.set_rules(EMIT_ALL);
+    app.restart().await;
+    assert_contains(&app.succeed(&["events", "replay", "--dead"]), &["superseded"]);
+    app.write_one("counters(update: {id: 1, n: 2})").await;
+    assert!(ids(&app.receiver.await_accepted(1).await)[0] > earlier);
+}
+
 async fn an_outbox_that_the_rules_do_not_name_is_not_served(engine: Engine) {
     let another = hand_made_outbox(engine).replace("__outbox", "another");
     let app = App::start(engine, &[&another, COUNTERS].concat(), "").await;
@@ -138,7 +165,7 @@ async fn a_new_outbox_waits_for_the_old_ones_events_and_repeats_none_of_its_ids(
     app.process.stop("TERM");
     app.db.add_events(1, "1", 0).await;
     app.set_rules(&format!("{EMIT_ALL} :root {{ outbox-table: other }}"));
-    assert_contains(&app.fail(&["migrate"]), &["__outbox` has pending events"]);
+    assert_contains(&app.fail(&["migrate"]), &["__outbox` has pending or dead events"]);
 
     app.db.run("UPDATE __outbox SET dispatched_at = created_at").await;
     app.succeed(&["migrate"]);
@@ -147,5 +174,5 @@ async fn a_new_outbox_waits_for_the_old_ones_events_and_repeats_none_of_its_ids(
     assert!(ids(&app.receiver.await_accepted(1).await)[0] > 1 << 50);
     // Another program still writes to the old one.
     app.db.add_events(1, "1", 0).await;
-    assert_contains(&app.run(&["status"]).stderr, &["warning", "__outbox` has pending events"]);
+    assert_contains(&app.run(&["status"]).stderr, &["warning", "__outbox` has pending or dead events"]);
 }

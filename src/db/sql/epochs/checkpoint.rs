@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::Identity;
 use crate::db::Millis;
 use crate::event::stable_hash;
 
@@ -46,6 +47,8 @@ pub struct CheckpointCell {
 struct State {
     checkpoint: Option<Checkpoint>,
     confirmed_at: Option<Instant>,
+    /// `None` until this process has itself been in an epoch.
+    identity: Option<Identity>,
     file: Option<File>,
 }
 
@@ -81,6 +84,14 @@ impl Checkpoints {
 impl CheckpointCell {
     pub fn get(&self) -> Option<Checkpoint> {
         self.state.lock().checkpoint
+    }
+
+    pub(super) fn identity(&self) -> Option<Identity> {
+        self.state.lock().identity.clone()
+    }
+
+    pub(super) fn note_identity(&self, identity: Identity) {
+        self.state.lock().identity = Some(identity);
     }
 
     /// The epoch, if it was found to be current no longer ago than `age`.

@@ -1,6 +1,7 @@
 //! `Epochs` for any driver: whether the current epoch still holds. `transition` begins the next.
 
 mod checkpoint;
+mod fingerprint;
 mod renumbering;
 mod transition;
 
@@ -11,6 +12,7 @@ use async_trait::async_trait;
 
 pub use checkpoint::Checkpoints;
 use checkpoint::{Checkpoint, CheckpointCell};
+use fingerprint::Fingerprint;
 pub use renumbering::insert_and_delete;
 
 use super::outbox::Ledger;
@@ -31,10 +33,12 @@ pub struct Probe {
     pub server: String,
     /// Milliseconds since 1970, or NULL. Rows that are older came with the server's files.
     pub started: String,
-    /// A text that differs once the table has been made anew.
+    /// A text that differs once the table or its generator has been made anew.
     pub table: String,
     /// The last id that the table's generator has given out, or NULL.
     pub generated: String,
+    /// The fix if row security may hide rows from the role, or else NULL.
+    pub row_security: String,
 }
 
 /// A table whose ids must not be given out twice.
@@ -43,6 +47,8 @@ pub struct Series<D> {
     name: String,
     /// The store of epochs, quoted.
     epochs: String,
+    /// The same, of which only the name is known.
+    store: Table,
     table: Table,
     id_column: String,
     role: Role<D>,
@@ -50,6 +56,8 @@ pub struct Series<D> {
     has_generator: bool,
     /// An expression over `t` for when the database stored a row.
     stored_at: Option<String>,
+    /// `None` unless the database gives out the ids of events.
+    fingerprint: Option<Fingerprint>,
     checkpoint: Arc<CheckpointCell>,
 }
 
@@ -64,12 +72,37 @@ enum Role<D> {
 
 /// The present state of the server, of the table, and of its latest epoch.
 struct Observation {
-    server: String,
+    identity: Identity,
     started_at: Option<Millis>,
-    table: String,
     generated: Option<i64>,
+    /// Another row has the recorded id.
+    has_reused_id: bool,
     now: Millis,
     latest: Latest,
+}
+
+/// A restore makes the store of epochs anew along with the table. A migration or a truncation leaves it alone.
+#[derive(Clone)]
+struct Identity {
+    server: String,
+    store: String,
+    table: String,
+}
+
+impl Identity {
+    /// The row begins with `SqlEpochs::identity`.
+    fn of(row: &Row) -> Self {
+        Self { server: text_at(row, 0), store: text_at(row, 1), table: text_at(row, 2) }
+    }
+
+    /// One copy of the database, in one run of its server.
+    fn run(&self) -> String {
+        self.on(&self.server)
+    }
+
+    fn on(&self, server: &str) -> String {
+        format!("{server}/{}", self.store)
+    }
 }
 
 struct Latest {
@@ -81,13 +114,15 @@ struct Latest {
     /// The highest id of which a delivery has been recorded, and when that was.
     recorded: i64,
     recorded_at: Millis,
+    /// Of the row with that id.
+    fingerprint: Option<String>,
     is_blocked: bool,
 }
 
 impl Observation {
     /// The generator gives out ids of which deliveries have been recorded, as after `TRUNCATE … RESTART IDENTITY`.
     fn has_restarted_ids(&self) -> bool {
-        self.generated.is_some_and(|generated| generated < self.latest.recorded)
+        self.has_reused_id || self.generated.is_some_and(|generated| generated < self.latest.recorded)
     }
 
     /// `seen` must be from before this observation.
@@ -117,9 +152,19 @@ impl<D: Dialect> Series<D> {
                 (&polled.table, &polled.home, Ledger::of_relay(polled), created_at, has_generator)
             }
         };
+        let fingerprint = match (created_at, queue) {
+            _ if !has_generator => None,
+            (Some(column), _) if column.has_default => Some(Fingerprint::CreationTime(column.clone().into())),
+            (_, Queue::Relay(polled)) => {
+                Some(Fingerprint::Content(table.columns_at(&polled.relay.columns()).into_iter().cloned().collect()))
+            }
+            (_, Queue::Outbox(_)) => None,
+        };
         Self {
             name: ledger.name.clone(),
             epochs: D::table(home, EPOCHS.name),
+            store: store_in(home),
+            fingerprint,
             table: table.clone(),
             id_column: ledger.id_column.clone(),
             has_generator,
@@ -134,12 +179,21 @@ impl<D: Dialect> Series<D> {
         Self {
             name: sets.name.clone(),
             epochs: D::table(&sets.schema, EPOCHS.name),
+            store: store_in(&sets.schema),
+            fingerprint: None,
             table: sets.clone(),
             id_column: "id".into(),
             role: Role::ChangeSets,
             has_generator: sets.generated_ids != GeneratedIds::Reused,
             stored_at: None,
             checkpoint: checkpoints.of(&sets.full_name()),
+        }
+    }
+
+    fn ledger(&self) -> Option<&Ledger<D>> {
+        match &self.role {
+            Role::Outbox(ledger) | Role::Relay(ledger) => Some(ledger),
+            Role::ChangeSets => None,
         }
     }
 
@@ -162,8 +216,13 @@ impl<D: Dialect> Series<D> {
 
     fn is_current(&self, now: &Observation, seen: Option<Checkpoint>) -> bool {
         let Latest { server, table, id_column, .. } = &now.latest;
-        [server, table, id_column] == [&now.server, &now.table, &self.id_column] && !self.has_gone_back(now, seen)
+        [server, table, id_column] == [&now.identity.run(), &now.identity.table, &self.id_column]
+            && !self.has_gone_back(now, seen)
     }
+}
+
+fn store_in(schema: &str) -> Table {
+    Table { schema: schema.to_owned(), name: EPOCHS.name.to_owned(), ..Table::default() }
 }
 
 pub struct SqlEpochs<'a, D> {
@@ -199,37 +258,57 @@ impl<D: Driver> SqlEpochs<'_, D> {
         self.database.0.probe(session, table, has_generator.then_some(id_column))
     }
 
-    /// `None` if the table has no epoch yet.
+    /// The select list of an `Identity`.
+    fn identity(&self, session: &D::Session) -> String {
+        let Probe { server, table, .. } = self.probe(session);
+        format!("{server}, {}, {table}", self.database.0.probe(session, &self.series.store, None).table)
+    }
+
+    /// `None` if the table has no epoch yet. It fails while the role may miss rows of the table.
     async fn observe(&self, session: &mut D::Session) -> Result<Option<Observation>> {
-        let (Probe { server, started, table, generated }, series) = (self.probe(session), self.series);
+        let (Probe { started, generated, row_security, .. }, series) = (self.probe(session), self.series);
+        // Nothing has been sent since the ids started again, so only a pending row can be a new one.
+        let is_pending = series.ledger().filter(|_| series.fingerprint.is_some()).map_or("NULL".into(), |ledger| {
+            let Ledger { by_id, id, is_pending, .. } = ledger;
+            format!("({})", D::first(1, &format!("1 FROM {by_id} WHERE {id} = e.recorded_id AND {is_pending}")))
+        });
         let text = format!(
-            "SELECT {server}, {started}, {table}, {generated}, {now}, e.epoch, e.server, e.origin, e.table_id, \
-             e.id_column, e.recorded_id, e.recorded_ms, e.error FROM {epochs} e \
+            "SELECT {identity}, {started}, {generated}, {now}, e.epoch, e.server, e.origin, e.table_id, e.id_column, \
+             e.recorded_id, e.recorded_ms, e.fingerprint, e.error, {is_pending}, {row_security} FROM {epochs} e \
              WHERE {is_own} AND e.epoch = (SELECT max(epoch) FROM {epochs} WHERE {is_own})",
+            identity = self.identity(session),
             now = D::NOW_MILLIS,
             epochs = series.epochs,
             is_own = series.is_own(),
         );
         let (t, n) = (|| Kind::Text, || Kind::BigInt);
-        let kinds = vec![t(), n(), t(), n(), n(), n(), t(), t(), t(), t(), n(), n(), t()];
-        let observation = |row: Row| Observation {
-            server: text_at(&row, 0),
-            started_at: row[1].as_int(),
-            table: text_at(&row, 2),
-            generated: row[3].as_int(),
-            now: integer(&row[4]),
+        let kinds = vec![t(), t(), t(), n(), n(), n(), n(), t(), t(), t(), t(), n(), n(), t(), t(), n(), t()];
+        let Some(row) = session.query(Query::new(text, Vec::new(), kinds)).await?.pop() else { return Ok(None) };
+        if let Some(fix) = row[16].as_text().filter(|_| series.ledger().is_some()) {
+            return Err(Error::denied(format!("row security may hide rows of `{}`: {fix}", series.table.full_name())));
+        }
+        let mut now = Observation {
+            identity: Identity::of(&row),
+            started_at: row[3].as_int(),
+            generated: row[4].as_int(),
+            has_reused_id: false,
+            now: integer(&row[5]),
             latest: Latest {
-                number: integer(&row[5]),
-                server: text_at(&row, 6),
-                origin: text_at(&row, 7),
-                table: text_at(&row, 8),
-                id_column: text_at(&row, 9),
-                recorded: integer(&row[10]),
-                recorded_at: integer(&row[11]),
-                is_blocked: row[12] != Value::Null,
+                number: integer(&row[6]),
+                server: text_at(&row, 7),
+                origin: text_at(&row, 8),
+                table: text_at(&row, 9),
+                id_column: text_at(&row, 10),
+                recorded: integer(&row[11]),
+                recorded_at: integer(&row[12]),
+                fingerprint: row[13].clone().into_text(),
+                is_blocked: row[14] != Value::Null,
             },
         };
-        Ok(session.query(Query::new(text, Vec::new(), kinds)).await?.pop().map(observation))
+        if row[15] != Value::Null && now.latest.id_column == series.id_column {
+            now.has_reused_id = self.has_reused_recorded_id(session, &now).await?;
+        }
+        Ok(Some(now))
     }
 
     /// `None` if the epoch is over.
@@ -257,10 +336,12 @@ impl<D: Driver> SqlEpochs<'_, D> {
         let Some(id) = highest.map(|id| id.min(limit)).filter(|id| *id > seen.recorded) else {
             return Ok(Some(Recording { mark: None, seen }));
         };
-        let mut params = Vec::new();
+        let (fingerprint, mut params) = (self.read_fingerprint(session, id).await?, Vec::new());
         let [epoch, recorded] = [epoch, id].map(|number| D::integer(&mut params, number));
+        let fingerprint = fingerprint.map_or("NULL".into(), |text| D::text(&mut params, &text));
         let text = format!(
-            "UPDATE {} SET recorded_id = {recorded}, recorded_ms = {} WHERE {} AND epoch = {epoch} AND recorded_id < {recorded}",
+            "UPDATE {} SET recorded_id = {recorded}, recorded_ms = {}, fingerprint = {fingerprint} \
+             WHERE {} AND epoch = {epoch} AND recorded_id < {recorded}",
             self.series.epochs,
             D::NOW_MILLIS,
             self.series.is_own(),
@@ -299,6 +380,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
         } else {
             cell.replace(now.checkpoint());
         }
+        cell.note_identity(now.identity);
         Ok(Some(now.latest.number))
     }
 
@@ -351,7 +433,11 @@ impl<D: Driver> Epochs for TableEpochs<D> {
     }
 
     async fn begin_as_successor(&self) -> Result<()> {
-        if self.list().await?.is_empty() { self.borrowed().insert_first(true).await } else { Ok(()) }
+        if self.list().await?.is_empty() {
+            self.borrowed().insert_first(true).await
+        } else {
+            self.borrowed().interrupt().await
+        }
     }
 
     async fn enter(&self) -> Result<i64> {

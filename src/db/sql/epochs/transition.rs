@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{Checkpoint, Observation, Probe, Role, SqlEpochs, text_at};
+use super::{Checkpoint, Identity, Observation, Role, SqlEpochs};
 use crate::db::sql::outbox::Ledger;
 use crate::db::sql::{Clauses, Driver, NewRows, Query, Session, Upsert, integer, integers};
 use crate::db::{Access, Divergence, Lock, Millis, NO_ID};
@@ -19,6 +19,7 @@ struct NewEpoch<'a> {
     after_id: i64,
     max_id: i64,
     recorded: i64,
+    fingerprint: Option<String>,
     divergence: Option<Divergence>,
 }
 
@@ -46,23 +47,38 @@ impl<D: Driver> SqlEpochs<'_, D> {
     pub(super) async fn insert_first(&self, is_over: bool) -> Result<()> {
         let origin = &self.database.0.origin().await?;
         let mut session = self.session(Access::Write).await?;
-        let Probe { server, table, generated, .. } = self.probe(&session);
-        let text = format!("SELECT {server}, {table}, {generated}, {}", D::NOW_MILLIS);
-        let kinds = vec![Kind::Text, Kind::Text, Kind::BigInt, Kind::BigInt];
+        let text = format!("SELECT {}, {}, {}", self.identity(&session), self.probe(&session).generated, D::NOW_MILLIS);
+        let kinds = vec![Kind::Text, Kind::Text, Kind::Text, Kind::BigInt, Kind::BigInt];
         for row in session.query(Query::new(text, Vec::new(), kinds)).await? {
-            let max_id = self.highest_id_below(&mut session, i64::MAX).await?;
+            let (identity, max_id) = (Identity::of(&row), self.highest_id_below(&mut session, i64::MAX).await?);
+            let recorded = max_id.min(row[3].as_int().unwrap_or(max_id));
             let first = NewEpoch {
                 number: 1,
-                now: integer(&row[3]),
-                server: &if is_over { String::new() } else { text_at(&row, 0) },
-                origin,
-                table: &text_at(&row, 1),
+                now: integer(&row[4]),
+                server: &if is_over { String::new() } else { identity.run() },
+                origin: &identity.on(origin),
+                table: &identity.table,
                 after_id: max_id,
                 max_id,
-                recorded: max_id.min(row[2].as_int().unwrap_or(max_id)),
+                recorded,
+                fingerprint: self.read_fingerprint(&mut session, recorded).await?,
                 divergence: None,
             };
             session.query(self.insertion(&first)).await?;
+        }
+        session.commit().await
+    }
+
+    /// Ends the latest epoch of an outbox that another has stood in for. Nothing says which rows that one sent events
+    /// of, so every dead letter counts as superseded.
+    pub(super) async fn interrupt(&self) -> Result<()> {
+        let mut session = self.session(Access::Write).await?;
+        if let Some(ledger) = self.series.ledger() {
+            session.query(ledger.superseding_dead_letters()).await?;
+        }
+        session.query(self.locking_epochs()).await?;
+        if let Some(now) = self.observe(&mut session).await? {
+            session.query(self.changing_latest(&now, "server", "", now.latest.recorded_at)).await?;
         }
         session.commit().await
     }
@@ -76,21 +92,18 @@ impl<D: Driver> SqlEpochs<'_, D> {
         let Some(now) = self.observe(&mut session).await?.filter(|now| !series.is_current(now, seen)) else {
             return session.commit().await;
         };
-        let latest = &now.latest;
+        self.refuse_partial_restore(&now, seen)?;
+        let (latest, server, origin) = (&now.latest, &now.identity.run(), &now.identity.on(origin));
         let has_gone_back = series.has_gone_back(&now, seen);
         // A checkpoint that is behind the bookkeeping says nothing about what other machines have sent since.
         let seen = seen.filter(|seen| now.is_behind(seen) || seen.epoch == latest.number);
-        let is_vouched_for = !has_gone_back && seen.is_some_and(|seen| seen.highest >= latest.recorded);
+        // Nor does a file from before this process started.
+        let is_vouched_for =
+            series.checkpoint.identity().is_some() && seen.is_some_and(|seen| seen.highest >= latest.recorded);
         let has_new_id_column = latest.id_column != series.id_column;
-        if is_vouched_for && latest.server == now.server && !has_new_id_column {
-            // A migration has rebuilt the table.
-            session.query(self.changing_latest(&now, "table_id", &now.table, latest.recorded_at)).await?;
-            return session.commit().await;
-        }
-
-        let is_replaced = latest.origin != *origin || latest.table != now.table;
+        let is_replaced = latest.origin != *origin;
         // Once it is known that the database went back, the server may have started more than once since.
-        let started_at = now.started_at.filter(|_| !has_gone_back && latest.server != now.server);
+        let started_at = now.started_at.filter(|_| !has_gone_back && latest.server != *server);
         let ended_at = [Some(latest.recorded_at), seen.map(|seen| seen.at)].into_iter().flatten().map(|at| at + 1);
         let ended_at = ended_at.chain(started_at).max().unwrap_or_default();
         let mut boundary = self.boundary(&mut session, &now, ended_at).await?;
@@ -107,6 +120,13 @@ impl<D: Driver> SqlEpochs<'_, D> {
             (is_replaced && !is_vouched_for && !has_gone_back).then_some(Divergence::Possible)
         };
 
+        let has_kept_its_ids = !has_gone_back && !has_new_id_column && boundary.restarted.is_none();
+        if latest.server == *server && has_kept_its_ids && divergence.is_none() {
+            // A migration has rebuilt the table. The bookkeeping, which all machines share, has stayed.
+            session.query(self.changing_latest(&now, "table_id", &now.identity.table, latest.recorded_at)).await?;
+            return session.commit().await;
+        }
+
         let mut after_id = boundary.kept;
         if let Role::Relay(ledger) = &series.role {
             if has_new_id_column {
@@ -115,8 +135,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
             if has_new_id_column || boundary.restarted.is_some() {
                 after_id = NO_ID;
             }
-            if let Some(generated) = now.generated.filter(|_| boundary.restarted.is_some()) {
-                session.query(forgetting_deliveries(ledger, generated)).await?;
+            if boundary.restarted.is_some() {
+                session.query(forgetting_deliveries(ledger, now.generated.unwrap_or(i64::MAX))).await?;
             }
         } else if let Some(fix) = D::check_generator(&mut session, &series.table).await? {
             let name = series.table.full_name();
@@ -134,20 +154,25 @@ impl<D: Driver> SqlEpochs<'_, D> {
             self.move_ids(&mut session, &boundary, used.fold(0, i64::max), now.now).await?;
         }
 
+        let recorded = after_id.min(now.generated.unwrap_or(after_id));
         let next = NewEpoch {
             number: (now.now * 1000).max(latest.number.max(seen.map_or(0, |seen| seen.epoch)).saturating_add(1)),
             now: now.now,
-            server: &now.server,
+            server,
             origin,
-            table: &now.table,
+            table: &now.identity.table,
             after_id,
-            max_id: self.highest_id_below(&mut session, i64::MAX).await?,
-            recorded: after_id.min(now.generated.unwrap_or(after_id)),
+            max_id: match boundary.restarted {
+                Some(Restarted::Through(_)) => after_id,
+                _ => self.highest_id_below(&mut session, i64::MAX).await?,
+            },
+            recorded,
+            fingerprint: self.read_fingerprint(&mut session, recorded).await?,
             divergence,
         };
         session.query(self.insertion(&next)).await?;
         session.commit().await?;
-        let NewEpoch { number: epoch, recorded, .. } = next;
+        let epoch = next.number;
         series.checkpoint.replace(Checkpoint { epoch, highest: recorded, generated: NO_ID, recorded, at: now.now });
         let table = series.table.full_name();
         match divergence {
@@ -158,15 +183,43 @@ impl<D: Driver> SqlEpochs<'_, D> {
             Some(Divergence::Possible) => {
                 tracing::warn!(table, "the server or the table is another one, and may lack rows that consumers got");
             }
-            None => tracing::info!(table, "a new epoch begins, since the server has changed or restarted"),
+            None => tracing::info!(table, "a new epoch begins, since the server or the table has changed or restarted"),
         }
         Ok(())
+    }
+
+    /// MySQL loads a dump table by table, and the stores come first. An epoch that began in between would count the
+    /// rows of the old table as kept, and then take those of the restored one for new.
+    fn refuse_partial_restore(&self, now: &Observation, seen: Option<Checkpoint>) -> Result<()> {
+        let Identity { server, store, table } = &now.identity;
+        let is_partial = |known: Identity| known.server == *server && known.store != *store && known.table == *table;
+        if seen.is_some_and(|seen| now.is_behind(&seen)) && self.series.checkpoint.identity().is_some_and(is_partial) {
+            return Err(Error::unavailable(format!(
+                "the stores have been restored, and `{}` not yet: if it is not going to be, restart Afterword",
+                self.series.table.full_name()
+            )));
+        }
+        Ok(())
+    }
+
+    /// Whether a table whose generator cannot be read has been emptied, and may count from the start again.
+    async fn is_emptied(&self, session: &mut D::Session, now: &Observation) -> Result<bool> {
+        let Observation { identity, generated, latest, .. } = now;
+        if !self.series.has_generator || generated.is_some() || latest.table == identity.table || latest.recorded < 1 {
+            return Ok(false);
+        }
+        let highest = self.highest_id_below(session, latest.recorded.saturating_add(1)).await?;
+        // Where rows have a time, that tells which are new. A restore brings the old rows back.
+        let may_be_new = self.series.stored_at.is_none() && latest.server == identity.run();
+        Ok(highest == NO_ID
+            || may_be_new && highest < latest.recorded && !self.begins_with_finished_row(session).await?)
     }
 
     /// The last epoch ended at `ended_at`. Where rows have no time, only those that were recorded count as its own.
     async fn boundary(&self, session: &mut D::Session, now: &Observation, ended_at: Millis) -> Result<Boundary> {
         let recorded = now.latest.recorded;
-        let restarted_through = now.generated.filter(|_| now.has_restarted_ids());
+        let is_restarted = now.has_restarted_ids() || self.is_emptied(session, now).await?;
+        let restarted_through = is_restarted.then(|| now.generated.unwrap_or(i64::MAX));
         let (Role::Outbox(ledger) | Role::Relay(ledger), Some(stored_at)) = (&self.series.role, &self.series.stored_at)
         else {
             return Ok(Boundary { kept: recorded, restarted: restarted_through.map(Restarted::Through) });
@@ -258,12 +311,14 @@ impl<D: Driver> SqlEpochs<'_, D> {
             Some(Divergence::LostThrough(id)) => D::integer(&mut params, id),
             _ => "NULL".into(),
         };
+        let fingerprint = epoch.fingerprint.as_ref().map_or("NULL".into(), |text| D::text(&mut params, text));
+        let diverged = D::boolean(epoch.divergence.is_some());
         let text = D::upsert(&Upsert {
             table: &self.series.epochs,
             key: "name, epoch",
             columns: "name, server, origin, table_id, id_column, epoch, began_ms, after_id, max_id, recorded_id, \
-                      recorded_ms, lost_id, diverged",
-            rows: NewRows::One(&format!("{texts}, {numbers}, {lost}, {}", D::boolean(epoch.divergence.is_some()))),
+                      recorded_ms, lost_id, fingerprint, diverged",
+            rows: NewRows::One(&format!("{texts}, {numbers}, {lost}, {fingerprint}, {diverged}")),
             changes: None,
         });
         Query::command(text, params)

@@ -3,9 +3,8 @@
 use std::marker::PhantomData;
 
 use super::numbering::Numberer;
-use super::reused_ids::ReusedIds;
 use super::statements;
-use crate::db::sql::{Dialect, Query, join, quote, relay, stored};
+use crate::db::sql::{Dialect, join, quote, relay, stored};
 use crate::model::catalog::{Column, Table};
 use crate::model::relay::{Done, RelayIndex};
 use crate::model::stores::change_sets::{CLAIMS, OUTBOX_WITH_SETS, outbox as columns};
@@ -59,7 +58,6 @@ pub struct Ledger<D> {
     pub row: (String, Vec<Kind>),
     pub finish: Finish,
     pub numberer: Option<Numberer>,
-    reused_ids: Option<ReusedIds>,
     /// For a transaction to run before it locks rows, if they are an application's.
     pub courtesy: Option<&'static str>,
     pub has_sets: bool,
@@ -120,7 +118,6 @@ impl<D: Dialect> Ledger<D> {
             row: (String::new(), ROW_KINDS.into()),
             finish: Finish::Unstore,
             numberer: None,
-            reused_ids: None,
             courtesy: None,
             has_sets: false,
             claims: D::table(home, CLAIMS.name),
@@ -147,11 +144,6 @@ impl<D: Dialect> Ledger<D> {
     pub fn deliveries_as(&self, alias: &str, index: Option<&str>) -> String {
         let index = index.map(|suffix| format!("{}_{suffix}", DELIVERIES.name));
         format!("{} AS {alias}{}", self.deliveries, D::steer(index.as_deref()))
-    }
-
-    /// What has to follow a statement that may have finished these rows.
-    pub fn after_finishing(&self, ids: &[i64]) -> Vec<Query<D>> {
-        self.reused_ids.iter().flat_map(|reused| reused.after_deleting(ids)).collect()
     }
 
     /// The condition that a row is this tenant's.
@@ -228,11 +220,6 @@ impl<D: Dialect> Ledger<D> {
             courtesy: D::YIELD_TO_OTHERS,
             ..Self::new(format!("{RELAY_PREFIX}{}", table.full_name()), home, D::table(&table.schema, &table.name))
         };
-        if let Some(reused) = ReusedIds::of::<D>(polled) {
-            ledger.row.0 += &format!(", {}", reused.epoch());
-            ledger.row.1.push(Kind::BigInt);
-            ledger.reused_ids = Some(reused);
-        }
         if let Done::Time(column) = &relay.done {
             ledger.dispatched_at = format!("t.{}", quote(column));
         }

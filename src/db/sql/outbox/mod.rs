@@ -9,7 +9,6 @@ mod leases;
 mod ledger;
 mod numbering;
 mod oversight;
-mod reused_ids;
 mod sinks;
 mod spool;
 mod spool_rows;
@@ -184,6 +183,7 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
         }
         let is_shared = sinks.len() > 1;
         let mut queries = Vec::new();
+        let mut check = None;
         let mut deliveries = record.deliveries.clone();
         if is_shared {
             // Only waiting and dead events are ever looked up by their key.
@@ -191,7 +191,7 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
             deliveries.extend(record.passed.iter().map(accepted));
         } else if !record.passed.is_empty() {
             queries.push(self.ledger.stamp(&record.passed));
-            queries.extend(self.ledger.after_finishing(&record.passed));
+            check = self.ledger.any_unmarked(&record.passed);
         }
         if !deliveries.is_empty() {
             let shows_in_outbox = |it: &&Delivery| it.state != DeliveryState::Waiting || it.tries.attempts > 0;
@@ -208,9 +208,18 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
             queries.push(self.ledger.promote(sink.id, own.dead_blocks, Some(&Vec::from_iter(keys))));
             queries.extend((!held.is_empty()).then(|| self.ledger.recheck_holds(&held)));
         }
+        for query in self.ledger.courtesy.map(statement).into_iter().chain(queries) {
+            session.query(query).await?;
+        }
+        if let Some(check) = check
+            && !session.query(check).await?.is_empty()
+        {
+            session.rollback().await;
+            let table = &self.ledger.outbox;
+            return Err(Error::constraint(format!("a trigger or a rule of {table} keeps delivered rows pending")));
+        }
         // All sinks share the epoch's row, so it is locked last.
-        queries.extend(recording.as_mut().and_then(|recording| recording.mark.take()));
-        commit_after(session, self.ledger.courtesy.map(statement).into_iter().chain(queries).collect()).await?;
+        commit_after(session, Vec::from_iter(recording.as_mut().and_then(|recording| recording.mark.take()))).await?;
         if let Some((epochs, recording)) = epochs.zip(recording) {
             epochs.finish_recording(recording);
         }

@@ -48,9 +48,7 @@ impl<D: Driver> SqlOutbox<D> {
         let active: Vec<_> = sinks.iter().filter(|sink| sink.is_active).map(|sink| sink.id).collect();
         match active.is_empty() || events.is_empty() {
             true => Vec::new(),
-            false => {
-                self.ledger.settlement(&active, events).into_iter().chain(self.ledger.after_finishing(events)).collect()
-            }
+            false => self.ledger.settlement(&active, events).into(),
         }
     }
 

@@ -188,6 +188,17 @@ impl<D: Dialect> Ledger<D> {
         Query::command(format!("{} WHERE {among} AND {}", self.finishing(), self.is_pending), params)
     }
 
+    /// Gives a row if any of these is still pending. `None` unless the table is an application's, whose triggers and
+    /// rules can cancel a write without an error.
+    pub fn any_unmarked(&self, ids: &[i64]) -> Option<Query<D>> {
+        matches!(self.finish, Finish::Mark(_) | Finish::Delete).then(|| {
+            let mut params = Vec::new();
+            let among = D::among(&mut params, &self.id, ids);
+            let query = format!("1 FROM {} WHERE {among} AND {}", self.pending_by_id, self.is_pending);
+            Query::of_integers(D::first(1, &query), params, 1)
+        })
+    }
+
     /// Up to its WHERE, the statement that marks pending rows as delivered.
     fn finishing(&self) -> String {
         match &self.finish {

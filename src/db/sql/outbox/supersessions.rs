@@ -55,6 +55,14 @@ impl<D: Dialect> Ledger<D> {
         Query::of_integers(text, params, 1)
     }
 
+    /// Leaves nothing of the dead letters, and of their replays that wait, to be sent by default.
+    pub fn superseding_dead_letters(&self) -> Query<D> {
+        let (mut params, [(_, is_dead), (_, is_replayed)]) = (Vec::new(), CANDIDATES);
+        let update = D::update("d", &self.deliveries_as("d", None), "uncovered = '[]'");
+        let is_candidate = format!("{is_dead} OR {is_replayed}").replace("t.", "d.");
+        Query::command(format!("{update} WHERE ({is_candidate}) AND {}", self.is_own(&mut params)), params)
+    }
+
     pub fn noting_uncovered(&self, sink: i64, events: &[i64], json: &str) -> Query<D> {
         let mut params = Vec::new();
         let change = format!("uncovered = {}", D::text(&mut params, json));

@@ -1,0 +1,88 @@
+//! Recognises the row whose delivery was recorded last.
+//!
+//! Ids that start again may reach the recorded one between two checks, and not every server shows that a table was
+//! truncated. Another row under that id does.
+
+use jiff::civil::DateTime;
+
+use super::{Observation, SqlEpochs};
+use crate::db::sql::{Driver, Query, Session, join, stored};
+use crate::error::Result;
+use crate::event::stable_hash;
+use crate::model::catalog::Column;
+use crate::value::{Kind, Row, Value};
+
+/// What tells a row from a later one with its id.
+pub(super) enum Fingerprint {
+    /// Preferred, since an operator may edit the payload of a dead row.
+    CreationTime(Box<Column>),
+    Content(Vec<Column>),
+}
+
+impl Fingerprint {
+    fn columns(&self) -> &[Column] {
+        match self {
+            Self::CreationTime(column) => std::slice::from_ref(column),
+            Self::Content(columns) => columns,
+        }
+    }
+
+    /// What a stored fingerprint begins with. One of other columns or types cannot be compared.
+    fn prefix(&self) -> String {
+        format!("{:x}:", stable_hash(self.columns().iter().flat_map(|column| [&*column.name, &column.sql_type])))
+    }
+
+    fn of(&self, row: &Row) -> String {
+        let texts = Vec::from_iter(row.iter().map(|cell| cell.as_text().unwrap_or_default()));
+        match self {
+            Self::CreationTime(_) => self.prefix() + texts[0].trim_end_matches('Z'),
+            Self::Content(_) => format!("{}{:x}", self.prefix(), stable_hash(texts.iter().map(|text| &**text))),
+        }
+    }
+
+    fn is_of_a_later_row(&self, found: &str, recorded: &str) -> bool {
+        let prefix = self.prefix();
+        let Some((found, recorded)) = found.strip_prefix(&prefix).zip(recorded.strip_prefix(&prefix)) else {
+            return false;
+        };
+        match self {
+            Self::CreationTime(_) => found.parse::<DateTime>().ok() > recorded.parse().ok(),
+            Self::Content(_) => found != recorded,
+        }
+    }
+}
+
+impl<D: Driver> SqlEpochs<'_, D> {
+    /// `None` if no row has the id.
+    pub(super) async fn read_fingerprint(&self, session: &mut D::Session, id: i64) -> Result<Option<String>> {
+        let Some((ledger, fingerprint)) = self.series.ledger().zip(self.series.fingerprint.as_ref()) else {
+            return Ok(None);
+        };
+        let (mut params, columns) = (Vec::new(), fingerprint.columns());
+        let outputs = join(columns.iter().map(|column| D::output(column, &stored(column))), ", ");
+        let text =
+            format!("SELECT {outputs} FROM {} WHERE {} = {}", ledger.by_id, ledger.id, D::integer(&mut params, id));
+        let kinds = columns.iter().map(|column| column.kind.clone()).collect();
+        Ok(session.query(Query::new(text, params, kinds)).await?.pop().map(|row| fingerprint.of(&row)))
+    }
+
+    /// Whether the recorded id now belongs to a row of a table that was emptied since.
+    pub(super) async fn has_reused_recorded_id(&self, session: &mut D::Session, now: &Observation) -> Result<bool> {
+        let Some((fingerprint, recorded)) = self.series.fingerprint.as_ref().zip(now.latest.fingerprint.as_ref())
+        else {
+            return Ok(false);
+        };
+        let found = self.read_fingerprint(session, now.latest.recorded).await?;
+        Ok(found.is_some_and(|found| fingerprint.is_of_a_later_row(&found, recorded))
+            && !self.begins_with_finished_row(session).await?)
+    }
+
+    /// A table that was emptied does not, until delivery has gone on.
+    pub(super) async fn begins_with_finished_row(&self, session: &mut D::Session) -> Result<bool> {
+        let Some(ledger) = self.series.ledger() else { return Ok(false) };
+        let (id, is_pending) = (&ledger.id, D::flag(&ledger.is_pending));
+        let query = format!("{is_pending} FROM {} WHERE {id} IS NOT NULL ORDER BY {id}", ledger.by_id);
+        let rows = session.query(Query::new(D::first(1, &query), Vec::new(), vec![Kind::Bool])).await?;
+        Ok(rows.first().is_some_and(|row| row[0] != Value::Bool(true)))
+    }
+}

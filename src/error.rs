@@ -47,6 +47,8 @@ pub enum Retry {
     AfterReload,
     /// Other requests hold the memory that this one needs. Nothing was committed.
     WithMemory,
+    /// The request was preempted, and needs a slot for slow requests. Nothing was committed.
+    WithSlot,
     /// The time ran out, as in a wait for a lock.
     WithMoreTime,
 }

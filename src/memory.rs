@@ -137,6 +137,14 @@ impl Reservation {
         CURRENT.try_with(Self::clone).ok()
     }
 
+    pub fn size(&self) -> usize {
+        self.0.lock().size
+    }
+
+    pub fn has_overflow(&self) -> bool {
+        self.0.lock().overflow.is_some()
+    }
+
     /// Once this has failed, it keeps failing until the reservation has the overflow.
     pub fn grow_by(&self, bytes: usize) -> Result<()> {
         let mut state = self.0.lock();

@@ -8,7 +8,8 @@ pub use reveal::Reveal;
 
 use crate::auth::roles;
 use crate::config::Limits;
-use crate::db::{Database, Deadline};
+use crate::db::{Admission, Database, Deadline, Target};
+use crate::error::Result;
 use crate::model::Model;
 
 #[derive(Clone, Default)]
@@ -25,11 +26,21 @@ pub struct Caller {
 pub struct Context<'a> {
     pub model: &'a Model,
     pub database: &'a dyn Database,
+    /// To the pool of `database`. `None` for SQLite, which has no locks on rows or tables.
+    pub admission: Option<&'a Admission>,
     pub limits: &'a Limits,
     pub caller: &'a Caller,
     pub deadline: Deadline,
     /// The one moment with which all of its writes are stamped.
     pub now: jiff::Timestamp,
+}
+
+impl Context<'_> {
+    /// As `Admission::run`.
+    pub async fn admit<T, F: Future<Output = Result<T>>>(self, target: Target, work: impl Fn() -> F) -> Result<T> {
+        let Some(admission) = self.admission else { return Box::pin(work()).await };
+        admission.run(target, self.deadline, || Box::pin(work())).await
+    }
 }
 
 impl Caller {

@@ -1,12 +1,12 @@
 //! One sink's parked events, as every feed finds and loads them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::outbox::Rollout;
 use super::{Delivery, DeliveryState, DueQuery, EventTable, Millis, Parked, Record};
-use crate::db::{HELD, Queued, Rows, SinkScope};
+use crate::db::{HELD, LaterEvents, Queued, Rows, SinkScope, UNTRIED};
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
 use crate::subscription::Subscription;
@@ -98,7 +98,12 @@ impl Parking {
 
     pub async fn load(&self, query: &DueQuery, subscription: &Subscription) -> Result<Parked> {
         let mut parked = self.load_due(query, subscription).await?;
-        self.drop_superseded(&mut parked).await?;
+        let known = self.drop_superseded(&mut parked).await?;
+        let ahead = self.hold_back_replays(&mut parked, &known, query).await?;
+        let mut instead = self.fetch(ahead, query, subscription).await?;
+        self.drop_superseded(&mut instead).await?;
+        parked.events.extend(instead.events);
+        parked.unsendable.extend(instead.unsendable);
         if let Some(limit) = query.dead_keys {
             parked.dead_keys = Some(self.table.outbox.keys_with_dead_letters(self.sink.id, limit).await?);
         }
@@ -107,7 +112,7 @@ impl Parking {
 
     /// Takes out of replayed dead letters what later events have covered. One with nothing left is dead again,
     /// which happens if the later event was in flight during the replay.
-    async fn drop_superseded(&self, parked: &mut Parked) -> Result<()> {
+    async fn drop_superseded(&self, parked: &mut Parked) -> Result<HashMap<i64, LaterEvents>> {
         let replays = parked.events.iter().filter(|(event, _)| event.replay.is_some());
         let ids = Vec::from_iter(replays.map(|(event, _)| event.id));
         let known = self.table.outbox.later_events(self.sink.id, &ids).await?;
@@ -123,7 +128,59 @@ impl Parking {
                 ..Delivery::new(event.id, event.key, DeliveryState::Dead)
             });
         }
-        Ok(())
+        Ok(known)
+    }
+
+    /// Takes out the replayed dead letters whose keys have a later event that has been tried. The sink may have applied
+    /// that one, and would drop it as a duplicate if it came again behind the replay. Gives the events to send instead.
+    async fn hold_back_replays(
+        &self,
+        parked: &mut Parked,
+        known: &HashMap<i64, LaterEvents>,
+        query: &DueQuery,
+    ) -> Result<Vec<Queued>> {
+        let (mut replays, mut firsts) = (BTreeMap::new(), HashMap::new());
+        for (event, tries) in &parked.events {
+            firsts.entry(event.key).or_insert(event.id);
+            if let Some(later) = known.get(&event.id).filter(|it| !it.replays_whole && !self.sink.dead_blocks)
+                && !event.is_barrier()
+                && event.supersession().is_some()
+            {
+                replays.entry(event.key).or_insert((event.id, *tries, later.uncovered.is_some()));
+            }
+        }
+        if replays.is_empty() {
+            return Ok(Vec::new());
+        }
+        let keys = Vec::from_iter(replays.keys().copied());
+        // A replay that has failed is among them itself.
+        let each = (query.untried.min(self.rows_per_read()) / keys.len()).max(2);
+        let mut queues = HashMap::<_, Vec<_>>::new();
+        for queued in self.table.outbox.queued_behind_replays(&self.sink, &keys, each).await? {
+            queues.entry(queued.key).or_default().push(queued);
+        }
+        let (mut ahead, mut held_from) = (Vec::new(), HashMap::new());
+        for (key, (id, tries, is_partly_superseded)) in replays {
+            let mut later = queues.remove(&key).unwrap_or_default().into_iter().filter(|it| it.event > id);
+            // Of a batch, only the first event shows the failure. Once that is accepted, the replay is partly superseded.
+            let may_be_applied = |it: &Queued| (it.tries.failures > 0 || is_partly_superseded) && it.due != Some(HELD);
+            let Some(next) = later.next().filter(may_be_applied) else { continue };
+            held_from.insert(key, id);
+            if firsts[&key] != id {
+                continue;
+            }
+            if next.due > Some(query.now) {
+                let waiting = Delivery::new(id, key, DeliveryState::Waiting);
+                parked.unsendable.push(Delivery { due: next.due, tries, ..waiting });
+            } else {
+                let has_failed = next.tries.failures > 0;
+                ahead.push(next);
+                ahead.extend(later.take_while(|it| !has_failed && it.due.is_none_or(|due| due == UNTRIED)));
+            }
+        }
+        parked.events.retain(|(event, _)| held_from.get(&event.key).is_none_or(|first| event.id < *first));
+        ahead.sort_unstable_by_key(|queued| queued.event);
+        Ok(ahead)
     }
 
     async fn load_due(&self, query: &DueQuery, subscription: &Subscription) -> Result<Parked> {
@@ -138,13 +195,20 @@ impl Parking {
         let most = self.rows_per_read();
         let query = DueQuery { untried: query.untried.min(most), retries: query.retries.min(most), ..query.clone() };
         let due = outbox.due(&self.sink, &query).await?;
-        let mut parked = Parked { next_due: due.next, ..Parked::default() };
         if due.events.is_empty() {
-            return Ok(parked);
+            return Ok(Parked { next_due: due.next, ..Parked::default() });
+        }
+        self.fetch(due.events, &query, subscription).await
+    }
+
+    /// `queued` is in the order of its ids.
+    async fn fetch(&self, queued: Vec<Queued>, query: &DueQuery, subscription: &Subscription) -> Result<Parked> {
+        if queued.is_empty() {
+            return Ok(Parked::default());
         }
         // There may be more where these came from.
-        parked.next_due = Some(query.now);
-        let found = outbox.rows(&Vec::from_iter(due.events.iter().map(|it| it.event)), query.bytes).await?;
+        let mut parked = Parked { next_due: Some(query.now), ..Parked::default() };
+        let found = self.table.outbox.rows(&Vec::from_iter(queued.iter().map(|it| it.event)), query.bytes).await?;
         let is_cut = found.is_cut;
         let (mut events, held) = self.describe(found);
         if let Some(rollout) = &self.rollout
@@ -154,7 +218,7 @@ impl Parking {
         }
         let Admission { unwanted, postponed } = self.admit(&mut events, subscription).await?;
         let (mut events, mut begun, mut stopped) = (events.into_iter().peekable(), HashSet::new(), HashSet::new());
-        for Queued { event: id, key, tries, replayed_at } in due.events {
+        for Queued { event: id, key, tries, replayed_at, .. } in queued {
             let event = events.next_if(|event| event.id == id);
             if event.is_none() && is_cut && events.peek().is_none() {
                 break;

@@ -15,7 +15,7 @@ mod view;
 pub use view::Detail;
 
 use crate::caller::Context;
-use crate::db::{Access, Page, Transaction};
+use crate::db::{Access, Page, Target, Transaction};
 use crate::error::{Error, Result};
 use crate::memory::Reservation;
 use crate::rules::OnConflict;
@@ -91,7 +91,7 @@ impl Request {
         {
             return Err(Error::too_large("page-rows", context.limits.page_rows, "ask for fewer sets"));
         }
-        write::retrying(context, |_| async move {
+        write::retrying(context, self.target(), |_| async move {
             let mut transaction = context
                 .database
                 .begin(if self.writes() { Access::Write } else { Access::Snapshot }, context.deadline)
@@ -105,6 +105,15 @@ impl Request {
             }
         })
         .await
+    }
+
+    fn target(&self) -> Target {
+        let locked_set = match self {
+            Self::Undo { ids, .. } | Self::Reject { ids, .. } => ids.iter().max(),
+            Self::Approve { id, .. } => Some(id),
+            Self::Show { .. } | Self::List { .. } | Self::Recent { .. } | Self::Queue { .. } => None,
+        };
+        Target::table("change sets").with_row(locked_set)
     }
 
     async fn answer(&self, context: Context<'_>, transaction: &mut dyn Transaction) -> Result<Answer> {

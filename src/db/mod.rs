@@ -1,5 +1,6 @@
 //! The database, in the product's own terms. SQL text and driver types stay below this module.
 
+mod admission;
 mod epochs;
 mod expression;
 mod leases;
@@ -8,6 +9,7 @@ mod mysql;
 mod outbox;
 mod oversight;
 mod postgres;
+mod preemption;
 mod redaction;
 mod request;
 mod spool;
@@ -26,6 +28,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
+pub use admission::{Admission, Target};
 pub use epochs::*;
 pub use leases::*;
 pub use log::*;

@@ -147,6 +147,7 @@ pub struct Queued {
     pub key: OrderKey,
     pub tries: Tries,
     pub replayed_at: Option<Millis>,
+    pub due: Option<Millis>,
 }
 
 pub struct Due {
@@ -165,6 +166,8 @@ pub trait Outbox: Leases + Oversight + Supersessions {
     async fn parked_keys(&self, sink: &SinkScope, keys: &[OrderKey]) -> Result<Vec<OrderKey>>;
     async fn has_parked_keys(&self, sink: &SinkScope) -> Result<bool>;
     async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<Due>;
+    /// The first `each` waiting events of each key, by id, but for the replays that have not been tried.
+    async fn queued_behind_replays(&self, sink: &SinkScope, keys: &[OrderKey], each: usize) -> Result<Vec<Queued>>;
     /// The rows with these ids that are still pending, by id.
     async fn rows(&self, ids: &[i64], bytes: usize) -> Result<Rows>;
     /// Commits that these events of change sets may go to the sink, and gives those that were not suppressed first.

@@ -6,9 +6,8 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::MissingStores;
 use crate::config::Config;
-use crate::db::{self, Database, Log};
+use crate::db::{self, Admission, Database, Log};
 use crate::problem::{Problems, Spanned};
-use crate::write::Admission;
 
 const URL_HINT: &str = "write \"postgres://user:password@host/database\", likewise \"mysql://…\" or \"sqlserver://…\", or \"sqlite:file.db\" relative to this file";
 /// Its work is a few short transactions for each sink.

@@ -35,7 +35,6 @@ use crate::model::stores::{RELAYS, Stores};
 use crate::model::{Model, Table};
 use crate::problem::{Problems, Scope, without_controls};
 use crate::subscription::Subscription;
-use crate::write::Admission;
 
 pub struct Deployment {
     pub files: Arc<Files>,
@@ -348,11 +347,8 @@ impl Deployment {
 
     pub fn context<'a>(&'a self, caller: &'a Caller, deadline: Deadline) -> Context<'a> {
         let (model, database, limits) = (&self.model, &*self.connections.for_requests, &self.config.limits);
-        Context { model, database, limits, caller, deadline, now: jiff::Timestamp::now() }
-    }
-
-    pub fn admission(&self) -> Option<&Admission> {
-        self.connections.admission.as_deref()
+        let admission = self.connections.admission.as_deref();
+        Context { model, database, admission, limits, caller, deadline, now: jiff::Timestamp::now() }
     }
 
     /// Uses a connection of its own, so that a busy pool is not taken for a database that is down.

@@ -7,6 +7,7 @@ mod lease;
 mod member;
 mod outage;
 mod queue;
+mod reserve;
 mod resets;
 mod scheduler;
 #[cfg(test)]

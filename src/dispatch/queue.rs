@@ -40,9 +40,16 @@ impl Queue {
         if self.is_probing() { self.keys.pop_back() } else { self.keys.pop_front() }
     }
 
-    pub fn sent(&mut self) {
+    /// For a key that is sent out of turn.
+    pub fn remove(&mut self, key: OrderKey) {
+        if let Some(place) = self.keys.iter().rposition(|queued| *queued == key) {
+            self.keys.remove(place);
+        }
+    }
+
+    pub fn sent(&mut self, is_probe: bool) {
         self.in_flight += 1;
-        if let Some(probing) = &mut self.probing {
+        if let Some(probing) = self.probing.as_mut().filter(|_| is_probe) {
             probing.next = None;
         }
     }

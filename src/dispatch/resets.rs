@@ -164,6 +164,13 @@ impl Resets {
         self.awaiting_proof.remove(&key);
     }
 
+    /// As `forget`, unless the suspect is another event of the key, as the one for which a replay waits is.
+    pub fn forget_event(&mut self, key: OrderKey, event: i64) {
+        if self.suspects.get(&key).is_none_or(|suspect| suspect.event == event) {
+            self.forget(key);
+        }
+    }
+
     pub fn keep_only(&mut self, shards: Shards) {
         self.suspects.retain(|key, _| key.is_in(shards));
         self.awaiting_proof.retain(|key, _| key.is_in(shards));

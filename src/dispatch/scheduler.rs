@@ -13,6 +13,7 @@ use super::dead_keys::{self, DeadKeys};
 use super::journal::Journal;
 use super::outage::Outage;
 use super::queue::Queue;
+use super::reserve::Reserve;
 use super::resets::{Blame, Resets, Unanswered};
 use super::window::{Lane, Origin, Window};
 use crate::capture::{Delivery, DeliveryState, DueQuery, Fresh, Millis, Parked, Reading, Record, Room, Tries};
@@ -66,6 +67,9 @@ enum Class {
 struct Request {
     class: Class,
     is_probe: bool,
+    is_reserved: bool,
+    /// The latest `Lane::ready_at` of its keys.
+    ready_at: Millis,
     keys: Vec<OrderKey>,
     size: usize,
     /// The size of its largest event.
@@ -79,6 +83,7 @@ pub struct Scheduler {
     window: Window,
     journal: Journal,
     resets: Resets,
+    reserve: Reserve,
     /// Only where the feed has a journal.
     outage: Option<Outage>,
     dead_keys: DeadKeys,
@@ -117,6 +122,7 @@ impl Scheduler {
             window,
             journal: Journal::default(),
             resets: Resets::default(),
+            reserve: Reserve::new(settings.capacity.concurrency),
             outage: None,
             dead_keys: DeadKeys::default(),
             queues: Default::default(),
@@ -199,6 +205,9 @@ impl Scheduler {
         self.fetching = None;
         self.read_at = self.read_at.min(if fresh.has_more { now } else { now + self.settings.poll });
         self.read_spacing = if fresh.events.len() + fresh.unwanted.len() >= BUSY_READ { READ_SPACING } else { 0 };
+        if self.queues[Class::FirstTry as usize].keys.is_empty() {
+            self.reserve.on_backlog_cleared();
+        }
         for (id, key) in fresh.unwanted {
             if key.is_in(self.shards) { self.journal.pass(now, id, key) } else { self.dropped.push(id) }
         }
@@ -212,8 +221,17 @@ impl Scheduler {
                 self.outage.iter_mut().for_each(|outage| outage.note_parked(1));
                 self.journal.park(now, Delivery::new(event.id, key, DeliveryState::Waiting));
             } else if self.window.push(event, Origin::Fresh, Tries::default(), self.settings.capacity.batch) {
-                self.queues[Class::FirstTry as usize].keys.push_back(key);
+                self.enqueue(now, key);
             }
+        }
+    }
+
+    /// For a key that is not known to fail.
+    fn enqueue(&mut self, now: Millis, key: OrderKey) {
+        if let Some(lane) = self.window.lane(key) {
+            lane.ready_at = now;
+            self.queues[Class::FirstTry as usize].keys.push_back(key);
+            self.reserve.on_ready(key);
         }
     }
 
@@ -247,7 +265,7 @@ impl Scheduler {
             }
         }
         for delivery in parked.unsendable.into_iter().filter(|delivery| delivery.key.is_in(shards)) {
-            self.resets.forget(delivery.key);
+            self.resets.forget_event(delivery.key, delivery.event);
             self.journal.update(now, delivery);
         }
     }
@@ -273,6 +291,13 @@ impl Scheduler {
     pub fn on_sent(&mut self, now: Millis, ticket: Ticket, outcome: Result<(), &Failure>) -> Vec<Setback> {
         let Some(request) = self.requests.remove(&ticket) else { return Vec::new() };
         self.queues[request.class as usize].in_flight -= 1;
+        self.reserve.in_flight -= usize::from(request.is_reserved);
+        match outcome.map_err(|failure| failure.kind) {
+            Ok(()) if request.is_reserved => {}
+            Ok(()) => self.reserve.on_backlog_accepted(now),
+            Err(FailureKind::Timeout) => self.reserve.on_timeout(now, request.sent_at, request.ready_at),
+            Err(_) => self.reserve.on_other_failure(),
+        }
         let is_down = self.settings.has_journal && outcome.is_err_and(|failure| failure.is_of_whole_sink);
         self.outage = is_down.then(|| self.outage.take().unwrap_or(Outage::starting(now)));
         let Err(failure) = outcome else {
@@ -346,7 +371,7 @@ impl Scheduler {
             && let Some(lane) = self.window.lane(key)
         {
             lane.batch_limit = (2 * lane.batch_limit).min(self.settings.capacity.batch);
-            self.queues[Class::FirstTry as usize].keys.push_back(key);
+            self.enqueue(now, key);
         }
     }
 
@@ -460,31 +485,62 @@ impl Scheduler {
         }
         let turns =
             if self.sent_retry_last { [Class::FirstTry, Class::Retry] } else { [Class::Retry, Class::FirstTry] };
-        turns.into_iter().find_map(|class| {
+        let has_ordinary_slot = self.requests.len() + self.reserve.kept_free() < concurrency;
+        let in_turn = turns.into_iter().filter(|_| has_ordinary_slot).find_map(|class| {
             let queue = &self.queues[class as usize];
             // Retries that hang until their timeout must leave room for the rest.
             let has_slot = class == Class::FirstTry || queue.in_flight < concurrency.div_ceil(2);
-            if has_slot && queue.may_send(now) { self.request(now, class) } else { None }
-        })
+            if has_slot && queue.may_send(now) { self.request(now, class, None) } else { None }
+        });
+        in_turn.or_else(|| self.send_in_reserved_slot(now))
     }
 
-    /// Takes what is ready, up to a batch, and never waits for more.
-    fn request(&mut self, now: Millis, class: Class) -> Option<Command> {
-        let queue = &mut self.queues[class as usize];
-        let is_probe = queue.is_probing();
+    fn send_in_reserved_slot(&mut self, now: Millis) -> Option<Command> {
+        let queue = &self.queues[Class::FirstTry as usize];
+        if queue.keys.is_empty() || !self.reserve.has_slot(queue.is_probing()) {
+            return None;
+        }
+        let backlog = self.requests.values().filter(|request| !request.is_reserved).map(|request| request.ready_at);
+        self.request(now, Class::FirstTry, Some(self.reserve.admits_after(backlog.max().unwrap_or(0))))
+    }
+
+    /// Takes the newest key out of the queue, if it became ready after a time.
+    fn pop_recent(&mut self, after: Millis) -> Option<OrderKey> {
+        loop {
+            let key = *self.reserve.recent.back()?;
+            let lane = self.window.lane(key).filter(|lane| lane.in_flight == 0 && lane.ready_at > 0);
+            if lane.as_ref().is_some_and(|lane| lane.ready_at <= after) {
+                return None;
+            }
+            self.reserve.recent.pop_back();
+            if lane.is_some() {
+                self.queues[Class::FirstTry as usize].remove(key);
+                return Some(key);
+            }
+        }
+    }
+
+    /// Takes what is ready, up to a batch, and never waits for more. With `ready_after` it uses a reserved slot.
+    fn request(&mut self, now: Millis, class: Class, ready_after: Option<Millis>) -> Option<Command> {
+        let is_reserved = ready_after.is_some();
+        let is_probe = self.queues[class as usize].is_probing() && !is_reserved;
         let mut limit = if is_probe { 1 } else { self.settings.capacity.batch };
-        let (mut events, mut keys, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let (mut events, mut keys, mut bytes, mut ready_at) = (Vec::new(), Vec::new(), 0, 0);
         while events.len() < limit
             && bytes < self.settings.chunk.bytes
-            && let Some(key) = queue.pop()
+            && let Some(key) = match ready_after {
+                Some(time) => self.pop_recent(time),
+                None => self.queues[class as usize].pop(),
+            }
         {
             // A key stays in the queue when its lane is spilled.
             let Some(lane) = self.window.lane(key).filter(|lane| lane.in_flight == 0) else { continue };
             if lane.batch_limit <= events.len() {
-                queue.keys.push_front(key);
+                self.queues[class as usize].keys.push_front(key);
                 break;
             }
             limit = limit.min(lane.batch_limit);
+            ready_at = ready_at.max(lane.ready_at);
             for event in lane.events.iter().take(limit - events.len()) {
                 events.push(event.clone());
                 lane.in_flight += 1;
@@ -498,12 +554,14 @@ impl Scheduler {
         if events.is_empty() {
             return None;
         }
-        queue.sent();
+        self.queues[class as usize].sent(is_probe);
+        self.reserve.in_flight += usize::from(is_reserved);
         self.sent_retry_last = class == Class::Retry;
         self.tickets += 1;
         let largest = events.iter().map(|event| event.size()).max().unwrap_or(0);
-        self.requests
-            .insert(self.tickets, Request { class, is_probe, keys, size: events.len(), largest, sent_at: now });
+        let request =
+            Request { class, is_probe, is_reserved, ready_at, keys, size: events.len(), largest, sent_at: now };
+        self.requests.insert(self.tickets, request);
         Some(Command::Send(self.tickets, events))
     }
 

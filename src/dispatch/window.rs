@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::capture::{Room, Tries};
+use crate::capture::{Millis, Room, Tries};
 use crate::event::{Event, OrderKey};
 
 /// Why a lane is in memory. Each origin has its own room, so that none can crowd out another.
@@ -28,6 +28,8 @@ pub struct Lane {
     pub in_flight: usize,
     /// The largest batch that its events may join.
     pub batch_limit: usize,
+    /// When it was read, or its last request accepted. 0 if it was loaded, and so is part of a backlog.
+    pub ready_at: Millis,
 }
 
 pub struct Window {
@@ -85,6 +87,7 @@ impl Window {
             tries,
             in_flight: 0,
             batch_limit,
+            ready_at: 0,
         });
         add(&mut self.used[lane.origin as usize], &event);
         lane.events.push_back(event);

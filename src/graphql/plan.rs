@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::memory::Reservation;
 use crate::read::{self, Page};
 use crate::value::Chunks;
-use crate::write::{self, Admission, Mutation};
+use crate::write::{self, Mutation};
 
 pub struct Plan<'a> {
     pub(super) context: Context<'a>,
@@ -42,11 +42,11 @@ impl Plan<'_> {
     }
 
     /// The whole response.
-    pub async fn run(&self, memory: &Reservation, admission: Option<&Admission>) -> Result<Chunks> {
+    pub async fn run(&self, memory: &Reservation) -> Result<Chunks> {
         let (answers, own_set) = if self.mutations.is_empty() {
             (memory.count_rows(read::run(self.context, &self.pages)).await?, None)
         } else {
-            let (answers, own_set) = memory.count_rows(write::run(self.context, admission, &self.mutations)).await?;
+            let (answers, own_set) = memory.count_rows(write::run(self.context, &self.mutations)).await?;
             (answers.into_iter().map(Chunks::from).collect(), own_set)
         };
         let max_bytes = self.context.limits.response_size;

@@ -14,7 +14,7 @@ pub use render::Budget;
 use render::Linked;
 
 use crate::caller::Context;
-use crate::db::{Access, Matching, Select, Source, Transaction};
+use crate::db::{self, Access, Matching, Select, Source, Transaction};
 use crate::error::Result;
 use crate::model::{Link, Model};
 use crate::value::json::write_string;
@@ -25,16 +25,24 @@ const LARGE_ROWS: usize = 4 << 20;
 
 /// The JSON of each page, all from one snapshot.
 pub async fn run(context: Context<'_>, pages: &[Page<'_>]) -> Result<Vec<Chunks>> {
-    if pages.is_empty() {
-        return Ok(Vec::new());
-    }
+    let Some(Page { table, filter, .. }) = pages.first() else { return Ok(Vec::new()) };
+    let is_single = pages.iter().map(Page::statements).sum::<usize>() <= 1;
+    let is_lookup = is_single && pages.len() == 1 && filter.is_lookup_in(table);
+    let access = if is_single { Access::SingleRead } else { Access::Snapshot };
+    let target = if is_lookup { db::Target::lookup(&table.aggregate) } else { db::Target::table(&table.aggregate) };
     let (database, deadline) = (context.database, context.deadline);
-    let begun = match pages {
-        _ if pages.iter().map(Page::statements).sum::<usize>() > 1 => database.begin(Access::Snapshot, deadline),
-        [page] if page.filter.is_lookup_in(page.table) => database.begin_lookup(page.table, deadline),
-        _ => database.begin(Access::SingleRead, deadline),
+    let work = || async move {
+        let begun = if is_lookup { database.begin_lookup(table, deadline) } else { database.begin(access, deadline) };
+        read_all(context, begun.await?, pages).await
     };
-    let mut transaction = begun.await?;
+    context.admit(target, work).await
+}
+
+async fn read_all(
+    context: Context<'_>,
+    mut transaction: Box<dyn Transaction>,
+    pages: &[Page<'_>],
+) -> Result<Vec<Chunks>> {
     let mut reader =
         Reader { model: context.model, transaction: &mut *transaction, budget: &mut Budget::new(context.limits) };
     let texts = async {

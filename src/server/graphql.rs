@@ -189,8 +189,7 @@ impl Endpoint {
             mimalloc::collect(true);
         }
         let failure = |error| if plan.is_reversible() { Failure::Reversible(error) } else { Failure::Execution(error) };
-        let response =
-            memory.run(deadline.at, || plan.run(memory, self.deployment.admission())).await.map_err(failure)?;
+        let response = memory.run(deadline.at, || plan.run(memory)).await.map_err(failure)?;
         if plan.writes() {
             self.commits.send_replace(());
         }

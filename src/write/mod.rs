@@ -1,6 +1,5 @@
 //! Runs a mutation's writes and their events as one transaction.
 
-mod admission;
 mod alone;
 mod cascade;
 pub mod conflict;
@@ -23,7 +22,6 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-pub use admission::Admission;
 use plan::Work;
 pub use plan::{Action, Answer, Mutation, Node, Values, Verb, check_size};
 pub use records::object;
@@ -31,10 +29,11 @@ pub use restore::{Restorer, Target};
 pub use writer::Writer;
 
 use crate::caller::Context;
-use crate::db::{Access, Transaction};
+use crate::db::{self, Access, Transaction};
 use crate::error::{Result, Retry};
 use crate::model::{Model, Table};
 use crate::read::{self, Budget};
+use crate::value::Value;
 
 const ATTEMPTS: u32 = 8;
 
@@ -42,21 +41,31 @@ const ATTEMPTS: u32 = 8;
 type Written = (Vec<String>, Option<i64>);
 
 /// Either all of the mutations commit or none does.
-pub async fn run(context: Context<'_>, admission: Option<&Admission>, mutations: &[Mutation<'_>]) -> Result<Written> {
-    let _places = match admission {
-        Some(admission) => Some(admission.enter(mutations, context.deadline).await?),
-        None => None,
-    };
+pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Written> {
     let sets = context.model.changes.as_ref().filter(|_| may_open_a_set(context, mutations)).map(|it| &it.sets);
     if let Some(sets) = sets {
         let prepared = timeout_at(context.deadline.at, context.database.prepare_set_id(sets)).await;
         prepared.map_err(|_| context.deadline.passed())??;
     }
-    let (answers, set) = retrying(context, |attempt| attempt_once(context, mutations, attempt)).await?;
+    let row = mutations.iter().find_map(|it| Some((&it.table.aggregate, first_key(it)?)));
+    let target = mutations.first().map(|it| db::Target::table(&it.table.aggregate)).unwrap_or_default().with_row(row);
+    let (answers, set) = retrying(context, target, |attempt| attempt_once(context, mutations, attempt)).await?;
     if let Some((sets, id)) = sets.zip(set) {
         context.database.note_set_id(sets, id);
     }
     Ok((answers, set))
+}
+
+/// That of the first row which the mutation names and which may exist.
+fn first_key<'a>(mutation: &'a Mutation) -> Option<Vec<&'a Value>> {
+    let key = &mutation.table.key;
+    match &mutation.work {
+        Work::Sync(root) => key.iter().map(|column| root.values.get(column)).collect(),
+        Work::Steps(steps) => {
+            let row = steps.iter().find(|step| step.verb != Verb::Insert)?.rows.first()?;
+            Some(row.iter().take(key.len()).collect())
+        }
+    }
 }
 
 /// The tables whose rows the mutations can write, directly or through foreign keys and inheritance.
@@ -86,21 +95,27 @@ fn has_triggers_between_writes(context: Context, mutations: &[Mutation]) -> bool
         && may_open_a_set(context, mutations)
 }
 
-/// Runs a transaction again after a deadlock or a lost race.
-pub async fn retrying<T, F: Future<Output = Result<T>>>(context: Context<'_>, work: impl Fn(u32) -> F) -> Result<T> {
-    let mut attempt = 1;
-    loop {
-        match work(attempt).await {
-            Err(error)
-                if error.retry == Retry::Always && attempt < ATTEMPTS && Instant::now() < context.deadline.at =>
-            {
-                // A random pause, so that two writers who collided do not collide again.
-                sleep(Duration::from_micros(fastrand::u64(..500 << attempt))).await;
-                attempt += 1;
+/// Runs a transaction once it is admitted, and again after a deadlock or a lost race.
+pub async fn retrying<T, F>(context: Context<'_>, target: db::Target, work: impl Fn(u32) -> F) -> Result<T>
+where
+    F: Future<Output = Result<T>>,
+{
+    let attempts = || async {
+        let mut attempt = 1;
+        loop {
+            match work(attempt).await {
+                Err(error)
+                    if error.retry == Retry::Always && attempt < ATTEMPTS && Instant::now() < context.deadline.at =>
+                {
+                    // A random pause, so that two writers who collided do not collide again.
+                    sleep(Duration::from_micros(fastrand::u64(..500 << attempt))).await;
+                    attempt += 1;
+                }
+                outcome => return outcome,
             }
-            outcome => return outcome,
         }
-    }
+    };
+    context.admit(target, attempts).await
 }
 
 async fn attempt_once(context: Context<'_>, mutations: &[Mutation<'_>], attempt: u32) -> Result<Written> {

@@ -9,7 +9,7 @@ use crate::conformance::delivery::{counters, ids};
 use crate::conformance::values::assert_round_trips;
 use crate::support::Engine::Postgres;
 use crate::support::{
-    App, COUNTERS, Database, EMIT_ALL, Project, SHOP, assert_contains, client, eventually, try_mutation,
+    App, COUNTERS, Cluster, Database, EMIT_ALL, Project, SHOP, assert_contains, client, eventually, try_mutation,
 };
 
 #[tokio::test]
@@ -218,6 +218,25 @@ async fn lookups_that_wait_for_a_lock_hold_up_no_other_table_and_leave_nothing_b
     app.db.await_count(WAITING, 0).await;
     other.run("COMMIT").await;
     look_up("counters").await.data();
+}
+
+/// A cancel would end the wait with a success, though no standby has the write.
+#[tokio::test]
+async fn writes_that_wait_for_a_standby_are_not_preempted() {
+    let cluster = Cluster::create().await;
+    let app = Project::on(&cluster, COUNTERS, "").await.with("database.pool = 2").serve().await;
+    let set_standby = async |name| {
+        app.db.run(&format!("ALTER SYSTEM SET synchronous_standby_names = '{name}'")).await;
+        app.db.run("SELECT pg_reload_conf(), pg_sleep(0.5)").await;
+    };
+    set_standby("absent").await;
+    let meanwhile = async {
+        let waiting = "wait_event = 'SyncRep' AND query LIKE '%counters%' AND query_start < now() - interval '1.5s'";
+        app.db.await_count(&format!("pg_stat_activity WHERE {waiting}"), 2).await;
+        set_standby("").await;
+    };
+    tokio::join!(join_all((0..2).map(|_| app.write_one("counters(insert: {})"))), meanwhile);
+    assert_eq!(app.db.count("counters").await, 2);
 }
 
 #[tokio::test]

@@ -9,16 +9,17 @@ use async_trait::async_trait;
 use deadpool::managed::Object;
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
-use tokio::time::{timeout, timeout_at};
+use tokio::time::timeout;
 
 use super::address::Address;
 use super::connection::{Flavour, Pool};
 use super::dialect::{self, Param};
 use super::{Mysql, errors, fingerprint, values, write};
+use crate::db::preemption::{await_answer, await_commit};
 use crate::db::sql::connections::{Stakes, check_out};
 use crate::db::sql::{self, Query};
 use crate::db::{Access, Addition, Deadline, Numbered, SchemaCheck, Write};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Result, Retry};
 use crate::memory::{OUT_OF_MEMORY, Reservation, add_row_size};
 use crate::model::catalog::Table;
 use crate::value::{Kind, Row, Value};
@@ -166,7 +167,7 @@ impl Session {
         Ok(all)
     }
 
-    /// Waits for the answers until the deadline, then has the server interrupt the statement and sees how it ended.
+    /// Waits for the answers until the deadline or a preemption, then has the server interrupt the statement and sees how it ended.
     async fn exchange(&mut self, stakes: Stakes, statements: &[String], reading: Reading<'_>) -> Result<Vec<Answer>> {
         let Some(connection) = self.connection.as_mut().filter(|_| !self.is_unsettled) else {
             return Err(Error::unavailable("the transaction has been rolled back"));
@@ -188,25 +189,30 @@ impl Session {
         let memory = Reservation::current().filter(|_| stakes != Stakes::Commit);
         let mut work =
             pin!(fetch(&mut connection.conn, text, unsent.len() + statements.len(), reading, memory.as_ref()));
-        let (outcome, is_late) = match timeout_at(self.deadline.at, &mut work).await {
-            Ok(outcome) => (outcome, false),
-            Err(_) => {
+        let waited = match stakes {
+            Stakes::Nothing => await_answer(self.deadline, work.as_mut()).await,
+            Stakes::Commit => await_commit(self.deadline, work.as_mut()).await,
+        };
+        let is_late = waited.is_err();
+        let outcome = match waited {
+            Ok(outcome) => outcome,
+            Err(reason) => {
                 let interrupted = async {
                     if let Ok(mut other) = self.pool.manager().connect().await {
                         _ = other.query_drop(format!("KILL QUERY {id}")).await;
                     }
                     work.await
                 };
-                (
-                    timeout(GRACE, interrupted)
-                        .await
-                        .map_err(|_| stakes.lost("the server did not answer in time".into()))?,
-                    true,
-                )
+                match timeout(GRACE, interrupted).await {
+                    Ok(outcome) if stakes == Stakes::Commit => outcome,
+                    Err(_) if reason.retry != Retry::WithSlot => {
+                        return Err(stakes.lost("the server did not answer in time".into()));
+                    }
+                    _ => return Err(reason),
+                }
             }
         };
         match outcome {
-            Ok(_) if is_late && stakes == Stakes::Nothing => Err(self.deadline.passed()),
             Ok(mut answers) => {
                 // Rows that were refused are still on their way, so the connection stays unsettled.
                 memory.as_ref().map_or(Ok(()), Reservation::check)?;
@@ -223,7 +229,6 @@ impl Session {
                     _ if code == errors::INTERRUPTED && stakes == Stakes::Commit => {
                         stakes.lost(errors::describe(&error))
                     }
-                    _ if code == errors::INTERRUPTED && is_late => self.deadline.passed(),
                     refusal => refusal.unwrap_or_else(|| stakes.lost(errors::describe(&error))),
                 })
             }

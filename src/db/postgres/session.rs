@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use deadpool::managed::Manager;
 use deadpool_postgres::{HookError, Object, PoolError};
 use futures_util::TryStreamExt;
 use futures_util::future::try_join;
-use tokio::time::{timeout, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_postgres::error::SqlState;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
@@ -17,10 +18,11 @@ use super::connection::Connections;
 use super::encoding::Encoding;
 use super::loan::Loan;
 use super::{Postgres, catalog, errors, values, write};
+use crate::db::preemption::{await_answer, await_commit};
 use crate::db::sql::connections::Stakes;
 use crate::db::sql::{self, CACHED_STATEMENT_BYTES, CACHED_STATEMENTS, Query, Workload};
 use crate::db::{Access, Addition, Deadline, Numbered, SchemaCheck, Write};
-use crate::error::{Error, Result, with_sources};
+use crate::error::{Error, Result, Retry, with_sources};
 use crate::memory::{Reservation, add_row_size};
 use crate::model::catalog::Table;
 use crate::value::{Row, Value};
@@ -33,6 +35,11 @@ const CANCEL_SPACING: Duration = Duration::from_millis(50);
 const INDEX_PLANS: &str = "; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; \
     SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL enable_material = off; \
     SET LOCAL jit = off; SET LOCAL plan_cache_mode = force_generic_plan";
+
+/// Whether commits wait for a standby, and whether Afterword's statements now wait for locks and none for a standby.
+const WAITS: &str = "SELECT current_setting('synchronous_standby_names') <> '',
+      coalesce(bool_or(wait_event_type = 'Lock') AND NOT bool_or(wait_event = 'SyncRep'), false)
+    FROM pg_stat_activity WHERE datname = current_database() AND application_name = current_setting('application_name')";
 
 pub struct Session {
     loan: Arc<Loan>,
@@ -48,6 +55,8 @@ pub struct Session {
     /// The connection is not to be used again: a statement is under way, or a cancel request may still
     /// arrive and hit the next one.
     is_unsettled: bool,
+    /// Why a statement was cancelled. The server would answer a later COMMIT with a rollback and no error.
+    ended_by: Option<Error>,
 }
 
 impl Session {
@@ -88,6 +97,7 @@ impl Session {
             open: None,
             unsent: None,
             is_unsettled: false,
+            ended_by: None,
         }
     }
 
@@ -133,7 +143,7 @@ impl Session {
         self.exchange(Stakes::Nothing, async |client| client.query_typed(text, &[]).await).await
     }
 
-    /// Waits for `work` until the deadline, then has the server cancel it and sees how it ended.
+    /// Waits for `work` until the deadline or a preemption, then has the server cancel it and sees how it ended.
     async fn exchange<T>(
         &mut self,
         stakes: Stakes,
@@ -142,22 +152,46 @@ impl Session {
         let failure = |error: tokio_postgres::Error| {
             errors::refusal(&error).unwrap_or_else(|| stakes.lost(errors::describe(&error)))
         };
+        self.ended_by.clone().map_or(Ok(()), Err)?;
         let client = self.loan.client().ok_or_else(|| Error::internal("the session has no connection"))?;
         self.is_unsettled = true;
         let unsent = self.unsent.take();
         let begin = async { if let Some(text) = &unsent { client.batch_execute(text).await } else { Ok(()) } };
         let mut work = pin!(async { try_join(begin, work(client)).await.map(|((), result)| result) });
         let mut wait = self.loan.wait();
-        if let Ok(result) = timeout_at(self.deadline.at, &mut work).await {
+        let mut has_standby = false;
+        let reason = loop {
+            let waited = if stakes == Stakes::Commit && self.open.is_some() {
+                await_commit(self.deadline, work.as_mut()).await
+            } else {
+                await_answer(self.deadline, work.as_mut()).await
+            };
+            let result = match waited {
+                Ok(result) => result,
+                // A statement that commits by itself may be waiting for a standby, and a cancel would cut that short.
+                Err(reason) if stakes == Stakes::Commit && reason.retry == Retry::WithSlot => tokio::select! {
+                    result = &mut work => result,
+                    waits = Box::pin(timeout(GRACE, read_waits(client))) => {
+                        let Ok(Some((is_synchronous, is_locked))) = waits else { continue };
+                        if is_synchronous && !is_locked {
+                            continue;
+                        }
+                        has_standby = is_synchronous;
+                        break reason;
+                    }
+                },
+                Err(reason) => break reason,
+            };
             // A new connection may find the host that has become writable in this one's place.
             self.is_unsettled =
                 result.as_ref().is_err_and(|it| it.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION));
             return result.map_err(failure);
-        }
+        };
         self.loan.spoil();
+        self.ended_by = Some(reason.clone());
         // A cancel ends whichever statement is running, so the last lookup on a connection cancels for all.
         if !wait.give_up() {
-            return Err(self.deadline.passed());
+            return Err(reason);
         }
         let cancelled = async {
             loop {
@@ -167,13 +201,21 @@ impl Session {
                 }
             }
         };
-        match Box::pin(timeout(GRACE, cancelled)).await {
+        match Box::pin(timeout_at(self.deadline.at.max(Instant::now()) + GRACE, cancelled)).await {
+            Ok(Ok(_)) if has_standby => Err(stakes.lost("its wait for a standby may have been cancelled".into())),
             Ok(Ok(value)) if stakes == Stakes::Commit => Ok(value),
             Ok(Err(error)) if error.code() != Some(&SqlState::QUERY_CANCELED) => Err(failure(error)),
-            Ok(_) => Err(self.deadline.passed()),
+            Ok(_) => Err(reason),
             Err(_) => Err(stakes.lost("the server did not answer in time".into())),
         }
     }
+}
+
+/// Asks `WAITS` on a connection of its own, since the pool's may all be taken.
+async fn read_waits(client: &Object) -> Option<(bool, bool)> {
+    let other = Object::pool(client)?.manager().create().await.ok()?;
+    let row = other.query_typed_one(WAITS, &[]).await.ok()?;
+    Some((row.try_get(0).ok()?, row.try_get(1).ok()?))
 }
 
 async fn fetch(

@@ -3,6 +3,7 @@
 //! A request that is given up leaves its answer half read, so its connection is closed. The server then ends the
 //! statement and rolls back.
 
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -15,6 +16,7 @@ use super::address::{Address, Client};
 use super::connection::Pool;
 use super::input::Param;
 use super::{SqlServer, errors, listing, output, write};
+use crate::db::preemption::await_answer;
 use crate::db::sql::connections::{Stakes, check_out};
 use crate::db::sql::{self, Query, Workload};
 use crate::db::{Access, Deadline, Numbered, SchemaCheck, Write};
@@ -109,11 +111,16 @@ impl Session {
             return Err(self.ended_by.clone().unwrap_or(Error::unavailable("the transaction has been rolled back")));
         };
         (self.is_under_way, connection.used_at) = (true, Instant::now());
-        let until = self.deadline.at + if stakes == Stakes::Commit { GRACE } else { Duration::ZERO };
         let memory = Reservation::current().filter(|_| stakes != Stakes::Commit);
-        match timeout_at(until, Box::pin(fetch(&mut connection.client, query, memory.as_ref()))).await {
-            Err(_) if stakes == Stakes::Commit => Err(stakes.lost("the server did not answer in time".into())),
-            Err(_) => Err(self.deadline.passed()),
+        let work = pin!(Box::pin(fetch(&mut connection.client, query, memory.as_ref())));
+        let waited = match stakes {
+            Stakes::Nothing => await_answer(self.deadline, work).await,
+            Stakes::Commit => timeout_at(self.deadline.at + GRACE, work)
+                .await
+                .map_err(|_| stakes.lost("the server did not answer in time".into())),
+        };
+        match waited {
+            Err(error) => Err(error),
             Ok(outcome) => {
                 let refusal = outcome.as_ref().err().map(errors::refusal);
                 self.is_under_way = matches!(refusal, Some(None));

@@ -37,8 +37,11 @@ fn history(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
         sink_faults.update(|count| count + 1);
         answer
     };
-    let mut world =
-        World::new(seed, Capacity { batch: [1, 5][random.usize(..2)], concurrency: random.usize(1..6) }, sink);
+    let mut world = World::new(
+        seed,
+        Capacity { batch: [1, 5][random.usize(..2)], concurrency: [1, 2, 3, 4, 5, 8, 16][random.usize(..7)] },
+        sink,
+    );
     (world.settings.retries.floor, world.settings.retries.ceiling) =
         (Duration::from_millis(10), Duration::from_millis(80));
     (world.term, world.defect) = (TERM, defect);

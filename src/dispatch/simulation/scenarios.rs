@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::world::{Answer, START, World};
-use crate::capture::Millis;
+use crate::capture::{Millis, Room};
 use crate::dispatch::queue::FAILURES_BEFORE_PROBING;
 use crate::event::Event;
 use crate::sink::{Capacity, Failure};
@@ -194,6 +194,42 @@ fn events_that_alone_time_out_die_and_their_keys_go_on() {
         world.assert_sound();
         assert_eq!(world.dead(), Vec::from_iter(1..=bad), "batches of {batch}, among {others} others");
     }
+}
+
+#[test]
+fn keys_that_hang_do_not_delay_healthy_ones() {
+    for (batch, events_per_key, pause) in [(1, 1, 2500), (1, 1, 30), (1, 3, 700), (4, 1, 700)] {
+        let mut world = world(batch, 64, |_, events| hanging(events.iter().any(|it| it.key.0 >= 0)));
+        world.settings.chunk = Room { events: 4096, bytes: 4 << 20 };
+        world.start();
+        world.run_for(1000);
+        (0..300 * events_per_key).for_each(|id| _ = world.write(id % 300));
+        world.run_for(250);
+        let mut healthy = Vec::new();
+        for key in 1..=3 * MINUTE / pause {
+            healthy.push((world.write(-key), world.now));
+            world.run_for(pause);
+        }
+        world.run_for(1000);
+        for (id, at) in healthy {
+            let delay = world.accepted_at.get(&id).map(|accepted| accepted - at);
+            assert!(
+                delay.is_some_and(|it| it < 300),
+                "{delay:?} at {}: batches of {batch}, {pause} ms apart",
+                at - START
+            );
+        }
+    }
+}
+
+#[test]
+fn a_backlog_that_is_accepted_gets_every_slot() {
+    let mut world = world(1, 64, |_, _| Answer { delay: 1000, ..Ok(()).into() });
+    world.settings.chunk = Room { events: 4096, bytes: 4 << 20 };
+    world.start();
+    (0..2000).for_each(|key| _ = world.write(key));
+    world.run_for(20_800);
+    assert!(world.requests > 20 * 64, "{} requests", world.requests);
 }
 
 fn shard_counts(world: &World) -> Vec<u32> {

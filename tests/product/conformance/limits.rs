@@ -3,6 +3,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::timeout;
 
+use super::undo::{DEFERRABLE, write};
 use crate::support::{App, COUNTERS, EMIT_ALL, Engine, Project, SHOP, assert_contains, eventually};
 
 on_every_database!(
@@ -13,6 +14,7 @@ on_every_database!(
     requests_that_fill_the_pool_stop_neither_delivery_nor_readyz
 );
 on!(mutations_that_wait_for_locks_leave_connections_to_other_callers, postgres Postgres, mysql Mysql);
+on!(no_lock_stops_other_callers_and_each_waiter_runs_once, postgres Postgres, mysql Mysql);
 
 async fn each_limit_on_rows_is_named(engine: Engine) {
     let rows = "INSERT INTO customers (name) VALUES ('a'); INSERT INTO orders (customer_id) VALUES (1), (1), (1), (1);";
@@ -122,7 +124,7 @@ async fn mutations_that_wait_for_locks_leave_connections_to_other_callers(engine
     let other = app.db.second_connection().await;
     // First all wait for one row, and then each for its own.
     for (locked, waiters, unrelated) in
-        [(1, 4, "counters(update: {id: 21, n: 1})"), (20, 14, r#"customers(insert: {name: "Ann"})"#)]
+        [(1, 4, "counters(update: {id: 21, n: 1})"), (20, 12, r#"customers(insert: {name: "Ann"})"#)]
     {
         other.run("BEGIN").await;
         for id in 1..=locked {
@@ -135,5 +137,57 @@ async fn mutations_that_wait_for_locks_leave_connections_to_other_callers(engine
             other.run("COMMIT").await;
         };
         tokio::join!(join_all((0..40).map(|n| update(1 + n % locked))), meanwhile);
+    }
+}
+
+async fn no_lock_stops_other_callers_and_each_waiter_runs_once(engine: Engine) {
+    let child = |name| format!("CREATE TABLE {name} (id {{key}}, p integer, FOREIGN KEY (p) REFERENCES parents (id))");
+    let schema = format!(
+        "CREATE TABLE parents (id integer PRIMARY KEY, n integer, version integer); {}; {}; {COUNTERS};
+         CREATE TABLE closed (id integer PRIMARY KEY); INSERT INTO parents VALUES (1, 0, 1), (2, 0, 1)",
+        child("sons"),
+        child("daughters"),
+    );
+    let waiting = engine.pick(
+        "",
+        "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'",
+        "information_schema.processlist WHERE db = database() AND command = 'Query' AND time >= 1",
+        "",
+    );
+    let row = ["BEGIN; UPDATE parents SET n = n WHERE id = 1; SELECT n FROM parents WHERE id = 1 FOR UPDATE", "COMMIT"];
+    let table = engine.pick(
+        ["", ""],
+        ["BEGIN; LOCK closed", "COMMIT"],
+        ["LOCK TABLES closed WRITE", "UNLOCK TABLES"],
+        ["", ""],
+    );
+    for pool in [16, 4] {
+        let project = Project::new(engine, &schema, &format!("{EMIT_ALL} parents {{ {DEFERRABLE} }}")).await;
+        let app = project.with(&format!("database.pool = {pool}\nlimits.request-time = '10m'")).serve().await;
+        let mut undos = Vec::new();
+        for version in 1..=20 {
+            let set = write(&app, &format!("parents(update: {{id: 1, n: {version}, version: {version}}})")).await;
+            undos.push(format!("mutation {{ undo(changeSetId: {set}, dryRun: true) {{ undoneRows }} }}"));
+        }
+        let inserts = ["sons", "daughters"].map(|child| format!("mutation {{ {child}(insert: {{p: 1}}) }}"));
+        let reads =
+            ["{ closed { data { id } } }", "{ closed(filter: {id: {_eq: 1}}) { data { id } } }"].map(str::to_owned);
+        let other = app.db.second_connection().await;
+        for ([lock, unlock], queries) in [(row, &undos[..]), (row, &inserts), (row, &inserts[..1]), (table, &reads)] {
+            other.run(lock).await;
+            let meanwhile = async {
+                eventually("requests to wait", async || (app.db.count(waiting).await >= pool / 2).then_some(())).await;
+                app.query("{ counters { total } }").await.data();
+                app.write_one("sons(insert: {p: 2})").await;
+                other.run(unlock).await;
+            };
+            let (replies, ()) =
+                tokio::join!(join_all(queries.iter().cycle().take(20).map(|it| app.query(it))), meanwhile);
+            for reply in replies {
+                reply.data();
+            }
+        }
+        assert_eq!((app.db.count("sons").await, app.db.count("daughters").await), (34, 10));
+        assert_eq!(app.events().await.len(), 64);
     }
 }

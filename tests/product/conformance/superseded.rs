@@ -9,6 +9,7 @@ use crate::support::{Answer, App, COUNTERS, EMIT_ALL, Engine, Project, Receiver,
 on_every_database!(
     a_superseded_dead_letter_is_sent_only_on_request,
     the_columns_that_no_later_event_covered_are_still_sent,
+    a_replay_waits_for_later_events_whose_answer_was_lost,
 );
 on!(a_later_event_from_the_log_supersedes_though_it_is_never_stored, postgres Postgres, mysql Mysql);
 
@@ -70,6 +71,29 @@ async fn the_columns_that_no_later_event_covered_are_still_sent(engine: Engine) 
     assert_eq!(app.events().await.len(), 5);
     assert_contains(&replay(&app, "--dead"), &["replayed 1 event\n", "1 superseded"]);
     assert_eq!(app.payloads().await, json!([{"id": 1, "b": 1}]));
+}
+
+async fn a_replay_waits_for_later_events_whose_answer_was_lost(engine: Engine) {
+    let rules = format!("{EMIT_ALL} pairs {{ event-payload: changed }}");
+    let app = Project::new(engine, PAIRS, &rules).await.with(DIE_AT_ONCE).serve().await;
+    app.receiver.refuse(400, |_| true);
+    app.mutate("a: pairs(insert: {id: 1, a: 1, b: 1}) b: pairs(insert: {id: 2, a: 1, b: 1})").await.data();
+    await_dead(&app, 2).await;
+    let is_replay = |request: &Request| request.has_id("1") || request.has_id("2");
+    app.receiver.refuse(504, move |request| !is_replay(request));
+    for change in ["delete: {id: 1}", "update: {id: 2, a: 2}", "update: {id: 2, a: 3}"] {
+        app.write_one(&format!("pairs({change})")).await;
+    }
+    app.db.await_count("__afterword_deliveries WHERE state = 'waiting' AND failures > 0", 2).await;
+    assert_eq!(replay(&app, "--dead"), "replayed 2 events\n");
+    let retries = app.receiver.count(|request| request.has_id("3"));
+    app.receiver.await_requests(retries + 1, |request| request.has_id("3")).await;
+    app.receiver.accept_all();
+    let events = app.events().await;
+    let of_row = |id| json!(Vec::from_iter(events.iter().map(|it| &it["data"]).filter(|it| it["id"] == id)));
+    assert_eq!(of_row(2), json!([{"id": 2, "a": 2}, {"id": 2, "a": 3}, {"id": 2, "b": 1}]));
+    assert_eq!((events.len(), app.receiver.count(|request| request.has_id("1"))), (4, 1));
+    assert_contains(&app.succeed(&["events", "list", "--dead"]), &["superseded"]);
 }
 
 #[tokio::test]

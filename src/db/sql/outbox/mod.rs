@@ -136,13 +136,16 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
             }
             !ended.contains(&key)
         });
-        let queued = |row: &Row| Queued {
-            event: integer(&row[0]),
-            key: OrderKey(integer(&row[1])),
-            tries: Tries { attempts: integer(&row[2]) as u32, failures: integer(&row[3]) as u32 },
-            replayed_at: row[4].as_int(),
-        };
         Ok(Due { events: rows.iter().map(queued).collect(), next: integers(next).pop() })
+    }
+
+    async fn queued_behind_replays(&self, sink: &SinkScope, keys: &[OrderKey], each: usize) -> Result<Vec<Queued>> {
+        let mut session = self.session(Access::Snapshot).await?;
+        let ends = session.query(self.ledger.ends_behind_replays(sink.id, keys, each.min(EVENTS_PER_KEY))).await?;
+        let ends = ends.iter().map(|row| [integer(&row[0]), integer(&row[1])]).collect();
+        let mut rows = session.query(self.ledger.queues_behind_replays(sink.id, ends)).await?;
+        rows.sort_unstable_by_key(|row| integer(&row[0]));
+        session.commit().await.map(|()| rows.iter().map(queued).collect())
     }
 
     async fn rows(&self, ids: &[i64], bytes: usize) -> Result<Rows> {
@@ -236,6 +239,16 @@ async fn commit_after<D: Driver>(mut session: D::Session, queries: Vec<Query<D>>
         session.query(query).await?;
     }
     session.commit().await
+}
+
+fn queued(row: &Row) -> Queued {
+    Queued {
+        event: integer(&row[0]),
+        key: OrderKey(integer(&row[1])),
+        tries: Tries { attempts: integer(&row[2]) as u32, failures: integer(&row[3]) as u32 },
+        replayed_at: row[4].as_int(),
+        due: row[5].as_int(),
+    }
 }
 
 fn outbox_rows(rows: Vec<Row>, max_bytes: usize) -> Rows {

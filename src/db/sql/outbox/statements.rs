@@ -12,6 +12,7 @@ use crate::value::{Kind, Row, Value};
 
 const QUEUE_ORDER: &str = "ORDER BY t.key_hash, t.sink_id, t.event_id";
 const QUEUED: &str = "t.event_id, t.key_hash, t.attempts, t.failures, t.replayed_ms, t.due_ms";
+const IS_NO_UNTRIED_REPLAY: &str = "(t.replayed_ms IS NULL OR t.failures > 0)";
 
 pub fn integer() -> Column {
     Column::new("", Kind::BigInt, "bigint")
@@ -165,11 +166,29 @@ impl<D: Dialect> Ledger<D> {
 
     /// `QUEUED` of the waiting events of those keys, up to their `ends`.
     pub fn queues(&self, &SinkScope { id: sink, dead_blocks, .. }: &SinkScope, ends: Vec<[i64; 2]>) -> Query<D> {
+        let is_blocked = self.is_blocked(sink, dead_blocks, "t.key_hash", "t.event_id");
+        self.waiting_up_to(sink, ends, &format!("NOT ({is_blocked})"))
+    }
+
+    /// As `queue_ends`, without the replays that have not been tried.
+    pub fn ends_behind_replays(&self, sink: i64, keys: &[OrderKey], each: usize) -> Query<D> {
+        let (mut params, waiting) = (Vec::new(), self.of_key("t", "waiting", sink, "k.c0"));
+        let queue = format!("t.event_id FROM {waiting} AND {IS_NO_UNTRIED_REPLAY} {QUEUE_ORDER}");
+        let last = D::page("1", &D::integer(&mut params, each as i64 - 1), &queue);
+        let text = format!("SELECT k.c0, coalesce(({last}), {}) FROM {} k", i64::MAX, Self::keys(&mut params, keys));
+        Query::of_integers(text, params, 2)
+    }
+
+    /// Likewise, as `queues`.
+    pub fn queues_behind_replays(&self, sink: i64, ends: Vec<[i64; 2]>) -> Query<D> {
+        self.waiting_up_to(sink, ends, IS_NO_UNTRIED_REPLAY)
+    }
+
+    fn waiting_up_to(&self, sink: i64, ends: Vec<[i64; 2]>, condition: &str) -> Query<D> {
         let (mut params, table) = (Vec::new(), self.deliveries_as("t", Some("waiting")));
         let holds =
             &|key: &str, last: &str| format!("t.key_hash = {key} AND t.sink_id = {sink} AND t.event_id <= {last}");
-        let condition =
-            format!("t.state = 'waiting' AND NOT ({})", self.is_blocked(sink, dead_blocks, "t.key_hash", "t.event_id"));
+        let condition = format!("t.state = 'waiting' AND {condition}");
         let queues = D::within(&mut params, &table, &Stretches { bounds: ends, holds, first: None }, &condition);
         Query::of_integers(format!("SELECT {QUEUED} FROM {queues}"), params, 6)
     }

@@ -1,0 +1,106 @@
+//! Keeps requests that wait for a lock from taking all of the API's connections.
+//!
+//! Preemption frees the connections whatever the lock, but needs a moment for each request. So that a flood of requests
+//! for one row or one table does not stand ahead of all others meanwhile, each first queues by its `Target`.
+
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout_at;
+
+use super::Deadline;
+use super::preemption::Slots;
+use crate::error::{Error, Result};
+
+pub struct Admission {
+    rows: Queues,
+    tables: Queues,
+    slots: Arc<Slots>,
+}
+
+/// The table and the row with which a transaction begins, as far as they are known.
+#[derive(Clone, Copy, Default)]
+pub struct Target {
+    table: Option<u64>,
+    row: Option<u64>,
+    is_lookup: bool,
+}
+
+impl Target {
+    pub fn table(name: &str) -> Self {
+        Self { table: Some(FixedState::default().hash_one(name)), ..Self::default() }
+    }
+
+    pub fn with_row(self, row: Option<impl Hash>) -> Self {
+        Self { row: row.map(|row| FixedState::default().hash_one(row)), ..self }
+    }
+
+    /// Lookups may share a connection, so they queue only while slow requests own every slot.
+    pub fn lookup(name: &str) -> Self {
+        Self { is_lookup: true, ..Self::table(name) }
+    }
+}
+
+/// A semaphore for each hash that some request holds or waits for.
+struct Queues {
+    permits: usize,
+    by_hash: Mutex<HashMap<u64, Arc<Semaphore>>>,
+}
+
+/// A place in one queue, which is given up on drop.
+struct Place<'a> {
+    queues: &'a Queues,
+    hash: u64,
+    semaphore: Option<Arc<Semaphore>>,
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Admission {
+    /// `pool` is the number of the API's connections.
+    pub fn new(pool: usize) -> Self {
+        let bounded = |permits: usize| permits.clamp(1, Semaphore::MAX_PERMITS);
+        let queues = |permits| Queues { permits: bounded(permits), by_hash: Mutex::default() };
+        let quarter = pool.div_ceil(4);
+        Self { rows: queues(quarter), tables: queues(pool - pool / 8), slots: Slots::new(bounded(pool - quarter)) }
+    }
+
+    /// `work` is one transaction, and may be run twice.
+    pub async fn run<T, F>(&self, target: Target, deadline: Deadline, work: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let admitted = || async {
+            let table = target.table.filter(|_| !target.is_lookup || self.slots.are_taken());
+            let places =
+                async { Ok::<_, Error>([self.rows.enter(target.row).await?, self.tables.enter(table).await?]) };
+            let _places = timeout_at(deadline.at, places).await.map_err(|_| deadline.passed())??;
+            work().await
+        };
+        self.slots.run(deadline, admitted).await
+    }
+}
+
+impl Queues {
+    async fn enter(&self, hash: Option<u64>) -> Result<Option<Place<'_>>> {
+        let Some(hash) = hash else { return Ok(None) };
+        let semaphore = self.by_hash.lock().entry(hash).or_insert_with(|| Semaphore::new(self.permits).into()).clone();
+        let mut place = Place { queues: self, hash, semaphore: Some(semaphore.clone()), permit: None };
+        place.permit = Some(semaphore.acquire_owned().await.map_err(Error::internal)?);
+        Ok(Some(place))
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.permit = None;
+        let mut by_hash = self.queues.by_hash.lock();
+        self.semaphore = None;
+        if by_hash.get(&self.hash).is_some_and(|semaphore| Arc::strong_count(semaphore) == 1) {
+            by_hash.remove(&self.hash);
+        }
+    }
+}

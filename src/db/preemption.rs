@@ -1,0 +1,103 @@
+//! Takes connections back from slow requests, once there are too many of those.
+//!
+//! Whether a statement will wait for a lock is not known beforehand. So a request whose statement goes unanswered has to
+//! own one of the slots, of which there are fewer than connections. If it gets none, its statement is cancelled and its
+//! transaction rolled back. It then waits for a slot without a connection, and runs again with it.
+//!
+//! The drivers know nothing of requests, so the claim to a slot travels with the task.
+
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout_at};
+
+use super::Deadline;
+use crate::error::{Error, Result, Retry};
+use crate::memory::Reservation;
+
+/// A statement that takes longer makes its request a slow one.
+const SLOW_AFTER: Duration = Duration::from_millis(250);
+
+pub struct Slots {
+    free: Arc<Semaphore>,
+    /// When a request that owned one last succeeded.
+    succeeded_at: Mutex<Option<Instant>>,
+}
+
+struct Claim {
+    slots: Arc<Slots>,
+    slot: OnceLock<OwnedSemaphorePermit>,
+}
+
+tokio::task_local! {
+    static CLAIM: Arc<Claim>;
+}
+
+impl Slots {
+    pub fn new(count: usize) -> Arc<Self> {
+        Arc::new(Self { free: Arc::new(Semaphore::new(count)), succeeded_at: Mutex::default() })
+    }
+
+    pub fn are_taken(&self) -> bool {
+        self.free.available_permits() == 0
+    }
+
+    /// Runs a transaction, and once more if it was preempted.
+    pub async fn run<T, F>(self: &Arc<Self>, deadline: Deadline, work: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let claim = Arc::new(Claim { slots: self.clone(), slot: OnceLock::new() });
+        let memory = Reservation::current().map(|memory| (memory.size(), memory));
+        loop {
+            match CLAIM.scope(claim.clone(), work()).await {
+                Err(error) if error.retry == Retry::WithSlot => {}
+                outcome => {
+                    if outcome.is_ok() && claim.slot.get().is_some() {
+                        *self.succeeded_at.lock() = Some(Instant::now());
+                    }
+                    return outcome;
+                }
+            }
+            if let Some((size_before, memory)) = &memory {
+                memory.settle(*size_before);
+            }
+            let slot = timeout_at(deadline.at, self.free.clone().acquire_owned()).await;
+            _ = claim.slot.set(slot.map_err(|_| deadline.passed())?.map_err(Error::internal)?);
+        }
+    }
+}
+
+impl Claim {
+    /// Takes a slot if one is free.
+    fn may_go_on(&self) -> bool {
+        self.slot.get().is_some()
+            || self.slots.free.clone().try_acquire_owned().is_ok_and(|slot| self.slot.set(slot).is_ok())
+            // While slow requests keep finishing they are merely large, and their connections come free anyway.
+            || self.slots.succeeded_at.lock().is_some_and(|at| at.elapsed() < SLOW_AFTER)
+            // The owners of the slots may be waiting for this request's memory.
+            || Reservation::current().is_some_and(|memory| memory.has_overflow())
+    }
+}
+
+/// Waits for a statement's answer until the deadline passes or its request is preempted. After an error the driver
+/// must end the statement, and may pass the error on only if the transaction can no longer commit.
+pub async fn await_answer<F: Future>(deadline: Deadline, mut answer: Pin<&mut F>) -> Result<F::Output> {
+    loop {
+        let until = deadline.at.min(Instant::now() + SLOW_AFTER);
+        match timeout_at(until, &mut answer).await {
+            Ok(answer) => return Ok(answer),
+            Err(_) if until == deadline.at => return Err(deadline.passed()),
+            Err(_) if CLAIM.try_with(|claim| claim.may_go_on()).unwrap_or(true) => {}
+            Err(_) => return Err(Error::unavailable("too many requests are slow").retried(Retry::WithSlot)),
+        }
+    }
+}
+
+/// As `await_answer`, for a commit, which is never preempted.
+pub async fn await_commit<F: Future>(deadline: Deadline, answer: Pin<&mut F>) -> Result<F::Output> {
+    timeout_at(deadline.at, answer).await.map_err(|_| deadline.passed())
+}

@@ -1,6 +1,5 @@
 //! Changes of the schema under a capture.
 
-use super::items;
 use crate::log::{ITEMS, LOG_ALL, after, summaries};
 use crate::support::{App, Project, assert_contains};
 

@@ -18,7 +18,8 @@ pub struct KnownColumns {
     by_name: BTreeMap<String, KnownColumn>,
     /// The columns of the events' key.
     key: Vec<String>,
-    /// `Table::file`.
+    /// As in `Table`.
+    object_id: Option<i64>,
     file: Option<i64>,
 }
 
@@ -48,6 +49,7 @@ impl KnownColumns {
         Self {
             by_name: table.columns.iter().map(|column| (column.name.clone(), KnownColumn::of(column))).collect(),
             key: key.map(|&column| table.columns[column].name.clone()).collect(),
+            object_id: table.object_id,
             file: table.file,
         }
     }
@@ -61,9 +63,11 @@ impl KnownColumns {
             let has_values = !column.is_nullable || column.has_default || column.initial_sql.is_some();
             return may_be_renamed || has_values || is_rewritten;
         };
+        // The watcher has a table read again that takes another's place, and the versions of the two do not compare.
+        let is_same_table = self.object_id == now.object_id;
         earlier.definition != present.definition
             || !earlier.labels.is_subset(&present.labels)
-            || is_rewritten && earlier.version.is_some() && earlier.version != present.version
+            || is_same_table && is_rewritten && earlier.version.is_some() && earlier.version != present.version
     }
 }
 

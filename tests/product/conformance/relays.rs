@@ -318,7 +318,9 @@ async fn a_sqlite_row_inherits_nothing_from_one_that_the_application_deleted() {
         app.db.await_count("__afterword_deliveries WHERE state = 'dead'", dead).await;
         app.db.await_count("outbox WHERE published_at IS NULL AND payload = '1'", 0).await;
     }
-    let sent = app.receiver.requests();
+    let mut sent = app.receiver.requests();
+    // The refused row was tried several times.
+    sent.dedup_by(|one, other| one.events[0]["data"] == 11 && one.events == other.events);
     assert!(sent.is_sorted_by(|one, other| one.events[0]["sequence"].as_str() < other.events[0]["sequence"].as_str()));
     assert_eq!(HashSet::<&str>::from_iter(sent.iter().map(|it| it.header("webhook-id"))).len(), 4);
 }

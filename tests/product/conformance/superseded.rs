@@ -89,7 +89,8 @@ async fn a_replay_waits_for_later_events_whose_answer_was_lost(engine: Engine) {
     let retries = app.receiver.count(|request| request.has_id("3"));
     app.receiver.await_requests(retries + 1, |request| request.has_id("3")).await;
     app.receiver.accept_all();
-    let events = app.events().await;
+    app.await_delivery().await;
+    let events = app.receiver.take_accepted();
     let of_row = |id| json!(Vec::from_iter(events.iter().map(|it| &it["data"]).filter(|it| it["id"] == id)));
     assert_eq!(of_row(2), json!([{"id": 2, "a": 2}, {"id": 2, "a": 3}, {"id": 2, "b": 1}]));
     assert_eq!((events.len(), app.receiver.count(|request| request.has_id("1"))), (4, 1));

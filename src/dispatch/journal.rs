@@ -59,6 +59,10 @@ impl Journal {
         self.store_by(key, now + ACKNOWLEDGE_AFTER);
     }
 
+    pub fn store_at_once(&mut self, now: Millis) {
+        self.due = Some(now);
+    }
+
     /// For an event that was not parked before.
     pub fn park(&mut self, now: Millis, delivery: Delivery) {
         self.extended.insert(delivery.key, self.taken + 1);

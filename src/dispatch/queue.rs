@@ -63,6 +63,11 @@ impl Queue {
         }
     }
 
+    /// Opens the breaker without waiting for more keys to fail.
+    pub fn probe_from(&mut self, time: Millis) {
+        self.probing.get_or_insert(Probing { next: Some(time), failed: 0 });
+    }
+
     /// A request has ended in a way that says nothing of the sink.
     pub fn passed_over(&mut self, now: Millis, was_probe: bool) {
         if let Some(probing) = self.probing.as_mut().filter(|_| was_probe) {

@@ -349,6 +349,10 @@ impl Scheduler {
             true => self.backoff.before_first_try(),
             false => self.backoff.before_probe(failed, failure.retry_after),
         });
+        // Each retry of a very large event reads it from the database again, which would slow the other sinks.
+        if request.class == Class::Retry && failure.is_of_whole_sink && request.largest >= self.settings.chunk.bytes {
+            queue.probe_from(now + self.backoff.before_probe(0, failure.retry_after));
+        }
         let has_probed_enough = failed_probes.is_some_and(|failed| !trickles || failed % FIRST_TRIES_PER_FLOOR == 0);
         if has_probed_enough && request.class == Class::FirstTry && self.window.room(Origin::Fresh).is_none() {
             self.shed(now);
@@ -362,6 +366,10 @@ impl Scheduler {
             }
             if origin == Origin::Fresh {
                 self.journal.pass(now, event.id, key);
+                // A snapshot goes on only as its rows are acknowledged.
+                if event.is_of_snapshot() {
+                    self.journal.store_at_once(now);
+                }
             } else {
                 self.journal.update(now, Delivery { tries, ..Delivery::new(event.id, key, DeliveryState::Accepted) });
             }

@@ -13,9 +13,11 @@ impl Event {
         fmt::from_fn(|f| match (&self.relayed, &self.logged) {
             (Some(relayed), _) => f.write_str(&relayed.id),
             (None, Some(Logged { position: Position { lsn, place }, is_snapshot, commit_micros, cascaded, .. })) => {
-                write!(f, "{:016X}-{}{place:08X}", lsn.0, if *is_snapshot { "R" } else { "" })?;
-                commit_micros.map_or(Ok(()), |micros| write!(f, "-{micros:X}"))?;
-                cascaded.map_or(Ok(()), |it| write!(f, "-{:X}", it.row.wrapping_add(it.number.into())))
+                write_hex(f, "", lsn.0, 16)?;
+                write_hex(f, if *is_snapshot { "-R" } else { "-" }, *place, 8)?;
+                commit_micros.map_or(Ok(()), |micros| write_hex(f, "-", micros.cast_unsigned(), 1))?;
+                let row = cascaded.map(|it| it.row.wrapping_add(it.number.into()));
+                row.map_or(Ok(()), |row| write_hex(f, "-", row.cast_unsigned(), 1))
             }
             (None, None) => write!(f, "{}", self.id),
         })
@@ -26,9 +28,11 @@ impl Event {
         fmt::from_fn(|f| match (&self.logged, &self.relayed) {
             (Some(Logged { epoch, position, follows, cascaded, .. }), _) => {
                 let Position { lsn, place } = follows.unwrap_or(*position);
-                write!(f, "{epoch:08X}-{:016X}-{place:016X}", lsn.0)?;
+                write_hex(f, "", *epoch, 8)?;
+                write_hex(f, "-", lsn.0, 16)?;
+                write_hex(f, "-", place, 16)?;
                 let last = follows.map(|_| position.place).or(cascaded.map(|it| it.number.into()));
-                last.map_or(Ok(()), |last| write!(f, "-{last:016X}"))
+                last.map_or(Ok(()), |last| write_hex(f, "-", last, 16))
             }
             // The application may choose negative numbers, which the flipped sign bit sorts first.
             (None, Some(relayed)) => write!(f, "{:016X}-{:016X}", relayed.epoch, self.id ^ i64::MIN),
@@ -60,6 +64,14 @@ impl Event {
     }
 }
 
+/// As `{:0width$X}`, which takes a tenth of the time of a log's event because it pads one character at a time.
+fn write_hex(f: &mut fmt::Formatter, prefix: &str, number: u64, width: usize) -> fmt::Result {
+    let digits: [u8; 16] = std::array::from_fn(|at| b"0123456789ABCDEF"[(number >> (60 - 4 * at)) as usize & 15]);
+    let zeros = (number.leading_zeros() as usize / 4).min(16 - width);
+    f.write_str(prefix)?;
+    f.write_str(str::from_utf8(&digits[zeros..]).map_err(|_| fmt::Error)?)
+}
+
 fn is_uuid(text: &str) -> bool {
     text.split('-').map(str::len).eq([8, 4, 4, 4, 12]) && text.bytes().all(|it| it == b'-' || it.is_ascii_hexdigit())
 }
@@ -71,6 +83,13 @@ mod tests {
     fn relayed(id: &str, payload: &str) -> Event {
         let relayed = Relayed { id: id.into(), salt: Some(0), ..Relayed::default() };
         Event { aggregate: "t".into(), payload: payload.into(), relayed: Some(relayed.into()), ..Event::default() }
+    }
+
+    #[test]
+    fn hex_is_as_the_standard_library_writes_it() {
+        for (number, width) in [(0, 1), (0, 16), (0xAB, 8), (1 << 32, 8), (u64::MAX, 1)] {
+            assert_eq!(fmt::from_fn(|f| write_hex(f, "-", number, width)).to_string(), format!("-{number:0width$X}"));
+        }
     }
 
     #[test]

@@ -93,6 +93,11 @@ impl Event {
         self.logged.is_some() && matches!(&*self.op, TRUNCATE | PURGE | RESYNC_BEGIN | RESYNC_END)
     }
 
+    /// Whether it is a row or a marker of a snapshot.
+    pub fn is_of_snapshot(&self) -> bool {
+        self.logged.as_ref().is_some_and(|logged| logged.is_snapshot)
+    }
+
     /// `None` unless the log would give this event again when it is read again.
     pub fn position_in_log(&self) -> Option<Position> {
         self.logged.as_ref().filter(|logged| !logged.is_snapshot).map(|logged| logged.position)

@@ -69,10 +69,6 @@ pub struct Flush<C> {
     checkpoints: usize,
 }
 
-fn is_read(event: &Event) -> bool {
-    event.logged.as_ref().is_some_and(|logged| logged.is_snapshot)
-}
-
 impl Sink {
     fn new(id: i64, cursor: JournalCursor, now: Instant) -> Self {
         let progress = SinkProgress::starting_at(cursor);
@@ -145,7 +141,7 @@ impl<C: Clone> Buffer<C> {
         for (event, id) in events.into_iter().zip(next..) {
             has_barrier |= event.is_barrier();
             self.bytes += event.size();
-            self.reads += usize::from(is_read(&event));
+            self.reads += usize::from(event.is_of_snapshot());
             self.events.push_back(Arc::new(Event { id, ..event }));
         }
         self.checkpoints.push_back(Pending { end: self.end_id(), checkpoint, pushed_at: now });
@@ -283,7 +279,7 @@ impl<C: Clone> Buffer<C> {
         self.checkpoints.drain(..flush.checkpoints);
         for event in self.events.drain(..flush.events) {
             self.bytes -= event.size();
-            self.reads -= usize::from(is_read(&event));
+            self.reads -= usize::from(event.is_of_snapshot());
         }
         self.first_id = flush.end;
     }

@@ -34,6 +34,9 @@ pub struct Checkpoint {
     pub has_diverged: bool,
     /// The capture has just begun, so each table's first snapshot can stand for the changes before it.
     pub is_fresh: bool,
+    /// Where the log ended when a fresh capture first read it. Every later change is sent, also after a crash.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fresh_until: Option<Lsn>,
     /// The last number that was given to an event which is not a change. It is at least the time in microseconds.
     pub last_number: u64,
     /// By `schema.table`, with the cascade indexes under names of their own.
@@ -67,6 +70,8 @@ pub struct Sent {
     pub commit: LastCommit,
     /// The number of the latest `resync-begin`.
     pub resync: u64,
+    /// The capture has been fresh in this epoch and is so no longer, so consumers may have rows.
+    pub is_past_start: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -128,13 +133,19 @@ struct SnapshotCounts {
 impl Sent {
     pub fn merged_with(&self, other: &Self) -> Self {
         let later = if (self.epoch, self.commit.lsn) > (other.epoch, other.commit.lsn) { self } else { other };
-        Self { resync: self.resync.max(other.resync), ..later.clone() }
+        let is_past_start = [self, other].iter().any(|it| it.epoch == later.epoch && it.is_past_start);
+        Self { resync: self.resync.max(other.resync), is_past_start, ..later.clone() }
     }
 }
 
 impl LastCommit {
     pub fn unknown_before(lsn: Lsn) -> Self {
         Self { lsn, ..Self::default() }
+    }
+
+    /// A log that has the commit reaches at least this far.
+    pub fn end(&self) -> Lsn {
+        Lsn(self.lsn.0 + u64::from(self.micros.is_some()))
     }
 }
 
@@ -156,6 +167,7 @@ impl Checkpoint {
                 epoch,
                 commit: LastCommit::unknown_before(lsn),
                 resync: earlier.map_or(0, |it| it.sent.resync),
+                is_past_start: false,
             },
             slot_start: if is_fresh { lsn } else { Lsn(0) },
             is_fresh,
@@ -171,7 +183,9 @@ impl Checkpoint {
     /// The tables of which a consumer may have rows.
     fn tables_with_events(&self) -> BTreeSet<String> {
         let has_events = |record: &TableRecord| {
-            !self.is_fresh || record.snapshots.first().is_none_or(|first| first.kind != SnapshotKind::WHOLE_TABLE)
+            !self.is_fresh
+                || self.fresh_until.is_some()
+                || record.snapshots.first().is_none_or(|first| first.kind != SnapshotKind::WHOLE_TABLE)
         };
         let present = self.tables.iter().filter(|(_, it)| it.index.is_none() && has_events(it)).map(|(table, _)| table);
         present.chain(&*self.former_tables).cloned().collect()
@@ -182,7 +196,8 @@ impl Checkpoint {
         let mut checkpoint: Self = serde_json::from_str(json).map_err(unreadable)?;
         if checkpoint.id == 0 {
             checkpoint.id = fastrand::u64(1..);
-            checkpoint.sent = Sent { epoch: 1, commit: LastCommit::unknown_before(checkpoint.position.lsn), resync: 0 };
+            checkpoint.sent =
+                Sent { epoch: 1, commit: LastCommit::unknown_before(checkpoint.position.lsn), ..Sent::default() };
             for (table, SnapshotCounts { wanted, served }) in
                 serde_json::from_str::<Format1>(json).map_err(unreadable)?.tables
             {
@@ -297,7 +312,7 @@ impl Checkpoint {
             Some(slot) if !slot.is_fit || slot.confirmed.is_none_or(|confirmed| confirmed > self.floor()) => {
                 Some("the slot has been made anew, or read by another program")
             }
-            Some(slot) if slot.end_of_log < self.sent.commit.lsn || slot.confirmed < Some(self.slot_start) => {
+            Some(slot) if slot.end_of_log < self.sent.commit.end() || slot.confirmed < Some(self.slot_start) => {
                 Some(WENT_BACK)
             }
             Some(_) if self.has_diverged => Some(WENT_BACK),

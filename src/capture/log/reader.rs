@@ -312,11 +312,11 @@ impl Reader {
             if let Some(slot) = slot.filter(|slot| slot.reader != Some(SlotReader::Afterword)) {
                 if self.position.resume_slot(slot.confirmed.unwrap_or_default()) {
                     // The earlier position must not be confirmed to a slot whose log may have other commits there.
-                    self.push(Vec::new()).await;
-                    self.session.flush().await;
+                    self.store_checkpoint().await;
                 }
                 if self.position.checkpoint.is_fresh {
                     self.position.leave_to_snapshots(slot.end_of_log);
+                    self.store_checkpoint().await;
                 }
                 return Ok(());
             }
@@ -342,8 +342,14 @@ impl Reader {
         }
         if self.position.checkpoint.is_fresh {
             self.position.leave_to_snapshots(anchors.end(&anchor).await?);
+            self.store_checkpoint().await;
         }
         Ok(())
+    }
+
+    async fn store_checkpoint(&mut self) {
+        self.push(Vec::new()).await;
+        self.session.flush().await;
     }
 
     async fn drain(&mut self, filled: Result<()>) {

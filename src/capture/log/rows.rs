@@ -245,7 +245,15 @@ impl RowEvents {
             time: origin.time.clone(),
             shape: Some(self.shape.clone()),
             logged: Some(origin.logged.clone()),
-            ..Event::default()
+            // `Event::default()` would count references to its empty texts, which all threads share.
+            id: 0,
+            tenant: None,
+            change_set: None,
+            compensates: None,
+            payload: String::new(),
+            relayed: None,
+            replay: None,
+            fault: None,
         }
     }
 

@@ -151,10 +151,10 @@ impl StreamPosition {
 
     /// Gives events that are not changes their ids, and a `sequence` between the table's sent changes and its next.
     pub fn place(&mut self, table: &str, events: &mut [Event], audience: Audience, now: u64) {
-        let (at, last) = (self.table_position(table), &self.checkpoint.sent.commit);
-        // The position itself may move back as far as the last commit.
-        let after_last = Position::from(Lsn(last.lsn.0 + u64::from(last.micros.is_some())));
-        let follows = Some(at.min(after_last).previous());
+        let at = self.table_position(table);
+        // The position itself may move back as far as the last commit's highest place, which no change has.
+        let next = at.min(self.checkpoint.sent.commit.end().into());
+        let follows = Some(if next.place == u64::MAX { next } else { next.previous() });
         let first = now.max(self.checkpoint.last_number + 1);
         for (event, number) in events.iter_mut().zip(first..) {
             let Logged { extras, coordinates, resync_start, .. } = event.logged.take().unwrap_or_default();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::checkpoint::{Checkpoint, LastCommit, TableRecord};
 use super::running_snapshot::RunningSnapshot;
-use super::table_state::{ChangeFlow, TableFacts, TableState, Transition};
+use super::table_state::{TableFacts, TableState, Transition};
 use crate::db::Anchor;
 use crate::event::{Lsn, Position};
 
@@ -25,8 +25,6 @@ pub struct StreamPosition {
     transaction: Option<LastCommit>,
     /// A commit that was read before, and that the stream has yet to show.
     expected: Option<LastCommit>,
-    /// Where the log ended when a fresh capture began to read.
-    fresh_until: Option<Lsn>,
     /// Of the table that is `Snapshotting`.
     pub(super) snapshot: Option<RunningSnapshot>,
 }
@@ -36,6 +34,14 @@ impl StreamPosition {
     pub fn new(checkpoint: Checkpoint, relayed: Vec<String>) -> Self {
         let mut position = Self { checkpoint, ..Self::default() };
         position.follow_tables(relayed, &[]);
+        if position.checkpoint.is_fresh && position.checkpoint.sent.is_past_start {
+            // The checkpoint is older than what consumers have, and a first snapshot would delete none of their rows.
+            for table in position.checkpoint.tables.clone().keys() {
+                if position.is_left_to_snapshot(table) && position.index_id(table).is_none() {
+                    position.restart_as_resync(table);
+                }
+            }
+        }
         position
     }
 
@@ -146,9 +152,10 @@ impl StreamPosition {
         false
     }
 
-    /// Whether the table's first snapshot stands for its changes at the cursor.
+    /// Whether the table's first snapshot stands for its changes at the cursor. That holds for a stopped table too: if
+    /// it caught up on some of them, consumers would have rows whose deletes are left out.
     pub fn is_left_to_snapshot(&self, table: &str) -> bool {
-        self.checkpoint.is_fresh && *self.state(table) == TableState::NeedsSnapshot(ChangeFlow::Sent)
+        self.checkpoint.is_fresh && self.facts(table).has_pending_snapshot && !self.is_relayed(table)
     }
 
     /// Whether no stream has passed this position.
@@ -186,7 +193,9 @@ impl StreamPosition {
         if !self.checkpoint.has_diverged {
             self.cursor = self.cursor.max(to);
             self.checkpoint.position = self.checkpoint.position.max(to);
-            self.checkpoint.is_fresh &= self.fresh_until.is_none_or(|end| to.lsn < end);
+            if self.checkpoint.fresh_until.is_some_and(|end| to.lsn >= end) {
+                self.end_freshness();
+            }
         }
     }
 
@@ -230,6 +239,9 @@ impl StreamPosition {
 
     /// Goes on from where the log has, under other positions, what followed the last anchor. No stream may be open.
     pub fn move_to(&mut self, anchor: Anchor) {
+        if self.checkpoint.fresh_until.is_some() {
+            self.end_freshness();
+        }
         let checkpoint = &mut self.checkpoint;
         (checkpoint.position, checkpoint.sent.commit) = (anchor.lsn.into(), LastCommit::unknown_before(anchor.lsn));
         (checkpoint.anchor, checkpoint.latest) = (Some(anchor), None);
@@ -270,10 +282,17 @@ impl StreamPosition {
         self.cursor.lsn
     }
 
-    /// For a fresh capture. The changes before `end_of_log` are left to the snapshots that are pending.
+    /// For a fresh capture. The changes before `end_of_log` are left to the snapshots that are pending, unless an earlier
+    /// end is known. The checkpoint must be stored before the stream is opened.
     pub fn leave_to_snapshots(&mut self, end_of_log: Lsn) {
-        self.fresh_until = Some(end_of_log);
-        self.checkpoint.is_fresh &=
-            self.states.values().any(|state| *state == TableState::NeedsSnapshot(ChangeFlow::Sent));
+        self.checkpoint.fresh_until = Some(self.checkpoint.fresh_until.map_or(end_of_log, |end| end.min(end_of_log)));
+        if !self.states.keys().any(|table| self.is_left_to_snapshot(table)) {
+            self.end_freshness();
+        }
+    }
+
+    fn end_freshness(&mut self) {
+        let Checkpoint { is_fresh, fresh_until, sent, .. } = &mut self.checkpoint;
+        (*is_fresh, *fresh_until, sent.is_past_start) = (false, None, true);
     }
 }

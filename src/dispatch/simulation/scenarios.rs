@@ -289,3 +289,17 @@ fn a_request_that_hangs_keeps_only_its_own_shard_from_being_handed_over() {
     world.assert_sound();
     assert_eq!((shard_counts(&world), world.requests), (vec![64], 65));
 }
+
+#[test]
+fn the_retries_of_a_few_large_events_are_probes_while_the_sink_is_down() {
+    let sink = |now, _: &[Arc<Event>]| if now < START + MINUTE { Err(Failure::down("refused")) } else { Ok(()) };
+    let mut world = world(1, 4, sink);
+    world.settings.chunk.bytes = 2;
+    world.start();
+    (0..10).for_each(|key| _ = world.write(key));
+    world.run_for(MINUTE);
+    assert!(world.requests < 30, "{} requests", world.requests);
+    world.run_for(MINUTE);
+    world.assert_sound();
+    assert_eq!(world.accepted_at.len(), 10);
+}

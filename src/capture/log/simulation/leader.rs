@@ -73,15 +73,18 @@ impl Leader {
         self.buffer.push(events, self.position.current_checkpoint(), now);
     }
 
-    /// Says whether the position went back, so that the checkpoint must be stored before the stream is opened.
+    /// Says whether the checkpoint must be stored before the stream is opened.
     pub fn resume_slot(&mut self, database: &Database) -> bool {
-        self.planted != Some(PlantedFault::SlotIsTrusted) && self.position.resume_slot(database.confirmed)
+        let is_fresh = self.position.checkpoint.is_fresh;
+        let has_moved_back =
+            self.planted != Some(PlantedFault::SlotIsTrusted) && self.position.resume_slot(database.confirmed);
+        if is_fresh {
+            self.position.leave_to_snapshots(Lsn(database.end));
+        }
+        has_moved_back || is_fresh
     }
 
     pub fn open_stream(&mut self, database: &Database) {
-        if self.position.checkpoint.is_fresh {
-            self.position.leave_to_snapshots(Lsn(database.end));
-        }
         let from = self.position.start_stream().max(database.confirmed);
         self.stream = Some(Stream(database.log.partition_point(|commit| commit.lsn < from), None));
     }

@@ -26,6 +26,14 @@ fn no_event_is_lost_and_each_copy_ends_equal_to_its_table() {
     println!("{faults} faults in {worlds} worlds, with {events} events");
 }
 
+/// Each has a rare order of faults that the default run does not reach.
+#[test]
+fn crashes_at_the_start_and_logs_that_end_at_a_lost_commit_leave_the_copies_right() {
+    for seed in [951, 984, 1027, 1643, 1881, 2477, 2931, 4266, 9919, 10_274] {
+        assert_eq!(World::new(seed, None).run(), Ok(()), "seed {seed}");
+    }
+}
+
 #[test]
 fn planted_faults_are_caught() {
     for planted in [PlantedFault::NoOverlay, PlantedFault::SlotIsTrusted, PlantedFault::JournalIsPrunedEarly] {

@@ -205,7 +205,12 @@ impl World {
         self.stored.checkpoint = Checkpoint {
             id: 1,
             position: start.into(),
-            sent: Sent { epoch: self.clock, commit: LastCommit::unknown_before(start), ..self.stored.checkpoint.sent },
+            sent: Sent {
+                epoch: self.clock,
+                commit: LastCommit::unknown_before(start),
+                is_past_start: false,
+                ..self.stored.checkpoint.sent
+            },
             slot_start: start,
             is_fresh: true,
             tables: Arc::new(TABLES.map(|table| (table.to_owned(), Arc::new(record.clone()))).into()),

@@ -103,8 +103,10 @@ fn partition_statement(engine: Engine, random: &mut fastrand::Rng, step: usize) 
         (Engine::Mysql, 1) => "ALTER TABLE narrow DROP PARTITION p1; ALTER TABLE narrow REORGANIZE PARTITION p2 INTO \
             (PARTITION p1 VALUES LESS THAN (1000), PARTITION p2 VALUES LESS THAN MAXVALUE)"
             .into(),
+        // MySQL exchanges no partition that has had a column added in place.
         (Engine::Mysql, _) => format!(
-            "CREATE TABLE spare LIKE narrow; ALTER TABLE spare REMOVE PARTITIONING; INSERT INTO spare {rows};
+            "ALTER TABLE narrow /*!80000 FORCE */; CREATE TABLE spare LIKE narrow;
+             ALTER TABLE spare REMOVE PARTITIONING; INSERT INTO spare {rows};
              ALTER TABLE narrow EXCHANGE PARTITION p1 WITH TABLE spare; DROP TABLE spare"
         ),
         (_, 0) => format!("TRUNCATE narrow_1; INSERT INTO narrow {rows}"),

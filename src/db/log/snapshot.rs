@@ -22,9 +22,9 @@ pub trait TableReader: Send {
     async fn row(&mut self) -> Result<Option<&Image>>;
     /// From where another reader would give the rows after the last one. `None` is from the first.
     fn key_position(&self) -> Option<KeyPosition>;
-    /// Each change that the rows given so far show commits before it. With `covers_deletes`, so does each change that
-    /// kept a row out.
-    async fn high_watermark(&mut self, covers_deletes: bool) -> Result<Lsn>;
+    /// Each change that the rows given so far show commits before it. So does each change that kept a row out, if it is
+    /// durable or this `is_end_of_resync`.
+    async fn high_watermark(&mut self, is_end_of_resync: bool) -> Result<Lsn>;
 }
 
 #[derive(Default)]

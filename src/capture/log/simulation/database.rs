@@ -31,8 +31,8 @@ pub struct Database {
     pub confirmed: Lsn,
     /// What `confirmed` goes back to when the server crashes.
     pub confirmed_on_disk: Lsn,
-    /// As a reader sees them: each row's version, and the commit that wrote it.
-    pub rows: [BTreeMap<u8, (u64, Lsn)>; 3],
+    /// As a reader sees them: each row's version.
+    pub rows: [BTreeMap<u8, u64>; 3],
     /// Positions in `log`. These commits still hold their locks.
     invisible: Vec<usize>,
 }
@@ -85,7 +85,7 @@ impl Database {
         let commit = &self.log[self.invisible.swap_remove(random.usize(..self.invisible.len()))];
         for &(table, change) in &commit.changes {
             match change {
-                Change::Write { key, version } => _ = self.rows[table].insert(key, (version, commit.lsn)),
+                Change::Write { key, version } => _ = self.rows[table].insert(key, version),
                 Change::Delete { key, .. } => _ = self.rows[table].remove(&key),
                 Change::Truncate => self.rows[table].clear(),
             }

@@ -156,11 +156,10 @@ impl Leader {
         let rows = Vec::from_iter(rest.take(limit));
         (task.after, task.has_ended) = (rows.last().map(|(key, _)| **key).or(task.after), rows.len() < limit);
         let has_end = task.has_ended && task.is_resync;
-        let newest = rows.iter().map(|(_, (_, lsn))| lsn.0 + 1).max().unwrap_or(0);
         task.batches.push_back(Batch {
             end: has_end.then(|| event(task.table, RESYNC_END, None)),
-            reads: rows.iter().map(|(key, (version, _))| event(task.table, READ, Some((**key, *version)))).collect(),
-            high_watermark: Lsn(if has_end || random.bool() { database.end } else { newest }),
+            reads: rows.iter().map(|(key, version)| event(task.table, READ, Some((**key, **version)))).collect(),
+            high_watermark: Lsn(database.end),
             visibility,
             after: task.after.map(|key| KeyPosition { order: String::new(), values: vec![key.to_string()] }),
             is_last: task.has_ended,

@@ -4,6 +4,7 @@
 mod consumer;
 mod database;
 mod leader;
+mod scenarios;
 mod world;
 
 use world::{PlantedFault, World};
@@ -24,14 +25,6 @@ fn no_event_is_lost_and_each_copy_ends_equal_to_its_table() {
     let faults = std::env::var("AFTERWORD_TEST_FAULTS").map_or(10_000, |count| count.parse().unwrap());
     let (worlds, events) = run(faults, None).unwrap();
     println!("{faults} faults in {worlds} worlds, with {events} events");
-}
-
-/// Each has a rare order of faults that the default run does not reach.
-#[test]
-fn crashes_at_the_start_and_logs_that_end_at_a_lost_commit_leave_the_copies_right() {
-    for seed in [951, 984, 1027, 1643, 1881, 2477, 2931, 4266, 9919, 10_274] {
-        assert_eq!(World::new(seed, None).run(), Ok(()), "seed {seed}");
-    }
 }
 
 #[test]

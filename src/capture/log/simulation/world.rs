@@ -133,8 +133,7 @@ impl World {
 
     fn compare_copies(&self) -> Result<(), String> {
         for (table, rows) in self.database.rows.iter().enumerate() {
-            let rows = BTreeMap::from_iter(rows.iter().map(|(key, (version, _))| (*key, *version)));
-            if let Some(sink) = self.sinks.iter().find(|sink| sink.consumer.rows[table] != rows) {
+            if let Some(sink) = self.sinks.iter().find(|sink| sink.consumer.rows[table] != *rows) {
                 return Err(format!("{} is {rows:?}, and its copy is {:?}", TABLES[table], sink.consumer.rows[table]));
             }
         }

@@ -180,10 +180,10 @@ impl TableReader for Reader {
         }
     }
 
-    async fn high_watermark(&mut self, covers_deletes: bool) -> Result<Lsn> {
+    async fn high_watermark(&mut self, is_end_of_resync: bool) -> Result<Lsn> {
         match self.scan.order {
             RowOrder::Age(_) => Ok(Lsn(0)),
-            RowOrder::Key(_) => self.watermarks.high(&self.database, covers_deletes).await,
+            RowOrder::Key(_) => self.watermarks.high(&self.database, is_end_of_resync).await,
         }
     }
 }

@@ -73,7 +73,7 @@ impl Sample {
 }
 
 /// Finds how far the stream must be for the rows of a read. Most rows are older than a position that was found
-/// before, and then nothing has to be asked or waited for.
+/// before, and then no asynchronous commit has to be waited for.
 #[derive(Default)]
 pub struct Watermarks {
     mark: Option<Mark>,
@@ -108,16 +108,15 @@ impl Watermarks {
         })
     }
 
-    pub async fn high(&mut self, database: &Postgres, covers_deletes: bool) -> Result<Lsn> {
-        let newest = self.newest.take();
-        let suffices =
-            |running: &[u32]| !covers_deletes && newest.is_none_or(|newest| self.is_covered(newest, running));
-        if !suffices(&[]) {
-            let sample = Sample::take(database).await?;
-            if !suffices(sample.running.as_ref().map_or(&[], |running| &running.ids)) {
-                self.mark = Some(sample.into_mark(database).await?);
-            }
+    /// It follows every flushed commit, since a row may be absent by a delete that a failover will lose. The capture
+    /// notices that loss only if the stream has shown the delete.
+    pub async fn high(&mut self, database: &Postgres, is_end_of_resync: bool) -> Result<Lsn> {
+        let (newest, sample) = (self.newest.take(), Sample::take(database).await?);
+        let (flushed, running) = (sample.flushed.min(sample.inserted), sample.running.as_ref());
+        let running = running.map_or(&[][..], |running| &running.ids);
+        if is_end_of_resync || newest.is_some_and(|newest| !self.is_covered(newest, running)) {
+            self.mark = Some(sample.into_mark(database).await?);
         }
-        Ok(self.mark.as_ref().map_or(Lsn(0), |mark| mark.lsn))
+        Ok(self.mark.as_ref().map_or(flushed, |mark| mark.lsn.max(flushed)))
     }
 }

@@ -90,6 +90,9 @@ impl Setup {
             tables.map(|table| format!("DELETE FROM {table}")).join(";"),
         );
         self.sql.run(&empty).await?;
+        // Ids that start again within an epoch would be taken for a restore, and each pending row would get a new one.
+        self.sql.run("DELETE FROM __afterword_epochs").await?;
+        self.migrate()?;
         self.sql.run(fill).await?;
         self.settle().await
     }

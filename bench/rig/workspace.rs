@@ -29,8 +29,11 @@ impl Workspace {
         let workspace = Self { url, directory };
         std::fs::write(workspace.path("afterword.rules"), rules)?;
         workspace.configure(NO_SINK)?;
-        output_of(&mut workspace.afterword(&["migrate"]))?;
-        Ok(workspace)
+        workspace.migrate().map(|()| workspace)
+    }
+
+    pub fn migrate(&self) -> Result<()> {
+        output_of(&mut self.afterword(&["migrate"])).map(drop)
     }
 
     pub fn reset_log(&self, settings: &str) -> Result<()> {

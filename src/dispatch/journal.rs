@@ -49,7 +49,7 @@ impl Journal {
         self.shards | self.storing_shards
     }
 
-    fn store_by(&mut self, key: OrderKey, time: Millis) {
+    pub fn store_by(&mut self, key: OrderKey, time: Millis) {
         self.shards |= key.shard();
         self.due = Some(self.due.map_or(time, |due| due.min(time)));
     }
@@ -57,10 +57,6 @@ impl Journal {
     pub fn pass(&mut self, now: Millis, event: i64, key: OrderKey) {
         self.passed.push(event);
         self.store_by(key, now + ACKNOWLEDGE_AFTER);
-    }
-
-    pub fn store_at_once(&mut self, now: Millis) {
-        self.due = Some(now);
     }
 
     /// For an event that was not parked before.

@@ -368,7 +368,7 @@ impl Scheduler {
                 self.journal.pass(now, event.id, key);
                 // A snapshot goes on only as its rows are acknowledged.
                 if event.is_of_snapshot() {
-                    self.journal.store_at_once(now);
+                    self.journal.store_by(key, now);
                 }
             } else {
                 self.journal.update(now, Delivery { tries, ..Delivery::new(event.id, key, DeliveryState::Accepted) });

@@ -64,7 +64,7 @@ impl Event {
     }
 }
 
-/// As `{:0width$X}`, which takes a tenth of the time of a log's event because it pads one character at a time.
+/// Writes what `{:0width$X}` would. The standard formatter pads one character at a time, which slows every event.
 fn write_hex(f: &mut fmt::Formatter, prefix: &str, number: u64, width: usize) -> fmt::Result {
     let digits: [u8; 16] = std::array::from_fn(|at| b"0123456789ABCDEF"[(number >> (60 - 4 * at)) as usize & 15]);
     let zeros = (number.leading_zeros() as usize / 4).min(16 - width);

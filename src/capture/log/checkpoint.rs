@@ -70,8 +70,8 @@ pub struct Sent {
     pub commit: LastCommit,
     /// The number of the latest `resync-begin`.
     pub resync: u64,
-    /// The capture has been fresh in this epoch and is so no longer, so consumers may have rows.
-    pub is_past_start: bool,
+    /// Consumers may have rows of this epoch, since the stream has passed `Checkpoint::fresh_until`.
+    pub may_have_rows: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -133,8 +133,8 @@ struct SnapshotCounts {
 impl Sent {
     pub fn merged_with(&self, other: &Self) -> Self {
         let later = if (self.epoch, self.commit.lsn) > (other.epoch, other.commit.lsn) { self } else { other };
-        let is_past_start = [self, other].iter().any(|it| it.epoch == later.epoch && it.is_past_start);
-        Self { resync: self.resync.max(other.resync), is_past_start, ..later.clone() }
+        let may_have_rows = [self, other].iter().any(|it| it.epoch == later.epoch && it.may_have_rows);
+        Self { resync: self.resync.max(other.resync), may_have_rows, ..later.clone() }
     }
 }
 
@@ -167,7 +167,7 @@ impl Checkpoint {
                 epoch,
                 commit: LastCommit::unknown_before(lsn),
                 resync: earlier.map_or(0, |it| it.sent.resync),
-                is_past_start: false,
+                may_have_rows: false,
             },
             slot_start: if is_fresh { lsn } else { Lsn(0) },
             is_fresh,

@@ -63,7 +63,7 @@ impl KnownColumns {
             let has_values = !column.is_nullable || column.has_default || column.initial_sql.is_some();
             return may_be_renamed || has_values || is_rewritten;
         };
-        // The watcher has a table read again that takes another's place, and the versions of the two do not compare.
+        // Column versions of two different tables do not compare. The watcher resyncs a table that was swapped.
         let is_same_table = self.object_id == now.object_id;
         earlier.definition != present.definition
             || !earlier.labels.is_subset(&present.labels)

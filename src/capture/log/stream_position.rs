@@ -34,7 +34,7 @@ impl StreamPosition {
     pub fn new(checkpoint: Checkpoint, relayed: Vec<String>) -> Self {
         let mut position = Self { checkpoint, ..Self::default() };
         position.follow_tables(relayed, &[]);
-        if position.checkpoint.is_fresh && position.checkpoint.sent.is_past_start {
+        if position.checkpoint.is_fresh && position.checkpoint.sent.may_have_rows {
             // The checkpoint is older than what consumers have, and a first snapshot would delete none of their rows.
             for table in position.checkpoint.tables.clone().keys() {
                 if position.is_left_to_snapshot(table) && position.index_id(table).is_none() {
@@ -293,6 +293,6 @@ impl StreamPosition {
 
     fn end_freshness(&mut self) {
         let Checkpoint { is_fresh, fresh_until, sent, .. } = &mut self.checkpoint;
-        (*is_fresh, *fresh_until, sent.is_past_start) = (false, None, true);
+        (*is_fresh, *fresh_until, sent.may_have_rows) = (false, None, true);
     }
 }

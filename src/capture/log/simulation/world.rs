@@ -207,7 +207,7 @@ impl World {
             sent: Sent {
                 epoch: self.clock,
                 commit: LastCommit::unknown_before(start),
-                is_past_start: false,
+                may_have_rows: false,
                 ..self.stored.checkpoint.sent
             },
             slot_start: start,

@@ -108,8 +108,8 @@ impl Watermarks {
         })
     }
 
-    /// It follows every flushed commit, since a row may be absent by a delete that a failover will lose. The capture
-    /// notices that loss only if the stream has shown the delete.
+    /// The high watermark follows every flushed commit, since a row may be absent by a delete that a failover will lose.
+    /// The capture notices that loss only if the stream has shown the delete.
     pub async fn high(&mut self, database: &Postgres, is_end_of_resync: bool) -> Result<Lsn> {
         let (newest, sample) = (self.newest.take(), Sample::take(database).await?);
         let (flushed, running) = (sample.flushed.min(sample.inserted), sample.running.as_ref());

@@ -98,7 +98,7 @@ pub enum Sources {
 pub struct Column {
     pub name: String,
     pub number: Option<i16>,
-    /// On PostgreSQL, the transaction that last altered it. `None` also where `VACUUM FULL` would count as one.
+    /// On PostgreSQL, the transaction that last altered it. A rewrite alters a column that was added with a default.
     pub version: Option<i64>,
     pub kind: Kind,
     /// The type's name in the database, without a length or precision.

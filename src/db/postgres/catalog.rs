@@ -44,7 +44,7 @@ const COLUMNS: &str = "
       a.atttypmod, a.attgenerated <> '', a.attidentity <> '' OR a.atthasdef AND a.attgenerated = '' AND EXISTS
         (SELECT 1 FROM pg_attrdef d WHERE d.adrelid = a.attrelid AND d.adnum = a.attnum AND pg_get_expr(d.adbin, d.adrelid) ~ '^nextval'),
       (SELECT collname::text FROM pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic),
-      CASE WHEN NOT a.atthasmissing THEN a.xmin::text::int8 END,
+      a.xmin::text::int8,
       (SELECT array_agg(enumlabel::text ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = a.atttypid)
     FROM pg_attribute a WHERE a.attnum > 0 AND NOT a.attisdropped AND a.attrelid >= 16384 ORDER BY 1, 2";
 

@@ -16,7 +16,9 @@ const ON_BOTH: [&str; 4] = [
     "ALTER TABLE items RENAME COLUMN b TO c; ALTER TABLE items RENAME COLUMN n TO b; ALTER TABLE items RENAME COLUMN c TO n",
     "ALTER TABLE items DROP b, ADD b integer",
 ];
-const ON_POSTGRES: [&str; 6] = [
+const ON_POSTGRES: [&str; 8] = [
+    "ALTER TABLE items ADD d integer DEFAULT 7",
+    "ALTER TABLE items ALTER d TYPE integer USING d * 10",
     "ALTER TABLE items ALTER n TYPE numeric(5, 1)",
     "ALTER TABLE items ALTER n TYPE numeric(5, 1) USING n * 10",
     "ALTER TABLE items ADD u uuid DEFAULT gen_random_uuid(); ALTER TABLE items ALTER u DROP DEFAULT",
@@ -41,7 +43,7 @@ async fn a_copy_follows_each_alteration(engine: Engine) {
         "SELECT column_name FROM information_schema.columns WHERE table_schema = {schema} AND table_name = 'items'"
     );
     for (step, script) in
-        ON_BOTH.iter().chain(if engine == Engine::Mysql { &ON_MYSQL } else { &ON_POSTGRES }).enumerate()
+        ON_BOTH.iter().chain(if engine == Engine::Mysql { &ON_MYSQL[..] } else { &ON_POSTGRES }).enumerate()
     {
         consumer.apply(app.logged_events().await);
         // The first meets a running instance, and the others its start.
@@ -64,7 +66,7 @@ async fn a_copy_follows_each_alteration(engine: Engine) {
 }
 
 async fn an_alteration_that_leaves_the_events_values_alone_causes_no_resync(engine: Engine) {
-    let schema = format!("{ITEMS}; {ROWS}; ALTER TABLE items ADD flag integer DEFAULT 1");
+    let schema = format!("{ITEMS}; {ROWS}; ALTER TABLE items ADD flag integer, ALTER n SET DEFAULT 1");
     let mut app = logged(engine, &schema, &format!("{RULES} others {{ event-payload: keys }}")).await.serve().await;
     app.logged_events().await;
     for script in [

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::stream_position::StreamPosition;
+use crate::db::Relation;
 use crate::deployment::Deployment;
-use crate::event::{Op, stable_hash};
+use crate::event::{Op, Position, stable_hash};
 use crate::model::Table;
 use crate::model::catalog::Column;
 use crate::problem::without_controls;
@@ -21,6 +22,9 @@ pub struct KnownColumns {
     /// As in `Table`.
     object_id: Option<i64>,
     file: Option<i64>,
+    /// The columns that the log has shown and no model has had yet.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    only_logged: BTreeSet<String>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -51,6 +55,7 @@ impl KnownColumns {
             key: key.map(|&column| table.columns[column].name.clone()).collect(),
             object_id: table.object_id,
             file: table.file,
+            only_logged: BTreeSet::new(),
         }
     }
 
@@ -59,7 +64,8 @@ impl KnownColumns {
         let (present, is_rewritten) = (&now.by_name[&column.name], self.file != now.file);
         let Some(earlier) = self.by_name.get(&column.name) else {
             // Only PostgreSQL says which column was renamed, so any new one may be one that has gone.
-            let may_be_renamed = self.by_name.keys().any(|name| !now.by_name.contains_key(name));
+            let may_be_renamed =
+                self.by_name.keys().chain(&self.only_logged).any(|name| !now.by_name.contains_key(name));
             let has_values = !column.is_nullable || column.has_default || column.initial_sql.is_some();
             return may_be_renamed || has_values || is_rewritten;
         };
@@ -82,12 +88,37 @@ impl StreamPosition {
         for table in deployment.model.logged_tables() {
             let Some(record) = self.checkpoint.record(&table.aggregate) else { continue };
             let earlier = std::mem::replace(&mut record.columns, KnownColumns::of(table));
-            let now = &record.columns;
+            let now = &mut record.columns;
             if !earlier.by_name.is_empty()
                 && (earlier.key != now.key || sent_columns(table).any(|column| earlier.has_changed(column, now)))
             {
                 self.resync_altered(table, deployment);
+            } else {
+                // This model may have been loaded before the log showed them.
+                now.only_logged = earlier.only_logged.into_iter().filter(|it| !now.by_name.contains_key(it)).collect();
             }
+        }
+    }
+
+    /// Notices a column that was added, written and renamed between two models. The second model takes it for a new,
+    /// empty column, while its values were sent under a name that only the log shows. A binlog needs no such check,
+    /// since it has the statement that renames the column.
+    pub fn note_logged_columns(&mut self, relation: &Relation, at: Position, deployment: &Deployment) {
+        let Relation { table: logged, present, .. } = relation;
+        let Some(table) = deployment.model.table_named(&logged.full_name()) else { return };
+        let Some(record) = self.checkpoint.tables.get(&table.aggregate).filter(|it| it.lineage.is_of(logged)) else {
+            return;
+        };
+        let unknown = Vec::from_iter(logged.column_names().filter(|name| !record.lineage.has_had_column(name)));
+        if unknown.is_empty() || !self.admits(&table.aggregate, at) {
+            return;
+        }
+        let is_model_outdated =
+            present.iter().flat_map(|it| it.column_names()).any(|it| table.column_named(it).is_none());
+        if is_model_outdated && let Some(record) = self.checkpoint.record(&table.aggregate) {
+            record.columns.only_logged.extend(unknown.into_iter().map(str::to_owned));
+        } else if sent_columns(table).any(|column| logged.column_named(&column.name).is_none()) {
+            self.resync_altered(table, deployment);
         }
     }
 

@@ -47,6 +47,10 @@ impl Lineage {
         self.object_id.is_some() && self.object_id == table.object_id
     }
 
+    pub fn has_had_column(&self, name: &str) -> bool {
+        self.numbers.contains_key(name)
+    }
+
     /// Whether what the log shows at that position is this table, by whatever name.
     pub fn owns(&self, logged: &catalog::Table, at: Lsn) -> bool {
         self.is_of(logged) && self.since.is_some_and(|since| since <= at)

@@ -203,6 +203,7 @@ impl Transcriber {
             self.layouts.remove(&relation.id);
             return;
         };
+        position.note_logged_columns(&relation, self.origin.logged.position, deployment);
         self.has_doubts |= layout.cause_of_stop().is_some() || !deployment.model.logs(&layout.aggregate);
         if let Some(rows) = layout.rows() {
             self.large_values = rows.large_values().map(|wanted| (relation.id, wanted));

@@ -5,16 +5,18 @@ use super::{ITEMS, logged, summaries};
 use crate::support::{Engine, eventually};
 
 on!(a_copy_follows_each_alteration, postgres Postgres, mysql Mysql);
+on!(a_column_that_is_renamed_right_after_its_first_write_keeps_its_values, postgres Postgres, mysql Mysql);
 on!(an_alteration_that_leaves_the_events_values_alone_causes_no_resync, postgres Postgres, mysql Mysql);
 
 const RULES: &str = "items, others { capture: log; emit-events: insert, update, delete }";
 const ROWS: &str = "INSERT INTO items VALUES (1, 1), (2, 1); INSERT INTO others VALUES (1, 1)";
 
-const ON_BOTH: [&str; 4] = [
+const ON_BOTH: [&str; 5] = [
     "ALTER TABLE items ADD a integer DEFAULT 7; ALTER TABLE items ALTER a DROP DEFAULT",
     "ALTER TABLE items RENAME COLUMN a TO b",
     "ALTER TABLE items RENAME COLUMN b TO c; ALTER TABLE items RENAME COLUMN n TO b; ALTER TABLE items RENAME COLUMN c TO n",
     "ALTER TABLE items DROP b, ADD b integer",
+    "ALTER TABLE items ADD e integer; UPDATE items SET e = 5; ALTER TABLE items RENAME COLUMN e TO f",
 ];
 const ON_POSTGRES: [&str; 8] = [
     "ALTER TABLE items ADD d integer DEFAULT 7",
@@ -60,6 +62,23 @@ async fn a_copy_follows_each_alteration(engine: Engine) {
         eventually(script, async || {
             consumer.apply(app.logged_events().await);
             (consumer.rows("items", &Vec::from_iter(columns.iter().map(String::as_str))) == stored).then_some(())
+        })
+        .await;
+    }
+}
+
+async fn a_column_that_is_renamed_right_after_its_first_write_keeps_its_values(engine: Engine) {
+    let app = logged(engine, &format!("{ITEMS}; {ROWS}"), RULES).await.serve().await;
+    let mut consumer = Consumer::default();
+    for (script, column) in [
+        ("ALTER TABLE items ADD a integer; UPDATE items SET a = 5", "a"),
+        ("ALTER TABLE items RENAME COLUMN a TO b", "b"),
+    ] {
+        app.db.run(script).await;
+        let stored = app.db.rows(&format!("SELECT id, {column} FROM items ORDER BY id")).await;
+        eventually(script, async || {
+            consumer.apply(app.logged_events().await);
+            (consumer.rows("items", &["id", column]) == stored).then_some(())
         })
         .await;
     }

@@ -40,7 +40,7 @@ impl Queue {
         if self.is_probing() { self.keys.pop_back() } else { self.keys.pop_front() }
     }
 
-    /// For a key that is sent out of turn.
+    /// Takes out a key that is sent out of turn.
     pub fn remove(&mut self, key: OrderKey) {
         if let Some(place) = self.keys.iter().rposition(|queued| *queued == key) {
             self.keys.remove(place);

@@ -79,8 +79,8 @@ impl Window {
         keys
     }
 
-    /// Whether the event opened a new lane, which then has the given origin, tries and limit.
-    pub fn push(&mut self, event: Arc<Event>, origin: Origin, tries: Tries, batch_limit: usize) -> bool {
+    /// Gives the lane if the event opened it. It then has the given origin, tries and limit.
+    pub fn push(&mut self, event: Arc<Event>, origin: Origin, tries: Tries, batch_limit: usize) -> Option<&mut Lane> {
         let lane = self.lanes.entry(event.key).or_insert_with(|| Lane {
             origin,
             events: VecDeque::with_capacity(1),
@@ -91,7 +91,7 @@ impl Window {
         });
         add(&mut self.used[lane.origin as usize], &event);
         lane.events.push_back(event);
-        lane.events.len() == 1
+        (lane.events.len() == 1).then_some(lane)
     }
 
     /// Removes the events in flight, showing each to `each`. Says whether the lane has more.

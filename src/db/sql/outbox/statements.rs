@@ -97,9 +97,16 @@ impl<D: Dialect> Ledger<D> {
         format!("{} WHERE {key} AND {sink} AND {alias}.state = '{state}'", self.deliveries_as(alias, Some(state)))
     }
 
-    /// The waiting event of the `key` that has `offset` others ahead of it, or NULL.
-    fn nth_waiting(&self, sink: i64, key: &str, offset: &str) -> String {
-        let queue = format!("t.event_id FROM {} {QUEUE_ORDER}", self.of_key("t", "waiting", sink, key));
+    /// The first waiting event of the `key`, or NULL.
+    fn first_waiting(&self, sink: i64, key: &str) -> String {
+        self.nth_waiting(sink, key, None, "0")
+    }
+
+    /// The waiting event of the `key` that has `offset` others ahead of it, or NULL. Only those count that meet the
+    /// `condition`.
+    fn nth_waiting(&self, sink: i64, key: &str, condition: Option<&str>, offset: &str) -> String {
+        let condition = condition.map_or(String::new(), |condition| format!(" AND {condition}"));
+        let queue = format!("t.event_id FROM {}{condition} {QUEUE_ORDER}", self.of_key("t", "waiting", sink, key));
         format!("({})", D::page("1", offset, &queue))
     }
 
@@ -115,7 +122,7 @@ impl<D: Dialect> Ledger<D> {
 
     pub fn parked_keys(&self, sink: &SinkScope, keys: &[OrderKey]) -> Query<D> {
         let mut params = Vec::new();
-        let (keys, first) = (Self::keys(&mut params, keys), self.nth_waiting(sink.id, "k.c0", "0"));
+        let (keys, first) = (Self::keys(&mut params, keys), self.first_waiting(sink.id, "k.c0"));
         let is_blocked = self.is_blocked(sink.id, sink.dead_blocks, "k.c0", &i64::MAX.to_string());
         let text = format!("SELECT k.c0 FROM {keys} k WHERE {first} IS NOT NULL OR {is_blocked}");
         Query::of_integers(text, params, 1)
@@ -150,7 +157,7 @@ impl<D: Dialect> Ledger<D> {
             D::INTEGER,
             D::not_among(&mut params, "key_hash", except.iter().map(|key| key.0)),
             columns = QUEUED.replace("t.", "k."),
-            first = self.nth_waiting(sink, "k.key_hash", "0"),
+            first = self.first_waiting(sink, "k.key_hash"),
             is_blocked = self.is_blocked(sink, dead_blocks, "k.key_hash", "k.event_id"),
         );
         Query::of_integers(D::first(D::integer(&mut params, limit as i64), &query), params, 6)
@@ -158,8 +165,12 @@ impl<D: Dialect> Ledger<D> {
 
     /// Each key, with the id up to which it has no more than `each` waiting events.
     pub fn queue_ends(&self, sink: i64, keys: &[OrderKey], each: usize) -> Query<D> {
+        self.ends(sink, keys, each, None)
+    }
+
+    fn ends(&self, sink: i64, keys: &[OrderKey], each: usize, condition: Option<&str>) -> Query<D> {
         let mut params = Vec::new();
-        let last = self.nth_waiting(sink, "k.c0", &D::integer(&mut params, each as i64 - 1));
+        let last = self.nth_waiting(sink, "k.c0", condition, &D::integer(&mut params, each as i64 - 1));
         let text = format!("SELECT k.c0, coalesce({last}, {}) FROM {} k", i64::MAX, Self::keys(&mut params, keys));
         Query::of_integers(text, params, 2)
     }
@@ -172,14 +183,10 @@ impl<D: Dialect> Ledger<D> {
 
     /// As `queue_ends`, without the replays that have not been tried.
     pub fn ends_behind_replays(&self, sink: i64, keys: &[OrderKey], each: usize) -> Query<D> {
-        let (mut params, waiting) = (Vec::new(), self.of_key("t", "waiting", sink, "k.c0"));
-        let queue = format!("t.event_id FROM {waiting} AND {IS_NO_UNTRIED_REPLAY} {QUEUE_ORDER}");
-        let last = D::page("1", &D::integer(&mut params, each as i64 - 1), &queue);
-        let text = format!("SELECT k.c0, coalesce(({last}), {}) FROM {} k", i64::MAX, Self::keys(&mut params, keys));
-        Query::of_integers(text, params, 2)
+        self.ends(sink, keys, each, Some(IS_NO_UNTRIED_REPLAY))
     }
 
-    /// Likewise, as `queues`.
+    /// `QUEUED` of the waiting events of those keys up to their `ends`, without the replays that have not been tried.
     pub fn queues_behind_replays(&self, sink: i64, ends: Vec<[i64; 2]>) -> Query<D> {
         self.waiting_up_to(sink, ends, IS_NO_UNTRIED_REPLAY)
     }
@@ -419,7 +426,7 @@ impl<D: Dialect> Ledger<D> {
                 "(SELECT DISTINCT key_hash AS c0 FROM {deliveries} WHERE sink_id = {sink} AND state = 'waiting')"
             ),
         };
-        let first = self.nth_waiting(sink, "k.c0", "0");
+        let first = self.first_waiting(sink, "k.c0");
         let firsts =
             format!("SELECT {first} FROM {keys} k WHERE NOT ({})", self.is_blocked(sink, dead_blocks, "k.c0", &first));
         let text = format!(

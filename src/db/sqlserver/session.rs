@@ -3,7 +3,6 @@
 //! A request that is given up leaves its answer half read, so its connection is closed. The server then ends the
 //! statement and rolls back.
 
-use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -112,23 +111,18 @@ impl Session {
         };
         (self.is_under_way, connection.used_at) = (true, Instant::now());
         let memory = Reservation::current().filter(|_| stakes != Stakes::Commit);
-        let work = pin!(Box::pin(fetch(&mut connection.client, query, memory.as_ref())));
-        let waited = match stakes {
-            Stakes::Nothing => await_answer(self.deadline, work).await,
+        let mut work = Box::pin(fetch(&mut connection.client, query, memory.as_ref()));
+        let outcome = match stakes {
+            Stakes::Nothing => await_answer(self.deadline, work.as_mut()).await?,
             Stakes::Commit => timeout_at(self.deadline.at + GRACE, work)
                 .await
-                .map_err(|_| stakes.lost("the server did not answer in time".into())),
+                .map_err(|_| stakes.lost("the server did not answer in time".into()))?,
         };
-        match waited {
-            Err(error) => Err(error),
-            Ok(outcome) => {
-                let refusal = outcome.as_ref().err().map(errors::refusal);
-                self.is_under_way = matches!(refusal, Some(None));
-                let rows = outcome
-                    .map_err(|error| refusal.flatten().unwrap_or_else(|| stakes.lost(errors::describe(&error))))?;
-                memory.as_ref().map_or(Ok(()), Reservation::check).map(|()| rows)
-            }
-        }
+        let refusal = outcome.as_ref().err().map(errors::refusal);
+        self.is_under_way = matches!(refusal, Some(None));
+        let rows =
+            outcome.map_err(|error| refusal.flatten().unwrap_or_else(|| stakes.lost(errors::describe(&error))))?;
+        memory.as_ref().map_or(Ok(()), Reservation::check).map(|()| rows)
     }
 
     async fn end(&mut self, stakes: Stakes, statement: &str) -> Result<()> {

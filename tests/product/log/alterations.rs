@@ -28,7 +28,10 @@ const ON_POSTGRES: [&str; 8] = [
     "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'",
     "ALTER TABLE items DROP CONSTRAINT items_pkey, ADD PRIMARY KEY (id, n); DELETE FROM items WHERE id = 2",
 ];
-const ON_MYSQL: [&str; 6] = [
+const ON_MYSQL: [&str; 9] = [
+    "SET @strict = @@sql_mode, sql_mode = ''; ALTER TABLE items MODIFY b integer NOT NULL; SET sql_mode = @strict",
+    "ALTER TABLE items ADD word varchar(9) CHARACTER SET utf8mb4 DEFAULT '日'; ALTER TABLE items ALTER word DROP DEFAULT",
+    "SET @strict = @@sql_mode, sql_mode = ''; ALTER TABLE items CONVERT TO CHARACTER SET latin1; SET sql_mode = @strict",
     "ALTER TABLE items MODIFY n numeric(5, 1)",
     "ALTER TABLE items ADD mood enum('sad') DEFAULT 'sad', ADD g integer AS (id + 1) STORED",
     "ALTER TABLE items MODIFY mood enum('SAD')",

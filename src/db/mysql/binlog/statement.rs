@@ -9,6 +9,8 @@ use crate::db::PartitionStatement;
 /// Bits of the `sql_mode` that a statement ran under.
 const ANSI_QUOTES: u64 = 4;
 const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
+/// `STRICT_TRANS_TABLES` and `STRICT_ALL_TABLES`. Without either, an `ALTER` changes the values that do not fit.
+const STRICT: u64 = 3 << 21;
 
 #[derive(Debug, PartialEq)]
 pub enum Statement {
@@ -165,10 +167,10 @@ impl Statement {
         {
             return Self::Other;
         }
-        tokens.next().and_then(|verb| Self::of_verb(&verb, tokens, schema)).unwrap_or(Self::Other)
+        tokens.next().and_then(|verb| Self::of_verb(&verb, tokens, schema, mode & STRICT != 0)).unwrap_or(Self::Other)
     }
 
-    fn of_verb(verb: &Token, rest: impl Iterator<Item = Token>, schema: &str) -> Option<Self> {
+    fn of_verb(verb: &Token, rest: impl Iterator<Item = Token>, schema: &str, is_strict: bool) -> Option<Self> {
         if verb.is("INSERT REPLACE UPDATE DELETE LOAD WITH") {
             let has_columns = verb.is("INSERT REPLACE");
             let ends = |it: &Token| it.is("SET VALUES SELECT WHERE") || has_columns && *it == Token::Sign('(');
@@ -198,10 +200,10 @@ impl Statement {
             [what, name] if verb.is("DROP") && what.is("DATABASE SCHEMA") => {
                 return Some(Self::DropsSchema(name.name()?.to_owned()));
             }
-            [what, rest @ ..] if verb.is("ALTER") && what.is("TABLE") => alterations(rest, schema),
+            [what, rest @ ..] if verb.is("ALTER") && what.is("TABLE") => alterations(rest, schema, is_strict),
             // It drops the rows that do not fit, and cuts values short.
             [ignore, _, rest @ ..] if verb.is("ALTER") && ignore.is("IGNORE") => {
-                [alterations(rest, schema), replacing([rest].into_iter(), schema)].concat()
+                [alterations(rest, schema, is_strict), replacing([rest].into_iter(), schema)].concat()
             }
             _ => return None,
         };
@@ -219,7 +221,7 @@ fn replacing<'a>(names: impl Iterator<Item = &'a [Token]>, schema: &str) -> Vec<
 }
 
 /// `tokens` begin with the table's name.
-fn alterations(tokens: &[Token], schema: &str) -> Vec<(Effect, String)> {
+fn alterations(tokens: &[Token], schema: &str, is_strict: bool) -> Vec<(Effect, String)> {
     let moved = after(tokens, "RENAME").filter(|it| !it[0].is("COLUMN INDEX KEY"));
     let mut effects = replacing(moved.map(|it| &it[usize::from(it[0].is("TO AS"))..]), schema);
     let takes_rows = after(tokens, "EXCHANGE IMPORT").any(|it| it[0].is("PARTITION TABLESPACE"))
@@ -228,11 +230,15 @@ fn alterations(tokens: &[Token], schema: &str) -> Vec<(Effect, String)> {
         effects.extend(replacing(after(tokens, "TABLE").chain([tokens]), schema));
     }
     // MariaDB drops the rows whose values the new lists leave out.
-    if after(tokens, "REORGANIZE").any(|it| after(it, "VALUES").any(|it| it[0].is("IN"))) {
+    let drops_rows = after(tokens, "REORGANIZE").any(|it| after(it, "VALUES").any(|it| it[0].is("IN")));
+    let replaces_characters = !is_strict && after(tokens, "CONVERT").any(|it| it[0].is("TO"));
+    if drops_rows || replaces_characters {
         effects.extend(replacing([tokens].into_iter(), schema));
     }
-    effects
-        .extend(altered_columns(tokens).filter_map(|name| Some((Effect::ColumnAltered(name), table(tokens, schema)?))));
+    effects.extend(
+        altered_columns(tokens, is_strict)
+            .filter_map(|name| Some((Effect::ColumnAltered(name), table(tokens, schema)?))),
+    );
     effects.extend(foreign_key_alteration(tokens).zip(table(tokens, schema)));
     effects.extend(repartitioning(tokens).zip(table(tokens, schema)));
     let renamed = after(tokens, "RENAME").filter(|it| it[0].is("COLUMN")).map(|it| [it.get(1), it.get(3)]);
@@ -247,7 +253,8 @@ fn alterations(tokens: &[Token], schema: &str) -> Vec<(Effect, String)> {
 }
 
 /// The columns that are added with values or in place of one that is dropped, and those that get a new expression.
-fn altered_columns(tokens: &[Token]) -> impl Iterator<Item = String> {
+/// Outside strict mode, any column that is redefined may lose values.
+fn altered_columns(tokens: &[Token], is_strict: bool) -> impl Iterator<Item = String> {
     let after_verb =
         move |verb| after(tokens, verb).map(|it| &it[it.iter().take_while(|it| it.is("COLUMN NOT")).count()..]);
     let definitions = move |verb| {
@@ -260,8 +267,8 @@ fn altered_columns(tokens: &[Token]) -> impl Iterator<Item = String> {
     let has_default = |definition: &[Token]| after(definition, "DEFAULT").any(|it| !it[0].is("NULL"));
     let is_column = |it: &&[Token]| !it[0].is("INDEX KEY UNIQUE PRIMARY FOREIGN CONSTRAINT CHECK PARTITION");
     let added = definitions("ADD").filter(is_column).filter(move |it| has_default(it) || is_dropped(&it[0]));
-    let generated = definitions("MODIFY CHANGE").filter(|it| it.iter().any(|it| it.is("AS")));
-    added.chain(generated).filter_map(|definition| definition[0].name().map(str::to_owned))
+    let redefined = definitions("MODIFY CHANGE").filter(move |it| !is_strict || it.iter().any(|it| it.is("AS")));
+    added.chain(redefined).filter_map(|definition| definition[0].name().map(str::to_owned))
 }
 
 /// Splits at the commas that are outside of brackets, up to a bracket that closes the list. No item is empty.
@@ -353,7 +360,7 @@ mod tests {
             ("update a, o.b set c = 1", Written, &["s.a", "o.b"]),
         ] {
             let expected = expected.iter().map(|table| (effect.clone(), table.to_string())).collect();
-            assert_eq!(Statement::parse(text, "s", 0), Statement::Affects(expected), "{text}");
+            assert_eq!(Statement::parse(text, "s", STRICT), Statement::Affects(expected), "{text}");
         }
         assert_eq!(Statement::parse("ROLLBACK TO \"A b\"", "s", ANSI_QUOTES), Statement::RollbackTo("a b".into()));
         for text in ["", "`", "/*", "RENAME USER a TO b", "CREATE TABLE a (truncate int)", "SET PASSWORD FOR truncate"]

@@ -26,7 +26,7 @@ pub struct Caller {
 pub struct Context<'a> {
     pub model: &'a Model,
     pub database: &'a dyn Database,
-    /// To the pool of `database`. `None` for SQLite, which has no locks on rows or tables.
+    /// Admits requests to the pool of `database`. `None` for SQLite, which has no locks on rows or tables.
     pub admission: Option<&'a Admission>,
     pub limits: &'a Limits,
     pub caller: &'a Caller,

@@ -65,7 +65,7 @@ pub trait Database: Send + Sync {
     /// The captures for which the bookkeeping in `schema` has sinks of the deployment, each with whether an instance
     /// delivers from it.
     async fn registered_outboxes(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>>;
-    /// Those that are pending, held or dead.
+    /// Whether the outbox has events that are pending, held or dead.
     async fn has_undelivered_events(&self, outbox: &Table) -> Result<bool>;
     /// The statements that close the stores' gaps, as a script has them.
     fn migration(&self, stores: &Stores) -> Vec<String>;

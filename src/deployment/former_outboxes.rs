@@ -11,9 +11,9 @@ use crate::problem::Problems;
 
 #[derive(Default)]
 pub struct FormerOutboxes {
-    /// One was in use after the present outbox last was, so consumers may know higher ids from it.
+    /// Another outbox was in use after the present outbox last was, so consumers may know higher ids from it.
     pub is_succeeded: bool,
-    /// A warning for each whose pending or dead events no instance delivers.
+    /// A warning for each former outbox whose pending or dead events no instance delivers.
     pub stranded: Vec<String>,
 }
 

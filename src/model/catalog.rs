@@ -60,7 +60,7 @@ pub struct Table {
     pub blind_spot: Option<&'static str>,
     /// Row security may hide some of its rows from the role.
     pub has_row_security: bool,
-    /// The fix, unless its policies plainly let the role see and update every row.
+    /// The suggested fix if row security applies, and its policies do not plainly let the role see and update every row.
     pub hides_rows: Option<&'static str>,
     /// It has columns that the role cannot even list.
     pub has_unlisted_columns: bool,
@@ -113,7 +113,7 @@ pub struct Column {
     pub default_sql: Option<String>,
     /// The constant that existing rows got if the column was added to them, as SQL. `None` stands for NULL or unknown.
     pub initial_sql: Option<String>,
-    /// Those of an enumeration. On MySQL, one with a quote is in pieces.
+    /// The labels of an enumeration. On MySQL, one with a quote is in pieces.
     pub labels: Option<Vec<String>>,
     /// Of a second, for a timestamp.
     pub fraction_digits: u32,

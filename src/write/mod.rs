@@ -56,7 +56,7 @@ pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Wri
     Ok((answers, set))
 }
 
-/// That of the first row which the mutation names and which may exist.
+/// The key of the first row which the mutation names and which may exist.
 fn first_key<'a>(mutation: &'a Mutation) -> Option<Vec<&'a Value>> {
     let key = &mutation.table.key;
     match &mutation.work {

@@ -19,7 +19,7 @@ pub struct KnownColumns {
     by_name: BTreeMap<String, KnownColumn>,
     /// The columns of the events' key.
     key: Vec<String>,
-    /// As in `Table`.
+    /// The table's object id and its file, as in `Table`.
     object_id: Option<i64>,
     file: Option<i64>,
     /// The columns that the log has shown and no model has had yet.
@@ -122,7 +122,7 @@ impl StreamPosition {
         }
     }
 
-    /// For a statement in the log that has given a column values, which the catalog need not show.
+    /// Notes a statement in the log that has given a column values, which the catalog need not show.
     pub fn note_altered_column(&mut self, table: &str, column: &str, deployment: &Deployment) {
         let Some(table) = deployment.model.table_named(table) else { return };
         let is_it = |it: &Column| it.name.eq_ignore_ascii_case(column);

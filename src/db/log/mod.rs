@@ -29,7 +29,7 @@ pub trait Log: Send + Sync {
     async fn omits_cascades(&self) -> Result<bool> {
         Ok(false)
     }
-    /// For a log that omits cascades.
+    /// The weights by which the server compares texts. Only a log that omits cascades is asked for them.
     async fn collation_weights(&self, _collation: &str) -> Result<CollationWeights> {
         Ok(CollationWeights::default())
     }

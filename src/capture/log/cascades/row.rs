@@ -78,7 +78,7 @@ impl Cell {
         }
     }
 
-    /// The same for texts whose characters have the same weights in the column's collation.
+    /// A hash that is equal for texts whose characters have the same weights in the column's collation.
     fn loose_hash(&self, column: &KeptColumn) -> i64 {
         let text = match self {
             Self::Json(json) => json::scalar_text(canonical(json)).unwrap_or_default(),
@@ -90,7 +90,7 @@ impl Cell {
         stable_hash([&*String::from_iter(text.nfc().map(weight))])
     }
 
-    /// As the column has it once it has been assigned.
+    /// The value that the column has after this one is assigned to it. A `char` column drops trailing spaces.
     pub fn assigned_to(&self, column: &KeptColumn) -> Self {
         match self.json().filter(|_| column.is_padded).and_then(|json| json.strip_suffix('"')) {
             Some(open) => Self::Json(format!("{}\"", open.trim_end_matches(' '))),

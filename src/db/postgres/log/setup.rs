@@ -58,7 +58,7 @@ pub struct Entry {
     pub id: Option<i64>,
     /// The columns that its column list leaves out.
     unlisted: Vec<String>,
-    /// By that entry or otherwise, and with no partition that the log leaves out.
+    /// Whether the table is published, by that entry or otherwise, and has no partition that the log leaves out.
     pub is_published: bool,
 }
 

@@ -77,7 +77,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
             && !self.begins_with_finished_row(session).await?)
     }
 
-    /// A table that was emptied does not, until delivery has gone on.
+    /// Whether the row with the lowest id is no longer pending. After the table was emptied, that row is pending until
+    /// delivery has gone on.
     pub(super) async fn begins_with_finished_row(&self, session: &mut D::Session) -> Result<bool> {
         let Some(ledger) = self.series.ledger() else { return Ok(false) };
         let (id, is_pending) = (&ledger.id, D::flag(&ledger.is_pending));

@@ -47,7 +47,7 @@ pub struct Series<D> {
     name: String,
     /// The store of epochs, quoted.
     epochs: String,
-    /// The same, of which only the name is known.
+    /// The store of epochs as a table to probe. Only its schema and name are set.
     store: Table,
     table: Table,
     id_column: String,

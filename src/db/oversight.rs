@@ -63,8 +63,10 @@ impl Walk {
 #[derive(Default)]
 pub struct Progress {
     pub dispatched_at: Option<String>,
-    /// No sink needs it but those that have a record of it.
+    /// No sink needs it but those that have a record of it, and the `lagging_sinks`.
     pub is_done: bool,
+    /// The sinks whose stored place in a log has not passed it.
+    pub lagging_sinks: Vec<i64>,
     pub attempts: u32,
     pub is_dead: bool,
     pub is_held: bool,
@@ -111,7 +113,7 @@ impl Progress {
             Some(delivery) if delivery.tries.failures > 0 => Standing::Retrying,
             // Another program gave up on it, and did not say for which sink.
             None if self.is_dead && !self.deliveries.iter().any(|(_, it)| is_dead(it)) => Standing::Dead,
-            None if self.is_finished() => Standing::Delivered,
+            None if self.is_finished() && !self.lagging_sinks.contains(&sink) => Standing::Delivered,
             _ => Standing::Pending,
         }
     }

@@ -43,6 +43,10 @@ pub struct JournalCursor {
 }
 
 impl JournalCursors {
+    pub fn first_needed_by(&self, sink: i64) -> i64 {
+        self.sinks.get(&sink).map_or(self.end, |cursor| cursor.next)
+    }
+
     pub fn first_needed(&self) -> i64 {
         self.sinks.values().map(|cursor| cursor.next).fold(self.end, i64::min)
     }
@@ -142,8 +146,10 @@ pub trait Spool: Outbox {
 
     /// Stores the events with the deliveries, which may also be of events that were stored before.
     async fn park(&self, sink: &SinkScope, lease: i64, events: Parkable<'_>, deliveries: &[Delivery]) -> Result<bool>;
-    /// Some or all of the sink's parked events that commit at `from` or later.
+    /// Some or all of the events that the sink has parked and that commit at `from` or later. Replays do not count.
     async fn parked_since(&self, sink: &SinkScope, from: Lsn) -> Result<Vec<(OrderKey, Position)>>;
+    /// Likewise, those whose id is `first` or higher.
+    async fn parked_from_id(&self, sink: &SinkScope, first: i64) -> Result<Vec<(OrderKey, i64)>>;
 
     /// The table and id of each barrier that holds the sink up.
     async fn barriers(&self, sink: &SinkScope) -> Result<Vec<(String, i64)>>;

@@ -1,6 +1,6 @@
 //! Feeds one sink: with new events from the buffer or the journal, and with those that it has parked.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -13,7 +13,7 @@ use crate::capture::parking::Parking;
 use crate::capture::{Bid, DeliveryState, DueQuery, Feed, Fresh, Parked, Reading, Record, Room, Share};
 use crate::db::Parkable;
 use crate::error::Result;
-use crate::event::{Event, OrderKey, Position, Shards};
+use crate::event::{Event, Shards};
 
 pub struct LogFeed {
     session: Arc<Session>,
@@ -24,28 +24,13 @@ pub struct LogFeed {
     barriers: Mutex<Barriers>,
     /// The block of the journal that is being handed out.
     block: Mutex<Vec<Arc<Event>>>,
-    /// For each key, its last event that an earlier session parked and that the log gives again.
-    parked_before: HashMap<OrderKey, Position>,
 }
 
 impl LogFeed {
     pub fn new(session: Arc<Session>, sink: usize, lease: i64) -> Self {
-        let mut parked_before = HashMap::new();
-        for &(key, at) in &session.parked_before[sink] {
-            parked_before.entry(key).and_modify(|last: &mut Position| *last = at.max(*last)).or_insert(at);
-        }
         let parking = Parking::new(&session.capture.table, sink);
         let barriers = Mutex::new(Barriers::new());
-        Self { session, sink, lease, parking, barriers, block: Mutex::default(), parked_before }
-    }
-
-    /// A key's events are accepted or parked in their order, so all up to a parked one are one or the other.
-    fn is_repeat(&self, event: &Event) -> bool {
-        // Foreign keys can give a row several events at one position.
-        let may_share_position = || event.logged.as_ref().and_then(|it| it.cascaded).is_some_and(|it| it.number > 0);
-        let is_parked = |(last, at): (&Position, Position)| at < *last || at == *last && !may_share_position();
-        !self.parked_before.is_empty()
-            && self.parked_before.get(&event.key).zip(event.position_in_log()).is_some_and(is_parked)
+        Self { session, sink, lease, parking, barriers, block: Mutex::default() }
     }
 
     /// The next events that the sink has not been handed.
@@ -90,7 +75,7 @@ impl Feed for LogFeed {
         let (mut originals, mut events, mut unwanted, mut last) = (Vec::new(), Vec::new(), Vec::new(), None);
         for original in unread {
             let mut event = original.clone();
-            let is_repeat = self.is_repeat(&event);
+            let is_repeat = self.session.repeats[self.sink].contains(&event);
             let is_wanted = !is_repeat && deployment.subscriptions[self.sink].admit(&mut event);
             if (last.is_none() || event.is_barrier())
                 && !barriers::may_hand_out(&buffer.lock(), self.sink, is_wanted.then_some(&event), last.is_some())

@@ -28,6 +28,7 @@ mod publication_status;
 mod publishing;
 mod reader;
 mod recent_tenants;
+mod repeats;
 mod rows;
 mod running_snapshot;
 mod session;

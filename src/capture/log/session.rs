@@ -12,6 +12,7 @@ use super::cascades::PendingWrites;
 use super::checkpoint::Checkpoint;
 use super::condition::Condition;
 use super::feed::LogFeed;
+use super::repeats::Repeats;
 use super::snapshot_task::CHUNK;
 use super::stream_position::StreamPosition;
 use super::{CommitMemory, LogCapture, reader, watcher};
@@ -19,7 +20,7 @@ use crate::capture::FeedOpener;
 use crate::db::Requests;
 use crate::deployment::Deployment;
 use crate::error::{Error, Result};
-use crate::event::{Event, Lsn, OrderKey, Position};
+use crate::event::{Event, Lsn};
 use crate::stall::Task;
 
 /// As much as a sink takes into its window.
@@ -45,7 +46,7 @@ pub struct Session {
     /// For each sink, asks it to park the events that it has in hand.
     pub(super) park_requests: Vec<Notify>,
     /// For each sink.
-    pub(super) parked_before: Vec<Vec<(OrderKey, Position)>>,
+    pub(super) repeats: Vec<Repeats>,
     /// The last that the reader pushed.
     pub(super) checkpoint: watch::Sender<Option<Checkpoint>>,
     /// What the slot may forget.
@@ -70,10 +71,9 @@ impl Session {
             checkpoint.partitions =
                 serde_json::from_str(&json).map_err(|_| Error::internal("the stored partitions cannot be read"))?;
         }
-        let mut parked_before = Vec::new();
+        let mut repeats = Vec::new();
         for sink in &capture.table.sinks {
-            let from = checkpoint.as_ref().map(Checkpoint::floor).unwrap_or_default();
-            parked_before.push(capture.spool.parked_since(sink, from).await?);
+            repeats.push(Repeats::load(&*capture.spool, sink, checkpoint.as_ref(), &cursors).await?);
         }
         let sinks = Vec::from_iter(capture.table.sinks.iter().map(|sink| sink.id));
         let buffer =
@@ -91,7 +91,7 @@ impl Session {
             buffer_changed: Notify::new(),
             flushed: Notify::new(),
             park_requests: sinks.iter().map(|_| Notify::new()).collect(),
-            parked_before,
+            repeats,
             checkpoint: watch::Sender::default(),
             confirmed: watch::Sender::default(),
             requests: watch::Sender::default(),

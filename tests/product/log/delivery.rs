@@ -223,3 +223,50 @@ async fn a_reader_stores_the_events_of_a_sink_that_only_a_newer_instance_has() {
     assert_counted(&second.await_accepted(20).await, 5, 3);
     assert_eq!(app.logged_events().await.len(), 0);
 }
+
+on!(the_journal_does_not_repeat_what_was_parked_just_before_a_crash, postgres Postgres, mysql Mysql);
+
+async fn the_journal_does_not_repeat_what_was_parked_just_before_a_crash(engine: Engine) {
+    let rules = "items { capture: log; emit-events: insert, update }";
+    let (mut app, second) = (super::logged(engine, ITEMS, rules).await.serve().await, Receiver::start());
+    app.await_log_read().await;
+    app.configure(&second_sink(&second));
+    let mut newer = Instance::start(&app, "newer").await;
+    app.db.run("INSERT INTO items VALUES (1, 0); UPDATE items SET n = 1").await;
+    await_backlog(&app, "second", 2).await;
+    let keep = "CREATE TABLE kept_cursors AS SELECT cursors FROM __afterword_logs;
+        CREATE TABLE kept_journal AS SELECT * FROM __afterword_journal";
+    app.db.run(keep).await;
+    second.refuse(400, |request| op(&request.events[0]) == "update");
+    app.process.stop("TERM");
+    app.db.await_count("__afterword_deliveries WHERE state = 'dead'", 1).await;
+    newer.process.stop("TERM");
+
+    // A crash leaves this state if it comes before the sink's cursor is stored.
+    let rewind = "UPDATE __afterword_logs SET cursors = (SELECT cursors FROM kept_cursors);
+        DELETE FROM __afterword_journal; INSERT INTO __afterword_journal SELECT * FROM kept_journal";
+    app.db.run(rewind).await;
+    second.accept_all();
+    app.restart().await;
+    app.db.run("UPDATE items SET n = 2").await;
+    app.await_log_read().await;
+    await_backlog(&app, "second", 0).await;
+    assert_eq!(summaries(second.take_accepted()), ["insert 1 {id:1,n:0}", "update 1 {id:1,n:2}"]);
+    assert_eq!(app.db.count("__afterword_deliveries WHERE state = 'dead'").await, 1);
+}
+
+#[tokio::test]
+async fn a_replay_leaves_alone_a_sink_that_has_yet_to_get_the_event() {
+    let (mut app, second) = (items("sinks.hook.max-attempts = 1").await, Receiver::start());
+    app.configure(&second_sink(&second));
+    let _newer = Instance::start(&app, "newer").await;
+    app.receiver.refuse(400, |request| op(&request.events[0]) == "update");
+    app.db.run(&counting(1, 1)).await;
+    app.db.await_count("__afterword_deliveries WHERE state = 'dead'", 1).await;
+    await_backlog(&app, "second", 2).await;
+
+    app.succeed(&["events", "replay", "--key", "1"]);
+    assert_eq!(app.db.rows("SELECT count(DISTINCT sink_id)::text FROM __afterword_deliveries").await, ["1"]);
+    app.process.stop("TERM");
+    assert_counted(&second.await_accepted(2).await, 1, 1);
+}

@@ -36,12 +36,13 @@ impl<D: Driver> SqlOutbox<D> {
             let [is_dead, is_held, is_suppressed, is_compensated, is_done] =
                 [3, 4, 5, 6, 7].map(|at| row[at] == Value::Bool(true));
             let (dispatched_at, attempts) = (row[1].clone().into_text(), integer(&row[2]) as u32);
-            let deliveries = Vec::new();
+            let (lagging_sinks, deliveries) = (Vec::new(), Vec::new());
             (
                 integer(&row[0]),
                 Progress {
                     dispatched_at,
                     is_done,
+                    lagging_sinks,
                     attempts,
                     is_dead,
                     is_held,
@@ -79,6 +80,15 @@ impl<D: Driver> SqlOutbox<D> {
                 found[at].1.deliveries.push((integer(&row[1]), delivery));
             }
         }
+        if matches!(self.ledger.finish, Finish::Unstore)
+            && let Some(cursors) = self.cursors_in(session).await?
+        {
+            let sinks = self.registered(session).await?;
+            for (id, progress) in &mut found {
+                let active = sinks.iter().filter(|sink| sink.is_active).map(|sink| sink.id);
+                progress.lagging_sinks = active.filter(|&sink| cursors.first_needed_by(sink) <= *id).collect();
+            }
+        }
         Ok(found)
     }
 
@@ -109,6 +119,7 @@ impl<D: Driver> SqlOutbox<D> {
                     Some(Remedy::Discard) => DeliveryState::Accepted,
                     Some(_) => DeliveryState::Waiting,
                     None if known.is_some() || !progress.is_finished() || !sink.is_active => continue,
+                    None if progress.lagging_sinks.contains(&sink.id) => continue,
                     None if progress.standing(sink.id) == Standing::Dead => DeliveryState::Dead,
                     None => DeliveryState::Accepted,
                 };

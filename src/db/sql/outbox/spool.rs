@@ -22,8 +22,10 @@ use crate::model::stores::{IS_BARRIER, LOG_PREFIX};
 use crate::value::{Kind, Row, Value};
 
 const EVENTS_PER_RELEASE: usize = 10_000;
-/// More than a reader can have beyond its checkpoint.
+/// More than a reader can have beyond its checkpoint, or a sink beyond its cursor.
 const MOST_PARKED_SINCE: usize = 100_000;
+/// The condition that the sink itself parked the delivery `d`. A replay also writes rows for sinks that never had it.
+const IS_PARKED_BY_SINK: &str = "d.state <> 'accepted' AND d.replayed_ms IS NULL";
 
 fn requests(cell: &Value) -> Requests {
     cell.as_text().and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
@@ -121,10 +123,16 @@ impl<D: Driver> SqlOutbox<D> {
         )
     }
 
-    async fn text_of_slot(&self, column: &str) -> Result<Option<String>> {
+    async fn text_of_slot(&self, session: &mut D::Session, column: &str) -> Result<Option<String>> {
         let text = format!("SELECT {column} FROM {} WHERE {}", self.ledger.logs, self.is_slot());
-        let row = self.read(Query::new(text, Vec::new(), vec![Kind::Text])).await?.pop();
+        let row = session.query(Query::new(text, Vec::new(), vec![Kind::Text])).await?.pop();
         Ok(row.and_then(|mut row| row.pop()?.into_text()))
+    }
+
+    /// `None` before the first checkpoint.
+    pub(super) async fn cursors_in(&self, session: &mut D::Session) -> Result<Option<JournalCursors>> {
+        let cursors = self.text_of_slot(session, "cursors").await?.map(|json| serde_json::from_str(&json));
+        cursors.transpose().map_err(|_| Error::internal("the sinks' places in the journal cannot be read"))
     }
 
     async fn write(&self, queries: Vec<Query<D>>) -> Result<()> {
@@ -217,12 +225,11 @@ impl<D: Driver> Spool for SqlOutbox<D> {
     }
 
     async fn partitions(&self) -> Result<Option<String>> {
-        self.text_of_slot("partitions").await
+        self.text_of_slot(&mut self.session(Access::SingleRead).await?, "partitions").await
     }
 
     async fn cursors(&self) -> Result<JournalCursors> {
-        let Some(json) = self.text_of_slot("cursors").await? else { return Ok(JournalCursors::default()) };
-        serde_json::from_str(&json).map_err(|_| Error::internal("the sinks' places in the journal cannot be read"))
+        Ok(self.cursors_in(&mut self.session(Access::SingleRead).await?).await?.unwrap_or_default())
     }
 
     async fn newest_stored_id(&self) -> Result<i64> {
@@ -310,8 +317,8 @@ impl<D: Driver> Spool for SqlOutbox<D> {
     async fn parked_since(&self, sink: &SinkScope, from: Lsn) -> Result<Vec<(OrderKey, Position)>> {
         let (mut params, Ledger { outbox, deliveries, .. }) = (Vec::new(), &self.ledger);
         let query = format!(
-            "(SELECT key_hash FROM {deliveries} d WHERE d.event_id = t.id AND d.sink_id = {}), lsn, place \
-             FROM {outbox} t WHERE lsn > 0 AND lsn >= {} ORDER BY lsn DESC, place DESC",
+            "(SELECT key_hash FROM {deliveries} d WHERE d.event_id = t.id AND d.sink_id = {} AND {IS_PARKED_BY_SINK}), \
+             lsn, place FROM {outbox} t WHERE lsn > 0 AND lsn >= {} ORDER BY lsn DESC, place DESC",
             sink.id,
             D::integer(&mut params, from.0.cast_signed()),
         );
@@ -325,6 +332,18 @@ impl<D: Driver> Spool for SqlOutbox<D> {
             .iter()
             .filter_map(parked)
             .collect())
+    }
+
+    async fn parked_from_id(&self, sink: &SinkScope, first: i64) -> Result<Vec<(OrderKey, i64)>> {
+        let mut params = Vec::new();
+        let [first, last] = [first, first + MOST_PARKED_SINCE as i64].map(|id| D::integer(&mut params, id));
+        let text = format!(
+            "SELECT key_hash, event_id FROM {} d WHERE event_id BETWEEN {first} AND {last} AND sink_id + 0 = {} \
+             AND {IS_PARKED_BY_SINK}",
+            self.ledger.deliveries, sink.id,
+        );
+        let rows = self.read(Query::of_integers(text, params, 2)).await?;
+        Ok(rows.iter().map(|row| (OrderKey(integer(&row[0])), integer(&row[1]))).collect())
     }
 
     async fn barriers(&self, sink: &SinkScope) -> Result<Vec<(String, i64)>> {

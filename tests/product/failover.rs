@@ -261,6 +261,31 @@ async fn a_sqlite_file_is_restored() {
     assert_delivered(&app, 2 * (LOST + NEW));
 }
 
+#[tokio::test]
+async fn a_sqlite_file_is_overwritten_before_what_was_sent_is_recorded() {
+    let mut app = Project::new(Engine::Sqlite, SCHEMA, &rules()).await.with("dispatch.lease = '1s'").serve().await;
+    let (backup, url) = (app.path("backup.db"), app.db.url.clone());
+    app.db.run(&format!("VACUUM INTO '{}'", backup.display())).await;
+    app.receiver.answer(|_| Answer::Hang);
+    add_events(&app, 0..1).await;
+    app.receiver.await_requests(2, |_| true).await;
+    // A mere crash is no divergence.
+    app.restart().await;
+    app.receiver.await_requests(4, |_| true).await;
+    assert_eq!(divergences(&app).len(), 0);
+
+    app.process.kill();
+    app.db = Database::connect(Engine::Sqlite, "sqlite::memory:".into()).await;
+    std::fs::copy(&backup, app.path("test.db")).unwrap();
+    app.db = Database::connect(Engine::Sqlite, url).await;
+    add_events(&app, 1..1 + NEW).await;
+    app.receiver.accept_all();
+    app.restart().await;
+    await_delivery(&app).await;
+    assert_eq!(divergences(&app).len(), 2);
+    assert_delivered(&app, 1 + NEW);
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn jetstream_stores_every_event_after_a_failover() {
     let (mut cluster, nats) = (Cluster::create().await, Nats::create("").await);

@@ -29,15 +29,28 @@ pub struct Checkpoint {
     pub at: Millis,
 }
 
+/// The row with the highest id that was read. A sink may have got it, although the database has no record of that.
+#[derive(Clone)]
+pub struct LastRead {
+    pub id: i64,
+    pub fingerprint: String,
+}
+
+/// Room for any fingerprint, so that each save overwrites the whole file.
+const FINGERPRINT_WIDTH: usize = 64;
+
 /// One for each table, shared by all pools and reloads of a process.
 pub struct Checkpoints {
     /// What the path of each file begins with.
     prefix: PathBuf,
+    /// A SQLite file that is overwritten keeps its identity, so only its rows show that it went back.
+    keeps_last_read: bool,
     tables: Mutex<HashMap<String, Arc<CheckpointCell>>>,
 }
 
 pub struct CheckpointCell {
     prefix: PathBuf,
+    keeps_last_read: bool,
     state: Mutex<State>,
     /// Held while an epoch is entered.
     pub entering: tokio::sync::Mutex<()>,
@@ -46,6 +59,7 @@ pub struct CheckpointCell {
 #[derive(Default)]
 struct State {
     checkpoint: Option<Checkpoint>,
+    last_read: Option<LastRead>,
     confirmed_at: Option<Instant>,
     /// `None` until this process has itself been in an epoch.
     identity: Option<Identity>,
@@ -56,23 +70,25 @@ impl Checkpoints {
     /// For a SQLite file. The name is hidden, so that it is not restored along with `shop.db*`.
     pub fn beside(database: &Path) -> Arc<Self> {
         let name = database.file_name().unwrap_or_default().to_string_lossy();
-        Self::at(database.with_file_name(format!(".{name}.afterword")))
+        Self::at(database.with_file_name(format!(".{name}.afterword")), true)
     }
 
     /// For a server. The configuration's `directory` keeps the deployments of a database and of its clone apart.
     pub fn in_temporary_directory(directory: &Path) -> Arc<Self> {
         let directory = directory.join(".").canonicalize().unwrap_or_default();
-        Self::at(std::env::temp_dir().join(format!("afterword-{:016x}", stable_hash([&*directory.to_string_lossy()]))))
+        let name = format!("afterword-{:016x}", stable_hash([&*directory.to_string_lossy()]));
+        Self::at(std::env::temp_dir().join(name), false)
     }
 
-    fn at(prefix: PathBuf) -> Arc<Self> {
-        Arc::new(Self { prefix, tables: Mutex::default() })
+    fn at(prefix: PathBuf, keeps_last_read: bool) -> Arc<Self> {
+        Arc::new(Self { prefix, keeps_last_read, tables: Mutex::default() })
     }
 
     pub fn of(&self, table: &str) -> Arc<CheckpointCell> {
         let new = || {
             Arc::new(CheckpointCell {
                 prefix: self.prefix.clone(),
+                keeps_last_read: self.keeps_last_read,
                 state: Mutex::default(),
                 entering: Default::default(),
             })
@@ -105,13 +121,36 @@ impl CheckpointCell {
         self.epoch_confirmed_within(Duration::from_millis(50)).is_some()
     }
 
-    /// Opens the file, once. The time at which the table's first epoch began tells one database from the next.
-    pub fn load(&self, table: &str, first_began_at: Millis) {
+    /// Opens the file and gives its content, unless there is a checkpoint already. The time at which the table's first
+    /// epoch began tells one database from the next.
+    pub fn open(&self, table: &str, first_began_at: Millis) -> Option<(Checkpoint, Option<LastRead>)> {
+        let mut state = self.state.lock();
+        if state.checkpoint.is_some() {
+            return None;
+        }
+        let name = format!("{:016x}", stable_hash([table, &first_began_at.to_string()]));
+        state.file = open_private(&self.prefix.with_added_extension(name));
+        state.file.as_ref().and_then(read)
+    }
+
+    /// Starts from what `open` gave, unless another task has been quicker.
+    pub fn resume(&self, checkpoint: Checkpoint, last_read: Option<LastRead>) {
         let mut state = self.state.lock();
         if state.checkpoint.is_none() {
-            let name = format!("{:016x}", stable_hash([table, &first_began_at.to_string()]));
-            state.file = open_private(&self.prefix.with_added_extension(name));
-            state.checkpoint = state.file.as_ref().and_then(read);
+            (state.checkpoint, state.last_read) = (Some(checkpoint), last_read);
+        }
+    }
+
+    /// Whether `note_read` would keep a row with this id.
+    pub fn wants_read(&self, id: i64) -> bool {
+        self.keeps_last_read && self.state.lock().is_beyond_last_read(id)
+    }
+
+    pub fn note_read(&self, epoch: i64, row: LastRead) {
+        let mut state = self.state.lock();
+        if state.checkpoint.is_some_and(|known| known.epoch == epoch) && state.is_beyond_last_read(row.id) {
+            state.last_read = Some(row);
+            state.save();
         }
     }
 
@@ -119,6 +158,7 @@ impl CheckpointCell {
     pub fn replace(&self, checkpoint: Checkpoint) {
         let mut state = self.state.lock();
         (state.checkpoint, state.confirmed_at) = (Some(checkpoint), Some(Instant::now()));
+        state.last_read = None;
         state.save();
     }
 
@@ -158,21 +198,29 @@ impl CheckpointCell {
 }
 
 impl State {
+    fn is_beyond_last_read(&self, id: i64) -> bool {
+        self.last_read.as_ref().is_none_or(|last| last.id < id)
+    }
+
     fn save(&self) {
         if let (Some(mut file), Some(Checkpoint { epoch, highest, generated, recorded, at })) =
             (self.file.as_ref(), self.checkpoint)
         {
-            let numbers = [epoch, highest, generated, recorded, at].map(i64::to_be_bytes);
-            _ = file.rewind().and_then(|()| file.write_all(numbers.as_flattened()));
+            let (id, fingerprint) = self.last_read.as_ref().map_or((0, ""), |last| (last.id, &last.fingerprint));
+            let numbers = [epoch, highest, generated, recorded, at, id].map(i64::to_be_bytes);
+            let content = [numbers.as_flattened(), format!("{fingerprint:FINGERPRINT_WIDTH$}").as_bytes()].concat();
+            _ = file.rewind().and_then(|()| file.write_all(&content));
         }
     }
 }
 
-fn read(mut file: &File) -> Option<Checkpoint> {
-    let mut numbers = [[0; 8]; 5];
+fn read(mut file: &File) -> Option<(Checkpoint, Option<LastRead>)> {
+    let mut numbers = [[0; 8]; 6];
     file.read_exact(numbers.as_flattened_mut()).ok()?;
-    let [epoch, highest, generated, recorded, at] = numbers.map(i64::from_be_bytes);
-    Some(Checkpoint { epoch, highest, generated, recorded, at })
+    let [epoch, highest, generated, recorded, at, id] = numbers.map(i64::from_be_bytes);
+    let fingerprint = std::io::read_to_string(file).ok()?.trim_end().to_owned();
+    let last_read = (!fingerprint.is_empty()).then_some(LastRead { id, fingerprint });
+    Some((Checkpoint { epoch, highest, generated, recorded, at }, last_read))
 }
 
 /// Other users can write to the temporary directory, so a link, or a file that they could change, is not used.

@@ -68,13 +68,15 @@ impl<D: Driver> SqlEpochs<'_, D> {
 
     /// Whether the recorded id now belongs to a row of a table that was emptied since.
     pub(super) async fn has_reused_recorded_id(&self, session: &mut D::Session, now: &Observation) -> Result<bool> {
-        let Some((fingerprint, recorded)) = self.series.fingerprint.as_ref().zip(now.latest.fingerprint.as_ref())
-        else {
-            return Ok(false);
-        };
-        let found = self.read_fingerprint(session, now.latest.recorded).await?;
-        Ok(found.is_some_and(|found| fingerprint.is_of_a_later_row(&found, recorded))
+        let Some(recorded) = &now.latest.fingerprint else { return Ok(false) };
+        Ok(self.has_later_row(session, now.latest.recorded, recorded).await?
             && !self.begins_with_finished_row(session).await?)
+    }
+
+    /// Whether the id belongs to a later row than the one that had the fingerprint `earlier`.
+    pub(super) async fn has_later_row(&self, session: &mut D::Session, id: i64, earlier: &str) -> Result<bool> {
+        let found = self.series.fingerprint.as_ref().zip(self.read_fingerprint(session, id).await?);
+        Ok(found.is_some_and(|(fingerprint, found)| fingerprint.is_of_a_later_row(&found, earlier)))
     }
 
     /// Whether the row with the lowest id is no longer pending. After the table was emptied, that row is pending until

@@ -11,7 +11,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 pub use checkpoint::Checkpoints;
-use checkpoint::{Checkpoint, CheckpointCell};
+use checkpoint::{Checkpoint, CheckpointCell, LastRead};
 use fingerprint::Fingerprint;
 pub use renumbering::insert_and_delete;
 
@@ -364,7 +364,15 @@ impl<D: Driver> SqlEpochs<'_, D> {
             epochs = self.list().await?;
         }
         let first = epochs.first().ok_or_else(|| Error::unavailable("the first epoch was not stored"))?;
-        self.series.checkpoint.load(&self.series.name, first.began_at);
+        let cell = &self.series.checkpoint;
+        let Some((mut checkpoint, last_read)) = cell.open(&self.series.name, first.began_at) else { return Ok(()) };
+        if let Some(LastRead { id, fingerprint }) = last_read.as_ref().filter(|last| last.id > checkpoint.recorded)
+            && self.has_later_row(&mut self.session(Access::SingleRead).await?, *id, fingerprint).await?
+        {
+            // The row may have been sent. Counting it as recorded shows that the database is behind.
+            checkpoint.recorded = *id;
+        }
+        cell.resume(checkpoint, last_read);
         Ok(())
     }
 
@@ -451,6 +459,11 @@ impl<D: Driver> Epochs for TableEpochs<D> {
         }
         let mut session = self.borrowed().session(Access::SingleRead).await?;
         let Some(seen) = self.borrowed().check(&mut session, epoch).await? else { return Ok(false) };
+        if let Some(id) = read_through.filter(|id| cell.wants_read(*id))
+            && let Some(fingerprint) = self.borrowed().read_fingerprint(&mut session, id).await?
+        {
+            cell.note_read(epoch, LastRead { id, fingerprint });
+        }
         cell.advance(Checkpoint { highest: seen.highest.max(read_through.unwrap_or(NO_ID)), ..seen });
         Ok(true)
     }

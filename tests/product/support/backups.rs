@@ -1,6 +1,7 @@
 //! Sends a database back in time, with its server's own tools.
 
 use std::fs::File;
+use std::process::Output;
 
 use super::{Cluster, Engine, eventually};
 
@@ -123,7 +124,10 @@ impl Cluster {
             Engine::Mysql => format!("mariadb --no-defaults -h 127.0.0.1 -P {port} -u root shop"),
             _ => format!("psql -X -h 127.0.0.1 -p {port} -U postgres -v ON_ERROR_STOP=1 -1 -f - postgres"),
         });
-        let output = command.stdin(File::open(spare.0.path("dump.sql")).unwrap()).output().unwrap();
+        // PostgreSQL may pick the load as a deadlock's victim while any client reads two tables. It rolls back whole.
+        let mut load = || command.stdin(File::open(spare.0.path("dump.sql")).unwrap()).output().unwrap();
+        let is_deadlock = |output: &Output| String::from_utf8_lossy(&output.stderr).contains("deadlock detected");
+        let output = (0..10).map(|_| load()).find(|output| !is_deadlock(output)).expect("every load met a deadlock");
         assert!(output.status.success(), "{output:?}");
     }
 }

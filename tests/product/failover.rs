@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 
 use crate::conformance::undo::{DEFERRABLE, write};
 use crate::postgres::as_role;
-use crate::support::{Answer, App, Cluster, Database, Engine, Nats, Project, Recovery, assert_contains, eventually};
+use crate::support::{
+    Answer, App, Cluster, Database, Engine, Nats, Project, Proxy, Recovery, assert_contains, eventually,
+};
 
 const SCHEMA: &str = "CREATE TABLE counters (id {key}, n integer); CREATE TABLE orders (id {key}, version integer);
     CREATE TABLE outbox (id {key}, aggregate_id text, type text, payload text)";
@@ -384,6 +386,69 @@ async fn a_write_that_is_open_while_the_ids_move_keeps_its_place() {
         await_delivery(&app).await;
         assert_delivered(&app, 4);
     }
+}
+
+/// Restarts Afterword, and adds events just before the statement with `parts` reaches the database.
+async fn add_events_before(app: &mut App, parts: &'static [&'static str], numbers: std::ops::Range<usize>) -> Proxy {
+    let proxy = Proxy::holding(&app.db, parts).await;
+    app.configure(&format!("database.url = '{}'", proxy.url));
+    app.restart().await;
+    proxy.await_statement().await;
+    add_events(app, numbers).await;
+    proxy.release();
+    proxy
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_write_that_commits_while_a_restore_is_examined_gets_a_new_id() {
+    let mut cluster = Cluster::create().await;
+    let mut app = Project::on(&cluster, SCHEMA, &rules()).await.serve().await;
+    let backup = cluster.back_up(Recovery::DiskCopy).await;
+    add_events(&app, 0..2).await;
+    await_delivery(&app).await;
+    app.process.kill();
+    cluster.restore(backup).await;
+    app.db = cluster.connect().await;
+
+    // This statement finds the last row of the old epoch, after another has found no new one.
+    let _proxy = add_events_before(&mut app, &[r#""__outbox" t"#, r#"ORDER BY t."id" DESC"#], 2..4).await;
+    await_delivery(&app).await;
+    assert_delivered(&app, 4);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_write_that_commits_while_a_truncation_is_examined_gets_a_new_id() {
+    let cluster = Cluster::create().await;
+    let mut app = Project::on(&cluster, SCHEMA, &rules()).await.serve().await;
+    add_events(&app, 0..5).await;
+    await_delivery(&app).await;
+    app.process.stop("TERM");
+    app.db.run("TRUNCATE __outbox RESTART IDENTITY").await;
+    add_events(&app, 5..6).await;
+
+    // The rows to move are counted just before the sequence jumps.
+    let _proxy = add_events_before(&mut app, &[r#"SELECT count(*) FROM "public"."__outbox" AS t"#], 6..8).await;
+    await_delivery(&app).await;
+    assert_delivered(&app, 8);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_row_that_commits_while_a_truncation_is_examined_is_not_taken_for_a_dead_letter() {
+    let cluster = Cluster::create().await;
+    let project = Project::on(&cluster, SCHEMA, &rules()).await.with("dispatch.max-attempts = 1");
+    project.receiver.refuse(400, |request| request.events[0]["data"]["n"] == 1);
+    let mut app = project.serve().await;
+    add_events(&app, 0..5).await;
+    app.await_delivery().await;
+    app.db.await_count("outbox WHERE published_at IS NULL", 1).await;
+    app.process.stop("TERM");
+    app.db.run("TRUNCATE outbox RESTART IDENTITY").await;
+    add_events(&app, 5..6).await;
+
+    // This statement drops the deliveries of the old rows.
+    let _proxy = add_events_before(&mut app, &["DELETE", "(d.event_id <= "], 6..8).await;
+    await_delivery(&app).await;
+    assert_delivered(&app, 8);
 }
 
 on!(tables_that_count_from_one_again_lose_nothing, sqlite Sqlite, postgres Postgres, mysql Mysql);

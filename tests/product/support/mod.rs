@@ -9,6 +9,7 @@ mod instance;
 mod log;
 mod process;
 mod project;
+mod proxy;
 mod receiver;
 mod server;
 pub mod triggers;
@@ -26,6 +27,7 @@ pub use engine::Engine;
 pub use instance::{Instance, try_mutation};
 pub use process::Process;
 pub use project::{JWT_SECRET, Project, WEBHOOK_SECRET};
+pub use proxy::Proxy;
 pub use receiver::{Answer, Receiver, Request};
 pub use server::Server;
 

@@ -1,4 +1,6 @@
 //! Begins an epoch: decides which rows belong to the last one, and whether any were lost.
+//!
+//! Other programs keep writing meanwhile, so each decision must hold for the rows that commit between two statements.
 
 use jiff::Timestamp;
 
@@ -135,8 +137,12 @@ impl<D: Driver> SqlEpochs<'_, D> {
             if has_new_id_column || boundary.restarted.is_some() {
                 after_id = NO_ID;
             }
-            if boundary.restarted.is_some() {
-                session.query(forgetting_deliveries(ledger, now.generated.unwrap_or(i64::MAX))).await?;
+            if let Some(restarted) = boundary.restarted {
+                let through = match restarted {
+                    Restarted::Through(id) => id,
+                    Restarted::StoredBetween(..) => self.last_restarted_id(&mut session).await?,
+                };
+                session.query(forgetting_deliveries(ledger, through)).await?;
             }
         } else if let Some(fix) = D::check_generator(&mut session, &series.table).await? {
             let name = series.table.full_name();
@@ -219,7 +225,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
     async fn boundary(&self, session: &mut D::Session, now: &Observation, ended_at: Millis) -> Result<Boundary> {
         let recorded = now.latest.recorded;
         let is_restarted = now.has_restarted_ids() || self.is_emptied(session, now).await?;
-        let restarted_through = is_restarted.then(|| now.generated.unwrap_or(i64::MAX));
+        let restarted_through = if is_restarted { Some(self.last_restarted_id(session).await?) } else { None };
         let (Role::Outbox(ledger) | Role::Relay(ledger), Some(stored_at)) = (&self.series.role, &self.series.stored_at)
         else {
             return Ok(Boundary { kept: recorded, restarted: restarted_through.map(Restarted::Through) });
@@ -229,13 +235,19 @@ impl<D: Driver> SqlEpochs<'_, D> {
             let query = format!("{id} FROM {pending} WHERE {is_pending} AND {condition} ORDER BY {id}");
             Query::<D>::of_integers(D::first(1, &query), params, 1)
         };
+        let is_new = |params: &mut Vec<D::Param>| {
+            let is_unrecorded = format!("{id} > {}", D::integer(params, recorded));
+            let is_old = D::is_before(params, stored_at, moment(ended_at));
+            format!("{is_unrecorded} AND ({stored_at} IS NULL OR NOT ({is_old}))")
+        };
 
         let mut params = Vec::new();
-        let is_unrecorded = format!("{id} > {}", D::integer(&mut params, recorded));
-        let is_old = D::is_before(&mut params, stored_at, moment(ended_at));
-        let is_new = format!("{is_unrecorded} AND ({stored_at} IS NULL OR NOT ({is_old}))");
-        let first_new = integers(session.query(first_pending(is_new, params)).await?).pop();
-        let kept = self.highest_id_below(session, first_new.unwrap_or(i64::MAX)).await?.max(recorded);
+        let first_new = integers(session.query(first_pending(is_new(&mut params), params)).await?).pop();
+        // A new row with a lower id may have committed since.
+        let mut params = Vec::new();
+        let is_below = format!("{id} < {}", D::integer(&mut params, first_new.unwrap_or(i64::MAX)));
+        let is_kept = format!("{is_below} AND NOT ({is_pending} AND {})", is_new(&mut params));
+        let kept = self.highest_id(session, &is_kept, params).await?.max(recorded);
 
         // Ids that started again may have passed the recorded one by now.
         let since = Restarted::StoredBetween(ended_at, now.now + 1);
@@ -257,10 +269,27 @@ impl<D: Driver> SqlEpochs<'_, D> {
         }
     }
 
+    /// The highest id that a generator which has started again can give out before it meets an old row. Its present
+    /// value would leave out the rows that are written next.
+    async fn last_restarted_id(&self, session: &mut D::Session) -> Result<i64> {
+        let (mut params, id, generated) = (Vec::new(), self.series.id(), self.probe(session).generated);
+        // MySQL reads the generator before the rows, so a new row could seem to be above it.
+        let highest = D::integer(&mut params, self.highest_id_below(session, i64::MAX).await?);
+        let table = self.series.quoted_table();
+        let query = format!("{id} FROM {table} t WHERE {id} > {generated} AND {id} <= {highest} ORDER BY {id}");
+        let first_old = integers(session.query(Query::of_integers(D::first(1, &query), params, 1)).await?).pop();
+        Ok(first_old.map_or(i64::MAX, |id| id - 1))
+    }
+
     async fn highest_id_below(&self, session: &mut D::Session, limit: i64) -> Result<i64> {
-        let (mut params, id) = (Vec::new(), self.series.id());
-        let limit = D::integer(&mut params, limit);
-        let query = format!("{id} FROM {} t WHERE {id} < {limit} ORDER BY {id} DESC", self.series.quoted_table());
+        let mut params = Vec::new();
+        let is_below = format!("{} < {}", self.series.id(), D::integer(&mut params, limit));
+        self.highest_id(session, &is_below, params).await
+    }
+
+    async fn highest_id(&self, session: &mut D::Session, condition: &str, params: Vec<D::Param>) -> Result<i64> {
+        let id = self.series.id();
+        let query = format!("{id} FROM {} t WHERE {condition} ORDER BY {id} DESC", self.series.quoted_table());
         Ok(integers(session.query(Query::of_integers(D::first(1, &query), params, 1)).await?).pop().unwrap_or(NO_ID))
     }
 
@@ -327,13 +356,13 @@ impl<D: Driver> SqlEpochs<'_, D> {
 
 /// Drops the deliveries that would be taken for those of new rows: of the ids that have been given out again, and of
 /// rows that are gone.
-fn forgetting_deliveries<D: Driver>(ledger: &Ledger<D>, generated: i64) -> Query<D> {
+fn forgetting_deliveries<D: Driver>(ledger: &Ledger<D>, through: i64) -> Query<D> {
     let mut params = Vec::new();
     let text = format!(
         "{} WHERE {} AND (d.event_id <= {} OR (SELECT 1 FROM {} WHERE {} = d.event_id) IS NULL)",
         D::delete("d", &ledger.deliveries_as("d", None)),
         ledger.is_own(&mut params),
-        D::integer(&mut params, generated),
+        D::integer(&mut params, through),
         ledger.by_id,
         ledger.id,
     );

@@ -149,7 +149,7 @@ async fn a_truncate_waits_for_every_key_of_its_table_and_they_for_it() {
 
 #[tokio::test]
 async fn a_huge_transaction_reaches_a_slow_sink_once_in_flat_memory() {
-    const ROWS: usize = 150_000;
+    const ROWS: usize = 250_000;
     let project = Project::logged("CREATE TABLE items (id integer PRIMARY KEY, pad text)", LOG_ALL).await;
     let url =
         format!("database.url = '{}?options=-c%20wal_sender_timeout%3D2s'\nsinks.hook.batch = 2000", project.db.url);
@@ -174,7 +174,9 @@ async fn a_huge_transaction_reaches_a_slow_sink_once_in_flat_memory() {
     }
     assert_eq!((ids.len(), app.logged_events().await.len()), (ROWS, 0));
     assert_eq!(app.db.rows(&connection).await, first);
-    assert!(app.process.statistic("status", "VmHWM:").is_none_or(|kibibytes| kibibytes < 200 << 10));
+    // The process peaks near 200 MiB whatever the size. Holding these rows would add 215 MiB to its idle 60.
+    let peak = app.process.statistic("status", "VmHWM:");
+    assert!(peak.is_none_or(|kibibytes| kibibytes < 250 << 10), "{peak:?}");
 }
 
 #[tokio::test]

@@ -111,6 +111,29 @@ async fn a_write_that_loses_a_deadlock_is_run_again_whole() {
     assert_eq!(app.payloads().await, json!([{"id": 1, "n": 1}, {"id": 2, "n": 1}]));
 }
 
+#[tokio::test]
+async fn after_one_lost_connection_no_request_gets_another_that_was_closed() {
+    let cluster = Cluster::mysql("").await;
+    let app = Project::on(&cluster, COUNTERS, EMIT_ALL).await.serve().await;
+    // Writes that wait together leave a connection each in the pool.
+    app.db.run("INSERT INTO counters (n) VALUES (0); BEGIN; UPDATE counters SET n = 1").await;
+    let release = async {
+        app.db.await_count("information_schema.processlist WHERE info LIKE '%counters%FOR UPDATE'", 4).await;
+        app.db.run("COMMIT").await;
+    };
+    tokio::join!(join_all((0..4).map(|_| app.write_one("counters(update: {id: 1, n: 2})"))), release);
+    for id in
+        app.db.rows("SELECT id FROM information_schema.processlist WHERE db = 'shop' AND id <> connection_id()").await
+    {
+        app.db.run(&format!("KILL {id}")).await;
+    }
+
+    app.query("{ counters { total } }").await;
+    for _ in 0..4 {
+        assert_eq!(app.query("{ counters { total } }").await.data()["counters"]["total"], 1);
+    }
+}
+
 /// An insert that stalls after it has taken its id is, to a reader, one that gives that id by hand much later.
 #[tokio::test]
 async fn without_process_an_insert_that_stalls_keeps_its_place() {

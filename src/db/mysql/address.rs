@@ -8,6 +8,7 @@ use mysql_async::{ClientIdentity, Conn, DriverError, Opts, OptsBuilder, SslOpts}
 use percent_encoding::percent_decode_str;
 
 use super::errors;
+use crate::db::sql::connections::PingPolicy;
 use crate::error::{Error, Result};
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -19,6 +20,7 @@ pub struct Address {
     options: Opts,
     /// It does without TLS if the server has none.
     may_be_plain: bool,
+    pub ping_policy: PingPolicy,
 }
 
 impl Address {
@@ -68,7 +70,7 @@ impl Address {
             .max_allowed_packet(Some(LARGEST_PACKET))
             .tcp_keepalive(Some(Duration::from_secs(30)))
             .connect_attribute("program_name", "afterword");
-        Ok(Self { options: options.into(), may_be_plain: mode == "preferred" })
+        Ok(Self { options: options.into(), may_be_plain: mode == "preferred", ping_policy: PingPolicy::default() })
     }
 
     pub async fn connect(&self) -> Result<Conn> {

@@ -8,7 +8,6 @@ use mysql_async::prelude::Queryable;
 
 use super::address::Address;
 use super::{epochs, errors};
-use crate::db::sql::connections::TRUSTED_FOR;
 use crate::error::{Error, Result};
 
 /// Standard quoting, and no value cut to fit. Zero and invalid dates are allowed, so that an undo can put them back.
@@ -70,9 +69,13 @@ impl managed::Manager for Address {
     }
 
     async fn recycle(&self, connection: &mut Connection, _: &Metrics) -> RecycleResult<Error> {
-        if connection.used_at.elapsed() > TRUSTED_FOR {
+        if self.ping_policy.needs_ping(connection.used_at) {
             connection.conn.ping().await.map_err(|error| RecycleError::Backend(errors::lost(error)))?;
         }
         Ok(())
+    }
+
+    fn detach(&self, _: &mut Connection) {
+        self.ping_policy.note_discarded_connection();
     }
 }

@@ -1,16 +1,36 @@
 //! What the drivers of servers have in common: a pool, and the meaning of a connection that is lost.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use deadpool::managed::{Manager, Object, Pool, PoolError, QueueMode};
+use parking_lot::Mutex;
 use tokio::time::timeout_at;
 
 use crate::db::{Access, Deadline};
 use crate::error::{Error, Result};
 
 /// The server may have closed a connection that lay idle for longer.
-pub const TRUSTED_FOR: Duration = Duration::from_secs(1);
+const MAX_UNCHECKED_IDLE_TIME: Duration = Duration::from_secs(1);
+
+/// Decides which idle connections are pinged before use, for drivers that cannot see that the server has closed one.
+/// All pools of one server share it.
+#[derive(Clone, Default)]
+pub struct PingPolicy {
+    last_discard: Arc<Mutex<Option<Instant>>>,
+}
+
+impl PingPolicy {
+    /// Whatever broke one connection, such as a restart of the server, may have broken the idle ones too.
+    pub fn note_discarded_connection(&self) {
+        *self.last_discard.lock() = Some(Instant::now());
+    }
+
+    pub fn needs_ping(&self, used_at: Instant) -> bool {
+        used_at.elapsed() > MAX_UNCHECKED_IDLE_TIME || self.last_discard.lock().is_some_and(|at| at >= used_at)
+    }
+}
 
 pub fn pool<M: Manager>(manager: M, size: usize) -> anyhow::Result<Pool<M>> {
     Pool::builder(manager).max_size(size).queue_mode(QueueMode::Lifo).build().context("the pool cannot be built")

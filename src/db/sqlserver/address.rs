@@ -12,6 +12,7 @@ use tokio::net::TcpStream;
 use tokio_util::compat::{Compat, TokioAsyncWriteCompatExt};
 
 use super::errors;
+use crate::db::sql::connections::PingPolicy;
 use crate::error::{Error, Result};
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -20,7 +21,10 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 pub type Client = tiberius::Client<Compat<TcpStream>>;
 
 #[derive(Clone)]
-pub struct Address(Config);
+pub struct Address {
+    config: Config,
+    pub ping_policy: PingPolicy,
+}
 
 fn decoded(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
@@ -52,15 +56,15 @@ impl Address {
         // An `nvarchar` may end in half a character.
         config.lossy_utf16_decoding(true);
         secure(&mut config, &url, directory)?;
-        Ok(Self(config))
+        Ok(Self { config, ping_policy: PingPolicy::default() })
     }
 
     pub async fn connect(&self) -> Result<Client> {
         let connect = async {
-            match connect(self.0.clone()).await {
+            match connect(self.config.clone()).await {
                 // The gateway of Azure SQL, or the listener of an availability group.
                 Err(tiberius::error::Error::Routing { host, port }) => {
-                    let mut config = self.0.clone();
+                    let mut config = self.config.clone();
                     config.host(host.split('\\').next().unwrap_or_default());
                     config.port(port);
                     connect(config).await

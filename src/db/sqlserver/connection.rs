@@ -6,7 +6,6 @@ use deadpool::managed::{self, Metrics, RecycleError, RecycleResult};
 
 use super::address::{Address, Client};
 use super::{babelfish, errors};
-use crate::db::sql::connections::TRUSTED_FOR;
 use crate::db::sql::quote;
 use crate::error::{Error, Result};
 
@@ -71,9 +70,13 @@ impl managed::Manager for Address {
     }
 
     async fn recycle(&self, connection: &mut Connection, _: &Metrics) -> RecycleResult<Error> {
-        if connection.used_at.elapsed() > TRUSTED_FOR {
+        if self.ping_policy.needs_ping(connection.used_at) {
             ask(&mut connection.client, "SELECT 1").await.map_err(RecycleError::Backend)?;
         }
         Ok(())
+    }
+
+    fn detach(&self, _: &mut Connection) {
+        self.ping_policy.note_discarded_connection();
     }
 }

@@ -161,15 +161,6 @@ async fn ids_stay_unique_on_a_machine_that_knows_nothing_of_the_lost_commits() {
     }
 }
 
-/// CREATE_TIME, by which MySQL tells one table from the next, counts whole seconds.
-async fn await_later_second_than_creation(app: &App) {
-    if app.db.engine == Engine::Mysql {
-        app.db
-            .await_count("information_schema.tables WHERE table_schema = database() AND create_time >= now()", 0)
-            .await;
-    }
-}
-
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_machine_that_stopped_before_the_dump_does_not_vouch_for_what_others_sent() {
     for mut cluster in [Cluster::create().await, Cluster::mysql("").await] {
@@ -189,7 +180,6 @@ async fn a_machine_that_stopped_before_the_dump_does_not_vouch_for_what_others_s
         assert!(sets.insert(write(&app, "orders(insert: {})").await));
         await_delivery(&app).await;
         app.process.stop("TERM");
-        await_later_second_than_creation(&app).await;
         cluster.restore(backup).await;
         for (content, path) in files {
             std::fs::write(path, content).unwrap();
@@ -214,7 +204,7 @@ async fn delivery_waits_while_a_dump_has_replaced_the_stores_and_not_yet_the_tab
     let add = "INSERT INTO outbox (aggregate_id, payload) VALUES";
     app.db.run(&format!("{add} ('k', '1'), ('k', '2')")).await;
     app.db.await_count("outbox WHERE published_at IS NULL", 1).await;
-    await_later_second_than_creation(&app).await;
+    app.db.await_later_second_than_creation().await;
     let columns = "id, aggregate_id, payload, published_at";
     app.db.run("CREATE TABLE dumped_epochs LIKE __afterword_epochs; CREATE TABLE dumped LIKE outbox").await;
     app.db.run("INSERT INTO dumped_epochs SELECT * FROM __afterword_epochs").await;

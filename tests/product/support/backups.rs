@@ -71,7 +71,10 @@ impl Cluster {
         match recovery {
             Recovery::Standby => self.fail_over_to(spare).await,
             Recovery::BaseBackup | Recovery::DiskCopy => self.start_on_files_of(spare).await,
-            Recovery::DumpInPlace => self.load_dump_of(&spare),
+            Recovery::DumpInPlace => {
+                self.connect().await.await_later_second_than_creation().await;
+                self.load_dump_of(&spare);
+            }
             Recovery::Dump => {
                 let new = match self.1.engine {
                     Engine::Mysql => Self::mysql(&self.1.options).await,

@@ -1,8 +1,10 @@
 //! Database servers that a test may stop, and PgBouncer.
 
+use std::time::UNIX_EPOCH;
+
 use tokio_postgres::config::Host;
 
-use super::{Database, Engine, Server};
+use super::{Database, Engine, Server, eventually};
 
 pub struct Cluster(pub Server, pub(super) Settings);
 
@@ -12,12 +14,18 @@ pub(super) struct Settings {
     pub options: String,
     /// MySQL's `server_id`.
     pub server_id: u16,
+    /// The second by which MySQL had last started.
+    started_by: u64,
+}
+
+fn current_second() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap().as_secs()
 }
 
 impl Cluster {
     pub(super) fn new(engine: Engine) -> Self {
         let server = Server::new(engine.pick("", "QUIT", "KILL", ""));
-        let settings = Settings { engine, options: String::new(), server_id: server.port };
+        let settings = Settings { engine, options: String::new(), server_id: server.port, started_by: 0 };
         Self(server, settings)
     }
 
@@ -92,7 +100,10 @@ impl Cluster {
                 self.1.server_id,
             );
             let command = self.0.command(&line);
+            // MySQL's uptime, which tells one run from the next, counts whole seconds.
+            eventually("the next second", async || (current_second() > self.1.started_by).then_some(())).await;
             self.0.start(command).await.await_log("ready for connections").await;
+            self.1.started_by = current_second();
             return;
         }
         let line = format!(

@@ -153,6 +153,14 @@ impl Database {
         eventually(&format!("{expected} of {rows}"), async || (self.count(rows).await == expected).then_some(())).await;
     }
 
+    /// MySQL tells a table from one that replaces it by `CREATE_TIME`, which counts whole seconds.
+    pub async fn await_later_second_than_creation(&self) {
+        if self.engine == Engine::Mysql {
+            self.await_count("information_schema.tables WHERE table_schema = database() AND create_time >= now()", 0)
+                .await;
+        }
+    }
+
     pub async fn rename_column(&self, table: &str, from: &str, to: &str) {
         self.run(&match self.engine {
             Engine::SqlServer => format!("EXEC sp_rename '{table}.{from}', '{to}', 'COLUMN'"),

@@ -1,7 +1,6 @@
 //! GraphQL over HTTP.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -10,9 +9,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Extension, Router};
 use bytesize::ByteSize;
-use http_body_util::BodyExt;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use super::http::{Client, Received, Refusal, response_body};
 use super::{Running, header_text, reload};
@@ -30,7 +28,6 @@ const GRAPHQL_RESPONSE: &str = "application/graphql-response+json";
 /// Planning a larger request takes long enough to hold up the others on its thread.
 const LARGE_BODY: usize = 64 << 10;
 const HUGE_BODY: usize = 1 << 20;
-const LINGER: Duration = Duration::from_secs(5);
 
 pub struct Endpoint {
     deployment: Arc<Deployment>,
@@ -60,18 +57,14 @@ async fn handle(
     let Some(endpoint) = running.current.borrow().endpoint.clone() else {
         return StatusCode::NOT_FOUND.into_response();
     };
-    let (head, mut body) = request.into_parts();
+    let (head, body) = request.into_parts();
     // Under the older media type, every well-formed request gets 200.
     let (media_type, refusal) =
         match header_text(&head.headers, header::ACCEPT).is_some_and(|accept| accept.contains(GRAPHQL_RESPONSE)) {
             true => (GRAPHQL_RESPONSE, StatusCode::BAD_REQUEST),
             false => (JSON, StatusCode::OK),
         };
-    let answer = endpoint.answer(running, &client, &head.headers, &mut body).await;
-    if matches!(answer, Err(Failure::Http(..))) && !head.headers.contains_key(header::EXPECT) {
-        // Closing on a client that is still sending would reset the connection, and lose it the answer.
-        tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
-    }
+    let answer = endpoint.answer(running, &client, &head.headers, body).await;
     let (status, body) = match answer {
         Ok(body) => (StatusCode::OK, body),
         Err(Failure::Http(status, error)) => (status, report(&error, false)),
@@ -113,7 +106,7 @@ impl Endpoint {
         running: Arc<Running>,
         client: &Client,
         headers: &HeaderMap,
-        body: &mut Body,
+        body: Body,
     ) -> Result<Body, Failure> {
         let deadline = Deadline::after(self.deployment.config.limits.request_time);
         let caller =
@@ -153,7 +146,7 @@ impl Endpoint {
         task.await.unwrap_or_else(|_| Err(Failure::Execution(Error::internal("the request's task panicked"))))
     }
 
-    async fn receive(&self, client: &Client, body: &mut Body, deadline: Deadline) -> Result<Received, Failure> {
+    async fn receive(&self, client: &Client, body: Body, deadline: Deadline) -> Result<Received, Failure> {
         let limits = &self.deployment.config.limits;
         client.receive(body, limits.body, limits, deadline.at).await.map_err(|refusal| match refusal {
             Refusal::TooLarge => {

@@ -147,6 +147,19 @@ async fn a_client_that_sends_all_before_it_reads_gets_its_413() {
 }
 
 #[tokio::test]
+async fn a_connection_outlasts_an_answer_that_needed_no_body() {
+    let app = open_shop("").await;
+    let mut stream = TcpStream::connect(app.url.trim_start_matches("http://")).unwrap();
+    let body = " ".repeat(20 << 20);
+    for path in ["/graphql", "/console/api/delivery.events", "/healthz", "/nowhere"] {
+        write!(stream, "POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+    }
+    write!(stream, "GET /healthz HTTP/1.1\r\nhost: test\r\nconnection: close\r\n\r\n").unwrap();
+    let answers = std::io::read_to_string(stream).unwrap();
+    assert_eq!((answers.matches("HTTP/1.1 4").count(), answers.matches("HTTP/1.1 200").count()), (4, 1), "{answers}");
+}
+
+#[tokio::test]
 async fn the_status_of_an_invalid_query_follows_the_media_type() {
     let app = open_shop("").await;
     let ask = async |accept, query| {

@@ -137,12 +137,12 @@ fn status_of(code: Code) -> StatusCode {
 }
 
 impl Console {
-    async fn answer(&self, client: &Client, name: String, headers: &HeaderMap, mut body: Body) -> Result<Body> {
+    async fn answer(&self, client: &Client, name: String, headers: &HeaderMap, body: Body) -> Result<Body> {
         let Generation { deployment, authenticator, .. } = self.running.current.borrow().clone();
         let deadline = Deadline::after(deployment.config.limits.request_time);
         let caller = access::caller(&deployment, authenticator.as_deref(), headers).await?;
         let limits = &deployment.config.limits;
-        let received = client.receive(&mut body, BODY, limits, deadline.at).await.map_err(|refusal| match refusal {
+        let received = client.receive(body, BODY, limits, deadline.at).await.map_err(|refusal| match refusal {
             Refusal::TooLarge => Error::new(Code::TooLarge, format!("a call may hold {}", ByteSize::b(BODY as u64))),
             Refusal::CutShort(error) | Refusal::TimedOut(error) | Refusal::Busy(error) => error,
         })?;

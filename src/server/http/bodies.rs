@@ -37,7 +37,7 @@ impl Client {
     /// Memory is reserved for the bytes that have arrived, so an upload that stalls holds no more than it sent.
     pub async fn receive(
         &self,
-        body: &mut Body,
+        mut body: Body,
         max_bytes: usize,
         limits: &Limits,
         deadline: Instant,

@@ -6,6 +6,7 @@
 
 mod bodies;
 mod client;
+mod draining;
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
@@ -184,7 +185,7 @@ async fn serve_connection(
     let service = service_fn(|mut request: hyper::Request<Incoming>| {
         client.note_request();
         request.extensions_mut().insert(client.clone());
-        let response = router.call(request);
+        let response = router.call(draining::drain_on_drop(request));
         async move { response.await.inspect(|_| client.note_response()) }
     });
     let stream = TokioIo::new(WatchedStream::new(stream, client.clone()));

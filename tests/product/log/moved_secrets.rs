@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{LOG_ALL, logged, restart_unready, summaries};
-use crate::support::{App, Engine, Project, assert_contains, eventually};
+use crate::support::{App, Cluster, Engine, Project, assert_contains, eventually};
 
 on!(a_copy_keeps_the_secrets_of_its_original, postgres Postgres, mysql Mysql);
 on!(a_copy_sends_no_more_than_its_original, postgres Postgres, mysql Mysql);
@@ -222,6 +222,46 @@ async fn a_table_that_inherits_has_its_ancestors_guards_from_its_first_change() 
         app.logged_events().await;
         assert_no_secret(&app, guard);
     }
+}
+
+/// Serves `people`, with soft deletes, from a server on which a commit can wait for the `standbys`.
+async fn serve_with_standbys(standbys: &str) -> (App, Cluster) {
+    let mut cluster = Cluster::create().await;
+    cluster.0.stop("INT");
+    let replication = format!("-c synchronous_standby_names={standbys} -c synchronous_commit=local");
+    cluster.start_with(&format!("-c wal_level=logical {replication}")).await;
+    let schema = "CREATE PUBLICATION afterword FOR ALL TABLES;
+        CREATE TABLE people (id integer PRIMARY KEY, pay text, gone boolean)";
+    let project = Project::on(&cluster, schema, "").await.with_own_slot();
+    project.set_rules_without_outbox(&format!("{LOG_ALL} people {{ soft-delete: gone }}"));
+    (serve(project).await, cluster)
+}
+
+const CREATE_STAFF: &str = "SET synchronous_commit = on; CREATE TABLE staff (PRIMARY KEY (id)) INHERITS (people)";
+
+/// A commit that waits for a standby is in the log, but the catalog does not show its table yet.
+#[tokio::test]
+async fn a_table_that_inherits_has_its_ancestors_guards_while_its_commit_waits_for_a_standby() {
+    let (app, _cluster) = serve_with_standbys("absent").await;
+    let writer = app.db.second_connection().await;
+    let create = format!("{CREATE_STAFF}; INSERT INTO staff VALUES (1, '{SECRET}', true), (2, '', false)");
+    let release = async {
+        tokio::select! {
+            () = app.await_unready("the log cannot be read") => {}
+            () = await_event(&app, "staff.insert", 2) => {}
+        }
+        app.db.run("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'").await;
+    };
+    tokio::join!(writer.run(&create), release);
+    await_event(&app, "staff.insert", 2).await;
+    assert_no_secret(&app, "");
+}
+
+#[tokio::test]
+async fn a_new_table_whose_commit_waits_for_afterword_itself_is_not_locked_for_ever() {
+    let (app, _cluster) = serve_with_standbys("*").await;
+    app.db.run(&format!("{CREATE_STAFF}; INSERT INTO staff VALUES (2, '', false)")).await;
+    await_event(&app, "staff.insert", 2).await;
 }
 
 #[tokio::test]

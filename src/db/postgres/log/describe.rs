@@ -1,12 +1,14 @@
 //! Completes what the log says of a table with what only the catalog knows.
 
+use std::time::{Duration, Instant};
+
 use tokio_postgres::Row;
 
 use super::super::{Postgres, catalog};
 use super::pgoutput::Declaration;
 use crate::db::sql::join;
 use crate::db::{Deadline, Relation};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::catalog::{Column, Table};
 use crate::value::Kind;
 
@@ -26,6 +28,39 @@ const PRESENT: &str = "
       LATERAL (SELECT coalesce(array_agg(attname::text), '{}'), coalesce(array_agg(attnum), '{}') FROM pg_attribute
         WHERE attrelid = r.oid AND attnum > 0 AND NOT attisdropped) a(names, numbers)
     WHERE c.oid = {id}";
+
+/// Gives a row while the transaction `{txid}` still holds the lock that DDL takes. The row says whether the server may
+/// count Afterword as a synchronous standby. The test of the age spares old transactions the scan of `pg_locks`.
+const UNFINISHED_DDL: &str = "
+    SELECT strpos(current_setting('synchronous_standby_names'), '*') > 0 FROM pg_locks
+    WHERE age('{txid}'::xid) <= age(pg_snapshot_xmin(pg_current_snapshot())::xid)
+    GROUP BY virtualtransaction
+    HAVING bool_or(transactionid = '{txid}'::xid AND mode = 'ExclusiveLock')
+      AND bool_or(locktype = 'relation' AND mode = 'AccessExclusiveLock')";
+
+const DDL_TIMEOUT: Duration = Duration::from_secs(5);
+const DDL_POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Waits until the catalog shows any DDL of the transaction that is being decoded.
+///
+/// A commit is in the log before other sessions can see it, for as long as it waits for a synchronous standby. A table
+/// that it created or altered would be described without its ancestors, and so lose their guards.
+pub async fn await_ddl(database: &Postgres, txid: u32) -> Result<()> {
+    let mut session = database.autocommit(Deadline::distant()).await?;
+    let query = UNFINISHED_DDL.replace("{txid}", &txid.to_string());
+    let started = Instant::now();
+    while let Some(row) = session.raw_rows(&query).await?.pop() {
+        if started.elapsed() > DDL_TIMEOUT {
+            // If the commit waits for Afterword itself, to wait any longer would lock the table for ever.
+            if row.get(0) {
+                break;
+            }
+            return Err(Error::unavailable("a commit that changed the schema is still waiting for a standby"));
+        }
+        tokio::time::sleep(DDL_POLL_INTERVAL).await;
+    }
+    Ok(())
+}
 
 pub async fn relation(database: &Postgres, declared: &Declaration) -> Result<Relation> {
     let mut session = database.autocommit(Deadline::distant()).await?;

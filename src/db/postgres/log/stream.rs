@@ -169,8 +169,11 @@ impl Changes for Stream {
                     Message::Reached(end)
                 }
                 Decoded::Relation(declared) => {
-                    let database = self.database.clone();
-                    self.describing.spawn(async move { describe::relation(&database, &declared).await });
+                    let (database, txid) = (self.database.clone(), self.txid);
+                    self.describing.spawn(async move {
+                        describe::await_ddl(&database, txid).await?;
+                        describe::relation(&database, &declared).await
+                    });
                     break;
                 }
                 Decoded::Truncate { written_at, relations } => Message::Truncate { relations, written_at },

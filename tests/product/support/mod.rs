@@ -15,6 +15,8 @@ mod server;
 pub mod triggers;
 pub mod tsql;
 
+use std::io::Write;
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 pub use app::{App, Reply, client};
@@ -49,6 +51,19 @@ pub async fn eventually<T>(what: &str, mut ask: impl AsyncFnMut() -> Option<T>) 
         let rest = (2 * asked.elapsed()).min(Duration::from_secs(1));
         tokio::time::sleep(Duration::from_millis(5) + started.elapsed() / 20 + rest).await;
     }
+}
+
+/// Prints the start of a failure's message beside the test's name. The harness alone would keep it until the suite ends.
+fn report_panics_at_once() {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let default_hook = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            // The harness captures `println!`, but not the stream itself.
+            _ = writeln!(std::io::stdout(), "{:.1500}", panic.to_string());
+            default_hook(panic);
+        }));
+    });
 }
 
 #[track_caller]

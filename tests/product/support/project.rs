@@ -148,6 +148,7 @@ impl Project {
 }
 
 fn directory() -> TempDir {
+    super::report_panics_at_once();
     tempfile::Builder::new().prefix("afterword test ").tempdir().unwrap()
 }
 

@@ -6,6 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::server::free_port;
 use super::{Process, Reply, client, eventually};
 
 const ELEMENT: &str = "element-6066-11e4-a52e-4f735466cecf";
@@ -20,11 +21,14 @@ pub struct Browser {
 impl Browser {
     pub async fn start() -> Self {
         let directory = tempfile::tempdir().unwrap();
+        // Given port 0, ChromeDriver chooses one that may be free only for IPv6, and then exits.
+        let port = free_port();
         let mut command = Command::new("chromedriver");
-        command.arg("--port=0").env("TMPDIR", directory.path()).env("HOME", directory.path());
-        let driver = Process::spawn(&mut command, directory.path().join("driver.log"));
-        let port = eventually("ChromeDriver", async || {
-            Some(driver.output().split_once("successfully on port ")?.1.split_once('.')?.0.to_owned())
+        command.arg(format!("--port={port}")).env("TMPDIR", directory.path()).env("HOME", directory.path());
+        let mut driver = Process::spawn(&mut command, directory.path().join("driver.log"));
+        eventually("ChromeDriver", async || {
+            driver.assert_running();
+            driver.output().contains("successfully on port").then_some(())
         })
         .await;
         let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \

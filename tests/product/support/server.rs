@@ -22,7 +22,7 @@ pub struct Server {
 }
 
 /// Below the ports that the system gives out, and never the same twice, so that nothing takes a stopped server's.
-fn free_port() -> u16 {
+pub(super) fn free_port() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
     let next = || 10_000 + (std::process::id() % 90) as u16 * 100 + TAKEN.fetch_add(1, Ordering::Relaxed);
     std::iter::repeat_with(next).find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok()).unwrap()

@@ -226,10 +226,7 @@ async fn a_table_that_inherits_has_its_ancestors_guards_from_its_first_change() 
 
 /// Serves `people`, with soft deletes, from a server on which a commit can wait for the `standbys`.
 async fn serve_with_standbys(standbys: &str) -> (App, Cluster) {
-    let mut cluster = Cluster::create().await;
-    cluster.0.stop("INT");
-    let replication = format!("-c synchronous_standby_names={standbys} -c synchronous_commit=local");
-    cluster.start_with(&format!("-c wal_level=logical {replication}")).await;
+    let cluster = Cluster::with_synchronous_standbys(standbys).await;
     let schema = "CREATE PUBLICATION afterword FOR ALL TABLES;
         CREATE TABLE people (id integer PRIMARY KEY, pay text, gone boolean)";
     let project = Project::on(&cluster, schema, "").await.with_own_slot();

@@ -131,9 +131,7 @@ async fn a_snapshot_waits_only_for_its_tables_writers_and_says_so() {
 /// The stream has the commit, and other sessions do not see it yet.
 #[tokio::test]
 async fn a_read_never_follows_a_newer_change_that_waits_for_a_standby() {
-    let mut cluster = Cluster::create().await;
-    cluster.0.stop("INT");
-    cluster.start_with("-c wal_level=logical -c synchronous_standby_names=absent -c synchronous_commit=local").await;
+    let cluster = Cluster::with_synchronous_standbys("absent").await;
     let schema = format!("{ITEMS}; INSERT INTO items SELECT id, 0 FROM generate_series(1, {ROWS}) id");
     let project = Project::on(&cluster, &schema, LOG_ALL)
         .await

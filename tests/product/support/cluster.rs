@@ -36,6 +36,15 @@ impl Cluster {
         cluster
     }
 
+    /// PostgreSQL with `synchronous_standby_names`. Only a session that sets `synchronous_commit = on` waits for them.
+    pub async fn with_synchronous_standbys(names: &str) -> Self {
+        let mut cluster = Self::create().await;
+        cluster.0.stop("INT");
+        let options = format!("-c wal_level=logical -c synchronous_standby_names={names} -c synchronous_commit=local");
+        cluster.start_with(&options).await;
+        cluster
+    }
+
     /// It follows this one until it is promoted. On MySQL it reads the binlog from its start.
     pub async fn standby(&self) -> Self {
         if self.1.engine == Engine::Mysql {

@@ -29,8 +29,9 @@ const PRESENT: &str = "
         WHERE attrelid = r.oid AND attnum > 0 AND NOT attisdropped) a(names, numbers)
     WHERE c.oid = {id}";
 
-/// Gives a row while the transaction `{txid}` still holds the lock that DDL takes. The row says whether the server may
-/// count Afterword as a synchronous standby. The test of the age spares old transactions the scan of `pg_locks`.
+/// Returns a row while the transaction `{txid}` still holds an ACCESS EXCLUSIVE lock, as DDL does. The row says whether
+/// the server may count Afterword as a synchronous standby. The `age` condition skips the scan of `pg_locks` if the
+/// transaction is older than all that are running.
 const UNFINISHED_DDL: &str = "
     SELECT strpos(current_setting('synchronous_standby_names'), '*') > 0 FROM pg_locks
     WHERE age('{txid}'::xid) <= age(pg_snapshot_xmin(pg_current_snapshot())::xid)
@@ -52,7 +53,8 @@ pub async fn await_ddl(database: &Postgres, txid: u32) -> Result<()> {
     while let Some(row) = session.raw_rows(&query).await?.pop() {
         if started.elapsed() > DDL_TIMEOUT {
             // If the commit waits for Afterword itself, to wait any longer would lock the table for ever.
-            if row.get(0) {
+            let takes_any_standby = row.get(0);
+            if takes_any_standby {
                 break;
             }
             return Err(Error::unavailable("a commit that changed the schema is still waiting for a standby"));

@@ -6,35 +6,24 @@
 // Some of the shared code serves only one of the clients.
 #![cfg_attr(not(all(feature = "kafka", feature = "sqlserver")), allow(dead_code, unused_imports))]
 
-mod activity;
-mod auth;
-mod caller;
-mod capture;
-mod changeset;
-mod cipher;
+mod admin;
+mod api;
 mod cli;
 mod config;
 mod db;
+mod delivery;
 mod deployment;
-mod dispatch;
-mod environment;
 mod error;
 mod event;
-mod graphql;
-mod http_client;
-mod instance;
-mod memory;
-mod metrics;
 mod model;
-mod operator;
 mod problem;
-mod read;
 mod rules;
+mod runtime;
 mod server;
 mod sink;
-mod stall;
-mod subscription;
+mod source;
+mod store;
+mod undo;
 mod value;
-mod write;
 
 pub use cli::main;

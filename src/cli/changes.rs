@@ -3,9 +3,8 @@
 use clap::{Args, Subcommand};
 
 use super::{ConfigFile, say};
-use crate::auth::claims;
-use crate::caller::Caller;
-use crate::changeset::{Detail, Request, UndoOptions};
+use crate::api::caller::{Caller, claims};
+use crate::api::{change_sets::Detail, change_sets::Request, change_sets::UndoOptions};
 use crate::db::{Deadline, Page};
 use crate::deployment::Deployment;
 use crate::problem::without_controls;
@@ -106,7 +105,11 @@ pub async fn run(args: Changes) -> anyhow::Result<()> {
             Request::Reject { options: undoing.options(), ids: undoing.ids, reason, is_forced: force }
         }
     };
-    let answer = request.run(context).await.map_err(|error| anyhow::anyhow!("{}: {error}", error.code.as_str()))?;
+    let answer = context
+        .change_sets
+        .run(&request, context)
+        .await
+        .map_err(|error| anyhow::anyhow!("{}: {error}", error.code.as_str()))?;
     let is_refusal = |(name, value): &(String, Json)| name == "refused" && *value == Json::Bool(true);
     let is_refused = matches!(&answer, Json::Object(members) if members.iter().any(is_refusal));
     match answer {

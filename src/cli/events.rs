@@ -7,9 +7,9 @@ use jiff::tz::Offset;
 
 use super::table::{self, or_dash};
 use super::{ConfigFile, say};
+use crate::admin::{Counts, EventView, Operator, Selector};
 use crate::config::parse_duration;
 use crate::deployment::Deployment;
-use crate::operator::{Counts, EventView, Operator, Selector};
 use crate::problem::without_controls;
 use crate::value::temporal;
 
@@ -92,7 +92,7 @@ pub async fn run(args: Events) -> anyhow::Result<()> {
         Action::List(_) => Deployment::load_despite_problems(&args.file.config).await?,
         _ => args.file.load().await?,
     };
-    let operator = Operator::new(&deployment).await?;
+    let operator = Operator::new(&deployment.sources).await?;
     let shows = matches!(args.action, Action::Show(_));
     match args.action {
         Action::List(Listing { selection, limit, json }) | Action::Show(Listing { selection, limit, json }) => {

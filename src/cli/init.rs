@@ -9,10 +9,10 @@ use anyhow::{Context, ensure};
 
 use super::{random_secret, say};
 use crate::config::DEFAULT_POOL;
-use crate::db;
 use crate::model::catalog::{Catalog, Table};
-use crate::model::stores::{OUTBOX, looks_like, looks_like_store};
+use crate::model::system_tables::{OUTBOX, looks_like, looks_like_store};
 use crate::problem::without_controls;
+use crate::{db, store};
 
 const CONFIG: &str = "afterword.toml";
 const RULES: &str = "afterword.rules";
@@ -25,8 +25,8 @@ pub async fn run(url: &str) -> anyhow::Result<()> {
         db::create_sqlite(&path, "").with_context(|| format!("cannot create {}", path.display()))?;
         say(format!("created the empty database {}", path.display()))?;
     }
-    let database = db::open(url, DEFAULT_POOL, Path::new("")).context("the database's URL is wrong")?;
-    let catalog = database.catalog(&[]).await.context("cannot read the database")?;
+    let store = store::open(url, DEFAULT_POOL, Path::new("")).context("the database's URL is wrong")?;
+    let catalog = store.database().catalog(&[]).await.context("cannot read the database")?;
     let config = format!(
         include_str!("init.toml"),
         url = toml::Value::from(url),

@@ -6,10 +6,11 @@ use anyhow::{Context, bail, ensure};
 use clap::{Args, Subcommand};
 
 use super::{ConfigFile, say};
-use crate::capture::log::LogCapture;
-use crate::deployment::{Deployment, MissingStores};
+use crate::deployment::Deployment;
 use crate::model::Table;
+use crate::model::system_tables::MissingStores;
 use crate::problem::{suggest, without_controls};
+use crate::source::log::LogCapture;
 
 const NOT_READ: &str = "no rule has `capture: log` or `relay: log`";
 
@@ -44,8 +45,8 @@ pub async fn run(Log { action, file }: Log) -> anyhow::Result<()> {
         Action::Reset { at } => {
             let deployment = Deployment::load(&file.config, MissingStores::Allow).await?;
             ensure!(deployment.all_stores().all(|(stores, _)| stores.is_complete()), "run `afterword migrate` first");
-            let log = deployment.log().context(NOT_READ)?;
-            making_a_slot(log, log.reset(&deployment, at.as_deref())).await?;
+            let log = deployment.sources.log().context(NOT_READ)?;
+            making_a_slot(log, log.reset(&deployment.sources.settings, at.as_deref())).await?;
             say(match (at, deployment.config.log.snapshots) {
                 (None, true) => "the capture starts again, with a snapshot of each table",
                 (None, false) => "the capture starts again, from now",
@@ -57,7 +58,7 @@ pub async fn run(Log { action, file }: Log) -> anyhow::Result<()> {
         }
         Action::Drop => {
             let deployment = Deployment::load_despite_problems(&file.config).await?;
-            let log = deployment.any_log.as_ref().context("this database has no log")?;
+            let log = deployment.sources.any_log.as_ref().context("this database has no log")?;
             let had_slot = log.remove().await?;
             let Some(slots) = log.slots() else {
                 return say("forgot the position; the server keeps nothing for a reader");
@@ -90,7 +91,7 @@ pub async fn making_a_slot<T>(log: &LogCapture, work: impl Future<Output = T>) -
 }
 
 async fn snapshot(deployment: &Deployment, name: &str) -> anyhow::Result<()> {
-    let (log, model) = (deployment.log().context(NOT_READ)?, &deployment.model);
+    let (log, model) = (deployment.sources.log().context(NOT_READ)?, &deployment.model);
     let Some(Table { aggregate, .. }) = model.table_called(name).filter(|table| table.logged().is_some()) else {
         let hint = suggest(&format!("{}.{name}", model.default_schema), model.logged_tables().map(|it| &*it.aggregate));
         bail!("`{name}` is not a table that is read from the log: {hint}");

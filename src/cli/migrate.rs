@@ -4,9 +4,9 @@ use anyhow::{Context, ensure};
 
 use super::log::making_a_slot;
 use super::say;
-use crate::capture::log::{Published, publish};
 use crate::deployment::Deployment;
 use crate::problem::{quoted, without_controls};
+use crate::source::log::{Published, publish};
 
 pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
     let mut has_added = false;
@@ -22,7 +22,7 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
         deployment.begin_first_epochs().await.context("the first epochs could not be stored")?;
     }
     let mut published = Published::default();
-    if let Some(log) = deployment.log() {
+    if let Some(log) = deployment.sources.log() {
         let names = &deployment.config.log;
         if let Some(slots) = log.slots() {
             published = publish(slots, &deployment.model).await.context("the tables could not be published")?;
@@ -36,7 +36,10 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
         if published.has_added_tables {
             added(&format!("the captured tables to the publication `{}`", names.publication))?;
         }
-        match making_a_slot(log, log.begin(deployment)).await.context("the capture could not be begun")? {
+        match making_a_slot(log, log.begin(&deployment.sources.settings))
+            .await
+            .context("the capture could not be begun")?
+        {
             Some(Some(anchor)) => {
                 added(&format!("the position {anchor}, from which `afterword serve` reads the binlog"))?
             }
@@ -56,7 +59,7 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
 
 /// `serve` makes a slot that is missing, so none is among the statements.
 pub fn print(deployment: &Deployment) -> anyhow::Result<()> {
-    let mut own = deployment.database.migration(&deployment.stores);
+    let mut own = deployment.store.migration(&deployment.stores);
     own.extend(deployment.publishing.iter().map(|statement| format!("{statement};")));
     let of_state = deployment.state.as_ref().map(|(stores, home)| home.migration(stores)).unwrap_or_default();
     if own.is_empty() && of_state.is_empty() {

@@ -23,12 +23,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
-use crate::auth::{self, Identity};
-use crate::capture::log::LogStatus;
+use crate::api::auth::{self, Identity};
 use crate::config::{DURATION_FORM, parse_duration};
-use crate::deployment::{self, Deployment, MissingStores};
+use crate::deployment::{self, Deployment};
+use crate::model::system_tables::MissingStores;
 use crate::problem::without_controls;
 use crate::server::{Server, Signals};
+use crate::source::log::LogStatus;
 
 /// Reliable change events and reversible writes for the database you already have.
 #[derive(Parser)]
@@ -212,8 +213,9 @@ fn random_secret() -> anyhow::Result<String> {
 
 async fn check(deployment: &Deployment) -> anyhow::Result<()> {
     // It is no problem of the files, so `serve` starts all the same, and its API with it.
-    if let Some(log) = deployment.log()
-        && let LogStatus { is_lost: true, problem: Some(problem), .. } = log.status(deployment).await?
+    if let Some(log) = deployment.sources.log()
+        && let LogStatus { is_lost: true, problem: Some(problem), .. } =
+            log.status(&deployment.sources.settings).await?
     {
         anyhow::bail!(problem);
     }

@@ -3,8 +3,8 @@
 use clap::{Args, Subcommand};
 
 use super::{ConfigFile, say};
+use crate::admin::Operator;
 use crate::deployment::Deployment;
-use crate::operator::Operator;
 use crate::problem::without_controls;
 
 #[derive(Args)]
@@ -26,6 +26,6 @@ enum Action {
 
 pub async fn run(Sinks { action: Action::Retire { name }, file }: Sinks) -> anyhow::Result<()> {
     let deployment = Deployment::load_despite_problems(&file.config).await?;
-    let events = Operator::new(&deployment).await?.retire(&name).await?;
+    let events = Operator::new(&deployment.sources).await?.retire(&name).await?;
     say(without_controls(&format!("retired {name}, with {events} event{} unsent", if events == 1 { "" } else { "s" })))
 }

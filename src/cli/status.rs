@@ -7,11 +7,11 @@ use bytesize::ByteSize;
 
 use super::say;
 use super::table::{self, or_dash};
-use crate::capture::log::LogStatus;
+use crate::admin::{Figures, Operator, SinkStatus, Status, published, unless_stalled};
 use crate::deployment::Deployment;
-use crate::operator::{Figures, Operator, SinkStatus, Status, published, unless_stalled};
 use crate::problem::without_controls;
-use crate::stall::Stall;
+use crate::runtime::stall::Stall;
+use crate::source::log::LogStatus;
 
 pub async fn run(path: &Path, is_json: bool) -> anyhow::Result<()> {
     let figures = async {
@@ -19,7 +19,7 @@ pub async fn run(path: &Path, is_json: bool) -> anyhow::Result<()> {
         for warning in &deployment.former_outboxes.stranded {
             eprintln!("warning: {}", without_controls(warning));
         }
-        anyhow::Ok(Operator::new(&deployment).await?.status().await?)
+        anyhow::Ok(Operator::new(&deployment.sources).await?.status().await?)
     };
     let stalls = || async { published(&Deployment::possible_stall_stores(path)).await };
     match unless_stalled(figures, stalls).await? {

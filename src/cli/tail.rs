@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::say;
-use crate::capture::log::Preview;
+use crate::admin::{Operator, Tail};
 use crate::deployment::Deployment;
 use crate::event::{Event, Format};
-use crate::operator::{Operator, Tail};
 use crate::server::Signals;
+use crate::source::log::Preview;
 
 const INTERVAL: Duration = Duration::from_millis(200);
 
@@ -21,9 +21,9 @@ fn escape_controls(json: &str) -> String {
 fn print(deployment: &Deployment, events: Vec<Event>) -> anyhow::Result<()> {
     let admitted = events
         .into_iter()
-        .filter(|it| !deployment.subscription.lacks_tenant_of(it))
+        .filter(|it| !deployment.sources.settings.subscription.lacks_tenant_of(it))
         .map(Arc::new)
-        .filter_map(|mut it| deployment.subscription.admit(&mut it).then_some(it));
+        .filter_map(|mut it| deployment.sources.settings.subscription.admit(&mut it).then_some(it));
     admitted.map(|event| escape_controls(&Format::CloudEvents.encode(&event))).try_for_each(say)
 }
 
@@ -47,20 +47,20 @@ async fn follow_tables(deployment: &Deployment, mut tails: Vec<Tail<'_>>) -> any
 async fn follow_log(deployment: &Deployment, preview: Option<Preview>) -> anyhow::Result<()> {
     let Some(mut preview) = preview else { return Ok(()) };
     loop {
-        print(deployment, preview.next(deployment).await?)?;
+        print(deployment, preview.next(&deployment.sources.settings).await?)?;
     }
 }
 
 pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
     let signals = Signals::listen()?;
     let follow = async {
-        Operator::new(deployment).await?;
+        Operator::new(&deployment.sources).await?;
         let mut tails = Vec::new();
-        for table in &deployment.polled {
+        for table in &deployment.sources.polled {
             tails.push(Tail::start(table).await?);
         }
-        let preview = match deployment.log() {
-            Some(log) => Some(Preview::start(log, deployment).await?),
+        let preview = match deployment.sources.log() {
+            Some(log) => Some(Preview::start(log, &deployment.sources.settings).await?),
             None => None,
         };
         eprintln!("Waiting for new events. Ctrl-C stops.");

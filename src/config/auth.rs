@@ -5,7 +5,7 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::section::Section;
 use super::{ServerConfig, http_url};
-use crate::http_client::is_loopback;
+use crate::runtime::http_client::is_loopback;
 
 pub struct AuthConfig {
     pub keys: AuthKeys,

@@ -2,6 +2,7 @@
 
 mod auth;
 mod brokers;
+mod filter;
 mod log;
 mod section;
 mod sinks;
@@ -14,15 +15,17 @@ use std::time::Duration;
 use reqwest::Url;
 use secrecy::{ExposeSecret, SecretString};
 
+use crate::problem::{Problems, Spanned};
+use crate::rules::MAX_ROWS;
+use crate::value::cipher::{Key, Keyring};
+use section::Section;
+
 pub use auth::{AuthConfig, AuthKeys};
 pub use brokers::{KafkaConfig, NatsConfig};
+pub use filter::Filter;
 pub use log::{DEFAULT_SLOT, LogConfig};
-use section::Section;
 pub use section::{DURATION_FORM, parse_duration};
-pub use sinks::{OnDead, OnOutage, Retries, Signature, SinkConfig, SinkTarget, WebhookConfig};
-
-use crate::cipher::{Key, Keyring};
-use crate::problem::{Problems, Spanned};
+pub use sinks::{Narrowing, OnDead, OnOutage, Retries, Signature, SinkConfig, SinkTarget, WebhookConfig};
 
 pub struct Config {
     /// What relative paths start from.
@@ -93,8 +96,6 @@ pub struct Limits {
 const SHORTEST_LEASE: Duration = Duration::from_millis(200);
 const LONGEST_RETENTION: Duration = Duration::from_hours(36_500 * 24);
 pub const DEFAULT_POOL: usize = 16;
-/// Row counts are GraphQL `Int`s.
-pub const MAX_ROWS: usize = i32::MAX as usize;
 
 impl Config {
     /// Goes on after an error, with the default in its place, so that all are reported at once.

@@ -7,8 +7,8 @@ use bytesize::ByteSize;
 use secrecy::SecretString;
 use toml::de::{DeTable, DeValue};
 
-use crate::environment;
 use crate::problem::{FileId, Problems, Span, Spanned, suggest};
+use crate::runtime::environment;
 
 type Item<'a> = &'a toml::Spanned<DeValue<'a>>;
 

@@ -9,12 +9,11 @@ use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::brokers::{self, KafkaConfig, NatsConfig};
-use super::http_url;
 use super::section::Section;
+use super::{Filter, http_url};
 use crate::event::{Debezium, Format};
 use crate::problem::{Span, Spanned};
 use crate::rules::Name;
-use crate::subscription::{Filter, Narrowing};
 
 pub struct SinkConfig {
     pub name: String,
@@ -27,6 +26,24 @@ pub struct SinkConfig {
     pub on_outage: OnOutage,
     pub retries: Retries,
     pub narrowing: Narrowing,
+}
+
+/// What a sink's own keys say. Each name is given as its parts.
+#[derive(Default)]
+pub struct Narrowing {
+    pub tables: Option<Vec<Vec<Name>>>,
+    pub tenant: Option<String>,
+    pub redact: Vec<Vec<Name>>,
+    pub filter: Option<Arc<Filter>>,
+    /// Its format has no form for a `purge`, nor for the markers of a resync.
+    pub omits_markers: bool,
+}
+
+impl Narrowing {
+    /// The parts of the names of its tables and its redacted columns.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tables.iter().flatten().chain(&self.redact).flatten().map(|name| &*name.text)
+    }
 }
 
 pub enum SinkTarget {

@@ -1,75 +1,45 @@
-//! The database, in the product's own terms. SQL text and driver types stay below this module.
+//! Connects to the user's database, reads its catalog, and runs reads and writes on its tables.
+//!
+//! `Database` and `Transaction` are implemented once, in `sql`, over the `Dialect` and `Driver` of each database.
 
 mod admission;
-mod epochs;
 mod expression;
-mod leases;
-mod log;
-mod mysql;
-mod outbox;
-mod oversight;
-mod postgres;
+pub mod mysql;
+pub mod postgres;
 mod preemption;
-mod redaction;
+pub mod redaction;
 mod request;
-mod spool;
-mod sql;
-mod sqlite;
+pub mod sql;
+pub mod sqlite;
 #[cfg(feature = "sqlserver")]
-mod sqlserver;
-mod stalls;
+pub mod sqlserver;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use async_trait::async_trait;
-use jiff::Timestamp;
 use tokio::time::Instant;
-
-pub use admission::{Admission, Target};
-pub use epochs::*;
-pub use leases::*;
-pub use log::*;
-pub use outbox::*;
-pub use oversight::*;
-pub use request::*;
-pub use spool::*;
-pub use stalls::*;
 
 use crate::error::{Error, Result, Retry};
 use crate::event::Op;
 use crate::model::catalog::{Catalog, Table};
-use crate::model::stores::Stores;
 use crate::value::Row;
+
+pub use admission::{Admission, Target};
+pub use request::*;
+pub use sqlite::create as create_sqlite;
 
 /// A row with the position of the input that it answers.
 pub type Numbered = (usize, Row);
 
 #[async_trait]
 pub trait Database: Send + Sync {
-    /// The same database over a separate pool of `size` connections, so that neither's users can starve the other's.
-    fn with_own_pool(&self, size: usize) -> anyhow::Result<Arc<dyn Database>>;
-
     /// Where the schemas of a server are unrelated databases, it has only the default one and those `named`.
     async fn catalog(&self, named: &[String]) -> Result<Catalog>;
     /// Cheap to ask for, and different after any change that `catalog` would show.
     async fn schema_stamp(&self, named: &[String]) -> Result<i64>;
     async fn ping(&self, deadline: Deadline) -> Result<()>;
-
-    /// The format version of the bookkeeping in `schema`, if one is recorded.
-    async fn format_version(&self, schema: &str) -> Result<Option<i64>>;
-    /// The polled tables that `migrate` has prepared, by the bookkeeping in `schema`.
-    async fn started_relays(&self, schema: &str) -> Result<Vec<String>>;
-    /// The captures for which the bookkeeping in `schema` has sinks of the deployment, each with whether an instance
-    /// delivers from it.
-    async fn registered_outboxes(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>>;
-    /// Whether the outbox has events that are pending, held or dead.
-    async fn has_undelivered_events(&self, outbox: &Table) -> Result<bool>;
-    /// The statements that close the stores' gaps, as a script has them.
-    fn migration(&self, stores: &Stores) -> Vec<String>;
-    async fn migrate(&self, stores: &Stores) -> Result<()>;
 
     async fn begin(&self, access: Access, deadline: Deadline) -> Result<Box<dyn Transaction>>;
 
@@ -84,34 +54,13 @@ pub trait Database: Send + Sync {
         events: Option<&Emission>,
         deadline: Deadline,
     ) -> Option<Result<Vec<Numbered>>>;
-
-    /// `lease` also bounds how long a process that freezes can keep the others from the outbox's rows.
-    fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> Arc<dyn Outbox>;
-    fn spool(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn Spool>;
-    fn epochs(self: Arc<Self>, queue: Queue) -> Arc<dyn Epochs>;
-    fn epochs_of_sets(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs>;
-    /// Call before a change set may be opened, so that it does not get the id of one that the database has lost.
-    async fn prepare_set_id(&self, sets: &Table) -> Result<()>;
-    /// Call once a change set has committed.
-    fn note_set_id(&self, sets: &Table, id: i64);
-    /// Without a `schema`, it is in the default one.
-    fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore>;
-
-    /// Deletes what was finished with before `cutoff`, among the next rows of one store from `from` on.
-    async fn prune(&self, stores: &Stores, store: Prunable, cutoff: Timestamp, from: i64) -> Result<Pruned>;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Prunable {
-    Events,
-    ChangeSets,
-}
-
-#[derive(Default)]
-pub struct Pruned {
-    pub deleted: usize,
-    /// Where to go on, unless the rest is too young.
-    pub next: Option<i64>,
+/// No id up to `max_id` can still appear once all of `writers` have ended.
+#[derive(Clone, Debug)]
+pub struct Horizon {
+    pub max_id: i64,
+    pub writers: Vec<String>,
 }
 
 /// Rolls back if it is dropped.
@@ -194,9 +143,9 @@ pub enum Access {
 #[derive(Clone, Copy)]
 pub struct Deadline {
     pub at: Instant,
-    allowed: Duration,
+    pub allowed: Duration,
     /// The longest pause within a transaction, after which the server may take the process for frozen.
-    idle: Duration,
+    pub idle: Duration,
 }
 
 impl Deadline {
@@ -205,7 +154,7 @@ impl Deadline {
     }
 
     /// For work that no caller waits on, where only a hung connection should be given up.
-    fn distant() -> Self {
+    pub fn distant() -> Self {
         Self::after(Duration::from_mins(10))
     }
 
@@ -221,24 +170,26 @@ pub fn sqlite_path(url: &str) -> Option<PathBuf> {
     Some(path.strip_prefix("//").unwrap_or(path).into())
 }
 
-pub use sqlite::create as create_sqlite;
+/// The driver for one kind of database, with its pool of connections.
+pub enum AnyDriver {
+    Sqlite(sqlite::Sqlite),
+    Postgres(postgres::Postgres),
+    Mysql(mysql::Mysql),
+    #[cfg(feature = "sqlserver")]
+    SqlServer(sqlserver::SqlServer),
+}
 
-/// Checks the URL and connects only on first use. Relative paths start from `directory`.
-pub fn open(url: &str, pool: usize, directory: &Path) -> anyhow::Result<Arc<dyn Database>> {
+/// Checks the URL, and connects only on first use. Relative paths start from `directory`.
+pub fn open(url: &str, pool: usize, directory: &Path) -> anyhow::Result<AnyDriver> {
     if let Some(path) = sqlite_path(url) {
-        let path = directory.join(path);
-        return Ok(Arc::new(sql::SqlDatabase(
-            sqlite::Sqlite::open(path.clone(), pool)?,
-            sql::Checkpoints::beside(&path),
-        )));
+        return Ok(AnyDriver::Sqlite(sqlite::Sqlite::open(directory.join(path), pool)?));
     }
-    let checkpoints = sql::Checkpoints::in_temporary_directory(directory);
     if let Some(address) = address_for(url, MYSQL) {
-        return Ok(Arc::new(sql::SqlDatabase(mysql::Mysql::open(address, pool, directory)?, checkpoints)));
+        return Ok(AnyDriver::Mysql(mysql::Mysql::open(address, pool, directory)?));
     }
     #[cfg(feature = "sqlserver")]
     if let Some(address) = address_for(url, SQL_SERVER) {
-        return Ok(Arc::new(sql::SqlDatabase(sqlserver::SqlServer::open(address, pool, directory)?, checkpoints)));
+        return Ok(AnyDriver::SqlServer(sqlserver::SqlServer::open(address, pool, directory)?));
     }
     anyhow::ensure!(
         address_for(url, SQL_SERVER).is_none(),
@@ -246,35 +197,15 @@ pub fn open(url: &str, pool: usize, directory: &Path) -> anyhow::Result<Arc<dyn 
     );
     let address = address_for(url, POSTGRES)
         .context("it begins with none of `postgres://`, `mysql://`, `sqlserver://` and `sqlite:`")?;
-    Ok(Arc::new(sql::SqlDatabase(postgres::Postgres::open(address, pool, directory)?, checkpoints)))
+    Ok(AnyDriver::Postgres(postgres::Postgres::open(address, pool, directory)?))
 }
 
-/// What a reader of the log is known by on the server.
-pub struct LogNames<'a> {
-    pub slot: &'a str,
-    pub publication: &'a str,
-    pub server_id: Option<u32>,
-}
-
-/// Likewise, the log of the database at `url`. `None` if it has none to read.
-pub fn open_log(
-    url: &str,
-    LogNames { slot, publication, server_id }: LogNames,
-    directory: &Path,
-) -> anyhow::Result<Option<Arc<dyn Log>>> {
-    if let Some(address) = address_for(url, MYSQL) {
-        return Ok(Some(Arc::new(mysql::Binlog::open(address, server_id, directory)?)));
-    }
-    let Some(address) = address_for(url, POSTGRES) else { return Ok(None) };
-    Ok(Some(Arc::new(postgres::PostgresLog::open(address, slot, publication, directory)?)))
-}
-
-const POSTGRES: [&str; 2] = ["postgres", "postgresql"];
-const MYSQL: [&str; 2] = ["mysql", "mariadb"];
+pub const POSTGRES: [&str; 2] = ["postgres", "postgresql"];
+pub const MYSQL: [&str; 2] = ["mysql", "mariadb"];
 const SQL_SERVER: [&str; 2] = ["sqlserver", "mssql"];
 
 /// What follows the `://` of a URL that has one of the schemes.
-fn address_for<'a>(url: &'a str, schemes: [&str; 2]) -> Option<&'a str> {
+pub fn address_for<'a>(url: &'a str, schemes: [&str; 2]) -> Option<&'a str> {
     let (scheme, rest) = url.split_once("://")?;
     schemes.iter().any(|known| known.eq_ignore_ascii_case(scheme)).then_some(rest)
 }

@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Deadline;
 use crate::error::{Error, Result, Retry};
-use crate::memory::Reservation;
+use crate::runtime::memory::Reservation;
 
 /// A statement that takes longer makes its request a slow one.
 const SLOW_AFTER: Duration = Duration::from_millis(250);

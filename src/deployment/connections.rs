@@ -4,10 +4,13 @@ use std::sync::Arc;
 
 use secrecy::{ExposeSecret, SecretString};
 
-use super::MissingStores;
 use crate::config::Config;
-use crate::db::{self, Admission, Database, Log};
+use crate::db::{self, Admission};
+use crate::model::system_tables::MissingStores;
 use crate::problem::{Problems, Spanned};
+use crate::source::log;
+use crate::source::log::protocol::Log;
+use crate::store::{self, Store};
 
 const URL_HINT: &str = "write \"postgres://user:password@host/database\", likewise \"mysql://…\" or \"sqlserver://…\", or \"sqlite:file.db\" relative to this file";
 /// Its work is a few short transactions for each sink.
@@ -16,16 +19,16 @@ const STATE_POOL: usize = 8;
 #[derive(Clone)]
 pub struct Connections {
     /// For delivery, reloads and maintenance. The next two are the same database over pools of their own.
-    pub database: Arc<dyn Database>,
+    pub database: Arc<dyn Store>,
     /// For what callers ask, which may wait for locks for as long as `request-time`.
-    pub for_requests: Arc<dyn Database>,
-    pub for_health_checks: Arc<dyn Database>,
+    pub for_requests: Arc<dyn Store>,
+    pub for_health_checks: Arc<dyn Store>,
     /// To the pool `for_requests`. `None` for SQLite, whose writes take no connection of a pool.
     pub admission: Option<Arc<Admission>>,
     /// `None` if the database has no log to read.
     pub log: Option<Arc<dyn Log>>,
     /// That of `state-url`.
-    pub state: Option<Arc<dyn Database>>,
+    pub state: Option<Arc<dyn Store>>,
 }
 
 fn opened<T>(
@@ -43,13 +46,13 @@ impl Connections {
         let (settings, Config { log, directory, .. }) = (config.database.as_ref()?, config);
         let (for_requests, for_health_checks, database) =
             opened("the database's `url`", &settings.url, problems, |url| {
-                let database = db::open(url, settings.delivery_pool(), directory)?;
+                let database = store::open(url, settings.delivery_pool(), directory)?;
                 Ok((database.with_own_pool(settings.pool)?, database.with_own_pool(1)?, database))
             })?;
         let source = opened("the log's `url`", log.url.as_ref().unwrap_or(&settings.url), problems, |url| {
-            db::open_log(
+            log::open(
                 url,
-                db::LogNames { slot: &log.slot, publication: &log.publication, server_id: log.server_id },
+                log::LogNames { slot: &log.slot, publication: &log.publication, server_id: log.server_id },
                 directory,
             )
         })?;
@@ -62,7 +65,7 @@ impl Connections {
                 );
                 db::create_sqlite(&path, "")?;
             }
-            db::open(url, STATE_POOL, directory)
+            store::open(url, STATE_POOL, directory)
         };
         let state = match &log.state_url {
             Some(url) => Some(opened("`state-url`", url, problems, open_state)?),

@@ -1,7 +1,8 @@
 //! Begins the first epochs, so that even a backup from before the first `serve` is known when it is restored.
 
-use super::{Deployment, MissingStores, Occasion};
+use super::{Deployment, Occasion};
 use crate::error::Result;
+use crate::model::system_tables::MissingStores;
 
 impl Deployment {
     /// For `migrate`, once it has added what this deployment found missing.
@@ -10,9 +11,8 @@ impl Deployment {
         let (migrated, _) =
             Self::inspect(files, self.connections.clone(), occasion, None, &mut self.texts.clone()).await?;
         migrated.follow_former_outboxes().await?;
-        let of_sets =
-            migrated.model.changes.as_ref().map(|changes| self.database.clone().epochs_of_sets(&changes.sets));
-        for epochs in migrated.polled.iter().filter_map(|table| table.epochs.clone()).chain(of_sets) {
+        let of_sets = migrated.model.changes.as_ref().map(|changes| self.store.clone().epochs_of_sets(&changes.sets));
+        for epochs in migrated.sources.polled.iter().filter_map(|table| table.epochs.clone()).chain(of_sets) {
             epochs.begin_first().await?;
         }
         Ok(())

@@ -7,18 +7,18 @@ use anyhow::Context;
 
 use super::conclude;
 use crate::config::Config;
-use crate::environment;
 use crate::event::stable_hash;
-use crate::model::stores;
+use crate::model::system_tables;
 use crate::problem::Problems;
 use crate::rules::Rules;
+use crate::runtime::environment;
 use crate::sink::{self, Sink};
 
 /// What the two files say, which a change of the schema leaves as it is.
 pub struct Files {
     pub(super) path: PathBuf,
-    pub config: Config,
-    pub rules: Rules,
+    pub config: Arc<Config>,
+    pub rules: Arc<Rules>,
     /// One for each of `config.sinks`.
     pub sinks: Vec<Arc<dyn Sink>>,
     /// An operator has had them read again, and so vouches for them.
@@ -40,8 +40,8 @@ impl Files {
         let digest = digest(&config, problems);
         Ok(Some(Self {
             path: path.to_owned(),
-            config,
-            rules,
+            config: Arc::new(config),
+            rules: Arc::new(rules),
             sinks,
             digest,
             is_reread: false,
@@ -87,11 +87,11 @@ fn read(path: &Path) -> std::io::Result<String> {
 }
 
 fn warn_of_loose_ends(config: &Config, rules: &Rules, problems: &mut Problems) {
-    if let (Some(outbox), Some(_)) = (stores::named_outbox(rules), &config.log.state_url) {
+    if let (Some(outbox), Some(_)) = (system_tables::named_outbox(rules), &config.log.state_url) {
         let hint = "remove `outbox-table` if the database is only to be read: the log needs none";
         problems.warn(outbox.table.span, "the outbox is in the database itself, whatever `state-url` says", hint);
     }
-    match (stores::named_outbox(rules), config.sinks.first()) {
+    match (system_tables::named_outbox(rules), config.sinks.first()) {
         (Some(outbox), None) => {
             let hint = "add a `[sinks.NAME]` table to the configuration";
             problems.warn(outbox.table.span, "there is no sink, so events will wait in the outbox", hint);

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::{Deployment, Occasion};
-use crate::db::{Database, Millis, Queue};
 use crate::error::{Code, Result};
 use crate::model::catalog::{Catalog, Table};
-use crate::model::stores::{EPOCHS, LOG_PREFIX, OUTBOX, Place, RELAY_PREFIX, SINKS, looks_like};
+use crate::model::system_tables::{EPOCHS, LOG_PREFIX, OUTBOX, Place, RELAY_PREFIX, SINKS, looks_like};
 use crate::problem::Problems;
+use crate::store::{Millis, Queue, Store};
 
 #[derive(Default)]
 pub struct FormerOutboxes {
@@ -22,19 +22,19 @@ const FIX: &str = "serve with that `outbox-table` until `afterword status` shows
 
 /// Two deployments without names can each have an outbox, so only the first use of the present one is refused.
 pub(super) async fn inspect(
-    database: &Arc<dyn Database>,
+    store: &Arc<dyn Store>,
     catalog: &Catalog,
     (present, deployment): (&Place, &str),
     occasion: Occasion,
     problems: &mut Problems,
 ) -> Result<FormerOutboxes> {
     let (mut others, mut is_new, mut is_in_use) = (Vec::new(), true, false);
-    for store in catalog.tables.iter().filter(|table| table.name == SINKS.name) {
-        for (name, is_served) in if_allowed(database.registered_outboxes(&store.schema, deployment).await)? {
-            if store.schema == present.schema && name == present.name {
+    for sinks in catalog.tables.iter().filter(|table| table.name == SINKS.name) {
+        for (name, is_served) in if_allowed(store.registered_outboxes(&sinks.schema, deployment).await)? {
+            if sinks.schema == present.schema && name == present.name {
                 (is_new, is_in_use) = (false, is_served);
             } else if !name.starts_with(RELAY_PREFIX) && !name.starts_with(LOG_PREFIX) {
-                others.push((catalog.table(&store.schema, &name), is_served));
+                others.push((catalog.table(&sinks.schema, &name), is_served));
             }
         }
     }
@@ -42,10 +42,9 @@ pub(super) async fn inspect(
     for (table, is_served) in others {
         let Some(table) = table.filter(|table| looks_like(catalog, table, &OUTBOX)) else { continue };
         if let Some(own) = catalog.table(&present.schema, &present.name).filter(|_| !is_new && !is_in_use) {
-            former.is_succeeded |=
-                last_begun(database, catalog, table).await? > last_begun(database, catalog, own).await?;
+            former.is_succeeded |= last_begun(store, catalog, table).await? > last_begun(store, catalog, own).await?;
         }
-        if is_served && !is_new || !if_allowed(database.has_undelivered_events(table).await)? {
+        if is_served && !is_new || !if_allowed(store.has_undelivered_events(table).await)? {
             continue;
         }
         let message =
@@ -63,11 +62,11 @@ pub(super) async fn inspect(
 }
 
 /// When the outbox's latest epoch began. Each that takes another's place begins one.
-async fn last_begun(database: &Arc<dyn Database>, catalog: &Catalog, outbox: &Table) -> Result<Option<Millis>> {
+async fn last_begun(store: &Arc<dyn Store>, catalog: &Catalog, outbox: &Table) -> Result<Option<Millis>> {
     if catalog.table(&outbox.schema, EPOCHS.name).is_none() || !looks_like(catalog, outbox, &OUTBOX) {
         return Ok(None);
     }
-    let epochs = if_allowed(database.clone().epochs(Queue::Outbox(outbox)).list().await)?;
+    let epochs = if_allowed(store.clone().epochs(Queue::Outbox(outbox)).list().await)?;
     Ok(epochs.last().map(|epoch| epoch.began_at))
 }
 
@@ -80,7 +79,7 @@ impl Deployment {
     /// It must come before anything else begins an epoch of the present outbox.
     pub(super) async fn follow_former_outboxes(&self) -> Result<()> {
         match self.model.outbox.as_ref().filter(|_| self.former_outboxes.is_succeeded) {
-            Some(outbox) => self.database.clone().epochs(Queue::Outbox(outbox)).begin_as_successor().await,
+            Some(outbox) => self.store.clone().epochs(Queue::Outbox(outbox)).begin_as_successor().await,
             None => Ok(()),
         }
     }

@@ -2,8 +2,8 @@
 
 use crate::model::Table;
 use crate::model::schema_history::{ColumnSchema, GuardRecord, GuardRecords, SchemaHistory, TableSchema};
+use crate::model::subscription::Subscription;
 use crate::rules::{Hold, Mask, PayloadMode};
-use crate::subscription::Subscription;
 
 /// That of `:root`, and each sink's.
 pub type Subscriptions<'a> = [Subscriber<'a>];

@@ -1,6 +1,5 @@
 //! Loads both files and checks them against the database, gathering every problem on the way.
 
-mod announcing;
 mod connections;
 mod epochs;
 mod files;
@@ -8,7 +7,6 @@ mod former_outboxes;
 mod guard_records;
 mod lost_guards;
 mod revision;
-mod secrets;
 mod stalls;
 
 use std::collections::BTreeMap;
@@ -18,46 +16,40 @@ use std::sync::Arc;
 
 use anyhow::bail;
 
+use crate::api::caller::{Caller, Context};
+use crate::db::Deadline;
+use crate::error::{Error, Result};
+use crate::model::catalog::Catalog;
+use crate::model::subscription::Subscription;
+use crate::model::system_tables::{MissingStores, RELAYS, Stores};
+use crate::model::{Model, Table};
+use crate::problem::{Problems, Scope, without_controls};
+use crate::source::log::LogCapture;
+use crate::source::{CaptureSettings, EventTable, Sources};
+use crate::store::Store;
+use crate::undo::Undo;
 use connections::Connections;
-pub use files::{Files, load_files};
 use former_outboxes::FormerOutboxes;
 use guard_records::Subscriber;
 use revision::{Comparing, HistoryStore};
-pub use secrets::Guarded;
 
-use crate::caller::{Caller, Context};
-use crate::capture::EventTable;
-use crate::capture::log::LogCapture;
-use crate::db::{Database, Deadline};
-use crate::error::{Error, Result};
-use crate::model::catalog::Catalog;
-use crate::model::stores::{RELAYS, Stores};
-use crate::model::{Model, Table};
-use crate::problem::{Problems, Scope, without_controls};
-use crate::subscription::Subscription;
+pub use files::{Files, load_files};
 
 pub struct Deployment {
     pub files: Arc<Files>,
-    pub database: Arc<dyn Database>,
+    pub store: Arc<dyn Store>,
     connections: Connections,
     /// What `Database::schema_stamp` gave before the catalog was read.
     pub schema_stamp: i64,
     catalog: Catalog,
-    pub model: Model,
+    pub model: Arc<Model>,
     pub stores: Stores,
     /// Those in the database of `state-url`, with that database.
-    pub state: Option<(Stores, Arc<dyn Database>)>,
-    /// The outbox, and the tables with `relay: poll`.
-    pub polled: Vec<Arc<EventTable>>,
+    pub state: Option<(Stores, Arc<dyn Store>)>,
+    pub sources: Sources,
     pub former_outboxes: FormerOutboxes,
-    /// Whether or not a rule uses it; see `log`.
-    pub any_log: Option<Arc<LogCapture>>,
     /// The statements that publish the tables which are read from the log.
     pub publishing: Vec<String>,
-    /// That of the rules' `:root`.
-    pub subscription: Subscription,
-    /// One for each of `config.sinks`.
-    pub subscriptions: Vec<Arc<Subscription>>,
     /// The tables that errors in the rules concern, as `schema.table`, each with the first of its errors.
     pub misfits: BTreeMap<String, String>,
     /// It has no errors, or only such as deny single tables on this occasion.
@@ -70,13 +62,6 @@ impl Deref for Deployment {
     fn deref(&self) -> &Files {
         &self.files
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum MissingStores {
-    Refuse,
-    /// For `migrate`, which is about to add them.
-    Allow,
 }
 
 /// Why a deployment is being loaded. That decides which errors it tolerates, and whether it adds to the schema history.
@@ -195,16 +180,16 @@ impl Deployment {
                 Self::inspect(files.clone(), connections.clone(), occasion, earlier, problems).await?;
             if new.is_usable && matches!(occasion, Occasion::Start | Occasion::Signal) {
                 new.follow_former_outboxes().await?;
-                new.announce().await?;
+                new.sources.announce().await?;
             }
             let unstored = unstored.filter(|_| new.is_usable && occasion.is_serving());
-            let Some((revision, store)) = unstored.zip(history_store(&new.stores, &new.database, new.state.as_ref()))
+            let Some((revision, store)) = unstored.zip(history_store(&new.stores, &new.store, new.state.as_ref()))
             else {
                 return Ok(new);
             };
             // The history was read after the catalog, and may hold a newer schema that another instance has seen.
-            let is_current =
-                attempt > ATTEMPTS / 2 || new.database.schema_stamp(&new.rules.schemas()).await? == new.schema_stamp;
+            let is_current = attempt > ATTEMPTS / 2
+                || new.store.database().schema_stamp(&new.rules.schemas()).await? == new.schema_stamp;
             if is_current && store.add(new.model.schema_history.revision(), &revision).await? {
                 return Ok(new);
             }
@@ -223,7 +208,8 @@ impl Deployment {
         let missing = occasion.missing_stores();
         let (Files { config, rules, .. }, database) = (&*files, connections.database.clone());
         let named = rules.schemas();
-        let (schema_stamp, catalog) = (database.schema_stamp(&named).await?, database.catalog(&named).await?);
+        let (schema_stamp, catalog) =
+            (database.database().schema_stamp(&named).await?, database.database().catalog(&named).await?);
         let mut stores = Stores::inspect(&catalog, rules, problems);
         let mut model = Model::build(&catalog, rules, &config.keyrings, &mut stores, problems);
         let has_relays =
@@ -232,7 +218,7 @@ impl Deployment {
         stores.require_relays(&catalog, &model, &started, problems);
 
         let mut state = match &connections.state {
-            Some(home) => Some((Stores::default(), home.clone(), home.catalog(&[]).await?)),
+            Some(home) => Some((Stores::default(), home.clone(), home.database().catalog(&[]).await?)),
             None => None,
         };
         let (log_stores, home, home_catalog) =
@@ -323,22 +309,34 @@ impl Deployment {
             compared.has_lost_a_relay || model.tables.iter().any(|it| it.relay.is_some() && it.denial.is_some());
         let is_usable =
             problems.errors().all(|(error, _)| !breaks_a_relay && occasion.tolerates(error, are_rules_known));
-        let polled = EventTable::polled(config, &model, &database);
+        let model = Arc::new(model);
+        let sources = Sources {
+            polled: EventTable::polled(config, &model, &database),
+            any_log,
+            stalls: stalls::store(config, &stores, state.as_ref(), &connections),
+            settings: Arc::new(CaptureSettings {
+                config: config.clone(),
+                rules: rules.clone(),
+                model: model.clone(),
+                subscription,
+                subscriptions: subscriptions.into_iter().map(Arc::new).collect(),
+                is_reread: files.is_reread,
+                store: database.clone(),
+                schema_stamp,
+            }),
+        };
         let deployment = Self {
             files,
-            database,
+            store: database,
             connections,
             schema_stamp,
             catalog,
             model,
             stores,
             state,
-            polled,
+            sources,
             former_outboxes,
-            any_log,
             publishing,
-            subscription,
-            subscriptions: subscriptions.into_iter().map(Arc::new).collect(),
             misfits,
             is_usable,
         };
@@ -346,33 +344,28 @@ impl Deployment {
     }
 
     pub fn context<'a>(&'a self, caller: &'a Caller, deadline: Deadline) -> Context<'a> {
-        let (model, database, limits) = (&self.model, &*self.connections.for_requests, &self.config.limits);
-        let admission = self.connections.admission.as_deref();
-        Context { model, database, admission, limits, caller, deadline, now: jiff::Timestamp::now() }
+        let store = &*self.connections.for_requests;
+        Context {
+            model: &self.model,
+            database: store.database(),
+            store,
+            change_sets: &Undo,
+            admission: self.connections.admission.as_deref(),
+            limits: &self.config.limits,
+            caller,
+            deadline,
+            now: jiff::Timestamp::now(),
+        }
     }
 
     /// Uses a connection of its own, so that a busy pool is not taken for a database that is down.
     pub async fn ping(&self, deadline: Deadline) -> Result<()> {
-        self.connections.for_health_checks.ping(deadline).await
+        self.connections.for_health_checks.database().ping(deadline).await
     }
 
     /// Each with its database.
-    pub fn all_stores(&self) -> impl Iterator<Item = (&Stores, &Arc<dyn Database>)> {
-        [(&self.stores, &self.database)].into_iter().chain(self.state.iter().map(|(stores, home)| (stores, home)))
-    }
-
-    /// `None` unless a rule reads the log.
-    pub fn log(&self) -> Option<&Arc<LogCapture>> {
-        self.any_log.as_ref().filter(|_| self.model.logged_tables().next().is_some())
-    }
-
-    /// Also if no table matches its rules any more, when its slot needs watching most.
-    pub fn watched_log(&self) -> Option<&Arc<LogCapture>> {
-        self.log().or(self.any_log.as_ref().filter(|log| log.has_stores && self.rules.reads_the_log()))
-    }
-
-    pub fn event_tables(&self) -> impl Iterator<Item = &Arc<EventTable>> {
-        self.polled.iter().chain(self.watched_log().map(|log| &log.table))
+    pub fn all_stores(&self) -> impl Iterator<Item = (&Stores, &Arc<dyn Store>)> {
+        [(&self.stores, &self.store)].into_iter().chain(self.state.iter().map(|(stores, home)| (stores, home)))
     }
 
     /// What the files say now, over the same connections. It may not be usable.
@@ -412,11 +405,13 @@ impl Deployment {
 /// The one beside the outbox, or else the one in the database of `state-url`.
 fn history_store<'a>(
     stores: &'a Stores,
-    database: &'a Arc<dyn Database>,
-    state: Option<&'a (Stores, Arc<dyn Database>)>,
+    database: &'a Arc<dyn Store>,
+    state: Option<&'a (Stores, Arc<dyn Store>)>,
 ) -> Option<HistoryStore<'a>> {
     let mut homes = [(stores, database)].into_iter().chain(state.map(|(stores, home)| (stores, home)));
-    homes.find_map(|(stores, database)| Some(HistoryStore { database: &**database, table: stores.schemas.as_ref()? }))
+    homes.find_map(|(stores, database)| {
+        Some(HistoryStore { database: database.database(), table: stores.schemas.as_ref()? })
+    })
 }
 
 fn misfits(problems: &Problems) -> BTreeMap<String, String> {
@@ -434,7 +429,7 @@ fn misfits(problems: &Problems) -> BTreeMap<String, String> {
 /// Looks at the format of the bookkeeping, and at what is missing of the stores.
 async fn review(
     stores: &mut Stores,
-    database: &dyn Database,
+    database: &dyn Store,
     missing: MissingStores,
     problems: &mut Problems,
 ) -> Result<()> {

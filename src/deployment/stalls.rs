@@ -3,23 +3,28 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::Deployment;
 use super::connections::Connections;
 use super::files::parse_files;
-use super::{Deployment, MissingStores};
-use crate::db::StallStore;
-use crate::model::stores::named_outbox;
+use crate::config::Config;
+use crate::model::system_tables::{MissingStores, Stores, named_outbox};
 use crate::problem::Problems;
+use crate::store::{StallStore, Store};
+
+pub fn store(
+    config: &Config,
+    stores: &Stores,
+    state: Option<&(Stores, Arc<dyn Store>)>,
+    connections: &Connections,
+) -> Option<Arc<dyn StallStore>> {
+    let (table, store) = match &stores.stalls {
+        Some(table) => (table, &connections.for_health_checks),
+        None => state.and_then(|(stores, home)| Some((stores.stalls.as_ref()?, home)))?,
+    };
+    Some(store.clone().stall_store(Some(&table.schema), config.name.as_deref().unwrap_or_default()))
+}
 
 impl Deployment {
-    /// `None` if there is no capture. It does not use delivery's connections, which a stall may have used up.
-    pub fn stall_store(&self) -> Option<Arc<dyn StallStore>> {
-        let (table, database) = match &self.stores.stalls {
-            Some(table) => (table, &self.connections.for_health_checks),
-            None => self.state.as_ref().and_then(|(stores, home)| Some((stores.stalls.as_ref()?, home)))?,
-        };
-        Some(database.clone().stall_store(Some(&table.schema), self.config.name.as_deref().unwrap_or_default()))
-    }
-
     /// Where the store may be, going by the files alone. A lock on any table can keep the catalog from being read.
     pub fn possible_stall_stores(path: &Path) -> Vec<Arc<dyn StallStore>> {
         let problems = &mut Problems::default();

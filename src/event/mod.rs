@@ -5,7 +5,7 @@ mod details;
 mod format;
 mod identity;
 mod purge;
-mod shape;
+mod schema;
 mod stored;
 mod supersession;
 
@@ -22,7 +22,7 @@ pub use details::{
 };
 pub use format::Format;
 pub use purge::PurgeBounds;
-pub use shape::{Encoding, Shape, ShapeField};
+pub use schema::{Encoding, Shape, ShapeField};
 pub use stored::{StoredEncoder, StoredEvent};
 pub use supersession::{Scope, Supersession, Uncovered, keeping};
 

@@ -1,6 +1,6 @@
 //! Tables that nobody can use, because a change of the schema has taken them out from under their rules.
 
-use super::{Model, Table, TableId, links};
+use super::{Model, Table, TableId, foreign_keys};
 use crate::error::{Error, Result};
 
 impl Table {
@@ -34,6 +34,6 @@ impl Model {
         for relative in [self.unnamed_views_over(&relatives), relatives].concat() {
             self.tables[relative].denial.get_or_insert_with(|| cause.to_owned());
         }
-        links::watch(&self.tables, &mut self.links);
+        foreign_keys::watch(&self.tables, &mut self.links);
     }
 }

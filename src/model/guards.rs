@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::catalog::{Catalog, Table, ValueUse};
 use super::names;
-use crate::cipher::Keyring;
 use crate::error::Result;
 use crate::problem::{Problems, Span, Spanned, suggest};
 use crate::rules::{Guard, Mask, Name, Permission, Stamp};
+use crate::value::cipher::Keyring;
 use crate::value::{Equality, Kind, Value};
 
 #[derive(Default)]

@@ -3,7 +3,7 @@
 use super::catalog::{self, Catalog};
 use super::guards::Guards;
 use super::settings::Settings;
-use super::stores::{HISTORY, HistoryColumn, Stores};
+use super::system_tables::{HISTORY, HistoryColumn, Stores};
 use super::{Table, TableId, names};
 use crate::event::Op;
 use crate::problem::Problems;

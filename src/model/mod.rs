@@ -6,17 +6,18 @@ mod copies;
 mod deferral;
 mod denial;
 mod events;
+mod foreign_keys;
 mod generated;
 mod guards;
 mod history;
 mod inheritance;
 mod key_fields;
-mod links;
 mod names;
 pub mod relay;
 pub mod schema_history;
 mod settings;
-pub mod stores;
+pub mod subscription;
+pub mod system_tables;
 mod tenants;
 mod views;
 
@@ -24,25 +25,25 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::Deref;
 use std::sync::Arc;
 
+use crate::event::Op;
+use crate::problem::{Problems, Scope, Span};
+use crate::rules::{Rules, Stamp};
+use crate::value::Equality;
+use crate::value::cipher::Keyring;
 use catalog::{Catalog, Enforcement, KeyAction};
+use relay::Relay;
+use schema_history::{Past, SchemaHistory};
+use settings::Settings;
+use system_tables::change_sets::ChangeStores;
+use system_tables::{HistoryColumn, Stores};
+
 pub use deferral::Deferral;
 pub use events::{EventRule, Field};
 pub use guards::{Encrypted, Guards, Policy};
 pub use history::HistoryRule;
 pub use inheritance::Strictness;
 pub use key_fields::KeyFields;
-use relay::Relay;
-use schema_history::{Past, SchemaHistory};
-use settings::Settings;
-use stores::change_sets::ChangeStores;
-use stores::{HistoryColumn, Stores};
 pub use tenants::{TenantKey, TenantSource};
-
-use crate::cipher::Keyring;
-use crate::event::Op;
-use crate::problem::{Problems, Scope, Span};
-use crate::rules::{Rules, Stamp};
-use crate::value::Equality;
 
 pub type TableId = usize;
 pub type LinkId = usize;
@@ -55,7 +56,7 @@ pub struct Model {
     /// The user's tables, then a view of each one's history. The stores themselves are not among them.
     pub tables: Vec<Table>,
     pub links: Vec<Link>,
-    /// With its columns in the order of `stores::OUTBOX`.
+    /// With its columns in the order of `system_tables::OUTBOX`.
     pub outbox: Option<catalog::Table>,
     pub changes: Option<ChangeStores>,
     pub schema_history: Arc<SchemaHistory>,
@@ -302,7 +303,7 @@ impl Model {
             has_booleans: true,
             tables,
         };
-        let (is_store, misfits) = (|it: &_| stores::looks_like_store(&catalog, it), &mut Problems::default());
+        let (is_store, misfits) = (|it: &_| system_tables::looks_like_store(&catalog, it), &mut Problems::default());
         table(0, &catalog, shape, &settings::apply(&catalog, rules, &is_store, misfits)[0], keyrings, misfits)
     }
 
@@ -321,7 +322,7 @@ impl Model {
     ) -> Self {
         let named: Vec<_> = catalog.tables.iter().filter(|table| stores.is_named(table)).collect();
         let is_store = |table: &catalog::Table| {
-            stores::looks_like_store(catalog, table) || named.iter().any(|store| std::ptr::eq(*store, table))
+            system_tables::looks_like_store(catalog, table) || named.iter().any(|store| std::ptr::eq(*store, table))
         };
         let settings = settings::apply(catalog, rules, &is_store, problems);
         let mut ids = vec![None; catalog.tables.len()];
@@ -339,15 +340,17 @@ impl Model {
             tables.push(table);
         }
         applicability::check(&tables, &ids, &settings, problems);
-        links::connect_inheritance(&mut tables, &ids);
-        if let (None, Some(emit)) = (stores::named_outbox(rules), settings.iter().find_map(Settings::emits_to_outbox)) {
+        foreign_keys::connect_inheritance(&mut tables, &ids);
+        if let (None, Some(emit)) =
+            (system_tables::named_outbox(rules), settings.iter().find_map(Settings::emits_to_outbox))
+        {
             let hint = format!(
                 "add `:root {{ outbox-table: {}.__outbox }}`, then run `afterword migrate`",
                 catalog.default_schema
             );
             problems.error(emit, "`emit-events` needs an `outbox-table`", hint);
         }
-        let mut links = links::connect(&mut tables, &ids);
+        let mut links = foreign_keys::connect(&mut tables, &ids);
         let by_id = Vec::from_iter(settings.iter().zip(&ids).filter(|(_, id)| id.is_some()).map(|(it, _)| it));
         inheritance::reconcile(&mut tables, &by_id, problems);
         tables.iter_mut().for_each(generated::deny_reads);
@@ -359,14 +362,14 @@ impl Model {
         }
         inheritance::find_stricter_descendants(&mut tables, &by_id, problems);
         deferral::mark_reversible(&mut tables, &links, problems);
-        links::watch(&tables, &mut links);
+        foreign_keys::watch(&tables, &mut links);
         let by_name = tables.iter().map(|table| (table.aggregate.clone(), table.id)).collect();
         let watching = |it: &Settings| {
             let recorded = it.emits_to_outbox().or(it.history.as_ref().map(|ops| ops.span));
             recorded.or(it.tenant.as_ref().map(|tenant| tenant.span))
         };
         if let Some(span) = settings.iter().find_map(watching) {
-            links::check_blind_spots(&tables, &links, span, problems);
+            foreign_keys::check_blind_spots(&tables, &links, span, problems);
         }
         for subject in 0..tables.len() {
             tables.extend(history::view(tables.len(), &tables[subject]));

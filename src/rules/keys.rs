@@ -2,15 +2,15 @@
 
 use secrecy::SecretString;
 
+use super::MAX_ROWS;
 use super::deferring::{Deferring, Hold, OnConflict};
 use super::guards::{Guard, Mask, Stamp};
 use super::relaying::{RelayMode, RelayPart, Relaying};
 use super::selector::{Level, Name};
 use super::syntax::Text;
-use crate::config::MAX_ROWS;
-use crate::environment;
 use crate::event::Op;
 use crate::problem::{Problems, Spanned};
+use crate::runtime::environment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PayloadMode {

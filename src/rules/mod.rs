@@ -11,16 +11,19 @@ use std::path::Path;
 
 use secrecy::SecretString;
 
-pub use deferring::{Deferring, Hold, OnConflict};
-pub use guards::{Guard, Mask, Permission, Stamp};
+use crate::problem::{Problems, Span, Spanned, suggest};
 use keys::KEYS;
-pub use keys::{PayloadMode, Setting, TableName, TenantFilter};
-pub use relaying::{RelayMode, RelayPart, Relaying};
 use selector::Level;
-pub use selector::{Name, Selector, TableSelector};
 use syntax::{Block, Text};
 
-use crate::problem::{Problems, Span, Spanned, suggest};
+pub use deferring::{Deferring, Hold, OnConflict};
+pub use guards::{Guard, Mask, Permission, Stamp};
+pub use keys::{PayloadMode, Setting, TableName, TenantFilter};
+pub use relaying::{RelayMode, RelayPart, Relaying};
+pub use selector::{Name, Selector, TableSelector};
+
+/// Row counts are GraphQL `Int`s.
+pub const MAX_ROWS: usize = i32::MAX as usize;
 
 #[derive(Default)]
 pub struct Rules(pub Vec<Rule>);

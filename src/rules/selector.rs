@@ -3,8 +3,8 @@
 use wildmatch::WildMatchPattern;
 
 use super::syntax::Text;
-use crate::environment;
 use crate::problem::{Problems, Span, Spanned};
+use crate::runtime::environment;
 
 /// A schema's, table's or column's name as the user wrote it.
 #[derive(Clone, Debug)]

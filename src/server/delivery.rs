@@ -10,12 +10,12 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::Running;
-use crate::capture::outbox::Rollout;
-use crate::capture::{EventTable, FeedOpener};
 use crate::config::SinkConfig;
+use crate::delivery::Dispatcher;
 use crate::deployment::Deployment;
-use crate::dispatch::Dispatcher;
-use crate::instance::Instance;
+use crate::runtime::instance::Instance;
+use crate::source::outbox::Rollout;
+use crate::source::{EventTable, FeedOpener};
 
 pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &CancellationToken) -> anyhow::Result<()> {
     let mut generations = running.current.subscribe();
@@ -45,16 +45,17 @@ pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &Cancellatio
 
 /// All sinks are registered before any is served, or the first could finish events without the others.
 async fn prepare(deployment: &Deployment, running: &Running, instance: &Arc<Instance>) -> Vec<Dispatcher> {
-    let (mut dispatchers, known_fields) = (Vec::new(), Arc::new(deployment.known_fields()));
-    for table in &deployment.polled {
+    let (mut dispatchers, known_fields) = (Vec::new(), Arc::new(deployment.sources.settings.known_fields()));
+    for table in &deployment.sources.polled {
         register_sinks(running, table).await;
         let source = |sink: usize| {
-            let (subscription, dispatch) = (&deployment.subscriptions[sink], &deployment.config.dispatch);
+            let (subscription, dispatch) =
+                (&deployment.sources.settings.subscriptions[sink], &deployment.config.dispatch);
             let rollout = Rollout {
                 outbox: table.outbox.clone(),
                 sink: table.sinks[sink].clone(),
                 instance: instance.clone(),
-                own: subscription.coverage(deployment.renamed_fields()),
+                own: subscription.coverage(deployment.sources.settings.renamed_fields()),
                 known_fields: known_fields.clone(),
                 default_schema: deployment.model.default_schema.clone(),
                 lease: dispatch.lease,

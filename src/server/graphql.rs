@@ -14,13 +14,13 @@ use tokio::time::Instant;
 
 use super::http::{Client, Received, Refusal, response_body};
 use super::{Running, header_text, reload};
-use crate::auth::Authenticator;
-use crate::caller::Caller;
+use crate::api::auth::Authenticator;
+use crate::api::caller::Caller;
+use crate::api::graphql::{self, Api};
 use crate::db::Deadline;
 use crate::deployment::Deployment;
 use crate::error::{Code, Error, excerpt};
-use crate::graphql::{self, Api};
-use crate::memory::Reservation;
+use crate::runtime::memory::Reservation;
 use crate::value::Chunks;
 
 const JSON: &str = "application/json";

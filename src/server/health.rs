@@ -8,14 +8,14 @@ use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use prometheus_client::encoding::prometheus_text;
 use tokio::sync::Mutex;
 
 use super::Running;
+use crate::admin::{Operator, Status, register_status};
 use crate::db::Deadline;
 use crate::deployment::Deployment;
 use crate::error::Result;
-use crate::metrics;
-use crate::operator::{Operator, Status};
 use crate::problem::without_controls;
 
 const PING_TIME: Duration = Duration::from_secs(2);
@@ -62,11 +62,13 @@ async fn scrape(running: Arc<Running>, figures: Arc<Figures>) -> impl IntoRespon
         _ = tokio::time::timeout(STATUS_TIME, tokio::spawn(figures.clone().refresh(deployment))).await;
     }
     let latest = figures.latest.lock().clone().filter(|_| is_up);
-    let text = running
-        .metrics
-        .render(is_up, latest.as_deref(), &running.stalls())
-        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
-    Ok::<_, StatusCode>(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
+    let mut registry = running.metrics.registry(is_up, &running.stalls());
+    if let Some(status) = &latest {
+        register_status(&mut registry, status);
+    }
+    let mut text = String::new();
+    prometheus_text::encode(&mut text, &registry).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    Ok::<_, StatusCode>(([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text))
 }
 
 impl Figures {
@@ -83,9 +85,9 @@ impl Figures {
 }
 
 async fn status(deployment: &Deployment) -> Result<Status> {
-    if deployment.event_tables().next().is_none() {
+    if deployment.sources.event_tables().next().is_none() {
         Ok(Status::default())
     } else {
-        Operator::new(deployment).await?.status().await
+        Operator::new(&deployment.sources).await?.status().await
     }
 }

@@ -10,13 +10,14 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Running, delivery};
-use crate::capture::log::{Checkpointer, CommitMemory, Condition, LogCapture, Session, Trouble, TroubleKind};
-use crate::db::Bid;
 use crate::deployment::Deployment;
 use crate::error::Result;
 use crate::event::Shards;
-use crate::instance::Instance;
 use crate::problem::without_controls;
+use crate::runtime::instance::Instance;
+use crate::source::CaptureSettings;
+use crate::source::log::{Checkpointer, CommitMemory, Condition, LogCapture, Session, Trouble, TroubleKind};
+use crate::store::Bid;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -26,22 +27,24 @@ pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToke
     let (mut generations, commits) = (running.current.subscribe(), &Arc::default());
     while !stop.is_cancelled() {
         let first = generations.borrow_and_update().for_log.clone();
-        let (deployments, leave) = (watch::Sender::new(first.clone()), stop.child_token());
+        let (deployments, leave) = (watch::Sender::new(first.sources.settings.clone()), stop.child_token());
         let follow = async {
             while leave.run_until_cancelled(generations.changed()).await.is_some() {
                 let new = generations.borrow().for_log.clone();
-                if Arc::ptr_eq(&new, &deployments.borrow()) {
+                if Arc::ptr_eq(&new.sources.settings, &deployments.borrow()) {
                     continue;
                 }
-                match Arc::ptr_eq(&new.files, &first.files) && new.log().is_some() == first.log().is_some() {
-                    true => _ = deployments.send_replace(new),
+                match Arc::ptr_eq(&new.files, &first.files)
+                    && new.sources.log().is_some() == first.sources.log().is_some()
+                {
+                    true => _ = deployments.send_replace(new.sources.settings.clone()),
                     false => leave.cancel(),
                 }
             }
             Ok(())
         };
         // Without a sink, events wait in the log.
-        let Some(capture) = first.log().filter(|_| !first.sinks.is_empty()) else {
+        let Some(capture) = first.sources.log().filter(|_| !first.sinks.is_empty()) else {
             Condition::Well.publish(&running.log);
             follow.await?;
             continue;
@@ -55,6 +58,7 @@ pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToke
             deployments: deployments.subscribe(),
             leave: &leave,
             is_leading,
+            deployment: &first,
         };
         tokio::try_join!(candidate.run(), follow)?;
     }
@@ -64,8 +68,8 @@ pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToke
 /// For after the process's last write. Without it, the next start only needs more of the binlog.
 pub async fn skip_own_writes(running: &Running) {
     let deployment = running.current.borrow().for_log.clone();
-    if let Some(capture) = deployment.log() {
-        _ = timeout(FAREWELL, capture.skip_own_writes(&deployment)).await;
+    if let Some(capture) = deployment.sources.log() {
+        _ = timeout(FAREWELL, capture.skip_own_writes(&deployment.sources.settings)).await;
     }
 }
 
@@ -74,7 +78,8 @@ struct Candidate<'a> {
     instance: &'a Instance,
     capture: &'a Arc<LogCapture>,
     commits: &'a Arc<CommitMemory>,
-    deployments: watch::Receiver<Arc<Deployment>>,
+    deployments: watch::Receiver<Arc<CaptureSettings>>,
+    deployment: &'a Deployment,
     leave: &'a CancellationToken,
     is_leading: AtomicBool,
 }
@@ -194,9 +199,9 @@ impl Candidate<'_> {
             Ok(started) => started,
             Err(error) => return Ok(Err(error)),
         };
-        let (deployment, mut dispatchers) = (self.deployments.borrow().clone(), JoinSet::new());
+        let (deployment, mut dispatchers) = (self.deployment, JoinSet::new());
         let name = &self.capture.table.name;
-        for dispatcher in delivery::for_each_sink(&deployment, self.running, name, |sink| session.source(sink)) {
+        for dispatcher in delivery::for_each_sink(deployment, self.running, name, |sink| session.source(sink)) {
             dispatchers.spawn(dispatcher.run(session.news(), self.leave.clone()));
         }
         let have_left = CancellationToken::new();

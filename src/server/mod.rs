@@ -8,10 +8,10 @@ mod graphql;
 mod health;
 mod http;
 mod log;
+mod maintenance;
 mod reload;
 mod signals;
 mod stalls;
-mod upkeep;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -26,14 +26,14 @@ use tokio::net::TcpListener;
 use tokio::sync::{Mutex, watch};
 use tower_http::cors::{AllowOrigin, CorsLayer};
 
-use graphql::Endpoint;
-pub use signals::Signals;
-
-use crate::auth::Authenticator;
-use crate::capture::log::Condition;
+use crate::api::auth::Authenticator;
 use crate::deployment::Deployment;
-use crate::instance::Instance;
-use crate::metrics::Metrics;
+use crate::runtime::instance::Instance;
+use crate::runtime::metrics::Metrics;
+use crate::source::log::Condition;
+use graphql::Endpoint;
+
+pub use signals::Signals;
 
 /// On top of the longest that work in flight may take.
 const STOP_GRACE: Duration = Duration::from_secs(5);
@@ -129,7 +129,7 @@ impl Server {
         let instance = Arc::new(Instance::start()?);
         let background = async {
             tokio::join!(
-                upkeep::run(&running),
+                maintenance::run(&running),
                 reload::run(&running, &signals.reload),
                 stalls::publish(&running, &instance)
             )

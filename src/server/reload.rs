@@ -93,7 +93,7 @@ async fn reload_files(running: &Running, state: &mut ReloadState) {
 
 /// `None` if the schema is the one that was last looked at.
 async fn load_if_changed(old: &Deployment, seen_stamp: i64, problems: &mut Problems) -> Result<Option<Deployment>> {
-    if old.database.schema_stamp(&old.rules.schemas()).await? == seen_stamp {
+    if old.store.database().schema_stamp(&old.rules.schemas()).await? == seen_stamp {
         return Ok(None);
     }
     old.with_new_schema(problems).await.map(Some)
@@ -127,7 +127,8 @@ async fn reload_schema(running: &Running, state: &mut ReloadState) {
     log_problems(&problems);
     let installed = usable(Some(new)).and_then(|new| {
         // The log capture stops a table by comparing its changes with the last model that fitted.
-        let lost_secret = for_log.secret_lost_in(&new).filter(|_| for_log.log().is_some());
+        let lost_secret =
+            for_log.sources.settings.secret_lost_in(&new.sources.settings).filter(|_| for_log.sources.log().is_some());
         if let Some(column) = &lost_secret {
             tracing::error!("{}", without_controls(&column.why_it_stops()));
         }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::Running;
-use crate::instance::Instance;
-use crate::stall::Stall;
+use crate::runtime::instance::Instance;
+use crate::runtime::stall::Stall;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// For how long the stalls of an instance that has ended still show.
@@ -25,7 +25,7 @@ pub async fn publish(running: &Running, instance: &Instance) {
             tracing::info!("{} is no longer stalled", stall.task);
         }
         if !(stalls.is_empty() && earlier.is_empty())
-            && let Some(store) = deployment.stall_store()
+            && let Some(store) = deployment.sources.stalls.clone()
             && let Err(error) = store.publish(instance.id, &stalls, LIFETIME).await
         {
             tracing::warn!(cause = error.to_string(), "cannot publish this instance's stalls");

@@ -13,9 +13,9 @@ use super::{Capacity, Failure, Sink};
 use crate::config::{Signature, SinkConfig, WebhookConfig};
 use crate::error::with_sources;
 use crate::event::{Event, Format};
-use crate::http_client;
 use crate::problem::Problems;
 use crate::rules::Rules;
+use crate::runtime::http_client;
 use crate::value::json::write_list;
 
 pub struct Webhook {

@@ -2,6 +2,7 @@
 
 mod character_map;
 mod chunks;
+pub mod cipher;
 mod coerce;
 mod equality;
 pub mod json;

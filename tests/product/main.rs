@@ -50,6 +50,7 @@ mod failover;
 mod http;
 mod kafka;
 mod keys;
+mod layering;
 mod loading;
 mod log;
 mod manual;

@@ -10,13 +10,13 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
-use tour::Tour;
-
 use super::{random_secret, say};
-use crate::auth::{self, Identity};
+use crate::api::auth::{self, Identity};
 use crate::db;
-use crate::deployment::{Deployment, MissingStores};
+use crate::deployment::Deployment;
+use crate::model::system_tables::MissingStores;
 use crate::server::{Server, Signals};
+use tour::Tour;
 
 const CONFIG: &str = "afterword.toml";
 const RULES: &str = "afterword.rules";
@@ -76,7 +76,7 @@ async fn open_shop(directory: &Path, config: &str) -> anyhow::Result<Deployment>
     fs::write(directory.join(RULES), include_str!("shop.rules"))?;
     db::create_sqlite(&directory.join(DATABASE), include_str!("shop.sql"))?;
     let unmigrated = Deployment::load(&path, MissingStores::Allow).await?;
-    unmigrated.database.migrate(&unmigrated.stores).await?;
+    unmigrated.store.migrate(&unmigrated.stores).await?;
     Deployment::load_to_serve(&path).await
 }
 

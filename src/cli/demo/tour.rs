@@ -10,8 +10,8 @@ use tokio::time::timeout;
 
 use super::receiver::Received;
 use crate::cli::say;
-use crate::http_client;
 use crate::problem::without_controls;
+use crate::runtime::http_client;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 

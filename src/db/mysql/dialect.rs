@@ -7,7 +7,7 @@ use super::values::{self, OFFSET, quoted};
 use crate::db::Lock;
 use crate::db::sql::{Clauses, Dialect, Index, Stretches, Upsert, join, quote};
 use crate::model::catalog::{Column, Table};
-use crate::model::stores::{Holds, StoreColumn};
+use crate::model::system_tables::{Holds, StoreColumn};
 use crate::value::json::{self, ObjectWriter};
 use crate::value::{Kind, Row, Value};
 

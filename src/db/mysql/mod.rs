@@ -1,18 +1,17 @@
 //! MySQL and MariaDB.
 
-mod address;
-mod binlog;
-mod catalog;
-mod connection;
-mod dialect;
+pub mod address;
+pub mod catalog;
+pub mod connection;
+pub mod dialect;
 mod epochs;
-mod errors;
+pub mod errors;
 mod fingerprint;
-mod horizon;
-mod listing;
-mod session;
-mod types;
-mod values;
+mod high_water_mark;
+pub mod listing;
+pub mod session;
+pub mod types;
+pub mod values;
 mod views;
 mod write;
 
@@ -25,14 +24,13 @@ use super::{Access, Deadline, Horizon};
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
 use address::Address;
-pub use binlog::Binlog;
 use connection::Pool;
 use listing::Listing;
 use session::{Session, Zone};
 
 pub struct Mysql {
-    pool: Pool,
-    horizons: horizon::Horizons,
+    pub pool: Pool,
+    horizons: high_water_mark::Horizons,
 }
 
 impl Mysql {
@@ -41,7 +39,7 @@ impl Mysql {
         Ok(Self { pool: connections::pool(Address::parse(address, directory)?, pool)?, horizons: Default::default() })
     }
 
-    async fn autocommit(&self) -> Result<Session> {
+    pub async fn autocommit(&self) -> Result<Session> {
         Session::acquire(&self.pool, Zone::Utc, Deadline::distant()).await
     }
 }

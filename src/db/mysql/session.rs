@@ -20,8 +20,8 @@ use crate::db::sql::connections::{Stakes, check_out};
 use crate::db::sql::{self, Query};
 use crate::db::{Access, Addition, Deadline, Numbered, SchemaCheck, Write};
 use crate::error::{Code, Error, Result, Retry};
-use crate::memory::{OUT_OF_MEMORY, Reservation, add_row_size};
 use crate::model::catalog::Table;
+use crate::runtime::memory::{OUT_OF_MEMORY, Reservation, add_row_size};
 use crate::value::{Kind, Row, Value};
 
 /// How long an interrupted statement, or a rollback, gets to end.

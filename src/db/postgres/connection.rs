@@ -16,7 +16,7 @@ use tokio_postgres::config::TargetSessionAttrs;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::encoding::Encoding;
-use super::loan::Convoys;
+use super::pooled_connection::Convoys;
 use super::tls::TlsOptions;
 
 pub struct Connections {

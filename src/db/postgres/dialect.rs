@@ -5,7 +5,7 @@ use super::values::{self, Param};
 use crate::db::Lock;
 use crate::db::sql::{Clauses, Dialect, Stretches, join};
 use crate::model::catalog::{Column, Table};
-use crate::model::stores::{Holds, StoreColumn};
+use crate::model::system_tables::{Holds, StoreColumn};
 use crate::value::{Kind, Row, Value};
 
 pub fn bind(params: &mut Vec<Param>, param: Param) -> String {

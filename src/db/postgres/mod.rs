@@ -1,16 +1,15 @@
 //! PostgreSQL.
 
-mod catalog;
-mod connection;
-mod dialect;
-mod encoding;
+pub mod catalog;
+pub mod connection;
+pub mod dialect;
+pub mod encoding;
 mod epochs;
-mod errors;
-mod loan;
-mod log;
-mod session;
-mod tls;
-mod values;
+pub mod errors;
+mod pooled_connection;
+pub mod session;
+pub mod tls;
+pub mod values;
 mod write;
 
 use std::path::Path;
@@ -23,11 +22,10 @@ use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
 use crate::value::{Kind, Value};
 use connection::Connections;
-pub use log::PostgresLog;
 use session::Session;
 use values::Param;
 
-pub struct Postgres(Connections);
+pub struct Postgres(pub Connections);
 
 impl Postgres {
     /// `address` is the URL after its `://`.
@@ -35,7 +33,7 @@ impl Postgres {
         connection::open(address, pool, directory).map(Self)
     }
 
-    async fn autocommit(&self, deadline: Deadline) -> Result<Session> {
+    pub async fn autocommit(&self, deadline: Deadline) -> Result<Session> {
         Session::acquire(&self.0, deadline).await
     }
 }

@@ -16,15 +16,15 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::connection::Connections;
 use super::encoding::Encoding;
-use super::loan::Loan;
+use super::pooled_connection::Loan;
 use super::{Postgres, catalog, errors, values, write};
 use crate::db::preemption::{await_answer, await_commit};
 use crate::db::sql::connections::Stakes;
 use crate::db::sql::{self, CACHED_STATEMENT_BYTES, CACHED_STATEMENTS, Query, Workload};
 use crate::db::{Access, Addition, Deadline, Numbered, SchemaCheck, Write};
 use crate::error::{Error, Result, Retry, with_sources};
-use crate::memory::{Reservation, add_row_size};
 use crate::model::catalog::Table;
+use crate::runtime::memory::{Reservation, add_row_size};
 use crate::value::{Row, Value};
 
 /// How long a cancelled statement, or a rollback, gets to end.

@@ -6,7 +6,7 @@ use super::values::{self, Param};
 use crate::db::sql::{Dialect, Query, join, numbered, quote, select, stored};
 use crate::db::{Addition, Emission, EventTenant, Numbered, Write};
 use crate::event::Op;
-use crate::model::stores::OUTBOX_WRITTEN;
+use crate::model::system_tables::OUTBOX_WRITTEN;
 use crate::value::{Row, Value};
 
 pub fn statement(write: &Write, events: Option<&Emission>) -> Query<Postgres> {

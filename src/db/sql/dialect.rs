@@ -5,7 +5,7 @@ use std::fmt::Display;
 use super::{Clauses, Index, Stretches, Upsert, join, quote};
 use crate::db::{Lock, Savepoint};
 use crate::model::catalog::{Column, Table};
-use crate::model::stores::{StoreColumn, with_numeric_flags};
+use crate::model::system_tables::{StoreColumn, with_numeric_flags};
 use crate::value::{Kind, Row, Value};
 
 /// A function that takes `params` adds what its text refers to.

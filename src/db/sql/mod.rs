@@ -4,24 +4,11 @@ mod clauses;
 pub mod connections;
 mod database;
 mod dialect;
-mod epochs;
-pub mod migration;
-mod outbox;
-mod relay;
-mod retention;
+mod id_generator;
 pub mod select;
-mod stalls;
 mod view_sources;
 
 use async_trait::async_trait;
-
-pub use clauses::{Clauses, Index, NewRows, Stretches, Upsert};
-pub use database::SqlDatabase;
-pub use dialect::Dialect;
-pub use epochs::{Checkpoints, Probe};
-#[cfg(test)]
-pub use outbox::Ledger;
-pub use view_sources::SourceFinder;
 
 use super::{Access, Addition, Deadline, Emission, Filter, Horizon, Numbered, SchemaCheck, Write};
 use crate::error::Result;
@@ -29,8 +16,13 @@ use crate::event::Op;
 use crate::model::catalog::{Catalog, Column, Table};
 use crate::value::{Kind, Row, Value};
 
+pub use clauses::{Clauses, Index, NewRows, Stretches, Upsert};
+pub use database::SqlDatabase;
+pub use dialect::Dialect;
+pub use view_sources::SourceFinder;
+
 /// The rows for one statement. From 5,000 locks on, SQL Server takes the whole table's in their place.
-const MOST_LOCKS: usize = 4096;
+pub const MOST_LOCKS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Workload {
@@ -47,6 +39,20 @@ pub struct Growing<'a> {
     pub id: &'a str,
     /// A FROM clause that calls it `t`, and a condition that each new row meets.
     pub pending: [&'a str; 2],
+}
+
+/// SQL expressions for what tells one run of one server, and one table, from another.
+pub struct Probe {
+    /// A text that differs for another server, and after a restart.
+    pub server: String,
+    /// Milliseconds since 1970, or NULL. Rows that are older came with the server's files.
+    pub started: String,
+    /// A text that differs once the table or its generator has been made anew.
+    pub table: String,
+    /// The last id that the table's generator has given out, or NULL.
+    pub generated: String,
+    /// The fix if row security may hide rows from the role, or else NULL.
+    pub row_security: String,
 }
 
 #[async_trait]
@@ -69,7 +75,7 @@ pub trait Driver: Dialect + Sized {
 
     /// Has the store's next id come after `id`. A locking read then misses no row that took a lower one.
     async fn advance_generator(session: &mut Self::Session, store: &Table, id: i64) -> Result<()> {
-        epochs::insert_and_delete::<Self>(session, store, id).await
+        id_generator::insert_and_delete::<Self>(session, store, id).await
     }
 
     async fn lookup_session(&self, _: &Table, deadline: Deadline) -> Result<Self::Session> {
@@ -143,7 +149,8 @@ impl<D: Dialect> Query<D> {
 /// The one integer that a query gives.
 pub async fn read_integer<D: Driver>(driver: &D, text: &str) -> Result<i64> {
     let mut session = driver.session(Access::SingleRead, Workload::Requests, Deadline::distant()).await?;
-    Ok(integers(session.query(Query::of_integers(text.into(), Vec::new(), 1)).await?).pop().unwrap_or(0))
+    let rows = session.query(Query::of_integers(text.into(), Vec::new(), 1)).await?;
+    Ok(rows.first().and_then(|row| row[0].as_int()).unwrap_or(0))
 }
 
 /// Prepared statements are kept for each connection, within these bounds.
@@ -172,14 +179,4 @@ pub fn join(parts: impl IntoIterator<Item = String>, separator: &str) -> String 
 pub fn numbered(rows: Vec<Row>) -> Vec<Numbered> {
     let split = |mut row: Row| (row.remove(0).as_int().map_or(0, |number| number as usize - 1), row);
     rows.into_iter().map(split).collect()
-}
-
-/// A cell that is known to hold an integer.
-fn integer(value: &Value) -> i64 {
-    value.as_int().unwrap_or(0)
-}
-
-/// The first cell of each row.
-fn integers(rows: Vec<Row>) -> Vec<i64> {
-    rows.iter().map(|row| integer(&row[0])).collect()
 }

@@ -5,7 +5,7 @@ use super::values::{self, INSTANT, Param};
 use crate::db::Lock;
 use crate::db::sql::{Clauses, Dialect, Stretches, quote};
 use crate::model::catalog::{Column, Table};
-use crate::model::stores::{Holds, PENDING, StoreColumn};
+use crate::model::system_tables::{Holds, PENDING, StoreColumn};
 use crate::value::{Kind, Row, Value, json};
 
 fn bind(params: &mut Vec<Param>, param: Param) -> String {

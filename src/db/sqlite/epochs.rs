@@ -5,9 +5,9 @@ use std::sync::LazyLock;
 use std::time::UNIX_EPOCH;
 
 use super::Sqlite;
-use crate::db::Millis;
 use crate::db::sql::{Dialect, Probe};
 use crate::model::catalog::Table;
+use crate::store::Millis;
 
 /// A disk that is rolled back to a snapshot keeps its inodes, but the machine starts again. Only Linux has this.
 static BOOT: LazyLock<String> =

@@ -10,8 +10,8 @@ use super::{Sqlite, connection, errors, write};
 use crate::db::sql::{self, CACHED_STATEMENT_BYTES, Query};
 use crate::db::{Numbered, SchemaCheck, Write};
 use crate::error::Result;
-use crate::memory::{Reservation, add_row_size};
 use crate::model::catalog::Table;
+use crate::runtime::memory::{Reservation, add_row_size};
 use crate::value::{Kind, Row};
 
 pub enum Session {

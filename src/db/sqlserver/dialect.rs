@@ -9,7 +9,7 @@ use super::{SqlServer, output, rows};
 use crate::db::sql::{Clauses, Dialect, Index, NewRows, Stretches, Upsert, join, quote};
 use crate::db::{Lock, Savepoint};
 use crate::model::catalog::{Column, Table};
-use crate::model::stores::{BOOKKEEPING_PREFIX, Holds, StoreColumn};
+use crate::model::system_tables::{BOOKKEEPING_PREFIX, Holds, StoreColumn};
 use crate::value::{Kind, Row, Value};
 
 /// Compares by code point.

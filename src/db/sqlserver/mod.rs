@@ -7,14 +7,14 @@ mod connection;
 mod dialect;
 mod epochs;
 mod errors;
-mod horizon;
+mod high_water_mark;
 mod input;
 mod listing;
 mod output;
 mod rows;
 mod session;
 #[cfg(test)]
-mod snapshots;
+pub mod snapshots;
 mod types;
 mod write;
 
@@ -92,7 +92,7 @@ impl Driver for SqlServer {
     }
 
     async fn horizon(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<Horizon>> {
-        let writers = horizon::open_writers(&mut self.autocommit().await?, table.name).await?;
+        let writers = high_water_mark::open_writers(&mut self.autocommit().await?, table.name).await?;
         Ok(writers.map(|writers| Horizon { max_id, writers }))
     }
 }

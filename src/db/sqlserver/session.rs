@@ -20,8 +20,8 @@ use crate::db::sql::connections::{Stakes, check_out};
 use crate::db::sql::{self, Query, Workload};
 use crate::db::{Access, Deadline, Numbered, SchemaCheck, Write};
 use crate::error::{Error, Result};
-use crate::memory::{Reservation, add_row_size};
 use crate::model::catalog::{Table, digest};
+use crate::runtime::memory::{Reservation, add_row_size};
 use crate::value::{Kind, Row, Value};
 
 /// How long a commit or a rollback gets beyond the deadline.

@@ -6,16 +6,10 @@ use super::input::Param;
 use super::listing::Listing;
 use super::write::Writer;
 use super::{SqlServer, catalog};
-use crate::db::sql::{Dialect, Ledger, Query, migration, select};
-use crate::db::{
-    Comparison, Delivery, DeliveryState, Filter, Lock, Matching, Page, Select, SinkScope, Sort, Source, Write,
-};
-use crate::event::{Op, OrderKey};
+use crate::db::sql::{Dialect, Query, select};
+use crate::db::{Comparison, Filter, Lock, Matching, Page, Select, Sort, Source, Write};
+use crate::event::Op;
 use crate::model::catalog::{Catalog, Column, Sources, Table};
-use crate::model::relay::{Done, Giver, Numbering, Relay, RelayIndex};
-use crate::model::stores::change_sets::{CLAIMS, OUTBOX_WITH_SETS};
-use crate::model::stores::{DELIVERIES, Gap, HISTORY, Place, Polled, RelayGap, SCHEMAS, Stores};
-use crate::problem::Problems;
 use crate::value::{Kind, Row, Value};
 
 /// Rows between semicolons or on lines of their own, and cells between bars.
@@ -29,7 +23,7 @@ fn rows(text: &str) -> Vec<Row> {
 }
 
 /// As Microsoft's catalog views list it.
-fn shop() -> Catalog {
+pub fn shop() -> Catalog {
     catalog::of(&Listing {
         database: rows("shop|dbo|1|0"),
         schemas: rows("dbo"),
@@ -60,7 +54,7 @@ fn shop() -> Catalog {
     })
 }
 
-fn script(queries: impl IntoIterator<Item = Query<SqlServer>>) -> String {
+pub fn script(queries: impl IntoIterator<Item = Query<SqlServer>>) -> String {
     let bound = |(param, number): (&Param, usize)| format!("-- @P{number}: {:.300}\n", format!("{param:?}"));
     let shown =
         |query: Query<_>| format!("{}\n{}\n", query.text, String::from_iter(query.params.iter().zip(1..).map(bound)));
@@ -103,38 +97,6 @@ fn a_ledgers_history_and_view_are_left_out_and_views_have_their_sources() {
     assert!(tables[0].columns[0].is_readable && tables[1].sources == Sources::Tables(vec![0]));
     assert!(tables[2..].iter().all(|view| view.sources == Sources::Unknown));
     assert!(catalog::of(&listing(0)).tables[1].sources == Sources::Unknown);
-}
-
-#[test]
-fn of_migrations() {
-    let (table, span) = (shop().tables.remove(1), Problems::default().add_file("a.rules".as_ref(), "").span(0..0));
-    let relay = Relay {
-        span,
-        id: 0,
-        key: 1,
-        event_type: 1,
-        payload: 2,
-        is_payload_loose: false,
-        aggregate: None,
-        tenant: None,
-        time: None,
-        headers: Vec::new(),
-        order: None,
-        done: Done::Time("published_at".into()),
-        starts_now: true,
-        numbering: Some(Numbering { column: "afterword_order".into(), giver: Giver::Afterword }),
-    };
-    let polled = Box::new(Polled { table, relay, home: "dbo".into() });
-    let place = |name: &str| Place { schema: "dbo".into(), name: name.into(), span };
-    let mut stores = Stores::default();
-    stores.gaps.extend(
-        [&OUTBOX_WITH_SETS, &DELIVERIES, &HISTORY, &CLAIMS, &SCHEMAS].map(|it| (place(it.name), Gap::Table(it))),
-    );
-    stores.gaps.push((place("__afterword_format"), Gap::FormatVersion));
-    let gaps = [RelayGap::Number, RelayGap::Done, RelayGap::Start, RelayGap::Index(RelayIndex::Unnumbered)];
-    stores.gaps.extend(gaps.map(|gap| (place("Lines"), Gap::Relay(polled.clone(), gap))));
-    expect_file!["snapshots/migrations.sql"]
-        .assert_eq(&(migration::statements::<SqlServer>(&stores).join("\n\n") + "\n"));
 }
 
 #[test]
@@ -194,29 +156,6 @@ fn of_writes() {
         });
     }
     expect_file!["snapshots/writes.sql"].assert_eq(&script(queries));
-}
-
-#[test]
-fn of_delivery() {
-    let ledger = Ledger::<SqlServer>::of_outbox(&shop().tables[2]);
-    let (sink, ids) =
-        (&SinkScope { id: 5, deployment: String::new(), name: "hook".into(), dead_blocks: true }, &[1, 2]);
-    let queries = [
-        ledger.unread_from(5, 1, 100),
-        ledger.unread_in_gaps(5, &[1..=9], ids, 100),
-        ledger.stamp(ids),
-        ledger.lock(ids),
-        ledger.claim(5, ids),
-        ledger.store(5, &[Delivery::new(1, OrderKey(-3), DeliveryState::Waiting)]),
-        ledger.promote(5, true, Some(&[OrderKey(-3)])),
-        ledger.due(sink, 0..=9, (0b101, &[]), 100),
-        ledger.queues(sink, vec![[-3, 9]]),
-        ledger.backlog(5, Some("acme")),
-        ledger.dead_groups(None, 9, 20),
-        ledger.noting_uncovered(5, ids, "[]"),
-    ];
-    let queries = queries.into_iter().chain(ledger.supersedable_by_key(5, &[[-3, 9]]));
-    expect_file!["snapshots/delivery.sql"].assert_eq(&script(queries.chain(ledger.settlement(&[5], ids))));
 }
 
 #[test]

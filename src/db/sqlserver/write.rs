@@ -6,7 +6,6 @@ use super::dialect::bytes_of;
 use super::input::Param;
 use super::session::Session;
 use super::types::{is_identity, is_narrow, is_uuid, widened};
-
 use crate::db::sql::{Dialect, Query, join, numbered, quote, select};
 use crate::db::{Numbered, Write};
 use crate::error::{Error, Result};

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use axum::http::{HeaderMap, header};
 use reqwest::Url;
 
-use crate::auth::{Authenticator, claims};
-use crate::caller::Caller;
+use crate::api::auth::Authenticator;
+use crate::api::caller::{Caller, claims};
 use crate::config::AuthKeys;
 use crate::deployment::Deployment;
 use crate::error::{Error, Result};
-use crate::http_client::is_loopback;
+use crate::runtime::http_client::is_loopback;
 use crate::server::header_text;
 
 const OPERATOR: &str = "operator";

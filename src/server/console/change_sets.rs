@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::Call;
-use crate::changeset::{Detail, Request, UndoOptions};
+use crate::api::{change_sets::Detail, change_sets::Request, change_sets::UndoOptions};
 use crate::error::{Error, Result};
 use crate::rules::OnConflict;
 

@@ -5,9 +5,9 @@ use serde::Deserialize;
 use tokio::time::timeout_at;
 
 use super::{Call, access, reply};
-use crate::db::Standing;
+use crate::admin::{Operator, Overview, Seen, Selector};
 use crate::error::{Error, Result, excerpt};
-use crate::operator::{Operator, Overview, Seen, Selector};
+use crate::store::Standing;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -48,9 +48,9 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
 
 async fn look(call: &Call<'_>, verb: &str, selector: &Selector, before: Option<i64>) -> Result<String> {
     if verb == "overview" {
-        return reply(Overview::gather(call.deployment, call.context, &call.running.metrics).await?);
+        return reply(Overview::gather(&call.deployment.sources, call.context, &call.running.metrics).await?);
     }
-    let operator = Operator::as_viewer(call.deployment, Some(call.context)).await?;
+    let operator = Operator::as_viewer(&call.deployment.sources, Some(call.context)).await?;
     match verb {
         "events" => reply(operator.browse(selector, before).await?),
         "timeline" => reply(operator.timeline(selector, before).await?),
@@ -65,7 +65,7 @@ async fn remedy(call: &Call<'_>, verb: &str, selector: &Selector) -> Result<Stri
     if selector.capture.is_none() || selector.sink.is_none() || selector.rows.is_none() && selector.error.is_none() {
         return Err(Error::bad_input("name a `capture`, a `sink`, and `rows` or an `error`"));
     }
-    let operator = Operator::as_viewer(call.deployment, Some(call.context)).await?;
+    let operator = Operator::as_viewer(&call.deployment.sources, Some(call.context)).await?;
     let counts = if verb == "replay" { operator.replay(selector).await } else { operator.discard(selector).await };
     call.note_done(counts.as_ref().map_or("not completed".into(), |counts| format!("{} events", counts.applied)));
     reply(counts?.applied)

@@ -24,12 +24,12 @@ use super::assets::{CSS, HTML, SCRIPT, asset};
 use super::graphql::log_failure;
 use super::http::{Client, Refusal, response_body};
 use super::{Generation, Running, reload};
-use crate::caller::Context;
+use crate::api::caller::Context;
 use crate::config::DatabaseConfig;
 use crate::db::Deadline;
 use crate::deployment::Deployment;
 use crate::error::{Code, Error, Result, excerpt};
-use crate::memory::Reservation;
+use crate::runtime::memory::Reservation;
 
 const BODY: usize = 64 << 10;
 /// Of each kind. Further calls wait, which leaves the API and delivery most of their connections.
@@ -216,7 +216,7 @@ impl Call<'_> {
         let delivery = access::check_operator(self.deployment, caller).is_ok().then(|| {
             let tables = model.tables.iter().filter(|table| table.gives_events());
             json!({
-                "captures": Vec::from_iter(self.deployment.event_tables().map(|capture| &capture.name)),
+                "captures": Vec::from_iter(self.deployment.sources.event_tables().map(|capture| &capture.name)),
                 "sinks": Vec::from_iter(config.sinks.iter().map(|sink| &sink.name)),
                 "tables": Vec::from_iter(tables.map(|table| &table.aggregate)),
             })

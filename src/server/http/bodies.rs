@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 use super::client::{Client, Execution};
 use crate::config::Limits;
 use crate::error::{Code, Error};
-use crate::memory::{Reservation, UNIT};
+use crate::runtime::memory::{Reservation, UNIT};
 use crate::value::Chunks;
 
 const LARGE_BODY: usize = 256 << 10;

@@ -26,12 +26,12 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use bodies::{Received, Refusal, response_body};
-pub use client::Client;
+use crate::config::ServerConfig;
+use crate::runtime::memory::MemoryBudget;
 use client::WatchedStream;
 
-use crate::config::ServerConfig;
-use crate::memory::MemoryBudget;
+pub use bodies::{Received, Refusal, response_body};
+pub use client::Client;
 
 /// For each connection. It also bounds a request's headers.
 const BUFFER: usize = 64 << 10;

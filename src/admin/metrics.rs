@@ -1,0 +1,40 @@
+//! The gauges that come from the database, and so are the same on every instance.
+
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::registry::Registry;
+
+use super::{SinkStatus, Status};
+use crate::runtime::metrics::Labels;
+
+pub fn register_status(registry: &mut Registry, status: &Status) {
+    registry.register("held_events", "Events held by change sets", ConstGauge::new(status.held.cast_signed()));
+    registry.register("instances", "Instances that deliver", ConstGauge::new(status.instances.len() as i64));
+    if let Some(log) = &status.log {
+        for (name, help, value) in [
+            ("log_retained_bytes", "Log that the server keeps for the slot", log.retained_bytes),
+            ("log_lag_bytes", "Log written since the capture's position", log.lag_bytes),
+            ("log_past_warn_lag", "Whether more is retained than warn-lag", log.is_past_warn_lag.into()),
+            (
+                "log_up",
+                "Whether an instance reads the log without trouble",
+                (log.reader.is_some() && log.problem.is_none()).into(),
+            ),
+            ("log_snapshots_owed", "Tables that are still to be read", log.snapshots_owed.len() as u64),
+        ] {
+            registry.register(name, help, ConstGauge::new(value.cast_signed()));
+        }
+    }
+    let mut gauge = |name, help, value: fn(&SinkStatus) -> u64| {
+        let family = Family::<Labels, Gauge>::default();
+        for sink in &status.sinks {
+            family.get_or_create(&vec![("sink", sink.name.clone())]).set(value(sink).cast_signed());
+        }
+        registry.register(name, help, family);
+    };
+    gauge("backlog_events", "Events that the sink is still to get, holds aside", |it| it.backlog);
+    gauge("oldest_event_seconds", "The age of the first of them", |it| it.oldest_age_seconds.unwrap_or(0));
+    gauge("retrying_events", "Events that have failed and will be tried again", |it| it.retrying);
+    gauge("dead_events", "Dead letters", |it| it.dead);
+    gauge("sink_instances", "Instances that deliver to the sink", |it| it.instances);
+}

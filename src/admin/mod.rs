@@ -1,0 +1,107 @@
+//! What an operator sees of delivery, and can do about it.
+
+mod browse;
+mod divergence;
+mod events;
+mod metrics;
+mod overview;
+mod search;
+mod sinks;
+mod stalls;
+mod status;
+mod superseded;
+mod tail;
+mod view;
+
+use std::borrow::Cow;
+
+use crate::api::caller::Context;
+use crate::error::{Error, Result};
+use crate::model::subscription::Subscription;
+use crate::source::{EventTable, Sources};
+use crate::store::{RegisteredSink, SinkScope};
+
+pub use events::Counts;
+pub use metrics::register_status;
+pub use overview::Overview;
+pub use search::{Seen, Selector};
+pub use stalls::{Figures, published, unless_stalled};
+pub use status::{SinkStatus, Status};
+pub use tail::Tail;
+pub use view::EventView;
+
+pub struct Operator<'a> {
+    sources: &'a Sources,
+    desks: Vec<Desk<'a>>,
+}
+
+/// The operator's work on one table of events.
+struct Desk<'a> {
+    sources: &'a Sources,
+    capture: &'a EventTable,
+    /// The commands have none, and see everything.
+    viewer: Option<Context<'a>>,
+    /// The registered ones, then those of the configuration that have never run.
+    sinks: Vec<KnownSink>,
+}
+
+struct KnownSink {
+    id: i64,
+    /// That of another deployment comes after the deployment's name and a slash.
+    name: String,
+    is_own: bool,
+    is_registered: bool,
+    is_retired: bool,
+    dead_blocks: bool,
+}
+
+fn no_capture() -> Error {
+    Error::bad_input("there is no `outbox-table`, and no table with `relay` or `capture: log`")
+}
+
+impl<'a> Operator<'a> {
+    pub async fn new(sources: &'a Sources) -> Result<Self> {
+        let operator = Self::as_viewer(sources, None).await?;
+        if operator.desks.is_empty() { Err(no_capture()) } else { Ok(operator) }
+    }
+
+    /// A viewer with a tenant sees and touches only that tenant's events.
+    pub async fn as_viewer(sources: &'a Sources, viewer: Option<Context<'a>>) -> Result<Self> {
+        let mut desks = Vec::new();
+        for capture in sources.event_tables() {
+            desks.push(Desk::new(sources, capture, viewer).await?);
+        }
+        Ok(Self { sources, desks })
+    }
+}
+
+impl<'a> Desk<'a> {
+    async fn new(sources: &'a Sources, capture: &'a EventTable, viewer: Option<Context<'a>>) -> Result<Self> {
+        let own = sources.settings.config.name.as_deref().unwrap_or_default();
+        let known = |RegisteredSink { id, deployment, name, is_active, dead_blocks }| KnownSink {
+            id,
+            is_own: deployment == own,
+            name: if deployment == own { name } else { format!("{deployment}/{name}") },
+            is_registered: true,
+            is_retired: !is_active,
+            dead_blocks,
+        };
+        let mut sinks: Vec<_> = capture.outbox.sinks().await?.into_iter().map(known).collect();
+        for scope in &capture.sinks {
+            if !sinks.iter().any(|sink| sink.id == scope.id) {
+                let SinkScope { id, name, dead_blocks, .. } = scope.clone();
+                sinks.push(KnownSink { id, name, is_own: true, is_registered: false, is_retired: false, dead_blocks });
+            }
+        }
+        Ok(Self { sources, capture, viewer, sinks })
+    }
+
+    fn tenant(&self) -> Option<Cow<'a, str>> {
+        self.viewer?.tenant()
+    }
+
+    /// `None` for a sink that is not in this configuration.
+    fn subscription(&self, sink: &KnownSink) -> Option<&'a Subscription> {
+        Some(&self.sources.settings.subscriptions[self.capture.sinks.iter().position(|scope| scope.id == sink.id)?])
+    }
+}

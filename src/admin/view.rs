@@ -1,0 +1,99 @@
+//! An event as an operator is shown it.
+
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use super::search::Search;
+use super::{Desk, KnownSink};
+use crate::api::caller::Reveal;
+use crate::event::Event;
+use crate::source::Holding;
+use crate::store::{HELD, Progress, Standing, UNTRIED};
+use crate::value::Value;
+
+#[derive(Serialize)]
+pub struct EventView {
+    /// A number for the outbox, and otherwise a string.
+    pub id: serde_json::Value,
+    pub table: String,
+    pub op: String,
+    pub key: Option<String>,
+    pub tenant: Option<String>,
+    pub created_at: Option<String>,
+    pub dispatched_at: Option<String>,
+    pub change_set: Option<i64>,
+    /// The worst among its sinks.
+    pub state: Standing,
+    pub attempts: u32,
+    pub sinks: Vec<DeliveryView>,
+    /// Also absent if the viewer may not see it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub payload: Option<Box<RawValue>>,
+}
+
+#[derive(Serialize)]
+pub struct DeliveryView {
+    pub name: String,
+    pub state: Standing,
+    /// Known for each sink only until all have finished with the event.
+    pub attempts: Option<u32>,
+    pub error: Option<String>,
+    pub next_try: Option<String>,
+}
+
+impl Search<'_> {
+    pub fn view(&self, mut event: Event, progress: &Progress, has_payload: bool) -> EventView {
+        let delivery = |sink: &KnownSink| {
+            let known = progress.delivery(sink.id);
+            let due = known.and_then(|it| it.due).filter(|due| ![UNTRIED, HELD].contains(due));
+            DeliveryView {
+                name: sink.name.clone(),
+                state: progress.standing(sink.id),
+                attempts: known.map(|it| it.tries.attempts),
+                error: known.and_then(|it| it.error.clone()),
+                next_try: due.and_then(|due| Timestamp::from_millisecond(due).ok()).map(|time| time.to_string()),
+            }
+        };
+        let payload = has_payload.then(|| self.payload(&mut event)).flatten();
+        EventView {
+            id: self.desk.public_id(&event),
+            state: self.state(progress),
+            sinks: self.concerned(progress).map(delivery).collect(),
+            table: event.aggregate.to_string(),
+            op: event.op.to_string(),
+            key: event.subject,
+            tenant: event.tenant,
+            created_at: event.time.map(|time| time.to_string()),
+            change_set: event.change_set,
+            attempts: progress.attempts,
+            dispatched_at: progress.dispatched_at.clone(),
+            payload: payload.and_then(|text| RawValue::from_string(text).ok()),
+        }
+    }
+
+    /// A viewer sees nothing that any sink is denied, nor what the API would keep from them.
+    fn payload(&self, event: &mut Event) -> Option<String> {
+        let (desk, sources) = (self.desk, self.desk.sources);
+        let named = self.selector.sink.as_ref().and_then(|_| desk.subscription(self.sinks.first()?));
+        named.unwrap_or(&sources.settings.subscription).redact(event);
+        if let Some(viewer) = desk.viewer {
+            sources.settings.subscriptions.iter().for_each(|subscription| subscription.redact(event));
+            let reveal = viewer.reveal_payload(&event.aggregate).ok()?;
+            if !matches!(reveal, Reveal::AsStored) {
+                let mut shown = String::new();
+                return reveal
+                    .write_record(&Value::text(&*event.payload), event.time.as_deref(), &mut shown)
+                    .ok()
+                    .map(|()| shown);
+            }
+        }
+        Some(std::mem::take(&mut event.payload))
+    }
+}
+
+impl Desk<'_> {
+    pub(super) fn public_id(&self, event: &Event) -> serde_json::Value {
+        if self.capture.holding == Holding::Outbox { event.id.into() } else { event.public_id().to_string().into() }
+    }
+}

@@ -1,0 +1,132 @@
+//! An issuer's public keys, fetched when first needed and again on an unknown key id.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
+use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Header};
+use parking_lot::Mutex;
+use reqwest::{Client, Url};
+use serde::Deserialize;
+use tokio::time::{Instant, sleep_until};
+
+use crate::error::{Code, Error, Result};
+use crate::runtime::http_client;
+
+/// Made-up key ids cannot have the issuer asked more often than this.
+const FETCH_SPACING: Duration = Duration::from_secs(1);
+/// How long a key that the issuer has withdrawn is still taken.
+const MAX_AGE: Duration = Duration::from_mins(10);
+const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_BYTES: usize = 1 << 20;
+
+pub struct KeySet {
+    client: Client,
+    url: Url,
+    latest: Mutex<Option<Arc<Fetched>>>,
+    fetching: tokio::sync::Mutex<()>,
+}
+
+struct Fetched {
+    started: Instant,
+    /// After a failure these are the keys from before, so an issuer's outage locks nobody out.
+    keys: Vec<Key>,
+    has_failed: bool,
+}
+
+#[derive(Clone)]
+struct Key {
+    id: Option<String>,
+    algorithm: Option<Algorithm>,
+    key: Arc<DecodingKey>,
+}
+
+impl KeySet {
+    pub fn new(url: &Url) -> reqwest::Result<Self> {
+        Ok(Self {
+            client: http_client::build(url, TIMEOUT)?,
+            url: url.clone(),
+            latest: Mutex::default(),
+            fetching: Default::default(),
+        })
+    }
+
+    fn latest(&self) -> Option<Arc<Fetched>> {
+        self.latest.lock().clone()
+    }
+
+    /// The key that the header names, if its algorithm is one for that key.
+    pub async fn key(self: &Arc<Self>, header: &Header) -> Result<Option<Arc<DecodingKey>>> {
+        let asked = Instant::now();
+        if let Some(key) = self.latest().filter(|set| asked < set.started + MAX_AGE).and_then(|set| set.find(header)) {
+            return Ok(Some(key));
+        }
+        // It goes on if the caller hangs up, or impatient callers would never get past an issuer that hangs.
+        let fetch = tokio::spawn(self.clone().fetched_for(header.clone(), asked));
+        let set = fetch.await.map_err(Error::internal)?;
+        match set.find(header) {
+            None if set.has_failed => Err(Error::new(Code::Unavailable, "the issuer's keys cannot be fetched")),
+            key => Ok(key),
+        }
+    }
+
+    /// Callers who wait together share one fetch.
+    async fn fetched_for(self: Arc<Self>, header: Header, asked: Instant) -> Arc<Fetched> {
+        let _turn = self.fetching.lock().await;
+        let before = self.latest();
+        match &before {
+            Some(set) if set.started >= asked || asked < set.started + MAX_AGE && set.find(&header).is_some() => {
+                return set.clone();
+            }
+            Some(set) => sleep_until(set.started + FETCH_SPACING).await,
+            None => {}
+        }
+        let started = Instant::now();
+        let keys = self
+            .fetch()
+            .await
+            .inspect_err(|error| tracing::warn!(cause = format!("{error:#}"), "cannot fetch `jwks-url`"));
+        let has_failed = keys.is_err();
+        let keys = keys.unwrap_or_else(|_| before.map(|set| set.keys.clone()).unwrap_or_default());
+        let set = Arc::new(Fetched { started, keys, has_failed });
+        *self.latest.lock() = Some(set.clone());
+        set
+    }
+
+    async fn fetch(&self) -> anyhow::Result<Vec<Key>> {
+        #[derive(Deserialize)]
+        struct Document {
+            keys: Vec<serde_json::Value>,
+        }
+
+        let mut response = self.client.get(self.url.clone()).send().await.map_err(reqwest::Error::without_url)?;
+        anyhow::ensure!(response.status().is_success(), "HTTP {}", response.status());
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
+            body.extend(chunk);
+            anyhow::ensure!(body.len() <= MAX_BYTES, "the document is over {MAX_BYTES} bytes");
+        }
+        // One key of a kind unknown here must not spoil the others.
+        let keys = serde_json::from_slice::<Document>(&body)?.keys.into_iter();
+        Ok(keys.filter_map(|key| signing_key(serde_json::from_value(key).ok()?)).collect())
+    }
+}
+
+/// A shared secret in a public document would let anyone sign.
+fn signing_key(jwk: Jwk) -> Option<Key> {
+    let key = DecodingKey::from_jwk(&jwk).ok().filter(|key| key.family() != AlgorithmFamily::Hmac)?;
+    let algorithm = jwk.common.key_algorithm.map(|name| name.to_string().parse()).transpose().ok()?;
+    let signs = matches!(jwk.common.public_key_use, None | Some(PublicKeyUse::Signature));
+    signs.then(|| Key { id: jwk.common.key_id, algorithm, key: Arc::new(key) })
+}
+
+impl Fetched {
+    fn find(&self, header: &Header) -> Option<Arc<DecodingKey>> {
+        let fits = |key: &&Key| {
+            (header.kid.is_none() || key.id == header.kid)
+                && key.key.family().algorithms().contains(&header.alg)
+                && key.algorithm.is_none_or(|algorithm| algorithm == header.alg)
+        };
+        self.keys.iter().find(fits).map(|key| key.key.clone())
+    }
+}

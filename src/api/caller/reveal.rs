@@ -1,0 +1,217 @@
+//! What a caller is shown of a stored value.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+
+use super::{Caller, Context};
+use crate::error::{Error, Result};
+use crate::model::schema_history::{FormerName, TableThen};
+use crate::model::system_tables::HistoryColumn;
+use crate::model::{Encrypted, Table};
+use crate::rules::Mask;
+use crate::value::Value;
+use crate::value::json::{self, ObjectWriter, write_list, write_string};
+
+const REDACTED: &str = "••••••";
+const GAP: &str = "••••";
+
+pub enum Reveal<'a> {
+    AsStored,
+    Decrypted(&'a Encrypted),
+    Masked(&'a Encrypted),
+    /// A row as JSON, of which only these members are shown. One whose column has since been
+    /// dropped has no rules to go by, and is left out.
+    Image(Members<'a>),
+    /// A JSON list of column names, likewise.
+    Names(Members<'a>),
+}
+
+/// By the names that a history entry or an event may have for the columns of its table.
+pub struct Members<'a>(HashMap<&'a str, Member<'a>>);
+
+struct Member<'a> {
+    reveal: Reveal<'a>,
+    /// Until then the name was that of another column, which the caller may not read.
+    shown_after: Option<Timestamp>,
+}
+
+impl<'a> Members<'a> {
+    /// `present` has the names that are in use now. A former name answers to the guards of its column.
+    fn new(table: &'a Table, present: &HashMap<&'a str, usize>, reveal: impl Fn(usize) -> Option<Reveal<'a>>) -> Self {
+        let member = |column: usize| Some(Member { reveal: reveal(column)?, shown_after: None });
+        let mut members: HashMap<_, _> =
+            present.iter().filter_map(|(&name, &column)| Some((name, member(column)?))).collect();
+        for former in table.past.columns.iter().filter(|former| !present.contains_key(&*former.name)) {
+            // The latest column to have had the name comes first.
+            let latest = table.past.columns.iter().find(|it| it.name == former.name).unwrap_or(former);
+            members.extend(latest.position.and_then(member).map(|member| (&*former.name, member)));
+        }
+        for (at, former) in table.past.columns.iter().enumerate() {
+            let is_reused =
+                present.contains_key(&*former.name) || table.past.columns[..at].iter().any(|it| it.name == former.name);
+            if let Some(member) = members.get_mut(&*former.name).filter(|_| is_reused && !is_open(former, &reveal)) {
+                member.shown_after = member.shown_after.max(Some(former.last_use()));
+            }
+        }
+        Self(members)
+    }
+
+    /// A record of unknown `time` counts as old.
+    fn get(&self, name: &str, time: Option<Timestamp>) -> Option<&Reveal<'a>> {
+        let member = self.0.get(name)?;
+        member.shown_after.is_none_or(|after| time.is_some_and(|time| time > after)).then_some(&member.reveal)
+    }
+}
+
+/// Whether the caller may read all that was stored under the former name.
+fn is_open<'a>(former: &FormerName, reveal: impl Fn(usize) -> Option<Reveal<'a>>) -> bool {
+    (former.position.is_some() || !former.column.is_secret)
+        && former.possible_positions().all(|column| matches!(reveal(column), Some(Reveal::AsStored)))
+}
+
+impl Caller {
+    pub(super) fn unmasks(&self, encrypted: &Encrypted) -> bool {
+        encrypted.unmask_role.as_deref().is_some_and(|role| self.has_role(role))
+    }
+}
+
+impl<'a> Context<'a> {
+    pub fn reveal(&self, table: &'a Table, column: usize) -> Result<Reveal<'a>> {
+        self.may_read_column(table, column)?;
+        if let Some(subject) =
+            self.model.subject_of(table).filter(|_| HistoryColumn::JSON.iter().any(|it| *it as usize == column))
+        {
+            let reveal = |column: usize| self.reveal(subject, column).ok().filter(|_| !subject.hidden_columns[column]);
+            let members = Members::new(subject, &subject.column_names().zip(0..).collect(), reveal);
+            let is_list = column == HistoryColumn::ChangedColumns as usize;
+            return Ok(if is_list { Reveal::Names(members) } else { Reveal::Image(members) });
+        }
+        Ok(match table.guards.encrypted.get(&column) {
+            None => Reveal::AsStored,
+            Some(encrypted) if self.caller.unmasks(encrypted) => Reveal::Decrypted(encrypted),
+            Some(encrypted) => Reveal::Masked(encrypted),
+        })
+    }
+
+    /// For the payload of an event of this table. It need not hold the column of a row scope, so it is
+    /// not for a caller who has one.
+    pub fn reveal_payload(&self, aggregate: &str) -> Result<Reveal<'a>> {
+        let Some(table) = self.model.table_ever_named(aggregate).or_else(|| self.model.table_called(aggregate)) else {
+            let was_guarded = matches!(self.model.table_then(aggregate, None), TableThen::Dropped(then)
+                if then.is_restricted || then.columns.iter().any(|column| column.is_secret));
+            // It may be an earlier name of a table that has a policy.
+            return match was_guarded || self.model.tables.iter().any(|table| self.caller.policy(table).is_some()) {
+                true => Err(Error::denied("it cannot be told which policy applies")),
+                false => Ok(Reveal::AsStored),
+            };
+        };
+        self.may_read(table)?;
+        if self.caller.row_scope_in(table)?.is_some() {
+            return Err(Error::denied(format!("the caller may read only some rows of `{}`", table.aggregate)));
+        }
+        if let Some(relay) = &table.relay {
+            return self.reveal(table, relay.payload);
+        }
+        let reveal = |column: usize| match self.reveal(table, column).ok().filter(|_| !table.hidden_columns[column])? {
+            // Seeing every tenant's events is no licence to decrypt them all.
+            Reveal::Decrypted(encrypted) if !self.caller.has_tenant_for(table) => Some(Reveal::Masked(encrypted)),
+            reveal => Some(reveal),
+        };
+        if table.all_columns.iter().all(|&column| matches!(reveal(column), Some(Reveal::AsStored)))
+            && table.past.columns.iter().all(|former| is_open(former, reveal))
+        {
+            return Ok(Reveal::AsStored);
+        }
+        let mut columns: HashMap<_, _> = table.column_names().zip(0..).collect();
+        columns.extend(table.events.iter().flat_map(|rule| &rule.fields).map(|field| (&*field.name, field.column)));
+        Ok(Reveal::Image(Members::new(table, &columns, reveal)))
+    }
+}
+
+impl Reveal<'_> {
+    /// Whether what it shows of a record depends on when that was written.
+    pub fn needs_time(&self) -> bool {
+        let (Self::Image(members) | Self::Names(members)) = self else { return false };
+        members.0.values().any(|member| member.shown_after.is_some())
+    }
+
+    pub fn write_json(&self, value: &Value, out: &mut String) -> Result<()> {
+        self.write_record(value, None, out)
+    }
+
+    /// For a value of a history entry or an event that was written at `time`.
+    pub fn write_record(&self, value: &Value, time: Option<&str>, out: &mut String) -> Result<()> {
+        let time = time.and_then(|time| time.parse().ok());
+        let text = match (self, value) {
+            (Self::AsStored, _) | (_, Value::Null) => None,
+            _ => value.as_text(),
+        };
+        match (self, text) {
+            (Self::AsStored, _) | (_, None) => value.write_json(out),
+            (Self::Decrypted(encrypted), Some(text)) => write_string(out, &encrypted.open(&text)?),
+            (Self::Masked(encrypted), Some(_)) if encrypted.mask == Mask::Redact => write_string(out, REDACTED),
+            (Self::Masked(encrypted), Some(text)) => {
+                write_string(out, &masked(&encrypted.open(&text)?, encrypted.mask))
+            }
+            (Self::Image(shown), Some(text)) => write_image(shown, &text, time, out)?,
+            (Self::Names(shown), Some(text)) => {
+                let names: Vec<String> = serde_json::from_str(&text).unwrap_or_default();
+                write_list(out, names.iter().filter(|name| shown.get(name, time).is_some()), |out, name| {
+                    write_string(out, name)
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn write_image(shown: &Members, image: &str, time: Option<Timestamp>, out: &mut String) -> Result<()> {
+    let mut object = ObjectWriter::open(out);
+    for (name, raw) in json::members(image).unwrap_or_default() {
+        match shown.get(&name, time) {
+            None => {}
+            Some(Reveal::AsStored) => object.member(&name).push_str(raw.get()),
+            Some(reveal) => {
+                let stored =
+                    serde_json::from_str::<Option<String>>(raw.get()).unwrap_or_else(|_| Some(raw.get().to_owned()));
+                reveal.write_json(&Value::optional_text(stored), object.member(&name))?;
+            }
+        }
+    }
+    object.close();
+    Ok(())
+}
+
+impl Encrypted {
+    /// Whether a value has a form that `masked` gives. The stored value plays no part, so the answer holds for
+    /// a stale mask too, and confirms no guess.
+    pub fn is_mask(&self, value: &Value) -> bool {
+        let Value::Text(text) = value else { return false };
+        &**text == REDACTED
+            || match self.mask {
+                Mask::Redact => false,
+                Mask::LastFour => text.strip_prefix(GAP).is_some_and(|end| end.chars().count() == 4),
+                Mask::Email => text
+                    .rsplit_once('@')
+                    .and_then(|(user, _)| user.strip_suffix(GAP))
+                    .is_some_and(|initial| initial.chars().count() == 1),
+            }
+    }
+}
+
+/// A value that the mask would show whole is redacted.
+fn masked(plaintext: &str, mask: Mask) -> String {
+    let shown = match mask {
+        Mask::Redact => None,
+        Mask::LastFour => plaintext
+            .char_indices()
+            .nth_back(3)
+            .filter(|(at, _)| *at > 0)
+            .map(|(at, _)| format!("{GAP}{}", &plaintext[at..])),
+        Mask::Email => plaintext
+            .rsplit_once('@')
+            .and_then(|(user, domain)| Some(format!("{}{GAP}@{domain}", user.chars().next()?))),
+    };
+    shown.unwrap_or_else(|| REDACTED.to_owned())
+}

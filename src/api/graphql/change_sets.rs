@@ -1,0 +1,219 @@
+//! The fields for change sets: their types, their arguments, and what is selected of their answers.
+
+use std::borrow::Cow;
+
+use super::operation::{Argument, Operation, Selected};
+use super::query::count;
+use crate::api::write::conflict::Reason;
+use crate::api::{change_sets::Detail, change_sets::Request, change_sets::UndoOptions};
+use crate::db::Page;
+use crate::error::{Error, Result};
+use crate::model::Model;
+use crate::rules::{Hold, OnConflict};
+use crate::value::json::ObjectWriter;
+use crate::value::{Json, Lazy};
+
+pub const OWN_SET: &str = "changeSetId";
+const DEFAULT_LIMIT: usize = 100;
+
+const SUMMARY: &str = "id: ID! changeSetId: ID! state: String! requester: String tenant: String tables: [String!]! \
+    createdAt: DateTimeOffset expiresAt: DateTimeOffset decision: String decidedBy: String reason: String";
+
+const CONFLICT: &str = "changeSetId: ID! table: String! key: JSON! reason: ChangeSetConflictReason! message: String! \
+    columns: [String!]! current: JSON";
+const UNDO_RESULT: &str = "changeSetId: ID! undoneRows: Int! conflictRows: Int! alreadyUndone: Boolean! \
+    refused: Boolean! conflictingChangeSetIds: [ID!]! conflicts: [ChangeSetConflict!]!";
+
+/// What the schema gains. Each entry is a name and the rest of its definition.
+#[derive(Default)]
+pub struct Additions {
+    pub types: Vec<(&'static str, String)>,
+    pub enums: Vec<(&'static str, String)>,
+    pub queries: Vec<(&'static str, &'static str)>,
+    pub mutations: Vec<(&'static str, &'static str)>,
+}
+
+impl Additions {
+    pub fn of(model: &Model) -> Self {
+        let mut all = Self { mutations: vec![(OWN_SET, ": ID")], ..Self::default() };
+        let holds = || model.tables.iter().filter_map(|table| table.deferral.as_ref()).map(|rule| rule.hold);
+        // A table that a change of the schema has denied may have lost its rules, and still have sets that wait.
+        let has_lost_rules = model.changes.is_some() && model.tables.iter().any(|table| table.denial.is_some());
+        if holds().next().is_some() || has_lost_rules {
+            all.enums = vec![
+                ("UndoOnConflict", OnConflict::NAMED.map(|(name, _)| name.to_uppercase()).join(" ")),
+                ("ChangeSetConflictReason", Reason::ALL.map(Reason::as_str).join(" ")),
+            ];
+            all.types = vec![
+                ("ChangeSet", format!("{SUMMARY} deltas: [ChangeSetDelta!]!")),
+                (
+                    "ChangeSetDelta",
+                    "table: String! key: JSON! op: String! before: JSON after: JSON conflicts: Boolean!".into(),
+                ),
+                ("ChangeSet_paged", "data: [ChangeSet!]! total: Int! offset: Int! limit: Int!".into()),
+                ("ChangeSetConflict", CONFLICT.into()),
+                ("DeferredUndoResult", UNDO_RESULT.into()),
+            ];
+            all.queries = vec![
+                ("changeSet", "(id: ID!): ChangeSet"),
+                ("changeSets", "(state: String limit: Int offset: Int): ChangeSet_paged!"),
+            ];
+            all.mutations.extend([
+                ("undo", "(changeSetId: ID! onConflict: UndoOnConflict dryRun: Boolean): DeferredUndoResult"),
+                ("undoAll", "(changeSetIds: [ID!]! onConflict: UndoOnConflict dryRun: Boolean): DeferredUndoResult"),
+            ]);
+        }
+        if holds().any(|hold| hold == Hold::UntilApproved) || has_lost_rules {
+            all.types.push(("DeferredReviewItem", SUMMARY.into()));
+            all.queries.push(("deferredReviewQueue", "(limit: Int): [DeferredReviewItem!]!"));
+            all.mutations.push(("approveDeferredChangeSet", "(changeSetId: ID! reason: String): Boolean"));
+            all.mutations.push((
+                "rejectDeferredChangeSet",
+                "(changeSetId: ID! reason: String force: Boolean onConflict: UndoOnConflict dryRun: Boolean): \
+                 DeferredUndoResult",
+            ));
+            all.mutations.push((
+                "rejectAll",
+                "(changeSetIds: [ID!]! reason: String force: Boolean onConflict: UndoOnConflict dryRun: Boolean): \
+                 DeferredUndoResult",
+            ));
+        }
+        all
+    }
+}
+
+/// The members to show of an answer: response name, field, and what is selected of that.
+pub struct Projection<'a>(Vec<(&'a str, &'a str, Projection<'a>)>);
+
+impl Projection<'_> {
+    fn mentions(&self, field: &str) -> bool {
+        self.0.iter().any(|(_, name, inner)| *name == field || inner.mentions(field))
+    }
+
+    /// As `write`, for the answer of a decision. That has committed, so only its list of conflicts gives way.
+    pub fn write_decision(&self, mut answer: Json, out: &mut String, max_bytes: usize) {
+        let start = out.len();
+        while self.write(&answer, out, max_bytes).is_none() {
+            out.truncate(start);
+            match conflicts_in(&mut answer).filter(|conflicts| !conflicts.is_empty()) {
+                Some(conflicts) => conflicts.truncate(conflicts.len() / 2),
+                None => return self.write(&answer, out, usize::MAX).unwrap_or_default(),
+            }
+        }
+    }
+
+    /// `None` once `out` has passed `max_bytes`.
+    pub fn write(&self, answer: &Json, out: &mut String, max_bytes: usize) -> Option<()> {
+        match answer {
+            Json::Object(members)
+                if members.first().is_some_and(|(name, _)| name == "__typename") && !self.0.is_empty() =>
+            {
+                let mut object = ObjectWriter::open(out);
+                for (name, field, inner) in &self.0 {
+                    let member =
+                        members.iter().find(|(known, _)| known == field).map_or(&Json::Null, |(_, member)| member);
+                    inner.write(member, object.member(name), max_bytes)?;
+                }
+                object.close();
+            }
+            Json::List(items) if !self.0.is_empty() => {
+                out.push('[');
+                for (index, item) in items.iter().enumerate() {
+                    out.push_str(if index > 0 { "," } else { "" });
+                    self.write(item, out, max_bytes)?;
+                }
+                out.push(']');
+            }
+            _ => answer.write(out),
+        }
+        (out.len() <= max_bytes).then_some(())
+    }
+}
+
+fn conflicts_in(answer: &mut Json) -> Option<&mut Vec<Json>> {
+    let Json::Object(members) = answer else { return None };
+    members.iter_mut().find_map(|(name, member)| match member {
+        Json::List(conflicts) if name == "conflicts" => Some(conflicts),
+        _ => None,
+    })
+}
+
+/// A string's content or a number's digits.
+fn text_of(given: Lazy<'_>) -> Option<Cow<'_, str>> {
+    match given {
+        Lazy::String(text) => Some(text),
+        Lazy::Number(digits) => Some(digits.into()),
+        _ => None,
+    }
+}
+
+fn set_id(argument: &str, given: Option<Lazy>) -> Result<i64> {
+    let id = given.and_then(text_of).and_then(|text| text.parse().ok());
+    id.ok_or_else(|| Error::bad_input(format!("`{argument}` takes a change set's id")))
+}
+
+impl<'a> Operation<'a> {
+    fn projection(&self, selected: &Selected<'a>) -> Result<Projection<'a>> {
+        let mut members = Vec::new();
+        for member in self.select(&selected.selections)? {
+            members.push((member.name, member.field.name.as_str(), self.projection(&member)?));
+        }
+        if members.is_empty() && !selected.field.selection_set.selections.is_empty() {
+            return Err(Error::bad_input(format!("select at least one field of `{}`", selected.name)));
+        }
+        Ok(Projection(members))
+    }
+
+    /// `None` if the field is not one of these.
+    pub fn change_set_request(&self, selected: &Selected<'a>) -> Result<Option<(Request, Projection<'a>)>> {
+        let argument = |name| self.argument(selected.field, name);
+        let page_rows = self.context.limits.page_rows;
+        let text = |name| {
+            let no_string = || Error::bad_input(format!("`{name}` takes a string"));
+            argument(name)?.map(|given| text_of(given.json()).map(String::from).ok_or_else(no_string)).transpose()
+        };
+        let id = |name| set_id(name, argument(name)?.as_ref().map(Argument::json));
+        let ids = || match argument(OWN_SET)?.or(argument("changeSetIds")?).as_ref().map(Argument::json) {
+            // One more than the limit is enough to have the request refused.
+            Some(Lazy::List(items)) => {
+                items.take(page_rows + 1).map(|item| set_id("changeSetIds", Some(item))).collect()
+            }
+            only => set_id(OWN_SET, only).map(|id| vec![id]),
+        };
+        // A flag that is mistyped in a variable must not pass for false, or a dry run would commit.
+        let flag = |name| match argument(name)?.as_ref().map(Argument::json) {
+            None => Ok(false),
+            Some(Lazy::Bool(flag)) => Ok(flag),
+            Some(_) => Err(Error::bad_input(format!("`{name}` takes true or false"))),
+        };
+        let options = || {
+            let unknown = || Error::bad_input("`onConflict` takes SKIP or REFUSE");
+            let on_conflict =
+                text("onConflict")?.map(|word| OnConflict::named(&word).ok_or_else(unknown)).transpose()?;
+            Result::<_>::Ok(UndoOptions { on_conflict, is_dry_run: flag("dryRun")? })
+        };
+        let number = |name, default| argument(name)?.map_or(Ok(default), |given| count(name, &given.json()));
+        let detail = || {
+            let projection = self.projection(selected)?;
+            let wanted = [("conflicts", Detail::Conflicts), ("deltas", Detail::Deltas)]
+                .into_iter()
+                .find(|(field, _)| projection.mentions(field));
+            Result::<_>::Ok(wanted.map_or(Detail::Summary, |(_, detail)| detail))
+        };
+        let request = match selected.field.name.as_str() {
+            "changeSet" => Request::Show { id: id("id")?, detail: detail()? },
+            "changeSets" => {
+                let page = Page { limit: number("limit", DEFAULT_LIMIT.min(page_rows))?, offset: number("offset", 0)? };
+                Request::List { state: text("state")?, page, detail: detail()? }
+            }
+            "deferredReviewQueue" => Request::Queue { limit: number("limit", page_rows)? },
+            "undo" | "undoAll" => Request::Undo { ids: ids()?, options: options()? },
+            "approveDeferredChangeSet" => Request::Approve { id: id(OWN_SET)?, reason: text("reason")? },
+            "rejectDeferredChangeSet" | "rejectAll" => {
+                Request::Reject { ids: ids()?, options: options()?, reason: text("reason")?, is_forced: flag("force")? }
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some((request, self.projection(selected)?)))
+    }
+}

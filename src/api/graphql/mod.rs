@@ -1,0 +1,147 @@
+//! The GraphQL API: a schema from the model, and requests turned into reads and writes.
+
+mod change_sets;
+mod document;
+mod filter;
+mod input;
+mod mutation;
+mod names;
+mod operation;
+mod plan;
+mod query;
+mod scalars;
+mod schema;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use apollo_compiler::collections::HashMap;
+use apollo_compiler::response::JsonMap;
+use apollo_compiler::schema::Implementers;
+use apollo_compiler::validation::Valid;
+use apollo_compiler::{ExecutableDocument, Name, Schema, executable, introspection, request};
+use bytesize::ByteSize;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::caller::Context;
+use crate::config::Limits;
+use crate::error::{Error, Result};
+use crate::model::Model;
+use change_sets::{Additions, OWN_SET};
+use document::Documents;
+use names::Names;
+use operation::Operation;
+use plan::{Plan, Root};
+
+/// Introspection makes a tree of all variables, which takes far more memory than their text.
+const MAX_INTROSPECTION_VARIABLES: usize = 256 << 10;
+
+pub struct Api {
+    names: Names,
+    published: Valid<Schema>,
+    implementers: HashMap<Name, Implementers>,
+    documents: Documents,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Request<'a> {
+    #[serde(borrow)]
+    query: Cow<'a, str>,
+    #[serde(borrow, default)]
+    variables: Option<&'a RawValue>,
+    #[serde(default)]
+    operation_name: Option<String>,
+}
+
+impl Api {
+    pub fn new(model: &Model) -> anyhow::Result<Self> {
+        let additions = Additions::of(model);
+        let fields = additions.queries.iter().chain(&additions.mutations).map(|(name, _)| *name).collect();
+        let names = Names::new(model, schema::reserved_types(&additions), fields);
+        let published = schema::published(model, &names, &additions)?;
+        Ok(Self { names, implementers: published.implementers_map(), documents: Documents::new(&published), published })
+    }
+
+    pub fn document(&self, request: &Request, limits: &Limits) -> Result<Arc<Valid<ExecutableDocument>>> {
+        self.documents.get(&request.query, limits)
+    }
+
+    pub fn operation<'a>(
+        &'a self,
+        context: Context<'a>,
+        document: &'a Valid<ExecutableDocument>,
+        request: &Request<'a>,
+    ) -> Result<Operation<'a>> {
+        let chosen = document.operations.get(request.operation_name.as_deref()).map_err(bad_request)?;
+        Operation::new(context, &self.names, document, chosen, request.variables)
+    }
+
+    pub fn plan<'a>(&'a self, operation: Operation<'a>, request: &Request<'a>) -> Result<Plan<'a>> {
+        let Operation { context, document, chosen, .. } = operation;
+        let mut plan = Plan { context, fields: Vec::new(), pages: Vec::new(), mutations: Vec::new() };
+        let mut introspected = None;
+        for selected in operation.select(&[&chosen.selection_set])? {
+            let name = selected.field.name.as_str();
+            let root = if let (true, Some(&(table, form))) = (chosen.is_mutation(), self.names.mutations.get(name)) {
+                plan.mutations.push(operation.mutation(&context.model.tables[table], form, &selected)?);
+                Root::Table
+            } else if let Some(&table) = self.names.queries.get(name) {
+                plan.pages.push(operation.page(&context.model.tables[table], &selected)?);
+                Root::Table
+            } else if let Some((request, projection)) = operation.change_set_request(&selected)? {
+                Root::ChangeSet(request, projection)
+            } else if name == OWN_SET {
+                Root::OwnSet
+            } else if name == "__typename" {
+                Root::Known(format!("\"{}\"", chosen.object_type()))
+            } else {
+                let answers = match &mut introspected {
+                    Some(answers) => answers,
+                    none => none.insert(self.introspect(document, chosen, request)?),
+                };
+                Root::Known(serde_json::to_string(&answers.get(selected.name)).map_err(Error::internal)?)
+            };
+            plan.fields.push((selected.name, root));
+        }
+        if plan.decides() && !plan.mutations.is_empty() {
+            return Err(Error::bad_input(
+                "an undo, an approval or a rejection cannot share an operation with writes to tables",
+            ));
+        }
+        Ok(plan)
+    }
+
+    fn introspect(
+        &self,
+        document: &Valid<ExecutableDocument>,
+        operation: &executable::Operation,
+        request: &Request,
+    ) -> Result<JsonMap> {
+        introspection::check_max_depth(document, operation)
+            .map_err(|_| Error::too_large("introspection depth", 2, "nest lists of fields and types less deeply"))?;
+        let given = request.variables.map_or("{}", RawValue::get);
+        if given.len() > MAX_INTROSPECTION_VARIABLES {
+            let allowed = ByteSize::b(MAX_INTROSPECTION_VARIABLES as u64);
+            return Err(Error::too_large("introspection variables", allowed, "ask for the schema by itself"));
+        }
+        let given = serde_json::from_str(given);
+        let given = given.map_err(|error| Error::bad_input(format!("`variables` is invalid: {error}")))?;
+        let variables =
+            request::coerce_variable_values(self.documents.schema(), operation, &given).map_err(bad_request)?;
+        let response =
+            introspection::partial_execute(&self.published, &self.implementers, document, operation, &variables);
+        Ok(response.map_err(bad_request)?.data.unwrap_or_default())
+    }
+}
+
+fn bad_request(error: request::RequestError) -> Error {
+    Error::bad_input(error.message().to_string())
+}
+
+/// `data` is there, as null, once an operation has begun to run.
+pub fn error_response(error: &Error, has_run: bool) -> String {
+    let errors = serde_json::json!([{ "message": error.message, "extensions": { "code": error.code.as_str() } }]);
+    if has_run { format!("{{\"errors\":{errors},\"data\":null}}") } else { format!("{{\"errors\":{errors}}}") }
+}

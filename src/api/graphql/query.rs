@@ -1,0 +1,99 @@
+//! From selections to read plans.
+
+use super::names::{Member, PRIMARY_KEY};
+use super::operation::{Operation, Selected};
+use super::{filter, input};
+use crate::api::read::{Page, PageRequest, Part, Shape};
+use crate::db::{Filter, Sort};
+use crate::error::{Error, Result, excerpt};
+use crate::model::Table;
+use crate::value::{Kind, Lazy, Value};
+
+impl<'a> Operation<'a> {
+    pub fn page(&self, table: &'a Table, selected: &Selected<'a>) -> Result<Page<'a>> {
+        let argument = |name| self.argument(selected.field, name);
+        let filters = [
+            argument("filter")?.map(|given| self.filter(table, given.json())),
+            argument(PRIMARY_KEY)?.map(|key| filter::by_primary_key(table, key.json())),
+        ];
+        let request = PageRequest {
+            filter: Filter::All(filters.into_iter().flatten().collect::<Result<_>>()?),
+            sort: argument("sort")?.map_or(Ok(Vec::new()), |given| self.sorts(table, given.json()))?,
+            limit: argument("limit")?.map(|given| count("limit", &given.json())).transpose()?,
+            offset: argument("offset")?.map_or(Ok(0), |given| count("offset", &given.json()))?,
+        };
+        let mut parts = Vec::new();
+        for part in self.select(&selected.selections)? {
+            let planned = match part.field.name.as_str() {
+                "data" => Part::Data(self.shape(table, &part)?),
+                "total" => Part::Total,
+                "offset" => Part::Offset,
+                "limit" => Part::Limit,
+                _ => Part::Constant(&self.names.tables[&table.id].page),
+            };
+            parts.push((part.name, planned));
+        }
+        Page::new(self.context, table, request, parts)
+    }
+
+    pub fn shape(&self, table: &'a Table, selected: &Selected<'a>) -> Result<Shape<'a>> {
+        let (model, names) = (self.context.model, &self.names.tables[&table.id]);
+        let mut shape = Shape::new(self.context, table)?;
+        for member in self.select(&selected.selections)? {
+            match names.members.get(member.field.name.as_str()) {
+                Some(&Member::Column(column)) => shape.add_column(self.context, member.name, column)?,
+                Some(&Member::Parent(link)) => {
+                    let link = &model.links[link];
+                    shape.add_parent(
+                        self.context,
+                        member.name,
+                        link,
+                        self.shape(&model.tables[link.parent], &member)?,
+                    )?;
+                }
+                Some(&Member::Children(link)) => {
+                    let link = &model.links[link];
+                    shape.add_children(
+                        self.context,
+                        member.name,
+                        link,
+                        self.page(&model.tables[link.child], &member)?,
+                    )?;
+                }
+                // Validation leaves only `__typename`.
+                None => shape.add_constant(member.name, &names.row),
+            }
+        }
+        Ok(shape)
+    }
+
+    /// A column that is named again changes nothing.
+    fn sorts(&self, table: &Table, given: Lazy) -> Result<Vec<Sort>> {
+        let mut sorts: Vec<Sort> = Vec::new();
+        for by in input::list(given) {
+            let sort = self.sort(table, &by)?;
+            if sorts.iter().all(|earlier| earlier.column != sort.column) {
+                sorts.push(sort);
+            }
+        }
+        Ok(sorts)
+    }
+
+    fn sort(&self, table: &Table, by: &Lazy) -> Result<Sort> {
+        let names = &self.names.tables[&table.id];
+        if let Lazy::String(by) = by
+            && let Some((name, direction @ ("asc" | "desc"))) = by.rsplit_once('_')
+            && let Some(&Member::Column(column)) = names.members.get(name)
+        {
+            return Ok(Sort { column, is_descending: direction == "desc" });
+        }
+        Err(Error::bad_input(format!("{} is not a value of `{}`", excerpt(&by.to_json()), names.sort)))
+    }
+}
+
+pub fn count(name: &str, given: &Lazy) -> Result<usize> {
+    let number = Value::from_input(given, &Kind::Int).ok().and_then(|value| i32::try_from(value.as_int()?).ok());
+    number
+        .and_then(|number| number.try_into().ok())
+        .ok_or_else(|| Error::bad_input(format!("`{name}` takes an Int of 0 or more")))
+}

@@ -1,0 +1,8 @@
+//! The GraphQL API: tokens, guards, and the plans that read and write the user's tables.
+
+pub mod auth;
+pub mod caller;
+pub mod change_sets;
+pub mod graphql;
+pub mod read;
+pub mod write;

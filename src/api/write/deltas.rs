@@ -1,0 +1,198 @@
+//! The change set that a transaction opens by writing to a deferrable table.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::image::{self, Cause, NativeCells};
+use super::inheritance::stored_in;
+use super::records::object;
+use super::writer::Writer;
+use crate::db::{Addition, Matching, SchemaCheck, Select};
+use crate::error::{Error, Result};
+use crate::event::Op;
+use crate::model::system_tables::change_sets::{deltas, outbox, sets, terms};
+use crate::model::{Model, Table, TableId, catalog};
+use crate::rules::{Hold, OnConflict};
+use crate::value::{Kind, Row, Value, pick};
+
+#[derive(Default)]
+pub struct OpenSet {
+    /// The tables that the caller wrote to or through, and those that this cascaded to.
+    tables: BTreeSet<TableId>,
+    /// The tables that have deltas.
+    imaged: BTreeSet<TableId>,
+    /// A delta deletes a row or changes a unique value, which a foreign key may follow.
+    may_cascade: bool,
+    deltas: Vec<Row>,
+    /// Of the rows that are about to change, by key.
+    native: HashMap<(TableId, Row), NativeCells>,
+}
+
+impl OpenSet {
+    pub fn is_empty(&self) -> bool {
+        self.deltas.is_empty()
+    }
+
+    /// The tables on whose definitions its deltas rely, and on which parts of those.
+    pub fn schema_check<'m>(&self, model: &'m Model) -> (Vec<&'m catalog::Table>, SchemaCheck) {
+        // Between two deltas, a new trigger could have changed a row unseen.
+        let check = if self.may_cascade || self.deltas.len() > 1 {
+            SchemaCheck::ColumnsAndDependents
+        } else {
+            SchemaCheck::Columns
+        };
+        (self.imaged.iter().map(|&table| &*model.tables[table]).collect(), check)
+    }
+}
+
+/// Refuses a write that no undo could take back. The model has checked what it could foresee, but not the tables
+/// that a `sync` or a trigger reaches, nor those that came with a later change of the schema.
+pub(super) fn check_restorable(table: &Table, is_deleted: bool) -> Result<()> {
+    if !table.has_whole_images() {
+        let fix = "that table needs a primary key, and Afterword's role must be able to read all of its columns";
+        return Err(unrestorable(table, fix));
+    }
+    table.refuses_inserts.filter(|_| is_deleted).map_or(Ok(()), |fix| Err(unrestorable(table, fix)))
+}
+
+fn unrestorable(table: &Table, fix: &str) -> Error {
+    Error::constraint(format!("an undo could not restore rows of `{}`: {fix}", table.aggregate))
+}
+
+impl<'a> Writer<'a> {
+    /// Reads what the before-images of these rows would lose.
+    pub(super) async fn keep_native_cells(&mut self, table: &Table, rows: &[&Row]) -> Result<()> {
+        let is_kept = |column: &usize| {
+            table.columns[*column].has_native_forms
+                && !table.columns[*column].is_computed
+                && !table.guards.encrypted.contains_key(column)
+        };
+        let kept: Vec<_> = table.all_columns.iter().copied().filter(is_kept).collect();
+        if kept.is_empty() || self.undoing.is_some() {
+            return Ok(());
+        }
+        let native = |column: &catalog::Column| catalog::Column {
+            kind: Kind::Native(Box::new(column.kind.clone())),
+            ..column.clone()
+        };
+        let columns =
+            table.columns_at(&kept).into_iter().map(native).chain(table.columns_at(&table.key).into_iter().cloned());
+        let view = catalog::Table {
+            schema: table.schema.clone(),
+            name: table.name.clone(),
+            columns: columns.collect(),
+            key: (kept.len()..kept.len() + table.key.len()).collect(),
+            ..catalog::Table::default()
+        };
+        let (keys, wanted) =
+            (Vec::from_iter(rows.iter().map(|row| pick(row, &table.key))), Vec::from_iter(0..kept.len()));
+        let filter = stored_in(table);
+        let select = Select::matching(&view, Matching::on(&view.key, &keys), &filter, &wanted);
+        for (place, cells) in self.transaction.select(&select).await? {
+            let cells = kept.iter().copied().zip(cells).filter(|(_, cell)| !cell.is_null());
+            self.set.native.insert((table.id, keys[place].clone()), cells.collect());
+        }
+        Ok(())
+    }
+
+    /// Whether a write of the table is part of the set.
+    pub(super) fn joins_set(&self, table: &Table) -> bool {
+        let is_deferrable =
+            table.deferral.is_some() || self.named_ancestor(table).is_some_and(|it| it.deferral.is_some());
+        self.undoing.is_none() && (is_deferrable || self.tree_root.is_some())
+    }
+
+    pub(super) fn add_delta(
+        &mut self,
+        table: &Table,
+        before: Option<&Row>,
+        after: Option<&Row>,
+        cause: Cause,
+    ) -> Result<()> {
+        check_restorable(table, after.is_none())?;
+        let Some(row) = after.or(before) else { return Ok(()) };
+        let op = match (before, after) {
+            (None, _) => Op::Insert,
+            (Some(old), Some(new)) if table.guards.is_soft_deleted(old) || !table.guards.is_soft_deleted(new) => {
+                Op::Update
+            }
+            _ => Op::Delete,
+        };
+        let encoded =
+            |row: Option<&Row>, native| row.map_or(Ok(Value::Null), |row| image::encode(table, row, &native, cause));
+        let name = (table.id, pick(row, &table.key));
+        let mut native = NativeCells::new();
+        if let Some(before) = before
+            && let Some(kept) = self.set.native.remove(&name)
+        {
+            // The cells were read after a trigger's change, and so tell nothing of those that it changed.
+            let is_unchanged = |column: usize| after.is_some_and(|after| after[column] == before[column]);
+            native.clone_from(&kept);
+            if cause == Cause::Trigger {
+                native.retain(|&column, _| is_unchanged(column));
+                self.set.native.insert(name, kept);
+            }
+        }
+        let moves_unique_value = |old: &Row, new: &Row| {
+            table.columns.iter().zip(old.iter().zip(new)).any(|(column, (old, new))| column.is_contested && old != new)
+        };
+        if before.is_some_and(|old| after.is_none_or(|new| moves_unique_value(old, new))) {
+            self.set.may_cascade = true;
+            if let Some(catalog::UnseenCascade::To(_)) = table.unseen_cascade {
+                return Err(unrestorable(table, "it cascades to a table that Afterword's role cannot see"));
+            }
+        }
+        self.set.imaged.insert(table.id);
+        if cause != Cause::Trigger {
+            let through = [self.named_ancestor(table), self.tree_root].into_iter().flatten();
+            self.set.tables.extend(through.chain([table]).map(|table| table.id));
+        }
+        self.set.deltas.push(vec![
+            Value::text(&*table.aggregate),
+            object(table, row, table.key.iter().map(|&column| (&*table.columns[column].name, column)))?,
+            Value::text(op.as_str()),
+            Value::text(if op == Op::Insert { "delete" } else { "restore" }),
+            encoded(before, native)?,
+            encoded(after, NativeCells::new())?,
+            Value::moment(self.context.now),
+            Addition::HEAD_ID,
+        ]);
+        Ok(())
+    }
+
+    /// The rows that store the set if there is one, its own first, and the state of its events.
+    pub(super) fn close_set(&mut self) -> Result<Option<([Addition<'a>; 3], &'static str)>> {
+        let OpenSet { tables, deltas: rows, .. } = std::mem::take(&mut self.set);
+        let (model, caller, now) = (self.context.model, self.context.caller, self.context.now);
+        let rules: Vec<_> = tables.iter().filter_map(|&table| model.tables[table].deferral.as_ref()).collect();
+        let (Some(stores), Some(window)) = (&model.changes, rules.iter().map(|rule| rule.window).min()) else {
+            return Ok(None);
+        };
+        let hold = rules.iter().map(|rule| rule.hold).max().unwrap_or(Hold::None);
+        let json = |names: BTreeSet<&str>| serde_json::Value::from_iter(names).to_string();
+
+        let set = vec![
+            Value::text("held"),
+            Value::moment(now.checked_add(window).map_err(Error::internal)?),
+            Value::optional_text(caller.user.as_deref()),
+            Value::optional_text(self.context.tenant()),
+            Value::Json(json(tables.iter().map(|&table| &*model.tables[table].aggregate).collect()).into()),
+            Value::moment(now),
+            Value::moment(now),
+        ];
+        let roles = (hold == Hold::UntilApproved)
+            .then(|| json(rules.iter().filter_map(|rule| rule.approver_role.as_deref()).collect()));
+        let agreed = vec![
+            Value::optional_text(roles),
+            Value::Bool(rules.iter().any(|rule| !rule.self_approve)),
+            Value::optional_text(rules.iter().any(|rule| rule.on_conflict == OnConflict::Refuse).then_some("refuse")),
+            Value::Int(model.schema_history.revision()),
+            Addition::HEAD_ID,
+        ];
+        let additions = [
+            Addition { table: &stores.sets, columns: &sets::WRITTEN, rows: vec![set], ends_in_head_id: false },
+            Addition { table: &stores.terms, columns: &terms::AGREED, rows: vec![agreed], ends_in_head_id: true },
+            Addition { table: &stores.deltas, columns: &deltas::WRITTEN, rows, ends_in_head_id: true },
+        ];
+        Ok(Some((additions, if hold == Hold::None { outbox::PENDING } else { outbox::HELD })))
+    }
+}

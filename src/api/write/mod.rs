@@ -1,0 +1,167 @@
+//! Runs a mutation's writes and their events as one transaction.
+
+mod cascade;
+pub mod conflict;
+mod cross_row_checks;
+mod deltas;
+mod guard;
+pub mod image;
+pub mod inheritance;
+mod orphans;
+mod plan;
+mod records;
+mod restore;
+mod restore_triggers;
+mod single_statement;
+mod sync;
+mod trigger_effects;
+mod writer;
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::caller::Context;
+use super::read::{self, Budget};
+use crate::db::{self, Access, Transaction};
+use crate::error::{Result, Retry};
+use crate::model::{Model, Table};
+use crate::value::Value;
+use plan::Work;
+
+pub use plan::{Action, Answer, Mutation, Node, Values, Verb, check_size};
+pub use records::object;
+pub use restore::{Restorer, Target};
+pub use writer::Writer;
+
+const ATTEMPTS: u32 = 8;
+
+/// The JSON result of each mutation, and their change set if they open one.
+type Written = (Vec<String>, Option<i64>);
+
+/// Either all of the mutations commit or none does.
+pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Written> {
+    let sets = context.model.changes.as_ref().filter(|_| may_open_a_set(context, mutations)).map(|it| &it.sets);
+    if let Some(sets) = sets {
+        let prepared = timeout_at(context.deadline.at, context.store.prepare_set_id(sets)).await;
+        prepared.map_err(|_| context.deadline.passed())??;
+    }
+    let row = mutations.iter().find_map(|it| Some((&it.table.aggregate, first_key(it)?)));
+    let target = mutations.first().map(|it| db::Target::table(&it.table.aggregate)).unwrap_or_default().with_row(row);
+    let (answers, set) = retrying(context, target, |attempt| attempt_once(context, mutations, attempt)).await?;
+    if let Some((sets, id)) = sets.zip(set) {
+        context.store.note_set_id(sets, id);
+    }
+    Ok((answers, set))
+}
+
+/// The key of the first row which the mutation names and which may exist.
+fn first_key<'a>(mutation: &'a Mutation) -> Option<Vec<&'a Value>> {
+    let key = &mutation.table.key;
+    match &mutation.work {
+        Work::Sync(root) => key.iter().map(|column| root.values.get(column)).collect(),
+        Work::Steps(steps) => {
+            let row = steps.iter().find(|step| step.verb != Verb::Insert)?.rows.first()?;
+            Some(row.iter().take(key.len()).collect())
+        }
+    }
+}
+
+/// The tables whose rows the mutations can write, directly or through foreign keys and inheritance.
+fn reachable_tables<'a>(model: &'a Model, mutations: &[Mutation]) -> Vec<&'a Table> {
+    let mut open = Vec::from_iter(mutations.iter().map(|mutation| mutation.table.id));
+    let mut seen = HashSet::new();
+    while let Some(id) = open.pop() {
+        if seen.insert(id) {
+            open.extend(model.tables[id].children.iter().map(|&link| model.links[link].child));
+            open.extend(&model.tables[id].descendants);
+        }
+    }
+    seen.into_iter().map(|id| &model.tables[id]).collect()
+}
+
+pub fn may_open_a_set(context: Context, mutations: &[Mutation]) -> bool {
+    reachable_tables(context.model, mutations).iter().any(|table| table.deferral.is_some())
+}
+
+/// Whether one statement's trigger could change a row that another statement puts in the set.
+fn has_triggers_between_writes(context: Context, mutations: &[Mutation]) -> bool {
+    let is_one_row =
+        |work: &Work| matches!(work, Work::Steps(steps) if matches!(&steps[..], [it] if it.rows.len() == 1));
+    context.model.changes.is_some()
+        && !matches!(mutations, [only] if is_one_row(&only.work))
+        && reachable_tables(context.model, mutations).iter().any(|table| !table.triggered_by.is_empty())
+        && may_open_a_set(context, mutations)
+}
+
+/// Runs a transaction once it is admitted, and again after a deadlock or a lost race.
+pub async fn retrying<T, F>(context: Context<'_>, target: db::Target, work: impl Fn(u32) -> F) -> Result<T>
+where
+    F: Future<Output = Result<T>>,
+{
+    let attempts = || async {
+        let mut attempt = 1;
+        loop {
+            match work(attempt).await {
+                Err(error)
+                    if error.retry == Retry::Always && attempt < ATTEMPTS && Instant::now() < context.deadline.at =>
+                {
+                    // A random pause, so that two writers who collided do not collide again.
+                    sleep(Duration::from_micros(fastrand::u64(..500 << attempt))).await;
+                    attempt += 1;
+                }
+                outcome => return outcome,
+            }
+        }
+    };
+    context.admit(target, attempts).await
+}
+
+async fn attempt_once(context: Context<'_>, mutations: &[Mutation<'_>], attempt: u32) -> Result<Written> {
+    if let [only] = mutations
+        && let Some(answer) = single_statement::run(context, only).await?
+    {
+        return Ok((vec![answer], None));
+    }
+    let mut transaction = context.database.begin(Access::Write, context.deadline).await?;
+    let written = Box::pin(write_all(context, &mut *transaction, mutations, attempt)).await;
+    transaction.conclude(written).await
+}
+
+async fn write_all<'a>(
+    context: Context<'a>,
+    transaction: &'a mut dyn Transaction,
+    mutations: &[Mutation<'a>],
+    attempt: u32,
+) -> Result<Written> {
+    // Two spellings of one new key collide in a shared statement however often it is tried.
+    let mut writer = Writer::new(context, transaction, attempt == ATTEMPTS);
+    if has_triggers_between_writes(context, mutations) {
+        Box::pin(writer.watch_for_triggers(mutations)).await?;
+    }
+    let mut budget = Budget::new(context.limits);
+    let mut answers = Vec::new();
+    for Mutation { table, work, answer } in mutations {
+        let (mut count, mut last) = (0, None);
+        match work {
+            Work::Sync(root) => (count, last) = (1, Some(writer.sync(table, root).await?)),
+            Work::Steps(steps) => {
+                for step in steps {
+                    for row in writer.apply(table, step).await?.into_iter().flatten() {
+                        (count, last) = (count + 1, Some(row));
+                    }
+                }
+            }
+        }
+        answers.push(match (answer, last) {
+            (Answer::Count, _) => count.to_string(),
+            (Answer::Key(column), Some(row)) => row[*column].to_json(),
+            (Answer::Row(shape), Some(row)) => {
+                read::stored_row(context.model, writer.transaction, &mut budget, shape, &row).await?
+            }
+            (_, None) => "null".to_owned(),
+        });
+    }
+    Ok((answers, writer.flush().await?))
+}

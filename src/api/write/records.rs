@@ -1,0 +1,222 @@
+//! The events and history entries for what a transaction changed.
+
+use super::image::Cause;
+use super::inheritance::shown_by;
+use super::writer::Writer;
+use crate::db::Addition;
+use crate::error::{Error, Result};
+use crate::event::Op;
+use crate::model::system_tables::change_sets::outbox;
+use crate::model::system_tables::{HistoryColumn, OUTBOX_WRITTEN};
+use crate::model::{Table, catalog};
+use crate::value::cipher::is_ciphertext;
+use crate::value::json::{ObjectWriter, write_list, write_string};
+use crate::value::{Row, Value, pick};
+
+const BUFFERED_ROWS: usize = 10_000;
+
+/// Rows for one store that are not written yet.
+pub struct Buffer<'a> {
+    store: &'a catalog::Table,
+    columns: &'static [usize],
+    /// Each with whether it is an event of the open set.
+    rows: Vec<(Row, bool)>,
+}
+
+/// One row's change as consumers see it. `row` is its latest stored state.
+struct Change<'r> {
+    op: Op,
+    before: Option<&'r Row>,
+    row: &'r Row,
+}
+
+impl<'r> Change<'r> {
+    /// `None` if the row is soft-deleted throughout.
+    fn between(table: &Table, before: Option<&'r Row>, after: Option<&'r Row>) -> Option<Self> {
+        let is_live = |row: &&Row| !table.guards.is_soft_deleted(row);
+        Some(match (before.filter(is_live), after.filter(is_live)) {
+            (None, None) => return None,
+            (None, Some(row)) => Self { op: Op::Insert, before: None, row },
+            (Some(old), None) => Self { op: Op::Delete, before, row: after.unwrap_or(old) },
+            (Some(_), Some(row)) => Self { op: Op::Update, before, row },
+        })
+    }
+
+    fn has_changed(&self, column: usize) -> bool {
+        self.op != Op::Update || self.before.is_none_or(|before| before[column] != self.row[column])
+    }
+}
+
+impl<'a> Writer<'a> {
+    /// Notes that a write took a row from `before` to `after`, wherever its table's rules ask for that.
+    pub fn record(&mut self, table: &'a Table, before: Option<&Row>, after: Option<&Row>) -> Result<()> {
+        self.record_as(table, before, after, self.joins_set(table).then_some(Cause::Write))
+    }
+
+    /// With a `cause`, the change joins the set.
+    pub(super) fn record_as(
+        &mut self,
+        table: &'a Table,
+        before: Option<&Row>,
+        after: Option<&Row>,
+        cause: Option<Cause>,
+    ) -> Result<()> {
+        // Consumers know a row by its key, so a row with another key is another row.
+        if before.zip(after).is_some_and(|(old, new)| table.key.iter().any(|&column| old[column] != new[column])) {
+            self.record_as(table, before, None, cause)?;
+            return self.record_as(table, None, after, cause);
+        }
+        // An undo writes its history once it has verified the rows.
+        if let Some(own) = &self.undoing {
+            let is_other = |row: &Row| !own.contains(&(table.id, pick(row, &table.key)));
+            self.has_changed_other_rows |= after.or(before).is_some_and(is_other);
+            return Ok(());
+        }
+        if let Some(known) = self.watch.advance(table, before, after, cause.is_some()) {
+            self.add_records(table, Some(&known), before, Some(Cause::Trigger))?;
+        }
+        self.add_records(table, before, after, cause)
+    }
+
+    fn add_records(
+        &mut self,
+        table: &'a Table,
+        before: Option<&Row>,
+        after: Option<&Row>,
+        cause: Option<Cause>,
+    ) -> Result<()> {
+        if let Some(cause) = cause {
+            self.add_delta(table, before, after, cause)?;
+        }
+        let named = self.named_ancestor(table).unwrap_or(table);
+        let [before, after] = [before, after].map(|row| row.map(|row| shown_by(named, table, row)));
+        let Some(change) = Change::between(named, before.as_deref(), after.as_deref()) else { return Ok(()) };
+        self.add_event(named, &change, cause.is_some())?;
+        self.add_history(named, &change)
+    }
+
+    /// Adds the history entry for an undone row of `table`. `named` is the table through which the set wrote it.
+    pub async fn record_undone(
+        &mut self,
+        named: &'a Table,
+        table: &Table,
+        before: Option<&Row>,
+        after: Option<&Row>,
+    ) -> Result<()> {
+        let [before, after] = [before, after].map(|row| row.map(|row| shown_by(named, table, row)));
+        if let Some(change) = Change::between(named, before.as_deref(), after.as_deref()) {
+            self.add_history(named, &change)?;
+        }
+        self.flush_if_many().await
+    }
+
+    fn add_event(&mut self, table: &Table, change: &Change, is_in_set: bool) -> Result<()> {
+        let Some(rule) = table.emits(change.op) else { return Ok(()) };
+        let fields: Vec<_> = match rule.fixed_fields(change.op) {
+            Some(fields) => fields.collect(),
+            None => rule.fields.iter().filter(|field| field.is_key || change.has_changed(field.column)).collect(),
+        };
+        let payload = object(table, change.row, fields.iter().map(|field| (&*field.name, field.column)))?;
+        let tenant = self.context.tenant_of(table, change.row);
+        let outbox = self
+            .context
+            .model
+            .outbox
+            .as_ref()
+            .ok_or_else(|| Error::internal("an event is due, and there is no outbox"))?;
+        let row = vec![
+            Value::text(&*table.aggregate),
+            Value::text(change.op.as_str()),
+            payload,
+            Value::optional_text(tenant),
+        ];
+        self.buffer(outbox, &OUTBOX_WRITTEN, row, is_in_set);
+        Ok(())
+    }
+
+    fn add_history(&mut self, table: &'a Table, change: &Change) -> Result<()> {
+        let Some(rule) = table.keeps_history(change.op) else { return Ok(()) };
+        let changed: Vec<_> = rule.tracked.iter().filter(|&&column| change.has_changed(column)).collect();
+        if changed.is_empty() {
+            return Ok(());
+        }
+        let image = |row: Option<&Row>, columns: &[usize]| {
+            let named = columns.iter().map(|&column| (&*table.columns[column].name, column));
+            row.map_or(Ok(Value::Null), |row| object(table, row, named))
+        };
+        let mut names = String::new();
+        write_list(&mut names, changed, |out, &column| write_string(out, &table.columns[column].name));
+        let row = vec![
+            Value::text(&*table.aggregate),
+            image(Some(change.row), &table.key)?,
+            Value::text(change.op.as_str()),
+            Value::optional_text(self.context.caller.user.as_deref()),
+            Value::moment(self.context.now),
+            image(change.before, &rule.imaged)?,
+            image((change.op != Op::Delete).then_some(change.row), &rule.imaged)?,
+            Value::Json(names.into()),
+            Value::optional_text(table.tenant_column().and_then(|_| self.context.tenant_of(table, change.row))),
+        ];
+        self.buffer(&rule.store, &HistoryColumn::WRITTEN, row, false);
+        Ok(())
+    }
+
+    fn buffer(&mut self, store: &'a catalog::Table, columns: &'static [usize], row: Row, is_in_set: bool) {
+        match self.buffers.iter_mut().find(|it| it.store.name == store.name && it.store.schema == store.schema) {
+            Some(buffer) => buffer.rows.push((row, is_in_set)),
+            None => self.buffers.push(Buffer { store, columns, rows: vec![(row, is_in_set)] }),
+        }
+    }
+
+    /// The events of a set wait for its end, when its hold is known.
+    pub async fn flush_if_many(&mut self) -> Result<()> {
+        if self.set.is_empty() && self.buffers.iter().any(|buffer| buffer.rows.len() >= BUFFERED_ROWS) {
+            self.flush().await?;
+        }
+        Ok(())
+    }
+
+    /// Gives the id of the change set, if there is one. The rows are locked before their records take
+    /// ids, which makes id order commit order for a key.
+    pub async fn flush(&mut self) -> Result<Option<i64>> {
+        if !self.set.is_empty() {
+            self.record_last_trigger_effects().await?;
+        }
+        let (imaged, check) = self.set.schema_check(self.context.model);
+        let (of_set, state) = self.close_set()?.unzip();
+        let mut additions = Vec::from_iter(of_set.into_iter().flatten());
+        for Buffer { store, columns, rows } in std::mem::take(&mut self.buffers) {
+            let state = state.filter(|_| rows.iter().any(|(_, is_in_set)| *is_in_set));
+            let marked = |(mut row, is_in_set): (Row, bool)| {
+                row.extend(state.into_iter().flat_map(|state| match is_in_set {
+                    true => [Value::text(state), Addition::HEAD_ID],
+                    false => [Value::Null, Value::Null],
+                }));
+                row
+            };
+            additions.push(Addition {
+                table: store,
+                columns: if state.is_some() { &outbox::WRITTEN } else { columns },
+                rows: rows.into_iter().map(marked).collect(),
+                ends_in_head_id: state.is_some(),
+            });
+        }
+        let set = self.transaction.add_all(additions).await?;
+        // An image from an outdated model would lack new columns, and the set would lack the rows of new cascades.
+        if self.transaction.is_current(&imaged, check).await? { Ok(set) } else { Err(Error::stale_model()) }
+    }
+}
+
+/// Plaintext that was in an encrypted column before its rule is sealed here, so no store gets any.
+pub fn object<'n>(table: &Table, row: &Row, members: impl Iterator<Item = (&'n str, usize)>) -> Result<Value> {
+    let mut json = String::new();
+    let mut object = ObjectWriter::open(&mut json);
+    for (name, column) in members {
+        match table.guards.encrypted.get(&column).and_then(|encrypted| Some((encrypted, row[column].as_text()?))) {
+            Some((encrypted, plain)) if !is_ciphertext(&plain) => object.string(name, &encrypted.seal_stored(&plain)?),
+            _ => row[column].write_json(object.member(name)),
+        }
+    }
+    object.close();
+    Ok(Value::Json(json.into()))
+}

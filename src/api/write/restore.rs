@@ -1,0 +1,287 @@
+//! Puts rows back to an earlier state, by the same steps as any write.
+
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use super::conflict::{Conflict, Failure, Reason};
+use super::guard::{self, Block};
+use super::image::{self, Image, NativeCells};
+use super::restore_triggers::is_restamped;
+use super::writer::Writer;
+use crate::api::caller::Context;
+use crate::db::{Filter, Lock, Matching, Savepoint, Select, Transaction};
+use crate::error::Result;
+use crate::model::catalog::{KeyAction, UnseenCascade};
+use crate::model::{Table, TableId};
+use crate::value::{Row, Value, pick};
+
+/// A row and what it is to become: gone, or this image.
+#[derive(Clone)]
+pub struct Target<'a> {
+    pub table: &'a Table,
+    pub key: &'a Row,
+    pub image: Option<Cow<'a, Image>>,
+    pub native: &'a NativeCells,
+    /// The latest token that the row has had, which a row that comes back must pass.
+    pub token: &'a Value,
+    /// It has been restored once, and is written again only where it differs from its image.
+    pub is_correction: bool,
+    /// A foreign key's action changed it, which on some databases fires no trigger.
+    pub is_cascaded: bool,
+}
+
+pub type RowSet = HashSet<(TableId, Row)>;
+
+/// What one statement can do for a run of rows.
+#[derive(PartialEq)]
+enum Inverse {
+    Nothing,
+    Remove,
+    Insert(Vec<usize>),
+    Update(Vec<usize>),
+}
+
+fn inverse(target: &Target, stored: Option<&Row>) -> Inverse {
+    let table = target.table;
+    let known = |image: &Image, keep: &dyn Fn(usize, &Value) -> bool| -> Vec<usize> {
+        image
+            .iter()
+            .zip(0..)
+            .filter(|(value, column)| value.as_ref().is_some_and(|it| keep(*column, it)))
+            .map(|(_, column)| column)
+            .collect()
+    };
+    match (stored, target.image.as_deref()) {
+        (Some(row), None) if !table.guards.is_soft_deleted(row) => Inverse::Remove,
+        (_, None) => Inverse::Nothing,
+        (None, Some(image)) => Inverse::Insert(known(image, &|column, _| {
+            !table.columns[column].is_computed && !table.guards.moves_on(column)
+        })),
+        (Some(row), Some(image)) => {
+            let columns = known(image, &|column, value| {
+                let is_exact = value.as_text() == row[column].as_text()
+                    && (target.is_correction || !target.native.contains_key(&column));
+                let is_same = is_exact
+                    || table.guards.encrypted.contains_key(&column) && image::same(table, column, value, &row[column]);
+                table.columns[column].is_writable
+                    && !table.key.contains(&column)
+                    && !table.guards.moves_on(column)
+                    && !is_same
+            });
+            if columns.is_empty() && target.is_correction { Inverse::Nothing } else { Inverse::Update(columns) }
+        }
+    }
+}
+
+impl Target<'_> {
+    fn has_key_of(&self, row: &Row) -> bool {
+        self.table.key.iter().zip(self.key).all(|(&column, value)| image::same(self.table, column, value, &row[column]))
+    }
+
+    /// The image's values in these columns, as they are to be stored.
+    fn values(&self, columns: &[usize]) -> Result<Row> {
+        let known = columns.iter().filter_map(|&column| Some((column, self.image.as_ref()?[column].as_ref()?)));
+        let storable = |(column, value): (usize, &Value)| match self.native.get(&column) {
+            Some(native) if !value.is_null() => Ok(native.clone()),
+            _ => image::storable(self.table, column, value),
+        };
+        known.map(storable).collect()
+    }
+}
+
+pub struct Restorer<'a> {
+    pub(super) writer: Writer<'a>,
+    /// Only then does a deferred constraint refuse a row.
+    is_strict: bool,
+    /// For each row, the time columns that the database set again when they were restored.
+    restamped: HashMap<(TableId, Row), BTreeSet<usize>>,
+}
+
+impl<'a> Restorer<'a> {
+    /// It changes none but the `own` rows.
+    pub fn new(context: Context<'a>, transaction: &'a mut dyn Transaction, own: RowSet, is_strict: bool) -> Self {
+        let mut writer = Writer::new(context, transaction, false);
+        writer.undoing = Some(own);
+        Self { writer, is_strict, restamped: HashMap::new() }
+    }
+
+    pub fn transaction(&mut self) -> &mut dyn Transaction {
+        self.writer.transaction
+    }
+
+    /// Whether the database sets this time column again at every update of the row.
+    pub fn restamps(&self, table: &Table, key: &Row, column: usize) -> bool {
+        self.restamped.get(&(table.id, key.clone())).is_some_and(|columns| columns.contains(&column))
+    }
+
+    /// Restores what it can, in the given order, and gives the positions of the targets that conflict. One that waits
+    /// on another, as a child on its parent, gets a further turn.
+    pub async fn restore(&mut self, targets: &[Target<'a>]) -> Result<Vec<(usize, Conflict)>> {
+        let mut left: Vec<_> = (0..targets.len()).collect();
+        loop {
+            let mut refused = Vec::new();
+            let mut runs: Vec<_> = left.chunk_by(|&a, &b| targets[a].table.id == targets[b].table.id).rev().collect();
+            while let Some(run) = runs.pop() {
+                match (self.attempt(&run.iter().map(|&at| &targets[at]).collect::<Vec<_>>()).await?, run) {
+                    (None, _) => {}
+                    (Some(conflict), [only]) => refused.push((*only, conflict)),
+                    (Some(_), _) => runs.extend(run.chunks(run.len().div_ceil(2)).rev()),
+                }
+            }
+            if refused.is_empty() || refused.len() == left.len() {
+                return Ok(refused);
+            }
+            left = refused.into_iter().map(|(position, _)| position).collect();
+        }
+    }
+
+    /// Restores all of the run, or none of it and gives a conflict of one of its rows.
+    async fn attempt(&mut self, run: &[&Target<'a>]) -> Result<Option<Conflict>> {
+        self.transaction().savepoint(Savepoint::Set).await?;
+        let cascade_rows = self.writer.cascade_rows;
+        let conflict = match self.restore_run(run).await {
+            Ok(()) => None,
+            Err(Failure::Conflict(conflict)) => Some(conflict),
+            Err(Failure::Error(error)) => return Err(error),
+        };
+        (self.writer.cascade_rows, self.writer.has_changed_other_rows) = (cascade_rows, false);
+        let end = if conflict.is_none() { Savepoint::Release } else { Savepoint::RollBack };
+        self.transaction().savepoint(end).await.map(|()| conflict)
+    }
+
+    async fn restore_run(&mut self, run: &[&Target<'a>]) -> Result<(), Failure> {
+        let table = run[0].table;
+        // One statement would not take these rows in their order.
+        let is_entangled = table.is_in_cycle
+            || !table.triggered_by.is_empty()
+            || HashSet::<&Row>::from_iter(run.iter().map(|target| target.key)).len() < run.len();
+        for targets in run.chunks(if is_entangled { 1 } else { run.len() }) {
+            self.restore_together(table, targets).await?;
+            if self.writer.has_changed_other_rows {
+                return Err(Conflict::with_dependents().into());
+            }
+        }
+        if self.is_strict {
+            self.transaction().check_deferred().await?;
+        }
+        Ok(())
+    }
+
+    async fn restore_together(&mut self, table: &'a Table, targets: &[&Target<'a>]) -> Result<(), Failure> {
+        let keys: Vec<_> = targets.iter().map(|target| target.key.clone()).collect();
+        let stored = self.writer.stored(table, &keys, Some(Lock::RowAndKey)).await?;
+        // A collation can match another row, whose key is spelled differently.
+        if stored.iter().zip(targets).any(|(row, target)| row.as_ref().is_some_and(|row| !target.has_key_of(row))) {
+            return Err(Conflict::new(Reason::Changed, "another row has its key now").into());
+        }
+        let planned: Vec<_> =
+            targets.iter().zip(&stored).map(|(target, row)| (inverse(target, row.as_ref()), *target, row)).collect();
+        for alike in planned.chunk_by(|a, b| a.0 == b.0) {
+            let targets = Vec::from_iter(alike.iter().map(|(_, target, _)| *target));
+            let before = Vec::from_iter(alike.iter().filter_map(|(.., row)| row.as_ref()));
+            let audit = self.begin_trigger_audit(targets[0], stored[0].as_ref()).await?;
+            match &alike[0].0 {
+                Inverse::Nothing => {}
+                Inverse::Remove => self.remove(table, &before).await?,
+                Inverse::Insert(columns) => self.insert(table, columns, &targets).await?,
+                Inverse::Update(columns) => self.update(table, columns, &targets, &before).await?,
+            }
+            if let Some(audit) = audit {
+                self.finish_trigger_audit(audit).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn remove(&mut self, table: &'a Table, rows: &[&Row]) -> Result<(), Failure> {
+        check_cascades_are_seen(table)?;
+        self.check_childless(table, rows).await?;
+        let keys = Vec::from_iter(rows.iter().map(|row| pick(row, &table.key)));
+        self.writer.delete(table, Block::new(&[], &keys), rows).await?;
+        Ok(())
+    }
+
+    async fn insert(&mut self, table: &'a Table, columns: &[usize], targets: &[&Target<'a>]) -> Result<(), Failure> {
+        let rows = targets.iter().map(|target| target.values(columns)).collect::<Result<Vec<_>>>()?;
+        let tokens = targets.iter().map(|target| target.token);
+        let block = guard::restore(self.writer.context, table, Block::new(columns, &rows), tokens)?;
+        let inserted = self.insert_without_generated_children(table, &block).await?;
+        if inserted.iter().zip(targets).all(|(row, target)| target.has_key_of(row)) {
+            return Ok(());
+        }
+        let reason = if table.triggered_by.is_empty() { Reason::Schema } else { Reason::Trigger };
+        Err(Conflict::new(reason, "the row would come back under another key").in_columns(table.key.clone()).into())
+    }
+
+    async fn update(
+        &mut self,
+        table: &'a Table,
+        columns: &[usize],
+        targets: &[&Target<'a>],
+        before: &[&Row],
+    ) -> Result<(), Failure> {
+        if columns.iter().any(|&column| table.columns[column].is_contested) {
+            check_cascades_are_seen(table)?;
+        }
+        let context = self.writer.context;
+        let keyed = |target: &&Target| Ok([&target.key[..], &target.values(columns)?].concat());
+        let rows = targets.iter().map(keyed).collect::<Result<Vec<_>>>()?;
+        let block = guard::restore(context, table, Block::new(columns, &rows), guard::tokens(table, before))?;
+        if block.columns.is_empty() {
+            return Ok(());
+        }
+        let written = self.writer.update(table, &block, before, true).await?;
+        for ((target, before), after) in targets.iter().zip(before).zip(&written) {
+            let (Some(image), Some(after)) = (&target.image, after) else {
+                return Err(Conflict::new(Reason::Trigger, "a trigger keeps the row from being updated").into());
+            };
+            // Only an update of nothing but times proves that every update sets them, and not just one of a status.
+            let is_restamped = |&column: &usize| {
+                image[column].as_ref().is_some_and(|old| !image::same(table, column, old, &after[column]))
+                    && is_restamped(table, column, before, after, context.now)
+            };
+            if !table.triggered_by.is_empty() && columns.iter().all(is_restamped) {
+                self.restamped.entry((table.id, target.key.clone())).or_default().extend(columns);
+            }
+        }
+        Ok(())
+    }
+
+    /// A child of the set is reversed before its parent, so any that is left would be taken or orphaned.
+    async fn check_childless(&mut self, table: &Table, parents: &[&Row]) -> Result<(), Failure> {
+        let Context { model, limits, .. } = self.writer.context;
+        for link in table.children.iter().map(|&link| &model.links[link]) {
+            let child = &model.tables[link.child];
+            // The role cannot look there, and the database refuses the delete by itself.
+            if child.is_off_limits && link.on_delete == KeyAction::Refuse && table.guards.soft_delete.is_none() {
+                continue;
+            }
+            let values = Vec::from_iter(parents.iter().map(|row| pick(row, &link.referenced)));
+            let matching = Matching::children(model, link, &values);
+            let select = Select {
+                max_rows: Some(limits.cascade_rows + 1),
+                ..Select::matching(child, matching, Filter::EVERYTHING, &child.all_columns)
+            };
+            let found = self.transaction().select(&select).await?;
+            let is_harmless = |(parent, row): &(usize, Row)| {
+                child.id == table.id && row == parents[*parent]
+                    || child.guards.is_soft_deleted(row)
+                        && (table.guards.soft_delete.is_some() || self.owns(child, row))
+            };
+            if found.len() > limits.cascade_rows || !found.iter().all(is_harmless) {
+                return Err(Conflict::with_dependents().into());
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn owns(&self, table: &Table, row: &Row) -> bool {
+        self.writer.undoing.as_ref().is_some_and(|own| own.contains(&(table.id, pick(row, &table.key))))
+    }
+}
+
+/// Such a table is refused at load, but its foreign key may have come since the set was made.
+fn check_cascades_are_seen(table: &Table) -> Result<(), Conflict> {
+    let Some(UnseenCascade::To(_)) = table.unseen_cascade else { return Ok(()) };
+    Err(Conflict::new(Reason::Dependents, "going back could cascade to a table that Afterword's role cannot see"))
+}

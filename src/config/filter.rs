@@ -1,0 +1,210 @@
+//! A sink's `filter`: a CEL expression over an event.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use cel::common::ast::{EntryExpr, Expr, IdedExpr};
+use cel::{Context, Env, ExecutionError, Program, Value};
+
+use crate::event::Event;
+use crate::problem::{Problems, Spanned, suggest};
+use crate::value::Json;
+use crate::value::json::MAX_DEPTH;
+
+const VARIABLES: [&str; 4] = ["op", "table", "tenant", "data"];
+/// Parsing and evaluating recurse, as deep as a chain of operators is long.
+const MAX_LENGTH: usize = 2000;
+
+pub struct Filter {
+    pub source: String,
+    program: Program,
+    env: Arc<Env>,
+    pub reads_data: bool,
+    pub reads_tenant: bool,
+}
+
+impl Filter {
+    pub fn compile(text: &Spanned<String>, problems: &mut Problems) -> Option<Self> {
+        let hint = "write a CEL condition, such as `op != 'delete' && data.total > 100`";
+        Self::checked(&text.value)
+            .map_err(|(message, advice)| problems.error(text.span, message, advice.unwrap_or(hint.into())))
+            .ok()
+    }
+
+    /// Fails with a message, and perhaps a hint.
+    fn checked(text: &str) -> Result<Self, (String, Option<String>)> {
+        if text.len() > MAX_LENGTH {
+            return Err((format!("the filter is longer than {MAX_LENGTH} bytes"), Some("shorten it".into())));
+        }
+        let env = Arc::new(Env::stdlib());
+        let program = env.compile(text).map_err(|failure| {
+            let first = failure.errors.first().map(|it| format!(" at {}:{}: {}", it.pos.0, it.pos.1, it.msg));
+            (format!("the filter is not valid CEL{}", first.unwrap_or_default()), None)
+        })?;
+        let [reads_data, reads_tenant] = ["data", "tenant"].map(|name| program.references().has_variable(name));
+        let filter = Self { source: text.to_owned(), program, env, reads_data, reads_tenant };
+        if let Some(name) = filter.first_unknown(filter.program.expression(), &VARIABLES) {
+            return Err((format!("the filter knows nothing called `{name}`"), Some(suggest(name, VARIABLES))));
+        }
+        let (aggregate, op, payload) = ("schema.table".into(), "insert".into(), "{}".into());
+        let sample = Event { aggregate, op, payload, tenant: Some(String::new()), ..Event::default() };
+        match filter.evaluate(&sample) {
+            Err(why) if !filter.reads_data && !filter.reads_tenant => {
+                Err((format!("the filter fails on any event: {why}"), None))
+            }
+            Ok(Value::Bool(_)) | Err(_) => Ok(filter),
+            Ok(_) => Err(("the filter gives something other than true or false".into(), None)),
+        }
+    }
+
+    /// The library finds an unknown name only when it gets there, which would be at some event.
+    fn first_unknown<'a>(&self, node: &'a IdedExpr, bound: &[&str]) -> Option<&'a str> {
+        let among =
+            |nodes: Vec<&'a IdedExpr>, bound: &[&str]| nodes.into_iter().find_map(|it| self.first_unknown(it, bound));
+        let is_undeclared = |text: &str| {
+            let value = self.env.compile(text).map(|program| program.execute(&Context::with_env(self.env.clone())));
+            matches!(value, Ok(Err(ExecutionError::UndeclaredReference(_))))
+        };
+        // An operator is a call too, with a name such as `_&&_`.
+        let is_unknown_function = |name: &str| {
+            name.starts_with(char::is_alphabetic)
+                && is_undeclared(&format!("{name}(0)"))
+                && is_undeclared(&format!("''.{name}(0)"))
+        };
+        match &node.expr {
+            Expr::Ident(name) => (!bound.contains(&&**name) && is_undeclared(name)).then_some(name),
+            Expr::Call(call) if is_unknown_function(&call.func_name) => Some(&call.func_name),
+            Expr::Call(call) => among(call.target.as_deref().into_iter().chain(&call.args).collect(), bound),
+            Expr::Comprehension(it) => {
+                let inner =
+                    [bound, &[&it.iter_var, &it.accu_var, it.iter_var2.as_deref().unwrap_or_default()]].concat();
+                among(vec![&it.iter_range], bound).or_else(|| among(vec![&it.loop_step, &it.result], &inner))
+            }
+            Expr::List(list) => among(list.elements.iter().collect(), bound),
+            Expr::Map(map) => map.entries.iter().find_map(|entry| match &entry.expr {
+                EntryExpr::MapEntry(entry) => among(vec![&entry.key, &entry.value], bound),
+                EntryExpr::StructField(field) => among(vec![&field.value], bound),
+            }),
+            Expr::Select(select) => among(vec![&select.operand], bound),
+            Expr::Struct(literal) => Some(&literal.type_name),
+            Expr::Literal(_) | Expr::Unspecified => None,
+        }
+    }
+
+    /// An error is stored and logged, so it quotes nothing of the event.
+    pub fn passes(&self, event: &Event) -> Result<bool, String> {
+        let why = match self.evaluate(event) {
+            Ok(Value::Bool(passes)) => return Ok(passes),
+            Ok(_) => "it gave neither true nor false",
+            Err(why) => why,
+        };
+        Err(format!("the filter failed: {why}"))
+    }
+
+    /// `false` only if it refuses this operation on the table whatever the data is, and whatever the tenant if none is
+    /// given. What is left undeclared makes an error, which `&&` and `||` pass over where the other side decides.
+    pub fn may_pass(&self, op: &str, table: &str, tenant: Option<&str>) -> bool {
+        let mut context = Context::with_env(self.env.clone());
+        context.add_variable_from_value("op", op);
+        context.add_variable_from_value("table", table);
+        tenant.into_iter().for_each(|tenant| context.add_variable_from_value("tenant", tenant));
+        !matches!(self.program.execute(&context), Ok(Value::Bool(false)))
+    }
+
+    fn evaluate(&self, event: &Event) -> Result<Value, &'static str> {
+        let mut context = Context::with_env(self.env.clone());
+        context.add_variable_from_value("op", &*event.op);
+        context.add_variable_from_value("table", &*event.aggregate);
+        context.add_variable_from_value("tenant", event.tenant.as_deref());
+        if self.reads_data {
+            let data = Json::parse(&event.payload, MAX_DEPTH)
+                .map_err(|_| "the payload is nested too deep, or is not valid text")?;
+            context.add_variable_from_value("data", value(data));
+        }
+        self.program.execute(&context).map_err(|error| match error {
+            ExecutionError::NoSuchKey(_) => {
+                "the event lacks a field that it reads; test for that with `has(data.name)`"
+            }
+            ExecutionError::NoSuchOverload(_)
+            | ExecutionError::ValuesNotComparable(..)
+            | ExecutionError::UnsupportedBinaryOperator(..)
+            | ExecutionError::UnexpectedType { .. } => "a value is null, or of another type than it expects",
+            _ => "an operation or a function could not be carried out on the event's values",
+        })
+    }
+}
+
+fn value(json: Json) -> Value {
+    match json {
+        Json::Null => Value::Null,
+        Json::Bool(truth) => Value::Bool(truth),
+        Json::Number(digits) => (digits.parse().map(Value::Int).or_else(|_| digits.parse().map(Value::UInt)))
+            .unwrap_or_else(|_| Value::Float(digits.parse().unwrap_or(f64::NAN))),
+        Json::String(text) => text.into(),
+        Json::List(items) => Vec::from_iter(items.into_iter().map(value)).into(),
+        Json::Object(members) => {
+            members.into_iter().map(|(name, it)| (name, value(it))).collect::<HashMap<_, _>>().into()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn passes(filter: &str, payload: &str) -> Result<bool, String> {
+        let event = Event { op: "update".into(), aggregate: "a.b".into(), payload: payload.into(), ..Event::default() };
+        Filter::checked(filter).map_err(|(message, _)| message)?.passes(&event)
+    }
+
+    #[test]
+    fn numbers_compare_by_value_and_long_integers_stay_exact() {
+        let payload = r#"{"total": 100.50, "n": 9007199254740993, "tags": ["a"], "none": null}"#;
+        for filter in [
+            "data.total > 100 && data.total < 100.6",
+            "data.n == 9007199254740993 && data.n != 9007199254740992",
+            "data.tags.exists(tag, tag.startsWith('a')) && size(data.tags) == 1 && type(data.n) == int",
+            "tenant == null && op in ['update'] && table.matches('^a[.]') && data.none == null",
+            "!has(data.missing) || data.missing > 1",
+        ] {
+            assert_eq!(passes(filter, payload), Ok(true), "{filter}");
+        }
+    }
+
+    #[test]
+    fn only_what_holds_for_any_row_keeps_a_barrier_out() {
+        for (filter, may_pass) in [
+            ("has(data.paid) && tenant == 'acme'", true),
+            ("op == 'insert' || data.n > 1", true),
+            ("op == 'insert' && data.n > 1", false),
+            ("data.n > 1 && table == 'a.c'", false),
+        ] {
+            assert_eq!(Filter::checked(filter).ok().unwrap().may_pass("delete", "a.b", None), may_pass, "{filter}");
+        }
+    }
+
+    #[test]
+    fn unknown_names_are_found_where_evaluation_would_not_reach() {
+        for (filter, name) in [
+            ("true || dat.x", "dat"),
+            ("op == 'x' && data.x.beginsWith('a')", "beginsWith"),
+            ("data.x.all(a, lenght(a) > 1)", "lenght"),
+            ("data.x.all(a, true) && a", "a"),
+        ] {
+            assert_eq!(passes(filter, "{}"), Err(format!("the filter knows nothing called `{name}`")));
+        }
+    }
+
+    #[test]
+    fn a_failure_quotes_no_value_and_no_expression_overflows_the_stack() {
+        for filter in ["data.secret > 1", "int(data.secret) > 1", "data[data.secret] == 1", "data.secret"] {
+            let why = passes(filter, r#"{"secret": "hunter2"}"#).unwrap_err();
+            assert!(why.starts_with("the filter failed") && !why.contains("hunter2"), "{why}");
+        }
+        let nested = ["(".repeat(MAX_LENGTH / 2 - 4), "true".into(), ")".repeat(MAX_LENGTH / 2 - 4)].concat();
+        assert!(passes(&nested, "{}").is_err());
+        for chain in ["1+".repeat(MAX_LENGTH / 2 - 4) + "1<0", "data".to_owned() + &".a".repeat(MAX_LENGTH / 2 - 4)] {
+            assert_ne!(passes(&chain, "{}"), Ok(true));
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Acts on the outcome of a request: acknowledges its events, splits its batch, or schedules a retry.
+
+use super::{Class, Request, Scheduler, Setback, Ticket};
+use crate::config::OnOutage;
+use crate::delivery::backoff::FIRST_TRIES_PER_FLOOR;
+use crate::delivery::outage::Outage;
+use crate::delivery::queue::Queue;
+use crate::delivery::resets::{Blame, Unanswered};
+use crate::delivery::window::Origin;
+use crate::event::OrderKey;
+use crate::sink::{Failure, FailureKind};
+use crate::source::{Delivery, DeliveryState, Millis, Tries};
+
+impl Scheduler {
+    pub fn on_sent(&mut self, now: Millis, ticket: Ticket, outcome: Result<(), &Failure>) -> Vec<Setback> {
+        let Some(request) = self.requests.remove(&ticket) else { return Vec::new() };
+        self.queues[request.class as usize].in_flight -= 1;
+        self.reserve.in_flight -= usize::from(request.is_reserved);
+        match outcome.map_err(|failure| failure.kind) {
+            Ok(()) if request.is_reserved => {}
+            Ok(()) => self.reserve.on_backlog_accepted(now),
+            Err(FailureKind::Timeout) => self.reserve.on_timeout(now, request.sent_at, request.ready_at),
+            Err(_) => self.reserve.on_other_failure(),
+        }
+        let is_down = self.settings.has_journal && outcome.is_err_and(|failure| failure.is_of_whole_sink);
+        self.outage = is_down.then(|| self.outage.take().unwrap_or(Outage::starting(now)));
+        let Err(failure) = outcome else {
+            self.queues.iter_mut().for_each(Queue::recover);
+            for suspect in self.resets.on_accepted(now, ticket, &request.keys, request.largest) {
+                self.journal.update(now, Delivery { due: Some(now), ..suspect });
+            }
+            request.keys.into_iter().for_each(|key| self.accept(now, key));
+            return Vec::new();
+        };
+        let blame = self.blame(now, ticket, &request, failure);
+        if failure.kind == FailureKind::Hopeless || blame == Blame::Undecided {
+            self.queues[request.class as usize].passed_over(now, request.is_probe);
+        } else {
+            self.note_failure(now, &request, failure);
+        }
+        let spends = blame == Blame::Event;
+        if blame == Blame::Undecided || spends && request.size > 1 && failure.retry_after.is_none() {
+            self.split(&request);
+            return Vec::new();
+        }
+        let spends = spends && request.size == 1;
+        request.keys.into_iter().filter_map(|key| self.fail(now, key, failure, spends)).collect()
+    }
+
+    fn blame(&mut self, now: Millis, ticket: Ticket, request: &Request, failure: &Failure) -> Blame {
+        let first = self.window.lane(request.keys[0]).and_then(|lane| lane.events.front());
+        match (failure.kind, first) {
+            _ if self.settings.on_outage == OnOutage::Spend => Blame::Event,
+            (FailureKind::Refused | FailureKind::Hopeless, _) => Blame::Event,
+            (FailureKind::Reset | FailureKind::Timeout, Some(event)) => {
+                let (sent_at, is_alone, is_timeout) =
+                    (request.sent_at, request.size == 1, failure.kind == FailureKind::Timeout);
+                self.resets.on_reset(now, Unanswered { ticket, sent_at, event, is_alone, is_timeout }, self.tickets)
+            }
+            (FailureKind::Outage | FailureKind::Reset | FailureKind::Timeout, _) => {
+                self.resets.on_outage();
+                Blame::Sink
+            }
+        }
+    }
+
+    /// Tells the breaker.
+    fn note_failure(&mut self, now: Millis, request: &Request, failure: &Failure) {
+        let trickles =
+            request.class == Class::FirstTry && failure.kind == FailureKind::Refused && failure.retry_after.is_none();
+        let queue = &mut self.queues[request.class as usize];
+        let failed_probes = queue.failed(now, request.keys[0], request.is_probe, |failed| match trickles {
+            true => self.backoff.before_first_try(),
+            false => self.backoff.before_probe(failed, failure.retry_after),
+        });
+        // Each retry of a very large event reads it from the database again, which would slow the other sinks.
+        if request.class == Class::Retry && failure.is_of_whole_sink && request.largest >= self.settings.chunk.bytes {
+            queue.probe_from(now + self.backoff.before_probe(0, failure.retry_after));
+        }
+        let has_probed_enough = failed_probes.is_some_and(|failed| !trickles || failed % FIRST_TRIES_PER_FLOOR == 0);
+        if has_probed_enough && request.class == Class::FirstTry && self.window.room(Origin::Fresh).is_none() {
+            self.shed(now);
+        }
+    }
+
+    fn accept(&mut self, now: Millis, key: OrderKey) {
+        let has_more = self.window.finish(key, |event, origin, tries| {
+            for supersession in self.dead_keys.supersessions(event).into_iter().flatten() {
+                self.journal.supersede(key, supersession);
+            }
+            if origin == Origin::Fresh {
+                self.journal.pass(now, event.id, key);
+                // A snapshot goes on only as its rows are acknowledged.
+                if event.is_of_snapshot() {
+                    self.journal.store_by(key, now);
+                }
+            } else {
+                self.journal.update(now, Delivery { tries, ..Delivery::new(event.id, key, DeliveryState::Accepted) });
+            }
+        });
+        if has_more
+            && !self.drop_if_foreign(key)
+            && let Some(lane) = self.window.lane(key)
+        {
+            lane.batch_limit = (2 * lane.batch_limit).min(self.settings.capacity.batch);
+            lane.ready_at = now;
+            self.enqueue(key);
+        }
+    }
+
+    /// Tries a request again at once, a batch in halves, at no cost to its events.
+    fn split(&mut self, request: &Request) {
+        for &key in request.keys.iter().rev() {
+            if !self.drop_if_foreign(key)
+                && let Some(lane) = self.window.lane(key)
+            {
+                (lane.in_flight, lane.batch_limit) = (0, (request.size / 2).max(1));
+                self.queues[request.class as usize].keys.push_front(key);
+            }
+        }
+    }
+
+    /// Parks the key. Even past a dead event it goes on only once that death is recorded.
+    pub(super) fn fail(&mut self, now: Millis, key: OrderKey, failure: &Failure, spends: bool) -> Option<Setback> {
+        let lane = self.window.remove(key)?;
+        let event = lane.events.front()?.clone();
+        let tries = Tries {
+            attempts: lane.tries.attempts + u32::from(spends),
+            failures: lane.tries.failures.saturating_add(1),
+        };
+        let is_dead =
+            spends && (failure.kind == FailureKind::Hopeless || tries.attempts >= self.settings.retries.max_attempts);
+        let is_reset = matches!(failure.kind, FailureKind::Reset | FailureKind::Timeout);
+        // The resets that it took to blame the event do not lengthen its waits.
+        let steps = if is_reset && spends { tries.attempts } else { tries.failures };
+        let first = Delivery {
+            tries,
+            due: (!is_dead).then(|| now + self.backoff.after(steps, failure.retry_after)),
+            error: Some(failure.cause.clone()),
+            ..Delivery::new(event.id, key, if is_dead { DeliveryState::Dead } else { DeliveryState::Waiting })
+        };
+        if is_dead {
+            self.dead_keys.on_death(key);
+        }
+        if is_dead || !key.is_in(self.shards) {
+            self.resets.forget(key);
+        } else if is_reset && !spends {
+            self.resets.await_proof(now, &first);
+        }
+        if lane.origin == Origin::Fresh {
+            self.park(now, &lane);
+            self.journal.park(now, first);
+        } else {
+            self.journal.update(now, first);
+        }
+        Some(Setback { event, attempts: tries.attempts, is_dead, cause: failure.cause.clone() })
+    }
+}

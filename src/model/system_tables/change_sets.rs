@@ -1,0 +1,201 @@
+//! The stores of change sets. The constants in each module are positions in its store.
+
+use super::definitions::{Holds, OUTBOX, PENDING, Store, StoreColumn, StoreIndex, column};
+use crate::model::catalog::Table;
+
+/// Each with its columns in the order defined here.
+#[derive(Clone)]
+pub struct ChangeStores {
+    pub sets: Table,
+    pub deltas: Table,
+    pub terms: Table,
+    pub reversals: Table,
+    /// Claims and deliveries, if there is an outbox.
+    pub delivery: Option<(Table, Table)>,
+}
+
+pub const SETS: Store = Store {
+    name: "change_sets",
+    columns: &[
+        column("id", Holds::RisingId),
+        column("state", Holds::Text),
+        column("undo_window_expires_at", Holds::Time),
+        column("requester", Holds::OptionalText),
+        column("tenant", Holds::OptionalText),
+        column("tables", Holds::Json),
+        column("created_at", Holds::Time),
+        column("applied_at", Holds::Time),
+        column("reversed_at", Holds::OptionalTime),
+    ],
+    key: "id",
+    indexes: &[StoreIndex {
+        suffix: "by_state",
+        columns: "state, undo_window_expires_at",
+        predicate: "state IS NOT NULL",
+    }],
+};
+
+pub mod sets {
+    pub const ID: usize = 0;
+    pub const STATE: usize = 1;
+    pub const EXPIRES_AT: usize = 2;
+    pub const REQUESTER: usize = 3;
+    pub const TENANT: usize = 4;
+    pub const TABLES: usize = 5;
+    pub const CREATED_AT: usize = 6;
+    pub const APPLIED_AT: usize = 7;
+    pub const REVERSED_AT: usize = 8;
+    pub const WRITTEN: [usize; 7] = [STATE, EXPIRES_AT, REQUESTER, TENANT, TABLES, CREATED_AT, APPLIED_AT];
+
+    pub const HELD: &str = "held";
+    pub const UNDOING: &str = "undoing";
+    pub const UNDONE: &str = "undone";
+    pub const PARTIAL: &str = "partial";
+    pub const RELEASED: &str = "released";
+    /// The decision after which a partly reversed set leaves the queue.
+    pub const FORCED: &str = "force-rejected";
+}
+
+pub const DELTAS: Store = Store {
+    name: "change_set_deltas",
+    columns: &[
+        column("id", Holds::RisingId),
+        column("change_set_id", Holds::BigInt),
+        column("table", Holds::Text),
+        column("pk", Holds::Json),
+        column("op", Holds::Text),
+        column("inverse_op", Holds::Text),
+        column("before_image", Holds::OptionalJson),
+        column("after_image", Holds::OptionalJson),
+        column("created_at", Holds::Time),
+    ],
+    key: "id",
+    indexes: &[StoreIndex { suffix: "by_set", columns: "change_set_id, id", predicate: "change_set_id IS NOT NULL" }],
+};
+
+pub mod deltas {
+    pub const ID: usize = 0;
+    pub const SET: usize = 1;
+    pub const TABLE: usize = 2;
+    pub const KEY: usize = 3;
+    pub const OP: usize = 4;
+    pub const INVERSE_OP: usize = 5;
+    pub const BEFORE: usize = 6;
+    pub const AFTER: usize = 7;
+    pub const CREATED_AT: usize = 8;
+    pub const WRITTEN: [usize; 8] = [TABLE, KEY, OP, INVERSE_OP, BEFORE, AFTER, CREATED_AT, SET];
+}
+
+/// What the rules said when a set was made, and what its reviewer decided.
+pub const TERMS: Store = Store {
+    name: "__afterword_terms",
+    columns: &[
+        column("change_set_id", Holds::BigInt),
+        column("approver_roles", Holds::OptionalText),
+        column("bars_requester", Holds::Flag),
+        column("decision", Holds::OptionalText),
+        column("decided_by", Holds::OptionalText),
+        column("reason", Holds::OptionalText),
+        column("decided_at", Holds::OptionalTime),
+        column("on_conflict", Holds::OptionalText),
+        // The revision of the schema history whose names the set uses.
+        column("schema_revision", Holds::OptionalBigInt),
+    ],
+    key: "change_set_id",
+    indexes: &[],
+};
+
+pub mod terms {
+    pub const SET: usize = 0;
+    pub const APPROVER_ROLES: usize = 1;
+    pub const BARS_REQUESTER: usize = 2;
+    pub const DECISION: usize = 3;
+    pub const DECIDED_BY: usize = 4;
+    pub const REASON: usize = 5;
+    pub const DECIDED_AT: usize = 6;
+    pub const ON_CONFLICT: usize = 7;
+    pub const SCHEMA_REVISION: usize = 8;
+    pub const AGREED: [usize; 5] = [APPROVER_ROLES, BARS_REQUESTER, ON_CONFLICT, SCHEMA_REVISION, SET];
+}
+
+/// Each row that an undo has reversed, with the token that it would have put back and the one it left.
+pub const REVERSALS: Store = Store {
+    name: "__afterword_reversals",
+    columns: &[
+        column("row_hash", Holds::BigInt),
+        column("delta_id", Holds::BigInt),
+        column("first_token", Holds::OptionalText),
+        column("left_token", Holds::OptionalText),
+        // A JSON list of the times that the database put in place of restored ones.
+        column("left_times", Holds::OptionalText),
+    ],
+    key: "row_hash, delta_id",
+    indexes: &[StoreIndex { suffix: "by_delta", columns: "delta_id", predicate: "delta_id IS NOT NULL" }],
+};
+
+pub mod reversals {
+    pub const ROW_HASH: usize = 0;
+    pub const DELTA: usize = 1;
+    pub const FIRST_TOKEN: usize = 2;
+    pub const LEFT_TOKEN: usize = 3;
+    pub const LEFT_TIMES: usize = 4;
+    pub const ALL: [usize; 5] = [ROW_HASH, DELTA, FIRST_TOKEN, LEFT_TOKEN, LEFT_TIMES];
+}
+
+/// The events of change sets that may have been sent, and so can no longer be suppressed.
+pub const CLAIMS: Store = Store {
+    name: "__afterword_claims",
+    columns: &[
+        column("event_id", Holds::BigInt),
+        column("compensated_by", Holds::OptionalBigInt),
+        column("op", Holds::OptionalText),
+        column("sinks", Holds::OptionalText),
+    ],
+    key: "event_id",
+    indexes: &[StoreIndex {
+        suffix: "compensated",
+        columns: "compensated_by",
+        predicate: "compensated_by IS NOT NULL",
+    }],
+};
+
+pub mod claims {
+    pub const EVENT: usize = 0;
+    pub const COMPENSATED_BY: usize = 1;
+    pub const OP: usize = 2;
+    /// Follows an `op` other than an insert if the undo left no row.
+    pub const GONE: &str = " gone";
+}
+
+pub const BY_SET: StoreIndex =
+    StoreIndex { suffix: "by_set", columns: "change_set_id", predicate: "change_set_id IS NOT NULL" };
+
+const WITH_SETS: [StoreColumn; 11] = {
+    let mut columns = [column("state", Holds::OptionalText); 11];
+    columns.split_at_mut(outbox::STATE).0.copy_from_slice(OUTBOX.columns);
+    columns[outbox::SET] = column("change_set_id", Holds::OptionalBigInt);
+    columns
+};
+
+pub const OUTBOX_WITH_SETS: Store = Store { columns: &WITH_SETS, indexes: &[PENDING, BY_SET], ..OUTBOX };
+
+pub mod outbox {
+    pub const ID: usize = 0;
+    pub const AGGREGATE: usize = 1;
+    pub const OP: usize = 2;
+    pub const PAYLOAD: usize = 3;
+    pub const TENANT: usize = 4;
+    pub const STATE: usize = 9;
+    pub const SET: usize = 10;
+    pub const WRITTEN: [usize; 6] = [AGGREGATE, OP, PAYLOAD, TENANT, STATE, SET];
+
+    pub const PENDING: &str = "pending";
+    pub const HELD: &str = "pending_hold";
+    pub const SUPPRESSED: &str = "suppressed";
+}
+
+pub mod deliveries {
+    pub const EVENT: usize = 0;
+    pub const SINK: usize = 1;
+    pub const DUE: usize = 6;
+}

@@ -1,0 +1,354 @@
+//! The tables that Afterword keeps in the user's database, and what is missing of them.
+
+mod captures;
+pub mod change_sets;
+mod definitions;
+mod epochs;
+mod stalls;
+mod validation;
+
+use super::catalog::{Catalog, Table};
+use super::names;
+use crate::problem::{Problems, Span, quoted, suggest};
+use crate::rules::{Deferring, Rules, Setting, TableName};
+use crate::value::Kind;
+use change_sets::{BY_SET, CLAIMS, ChangeStores, DELTAS, OUTBOX_WITH_SETS, REVERSALS, SETS, TERMS};
+
+pub use captures::{Polled, RelayGap, spool_name};
+pub use definitions::*;
+pub use epochs::EPOCHS;
+pub use stalls::STALLS;
+
+/// Where a store is or will be, and the rule that asks for it.
+#[derive(Clone)]
+pub struct Place {
+    pub schema: String,
+    pub name: String,
+    pub span: Span,
+}
+
+/// Something that `migrate` adds.
+pub enum Gap {
+    Table(&'static Store),
+    Columns(Vec<&'static StoreColumn>),
+    /// With the table as it is.
+    Index(&'static StoreIndex, Box<Table>),
+    FormatVersion,
+    Relay(Box<Polled>, RelayGap),
+}
+
+#[derive(Default)]
+pub struct Stores {
+    /// Present once it has all of its columns, which are then in the order of `OUTBOX`.
+    pub outbox: Option<Table>,
+    outbox_place: Option<Place>,
+    pub changes: Option<ChangeStores>,
+    /// It holds the schema history.
+    pub schemas: Option<Table>,
+    pub stalls: Option<Table>,
+    /// The format version is kept beside the outbox, with the rest of the bookkeeping.
+    format: Option<Place>,
+    /// Each store that the rules use, as `find` gave it.
+    inspected: Vec<(Place, Option<Table>)>,
+    pub gaps: Vec<(Place, Gap)>,
+    has_foreign_format: bool,
+}
+
+pub fn named_outbox(rules: &Rules) -> Option<&TableName> {
+    rules.root(|setting| match setting {
+        Setting::OutboxTable(name) => Some(name),
+        _ => None,
+    })
+}
+
+pub fn looks_like(catalog: &Catalog, table: &Table, store: &Store) -> bool {
+    let has = |wanted: &StoreColumn| table.column_names().any(|name| catalog.same_name(name, wanted.name));
+    // `migrate` adds the tenant to a history store that was made without one.
+    !table.is_view && store.columns.iter().filter(|column| column.name != "tenant").all(has)
+}
+
+/// A store holds every tenant's rows, so it stays out of the API even if these rules do not name it.
+pub fn looks_like_store(catalog: &Catalog, table: &Table) -> bool {
+    table.name.starts_with(BOOKKEEPING_PREFIX)
+        || [&OUTBOX, &HISTORY, &SETS, &DELTAS].iter().any(|store| looks_like(catalog, table, store))
+}
+
+impl Place {
+    /// `None` if the schema is not there.
+    fn named(catalog: &Catalog, name: &TableName, problems: &mut Problems) -> Option<Self> {
+        let schemas = || catalog.schemas.iter().map(String::as_str);
+        let schema = match &name.schema {
+            None => &catalog.default_schema,
+            Some(schema) => {
+                let Some(&found) = names::matching(schema, schemas(), problems).first() else {
+                    problems.error(
+                        schema.span,
+                        format!("there is no schema `{}`", schema.text),
+                        suggest(&schema.text, schemas()),
+                    );
+                    return None;
+                };
+                &catalog.schemas[found]
+            }
+        };
+        let within: Vec<_> = catalog.tables.iter().filter(|table| table.schema == *schema).collect();
+        let existing = names::matching(&name.table, within.iter().map(|table| table.name.as_str()), problems);
+        let spelled = existing.first().map_or(&name.table.text, |&found| &within[found].name);
+        Some(Self { schema: schema.clone(), name: spelled.clone(), span: name.table.span })
+    }
+
+    fn beside(&self, name: &str) -> Self {
+        Self { name: name.to_owned(), ..self.clone() }
+    }
+
+    fn holds(&self, schema: &str, name: &str) -> bool {
+        self.schema == schema && self.name == name
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MissingStores {
+    Refuse,
+    /// For `migrate`, which is about to add them.
+    Allow,
+}
+
+impl Stores {
+    /// Looks at the outbox, the stores of change sets and the bookkeeping. History stores follow as
+    /// tables ask for them.
+    pub fn inspect(catalog: &Catalog, rules: &Rules, problems: &mut Problems) -> Self {
+        let mut stores = Self::default();
+        let outbox = named_outbox(rules).and_then(|name| Place::named(catalog, name, problems));
+        let mut settings = rules.0.iter().flat_map(|rule| &rule.settings);
+        let deferrable = settings.find(|setting| matches!(setting.value, Setting::Deferring(Deferring::Enabled)));
+        // Events that are held must stay so, and be released, even once no table is deferrable.
+        let existing = outbox.as_ref().and_then(|place| catalog.table(&place.schema, &place.name));
+        let has_sets =
+            deferrable.is_some() || existing.is_some_and(|table| looks_like(catalog, table, &OUTBOX_WITH_SETS));
+        // History entries need the schema history, to stay guarded through a rename.
+        let mut settings = rules.0.iter().flat_map(|rule| &rule.settings);
+        let recorded = deferrable.or_else(|| settings.find(|setting| matches!(setting.value, Setting::History(_))));
+        let by_default =
+            recorded.map(|it| Place { schema: catalog.default_schema.clone(), name: String::new(), span: it.span });
+        let Some(home) = outbox.clone().or(by_default) else { return stores };
+
+        if let Some(place) = &outbox {
+            let store = if has_sets { &OUTBOX_WITH_SETS } else { &OUTBOX };
+            stores.outbox = stores.find(catalog, place, store, problems);
+            stores.require_indexes(catalog, place, if has_sets { &[BY_SET] } else { &[] });
+            if let Some(outbox) = &stores.outbox {
+                validation::check(catalog, outbox, store, place.span, problems);
+                validation::check_outbox(catalog, outbox, place.span, problems);
+                if has_sets {
+                    validation::check_sole_outbox_of_sets(catalog, outbox, place.span, problems);
+                }
+            }
+        }
+        let mut beside = |store: &'static Store| stores.require(catalog, &home.beside(store.name), store, problems);
+        beside(&FORMAT);
+        let schemas = beside(&SCHEMAS);
+        let deliveries =
+            outbox.as_ref().and_then(|_| [&SINKS, &LEASES, &DELIVERIES].map(&mut beside).into_iter().last()?);
+        if has_sets {
+            let delivery = outbox.as_ref().and_then(|_| beside(&CLAIMS)).zip(deliveries);
+            if let [Some(sets), Some(deltas), Some(terms), Some(reversals)] =
+                [&SETS, &DELTAS, &TERMS, &REVERSALS].map(beside)
+            {
+                stores.changes = Some(ChangeStores { sets, deltas, terms, reversals, delivery });
+            }
+        }
+        stores.schemas = schemas;
+        stores.outbox_place = outbox;
+        stores.format = Some(home.beside(FORMAT.name));
+        stores
+    }
+
+    fn require(
+        &mut self,
+        catalog: &Catalog,
+        place: &Place,
+        store: &'static Store,
+        problems: &mut Problems,
+    ) -> Option<Table> {
+        if let Some((_, table)) = self.inspected.iter().find(|(seen, _)| seen.holds(&place.schema, &place.name)) {
+            return table.clone();
+        }
+        self.require_indexes(catalog, place, store.indexes);
+        let table = self.find(catalog, place, store, problems);
+        table.inspect(|table| validation::check(catalog, table, store, place.span, problems))
+    }
+
+    /// A table that is still to be made gets its indexes with it.
+    fn require_indexes(&mut self, catalog: &Catalog, place: &Place, indexes: &'static [StoreIndex]) {
+        let Some(table) = catalog.table(&place.schema, &place.name) else { return };
+        let is_missing = |index: &&StoreIndex| !table.indexes.iter().any(|it| it.name == index.name(&place.name));
+        self.gaps.extend(
+            indexes.iter().filter(is_missing).map(|index| (place.clone(), Gap::Index(index, Box::new(table.clone())))),
+        );
+    }
+
+    pub fn history(
+        &mut self,
+        catalog: &Catalog,
+        named: Option<&TableName>,
+        span: Span,
+        problems: &mut Problems,
+    ) -> Option<Table> {
+        let place = match named {
+            Some(name) => Place::named(catalog, name, problems)?,
+            None => Place { schema: catalog.default_schema.clone(), name: HISTORY.name.to_owned(), span },
+        };
+        let seen = self.inspected.iter().find(|(seen, _)| seen.holds(&place.schema, &place.name));
+        match seen.map(|(_, table)| table.clone()) {
+            None => self
+                .find(catalog, &place, &HISTORY, problems)
+                .inspect(|it| validation::check(catalog, it, &HISTORY, place.span, problems)),
+            Some(Some(other)) if !looks_like(catalog, &other, &HISTORY) => {
+                problems.error(place.span, "this store cannot hold history too", "name another table");
+                None
+            }
+            Some(table) => table,
+        }
+    }
+
+    pub fn outbox_place(&self) -> Option<&Place> {
+        self.outbox_place.as_ref()
+    }
+
+    pub fn is_named(&self, table: &Table) -> bool {
+        self.inspected.iter().any(|(place, _)| place.holds(&table.schema, &table.name))
+    }
+
+    /// The store with its columns in the defined order, if it has them all.
+    fn find(
+        &mut self,
+        catalog: &Catalog,
+        place: &Place,
+        store: &'static Store,
+        problems: &mut Problems,
+    ) -> Option<Table> {
+        let table = match catalog
+            .table(&place.schema, &place.name)
+            .map(|table| arrange(catalog, table, store, place.span, problems))
+        {
+            Some(Ok(table)) => Some(table),
+            Some(Err(gap)) => {
+                self.gaps.extend(gap.map(|gap| (place.clone(), gap)));
+                None
+            }
+            None => {
+                self.gaps.push((place.clone(), Gap::Table(store)));
+                None
+            }
+        };
+        self.inspected.push((place.clone(), table.clone()));
+        table
+    }
+
+    /// The schema to read the format version from, if there is a table for it.
+    pub fn format_schema(&self) -> Option<&str> {
+        let exists = |(place, table): &(Place, Option<Table>)| place.name == FORMAT.name && table.is_some();
+        self.format.as_ref().filter(|_| self.inspected.iter().any(exists)).map(|place| place.schema.as_str())
+    }
+
+    pub fn check_format(&mut self, version: Option<i64>, problems: &mut Problems) {
+        self.has_foreign_format |= version.is_some_and(|version| version > FORMAT_VERSION);
+        match (self.format.clone(), version) {
+            (None, _) | (_, Some(FORMAT_VERSION)) => {}
+            (Some(place), None | Some(..FORMAT_VERSION)) => self.gaps.push((place, Gap::FormatVersion)),
+            (Some(place), Some(other)) => problems.error(
+                place.span,
+                format!("the bookkeeping is in format {other}, and this build reads format {FORMAT_VERSION}"),
+                "run the version of Afterword that wrote it, or a later one",
+            ),
+        }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.gaps.iter().all(|(_, gap)| gap.only_slows())
+            && !self.has_foreign_format
+            && self.inspected.iter().all(|(_, table)| table.is_some())
+    }
+
+    /// One problem for each rule that asks for something missing.
+    pub fn report_gaps(&self, problems: &mut Problems) {
+        for (Place { span, .. }, _) in &self.gaps {
+            let mut of_rule = self.gaps.iter().filter(|(place, _)| place.span == *span);
+            let gaps: Vec<_> = of_rule.clone().map(|(place, gap)| gap.describe(place)).collect();
+            let hint = "run `afterword migrate`, or `afterword migrate --print` for the SQL";
+            let message = format!("the database lacks {}", gaps.join(", "));
+            if of_rule.all(|(_, gap)| gap.only_slows()) {
+                problems.warn(*span, message, hint);
+            } else {
+                problems.error(*span, message, hint);
+            }
+        }
+    }
+}
+
+/// Fails with the gap, or with nothing if it has reported what `migrate` cannot mend.
+fn arrange(
+    catalog: &Catalog,
+    table: &Table,
+    store: &'static Store,
+    span: Span,
+    problems: &mut Problems,
+) -> Result<Table, Option<Gap>> {
+    let found = |wanted: &StoreColumn| table.columns.iter().find(|it| catalog.same_name(&it.name, wanted.name));
+    let missing: Vec<_> = store.columns.iter().filter(|wanted| found(wanted).is_none()).collect();
+    // A mistyped name must not make `migrate` add columns to one of the user's own tables.
+    if table.is_view || missing.iter().any(|column| column.holds.is_given_by_writer()) {
+        let message = match table.is_view {
+            true => format!("`{}` is a view, and cannot serve as a store", table.full_name()),
+            false => format!("`{}` lacks the columns {}", table.full_name(), quoted(missing.iter().map(|it| it.name))),
+        };
+        problems.error(
+            span,
+            message,
+            "`afterword migrate` cannot fill these in: add them, or name a new table for it to create",
+        );
+        return Err(None);
+    }
+    let is_own = |name: &str| store.columns.iter().any(|wanted| catalog.same_name(name, wanted.name));
+    for extra in table.columns.iter().filter(|it| !is_own(&it.name) && !it.is_nullable && !it.has_default) {
+        let message = format!("`{}` has a further column `{}` that needs a value", table.full_name(), extra.name);
+        problems.error(span, message, "give it a default, or allow NULL in it");
+    }
+    if !missing.is_empty() {
+        return Err(Some(Gap::Columns(missing)));
+    }
+    let mut columns: Vec<_> = store.columns.iter().filter_map(found).cloned().collect();
+    for (column, _) in columns
+        .iter_mut()
+        .zip(store.columns)
+        .filter(|(_, wanted)| catalog.is_loosely_typed && wanted.holds == Holds::Time)
+    {
+        column.kind = Kind::TimestampTz;
+    }
+    let place = |&at: &usize| columns.iter().position(|column| column.name == table.columns[at].name);
+    let key = table.key.iter().map(place).collect::<Option<_>>().unwrap_or_default();
+    Ok(Table { columns, key, ..table.clone() })
+}
+
+impl Gap {
+    /// A migration that rebuilds the outbox or a relayed table may leave such an index out, and delivery goes on.
+    fn only_slows(&self) -> bool {
+        match self {
+            Self::Index(index, _) => index.suffix == BY_SET.suffix,
+            Self::Relay(_, gap) => matches!(gap, RelayGap::Index(_)),
+            _ => false,
+        }
+    }
+
+    pub fn describe(&self, Place { schema, name, .. }: &Place) -> String {
+        match self {
+            Self::Table(_) => format!("the table `{schema}.{name}`"),
+            Self::Columns(columns) => {
+                format!("the columns {} of `{schema}.{name}`", quoted(columns.iter().map(|it| it.name)))
+            }
+            Self::Index(index, _) => format!("the index `{}`", index.name(name)),
+            Self::Relay(polled, gap) => polled.describe(*gap),
+            Self::FormatVersion => format!("the format version {FORMAT_VERSION} of the bookkeeping"),
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The store in which instances publish their stalls.
+
+use super::definitions::column;
+use super::{Holds, SINKS, Store, Stores};
+use crate::model::catalog::Catalog;
+use crate::problem::Problems;
+
+/// One row for each instance that has stalls, which it lists as JSON.
+pub const STALLS: Store = Store {
+    name: "__afterword_stalls",
+    columns: &[
+        column("instance_id", Holds::BigInt),
+        column("deployment", Holds::Text),
+        column("stalls", Holds::Text),
+        column("expires_ms", Holds::BigInt),
+    ],
+    key: "instance_id",
+    indexes: &[],
+};
+
+impl Stores {
+    /// Call it after the captures have required their stores. It lies beside the sinks of the first capture.
+    pub fn require_stalls(&mut self, catalog: &Catalog, problems: &mut Problems) {
+        if let Some((sinks, _)) = self.inspected.iter().find(|(place, _)| place.name == SINKS.name) {
+            self.stalls = self.require(catalog, &sinks.beside(STALLS.name), &STALLS, problems);
+        }
+    }
+}

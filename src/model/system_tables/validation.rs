@@ -1,0 +1,95 @@
+//! Whether a store that the user made is fit for its work.
+
+use super::change_sets::OUTBOX_WITH_SETS;
+use super::definitions::{Holds, PENDING, Store, StoreIndex, whole_columns, with_numeric_flags};
+use super::looks_like;
+use crate::model::catalog::{Catalog, Column, GeneratedIds, Table};
+use crate::problem::{Problems, Span};
+use crate::value::Kind;
+
+pub fn check(catalog: &Catalog, table: &Table, store: &Store, span: Span, problems: &mut Problems) {
+    let name = table.full_name();
+    table.require_transactions(span, problems);
+    for (wanted, column) in store.columns.iter().zip(&table.columns) {
+        if let Some(objection) = objection(wanted.holds, column, catalog.is_loosely_typed) {
+            let hint = "alter it, or name a new table for `afterword migrate` to create";
+            problems.error(span, format!("the column `{}` of `{name}` {objection}", column.name), hint);
+        }
+    }
+    if !table.key.iter().map(|&column| store.columns[column].name).eq(store.key.split(", ")) {
+        problems.error(
+            span,
+            format!("the primary key of `{name}` is not `{}`", store.key),
+            "make that its primary key",
+        );
+    }
+}
+
+pub fn check_outbox(catalog: &Catalog, outbox: &Table, span: Span, problems: &mut Problems) {
+    let name = outbox.full_name();
+    if let Some(fix) = outbox.hides_rows {
+        problems.error(span, format!("row security may hide rows of `{name}`"), fix);
+    }
+    match outbox.generated_ids {
+        GeneratedIds::Rising => {}
+        GeneratedIds::Cached => problems.error(
+            span,
+            format!("the sequence of `{name}` caches ids, which would deliver a key's events out of order"),
+            "run `ALTER SEQUENCE … CACHE 1` on it",
+        ),
+        GeneratedIds::Reused => problems.warn(
+            span,
+            format!("`{name}` gives an id out again once its newest row is deleted"),
+            "consumers would drop such an event as a duplicate: declare `id INTEGER PRIMARY KEY AUTOINCREMENT`",
+        ),
+    }
+    if !outbox.indexes.iter().any(|index| index.predicate.to_lowercase().contains("dispatched_at")) {
+        let (index, StoreIndex { columns, predicate, .. }) = (PENDING.name(&outbox.name), PENDING);
+        let table = if outbox.schema == catalog.default_schema { &outbox.name } else { &name };
+        let filter = match catalog.has_booleans {
+            true => format!("WHERE {predicate}"),
+            false => format!("INCLUDE (dispatched_at, dead) WHERE {}", with_numeric_flags(predicate)),
+        };
+        problems.warn(
+            span,
+            format!("`{name}` has no index of its pending rows, so each start reads all of it"),
+            match catalog.has_partial_indexes {
+                true => format!("CREATE INDEX {index} ON {table} ({columns}) {filter};"),
+                false => format!("CREATE INDEX {index} ON {table} ({});", whole_columns(columns, predicate).join(", ")),
+            },
+        );
+    }
+}
+
+/// A schema has one store of sets, which does not say in which outbox a set's events are.
+pub fn check_sole_outbox_of_sets(catalog: &Catalog, outbox: &Table, span: Span, problems: &mut Problems) {
+    let mut neighbours = catalog.tables.iter().filter(|it| it.schema == outbox.schema && it.name != outbox.name);
+    if let Some(other) = neighbours.find(|table| looks_like(catalog, table, &OUTBOX_WITH_SETS)) {
+        let message = format!("`{}` is a second outbox for this schema's change sets", other.full_name());
+        problems.warn(span, message, "if a deployment uses it, move one of the two to a schema of its own");
+    }
+}
+
+/// What is wrong with an existing column for this use, if anything.
+fn objection(holds: Holds, column: &Column, is_loosely_typed: bool) -> Option<&'static str> {
+    let kind = &column.kind;
+    match holds {
+        Holds::RisingId | Holds::Counter if !kind.is_integer() => Some("must be an integer"),
+        Holds::RisingId | Holds::Counter | Holds::Flag | Holds::CreationTime if !column.has_default => {
+            Some("needs a default")
+        }
+        Holds::OptionalText | Holds::OptionalJson | Holds::OptionalTime if !column.is_nullable => {
+            Some("must allow NULL")
+        }
+        Holds::OptionalTime if column.has_default => Some("must have no default, or new events would look delivered"),
+        _ if is_loosely_typed => None,
+        Holds::Flag if *kind != Kind::Bool => Some("must be a boolean"),
+        Holds::Json | Holds::OptionalJson if !matches!(kind, Kind::Json | Kind::Text) => Some("must hold JSON or text"),
+        Holds::Time | Holds::CreationTime | Holds::OptionalTime
+            if !matches!(kind, Kind::Timestamp | Kind::TimestampTz) =>
+        {
+            Some("must be a timestamp")
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,103 @@
+//! What `/metrics` shows. The only labels that users choose are the names of sinks and captures.
+
+use std::sync::Arc;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use super::activity::{Activity, Tally};
+use super::stall::{Stall, Task, Tasks};
+
+pub type Labels = Vec<(&'static str, String)>;
+
+/// In the order of `SinkMetrics`.
+const COUNTERS: [(&str, &str); 5] = [
+    ("delivered_events", "Events that the sink accepted"),
+    ("filtered_events", "Events passed over unsent"),
+    ("refused_requests", "Requests that the sink refused"),
+    ("outage_requests", "Requests that found the sink down or overloaded"),
+    ("died_events", "Events that became dead letters"),
+];
+
+/// What this process has done since it started. It outlasts a reload.
+pub struct Metrics {
+    counters: [Family<Labels, Counter>; COUNTERS.len()],
+    request_seconds: Family<Labels, Histogram>,
+    pub reload_failed: Gauge,
+    pub reload_failures: Counter,
+    pub pruned_events: Counter,
+    pub pruned_sets: Counter,
+    pub activity: Activity,
+    pub tasks: Tasks,
+}
+
+pub struct SinkMetrics {
+    pub delivered: Counter,
+    pub filtered: Counter,
+    pub refusals: Counter,
+    pub outages: Counter,
+    pub deaths: Counter,
+    pub request_seconds: Histogram,
+    pub tally: Arc<Tally>,
+    pub task: Arc<Task>,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        Self {
+            counters: Default::default(),
+            request_seconds: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 8))),
+            reload_failed: Gauge::default(),
+            reload_failures: Counter::default(),
+            pruned_events: Counter::default(),
+            pruned_sets: Counter::default(),
+            activity: Activity::default(),
+            tasks: Tasks::default(),
+        }
+    }
+
+    pub fn sink(&self, capture: &str, name: &str) -> SinkMetrics {
+        let labels = vec![("sink", name.to_owned())];
+        let [delivered, filtered, refusals, outages, deaths] =
+            self.counters.each_ref().map(|it| it.get_or_create_owned(&labels));
+        let request_seconds = self.request_seconds.get_or_create_owned(&labels);
+        SinkMetrics {
+            delivered,
+            filtered,
+            refusals,
+            outages,
+            deaths,
+            request_seconds,
+            tally: self.activity.tally(capture, name),
+            task: self.tasks.task(capture, Some(name)),
+        }
+    }
+
+    pub fn registry(&self, is_database_up: bool, stalls: &[Stall]) -> Registry {
+        let mut registry = Registry::with_prefix("afterword");
+        registry.register("database_up", "Whether the database answered", ConstGauge::new(i64::from(is_database_up)));
+        registry.register(
+            "reload_failed",
+            "Whether the files or the schema cannot be loaded",
+            self.reload_failed.clone(),
+        );
+        registry.register("reload_failures", "Reloads that failed, wholly or in part", self.reload_failures.clone());
+        registry.register("pruned_events", "Outbox rows deleted by retention", self.pruned_events.clone());
+        registry.register("pruned_change_sets", "Change sets deleted by retention", self.pruned_sets.clone());
+        registry.register("request_seconds", "How long requests to the sink took", self.request_seconds.clone());
+        for ((name, help), family) in COUNTERS.into_iter().zip(&self.counters) {
+            registry.register(name, help, family.clone());
+        }
+        let stalled = Family::<Labels, Gauge>::default();
+        for task in self.tasks.names() {
+            let is_stalled = stalls.iter().any(|stall| stall.task == task);
+            let labels = vec![("capture", task.capture), ("sink", task.sink.unwrap_or_default())];
+            stalled.get_or_create(&labels).set(is_stalled.into());
+        }
+        registry.register("stalled", "Whether the capture or its sink makes no progress", stalled);
+        registry
+    }
+}

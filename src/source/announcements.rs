@@ -1,0 +1,65 @@
+//! Tells the instances that run with other files which events this one's files want. See `outbox/rollout.rs`.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{CaptureSettings, Sources};
+use crate::error::{Code, Result};
+use crate::model::subscription::RenamedFields;
+use crate::model::{EventRule, Table};
+use crate::source::Holding;
+use crate::store::Emitting;
+
+impl CaptureSettings {
+    /// The tables whose changes the API writes to the outbox.
+    fn emitting_tables(&self) -> impl Iterator<Item = (&Table, &EventRule)> {
+        let with_rules = self.model.tables.iter().filter_map(|table| Some((table, table.events.as_ref()?)));
+        with_rules.filter(|(_, rule)| rule.logged.is_none())
+    }
+
+    pub fn renamed_fields(&self) -> RenamedFields {
+        let mut renamed = RenamedFields::new();
+        for (table, rule) in self.emitting_tables() {
+            let fields = rule.fields.iter().filter(|field| field.name != table.columns[field.column].name);
+            renamed.extend(fields.map(|field| (table.aggregate.clone(), field.name.clone())));
+        }
+        renamed
+    }
+
+    /// For each of those tables, the names that its fields have or once had.
+    pub fn known_fields(&self) -> HashMap<String, HashSet<String>> {
+        let known = |(table, rule): (&Table, &EventRule)| {
+            let names = rule.fields.iter().map(|it| &it.name).chain(table.past.columns.iter().map(|it| &it.name));
+            (table.aggregate.clone(), names.cloned().collect())
+        };
+        self.emitting_tables().map(known).collect()
+    }
+}
+
+impl Sources {
+    /// It must come before the first write under these files.
+    pub async fn announce(&self) -> Result<()> {
+        match self.store_announcements().await {
+            // An instance on a read-only replica, or with a read-only role, writes no events either.
+            Err(error) if matches!(error.code, Code::Unavailable | Code::AccessDenied) => {
+                tracing::warn!(cause = error.to_string(), "cannot announce the subscriptions to the other instances");
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn store_announcements(&self) -> Result<()> {
+        let settings = &self.settings;
+        for table in &self.polled {
+            for (sink, subscription) in table.sinks.iter().zip(&settings.subscriptions) {
+                table.outbox.announce_subscription(sink, &subscription.coverage(settings.renamed_fields())).await?;
+            }
+            if table.sinks.is_empty() && table.holding == Holding::Outbox {
+                let name = settings.config.name.as_deref().unwrap_or_default();
+                let tables = settings.emitting_tables().map(|(table, _)| table.aggregate.clone()).collect();
+                table.outbox.announce_emitting(name, &Emitting { tables, renamed: settings.renamed_fields() }).await?;
+            }
+        }
+        Ok(())
+    }
+}

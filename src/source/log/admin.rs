@@ -1,0 +1,212 @@
+//! What an operator sees of the log capture, and does to it.
+
+use serde::Serialize;
+
+use super::LogCapture;
+use super::checkpoint::{Checkpoint, SnapshotStatus};
+use super::health::Trouble;
+use super::protocol::{Anchor, Anchors, PlaceKeeping, Slot, SlotReader};
+use crate::error::{Error, Result};
+use crate::runtime::instance::Bidder;
+use crate::source::CaptureSettings;
+use crate::store::Lead;
+
+#[derive(Serialize)]
+pub struct LogStatus {
+    pub slot: String,
+    /// Before it, every sink has accepted or parked every event. `None` until the capture has begun.
+    pub position: Option<String>,
+    /// How much has been written since.
+    pub lag_bytes: u64,
+    /// How much of its log the server keeps for the slot, or must not purge of its binlog.
+    pub retained_bytes: u64,
+    pub is_past_warn_lag: bool,
+    /// The instance that reads it.
+    pub reader: Option<String>,
+    pub snapshots_owed: Vec<String>,
+    pub snapshot: Option<SnapshotStatus>,
+    pub is_lost: bool,
+    pub problem: Option<String>,
+}
+
+/// Where the checkpoint stands in the log.
+#[derive(Default)]
+struct Standing {
+    position: Option<String>,
+    lag_bytes: u64,
+    retained_bytes: u64,
+    gap: Option<&'static str>,
+}
+
+impl Standing {
+    /// Both move, so only a gap that is the same before and after the look at the checkpoint is one.
+    fn in_slot(checkpoint: Option<&Checkpoint>, earlier: Option<Slot>, slot: Option<Slot>) -> Self {
+        let gap = checkpoint.and_then(|it| it.gap(slot.as_ref()).filter(|why| it.gap(earlier.as_ref()) == Some(why)));
+        let position = checkpoint.map(Checkpoint::floor).or_else(|| slot.as_ref()?.confirmed);
+        Self {
+            position: position.map(|lsn| lsn.to_string()),
+            retained_bytes: slot.as_ref().map_or(0, |slot| slot.retained_bytes),
+            lag_bytes: slot.zip(position).map_or(0, |(slot, at)| slot.end_of_log.0.saturating_sub(at.0)),
+            gap,
+        }
+    }
+
+    async fn at_anchor(capture: &LogCapture, checkpoint: &Checkpoint, anchors: &dyn Anchors) -> Result<Self> {
+        Ok(match capture.find_anchor(checkpoint, anchors).await? {
+            Ok(anchor) => {
+                let bytes = anchors.bytes_after(&anchor).await?;
+                Self { position: Some(anchor.to_string()), lag_bytes: bytes, retained_bytes: bytes, gap: None }
+            }
+            Err(why) => Self {
+                position: checkpoint.anchor.as_ref().map(ToString::to_string),
+                gap: Some(why),
+                ..Self::default()
+            },
+        })
+    }
+}
+
+impl LogCapture {
+    pub async fn status(&self, settings: &CaptureSettings) -> Result<LogStatus> {
+        let (earlier, lead, slot) = (self.slot().await?, self.spool.lead().await?, self.slot().await?);
+        let checkpoint =
+            lead.as_ref().and_then(|lead| lead.checkpoint.as_deref()).map(Checkpoint::parse).transpose()?;
+        let Standing { position, lag_bytes, retained_bytes, gap } = match (self.source.place_keeping(), &checkpoint) {
+            (PlaceKeeping::Anchors(anchors), Some(checkpoint)) => {
+                Standing::at_anchor(self, checkpoint, anchors).await?
+            }
+            _ => Standing::in_slot(checkpoint.as_ref(), earlier, slot),
+        };
+        let requests = lead.as_ref().map(|lead| lead.requests.clone()).unwrap_or_default();
+        let owed = checkpoint.iter().flat_map(|checkpoint| checkpoint.tables.iter()).filter(|(table, record)| {
+            let is_requested = requests.get(*table).is_some_and(|count| *count != record.requested);
+            (is_requested || !record.snapshots.is_empty()) && (record.index.is_some() || settings.model.logs(table))
+        });
+        let lead = lead.filter(|lead| lead.is_live);
+        let trouble = lead.as_ref().and_then(|lead| serde_json::from_str::<Trouble>(lead.trouble.as_ref()?).ok());
+        Ok(LogStatus {
+            slot: self.slot.clone(),
+            position,
+            lag_bytes,
+            retained_bytes,
+            is_past_warn_lag: retained_bytes > settings.config.log.warn_lag,
+            snapshots_owed: owed.map(|(table, _)| table.clone()).collect(),
+            snapshot: checkpoint.and_then(|checkpoint| checkpoint.reading).filter(|_| lead.is_some()),
+            reader: lead.map(|lead| lead.label),
+            is_lost: gap.is_some(),
+            problem: gap.map(Trouble::lost).or(trouble).map(|trouble| trouble.detail),
+        })
+    }
+
+    /// Begins the capture, unless it has a checkpoint or a slot. Gives the anchor, or nothing for a slot, if it did.
+    pub async fn begin(&self, settings: &CaptureSettings) -> Result<Option<Option<Anchor>>> {
+        if self.checkpoint().await?.is_some() || self.slot().await?.is_some() {
+            return Ok(None);
+        }
+        let checkpoint = self.starting_now(settings, None).await?;
+        self.spool.begin(&self.deployment, &checkpoint.to_json()).await.map(|()| Some(checkpoint.anchor))
+    }
+
+    async fn starting_now(&self, settings: &CaptureSettings, earlier: Option<&Checkpoint>) -> Result<Checkpoint> {
+        let (lsn, anchor) = match self.source.place_keeping() {
+            PlaceKeeping::Slots(slots) => (slots.create_slot().await?, None),
+            PlaceKeeping::Anchors(anchors) => anchors.anchor(None).await.map(|anchor| (anchor.lsn, Some(anchor)))?,
+        };
+        Ok(Checkpoint::new(lsn, anchor, true, settings, earlier))
+    }
+
+    /// The first checkpoint, for a reader that finds none. A slot that is there is taken as it stands.
+    pub(super) async fn begin_or_adopt(&self, settings: &CaptureSettings) -> Result<Checkpoint> {
+        if self.slots().is_some() && !self.source.inspect(&[]).await?.has_publication {
+            return Err(Error::unavailable("the database lacks the publication: run `afterword migrate`"));
+        }
+        match self.slot().await? {
+            None => self.starting_now(settings, None).await,
+            Some(slot) => match slot.confirmed.filter(|_| slot.reader.is_none()) {
+                Some(confirmed) => Ok(Checkpoint::new(confirmed, None, false, settings, None)),
+                None => Err(Error::unavailable("another program reads the slot, and it is taken over once that stops")),
+            },
+        }
+    }
+
+    async fn lead(&self) -> Result<Option<Lead>> {
+        if self.has_stores { self.spool.lead().await } else { Ok(None) }
+    }
+
+    pub(super) async fn require_ownership(&self) -> Result<()> {
+        match self.lead().await?.filter(|lead| lead.deployment != self.deployment) {
+            Some(Lead { deployment, .. }) => {
+                Err(Error::bad_input(format!("the slot `{}` is that of the deployment `{deployment}`", self.slot)))
+            }
+            None => Ok(()),
+        }
+    }
+
+    async fn take_over(&self, lease: i64) -> Result<()> {
+        let command = Bidder { instance: lease, label: "afterword log".into(), departed: Vec::new() };
+        self.spool.take_lead(lease, &command, &self.deployment, true).await.map(drop)
+    }
+
+    /// Takes the lease from an instance that has it, and drops the slot. Says whether there was one.
+    async fn take_over_and_drop_slot(&self, lease: i64) -> Result<bool> {
+        self.require_ownership().await?;
+        let slot = self.slot().await?;
+        if slot.as_ref().is_some_and(|slot| !slot.is_fit || slot.reader == Some(SlotReader::Other)) {
+            return Err(Error::bad_input(format!("the slot `{}` is in use by another program", self.slot)));
+        }
+        if self.has_stores {
+            self.take_over(lease).await?;
+        }
+        if let Some(slots) = self.slots().filter(|_| slot.is_some()) {
+            slots.evict_reader().await?;
+            slots.drop_slot().await?;
+        }
+        Ok(slot.is_some())
+    }
+
+    /// Starts again with a new slot, or at a position of a log that has anchors. Without one, it starts from now.
+    pub async fn reset(&self, settings: &CaptureSettings, at: Option<&str>) -> Result<()> {
+        let (lease, mut chosen) = (fastrand::i64(1..), None);
+        match (self.source.place_keeping(), at) {
+            (PlaceKeeping::Slots(slots), None) => _ = super::publish(slots, &settings.model).await?,
+            (PlaceKeeping::Slots(_), Some(_)) => {
+                return Err(Error::bad_input(
+                    "PostgreSQL's log cannot be read from a chosen position: name an existing slot instead",
+                ));
+            }
+            (PlaceKeeping::Anchors(anchors), _) => chosen = Some(anchors.anchor(at).await?),
+        }
+        self.take_over_and_drop_slot(lease).await?;
+        // It stays until the new one replaces it, so that a reset which fails still knows what consumers have.
+        let earlier = self.checkpoint().await.ok().flatten();
+        let starting = async {
+            match chosen {
+                Some(anchor) => Ok(Checkpoint::new(anchor.lsn, Some(anchor), at.is_none(), settings, earlier.as_ref())),
+                None => self.starting_now(settings, earlier.as_ref()).await,
+            }
+        };
+        let checkpoint = starting.await?;
+        // A new slot waits for open transactions, which may have outlasted the lease.
+        self.take_over(lease).await?;
+        self.spool.replace(Some(&checkpoint.to_json())).await?;
+        self.spool.resign(lease).await
+    }
+
+    /// Says whether there was a slot.
+    pub async fn remove(&self) -> Result<bool> {
+        if let Some(lead) = self.lead().await?.filter(|lead| lead.is_live) {
+            return Err(Error::bad_input(format!("the instance {} reads the slot: stop it first", lead.label)));
+        }
+        let lease = fastrand::i64(1..);
+        let had_slot = self.take_over_and_drop_slot(lease).await?;
+        if self.has_stores {
+            let has_indexes = self.checkpoint().await.is_ok_and(|it| it.is_some_and(|it| !it.index_ids().is_empty()));
+            self.spool.replace(None).await?;
+            while has_indexes && self.spool.prune_indexes(0..=i64::MAX).await? {
+                self.spool.renew(lease).await?;
+            }
+            self.spool.resign(lease).await?;
+        }
+        Ok(had_slot)
+    }
+}

@@ -1,0 +1,159 @@
+//! Orders a barrier, such as a truncate, against all keys of its table, for one sink.
+//!
+//! A barrier is handed to the sink alone, once the table's earlier events are accepted or parked, and is parked at once.
+//! In the retry store it waits for those earlier events, and the table's later ones wait until it is done.
+//! A `resync-end` also waits for the dead letters of its resync, and meanwhile holds up no later event.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::buffer::Buffer;
+use crate::error::Result;
+use crate::event::{Event, RESYNC_BEGIN};
+use crate::source::{Delivery, DeliveryState, Millis, Parked};
+use crate::store::{HELD, SinkScope, Spool};
+
+/// How soon a barrier looks again at what is ahead of it.
+const LOOK_AGAIN: Millis = 100;
+const LOOK_AT_DEAD_LETTERS: Millis = 1000;
+const BROKEN_RESYNC: &str = "the sink missed part of this resync: `afterword log snapshot` starts another";
+
+enum Verdict {
+    Send,
+    AwaitBarrier,
+    LookAgainAfter(Millis),
+    GiveUp(&'static str),
+}
+
+/// Whether the sink may be handed its next event. That is `wanted` unless it is filtered out, and may follow others in
+/// the same batch. A barrier waits until a checkpoint beyond it is stored: if the log gave it again, it could come after
+/// later events that were parked.
+pub fn may_hand_out<C: Clone>(buffer: &Buffer<C>, sink: usize, wanted: Option<&Event>, follows_others: bool) -> bool {
+    let progress = buffer.progress(sink);
+    if progress.last_handed().is_some_and(|event| event.is_barrier()) {
+        return false;
+    }
+    wanted.filter(|event| event.is_barrier()).is_none_or(|barrier| {
+        !follows_others
+            && barrier.id < buffer.first_id()
+            && progress.in_hand().all(|earlier| earlier.aggregate != barrier.aggregate)
+    })
+}
+
+#[derive(Default)]
+pub struct Barriers {
+    /// The table and id of each barrier that the sink has not got past. `None` until the spool has been asked.
+    pending: Option<Vec<(String, i64)>>,
+    /// Some events may be held that nothing is ahead of any more.
+    may_release: bool,
+    /// Those that are to be held, and not yet recorded so.
+    holding: HashSet<i64>,
+}
+
+impl Barriers {
+    pub fn new() -> Self {
+        Self { may_release: true, ..Self::default() }
+    }
+
+    async fn refresh(&mut self, spool: &dyn Spool, sink: &SinkScope) -> Result<()> {
+        let pending = spool.barriers(sink).await?;
+        self.may_release |= self.pending.as_ref().is_none_or(|earlier| earlier.iter().any(|it| !pending.contains(it)));
+        self.pending = Some(pending);
+        Ok(())
+    }
+
+    fn is_behind_one(&self, event: &Event) -> bool {
+        self.pending.iter().flatten().any(|(table, id)| *id < event.id && **table == *event.aggregate)
+    }
+
+    /// Those of the new events that have to be parked.
+    pub async fn blocked<'e>(
+        &mut self,
+        spool: &dyn Spool,
+        sink: &SinkScope,
+        events: &'e [Arc<Event>],
+    ) -> Result<Vec<&'e Event>> {
+        if self.pending.is_none() {
+            self.refresh(spool, sink).await?;
+        }
+        Ok(events.iter().map(|event| &**event).filter(|it| it.is_barrier() || self.is_behind_one(it)).collect())
+    }
+
+    pub fn note_recorded(&mut self, events: &[Arc<Event>], deliveries: &[Delivery]) {
+        deliveries.iter().for_each(|delivery| _ = self.holding.remove(&delivery.event));
+        if events.iter().any(|event| event.is_barrier()) {
+            self.pending = None;
+        }
+    }
+
+    async fn verdict(&self, spool: &dyn Spool, sink: &SinkScope, event: &Event) -> Result<Verdict> {
+        if self.is_behind_one(event) {
+            return Ok(Verdict::AwaitBarrier);
+        }
+        if !event.is_barrier() {
+            return Ok(Verdict::Send);
+        }
+        // After its reads, a begin would make the end delete them all.
+        if *event.op == *RESYNC_BEGIN && event.replay.is_some() {
+            return Ok(Verdict::GiveUp(BROKEN_RESYNC));
+        }
+        // An earlier event can die, or be replayed, between two looks. So the waiting ones are looked for both before
+        // and after the dead ones.
+        let had_earlier = spool.has_earlier(sink, &event.aggregate, event.id).await?;
+        if let Some(start) = event.logged.as_ref().and_then(|logged| logged.resync_start)
+            && let Some(op) = spool.first_dead(sink, &event.aggregate, start..event.id).await?
+        {
+            // The next barrier has the same key, so it could not pass.
+            let is_in_the_way =
+                self.pending.iter().flatten().any(|(table, id)| **table == *event.aggregate && *id > event.id);
+            let is_broken = op == RESYNC_BEGIN || is_in_the_way;
+            return Ok(if is_broken {
+                Verdict::GiveUp(BROKEN_RESYNC)
+            } else {
+                Verdict::LookAgainAfter(LOOK_AT_DEAD_LETTERS)
+            });
+        }
+        let has_earlier = had_earlier || spool.has_earlier(sink, &event.aggregate, event.id).await?;
+        Ok(if has_earlier { Verdict::LookAgainAfter(LOOK_AGAIN) } else { Verdict::Send })
+    }
+
+    /// Takes out of the loaded events those that may not be sent yet.
+    pub async fn sift(&mut self, spool: &dyn Spool, sink: &SinkScope, now: Millis, parked: &mut Parked) -> Result<()> {
+        if !parked.events.is_empty() || self.pending.as_ref().is_none_or(|pending| !pending.is_empty()) {
+            self.refresh(spool, sink).await?;
+        }
+        if self.may_release {
+            spool.release_held(sink).await?;
+            (self.may_release, parked.next_due) = (!self.holding.is_empty(), Some(now));
+        }
+        let (mut begun, mut stopped, mut holding) = (HashSet::new(), HashSet::new(), Vec::new());
+        for (event, tries) in std::mem::take(&mut parked.events) {
+            if stopped.contains(&event.key) {
+                continue;
+            }
+            let waiting =
+                |due| Delivery { due: Some(due), tries, ..Delivery::new(event.id, event.key, DeliveryState::Waiting) };
+            let delivery = match self.verdict(spool, sink, &event).await? {
+                Verdict::Send => {
+                    begun.insert(event.key);
+                    parked.events.push((event, tries));
+                    continue;
+                }
+                Verdict::AwaitBarrier => waiting(HELD),
+                Verdict::LookAgainAfter(delay) => waiting(now + delay),
+                Verdict::GiveUp(cause) => Delivery {
+                    tries,
+                    error: Some(cause.into()),
+                    ..Delivery::new(event.id, event.key, DeliveryState::Dead)
+                },
+            };
+            stopped.insert(event.key);
+            if !begun.contains(&event.key) {
+                holding.extend((delivery.due == Some(HELD)).then_some(event.id));
+                parked.unsendable.push(delivery);
+            }
+        }
+        self.holding.extend(holding);
+        Ok(())
+    }
+}

@@ -1,0 +1,286 @@
+//! The events between the reader of the log and the sinks, and the decision when to let go of them. No I/O.
+//!
+//! Events have consecutive ids. One leaves the buffer only when a checkpoint beyond it is stored, and by then every
+//! sink has finished with it or it is in the journal. A sink that lags reads the journal until it is back at the buffer.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::sink_progress::SinkProgress;
+use crate::event::Event;
+use crate::store::{JournalCursor, JournalCursors};
+
+/// How long a sink may finish nothing before it counts as stalled.
+const STALL_TIME: Duration = Duration::from_secs(1);
+/// How long events wait for a slow sink before they go to the journal, so that its blocks are not tiny.
+const SPILL_DELAY: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    pub events: usize,
+    pub bytes: usize,
+    /// Of the events, those from a snapshot, which come an eighth of this at a time. A crash repeats them with new ids.
+    pub reads: usize,
+}
+
+/// `C` is the checkpoint.
+pub struct Buffer<C> {
+    capacity: Capacity,
+    first_id: i64,
+    events: VecDeque<Arc<Event>>,
+    bytes: usize,
+    reads: usize,
+    checkpoints: VecDeque<Pending<C>>,
+    /// The last checkpoint is being stored, and must stay as it is.
+    is_sealed: bool,
+    /// The checkpoints up to this id wait for no sink.
+    urgent_end: i64,
+    /// This instance's sinks in the order of its configuration, and then those that only other instances have.
+    sinks: Vec<Sink>,
+    own_sinks: usize,
+}
+
+struct Pending<C> {
+    /// The checkpoint follows the events below this id.
+    end: i64,
+    checkpoint: C,
+    pushed_at: Instant,
+}
+
+struct Sink {
+    id: i64,
+    progress: SinkProgress,
+    moved_at: Instant,
+    /// It has stood still, and accepted nothing since.
+    is_stalled: bool,
+    parked_since_accepting: usize,
+}
+
+/// What to store in one transaction, after which the front of the buffer can go.
+pub struct Flush<C> {
+    pub checkpoint: C,
+    /// For the journal, since some sink has not finished with them.
+    pub spilled: Vec<Arc<Event>>,
+    /// The id that follows the checkpoint.
+    pub end: i64,
+    /// How many events and checkpoints go.
+    pub events: usize,
+    checkpoints: usize,
+}
+
+impl Sink {
+    fn new(id: i64, cursor: JournalCursor, now: Instant) -> Self {
+        let progress = SinkProgress::starting_at(cursor);
+        Self { id, progress, moved_at: now, is_stalled: false, parked_since_accepting: 0 }
+    }
+}
+
+impl<C: Clone> Buffer<C> {
+    /// `newest_stored` is the highest id of a stored event. After a crash it may lie beyond the checkpoint, and the ids
+    /// in between are then left out.
+    pub fn new(capacity: Capacity, own: &[i64], mut stored: JournalCursors, newest_stored: i64, now: Instant) -> Self {
+        let first_id = stored.end.max(newest_stored + 1);
+        for cursor in stored.sinks.values_mut().filter(|_| stored.end < first_id) {
+            cursor.finished.push(stored.end..first_id);
+        }
+        let mut sinks = Vec::new();
+        for &id in own {
+            sinks.push(Sink::new(id, stored.sinks.remove(&id).unwrap_or(JournalCursor::at(first_id)), now));
+        }
+        sinks.extend(stored.sinks.into_iter().map(|(id, cursor)| Sink::new(id, cursor, now)));
+        Self {
+            capacity,
+            first_id,
+            events: VecDeque::new(),
+            bytes: 0,
+            reads: 0,
+            checkpoints: VecDeque::new(),
+            is_sealed: false,
+            urgent_end: 0,
+            sinks,
+            own_sinks: own.len(),
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.events.len() >= self.capacity.events || self.bytes >= self.capacity.bytes
+    }
+
+    pub fn has_room_for_reads(&self) -> bool {
+        8 * self.reads <= 7 * self.capacity.reads
+    }
+
+    /// Whether every checkpoint is stored.
+    pub fn is_flushed(&self) -> bool {
+        self.checkpoints.is_empty()
+    }
+
+    /// The events below it are behind the stored checkpoint, so the log will not give them again.
+    pub fn first_id(&self) -> i64 {
+        self.first_id
+    }
+
+    pub fn end_id(&self) -> i64 {
+        self.first_id + self.events.len() as i64
+    }
+
+    /// Gives the events their ids. The checkpoint must follow all of them.
+    pub fn push(&mut self, events: Vec<Event>, checkpoint: C, now: Instant) {
+        let next = self.end_id();
+        for sink in self.sinks.iter_mut().filter(|sink| sink.progress.first_unfinished() == next) {
+            sink.moved_at = now;
+        }
+        if events.is_empty()
+            && let Some(last) = self.checkpoints.back_mut().filter(|_| !self.is_sealed)
+        {
+            last.checkpoint = checkpoint;
+            return;
+        }
+        let mut has_barrier = false;
+        for (event, id) in events.into_iter().zip(next..) {
+            has_barrier |= event.is_barrier();
+            self.bytes += event.size();
+            self.reads += usize::from(event.is_of_snapshot());
+            self.events.push_back(Arc::new(Event { id, ..event }));
+        }
+        self.checkpoints.push_back(Pending { end: self.end_id(), checkpoint, pushed_at: now });
+        self.is_sealed = false;
+        if has_barrier {
+            self.hurry();
+        }
+    }
+
+    /// Has all that was pushed so far flushed without waiting for any sink.
+    pub fn hurry(&mut self) {
+        self.urgent_end = self.end_id();
+    }
+
+    pub fn progress(&self, sink: usize) -> &SinkProgress {
+        &self.sinks[sink].progress
+    }
+
+    /// The events from the sink's next one on. `None` if it has to read the journal first.
+    pub fn unread(&self, sink: usize) -> Option<impl Iterator<Item = &Arc<Event>>> {
+        Some(self.events.range(usize::try_from(self.progress(sink).next() - self.first_id).ok()?..))
+    }
+
+    /// As `SinkProgress::hand_out`.
+    pub fn hand_out(&mut self, sink: usize, events: Vec<Arc<Event>>, last: i64, now: Instant) {
+        self.advance(sink, now, |progress| progress.hand_out(events, last));
+    }
+
+    /// The sink has accepted the events, or else has parked them.
+    pub fn finish(&mut self, sink: usize, ids: impl Iterator<Item = i64>, are_accepted: bool, now: Instant) {
+        let count = self.advance(sink, now, |progress| ids.filter(|&id| progress.finish(id)).count());
+        if !are_accepted {
+            self.sinks[sink].parked_since_accepting += count;
+        } else if count > 0 {
+            self.note_recovery(sink);
+        }
+    }
+
+    /// The sink has accepted something.
+    pub fn note_recovery(&mut self, sink: usize) {
+        (self.sinks[sink].is_stalled, self.sinks[sink].parked_since_accepting) = (false, 0);
+    }
+
+    fn advance<T>(&mut self, sink: usize, now: Instant, change: impl FnOnce(&mut SinkProgress) -> T) -> T {
+        let sink = &mut self.sinks[sink];
+        let before = sink.progress.first_unfinished();
+        let outcome = change(&mut sink.progress);
+        if sink.progress.first_unfinished() > before {
+            sink.moved_at = now;
+        }
+        outcome
+    }
+
+    pub fn sink_ids(&self) -> Vec<i64> {
+        self.sinks.iter().map(|sink| sink.id).collect()
+    }
+
+    /// Keeps events for the `active` sinks that only other instances have, and no longer for any other such sink.
+    pub fn set_active_sinks(&mut self, active: &[i64], now: Instant) {
+        let retired = self.sinks.extract_if(self.own_sinks.., |sink| !active.contains(&sink.id));
+        retired.for_each(drop);
+        for &id in active {
+            if self.sinks.iter().all(|sink| sink.id != id) {
+                self.sinks.push(Sink::new(id, JournalCursor::at(self.first_id), now));
+            }
+        }
+    }
+
+    /// The sinks' places in a journal that ends before `end`.
+    pub fn cursors(&self, end: i64) -> JournalCursors {
+        let sinks = self.sinks.iter().filter_map(|sink| Some((sink.id, sink.progress.cursor(end)?)));
+        JournalCursors { end, sinks: sinks.collect() }
+    }
+
+    /// Whether the passing of time alone could call for a flush or a spill.
+    pub fn is_waiting(&self) -> bool {
+        !self.is_flushed() || self.sinks.iter().any(|sink| sink.progress.count_in_hand() > 0)
+    }
+
+    pub fn note_stalls(&mut self, now: Instant) {
+        let end = self.end_id();
+        for sink in self.sinks.iter_mut().filter(|sink| sink.progress.first_unfinished() < end) {
+            sink.is_stalled |= now - sink.moved_at >= STALL_TIME;
+        }
+    }
+
+    pub fn is_stalled(&self, sink: usize) -> bool {
+        self.sinks[sink].is_stalled
+    }
+
+    /// Whether the sink should park the events that it has in hand. That lets it pass a key that hangs, and shows the
+    /// operator what waits. Since a parked event takes far more disk than one in the journal, a sink that accepts
+    /// nothing parks only its first few this way.
+    pub fn should_park(&self, sink: usize) -> bool {
+        let Sink { progress, is_stalled, parked_since_accepting, .. } = &self.sinks[sink];
+        let is_few = parked_since_accepting + progress.count_in_hand() <= self.capacity.events / 4;
+        let span = (progress.next() - progress.first_unfinished()) as usize;
+        progress.count_in_hand() > 0 && (*is_stalled && is_few || span > 4 * self.capacity.events)
+    }
+
+    pub fn next_flush(&mut self, now: Instant) -> Option<Flush<C>> {
+        let finished = self.sinks.iter().map(|sink| sink.progress.first_unfinished()).min().unwrap_or(i64::MAX);
+        let end = finished.max(self.first_id).max(self.urgent_end).max(self.spill_end(now).unwrap_or(0));
+        let checkpoints = self.checkpoints.partition_point(|pending| pending.end <= end);
+        let Pending { end, checkpoint, .. } = self.checkpoints.get(checkpoints.checked_sub(1)?)?;
+        self.is_sealed |= checkpoints == self.checkpoints.len();
+        let [from, events] = [finished.clamp(self.first_id, *end), *end].map(|id| (id - self.first_id) as usize);
+        let spilled = self.events.range(from..events).cloned().collect();
+        Some(Flush { checkpoint: checkpoint.clone(), spilled, end: *end, events, checkpoints })
+    }
+
+    /// How far the events should go to the journal for the sake of slow sinks. The other sinks have been handed them.
+    fn spill_end(&self, now: Instant) -> Option<i64> {
+        let (length, end) = (self.events.len() as i64, self.end_id());
+        let has_little_left =
+            |sink: &Sink| end - sink.progress.next() + sink.progress.count_in_hand() as i64 <= length / 8;
+        let blocks_reader = self.is_full() || !self.has_room_for_reads();
+        let is_any_starved = blocks_reader && self.sinks[..self.own_sinks].iter().any(has_little_left);
+        let is_absent = |at: usize| at >= self.own_sinks || self.is_stalled(at) && !self.should_park(at);
+        let is_slow = |at: &usize| {
+            let progress = self.progress(*at);
+            let blocks_others = is_any_starved && progress.first_unfinished() - self.first_id <= length / 4;
+            progress.first_unfinished() < end && (is_absent(*at) || progress.next() < self.first_id || blocks_others)
+        };
+        let (slow, others): (Vec<_>, Vec<_>) = (0..self.sinks.len()).partition(is_slow);
+        let fills_a_block = 4 * self.events.len() >= self.capacity.events || 4 * self.bytes >= self.capacity.bytes;
+        let is_due = is_any_starved
+            || now - self.checkpoints.front()?.pushed_at >= SPILL_DELAY
+            || fills_a_block && slow.iter().all(|&at| is_absent(at));
+        (is_due && !slow.is_empty()).then(|| others.into_iter().map(|at| self.progress(at).next()).fold(end, i64::min))
+    }
+
+    /// For a flush that has been stored.
+    pub fn release(&mut self, flush: &Flush<C>) {
+        self.checkpoints.drain(..flush.checkpoints);
+        for event in self.events.drain(..flush.events) {
+            self.bytes -= event.size();
+            self.reads -= usize::from(event.is_of_snapshot());
+        }
+        self.first_id = flush.end;
+    }
+}

@@ -1,0 +1,245 @@
+//! Does to the cascade indexes what the foreign keys did to their tables, and makes the events.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::graph::{CascadeGraph, ForeignKey, Node};
+use super::indexes::index_name;
+use super::row::{Cell, IndexedRow, parent_hash};
+use crate::error::{Error, Result};
+use crate::event::{Cascaded, Event, Op, stable_hash};
+use crate::model::Field;
+use crate::model::catalog::KeyAction;
+use crate::rules::PayloadMode;
+use crate::source::CaptureSettings;
+use crate::source::log::decode::table_decoder::{Layout, Origin};
+use crate::source::log::protocol::{CommitId, Relation};
+use crate::source::log::session::Session;
+use crate::source::log::snapshot::task::BATCH;
+use crate::source::log::stream_position::StreamPosition;
+use crate::store::IndexKey;
+
+/// How many children are read at once, without their payloads and with them.
+const PAGE: usize = 4000;
+const WHOLE_PAGE: usize = 200;
+/// InnoDB fails a statement whose cascades go deeper.
+const MAX_DEPTH: usize = 16;
+
+/// The actions that one change of the stream has set off.
+pub struct Actions<'a> {
+    pub graph: &'a CascadeGraph,
+    pub session: &'a Session,
+    pub settings: &'a CaptureSettings,
+    pub position: &'a mut StreamPosition,
+    /// Of the tables that actions have changed, which the binlog need not have declared.
+    pub layouts: &'a mut HashMap<String, Option<Layout>>,
+    pub origin: &'a Origin,
+    pub events: &'a mut Vec<Event>,
+    /// Rows of tables without a primary key wait for the end of the transaction.
+    pub has_deferred_rows: bool,
+    /// The tables and ids of the rows whose children are being followed, which a cycle meets again.
+    pub path: Vec<(String, Option<String>)>,
+    /// How often the pending writes have been stored and released.
+    pub flushes: usize,
+}
+
+/// What a foreign key does to the rows that reference a parent.
+struct Action<'a> {
+    key: &'a ForeignKey,
+    referenced: Vec<&'a Cell>,
+    /// Their new values, unless they are deleted.
+    assigned: Option<Vec<Cell>>,
+}
+
+impl Actions<'_> {
+    /// Follows the foreign keys that reference a row which is deleted or updated.
+    pub async fn follow(&mut self, node: &Node, old: &IndexedRow, new: Option<&IndexedRow>) -> Result<()> {
+        for key in &node.children {
+            let action = if new.is_some() { key.on_update } else { key.on_delete };
+            if action == KeyAction::Refuse || new.is_some_and(|new| !new.differs_from(old, &key.referenced)) {
+                continue;
+            }
+            let assigned = match (action, new) {
+                (KeyAction::Cascade, None) => Some(None),
+                (KeyAction::Cascade, Some(new)) => {
+                    new.values(&key.referenced).map(|it| Some(it.into_iter().cloned().collect()))
+                }
+                _ => Some(Some(vec![Cell::null(); key.columns.len()])),
+            };
+            let Some((referenced, assigned)) = old.values(&key.referenced).zip(assigned) else {
+                self.give_up(&key.child, "the binlog lacks part of a parent row");
+                continue;
+            };
+            self.path.push((node.table.clone(), old.id(node)));
+            Box::pin(self.apply(&Action { key, referenced, assigned })).await?;
+            self.path.pop();
+        }
+        Ok(())
+    }
+
+    /// For an action whose rows are not known. Each table that it can reach is read again, and so is its index.
+    pub fn give_up(&mut self, table: &str, cause: &str) {
+        for table in self.graph.descendants(table) {
+            self.position.refresh_index(table);
+            self.position.resync_after_cascade(table, cause);
+        }
+    }
+
+    async fn apply(&mut self, action: &Action<'_>) -> Result<()> {
+        let (graph, table) = (self.graph, &action.key.child);
+        let child = &graph.nodes[table];
+        let Some(parent) = parent_hash(action.key, child, &action.referenced) else { return Ok(()) };
+        if !action.key.is_indexed() || self.path.len() > MAX_DEPTH {
+            self.give_up(table, "a key that it references has changed");
+            return Ok(());
+        }
+        let limit = if child.is_whole { WHOLE_PAGE } else { PAGE };
+        // A row that has been dealt with leaves its parent, so each page is the first.
+        loop {
+            let Some(index) = self.position.ready_index_id(&index_name(table)) else {
+                self.pass_over(action);
+                return Ok(());
+            };
+            let stored = self.session.capture.spool.indexed_children(index, parent, limit).await?;
+            let (is_last, flushes) = (stored.len() < limit, self.flushes);
+            let mut page = BTreeMap::from_iter(stored);
+            page.extend(
+                self.session.index_writes.lock().children(index, parent).into_iter().map(|id| (id, String::new())),
+            );
+            for (id, stored) in page {
+                if self.flushes != flushes {
+                    break;
+                }
+                let key = IndexKey { index, row: id };
+                let pending = self.session.index_writes.lock().get(&key);
+                let json = match pending.as_ref().map(|write| write.entry.as_ref()) {
+                    None => &stored,
+                    Some(Some(entry)) if entry.parents.contains(&parent) => &entry.row,
+                    Some(_) => continue,
+                };
+                let row =
+                    serde_json::from_str::<IndexedRow>(json).ok().filter(|row| row.cells.len() == child.columns.len());
+                let row =
+                    row.ok_or_else(|| Error::internal("the cascade index cannot be read: run `afterword log reset`"))?;
+                let own = row.values(&action.key.columns).unwrap_or_default();
+                if own.is_empty() || own.iter().zip(&action.referenced).any(|(own, theirs)| !own.is_same(theirs)) {
+                    self.give_up(table, "only the server can tell whether its collation takes two keys for equal");
+                    return Ok(());
+                }
+                self.apply_to_row(action, child, key, row).await?;
+            }
+            if self.flushes == flushes {
+                if is_last {
+                    return Ok(());
+                }
+                self.flush().await;
+            }
+        }
+    }
+
+    /// For an index that is not ready. Rows that are gone or have lost their parent may stay in it: that costs at most
+    /// a repeated event, while to build it again at each delete could go on for ever.
+    fn pass_over(&mut self, action: &Action) {
+        let cause = "a parent row changed while the cascade index was being built";
+        if action.assigned.as_ref().is_some_and(|values| !values.iter().all(Cell::is_null)) {
+            return self.give_up(&action.key.child, cause);
+        }
+        for table in self.graph.descendants(&action.key.child) {
+            self.position.resync_after_cascade(table, cause);
+        }
+    }
+
+    /// A row changes in its index only after its own children have, so that a crash in between loses none of them.
+    async fn apply_to_row(&mut self, action: &Action<'_>, node: &Node, key: IndexKey, old: IndexedRow) -> Result<()> {
+        if self.path.iter().any(|(table, id)| *table == node.table && id.as_ref() == Some(&key.row)) {
+            return Ok(());
+        }
+        let new = action.assigned.as_ref().map(|values| {
+            let mut new = IndexedRow { cells: old.cells.clone(), updates: old.updates + 1 };
+            for (&column, value) in action.key.columns.iter().zip(values) {
+                if new.cells[column].as_ref().is_none_or(|own| !own.is_same(value)) {
+                    new.cells[column] = Some(value.assigned_to(&node.columns[column]));
+                }
+            }
+            new
+        });
+        self.follow(node, &old, new.as_ref()).await?;
+        self.send(node, &key.row, &old, new.as_ref());
+        self.write(node, Some(&old), new.as_ref());
+        if self.session.index_writes.lock().is_full() {
+            self.flush().await;
+        } else if self.events.len() >= BATCH.events {
+            self.session.push_position(std::mem::take(self.events), self.position).await;
+        }
+        Ok(())
+    }
+
+    async fn flush(&mut self) {
+        self.session.store_index_writes(std::mem::take(self.events), self.position).await;
+        self.flushes += 1;
+    }
+
+    /// Has the table's index follow a change of one row.
+    pub fn write(&mut self, node: &Node, old: Option<&IndexedRow>, new: Option<&IndexedRow>) {
+        let (name, at) = (index_name(&node.table), self.origin.logged.position);
+        let Some(index) = self.position.index_id(&name).filter(|_| old != new) else { return };
+        if !self.position.admits(&name, at) {
+            return;
+        }
+        let (old_id, new_id) = (old.and_then(|old| old.id(node)), new.and_then(|new| new.id(node)));
+        if old.is_some() && old_id.is_none() || new.is_some_and(|new| !new.is_identifiable(node)) {
+            return self.position.refresh_index(&node.table);
+        }
+        let vacated = old_id.filter(|old| Some(old) != new_id.as_ref()).map(|id| (id, None));
+        let commit = CommitId { lsn: at.lsn, txid: 0 };
+        for (row, entry) in vacated.into_iter().chain(new_id.zip(new.map(|new| new.entry(node)))) {
+            // A chunk that was read before this change must not undo it.
+            self.position.update_overlay(&name, |overlay| {
+                if overlay.needs(commit) {
+                    overlay.record(row.clone(), commit, None, true);
+                }
+            });
+            self.session.index_writes.lock().write(IndexKey { index, row }, entry);
+        }
+    }
+
+    fn send(&mut self, node: &Node, id: &str, old: &IndexedRow, new: Option<&IndexedRow>) {
+        let table = self.settings.model.table_named(&node.table).filter(|table| table.logged().is_some());
+        let Some((table, rule)) = table.and_then(|table| Some((table, table.events.as_ref()?))) else { return };
+        let lacks_values = new.is_some_and(|new| {
+            let needs_payload = if new.differs_from(old, &node.moving) {
+                rule.mode != PayloadMode::Keys
+            } else {
+                rule.mode == PayloadMode::Full && rule.ops.contains(&Op::Update)
+            };
+            let is_assigned = |source: &usize| {
+                let kept = node.columns.iter().position(|it| it.name == table.columns[*source].name);
+                kept.is_some_and(|at| new.differs_from(old, &[at]))
+            };
+            let is_recomputed = |field: &Field| table.columns[field.column].computed_from.iter().any(is_assigned);
+            needs_payload && !new.has_payload(node)
+                || rule.mode != PayloadMode::Keys && rule.fields.iter().any(is_recomputed)
+        });
+        if lacks_values || self.has_deferred_rows && table.key.is_empty() {
+            return self
+                .position
+                .resync_after_cascade(&node.table, "a foreign key's action needs more than its index has");
+        }
+        if !self.position.admits(&node.table, self.origin.logged.position) {
+            return self.position.resync_after_cascade(&node.table, "a foreign key acted on it while it was behind");
+        }
+        let layout = self.layouts.entry(node.table.clone()).or_insert_with(|| {
+            let mut lineage = self.position.checkpoint.tables.get(&node.table)?.lineage.clone();
+            Layout::new(self.settings, &Relation::of_whole_rows(0, (**table).clone(), None), &mut lineage)
+        });
+        let mut origin = self.origin.clone();
+        origin.logged.cascaded = Some(Cascaded { row: stable_hash([&node.table, id]), number: old.updates });
+        let (old, new) = (old.image(node, table), new.map(|new| new.image(node, table)));
+        let (op, images) = (if new.is_some() { Op::Update } else { Op::Delete }, (Some(&old), new.as_ref()));
+        match layout.as_ref().and_then(Layout::rows) {
+            Some(rows) if rows.change(op, images, &origin, self.events).is_ok() => {
+                self.position.update_overlay(&node.table, |overlay| rows.record(op, images, &origin, overlay));
+            }
+            _ => self.position.resync_after_cascade(&node.table, "its rules do not fit it"),
+        }
+    }
+}

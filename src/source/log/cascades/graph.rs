@@ -1,0 +1,224 @@
+//! The foreign keys whose actions can reach a captured table, and the columns that the cascade index keeps. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use serde_json::json;
+
+use crate::event::{Op, stable_hash};
+use crate::model::catalog::KeyAction;
+use crate::model::{Link, Model, Table};
+use crate::rules::PayloadMode;
+use crate::source::CaptureSettings;
+use crate::source::log::protocol::CollationWeights;
+
+#[derive(Default)]
+pub struct CascadeGraph {
+    /// By `schema.table`: each table that an action can change, and each whose change sets one off.
+    pub nodes: BTreeMap<String, Arc<Node>>,
+}
+
+pub struct Node {
+    pub table: String,
+    pub columns: Vec<KeptColumn>,
+    /// The positions in `columns` of those that tell its rows apart.
+    pub key: Vec<usize>,
+    /// Likewise, those whose change makes a row leave one copy or key and enter another.
+    pub moving: Vec<usize>,
+    /// `columns` has all that its events show.
+    pub is_whole: bool,
+    pub parents: Vec<Arc<ForeignKey>>,
+    pub children: Vec<Arc<ForeignKey>>,
+    /// Identifies what its index holds. It is stored.
+    pub signature: i64,
+}
+
+pub struct KeptColumn {
+    pub name: String,
+    /// Otherwise it is only payload, and may be left out of an entry.
+    pub is_required: bool,
+    /// Events may show it. Of any other column, only a hash is stored.
+    pub is_shown: bool,
+    pub is_encrypted: bool,
+    /// Set for a key whose collation may take texts for equal that differ in more than their trailing spaces.
+    pub collation: Option<Arc<CollationWeights>>,
+    /// The server gives its values without trailing spaces.
+    pub is_padded: bool,
+}
+
+pub struct ForeignKey {
+    pub child: String,
+    /// Positions in the child's and in the parent's `Node::columns`.
+    pub columns: Vec<usize>,
+    pub referenced: Vec<usize>,
+    pub on_delete: KeyAction,
+    pub on_update: KeyAction,
+    /// Identifies it by its tables, its columns and its actions. It is stored.
+    pub signature: i64,
+}
+
+fn has_action(link: &Link) -> bool {
+    [link.on_delete, link.on_update] != [KeyAction::Refuse; 2]
+}
+
+pub fn follows_rows(table: &Table) -> bool {
+    table.logged().is_some() && table.events.as_ref().is_some_and(|rule| rule.ops != [Op::Insert])
+}
+
+/// The foreign keys that act on a captured table, or that can set off or disturb one which does.
+pub fn relevant_links(model: &Model) -> Vec<&Link> {
+    let acting = model.links.iter().filter(|link| has_action(link));
+    let (mut found, mut others): (Vec<_>, Vec<_>) = acting.partition(|link| follows_rows(&model.tables[link.child]));
+    let mut next = 0;
+    while let Some(&known) = found.get(next) {
+        found.extend(others.extract_if(.., |link| {
+            let sets = |columns: &[usize]| columns.iter().any(|column| link.columns.contains(column));
+            let passes_deletes_on = link.on_delete == KeyAction::Cascade && known.on_delete != KeyAction::Refuse;
+            link.child == known.parent && (passes_deletes_on || sets(&known.referenced))
+                || link.child == known.child && sets(&known.columns)
+        }));
+        next += 1;
+    }
+    found
+}
+
+/// The collations by which the relevant foreign keys compare texts, but for the binary ones.
+pub fn key_collations(model: &Model) -> impl Iterator<Item = &str> {
+    let columns = relevant_links(model).into_iter().flat_map(|link| model.tables[link.child].columns_at(&link.columns));
+    columns.filter_map(|column| column.collation.as_deref()).filter(|name| !name.ends_with("_bin"))
+}
+
+fn link_signature(model: &Model, link: &Link) -> i64 {
+    let side = |table: usize, columns: &[usize]| {
+        let table = &model.tables[table];
+        json!([table.aggregate, Vec::from_iter(columns.iter().map(|&column| &table.columns[column].name))])
+    };
+    let actions = [link.on_delete, link.on_update].map(|action| action as u8);
+    stable_hash([&*json!([side(link.child, &link.columns), side(link.parent, &link.referenced), actions]).to_string()])
+}
+
+impl CascadeGraph {
+    pub fn of(settings: &CaptureSettings, collations: &HashMap<String, Arc<CollationWeights>>) -> Self {
+        let model = &settings.model;
+        let mut links = relevant_links(model);
+        links.sort_by_cached_key(|link| link_signature(model, link));
+        let ids = BTreeSet::from_iter(links.iter().flat_map(|link| [link.child, link.parent]));
+        let mut nodes =
+            BTreeMap::from_iter(ids.iter().map(|&id| (id, Node::new(settings, &model.tables[id], &links, collations))));
+        for link in links {
+            let positions = |table: usize, columns: &[usize]| nodes[&table].positions(&model.tables[table], columns);
+            let key = Arc::new(ForeignKey {
+                child: model.tables[link.child].aggregate.clone(),
+                columns: positions(link.child, &link.columns),
+                referenced: positions(link.parent, &link.referenced),
+                on_delete: link.on_delete,
+                on_update: link.on_update,
+                signature: link_signature(model, link),
+            });
+            nodes.entry(link.parent).and_modify(|parent| parent.children.push(key.clone()));
+            nodes.entry(link.child).and_modify(|child| child.parents.push(key));
+        }
+        Self { nodes: nodes.into_values().map(|node| (node.table.clone(), Arc::new(node))).collect() }
+    }
+
+    /// The table, and each that a change of it can reach.
+    pub fn descendants<'a>(&'a self, table: &'a str) -> BTreeSet<&'a str> {
+        let (mut found, mut open) = (BTreeSet::new(), vec![table]);
+        while let Some(table) = open.pop() {
+            if found.insert(table) {
+                open.extend(self.nodes.get(table).into_iter().flat_map(|node| &node.children).map(|key| &*key.child));
+            }
+        }
+        found
+    }
+
+    /// For each table, a number that identifies all foreign keys whose actions can reach it.
+    pub fn reaching_keys(&self) -> BTreeMap<&str, i64> {
+        let mut signatures = BTreeMap::<_, i64>::new();
+        for key in self.nodes.values().flat_map(|node| &node.parents) {
+            for table in self.descendants(&key.child) {
+                *signatures.entry(table).or_default() ^= key.signature;
+            }
+        }
+        signatures
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        let signature = |node: &Arc<Node>| node.signature;
+        self.reaching_keys() == other.reaching_keys()
+            && self.nodes.values().map(signature).eq(other.nodes.values().map(signature))
+    }
+}
+
+impl Node {
+    fn new(
+        settings: &CaptureSettings,
+        table: &Table,
+        links: &[&Link],
+        collations: &HashMap<String, Arc<CollationWeights>>,
+    ) -> Self {
+        let rule = table.events.as_ref().filter(|_| follows_rows(table));
+        let own = Vec::from_iter(links.iter().filter(|link| link.child == table.id));
+        let referenced = links.iter().filter(|link| link.parent == table.id).flat_map(|link| &link.referenced);
+        let linked = Vec::from_iter(own.iter().flat_map(|link| &link.columns).chain(referenced).copied());
+        let key = Some(&table.key).filter(|key| !key.is_empty()).or(rule.map(|rule| &rule.key)).unwrap_or(&linked);
+        let moving = Vec::from_iter(rule.iter().flat_map(|rule| rule.key.iter().copied().chain(table.tenant)));
+        let mut required = BTreeSet::from_iter(key.iter().chain(&linked).chain(&moving).copied());
+        required.extend(rule.and(table.guards.soft_delete));
+
+        let sets_null = own.iter().any(|link| link.on_delete == KeyAction::SetNull);
+        let is_filtered = settings.subscriptions.iter().any(|it| it.filters_data_of(table));
+        let whole = rule.filter(|rule| {
+            rule.mode == PayloadMode::Full && (is_filtered || sets_null && rule.ops.contains(&Op::Update))
+        });
+        let is_shown =
+            |column: usize| rule.is_some() && !table.hidden_columns[column] && !table.unsent_copies.contains(&column);
+        let payload = whole.iter().flat_map(|rule| &rule.fields).map(|field| field.column).filter(|it| is_shown(*it));
+        let kept = BTreeSet::from_iter(payload.chain(required.iter().copied()));
+
+        let describe = |&at: &usize| KeptColumn {
+            name: table.columns[at].name.clone(),
+            is_required: required.contains(&at),
+            is_shown: is_shown(at) || rule.is_some() && [table.tenant, table.guards.soft_delete].contains(&Some(at)),
+            is_encrypted: table.guards.encrypted.contains_key(&at),
+            collation: table.columns[at].collation.as_ref().and_then(|name| collations.get(name)).cloned(),
+            is_padded: table.columns[at].sql_type == "char",
+        };
+        let mut node = Self {
+            table: table.aggregate.clone(),
+            columns: kept.iter().map(describe).collect(),
+            key: Vec::new(),
+            moving: Vec::new(),
+            is_whole: whole.is_some(),
+            parents: Vec::new(),
+            children: Vec::new(),
+            signature: 0,
+        };
+        (node.key, node.moving) = (node.positions(table, key), node.positions(table, &moving));
+        let columns = Vec::from_iter(kept.iter().zip(&node.columns).map(|(&at, it)| {
+            let column = &table.columns[at];
+            json!([it.name, column.sql_type, column.collation, it.is_shown, it.is_encrypted])
+        }));
+        let keys = Vec::from_iter(own.iter().map(|link| link_signature(&settings.model, link)));
+        // Any change of a column can change what a payload shows of it.
+        let definitions = node.is_whole.then_some(table.fingerprint.columns);
+        node.signature = stable_hash([&*json!([node.table, columns, definitions, node.key, keys]).to_string()]);
+        node
+    }
+
+    fn positions(&self, table: &Table, columns: &[usize]) -> Vec<usize> {
+        let position = |&at: &usize| self.columns.iter().position(|kept| kept.name == table.columns[at].name);
+        columns.iter().filter_map(position).collect()
+    }
+
+    pub fn has_index(&self) -> bool {
+        self.parents.iter().any(|key| key.is_indexed())
+    }
+}
+
+impl ForeignKey {
+    /// A key that acts only on updates gets no index. Many schemas give each key such an action, and never use it.
+    pub fn is_indexed(&self) -> bool {
+        self.on_delete != KeyAction::Refuse
+    }
+}

@@ -1,0 +1,113 @@
+//! Which cascade indexes exist, and when one is built. No I/O.
+//!
+//! The checkpoint has a record for each index beside those of the tables. An index is built by a snapshot of its table
+//! and kept by the stream, so it goes through the same states as they do. It is ready while it is `Streaming`.
+
+use serde::{Deserialize, Serialize};
+
+use super::graph::CascadeGraph;
+use crate::problem::without_controls;
+use crate::source::log::checkpoint::TableRecord;
+use crate::source::log::snapshot::merge::now_micros;
+use crate::source::log::snapshot::queue::SnapshotKind;
+use crate::source::log::stream_position::StreamPosition;
+use crate::source::log::table_state::TableState;
+
+/// It is part of the checkpoint.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct IndexRecord {
+    pub table: String,
+    /// Of its entries. It is new whenever they become void, and never above the checkpoint's `last_number`.
+    pub id: i64,
+    /// That of its node.
+    signature: i64,
+}
+
+/// The name of the index's record.
+pub fn index_name(table: &str) -> String {
+    format!("the cascade index of {table}")
+}
+
+impl StreamPosition {
+    /// Has the indexes follow the foreign keys as the model has them now.
+    pub fn follow_graph(&mut self, graph: &CascadeGraph) {
+        let reaching_keys = graph.reaching_keys();
+        for (name, record) in self.checkpoint.tables.clone().iter() {
+            if let Some(index) = &record.index {
+                if graph.nodes.get(&index.table).is_none_or(|node| node.signature != index.signature) {
+                    self.remove_table(name);
+                }
+                continue;
+            }
+            let now = reaching_keys.get(&**name).copied().unwrap_or(0);
+            if record.foreign_keys != Some(now)
+                && let Some(record) = self.checkpoint.record(name)
+                && record.foreign_keys.replace(now).is_some()
+            {
+                // The stream may have passed an action that it did not know of.
+                self.resync_after_cascade(name, "the foreign keys that act on it have changed");
+            }
+        }
+        for node in graph.nodes.values().filter(|node| node.has_index()) {
+            let name = index_name(&node.table);
+            if !self.checkpoint.tables.contains_key(&name) {
+                let index =
+                    IndexRecord { table: node.table.clone(), id: self.new_index_id(), signature: node.signature };
+                let mut record = TableRecord { index: Some(index), ..TableRecord::default() };
+                record.snapshots.request(SnapshotKind::WHOLE_TABLE, false);
+                self.add_table(name, record);
+            }
+        }
+    }
+
+    /// For a server that logs what foreign keys do.
+    pub fn remove_indexes(&mut self) {
+        for (name, _) in self.checkpoint.tables.clone().iter().filter(|(_, record)| record.index.is_some()) {
+            self.remove_table(name);
+        }
+    }
+
+    fn new_index_id(&mut self) -> i64 {
+        self.checkpoint.last_number = now_micros().max(self.checkpoint.last_number + 1);
+        self.checkpoint.last_number.cast_signed()
+    }
+
+    pub fn index_id(&self, name: &str) -> Option<i64> {
+        Some(self.checkpoint.tables.get(name)?.index.as_ref()?.id)
+    }
+
+    /// The id of the index, if it has each row of its table as the stream has it.
+    pub fn ready_index_id(&self, name: &str) -> Option<i64> {
+        self.index_id(name).filter(|_| *self.state(name) == TableState::Streaming)
+    }
+
+    /// For a table whose rows are all gone or replaced. `has_rows` says that the index must be built again.
+    pub fn clear_index(&mut self, table: &str, has_rows: bool) {
+        let name = index_name(table);
+        if self.index_id(&name).is_none() {
+            return;
+        }
+        let needs_snapshot = has_rows || self.ready_index_id(&name).is_none();
+        self.interrupt_snapshot(&name);
+        let id = self.new_index_id();
+        if let Some(TableRecord { index: Some(index), snapshots, .. }) = self.checkpoint.record(&name) {
+            index.id = id;
+            snapshots.clear();
+        }
+        if needs_snapshot {
+            self.request_snapshot(&name, SnapshotKind::WHOLE_TABLE);
+        }
+    }
+
+    /// For an index that may lack a row, or have it under the wrong parent.
+    pub fn refresh_index(&mut self, table: &str) {
+        self.request_snapshot(&index_name(table), SnapshotKind::WHOLE_TABLE);
+    }
+
+    /// For a table whose rows a foreign key may have changed without events.
+    pub fn resync_after_cascade(&mut self, table: &str, cause: &str) {
+        if !self.is_left_to_snapshot(table) && self.request_snapshot(table, SnapshotKind::RESYNC) {
+            tracing::warn!(table = without_controls(table), cause, "the table is read again");
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Whether the binlog and the catalog have the tables from which foreign keys' actions reach the captured ones.
+
+use std::collections::BTreeSet;
+
+use super::graph::{follows_rows, relevant_links};
+use crate::error::Result;
+use crate::model::Model;
+use crate::problem::{Problems, Scope, Span};
+use crate::source::log::protocol::Log;
+
+/// `span` is that of a rule which asks for the log.
+pub async fn check(source: &dyn Log, model: &Model, span: Span, problems: &mut Problems) -> Result<()> {
+    if !source.omits_cascades().await? {
+        return Ok(());
+    }
+    let parents = BTreeSet::from_iter(relevant_links(model).into_iter().map(|link| link.parent));
+    let mut errors = Vec::new();
+    for table in model.tables.iter().filter(|table| follows_rows(table) || parents.contains(&table.id)) {
+        if let Some(parent) = &table.unlisted_parent {
+            let message = format!(
+                "a foreign key from `{}` to `{parent}` has an action, which cannot be followed",
+                table.aggregate
+            );
+            let hint = format!("grant the user SELECT on `{parent}`; if it is in another database, name it in a rule");
+            errors.push((table.logged().unwrap_or(span), message, hint));
+        }
+    }
+    let uncaptured = Vec::from_iter(parents.iter().map(|&id| &model.tables[id]).filter(|it| it.logged().is_none()));
+    if !uncaptured.is_empty() {
+        let inspection = source.inspect(&Vec::from_iter(uncaptured.iter().map(|table| &***table))).await?;
+        for obstacle in inspection.tables.into_iter().filter_map(|table| table.obstacle) {
+            errors.push((
+                span,
+                format!("{}, and its changes cascade to a captured table", obstacle.message),
+                obstacle.hint,
+            ));
+        }
+    }
+    for (span, message, hint) in errors {
+        // It denies no table in the API.
+        problems.scoped(|| Scope::Tables(Vec::new()), |problems| problems.error(span, message, hint));
+    }
+    Ok(())
+}

@@ -1,0 +1,184 @@
+//! What the cascade index keeps of one row, and how a child is matched with its parent. No I/O.
+//!
+//! The JSON of a row and the hashes are stored, so they may change only with the format version.
+
+use aws_lc_rs::digest;
+use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
+
+use super::graph::{ForeignKey, KeptColumn, Node};
+use crate::event::stable_hash;
+use crate::model::catalog::Table;
+use crate::source::log::protocol::Image;
+use crate::store::IndexEntry;
+use crate::value::cipher::is_ciphertext;
+use crate::value::json;
+
+/// A larger row is kept without its payload.
+pub const MAX_ENTRY_BYTES: usize = 256 << 10;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct IndexedRow {
+    /// One for each of its node's columns. `None` where the value is not known.
+    pub cells: Vec<Option<Cell>>,
+    /// How often foreign keys have updated it since it was last written, which tells the events of one change apart.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub updates: u32,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Cell {
+    Json(String),
+    /// `Cell::exact_hash` and `Cell::loose_hash` of a value that is not NULL.
+    Hashed(String, i64),
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
+}
+
+/// 128 bits in hex, so that no two values share one.
+fn long_hash(text: &str) -> String {
+    hex::encode(&digest::digest(&digest::SHA256, text.as_bytes()).as_ref()[..16])
+}
+
+/// A `tinyint(1)` may be a boolean on one side of a foreign key, and a number on the other.
+fn canonical(json: &str) -> &str {
+    match json {
+        "true" => "1",
+        "false" => "0",
+        other => other,
+    }
+}
+
+impl Cell {
+    pub fn null() -> Self {
+        Self::Json("null".into())
+    }
+
+    pub fn json(&self) -> Option<&str> {
+        match self {
+            Self::Json(json) => Some(json),
+            Self::Hashed(..) => None,
+        }
+    }
+
+    pub fn is_null(&self) -> bool {
+        self.json() == Some("null")
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        self == other || self.exact_hash() == other.exact_hash()
+    }
+
+    fn exact_hash(&self) -> String {
+        match self {
+            Self::Json(json) => long_hash(canonical(json)),
+            Self::Hashed(exact, _) => exact.clone(),
+        }
+    }
+
+    /// A hash that is equal for texts whose characters have the same weights in the column's collation.
+    fn loose_hash(&self, column: &KeptColumn) -> i64 {
+        let text = match self {
+            Self::Json(json) => json::scalar_text(canonical(json)).unwrap_or_default(),
+            Self::Hashed(_, loose) => return *loose,
+        };
+        let text = text.trim_end_matches(' ');
+        let Some(weights) = &column.collation else { return stable_hash([text]) };
+        let weight = |character| weights.get(&character).map_or("", |weight| &**weight);
+        stable_hash([&*String::from_iter(text.nfc().map(weight))])
+    }
+
+    /// The value that the column has after this one is assigned to it. A `char` column drops trailing spaces.
+    pub fn assigned_to(&self, column: &KeptColumn) -> Self {
+        match self.json().filter(|_| column.is_padded).and_then(|json| json.strip_suffix('"')) {
+            Some(open) => Self::Json(format!("{}\"", open.trim_end_matches(' '))),
+            None => self.clone(),
+        }
+    }
+
+    /// `None` if nothing of it may be stored.
+    fn stored(&self, column: &KeptColumn) -> Option<Self> {
+        let is_plaintext = |json| column.is_encrypted && json::scalar_text(json).is_some_and(|it| !is_ciphertext(&it));
+        match self.json() {
+            Some(json) if json != "null" && (!column.is_shown || is_plaintext(json)) => {
+                column.is_required.then(|| Self::Hashed(self.exact_hash(), self.loose_hash(column)))
+            }
+            _ => Some(self.clone()),
+        }
+    }
+}
+
+/// Where a table, as the log or a snapshot describes it, has each of the node's columns.
+pub fn column_positions(node: &Node, table: &Table) -> Vec<Option<usize>> {
+    node.columns.iter().map(|column| table.column_position(&column.name)).collect()
+}
+
+/// Under which the index has the children that reference these values. `None` if one is NULL, which references nothing.
+pub fn parent_hash(key: &ForeignKey, child: &Node, values: &[&Cell]) -> Option<i64> {
+    let hash =
+        |(cell, &at): (&&Cell, &usize)| (!cell.is_null()).then(|| cell.loose_hash(&child.columns[at]).to_string());
+    let hashes = values.iter().zip(&key.columns).map(hash).collect::<Option<Vec<_>>>()?;
+    Some(stable_hash(hashes.iter().map(String::as_str)) ^ key.signature)
+}
+
+impl IndexedRow {
+    /// `earlier` has the values that an update left alone, where the log omits them.
+    pub fn read(positions: &[Option<usize>], image: &Image, earlier: Option<&Image>) -> Self {
+        let cell = |at: usize| image.json(at).or_else(|| earlier?.json(at)).map(|json| Cell::Json(json.to_owned()));
+        Self { cells: positions.iter().map(|at| cell((*at)?)).collect(), updates: 0 }
+    }
+
+    /// `None` unless all are known.
+    pub fn values(&self, columns: &[usize]) -> Option<Vec<&Cell>> {
+        columns.iter().map(|&at| self.cells.get(at)?.as_ref()).collect()
+    }
+
+    /// Whether one of these columns is known to have another value than it had.
+    pub fn differs_from(&self, earlier: &Self, columns: &[usize]) -> bool {
+        let differs = |at: usize| {
+            let now = self.cells[at].as_ref();
+            now.is_some_and(|now| earlier.cells[at].as_ref().is_none_or(|earlier| !earlier.is_same(now)))
+        };
+        columns.iter().copied().any(differs)
+    }
+
+    pub fn is_identifiable(&self, node: &Node) -> bool {
+        self.cells.iter().zip(&node.columns).all(|(cell, column)| cell.is_some() || !column.is_required)
+    }
+
+    pub fn has_payload(&self, node: &Node) -> bool {
+        let is_there = |(cell, column): (&Option<Cell>, &KeptColumn)| {
+            !column.is_shown || cell.as_ref().is_some_and(|cell| cell.json().is_some())
+        };
+        node.is_whole && self.cells.iter().zip(&node.columns).all(is_there)
+    }
+
+    pub fn id(&self, node: &Node) -> Option<String> {
+        Some(long_hash(&String::from_iter(self.values(&node.key)?.into_iter().map(Cell::exact_hash))))
+    }
+
+    /// `None` for a row that has no parent.
+    pub fn entry(&self, node: &Node) -> Option<IndexEntry> {
+        let indexed = node.parents.iter().filter(|key| key.is_indexed());
+        let parents = Vec::from_iter(indexed.filter_map(|key| parent_hash(key, node, &self.values(&key.columns)?)));
+        let json = |has_payload: bool| {
+            let kept = |(cell, column): (&Option<Cell>, &KeptColumn)| {
+                cell.as_ref().filter(|_| has_payload || column.is_required)?.stored(column)
+            };
+            let cells = self.cells.iter().zip(&node.columns).map(kept).collect();
+            serde_json::to_string(&Self { cells, updates: self.updates }).ok()
+        };
+        (!parents.is_empty()).then_some(())?;
+        let row = json(true).filter(|json| json.len() <= MAX_ENTRY_BYTES).or_else(|| json(false))?;
+        Some(IndexEntry { parents, row })
+    }
+
+    /// As a row of the table, without the values of which only a hash is known.
+    pub fn image(&self, node: &Node, table: &Table) -> Image {
+        let json = |name: &str| self.cells[node.columns.iter().position(|it| it.name == name)?].as_ref()?.json();
+        Image::of(table.column_names().map(json))
+    }
+}

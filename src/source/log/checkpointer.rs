@@ -1,0 +1,173 @@
+//! Stores the checkpoints that the buffer releases, with the events that sinks still need, and renews the lease.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::time::{sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::partitions::KnownPartitions;
+use super::session::{Session, leadership_lost};
+use crate::error::{Error, Result};
+use crate::store::{CheckpointOutcome, CheckpointWrite, JournalCursors};
+
+/// How often the sinks are looked at while they have events to finish.
+const LOOK_INTERVAL: Duration = Duration::from_millis(50);
+const LONGEST_SILENCE: Duration = Duration::from_millis(1500);
+/// How often the progress of a sink in the journal is stored, and the blocks behind it are deleted.
+const CURSOR_INTERVAL: Duration = Duration::from_millis(100);
+/// How often the journal is searched for large events that are parked no more.
+const PRUNE_INTERVAL: Duration = Duration::from_secs(10);
+
+pub struct Checkpointer {
+    session: Arc<Session>,
+    stored_at: Option<Instant>,
+    stored_cursors: JournalCursors,
+    stored_partitions: Arc<KnownPartitions>,
+    prune_at: Instant,
+    /// The ids of the stored checkpoint's cascade indexes, and the others that may still have entries.
+    stored_indexes: Option<Vec<i64>>,
+    former_indexes: Vec<RangeInclusive<i64>>,
+}
+
+impl Checkpointer {
+    pub fn new(session: Arc<Session>) -> Self {
+        Self {
+            session,
+            stored_at: None,
+            stored_cursors: JournalCursors::default(),
+            stored_partitions: Arc::default(),
+            prune_at: Instant::now(),
+            stored_indexes: None,
+            former_indexes: Vec::new(),
+        }
+    }
+
+    /// Runs until `end` or a failure. It must not go on without the database, or a server that is shutting down would
+    /// wait for it.
+    pub async fn run(&mut self, end: &CancellationToken) -> Result<()> {
+        let session = self.session.clone();
+        let silence = LONGEST_SILENCE.min(session.settings().config.dispatch.lease / 4);
+        while !end.is_cancelled() {
+            self.ask_stalled_sinks_to_park();
+            let storing = session.task.begin("store the log's checkpoint");
+            let has_stored = self.store(silence).await?;
+            self.prune().await?;
+            drop(storing);
+            let is_waiting = session.buffer.lock().is_waiting()
+                || !self.stored_cursors.sinks.is_empty()
+                || !self.former_indexes.is_empty();
+            let pause = if is_waiting { LOOK_INTERVAL.min(silence) } else { silence };
+            let wake_at =
+                if has_stored { Instant::now() } else { self.stored_at.unwrap_or_else(Instant::now) + silence };
+            tokio::select! {
+                () = session.buffer_changed.notified() => {}
+                () = sleep_until(wake_at.min(Instant::now() + pause).into()) => {}
+                () = end.cancelled() => {}
+                why = session.ending.wait() => return Err(why.clone()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Once nothing reads or sends any more, stores what is left, so that the next leader sends nothing twice.
+    pub async fn hand_over(&mut self) -> Result<()> {
+        self.session.buffer.lock().hurry();
+        self.store(Duration::ZERO).await?;
+        self.session.capture.spool.resign(self.session.lease).await
+    }
+
+    fn ask_stalled_sinks_to_park(&self) {
+        let mut buffer = self.session.buffer.lock();
+        buffer.note_stalls(Instant::now());
+        for (_, request) in self.session.park_requests.iter().enumerate().filter(|(sink, _)| buffer.should_park(*sink))
+        {
+            request.notify_one();
+        }
+    }
+
+    /// Stores what is due, which after `silence` is at least the lease's renewal. Only then may the slot forget what
+    /// lies before the checkpoint. Says whether it stored anything.
+    async fn store(&mut self, silence: Duration) -> Result<bool> {
+        let (session, settings) = (&*self.session, self.session.settings());
+        let waited = self.stored_at.map_or(Duration::MAX, |time| time.elapsed());
+        loop {
+            let (flush, cursors, sinks) = {
+                let mut buffer = session.buffer.lock();
+                let flush = buffer.next_flush(Instant::now());
+                if flush.is_none() && waited < silence.min(CURSOR_INTERVAL) {
+                    return Ok(false);
+                }
+                let cursors = buffer.cursors(flush.as_ref().map_or(buffer.first_id(), |flush| flush.end));
+                (flush, cursors, buffer.sink_ids())
+            };
+            if flush.is_none() && waited < silence && cursors == self.stored_cursors {
+                return Ok(false);
+            }
+            let index_writes =
+                session.index_writes.lock().unstored(flush.as_ref().map_or(0, |it| it.checkpoint.index_writes));
+            let depends_on_sinks = flush.as_ref().is_some_and(|flush| flush.events > 0)
+                || !cursors.sinks.is_empty()
+                || !index_writes.is_empty();
+            let partitions = flush.as_ref().map(|flush| &flush.checkpoint.partitions);
+            let partitions = partitions.filter(|partitions| !Arc::ptr_eq(partitions, &self.stored_partitions));
+            let write = CheckpointWrite {
+                partitions: partitions.and_then(|partitions| serde_json::to_string(partitions).ok()),
+                deployment: settings.config.name.as_deref().unwrap_or_default(),
+                checkpoint: flush.as_ref().map(|flush| flush.checkpoint.to_json()),
+                trouble: session.condition.borrow().trouble().and_then(|it| serde_json::to_string(it).ok()),
+                spilled: flush.as_ref().map_or(&[], |flush| &flush.spilled),
+                cursors: &cursors,
+                index_writes: &index_writes,
+                sinks: depends_on_sinks.then_some(&sinks),
+            };
+            let patience = settings.config.dispatch.lease.max(Duration::from_secs(30));
+            let outcome = timeout(patience, session.capture.spool.checkpoint(session.lease, &write)).await;
+            match outcome.map_err(|_| Error::unavailable("the database did not answer in time"))?? {
+                CheckpointOutcome::LeaseLost => return Err(leadership_lost()),
+                CheckpointOutcome::OtherSinks(active) => {
+                    session.buffer.lock().set_active_sinks(&active, Instant::now());
+                    if session.buffer.lock().sink_ids() == sinks {
+                        return Err(Error::unavailable("a sink of this instance has been retired"));
+                    }
+                    continue;
+                }
+                CheckpointOutcome::Stored(requests) => {
+                    session.requests.send_if_modified(|known| std::mem::replace(known, requests) != *known);
+                }
+            }
+            if let Some(flush) = &flush {
+                self.stored_partitions = flush.checkpoint.partitions.clone();
+                let indexes = flush.checkpoint.anchor.as_ref().map(|_| flush.checkpoint.index_ids());
+                if indexes != self.stored_indexes {
+                    (self.stored_indexes, self.former_indexes) = (indexes, flush.checkpoint.former_index_ids());
+                }
+                session.index_writes.lock().mark_stored(flush.checkpoint.index_writes);
+                session.buffer.lock().release(flush);
+                session.confirmed.send_replace(flush.checkpoint.floor());
+                session.flushed.notify_one();
+                // A barrier may have been waiting for its checkpoint.
+                session.news.send_if_modified(|()| !flush.spilled.is_empty());
+            }
+            if cursors.first_needed() > self.stored_cursors.first_needed() && !self.stored_cursors.sinks.is_empty() {
+                self.prune_at = Instant::now();
+            }
+            (self.stored_at, self.stored_cursors) = (Some(Instant::now()), cursors);
+            return Ok(true);
+        }
+    }
+
+    async fn prune(&mut self) -> Result<()> {
+        if self.prune_at <= Instant::now() {
+            let has_more = self.session.capture.spool.prune_journal(self.stored_cursors.first_needed()).await?;
+            self.prune_at = Instant::now() + if has_more { Duration::ZERO } else { PRUNE_INTERVAL };
+        }
+        if let Some(ids) = self.former_indexes.last()
+            && !self.session.capture.spool.prune_indexes(ids.clone()).await?
+        {
+            self.former_indexes.pop();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! Notices a change of a table's columns that gives its existing rows other values, for which the log has no rows.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::protocol::Relation;
+use super::stream_position::StreamPosition;
+use crate::event::{Op, Position, stable_hash};
+use crate::model::Table;
+use crate::model::catalog::Column;
+use crate::problem::without_controls;
+use crate::source::CaptureSettings;
+
+/// A table's columns as the last model had them. It is part of the checkpoint.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KnownColumns {
+    by_name: BTreeMap<String, KnownColumn>,
+    /// The columns of the events' key.
+    key: Vec<String>,
+    /// The table's object id and its file, as in `Table`.
+    object_id: Option<i64>,
+    file: Option<i64>,
+    /// The columns that the log has shown and no model has had yet.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    only_logged: BTreeSet<String>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct KnownColumn {
+    /// A hash of its number and type. It is 0 if the log has shown a change that no model has had yet.
+    definition: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    version: Option<i64>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    labels: BTreeSet<i64>,
+}
+
+impl KnownColumn {
+    fn of(column: &Column) -> Self {
+        let Column { number, sql_type, size, fraction_digits, .. } = column;
+        let definition = serde_json::json!([number, sql_type, size, fraction_digits]).to_string();
+        let labels = column.labels.iter().flatten().map(|label| stable_hash([label.as_str()])).collect();
+        Self { definition: stable_hash([definition.as_str()]), version: column.version, labels }
+    }
+}
+
+impl KnownColumns {
+    fn of(table: &Table) -> Self {
+        let key = table.events.iter().flat_map(|rule| &rule.key);
+        Self {
+            by_name: table.columns.iter().map(|column| (column.name.clone(), KnownColumn::of(column))).collect(),
+            key: key.map(|&column| table.columns[column].name.clone()).collect(),
+            object_id: table.object_id,
+            file: table.file,
+            only_logged: BTreeSet::new(),
+        }
+    }
+
+    /// Whether the column may have other values `now` than those that were sent.
+    fn has_changed(&self, column: &Column, now: &Self) -> bool {
+        let (present, is_rewritten) = (&now.by_name[&column.name], self.file != now.file);
+        let Some(earlier) = self.by_name.get(&column.name) else {
+            // Only PostgreSQL says which column was renamed, so any new one may be one that has gone.
+            let may_be_renamed =
+                self.by_name.keys().chain(&self.only_logged).any(|name| !now.by_name.contains_key(name));
+            let has_values = !column.is_nullable || column.has_default || column.initial_sql.is_some();
+            return may_be_renamed || has_values || is_rewritten;
+        };
+        // Column versions of two different tables do not compare. The watcher resyncs a table that was swapped.
+        let is_same_table = self.object_id == now.object_id;
+        earlier.definition != present.definition
+            || !earlier.labels.is_subset(&present.labels)
+            || is_same_table && is_rewritten && earlier.version.is_some() && earlier.version != present.version
+    }
+}
+
+fn sent_columns(table: &Table) -> impl Iterator<Item = &Column> {
+    let fields = table.events.iter().filter_map(|rule| rule.fixed_fields(Op::Insert)).flatten();
+    fields.map(|field| &table.columns[field.column])
+}
+
+impl StreamPosition {
+    /// Compares each table with what the last model had.
+    pub fn follow_columns(&mut self, settings: &CaptureSettings) {
+        for table in settings.model.logged_tables() {
+            let Some(record) = self.checkpoint.record(&table.aggregate) else { continue };
+            let earlier = std::mem::replace(&mut record.columns, KnownColumns::of(table));
+            let now = &mut record.columns;
+            if !earlier.by_name.is_empty()
+                && (earlier.key != now.key || sent_columns(table).any(|column| earlier.has_changed(column, now)))
+            {
+                self.resync_altered(table, settings);
+            } else {
+                // This model may have been loaded before the log showed them.
+                now.only_logged = earlier.only_logged.into_iter().filter(|it| !now.by_name.contains_key(it)).collect();
+            }
+        }
+    }
+
+    /// Notices a column that was added, written and renamed between two models. The second model takes it for a new,
+    /// empty column, while its values were sent under a name that only the log shows. A binlog needs no such check,
+    /// since it has the statement that renames the column.
+    pub fn note_logged_columns(&mut self, relation: &Relation, at: Position, settings: &CaptureSettings) {
+        let Relation { table: logged, present, .. } = relation;
+        let Some(table) = settings.model.table_named(&logged.full_name()) else { return };
+        let Some(record) = self.checkpoint.tables.get(&table.aggregate).filter(|it| it.lineage.is_of(logged)) else {
+            return;
+        };
+        let unknown = Vec::from_iter(logged.column_names().filter(|name| !record.lineage.has_had_column(name)));
+        if unknown.is_empty() || !self.admits(&table.aggregate, at) {
+            return;
+        }
+        let is_model_outdated =
+            present.iter().flat_map(|it| it.column_names()).any(|it| table.column_named(it).is_none());
+        if is_model_outdated && let Some(record) = self.checkpoint.record(&table.aggregate) {
+            record.columns.only_logged.extend(unknown.into_iter().map(str::to_owned));
+        } else if sent_columns(table).any(|column| logged.column_named(&column.name).is_none()) {
+            self.resync_altered(table, settings);
+        }
+    }
+
+    /// Notes a statement in the log that has given a column values, which the catalog need not show.
+    pub fn note_altered_column(&mut self, table: &str, column: &str, settings: &CaptureSettings) {
+        let Some(table) = settings.model.table_named(table) else { return };
+        let is_it = |it: &Column| it.name.eq_ignore_ascii_case(column);
+        if sent_columns(table).any(is_it) {
+            self.resync_altered(table, settings);
+        } else if !table.columns.iter().any(is_it)
+            && let Some(record) = self.checkpoint.record(&table.aggregate)
+        {
+            record.columns.by_name.insert(column.to_owned(), KnownColumn::default());
+        }
+    }
+
+    fn resync_altered(&mut self, table: &Table, settings: &CaptureSettings) {
+        if settings.config.log.snapshots && table.relay.is_none() && !self.is_left_to_snapshot(&table.aggregate) {
+            let name = without_controls(&table.aggregate);
+            tracing::info!(table = name, "its columns have changed, so the table is read again");
+            self.restart_as_resync(&table.aggregate);
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Reorders the changes of a table in which two rows can share a key until their transaction ends. No I/O.
+//!
+//! `UPDATE t SET id = id + 1` moves a row onto a key before the row that has it leaves. A consumer would apply the
+//! second row's delete to the first. So a row that arrives at a key is buffered, with its further updates, and sent at
+//! the commit. One that leaves again before then is never sent. Whole old rows tell the two apart.
+
+use std::collections::BTreeMap;
+
+use foldhash::{HashMap, HashSet};
+
+use crate::event::{Lsn, Op};
+use crate::source::log::protocol::{Image, Relation};
+
+const MAX_BYTES: usize = 32 << 20;
+/// About what a buffered row takes beside its values.
+const ROW_OVERHEAD: usize = 256;
+
+type Key = (u32, Vec<Option<String>>);
+
+#[derive(Default)]
+pub struct DeferredKeys {
+    /// By their order of arrival.
+    rows: BTreeMap<u64, Arrival>,
+    by_key: HashMap<Key, Vec<u64>>,
+    count: u64,
+    bytes: usize,
+    /// For each relation, the names and types of the columns that its buffered rows have.
+    columns: HashMap<u32, Vec<(String, String)>>,
+    /// The relations of which this transaction had to send rows early.
+    overflowed: HashSet<u32>,
+}
+
+pub struct Arrival {
+    pub relation: u32,
+    /// As it arrived, and after each update.
+    pub versions: Vec<(Written, Image)>,
+}
+
+/// Where a change stands in its transaction, and in the log.
+#[derive(Clone, Copy)]
+pub struct Written {
+    pub place: u64,
+    pub lsn: Lsn,
+}
+
+/// The insert of a buffered row, or one of its updates.
+pub struct Buffered<'a> {
+    pub relation: u32,
+    pub written: Written,
+    pub old: Option<&'a Image>,
+    pub new: &'a Image,
+}
+
+impl Arrival {
+    pub fn changes(&self) -> impl Iterator<Item = Buffered<'_>> {
+        let olds = [None].into_iter().chain(self.versions.iter().map(|(_, row)| Some(row)));
+        let relation = self.relation;
+        self.versions.iter().zip(olds).map(move |((written, new), old)| Buffered {
+            relation,
+            written: *written,
+            old,
+            new,
+        })
+    }
+
+    fn size(&self) -> usize {
+        self.versions.iter().map(|(_, row)| row.size() + ROW_OVERHEAD).sum()
+    }
+}
+
+impl DeferredKeys {
+    /// Says whether the columns have changed, so that buffered rows must be sent first. No table can be altered
+    /// while two of its rows share a key.
+    pub fn note_relation(&mut self, relation: &Relation) -> bool {
+        let columns = Vec::from_iter(relation.table.columns.iter().map(|it| (it.name.clone(), it.sql_type.clone())));
+        self.columns.insert(relation.id, columns.clone()).is_some_and(|earlier| earlier != columns)
+    }
+
+    /// Gives what is to be sent of the change now: an update, the delete of `old`, or nothing.
+    pub fn take(
+        &mut self,
+        (relation, key): (u32, &[usize]),
+        written: Written,
+        old: Option<&Image>,
+        new: Option<&Image>,
+        op: Op,
+    ) -> Option<Op> {
+        let key_of = |row: &Image| (relation, Vec::from_iter(key.iter().map(|&at| row.json(at).map(str::to_owned))));
+        let new = new.map(|new| new.completed_by(old));
+        let old_key = old.or(new.as_ref()).filter(|_| op != Op::Insert).map(key_of);
+        let is_that_row = |number: &u64| {
+            let last = self.rows.get(number).and_then(|arrival| arrival.versions.last());
+            last.is_some_and(|(_, row)| old.is_none_or(|old| old.is_part_of(row)))
+        };
+        let buffered = old_key.as_ref().and_then(|key| self.by_key.get(key)?.iter().copied().find(is_that_row));
+        let new_key = new.as_ref().map(key_of);
+        let size = new.as_ref().map_or(0, |row| row.size() + ROW_OVERHEAD);
+        if new_key == old_key {
+            let Some(arrival) = buffered.and_then(|number| self.rows.get_mut(&number)) else { return Some(op) };
+            arrival.versions.extend(new.map(|row| (written, row)));
+            self.bytes += size;
+            return None;
+        }
+        if let Some((key, number)) = old_key.as_ref().zip(buffered) {
+            self.bytes -= self.rows.remove(&number).map_or(0, |arrival| arrival.size());
+            self.forget(key, number);
+        }
+        if let Some((key, row)) = new_key.zip(new) {
+            (self.count, self.bytes) = (self.count + 1, self.bytes + size);
+            self.by_key.entry(key).or_default().push(self.count);
+            self.rows.insert(self.count, Arrival { relation, versions: vec![(written, row)] });
+        }
+        (old_key.is_some() && buffered.is_none()).then_some(Op::Delete)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
+    }
+
+    fn forget(&mut self, key: &Key, number: u64) {
+        if let Some(numbers) = self.by_key.get_mut(key) {
+            numbers.retain(|it| *it != number);
+            if numbers.is_empty() {
+                self.by_key.remove(key);
+            }
+        }
+    }
+
+    /// The buffered rows of some relations, in their order of arrival.
+    pub fn release(&mut self, is_chosen: impl Fn(u32) -> bool) -> Vec<Arrival> {
+        if self.rows.is_empty() {
+            return Vec::new();
+        }
+        self.by_key.retain(|(relation, _), _| !is_chosen(*relation));
+        let released = Vec::from_iter(self.rows.extract_if(.., |_, it| is_chosen(it.relation)).map(|(_, it)| it));
+        self.bytes -= released.iter().map(Arrival::size).sum::<usize>();
+        released
+    }
+
+    pub fn commit(&mut self) -> Vec<Arrival> {
+        self.overflowed.clear();
+        self.release(|_| true)
+    }
+
+    /// All buffered rows if they are too many to keep.
+    pub fn overflow(&mut self) -> Vec<Arrival> {
+        let released = if self.bytes > MAX_BYTES { self.release(|_| true) } else { Vec::new() };
+        self.overflowed.extend(released.iter().map(|arrival| arrival.relation));
+        released
+    }
+
+    /// Whether an update or a delete could now hit a row that was sent early. It says so once for each overflow.
+    pub fn may_mix_rows(&mut self, relation: u32) -> bool {
+        self.overflowed.remove(&relation)
+    }
+}

@@ -1,0 +1,360 @@
+//! Turns the messages of a stream into events, as far as their tables' states admit them. No I/O.
+
+pub mod deferred_keys;
+pub mod recent_tenants;
+pub mod rows;
+pub mod table_decoder;
+
+use foldhash::{HashMap, HashSet};
+
+use super::checkpoint::LastCommit;
+use super::markers::marker;
+use super::partitions;
+use super::protocol::{Changes, Image, LargeValues, Message, PartitionStatement, Relation};
+use super::rename_history::Lineage;
+use super::snapshot::merge::now_micros;
+use super::snapshot::queue::SnapshotKind;
+use super::stream_position::StreamPosition;
+use crate::event::{Audience, Event, Logged, Op, RESYNC_BEGIN, RESYNC_END};
+use crate::model::system_tables::BOOKKEEPING_PREFIX;
+use crate::problem::without_controls;
+use crate::source::{CaptureSettings, Guarded};
+use crate::value::temporal;
+use deferred_keys::{Arrival, Buffered, DeferredKeys, Written};
+use recent_tenants::RecentTenants;
+use rows::RowEvents;
+use table_decoder::{Layout, Origin};
+
+/// A change of key or of tenant makes two events.
+const PLACES_PER_CHANGE: u64 = 2;
+
+#[derive(Default)]
+pub struct Transcriber {
+    layouts: HashMap<u32, Layout>,
+    /// Afterword's own, which a publication of all tables has too.
+    system_tables: HashSet<u32>,
+    /// Of the next change.
+    pub origin: Origin,
+    deferred_keys: DeferredKeys,
+    recent_tenants: RecentTenants,
+    /// The last two relations that were declared since the last change, the later one first.
+    just_declared: [Option<u32>; 2],
+    /// For the relation that was just declared, until the stream has been told.
+    large_values: Option<(u32, LargeValues)>,
+    pub events: Vec<Event>,
+    /// Another model might make something else of a table that this stream has declared.
+    pub has_doubts: bool,
+    /// Why this stream cannot go on, if the log says so.
+    pub loss: Option<&'static str>,
+}
+
+impl Transcriber {
+    pub fn take(&mut self, message: Message, position: &mut StreamPosition, settings: &CaptureSettings) {
+        match message {
+            Message::Begin { commit, txid, micros, coordinates, end } => {
+                let logged = Logged {
+                    position: commit.into(),
+                    commit_micros: Some(micros),
+                    epoch: position.checkpoint.sent.epoch,
+                    txid: Some(txid),
+                    coordinates,
+                    ..Logged::default()
+                };
+                self.origin = Origin { logged, time: Some(temporal::utc_text(micros.into()).into()) };
+                position.begin(LastCommit { lsn: commit, micros: Some(micros), anchor: end });
+            }
+            Message::Reached(lsn) => {
+                self.commit(position);
+                position.advance(lsn.into());
+            }
+            Message::Incomplete(relation) => {
+                self.read_again(relation, SnapshotKind::WHOLE_TABLE, "a large value could not be read", position)
+            }
+            Message::Lost(why) => self.loss = Some(why),
+            Message::ForeignKeysAltered { .. } => {}
+            Message::Place(place) => self.origin.logged.position.place = place,
+            Message::Anchored { anchor, is_passing } => {
+                self.commit(position);
+                position.anchor(anchor, is_passing);
+            }
+            Message::Renamed { table, former, name, has_still } => {
+                let is_guarded = |column: &str| {
+                    settings
+                        .model
+                        .table_named(&table)
+                        .is_some_and(|it| settings.guarded_columns(it).any(|it| it.eq_ignore_ascii_case(column)))
+                };
+                let Some(record) = position.checkpoint.record(&table) else { return };
+                if is_guarded(&former) || record.lineage.secrets.contains(&former) {
+                    record.lineage.secrets.insert(name.clone());
+                    if has_still && !is_guarded(&name) && position.admits(&table, self.origin.logged.position) {
+                        self.stop(&table, Guarded::vanished(&former), position);
+                    }
+                }
+            }
+            Message::ColumnAltered { table, column } => {
+                if position.admits(&table, self.origin.logged.position) {
+                    position.note_altered_column(&table, &column, settings);
+                }
+            }
+            Message::Replaced(table) => {
+                if position.admits(&table, self.origin.logged.position) {
+                    tracing::warn!(
+                        table = without_controls(&table),
+                        "the table has been replaced, so it is read again"
+                    );
+                    position.restart_as_resync(&table);
+                    self.repartition(&table, PartitionStatement::Redefine, position, settings);
+                }
+            }
+            Message::Repartitioned { table, statement } => {
+                if position.admits(&table, self.origin.logged.position) {
+                    self.origin.logged.position.place += PLACES_PER_CHANGE;
+                    position.advance(self.origin.logged.position);
+                    self.repartition(&table, statement, position, settings);
+                }
+            }
+            Message::Unreadable { table, why } => {
+                if position.admits(&table, self.origin.logged.position) {
+                    self.stop(&table, format!("{why}: mend that, then take the table out of the rules and put it back, each time with SIGHUP"), position);
+                }
+            }
+            Message::Relation(relation) => self.declare(relation, position, settings),
+            Message::Change { relation, written_at, op, old, new, .. } => {
+                self.origin.logged.written_at = written_at;
+                self.note_partition(relation, position);
+                self.change(relation, op, (old, new), position);
+                position.advance(self.origin.logged.position);
+            }
+            Message::Truncate { relations, written_at } => {
+                self.just_declared = [None; 2];
+                let arrivals = self.deferred_keys.release(|it| relations.contains(&it));
+                self.add_arrivals(arrivals, position);
+                self.origin.logged.written_at = written_at;
+                for relation in relations {
+                    self.truncate(relation, position, settings);
+                }
+                position.advance(self.origin.logged.position);
+            }
+        }
+    }
+
+    fn repartition(
+        &mut self,
+        table: &str,
+        statement: PartitionStatement,
+        position: &mut StreamPosition,
+        settings: &CaptureSettings,
+    ) {
+        partitions::alter(table, statement, self.origin.logged.position.lsn, position, settings, &mut self.events);
+    }
+
+    /// PostgreSQL declares a partition right after its parent, under whose id the change then comes.
+    fn note_partition(&mut self, relation: u32, position: &mut StreamPosition) {
+        let [Some(partition), parent] = std::mem::take(&mut self.just_declared) else { return };
+        let at = self.origin.logged.position;
+        if let Some(layout) = self.layouts.get(&relation)
+            && (if partition == relation { layout.is_partition } else { parent == Some(relation) })
+            && position.checkpoint.anchor.is_none()
+            && position.admits(&layout.aggregate, at)
+        {
+            partitions::note_change(&layout.aggregate, partition.into(), at.lsn, position);
+        }
+    }
+
+    /// A sink that is bound to a tenant gets a resync in its place, which has no rows to send.
+    fn truncate(&mut self, relation: u32, position: &mut StreamPosition, settings: &CaptureSettings) {
+        let earlier = self.events.len();
+        let is_sent = self.add(
+            relation,
+            position,
+            |it, origin, out| if it.is_partition { Ok(()) } else { it.truncate(origin, out) },
+        );
+        let Some(layout) = self.layouts.get(&relation).filter(|layout| is_sent && !layout.is_partition) else { return };
+        position.interrupt_snapshot(&layout.aggregate);
+        partitions::note_truncate(&layout.aggregate, self.origin.logged.txid.unwrap_or(0), position);
+        if layout.rows().is_some_and(RowEvents::has_tenants)
+            && let Some(truncate) = self.events.get_mut(earlier).and_then(|event| event.logged.as_mut())
+        {
+            truncate.audience = Audience::Unbound;
+            position.advance(self.origin.logged.position);
+            let mut markers = Vec::from_iter(
+                [RESYNC_BEGIN, RESYNC_END].iter().filter_map(|op| marker(settings, &layout.aggregate, op)),
+            );
+            position.place(&layout.aggregate, &mut markers, Audience::BoundToTenant, now_micros());
+            self.events.extend(markers);
+        }
+    }
+
+    pub fn has_deferred_rows(&self) -> bool {
+        !self.deferred_keys.is_empty()
+    }
+
+    /// To be called after each message.
+    pub fn ask_for_large_values(&mut self, stream: &mut dyn Changes) {
+        if let Some((relation, wanted)) = self.large_values.take() {
+            stream.read_large_values(relation, wanted);
+        }
+    }
+
+    fn declare(&mut self, mut relation: Box<Relation>, position: &mut StreamPosition, settings: &CaptureSettings) {
+        self.just_declared = [Some(relation.id), self.just_declared[0]];
+        self.system_tables.extend(relation.table.name.starts_with(BOOKKEEPING_PREFIX).then_some(relation.id));
+        if self.deferred_keys.note_relation(&relation) {
+            let arrivals = self.deferred_keys.release(|it| it == relation.id);
+            self.add_arrivals(arrivals, position);
+        }
+        let Some(layout) = self.layout(&mut relation, position, settings) else {
+            self.layouts.remove(&relation.id);
+            return;
+        };
+        position.note_logged_columns(&relation, self.origin.logged.position, settings);
+        self.has_doubts |= layout.cause_of_stop().is_some() || !settings.model.logs(&layout.aggregate);
+        if let Some(rows) = layout.rows() {
+            self.large_values = rows.large_values().map(|wanted| (relation.id, wanted));
+            if rows.lacks_old_tenant {
+                self.recent_tenants.watch(&layout.aggregate);
+            }
+        }
+        self.layouts.insert(relation.id, layout);
+    }
+
+    fn change(
+        &mut self,
+        relation: u32,
+        op: Op,
+        (old, new): (Option<&Image>, Option<&Image>),
+        position: &mut StreamPosition,
+    ) {
+        if !self.system_tables.contains(&relation) {
+            position.note_change();
+        }
+        let layout = self.layouts.get(&relation);
+        let watched = layout.filter(|it| self.recent_tenants.watches(&it.aggregate));
+        let columns = watched.and_then(|it| it.rows()?.key_and_tenant());
+        let completed = columns.and_then(|columns| self.recent_tenants.complete(relation, columns, op, (old, new)));
+        let old = completed.as_ref().or(old);
+        let Some(key) = layout.and_then(|layout| layout.rows()?.deferred_key()) else {
+            return self.add_change(relation, op, (old, new), position);
+        };
+        let written = Written { place: self.origin.logged.position.place, lsn: self.origin.logged.written_at };
+        let now = self.deferred_keys.take((relation, key), written, old, new, op);
+        if op != Op::Insert && self.deferred_keys.may_mix_rows(relation) {
+            self.read_again(
+                relation,
+                SnapshotKind::RESYNC,
+                "a transaction moved too many rows onto deferrable keys",
+                position,
+            );
+        }
+        match now {
+            Some(op) => self.add_change(relation, op, (old, new.filter(|_| op == Op::Update)), position),
+            None => _ = self.add(relation, position, |_, _, _| Ok(())),
+        }
+        let arrivals = self.deferred_keys.overflow();
+        self.add_arrivals(arrivals, position);
+    }
+
+    /// Sends the rows that waited for the end of their transaction. Each change's new place is made from its first, so
+    /// that its id is the same whichever other tables are stopped.
+    fn commit(&mut self, position: &mut StreamPosition) {
+        let (arrivals, end) = (self.deferred_keys.commit(), self.origin.logged.position.place);
+        let mut changes = Vec::from_iter(arrivals.iter().flat_map(Arrival::changes));
+        changes.sort_by_key(|change| change.written.place);
+        for change in changes {
+            self.origin.logged.position.place = end + change.written.place;
+            self.add_buffered(change, position);
+        }
+    }
+
+    fn add_arrivals(&mut self, arrivals: Vec<Arrival>, position: &mut StreamPosition) {
+        for change in arrivals.iter().flat_map(Arrival::changes) {
+            self.add_buffered(change, position);
+        }
+    }
+
+    fn add_buffered(&mut self, Buffered { relation, written, old, new }: Buffered, position: &mut StreamPosition) {
+        let op = if old.is_some() { Op::Update } else { Op::Insert };
+        self.origin.logged.written_at = written.lsn;
+        self.add_change(relation, op, (old, Some(new)), position);
+        position.advance(self.origin.logged.position);
+    }
+
+    /// Asks for a snapshot, which puts a consumer's copy right where the events may not.
+    fn read_again(&self, relation: u32, kind: SnapshotKind, cause: &str, position: &mut StreamPosition) {
+        if let Some(Layout { aggregate, .. }) = self.layouts.get(&relation)
+            && position.admits(aggregate, self.origin.logged.position)
+            && position.request_snapshot(aggregate, kind)
+        {
+            tracing::warn!(table = without_controls(aggregate), cause, "the table is read again");
+        }
+    }
+
+    /// A table's changes go by the name that the rules know it by, unless another captured table has theirs.
+    fn layout(
+        &mut self,
+        relation: &mut Relation,
+        position: &mut StreamPosition,
+        settings: &CaptureSettings,
+    ) -> Option<Layout> {
+        let (model, name, at) = (&settings.model, relation.table.full_name(), self.origin.logged.position.lsn);
+        let by_object = model.table_of_object(relation.table.object_id);
+        if let Some(known) = by_object.filter(|known| known.aggregate != name && !model.logs(&name)) {
+            self.has_doubts = true;
+            let record = position.checkpoint.tables.get(&known.aggregate).filter(|_| known.logged().is_some());
+            if record.is_some_and(|record| record.lineage.owns(&relation.table, at)) {
+                if relation.present.as_ref().is_none_or(|present| present.full_name() != known.aggregate) {
+                    let why = format!("it has been renamed to `{name}`: correct the rules, and send SIGHUP");
+                    return Some(Layout::stopped(known, why));
+                }
+                (relation.table.schema, relation.table.name) = (known.schema.clone(), known.name.clone());
+            } else if settings.guarded_columns(known).next().is_some() {
+                return None;
+            }
+        }
+        let (record, unknown) = (position.checkpoint.record(&relation.table.full_name()), &mut Lineage::default());
+        let lineage = record.map_or(unknown, |record| &mut record.lineage);
+        lineage.note_logged(&relation.table, at);
+        Layout::new(settings, relation, lineage)
+    }
+
+    fn add_change(
+        &mut self,
+        relation: u32,
+        op: Op,
+        rows: (Option<&Image>, Option<&Image>),
+        position: &mut StreamPosition,
+    ) {
+        let is_sent = self.add(relation, position, |layout, origin, out| layout.change(op, rows, origin, out));
+        if is_sent
+            && position.snapshotting().is_some()
+            && let Some((layout, events)) = self.layouts.get(&relation).and_then(|it| Some((it, it.rows()?)))
+        {
+            position.update_overlay(&layout.aggregate, |overlay| events.record(op, rows, &self.origin, overlay));
+        }
+    }
+
+    /// Says whether the change was one to send.
+    fn add(
+        &mut self,
+        relation: u32,
+        position: &mut StreamPosition,
+        write: impl FnOnce(&Layout, &Origin, &mut Vec<Event>) -> Result<(), String>,
+    ) -> bool {
+        let (at, earlier) = (self.origin.logged.position, self.events.len());
+        let layout = self.layouts.get(&relation).filter(|layout| position.admits(&layout.aggregate, at));
+        let outcome = layout.map(|layout| write(layout, &self.origin, &mut self.events));
+        if let Some((layout, Err(why))) = layout.zip(outcome.clone()) {
+            self.events.truncate(earlier);
+            self.stop(&layout.aggregate, why, position);
+        }
+        self.origin.logged.position.place += PLACES_PER_CHANGE;
+        outcome == Some(Ok(()))
+    }
+
+    /// Leaves the table behind at the present change.
+    fn stop(&self, table: &str, why: String, position: &mut StreamPosition) {
+        position.stop(table, why);
+        position.admits(table, self.origin.logged.position);
+    }
+}

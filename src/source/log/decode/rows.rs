@@ -1,0 +1,287 @@
+//! From a row's change in the log to the events that the same write through the API would give.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::table_decoder::Origin;
+use crate::event::{self, Event, Extras, Op, OrderKey, READ, Shape, TRUNCATE};
+use crate::model::{EventRule, Field, Table};
+use crate::rules::PayloadMode;
+use crate::source::log::protocol::{CommitId, Image, LargeValues, Relation};
+use crate::source::log::snapshot::overlay::Overlay;
+use crate::source::{CaptureSettings, event_schema};
+use crate::value::Equality;
+use crate::value::cipher::{Keyring, is_ciphertext};
+use crate::value::json::{self, ObjectWriter};
+
+pub struct RowEvents {
+    aggregate: Arc<str>,
+    origin: Option<Arc<str>>,
+    ops: Vec<Op>,
+    mode: PayloadMode,
+    /// Each operation with the type of its events.
+    types: [[Arc<str>; 2]; 5],
+    /// Each with the keys that encrypt its column.
+    fields: Vec<(Field, Option<Arc<Keyring>>)>,
+    key: Vec<usize>,
+    tenant: Option<usize>,
+    tenant_equality: Equality,
+    soft_delete: Option<usize>,
+    shape: Arc<Shape>,
+    has_old_key: bool,
+    has_old_row: bool,
+    pub lacks_old_tenant: bool,
+    defers_key: bool,
+}
+
+/// A row after an update has the values of the row before it that the update left alone.
+#[derive(Clone, Copy)]
+struct Row<'a>(&'a Image, Option<&'a Image>);
+
+impl<'a> Row<'a> {
+    fn json(self, column: usize) -> Option<&'a str> {
+        self.0.json(column).or_else(|| self.1?.json(column))
+    }
+}
+
+impl RowEvents {
+    pub fn new(
+        settings: &CaptureSettings,
+        table: &Table,
+        rule: &EventRule,
+        relation: &Relation,
+    ) -> Result<Self, String> {
+        let (key, in_old_rows) = (rule.key.clone(), &relation.in_old_rows);
+        if key.is_empty() || key.iter().any(|&column| table.hidden_columns[column]) {
+            return Err("it has no key that its events can show: give it one, or name its columns in `event-key`; then send SIGHUP".into());
+        }
+        let mut fields =
+            Vec::from_iter(rule.fields.iter().filter(|field| !table.hidden_columns[field.column]).cloned());
+        // `event-fields` may know a key column by another name.
+        let uncovered =
+            Vec::from_iter(key.iter().filter(|&&column| !fields.iter().any(|field| field.column == column)));
+        fields.extend(uncovered.into_iter().map(|&column| Field {
+            name: table.columns[column].name.clone(),
+            column,
+            is_key: true,
+        }));
+        let (config, [insert, update, delete]) = (&settings.config, Op::ALL.map(Op::as_str));
+        let ops = [insert, update, delete, READ, TRUNCATE];
+        let keys = |field: &Field| table.guards.encrypted.get(&field.column).map(|encrypted| encrypted.keys.clone());
+        Ok(Self {
+            aggregate: table.aggregate.as_str().into(),
+            origin: config.name.as_deref().map(Arc::from),
+            ops: rule.ops.clone(),
+            mode: rule.mode,
+            types: ops.map(|op| [op.into(), rule.type_of(&config.dispatch.type_prefix, &table.aggregate, op).into()]),
+            shape: event_schema::of(config, &settings.model, table, &fields, &key),
+            fields: fields.iter().map(|field| (field.clone(), keys(field))).collect(),
+            tenant: table.tenant,
+            tenant_equality: table.tenant_equality().unwrap_or_default(),
+            soft_delete: table.guards.soft_delete,
+            has_old_key: key.iter().all(|&column| in_old_rows[column]),
+            has_old_row: in_old_rows.iter().all(|is_there| *is_there),
+            lacks_old_tenant: table.tenant.is_some_and(|column| !in_old_rows[column]),
+            defers_key: relation.defers_key,
+            key,
+        })
+    }
+
+    /// The key, if two rows can share it for a while and the order of their events matters.
+    pub fn deferred_key(&self) -> Option<&[usize]> {
+        (self.defers_key && self.has_old_key && self.ops != [Op::Insert]).then_some(&self.key)
+    }
+
+    /// The columns of the key and of the tenant.
+    pub fn key_and_tenant(&self) -> Option<(&[usize], usize)> {
+        Some((&self.key, self.tenant?))
+    }
+
+    /// What the events need of the large values that an update leaves alone.
+    pub fn large_values(&self) -> Option<LargeValues> {
+        let needed = self.fields.iter().map(|(field, _)| field.column).chain(self.tenant).chain(self.soft_delete);
+        // Without the old row, any update may be the restore of a soft-deleted row.
+        let is_whole = self.mode == PayloadMode::Full && self.ops.contains(&Op::Update) || self.soft_delete.is_some();
+        (self.mode != PayloadMode::Keys).then(|| LargeValues {
+            key: self.key.clone(),
+            columns: BTreeSet::from_iter(needed).into_iter().collect(),
+            is_for_every_update: is_whole,
+        })
+    }
+
+    /// A row of which the log does not say is taken to be live.
+    fn is_live(&self, row: &Row) -> bool {
+        self.soft_delete.and_then(|column| row.json(column)).is_none_or(|mark| matches!(mark, "null" | "false" | "0"))
+    }
+
+    pub fn read(&self, row: &Image, origin: &Origin, out: &mut Vec<Event>) -> Result<(), String> {
+        let row = Some(Row(row, None)).filter(|row| self.is_live(row));
+        out.extend(row.map(|row| self.event(READ, row, None, origin)).transpose()?);
+        Ok(())
+    }
+
+    pub fn truncate(&self, origin: &Origin) -> Option<Event> {
+        self.ops
+            .contains(&Op::Delete)
+            .then(|| Event { payload: "null".into(), ..self.envelope(TRUNCATE, None, origin) })
+    }
+
+    pub fn has_tenants(&self) -> bool {
+        self.tenant.is_some()
+    }
+
+    /// Gives the overlay what the change has made of its row, whether or not the table emits that operation.
+    pub fn record(&self, op: Op, (old, new): (Option<&Image>, Option<&Image>), origin: &Origin, overlay: &mut Overlay) {
+        let commit = CommitId { lsn: origin.logged.position.lsn, txid: origin.logged.txid.unwrap_or(0) };
+        if !overlay.needs(commit) {
+            return;
+        }
+        let after = new.map(|new| Row(new, old));
+        let subject = after.and_then(|row| self.subject(row));
+        let vacated = old.and_then(|old| self.subject(Row(old, None))).filter(|it| Some(it) != subject.as_ref());
+        let is_new = op == Op::Insert || vacated.is_some();
+        if let Some(vacated) = vacated {
+            overlay.record(vacated, commit, None, true);
+        }
+        if let Some((subject, row)) = subject.zip(after) {
+            let read = self.is_live(&row).then(|| self.event(READ, row, None, origin).ok()).flatten();
+            overlay.record(subject, commit, read, is_new);
+        }
+    }
+
+    fn subject(&self, row: Row) -> Option<String> {
+        let key = self.key.iter().map(|&column| json::scalar_text(row.json(column)?)).collect::<Option<Vec<_>>>();
+        key.map(|key| event::subject(&key))
+    }
+
+    /// An update has no `old` if its key is as it was, and the table logs no more than that.
+    pub fn change(
+        &self,
+        op: Op,
+        (old, new): (Option<&Image>, Option<&Image>),
+        origin: &Origin,
+        out: &mut Vec<Event>,
+    ) -> Result<(), String> {
+        let (before, after) = (old.map(|old| Row(old, None)), new.map(|new| Row(new, old)));
+        if op != Op::Insert && !self.has_old_key && self.ops != [Op::Insert] {
+            return Err("its replica identity did not cover its key, so the log does not say which row changed: \
+                 mend that, then take the table out of the rules and put it back, each time with SIGHUP"
+                .into());
+        }
+        let mut emit = |op: Op, row, before, origin: &Origin, other: Option<Row>| {
+            if self.ops.contains(&op) {
+                let mut event = self.event(op.as_str(), row, before, origin)?;
+                if let (Some(logged), Some(other)) = (&mut event.logged, other) {
+                    logged.extras.get_or_insert_default().other_key = Some(self.object(other, |field| field.is_key)?.0);
+                }
+                out.push(event);
+            }
+            Ok::<_, String>(())
+        };
+        let was_live = before.is_none_or(|row| self.is_live(&row));
+        if let Some((old, new)) = before.zip(after) {
+            let has_new_key = self.has_old_key && self.key.iter().any(|&at| old.json(at) != new.json(at));
+            let has_new_tenant = self.has_new_tenant(old, new);
+            // The row leaves one tenant's copy and enters another's. Neither event says anything of the other half.
+            if has_new_key || has_new_tenant {
+                let other = |row| (!has_new_tenant).then_some(row);
+                let mut second = origin.clone();
+                second.logged.position.place += 1;
+                was_live.then(|| emit(Op::Delete, old, None, origin, other(new))).transpose()?;
+                let is_insert = has_new_key || !was_live || self.ops.contains(&Op::Insert);
+                let op = if is_insert { Op::Insert } else { Op::Update };
+                return if self.is_live(&new) { emit(op, new, None, &second, other(old)) } else { Ok(()) };
+            }
+        }
+        let existed = op != Op::Insert && was_live;
+        match (existed, after.filter(|row| self.is_live(row)), after.or(before)) {
+            (true, Some(row), _) => emit(Op::Update, row, before, origin, None),
+            (false, Some(row), _) => emit(Op::Insert, row, None, origin, None),
+            (true, None, Some(row)) => emit(Op::Delete, row, None, origin, None),
+            _ => Ok(()),
+        }
+    }
+
+    /// `false` where the log does not say.
+    fn has_new_tenant(&self, old: Row, new: Row) -> bool {
+        let Some((old, new)) = self.tenant.and_then(|column| old.json(column).zip(new.json(column))) else {
+            return false;
+        };
+        let is_respelled = |(old, new): (Cow<str>, Cow<str>)| self.tenant_equality.same_text(&old, &new);
+        old != new && !json::scalar_text(old).zip(json::scalar_text(new)).is_some_and(is_respelled)
+    }
+
+    fn event(&self, op: &'static str, row: Row, before: Option<Row>, origin: &Origin) -> Result<Event, String> {
+        let has_changed =
+            |column| row.json(column).is_some_and(|new| before.and_then(|old| old.json(column)) != Some(new));
+        let is_wanted = |field: &Field| match (self.mode, op) {
+            _ if field.is_key => true,
+            (PayloadMode::Changed, "update") => has_changed(field.column),
+            (PayloadMode::Keys, _) | (PayloadMode::Changed, "delete") => false,
+            _ => true,
+        };
+        let mut event = self.envelope(op, self.subject(row), origin);
+        let tenant = self.tenant.and_then(|column| json::scalar_text(row.json(column)?));
+        event.tenant = tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned());
+        let is_tenant_unknown = self.tenant.is_some_and(|column| row.json(column).is_none());
+        let mut extras = Extras { is_tenant_unknown, ..Extras::default() };
+        (event.payload, extras.json_nulls[0]) = self.object(row, is_wanted)?;
+        let missing = self.fields.iter().filter(|(field, _)| row.json(field.column).is_none() && is_wanted(field));
+        extras.missing = missing.map(|(field, _)| field.name.clone()).collect();
+        if let Some(before) = before.filter(|_| self.has_old_row && self.mode != PayloadMode::Keys) {
+            let (json, nulls) = self.object(before, is_wanted)?;
+            (extras.before, extras.json_nulls[1]) = (Some(json), nulls);
+        }
+        event.logged.get_or_insert_default().extras = (extras != Extras::default()).then(|| Box::new(extras));
+        Ok(event)
+    }
+
+    fn envelope(&self, op: &str, subject: Option<String>, origin: &Origin) -> Event {
+        let [op, event_type] = self.types.iter().find(|[named, _]| **named == *op).unwrap_or(&self.types[0]).clone();
+        Event {
+            key: OrderKey::of(&self.aggregate, subject.as_deref()),
+            origin: self.origin.clone(),
+            aggregate: self.aggregate.clone(),
+            op,
+            event_type,
+            subject,
+            time: origin.time.clone(),
+            shape: Some(self.shape.clone()),
+            logged: Some(origin.logged.clone()),
+            // `Event::default()` would count references to its empty texts, which all threads share.
+            id: 0,
+            tenant: None,
+            change_set: None,
+            compensates: None,
+            payload: String::new(),
+            relayed: None,
+            replay: None,
+            fault: None,
+        }
+    }
+
+    /// With the fields that hold JSON's own null. Plaintext in an encrypted column is sealed on its way out.
+    fn object(&self, row: Row, is_wanted: impl Fn(&Field) -> bool) -> Result<(String, Vec<String>), String> {
+        let cells =
+            || self.fields.iter().filter(|it| is_wanted(&it.0)).filter_map(|it| Some((it, row.json(it.0.column)?)));
+        let size = cells().map(|((field, _), json)| field.name.len() + json.len() + 4).sum::<usize>();
+        let (mut text, mut json_nulls) = (String::with_capacity(size + 1), Vec::new());
+        let mut object = ObjectWriter::open(&mut text);
+        for ((field, keys), json) in cells() {
+            match keys
+                .as_ref()
+                .and_then(|keys| Some((keys, json::scalar_text(json)?)))
+                .filter(|it| !is_ciphertext(&it.1))
+            {
+                Some((keys, plain)) => {
+                    object.string(&field.name, &keys.seal(&plain).map_err(|error| error.to_string())?)
+                }
+                None => object.member(&field.name).push_str(json),
+            }
+            json_nulls.extend(row.0.is_json_null(field.column).then(|| field.name.clone()));
+        }
+        object.close();
+        Ok((text, json_nulls))
+    }
+}

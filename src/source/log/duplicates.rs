@@ -1,0 +1,48 @@
+//! Recognises the events that the log or the journal gives again after a crash, although a sink has parked them.
+//!
+//! A key's events are accepted or parked in their order, so all up to a parked one are one or the other. If they were
+//! handed out again, an earlier event could be the last that the sink gets.
+
+use std::collections::HashMap;
+
+use super::checkpoint::Checkpoint;
+use crate::error::Result;
+use crate::event::{Event, OrderKey, Position};
+use crate::store::{JournalCursors, SinkScope, Spool};
+
+/// For each key, the last event that an earlier leader parked for one sink.
+pub struct Repeats {
+    /// Beyond the checkpoint. The log gives these under new ids.
+    positions: HashMap<OrderKey, Position>,
+    /// Beyond the sink's cursor. The journal gives these under the same ids, and a snapshot's rows have no position.
+    ids: HashMap<OrderKey, i64>,
+}
+
+impl Repeats {
+    pub async fn load(
+        spool: &dyn Spool,
+        sink: &SinkScope,
+        checkpoint: Option<&Checkpoint>,
+        cursors: &JournalCursors,
+    ) -> Result<Self> {
+        let positions = spool.parked_since(sink, checkpoint.map(Checkpoint::floor).unwrap_or_default()).await?;
+        let ids = match cursors.sinks.get(&sink.id) {
+            Some(cursor) => spool.parked_from_id(sink, cursor.next).await?,
+            None => Vec::new(),
+        };
+        Ok(Self { positions: last_of_each_key(positions), ids: last_of_each_key(ids) })
+    }
+
+    pub fn contains(&self, event: &Event) -> bool {
+        // Foreign keys can give a row several events at one position.
+        let may_share_position = || event.logged.as_ref().and_then(|it| it.cascaded).is_some_and(|it| it.number > 0);
+        let is_parked = |(last, at): (&Position, Position)| at < *last || at == *last && !may_share_position();
+        self.ids.get(&event.key).is_some_and(|last| event.id <= *last)
+            || self.positions.get(&event.key).zip(event.position_in_log()).is_some_and(is_parked)
+    }
+}
+
+fn last_of_each_key<T: Ord>(mut parked: Vec<(OrderKey, T)>) -> HashMap<OrderKey, T> {
+    parked.sort_unstable();
+    HashMap::from_iter(parked)
+}

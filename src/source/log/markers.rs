@@ -1,0 +1,23 @@
+//! Makes the barriers that the log does not have: `purge`, `resync-begin` and `resync-end`.
+
+use std::sync::Arc;
+
+use super::snapshot::merge::now_micros;
+use crate::event::{Event, Op, OrderKey};
+use crate::source::CaptureSettings;
+use crate::value::temporal;
+
+/// It still lacks its place in the stream. `None` unless the table emits deletes.
+pub fn marker(settings: &CaptureSettings, table: &str, op: &str) -> Option<Event> {
+    let rule = settings.model.table_named(table)?.events.as_ref().filter(|rule| rule.ops.contains(&Op::Delete))?;
+    Some(Event {
+        key: OrderKey::of(table, None),
+        origin: settings.config.name.as_deref().map(Arc::from),
+        aggregate: table.into(),
+        op: op.into(),
+        event_type: rule.type_of(&settings.config.dispatch.type_prefix, table, op).into(),
+        time: Some(temporal::utc_text(now_micros().into()).into()),
+        payload: "null".into(),
+        ..Event::default()
+    })
+}

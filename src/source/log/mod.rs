@@ -1,0 +1,153 @@
+//! Events from the database's log.
+//!
+//! One instance reads the slot, and hands the events to its sinks in memory. Those that a slow sink has yet to get are
+//! stored in the journal. Those that it parks are stored in the spool, and are retried and replayed as the outbox's are.
+
+mod admin;
+mod barriers;
+mod binlog_position;
+mod buffer;
+mod cascades;
+mod checkpoint;
+mod checkpointer;
+mod column_changes;
+mod commit_memory;
+mod decode;
+mod duplicates;
+mod feed;
+mod health;
+mod markers;
+mod mysql;
+mod partitions;
+mod postgres;
+mod preflight;
+mod preview;
+pub mod protocol;
+mod publication_status;
+mod publishing;
+mod reader;
+mod rename_history;
+mod replica_identity;
+mod session;
+#[cfg(test)]
+mod simulation;
+mod sink_progress;
+mod snapshot;
+mod stream_position;
+mod table_state;
+mod watcher;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::table::{Describe, EventTable, Holding};
+use crate::config::Config;
+use crate::db::{MYSQL, POSTGRES, address_for};
+use crate::error::Result;
+use crate::event::{Event, OrderKey};
+use crate::model::catalog::Catalog;
+use crate::model::system_tables::{LOG_PREFIX, LOGS, spool_name};
+use crate::store::{OutboxRow, Spool, Store};
+use checkpoint::Checkpoint;
+use protocol::{Log, PlaceKeeping, Slot, Slots};
+
+pub use admin::LogStatus;
+pub use checkpointer::Checkpointer;
+pub use commit_memory::CommitMemory;
+pub use health::{Condition, Trouble, TroubleKind};
+pub use preview::Preview;
+pub use publishing::{Published, publish};
+pub use session::Session;
+
+/// What a reader of the log is known by on the server.
+pub struct LogNames<'a> {
+    pub slot: &'a str,
+    pub publication: &'a str,
+    pub server_id: Option<u32>,
+}
+
+/// Checks the URL, and connects only on first use. `None` if this kind of database has no log to read.
+pub fn open(
+    url: &str,
+    LogNames { slot, publication, server_id }: LogNames,
+    directory: &Path,
+) -> anyhow::Result<Option<Arc<dyn Log>>> {
+    if let Some(address) = address_for(url, MYSQL) {
+        return Ok(Some(Arc::new(mysql::Binlog::open(address, server_id, directory)?)));
+    }
+    let Some(address) = address_for(url, POSTGRES) else { return Ok(None) };
+    Ok(Some(Arc::new(postgres::PostgresLog::open(address, slot, publication, directory)?)))
+}
+
+pub struct LogCapture {
+    pub source: Arc<dyn Log>,
+    pub spool: Arc<dyn Spool>,
+    /// The spool, as the operator and the sinks know it.
+    pub table: Arc<EventTable>,
+    slot: String,
+    /// Its `name`, or empty.
+    pub deployment: String,
+    pub has_stores: bool,
+    /// The table with its checkpoint as `schema.table`, unless that is in another database than the log.
+    logged_bookkeeping: Option<String>,
+}
+
+impl LogCapture {
+    /// `catalog` is that of the `home` of its bookkeeping.
+    pub fn new(config: &Config, source: Arc<dyn Log>, home: &Arc<dyn Store>, catalog: &Catalog) -> Self {
+        let (slot, schema) = (&config.log.slot, &catalog.default_schema);
+        let spool = home.clone().spool(schema, slot, config.dispatch.lease);
+        let describer = Unspooler { origin: config.name.as_deref().map(Arc::from) };
+        Self {
+            source,
+            table: EventTable::new(config, (Holding::Spool, &format!("{LOG_PREFIX}{slot}")), spool.clone(), describer),
+            spool,
+            slot: slot.clone(),
+            deployment: config.name.clone().unwrap_or_default(),
+            logged_bookkeeping: config.log.state_url.is_none().then(|| format!("{schema}.{}", LOGS.name)),
+            has_stores: [LOGS.name, &spool_name(slot)].iter().all(|name| catalog.table(schema, name).is_some()),
+        }
+    }
+
+    pub fn slots(&self) -> Option<&dyn Slots> {
+        match self.source.place_keeping() {
+            PlaceKeeping::Slots(slots) => Some(slots),
+            PlaceKeeping::Anchors(_) => None,
+        }
+    }
+
+    /// `None` also for a log that has no slots.
+    async fn slot(&self) -> Result<Option<Slot>> {
+        match self.slots() {
+            Some(slots) => slots.slot().await,
+            None => Ok(None),
+        }
+    }
+
+    async fn checkpoint(&self) -> Result<Option<Checkpoint>> {
+        self.spool.lead().await?.and_then(|lead| lead.checkpoint).as_deref().map(Checkpoint::parse).transpose()
+    }
+}
+
+struct Unspooler {
+    origin: Option<Arc<str>>,
+}
+
+impl Describe for Unspooler {
+    fn event(&self, OutboxRow { id, aggregate, op, stored, .. }: OutboxRow) -> Event {
+        let unreadable = || Event {
+            id,
+            aggregate: aggregate.into(),
+            op: op.into(),
+            payload: "null".into(),
+            fault: Some("its row in the spool cannot be read".into()),
+            ..Event::default()
+        };
+        revive(stored.map_or_else(unreadable, |event| *event), &self.origin)
+    }
+}
+
+/// Gives a stored event what is not stored with it.
+fn revive(event: Event, origin: &Option<Arc<str>>) -> Event {
+    Event { key: OrderKey::of(&event.aggregate, event.subject.as_deref()), origin: origin.clone(), ..event }
+}

@@ -1,0 +1,361 @@
+//! The events of the binlog as the server sends them, with where each stands and which transaction it is part of.
+//!
+//! A position is a file's number above an offset in it. On another server, the numbers are shifted to go on rising.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{FutureExt, StreamExt};
+use mysql_async::binlog::events::{Event, GtidEvent};
+use mysql_async::prelude::Queryable;
+use mysql_async::{BinlogStream, BinlogStreamRequest};
+
+use super::bytes::Bytes;
+use super::charsets::Charsets;
+use super::gtids::{Gtid, Gtids};
+use super::integrity::Integrity;
+use super::statement::Statement;
+use crate::db::mysql::address::Address;
+use crate::db::mysql::connection::{Connection, Flavour};
+use crate::db::mysql::errors;
+use crate::db::mysql::values::quoted;
+use crate::error::{Code, Error, Result};
+use crate::event::{Coordinates, Lsn};
+use crate::source::log::protocol::Anchor;
+
+pub mod kind {
+    pub const QUERY: u8 = 2;
+    pub const ROTATE: u8 = 4;
+    pub const FORMAT: u8 = 15;
+    pub const XID: u8 = 16;
+    pub const LOAD_QUERY: u8 = 18;
+    pub const TABLE_MAP: u8 = 19;
+    pub const INCIDENT: u8 = 26;
+    pub const HEARTBEATS: [u8; 2] = [27, 41];
+    pub const GTID: u8 = 33;
+    pub const ANONYMOUS_GTID: u8 = 34;
+    pub const PREVIOUS_GTIDS: u8 = 35;
+    pub const XA_PREPARE: u8 = 38;
+    pub const PARTIAL_UPDATE: u8 = 39;
+    pub const COMPRESSED_TRANSACTION: u8 = 40;
+    pub const TAGGED_GTID: u8 = 42;
+    pub const MARIADB_GTID: u8 = 162;
+    pub const GTID_LIST: u8 = 163;
+    pub const COMPRESSED_QUERY: u8 = 165;
+
+    pub fn has_rows(kind: u8) -> bool {
+        matches!(kind, 23..=25 | 30..=32 | PARTIAL_UPDATE | 166..=171)
+    }
+}
+
+pub const FIRST_OFFSET: u32 = 4;
+/// The server cannot give the binlog from there.
+const NO_SUCH_POSITION: u16 = 1236;
+const ARTIFICIAL: u16 = 0x20;
+const SILENCE: Duration = Duration::from_secs(30);
+/// A heartbeat every five seconds, and patience with a reader that waits for its sinks.
+const SETTINGS: &str = "SET @master_heartbeat_period = 5000000000, @source_heartbeat_period = 5000000000, \
+    @mariadb_slave_capability = 4, net_write_timeout = 3600";
+
+#[derive(Clone, Copy)]
+pub enum Until {
+    /// It ends where the binlog does now.
+    TheEnd,
+    /// It waits for more, as the replica of this id or of a random one.
+    Dropped(Option<u32>),
+}
+
+pub struct Transaction {
+    pub lsn: Lsn,
+    pub micros: i64,
+    file: Arc<str>,
+    offset: u32,
+    server_id: u32,
+    gtid: Option<Gtid>,
+    /// The server's own number, known at its commit.
+    pub xid: u64,
+    /// It is more than one statement.
+    is_open: bool,
+    xa_name: Option<String>,
+}
+
+pub enum Ending {
+    Commit,
+    Rollback,
+    /// These three with the name of an XA transaction.
+    Prepare(String),
+    CommitPrepared(String),
+    RollBackPrepared(String),
+}
+
+pub struct Step {
+    pub event: Event,
+    pub kind: u8,
+    pub statement: Option<Statement>,
+    pub begins: bool,
+    pub ends: Option<(Transaction, Ending)>,
+}
+
+pub struct Dump {
+    pub flavour: Flavour,
+    pub charsets: Charsets,
+    events: BinlogStream,
+    integrity: Integrity,
+    file: Arc<str>,
+    shift: i64,
+    /// After the last event.
+    offset: u32,
+    lsn: Lsn,
+    /// The offsets of a file wrap round at 4 GiB, and are of no use from there on.
+    has_wrapped: bool,
+    /// `None` until the file has described itself.
+    origin: Option<[u32; 2]>,
+    gtids: Option<Gtids>,
+    current: Option<Transaction>,
+}
+
+pub fn file_number(file: &str) -> u32 {
+    file.rsplit('.').next().and_then(|digits| digits.parse().ok()).unwrap_or(0)
+}
+
+pub fn shift_of(anchor: &Anchor) -> i64 {
+    (anchor.lsn.0 >> 32).cast_signed() - i64::from(file_number(&anchor.file))
+}
+
+pub fn lsn(file: &str, offset: u32, shift: i64) -> Lsn {
+    Lsn((i64::from(file_number(file)) + shift).cast_unsigned() << 32 | u64::from(offset))
+}
+
+pub fn corrupt() -> Error {
+    Error::internal("the binlog has an event that cannot be read")
+}
+
+/// A position that the server does not have is `Code::NotFound`.
+fn failure(error: mysql_async::Error) -> Error {
+    match errors::code(&error) {
+        Some(NO_SUCH_POSITION) => Error::new(Code::NotFound, errors::describe(&error)),
+        _ => errors::lost(error),
+    }
+}
+
+impl Transaction {
+    pub fn coordinates(&self) -> Coordinates {
+        let (file, gtid) = (self.file.clone(), self.gtid.map(|gtid| gtid.to_string()));
+        Coordinates { file, offset: self.offset, server_id: self.server_id, gtid }
+    }
+
+    pub fn offset(&self) -> u32 {
+        self.offset
+    }
+}
+
+impl Dump {
+    /// The anchor's `origin` is not looked at.
+    pub async fn at(address: &Address, anchor: &Anchor, until: Until) -> Result<Self> {
+        let request = request(until).with_filename(anchor.file.as_bytes()).with_pos(anchor.offset().into());
+        let mut dump = Self::start(Connection::open(address).await?, SETTINGS, request).await?;
+        (dump.file, dump.shift, dump.gtids) =
+            (anchor.file.clone(), shift_of(anchor), anchor.gtids.as_deref().and_then(Gtids::parse));
+        (dump.offset, dump.lsn) = (anchor.offset(), anchor.lsn);
+        // The name in the first event may have a checksum attached.
+        dump.read().await?;
+        dump.next().await?.filter(|step| step.kind == kind::FORMAT).ok_or_else(corrupt)?;
+        Ok(dump)
+    }
+
+    /// From the first transaction that is not among `gtids`, to the end. `files` are those of the server.
+    pub async fn after(address: &Address, gtids: &str, files: &[&str]) -> Result<Self> {
+        let (connection, request) = (Connection::open(address).await?, request(Until::TheEnd));
+        let mut dump = match connection.flavour {
+            Flavour::Mariadb => {
+                Self::start(connection, &format!("{SETTINGS}, @slave_connect_state = {}", quoted(gtids)), request)
+                    .await?
+            }
+            Flavour::Mysql => {
+                let sources = gtids.split(',').filter_map(|source| source.parse().ok());
+                Self::start(connection, SETTINGS, request.with_gtid().with_gtid_set(sources)).await?
+            }
+        };
+        let first = dump.read().await?.ok_or_else(corrupt)?;
+        let named =
+            files.iter().find(|file| first.data().get(8..).is_some_and(|name| name.starts_with(file.as_bytes())));
+        dump.file = (*named.ok_or_else(corrupt)?).into();
+        Ok(dump)
+    }
+
+    async fn start(mut connection: Connection, settings: &str, request: BinlogStreamRequest<'_>) -> Result<Self> {
+        connection.conn.query_drop(settings).await.map_err(failure)?;
+        let (flavour, charsets) = (connection.flavour, Charsets::read(&mut connection.conn).await.map_err(failure)?);
+        let events = connection.conn.get_binlog_stream(request).await.map_err(failure)?;
+        let (file, lsn, offset) = (Arc::default(), Lsn(0), FIRST_OFFSET);
+        Ok(Self {
+            flavour,
+            charsets,
+            events,
+            integrity: Integrity::default(),
+            file,
+            shift: 0,
+            offset,
+            lsn,
+            has_wrapped: false,
+            origin: None,
+            gtids: None,
+            current: None,
+        })
+    }
+
+    /// Every transaction before it has been given whole.
+    pub fn lsn(&self) -> Lsn {
+        self.current.as_ref().map_or(self.lsn, |current| current.lsn)
+    }
+
+    /// The file and offset of the transaction that is under way, or of the next.
+    pub fn place(&self) -> (&str, u32) {
+        (&self.file, self.current.as_ref().map_or(self.offset, Transaction::offset))
+    }
+
+    /// `None` where reading could not start.
+    pub fn anchor(&self) -> Option<Anchor> {
+        let origin = self.origin.filter(|_| self.current.is_none() && !self.has_wrapped)?;
+        Some(Anchor {
+            lsn: self.lsn,
+            file: self.file.clone(),
+            origin,
+            gtids: self.gtids.as_ref().map(Gtids::to_string),
+        })
+    }
+
+    async fn read(&mut self) -> Result<Option<Event>> {
+        // The driver panics on some damaged events, such as a compressed transaction that ends within an event.
+        let event = tokio::time::timeout(SILENCE, AssertUnwindSafe(self.events.next()).catch_unwind()).await;
+        let event = event.map_err(|_| Error::unavailable("the server has stopped sending its binlog"))?;
+        let event = event.map_err(|_| corrupt())?.transpose().map_err(failure)?;
+        self.integrity.check(event.as_ref())?;
+        Ok(event)
+    }
+
+    /// It may be cancelled.
+    pub async fn next(&mut self) -> Result<Option<Step>> {
+        let Some(event) = self.read().await? else { return Ok(None) };
+        let (kind, end) = (event.header().event_type_raw(), event.header().log_pos());
+        let mut step = Step { event, kind, statement: None, begins: false, ends: None };
+        if kind == kind::ROTATE {
+            return self.rotate(Bytes(step.event.data())).map(|()| Some(step));
+        }
+        let ending = self.interpret(&mut step)?;
+        if end > 0 && step.event.header().flags_raw() & ARTIFICIAL == 0 && !kind::HEARTBEATS.contains(&kind) {
+            self.has_wrapped |= self.current.is_some() && end < self.offset;
+            self.offset = self.offset.max(end);
+            self.lsn = if self.has_wrapped { Lsn(self.lsn.0 + 1) } else { lsn(&self.file, self.offset, self.shift) };
+        }
+        step.ends = ending.and_then(|ending| Some((self.current.take()?, ending)));
+        if let Some((transaction, _)) = &step.ends {
+            self.gtids = self.gtids.take().zip(transaction.gtid).map(|(mut all, gtid)| {
+                all.add(gtid);
+                all
+            });
+        }
+        Ok(Some(step))
+    }
+
+    fn rotate(&mut self, mut event: Bytes) -> Result<()> {
+        event.take(8).ok_or_else(corrupt)?;
+        let file = String::from_utf8_lossy(event.0);
+        if *file != *self.file {
+            if file_number(&file) <= file_number(&self.file) {
+                return Err(Error::unavailable("the binlog's files have been numbered anew"));
+            }
+            // A transaction that a crash cut short did not commit.
+            (self.current, self.origin, self.has_wrapped) = (None, None, false);
+            (self.offset, self.lsn) = (FIRST_OFFSET, lsn(&file, FIRST_OFFSET, self.shift));
+            self.file = file.into();
+        }
+        Ok(())
+    }
+
+    fn interpret(&mut self, step: &mut Step) -> Result<Option<Ending>> {
+        let (header, mut data) = (step.event.header(), Bytes(step.event.data()));
+        match step.kind {
+            kind::FORMAT => self.origin = Some([header.server_id(), header.timestamp()]),
+            kind::GTID_LIST => self.gtids = self.gtids.take().and_then(|mut all| all.add_list(data).map(|()| all)),
+            kind::PREVIOUS_GTIDS => self.gtids = self.gtids.take().and_then(|mut all| all.add_set(data).map(|()| all)),
+            kind::GTID | kind::ANONYMOUS_GTID | kind::TAGGED_GTID | kind::MARIADB_GTID => {
+                step.begins = self.begin(&step.event).map(|()| true).ok_or_else(corrupt)?
+            }
+            kind::INCIDENT if self.current.is_none() => {
+                step.begins = self.begin(&step.event).map(|()| true).ok_or_else(corrupt)?
+            }
+            kind::QUERY | kind::COMPRESSED_QUERY | kind::LOAD_QUERY => {
+                let extra = if step.kind == kind::LOAD_QUERY { 13 } else { 0 };
+                step.statement = Some(
+                    Statement::of_event(data, extra, step.kind == kind::COMPRESSED_QUERY, &self.charsets)
+                        .ok_or_else(corrupt)?,
+                );
+            }
+            _ => {}
+        }
+        let Some(current) = &mut self.current else {
+            let is_inner = step.statement.is_some() || step.kind == kind::TABLE_MAP || kind::has_rows(step.kind);
+            return if is_inner {
+                Err(Error::internal("the binlog was entered within a transaction"))
+            } else {
+                Ok(None)
+            };
+        };
+        Ok(match (step.kind, &step.statement) {
+            (kind::XID, _) => {
+                current.xid = data.little(8).unwrap_or(0);
+                Some(Ending::Commit)
+            }
+            (kind::XA_PREPARE, _) if data.byte() == Some(0) => {
+                Some(Ending::Prepare(current.xa_name.take().unwrap_or_default()))
+            }
+            (kind::XA_PREPARE | kind::INCIDENT, _) | (_, Some(Statement::Commit)) => Some(Ending::Commit),
+            (_, Some(Statement::Rollback)) => Some(Ending::Rollback),
+            (_, Some(Statement::XaCommit(name))) => Some(Ending::CommitPrepared(name.clone())),
+            (_, Some(Statement::XaRollback(name))) => Some(Ending::RollBackPrepared(name.clone())),
+            (_, Some(Statement::XaEnd(name))) => {
+                current.xa_name = Some(name.clone());
+                None
+            }
+            (_, Some(Statement::Begin)) => {
+                current.is_open = true;
+                None
+            }
+            (_, Some(_)) => (!current.is_open).then_some(Ending::Commit),
+            (_, None) => None,
+        })
+    }
+
+    fn begin(&mut self, event: &Event) -> Option<()> {
+        let (header, mut data, kind) = (event.header(), Bytes(event.data()), event.header().event_type_raw());
+        let (server_id, mut micros, mut gtid, mut is_open) =
+            (header.server_id(), i64::from(header.timestamp()) * 1_000_000, None, false);
+        if kind == kind::MARIADB_GTID {
+            let (number, domain) = (data.little(8)?, data.little(4)? as u32);
+            (gtid, is_open) = (Some(Gtid::Mariadb { domain, server: server_id, number }), data.byte()? & 1 == 0);
+        } else if let Ok(event) = event.read_event::<GtidEvent>() {
+            micros = Some(event.original_commit_timestamp().cast_signed()).filter(|it| *it > 0).unwrap_or(micros);
+            gtid = (kind == kind::GTID)
+                .then(|| Gtid::Mysql { source: u128::from_be_bytes(event.sid()), number: event.gno() });
+        }
+        // A reader that names GTIDs is not sent all that lies between.
+        if !self.has_wrapped {
+            self.offset = self.offset.max(header.log_pos().saturating_sub(header.event_size()));
+            self.lsn = lsn(&self.file, self.offset, self.shift);
+        }
+        let (lsn, file, offset) = (self.lsn, self.file.clone(), self.offset);
+        self.current = Some(Transaction { lsn, micros, file, offset, server_id, gtid, xid: 0, is_open, xa_name: None });
+        Some(())
+    }
+}
+
+/// The server ends the connection of another reader that has the same id.
+fn request<'a>(until: Until) -> BinlogStreamRequest<'a> {
+    let random = fastrand::u32(1 << 30..1 << 31);
+    match until {
+        Until::TheEnd => BinlogStreamRequest::new(random).with_non_blocking(),
+        Until::Dropped(id) => BinlogStreamRequest::new(id.unwrap_or(random)),
+    }
+}

@@ -1,0 +1,74 @@
+//! Looks up the bounds of a table's partitions, since the binlog names a partition only once it is gone or empty.
+
+use super::Binlog;
+use crate::db::mysql::session::{Reading, Session};
+use crate::db::mysql::values::{self, quoted};
+use crate::error::Result;
+use crate::model::catalog::{Column, Table};
+use crate::source::log::protocol::{
+    Anchor, Anchors, Bound, BoundValue, Constant, Partition, PartitionChange, PartitionLook, PartitionQuery,
+    Partitions, constant_groups,
+};
+use crate::value::Value;
+
+impl Binlog {
+    pub(super) async fn partition_looks(
+        &self,
+        queries: &[PartitionQuery<'_>],
+        anchor: &Anchor,
+    ) -> Result<Vec<Option<PartitionLook>>> {
+        let is_due = |query: &PartitionQuery| query.known.is_none() || query.is_in_doubt;
+        if !queries.iter().any(is_due) {
+            return Ok(queries.iter().map(|_| None).collect());
+        }
+        let (low, mut session, mut found) = (self.end(anchor).await?, self.database.autocommit().await?, Vec::new());
+        for query in queries {
+            found.push(if is_due(query) { Some(leaves(&mut session, query.table).await?) } else { None });
+        }
+        drop(session);
+        let between = (low, self.end(anchor).await?);
+        let look = |leaves| {
+            let change =
+                PartitionChange { now: Partitions { leaves, ..Partitions::default() }, between, histories: Vec::new() };
+            PartitionLook { change: Some(change), oldest_txid: None }
+        };
+        Ok(found.into_iter().map(|leaves| leaves.map(look)).collect())
+    }
+}
+
+async fn leaves(session: &mut Session, table: &Table) -> Result<Vec<Partition>> {
+    let query = format!(
+        "SELECT PARTITION_NAME, PARTITION_METHOD, PARTITION_EXPRESSION, PARTITION_DESCRIPTION FROM information_schema.PARTITIONS \
+         WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {} AND PARTITION_NAME IS NOT NULL \
+         AND coalesce(SUBPARTITION_ORDINAL_POSITION, 1) = 1 ORDER BY PARTITION_ORDINAL_POSITION",
+        quoted(&table.schema),
+        quoted(&table.name),
+    );
+    let (mut leaves, mut previous) = (Vec::new(), Some(vec![Constant::Lowest]));
+    for row in session.rows(query, Reading::TEXTS).await? {
+        let [name, method, expression, description] =
+            [0, 1, 2, 3].map(|at| row[at].as_text().unwrap_or_default().into_owned());
+        let column = |name: &str| table.column_named(name.strip_prefix(['`', '"'])?.strip_suffix(['`', '"'])?);
+        let columns = expression.split(',').map(column).collect::<Option<Vec<_>>>();
+        let groups =
+            constant_groups(&if description.starts_with('(') { description } else { format!("({description})") });
+        let bound = match (method.split(' ').next(), columns, groups) {
+            (Some("RANGE"), Some(columns), groups) => {
+                let from = std::mem::replace(&mut previous, groups.and_then(|mut groups| groups.pop()));
+                from.zip(previous.as_ref()).and_then(|(from, to)| Bound::range(&columns, [&from, to], value))
+            }
+            (Some("LIST"), Some(columns), Some(groups)) => {
+                Bound::list(&columns, &Vec::from_iter(groups.iter().flat_map(|it| it.chunks(columns.len()))), value)
+            }
+            _ => None,
+        };
+        leaves.push(Partition { name, bounds: bound.map(|bound| vec![bound]), ..Partition::default() });
+    }
+    Ok(leaves)
+}
+
+fn value(column: &Column, constant: &str) -> Option<BoundValue> {
+    let given = Value::text(constant);
+    let text = values::plain(column, &given).ok()??;
+    Some(BoundValue { json: values::decode(text.as_bytes(), &column.kind).to_json(), text: text.into_owned() })
+}

@@ -1,0 +1,99 @@
+//! The rows of one event.
+
+use super::bytes::{Bytes, has_bit};
+use super::cells::Cell;
+use crate::event::Op;
+use crate::source::log::protocol::Image;
+
+/// The flag of an event that was written under `foreign_key_checks = 0`.
+const NO_FOREIGN_KEY_CHECKS: u8 = 2;
+
+pub fn checks_foreign_keys(event: &[u8]) -> bool {
+    event.get(6).is_none_or(|flags| flags & NO_FOREIGN_KEY_CHECKS == 0)
+}
+
+/// Calls `each` with the operation, and with each row as it was before and after.
+pub fn read(
+    kind: u8,
+    mut event: Bytes,
+    cells: &[(Cell, bool)],
+    mut each: impl FnMut(Op, Option<Image>, Option<Image>),
+) -> Option<()> {
+    let first = [23, 30, 166, 169].into_iter().rfind(|first| *first <= kind)?;
+    let op = *[Op::Insert, Op::Update, Op::Delete].get(usize::from(kind - first))?;
+    event.take(8)?;
+    if matches!(first, 30 | 169) {
+        let extra = event.little(2)?.checked_sub(2)?;
+        event.take(extra as usize)?;
+    }
+    let width = event.packed().filter(|count| *count == cells.len())?.div_ceil(8);
+    let mut columns = |is_there: bool| if is_there { event.take(width).map(Some) } else { Some(None) };
+    let (in_old, in_new) = (columns(op != Op::Insert)?, columns(op != Op::Delete)?);
+    let inflated = if first >= 166 { Some(event.inflated()?) } else { None };
+    let mut rows = Bytes(inflated.as_deref().unwrap_or(event.0));
+    while !rows.0.is_empty() {
+        let before = rows.0.len();
+        let mut next = |columns: Option<&[u8]>| columns.map_or(Some(None), |it| image(&mut rows, it, cells).map(Some));
+        each(op, next(in_old)?, next(in_new)?);
+        (rows.0.len() < before).then_some(())?;
+    }
+    Some(())
+}
+
+/// `columns` are those that it has, which are all unless the writer's session had another `binlog_row_image`.
+fn image(row: &mut Bytes, columns: &[u8], cells: &[(Cell, bool)]) -> Option<Image> {
+    let count = (0..cells.len()).filter(|at| has_bit(columns, *at)).count();
+    let (nulls, mut places) = (row.take(count.div_ceil(8))?, 0..);
+    let (mut image, mut is_sound) = (Image::with_capacity(cells.len()), true);
+    for (at, (cell, is_shown)) in cells.iter().enumerate() {
+        let is_there = has_bit(columns, at);
+        let has_value = is_there && !has_bit(nulls, places.next()?);
+        let mut write = |out: &mut String| is_sound &= !has_value || cell.write(row, out).is_some();
+        match (is_shown, is_there) {
+            (true, true) => image.push(write),
+            (true, false) => image.push_missing(),
+            (false, _) => write(&mut String::new()),
+        }
+    }
+    is_sound.then_some(image)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::charsets::Charsets;
+    use super::super::statement::Statement;
+    use super::super::table_map::TableMap;
+    use super::*;
+    use crate::db::mysql::connection::Flavour;
+    use crate::value::json;
+
+    /// Of one column of that type, without a character set, whose labels are `x` if it has any.
+    fn table_map(code: u8, metadata: [u8; 2]) -> Vec<u8> {
+        let optional = [1, 1, 0x80, 4, 2, 1, b'c', 5, 3, 1, 1, b'x', 6, 3, 1, 1, b'x'];
+        [&[0; 8][..], b"\x01s\0\x01t\0\x01", &[code, 2], &metadata, &[0], &optional].concat()
+    }
+
+    #[test]
+    fn any_bytes_give_json_or_an_error() {
+        let (mut random, mut decoded) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..200_000 {
+            let mut byte = || if random.bool() { random.u8(..8) } else { random.u8(..) };
+            let (code, length) = (byte() % 20 + if byte() < 4 { 236 } else { 0 }, usize::from(byte() % 24));
+            let (mut declared, noise) =
+                (table_map(code, [byte(), byte()]), Vec::from_iter((0..length).map(|_| byte())));
+            if byte() == 0 {
+                declared.splice(usize::from(byte()) % declared.len().., noise.clone());
+            }
+            Statement::of_event(Bytes(&noise), 0, false, &Charsets::default());
+            let Ok(map) = TableMap::read(Bytes(&declared), Flavour::Mysql, &Charsets::default(), None) else {
+                continue;
+            };
+            read(23, Bytes(&[&[0; 8][..], &[1, 1, 0], &noise].concat()), &map.cells, |_, _, row| {
+                let cell = row.as_ref().and_then(|row| row.json(0)).unwrap();
+                assert!(json::is_valid(cell), "{cell} from {noise:?} as {code}");
+                decoded += 1;
+            });
+        }
+        assert!(decoded > 20_000, "{decoded}");
+    }
+}

@@ -1,0 +1,146 @@
+//! What the server, the user and the tables lack for the binlog to be read.
+
+use std::collections::HashMap;
+
+use super::positions;
+use crate::db::mysql::catalog::for_people;
+use crate::db::mysql::connection::Flavour;
+use crate::db::mysql::listing::is_granted;
+use crate::db::mysql::session::{Reading, Session};
+use crate::db::mysql::values::quoted;
+use crate::error::Result;
+use crate::event::Op;
+use crate::model::catalog::Table;
+use crate::source::log::protocol::{Finding, Inspection, TableLog};
+use crate::value::{Row, Value};
+
+const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('log_bin', 'binlog_format', 'binlog_row_image', \
+    'binlog_row_metadata', 'binlog_row_value_options', 'read_only', 'log_slave_updates')";
+const WANTED: [(&str, &str); 4] = [
+    ("binlog_format", "ROW"),
+    ("binlog_row_image", "FULL"),
+    ("binlog_row_metadata", "FULL"),
+    ("binlog_row_value_options", ""),
+];
+
+/// MariaDB's own forms of storage, which the binlog does not describe. Each query is followed by a schema's name.
+const VERSIONED: &str =
+    "SELECT TABLE_NAME FROM information_schema.TABLES WHERE TABLE_TYPE = 'SYSTEM VERSIONED' AND TABLE_SCHEMA = ";
+const ODD_COLUMNS: &str = "SELECT TABLE_NAME, COLUMN_NAME FROM information_schema.COLUMNS \
+    WHERE (COLUMN_TYPE LIKE '%COMPRESSED*/' OR COLUMN_TYPE LIKE '%) /* mariadb-5.3 */') AND TABLE_SCHEMA = ";
+
+async fn texts(session: &mut Session, query: &str) -> Result<Vec<Vec<String>>> {
+    let cells = |row: Row| row.into_iter().map(|cell| Value::into_text(cell).unwrap_or_default()).collect();
+    Ok(session.rows(query.into(), Reading::TEXTS).await?.into_iter().map(cells).collect())
+}
+
+/// From MySQL 9.6 on, the server rather than InnoDB carries out foreign keys' actions, and logs them.
+pub async fn omits_cascades(session: &mut Session) -> Result<bool> {
+    let setting = texts(session, "SHOW GLOBAL VARIABLES LIKE 'innodb_native_foreign_keys'").await?;
+    Ok(setting.iter().all(|row| row[1] != "OFF"))
+}
+
+pub async fn inspect(session: &mut Session, tables: &[&Table]) -> Result<Inspection> {
+    let variables =
+        HashMap::from_iter(texts(session, VARIABLES).await?.into_iter().map(|row| (row[0].clone(), row[1].clone())));
+    let (grants, user) = (
+        texts(session, "SHOW GRANTS").await?.concat(),
+        texts(session, "SELECT current_user()").await?.concat().concat(),
+    );
+    let user = user.rsplit_once('@').map_or(user.clone(), |(name, host)| format!("{}@{}", quoted(name), quoted(host)));
+    let mut findings = settings(&variables, session.flavour);
+    findings.extend(privileges(&grants, &user, session.flavour));
+    let filters = if findings.is_empty() { positions::filters(session).await? } else { Default::default() };
+
+    let (mut logs, mut oddities) = (Vec::new(), HashMap::new());
+    for table in tables {
+        if session.flavour == Flavour::Mariadb && !oddities.contains_key(&table.schema) {
+            let [versioned, columns] = [VERSIONED, ODD_COLUMNS].map(|query| query.to_owned() + &quoted(&table.schema));
+            oddities.insert(
+                table.schema.clone(),
+                [texts(session, &versioned).await?, texts(session, &columns).await?].concat(),
+            );
+        }
+        let oddity = oddities.get(&table.schema).and_then(|rows| rows.iter().find(|row| row[0] == table.name));
+        logs.push(TableLog { obstacle: obstacle(table, oddity, &filters, &user), ..TableLog::default() });
+    }
+    Ok(Inspection { findings, ops: vec![Op::Insert, Op::Update, Op::Delete], tables: logs, ..Inspection::default() })
+}
+
+fn settings(variables: &HashMap<String, String>, flavour: Flavour) -> Vec<Finding> {
+    let is = |name: &str, value: &str| variables.get(name).is_some_and(|it| it == value);
+    let restart = |lines: &str| format!("put {lines} under [mysqld] in its option file, and restart it");
+    let mut findings = Vec::new();
+    if !is("log_bin", "ON") {
+        findings.push(Finding::error("the server keeps no binlog", restart("`log_bin` and a `server_id`")));
+    }
+    if is("read_only", "ON") && is("log_slave_updates", "OFF") {
+        findings.push(Finding::error(
+            "the server is read-only, and leaves what it replicates out of its binlog",
+            restart("`log_slave_updates`"),
+        ));
+    }
+    for (name, wanted) in WANTED {
+        if let Some(value) = variables.get(name).filter(|value| *value != wanted) {
+            let hint = match flavour {
+                Flavour::Mysql => format!("run `SET PERSIST {name} = '{wanted}'`, and have the writers reconnect"),
+                Flavour::Mariadb => format!(
+                    "run `SET GLOBAL {name} = '{wanted}'`, put it in the option file too, and have the writers reconnect"
+                ),
+            };
+            findings.push(Finding::error(format!("the server's `{name}` is {value}"), hint));
+        }
+    }
+    findings
+}
+
+fn privileges(grants: &[String], user: &str, flavour: Flavour) -> Vec<Finding> {
+    let of_flavour: &[(&str, &str)] = match flavour {
+        Flavour::Mariadb => &[("BINLOG MONITOR", "see where the binlog ends")],
+        Flavour::Mysql => {
+            &[("REPLICATION CLIENT", "see where the binlog ends"), ("PROCESS", "take a snapshot without a lock")]
+        }
+    };
+    let needed = [("REPLICATION SLAVE", "read the binlog")].iter().chain(of_flavour);
+    let lacking = needed.filter(|(privilege, _)| !is_granted(grants, privilege, "*"));
+    lacking
+        .map(|(privilege, purpose)| {
+            Finding::error(format!("the user may not {purpose}"), format!("run `GRANT {privilege} ON *.* TO {user}`"))
+        })
+        .collect()
+}
+
+/// `oddity` is the table's name, with that of the column if one is at fault.
+fn obstacle(
+    table: &Table,
+    oddity: Option<&Vec<String>>,
+    [logged, ignored]: &[String; 2],
+    user: &str,
+) -> Option<Finding> {
+    let (name, spelled) = (table.full_name(), for_people(&table.schema, &table.name));
+    let lists = |schemas: &str| schemas.split(',').any(|schema| schema == table.schema);
+    Some(match oddity.map(|row| row.get(1)) {
+        _ if table.is_view => {
+            Finding::error(format!("`{name}` is a view, of which the binlog has nothing"), "capture its tables")
+        }
+        _ if table.has_unlisted_columns || table.columns.iter().any(|column| !column.is_readable) => Finding::error(
+            format!("the user may not read all of `{name}`"),
+            format!("run `GRANT SELECT ON {spelled} TO {user}`"),
+        ),
+        _ if if logged.is_empty() { lists(ignored) } else { !lists(logged) } => Finding::error(
+            format!("the server leaves the database of `{name}` out of its binlog"),
+            "change `binlog_do_db` or `binlog_ignore_db` in its option file, and restart it",
+        ),
+        Some(None) => Finding::error(
+            format!("`{name}` is system-versioned, so the binlog has its history among its rows"),
+            "use `capture: api`",
+        ),
+        Some(Some(column)) => Finding::error(
+            format!(
+                "`{column}` of `{name}` is compressed or in the format of MariaDB 5.3, which cannot be read from the binlog"
+            ),
+            format!("declare it anew with `ALTER TABLE {spelled} MODIFY …`"),
+        ),
+        None => return None,
+    })
+}

@@ -1,0 +1,250 @@
+//! Reads a table in chunks, each in a short transaction of its own that takes no lock on rows.
+//!
+//! MariaDB says at which position of the binlog a consistent read stands. On MySQL it stands somewhere between the
+//! binlog's end before it and after it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use mysql_async::prelude::Queryable;
+use mysql_async::{QueryResult, TextProtocol};
+
+use super::Binlog;
+use super::dump::{lsn, shift_of};
+use super::positions::end_of_log;
+use super::scan_plan::ScanPlan;
+use crate::db::mysql::connection::{Connection, Flavour};
+use crate::db::mysql::session::{Reading, Session};
+use crate::db::mysql::values::{self, quoted};
+use crate::db::mysql::{Mysql, catalog, errors};
+use crate::db::sql::Dialect;
+use crate::error::{Error, Result};
+use crate::event::{Coordinates, Lsn};
+use crate::source::log::protocol::{
+    Anchor, Chunk, Image, KeyPosition, Opened, Relation, RowOrder, Scan, TableReader, Visibility,
+};
+use crate::value::{Row, Value};
+
+/// The server must wait while the sinks do. In UTC, the text of a key's timestamp is never ambiguous.
+const SETTINGS: &str = "SET net_write_timeout = 86400, wait_timeout = 86400, lock_wait_timeout = 1, time_zone = '+00:00' \
+    /*M! , max_statement_time = 0 */ /*!80000 , max_execution_time = 0 */";
+const BEGIN: &str =
+    "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY";
+const SNAPSHOT_POSITION: &str =
+    "SHOW STATUS WHERE lower(Variable_name) IN ('binlog_snapshot_file', 'binlog_snapshot_position')";
+const LOCK_TIMEOUT: u16 = 1205;
+const NO_SUCH_TABLE: u16 = 1146;
+const REBUILT: u16 = 1412;
+const COMMIT_TIME: Duration = Duration::from_secs(30);
+
+pub struct Reader {
+    database: Arc<Mysql>,
+    connection: Connection,
+    shift: i64,
+    scan: Scan,
+    estimated_rows: Option<u64>,
+    /// Of the query that is being read, or was last.
+    query: Option<(ScanPlan, Chunk)>,
+    high_watermark: Lsn,
+    is_reading: bool,
+    rows_left_in_chunk: usize,
+    /// The key's cells of the last row.
+    last_key: Vec<Value>,
+    image: Image,
+}
+
+impl Reader {
+    pub async fn connect(binlog: &Binlog, anchor: &Anchor) -> Result<Self> {
+        let mut connection = Connection::open(binlog.address()).await?;
+        connection.conn.query_drop(SETTINGS).await.map_err(errors::lost)?;
+        if binlog.origin(&anchor.file).await? != Some(anchor.origin) {
+            return Err(Error::unavailable("the server is not the one whose binlog is read"));
+        }
+        Ok(Self {
+            database: binlog.database.clone(),
+            connection,
+            shift: shift_of(anchor),
+            scan: Scan::default(),
+            estimated_rows: None,
+            query: None,
+            high_watermark: Lsn(0),
+            is_reading: false,
+            rows_left_in_chunk: 0,
+            last_key: Vec::new(),
+            image: Image::default(),
+        })
+    }
+
+    async fn run(&mut self, statement: &str) -> Result<()> {
+        self.connection.conn.query_drop(statement).await.map_err(errors::lost)
+    }
+
+    /// Begins a transaction that sees all before the first position, and nothing from the second on.
+    async fn begin(&mut self) -> Result<(Lsn, Coordinates)> {
+        let (low, (file, offset)) = if self.connection.flavour == Flavour::Mariadb {
+            self.run(BEGIN).await?;
+            let rows: Vec<(String, String)> =
+                self.connection.conn.query(SNAPSHOT_POSITION).await.map_err(errors::lost)?;
+            let [(_, file), (_, offset)] = &rows[..] else {
+                return Err(Error::unavailable("the server has no binlog"));
+            };
+            let place = (file.clone(), offset.parse::<u64>().map_err(Error::internal)? as u32);
+            (place.clone(), place)
+        } else {
+            let mut session = self.database.autocommit().await?;
+            let low = end_of_log(&mut session).await?;
+            await_commits(&mut session).await?;
+            self.run(BEGIN).await?;
+            (low, end_of_log(&mut session).await?)
+        };
+        Ok((lsn(&low.0, low.1, self.shift), Coordinates { file: file.into(), offset, server_id: 0, gtid: None }))
+    }
+
+    async fn estimate(&mut self, session: &mut Session) -> Result<u64> {
+        if self.estimated_rows.is_none() {
+            let [schema, name] = [&self.scan.schema, &self.scan.name].map(|it| quoted(it));
+            let query = format!(
+                "SELECT TABLE_ROWS FROM information_schema.TABLES WHERE TABLE_SCHEMA = {schema} AND TABLE_NAME = {name}"
+            );
+            self.estimated_rows = session.integers(query).await?.pop().map(i64::cast_unsigned);
+        }
+        Ok(self.estimated_rows.unwrap_or(0))
+    }
+
+    /// `None` if the table has been rebuilt since the transaction began.
+    async fn open(&mut self, rows: usize) -> Result<Option<Opened>> {
+        let (low, coordinates) = self.begin().await?;
+        // The table's definition cannot change from here to the commit.
+        let lock = format!("SELECT 1 FROM {} LIMIT 0", Mysql::table(&self.scan.schema, &self.scan.name));
+        if let Err(error) = self.connection.conn.query_drop(lock).await {
+            return refusal(error);
+        }
+        let mut session = self.database.autocommit().await?;
+        let Some(table) = catalog::table(&mut session, &self.scan.schema, &self.scan.name).await? else {
+            return Ok(Some(Opened::Unreadable));
+        };
+        let (plan, estimated_rows) = (ScanPlan::new(&table, &self.scan), self.estimate(&mut session).await?);
+        drop(session);
+        if let Err(error) = self.connection.conn.query_iter(plan.select(self.scan.after.as_ref(), rows)).await {
+            return refusal(error);
+        }
+        (self.is_reading, self.high_watermark) = (true, lsn(&coordinates.file, coordinates.offset, self.shift));
+        let chunk = Chunk {
+            relation: Arc::new(Relation::of_whole_rows(0, table.clone(), Some(table))),
+            estimated_rows,
+            visibility: Arc::new(Visibility::Before(low)),
+            coordinates: Some(Arc::new(coordinates)),
+        };
+        self.query = Some((plan, chunk.clone()));
+        Ok(Some(Opened::Chunk(chunk)))
+    }
+}
+
+fn refusal(error: mysql_async::Error) -> Result<Option<Opened>> {
+    match errors::code(&error) {
+        Some(LOCK_TIMEOUT) => Ok(Some(Opened::Locked)),
+        Some(NO_SUCH_TABLE) => Ok(Some(Opened::Unreadable)),
+        Some(REBUILT) => Ok(None),
+        _ => Err(errors::lost(error)),
+    }
+}
+
+/// A transaction is in the binlog before others can see it. This waits until each thread that is between the two has moved on.
+async fn await_commits(session: &mut Session) -> Result<()> {
+    const STATE: usize = 6;
+    let is_committing = |thread: &&Row| {
+        let state = thread[STATE].as_text().unwrap_or_default().to_lowercase();
+        ["handler commit", "semi-sync ack"].iter().any(|words| state.contains(words))
+    };
+    let (started, mut awaited) = (Instant::now(), None::<HashSet<_>>);
+    while started.elapsed() < COMMIT_TIME {
+        let threads = session.rows("SHOW PROCESSLIST".into(), Reading::TEXTS).await?;
+        let committing = HashSet::from_iter(threads.iter().filter(is_committing).map(|thread| thread[0].clone()));
+        let left = awaited.get_or_insert_with(|| committing.clone());
+        left.retain(|thread| committing.contains(thread));
+        if left.is_empty() {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+    Err(Error::unavailable("a commit on the server does not end"))
+}
+
+#[async_trait]
+impl TableReader for Reader {
+    fn start(&mut self, scan: Scan) {
+        (self.scan, self.estimated_rows, self.query, self.last_key) = (scan, None, None, Vec::new());
+    }
+
+    async fn earlier_writers(&mut self) -> Result<Option<(String, Visibility)>> {
+        let (low, _) = self.begin().await?;
+        self.run("COMMIT").await?;
+        Ok((low < self.scan.sent_before)
+            .then(|| ("a commit that is in the binlog to end".into(), Visibility::Before(low))))
+    }
+
+    async fn open_chunk(&mut self, rows: usize) -> Result<Opened> {
+        self.rows_left_in_chunk = rows;
+        if let Some((_, chunk)) = self.query.as_ref().filter(|_| self.is_reading) {
+            return Ok(Opened::Chunk(chunk.clone()));
+        }
+        self.scan.after = self.key_position();
+        self.last_key.clear();
+        loop {
+            let opened = self.open(rows).await?;
+            if !self.is_reading {
+                self.run("ROLLBACK").await?;
+            }
+            if let Some(opened) = opened {
+                return Ok(opened);
+            }
+        }
+    }
+
+    async fn row(&mut self) -> Result<Option<&Image>> {
+        let Some((plan, _)) = self.query.as_ref().filter(|(plan, _)| plan.is_by_index || self.rows_left_in_chunk > 0)
+        else {
+            return Ok(None);
+        };
+        let row = QueryResult::<TextProtocol>::new(&mut self.connection.conn).next().await.map_err(errors::lost)?;
+        let Some(row) = row else {
+            self.is_reading = false;
+            return self.run("COMMIT").await.map(|()| None);
+        };
+        self.rows_left_in_chunk -= 1;
+        let mut values = values::decode_row(row, &plan.kinds);
+        self.last_key = values.split_off(plan.kinds.len());
+        self.image.clear();
+        for value in values {
+            self.image.push(|out| {
+                if !value.is_null() {
+                    value.write_json(out)
+                }
+            });
+        }
+        Ok(Some(&self.image))
+    }
+
+    fn key_position(&self) -> Option<KeyPosition> {
+        match self.query.as_ref().filter(|_| !self.last_key.is_empty()) {
+            Some((plan, _)) => plan.key_position(&self.last_key),
+            None => self.scan.after.clone(),
+        }
+    }
+
+    async fn high_watermark(&mut self, _: bool) -> Result<Lsn> {
+        Ok(if matches!(self.scan.order, RowOrder::Age(_)) { Lsn(0) } else { self.high_watermark })
+    }
+}
+
+impl Drop for Reader {
+    /// The driver would read the rest of the table before it closes the connection.
+    fn drop(&mut self) {
+        if let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| self.is_reading) {
+            let (database, kill) = (self.database.clone(), format!("KILL {}", self.connection.conn.id()));
+            runtime.spawn(async move { database.autocommit().await?.rows(kill, Reading::TEXTS).await });
+        }
+    }
+}

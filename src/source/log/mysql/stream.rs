@@ -1,0 +1,151 @@
+//! Reads and decodes the binlog in a task of its own, a few batches ahead of the capture.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::FutureExt;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::commits::{Commits, Committed, unheld};
+use super::decoder::{Decoder, Item};
+use super::dump::{Dump, Transaction};
+use super::earlier_prepares::EarlierPrepares;
+use super::transaction_buffer::Held;
+use crate::error::{Error, Result};
+use crate::event::Lsn;
+use crate::source::log::protocol::{Changes, Message};
+
+/// A batch ends with the event that reaches either.
+const ITEMS_PER_BATCH: usize = 1024;
+const BYTES_PER_BATCH: usize = 256 << 10;
+
+pub struct Stream {
+    batches: mpsc::Receiver<Result<Vec<Item>>>,
+    items: std::vec::IntoIter<Item>,
+    /// The change that was last given out, and its transaction.
+    current: Option<Item>,
+    commit: Lsn,
+    _task: JoinSet<()>,
+}
+
+impl Stream {
+    /// It passes over what commits before `from`.
+    pub fn start(dump: Dump, commits: Commits, earlier: EarlierPrepares, decoder: Decoder, from: Lsn) -> Self {
+        let ((sender, batches), mut task) = (mpsc::channel(2), JoinSet::new());
+        let mut reader =
+            Reader { dump, commits, earlier, decoder, from, sender, batch: Vec::new(), bytes: 0, reported: Lsn(0) };
+        task.spawn(async move {
+            let Err(error) = reader.run().await;
+            _ = reader.sender.send(Err(error)).await;
+        });
+        Self { batches, items: Vec::new().into_iter(), current: None, commit: from, _task: task }
+    }
+}
+
+#[async_trait]
+impl Changes for Stream {
+    async fn fill(&mut self) -> Result<()> {
+        if self.items.len() == 0 {
+            let batch = self.batches.recv().await.ok_or_else(|| Error::internal("the binlog's reader has ended"))?;
+            self.items = batch?.into_iter();
+        }
+        Ok(())
+    }
+
+    fn next(&mut self) -> Result<Option<Message<'_>>> {
+        self.current = self.items.next();
+        if let Some(Item::Other(message)) = self.current.take_if(|item| matches!(item, Item::Other(_))) {
+            if let Message::Begin { commit, .. } = message {
+                self.commit = commit;
+            }
+            return Ok(Some(message));
+        }
+        let Some(Item::Change { relation, op, old, new, checks_foreign_keys }) = &self.current else { return Ok(None) };
+        Ok(Some(Message::Change {
+            relation: *relation,
+            written_at: self.commit,
+            op: *op,
+            old: old.as_ref(),
+            new: new.as_ref(),
+            checks_foreign_keys: *checks_foreign_keys,
+        }))
+    }
+}
+
+struct Reader {
+    dump: Dump,
+    commits: Commits,
+    earlier: EarlierPrepares,
+    decoder: Decoder,
+    from: Lsn,
+    sender: mpsc::Sender<Result<Vec<Item>>>,
+    batch: Vec<Item>,
+    bytes: usize,
+    /// How far the capture has been told that the binlog is read.
+    reported: Lsn,
+}
+
+impl Reader {
+    async fn run(&mut self) -> Result<std::convert::Infallible> {
+        loop {
+            let step = match self.dump.next().now_or_never() {
+                Some(step) => step,
+                None => {
+                    self.report();
+                    self.flush().await;
+                    self.dump.next().await
+                }
+            };
+            let step = step?.ok_or_else(|| Error::unavailable("the server has ended the binlog's connection"))?;
+            if let Some((transaction, committed)) = self.commits.take(step)?.filter(|(it, _)| it.lsn >= self.from) {
+                let held = match committed {
+                    Committed::Changes(held) => held,
+                    Committed::PreparedEarlier(name) => match self.earlier.take(&name, &self.commits).await? {
+                        Some(held) => held,
+                        None => self.commits.all_replaced()?,
+                    },
+                };
+                if !held.is_empty() {
+                    self.decode(&transaction, held).await?;
+                }
+                self.report();
+            }
+        }
+    }
+
+    async fn decode(&mut self, transaction: &Transaction, held: Held) -> Result<()> {
+        let (commit, coordinates) = (transaction.lsn, Some(Arc::new(transaction.coordinates())));
+        self.batch.push(Item::Other(Message::Begin {
+            commit,
+            txid: transaction.xid,
+            micros: transaction.micros,
+            coordinates,
+            end: self.dump.anchor().map(Arc::new),
+        }));
+        self.decoder.begin();
+        for record in held.records().map_err(unheld)? {
+            let record = record.map_err(unheld)?;
+            self.bytes += record.data.len();
+            if self.batch.len() >= ITEMS_PER_BATCH || self.bytes >= BYTES_PER_BATCH {
+                self.flush().await;
+            }
+            self.decoder.decode(record, commit, &mut self.batch).await?;
+        }
+        Ok(())
+    }
+
+    fn report(&mut self) {
+        if std::mem::replace(&mut self.reported, self.dump.lsn()) < self.dump.lsn() {
+            let anchored = |anchor| Message::Anchored { anchor, is_passing: self.commits.awaits_outcome() };
+            self.batch.push(Item::Other(self.dump.anchor().map_or(Message::Reached(self.reported), anchored)));
+        }
+    }
+
+    async fn flush(&mut self) {
+        if !self.batch.is_empty() {
+            self.bytes = 0;
+            _ = self.sender.send(Ok(std::mem::take(&mut self.batch))).await;
+        }
+    }
+}

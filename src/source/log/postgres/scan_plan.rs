@@ -1,0 +1,202 @@
+//! The query by which a snapshot reads a table as it is defined now.
+
+use std::sync::Arc;
+
+use super::describe;
+use super::partition_catalog::{rows_of, rows_within};
+use super::pgoutput::{Declaration, DeclaredColumn, Fields, Malformed};
+use super::wire::{TextRow, Wire};
+use crate::db::postgres::Postgres;
+use crate::db::postgres::dialect::literal;
+use crate::db::sql::{Dialect, join, quote};
+use crate::error::Result;
+use crate::source::log::protocol::{KeyPosition, Relation, RowOrder, RowScope, Scan};
+
+/// It changes with the table, its columns, its key and its entry in the publication.
+const FINGERPRINT: &str = "
+    SELECT concat_ws('/', id, (SELECT string_agg(xmin::text, ',' ORDER BY attnum) FROM pg_attribute WHERE attrelid = id AND attnum > 0),
+      (SELECT conindid FROM pg_constraint WHERE conrelid = id AND contype = 'p'),
+      (SELECT r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid WHERE prrelid = id AND pubname = $2))
+    FROM (SELECT to_regclass($1)::oid AS id) t WHERE id IS NOT NULL";
+
+const TABLE: &str = "
+    SELECT c.oid, c.relkind = 'p', sum(greatest(m.reltuples, 0)) FILTER (WHERE m.relkind = 'r')::int8, getdatabaseencoding() = 'UTF8'
+    FROM pg_class c JOIN pg_class m ON m.oid = ANY(c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))
+    WHERE c.oid = to_regclass($1) GROUP BY 1, 2";
+
+/// The publication's row filter, on a server that has those. No row if the table is not published.
+const ROW_FILTER: &str = "
+    SELECT to_jsonb(t) ->> 'rowfilter' FROM pg_publication_tables t
+    WHERE pubname = $1 AND schemaname = $2 AND tablename = $3";
+
+/// Those that the log carries too. From 15 on the publication lists them, and from 18 on that includes generated ones.
+const COLUMNS: &str = "
+    SELECT attname, atttypid, atttypmod
+    FROM pg_attribute, (SELECT to_jsonb(t) -> 'attnames' FROM pg_publication_tables t
+      WHERE pubname = $2 AND schemaname = $3 AND tablename = $4) p(listed)
+    WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
+      AND coalesce(has_column_privilege(attrelid, attnum, 'SELECT'), true)
+      AND coalesce(listed ? attname::text, true)
+      AND (attgenerated = '' OR current_setting('server_version_num')::int >= 180000)
+    ORDER BY attnum";
+
+/// The primary key's columns: each with its type, what decides its order, and whether `>` means the index's operator.
+/// It may not, for a type whose schema is outside the search path.
+const KEY: &str = "
+    SELECT attname, format_type(atttypid, atttypmod), concat_ws(':', attnum, atttypid, attcollation),
+      has_column_privilege(attrelid, attnum, 'SELECT') AND EXISTS (SELECT FROM pg_opclass c JOIN pg_amop
+        ON (amopfamily, amoplefttype, amoprighttype, amopstrategy) = (opcfamily, opcintype, opcintype, 5)
+        WHERE c.oid = indclass[place - 1] AND pg_operator_is_visible(amopopr))
+    FROM pg_index, unnest(indkey) WITH ORDINALITY k(number, place), pg_attribute
+    WHERE indrelid = $1 AND indisprimary AND place <= indnkeyatts AND attrelid = indrelid AND attnum = number
+    ORDER BY place";
+
+/// The connection takes no parameters.
+pub fn filled(statement: &str, values: &[&str]) -> String {
+    let mut parts = statement.split('$');
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |text, part| text + &literal(values[usize::from(part.as_bytes()[0] - b'1')]) + &part[1..])
+}
+
+pub fn cell(row: &TextRow, at: usize) -> &str {
+    row.get(at).and_then(Option::as_deref).unwrap_or_default()
+}
+
+pub struct ScanPlan {
+    pub fingerprint: String,
+    pub relation: Arc<Relation>,
+    pub estimated_rows: u64,
+    /// An index gives the rows in their order, so that a chunk costs no more than its rows.
+    pub is_by_index: bool,
+    /// `xmin`, the relation's columns, and those of the key that are not among them.
+    outputs: Vec<String>,
+    source: String,
+    order: String,
+    /// Empty if the read cannot be resumed.
+    key: Vec<KeyPart>,
+    /// Names the order, so that a position in another is not used.
+    key_id: String,
+    /// Otherwise a key's values are read as hex, since their conversion may lose a character.
+    is_utf8: bool,
+}
+
+struct KeyPart {
+    /// A position in `outputs`.
+    output: usize,
+    sql_type: String,
+}
+
+impl ScanPlan {
+    /// It gives no row if there is no such table.
+    pub fn fingerprint_query(name: &str, publication: &str) -> String {
+        filled(FINGERPRINT, &[name, publication])
+    }
+
+    /// The table must be locked. `None` if it is not published.
+    pub async fn new(
+        database: &Postgres,
+        wire: &mut Wire,
+        publication: &str,
+        scan: &Scan,
+        fingerprint: String,
+    ) -> Result<Option<Self>> {
+        let name = Postgres::table(&scan.schema, &scan.name);
+        let Some(table) = wire.query(&filled(TABLE, &[&name])).await?.pop() else { return Ok(None) };
+        let Some(filter) = wire.query(&filled(ROW_FILTER, &[publication, &scan.schema, &scan.name])).await?.pop()
+        else {
+            return Ok(None);
+        };
+        let id = cell(&table, 0);
+        let columns = wire.query(&filled(COLUMNS, &[id, publication, &scan.schema, &scan.name])).await?;
+        let column = |row: &TextRow| {
+            let (type_id, modifier) = (cell(row, 1).parse().ok()?, cell(row, 2).parse().ok()?);
+            Some(DeclaredColumn { is_in_identity: true, name: cell(row, 0).into(), type_id, modifier })
+        };
+        let declared = Declaration {
+            id: id.parse().map_err(|_| Malformed)?,
+            schema: scan.schema.clone(),
+            name: scan.name.clone(),
+            identity: b'f',
+            columns: columns.iter().map(column).collect::<Option<_>>().ok_or(Malformed)?,
+        };
+        let relation = describe::relation(database, &declared).await?;
+
+        // A table that inherits has its changes logged under its own name.
+        let only = if cell(&table, 1) == "t" { "" } else { "ONLY " };
+        let filter = Some(cell(&filter, 0)).filter(|filter| !filter.is_empty()).unwrap_or("true");
+        let scope = match &scan.scope {
+            RowScope::Table => None,
+            RowScope::Partition(id) => Some(rows_of(wire, *id).await?),
+            RowScope::Within(bounds) => rows_within(&relation.table, bounds),
+        };
+        let scope = scope.as_deref().unwrap_or("true");
+        let mut plan = Self {
+            fingerprint,
+            outputs: ["xmin".to_owned()].into_iter().chain(relation.table.column_names().map(quote)).collect(),
+            relation: Arc::new(relation),
+            estimated_rows: cell(&table, 2).parse().unwrap_or(0),
+            is_by_index: false,
+            source: format!("{only}{name} t WHERE ({filter}) AND ({scope})"),
+            order: String::new(),
+            key: Vec::new(),
+            key_id: id.to_owned(),
+            is_utf8: cell(&table, 3) == "t",
+        };
+        match &scan.order {
+            RowOrder::Age(columns) => {
+                plan.order =
+                    join(columns.iter().map(|it| quote(it)).chain(Postgres::ROUGH_ORDER.map(str::to_owned)), ", ");
+            }
+            RowOrder::Key(event_key) => plan.order_by_key(&wire.query(&filled(KEY, &[id])).await?, event_key),
+        }
+        Ok(Some(plan))
+    }
+
+    fn order_by_key(&mut self, primary_key: &[TextRow], event_key: &[String]) {
+        self.is_by_index = !primary_key.is_empty() && primary_key.iter().all(|row| cell(row, 3) == "t");
+        // Any values can be sorted by their text, NULL included.
+        let as_text = format!(r#"ROW({})::text COLLATE "C""#, join(event_key.iter().map(|name| quote(name)), ", "));
+        let parts = if self.is_by_index {
+            Vec::from_iter(primary_key.iter().map(|row| (quote(cell(row, 0)), cell(row, 1), cell(row, 2))))
+        } else {
+            vec![(as_text.clone(), "text", &*self.fingerprint)]
+        };
+        self.order = join(parts.iter().map(|(expression, ..)| expression.clone()), ", ");
+        for (mut expression, sql_type, id) in parts {
+            if !self.is_utf8 {
+                expression = format!("encode(convert_to(({expression})::text, getdatabaseencoding()), 'hex')");
+            }
+            let output = self.outputs.iter().position(|it| *it == expression).unwrap_or_else(|| {
+                self.outputs.push(expression);
+                self.outputs.len() - 1
+            });
+            self.key.push(KeyPart { output, sql_type: sql_type.to_owned() });
+            self.key_id += &format!("/{id}");
+        }
+    }
+
+    pub fn select(&self, after: Option<&KeyPosition>) -> String {
+        let after = after.filter(|after| after.order == self.key_id && after.values.len() == self.key.len());
+        let values = after.and_then(|after| {
+            let cast =
+                |(value, part): (&String, &KeyPart)| Some(format!("{}::{}", self.literal(value)?, part.sql_type));
+            after.values.iter().zip(&self.key).map(cast).collect::<Option<Vec<_>>>()
+        });
+        let start = values.map_or(String::new(), |values| format!(" AND ({}) > ({})", self.order, values.join(", ")));
+        format!("SELECT {} FROM {}{start} ORDER BY {}", self.outputs.join(", "), self.source, self.order)
+    }
+
+    fn literal(&self, value: &str) -> Option<String> {
+        if self.is_utf8 {
+            return Some(literal(value));
+        }
+        let bytes = hex::decode(value).ok()?;
+        Some(format!("E'{}'", String::from_iter(bytes.iter().map(|byte| format!("\\x{byte:02x}")))))
+    }
+
+    pub fn key_position(&self, row: Fields) -> Option<KeyPosition> {
+        let value = |part: &KeyPart| row.row().nth(part.output)?.ok()?.text().map(Into::into);
+        let values = self.key.iter().map(value).collect::<Option<Vec<_>>>().filter(|values| !values.is_empty())?;
+        Some(KeyPosition { order: self.key_id.clone(), values })
+    }
+}

@@ -1,0 +1,229 @@
+//! What the server, the role, the publication and the tables lack for their log to be read.
+
+use tokio_postgres::Row;
+
+use super::PostgresLog;
+use crate::db::postgres::Postgres;
+use crate::db::postgres::dialect::literal;
+use crate::db::sql::{Dialect, join, quote};
+use crate::error::Result;
+use crate::event::Op;
+use crate::model::catalog::Table;
+use crate::source::log::protocol::{Finding, IdentityRefusal, Inspection, ReplicaIdentity, TableLog};
+
+const SERVER: &str = "
+    SELECT current_setting('server_version_num')::int AS version, current_setting('wal_level') = 'logical' AS is_logical,
+      current_setting('max_replication_slots')::int > 1 AS has_slots, current_setting('max_wal_senders')::int > 1 AS has_senders,
+      coalesce(current_setting('max_slot_wal_keep_size', true) = '-1', false) AS is_unbounded,
+      strpos(current_setting('synchronous_standby_names'), '*') > 0 AS takes_any_standby,
+      rolsuper OR rolreplication OR EXISTS (SELECT 1 FROM pg_roles g WHERE g.rolname = 'rds_replication'
+        AND pg_has_role(g.oid, 'MEMBER')) AS may_replicate,
+      has_database_privilege(current_database(), 'CREATE') AS may_create, quote_ident(rolname) AS role
+    FROM pg_roles WHERE rolname = session_user";
+
+const PUBLICATION: &str = "
+    SELECT pubinsert, pubupdate, pubdelete AND pubtruncate, pubviaroot, puballtables, pg_has_role(pubowner, 'USAGE') AS is_own,
+      coalesce(to_jsonb(p) ->> 'pubgencols' = 's', false) AS has_generated
+    FROM pg_publication p WHERE pubname = ";
+
+/// Each table, and then its partitions that hold rows.
+const MEMBERS: &str = "
+    SELECT place, c.relkind = 'p' AS is_partitioned,
+      c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AS is_logged,
+      pg_has_role(c.relowner, 'USAGE') AS is_own, row_security_active(c.oid) AS has_row_security,
+      ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 's' AND NOT attisdropped) AS stored,
+      ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped) AS virtual
+    FROM given JOIN pg_class c ON c.oid = ANY(id || ARRAY(SELECT relid::oid FROM pg_partition_tree(id) WHERE isleaf))
+    ORDER BY place, c.oid <> id";
+
+/// The fields of an `Entry`. Older servers lack the columns that narrow one, and fail where the publication was missing
+/// for a while. From 18 on they pass over those changes, so one that is made again must give new memberships.
+const MEMBERSHIPS: &str = "
+    SELECT id::int8 # coalesce((SELECT oid::int8 << 32 FROM pg_publication
+        WHERE pubname = (TABLE publication) AND current_setting('server_version_num')::int >= 180000), 0),
+      r.oid::int8, ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = id AND attnum > 0 AND NOT attisdropped
+        AND to_jsonb(r) ->> 'prattrs' !~ ('\\m' || attnum || '\\M')),
+      coalesce(id IN (SELECT format('%I.%I', schemaname, tablename)::regclass::oid FROM pg_publication_tables
+        WHERE pubname = (TABLE publication) AND has_schema_privilege(schemaname, 'USAGE'))
+        AND id NOT IN (SELECT coalesce(pg_partition_root(oid)::oid, 0) FROM pg_class
+          WHERE relispartition AND (relkind = 'f' OR relkind = 'r' AND relpersistence = 'u')), false)
+    FROM given LEFT JOIN pg_publication_rel r
+      ON r.prrelid = id AND r.prpubid = (SELECT oid FROM pg_publication WHERE pubname = (TABLE publication))
+    ORDER BY place";
+
+/// How a table stands in the publication.
+pub struct Entry {
+    /// Stands for `id` where the table is published with its schema, or with all.
+    pub table: Option<i64>,
+    pub id: Option<i64>,
+    /// The columns that its column list leaves out.
+    unlisted: Vec<String>,
+    /// Whether the table is published, by that entry or otherwise, and has no partition that the log leaves out.
+    pub is_published: bool,
+}
+
+/// From this version on, generated columns can be published, and must be if they identify a row.
+const PUBLISHES_GENERATED: i32 = 180_000;
+
+pub fn ops(publication: &Row) -> Vec<Op> {
+    Op::ALL.into_iter().enumerate().filter(|(at, _)| publication.get(at)).map(|(_, op)| op).collect()
+}
+
+impl PostgresLog {
+    pub(super) async fn about(&self, tables: &[&Table], query: &str) -> Result<Vec<Row>> {
+        let names = join(tables.iter().map(|table| literal(&Postgres::table(&table.schema, &table.name))), ", ");
+        let given = format!(
+            "SELECT to_regclass(name)::oid AS id, place FROM unnest(ARRAY[{names}]::text[]) WITH ORDINALITY u(name, place)"
+        );
+        self.rows(&format!(
+            "WITH given AS ({given}), publication AS (SELECT {}::name) {query}",
+            literal(&self.publication)
+        ))
+        .await
+    }
+
+    pub(super) async fn entries(&self, tables: &[&Table]) -> Result<Vec<Entry>> {
+        let entry =
+            |row: &Row| Entry { table: row.get(0), id: row.get(1), unlisted: row.get(2), is_published: row.get(3) };
+        Ok(self.about(tables, MEMBERSHIPS).await?.iter().map(entry).collect())
+    }
+
+    pub(super) async fn publication(&self) -> Result<Option<Row>> {
+        Ok(self.rows(&format!("{PUBLICATION}{}", literal(&self.publication))).await?.pop())
+    }
+
+    pub(super) async fn inspection(&self, tables: &[&Table], full: &[&str]) -> Result<Inspection> {
+        let Some(server) = self.rows(SERVER).await?.pop() else { return Ok(Inspection::default()) };
+        let (version, mut findings) = (server.get("version"), server_findings(&server));
+        if self.database.0.is_pooled.load(std::sync::atomic::Ordering::SeqCst) {
+            let hint = "give `url` under [log] the address of the server itself";
+            findings.push(Finding::warning("a pooler may not pass a replication connection on", hint));
+        }
+        if version < 130_000 {
+            return Ok(Inspection { findings, ..Inspection::default() });
+        }
+        let publication = self.publication().await?;
+        let has_generated = publication.as_ref().map_or(version >= PUBLISHES_GENERATED, |row| row.get("has_generated"));
+        let (members, entries) = (self.about(tables, MEMBERS).await?, self.entries(tables).await?);
+        let identities = self.read_identities(tables).await?;
+
+        let name = quote(&self.publication);
+        let (mut logs, mut added, mut needs_roots, mut is_own) = (Vec::new(), Vec::new(), false, true);
+        for (place, ((table, entry), identity)) in tables.iter().zip(entries).zip(identities).enumerate() {
+            let identity = if full.contains(&&*table.full_name()) { ReplicaIdentity::default() } else { identity };
+            let members = Vec::from_iter(members.iter().filter(|row| row.get::<_, i64>("place") == place as i64 + 1));
+            let log = table_log(table, &entry, &identity, &members, version, has_generated);
+            if let (None, false, [root, ..]) = (&log.obstacle, entry.is_published, &members[..]) {
+                needs_roots |= root.get::<_, bool>("is_partitioned");
+                is_own &= root.get::<_, bool>("is_own");
+                added.extend(
+                    entry.id.is_none().then(|| format!("ONLY {}", Postgres::table(&table.schema, &table.name))),
+                );
+            }
+            logs.push(log);
+        }
+        let (mut statements, roots) = (Vec::new(), "publish_via_partition_root = true");
+        match &publication {
+            None => {
+                let generated = if has_generated { ", publish_generated_columns = stored" } else { "" };
+                statements.push(format!("CREATE PUBLICATION {name} WITH ({roots}{generated})"));
+            }
+            // With that, a publication of all tables has the parent too.
+            Some(row) if needs_roots && !row.get::<_, bool>("pubviaroot") => {
+                statements.push(format!("ALTER PUBLICATION {name} SET ({roots})"));
+                added.retain(|_| !row.get::<_, bool>("puballtables"));
+            }
+            Some(_) => {}
+        }
+        statements
+            .extend((!added.is_empty()).then(|| format!("ALTER PUBLICATION {name} ADD TABLE {}", added.join(", "))));
+        let refusal = match &publication {
+            None if !server.get::<_, bool>("may_create") => Some("the role lacks CREATE on the database"),
+            Some(row) if !row.get::<_, bool>("is_own") => Some("the role does not own the publication"),
+            _ => (!is_own).then_some("the role does not own the table"),
+        };
+        Ok(Inspection {
+            findings,
+            has_publication: publication.is_some(),
+            ops: publication.as_ref().map_or(Op::ALL.into(), ops),
+            tables: logs,
+            refusal: refusal.filter(|_| !statements.is_empty()),
+            statements,
+        })
+    }
+}
+
+fn server_findings(server: &Row) -> Vec<Finding> {
+    let set = |setting| format!("run `ALTER SYSTEM SET {setting};` and restart the server");
+    let grant = format!("run `ALTER ROLE {} REPLICATION;`", server.get::<_, &str>("role"));
+    let unbounded = Finding::warning(
+        "`max_slot_wal_keep_size` is unlimited, so the slot can fill the server's disk while Afterword is stopped",
+        "run `ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf();` with a size that the disk has",
+    );
+    let synchronous = Finding::warning(
+        "`synchronous_standby_names` has a `*`, so the server may take Afterword for a standby, and commits wait for it",
+        "list the standbys by name",
+    );
+    let requirements = [
+        (
+            server.get::<_, i32>("version") >= 130_000,
+            Finding::error("this server's log cannot be read", "use PostgreSQL 13 or later"),
+        ),
+        (server.get("is_logical"), Finding::error("`wal_level` is not `logical`", set("wal_level = logical"))),
+        (
+            server.get("has_slots"),
+            Finding::error("`max_replication_slots` is below 2", set("max_replication_slots = 10")),
+        ),
+        (server.get("has_senders"), Finding::error("`max_wal_senders` is below 2", set("max_wal_senders = 10"))),
+        (server.get("may_replicate"), Finding::error("the role may not read the log", grant)),
+        (!server.get::<_, bool>("is_unbounded"), unbounded),
+        (!server.get::<_, bool>("takes_any_standby"), synchronous),
+    ];
+    requirements.into_iter().filter_map(|(is_met, finding)| (!is_met).then_some(finding)).collect()
+}
+
+fn table_log(
+    table: &Table,
+    entry: &Entry,
+    identity: &ReplicaIdentity,
+    members: &[&Row],
+    version: i32,
+    has_generated: bool,
+) -> TableLog {
+    let name = table.full_name();
+    let Some(root) = members.first() else {
+        return TableLog { is_gone: true, ..TableLog::default() };
+    };
+    let mut unlogged: Vec<String> = root.get("virtual");
+    unlogged.extend(root.get::<_, Vec<String>>("stored").into_iter().filter(|_| !has_generated));
+    let identifies = |column: &String| identity.old_columns.as_ref().is_none_or(|old| old.contains(column));
+
+    let breaks = |why| format!("publishing `{name}` would make its updates and deletes fail, since {why}");
+    let obstacle = if members.iter().any(|member| !member.get::<_, bool>("is_logged")) {
+        Some(Finding::error(
+            format!("`{name}` is not written to the log"),
+            "only ordinary tables are: `ALTER TABLE … SET LOGGED` makes one so",
+        ))
+    } else if root.get("is_partitioned") && table.key.is_empty() {
+        Some(Finding::error(breaks("a new partition would have no replica identity"), "give it a primary key"))
+    } else if identity.is_absent {
+        Some(Finding::error(
+            breaks("it has no replica identity"),
+            match &identity.refusal {
+                Some(IdentityRefusal::BreaksWrites(_)) => "give it a primary key that is not deferrable".to_owned(),
+                _ => format!(
+                    "give it a primary key that is not deferrable, or run `{};`",
+                    identity.statements.join("; ")
+                ),
+            },
+        ))
+    } else if version >= PUBLISHES_GENERATED && unlogged.iter().any(identifies) {
+        let hint = "use another replica identity, or for a stored column set `publish_generated_columns = stored` on the publication";
+        Some(Finding::error(breaks("its replica identity has a generated column that is not published"), hint))
+    } else if root.get("has_row_security") {
+        Some(Finding::error(format!("row security hides rows of `{name}` from a snapshot"), "give the role BYPASSRLS"))
+    } else {
+        None
+    };
+    TableLog { obstacle, unlogged, unlisted: entry.unlisted.clone(), ..TableLog::default() }
+}

@@ -1,0 +1,412 @@
+//! Reads from its table a large (TOAST) value that an update left alone, which the log omits unless it has old rows.
+//!
+//! The table has the row as it is now, so a value is used only if no later change wrote it. The stream is read ahead
+//! to find that out: as far as the transaction that the row's `xmin` names, or else to where the log ended when the
+//! row was read. A value that a later change wrote stays out, and the event of that change carries it.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::pgoutput::{self, Cell, Decoded, Fields, Malformed};
+use super::watermarks::end_of_log;
+use super::wire::{Incoming, Purpose, Wire};
+use crate::db::postgres::Postgres;
+use crate::db::postgres::dialect::literal;
+use crate::db::sql::{join, quote};
+use crate::error::{Error, Result};
+use crate::event::{Lsn, Op};
+use crate::source::log::protocol::{LargeValues, RunningTransactions};
+
+/// The most bytes of messages that are read ahead, and likewise of values that wait for their change.
+const MAX_BYTES: usize = 16 << 20;
+const MAX_BATCH: usize = 256;
+const TIMEOUT: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+type Key = Vec<Vec<u8>>;
+
+/// A table, as the log declared it, whose large values are to be read.
+pub struct Lookup {
+    pub relation: u32,
+    pub names: Vec<String>,
+    pub wanted: LargeValues,
+}
+
+/// What was found for one change.
+#[derive(Default)]
+pub struct Found {
+    /// Each with the position of its column.
+    pub values: Vec<(usize, Bytes)>,
+    /// A value is missing that no later change is known to carry.
+    pub is_incomplete: bool,
+}
+
+/// The stream's messages, some of which may have been read ahead.
+pub struct Lookahead {
+    pub incoming: Incoming,
+    queue: VecDeque<Bytes>,
+    queued_bytes: usize,
+    /// The number of the first message in the queue, or else of the next to come.
+    next_number: u64,
+    /// Of the queue's end: whether it lies in a transaction, and before which position it has every commit.
+    is_in_transaction: bool,
+    reached: Lsn,
+    /// By the number of the change's message.
+    found: HashMap<u64, Found>,
+    batch_size: usize,
+    connection: Option<Wire>,
+}
+
+/// A change that lacks values.
+struct Pending {
+    number: u64,
+    txid: u32,
+    key: Key,
+    missing: Vec<usize>,
+}
+
+/// A row as the table has it.
+struct CurrentRow {
+    xmin: u32,
+    /// In the order of `LargeValues::columns`.
+    cells: Vec<Option<Bytes>>,
+}
+
+/// What the queue says of a pending change and those that follow it.
+struct Evidence {
+    /// The missing columns that no later change wrote.
+    untouched: Vec<usize>,
+    /// One of the changes left the row as the table has it.
+    is_matched: bool,
+    /// That change is of the transaction which wrote the table's row, and the queue has the rest of that transaction.
+    is_certain: bool,
+}
+
+fn cells(tuple: Option<Fields<'_>>) -> Vec<Cell<'_>> {
+    tuple.into_iter().flat_map(Fields::tuple).flatten().collect()
+}
+
+fn bytes_at<'a>(cells: &[Cell<'a>], column: usize) -> Option<&'a [u8]> {
+    match cells.get(column)? {
+        Cell::Text(bytes) => Some(bytes),
+        _ => None,
+    }
+}
+
+impl Lookup {
+    /// The wanted columns that neither row of the change carries.
+    pub fn missing(&self, op: Op, old: Option<Fields>, new: Option<Fields>) -> Vec<usize> {
+        let is_wanted = self.wanted.is_for_every_update || op == Op::Insert || old.is_some();
+        if !is_wanted || !new.into_iter().flat_map(Fields::tuple).any(|cell| matches!(cell, Ok(Cell::Unchanged))) {
+            return Vec::new();
+        }
+        let (old, new) = (cells(old), cells(new));
+        let is_missing = |at: &usize| matches!(new.get(*at), Some(Cell::Unchanged)) && bytes_at(&old, *at).is_none();
+        self.wanted.columns.iter().copied().filter(is_missing).collect()
+    }
+
+    /// A key that is large itself is only in the old row, and one that stays is only in the new.
+    fn key(&self, row: &[Cell], other: &[Cell]) -> Key {
+        let value = |&at: &usize| bytes_at(row, at).or(bytes_at(other, at)).unwrap_or_default().to_vec();
+        self.wanted.key.iter().map(value).collect()
+    }
+
+    fn is_redeclared_by(&self, message: &Decoded) -> bool {
+        matches!(message, Decoded::Relation(declared)
+            if declared.id == self.relation && declared.columns.iter().map(|column| &column.name).ne(&self.names))
+    }
+
+    fn matches(&self, logged: &[Cell], current: &CurrentRow) -> bool {
+        self.wanted.columns.iter().zip(&current.cells).all(|(&at, cell)| {
+            matches!(logged.get(at), Some(Cell::Unchanged)) || bytes_at(logged, at) == cell.as_deref()
+        })
+    }
+
+    fn select(&self, table: &str, key: &Key) -> String {
+        let columns = join(self.wanted.columns.iter().map(|&at| quote(&self.names[at])), ", ");
+        let equals = |(&at, value): (&usize, &Vec<u8>)| {
+            format!("{} = {}", quote(&self.names[at]), literal(&String::from_utf8_lossy(value)))
+        };
+        format!(
+            "SELECT xmin, {columns} FROM {table} WHERE {} LIMIT 1",
+            join(self.wanted.key.iter().zip(key).map(equals), " AND ")
+        )
+    }
+}
+
+impl Lookahead {
+    pub fn new(incoming: Incoming) -> Self {
+        Self {
+            incoming,
+            queue: VecDeque::new(),
+            queued_bytes: 0,
+            next_number: 0,
+            is_in_transaction: false,
+            reached: Lsn(0),
+            found: HashMap::new(),
+            batch_size: 16,
+            connection: None,
+        }
+    }
+
+    /// The next message, with what has been found for it.
+    pub fn take(&mut self) -> Result<Option<(Bytes, Option<Found>)>> {
+        let body = match self.queue.pop_front() {
+            Some(body) => {
+                self.queued_bytes -= body.len();
+                body
+            }
+            None => match self.receive()? {
+                Some(body) => body,
+                None => return Ok(None),
+            },
+        };
+        let found = if self.found.is_empty() { None } else { self.found.remove(&self.next_number) };
+        self.next_number += 1;
+        Ok(Some((body, found)))
+    }
+
+    /// Undoes the `take` of a change.
+    pub fn put_back(&mut self, body: Bytes, found: Option<Found>) {
+        self.is_in_transaction |= self.queue.is_empty();
+        self.next_number -= 1;
+        self.queued_bytes += body.len();
+        self.queue.push_front(body);
+        self.found.extend(found.map(|found| (self.next_number, found)));
+    }
+
+    fn receive(&mut self) -> Result<Option<Bytes>> {
+        loop {
+            match self.incoming.take()? {
+                None => return Ok(None),
+                Some((b'd', body)) => return Ok(Some(body)),
+                Some((b'c' | b'C', _)) => return Err(Error::unavailable("the server ended the replication stream")),
+                Some(_) => {}
+            }
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.queued_bytes >= MAX_BYTES
+    }
+
+    /// Until the queue has every commit before the position and ends between transactions, or is full.
+    async fn read_ahead(&mut self, to: Lsn) -> Result<()> {
+        let deadline = tokio::time::Instant::now() + TIMEOUT;
+        while !self.is_full() {
+            let Some(body) = self.receive()? else {
+                if !self.is_in_transaction && self.reached >= to {
+                    break;
+                }
+                // The rest of a transaction is sure to come, since it has committed.
+                match tokio::time::timeout_at(deadline, self.incoming.fill()).await {
+                    Ok(filled) => _ = filled?,
+                    Err(_) if self.is_in_transaction => _ = self.incoming.fill().await?,
+                    Err(_) => break,
+                }
+                continue;
+            };
+            match pgoutput::decode(&body)? {
+                Decoded::Begin { .. } => self.is_in_transaction = true,
+                Decoded::Commit { end } => (self.is_in_transaction, self.reached) = (false, end),
+                Decoded::Keepalive(end) if !self.is_in_transaction => self.reached = end,
+                _ => {}
+            }
+            self.queued_bytes += body.len();
+            self.queue.push_back(body);
+        }
+        Ok(())
+    }
+
+    /// Finds the values of the change at the queue's front, which is of the transaction `txid`, and those of
+    /// further changes of its table.
+    pub async fn look_up(mut self, database: Arc<Postgres>, lookup: Arc<Lookup>, txid: u32) -> Result<Self> {
+        self.read_ahead(Lsn(0)).await?;
+        if self.is_in_transaction && !self.has_commit()? {
+            // The rest of the transaction, which may write any of the values, does not fit in the queue.
+            let all = self.batch(&lookup, txid, usize::MAX)?;
+            return Ok(self.give_up(&all));
+        }
+        let mut batch = self.batch(&lookup, txid, self.batch_size)?;
+        let (wire, rows) = loop {
+            let is_fresh = self.connection.is_none();
+            let mut wire = match self.connection.take() {
+                Some(wire) => wire,
+                None => Wire::connect(&database.0, Purpose::Queries).await?,
+            };
+            let budget = MAX_BYTES.saturating_sub(self.found_bytes());
+            match read_rows(&mut wire, &lookup, &batch, budget).await {
+                Ok(rows) => break (wire, rows),
+                // The server may have closed a connection that was idle.
+                Err(_) if !is_fresh => {}
+                Err(error) => {
+                    tracing::warn!(cause = error.to_string(), "cannot read a large value from its table");
+                    return Ok(self.give_up(&batch));
+                }
+            }
+        };
+        batch.truncate(rows.len());
+        self.batch_size = (2 * rows.len()).clamp(16, MAX_BATCH);
+
+        let (mut evidence, _) = self.weigh(&lookup, txid, &batch, &rows)?;
+        let mut has_seen_all = false;
+        if !self.is_full() && evidence.iter().any(|it| !it.is_certain && !it.untouched.is_empty()) {
+            let end = end_of_log(&database).await?;
+            self.read_ahead(end).await?;
+            (evidence, has_seen_all) = self.weigh(&lookup, txid, &batch, &rows)?;
+            has_seen_all &= self.reached >= end;
+        }
+        for ((pending, row), evidence) in batch.iter().zip(&rows).zip(evidence) {
+            self.found.insert(pending.number, conclude(&lookup, row.as_ref(), &evidence, has_seen_all));
+        }
+        self.connection = Some(wire);
+        Ok(self)
+    }
+
+    fn give_up(mut self, batch: &[Pending]) -> Self {
+        self.found.extend(batch.iter().map(|it| (it.number, Found { is_incomplete: true, ..Found::default() })));
+        self
+    }
+
+    fn has_commit(&self) -> Result<bool> {
+        for body in &self.queue {
+            if matches!(pgoutput::decode(body)?, Decoded::Commit { .. }) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn found_bytes(&self) -> usize {
+        self.found.values().flat_map(|found| &found.values).map(|(_, value)| value.len()).sum()
+    }
+
+    fn batch(&self, lookup: &Lookup, mut txid: u32, limit: usize) -> Result<Vec<Pending>> {
+        let mut batch = Vec::new();
+        for (body, number) in self.queue.iter().zip(self.next_number..) {
+            match pgoutput::decode(body)? {
+                message if batch.len() == limit || lookup.is_redeclared_by(&message) => break,
+                Decoded::Begin { txid: next, .. } => txid = next,
+                Decoded::Change { relation, op, old, new, .. } if relation == lookup.relation => {
+                    let missing = lookup.missing(op, old, new);
+                    if !missing.is_empty() {
+                        batch.push(Pending { number, txid, key: lookup.key(&cells(new), &cells(old)), missing });
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(batch)
+    }
+
+    /// Also says whether it could follow the table's changes to the end of the queue.
+    fn weigh(
+        &self,
+        lookup: &Lookup,
+        mut txid: u32,
+        batch: &[Pending],
+        rows: &[Option<CurrentRow>],
+    ) -> Result<(Vec<Evidence>, bool)> {
+        let unweighed = |it: &Pending| Evidence { untouched: it.missing.clone(), is_matched: false, is_certain: false };
+        let mut evidence = Vec::from_iter(batch.iter().map(unweighed));
+        let mut certain_at_commit = Vec::<usize>::new();
+        let mut by_key = HashMap::<&Key, Vec<usize>>::new();
+        for (at, pending) in batch.iter().enumerate() {
+            by_key.entry(&pending.key).or_default().push(at);
+        }
+        for (body, number) in self.queue.iter().zip(self.next_number..) {
+            match pgoutput::decode(body)? {
+                message if lookup.is_redeclared_by(&message) => return Ok((evidence, false)),
+                Decoded::Begin { txid: next, .. } => txid = next,
+                Decoded::Commit { .. } => {
+                    for at in certain_at_commit.drain(..) {
+                        evidence[at].is_certain = true;
+                    }
+                }
+                Decoded::Truncate { relations, .. } if relations.contains(&lookup.relation) => {
+                    for (_, evidence) in batch.iter().zip(&mut evidence).filter(|(it, _)| it.number < number) {
+                        evidence.untouched.clear();
+                    }
+                }
+                Decoded::Change { relation, op, old, new, .. } if relation == lookup.relation => {
+                    let (old, new) = (cells(old), cells(new));
+                    let (old_key, new_key) = (lookup.key(&old, &new), lookup.key(&new, &old));
+                    let stays = op == Op::Update && old_key == new_key;
+                    for &at in by_key.get(&old_key).into_iter().flatten().filter(|&&at| batch[at].number < number) {
+                        evidence[at].untouched.retain(|&it| stays && matches!(new.get(it), Some(Cell::Unchanged)));
+                    }
+                    for &at in by_key.get(&new_key).into_iter().flatten().filter(|&&at| batch[at].number <= number) {
+                        if let Some(row) = rows[at].as_ref().filter(|row| lookup.matches(&new, row)) {
+                            evidence[at].is_matched = true;
+                            certain_at_commit.extend((row.xmin == txid).then_some(at));
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok((evidence, true))
+    }
+}
+
+/// `has_seen_all` says that the evidence covers every change before the row was read.
+fn conclude(lookup: &Lookup, row: Option<&CurrentRow>, evidence: &Evidence, has_seen_all: bool) -> Found {
+    let Some(row) = row.filter(|_| !evidence.untouched.is_empty()) else { return Found::default() };
+    if !(evidence.is_certain || evidence.is_matched && has_seen_all) {
+        // A row that differs from all that has been read of the stream has a later change, which is still to come.
+        return Found { values: Vec::new(), is_incomplete: evidence.is_matched || has_seen_all };
+    }
+    let untouched = lookup.wanted.columns.iter().zip(&row.cells).filter(|(at, _)| evidence.untouched.contains(at));
+    let values = Vec::from_iter(untouched.filter_map(|(at, cell)| Some((*at, cell.clone()?))));
+    Found { is_incomplete: values.len() < evidence.untouched.len(), values }
+}
+
+/// The rows of the first changes, until they exceed `budget` bytes.
+async fn read_rows(
+    wire: &mut Wire,
+    lookup: &Lookup,
+    batch: &[Pending],
+    budget: usize,
+) -> Result<Vec<Option<CurrentRow>>> {
+    let name = format!(
+        "SET lock_timeout = {}; SELECT concat(CASE WHEN relkind <> 'p' THEN 'ONLY ' END, oid::regclass), \
+         pg_current_snapshot() FROM pg_class WHERE oid = {}",
+        TIMEOUT.as_millis(),
+        lookup.relation,
+    );
+    // A commit is in the log a moment before other sessions can see it.
+    let started = Instant::now();
+    let table = loop {
+        let found = wire.query(&name).await?.concat();
+        let [Some(table), Some(snapshot)] = &found[..] else { return Ok(batch.iter().map(|_| None).collect()) };
+        let running = RunningTransactions::parse(snapshot).ok_or(Malformed)?;
+        if batch.iter().all(|pending| !running.contains(pending.txid)) {
+            break table.clone();
+        }
+        if started.elapsed() > TIMEOUT {
+            return Err(Error::unavailable("the change is not yet visible to other sessions"));
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    };
+    wire.ask(&join(batch.iter().map(|pending| lookup.select(&table, &pending.key)), "; ")).await?;
+    let (mut rows, mut row, mut bytes) = (Vec::new(), None, 0);
+    loop {
+        match wire.incoming.next().await? {
+            (b'D', body) if bytes <= budget => {
+                let cells = Fields(&body).row().collect::<Result<Vec<_>, _>>()?;
+                let xmin = cells.first().and_then(|cell| cell.text()?.parse().ok()).ok_or(Malformed)?;
+                let cells = (1..cells.len()).map(|at| bytes_at(&cells, at).map(Bytes::copy_from_slice)).collect();
+                row = Some((CurrentRow { xmin, cells }, body.len()));
+            }
+            (b'C', _) if bytes <= budget => {
+                bytes += row.as_ref().map_or(0, |(_, size)| *size);
+                rows.push(row.take().map(|(row, _)| row));
+            }
+            (b'Z', _) => return Ok(rows),
+            _ => {}
+        }
+    }
+}

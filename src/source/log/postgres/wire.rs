@@ -1,0 +1,292 @@
+//! A replication connection, which the driver does not offer: logging in, messages and plain queries.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use postgres_protocol::authentication::{md5_hash, sasl};
+use postgres_protocol::message::frontend;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio::net::TcpStream;
+use tokio_postgres::Config;
+use tokio_postgres::config::{ChannelBinding, Host, SslMode, SslNegotiation, TargetSessionAttrs};
+
+use super::pgoutput::{self, Cell, Fields, Malformed};
+use crate::db::Deadline;
+use crate::db::postgres::connection::{Connections, TEXT_FORMS};
+use crate::db::postgres::encoding::Encoding;
+use crate::db::postgres::session::Session;
+use crate::db::postgres::tls::binding_hash;
+use crate::error::{Error, Result};
+
+/// By this an instance tells another's connection from a stranger's.
+pub const APPLICATION: &str = "afterword log";
+const GULP: usize = 256 << 10;
+/// Row security must fail a snapshot, not shorten it.
+const SETTINGS: &str = "SET bytea_output = hex; SET row_security = off; SET statement_timeout = 0; \
+    SET lock_timeout = 0; SET idle_in_transaction_session_timeout = 0; \
+    SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'";
+/// The server then converts no text, in either direction.
+const AS_STORED: &str = "SELECT set_config('client_encoding', getdatabaseencoding(), false)";
+
+pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Replication,
+    /// They give values in the same text as the stream does, and take no WAL sender.
+    Queries,
+}
+
+pub struct Wire {
+    pub incoming: Incoming,
+    pub outgoing: WriteHalf<Box<dyn Socket>>,
+}
+
+pub struct Incoming {
+    socket: ReadHalf<Box<dyn Socket>>,
+    buffer: BytesMut,
+    /// That of the connection. Messages are converted as they are taken, so their readers see only UTF-8.
+    encoding: Arc<Encoding>,
+}
+
+pub type TextRow = Vec<Option<String>>;
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::unavailable(error)
+    }
+}
+
+impl From<Malformed> for Error {
+    fn from(Malformed: Malformed) -> Self {
+        Self::internal("the server sent a message that cannot be read")
+    }
+}
+
+impl Incoming {
+    /// Gives how many bytes came. It may be cancelled.
+    pub async fn fill(&mut self) -> Result<usize> {
+        if self.buffer.capacity() - self.buffer.len() < GULP / 4 {
+            self.buffer.reserve(GULP);
+        }
+        match self.socket.read_buf(&mut self.buffer).await? {
+            0 => Err(Error::unavailable("the server closed the replication connection")),
+            count => Ok(count),
+        }
+    }
+
+    /// The next message's kind and body, if all of it has come.
+    pub fn take(&mut self) -> Result<Option<(u8, Bytes)>> {
+        let [kind, a, b, c, d, ..] = self.buffer[..] else { return Ok(None) };
+        let length = (u32::from_be_bytes([a, b, c, d]) as usize).checked_sub(4).ok_or(Malformed)?;
+        if self.buffer.len() - 5 < length {
+            return Ok(None);
+        }
+        self.buffer.advance(5);
+        let body = self.buffer.split_to(length).freeze();
+        if kind != b'E' {
+            let body = match (&*self.encoding, kind) {
+                (Encoding::Mapped(_), b'D') => pgoutput::row_in_utf8(&body, &self.encoding)?.into(),
+                (Encoding::Mapped(_), b'd') => pgoutput::message_in_utf8(&body, &self.encoding)?.into(),
+                _ => body,
+            };
+            return Ok(Some((kind, body)));
+        }
+        // The other fields may quote rows.
+        let field = |code| body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(&[code]));
+        let [message, state] = [b'M', b'C'].map(|code| self.encoding.decode(field(code).unwrap_or_default()));
+        // A publication's row filter can fail on a value, and quote it.
+        let message = if state.starts_with("22") { crate::db::redaction::before_values(&message) } else { &message };
+        Err(Error::unavailable(format!("{message} (SQLSTATE {state})")))
+    }
+
+    pub async fn next(&mut self) -> Result<(u8, Bytes)> {
+        loop {
+            if let Some(message) = self.take()? {
+                return Ok(message);
+            }
+            self.fill().await?;
+        }
+    }
+}
+
+impl Wire {
+    /// To the first of the URL's hosts that will do.
+    pub async fn connect(connections: &Connections, purpose: Purpose) -> Result<Self> {
+        let config = &connections.config;
+        let mut failure = Error::unavailable("the URL names no host");
+        for place in 0..config.get_hosts().len().max(config.get_hostaddrs().len()) {
+            let patience = config.get_connect_timeout().copied().unwrap_or_default();
+            match tokio::time::timeout(patience, Self::connect_to(connections, place, purpose)).await {
+                Ok(Ok(wire)) => return Ok(wire),
+                Ok(Err(error)) => failure = error,
+                Err(_) => failure = Error::unavailable("timed out"),
+            }
+        }
+        Err(Error::unavailable(format!("no replication connection: {failure}")))
+    }
+
+    async fn connect_to(connections: &Connections, place: usize, purpose: Purpose) -> Result<Self> {
+        let (socket, binding) = socket(connections, place).await?;
+        let (socket, outgoing) = tokio::io::split(socket);
+        let incoming = Incoming { socket, buffer: BytesMut::new(), encoding: Arc::new(Encoding::Utf8) };
+        let mut wire = Self { incoming, outgoing };
+        wire.log_in(&connections.config, binding, purpose).await?;
+        let state = wire.query(&format!("{TEXT_FORMS}; {SETTINGS}; SELECT pg_is_in_recovery()")).await?;
+        let encoding = match connections.encoding.get() {
+            Some(known) => known.clone(),
+            None => Session::acquire(connections, Deadline::distant()).await?.encoding(),
+        };
+        if !matches!(*encoding, Encoding::Utf8) {
+            wire.query(AS_STORED).await?;
+            wire.incoming.encoding = encoding;
+        }
+        let needs_primary = connections.config.get_target_session_attrs() == TargetSessionAttrs::ReadWrite;
+        match needs_primary && state.last() != Some(&vec![Some("f".into())]) {
+            true => Err(Error::unavailable("the server is a standby")),
+            false => Ok(wire),
+        }
+    }
+
+    async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
+        let mut message = BytesMut::new();
+        write(&mut message)?;
+        self.outgoing.write_all(&message).await?;
+        Ok(self.outgoing.flush().await?)
+    }
+
+    async fn log_in(&mut self, config: &Config, binding: Option<Vec<u8>>, purpose: Purpose) -> Result<()> {
+        let user = config.get_user().ok_or_else(|| Error::unavailable("the URL names no user"))?;
+        let parameters = [
+            ("user", user),
+            ("database", config.get_dbname().unwrap_or(user)),
+            ("options", config.get_options().unwrap_or_default()),
+            ("replication", if purpose == Purpose::Replication { "database" } else { "" }),
+            ("application_name", APPLICATION),
+            ("client_encoding", "UTF8"),
+        ];
+        self.send(|out| frontend::startup_message(parameters.into_iter().filter(|it| !it.1.is_empty()), out)).await?;
+        let password = || config.get_password().ok_or_else(|| Error::unavailable("the server asks for a password"));
+        let (mut scram, mut must_bind) = (None, config.get_channel_binding() == ChannelBinding::Require);
+        let mut binding = binding.filter(|_| config.get_channel_binding() != ChannelBinding::Disable);
+        loop {
+            let (kind, body) = self.incoming.next().await?;
+            let mut fields = Fields(&body);
+            let step = match kind {
+                b'R' => fields.u32()?,
+                b'Z' if scram.is_none() && !must_bind => return Ok(()),
+                b'Z' => return Err(Error::unavailable("the server did not prove who it is")),
+                _ => continue,
+            };
+            match (step, &mut scram) {
+                (0, _) => {}
+                (3, None) if !must_bind => {
+                    let password = password()?;
+                    self.send(|out| frontend::password_message(password, out)).await?;
+                }
+                (5, None) if !must_bind => {
+                    let hash = md5_hash(user.as_bytes(), password()?, fields.u32()?.to_be_bytes());
+                    self.send(|out| frontend::password_message(hash.as_bytes(), out)).await?;
+                }
+                (10, None) => {
+                    let offers_plus =
+                        fields.0.split(|byte| *byte == 0).any(|it| it == sasl::SCRAM_SHA_256_PLUS.as_bytes());
+                    let (mechanism, binding) = match binding.take() {
+                        Some(hash) if offers_plus => {
+                            (sasl::SCRAM_SHA_256_PLUS, sasl::ChannelBinding::tls_server_end_point(hash))
+                        }
+                        _ if must_bind => return Err(Error::unavailable("the server offers no channel binding")),
+                        Some(_) => (sasl::SCRAM_SHA_256, sasl::ChannelBinding::unrequested()),
+                        None => (sasl::SCRAM_SHA_256, sasl::ChannelBinding::unsupported()),
+                    };
+                    let exchange = scram.insert(sasl::ScramSha256::new(password()?, binding));
+                    self.send(|out| frontend::sasl_initial_response(mechanism, exchange.message(), out)).await?;
+                }
+                (11, Some(exchange)) => {
+                    exchange.update(fields.0)?;
+                    self.send(|out| frontend::sasl_response(exchange.message(), out)).await?;
+                }
+                (12, Some(exchange)) => {
+                    exchange.finish(fields.0)?;
+                    (scram, must_bind) = (None, false);
+                }
+                _ => return Err(Error::unavailable("the server asks for a way of logging in that is not supported")),
+            }
+        }
+    }
+
+    /// The answer is for the caller to read.
+    pub async fn ask(&mut self, text: &str) -> Result<()> {
+        let text = self.incoming.encoding.encode(text).filter(|text| !text.contains(&0));
+        let text = text.ok_or_else(|| Error::unavailable("a statement has a character that the database lacks"))?;
+        self.send(|out| {
+            out.put_u8(b'Q');
+            out.put_i32(i32::try_from(text.len() + 5).map_err(io::Error::other)?);
+            out.put_slice(&text);
+            out.put_u8(0);
+            Ok(())
+        })
+        .await
+    }
+
+    /// The rows of all of its statements.
+    pub async fn query(&mut self, text: &str) -> Result<Vec<TextRow>> {
+        self.ask(text).await?;
+        let mut rows = Vec::new();
+        loop {
+            match self.incoming.next().await? {
+                (b'D', body) => {
+                    let text = |cell: Cell| cell.text().map(Into::into);
+                    rows.push(Fields(&body).row().map(|cell| cell.map(text)).collect::<Result<_, _>>()?);
+                }
+                (b'Z', _) => return Ok(rows),
+                _ => {}
+            }
+        }
+    }
+}
+
+/// With the hash of the server's certificate, if it has TLS.
+async fn socket(connections: &Connections, place: usize) -> Result<(Box<dyn Socket>, Option<Vec<u8>>)> {
+    let config = &connections.config;
+    let port = config.get_ports().get(place).or(config.get_ports().first()).copied().unwrap_or(5432);
+    let address = config.get_hostaddrs().get(place).map(ToString::to_string);
+    let name = match config.get_hosts().get(place) {
+        #[cfg(unix)]
+        Some(Host::Unix(directory)) => {
+            let socket = tokio::net::UnixStream::connect(directory.join(format!(".s.PGSQL.{port}"))).await?;
+            return Ok((Box::new(socket), None));
+        }
+        Some(Host::Tcp(name)) => name,
+        None => address.as_deref().unwrap_or_default(),
+    };
+    let mut socket = TcpStream::connect((address.as_deref().unwrap_or(name), port)).await?;
+    socket.set_nodelay(true)?;
+    SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(config.get_keepalives_idle()))?;
+    #[cfg(target_os = "linux")]
+    SockRef::from(&socket).set_tcp_user_timeout(config.get_tcp_user_timeout().copied())?;
+
+    let has_tls = match (config.get_ssl_mode(), config.get_ssl_negotiation()) {
+        (SslMode::Disable, _) => false,
+        (_, SslNegotiation::Direct) => true,
+        _ => {
+            let mut request = BytesMut::new();
+            frontend::ssl_request(&mut request);
+            socket.write_all(&request).await?;
+            socket.read_u8().await? == b'S'
+        }
+    };
+    if !has_tls {
+        return match config.get_ssl_mode() {
+            SslMode::Disable | SslMode::Prefer => Ok((Box::new(socket), None)),
+            _ => Err(Error::unavailable("the server does not support TLS")),
+        };
+    }
+    let name = rustls::pki_types::ServerName::try_from(name.to_owned()).map_err(Error::unavailable)?;
+    let socket = tokio_rustls::TlsConnector::from(connections.tls_config.clone()).connect(name, socket).await?;
+    let hash = socket.get_ref().1.peer_certificates().and_then(|chain| binding_hash(chain.first()?));
+    Ok((Box::new(socket), hash))
+}

@@ -1,0 +1,164 @@
+//! Whether the database and its tables can give what the rules ask of the log.
+
+use super::protocol::{Finding, Inspection, TableLog};
+use super::{LogCapture, cascades, replica_identity};
+use crate::error::{Error, Result};
+use crate::event::Op;
+use crate::model::relay::Relay;
+use crate::model::system_tables::MissingStores;
+use crate::model::{Model, Table};
+use crate::problem::{Problems, Scope, Span, quoted};
+use crate::rules::PayloadMode;
+
+fn report(Finding { is_error, message, hint }: &Finding, span: Span, problems: &mut Problems) {
+    (if *is_error { Problems::error } else { Problems::warn })(problems, span, message, hint);
+}
+
+impl LogCapture {
+    /// A change of `slot` leaves the former one behind.
+    async fn warn_of_unread_slots(&self, span: Span, problems: &mut Problems) {
+        let Some(slots) = self.slots() else { return };
+        for (name, _) in slots.other_slots().await.unwrap_or_default().into_iter().filter(|(_, is_read)| !is_read) {
+            let message = format!("nothing reads the slot `{name}`, which keeps the server from removing its log");
+            let hint = format!("unless its reader is coming back, run `SELECT pg_drop_replication_slot('{name}');`");
+            problems.warn(span, message, hint);
+        }
+    }
+
+    /// Gives the statements that set the tables' replica identity and publish them. `span` is that of `[log]`.
+    pub async fn check(
+        &self,
+        model: &Model,
+        span: Span,
+        missing: MissingStores,
+        problems: &mut Problems,
+    ) -> Result<Vec<String>> {
+        let (tables, slot) = (Vec::from_iter(model.logged_tables()), &self.slot);
+        self.warn_of_unread_slots(span, problems).await;
+        let Some(first) = tables.first().and_then(|table| table.logged()) else {
+            // A role that may not look has no slot of its own.
+            if self.slot().await.ok().flatten().is_some_and(|slot| slot.is_fit && slot.reader.is_none()) {
+                let message = format!("no rule uses the slot `{slot}`, which keeps the server from removing its log");
+                problems.warn(span, message, "unless another deployment reads it, run `afterword log drop`");
+            }
+            return Ok(Vec::new());
+        };
+        let shapes = Vec::from_iter(tables.iter().map(|table| &***table));
+        let (missing_old_rows, inspection) = match self.slots() {
+            Some(slots) => {
+                let found = replica_identity::find(slots, model).await?;
+                let full = Vec::from_iter(found.iter().filter(|it| it.is_safe()).map(|it| &*it.table.aggregate));
+                let inspection = slots.inspect_as_if_full(&shapes, &full).await?;
+                (found, inspection)
+            }
+            None => (Vec::new(), self.source.inspect(&shapes).await?),
+        };
+        inspection.findings.iter().for_each(|finding| report(finding, first, problems));
+        for (table, log) in tables.iter().zip(&inspection.tables) {
+            // The watcher reports these too, and the capture goes on by itself once they are fixed.
+            let is_readable =
+                problems.scoped(|| Scope::Tables(Vec::new()), |it| check_table(table, log, &inspection, it));
+            if is_readable {
+                problems.scoped(|| Scope::Tables(vec![table.aggregate.clone()]), |it| check_columns(table, log, it));
+            }
+        }
+        replica_identity::report(&missing_old_rows, missing, problems);
+        cascades::check(&*self.source, model, first, problems).await?;
+
+        let script = replica_identity::script(&missing_old_rows, inspection.statements);
+        let statements = Vec::from_iter(script.iter().map(|statement| format!("{statement};"))).join(" ");
+        if let Err(Error { message, .. }) = self.require_ownership().await {
+            problems.warn(span, message, "give this deployment its own `slot`, under [log]");
+        }
+        let has_begun = self.has_stores && self.checkpoint().await?.is_some();
+        match (self.slot().await?, inspection.refusal) {
+            (Some(found), _) if !found.is_fit => {
+                let message = format!("the slot `{slot}` is another database's, or does not use `pgoutput`");
+                problems.error(span, message, "name another in `slot`, under [log]");
+            }
+            (Some(found), _) if found.is_two_phase => {
+                let message = format!("the slot `{slot}` has `two_phase`, so it sends transactions before they commit");
+                let hint = "name a new slot in `slot`, under [log]; its snapshots stand for what this one has not sent";
+                problems.error(span, message, hint);
+            }
+            (Some(_), _) if !inspection.has_publication && !has_begun => {
+                let hint =
+                    "set `publication` to the one that the slot was read with, such as Debezium's `dbz_publication`";
+                problems.error(
+                    span,
+                    format!("the slot `{slot}` is older than its publication, and could not be read"),
+                    hint,
+                );
+            }
+            (_, Some(refusal)) => {
+                let report = if missing == MissingStores::Refuse { Problems::error } else { Problems::warn };
+                report(
+                    problems,
+                    first,
+                    format!("a table is not published, and {refusal}"),
+                    format!("have an owner run `{statements}`"),
+                );
+            }
+            _ if self.slots().is_some() && !inspection.has_publication && missing == MissingStores::Refuse => {
+                problems.error(first, "the database lacks the publication", "run `afterword migrate`");
+            }
+            _ => {}
+        }
+        Ok(script)
+    }
+}
+
+/// An operation that the table's events need, and that is not among the `published`.
+pub fn left_out(table: &Table, published: &[Op]) -> Option<Op> {
+    let ops = table.events.as_ref().map_or(&[Op::Insert][..], |rule| &rule.ops);
+    ops.iter().copied().find(|op| !published.contains(op))
+}
+
+/// Says whether the log has the table at all.
+fn check_table(table: &Table, log: &TableLog, inspection: &Inspection, problems: &mut Problems) -> bool {
+    let (Some(span), name) = (table.logged(), &table.aggregate) else { return false };
+    if let Some(op) = left_out(table, &inspection.ops) {
+        let hint = "name another in `publication`, or set this one's `publish = 'insert, update, delete, truncate'`";
+        problems.error(span, format!("the publication leaves out each {} of `{name}`", op.as_str()), hint);
+    }
+    // That it has no key has been said.
+    if table.events.as_ref().is_some_and(|rule| rule.key.is_empty()) {
+        return false;
+    }
+    if let Some(obstacle) = &log.obstacle {
+        report(obstacle, span, problems);
+        return false;
+    }
+    log.warnings.iter().for_each(|finding| report(finding, span, problems));
+    true
+}
+
+fn check_columns(table: &Table, log: &TableLog, problems: &mut Problems) {
+    let (Some(span), name) = (table.logged(), &table.aggregate) else { return };
+    let column_name = |column: usize| &table.columns[column].name;
+    let relayed = table.relay.iter().flat_map(Relay::columns).map(column_name);
+    for column in relayed.filter(|column| log.unlogged.contains(column)) {
+        let message = format!("the log does not carry the generated `{column}` of `{name}`");
+        problems.error(span, message, "name another column, or use `relay: poll`");
+    }
+    let keys = table.events.iter().flat_map(|rule| rule.key.iter().copied());
+    let needed =
+        table.relay.iter().flat_map(Relay::columns).chain(keys).chain(table.tenant).chain(table.guards.soft_delete);
+    for column in needed.map(column_name).filter(|column| log.unlisted.contains(column)) {
+        let message = format!("the publication leaves out `{column}` of `{name}`, which its events need");
+        problems.error(span, message, "add it to the publication's column list");
+    }
+    let Some(rule) = &table.events else { return };
+    let shown =
+        rule.fields.iter().filter(|field| field.is_key || rule.mode != PayloadMode::Keys).map(|field| field.column);
+    let unlogged = Vec::from_iter(shown.chain(table.tenant).map(column_name).filter(|it| log.unlogged.contains(it)));
+    if !unlogged.is_empty() {
+        let report = if rule.key.iter().any(|&at| unlogged.contains(&column_name(at))) {
+            Problems::error
+        } else {
+            Problems::warn
+        };
+        let message = format!("the log does not carry the generated {} of `{name}`", quoted(unlogged));
+        report(problems, span, message, "events go without; PostgreSQL 18 can publish stored ones".to_owned());
+    }
+}

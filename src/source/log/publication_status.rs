@@ -1,0 +1,51 @@
+//! Which captured tables the log carries, by the watcher's last report. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::health::Trouble;
+use super::stream_position::StreamPosition;
+use super::watcher::Memberships;
+use crate::problem::without_controls;
+
+pub struct PublicationStatus {
+    pub published: BTreeSet<String>,
+    /// Each with the cause.
+    unpublished: BTreeMap<String, String>,
+    missing_old_rows: Option<String>,
+}
+
+impl PublicationStatus {
+    /// A table that has been out of the publication, or is another table now, gets a resync.
+    pub fn new(memberships: Memberships, position: &mut StreamPosition) -> Self {
+        let (mut published, mut unpublished) = (BTreeSet::new(), BTreeMap::new());
+        for (table, membership) in memberships.tables {
+            let Some(earlier) = position.checkpoint.tables.get(&table).map(|record| record.membership) else {
+                unpublished.extend(membership.err().map(|cause| (table, cause)));
+                continue;
+            };
+            // No membership is 0, so a table counts as published anew once it is back.
+            let now = membership.as_ref().map_or(earlier.and(Some(0)), |membership| Some(*membership));
+            if now != earlier
+                && let Some(record) = position.checkpoint.record(&table)
+            {
+                record.membership = now;
+            }
+            match membership {
+                Ok(_) if earlier.is_some() && now != earlier => {
+                    let name = without_controls(&table);
+                    tracing::warn!(table = name, "the table has been replaced or published anew, so it is read again");
+                    position.restart_as_resync(&table);
+                    published.insert(table);
+                }
+                Ok(_) => _ = published.insert(table),
+                Err(cause) => _ = unpublished.insert(table, cause),
+            }
+        }
+        Self { published, unpublished, missing_old_rows: memberships.missing_old_rows }
+    }
+
+    pub fn trouble(&self) -> Option<Trouble> {
+        let unpublished = self.unpublished.first_key_value().map(|(table, cause)| Trouble::stopped(table, cause));
+        unpublished.or_else(|| self.missing_old_rows.clone().map(Trouble::missing_old_rows))
+    }
+}

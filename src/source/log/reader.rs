@@ -1,0 +1,421 @@
+//! Fills the buffer from the log and from snapshots.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::cascades::{self, Cascades};
+use super::checkpoint::{Checkpoint, WENT_BACK};
+use super::decode::Transcriber;
+use super::health::{Condition, Trouble, TroubleKind};
+use super::partitions::PendingLooks;
+use super::protocol::{Anchors, Changes, Following, PlaceKeeping, SlotReader, Slots};
+use super::publication_status::PublicationStatus;
+use super::session::Session;
+use super::snapshot::SnapshotCoordinator;
+use super::snapshot::task::BATCH;
+use super::stream_position::StreamPosition;
+use super::watcher::Report;
+use crate::error::Result;
+use crate::event::{Event, Position};
+use crate::problem::without_controls;
+use crate::source::CaptureSettings;
+use crate::store::Requests;
+
+const RETRY: Duration = Duration::from_secs(1);
+/// How often the checkpoint follows a log that has nothing for the captured tables.
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a failure that repeats stays reported, unless the stream gets past it.
+const LASTING_TROUBLE: Duration = Duration::from_secs(10);
+const EVICTION_LOOKS: u32 = 100;
+
+struct Reader {
+    session: Arc<Session>,
+    /// The one that the position has followed.
+    settings: Arc<CaptureSettings>,
+    position: StreamPosition,
+    /// `None` until the watcher has looked.
+    publication: Option<PublicationStatus>,
+    partition_looks: PendingLooks,
+    snapshots: SnapshotCoordinator,
+    transcriber: Transcriber,
+    /// `None` for a log that has what foreign keys do.
+    cascades: Option<Cascades>,
+    stream: Option<Box<dyn Changes>>,
+    /// What keeps the stream from being read, until `retry_at`.
+    trouble: Option<Trouble>,
+    retry_at: Instant,
+    last_failure: Option<StreamFailure>,
+    has_started: bool,
+}
+
+struct StreamFailure {
+    trouble: Trouble,
+    /// The furthest that a stream got before it failed in this way.
+    position: Position,
+    time: Instant,
+    /// The next stream is likely to fail alike.
+    is_lasting: bool,
+}
+
+impl StreamFailure {
+    fn is_recent(&self) -> bool {
+        self.time.elapsed() < LASTING_TROUBLE
+    }
+}
+
+pub async fn run(session: Arc<Session>, checkpoint: Option<Checkpoint>, mut watched: mpsc::Receiver<Report>) {
+    let mut reader = Reader::new(session.clone(), checkpoint).await;
+    let (mut reloads, mut requests) = (session.reloads.clone(), session.requests.subscribe());
+    let mut idle_at = Instant::now();
+    requests.mark_changed();
+    let mut reading = None;
+    loop {
+        reader.prepare().await;
+        if reader.stream.as_ref().is_none_or(|stream| !stream.has_keepalives()) {
+            reading = None;
+        } else if reading.is_none() {
+            reading = Some(session.task.begin("read the log"));
+        }
+        let Reader { stream, snapshots, position, .. } = &mut reader;
+        let filled = async {
+            match stream {
+                Some(stream) => stream.fill().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            filled = filled => {
+                reading = None;
+                reader.drain(filled).await;
+            }
+            report = snapshots.next_report() => snapshots.take(report, position),
+            // A batch may be waiting for room.
+            () = session.flushed.notified(), if position.snapshotting().is_some() => {}
+            Some(report) = watched.recv() => reader.take_report(report),
+            Ok(()) = reloads.changed() => {}
+            Ok(()) = requests.changed() => note_requests(&requests.borrow_and_update(), position),
+            () = sleep_until(idle_at) => {
+                idle_at = Instant::now() + IDLE_INTERVAL;
+                reader.note_wait_for_stream();
+                reader.push(Vec::new()).await;
+            }
+        }
+    }
+}
+
+fn note_requests(requests: &Requests, position: &mut StreamPosition) {
+    for (table, &count) in requests {
+        if position.checkpoint.tables.get(table).is_some_and(|record| record.requested != count)
+            && let Some(record) = position.checkpoint.record(table)
+        {
+            record.requested = count;
+            position.restart_as_resync(table);
+        }
+    }
+}
+
+fn relayed_tables(settings: &CaptureSettings) -> Vec<String> {
+    settings.model.logged_tables().filter(|table| table.relay.is_some()).map(|it| it.aggregate.clone()).collect()
+}
+
+impl Reader {
+    async fn new(session: Arc<Session>, stored: Option<Checkpoint>) -> Self {
+        let settings = session.settings();
+        let mut checkpoint = match stored {
+            Some(stored) => stored,
+            None => loop {
+                match session.capture.begin_or_adopt(&settings).await {
+                    Ok(first) => break first,
+                    Err(error) => Condition::Troubled(error.into()).publish(&session.condition),
+                }
+                sleep(RETRY).await;
+            },
+        };
+        checkpoint.enrol(&settings);
+        for table in checkpoint.drop_uncaptured(&settings) {
+            tracing::warn!(table = without_controls(&table), "the table has left the rules, with changes unsent");
+        }
+        checkpoint.reading = None;
+        checkpoint.recall(session.commits.note(checkpoint.id, &checkpoint.sent));
+        // Its id and epoch may be new, and no event may carry them before they are stored.
+        session.push(Vec::new(), checkpoint.clone()).await;
+        session.flush().await;
+        let mut reader = Self {
+            session,
+            position: StreamPosition::new(checkpoint, relayed_tables(&settings)),
+            settings,
+            publication: None,
+            partition_looks: PendingLooks::default(),
+            snapshots: SnapshotCoordinator::default(),
+            transcriber: Transcriber::default(),
+            cascades: None,
+            stream: None,
+            trouble: None,
+            retry_at: Instant::now(),
+            last_failure: None,
+            has_started: false,
+        };
+        reader.stop_exposed_tables();
+        reader.position.follow_columns(&reader.settings);
+        reader
+    }
+
+    fn follow_the_model(&mut self) {
+        let earlier = std::mem::replace(&mut self.settings, self.session.settings());
+        if Arc::ptr_eq(&earlier, &self.settings) {
+            return;
+        }
+        let checkpoint = &mut self.position.checkpoint;
+        let (guarded, count) = (checkpoint.guarded.clone(), checkpoint.tables.len());
+        let renamed = checkpoint.enrol(&self.settings);
+        // Without a publication, a stream has only the tables that it began with.
+        let lacks_a_table = checkpoint.anchor.is_some() && checkpoint.tables.len() > count;
+        // A table can gain a guard through another, and the stream would not declare it again for that.
+        let has_new_guards = guarded != checkpoint.guarded;
+        if !renamed.is_empty() || lacks_a_table || has_new_guards || self.transcriber.has_doubts {
+            self.stream = None;
+        }
+        self.position.follow_tables(relayed_tables(&self.settings), &renamed);
+        self.position.resume_stopped();
+        self.stop_exposed_tables();
+        self.position.follow_columns(&self.settings);
+        if let Some(cascades) = &mut self.cascades
+            && cascades.set_graph(&self.settings, &mut self.position)
+        {
+            self.stream = None;
+        }
+    }
+
+    fn take_report(&mut self, Report { memberships, partitions }: Report) {
+        self.follow_the_model();
+        self.publication = Some(PublicationStatus::new(memberships, &mut self.position));
+        for report in partitions {
+            self.partition_looks.add(report, &mut self.position);
+        }
+    }
+
+    /// Stops the tables that a change of the schema has taken out from under a guard.
+    fn stop_exposed_tables(&mut self) {
+        for table in self.settings.model.logged_tables().filter(|table| table.is_capture_denied) {
+            if let Some(cause) = &table.denial {
+                self.position.stop(&table.aggregate, cause.clone());
+            }
+        }
+        for earlier in self.position.checkpoint.guarded.clone().iter() {
+            if let Some(table) = self.settings.table_exposing(earlier).filter(|table| table.logged().is_some()) {
+                self.position.stop(&table.aggregate, earlier.why_it_stops());
+            }
+        }
+    }
+
+    /// Does what is due before the next wait.
+    async fn prepare(&mut self) {
+        self.follow_the_model();
+        let index = self.position.snapshotting().and_then(|name| self.position.index_id(name));
+        if let Some(mut reads) = self.snapshots.next_events(&mut self.position, &self.session) {
+            if let Some(index) = index {
+                cascades::write_snapshot_rows(index, std::mem::take(&mut reads), &mut self.session.index_writes.lock());
+            }
+            self.push(reads).await;
+            self.limit_index_writes().await;
+        }
+        if self.position.needs_new_stream() {
+            self.stream = None;
+        }
+        if self.stream.is_none() && self.retry_at <= Instant::now() {
+            match self.connect().await {
+                Ok(stream) => (self.stream, self.transcriber) = (Some(stream), Transcriber::default()),
+                Err(trouble) => self.fail(trouble),
+            }
+        }
+        if self.stream.is_some() && self.position.is_verified() {
+            if self.has_recovered() {
+                self.trouble = None;
+            }
+            let purges = self.partition_looks.apply(&mut self.position, &self.settings);
+            if !purges.is_empty() {
+                self.push(purges).await;
+            }
+            if let Some(publication) = self.publication.as_ref().filter(|_| !self.position.checkpoint.is_fresh) {
+                let (graph, position) = (self.cascades.as_ref().map(|it| &it.graph), &mut self.position);
+                let begin =
+                    self.snapshots.start_if_due(position, &publication.published, graph, &self.settings, &self.session);
+                if !begin.is_empty() {
+                    self.push(begin).await;
+                }
+                self.has_started |= self.snapshots.is_past_start();
+            }
+        }
+        let well = if self.has_started { Condition::Well } else { Condition::Starting };
+        self.first_trouble().map_or(well, Condition::Troubled).publish(&self.session.condition);
+    }
+
+    fn first_trouble(&self) -> Option<Trouble> {
+        let snapshot_failure = |why| Trouble::failing(format!("a snapshot failed: {why}"));
+        (self.trouble.clone())
+            .or_else(|| self.position.first_stopped().map(|(table, cause)| Trouble::stopped(table, cause)))
+            .or_else(|| self.publication.as_ref()?.trouble())
+            .or_else(|| self.snapshots.failure(&self.position).map(snapshot_failure))
+    }
+
+    fn note_wait_for_stream(&mut self) {
+        if self.snapshots.awaits_stream(&self.position)
+            && let Some(status) = &mut self.position.checkpoint.reading
+        {
+            status.waits_for = Some("the stream to catch up".into());
+        }
+    }
+
+    fn fail(&mut self, trouble: Trouble) {
+        (self.trouble, self.retry_at) = (Some(trouble), Instant::now() + RETRY);
+        self.snapshots.interrupt(&mut self.position);
+        self.partition_looks.clear();
+    }
+
+    async fn connect(&mut self) -> Result<Box<dyn Changes>, Trouble> {
+        let (source, task) = (self.session.capture.source.clone(), self.session.task.clone());
+        let _connecting = task.begin("connect to the log");
+        if source.omits_cascades().await? {
+            let cascades = self.cascades.get_or_insert_default();
+            cascades.start_stream(&*source, &self.settings, &mut self.position).await?;
+        } else {
+            self.cascades = None;
+            self.position.remove_indexes();
+        }
+        match source.place_keeping() {
+            PlaceKeeping::Slots(slots) => self.resume_slot(slots).await?,
+            PlaceKeeping::Anchors(anchors) => self.resume_anchor(anchors).await?,
+        }
+        let (from, Checkpoint { tables, anchor, .. }) = (self.position.start_stream(), &self.position.checkpoint);
+        let parents = self.cascades.iter().flat_map(|cascades| cascades.graph.nodes.keys());
+        let captured = tables.iter().filter(|(_, record)| record.index.is_none()).map(|(table, _)| table);
+        let following = Following {
+            tables: captured.chain(parents).cloned().collect(),
+            confirmed: self.session.confirmed.subscribe(),
+        };
+        Ok(source.stream(from, anchor.as_ref(), following).await?)
+    }
+
+    async fn resume_slot(&mut self, slots: &dyn Slots) -> Result<(), Trouble> {
+        for _ in 0..EVICTION_LOOKS {
+            let slot = slots.slot().await?;
+            if let Some(why) = self.position.checkpoint.gap(slot.as_ref()) {
+                return Err(Trouble::lost(why));
+            }
+            if let Some(slot) = slot.filter(|slot| slot.reader != Some(SlotReader::Afterword)) {
+                if self.position.resume_slot(slot.confirmed.unwrap_or_default()) {
+                    // The earlier position must not be confirmed to a slot whose log may have other commits there.
+                    self.store_checkpoint().await;
+                }
+                if self.position.checkpoint.is_fresh {
+                    self.position.leave_to_snapshots(slot.end_of_log);
+                    self.store_checkpoint().await;
+                }
+                return Ok(());
+            }
+            // This instance has the lease, so another's connection is one that was left behind.
+            slots.evict_reader().await?;
+            sleep(Duration::from_millis(20)).await;
+        }
+        Err(Trouble::failing("an earlier connection to the slot does not end"))
+    }
+
+    async fn resume_anchor(&mut self, anchors: &dyn Anchors) -> Result<(), Trouble> {
+        let anchor =
+            self.session.capture.find_anchor(&self.position.checkpoint, anchors).await?.map_err(Trouble::lost)?;
+        if self.position.checkpoint.anchor.as_ref() != Some(&anchor) {
+            let position = without_controls(&anchor.to_string());
+            tracing::info!(position, "the position has been found again by its GTIDs");
+            let Checkpoint { anchor: earlier, position, .. } = &self.position.checkpoint;
+            let repeats_changes = earlier.as_ref().is_some_and(|earlier| *position > earlier.lsn.into());
+            self.position.move_to(anchor.clone());
+            if let Some(cascades) = self.cascades.as_ref().filter(|_| repeats_changes) {
+                cascades.clear_indexes(&mut self.position);
+            }
+        }
+        if self.position.checkpoint.is_fresh {
+            self.position.leave_to_snapshots(anchors.end(&anchor).await?);
+            self.store_checkpoint().await;
+        }
+        Ok(())
+    }
+
+    async fn store_checkpoint(&mut self) {
+        self.push(Vec::new()).await;
+        self.session.flush().await;
+    }
+
+    async fn drain(&mut self, filled: Result<()>) {
+        let Some(mut stream) = self.stream.take() else { return };
+        let outcome = if filled.is_ok() { self.transcribe(&mut *stream).await } else { filled };
+        if !self.transcriber.events.is_empty() || self.position.checkpoint.has_diverged {
+            self.push(Vec::new()).await;
+        }
+        match outcome {
+            Ok(()) if self.position.checkpoint.has_diverged => self.fail(Trouble::lost(WENT_BACK)),
+            Ok(()) => match self.transcriber.loss {
+                Some(why) => self.fail_in_stream(Trouble::lost(why)),
+                None => self.stream = Some(stream),
+            },
+            Err(error) => self.fail_in_stream(error.into()),
+        }
+    }
+
+    fn fail_in_stream(&mut self, trouble: Trouble) {
+        let earlier = self.last_failure.take().filter(|last| last.trouble == trouble && last.is_recent());
+        self.last_failure = Some(StreamFailure {
+            is_lasting: earlier.is_some() || trouble.kind == TroubleKind::Lost,
+            position: earlier.map(|last| last.position).unwrap_or_default().max(self.position.checkpoint.position),
+            time: Instant::now(),
+            trouble: trouble.clone(),
+        });
+        self.fail(trouble);
+    }
+
+    /// A new stream opens without fault also where it will fail at the same change again.
+    fn has_recovered(&self) -> bool {
+        let lasting = self.last_failure.as_ref().filter(|last| last.is_lasting && last.is_recent());
+        lasting.is_none_or(|last| self.position.checkpoint.position > last.position)
+    }
+
+    async fn transcribe(&mut self, stream: &mut dyn Changes) -> Result<()> {
+        while self.transcriber.loss.is_none()
+            && let Some(message) = stream.next()?
+        {
+            if let Some(cascades) = &mut self.cascades {
+                cascades
+                    .follow(&message, &mut self.transcriber, &mut self.position, &self.session, &self.settings)
+                    .await?;
+            }
+            self.transcriber.take(message, &mut self.position, &self.settings);
+            self.limit_index_writes().await;
+            if self.transcriber.events.len() >= BATCH.events {
+                self.push(Vec::new()).await;
+            }
+            self.transcriber.ask_for_large_values(stream);
+        }
+        Ok(())
+    }
+
+    /// Pushes what the stream has given so far, and then these events.
+    async fn push(&mut self, mut events: Vec<Event>) {
+        if !self.transcriber.events.is_empty() {
+            let later = std::mem::replace(&mut events, std::mem::take(&mut self.transcriber.events));
+            events.extend(later);
+        }
+        self.session.push_position(events, &mut self.position).await;
+    }
+
+    async fn limit_index_writes(&mut self) {
+        if self.cascades.is_none() {
+            return;
+        }
+        self.session.index_writes.lock().release_stored();
+        if self.session.index_writes.lock().is_full() {
+            self.session.store_index_writes(std::mem::take(&mut self.transcriber.events), &mut self.position).await;
+        }
+    }
+}

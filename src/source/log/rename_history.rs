@@ -1,0 +1,74 @@
+//! What the log may still call a table and its columns after the rules have moved on. It is part of the checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::event::Lsn;
+use crate::model::{Table, catalog};
+use crate::source::CaptureSettings;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lineage {
+    object_id: Option<i64>,
+    /// From when that object has been this table. After a swap, only the log can tell.
+    since: Option<Lsn>,
+    /// Each name that one of its columns has had.
+    numbers: BTreeMap<String, i16>,
+    pub key: Vec<String>,
+    /// The names of all that have ever been secret.
+    pub secrets: BTreeSet<String>,
+}
+
+impl Lineage {
+    pub fn note_model(&mut self, settings: &CaptureSettings, table: &Table) {
+        if !self.is_of(table) {
+            (self.since, self.object_id) = (self.object_id.is_none().then_some(Lsn(0)), table.object_id);
+            self.numbers.clear();
+        }
+        self.numbers.extend(table.columns.iter().filter_map(|column| Some((column.name.clone(), column.number?))));
+        self.secrets.extend(settings.secret_columns(table).map(str::to_owned));
+        if self.key.is_empty() {
+            self.note_key(table);
+        }
+    }
+
+    pub fn note_key(&mut self, table: &catalog::Table) {
+        self.key = table.columns_at(&table.key).iter().map(|column| column.name.clone()).collect();
+    }
+
+    /// For what the log shows under this table's own name.
+    pub fn note_logged(&mut self, logged: &catalog::Table, at: Lsn) {
+        self.since = self.since.or(self.is_of(logged).then_some(at));
+    }
+
+    pub fn is_of(&self, table: &catalog::Table) -> bool {
+        self.object_id.is_some() && self.object_id == table.object_id
+    }
+
+    pub fn has_had_column(&self, name: &str) -> bool {
+        self.numbers.contains_key(name)
+    }
+
+    /// Whether what the log shows at that position is this table, by whatever name.
+    pub fn owns(&self, logged: &catalog::Table, at: Lsn) -> bool {
+        self.is_of(logged) && self.since.is_some_and(|since| since <= at)
+    }
+
+    /// Gives renamed columns the names by which the rules know them.
+    pub fn update_names(&self, logged: &mut catalog::Table, known: &Table) {
+        if !self.is_of(logged) || !self.is_of(known) {
+            return;
+        }
+        for at in 0..logged.columns.len() {
+            let name = &logged.columns[at].name;
+            let now = self.numbers.get(name).and_then(|number| known.column_numbered(*number));
+            if let Some(now) =
+                now.filter(|now| known.column_named(name).is_none() && logged.column_named(&now.name).is_none())
+            {
+                logged.columns[at].name.clone_from(&now.name);
+            }
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Decides which of PostgreSQL's tables need REPLICA IDENTITY FULL, and sets it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::protocol::{IdentityRefusal, ReplicaIdentity, Slots};
+use crate::error::Result;
+use crate::event::Op;
+use crate::model::system_tables::MissingStores;
+use crate::model::{Model, Table};
+use crate::problem::{Problems, Scope, quoted};
+use crate::rules::PayloadMode;
+use crate::value::Kind;
+
+/// The table's readers and writers queue behind the wait for its lock. This is long enough to cancel an autovacuum.
+pub const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A table whose rules need old values that the log does not carry.
+pub struct MissingOldRows<'a> {
+    pub table: &'a Table,
+    pub identity: ReplicaIdentity,
+    /// Without them a consumer's copy would go wrong, or the table could not be published.
+    pub is_required: bool,
+    consequence: String,
+}
+
+pub async fn find<'a>(slots: &dyn Slots, model: &'a Model) -> Result<Vec<MissingOldRows<'a>>> {
+    let has_key = |table: &&Table| table.events.as_ref().is_some_and(|rule| !rule.key.is_empty());
+    let tables = Vec::from_iter(model.logged_tables().filter(has_key));
+    if tables.is_empty() {
+        return Ok(Vec::new());
+    }
+    let identities = slots.identities(&Vec::from_iter(tables.iter().map(|table| &***table))).await?;
+    Ok(tables.into_iter().zip(identities).filter_map(|(table, identity)| MissingOldRows::of(table, identity)).collect())
+}
+
+impl<'a> MissingOldRows<'a> {
+    fn of(table: &'a Table, identity: ReplicaIdentity) -> Option<Self> {
+        let (rule, old) = (table.events.as_ref()?, identity.old_columns.as_ref()?);
+        let is_unknown = |column: usize| !old.contains(&table.columns[column].name);
+        let (emits_updates, emits_deletes) = (rule.ops.contains(&Op::Update), rule.ops.contains(&Op::Delete));
+        let follows_rows = emits_updates || emits_deletes;
+        let lacks_tenant = table.tenant.is_some_and(is_unknown);
+        let required = [
+            (identity.is_absent, "publishing it would make its updates and deletes fail"),
+            (follows_rows && rule.key.iter().copied().any(is_unknown), "its replica identity does not cover its key"),
+            (emits_deletes && lacks_tenant, "a delete has no tenant, and cannot reach that tenant's sinks"),
+        ];
+        if let Some((_, consequence)) = required.into_iter().find(|(holds, _)| *holds) {
+            return Some(Self { table, identity, is_required: true, consequence: consequence.into() });
+        }
+        let unknown = Vec::from_iter(rule.fields.iter().map(|field| field.column).filter(|&at| is_unknown(at)));
+        let lacks = |mode| rule.mode == mode && !unknown.is_empty();
+        let may_be_large = |&at: &usize| {
+            matches!(table.columns[at].kind, Kind::Text | Kind::Json | Kind::Bytes | Kind::Array(_) | Kind::Other)
+        };
+        let wanted = [
+            (emits_deletes && lacks(PayloadMode::Full), "a delete has only the key"),
+            (
+                emits_updates && lacks(PayloadMode::Full) && unknown.iter().any(may_be_large),
+                "large values that an update left alone are read from the table",
+            ),
+            (emits_updates && lacks(PayloadMode::Changed), "an update has its unchanged columns too"),
+            (emits_updates && lacks_tenant, "a change of tenant comes as an update"),
+            (follows_rows && table.guards.soft_delete.is_some_and(is_unknown), "a restored row comes as an update"),
+        ];
+        let consequences = Vec::from_iter(wanted.into_iter().filter_map(|(holds, what)| holds.then_some(what)));
+        let consequence = consequences.join("; ");
+        (!consequences.is_empty()).then_some(Self { table, identity, is_required: false, consequence })
+    }
+
+    /// Whether the table's owner could set it, with no harm to the application.
+    pub fn is_safe(&self) -> bool {
+        !matches!(self.identity.refusal, Some(IdentityRefusal::BreaksWrites(_)))
+    }
+
+    pub async fn set(&self, slots: &dyn Slots, lock_timeout: Duration) -> Result<()> {
+        let timeout = format!("SET LOCAL lock_timeout = {}", lock_timeout.as_millis());
+        // One transaction for each partition, so that none stays locked while another is waited for.
+        for statement in &self.identity.statements {
+            slots.publish(&[timeout.clone(), statement.clone()]).await?;
+        }
+        Ok(())
+    }
+
+    pub fn describe(&self) -> String {
+        describe([&*self.table.aggregate], &self.consequence)
+    }
+
+    pub fn fix(&self) -> String {
+        fix(self.identity.refusal.as_ref(), &self.identity.statements)
+    }
+}
+
+fn describe<'a>(tables: impl IntoIterator<Item = &'a str>, consequence: &str) -> String {
+    format!("the log lacks the old rows of {}, so {consequence}", quoted(tables))
+}
+
+fn fix(refusal: Option<&IdentityRefusal>, statements: &[String]) -> String {
+    let sql = statements.join("; ");
+    match refusal {
+        None => format!("run `afterword migrate`, or `{sql};`"),
+        Some(IdentityRefusal::NotAllowed) => format!("have an owner run `{sql};`"),
+        Some(IdentityRefusal::BreaksWrites(first)) => format!("{first} first, or updates will fail; then run `{sql};`"),
+    }
+}
+
+/// Tables that lack the same share a warning, since there are usually many.
+pub fn report(all: &[MissingOldRows], missing: MissingStores, problems: &mut Problems) {
+    let is_migrating = missing == MissingStores::Allow;
+    let mut alike = BTreeMap::<_, Vec<&MissingOldRows>>::new();
+    for it in all.iter().filter(|it| !is_migrating || it.identity.refusal.is_some()) {
+        let Some(span) = it.table.logged() else { continue };
+        // `migrate --print` must work for a role that has an owner run its statements.
+        if it.is_required && it.identity.refusal.is_some() && !(is_migrating && it.is_safe()) {
+            // It denies no table in the API.
+            problems.scoped(|| Scope::Tables(Vec::new()), |problems| problems.error(span, it.describe(), it.fix()));
+        } else {
+            alike.entry((span, &it.consequence, &it.identity.refusal)).or_default().push(it);
+        }
+    }
+    for ((span, consequence, refusal), tables) in alike {
+        let statements = Vec::from_iter(tables.iter().flat_map(|it| it.identity.statements.clone()));
+        let message = describe(tables.iter().map(|it| &*it.table.aggregate), consequence);
+        problems.warn(span, message, fix(refusal.as_ref(), &statements));
+    }
+}
+
+/// What `migrate --print` shows. It is one transaction, so that no table is published without its identity.
+pub fn script(all: &[MissingOldRows], publishing: Vec<String>) -> Vec<String> {
+    let changes = Vec::from_iter(all.iter().filter(|it| it.is_safe()).flat_map(|it| it.identity.statements.clone()));
+    if changes.is_empty() {
+        return publishing;
+    }
+    let begin = ["BEGIN".to_owned(), format!("SET LOCAL lock_timeout = '{}s'", LOCK_TIMEOUT.as_secs())];
+    begin.into_iter().chain(changes).chain(publishing).chain(["COMMIT".to_owned()]).collect()
+}

@@ -1,0 +1,167 @@
+//! What the tasks of one leader share, from taking the slot's lease to handing it back.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, SetOnce, mpsc, watch};
+use tokio::task::JoinSet;
+
+use super::buffer::{Buffer, Capacity};
+use super::cascades::PendingWrites;
+use super::checkpoint::Checkpoint;
+use super::duplicates::Repeats;
+use super::feed::LogFeed;
+use super::health::Condition;
+use super::snapshot::task::CHUNK;
+use super::stream_position::StreamPosition;
+use super::{CommitMemory, LogCapture, reader, watcher};
+use crate::error::{Error, Result};
+use crate::event::{Event, Lsn};
+use crate::runtime::stall::Task;
+use crate::source::{CaptureSettings, FeedOpener};
+use crate::store::Requests;
+
+/// As much as a sink takes into its window.
+const BUFFER_CAPACITY: Capacity = Capacity { events: 16_384, bytes: 16 << 20, reads: CHUNK.events };
+
+pub struct Session {
+    pub(super) capture: Arc<LogCapture>,
+    pub(super) lease: i64,
+    pub(super) commits: Arc<CommitMemory>,
+    /// Reports what hangs.
+    pub(super) task: Arc<Task>,
+    /// The schema may change under it, but not the files.
+    pub(super) reloads: watch::Receiver<Arc<CaptureSettings>>,
+    pub(super) condition: watch::Sender<Condition>,
+    pub(super) buffer: Mutex<Buffer<Checkpoint>>,
+    pub(super) index_writes: Mutex<PendingWrites>,
+    /// Tells the sinks that there may be events for them.
+    pub(super) news: watch::Sender<()>,
+    /// Tells the checkpointer that there may be something to store.
+    pub(super) buffer_changed: Notify,
+    /// Tells the reader that a checkpoint has been stored.
+    pub(super) flushed: Notify,
+    /// For each sink, asks it to park the events that it has in hand.
+    pub(super) park_requests: Vec<Notify>,
+    /// For each sink.
+    pub(super) repeats: Vec<Repeats>,
+    /// The last that the reader pushed.
+    pub(super) checkpoint: watch::Sender<Option<Checkpoint>>,
+    /// What the slot may forget.
+    pub(super) confirmed: watch::Sender<Lsn>,
+    pub(super) requests: watch::Sender<Requests>,
+    /// Why it cannot go on.
+    pub(super) ending: SetOnce<Error>,
+}
+
+impl Session {
+    /// For one that has just taken the lease. It reads for as long as the tasks are kept.
+    pub async fn start(
+        capture: Arc<LogCapture>,
+        lease: i64,
+        commits: Arc<CommitMemory>,
+        task: Arc<Task>,
+        reloads: watch::Receiver<Arc<CaptureSettings>>,
+        condition: watch::Sender<Condition>,
+    ) -> Result<(Arc<Self>, JoinSet<()>)> {
+        let (mut checkpoint, cursors) = (capture.checkpoint().await?, capture.spool.cursors().await?);
+        if let Some((checkpoint, json)) = checkpoint.as_mut().zip(capture.spool.partitions().await?) {
+            checkpoint.partitions =
+                serde_json::from_str(&json).map_err(|_| Error::internal("the stored partitions cannot be read"))?;
+        }
+        let mut repeats = Vec::new();
+        for sink in &capture.table.sinks {
+            repeats.push(Repeats::load(&*capture.spool, sink, checkpoint.as_ref(), &cursors).await?);
+        }
+        let sinks = Vec::from_iter(capture.table.sinks.iter().map(|sink| sink.id));
+        let buffer =
+            Buffer::new(BUFFER_CAPACITY, &sinks, cursors, capture.spool.newest_stored_id().await?, Instant::now());
+        let session = Arc::new(Self {
+            capture,
+            lease,
+            commits,
+            task,
+            reloads,
+            condition,
+            buffer: Mutex::new(buffer),
+            index_writes: Mutex::default(),
+            news: watch::Sender::new(()),
+            buffer_changed: Notify::new(),
+            flushed: Notify::new(),
+            park_requests: sinks.iter().map(|_| Notify::new()).collect(),
+            repeats,
+            checkpoint: watch::Sender::default(),
+            confirmed: watch::Sender::default(),
+            requests: watch::Sender::default(),
+            ending: SetOnce::new(),
+        });
+        let (mut tasks, (reports, watched)) = (JoinSet::new(), mpsc::channel(1));
+        tasks.spawn(watcher::run(session.clone(), reports));
+        tasks.spawn(reader::run(session.clone(), checkpoint, watched));
+        Ok((session, tasks))
+    }
+
+    pub(super) fn settings(&self) -> Arc<CaptureSettings> {
+        self.reloads.borrow().clone()
+    }
+
+    pub fn source(self: &Arc<Self>, sink: usize) -> FeedOpener {
+        let session = self.clone();
+        Box::new(move |lease| Arc::new(LogFeed::new(session.clone(), sink, lease)))
+    }
+
+    pub fn news(&self) -> watch::Receiver<()> {
+        self.news.subscribe()
+    }
+
+    /// Waits for room in the buffer.
+    pub(super) async fn push(&self, events: Vec<Event>, mut checkpoint: Checkpoint) {
+        checkpoint.index_writes = self.index_writes.lock().count();
+        let has_events = !events.is_empty();
+        while has_events && self.buffer.lock().is_full() {
+            self.flushed.notified().await;
+        }
+        self.checkpoint.send_replace(Some(checkpoint.clone()));
+        self.buffer.lock().push(events, checkpoint, Instant::now());
+        self.news.send_if_modified(|()| has_events);
+        self.buffer_changed.notify_one();
+    }
+
+    /// The events must be all that the stream has given and that are not pushed yet.
+    pub(super) async fn push_position(&self, events: Vec<Event>, position: &mut StreamPosition) {
+        let checkpoint = position.current_checkpoint();
+        self.commits.note(checkpoint.id, &checkpoint.sent);
+        self.push(events, checkpoint).await;
+    }
+
+    /// Likewise, and waits until no write to a cascade index is pending.
+    pub(super) async fn store_index_writes(&self, events: Vec<Event>, position: &mut StreamPosition) {
+        self.push_position(events, position).await;
+        self.flush().await;
+        self.index_writes.lock().release_stored();
+    }
+
+    /// Waits until the last checkpoint is stored, so that nothing before it will be read again.
+    pub(super) async fn flush(&self) {
+        self.buffer.lock().hurry();
+        self.buffer_changed.notify_one();
+        while !self.buffer.lock().is_flushed() {
+            self.flushed.notified().await;
+        }
+    }
+
+    pub(super) fn end(&self, why: Error) {
+        _ = self.ending.set(why);
+    }
+
+    /// For a feed that finds the lease gone. All that the session knows is void, so it never returns.
+    pub(super) async fn lose_leadership<T>(&self) -> T {
+        self.end(leadership_lost());
+        std::future::pending().await
+    }
+}
+
+pub(super) fn leadership_lost() -> Error {
+    Error::unavailable("another instance has taken the slot over")
+}

@@ -1,0 +1,113 @@
+//! Which of the log's events one sink has been handed, and which of those it has finished with. No I/O.
+//!
+//! A sink has finished with an event once it has accepted it, filtered it out, or parked it in the retry store.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::event::Event;
+use crate::store::JournalCursor;
+
+pub struct SinkProgress {
+    /// The first id that the sink has not finished with.
+    first: i64,
+    /// From `first` on, the events that it was handed. `None` is one that it has finished with.
+    handed: VecDeque<Option<Arc<Event>>>,
+    in_hand: usize,
+    /// Ascending ids beyond `handed` that it finished with before this process began to read, or that no event has.
+    finished_ahead: VecDeque<Range<i64>>,
+}
+
+impl SinkProgress {
+    pub fn starting_at(JournalCursor { next, finished }: JournalCursor) -> Self {
+        let mut progress = Self { first: next, handed: VecDeque::new(), in_hand: 0, finished_ahead: finished.into() };
+        progress.pass_finished();
+        progress
+    }
+
+    pub fn first_unfinished(&self) -> i64 {
+        self.first
+    }
+
+    /// The first id that it has not been handed.
+    pub fn next(&self) -> i64 {
+        self.first + self.handed.len() as i64
+    }
+
+    /// The events that it was handed and has not finished with.
+    pub fn in_hand(&self) -> impl Iterator<Item = &Arc<Event>> {
+        self.handed.iter().flatten()
+    }
+
+    /// The latest event that it has in hand.
+    pub fn last_handed(&self) -> Option<&Arc<Event>> {
+        self.handed.iter().flatten().next_back()
+    }
+
+    pub fn count_in_hand(&self) -> usize {
+        self.in_hand
+    }
+
+    pub fn event_in_hand(&self, id: i64) -> Option<&Arc<Event>> {
+        self.handed.get(usize::try_from(id - self.first).ok()?)?.as_ref()
+    }
+
+    /// Whether the event is still to be handed to it.
+    pub fn awaits(&self, id: i64) -> bool {
+        let at = self.finished_ahead.partition_point(|range| range.end <= id);
+        id >= self.next() && self.finished_ahead.get(at).is_none_or(|range| id < range.start)
+    }
+
+    /// Hands it the `events`, which ascend. It has finished at once with any other id up to `last`.
+    pub fn hand_out(&mut self, events: Vec<Arc<Event>>, last: i64) {
+        self.in_hand += events.len();
+        for event in events {
+            assert!(event.id >= self.next(), "an event is handed to a sink only once");
+            self.finish_until(event.id);
+            self.handed.push_back(Some(event));
+        }
+        self.finish_until(last + 1);
+        self.pass_finished();
+    }
+
+    /// Says whether the event was in hand.
+    pub fn finish(&mut self, id: i64) -> bool {
+        let event = usize::try_from(id - self.first).ok().and_then(|at| self.handed.get_mut(at)?.take());
+        self.in_hand -= usize::from(event.is_some());
+        self.drop_finished();
+        event.is_some()
+    }
+
+    fn finish_until(&mut self, end: i64) {
+        self.handed.resize((end.max(self.next()) - self.first) as usize, None);
+    }
+
+    fn pass_finished(&mut self) {
+        while let Some(range) = self.finished_ahead.front().filter(|range| range.start <= self.next()).cloned() {
+            self.finished_ahead.pop_front();
+            self.finish_until(range.end);
+        }
+        self.drop_finished();
+    }
+
+    fn drop_finished(&mut self) {
+        while self.handed.pop_front_if(|event| event.is_none()).is_some() {
+            self.first += 1;
+        }
+    }
+
+    /// Its place in a journal that ends before `end`. `None` if it needs nothing from there.
+    pub fn cursor(&self, end: i64) -> Option<JournalCursor> {
+        let next = Some(self.first).filter(|first| *first < end)?;
+        let in_handed = (next..end).zip(&self.handed).filter(|(_, event)| event.is_none()).map(|(id, _)| id..id + 1);
+        let mut finished = Vec::<Range<i64>>::new();
+        for range in in_handed.chain(self.finished_ahead.iter().cloned()) {
+            match finished.last_mut() {
+                Some(last) if last.end == range.start => last.end = range.end,
+                _ => finished.push(range),
+            }
+        }
+        Some(JournalCursor { next, finished })
+    }
+}

@@ -1,0 +1,193 @@
+//! Decides which table is read next, runs its task, and passes the task's batches to the stream's position.
+
+pub mod merge;
+pub mod overlay;
+pub mod progress_bar;
+pub mod queue;
+pub mod task;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::cascades::CascadeGraph;
+use super::markers::marker;
+use super::protocol::TableReader;
+use super::session::Session;
+use super::stream_position::StreamPosition;
+use super::table_state::TableState;
+use crate::error::Error;
+use crate::event::{Event, Lsn, RESYNC_BEGIN};
+use crate::source::CaptureSettings;
+use merge::{Batch, now_micros};
+use progress_bar::Progress;
+use task::{CHUNK, Report, SnapshotTask};
+
+/// After a table could not be read. One that waits for longer also lets the others go first.
+const PAUSE: Duration = Duration::from_secs(2);
+const OVERLAY_BYTES: usize = 32 << 20;
+/// About one chunk, so that the next is read while this one is sent.
+const QUEUED_BATCHES: usize = 8;
+
+#[derive(Default)]
+pub struct SnapshotCoordinator {
+    running: Option<Running>,
+    idle_reader: Arc<Mutex<Option<Box<dyn TableReader>>>>,
+    /// The tables whose last try did not get through.
+    setbacks: HashMap<String, Setback>,
+    /// When each table's last snapshot started. Tables take turns, so that one which is asked for often starves no other.
+    started_at: HashMap<String, Instant>,
+    rows_sent: usize,
+}
+
+struct Running {
+    table: String,
+    reports: mpsc::Receiver<Report>,
+    /// The next batch, until the stream has reached it and the buffer has room.
+    batch: Option<Batch>,
+    waiting_since: Option<Instant>,
+    progress: Progress,
+    _task: JoinSet<()>,
+}
+
+struct Setback {
+    retry_at: Instant,
+    error: Option<String>,
+}
+
+impl SnapshotCoordinator {
+    pub fn failure(&self, position: &StreamPosition) -> Option<&str> {
+        let is_pending =
+            |table: &str| matches!(position.state(table), TableState::NeedsSnapshot(_) | TableState::Snapshotting(_));
+        self.setbacks.iter().filter(|(table, _)| is_pending(table)).find_map(|(_, setback)| setback.error.as_deref())
+    }
+
+    /// Whether it has read all small tables that it can. A client that waits for `/readyz` then finds their reads ahead
+    /// of its own changes.
+    pub fn is_past_start(&self) -> bool {
+        self.rows_sent >= CHUNK.events / 2
+            || self.running.as_ref().is_none_or(|running| running.waiting_since.is_some())
+    }
+
+    /// Ends the task of a snapshot that was interrupted, and starts the next if one is due. Only a table that is
+    /// `published` can be read without a gap. Gives the events that are to be sent next.
+    pub fn start_if_due(
+        &mut self,
+        position: &mut StreamPosition,
+        published: &BTreeSet<String>,
+        graph: Option<&CascadeGraph>,
+        settings: &Arc<CaptureSettings>,
+        session: &Arc<Session>,
+    ) -> Vec<Event> {
+        self.running.take_if(|running| position.snapshotting() != Some(&running.table));
+        let is_running_well = |it: &Running| it.waiting_since.is_none_or(|since| since.elapsed() < PAUSE);
+        if self.running.as_ref().is_some_and(is_running_well) || !position.is_verified() {
+            return Vec::new();
+        }
+        let retry_at = |table: &str| self.setbacks.get(table).map(|setback| setback.retry_at);
+        let indexed = |name: &str| graph?.nodes.get(&position.checkpoint.tables.get(name)?.index.as_ref()?.table);
+        let pending = position.states().filter(|(table, state)| {
+            matches!(state, TableState::NeedsSnapshot(_))
+                && (published.contains(*table) || indexed(table).is_some())
+                && retry_at(table).is_none_or(|time| time <= Instant::now())
+        });
+        // Until an index is built, a parent's delete costs a resync.
+        let turn = |table: &str| (retry_at(table), self.started_at.get(table), indexed(table).is_none());
+        let Some(table) = pending.min_by_key(|(table, _)| turn(table)).map(|(table, _)| table.to_owned()) else {
+            *self.idle_reader.lock() = None;
+            self.started_at.clear();
+            return Vec::new();
+        };
+        let index = indexed(&table).map(|node| (node.clone(), settings.clone()));
+        self.started_at.insert(table.clone(), Instant::now());
+        self.postpone(position, None);
+        let ((sender, reports), mut tasks) = (mpsc::channel(QUEUED_BATCHES), JoinSet::new());
+        let task = SnapshotTask {
+            session: session.clone(),
+            snapshot: position.start_snapshot(&table, OVERLAY_BYTES),
+            lineage: position.checkpoint.tables[&table].lineage.clone(),
+            anchor: position.checkpoint.anchor.clone(),
+            sent_before: position.table_position(&table).lsn,
+            table: table.clone(),
+            index,
+            idle_reader: self.idle_reader.clone(),
+            reports: sender,
+        };
+        tasks.spawn(task.run());
+        let (progress, begin) = (Progress::new(&table), marker(&session.settings(), &table, RESYNC_BEGIN));
+        self.running = Some(Running { table, reports, batch: None, waiting_since: None, progress, _task: tasks });
+        position.begin_resync(begin, session.buffer.lock().end_id(), now_micros())
+    }
+
+    fn postpone(&mut self, position: &mut StreamPosition, error: Option<String>) {
+        if let Some(Running { table, .. }) = self.running.take() {
+            position.interrupt_snapshot(&table);
+            self.setbacks.insert(table, Setback { retry_at: Instant::now() + PAUSE, error });
+        }
+    }
+
+    /// For when the server may be another, whose rows do not go with the chunks that have been read.
+    pub fn interrupt(&mut self, position: &mut StreamPosition) {
+        if let Some(running) = self.running.take() {
+            position.interrupt_snapshot(&running.table);
+        }
+        *self.idle_reader.lock() = None;
+    }
+
+    /// It may be cancelled.
+    pub async fn next_report(&mut self) -> Report {
+        match self.running.as_mut().filter(|running| running.batch.is_none()) {
+            Some(running) => {
+                running.reports.recv().await.unwrap_or_else(|| Report::Failed(Error::internal("its task ended")))
+            }
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn take(&mut self, report: Report, position: &mut StreamPosition) {
+        let Some(running) = &mut self.running else { return };
+        match report {
+            Report::Batch(batch) => (running.batch, running.waiting_since) = (Some(*batch), None),
+            Report::Waiting(cause, visibility) => {
+                running.waiting_since.get_or_insert_with(Instant::now);
+                if let Some(status) = &mut position.checkpoint.reading {
+                    status.waits_for = Some(cause);
+                }
+                if let Some(visibility) = visibility {
+                    position.expect_chunk(&visibility, Lsn(0));
+                }
+            }
+            Report::Postponed => self.postpone(position, None),
+            Report::Stopped(cause) => position.stop(&running.table, cause),
+            Report::Failed(error) => self.postpone(position, Some(error.to_string())),
+        }
+    }
+
+    /// The events of the next batch, once the stream has reached it and the buffer has room.
+    pub fn next_events(&mut self, position: &mut StreamPosition, session: &Session) -> Option<Vec<Event>> {
+        let running = self.running.as_mut().filter(|running| position.snapshotting() == Some(&running.table))?;
+        let batch = running.batch.as_ref()?;
+        position.expect_chunk(&batch.visibility, batch.high_watermark);
+        let has_room = session.buffer.lock().has_room_for_reads();
+        let batch = running.batch.take_if(|batch| has_room && position.has_reached(batch))?;
+        let earlier_rows = position.checkpoint.reading.as_ref().map_or(0, |status| status.rows);
+        let (rows, estimated_rows, is_last) = (batch.reads.len(), batch.estimated_rows, batch.is_last);
+        running.progress.advance(earlier_rows + rows as u64, estimated_rows, is_last);
+        self.rows_sent += rows;
+        self.setbacks.remove(&running.table);
+        self.running.take_if(|_| is_last);
+        Some(position.merge(batch, now_micros()))
+    }
+
+    /// Whether a batch waits only for the stream.
+    pub fn awaits_stream(&self, position: &StreamPosition) -> bool {
+        self.running
+            .as_ref()
+            .and_then(|running| running.batch.as_ref())
+            .is_some_and(|batch| !position.has_reached(batch))
+    }
+}

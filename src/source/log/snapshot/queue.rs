@@ -1,0 +1,111 @@
+//! The snapshots that one table has pending, and how far the first has got. It is part of the checkpoint. No I/O.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use crate::event::Audience;
+use crate::source::log::protocol::{KeyPosition, RowScope};
+
+/// With more pending, one read of the whole table takes the place of those of its parts.
+const MOST_PARTS: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SnapshotKind {
+    /// Sends these rows as `read` events.
+    Read(RowScope),
+    /// Sends all rows between `resync-begin` and `resync-end`, so that a consumer can drop those that are gone.
+    Resync(Audience),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub kind: SnapshotKind,
+    /// `None` until it has sent anything.
+    pub progress: Option<SnapshotProgress>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SnapshotProgress {
+    /// It goes on after this key, or else from the first row.
+    pub after: Option<KeyPosition>,
+    pub rows: u64,
+    /// For a resync, the id within the capture of its begin.
+    pub first_id: i64,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct SnapshotQueue(VecDeque<Snapshot>);
+
+impl SnapshotKind {
+    pub const WHOLE_TABLE: Self = Self::Read(RowScope::Table);
+    pub const RESYNC: Self = Self::Resync(Audience::All);
+
+    /// Whether it sends all that the other would.
+    fn covers(&self, other: &Self) -> bool {
+        self == other || *self == Self::RESYNC || *self == Self::WHOLE_TABLE && matches!(other, Self::Read(_))
+    }
+
+    pub fn scope(&self) -> &RowScope {
+        match self {
+            Self::Read(scope) => scope,
+            Self::Resync(_) => &RowScope::Table,
+        }
+    }
+
+    pub fn audience(&self) -> Audience {
+        match self {
+            Self::Read(_) => Audience::All,
+            Self::Resync(audience) => *audience,
+        }
+    }
+}
+
+impl SnapshotQueue {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn first(&self) -> Option<&Snapshot> {
+        self.0.front()
+    }
+
+    pub fn record_progress(&mut self, progress: SnapshotProgress) {
+        self.0.front_mut().expect("only a pending snapshot makes progress").progress = Some(progress);
+    }
+
+    pub fn start_resync_again(&mut self) {
+        if let Some(Snapshot { kind: SnapshotKind::Resync(_), progress }) = self.0.front_mut() {
+            *progress = None;
+        }
+    }
+
+    pub fn complete_first(&mut self) {
+        self.0.pop_front();
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    /// Whether a pending snapshot will do for this one. One that has started will not, since it may have passed the
+    /// rows in question. `is_running` says that the first has, whether or not it has sent anything.
+    pub fn covers(&self, kind: &SnapshotKind, is_running: bool) -> bool {
+        self.0.iter().skip(self.started(is_running)).any(|pending| pending.kind.covers(kind))
+    }
+
+    pub fn request(&mut self, mut kind: SnapshotKind, is_running: bool) {
+        if self.0.len() >= MOST_PARTS && matches!(kind, SnapshotKind::Read(_)) {
+            kind = SnapshotKind::WHOLE_TABLE;
+        }
+        if !self.covers(&kind, is_running) {
+            let unstarted = self.0.split_off(self.started(is_running));
+            self.0.extend(unstarted.into_iter().filter(|pending| !kind.covers(&pending.kind)));
+            self.0.push_back(Snapshot { kind, progress: None });
+        }
+    }
+
+    fn started(&self, is_running: bool) -> usize {
+        usize::from(self.first().is_some_and(|first| is_running || first.progress.is_some()))
+    }
+}

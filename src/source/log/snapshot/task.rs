@@ -1,0 +1,204 @@
+//! Reads one table in chunks, beside the stream, and turns its rows into events.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use super::merge::{Batch, now_micros};
+use super::queue::{Snapshot, SnapshotKind};
+use crate::error::{Error, Result};
+use crate::event::{Event, Logged, Lsn, Position, RESYNC_END};
+use crate::model::catalog::Column;
+use crate::source::log::cascades::{Node, RowReader};
+use crate::source::log::decode::table_decoder::{Layout, Origin};
+use crate::source::log::markers::marker;
+use crate::source::log::protocol::{Anchor, Chunk, Image, Opened, Relation, RowOrder, Scan, TableReader, Visibility};
+use crate::source::log::rename_history::Lineage;
+use crate::source::log::session::Session;
+use crate::source::{CaptureSettings, Room};
+use crate::value::temporal;
+
+/// A chunk has at most so many rows, and is sized to have about so many bytes. No more rows than that are sent beyond
+/// the stored checkpoint, so a crash repeats at most one chunk.
+pub const CHUNK: Room = Room { events: 8000, bytes: 8 << 20 };
+pub const BATCH: Room = Room { events: CHUNK.events / 8, bytes: CHUNK.bytes / 8 };
+/// The size of the rows is not known yet.
+const FIRST_CHUNK_ROWS: usize = 250;
+const WAIT_POLL: Duration = Duration::from_millis(10);
+/// A shorter wait is not reported.
+const WAIT_REPORT: Duration = Duration::from_millis(250);
+
+pub enum Report {
+    Batch(Box<Batch>),
+    /// With what it waits for, and what a chunk will see at least.
+    Waiting(String, Option<Arc<Visibility>>),
+    /// Nothing follows any of these three. This one is for a table that is gone, unpublished or being altered.
+    Postponed,
+    Stopped(String),
+    Failed(Error),
+}
+
+pub struct SnapshotTask {
+    pub session: Arc<Session>,
+    pub table: String,
+    /// Set if it builds a cascade index, with the deployment whose foreign keys that follows.
+    pub index: Option<(Arc<Node>, Arc<CaptureSettings>)>,
+    pub snapshot: Snapshot,
+    pub lineage: Lineage,
+    pub anchor: Option<Anchor>,
+    /// The table's changes before it have been sent, and are not in the overlay.
+    pub sent_before: Lsn,
+    /// Keeps the connection from one table to the next.
+    pub idle_reader: Arc<Mutex<Option<Box<dyn TableReader>>>>,
+    pub reports: mpsc::Sender<Report>,
+}
+
+/// What becomes of a chunk's rows.
+enum Converter {
+    Events(Layout),
+    Index(RowReader),
+}
+
+impl Converter {
+    /// Fails with the task's last report.
+    fn convert(&self, row: &Image, origin: &Origin, out: &mut Vec<Event>) -> Result<(), Report> {
+        match self {
+            Self::Events(layout) => layout.read(row, origin, out).map_err(Report::Stopped),
+            Self::Index(reader) => reader.snapshot_row(row).map(|row| out.push(row)).ok_or(Report::Postponed),
+        }
+    }
+}
+
+impl SnapshotTask {
+    pub async fn run(mut self) {
+        let end = self.read().await.unwrap_or_else(Report::Failed);
+        _ = self.reports.send(end).await;
+    }
+
+    async fn start(&self) -> Result<Option<Box<dyn TableReader>>> {
+        let settings = self.session.settings();
+        // The stream may have passed the drop of a foreign key that the model still has.
+        if let Some((_, known)) = &self.index
+            && known.has_schema_changed().await?
+        {
+            return Ok(None);
+        }
+        let node = self.index.as_ref().map(|(node, _)| node);
+        let Some(table) = settings.model.table_named(node.map_or(&self.table, |node| &node.table)) else {
+            return Ok(None);
+        };
+        let names = |columns: Vec<&Column>| columns.iter().map(|it| it.name.clone()).collect();
+        let order = match (node, &table.relay, &table.events) {
+            (Some(node), ..) => RowOrder::Key(node.key.iter().map(|&at| node.columns[at].name.clone()).collect()),
+            (_, Some(relay), _) => RowOrder::Age(names(relay.sorting(table))),
+            (_, None, rule) => RowOrder::Key(names(table.columns_at(rule.as_ref().map_or(&[], |rule| &rule.key)))),
+        };
+        let idle = self.idle_reader.lock().take();
+        let mut reader = match idle {
+            Some(reader) => reader,
+            None => self.session.capture.source.table_reader(self.anchor.as_ref()).await?,
+        };
+        reader.start(Scan {
+            schema: table.schema.clone(),
+            name: table.name.clone(),
+            order,
+            scope: self.snapshot.kind.scope().clone(),
+            after: self.snapshot.progress.as_ref().and_then(|progress| progress.after.clone()),
+            sent_before: self.sent_before,
+        });
+        let mut reported_at = Instant::now();
+        while let Some((cause, visibility)) = reader.earlier_writers().await? {
+            if reported_at.elapsed() >= WAIT_REPORT {
+                _ = self.reports.send(Report::Waiting(cause, Some(Arc::new(visibility)))).await;
+                reported_at = Instant::now();
+            }
+            tokio::time::sleep(WAIT_POLL).await;
+        }
+        Ok(Some(reader))
+    }
+
+    /// Fails with the reason why the table has to stop.
+    fn converter(&mut self, settings: &CaptureSettings, relation: &Relation) -> Result<Converter, String> {
+        if let Some((node, _)) = &self.index {
+            return Ok(Converter::Index(RowReader::new(node, &relation.table)));
+        }
+        let layout =
+            Layout::new(settings, relation, &mut self.lineage).ok_or("the rules no longer match it: send SIGHUP")?;
+        match layout.cause_of_stop() {
+            Some(cause) => Err(cause.to_owned()),
+            None => Ok(Converter::Events(layout)),
+        }
+    }
+
+    /// Gives the last report.
+    async fn read(&mut self) -> Result<Report> {
+        let Some(mut reader) = self.start().await? else { return Ok(Report::Postponed) };
+        let is_resync = matches!(self.snapshot.kind, SnapshotKind::Resync(_));
+        let mut limit = FIRST_CHUNK_ROWS;
+        // Only a relayed row without an id keeps this number, which then stands for one.
+        let mut number = now_micros();
+        loop {
+            let Chunk { relation, estimated_rows, visibility, coordinates } = match reader.open_chunk(limit).await? {
+                Opened::Chunk(chunk) => chunk,
+                Opened::Unreadable => return Ok(Report::Postponed),
+                Opened::Locked => {
+                    _ = self.reports.send(Report::Waiting("a lock on the table".into(), None)).await;
+                    continue;
+                }
+            };
+            let settings = self.session.settings();
+            let converter = match self.converter(&settings, &relation) {
+                Ok(converter) => converter,
+                Err(cause) => return Ok(Report::Stopped(cause)),
+            };
+            let time = Some(temporal::utc_text(now_micros().into()).into());
+            let mut origin = Origin { logged: Logged { is_snapshot: true, coordinates, ..Logged::default() }, time };
+            let (mut rows, mut bytes, mut has_ended) = (0, 0, false);
+            while !has_ended {
+                // The whole chunk is taken before any of it waits for the sinks, so that its transaction is short.
+                let (mut batches, most_bytes) = (Vec::new(), bytes + 2 * CHUNK.bytes);
+                while !has_ended && bytes < most_bytes {
+                    let (mut reads, end_of_batch) = (Vec::with_capacity(BATCH.events.min(limit)), bytes + BATCH.bytes);
+                    while reads.len() < BATCH.events && bytes < end_of_batch {
+                        let Some(row) = reader.row().await? else {
+                            has_ended = true;
+                            break;
+                        };
+                        origin.logged.position = Position { lsn: self.sent_before, place: number };
+                        let earlier = reads.len();
+                        if let Err(report) = converter.convert(row, &origin, &mut reads) {
+                            return Ok(report);
+                        }
+                        (rows, number, bytes) =
+                            (rows + 1, number + 1, bytes + reads.get(earlier).map_or(0, Event::size));
+                    }
+                    batches.push((reads, reader.key_position()));
+                }
+                let is_last = has_ended && rows < limit;
+                // `resync-end` says that rows are gone, so it must follow their deletes too.
+                let high_watermark = reader.high_watermark(is_last && is_resync).await?;
+                let mut batches = Vec::from_iter(batches.into_iter().map(|(reads, after)| Batch {
+                    end: None,
+                    reads,
+                    high_watermark,
+                    visibility: visibility.clone(),
+                    after,
+                    is_last: false,
+                    estimated_rows,
+                }));
+                let last = batches.pop_if(|_| is_last);
+                for batch in batches {
+                    _ = self.reports.send(Report::Batch(Box::new(batch))).await;
+                }
+                if let Some(last) = last {
+                    *self.idle_reader.lock() = Some(reader);
+                    let end = marker(&settings, &self.table, RESYNC_END).filter(|_| is_resync);
+                    return Ok(Report::Batch(Box::new(Batch { end, is_last, ..last })));
+                }
+            }
+            limit = (CHUNK.bytes.saturating_mul(rows) / bytes.max(1)).clamp(1, CHUNK.events);
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Keeps the captured tables published with the replica identity that they need, and an eye on their partitions
+//! and on what the slot retains.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use tokio::sync::mpsc;
+
+use super::LogCapture;
+use super::partitions::PartitionReport;
+use super::preflight::left_out;
+use super::protocol::{Log, PartitionQuery, PlaceKeeping, Slots};
+use super::publishing::ready_tables;
+use super::replica_identity::{self, MissingOldRows};
+use super::session::Session;
+use crate::error::{Code, Result};
+use crate::event::Op;
+use crate::model::Model;
+use crate::model::catalog::Table;
+use crate::problem::without_controls;
+use crate::source::CaptureSettings;
+
+const INTERVAL: Duration = Duration::from_secs(2);
+const WARNING_INTERVAL: Duration = Duration::from_mins(1);
+/// A server that is shutting down takes no connections, and waits for all of its log to be confirmed or the reader to go.
+const MOST_ABSENCES: u32 = 3;
+
+/// The application's queries queue behind each try for a table's lock, and the next try comes soon.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
+
+pub struct Report {
+    pub memberships: Memberships,
+    pub partitions: Vec<PartitionReport>,
+}
+
+pub struct Memberships {
+    /// For each captured table that exists, its membership of the publication, or why it has none.
+    pub tables: Vec<(String, Result<i64, String>)>,
+    /// Names a table that lacks old rows which it cannot do without, and the fix.
+    pub missing_old_rows: Option<String>,
+}
+
+pub async fn run(session: Arc<Session>, reports: mpsc::Sender<Report>) {
+    let (source, mut reloads, mut warned_at) = (&*session.capture.source, session.reloads.clone(), None::<Instant>);
+    // Counted only once the server has answered, so that one outage ends one session.
+    let mut absences = None;
+    let mut looking = None;
+    loop {
+        let operation = looking.take().unwrap_or_else(|| session.task.begin("look at the publication"));
+        let settings = reloads.borrow_and_update().clone();
+        let found = async {
+            Ok(Report {
+                memberships: memberships(source, &settings).await?,
+                partitions: partitions(&session, &settings.model).await?,
+            })
+        };
+        let found: Result<Report> = found.await;
+        let is_absent = found.as_ref().is_err_and(|error| error.code == Code::Unavailable);
+        absences = if is_absent { absences.map(|count| count + 1) } else { Some(0) };
+        match found {
+            Ok(report) => {
+                drop(operation);
+                _ = reports.try_send(report);
+            }
+            Err(error) if absences == Some(MOST_ABSENCES) => return session.end(error),
+            Err(error) => {
+                tracing::warn!(cause = error.to_string(), "cannot look at the publication");
+                operation.failed(error);
+                looking = Some(operation);
+            }
+        }
+        let retained = retained_bytes(&session.capture).await.ok().flatten().unwrap_or(0);
+        if retained > settings.config.log.warn_lag && warned_at.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL) {
+            tracing::warn!(retained = ByteSize(retained).to_string(), "the slot retains more log than `warn-lag`");
+            warned_at = Some(Instant::now());
+        }
+        tokio::select! {
+            Ok(()) = reloads.changed() => {}
+            () = tokio::time::sleep(INTERVAL) => {}
+        }
+    }
+}
+
+/// A relayed table's deletes make no events, so nothing that happens to its partitions does.
+async fn partitions(session: &Session, model: &Model) -> Result<Vec<PartitionReport>> {
+    let checkpoint = session.checkpoint.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+    let (checkpoint, tables) =
+        (checkpoint.unwrap_or_default(), model.logged_tables().filter(|table| table.relay.is_none()));
+    let (mut names, mut queries) = (Vec::new(), Vec::new());
+    for table in tables {
+        let known = checkpoint.partitions.get(&table.aggregate);
+        names.push((table.aggregate.clone(), known.map(|it| it.known.clone())));
+        queries.push(PartitionQuery {
+            table,
+            known: known.map(|it| &*it.known),
+            oldest_txid: checkpoint.tables.get(&table.aggregate).and_then(|record| record.oldest_txid),
+            is_in_doubt: known.is_some_and(|it| it.is_in_doubt()),
+        });
+    }
+    let looks = session.capture.source.partitions(&queries, checkpoint.anchor.as_ref()).await?;
+    let report =
+        |((table, compared_with), look): (_, Option<_>)| Some(PartitionReport { table, compared_with, look: look? });
+    Ok(names.into_iter().zip(looks).filter_map(report).collect())
+}
+
+async fn retained_bytes(capture: &LogCapture) -> Result<Option<u64>> {
+    match capture.source.place_keeping() {
+        PlaceKeeping::Slots(slots) => Ok(slots.slot().await?.map(|slot| slot.retained_bytes)),
+        PlaceKeeping::Anchors(anchors) => match capture.checkpoint().await?.and_then(|checkpoint| checkpoint.anchor) {
+            Some(anchor) => anchors.bytes_after(&anchor).await.map(Some),
+            None => Ok(None),
+        },
+    }
+}
+
+async fn memberships(source: &dyn Log, settings: &CaptureSettings) -> Result<Memberships> {
+    let model = &settings.model;
+    let PlaceKeeping::Slots(slots) = source.place_keeping() else {
+        let tables = model.logged_tables().map(|table| (table.aggregate.clone(), Ok(1))).collect();
+        return Ok(Memberships { tables, missing_old_rows: None });
+    };
+    let shapes: Vec<&Table> = model.logged_tables().map(|table| &**table).collect();
+    let found = slots.memberships(&shapes).await?;
+    let unready = set_identities(slots, model, &found).await?;
+    let missing_old_rows = unready.first().map(|it| format!("{}: {}", it.describe(), it.fix()));
+    let all = found.into_iter().collect::<Option<Vec<_>>>();
+    if let Some((all, ops)) = all.zip(slots.published_ops().await?) {
+        let tables = model.logged_tables().zip(all).map(|(table, membership)| {
+            let why = |op: Op| format!("the publication leaves out each {}: see `afterword check`", op.as_str());
+            (table.aggregate.clone(), left_out(table, &ops).map(why).map_or(Ok(membership), Err))
+        });
+        return Ok(Memberships { tables: tables.collect(), missing_old_rows });
+    }
+    let shapes = ready_tables(model, &unready);
+    let inspection = source.inspect(&shapes).await?;
+    let refusal = match inspection.refusal {
+        // The slot cannot be read past the time when there was none.
+        _ if !inspection.has_publication => {
+            Some("the publication is gone, which takes `afterword log reset`".to_owned())
+        }
+        Some(refusal) => Some(refusal.to_owned()),
+        None => slots.publish(&inspection.statements).await.err().map(|error| error.to_string()),
+    };
+    let names = shapes.iter().map(|table| table.full_name());
+    let found = names.zip(slots.memberships(&shapes).await?).zip(inspection.tables).filter(|(_, log)| !log.is_gone);
+    let why = |log: super::protocol::TableLog| match log.obstacle {
+        Some(obstacle) => format!("{}; {}", obstacle.message, obstacle.hint),
+        None => format!(
+            "it is not published, as {}: see `afterword check`",
+            refusal.as_deref().unwrap_or("it has just changed")
+        ),
+    };
+    let tables = found.map(|((name, membership), log)| (name, membership.ok_or_else(|| why(log)))).collect();
+    Ok(Memberships { tables, missing_old_rows })
+}
+
+/// Sets REPLICA IDENTITY FULL on a table that is about to be published or cannot do without, and on a new partition.
+/// Any other table keeps what its owner has chosen. Gives those that cannot do without, and still lack it.
+async fn set_identities<'a>(
+    slots: &dyn Slots,
+    model: &'a Model,
+    memberships: &[Option<i64>],
+) -> Result<Vec<MissingOldRows<'a>>> {
+    let unpublished = model.logged_tables().zip(memberships).filter(|(_, membership)| membership.is_none());
+    let unpublished = Vec::from_iter(unpublished.map(|(table, _)| table.id));
+    let mut unready = Vec::new();
+    for missing in replica_identity::find(slots, model).await? {
+        let is_due =
+            missing.is_required || missing.identity.is_full_on_parent || unpublished.contains(&missing.table.id);
+        if is_due && missing.identity.refusal.is_none() {
+            let table = without_controls(&missing.table.aggregate);
+            match missing.set(slots, LOCK_TIMEOUT).await {
+                Ok(()) => {
+                    tracing::info!(table, "set REPLICA IDENTITY FULL, since the rules need old rows");
+                    continue;
+                }
+                Err(error) => tracing::warn!(table, cause = error.to_string(), "cannot set REPLICA IDENTITY FULL"),
+            }
+        }
+        unready.extend(missing.is_required.then_some(missing));
+    }
+    Ok(unready)
+}

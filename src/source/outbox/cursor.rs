@@ -1,0 +1,209 @@
+//! Which outbox ids may still hold an event that has not been read. No I/O.
+//!
+//! Ids commit out of order, so the ids that a read passes over stay as gaps, and are read again
+//! with the new ones. A gap closes only once no transaction that could fill it is open.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use crate::db::Horizon;
+use crate::store::Unread;
+
+/// Beyond this, near gaps are joined, which costs a little reading and loses nothing.
+const MAX_GAPS: usize = 64;
+
+pub struct Cursor {
+    gaps: Vec<RangeInclusive<i64>>,
+    from: i64,
+    /// No row up to this id is still uncommitted.
+    settled: Option<i64>,
+    awaited: Option<Horizon>,
+    /// While ids are read once more with none settled: the last of them, and the gaps that remain among them.
+    sweep: Option<(i64, Vec<RangeInclusive<i64>>)>,
+    /// Handed out, and not yet marked in the database.
+    handed_out: BTreeSet<i64>,
+}
+
+impl Cursor {
+    pub fn new() -> Self {
+        Self::starting_at(i64::MIN)
+    }
+
+    pub fn starting_at(from: i64) -> Self {
+        Self { gaps: Vec::new(), from, settled: None, awaited: None, sweep: None, handed_out: BTreeSet::new() }
+    }
+
+    pub fn has_gaps(&self) -> bool {
+        !self.gaps.is_empty()
+    }
+
+    /// Takes effect for the reads that begin after it.
+    pub fn observe(&mut self, now: Horizon) {
+        if let Some(earlier) = &mut self.awaited {
+            earlier.writers.retain(|writer| now.writers.contains(writer));
+        }
+        if let Some(earlier) = self.awaited.take_if(|earlier| earlier.writers.is_empty()) {
+            self.settled = Some(earlier.max_id);
+        }
+        if now.writers.is_empty() {
+            self.settled = Some(now.max_id);
+        } else {
+            self.awaited.get_or_insert(now);
+        }
+    }
+
+    /// Has the closed ids read once more, for rows that were given their id by hand or made
+    /// pending again. Gives the last of them.
+    pub fn reopen(&mut self) -> Option<i64> {
+        let last = self.from.checked_sub(1)?;
+        let Some(settled) = self.settled else {
+            let gaps = std::mem::replace(&mut self.gaps, vec![i64::MIN..=last]);
+            return Some(self.sweep.get_or_insert((last, gaps)).0);
+        };
+        let end = settled.min(last);
+        let end = self.gaps.iter().filter(|gap| *gap.start() <= end).map(|gap| *gap.end()).fold(end, i64::max);
+        self.gaps.retain(|gap| *gap.start() > end);
+        self.gaps.insert(0, i64::MIN..=end);
+        Some(end)
+    }
+
+    /// Has every id that has not been handed out read once more.
+    pub fn rewind(&mut self) {
+        self.sweep = None;
+        self.gaps = Vec::from_iter(self.from.checked_sub(1).map(|last| i64::MIN..=last));
+    }
+
+    pub fn unread(&self) -> Unread {
+        let except = self.gaps.iter().flat_map(|gap| self.handed_out.range(gap.clone())).copied().collect();
+        Unread { gaps: self.gaps.clone(), from: self.from, except }
+    }
+
+    /// `ids` ascend. Unless the read `is_complete`, it saw nothing beyond the last of them.
+    pub fn advance(&mut self, ids: &[i64], is_complete: bool) {
+        let seen_through = if is_complete { Some(i64::MAX) } else { ids.last().copied() };
+        let first_open = seen_through.min(self.settled).map_or(i64::MIN, |closed| closed.saturating_add(1));
+        let mut ranges = Vec::new();
+        let mut found = ids.iter().copied().peekable();
+        for range in self.gaps.drain(..).chain([self.from..=i64::MAX]) {
+            let mut start = first_open.max(*range.start());
+            while let Some(id) = found.next_if(|id| id <= range.end()) {
+                ranges.extend((start < id).then(|| start..=id - 1));
+                start = start.max(id.saturating_add(1));
+            }
+            ranges.extend(Some(start..=*range.end()).filter(|rest| !rest.is_empty()));
+        }
+        self.from = ranges.pop().map_or(i64::MAX, |tail| *tail.start());
+        if let Some((end, gaps)) = self.sweep.take_if(|(end, _)| seen_through >= Some(*end)) {
+            let later =
+                ranges.iter().filter(|gap| *gap.end() > end).map(|gap| *gap.start().max(&(end + 1))..=*gap.end());
+            ranges = gaps.into_iter().chain(later).collect();
+        }
+        self.gaps = joined(ranges);
+        self.handed_out.extend(ids);
+    }
+
+    /// Forgets the ids that no read can come back to.
+    pub fn release_closed(&mut self) {
+        self.handed_out = self.handed_out.split_off(self.gaps.first().map_or(&self.from, RangeInclusive::start));
+    }
+
+    pub fn release(&mut self, ids: impl Iterator<Item = i64>) {
+        ids.for_each(|id| _ = self.handed_out.remove(&id));
+    }
+}
+
+fn joined(gaps: Vec<RangeInclusive<i64>>) -> Vec<RangeInclusive<i64>> {
+    if gaps.len() <= MAX_GAPS {
+        return gaps;
+    }
+    let mut starts: Vec<_> = (1..gaps.len()).collect();
+    starts.sort_unstable_by_key(|&at| std::cmp::Reverse(gaps[at].start().abs_diff(*gaps[at - 1].end())));
+    starts.truncate(MAX_GAPS - 1);
+    starts.extend([0, gaps.len()]);
+    starts.sort_unstable();
+    starts.windows(2).map(|pair| *gaps[pair[0]].start()..=*gaps[pair[1] - 1].end()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    fn read(cursor: &mut Cursor, pending: &BTreeSet<i64>, limit: usize) -> Vec<i64> {
+        let Unread { gaps, from, except } = cursor.unread();
+        let is_unread = |id: &i64| (*id >= from || gaps.iter().any(|gap| gap.contains(id))) && !except.contains(id);
+        let ids: Vec<_> = pending.iter().copied().filter(is_unread).take(limit).collect();
+        cursor.advance(&ids, ids.len() < limit);
+        ids
+    }
+
+    /// Without `reopen`, which would hide a gap that closed too soon.
+    #[test]
+    fn every_committed_id_is_read_once_and_all_gaps_close() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut cursor = Cursor::new();
+            let (mut open, mut pending, mut committed) = (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
+            let (mut delivered, mut next_id) = (Vec::new(), 1);
+            for step in 0..700 {
+                let is_winding_down = step > 600;
+                match random.u8(..10) {
+                    0..=3 if !is_winding_down => {
+                        open.insert(next_id, format!("writer {next_id}"));
+                        next_id += 1;
+                    }
+                    0..=6 => {
+                        let ending: Vec<_> =
+                            open.keys().copied().filter(|_| is_winding_down || random.u8(..40) == 0).collect();
+                        for id in ending {
+                            open.remove(&id);
+                            if random.bool() {
+                                pending.insert(id);
+                                committed.insert(id);
+                            }
+                        }
+                    }
+                    7 => cursor.observe(Horizon {
+                        max_id: committed.last().copied().unwrap_or(0),
+                        writers: open.values().cloned().collect(),
+                    }),
+                    8 => delivered.extend(read(&mut cursor, &pending, random.usize(1..30))),
+                    _ => {
+                        let recorded: Vec<_> =
+                            delivered.iter().copied().filter(|id| random.bool() && pending.remove(id)).collect();
+                        cursor.release(recorded.into_iter());
+                    }
+                }
+                assert!(cursor.gaps.len() <= MAX_GAPS);
+            }
+            cursor.observe(Horizon { max_id: committed.last().copied().unwrap_or(0), writers: Vec::new() });
+            delivered.extend(read(&mut cursor, &pending, usize::MAX));
+            delivered.sort_unstable();
+            assert_eq!(delivered, Vec::from_iter(committed), "seed {seed}");
+            assert!(!cursor.has_gaps(), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn reopening_finds_an_id_given_by_hand_and_skips_those_handed_out() {
+        let mut cursor = Cursor::new();
+        cursor.observe(Horizon { max_id: 20, writers: Vec::new() });
+        assert_eq!(read(&mut cursor, &BTreeSet::from([20]), 9), [20]);
+        let pending = BTreeSet::from([10, 20]);
+        assert!(read(&mut cursor, &pending, 9).is_empty());
+        cursor.reopen();
+        assert_eq!(read(&mut cursor, &pending, 9), [10]);
+        assert!(!cursor.has_gaps());
+    }
+
+    #[test]
+    fn without_a_horizon_a_gap_stays_open_through_a_sweep() {
+        let mut cursor = Cursor::new();
+        assert_eq!(read(&mut cursor, &BTreeSet::from([1, 2, 4]), 9), [1, 2, 4]);
+        cursor.release([1, 2, 4].into_iter());
+        cursor.reopen();
+        assert_eq!(read(&mut cursor, &BTreeSet::from([1, 6]), 9), [1, 6]);
+        assert_eq!(cursor.unread().gaps, [i64::MIN..=0, 3..=3, 5..=5]);
+    }
+}

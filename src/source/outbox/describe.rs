@@ -1,0 +1,81 @@
+//! From an outbox row to its event.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use crate::config::Config;
+use crate::event::{Event, Op, OrderKey, Shape};
+use crate::model::{EventRule, KeyFields, Model, Table};
+use crate::source::event_schema;
+use crate::source::table::Describe;
+use crate::store::OutboxRow;
+use crate::value::{Value, json};
+
+pub struct Describer {
+    origin: Option<Arc<str>>,
+    type_prefix: String,
+    tables: HashMap<Arc<str>, Known>,
+}
+
+struct Known {
+    key: KeyFields,
+    hash_name: String,
+    /// Each operation with the type of its events.
+    types: Vec<[Arc<str>; 2]>,
+    shape: Option<Arc<Shape>>,
+}
+
+impl Describer {
+    pub fn new(model: &Model, config: &Config) -> Self {
+        let known = |table: &Table, name: &str| {
+            let (rule, prefix) = (table.events.as_ref(), &config.dispatch.type_prefix);
+            let named =
+                |rule: &EventRule| Op::ALL.map(Op::as_str).map(|op| [op.into(), rule.type_of(prefix, name, op).into()]);
+            let shape = rule.map(|rule| event_schema::of(config, model, table, &rule.fields, &rule.key));
+            let types = rule.into_iter().flat_map(named).collect();
+            Known { key: KeyFields::of(table), hash_name: table.hash_name().to_owned(), types, shape }
+        };
+        let names = model.tables.iter().flat_map(|table| table.all_names().map(move |name| (table, name)));
+        let tables = names.map(|(table, name)| (name.into(), known(table, name))).collect();
+        Self { origin: config.name.as_deref().map(Arc::from), type_prefix: config.dispatch.type_prefix.clone(), tables }
+    }
+}
+
+impl Describe for Describer {
+    fn event(&self, row: OutboxRow) -> Event {
+        let OutboxRow { id, aggregate, op, payload, tenant, created_at, change_set, compensates, .. } = row;
+        let (shared, known) = self.tables.get_key_value(&*aggregate).unzip();
+        let payload = payload.unwrap_or_else(|| "null".into());
+        let (is_json, subject) = match json::members(&payload) {
+            Ok(members) => (true, known.and_then(|known| known.key.subject(&members))),
+            Err(_) => (json::is_valid(&payload), None),
+        };
+        let payload = match is_json {
+            false => Value::text(payload).to_json(),
+            // In valid JSON a line break can only be white space.
+            true if payload.contains('\n') || payload.contains('\r') => payload.replace(['\n', '\r'], " "),
+            true => payload,
+        };
+        let named = known.and_then(|known| known.types.iter().find(|[named, _]| **named == op));
+        let [op, event_type] = named
+            .cloned()
+            .unwrap_or_else(|| [op.as_str().into(), [&*self.type_prefix, &aggregate, &op].join(".").into()]);
+        Event {
+            id,
+            key: OrderKey::of(known.map_or(&*aggregate, |known| &known.hash_name), subject.as_deref()),
+            event_type,
+            time: created_at.filter(|time| time.ends_with('Z')).map(Arc::from),
+            aggregate: shared.cloned().unwrap_or_else(|| aggregate.into()),
+            op,
+            subject,
+            tenant,
+            change_set,
+            compensates,
+            payload,
+            origin: self.origin.clone(),
+            shape: known.and_then(|known| known.shape.clone()),
+            ..Event::default()
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! From a row of an application's own outbox to its event, whether it was polled or read from the log.
+
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use super::table::Describe;
+use crate::config::Config;
+use crate::event::{self, Content, Event, Op, OrderKey, Relayed, stable_hash};
+use crate::model::catalog::Table;
+use crate::model::relay::Relay;
+use crate::store::OutboxRow;
+use crate::value::{Equality, Kind, Row, Value, json};
+
+pub struct RelayDescriber {
+    origin: Option<Arc<str>>,
+    aggregate: Arc<str>,
+    /// For a row whose type is NULL.
+    default_type: Arc<str>,
+    relay: Relay,
+    header_names: Vec<String>,
+    holds_bytes: bool,
+    reuses_ids: bool,
+    tenant_equality: Equality,
+}
+
+impl RelayDescriber {
+    pub fn new(config: &Config, table: &Table, relay: &Relay) -> Self {
+        Self {
+            origin: config.name.as_deref().map(Arc::from),
+            aggregate: table.full_name().into(),
+            default_type: [&*config.dispatch.type_prefix, &table.full_name(), Op::Insert.as_str()].join(".").into(),
+            relay: relay.clone(),
+            header_names: table.columns_at(&relay.headers).iter().map(|column| column.name.clone()).collect(),
+            holds_bytes: table.columns[relay.payload].kind == Kind::Bytes,
+            reuses_ids: relay.reuses_ids(table),
+            tenant_equality: relay.tenant.map(|column| table.columns[column].equality).unwrap_or_default(),
+        }
+    }
+
+    /// `cells` are in the order of `Relay::columns`.
+    pub fn describe(&self, cells: Row) -> Event {
+        let mut cells = cells.into_iter();
+        let [id, key, event_type, payload] = std::array::from_fn(|_| cells.next().unwrap_or(Value::Null));
+        let Relay { aggregate, tenant, time, .. } = self.relay;
+        let [aggregate_type, tenant, time] =
+            [aggregate, tenant, time].map(|column| column.and_then(|_| cells.next()?.into_text()));
+        let header = |(name, cell): (&String, Value)| Some((name.clone(), cell.into_text()?));
+        let headers = self.header_names.iter().zip(cells).filter_map(header).collect();
+        let ((content, payload), subject) = (self.payload(payload), key.as_text().map(|key| event::subject(&[key])));
+        let id = id.into_text().filter(|id| !id.is_empty());
+        let salt = Some(stable_hash(time.as_deref()));
+        Event {
+            key: OrderKey::of(&self.aggregate, subject.as_deref()),
+            origin: self.origin.clone(),
+            aggregate: self.aggregate.clone(),
+            op: Op::Insert.as_str().into(),
+            event_type: event_type
+                .into_text()
+                .filter(|it| !it.is_empty())
+                .map_or_else(|| self.default_type.clone(), Arc::from),
+            subject,
+            time: time.filter(|time| time.ends_with('Z')).map(Arc::from),
+            tenant: tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned()),
+            payload,
+            relayed: Some(Box::new(Relayed {
+                id: id.unwrap_or_default(),
+                key: key.to_json(),
+                aggregate_type,
+                headers,
+                content,
+                salt,
+                epoch: 0,
+            })),
+            ..Event::default()
+        }
+    }
+
+    fn payload(&self, cell: Value) -> (Content, String) {
+        let text = match &cell {
+            Value::Null => return (Content::Null, cell.to_json()),
+            Value::Text(base64) if self.holds_bytes || self.relay.is_payload_loose => {
+                BASE64_STANDARD.decode(&**base64).ok().and_then(|bytes| String::from_utf8(bytes).ok())
+            }
+            other => other.as_text().map(Into::into),
+        };
+        // A few bytes of a binary format can spell a number.
+        let is_json = |text: &str| (!self.holds_bytes || text.starts_with(['{', '['])) && json::is_valid(text);
+        match text {
+            // In valid JSON a line break can only be white space.
+            Some(text) if is_json(&text) => (Content::Json, text.replace(['\n', '\r'], " ")),
+            Some(text) if !self.holds_bytes => (Content::Text, Value::text(text).to_json()),
+            _ => (Content::Base64, cell.to_json()),
+        }
+    }
+}
+
+impl Describe for RelayDescriber {
+    fn event(&self, row: OutboxRow) -> Event {
+        let mut event = Event { id: row.id, ..self.describe(row.cells) };
+        if let Some(relayed) = &mut event.relayed {
+            if self.reuses_ids {
+                // Only its number tells the row from an equal one that had its id.
+                relayed.salt = relayed.salt.map(|salt| stable_hash([&*salt.to_string(), &row.id.to_string()]));
+            }
+            if relayed.id.is_empty() {
+                relayed.id = format!("row-{}", row.id);
+            }
+        }
+        event
+    }
+}

@@ -1,0 +1,98 @@
+//! What the sources need of the configuration and the rules, and which columns those keep secret.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Config;
+use crate::error::Result;
+use crate::model::subscription::Subscription;
+use crate::model::{Model, Table};
+use crate::rules::Rules;
+use crate::store::Store;
+
+/// A reload replaces these as a whole.
+pub struct CaptureSettings {
+    pub config: Arc<Config>,
+    pub rules: Arc<Rules>,
+    pub model: Arc<Model>,
+    /// The subscription in the rules' `:root`, which binds every sink.
+    pub subscription: Subscription,
+    /// One for each of `config.sinks`.
+    pub subscriptions: Vec<Arc<Subscription>>,
+    /// The files were reloaded on SIGHUP, so an operator has confirmed what they expose.
+    pub is_reread: bool,
+    /// The database that `model` describes, with its `Database::schema_stamp` from before the catalog was read.
+    pub store: Arc<dyn Store>,
+    pub schema_stamp: i64,
+}
+
+/// A guarded column, as it was once known. The log's checkpoint holds these.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Guarded {
+    table: String,
+    column: String,
+    object_id: Option<i64>,
+    number: Option<i16>,
+}
+
+impl Guarded {
+    pub fn vanished(column: &str) -> String {
+        format!(
+            "the hidden, redacted, encrypted or tenant column `{column}` is gone: \
+             if it was renamed, cover the new name; then send SIGHUP"
+        )
+    }
+
+    pub fn why_it_stops(&self) -> String {
+        Self::vanished(&format!("{}.{}", self.table, self.column))
+    }
+}
+
+impl CaptureSettings {
+    pub async fn has_schema_changed(&self) -> Result<bool> {
+        Ok(self.store.database().schema_stamp(&self.rules.schemas()).await? != self.schema_stamp)
+    }
+
+    /// The columns that are kept from callers or from some sink.
+    pub fn secret_columns<'a>(&'a self, table: &'a Table) -> impl Iterator<Item = &'a str> {
+        let is_secret = |(at, name): &(usize, &str)| {
+            table.hidden_columns[*at]
+                || table.guards.encrypted.contains_key(at)
+                || self.subscriptions.iter().any(|it| it.redacts(table, name))
+        };
+        table.column_names().enumerate().filter(is_secret).map(|(_, name)| name)
+    }
+
+    /// Those, and the one that keeps tenants apart.
+    pub fn guarded_columns<'a>(&'a self, table: &'a Table) -> impl Iterator<Item = &'a str> {
+        self.secret_columns(table).chain(table.tenant.map(|column| &*table.columns[column].name))
+    }
+
+    pub fn guards<'a>(&'a self, table: &'a Table) -> impl Iterator<Item = Guarded> {
+        self.guarded_columns(table).map(|name| Guarded {
+            table: table.aggregate.clone(),
+            column: name.to_owned(),
+            object_id: table.object_id,
+            number: table.column_named(name).and_then(|column| column.number),
+        })
+    }
+
+    /// The table that shows the column now, since one of the two has a new name that no rule covers.
+    pub fn table_exposing(&self, earlier: &Guarded) -> Option<&Table> {
+        let table = self.model.table_of_object(earlier.object_id)?;
+        let name = &table.column_numbered(earlier.number?)?.name;
+        let is_renamed = (&table.aggregate, name) != (&earlier.table, &earlier.column);
+        let is_shown = !table.is_hidden || table.gives_events();
+        (is_renamed && is_shown && !self.guarded_columns(table).any(|it| it == name)).then_some(table)
+    }
+
+    /// A guarded column that `new` exposes, or has lost and may have under another name.
+    pub fn secret_lost_in(&self, new: &Self) -> Option<Guarded> {
+        let tables = self.model.tables.iter().filter(|table| table.history_of.is_none());
+        tables.flat_map(|table| self.guards(table)).find(|it| {
+            let is_gone = new.model.table_named(&it.table).is_some_and(|now| now.column_named(&it.column).is_none());
+            is_gone || new.table_exposing(it).is_some()
+        })
+    }
+}

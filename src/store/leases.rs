@@ -1,0 +1,111 @@
+//! How instances agree on which sinks there are, and on who delivers which keys to each.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use super::SinkScope;
+use crate::error::Result;
+use crate::event::Shards;
+use crate::model::subscription::{Coverage, RenamedFields};
+use crate::runtime::instance::Bidder;
+
+/// One dispatcher's lease, as the others see it.
+#[derive(Clone, Debug)]
+pub struct Share {
+    pub lease: i64,
+    pub instance: i64,
+    pub shards: Shards,
+    /// It takes no shards, and gives up those that it has.
+    pub is_leaving: bool,
+    /// By the database's clock.
+    pub is_live: bool,
+}
+
+/// The instances that deliver to a sink, or are about to.
+pub struct Subscribers {
+    pub leases: Vec<(Share, Option<Coverage>)>,
+    pub announced: Option<Announcement>,
+}
+
+/// What the instances that last started, or reloaded, with changed files have said of a sink.
+pub struct Announcement {
+    pub subscription: Option<Coverage>,
+    pub emitting: Emitting,
+    pub age: Duration,
+}
+
+/// What an instance without sinks writes to the outbox. It cannot know their subscriptions.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Emitting {
+    pub tables: Vec<String>,
+    pub renamed: RenamedFields,
+}
+
+/// Whether any instance serves a sink for which events wait.
+pub struct Attendance {
+    pub sink: i64,
+    pub deployment: String,
+    /// Somebody has a live lease on it.
+    pub is_served: bool,
+    /// How long ago it was marked as unserved.
+    pub unserved_for: Option<Duration>,
+}
+
+/// Renews a lease and changes its shards. It is safe to repeat.
+#[derive(Clone, Copy, Debug)]
+pub struct Bid {
+    pub lease: i64,
+    /// The lease is still to be made.
+    pub is_new: bool,
+    /// With no shard to keep, the lease ends.
+    pub is_leaving: bool,
+    pub keep: Shards,
+    /// Granted as far as nobody else holds them.
+    pub take: Shards,
+    /// First ends the leases that have lapsed.
+    pub evicts: bool,
+}
+
+impl Bid {
+    pub fn ends_lease(&self) -> bool {
+        self.is_leaving && self.keep == 0
+    }
+
+    /// Whether it must have the sink's leases to itself.
+    pub fn is_contested(&self) -> bool {
+        self.is_new || self.take != 0 || self.evicts
+    }
+}
+
+#[async_trait]
+pub trait Leases: Send + Sync {
+    /// From when it returns, no instance finishes an event without these sinks.
+    async fn register(&self, sinks: &[SinkScope]) -> Result<()>;
+    /// These two write only what differs from the last announcement, and only for sinks that are registered.
+    async fn announce_subscription(&self, sink: &SinkScope, subscription: &Coverage) -> Result<()>;
+    async fn announce_emitting(&self, deployment: &str, emitting: &Emitting) -> Result<()>;
+    async fn subscribers(&self, sink: &SinkScope) -> Result<Subscribers>;
+    /// The shards now held, or `None` if the lease was taken away.
+    async fn bid(&self, sink: &SinkScope, bidder: &Bidder, bid: Bid) -> Result<Option<Shards>> {
+        self.bid_with(sink, bidder, None, bid).await
+    }
+    /// Likewise, and a new lease shows the `subscription` to the other instances.
+    async fn bid_with(
+        &self,
+        sink: &SinkScope,
+        bidder: &Bidder,
+        subscription: Option<&Coverage>,
+        bid: Bid,
+    ) -> Result<Option<Shards>>;
+
+    /// Of each sink that is not retired, in any deployment.
+    async fn attendance(&self) -> Result<Vec<Attendance>>;
+    /// Starts or ends the time that counts towards the sink's retirement. A new lease ends it too.
+    async fn mark_unserved(&self, sink: i64, is_unserved: bool) -> Result<()>;
+    /// Stops waiting for a sink, unless it is served again. Says whether it did.
+    async fn retire(&self, sink: i64) -> Result<bool>;
+    /// Finishes the events that waited only for retired sinks, and forgets those of which nothing is left.
+    async fn clear_retired(&self) -> Result<()>;
+}

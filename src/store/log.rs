@@ -1,0 +1,163 @@
+//! The bookkeeping of a log capture: who reads the slot, how far it has got, and the events that wait for sinks.
+
+use std::collections::BTreeMap;
+use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use super::{Delivery, Outbox, SinkScope};
+use crate::error::Result;
+use crate::event::{Event, Lsn, OrderKey, Position};
+use crate::runtime::instance::Bidder;
+
+/// How many snapshots of each table have been asked for.
+pub type Requests = BTreeMap<String, u64>;
+
+/// A slot's row. The two texts are the capture's own.
+pub struct Lead {
+    pub deployment: String,
+    pub instance: i64,
+    pub label: String,
+    pub is_live: bool,
+    pub checkpoint: Option<String>,
+    pub trouble: Option<String>,
+    pub requests: Requests,
+}
+
+/// What the sinks still need of the journal. Its JSON may change only with the format version.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct JournalCursors {
+    /// The id that follows the stored checkpoint.
+    pub end: i64,
+    /// By sink. One that is not listed needs nothing.
+    pub sinks: BTreeMap<i64, JournalCursor>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct JournalCursor {
+    /// The first event that the sink needs.
+    pub next: i64,
+    /// Later ids that it does not need, ascending.
+    pub finished: Vec<Range<i64>>,
+}
+
+impl JournalCursors {
+    pub fn first_needed_by(&self, sink: i64) -> i64 {
+        self.sinks.get(&sink).map_or(self.end, |cursor| cursor.next)
+    }
+
+    pub fn first_needed(&self) -> i64 {
+        self.sinks.values().map(|cursor| cursor.next).fold(self.end, i64::min)
+    }
+}
+
+impl JournalCursor {
+    pub fn at(next: i64) -> Self {
+        Self { next, finished: Vec::new() }
+    }
+}
+
+/// One row of a table in its cascade index.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct IndexKey {
+    pub index: i64,
+    pub row: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct IndexEntry {
+    /// A hash for each foreign key by which it has a parent.
+    pub parents: Vec<i64>,
+    /// The capture's own text.
+    pub row: String,
+}
+
+pub struct IndexWrite {
+    pub key: IndexKey,
+    /// `None` deletes it.
+    pub entry: Option<IndexEntry>,
+}
+
+pub struct CheckpointWrite<'a> {
+    pub deployment: &'a str,
+    /// `None` leaves either as it is.
+    pub checkpoint: Option<String>,
+    pub partitions: Option<String>,
+    pub trouble: Option<String>,
+    /// For the journal, with consecutive ids.
+    pub spilled: &'a [Arc<Event>],
+    pub cursors: &'a JournalCursors,
+    /// In the order of their keys, with none twice. They need `sinks`, as `spilled` does.
+    pub index_writes: &'a [Arc<IndexWrite>],
+    /// If given, the write is made only while these are the deployment's active sinks.
+    pub sinks: Option<&'a [i64]>,
+}
+
+pub enum CheckpointOutcome {
+    Stored(Requests),
+    LeaseLost,
+    /// Nothing was stored, since these are the active sinks.
+    OtherSinks(Vec<i64>),
+}
+
+/// Events that a sink parks for the first time.
+#[derive(Clone, Copy)]
+pub struct Parkable<'a> {
+    pub events: &'a [Arc<Event>],
+    /// Those below this id are in the journal, and the log will not give them again.
+    pub journal_end: i64,
+}
+
+/// Whatever takes a lease's id does nothing once that lease has been taken away, and says so.
+#[async_trait]
+pub trait Spool: Outbox {
+    async fn lead(&self) -> Result<Option<Lead>>;
+    /// Unless it is forced, it waits for the present lease to lapse.
+    async fn take_lead(&self, lease: i64, bidder: &Bidder, deployment: &str, is_forced: bool) -> Result<bool>;
+    async fn renew(&self, lease: i64) -> Result<bool>;
+    async fn resign(&self, lease: i64) -> Result<()>;
+    /// Renews the lease too.
+    async fn checkpoint(&self, lease: i64, write: &CheckpointWrite<'_>) -> Result<CheckpointOutcome>;
+
+    /// The part of the checkpoint that is stored apart from the rest.
+    async fn partitions(&self) -> Result<Option<String>>;
+    async fn cursors(&self) -> Result<JournalCursors>;
+    /// The highest id in the spool or the journal, or 0.
+    async fn newest_stored_id(&self) -> Result<i64>;
+    /// The events of the block that has this id, without their keys.
+    async fn read_journal(&self, id: i64) -> Result<Vec<Event>>;
+    /// Deletes some of the blocks below the id, unless they hold a parked event. Says whether more may be left.
+    async fn prune_journal(&self, below: i64) -> Result<bool>;
+
+    /// The ids and texts of some entries of a cascade index that have this parent.
+    async fn indexed_children(&self, index: i64, parent: i64, limit: usize) -> Result<Vec<(String, String)>>;
+    /// Deletes some entries of the cascade indexes with these ids. Says whether more may be left.
+    async fn prune_indexes(&self, ids: RangeInclusive<i64>) -> Result<bool>;
+
+    /// Stores the first checkpoint, unless there is one.
+    async fn begin(&self, deployment: &str, checkpoint: &str) -> Result<()>;
+    /// Changes the checkpoint in one transaction, if it is still the `earlier` one and no instance has the lease.
+    async fn amend(&self, earlier: &str, checkpoint: &str) -> Result<()>;
+    /// Gives up the checkpoint, for another or for none. Stored events stay.
+    async fn replace(&self, checkpoint: Option<&str>) -> Result<()>;
+    /// `false` if the capture has not begun.
+    async fn request_snapshot(&self, table: &str) -> Result<bool>;
+
+    /// Stores the events with the deliveries, which may also be of events that were stored before.
+    async fn park(&self, sink: &SinkScope, lease: i64, events: Parkable<'_>, deliveries: &[Delivery]) -> Result<bool>;
+    /// Some or all of the events that the sink has parked and that commit at `from` or later. Replays do not count.
+    async fn parked_since(&self, sink: &SinkScope, from: Lsn) -> Result<Vec<(OrderKey, Position)>>;
+    /// Likewise, those whose id is `first` or higher.
+    async fn parked_from_id(&self, sink: &SinkScope, first: i64) -> Result<Vec<(OrderKey, i64)>>;
+
+    /// The table and id of each barrier that holds the sink up.
+    async fn barriers(&self, sink: &SinkScope) -> Result<Vec<(String, i64)>>;
+    /// Whether an event of the table that comes before `id` holds the sink up.
+    async fn has_earlier(&self, sink: &SinkScope, table: &str, id: i64) -> Result<bool>;
+    /// The operation of the table's first event among these ids that is dead for the sink.
+    async fn first_dead(&self, sink: &SinkScope, table: &str, ids: Range<i64>) -> Result<Option<String>>;
+    /// Makes due the held events that no barrier is ahead of any more.
+    async fn release_held(&self, sink: &SinkScope) -> Result<()>;
+}

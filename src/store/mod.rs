@@ -1,0 +1,95 @@
+//! Afterword's system tables, behind one small trait for each concern. `sql` implements the traits for every database.
+
+mod admin_queries;
+mod deliveries;
+mod epochs;
+mod leases;
+mod log;
+mod sql;
+mod stalls;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+
+use crate::db::{self, AnyDriver, Database};
+use crate::error::Result;
+use crate::model::catalog::Table;
+use crate::model::system_tables::Stores;
+use sql::{Checkpoints, SqlStore};
+
+pub use admin_queries::*;
+pub use deliveries::*;
+pub use epochs::*;
+pub use leases::*;
+pub use log::*;
+pub use stalls::*;
+
+/// The system tables of one database, over one pool of connections.
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// The user's tables in the same database, over the same pool.
+    fn database(&self) -> &dyn Database;
+    /// The same database over a separate pool of `size` connections, so that neither's users can starve the other's.
+    fn with_own_pool(&self, size: usize) -> anyhow::Result<Arc<dyn Store>>;
+
+    /// The format version of the bookkeeping in `schema`, if one is recorded.
+    async fn format_version(&self, schema: &str) -> Result<Option<i64>>;
+    /// The polled tables that `migrate` has prepared, by the bookkeeping in `schema`.
+    async fn started_relays(&self, schema: &str) -> Result<Vec<String>>;
+    /// The captures for which the bookkeeping in `schema` has sinks of the deployment, each with whether an instance
+    /// delivers from it.
+    async fn registered_outboxes(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>>;
+    /// Whether the outbox has events that are pending, held or dead.
+    async fn has_undelivered_events(&self, outbox: &Table) -> Result<bool>;
+    /// The statements that close the stores' gaps, as a script has them.
+    fn migration(&self, stores: &Stores) -> Vec<String>;
+    async fn migrate(&self, stores: &Stores) -> Result<()>;
+
+    /// `lease` also bounds how long a process that freezes can keep the others from the outbox's rows.
+    fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> Arc<dyn Outbox>;
+    fn spool(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn Spool>;
+    fn epochs(self: Arc<Self>, queue: Queue) -> Arc<dyn Epochs>;
+    fn epochs_of_sets(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs>;
+    /// Call before a change set may be opened, so that it does not get the id of one that the database has lost.
+    async fn prepare_set_id(&self, sets: &Table) -> Result<()>;
+    /// Call once a change set has committed.
+    fn note_set_id(&self, sets: &Table, id: i64);
+    /// Without a `schema`, it is in the default one.
+    fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore>;
+
+    /// Deletes what was finished with before `cutoff`, among the next rows of one store from `from` on.
+    async fn prune(&self, stores: &Stores, store: Prunable, cutoff: Timestamp, from: i64) -> Result<Pruned>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prunable {
+    Events,
+    ChangeSets,
+}
+
+#[derive(Default)]
+pub struct Pruned {
+    pub deleted: usize,
+    /// Where to go on, unless the rest is too young.
+    pub next: Option<i64>,
+}
+
+/// Checks the URL, and connects only on first use. Relative paths start from `directory`.
+pub fn open(url: &str, pool: usize, directory: &Path) -> anyhow::Result<Arc<dyn Store>> {
+    let driver = db::open(url, pool, directory)?;
+    let local = match db::sqlite_path(url) {
+        Some(path) => Checkpoints::beside(&directory.join(path)),
+        None => Checkpoints::in_temporary_directory(directory),
+    };
+    Ok(match driver {
+        AnyDriver::Sqlite(driver) => SqlStore::open(driver, local),
+        AnyDriver::Postgres(driver) => SqlStore::open(driver, local),
+        AnyDriver::Mysql(driver) => SqlStore::open(driver, local),
+        #[cfg(feature = "sqlserver")]
+        AnyDriver::SqlServer(driver) => SqlStore::open(driver, local),
+    })
+}

@@ -1,0 +1,280 @@
+//! The operator's view of the outbox, and replays, for any driver.
+
+use std::collections::BTreeSet;
+
+use async_trait::async_trait;
+
+use super::table_sql::{Finish, Ledger, moment};
+use super::{SqlOutbox, commit_after, outbox_row};
+use crate::db::Access;
+use crate::db::sql::{Driver, Query, Session};
+use crate::error::Result;
+use crate::event::OrderKey;
+use crate::model::system_tables::change_sets::outbox as columns;
+use crate::store::sql::{integer, integers};
+use crate::store::{
+    Among, Backlog, DeadGroup, Delivery, DeliveryState, LiveLease, OutboxRow, Oversight, Progress, RegisteredSink,
+    Remedy, Room, Rows, Selection, Standing, Superseded, Tries, Unread, Walk,
+};
+use crate::value::{Kind, Row, Value};
+
+impl<D: Driver> SqlOutbox<D> {
+    async fn progress_in(&self, session: &mut D::Session, ids: &[i64]) -> Result<Vec<(i64, Progress)>> {
+        let Ledger { id, by_id, claims, deliveries, attempts, is_dead, is_done, .. } = &self.ledger;
+        let is_compensated = match self.ledger.has_sets {
+            true => format!("(SELECT compensated_by FROM {claims} c WHERE c.event_id = t.id) IS NOT NULL"),
+            false => "1 = 0".into(),
+        };
+        let mut params = Vec::new();
+        let [is_held, is_suppressed] = [columns::HELD, columns::SUPPRESSED].map(|state| self.ledger.has_state(state));
+        let text = format!(
+            "SELECT {id}, {}, {attempts}, {} FROM {by_id} WHERE {} ORDER BY {id}",
+            moment::<D>(&self.ledger.dispatched_at),
+            [is_dead, &is_held, &is_suppressed, &is_compensated, is_done].map(|it| D::flag(it)).join(", "),
+            D::among(&mut params, id, ids),
+        );
+        let kinds = [Kind::BigInt, Kind::TimestampTz, Kind::BigInt].into_iter().chain(vec![Kind::Bool; 5]).collect();
+        let progress = |row: Row| {
+            let [is_dead, is_held, is_suppressed, is_compensated, is_done] =
+                [3, 4, 5, 6, 7].map(|at| row[at] == Value::Bool(true));
+            let (dispatched_at, attempts) = (row[1].clone().into_text(), integer(&row[2]) as u32);
+            let (lagging_sinks, deliveries) = (Vec::new(), Vec::new());
+            (
+                integer(&row[0]),
+                Progress {
+                    dispatched_at,
+                    is_done,
+                    lagging_sinks,
+                    attempts,
+                    is_dead,
+                    is_held,
+                    is_suppressed,
+                    is_compensated,
+                    deliveries,
+                },
+            )
+        };
+        let mut found: Vec<_> =
+            session.query(Query::new(text, params, kinds)).await?.into_iter().map(progress).collect();
+
+        let mut params = Vec::new();
+        let text = format!(
+            "SELECT event_id, sink_id, key_hash, attempts, failures, due_ms, state, error FROM {deliveries} d WHERE {} AND {}",
+            D::among(&mut params, "d.event_id", ids),
+            self.ledger.is_own(&mut params),
+        );
+        let kinds = [vec![Kind::BigInt; 6], vec![Kind::Text; 2]].concat();
+        for row in session.query(Query::new(text, params, kinds)).await? {
+            let delivery = Delivery {
+                event: integer(&row[0]),
+                key: OrderKey(integer(&row[2])),
+                tries: Tries { attempts: integer(&row[3]) as u32, failures: integer(&row[4]) as u32 },
+                due: row[5].as_int(),
+                state: match row[6].as_text().as_deref() {
+                    Some("accepted") => DeliveryState::Accepted,
+                    Some("dead") => DeliveryState::Dead,
+                    _ => DeliveryState::Waiting,
+                },
+                error: row[7].clone().into_text(),
+            };
+            if let Ok(at) = found.binary_search_by_key(&delivery.event, |(id, _)| *id) {
+                found[at].1.attempts = found[at].1.attempts.max(delivery.tries.attempts);
+                found[at].1.deliveries.push((integer(&row[1]), delivery));
+            }
+        }
+        if matches!(self.ledger.finish, Finish::Unstore)
+            && let Some(cursors) = self.cursors_in(session).await?
+        {
+            let sinks = self.registered(session).await?;
+            for (id, progress) in &mut found {
+                let active = sinks.iter().filter(|sink| sink.is_active).map(|sink| sink.id);
+                progress.lagging_sinks = active.filter(|&sink| cursors.first_needed_by(sink) <= *id).collect();
+            }
+        }
+        Ok(found)
+    }
+
+    /// `text` is given the condition that `column` is among the ids.
+    fn of_events(column: &str, ids: &[i64], text: impl FnOnce(String) -> String) -> Query<D> {
+        let mut params = Vec::new();
+        Query::command(text(D::among(&mut params, column, ids)), params)
+    }
+
+    /// What a remedy stores for one sink. A finished event becomes pending again, so a sink that is
+    /// not to get it needs a record of where it stood.
+    fn remedy_for(
+        &self,
+        sink: &RegisteredSink,
+        remedy: Option<Remedy>,
+        events: &[(i64, OrderKey, Progress)],
+        superseded: &Superseded,
+    ) -> Vec<Query<D>> {
+        let (mut deliveries, mut keys) = (Vec::new(), BTreeSet::new());
+        // The replays that are sent whatever came later, and those that the dispatcher checks again.
+        let (mut whole, mut checked) = (Vec::new(), Vec::new());
+        for (id, key, progress) in events {
+            let known = progress.delivery(sink.id);
+            // A dead event blocks the key under which it died, whatever the rules say now.
+            let key = known.filter(|it| it.state == DeliveryState::Dead).map_or(*key, |dead| dead.key);
+            let state =
+                match remedy.filter(|remedy| remedy.applies(progress, sink.id) && !superseded.is_left(*id, sink.id)) {
+                    Some(Remedy::Discard) => DeliveryState::Accepted,
+                    Some(_) => DeliveryState::Waiting,
+                    None if known.is_some() || !progress.is_finished() || !sink.is_active => continue,
+                    None if progress.lagging_sinks.contains(&sink.id) => continue,
+                    None if progress.standing(sink.id) == Standing::Dead => DeliveryState::Dead,
+                    None => DeliveryState::Accepted,
+                };
+            if state == DeliveryState::Waiting {
+                let is_whole = matches!(superseded, Superseded::Send) || progress.standing(sink.id) != Standing::Dead;
+                if is_whole { &mut whole } else { &mut checked }.push(*id);
+            }
+            keys.insert(key);
+            deliveries.push(Delivery::new(*id, key, state));
+        }
+        let mark = |events: &[i64], is_whole| {
+            let changes = format!("replayed_ms = {}, replays_whole = {}", D::NOW_MILLIS, D::boolean(is_whole));
+            let update = D::update("d", &self.ledger.deliveries_as("d", None), &changes);
+            Self::of_events("event_id", events, |among| format!("{update} WHERE {among} AND sink_id = {}", sink.id))
+        };
+        vec![
+            self.ledger.store(sink.id, &deliveries),
+            mark(&whole, true),
+            mark(&checked, false),
+            self.ledger.promote(sink.id, sink.dead_blocks, Some(&Vec::from_iter(keys))),
+        ]
+    }
+}
+
+#[async_trait]
+impl<D: Driver> Oversight for SqlOutbox<D> {
+    async fn sinks(&self) -> Result<Vec<RegisteredSink>> {
+        self.registered(&mut self.session(Access::SingleRead).await?).await
+    }
+
+    async fn live_leases(&self) -> Result<Vec<LiveLease>> {
+        let text = |own: &str| {
+            format!(
+                "SELECT sink_id, instance_id, shards, instance FROM {} WHERE expires_ms > {} \
+                 AND sink_id IN (SELECT sink_id FROM {own}) ORDER BY instance, instance_id",
+                self.ledger.leases,
+                D::NOW_MILLIS,
+            )
+        };
+        let lease = |row: Row| LiveLease {
+            sink: integer(&row[0]),
+            instance: integer(&row[1]),
+            shards: integer(&row[2]).count_ones(),
+            label: row[3].clone().into_text().unwrap_or_default(),
+        };
+        let query = self.over_sinks(text, vec![Kind::BigInt, Kind::BigInt, Kind::BigInt, Kind::Text]);
+        Ok(self.read(query).await?.into_iter().map(lease).collect())
+    }
+
+    async fn backlog(&self, sink: i64, tenant: Option<&str>) -> Result<Backlog> {
+        let row = self.read(self.ledger.backlog(sink, tenant)).await?.pop().unwrap_or(vec![Value::Null; 5]);
+        let [events, retrying, dead] = [0, 2, 3].map(|at| integer(&row[at]).cast_unsigned());
+        let [oldest, error] = [1, 4].map(|at| row[at].clone().into_text());
+        let mut backlog = Backlog { events, oldest, retrying, dead, error };
+        // The journal's blocks do not say whose events they hold.
+        if matches!(self.ledger.finish, Finish::Unstore) && tenant.is_none() {
+            self.add_journal_backlog(sink, &mut backlog).await?;
+        }
+        Ok(backlog)
+    }
+
+    async fn held_events(&self, tenant: Option<&str>) -> Result<u64> {
+        if !self.ledger.has_sets {
+            return Ok(0);
+        }
+        Ok(integers(self.read(self.ledger.held(tenant)).await?).pop().unwrap_or(0).cast_unsigned())
+    }
+
+    async fn dead_groups(&self, tenant: Option<&str>, through: i64, limit: usize) -> Result<Vec<DeadGroup>> {
+        let group = |row: Row| DeadGroup {
+            sink: integer(&row[0]),
+            error: row[1].clone().into_text().unwrap_or_default(),
+            events: integer(&row[2]).cast_unsigned(),
+            newest: integer(&row[3]),
+        };
+        Ok(self.read(self.ledger.dead_groups(tenant, through, limit)).await?.into_iter().map(group).collect())
+    }
+
+    async fn stretch(&self, among: &Among, walk: Walk, limit: usize) -> Result<Vec<i64>> {
+        self.read(self.ledger.stretch(among, walk, limit)).await.map(integers)
+    }
+
+    async fn newest_id(&self) -> Result<i64> {
+        Ok(integers(self.read(self.ledger.max_id()).await?).pop().unwrap_or(0))
+    }
+
+    async fn entries(&self, selection: &Selection, walk: Walk, room: Room) -> Result<Vec<(OutboxRow, Progress)>> {
+        let mut session = self.session(Access::Snapshot).await?;
+        let rows = session.query(self.ledger.selected(selection, walk, room)).await?;
+        let rows: Vec<_> = rows.into_iter().map(outbox_row).collect();
+        let mut progress = self.progress_in(&mut session, &Vec::from_iter(rows.iter().map(|row| row.id))).await?;
+        session.commit().await?;
+        if matches!(walk, Walk::Below(_)) {
+            progress.reverse();
+        }
+        let Rows { rows, .. } = self.with_stored_events(Rows { rows, is_cut: false }, room.bytes).await?;
+        Ok(rows.into_iter().zip(progress).map(|(row, (_, progress))| (row, progress)).collect())
+    }
+
+    async fn progress(&self, ids: &[i64]) -> Result<Vec<(i64, Progress)>> {
+        let mut session = self.session(Access::Snapshot).await?;
+        let found = self.progress_in(&mut session, ids).await?;
+        session.commit().await.map(|()| found)
+    }
+
+    async fn ids(&self, unread: &Unread, limit: usize) -> Result<Vec<i64>> {
+        let (mut params, Ledger { id, by_id, .. }) = (Vec::new(), &self.ledger);
+        let ranges = Vec::from_iter(unread.gaps.iter().cloned().chain([unread.from..=i64::MAX]));
+        let condition = D::not_among(&mut params, id, unread.except.iter().copied());
+        let text = self.ledger.first_in_ranges(&mut params, [id, by_id, &condition], &ranges, limit);
+        self.read(Query::of_integers(text, params, 1)).await.map(integers)
+    }
+
+    async fn discard_orphans(&self, targets: &[i64], error: Option<&str>) -> Result<usize> {
+        let (mut session, mut count) = (self.exclusive().await?, 0);
+        for sink in self.registered(&mut session).await?.iter().filter(|sink| targets.contains(&sink.id)) {
+            let orphans = session.query(self.ledger.orphans(sink.id, error)).await?;
+            let keys = Vec::from_iter(orphans.iter().map(|row| OrderKey(integer(&row[1]))));
+            session.query(self.ledger.drop_records(sink.id, &integers(orphans))).await?;
+            session.query(self.ledger.promote(sink.id, sink.dead_blocks, Some(&keys))).await?;
+            count += keys.len();
+        }
+        session.commit().await.map(|()| count)
+    }
+
+    async fn apply(
+        &self,
+        remedy: Remedy,
+        targets: &[i64],
+        events: &[(i64, OrderKey)],
+        superseded: &Superseded,
+    ) -> Result<usize> {
+        let mut session = self.exclusive().await?;
+        let sinks = self.registered(&mut session).await?;
+        let is_target =
+            |sink: &RegisteredSink| targets.contains(&sink.id) && (sink.is_active || remedy == Remedy::Discard);
+        // Under these locks an undo cannot compensate them, nor retention delete them.
+        let ids: Vec<_> = events.iter().map(|(id, _)| *id).collect();
+        session.query(self.ledger.lock(&ids)).await?;
+
+        let mut chosen = Vec::new();
+        for (id, progress) in self.progress_in(&mut session, &ids).await? {
+            let applies = |sink| remedy.applies(&progress, sink) && !superseded.is_left(id, sink);
+            let is_chosen = sinks.iter().any(|sink| is_target(sink) && applies(sink.id));
+            let key = events.iter().find(|(given, _)| is_chosen && *given == id);
+            chosen.extend(key.map(|(_, key)| (id, *key, progress)));
+        }
+        let ids: Vec<_> = chosen.iter().map(|(id, ..)| *id).collect();
+        let mut queries = Vec::from_iter(self.ledger.reopen(&ids));
+        for sink in &sinks {
+            queries.extend(self.remedy_for(sink, is_target(sink).then_some(remedy), &chosen, superseded));
+        }
+        queries.extend(self.settlement(&sinks, &ids));
+        commit_after(session, queries).await.map(|()| ids.len())
+    }
+}

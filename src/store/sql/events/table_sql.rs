@@ -1,0 +1,244 @@
+//! How each kind of table that holds events looks to the statements over it, which call it `t`.
+
+use std::marker::PhantomData;
+
+use super::numbering::Numberer;
+use super::statements;
+use crate::db::sql::{Dialect, join, quote, stored};
+use crate::model::catalog::{Column, Table};
+use crate::model::relay::{Done, RelayIndex};
+use crate::model::system_tables::change_sets::{CLAIMS, OUTBOX_WITH_SETS, outbox as columns};
+use crate::model::system_tables::{
+    CASCADES, DELIVERIES, EVENT_SCHEMAS, JOURNAL, LEASES, LOG_PREFIX, LOGS, OUTBOX, PENDING, Polled, RELAY_PREFIX,
+    SINKS, spool_name,
+};
+use crate::store::sql::relay;
+use crate::value::{Kind, Value};
+
+/// Those of an `OutboxRow`, up to its cells.
+const ROW_KINDS: [Kind; 10] = [
+    Kind::BigInt,
+    Kind::Text,
+    Kind::Text,
+    Kind::Text,
+    Kind::Text,
+    Kind::TimestampTz,
+    Kind::Bool,
+    Kind::BigInt,
+    Kind::BigInt,
+    Kind::Text,
+];
+const NO_CHANGE_SET: &str = "NULL, NULL, NULL, NULL";
+
+pub struct Ledger<D> {
+    /// What its sinks are registered under.
+    pub name: String,
+    pub outbox: String,
+    /// The table as `t`, for statements over its pending rows.
+    pub pending: String,
+    /// Likewise for those that lock rows by their ids: pending ones, and any.
+    pub pending_by_id: String,
+    pub by_id: String,
+    /// The condition that a row of it is still to be sent, now or after a hold.
+    pub is_pending: String,
+    /// The integer column by which the bookkeeping knows a row, bare and as an expression.
+    pub id_column: String,
+    pub id: String,
+    /// A column of it that a lock may set to itself.
+    pub spare: Option<String>,
+    /// Further expressions over a row, the first as a text.
+    pub public_id: String,
+    pub aggregate: String,
+    pub created_at: String,
+    pub dispatched_at: String,
+    pub is_done: String,
+    tenant: Tenant,
+    pub is_dead: String,
+    pub attempts: &'static str,
+    /// The select list of an `OutboxRow`, and its kinds.
+    pub row: (String, Vec<Kind>),
+    pub finish: Finish,
+    pub numberer: Option<Numberer>,
+    /// For a transaction to run before it locks rows, if they are an application's.
+    pub courtesy: Option<&'static str>,
+    pub has_sets: bool,
+    pub claims: String,
+    pub sinks: String,
+    pub leases: String,
+    pub deliveries: String,
+    pub logs: String,
+    pub journal: String,
+    pub event_schemas: String,
+    pub cascades: String,
+    dialect: PhantomData<D>,
+}
+
+/// Where a row has its tenant.
+enum Tenant {
+    Nowhere,
+    Column(Box<Column>),
+    InEvent,
+}
+
+/// What becomes of a row with which every sink has finished.
+pub enum Finish {
+    /// Its own columns say how it ended.
+    Settle,
+    /// Unless it is dead for some sink, a column gets the second value. A replay gives it the third.
+    Mark([String; 3]),
+    Delete,
+    /// It is there only for the sinks that have a record of it, and goes with the last.
+    Unstore,
+}
+
+pub fn moment<D: Dialect>(expression: &str) -> String {
+    D::output(&Column::new("", Kind::TimestampTz, "timestamptz"), expression)
+}
+
+impl<D: Dialect> Ledger<D> {
+    /// As for a table with the outbox's first columns, whose rows are all pending. `home` has the bookkeeping.
+    fn new(name: String, home: &str, table: String) -> Self {
+        Self {
+            name,
+            pending: format!("{table} AS t"),
+            pending_by_id: format!("{table} AS t{}", D::steer(None)),
+            by_id: format!("{table} AS t{}", D::steer(None)),
+            outbox: table,
+            is_pending: "1 = 1".into(),
+            id_column: "id".into(),
+            id: "t.id".into(),
+            spare: None,
+            public_id: D::as_text(&statements::integer(), "t.id"),
+            aggregate: "t.aggregate".into(),
+            created_at: "t.created_at".into(),
+            dispatched_at: "NULL".into(),
+            is_done: "1 = 1".into(),
+            tenant: Tenant::Nowhere,
+            is_dead: "1 = 0".into(),
+            attempts: "0",
+            row: (String::new(), ROW_KINDS.into()),
+            finish: Finish::Unstore,
+            numberer: None,
+            courtesy: None,
+            has_sets: false,
+            claims: D::table(home, CLAIMS.name),
+            sinks: D::table(home, SINKS.name),
+            leases: D::table(home, LEASES.name),
+            deliveries: D::table(home, DELIVERIES.name),
+            logs: D::table(home, LOGS.name),
+            journal: D::table(home, JOURNAL.name),
+            event_schemas: D::table(home, EVENT_SCHEMAS.name),
+            cascades: D::table(home, CASCADES.name),
+            dialect: PhantomData,
+        }
+    }
+
+    fn hint_at_pending(&mut self, hint: &str) {
+        // One that is steered to the key takes no second hint.
+        if self.pending_by_id == self.pending {
+            self.pending_by_id += hint;
+        }
+        self.pending += hint;
+    }
+
+    /// The deliveries under an alias, to be read by the index with this suffix, or else by the key.
+    pub fn deliveries_as(&self, alias: &str, index: Option<&str>) -> String {
+        let index = index.map(|suffix| format!("{}_{suffix}", DELIVERIES.name));
+        format!("{} AS {alias}{}", self.deliveries, D::steer(index.as_deref()))
+    }
+
+    /// The condition that a row is this tenant's.
+    pub fn is_of(&self, params: &mut Vec<D::Param>, tenant: &str) -> String {
+        match &self.tenant {
+            Tenant::Nowhere => "1 = 0".into(),
+            Tenant::Column(column) => {
+                D::identical(column, &D::as_text(column, &stored(column)), &D::text(params, tenant))
+            }
+            Tenant::InEvent => D::has_member(params, "t.event", "tenant", &Value::text(tenant)),
+        }
+    }
+
+    pub fn of_outbox(outbox: &Table) -> Self {
+        let mut ledger = Self {
+            is_pending: D::predicate(PENDING.predicate),
+            spare: outbox.spare_column.clone(),
+            dispatched_at: "t.dispatched_at".into(),
+            is_done: "t.dispatched_at IS NOT NULL".into(),
+            tenant: Tenant::Column(outbox.columns[columns::TENANT].clone().into()),
+            is_dead: D::is_set("t.dead"),
+            attempts: "t.attempts",
+            finish: Finish::Settle,
+            has_sets: outbox.columns.len() > columns::SET,
+            ..Self::new(outbox.name.clone(), &outbox.schema, D::table(&outbox.schema, &outbox.name))
+        };
+        ledger.hint_at_pending(&D::pending_hint(outbox));
+        // Whatever types the user chose, these are read as an id, four texts and a moment.
+        let output = |(column, kind): (&Column, &Kind)| {
+            D::output(&Column { kind: kind.clone(), ..column.clone() }, &stored(column))
+        };
+        let own = join(outbox.columns.iter().zip(&ROW_KINDS[..6]).map(output), ", ");
+        ledger.row.0 = if ledger.has_sets {
+            ledger.is_pending += &format!(" AND coalesce(t.state, '') <> '{}'", columns::SUPPRESSED);
+            let [id, op] = ["event_id", "op"].map(|column| {
+                let original = format!("SELECT c.{column} FROM {} c WHERE c.compensated_by = t.id", ledger.claims);
+                format!("CASE WHEN t.op = 'compensate' THEN ({original}) END")
+            });
+            format!("{own}, {}, t.change_set_id, {id}, {op}", D::flag(&format!("t.state = '{}'", columns::HELD)))
+        } else {
+            // Once `migrate` has added these, any row may be held.
+            let added = OUTBOX_WITH_SETS.columns[OUTBOX.columns.len()..].iter().map(|column| column.name);
+            let has_them = join(added.map(|name| D::has_column(outbox, name)), " AND ");
+            format!("{own}, {}, NULL, NULL, NULL", D::flag(&has_them))
+        };
+        ledger
+    }
+
+    pub fn of_relay(polled: &Polled) -> Self {
+        let Polled { table, relay, home } = polled;
+        let (id, is_pending) = (format!("t.{}", quote(polled.number())), relay::is_pending::<D>(polled));
+        let cells = table.columns_at(&relay.columns());
+        let outputs = join(cells.iter().map(|column| D::output(column, &stored(column))), ", ");
+        let kind = |column: usize| match relay.is_payload_loose && column == relay.payload {
+            true => Kind::Bytes,
+            false => table.columns[column].kind.clone(),
+        };
+        let mut ledger = Self {
+            row: (
+                format!("{id}, NULL, NULL, NULL, NULL, NULL, {NO_CHANGE_SET}, {outputs}"),
+                ROW_KINDS.into_iter().chain(relay.columns().into_iter().map(kind)).collect(),
+            ),
+            id,
+            id_column: polled.number().to_owned(),
+            spare: table.spare_column.clone(),
+            public_id: D::as_text(&table.columns[relay.id], &stored(&table.columns[relay.id])),
+            aggregate: D::literal(&table.full_name()),
+            created_at: relay.time.map_or("NULL".into(), |column| stored(&table.columns[column])),
+            is_done: format!("NOT ({is_pending})"),
+            is_pending,
+            tenant: relay.tenant.map_or(Tenant::Nowhere, |column| Tenant::Column(table.columns[column].clone().into())),
+            finish: relay::mark::<D>(&relay.done).map_or(Finish::Delete, Finish::Mark),
+            numberer: Numberer::of::<D>(polled),
+            courtesy: D::YIELD_TO_OTHERS,
+            ..Self::new(format!("{RELAY_PREFIX}{}", table.full_name()), home, D::table(&table.schema, &table.name))
+        };
+        if let Done::Time(column) = &relay.done {
+            ledger.dispatched_at = format!("t.{}", quote(column));
+        }
+        if relay.indexes(table).contains(&RelayIndex::Numbered) {
+            let hint = relay.existing_index(table, RelayIndex::Numbered).map(|name| D::steer(Some(&name)));
+            ledger.by_id = ledger.pending.clone() + &hint.unwrap_or_default();
+            ledger.pending_by_id.clone_from(&ledger.by_id);
+        }
+        if let Some(name) = relay.existing_index(table, RelayIndex::Pending) {
+            ledger.hint_at_pending(&D::index_hint(&name));
+        }
+        ledger
+    }
+
+    pub fn of_spool(home: &str, slot: &str) -> Self {
+        let mut ledger = Self::new(format!("{LOG_PREFIX}{slot}"), home, D::table(home, &spool_name(slot)));
+        (ledger.public_id, ledger.tenant) = (D::as_text(&statements::text(), "t.name"), Tenant::InEvent);
+        ledger.row.0 = format!("t.id, t.aggregate, t.op, t.event, NULL, NULL, {NO_CHANGE_SET}");
+        ledger
+    }
+}

@@ -1,0 +1,68 @@
+//! Compares the store's SQL with golden files. `UPDATE_EXPECT=1 cargo test --lib golden` rewrites the files.
+
+use expect_test::expect_file;
+
+use super::events::Ledger;
+use super::migration;
+use crate::db::sqlserver::SqlServer;
+use crate::db::sqlserver::snapshots::{script, shop};
+use crate::event::OrderKey;
+use crate::model::relay::{Done, Giver, Numbering, Relay, RelayIndex};
+use crate::model::system_tables::change_sets::{CLAIMS, OUTBOX_WITH_SETS};
+use crate::model::system_tables::{DELIVERIES, Gap, HISTORY, Place, Polled, RelayGap, SCHEMAS, Stores};
+use crate::problem::Problems;
+use crate::store::{Delivery, DeliveryState, SinkScope};
+
+#[test]
+fn of_migrations() {
+    let (table, span) = (shop().tables.remove(1), Problems::default().add_file("a.rules".as_ref(), "").span(0..0));
+    let relay = Relay {
+        span,
+        id: 0,
+        key: 1,
+        event_type: 1,
+        payload: 2,
+        is_payload_loose: false,
+        aggregate: None,
+        tenant: None,
+        time: None,
+        headers: Vec::new(),
+        order: None,
+        done: Done::Time("published_at".into()),
+        starts_now: true,
+        numbering: Some(Numbering { column: "afterword_order".into(), giver: Giver::Afterword }),
+    };
+    let polled = Box::new(Polled { table, relay, home: "dbo".into() });
+    let place = |name: &str| Place { schema: "dbo".into(), name: name.into(), span };
+    let mut stores = Stores::default();
+    stores.gaps.extend(
+        [&OUTBOX_WITH_SETS, &DELIVERIES, &HISTORY, &CLAIMS, &SCHEMAS].map(|it| (place(it.name), Gap::Table(it))),
+    );
+    stores.gaps.push((place("__afterword_format"), Gap::FormatVersion));
+    let gaps = [RelayGap::Number, RelayGap::Done, RelayGap::Start, RelayGap::Index(RelayIndex::Unnumbered)];
+    stores.gaps.extend(gaps.map(|gap| (place("Lines"), Gap::Relay(polled.clone(), gap))));
+    expect_file!["golden/migrations.sql"].assert_eq(&(migration::statements::<SqlServer>(&stores).join("\n\n") + "\n"));
+}
+
+#[test]
+fn of_delivery() {
+    let ledger = Ledger::<SqlServer>::of_outbox(&shop().tables[2]);
+    let (sink, ids) =
+        (&SinkScope { id: 5, deployment: String::new(), name: "hook".into(), dead_blocks: true }, &[1, 2]);
+    let queries = [
+        ledger.unread_from(5, 1, 100),
+        ledger.unread_in_gaps(5, &[1..=9], ids, 100),
+        ledger.stamp(ids),
+        ledger.lock(ids),
+        ledger.claim(5, ids),
+        ledger.store(5, &[Delivery::new(1, OrderKey(-3), DeliveryState::Waiting)]),
+        ledger.promote(5, true, Some(&[OrderKey(-3)])),
+        ledger.due(sink, 0..=9, (0b101, &[]), 100),
+        ledger.queues(sink, vec![[-3, 9]]),
+        ledger.backlog(5, Some("acme")),
+        ledger.dead_groups(None, 9, 20),
+        ledger.noting_uncovered(5, ids, "[]"),
+    ];
+    let queries = queries.into_iter().chain(ledger.supersedable_by_key(5, &[[-3, 9]]));
+    expect_file!["golden/delivery.sql"].assert_eq(&script(queries.chain(ledger.settlement(&[5], ids))));
+}

@@ -1,0 +1,164 @@
+//! The store's traits in standard SQL, over each database's dialect and driver.
+
+mod epochs;
+mod events;
+#[cfg(all(test, feature = "sqlserver"))]
+mod golden;
+mod migration;
+mod relay;
+mod retention;
+mod stalls;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+
+use super::{Epochs, Outbox, Prunable, Pruned, Queue, Spool, StallStore, Store};
+use crate::db::sql::{Driver, Query, SqlDatabase, Workload};
+use crate::db::{Access, Database, Deadline};
+use crate::error::Result;
+use crate::model::catalog::Table;
+use crate::model::system_tables::change_sets::outbox::SUPPRESSED;
+use crate::model::system_tables::{FORMAT, LEASES, RELAYS, SINKS, Stores};
+use crate::value::{Kind, Row, Value};
+use epochs::{Series, SqlEpochs, TableEpochs};
+use events::{Ledger, SqlOutbox};
+use stalls::SqlStallStore;
+
+pub use epochs::Checkpoints;
+
+pub struct SqlStore<D> {
+    database: SqlDatabase<D>,
+    local: Arc<Checkpoints>,
+}
+
+impl<D: Driver> SqlStore<D> {
+    pub fn open(driver: D, local: Arc<Checkpoints>) -> Arc<dyn Store> {
+        Arc::new(Self { database: SqlDatabase(driver), local })
+    }
+
+    fn driver(&self) -> &D {
+        &self.database.0
+    }
+
+    async fn run(
+        &self,
+        access: Access,
+        workload: Workload,
+        deadline: Deadline,
+        queries: Vec<Query<D>>,
+    ) -> Result<Vec<Row>> {
+        self.database.run(access, workload, deadline, queries).await
+    }
+}
+
+#[async_trait]
+impl<D: Driver> Store for SqlStore<D> {
+    fn database(&self) -> &dyn Database {
+        &self.database
+    }
+
+    fn with_own_pool(&self, size: usize) -> anyhow::Result<Arc<dyn Store>> {
+        Ok(Self::open(self.driver().with_own_pool(size)?, self.local.clone()))
+    }
+
+    async fn format_version(&self, schema: &str) -> Result<Option<i64>> {
+        let query =
+            Query::of_integers(format!("SELECT max(version) FROM {}", D::table(schema, FORMAT.name)), Vec::new(), 1);
+        let rows = self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?;
+        Ok(rows.first().and_then(|row| row[0].as_int()))
+    }
+
+    async fn started_relays(&self, schema: &str) -> Result<Vec<String>> {
+        let query =
+            Query::new(format!("SELECT name FROM {}", D::table(schema, RELAYS.name)), Vec::new(), vec![Kind::Text]);
+        let rows = self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?;
+        Ok(rows.into_iter().flatten().filter_map(Value::into_text).collect())
+    }
+
+    async fn registered_outboxes(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>> {
+        let (mut params, [sinks, leases]) = (Vec::new(), [SINKS.name, LEASES.name].map(|name| D::table(schema, name)));
+        let text = format!(
+            "SELECT s.outbox, count(l.lease_id) FROM {sinks} s \
+             LEFT JOIN {leases} l ON l.sink_id = s.sink_id AND l.expires_ms > {} \
+             WHERE s.deployment = {} GROUP BY s.outbox",
+            D::NOW_MILLIS,
+            D::text(&mut params, deployment),
+        );
+        let query = Query::new(text, params, vec![Kind::Text, Kind::BigInt]);
+        let rows = self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?;
+        Ok(rows.iter().filter_map(|row| Some((row[0].as_text()?.into_owned(), row[1].as_int()? > 0))).collect())
+    }
+
+    async fn has_undelivered_events(&self, outbox: &Table) -> Result<bool> {
+        let table = D::table(&outbox.schema, &outbox.name);
+        let mut rows = format!("1 FROM {table} t WHERE t.dispatched_at IS NULL");
+        if outbox.column_named("state").is_some() {
+            rows += &format!(" AND coalesce(t.state, '') <> '{SUPPRESSED}'");
+        }
+        let query = Query::of_integers(D::first(1, &rows), Vec::new(), 1);
+        Ok(!self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?.is_empty())
+    }
+
+    fn migration(&self, stores: &Stores) -> Vec<String> {
+        migration::statements::<D>(stores).into_iter().map(|statement| statement + D::STATEMENT_END).collect()
+    }
+
+    async fn migrate(&self, stores: &Stores) -> Result<()> {
+        let statements = migration::statements::<D>(stores);
+        let queries = statements.into_iter().map(|text| Query::command(text, Vec::new())).collect();
+        self.run(Access::Write, Workload::Requests, Deadline::distant(), queries).await.map(drop)
+    }
+
+    fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> Arc<dyn Outbox> {
+        let ledger = match queue {
+            Queue::Outbox(table) => Ledger::of_outbox(table),
+            Queue::Relay(polled) => Ledger::of_relay(polled),
+        };
+        let series = Series::of_queue(queue, &self.local);
+        Arc::new(SqlOutbox::new(self, ledger, lease).with_epochs(series))
+    }
+
+    fn spool(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn Spool> {
+        Arc::new(SqlOutbox::new(self, Ledger::of_spool(schema, slot), lease))
+    }
+
+    fn epochs(self: Arc<Self>, queue: Queue) -> Arc<dyn Epochs> {
+        Arc::new(TableEpochs { series: Series::of_queue(queue, &self.local), database: self })
+    }
+
+    fn epochs_of_sets(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs> {
+        Arc::new(TableEpochs { series: Series::of_change_sets(sets, &self.local), database: self })
+    }
+
+    async fn prepare_set_id(&self, sets: &Table) -> Result<()> {
+        if !self.local.of(&sets.full_name()).is_fresh() {
+            SqlEpochs { database: self, series: &Series::of_change_sets(sets, &self.local) }.enter().await?;
+        }
+        Ok(())
+    }
+
+    fn note_set_id(&self, sets: &Table, id: i64) {
+        self.local.of(&sets.full_name()).note_generated(id);
+    }
+
+    fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore> {
+        Arc::new(SqlStallStore::new(self, schema, deployment))
+    }
+
+    async fn prune(&self, stores: &Stores, store: Prunable, cutoff: Timestamp, from: i64) -> Result<Pruned> {
+        retention::prune(self, stores, store, cutoff, from).await
+    }
+}
+
+/// A cell that is known to hold an integer.
+fn integer(value: &Value) -> i64 {
+    value.as_int().unwrap_or(0)
+}
+
+/// The first cell of each row.
+fn integers(rows: Vec<Row>) -> Vec<i64> {
+    rows.iter().map(|row| integer(&row[0])).collect()
+}

@@ -1,0 +1,176 @@
+//! The queue of sets that wait for a reviewer, and the decisions on them.
+
+use super::rows::Contents;
+use super::sets::{self, ChangeSet};
+use super::{Answer, events, revert, view};
+use crate::api::caller::Context;
+use crate::api::change_sets::UndoOptions;
+use crate::db::Transaction;
+use crate::error::{Code, Error, Result};
+use crate::model::Table;
+use crate::model::schema_history::TableThen;
+use crate::model::system_tables::change_sets::{outbox, terms};
+use crate::rules::{OnConflict, Permission};
+use crate::value::{Json, Value};
+
+/// A table that is gone or denied has no rules to go by, so it counts whether it ever had a policy.
+fn may_read_all(context: Context, set: &ChangeSet) -> bool {
+    let caller = context.caller;
+    set.tables_then(context.model).all(|then| match then {
+        TableThen::Exists(table, _) if table.denial.is_none() => caller.may(table, Permission::Read).is_ok(),
+        TableThen::Exists(_, Some(then)) | TableThen::Replaced(then) | TableThen::Dropped(then) => {
+            !then.is_restricted || caller.passes_policies()
+        }
+        TableThen::Exists(_, None) | TableThen::Unknown => caller.passes_policies(),
+    })
+}
+
+/// How many of a set's rows are within the caller's row scopes.
+#[derive(PartialEq)]
+enum InScope {
+    All,
+    Some,
+    None,
+}
+
+/// Only the tables in which the caller has a row scope count, as their cascades' rows would put any set in scope.
+async fn in_scope(context: Context<'_>, transaction: &mut dyn Transaction, set: &ChangeSet) -> Result<InScope> {
+    let is_scoped = |table: &Table| !matches!(context.caller.row_scope_in(table), Ok(None));
+    if !set.existing_tables(context.model).any(is_scoped) {
+        return Ok(InScope::All);
+    }
+    let contents = Contents::load(context.model, transaction, set).await?;
+    let scoped = contents.rows.iter().filter(|row| is_scoped(row.table));
+    let owned = Vec::from_iter(scoped.map(|row| contents.images_of(row).all(|it| context.caller.owns(row.table, it))));
+    Ok(if contents.unlocated.is_empty() && !owned.contains(&false) {
+        InScope::All
+    } else if owned.contains(&true) {
+        InScope::Some
+    } else {
+        InScope::None
+    })
+}
+
+/// Oldest first. Of more than `limit`, those whose windows close soonest.
+pub async fn queue(context: Context<'_>, transaction: &mut dyn Transaction, limit: usize) -> Result<Json> {
+    let (mut waiting, own) = (Vec::new(), sets::of_callers_tenant(context));
+    for state in [sets::HELD, sets::PARTIAL] {
+        let (mut last, enough) = (None, waiting.len() + limit);
+        while waiting.len() < enough {
+            let found = sets::after(context.model, transaction, state, &own, last.as_ref()).await?;
+            let Some(set) = found.last() else { break };
+            last = Some(set.clone());
+            for set in found.into_iter().filter(|set| set.awaits_review() && may_read_all(context, set)) {
+                if waiting.len() < enough && in_scope(context, transaction, &set).await? != InScope::None {
+                    waiting.push(set);
+                }
+            }
+        }
+    }
+    waiting.sort_by_key(|set| set.id);
+    Ok(Json::List(waiting.iter().take(limit).map(|set| view::summary(context, set, None)).collect()))
+}
+
+async fn check_may_decide(context: Context<'_>, transaction: &mut dyn Transaction, set: &ChangeSet) -> Result<()> {
+    set.check_is_known_to(context.model)?;
+    let (caller, in_scope) = (context.caller, in_scope(context, transaction, set).await?);
+    if in_scope == InScope::None {
+        return Err(sets::not_found(set.id));
+    }
+    let Some(roles) = &set.terms.approver_roles else {
+        return Err(Error::new(Code::Conflict, format!("change set {} does not wait for a reviewer", set.id)));
+    };
+    if roles.is_empty() || !roles.iter().all(|role| caller.has_role(role)) || !may_read_all(context, set) {
+        return Err(Error::denied(
+            "deciding on this set takes each approver role of its tables, and the right to read them all",
+        ));
+    }
+    if in_scope == InScope::Some {
+        return Err(Error::denied("this set also holds rows outside the caller's row scope"));
+    }
+    if set.terms.bars_requester && (caller.user.is_none() || set.requester.is_none() || caller.user == set.requester) {
+        return Err(Error::denied("this set must be decided by a known user other than its known requester"));
+    }
+    Ok(())
+}
+
+fn decided(set: &ChangeSet) -> Error {
+    Error::new(Code::Conflict, format!("change set {} is `{}`, and no longer waits for a decision", set.id, set.state))
+}
+
+pub async fn approve(
+    context: Context<'_>,
+    transaction: &mut dyn Transaction,
+    id: i64,
+    reason: Option<&str>,
+) -> Result<Json> {
+    let set = sets::lock(context, transaction, id).await?;
+    check_may_decide(context, transaction, &set).await?;
+    if !set.is_open() {
+        return Err(decided(&set));
+    }
+    super::release::locked(context.model, transaction, &[id]).await?;
+    note_decision(context, transaction, &set, "approved", reason).await.map(|()| Json::Bool(true))
+}
+
+pub async fn reject(
+    context: Context<'_>,
+    transaction: &mut dyn Transaction,
+    ids: &[i64],
+    mut options: UndoOptions,
+    reason: Option<&str>,
+    is_forced: bool,
+) -> Result<Answer> {
+    if is_forced && options.on_conflict.replace(OnConflict::Skip) == Some(OnConflict::Refuse) {
+        return Err(Error::bad_input(
+            "a forced rejection leaves conflicting rows behind, so it cannot also refuse them",
+        ));
+    }
+    let sets = sets::lock_all(context, transaction, ids).await?;
+    for set in &sets {
+        check_may_decide(context, transaction, set).await?;
+        if !set.is_open() && ![sets::UNDONE, sets::UNDOING].contains(&&*set.state) {
+            return Err(decided(set));
+        }
+    }
+    let outcome = revert::reverse_all(context, transaction, &sets, false).await?;
+    for set in sets.iter().filter(|set| set.state != sets::UNDONE) {
+        if is_forced && outcome.partial.contains(&set.id) {
+            events::end_hold(context.model, transaction, &[set.id], outbox::SUPPRESSED).await?;
+            note_decision(context, transaction, set, sets::FORCED, reason).await?;
+        } else {
+            note_decision(context, transaction, set, "rejected", reason).await?;
+        }
+    }
+    Ok(outcome.into_answer(&sets, options))
+}
+
+async fn note_decision(
+    context: Context<'_>,
+    transaction: &mut dyn Transaction,
+    set: &ChangeSet,
+    decision: &str,
+    reason: Option<&str>,
+) -> Result<()> {
+    let store = &sets::stores(context.model)?.terms;
+    if !set.terms.is_stored {
+        let roles = set.terms.approver_roles.clone().map(|roles| serde_json::Value::from_iter(roles).to_string());
+        let row = vec![
+            Value::optional_text(roles),
+            Value::Bool(set.terms.bars_requester),
+            Value::optional_text(set.terms.refuses_conflicts.then_some("refuse")),
+            Value::Null,
+            Value::Int(set.id),
+        ];
+        transaction.add(store, &terms::AGREED, &[row], &[]).await?;
+    }
+    let reviewer = Value::optional_text(context.caller.user.as_deref());
+    let row = vec![
+        Value::Int(set.id),
+        Value::text(decision),
+        reviewer,
+        Value::optional_text(reason),
+        Value::moment(context.now),
+    ];
+    transaction.change(store, &[terms::DECISION, terms::DECIDED_BY, terms::REASON, terms::DECIDED_AT], &[row]).await
+}

@@ -1,0 +1,242 @@
+//! Change sets as they are stored.
+
+use std::collections::{BTreeSet, HashMap};
+
+use jiff::Timestamp;
+use jiff::tz::Offset;
+
+use crate::api::caller::Context;
+use crate::db::{Comparison, Filter, Lock, Matching, Page, Select, Sort, Source, Transaction};
+use crate::error::{Code, Error, Result};
+use crate::model::schema_history::TableThen;
+use crate::model::system_tables::change_sets::{ChangeStores, sets, terms};
+use crate::model::{Model, Table};
+use crate::rules::{Hold, OnConflict};
+use crate::value::{Row, Value, temporal};
+
+pub use crate::model::system_tables::change_sets::{
+    sets::FORCED, sets::HELD, sets::PARTIAL, sets::RELEASED, sets::UNDOING, sets::UNDONE,
+};
+
+#[derive(Clone)]
+pub struct ChangeSet {
+    pub id: i64,
+    pub state: String,
+    /// `None` if what is stored is no time.
+    pub expires_at: Option<Timestamp>,
+    stored_expiry: Value,
+    pub created_at: Option<Timestamp>,
+    pub requester: Option<String>,
+    pub tenant: Option<String>,
+    /// `None` if what is stored is no list of names.
+    pub tables: Option<Vec<String>>,
+    pub terms: Terms,
+}
+
+#[derive(Clone, Default)]
+pub struct Terms {
+    /// Present if the set waits for a reviewer, who needs all of them.
+    pub approver_roles: Option<BTreeSet<String>>,
+    pub bars_requester: bool,
+    pub decision: Option<String>,
+    pub decided_by: Option<String>,
+    pub reason: Option<String>,
+    /// By default an undo changes nothing if any row conflicts.
+    pub refuses_conflicts: bool,
+    /// The revision of the schema history whose names the set uses. Format 1 and other programs store none.
+    pub revision: Option<i64>,
+    pub is_stored: bool,
+}
+
+pub const OLDEST_FIRST: &[Sort] = &[Sort { column: sets::ID, is_descending: false }];
+pub const NEWEST_FIRST: &[Sort] = &[Sort { column: sets::ID, is_descending: true }];
+
+pub fn stores(model: &Model) -> Result<&ChangeStores> {
+    model.changes.as_ref().ok_or_else(|| Error::bad_input("no table is deferrable"))
+}
+
+pub fn equal(column: usize, value: Value) -> Filter {
+    Filter::Compare(column, Comparison::Identical, value)
+}
+
+/// A set with no tenant is for callers with none.
+pub fn of_callers_tenant(context: Context) -> Filter {
+    let Some((claimed, canonical)) = context.caller.tenant.as_deref().zip(context.tenant()) else {
+        return Filter::IsNull(sets::TENANT);
+    };
+    // A set from before the tenant columns had their present type has the claim's own spelling.
+    let spellings = BTreeSet::from([claimed, &canonical]);
+    Filter::Any(spellings.into_iter().map(|tenant| equal(sets::TENANT, Value::text(tenant))).collect())
+}
+
+fn time(value: &Value) -> Option<Timestamp> {
+    Offset::UTC.to_timestamp(temporal::to_utc(&value.as_text()?)?).ok()
+}
+
+impl ChangeSet {
+    /// Its events and its rows still await an outcome.
+    pub fn is_open(&self) -> bool {
+        [HELD, PARTIAL].contains(&&*self.state) && self.terms.decision.as_deref() != Some(FORCED)
+    }
+
+    pub fn awaits_review(&self) -> bool {
+        self.is_open() && self.terms.approver_roles.is_some()
+    }
+
+    /// What has become of each of its tables.
+    pub fn tables_then<'a>(&self, model: &'a Model) -> impl Iterator<Item = TableThen<'a>> {
+        let named = self.tables.iter().flatten().map(|name| model.table_then(name, self.terms.revision));
+        named.chain(self.tables.is_none().then_some(TableThen::Unknown))
+    }
+
+    /// Those of its tables that still exist, under whatever name.
+    pub fn existing_tables<'a>(&self, model: &'a Model) -> impl Iterator<Item = &'a Table> {
+        self.tables_then(model)
+            .filter_map(|then| if let TableThen::Exists(table, _) = then { Some(table) } else { None })
+    }
+
+    /// Another instance may have made the set under a schema that this one has yet to load.
+    pub fn check_is_known_to(&self, model: &Model) -> Result<()> {
+        let is_newer = self.terms.revision > Some(model.schema_history.revision());
+        let is_missing = |then| matches!(then, TableThen::Unknown | TableThen::Dropped(_));
+        if is_newer && self.tables_then(model).any(is_missing) { Err(Error::stale_model()) } else { Ok(()) }
+    }
+
+    /// For a set that another program made, the rules as they are now.
+    fn terms_by_rules(&self, model: &Model) -> Terms {
+        let rules: Vec<_> = self.existing_tables(model).filter_map(|table| table.deferral.as_ref()).collect();
+        let is_reviewed = rules.iter().any(|rule| rule.hold == Hold::UntilApproved);
+        Terms {
+            approver_roles: is_reviewed.then(|| rules.iter().filter_map(|rule| rule.approver_role.clone()).collect()),
+            bars_requester: rules.iter().any(|rule| !rule.self_approve),
+            refuses_conflicts: rules.iter().any(|rule| rule.on_conflict == OnConflict::Refuse),
+            ..Terms::default()
+        }
+    }
+}
+
+/// A set of the caller's tenant.
+pub async fn lock(context: Context<'_>, transaction: &mut dyn Transaction, id: i64) -> Result<ChangeSet> {
+    find(context.model, transaction, id, of_callers_tenant(context), Some(Lock::Row)).await
+}
+
+/// Sets of the caller's tenant, newest first. They are locked in that order too, so two undos do not deadlock.
+pub async fn lock_all(context: Context<'_>, transaction: &mut dyn Transaction, ids: &[i64]) -> Result<Vec<ChangeSet>> {
+    if ids.is_empty() {
+        return Err(Error::bad_input("give the id of at least one change set"));
+    }
+    if ids.len() > context.limits.page_rows {
+        return Err(Error::too_large("page-rows", context.limits.page_rows, "undo fewer sets at once"));
+    }
+    let mut sets = Vec::new();
+    for &id in BTreeSet::from_iter(ids).into_iter().rev() {
+        sets.push(lock(context, transaction, id).await?);
+    }
+    Ok(sets)
+}
+
+pub fn not_found(id: i64) -> Error {
+    Error::new(Code::NotFound, format!("the caller has no change set {id}"))
+}
+
+pub async fn find(
+    model: &Model,
+    transaction: &mut dyn Transaction,
+    id: i64,
+    among: Filter,
+    lock: Option<Lock>,
+) -> Result<ChangeSet> {
+    let filter = Filter::All(vec![equal(sets::ID, Value::Int(id)), among]);
+    let found = select(model, transaction, &filter, &[], None, lock).await?.pop();
+    found.ok_or_else(|| not_found(id))
+}
+
+pub async fn select(
+    model: &Model,
+    transaction: &mut dyn Transaction,
+    filter: &Filter,
+    sort: &[Sort],
+    page: Option<Page>,
+    lock: Option<Lock>,
+) -> Result<Vec<ChangeSet>> {
+    let stores = stores(model)?;
+    let select = Select {
+        source: Source { table: &stores.sets, matching: None, filter },
+        columns: &Vec::from_iter(0..=sets::CREATED_AT),
+        sort,
+        page,
+        max_rows: None,
+        max_bytes: usize::MAX,
+        lock,
+    };
+    let rows = transaction.select(&select).await?;
+    let ids: Vec<Row> = rows.iter().map(|(_, row)| vec![row[sets::ID].clone()]).collect();
+    let columns = Vec::from_iter(0..=terms::SCHEMA_REVISION);
+    let select = Select::matching(&stores.terms, Matching::on(&[terms::SET], &ids), Filter::EVERYTHING, &columns);
+    let agreed: HashMap<_, _> = transaction.select(&select).await?.into_iter().collect();
+
+    let text = |row: &Row, column: usize| row[column].clone().into_text();
+    let set = |(place, (_, row)): (usize, &(usize, Row))| {
+        let mut set = ChangeSet {
+            id: row[sets::ID].as_int().unwrap_or(0),
+            state: text(row, sets::STATE).unwrap_or_default(),
+            expires_at: time(&row[sets::EXPIRES_AT]),
+            stored_expiry: row[sets::EXPIRES_AT].clone(),
+            created_at: time(&row[sets::CREATED_AT]),
+            requester: text(row, sets::REQUESTER),
+            tenant: text(row, sets::TENANT),
+            tables: text(row, sets::TABLES).and_then(|json| serde_json::from_str(&json).ok()),
+            terms: Terms::default(),
+        };
+        set.terms = agreed.get(&place).map_or_else(
+            || set.terms_by_rules(model),
+            |row| Terms {
+                approver_roles: text(row, terms::APPROVER_ROLES)
+                    .map(|json| serde_json::from_str(&json).unwrap_or_default()),
+                bars_requester: row[terms::BARS_REQUESTER] == Value::Bool(true),
+                decision: text(row, terms::DECISION),
+                decided_by: text(row, terms::DECIDED_BY),
+                reason: text(row, terms::REASON),
+                refuses_conflicts: text(row, terms::ON_CONFLICT).as_deref().and_then(OnConflict::named)
+                    == Some(OnConflict::Refuse),
+                revision: row[terms::SCHEMA_REVISION].as_int(),
+                is_stored: true,
+            },
+        );
+        set
+    };
+    Ok(rows.iter().enumerate().map(set).collect())
+}
+
+/// The sets in a state that come after `last`, those whose windows close soonest first.
+pub async fn after(
+    model: &Model,
+    transaction: &mut dyn Transaction,
+    state: &str,
+    also: &Filter,
+    last: Option<&ChangeSet>,
+) -> Result<Vec<ChangeSet>> {
+    let (filter, sort) = by_window(state, also, last, false);
+    select(model, transaction, &filter, &sort, Some(Page { limit: 1000, offset: 0 }), None).await
+}
+
+/// One state at a time, and in the order of its index, so that no planner walks all sets by id.
+pub fn by_window(state: &str, also: &Filter, last: Option<&ChangeSet>, is_descending: bool) -> (Filter, [Sort; 2]) {
+    let mut filter = vec![equal(sets::STATE, Value::text(state)), also.clone()];
+    if let Some(last) = last {
+        let [from, beyond] = if is_descending {
+            [Comparison::AtMost, Comparison::Less]
+        } else {
+            [Comparison::AtLeast, Comparison::Greater]
+        };
+        let expires = |how| Filter::Compare(sets::EXPIRES_AT, how, last.stored_expiry.clone());
+        let breaks_tie = Filter::Compare(sets::ID, beyond, Value::Int(last.id));
+        filter.extend([expires(from), Filter::Any(vec![expires(beyond), breaks_tie])]);
+    }
+    (Filter::All(filter), [sets::EXPIRES_AT, sets::ID].map(|column| Sort { column, is_descending }))
+}
+
+pub async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[i64], state: &str) -> Result<()> {
+    let rows: Vec<_> = ids.iter().map(|&id| vec![Value::Int(id), Value::text(state)]).collect();
+    transaction.change(&stores(model)?.sets, &[sets::STATE], &rows).await
+}

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::search::{MOST_CAUSES, PAGE, Search, Selector, aggregate};
-use super::{Desk, EventView, KnownSink, Operator};
+use super::{EventView, KnownSink, Operator, TableAdmin};
 use crate::error::{Code, Error, Result};
 use crate::event::{Event, OrderKey};
 use crate::model::system_tables::RELAY_PREFIX;
-use crate::source::Holding;
-use crate::store::{Among, Progress, Standing, Walk};
+use crate::source::SourceKind;
+use crate::store::{Among, DeliveryStatus, Progress, Walk};
 
 const SHOWN: usize = 50;
 /// No index gives events by table, key or time. So a first step answers at once, and later ones go further.
@@ -51,7 +51,7 @@ enum Hindrance {
     Behind {
         id: serde_json::Value,
         row: i64,
-        state: Standing,
+        state: DeliveryStatus,
     },
 }
 
@@ -69,13 +69,13 @@ pub struct DeadCause {
 
 impl Operator<'_> {
     /// Without a capture in the selector, the one that gives its table's events.
-    fn desk_for(&self, selector: &Selector) -> Result<&Desk<'_>> {
+    fn desk_for(&self, selector: &Selector) -> Result<&TableAdmin<'_>> {
         let (desks, model) = (self.desks_for(selector)?, &self.sources.settings.model);
         let name = selector.table.as_deref().map(|name| aggregate(model, name)).unwrap_or_default();
-        let gives = |desk: &&&Desk| match desk.capture.holding {
-            Holding::Outbox => false,
-            Holding::Relay(_) => desk.capture.name.strip_prefix(RELAY_PREFIX) == Some(&name),
-            Holding::Spool => model.logs(&name),
+        let gives = |desk: &&&TableAdmin| match desk.capture.holding {
+            SourceKind::Outbox => false,
+            SourceKind::Relay(_) => desk.capture.name.strip_prefix(RELAY_PREFIX) == Some(&name),
+            SourceKind::Log => model.logs(&name),
         };
         Ok(desks.iter().find(gives).unwrap_or(&desks[0]))
     }
@@ -134,7 +134,7 @@ impl Operator<'_> {
     }
 }
 
-impl Desk<'_> {
+impl TableAdmin<'_> {
     /// The key's first events that wait at each sink, and its first dead ones.
     async fn stuck(&self, key: OrderKey, each: usize) -> Result<Events> {
         let (start, mut rows) = (Walk::Above(i64::MIN), Vec::new());
@@ -157,18 +157,19 @@ impl Desk<'_> {
     /// `of_key` are events of the same key.
     fn hindrance(&self, sink: &KnownSink, event: &Event, progress: &Progress, of_key: &Events) -> Option<Hindrance> {
         let standing = progress.standing(sink.id);
-        if matches!(standing, Standing::Delivered | Standing::Pending | Standing::Held) && self.filters_out(sink, event)
+        if matches!(standing, DeliveryStatus::Delivered | DeliveryStatus::Pending | DeliveryStatus::Held)
+            && self.filters_out(sink, event)
         {
             return Some(Hindrance::Filtered);
         }
         let holds_up = |(ahead, progress): &&(Event, Progress)| match progress.standing(sink.id) {
-            Standing::Delivered | Standing::Suppressed => false,
-            Standing::Dead => sink.dead_blocks,
-            Standing::Retrying => true,
-            Standing::Pending | Standing::Held => !self.filters_out(sink, ahead),
+            DeliveryStatus::Delivered | DeliveryStatus::Suppressed => false,
+            DeliveryStatus::Dead => sink.dead_blocks,
+            DeliveryStatus::Retrying => true,
+            DeliveryStatus::Pending | DeliveryStatus::Held => !self.filters_out(sink, ahead),
         };
         let earlier = of_key.range(..event.id).map(|(_, found)| found);
-        let (ahead, progress) = earlier.filter(|_| standing == Standing::Pending).find(holds_up)?;
+        let (ahead, progress) = earlier.filter(|_| standing == DeliveryStatus::Pending).find(holds_up)?;
         Some(Hindrance::Behind { id: self.public_id(ahead), row: ahead.id, state: progress.standing(sink.id) })
     }
 }
@@ -178,7 +179,8 @@ impl Search<'_> {
     async fn step(&mut self, is_first: bool) -> Result<(Events, Option<i64>)> {
         let Selector { state, key, .. } = self.selector;
         if self.among.is_none() && self.selection.ids.is_none() {
-            let is_pending = matches!(state, Some(Standing::Pending | Standing::Held | Standing::Retrying));
+            let is_pending =
+                matches!(state, Some(DeliveryStatus::Pending | DeliveryStatus::Held | DeliveryStatus::Retrying));
             self.among = Some(if is_pending { Among::Pending } else { Among::All });
         }
         // One more than is shown tells whether there are more.

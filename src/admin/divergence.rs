@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::Desk;
+use super::TableAdmin;
 use crate::error::Result;
 use crate::store::{Divergence, Epoch, NO_ID};
 
@@ -38,7 +38,7 @@ impl DivergenceStatus {
     }
 }
 
-impl Desk<'_> {
+impl TableAdmin<'_> {
     pub(super) async fn divergences(&self) -> Result<Vec<DivergenceStatus>> {
         let Some(epochs) = &self.capture.epochs else { return Ok(Vec::new()) };
         let (epochs, capture) = (epochs.list().await?, &self.capture.name);

@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use jiff::Timestamp;
 
 use super::search::{MOST_CAUSES, PAGE, Selector, aggregate};
-use super::{Desk, EventView, KnownSink, Operator};
+use super::{EventView, KnownSink, Operator, TableAdmin};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::problem::suggest;
-use crate::store::{Remedy, Room, Selection, Superseded, Walk};
+use crate::store::{BatchLimit, Remedy, Selection, Superseded, Walk};
 
 /// How many events a replay or a discard has met.
 #[derive(Default)]
@@ -78,7 +78,7 @@ impl Operator<'_> {
         let selection = Selection { aggregate: Some(aggregate(model, name)), ..Selection::default() };
         let mut is_known = model.table_named(&aggregate(model, name)).is_some();
         for desk in &self.desks {
-            let one = Room { events: 1, ..PAGE };
+            let one = BatchLimit { events: 1, ..PAGE };
             is_known =
                 is_known || !desk.capture.outbox.entries(&selection, Walk::Below(i64::MAX), one).await?.is_empty();
         }
@@ -91,7 +91,7 @@ impl Operator<'_> {
     }
 }
 
-impl Desk<'_> {
+impl TableAdmin<'_> {
     async fn list(&self, selector: &Selector, limit: usize, has_payloads: bool) -> Result<Vec<EventView>> {
         let (mut search, mut views) = (self.search(selector, Walk::Below(i64::MAX)), Vec::new());
         while views.len() < limit

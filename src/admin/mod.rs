@@ -32,11 +32,11 @@ pub use view::EventView;
 
 pub struct Operator<'a> {
     sources: &'a Sources,
-    desks: Vec<Desk<'a>>,
+    desks: Vec<TableAdmin<'a>>,
 }
 
 /// The operator's work on one table of events.
-struct Desk<'a> {
+struct TableAdmin<'a> {
     sources: &'a Sources,
     capture: &'a EventTable,
     /// The commands have none, and see everything.
@@ -69,13 +69,13 @@ impl<'a> Operator<'a> {
     pub async fn as_viewer(sources: &'a Sources, viewer: Option<Context<'a>>) -> Result<Self> {
         let mut desks = Vec::new();
         for capture in sources.event_tables() {
-            desks.push(Desk::new(sources, capture, viewer).await?);
+            desks.push(TableAdmin::new(sources, capture, viewer).await?);
         }
         Ok(Self { sources, desks })
     }
 }
 
-impl<'a> Desk<'a> {
+impl<'a> TableAdmin<'a> {
     async fn new(sources: &'a Sources, capture: &'a EventTable, viewer: Option<Context<'a>>) -> Result<Self> {
         let own = sources.settings.config.name.as_deref().unwrap_or_default();
         let known = |RegisteredSink { id, deployment, name, is_active, dead_blocks }| KnownSink {

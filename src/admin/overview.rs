@@ -14,7 +14,7 @@ use crate::runtime::activity::Series;
 use crate::runtime::metrics::Metrics;
 use crate::runtime::stall::Stall;
 use crate::source::log::LogStatus;
-use crate::source::{Holding, Sources};
+use crate::source::{SourceKind, Sources};
 
 /// A backlog that is younger is ordinary traffic.
 const LATE_SECONDS: u64 = 60;
@@ -180,8 +180,8 @@ fn with_own(mut published: Vec<Stall>, sources: &Sources, metrics: &Metrics) -> 
 impl Overview {
     pub async fn gather(sources: &Sources, viewer: Context<'_>, metrics: &Metrics) -> Result<Self> {
         let figures = async { Operator::as_viewer(sources, Some(viewer)).await?.overview(metrics).await };
-        let stores = Vec::from_iter(sources.stalls.clone());
-        let stalls = || async { with_own(published(&stores).await, sources, metrics) };
+        let system_tables = Vec::from_iter(sources.stalls.clone());
+        let stalls = || async { with_own(published(&system_tables).await, sources, metrics) };
         Ok(match unless_stalled(figures, stalls).await? {
             Figures::Read(overview) => overview,
             Figures::OnlyStalls(stalls, _) => {
@@ -232,7 +232,7 @@ impl Operator<'_> {
             let name = &desk.capture.name;
             let mut figures = SinkStatus { name: name.clone(), ..SinkStatus::default() };
             sinks.iter().for_each(|sink| figures.add(sink));
-            let own = log_health.filter(|_| desk.capture.holding == Holding::Spool);
+            let own = log_health.filter(|_| desk.capture.holding == SourceKind::Log);
             let health = sinks.iter().filter(|sink| !sink.removed).map(sink_health).chain(own).max();
             let health = health.max(stalls.iter().any(|stall| stall.task.capture == *name).then_some(Health::Stalled));
             let activity = sees_all.then(|| metrics.activity.series(|capture, _| capture == name));

@@ -3,16 +3,16 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Desk, KnownSink, Operator, no_capture};
+use super::{KnownSink, Operator, TableAdmin, no_capture};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::event::Event;
 use crate::model::Model;
 use crate::problem::suggest;
-use crate::source::Holding;
-use crate::store::{Among, Progress, Room, Selection, Standing, Walk};
+use crate::source::SourceKind;
+use crate::store::{Among, BatchLimit, DeliveryStatus, Progress, Selection, Walk};
 
 /// A page of a replay also holds up the dispatchers' records.
-pub(super) const PAGE: Room = Room { events: 1000, bytes: 4 << 20 };
+pub(super) const PAGE: BatchLimit = BatchLimit { events: 1000, bytes: 4 << 20 };
 
 pub(super) const MOST_CAUSES: usize = 100;
 
@@ -30,7 +30,7 @@ pub struct Selector {
     pub error: Option<String>,
     /// Of that error's events, all that a replay or a discard may touch.
     pub seen: Option<Seen>,
-    pub state: Option<Standing>,
+    pub state: Option<DeliveryStatus>,
     pub sink: Option<String>,
     /// `table` or `schema.table`.
     pub table: Option<String>,
@@ -50,7 +50,7 @@ pub struct Seen {
 
 impl Selector {
     pub(super) fn wants_dead(&self) -> bool {
-        self.is_dead || self.state == Some(Standing::Dead)
+        self.is_dead || self.state == Some(DeliveryStatus::Dead)
     }
 
     pub(super) fn asks_about_rows(&self) -> bool {
@@ -66,12 +66,12 @@ pub(super) fn aggregate(model: &Model, name: &str) -> String {
 
 /// A selector in the database's terms, with its place in a walk.
 pub(super) struct Search<'a> {
-    pub desk: &'a Desk<'a>,
+    pub desk: &'a TableAdmin<'a>,
     pub selector: &'a Selector,
     pub selection: Selection,
     pub sinks: Vec<&'a KnownSink>,
     pub walk: Walk,
-    pub room: Room,
+    pub room: BatchLimit,
     /// If it is set, a page looks at one stretch of these events, however few of them match.
     pub among: Option<Among>,
     /// How many events of its stretches it has passed.
@@ -80,7 +80,7 @@ pub(super) struct Search<'a> {
 
 impl Operator<'_> {
     /// Those of the selector's capture that know its sink; at least one.
-    pub(super) fn desks_for(&self, selector: &Selector) -> Result<Vec<&Desk<'_>>> {
+    pub(super) fn desks_for(&self, selector: &Selector) -> Result<Vec<&TableAdmin<'_>>> {
         let mut desks = Vec::from_iter(&self.desks);
         let first = *desks.first().ok_or_else(no_capture)?;
         let missing = |what: &str, name: &str, hint: String| {
@@ -102,13 +102,13 @@ impl Operator<'_> {
     }
 }
 
-impl Desk<'_> {
+impl TableAdmin<'_> {
     pub(super) fn search<'a>(&'a self, selector: &'a Selector, walk: Walk) -> Search<'a> {
         let is_named =
             |sink: &&KnownSink| selector.sink.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&sink.name));
         let sinks: Vec<_> = self.sinks.iter().filter(is_named).collect();
         let (ids, is_outbox) =
-            (Some(&selector.ids).filter(|ids| !ids.is_empty()), self.capture.holding == Holding::Outbox);
+            (Some(&selector.ids).filter(|ids| !ids.is_empty()), self.capture.holding == SourceKind::Outbox);
         let numbers = ids.filter(|_| is_outbox).map(|ids| ids.iter().filter_map(|id| id.parse().ok()).collect());
         let selection = Selection {
             ids: selector.rows.clone().or(numbers),
@@ -143,8 +143,8 @@ impl Search<'_> {
 
     fn matches(&self, event: &Event, progress: &Progress) -> bool {
         let has = |state| self.concerned(progress).any(|sink| progress.standing(sink.id) == state);
-        let is_in = |state| self.state(progress) == state || state != Standing::Delivered && has(state);
-        (!self.selection.is_dead || has(Standing::Dead) || self.sinks.is_empty())
+        let is_in = |state| self.state(progress) == state || state != DeliveryStatus::Delivered && has(state);
+        (!self.selection.is_dead || has(DeliveryStatus::Dead) || self.sinks.is_empty())
             && self.selector.state.is_none_or(is_in)
             && (self.selector.key.is_none() || event.subject == self.selector.key)
             && (self.selection.tenant.is_none() || event.tenant == self.selection.tenant)
@@ -152,11 +152,11 @@ impl Search<'_> {
 
     /// A retired sink counts only for its dead letters.
     pub fn concerned(&self, progress: &Progress) -> impl Iterator<Item = &KnownSink> {
-        self.sinks.iter().copied().filter(|sink| !sink.is_retired || progress.standing(sink.id) == Standing::Dead)
+        self.sinks.iter().copied().filter(|sink| !sink.is_retired || progress.standing(sink.id) == DeliveryStatus::Dead)
     }
 
     /// The worst among its sinks. With none, it stands as it would for a new one.
-    pub fn state(&self, progress: &Progress) -> Standing {
+    pub fn state(&self, progress: &Progress) -> DeliveryStatus {
         self.concerned(progress).map(|sink| progress.standing(sink.id)).max().unwrap_or(progress.standing(0))
     }
 }

@@ -1,6 +1,6 @@
 //! Retires a sink without waiting for `retire-after`.
 
-use super::{Desk, KnownSink, Operator};
+use super::{KnownSink, Operator, TableAdmin};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::problem::suggest;
 
@@ -11,7 +11,7 @@ impl Operator<'_> {
             let sinks = self.desks.iter().flat_map(|desk| desk.sinks.iter().map(move |sink| (desk, sink)));
             sinks.filter(|(_, sink)| sink.is_registered && !sink.is_retired)
         };
-        let named: Vec<(&Desk, &KnownSink)> = active().filter(|(_, sink)| sink.name == name).collect();
+        let named: Vec<(&TableAdmin, &KnownSink)> = active().filter(|(_, sink)| sink.name == name).collect();
         if named.is_empty() {
             let hint = suggest(name, active().map(|(_, sink)| &*sink.name));
             return Err(Error::new(Code::NotFound, format!("events wait for no sink `{}`: {hint}", excerpt(name))));

@@ -46,9 +46,9 @@ pub async fn unless_stalled<T, E: std::fmt::Display, S: Future<Output = Vec<Stal
 }
 
 /// Passes over a store that is missing or cannot be read.
-pub async fn published(stores: &[Arc<dyn StallStore>]) -> Vec<Stall> {
+pub async fn published(system_tables: &[Arc<dyn StallStore>]) -> Vec<Stall> {
     let mut stalls = Vec::new();
-    for store in stores {
+    for store in system_tables {
         stalls.extend(store.stalls().await.unwrap_or_default());
     }
     stalls

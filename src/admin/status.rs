@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::divergence::DivergenceStatus;
-use super::{Desk, Operator};
+use super::{Operator, TableAdmin};
 use crate::error::{Error, Result};
 use crate::runtime::stall::Stall;
 use crate::source::log::LogStatus;
@@ -97,7 +97,7 @@ impl Operator<'_> {
     }
 }
 
-impl Desk<'_> {
+impl TableAdmin<'_> {
     async fn add_instances(&self, instances: &mut Vec<InstanceStatus>) -> Result<()> {
         for own in self.capture.outbox.live_leases().await?.chunk_by(|a, b| a.instance == b.instance) {
             let (id, name) = (own[0].instance, own[0].label.clone());
@@ -114,7 +114,7 @@ impl Desk<'_> {
     }
 
     async fn backlogs(&self) -> Result<Vec<SinkStatus>> {
-        let (mut backlogs, attendance) = (Vec::new(), self.capture.outbox.attendance().await?);
+        let (mut backlogs, sink_presence) = (Vec::new(), self.capture.outbox.sink_presence().await?);
         for sink in &self.sinks {
             let backlog = self.capture.outbox.backlog(sink.id, self.tenant().as_deref()).await?;
             let (name, removed) = (sink.name.clone(), sink.is_retired);
@@ -124,7 +124,7 @@ impl Desk<'_> {
                 let age = |time| Timestamp::now().duration_since(time).as_secs().max(0).cast_unsigned();
                 (status.backlog, status.oldest_age_seconds) = (backlog.events, oldest.map(age));
                 (status.retrying, status.error) = (backlog.retrying, backlog.error);
-                let unserved = attendance.iter().find(|it| it.sink == sink.id && sink.is_own && !it.is_served);
+                let unserved = sink_presence.iter().find(|it| it.sink == sink.id && sink.is_own && !it.is_served);
                 let left = |spent| self.sources.settings.config.dispatch.retire_after.saturating_sub(spent).as_secs();
                 status.retires_in_seconds = unserved.and_then(|it| it.unserved_for).map(left);
             }

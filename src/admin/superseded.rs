@@ -4,13 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::search::PAGE;
-use super::{Desk, KnownSink};
+use super::{KnownSink, TableAdmin};
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
-use crate::source::Holding;
-use crate::store::{Progress, Selection, Standing, Walk};
+use crate::source::SourceKind;
+use crate::store::{DeliveryStatus, Progress, Selection, Walk};
 
-impl Desk<'_> {
+impl TableAdmin<'_> {
     /// Gives each as its id and its sink's.
     pub(super) async fn superseded(
         &self,
@@ -19,13 +19,13 @@ impl Desk<'_> {
     ) -> Result<HashSet<(i64, i64)>> {
         let (outbox, mut superseded) = (&self.capture.outbox, HashSet::new());
         for sink in sinks {
-            let dead = page.iter().filter(|(_, progress)| progress.standing(sink.id) == Standing::Dead);
+            let dead = page.iter().filter(|(_, progress)| progress.standing(sink.id) == DeliveryStatus::Dead);
             let dead = Vec::from_iter(dead.map(|(event, _)| event));
             let ids = Vec::from_iter(dead.iter().map(|event| event.id));
             let mut known = outbox.later_events(sink.id, &ids).await?;
             let untracked = dead.iter().filter(|event| known.get(&event.id).is_some_and(|it| !it.is_tracked));
             let untracked = Vec::from_iter(untracked.copied());
-            if !untracked.is_empty() && self.capture.holding == Holding::Outbox {
+            if !untracked.is_empty() && self.capture.holding == SourceKind::Outbox {
                 self.note_later_events(sink, &untracked).await?;
                 known = outbox.later_events(sink.id, &ids).await?;
             }
@@ -58,7 +58,8 @@ impl Desk<'_> {
                 let entries = outbox.entries(&selection, Walk::Above(after), PAGE).await?;
                 after = entries.last().map_or(newest, |(row, _)| row.id);
                 let mut supersessions = Vec::new();
-                for (row, _) in entries.into_iter().filter(|(_, it)| it.standing(sink.id) == Standing::Delivered) {
+                for (row, _) in entries.into_iter().filter(|(_, it)| it.standing(sink.id) == DeliveryStatus::Delivered)
+                {
                     let mut event = Arc::new(self.capture.describer.event(row));
                     if keys.contains(&event.key) && self.subscription(sink).is_none_or(|it| it.admit(&mut event)) {
                         supersessions.extend(event.supersession());

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use crate::db::Horizon;
+use crate::db::HighWaterMark;
 use crate::error::Result;
 use crate::event::Event;
 use crate::source::EventTable;
 use crate::source::outbox::{Cursor, place_in_epoch};
-use crate::store::{DeliveryState, Progress, Room, Selection, Walk};
+use crate::store::{BatchLimit, DeliveryState, Progress, Selection, Walk};
 
-const STEP: Room = Room { events: 2000, bytes: 4 << 20 };
+const STEP: BatchLimit = BatchLimit { events: 2000, bytes: 4 << 20 };
 /// Beyond this many undelivered events, the oldest are no longer followed.
 const MOST_AWAITED: usize = 1_000_000;
 /// What is assumed where the database does not show its open writers.
@@ -62,11 +62,11 @@ impl<'a> Tail<'a> {
     }
 
     /// Without any horizon, every id that was printed would have to be remembered.
-    fn assumed_horizon(&mut self) -> Option<Horizon> {
+    fn assumed_mark(&mut self) -> Option<HighWaterMark> {
         let (max_id, since) = self.mark;
         (since.elapsed() > LONGEST_TRANSACTION).then(|| {
             self.mark = (self.cursor.unread().from.saturating_sub(1), Instant::now());
-            Horizon { max_id, writers: Vec::new() }
+            HighWaterMark { max_id, writers: Vec::new() }
         })
     }
 
@@ -74,9 +74,9 @@ impl<'a> Tail<'a> {
     async fn look(&mut self) -> Result<bool> {
         let outbox = &self.capture.outbox;
         if self.cursor.has_gaps() {
-            let horizon = outbox.horizon().await?;
-            if let Some(horizon) = horizon.or_else(|| self.assumed_horizon()) {
-                self.cursor.observe(horizon);
+            let high_water_mark = outbox.high_water_mark().await?;
+            if let Some(high_water_mark) = high_water_mark.or_else(|| self.assumed_mark()) {
+                self.cursor.observe(high_water_mark);
             }
         }
         let new = outbox.ids(&self.cursor.unread(), STEP.events).await?;

@@ -5,11 +5,11 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::search::Search;
-use super::{Desk, KnownSink};
+use super::{KnownSink, TableAdmin};
 use crate::api::caller::Reveal;
 use crate::event::Event;
-use crate::source::Holding;
-use crate::store::{HELD, Progress, Standing, UNTRIED};
+use crate::source::SourceKind;
+use crate::store::{DeliveryStatus, HELD, Progress, UNTRIED};
 use crate::value::Value;
 
 #[derive(Serialize)]
@@ -24,7 +24,7 @@ pub struct EventView {
     pub dispatched_at: Option<String>,
     pub change_set: Option<i64>,
     /// The worst among its sinks.
-    pub state: Standing,
+    pub state: DeliveryStatus,
     pub attempts: u32,
     pub sinks: Vec<DeliveryView>,
     /// Also absent if the viewer may not see it.
@@ -35,7 +35,7 @@ pub struct EventView {
 #[derive(Serialize)]
 pub struct DeliveryView {
     pub name: String,
-    pub state: Standing,
+    pub state: DeliveryStatus,
     /// Known for each sink only until all have finished with the event.
     pub attempts: Option<u32>,
     pub error: Option<String>,
@@ -92,8 +92,8 @@ impl Search<'_> {
     }
 }
 
-impl Desk<'_> {
+impl TableAdmin<'_> {
     pub(super) fn public_id(&self, event: &Event) -> serde_json::Value {
-        if self.capture.holding == Holding::Outbox { event.id.into() } else { event.public_id().to_string().into() }
+        if self.capture.holding == SourceKind::Outbox { event.id.into() } else { event.public_id().to_string().into() }
     }
 }

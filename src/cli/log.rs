@@ -8,7 +8,7 @@ use clap::{Args, Subcommand};
 use super::{ConfigFile, say};
 use crate::deployment::Deployment;
 use crate::model::Table;
-use crate::model::system_tables::MissingStores;
+use crate::model::system_tables::MissingTables;
 use crate::problem::{suggest, without_controls};
 use crate::source::log::LogCapture;
 
@@ -43,8 +43,11 @@ pub async fn run(Log { action, file }: Log) -> anyhow::Result<()> {
     match action {
         Action::Snapshot { table } => snapshot(&file.load().await?, &table).await,
         Action::Reset { at } => {
-            let deployment = Deployment::load(&file.config, MissingStores::Allow).await?;
-            ensure!(deployment.all_stores().all(|(stores, _)| stores.is_complete()), "run `afterword migrate` first");
+            let deployment = Deployment::load(&file.config, MissingTables::Allow).await?;
+            ensure!(
+                deployment.all_system_tables().all(|(system_tables, _)| system_tables.is_complete()),
+                "run `afterword migrate` first"
+            );
             let log = deployment.sources.log().context(NOT_READ)?;
             making_a_slot(log, log.reset(&deployment.sources.settings, at.as_deref())).await?;
             say(match (at, deployment.config.log.snapshots) {
@@ -96,7 +99,7 @@ async fn snapshot(deployment: &Deployment, name: &str) -> anyhow::Result<()> {
         let hint = suggest(&format!("{}.{name}", model.default_schema), model.logged_tables().map(|it| &*it.aggregate));
         bail!("`{name}` is not a table that is read from the log: {hint}");
     };
-    ensure!(log.spool.request_snapshot(aggregate).await?, "the capture has not begun: run `afterword serve`");
+    ensure!(log.log_store.request_snapshot(aggregate).await?, "the capture has not begun: run `afterword serve`");
     say(without_controls(&format!(
         "the instance that reads the log will read {aggregate}; `afterword status` shows how far it is"
     )))

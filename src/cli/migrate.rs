@@ -14,11 +14,13 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
         has_added = true;
         say(format!("added {}", without_controls(what)))
     };
-    for (stores, database) in deployment.all_stores().filter(|(stores, _)| !stores.gaps.is_empty()) {
-        database.migrate(stores).await.context("the migration failed")?;
-        stores.gaps.iter().try_for_each(|(place, gap)| added(&gap.describe(place)))?;
+    for (system_tables, database) in
+        deployment.all_system_tables().filter(|(system_tables, _)| !system_tables.gaps.is_empty())
+    {
+        database.migrate(system_tables).await.context("the migration failed")?;
+        system_tables.gaps.iter().try_for_each(|(place, gap)| added(&gap.describe(place)))?;
     }
-    if !deployment.stores.gaps.is_empty() {
+    if !deployment.system_tables.gaps.is_empty() {
         deployment.begin_first_epochs().await.context("the first epochs could not be stored")?;
     }
     let mut published = Published::default();
@@ -40,8 +42,8 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
             .await
             .context("the capture could not be begun")?
         {
-            Some(Some(anchor)) => {
-                added(&format!("the position {anchor}, from which `afterword serve` reads the binlog"))?
+            Some(Some(binlog_position)) => {
+                added(&format!("the position {binlog_position}, from which `afterword serve` reads the binlog"))?
             }
             Some(None) => added(&format!(
                 "the slot `{}`, which keeps the log from now until `afterword serve` reads it",
@@ -59,9 +61,10 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
 
 /// `serve` makes a slot that is missing, so none is among the statements.
 pub fn print(deployment: &Deployment) -> anyhow::Result<()> {
-    let mut own = deployment.store.migration(&deployment.stores);
+    let mut own = deployment.store.migration(&deployment.system_tables);
     own.extend(deployment.publishing.iter().map(|statement| format!("{statement};")));
-    let of_state = deployment.state.as_ref().map(|(stores, home)| home.migration(stores)).unwrap_or_default();
+    let of_state =
+        deployment.state.as_ref().map(|(system_tables, home)| home.migration(system_tables)).unwrap_or_default();
     if own.is_empty() && of_state.is_empty() {
         return say("-- nothing to add");
     }

@@ -26,7 +26,7 @@ use clap_complete::Shell;
 use crate::api::auth::{self, Identity};
 use crate::config::{DURATION_FORM, parse_duration};
 use crate::deployment::{self, Deployment};
-use crate::model::system_tables::MissingStores;
+use crate::model::system_tables::MissingTables;
 use crate::problem::without_controls;
 use crate::server::{Server, Signals};
 use crate::source::log::LogStatus;
@@ -111,7 +111,7 @@ impl ConfigFile {
     }
 
     async fn load_with_warnings(&self) -> anyhow::Result<Deployment> {
-        Deployment::load(&self.config, MissingStores::Refuse).await
+        Deployment::load(&self.config, MissingTables::Refuse).await
     }
 }
 
@@ -166,7 +166,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Init { database } => init::run(&database).await,
         Command::Check(file) => check(&file.load_with_warnings().await?).await,
         Command::Migrate { file, print } => {
-            let deployment = Deployment::load(&file.config, MissingStores::Allow).await?;
+            let deployment = Deployment::load(&file.config, MissingTables::Allow).await?;
             if print { migrate::print(&deployment) } else { migrate::run(&deployment).await }
         }
         Command::Serve(file) => {

@@ -15,7 +15,7 @@ const VARIABLES: [&str; 4] = ["op", "table", "tenant", "data"];
 /// Parsing and evaluating recurse, as deep as a chain of operators is long.
 const MAX_LENGTH: usize = 2000;
 
-pub struct Filter {
+pub struct CelFilter {
     pub source: String,
     program: Program,
     env: Arc<Env>,
@@ -23,7 +23,7 @@ pub struct Filter {
     pub reads_tenant: bool,
 }
 
-impl Filter {
+impl CelFilter {
     pub fn compile(text: &Spanned<String>, problems: &mut Problems) -> Option<Self> {
         let hint = "write a CEL condition, such as `op != 'delete' && data.total > 100`";
         Self::checked(&text.value)
@@ -154,7 +154,7 @@ mod tests {
 
     fn passes(filter: &str, payload: &str) -> Result<bool, String> {
         let event = Event { op: "update".into(), aggregate: "a.b".into(), payload: payload.into(), ..Event::default() };
-        Filter::checked(filter).map_err(|(message, _)| message)?.passes(&event)
+        CelFilter::checked(filter).map_err(|(message, _)| message)?.passes(&event)
     }
 
     #[test]
@@ -179,7 +179,7 @@ mod tests {
             ("op == 'insert' && data.n > 1", false),
             ("data.n > 1 && table == 'a.c'", false),
         ] {
-            assert_eq!(Filter::checked(filter).ok().unwrap().may_pass("delete", "a.b", None), may_pass, "{filter}");
+            assert_eq!(CelFilter::checked(filter).ok().unwrap().may_pass("delete", "a.b", None), may_pass, "{filter}");
         }
     }
 

@@ -22,10 +22,10 @@ use section::Section;
 
 pub use auth::{AuthConfig, AuthKeys};
 pub use brokers::{KafkaConfig, NatsConfig};
-pub use filter::Filter;
+pub use filter::CelFilter;
 pub use log::{DEFAULT_SLOT, LogConfig};
 pub use section::{DURATION_FORM, parse_duration};
-pub use sinks::{Narrowing, OnDead, OnOutage, Retries, Signature, SinkConfig, SinkTarget, WebhookConfig};
+pub use sinks::{OnDead, OnOutage, Retries, Signature, SinkConfig, SinkFilter, SinkTarget, WebhookConfig};
 
 pub struct Config {
     /// What relative paths start from.

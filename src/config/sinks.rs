@@ -10,7 +10,7 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::brokers::{self, KafkaConfig, NatsConfig};
 use super::section::Section;
-use super::{Filter, http_url};
+use super::{CelFilter, http_url};
 use crate::event::{Debezium, Format};
 use crate::problem::{Span, Spanned};
 use crate::rules::Name;
@@ -25,21 +25,21 @@ pub struct SinkConfig {
     pub on_dead: OnDead,
     pub on_outage: OnOutage,
     pub retries: Retries,
-    pub narrowing: Narrowing,
+    pub sink_filter: SinkFilter,
 }
 
 /// What a sink's own keys say. Each name is given as its parts.
 #[derive(Default)]
-pub struct Narrowing {
+pub struct SinkFilter {
     pub tables: Option<Vec<Vec<Name>>>,
     pub tenant: Option<String>,
     pub redact: Vec<Vec<Name>>,
-    pub filter: Option<Arc<Filter>>,
+    pub filter: Option<Arc<CelFilter>>,
     /// Its format has no form for a `purge`, nor for the markers of a resync.
     pub omits_markers: bool,
 }
 
-impl Narrowing {
+impl SinkFilter {
     /// The parts of the names of its tables and its redacted columns.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tables.iter().flatten().chain(&self.redact).flatten().map(|name| &*name.text)
@@ -149,7 +149,7 @@ fn sink(section: &mut Section, name: &str, retries: Retries, directory: &Path) -
     let on_dead = section.keyword("on-dead", &[("continue", OnDead::Continue), ("block", OnDead::Block)]);
     let on_outage = section.keyword("on-outage", &[("wait", OnOutage::Wait), ("spend", OnOutage::Spend)]);
     let retries = retries.overridden_by(section);
-    let narrowing = narrowing(section, format);
+    let sink_filter = sink_filter(section, format);
     let target = match sink_type {
         SinkType::Webhook => SinkTarget::Webhook(Box::new(webhook(section)?)),
         SinkType::Nats => SinkTarget::Nats(brokers::nats(section, directory)?),
@@ -170,7 +170,7 @@ fn sink(section: &mut Section, name: &str, retries: Retries, directory: &Path) -
         on_dead: on_dead.unwrap_or(OnDead::Continue),
         on_outage: on_outage.unwrap_or(OnOutage::Wait),
         retries,
-        narrowing,
+        sink_filter,
     })
 }
 
@@ -190,7 +190,7 @@ fn format(section: &mut Section) -> Format {
     format
 }
 
-fn narrowing(section: &mut Section, format: Format) -> Narrowing {
+fn sink_filter(section: &mut Section, format: Format) -> SinkFilter {
     let names = |section: &mut Section, key| {
         let strings = section.one_or_more_strings(key);
         Vec::from_iter(strings.iter().filter_map(|string| Name::parse_string(string, section.problems)))
@@ -199,12 +199,12 @@ fn narrowing(section: &mut Section, format: Format) -> Narrowing {
     if has_tables && tables.is_empty() {
         section.problems.warn(section.span, "`tables` is empty, so this sink gets nothing", "remove it for all tables");
     }
-    Narrowing {
+    SinkFilter {
         tables: has_tables.then_some(tables),
         tenant: section.parsed("tenant", "one tenant, in quotes", |tenant| Some(tenant.to_owned())),
         redact: names(section, "redact"),
         omits_markers: matches!(format, Format::Debezium(_)),
-        filter: section.string("filter").and_then(|text| Filter::compile(&text, section.problems)).map(Arc::new),
+        filter: section.string("filter").and_then(|text| CelFilter::compile(&text, section.problems)).map(Arc::new),
     }
 }
 

@@ -38,7 +38,7 @@ pub trait Database: Send + Sync {
     /// Where the schemas of a server are unrelated databases, it has only the default one and those `named`.
     async fn catalog(&self, named: &[String]) -> Result<Catalog>;
     /// Cheap to ask for, and different after any change that `catalog` would show.
-    async fn schema_stamp(&self, named: &[String]) -> Result<i64>;
+    async fn schema_version(&self, named: &[String]) -> Result<i64>;
     async fn ping(&self, deadline: Deadline) -> Result<()>;
 
     async fn begin(&self, access: Access, deadline: Deadline) -> Result<Box<dyn Transaction>>;
@@ -48,7 +48,7 @@ pub trait Database: Send + Sync {
 
     /// Commits a write and its events as one statement. `None` if the database has no such
     /// statement, and the caller must use a transaction.
-    async fn write_alone(
+    async fn write_single_statement(
         &self,
         write: &Write,
         events: Option<&Emission>,
@@ -58,7 +58,7 @@ pub trait Database: Send + Sync {
 
 /// No id up to `max_id` can still appear once all of `writers` have ended.
 #[derive(Clone, Debug)]
-pub struct Horizon {
+pub struct HighWaterMark {
     pub max_id: i64,
     pub writers: Vec<String>,
 }
@@ -136,7 +136,7 @@ pub enum Access {
     /// One statement, which needs no transaction around it.
     SingleRead,
     /// Several reads that see the same moment.
-    Snapshot,
+    ConsistentRead,
     Write,
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::event::Op;
 use crate::model::catalog::Table;
-use crate::model::{Link, Model, TenantKey};
+use crate::model::{ForeignKey, Model, TenantKey};
 use crate::value::{Row, Value};
 
 #[derive(Clone)]
@@ -124,7 +124,7 @@ impl<'a> Matching<'a> {
     }
 
     /// The children of the parents whose referenced columns hold `values`.
-    pub fn children(model: &'a Model, link: &'a Link, values: &'a [Row]) -> Self {
+    pub fn children(model: &'a Model, link: &'a ForeignKey, values: &'a [Row]) -> Self {
         Self { columns: &link.columns, values, parent: Some((&model.tables[link.parent], &link.referenced)) }
     }
 }

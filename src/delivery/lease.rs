@@ -4,7 +4,7 @@
 //! shard as soon as nothing of it is in flight or unrecorded; one that has too few takes free ones.
 
 use crate::event::Shards;
-use crate::source::{Bid, Millis, Share};
+use crate::source::{LeaseRequest, Millis, ShardAssignment};
 
 const RENEWALS_PER_TERM: Millis = 4;
 const LOOK_INTERVAL: Millis = 250;
@@ -13,7 +13,7 @@ const EAGER_LOOK_INTERVAL: Millis = 40;
 
 pub enum Ask {
     Look,
-    Bid(Bid),
+    LeaseRequest(LeaseRequest),
 }
 
 pub struct Lease {
@@ -89,7 +89,7 @@ impl Lease {
         let idle = if self.releasing == 0 { 0 } else { self.releasing & !busy() };
         let ask = if now >= self.renew_at || idle != 0 || self.take != 0 || self.evicts {
             (self.held, self.releasing) = (self.held & !idle, self.releasing & !idle);
-            let bid = Bid {
+            let request_lease = LeaseRequest {
                 lease: self.id,
                 is_new: self.is_new,
                 is_leaving: self.is_leaving,
@@ -97,9 +97,9 @@ impl Lease {
                 take: if self.is_leaving { 0 } else { self.take },
                 evicts: self.evicts,
             };
-            (self.take, self.evicts, self.has_ended) = (0, false, bid.ends_lease());
+            (self.take, self.evicts, self.has_ended) = (0, false, request_lease.ends_lease());
             self.renew_at = now + self.term / RENEWALS_PER_TERM;
-            Ask::Bid(bid)
+            Ask::LeaseRequest(request_lease)
         } else if now >= self.look_at && !self.is_leaving {
             Ask::Look
         } else {
@@ -117,7 +117,7 @@ impl Lease {
         }
     }
 
-    pub fn on_shares(&mut self, now: Millis, shares: &[Share]) {
+    pub fn on_shares(&mut self, now: Millis, shares: &[ShardAssignment]) {
         self.asked_at = None;
         let others = || shares.iter().filter(|share| share.lease != self.id);
         let staying = || others().filter(|share| share.is_live && !share.is_leaving);

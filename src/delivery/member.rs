@@ -2,10 +2,10 @@
 //! does no I/O and reads no clock: it is told of results and of the time, and answers with commands.
 
 use super::lease::{Ask, Lease};
-use super::scheduler::{Command, Scheduler, Setback, Settings, Ticket};
+use super::scheduler::{Command, FailedAttempt, Scheduler, Settings, Ticket};
 use crate::event::Shards;
 use crate::sink::Failure;
-use crate::source::{Fresh, Millis, Parked, Share};
+use crate::source::{Fresh, Millis, Parked, ShardAssignment};
 
 /// How long one that has nothing left to record waits to hand its lease back.
 const FAREWELL: Millis = 2000;
@@ -22,7 +22,7 @@ pub enum Report {
     Recorded,
     /// The capture cannot keep the events that it has handed out any longer.
     Pressed,
-    Shares(Vec<Share>),
+    Shares(Vec<ShardAssignment>),
     Granted(Shards),
     /// Others have taken the lease for lapsed. What this member knows is void.
     Evicted,
@@ -66,7 +66,7 @@ impl Member {
     }
 
     /// Gives the events that a failed request has set back.
-    pub fn on(&mut self, now: Millis, report: Report) -> Vec<Setback> {
+    pub fn on(&mut self, now: Millis, report: Report) -> Vec<FailedAttempt> {
         match report {
             Report::Sent(ticket, outcome) => return self.scheduler.on_sent(now, ticket, outcome.as_ref().copied()),
             Report::Read(fresh) => self.scheduler.on_read(now, fresh),

@@ -27,12 +27,12 @@ use crate::event::Event;
 use crate::problem::without_controls;
 use crate::runtime::metrics::SinkMetrics;
 use crate::sink::{Failure, FailureKind, Sink};
-use crate::source::{Feed, FeedOpener, Millis, Room};
+use crate::source::{BatchLimit, Feed, FeedOpener, Millis};
 use lease::Ask;
 use member::{Member, Order, Report};
-use scheduler::{Command, Setback, Settings};
+use scheduler::{Command, FailedAttempt, Settings};
 
-const CHUNK: Room = Room { events: 4096, bytes: 4 << 20 };
+const CHUNK: BatchLimit = BatchLimit { events: 4096, bytes: 4 << 20 };
 /// So many that are ready are taken without a look at the timers and signals, which costs more than a report.
 const REPORTS_AT_ONCE: usize = 64;
 
@@ -40,11 +40,11 @@ pub struct Dispatcher {
     source: FeedOpener,
     settings: Settings,
     term: Millis,
-    outlet: Arc<Outlet>,
+    outlet: Arc<InstrumentedSink>,
 }
 
 /// The sink, with what is told of it.
-struct Outlet {
+struct InstrumentedSink {
     name: String,
     sink: Arc<dyn Sink>,
     metrics: SinkMetrics,
@@ -70,7 +70,7 @@ impl Dispatcher {
                 has_journal: false,
             },
             term: backoff::millis(dispatch.lease),
-            outlet: Arc::new(Outlet { name: config.name.clone(), sink, metrics }),
+            outlet: Arc::new(InstrumentedSink { name: config.name.clone(), sink, metrics }),
         }
     }
 
@@ -126,10 +126,10 @@ impl Dispatcher {
     }
 }
 
-impl Outlet {
+impl InstrumentedSink {
     async fn send(&self, events: Vec<Arc<Event>>) -> Result<(), Failure> {
         if let Some(fault) = events.iter().find_map(|event| event.fault.as_ref()) {
-            return Err(Failure::hopeless(fault));
+            return Err(Failure::permanent(fault));
         }
         let (count, started) = (events.len(), Instant::now());
         let outcome = self.sink.send(events).await;
@@ -146,8 +146,8 @@ impl Outlet {
     }
 
     /// One line for a request: the events of a batch share their fate.
-    fn tell_of(&self, setbacks: &[Setback]) {
-        let Some(Setback { event, attempts, is_dead, cause }) = setbacks.first() else { return };
+    fn tell_of(&self, setbacks: &[FailedAttempt]) {
+        let Some(FailedAttempt { event, attempts, is_dead, cause }) = setbacks.first() else { return };
         let (sink, table, op, id) =
             (&*self.name, &*event.aggregate, &*event.op, without_controls(&event.public_id().to_string()));
         if *is_dead {
@@ -160,7 +160,7 @@ impl Outlet {
 }
 
 /// Waits out any failure of the database, so that the scheduler never sees one.
-async fn carry_out(order: Order, outlet: Arc<Outlet>, feed: Arc<dyn Feed>) -> Report {
+async fn carry_out(order: Order, outlet: Arc<InstrumentedSink>, feed: Arc<dyn Feed>) -> Report {
     let task = &outlet.metrics.task;
     match order {
         Order::Work(Command::Send(ticket, events)) => Report::Sent(ticket, outlet.send(events).await),
@@ -177,9 +177,10 @@ async fn carry_out(order: Order, outlet: Arc<Outlet>, feed: Arc<dyn Feed>) -> Re
             if is_stored { Report::Recorded } else { Report::Evicted }
         }
         Order::Lease(Ask::Look) => Report::Shares(task.retry_forever("read the leases", || feed.shares()).await),
-        Order::Lease(Ask::Bid(bid)) => {
-            task.retry_forever("renew the lease", || feed.bid(bid)).await.map_or(Report::Evicted, Report::Granted)
-        }
+        Order::Lease(Ask::LeaseRequest(request_lease)) => task
+            .retry_forever("renew the lease", || feed.request_lease(request_lease))
+            .await
+            .map_or(Report::Evicted, Report::Granted),
     }
 }
 

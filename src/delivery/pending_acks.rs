@@ -12,7 +12,7 @@ const ACKNOWLEDGE_AFTER: Millis = 25;
 const PARK_AFTER: Millis = 2;
 
 #[derive(Default)]
-pub struct Journal {
+pub struct PendingAcks {
     passed: Vec<i64>,
     /// By event; a later word on one replaces the earlier.
     deliveries: BTreeMap<i64, Delivery>,
@@ -32,7 +32,7 @@ pub struct Journal {
     superseded: HashMap<OrderKey, u64>,
 }
 
-impl Journal {
+impl PendingAcks {
     pub fn len(&self) -> usize {
         self.passed.len() + self.deliveries.len()
     }

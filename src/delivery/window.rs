@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::event::{Event, OrderKey};
-use crate::source::{Millis, Room, Tries};
+use crate::source::{BatchLimit, Millis, Tries};
 
 /// Why a lane is in memory. Each origin has its own room, so that none can crowd out another.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub enum Origin {
     Retry,
 }
 
-pub struct Lane {
+pub struct KeyQueue {
     pub origin: Origin,
     pub events: VecDeque<Arc<Event>>,
     /// Of the first event.
@@ -33,28 +33,28 @@ pub struct Lane {
 }
 
 pub struct Window {
-    lanes: HashMap<OrderKey, Lane>,
-    capacity: [Room; 3],
-    used: [Room; 3],
+    lanes: HashMap<OrderKey, KeyQueue>,
+    capacity: [BatchLimit; 3],
+    used: [BatchLimit; 3],
 }
 
 impl Window {
     /// `capacity` is in the order of `Origin`.
-    pub fn new(capacity: [Room; 3]) -> Self {
-        Self { lanes: HashMap::default(), capacity, used: [Room { events: 0, bytes: 0 }; 3] }
+    pub fn new(capacity: [BatchLimit; 3]) -> Self {
+        Self { lanes: HashMap::default(), capacity, used: [BatchLimit { events: 0, bytes: 0 }; 3] }
     }
 
     /// `None` while there is too little to be worth a query.
-    pub fn room(&self, origin: Origin) -> Option<Room> {
+    pub fn room(&self, origin: Origin) -> Option<BatchLimit> {
         let (capacity, used) = (self.capacity[origin as usize], self.used[origin as usize]);
-        let free = Room {
+        let free = BatchLimit {
             events: capacity.events.saturating_sub(used.events),
             bytes: capacity.bytes.saturating_sub(used.bytes),
         };
         (free.events >= capacity.events.div_ceil(4) && free.bytes >= capacity.bytes.div_ceil(4)).then_some(free)
     }
 
-    pub fn lane(&mut self, key: OrderKey) -> Option<&mut Lane> {
+    pub fn lane(&mut self, key: OrderKey) -> Option<&mut KeyQueue> {
         self.lanes.get_mut(&key)
     }
 
@@ -73,15 +73,21 @@ impl Window {
     }
 
     /// Sorted, so that a run depends only on its inputs.
-    pub fn keys(&self, is_wanted: impl Fn(&Lane) -> bool) -> Vec<OrderKey> {
+    pub fn keys(&self, is_wanted: impl Fn(&KeyQueue) -> bool) -> Vec<OrderKey> {
         let mut keys: Vec<_> = self.lanes.iter().filter(|(_, lane)| is_wanted(lane)).map(|(key, _)| *key).collect();
         keys.sort_unstable();
         keys
     }
 
     /// Gives the lane if the event opened it. It then has the given origin, tries and limit.
-    pub fn push(&mut self, event: Arc<Event>, origin: Origin, tries: Tries, batch_limit: usize) -> Option<&mut Lane> {
-        let lane = self.lanes.entry(event.key).or_insert_with(|| Lane {
+    pub fn push(
+        &mut self,
+        event: Arc<Event>,
+        origin: Origin,
+        tries: Tries,
+        batch_limit: usize,
+    ) -> Option<&mut KeyQueue> {
+        let lane = self.lanes.entry(event.key).or_insert_with(|| KeyQueue {
             origin,
             events: VecDeque::with_capacity(1),
             tries,
@@ -108,14 +114,14 @@ impl Window {
         has_more
     }
 
-    pub fn remove(&mut self, key: OrderKey) -> Option<Lane> {
+    pub fn remove(&mut self, key: OrderKey) -> Option<KeyQueue> {
         let lane = self.lanes.remove(&key)?;
         lane.events.iter().for_each(|event| subtract(&mut self.used[lane.origin as usize], event));
         Some(lane)
     }
 
     /// Puts back what was in flight of a removed lane, which is parked now.
-    pub fn keep_in_flight(&mut self, key: OrderKey, mut lane: Lane) {
+    pub fn keep_in_flight(&mut self, key: OrderKey, mut lane: KeyQueue) {
         if lane.in_flight > 0 {
             lane.events = lane.events.drain(..lane.in_flight).collect();
             lane.origin = Origin::Untried;
@@ -125,12 +131,12 @@ impl Window {
     }
 }
 
-fn add(used: &mut Room, event: &Event) {
+fn add(used: &mut BatchLimit, event: &Event) {
     used.events += 1;
     used.bytes += event.size();
 }
 
-fn subtract(used: &mut Room, event: &Event) {
+fn subtract(used: &mut BatchLimit, event: &Event) {
     used.events -= 1;
     used.bytes -= event.size();
 }

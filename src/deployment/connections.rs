@@ -6,7 +6,7 @@ use secrecy::{ExposeSecret, SecretString};
 
 use crate::config::Config;
 use crate::db::{self, Admission};
-use crate::model::system_tables::MissingStores;
+use crate::model::system_tables::MissingTables;
 use crate::problem::{Problems, Spanned};
 use crate::source::log;
 use crate::source::log::protocol::Log;
@@ -42,7 +42,7 @@ fn opened<T>(
 }
 
 impl Connections {
-    pub fn open(config: &Config, missing: MissingStores, problems: &mut Problems) -> Option<Self> {
+    pub fn open(config: &Config, missing: MissingTables, problems: &mut Problems) -> Option<Self> {
         let (settings, Config { log, directory, .. }) = (config.database.as_ref()?, config);
         let (for_requests, for_health_checks, database) =
             opened("the database's `url`", &settings.url, problems, |url| {
@@ -59,7 +59,7 @@ impl Connections {
         let open_state = |url: &str| {
             if let Some(path) = db::sqlite_path(url).map(|path| directory.join(path)).filter(|path| !path.exists()) {
                 anyhow::ensure!(
-                    missing == MissingStores::Allow,
+                    missing == MissingTables::Allow,
                     "`afterword migrate` has not made {} yet",
                     path.display()
                 );

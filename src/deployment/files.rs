@@ -54,7 +54,7 @@ impl Files {
 fn digest(config: &Config, problems: &Problems) -> i64 {
     let rules = problems.printable_last_file();
     let rules = environment::expand(&rules, config.rules.span, &mut Problems::default()).unwrap_or(rules);
-    let of_sinks = config.sinks.iter().flat_map(|sink| sink.narrowing.names().flat_map(|name| [&*sink.name, name]));
+    let of_sinks = config.sinks.iter().flat_map(|sink| sink.sink_filter.names().flat_map(|name| [&*sink.name, name]));
     stable_hash(of_sinks.chain([&*rules]))
 }
 

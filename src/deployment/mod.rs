@@ -21,7 +21,7 @@ use crate::db::Deadline;
 use crate::error::{Error, Result};
 use crate::model::catalog::Catalog;
 use crate::model::subscription::Subscription;
-use crate::model::system_tables::{MissingStores, RELAYS, Stores};
+use crate::model::system_tables::{MissingTables, RELAYS, SystemTables};
 use crate::model::{Model, Table};
 use crate::problem::{Problems, Scope, without_controls};
 use crate::source::log::LogCapture;
@@ -39,13 +39,13 @@ pub struct Deployment {
     pub files: Arc<Files>,
     pub store: Arc<dyn Store>,
     connections: Connections,
-    /// What `Database::schema_stamp` gave before the catalog was read.
-    pub schema_stamp: i64,
+    /// What `Database::schema_version` gave before the catalog was read.
+    pub schema_version: i64,
     catalog: Catalog,
     pub model: Arc<Model>,
-    pub stores: Stores,
+    pub system_tables: SystemTables,
     /// Those in the database of `state-url`, with that database.
-    pub state: Option<(Stores, Arc<dyn Store>)>,
+    pub state: Option<(SystemTables, Arc<dyn Store>)>,
     pub sources: Sources,
     pub former_outboxes: FormerOutboxes,
     /// The statements that publish the tables which are read from the log.
@@ -68,7 +68,7 @@ impl Deref for Deployment {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Occasion {
     /// Any error is fatal.
-    Command(MissingStores),
+    Command(MissingTables),
     /// A command about change sets, which must work whenever a running server would.
     Changes,
     /// Rules that have been served before may no longer fit a table. That table is denied.
@@ -80,8 +80,8 @@ enum Occasion {
 }
 
 impl Occasion {
-    fn missing_stores(self) -> MissingStores {
-        if let Self::Command(missing) = self { missing } else { MissingStores::Refuse }
+    fn missing_tables(self) -> MissingTables {
+        if let Self::Command(missing) = self { missing } else { MissingTables::Refuse }
     }
 
     fn is_serving(self) -> bool {
@@ -104,7 +104,7 @@ const ATTEMPTS: u32 = 8;
 
 impl Deployment {
     /// Prints the problems that it finds, and fails if any is an error. Changes nothing.
-    pub async fn load(path: &Path, missing: MissingStores) -> anyhow::Result<Self> {
+    pub async fn load(path: &Path, missing: MissingTables) -> anyhow::Result<Self> {
         let (loaded, problems) = Self::read(path, Occasion::Command(missing)).await?;
         let loaded = conclude(loaded, &problems)?;
         for denial in loaded.denials() {
@@ -127,7 +127,7 @@ impl Deployment {
 
     /// For a command that is not about the files, whose answer their warnings would bury.
     pub async fn load_quietly(path: &Path) -> anyhow::Result<Self> {
-        let (loaded, mut problems) = Self::read(path, Occasion::Command(MissingStores::Refuse)).await?;
+        let (loaded, mut problems) = Self::read(path, Occasion::Command(MissingTables::Refuse)).await?;
         problems.forget_warnings();
         conclude(loaded, &problems)
     }
@@ -146,10 +146,13 @@ impl Deployment {
         let mut problems = Problems::default();
         let Some(files) = Files::read(path, &mut problems)? else { return conclude(None, &problems) };
         let are_files_sound = problems.error_count() == 0;
-        let loaded = Self::connect(files, Occasion::Command(MissingStores::Refuse), &mut problems).await;
+        let loaded = Self::connect(files, Occasion::Command(MissingTables::Refuse), &mut problems).await;
         problems.forget_warnings();
         match loaded {
-            Some(loaded) if are_files_sound && loaded.all_stores().all(|(stores, _)| stores.is_complete()) => {
+            Some(loaded)
+                if are_files_sound
+                    && loaded.all_system_tables().all(|(system_tables, _)| system_tables.is_complete()) =>
+            {
                 eprint!("{}", problems.render());
                 Ok(loaded)
             }
@@ -159,7 +162,7 @@ impl Deployment {
 
     async fn connect(files: Files, occasion: Occasion, problems: &mut Problems) -> Option<Self> {
         let url = files.config.database.as_ref()?.url.span;
-        let connections = Connections::open(&files.config, occasion.missing_stores(), problems)?;
+        let connections = Connections::open(&files.config, occasion.missing_tables(), problems)?;
         let hint = "check that it is running, and that `url` is right";
         let loaded = Self::assemble(Arc::new(files), connections, occasion, None, problems).await;
         loaded.map_err(|error| problems.error(url, format!("cannot read the database: {error}"), hint)).ok()
@@ -183,13 +186,14 @@ impl Deployment {
                 new.sources.announce().await?;
             }
             let unstored = unstored.filter(|_| new.is_usable && occasion.is_serving());
-            let Some((revision, store)) = unstored.zip(history_store(&new.stores, &new.store, new.state.as_ref()))
+            let Some((revision, store)) =
+                unstored.zip(history_store(&new.system_tables, &new.store, new.state.as_ref()))
             else {
                 return Ok(new);
             };
             // The history was read after the catalog, and may hold a newer schema that another instance has seen.
             let is_current = attempt > ATTEMPTS / 2
-                || new.store.database().schema_stamp(&new.rules.schemas()).await? == new.schema_stamp;
+                || new.store.database().schema_version(&new.rules.schemas()).await? == new.schema_version;
             if is_current && store.add(new.model.schema_history.revision(), &revision).await? {
                 return Ok(new);
             }
@@ -205,24 +209,24 @@ impl Deployment {
         earlier: Option<&Self>,
         problems: &mut Problems,
     ) -> Result<(Self, Option<String>)> {
-        let missing = occasion.missing_stores();
+        let missing = occasion.missing_tables();
         let (Files { config, rules, .. }, database) = (&*files, connections.database.clone());
         let named = rules.schemas();
-        let (schema_stamp, catalog) =
-            (database.database().schema_stamp(&named).await?, database.database().catalog(&named).await?);
-        let mut stores = Stores::inspect(&catalog, rules, problems);
-        let mut model = Model::build(&catalog, rules, &config.keyrings, &mut stores, problems);
+        let (schema_version, catalog) =
+            (database.database().schema_version(&named).await?, database.database().catalog(&named).await?);
+        let mut system_tables = SystemTables::inspect(&catalog, rules, problems);
+        let mut model = Model::build(&catalog, rules, &config.keyrings, &mut system_tables, problems);
         let has_relays =
             model.polled_tables().next().is_some() && catalog.table(&catalog.default_schema, RELAYS.name).is_some();
         let started = if has_relays { database.started_relays(&catalog.default_schema).await? } else { Vec::new() };
-        stores.require_relays(&catalog, &model, &started, problems);
+        system_tables.require_relays(&catalog, &model, &started, problems);
 
         let mut state = match &connections.state {
-            Some(home) => Some((Stores::default(), home.clone(), home.database().catalog(&[]).await?)),
+            Some(home) => Some((SystemTables::default(), home.clone(), home.database().catalog(&[]).await?)),
             None => None,
         };
         let (log_stores, home, home_catalog) =
-            state.as_mut().map_or((&mut stores, &database, &catalog), |it| (&mut it.0, &it.1, &it.2));
+            state.as_mut().map_or((&mut system_tables, &database, &catalog), |it| (&mut it.0, &it.1, &it.2));
         let any_log =
             connections.log.clone().map(|source| Arc::new(LogCapture::new(config, source, home, home_catalog)));
         match (model.tables.iter().find_map(Table::logged), &any_log) {
@@ -245,18 +249,18 @@ impl Deployment {
             Some(log) => log.check(&model, config.log.span, missing, problems).await?,
             None => Vec::new(),
         };
-        stores.require_epochs(&catalog, problems);
-        stores.require_stalls(&catalog, problems);
+        system_tables.require_epochs(&catalog, problems);
+        system_tables.require_stalls(&catalog, problems);
         if let Some((state_stores, _, catalog)) = &mut state {
             state_stores.require_stalls(catalog, problems);
         }
-        let mut state = state.map(|(stores, home, _)| (stores, home));
-        review(&mut stores, &*database, missing, problems).await?;
-        if let Some((stores, home)) = &mut state {
-            review(stores, &**home, missing, problems).await?;
+        let mut state = state.map(|(system_tables, home, _)| (system_tables, home));
+        review(&mut system_tables, &*database, missing, problems).await?;
+        if let Some((system_tables, home)) = &mut state {
+            review(system_tables, &**home, missing, problems).await?;
         }
 
-        let former_outboxes = match stores.outbox_place() {
+        let former_outboxes = match system_tables.outbox_place() {
             Some(place) => {
                 let present = (place, config.name.as_deref().unwrap_or_default());
                 former_outboxes::inspect(&database, &catalog, present, occasion, problems).await?
@@ -266,7 +270,7 @@ impl Deployment {
 
         let mut subscription = Subscription::root(rules, &model, problems);
         let mut subscriptions =
-            Vec::from_iter(config.sinks.iter().map(|sink| subscription.narrowed(&sink.narrowing, &model, problems)));
+            Vec::from_iter(config.sinks.iter().map(|sink| subscription.narrowed(&sink.sink_filter, &model, problems)));
         model.check_logged_tenants(|table| subscriptions.iter().any(|it| it.needs_tenant_of(table)), problems);
         let misfits = misfits(problems);
         for (name, error) in &misfits {
@@ -275,7 +279,7 @@ impl Deployment {
             }
         }
 
-        let store = history_store(&stores, &database, state.as_ref());
+        let store = history_store(&system_tables, &database, state.as_ref());
         let history = match store {
             Some(store) => store.load().await?,
             None => earlier.map(|it| (*it.model.schema_history).clone()).unwrap_or_default(),
@@ -285,7 +289,7 @@ impl Deployment {
         let subscribers = config.sinks.iter().zip(&subscriptions).map(|(sink, subscription)| Subscriber {
             sink: &sink.name,
             subscription,
-            has_own_names: sink.narrowing.names().next().is_some(),
+            has_own_names: sink.sink_filter.names().next().is_some(),
         });
         let root = Subscriber { sink: "", subscription: &subscription, has_own_names: true };
         let comparing = Comparing {
@@ -313,7 +317,7 @@ impl Deployment {
         let sources = Sources {
             polled: EventTable::polled(config, &model, &database),
             any_log,
-            stalls: stalls::store(config, &stores, state.as_ref(), &connections),
+            stalls: stalls::store(config, &system_tables, state.as_ref(), &connections),
             settings: Arc::new(CaptureSettings {
                 config: config.clone(),
                 rules: rules.clone(),
@@ -322,17 +326,17 @@ impl Deployment {
                 subscriptions: subscriptions.into_iter().map(Arc::new).collect(),
                 is_reread: files.is_reread,
                 store: database.clone(),
-                schema_stamp,
+                schema_version,
             }),
         };
         let deployment = Self {
             files,
             store: database,
             connections,
-            schema_stamp,
+            schema_version,
             catalog,
             model,
-            stores,
+            system_tables,
             state,
             sources,
             former_outboxes,
@@ -364,8 +368,10 @@ impl Deployment {
     }
 
     /// Each with its database.
-    pub fn all_stores(&self) -> impl Iterator<Item = (&Stores, &Arc<dyn Store>)> {
-        [(&self.stores, &self.store)].into_iter().chain(self.state.iter().map(|(stores, home)| (stores, home)))
+    pub fn all_system_tables(&self) -> impl Iterator<Item = (&SystemTables, &Arc<dyn Store>)> {
+        [(&self.system_tables, &self.store)]
+            .into_iter()
+            .chain(self.state.iter().map(|(system_tables, home)| (system_tables, home)))
     }
 
     /// What the files say now, over the same connections. It may not be usable.
@@ -404,13 +410,14 @@ impl Deployment {
 
 /// The one beside the outbox, or else the one in the database of `state-url`.
 fn history_store<'a>(
-    stores: &'a Stores,
+    system_tables: &'a SystemTables,
     database: &'a Arc<dyn Store>,
-    state: Option<&'a (Stores, Arc<dyn Store>)>,
+    state: Option<&'a (SystemTables, Arc<dyn Store>)>,
 ) -> Option<HistoryStore<'a>> {
-    let mut homes = [(stores, database)].into_iter().chain(state.map(|(stores, home)| (stores, home)));
-    homes.find_map(|(stores, database)| {
-        Some(HistoryStore { database: database.database(), table: stores.schemas.as_ref()? })
+    let mut homes =
+        [(system_tables, database)].into_iter().chain(state.map(|(system_tables, home)| (system_tables, home)));
+    homes.find_map(|(system_tables, database)| {
+        Some(HistoryStore { database: database.database(), table: system_tables.schemas.as_ref()? })
     })
 }
 
@@ -428,18 +435,18 @@ fn misfits(problems: &Problems) -> BTreeMap<String, String> {
 
 /// Looks at the format of the bookkeeping, and at what is missing of the stores.
 async fn review(
-    stores: &mut Stores,
+    system_tables: &mut SystemTables,
     database: &dyn Store,
-    missing: MissingStores,
+    missing: MissingTables,
     problems: &mut Problems,
 ) -> Result<()> {
-    let version = match stores.format_schema() {
+    let version = match system_tables.format_schema() {
         Some(schema) => database.format_version(schema).await?,
         None => None,
     };
-    stores.check_format(version, problems);
-    if missing == MissingStores::Refuse {
-        stores.report_gaps(problems);
+    system_tables.check_format(version, problems);
+    if missing == MissingTables::Refuse {
+        system_tables.report_gaps(problems);
     }
     Ok(())
 }

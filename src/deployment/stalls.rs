@@ -7,19 +7,19 @@ use super::Deployment;
 use super::connections::Connections;
 use super::files::parse_files;
 use crate::config::Config;
-use crate::model::system_tables::{MissingStores, Stores, named_outbox};
+use crate::model::system_tables::{MissingTables, SystemTables, named_outbox};
 use crate::problem::Problems;
 use crate::store::{StallStore, Store};
 
 pub fn store(
     config: &Config,
-    stores: &Stores,
-    state: Option<&(Stores, Arc<dyn Store>)>,
+    system_tables: &SystemTables,
+    state: Option<&(SystemTables, Arc<dyn Store>)>,
     connections: &Connections,
 ) -> Option<Arc<dyn StallStore>> {
-    let (table, store) = match &stores.stalls {
+    let (table, store) = match &system_tables.stalls {
         Some(table) => (table, &connections.for_health_checks),
-        None => state.and_then(|(stores, home)| Some((stores.stalls.as_ref()?, home)))?,
+        None => state.and_then(|(system_tables, home)| Some((system_tables.stalls.as_ref()?, home)))?,
     };
     Some(store.clone().stall_store(Some(&table.schema), config.name.as_deref().unwrap_or_default()))
 }
@@ -29,7 +29,7 @@ impl Deployment {
     pub fn possible_stall_stores(path: &Path) -> Vec<Arc<dyn StallStore>> {
         let problems = &mut Problems::default();
         let Ok(Some((config, rules))) = parse_files(path, problems) else { return Vec::new() };
-        let Some(connections) = Connections::open(&config, MissingStores::Refuse, problems) else { return Vec::new() };
+        let Some(connections) = Connections::open(&config, MissingTables::Refuse, problems) else { return Vec::new() };
         let name = config.name.as_deref().unwrap_or_default();
         let schema = named_outbox(&rules).and_then(|outbox| outbox.schema.as_ref()).map(|schema| &*schema.text);
         let in_state = connections.state.map(|home| home.stall_store(None, name));

@@ -22,7 +22,7 @@ pub use details::{
 };
 pub use format::Format;
 pub use purge::PurgeBounds;
-pub use schema::{Encoding, Shape, ShapeField};
+pub use schema::{Encoding, EventSchema, SchemaField};
 pub use stored::{StoredEncoder, StoredEvent};
 pub use supersession::{Scope, Supersession, Uncovered, keeping};
 
@@ -72,7 +72,7 @@ pub struct Event {
     /// Valid JSON on one line.
     pub payload: String,
     /// `None` unless the rules say how its table emits events.
-    pub shape: Option<Arc<Shape>>,
+    pub shape: Option<Arc<EventSchema>>,
     pub logged: Option<Logged>,
     pub relayed: Option<Box<Relayed>>,
     /// Tells an operator's replay from the first sending, and from other replays.

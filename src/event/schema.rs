@@ -3,21 +3,21 @@
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Shape {
+pub struct EventSchema {
     pub engine: String,
     /// `type-prefix`, which stands for Debezium's `topic.prefix`.
     pub prefix: String,
     pub database: String,
     pub schema: String,
     pub table: String,
-    pub fields: Vec<ShapeField>,
+    pub fields: Vec<SchemaField>,
     /// Positions in `fields`, in the key's order.
     pub key: Vec<usize>,
 }
 
 /// A name and an encoding.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct ShapeField(pub String, pub Encoding);
+pub struct SchemaField(pub String, pub Encoding);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Encoding {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Logged, Relayed, Shape, stable_hash};
+use super::{Event, EventSchema, Logged, Relayed, stable_hash};
 
 const VERSION: u8 = 2;
 /// The fastest of zstd's regular levels, since the reader of the log waits for it.
@@ -36,7 +36,7 @@ struct Fields<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     schema: Option<i64>,
     #[serde(skip_serializing)]
-    shape: Option<Arc<Shape>>,
+    shape: Option<Arc<EventSchema>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     logged: Option<Cow<'a, Logged>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -60,7 +60,7 @@ pub struct StoredEncoder {
 }
 
 pub struct StoredSchema {
-    shape: Arc<Shape>,
+    shape: Arc<EventSchema>,
     pub id: i64,
     pub json: String,
 }
@@ -70,7 +70,7 @@ impl StoredEncoder {
         self.schemas
     }
 
-    fn schema_id(&mut self, shape: &Arc<Shape>) -> io::Result<i64> {
+    fn schema_id(&mut self, shape: &Arc<EventSchema>) -> io::Result<i64> {
         if let Some(known) = self.schemas.iter().rfind(|it| Arc::ptr_eq(&it.shape, shape)) {
             return Ok(known.id);
         }

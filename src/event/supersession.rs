@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Event, OrderKey, PURGE, PurgeBounds, READ, ShapeField};
+use super::{Event, OrderKey, PURGE, PurgeBounds, READ, SchemaField};
 use crate::value::json::{self, ObjectWriter};
 
 /// The fields of a row that later events have left out. It is empty if those gave the row's whole state.
@@ -62,7 +62,7 @@ impl Event {
             Scope::Table(self.aggregate.clone())
         } else if let Change::Update = self.change()? {
             let members = json::members(&self.payload).unwrap_or_default();
-            let fields = self.shape.iter().flat_map(|shape| &shape.fields).map(|ShapeField(name, _)| name);
+            let fields = self.shape.iter().flat_map(|shape| &shape.fields).map(|SchemaField(name, _)| name);
             let left_out = fields.filter(|name| !members.iter().any(|(member, _)| member == *name));
             Scope::Key(self.key, left_out.cloned().collect())
         } else {

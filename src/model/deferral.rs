@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::catalog::{KeyAction, UnseenCascade};
 use super::settings::Settings;
-use super::{Link, Table};
+use super::{ForeignKey, Table};
 use crate::event::Op;
 use crate::problem::{Problems, Scope, Span};
 use crate::rules::{Deferring, Hold, OnConflict};
@@ -101,7 +101,7 @@ impl Table {
 /// Marks the deferrable tables, and all that their writes can reach through cascades or inheritance.
 ///
 /// These errors deny no table after a change of the schema, since a write that meets such a row is refused by itself.
-pub(super) fn mark_reversible(tables: &mut [Table], links: &[Link], problems: &mut Problems) {
+pub(super) fn mark_reversible(tables: &mut [Table], links: &[ForeignKey], problems: &mut Problems) {
     let deferrable =
         |table: &Table| Some((table.id, table.guards.soft_delete.is_none(), table.deferral.as_ref()?.span));
     let mut open: Vec<_> = tables.iter().filter_map(deferrable).collect();

@@ -1,15 +1,15 @@
 //! The graph of foreign keys.
 
 use super::catalog::KeyAction;
-use super::{Link, Table, TableId};
+use super::{ForeignKey, Table, TableId};
 use crate::problem::{Problems, Span};
 
 /// `ids` gives the model's id, if any, for each position in the catalog.
-pub fn connect(tables: &mut [Table], ids: &[Option<TableId>]) -> Vec<Link> {
+pub fn connect(tables: &mut [Table], ids: &[Option<TableId>]) -> Vec<ForeignKey> {
     let mut links = Vec::new();
     for table in tables.iter() {
         links.extend(table.foreign_keys.iter().filter_map(|key| {
-            Some(Link {
+            Some(ForeignKey {
                 child: table.id,
                 columns: key.columns.clone(),
                 parent: ids[key.parent]?,
@@ -50,7 +50,7 @@ pub fn connect_inheritance(tables: &mut [Table], ids: &[Option<TableId>]) {
     }
 }
 
-fn descends_to_itself(tables: &[Table], links: &[Link], start: TableId) -> bool {
+fn descends_to_itself(tables: &[Table], links: &[ForeignKey], start: TableId) -> bool {
     let mut seen = vec![false; tables.len()];
     let mut open = vec![start];
     while let Some(table) = open.pop() {
@@ -61,13 +61,14 @@ fn descends_to_itself(tables: &[Table], links: &[Link], start: TableId) -> bool 
 }
 
 /// Climbs from the tables whose rows matter, along the keys whose actions write to them.
-pub fn watch(tables: &[Table], links: &mut [Link]) {
-    let acts = |link: &Link| [link.on_delete, link.on_update] != [KeyAction::Refuse; 2];
+pub fn watch(tables: &[Table], links: &mut [ForeignKey]) {
+    let acts = |link: &ForeignKey| [link.on_delete, link.on_update] != [KeyAction::Refuse; 2];
     let matters = |table: &&Table| {
         table.is_recorded() || table.tenant.is_some() || table.denial.is_some() || table.may_leave_orphans()
     };
     let mut open: Vec<_> = tables.iter().filter(matters).map(|table| table.id).collect();
-    let may_cross = |link: &Link| tables[link.child].may_cross_tenants(link) || link.reaches_undecided_rows(tables);
+    let may_cross =
+        |link: &ForeignKey| tables[link.child].may_cross_tenants(link) || link.reaches_undecided_rows(tables);
     for link in links.iter_mut().filter(|link| acts(link) && may_cross(link)) {
         link.is_watched = true;
         open.push(link.parent);
@@ -84,7 +85,7 @@ pub fn watch(tables: &[Table], links: &mut [Link]) {
 }
 
 /// A cascade that cannot be watched would lose events, and pass the tenant filter unchecked.
-pub fn check_blind_spots(tables: &[Table], links: &[Link], span: Span, problems: &mut Problems) {
+pub fn check_blind_spots(tables: &[Table], links: &[ForeignKey], span: Span, problems: &mut Problems) {
     let mut open: Vec<_> = tables.iter().filter(|table| !table.is_hidden).collect();
     let mut seen = vec![false; tables.len()];
     while let Some(parent) = open.pop() {

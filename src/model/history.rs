@@ -3,7 +3,7 @@
 use super::catalog::{self, Catalog};
 use super::guards::Guards;
 use super::settings::Settings;
-use super::system_tables::{HISTORY, HistoryColumn, Stores};
+use super::system_tables::{HISTORY, HistoryColumn, SystemTables};
 use super::{Table, TableId, names};
 use crate::event::Op;
 use crate::problem::Problems;
@@ -24,7 +24,7 @@ pub(super) fn rule(
     catalog: &Catalog,
     table: &Table,
     settings: &Settings,
-    stores: &mut Stores,
+    system_tables: &mut SystemTables,
     problems: &mut Problems,
 ) -> Option<HistoryRule> {
     let history = settings.history.as_ref()?;
@@ -39,7 +39,7 @@ pub(super) fn rule(
     let scoped = table.guards.policy.as_ref().and_then(|policy| policy.row_scope.as_ref()).map(|(column, _)| *column);
     let is_imaged = |column: &usize| tracked.contains(column) || table.key.contains(column) || scoped == Some(*column);
     let imaged = table.all_columns.iter().copied().filter(is_imaged).collect();
-    let store = stores.history(catalog, settings.history_table, history.span, problems)?;
+    let store = system_tables.history(catalog, settings.history_table, history.span, problems)?;
     Some(HistoryRule { ops: history.value.to_vec(), tracked, imaged, store })
 }
 

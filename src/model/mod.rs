@@ -34,8 +34,8 @@ use catalog::{Catalog, Enforcement, KeyAction};
 use relay::Relay;
 use schema_history::{Past, SchemaHistory};
 use settings::Settings;
-use system_tables::change_sets::ChangeStores;
-use system_tables::{HistoryColumn, Stores};
+use system_tables::change_sets::ChangeSetTables;
+use system_tables::{HistoryColumn, SystemTables};
 
 pub use deferral::Deferral;
 pub use events::{EventRule, Field};
@@ -46,7 +46,7 @@ pub use key_fields::KeyFields;
 pub use tenants::{TenantKey, TenantSource};
 
 pub type TableId = usize;
-pub type LinkId = usize;
+pub type ForeignKeyId = usize;
 
 pub struct Model {
     /// The kind of database, and this one's name.
@@ -55,10 +55,10 @@ pub struct Model {
     pub default_schema: String,
     /// The user's tables, then a view of each one's history. The stores themselves are not among them.
     pub tables: Vec<Table>,
-    pub links: Vec<Link>,
+    pub links: Vec<ForeignKey>,
     /// With its columns in the order of `system_tables::OUTBOX`.
     pub outbox: Option<catalog::Table>,
-    pub changes: Option<ChangeStores>,
+    pub changes: Option<ChangeSetTables>,
     pub schema_history: Arc<SchemaHistory>,
     /// How tenants compare where no single table decides, as in a change set.
     pub tenant_equality: Equality,
@@ -114,9 +114,9 @@ pub struct Table {
     pub batch_max_size: usize,
     pub default_limit: usize,
     /// The foreign keys of this table.
-    pub parents: Vec<LinkId>,
+    pub parents: Vec<ForeignKeyId>,
     /// The foreign keys that point at this table.
-    pub children: Vec<LinkId>,
+    pub children: Vec<ForeignKeyId>,
     /// The tables that it inherits from, nearest first.
     pub ancestors: Vec<TableId>,
     /// The tables that inherit from it, directly or not.
@@ -129,7 +129,7 @@ pub struct Table {
 
 /// A foreign key.
 #[derive(Clone)]
-pub struct Link {
+pub struct ForeignKey {
     pub child: TableId,
     pub columns: Vec<usize>,
     pub parent: TableId,
@@ -303,8 +303,9 @@ impl Model {
             has_booleans: true,
             tables,
         };
-        let (is_store, misfits) = (|it: &_| system_tables::looks_like_store(&catalog, it), &mut Problems::default());
-        table(0, &catalog, shape, &settings::apply(&catalog, rules, &is_store, misfits)[0], keyrings, misfits)
+        let (is_system_table, misfits) =
+            (|it: &_| system_tables::looks_like_store(&catalog, it), &mut Problems::default());
+        table(0, &catalog, shape, &settings::apply(&catalog, rules, &is_system_table, misfits)[0], keyrings, misfits)
     }
 
     /// The table whose history `table` shows, if it is such a view.
@@ -312,26 +313,26 @@ impl Model {
         table.history_of.map(|id| &self.tables[id])
     }
 
-    /// Adds to `stores` the history stores that the rules use.
+    /// Adds to `system_tables` the history stores that the rules use.
     pub fn build(
         catalog: &Catalog,
         rules: &Rules,
         keyrings: &[Arc<Keyring>],
-        stores: &mut Stores,
+        system_tables: &mut SystemTables,
         problems: &mut Problems,
     ) -> Self {
-        let named: Vec<_> = catalog.tables.iter().filter(|table| stores.is_named(table)).collect();
-        let is_store = |table: &catalog::Table| {
+        let named: Vec<_> = catalog.tables.iter().filter(|table| system_tables.is_named(table)).collect();
+        let is_system_table = |table: &catalog::Table| {
             system_tables::looks_like_store(catalog, table) || named.iter().any(|store| std::ptr::eq(*store, table))
         };
-        let settings = settings::apply(catalog, rules, &is_store, problems);
+        let settings = settings::apply(catalog, rules, &is_system_table, problems);
         let mut ids = vec![None; catalog.tables.len()];
         let mut tables = Vec::new();
-        for (position, shape) in catalog.tables.iter().enumerate().filter(|(_, table)| !is_store(table)) {
+        for (position, shape) in catalog.tables.iter().enumerate().filter(|(_, table)| !is_system_table(table)) {
             ids[position] = Some(tables.len());
             let build = |problems: &mut Problems| {
                 let mut table = table(tables.len(), catalog, shape, &settings[position], keyrings, problems);
-                table.history = history::rule(catalog, &table, &settings[position], stores, problems);
+                table.history = history::rule(catalog, &table, &settings[position], system_tables, problems);
                 table.deferral = deferral::rule(&table, &settings[position], problems);
                 settings[position].recording().into_iter().for_each(|span| shape.require_transactions(span, problems));
                 table
@@ -382,8 +383,8 @@ impl Model {
             tenant_equality: tenants::common_equality(&tables),
             tables,
             links,
-            outbox: stores.outbox.clone(),
-            changes: stores.changes.clone(),
+            outbox: system_tables.outbox.clone(),
+            changes: system_tables.changes.clone(),
             by_name,
         }
     }

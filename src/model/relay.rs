@@ -45,11 +45,11 @@ pub enum Done {
 #[derive(Clone)]
 pub struct Numbering {
     pub column: String,
-    pub giver: Giver,
+    pub assigner: Assigner,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Giver {
+pub enum Assigner {
     /// Each row gets a higher number than all before it.
     Series,
     /// The application chooses them, so a new row can turn up anywhere.
@@ -98,12 +98,12 @@ impl Relay {
     }
 
     pub fn indexes(&self, table: &Table) -> Vec<RelayIndex> {
-        let Some(Numbering { column, giver }) = &self.numbering else { return Vec::new() };
+        let Some(Numbering { column, assigner }) = &self.numbering else { return Vec::new() };
         let is_key = matches!(table.key[..], [only] if table.columns[only].name == *column);
         let needs = [
             (RelayIndex::Pending, self.done.column().is_some()),
             (RelayIndex::Numbered, !is_key),
-            (RelayIndex::Unnumbered, *giver == Giver::Afterword),
+            (RelayIndex::Unnumbered, *assigner == Assigner::Afterword),
         ];
         needs.into_iter().filter_map(|(index, is_needed)| is_needed.then_some(index)).collect()
     }
@@ -294,34 +294,34 @@ impl Builder<'_> {
         let is_filled = added.is_some_and(|column| !table.columns[column].is_serial);
         let own = order.filter(|column| is_lasting(column) && !leaves_rows && !is_filled);
         let own = own.or(added.filter(|_| order.is_none())).filter(is_unique);
-        let giver = match own.map(|column| (column, table.columns[column].is_serial, table.generated_ids)) {
+        let assigner = match own.map(|column| (column, table.columns[column].is_serial, table.generated_ids)) {
             Some((column, true, GeneratedIds::Cached)) => {
                 let fault = "comes from a sequence that caches ids, which would deliver a key's events out of order";
                 self.refuse(column, fault, "run `ALTER SEQUENCE … CACHE 1` on it");
-                Giver::Series
+                Assigner::Series
             }
-            Some((_, true, GeneratedIds::Rising)) => Giver::Series,
-            Some(_) => Giver::Anyone,
-            None if order.is_some() || table.insertion_order.is_some() || table.is_clustered => Giver::Afterword,
-            None => Giver::Series,
+            Some((_, true, GeneratedIds::Rising)) => Assigner::Series,
+            Some(_) => Assigner::Anyone,
+            None if order.is_some() || table.insertion_order.is_some() || table.is_clustered => Assigner::Afterword,
+            None => Assigner::Series,
         };
         let (name, added_serial) = (table.full_name(), added.map(|column| table.columns[column].is_serial));
-        if own.is_none() && added_serial.is_some_and(|is_serial| is_serial != (giver == Giver::Series)) {
+        if own.is_none() && added_serial.is_some_and(|is_serial| is_serial != (assigner == Assigner::Series)) {
             let hint = "once no row is pending, drop that column and run `afterword migrate`";
             self.problems.error(
                 self.span,
                 format!("`{ADDED_NUMBER}` of `{name}` was made for another `relay-order`"),
                 hint,
             );
-        } else if own.is_none() && giver == Giver::Series && self.catalog.is_loosely_typed {
+        } else if own.is_none() && assigner == Assigner::Series && self.catalog.is_loosely_typed {
             self.problems.error(
                 self.span,
                 format!("`{name}` keeps no order of its rows"),
                 "name a column in `relay-order`",
             );
-        } else if giver == Giver::Afterword && table.key.is_empty() && table.insertion_order.is_none() {
+        } else if assigner == Assigner::Afterword && table.key.is_empty() && table.insertion_order.is_none() {
             self.problems.error(self.span, format!("`{name}` has no primary key"), "add one, or drop `relay-order`");
         }
-        Numbering { column: own.map_or(ADDED_NUMBER, |column| &table.columns[column].name).to_owned(), giver }
+        Numbering { column: own.map_or(ADDED_NUMBER, |column| &table.columns[column].name).to_owned(), assigner }
     }
 }

@@ -51,7 +51,7 @@ pub struct Settings<'a> {
 pub fn apply<'a>(
     catalog: &Catalog,
     rules: &'a Rules,
-    is_store: &dyn Fn(&Table) -> bool,
+    is_system_table: &dyn Fn(&Table) -> bool,
     problems: &mut Problems,
 ) -> Vec<Settings<'a>> {
     let defaults = defaults(rules);
@@ -60,13 +60,13 @@ pub fn apply<'a>(
     for rule in &rules.0 {
         for selector in &rule.selectors {
             let Selector::Tables(selector) = selector else { continue };
-            for (position, column) in select(catalog, selector, is_store, problems) {
+            for (position, column) in select(catalog, selector, is_system_table, problems) {
                 let table = &catalog.tables[position];
                 all[position].is_named |= selector.names_one_table();
                 for setting in &rule.settings {
                     let is_by_wildcard = selector.is_wildcard();
                     all[position].declarations.push(Declaration { setting, column, is_by_wildcard });
-                    if is_store(table) && !matches!(setting.value, Setting::Hidden(true)) {
+                    if is_system_table(table) && !matches!(setting.value, Setting::Hidden(true)) {
                         let message = format!("`{}` is one of Afterword's own stores", table.full_name());
                         problems.error(selector.span, message, "rules do not apply to it: remove it from this one");
                     } else if applies(setting, selector, table, problems) {
@@ -246,7 +246,7 @@ impl<'a> Settings<'a> {
 fn select(
     catalog: &Catalog,
     selector: &TableSelector,
-    is_store: &dyn Fn(&Table) -> bool,
+    is_system_table: &dyn Fn(&Table) -> bool,
     problems: &mut Problems,
 ) -> Vec<(usize, Option<usize>)> {
     let schemas = match &selector.schema {
@@ -264,7 +264,7 @@ fn select(
         let names = within.iter().map(|&at| catalog.tables[at].name.as_str());
         named.extend(names::matching(&selector.table, names, problems).into_iter().map(|found| within[found]));
     }
-    named.retain(|&at| !(selector.is_wildcard() && is_store(&catalog.tables[at])));
+    named.retain(|&at| !(selector.is_wildcard() && is_system_table(&catalog.tables[at])));
 
     let mut selected = Vec::new();
     for &at in &named {
@@ -282,7 +282,7 @@ fn select(
         selector.table.text == "*" && selector.has.is_empty() && selector.schema.iter().all(Name::is_wildcard);
     if selected.is_empty() && !(is_catch_all && named.is_empty()) {
         let report = if selector.is_wildcard() { Problems::warn } else { Problems::error };
-        let hint = hint(catalog, selector, &named, is_store);
+        let hint = hint(catalog, selector, &named, is_system_table);
         let tables = || Vec::from_iter(named.iter().map(|&at| catalog.tables[at].full_name()));
         let scope = || if named.is_empty() { Scope::Tables(Vec::new()) } else { Scope::MissingColumn(tables()) };
         problems.scoped(scope, |problems| report(problems, selector.span, "this selector matches nothing", hint));
@@ -290,14 +290,19 @@ fn select(
     selected
 }
 
-fn hint(catalog: &Catalog, selector: &TableSelector, named: &[usize], is_store: &dyn Fn(&Table) -> bool) -> String {
+fn hint(
+    catalog: &Catalog,
+    selector: &TableSelector,
+    named: &[usize],
+    is_system_table: &dyn Fn(&Table) -> bool,
+) -> String {
     if let (Some(column), [_, ..]) = (selector.column.as_ref().or(selector.has.first()), named) {
         let mut columns: Vec<_> = named.iter().flat_map(|&at| catalog.tables[at].column_names()).collect();
         columns.sort_unstable();
         columns.dedup();
         return suggest(&column.text, columns);
     }
-    let tables = || catalog.tables.iter().filter(|table| !is_store(table) && !table.is_off_limits);
+    let tables = || catalog.tables.iter().filter(|table| !is_system_table(table) && !table.is_off_limits);
     if let Some(schema) = &selector.schema
         && let Some(table) = tables().find(|table| schema.matches(&table.name))
         && table.column_names().any(|column| selector.table.matches(column))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::catalog::{self, Column, Enforcement, KeyAction};
 use super::settings::Settings;
-use super::{Link, Model, Table, TableId, names};
+use super::{ForeignKey, Model, Table, TableId, names};
 use crate::problem::{Problems, Scope, Span, quoted};
 use crate::rules::{Name, TenantFilter};
 use crate::value::Equality;
@@ -13,7 +13,7 @@ use crate::value::Equality;
 /// A foreign key that leads to the row which decides the tenant.
 #[derive(Clone)]
 pub struct TenantKey {
-    pub link: Link,
+    pub link: ForeignKey,
     pub parent: catalog::Table,
     /// Other tables inherit from the parent. A foreign key never points at their rows.
     pub parent_has_descendants: bool,
@@ -53,7 +53,7 @@ impl Table {
 
     /// Whether one of its foreign keys can tie a row to a parent row of another tenant than the one which its other
     /// keys lead to.
-    pub(super) fn may_cross_tenants(&self, link: &Link) -> bool {
+    pub(super) fn may_cross_tenants(&self, link: &ForeignKey) -> bool {
         let mut keys = self.tenant_via.iter().chain(&self.possible_tenant_keys);
         keys.any(|key| !key.is_unambiguous || !key.link.is_same_key(link))
     }
@@ -70,7 +70,7 @@ impl Table {
     }
 }
 
-impl Link {
+impl ForeignKey {
     pub fn is_same_key(&self, other: &Self) -> bool {
         let is_shared = |pair| other.pairs().any(|it| it == pair);
         self.parent == other.parent && self.columns.len() == other.columns.len() && self.pairs().all(is_shared)
@@ -130,7 +130,7 @@ pub(super) fn common_equality(tables: &[Table]) -> Equality {
 }
 
 /// Gives tables the tenant of their parents. `settings` has an entry for each table.
-pub(super) fn follow_keys(tables: &mut [Table], links: &[Link], settings: &[&Settings], problems: &mut Problems) {
+pub(super) fn follow_keys(tables: &mut [Table], links: &[ForeignKey], settings: &[&Settings], problems: &mut Problems) {
     let mut resolver = Resolver { is_owned: owned(tables, links, settings), tables, links, settings, problems };
     let mut is_visited = vec![false; settings.len()];
     for id in 0..settings.len() {
@@ -150,7 +150,7 @@ pub(super) fn follow_keys(tables: &mut [Table], links: &[Link], settings: &[&Set
 
 /// The key to the table's tenant, unless the database keeps it free of orphans. An ancestor's stands for those of its
 /// descendants, whose rows it shows.
-fn orphan_key(tables: &[Table], links: &[Link], id: TableId) -> Option<(Arc<TenantKey>, Enforcement)> {
+fn orphan_key(tables: &[Table], links: &[ForeignKey], id: TableId) -> Option<(Arc<TenantKey>, Enforcement)> {
     let readable_key = |&id: &TableId| {
         let table = &tables[id];
         let is_readable = |key: &Arc<TenantKey>| key.link.columns.iter().all(|&at| table.columns[at].is_readable);
@@ -158,7 +158,7 @@ fn orphan_key(tables: &[Table], links: &[Link], id: TableId) -> Option<(Arc<Tena
     };
     let key = readable_key(&id).filter(|_| tables[id].ancestors.iter().find_map(readable_key).is_none())?;
     let enforcement_in = |&id: &TableId| {
-        let is_via = |link: &&Link| tables[id].tenant_via.as_ref().is_some_and(|key| key.link.is_same_key(link));
+        let is_via = |link: &&ForeignKey| tables[id].tenant_via.as_ref().is_some_and(|key| key.link.is_same_key(link));
         let declared = tables[id].parents.iter().map(|&link| &links[link]).filter(is_via);
         declared.map(|link| link.enforcement).max().unwrap_or(Enforcement::Partial)
     };
@@ -168,8 +168,8 @@ fn orphan_key(tables: &[Table], links: &[Link], id: TableId) -> Option<(Arc<Tena
 
 /// The table's foreign keys, with one for all that tie the same columns. If any of those cannot decide a tenant, it is
 /// that one.
-fn distinct_keys<'a>(table: &Table, links: &'a [Link]) -> Vec<&'a Link> {
-    let mut keys: Vec<&Link> = Vec::new();
+fn distinct_keys<'a>(table: &Table, links: &'a [ForeignKey]) -> Vec<&'a ForeignKey> {
+    let mut keys: Vec<&ForeignKey> = Vec::new();
     for link in table.parents.iter().map(|&link| &links[link]) {
         match keys.iter_mut().find(|key| key.is_same_key(link)) {
             Some(key) if !link.can_decide_tenant() => *key = link,
@@ -181,7 +181,7 @@ fn distinct_keys<'a>(table: &Table, links: &'a [Link]) -> Vec<&'a Link> {
 }
 
 /// Which tables hold tenants' rows: those with a filter, and those whose required keys lead to one.
-fn owned(tables: &[Table], links: &[Link], settings: &[&Settings]) -> Vec<bool> {
+fn owned(tables: &[Table], links: &[ForeignKey], settings: &[&Settings]) -> Vec<bool> {
     let has_filter = |id: &TableId| settings[*id].tenant_filter().is_some();
     let mut open = Vec::from_iter((0..tables.len()).filter(has_filter));
     let mut is_owned = vec![false; tables.len()];
@@ -190,14 +190,14 @@ fn owned(tables: &[Table], links: &[Link], settings: &[&Settings]) -> Vec<bool> 
             continue;
         }
         let keys = tables[id].children.iter().map(|&link| &links[link]);
-        let follows = |link: &&Link| settings[link.child].tenant.is_none() && is_required(tables, link);
+        let follows = |link: &&ForeignKey| settings[link.child].tenant.is_none() && is_required(tables, link);
         open.extend(keys.filter(follows).map(|link| link.child));
         open.extend(&tables[id].descendants);
     }
     is_owned
 }
 
-fn is_required(tables: &[Table], link: &Link) -> bool {
+fn is_required(tables: &[Table], link: &ForeignKey) -> bool {
     let child = &tables[link.child];
     // SQLite reports a primary key as nullable unless it is declared NOT NULL.
     let is_set = |column: &usize| !child.columns[*column].is_nullable || child.key.contains(column);
@@ -205,7 +205,7 @@ fn is_required(tables: &[Table], link: &Link) -> bool {
 }
 
 /// `None` if the parent has no tenant.
-fn tenant_key(tables: &[Table], link: Link) -> Option<Arc<TenantKey>> {
+fn tenant_key(tables: &[Table], link: ForeignKey) -> Option<Arc<TenantKey>> {
     let (child, parent) = (&tables[link.child], &tables[link.parent]);
     let parent_tenant = parent.tenant.map(TenantSource::Column).or(parent.tenant_via.clone().map(TenantSource::Key))?;
     let covers_key = !parent.key.is_empty() && parent.key.iter().all(|column| link.referenced.contains(column));
@@ -224,7 +224,7 @@ fn tenant_key(tables: &[Table], link: Link) -> Option<Arc<TenantKey>> {
 
 struct Resolver<'a> {
     tables: &'a mut [Table],
-    links: &'a [Link],
+    links: &'a [ForeignKey],
     settings: &'a [&'a Settings<'a>],
     is_owned: Vec<bool>,
     problems: &'a mut Problems,
@@ -266,7 +266,7 @@ impl Resolver<'_> {
         let (table, ancestor) = (&self.tables[id], &self.tables[ancestor]);
         let link = &ancestor.tenant_via.as_ref()?.link;
         let columns = link.columns.iter().map(|&column| table.column_position(&ancestor.columns[column].name));
-        tenant_key(self.tables, Link { child: id, columns: columns.collect::<Option<_>>()?, ..link.clone() })
+        tenant_key(self.tables, ForeignKey { child: id, columns: columns.collect::<Option<_>>()?, ..link.clone() })
     }
 
     fn only_required_key(&mut self, id: TableId, is_visited: &mut [bool]) -> Option<Arc<TenantKey>> {
@@ -282,7 +282,7 @@ impl Resolver<'_> {
         let name = table.aggregate.clone();
         let columns: Vec<_> =
             via.iter().map(|name| names::column(table, name, self.problems)).collect::<Option<_>>()?;
-        let has_columns = |link: &&Link| columns.iter().all(|column| link.columns.contains(column));
+        let has_columns = |link: &&ForeignKey| columns.iter().all(|column| link.columns.contains(column));
         let mut keys = Vec::from_iter(distinct_keys(table, links).into_iter().filter(has_columns));
         if keys.iter().any(|link| link.columns.len() == columns.len()) {
             keys.retain(|link| link.columns.len() == columns.len());

@@ -20,7 +20,7 @@ pub struct Instance {
     departed: Mutex<Vec<i64>>,
 }
 
-pub struct Bidder {
+pub struct LeaseOwner {
     pub instance: i64,
     /// For people.
     pub label: String,
@@ -58,9 +58,9 @@ impl Instance {
         departed.contains(&other)
     }
 
-    pub fn bidder(&self) -> Bidder {
+    pub fn owner(&self) -> LeaseOwner {
         let departed = self.departed.lock().clone();
-        Bidder { instance: self.id, label: self.label.clone(), departed }
+        LeaseOwner { instance: self.id, label: self.label.clone(), departed }
     }
 }
 

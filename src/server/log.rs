@@ -16,8 +16,8 @@ use crate::event::Shards;
 use crate::problem::without_controls;
 use crate::runtime::instance::Instance;
 use crate::source::CaptureSettings;
-use crate::source::log::{Checkpointer, CommitMemory, Condition, LogCapture, Session, Trouble, TroubleKind};
-use crate::store::Bid;
+use crate::source::log::{CaptureError, CaptureErrorKind, Checkpointer, CommitMemory, Health, LogCapture, Session};
+use crate::store::LeaseRequest;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -45,7 +45,7 @@ pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToke
         };
         // Without a sink, events wait in the log.
         let Some(capture) = first.sources.log().filter(|_| !first.sinks.is_empty()) else {
-            Condition::Well.publish(&running.log);
+            Health::Well.publish(&running.log);
             follow.await?;
             continue;
         };
@@ -99,7 +99,7 @@ impl Candidate<'_> {
             while let Some(lease) = self.leave.run_until_cancelled(self.stand_by()).await {
                 self.is_leading.store(true, Ordering::Relaxed);
                 if let Err(error) = self.lead(lease).await? {
-                    Condition::Troubled(error.into()).publish(&self.running.log);
+                    Health::Troubled(error.into()).publish(&self.running.log);
                     sleep(LOOK_INTERVAL).await;
                 }
                 self.is_leading.store(false, Ordering::Relaxed);
@@ -110,16 +110,18 @@ impl Candidate<'_> {
             ended = campaign => ended?,
             () = self.stay_present(presence) => {}
         }
-        let farewell = Bid { lease: presence, is_new: false, is_leaving: true, keep: 0, take: 0, evicts: false };
-        _ = timeout(FAREWELL, self.bid(farewell)).await;
+        let farewell =
+            LeaseRequest { lease: presence, is_new: false, is_leaving: true, keep: 0, take: 0, evicts: false };
+        _ = timeout(FAREWELL, self.request_lease(farewell)).await;
         Ok(())
     }
 
     /// Says whether the lease stands at every sink.
-    async fn bid(&self, bid: Bid) -> Result<bool> {
+    async fn request_lease(&self, request_lease: LeaseRequest) -> Result<bool> {
         let mut stands = true;
         for sink in &self.capture.table.sinks {
-            stands &= self.capture.spool.bid(sink, &self.instance.bidder(), bid).await?.is_some();
+            stands &=
+                self.capture.log_store.request_lease(sink, &self.instance.owner(), request_lease).await?.is_some();
         }
         Ok(stands)
     }
@@ -130,8 +132,8 @@ impl Candidate<'_> {
         loop {
             let is_leading = self.is_leading.load(Ordering::Relaxed);
             let keep = if is_leading { Shards::MAX } else { 0 };
-            let bid = Bid { lease, is_new, is_leaving: false, keep, take: 0, evicts: is_new };
-            is_new = !self.bid(bid).await.unwrap_or(false);
+            let request_lease = LeaseRequest { lease, is_new, is_leaving: false, keep, take: 0, evicts: is_new };
+            is_new = !self.request_lease(request_lease).await.unwrap_or(false);
             let role_changes = async {
                 while self.is_leading.load(Ordering::Relaxed) == is_leading {
                     sleep(LOOK_INTERVAL).await;
@@ -148,7 +150,7 @@ impl Candidate<'_> {
             match self.try_to_lead(lease).await {
                 Ok(None) => return lease,
                 Ok(Some(condition)) => condition,
-                Err(error) => Condition::Troubled(error.into()),
+                Err(error) => Health::Troubled(error.into()),
             }
             .publish(&self.running.log);
             sleep(LOOK_INTERVAL.min(self.term() / 4)).await;
@@ -156,29 +158,27 @@ impl Candidate<'_> {
     }
 
     /// `None` if it has taken the lease.
-    async fn try_to_lead(&self, lease: i64) -> Result<Option<Condition>> {
-        let LogCapture { spool, deployment, .. } = &**self.capture;
-        match spool.lead().await? {
+    async fn try_to_lead(&self, lease: i64) -> Result<Option<Health>> {
+        let LogCapture { log_store, deployment, .. } = &**self.capture;
+        match log_store.lead().await? {
             Some(lead) if lead.deployment != *deployment => {
                 let owner = without_controls(&lead.deployment);
                 let detail =
                     format!("the slot is that of the deployment `{owner}`: give this one its own `slot`, under [log]");
-                Ok(Some(Condition::Troubled(Trouble::failing(detail))))
+                Ok(Some(Health::Troubled(CaptureError::failing(detail))))
             }
             Some(lead)
                 if lead.is_live && lead.instance != self.instance.id && !self.instance.has_died(lead.instance) =>
             {
                 lead.checkpoint.iter().for_each(|checkpoint| self.commits.note_stored(checkpoint));
                 // What another instance tries again may be its own trouble alone.
-                let trouble = lead.trouble.and_then(|json| serde_json::from_str::<Trouble>(&json).ok());
+                let trouble = lead.trouble.and_then(|json| serde_json::from_str::<CaptureError>(&json).ok());
                 Ok(Some(
-                    trouble.filter(|it| it.kind != TroubleKind::Failing).map_or(Condition::Well, Condition::Troubled),
+                    trouble.filter(|it| it.kind != CaptureErrorKind::Failing).map_or(Health::Well, Health::Troubled),
                 ))
             }
-            _ => {
-                Ok((!spool.take_lead(lease, &self.instance.bidder(), deployment, false).await?)
-                    .then_some(Condition::Well))
-            }
+            _ => Ok((!log_store.acquire_leadership(lease, &self.instance.owner(), deployment, false).await?)
+                .then_some(Health::Well)),
         }
     }
 

@@ -12,7 +12,7 @@ use crate::config::DispatchConfig;
 use crate::deployment::Deployment;
 use crate::error::Result;
 use crate::source::EventTable;
-use crate::store::{Attendance, Prunable};
+use crate::store::{Prunable, SinkPresence};
 use crate::undo::release;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -39,8 +39,8 @@ async fn release_sets(running: &Running) {
     };
     loop {
         let (deployment, started) = (running.deployment(), Instant::now());
-        if let Some(stores) = &deployment.model.changes {
-            let capture = deployment.model.outbox.as_ref().map_or(&stores.sets.name, |outbox| &outbox.name);
+        if let Some(system_tables) = &deployment.model.changes {
+            let capture = deployment.model.outbox.as_ref().map_or(&system_tables.sets.name, |outbox| &outbox.name);
             let task = running.metrics.tasks.task(capture, None);
             let sets = task.retry_forever("release change sets", pass).await;
             if sets > 0 {
@@ -79,11 +79,11 @@ impl UnservedSinks {
     /// The database keeps the time for `retire-after`, which outlasts restarts. After an outage every lease has
     /// lapsed, so this instance must also have watched the sink for a whole lease before it retires it.
     async fn look(&mut self, capture: &EventTable, dispatch: &DispatchConfig) -> Result<()> {
-        let (outbox, attendance) = (&capture.outbox, capture.outbox.attendance().await?);
+        let (outbox, sink_presence) = (&capture.outbox, capture.outbox.sink_presence().await?);
         let now = Instant::now();
         let has_watched = self.last_look.replace(now).is_some_and(|last| now - last < dispatch.lease);
         let mut earlier = std::mem::take(&mut self.since);
-        for Attendance { sink: id, deployment, is_served, unserved_for } in attendance {
+        for SinkPresence { sink: id, deployment, is_served, unserved_for } in sink_presence {
             if deployment != capture.sinks[0].deployment {
                 continue;
             }
@@ -135,7 +135,7 @@ async fn prune(running: &Running, deployment: &Deployment, retention: Duration) 
         let mut next = Some(i64::MIN);
         while let Some(from) = next {
             let started = Instant::now();
-            let pruned = deployment.store.prune(&deployment.stores, store, cutoff, from).await?;
+            let pruned = deployment.store.prune(&deployment.system_tables, store, cutoff, from).await?;
             counter.inc_by(pruned.deleted as u64);
             next = pruned.next;
             match pruned.deleted {

@@ -30,7 +30,7 @@ use crate::api::auth::Authenticator;
 use crate::deployment::Deployment;
 use crate::runtime::instance::Instance;
 use crate::runtime::metrics::Metrics;
-use crate::source::log::Condition;
+use crate::source::log::Health;
 use graphql::Endpoint;
 
 pub use signals::Signals;
@@ -50,7 +50,7 @@ struct Running {
     commits: watch::Sender<()>,
     reloads: Mutex<reload::ReloadState>,
     has_started: AtomicBool,
-    log: watch::Sender<Condition>,
+    log: watch::Sender<Health>,
     metrics: Metrics,
 }
 

@@ -15,7 +15,7 @@ const SCHEMA_INTERVAL: Duration = Duration::from_secs(3);
 /// One reload runs at a time, under the lock of this state.
 pub struct ReloadState {
     /// The stamp of the latest schema that was looked at, whether or not it could be loaded.
-    seen_stamp: i64,
+    seen_version: i64,
     files_failed: bool,
     /// The model is older than the schema, or has errors.
     schema_failed: bool,
@@ -26,7 +26,7 @@ pub struct ReloadState {
 impl ReloadState {
     pub fn new(deployment: &Deployment) -> Self {
         Self {
-            seen_stamp: deployment.schema_stamp,
+            seen_version: deployment.schema_version,
             files_failed: false,
             read_failed: false,
             schema_failed: !deployment.misfits.is_empty(),
@@ -80,7 +80,7 @@ async fn reload_files(running: &Running, state: &mut ReloadState) {
     });
     state.files_failed = installed.is_err();
     if installed.is_ok() {
-        state.seen_stamp = running.deployment().schema_stamp;
+        state.seen_version = running.deployment().schema_version;
         state.schema_failed = false;
         state.read_failed = false;
     }
@@ -92,8 +92,8 @@ async fn reload_files(running: &Running, state: &mut ReloadState) {
 }
 
 /// `None` if the schema is the one that was last looked at.
-async fn load_if_changed(old: &Deployment, seen_stamp: i64, problems: &mut Problems) -> Result<Option<Deployment>> {
-    if old.store.database().schema_stamp(&old.rules.schemas()).await? == seen_stamp {
+async fn load_if_changed(old: &Deployment, seen_version: i64, problems: &mut Problems) -> Result<Option<Deployment>> {
+    if old.store.database().schema_version(&old.rules.schemas()).await? == seen_version {
         return Ok(None);
     }
     old.with_new_schema(problems).await.map(Some)
@@ -102,7 +102,7 @@ async fn load_if_changed(old: &Deployment, seen_stamp: i64, problems: &mut Probl
 async fn reload_schema(running: &Running, state: &mut ReloadState) {
     let Generation { deployment: old, for_log, .. } = running.current.borrow().clone();
     let mut problems = Problems::default();
-    let loaded = load_if_changed(&old, state.seen_stamp, &mut problems).await;
+    let loaded = load_if_changed(&old, state.seen_version, &mut problems).await;
     state.read_failed = loaded.is_err();
     let new = match loaded {
         Ok(Some(new)) => new,
@@ -114,7 +114,7 @@ async fn reload_schema(running: &Running, state: &mut ReloadState) {
             return tracing::warn!(cause, "cannot read the schema, so the old model stays until the next attempt");
         }
     };
-    state.seen_stamp = new.schema_stamp;
+    state.seen_version = new.schema_version;
     state.schema_failed = problems.error_count() > 0;
     if new.has_schema_of(&old) {
         // Errors can also come from outside the catalog, such as from a publication.

@@ -206,7 +206,7 @@ impl Kafka {
     async fn deliver(&self, event: &Event) -> Result<(), Failure> {
         let topic = self.topic(event);
         if topic.len() > LONGEST_TOPIC {
-            return Err(Failure::hopeless("the name of the event's topic is too long"));
+            return Err(Failure::permanent("the name of the event's topic is too long"));
         }
         let shared = self.company.read().await;
         let mut outcome = self.produce(&topic, event).await;
@@ -232,7 +232,7 @@ impl Kafka {
         let cause = format!("{}, for the topic {topic}", describe(error));
         match error.rdkafka_error_code() {
             _ if is_too_large(error) => {
-                Failure::hopeless(format!("the event is larger than the client or the topic {topic} takes"))
+                Failure::permanent(format!("the event is larger than the client or the topic {topic} takes"))
             }
             Some(Code::InvalidRecord | Code::InvalidMessage | Code::InvalidTopic | Code::InvalidTimestamp)
             | Some(Code::PolicyViolation | Code::TopicAuthorizationFailed) => Failure::refused(cause),

@@ -53,7 +53,7 @@ pub enum FailureKind {
     /// No complete answer came in time, which likewise either may have caused.
     Timeout,
     /// No attempt at this event can succeed.
-    Hopeless,
+    Permanent,
 }
 
 impl Failure {
@@ -61,8 +61,8 @@ impl Failure {
         Self { kind: FailureKind::Refused, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
     }
 
-    pub fn hopeless(cause: impl Into<String>) -> Self {
-        Self { kind: FailureKind::Hopeless, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
+    pub fn permanent(cause: impl Into<String>) -> Self {
+        Self { kind: FailureKind::Permanent, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
     }
 
     pub fn reset(cause: impl Into<String>) -> Self {

@@ -178,7 +178,7 @@ impl Nats {
     async fn publish(&self, connection: &Connection, event: &Event) -> Result<(), Failure> {
         let subject = subject(&event.event_type);
         if subject.len() > LONGEST_SUBJECT {
-            return Err(Failure::hopeless("the event's type is too long for a subject"));
+            return Err(Failure::permanent("the event's type is too long for a subject"));
         }
         let id =
             event.replay.map_or_else(|| event.message_id(), |replay| format!("{}:replay-{replay}", event.message_id()));
@@ -247,7 +247,7 @@ impl Connection {
     async fn publish_to_core(&self, subject: String, headers: HeaderMap, body: Bytes) -> Result<(), Failure> {
         let broke = || Failure::down("the connection broke");
         self.client.publish_with_headers(subject.clone(), headers, body).await.map_err(|error| match error.kind() {
-            PublishErrorKind::MaxPayloadExceeded => Failure::hopeless(TOO_LARGE),
+            PublishErrorKind::MaxPayloadExceeded => Failure::permanent(TOO_LARGE),
             _ => broke(),
         })?;
         self.client.flush().await.map_err(|_| broke())?;
@@ -285,7 +285,7 @@ struct Acknowledgement {
 
 fn judge(answer: Result<Message, RequestError>) -> Result<(), Failure> {
     let answer = answer.map_err(|error| match error.kind() {
-        RequestErrorKind::MaxPayloadExceeded => Failure::hopeless(TOO_LARGE),
+        RequestErrorKind::MaxPayloadExceeded => Failure::permanent(TOO_LARGE),
         RequestErrorKind::NoResponders => Failure::outage(NO_STREAM),
         kind => Failure::outage(format!("no acknowledgement: {kind}")),
     })?;
@@ -300,7 +300,7 @@ fn judge_acknowledgement(answer: &[u8]) -> Result<(), Failure> {
         Ok(Acknowledgement { error: None, seq: Some(0) }) => Err(Failure::outage("JetStream has not stored it yet")),
         Ok(Acknowledgement { error: None, seq: Some(_) }) => Ok(()),
         Ok(Acknowledgement { error: Some(error), .. }) => Err(match error.code() {
-            _ if too_large.contains(&error.error_code()) => Failure::hopeless(TOO_LARGE),
+            _ if too_large.contains(&error.error_code()) => Failure::permanent(TOO_LARGE),
             code if matches!(code, 429 | 503) || passing.contains(&error.error_code()) => {
                 Failure::outage(format!("JetStream: {error}"))
             }

@@ -6,7 +6,7 @@ use super::{CaptureSettings, Sources};
 use crate::error::{Code, Result};
 use crate::model::subscription::RenamedFields;
 use crate::model::{EventRule, Table};
-use crate::source::Holding;
+use crate::source::SourceKind;
 use crate::store::Emitting;
 
 impl CaptureSettings {
@@ -54,7 +54,7 @@ impl Sources {
             for (sink, subscription) in table.sinks.iter().zip(&settings.subscriptions) {
                 table.outbox.announce_subscription(sink, &subscription.coverage(settings.renamed_fields())).await?;
             }
-            if table.sinks.is_empty() && table.holding == Holding::Outbox {
+            if table.sinks.is_empty() && table.holding == SourceKind::Outbox {
                 let name = settings.config.name.as_deref().unwrap_or_default();
                 let tables = settings.emitting_tables().map(|(table, _)| table.aggregate.clone()).collect();
                 table.outbox.announce_emitting(name, &Emitting { tables, renamed: settings.renamed_fields() }).await?;

@@ -1,19 +1,19 @@
-//! From a table's rule to the `Shape` of its events.
+//! From a table's rule to the `EventSchema` of its events.
 
 use std::sync::Arc;
 
 use crate::config::Config;
-use crate::event::{Encoding, Shape, ShapeField};
+use crate::event::{Encoding, EventSchema, SchemaField};
 use crate::model::catalog::{Column, Table};
 use crate::model::{Field, Model};
 use crate::value::Kind;
 
-pub fn of(config: &Config, model: &Model, table: &Table, fields: &[Field], key: &[usize]) -> Arc<Shape> {
+pub fn of(config: &Config, model: &Model, table: &Table, fields: &[Field], key: &[usize]) -> Arc<EventSchema> {
     let field = |field: &Field| {
         let column = &table.columns[field.column];
-        ShapeField(field.name.clone(), encoding(&column.kind, column))
+        SchemaField(field.name.clone(), encoding(&column.kind, column))
     };
-    Arc::new(Shape {
+    Arc::new(EventSchema {
         engine: model.engine.to_owned(),
         prefix: config.dispatch.type_prefix.clone(),
         database: model.database.clone(),

@@ -19,9 +19,11 @@ use crate::event::{Event, OrderKey, Shards};
 use crate::store::StallStore;
 use log::LogCapture;
 
-pub use crate::store::{Bid, Delivery, DeliveryState, DueQuery, Millis, Record, Room, Share, Tries};
+pub use crate::store::{
+    BatchLimit, Delivery, DeliveryState, DueQuery, LeaseRequest, Millis, Record, ShardAssignment, Tries,
+};
 pub use settings::{CaptureSettings, Guarded};
-pub use table::{EventTable, Holding};
+pub use table::{EventTable, SourceKind};
 
 /// The sources of one deployment.
 pub struct Sources {
@@ -42,7 +44,7 @@ impl Sources {
 
     /// Also if no table matches its rules any more, when its slot needs watching most.
     pub fn watched_log(&self) -> Option<&Arc<LogCapture>> {
-        self.log().or(self.any_log.as_ref().filter(|log| log.has_stores && self.settings.rules.reads_the_log()))
+        self.log().or(self.any_log.as_ref().filter(|log| log.has_system_tables && self.settings.rules.reads_the_log()))
     }
 
     pub fn event_tables(&self) -> impl Iterator<Item = &Arc<EventTable>> {
@@ -53,7 +55,7 @@ impl Sources {
 /// Opens one sink's feed under the id of a new lease.
 pub type FeedOpener = Box<dyn Fn(i64) -> Arc<dyn Feed> + Send + Sync>;
 
-/// `read` and `load` are called one at a time, as are `shares` and `bid`; `record` may overlap any.
+/// `read` and `load` are called one at a time, as are `shares` and `request_lease`; `record` may overlap any.
 /// After an error each may be called again.
 #[async_trait]
 pub trait Feed: Send + Sync {
@@ -74,13 +76,13 @@ pub trait Feed: Send + Sync {
         std::future::pending().await
     }
 
-    async fn shares(&self) -> Result<Vec<Share>>;
+    async fn shares(&self) -> Result<Vec<ShardAssignment>>;
     /// The shards now held, or `None` if the lease was taken away.
-    async fn bid(&self, bid: Bid) -> Result<Option<Shards>>;
+    async fn request_lease(&self, request_lease: LeaseRequest) -> Result<Option<Shards>>;
 }
 
 pub struct Reading {
-    pub room: Room,
+    pub room: BatchLimit,
     pub shards: Shards,
     /// Some of the shards are new, so events that were passed over are wanted now.
     pub has_gained: bool,

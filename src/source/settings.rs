@@ -22,9 +22,9 @@ pub struct CaptureSettings {
     pub subscriptions: Vec<Arc<Subscription>>,
     /// The files were reloaded on SIGHUP, so an operator has confirmed what they expose.
     pub is_reread: bool,
-    /// The database that `model` describes, with its `Database::schema_stamp` from before the catalog was read.
+    /// The database that `model` describes, with its `Database::schema_version` from before the catalog was read.
     pub store: Arc<dyn Store>,
-    pub schema_stamp: i64,
+    pub schema_version: i64,
 }
 
 /// A guarded column, as it was once known. The log's checkpoint holds these.
@@ -51,7 +51,7 @@ impl Guarded {
 
 impl CaptureSettings {
     pub async fn has_schema_changed(&self) -> Result<bool> {
-        Ok(self.store.database().schema_stamp(&self.rules.schemas()).await? != self.schema_stamp)
+        Ok(self.store.database().schema_version(&self.rules.schemas()).await? != self.schema_version)
     }
 
     /// The columns that are kept from callers or from some sink.

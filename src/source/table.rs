@@ -7,7 +7,7 @@ use super::{FeedOpener, outbox};
 use crate::config::{Config, OnDead, SinkConfig};
 use crate::event::{Event, stable_hash};
 use crate::model::Model;
-use crate::model::relay::Giver;
+use crate::model::relay::Assigner;
 use crate::model::subscription::Subscription;
 use crate::model::system_tables::{Polled, RELAY_PREFIX};
 use crate::store::{Epochs, Outbox, OutboxRow, Queue, SinkScope, Store};
@@ -17,17 +17,17 @@ pub trait Describe: Send + Sync {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Holding {
+pub enum SourceKind {
     Outbox,
-    Relay(Giver),
+    Relay(Assigner),
     /// Only the events from the log that are parked.
-    Spool,
+    Log,
 }
 
 pub struct EventTable {
     /// The outbox's own, `relay:` and a table's, or `log:` and a slot's.
     pub name: String,
-    pub holding: Holding,
+    pub holding: SourceKind,
     pub outbox: Arc<dyn Outbox>,
     /// `None` for the spool.
     pub epochs: Option<Arc<dyn Epochs>>,
@@ -40,7 +40,7 @@ impl EventTable {
     /// `name` goes into the ids of its sinks.
     pub(super) fn new(
         config: &Config,
-        (holding, name): (Holding, &str),
+        (holding, name): (SourceKind, &str),
         outbox: Arc<dyn Outbox>,
         describer: impl Describe + 'static,
     ) -> Arc<Self> {
@@ -49,7 +49,7 @@ impl EventTable {
 
     fn without_epochs(
         config: &Config,
-        (holding, name): (Holding, &str),
+        (holding, name): (SourceKind, &str),
         outbox: Arc<dyn Outbox>,
         describer: impl Describe + 'static,
     ) -> Self {
@@ -76,10 +76,11 @@ impl EventTable {
             |table: Self, queue: Queue| Arc::new(Self { epochs: Some(store.clone().epochs(queue)), ..table });
         let outbox = model.outbox.iter().map(|table| {
             let (queue, describer) = (Queue::Outbox(table), outbox::Describer::new(model, config));
-            with_epochs(Self::without_epochs(config, (Holding::Outbox, &table.name), open(queue), describer), queue)
+            with_epochs(Self::without_epochs(config, (SourceKind::Outbox, &table.name), open(queue), describer), queue)
         });
         let relays = Polled::all(model).filter_map(|polled| {
-            let (holding, name) = (Holding::Relay(polled.relay.numbering.as_ref()?.giver), polled.table.full_name());
+            let (holding, name) =
+                (SourceKind::Relay(polled.relay.numbering.as_ref()?.assigner), polled.table.full_name());
             let describer = RelayDescriber::new(config, &polled.table, &polled.relay);
             let (queue, name) = (Queue::Relay(&polled), format!("{RELAY_PREFIX}{name}"));
             Some(with_epochs(Self::without_epochs(config, (holding, &name), open(queue), describer), queue))

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Delivery, DeliveryState, OutboxRow, Room, Unread};
+use super::{BatchLimit, Delivery, DeliveryState, OutboxRow, Unread};
 use crate::error::Result;
 use crate::event::OrderKey;
 
@@ -78,7 +78,7 @@ pub struct Progress {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Standing {
+pub enum DeliveryStatus {
     /// Accepted, filtered out or discarded.
     Delivered,
     Suppressed,
@@ -88,7 +88,7 @@ pub enum Standing {
     Dead,
 }
 
-impl std::fmt::Display for Standing {
+impl std::fmt::Display for DeliveryStatus {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.serialize(f)
     }
@@ -103,18 +103,18 @@ impl Progress {
         self.is_dead || self.is_done
     }
 
-    pub fn standing(&self, sink: i64) -> Standing {
+    pub fn standing(&self, sink: i64) -> DeliveryStatus {
         let is_dead = |delivery: &Delivery| delivery.state == DeliveryState::Dead;
         match self.delivery(sink) {
-            Some(delivery) if is_dead(delivery) => Standing::Dead,
-            _ if self.is_suppressed => Standing::Suppressed,
-            _ if self.is_held => Standing::Held,
-            Some(delivery) if delivery.state == DeliveryState::Accepted => Standing::Delivered,
-            Some(delivery) if delivery.tries.failures > 0 => Standing::Retrying,
+            Some(delivery) if is_dead(delivery) => DeliveryStatus::Dead,
+            _ if self.is_suppressed => DeliveryStatus::Suppressed,
+            _ if self.is_held => DeliveryStatus::Held,
+            Some(delivery) if delivery.state == DeliveryState::Accepted => DeliveryStatus::Delivered,
+            Some(delivery) if delivery.tries.failures > 0 => DeliveryStatus::Retrying,
             // Another program gave up on it, and did not say for which sink.
-            None if self.is_dead && !self.deliveries.iter().any(|(_, it)| is_dead(it)) => Standing::Dead,
-            None if self.is_finished() && !self.lagging_sinks.contains(&sink) => Standing::Delivered,
-            _ => Standing::Pending,
+            None if self.is_dead && !self.deliveries.iter().any(|(_, it)| is_dead(it)) => DeliveryStatus::Dead,
+            None if self.is_finished() && !self.lagging_sinks.contains(&sink) => DeliveryStatus::Delivered,
+            _ => DeliveryStatus::Pending,
         }
     }
 }
@@ -130,8 +130,8 @@ impl Remedy {
     pub fn applies(self, progress: &Progress, sink: i64) -> bool {
         let may_send = !(progress.is_held || progress.is_suppressed || progress.is_compensated);
         match (self, progress.standing(sink)) {
-            (Self::Discard, Standing::Dead) => true,
-            (_, Standing::Dead) | (Self::ReplayDeadOrDelivered, Standing::Delivered) => may_send,
+            (Self::Discard, DeliveryStatus::Dead) => true,
+            (_, DeliveryStatus::Dead) | (Self::ReplayDeadOrDelivered, DeliveryStatus::Delivered) => may_send,
             _ => false,
         }
     }
@@ -185,7 +185,7 @@ pub struct LiveLease {
 }
 
 #[async_trait]
-pub trait Oversight: Send + Sync {
+pub trait AdminQueries: Send + Sync {
     async fn sinks(&self) -> Result<Vec<RegisteredSink>>;
     async fn live_leases(&self) -> Result<Vec<LiveLease>>;
     async fn backlog(&self, sink: i64, tenant: Option<&str>) -> Result<Backlog>;
@@ -198,7 +198,7 @@ pub trait Oversight: Send + Sync {
     /// The next ids of a walk; none at its end.
     async fn stretch(&self, among: &Among, walk: Walk, limit: usize) -> Result<Vec<i64>>;
     /// The next rows of a walk over the ids; none at its end.
-    async fn entries(&self, selection: &Selection, walk: Walk, room: Room) -> Result<Vec<(OutboxRow, Progress)>>;
+    async fn entries(&self, selection: &Selection, walk: Walk, room: BatchLimit) -> Result<Vec<(OutboxRow, Progress)>>;
     /// Of those ids that exist, ascending.
     async fn progress(&self, ids: &[i64]) -> Result<Vec<(i64, Progress)>>;
     /// Ids in any state, ascending and from one snapshot.

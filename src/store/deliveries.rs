@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 
 use async_trait::async_trait;
 
-use super::{Leases, Oversight};
-use crate::db::Horizon;
+use super::{AdminQueries, Leases};
+use crate::db::HighWaterMark;
 use crate::error::Result;
 use crate::event::{Compensated, Event, OrderKey, Shards, Supersession, Uncovered};
 use crate::model::catalog::Table;
@@ -103,7 +103,7 @@ pub struct SinkScope {
 
 /// A read ends at whichever is reached first, but never before its first row.
 #[derive(Clone, Copy, Debug)]
-pub struct Room {
+pub struct BatchLimit {
     pub events: usize,
     pub bytes: usize,
 }
@@ -151,11 +151,11 @@ pub struct Due {
 }
 
 #[async_trait]
-pub trait Outbox: Leases + Oversight + Supersessions {
+pub trait Outbox: Leases + AdminQueries + Supersessions {
     /// `None` while the open writers cannot be followed.
-    async fn horizon(&self) -> Result<Option<Horizon>>;
+    async fn high_water_mark(&self) -> Result<Option<HighWaterMark>>;
     /// Pending rows of which the sink has no record, by id, from one snapshot.
-    async fn unread(&self, sink: &SinkScope, unread: &Unread, room: Room) -> Result<Rows>;
+    async fn unread(&self, sink: &SinkScope, unread: &Unread, room: BatchLimit) -> Result<Rows>;
     /// Those of `keys` behind which a new event has to wait.
     async fn parked_keys(&self, sink: &SinkScope, keys: &[OrderKey]) -> Result<Vec<OrderKey>>;
     async fn has_parked_keys(&self, sink: &SinkScope) -> Result<bool>;

@@ -9,11 +9,11 @@ use super::SinkScope;
 use crate::error::Result;
 use crate::event::Shards;
 use crate::model::subscription::{Coverage, RenamedFields};
-use crate::runtime::instance::Bidder;
+use crate::runtime::instance::LeaseOwner;
 
 /// One dispatcher's lease, as the others see it.
 #[derive(Clone, Debug)]
-pub struct Share {
+pub struct ShardAssignment {
     pub lease: i64,
     pub instance: i64,
     pub shards: Shards,
@@ -25,7 +25,7 @@ pub struct Share {
 
 /// The instances that deliver to a sink, or are about to.
 pub struct Subscribers {
-    pub leases: Vec<(Share, Option<Coverage>)>,
+    pub leases: Vec<(ShardAssignment, Option<Coverage>)>,
     pub announced: Option<Announcement>,
 }
 
@@ -44,7 +44,7 @@ pub struct Emitting {
 }
 
 /// Whether any instance serves a sink for which events wait.
-pub struct Attendance {
+pub struct SinkPresence {
     pub sink: i64,
     pub deployment: String,
     /// Somebody has a live lease on it.
@@ -55,7 +55,7 @@ pub struct Attendance {
 
 /// Renews a lease and changes its shards. It is safe to repeat.
 #[derive(Clone, Copy, Debug)]
-pub struct Bid {
+pub struct LeaseRequest {
     pub lease: i64,
     /// The lease is still to be made.
     pub is_new: bool,
@@ -68,7 +68,7 @@ pub struct Bid {
     pub evicts: bool,
 }
 
-impl Bid {
+impl LeaseRequest {
     pub fn ends_lease(&self) -> bool {
         self.is_leaving && self.keep == 0
     }
@@ -88,20 +88,25 @@ pub trait Leases: Send + Sync {
     async fn announce_emitting(&self, deployment: &str, emitting: &Emitting) -> Result<()>;
     async fn subscribers(&self, sink: &SinkScope) -> Result<Subscribers>;
     /// The shards now held, or `None` if the lease was taken away.
-    async fn bid(&self, sink: &SinkScope, bidder: &Bidder, bid: Bid) -> Result<Option<Shards>> {
-        self.bid_with(sink, bidder, None, bid).await
+    async fn request_lease(
+        &self,
+        sink: &SinkScope,
+        owner: &LeaseOwner,
+        request_lease: LeaseRequest,
+    ) -> Result<Option<Shards>> {
+        self.bid_with(sink, owner, None, request_lease).await
     }
     /// Likewise, and a new lease shows the `subscription` to the other instances.
     async fn bid_with(
         &self,
         sink: &SinkScope,
-        bidder: &Bidder,
+        owner: &LeaseOwner,
         subscription: Option<&Coverage>,
-        bid: Bid,
+        request_lease: LeaseRequest,
     ) -> Result<Option<Shards>>;
 
     /// Of each sink that is not retired, in any deployment.
-    async fn attendance(&self) -> Result<Vec<Attendance>>;
+    async fn sink_presence(&self) -> Result<Vec<SinkPresence>>;
     /// Starts or ends the time that counts towards the sink's retirement. A new lease ends it too.
     async fn mark_unserved(&self, sink: i64, is_unserved: bool) -> Result<()>;
     /// Stops waiting for a sink, unless it is served again. Says whether it did.

@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 use super::{Delivery, Outbox, SinkScope};
 use crate::error::Result;
 use crate::event::{Event, Lsn, OrderKey, Position};
-use crate::runtime::instance::Bidder;
+use crate::runtime::instance::LeaseOwner;
 
 /// How many snapshots of each table have been asked for.
 pub type Requests = BTreeMap<String, u64>;
 
 /// A slot's row. The two texts are the capture's own.
-pub struct Lead {
+pub struct LeaderRow {
     pub deployment: String,
     pub instance: i64,
     pub label: String,
@@ -112,10 +112,16 @@ pub struct Parkable<'a> {
 
 /// Whatever takes a lease's id does nothing once that lease has been taken away, and says so.
 #[async_trait]
-pub trait Spool: Outbox {
-    async fn lead(&self) -> Result<Option<Lead>>;
+pub trait LogStore: Outbox {
+    async fn lead(&self) -> Result<Option<LeaderRow>>;
     /// Unless it is forced, it waits for the present lease to lapse.
-    async fn take_lead(&self, lease: i64, bidder: &Bidder, deployment: &str, is_forced: bool) -> Result<bool>;
+    async fn acquire_leadership(
+        &self,
+        lease: i64,
+        owner: &LeaseOwner,
+        deployment: &str,
+        is_forced: bool,
+    ) -> Result<bool>;
     async fn renew(&self, lease: i64) -> Result<bool>;
     async fn resign(&self, lease: i64) -> Result<()>;
     /// Renews the lease too.

@@ -18,8 +18,8 @@ use jiff::Timestamp;
 use crate::db::{self, AnyDriver, Database};
 use crate::error::Result;
 use crate::model::catalog::Table;
-use crate::model::system_tables::Stores;
-use sql::{Checkpoints, SqlStore};
+use crate::model::system_tables::SystemTables;
+use sql::{LocalStates, SqlStore};
 
 pub use admin_queries::*;
 pub use deliveries::*;
@@ -46,12 +46,12 @@ pub trait Store: Send + Sync {
     /// Whether the outbox has events that are pending, held or dead.
     async fn has_undelivered_events(&self, outbox: &Table) -> Result<bool>;
     /// The statements that close the stores' gaps, as a script has them.
-    fn migration(&self, stores: &Stores) -> Vec<String>;
-    async fn migrate(&self, stores: &Stores) -> Result<()>;
+    fn migration(&self, system_tables: &SystemTables) -> Vec<String>;
+    async fn migrate(&self, system_tables: &SystemTables) -> Result<()>;
 
     /// `lease` also bounds how long a process that freezes can keep the others from the outbox's rows.
     fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> Arc<dyn Outbox>;
-    fn spool(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn Spool>;
+    fn log_store(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn LogStore>;
     fn epochs(self: Arc<Self>, queue: Queue) -> Arc<dyn Epochs>;
     fn epochs_of_sets(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs>;
     /// Call before a change set may be opened, so that it does not get the id of one that the database has lost.
@@ -62,7 +62,13 @@ pub trait Store: Send + Sync {
     fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore>;
 
     /// Deletes what was finished with before `cutoff`, among the next rows of one store from `from` on.
-    async fn prune(&self, stores: &Stores, store: Prunable, cutoff: Timestamp, from: i64) -> Result<Pruned>;
+    async fn prune(
+        &self,
+        system_tables: &SystemTables,
+        store: Prunable,
+        cutoff: Timestamp,
+        from: i64,
+    ) -> Result<Pruned>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,8 +88,8 @@ pub struct Pruned {
 pub fn open(url: &str, pool: usize, directory: &Path) -> anyhow::Result<Arc<dyn Store>> {
     let driver = db::open(url, pool, directory)?;
     let local = match db::sqlite_path(url) {
-        Some(path) => Checkpoints::beside(&directory.join(path)),
-        None => Checkpoints::in_temporary_directory(directory),
+        Some(path) => LocalStates::beside(&directory.join(path)),
+        None => LocalStates::in_temporary_directory(directory),
     };
     Ok(match driver {
         AnyDriver::Sqlite(driver) => SqlStore::open(driver, local),

@@ -74,7 +74,8 @@ async fn earlier_reversals(
 ) -> Result<Vec<Vec<Row>>> {
     let hashes = Vec::from_iter(contents.rows.iter().map(|row| vec![row.hash()]));
     let matching = Matching::on(&[reversals::ROW_HASH], &hashes);
-    let select = Select::matching(&sets::stores(model)?.reversals, matching, Filter::EVERYTHING, &reversals::ALL);
+    let select =
+        Select::matching(&sets::system_tables(model)?.reversals, matching, Filter::EVERYTHING, &reversals::ALL);
     let mut earlier = vec![Vec::new(); hashes.len()];
     for (place, reversal) in transaction.select(&select).await? {
         earlier[place].push(reversal);

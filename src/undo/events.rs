@@ -43,7 +43,9 @@ pub async fn end_hold(model: &Model, transaction: &mut dyn Transaction, sets: &[
 
 /// Also makes due those that a sink has parked as held, so that their keys go on.
 async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[Row], state: &str) -> Result<()> {
-    let (Some(table), Some((_, parked))) = (&model.outbox, &sets::stores(model)?.delivery) else { return Ok(()) };
+    let (Some(table), Some((_, parked))) = (&model.outbox, &sets::system_tables(model)?.delivery) else {
+        return Ok(());
+    };
     let with = |row: &Row, value: Value| [&row[..], &[value]].concat();
     transaction
         .change(table, &[outbox::STATE], &ids.iter().map(|id| with(id, Value::text(state))).collect::<Vec<_>>())
@@ -89,7 +91,9 @@ async fn retract_in_set(
     places: &[usize],
     stored: &[Option<Row>],
 ) -> Result<()> {
-    let (Some(table), Some((claimed, _))) = (&model.outbox, &sets::stores(model)?.delivery) else { return Ok(()) };
+    let (Some(table), Some((claimed, _))) = (&model.outbox, &sets::system_tables(model)?.delivery) else {
+        return Ok(());
+    };
     let stands = Filter::All(vec![
         equal(outbox::OP, Value::text(COMPENSATE)).negated(),
         Filter::Any(vec![

@@ -41,7 +41,7 @@ impl ChangeSets for Undo {
         write::retrying(context, target(request), |_| async move {
             let mut transaction = context
                 .database
-                .begin(if request.writes() { Access::Write } else { Access::Snapshot }, context.deadline)
+                .begin(if request.writes() { Access::Write } else { Access::ConsistentRead }, context.deadline)
                 .await?;
             match answer(request, context, &mut *transaction).await {
                 Ok(Answer { json, commits: true }) => transaction.commit().await.map(|()| json),

@@ -9,10 +9,10 @@ use super::rows::{Changed, Contents, RowState, Unlocated};
 use crate::api::write::conflict::{Conflict, Reason};
 use crate::api::write::image::{Cause, Image};
 use crate::event::Op;
-use crate::model::{LinkId, Model};
+use crate::model::{ForeignKeyId, Model};
 
 /// A foreign key, and the values in its columns.
-type Pointer = (LinkId, Vec<String>);
+type Pointer = (ForeignKeyId, Vec<String>);
 
 /// Ignores all that a collation or a type may. Where it does not, that only keeps a few more rows together.
 fn folded(text: &str) -> String {
@@ -20,22 +20,24 @@ fn folded(text: &str) -> String {
     text.trim_end_matches(' ').nfd().filter(|it| !is_combining_mark(*it)).flat_map(char::to_lowercase).collect()
 }
 
-fn pointer(image: &Image, link: LinkId, columns: &[usize]) -> Option<Pointer> {
+fn pointer(image: &Image, link: ForeignKeyId, columns: &[usize]) -> Option<Pointer> {
     let values = columns.iter().map(|&column| image[column].as_ref()?.as_text().map(|text| folded(&text)));
     Some((link, values.collect::<Option<_>>()?))
 }
 
 /// The values by which the row has pointed at parents.
 fn as_child(model: &Model, contents: &Contents, row: &Changed) -> Vec<Pointer> {
-    let of_link =
-        |&link: &LinkId| contents.images_of(row).filter_map(move |it| pointer(it, link, &model.links[link].columns));
+    let of_link = |&link: &ForeignKeyId| {
+        contents.images_of(row).filter_map(move |it| pointer(it, link, &model.links[link].columns))
+    };
     row.table.parents.iter().flat_map(of_link).collect()
 }
 
 /// The values by which children could point at the row.
 fn as_parent(model: &Model, contents: &Contents, row: &Changed) -> Vec<Pointer> {
-    let of_link =
-        |&link: &LinkId| contents.images_of(row).filter_map(move |it| pointer(it, link, &model.links[link].referenced));
+    let of_link = |&link: &ForeignKeyId| {
+        contents.images_of(row).filter_map(move |it| pointer(it, link, &model.links[link].referenced))
+    };
     row.table.children.iter().flat_map(of_link).collect()
 }
 

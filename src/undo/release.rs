@@ -22,7 +22,7 @@ pub async fn pass(model: &Model, database: &dyn Database) -> Result<usize> {
     for state in [sets::HELD, sets::PARTIAL] {
         let mut last = None;
         loop {
-            let mut reading = database.begin(Access::Snapshot, Deadline::after(STEP_TIME)).await?;
+            let mut reading = database.begin(Access::ConsistentRead, Deadline::after(STEP_TIME)).await?;
             let found = sets::after(model, &mut *reading, state, &is_overdue, last.as_ref()).await?;
             reading.rollback().await;
             let Some(set) = found.last() else { break };

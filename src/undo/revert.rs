@@ -118,7 +118,7 @@ pub async fn reverse_all(
         let state = if outcome.partial.contains(&set.id) { sets::PARTIAL } else { sets::UNDONE };
         vec![Value::Int(set.id), Value::text(state), Value::moment(context.now)]
     };
-    let store = &sets::stores(context.model)?.sets;
+    let store = &sets::system_tables(context.model)?.sets;
     transaction.change(store, &[STATE, REVERSED_AT], &Vec::from_iter(sets.iter().map(state))).await?;
     Ok(outcome)
 }
@@ -182,7 +182,7 @@ async fn record_reversals(
             rows.push(vec![row.hash(), Value::Int(next.id), Value::Null, Value::Null, Value::Null]);
         }
     }
-    transaction.add(&sets::stores(model)?.reversals, &reversals::ALL, &rows, &[]).await.map(drop)
+    transaction.add(&sets::system_tables(model)?.reversals, &reversals::ALL, &rows, &[]).await.map(drop)
 }
 
 /// The table whose history has the set's writes of `table`: an ancestor if the set names one, or else the table itself.

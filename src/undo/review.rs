@@ -152,7 +152,7 @@ async fn note_decision(
     decision: &str,
     reason: Option<&str>,
 ) -> Result<()> {
-    let store = &sets::stores(context.model)?.terms;
+    let store = &sets::system_tables(context.model)?.terms;
     if !set.terms.is_stored {
         let roles = set.terms.approver_roles.clone().map(|roles| serde_json::Value::from_iter(roles).to_string());
         let row = vec![

@@ -108,7 +108,7 @@ impl<'a> Contents<'a> {
         set.check_is_known_to(model)?;
         let select = Select {
             source: Source {
-                table: &sets::stores(model)?.deltas,
+                table: &sets::system_tables(model)?.deltas,
                 matching: None,
                 filter: &equal(deltas::SET, Value::Int(set.id)),
             },

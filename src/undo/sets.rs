@@ -9,7 +9,7 @@ use crate::api::caller::Context;
 use crate::db::{Comparison, Filter, Lock, Matching, Page, Select, Sort, Source, Transaction};
 use crate::error::{Code, Error, Result};
 use crate::model::schema_history::TableThen;
-use crate::model::system_tables::change_sets::{ChangeStores, sets, terms};
+use crate::model::system_tables::change_sets::{ChangeSetTables, sets, terms};
 use crate::model::{Model, Table};
 use crate::rules::{Hold, OnConflict};
 use crate::value::{Row, Value, temporal};
@@ -51,7 +51,7 @@ pub struct Terms {
 pub const OLDEST_FIRST: &[Sort] = &[Sort { column: sets::ID, is_descending: false }];
 pub const NEWEST_FIRST: &[Sort] = &[Sort { column: sets::ID, is_descending: true }];
 
-pub fn stores(model: &Model) -> Result<&ChangeStores> {
+pub fn system_tables(model: &Model) -> Result<&ChangeSetTables> {
     model.changes.as_ref().ok_or_else(|| Error::bad_input("no table is deferrable"))
 }
 
@@ -159,9 +159,9 @@ pub async fn select(
     page: Option<Page>,
     lock: Option<Lock>,
 ) -> Result<Vec<ChangeSet>> {
-    let stores = stores(model)?;
+    let system_tables = system_tables(model)?;
     let select = Select {
-        source: Source { table: &stores.sets, matching: None, filter },
+        source: Source { table: &system_tables.sets, matching: None, filter },
         columns: &Vec::from_iter(0..=sets::CREATED_AT),
         sort,
         page,
@@ -172,7 +172,8 @@ pub async fn select(
     let rows = transaction.select(&select).await?;
     let ids: Vec<Row> = rows.iter().map(|(_, row)| vec![row[sets::ID].clone()]).collect();
     let columns = Vec::from_iter(0..=terms::SCHEMA_REVISION);
-    let select = Select::matching(&stores.terms, Matching::on(&[terms::SET], &ids), Filter::EVERYTHING, &columns);
+    let select =
+        Select::matching(&system_tables.terms, Matching::on(&[terms::SET], &ids), Filter::EVERYTHING, &columns);
     let agreed: HashMap<_, _> = transaction.select(&select).await?.into_iter().collect();
 
     let text = |row: &Row, column: usize| row[column].clone().into_text();
@@ -238,5 +239,5 @@ pub fn by_window(state: &str, also: &Filter, last: Option<&ChangeSet>, is_descen
 
 pub async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[i64], state: &str) -> Result<()> {
     let rows: Vec<_> = ids.iter().map(|&id| vec![Value::Int(id), Value::text(state)]).collect();
-    transaction.change(&stores(model)?.sets, &[sets::STATE], &rows).await
+    transaction.change(&system_tables(model)?.sets, &[sets::STATE], &rows).await
 }

@@ -54,7 +54,7 @@ fn visible(context: Context) -> Result<Filter> {
     let mut all = vec![sets::of_callers_tenant(context)];
     if is_narrowed {
         scoped.push(Filter::In(deltas::TABLE, whole));
-        let from = Box::new(sets::stores(context.model)?.deltas.clone());
+        let from = Box::new(sets::system_tables(context.model)?.deltas.clone());
         let has_row = Filter::PointedAt { column: ID, from, by: deltas::SET, filter: Box::new(Filter::Any(scoped)) };
         let is_own = context.caller.user.as_deref().map(|user| sets::equal(REQUESTER, Value::text(user)));
         all.push(Filter::Any(is_own.into_iter().chain([has_row]).collect()));
@@ -268,7 +268,7 @@ pub async fn page(
     let in_state = state.map(|state| sets::equal(STATE, Value::text(state)));
     let filter = Filter::All(in_state.into_iter().chain([visible(context)?]).collect());
     let total = transaction
-        .count(&Source { table: &sets::stores(context.model)?.sets, matching: None, filter: &filter })
+        .count(&Source { table: &sets::system_tables(context.model)?.sets, matching: None, filter: &filter })
         .await?;
     let (mut data, mut rows) = (Vec::new(), 0);
     for set in sets::select(context.model, transaction, &filter, sets::NEWEST_FIRST, Some(page), None).await? {

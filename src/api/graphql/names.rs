@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use apollo_compiler::collections::IndexMap;
 
 use crate::api::write::Verb;
-use crate::model::{Link, LinkId, Model, Table, TableId};
+use crate::model::{ForeignKey, ForeignKeyId, Model, Table, TableId};
 
 pub const PRIMARY_KEY: &str = "_primaryKey";
 /// Stands in where GraphQL demands a field and there is none to offer.
@@ -38,8 +38,8 @@ pub struct TableNames {
 #[derive(Clone, Copy)]
 pub enum Member {
     Column(usize),
-    Parent(LinkId),
-    Children(LinkId),
+    Parent(ForeignKeyId),
+    Children(ForeignKeyId),
 }
 
 /// An argument of a write, and so an input type.
@@ -199,13 +199,13 @@ fn members(model: &Model, table: &Table, field_of: &HashMap<TableId, &String>) -
     let mut members: IndexMap<_, _> =
         namespace.claim_all(&wanted).into_iter().zip(columns.into_iter().map(Member::Column)).collect();
 
-    let is_visible = |link: &Link| {
+    let is_visible = |link: &ForeignKey| {
         let shows = |table: TableId, columns: &[usize]| {
             field_of.contains_key(&table) && !columns.iter().any(|&column| model.tables[table].would_reveal(column))
         };
         shows(link.child, &link.columns) && shows(link.parent, &link.referenced)
     };
-    let visible = |ids: &[LinkId]| {
+    let visible = |ids: &[ForeignKeyId]| {
         ids.iter().map(|&id| (id, &model.links[id])).filter(|(_, link)| is_visible(link)).collect::<Vec<_>>()
     };
     let (parents, children) = (visible(&table.parents), visible(&table.children));

@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 use super::caller::Context;
 use crate::db::{self, Access, Matching, Select, Source, Transaction};
 use crate::error::Result;
-use crate::model::{Link, Model};
+use crate::model::{ForeignKey, Model};
 use crate::value::json::write_string;
 use crate::value::{Chunks, Row, pick, row_size};
 use plan::{Member, Target};
@@ -28,7 +28,7 @@ pub async fn run(context: Context<'_>, pages: &[Page<'_>]) -> Result<Vec<Chunks>
     let Some(Page { table, filter, .. }) = pages.first() else { return Ok(Vec::new()) };
     let is_single = pages.iter().map(Page::statements).sum::<usize>() <= 1;
     let is_lookup = is_single && pages.len() == 1 && filter.is_lookup_in(table);
-    let access = if is_single { Access::SingleRead } else { Access::Snapshot };
+    let access = if is_single { Access::SingleRead } else { Access::ConsistentRead };
     let target = if is_lookup { db::Target::lookup(&table.aggregate) } else { db::Target::table(&table.aggregate) };
     let (database, deadline) = (context.database, context.deadline);
     let work = || async move {
@@ -155,7 +155,7 @@ impl Reader<'_, '_> {
         Box::pin(async move {
             let mut linked = Vec::new();
             for (_, member) in &shape.members {
-                if let Member::Link { from, link, target } = member {
+                if let Member::ForeignKey { from, link, target } = member {
                     let (places, values, weights) = distinct(&rows, from, weights);
                     let texts = self.follow(link, target, &values, &weights).await?;
                     linked.push(Linked::new(places, texts));
@@ -169,7 +169,7 @@ impl Reader<'_, '_> {
 
     async fn follow(
         &mut self,
-        link: &Link,
+        link: &ForeignKey,
         target: &Target<'_>,
         values: &[Row],
         weights: &[usize],

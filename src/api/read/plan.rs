@@ -4,7 +4,7 @@ use crate::api::caller::{Context, Reveal};
 use crate::db::{self, Filter, Sort};
 use crate::error::{Error, Result};
 use crate::model::system_tables::HistoryColumn;
-use crate::model::{Link, Table};
+use crate::model::{ForeignKey, Table};
 
 /// A page of a table's rows, shown as one object.
 pub struct Page<'a> {
@@ -44,9 +44,9 @@ pub(super) enum Member<'a> {
     Dated(usize, usize, Reveal<'a>),
     Constant(&'a str),
     /// The values at the places `from` lead along the link.
-    Link {
+    ForeignKey {
         from: Vec<usize>,
-        link: &'a Link,
+        link: &'a ForeignKey,
         target: Target<'a>,
     },
 }
@@ -114,13 +114,19 @@ impl<'a> Shape<'a> {
         self.members.push((name, Member::Constant(text)));
     }
 
-    pub fn add_parent(&mut self, context: Context<'a>, name: &'a str, link: &'a Link, shape: Self) -> Result<()> {
+    pub fn add_parent(&mut self, context: Context<'a>, name: &'a str, link: &'a ForeignKey, shape: Self) -> Result<()> {
         let table = &context.model.tables[link.parent];
         let target = Target::Parent { table, scope: context.scope(table)?, shape };
         self.add_link(context, name, &link.columns, link, target)
     }
 
-    pub fn add_children(&mut self, context: Context, name: &'a str, link: &'a Link, page: Page<'a>) -> Result<()> {
+    pub fn add_children(
+        &mut self,
+        context: Context,
+        name: &'a str,
+        link: &'a ForeignKey,
+        page: Page<'a>,
+    ) -> Result<()> {
         self.add_link(context, name, &link.referenced, link, Target::Children(page))
     }
 
@@ -130,7 +136,7 @@ impl<'a> Shape<'a> {
         context: Context,
         name: &'a str,
         from: &[usize],
-        link: &'a Link,
+        link: &'a ForeignKey,
         target: Target<'a>,
     ) -> Result<()> {
         for (table, columns) in [(link.child, &link.columns), (link.parent, &link.referenced)] {
@@ -139,7 +145,7 @@ impl<'a> Shape<'a> {
                 .try_for_each(|&column| context.caller.may_read_column(&context.model.tables[table], column))?;
         }
         let from = from.iter().map(|&column| self.place_of(column)).collect();
-        self.members.push((name, Member::Link { from, link, target }));
+        self.members.push((name, Member::ForeignKey { from, link, target }));
         Ok(())
     }
 
@@ -157,8 +163,8 @@ impl<'a> Shape<'a> {
     /// How many statements its links take, however many rows there are.
     pub fn statements(&self) -> usize {
         let of_member = |(_, member): &(_, Member)| match member {
-            Member::Link { target: Target::Parent { shape, .. }, .. } => 1 + shape.statements(),
-            Member::Link { target: Target::Children(page), .. } => page.statements(),
+            Member::ForeignKey { target: Target::Parent { shape, .. }, .. } => 1 + shape.statements(),
+            Member::ForeignKey { target: Target::Children(page), .. } => page.statements(),
             Member::Column(..) | Member::Dated(..) | Member::Constant(_) => 0,
         };
         self.members.iter().map(of_member).sum()

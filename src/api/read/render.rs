@@ -95,7 +95,7 @@ impl<'a> Budget<'a> {
                         reveal.write_record(&row[*place], row[*time].as_text().as_deref(), out)?
                     }
                     Member::Constant(text) => write_string(out, text),
-                    Member::Link { .. } => {
+                    Member::ForeignKey { .. } => {
                         object.append(links.next().map_or_else(|| "null".to_owned().into(), |link| link.take(index)));
                         self.spend_bytes(name.len(), weight)?;
                         continue;

@@ -11,7 +11,7 @@ use crate::db::{Filter, Lock, Matching, Numbered, Select};
 use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::catalog::KeyAction;
-use crate::model::{Link, Model, Table, TableId};
+use crate::model::{ForeignKey, Model, Table, TableId};
 use crate::value::{Row, pick};
 
 /// What happens to a row.
@@ -23,7 +23,7 @@ pub enum Effect<'a> {
 }
 
 /// Whether a foreign key acts when `effect` befalls a row that it points at.
-fn acts(link: &Link, effect: Effect) -> bool {
+fn acts(link: &ForeignKey, effect: Effect) -> bool {
     match effect {
         Effect::Delete => link.on_delete != KeyAction::Refuse,
         Effect::SoftDelete => false,
@@ -48,7 +48,7 @@ fn may_cascade_by_trigger(parent: &Table, child: &Table, effect: Effect) -> bool
 }
 
 /// The watched foreign keys that act when `effect` befalls a row of `table`.
-pub fn links<'a>(model: &'a Model, table: &'a Table, effect: Effect) -> impl Iterator<Item = &'a Link> {
+pub fn links<'a>(model: &'a Model, table: &'a Table, effect: Effect) -> impl Iterator<Item = &'a ForeignKey> {
     table.children.iter().map(|&link| &model.links[link]).filter(move |link| link.is_watched && acts(link, effect))
 }
 
@@ -59,7 +59,7 @@ pub struct Reach<'a> {
     named: usize,
     positions: HashMap<(TableId, Row), usize>,
     /// Child and parent, where the child takes on the parent's new values. Parents come first.
-    followers: Vec<(usize, usize, &'a Link)>,
+    followers: Vec<(usize, usize, &'a ForeignKey)>,
     /// Every row matters, since the write joins a set or undoes one.
     is_complete: bool,
 }
@@ -82,13 +82,13 @@ impl<'a> Reach<'a> {
 impl<'a> Writer<'a> {
     /// With `is_complete`, also the keys that nothing else watches, and those whose rows a trigger may delete
     /// in place of a cascade.
-    pub(super) fn links_to_follow(&self, table: &'a Table, effect: Effect, is_complete: bool) -> Vec<&'a Link> {
+    pub(super) fn links_to_follow(&self, table: &'a Table, effect: Effect, is_complete: bool) -> Vec<&'a ForeignKey> {
         let model = self.context.model;
         if !is_complete {
             return links(model, table, effect).collect();
         }
         let matters =
-            |link: &&Link| acts(link, effect) || may_cascade_by_trigger(table, &model.tables[link.child], effect);
+            |link: &&ForeignKey| acts(link, effect) || may_cascade_by_trigger(table, &model.tables[link.child], effect);
         table.children.iter().map(|&link| &model.links[link]).filter(matters).collect()
     }
 
@@ -161,7 +161,7 @@ impl<'a> Writer<'a> {
         Ok(reach)
     }
 
-    async fn check_may_cascade(&mut self, link: &Link, values: &[Row]) -> Result<()> {
+    async fn check_may_cascade(&mut self, link: &ForeignKey, values: &[Row]) -> Result<()> {
         let model = self.context.model;
         let child = &model.tables[link.child];
         child.check_not_denied()?;
@@ -176,7 +176,7 @@ impl<'a> Writer<'a> {
     /// The children of the parents that hold `values`. All but `named` of them count as cascaded.
     pub async fn lock_children(
         &mut self,
-        link: &Link,
+        link: &ForeignKey,
         values: &[Row],
         filter: &Filter,
         named: usize,

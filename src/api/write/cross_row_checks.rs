@@ -8,7 +8,7 @@ use super::writer::Writer;
 use crate::db::{Filter, Lock, Matching, Select};
 use crate::error::{Error, Result};
 use crate::event::Op;
-use crate::model::{Link, Model, Table};
+use crate::model::{ForeignKey, Model, Table};
 use crate::value::{Row, Value, pick};
 
 /// The foreign keys that a write could point at another tenant's row, at one that row security hides, or into a denied
@@ -18,7 +18,7 @@ pub fn links_to_check<'a>(
     table: &'a Table,
     op: Op,
     written: &'a [usize],
-) -> impl Iterator<Item = &'a Link> {
+) -> impl Iterator<Item = &'a ForeignKey> {
     // An inherited key to the tenant is not among the table's own.
     let own = table.parents.iter().map(|&link| &model.links[link]).filter(|link| !decides_tenant(table, link));
     table.tenant_via.iter().map(|key| &key.link).chain(own).filter(move |link| {
@@ -34,19 +34,19 @@ pub fn links_to_check<'a>(
     })
 }
 
-fn decides_tenant(table: &Table, link: &Link) -> bool {
+fn decides_tenant(table: &Table, link: &ForeignKey) -> bool {
     table.tenant_via.as_ref().is_some_and(|key| key.link.is_same_key(link))
 }
 
 /// The database's own check of a foreign key ignores row security.
-fn may_be_hidden(parent: &Table, link: &Link, op: Op, written: &[usize]) -> bool {
+fn may_be_hidden(parent: &Table, link: &ForeignKey, op: Op, written: &[usize]) -> bool {
     parent.has_row_security
         && !parent.is_off_limits
         && link.referenced.iter().all(|&column| parent.columns[column].is_readable)
         && (op == Op::Insert || op == Op::Update && link.columns.iter().any(|column| written.contains(column)))
 }
 
-pub fn soft_deleting_parents<'a>(model: &'a Model, table: &'a Table) -> impl Iterator<Item = &'a Link> {
+pub fn soft_deleting_parents<'a>(model: &'a Model, table: &'a Table) -> impl Iterator<Item = &'a ForeignKey> {
     let links = table.parents.iter().map(|&link| &model.links[link]);
     links.filter(|link| model.tables[link.parent].guards.soft_delete.is_some())
 }
@@ -87,7 +87,7 @@ impl Writer<'_> {
     }
 
     /// Refuses a cascade from the parents that hold `values` to rows whose tenant cannot be told.
-    pub async fn check_tenant_is_decided(&mut self, link: &Link, values: &[Row]) -> Result<()> {
+    pub async fn check_tenant_is_decided(&mut self, link: &ForeignKey, values: &[Row]) -> Result<()> {
         let (model, caller) = (self.context.model, self.context.caller);
         let child = &model.tables[link.child];
         let unclaimed = || Filter::All(vec![stored_in(child), caller.unclaimed_rows(child)]);
@@ -193,7 +193,7 @@ impl Writer<'_> {
     async fn check_pointers(
         &mut self,
         table: &Table,
-        link: &Link,
+        link: &ForeignKey,
         pointers: HashSet<Row>,
         may_be_hidden: bool,
     ) -> Result<()> {

@@ -164,7 +164,7 @@ impl<'a> Writer<'a> {
         let OpenSet { tables, deltas: rows, .. } = std::mem::take(&mut self.set);
         let (model, caller, now) = (self.context.model, self.context.caller, self.context.now);
         let rules: Vec<_> = tables.iter().filter_map(|&table| model.tables[table].deferral.as_ref()).collect();
-        let (Some(stores), Some(window)) = (&model.changes, rules.iter().map(|rule| rule.window).min()) else {
+        let (Some(system_tables), Some(window)) = (&model.changes, rules.iter().map(|rule| rule.window).min()) else {
             return Ok(None);
         };
         let hold = rules.iter().map(|rule| rule.hold).max().unwrap_or(Hold::None);
@@ -189,9 +189,14 @@ impl<'a> Writer<'a> {
             Addition::HEAD_ID,
         ];
         let additions = [
-            Addition { table: &stores.sets, columns: &sets::WRITTEN, rows: vec![set], ends_in_head_id: false },
-            Addition { table: &stores.terms, columns: &terms::AGREED, rows: vec![agreed], ends_in_head_id: true },
-            Addition { table: &stores.deltas, columns: &deltas::WRITTEN, rows, ends_in_head_id: true },
+            Addition { table: &system_tables.sets, columns: &sets::WRITTEN, rows: vec![set], ends_in_head_id: false },
+            Addition {
+                table: &system_tables.terms,
+                columns: &terms::AGREED,
+                rows: vec![agreed],
+                ends_in_head_id: true,
+            },
+            Addition { table: &system_tables.deltas, columns: &deltas::WRITTEN, rows, ends_in_head_id: true },
         ];
         Ok(Some((additions, if hold == Hold::None { outbox::PENDING } else { outbox::HELD })))
     }

@@ -14,15 +14,15 @@ use crate::db::{Comparison, Filter, Matching, Select, Sort, Source};
 use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::catalog::{Enforcement, GeneratedIds};
-use crate::model::{Link, Table, TenantKey};
+use crate::model::{ForeignKey, Table, TenantKey};
 use crate::value::{Row, Value, pick};
 
 /// What is left to check of a key once the new rows are known.
 pub enum AfterInsert<'a> {
     /// No row may point at them.
-    Childless(&'a Link),
+    Childless(&'a ForeignKey),
     /// A trigger may give them children, so these values of orphans were read beforehand.
-    NoneOf(&'a Link, HashSet<Row>),
+    NoneOf(&'a ForeignKey, HashSet<Row>),
 }
 
 /// Whether a write that gives values to these columns could adopt orphans or leave some.
@@ -34,7 +34,7 @@ pub fn needs_check(table: &Table, op: Op, written: &[usize]) -> bool {
     }
 }
 
-fn is_written(link: &Link, written: &[usize]) -> bool {
+fn is_written(link: &ForeignKey, written: &[usize]) -> bool {
     link.referenced.iter().any(|column| written.contains(column))
 }
 
@@ -156,7 +156,7 @@ impl<'a> Writer<'a> {
     }
 
     /// The lowest values that children hold above the parent's highest, for a key of one column.
-    async fn values_ahead_of_series(&mut self, link: &Link) -> Result<HashSet<Row>> {
+    async fn values_ahead_of_series(&mut self, link: &ForeignKey) -> Result<HashSet<Row>> {
         let tables = &self.context.model.tables;
         let (child, parent) = (&tables[link.child], &tables[link.parent]);
         let highest = self.sorted(parent, &stored_in(parent), link.referenced[0], true, 1).await?.pop();
@@ -187,7 +187,7 @@ impl<'a> Writer<'a> {
         Ok(self.transaction.select(&select).await?.into_iter().map(|(_, row)| row).collect())
     }
 
-    fn adoption(&self, link: &Link) -> Error {
+    fn adoption(&self, link: &ForeignKey) -> Error {
         let [child, parent] = [link.child, link.parent].map(|id| &self.context.model.tables[id].aggregate);
         Error::constraint(format!(
             "rows of `{child}` still point at a former `{parent}` with this key, and may be another tenant's: \

@@ -7,7 +7,7 @@ use crate::api::caller::Context;
 use crate::api::read::Shape;
 use crate::error::{Error, Result};
 use crate::event::Op;
-use crate::model::{LinkId, Table};
+use crate::model::{ForeignKeyId, Table};
 use crate::rules::Permission;
 use crate::value::{Row, Value};
 
@@ -42,7 +42,7 @@ pub struct Action {
 /// A row of a `sync` tree, with the lists of children that were given for it.
 pub struct Node {
     pub values: Values,
-    pub children: Vec<(LinkId, Vec<Node>)>,
+    pub children: Vec<(ForeignKeyId, Vec<Node>)>,
 }
 
 /// One field of a mutation.

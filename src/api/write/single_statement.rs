@@ -9,7 +9,7 @@ use crate::api::caller::Context;
 use crate::db::{Emission, EventTenant, Write};
 use crate::error::Result;
 use crate::event::Op;
-use crate::model::Link;
+use crate::model::ForeignKey;
 use crate::value::Equality;
 
 /// The mutation's answer, or `None` if it takes a transaction.
@@ -42,7 +42,8 @@ pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option
         Answer::Row(shape) if shape.is_plain() => shape.columns(),
         Answer::Row(_) => return Ok(None),
     };
-    let may_move = |link: &Link| op == Op::Insert || link.columns.iter().any(|column| block.columns.contains(column));
+    let may_move =
+        |link: &ForeignKey| op == Op::Insert || link.columns.iter().any(|column| block.columns.contains(column));
     if cross_row_checks::links_to_check(context.model, table, op, &block.columns).next().is_some()
         || cross_row_checks::soft_deleting_parents(context.model, table).any(may_move)
         || orphans::needs_check(table, op, &block.columns)
@@ -63,7 +64,8 @@ pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option
 
     let scope = context.scope(table)?;
     let write = Write { table, op, columns: &block.columns, rows: &block.rows, scope: &scope, returning };
-    let Some(mut rows) = context.database.write_alone(&write, emission.as_ref(), context.deadline).await.transpose()?
+    let Some(mut rows) =
+        context.database.write_single_statement(&write, emission.as_ref(), context.deadline).await.transpose()?
     else {
         return Ok(None);
     };

@@ -8,7 +8,7 @@ use super::plan::{self, Action, Node, Step, Values, Verb};
 use super::writer::Writer;
 use crate::db::Lock;
 use crate::error::{Error, Result};
-use crate::model::{Link, LinkId, Table};
+use crate::model::{ForeignKey, ForeignKeyId, Table};
 use crate::value::{Row, Value, pick};
 
 /// A stored parent, and the list that was given for one of its links.
@@ -53,9 +53,9 @@ impl<'a> Writer<'a> {
     }
 
     /// The given lists of `nodes`, by link, each with what its parent's row is pointed at by.
-    fn families<'n>(&self, nodes: &[&'n Node], rows: &[Row]) -> Vec<(&'a Link, Vec<Family<'n>>)> {
+    fn families<'n>(&self, nodes: &[&'n Node], rows: &[Row]) -> Vec<(&'a ForeignKey, Vec<Family<'n>>)> {
         let links = &self.context.model.links;
-        let mut by_link: BTreeMap<LinkId, Vec<Family>> = BTreeMap::new();
+        let mut by_link: BTreeMap<ForeignKeyId, Vec<Family>> = BTreeMap::new();
         for (node, row) in nodes.iter().zip(rows) {
             for (link, children) in &node.children {
                 by_link.entry(*link).or_default().push((pick(row, &links[*link].referenced), children));
@@ -65,7 +65,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Gives the stored row of each listed child.
-    async fn sync_children(&mut self, link: &'a Link, families: &[Family<'_>]) -> Result<Vec<Row>> {
+    async fn sync_children(&mut self, link: &'a ForeignKey, families: &[Family<'_>]) -> Result<Vec<Row>> {
         let table = &self.context.model.tables[link.child];
         // The children get these values, and show them.
         let parent = &self.context.model.tables[link.parent];
@@ -131,7 +131,7 @@ impl<'a> Writer<'a> {
         table: &'a Table,
         inputs: Vec<Values>,
         mut rows: Vec<Option<Row>>,
-        link: Option<&Link>,
+        link: Option<&ForeignKey>,
     ) -> Result<Vec<Row>> {
         // A child that another transaction inserts meanwhile may have another parent, and must not be taken over.
         let (if_new, inherited) = link.map_or((Verb::Upsert, &[][..]), |link| (Verb::Insert, &link.columns));
@@ -171,7 +171,7 @@ impl<'a> Writer<'a> {
 }
 
 /// A child's values, with those that point at its parent.
-fn inherit(table: &Table, link: &Link, pointer: &Row, mut values: Values) -> Result<Values> {
+fn inherit(table: &Table, link: &ForeignKey, pointer: &Row, mut values: Values) -> Result<Values> {
     for (&position, value) in link.columns.iter().zip(pointer) {
         let column = &table.columns[position];
         let named = values.insert(position, value.clone()).filter(|named| !named.is_null());

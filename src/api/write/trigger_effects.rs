@@ -14,7 +14,7 @@ use super::writer::Writer;
 use crate::db::{Filter, Lock, Matching, Page, Select, Sort, Source};
 use crate::error::Result;
 use crate::event::Op;
-use crate::model::{Link, Table, TableId};
+use crate::model::{ForeignKey, Table, TableId};
 use crate::value::{Row, Value, pick};
 
 #[derive(Default)]
@@ -59,7 +59,7 @@ impl TriggerWatch {
 
 /// For each foreign key by which a trigger's new rows can be told from older ones, the highest key before the insert.
 /// Parents come first.
-pub type ChildMarks<'a> = Vec<(&'a Link, Option<i64>)>;
+pub type ChildMarks<'a> = Vec<(&'a ForeignKey, Option<i64>)>;
 
 impl<'a> Writer<'a> {
     /// Locks and reads the rows that the mutations name, and those that they would cascade to.
@@ -236,7 +236,7 @@ impl<'a> Writer<'a> {
     }
 
     /// At most one more than `cascade-rows` allows.
-    pub(super) async fn children_of(&mut self, link: &Link, parents: &[&Row]) -> Result<Vec<Row>> {
+    pub(super) async fn children_of(&mut self, link: &ForeignKey, parents: &[&Row]) -> Result<Vec<Row>> {
         let model = self.context.model;
         let (child, values) = (&model.tables[link.child], parents.iter().map(|row| pick(row, &link.referenced)));
         let (values, filter) = (Vec::from_iter(values.filter(|it| !it.iter().any(Value::is_null))), stored_in(child));

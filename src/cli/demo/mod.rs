@@ -14,7 +14,7 @@ use super::{random_secret, say};
 use crate::api::auth::{self, Identity};
 use crate::db;
 use crate::deployment::Deployment;
-use crate::model::system_tables::MissingStores;
+use crate::model::system_tables::MissingTables;
 use crate::server::{Server, Signals};
 use tour::Tour;
 
@@ -75,8 +75,8 @@ async fn open_shop(directory: &Path, config: &str) -> anyhow::Result<Deployment>
     fs::write(&path, config)?;
     fs::write(directory.join(RULES), include_str!("shop.rules"))?;
     db::create_sqlite(&directory.join(DATABASE), include_str!("shop.sql"))?;
-    let unmigrated = Deployment::load(&path, MissingStores::Allow).await?;
-    unmigrated.store.migrate(&unmigrated.stores).await?;
+    let unmigrated = Deployment::load(&path, MissingTables::Allow).await?;
+    unmigrated.store.migrate(&unmigrated.system_tables).await?;
     Deployment::load_to_serve(&path).await
 }
 

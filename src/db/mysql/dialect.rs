@@ -7,7 +7,7 @@ use super::values::{self, OFFSET, quoted};
 use crate::db::Lock;
 use crate::db::sql::{Clauses, Dialect, Index, Stretches, Upsert, join, quote};
 use crate::model::catalog::{Column, Table};
-use crate::model::system_tables::{Holds, StoreColumn};
+use crate::model::system_tables::{Holds, SystemColumn};
 use crate::value::json::{self, ObjectWriter};
 use crate::value::{Kind, Row, Value};
 
@@ -109,7 +109,7 @@ impl Dialect for Mysql {
         )
     }
 
-    fn store_column(column: StoreColumn, is_indexed: bool) -> &'static str {
+    fn system_column(column: SystemColumn, is_indexed: bool) -> &'static str {
         match column.holds {
             Holds::RisingId => "bigint NOT NULL AUTO_INCREMENT PRIMARY KEY",
             Holds::BigInt => "bigint NOT NULL",
@@ -286,14 +286,14 @@ impl Dialect for Mysql {
 
     fn pending_hint(outbox: &Table) -> String {
         let index = outbox.indexes.iter().find(|index| index.predicate.eq_ignore_ascii_case("dispatched_at"));
-        Self::steer(index.map(|index| &*index.name))
+        Self::index_hint_for(index.map(|index| &*index.name))
     }
 
     fn index_hint(index: &str) -> String {
-        Self::steer(Some(index))
+        Self::index_hint_for(Some(index))
     }
 
-    fn steer(index: Option<&str>) -> String {
+    fn index_hint_for(index: Option<&str>) -> String {
         format!(" FORCE INDEX ({})", index.map_or("PRIMARY".into(), quote))
     }
 

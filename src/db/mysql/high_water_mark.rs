@@ -22,34 +22,34 @@ const IDS_PER_LOOK: usize = 10_000;
 const NEWEST_AT_FIRST: usize = 256;
 
 #[derive(Default)]
-pub struct Horizons(Mutex<HashMap<String, Horizon>>);
+pub struct HighWaterMarks(Mutex<HashMap<String, HighWaterMark>>);
 
 #[derive(Clone, Copy)]
-struct Horizon {
+struct HighWaterMark {
     settled: Option<i64>,
     /// The next id to settle, and when it was seen.
     mark: i64,
     seen_at: Instant,
 }
 
-impl Horizons {
+impl HighWaterMarks {
     pub async fn settled(&self, database: &Mysql, table: &Growing<'_>, max_id: i64) -> Result<Option<i64>> {
-        let fresh = Horizon { settled: None, mark: max_id, seen_at: Instant::now() };
+        let fresh = HighWaterMark { settled: None, mark: max_id, seen_at: Instant::now() };
         // A table that was emptied may count from the start again.
         let known = self.0.lock().get(table.name).copied().filter(|known| known.settled <= Some(max_id));
-        let mut horizon = known.unwrap_or(fresh);
-        if horizon.settled >= Some(horizon.mark) {
-            horizon = Horizon { settled: horizon.settled, ..fresh };
-        } else if horizon.seen_at.elapsed() >= GRACE {
+        let mut high_water_mark = known.unwrap_or(fresh);
+        if high_water_mark.settled >= Some(high_water_mark.mark) {
+            high_water_mark = HighWaterMark { settled: high_water_mark.settled, ..fresh };
+        } else if high_water_mark.seen_at.elapsed() >= GRACE {
             let mut session = database.autocommit().await?;
             if !has_process_privilege(&mut session).await? {
-                horizon.seen_at = Instant::now();
-            } else if !has_statement_since(&mut session, horizon.seen_at).await? {
-                horizon.settled = Some(committed_through(&mut session, table, horizon).await?);
+                high_water_mark.seen_at = Instant::now();
+            } else if !has_statement_since(&mut session, high_water_mark.seen_at).await? {
+                high_water_mark.settled = Some(committed_through(&mut session, table, high_water_mark).await?);
             }
         }
-        self.0.lock().insert(table.name.to_owned(), horizon);
-        Ok(horizon.settled)
+        self.0.lock().insert(table.name.to_owned(), high_water_mark);
+        Ok(high_water_mark.settled)
     }
 }
 
@@ -71,7 +71,7 @@ async fn has_statement_since(session: &mut Session, time: Instant) -> Result<boo
 async fn committed_through(
     session: &mut Session,
     table: &Growing<'_>,
-    Horizon { settled, mark, .. }: Horizon,
+    HighWaterMark { settled, mark, .. }: HighWaterMark,
 ) -> Result<i64> {
     let (id, [pending, is_pending], name) = (format!("t.{}", quote(table.id)), table.pending, table.name);
     let first = format!("ORDER BY {id} LIMIT {IDS_PER_LOOK}");

@@ -20,7 +20,7 @@ use std::path::Path;
 use async_trait::async_trait;
 
 use super::sql::{Driver, Growing, Probe, Workload, connections};
-use super::{Access, Deadline, Horizon};
+use super::{Access, Deadline, HighWaterMark};
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
 use address::Address;
@@ -30,13 +30,16 @@ use session::{Session, Zone};
 
 pub struct Mysql {
     pub pool: Pool,
-    horizons: high_water_mark::Horizons,
+    high_water_marks: high_water_mark::HighWaterMarks,
 }
 
 impl Mysql {
     /// `address` is the URL after its `://`.
     pub fn open(address: &str, pool: usize, directory: &Path) -> anyhow::Result<Self> {
-        Ok(Self { pool: connections::pool(Address::parse(address, directory)?, pool)?, horizons: Default::default() })
+        Ok(Self {
+            pool: connections::pool(Address::parse(address, directory)?, pool)?,
+            high_water_marks: Default::default(),
+        })
     }
 
     pub async fn autocommit(&self) -> Result<Session> {
@@ -49,7 +52,7 @@ impl Driver for Mysql {
     type Session = Session;
 
     fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
-        Ok(Self { pool: connections::pool(self.pool.manager().clone(), size)?, horizons: Default::default() })
+        Ok(Self { pool: connections::pool(self.pool.manager().clone(), size)?, high_water_marks: Default::default() })
     }
 
     async fn catalog(&self, named: &[String]) -> Result<Catalog> {
@@ -57,7 +60,7 @@ impl Driver for Mysql {
     }
 
     /// The server counts no changes of its schema, so this is a digest of what it lists.
-    async fn schema_stamp(&self, named: &[String]) -> Result<i64> {
+    async fn schema_version(&self, named: &[String]) -> Result<i64> {
         Ok(Listing::read(&mut self.autocommit().await?, named).await?.digest())
     }
 
@@ -80,8 +83,8 @@ impl Driver for Mysql {
         Ok(session)
     }
 
-    async fn horizon(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<Horizon>> {
-        let settled = self.horizons.settled(self, table, max_id).await?;
-        Ok(settled.map(|max_id| Horizon { max_id, writers: Vec::new() }))
+    async fn high_water_mark(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
+        let settled = self.high_water_marks.settled(self, table, max_id).await?;
+        Ok(settled.map(|max_id| HighWaterMark { max_id, writers: Vec::new() }))
     }
 }

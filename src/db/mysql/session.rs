@@ -110,7 +110,9 @@ impl Session {
     pub fn begin(&mut self, access: Access) {
         let begin: &[&str] = match access {
             Access::SingleRead => return,
-            Access::Snapshot => &["SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", "START TRANSACTION READ ONLY"],
+            Access::ConsistentRead => {
+                &["SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", "START TRANSACTION READ ONLY"]
+            }
             Access::Write => &["BEGIN"],
         };
         self.open = Some(access);

@@ -16,12 +16,12 @@ use tokio_postgres::config::TargetSessionAttrs;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::encoding::Encoding;
-use super::pooled_connection::Convoys;
+use super::pooled_connection::Pipelines;
 use super::tls::TlsOptions;
 
 pub struct Connections {
     pub pool: Pool,
-    pub convoys: Convoys,
+    pub pipelines: Pipelines,
     pub config: Config,
     pub tls_config: Arc<rustls::ClientConfig>,
     pub tls: MakeRustlsConnect,
@@ -39,7 +39,7 @@ impl Connections {
         self.pools.lock().push(pool.clone());
         Ok(Self {
             pool,
-            convoys: Convoys::default(),
+            pipelines: Pipelines::default(),
             config: self.config.clone(),
             tls_config: self.tls_config.clone(),
             tls: self.tls.clone(),
@@ -87,7 +87,7 @@ pub fn open(address: &str, size: usize, directory: &Path) -> anyhow::Result<Conn
     let (is_pooled, encoding) = (Arc::default(), Arc::default());
     let pool = pool(&config, &tls, &is_pooled, &encoding, size)?;
     let pools = Arc::new(Mutex::new(vec![pool.clone()]));
-    Ok(Connections { pool, convoys: Convoys::default(), config, tls_config, tls, is_pooled, encoding, pools })
+    Ok(Connections { pool, pipelines: Pipelines::default(), config, tls_config, tls, is_pooled, encoding, pools })
 }
 
 fn pool(

@@ -5,7 +5,7 @@ use super::values::{self, Param};
 use crate::db::Lock;
 use crate::db::sql::{Clauses, Dialect, Stretches, join};
 use crate::model::catalog::{Column, Table};
-use crate::model::system_tables::{Holds, StoreColumn};
+use crate::model::system_tables::{Holds, SystemColumn};
 use crate::value::{Kind, Row, Value};
 
 pub fn bind(params: &mut Vec<Param>, param: Param) -> String {
@@ -45,7 +45,7 @@ impl Dialect for Postgres {
         format!("EXISTS (SELECT 1 FROM pg_attribute WHERE attrelid = {table}::regclass AND attname = {name})")
     }
 
-    fn store_column(column: StoreColumn, _: bool) -> &'static str {
+    fn system_column(column: SystemColumn, _: bool) -> &'static str {
         match column.holds {
             Holds::RisingId => "bigserial PRIMARY KEY",
             Holds::BigInt => "bigint NOT NULL",

@@ -17,7 +17,7 @@ use std::path::Path;
 use async_trait::async_trait;
 
 use super::sql::{Driver, Growing, Probe, Query, Session as _, Workload, read_integer};
-use super::{Access, Deadline, Emission, Horizon, Numbered, Write};
+use super::{Access, Deadline, Emission, HighWaterMark, Numbered, Write};
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
 use crate::value::{Kind, Value};
@@ -55,12 +55,12 @@ impl Driver for Postgres {
         self.0.with_own_pool(size).map(Self)
     }
 
-    async fn schema_stamp(&self, _: &[String]) -> Result<i64> {
+    async fn schema_version(&self, _: &[String]) -> Result<i64> {
         read_integer(self, catalog::STAMP).await
     }
 
     async fn catalog(&self, _: &[String]) -> Result<Catalog> {
-        let mut session = self.session(Access::Snapshot, Workload::Requests, Deadline::distant()).await?;
+        let mut session = self.session(Access::ConsistentRead, Workload::Requests, Deadline::distant()).await?;
         let catalog = catalog::read(&mut session).await?;
         // A statement that was prepared under another schema may return other types now.
         self.0.forget_statements();
@@ -94,15 +94,15 @@ impl Driver for Postgres {
     }
 
     /// Whoever holds an id below the one seen was a writer before it was seen.
-    async fn horizon(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<Horizon>> {
+    async fn high_water_mark(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
         let names = [table.name, table.id].map(|name| Param::Text(Some(name.to_owned())));
         let query = Query::new(OPEN_WRITERS.into(), names.into(), vec![Kind::Text]);
         let rows = self.autocommit(Deadline::distant()).await?.query(query).await?;
         let writers: Option<_> = rows.into_iter().flatten().map(Value::into_text).collect();
-        Ok(writers.map(|writers| Horizon { max_id, writers }))
+        Ok(writers.map(|writers| HighWaterMark { max_id, writers }))
     }
 
-    async fn write_alone(
+    async fn write_single_statement(
         &self,
         write: &Write,
         events: Option<&Emission>,

@@ -13,7 +13,7 @@ use crate::model::catalog::Table;
 const LOOKUPS_PER_LOAN: usize = 16;
 const REMEMBERED_TABLES: usize = 1024;
 
-pub struct Loan {
+pub struct PooledConnection {
     /// Taken only on drop.
     client: Option<Object>,
     is_spoiled: AtomicBool,
@@ -36,7 +36,7 @@ impl Drop for Wait<'_> {
     }
 }
 
-impl Loan {
+impl PooledConnection {
     pub fn new(client: Object) -> Arc<Self> {
         Arc::new(Self {
             client: Some(client),
@@ -64,7 +64,7 @@ impl Loan {
     }
 }
 
-impl Drop for Loan {
+impl Drop for PooledConnection {
     fn drop(&mut self) {
         if let Some(client) = self.client.take().filter(|_| self.is_spoiled()) {
             drop(Object::take(client));
@@ -77,17 +77,17 @@ impl Drop for Loan {
 /// Sent one behind another, they spare the server a wake-up each. Lookups in one table wait for the same locks, so
 /// none is held up by one that it would not have met.
 #[derive(Default)]
-pub struct Convoys(Mutex<HashMap<i64, (Weak<Loan>, usize)>>);
+pub struct Pipelines(Mutex<HashMap<i64, (Weak<PooledConnection>, usize)>>);
 
-impl Convoys {
-    pub fn join(&self, table: &Table) -> Option<Arc<Loan>> {
+impl Pipelines {
+    pub fn join(&self, table: &Table) -> Option<Arc<PooledConnection>> {
         let mut all = self.0.lock();
         let (loan, places) = all.get_mut(&table.object_id?)?;
         *places = places.checked_sub(1)?;
         loan.upgrade().filter(|loan| !loan.is_spoiled())
     }
 
-    pub fn lead(&self, table: &Table, loan: &Arc<Loan>) {
+    pub fn lead(&self, table: &Table, loan: &Arc<PooledConnection>) {
         let mut all = self.0.lock();
         if all.len() >= REMEMBERED_TABLES {
             all.clear();

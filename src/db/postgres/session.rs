@@ -16,7 +16,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::connection::Connections;
 use super::encoding::Encoding;
-use super::pooled_connection::Loan;
+use super::pooled_connection::PooledConnection;
 use super::{Postgres, catalog, errors, values, write};
 use crate::db::preemption::{await_answer, await_commit};
 use crate::db::sql::connections::Stakes;
@@ -42,7 +42,7 @@ const WAITS: &str = "SELECT current_setting('synchronous_standby_names') <> '',
     FROM pg_stat_activity WHERE datname = current_database() AND application_name = current_setting('application_name')";
 
 pub struct Session {
-    loan: Arc<Loan>,
+    loan: Arc<PooledConnection>,
     tls: MakeRustlsConnect,
     may_prepare: bool,
     encoding: Arc<Encoding>,
@@ -68,23 +68,23 @@ impl Session {
             Ok(Err(error)) => return Err(Error::unavailable(with_sources(&error))),
             Err(_) => return Err(Error::unavailable("no connection came free in time")),
         };
-        Ok(Self::on(Loan::new(client), connections, deadline))
+        Ok(Self::on(PooledConnection::new(client), connections, deadline))
     }
 
     /// It may share its connection, and so is for one read and nothing else.
     pub async fn for_lookup(connections: &Connections, table: &Table, deadline: Deadline) -> Result<Self> {
-        if let Some(loan) = connections.convoys.join(table) {
+        if let Some(loan) = connections.pipelines.join(table) {
             return Ok(Self::on(loan, connections, deadline));
         }
         let session = Self::acquire(connections, deadline).await?;
         // A pooler may hand the server to another client after any answer.
         if session.may_prepare {
-            connections.convoys.lead(table, &session.loan);
+            connections.pipelines.lead(table, &session.loan);
         }
         Ok(session)
     }
 
-    fn on(loan: Arc<Loan>, connections: &Connections, deadline: Deadline) -> Self {
+    fn on(loan: Arc<PooledConnection>, connections: &Connections, deadline: Deadline) -> Self {
         let (tls, may_prepare) = (connections.tls.clone(), !connections.is_pooled.load(Ordering::SeqCst));
         let encoding = connections.encoding.get().cloned().unwrap_or_else(|| Arc::new(Encoding::Utf8));
         Self {
@@ -105,7 +105,7 @@ impl Session {
         self.workload = workload;
         let begin = match access {
             Access::SingleRead => return,
-            Access::Snapshot => "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
+            Access::ConsistentRead => "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
             Access::Write => "BEGIN ISOLATION LEVEL READ COMMITTED",
         };
         self.open = Some(access);

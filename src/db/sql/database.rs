@@ -37,8 +37,8 @@ impl<D: Driver> Database for SqlDatabase<D> {
         self.0.catalog(named).await
     }
 
-    async fn schema_stamp(&self, named: &[String]) -> Result<i64> {
-        self.0.schema_stamp(named).await
+    async fn schema_version(&self, named: &[String]) -> Result<i64> {
+        self.0.schema_version(named).await
     }
 
     async fn ping(&self, deadline: Deadline) -> Result<()> {
@@ -55,13 +55,13 @@ impl<D: Driver> Database for SqlDatabase<D> {
         Ok(Box::new(SqlTransaction::<D> { session: self.0.lookup_session(table, deadline).await?, savepoints: 0 }))
     }
 
-    async fn write_alone(
+    async fn write_single_statement(
         &self,
         write: &Write,
         events: Option<&Emission>,
         deadline: Deadline,
     ) -> Option<Result<Vec<Numbered>>> {
-        self.0.write_alone(write, events, deadline).await
+        self.0.write_single_statement(write, events, deadline).await
     }
 }
 

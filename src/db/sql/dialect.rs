@@ -5,7 +5,7 @@ use std::fmt::Display;
 use super::{Clauses, Index, Stretches, Upsert, join, quote};
 use crate::db::{Lock, Savepoint};
 use crate::model::catalog::{Column, Table};
-use crate::model::system_tables::{StoreColumn, with_numeric_flags};
+use crate::model::system_tables::{SystemColumn, with_numeric_flags};
 use crate::value::{Kind, Row, Value};
 
 /// A function that takes `params` adds what its text refers to.
@@ -56,7 +56,7 @@ pub trait Dialect: Send + Sync + 'static {
     fn literal(text: &str) -> String;
     /// The condition that the table has such a column now.
     fn has_column(table: &Table, name: &str) -> String;
-    fn store_column(column: StoreColumn, is_indexed: bool) -> &'static str;
+    fn system_column(column: SystemColumn, is_indexed: bool) -> &'static str;
 
     fn integer(params: &mut Vec<Self::Param>, number: i64) -> String;
     fn value(params: &mut Vec<Self::Param>, column: &Column, value: &Value) -> String;
@@ -101,13 +101,13 @@ pub trait Dialect: Send + Sync + 'static {
     }
 
     /// Likewise, for a planner that would scan, and so wait for locks on rows that are not meant. `None` is the key.
-    fn steer(_index: Option<&str>) -> String {
+    fn index_hint_for(_index: Option<&str>) -> String {
         String::new()
     }
 
     /// Likewise, for one of the user's tables whose rows are found by their key.
-    fn steer_to_key(_table: &Table) -> String {
-        Self::steer(None)
+    fn primary_key_hint(_table: &Table) -> String {
+        Self::index_hint_for(None)
     }
 
     fn create_table(table: &str, body: &str) -> String {

@@ -10,7 +10,7 @@ mod view_sources;
 
 use async_trait::async_trait;
 
-use super::{Access, Addition, Deadline, Emission, Filter, Horizon, Numbered, SchemaCheck, Write};
+use super::{Access, Addition, Deadline, Emission, Filter, HighWaterMark, Numbered, SchemaCheck, Write};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog::{Catalog, Column, Table};
@@ -61,10 +61,10 @@ pub trait Driver: Dialect + Sized {
 
     fn with_own_pool(&self, size: usize) -> anyhow::Result<Self>;
     async fn catalog(&self, named: &[String]) -> Result<Catalog>;
-    async fn schema_stamp(&self, named: &[String]) -> Result<i64>;
+    async fn schema_version(&self, named: &[String]) -> Result<i64>;
     async fn session(&self, access: Access, workload: Workload, deadline: Deadline) -> Result<Self::Session>;
     /// `max_id` has just been seen in the table. `None` if it cannot be told which ids may still commit.
-    async fn horizon(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<Horizon>>;
+    async fn high_water_mark(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>>;
 
     /// `serial_column` is set if the database gives out the table's ids.
     fn probe(&self, session: &Self::Session, table: &Table, serial_column: Option<&str>) -> Probe;
@@ -82,7 +82,12 @@ pub trait Driver: Dialect + Sized {
         self.session(Access::SingleRead, Workload::Requests, deadline).await
     }
 
-    async fn write_alone(&self, _: &Write, _: Option<&Emission>, _: Deadline) -> Option<Result<Vec<Numbered>>> {
+    async fn write_single_statement(
+        &self,
+        _: &Write,
+        _: Option<&Emission>,
+        _: Deadline,
+    ) -> Option<Result<Vec<Numbered>>> {
         None
     }
 }

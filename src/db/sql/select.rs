@@ -107,7 +107,7 @@ fn source<D: Dialect>(params: &mut Vec<D::Param>, source: &Source) -> [String; 2
         return [format!("{inputs} m CROSS JOIN {parent} o CROSS JOIN {table} t"), format!("{pairs} AND {filter}")];
     }
     let inputs = D::rows(params, &columns, matching.values);
-    let hint = if matching.columns == source.table.key { D::steer_to_key(source.table) } else { String::new() };
+    let hint = if matching.columns == source.table.key { D::primary_key_hint(source.table) } else { String::new() };
     [format!("{inputs} m {} {table} t{hint}", D::LOOP_JOIN), format!("{} AND {filter}", matches::<D>(&columns))]
 }
 

@@ -5,7 +5,7 @@ use super::values::{self, INSTANT, Param};
 use crate::db::Lock;
 use crate::db::sql::{Clauses, Dialect, Stretches, quote};
 use crate::model::catalog::{Column, Table};
-use crate::model::system_tables::{Holds, PENDING, StoreColumn};
+use crate::model::system_tables::{Holds, PENDING, SystemColumn};
 use crate::value::{Kind, Row, Value, json};
 
 fn bind(params: &mut Vec<Param>, param: Param) -> String {
@@ -65,7 +65,7 @@ impl Dialect for Sqlite {
         format!("EXISTS (SELECT 1 FROM pragma_table_info({table}) WHERE lower(name) = {name})")
     }
 
-    fn store_column(column: StoreColumn, _: bool) -> &'static str {
+    fn system_column(column: SystemColumn, _: bool) -> &'static str {
         match column.holds {
             Holds::RisingId => "INTEGER PRIMARY KEY AUTOINCREMENT",
             Holds::BigInt => "INTEGER NOT NULL",

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::sql::{Driver, Growing, Probe, Workload, read_integer};
-use super::{Access, Deadline, Horizon};
+use super::{Access, Deadline, HighWaterMark};
 use crate::error::Result;
 use crate::model::catalog::{Catalog, GeneratedIds, Table};
 use epochs::FileIdentity;
@@ -54,12 +54,12 @@ impl Driver for Sqlite {
         Ok(Self { readers: Readers::new(path.clone(), size), writer, path, identity: self.identity.clone() })
     }
 
-    async fn schema_stamp(&self, _: &[String]) -> Result<i64> {
+    async fn schema_version(&self, _: &[String]) -> Result<i64> {
         read_integer(self, "SELECT schema_version FROM pragma_schema_version").await
     }
 
     async fn catalog(&self, _: &[String]) -> Result<Catalog> {
-        self.session(Access::Snapshot, Workload::Requests, Deadline::distant()).await?.run(catalog::read).await
+        self.session(Access::ConsistentRead, Workload::Requests, Deadline::distant()).await?.run(catalog::read).await
     }
 
     fn probe(&self, _: &Session, table: &Table, serial_column: Option<&str>) -> Probe {
@@ -78,12 +78,12 @@ impl Driver for Sqlite {
     async fn session(&self, access: Access, _: Workload, deadline: Deadline) -> Result<Session> {
         Ok(match access {
             Access::Write => Session::Write(self.writer.begin(deadline).await?),
-            Access::SingleRead | Access::Snapshot => Session::Read(self.readers.acquire(deadline).await?),
+            Access::SingleRead | Access::ConsistentRead => Session::Read(self.readers.acquire(deadline).await?),
         })
     }
 
     /// With one writer at a time, ids become visible in their order.
-    async fn horizon(&self, _: &Growing<'_>, max_id: i64) -> Result<Option<Horizon>> {
-        Ok(Some(Horizon { max_id, writers: Vec::new() }))
+    async fn high_water_mark(&self, _: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
+        Ok(Some(HighWaterMark { max_id, writers: Vec::new() }))
     }
 }

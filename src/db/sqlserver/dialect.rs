@@ -9,7 +9,7 @@ use super::{SqlServer, output, rows};
 use crate::db::sql::{Clauses, Dialect, Index, NewRows, Stretches, Upsert, join, quote};
 use crate::db::{Lock, Savepoint};
 use crate::model::catalog::{Column, Table};
-use crate::model::system_tables::{BOOKKEEPING_PREFIX, Holds, StoreColumn};
+use crate::model::system_tables::{Holds, SYSTEM_TABLE_PREFIX, SystemColumn};
 use crate::value::{Kind, Row, Value};
 
 /// Compares by code point.
@@ -68,7 +68,7 @@ impl Dialect for SqlServer {
     }
 
     /// An index's key has at most 1,700 bytes, and a primary key 900.
-    fn store_column(StoreColumn { name, holds }: StoreColumn, is_indexed: bool) -> &'static str {
+    fn system_column(SystemColumn { name, holds }: SystemColumn, is_indexed: bool) -> &'static str {
         match (holds, name) {
             (Holds::RisingId, _) => "bigint IDENTITY NOT NULL PRIMARY KEY",
             (Holds::BigInt, _) => "bigint NOT NULL",
@@ -262,12 +262,12 @@ impl Dialect for SqlServer {
     }
 
     /// The hint is an error where no index fits, as a filtered one may not.
-    fn steer(index: Option<&str>) -> String {
-        if index.is_some_and(|name| name.starts_with(BOOKKEEPING_PREFIX)) { String::new() } else { SEEK.into() }
+    fn index_hint_for(index: Option<&str>) -> String {
+        if index.is_some_and(|name| name.starts_with(SYSTEM_TABLE_PREFIX)) { String::new() } else { SEEK.into() }
     }
 
     /// Likewise where a key might have to be converted.
-    fn steer_to_key(table: &Table) -> String {
+    fn primary_key_hint(table: &Table) -> String {
         let is_plain = |column: &Column| column.kind.is_integer() || is_uuid(column);
         if table.columns_at(&table.key).into_iter().all(is_plain) { SEEK.into() } else { String::new() }
     }

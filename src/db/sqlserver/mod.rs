@@ -23,7 +23,7 @@ use std::path::Path;
 use async_trait::async_trait;
 
 use super::sql::{Driver, Growing, Probe, Workload, connections};
-use super::{Access, Deadline, Horizon};
+use super::{Access, Deadline, HighWaterMark};
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
 use address::Address;
@@ -60,7 +60,7 @@ impl Driver for SqlServer {
     }
 
     /// No counter covers both definitions and permissions, so this is a digest of what the server lists.
-    async fn schema_stamp(&self, _: &[String]) -> Result<i64> {
+    async fn schema_version(&self, _: &[String]) -> Result<i64> {
         let mut session = self.autocommit().await?;
         match session.is_babelfish {
             false => Ok(Listing::read(&mut session).await?.digest()),
@@ -91,8 +91,8 @@ impl Driver for SqlServer {
         Session::acquire(&self.pool, Some(access), workload, deadline).await
     }
 
-    async fn horizon(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<Horizon>> {
+    async fn high_water_mark(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
         let writers = high_water_mark::open_writers(&mut self.autocommit().await?, table.name).await?;
-        Ok(writers.map(|writers| Horizon { max_id, writers }))
+        Ok(writers.map(|writers| HighWaterMark { max_id, writers }))
     }
 }

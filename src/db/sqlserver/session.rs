@@ -52,7 +52,7 @@ impl Session {
     pub async fn acquire(pool: &Pool, access: Option<Access>, workload: Workload, deadline: Deadline) -> Result<Self> {
         let mut connection = check_out(pool, deadline).await?;
         let isolation = match access {
-            Some(Access::SingleRead | Access::Snapshot) => "SET TRANSACTION ISOLATION LEVEL SNAPSHOT",
+            Some(Access::SingleRead | Access::ConsistentRead) => "SET TRANSACTION ISOLATION LEVEL SNAPSHOT",
             Some(Access::Write) | None => "SET TRANSACTION ISOLATION LEVEL READ COMMITTED",
         };
         // Delivery tries again, where the application's transaction might not.

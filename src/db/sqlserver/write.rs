@@ -120,7 +120,7 @@ impl<'a> Writer<'a> {
         let Write { table, scope, .. } = self.write;
         let is_named = select::matches::<SqlServer>(&table.columns_at(&table.key));
         [
-            format!("{} t{}", self.name, SqlServer::steer_to_key(table)),
+            format!("{} t{}", self.name, SqlServer::primary_key_hint(table)),
             format!("{is_named} AND {}", select::condition::<SqlServer>(params, table, scope)),
         ]
     }

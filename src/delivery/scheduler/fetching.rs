@@ -17,7 +17,7 @@ const NEVER: Millis = Millis::MAX;
 
 impl Scheduler {
     pub(super) fn fetch(&mut self, now: Millis) -> Option<Command> {
-        if self.fetching.is_some() || self.shards == 0 || self.journal.len() >= 4 * self.settings.chunk.events {
+        if self.fetching.is_some() || self.shards == 0 || self.pending_acks.len() >= 4 * self.settings.chunk.events {
             return None;
         }
         let command = match self.fetched_parked_last {
@@ -35,7 +35,7 @@ impl Scheduler {
         }
         self.spill_if_stuck(now);
         self.window.room(Origin::Fresh)?;
-        self.journal.forget_stored();
+        self.pending_acks.forget_stored();
         (self.read_at, self.last_read) = (NEVER, now);
         let (has_gained, dropped) = (std::mem::take(&mut self.has_gained), std::mem::take(&mut self.dropped));
         Some(Command::Read(Reading { room: self.settings.chunk, shards: self.shards, has_gained, dropped }))
@@ -49,17 +49,17 @@ impl Scheduler {
             self.reserve.on_backlog_cleared();
         }
         for (id, key) in fresh.unwanted {
-            if key.is_in(self.shards) { self.journal.pass(now, id, key) } else { self.dropped.push(id) }
+            if key.is_in(self.shards) { self.pending_acks.pass(now, id, key) } else { self.dropped.push(id) }
         }
         for event in fresh.events {
             let key = event.key;
             let is_behind_parked = self.window.origin_of(key).is_some_and(|origin| origin != Origin::Fresh);
             if !key.is_in(self.shards) {
                 self.dropped.push(event.id);
-            } else if is_behind_parked || fresh.parked_keys.contains(&key) || self.journal.has_parked(key) {
+            } else if is_behind_parked || fresh.parked_keys.contains(&key) || self.pending_acks.has_parked(key) {
                 self.spill(now, key);
                 self.outage.iter_mut().for_each(|outage| outage.note_parked(1));
-                self.journal.park(now, Delivery::new(event.id, key, DeliveryState::Waiting));
+                self.pending_acks.park(now, Delivery::new(event.id, key, DeliveryState::Waiting));
             } else if let Some(lane) =
                 self.window.push(event, Origin::Fresh, Tries::default(), self.settings.capacity.batch)
             {
@@ -73,9 +73,9 @@ impl Scheduler {
         let rooms = [Origin::Untried, Origin::Retry].map(|origin| self.window.room(origin));
         let bytes = rooms.iter().flatten().map(|room| room.bytes).min().filter(|_| now >= self.load_at)?;
         let [untried, retries] = rooms.map(|room| room.map_or(0, |room| room.events));
-        self.journal.forget_stored();
+        self.pending_acks.forget_stored();
         let mut except = self.window.keys(|lane| lane.origin != Origin::Fresh);
-        except.extend(self.journal.advanced_keys());
+        except.extend(self.pending_acks.advanced_keys());
         self.load_at = NEVER;
         let dead_keys = self.dead_keys.begin_refresh(now).then_some(dead_keys::MOST_KEYS);
         Some(Command::Load(DueQuery { now, untried, retries, bytes, shards: self.shards, except, dead_keys }))
@@ -86,13 +86,13 @@ impl Scheduler {
         self.load_at =
             self.load_at.min(parked.next_due.unwrap_or(NEVER).clamp(now + READ_SPACING, now + LOAD_INTERVAL));
         if let Some(stored) = parked.dead_keys {
-            self.dead_keys.on_refreshed(stored, |key| self.journal.has_parked(key));
+            self.dead_keys.on_refreshed(stored, |key| self.pending_acks.has_parked(key));
         }
         let (mut opened, mut put_off) = (HashSet::new(), HashSet::new());
         let shards = self.shards;
         for (event, tries) in parked.events.into_iter().filter(|(event, _)| event.key.is_in(shards)) {
             let key = event.key;
-            if !opened.contains(&key) && (self.window.origin_of(key).is_some() || self.journal.has_advanced(key)) {
+            if !opened.contains(&key) && (self.window.origin_of(key).is_some() || self.pending_acks.has_advanced(key)) {
                 continue;
             }
             if put_off.contains(&key) || self.may_become_superseded(&event) {
@@ -112,7 +112,7 @@ impl Scheduler {
         }
         for delivery in parked.unsendable.into_iter().filter(|delivery| delivery.key.is_in(shards)) {
             self.resets.forget_event(delivery.key, delivery.event);
-            self.journal.update(now, delivery);
+            self.pending_acks.update(now, delivery);
         }
     }
 
@@ -121,9 +121,9 @@ impl Scheduler {
     fn may_become_superseded(&self, event: &Event) -> bool {
         let Some(table_key) = event.replay.and_then(|_| event.table_key()) else { return false };
         if event.key == table_key {
-            self.window.has_later_row(event) || self.journal.has_superseded(table_key)
+            self.window.has_later_row(event) || self.pending_acks.has_superseded(table_key)
         } else {
-            self.window.is_in_flight(table_key) || self.journal.has_advanced(table_key)
+            self.window.is_in_flight(table_key) || self.pending_acks.has_advanced(table_key)
         }
     }
 }

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use super::backoff::Backoff;
 use super::dead_keys::DeadKeys;
 use super::outage::Outage;
-use super::pending_acks::Journal;
+use super::pending_acks::PendingAcks;
 use super::queue::Queue;
 use super::reserve::Reserve;
 use super::resets::Resets;
@@ -23,7 +23,7 @@ use super::window::Window;
 use crate::config::{OnOutage, Retries};
 use crate::event::{Event, OrderKey, Shards};
 use crate::sink::Capacity;
-use crate::source::{DueQuery, Millis, Reading, Record, Room};
+use crate::source::{BatchLimit, DueQuery, Millis, Reading, Record};
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -32,7 +32,7 @@ pub struct Settings {
     pub on_outage: OnOutage,
     pub poll: Millis,
     /// The most that is read or recorded at once. Memory holds a fixed multiple of it.
-    pub chunk: Room,
+    pub chunk: BatchLimit,
     /// As `Feed::has_journal`.
     pub has_journal: bool,
 }
@@ -47,7 +47,7 @@ pub enum Command {
 }
 
 /// An event that failed, for the log.
-pub struct Setback {
+pub struct FailedAttempt {
     pub event: Arc<Event>,
     pub attempts: u32,
     pub is_dead: bool,
@@ -65,7 +65,7 @@ struct Request {
     class: Class,
     is_probe: bool,
     is_reserved: bool,
-    /// The latest `Lane::ready_at` of its keys.
+    /// The latest `KeyQueue::ready_at` of its keys.
     ready_at: Millis,
     keys: Vec<OrderKey>,
     size: usize,
@@ -78,7 +78,7 @@ pub struct Scheduler {
     settings: Settings,
     backoff: Backoff,
     window: Window,
-    journal: Journal,
+    pending_acks: PendingAcks,
     resets: Resets,
     reserve: Reserve,
     /// Only where the feed has a journal.
@@ -107,17 +107,17 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(settings: Settings, seed: u64) -> Self {
-        let Room { events, bytes } = settings.chunk;
+        let BatchLimit { events, bytes } = settings.chunk;
         let window = Window::new([
-            Room { events: 4 * events, bytes: 4 * bytes },
-            Room { events: 2 * events, bytes: 2 * bytes },
-            Room { events: events.div_ceil(2), bytes },
+            BatchLimit { events: 4 * events, bytes: 4 * bytes },
+            BatchLimit { events: 2 * events, bytes: 2 * bytes },
+            BatchLimit { events: events.div_ceil(2), bytes },
         ]);
         Self {
             settings,
             backoff: Backoff::new(&settings.retries, seed),
             window,
-            journal: Journal::default(),
+            pending_acks: PendingAcks::default(),
             resets: Resets::default(),
             reserve: Reserve::new(settings.capacity.concurrency),
             outage: None,
@@ -147,7 +147,7 @@ impl Scheduler {
     /// When it may have something to do.
     pub fn times(&self) -> impl Iterator<Item = Millis> {
         let probes = self.queues.iter().map(Queue::next_probe);
-        probes.chain([self.journal.due(), Some(self.read_at), Some(self.load_at)]).flatten()
+        probes.chain([self.pending_acks.due(), Some(self.read_at), Some(self.load_at)]).flatten()
     }
 
     /// From now on only these shards' events are read and sent. Requests in flight still count.
@@ -176,7 +176,7 @@ impl Scheduler {
     /// The shards of which something is in flight, unrecorded, or about to be handed to it.
     pub fn busy_shards(&self) -> Shards {
         let in_flight = self.requests.values().flat_map(|request| &request.keys).fold(0, |all, key| all | key.shard());
-        in_flight | self.journal.shards() | self.fetching.filter(|_| !self.is_draining).unwrap_or(0)
+        in_flight | self.pending_acks.shards() | self.fetching.filter(|_| !self.is_draining).unwrap_or(0)
     }
 
     pub fn is_sending(&self) -> bool {
@@ -199,18 +199,20 @@ impl Scheduler {
     }
 
     pub fn on_recorded(&mut self, now: Millis) {
-        self.journal.confirm();
+        self.pending_acks.confirm();
         if self.is_storing_parked {
             self.load_at = self.load_at.min(now);
         }
     }
 
     pub fn record(&mut self, now: Millis) -> Option<Command> {
-        let is_due = self.journal.due()? <= now || self.is_draining || self.journal.len() >= self.settings.chunk.events;
-        if !is_due || self.journal.is_storing() {
+        let is_due = self.pending_acks.due()? <= now
+            || self.is_draining
+            || self.pending_acks.len() >= self.settings.chunk.events;
+        if !is_due || self.pending_acks.is_storing() {
             return None;
         }
-        let record = self.journal.take();
+        let record = self.pending_acks.take();
         self.is_storing_parked = !record.deliveries.is_empty();
         Some(Command::Record(record))
     }

@@ -1,6 +1,6 @@
 //! Acts on the outcome of a request: acknowledges its events, splits its batch, or schedules a retry.
 
-use super::{Class, Request, Scheduler, Setback, Ticket};
+use super::{Class, FailedAttempt, Request, Scheduler, Ticket};
 use crate::config::OnOutage;
 use crate::delivery::backoff::FIRST_TRIES_PER_FLOOR;
 use crate::delivery::outage::Outage;
@@ -12,7 +12,7 @@ use crate::sink::{Failure, FailureKind};
 use crate::source::{Delivery, DeliveryState, Millis, Tries};
 
 impl Scheduler {
-    pub fn on_sent(&mut self, now: Millis, ticket: Ticket, outcome: Result<(), &Failure>) -> Vec<Setback> {
+    pub fn on_sent(&mut self, now: Millis, ticket: Ticket, outcome: Result<(), &Failure>) -> Vec<FailedAttempt> {
         let Some(request) = self.requests.remove(&ticket) else { return Vec::new() };
         self.queues[request.class as usize].in_flight -= 1;
         self.reserve.in_flight -= usize::from(request.is_reserved);
@@ -27,13 +27,13 @@ impl Scheduler {
         let Err(failure) = outcome else {
             self.queues.iter_mut().for_each(Queue::recover);
             for suspect in self.resets.on_accepted(now, ticket, &request.keys, request.largest) {
-                self.journal.update(now, Delivery { due: Some(now), ..suspect });
+                self.pending_acks.update(now, Delivery { due: Some(now), ..suspect });
             }
             request.keys.into_iter().for_each(|key| self.accept(now, key));
             return Vec::new();
         };
         let blame = self.blame(now, ticket, &request, failure);
-        if failure.kind == FailureKind::Hopeless || blame == Blame::Undecided {
+        if failure.kind == FailureKind::Permanent || blame == Blame::Undecided {
             self.queues[request.class as usize].passed_over(now, request.is_probe);
         } else {
             self.note_failure(now, &request, failure);
@@ -51,7 +51,7 @@ impl Scheduler {
         let first = self.window.lane(request.keys[0]).and_then(|lane| lane.events.front());
         match (failure.kind, first) {
             _ if self.settings.on_outage == OnOutage::Spend => Blame::Event,
-            (FailureKind::Refused | FailureKind::Hopeless, _) => Blame::Event,
+            (FailureKind::Refused | FailureKind::Permanent, _) => Blame::Event,
             (FailureKind::Reset | FailureKind::Timeout, Some(event)) => {
                 let (sent_at, is_alone, is_timeout) =
                     (request.sent_at, request.size == 1, failure.kind == FailureKind::Timeout);
@@ -86,16 +86,17 @@ impl Scheduler {
     fn accept(&mut self, now: Millis, key: OrderKey) {
         let has_more = self.window.finish(key, |event, origin, tries| {
             for supersession in self.dead_keys.supersessions(event).into_iter().flatten() {
-                self.journal.supersede(key, supersession);
+                self.pending_acks.supersede(key, supersession);
             }
             if origin == Origin::Fresh {
-                self.journal.pass(now, event.id, key);
+                self.pending_acks.pass(now, event.id, key);
                 // A snapshot goes on only as its rows are acknowledged.
                 if event.is_of_snapshot() {
-                    self.journal.store_by(key, now);
+                    self.pending_acks.store_by(key, now);
                 }
             } else {
-                self.journal.update(now, Delivery { tries, ..Delivery::new(event.id, key, DeliveryState::Accepted) });
+                self.pending_acks
+                    .update(now, Delivery { tries, ..Delivery::new(event.id, key, DeliveryState::Accepted) });
             }
         });
         if has_more
@@ -121,7 +122,13 @@ impl Scheduler {
     }
 
     /// Parks the key. Even past a dead event it goes on only once that death is recorded.
-    pub(super) fn fail(&mut self, now: Millis, key: OrderKey, failure: &Failure, spends: bool) -> Option<Setback> {
+    pub(super) fn fail(
+        &mut self,
+        now: Millis,
+        key: OrderKey,
+        failure: &Failure,
+        spends: bool,
+    ) -> Option<FailedAttempt> {
         let lane = self.window.remove(key)?;
         let event = lane.events.front()?.clone();
         let tries = Tries {
@@ -129,7 +136,7 @@ impl Scheduler {
             failures: lane.tries.failures.saturating_add(1),
         };
         let is_dead =
-            spends && (failure.kind == FailureKind::Hopeless || tries.attempts >= self.settings.retries.max_attempts);
+            spends && (failure.kind == FailureKind::Permanent || tries.attempts >= self.settings.retries.max_attempts);
         let is_reset = matches!(failure.kind, FailureKind::Reset | FailureKind::Timeout);
         // The resets that it took to blame the event do not lengthen its waits.
         let steps = if is_reset && spends { tries.attempts } else { tries.failures };
@@ -149,10 +156,10 @@ impl Scheduler {
         }
         if lane.origin == Origin::Fresh {
             self.park(now, &lane);
-            self.journal.park(now, first);
+            self.pending_acks.park(now, first);
         } else {
-            self.journal.update(now, first);
+            self.pending_acks.update(now, first);
         }
-        Some(Setback { event, attempts: tries.attempts, is_dead, cause: failure.cause.clone() })
+        Some(FailedAttempt { event, attempts: tries.attempts, is_dead, cause: failure.cause.clone() })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Class, Scheduler, Settings};
 use crate::delivery::backoff::millis;
-use crate::delivery::window::{Lane, Origin};
+use crate::delivery::window::{KeyQueue, Origin};
 use crate::event::OrderKey;
 use crate::sink::Failure;
 use crate::source::{Delivery, DeliveryState, Millis};
@@ -13,10 +13,10 @@ impl Scheduler {
         self.outage.as_ref().is_none_or(|outage| outage.allows_parking(now, millis(retries.floor), 2 * chunk.events))
     }
 
-    pub(super) fn park(&mut self, now: Millis, lane: &Lane) {
+    pub(super) fn park(&mut self, now: Millis, lane: &KeyQueue) {
         self.outage.iter_mut().for_each(|outage| outage.note_parked(lane.events.len()));
         for event in &lane.events {
-            self.journal.park(now, Delivery::new(event.id, event.key, DeliveryState::Waiting));
+            self.pending_acks.park(now, Delivery::new(event.id, event.key, DeliveryState::Waiting));
         }
     }
 

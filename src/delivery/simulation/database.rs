@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::checker::Checker;
-use crate::db::Horizon;
+use crate::db::HighWaterMark;
 use crate::event::{Event, OrderKey, Scope, Shards};
 use crate::source::outbox::Cursor;
-use crate::source::{Bid, Delivery, DeliveryState, DueQuery, Fresh, Millis, Parked, Reading, Record, Share};
+use crate::source::{
+    Delivery, DeliveryState, DueQuery, Fresh, LeaseRequest, Millis, Parked, Reading, Record, ShardAssignment,
+};
 use crate::store::Unread;
 
 #[derive(Default)]
@@ -20,7 +22,7 @@ pub struct Database {
     /// The dead letters that are noted as superseded.
     pub superseded: HashSet<i64>,
     /// Each with its expiry.
-    pub leases: BTreeMap<i64, (Share, Millis)>,
+    pub leases: BTreeMap<i64, (ShardAssignment, Millis)>,
     /// The leases that have to yield to one with a wider subscription.
     pub overtaken: HashSet<i64>,
 }
@@ -51,7 +53,7 @@ impl Database {
         if reading.has_gained {
             cursor.rewind();
         }
-        cursor.observe(Horizon {
+        cursor.observe(HighWaterMark {
             max_id: self.newest_committed,
             writers: self.open.keys().map(i64::to_string).collect(),
         });
@@ -106,8 +108,8 @@ impl Database {
         }
     }
 
-    pub fn shares(&self, now: Millis) -> Vec<Share> {
-        let share = |(share, expiry): &(Share, Millis)| Share {
+    pub fn shares(&self, now: Millis) -> Vec<ShardAssignment> {
+        let share = |(share, expiry): &(ShardAssignment, Millis)| ShardAssignment {
             is_live: *expiry > now,
             is_leaving: share.is_leaving || self.overtaken.contains(&share.lease),
             ..share.clone()
@@ -115,14 +117,21 @@ impl Database {
         self.leases.values().map(share).collect()
     }
 
-    pub fn bid(&mut self, now: Millis, term: Millis, bid: Bid) -> Option<Shards> {
-        if self.leases.remove(&bid.lease).is_none() && !bid.is_new {
+    pub fn request_lease(&mut self, now: Millis, term: Millis, request_lease: LeaseRequest) -> Option<Shards> {
+        if self.leases.remove(&request_lease.lease).is_none() && !request_lease.is_new {
             return None;
         }
-        self.leases.retain(|_, (_, expiry)| !bid.evicts || *expiry > now);
-        let shards = bid.keep | self.leases.values().fold(bid.take, |free, (other, _)| free & !other.shards);
-        let share = Share { lease: bid.lease, instance: 0, shards, is_leaving: bid.is_leaving, is_live: true };
-        self.leases.extend((!bid.ends_lease()).then_some((bid.lease, (share, now + term))));
+        self.leases.retain(|_, (_, expiry)| !request_lease.evicts || *expiry > now);
+        let shards =
+            request_lease.keep | self.leases.values().fold(request_lease.take, |free, (other, _)| free & !other.shards);
+        let share = ShardAssignment {
+            lease: request_lease.lease,
+            instance: 0,
+            shards,
+            is_leaving: request_lease.is_leaving,
+            is_live: true,
+        };
+        self.leases.extend((!request_lease.ends_lease()).then_some((request_lease.lease, (share, now + term))));
         Some(shards)
     }
 }

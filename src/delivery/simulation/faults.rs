@@ -20,7 +20,7 @@ fn history(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
     let sink = move |_, events: &[Arc<Event>]| {
         let answer = match luck.u8(..24) {
             _ if events.iter().any(|event| event.id % 37 == 5) => Err(Failure::refused("poison")).into(),
-            _ if events.iter().any(|event| event.id % 53 == 7) => Err(Failure::hopeless("too large")).into(),
+            _ if events.iter().any(|event| event.id % 53 == 7) => Err(Failure::permanent("too large")).into(),
             _ if !is_sink_calm.get() && events.iter().any(|event| event.id % 41 == 9) => {
                 Err(Failure::reset("poison")).into()
             }

@@ -6,7 +6,7 @@ use super::world::{Answer, START, World};
 use crate::delivery::queue::FAILURES_BEFORE_PROBING;
 use crate::event::Event;
 use crate::sink::{Capacity, Failure};
-use crate::source::{Millis, Room};
+use crate::source::{BatchLimit, Millis};
 
 const MINUTE: Millis = 60_000;
 
@@ -90,7 +90,7 @@ fn good_events_between_bad_ones_arrive_soon_and_one_bad_key_opens_no_breaker() {
 #[test]
 fn hopeless_events_die_at_once_and_open_no_breaker() {
     let sink =
-        |_, events: &[Arc<Event>]| if events[0].key.0 >= 0 { Err(Failure::hopeless("too large")) } else { Ok(()) };
+        |_, events: &[Arc<Event>]| if events[0].key.0 >= 0 { Err(Failure::permanent("too large")) } else { Ok(()) };
     let mut world = world(1, 4, sink);
     world.start();
     (0..100).for_each(|key| _ = world.write(key));
@@ -200,7 +200,7 @@ fn events_that_alone_time_out_die_and_their_keys_go_on() {
 fn keys_that_hang_do_not_delay_healthy_ones() {
     for (batch, events_per_key, pause) in [(1, 1, 2500), (1, 1, 30), (1, 3, 700), (4, 1, 700)] {
         let mut world = world(batch, 64, |_, events| hanging(events.iter().any(|it| it.key.0 >= 0)));
-        world.settings.chunk = Room { events: 4096, bytes: 4 << 20 };
+        world.settings.chunk = BatchLimit { events: 4096, bytes: 4 << 20 };
         world.start();
         world.run_for(1000);
         (0..300 * events_per_key).for_each(|id| _ = world.write(id % 300));
@@ -225,7 +225,7 @@ fn keys_that_hang_do_not_delay_healthy_ones() {
 #[test]
 fn a_backlog_that_is_accepted_gets_every_slot() {
     let mut world = world(1, 64, |_, _| Answer { delay: 1000, ..Ok(()).into() });
-    world.settings.chunk = Room { events: 4096, bytes: 4 << 20 };
+    world.settings.chunk = BatchLimit { events: 4096, bytes: 4 << 20 };
     world.start();
     (0..2000).for_each(|key| _ = world.write(key));
     world.run_for(20_800);

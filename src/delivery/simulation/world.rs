@@ -13,7 +13,7 @@ use crate::delivery::scheduler::{Command, Settings};
 use crate::event::Event;
 use crate::sink::{Capacity, Failure};
 use crate::source::outbox::Cursor;
-use crate::source::{DeliveryState, Millis, Room};
+use crate::source::{BatchLimit, DeliveryState, Millis};
 
 pub const START: Millis = 1_000_000;
 
@@ -88,7 +88,7 @@ impl World {
             on_outage: OnOutage::Wait,
             poll: 100,
             has_journal: false,
-            chunk: Room { events: 8, bytes: 1000 },
+            chunk: BatchLimit { events: 8, bytes: 1000 },
         };
         Self {
             settings,
@@ -258,9 +258,9 @@ impl World {
                 Report::Sent(ticket, if has(Defect::RefusalsCountAsAccepted) { Ok(()) } else { answer.says })
             }
             Order::Lease(Ask::Look) => Report::Shares(self.database.shares(now)),
-            Order::Lease(Ask::Bid(bid)) => {
+            Order::Lease(Ask::LeaseRequest(request_lease)) => {
                 let term = if has(Defect::LeasesLapseEarly) { self.term / 10 } else { self.term };
-                let granted = (0..times).fold(None, |_, _| self.database.bid(now, term, bid));
+                let granted = (0..times).fold(None, |_, _| self.database.request_lease(now, term, request_lease));
                 granted.map_or(Report::Evicted, Report::Granted)
             }
         };

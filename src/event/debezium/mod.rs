@@ -6,7 +6,7 @@ use std::fmt::Write;
 
 use jiff::Timestamp;
 
-use super::{Content, Event, Logged, READ, Shape, ShapeField, TRUNCATE};
+use super::{Content, Event, EventSchema, Logged, READ, SchemaField, TRUNCATE};
 use crate::value::json::{self, ObjectWriter, write_string};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,11 +57,11 @@ impl Debezium {
         object.close();
     }
 
-    fn write_row(self, shape: Option<&Shape>, row: &Row, out: &mut String) {
+    fn write_row(self, shape: Option<&EventSchema>, row: &Row, out: &mut String) {
         let (Some(shape), Ok(members)) = (shape, json::members(row.json)) else { return out.push_str(row.json) };
         let mut members: std::collections::BTreeMap<_, _> = members.into_iter().collect();
         let mut object = ObjectWriter::open(out);
-        for ShapeField(name, encoding) in &shape.fields {
+        for SchemaField(name, encoding) in &shape.fields {
             match members.remove(&**name) {
                 Some(_) if row.json_nulls.contains(name) => object.string(name, "null"),
                 Some(raw) => self.write_value(encoding, raw.get(), object.member(name)),
@@ -90,7 +90,7 @@ impl Debezium {
         let mut key = String::new();
         let mut object = ObjectWriter::open(&mut key);
         for &position in &shape.key {
-            let ShapeField(name, encoding) = shape.fields.get(position)?;
+            let SchemaField(name, encoding) = shape.fields.get(position)?;
             let (_, raw) = members.iter().find(|(member, _)| member == name)?;
             self.write_value(encoding, raw.get(), object.member(name));
         }
@@ -126,7 +126,7 @@ fn write_times(object: &mut ObjectWriter, time: Timestamp) {
 
 fn write_source(event: &Event, out: &mut String) {
     let (schema, table) = event.aggregate.split_once('.').unwrap_or(("", &event.aggregate));
-    let unknown = Shape { schema: schema.into(), table: table.into(), ..Shape::default() };
+    let unknown = EventSchema { schema: schema.into(), table: table.into(), ..EventSchema::default() };
     let (shape, logged, mut object) =
         (event.shape.as_deref().unwrap_or(&unknown), event.logged.as_ref(), ObjectWriter::open(out));
     object.string("version", env!("CARGO_PKG_VERSION"));
@@ -142,7 +142,7 @@ fn write_source(event: &Event, out: &mut String) {
     object.close();
 }
 
-fn write_place_in_binlog(shape: &Shape, logged: Option<&Logged>, object: &mut ObjectWriter) {
+fn write_place_in_binlog(shape: &EventSchema, logged: Option<&Logged>, object: &mut ObjectWriter) {
     let at = logged.and_then(|it| it.coordinates.as_deref());
     object.string("db", &shape.schema);
     object.string("table", &shape.table);
@@ -155,7 +155,7 @@ fn write_place_in_binlog(shape: &Shape, logged: Option<&Logged>, object: &mut Ob
     ["sequence", "thread", "query"].into_iter().for_each(|name| object.member(name).push_str("null"));
 }
 
-fn write_place_in_wal(shape: &Shape, logged: Option<&Logged>, object: &mut ObjectWriter) {
+fn write_place_in_wal(shape: &EventSchema, logged: Option<&Logged>, object: &mut ObjectWriter) {
     object.string("db", &shape.database);
     object.string("schema", &shape.schema);
     object.string("table", &shape.table);

@@ -66,7 +66,7 @@ mod tests {
 
     #[test]
     fn each_includes_only_those_after_it() {
-        let narrowing = [
+        let sink_filter = [
             of(&[], None),
             of(&["s.*"], None),
             of(&["s.*", "s.a* s.b"], None),
@@ -74,8 +74,8 @@ mod tests {
             of(&["s.B"], None),
             of(&["s.b"], Some(1)),
         ];
-        for (place, one) in narrowing.iter().enumerate() {
-            for (other_place, other) in narrowing.iter().enumerate() {
+        for (place, one) in sink_filter.iter().enumerate() {
+            for (other_place, other) in sink_filter.iter().enumerate() {
                 assert_eq!(one.includes(other), place <= other_place, "{place} and {other_place}");
             }
         }

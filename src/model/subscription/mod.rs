@@ -11,8 +11,8 @@ use jiff::Timestamp;
 
 use super::schema_history::Copied;
 use super::{Model, Table, catalog};
-use crate::config::{Filter, Narrowing};
-use crate::event::{Audience, Event, Op, PURGE, READ, ShapeField, TRUNCATE, keeping};
+use crate::config::{CelFilter, SinkFilter};
+use crate::event::{Audience, Event, Op, PURGE, READ, SchemaField, TRUNCATE, keeping};
 use crate::problem::Problems;
 use crate::rules::{Name, Rules, Setting};
 use crate::value::Equality;
@@ -26,17 +26,17 @@ pub struct Subscription {
     lists: Vec<Vec<TablePattern>>,
     tenants: Vec<String>,
     redactions: Vec<ColumnPattern>,
-    filter: Option<Arc<Filter>>,
+    filter: Option<Arc<CelFilter>>,
     omits_markers: bool,
     /// Worked out ahead for the model's tables. Any other aggregate is matched by its name.
-    known: HashMap<String, Treatment>,
+    known: HashMap<String, TableFilter>,
     default_schema: String,
     /// For the events of a table that has no tenant column.
     tenant_equality: Equality,
 }
 
 #[derive(Clone)]
-struct Treatment {
+struct TableFilter {
     is_listed: bool,
     has_tenants: bool,
     tenant_equality: Equality,
@@ -50,7 +50,7 @@ struct Treatment {
 impl Subscription {
     /// The one that binds every sink.
     pub fn root(rules: &Rules, model: &Model, problems: &mut Problems) -> Self {
-        let (mut root, mut place) = (Narrowing::default(), None);
+        let (mut root, mut place) = (SinkFilter::default(), None);
         for setting in rules.root_settings() {
             match &setting.value {
                 Setting::SubscriptionTables(tables) => root.tables = Some(tables.clone()),
@@ -70,7 +70,7 @@ impl Subscription {
         Self { default_schema, tenant_equality, ..Self::default() }.narrowed(&root, model, problems)
     }
 
-    pub fn narrowed(&self, by: &Narrowing, model: &Model, problems: &mut Problems) -> Self {
+    pub fn narrowed(&self, by: &SinkFilter, model: &Model, problems: &mut Problems) -> Self {
         let mut narrowed = Self { filter: by.filter.clone(), omits_markers: by.omits_markers, ..self.clone() };
         if let Some(tables) = &by.tables {
             narrowed
@@ -127,9 +127,9 @@ impl Subscription {
         }
     }
 
-    fn treatment(&self, schema: &str, table: &str) -> Treatment {
+    fn treatment(&self, schema: &str, table: &str) -> TableFilter {
         let redactions = self.redactions.iter().filter(|pattern| pattern.applies_to(schema, table));
-        Treatment {
+        TableFilter {
             is_listed: self.lists.iter().all(|list| list.iter().any(|pattern| pattern.matches(schema, table))),
             redacted: redactions.map(|pattern| pattern.column.clone()).collect(),
             has_tenants: false,
@@ -140,7 +140,7 @@ impl Subscription {
     }
 
     /// A column goes under its own name, and under any that `event-fields` gives it.
-    fn treatment_of(&self, table: &Table) -> Treatment {
+    fn treatment_of(&self, table: &Table) -> TableFilter {
         let mut treatment = self.treatment(&table.schema, &table.name);
         let fields = table.events.iter().flat_map(|rule| &rule.fields);
         treatment.tenant_equality = table.tenant_equality().unwrap_or(self.tenant_equality);
@@ -161,7 +161,7 @@ impl Subscription {
         treatment
     }
 
-    fn treatment_for(&self, aggregate: &str) -> Cow<'_, Treatment> {
+    fn treatment_for(&self, aggregate: &str) -> Cow<'_, TableFilter> {
         self.known.get(aggregate).map_or_else(
             || {
                 let (schema, table) = aggregate.split_once('.').unwrap_or((&self.default_schema, aggregate));
@@ -207,7 +207,7 @@ impl Subscription {
     }
 
     /// A barrier has no row for a filter to read, so it goes unless the filter would refuse it whatever the row.
-    fn admit_barrier(&self, event: &mut Arc<Event>, treatment: &Treatment) -> bool {
+    fn admit_barrier(&self, event: &mut Arc<Event>, treatment: &TableFilter) -> bool {
         let (delete, tenant) = (Op::Delete.as_str(), self.tenants.first());
         // A sink that gets no reads would take all of its rows for gone at the end of a resync.
         let (ops, is_resync) = match &*event.op {
@@ -216,7 +216,7 @@ impl Subscription {
             PURGE => (&[delete][..], false),
             _ => (&[delete, READ][..], true),
         };
-        let passes = |filter: &Arc<Filter>| {
+        let passes = |filter: &Arc<CelFilter>| {
             ops.iter().all(|op| filter.may_pass(op, &event.aggregate, tenant.map(String::as_str)))
         };
         if !self.filter.iter().all(passes) {
@@ -266,7 +266,7 @@ impl Subscription {
     }
 }
 
-impl Treatment {
+impl TableFilter {
     fn redacts(&self) -> bool {
         !self.redacted.is_empty() || !self.former.is_empty()
     }
@@ -282,7 +282,7 @@ impl Treatment {
         let shape = event.shape.iter().filter(|_| event.logged.is_some());
         let key = Vec::from_iter(shape.flat_map(|shape| shape.key.iter().filter_map(|&at| shape.fields.get(at))));
         let stays = |field: &str| {
-            let mut kept = self.kept.iter().chain(key.iter().map(|ShapeField(name, _)| name));
+            let mut kept = self.kept.iter().chain(key.iter().map(|SchemaField(name, _)| name));
             kept.any(|key| key == field) || !self.redacted.iter().any(|it| it.matches(field)) && !was_redacted(field)
         };
         if let Some(extras) = event.logged.as_mut().and_then(|logged| logged.extras.as_mut()) {

@@ -2,8 +2,8 @@
 //! change of the rules moves it.
 
 use super::{
-    CASCADES, DELIVERIES, EVENT_SCHEMAS, FORMAT, Gap, JOURNAL, LEASES, LOGS, Place, RELAYS, SCHEMAS, SINKS, SPOOL,
-    Stores,
+    CASCADES, DELIVERIES, EVENT_SCHEMAS, FORMAT, Gap, JOURNAL, LEASES, LOGS, Place, RELAYS, RETRY_STORE, SCHEMAS,
+    SINKS, SystemTables,
 };
 use crate::config::DEFAULT_SLOT;
 use crate::event::stable_hash;
@@ -56,14 +56,14 @@ impl Polled {
     }
 }
 
-pub fn spool_name(slot: &str) -> String {
+pub fn retry_store_name(slot: &str) -> String {
     match slot {
-        DEFAULT_SLOT => SPOOL.name.to_owned(),
-        _ => format!("{}_{:08x}", SPOOL.name, stable_hash([slot]) as u32),
+        DEFAULT_SLOT => RETRY_STORE.name.to_owned(),
+        _ => format!("{}_{:08x}", RETRY_STORE.name, stable_hash([slot]) as u32),
     }
 }
 
-impl Stores {
+impl SystemTables {
     fn require_bookkeeping(&mut self, catalog: &Catalog, span: Span, problems: &mut Problems) -> Place {
         let home = Place { schema: catalog.default_schema.clone(), name: FORMAT.name.to_owned(), span };
         if self.format.is_none() {
@@ -82,7 +82,7 @@ impl Stores {
         for store in [&LOGS, &JOURNAL, &EVENT_SCHEMAS] {
             self.require(catalog, &home.beside(store.name), store, problems);
         }
-        self.require(catalog, &home.beside(&spool_name(slot)), &SPOOL, problems);
+        self.require(catalog, &home.beside(&retry_store_name(slot)), &RETRY_STORE, problems);
     }
 
     pub fn require_binlog(&mut self, catalog: &Catalog, span: Span, problems: &mut Problems) {

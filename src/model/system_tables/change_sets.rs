@@ -1,11 +1,11 @@
 //! The stores of change sets. The constants in each module are positions in its store.
 
-use super::definitions::{Holds, OUTBOX, PENDING, Store, StoreColumn, StoreIndex, column};
+use super::definitions::{Holds, OUTBOX, PENDING, SystemColumn, SystemIndex, TableDefinition, column};
 use crate::model::catalog::Table;
 
 /// Each with its columns in the order defined here.
 #[derive(Clone)]
-pub struct ChangeStores {
+pub struct ChangeSetTables {
     pub sets: Table,
     pub deltas: Table,
     pub terms: Table,
@@ -14,7 +14,7 @@ pub struct ChangeStores {
     pub delivery: Option<(Table, Table)>,
 }
 
-pub const SETS: Store = Store {
+pub const SETS: TableDefinition = TableDefinition {
     name: "change_sets",
     columns: &[
         column("id", Holds::RisingId),
@@ -28,7 +28,7 @@ pub const SETS: Store = Store {
         column("reversed_at", Holds::OptionalTime),
     ],
     key: "id",
-    indexes: &[StoreIndex {
+    indexes: &[SystemIndex {
         suffix: "by_state",
         columns: "state, undo_window_expires_at",
         predicate: "state IS NOT NULL",
@@ -56,7 +56,7 @@ pub mod sets {
     pub const FORCED: &str = "force-rejected";
 }
 
-pub const DELTAS: Store = Store {
+pub const DELTAS: TableDefinition = TableDefinition {
     name: "change_set_deltas",
     columns: &[
         column("id", Holds::RisingId),
@@ -70,7 +70,7 @@ pub const DELTAS: Store = Store {
         column("created_at", Holds::Time),
     ],
     key: "id",
-    indexes: &[StoreIndex { suffix: "by_set", columns: "change_set_id, id", predicate: "change_set_id IS NOT NULL" }],
+    indexes: &[SystemIndex { suffix: "by_set", columns: "change_set_id, id", predicate: "change_set_id IS NOT NULL" }],
 };
 
 pub mod deltas {
@@ -87,7 +87,7 @@ pub mod deltas {
 }
 
 /// What the rules said when a set was made, and what its reviewer decided.
-pub const TERMS: Store = Store {
+pub const TERMS: TableDefinition = TableDefinition {
     name: "__afterword_terms",
     columns: &[
         column("change_set_id", Holds::BigInt),
@@ -119,7 +119,7 @@ pub mod terms {
 }
 
 /// Each row that an undo has reversed, with the token that it would have put back and the one it left.
-pub const REVERSALS: Store = Store {
+pub const REVERSALS: TableDefinition = TableDefinition {
     name: "__afterword_reversals",
     columns: &[
         column("row_hash", Holds::BigInt),
@@ -130,7 +130,7 @@ pub const REVERSALS: Store = Store {
         column("left_times", Holds::OptionalText),
     ],
     key: "row_hash, delta_id",
-    indexes: &[StoreIndex { suffix: "by_delta", columns: "delta_id", predicate: "delta_id IS NOT NULL" }],
+    indexes: &[SystemIndex { suffix: "by_delta", columns: "delta_id", predicate: "delta_id IS NOT NULL" }],
 };
 
 pub mod reversals {
@@ -143,7 +143,7 @@ pub mod reversals {
 }
 
 /// The events of change sets that may have been sent, and so can no longer be suppressed.
-pub const CLAIMS: Store = Store {
+pub const CLAIMS: TableDefinition = TableDefinition {
     name: "__afterword_claims",
     columns: &[
         column("event_id", Holds::BigInt),
@@ -152,7 +152,7 @@ pub const CLAIMS: Store = Store {
         column("sinks", Holds::OptionalText),
     ],
     key: "event_id",
-    indexes: &[StoreIndex {
+    indexes: &[SystemIndex {
         suffix: "compensated",
         columns: "compensated_by",
         predicate: "compensated_by IS NOT NULL",
@@ -167,17 +167,18 @@ pub mod claims {
     pub const GONE: &str = " gone";
 }
 
-pub const BY_SET: StoreIndex =
-    StoreIndex { suffix: "by_set", columns: "change_set_id", predicate: "change_set_id IS NOT NULL" };
+pub const BY_SET: SystemIndex =
+    SystemIndex { suffix: "by_set", columns: "change_set_id", predicate: "change_set_id IS NOT NULL" };
 
-const WITH_SETS: [StoreColumn; 11] = {
+const WITH_SETS: [SystemColumn; 11] = {
     let mut columns = [column("state", Holds::OptionalText); 11];
     columns.split_at_mut(outbox::STATE).0.copy_from_slice(OUTBOX.columns);
     columns[outbox::SET] = column("change_set_id", Holds::OptionalBigInt);
     columns
 };
 
-pub const OUTBOX_WITH_SETS: Store = Store { columns: &WITH_SETS, indexes: &[PENDING, BY_SET], ..OUTBOX };
+pub const OUTBOX_WITH_SETS: TableDefinition =
+    TableDefinition { columns: &WITH_SETS, indexes: &[PENDING, BY_SET], ..OUTBOX };
 
 pub mod outbox {
     pub const ID: usize = 0;

@@ -5,17 +5,17 @@ pub const FORMAT_VERSION: i64 = 2;
 /// How the bookkeeping's names of captures begin. The console's pages know them too.
 pub const RELAY_PREFIX: &str = "relay:";
 pub const LOG_PREFIX: &str = "log:";
-pub const BOOKKEEPING_PREFIX: &str = "__afterword_";
+pub const SYSTEM_TABLE_PREFIX: &str = "__afterword_";
 
-pub struct Store {
+pub struct TableDefinition {
     pub name: &'static str,
-    pub columns: &'static [StoreColumn],
+    pub columns: &'static [SystemColumn],
     pub key: &'static str,
-    pub indexes: &'static [StoreIndex],
+    pub indexes: &'static [SystemIndex],
 }
 
 #[derive(Clone, Copy)]
-pub struct StoreColumn {
+pub struct SystemColumn {
     pub name: &'static str,
     pub holds: Holds,
 }
@@ -38,20 +38,20 @@ pub enum Holds {
 }
 
 /// Named after its table, and partial unless the predicate is empty.
-pub struct StoreIndex {
+pub struct SystemIndex {
     pub suffix: &'static str,
     pub columns: &'static str,
     pub predicate: &'static str,
 }
 
-pub(super) const fn column(name: &'static str, holds: Holds) -> StoreColumn {
-    StoreColumn { name, holds }
+pub(super) const fn column(name: &'static str, holds: Holds) -> SystemColumn {
+    SystemColumn { name, holds }
 }
 
-pub const PENDING: StoreIndex =
-    StoreIndex { suffix: "pending", columns: "id", predicate: "dispatched_at IS NULL AND NOT dead" };
+pub const PENDING: SystemIndex =
+    SystemIndex { suffix: "pending", columns: "id", predicate: "dispatched_at IS NULL AND NOT dead" };
 
-pub const OUTBOX: Store = Store {
+pub const OUTBOX: TableDefinition = TableDefinition {
     name: "__outbox",
     columns: &[
         column("id", Holds::RisingId),
@@ -71,7 +71,7 @@ pub const OUTBOX: Store = Store {
 /// The positions in `OUTBOX` of aggregate, op, payload and tenant: what a writer gives.
 pub const OUTBOX_WRITTEN: [usize; 4] = [1, 2, 3, 4];
 
-pub const HISTORY: Store = Store {
+pub const HISTORY: TableDefinition = TableDefinition {
     name: "__history",
     columns: &[
         column("id", Holds::RisingId),
@@ -86,7 +86,7 @@ pub const HISTORY: Store = Store {
         column("tenant", Holds::OptionalText),
     ],
     key: "id",
-    indexes: &[StoreIndex { suffix: "entity", columns: "entity, entity_id, id", predicate: "" }],
+    indexes: &[SystemIndex { suffix: "entity", columns: "entity, entity_id, id", predicate: "" }],
 };
 
 /// Positions in `HISTORY`.
@@ -108,18 +108,22 @@ impl HistoryColumn {
     pub const JSON: [Self; 4] = [Self::EntityId, Self::Before, Self::After, Self::ChangedColumns];
 }
 
-pub const FORMAT: Store =
-    Store { name: "__afterword_format", columns: &[column("version", Holds::BigInt)], key: "version", indexes: &[] };
+pub const FORMAT: TableDefinition = TableDefinition {
+    name: "__afterword_format",
+    columns: &[column("version", Holds::BigInt)],
+    key: "version",
+    indexes: &[],
+};
 
 /// The schema history: each revision as JSON, by its number.
-pub const SCHEMAS: Store = Store {
+pub const SCHEMAS: TableDefinition = TableDefinition {
     name: "__afterword_schemas",
     columns: &[column("revision", Holds::BigInt), column("changes", Holds::Text)],
     key: "revision",
     indexes: &[],
 };
 
-pub const SINKS: Store = Store {
+pub const SINKS: TableDefinition = TableDefinition {
     name: "__afterword_sinks",
     columns: &[
         column("sink_id", Holds::BigInt),
@@ -140,7 +144,7 @@ pub const SINKS: Store = Store {
 };
 
 /// The shards of a sink that each of its dispatchers holds. An id is never used again, so it fences too.
-pub const LEASES: Store = Store {
+pub const LEASES: TableDefinition = TableDefinition {
     name: "__afterword_leases",
     columns: &[
         column("sink_id", Holds::BigInt),
@@ -157,7 +161,7 @@ pub const LEASES: Store = Store {
 };
 
 /// Where each sink stands with the events that did not pass straight through.
-pub const DELIVERIES: Store = Store {
+pub const DELIVERIES: TableDefinition = TableDefinition {
     name: "__afterword_deliveries",
     columns: &[
         column("event_id", Holds::BigInt),
@@ -176,14 +180,14 @@ pub const DELIVERIES: Store = Store {
     ],
     key: "event_id, sink_id",
     indexes: &[
-        StoreIndex { suffix: "waiting", columns: "key_hash, sink_id, event_id", predicate: "state = 'waiting'" },
-        StoreIndex { suffix: "dead", columns: "key_hash, sink_id", predicate: "state = 'dead'" },
-        StoreIndex { suffix: "due", columns: "sink_id, due_ms, event_id", predicate: "due_ms IS NOT NULL" },
+        SystemIndex { suffix: "waiting", columns: "key_hash, sink_id, event_id", predicate: "state = 'waiting'" },
+        SystemIndex { suffix: "dead", columns: "key_hash, sink_id", predicate: "state = 'dead'" },
+        SystemIndex { suffix: "due", columns: "sink_id, due_ms, event_id", predicate: "due_ms IS NOT NULL" },
     ],
 };
 
 /// The polled tables that `migrate` has prepared.
-pub const RELAYS: Store = Store {
+pub const RELAYS: TableDefinition = TableDefinition {
     name: "__afterword_relays",
     columns: &[
         column("name", Holds::Text),
@@ -197,7 +201,7 @@ pub const RELAYS: Store = Store {
 };
 
 /// For each slot, who reads it and how far.
-pub const LOGS: Store = Store {
+pub const LOGS: TableDefinition = TableDefinition {
     name: "__afterword_logs",
     columns: &[
         column("slot", Holds::Text),
@@ -217,7 +221,7 @@ pub const LOGS: Store = Store {
 };
 
 /// The events of one slot that some sink has parked.
-pub const SPOOL: Store = Store {
+pub const RETRY_STORE: TableDefinition = TableDefinition {
     name: "__afterword_spool",
     columns: &[
         column("id", Holds::BigInt),
@@ -231,9 +235,9 @@ pub const SPOOL: Store = Store {
     ],
     key: "id",
     indexes: &[
-        StoreIndex { suffix: "lsn", columns: "lsn", predicate: "lsn > 0" },
-        StoreIndex { suffix: "table", columns: "aggregate, id", predicate: "aggregate IS NOT NULL" },
-        StoreIndex { suffix: "barrier", columns: "id", predicate: IS_BARRIER },
+        SystemIndex { suffix: "lsn", columns: "lsn", predicate: "lsn > 0" },
+        SystemIndex { suffix: "table", columns: "aggregate, id", predicate: "aggregate IS NOT NULL" },
+        SystemIndex { suffix: "barrier", columns: "id", predicate: IS_BARRIER },
     ],
 };
 
@@ -241,7 +245,7 @@ pub const SPOOL: Store = Store {
 pub const IS_BARRIER: &str = "op IN ('truncate', 'purge', 'resync-begin', 'resync-end')";
 
 /// Compressed blocks of the log's events, for the sinks that lag.
-pub const JOURNAL: Store = Store {
+pub const JOURNAL: TableDefinition = TableDefinition {
     name: "__afterword_journal",
     columns: &[
         column("capture", Holds::BigInt),
@@ -256,7 +260,7 @@ pub const JOURNAL: Store = Store {
 };
 
 /// The schemas that the events in the spool and the journal refer to, each as JSON under its hash.
-pub const EVENT_SCHEMAS: Store = Store {
+pub const EVENT_SCHEMAS: TableDefinition = TableDefinition {
     name: "__afterword_event_schemas",
     columns: &[column("id", Holds::BigInt), column("definition", Holds::Text)],
     key: "id",
@@ -264,7 +268,7 @@ pub const EVENT_SCHEMAS: Store = Store {
 };
 
 /// For a binlog that leaves out what foreign keys do: each child row under a hash of each key by which it has a parent.
-pub const CASCADES: Store = Store {
+pub const CASCADES: TableDefinition = TableDefinition {
     name: "__afterword_cascades",
     columns: &[
         column("capture", Holds::BigInt),
@@ -274,14 +278,14 @@ pub const CASCADES: Store = Store {
         column("cells", Holds::OptionalText),
     ],
     key: "capture, index_id, row_id, parent",
-    indexes: &[StoreIndex {
+    indexes: &[SystemIndex {
         suffix: "parent",
         columns: "parent, capture, index_id, row_id",
         predicate: "parent IS NOT NULL",
     }],
 };
 
-impl StoreIndex {
+impl SystemIndex {
     pub fn name(&self, table: &str) -> String {
         format!("{table}_{}", self.suffix)
     }

@@ -2,12 +2,12 @@
 
 use super::change_sets::SETS;
 use super::definitions::column;
-use super::{Holds, Place, RELAYS, Store, Stores};
+use super::{Holds, Place, RELAYS, SystemTables, TableDefinition};
 use crate::model::catalog::Catalog;
 use crate::problem::Problems;
 
 /// The epochs of each outbox, polled relay and store of change sets.
-pub const EPOCHS: Store = Store {
+pub const EPOCHS: TableDefinition = TableDefinition {
     name: "__afterword_epochs",
     columns: &[
         column("name", Holds::Text),
@@ -34,7 +34,7 @@ pub const EPOCHS: Store = Store {
     indexes: &[],
 };
 
-impl Stores {
+impl SystemTables {
     /// Call it after the relays have required their stores.
     pub fn require_epochs(&mut self, catalog: &Catalog, problems: &mut Problems) {
         let needs_them = |place: &&Place| [SETS.name, RELAYS.name].contains(&&*place.name);

@@ -12,9 +12,9 @@ use super::names;
 use crate::problem::{Problems, Span, quoted, suggest};
 use crate::rules::{Deferring, Rules, Setting, TableName};
 use crate::value::Kind;
-use change_sets::{BY_SET, CLAIMS, ChangeStores, DELTAS, OUTBOX_WITH_SETS, REVERSALS, SETS, TERMS};
+use change_sets::{BY_SET, CLAIMS, ChangeSetTables, DELTAS, OUTBOX_WITH_SETS, REVERSALS, SETS, TERMS};
 
-pub use captures::{Polled, RelayGap, spool_name};
+pub use captures::{Polled, RelayGap, retry_store_name};
 pub use definitions::*;
 pub use epochs::EPOCHS;
 pub use stalls::STALLS;
@@ -29,20 +29,20 @@ pub struct Place {
 
 /// Something that `migrate` adds.
 pub enum Gap {
-    Table(&'static Store),
-    Columns(Vec<&'static StoreColumn>),
+    Table(&'static TableDefinition),
+    Columns(Vec<&'static SystemColumn>),
     /// With the table as it is.
-    Index(&'static StoreIndex, Box<Table>),
+    Index(&'static SystemIndex, Box<Table>),
     FormatVersion,
     Relay(Box<Polled>, RelayGap),
 }
 
 #[derive(Default)]
-pub struct Stores {
+pub struct SystemTables {
     /// Present once it has all of its columns, which are then in the order of `OUTBOX`.
     pub outbox: Option<Table>,
     outbox_place: Option<Place>,
-    pub changes: Option<ChangeStores>,
+    pub changes: Option<ChangeSetTables>,
     /// It holds the schema history.
     pub schemas: Option<Table>,
     pub stalls: Option<Table>,
@@ -61,15 +61,15 @@ pub fn named_outbox(rules: &Rules) -> Option<&TableName> {
     })
 }
 
-pub fn looks_like(catalog: &Catalog, table: &Table, store: &Store) -> bool {
-    let has = |wanted: &StoreColumn| table.column_names().any(|name| catalog.same_name(name, wanted.name));
+pub fn looks_like(catalog: &Catalog, table: &Table, store: &TableDefinition) -> bool {
+    let has = |wanted: &SystemColumn| table.column_names().any(|name| catalog.same_name(name, wanted.name));
     // `migrate` adds the tenant to a history store that was made without one.
     !table.is_view && store.columns.iter().filter(|column| column.name != "tenant").all(has)
 }
 
 /// A store holds every tenant's rows, so it stays out of the API even if these rules do not name it.
 pub fn looks_like_store(catalog: &Catalog, table: &Table) -> bool {
-    table.name.starts_with(BOOKKEEPING_PREFIX)
+    table.name.starts_with(SYSTEM_TABLE_PREFIX)
         || [&OUTBOX, &HISTORY, &SETS, &DELTAS].iter().any(|store| looks_like(catalog, table, store))
 }
 
@@ -107,17 +107,17 @@ impl Place {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum MissingStores {
+pub enum MissingTables {
     Refuse,
     /// For `migrate`, which is about to add them.
     Allow,
 }
 
-impl Stores {
+impl SystemTables {
     /// Looks at the outbox, the stores of change sets and the bookkeeping. History stores follow as
     /// tables ask for them.
     pub fn inspect(catalog: &Catalog, rules: &Rules, problems: &mut Problems) -> Self {
-        let mut stores = Self::default();
+        let mut system_tables = Self::default();
         let outbox = named_outbox(rules).and_then(|name| Place::named(catalog, name, problems));
         let mut settings = rules.0.iter().flat_map(|rule| &rule.settings);
         let deferrable = settings.find(|setting| matches!(setting.value, Setting::Deferring(Deferring::Enabled)));
@@ -130,13 +130,13 @@ impl Stores {
         let recorded = deferrable.or_else(|| settings.find(|setting| matches!(setting.value, Setting::History(_))));
         let by_default =
             recorded.map(|it| Place { schema: catalog.default_schema.clone(), name: String::new(), span: it.span });
-        let Some(home) = outbox.clone().or(by_default) else { return stores };
+        let Some(home) = outbox.clone().or(by_default) else { return system_tables };
 
         if let Some(place) = &outbox {
             let store = if has_sets { &OUTBOX_WITH_SETS } else { &OUTBOX };
-            stores.outbox = stores.find(catalog, place, store, problems);
-            stores.require_indexes(catalog, place, if has_sets { &[BY_SET] } else { &[] });
-            if let Some(outbox) = &stores.outbox {
+            system_tables.outbox = system_tables.find(catalog, place, store, problems);
+            system_tables.require_indexes(catalog, place, if has_sets { &[BY_SET] } else { &[] });
+            if let Some(outbox) = &system_tables.outbox {
                 validation::check(catalog, outbox, store, place.span, problems);
                 validation::check_outbox(catalog, outbox, place.span, problems);
                 if has_sets {
@@ -144,7 +144,8 @@ impl Stores {
                 }
             }
         }
-        let mut beside = |store: &'static Store| stores.require(catalog, &home.beside(store.name), store, problems);
+        let mut beside =
+            |store: &'static TableDefinition| system_tables.require(catalog, &home.beside(store.name), store, problems);
         beside(&FORMAT);
         let schemas = beside(&SCHEMAS);
         let deliveries =
@@ -154,20 +155,20 @@ impl Stores {
             if let [Some(sets), Some(deltas), Some(terms), Some(reversals)] =
                 [&SETS, &DELTAS, &TERMS, &REVERSALS].map(beside)
             {
-                stores.changes = Some(ChangeStores { sets, deltas, terms, reversals, delivery });
+                system_tables.changes = Some(ChangeSetTables { sets, deltas, terms, reversals, delivery });
             }
         }
-        stores.schemas = schemas;
-        stores.outbox_place = outbox;
-        stores.format = Some(home.beside(FORMAT.name));
-        stores
+        system_tables.schemas = schemas;
+        system_tables.outbox_place = outbox;
+        system_tables.format = Some(home.beside(FORMAT.name));
+        system_tables
     }
 
     fn require(
         &mut self,
         catalog: &Catalog,
         place: &Place,
-        store: &'static Store,
+        store: &'static TableDefinition,
         problems: &mut Problems,
     ) -> Option<Table> {
         if let Some((_, table)) = self.inspected.iter().find(|(seen, _)| seen.holds(&place.schema, &place.name)) {
@@ -179,9 +180,9 @@ impl Stores {
     }
 
     /// A table that is still to be made gets its indexes with it.
-    fn require_indexes(&mut self, catalog: &Catalog, place: &Place, indexes: &'static [StoreIndex]) {
+    fn require_indexes(&mut self, catalog: &Catalog, place: &Place, indexes: &'static [SystemIndex]) {
         let Some(table) = catalog.table(&place.schema, &place.name) else { return };
-        let is_missing = |index: &&StoreIndex| !table.indexes.iter().any(|it| it.name == index.name(&place.name));
+        let is_missing = |index: &&SystemIndex| !table.indexes.iter().any(|it| it.name == index.name(&place.name));
         self.gaps.extend(
             indexes.iter().filter(is_missing).map(|index| (place.clone(), Gap::Index(index, Box::new(table.clone())))),
         );
@@ -224,7 +225,7 @@ impl Stores {
         &mut self,
         catalog: &Catalog,
         place: &Place,
-        store: &'static Store,
+        store: &'static TableDefinition,
         problems: &mut Problems,
     ) -> Option<Table> {
         let table = match catalog
@@ -290,11 +291,11 @@ impl Stores {
 fn arrange(
     catalog: &Catalog,
     table: &Table,
-    store: &'static Store,
+    store: &'static TableDefinition,
     span: Span,
     problems: &mut Problems,
 ) -> Result<Table, Option<Gap>> {
-    let found = |wanted: &StoreColumn| table.columns.iter().find(|it| catalog.same_name(&it.name, wanted.name));
+    let found = |wanted: &SystemColumn| table.columns.iter().find(|it| catalog.same_name(&it.name, wanted.name));
     let missing: Vec<_> = store.columns.iter().filter(|wanted| found(wanted).is_none()).collect();
     // A mistyped name must not make `migrate` add columns to one of the user's own tables.
     if table.is_view || missing.iter().any(|column| column.holds.is_given_by_writer()) {

@@ -1,12 +1,12 @@
 //! The store in which instances publish their stalls.
 
 use super::definitions::column;
-use super::{Holds, SINKS, Store, Stores};
+use super::{Holds, SINKS, SystemTables, TableDefinition};
 use crate::model::catalog::Catalog;
 use crate::problem::Problems;
 
 /// One row for each instance that has stalls, which it lists as JSON.
-pub const STALLS: Store = Store {
+pub const STALLS: TableDefinition = TableDefinition {
     name: "__afterword_stalls",
     columns: &[
         column("instance_id", Holds::BigInt),
@@ -18,7 +18,7 @@ pub const STALLS: Store = Store {
     indexes: &[],
 };
 
-impl Stores {
+impl SystemTables {
     /// Call it after the captures have required their stores. It lies beside the sinks of the first capture.
     pub fn require_stalls(&mut self, catalog: &Catalog, problems: &mut Problems) {
         if let Some((sinks, _)) = self.inspected.iter().find(|(place, _)| place.name == SINKS.name) {

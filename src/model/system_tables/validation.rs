@@ -1,13 +1,13 @@
 //! Whether a store that the user made is fit for its work.
 
 use super::change_sets::OUTBOX_WITH_SETS;
-use super::definitions::{Holds, PENDING, Store, StoreIndex, whole_columns, with_numeric_flags};
+use super::definitions::{Holds, PENDING, SystemIndex, TableDefinition, whole_columns, with_numeric_flags};
 use super::looks_like;
 use crate::model::catalog::{Catalog, Column, GeneratedIds, Table};
 use crate::problem::{Problems, Span};
 use crate::value::Kind;
 
-pub fn check(catalog: &Catalog, table: &Table, store: &Store, span: Span, problems: &mut Problems) {
+pub fn check(catalog: &Catalog, table: &Table, store: &TableDefinition, span: Span, problems: &mut Problems) {
     let name = table.full_name();
     table.require_transactions(span, problems);
     for (wanted, column) in store.columns.iter().zip(&table.columns) {
@@ -44,7 +44,7 @@ pub fn check_outbox(catalog: &Catalog, outbox: &Table, span: Span, problems: &mu
         ),
     }
     if !outbox.indexes.iter().any(|index| index.predicate.to_lowercase().contains("dispatched_at")) {
-        let (index, StoreIndex { columns, predicate, .. }) = (PENDING.name(&outbox.name), PENDING);
+        let (index, SystemIndex { columns, predicate, .. }) = (PENDING.name(&outbox.name), PENDING);
         let table = if outbox.schema == catalog.default_schema { &outbox.name } else { &name };
         let filter = match catalog.has_booleans {
             true => format!("WHERE {predicate}"),

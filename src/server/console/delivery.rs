@@ -7,7 +7,7 @@ use tokio::time::timeout_at;
 use super::{Call, access, reply};
 use crate::admin::{Operator, Overview, Seen, Selector};
 use crate::error::{Error, Result, excerpt};
-use crate::store::Standing;
+use crate::store::DeliveryStatus;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -19,7 +19,7 @@ struct Input {
     before: Option<i64>,
     sink: Option<String>,
     error: Option<String>,
-    state: Option<Standing>,
+    state: Option<DeliveryStatus>,
     table: Option<String>,
     key: Option<String>,
     since: Option<String>,

@@ -4,12 +4,12 @@ use serde::Serialize;
 
 use super::LogCapture;
 use super::checkpoint::{Checkpoint, SnapshotStatus};
-use super::health::Trouble;
-use super::protocol::{Anchor, Anchors, PlaceKeeping, Slot, SlotReader};
+use super::health::CaptureError;
+use super::protocol::{BinlogPosition, BinlogPositions, PositionTracking, Slot, SlotReader};
 use crate::error::{Error, Result};
-use crate::runtime::instance::Bidder;
+use crate::runtime::instance::LeaseOwner;
 use crate::source::CaptureSettings;
-use crate::store::Lead;
+use crate::store::LeaderRow;
 
 #[derive(Serialize)]
 pub struct LogStatus {
@@ -31,14 +31,14 @@ pub struct LogStatus {
 
 /// Where the checkpoint stands in the log.
 #[derive(Default)]
-struct Standing {
+struct DeliveryStatus {
     position: Option<String>,
     lag_bytes: u64,
     retained_bytes: u64,
     gap: Option<&'static str>,
 }
 
-impl Standing {
+impl DeliveryStatus {
     /// Both move, so only a gap that is the same before and after the look at the checkpoint is one.
     fn in_slot(checkpoint: Option<&Checkpoint>, earlier: Option<Slot>, slot: Option<Slot>) -> Self {
         let gap = checkpoint.and_then(|it| it.gap(slot.as_ref()).filter(|why| it.gap(earlier.as_ref()) == Some(why)));
@@ -51,14 +51,18 @@ impl Standing {
         }
     }
 
-    async fn at_anchor(capture: &LogCapture, checkpoint: &Checkpoint, anchors: &dyn Anchors) -> Result<Self> {
-        Ok(match capture.find_anchor(checkpoint, anchors).await? {
-            Ok(anchor) => {
-                let bytes = anchors.bytes_after(&anchor).await?;
-                Self { position: Some(anchor.to_string()), lag_bytes: bytes, retained_bytes: bytes, gap: None }
+    async fn at_anchor(
+        capture: &LogCapture,
+        checkpoint: &Checkpoint,
+        binlog_positions: &dyn BinlogPositions,
+    ) -> Result<Self> {
+        Ok(match capture.find_position(checkpoint, binlog_positions).await? {
+            Ok(binlog_position) => {
+                let bytes = binlog_positions.bytes_after(&binlog_position).await?;
+                Self { position: Some(binlog_position.to_string()), lag_bytes: bytes, retained_bytes: bytes, gap: None }
             }
             Err(why) => Self {
-                position: checkpoint.anchor.as_ref().map(ToString::to_string),
+                position: checkpoint.binlog_position.as_ref().map(ToString::to_string),
                 gap: Some(why),
                 ..Self::default()
             },
@@ -68,22 +72,23 @@ impl Standing {
 
 impl LogCapture {
     pub async fn status(&self, settings: &CaptureSettings) -> Result<LogStatus> {
-        let (earlier, lead, slot) = (self.slot().await?, self.spool.lead().await?, self.slot().await?);
+        let (earlier, lead, slot) = (self.slot().await?, self.log_store.lead().await?, self.slot().await?);
         let checkpoint =
             lead.as_ref().and_then(|lead| lead.checkpoint.as_deref()).map(Checkpoint::parse).transpose()?;
-        let Standing { position, lag_bytes, retained_bytes, gap } = match (self.source.place_keeping(), &checkpoint) {
-            (PlaceKeeping::Anchors(anchors), Some(checkpoint)) => {
-                Standing::at_anchor(self, checkpoint, anchors).await?
-            }
-            _ => Standing::in_slot(checkpoint.as_ref(), earlier, slot),
-        };
+        let DeliveryStatus { position, lag_bytes, retained_bytes, gap } =
+            match (self.source.position_tracking(), &checkpoint) {
+                (PositionTracking::BinlogPositions(binlog_positions), Some(checkpoint)) => {
+                    DeliveryStatus::at_anchor(self, checkpoint, binlog_positions).await?
+                }
+                _ => DeliveryStatus::in_slot(checkpoint.as_ref(), earlier, slot),
+            };
         let requests = lead.as_ref().map(|lead| lead.requests.clone()).unwrap_or_default();
         let owed = checkpoint.iter().flat_map(|checkpoint| checkpoint.tables.iter()).filter(|(table, record)| {
             let is_requested = requests.get(*table).is_some_and(|count| *count != record.requested);
             (is_requested || !record.snapshots.is_empty()) && (record.index.is_some() || settings.model.logs(table))
         });
         let lead = lead.filter(|lead| lead.is_live);
-        let trouble = lead.as_ref().and_then(|lead| serde_json::from_str::<Trouble>(lead.trouble.as_ref()?).ok());
+        let trouble = lead.as_ref().and_then(|lead| serde_json::from_str::<CaptureError>(lead.trouble.as_ref()?).ok());
         Ok(LogStatus {
             slot: self.slot.clone(),
             position,
@@ -94,25 +99,28 @@ impl LogCapture {
             snapshot: checkpoint.and_then(|checkpoint| checkpoint.reading).filter(|_| lead.is_some()),
             reader: lead.map(|lead| lead.label),
             is_lost: gap.is_some(),
-            problem: gap.map(Trouble::lost).or(trouble).map(|trouble| trouble.detail),
+            problem: gap.map(CaptureError::lost).or(trouble).map(|trouble| trouble.detail),
         })
     }
 
     /// Begins the capture, unless it has a checkpoint or a slot. Gives the anchor, or nothing for a slot, if it did.
-    pub async fn begin(&self, settings: &CaptureSettings) -> Result<Option<Option<Anchor>>> {
+    pub async fn begin(&self, settings: &CaptureSettings) -> Result<Option<Option<BinlogPosition>>> {
         if self.checkpoint().await?.is_some() || self.slot().await?.is_some() {
             return Ok(None);
         }
         let checkpoint = self.starting_now(settings, None).await?;
-        self.spool.begin(&self.deployment, &checkpoint.to_json()).await.map(|()| Some(checkpoint.anchor))
+        self.log_store.begin(&self.deployment, &checkpoint.to_json()).await.map(|()| Some(checkpoint.binlog_position))
     }
 
     async fn starting_now(&self, settings: &CaptureSettings, earlier: Option<&Checkpoint>) -> Result<Checkpoint> {
-        let (lsn, anchor) = match self.source.place_keeping() {
-            PlaceKeeping::Slots(slots) => (slots.create_slot().await?, None),
-            PlaceKeeping::Anchors(anchors) => anchors.anchor(None).await.map(|anchor| (anchor.lsn, Some(anchor)))?,
+        let (lsn, binlog_position) = match self.source.position_tracking() {
+            PositionTracking::Slots(slots) => (slots.create_slot().await?, None),
+            PositionTracking::BinlogPositions(binlog_positions) => binlog_positions
+                .binlog_position(None)
+                .await
+                .map(|binlog_position| (binlog_position.lsn, Some(binlog_position)))?,
         };
-        Ok(Checkpoint::new(lsn, anchor, true, settings, earlier))
+        Ok(Checkpoint::new(lsn, binlog_position, true, settings, earlier))
     }
 
     /// The first checkpoint, for a reader that finds none. A slot that is there is taken as it stands.
@@ -129,13 +137,13 @@ impl LogCapture {
         }
     }
 
-    async fn lead(&self) -> Result<Option<Lead>> {
-        if self.has_stores { self.spool.lead().await } else { Ok(None) }
+    async fn lead(&self) -> Result<Option<LeaderRow>> {
+        if self.has_system_tables { self.log_store.lead().await } else { Ok(None) }
     }
 
     pub(super) async fn require_ownership(&self) -> Result<()> {
         match self.lead().await?.filter(|lead| lead.deployment != self.deployment) {
-            Some(Lead { deployment, .. }) => {
+            Some(LeaderRow { deployment, .. }) => {
                 Err(Error::bad_input(format!("the slot `{}` is that of the deployment `{deployment}`", self.slot)))
             }
             None => Ok(()),
@@ -143,8 +151,8 @@ impl LogCapture {
     }
 
     async fn take_over(&self, lease: i64) -> Result<()> {
-        let command = Bidder { instance: lease, label: "afterword log".into(), departed: Vec::new() };
-        self.spool.take_lead(lease, &command, &self.deployment, true).await.map(drop)
+        let command = LeaseOwner { instance: lease, label: "afterword log".into(), departed: Vec::new() };
+        self.log_store.acquire_leadership(lease, &command, &self.deployment, true).await.map(drop)
     }
 
     /// Takes the lease from an instance that has it, and drops the slot. Says whether there was one.
@@ -154,7 +162,7 @@ impl LogCapture {
         if slot.as_ref().is_some_and(|slot| !slot.is_fit || slot.reader == Some(SlotReader::Other)) {
             return Err(Error::bad_input(format!("the slot `{}` is in use by another program", self.slot)));
         }
-        if self.has_stores {
+        if self.has_system_tables {
             self.take_over(lease).await?;
         }
         if let Some(slots) = self.slots().filter(|_| slot.is_some()) {
@@ -167,29 +175,37 @@ impl LogCapture {
     /// Starts again with a new slot, or at a position of a log that has anchors. Without one, it starts from now.
     pub async fn reset(&self, settings: &CaptureSettings, at: Option<&str>) -> Result<()> {
         let (lease, mut chosen) = (fastrand::i64(1..), None);
-        match (self.source.place_keeping(), at) {
-            (PlaceKeeping::Slots(slots), None) => _ = super::publish(slots, &settings.model).await?,
-            (PlaceKeeping::Slots(_), Some(_)) => {
+        match (self.source.position_tracking(), at) {
+            (PositionTracking::Slots(slots), None) => _ = super::publish(slots, &settings.model).await?,
+            (PositionTracking::Slots(_), Some(_)) => {
                 return Err(Error::bad_input(
                     "PostgreSQL's log cannot be read from a chosen position: name an existing slot instead",
                 ));
             }
-            (PlaceKeeping::Anchors(anchors), _) => chosen = Some(anchors.anchor(at).await?),
+            (PositionTracking::BinlogPositions(binlog_positions), _) => {
+                chosen = Some(binlog_positions.binlog_position(at).await?)
+            }
         }
         self.take_over_and_drop_slot(lease).await?;
         // It stays until the new one replaces it, so that a reset which fails still knows what consumers have.
         let earlier = self.checkpoint().await.ok().flatten();
         let starting = async {
             match chosen {
-                Some(anchor) => Ok(Checkpoint::new(anchor.lsn, Some(anchor), at.is_none(), settings, earlier.as_ref())),
+                Some(binlog_position) => Ok(Checkpoint::new(
+                    binlog_position.lsn,
+                    Some(binlog_position),
+                    at.is_none(),
+                    settings,
+                    earlier.as_ref(),
+                )),
                 None => self.starting_now(settings, earlier.as_ref()).await,
             }
         };
         let checkpoint = starting.await?;
         // A new slot waits for open transactions, which may have outlasted the lease.
         self.take_over(lease).await?;
-        self.spool.replace(Some(&checkpoint.to_json())).await?;
-        self.spool.resign(lease).await
+        self.log_store.replace(Some(&checkpoint.to_json())).await?;
+        self.log_store.resign(lease).await
     }
 
     /// Says whether there was a slot.
@@ -199,13 +215,13 @@ impl LogCapture {
         }
         let lease = fastrand::i64(1..);
         let had_slot = self.take_over_and_drop_slot(lease).await?;
-        if self.has_stores {
+        if self.has_system_tables {
             let has_indexes = self.checkpoint().await.is_ok_and(|it| it.is_some_and(|it| !it.index_ids().is_empty()));
-            self.spool.replace(None).await?;
-            while has_indexes && self.spool.prune_indexes(0..=i64::MAX).await? {
-                self.spool.renew(lease).await?;
+            self.log_store.replace(None).await?;
+            while has_indexes && self.log_store.prune_indexes(0..=i64::MAX).await? {
+                self.log_store.renew(lease).await?;
             }
-            self.spool.resign(lease).await?;
+            self.log_store.resign(lease).await?;
         }
         Ok(had_slot)
     }

@@ -11,7 +11,7 @@ use super::buffer::Buffer;
 use crate::error::Result;
 use crate::event::{Event, RESYNC_BEGIN};
 use crate::source::{Delivery, DeliveryState, Millis, Parked};
-use crate::store::{HELD, SinkScope, Spool};
+use crate::store::{HELD, LogStore, SinkScope};
 
 /// How soon a barrier looks again at what is ahead of it.
 const LOOK_AGAIN: Millis = 100;
@@ -55,8 +55,8 @@ impl Barriers {
         Self { may_release: true, ..Self::default() }
     }
 
-    async fn refresh(&mut self, spool: &dyn Spool, sink: &SinkScope) -> Result<()> {
-        let pending = spool.barriers(sink).await?;
+    async fn refresh(&mut self, log_store: &dyn LogStore, sink: &SinkScope) -> Result<()> {
+        let pending = log_store.barriers(sink).await?;
         self.may_release |= self.pending.as_ref().is_none_or(|earlier| earlier.iter().any(|it| !pending.contains(it)));
         self.pending = Some(pending);
         Ok(())
@@ -69,12 +69,12 @@ impl Barriers {
     /// Those of the new events that have to be parked.
     pub async fn blocked<'e>(
         &mut self,
-        spool: &dyn Spool,
+        log_store: &dyn LogStore,
         sink: &SinkScope,
         events: &'e [Arc<Event>],
     ) -> Result<Vec<&'e Event>> {
         if self.pending.is_none() {
-            self.refresh(spool, sink).await?;
+            self.refresh(log_store, sink).await?;
         }
         Ok(events.iter().map(|event| &**event).filter(|it| it.is_barrier() || self.is_behind_one(it)).collect())
     }
@@ -86,7 +86,7 @@ impl Barriers {
         }
     }
 
-    async fn verdict(&self, spool: &dyn Spool, sink: &SinkScope, event: &Event) -> Result<Verdict> {
+    async fn verdict(&self, log_store: &dyn LogStore, sink: &SinkScope, event: &Event) -> Result<Verdict> {
         if self.is_behind_one(event) {
             return Ok(Verdict::AwaitBarrier);
         }
@@ -99,9 +99,9 @@ impl Barriers {
         }
         // An earlier event can die, or be replayed, between two looks. So the waiting ones are looked for both before
         // and after the dead ones.
-        let had_earlier = spool.has_earlier(sink, &event.aggregate, event.id).await?;
+        let had_earlier = log_store.has_earlier(sink, &event.aggregate, event.id).await?;
         if let Some(start) = event.logged.as_ref().and_then(|logged| logged.resync_start)
-            && let Some(op) = spool.first_dead(sink, &event.aggregate, start..event.id).await?
+            && let Some(op) = log_store.first_dead(sink, &event.aggregate, start..event.id).await?
         {
             // The next barrier has the same key, so it could not pass.
             let is_in_the_way =
@@ -113,17 +113,23 @@ impl Barriers {
                 Verdict::LookAgainAfter(LOOK_AT_DEAD_LETTERS)
             });
         }
-        let has_earlier = had_earlier || spool.has_earlier(sink, &event.aggregate, event.id).await?;
+        let has_earlier = had_earlier || log_store.has_earlier(sink, &event.aggregate, event.id).await?;
         Ok(if has_earlier { Verdict::LookAgainAfter(LOOK_AGAIN) } else { Verdict::Send })
     }
 
     /// Takes out of the loaded events those that may not be sent yet.
-    pub async fn sift(&mut self, spool: &dyn Spool, sink: &SinkScope, now: Millis, parked: &mut Parked) -> Result<()> {
+    pub async fn sift(
+        &mut self,
+        log_store: &dyn LogStore,
+        sink: &SinkScope,
+        now: Millis,
+        parked: &mut Parked,
+    ) -> Result<()> {
         if !parked.events.is_empty() || self.pending.as_ref().is_none_or(|pending| !pending.is_empty()) {
-            self.refresh(spool, sink).await?;
+            self.refresh(log_store, sink).await?;
         }
         if self.may_release {
-            spool.release_held(sink).await?;
+            log_store.release_held(sink).await?;
             (self.may_release, parked.next_due) = (!self.holding.is_empty(), Some(now));
         }
         let (mut begun, mut stopped, mut holding) = (HashSet::new(), HashSet::new(), Vec::new());
@@ -133,7 +139,7 @@ impl Barriers {
             }
             let waiting =
                 |due| Delivery { due: Some(due), tries, ..Delivery::new(event.id, event.key, DeliveryState::Waiting) };
-            let delivery = match self.verdict(spool, sink, &event).await? {
+            let delivery = match self.verdict(log_store, sink, &event).await? {
                 Verdict::Send => {
                     begun.insert(event.key);
                     parked.events.push((event, tries));

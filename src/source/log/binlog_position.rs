@@ -10,14 +10,14 @@ use tokio::sync::watch;
 use super::LogCapture;
 use super::cascades::CascadeGraph;
 use super::checkpoint::{Checkpoint, WENT_BACK};
-use super::protocol::{Anchor, Anchors, Changes, Following, Image, Message, PlaceKeeping};
+use super::protocol::{BinlogPosition, BinlogPositions, Changes, Following, Image, Message, PositionTracking};
 use crate::error::Result;
 use crate::event::Lsn;
 use crate::source::CaptureSettings;
 use crate::value::json;
 
 impl LogCapture {
-    async fn stream_of(&self, tables: Vec<String>, from: &Anchor) -> Result<Box<dyn Changes>> {
+    async fn stream_of(&self, tables: Vec<String>, from: &BinlogPosition) -> Result<Box<dyn Changes>> {
         let following = Following { tables, confirmed: watch::Sender::default().subscribe() };
         self.source.stream(from.lsn, Some(from), following).await
     }
@@ -25,52 +25,62 @@ impl LogCapture {
     /// Moves the stored position to the binlog's end, if nothing for the capture lies before that and no instance reads.
     /// It must be the last write of a process that stops.
     pub async fn skip_own_writes(&self, settings: &CaptureSettings) -> Result<()> {
-        let PlaceKeeping::Anchors(anchors) = self.source.place_keeping() else { return Ok(()) };
-        let lead = self.spool.lead().await?.filter(|lead| !lead.is_live && lead.deployment == self.deployment);
+        let PositionTracking::BinlogPositions(binlog_positions) = self.source.position_tracking() else {
+            return Ok(());
+        };
+        let lead = self.log_store.lead().await?.filter(|lead| !lead.is_live && lead.deployment == self.deployment);
         let Some(stored) = lead.and_then(|lead| lead.checkpoint) else { return Ok(()) };
         let mut checkpoint = Checkpoint::parse(&stored)?;
-        let is_at_anchor = |anchor: &Anchor| {
-            checkpoint.position == anchor.lsn.into() && checkpoint.floor() == anchor.lsn && !checkpoint.has_diverged
+        let is_at_anchor = |binlog_position: &BinlogPosition| {
+            checkpoint.position == binlog_position.lsn.into()
+                && checkpoint.floor() == binlog_position.lsn
+                && !checkpoint.has_diverged
         };
-        let Some(start) = checkpoint.anchor.clone().filter(is_at_anchor) else { return Ok(()) };
-        let (end, mut anchor) = (anchors.end(&start).await?, start);
-        if anchor.lsn >= end {
+        let Some(start) = checkpoint.binlog_position.clone().filter(is_at_anchor) else { return Ok(()) };
+        let (end, mut binlog_position) = (binlog_positions.end(&start).await?, start);
+        if binlog_position.lsn >= end {
             return Ok(());
         }
         let tables =
             checkpoint.tables.keys().cloned().chain(CascadeGraph::of(settings, &HashMap::new()).nodes.into_keys());
-        let mut stream = self.stream_of(tables.collect(), &anchor).await?;
-        while anchor.lsn < end {
+        let mut stream = self.stream_of(tables.collect(), &binlog_position).await?;
+        while binlog_position.lsn < end {
             stream.fill().await?;
             while let Some(message) = stream.next()? {
                 match message {
-                    Message::Anchored { anchor: next, is_passing: false } => anchor = next,
+                    Message::Anchored { binlog_position: next, is_passing: false } => binlog_position = next,
                     _ => return Ok(()),
                 }
             }
         }
-        (checkpoint.position, checkpoint.anchor, checkpoint.latest) = (anchor.lsn.into(), Some(anchor), None);
-        self.spool.amend(&stored, &checkpoint.to_json()).await
+        (checkpoint.position, checkpoint.binlog_position, checkpoint.latest) =
+            (binlog_position.lsn.into(), Some(binlog_position), None);
+        self.log_store.amend(&stored, &checkpoint.to_json()).await
     }
 
     /// The checkpoint's anchor on this server, or why it cannot give what follows that.
-    pub(super) async fn find_anchor(
+    pub(super) async fn find_position(
         &self,
         checkpoint: &Checkpoint,
-        anchors: &dyn Anchors,
-    ) -> Result<Result<Anchor, &'static str>> {
-        let Checkpoint { anchor: Some(anchor), latest, sent, position, has_diverged, .. } = checkpoint else {
+        binlog_positions: &dyn BinlogPositions,
+    ) -> Result<Result<BinlogPosition, &'static str>> {
+        let Checkpoint { binlog_position: Some(binlog_position), latest, sent, position, has_diverged, .. } =
+            checkpoint
+        else {
             return Ok(Err("the system tables are those of another kind of database"));
         };
         if *has_diverged {
             return Ok(Err(WENT_BACK));
         }
-        let later = latest.iter().chain(sent.commit.anchor.as_deref()).filter(|it| it.lsn > anchor.lsn);
-        let found = anchors.find(anchor, later.max_by_key(|it| it.lsn), position.lsn.max(sent.commit.lsn)).await?;
+        let later =
+            latest.iter().chain(sent.commit.binlog_position.as_deref()).filter(|it| it.lsn > binlog_position.lsn);
+        let found = binlog_positions
+            .find(binlog_position, later.max_by_key(|it| it.lsn), position.lsn.max(sent.commit.lsn))
+            .await?;
         if found.is_err()
             && let Some(table) = &self.logged_bookkeeping
-            && let Some(oldest) = anchors.after_one_purged(anchor).await?
-            && self.was_stored_before(table, anchor, &oldest, anchors.end(&oldest).await?).await?
+            && let Some(oldest) = binlog_positions.after_one_purged(binlog_position).await?
+            && self.was_stored_before(table, binlog_position, &oldest, binlog_positions.end(&oldest).await?).await?
         {
             return Ok(Ok(oldest));
         }
@@ -78,7 +88,13 @@ impl LogCapture {
     }
 
     /// Whether the slot's row in `table` had the anchor already at `from`, as its first change from there on shows.
-    async fn was_stored_before(&self, table: &str, anchor: &Anchor, from: &Anchor, end: Lsn) -> Result<bool> {
+    async fn was_stored_before(
+        &self,
+        table: &str,
+        binlog_position: &BinlogPosition,
+        from: &BinlogPosition,
+        end: Lsn,
+    ) -> Result<bool> {
         let (mut reached, mut columns) = (from.lsn, [None; 2]);
         let mut stream = self.stream_of(vec![table.to_owned()], from).await?;
         while reached < end {
@@ -91,13 +107,15 @@ impl LogCapture {
                     Message::Relation(relation) => {
                         columns = ["slot", "bookmark"].map(|it| relation.table.column_position(it))
                     }
-                    Message::Anchored { anchor, .. } => reached = anchor.lsn,
+                    Message::Anchored { binlog_position, .. } => reached = binlog_position.lsn,
                     Message::Reached(lsn) => reached = lsn,
                     Message::Change { old, new, .. }
                         if text(old.or(new), columns[0]).is_none_or(|slot| slot == self.slot) =>
                     {
                         let earlier = text(old, columns[1]).and_then(|json| Checkpoint::parse(&json).ok());
-                        return Ok(earlier.is_some_and(|earlier| earlier.anchor.as_ref() == Some(anchor)));
+                        return Ok(
+                            earlier.is_some_and(|earlier| earlier.binlog_position.as_ref() == Some(binlog_position))
+                        );
                     }
                     Message::Begin { .. } | Message::Place(_) | Message::Change { .. } => {}
                     _ => return Ok(false),

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::cascades::IndexRecord;
 use super::column_changes::KnownColumns;
 use super::partitions::KnownPartitions;
-use super::protocol::{Anchor, Slot};
-use super::rename_history::Lineage;
+use super::protocol::{BinlogPosition, Slot};
+use super::rename_history::RenameHistory;
 use super::snapshot::queue::{SnapshotKind, SnapshotQueue};
 use crate::error::{Error, Result};
 use crate::event::{Lsn, Position};
@@ -53,11 +53,11 @@ pub struct Checkpoint {
     pub guarded: Arc<Vec<Guarded>>,
     pub reading: Option<SnapshotStatus>,
     /// For a log that has anchors, the last one at or before the floor.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub anchor: Option<Anchor>,
+    #[serde(rename = "anchor", skip_serializing_if = "Option::is_none")]
+    pub binlog_position: Option<BinlogPosition>,
     /// The last one of all, while that is another.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub latest: Option<Anchor>,
+    pub latest: Option<BinlogPosition>,
 }
 
 /// How far consumers may have got.
@@ -82,8 +82,8 @@ pub struct LastCommit {
     /// the log had reached.
     pub micros: Option<i64>,
     /// In a binlog, the place that follows it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub anchor: Option<Arc<Anchor>>,
+    #[serde(rename = "anchor", skip_serializing_if = "Option::is_none")]
+    pub binlog_position: Option<Arc<BinlogPosition>>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -96,7 +96,8 @@ pub struct TableRecord {
     pub requested: u64,
     /// What `Slots::memberships` last gave.
     pub membership: Option<i64>,
-    pub lineage: Lineage,
+    #[serde(rename = "lineage")]
+    pub rename_history: RenameHistory,
     pub columns: KnownColumns,
     /// On PostgreSQL, the oldest transaction that was running when its partitions were last found as they are known.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -153,7 +154,7 @@ impl Checkpoint {
     /// `earlier` is the one that a reset gives up.
     pub fn new(
         lsn: Lsn,
-        anchor: Option<Anchor>,
+        binlog_position: Option<BinlogPosition>,
         is_fresh: bool,
         settings: &CaptureSettings,
         earlier: Option<&Self>,
@@ -173,7 +174,7 @@ impl Checkpoint {
             is_fresh,
             last_number: earlier.map_or(0, |earlier| earlier.last_number),
             former_tables: Arc::new(earlier.map(Self::tables_with_events).unwrap_or_default()),
-            anchor,
+            binlog_position,
             ..Self::default()
         };
         checkpoint.enrol(settings);
@@ -225,8 +226,9 @@ impl Checkpoint {
         for table in model.logged_tables() {
             let name = &table.aggregate;
             if !self.tables.contains_key(name) {
-                let is_former =
-                    |name: &String, record: &mut Arc<TableRecord>| record.lineage.is_of(table) && !model.logs(name);
+                let is_former = |name: &String, record: &mut Arc<TableRecord>| {
+                    record.rename_history.is_of(table) && !model.logs(name)
+                };
                 let former = Arc::make_mut(&mut self.tables).extract_if(.., is_former).next();
                 // An outbox's rows were sent under its former name already.
                 let is_read = table.relay.as_ref().is_none_or(|relay| !relay.starts_now && former.is_none());
@@ -245,7 +247,7 @@ impl Checkpoint {
                     renamed.push((former_name, name.clone()));
                 }
             }
-            self.record(name).into_iter().for_each(|record| record.lineage.note_model(settings, table));
+            self.record(name).into_iter().for_each(|record| record.rename_history.note_model(settings, table));
         }
         let guarded = Arc::make_mut(&mut self.guarded);
         guarded.retain(|earlier| !settings.is_reread && settings.table_exposing(earlier).is_some());

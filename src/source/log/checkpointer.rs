@@ -75,7 +75,7 @@ impl Checkpointer {
     pub async fn hand_over(&mut self) -> Result<()> {
         self.session.buffer.lock().hurry();
         self.store(Duration::ZERO).await?;
-        self.session.capture.spool.resign(self.session.lease).await
+        self.session.capture.log_store.resign(self.session.lease).await
     }
 
     fn ask_stalled_sinks_to_park(&self) {
@@ -123,7 +123,7 @@ impl Checkpointer {
                 sinks: depends_on_sinks.then_some(&sinks),
             };
             let patience = settings.config.dispatch.lease.max(Duration::from_secs(30));
-            let outcome = timeout(patience, session.capture.spool.checkpoint(session.lease, &write)).await;
+            let outcome = timeout(patience, session.capture.log_store.checkpoint(session.lease, &write)).await;
             match outcome.map_err(|_| Error::unavailable("the database did not answer in time"))?? {
                 CheckpointOutcome::LeaseLost => return Err(leadership_lost()),
                 CheckpointOutcome::OtherSinks(active) => {
@@ -139,7 +139,7 @@ impl Checkpointer {
             }
             if let Some(flush) = &flush {
                 self.stored_partitions = flush.checkpoint.partitions.clone();
-                let indexes = flush.checkpoint.anchor.as_ref().map(|_| flush.checkpoint.index_ids());
+                let indexes = flush.checkpoint.binlog_position.as_ref().map(|_| flush.checkpoint.index_ids());
                 if indexes != self.stored_indexes {
                     (self.stored_indexes, self.former_indexes) = (indexes, flush.checkpoint.former_index_ids());
                 }
@@ -160,11 +160,11 @@ impl Checkpointer {
 
     async fn prune(&mut self) -> Result<()> {
         if self.prune_at <= Instant::now() {
-            let has_more = self.session.capture.spool.prune_journal(self.stored_cursors.first_needed()).await?;
+            let has_more = self.session.capture.log_store.prune_journal(self.stored_cursors.first_needed()).await?;
             self.prune_at = Instant::now() + if has_more { Duration::ZERO } else { PRUNE_INTERVAL };
         }
         if let Some(ids) = self.former_indexes.last()
-            && !self.session.capture.spool.prune_indexes(ids.clone()).await?
+            && !self.session.capture.log_store.prune_indexes(ids.clone()).await?
         {
             self.former_indexes.pop();
         }

@@ -106,10 +106,11 @@ impl StreamPosition {
     pub fn note_logged_columns(&mut self, relation: &Relation, at: Position, settings: &CaptureSettings) {
         let Relation { table: logged, present, .. } = relation;
         let Some(table) = settings.model.table_named(&logged.full_name()) else { return };
-        let Some(record) = self.checkpoint.tables.get(&table.aggregate).filter(|it| it.lineage.is_of(logged)) else {
+        let Some(record) = self.checkpoint.tables.get(&table.aggregate).filter(|it| it.rename_history.is_of(logged))
+        else {
             return;
         };
-        let unknown = Vec::from_iter(logged.column_names().filter(|name| !record.lineage.has_had_column(name)));
+        let unknown = Vec::from_iter(logged.column_names().filter(|name| !record.rename_history.has_had_column(name)));
         if unknown.is_empty() || !self.admits(&table.aggregate, at) {
             return;
         }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use super::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::event::{Event, OrderKey, Position};
-use crate::store::{JournalCursors, SinkScope, Spool};
+use crate::store::{JournalCursors, LogStore, SinkScope};
 
 /// For each key, the last event that an earlier leader parked for one sink.
 pub struct Repeats {
@@ -20,14 +20,14 @@ pub struct Repeats {
 
 impl Repeats {
     pub async fn load(
-        spool: &dyn Spool,
+        log_store: &dyn LogStore,
         sink: &SinkScope,
         checkpoint: Option<&Checkpoint>,
         cursors: &JournalCursors,
     ) -> Result<Self> {
-        let positions = spool.parked_since(sink, checkpoint.map(Checkpoint::floor).unwrap_or_default()).await?;
+        let positions = log_store.parked_since(sink, checkpoint.map(Checkpoint::floor).unwrap_or_default()).await?;
         let ids = match cursors.sinks.get(&sink.id) {
-            Some(cursor) => spool.parked_from_id(sink, cursor.next).await?,
+            Some(cursor) => log_store.parked_from_id(sink, cursor.next).await?,
             None => Vec::new(),
         };
         Ok(Self { positions: last_of_each_key(positions), ids: last_of_each_key(ids) })

@@ -12,7 +12,9 @@ use super::session::Session;
 use crate::error::Result;
 use crate::event::{Event, Shards};
 use crate::source::parking::Parking;
-use crate::source::{Bid, DeliveryState, DueQuery, Feed, Fresh, Parked, Reading, Record, Room, Share};
+use crate::source::{
+    BatchLimit, DeliveryState, DueQuery, Feed, Fresh, LeaseRequest, Parked, Reading, Record, ShardAssignment,
+};
 use crate::store::Parkable;
 
 pub struct LogFeed {
@@ -34,7 +36,7 @@ impl LogFeed {
     }
 
     /// The next events that the sink has not been handed.
-    async fn unread(&self, room: Room) -> Result<Vec<Arc<Event>>> {
+    async fn unread(&self, room: BatchLimit) -> Result<Vec<Arc<Event>>> {
         let mut block = self.block.lock().await;
         let next = {
             let buffer = self.session.buffer.lock();
@@ -46,7 +48,7 @@ impl LogFeed {
         };
         if block.last().is_none_or(|last| last.id < next) {
             block.clear();
-            let stored = self.session.capture.spool.read_journal(next).await?;
+            let stored = self.session.capture.log_store.read_journal(next).await?;
             let origin = self.session.settings().config.name.as_deref().map(Arc::from);
             block.extend(stored.into_iter().map(|event| Arc::new(super::revive(event, &origin))));
         }
@@ -56,7 +58,7 @@ impl LogFeed {
 }
 
 /// As many of the events as fit, and at least one.
-fn fitting<'a>(events: impl Iterator<Item = &'a Arc<Event>>, room: Room) -> Vec<Arc<Event>> {
+fn fitting<'a>(events: impl Iterator<Item = &'a Arc<Event>>, room: BatchLimit) -> Vec<Arc<Event>> {
     let mut bytes = 0;
     let fits = |event: &&Arc<Event>| {
         let earlier = bytes;
@@ -99,7 +101,7 @@ impl Feed for LogFeed {
         }
         let Some(last) = last else { return Ok(Fresh::default()) };
         let mut parked_keys = HashSet::from_iter(self.parking.keys_among(&events).await?);
-        let blocked = self.barriers.lock().await.blocked(&*capture.spool, &self.parking.sink, &events).await?;
+        let blocked = self.barriers.lock().await.blocked(&*capture.log_store, &self.parking.sink, &events).await?;
         parked_keys.extend(blocked.into_iter().map(|event| event.key));
 
         let mut buffer = buffer.lock();
@@ -112,8 +114,8 @@ impl Feed for LogFeed {
     async fn load(&self, query: &DueQuery) -> Result<Parked> {
         let mut parked = self.parking.load(query, &self.session.settings().subscriptions[self.sink]).await?;
         if self.parking.may_have_keys() {
-            let spool = &*self.session.capture.spool;
-            self.barriers.lock().await.sift(spool, &self.parking.sink, query.now, &mut parked).await?;
+            let log_store = &*self.session.capture.log_store;
+            self.barriers.lock().await.sift(log_store, &self.parking.sink, query.now, &mut parked).await?;
         }
         Ok(parked)
     }
@@ -130,7 +132,7 @@ impl Feed for LogFeed {
                 (Vec::from_iter(in_hand.cloned()), buffer.first_id())
             };
             let parkable = Parkable { events: &events, journal_end };
-            let is_stored = capture.spool.park(&self.parking.sink, *lease, parkable, deliveries).await;
+            let is_stored = capture.log_store.park(&self.parking.sink, *lease, parkable, deliveries).await;
             self.parking.expect_keys();
             if !is_stored? {
                 return self.session.lose_leadership().await;
@@ -157,13 +159,19 @@ impl Feed for LogFeed {
         self.session.park_requests[self.sink].notified().await;
     }
 
-    async fn shares(&self) -> Result<Vec<Share>> {
-        Ok(vec![Share { lease: self.lease, instance: 0, shards: Shards::MAX, is_leaving: false, is_live: true }])
+    async fn shares(&self) -> Result<Vec<ShardAssignment>> {
+        Ok(vec![ShardAssignment {
+            lease: self.lease,
+            instance: 0,
+            shards: Shards::MAX,
+            is_leaving: false,
+            is_live: true,
+        }])
     }
 
-    async fn bid(&self, bid: Bid) -> Result<Option<Shards>> {
-        if self.session.capture.spool.renew(self.session.lease).await? {
-            Ok(Some(bid.keep | bid.take))
+    async fn request_lease(&self, request_lease: LeaseRequest) -> Result<Option<Shards>> {
+        if self.session.capture.log_store.renew(self.session.lease).await? {
+            Ok(Some(request_lease.keep | request_lease.take))
         } else {
             self.session.lose_leadership().await
         }

@@ -3,23 +3,23 @@
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, PartialEq, Default)]
-pub enum Condition {
+pub enum Health {
     #[default]
     Starting,
     /// It reads, stands by for another instance, or has nothing to do.
     Well,
-    Troubled(Trouble),
+    Troubled(CaptureError),
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Trouble {
-    pub kind: TroubleKind,
+pub struct CaptureError {
+    pub kind: CaptureErrorKind,
     /// For the operator alone.
     pub detail: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum TroubleKind {
+pub enum CaptureErrorKind {
     /// It is tried again.
     Failing,
     Lost,
@@ -27,33 +27,33 @@ pub enum TroubleKind {
     MissingOldRows,
 }
 
-impl Trouble {
+impl CaptureError {
     pub fn failing(cause: impl ToString) -> Self {
-        Self { kind: TroubleKind::Failing, detail: cause.to_string() }
+        Self { kind: CaptureErrorKind::Failing, detail: cause.to_string() }
     }
 
     pub fn lost(why: &str) -> Self {
         let detail = format!("changes were missed, since {why}: `afterword log reset` starts again from now");
-        Self { kind: TroubleKind::Lost, detail }
+        Self { kind: CaptureErrorKind::Lost, detail }
     }
 
     pub fn missing_old_rows(detail: String) -> Self {
-        Self { kind: TroubleKind::MissingOldRows, detail }
+        Self { kind: CaptureErrorKind::MissingOldRows, detail }
     }
 
     pub fn stopped(table: &str, why: &str) -> Self {
-        Self { kind: TroubleKind::TableStopped, detail: format!("the capture of `{table}` has stopped: {why}") }
+        Self { kind: CaptureErrorKind::TableStopped, detail: format!("the capture of `{table}` has stopped: {why}") }
     }
 }
 
-impl From<crate::error::Error> for Trouble {
+impl From<crate::error::Error> for CaptureError {
     fn from(error: crate::error::Error) -> Self {
         Self::failing(error)
     }
 }
 
-impl Condition {
-    pub fn trouble(&self) -> Option<&Trouble> {
+impl Health {
+    pub fn trouble(&self) -> Option<&CaptureError> {
         match self {
             Self::Troubled(trouble) => Some(trouble),
             _ => None,
@@ -66,10 +66,12 @@ impl Condition {
             Self::Well => return None,
             Self::Starting => "the log capture has not started",
             Self::Troubled(trouble) => match trouble.kind {
-                TroubleKind::Failing => "the log cannot be read",
-                TroubleKind::Lost => "the log's slot is lost and changes were missed: run `afterword log reset`",
-                TroubleKind::TableStopped => "the log capture of a table has stopped: see `afterword status`",
-                TroubleKind::MissingOldRows => "a captured table lacks its replica identity: see `afterword status`",
+                CaptureErrorKind::Failing => "the log cannot be read",
+                CaptureErrorKind::Lost => "the log's slot is lost and changes were missed: run `afterword log reset`",
+                CaptureErrorKind::TableStopped => "the log capture of a table has stopped: see `afterword status`",
+                CaptureErrorKind::MissingOldRows => {
+                    "a captured table lacks its replica identity: see `afterword status`"
+                }
             },
         })
     }

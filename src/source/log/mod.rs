@@ -40,21 +40,21 @@ mod watcher;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::table::{Describe, EventTable, Holding};
+use super::table::{Describe, EventTable, SourceKind};
 use crate::config::Config;
 use crate::db::{MYSQL, POSTGRES, address_for};
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
 use crate::model::catalog::Catalog;
-use crate::model::system_tables::{LOG_PREFIX, LOGS, spool_name};
-use crate::store::{OutboxRow, Spool, Store};
+use crate::model::system_tables::{LOG_PREFIX, LOGS, retry_store_name};
+use crate::store::{LogStore, OutboxRow, Store};
 use checkpoint::Checkpoint;
-use protocol::{Log, PlaceKeeping, Slot, Slots};
+use protocol::{Log, PositionTracking, Slot, Slots};
 
 pub use admin::LogStatus;
 pub use checkpointer::Checkpointer;
 pub use commit_memory::CommitMemory;
-pub use health::{Condition, Trouble, TroubleKind};
+pub use health::{CaptureError, CaptureErrorKind, Health};
 pub use preview::Preview;
 pub use publishing::{Published, publish};
 pub use session::Session;
@@ -81,13 +81,13 @@ pub fn open(
 
 pub struct LogCapture {
     pub source: Arc<dyn Log>,
-    pub spool: Arc<dyn Spool>,
+    pub log_store: Arc<dyn LogStore>,
     /// The spool, as the operator and the sinks know it.
     pub table: Arc<EventTable>,
     slot: String,
     /// Its `name`, or empty.
     pub deployment: String,
-    pub has_stores: bool,
+    pub has_system_tables: bool,
     /// The table with its checkpoint as `schema.table`, unless that is in another database than the log.
     logged_bookkeeping: Option<String>,
 }
@@ -96,23 +96,30 @@ impl LogCapture {
     /// `catalog` is that of the `home` of its bookkeeping.
     pub fn new(config: &Config, source: Arc<dyn Log>, home: &Arc<dyn Store>, catalog: &Catalog) -> Self {
         let (slot, schema) = (&config.log.slot, &catalog.default_schema);
-        let spool = home.clone().spool(schema, slot, config.dispatch.lease);
+        let log_store = home.clone().log_store(schema, slot, config.dispatch.lease);
         let describer = Unspooler { origin: config.name.as_deref().map(Arc::from) };
         Self {
             source,
-            table: EventTable::new(config, (Holding::Spool, &format!("{LOG_PREFIX}{slot}")), spool.clone(), describer),
-            spool,
+            table: EventTable::new(
+                config,
+                (SourceKind::Log, &format!("{LOG_PREFIX}{slot}")),
+                log_store.clone(),
+                describer,
+            ),
+            log_store,
             slot: slot.clone(),
             deployment: config.name.clone().unwrap_or_default(),
             logged_bookkeeping: config.log.state_url.is_none().then(|| format!("{schema}.{}", LOGS.name)),
-            has_stores: [LOGS.name, &spool_name(slot)].iter().all(|name| catalog.table(schema, name).is_some()),
+            has_system_tables: [LOGS.name, &retry_store_name(slot)]
+                .iter()
+                .all(|name| catalog.table(schema, name).is_some()),
         }
     }
 
     pub fn slots(&self) -> Option<&dyn Slots> {
-        match self.source.place_keeping() {
-            PlaceKeeping::Slots(slots) => Some(slots),
-            PlaceKeeping::Anchors(_) => None,
+        match self.source.position_tracking() {
+            PositionTracking::Slots(slots) => Some(slots),
+            PositionTracking::BinlogPositions(_) => None,
         }
     }
 
@@ -125,7 +132,7 @@ impl LogCapture {
     }
 
     async fn checkpoint(&self) -> Result<Option<Checkpoint>> {
-        self.spool.lead().await?.and_then(|lead| lead.checkpoint).as_deref().map(Checkpoint::parse).transpose()
+        self.log_store.lead().await?.and_then(|lead| lead.checkpoint).as_deref().map(Checkpoint::parse).transpose()
     }
 }
 

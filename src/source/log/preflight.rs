@@ -5,7 +5,7 @@ use super::{LogCapture, cascades, replica_identity};
 use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::relay::Relay;
-use crate::model::system_tables::MissingStores;
+use crate::model::system_tables::MissingTables;
 use crate::model::{Model, Table};
 use crate::problem::{Problems, Scope, Span, quoted};
 use crate::rules::PayloadMode;
@@ -30,7 +30,7 @@ impl LogCapture {
         &self,
         model: &Model,
         span: Span,
-        missing: MissingStores,
+        missing: MissingTables,
         problems: &mut Problems,
     ) -> Result<Vec<String>> {
         let (tables, slot) = (Vec::from_iter(model.logged_tables()), &self.slot);
@@ -70,7 +70,7 @@ impl LogCapture {
         if let Err(Error { message, .. }) = self.require_ownership().await {
             problems.warn(span, message, "give this deployment its own `slot`, under [log]");
         }
-        let has_begun = self.has_stores && self.checkpoint().await?.is_some();
+        let has_begun = self.has_system_tables && self.checkpoint().await?.is_some();
         match (self.slot().await?, inspection.refusal) {
             (Some(found), _) if !found.is_fit => {
                 let message = format!("the slot `{slot}` is another database's, or does not use `pgoutput`");
@@ -91,7 +91,7 @@ impl LogCapture {
                 );
             }
             (_, Some(refusal)) => {
-                let report = if missing == MissingStores::Refuse { Problems::error } else { Problems::warn };
+                let report = if missing == MissingTables::Refuse { Problems::error } else { Problems::warn };
                 report(
                     problems,
                     first,
@@ -99,7 +99,7 @@ impl LogCapture {
                     format!("have an owner run `{statements}`"),
                 );
             }
-            _ if self.slots().is_some() && !inspection.has_publication && missing == MissingStores::Refuse => {
+            _ if self.slots().is_some() && !inspection.has_publication && missing == MissingTables::Refuse => {
                 problems.error(first, "the database lacks the publication", "run `afterword migrate`");
             }
             _ => {}

@@ -3,7 +3,7 @@
 use tokio::sync::watch;
 
 use super::LogCapture;
-use super::decode::Transcriber;
+use super::decode::ChangeDecoder;
 use super::protocol::{Changes, Following};
 use super::stream_position::StreamPosition;
 use crate::error::{Error, Result};
@@ -14,7 +14,7 @@ pub struct Preview {
     stream: Box<dyn Changes>,
     confirmed: watch::Sender<Lsn>,
     position: StreamPosition,
-    transcriber: Transcriber,
+    decoder: ChangeDecoder,
 }
 
 impl Preview {
@@ -23,26 +23,26 @@ impl Preview {
         let tables = settings.model.logged_tables().map(|table| table.aggregate.clone()).collect();
         let stream = capture.source.preview(Following { tables, confirmed: confirmed.subscribe() }).await?;
         let mut position = StreamPosition::default();
-        if capture.has_stores {
+        if capture.has_system_tables {
             position.checkpoint.sent.epoch = capture.checkpoint().await?.map_or(0, |stored| stored.sent.epoch);
         }
-        Ok(Self { stream, confirmed, position, transcriber: Transcriber::default() })
+        Ok(Self { stream, confirmed, position, decoder: ChangeDecoder::default() })
     }
 
     /// Waits for the log to say something, which may be nothing of the captured tables.
     pub async fn next(&mut self, settings: &CaptureSettings) -> Result<Vec<Event>> {
         self.stream.fill().await?;
         while let Some(message) = self.stream.next()? {
-            self.transcriber.take(message, &mut self.position, settings);
-            self.transcriber.ask_for_large_values(&mut *self.stream);
+            self.decoder.take(message, &mut self.position, settings);
+            self.decoder.ask_for_large_values(&mut *self.stream);
         }
-        if let Some(why) = self.transcriber.loss {
+        if let Some(why) = self.decoder.loss {
             return Err(Error::unavailable(why));
         }
         self.confirmed.send_replace(self.position.checkpoint.position.lsn);
         if let Some((table, why)) = self.position.first_stopped() {
-            return Err(Error::bad_input(super::Trouble::stopped(table, why).detail));
+            return Err(Error::bad_input(super::CaptureError::stopped(table, why).detail));
         }
-        Ok(std::mem::take(&mut self.transcriber.events))
+        Ok(std::mem::take(&mut self.decoder.events))
     }
 }

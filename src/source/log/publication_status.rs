@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::health::Trouble;
+use super::health::CaptureError;
 use super::stream_position::StreamPosition;
 use super::watcher::Memberships;
 use crate::problem::without_controls;
@@ -44,8 +44,8 @@ impl PublicationStatus {
         Self { published, unpublished, missing_old_rows: memberships.missing_old_rows }
     }
 
-    pub fn trouble(&self) -> Option<Trouble> {
-        let unpublished = self.unpublished.first_key_value().map(|(table, cause)| Trouble::stopped(table, cause));
-        unpublished.or_else(|| self.missing_old_rows.clone().map(Trouble::missing_old_rows))
+    pub fn trouble(&self) -> Option<CaptureError> {
+        let unpublished = self.unpublished.first_key_value().map(|(table, cause)| CaptureError::stopped(table, cause));
+        unpublished.or_else(|| self.missing_old_rows.clone().map(CaptureError::missing_old_rows))
     }
 }

@@ -8,10 +8,10 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::cascades::{self, Cascades};
 use super::checkpoint::{Checkpoint, WENT_BACK};
-use super::decode::Transcriber;
-use super::health::{Condition, Trouble, TroubleKind};
+use super::decode::ChangeDecoder;
+use super::health::{CaptureError, CaptureErrorKind, Health};
 use super::partitions::PendingLooks;
-use super::protocol::{Anchors, Changes, Following, PlaceKeeping, SlotReader, Slots};
+use super::protocol::{BinlogPositions, Changes, Following, PositionTracking, SlotReader, Slots};
 use super::publication_status::PublicationStatus;
 use super::session::Session;
 use super::snapshot::SnapshotCoordinator;
@@ -40,19 +40,19 @@ struct Reader {
     publication: Option<PublicationStatus>,
     partition_looks: PendingLooks,
     snapshots: SnapshotCoordinator,
-    transcriber: Transcriber,
+    decoder: ChangeDecoder,
     /// `None` for a log that has what foreign keys do.
     cascades: Option<Cascades>,
     stream: Option<Box<dyn Changes>>,
     /// What keeps the stream from being read, until `retry_at`.
-    trouble: Option<Trouble>,
+    trouble: Option<CaptureError>,
     retry_at: Instant,
     last_failure: Option<StreamFailure>,
     has_started: bool,
 }
 
 struct StreamFailure {
-    trouble: Trouble,
+    trouble: CaptureError,
     /// The furthest that a stream got before it failed in this way.
     position: Position,
     time: Instant,
@@ -129,7 +129,7 @@ impl Reader {
             None => loop {
                 match session.capture.begin_or_adopt(&settings).await {
                     Ok(first) => break first,
-                    Err(error) => Condition::Troubled(error.into()).publish(&session.condition),
+                    Err(error) => Health::Troubled(error.into()).publish(&session.condition),
                 }
                 sleep(RETRY).await;
             },
@@ -150,7 +150,7 @@ impl Reader {
             publication: None,
             partition_looks: PendingLooks::default(),
             snapshots: SnapshotCoordinator::default(),
-            transcriber: Transcriber::default(),
+            decoder: ChangeDecoder::default(),
             cascades: None,
             stream: None,
             trouble: None,
@@ -172,10 +172,10 @@ impl Reader {
         let (guarded, count) = (checkpoint.guarded.clone(), checkpoint.tables.len());
         let renamed = checkpoint.enrol(&self.settings);
         // Without a publication, a stream has only the tables that it began with.
-        let lacks_a_table = checkpoint.anchor.is_some() && checkpoint.tables.len() > count;
+        let lacks_a_table = checkpoint.binlog_position.is_some() && checkpoint.tables.len() > count;
         // A table can gain a guard through another, and the stream would not declare it again for that.
         let has_new_guards = guarded != checkpoint.guarded;
-        if !renamed.is_empty() || lacks_a_table || has_new_guards || self.transcriber.has_doubts {
+        if !renamed.is_empty() || lacks_a_table || has_new_guards || self.decoder.has_doubts {
             self.stream = None;
         }
         self.position.follow_tables(relayed_tables(&self.settings), &renamed);
@@ -227,7 +227,7 @@ impl Reader {
         }
         if self.stream.is_none() && self.retry_at <= Instant::now() {
             match self.connect().await {
-                Ok(stream) => (self.stream, self.transcriber) = (Some(stream), Transcriber::default()),
+                Ok(stream) => (self.stream, self.decoder) = (Some(stream), ChangeDecoder::default()),
                 Err(trouble) => self.fail(trouble),
             }
         }
@@ -249,14 +249,14 @@ impl Reader {
                 self.has_started |= self.snapshots.is_past_start();
             }
         }
-        let well = if self.has_started { Condition::Well } else { Condition::Starting };
-        self.first_trouble().map_or(well, Condition::Troubled).publish(&self.session.condition);
+        let well = if self.has_started { Health::Well } else { Health::Starting };
+        self.first_trouble().map_or(well, Health::Troubled).publish(&self.session.condition);
     }
 
-    fn first_trouble(&self) -> Option<Trouble> {
-        let snapshot_failure = |why| Trouble::failing(format!("a snapshot failed: {why}"));
+    fn first_trouble(&self) -> Option<CaptureError> {
+        let snapshot_failure = |why| CaptureError::failing(format!("a snapshot failed: {why}"));
         (self.trouble.clone())
-            .or_else(|| self.position.first_stopped().map(|(table, cause)| Trouble::stopped(table, cause)))
+            .or_else(|| self.position.first_stopped().map(|(table, cause)| CaptureError::stopped(table, cause)))
             .or_else(|| self.publication.as_ref()?.trouble())
             .or_else(|| self.snapshots.failure(&self.position).map(snapshot_failure))
     }
@@ -269,13 +269,13 @@ impl Reader {
         }
     }
 
-    fn fail(&mut self, trouble: Trouble) {
+    fn fail(&mut self, trouble: CaptureError) {
         (self.trouble, self.retry_at) = (Some(trouble), Instant::now() + RETRY);
         self.snapshots.interrupt(&mut self.position);
         self.partition_looks.clear();
     }
 
-    async fn connect(&mut self) -> Result<Box<dyn Changes>, Trouble> {
+    async fn connect(&mut self) -> Result<Box<dyn Changes>, CaptureError> {
         let (source, task) = (self.session.capture.source.clone(), self.session.task.clone());
         let _connecting = task.begin("connect to the log");
         if source.omits_cascades().await? {
@@ -285,25 +285,26 @@ impl Reader {
             self.cascades = None;
             self.position.remove_indexes();
         }
-        match source.place_keeping() {
-            PlaceKeeping::Slots(slots) => self.resume_slot(slots).await?,
-            PlaceKeeping::Anchors(anchors) => self.resume_anchor(anchors).await?,
+        match source.position_tracking() {
+            PositionTracking::Slots(slots) => self.resume_slot(slots).await?,
+            PositionTracking::BinlogPositions(binlog_positions) => self.resume_position(binlog_positions).await?,
         }
-        let (from, Checkpoint { tables, anchor, .. }) = (self.position.start_stream(), &self.position.checkpoint);
+        let (from, Checkpoint { tables, binlog_position, .. }) =
+            (self.position.start_stream(), &self.position.checkpoint);
         let parents = self.cascades.iter().flat_map(|cascades| cascades.graph.nodes.keys());
         let captured = tables.iter().filter(|(_, record)| record.index.is_none()).map(|(table, _)| table);
         let following = Following {
             tables: captured.chain(parents).cloned().collect(),
             confirmed: self.session.confirmed.subscribe(),
         };
-        Ok(source.stream(from, anchor.as_ref(), following).await?)
+        Ok(source.stream(from, binlog_position.as_ref(), following).await?)
     }
 
-    async fn resume_slot(&mut self, slots: &dyn Slots) -> Result<(), Trouble> {
+    async fn resume_slot(&mut self, slots: &dyn Slots) -> Result<(), CaptureError> {
         for _ in 0..EVICTION_LOOKS {
             let slot = slots.slot().await?;
             if let Some(why) = self.position.checkpoint.gap(slot.as_ref()) {
-                return Err(Trouble::lost(why));
+                return Err(CaptureError::lost(why));
             }
             if let Some(slot) = slot.filter(|slot| slot.reader != Some(SlotReader::Afterword)) {
                 if self.position.resume_slot(slot.confirmed.unwrap_or_default()) {
@@ -320,24 +321,28 @@ impl Reader {
             slots.evict_reader().await?;
             sleep(Duration::from_millis(20)).await;
         }
-        Err(Trouble::failing("an earlier connection to the slot does not end"))
+        Err(CaptureError::failing("an earlier connection to the slot does not end"))
     }
 
-    async fn resume_anchor(&mut self, anchors: &dyn Anchors) -> Result<(), Trouble> {
-        let anchor =
-            self.session.capture.find_anchor(&self.position.checkpoint, anchors).await?.map_err(Trouble::lost)?;
-        if self.position.checkpoint.anchor.as_ref() != Some(&anchor) {
-            let position = without_controls(&anchor.to_string());
+    async fn resume_position(&mut self, binlog_positions: &dyn BinlogPositions) -> Result<(), CaptureError> {
+        let binlog_position = self
+            .session
+            .capture
+            .find_position(&self.position.checkpoint, binlog_positions)
+            .await?
+            .map_err(CaptureError::lost)?;
+        if self.position.checkpoint.binlog_position.as_ref() != Some(&binlog_position) {
+            let position = without_controls(&binlog_position.to_string());
             tracing::info!(position, "the position has been found again by its GTIDs");
-            let Checkpoint { anchor: earlier, position, .. } = &self.position.checkpoint;
+            let Checkpoint { binlog_position: earlier, position, .. } = &self.position.checkpoint;
             let repeats_changes = earlier.as_ref().is_some_and(|earlier| *position > earlier.lsn.into());
-            self.position.move_to(anchor.clone());
+            self.position.move_to(binlog_position.clone());
             if let Some(cascades) = self.cascades.as_ref().filter(|_| repeats_changes) {
                 cascades.clear_indexes(&mut self.position);
             }
         }
         if self.position.checkpoint.is_fresh {
-            self.position.leave_to_snapshots(anchors.end(&anchor).await?);
+            self.position.leave_to_snapshots(binlog_positions.end(&binlog_position).await?);
             self.store_checkpoint().await;
         }
         Ok(())
@@ -351,23 +356,23 @@ impl Reader {
     async fn drain(&mut self, filled: Result<()>) {
         let Some(mut stream) = self.stream.take() else { return };
         let outcome = if filled.is_ok() { self.transcribe(&mut *stream).await } else { filled };
-        if !self.transcriber.events.is_empty() || self.position.checkpoint.has_diverged {
+        if !self.decoder.events.is_empty() || self.position.checkpoint.has_diverged {
             self.push(Vec::new()).await;
         }
         match outcome {
-            Ok(()) if self.position.checkpoint.has_diverged => self.fail(Trouble::lost(WENT_BACK)),
-            Ok(()) => match self.transcriber.loss {
-                Some(why) => self.fail_in_stream(Trouble::lost(why)),
+            Ok(()) if self.position.checkpoint.has_diverged => self.fail(CaptureError::lost(WENT_BACK)),
+            Ok(()) => match self.decoder.loss {
+                Some(why) => self.fail_in_stream(CaptureError::lost(why)),
                 None => self.stream = Some(stream),
             },
             Err(error) => self.fail_in_stream(error.into()),
         }
     }
 
-    fn fail_in_stream(&mut self, trouble: Trouble) {
+    fn fail_in_stream(&mut self, trouble: CaptureError) {
         let earlier = self.last_failure.take().filter(|last| last.trouble == trouble && last.is_recent());
         self.last_failure = Some(StreamFailure {
-            is_lasting: earlier.is_some() || trouble.kind == TroubleKind::Lost,
+            is_lasting: earlier.is_some() || trouble.kind == CaptureErrorKind::Lost,
             position: earlier.map(|last| last.position).unwrap_or_default().max(self.position.checkpoint.position),
             time: Instant::now(),
             trouble: trouble.clone(),
@@ -382,28 +387,26 @@ impl Reader {
     }
 
     async fn transcribe(&mut self, stream: &mut dyn Changes) -> Result<()> {
-        while self.transcriber.loss.is_none()
+        while self.decoder.loss.is_none()
             && let Some(message) = stream.next()?
         {
             if let Some(cascades) = &mut self.cascades {
-                cascades
-                    .follow(&message, &mut self.transcriber, &mut self.position, &self.session, &self.settings)
-                    .await?;
+                cascades.follow(&message, &mut self.decoder, &mut self.position, &self.session, &self.settings).await?;
             }
-            self.transcriber.take(message, &mut self.position, &self.settings);
+            self.decoder.take(message, &mut self.position, &self.settings);
             self.limit_index_writes().await;
-            if self.transcriber.events.len() >= BATCH.events {
+            if self.decoder.events.len() >= BATCH.events {
                 self.push(Vec::new()).await;
             }
-            self.transcriber.ask_for_large_values(stream);
+            self.decoder.ask_for_large_values(stream);
         }
         Ok(())
     }
 
     /// Pushes what the stream has given so far, and then these events.
     async fn push(&mut self, mut events: Vec<Event>) {
-        if !self.transcriber.events.is_empty() {
-            let later = std::mem::replace(&mut events, std::mem::take(&mut self.transcriber.events));
+        if !self.decoder.events.is_empty() {
+            let later = std::mem::replace(&mut events, std::mem::take(&mut self.decoder.events));
             events.extend(later);
         }
         self.session.push_position(events, &mut self.position).await;
@@ -415,7 +418,7 @@ impl Reader {
         }
         self.session.index_writes.lock().release_stored();
         if self.session.index_writes.lock().is_full() {
-            self.session.store_index_writes(std::mem::take(&mut self.transcriber.events), &mut self.position).await;
+            self.session.store_index_writes(std::mem::take(&mut self.decoder.events), &mut self.position).await;
         }
     }
 }

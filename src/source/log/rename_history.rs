@@ -10,7 +10,7 @@ use crate::source::CaptureSettings;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Lineage {
+pub struct RenameHistory {
     object_id: Option<i64>,
     /// From when that object has been this table. After a swap, only the log can tell.
     since: Option<Lsn>,
@@ -21,7 +21,7 @@ pub struct Lineage {
     pub secrets: BTreeSet<String>,
 }
 
-impl Lineage {
+impl RenameHistory {
     pub fn note_model(&mut self, settings: &CaptureSettings, table: &Table) {
         if !self.is_of(table) {
             (self.since, self.object_id) = (self.object_id.is_none().then_some(Lsn(0)), table.object_id);

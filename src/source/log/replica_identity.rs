@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::protocol::{IdentityRefusal, ReplicaIdentity, Slots};
 use crate::error::Result;
 use crate::event::Op;
-use crate::model::system_tables::MissingStores;
+use crate::model::system_tables::MissingTables;
 use crate::model::{Model, Table};
 use crate::problem::{Problems, Scope, quoted};
 use crate::rules::PayloadMode;
@@ -106,8 +106,8 @@ fn fix(refusal: Option<&IdentityRefusal>, statements: &[String]) -> String {
 }
 
 /// Tables that lack the same share a warning, since there are usually many.
-pub fn report(all: &[MissingOldRows], missing: MissingStores, problems: &mut Problems) {
-    let is_migrating = missing == MissingStores::Allow;
+pub fn report(all: &[MissingOldRows], missing: MissingTables, problems: &mut Problems) {
+    let is_migrating = missing == MissingTables::Allow;
     let mut alike = BTreeMap::<_, Vec<&MissingOldRows>>::new();
     for it in all.iter().filter(|it| !is_migrating || it.identity.refusal.is_some()) {
         let Some(span) = it.table.logged() else { continue };

@@ -12,7 +12,7 @@ use super::cascades::PendingWrites;
 use super::checkpoint::Checkpoint;
 use super::duplicates::Repeats;
 use super::feed::LogFeed;
-use super::health::Condition;
+use super::health::Health;
 use super::snapshot::task::CHUNK;
 use super::stream_position::StreamPosition;
 use super::{CommitMemory, LogCapture, reader, watcher};
@@ -33,7 +33,7 @@ pub struct Session {
     pub(super) task: Arc<Task>,
     /// The schema may change under it, but not the files.
     pub(super) reloads: watch::Receiver<Arc<CaptureSettings>>,
-    pub(super) condition: watch::Sender<Condition>,
+    pub(super) condition: watch::Sender<Health>,
     pub(super) buffer: Mutex<Buffer<Checkpoint>>,
     pub(super) index_writes: Mutex<PendingWrites>,
     /// Tells the sinks that there may be events for them.
@@ -63,20 +63,20 @@ impl Session {
         commits: Arc<CommitMemory>,
         task: Arc<Task>,
         reloads: watch::Receiver<Arc<CaptureSettings>>,
-        condition: watch::Sender<Condition>,
+        condition: watch::Sender<Health>,
     ) -> Result<(Arc<Self>, JoinSet<()>)> {
-        let (mut checkpoint, cursors) = (capture.checkpoint().await?, capture.spool.cursors().await?);
-        if let Some((checkpoint, json)) = checkpoint.as_mut().zip(capture.spool.partitions().await?) {
+        let (mut checkpoint, cursors) = (capture.checkpoint().await?, capture.log_store.cursors().await?);
+        if let Some((checkpoint, json)) = checkpoint.as_mut().zip(capture.log_store.partitions().await?) {
             checkpoint.partitions =
                 serde_json::from_str(&json).map_err(|_| Error::internal("the stored partitions cannot be read"))?;
         }
         let mut repeats = Vec::new();
         for sink in &capture.table.sinks {
-            repeats.push(Repeats::load(&*capture.spool, sink, checkpoint.as_ref(), &cursors).await?);
+            repeats.push(Repeats::load(&*capture.log_store, sink, checkpoint.as_ref(), &cursors).await?);
         }
         let sinks = Vec::from_iter(capture.table.sinks.iter().map(|sink| sink.id));
         let buffer =
-            Buffer::new(BUFFER_CAPACITY, &sinks, cursors, capture.spool.newest_stored_id().await?, Instant::now());
+            Buffer::new(BUFFER_CAPACITY, &sinks, cursors, capture.log_store.newest_stored_id().await?, Instant::now());
         let session = Arc::new(Self {
             capture,
             lease,

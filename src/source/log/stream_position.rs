@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::checkpoint::{Checkpoint, LastCommit, TableRecord};
-use super::protocol::Anchor;
+use super::protocol::BinlogPosition;
 use super::snapshot::merge::RunningSnapshot;
 use super::table_state::{TableFacts, TableState, Transition};
 use crate::event::{Lsn, Position};
@@ -226,25 +226,28 @@ impl StreamPosition {
     }
 
     /// The stream has reached the anchor, which is kept unless a table has changes before it that are still to be sent.
-    pub fn anchor(&mut self, anchor: Anchor, is_passing: bool) {
-        self.advance(anchor.lsn.into());
+    pub fn binlog_position(&mut self, binlog_position: BinlogPosition, is_passing: bool) {
+        self.advance(binlog_position.lsn.into());
         self.note_catching_up();
-        self.checkpoint.latest.take_if(|latest| latest.lsn <= anchor.lsn);
-        if !is_passing && self.states.values().filter_map(TableState::unsent).all(|unsent| unsent.lsn >= anchor.lsn) {
-            self.checkpoint.anchor = Some(anchor);
+        self.checkpoint.latest.take_if(|latest| latest.lsn <= binlog_position.lsn);
+        if !is_passing
+            && self.states.values().filter_map(TableState::unsent).all(|unsent| unsent.lsn >= binlog_position.lsn)
+        {
+            self.checkpoint.binlog_position = Some(binlog_position);
         } else {
-            self.checkpoint.latest.get_or_insert(anchor);
+            self.checkpoint.latest.get_or_insert(binlog_position);
         }
     }
 
     /// Goes on from where the log has, under other positions, what followed the last anchor. No stream may be open.
-    pub fn move_to(&mut self, anchor: Anchor) {
+    pub fn move_to(&mut self, binlog_position: BinlogPosition) {
         if self.checkpoint.fresh_until.is_some() {
             self.end_freshness();
         }
         let checkpoint = &mut self.checkpoint;
-        (checkpoint.position, checkpoint.sent.commit) = (anchor.lsn.into(), LastCommit::unknown_before(anchor.lsn));
-        (checkpoint.anchor, checkpoint.latest) = (Some(anchor), None);
+        (checkpoint.position, checkpoint.sent.commit) =
+            (binlog_position.lsn.into(), LastCommit::unknown_before(binlog_position.lsn));
+        (checkpoint.binlog_position, checkpoint.latest) = (Some(binlog_position), None);
         for (table, state) in self.states.clone() {
             let state = match state {
                 TableState::Stopped { cause, .. } => TableState::Stopped { unsent: None, cause },

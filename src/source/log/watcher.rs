@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use super::LogCapture;
 use super::partitions::PartitionReport;
 use super::preflight::left_out;
-use super::protocol::{Log, PartitionQuery, PlaceKeeping, Slots};
+use super::protocol::{Log, PartitionQuery, PositionTracking, Slots};
 use super::publishing::ready_tables;
 use super::replica_identity::{self, MissingOldRows};
 use super::session::Session;
@@ -98,25 +98,27 @@ async fn partitions(session: &Session, model: &Model) -> Result<Vec<PartitionRep
             is_in_doubt: known.is_some_and(|it| it.is_in_doubt()),
         });
     }
-    let looks = session.capture.source.partitions(&queries, checkpoint.anchor.as_ref()).await?;
+    let looks = session.capture.source.partitions(&queries, checkpoint.binlog_position.as_ref()).await?;
     let report =
         |((table, compared_with), look): (_, Option<_>)| Some(PartitionReport { table, compared_with, look: look? });
     Ok(names.into_iter().zip(looks).filter_map(report).collect())
 }
 
 async fn retained_bytes(capture: &LogCapture) -> Result<Option<u64>> {
-    match capture.source.place_keeping() {
-        PlaceKeeping::Slots(slots) => Ok(slots.slot().await?.map(|slot| slot.retained_bytes)),
-        PlaceKeeping::Anchors(anchors) => match capture.checkpoint().await?.and_then(|checkpoint| checkpoint.anchor) {
-            Some(anchor) => anchors.bytes_after(&anchor).await.map(Some),
-            None => Ok(None),
-        },
+    match capture.source.position_tracking() {
+        PositionTracking::Slots(slots) => Ok(slots.slot().await?.map(|slot| slot.retained_bytes)),
+        PositionTracking::BinlogPositions(binlog_positions) => {
+            match capture.checkpoint().await?.and_then(|checkpoint| checkpoint.binlog_position) {
+                Some(binlog_position) => binlog_positions.bytes_after(&binlog_position).await.map(Some),
+                None => Ok(None),
+            }
+        }
     }
 }
 
 async fn memberships(source: &dyn Log, settings: &CaptureSettings) -> Result<Memberships> {
     let model = &settings.model;
-    let PlaceKeeping::Slots(slots) = source.place_keeping() else {
+    let PositionTracking::Slots(slots) = source.position_tracking() else {
         let tables = model.logged_tables().map(|table| (table.aggregate.clone(), Ok(1))).collect();
         return Ok(Memberships { tables, missing_old_rows: None });
     };

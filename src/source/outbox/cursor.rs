@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use crate::db::Horizon;
+use crate::db::HighWaterMark;
 use crate::store::Unread;
 
 /// Beyond this, near gaps are joined, which costs a little reading and loses nothing.
@@ -17,7 +17,7 @@ pub struct Cursor {
     from: i64,
     /// No row up to this id is still uncommitted.
     settled: Option<i64>,
-    awaited: Option<Horizon>,
+    awaited: Option<HighWaterMark>,
     /// While ids are read once more with none settled: the last of them, and the gaps that remain among them.
     sweep: Option<(i64, Vec<RangeInclusive<i64>>)>,
     /// Handed out, and not yet marked in the database.
@@ -38,7 +38,7 @@ impl Cursor {
     }
 
     /// Takes effect for the reads that begin after it.
-    pub fn observe(&mut self, now: Horizon) {
+    pub fn observe(&mut self, now: HighWaterMark) {
         if let Some(earlier) = &mut self.awaited {
             earlier.writers.retain(|writer| now.writers.contains(writer));
         }
@@ -164,7 +164,7 @@ mod tests {
                             }
                         }
                     }
-                    7 => cursor.observe(Horizon {
+                    7 => cursor.observe(HighWaterMark {
                         max_id: committed.last().copied().unwrap_or(0),
                         writers: open.values().cloned().collect(),
                     }),
@@ -177,7 +177,7 @@ mod tests {
                 }
                 assert!(cursor.gaps.len() <= MAX_GAPS);
             }
-            cursor.observe(Horizon { max_id: committed.last().copied().unwrap_or(0), writers: Vec::new() });
+            cursor.observe(HighWaterMark { max_id: committed.last().copied().unwrap_or(0), writers: Vec::new() });
             delivered.extend(read(&mut cursor, &pending, usize::MAX));
             delivered.sort_unstable();
             assert_eq!(delivered, Vec::from_iter(committed), "seed {seed}");
@@ -188,7 +188,7 @@ mod tests {
     #[test]
     fn reopening_finds_an_id_given_by_hand_and_skips_those_handed_out() {
         let mut cursor = Cursor::new();
-        cursor.observe(Horizon { max_id: 20, writers: Vec::new() });
+        cursor.observe(HighWaterMark { max_id: 20, writers: Vec::new() });
         assert_eq!(read(&mut cursor, &BTreeSet::from([20]), 9), [20]);
         let pending = BTreeSet::from([10, 20]);
         assert!(read(&mut cursor, &pending, 9).is_empty());

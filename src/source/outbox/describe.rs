@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::config::Config;
-use crate::event::{Event, Op, OrderKey, Shape};
+use crate::event::{Event, EventSchema, Op, OrderKey};
 use crate::model::{EventRule, KeyFields, Model, Table};
 use crate::source::event_schema;
 use crate::source::table::Describe;
@@ -23,7 +23,7 @@ struct Known {
     hash_name: String,
     /// Each operation with the type of its events.
     types: Vec<[Arc<str>; 2]>,
-    shape: Option<Arc<Shape>>,
+    shape: Option<Arc<EventSchema>>,
 }
 
 impl Describer {

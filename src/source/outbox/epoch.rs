@@ -12,7 +12,7 @@ use tokio::sync::OnceCell;
 use super::OutboxFeed;
 use crate::error::Result;
 use crate::event::{Event, Relayed, Shards};
-use crate::source::{Bid, DueQuery, Feed, Fresh, Parked, Reading, Record, Share};
+use crate::source::{DueQuery, Feed, Fresh, LeaseRequest, Parked, Reading, Record, ShardAssignment};
 use crate::store::{Epoch, Epochs};
 
 pub struct EpochFeed {
@@ -60,8 +60,9 @@ impl EpochFeed {
 
     /// The next feed then need not wait for the lease to lapse.
     async fn end_lease(&self) -> Result<()> {
-        let bid = Bid { lease: self.lease, is_new: false, is_leaving: true, keep: 0, take: 0, evicts: false };
-        self.feed.bid(bid).await.map(drop)
+        let request_lease =
+            LeaseRequest { lease: self.lease, is_new: false, is_leaving: true, keep: 0, take: 0, evicts: false };
+        self.feed.request_lease(request_lease).await.map(drop)
     }
 }
 
@@ -108,7 +109,7 @@ impl Feed for EpochFeed {
     }
 
     /// This is asked several times a second, and so notices a new epoch whose rows a stale cursor does not find.
-    async fn shares(&self) -> Result<Vec<Share>> {
+    async fn shares(&self) -> Result<Vec<ShardAssignment>> {
         if let Some(epoch) = self.entered.get()
             && !self.goes_on(self.epochs.confirm(epoch.number, None).await?)
         {
@@ -118,8 +119,12 @@ impl Feed for EpochFeed {
         self.feed.shares().await
     }
 
-    async fn bid(&self, bid: Bid) -> Result<Option<Shards>> {
-        if self.is_over() { self.end_lease().await.map(|()| None) } else { self.feed.bid(bid).await }
+    async fn request_lease(&self, request_lease: LeaseRequest) -> Result<Option<Shards>> {
+        if self.is_over() {
+            self.end_lease().await.map(|()| None)
+        } else {
+            self.feed.request_lease(request_lease).await
+        }
     }
 }
 

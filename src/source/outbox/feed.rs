@@ -12,16 +12,17 @@ use parking_lot::Mutex;
 use super::{Cursor, Rollout};
 use crate::error::Result;
 use crate::event::{Event, Shards};
-use crate::model::relay::Giver;
+use crate::model::relay::Assigner;
 use crate::model::subscription::Subscription;
 use crate::source::parking::Parking;
 use crate::source::{
-    Bid, Delivery, DeliveryState, DueQuery, EventTable, Feed, Fresh, Holding, Parked, Reading, Record, Room, Share,
+    BatchLimit, Delivery, DeliveryState, DueQuery, EventTable, Feed, Fresh, LeaseRequest, Parked, Reading, Record,
+    ShardAssignment, SourceKind,
 };
 use crate::store::{Outbox, SinkScope};
 
 /// How often to ask which writers are open, while there are gaps to close.
-const HORIZON_INTERVAL: Duration = Duration::from_millis(250);
+const HIGH_WATER_MARK_INTERVAL: Duration = Duration::from_millis(250);
 const SHORTEST_SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 const LONGEST_SWEEP_INTERVAL: Duration = Duration::from_mins(10);
 /// A sweep of the closed ids gets one part in this many of the time.
@@ -43,7 +44,7 @@ pub struct OutboxFeed {
 struct State {
     cursor: Cursor,
     has_reached_end: bool,
-    next_horizon: Instant,
+    next_mark_at: Instant,
     sweep: Sweep,
 }
 
@@ -78,7 +79,7 @@ impl OutboxFeed {
     ) -> Self {
         let now = Instant::now();
         let state =
-            State { cursor: Cursor::new(), has_reached_end: false, next_horizon: now, sweep: Sweep::DueAt(now) };
+            State { cursor: Cursor::new(), has_reached_end: false, next_mark_at: now, sweep: Sweep::DueAt(now) };
         Self {
             outbox: table.outbox.clone(),
             parking: Parking::new(table, sink).during(rollout.clone()),
@@ -87,13 +88,13 @@ impl OutboxFeed {
             rollout,
             lease,
             state: Mutex::new(state),
-            turns: (table.holding == Holding::Relay(Giver::Anyone)).then(Default::default),
+            turns: (table.holding == SourceKind::Relay(Assigner::Anyone)).then(Default::default),
         }
     }
 
     async fn prepare_cursor(&self, reading: &Reading) -> Result<()> {
         let now = Instant::now();
-        let (starts_sweep, wants_horizon) = {
+        let (starts_sweep, wants_high_water_mark) = {
             let mut state = self.state.lock();
             state.cursor.release(reading.dropped.iter().copied());
             if reading.has_gained {
@@ -108,14 +109,14 @@ impl OutboxFeed {
             }
             (
                 matches!(state.sweep, Sweep::DueAt(due) if due <= now),
-                state.cursor.has_gaps() && now >= state.next_horizon,
+                state.cursor.has_gaps() && now >= state.next_mark_at,
             )
         };
-        if starts_sweep || wants_horizon {
-            let horizon = self.outbox.horizon().await?;
+        if starts_sweep || wants_high_water_mark {
+            let high_water_mark = self.outbox.high_water_mark().await?;
             let mut state = self.state.lock();
-            state.next_horizon = now + HORIZON_INTERVAL;
-            horizon.into_iter().for_each(|horizon| state.cursor.observe(horizon));
+            state.next_mark_at = now + HIGH_WATER_MARK_INTERVAL;
+            high_water_mark.into_iter().for_each(|high_water_mark| state.cursor.observe(high_water_mark));
             if starts_sweep {
                 state.sweep =
                     Sweep::Running { through: state.cursor.reopen().unwrap_or(i64::MIN), spent: Duration::ZERO };
@@ -167,7 +168,7 @@ impl Feed for OutboxFeed {
         let _turn = self.take_turn().await;
         self.prepare_cursor(reading).await?;
         let unread = self.state.lock().cursor.unread();
-        let room = Room { events: reading.room.events.min(self.parking.rows_per_read()), ..reading.room };
+        let room = BatchLimit { events: reading.room.events.min(self.parking.rows_per_read()), ..reading.room };
         let started = Instant::now();
         let found = self.outbox.unread(&self.sink, &unread, room).await?;
         let took = started.elapsed();
@@ -209,11 +210,11 @@ impl Feed for OutboxFeed {
         self.record_in(None, record).await
     }
 
-    async fn shares(&self) -> Result<Vec<Share>> {
+    async fn shares(&self) -> Result<Vec<ShardAssignment>> {
         self.rollout.shares().await
     }
 
-    async fn bid(&self, bid: Bid) -> Result<Option<Shards>> {
-        self.outbox.bid_with(&self.sink, &self.rollout.instance.bidder(), Some(&self.rollout.own), bid).await
+    async fn request_lease(&self, request_lease: LeaseRequest) -> Result<Option<Shards>> {
+        self.outbox.bid_with(&self.sink, &self.rollout.instance.owner(), Some(&self.rollout.own), request_lease).await
     }
 }

@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::model::subscription::{Coverage, Subscription};
 use crate::runtime::instance::Instance;
-use crate::source::{Millis, Share};
+use crate::source::{Millis, ShardAssignment};
 use crate::store::{Announcement, Outbox, SinkScope, Subscribers};
 use crate::value::json;
 
@@ -56,11 +56,11 @@ impl Rollout {
     }
 
     /// The sink's leases. One that has to give up its shards counts as leaving.
-    pub async fn shares(&self) -> Result<Vec<Share>> {
+    pub async fn shares(&self) -> Result<Vec<ShardAssignment>> {
         let Subscribers { leases, announced } = self.subscribers().await?;
         let staying = || leases.iter().filter(|(share, _)| share.is_live && !share.is_leaving).flat_map(|(_, it)| it);
         let has_to_yield = |own: &Coverage| staying().any(|other| yields(own, other, announced.as_ref()));
-        let share = |(share, coverage): &(Share, Option<Coverage>)| Share {
+        let share = |(share, coverage): &(ShardAssignment, Option<Coverage>)| ShardAssignment {
             is_leaving: share.is_leaving || coverage.as_ref().is_some_and(has_to_yield),
             ..share.clone()
         };

@@ -2,14 +2,14 @@
 
 use expect_test::expect_file;
 
-use super::events::Ledger;
+use super::events::TableSql;
 use super::migration;
 use crate::db::sqlserver::SqlServer;
 use crate::db::sqlserver::snapshots::{script, shop};
 use crate::event::OrderKey;
-use crate::model::relay::{Done, Giver, Numbering, Relay, RelayIndex};
+use crate::model::relay::{Assigner, Done, Numbering, Relay, RelayIndex};
 use crate::model::system_tables::change_sets::{CLAIMS, OUTBOX_WITH_SETS};
-use crate::model::system_tables::{DELIVERIES, Gap, HISTORY, Place, Polled, RelayGap, SCHEMAS, Stores};
+use crate::model::system_tables::{DELIVERIES, Gap, HISTORY, Place, Polled, RelayGap, SCHEMAS, SystemTables};
 use crate::problem::Problems;
 use crate::store::{Delivery, DeliveryState, SinkScope};
 
@@ -30,39 +30,40 @@ fn of_migrations() {
         order: None,
         done: Done::Time("published_at".into()),
         starts_now: true,
-        numbering: Some(Numbering { column: "afterword_order".into(), giver: Giver::Afterword }),
+        numbering: Some(Numbering { column: "afterword_order".into(), assigner: Assigner::Afterword }),
     };
     let polled = Box::new(Polled { table, relay, home: "dbo".into() });
     let place = |name: &str| Place { schema: "dbo".into(), name: name.into(), span };
-    let mut stores = Stores::default();
-    stores.gaps.extend(
+    let mut system_tables = SystemTables::default();
+    system_tables.gaps.extend(
         [&OUTBOX_WITH_SETS, &DELIVERIES, &HISTORY, &CLAIMS, &SCHEMAS].map(|it| (place(it.name), Gap::Table(it))),
     );
-    stores.gaps.push((place("__afterword_format"), Gap::FormatVersion));
+    system_tables.gaps.push((place("__afterword_format"), Gap::FormatVersion));
     let gaps = [RelayGap::Number, RelayGap::Done, RelayGap::Start, RelayGap::Index(RelayIndex::Unnumbered)];
-    stores.gaps.extend(gaps.map(|gap| (place("Lines"), Gap::Relay(polled.clone(), gap))));
-    expect_file!["golden/migrations.sql"].assert_eq(&(migration::statements::<SqlServer>(&stores).join("\n\n") + "\n"));
+    system_tables.gaps.extend(gaps.map(|gap| (place("Lines"), Gap::Relay(polled.clone(), gap))));
+    expect_file!["golden/migrations.sql"]
+        .assert_eq(&(migration::statements::<SqlServer>(&system_tables).join("\n\n") + "\n"));
 }
 
 #[test]
 fn of_delivery() {
-    let ledger = Ledger::<SqlServer>::of_outbox(&shop().tables[2]);
+    let sql = TableSql::<SqlServer>::of_outbox(&shop().tables[2]);
     let (sink, ids) =
         (&SinkScope { id: 5, deployment: String::new(), name: "hook".into(), dead_blocks: true }, &[1, 2]);
     let queries = [
-        ledger.unread_from(5, 1, 100),
-        ledger.unread_in_gaps(5, &[1..=9], ids, 100),
-        ledger.stamp(ids),
-        ledger.lock(ids),
-        ledger.claim(5, ids),
-        ledger.store(5, &[Delivery::new(1, OrderKey(-3), DeliveryState::Waiting)]),
-        ledger.promote(5, true, Some(&[OrderKey(-3)])),
-        ledger.due(sink, 0..=9, (0b101, &[]), 100),
-        ledger.queues(sink, vec![[-3, 9]]),
-        ledger.backlog(5, Some("acme")),
-        ledger.dead_groups(None, 9, 20),
-        ledger.noting_uncovered(5, ids, "[]"),
+        sql.unread_from(5, 1, 100),
+        sql.unread_in_gaps(5, &[1..=9], ids, 100),
+        sql.stamp(ids),
+        sql.lock(ids),
+        sql.claim(5, ids),
+        sql.store(5, &[Delivery::new(1, OrderKey(-3), DeliveryState::Waiting)]),
+        sql.promote(5, true, Some(&[OrderKey(-3)])),
+        sql.due(sink, 0..=9, (0b101, &[]), 100),
+        sql.queues(sink, vec![[-3, 9]]),
+        sql.backlog(5, Some("acme")),
+        sql.dead_groups(None, 9, 20),
+        sql.noting_uncovered(5, ids, "[]"),
     ];
-    let queries = queries.into_iter().chain(ledger.supersedable_by_key(5, &[[-3, 9]]));
-    expect_file!["golden/delivery.sql"].assert_eq(&script(queries.chain(ledger.settlement(&[5], ids))));
+    let queries = queries.into_iter().chain(sql.supersedable_by_key(5, &[[-3, 9]]));
+    expect_file!["golden/delivery.sql"].assert_eq(&script(queries.chain(sql.settlement(&[5], ids))));
 }

@@ -2,18 +2,20 @@
 
 use super::relay;
 use crate::db::sql::{Dialect, Index, NewRows, Upsert, join, quote};
-use crate::model::system_tables::{FORMAT_VERSION, Gap, Holds, Place, StoreColumn, StoreIndex, Stores, whole_columns};
+use crate::model::system_tables::{
+    FORMAT_VERSION, Gap, Holds, Place, SystemColumn, SystemIndex, SystemTables, whole_columns,
+};
 
-pub fn statements<D: Dialect>(stores: &Stores) -> Vec<String> {
-    let first = D::BEFORE_MIGRATION.filter(|_| !stores.gaps.is_empty()).map(str::to_owned);
-    first.into_iter().chain(stores.gaps.iter().flat_map(|(place, gap)| closing::<D>(place, gap))).collect()
+pub fn statements<D: Dialect>(system_tables: &SystemTables) -> Vec<String> {
+    let first = D::BEFORE_MIGRATION.filter(|_| !system_tables.gaps.is_empty()).map(str::to_owned);
+    first.into_iter().chain(system_tables.gaps.iter().flat_map(|(place, gap)| closing::<D>(place, gap))).collect()
 }
 
 fn closing<D: Dialect>(place: &Place, gap: &Gap) -> Vec<String> {
     let table = D::table(&place.schema, &place.name);
     let column =
-        |column: &StoreColumn, is_indexed| format!("{} {}", quote(column.name), D::store_column(*column, is_indexed));
-    let create_index = |index @ StoreIndex { columns, predicate, .. }: &StoreIndex, unbounded| {
+        |column: &SystemColumn, is_indexed| format!("{} {}", quote(column.name), D::system_column(*column, is_indexed));
+    let create_index = |index @ SystemIndex { columns, predicate, .. }: &SystemIndex, unbounded| {
         let (name, whole) = (&index.name(&place.name), whole_columns(columns, predicate));
         let predicate = &D::predicate(predicate);
         D::create_index(&table, &Index { name, columns, predicate, whole, unbounded, is_applications: false })
@@ -28,7 +30,7 @@ fn closing<D: Dialect>(place: &Place, gap: &Gap) -> Vec<String> {
             let body =
                 join(store.columns.iter().map(|it| column(it, indexed.contains(&it.name))).chain(key), ",\n    ");
             let create = D::create_table(&table, &format!("(\n    {body}\n)"));
-            let is_unbounded = |it: &&StoreColumn| it.holds == Holds::Json && !D::BOUNDS_INDEXED_JSON;
+            let is_unbounded = |it: &&SystemColumn| it.holds == Holds::Json && !D::BOUNDS_INDEXED_JSON;
             let unbounded = || store.columns.iter().filter(is_unbounded).map(|it| it.name).collect();
             [create].into_iter().chain(store.indexes.iter().map(|index| create_index(index, unbounded()))).collect()
         }

@@ -15,27 +15,27 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use super::{Epochs, Outbox, Prunable, Pruned, Queue, Spool, StallStore, Store};
+use super::{Epochs, LogStore, Outbox, Prunable, Pruned, Queue, StallStore, Store};
 use crate::db::sql::{Driver, Query, SqlDatabase, Workload};
 use crate::db::{Access, Database, Deadline};
 use crate::error::Result;
 use crate::model::catalog::Table;
 use crate::model::system_tables::change_sets::outbox::SUPPRESSED;
-use crate::model::system_tables::{FORMAT, LEASES, RELAYS, SINKS, Stores};
+use crate::model::system_tables::{FORMAT, LEASES, RELAYS, SINKS, SystemTables};
 use crate::value::{Kind, Row, Value};
 use epochs::{Series, SqlEpochs, TableEpochs};
-use events::{Ledger, SqlOutbox};
+use events::{SqlOutbox, TableSql};
 use stalls::SqlStallStore;
 
-pub use epochs::Checkpoints;
+pub use epochs::LocalStates;
 
 pub struct SqlStore<D> {
     database: SqlDatabase<D>,
-    local: Arc<Checkpoints>,
+    local: Arc<LocalStates>,
 }
 
 impl<D: Driver> SqlStore<D> {
-    pub fn open(driver: D, local: Arc<Checkpoints>) -> Arc<dyn Store> {
+    pub fn open(driver: D, local: Arc<LocalStates>) -> Arc<dyn Store> {
         Arc::new(Self { database: SqlDatabase(driver), local })
     }
 
@@ -102,27 +102,27 @@ impl<D: Driver> Store for SqlStore<D> {
         Ok(!self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?.is_empty())
     }
 
-    fn migration(&self, stores: &Stores) -> Vec<String> {
-        migration::statements::<D>(stores).into_iter().map(|statement| statement + D::STATEMENT_END).collect()
+    fn migration(&self, system_tables: &SystemTables) -> Vec<String> {
+        migration::statements::<D>(system_tables).into_iter().map(|statement| statement + D::STATEMENT_END).collect()
     }
 
-    async fn migrate(&self, stores: &Stores) -> Result<()> {
-        let statements = migration::statements::<D>(stores);
+    async fn migrate(&self, system_tables: &SystemTables) -> Result<()> {
+        let statements = migration::statements::<D>(system_tables);
         let queries = statements.into_iter().map(|text| Query::command(text, Vec::new())).collect();
         self.run(Access::Write, Workload::Requests, Deadline::distant(), queries).await.map(drop)
     }
 
     fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> Arc<dyn Outbox> {
-        let ledger = match queue {
-            Queue::Outbox(table) => Ledger::of_outbox(table),
-            Queue::Relay(polled) => Ledger::of_relay(polled),
+        let sql = match queue {
+            Queue::Outbox(table) => TableSql::of_outbox(table),
+            Queue::Relay(polled) => TableSql::of_relay(polled),
         };
         let series = Series::of_queue(queue, &self.local);
-        Arc::new(SqlOutbox::new(self, ledger, lease).with_epochs(series))
+        Arc::new(SqlOutbox::new(self, sql, lease).with_epochs(series))
     }
 
-    fn spool(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn Spool> {
-        Arc::new(SqlOutbox::new(self, Ledger::of_spool(schema, slot), lease))
+    fn log_store(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn LogStore> {
+        Arc::new(SqlOutbox::new(self, TableSql::of_retry_store(schema, slot), lease))
     }
 
     fn epochs(self: Arc<Self>, queue: Queue) -> Arc<dyn Epochs> {
@@ -148,8 +148,14 @@ impl<D: Driver> Store for SqlStore<D> {
         Arc::new(SqlStallStore::new(self, schema, deployment))
     }
 
-    async fn prune(&self, stores: &Stores, store: Prunable, cutoff: Timestamp, from: i64) -> Result<Pruned> {
-        retention::prune(self, stores, store, cutoff, from).await
+    async fn prune(
+        &self,
+        system_tables: &SystemTables,
+        store: Prunable,
+        cutoff: Timestamp,
+        from: i64,
+    ) -> Result<Pruned> {
+        retention::prune(self, system_tables, store, cutoff, from).await
     }
 }
 

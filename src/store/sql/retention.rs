@@ -10,8 +10,8 @@ use crate::db::sql::{Clauses, Dialect, Driver, MOST_LOCKS, Query, Session, Workl
 use crate::db::{Access, Deadline, Lock};
 use crate::error::Result;
 use crate::model::catalog::{GeneratedIds, Table};
-use crate::model::system_tables::change_sets::{ChangeStores, outbox, sets};
-use crate::model::system_tables::{DELIVERIES, SINKS, Stores};
+use crate::model::system_tables::change_sets::{ChangeSetTables, outbox, sets};
+use crate::model::system_tables::{DELIVERIES, SINKS, SystemTables};
 use crate::store::{Prunable, Pruned};
 use crate::value::{Kind, Value};
 
@@ -23,12 +23,12 @@ const SETS_PER_STEP: usize = 200;
 
 pub async fn prune<D: Driver>(
     database: &SqlStore<D>,
-    stores: &Stores,
+    system_tables: &SystemTables,
     store: Prunable,
     cutoff: Timestamp,
     from: i64,
 ) -> Result<Pruned> {
-    let (table, step) = match (store, &stores.outbox, &stores.changes) {
+    let (table, step) = match (store, &system_tables.outbox, &system_tables.changes) {
         (Prunable::Events, Some(outbox), _) => (outbox, EVENTS_PER_STEP),
         (Prunable::ChangeSets, _, Some(changes)) => (&changes.sets, SETS_PER_STEP),
         _ => return Ok(Pruned::default()),
@@ -36,9 +36,9 @@ pub async fn prune<D: Driver>(
     let step = if from == i64::MIN { FIRST_STEP } else { step };
     let (name, deadline) = (name::<D>(table), Deadline::distant());
     let is_expired = |params: &mut Vec<D::Param>| {
-        let is_done = match (store, &stores.changes) {
+        let is_done = match (store, &system_tables.changes) {
             (Prunable::ChangeSets, Some(changes)) => {
-                is_set_expired::<D>(params, changes, stores.outbox.as_ref(), cutoff)
+                is_set_expired::<D>(params, changes, system_tables.outbox.as_ref(), cutoff)
             }
             (_, changes) => is_event_expired::<D>(params, changes.as_ref(), cutoff),
         };
@@ -58,7 +58,7 @@ pub async fn prune<D: Driver>(
         D::integer(&mut params, from),
     );
     let look = Query::new(D::first(step, &query), params, vec![Kind::BigInt, Kind::Bool, Kind::Bool]);
-    let rows = database.run(Access::Snapshot, Workload::Delivery, deadline, vec![look]).await?;
+    let rows = database.run(Access::ConsistentRead, Workload::Delivery, deadline, vec![look]).await?;
     let mut ids: Vec<_> = rows.iter().filter(|row| row[1] == Value::Bool(true)).map(|row| integer(&row[0])).collect();
     let last = rows.get(step - 1).filter(|last| !ids.is_empty() || last[2] != Value::Bool(false));
     let next = last.and_then(|last| integer(&last[0]).checked_add(1));
@@ -70,11 +70,11 @@ pub async fn prune<D: Driver>(
     // Asked again under their locks, since a replay may have come between.
     let mut params = Vec::new();
     let condition = &format!("{} AND {}", D::among(&mut params, "t.id", &ids), is_expired(&mut params));
-    let from = &format!("{name} t{}", D::steer(None));
+    let from = &format!("{name} t{}", D::index_hint_for(None));
     let clauses = Clauses { outputs: "t.id", from, condition, order: "t.id", ..Clauses::default() };
     let text = D::locking(&mut params, clauses, Lock::RowAndKey, table.spare_column.as_deref());
     ids = integers(session.query(Query::of_integers(text, params, 1)).await?);
-    for query in deletions::<D>(stores, store, table, &ids) {
+    for query in deletions::<D>(system_tables, store, table, &ids) {
         session.query(query).await?;
     }
     session.commit().await.map(|()| Pruned { deleted: ids.len(), next })
@@ -85,7 +85,7 @@ fn name<D: Dialect>(table: &Table) -> String {
 }
 
 /// The condition that the set called `set` can still be undone, or awaits a reviewer.
-fn is_open<D: Dialect>(changes: &ChangeStores, set: &str) -> String {
+fn is_open<D: Dialect>(changes: &ChangeSetTables, set: &str) -> String {
     let decision = format!("SELECT decision FROM {} WHERE change_set_id = {set}.id", name::<D>(&changes.terms));
     let [held, partial, undoing, forced] = [sets::HELD, sets::PARTIAL, sets::UNDOING, sets::FORCED];
     format!("{set}.state IN ('{held}', '{partial}', '{undoing}') AND coalesce(({decision}), '') <> '{forced}'")
@@ -93,7 +93,7 @@ fn is_open<D: Dialect>(changes: &ChangeStores, set: &str) -> String {
 
 fn is_event_expired<D: Dialect>(
     params: &mut Vec<D::Param>,
-    changes: Option<&ChangeStores>,
+    changes: Option<&ChangeSetTables>,
     cutoff: Timestamp,
 ) -> String {
     let is_live = format!("NOT {}", D::is_set("t.dead"));
@@ -110,7 +110,7 @@ fn is_event_expired<D: Dialect>(
 
 fn is_set_expired<D: Dialect>(
     params: &mut Vec<D::Param>,
-    changes: &ChangeStores,
+    changes: &ChangeSetTables,
     outbox: Option<&Table>,
     cutoff: Timestamp,
 ) -> String {
@@ -137,15 +137,18 @@ fn is_set_expired<D: Dialect>(
 }
 
 /// The rows, and what the bookkeeping has on them.
-fn deletions<D: Dialect>(stores: &Stores, store: Prunable, table: &Table, ids: &[i64]) -> Vec<Query<D>> {
+fn deletions<D: Dialect>(system_tables: &SystemTables, store: Prunable, table: &Table, ids: &[i64]) -> Vec<Query<D>> {
     let delete = |from: String, column: &str, rest: &dyn Fn(&mut Vec<D::Param>) -> String| {
         let (mut params, is_key) = (Vec::new(), matches!(column, "id" | "event_id"));
-        let delete = D::delete("c", &format!("{from} AS c{}", if is_key { D::steer(None) } else { String::new() }));
+        let delete =
+            D::delete("c", &format!("{from} AS c{}", if is_key { D::index_hint_for(None) } else { String::new() }));
         let text = format!("{delete} WHERE {}{}", D::among(&mut params, column, ids), rest(&mut params));
         Query::command(text, params)
     };
     let all = |table: &Table, column| delete(name::<D>(table), column, &|_| String::new());
-    if let (Prunable::ChangeSets, Some(ChangeStores { deltas, terms, reversals, .. })) = (store, &stores.changes) {
+    if let (Prunable::ChangeSets, Some(ChangeSetTables { deltas, terms, reversals, .. })) =
+        (store, &system_tables.changes)
+    {
         let mut params = Vec::new();
         let own = format!("SELECT id FROM {} WHERE {}", name::<D>(deltas), D::among(&mut params, "change_set_id", ids));
         let text =
@@ -163,10 +166,14 @@ fn deletions<D: Dialect>(stores: &Stores, store: Prunable, table: &Table, ids: &
         format!(" AND state = 'accepted' AND {}", D::among_selected(params, "sink_id + 0", &own))
     });
     let mut queries = vec![all(table, "id"), finished];
-    if let Some((claims, _)) = stores.changes.as_ref().and_then(|changes| changes.delivery.as_ref()) {
+    if let Some((claims, _)) = system_tables.changes.as_ref().and_then(|changes| changes.delivery.as_ref()) {
         // A claim links an event with its compensation, and lasts as long as either.
         let [event, compensation] = ["event_id", "compensated_by"].map(|id| {
-            format!(" AND (SELECT 1 FROM {} t{} WHERE t.id = c.{id}) IS NULL", name::<D>(table), D::steer(None))
+            format!(
+                " AND (SELECT 1 FROM {} t{} WHERE t.id = c.{id}) IS NULL",
+                name::<D>(table),
+                D::index_hint_for(None)
+            )
         });
         let spent = |column| delete(name::<D>(claims), column, &|_| [&*event, &compensation].concat());
         queries.extend(["event_id", "compensated_by"].map(spent));

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::graph::{CascadeGraph, ForeignKey, Node};
+use super::graph::{CascadeGraph, CascadeKey, Node};
 use super::indexes::index_name;
 use super::row::{Cell, IndexedRow, parent_hash};
 use crate::error::{Error, Result};
@@ -11,7 +11,7 @@ use crate::model::Field;
 use crate::model::catalog::KeyAction;
 use crate::rules::PayloadMode;
 use crate::source::CaptureSettings;
-use crate::source::log::decode::table_decoder::{Layout, Origin};
+use crate::source::log::decode::table_decoder::{Origin, TableDecoder};
 use crate::source::log::protocol::{CommitId, Relation};
 use crate::source::log::session::Session;
 use crate::source::log::snapshot::task::BATCH;
@@ -31,7 +31,7 @@ pub struct Actions<'a> {
     pub settings: &'a CaptureSettings,
     pub position: &'a mut StreamPosition,
     /// Of the tables that actions have changed, which the binlog need not have declared.
-    pub layouts: &'a mut HashMap<String, Option<Layout>>,
+    pub table_decoders: &'a mut HashMap<String, Option<TableDecoder>>,
     pub origin: &'a Origin,
     pub events: &'a mut Vec<Event>,
     /// Rows of tables without a primary key wait for the end of the transaction.
@@ -44,7 +44,7 @@ pub struct Actions<'a> {
 
 /// What a foreign key does to the rows that reference a parent.
 struct Action<'a> {
-    key: &'a ForeignKey,
+    key: &'a CascadeKey,
     referenced: Vec<&'a Cell>,
     /// Their new values, unless they are deleted.
     assigned: Option<Vec<Cell>>,
@@ -99,7 +99,7 @@ impl Actions<'_> {
                 self.pass_over(action);
                 return Ok(());
             };
-            let stored = self.session.capture.spool.indexed_children(index, parent, limit).await?;
+            let stored = self.session.capture.log_store.indexed_children(index, parent, limit).await?;
             let (is_last, flushes) = (stored.len() < limit, self.flushes);
             let mut page = BTreeMap::from_iter(stored);
             page.extend(
@@ -227,15 +227,15 @@ impl Actions<'_> {
         if !self.position.admits(&node.table, self.origin.logged.position) {
             return self.position.resync_after_cascade(&node.table, "a foreign key acted on it while it was behind");
         }
-        let layout = self.layouts.entry(node.table.clone()).or_insert_with(|| {
-            let mut lineage = self.position.checkpoint.tables.get(&node.table)?.lineage.clone();
-            Layout::new(self.settings, &Relation::of_whole_rows(0, (**table).clone(), None), &mut lineage)
+        let table_decoder = self.table_decoders.entry(node.table.clone()).or_insert_with(|| {
+            let mut rename_history = self.position.checkpoint.tables.get(&node.table)?.rename_history.clone();
+            TableDecoder::new(self.settings, &Relation::of_whole_rows(0, (**table).clone(), None), &mut rename_history)
         });
         let mut origin = self.origin.clone();
         origin.logged.cascaded = Some(Cascaded { row: stable_hash([&node.table, id]), number: old.updates });
         let (old, new) = (old.image(node, table), new.map(|new| new.image(node, table)));
         let (op, images) = (if new.is_some() { Op::Update } else { Op::Delete }, (Some(&old), new.as_ref()));
-        match layout.as_ref().and_then(Layout::rows) {
+        match table_decoder.as_ref().and_then(TableDecoder::rows) {
             Some(rows) if rows.change(op, images, &origin, self.events).is_ok() => {
                 self.position.update_overlay(&node.table, |overlay| rows.record(op, images, &origin, overlay));
             }

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::event::{Op, stable_hash};
 use crate::model::catalog::KeyAction;
-use crate::model::{Link, Model, Table};
+use crate::model::{Model, Table};
 use crate::rules::PayloadMode;
 use crate::source::CaptureSettings;
 use crate::source::log::protocol::CollationWeights;
@@ -27,8 +27,8 @@ pub struct Node {
     pub moving: Vec<usize>,
     /// `columns` has all that its events show.
     pub is_whole: bool,
-    pub parents: Vec<Arc<ForeignKey>>,
-    pub children: Vec<Arc<ForeignKey>>,
+    pub parents: Vec<Arc<CascadeKey>>,
+    pub children: Vec<Arc<CascadeKey>>,
     /// Identifies what its index holds. It is stored.
     pub signature: i64,
 }
@@ -46,7 +46,7 @@ pub struct KeptColumn {
     pub is_padded: bool,
 }
 
-pub struct ForeignKey {
+pub struct CascadeKey {
     pub child: String,
     /// Positions in the child's and in the parent's `Node::columns`.
     pub columns: Vec<usize>,
@@ -57,7 +57,7 @@ pub struct ForeignKey {
     pub signature: i64,
 }
 
-fn has_action(link: &Link) -> bool {
+fn has_action(link: &ForeignKey) -> bool {
     [link.on_delete, link.on_update] != [KeyAction::Refuse; 2]
 }
 
@@ -66,7 +66,7 @@ pub fn follows_rows(table: &Table) -> bool {
 }
 
 /// The foreign keys that act on a captured table, or that can set off or disturb one which does.
-pub fn relevant_links(model: &Model) -> Vec<&Link> {
+pub fn relevant_links(model: &Model) -> Vec<&ForeignKey> {
     let acting = model.links.iter().filter(|link| has_action(link));
     let (mut found, mut others): (Vec<_>, Vec<_>) = acting.partition(|link| follows_rows(&model.tables[link.child]));
     let mut next = 0;
@@ -88,7 +88,7 @@ pub fn key_collations(model: &Model) -> impl Iterator<Item = &str> {
     columns.filter_map(|column| column.collation.as_deref()).filter(|name| !name.ends_with("_bin"))
 }
 
-fn link_signature(model: &Model, link: &Link) -> i64 {
+fn link_signature(model: &Model, link: &ForeignKey) -> i64 {
     let side = |table: usize, columns: &[usize]| {
         let table = &model.tables[table];
         json!([table.aggregate, Vec::from_iter(columns.iter().map(|&column| &table.columns[column].name))])
@@ -107,7 +107,7 @@ impl CascadeGraph {
             BTreeMap::from_iter(ids.iter().map(|&id| (id, Node::new(settings, &model.tables[id], &links, collations))));
         for link in links {
             let positions = |table: usize, columns: &[usize]| nodes[&table].positions(&model.tables[table], columns);
-            let key = Arc::new(ForeignKey {
+            let key = Arc::new(CascadeKey {
                 child: model.tables[link.child].aggregate.clone(),
                 columns: positions(link.child, &link.columns),
                 referenced: positions(link.parent, &link.referenced),
@@ -154,7 +154,7 @@ impl Node {
     fn new(
         settings: &CaptureSettings,
         table: &Table,
-        links: &[&Link],
+        links: &[&ForeignKey],
         collations: &HashMap<String, Arc<CollationWeights>>,
     ) -> Self {
         let rule = table.events.as_ref().filter(|_| follows_rows(table));
@@ -216,7 +216,7 @@ impl Node {
     }
 }
 
-impl ForeignKey {
+impl CascadeKey {
     /// A key that acts only on updates gets no index. Many schemas give each key such an action, and never use it.
     pub fn is_indexed(&self) -> bool {
         self.on_delete != KeyAction::Refuse

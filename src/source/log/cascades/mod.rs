@@ -16,8 +16,8 @@ mod row;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::decode::Transcriber;
-use super::decode::table_decoder::Layout;
+use super::decode::ChangeDecoder;
+use super::decode::table_decoder::TableDecoder;
 use super::protocol::{CollationWeights, Image, Log, Message};
 use super::session::Session;
 use super::stream_position::StreamPosition;
@@ -41,7 +41,7 @@ pub struct Cascades {
     collations: HashMap<String, Arc<CollationWeights>>,
     /// By the stream's ids, the tables of the graph that it has declared.
     relations: HashMap<u32, RowReader>,
-    layouts: HashMap<String, Option<Layout>>,
+    table_decoders: HashMap<String, Option<TableDecoder>>,
 }
 
 /// Takes what a node keeps from the rows of its table, as the log or a snapshot describes that.
@@ -97,7 +97,7 @@ impl Cascades {
         }
         let graph = CascadeGraph::of(settings, &self.collations);
         position.follow_graph(&graph);
-        self.layouts.clear();
+        self.table_decoders.clear();
         !std::mem::replace(&mut self.graph, graph).is_same(&self.graph)
     }
 
@@ -112,7 +112,7 @@ impl Cascades {
     pub async fn follow(
         &mut self,
         message: &Message<'_>,
-        transcriber: &mut Transcriber,
+        decoder: &mut ChangeDecoder,
         position: &mut StreamPosition,
         session: &Session,
         settings: &CaptureSettings,
@@ -124,16 +124,16 @@ impl Cascades {
             };
         }
         // A stream that has gone back for a table that is behind repeats what was followed before.
-        let is_new = position.is_new(transcriber.origin.logged.position);
+        let is_new = position.is_new(decoder.origin.logged.position);
         let mut actions = Actions {
             graph: &self.graph,
             session,
             settings,
             position,
-            layouts: &mut self.layouts,
-            has_deferred_rows: transcriber.has_deferred_rows(),
-            origin: &transcriber.origin,
-            events: &mut transcriber.events,
+            table_decoders: &mut self.table_decoders,
+            has_deferred_rows: decoder.has_deferred_rows(),
+            origin: &decoder.origin,
+            events: &mut decoder.events,
             path: Vec::new(),
             flushes: 0,
         };

@@ -6,7 +6,7 @@ use aws_lc_rs::digest;
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
 
-use super::graph::{ForeignKey, KeptColumn, Node};
+use super::graph::{CascadeKey, KeptColumn, Node};
 use crate::event::stable_hash;
 use crate::model::catalog::Table;
 use crate::source::log::protocol::Image;
@@ -117,7 +117,7 @@ pub fn column_positions(node: &Node, table: &Table) -> Vec<Option<usize>> {
 }
 
 /// Under which the index has the children that reference these values. `None` if one is NULL, which references nothing.
-pub fn parent_hash(key: &ForeignKey, child: &Node, values: &[&Cell]) -> Option<i64> {
+pub fn parent_hash(key: &CascadeKey, child: &Node, values: &[&Cell]) -> Option<i64> {
     let hash =
         |(cell, &at): (&&Cell, &usize)| (!cell.is_null()).then(|| cell.loose_hash(&child.columns[at]).to_string());
     let hashes = values.iter().zip(&key.columns).map(hash).collect::<Option<Vec<_>>>()?;

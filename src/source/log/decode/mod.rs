@@ -11,26 +11,26 @@ use super::checkpoint::LastCommit;
 use super::markers::marker;
 use super::partitions;
 use super::protocol::{Changes, Image, LargeValues, Message, PartitionStatement, Relation};
-use super::rename_history::Lineage;
+use super::rename_history::RenameHistory;
 use super::snapshot::merge::now_micros;
 use super::snapshot::queue::SnapshotKind;
 use super::stream_position::StreamPosition;
 use crate::event::{Audience, Event, Logged, Op, RESYNC_BEGIN, RESYNC_END};
-use crate::model::system_tables::BOOKKEEPING_PREFIX;
+use crate::model::system_tables::SYSTEM_TABLE_PREFIX;
 use crate::problem::without_controls;
 use crate::source::{CaptureSettings, Guarded};
 use crate::value::temporal;
 use deferred_keys::{Arrival, Buffered, DeferredKeys, Written};
 use recent_tenants::RecentTenants;
 use rows::RowEvents;
-use table_decoder::{Layout, Origin};
+use table_decoder::{Origin, TableDecoder};
 
 /// A change of key or of tenant makes two events.
 const PLACES_PER_CHANGE: u64 = 2;
 
 #[derive(Default)]
-pub struct Transcriber {
-    layouts: HashMap<u32, Layout>,
+pub struct ChangeDecoder {
+    table_decoders: HashMap<u32, TableDecoder>,
     /// Afterword's own, which a publication of all tables has too.
     system_tables: HashSet<u32>,
     /// Of the next change.
@@ -48,7 +48,7 @@ pub struct Transcriber {
     pub loss: Option<&'static str>,
 }
 
-impl Transcriber {
+impl ChangeDecoder {
     pub fn take(&mut self, message: Message, position: &mut StreamPosition, settings: &CaptureSettings) {
         match message {
             Message::Begin { commit, txid, micros, coordinates, end } => {
@@ -61,7 +61,7 @@ impl Transcriber {
                     ..Logged::default()
                 };
                 self.origin = Origin { logged, time: Some(temporal::utc_text(micros.into()).into()) };
-                position.begin(LastCommit { lsn: commit, micros: Some(micros), anchor: end });
+                position.begin(LastCommit { lsn: commit, micros: Some(micros), binlog_position: end });
             }
             Message::Reached(lsn) => {
                 self.commit(position);
@@ -73,9 +73,9 @@ impl Transcriber {
             Message::Lost(why) => self.loss = Some(why),
             Message::ForeignKeysAltered { .. } => {}
             Message::Place(place) => self.origin.logged.position.place = place,
-            Message::Anchored { anchor, is_passing } => {
+            Message::Anchored { binlog_position, is_passing } => {
                 self.commit(position);
-                position.anchor(anchor, is_passing);
+                position.binlog_position(binlog_position, is_passing);
             }
             Message::Renamed { table, former, name, has_still } => {
                 let is_guarded = |column: &str| {
@@ -85,8 +85,8 @@ impl Transcriber {
                         .is_some_and(|it| settings.guarded_columns(it).any(|it| it.eq_ignore_ascii_case(column)))
                 };
                 let Some(record) = position.checkpoint.record(&table) else { return };
-                if is_guarded(&former) || record.lineage.secrets.contains(&former) {
-                    record.lineage.secrets.insert(name.clone());
+                if is_guarded(&former) || record.rename_history.secrets.contains(&former) {
+                    record.rename_history.secrets.insert(name.clone());
                     if has_still && !is_guarded(&name) && position.admits(&table, self.origin.logged.position) {
                         self.stop(&table, Guarded::vanished(&former), position);
                     }
@@ -153,12 +153,12 @@ impl Transcriber {
     fn note_partition(&mut self, relation: u32, position: &mut StreamPosition) {
         let [Some(partition), parent] = std::mem::take(&mut self.just_declared) else { return };
         let at = self.origin.logged.position;
-        if let Some(layout) = self.layouts.get(&relation)
-            && (if partition == relation { layout.is_partition } else { parent == Some(relation) })
-            && position.checkpoint.anchor.is_none()
-            && position.admits(&layout.aggregate, at)
+        if let Some(table_decoder) = self.table_decoders.get(&relation)
+            && (if partition == relation { table_decoder.is_partition } else { parent == Some(relation) })
+            && position.checkpoint.binlog_position.is_none()
+            && position.admits(&table_decoder.aggregate, at)
         {
-            partitions::note_change(&layout.aggregate, partition.into(), at.lsn, position);
+            partitions::note_change(&table_decoder.aggregate, partition.into(), at.lsn, position);
         }
     }
 
@@ -170,18 +170,22 @@ impl Transcriber {
             position,
             |it, origin, out| if it.is_partition { Ok(()) } else { it.truncate(origin, out) },
         );
-        let Some(layout) = self.layouts.get(&relation).filter(|layout| is_sent && !layout.is_partition) else { return };
-        position.interrupt_snapshot(&layout.aggregate);
-        partitions::note_truncate(&layout.aggregate, self.origin.logged.txid.unwrap_or(0), position);
-        if layout.rows().is_some_and(RowEvents::has_tenants)
+        let Some(table_decoder) =
+            self.table_decoders.get(&relation).filter(|table_decoder| is_sent && !table_decoder.is_partition)
+        else {
+            return;
+        };
+        position.interrupt_snapshot(&table_decoder.aggregate);
+        partitions::note_truncate(&table_decoder.aggregate, self.origin.logged.txid.unwrap_or(0), position);
+        if table_decoder.rows().is_some_and(RowEvents::has_tenants)
             && let Some(truncate) = self.events.get_mut(earlier).and_then(|event| event.logged.as_mut())
         {
             truncate.audience = Audience::Unbound;
             position.advance(self.origin.logged.position);
             let mut markers = Vec::from_iter(
-                [RESYNC_BEGIN, RESYNC_END].iter().filter_map(|op| marker(settings, &layout.aggregate, op)),
+                [RESYNC_BEGIN, RESYNC_END].iter().filter_map(|op| marker(settings, &table_decoder.aggregate, op)),
             );
-            position.place(&layout.aggregate, &mut markers, Audience::BoundToTenant, now_micros());
+            position.place(&table_decoder.aggregate, &mut markers, Audience::BoundToTenant, now_micros());
             self.events.extend(markers);
         }
     }
@@ -199,24 +203,24 @@ impl Transcriber {
 
     fn declare(&mut self, mut relation: Box<Relation>, position: &mut StreamPosition, settings: &CaptureSettings) {
         self.just_declared = [Some(relation.id), self.just_declared[0]];
-        self.system_tables.extend(relation.table.name.starts_with(BOOKKEEPING_PREFIX).then_some(relation.id));
+        self.system_tables.extend(relation.table.name.starts_with(SYSTEM_TABLE_PREFIX).then_some(relation.id));
         if self.deferred_keys.note_relation(&relation) {
             let arrivals = self.deferred_keys.release(|it| it == relation.id);
             self.add_arrivals(arrivals, position);
         }
-        let Some(layout) = self.layout(&mut relation, position, settings) else {
-            self.layouts.remove(&relation.id);
+        let Some(table_decoder) = self.table_decoder(&mut relation, position, settings) else {
+            self.table_decoders.remove(&relation.id);
             return;
         };
         position.note_logged_columns(&relation, self.origin.logged.position, settings);
-        self.has_doubts |= layout.cause_of_stop().is_some() || !settings.model.logs(&layout.aggregate);
-        if let Some(rows) = layout.rows() {
+        self.has_doubts |= table_decoder.cause_of_stop().is_some() || !settings.model.logs(&table_decoder.aggregate);
+        if let Some(rows) = table_decoder.rows() {
             self.large_values = rows.large_values().map(|wanted| (relation.id, wanted));
             if rows.lacks_old_tenant {
-                self.recent_tenants.watch(&layout.aggregate);
+                self.recent_tenants.watch(&table_decoder.aggregate);
             }
         }
-        self.layouts.insert(relation.id, layout);
+        self.table_decoders.insert(relation.id, table_decoder);
     }
 
     fn change(
@@ -229,12 +233,12 @@ impl Transcriber {
         if !self.system_tables.contains(&relation) {
             position.note_change();
         }
-        let layout = self.layouts.get(&relation);
-        let watched = layout.filter(|it| self.recent_tenants.watches(&it.aggregate));
+        let table_decoder = self.table_decoders.get(&relation);
+        let watched = table_decoder.filter(|it| self.recent_tenants.watches(&it.aggregate));
         let columns = watched.and_then(|it| it.rows()?.key_and_tenant());
         let completed = columns.and_then(|columns| self.recent_tenants.complete(relation, columns, op, (old, new)));
         let old = completed.as_ref().or(old);
-        let Some(key) = layout.and_then(|layout| layout.rows()?.deferred_key()) else {
+        let Some(key) = table_decoder.and_then(|table_decoder| table_decoder.rows()?.deferred_key()) else {
             return self.add_change(relation, op, (old, new), position);
         };
         let written = Written { place: self.origin.logged.position.place, lsn: self.origin.logged.written_at };
@@ -282,7 +286,7 @@ impl Transcriber {
 
     /// Asks for a snapshot, which puts a consumer's copy right where the events may not.
     fn read_again(&self, relation: u32, kind: SnapshotKind, cause: &str, position: &mut StreamPosition) {
-        if let Some(Layout { aggregate, .. }) = self.layouts.get(&relation)
+        if let Some(TableDecoder { aggregate, .. }) = self.table_decoders.get(&relation)
             && position.admits(aggregate, self.origin.logged.position)
             && position.request_snapshot(aggregate, kind)
         {
@@ -291,31 +295,32 @@ impl Transcriber {
     }
 
     /// A table's changes go by the name that the rules know it by, unless another captured table has theirs.
-    fn layout(
+    fn table_decoder(
         &mut self,
         relation: &mut Relation,
         position: &mut StreamPosition,
         settings: &CaptureSettings,
-    ) -> Option<Layout> {
+    ) -> Option<TableDecoder> {
         let (model, name, at) = (&settings.model, relation.table.full_name(), self.origin.logged.position.lsn);
         let by_object = model.table_of_object(relation.table.object_id);
         if let Some(known) = by_object.filter(|known| known.aggregate != name && !model.logs(&name)) {
             self.has_doubts = true;
             let record = position.checkpoint.tables.get(&known.aggregate).filter(|_| known.logged().is_some());
-            if record.is_some_and(|record| record.lineage.owns(&relation.table, at)) {
+            if record.is_some_and(|record| record.rename_history.owns(&relation.table, at)) {
                 if relation.present.as_ref().is_none_or(|present| present.full_name() != known.aggregate) {
                     let why = format!("it has been renamed to `{name}`: correct the rules, and send SIGHUP");
-                    return Some(Layout::stopped(known, why));
+                    return Some(TableDecoder::stopped(known, why));
                 }
                 (relation.table.schema, relation.table.name) = (known.schema.clone(), known.name.clone());
             } else if settings.guarded_columns(known).next().is_some() {
                 return None;
             }
         }
-        let (record, unknown) = (position.checkpoint.record(&relation.table.full_name()), &mut Lineage::default());
-        let lineage = record.map_or(unknown, |record| &mut record.lineage);
-        lineage.note_logged(&relation.table, at);
-        Layout::new(settings, relation, lineage)
+        let (record, unknown) =
+            (position.checkpoint.record(&relation.table.full_name()), &mut RenameHistory::default());
+        let rename_history = record.map_or(unknown, |record| &mut record.rename_history);
+        rename_history.note_logged(&relation.table, at);
+        TableDecoder::new(settings, relation, rename_history)
     }
 
     fn add_change(
@@ -325,12 +330,14 @@ impl Transcriber {
         rows: (Option<&Image>, Option<&Image>),
         position: &mut StreamPosition,
     ) {
-        let is_sent = self.add(relation, position, |layout, origin, out| layout.change(op, rows, origin, out));
+        let is_sent =
+            self.add(relation, position, |table_decoder, origin, out| table_decoder.change(op, rows, origin, out));
         if is_sent
             && position.snapshotting().is_some()
-            && let Some((layout, events)) = self.layouts.get(&relation).and_then(|it| Some((it, it.rows()?)))
+            && let Some((table_decoder, events)) =
+                self.table_decoders.get(&relation).and_then(|it| Some((it, it.rows()?)))
         {
-            position.update_overlay(&layout.aggregate, |overlay| events.record(op, rows, &self.origin, overlay));
+            position.update_overlay(&table_decoder.aggregate, |overlay| events.record(op, rows, &self.origin, overlay));
         }
     }
 
@@ -339,14 +346,15 @@ impl Transcriber {
         &mut self,
         relation: u32,
         position: &mut StreamPosition,
-        write: impl FnOnce(&Layout, &Origin, &mut Vec<Event>) -> Result<(), String>,
+        write: impl FnOnce(&TableDecoder, &Origin, &mut Vec<Event>) -> Result<(), String>,
     ) -> bool {
         let (at, earlier) = (self.origin.logged.position, self.events.len());
-        let layout = self.layouts.get(&relation).filter(|layout| position.admits(&layout.aggregate, at));
-        let outcome = layout.map(|layout| write(layout, &self.origin, &mut self.events));
-        if let Some((layout, Err(why))) = layout.zip(outcome.clone()) {
+        let table_decoder =
+            self.table_decoders.get(&relation).filter(|table_decoder| position.admits(&table_decoder.aggregate, at));
+        let outcome = table_decoder.map(|table_decoder| write(table_decoder, &self.origin, &mut self.events));
+        if let Some((table_decoder, Err(why))) = table_decoder.zip(outcome.clone()) {
             self.events.truncate(earlier);
-            self.stop(&layout.aggregate, why, position);
+            self.stop(&table_decoder.aggregate, why, position);
         }
         self.origin.logged.position.place += PLACES_PER_CHANGE;
         outcome == Some(Ok(()))

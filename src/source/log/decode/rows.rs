@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::table_decoder::Origin;
-use crate::event::{self, Event, Extras, Op, OrderKey, READ, Shape, TRUNCATE};
+use crate::event::{self, Event, EventSchema, Extras, Op, OrderKey, READ, TRUNCATE};
 use crate::model::{EventRule, Field, Table};
 use crate::rules::PayloadMode;
 use crate::source::log::protocol::{CommitId, Image, LargeValues, Relation};
@@ -28,7 +28,7 @@ pub struct RowEvents {
     tenant: Option<usize>,
     tenant_equality: Equality,
     soft_delete: Option<usize>,
-    shape: Arc<Shape>,
+    shape: Arc<EventSchema>,
     has_old_key: bool,
     has_old_row: bool,
     pub lacks_old_tenant: bool,

@@ -6,12 +6,12 @@ use super::rows::RowEvents;
 use crate::event::{Event, Logged, Op};
 use crate::model::{Table, catalog};
 use crate::source::log::protocol::{Image, Relation};
-use crate::source::log::rename_history::Lineage;
+use crate::source::log::rename_history::RenameHistory;
 use crate::source::relay::RelayDescriber;
 use crate::source::{CaptureSettings, Guarded};
 use crate::value::{Kind, Value, json};
 
-pub struct Layout {
+pub struct TableDecoder {
     pub aggregate: String,
     /// A partition's truncate is not its parent's.
     pub is_partition: bool,
@@ -31,28 +31,28 @@ pub struct Origin {
     pub time: Option<Arc<str>>,
 }
 
-impl Layout {
+impl TableDecoder {
     /// `None` if the rules do not capture the table.
-    pub fn new(settings: &CaptureSettings, relation: &Relation, lineage: &mut Lineage) -> Option<Self> {
+    pub fn new(settings: &CaptureSettings, relation: &Relation, rename_history: &mut RenameHistory) -> Option<Self> {
         let (model, aggregate) = (&settings.model, relation.table.full_name());
         let known = model.table_named(&aggregate);
         if known.is_some_and(|table| table.logged().is_none()) {
             return None;
         }
         let mut shape = relation.table.clone();
-        known.iter().for_each(|known| lineage.update_names(&mut shape, known));
+        known.iter().for_each(|known| rename_history.update_names(&mut shape, known));
         if shape.key.is_empty() {
             let names = || shape.column_names().zip(relation.table.column_names());
             let position = |name: &String| names().position(|(now, then)| name == now || name == then);
-            shape.key = lineage.key.iter().map(position).collect::<Option<_>>().unwrap_or_default();
+            shape.key = rename_history.key.iter().map(position).collect::<Option<_>>().unwrap_or_default();
         }
         let ancestors = || relation.ancestors.iter().filter_map(|id| model.table_of_object(Some(*id)));
         let guarded = match known {
-            Some(known) => withhold(settings, known, relation, lineage, &mut shape),
+            Some(known) => withhold(settings, known, relation, rename_history, &mut shape),
             None => {
                 // A table that is new, or gone again, may be a copy.
                 let copied = model.secrets_copied_to(&shape, &settings.rules);
-                hide(&mut shape, |name| copied.contains(name) || lineage.secrets.contains(name));
+                hide(&mut shape, |name| copied.contains(name) || rename_history.secrets.contains(name));
                 Ok(())
             }
         };
@@ -77,7 +77,7 @@ impl Layout {
             Err(why) => Err(why),
         };
         if form.is_ok() {
-            lineage.note_key(&shape);
+            rename_history.note_key(&shape);
         }
         Some(Self { aggregate, is_partition: relation.is_partition, form })
     }
@@ -137,7 +137,7 @@ fn withhold(
     settings: &CaptureSettings,
     known: &Table,
     relation: &Relation,
-    lineage: &Lineage,
+    rename_history: &RenameHistory,
     shape: &mut catalog::Table,
 ) -> Result<(), String> {
     let present = relation.present.as_ref().unwrap_or(known);
@@ -160,7 +160,8 @@ fn withhold(
             .is_some_and(|at| known.hidden_columns[at] || known.unsent_copies.contains(&at));
         // These changes are older than a secret column, or than its present name.
         let may_be_secret = lacks_a_secret && !is_in(present, &column.name);
-        let was_secret = lineage.secrets.contains(&column.name) && (lacks_a_secret || !is_in(known, &column.name));
+        let was_secret =
+            rename_history.secrets.contains(&column.name) && (lacks_a_secret || !is_in(known, &column.name));
         column.is_readable = !(is_hidden || may_be_secret || was_secret);
     }
     Ok(())

@@ -14,7 +14,7 @@ const DEPTH: usize = 101;
 const MOST_GROWTH: usize = 16;
 
 #[derive(Clone, Copy)]
-struct Room {
+struct BatchLimit {
     depth: usize,
     /// The length that the text must stay within.
     end: usize,
@@ -23,10 +23,10 @@ struct Room {
 pub fn write(document: &[u8], out: &mut String) -> Option<()> {
     // A NOT NULL column that was added to a table is empty in the rows that it had.
     let (kind, value) = document.split_first().unwrap_or((&4, &[0]));
-    write_value(*kind, Bytes(value), Room { depth: DEPTH, end: out.len() + MOST_GROWTH * document.len() }, out)
+    write_value(*kind, Bytes(value), BatchLimit { depth: DEPTH, end: out.len() + MOST_GROWTH * document.len() }, out)
 }
 
-fn write_value(kind: u8, mut value: Bytes, room: Room, out: &mut String) -> Option<()> {
+fn write_value(kind: u8, mut value: Bytes, room: BatchLimit, out: &mut String) -> Option<()> {
     match kind {
         0..=3 => write_container(value.0, kind < 2, if kind & 1 == 0 { 2 } else { 4 }, room, out)?,
         4 => out.push_str(["null", "true", "false"].get(usize::from(value.byte()?))?),
@@ -54,8 +54,8 @@ fn counted<'a>(value: &mut Bytes<'a>) -> Option<&'a [u8]> {
 }
 
 /// A count and a size, an entry for each key and for each value, and what the entries point at.
-fn write_container(whole: &[u8], is_object: bool, width: usize, room: Room, out: &mut String) -> Option<()> {
-    let room = Room { depth: room.depth.checked_sub(1)?, ..room };
+fn write_container(whole: &[u8], is_object: bool, width: usize, room: BatchLimit, out: &mut String) -> Option<()> {
+    let room = BatchLimit { depth: room.depth.checked_sub(1)?, ..room };
     let mut entries = Bytes(whole);
     let (count, _size) = (entries.little(width)? as usize, entries.little(width)?);
     let mut keys = Bytes(entries.take(if is_object { count.checked_mul(width + 2)? } else { 0 })?);

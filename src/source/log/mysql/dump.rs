@@ -22,7 +22,7 @@ use crate::db::mysql::errors;
 use crate::db::mysql::values::quoted;
 use crate::error::{Code, Error, Result};
 use crate::event::{Coordinates, Lsn};
-use crate::source::log::protocol::Anchor;
+use crate::source::log::protocol::BinlogPosition;
 
 pub mod kind {
     pub const QUERY: u8 = 2;
@@ -119,8 +119,8 @@ pub fn file_number(file: &str) -> u32 {
     file.rsplit('.').next().and_then(|digits| digits.parse().ok()).unwrap_or(0)
 }
 
-pub fn shift_of(anchor: &Anchor) -> i64 {
-    (anchor.lsn.0 >> 32).cast_signed() - i64::from(file_number(&anchor.file))
+pub fn shift_of(binlog_position: &BinlogPosition) -> i64 {
+    (binlog_position.lsn.0 >> 32).cast_signed() - i64::from(file_number(&binlog_position.file))
 }
 
 pub fn lsn(file: &str, offset: u32, shift: i64) -> Lsn {
@@ -152,12 +152,16 @@ impl Transaction {
 
 impl Dump {
     /// The anchor's `origin` is not looked at.
-    pub async fn at(address: &Address, anchor: &Anchor, until: Until) -> Result<Self> {
-        let request = request(until).with_filename(anchor.file.as_bytes()).with_pos(anchor.offset().into());
+    pub async fn at(address: &Address, binlog_position: &BinlogPosition, until: Until) -> Result<Self> {
+        let request =
+            request(until).with_filename(binlog_position.file.as_bytes()).with_pos(binlog_position.offset().into());
         let mut dump = Self::start(Connection::open(address).await?, SETTINGS, request).await?;
-        (dump.file, dump.shift, dump.gtids) =
-            (anchor.file.clone(), shift_of(anchor), anchor.gtids.as_deref().and_then(Gtids::parse));
-        (dump.offset, dump.lsn) = (anchor.offset(), anchor.lsn);
+        (dump.file, dump.shift, dump.gtids) = (
+            binlog_position.file.clone(),
+            shift_of(binlog_position),
+            binlog_position.gtids.as_deref().and_then(Gtids::parse),
+        );
+        (dump.offset, dump.lsn) = (binlog_position.offset(), binlog_position.lsn);
         // The name in the first event may have a checksum attached.
         dump.read().await?;
         dump.next().await?.filter(|step| step.kind == kind::FORMAT).ok_or_else(corrupt)?;
@@ -216,9 +220,9 @@ impl Dump {
     }
 
     /// `None` where reading could not start.
-    pub fn anchor(&self) -> Option<Anchor> {
+    pub fn binlog_position(&self) -> Option<BinlogPosition> {
         let origin = self.origin.filter(|_| self.current.is_none() && !self.has_wrapped)?;
-        Some(Anchor {
+        Some(BinlogPosition {
             lsn: self.lsn,
             file: self.file.clone(),
             origin,

@@ -8,18 +8,18 @@ use super::positions::{Files, bare};
 use super::transaction_buffer::Held;
 use crate::db::mysql::Mysql;
 use crate::error::Result;
-use crate::source::log::protocol::Anchor;
+use crate::source::log::protocol::BinlogPosition;
 
 pub struct EarlierPrepares {
     database: Arc<Mysql>,
     /// Of the stream.
-    start: Anchor,
+    start: BinlogPosition,
     /// For each file that has been searched, from the start's back, the transactions that are prepared at its end.
     searched: Vec<Commits>,
 }
 
 impl EarlierPrepares {
-    pub fn new(database: Arc<Mysql>, start: Anchor) -> Self {
+    pub fn new(database: Arc<Mysql>, start: BinlogPosition) -> Self {
         Self { database, start, searched: Vec::new() }
     }
 

@@ -28,8 +28,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::protocol::{
-    Anchor, Changes, CollationWeights, Following, Inspection, Log, PartitionLook, PartitionQuery, PlaceKeeping,
-    TableReader,
+    BinlogPosition, Changes, CollationWeights, Following, Inspection, Log, PartitionLook, PartitionQuery,
+    PositionTracking, TableReader,
 };
 use crate::db::mysql::Mysql;
 use crate::db::mysql::address::Address;
@@ -49,8 +49,8 @@ pub struct Binlog {
     server_id: Option<u32>,
 }
 
-fn required(anchor: Option<&Anchor>) -> Result<&Anchor> {
-    anchor.ok_or_else(|| Error::internal("the checkpoint is not that of a binlog: run `afterword log reset`"))
+fn required(binlog_position: Option<&BinlogPosition>) -> Result<&BinlogPosition> {
+    binlog_position.ok_or_else(|| Error::internal("the checkpoint is not that of a binlog: run `afterword log reset`"))
 }
 
 impl Binlog {
@@ -66,15 +66,15 @@ impl Binlog {
         let folding = self.database.autocommit().await?.integers("SELECT @@lower_case_table_names".into()).await?;
         let (commits, decoder) =
             (Commits::new(tables.into_iter().collect(), folding != [0]), Decoder::new(self.database.clone(), &dump));
-        let earlier = EarlierPrepares::new(self.database.clone(), dump.anchor().ok_or_else(dump::corrupt)?);
+        let earlier = EarlierPrepares::new(self.database.clone(), dump.binlog_position().ok_or_else(dump::corrupt)?);
         Ok(Box::new(Stream::start(dump, commits, earlier, decoder, from)))
     }
 }
 
 #[async_trait]
 impl Log for Binlog {
-    fn place_keeping(&self) -> PlaceKeeping<'_> {
-        PlaceKeeping::Anchors(self)
+    fn position_tracking(&self) -> PositionTracking<'_> {
+        PositionTracking::BinlogPositions(self)
     }
 
     async fn omits_cascades(&self) -> Result<bool> {
@@ -89,10 +89,15 @@ impl Log for Binlog {
         setup::inspect(&mut self.database.autocommit().await?, tables).await
     }
 
-    async fn stream(&self, from: Lsn, anchor: Option<&Anchor>, following: Following) -> Result<Box<dyn Changes>> {
-        let anchor = required(anchor)?;
-        let dump = Dump::at(self.address(), anchor, Until::Dropped(self.server_id)).await?;
-        if dump.anchor().is_none_or(|found| found.origin != anchor.origin) {
+    async fn stream(
+        &self,
+        from: Lsn,
+        binlog_position: Option<&BinlogPosition>,
+        following: Following,
+    ) -> Result<Box<dyn Changes>> {
+        let binlog_position = required(binlog_position)?;
+        let dump = Dump::at(self.address(), binlog_position, Until::Dropped(self.server_id)).await?;
+        if dump.binlog_position().is_none_or(|found| found.origin != binlog_position.origin) {
             return Err(Error::unavailable("the binlog has been replaced"));
         }
         self.follow(dump, following.tables, from).await
@@ -107,12 +112,12 @@ impl Log for Binlog {
     async fn partitions(
         &self,
         queries: &[PartitionQuery<'_>],
-        anchor: Option<&Anchor>,
+        binlog_position: Option<&BinlogPosition>,
     ) -> Result<Vec<Option<PartitionLook>>> {
-        self.partition_looks(queries, required(anchor)?).await
+        self.partition_looks(queries, required(binlog_position)?).await
     }
 
-    async fn table_reader(&self, anchor: Option<&Anchor>) -> Result<Box<dyn TableReader>> {
-        Ok(Box::new(snapshot::Reader::connect(self, required(anchor)?).await?))
+    async fn table_reader(&self, binlog_position: Option<&BinlogPosition>) -> Result<Box<dyn TableReader>> {
+        Ok(Box::new(snapshot::Reader::connect(self, required(binlog_position)?).await?))
     }
 }

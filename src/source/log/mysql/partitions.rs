@@ -6,8 +6,8 @@ use crate::db::mysql::values::{self, quoted};
 use crate::error::Result;
 use crate::model::catalog::{Column, Table};
 use crate::source::log::protocol::{
-    Anchor, Anchors, Bound, BoundValue, Constant, Partition, PartitionChange, PartitionLook, PartitionQuery,
-    Partitions, constant_groups,
+    BinlogPosition, BinlogPositions, Bound, BoundValue, Constant, Partition, PartitionChange, PartitionLook,
+    PartitionQuery, Partitions, constant_groups,
 };
 use crate::value::Value;
 
@@ -15,18 +15,19 @@ impl Binlog {
     pub(super) async fn partition_looks(
         &self,
         queries: &[PartitionQuery<'_>],
-        anchor: &Anchor,
+        binlog_position: &BinlogPosition,
     ) -> Result<Vec<Option<PartitionLook>>> {
         let is_due = |query: &PartitionQuery| query.known.is_none() || query.is_in_doubt;
         if !queries.iter().any(is_due) {
             return Ok(queries.iter().map(|_| None).collect());
         }
-        let (low, mut session, mut found) = (self.end(anchor).await?, self.database.autocommit().await?, Vec::new());
+        let (low, mut session, mut found) =
+            (self.end(binlog_position).await?, self.database.autocommit().await?, Vec::new());
         for query in queries {
             found.push(if is_due(query) { Some(leaves(&mut session, query.table).await?) } else { None });
         }
         drop(session);
-        let between = (low, self.end(anchor).await?);
+        let between = (low, self.end(binlog_position).await?);
         let look = |leaves| {
             let change =
                 PartitionChange { now: Partitions { leaves, ..Partitions::default() }, between, histories: Vec::new() };

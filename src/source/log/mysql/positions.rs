@@ -9,7 +9,7 @@ use crate::db::mysql::connection::Flavour;
 use crate::db::mysql::session::{Reading, Session};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::event::Lsn;
-use crate::source::log::protocol::{Anchor, Anchors};
+use crate::source::log::protocol::{BinlogPosition, BinlogPositions};
 use crate::value::{Kind, Value};
 
 const PURGED: &str = "the server has purged binlog that was not yet read";
@@ -67,13 +67,13 @@ async fn variable(session: &mut Session, name: &str) -> Result<String> {
 }
 
 /// One to start a dump from, of which nothing is known but the place.
-pub fn bare(file: &str, offset: u32, shift: i64) -> Anchor {
-    Anchor { lsn: lsn(file, offset, shift), file: file.into(), origin: [0; 2], gtids: None }
+pub fn bare(file: &str, offset: u32, shift: i64) -> BinlogPosition {
+    BinlogPosition { lsn: lsn(file, offset, shift), file: file.into(), origin: [0; 2], gtids: None }
 }
 
 impl Binlog {
     /// Reads the file from its start, since the server's own account of its GTIDs is not of the same instant as its position.
-    async fn anchor_at(&self, file: &str, offset: u32, shift: i64) -> Result<Anchor> {
+    async fn anchor_at(&self, file: &str, offset: u32, shift: i64) -> Result<BinlogPosition> {
         let mut session = self.database.autocommit().await?;
         let flavour = session.flavour;
         let gtids = match flavour {
@@ -84,7 +84,7 @@ impl Binlog {
             Flavour::Mysql => None,
         };
         drop(session);
-        let start = Anchor { gtids, ..bare(file, FIRST_OFFSET, shift) };
+        let start = BinlogPosition { gtids, ..bare(file, FIRST_OFFSET, shift) };
         let (mut dump, target) = (Dump::at(self.address(), &start, Until::TheEnd).await?, lsn(file, offset, shift));
         // The GTIDs before the file are in its second event.
         let mut is_over = dump.next().await?.is_none();
@@ -92,19 +92,22 @@ impl Binlog {
         while !is_over && dump.lsn() < target {
             is_over = dump.next().await?.is_none();
         }
-        let anchor = dump.anchor().filter(|anchor| is_in_heading || anchor.lsn == target);
-        anchor.ok_or_else(|| Error::bad_input(format!("no transaction of the binlog begins at {file}:{offset}")))
+        let binlog_position =
+            dump.binlog_position().filter(|binlog_position| is_in_heading || binlog_position.lsn == target);
+        binlog_position
+            .ok_or_else(|| Error::bad_input(format!("no transaction of the binlog begins at {file}:{offset}")))
     }
 
     pub(super) async fn origin(&self, file: &str) -> Result<Option<[u32; 2]>> {
         let dump = Dump::at(self.address(), &bare(file, FIRST_OFFSET, 0), Until::TheEnd).await?;
-        Ok(dump.anchor().map(|anchor| anchor.origin))
+        Ok(dump.binlog_position().map(|binlog_position| binlog_position.origin))
     }
 
     /// Whether this server has the anchor's own file, at least as far as the anchor.
-    async fn has(&self, anchor: &Anchor, files: &Files) -> Result<bool> {
-        let is_long_enough = files.size(&anchor.file).is_some_and(|size| size >= anchor.offset().into());
-        Ok(is_long_enough && self.origin(&anchor.file).await? == Some(anchor.origin))
+    async fn has(&self, binlog_position: &BinlogPosition, files: &Files) -> Result<bool> {
+        let is_long_enough =
+            files.size(&binlog_position.file).is_some_and(|size| size >= binlog_position.offset().into());
+        Ok(is_long_enough && self.origin(&binlog_position.file).await? == Some(binlog_position.origin))
     }
 
     /// Where the first transaction begins that is not among the `gtids`, or else the end.
@@ -122,8 +125,8 @@ impl Binlog {
 }
 
 #[async_trait]
-impl Anchors for Binlog {
-    async fn anchor(&self, at: Option<&str>) -> Result<Anchor> {
+impl BinlogPositions for Binlog {
+    async fn binlog_position(&self, at: Option<&str>) -> Result<BinlogPosition> {
         let mut session = self.database.autocommit().await?;
         let Some(at) = at else {
             let (file, offset) = end_of_log(&mut session).await?;
@@ -160,31 +163,31 @@ impl Anchors for Binlog {
 
     async fn find(
         &self,
-        anchor: &Anchor,
-        latest: Option<&Anchor>,
+        binlog_position: &BinlogPosition,
+        latest: Option<&BinlogPosition>,
         reached: Lsn,
-    ) -> Result<Result<Anchor, &'static str>> {
+    ) -> Result<Result<BinlogPosition, &'static str>> {
         let mut session = self.database.autocommit().await?;
-        let (files, shift) = (Files::list(&mut session).await?, shift_of(anchor));
-        let is_same_server = variable(&mut session, "server_id").await? == anchor.origin[0].to_string();
+        let (files, shift) = (Files::list(&mut session).await?, shift_of(binlog_position));
+        let is_same_server = variable(&mut session, "server_id").await? == binlog_position.origin[0].to_string();
         let executed = executed(&mut session).await?;
         drop(session);
         if let Some((last, end)) = files.0.last()
-            && self.has(anchor, &files).await?
+            && self.has(binlog_position, &files).await?
         {
             let mut is_whole = lsn(last, u32::try_from(*end).unwrap_or(u32::MAX), shift) >= reached;
             // A restored server goes on in a new file, so its binlog may end later and still lack a transaction.
             if let Some(latest) = latest {
                 is_whole &= self.has(latest, &files).await?;
             }
-            return Ok(if is_whole { Ok(anchor.clone()) } else { Err(RESET) });
+            return Ok(if is_whole { Ok(binlog_position.clone()) } else { Err(RESET) });
         }
         // After a reset, the same GTIDs are given to other transactions.
-        if is_same_server && file_number(&anchor.file) >= file_number(&files.0[0].0) {
+        if is_same_server && file_number(&binlog_position.file) >= file_number(&files.0[0].0) {
             return Ok(Err(RESET));
         }
-        let Some(gtids) = &anchor.gtids else { return Ok(Err(if is_same_server { PURGED } else { FOREIGN })) };
-        let read = latest.unwrap_or(anchor).gtids.as_deref().and_then(Gtids::parse);
+        let Some(gtids) = &binlog_position.gtids else { return Ok(Err(if is_same_server { PURGED } else { FOREIGN })) };
+        let read = latest.unwrap_or(binlog_position).gtids.as_deref().and_then(Gtids::parse);
         if !read.is_some_and(|read| read.is_within(&executed)) {
             return Ok(Err(if is_same_server { RESET } else { BEHIND }));
         }
@@ -204,31 +207,31 @@ impl Anchors for Binlog {
         self.anchor_at(&file, offset, if is_same_server { shift } else { beyond }).await.map(Ok)
     }
 
-    async fn after_one_purged(&self, anchor: &Anchor) -> Result<Option<Anchor>> {
+    async fn after_one_purged(&self, binlog_position: &BinlogPosition) -> Result<Option<BinlogPosition>> {
         let mut session = self.database.autocommit().await?;
         let (oldest, _) = Files::list(&mut session).await?.0.remove(0);
-        let is_same_server = variable(&mut session, "server_id").await? == anchor.origin[0].to_string();
+        let is_same_server = variable(&mut session, "server_id").await? == binlog_position.origin[0].to_string();
         let logs_all = filters(&mut session).await?.iter().all(String::is_empty);
         drop(session);
-        if !is_same_server || !logs_all || file_number(&oldest) <= file_number(&anchor.file) {
+        if !is_same_server || !logs_all || file_number(&oldest) <= file_number(&binlog_position.file) {
             return Ok(None);
         }
-        let start = self.anchor_at(&oldest, FIRST_OFFSET, shift_of(anchor)).await?;
-        let [read, purged] = [anchor, &start].map(|it| it.gtids.as_deref().and_then(Gtids::parse));
+        let start = self.anchor_at(&oldest, FIRST_OFFSET, shift_of(binlog_position)).await?;
+        let [read, purged] = [binlog_position, &start].map(|it| it.gtids.as_deref().and_then(Gtids::parse));
         let is_one_more =
             |(read, purged): (Gtids, Gtids)| read.is_within(&purged) && purged.count() == read.count() + 1;
         Ok(read.zip(purged).is_some_and(is_one_more).then_some(start))
     }
 
-    async fn end(&self, anchor: &Anchor) -> Result<Lsn> {
+    async fn end(&self, binlog_position: &BinlogPosition) -> Result<Lsn> {
         let (file, offset) = end_of_log(&mut self.database.autocommit().await?).await?;
-        Ok(lsn(&file, offset, shift_of(anchor)))
+        Ok(lsn(&file, offset, shift_of(binlog_position)))
     }
 
-    async fn bytes_after(&self, anchor: &Anchor) -> Result<u64> {
+    async fn bytes_after(&self, binlog_position: &BinlogPosition) -> Result<u64> {
         let files = Files::list(&mut self.database.autocommit().await?).await?;
-        let later = files.0.iter().skip_while(|(name, _)| **name != *anchor.file);
-        Ok(later.map(|(_, size)| size).sum::<u64>().saturating_sub(anchor.offset().into()))
+        let later = files.0.iter().skip_while(|(name, _)| **name != *binlog_position.file);
+        Ok(later.map(|(_, size)| size).sum::<u64>().saturating_sub(binlog_position.offset().into()))
     }
 }
 

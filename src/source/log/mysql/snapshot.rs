@@ -23,7 +23,7 @@ use crate::db::sql::Dialect;
 use crate::error::{Error, Result};
 use crate::event::{Coordinates, Lsn};
 use crate::source::log::protocol::{
-    Anchor, Chunk, Image, KeyPosition, Opened, Relation, RowOrder, Scan, TableReader, Visibility,
+    BinlogPosition, Chunk, Image, KeyPosition, Opened, Relation, RowOrder, Scan, TableReader, Visibility,
 };
 use crate::value::{Row, Value};
 
@@ -56,16 +56,16 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub async fn connect(binlog: &Binlog, anchor: &Anchor) -> Result<Self> {
+    pub async fn connect(binlog: &Binlog, binlog_position: &BinlogPosition) -> Result<Self> {
         let mut connection = Connection::open(binlog.address()).await?;
         connection.conn.query_drop(SETTINGS).await.map_err(errors::lost)?;
-        if binlog.origin(&anchor.file).await? != Some(anchor.origin) {
+        if binlog.origin(&binlog_position.file).await? != Some(binlog_position.origin) {
             return Err(Error::unavailable("the server is not the one whose binlog is read"));
         }
         Ok(Self {
             database: binlog.database.clone(),
             connection,
-            shift: shift_of(anchor),
+            shift: shift_of(binlog_position),
             scan: Scan::default(),
             estimated_rows: None,
             query: None,

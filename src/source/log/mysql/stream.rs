@@ -121,7 +121,7 @@ impl Reader {
             txid: transaction.xid,
             micros: transaction.micros,
             coordinates,
-            end: self.dump.anchor().map(Arc::new),
+            end: self.dump.binlog_position().map(Arc::new),
         }));
         self.decoder.begin();
         for record in held.records().map_err(unheld)? {
@@ -137,8 +137,9 @@ impl Reader {
 
     fn report(&mut self) {
         if std::mem::replace(&mut self.reported, self.dump.lsn()) < self.dump.lsn() {
-            let anchored = |anchor| Message::Anchored { anchor, is_passing: self.commits.awaits_outcome() };
-            self.batch.push(Item::Other(self.dump.anchor().map_or(Message::Reached(self.reported), anchored)));
+            let anchored =
+                |binlog_position| Message::Anchored { binlog_position, is_passing: self.commits.awaits_outcome() };
+            self.batch.push(Item::Other(self.dump.binlog_position().map_or(Message::Reached(self.reported), anchored)));
         }
     }
 

@@ -21,8 +21,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::protocol::{
-    Anchor, Changes, Following, Inspection, Log, PartitionLook, PartitionQuery, PlaceKeeping, ReplicaIdentity, Slot,
-    SlotReader, Slots, TableReader,
+    BinlogPosition, Changes, Following, Inspection, Log, PartitionLook, PartitionQuery, PositionTracking,
+    ReplicaIdentity, Slot, SlotReader, Slots, TableReader,
 };
 use crate::db::postgres::Postgres;
 use crate::db::postgres::dialect::literal;
@@ -168,8 +168,8 @@ impl Slots for PostgresLog {
 
 #[async_trait]
 impl Log for PostgresLog {
-    fn place_keeping(&self) -> PlaceKeeping<'_> {
-        PlaceKeeping::Slots(self)
+    fn position_tracking(&self) -> PositionTracking<'_> {
+        PositionTracking::Slots(self)
     }
 
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection> {
@@ -179,7 +179,7 @@ impl Log for PostgresLog {
     async fn stream(
         &self,
         from: Lsn,
-        _: Option<&Anchor>,
+        _: Option<&BinlogPosition>,
         Following { confirmed, .. }: Following,
     ) -> Result<Box<dyn Changes>> {
         let (mut wire, names) = (self.connect().await?, (&*self.slot, &*self.publication));
@@ -196,12 +196,12 @@ impl Log for PostgresLog {
     async fn partitions(
         &self,
         queries: &[PartitionQuery<'_>],
-        _: Option<&Anchor>,
+        _: Option<&BinlogPosition>,
     ) -> Result<Vec<Option<PartitionLook>>> {
         self.partition_looks(queries).await
     }
 
-    async fn table_reader(&self, _: Option<&Anchor>) -> Result<Box<dyn TableReader>> {
+    async fn table_reader(&self, _: Option<&BinlogPosition>) -> Result<Box<dyn TableReader>> {
         Ok(Box::new(snapshot::Reader::connect(self.database.clone(), &self.publication).await?))
     }
 }

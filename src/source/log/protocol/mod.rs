@@ -24,7 +24,7 @@ pub type CollationWeights = foldhash::HashMap<char, Box<str>>;
 
 #[async_trait]
 pub trait Log: Send + Sync {
-    fn place_keeping(&self) -> PlaceKeeping<'_>;
+    fn position_tracking(&self) -> PositionTracking<'_>;
     /// Whether the log leaves out what the actions of foreign keys do.
     async fn omits_cascades(&self) -> Result<bool> {
         Ok(false)
@@ -37,16 +37,21 @@ pub trait Log: Send + Sync {
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection>;
 
     /// The transactions that commit at `from` or later. A log that has anchors needs one that is no later.
-    async fn stream(&self, from: Lsn, anchor: Option<&Anchor>, following: Following) -> Result<Box<dyn Changes>>;
+    async fn stream(
+        &self,
+        from: Lsn,
+        binlog_position: Option<&BinlogPosition>,
+        following: Following,
+    ) -> Result<Box<dyn Changes>>;
     /// Those that commit from now on, for a reader that has no place of its own.
     async fn preview(&self, following: Following) -> Result<Box<dyn Changes>>;
     /// One for each query. It is `None` for a table that is not partitioned, or that needs no look.
     async fn partitions(
         &self,
         queries: &[PartitionQuery<'_>],
-        anchor: Option<&Anchor>,
+        binlog_position: Option<&BinlogPosition>,
     ) -> Result<Vec<Option<PartitionLook>>>;
-    async fn table_reader(&self, anchor: Option<&Anchor>) -> Result<Box<dyn TableReader>>;
+    async fn table_reader(&self, binlog_position: Option<&BinlogPosition>) -> Result<Box<dyn TableReader>>;
 }
 
 pub struct Following {
@@ -58,11 +63,11 @@ pub struct Following {
 
 /// How a reader keeps its place.
 #[derive(Clone, Copy)]
-pub enum PlaceKeeping<'a> {
+pub enum PositionTracking<'a> {
     /// The server keeps the log for it, of the tables that are published.
     Slots(&'a dyn Slots),
     /// The server logs all tables, and purges its log without regard to readers.
-    Anchors(&'a dyn Anchors),
+    BinlogPositions(&'a dyn BinlogPositions),
 }
 
 #[async_trait]
@@ -89,29 +94,29 @@ pub trait Slots: Send + Sync {
 }
 
 #[async_trait]
-pub trait Anchors: Send + Sync {
+pub trait BinlogPositions: Send + Sync {
     /// At a position that the operator has typed, or else at the end.
-    async fn anchor(&self, at: Option<&str>) -> Result<Anchor>;
+    async fn binlog_position(&self, at: Option<&str>) -> Result<BinlogPosition>;
     /// The same anchor if this server has it, and all up to `reached`. Or else another, which is followed by the
     /// same transactions and lies beyond `reached`; or why there is none.
     /// `latest` is the furthest that was read, if that is another.
     async fn find(
         &self,
-        anchor: &Anchor,
-        latest: Option<&Anchor>,
+        binlog_position: &BinlogPosition,
+        latest: Option<&BinlogPosition>,
         reached: Lsn,
-    ) -> Result<Result<Anchor, &'static str>>;
+    ) -> Result<Result<BinlogPosition, &'static str>>;
     /// The start of the oldest file, if this server has purged exactly one transaction that followed the anchor, and
     /// logs all of its databases.
-    async fn after_one_purged(&self, anchor: &Anchor) -> Result<Option<Anchor>>;
+    async fn after_one_purged(&self, binlog_position: &BinlogPosition) -> Result<Option<BinlogPosition>>;
     /// Where the log ends, in the positions of the anchor.
-    async fn end(&self, anchor: &Anchor) -> Result<Lsn>;
-    async fn bytes_after(&self, anchor: &Anchor) -> Result<u64>;
+    async fn end(&self, binlog_position: &BinlogPosition) -> Result<Lsn>;
+    async fn bytes_after(&self, binlog_position: &BinlogPosition) -> Result<u64>;
 }
 
 /// A place between two transactions, from which the log can be read. It is part of the checkpoint.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Anchor {
+pub struct BinlogPosition {
     pub lsn: Lsn,
     pub file: Arc<str>,
     /// The server that began the file and the second in which it did, which tell it from another of its name.
@@ -120,13 +125,13 @@ pub struct Anchor {
     pub gtids: Option<String>,
 }
 
-impl Anchor {
+impl BinlogPosition {
     pub fn offset(&self) -> u32 {
         self.lsn.0 as u32
     }
 }
 
-impl fmt::Display for Anchor {
+impl fmt::Display for BinlogPosition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file, self.offset())
     }
@@ -248,7 +253,7 @@ pub enum Message<'a> {
         micros: i64,
         coordinates: Option<Arc<Coordinates>>,
         /// In a binlog, the place that follows the transaction.
-        end: Option<Arc<Anchor>>,
+        end: Option<Arc<BinlogPosition>>,
     },
     /// The place of the next change in its transaction, from a log that leaves out those of other tables.
     Place(u64),
@@ -256,7 +261,7 @@ pub enum Message<'a> {
     Reached(Lsn),
     /// Likewise. A later stream can start here, unless it `is_passing`.
     Anchored {
-        anchor: Anchor,
+        binlog_position: BinlogPosition,
         is_passing: bool,
     },
     /// A column of this `schema.table` has a new name, which it `has_still`.

@@ -105,7 +105,7 @@ impl Leader {
             return None;
         };
         let Some(place) = change.replace(change.map_or(0, |place| place + 1)) else {
-            self.position.begin(LastCommit { lsn: commit.lsn, micros: Some(commit.micros), anchor: None });
+            self.position.begin(LastCommit { lsn: commit.lsn, micros: Some(commit.micros), binlog_position: None });
             return None;
         };
         let Some(&(table, what)) = commit.changes.get(place) else {

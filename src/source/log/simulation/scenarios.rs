@@ -19,7 +19,7 @@ fn fresh() -> StreamPosition {
 }
 
 fn read_commit(position: &mut StreamPosition, lsn: u64) -> bool {
-    position.begin(LastCommit { lsn: Lsn(lsn), micros: Some(1), anchor: None });
+    position.begin(LastCommit { lsn: Lsn(lsn), micros: Some(1), binlog_position: None });
     let is_sent = position.admits("a", Lsn(lsn).into());
     position.advance(Lsn(lsn + 1).into());
     is_sent

@@ -38,7 +38,7 @@ pub struct SnapshotCoordinator {
     running: Option<Running>,
     idle_reader: Arc<Mutex<Option<Box<dyn TableReader>>>>,
     /// The tables whose last try did not get through.
-    setbacks: HashMap<String, Setback>,
+    setbacks: HashMap<String, FailedAttempt>,
     /// When each table's last snapshot started. Tables take turns, so that one which is asked for often starves no other.
     started_at: HashMap<String, Instant>,
     rows_sent: usize,
@@ -54,7 +54,7 @@ struct Running {
     _task: JoinSet<()>,
 }
 
-struct Setback {
+struct FailedAttempt {
     retry_at: Instant,
     error: Option<String>,
 }
@@ -109,8 +109,8 @@ impl SnapshotCoordinator {
         let task = SnapshotTask {
             session: session.clone(),
             snapshot: position.start_snapshot(&table, OVERLAY_BYTES),
-            lineage: position.checkpoint.tables[&table].lineage.clone(),
-            anchor: position.checkpoint.anchor.clone(),
+            rename_history: position.checkpoint.tables[&table].rename_history.clone(),
+            binlog_position: position.checkpoint.binlog_position.clone(),
             sent_before: position.table_position(&table).lsn,
             table: table.clone(),
             index,
@@ -126,7 +126,7 @@ impl SnapshotCoordinator {
     fn postpone(&mut self, position: &mut StreamPosition, error: Option<String>) {
         if let Some(Running { table, .. }) = self.running.take() {
             position.interrupt_snapshot(&table);
-            self.setbacks.insert(table, Setback { retry_at: Instant::now() + PAUSE, error });
+            self.setbacks.insert(table, FailedAttempt { retry_at: Instant::now() + PAUSE, error });
         }
     }
 

@@ -12,18 +12,20 @@ use crate::error::{Error, Result};
 use crate::event::{Event, Logged, Lsn, Position, RESYNC_END};
 use crate::model::catalog::Column;
 use crate::source::log::cascades::{Node, RowReader};
-use crate::source::log::decode::table_decoder::{Layout, Origin};
+use crate::source::log::decode::table_decoder::{Origin, TableDecoder};
 use crate::source::log::markers::marker;
-use crate::source::log::protocol::{Anchor, Chunk, Image, Opened, Relation, RowOrder, Scan, TableReader, Visibility};
-use crate::source::log::rename_history::Lineage;
+use crate::source::log::protocol::{
+    BinlogPosition, Chunk, Image, Opened, Relation, RowOrder, Scan, TableReader, Visibility,
+};
+use crate::source::log::rename_history::RenameHistory;
 use crate::source::log::session::Session;
-use crate::source::{CaptureSettings, Room};
+use crate::source::{BatchLimit, CaptureSettings};
 use crate::value::temporal;
 
 /// A chunk has at most so many rows, and is sized to have about so many bytes. No more rows than that are sent beyond
 /// the stored checkpoint, so a crash repeats at most one chunk.
-pub const CHUNK: Room = Room { events: 8000, bytes: 8 << 20 };
-pub const BATCH: Room = Room { events: CHUNK.events / 8, bytes: CHUNK.bytes / 8 };
+pub const CHUNK: BatchLimit = BatchLimit { events: 8000, bytes: 8 << 20 };
+pub const BATCH: BatchLimit = BatchLimit { events: CHUNK.events / 8, bytes: CHUNK.bytes / 8 };
 /// The size of the rows is not known yet.
 const FIRST_CHUNK_ROWS: usize = 250;
 const WAIT_POLL: Duration = Duration::from_millis(10);
@@ -46,8 +48,8 @@ pub struct SnapshotTask {
     /// Set if it builds a cascade index, with the deployment whose foreign keys that follows.
     pub index: Option<(Arc<Node>, Arc<CaptureSettings>)>,
     pub snapshot: Snapshot,
-    pub lineage: Lineage,
-    pub anchor: Option<Anchor>,
+    pub rename_history: RenameHistory,
+    pub binlog_position: Option<BinlogPosition>,
     /// The table's changes before it have been sent, and are not in the overlay.
     pub sent_before: Lsn,
     /// Keeps the connection from one table to the next.
@@ -57,7 +59,7 @@ pub struct SnapshotTask {
 
 /// What becomes of a chunk's rows.
 enum Converter {
-    Events(Layout),
+    Events(TableDecoder),
     Index(RowReader),
 }
 
@@ -65,7 +67,7 @@ impl Converter {
     /// Fails with the task's last report.
     fn convert(&self, row: &Image, origin: &Origin, out: &mut Vec<Event>) -> Result<(), Report> {
         match self {
-            Self::Events(layout) => layout.read(row, origin, out).map_err(Report::Stopped),
+            Self::Events(table_decoder) => table_decoder.read(row, origin, out).map_err(Report::Stopped),
             Self::Index(reader) => reader.snapshot_row(row).map(|row| out.push(row)).ok_or(Report::Postponed),
         }
     }
@@ -98,7 +100,7 @@ impl SnapshotTask {
         let idle = self.idle_reader.lock().take();
         let mut reader = match idle {
             Some(reader) => reader,
-            None => self.session.capture.source.table_reader(self.anchor.as_ref()).await?,
+            None => self.session.capture.source.table_reader(self.binlog_position.as_ref()).await?,
         };
         reader.start(Scan {
             schema: table.schema.clone(),
@@ -124,11 +126,11 @@ impl SnapshotTask {
         if let Some((node, _)) = &self.index {
             return Ok(Converter::Index(RowReader::new(node, &relation.table)));
         }
-        let layout =
-            Layout::new(settings, relation, &mut self.lineage).ok_or("the rules no longer match it: send SIGHUP")?;
-        match layout.cause_of_stop() {
+        let table_decoder = TableDecoder::new(settings, relation, &mut self.rename_history)
+            .ok_or("the rules no longer match it: send SIGHUP")?;
+        match table_decoder.cause_of_stop() {
             Some(cause) => Err(cause.to_owned()),
-            None => Ok(Converter::Events(layout)),
+            None => Ok(Converter::Events(table_decoder)),
         }
     }
 

@@ -55,13 +55,12 @@ impl Fingerprint {
 impl<D: Driver> SqlEpochs<'_, D> {
     /// `None` if no row has the id.
     pub(super) async fn read_fingerprint(&self, session: &mut D::Session, id: i64) -> Result<Option<String>> {
-        let Some((ledger, fingerprint)) = self.series.ledger().zip(self.series.fingerprint.as_ref()) else {
+        let Some((sql, fingerprint)) = self.series.sql().zip(self.series.fingerprint.as_ref()) else {
             return Ok(None);
         };
         let (mut params, columns) = (Vec::new(), fingerprint.columns());
         let outputs = join(columns.iter().map(|column| D::output(column, &stored(column))), ", ");
-        let text =
-            format!("SELECT {outputs} FROM {} WHERE {} = {}", ledger.by_id, ledger.id, D::integer(&mut params, id));
+        let text = format!("SELECT {outputs} FROM {} WHERE {} = {}", sql.by_id, sql.id, D::integer(&mut params, id));
         let kinds = columns.iter().map(|column| column.kind.clone()).collect();
         Ok(session.query(Query::new(text, params, kinds)).await?.pop().map(|row| fingerprint.of(&row)))
     }
@@ -82,9 +81,9 @@ impl<D: Driver> SqlEpochs<'_, D> {
     /// Whether the row with the lowest id is no longer pending. After the table was emptied, that row is pending until
     /// delivery has gone on.
     pub(super) async fn begins_with_finished_row(&self, session: &mut D::Session) -> Result<bool> {
-        let Some(ledger) = self.series.ledger() else { return Ok(false) };
-        let (id, is_pending) = (&ledger.id, D::flag(&ledger.is_pending));
-        let query = format!("{is_pending} FROM {} WHERE {id} IS NOT NULL ORDER BY {id}", ledger.by_id);
+        let Some(sql) = self.series.sql() else { return Ok(false) };
+        let (id, is_pending) = (&sql.id, D::flag(&sql.is_pending));
+        let query = format!("{is_pending} FROM {} WHERE {id} IS NOT NULL ORDER BY {id}", sql.by_id);
         let rows = session.query(Query::new(D::first(1, &query), Vec::new(), vec![Kind::Bool])).await?;
         Ok(rows.first().is_some_and(|row| row[0] != Value::Bool(true)))
     }

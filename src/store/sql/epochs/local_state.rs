@@ -17,7 +17,7 @@ use crate::event::stable_hash;
 use crate::store::Millis;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Checkpoint {
+pub struct LocalState {
     pub epoch: i64,
     /// The highest id that was read or recorded.
     pub highest: i64,
@@ -40,15 +40,15 @@ pub struct LastRead {
 const FINGERPRINT_WIDTH: usize = 64;
 
 /// One for each table, shared by all pools and reloads of a process.
-pub struct Checkpoints {
+pub struct LocalStates {
     /// What the path of each file begins with.
     prefix: PathBuf,
     /// A SQLite file that is overwritten keeps its identity, so only its rows show that it went back.
     keeps_last_read: bool,
-    tables: Mutex<HashMap<String, Arc<CheckpointCell>>>,
+    tables: Mutex<HashMap<String, Arc<LocalStateCell>>>,
 }
 
-pub struct CheckpointCell {
+pub struct LocalStateCell {
     prefix: PathBuf,
     keeps_last_read: bool,
     state: Mutex<State>,
@@ -58,7 +58,7 @@ pub struct CheckpointCell {
 
 #[derive(Default)]
 struct State {
-    checkpoint: Option<Checkpoint>,
+    checkpoint: Option<LocalState>,
     last_read: Option<LastRead>,
     confirmed_at: Option<Instant>,
     /// `None` until this process has itself been in an epoch.
@@ -66,7 +66,7 @@ struct State {
     file: Option<File>,
 }
 
-impl Checkpoints {
+impl LocalStates {
     /// For a SQLite file. The name is hidden, so that it is not restored along with `shop.db*`.
     pub fn beside(database: &Path) -> Arc<Self> {
         let name = database.file_name().unwrap_or_default().to_string_lossy();
@@ -84,9 +84,9 @@ impl Checkpoints {
         Arc::new(Self { prefix, keeps_last_read, tables: Mutex::default() })
     }
 
-    pub fn of(&self, table: &str) -> Arc<CheckpointCell> {
+    pub fn of(&self, table: &str) -> Arc<LocalStateCell> {
         let new = || {
-            Arc::new(CheckpointCell {
+            Arc::new(LocalStateCell {
                 prefix: self.prefix.clone(),
                 keeps_last_read: self.keeps_last_read,
                 state: Mutex::default(),
@@ -97,8 +97,8 @@ impl Checkpoints {
     }
 }
 
-impl CheckpointCell {
-    pub fn get(&self) -> Option<Checkpoint> {
+impl LocalStateCell {
+    pub fn get(&self) -> Option<LocalState> {
         self.state.lock().checkpoint
     }
 
@@ -123,7 +123,7 @@ impl CheckpointCell {
 
     /// Opens the file and gives its content, unless there is a checkpoint already. The time at which the table's first
     /// epoch began tells one database from the next.
-    pub fn open(&self, table: &str, first_began_at: Millis) -> Option<(Checkpoint, Option<LastRead>)> {
+    pub fn open(&self, table: &str, first_began_at: Millis) -> Option<(LocalState, Option<LastRead>)> {
         let mut state = self.state.lock();
         if state.checkpoint.is_some() {
             return None;
@@ -134,7 +134,7 @@ impl CheckpointCell {
     }
 
     /// Starts from what `open` gave, unless another task has been quicker.
-    pub fn resume(&self, checkpoint: Checkpoint, last_read: Option<LastRead>) {
+    pub fn resume(&self, checkpoint: LocalState, last_read: Option<LastRead>) {
         let mut state = self.state.lock();
         if state.checkpoint.is_none() {
             (state.checkpoint, state.last_read) = (Some(checkpoint), last_read);
@@ -155,7 +155,7 @@ impl CheckpointCell {
     }
 
     /// For the first sight of an epoch, which may be an earlier one than the last.
-    pub fn replace(&self, checkpoint: Checkpoint) {
+    pub fn replace(&self, checkpoint: LocalState) {
         let mut state = self.state.lock();
         (state.checkpoint, state.confirmed_at) = (Some(checkpoint), Some(Instant::now()));
         state.last_read = None;
@@ -163,7 +163,7 @@ impl CheckpointCell {
     }
 
     /// For a later sight of the same epoch.
-    pub fn advance(&self, seen: Checkpoint) {
+    pub fn advance(&self, seen: LocalState) {
         self.change(|state, known| {
             if known.epoch == seen.epoch {
                 known.highest = known.highest.max(seen.highest);
@@ -184,14 +184,14 @@ impl CheckpointCell {
         self.state.lock().confirmed_at = None;
     }
 
-    fn change(&self, change: impl FnOnce(&mut State, &mut Checkpoint)) {
+    fn change(&self, change: impl FnOnce(&mut State, &mut LocalState)) {
         let mut state = self.state.lock();
         let Some(before) = state.checkpoint else { return };
         let mut after = before;
         change(&mut state, &mut after);
         state.checkpoint = Some(after);
         // An idle table writes nothing.
-        if after != (Checkpoint { at: after.at, ..before }) {
+        if after != (LocalState { at: after.at, ..before }) {
             state.save();
         }
     }
@@ -203,7 +203,7 @@ impl State {
     }
 
     fn save(&self) {
-        if let (Some(mut file), Some(Checkpoint { epoch, highest, generated, recorded, at })) =
+        if let (Some(mut file), Some(LocalState { epoch, highest, generated, recorded, at })) =
             (self.file.as_ref(), self.checkpoint)
         {
             let (id, fingerprint) = self.last_read.as_ref().map_or((0, ""), |last| (last.id, &last.fingerprint));
@@ -214,13 +214,13 @@ impl State {
     }
 }
 
-fn read(mut file: &File) -> Option<(Checkpoint, Option<LastRead>)> {
+fn read(mut file: &File) -> Option<(LocalState, Option<LastRead>)> {
     let mut numbers = [[0; 8]; 6];
     file.read_exact(numbers.as_flattened_mut()).ok()?;
     let [epoch, highest, generated, recorded, at, id] = numbers.map(i64::from_be_bytes);
     let fingerprint = std::io::read_to_string(file).ok()?.trim_end().to_owned();
     let last_read = (!fingerprint.is_empty()).then_some(LastRead { id, fingerprint });
-    Some((Checkpoint { epoch, highest, generated, recorded, at }, last_read))
+    Some((LocalState { epoch, highest, generated, recorded, at }, last_read))
 }
 
 /// Other users can write to the temporary directory, so a link, or a file that they could change, is not used.

@@ -10,20 +10,20 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::events::Ledger;
+use super::events::TableSql;
 use super::{SqlStore, integer};
 use crate::db::sql::{Dialect, Driver, Probe, Query, Session, Workload, quote, stored};
 use crate::db::{Access, Deadline};
 use crate::error::{Error, Result};
 use crate::model::catalog::{GeneratedIds, Table};
-use crate::model::relay::Giver;
+use crate::model::relay::Assigner;
 use crate::model::system_tables::EPOCHS;
 use crate::store::{Divergence, Epoch, Epochs, Millis, NO_ID, Queue, Record};
 use crate::value::{Kind, Row, Value};
 use fingerprint::Fingerprint;
-use local_state::{Checkpoint, CheckpointCell, LastRead};
+use local_state::{LastRead, LocalState, LocalStateCell};
 
-pub use local_state::Checkpoints;
+pub use local_state::LocalStates;
 
 /// How often an idle table's epoch is checked.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -45,14 +45,14 @@ pub struct Series<D> {
     stored_at: Option<String>,
     /// `None` unless the database gives out the ids of events.
     fingerprint: Option<Fingerprint>,
-    checkpoint: Arc<CheckpointCell>,
+    checkpoint: Arc<LocalStateCell>,
 }
 
 enum Role<D> {
     /// Its ids are moved, and so are the rows that were given old ones.
-    Outbox(Ledger<D>),
+    Outbox(TableSql<D>),
     /// Its ids are the application's, and stay.
-    Relay(Ledger<D>),
+    Relay(TableSql<D>),
     /// Its ids are moved. Nothing else writes to it.
     ChangeSets,
 }
@@ -113,30 +113,30 @@ impl Observation {
     }
 
     /// `seen` must be from before this observation.
-    fn is_behind(&self, seen: &Checkpoint) -> bool {
+    fn is_behind(&self, seen: &LocalState) -> bool {
         // An id that was chosen by hand can be above the generator, and ids that were never used may be taken back.
         let has_lower_ids = self.generated.is_some_and(|generated| generated < seen.generated.min(seen.highest));
         self.latest.number < seen.epoch
             || self.latest.number == seen.epoch && (self.latest.recorded < seen.recorded || has_lower_ids)
     }
 
-    fn checkpoint(&self) -> Checkpoint {
+    fn checkpoint(&self) -> LocalState {
         let Latest { number: epoch, recorded, .. } = self.latest;
-        Checkpoint { epoch, highest: recorded, generated: self.generated.unwrap_or(NO_ID), recorded, at: self.now }
+        LocalState { epoch, highest: recorded, generated: self.generated.unwrap_or(NO_ID), recorded, at: self.now }
     }
 }
 
 impl<D: Dialect> Series<D> {
-    pub fn of_queue(queue: Queue, checkpoints: &Checkpoints) -> Self {
-        let (table, home, ledger, created_at, has_generator) = match queue {
+    pub fn of_queue(queue: Queue, checkpoints: &LocalStates) -> Self {
+        let (table, home, sql, created_at, has_generator) = match queue {
             Queue::Outbox(table) => {
                 let has_generator = table.generated_ids != GeneratedIds::Reused;
-                (table, &table.schema, Ledger::of_outbox(table), table.column_named("created_at"), has_generator)
+                (table, &table.schema, TableSql::of_outbox(table), table.column_named("created_at"), has_generator)
             }
             Queue::Relay(polled) => {
                 let created_at = polled.relay.time.map(|column| &polled.table.columns[column]);
-                let has_generator = super::relay::giver(polled) == Some(Giver::Series);
-                (&polled.table, &polled.home, Ledger::of_relay(polled), created_at, has_generator)
+                let has_generator = super::relay::assigner(polled) == Some(Assigner::Series);
+                (&polled.table, &polled.home, TableSql::of_relay(polled), created_at, has_generator)
             }
         };
         let fingerprint = match (created_at, queue) {
@@ -148,21 +148,21 @@ impl<D: Dialect> Series<D> {
             (_, Queue::Outbox(_)) => None,
         };
         Self {
-            name: ledger.name.clone(),
+            name: sql.name.clone(),
             epochs: D::table(home, EPOCHS.name),
             store: store_in(home),
             fingerprint,
             table: table.clone(),
-            id_column: ledger.id_column.clone(),
+            id_column: sql.id_column.clone(),
             has_generator,
             // A time without a zone, or from the application's clock, cannot be compared with the server's.
             stored_at: created_at.filter(|it| it.kind == Kind::TimestampTz && it.has_default).map(stored),
-            checkpoint: checkpoints.of(&format!("{home}.{}", ledger.name)),
-            role: if matches!(queue, Queue::Outbox(_)) { Role::Outbox(ledger) } else { Role::Relay(ledger) },
+            checkpoint: checkpoints.of(&format!("{home}.{}", sql.name)),
+            role: if matches!(queue, Queue::Outbox(_)) { Role::Outbox(sql) } else { Role::Relay(sql) },
         }
     }
 
-    pub fn of_change_sets(sets: &Table, checkpoints: &Checkpoints) -> Self {
+    pub fn of_change_sets(sets: &Table, checkpoints: &LocalStates) -> Self {
         Self {
             name: sets.name.clone(),
             epochs: D::table(&sets.schema, EPOCHS.name),
@@ -177,9 +177,9 @@ impl<D: Dialect> Series<D> {
         }
     }
 
-    fn ledger(&self) -> Option<&Ledger<D>> {
+    fn sql(&self) -> Option<&TableSql<D>> {
         match &self.role {
-            Role::Outbox(ledger) | Role::Relay(ledger) => Some(ledger),
+            Role::Outbox(sql) | Role::Relay(sql) => Some(sql),
             Role::ChangeSets => None,
         }
     }
@@ -197,11 +197,11 @@ impl<D: Dialect> Series<D> {
         format!("name = {}", D::literal(&self.name))
     }
 
-    fn has_gone_back(&self, now: &Observation, seen: Option<Checkpoint>) -> bool {
+    fn has_gone_back(&self, now: &Observation, seen: Option<LocalState>) -> bool {
         now.latest.is_blocked || now.has_restarted_ids() || seen.is_some_and(|seen| now.is_behind(&seen))
     }
 
-    fn is_current(&self, now: &Observation, seen: Option<Checkpoint>) -> bool {
+    fn is_current(&self, now: &Observation, seen: Option<LocalState>) -> bool {
         let Latest { server, table, id_column, .. } = &now.latest;
         [server, table, id_column] == [&now.identity.run(), &now.identity.table, &self.id_column]
             && !self.has_gone_back(now, seen)
@@ -221,7 +221,7 @@ pub struct Recording<D: Dialect> {
     /// Raises the epoch's highest recorded id. A database that goes back takes that with it, which shows whatever
     /// else has been written since.
     pub mark: Option<Query<D>>,
-    seen: Checkpoint,
+    seen: LocalState,
 }
 
 pub struct TableEpochs<D> {
@@ -255,8 +255,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
     async fn observe(&self, session: &mut D::Session) -> Result<Option<Observation>> {
         let (Probe { started, generated, row_security, .. }, series) = (self.probe(session), self.series);
         // Nothing has been sent since the ids started again, so only a pending row can be a new one.
-        let is_pending = series.ledger().filter(|_| series.fingerprint.is_some()).map_or("NULL".into(), |ledger| {
-            let Ledger { by_id, id, is_pending, .. } = ledger;
+        let is_pending = series.sql().filter(|_| series.fingerprint.is_some()).map_or("NULL".into(), |sql| {
+            let TableSql { by_id, id, is_pending, .. } = sql;
             format!("({})", D::first(1, &format!("1 FROM {by_id} WHERE {id} = e.recorded_id AND {is_pending}")))
         });
         let text = format!(
@@ -271,7 +271,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
         let (t, n) = (|| Kind::Text, || Kind::BigInt);
         let kinds = vec![t(), t(), t(), n(), n(), n(), n(), t(), t(), t(), t(), n(), n(), t(), t(), n(), t()];
         let Some(row) = session.query(Query::new(text, Vec::new(), kinds)).await?.pop() else { return Ok(None) };
-        if let Some(fix) = row[16].as_text().filter(|_| series.ledger().is_some()) {
+        if let Some(fix) = row[16].as_text().filter(|_| series.sql().is_some()) {
             return Err(Error::denied(format!("row security may hide rows of `{}`: {fix}", series.table.full_name())));
         }
         let mut now = Observation {
@@ -299,7 +299,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
     }
 
     /// `None` if the epoch is over.
-    async fn check(&self, session: &mut D::Session, epoch: i64) -> Result<Option<Checkpoint>> {
+    async fn check(&self, session: &mut D::Session, epoch: i64) -> Result<Option<LocalState>> {
         let seen = self.series.checkpoint.get();
         let now = self.observe(session).await?;
         let now = now.filter(|now| now.latest.number == epoch && self.series.is_current(now, seen));
@@ -335,7 +335,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
         );
         Ok(Some(Recording {
             mark: Some(Query::command(text, params)),
-            seen: Checkpoint { recorded: id, highest: id, ..seen },
+            seen: LocalState { recorded: id, highest: id, ..seen },
         }))
     }
 
@@ -451,7 +451,7 @@ impl<D: Driver> Epochs for TableEpochs<D> {
         {
             cell.note_read(epoch, LastRead { id, fingerprint });
         }
-        cell.advance(Checkpoint { highest: seen.highest.max(read_through.unwrap_or(NO_ID)), ..seen });
+        cell.advance(LocalState { highest: seen.highest.max(read_through.unwrap_or(NO_ID)), ..seen });
         Ok(true)
     }
 

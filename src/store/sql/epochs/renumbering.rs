@@ -10,7 +10,7 @@ use crate::db::Lock;
 use crate::db::sql::{Clauses, Driver, MOST_LOCKS, Query, Session, join, quote, stored};
 use crate::error::{Error, Result};
 use crate::model::catalog::Table;
-use crate::store::sql::events::Ledger;
+use crate::store::sql::events::TableSql;
 use crate::store::sql::integers;
 use crate::store::{Millis, NO_ID};
 
@@ -28,12 +28,11 @@ impl<D: Driver> SqlEpochs<'_, D> {
     ) -> Result<()> {
         let table = &self.series.table;
         let start_after = |reserved: i64| (now * 1000).max(used.saturating_add(reserved));
-        let Role::Outbox(ledger) = &self.series.role else {
+        let Role::Outbox(sql) = &self.series.role else {
             return D::advance_generator(session, table, start_after(SPARE_IDS)).await;
         };
         let mut params = Vec::new();
-        let text =
-            format!("SELECT count(*) FROM {} WHERE {}", ledger.pending, self.is_new(&mut params, ledger, boundary));
+        let text = format!("SELECT count(*) FROM {} WHERE {}", sql.pending, self.is_new(&mut params, sql, boundary));
         let count = integers(session.query(Query::of_integers(text, params, 1)).await?).pop().unwrap_or(0);
         let end = start_after(count + SPARE_IDS);
         let start = end - count - SPARE_IDS + 1;
@@ -42,43 +41,42 @@ impl<D: Driver> SqlEpochs<'_, D> {
         let mut after = if boundary.restarted.is_some() { NO_ID } else { boundary.kept };
         let mut free = start..end;
         loop {
-            let ids = integers(session.query(self.locking_new_rows(ledger, boundary, [after, start])).await?);
+            let ids = integers(session.query(self.locking_new_rows(sql, boundary, [after, start])).await?);
             let Some(&last) = ids.last() else { return Ok(()) };
             let moves = Vec::from_iter(ids.iter().zip(&mut free).map(|(&old, new)| [old, new]));
             if moves.len() < ids.len() {
                 return Err(Error::unavailable("the outbox grew too fast for its new rows to be given new ids"));
             }
-            for query in moving(ledger, table, &moves) {
+            for query in moving(sql, table, &moves) {
                 session.query(query).await?;
             }
             after = last;
         }
     }
 
-    fn is_new(&self, params: &mut Vec<D::Param>, ledger: &Ledger<D>, boundary: &Boundary) -> String {
+    fn is_new(&self, params: &mut Vec<D::Param>, sql: &TableSql<D>, boundary: &Boundary) -> String {
         let is_above = format!("t.id > {}", D::integer(params, boundary.kept));
         match boundary.restarted {
             Some(restarted) => {
-                format!("{} AND ({is_above} OR {})", ledger.is_pending, self.is_restarted(params, restarted))
+                format!("{} AND ({is_above} OR {})", sql.is_pending, self.is_restarted(params, restarted))
             }
-            None => format!("{} AND {is_above}", ledger.is_pending),
+            None => format!("{} AND {is_above}", sql.is_pending),
         }
     }
 
     /// On MySQL and SQL Server, this is what waits for the rows that are not committed yet.
-    fn locking_new_rows(&self, ledger: &Ledger<D>, boundary: &Boundary, bounds: [i64; 2]) -> Query<D> {
+    fn locking_new_rows(&self, sql: &TableSql<D>, boundary: &Boundary, bounds: [i64; 2]) -> Query<D> {
         let mut params = Vec::new();
         let [after, before] = bounds.map(|id| D::integer(&mut params, id));
-        let condition =
-            &format!("t.id > {after} AND t.id < {before} AND {}", self.is_new(&mut params, ledger, boundary));
-        let (from, limit) = (&ledger.by_id, MOST_LOCKS.to_string());
+        let condition = &format!("t.id > {after} AND t.id < {before} AND {}", self.is_new(&mut params, sql, boundary));
+        let (from, limit) = (&sql.by_id, MOST_LOCKS.to_string());
         let clauses = Clauses { outputs: "t.id", from, condition, order: "t.id", limit: Some(&limit), offset: None };
-        Query::of_integers(D::locking(&mut params, clauses, Lock::RowAndKey, ledger.spare.as_deref()), params, 1)
+        Query::of_integers(D::locking(&mut params, clauses, Lock::RowAndKey, sql.spare.as_deref()), params, 1)
     }
 }
 
 /// Each of `moves` is an old id and its new one.
-fn moving<D: Driver>(ledger: &Ledger<D>, outbox: &Table, moves: &[[i64; 2]]) -> Vec<Query<D>> {
+fn moving<D: Driver>(sql: &TableSql<D>, outbox: &Table, moves: &[[i64; 2]]) -> Vec<Query<D>> {
     let over_moves = |text: &dyn Fn(&str) -> String| {
         let mut params = Vec::new();
         let source = format!("{} m", D::integer_rows(&mut params, moves.iter().copied()));
@@ -91,21 +89,21 @@ fn moving<D: Driver>(ledger: &Ledger<D>, outbox: &Table, moves: &[[i64; 2]]) -> 
     };
     let mut queries = Vec::new();
     if outbox.columns[0].is_writable {
-        queries.push(update(&ledger.by_id, "id"));
+        queries.push(update(&sql.by_id, "id"));
     } else {
         // An identity cannot be updated.
         let columns = join(outbox.columns.iter().map(|column| quote(&column.name)), ", ");
         let cells = join(outbox.columns[1..].iter().map(stored), ", ");
         queries.push(over_moves(&|source| {
-            let rows = format!("SELECT m.c1, {cells} FROM {source} JOIN {} ON t.id = m.c0", ledger.by_id);
-            D::insert_with_identity(&ledger.outbox, &columns, &rows)
+            let rows = format!("SELECT m.c1, {cells} FROM {source} JOIN {} ON t.id = m.c0", sql.by_id);
+            D::insert_with_identity(&sql.outbox, &columns, &rows)
         }));
         let (mut params, old) = (Vec::new(), Vec::from_iter(moves.iter().map(|[old, _]| *old)));
-        let text = format!("{} WHERE {}", D::delete("t", &ledger.by_id), D::among(&mut params, "t.id", &old));
+        let text = format!("{} WHERE {}", D::delete("t", &sql.by_id), D::among(&mut params, "t.id", &old));
         queries.push(Query::command(text, params));
     }
-    if ledger.has_sets {
-        queries.push(update(&format!("{} AS t", ledger.claims), "compensated_by"));
+    if sql.has_sets {
+        queries.push(update(&format!("{} AS t", sql.claims), "compensated_by"));
     }
     queries
 }

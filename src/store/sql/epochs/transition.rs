@@ -4,11 +4,11 @@
 
 use jiff::Timestamp;
 
-use super::{Checkpoint, Identity, Observation, Role, SqlEpochs};
+use super::{Identity, LocalState, Observation, Role, SqlEpochs};
 use crate::db::sql::{Clauses, Driver, NewRows, Query, Session, Upsert};
 use crate::db::{Access, Lock};
 use crate::error::{Error, Result};
-use crate::store::sql::events::Ledger;
+use crate::store::sql::events::TableSql;
 use crate::store::sql::{integer, integers};
 use crate::store::{Divergence, Millis, NO_ID};
 use crate::value::Kind;
@@ -77,8 +77,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
     /// of, so every dead letter counts as superseded.
     pub(super) async fn interrupt(&self) -> Result<()> {
         let mut session = self.session(Access::Write).await?;
-        if let Some(ledger) = self.series.ledger() {
-            session.query(ledger.superseding_dead_letters()).await?;
+        if let Some(sql) = self.series.sql() {
+            session.query(sql.superseding_dead_letters()).await?;
         }
         session.query(self.locking_epochs()).await?;
         if let Some(now) = self.observe(&mut session).await? {
@@ -132,9 +132,9 @@ impl<D: Driver> SqlEpochs<'_, D> {
         }
 
         let mut after_id = boundary.kept;
-        if let Role::Relay(ledger) = &series.role {
+        if let Role::Relay(sql) = &series.role {
             if has_new_id_column {
-                self.refuse_waiting_rows(&mut session, ledger, &latest.id_column).await?;
+                self.refuse_waiting_rows(&mut session, sql, &latest.id_column).await?;
             }
             if has_new_id_column || boundary.restarted.is_some() {
                 after_id = NO_ID;
@@ -144,7 +144,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
                     Restarted::Through(id) => id,
                     Restarted::StoredBetween(..) => self.last_restarted_id(&mut session).await?,
                 };
-                session.query(forgetting_deliveries(ledger, through)).await?;
+                session.query(forgetting_deliveries(sql, through)).await?;
             }
         } else if let Some(fix) = D::check_generator(&mut session, &series.table).await? {
             let name = series.table.full_name();
@@ -181,7 +181,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
         session.query(self.insertion(&next)).await?;
         session.commit().await?;
         let epoch = next.number;
-        series.checkpoint.replace(Checkpoint { epoch, highest: recorded, generated: NO_ID, recorded, at: now.now });
+        series.checkpoint.replace(LocalState { epoch, highest: recorded, generated: NO_ID, recorded, at: now.now });
         let table = series.table.full_name();
         match divergence {
             Some(Divergence::LostThrough(id)) => tracing::warn!(
@@ -198,7 +198,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
 
     /// MySQL loads a dump table by table, and the stores come first. An epoch that began in between would count the
     /// rows of the old table as kept, and then take those of the restored one for new.
-    fn refuse_partial_restore(&self, now: &Observation, seen: Option<Checkpoint>) -> Result<()> {
+    fn refuse_partial_restore(&self, now: &Observation, seen: Option<LocalState>) -> Result<()> {
         let Identity { server, store, table } = &now.identity;
         let is_partial = |known: Identity| known.server == *server && known.store != *store && known.table == *table;
         if seen.is_some_and(|seen| now.is_behind(&seen)) && self.series.checkpoint.identity().is_some_and(is_partial) {
@@ -228,11 +228,11 @@ impl<D: Driver> SqlEpochs<'_, D> {
         let recorded = now.latest.recorded;
         let is_restarted = now.has_restarted_ids() || self.is_emptied(session, now).await?;
         let restarted_through = if is_restarted { Some(self.last_restarted_id(session).await?) } else { None };
-        let (Role::Outbox(ledger) | Role::Relay(ledger), Some(stored_at)) = (&self.series.role, &self.series.stored_at)
+        let (Role::Outbox(sql) | Role::Relay(sql), Some(stored_at)) = (&self.series.role, &self.series.stored_at)
         else {
             return Ok(Boundary { kept: recorded, restarted: restarted_through.map(Restarted::Through) });
         };
-        let Ledger { id, pending, is_pending, .. } = ledger;
+        let TableSql { id, pending, is_pending, .. } = sql;
         let first_pending = |condition: String, params| {
             let query = format!("{id} FROM {pending} WHERE {is_pending} AND {condition} ORDER BY {id}");
             Query::<D>::of_integers(D::first(1, &query), params, 1)
@@ -297,9 +297,9 @@ impl<D: Driver> SqlEpochs<'_, D> {
 
     /// Deliveries are stored by the old column's numbers, which would now stand for other rows. A column that is
     /// gone has been renamed, and its numbers hold.
-    async fn refuse_waiting_rows(&self, session: &mut D::Session, ledger: &Ledger<D>, old_column: &str) -> Result<()> {
+    async fn refuse_waiting_rows(&self, session: &mut D::Session, sql: &TableSql<D>, old_column: &str) -> Result<()> {
         let mut params = Vec::new();
-        let query = D::first(1, &format!("1 FROM {} d WHERE {}", ledger.deliveries, ledger.is_own(&mut params)));
+        let query = D::first(1, &format!("1 FROM {} d WHERE {}", sql.deliveries, sql.is_own(&mut params)));
         if self.series.table.column_named(old_column).is_none()
             || session.query(Query::of_integers(query, params, 1)).await?.is_empty()
         {
@@ -358,15 +358,15 @@ impl<D: Driver> SqlEpochs<'_, D> {
 
 /// Drops the deliveries that would be taken for those of new rows: of the ids that have been given out again, and of
 /// rows that are gone.
-fn forgetting_deliveries<D: Driver>(ledger: &Ledger<D>, through: i64) -> Query<D> {
+fn forgetting_deliveries<D: Driver>(sql: &TableSql<D>, through: i64) -> Query<D> {
     let mut params = Vec::new();
     let text = format!(
         "{} WHERE {} AND (d.event_id <= {} OR (SELECT 1 FROM {} WHERE {} = d.event_id) IS NULL)",
-        D::delete("d", &ledger.deliveries_as("d", None)),
-        ledger.is_own(&mut params),
+        D::delete("d", &sql.deliveries_as("d", None)),
+        sql.is_own(&mut params),
         D::integer(&mut params, through),
-        ledger.by_id,
-        ledger.id,
+        sql.by_id,
+        sql.id,
     );
     Query::command(text, params)
 }

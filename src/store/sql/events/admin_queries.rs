@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 
-use super::table_sql::{Finish, Ledger, moment};
+use super::table_sql::{Finish, TableSql, moment};
 use super::{SqlOutbox, commit_after, outbox_row};
 use crate::db::Access;
 use crate::db::sql::{Driver, Query, Session};
@@ -13,23 +13,23 @@ use crate::event::OrderKey;
 use crate::model::system_tables::change_sets::outbox as columns;
 use crate::store::sql::{integer, integers};
 use crate::store::{
-    Among, Backlog, DeadGroup, Delivery, DeliveryState, LiveLease, OutboxRow, Oversight, Progress, RegisteredSink,
-    Remedy, Room, Rows, Selection, Standing, Superseded, Tries, Unread, Walk,
+    AdminQueries, Among, Backlog, BatchLimit, DeadGroup, Delivery, DeliveryState, DeliveryStatus, LiveLease, OutboxRow,
+    Progress, RegisteredSink, Remedy, Rows, Selection, Superseded, Tries, Unread, Walk,
 };
 use crate::value::{Kind, Row, Value};
 
 impl<D: Driver> SqlOutbox<D> {
     async fn progress_in(&self, session: &mut D::Session, ids: &[i64]) -> Result<Vec<(i64, Progress)>> {
-        let Ledger { id, by_id, claims, deliveries, attempts, is_dead, is_done, .. } = &self.ledger;
-        let is_compensated = match self.ledger.has_sets {
+        let TableSql { id, by_id, claims, deliveries, attempts, is_dead, is_done, .. } = &self.sql;
+        let is_compensated = match self.sql.has_sets {
             true => format!("(SELECT compensated_by FROM {claims} c WHERE c.event_id = t.id) IS NOT NULL"),
             false => "1 = 0".into(),
         };
         let mut params = Vec::new();
-        let [is_held, is_suppressed] = [columns::HELD, columns::SUPPRESSED].map(|state| self.ledger.has_state(state));
+        let [is_held, is_suppressed] = [columns::HELD, columns::SUPPRESSED].map(|state| self.sql.has_state(state));
         let text = format!(
             "SELECT {id}, {}, {attempts}, {} FROM {by_id} WHERE {} ORDER BY {id}",
-            moment::<D>(&self.ledger.dispatched_at),
+            moment::<D>(&self.sql.dispatched_at),
             [is_dead, &is_held, &is_suppressed, &is_compensated, is_done].map(|it| D::flag(it)).join(", "),
             D::among(&mut params, id, ids),
         );
@@ -61,7 +61,7 @@ impl<D: Driver> SqlOutbox<D> {
         let text = format!(
             "SELECT event_id, sink_id, key_hash, attempts, failures, due_ms, state, error FROM {deliveries} d WHERE {} AND {}",
             D::among(&mut params, "d.event_id", ids),
-            self.ledger.is_own(&mut params),
+            self.sql.is_own(&mut params),
         );
         let kinds = [vec![Kind::BigInt; 6], vec![Kind::Text; 2]].concat();
         for row in session.query(Query::new(text, params, kinds)).await? {
@@ -82,7 +82,7 @@ impl<D: Driver> SqlOutbox<D> {
                 found[at].1.deliveries.push((integer(&row[1]), delivery));
             }
         }
-        if matches!(self.ledger.finish, Finish::Unstore)
+        if matches!(self.sql.finish, Finish::Unstore)
             && let Some(cursors) = self.cursors_in(session).await?
         {
             let sinks = self.registered(session).await?;
@@ -122,11 +122,12 @@ impl<D: Driver> SqlOutbox<D> {
                     Some(_) => DeliveryState::Waiting,
                     None if known.is_some() || !progress.is_finished() || !sink.is_active => continue,
                     None if progress.lagging_sinks.contains(&sink.id) => continue,
-                    None if progress.standing(sink.id) == Standing::Dead => DeliveryState::Dead,
+                    None if progress.standing(sink.id) == DeliveryStatus::Dead => DeliveryState::Dead,
                     None => DeliveryState::Accepted,
                 };
             if state == DeliveryState::Waiting {
-                let is_whole = matches!(superseded, Superseded::Send) || progress.standing(sink.id) != Standing::Dead;
+                let is_whole =
+                    matches!(superseded, Superseded::Send) || progress.standing(sink.id) != DeliveryStatus::Dead;
                 if is_whole { &mut whole } else { &mut checked }.push(*id);
             }
             keys.insert(key);
@@ -134,20 +135,20 @@ impl<D: Driver> SqlOutbox<D> {
         }
         let mark = |events: &[i64], is_whole| {
             let changes = format!("replayed_ms = {}, replays_whole = {}", D::NOW_MILLIS, D::boolean(is_whole));
-            let update = D::update("d", &self.ledger.deliveries_as("d", None), &changes);
+            let update = D::update("d", &self.sql.deliveries_as("d", None), &changes);
             Self::of_events("event_id", events, |among| format!("{update} WHERE {among} AND sink_id = {}", sink.id))
         };
         vec![
-            self.ledger.store(sink.id, &deliveries),
+            self.sql.store(sink.id, &deliveries),
             mark(&whole, true),
             mark(&checked, false),
-            self.ledger.promote(sink.id, sink.dead_blocks, Some(&Vec::from_iter(keys))),
+            self.sql.promote(sink.id, sink.dead_blocks, Some(&Vec::from_iter(keys))),
         ]
     }
 }
 
 #[async_trait]
-impl<D: Driver> Oversight for SqlOutbox<D> {
+impl<D: Driver> AdminQueries for SqlOutbox<D> {
     async fn sinks(&self) -> Result<Vec<RegisteredSink>> {
         self.registered(&mut self.session(Access::SingleRead).await?).await
     }
@@ -157,7 +158,7 @@ impl<D: Driver> Oversight for SqlOutbox<D> {
             format!(
                 "SELECT sink_id, instance_id, shards, instance FROM {} WHERE expires_ms > {} \
                  AND sink_id IN (SELECT sink_id FROM {own}) ORDER BY instance, instance_id",
-                self.ledger.leases,
+                self.sql.leases,
                 D::NOW_MILLIS,
             )
         };
@@ -172,22 +173,22 @@ impl<D: Driver> Oversight for SqlOutbox<D> {
     }
 
     async fn backlog(&self, sink: i64, tenant: Option<&str>) -> Result<Backlog> {
-        let row = self.read(self.ledger.backlog(sink, tenant)).await?.pop().unwrap_or(vec![Value::Null; 5]);
+        let row = self.read(self.sql.backlog(sink, tenant)).await?.pop().unwrap_or(vec![Value::Null; 5]);
         let [events, retrying, dead] = [0, 2, 3].map(|at| integer(&row[at]).cast_unsigned());
         let [oldest, error] = [1, 4].map(|at| row[at].clone().into_text());
         let mut backlog = Backlog { events, oldest, retrying, dead, error };
         // The journal's blocks do not say whose events they hold.
-        if matches!(self.ledger.finish, Finish::Unstore) && tenant.is_none() {
+        if matches!(self.sql.finish, Finish::Unstore) && tenant.is_none() {
             self.add_journal_backlog(sink, &mut backlog).await?;
         }
         Ok(backlog)
     }
 
     async fn held_events(&self, tenant: Option<&str>) -> Result<u64> {
-        if !self.ledger.has_sets {
+        if !self.sql.has_sets {
             return Ok(0);
         }
-        Ok(integers(self.read(self.ledger.held(tenant)).await?).pop().unwrap_or(0).cast_unsigned())
+        Ok(integers(self.read(self.sql.held(tenant)).await?).pop().unwrap_or(0).cast_unsigned())
     }
 
     async fn dead_groups(&self, tenant: Option<&str>, through: i64, limit: usize) -> Result<Vec<DeadGroup>> {
@@ -197,20 +198,20 @@ impl<D: Driver> Oversight for SqlOutbox<D> {
             events: integer(&row[2]).cast_unsigned(),
             newest: integer(&row[3]),
         };
-        Ok(self.read(self.ledger.dead_groups(tenant, through, limit)).await?.into_iter().map(group).collect())
+        Ok(self.read(self.sql.dead_groups(tenant, through, limit)).await?.into_iter().map(group).collect())
     }
 
     async fn stretch(&self, among: &Among, walk: Walk, limit: usize) -> Result<Vec<i64>> {
-        self.read(self.ledger.stretch(among, walk, limit)).await.map(integers)
+        self.read(self.sql.stretch(among, walk, limit)).await.map(integers)
     }
 
     async fn newest_id(&self) -> Result<i64> {
-        Ok(integers(self.read(self.ledger.max_id()).await?).pop().unwrap_or(0))
+        Ok(integers(self.read(self.sql.max_id()).await?).pop().unwrap_or(0))
     }
 
-    async fn entries(&self, selection: &Selection, walk: Walk, room: Room) -> Result<Vec<(OutboxRow, Progress)>> {
-        let mut session = self.session(Access::Snapshot).await?;
-        let rows = session.query(self.ledger.selected(selection, walk, room)).await?;
+    async fn entries(&self, selection: &Selection, walk: Walk, room: BatchLimit) -> Result<Vec<(OutboxRow, Progress)>> {
+        let mut session = self.session(Access::ConsistentRead).await?;
+        let rows = session.query(self.sql.selected(selection, walk, room)).await?;
         let rows: Vec<_> = rows.into_iter().map(outbox_row).collect();
         let mut progress = self.progress_in(&mut session, &Vec::from_iter(rows.iter().map(|row| row.id))).await?;
         session.commit().await?;
@@ -222,26 +223,26 @@ impl<D: Driver> Oversight for SqlOutbox<D> {
     }
 
     async fn progress(&self, ids: &[i64]) -> Result<Vec<(i64, Progress)>> {
-        let mut session = self.session(Access::Snapshot).await?;
+        let mut session = self.session(Access::ConsistentRead).await?;
         let found = self.progress_in(&mut session, ids).await?;
         session.commit().await.map(|()| found)
     }
 
     async fn ids(&self, unread: &Unread, limit: usize) -> Result<Vec<i64>> {
-        let (mut params, Ledger { id, by_id, .. }) = (Vec::new(), &self.ledger);
+        let (mut params, TableSql { id, by_id, .. }) = (Vec::new(), &self.sql);
         let ranges = Vec::from_iter(unread.gaps.iter().cloned().chain([unread.from..=i64::MAX]));
         let condition = D::not_among(&mut params, id, unread.except.iter().copied());
-        let text = self.ledger.first_in_ranges(&mut params, [id, by_id, &condition], &ranges, limit);
+        let text = self.sql.first_in_ranges(&mut params, [id, by_id, &condition], &ranges, limit);
         self.read(Query::of_integers(text, params, 1)).await.map(integers)
     }
 
     async fn discard_orphans(&self, targets: &[i64], error: Option<&str>) -> Result<usize> {
         let (mut session, mut count) = (self.exclusive().await?, 0);
         for sink in self.registered(&mut session).await?.iter().filter(|sink| targets.contains(&sink.id)) {
-            let orphans = session.query(self.ledger.orphans(sink.id, error)).await?;
+            let orphans = session.query(self.sql.orphans(sink.id, error)).await?;
             let keys = Vec::from_iter(orphans.iter().map(|row| OrderKey(integer(&row[1]))));
-            session.query(self.ledger.drop_records(sink.id, &integers(orphans))).await?;
-            session.query(self.ledger.promote(sink.id, sink.dead_blocks, Some(&keys))).await?;
+            session.query(self.sql.drop_records(sink.id, &integers(orphans))).await?;
+            session.query(self.sql.promote(sink.id, sink.dead_blocks, Some(&keys))).await?;
             count += keys.len();
         }
         session.commit().await.map(|()| count)
@@ -260,7 +261,7 @@ impl<D: Driver> Oversight for SqlOutbox<D> {
             |sink: &RegisteredSink| targets.contains(&sink.id) && (sink.is_active || remedy == Remedy::Discard);
         // Under these locks an undo cannot compensate them, nor retention delete them.
         let ids: Vec<_> = events.iter().map(|(id, _)| *id).collect();
-        session.query(self.ledger.lock(&ids)).await?;
+        session.query(self.sql.lock(&ids)).await?;
 
         let mut chosen = Vec::new();
         for (id, progress) in self.progress_in(&mut session, &ids).await? {
@@ -270,7 +271,7 @@ impl<D: Driver> Oversight for SqlOutbox<D> {
             chosen.extend(key.map(|(_, key)| (id, *key, progress)));
         }
         let ids: Vec<_> = chosen.iter().map(|(id, ..)| *id).collect();
-        let mut queries = Vec::from_iter(self.ledger.reopen(&ids));
+        let mut queries = Vec::from_iter(self.sql.reopen(&ids));
         for sink in &sinks {
             queries.extend(self.remedy_for(sink, is_target(sink).then_some(remedy), &chosen, superseded));
         }

@@ -1,13 +1,13 @@
 //! The statements by which an operator counts and finds events.
 
 use super::statements;
-use super::table_sql::{Finish, Ledger, moment};
+use super::table_sql::{Finish, TableSql, moment};
 use crate::db::sql::{Dialect, Query};
 use crate::model::system_tables::change_sets::outbox as columns;
-use crate::store::{Among, HELD, Room, Selection, Walk};
+use crate::store::{Among, BatchLimit, HELD, Selection, Walk};
 use crate::value::{Kind, Value};
 
-impl<D: Dialect> Ledger<D> {
+impl<D: Dialect> TableSql<D> {
     pub fn has_state(&self, state: &str) -> String {
         if self.has_sets { format!("coalesce(t.state, '') = '{state}'") } else { "1 = 0".into() }
     }
@@ -98,7 +98,7 @@ impl<D: Dialect> Ledger<D> {
         Query::of_integers(D::first(limit, &format!("{id} FROM {source} AND {beyond} ORDER BY {sort}")), params, 1)
     }
 
-    pub fn selected(&self, selection: &Selection, walk: Walk, room: Room) -> Query<D> {
+    pub fn selected(&self, selection: &Selection, walk: Walk, room: BatchLimit) -> Query<D> {
         let Self { id, outbox, deliveries, aggregate, created_at, is_dead, row: (row, kinds), .. } = self;
         let mut params = Vec::new();
         let (beyond, order) = Self::beyond(&mut params, id, walk);

@@ -46,7 +46,7 @@ impl<D: Driver> SqlOutbox<D> {
         let mut params = Vec::new();
         let is_index = self.is_index(&mut params, writes[0].key.index);
         let ids = join(writes.iter().map(|write| D::text(&mut params, &write.key.row)), ", ");
-        Query::command(format!("DELETE FROM {} WHERE {is_index} AND row_id IN ({ids})", self.ledger.cascades), params)
+        Query::command(format!("DELETE FROM {} WHERE {is_index} AND row_id IN ({ids})", self.sql.cascades), params)
     }
 
     fn entry_insertion(&self, writes: &[Arc<IndexWrite>]) -> Option<Query<D>> {
@@ -66,16 +66,16 @@ impl<D: Driver> SqlOutbox<D> {
         let (integer, text) = (&integer_column(), &text());
         let names = [CASCADES.key, "capture, index_id, row_id, parent, cells"];
         (!rows.is_empty())
-            .then(|| Self::insertion(&self.ledger.cascades, names, &[integer, integer, text, integer, text], &rows))
+            .then(|| Self::insertion(&self.sql.cascades, names, &[integer, integer, text, integer, text], &rows))
     }
 
     pub(super) async fn read_children(&self, index: i64, parent: i64, limit: usize) -> Result<Vec<(String, String)>> {
-        let (mut params, table) = (Vec::new(), &self.ledger.cascades);
+        let (mut params, table) = (Vec::new(), &self.sql.cascades);
         let query = format!(
             "t.row_id, coalesce(t.cells, (SELECT e.cells FROM {table} e WHERE e.capture = t.capture \
                AND e.index_id = t.index_id AND e.row_id = t.row_id AND e.cells IS NOT NULL)) \
              FROM {table} AS t{} WHERE {} AND parent = {} ORDER BY t.row_id",
-            D::steer(Some(&CASCADES.indexes[0].name(CASCADES.name))),
+            D::index_hint_for(Some(&CASCADES.indexes[0].name(CASCADES.name))),
             self.is_index(&mut params, index),
             D::integer(&mut params, parent),
         );
@@ -86,7 +86,7 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// Deletes some entries of the indexes with these ids. Says whether there were any.
     pub(super) async fn delete_entries(&self, indexes: RangeInclusive<i64>) -> Result<bool> {
-        let (mut params, table) = (Vec::new(), &self.ledger.cascades);
+        let (mut params, table) = (Vec::new(), &self.sql.cascades);
         let [first, last] = [indexes.start(), indexes.end()].map(|id| D::integer(&mut params, *id));
         let query = format!(
             "index_id, row_id FROM {table} t WHERE capture = {} AND index_id BETWEEN {first} AND {last} \

@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::event::{Event, StoredEncoder, StoredEvent, stable_hash};
 use crate::model::catalog::Column;
 use crate::store::sql::{integer, integers};
-use crate::store::{Backlog, Spool};
+use crate::store::{Backlog, LogStore};
 use crate::value::{Kind, Row, Value};
 
 /// Escaped, this is still well within the smallest `max_allowed_packet` that MySQL or MariaDB has by default.
@@ -49,7 +49,7 @@ fn unreadable(cause: impl std::fmt::Display) -> Error {
 impl<D: Driver> SqlOutbox<D> {
     /// The captures of all slots share the journal.
     pub(super) fn capture_id(&self) -> i64 {
-        stable_hash([&*self.ledger.name])
+        stable_hash([&*self.sql.name])
     }
 
     /// The statements that add the events, whose ids are consecutive unless each is large.
@@ -75,7 +75,7 @@ impl<D: Driver> SqlOutbox<D> {
         let (integer, mut queries) = (&integer_column(), self.schema_insertions(encoder));
         let columns = [integer, integer, integer, integer, &time_column(), &text()];
         let names = ["capture, last_id, part", "capture, last_id, part, first_id, created_at, events"];
-        queries.extend(rows.into_iter().map(|row| Self::insertion(&self.ledger.journal, names, &columns, &[row])));
+        queries.extend(rows.into_iter().map(|row| Self::insertion(&self.sql.journal, names, &columns, &[row])));
         Ok(queries)
     }
 
@@ -84,8 +84,7 @@ impl<D: Driver> SqlOutbox<D> {
         schemas.sort_by_key(|schema| schema.id);
         schemas.dedup_by_key(|schema| schema.id);
         let rows = schemas.into_iter().map(|schema| vec![Value::Int(schema.id), Value::text(schema.json)]);
-        rows.map(|row| Self::insertion(&self.ledger.event_schemas, ["id", "id, definition"], &columns, &[row]))
-            .collect()
+        rows.map(|row| Self::insertion(&self.sql.event_schemas, ["id", "id, definition"], &columns, &[row])).collect()
     }
 
     /// Inserts the rows that the table lacks.
@@ -99,14 +98,14 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// What follows SELECT for some `outputs` of the block that has the id, or else of the next.
     fn first_block_from(&self, params: &mut Vec<D::Param>, outputs: &str, id: i64) -> String {
-        let (journal, capture, id) = (&self.ledger.journal, self.capture_id(), D::integer(params, id));
+        let (journal, capture, id) = (&self.sql.journal, self.capture_id(), D::integer(params, id));
         format!(
             "{outputs} FROM {journal} b WHERE capture = {capture} AND last_id >= {id} ORDER BY capture, last_id, part"
         )
     }
 
     pub(super) async fn newest_journal_id(&self) -> Result<i64> {
-        let (journal, capture) = (&self.ledger.journal, self.capture_id());
+        let (journal, capture) = (&self.sql.journal, self.capture_id());
         let query = format!("last_id FROM {journal} b WHERE capture = {capture} ORDER BY capture DESC, last_id DESC");
         Ok(integers(self.read(Query::of_integers(D::first(1, &query), Vec::new(), 1)).await?).pop().unwrap_or(0))
     }
@@ -115,7 +114,7 @@ impl<D: Driver> SqlOutbox<D> {
     pub(super) async fn read_block(&self, id: i64) -> Result<Option<Vec<StoredEvent>>> {
         let mut params = Vec::new();
         let last_id = D::first(1, &self.first_block_from(&mut params, "last_id", id));
-        let (journal, capture) = (&self.ledger.journal, self.capture_id());
+        let (journal, capture) = (&self.sql.journal, self.capture_id());
         let text = format!(
             "SELECT first_id, last_id, events FROM {journal} t WHERE capture = {capture} AND last_id = ({last_id}) ORDER BY part"
         );
@@ -146,7 +145,7 @@ impl<D: Driver> SqlOutbox<D> {
         if !ids.is_empty() {
             let mut params = Vec::new();
             let among = D::among(&mut params, "id", &Vec::from_iter(ids));
-            let text = format!("SELECT id, definition FROM {} WHERE {among}", self.ledger.event_schemas);
+            let text = format!("SELECT id, definition FROM {} WHERE {among}", self.sql.event_schemas);
             for row in self.read(Query::new(text, params, vec![Kind::BigInt, Kind::Text])).await? {
                 let shape = serde_json::from_str(&row[1].as_text().unwrap_or_default()).ok();
                 shapes.extend(shape.map(|shape| (integer(&row[0]), Arc::new(shape))));
@@ -164,12 +163,12 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// Says whether more may be left.
     pub(super) async fn delete_blocks(&self, below: i64) -> Result<bool> {
-        let (mut params, journal, capture) = (Vec::new(), &self.ledger.journal, self.capture_id());
+        let (mut params, journal, capture) = (Vec::new(), &self.sql.journal, self.capture_id());
         let query = format!(
             "last_id FROM {journal} b WHERE capture = {capture} AND last_id < {} \
              AND (first_id < last_id OR (SELECT 1 FROM {} t WHERE t.id = b.last_id) IS NULL) ORDER BY capture, last_id",
             D::integer(&mut params, below),
-            self.ledger.outbox,
+            self.sql.outbox,
         );
         let spent = integers(self.read(Query::of_integers(D::first(BLOCKS_PER_DELETE, &query), params, 1)).await?);
         if !spent.is_empty() {

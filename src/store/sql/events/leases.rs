@@ -12,9 +12,11 @@ use crate::db::{Access, Deadline, Lock};
 use crate::error::{Error, Result};
 use crate::event::Shards;
 use crate::model::subscription::Coverage;
-use crate::runtime::instance::Bidder;
+use crate::runtime::instance::LeaseOwner;
 use crate::store::sql::{integer, integers};
-use crate::store::{Announcement, Attendance, Bid, Emitting, Leases, Oversight, Share, SinkScope, Subscribers};
+use crate::store::{
+    AdminQueries, Announcement, Emitting, LeaseRequest, Leases, ShardAssignment, SinkPresence, SinkScope, Subscribers,
+};
 use crate::value::{Kind, Row, Value};
 
 fn to_json(value: &impl Serialize) -> Result<String> {
@@ -40,7 +42,7 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// Gives a row for each.
     fn locking_leases(&self, mut params: Vec<D::Param>, condition: &str, lock: Lock) -> Query<D> {
-        let from = &format!("{} t", self.ledger.leases);
+        let from = &format!("{} t", self.sql.leases);
         let clauses = Clauses { outputs: "1", from, condition, order: "sink_id, lease_id", ..Clauses::default() };
         Query::of_integers(D::locking(&mut params, clauses, lock, Some("leaving")), params, 1)
     }
@@ -49,15 +51,15 @@ impl<D: Driver> SqlOutbox<D> {
     pub(super) async fn exclusive(&self) -> Result<D::Session> {
         let mut session = self.session(Access::Write).await?;
         self.lock_sinks(&mut session).await?;
-        let (mut params, sinks) = (Vec::new(), &self.ledger.sinks);
-        let own = format!("SELECT sink_id FROM {sinks} s WHERE s.outbox = {}", D::text(&mut params, &self.ledger.name));
+        let (mut params, sinks) = (Vec::new(), &self.sql.sinks);
+        let own = format!("SELECT sink_id FROM {sinks} s WHERE s.outbox = {}", D::text(&mut params, &self.sql.name));
         session.query(self.locking_leases(params, &format!("sink_id IN ({own})"), Lock::RowAndKey)).await?;
         Ok(session)
     }
 
     /// The condition that nobody has a live lease on the sink `t`.
     fn is_unserved(&self) -> String {
-        let (leases, now) = (&self.ledger.leases, D::NOW_MILLIS);
+        let (leases, now) = (&self.sql.leases, D::NOW_MILLIS);
         format!(
             "t.state = 'active' AND NOT EXISTS (SELECT 1 FROM {leases} l WHERE l.sink_id = t.sink_id AND l.expires_ms > {now})"
         )
@@ -65,14 +67,14 @@ impl<D: Driver> SqlOutbox<D> {
 
     fn marking_unserved(&self, sink: i64, is_unserved: bool) -> Query<D> {
         let (since, is_due) = if is_unserved { (D::NOW_MILLIS, "IS NULL") } else { ("NULL", "IS NOT NULL") };
-        let sinks = &self.ledger.sinks;
+        let sinks = &self.sql.sinks;
         let text = format!("UPDATE {sinks} SET unserved_ms = {since} WHERE sink_id = {sink} AND unserved_ms {is_due}");
         Query::command(text, Vec::new())
     }
 
     /// Stores `json` in a column of the sinks that meet the condition, unless all have it already.
     async fn announce(&self, column: &str, json: &str, condition: impl Fn(&mut Vec<D::Param>) -> String) -> Result<()> {
-        let (mut params, sinks) = (Vec::new(), &self.ledger.sinks);
+        let (mut params, sinks) = (Vec::new(), &self.sql.sinks);
         let text = format!("SELECT {column} FROM {sinks} WHERE {}", condition(&mut params));
         let stored = self.read(Query::new(text, params, vec![Kind::Text])).await?;
         if stored.iter().all(|row| row[0].as_text().as_deref() == Some(json)) {
@@ -93,20 +95,26 @@ impl<D: Driver> SqlOutbox<D> {
     }
 
     /// The shards that nobody else holds once the lapsed leases are gone; `None` if the sink is retired.
-    async fn contest(&self, session: &mut D::Session, sink: i64, bidder: &Bidder, bid: Bid) -> Result<Option<Shards>> {
-        let (leases, is_active) = (&self.ledger.leases, format!("sink_id = {sink} AND state = 'active'"));
+    async fn contest(
+        &self,
+        session: &mut D::Session,
+        sink: i64,
+        owner: &LeaseOwner,
+        request_lease: LeaseRequest,
+    ) -> Result<Option<Shards>> {
+        let (leases, is_active) = (&self.sql.leases, format!("sink_id = {sink} AND state = 'active'"));
         if session.query(self.locking_sinks(Vec::new(), &is_active)).await?.is_empty() {
             return Ok(None);
         }
-        if bid.is_new {
+        if request_lease.is_new {
             session.query(self.marking_unserved(sink, false)).await?;
         }
         let others = |params: &mut _| {
-            format!("{leases} WHERE sink_id = {sink} AND lease_id <> {}", D::integer(params, bid.lease))
+            format!("{leases} WHERE sink_id = {sink} AND lease_id <> {}", D::integer(params, request_lease.lease))
         };
-        if bid.evicts {
+        if request_lease.evicts {
             let mut params = Vec::new();
-            let (others, has_died) = (others(&mut params), D::among(&mut params, "instance_id", &bidder.departed));
+            let (others, has_died) = (others(&mut params), D::among(&mut params, "instance_id", &owner.departed));
             let text = format!("DELETE FROM {others} AND (expires_ms <= {} OR {has_died})", D::NOW_MILLIS);
             session.query(Query::command(text, params)).await?;
         }
@@ -120,33 +128,33 @@ impl<D: Driver> SqlOutbox<D> {
     fn renewal(
         &self,
         sink: i64,
-        bidder: &Bidder,
+        owner: &LeaseOwner,
         subscription: Option<&Coverage>,
-        bid: Bid,
+        request_lease: LeaseRequest,
         shards: Shards,
     ) -> Result<Query<D>> {
-        let (mut params, leases) = (Vec::new(), &self.ledger.leases);
-        let lease = D::integer(&mut params, bid.lease);
+        let (mut params, leases) = (Vec::new(), &self.sql.leases);
+        let lease = D::integer(&mut params, request_lease.lease);
         let own = format!("sink_id = {sink} AND lease_id = {lease}");
-        if bid.ends_lease() {
+        if request_lease.ends_lease() {
             return Ok(Query::command(format!("DELETE FROM {leases} WHERE {own} "), params));
         }
         let changes = format!(
             "shards = {}, leaving = {}, expires_ms = {} + {}",
             D::integer(&mut params, shards.cast_signed()),
-            D::boolean(bid.is_leaving),
+            D::boolean(request_lease.is_leaving),
             D::NOW_MILLIS,
             self.lease.as_millis(),
         );
-        if !bid.is_new {
+        if !request_lease.is_new {
             return Ok(Query::command(format!("UPDATE {leases} SET {changes} WHERE {own} "), params));
         }
         let subscription = subscription.map(to_json).transpose()?;
         let cells = format!(
             "{sink}, {lease}, {}, {}, {}, {}, {} + {}",
             D::integer(&mut params, shards.cast_signed()),
-            D::integer(&mut params, bidder.instance),
-            D::text(&mut params, &bidder.label),
+            D::integer(&mut params, owner.instance),
+            D::text(&mut params, &owner.label),
             D::value(&mut params, &statements::text(), &Value::optional_text(subscription.as_deref())),
             D::NOW_MILLIS,
             self.lease.as_millis(),
@@ -177,17 +185,17 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         let mut queries = Vec::new();
         for SinkScope { id, deployment, name, dead_blocks } in news {
             let mut params = Vec::new();
-            let [outbox, deployment, name] = [&self.ledger.name, deployment, name].map(|it| D::text(&mut params, it));
+            let [outbox, deployment, name] = [&self.sql.name, deployment, name].map(|it| D::text(&mut params, it));
             let blocks = D::boolean(*dead_blocks);
             let text = D::upsert(&Upsert {
-                table: &self.ledger.sinks,
+                table: &self.sql.sinks,
                 key: "sink_id",
                 columns: "sink_id, outbox, deployment, name, state, dead_blocks",
                 rows: NewRows::One(&format!("{id}, {outbox}, {deployment}, {name}, 'active', {blocks}")),
                 changes: Some(&format!("state = 'active', dead_blocks = {blocks}")),
             });
             // A key is left without a due event when `on-dead` changes, or a retired sink comes back.
-            queries.extend([Query::command(text, params), self.ledger.promote(*id, *dead_blocks, None)]);
+            queries.extend([Query::command(text, params), self.sql.promote(*id, *dead_blocks, None)]);
         }
         commit_after(self.exclusive().await?, queries).await
     }
@@ -198,13 +206,13 @@ impl<D: Driver> Leases for SqlOutbox<D> {
 
     async fn announce_emitting(&self, deployment: &str, emitting: &Emitting) -> Result<()> {
         let of_deployment = |params: &mut _| {
-            format!("outbox = {} AND deployment = {}", D::text(params, &self.ledger.name), D::text(params, deployment))
+            format!("outbox = {} AND deployment = {}", D::text(params, &self.sql.name), D::text(params, deployment))
         };
         self.announce("emitting", &to_json(emitting)?, of_deployment).await
     }
 
     async fn subscribers(&self, sink: &SinkScope) -> Result<Subscribers> {
-        let (sinks, leases, now) = (&self.ledger.sinks, &self.ledger.leases, D::NOW_MILLIS);
+        let (sinks, leases, now) = (&self.sql.sinks, &self.sql.leases, D::NOW_MILLIS);
         let text = format!(
             "SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - ({now}), ({now}) - s.announced_ms, \
                l.leaving, l.subscription, s.subscription, s.emitting \
@@ -214,7 +222,7 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         let kinds = [vec![Kind::BigInt; 5], vec![Kind::Bool], vec![Kind::Text; 3]].concat();
         let rows = self.lease_session(Access::SingleRead).await?.query(Query::new(text, Vec::new(), kinds)).await?;
         let lease = |row: &Row| {
-            let share = Share {
+            let share = ShardAssignment {
                 lease: row[0].as_int()?,
                 instance: integer(&row[1]),
                 shards: integer(&row[2]).cast_unsigned(),
@@ -236,19 +244,23 @@ impl<D: Driver> Leases for SqlOutbox<D> {
     async fn bid_with(
         &self,
         sink: &SinkScope,
-        bidder: &Bidder,
+        owner: &LeaseOwner,
         subscription: Option<&Coverage>,
-        bid: Bid,
+        request_lease: LeaseRequest,
     ) -> Result<Option<Shards>> {
-        if bid.is_contested() {
+        if request_lease.is_contested() {
             // So the last instance standing has the last word on `on-dead`.
             self.register(std::slice::from_ref(sink)).await?;
         }
         let mut session = self.lease_session(Access::Write).await?;
-        let free = if bid.is_contested() { self.contest(&mut session, sink.id, bidder, bid).await? } else { Some(0) };
-        let mut granted = free.map(|free| bid.keep | bid.take & free);
+        let free = if request_lease.is_contested() {
+            self.contest(&mut session, sink.id, owner, request_lease).await?
+        } else {
+            Some(0)
+        };
+        let mut granted = free.map(|free| request_lease.keep | request_lease.take & free);
         if let Some(shards) = granted
-            && !session.changes_any(self.renewal(sink.id, bidder, subscription, bid, shards)?).await?
+            && !session.changes_any(self.renewal(sink.id, owner, subscription, request_lease, shards)?).await?
         {
             granted = None;
         }
@@ -259,7 +271,7 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         Ok(granted)
     }
 
-    async fn attendance(&self) -> Result<Vec<Attendance>> {
+    async fn sink_presence(&self) -> Result<Vec<SinkPresence>> {
         let (is_unserved, now) = (D::flag(&self.is_unserved()), D::NOW_MILLIS);
         let text = |own: &str| {
             format!(
@@ -267,13 +279,13 @@ impl<D: Driver> Leases for SqlOutbox<D> {
             )
         };
         let query = self.over_sinks(text, vec![Kind::BigInt, Kind::Text, Kind::Bool, Kind::BigInt]);
-        let attendance = |row: Row| Attendance {
+        let sink_presence = |row: Row| SinkPresence {
             sink: integer(&row[0]),
             deployment: row[1].clone().into_text().unwrap_or_default(),
             is_served: row[2] != Value::Bool(true),
             unserved_for: duration(&row[3]),
         };
-        Ok(self.lease_session(Access::SingleRead).await?.query(query).await?.into_iter().map(attendance).collect())
+        Ok(self.lease_session(Access::SingleRead).await?.query(query).await?.into_iter().map(sink_presence).collect())
     }
 
     async fn mark_unserved(&self, sink: i64, is_unserved: bool) -> Result<()> {
@@ -281,7 +293,7 @@ impl<D: Driver> Leases for SqlOutbox<D> {
     }
 
     async fn retire(&self, sink: i64) -> Result<bool> {
-        let (sinks, leases, is_unserved) = (&self.ledger.sinks, &self.ledger.leases, self.is_unserved());
+        let (sinks, leases, is_unserved) = (&self.sql.sinks, &self.sql.leases, self.is_unserved());
         let mut session = self.exclusive().await?;
         let update = D::update("t", &format!("{sinks} AS t"), "state = 'retiring'");
         let text = format!("{update} WHERE sink_id = {sink} AND {is_unserved}");
@@ -291,7 +303,7 @@ impl<D: Driver> Leases for SqlOutbox<D> {
     }
 
     async fn clear_retired(&self) -> Result<()> {
-        let (sinks, deliveries) = (&self.ledger.sinks, &self.ledger.deliveries);
+        let (sinks, deliveries) = (&self.sql.sinks, &self.sql.deliveries);
         // Only the dead letters have an index that makes the usual answer cheap.
         let [dead, any] = [" AND d.state = 'dead'", ""]
             .map(|state| D::first(1, &format!("1 FROM {deliveries} d WHERE d.sink_id + 0 = t.sink_id{state}")));

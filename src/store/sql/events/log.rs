@@ -1,4 +1,4 @@
-//! `Spool` for any driver.
+//! `LogStore` for any driver.
 //!
 //! Sinks share a stored event, so whatever adds or drops one first locks the sinks' rows. So does a
 //! takeover, which makes a plain look at the lease a fence.
@@ -9,18 +9,18 @@ use std::ops::{Range, RangeInclusive};
 use async_trait::async_trait;
 
 use super::statements::text;
-use super::table_sql::Ledger;
+use super::table_sql::TableSql;
 use super::{SqlOutbox, commit_after};
 use crate::db::sql::{Clauses, Driver, NewRows, Query, Session, Upsert};
 use crate::db::{Access, Lock};
 use crate::error::{Error, Result};
 use crate::event::{Event, Lsn, OrderKey, Position, RESYNC_END};
 use crate::model::system_tables::{IS_BARRIER, LOG_PREFIX};
-use crate::runtime::instance::Bidder;
+use crate::runtime::instance::LeaseOwner;
 use crate::store::sql::{integer, integers};
 use crate::store::{
-    CheckpointOutcome, CheckpointWrite, Delivery, DeliveryState, HELD, JournalCursors, Lead, Oversight, Parkable,
-    RegisteredSink, Requests, SinkScope, Spool,
+    AdminQueries, CheckpointOutcome, CheckpointWrite, Delivery, DeliveryState, HELD, JournalCursors, LeaderRow,
+    LogStore, Parkable, RegisteredSink, Requests, SinkScope,
 };
 use crate::value::{Kind, Row, Value};
 
@@ -40,14 +40,14 @@ impl<D: Driver> SqlOutbox<D> {
     }
 
     fn slot(&self) -> &str {
-        self.ledger.name.trim_start_matches(LOG_PREFIX)
+        self.sql.name.trim_start_matches(LOG_PREFIX)
     }
 
     /// Meets a row unless the lease is gone. `changes` ends in a comma.
     fn renewal_of_lead(&self, lease: i64, changes: &str, mut params: Vec<D::Param>) -> Query<D> {
         let text = format!(
             "UPDATE {} SET {changes} expires_ms = {} + {} WHERE {} AND lease_id = {}",
-            self.ledger.logs,
+            self.sql.logs,
             D::NOW_MILLIS,
             self.lease.as_millis(),
             self.is_slot(),
@@ -59,7 +59,7 @@ impl<D: Driver> SqlOutbox<D> {
     /// Ends a checkpoint.
     async fn conclude(&self, mut session: D::Session, renewal: Query<D>) -> Result<CheckpointOutcome> {
         let has_lease = session.changes_any(renewal).await?;
-        let text = format!("SELECT requests FROM {} WHERE {}", self.ledger.logs, self.is_slot());
+        let text = format!("SELECT requests FROM {} WHERE {}", self.sql.logs, self.is_slot());
         let row = session.query(Query::new(text, Vec::new(), vec![Kind::Text])).await?.pop();
         session.commit().await?;
         Ok(row
@@ -70,7 +70,7 @@ impl<D: Driver> SqlOutbox<D> {
     /// Makes the slot's row if it is missing.
     fn enrolment(&self, deployment: &str) -> Query<D> {
         let text = D::upsert(&Upsert {
-            table: &self.ledger.logs,
+            table: &self.sql.logs,
             key: "slot",
             columns: "slot, deployment, lease_id, instance_id, instance, expires_ms",
             rows: NewRows::One(&format!("{}, {}, 0, 0, '', 0", D::literal(self.slot()), D::literal(deployment))),
@@ -84,7 +84,7 @@ impl<D: Driver> SqlOutbox<D> {
         let (mut session, mut params) = (self.session(Access::Write).await?, Vec::new());
         self.lock_sinks(&mut session).await?;
         let lease = D::integer(&mut params, lease);
-        let text = format!("SELECT 1 FROM {} WHERE {} AND lease_id = {lease}", self.ledger.logs, self.is_slot());
+        let text = format!("SELECT 1 FROM {} WHERE {} AND lease_id = {lease}", self.sql.logs, self.is_slot());
         if session.query(Query::of_integers(text, params, 1)).await?.is_empty() {
             session.rollback().await;
             return Ok(None);
@@ -96,29 +96,29 @@ impl<D: Driver> SqlOutbox<D> {
     fn parking(&self, sink: &RegisteredSink, all: &[RegisteredSink], deliveries: &[Delivery]) -> Vec<Query<D>> {
         let accepted = deliveries.iter().filter(|it| it.state == DeliveryState::Accepted).map(|it| it.event);
         let keys = Vec::from_iter(BTreeSet::from_iter(deliveries.iter().map(|delivery| delivery.key)));
-        let mut queries = vec![self.ledger.store(sink.id, deliveries)];
+        let mut queries = vec![self.sql.store(sink.id, deliveries)];
         queries.extend(self.settlement(all, &Vec::from_iter(accepted)));
-        queries.push(self.ledger.promote(sink.id, sink.dead_blocks, Some(&keys)));
+        queries.push(self.sql.promote(sink.id, sink.dead_blocks, Some(&keys)));
         queries
     }
 
     /// The condition that the stored event called `event` holds the sink up.
     fn holds_up(&self, sink: &SinkScope, event: &str) -> String {
         let states = if sink.dead_blocks { "'waiting', 'dead'" } else { "'waiting'" };
-        let record = format!("SELECT w.state FROM {} w WHERE w.event_id = {event}.id", self.ledger.deliveries);
+        let record = format!("SELECT w.state FROM {} w WHERE w.event_id = {event}.id", self.sql.deliveries);
         format!("({record} AND w.sink_id = {}) IN ({states})", sink.id)
     }
 
     /// What follows FROM for the table's events `e` from the first id and before the second that are dead for the sink.
     fn dead_letters(&self, sink: &SinkScope, table: &str, [start, end]: [&str; 2]) -> String {
-        let Ledger { outbox, deliveries, .. } = &self.ledger;
+        let TableSql { outbox, deliveries, .. } = &self.sql;
         let state = format!("SELECT x.state FROM {deliveries} x WHERE x.event_id = e.id AND x.sink_id = {}", sink.id);
         format!("{outbox} e WHERE e.aggregate = {table} AND e.id >= {start} AND e.id < {end} AND ({state}) = 'dead'")
     }
 
     /// A query for the table and id of each barrier that holds up the sink's later events.
     fn pending_barriers(&self, sink: &SinkScope) -> String {
-        let (outbox, holds_up) = (&self.ledger.outbox, self.holds_up(sink, "b"));
+        let (outbox, holds_up) = (&self.sql.outbox, self.holds_up(sink, "b"));
         let dead = self.dead_letters(sink, "b.aggregate", ["b.place", "b.id"]);
         format!(
             "SELECT aggregate, id FROM {outbox} b WHERE {IS_BARRIER} AND {holds_up} \
@@ -127,7 +127,7 @@ impl<D: Driver> SqlOutbox<D> {
     }
 
     async fn text_of_slot(&self, session: &mut D::Session, column: &str) -> Result<Option<String>> {
-        let text = format!("SELECT {column} FROM {} WHERE {}", self.ledger.logs, self.is_slot());
+        let text = format!("SELECT {column} FROM {} WHERE {}", self.sql.logs, self.is_slot());
         let row = session.query(Query::new(text, Vec::new(), vec![Kind::Text])).await?.pop();
         Ok(row.and_then(|mut row| row.pop()?.into_text()))
     }
@@ -144,16 +144,16 @@ impl<D: Driver> SqlOutbox<D> {
 }
 
 #[async_trait]
-impl<D: Driver> Spool for SqlOutbox<D> {
-    async fn lead(&self) -> Result<Option<Lead>> {
+impl<D: Driver> LogStore for SqlOutbox<D> {
+    async fn lead(&self) -> Result<Option<LeaderRow>> {
         let text = format!(
             "SELECT instance_id, {}, deployment, instance, bookmark, trouble, requests FROM {} WHERE {}",
             D::flag(&format!("expires_ms > {}", D::NOW_MILLIS)),
-            self.ledger.logs,
+            self.sql.logs,
             self.is_slot(),
         );
         let query = Query::new(text, Vec::new(), [vec![Kind::BigInt, Kind::Bool], vec![Kind::Text; 5]].concat());
-        Ok(self.lease_session(Access::SingleRead).await?.query(query).await?.pop().map(|row| Lead {
+        Ok(self.lease_session(Access::SingleRead).await?.query(query).await?.pop().map(|row| LeaderRow {
             instance: integer(&row[0]),
             is_live: row[1] == Value::Bool(true),
             deployment: row[2].clone().into_text().unwrap_or_default(),
@@ -164,7 +164,13 @@ impl<D: Driver> Spool for SqlOutbox<D> {
         }))
     }
 
-    async fn take_lead(&self, lease: i64, bidder: &Bidder, deployment: &str, is_forced: bool) -> Result<bool> {
+    async fn acquire_leadership(
+        &self,
+        lease: i64,
+        owner: &LeaseOwner,
+        deployment: &str,
+        is_forced: bool,
+    ) -> Result<bool> {
         let (mut session, mut params) = (self.lease_session(Access::Write).await?, Vec::new());
         self.lock_sinks(&mut session).await?;
         session.query(self.enrolment(deployment)).await?;
@@ -172,14 +178,14 @@ impl<D: Driver> Spool for SqlOutbox<D> {
         let text = format!(
             "UPDATE {} SET deployment = {deployment}, lease_id = {}, instance_id = {}, instance = {}, expires_ms = {now} + {} \
              WHERE {} AND (1 = {} OR deployment = {deployment} AND (expires_ms <= {now} OR {}))",
-            self.ledger.logs,
+            self.sql.logs,
             D::integer(&mut params, lease),
-            D::integer(&mut params, bidder.instance),
-            D::text(&mut params, &bidder.label),
+            D::integer(&mut params, owner.instance),
+            D::text(&mut params, &owner.label),
             self.lease.as_millis(),
             self.is_slot(),
             u8::from(is_forced),
-            D::among(&mut params, "instance_id", &[&bidder.departed[..], &[bidder.instance]].concat()),
+            D::among(&mut params, "instance_id", &[&owner.departed[..], &[owner.instance]].concat()),
         );
         let is_taken = session.changes_any(Query::command(text, params)).await?;
         session.commit().await.map(|()| is_taken)
@@ -192,7 +198,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
     }
 
     async fn resign(&self, lease: i64) -> Result<()> {
-        let (mut params, logs) = (Vec::new(), &self.ledger.logs);
+        let (mut params, logs) = (Vec::new(), &self.sql.logs);
         let lease = D::integer(&mut params, lease);
         let text =
             format!("UPDATE {logs} SET lease_id = 0, expires_ms = 0 WHERE {} AND lease_id = {lease}", self.is_slot());
@@ -260,7 +266,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
         let mut params = Vec::new();
         let text = format!(
             "UPDATE {} SET bookmark = {}, deployment = {} WHERE {} AND bookmark IS NULL",
-            self.ledger.logs,
+            self.sql.logs,
             D::text(&mut params, checkpoint),
             D::text(&mut params, deployment),
             self.is_slot(),
@@ -272,7 +278,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
         let mut params = Vec::new();
         let text = format!(
             "UPDATE {} SET bookmark = {} WHERE {} AND lease_id = 0 AND bookmark = {}",
-            self.ledger.logs,
+            self.sql.logs,
             D::text(&mut params, checkpoint),
             self.is_slot(),
             D::text(&mut params, earlier),
@@ -281,7 +287,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
     }
 
     async fn replace(&self, checkpoint: Option<&str>) -> Result<()> {
-        let (mut params, Ledger { logs, outbox, .. }) = (Vec::new(), &self.ledger);
+        let (mut params, TableSql { logs, outbox, .. }) = (Vec::new(), &self.sql);
         let checkpoint = D::value(&mut params, &text(), &Value::optional_text(checkpoint));
         let replacement = format!(
             "UPDATE {logs} SET bookmark = {checkpoint}, partitions = NULL, trouble = NULL, requests = NULL WHERE {}",
@@ -294,7 +300,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
     }
 
     async fn request_snapshot(&self, table: &str) -> Result<bool> {
-        let (mut session, logs, is_slot) = (self.session(Access::Write).await?, &self.ledger.logs, self.is_slot());
+        let (mut session, logs, is_slot) = (self.session(Access::Write).await?, &self.sql.logs, self.is_slot());
         let (mut params, from, condition) =
             (Vec::new(), &format!("{logs} t"), &format!("{is_slot} AND bookmark IS NOT NULL"));
         let clauses = Clauses { outputs: "requests", from, condition, ..Clauses::default() };
@@ -310,7 +316,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
     }
 
     async fn park(&self, sink: &SinkScope, lease: i64, events: Parkable<'_>, deliveries: &[Delivery]) -> Result<bool> {
-        let mut queries = self.spool_insertions(events).await?;
+        let mut queries = self.retry_store_insertions(events).await?;
         let Some((session, sinks)) = self.as_lead(lease).await? else { return Ok(false) };
         let Some(own) = sinks.iter().find(|it| it.id == sink.id && it.is_active) else { return Ok(false) };
         queries.extend(self.parking(own, &sinks, deliveries));
@@ -318,7 +324,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
     }
 
     async fn parked_since(&self, sink: &SinkScope, from: Lsn) -> Result<Vec<(OrderKey, Position)>> {
-        let (mut params, Ledger { outbox, deliveries, .. }) = (Vec::new(), &self.ledger);
+        let (mut params, TableSql { outbox, deliveries, .. }) = (Vec::new(), &self.sql);
         let query = format!(
             "(SELECT key_hash FROM {deliveries} d WHERE d.event_id = t.id AND d.sink_id = {} AND {IS_PARKED_BY_SINK}), \
              lsn, place FROM {outbox} t WHERE lsn > 0 AND lsn >= {} ORDER BY lsn DESC, place DESC",
@@ -343,7 +349,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
         let text = format!(
             "SELECT key_hash, event_id FROM {} d WHERE event_id BETWEEN {first} AND {last} AND sink_id + 0 = {} \
              AND {IS_PARKED_BY_SINK}",
-            self.ledger.deliveries, sink.id,
+            self.sql.deliveries, sink.id,
         );
         let rows = self.read(Query::of_integers(text, params, 2)).await?;
         Ok(rows.iter().map(|row| (OrderKey(integer(&row[0])), integer(&row[1]))).collect())
@@ -359,7 +365,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
         let mut params = Vec::new();
         let query = format!(
             "1 FROM {} t WHERE aggregate = {} AND id < {} AND {} ORDER BY aggregate, id",
-            self.ledger.outbox,
+            self.sql.outbox,
             D::text(&mut params, table),
             D::integer(&mut params, id),
             self.holds_up(sink, "t"),
@@ -377,7 +383,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
     }
 
     async fn release_held(&self, sink: &SinkScope) -> Result<()> {
-        let Ledger { outbox, deliveries, .. } = &self.ledger;
+        let TableSql { outbox, deliveries, .. } = &self.sql;
         let (own, barriers) = (sink.id, self.pending_barriers(sink));
         let free = format!(
             "event_id FROM {deliveries} d WHERE sink_id = {own} AND due_ms = {HELD} AND NOT EXISTS \
@@ -390,7 +396,7 @@ impl<D: Driver> Spool for SqlOutbox<D> {
             let (mut params, ids) =
                 (Vec::new(), integers(session.query(Query::of_integers(free.clone(), Vec::new(), 1)).await?));
             let is_free = D::among(&mut params, "event_id", &ids);
-            let text = format!("{} WHERE {is_free} AND sink_id + 0 = {own}", self.ledger.making_due("u"));
+            let text = format!("{} WHERE {is_free} AND sink_id + 0 = {own}", self.sql.making_due("u"));
             session.query(Query::command(text, params)).await?;
             if ids.len() < EVENTS_PER_RELEASE {
                 return session.commit().await;

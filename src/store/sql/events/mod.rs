@@ -24,32 +24,32 @@ use async_trait::async_trait;
 use super::epochs::{Series, SqlEpochs};
 use super::{SqlStore, integer, integers};
 use crate::db::sql::{Driver, Growing, Query, Session, Workload};
-use crate::db::{Access, Deadline, Horizon};
+use crate::db::{Access, Deadline, HighWaterMark};
 use crate::error::{Error, Result};
 use crate::event::{Compensated, OrderKey};
 use crate::model::system_tables::change_sets::claims;
 use crate::store::{
-    Delivery, DeliveryState, Due, DueQuery, HELD, Outbox, OutboxRow, Oversight, Queued, Record, Room, Rows, SinkScope,
-    Tries, UNTRIED, Unread,
+    AdminQueries, BatchLimit, Delivery, DeliveryState, Due, DueQuery, HELD, Outbox, OutboxRow, Queued, Record, Rows,
+    SinkScope, Tries, UNTRIED, Unread,
 };
 use crate::value::{Row, Value, row_size};
 
-pub use table_sql::Ledger;
+pub use table_sql::TableSql;
 
 /// The most that is fetched of one key's queue at a time, so that keys take turns.
 const EVENTS_PER_KEY: usize = 512;
 
 pub struct SqlOutbox<D> {
     database: Arc<SqlStore<D>>,
-    ledger: Ledger<D>,
+    sql: TableSql<D>,
     lease: Duration,
     /// `None` for the spool.
     series: Option<Series<D>>,
 }
 
 impl<D: Driver> SqlOutbox<D> {
-    pub fn new(database: Arc<SqlStore<D>>, ledger: Ledger<D>, lease: Duration) -> Self {
-        Self { database, ledger, lease, series: None }
+    pub fn new(database: Arc<SqlStore<D>>, sql: TableSql<D>, lease: Duration) -> Self {
+        Self { database, sql, lease, series: None }
     }
 
     pub fn with_epochs(self, series: Series<D>) -> Self {
@@ -68,36 +68,36 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// A process that knows nothing of holds yet must not send what others write as held.
     fn understood(&self, found: Rows) -> Result<Rows> {
-        match !self.ledger.has_sets && found.rows.iter().any(|row| row.is_held) {
+        match !self.sql.has_sets && found.rows.iter().any(|row| row.is_held) {
             true => Err(Error::unavailable("the outbox has gained change sets, which takes a reload of the schema")),
             false => Ok(found),
         }
     }
 
     async fn read(&self, query: Query<D>) -> Result<Vec<Row>> {
-        self.database.run(Access::Snapshot, Workload::Delivery, Deadline::distant(), vec![query]).await
+        self.database.run(Access::ConsistentRead, Workload::Delivery, Deadline::distant(), vec![query]).await
     }
 }
 
 #[async_trait]
 impl<D: Driver> Outbox for SqlOutbox<D> {
-    async fn horizon(&self) -> Result<Option<Horizon>> {
-        let Ledger { outbox, id_column, pending, is_pending, .. } = &self.ledger;
+    async fn high_water_mark(&self) -> Result<Option<HighWaterMark>> {
+        let TableSql { outbox, id_column, pending, is_pending, .. } = &self.sql;
         let table = Growing { name: outbox, id: id_column, pending: [pending, is_pending] };
-        self.database.driver().horizon(&table, self.newest_id().await?).await
+        self.database.driver().high_water_mark(&table, self.newest_id().await?).await
     }
 
-    async fn unread(&self, sink: &SinkScope, unread: &Unread, room: Room) -> Result<Rows> {
+    async fn unread(&self, sink: &SinkScope, unread: &Unread, room: BatchLimit) -> Result<Rows> {
         self.number_new_rows().await?;
-        let mut session = self.session(Access::Snapshot).await?;
+        let mut session = self.session(Access::ConsistentRead).await?;
         let mut rows = Vec::new();
         if !unread.gaps.is_empty() {
-            let query = self.ledger.unread_in_gaps(sink.id, &unread.gaps, &unread.except, room.events);
+            let query = self.sql.unread_in_gaps(sink.id, &unread.gaps, &unread.except, room.events);
             rows = session.query(Query { max_bytes: room.bytes, ..query }).await?;
         }
         let bytes = room.bytes.saturating_sub(rows.iter().map(row_size).sum());
         if rows.len() < room.events && bytes > 0 {
-            let query = self.ledger.unread_from(sink.id, unread.from, room.events - rows.len());
+            let query = self.sql.unread_from(sink.id, unread.from, room.events - rows.len());
             rows.extend(session.query(Query { max_bytes: bytes, ..query }).await?);
         }
         session.commit().await?;
@@ -105,27 +105,27 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
     }
 
     async fn parked_keys(&self, sink: &SinkScope, keys: &[OrderKey]) -> Result<Vec<OrderKey>> {
-        let rows = self.read(self.ledger.parked_keys(sink, keys)).await?;
+        let rows = self.read(self.sql.parked_keys(sink, keys)).await?;
         Ok(rows.iter().map(|row| OrderKey(integer(&row[0]))).collect())
     }
 
     async fn has_parked_keys(&self, sink: &SinkScope) -> Result<bool> {
-        Ok(!self.read(self.ledger.any_parked(sink)).await?.is_empty())
+        Ok(!self.read(self.sql.any_parked(sink)).await?.is_empty())
     }
 
     async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<Due> {
         let DueQuery { now, untried, retries, shards, except, .. } = query;
-        let mut session = self.session(Access::Snapshot).await?;
-        let mut rows = session.query(self.ledger.due(sink, UNTRIED..=UNTRIED, (*shards, except), *untried)).await?;
+        let mut session = self.session(Access::ConsistentRead).await?;
+        let mut rows = session.query(self.sql.due(sink, UNTRIED..=UNTRIED, (*shards, except), *untried)).await?;
         let each = untried.checked_div(rows.len()).unwrap_or(0).min(EVENTS_PER_KEY);
         if each > 1 {
             let keys: Vec<_> = rows.iter().map(|row| OrderKey(integer(&row[1]))).collect();
-            let ends = session.query(self.ledger.queue_ends(sink.id, &keys, each)).await?;
+            let ends = session.query(self.sql.queue_ends(sink.id, &keys, each)).await?;
             let ends = ends.iter().map(|row| [integer(&row[0]), integer(&row[1])]).collect();
-            rows = session.query(self.ledger.queues(sink, ends)).await?;
+            rows = session.query(self.sql.queues(sink, ends)).await?;
         }
-        rows.extend(session.query(self.ledger.due(sink, UNTRIED + 1..=*now, (*shards, except), *retries)).await?);
-        let next = session.query(self.ledger.next_due(sink.id, *now)).await?;
+        rows.extend(session.query(self.sql.due(sink, UNTRIED + 1..=*now, (*shards, except), *retries)).await?);
+        let next = session.query(self.sql.next_due(sink.id, *now)).await?;
         session.commit().await?;
 
         rows.sort_unstable_by_key(|row| integer(&row[0]));
@@ -142,30 +142,30 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
     }
 
     async fn queued_behind_replays(&self, sink: &SinkScope, keys: &[OrderKey], each: usize) -> Result<Vec<Queued>> {
-        let mut session = self.session(Access::Snapshot).await?;
-        let ends = session.query(self.ledger.ends_behind_replays(sink.id, keys, each.min(EVENTS_PER_KEY))).await?;
+        let mut session = self.session(Access::ConsistentRead).await?;
+        let ends = session.query(self.sql.ends_behind_replays(sink.id, keys, each.min(EVENTS_PER_KEY))).await?;
         let ends = ends.iter().map(|row| [integer(&row[0]), integer(&row[1])]).collect();
-        let mut rows = session.query(self.ledger.queues_behind_replays(sink.id, ends)).await?;
+        let mut rows = session.query(self.sql.queues_behind_replays(sink.id, ends)).await?;
         rows.sort_unstable_by_key(|row| integer(&row[0]));
         session.commit().await.map(|()| rows.iter().map(queued).collect())
     }
 
     async fn rows(&self, ids: &[i64], bytes: usize) -> Result<Rows> {
-        let rows = self.read(Query { max_bytes: bytes, ..self.ledger.rows(ids) }).await?;
+        let rows = self.read(Query { max_bytes: bytes, ..self.sql.rows(ids) }).await?;
         self.with_stored_events(self.understood(outbox_rows(rows, bytes))?, bytes).await
     }
 
     async fn claim(&self, sink: &SinkScope, ids: &[i64]) -> Result<Vec<i64>> {
         let mut session = self.session(Access::Write).await?;
-        let mut rows = session.query(self.ledger.lock(ids)).await?;
+        let mut rows = session.query(self.sql.lock(ids)).await?;
         rows.retain(|row| row[1] == Value::Bool(true));
         let ids = integers(rows);
-        session.query(self.ledger.claim(sink.id, &ids)).await?;
+        session.query(self.sql.claim(sink.id, &ids)).await?;
         session.commit().await.map(|()| ids)
     }
 
     async fn owed(&self, sink: &SinkScope, compensations: &[i64]) -> Result<Vec<i64>> {
-        self.read(self.ledger.owed(sink.id, compensations)).await.map(integers)
+        self.read(self.sql.owed(sink.id, compensations)).await.map(integers)
     }
 
     async fn record(&self, sink: &SinkScope, lease: i64, epoch: Option<i64>, record: &Record) -> Result<bool> {
@@ -195,8 +195,8 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
             let accepted = |&event| Delivery::new(event, OrderKey(0), DeliveryState::Accepted);
             deliveries.extend(record.passed.iter().map(accepted));
         } else if !record.passed.is_empty() {
-            queries.push(self.ledger.stamp(&record.passed));
-            check = self.ledger.any_unmarked(&record.passed);
+            queries.push(self.sql.stamp(&record.passed));
+            check = self.sql.any_unmarked(&record.passed);
         }
         if !deliveries.is_empty() {
             let shows_in_outbox = |it: &&Delivery| it.state != DeliveryState::Waiting || it.tries.attempts > 0;
@@ -207,20 +207,20 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
             // Otherwise two sinks that finish an event at once would each leave it to the other, as
             // would a sink that parks a held event and the release of that event.
             let passed = if is_shared { &[][..] } else { &record.passed };
-            queries.insert(0, self.ledger.lock(&[&changed[..], &held, passed].concat()));
-            queries.push(self.ledger.store(sink.id, &deliveries));
+            queries.insert(0, self.sql.lock(&[&changed[..], &held, passed].concat()));
+            queries.push(self.sql.store(sink.id, &deliveries));
             queries.extend(self.settlement(&sinks, &changed));
-            queries.push(self.ledger.promote(sink.id, own.dead_blocks, Some(&Vec::from_iter(keys))));
-            queries.extend((!held.is_empty()).then(|| self.ledger.recheck_holds(&held)));
+            queries.push(self.sql.promote(sink.id, own.dead_blocks, Some(&Vec::from_iter(keys))));
+            queries.extend((!held.is_empty()).then(|| self.sql.recheck_holds(&held)));
         }
-        for query in self.ledger.courtesy.map(statement).into_iter().chain(queries) {
+        for query in self.sql.courtesy.map(statement).into_iter().chain(queries) {
             session.query(query).await?;
         }
         if let Some(check) = check
             && !session.query(check).await?.is_empty()
         {
             session.rollback().await;
-            let table = &self.ledger.outbox;
+            let table = &self.sql.outbox;
             return Err(Error::constraint(format!("a trigger or a rule of {table} keeps delivered rows pending")));
         }
         // All sinks share the epoch's row, so it is locked last.

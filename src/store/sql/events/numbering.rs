@@ -5,7 +5,7 @@ use crate::db::Access;
 use crate::db::sql::{Dialect, Driver, MOST_LOCKS, Query, Session, join, quote, select, stored};
 use crate::error::Result;
 use crate::model::catalog::Column;
-use crate::model::relay::{Giver, RelayIndex};
+use crate::model::relay::{Assigner, RelayIndex};
 use crate::model::system_tables::{Polled, RELAYS};
 use crate::store::sql::{integers, relay};
 use crate::value::{Kind, Row};
@@ -29,7 +29,7 @@ pub struct Numberer {
 impl Numberer {
     /// `None` if the rows come with their numbers.
     pub fn of<D: Dialect>(polled: &Polled) -> Option<Self> {
-        relay::giver(polled).filter(|giver| *giver == Giver::Afterword)?;
+        relay::assigner(polled).filter(|assigner| *assigner == Assigner::Afterword)?;
         let (table, number) = (relay::table::<D>(polled), quote(polled.number()));
         let index = polled.relay.existing_index(&polled.table, RelayIndex::Unnumbered);
         let hint = index.map(|name| D::index_hint(&name)).unwrap_or_default();
@@ -51,7 +51,7 @@ impl Numberer {
             turn: count("r.numbered"),
             count: count(&format!("coalesce({highest}, r.numbered)")),
             key,
-            table: format!("{table} AS t{}", D::steer_to_key(&polled.table)),
+            table: format!("{table} AS t{}", D::primary_key_hint(&polled.table)),
             change: format!("{number} = ({last}) + m.n"),
             last,
         })
@@ -78,9 +78,9 @@ impl<D: Driver> SqlOutbox<D> {
     /// The rows are chosen in a snapshot, since a read within a write may wait for uncommitted rows, or see a later
     /// commit and not an earlier one. The choice stands unless another instance has numbered rows since.
     pub(super) async fn number_new_rows(&self) -> Result<()> {
-        let Some(numberer) = &self.ledger.numberer else { return Ok(()) };
+        let Some(numberer) = &self.sql.numberer else { return Ok(()) };
         loop {
-            let mut session = self.session(Access::Snapshot).await?;
+            let mut session = self.session(Access::ConsistentRead).await?;
             let keys = session.query(numberer.choice()).await?;
             if keys.is_empty() {
                 return session.commit().await;
@@ -91,7 +91,7 @@ impl<D: Driver> SqlOutbox<D> {
 
             let mut session = self.session(Access::Write).await?;
             if session.changes_any(numberer.turn(last)).await? {
-                let mut queries = Vec::from_iter(self.ledger.courtesy.map(statement));
+                let mut queries = Vec::from_iter(self.sql.courtesy.map(statement));
                 let step = |keys| [numberer.numbering(keys), statement(&numberer.count)];
                 queries.extend(keys.chunks(MOST_LOCKS).flat_map(step));
                 return commit_after::<D>(session, queries).await;

@@ -13,7 +13,7 @@ use crate::value::{Row, Value, row_size};
 const EVENTS_PER_STATEMENT: usize = 4096;
 
 impl<D: Driver> SqlOutbox<D> {
-    pub(super) async fn spool_insertions(
+    pub(super) async fn retry_store_insertions(
         &self,
         Parkable { events, journal_end }: Parkable<'_>,
     ) -> Result<Vec<Query<D>>> {
@@ -44,7 +44,7 @@ impl<D: Driver> SqlOutbox<D> {
             };
             let (batch, later) = rest.split_at(rest.iter().take(EVENTS_PER_STATEMENT).take_while(fits).count().max(1));
             let names = ["id", "id, lsn, place, name, aggregate, op, created_at, event"];
-            queries.push(Self::insertion(&self.ledger.outbox, names, &columns, batch));
+            queries.push(Self::insertion(&self.sql.outbox, names, &columns, batch));
             rest = later;
         }
         Ok(queries)
@@ -52,7 +52,7 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// Decodes rows of the spool, and leaves any other table's as they are. Large events count towards `max_bytes`.
     pub(super) async fn with_stored_events(&self, mut found: Rows, max_bytes: usize) -> Result<Rows> {
-        if !matches!(self.ledger.finish, Finish::Unstore) {
+        if !matches!(self.sql.finish, Finish::Unstore) {
             return Ok(found);
         }
         let (mut places, mut decoded, mut bytes) = (Vec::new(), Vec::new(), 0);

@@ -12,7 +12,7 @@ impl<D: Driver> SqlOutbox<D> {
     /// A statement over the rows `t` of this outbox's sinks. `text` is given the FROM clause and its condition.
     pub(super) fn over_sinks(&self, text: impl FnOnce(&str) -> String, kinds: Vec<Kind>) -> Query<D> {
         let mut params = Vec::new();
-        let own = format!("{} AS t WHERE t.outbox = {}", self.ledger.sinks, D::text(&mut params, &self.ledger.name));
+        let own = format!("{} AS t WHERE t.outbox = {}", self.sql.sinks, D::text(&mut params, &self.sql.name));
         Query::new(text(&own), params, kinds)
     }
 
@@ -34,14 +34,14 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// Gives a row for each.
     pub(super) fn locking_sinks(&self, mut params: Vec<D::Param>, condition: &str) -> Query<D> {
-        let from = &format!("{} t", self.ledger.sinks);
+        let from = &format!("{} t", self.sql.sinks);
         let clauses = Clauses { outputs: "1", from, condition, order: "sink_id", ..Clauses::default() };
         Query::of_integers(D::locking(&mut params, clauses, Lock::Row, Some("dead_blocks")), params, 1)
     }
 
     pub(super) async fn lock_sinks(&self, session: &mut D::Session) -> Result<()> {
         let mut params = Vec::new();
-        let condition = format!("outbox = {}", D::text(&mut params, &self.ledger.name));
+        let condition = format!("outbox = {}", D::text(&mut params, &self.sql.name));
         session.query(self.locking_sinks(params, &condition)).await.map(drop)
     }
 
@@ -50,7 +50,7 @@ impl<D: Driver> SqlOutbox<D> {
         let active: Vec<_> = sinks.iter().filter(|sink| sink.is_active).map(|sink| sink.id).collect();
         match active.is_empty() || events.is_empty() {
             true => Vec::new(),
-            false => self.ledger.settlement(&active, events).into(),
+            false => self.sql.settlement(&active, events).into(),
         }
     }
 
@@ -62,12 +62,12 @@ impl<D: Driver> SqlOutbox<D> {
         let mut params = Vec::new();
         let query = format!(
             "event_id FROM {} d WHERE event_id > {} AND {} ORDER BY event_id",
-            self.ledger.deliveries,
+            self.sql.deliveries,
             D::integer(&mut params, after),
-            self.ledger.is_own(&mut params),
+            self.sql.is_own(&mut params),
         );
         let events = integers(session.query(Query::of_integers(D::first(MOST_LOCKS, &query), params, 1)).await?);
-        session.query(self.ledger.lock(&events)).await?;
+        session.query(self.sql.lock(&events)).await?;
         commit_after(session, self.settlement(&sinks, &events)).await.map(|()| events.last().copied())
     }
 }

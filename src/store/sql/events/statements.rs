@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::table_sql::{Finish, Ledger};
+use super::table_sql::{Finish, TableSql};
 use crate::db::Lock;
 use crate::db::sql::{Clauses, Dialect, NewRows, Query, Stretches, Upsert, join};
 use crate::event::{OrderKey, Shards};
@@ -27,7 +27,7 @@ fn ids(sinks: &[i64]) -> String {
     join(sinks.iter().map(i64::to_string), ", ")
 }
 
-impl<D: Dialect> Ledger<D> {
+impl<D: Dialect> TableSql<D> {
     fn keys(params: &mut Vec<D::Param>, keys: &[OrderKey]) -> String {
         D::integer_rows(params, keys.iter().map(|key| [key.0]))
     }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use async_trait::async_trait;
 
-use super::{Ledger, SqlOutbox, commit_after};
+use super::{SqlOutbox, TableSql, commit_after};
 use crate::db::Access;
 use crate::db::sql::{Dialect, Driver, MOST_LOCKS, Query, Session, Stretches};
 use crate::error::{Error, Result};
@@ -29,7 +29,7 @@ fn uncovered(cell: &Value) -> Option<Uncovered> {
     cell.as_text().map(|json| serde_json::from_str(&json).unwrap_or_default())
 }
 
-impl<D: Dialect> Ledger<D> {
+impl<D: Dialect> TableSql<D> {
     /// Gives the event, the key and `uncovered` of the records that come before an id of their key.
     pub fn supersedable_by_key(&self, sink: i64, bounds: &[[i64; 2]]) -> [Query<D>; 2] {
         CANDIDATES.map(|(state, condition)| {
@@ -96,7 +96,7 @@ impl<D: Driver> SqlOutbox<D> {
     async fn changes_by(&self, sink: i64, supersessions: &[Supersession]) -> Result<BTreeMap<i64, Uncovered>> {
         let (mut by_key, mut changes) = (BTreeMap::<i64, Vec<(i64, &Uncovered)>>::new(), BTreeMap::new());
         for Supersession { event, scope } in supersessions {
-            let earlier = async |table: &str| self.read(self.ledger.supersedable_by_table(sink, table, *event)).await;
+            let earlier = async |table: &str| self.read(self.sql.supersedable_by_table(sink, table, *event)).await;
             let superseded = match scope {
                 Scope::Key(key, left_out) => {
                     by_key.entry(key.0).or_default().push((*event, left_out));
@@ -108,10 +108,10 @@ impl<D: Driver> SqlOutbox<D> {
             changes.extend(superseded.into_iter().map(|id| (id, Uncovered::new())));
         }
         // One snapshot, since a replay moves a record from one index to the other.
-        let mut session = self.session(Access::Snapshot).await?;
+        let mut session = self.session(Access::ConsistentRead).await?;
         let bound = |(key, later): (&i64, &Vec<(i64, _)>)| Some([*key, later.iter().map(|(id, _)| *id).max()?]);
         let bounds = Vec::from_iter(by_key.iter().filter_map(bound));
-        for query in bounds.chunks(MOST_LOCKS).flat_map(|bounds| self.ledger.supersedable_by_key(sink, bounds)) {
+        for query in bounds.chunks(MOST_LOCKS).flat_map(|bounds| self.sql.supersedable_by_key(sink, bounds)) {
             for row in session.query(query).await? {
                 let (id, stored) = (integer(&row[0]), uncovered(&row[2]));
                 let later = by_key.get(&integer(&row[1])).into_iter().flatten().filter(|(later, _)| *later > id);
@@ -128,7 +128,7 @@ impl<D: Driver> SqlOutbox<D> {
 #[async_trait]
 impl<D: Driver> Supersessions for SqlOutbox<D> {
     async fn keys_with_dead_letters(&self, sink: i64, limit: usize) -> Result<Vec<OrderKey>> {
-        let [dead, due] = ["dead", "due"].map(|index| self.ledger.deliveries_as("t", Some(index)));
+        let [dead, due] = ["dead", "due"].map(|index| self.sql.deliveries_as("t", Some(index)));
         // A replay comes before the other waiting events of its key, so it has a due time or a dead letter ahead.
         let sources = [
             format!("t.key_hash FROM {dead} WHERE t.state = 'dead' AND t.sink_id + 0 = {sink}"),
@@ -136,7 +136,7 @@ impl<D: Driver> Supersessions for SqlOutbox<D> {
                 "t.key_hash FROM {due} WHERE t.sink_id = {sink} AND t.due_ms IS NOT NULL AND t.replayed_ms IS NOT NULL"
             ),
         ];
-        let (mut session, mut keys) = (self.session(Access::Snapshot).await?, Vec::new());
+        let (mut session, mut keys) = (self.session(Access::ConsistentRead).await?, Vec::new());
         for source in sources {
             keys.extend(integers(session.query(Query::of_integers(D::first(limit, &source), Vec::new(), 1)).await?));
         }
@@ -157,7 +157,7 @@ impl<D: Driver> Supersessions for SqlOutbox<D> {
         let mut queries = Vec::new();
         for (left, events) in by_value {
             let json = serde_json::to_string(&left).map_err(Error::internal)?;
-            queries.extend(events.chunks(MOST_LOCKS).map(|events| self.ledger.noting_uncovered(sink, events, &json)));
+            queries.extend(events.chunks(MOST_LOCKS).map(|events| self.sql.noting_uncovered(sink, events, &json)));
         }
         // A replay locks the sinks too, so the two cannot deadlock over these records.
         let mut session = self.session(Access::Write).await?;
@@ -172,7 +172,7 @@ impl<D: Driver> Supersessions for SqlOutbox<D> {
         let mut params = Vec::new();
         let text = format!(
             "SELECT event_id, uncovered, tracked, replays_whole FROM {} WHERE {} AND d.sink_id + 0 = {sink}",
-            self.ledger.deliveries_as("d", None),
+            self.sql.deliveries_as("d", None),
             D::among(&mut params, "d.event_id", events),
         );
         let later_events = |row: &Row| LaterEvents {

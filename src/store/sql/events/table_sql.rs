@@ -10,7 +10,7 @@ use crate::model::relay::{Done, RelayIndex};
 use crate::model::system_tables::change_sets::{CLAIMS, OUTBOX_WITH_SETS, outbox as columns};
 use crate::model::system_tables::{
     CASCADES, DELIVERIES, EVENT_SCHEMAS, JOURNAL, LEASES, LOG_PREFIX, LOGS, OUTBOX, PENDING, Polled, RELAY_PREFIX,
-    SINKS, spool_name,
+    SINKS, retry_store_name,
 };
 use crate::store::sql::relay;
 use crate::value::{Kind, Value};
@@ -30,7 +30,7 @@ const ROW_KINDS: [Kind; 10] = [
 ];
 const NO_CHANGE_SET: &str = "NULL, NULL, NULL, NULL";
 
-pub struct Ledger<D> {
+pub struct TableSql<D> {
     /// What its sinks are registered under.
     pub name: String,
     pub outbox: String,
@@ -95,14 +95,14 @@ pub fn moment<D: Dialect>(expression: &str) -> String {
     D::output(&Column::new("", Kind::TimestampTz, "timestamptz"), expression)
 }
 
-impl<D: Dialect> Ledger<D> {
+impl<D: Dialect> TableSql<D> {
     /// As for a table with the outbox's first columns, whose rows are all pending. `home` has the bookkeeping.
     fn new(name: String, home: &str, table: String) -> Self {
         Self {
             name,
             pending: format!("{table} AS t"),
-            pending_by_id: format!("{table} AS t{}", D::steer(None)),
-            by_id: format!("{table} AS t{}", D::steer(None)),
+            pending_by_id: format!("{table} AS t{}", D::index_hint_for(None)),
+            by_id: format!("{table} AS t{}", D::index_hint_for(None)),
             outbox: table,
             is_pending: "1 = 1".into(),
             id_column: "id".into(),
@@ -144,7 +144,7 @@ impl<D: Dialect> Ledger<D> {
     /// The deliveries under an alias, to be read by the index with this suffix, or else by the key.
     pub fn deliveries_as(&self, alias: &str, index: Option<&str>) -> String {
         let index = index.map(|suffix| format!("{}_{suffix}", DELIVERIES.name));
-        format!("{} AS {alias}{}", self.deliveries, D::steer(index.as_deref()))
+        format!("{} AS {alias}{}", self.deliveries, D::index_hint_for(index.as_deref()))
     }
 
     /// The condition that a row is this tenant's.
@@ -159,7 +159,7 @@ impl<D: Dialect> Ledger<D> {
     }
 
     pub fn of_outbox(outbox: &Table) -> Self {
-        let mut ledger = Self {
+        let mut sql = Self {
             is_pending: D::predicate(PENDING.predicate),
             spare: outbox.spare_column.clone(),
             dispatched_at: "t.dispatched_at".into(),
@@ -171,16 +171,16 @@ impl<D: Dialect> Ledger<D> {
             has_sets: outbox.columns.len() > columns::SET,
             ..Self::new(outbox.name.clone(), &outbox.schema, D::table(&outbox.schema, &outbox.name))
         };
-        ledger.hint_at_pending(&D::pending_hint(outbox));
+        sql.hint_at_pending(&D::pending_hint(outbox));
         // Whatever types the user chose, these are read as an id, four texts and a moment.
         let output = |(column, kind): (&Column, &Kind)| {
             D::output(&Column { kind: kind.clone(), ..column.clone() }, &stored(column))
         };
         let own = join(outbox.columns.iter().zip(&ROW_KINDS[..6]).map(output), ", ");
-        ledger.row.0 = if ledger.has_sets {
-            ledger.is_pending += &format!(" AND coalesce(t.state, '') <> '{}'", columns::SUPPRESSED);
+        sql.row.0 = if sql.has_sets {
+            sql.is_pending += &format!(" AND coalesce(t.state, '') <> '{}'", columns::SUPPRESSED);
             let [id, op] = ["event_id", "op"].map(|column| {
-                let original = format!("SELECT c.{column} FROM {} c WHERE c.compensated_by = t.id", ledger.claims);
+                let original = format!("SELECT c.{column} FROM {} c WHERE c.compensated_by = t.id", sql.claims);
                 format!("CASE WHEN t.op = 'compensate' THEN ({original}) END")
             });
             format!("{own}, {}, t.change_set_id, {id}, {op}", D::flag(&format!("t.state = '{}'", columns::HELD)))
@@ -190,7 +190,7 @@ impl<D: Dialect> Ledger<D> {
             let has_them = join(added.map(|name| D::has_column(outbox, name)), " AND ");
             format!("{own}, {}, NULL, NULL, NULL", D::flag(&has_them))
         };
-        ledger
+        sql
     }
 
     pub fn of_relay(polled: &Polled) -> Self {
@@ -202,7 +202,7 @@ impl<D: Dialect> Ledger<D> {
             true => Kind::Bytes,
             false => table.columns[column].kind.clone(),
         };
-        let mut ledger = Self {
+        let mut sql = Self {
             row: (
                 format!("{id}, NULL, NULL, NULL, NULL, NULL, {NO_CHANGE_SET}, {outputs}"),
                 ROW_KINDS.into_iter().chain(relay.columns().into_iter().map(kind)).collect(),
@@ -222,23 +222,23 @@ impl<D: Dialect> Ledger<D> {
             ..Self::new(format!("{RELAY_PREFIX}{}", table.full_name()), home, D::table(&table.schema, &table.name))
         };
         if let Done::Time(column) = &relay.done {
-            ledger.dispatched_at = format!("t.{}", quote(column));
+            sql.dispatched_at = format!("t.{}", quote(column));
         }
         if relay.indexes(table).contains(&RelayIndex::Numbered) {
-            let hint = relay.existing_index(table, RelayIndex::Numbered).map(|name| D::steer(Some(&name)));
-            ledger.by_id = ledger.pending.clone() + &hint.unwrap_or_default();
-            ledger.pending_by_id.clone_from(&ledger.by_id);
+            let hint = relay.existing_index(table, RelayIndex::Numbered).map(|name| D::index_hint_for(Some(&name)));
+            sql.by_id = sql.pending.clone() + &hint.unwrap_or_default();
+            sql.pending_by_id.clone_from(&sql.by_id);
         }
         if let Some(name) = relay.existing_index(table, RelayIndex::Pending) {
-            ledger.hint_at_pending(&D::index_hint(&name));
+            sql.hint_at_pending(&D::index_hint(&name));
         }
-        ledger
+        sql
     }
 
-    pub fn of_spool(home: &str, slot: &str) -> Self {
-        let mut ledger = Self::new(format!("{LOG_PREFIX}{slot}"), home, D::table(home, &spool_name(slot)));
-        (ledger.public_id, ledger.tenant) = (D::as_text(&statements::text(), "t.name"), Tenant::InEvent);
-        ledger.row.0 = format!("t.id, t.aggregate, t.op, t.event, NULL, NULL, {NO_CHANGE_SET}");
-        ledger
+    pub fn of_retry_store(home: &str, slot: &str) -> Self {
+        let mut sql = Self::new(format!("{LOG_PREFIX}{slot}"), home, D::table(home, &retry_store_name(slot)));
+        (sql.public_id, sql.tenant) = (D::as_text(&statements::text(), "t.name"), Tenant::InEvent);
+        sql.row.0 = format!("t.id, t.aggregate, t.op, t.event, NULL, NULL, {NO_CHANGE_SET}");
+        sql
     }
 }

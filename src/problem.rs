@@ -134,7 +134,8 @@ impl Problems {
         let texts: Vec<_> = self.files.iter().map(File::printable).collect();
         let render = |problem: &Problem| {
             let Span { file, start, end } = problem.span;
-            let (text, file) = (&texts[file.0], &self.files[file.0]);
+            let text = &texts[file.0];
+            let file = &self.files[file.0];
             let marked = text.floor_char_boundary(start)..text.ceil_char_boundary(end);
             // Given all of the file, the renderer would read it again for each problem.
             let first = file.line_of(start).saturating_sub(1);

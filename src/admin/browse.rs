@@ -70,7 +70,8 @@ pub struct DeadCause {
 impl Operator<'_> {
     /// Without a capture in the selector, the one that gives its table's events.
     fn desk_for(&self, selector: &Selector) -> Result<&TableAdmin<'_>> {
-        let (desks, model) = (self.desks_for(selector)?, &self.sources.settings.model);
+        let desks = self.desks_for(selector)?;
+        let model = &self.sources.settings.model;
         let name = selector.table.as_deref().map(|name| aggregate(model, name)).unwrap_or_default();
         let gives = |desk: &&&TableAdmin| match desk.capture.holding {
             SourceKind::Outbox => false,
@@ -137,7 +138,8 @@ impl Operator<'_> {
 impl TableAdmin<'_> {
     /// The key's first events that wait at each sink, and its first dead ones.
     async fn stuck(&self, key: OrderKey, each: usize) -> Result<Events> {
-        let (start, mut rows) = (Walk::Above(i64::MIN), Vec::new());
+        let start = Walk::Above(i64::MIN);
+        let mut rows = Vec::new();
         for sink in &self.sinks {
             for is_dead in [false, true] {
                 rows.extend(
@@ -211,7 +213,8 @@ impl Search<'_> {
                 hindrances: self.concerned(progress).filter_map(hindrance).collect(),
             }
         };
-        let (capture, events) = (self.desk.capture.name.clone(), events.values().rev().map(entry).collect());
+        let capture = self.desk.capture.name.clone();
+        let events = events.values().rev().map(entry).collect();
         Found { capture, events, looked_at: self.looked_at, next }
     }
 }

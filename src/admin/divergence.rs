@@ -41,7 +41,8 @@ impl DivergenceStatus {
 impl TableAdmin<'_> {
     pub(super) async fn divergences(&self) -> Result<Vec<DivergenceStatus>> {
         let Some(epochs) = &self.capture.epochs else { return Ok(Vec::new()) };
-        let (epochs, capture) = (epochs.list().await?, &self.capture.name);
+        let epochs = epochs.list().await?;
+        let capture = &self.capture.name;
         let since = Timestamp::now() - REPORTED_FOR;
         let diverged = |epoch: &Epoch| {
             let time = Timestamp::from_millisecond(epoch.began_at).ok().filter(|time| *time > since)?;

@@ -50,7 +50,8 @@ impl Operator<'_> {
     }
 
     async fn apply(&self, remedy: Remedy, selector: &Selector) -> Result<Counts> {
-        let (desks, mut counts) = (self.desks_for(selector)?, Vec::new());
+        let desks = self.desks_for(selector)?;
+        let mut counts = Vec::new();
         let mut with_the_ids = 0;
         for desk in desks.iter().filter(|_| !selector.ids.is_empty() && desks.len() > 1) {
             with_the_ids += desk.list(selector, 1, false).await?.len();
@@ -93,7 +94,8 @@ impl Operator<'_> {
 
 impl TableAdmin<'_> {
     async fn list(&self, selector: &Selector, limit: usize, has_payloads: bool) -> Result<Vec<EventView>> {
-        let (mut search, mut views) = (self.search(selector, Walk::Below(i64::MAX)), Vec::new());
+        let mut search = self.search(selector, Walk::Below(i64::MAX));
+        let mut views = Vec::new();
         while views.len() < limit
             && let Some(page) = search.next_page().await?
         {

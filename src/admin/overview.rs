@@ -194,7 +194,8 @@ impl Overview {
 
 impl Operator<'_> {
     async fn overview(&self, metrics: &Metrics) -> Result<Overview> {
-        let (status, sees_all) = (self.status().await?, self.desks.iter().all(|desk| desk.tenant().is_none()));
+        let status = self.status().await?;
+        let sees_all = self.desks.iter().all(|desk| desk.tenant().is_none());
         let stalls = with_own(status.stalls, self.sources, metrics);
         let mut findings = status.log.as_ref().map(log_findings).unwrap_or_default();
         let log_health = findings.iter().map(|finding| finding.health).max();

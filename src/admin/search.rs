@@ -107,8 +107,8 @@ impl TableAdmin<'_> {
         let is_named =
             |sink: &&KnownSink| selector.sink.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&sink.name));
         let sinks: Vec<_> = self.sinks.iter().filter(is_named).collect();
-        let (ids, is_outbox) =
-            (Some(&selector.ids).filter(|ids| !ids.is_empty()), self.capture.holding == SourceKind::Outbox);
+        let ids = Some(&selector.ids).filter(|ids| !ids.is_empty());
+        let is_outbox = self.capture.holding == SourceKind::Outbox;
         let numbers = ids.filter(|_| is_outbox).map(|ids| ids.iter().filter_map(|id| id.parse().ok()).collect());
         let selection = Selection {
             ids: selector.rows.clone().or(numbers),

@@ -100,7 +100,8 @@ impl Operator<'_> {
 impl TableAdmin<'_> {
     async fn add_instances(&self, instances: &mut Vec<InstanceStatus>) -> Result<()> {
         for own in self.capture.outbox.live_leases().await?.chunk_by(|a, b| a.instance == b.instance) {
-            let (id, name) = (own[0].instance, own[0].label.clone());
+            let id = own[0].instance;
+            let name = own[0].label.clone();
             let place = instances.iter().position(|instance| instance.id == id).unwrap_or_else(|| {
                 instances.push(InstanceStatus { name, shards: BTreeMap::new(), id });
                 instances.len() - 1
@@ -114,10 +115,12 @@ impl TableAdmin<'_> {
     }
 
     async fn backlogs(&self) -> Result<Vec<SinkStatus>> {
-        let (mut backlogs, sink_presence) = (Vec::new(), self.capture.outbox.sink_presence().await?);
+        let mut backlogs = Vec::new();
+        let sink_presence = self.capture.outbox.sink_presence().await?;
         for sink in &self.sinks {
             let backlog = self.capture.outbox.backlog(sink.id, self.tenant().as_deref()).await?;
-            let (name, removed) = (sink.name.clone(), sink.is_retired);
+            let name = sink.name.clone();
+            let removed = sink.is_retired;
             let mut status = SinkStatus { name, removed, dead: backlog.dead, ..SinkStatus::default() };
             if !removed {
                 let oldest = backlog.oldest.and_then(|time| time.parse::<Timestamp>().ok());

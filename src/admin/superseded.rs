@@ -17,7 +17,8 @@ impl TableAdmin<'_> {
         page: &[(Event, Progress)],
         sinks: &[&KnownSink],
     ) -> Result<HashSet<(i64, i64)>> {
-        let (outbox, mut superseded) = (&self.capture.outbox, HashSet::new());
+        let outbox = &self.capture.outbox;
+        let mut superseded = HashSet::new();
         for sink in sinks {
             let dead = page.iter().filter(|(_, progress)| progress.standing(sink.id) == DeliveryStatus::Dead);
             let dead = Vec::from_iter(dead.map(|(event, _)| event));

@@ -36,7 +36,8 @@ fn is_delivered(progress: &Progress) -> bool {
 impl<'a> Tail<'a> {
     pub async fn start(capture: &'a EventTable) -> Result<Self> {
         let newest = capture.outbox.newest_id().await?;
-        let (cursor, mark) = (Cursor::starting_at(newest.saturating_add(1)), (newest, Instant::now()));
+        let cursor = Cursor::starting_at(newest.saturating_add(1));
+        let mark = (newest, Instant::now());
         Ok(Self { capture, cursor, awaited: BTreeSet::new(), turn: i64::MIN, ready: BTreeSet::new(), mark })
     }
 

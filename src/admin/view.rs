@@ -74,7 +74,8 @@ impl Search<'_> {
 
     /// A viewer sees nothing that any sink is denied, nor what the API would keep from them.
     fn payload(&self, event: &mut Event) -> Option<String> {
-        let (desk, sources) = (self.desk, self.desk.sources);
+        let desk = self.desk;
+        let sources = self.desk.sources;
         let named = self.selector.sink.as_ref().and_then(|_| desk.subscription(self.sinks.first()?));
         named.unwrap_or(&sources.settings.subscription).redact(event);
         if let Some(viewer) = desk.viewer {

@@ -89,7 +89,8 @@ pub async fn run(args: Changes) -> anyhow::Result<()> {
     let mut token = serde_json::json!({ "sub": args.sub });
     claims::set(&mut token, rules.user_claim(), args.sub.clone().into());
     claims::set(&mut token, rules.tenant_claim(), args.tenant.clone().into());
-    let (user, tenant) = (claims::text(&token, rules.user_claim()), claims::text(&token, rules.tenant_claim()));
+    let user = claims::text(&token, rules.user_claim());
+    let tenant = claims::text(&token, rules.tenant_claim());
     let caller = &Caller { user, tenant, roles: args.role, claims: token };
     let context = deployment.context(caller, Deadline::after(deployment.config.limits.request_time));
     let request = match args.action {
@@ -137,7 +138,8 @@ fn untyped(answer: Json) -> Json {
 
 /// One line of an object's own values, and under it a line for each object that it lists.
 fn print(members: &[(String, Json)], indent: &str) -> anyhow::Result<()> {
-    let (mut line, mut listed) = (Vec::new(), Vec::new());
+    let mut line = Vec::new();
+    let mut listed = Vec::new();
     for (name, value) in members.iter().skip(1).filter(|(name, _)| name != "id") {
         match value {
             Json::Null => {}

@@ -94,7 +94,8 @@ pub async fn making_a_slot<T>(log: &LogCapture, work: impl Future<Output = T>) -
 }
 
 async fn snapshot(deployment: &Deployment, name: &str) -> anyhow::Result<()> {
-    let (log, model) = (deployment.sources.log().context(NOT_READ)?, &deployment.model);
+    let log = deployment.sources.log().context(NOT_READ)?;
+    let model = &deployment.model;
     let Some(Table { aggregate, .. }) = model.table_called(name).filter(|table| table.logged().is_some()) else {
         let hint = suggest(&format!("{}.{name}", model.default_schema), model.logged_tables().map(|it| &*it.aggregate));
         bail!("`{name}` is not a table that is read from the log: {hint}");

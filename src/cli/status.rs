@@ -80,7 +80,8 @@ fn print_figures(status: &Status) -> anyhow::Result<()> {
 }
 
 fn log_lines(log: &LogStatus) -> Vec<String> {
-    let (lag, retained) = (ByteSize(log.lag_bytes), ByteSize(log.retained_bytes));
+    let lag = ByteSize(log.lag_bytes);
+    let retained = ByteSize(log.retained_bytes);
     let lines = [
         Some(format!(
             "log: slot {}, position {}, lag {lag}, retained {retained}",

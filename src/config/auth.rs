@@ -42,9 +42,11 @@ pub fn read(section: &mut Section, server: &ServerConfig, is_present: bool) -> O
         let hint = "set `jwt-secret` or `jwks-url`, listen on 127.0.0.1, or set `console = false` under [server]";
         section.problems.warn(section.span, "with no tokens, the console is closed off loopback", hint);
     }
-    let (secret, jwks) = (secret(section), jwks(section));
+    let secret = secret(section);
+    let jwks = jwks(section);
     let mut text = |key| section.string(key).map(|text| text.value);
-    let (issuer, audience) = (text("issuer"), text("audience"));
+    let issuer = text("issuer");
+    let audience = text("audience");
     let roles_claim = text("roles-claim").unwrap_or("roles".into());
     let keys = secret.or(jwks).or(is_disabled.then_some(AuthKeys::Disabled))?;
     Some(AuthConfig { keys, issuer, audience, roles_claim })

@@ -46,7 +46,9 @@ impl CelFilter {
         if let Some(name) = filter.first_unknown(filter.program.expression(), &VARIABLES) {
             return Err((format!("the filter knows nothing called `{name}`"), Some(suggest(name, VARIABLES))));
         }
-        let (aggregate, op, payload) = ("schema.table".into(), "insert".into(), "{}".into());
+        let aggregate = "schema.table".into();
+        let op = "insert".into();
+        let payload = "{}".into();
         let sample = Event { aggregate, op, payload, tenant: Some(String::new()), ..Event::default() };
         match filter.evaluate(&sample) {
             Err(why) if !filter.reads_data && !filter.reads_tenant => {

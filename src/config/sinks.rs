@@ -95,7 +95,8 @@ impl Retries {
 
     pub(super) fn overridden_by(self, section: &mut Section) -> Self {
         let attempts = section.count("max-attempts", 1..=1_000_000);
-        let (floor, ceiling) = (section.duration("backoff-floor"), section.duration("backoff-ceiling"));
+        let floor = section.duration("backoff-floor");
+        let ceiling = section.duration("backoff-ceiling");
         let retries = Self {
             max_attempts: attempts.map_or(self.max_attempts, |count| count as u32),
             floor: floor.unwrap_or(self.floor),
@@ -195,7 +196,8 @@ fn sink_filter(section: &mut Section, format: Format) -> SinkFilter {
         let strings = section.one_or_more_strings(key);
         Vec::from_iter(strings.iter().filter_map(|string| Name::parse_string(string, section.problems)))
     };
-    let (has_tables, tables) = (section.has("tables"), names(section, "tables"));
+    let has_tables = section.has("tables");
+    let tables = names(section, "tables");
     if has_tables && tables.is_empty() {
         section.problems.warn(section.span, "`tables` is empty, so this sink gets nothing", "remove it for all tables");
     }
@@ -210,7 +212,8 @@ fn sink_filter(section: &mut Section, format: Format) -> SinkFilter {
 
 fn webhook(section: &mut Section) -> Option<WebhookConfig> {
     section.require("url", "\"https://example.com/events\"");
-    let (has_secrets, secrets) = (section.has("secrets"), section.secrets("secrets"));
+    let has_secrets = section.has("secrets");
+    let secrets = section.secrets("secrets");
     let signatures = [("standard", Signature::Standard), ("bifrost", Signature::Bifrost), ("none", Signature::None)];
     let signature = section.keyword("signature", &signatures).unwrap_or(Signature::Standard);
     let headers = section.section("headers", headers);

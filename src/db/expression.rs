@@ -30,7 +30,8 @@ impl Expression {
     /// Any text is accepted. A quote inside quotes must be doubled, and not escaped by a backslash.
     pub fn parse(sql: &str, bracket: Bracket) -> Self {
         let is_in_word = |it: char| it.is_alphanumeric() || it == '_' || it == '$' || !it.is_ascii();
-        let (mut tokens, mut rest) = (Vec::new(), sql.trim_start());
+        let mut tokens = Vec::new();
+        let mut rest = sql.trim_start();
         while let Some(first) = rest.chars().next() {
             let after = &rest[first.len_utf8()..];
             rest = if let Some(comment) = rest.strip_prefix("--") {
@@ -62,7 +63,9 @@ impl Expression {
 
     /// Of a `CREATE TABLE`, the expression of each generated column, which follows `AS (`.
     pub fn generated_terms(self) -> Vec<Self> {
-        let (mut terms, mut depth, mut follows_as) = (Vec::new(), 0, false);
+        let mut terms = Vec::new();
+        let mut depth = 0;
+        let mut follows_as = false;
         for token in self.0 {
             let is_inside = depth > 0;
             match token {

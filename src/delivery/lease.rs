@@ -121,7 +121,8 @@ impl Lease {
         self.asked_at = None;
         let others = || shares.iter().filter(|share| share.lease != self.id);
         let staying = || others().filter(|share| share.is_live && !share.is_leaving);
-        let (count, rank) = (staying().count() + 1, staying().filter(|share| share.lease < self.id).count());
+        let count = staying().count() + 1;
+        let rank = staying().filter(|share| share.lease < self.id).count();
         let fair = Shards::BITS / count as u32 + u32::from(rank < Shards::BITS as usize % count);
         // An instance whose subscription has been overtaken keeps its lease, and leaves the shards to the others.
         let quota = if shares.iter().any(|share| share.lease == self.id && share.is_leaving) { 0 } else { fair };

@@ -58,7 +58,9 @@ impl Dispatcher {
         sink: Arc<dyn Sink>,
         metrics: SinkMetrics,
     ) -> Self {
-        let (retries, on_outage, poll) = (config.retries, config.on_outage, backoff::millis(dispatch.poll));
+        let retries = config.retries;
+        let on_outage = config.on_outage;
+        let poll = backoff::millis(dispatch.poll);
         Self {
             source,
             settings: Settings {
@@ -93,7 +95,9 @@ impl Dispatcher {
         let lease = getrandom::u64()?.cast_signed();
         let feed = (self.source)(lease);
         let mut member = Member::new(Settings { has_journal: feed.has_journal(), ..self.settings }, lease, self.term);
-        let (clock, mut tasks, mut is_stopping) = (Clock::start(), JoinSet::new(), false);
+        let clock = Clock::start();
+        let mut tasks = JoinSet::new();
+        let mut is_stopping = false;
         let mut taken_at_once = 0;
         loop {
             let now = clock.now();
@@ -131,7 +135,8 @@ impl InstrumentedSink {
         if let Some(fault) = events.iter().find_map(|event| event.fault.as_ref()) {
             return Err(Failure::permanent(fault));
         }
-        let (count, started) = (events.len(), Instant::now());
+        let count = events.len();
+        let started = Instant::now();
         let outcome = self.sink.send(events).await;
         self.metrics.request_seconds.observe(started.elapsed().as_secs_f64());
         self.metrics.tally.note(count as u64, outcome.is_ok());
@@ -148,8 +153,10 @@ impl InstrumentedSink {
     /// One line for a request: the events of a batch share their fate.
     fn tell_of(&self, setbacks: &[FailedAttempt]) {
         let Some(FailedAttempt { event, attempts, is_dead, cause }) = setbacks.first() else { return };
-        let (sink, table, op, id) =
-            (&*self.name, &*event.aggregate, &*event.op, without_controls(&event.public_id().to_string()));
+        let sink = &*self.name;
+        let table = &*event.aggregate;
+        let op = &*event.op;
+        let id = without_controls(&event.public_id().to_string());
         if *is_dead {
             self.metrics.deaths.inc();
             tracing::error!(sink, table, op, id, attempts, cause, "the event is dead");

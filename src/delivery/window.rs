@@ -46,7 +46,8 @@ impl Window {
 
     /// `None` while there is too little to be worth a query.
     pub fn room(&self, origin: Origin) -> Option<BatchLimit> {
-        let (capacity, used) = (self.capacity[origin as usize], self.used[origin as usize]);
+        let capacity = self.capacity[origin as usize];
+        let used = self.used[origin as usize];
         let free = BatchLimit {
             events: capacity.events.saturating_sub(used.events),
             bytes: capacity.bytes.saturating_sub(used.bytes),

@@ -43,7 +43,8 @@ fn opened<T>(
 
 impl Connections {
     pub fn open(config: &Config, missing: MissingTables, problems: &mut Problems) -> Option<Self> {
-        let (settings, Config { log, directory, .. }) = (config.database.as_ref()?, config);
+        let settings = config.database.as_ref()?;
+        let Config { log, directory, .. } = config;
         let (for_requests, for_health_checks, database) =
             opened("the database's `url`", &settings.url, problems, |url| {
                 let database = store::open(url, settings.delivery_pool(), directory)?;

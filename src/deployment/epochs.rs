@@ -7,7 +7,8 @@ use crate::model::system_tables::MissingTables;
 impl Deployment {
     /// For `migrate`, once it has added what this deployment found missing.
     pub async fn begin_first_epochs(&self) -> Result<()> {
-        let (files, occasion) = (self.files.clone(), Occasion::Command(MissingTables::Allow));
+        let files = self.files.clone();
+        let occasion = Occasion::Command(MissingTables::Allow);
         let (migrated, _) =
             Self::inspect(files, self.connections.clone(), occasion, None, &mut self.texts.clone()).await?;
         migrated.follow_former_outboxes().await?;

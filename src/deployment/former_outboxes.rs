@@ -28,7 +28,9 @@ pub(super) async fn inspect(
     occasion: Occasion,
     problems: &mut Problems,
 ) -> Result<FormerOutboxes> {
-    let (mut others, mut is_new, mut is_in_use) = (Vec::new(), true, false);
+    let mut others = Vec::new();
+    let mut is_new = true;
+    let mut is_in_use = false;
     for sinks in catalog.tables.iter().filter(|table| table.name == SINKS.name) {
         for (name, is_served) in if_allowed(store.registered_outboxes(&sinks.schema, deployment).await)? {
             if sinks.schema == present.schema && name == present.name {

@@ -71,7 +71,8 @@ pub fn schema(table: &Table, subscriptions: &Subscriptions) -> TableSchema {
 
 /// `schemas` has an entry for each table of the model, with its ids.
 pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscriptions) -> GuardRecords {
-    let (schema, mut records) = (&schemas[table.id], GuardRecords::new());
+    let schema = &schemas[table.id];
+    let mut records = GuardRecords::new();
     let mut add = |rule: &str, column: Option<usize>, detail: String| {
         let column = column.map(|at| schema.columns[at].id);
         records.insert(GuardRecord { rule: rule.to_owned(), detail, column, origin: None });

@@ -74,7 +74,8 @@ impl Review<'_> {
         let denial = self.history.denial(self.schema.id);
         let mut lost = denial.map(|denial| self.still_lost(denial)).unwrap_or_default();
         let Some((earlier, then)) = self.history.last_guards(self.schema.id) else { return lost };
-        let (has_slipped, has_implied_key) = (self.may_have_left_a_rule(then), self.has_implied_tenant_key());
+        let has_slipped = self.may_have_left_a_rule(then);
+        let has_implied_key = self.has_implied_tenant_key();
         let is_in_doubt = |guard: &&GuardRecord| has_slipped || has_implied_key && guard_records::is_tenant_key(guard);
         lost.extend(earlier.iter().filter(is_in_doubt).filter(|guard| !self.has(guard, Some(earlier))).cloned());
         lost.extend(self.widenings(earlier).filter(|it| it.rule == NOT_SHOWN && then.position(&it.detail).is_none()));
@@ -205,7 +206,8 @@ impl Review<'_> {
 
     /// `false` if there is nothing left for the guard to protect.
     fn matters(&self, guard: &GuardRecord) -> bool {
-        let (rule, now) = (&*guard.rule, self.schema);
+        let rule = &*guard.rule;
+        let now = self.schema;
         if [READS, SHOWS].contains(&rule) || OF_EVENTS.contains(&rule) && self.table.events.is_none() {
             return false;
         }

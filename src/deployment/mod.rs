@@ -210,10 +210,11 @@ impl Deployment {
         problems: &mut Problems,
     ) -> Result<(Self, Option<String>)> {
         let missing = occasion.missing_tables();
-        let (Files { config, rules, .. }, database) = (&*files, connections.database.clone());
+        let Files { config, rules, .. } = &*files;
+        let database = connections.database.clone();
         let named = rules.schemas();
-        let (schema_version, catalog) =
-            (database.database().schema_version(&named).await?, database.database().catalog(&named).await?);
+        let schema_version = database.database().schema_version(&named).await?;
+        let catalog = database.database().catalog(&named).await?;
         let mut system_tables = SystemTables::inspect(&catalog, rules, problems);
         let mut model = Model::build(&catalog, rules, &config.keyrings, &mut system_tables, problems);
         let has_relays =

@@ -86,7 +86,9 @@ impl Comparing<'_> {
         let mut has_lost_a_relay = false;
         for (table, schema) in tables.into_iter().zip(&schemas) {
             let present = &guard_records::in_force(table, &schemas, self.subscriptions);
-            let (history, rules, digest) = (&self.history, self.rules, self.digest);
+            let history = &self.history;
+            let rules = self.rules;
+            let digest = self.digest;
             let review = Review { history, rules, digest, dropped: &revision.dropped, model, table, schema, present };
             let lost = if self.is_confirmed { GuardRecords::new() } else { review.lost() };
             has_lost_a_relay |= lost.iter().any(|it| it.rule == guard_records::RELAY && it.origin.is_none());

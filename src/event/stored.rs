@@ -171,7 +171,8 @@ mod tests {
     fn an_event_of_format_1_opens_whole_and_survives_a_row_and_a_block() {
         let event = Arc::new(StoredEvent::from_row(FORMAT_1).unwrap().event);
         let mut encoder = StoredEncoder::default();
-        let (row, block) = (encoder.row(&event).unwrap(), encoder.block(&[event.clone(), event.clone()]).unwrap());
+        let row = encoder.row(&event).unwrap();
+        let block = encoder.block(&[event.clone(), event.clone()]).unwrap();
         let [schema] = &encoder.into_schemas()[..] else { panic!("the schema is not stored once") };
 
         let mut members: serde_json::Value = serde_json::from_str(FORMAT_1).unwrap();

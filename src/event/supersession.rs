@@ -96,7 +96,8 @@ impl Event {
 
 /// The members of a JSON object that are to stay. `None` if the text is no object.
 pub fn keeping(row: &str, stays: impl Fn(&str) -> bool) -> Option<String> {
-    let (members, mut kept) = (json::members(row).ok()?, String::with_capacity(row.len()));
+    let members = json::members(row).ok()?;
+    let mut kept = String::with_capacity(row.len());
     let mut object = ObjectWriter::open(&mut kept);
     for (field, raw) in members.iter().filter(|(field, _)| stays(field)) {
         object.member(field).push_str(raw.get());

@@ -139,7 +139,8 @@ impl Subject<'_> {
     fn meets(&self, requirement: Requirement, declaration: &Declaration) -> bool {
         let Self { table, settings, has_reviews } = *self;
         let has_guard = |is_meant: fn(&Guard) -> bool| settings.guards.iter().any(|(_, guard)| is_meant(guard.value));
-        let (relay, column) = (table.relay.as_ref(), declaration.column);
+        let relay = table.relay.as_ref();
+        let column = declaration.column;
         match requirement {
             // A relay sends its columns whatever the rules say, so one of them may be declared visible.
             Requirement::NotRelayed => {

@@ -69,7 +69,8 @@ impl Model {
         let naming = |table: &TableSchema| naming(rules, &self.default_schema, table.name.split_once('.')?);
         let mut all = history.copied_columns();
         all.retain(|copied| naming(copied.copy).is_none());
-        let (mut hidden, mut unsent) = (Vec::new(), Vec::new());
+        let mut hidden = Vec::new();
+        let mut unsent = Vec::new();
         for copied in &all {
             let is_secret = copied.original_column.is_secret && self.still_holds(copied, Table::keeps_from_readers);
             let is_unsent = copied.original_column.is_unsent && self.still_holds(copied, Table::keeps_from_events);
@@ -91,8 +92,9 @@ impl Model {
                 hidden.push((table.id, column));
                 let selector = naming(copied.original).or(rules.table_selectors().next());
                 if let Some(selector) = selector.filter(|_| !table.is_hidden || table.gives_events()) {
-                    let (name, column, original) =
-                        (&table.aggregate, &table.columns[column].name, &copied.original.name);
+                    let name = &table.aggregate;
+                    let column = &table.columns[column].name;
+                    let original = &copied.original.name;
                     let message = format!("`{name}` looks like a copy of `{original}`, so its `{column}` is hidden");
                     problems.warn(selector.span, message, "if it is no copy, name it in a rule without a wildcard");
                 }

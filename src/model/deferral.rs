@@ -31,7 +31,8 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
         on_conflict: OnConflict::Skip,
         span: last,
     };
-    let (mut enabled, mut held) = (None, None);
+    let mut enabled = None;
+    let mut held = None;
     for setting in &settings.deferring {
         match setting.value {
             Deferring::Enabled => enabled = Some(setting.span),

@@ -58,7 +58,8 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
         }
     };
     fields.iter_mut().for_each(|field| field.is_key = key.contains(&field.column));
-    let (ops, types) = (emit.value.to_vec(), settings.event_types.to_vec());
+    let ops = emit.value.to_vec();
+    let types = settings.event_types.to_vec();
     let are_fields_named = settings.event_fields.is_some();
     Some(EventRule { ops, mode: settings.payload, types, fields, are_fields_named, key, logged: settings.logged })
 }

@@ -5,7 +5,8 @@ use super::{Table, catalog};
 
 /// The columns that are computed from `source`, directly or through others, but for those that are `shown`.
 fn computed_from(table: &catalog::Table, source: usize, shown: &[usize]) -> Vec<usize> {
-    let (mut found, mut next) = (vec![source], 0);
+    let mut found = vec![source];
+    let mut next = 0;
     while let Some(&source) = found.get(next) {
         for (at, column) in table.columns.iter().enumerate() {
             if column.computed_from.contains(&source) && !shown.contains(&at) && !found.contains(&at) {

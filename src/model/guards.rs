@@ -229,7 +229,11 @@ impl Builder<'_> {
     }
 
     fn encrypted(&mut self, guards: &Guards, column: usize, declared: &[&Spanned<&Guard>]) -> Option<Encrypted> {
-        let (mut encrypt, mut key_ref, mut mask, mut unmask_role, mut last) = (None, None, Mask::Redact, None, None);
+        let mut encrypt = None;
+        let mut key_ref = None;
+        let mut mask = Mask::Redact;
+        let mut unmask_role = None;
+        let mut last = None;
         for Spanned { value: guard, span } in declared {
             match guard {
                 Guard::Encrypt => encrypt = Some(*span),

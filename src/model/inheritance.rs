@@ -103,7 +103,8 @@ pub(super) fn reconcile(tables: &mut [Table], settings: &[&Settings], problems: 
             }
             let declared = settings[id].tenant_filter().or(settings[id].guards.first().map(|(_, guard)| guard.span));
             if let Some((key, span)) = disagreement(table, ancestor).zip(declared) {
-                let (name, from) = (&table.aggregate, &ancestor.aggregate);
+                let name = &table.aggregate;
+                let from = &ancestor.aggregate;
                 let message = format!("`{name}` inherits from `{from}`, and they disagree on `{key}`");
                 let report = |it: &mut Problems| it.error(span, message, "set it on the parent alone");
                 problems.scoped(|| Scope::Tables(vec![name.clone()]), report);
@@ -119,7 +120,8 @@ pub(super) fn reconcile(tables: &mut [Table], settings: &[&Settings], problems: 
 fn disagreement(table: &Table, ancestor: &Table) -> Option<&'static str> {
     let in_table = |column: usize| table.column_position(&ancestor.columns[column].name);
     let differs = |own: Option<usize>, inherited: Option<usize>| inherited.is_some_and(|it| in_table(it) != own);
-    let (own, inherited) = (&table.guards, &ancestor.guards);
+    let own = &table.guards;
+    let inherited = &ancestor.guards;
     let row_scope = |guards: &Guards| guards.policy.as_ref()?.row_scope.clone();
     let has_other_scope =
         row_scope(inherited).is_some_and(|(at, claim)| row_scope(own) != in_table(at).zip(Some(claim)));
@@ -173,10 +175,12 @@ fn widen(own: &mut Vec<String>, inherited: &[String]) {
 /// Notes the descendants whose rows an ancestor's own guards do not cover.
 pub(super) fn find_stricter_descendants(tables: &mut [Table], settings: &[&Settings], problems: &mut Problems) {
     for id in 0..tables.len() {
-        let (table, own) = (&tables[id], settings[id]);
+        let table = &tables[id];
+        let own = settings[id];
         let mut stricter = Vec::<(TableId, _)>::new();
         for &descendant in &table.descendants {
-            let (child, theirs) = (&tables[descendant], settings[descendant]);
+            let child = &tables[descendant];
+            let theirs = settings[descendant];
             // A rule that covers both tables, such as `*.*`, says nothing of the descendant's rows in particular.
             let hiding = theirs.hiding().filter(|span| !own.visibility.contains(span));
             let guards = theirs.guards.iter().map(|(_, guard)| guard);

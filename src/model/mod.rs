@@ -303,8 +303,8 @@ impl Model {
             has_booleans: true,
             tables,
         };
-        let (is_system_table, misfits) =
-            (|it: &_| system_tables::looks_like_store(&catalog, it), &mut Problems::default());
+        let is_system_table = |it: &_| system_tables::looks_like_store(&catalog, it);
+        let misfits = &mut Problems::default();
         table(0, &catalog, shape, &settings::apply(&catalog, rules, &is_system_table, misfits)[0], keyrings, misfits)
     }
 

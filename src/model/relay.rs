@@ -142,7 +142,11 @@ struct Builder<'a> {
 
 pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, problems: &mut Problems) -> Option<Relay> {
     let first = settings.relaying.first()?.span;
-    let (mut mode, mut named, mut headers, mut deletes, mut starts_now) = (None, Vec::new(), &[][..], false, false);
+    let mut mode = None;
+    let mut named = Vec::new();
+    let mut headers = &[][..];
+    let mut deletes = false;
+    let mut starts_now = false;
     for setting in &settings.relaying {
         match setting.value {
             Relaying::Mode(chosen) => mode = Some((*chosen, setting.span)),
@@ -171,8 +175,10 @@ pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, proble
         builder.required(RelayPart::Payload, "relay-payload", &["payload"]),
     ];
     let aggregate = builder.column(RelayPart::Aggregate, &["aggregate_type", "aggregatetype"]);
-    let (tenant, order) = (builder.column(RelayPart::Tenant, &[]), builder.column(RelayPart::Order, &[]));
-    let (headers, done) = (builder.headers(headers), if deletes { Done::Delete } else { builder.done(mode) });
+    let tenant = builder.column(RelayPart::Tenant, &[]);
+    let order = builder.column(RelayPart::Order, &[]);
+    let headers = builder.headers(headers);
+    let done = if deletes { Done::Delete } else { builder.done(mode) };
     let [Some(id), Some(key), Some(event_type), Some(payload)] = required else { return None };
     let order = order.or(table.columns[id].kind.is_integer().then_some(id));
     let time = builder.called(&["created_at"]).filter(|&column| table.columns[column].kind == Kind::TimestampTz);
@@ -282,7 +288,8 @@ impl Builder<'_> {
 
     /// `leaves_rows` says that skipped rows stay unmarked, and must be told from later ones by their number.
     fn numbering(&mut self, order: Option<usize>, id: usize, leaves_rows: bool) -> Numbering {
-        let (table, added) = (self.table, self.called(&[ADDED_NUMBER]));
+        let table = self.table;
+        let added = self.called(&[ADDED_NUMBER]);
         let is_unique = |&column: &usize| {
             let Column { kind, is_serial, is_nullable, .. } = &table.columns[column];
             kind.is_integer() && (*is_serial || table.key == [column] && !is_nullable)
@@ -305,7 +312,8 @@ impl Builder<'_> {
             None if order.is_some() || table.insertion_order.is_some() || table.is_clustered => Assigner::Afterword,
             None => Assigner::Series,
         };
-        let (name, added_serial) = (table.full_name(), added.map(|column| table.columns[column].is_serial));
+        let name = table.full_name();
+        let added_serial = added.map(|column| table.columns[column].is_serial);
         if own.is_none() && added_serial.is_some_and(|is_serial| is_serial != (assigner == Assigner::Series)) {
             let hint = "once no row is pending, drop that column and run `afterword migrate`";
             self.problems.error(

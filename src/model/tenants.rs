@@ -90,11 +90,13 @@ impl ForeignKey {
     /// Whether the database itself keeps the key within a tenant: it includes the tenant column, and compares that as
     /// strictly as tenants compare, which a collation may not.
     pub fn carries_tenant(&self, tables: &[Table]) -> bool {
-        let (child, parent) = (&tables[self.child], &tables[self.parent]);
+        let child = &tables[self.child];
+        let parent = &tables[self.parent];
         let Some(pair) = child.tenant.zip(parent.tenant).filter(|pair| self.pairs().any(|it| it == *pair)) else {
             return false;
         };
-        let (own, theirs) = (&child.columns[pair.0], &parent.columns[pair.1]);
+        let own = &child.columns[pair.0];
+        let theirs = &parent.columns[pair.1];
         let has_collation = own.collation.is_some() || theirs.collation.is_some() || parent.has_unlisted_collations;
         own.kind.is_integer() && theirs.kind.is_integer()
             || own.kind == theirs.kind && own.equality == theirs.equality && !has_collation
@@ -206,11 +208,13 @@ fn is_required(tables: &[Table], link: &ForeignKey) -> bool {
 
 /// `None` if the parent has no tenant.
 fn tenant_key(tables: &[Table], link: ForeignKey) -> Option<Arc<TenantKey>> {
-    let (child, parent) = (&tables[link.child], &tables[link.parent]);
+    let child = &tables[link.child];
+    let parent = &tables[link.parent];
     let parent_tenant = parent.tenant.map(TenantSource::Column).or(parent.tenant_via.clone().map(TenantSource::Key))?;
     let covers_key = !parent.key.is_empty() && parent.key.iter().all(|column| link.referenced.contains(column));
     let is_alike = |(&own, &theirs): (&usize, &usize)| {
-        let (own, theirs) = (&child.columns[own].kind, &parent.columns[theirs].kind);
+        let own = &child.columns[own].kind;
+        let theirs = &parent.columns[theirs].kind;
         own == theirs || own.is_integer() && theirs.is_integer()
     };
     Some(Arc::new(TenantKey {
@@ -263,7 +267,8 @@ impl Resolver<'_> {
 
     /// PostgreSQL does not inherit foreign keys, but the rows of a descendant are its ancestor's too.
     fn inherited_key(&self, id: TableId, ancestor: TableId) -> Option<Arc<TenantKey>> {
-        let (table, ancestor) = (&self.tables[id], &self.tables[ancestor]);
+        let table = &self.tables[id];
+        let ancestor = &self.tables[ancestor];
         let link = &ancestor.tenant_via.as_ref()?.link;
         let columns = link.columns.iter().map(|&column| table.column_position(&ancestor.columns[column].name));
         tenant_key(self.tables, ForeignKey { child: id, columns: columns.collect::<Option<_>>()?, ..link.clone() })
@@ -278,7 +283,8 @@ impl Resolver<'_> {
     }
 
     fn named_key(&mut self, id: TableId, via: &[Name], span: Span, is_visited: &mut [bool]) -> Option<Arc<TenantKey>> {
-        let (table, links) = (&self.tables[id], self.links);
+        let table = &self.tables[id];
+        let links = self.links;
         let name = table.aggregate.clone();
         let columns: Vec<_> =
             via.iter().map(|name| names::column(table, name, self.problems)).collect::<Option<_>>()?;

@@ -16,7 +16,8 @@ pub(super) fn trace_sources(tables: &mut [Table], catalog: &Catalog, ids: &[Opti
 
 /// `None` if one of them is unknown or is a store, which holds rows of any table.
 fn sources(catalog: &Catalog, start: usize, ids: &[Option<TableId>]) -> Option<Vec<TableId>> {
-    let (mut found, mut open) = (Vec::new(), vec![start]);
+    let mut found = Vec::new();
+    let mut open = vec![start];
     while let Some(position) = open.pop() {
         match &catalog.tables[position].sources {
             Sources::Itself => {}

@@ -303,7 +303,8 @@ impl<'a> Reader<'a> {
 
     fn table_name(&mut self) -> Option<TableName> {
         let mut names = self.path()?;
-        let (table, schema) = (names.pop()?, names.pop());
+        let table = names.pop()?;
+        let schema = names.pop();
         if !names.is_empty() || schema.iter().chain([&table]).any(Name::is_wildcard) {
             return self.refuse("write `table` or `schema.table`, without wildcards");
         }

@@ -40,7 +40,8 @@ impl Name {
 
     /// The same, from a string of the configuration.
     pub fn parse_string(string: &Spanned<String>, problems: &mut Problems) -> Option<Vec<Self>> {
-        let (text, start) = (&*string.value, string.span.start + 1);
+        let text = &*string.value;
+        let start = string.span.start + 1;
         let names = Self::parse_path(Text { text, span: string.span.file.span(start..start + text.len()) }, problems)?;
         Some(names.into_iter().map(|name| Self { span: string.span, ..name }).collect())
     }
@@ -104,7 +105,8 @@ impl Selector {
         if text.text.eq_ignore_ascii_case(":root") {
             return Some(Self::Root);
         }
-        let (mut names, mut has) = (Vec::new(), Vec::new());
+        let mut names = Vec::new();
+        let mut has = Vec::new();
         for part in text.split('.') {
             let pieces = part.split('|');
             names.push(Name::parse(pieces[0], problems)?);

@@ -46,7 +46,8 @@ impl Activity {
     /// The sum over those pairs of a capture and a sink that are wanted.
     pub fn series(&self, is_wanted: impl Fn(&str, &str) -> bool) -> Series {
         let mut series = Series { step_seconds: STEP_SECONDS, accepted: vec![0; STEPS], failed: vec![0; STEPS] };
-        let (first, tallies) = (step_now() + 1 - STEPS as i64, self.0.lock());
+        let first = step_now() + 1 - STEPS as i64;
+        let tallies = self.0.lock();
         for (_, tally) in tallies.iter().filter(|((capture, sink), _)| is_wanted(capture, sink)) {
             for step in tally.0.lock().iter() {
                 if let Ok(at @ ..STEPS) = usize::try_from(step.number - first) {
@@ -61,7 +62,8 @@ impl Activity {
 
 impl Tally {
     pub fn note(&self, events: u64, is_accepted: bool) {
-        let (number, mut steps) = (step_now(), self.0.lock());
+        let number = step_now();
+        let mut steps = self.0.lock();
         let step = &mut steps[number.rem_euclid(STEPS as i64) as usize];
         if step.number != number {
             *step = Step { number, ..Step::default() };

@@ -80,7 +80,8 @@ impl MemoryBudget {
 impl State {
     /// Counts `size` bytes in place of what is counted now, and says whether they fit.
     fn count(&mut self, size: usize, may_exceed: bool) -> bool {
-        let (wanted, used) = (size.saturating_sub(1) / UNIT * UNIT, &self.budget.used);
+        let wanted = size.saturating_sub(1) / UNIT * UNIT;
+        let used = &self.budget.used;
         if wanted < self.counted {
             used.fetch_sub(self.counted - wanted, Ordering::Relaxed);
         } else if wanted > self.counted {

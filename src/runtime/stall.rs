@@ -99,7 +99,8 @@ impl Task {
         action: &'static str,
         work: impl Fn() -> F,
     ) -> T {
-        let (operation, mut pause) = (self.begin(action), FIRST_PAUSE);
+        let operation = self.begin(action);
+        let mut pause = FIRST_PAUSE;
         let TaskName { capture, sink } = &self.name;
         loop {
             let error = match work().await {

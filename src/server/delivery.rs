@@ -19,7 +19,8 @@ use crate::source::{EventTable, FeedOpener};
 
 pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &CancellationToken) -> anyhow::Result<()> {
     let mut generations = running.current.subscribe();
-    let (mut dispatchers, mut leave) = (JoinSet::new(), stop.child_token());
+    let mut dispatchers = JoinSet::new();
+    let mut leave = stop.child_token();
     generations.mark_changed();
     while !stop.is_cancelled() {
         tokio::select! {
@@ -45,12 +46,13 @@ pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &Cancellatio
 
 /// All sinks are registered before any is served, or the first could finish events without the others.
 async fn prepare(deployment: &Deployment, running: &Running, instance: &Arc<Instance>) -> Vec<Dispatcher> {
-    let (mut dispatchers, known_fields) = (Vec::new(), Arc::new(deployment.sources.settings.known_fields()));
+    let mut dispatchers = Vec::new();
+    let known_fields = Arc::new(deployment.sources.settings.known_fields());
     for table in &deployment.sources.polled {
         register_sinks(running, table).await;
         let source = |sink: usize| {
-            let (subscription, dispatch) =
-                (&deployment.sources.settings.subscriptions[sink], &deployment.config.dispatch);
+            let subscription = &deployment.sources.settings.subscriptions[sink];
+            let dispatch = &deployment.config.dispatch;
             let rollout = Rollout {
                 outbox: table.outbox.clone(),
                 sink: table.sinks[sink].clone(),

@@ -126,7 +126,8 @@ impl Endpoint {
         let memory = client.response_memory(&self.deployment.config.limits);
         // A task of its own runs to its end or its deadline even if the caller hangs up.
         let task = tokio::spawn(async move {
-            let (mut endpoint, received) = (self, received);
+            let mut endpoint = self;
+            let received = received;
             loop {
                 let error = match endpoint.execute(&caller, &received.body, &memory, deadline).await {
                     Err(Failure::Reversible(error)) => error,
@@ -166,7 +167,8 @@ impl Endpoint {
         memory: &Reservation,
         deadline: Deadline,
     ) -> Result<Chunks, Failure> {
-        let (context, config) = (self.deployment.context(caller, deadline), &self.deployment.config);
+        let context = self.deployment.context(caller, deadline);
+        let config = &self.deployment.config;
         let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         let request: graphql::Request = serde_json::from_slice(json).map_err(|error| {
             let message = format!("the body is not a JSON object with a `query`: {}", excerpt(&error.to_string()));

@@ -33,7 +33,8 @@ struct Figures {
 }
 
 pub fn routes(running: Arc<Running>) -> Router {
-    let (scraped, figures) = (running.clone(), Arc::new(Figures::default()));
+    let scraped = running.clone();
+    let figures = Arc::new(Figures::default());
     Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(move || ready(running)))

@@ -24,10 +24,12 @@ const FAREWELL: Duration = Duration::from_secs(2);
 
 /// New files take a new candidate. A new schema does not, so that it breaks off no snapshot.
 pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToken) -> anyhow::Result<()> {
-    let (mut generations, commits) = (running.current.subscribe(), &Arc::default());
+    let mut generations = running.current.subscribe();
+    let commits = &Arc::default();
     while !stop.is_cancelled() {
         let first = generations.borrow_and_update().for_log.clone();
-        let (deployments, leave) = (watch::Sender::new(first.sources.settings.clone()), stop.child_token());
+        let deployments = watch::Sender::new(first.sources.settings.clone());
+        let leave = stop.child_token();
         let follow = async {
             while leave.run_until_cancelled(generations.changed()).await.is_some() {
                 let new = generations.borrow().for_log.clone();
@@ -199,7 +201,8 @@ impl Candidate<'_> {
             Ok(started) => started,
             Err(error) => return Ok(Err(error)),
         };
-        let (deployment, mut dispatchers) = (self.deployment, JoinSet::new());
+        let deployment = self.deployment;
+        let mut dispatchers = JoinSet::new();
         let name = &self.capture.table.name;
         for dispatcher in delivery::for_each_sink(deployment, self.running, name, |sink| session.source(sink)) {
             dispatchers.spawn(dispatcher.run(session.news(), self.leave.clone()));

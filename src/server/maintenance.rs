@@ -38,7 +38,8 @@ async fn release_sets(running: &Running) {
         }
     };
     loop {
-        let (deployment, started) = (running.deployment(), Instant::now());
+        let deployment = running.deployment();
+        let started = Instant::now();
         if let Some(system_tables) = &deployment.model.changes {
             let capture = deployment.model.outbox.as_ref().map_or(&system_tables.sets.name, |outbox| &outbox.name);
             let task = running.metrics.tasks.task(capture, None);
@@ -62,7 +63,8 @@ struct UnservedSinks {
 async fn retire_sinks(running: &Running) {
     let mut by_capture = HashMap::<String, UnservedSinks>::new();
     loop {
-        let (deployment, mut earlier) = (running.deployment(), std::mem::take(&mut by_capture));
+        let deployment = running.deployment();
+        let mut earlier = std::mem::take(&mut by_capture);
         // An instance that only serves the API has no say in which sinks there are.
         for table in deployment.sources.event_tables().filter(|table| !table.sinks.is_empty()) {
             let mut unserved = earlier.remove(&table.name).unwrap_or_default();
@@ -79,7 +81,8 @@ impl UnservedSinks {
     /// The database keeps the time for `retire-after`, which outlasts restarts. After an outage every lease has
     /// lapsed, so this instance must also have watched the sink for a whole lease before it retires it.
     async fn look(&mut self, capture: &EventTable, dispatch: &DispatchConfig) -> Result<()> {
-        let (outbox, sink_presence) = (&capture.outbox, capture.outbox.sink_presence().await?);
+        let outbox = &capture.outbox;
+        let sink_presence = capture.outbox.sink_presence().await?;
         let now = Instant::now();
         let has_watched = self.last_look.replace(now).is_some_and(|last| now - last < dispatch.lease);
         let mut earlier = std::mem::take(&mut self.since);
@@ -100,10 +103,12 @@ impl UnservedSinks {
             self.since.insert(id, since);
             if unserved_for.is_none() {
                 outbox.mark_unserved(id, true).await?;
-                let (sink, time) = (name().await?, humantime::format_duration(dispatch.retire_after));
+                let sink = name().await?;
+                let time = humantime::format_duration(dispatch.retire_after);
                 tracing::warn!(sink, "no instance has this sink; its events wait for {time}, or until it is retired");
             } else if unserved_for >= Some(dispatch.retire_after) && now - since >= dispatch.lease {
-                let (sink, unsent) = (name().await?, outbox.backlog(id, None).await?.events);
+                let sink = name().await?;
+                let unsent = outbox.backlog(id, None).await?.events;
                 if outbox.retire(id).await? {
                     tracing::warn!(sink, unsent, "no instance has this sink any more, so events no longer wait for it");
                 }
@@ -129,7 +134,8 @@ async fn retain(running: &Running) {
 
 /// Gives the time spent on whole stretches of old rows that had to stay. A set goes after its events.
 async fn prune(running: &Running, deployment: &Deployment, retention: Duration) -> Result<Duration> {
-    let (cutoff, mut fruitless) = (Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN), Duration::ZERO);
+    let cutoff = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
+    let mut fruitless = Duration::ZERO;
     let metrics = &running.metrics;
     for (store, counter) in [(Prunable::Events, &metrics.pruned_events), (Prunable::ChangeSets, &metrics.pruned_sets)] {
         let mut next = Some(i64::MIN);

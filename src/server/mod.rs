@@ -104,8 +104,10 @@ impl Server {
 
     /// Serves until it is told to stop, then lets requests and deliveries in flight finish.
     pub async fn run(self, signals: &Signals) -> anyhow::Result<()> {
-        let (Self { deployment, listener }, stop) = (self, &signals.stop);
-        let (settings, commits) = (deployment.config.server.clone(), watch::Sender::new(()));
+        let Self { deployment, listener } = self;
+        let stop = &signals.stop;
+        let settings = deployment.config.server.clone();
+        let commits = watch::Sender::new(());
         let running = Arc::new(Running {
             reloads: Mutex::new(reload::ReloadState::new(&deployment)),
             current: watch::Sender::new(Generation::new(deployment, &commits, None)?),

@@ -16,7 +16,8 @@ const LIFETIME: Duration = Duration::from_secs(5);
 pub async fn publish(running: &Running, instance: &Instance) {
     let mut earlier = Vec::<Stall>::new();
     loop {
-        let (deployment, stalls) = (running.deployment(), running.stalls());
+        let deployment = running.deployment();
+        let stalls = running.stalls();
         let is_among = |stall: &Stall, others: &[Stall]| others.iter().any(|other| other.task == stall.task);
         for stall in stalls.iter().filter(|stall| !is_among(stall, &earlier)) {
             tracing::error!(cause = stall.cause(), "{} is stalled", stall.task);

@@ -103,7 +103,8 @@ fn append(path: &Path, text: &str) -> io::Result<()> {
 /// come again. Any other unfinished line is kept. Gives the length before that line.
 fn end_last_line(file: &mut File) -> io::Result<u64> {
     let length = file.metadata()?.len();
-    let (mut start, mut step) = (length, 1);
+    let mut start = length;
+    let mut step = 1;
     let mut tail = Vec::new();
     while start > 0 && !tail.contains(&b'\n') {
         (start, step) = (length.saturating_sub(step), step * 64);

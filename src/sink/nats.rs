@@ -210,8 +210,8 @@ impl Nats {
 impl Connection {
     /// Ends once the server says, after this call, that the event's subject is forbidden.
     fn refusal_of(&self, event: &Event) -> impl Future<Output = ()> {
-        let (mut complaints, quoted) =
-            (self.complaints.subscribe(), || format!("\"{}\"", subject(&event.event_type).to_lowercase()));
+        let mut complaints = self.complaints.subscribe();
+        let quoted = || format!("\"{}\"", subject(&event.event_type).to_lowercase());
         // With so many complaints that some were dropped, this subject's may be among them.
         async move { while complaints.recv().await.is_ok_and(|complaint| !complaint.contains(&quoted())) {} }
     }

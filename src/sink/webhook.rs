@@ -81,7 +81,8 @@ impl Sink for Webhook {
     }
 
     async fn send(&self, events: Vec<Arc<Event>>) -> Result<(), Failure> {
-        let (id, body) = (message_id(&events), self.body(&events));
+        let id = message_id(&events);
+        let body = self.body(&events);
         let timestamp = jiff::Timestamp::now().as_second().to_string();
         let mut request = self.client.post(self.url.clone());
         if self.batch.is_none() {

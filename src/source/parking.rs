@@ -33,7 +33,8 @@ pub struct Admission {
 
 impl Parking {
     pub fn new(table: &Arc<EventTable>, sink: usize) -> Self {
-        let (rows_per_read, may_have_keys) = (FIRST_READ_ROWS.into(), true.into());
+        let rows_per_read = FIRST_READ_ROWS.into();
+        let may_have_keys = true.into();
         Self { table: table.clone(), sink: table.sinks[sink].clone(), rows_per_read, may_have_keys, rollout: None }
     }
 
@@ -139,7 +140,8 @@ impl Parking {
         known: &HashMap<i64, LaterEvents>,
         query: &DueQuery,
     ) -> Result<Vec<Queued>> {
-        let (mut replays, mut firsts) = (BTreeMap::new(), HashMap::new());
+        let mut replays = BTreeMap::new();
+        let mut firsts = HashMap::new();
         for (event, tries) in &parked.events {
             firsts.entry(event.key).or_insert(event.id);
             if let Some(later) = known.get(&event.id).filter(|it| !it.replays_whole && !self.sink.dead_blocks)
@@ -159,7 +161,8 @@ impl Parking {
         for queued in self.table.outbox.queued_behind_replays(&self.sink, &keys, each).await? {
             queues.entry(queued.key).or_default().push(queued);
         }
-        let (mut ahead, mut held_from) = (Vec::new(), HashMap::new());
+        let mut ahead = Vec::new();
+        let mut held_from = HashMap::new();
         for (key, (id, tries, is_partly_superseded)) in replays {
             let mut later = queues.remove(&key).unwrap_or_default().into_iter().filter(|it| it.event > id);
             // Of a batch, only the first event shows the failure. Once that is accepted, the replay is partly superseded.
@@ -217,7 +220,9 @@ impl Parking {
             return Ok(Parked::default());
         }
         let Admission { unwanted, postponed } = self.admit(&mut events, subscription).await?;
-        let (mut events, mut begun, mut stopped) = (events.into_iter().peekable(), HashSet::new(), HashSet::new());
+        let mut events = events.into_iter().peekable();
+        let mut begun = HashSet::new();
+        let mut stopped = HashSet::new();
         for Queued { event: id, key, tries, replayed_at, .. } in queued {
             let event = events.next_if(|event| event.id == id);
             if event.is_none() && is_cut && events.peek().is_none() {

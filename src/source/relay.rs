@@ -47,7 +47,8 @@ impl RelayDescriber {
             [aggregate, tenant, time].map(|column| column.and_then(|_| cells.next()?.into_text()));
         let header = |(name, cell): (&String, Value)| Some((name.clone(), cell.into_text()?));
         let headers = self.header_names.iter().zip(cells).filter_map(header).collect();
-        let ((content, payload), subject) = (self.payload(payload), key.as_text().map(|key| event::subject(&[key])));
+        let (content, payload) = self.payload(payload);
+        let subject = key.as_text().map(|key| event::subject(&[key]));
         let id = id.into_text().filter(|id| !id.is_empty());
         let salt = Some(stable_hash(time.as_deref()));
         Event {

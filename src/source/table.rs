@@ -75,14 +75,16 @@ impl EventTable {
         let with_epochs =
             |table: Self, queue: Queue| Arc::new(Self { epochs: Some(store.clone().epochs(queue)), ..table });
         let outbox = model.outbox.iter().map(|table| {
-            let (queue, describer) = (Queue::Outbox(table), outbox::Describer::new(model, config));
+            let queue = Queue::Outbox(table);
+            let describer = outbox::Describer::new(model, config);
             with_epochs(Self::without_epochs(config, (SourceKind::Outbox, &table.name), open(queue), describer), queue)
         });
         let relays = Polled::all(model).filter_map(|polled| {
-            let (holding, name) =
-                (SourceKind::Relay(polled.relay.numbering.as_ref()?.assigner), polled.table.full_name());
+            let holding = SourceKind::Relay(polled.relay.numbering.as_ref()?.assigner);
+            let name = polled.table.full_name();
             let describer = RelayDescriber::new(config, &polled.table, &polled.relay);
-            let (queue, name) = (Queue::Relay(&polled), format!("{RELAY_PREFIX}{name}"));
+            let queue = Queue::Relay(&polled);
+            let name = format!("{RELAY_PREFIX}{name}");
             Some(with_epochs(Self::without_epochs(config, (holding, &name), open(queue), describer), queue))
         });
         outbox.chain(relays).collect()

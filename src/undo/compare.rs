@@ -212,7 +212,8 @@ impl Comparison<'_> {
 
     /// Restoring a value that no key opens would make every read of the row fail, or show ciphertext.
     fn unreadable_ciphertext(&self) -> Option<Conflict> {
-        let (table, before) = (self.row.table, self.contents.first(self.row).before.as_ref()?);
+        let table = self.row.table;
+        let before = self.contents.first(self.row).before.as_ref()?;
         let is_unreadable = |&column: &usize| match &before[column] {
             Some(value @ Value::Text(text)) if is_ciphertext(text) => {
                 let is_restored = self.row.stored.as_ref().is_none_or(|stored| stored[column] != *value);

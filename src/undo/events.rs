@@ -110,13 +110,15 @@ async fn retract_in_set(
     set_state(model, transaction, &unsent.iter().map(|&at| ids[at].clone()).collect::<Vec<_>>(), outbox::SUPPRESSED)
         .await?;
 
-    let (mut payloads, mut compensations) = (HashMap::new(), Vec::new());
+    let mut payloads = HashMap::new();
+    let mut compensations = Vec::new();
     for &(event, named, place) in sent.iter().map(|&at| &retracted[at]) {
         let payload = payloads
             .entry((named.id, place))
             .or_insert_with(|| payload(named, contents, &contents.rows[place], stored[place].as_ref()))
             .clone()?;
-        let (aggregate, tenant) = (event[outbox::AGGREGATE].clone(), event[outbox::TENANT].clone());
+        let aggregate = event[outbox::AGGREGATE].clone();
+        let tenant = event[outbox::TENANT].clone();
         compensations.push(vec![
             aggregate,
             Value::text(COMPENSATE),

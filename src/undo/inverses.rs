@@ -99,7 +99,8 @@ async fn follow<'a>(
             outcome => outcome?,
         }
         let stored = contents.read_stored(restorer.transaction(), None).await?;
-        let (mut restamped, earlier) = (vec![Vec::new(); stored.len()], std::mem::take(&mut mismatches));
+        let mut restamped = vec![Vec::new(); stored.len()];
+        let earlier = std::mem::take(&mut mismatches);
         for (place, target) in direct {
             match verify(&restorer, target, stored[*place].as_ref()) {
                 Ok(columns) => restamped[*place] = columns,
@@ -198,7 +199,8 @@ fn routes<'a>(model: &Model, contents: &'a Contents, tokens: &'a [Value], direct
 }
 
 fn detached<'a>(model: &Model, target: &Target<'a>) -> Target<'a> {
-    let (table, mut target) = (target.table, target.clone());
+    let table = target.table;
+    let mut target = target.clone();
     let links =
         table.parents.iter().map(|&link| &model.links[link]).filter(|link| model.tables[link.parent].is_in_cycle);
     let may_wait = |&&column: &&usize| {

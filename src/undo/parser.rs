@@ -47,7 +47,8 @@ impl<'a> Parser<'a> {
                 return Err(misfit("its table is gone, or was renamed in a way that cannot be followed"));
             }
         };
-        let (model, fates) = (self.model, self.fates.entry(table.id).or_default());
+        let model = self.model;
+        let fates = self.fates.entry(table.id).or_default();
         let mut fate = |column: &str| match fates.get(column) {
             Some(fate) => *fate,
             None => *fates.entry(column.to_owned()).or_insert(model.fate(table, then, column)),
@@ -60,7 +61,8 @@ impl<'a> Parser<'a> {
                 .transpose()
         };
         let named = decoded(deltas::KEY)?.ok_or_else(malformed)?;
-        let (mut before, after) = (decoded(deltas::BEFORE)?, decoded(deltas::AFTER)?);
+        let mut before = decoded(deltas::BEFORE)?;
+        let after = decoded(deltas::AFTER)?;
         let key = table.key.iter().map(|&column| named.image[column].clone()).collect::<Option<Row>>();
         let Some(key) = key.filter(|key| !key.is_empty() && key.len() == named.image.iter().flatten().count()) else {
             let renamed = unresolved_conflict(model, table, then, &named.unresolved);

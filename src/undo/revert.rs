@@ -166,7 +166,9 @@ async fn record_reversals(
 ) -> Result<()> {
     let mut rows = Vec::new();
     for (place, row) in contents.rows.iter().enumerate().filter(|(_, row)| row.goes_back()) {
-        let (first, now, token) = (contents.first(row), restored.stored[place].as_ref(), row.table.guards.token);
+        let first = contents.first(row);
+        let now = restored.stored[place].as_ref();
+        let token = row.table.guards.token;
         let first_token = token.and_then(|column| first.before.as_ref()?[column].as_ref()?.as_text());
         let left_token = token.filter(|_| first.before.is_some()).and_then(|column| now?[column].as_text());
         let times = Vec::from_iter(restored.restamped[place].iter().filter_map(|&column| now?[column].as_text()));
@@ -192,12 +194,14 @@ fn written_through<'a>(model: &'a Model, table: &'a Table, named: &HashSet<Table
 
 /// The caller needs what the inverse would need as an ordinary write. What triggers did took no permission.
 fn check_allowed(context: Context, contents: &Contents, row: &Changed) -> Result<()> {
-    let (table, caller) = (row.table, context.caller);
+    let table = row.table;
+    let caller = context.caller;
     let written = || contents.deltas_of(row).filter(|delta| delta.cause != Cause::Trigger);
     if written().next().is_none() {
         return Ok(());
     }
-    let (first, left) = (contents.first(row).before.as_ref(), contents.last(row).after.as_ref());
+    let first = contents.first(row).before.as_ref();
+    let left = contents.last(row).after.as_ref();
     // A row whose owner's column cannot be found again conflicts, and stays as it is.
     if row.misfit.is_none() && ![first, left].into_iter().flatten().all(|image| caller.owns(table, image)) {
         return Err(Error::denied(format!("the set holds rows of `{}` that are not the caller's", table.aggregate)));

@@ -53,9 +53,11 @@ async fn in_scope(context: Context<'_>, transaction: &mut dyn Transaction, set: 
 
 /// Oldest first. Of more than `limit`, those whose windows close soonest.
 pub async fn queue(context: Context<'_>, transaction: &mut dyn Transaction, limit: usize) -> Result<Json> {
-    let (mut waiting, own) = (Vec::new(), sets::of_callers_tenant(context));
+    let mut waiting = Vec::new();
+    let own = sets::of_callers_tenant(context);
     for state in [sets::HELD, sets::PARTIAL] {
-        let (mut last, enough) = (None, waiting.len() + limit);
+        let mut last = None;
+        let enough = waiting.len() + limit;
         while waiting.len() < enough {
             let found = sets::after(context.model, transaction, state, &own, last.as_ref()).await?;
             let Some(set) = found.last() else { break };
@@ -73,7 +75,8 @@ pub async fn queue(context: Context<'_>, transaction: &mut dyn Transaction, limi
 
 async fn check_may_decide(context: Context<'_>, transaction: &mut dyn Transaction, set: &ChangeSet) -> Result<()> {
     set.check_is_known_to(context.model)?;
-    let (caller, in_scope) = (context.caller, in_scope(context, transaction, set).await?);
+    let caller = context.caller;
+    let in_scope = in_scope(context, transaction, set).await?;
     if in_scope == InScope::None {
         return Err(sets::not_found(set.id));
     }

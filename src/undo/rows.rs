@@ -120,7 +120,9 @@ impl<'a> Contents<'a> {
             lock: None,
         };
         let mut parser = Parser::new(model, set);
-        let (mut contents, mut places, mut unlocated) = (Self::default(), HashMap::new(), HashSet::new());
+        let mut contents = Self::default();
+        let mut places = HashMap::new();
+        let mut unlocated = HashSet::new();
         for (_, stored) in transaction.select(&select).await? {
             let name = stored[deltas::TABLE].as_text().unwrap_or_default();
             match parser.parse(&name, &stored) {
@@ -138,7 +140,8 @@ impl<'a> Contents<'a> {
 
     /// Joins the contents of sets, oldest first, without the rows that are reversed already.
     pub fn merged(parts: Vec<Self>) -> Self {
-        let (mut all, mut places) = (Self::default(), HashMap::new());
+        let mut all = Self::default();
+        let mut places = HashMap::new();
         for Self { deltas, rows, unlocated } in parts {
             for delta in deltas.into_iter().filter(|delta| !matches!(rows[delta.row].state, RowState::Reversed)) {
                 let Changed { table, key, misfit, .. } = &rows[delta.row];
@@ -152,7 +155,8 @@ impl<'a> Contents<'a> {
     fn add(&mut self, Parsed { table, key, delta, misfit }: Parsed<'a>, places: &mut HashMap<(TableId, Row), usize>) {
         let place = *places.entry((table.id, key.clone())).or_insert(self.rows.len());
         if place == self.rows.len() {
-            let (deltas, state) = (Vec::new(), RowState::Intact);
+            let deltas = Vec::new();
+            let state = RowState::Intact;
             self.rows.push(Changed { table, key, deltas, misfit: None, state, stored: None, is_foreign: false });
         }
         let row = &mut self.rows[place];

@@ -36,7 +36,9 @@ fn shows_table(context: Context, table: &Table) -> bool {
 
 /// The caller's own sets, and those with a row that they may see.
 fn visible(context: Context) -> Result<Filter> {
-    let (mut whole, mut scoped, mut is_narrowed) = (Vec::new(), Vec::new(), false);
+    let mut whole = Vec::new();
+    let mut scoped = Vec::new();
+    let mut is_narrowed = false;
     for table in context.model.tables.iter().filter(|table| table.history_of.is_none()) {
         let names = Vec::from_iter(table.all_names().map(Value::text));
         match context.caller.images_in_row_scope(table, [deltas::BEFORE, deltas::AFTER]) {
@@ -94,7 +96,8 @@ fn explanation(set: i64, conflict: &Conflict) -> [(&'static str, Json); 3] {
 
 /// `None` if the row does not conflict, or is not for the caller to see.
 pub fn conflict(context: Context, contents: &Contents, row: &Changed) -> Option<Json> {
-    let (table, conflict) = (row.table, row.conflict().filter(|_| shows_row(context, contents, row))?);
+    let table = row.table;
+    let conflict = row.conflict().filter(|_| shows_row(context, contents, row))?;
     let is_shown = |stored: &&Vec<Value>| {
         let image = Vec::from_iter(stored.iter().cloned().map(Some));
         !row.is_foreign && !table.guards.is_soft_deleted(stored) && context.caller.owns(table, &image)
@@ -241,7 +244,8 @@ pub async fn recent(
     last: Option<i64>,
     limit: usize,
 ) -> Result<Json> {
-    let (model, visible) = (context.model, visible(context)?);
+    let model = context.model;
+    let visible = visible(context)?;
     let (filter, sort) = if let Some(state) = state {
         let last = match last {
             Some(id) => Some(sets::find(model, transaction, id, visible.clone(), None).await?),
@@ -270,7 +274,8 @@ pub async fn page(
     let total = transaction
         .count(&Source { table: &sets::system_tables(context.model)?.sets, matching: None, filter: &filter })
         .await?;
-    let (mut data, mut rows) = (Vec::new(), 0);
+    let mut data = Vec::new();
+    let mut rows = 0;
     for set in sets::select(context.model, transaction, &filter, sets::NEWEST_FIRST, Some(page), None).await? {
         data.push(describe(context, transaction, &set, detail, &mut rows).await?);
     }

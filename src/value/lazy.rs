@@ -114,7 +114,8 @@ impl<'a> Iterator for Tokens<'a> {
 
     fn next(&mut self) -> Option<&'a str> {
         let text = self.0.trim_ascii_start();
-        let (bytes, mut end) = (text.as_bytes(), 1);
+        let bytes = text.as_bytes();
+        let mut end = 1;
         match *bytes.first()? {
             b'[' | b']' | b'{' | b'}' | b',' | b':' => {}
             b'"' => {
@@ -139,7 +140,8 @@ impl<'a> Iterator for Items<'a> {
 
     fn next(&mut self) -> Option<Lazy<'a>> {
         let text = self.0.trim_ascii_start();
-        let (mut tokens, mut depth) = (Tokens(text), 0_usize);
+        let mut tokens = Tokens(text);
+        let mut depth = 0_usize;
         loop {
             match tokens.next()?.as_bytes()[0] {
                 b'[' | b'{' => depth += 1,
@@ -187,7 +189,8 @@ mod tests {
         const STRINGS: [&str; 7] =
             [r#""""#, r#""é]""#, r#""\\""#, r#""\",{""#, r#""\u00e9\/""#, r#""\ud83d\ude80""#, r#""\ud800""#];
         let space = random.choice(["", "", " ", "\r\n\t"]).unwrap();
-        let (kind, count) = (random.u8(..if depth == 0 { 2 } else { 5 }), random.u8(..4));
+        let kind = random.u8(..if depth == 0 { 2 } else { 5 });
+        let count = random.u8(..4);
         let mut inner = |name: &str| {
             Vec::from_iter((0..count).map(|_| format!("{name}{}", random_json(random, depth - 1)))).join(",")
         };
@@ -202,10 +205,12 @@ mod tests {
 
     #[test]
     fn it_reads_and_refuses_what_the_tree_does() {
-        let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut taken = 0;
         for _ in 0..5000 {
             let text = random_json(&mut random, 4);
-            let (lazy, expected) = (Lazy::parse(&text, 3).ok(), Json::parse(&text, 3).ok());
+            let lazy = Lazy::parse(&text, 3).ok();
+            let expected = Json::parse(&text, 3).ok();
             assert_eq!(lazy.as_ref().map(Lazy::to_json), expected.as_ref().map(Json::to_string), "{text}");
             assert_eq!(lazy.map(tree), expected, "{text}");
             taken += usize::from(expected.is_some());

@@ -172,7 +172,8 @@ fn same(a: Lazy, b: Lazy, kind: &Kind) -> bool {
             a.all(|a| b.next().is_some_and(|b| same(a, b, kind))) && b.next().is_none()
         }
         (Lazy::Object(a), Lazy::Object(b), _) => {
-            let (a, b) = (BTreeMap::from_iter(a), BTreeMap::from_iter(b));
+            let a = BTreeMap::from_iter(a);
+            let b = BTreeMap::from_iter(b);
             a.keys().eq(b.keys()) && a.into_values().zip(b.into_values()).all(|(a, b)| same(a, b, kind))
         }
         (a, b, _) => a == b,
@@ -213,7 +214,8 @@ mod tests {
             (Kind::Json, r#"{"a":1,"b":[2.0]}"#, r#"{"b":[2],"a":1}"#, true),
             (Kind::Json, r#"{"a":1}"#, r#"{"a":1,"b":null}"#, false),
         ] {
-            let (a, b) = (coerced(&kind, a).unwrap(), coerced(&kind, b).unwrap());
+            let a = coerced(&kind, a).unwrap();
+            let b = coerced(&kind, b).unwrap();
             assert_eq!(a.same_as(&b, &kind), expected, "{a:?} and {b:?}");
         }
     }
@@ -225,7 +227,8 @@ mod tests {
             "0|1|9|00|59|-|+|.|e|E|:|T|Z| | BC|=|é|2024-02-29|9999-12-31|0000-01-01|T23:59:60|10:00:00|+25:59|[UTC]|9223372036854775807"
                 .split('|'),
         );
-        let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut taken = 0;
         for _ in 0..30_000 {
             let text: String = (0..random.u8(..7)).map(|_| pieces[random.usize(..pieces.len())]).collect();
             if let Some(micros) = temporal::micros(&text) {

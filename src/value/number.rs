@@ -59,7 +59,8 @@ pub fn without_exponent(number: &str) -> Cow<'_, str> {
     else {
         return number.into();
     };
-    let (sign, places) = (if is_negative { "-" } else { "" }, exponent.unsigned_abs() as usize);
+    let sign = if is_negative { "-" } else { "" };
+    let places = exponent.unsigned_abs() as usize;
     if exponent >= 0 {
         return format!("{sign}{digits:0>1}{}", "0".repeat(places)).into();
     }

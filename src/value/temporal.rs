@@ -72,7 +72,8 @@ pub fn micros(text: &str) -> Option<i128> {
     let (date, time) = text.split_once(['T', ' ']).unwrap_or((text, "0"));
     let (clock, offset) = time.find(['+', '-']).map_or((time.trim_end_matches('Z'), "0"), |sign| time.split_at(sign));
     let (year, rest) = date.split_once('-')?;
-    let (year, (month, day)) = (i128::from(year.parse::<u32>().ok()?), rest.split_once('-')?);
+    let year = i128::from(year.parse::<u32>().ok()?);
+    let (month, day) = rest.split_once('-')?;
     let year = if is_bc { 1 - year } else { year };
     let date = Date::new(year.rem_euclid(400) as i16, month.parse().ok()?, day.parse().ok()?).ok()?;
     let midnight = date.duration_since(EPOCH.date()).as_micros() + year.div_euclid(400) * CYCLE;

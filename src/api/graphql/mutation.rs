@@ -72,7 +72,8 @@ impl<'a> Operation<'a> {
         row: Lazy,
         count_child: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Node> {
-        let (model, names) = (self.context.model, &self.names.tables[&table.id]);
+        let model = self.context.model;
+        let names = &self.names.tables[&table.id];
         let mut node = Node { values: Values::new(), children: Vec::new() };
         let mut key = None;
         let twice = |name: &str| Error::bad_input(format!("`{name}` is given twice"));

@@ -208,7 +208,8 @@ fn members(model: &Model, table: &Table, field_of: &HashMap<TableId, &String>) -
     let visible = |ids: &[ForeignKeyId]| {
         ids.iter().map(|&id| (id, &model.links[id])).filter(|(_, link)| is_visible(link)).collect::<Vec<_>>()
     };
-    let (parents, children) = (visible(&table.parents), visible(&table.children));
+    let parents = visible(&table.parents);
+    let children = visible(&table.children);
     let mut links: Vec<_> =
         parents.iter().map(|&(id, link)| (field_of[&link.parent].clone(), link, Member::Parent(id))).collect();
     for (id, link) in children {

@@ -175,7 +175,8 @@ impl<'a> Operation<'a> {
                 out.push(']');
             }
             Literal::Object(fields) => {
-                let (depth, mut object) = (inner()?, ObjectWriter::open(&mut out));
+                let depth = inner()?;
+                let mut object = ObjectWriter::open(&mut out);
                 for (name, value) in fields {
                     if let Some(value) = self.resolve(value, depth)? {
                         let out = object.member(self.expanded(name)?);

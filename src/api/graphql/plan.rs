@@ -53,7 +53,9 @@ impl Plan<'_> {
         let too_large =
             || Error::too_large("response-size", ByteSize::b(max_bytes as u64), "select less of the change sets");
         let mut response = Chunks::opening("{\"data\":{", answers.iter().map(Chunks::copied_len).sum::<usize>() + 64);
-        let (mut answers, mut errors, mut has_committed) = (answers.into_iter(), Vec::new(), false);
+        let mut answers = answers.into_iter();
+        let mut errors = Vec::new();
+        let mut has_committed = false;
         for (index, (name, root)) in self.fields.iter().enumerate() {
             // What the last chunk may hold.
             let max_bytes = (max_bytes + response.tail().len()).saturating_sub(response.len());

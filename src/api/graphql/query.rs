@@ -37,7 +37,8 @@ impl<'a> Operation<'a> {
     }
 
     pub fn shape(&self, table: &'a Table, selected: &Selected<'a>) -> Result<Shape<'a>> {
-        let (model, names) = (self.context.model, &self.names.tables[&table.id]);
+        let model = self.context.model;
+        let names = &self.names.tables[&table.id];
         let mut shape = Shape::new(self.context, table)?;
         for member in self.select(&selected.selections)? {
             match names.members.get(member.field.name.as_str()) {

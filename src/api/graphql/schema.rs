@@ -113,7 +113,8 @@ impl Sdl<'_> {
 
     fn roots(&mut self, additions: &Additions) {
         let added = |(name, rest): &(&str, &str)| [*name, rest].concat();
-        let (model, names) = (self.model, self.names);
+        let model = self.model;
+        let names = self.names;
         self.define(
             "type",
             "Query",
@@ -124,7 +125,8 @@ impl Sdl<'_> {
                 .chain(additions.queries.iter().map(added)),
         );
         let mutation = |(field, &(id, form)): (&String, &(usize, Form))| {
-            let (table, names) = (&model.tables[id], &names.tables[&id]);
+            let table = &model.tables[id];
+            let names = &names.tables[&id];
             let arguments = offered(table).map(|input| format!("{}: {} ", input.name(), names.input(input)));
             let arguments = arguments.collect::<String>() + &primary_key(table).unwrap_or_default();
             match form {
@@ -143,7 +145,8 @@ impl Sdl<'_> {
     }
 
     fn reads(&mut self, table: &Table, names: &TableNames) {
-        let (model, all) = (self.model, self.names);
+        let model = self.model;
+        let all = self.names;
         let member = |(name, member): (&String, &Member)| match *member {
             Member::Column(column) => {
                 let column = &table.columns[column];
@@ -168,7 +171,8 @@ impl Sdl<'_> {
     }
 
     fn writes(&mut self, table: &Table, names: &TableNames) {
-        let (model, all) = (self.model, self.names);
+        let model = self.model;
+        let all = self.names;
         for input in offered(table) {
             let taken = names.members.iter().filter(|(_, member)| input.takes(model, table, **member));
             let fields = taken.map(|(name, member)| match *member {

@@ -30,7 +30,8 @@ pub async fn run(context: Context<'_>, pages: &[Page<'_>]) -> Result<Vec<Chunks>
     let is_lookup = is_single && pages.len() == 1 && filter.is_lookup_in(table);
     let access = if is_single { Access::SingleRead } else { Access::ConsistentRead };
     let target = if is_lookup { db::Target::lookup(&table.aggregate) } else { db::Target::table(&table.aggregate) };
-    let (database, deadline) = (context.database, context.deadline);
+    let database = context.database;
+    let deadline = context.deadline;
     let work = || async move {
         let begun = if is_lookup { database.begin_lookup(table, deadline) } else { database.begin(access, deadline) };
         read_all(context, begun.await?, pages).await
@@ -198,7 +199,9 @@ impl Reader<'_, '_> {
 
 /// For each row its place among the distinct values at `places`; those values; and their weights.
 fn distinct(rows: &[Row], places: &[usize], weights: &[usize]) -> (Vec<usize>, Vec<Row>, Vec<usize>) {
-    let (mut seen, mut values, mut summed) = (HashMap::new(), Vec::new(), Vec::new());
+    let mut seen = HashMap::new();
+    let mut values = Vec::new();
+    let mut summed = Vec::new();
     let place = |(row, weight): (&Row, &usize)| {
         let place = *seen.entry(pick(row, places)).or_insert_with_key(|value: &Row| {
             values.push(value.clone());

@@ -100,7 +100,8 @@ impl<'a> Shape<'a> {
     }
 
     pub fn add_column(&mut self, context: Context<'a>, name: &'a str, column: usize) -> Result<()> {
-        let (place, reveal) = (self.place_of(column), context.reveal(self.table, column)?);
+        let place = self.place_of(column);
+        let reveal = context.reveal(self.table, column)?;
         let member = if reveal.needs_time() {
             Member::Dated(place, self.place_of(HistoryColumn::ChangedAt as usize), reveal)
         } else {

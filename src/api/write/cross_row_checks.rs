@@ -88,7 +88,8 @@ impl Writer<'_> {
 
     /// Refuses a cascade from the parents that hold `values` to rows whose tenant cannot be told.
     pub async fn check_tenant_is_decided(&mut self, link: &ForeignKey, values: &[Row]) -> Result<()> {
-        let (model, caller) = (self.context.model, self.context.caller);
+        let model = self.context.model;
+        let caller = self.context.caller;
         let child = &model.tables[link.child];
         let unclaimed = || Filter::All(vec![stored_in(child), caller.unclaimed_rows(child)]);
         let filter = link.reaches_undecided_rows(&model.tables).then(unclaimed);
@@ -198,7 +199,8 @@ impl Writer<'_> {
         may_be_hidden: bool,
     ) -> Result<()> {
         let parent = &self.context.model.tables[link.parent];
-        let (child_name, parent_name) = (&table.aggregate, &parent.aggregate);
+        let child_name = &table.aggregate;
+        let parent_name = &parent.aggregate;
         let (unset, pointers): (Vec<_>, Vec<_>) = pointers.into_iter().partition(|it| it.iter().any(Value::is_null));
         let decides_tenant = decides_tenant(table, link);
         // An undo puts back what was there, which a key's SET NULL may have left without a tenant.

@@ -83,8 +83,8 @@ impl<'a> Writer<'a> {
             key: (kept.len()..kept.len() + table.key.len()).collect(),
             ..catalog::Table::default()
         };
-        let (keys, wanted) =
-            (Vec::from_iter(rows.iter().map(|row| pick(row, &table.key))), Vec::from_iter(0..kept.len()));
+        let keys = Vec::from_iter(rows.iter().map(|row| pick(row, &table.key)));
+        let wanted = Vec::from_iter(0..kept.len());
         let filter = stored_in(table);
         let select = Select::matching(&view, Matching::on(&view.key, &keys), &filter, &wanted);
         for (place, cells) in self.transaction.select(&select).await? {
@@ -162,7 +162,9 @@ impl<'a> Writer<'a> {
     /// The rows that store the set if there is one, its own first, and the state of its events.
     pub(super) fn close_set(&mut self) -> Result<Option<([Addition<'a>; 3], &'static str)>> {
         let OpenSet { tables, deltas: rows, .. } = std::mem::take(&mut self.set);
-        let (model, caller, now) = (self.context.model, self.context.caller, self.context.now);
+        let model = self.context.model;
+        let caller = self.context.caller;
+        let now = self.context.now;
         let rules: Vec<_> = tables.iter().filter_map(|&table| model.tables[table].deferral.as_ref()).collect();
         let (Some(system_tables), Some(window)) = (&model.changes, rules.iter().map(|rule| rule.window).min()) else {
             return Ok(None);

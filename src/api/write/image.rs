@@ -84,7 +84,8 @@ fn texts(member: Option<&RawValue>) -> HashMap<String, String> {
 pub fn decode(table: &Table, text: &str, fate: &mut dyn FnMut(&str) -> Fate) -> Option<Decoded> {
     let members = json::members(text).ok()?;
     let member = |wanted: &str| members.iter().find(|(name, _)| name == wanted).map(|(_, raw)| *raw);
-    let (mut exact, mut native) = (texts(member(EXACT)), texts(member(NATIVE)));
+    let mut exact = texts(member(EXACT));
+    let mut native = texts(member(NATIVE));
     let cause =
         member(CAUSE).and_then(|raw| Cause::NAMED.iter().find(|(name, _)| raw.get().trim_matches('"') == *name));
     let mut decoded = Decoded {

@@ -68,9 +68,11 @@ impl<'a> Writer<'a> {
     ) -> Result<Vec<Option<Row>>> {
         let keys = Vec::from_iter(inputs.iter().map(|row| row[..table.key.len()].to_vec()));
         let places = self.storing_tables(table, &keys).await?;
-        let (mut written, mut stored) = (Vec::new(), stored.into_iter());
+        let mut written = Vec::new();
+        let mut stored = stored.into_iter();
         for run in places.chunk_by(|a, b| a == b) {
-            let (inputs, stored) = (&inputs[written.len()..][..run.len()], stored.by_ref().take(run.len()).collect());
+            let inputs = &inputs[written.len()..][..run.len()];
+            let stored = stored.by_ref().take(run.len()).collect();
             let rows = match run[0].filter(|&object_id| Some(object_id) != table.object_id) {
                 Some(object_id) => self.change_in_descendant(table, object_id, step, inputs, stored).await,
                 None => self.change(table, step, inputs, stored).await,

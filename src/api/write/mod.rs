@@ -143,7 +143,8 @@ async fn write_all<'a>(
     let mut budget = Budget::new(context.limits);
     let mut answers = Vec::new();
     for Mutation { table, work, answer } in mutations {
-        let (mut count, mut last) = (0, None);
+        let mut count = 0;
+        let mut last = None;
         match work {
             Work::Sync(root) => (count, last) = (1, Some(writer.sync(table, root).await?)),
             Work::Steps(steps) => {

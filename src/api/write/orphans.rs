@@ -57,7 +57,8 @@ impl<'a> Writer<'a> {
     ) -> Result<Vec<AfterInsert<'a>>> {
         let mut checks = Vec::new();
         for key in Vec::from_iter(keys_at_risk(table, &block.columns)) {
-            let (link, has_trigger) = (&key.link, table.has_trigger(Op::Insert));
+            let link = &key.link;
+            let has_trigger = table.has_trigger(Op::Insert);
             let given_in = |row| link.referenced.iter().map(|&column| block.value(row, column).cloned()).collect();
             let given: Option<Vec<Row>> = (0..block.rows.len()).map(given_in).collect();
             match (given, &link.referenced[..]) {
@@ -134,7 +135,8 @@ impl<'a> Writer<'a> {
             for (key, _) in &tables[id].orphan_keys {
                 let values = Vec::from_iter(rows.iter().map(|row| pick(row, &key.link.referenced)));
                 if self.finds_orphans(key, &values).await? {
-                    let (child, parent) = (&tables[key.link.child].aggregate, &tables[id].aggregate);
+                    let child = &tables[key.link.child].aggregate;
+                    let parent = &tables[id].aggregate;
                     return Err(Error::constraint(format!(
                         "rows of `{child}` would lose the `{parent}` that decides their tenant: delete or move them first"
                     )));
@@ -149,7 +151,8 @@ impl<'a> Writer<'a> {
     }
 
     async fn finds_orphans(&mut self, key: &Arc<TenantKey>, values: &[Row]) -> Result<bool> {
-        let (child, columns) = (&self.context.model.tables[key.link.child], &key.link.columns);
+        let child = &self.context.model.tables[key.link.child];
+        let columns = &key.link.columns;
         let filter = Box::new(Filter::EVERYTHING.clone());
         let has_parent = Filter::PointsAt { columns: columns.clone(), key: key.clone(), filter };
         self.finds(child, Matching::on(columns, values), Some(has_parent.negated())).await
@@ -158,7 +161,8 @@ impl<'a> Writer<'a> {
     /// The lowest values that children hold above the parent's highest, for a key of one column.
     async fn values_ahead_of_series(&mut self, link: &ForeignKey) -> Result<HashSet<Row>> {
         let tables = &self.context.model.tables;
-        let (child, parent) = (&tables[link.child], &tables[link.parent]);
+        let child = &tables[link.child];
+        let parent = &tables[link.parent];
         let highest = self.sorted(parent, &stored_in(parent), link.referenced[0], true, 1).await?.pop();
         let highest = highest.and_then(|mut row| row.pop()).unwrap_or(Value::Int(0));
         let is_ahead = Filter::Compare(link.columns[0], Comparison::Greater, highest);

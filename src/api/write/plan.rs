@@ -114,7 +114,8 @@ pub fn check_size(table: &Table, rows: usize) -> Result<()> {
 pub(super) fn steps(context: Context, table: &Table, actions: Vec<Action>) -> Result<Vec<Step>> {
     let tenant = context.caller.tenant_in(table)?;
     let mut steps: Vec<Step> = Vec::new();
-    let (mut keys, mut is_open) = (HashSet::new(), false);
+    let mut keys = HashSet::new();
+    let mut is_open = false;
     let is_batch = actions.len() > 1;
     for (index, Action { verb, mut values }) in actions.into_iter().enumerate() {
         let guarded = admit(context, table, tenant.as_ref(), &mut values)

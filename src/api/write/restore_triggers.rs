@@ -59,7 +59,8 @@ impl<'a> Restorer<'a> {
         target: &Target<'a>,
         stored: Option<&Row>,
     ) -> Result<Option<TriggerAudit<'a>>> {
-        let (model, table) = (self.writer.context.model, target.table);
+        let model = self.writer.context.model;
+        let table = target.table;
         let op = if stored.is_some() { Op::Update } else { Op::Insert };
         let Some(image) = target.image.as_ref().filter(|_| target.is_cascaded && table.has_trigger(op)) else {
             return Ok(None);
@@ -69,7 +70,8 @@ impl<'a> Restorer<'a> {
         for link in table.parents.iter().map(|&link| &model.links[link]) {
             let parent = &model.tables[link.parent];
             let pointer = link.columns.iter().map(|&column| image[column].clone()).collect::<Option<Row>>();
-            let (pointers, filter) = (Vec::from_iter(pointer.filter(|_| parent.has_whole_images())), stored_in(parent));
+            let pointers = Vec::from_iter(pointer.filter(|_| parent.has_whole_images()));
+            let filter = stored_in(parent);
             let select =
                 Select::matching(parent, Matching::on(&link.referenced, &pointers), &filter, &parent.all_columns);
             let found = self.transaction().select(&select).await?;
@@ -124,7 +126,8 @@ impl<'a> Restorer<'a> {
         }
         let (rows, children) = self.insert_and_find_children(table, block).await?;
         for (child, row) in children.into_iter().rev() {
-            let (key, scope) = ([pick(&row, &child.key)], stored_in(child));
+            let key = [pick(&row, &child.key)];
+            let scope = stored_in(child);
             if older.contains(&(child.id, key.clone())) {
                 continue;
             }

@@ -50,7 +50,8 @@ pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option
     {
         return Ok(None);
     }
-    let (mut emission, tenant) = (None, context.tenant_for(table));
+    let mut emission = None;
+    let tenant = context.tenant_for(table);
     let tenant_column = table.tenant.filter(|&column| table.columns[column].equality == Equality::Exact);
     if let Some(rule) = table.emits(op) {
         let (Some(fields), Some(outbox)) = (rule.fixed_fields(op), &context.model.outbox) else { return Ok(None) };

@@ -23,7 +23,8 @@ impl<'a> Writer<'a> {
         // Each level comes with the highest deferrable table above it, whose set it joins.
         let deferrable = |table: &'a Table| table.deferral.is_some().then_some(table);
         let mut open = VecDeque::from_iter(self.families(&[root], &rows).into_iter().map(|it| (it, deferrable(table))));
-        let (mut levels, mut has_met_triggers) = (vec![(table, rows, None)], false);
+        let mut levels = vec![(table, rows, None)];
+        let mut has_met_triggers = false;
         while let Some(((link, families), tree_root)) = open.pop_front() {
             let child = &self.context.model.tables[link.child];
             self.tree_root = tree_root;
@@ -72,7 +73,8 @@ impl<'a> Writer<'a> {
         link.referenced.iter().try_for_each(|&column| self.context.caller.may_read_column(parent, column))?;
         // The outcome tells which rows point at the parent.
         link.columns.iter().try_for_each(|&column| self.context.caller.may_read_column(table, column))?;
-        let (mut inputs, mut parents) = (Vec::new(), Vec::new());
+        let mut inputs = Vec::new();
+        let mut parents = Vec::new();
         for (parent, (pointer, nodes)) in families.iter().enumerate() {
             for node in *nodes {
                 inputs.push(inherit(table, link, pointer, self.guarded(table, node.values.clone())?)?);
@@ -135,7 +137,8 @@ impl<'a> Writer<'a> {
     ) -> Result<Vec<Row>> {
         // A child that another transaction inserts meanwhile may have another parent, and must not be taken over.
         let (if_new, inherited) = link.map_or((Verb::Upsert, &[][..]), |link| (Verb::Insert, &link.columns));
-        let (mut actions, mut positions) = (Vec::new(), Vec::new());
+        let mut actions = Vec::new();
+        let mut positions = Vec::new();
         for (position, (mut values, stored)) in inputs.into_iter().zip(&rows).enumerate() {
             let is_stored = |row: &Row, column: usize, value: &Value| {
                 table.key.contains(&column)

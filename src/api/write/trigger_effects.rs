@@ -170,7 +170,8 @@ impl<'a> Writer<'a> {
     pub(super) async fn mark_children(&mut self, table: &'a Table) -> Result<ChildMarks<'a>> {
         let model = self.context.model;
         let mut marks = ChildMarks::new();
-        let (mut open, mut seen) = (VecDeque::from([table]), HashSet::from([table.id]));
+        let mut open = VecDeque::from([table]);
+        let mut seen = HashSet::from([table.id]);
         while let Some(parent) = open.pop_front() {
             for link in parent.children.iter().map(|&link| &model.links[link]) {
                 let child = &model.tables[link.child];
@@ -213,7 +214,8 @@ impl<'a> Writer<'a> {
         table: &Table,
         inserted: Vec<Row>,
     ) -> Result<()> {
-        let (mut new_rows, mut seen) = (BTreeMap::from([(table.id, inserted)]), HashSet::new());
+        let mut new_rows = BTreeMap::from([(table.id, inserted)]);
+        let mut seen = HashSet::new();
         for (link, highest) in marks {
             let child = &self.context.model.tables[link.child];
             let parents = Vec::from_iter(new_rows.get(&link.parent).into_iter().flatten());
@@ -238,8 +240,10 @@ impl<'a> Writer<'a> {
     /// At most one more than `cascade-rows` allows.
     pub(super) async fn children_of(&mut self, link: &ForeignKey, parents: &[&Row]) -> Result<Vec<Row>> {
         let model = self.context.model;
-        let (child, values) = (&model.tables[link.child], parents.iter().map(|row| pick(row, &link.referenced)));
-        let (values, filter) = (Vec::from_iter(values.filter(|it| !it.iter().any(Value::is_null))), stored_in(child));
+        let child = &model.tables[link.child];
+        let values = parents.iter().map(|row| pick(row, &link.referenced));
+        let values = Vec::from_iter(values.filter(|it| !it.iter().any(Value::is_null)));
+        let filter = stored_in(child);
         let select = Select {
             max_rows: Some(self.cascade_rows + 1),
             ..Select::matching(child, Matching::children(model, link, &values), &filter, &child.all_columns)

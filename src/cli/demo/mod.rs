@@ -86,7 +86,8 @@ async fn visit(tour: &mut Tour, exits: bool) -> anyhow::Result<()> {
         return Ok(());
     }
     tour.leave_work().await?;
-    let (Tour { url, token, .. }, console) = (&*tour, tour.url.join("console")?);
+    let Tour { url, token, .. } = &*tour;
+    let console = tour.url.join("console")?;
     say(format!(
         "\nYour turn. Events appear here as they arrive; Ctrl-C stops.\n\n\
          The console:\n   {console}#token={token}\n\n\

@@ -53,7 +53,8 @@ fn warehouse() -> MethodRouter {
 
 fn is_signed(key: &hmac::Key, headers: &HeaderMap, body: &str) -> Option<bool> {
     let header = |name| headers.get(name)?.to_str().ok();
-    let (id, timestamp) = (header("webhook-id")?, header("webhook-timestamp")?);
+    let id = header("webhook-id")?;
+    let timestamp = header("webhook-timestamp")?;
     let is_recent = jiff::Timestamp::now().as_second().abs_diff(timestamp.parse().ok()?) <= TOLERANCE_SECONDS;
     let signed = format!("{id}.{timestamp}.{body}");
     let mut tags = header("webhook-signature")?

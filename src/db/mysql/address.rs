@@ -27,7 +27,11 @@ impl Address {
     /// `address` is the URL after its `://`.
     pub fn parse(address: &str, directory: &Path) -> anyhow::Result<Self> {
         let (base, query) = address.split_once('?').unwrap_or((address, ""));
-        let (mut mode, mut authority, mut certificate, mut key, mut socket) = (None, None, None, None, None);
+        let mut mode = None;
+        let mut authority = None;
+        let mut certificate = None;
+        let mut key = None;
+        let mut socket = None;
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
             let option = match &*name.to_lowercase().replace(['-', '_'], "") {

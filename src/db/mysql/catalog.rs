@@ -83,7 +83,8 @@ impl<'a> Builder<'a> {
     }
 
     fn add_table(&mut self, schema: &'a Schema, row: &'a [Option<String>]) {
-        let (name, is_view) = (text(&row[0]), text(&row[1]).ends_with("VIEW"));
+        let name = text(&row[0]);
+        let is_view = text(&row[1]).ends_with("VIEW");
         let has_transactions = is_view || self.listing.engines.iter().any(|engine| engine[0] == row[2]);
         let remedy = || format!("run `ALTER TABLE {} ENGINE = InnoDB`", for_people(&schema.name, name));
         let is_borrowed = BORROWING_ENGINES.iter().any(|engine| engine.eq_ignore_ascii_case(text(&row[2])));
@@ -114,13 +115,16 @@ impl<'a> Builder<'a> {
         let [_, _, name, declared, comment, nullable, default, extra, collation, privileges, _] = row else {
             return None;
         };
-        let (flavour, table, extra) = (self.listing.flavour, self.table(schema, row)?, text(extra));
+        let flavour = self.listing.flavour;
+        let table = self.table(schema, row)?;
+        let extra = text(extra);
         let default_sql = default.as_deref().and_then(|default| match flavour {
             Flavour::Mariadb => (default != "NULL").then(|| default.to_owned()),
             Flavour::Mysql if extra.contains("DEFAULT_GENERATED") => Some(format!("({})", default.replace("\\'", "'"))),
             Flavour::Mysql => Some(quoted(default)),
         });
-        let (is_serial, is_computed) = (extra.contains("auto_increment"), extra.contains(" GENERATED"));
+        let is_serial = extra.contains("auto_increment");
+        let is_computed = extra.contains(" GENERATED");
         let may = |privilege| text(privileges).contains(privilege);
         table.is_off_limits &= !may("select") && !may("insert");
         table.blind_spot.take_if(|_| may("select") && may("update"));
@@ -149,7 +153,8 @@ impl<'a> Builder<'a> {
     }
 
     fn add_sources(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {
-        let (expression, table) = (self.expression(row, 10)?, self.table(schema, row)?);
+        let expression = self.expression(row, 10)?;
+        let table = self.table(schema, row)?;
         expression.mark_sources_of(table, table.column_position(text(&row[2]))?);
         Some(())
     }
@@ -228,7 +233,8 @@ impl<'a> Builder<'a> {
     }
 
     fn add_cascade(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {
-        let (parent, child) = (*self.positions.get(&(&*schema.name, text(&row[0])))?, (text(&row[1]), text(&row[2])));
+        let parent = *self.positions.get(&(&*schema.name, text(&row[0])))?;
+        let child = (text(&row[1]), text(&row[2]));
         let is_seen = self
             .positions
             .get(&child)

@@ -65,7 +65,8 @@ fn converted(columns: &[&Column], source: &str) -> String {
 
 /// A decimal that does not would be rounded to one that it does not equal, so its row is left out.
 fn fits(column: &Column, text: &str) -> bool {
-    let ((whole, fraction), scale) = (text.split_once('.').unwrap_or((text, "")), column.size.unwrap_or(0) as usize);
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    let scale = column.size.unwrap_or(0) as usize;
     column.kind != Kind::Decimal
         || fraction.trim_end_matches('0').len() <= scale
             && whole.trim_start_matches(['-', '0']).len() + scale <= MOST_DIGITS
@@ -135,7 +136,8 @@ impl Dialect for Mysql {
     /// An AUTO_INCREMENT column would change what `LAST_INSERT_ID()` tells the application. The rows that exist cannot
     /// be given a default that differs on a replica.
     fn add_arrival(table: &Table, name: &str) -> Vec<String> {
-        let (alter, column) = (format!("ALTER TABLE {}", Self::table(&table.schema, &table.name)), quote(name));
+        let alter = format!("ALTER TABLE {}", Self::table(&table.schema, &table.name));
+        let column = quote(name);
         let add = table
             .column_named(name)
             .is_none()
@@ -179,7 +181,8 @@ impl Dialect for Mysql {
             )
         };
         let cells = Vec::from_iter(columns.iter().enumerate().map(&mut cells_of));
-        let (names, mut document) = (Vec::from_iter((0..columns.len()).map(|at| format!("c{at}"))), String::new());
+        let names = Vec::from_iter((0..columns.len()).map(|at| format!("c{at}")));
+        let mut document = String::new();
         json::write_list(&mut document, 0..rows.len(), |out, row| {
             let mut object = ObjectWriter::open(out);
             for (name, cells) in names.iter().zip(&cells) {
@@ -187,7 +190,8 @@ impl Dialect for Mysql {
             }
             object.close();
         });
-        let (mut declared, mut outputs) = (String::new(), String::new());
+        let mut declared = String::new();
+        let mut outputs = String::new();
         let mut conditions = String::new();
         for (name, column) in names.iter().zip(columns) {
             conditions.extend((column.kind == Kind::Decimal).then(|| format!(" AND {name} IS NOT NULL")));
@@ -222,8 +226,8 @@ impl Dialect for Mysql {
 
     fn has_member(_: &mut Vec<Param>, object: &str, name: &str, value: &Value) -> String {
         let path = quoted(&format!("$.{}", Value::text(name).to_json()));
-        let (member, text) =
-            (format!("JSON_UNQUOTE(JSON_EXTRACT({object}, {path}))"), value.as_text().unwrap_or_default());
+        let member = format!("JSON_UNQUOTE(JSON_EXTRACT({object}, {path}))");
+        let text = value.as_text().unwrap_or_default();
         match value {
             Value::Number(_) => {
                 format!("CAST({member} AS decimal(65, 30)) = CAST({} AS decimal(65, 30))", quoted(&text))

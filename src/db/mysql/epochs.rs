@@ -25,7 +25,8 @@ pub fn settings(flavour: Flavour) -> &'static str {
 }
 
 pub fn probe(table: &Table, is_serial: bool) -> Probe {
-    let (schema, name) = (quoted(&table.schema), quoted(&table.name));
+    let schema = quoted(&table.schema);
+    let name = quoted(&table.name);
     let listed = |column: &str| {
         format!(
             "(SELECT {column} FROM information_schema.TABLES WHERE TABLE_SCHEMA = {schema} AND TABLE_NAME = {name})"

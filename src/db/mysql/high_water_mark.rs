@@ -73,7 +73,9 @@ async fn committed_through(
     table: &Growing<'_>,
     HighWaterMark { settled, mark, .. }: HighWaterMark,
 ) -> Result<i64> {
-    let (id, [pending, is_pending], name) = (format!("t.{}", quote(table.id)), table.pending, table.name);
+    let id = format!("t.{}", quote(table.id));
+    let [pending, is_pending] = table.pending;
+    let name = table.name;
     let first = format!("ORDER BY {id} LIMIT {IDS_PER_LOOK}");
     let look = match settled {
         Some(settled) => format!("SELECT {id} FROM {name} t WHERE {id} > {settled} AND {id} <= {mark} {first}"),

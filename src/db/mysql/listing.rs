@@ -121,7 +121,8 @@ impl Listing {
     ) -> Result<Self> {
         let mut general = ask(session, &[SCHEMAS, ENGINES, "SHOW GRANTS"].map(str::to_owned)).await?.into_iter();
         let [names, engines, grants] = [(); 3].map(|()| general.next().unwrap_or_default());
-        let (grants, mut schemas) = (Vec::from_iter(grants.into_iter().flatten().flatten()), Vec::new());
+        let grants = Vec::from_iter(grants.into_iter().flatten().flatten());
+        let mut schemas = Vec::new();
         for row in names.iter().filter(|row| is_wanted(text(&row[0]), text(&row[1]))) {
             schemas.push(Schema::read(session, text(&row[0]), table, &grants).await?);
         }

@@ -92,8 +92,10 @@ pub struct Answer {
 impl Session {
     pub async fn acquire(pool: &Pool, zone: Zone, deadline: Deadline) -> Result<Self> {
         let connection = check_out(pool, deadline).await?;
-        let (flavour, version, connection, pool) =
-            (connection.flavour, connection.version, Some(connection), pool.clone());
+        let flavour = connection.flavour;
+        let version = connection.version;
+        let connection = Some(connection);
+        let pool = pool.clone();
         Ok(Self {
             connection,
             pool,
@@ -158,7 +160,8 @@ impl Session {
                 Param::Selected(subquery) => self.integers(subquery).await?,
             };
             let parts = ids.chunks(IDS_PER_STATEMENT).chain(ids.is_empty().then_some(&[][..]));
-            let (lists, marker) = (Vec::from_iter(parts.map(dialect::list)), &dialect::marker(place));
+            let lists = Vec::from_iter(parts.map(dialect::list));
+            let marker = &dialect::marker(place);
             statements = statements.iter().flat_map(|it| lists.iter().map(|list| it.replace(marker, list))).collect();
         }
         let mut all = Answer::default();
@@ -174,7 +177,8 @@ impl Session {
         let Some(connection) = self.connection.as_mut().filter(|_| !self.is_unsettled) else {
             return Err(Error::unavailable("the transaction has been rolled back"));
         };
-        let (mut unsent, id) = (std::mem::take(&mut self.unsent), connection.conn.id());
+        let mut unsent = std::mem::take(&mut self.unsent);
+        let id = connection.conn.id();
         match (self.zone.take(), connection.local_since) {
             (Some(Zone::Utc), Some(_)) => {
                 unsent.insert(0, "SET time_zone = '+00:00'".into());
@@ -222,7 +226,8 @@ impl Session {
                 Ok(answers.split_off(unsent.len()))
             }
             Err(error) => {
-                let (code, refusal) = (errors::code(&error).unwrap_or_default(), errors::refusal(&error));
+                let code = errors::code(&error).unwrap_or_default();
+                let refusal = errors::refusal(&error);
                 // Other errors may have ended the transaction, and further statements would then commit by themselves.
                 let is_harmless =
                     |it: &Error| matches!(it.code, Code::BadInput | Code::Constraint | Code::AccessDenied);
@@ -252,7 +257,9 @@ async fn fetch(
     reading: Reading<'_>,
     memory: Option<&Reservation>,
 ) -> mysql_async::Result<Vec<Answer>> {
-    let (mut results, mut answers, mut bytes) = (conn.query_iter(text).await?, Vec::with_capacity(count), 0);
+    let mut results = conn.query_iter(text).await?;
+    let mut answers = Vec::with_capacity(count);
+    let mut bytes = 0;
     for _ in 0..count {
         let mut answer = Answer { rows: Vec::new(), met: results.affected_rows(), id: results.last_insert_id() };
         while let Some(row) = results.next().await? {
@@ -286,7 +293,9 @@ impl sql::Session<Mysql> for Session {
     }
 
     async fn add_all(&mut self, additions: Vec<Addition<'_>>) -> Result<Option<i64>> {
-        let (needs_head, mut head, mut statements) = (additions.iter().any(|it| it.ends_in_head_id), None, Vec::new());
+        let needs_head = additions.iter().any(|it| it.ends_in_head_id);
+        let mut head = None;
+        let mut statements = Vec::new();
         for mut addition in additions {
             addition.name_head(head.map_or(Value::Null, Value::Int));
             statements.extend(write::insertions(addition.table, addition.columns, &addition.rows)?);

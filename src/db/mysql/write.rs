@@ -16,7 +16,8 @@ use crate::value::{Kind, Row, Value};
 
 pub async fn run(session: &mut Session, write: &Write<'_>) -> Result<Vec<Numbered>> {
     let returned = write.table.columns_at(write.returning);
-    let (outputs, kinds) = (select::outputs::<Mysql>(&returned), select::numbered_kinds(&returned));
+    let outputs = select::outputs::<Mysql>(&returned);
+    let kinds = select::numbered_kinds(&returned);
     let mut params = Vec::new();
     let scope = select::condition::<Mysql>(&mut params, write.table, write.scope);
     if let Some(Param::Unfit(why)) = params.pop() {
@@ -45,7 +46,8 @@ fn insertion_head(table: &Table, columns: &[&Column]) -> String {
 
 /// As few statements as insert the rows in their order.
 pub fn insertions(table: &Table, columns: &[usize], rows: &[Row]) -> Result<Vec<String>> {
-    let (columns, mut statements) = (table.columns_at(columns), Vec::<String>::new());
+    let columns = table.columns_at(columns);
+    let mut statements = Vec::<String>::new();
     for row in rows {
         let tuple = format!("({})", literals(&columns, row)?.join(", "));
         match statements.last_mut().filter(|last| last.len() + tuple.len() < BYTES_PER_TRIP) {
@@ -109,8 +111,10 @@ impl Writer<'_> {
         };
         let is_defaulted = |at: &usize| !given.contains(at) && table.columns[*at].default_sql.is_some();
         let defaulted = Vec::from_iter(identity.iter().copied().filter(is_defaulted));
-        let (written, mut statements) = ([given, &defaulted[..]].concat(), Vec::new());
-        let (head, columns) = (insertion_head(table, &table.columns_at(&written)), table.columns_at(given));
+        let written = [given, &defaulted[..]].concat();
+        let mut statements = Vec::new();
+        let head = insertion_head(table, &table.columns_at(&written));
+        let columns = table.columns_at(given);
         for (position, row) in rows.iter().enumerate() {
             let mut cells = literals(&columns, row)?;
             for &at in &defaulted {
@@ -146,7 +150,8 @@ impl Writer<'_> {
     }
 
     fn update(&self) -> Result<Vec<String>> {
-        let (columns, mut statements) = (self.write.table.columns_at(self.write.columns), Vec::new());
+        let columns = self.write.table.columns_at(self.write.columns);
+        let mut statements = Vec::new();
         for (position, (key, cells)) in self.targets()?.into_iter().enumerate() {
             let changes =
                 join(columns.iter().zip(cells).map(|(it, cell)| format!("{} = {cell}", quote(&it.name))), ", ");

@@ -373,7 +373,8 @@ impl Builder {
             "d" => KeyAction::SetDefault,
             _ => KeyAction::Refuse,
         };
-        let (child, parent) = (*self.table_positions.get(&row.get(0))?, *self.table_positions.get(&row.get(2))?);
+        let child = *self.table_positions.get(&row.get(0))?;
+        let parent = *self.table_positions.get(&row.get(2))?;
         let columns = |table: usize, names: Vec<&str>| {
             names.iter().map(|name| self.tables[table].column_names().position(|it| it == *name)).collect::<Option<_>>()
         };

@@ -83,8 +83,10 @@ pub fn open(address: &str, size: usize, directory: &Path) -> anyhow::Result<Conn
     fill_defaults(&mut config);
 
     let tls_config = options.client_config()?;
-    let (tls, tls_config) = (MakeRustlsConnect::new(tls_config.clone()), Arc::new(tls_config));
-    let (is_pooled, encoding) = (Arc::default(), Arc::default());
+    let tls = MakeRustlsConnect::new(tls_config.clone());
+    let tls_config = Arc::new(tls_config);
+    let is_pooled = Arc::default();
+    let encoding = Arc::default();
     let pool = pool(&config, &tls, &is_pooled, &encoding, size)?;
     let pools = Arc::new(Mutex::new(vec![pool.clone()]));
     Ok(Connections { pool, pipelines: Pipelines::default(), config, tls_config, tls, is_pooled, encoding, pools })
@@ -97,7 +99,8 @@ fn pool(
     encoding: &Arc<OnceCell<Arc<Encoding>>>,
     size: usize,
 ) -> anyhow::Result<Pool> {
-    let (name, noted) = (config.get_application_name().unwrap_or_default().to_owned(), is_pooled.clone());
+    let name = config.get_application_name().unwrap_or_default().to_owned();
+    let noted = is_pooled.clone();
     let prepare =
         Hook::async_fn(move |client: &mut ClientWrapper, _| Box::pin(prepare(client, name.clone(), noted.clone())));
     let encoding = encoding.clone();

@@ -41,7 +41,8 @@ impl Dialect for Postgres {
     }
 
     fn has_column(table: &Table, name: &str) -> String {
-        let (table, name) = (literal(&Self::table(&table.schema, &table.name)), literal(name));
+        let table = literal(&Self::table(&table.schema, &table.name));
+        let name = literal(name);
         format!("EXISTS (SELECT 1 FROM pg_attribute WHERE attrelid = {table}::regclass AND attname = {name})")
     }
 
@@ -97,8 +98,8 @@ impl Dialect for Postgres {
         // Either keeps the subquery apart, as one scan for each stretch.
         let fence =
             stretches.first.map_or("OFFSET 0".into(), |[order, limit]| format!("ORDER BY {order} LIMIT {limit}"));
-        let (bounds, holds) =
-            (Self::integer_rows(params, stretches.bounds.iter().copied()), (stretches.holds)("g.c0", "g.c1"));
+        let bounds = Self::integer_rows(params, stretches.bounds.iter().copied());
+        let holds = (stretches.holds)("g.c0", "g.c1");
         format!("{bounds} g CROSS JOIN LATERAL (SELECT * FROM {table} WHERE {holds} AND {condition} {fence}) t")
     }
 

@@ -55,7 +55,8 @@ fn bad_value(error: &DbError) -> Error {
     /// Each is followed by the name of a type, and then by a colon or nothing.
     const NAMING_A_TYPE: [&str; 3] =
         ["invalid input syntax for type ", "invalid input value for enum ", "value too long for type "];
-    let (message, code) = (error.message(), error.code().code());
+    let message = error.message();
+    let code = error.code().code();
     let fault = match code {
         _ if NAMING_A_TYPE.iter().any(|start| message.starts_with(start)) => {
             message.split(':').next().unwrap_or_default()

@@ -85,7 +85,8 @@ impl Session {
     }
 
     fn on(loan: Arc<PooledConnection>, connections: &Connections, deadline: Deadline) -> Self {
-        let (tls, may_prepare) = (connections.tls.clone(), !connections.is_pooled.load(Ordering::SeqCst));
+        let tls = connections.tls.clone();
+        let may_prepare = !connections.is_pooled.load(Ordering::SeqCst);
         let encoding = connections.encoding.get().cloned().unwrap_or_else(|| Arc::new(Encoding::Utf8));
         Self {
             loan,
@@ -109,8 +110,8 @@ impl Session {
             Access::Write => "BEGIN ISOLATION LEVEL READ COMMITTED",
         };
         self.open = Some(access);
-        let (idle, plans) =
-            (self.deadline.idle.as_millis(), if workload == Workload::Delivery { INDEX_PLANS } else { "" });
+        let idle = self.deadline.idle.as_millis();
+        let plans = if workload == Workload::Delivery { INDEX_PLANS } else { "" };
         self.unsent = Some(format!("{begin}; SET LOCAL idle_in_transaction_session_timeout = {idle}{plans}"));
     }
 
@@ -130,7 +131,8 @@ impl Session {
 
     async fn fetch(&mut self, stakes: Stakes, query: Query<Postgres>) -> Result<Vec<Row>> {
         let is_prepared = self.may_prepare && query.text.len() <= CACHED_STATEMENT_BYTES;
-        let (encoding, memory) = (self.encoding.clone(), Reservation::current().filter(|_| stakes != Stakes::Commit));
+        let encoding = self.encoding.clone();
+        let memory = Reservation::current().filter(|_| stakes != Stakes::Commit);
         let fetch = async |client: &Object| fetch(client, &query, &encoding, memory.as_ref(), is_prepared).await;
         let rows = self.exchange(stakes, fetch).await?;
         // The server is still sending the rest, behind which the connection's next user would wait.
@@ -236,7 +238,8 @@ async fn fetch(
         client.query_raw(&client.prepare_typed_cached(&query.text, &types).await?, params).await?
     };
     let mut stream = pin!(stream);
-    let (mut rows, mut bytes) = (Vec::new(), 0);
+    let mut rows = Vec::new();
+    let mut bytes = 0;
     while bytes < query.max_bytes
         && let Some(row) = stream.try_next().await?
     {

@@ -13,7 +13,8 @@ pub fn statement(write: &Write, events: Option<&Emission>) -> Query<Postgres> {
     let mut params = Vec::new();
     let change = change(&mut params, write);
     let returned = write.table.columns_at(write.returning);
-    let (outputs, kinds) = (select::outputs::<Postgres>(&returned), select::numbered_kinds(&returned));
+    let outputs = select::outputs::<Postgres>(&returned);
+    let kinds = select::numbered_kinds(&returned);
     let number = if write.op == Op::Insert { "1" } else { "m.n" };
     let Some(events) = events else {
         if write.op == Op::Insert && write.table.hides_inserts && returned.is_empty() {
@@ -23,7 +24,8 @@ pub fn statement(write: &Write, events: Option<&Emission>) -> Query<Postgres> {
     };
     let names: String = (0..returned.len()).map(|index| format!(", c{index}")).collect();
     let outbox = events.outbox.columns_at(&OUTBOX_WRITTEN);
-    let (payload, tenant) = (payload(write, events), tenant(&mut params, write, events));
+    let payload = payload(write, events);
+    let tenant = tenant(&mut params, write, events);
     // The outbox id is taken from the written row, and so after that row is locked.
     let text = format!(
         "WITH written(payload, tenant, n{names}) AS ({change} RETURNING {payload}, {tenant}, {number}{outputs}), \
@@ -74,7 +76,8 @@ pub fn in_input_order(write: &Write, rows: Vec<Row>) -> Vec<Numbered> {
 
 fn change(params: &mut Vec<Param>, write: &Write) -> String {
     let table = Postgres::table(&write.table.schema, &write.table.name);
-    let (key, written) = (write.table.columns_at(write.key()), write.table.columns_at(write.columns));
+    let key = write.table.columns_at(write.key());
+    let written = write.table.columns_at(write.columns);
     let inputs = Postgres::rows(params, &[&key[..], &written].concat(), write.rows);
     let names = || written.iter().map(|column| quote(&column.name));
     let values = || (key.len()..key.len() + written.len()).map(|index| format!("m.c{index}"));

@@ -249,7 +249,8 @@ pub trait Dialect: Send + Sync + 'static {
     }
 
     fn integer_rows<const N: usize>(params: &mut Vec<Self::Param>, rows: impl Iterator<Item = [i64; N]>) -> String {
-        let (column, rows) = (Column::new("", Kind::BigInt, "bigint"), rows.map(|row| row.map(Value::Int).into()));
+        let column = Column::new("", Kind::BigInt, "bigint");
+        let rows = rows.map(|row| row.map(Value::Int).into());
         Self::many_rows(params, &[&column; N], &Vec::from_iter(rows))
     }
 

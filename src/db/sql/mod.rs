@@ -114,7 +114,8 @@ pub trait Session<D: Dialect>: Send + 'static {
 
     /// One after another, unless the database can do better.
     async fn add_all(&mut self, additions: Vec<Addition<'_>>) -> Result<Option<i64>> {
-        let (needs_head, mut head) = (additions.iter().any(|it| it.ends_in_head_id), None);
+        let needs_head = additions.iter().any(|it| it.ends_in_head_id);
+        let mut head = None;
         for mut addition in additions {
             addition.name_head(head.map_or(Value::Null, Value::Int));
             let Addition { table, columns, rows, .. } = addition;

@@ -102,7 +102,8 @@ fn source<D: Dialect>(params: &mut Vec<D::Param>, source: &Source) -> [String; 2
             let held = format!("o.{}", quote(&theirs.name));
             format!("{} AND {held} = {}", D::equals(theirs, &held, &format!("m.c{index}")), stored(own))
         };
-        let (inputs, parent) = (D::rows(params, &referenced, matching.values), D::table(&parent.schema, &parent.name));
+        let inputs = D::rows(params, &referenced, matching.values);
+        let parent = D::table(&parent.schema, &parent.name);
         let pairs = join(referenced.iter().zip(&columns).enumerate().map(equal), " AND ");
         return [format!("{inputs} m CROSS JOIN {parent} o CROSS JOIN {table} t"), format!("{pairs} AND {filter}")];
     }

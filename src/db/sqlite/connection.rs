@@ -36,7 +36,8 @@ pub fn set_deadline(connection: &mut Connection, deadline: Option<Deadline>) -> 
 #[expect(unsafe_code, reason = "rusqlite does not wrap sqlite3_db_status")]
 pub fn breaks_deferred_key(connection: &Connection) -> bool {
     use rusqlite::ffi::{SQLITE_DBSTATUS_DEFERRED_FKS, sqlite3_db_status};
-    let (mut current, mut highest) = (0, 0);
+    let mut current = 0;
+    let mut highest = 0;
     // SAFETY: the handle is open while the connection is borrowed, and the call only writes the two integers.
     unsafe { sqlite3_db_status(connection.handle(), SQLITE_DBSTATUS_DEFERRED_FKS, &mut current, &mut highest, 0) };
     current != 0

@@ -110,8 +110,8 @@ impl Dialect for Sqlite {
     }
 
     fn within(params: &mut Vec<Param>, table: &str, stretches: &Stretches, condition: &str) -> String {
-        let (bounds, holds) =
-            (Self::integer_rows(params, stretches.bounds.iter().copied()), (stretches.holds)("g.c0", "g.c1"));
+        let bounds = Self::integer_rows(params, stretches.bounds.iter().copied());
+        let holds = (stretches.holds)("g.c0", "g.c1");
         format!("{bounds} g CROSS JOIN {table} WHERE {holds} AND {condition}")
     }
 

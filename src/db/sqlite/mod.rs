@@ -35,7 +35,8 @@ pub struct Sqlite {
 impl Sqlite {
     pub fn open(path: PathBuf, pool: usize) -> anyhow::Result<Self> {
         anyhow::ensure!(path.is_file(), "there is no file {}", path.display());
-        let (identity, writer) = (FileIdentity::of(&path)?, Writer::start(path.clone())?);
+        let identity = FileIdentity::of(&path)?;
+        let writer = Writer::start(path.clone())?;
         Ok(Self { readers: Readers::new(path.clone(), pool), writer, path, identity })
     }
 }
@@ -50,7 +51,8 @@ impl Driver for Sqlite {
     type Session = Session;
 
     fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
-        let (path, writer) = (self.path.clone(), self.writer.through_second_queue());
+        let path = self.path.clone();
+        let writer = self.writer.through_second_queue();
         Ok(Self { readers: Readers::new(path.clone(), size), writer, path, identity: self.identity.clone() })
     }
 

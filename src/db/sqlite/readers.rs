@@ -45,7 +45,9 @@ impl Reader {
         &mut self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (pool, idle, deadline) = (self.pool.clone(), self.connection.take(), self.deadline);
+        let pool = self.pool.clone();
+        let idle = self.connection.take();
+        let deadline = self.deadline;
         let blocking = move || {
             let mut connection =
                 idle.map_or_else(|| connection::open(&pool.path, "PRAGMA query_only = ON", deadline), Ok)?;

@@ -39,7 +39,8 @@ fn fetch(
     memory: Option<&Reservation>,
 ) -> rusqlite::Result<Vec<Row>> {
     let mut found = statement.query(rusqlite::params_from_iter(params))?;
-    let (mut rows, mut bytes) = (Vec::new(), 0);
+    let mut rows = Vec::new();
+    let mut bytes = 0;
     while bytes < max_bytes
         && let Some(row) = found.next()?
     {

@@ -11,7 +11,8 @@ use crate::value::Row;
 /// The statement, and for each row the values that go before the statement's own.
 pub fn statement(write: &Write) -> (Query<Sqlite>, Vec<Vec<Param>>) {
     let table = Sqlite::table(&write.table.schema, &write.table.name);
-    let (key, written) = (write.table.columns_at(write.key()), write.table.columns_at(write.columns));
+    let key = write.table.columns_at(write.key());
+    let written = write.table.columns_at(write.columns);
     let inputs = [&key[..], &written].concat();
     let names = || written.iter().map(|column| quote(&column.name));
     let values = || (key.len()..inputs.len()).map(|index| format!("?{}", index + 1));

@@ -86,7 +86,8 @@ impl WriteTransaction {
         &mut self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let ((reply, answer), deadline) = (oneshot::channel(), self.deadline);
+        let (reply, answer) = oneshot::channel();
+        let deadline = self.deadline;
         let work = move |connection: Result<&Connection>| {
             _ = reply.send(connection.and_then(|it| work(it).map_err(|error| errors::translate(&error, deadline))));
         };
@@ -212,7 +213,8 @@ mod tests {
     async fn a_long_queue_does_not_hold_up_the_other() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let delivery = Writer::start(file.path().to_owned()).unwrap();
-        let (api, deadline) = (delivery.through_second_queue(), Deadline::after(Duration::from_secs(60)));
+        let api = delivery.through_second_queue();
+        let deadline = Deadline::after(Duration::from_secs(60));
         let mut running = api.begin(deadline).await.unwrap();
         running.run(|_| Ok(())).await.unwrap();
         // These never end, so the writer stops at the first of them that it takes.

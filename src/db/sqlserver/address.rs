@@ -40,7 +40,8 @@ impl Address {
         };
         let url = Url::parse(&format!("sqlserver://{address}")).map_err(|_| unreadable())?;
         let host = url.host_str().filter(|host| !host.contains([';', '%']) && url.fragment().is_none());
-        let (host, database) = (host.ok_or_else(unreadable)?, decoded(url.path().trim_start_matches('/')));
+        let host = host.ok_or_else(unreadable)?;
+        let database = decoded(url.path().trim_start_matches('/'));
         ensure!(!database.is_empty(), "it names no database: end it with `/NAME`");
         ensure!(!url.username().is_empty(), "it names no login, and Windows authentication is not supported");
 
@@ -78,7 +79,8 @@ impl Address {
 }
 
 fn secure(config: &mut Config, url: &Url, directory: &Path) -> anyhow::Result<()> {
-    let (mut trusts_any, mut authority) = (false, None);
+    let mut trusts_any = false;
+    let mut authority = None;
     for (name, value) in url.query_pairs() {
         match (&*name.to_lowercase().replace(['-', '_'], ""), &*value.to_lowercase()) {
             ("encrypt", "true") => config.encryption(EncryptionLevel::Required),

@@ -36,7 +36,9 @@ pub async fn mend(session: &mut Session, listing: &mut Listing) -> Result<()> {
         if database.iter().any(|row| number(row, 2) == 1) {
             table[4..].fill(Value::Int(1));
         }
-        let (id, schema, name) = (number(table, 0), text(table, 1), text(table, 2));
+        let id = number(table, 0);
+        let schema = text(table, 1);
+        let name = text(table, 2);
         let mut names = HashMap::new();
         for column in columns.iter_mut().filter(|row| number(row, 0) == id) {
             if let Some(spelled) = spellings.get(&[schema.clone(), name.clone(), text(column, 2)]) {

@@ -212,7 +212,8 @@ impl Builder<'_> {
         let [id, index, is_primary, is_unique] = [0, 1, 3, 4].map(|at| number(row, at));
         let parts = starting_with(&self.listing.index_columns, &[id, index]).iter().filter(|part| number(part, 3) > 0);
         let columns = parts.map(|part| self.column_positions.get(&[id, number(part, 2)]).copied());
-        let (columns, filter) = (columns.collect::<Option<Vec<_>>>()?, row[5].clone().into_text());
+        let columns = columns.collect::<Option<Vec<_>>>()?;
+        let filter = row[5].clone().into_text();
         let table = self.table(row)?;
         table.resolves_conflicts |= number(row, 6) == 1;
         let is_derived = filter.is_some() || columns.iter().any(|&at| table.columns[at].is_computed);

@@ -29,7 +29,8 @@ pub fn bytes_of(text: &str) -> String {
 
 /// A pattern in which brackets escape, where a backslash did.
 fn bracketed(like: &str) -> String {
-    let (mut pattern, mut characters) = (String::new(), like.chars());
+    let mut pattern = String::new();
+    let mut characters = like.chars();
     while let Some(character) = characters.next() {
         match (character, if character == '\\' { characters.next().unwrap_or('\\') } else { character }) {
             ('\\', special @ ('%' | '_')) | (_, special @ '[') => pattern.extend(['[', special, ']']),
@@ -117,7 +118,8 @@ impl Dialect for SqlServer {
         if table.column_named(column).is_some() {
             return Vec::new();
         }
-        let (series, table) = (Self::table(&table.schema, column), Self::table(&table.schema, &table.name));
+        let series = Self::table(&table.schema, column);
+        let table = Self::table(&table.schema, &table.name);
         vec![
             format!("IF OBJECT_ID({}) IS NULL CREATE SEQUENCE {series} AS bigint START WITH 1", literal(&series)),
             format!("ALTER TABLE {table} ADD {} bigint NULL DEFAULT (NEXT VALUE FOR {series})", quote(column)),

@@ -61,7 +61,8 @@ pub fn decode(cell: ColumnData<'_>, kind: &Kind) -> Value {
             (Kind::Native(_), 0) => Value::Null,
             (Kind::Native(_), minutes) => {
                 let local = civil(it.datetime2()).saturating_add(SignedDuration::from_mins(minutes.into()));
-                let (sign, minutes) = (if minutes < 0 { '-' } else { '+' }, minutes.unsigned_abs());
+                let sign = if minutes < 0 { '-' } else { '+' };
+                let minutes = minutes.unsigned_abs();
                 Value::Native(format!("{local}{sign}{:02}:{:02}", minutes / 60, minutes % 60).into())
             }
             _ => timestamp(civil(it.datetime2()), &Kind::TimestampTz),

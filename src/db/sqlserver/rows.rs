@@ -31,7 +31,8 @@ fn listed(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
 
 /// One parameter, and so one plan. Each cell is a string, so that no number is rounded.
 fn in_json(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
-    let (names, mut document) = (Vec::from_iter((0..cells.len()).map(|at| format!("c{at}"))), String::new());
+    let names = Vec::from_iter((0..cells.len()).map(|at| format!("c{at}")));
+    let mut document = String::new();
     json::write_list(&mut document, 0..count, |out, row| {
         let mut object = json::ObjectWriter::open(out);
         object.string("n", &(row + 1).to_string());
@@ -40,7 +41,8 @@ fn in_json(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
         }
         object.close();
     });
-    let (mut declared, mut outputs) = (String::new(), String::new());
+    let mut declared = String::new();
+    let mut outputs = String::new();
     for (name, cells) in names.iter().zip(cells) {
         // Babelfish cuts a declared column short, even one of `max`.
         let cell = if cells.are_short() {

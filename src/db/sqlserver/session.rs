@@ -143,7 +143,8 @@ async fn fetch(
         [] => client.simple_query(&query.text).await?,
         params => client.query(&query.text, &Vec::from_iter(params.iter().map(|it| it as &dyn ToSql))).await?,
     };
-    let (mut rows, mut bytes) = (Vec::new(), 0);
+    let mut rows = Vec::new();
+    let mut bytes = 0;
     while let Some(item) = stream.try_next().await? {
         match item {
             QueryItem::Metadata(_) => (rows, bytes) = (Vec::new(), 0),

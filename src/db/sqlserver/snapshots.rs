@@ -101,7 +101,8 @@ fn a_ledgers_history_and_view_are_left_out_and_views_have_their_sources() {
 
 #[test]
 fn of_reads() {
-    let (tables, keys) = (shop().tables, rows("1; 2"));
+    let tables = shop().tables;
+    let keys = rows("1; 2");
     let filter = &Filter::All(vec![
         Filter::Compare(1, Comparison::Identical, Value::text("a'b")),
         Filter::Compare(1, Comparison::Equal, Value::text("é")),
@@ -110,8 +111,8 @@ fn of_reads() {
         Filter::Like(1, r"[a]\%_".into()),
         Filter::Member(6, "owner".into(), Value::Int(7)),
     ]);
-    let (sort, page) =
-        (&[1, 1, 0].map(|column| Sort { column, is_descending: true }), Some(Page { limit: 5, offset: 10 }));
+    let sort = &[1, 1, 0].map(|column| Sort { column, is_descending: true });
+    let page = Some(Page { limit: 5, offset: 10 });
     let by_key =
         |count| Select::matching(&tables[0], Matching::on(&[0], &keys[..count]), Filter::EVERYTHING, &[0, 1, 2, 5]);
     let children = || Select::matching(&tables[1], Matching::on(&[1], &keys), Filter::EVERYTHING, &[0]);
@@ -127,7 +128,8 @@ fn of_reads() {
 
 #[test]
 fn of_writes() {
-    let (tables, mut queries) = (shop().tables, Vec::new());
+    let tables = shop().tables;
+    let mut queries = Vec::new();
     for (table, op, columns, cells) in [
         (0, Op::Insert, &[1, 2][..], "a|1.5"),
         (2, Op::Insert, &[1], "dbo.Orders"),

@@ -19,7 +19,8 @@ const STATEMENTS_PER_TRIP: usize = 50;
 type Statement = Query<SqlServer>;
 
 pub async fn run(session: &mut Session, write: &Write<'_>) -> Result<Vec<Numbered>> {
-    let (writer, Write { table, op, returning, .. }) = (Writer::of(write), write);
+    let writer = Writer::of(write);
+    let Write { table, op, returning, .. } = write;
     for (column, check) in writer.character_checks() {
         if !session.run(check).await?.is_empty() {
             return Err(Error::bad_input(format!("a text has a character that the code page of `{column}` lacks")));
@@ -127,7 +128,8 @@ impl<'a> Writer<'a> {
 
     fn reading(&self, params: &mut Vec<Param>, keys: &[Row]) -> String {
         let keys = SqlServer::rows(params, &self.write.table.columns_at(&self.write.table.key), keys);
-        let ([table, condition], outputs) = (self.targets(params), select::outputs::<SqlServer>(&self.returned));
+        let [table, condition] = self.targets(params);
+        let outputs = select::outputs::<SqlServer>(&self.returned);
         format!("SELECT m.n{outputs} FROM {keys} m, {table} WHERE {condition} ORDER BY m.n")
     }
 
@@ -137,11 +139,13 @@ impl<'a> Writer<'a> {
     }
 
     pub fn update(&self) -> Statement {
-        let (mut params, Write { table, rows, .. }) = (Vec::new(), self.write);
+        let mut params = Vec::new();
+        let Write { table, rows, .. } = self.write;
         let source = SqlServer::rows(&mut params, &self.inputs, rows) + " m";
         let written = self.inputs.iter().enumerate().skip(table.key.len());
         let changes = join(written.map(|(at, column)| format!("{} = m.c{at}", quote(&column.name))), ", ");
-        let ([table, condition], read) = (self.targets(&mut params), self.reading(&mut params, rows));
+        let [table, condition] = self.targets(&mut params);
+        let read = self.reading(&mut params, rows);
         self.statement(
             format!("{} WHERE {condition}; {read}", SqlServer::update_from(&table, &changes, &source)),
             params,
@@ -150,7 +154,8 @@ impl<'a> Writer<'a> {
 
     /// All rows are read first, since one may take another with it. The second gives those that a trigger has kept.
     pub fn delete(&self) -> [Statement; 2] {
-        let (mut params, rows) = (Vec::new(), self.write.rows);
+        let mut params = Vec::new();
+        let rows = self.write.rows;
         let keys = SqlServer::rows(&mut params, &self.inputs[..self.write.key().len()], rows);
         let [table, condition] = self.targets(&mut params);
         let text = format!(
@@ -208,7 +213,8 @@ impl<'a> Writer<'a> {
     }
 
     fn of_each(&self, rows: &[Row]) -> Statement {
-        let (mut params, returned) = (Vec::new(), || self.returned.iter().enumerate());
+        let mut params = Vec::new();
+        let returned = || self.returned.iter().enumerate();
         let inserted = |column: &Column| format!("inserted.{}", quote(&column.name));
         // On a table with a trigger, OUTPUT can go only into another table. Babelfish takes no CAST in it.
         let is_plain = returned().all(|(_, it)| SqlServer::output(it, "").is_empty());

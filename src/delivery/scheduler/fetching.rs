@@ -37,7 +37,8 @@ impl Scheduler {
         self.window.room(Origin::Fresh)?;
         self.pending_acks.forget_stored();
         (self.read_at, self.last_read) = (NEVER, now);
-        let (has_gained, dropped) = (std::mem::take(&mut self.has_gained), std::mem::take(&mut self.dropped));
+        let has_gained = std::mem::take(&mut self.has_gained);
+        let dropped = std::mem::take(&mut self.dropped);
         Some(Command::Read(Reading { room: self.settings.chunk, shards: self.shards, has_gained, dropped }))
     }
 
@@ -88,7 +89,8 @@ impl Scheduler {
         if let Some(stored) = parked.dead_keys {
             self.dead_keys.on_refreshed(stored, |key| self.pending_acks.has_parked(key));
         }
-        let (mut opened, mut put_off) = (HashSet::new(), HashSet::new());
+        let mut opened = HashSet::new();
+        let mut put_off = HashSet::new();
         let shards = self.shards;
         for (event, tries) in parked.events.into_iter().filter(|(event, _)| event.key.is_in(shards)) {
             let key = event.key;

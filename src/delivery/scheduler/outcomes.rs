@@ -53,8 +53,9 @@ impl Scheduler {
             _ if self.settings.on_outage == OnOutage::Spend => Blame::Event,
             (FailureKind::Refused | FailureKind::Permanent, _) => Blame::Event,
             (FailureKind::Reset | FailureKind::Timeout, Some(event)) => {
-                let (sent_at, is_alone, is_timeout) =
-                    (request.sent_at, request.size == 1, failure.kind == FailureKind::Timeout);
+                let sent_at = request.sent_at;
+                let is_alone = request.size == 1;
+                let is_timeout = failure.kind == FailureKind::Timeout;
                 self.resets.on_reset(now, Unanswered { ticket, sent_at, event, is_alone, is_timeout }, self.tickets)
             }
             (FailureKind::Outage | FailureKind::Reset | FailureKind::Timeout, _) => {

@@ -58,7 +58,10 @@ impl Scheduler {
         let is_reserved = ready_after.is_some();
         let is_probe = self.queues[class as usize].is_probing() && !is_reserved;
         let mut limit = if is_probe { 1 } else { self.settings.capacity.batch };
-        let (mut events, mut keys, mut bytes, mut ready_at) = (Vec::new(), Vec::new(), 0, 0);
+        let mut events = Vec::new();
+        let mut keys = Vec::new();
+        let mut bytes = 0;
+        let mut ready_at = 0;
         while events.len() < limit
             && bytes < self.settings.chunk.bytes
             && let Some(key) = match ready_after {

@@ -15,8 +15,11 @@ const TERM: i64 = 600;
 /// Gives the number of faults in one history, and what the checker found in it.
 fn history(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
     let mut random = fastrand::Rng::with_seed(seed);
-    let (faults, is_calm) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(false)));
-    let (mut luck, sink_faults, is_sink_calm) = (random.fork(), faults.clone(), is_calm.clone());
+    let faults = Rc::new(Cell::new(0));
+    let is_calm = Rc::new(Cell::new(false));
+    let mut luck = random.fork();
+    let sink_faults = faults.clone();
+    let is_sink_calm = is_calm.clone();
     let sink = move |_, events: &[Arc<Event>]| {
         let answer = match luck.u8(..24) {
             _ if events.iter().any(|event| event.id % 37 == 5) => Err(Failure::refused("poison")).into(),
@@ -87,7 +90,8 @@ fn history(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
 #[test]
 fn no_event_is_lost_or_reordered() {
     let wanted = std::env::var("AFTERWORD_TEST_FAULTS").map_or(20_000, |count| count.parse().unwrap());
-    let (mut faults, mut seed) = (0, 0);
+    let mut faults = 0;
+    let mut seed = 0;
     while faults < wanted {
         let (count, violations) = history(seed, None);
         assert_eq!(violations, [], "seed {seed}");

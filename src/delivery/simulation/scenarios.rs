@@ -53,7 +53,8 @@ fn keys_that_keep_failing_do_not_delay_a_healthy_one() {
     world.start();
     for key in 0..10 * FAILURES_BEFORE_PROBING as i64 {
         world.write(key);
-        let (healthy, written_at) = (world.write(-1), world.now);
+        let healthy = world.write(-1);
+        let written_at = world.now;
         world.run_for(2000);
         assert!(world.accepted_at[&healthy] - written_at < 250);
     }
@@ -132,7 +133,8 @@ fn a_sink_that_resets_whatever_the_event_kills_none() {
     ];
     for (trouble, is_down) in troubles {
         for (seed, (batch, pause)) in (0..).zip([(1, 100), (1, 1000), (1, 15_000), (8, 100)]) {
-            let (mut luck, mut requests) = (fastrand::Rng::with_seed(seed), 0);
+            let mut luck = fastrand::Rng::with_seed(seed);
+            let mut requests = 0;
             let sink = move |now, _: &[Arc<Event>]| {
                 requests += 1;
                 let is_down = now < START + 2 * MINUTE && is_down(now - START, requests, &mut luck);
@@ -256,7 +258,8 @@ fn shares_even_out_and_pass_on_at_once_or_within_a_lease() {
 #[test]
 fn an_instance_with_a_narrower_subscription_yields_its_shards_and_takes_them_back() {
     let mut world = world(1, 4, |_, _| Ok(()));
-    let (narrow, wide) = (world.start(), world.start());
+    let narrow = world.start();
+    let wide = world.start();
     let shards = |world: &World| world.database.leases[&narrow].0.shards.count_ones();
     world.run_for(1000);
     world.database.overtaken.insert(narrow);

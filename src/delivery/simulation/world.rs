@@ -188,12 +188,14 @@ impl World {
 
     /// Takes an instance's orders, and says when to ask again.
     fn poll(&mut self, lease: i64) -> Option<Millis> {
-        let (now, instance) = (self.now, self.instances.get_mut(&lease)?);
+        let now = self.now;
+        let instance = self.instances.get_mut(&lease)?;
         if instance.frozen_until > now {
             return Some(instance.frozen_until);
         }
         let orders = Vec::from_iter(std::iter::from_fn(|| instance.member.next(now)));
-        let (mut wake_at, is_finished) = (instance.member.wake_at(now), instance.member.is_finished(now));
+        let mut wake_at = instance.member.wake_at(now);
+        let is_finished = instance.member.is_finished(now);
         if is_finished && self.instances.remove(&lease).is_some_and(|evicted| !evicted.is_leaving) {
             self.start();
             wake_at = Some(now);
@@ -221,7 +223,9 @@ impl World {
     }
 
     fn act(&mut self, lease: i64, order: Order) {
-        let (now, mut delay, mut orphan) = (self.now, 0, Cursor::new());
+        let now = self.now;
+        let mut delay = 0;
+        let mut orphan = Cursor::new();
         let cursor = self.instances.get_mut(&lease).map_or(&mut orphan, |instance| &mut instance.cursor);
         let has = |defect| self.defect == Some(defect);
         // A write whose answer is lost is made again.

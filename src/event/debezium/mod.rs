@@ -36,7 +36,8 @@ impl Debezium {
     }
 
     fn write_change(self, event: &Event, out: &mut String) {
-        let (op, mut object) = (op(event), ObjectWriter::open(out));
+        let op = op(event);
+        let mut object = ObjectWriter::open(out);
         let (before, missing, [nulls, nulls_before]) = match event.extras() {
             Some(it) => (it.before.as_deref(), &it.missing[..], it.json_nulls.each_ref().map(|nulls| &nulls[..])),
             None => (None, &[][..], [&[][..]; 2]),
@@ -86,7 +87,8 @@ impl Debezium {
     }
 
     fn key_in(self, event: &Event, row: &str) -> Option<String> {
-        let (shape, members) = (event.shape.as_ref()?, json::members(row).ok()?);
+        let shape = event.shape.as_ref()?;
+        let members = json::members(row).ok()?;
         let mut key = String::new();
         let mut object = ObjectWriter::open(&mut key);
         for &position in &shape.key {
@@ -127,8 +129,9 @@ fn write_times(object: &mut ObjectWriter, time: Timestamp) {
 fn write_source(event: &Event, out: &mut String) {
     let (schema, table) = event.aggregate.split_once('.').unwrap_or(("", &event.aggregate));
     let unknown = EventSchema { schema: schema.into(), table: table.into(), ..EventSchema::default() };
-    let (shape, logged, mut object) =
-        (event.shape.as_deref().unwrap_or(&unknown), event.logged.as_ref(), ObjectWriter::open(out));
+    let shape = event.shape.as_deref().unwrap_or(&unknown);
+    let logged = event.logged.as_ref();
+    let mut object = ObjectWriter::open(out);
     object.string("version", env!("CARGO_PKG_VERSION"));
     object.string("connector", &shape.engine);
     object.string("name", &shape.prefix);
@@ -170,7 +173,8 @@ fn write_place_in_wal(shape: &EventSchema, logged: Option<&Logged>, object: &mut
 
 /// Java's JSON escapes what lies beyond 16 bits, and writes every escape in capitals.
 fn as_java_writes(json: &str) -> String {
-    let (mut out, mut characters) = (String::with_capacity(json.len()), json.chars());
+    let mut out = String::with_capacity(json.len());
+    let mut characters = json.chars();
     while let Some(character) = characters.next() {
         match character {
             '\\' => {

@@ -107,7 +107,8 @@ fn decimal(digits: &str, declared: Option<i32>) -> Option<String> {
 
 /// In PostgreSQL's default style, such as `1 year -2 mons +3 days -04:05:06.7`.
 fn interval(text: &str) -> Option<i128> {
-    let (mut words, mut micros) = (text.split(' '), 0);
+    let mut words = text.split(' ');
+    let mut micros = 0;
     while let Some(word) = words.next() {
         micros += match word.parse::<i32>().map(i128::from) {
             Ok(count) => match words.next()?.trim_end_matches('s') {

@@ -24,9 +24,11 @@ type Guarded<'a> = HashMap<&'a str, Vec<(&'a Lifetime, &'a ColumnSchema)>>;
 impl SchemaHistory {
     /// Of all tables, including those that are gone.
     pub fn copied_columns(&self) -> Vec<Copied<'_>> {
-        let (guarded, mut found) = (self.guarded_columns(), Vec::new());
+        let guarded = self.guarded_columns();
+        let mut found = Vec::new();
         for copy in self.tables.iter().filter(|_| !guarded.is_empty()) {
-            let (first, latest) = (&copy.versions[0], copy.latest());
+            let first = &copy.versions[0];
+            let latest = copy.latest();
             let is_copy_of = |original: &Lifetime| {
                 original.latest().id != latest.id
                     && (original.is_copied_by(&first.schema, first.revision)
@@ -51,7 +53,8 @@ impl SchemaHistory {
 
     /// The columns that would be copies of guarded ones, if this table were to appear now.
     pub fn columns_copied_to(&self, table: &TableSchema) -> BTreeSet<String> {
-        let (guarded, revision) = (self.guarded_columns(), self.revision + 1);
+        let guarded = self.guarded_columns();
+        let revision = self.revision + 1;
         let is_copied = |column: &&ColumnSchema| {
             let mut originals = guarded.get(&*column.name).into_iter().flatten();
             originals.any(|(it, _)| it.is_copied_by(table, revision) || it.is_namesake_of(table, revision))

@@ -61,7 +61,8 @@ impl TableSchema {
     /// Whether it has the original's name within its own, as `orders_old` has, and columns to match. A table with a
     /// foreign key to the original is often named so too, and then a distinctive column has to match.
     pub fn is_named_as_copy_of(&self, original: &Self, is_its_child: bool) -> bool {
-        let (name, original_name) = (self.bare_name(), original.bare_name());
+        let name = self.bare_name();
+        let original_name = original.bare_name();
         let distinctive = original.distinctive_count_in(self);
         if !name.contains(&original_name) || is_its_child && distinctive == 0 {
             return false;
@@ -76,7 +77,8 @@ impl TableSchema {
 
     /// Whether its columns alone make it a likely copy, or a detached partition. It may lack one and add one.
     pub fn is_shaped_as_copy_of(&self, original: &Self) -> bool {
-        let (shared, distinctive) = (original.shared_with(self).count(), original.distinctive_count_in(self));
+        let shared = original.shared_with(self).count();
+        let distinctive = original.distinctive_count_in(self);
         if original.has_same_columns(self) {
             return distinctive > 0 || original.has_partitions;
         }

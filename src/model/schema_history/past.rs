@@ -92,7 +92,8 @@ impl SchemaHistory {
         let now = lifetime.latest();
         let mut past = Past { id: Some(now.id), hash_name: Some(now.hash_name.clone()), ..Past::default() };
         for pair in lifetime.versions.windows(2).rev() {
-            let (then, until) = (&pair[0].schema, pair[1].time());
+            let then = &pair[0].schema;
+            let until = pair[1].time();
             let is_last_holder = self.last_holder(&then.name).is_some_and(|it| it.latest().id == now.id);
             if then.name != now.name && is_last_holder && !past.names.contains(&then.name) {
                 past.names.push(then.name.clone());
@@ -106,7 +107,8 @@ impl SchemaHistory {
                 for name in column.fields.iter().chain([&column.name]) {
                     let is_present = position.is_some() && (latest.name == *name || latest.fields.contains(name));
                     if !is_present && !past.columns.iter().any(|it| it.name == *name && it.column.id == column.id) {
-                        let (name, candidates) = (name.clone(), (0..now.columns.len()).filter(may_be).collect());
+                        let name = name.clone();
+                        let candidates = (0..now.columns.len()).filter(may_be).collect();
                         past.columns.push(FormerName { name, position, candidates, column: latest.clone(), until });
                     }
                 }

@@ -50,7 +50,8 @@ struct TableFilter {
 impl Subscription {
     /// The one that binds every sink.
     pub fn root(rules: &Rules, model: &Model, problems: &mut Problems) -> Self {
-        let (mut root, mut place) = (SinkFilter::default(), None);
+        let mut root = SinkFilter::default();
+        let mut place = None;
         for setting in rules.root_settings() {
             match &setting.value {
                 Setting::SubscriptionTables(tables) => root.tables = Some(tables.clone()),
@@ -66,7 +67,8 @@ impl Subscription {
             let hint = "list the tables in `subscription-tables`, or write `*.*` for all";
             problems.warn(span, "the subscription has no tables, so every event is passed over unsent", hint);
         }
-        let (default_schema, tenant_equality) = (model.default_schema.clone(), model.tenant_equality);
+        let default_schema = model.default_schema.clone();
+        let tenant_equality = model.tenant_equality;
         Self { default_schema, tenant_equality, ..Self::default() }.narrowed(&root, model, problems)
     }
 
@@ -208,7 +210,8 @@ impl Subscription {
 
     /// A barrier has no row for a filter to read, so it goes unless the filter would refuse it whatever the row.
     fn admit_barrier(&self, event: &mut Arc<Event>, treatment: &TableFilter) -> bool {
-        let (delete, tenant) = (Op::Delete.as_str(), self.tenants.first());
+        let delete = Op::Delete.as_str();
+        let tenant = self.tenants.first();
         // A sink that gets no reads would take all of its rows for gone at the end of a resync.
         let (ops, is_resync) = match &*event.op {
             TRUNCATE => (&[TRUNCATE][..], false),

@@ -44,7 +44,8 @@ pub fn check_outbox(catalog: &Catalog, outbox: &Table, span: Span, problems: &mu
         ),
     }
     if !outbox.indexes.iter().any(|index| index.predicate.to_lowercase().contains("dispatched_at")) {
-        let (index, SystemIndex { columns, predicate, .. }) = (PENDING.name(&outbox.name), PENDING);
+        let index = PENDING.name(&outbox.name);
+        let SystemIndex { columns, predicate, .. } = PENDING;
         let table = if outbox.schema == catalog.default_schema { &outbox.name } else { &name };
         let filter = match catalog.has_booleans {
             true => format!("WHERE {predicate}"),

@@ -35,7 +35,9 @@ fn moment(text: Option<String>) -> Result<Option<Timestamp>> {
 pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     access::check_operator(call.deployment, call.context.caller)?;
     let Input { capture, id, rows, seen, before, sink, error, state, table, key, since, until } = call.input()?;
-    let (ids, since, until) = (Vec::from_iter(id), moment(since)?, moment(until)?);
+    let ids = Vec::from_iter(id);
+    let since = moment(since)?;
+    let until = moment(until)?;
     let is_dead = error.is_some();
     let selector =
         Selector { ids, capture, rows, is_dead, error, seen, state, sink, table, key, since, until, superseded: false };

@@ -148,13 +148,17 @@ impl Console {
         })?;
         let turns = if name.starts_with("sets.") { &self.change_set_turns } else { &self.delivery_turns };
         let turn = timeout_at(deadline.at, turns.clone().acquire_owned()).await.map_err(|_| deadline.passed())?;
-        let (running, memory) = (self.running.clone(), client.response_memory(limits));
+        let running = self.running.clone();
+        let memory = client.response_memory(limits);
         // A task of its own runs to its end even if the caller hangs up.
         let task = tokio::spawn(async move {
-            let (_turn, received, mut deployment) = (turn, received, deployment);
+            let _turn = turn;
+            let received = received;
+            let mut deployment = deployment;
             loop {
                 let context = deployment.context(&caller, deadline);
-                let (body, has_acted) = (&received.body, AtomicBool::new(false));
+                let body = &received.body;
+                let has_acted = AtomicBool::new(false);
                 let call = Call {
                     name: &name,
                     body,
@@ -211,8 +215,9 @@ impl Call<'_> {
 
     /// Who is signed in, and what the pages can offer them.
     fn session(&self) -> Result<String> {
-        let (Deployment { model, .. }, config, caller) =
-            (self.deployment, &self.deployment.config, self.context.caller);
+        let Deployment { model, .. } = self.deployment;
+        let config = &self.deployment.config;
+        let caller = self.context.caller;
         let delivery = access::check_operator(self.deployment, caller).is_ok().then(|| {
             let tables = model.tables.iter().filter(|table| table.gives_events());
             json!({

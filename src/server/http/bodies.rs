@@ -83,7 +83,8 @@ impl Client {
 
 /// Gives `memory` back as the response leaves.
 pub fn response_body(response: Chunks, memory: Reservation) -> Body {
-    let (remaining, mut chunks) = (response.len(), response.into_bytes());
+    let remaining = response.len();
+    let mut chunks = response.into_bytes();
     if remaining <= UNIT {
         return if chunks.len() == 1 { chunks.remove(0).into() } else { chunks.concat().into() };
     }

@@ -77,7 +77,8 @@ impl Client {
     }
 
     fn note_write(&self, outcome: Poll<Result<usize>>) -> Poll<Result<usize>> {
-        let (mut state, now) = (self.state.lock(), Instant::now());
+        let mut state = self.state.lock();
+        let now = Instant::now();
         if outcome.is_ready() {
             (state.active_at, state.blocked_since) = (now, None);
         } else {
@@ -93,7 +94,8 @@ impl Client {
     }
 
     pub(super) fn is_overdue(&self) -> bool {
-        let (state, Shared { client_timeout, idle_timeout, responses, .. }) = (self.state.lock(), &*self.shared);
+        let state = self.state.lock();
+        let Shared { client_timeout, idle_timeout, responses, .. } = &*self.shared;
         match (state.phase, state.blocked_since) {
             (_, Some(since)) if since.elapsed() > *client_timeout => true,
             // A client that reads slowly may take its time only while nobody waits for the memory of its response.

@@ -181,7 +181,8 @@ async fn serve_connection(
     stop: CancellationToken,
     _registration: Registration,
 ) {
-    let (router, client) = (TowerToHyperService::new(router), &client);
+    let router = TowerToHyperService::new(router);
+    let client = &client;
     let service = service_fn(|mut request: hyper::Request<Incoming>| {
         client.note_request();
         request.extensions_mut().insert(client.clone());

@@ -72,7 +72,9 @@ impl DeliveryStatus {
 
 impl LogCapture {
     pub async fn status(&self, settings: &CaptureSettings) -> Result<LogStatus> {
-        let (earlier, lead, slot) = (self.slot().await?, self.log_store.lead().await?, self.slot().await?);
+        let earlier = self.slot().await?;
+        let lead = self.log_store.lead().await?;
+        let slot = self.slot().await?;
         let checkpoint =
             lead.as_ref().and_then(|lead| lead.checkpoint.as_deref()).map(Checkpoint::parse).transpose()?;
         let DeliveryStatus { position, lag_bytes, retained_bytes, gap } =
@@ -174,7 +176,8 @@ impl LogCapture {
 
     /// Starts again with a new slot, or at a position of a log that has anchors. Without one, it starts from now.
     pub async fn reset(&self, settings: &CaptureSettings, at: Option<&str>) -> Result<()> {
-        let (lease, mut chosen) = (fastrand::i64(1..), None);
+        let lease = fastrand::i64(1..);
+        let mut chosen = None;
         match (self.source.position_tracking(), at) {
             (PositionTracking::Slots(slots), None) => _ = super::publish(slots, &settings.model).await?,
             (PositionTracking::Slots(_), Some(_)) => {

@@ -132,7 +132,9 @@ impl Barriers {
             log_store.release_held(sink).await?;
             (self.may_release, parked.next_due) = (!self.holding.is_empty(), Some(now));
         }
-        let (mut begun, mut stopped, mut holding) = (HashSet::new(), HashSet::new(), Vec::new());
+        let mut begun = HashSet::new();
+        let mut stopped = HashSet::new();
+        let mut holding = Vec::new();
         for (event, tries) in std::mem::take(&mut parked.events) {
             if stopped.contains(&event.key) {
                 continue;

@@ -37,7 +37,8 @@ impl LogCapture {
                 && !checkpoint.has_diverged
         };
         let Some(start) = checkpoint.binlog_position.clone().filter(is_at_anchor) else { return Ok(()) };
-        let (end, mut binlog_position) = (binlog_positions.end(&start).await?, start);
+        let end = binlog_positions.end(&start).await?;
+        let mut binlog_position = start;
         if binlog_position.lsn >= end {
             return Ok(());
         }
@@ -95,7 +96,8 @@ impl LogCapture {
         from: &BinlogPosition,
         end: Lsn,
     ) -> Result<bool> {
-        let (mut reached, mut columns) = (from.lsn, [None; 2]);
+        let mut reached = from.lsn;
+        let mut columns = [None; 2];
         let mut stream = self.stream_of(vec![table.to_owned()], from).await?;
         while reached < end {
             stream.fill().await?;

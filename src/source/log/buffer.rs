@@ -255,7 +255,8 @@ impl<C: Clone> Buffer<C> {
 
     /// How far the events should go to the journal for the sake of slow sinks. The other sinks have been handed them.
     fn spill_end(&self, now: Instant) -> Option<i64> {
-        let (length, end) = (self.events.len() as i64, self.end_id());
+        let length = self.events.len() as i64;
+        let end = self.end_id();
         let has_little_left =
             |sink: &Sink| end - sink.progress.next() + sink.progress.count_in_hand() as i64 <= length / 8;
         let blocks_reader = self.is_full() || !self.has_room_for_reads();

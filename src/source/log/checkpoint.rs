@@ -222,7 +222,8 @@ impl Checkpoint {
 
     /// Adds the tables that have joined the rules. Gives the old and the new name of each that was renamed.
     pub fn enrol(&mut self, settings: &CaptureSettings) -> Vec<(String, String)> {
-        let (model, mut renamed) = (&settings.model, Vec::new());
+        let model = &settings.model;
+        let mut renamed = Vec::new();
         for table in model.logged_tables() {
             let name = &table.aggregate;
             if !self.tables.contains_key(name) {

@@ -90,7 +90,8 @@ impl Checkpointer {
     /// Stores what is due, which after `silence` is at least the lease's renewal. Only then may the slot forget what
     /// lies before the checkpoint. Says whether it stored anything.
     async fn store(&mut self, silence: Duration) -> Result<bool> {
-        let (session, settings) = (&*self.session, self.session.settings());
+        let session = &*self.session;
+        let settings = self.session.settings();
         let waited = self.stored_at.map_or(Duration::MAX, |time| time.elapsed());
         loop {
             let (flush, cursors, sinks) = {

@@ -61,7 +61,8 @@ impl KnownColumns {
 
     /// Whether the column may have other values `now` than those that were sent.
     fn has_changed(&self, column: &Column, now: &Self) -> bool {
-        let (present, is_rewritten) = (&now.by_name[&column.name], self.file != now.file);
+        let present = &now.by_name[&column.name];
+        let is_rewritten = self.file != now.file;
         let Some(earlier) = self.by_name.get(&column.name) else {
             // Only PostgreSQL says which column was renamed, so any new one may be one that has gone.
             let may_be_renamed =

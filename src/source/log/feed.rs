@@ -72,9 +72,13 @@ fn fitting<'a>(events: impl Iterator<Item = &'a Arc<Event>>, room: BatchLimit) -
 impl Feed for LogFeed {
     async fn read(&self, reading: &Reading) -> Result<Fresh> {
         let Session { buffer, capture, .. } = &*self.session;
-        let (unread, settings) = (self.unread(reading.room).await?, self.session.settings());
+        let unread = self.unread(reading.room).await?;
+        let settings = self.session.settings();
         // The originals are what gets parked, since other sinks share the stored event.
-        let (mut originals, mut events, mut unwanted, mut last) = (Vec::new(), Vec::new(), Vec::new(), None);
+        let mut originals = Vec::new();
+        let mut events = Vec::new();
+        let mut unwanted = Vec::new();
+        let mut last = None;
         for original in unread {
             let mut event = original.clone();
             let is_repeat = self.session.repeats[self.sink].contains(&event);
@@ -121,7 +125,8 @@ impl Feed for LogFeed {
     }
 
     async fn record(&self, record: &Record) -> Result<bool> {
-        let (Session { buffer, capture, lease, .. }, Record { passed, deliveries, .. }) = (&*self.session, record);
+        let Session { buffer, capture, lease, .. } = &*self.session;
+        let Record { passed, deliveries, .. } = record;
         self.parking.supersede(record).await?;
         let (accepted, parked): (Vec<_>, Vec<_>) =
             deliveries.iter().partition(|it| it.state == DeliveryState::Accepted);
@@ -139,7 +144,8 @@ impl Feed for LogFeed {
             }
             self.barriers.lock().await.note_recorded(&events, deliveries);
         }
-        let (mut buffer, now) = (buffer.lock(), Instant::now());
+        let mut buffer = buffer.lock();
+        let now = Instant::now();
         buffer.finish(self.sink, parked.iter().map(|it| it.event), false, now);
         buffer.finish(self.sink, passed.iter().copied().chain(accepted.iter().map(|it| it.event)), true, now);
         if !accepted.is_empty() {

@@ -95,7 +95,8 @@ pub struct LogCapture {
 impl LogCapture {
     /// `catalog` is that of the `home` of its bookkeeping.
     pub fn new(config: &Config, source: Arc<dyn Log>, home: &Arc<dyn Store>, catalog: &Catalog) -> Self {
-        let (slot, schema) = (&config.log.slot, &catalog.default_schema);
+        let slot = &config.log.slot;
+        let schema = &catalog.default_schema;
         let log_store = home.clone().log_store(schema, slot, config.dispatch.lease);
         let describer = Unspooler { origin: config.name.as_deref().map(Arc::from) };
         Self {

@@ -120,7 +120,8 @@ fn send_differences(
     let before = HashMap::<i64, &Partition>::from_iter(earlier.known.leaves.iter().map(|leaf| (leaf.id, leaf)));
     let after = HashMap::<i64, &Partition>::from_iter(now.leaves.iter().map(|leaf| (leaf.id, leaf)));
     let is_gone = |leaf: &&Partition| after.get(&leaf.id).is_none_or(|it| it.attachment != leaf.attachment);
-    let (mut emptied, mut attached) = (Vec::from_iter(earlier.known.leaves.iter().filter(is_gone)), Vec::new());
+    let mut emptied = Vec::from_iter(earlier.known.leaves.iter().filter(is_gone));
+    let mut attached = Vec::new();
     // Its rows were sent, and it was gone again before any look.
     let mut is_unclear = earlier.unlisted.iter().any(|(id, first)| *first < between.0 && !after.contains_key(id));
     for (leaf, history) in now.leaves.iter().zip(histories) {

@@ -33,7 +33,8 @@ impl LogCapture {
         missing: MissingTables,
         problems: &mut Problems,
     ) -> Result<Vec<String>> {
-        let (tables, slot) = (Vec::from_iter(model.logged_tables()), &self.slot);
+        let tables = Vec::from_iter(model.logged_tables());
+        let slot = &self.slot;
         self.warn_of_unread_slots(span, problems).await;
         let Some(first) = tables.first().and_then(|table| table.logged()) else {
             // A role that may not look has no slot of its own.

@@ -17,7 +17,8 @@ pub struct PublicationStatus {
 impl PublicationStatus {
     /// A table that has been out of the publication, or is another table now, gets a resync.
     pub fn new(memberships: Memberships, position: &mut StreamPosition) -> Self {
-        let (mut published, mut unpublished) = (BTreeSet::new(), BTreeMap::new());
+        let mut published = BTreeSet::new();
+        let mut unpublished = BTreeMap::new();
         for (table, membership) in memberships.tables {
             let Some(earlier) = position.checkpoint.tables.get(&table).map(|record| record.membership) else {
                 unpublished.extend(membership.err().map(|cause| (table, cause)));

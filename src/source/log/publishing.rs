@@ -18,7 +18,8 @@ pub struct Published {
 
 /// For `migrate` and `log reset`.
 pub async fn publish(slots: &dyn Slots, model: &Model) -> Result<Published> {
-    let (mut published, mut unready) = (Published::default(), Vec::new());
+    let mut published = Published::default();
+    let mut unready = Vec::new();
     for missing in replica_identity::find(slots, model).await? {
         let cause = match &missing.identity.refusal {
             Some(_) => String::new(),

@@ -68,7 +68,8 @@ impl StreamFailure {
 
 pub async fn run(session: Arc<Session>, checkpoint: Option<Checkpoint>, mut watched: mpsc::Receiver<Report>) {
     let mut reader = Reader::new(session.clone(), checkpoint).await;
-    let (mut reloads, mut requests) = (session.reloads.clone(), session.requests.subscribe());
+    let mut reloads = session.reloads.clone();
+    let mut requests = session.requests.subscribe();
     let mut idle_at = Instant::now();
     requests.mark_changed();
     let mut reading = None;
@@ -169,7 +170,8 @@ impl Reader {
             return;
         }
         let checkpoint = &mut self.position.checkpoint;
-        let (guarded, count) = (checkpoint.guarded.clone(), checkpoint.tables.len());
+        let guarded = checkpoint.guarded.clone();
+        let count = checkpoint.tables.len();
         let renamed = checkpoint.enrol(&self.settings);
         // Without a publication, a stream has only the tables that it began with.
         let lacks_a_table = checkpoint.binlog_position.is_some() && checkpoint.tables.len() > count;
@@ -240,7 +242,8 @@ impl Reader {
                 self.push(purges).await;
             }
             if let Some(publication) = self.publication.as_ref().filter(|_| !self.position.checkpoint.is_fresh) {
-                let (graph, position) = (self.cascades.as_ref().map(|it| &it.graph), &mut self.position);
+                let graph = self.cascades.as_ref().map(|it| &it.graph);
+                let position = &mut self.position;
                 let begin =
                     self.snapshots.start_if_due(position, &publication.published, graph, &self.settings, &self.session);
                 if !begin.is_empty() {
@@ -276,7 +279,8 @@ impl Reader {
     }
 
     async fn connect(&mut self) -> Result<Box<dyn Changes>, CaptureError> {
-        let (source, task) = (self.session.capture.source.clone(), self.session.task.clone());
+        let source = self.session.capture.source.clone();
+        let task = self.session.task.clone();
         let _connecting = task.begin("connect to the log");
         if source.omits_cascades().await? {
             let cascades = self.cascades.get_or_insert_default();
@@ -289,8 +293,8 @@ impl Reader {
             PositionTracking::Slots(slots) => self.resume_slot(slots).await?,
             PositionTracking::BinlogPositions(binlog_positions) => self.resume_position(binlog_positions).await?,
         }
-        let (from, Checkpoint { tables, binlog_position, .. }) =
-            (self.position.start_stream(), &self.position.checkpoint);
+        let from = self.position.start_stream();
+        let Checkpoint { tables, binlog_position, .. } = &self.position.checkpoint;
         let parents = self.cascades.iter().flat_map(|cascades| cascades.graph.nodes.keys());
         let captured = tables.iter().filter(|(_, record)| record.index.is_none()).map(|(table, _)| table);
         let following = Following {

@@ -36,9 +36,11 @@ pub async fn find<'a>(slots: &dyn Slots, model: &'a Model) -> Result<Vec<Missing
 
 impl<'a> MissingOldRows<'a> {
     fn of(table: &'a Table, identity: ReplicaIdentity) -> Option<Self> {
-        let (rule, old) = (table.events.as_ref()?, identity.old_columns.as_ref()?);
+        let rule = table.events.as_ref()?;
+        let old = identity.old_columns.as_ref()?;
         let is_unknown = |column: usize| !old.contains(&table.columns[column].name);
-        let (emits_updates, emits_deletes) = (rule.ops.contains(&Op::Update), rule.ops.contains(&Op::Delete));
+        let emits_updates = rule.ops.contains(&Op::Update);
+        let emits_deletes = rule.ops.contains(&Op::Delete);
         let follows_rows = emits_updates || emits_deletes;
         let lacks_tenant = table.tenant.is_some_and(is_unknown);
         let required = [

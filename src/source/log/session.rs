@@ -65,7 +65,8 @@ impl Session {
         reloads: watch::Receiver<Arc<CaptureSettings>>,
         condition: watch::Sender<Health>,
     ) -> Result<(Arc<Self>, JoinSet<()>)> {
-        let (mut checkpoint, cursors) = (capture.checkpoint().await?, capture.log_store.cursors().await?);
+        let mut checkpoint = capture.checkpoint().await?;
+        let cursors = capture.log_store.cursors().await?;
         if let Some((checkpoint, json)) = checkpoint.as_mut().zip(capture.log_store.partitions().await?) {
             checkpoint.partitions =
                 serde_json::from_str(&json).map_err(|_| Error::internal("the stored partitions cannot be read"))?;
@@ -96,7 +97,8 @@ impl Session {
             requests: watch::Sender::default(),
             ending: SetOnce::new(),
         });
-        let (mut tasks, (reports, watched)) = (JoinSet::new(), mpsc::channel(1));
+        let mut tasks = JoinSet::new();
+        let (reports, watched) = mpsc::channel(1);
         tasks.spawn(watcher::run(session.clone(), reports));
         tasks.spawn(reader::run(session.clone(), checkpoint, watched));
         Ok((session, tasks))

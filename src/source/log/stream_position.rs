@@ -142,7 +142,8 @@ impl StreamPosition {
             return false;
         }
         let state = self.state(table);
-        let (is_new, is_first_unsent) = (at >= self.table_position(table), state.unsent().is_none());
+        let is_new = at >= self.table_position(table);
+        let is_first_unsent = state.unsent().is_none();
         if state.sends_changes() {
             return is_new;
         }
@@ -258,7 +259,8 @@ impl StreamPosition {
     }
 
     fn note_catching_up(&mut self) {
-        let (cursor, position) = (self.cursor, self.checkpoint.position);
+        let cursor = self.cursor;
+        let position = self.checkpoint.position;
         let is_catching_up = |state: &TableState| matches!(state, TableState::CatchingUp { is_in_stream: true, .. });
         self.apply_to_all(|| Transition::StreamAdvanced { cursor, position }, is_catching_up);
     }

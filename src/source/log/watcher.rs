@@ -42,7 +42,9 @@ pub struct Memberships {
 }
 
 pub async fn run(session: Arc<Session>, reports: mpsc::Sender<Report>) {
-    let (source, mut reloads, mut warned_at) = (&*session.capture.source, session.reloads.clone(), None::<Instant>);
+    let source = &*session.capture.source;
+    let mut reloads = session.reloads.clone();
+    let mut warned_at = None::<Instant>;
     // Counted only once the server has answered, so that one outage ends one session.
     let mut absences = None;
     let mut looking = None;
@@ -85,9 +87,10 @@ pub async fn run(session: Arc<Session>, reports: mpsc::Sender<Report>) {
 /// A relayed table's deletes make no events, so nothing that happens to its partitions does.
 async fn partitions(session: &Session, model: &Model) -> Result<Vec<PartitionReport>> {
     let checkpoint = session.checkpoint.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
-    let (checkpoint, tables) =
-        (checkpoint.unwrap_or_default(), model.logged_tables().filter(|table| table.relay.is_none()));
-    let (mut names, mut queries) = (Vec::new(), Vec::new());
+    let checkpoint = checkpoint.unwrap_or_default();
+    let tables = model.logged_tables().filter(|table| table.relay.is_none());
+    let mut names = Vec::new();
+    let mut queries = Vec::new();
     for table in tables {
         let known = checkpoint.partitions.get(&table.aggregate);
         names.push((table.aggregate.clone(), known.map(|it| it.known.clone())));

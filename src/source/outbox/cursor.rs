@@ -144,8 +144,11 @@ mod tests {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut cursor = Cursor::new();
-            let (mut open, mut pending, mut committed) = (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
-            let (mut delivered, mut next_id) = (Vec::new(), 1);
+            let mut open = BTreeMap::new();
+            let mut pending = BTreeSet::new();
+            let mut committed = BTreeSet::new();
+            let mut delivered = Vec::new();
+            let mut next_id = 1;
             for step in 0..700 {
                 let is_winding_down = step > 600;
                 match random.u8(..10) {

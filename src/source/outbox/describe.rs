@@ -29,7 +29,8 @@ struct Known {
 impl Describer {
     pub fn new(model: &Model, config: &Config) -> Self {
         let known = |table: &Table, name: &str| {
-            let (rule, prefix) = (table.events.as_ref(), &config.dispatch.type_prefix);
+            let rule = table.events.as_ref();
+            let prefix = &config.dispatch.type_prefix;
             let named =
                 |rule: &EventRule| Op::ALL.map(Op::as_str).map(|op| [op.into(), rule.type_of(prefix, name, op).into()]);
             let shape = rule.map(|rule| event_schema::of(config, model, table, &rule.fields, &rule.key));

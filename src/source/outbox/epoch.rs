@@ -134,7 +134,8 @@ pub fn place_in_epoch(event: &mut Event, epochs: &[Epoch]) {
     let Some(Relayed { salt, epoch, .. }) = event.relayed.as_deref_mut() else { return };
     let latest = |is_in: &dyn Fn(&Epoch) -> bool| epochs.iter().rfind(|it| is_in(it)).map(|it| it.number);
     // A row that may be older than an epoch can take its higher `sequence`, but must keep its message id.
-    let (by_sequence, by_message_id) = (latest(&|it| it.after_id < id), latest(&|it| it.max_id < id));
+    let by_sequence = latest(&|it| it.after_id < id);
+    let by_message_id = latest(&|it| it.max_id < id);
     *epoch = by_sequence.unwrap_or(0);
     *salt = salt.filter(|_| *epoch > 0).map(|salt| salt ^ by_message_id.unwrap_or(0));
 }

@@ -147,7 +147,8 @@ impl OutboxFeed {
     /// Claims those of the events that belong to change sets. Gives the ids that are not to be sent after
     /// all: those that were suppressed first, and compensations of what this sink never got.
     async fn claim(&self, events: impl Iterator<Item = &Arc<Event>>) -> Result<HashSet<i64>> {
-        let (mut originals, mut compensations) = (Vec::new(), Vec::new());
+        let mut originals = Vec::new();
+        let mut compensations = Vec::new();
         for event in events.filter(|event| event.change_set.is_some()) {
             if event.compensates.is_some() { &mut compensations } else { &mut originals }.push(event.id);
         }

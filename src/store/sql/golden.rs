@@ -15,7 +15,8 @@ use crate::store::{Delivery, DeliveryState, SinkScope};
 
 #[test]
 fn of_migrations() {
-    let (table, span) = (shop().tables.remove(1), Problems::default().add_file("a.rules".as_ref(), "").span(0..0));
+    let table = shop().tables.remove(1);
+    let span = Problems::default().add_file("a.rules".as_ref(), "").span(0..0);
     let relay = Relay {
         span,
         id: 0,
@@ -48,8 +49,8 @@ fn of_migrations() {
 #[test]
 fn of_delivery() {
     let sql = TableSql::<SqlServer>::of_outbox(&shop().tables[2]);
-    let (sink, ids) =
-        (&SinkScope { id: 5, deployment: String::new(), name: "hook".into(), dead_blocks: true }, &[1, 2]);
+    let sink = &SinkScope { id: 5, deployment: String::new(), name: "hook".into(), dead_blocks: true };
+    let ids = &[1, 2];
     let queries = [
         sql.unread_from(5, 1, 100),
         sql.unread_in_gaps(5, &[1..=9], ids, 100),

@@ -16,7 +16,8 @@ fn closing<D: Dialect>(place: &Place, gap: &Gap) -> Vec<String> {
     let column =
         |column: &SystemColumn, is_indexed| format!("{} {}", quote(column.name), D::system_column(*column, is_indexed));
     let create_index = |index @ SystemIndex { columns, predicate, .. }: &SystemIndex, unbounded| {
-        let (name, whole) = (&index.name(&place.name), whole_columns(columns, predicate));
+        let name = &index.name(&place.name);
+        let whole = whole_columns(columns, predicate);
         let predicate = &D::predicate(predicate);
         D::create_index(&table, &Index { name, columns, predicate, whole, unbounded, is_applications: false })
     };

@@ -79,7 +79,8 @@ impl<D: Driver> Store for SqlStore<D> {
     }
 
     async fn registered_outboxes(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>> {
-        let (mut params, [sinks, leases]) = (Vec::new(), [SINKS.name, LEASES.name].map(|name| D::table(schema, name)));
+        let mut params = Vec::new();
+        let [sinks, leases] = [SINKS.name, LEASES.name].map(|name| D::table(schema, name));
         let text = format!(
             "SELECT s.outbox, count(l.lease_id) FROM {sinks} s \
              LEFT JOIN {leases} l ON l.sink_id = s.sink_id AND l.expires_ms > {} \

@@ -58,7 +58,9 @@ pub fn arrival<D: Dialect>() -> Option<&'static str> {
 }
 
 pub fn closing<D: Dialect>(polled: &Polled, gap: RelayGap) -> Vec<String> {
-    let (table, number, relay) = (table::<D>(polled), quote(polled.number()), &polled.relay);
+    let table = table::<D>(polled);
+    let number = quote(polled.number());
+    let relay = &polled.relay;
     let add = |column: &str, definition: &str| {
         vec![format!("ALTER TABLE {table} {} {} {definition}{}", D::ADD_COLUMN, quote(column), D::UNOBTRUSIVE)]
     };
@@ -74,7 +76,8 @@ pub fn closing<D: Dialect>(polled: &Polled, gap: RelayGap) -> Vec<String> {
         }
         RelayGap::Done => add_own(relay.done.column().unwrap_or_default(), Holds::OptionalTime),
         RelayGap::Index(index) => {
-            let (own, done) = (polled.number(), relay.done.column());
+            let own = polled.number();
+            let done = relay.done.column();
             let order = relay.order.map(|column| &*polled.table.columns[column].name);
             let (whole, column, predicate) = match index {
                 RelayIndex::Pending => (vec![done, Some(own)], own, is_unmarked::<D>(polled).unwrap_or_default()),
@@ -84,7 +87,8 @@ pub fn closing<D: Dialect>(polled: &Polled, gap: RelayGap) -> Vec<String> {
                 }
             };
             let whole = whole.into_iter().flatten().collect();
-            let (name, unbounded) = (&relay.index_name(&polled.table, index), polled.table.unbounded_columns());
+            let name = &relay.index_name(&polled.table, index);
+            let unbounded = polled.table.unbounded_columns();
             vec![D::create_index(
                 &table,
                 &Index {
@@ -108,7 +112,9 @@ fn keeping_numbers<D: Dialect>(polled: &Polled) -> Vec<String> {
     if !relay.reuses_ids(found) || relay.order != Some(relay.id) {
         return Vec::new();
     }
-    let (table, number, id) = (table::<D>(polled), quote(polled.number()), quote(&found.columns[relay.id].name));
+    let table = table::<D>(polled);
+    let number = quote(polled.number());
+    let id = quote(&found.columns[relay.id].name);
     let relays = D::table(home, RELAYS.name);
     let was_known_by_id = format!("name = {} AND skipped IS NULL", D::literal(&found.full_name()));
     vec![
@@ -123,11 +129,14 @@ fn keeping_numbers<D: Dialect>(polled: &Polled) -> Vec<String> {
 
 /// Rows that are skipped are marked as delivered. Where that would delete them, they are remembered instead.
 fn starting<D: Dialect>(polled: &Polled) -> Vec<String> {
-    let (table, number, relay) = (table::<D>(polled), quote(polled.number()), &polled.relay);
+    let table = table::<D>(polled);
+    let number = quote(polled.number());
+    let relay = &polled.relay;
     let is_first_time = format!("NOT EXISTS (SELECT 1 FROM {})", start::<D>(polled));
     let highest = format!("(SELECT max({number}) FROM {table})");
     let is_numbered_here = assigner(polled) == Some(Assigner::Afterword);
-    let (mut statements, mut skipped) = (Vec::new(), if is_numbered_here { "0" } else { "NULL" });
+    let mut statements = Vec::new();
+    let mut skipped = if is_numbered_here { "0" } else { "NULL" };
     match mark::<D>(&relay.done).zip(is_unmarked::<D>(polled)) {
         _ if !relay.starts_now || was_relayed(&polled.table) => {}
         Some(([column, done, _], is_unmarked)) => {

@@ -34,7 +34,8 @@ pub async fn prune<D: Driver>(
         _ => return Ok(Pruned::default()),
     };
     let step = if from == i64::MIN { FIRST_STEP } else { step };
-    let (name, deadline) = (name::<D>(table), Deadline::distant());
+    let name = name::<D>(table);
+    let deadline = Deadline::distant();
     let is_expired = |params: &mut Vec<D::Param>| {
         let is_done = match (store, &system_tables.changes) {
             (Prunable::ChangeSets, Some(changes)) => {
@@ -99,7 +100,8 @@ fn is_event_expired<D: Dialect>(
     let is_live = format!("NOT {}", D::is_set("t.dead"));
     let is_delivered = format!("{is_live} AND {}", D::is_before(params, "t.dispatched_at", cutoff));
     let Some(changes) = changes else { return is_delivered };
-    let (is_old, suppressed) = (D::is_before(params, "t.created_at", cutoff), outbox::SUPPRESSED);
+    let is_old = D::is_before(params, "t.created_at", cutoff);
+    let suppressed = outbox::SUPPRESSED;
     format!(
         "({is_delivered} OR {is_live} AND t.state = '{suppressed}' AND {is_old}) \
          AND (SELECT 1 FROM {} s WHERE s.id = t.change_set_id AND {}) IS NULL",
@@ -139,7 +141,8 @@ fn is_set_expired<D: Dialect>(
 /// The rows, and what the bookkeeping has on them.
 fn deletions<D: Dialect>(system_tables: &SystemTables, store: Prunable, table: &Table, ids: &[i64]) -> Vec<Query<D>> {
     let delete = |from: String, column: &str, rest: &dyn Fn(&mut Vec<D::Param>) -> String| {
-        let (mut params, is_key) = (Vec::new(), matches!(column, "id" | "event_id"));
+        let mut params = Vec::new();
+        let is_key = matches!(column, "id" | "event_id");
         let delete =
             D::delete("c", &format!("{from} AS c{}", if is_key { D::index_hint_for(None) } else { String::new() }));
         let text = format!("{delete} WHERE {}{}", D::among(&mut params, column, ids), rest(&mut params));

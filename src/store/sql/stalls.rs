@@ -34,7 +34,8 @@ impl<D: Driver> SqlStallStore<D> {
 #[async_trait]
 impl<D: Driver> StallStore for SqlStallStore<D> {
     async fn publish(&self, instance: i64, stalls: &[Stall], lifetime: Duration) -> Result<()> {
-        let (table, now) = (&self.table, D::NOW_MILLIS);
+        let table = &self.table;
+        let now = D::NOW_MILLIS;
         let mut params = Vec::new();
         let own = D::integer(&mut params, instance);
         let text = format!("DELETE FROM {table} WHERE instance_id = {own} OR expires_ms <= {now}");

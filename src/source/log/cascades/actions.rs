@@ -85,7 +85,8 @@ impl Actions<'_> {
     }
 
     async fn apply(&mut self, action: &Action<'_>) -> Result<()> {
-        let (graph, table) = (self.graph, &action.key.child);
+        let graph = self.graph;
+        let table = &action.key.child;
         let child = &graph.nodes[table];
         let Some(parent) = parent_hash(action.key, child, &action.referenced) else { return Ok(()) };
         if !action.key.is_indexed() || self.path.len() > MAX_DEPTH {
@@ -100,7 +101,8 @@ impl Actions<'_> {
                 return Ok(());
             };
             let stored = self.session.capture.log_store.indexed_children(index, parent, limit).await?;
-            let (is_last, flushes) = (stored.len() < limit, self.flushes);
+            let is_last = stored.len() < limit;
+            let flushes = self.flushes;
             let mut page = BTreeMap::from_iter(stored);
             page.extend(
                 self.session.index_writes.lock().children(index, parent).into_iter().map(|id| (id, String::new())),
@@ -180,12 +182,14 @@ impl Actions<'_> {
 
     /// Has the table's index follow a change of one row.
     pub fn write(&mut self, node: &Node, old: Option<&IndexedRow>, new: Option<&IndexedRow>) {
-        let (name, at) = (index_name(&node.table), self.origin.logged.position);
+        let name = index_name(&node.table);
+        let at = self.origin.logged.position;
         let Some(index) = self.position.index_id(&name).filter(|_| old != new) else { return };
         if !self.position.admits(&name, at) {
             return;
         }
-        let (old_id, new_id) = (old.and_then(|old| old.id(node)), new.and_then(|new| new.id(node)));
+        let old_id = old.and_then(|old| old.id(node));
+        let new_id = new.and_then(|new| new.id(node));
         if old.is_some() && old_id.is_none() || new.is_some_and(|new| !new.is_identifiable(node)) {
             return self.position.refresh_index(&node.table);
         }
@@ -233,8 +237,10 @@ impl Actions<'_> {
         });
         let mut origin = self.origin.clone();
         origin.logged.cascaded = Some(Cascaded { row: stable_hash([&node.table, id]), number: old.updates });
-        let (old, new) = (old.image(node, table), new.map(|new| new.image(node, table)));
-        let (op, images) = (if new.is_some() { Op::Update } else { Op::Delete }, (Some(&old), new.as_ref()));
+        let old = old.image(node, table);
+        let new = new.map(|new| new.image(node, table));
+        let op = if new.is_some() { Op::Update } else { Op::Delete };
+        let images = (Some(&old), new.as_ref());
         match table_decoder.as_ref().and_then(TableDecoder::rows) {
             Some(rows) if rows.change(op, images, &origin, self.events).is_ok() => {
                 self.position.update_overlay(&node.table, |overlay| rows.record(op, images, &origin, overlay));

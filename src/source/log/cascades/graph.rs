@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::event::{Op, stable_hash};
 use crate::model::catalog::KeyAction;
-use crate::model::{Model, Table};
+use crate::model::{ForeignKey, Model, Table};
 use crate::rules::PayloadMode;
 use crate::source::CaptureSettings;
 use crate::source::log::protocol::CollationWeights;
@@ -123,7 +123,8 @@ impl CascadeGraph {
 
     /// The table, and each that a change of it can reach.
     pub fn descendants<'a>(&'a self, table: &'a str) -> BTreeSet<&'a str> {
-        let (mut found, mut open) = (BTreeSet::new(), vec![table]);
+        let mut found = BTreeSet::new();
+        let mut open = vec![table];
         while let Some(table) = open.pop() {
             if found.insert(table) {
                 open.extend(self.nodes.get(table).into_iter().flat_map(|node| &node.children).map(|key| &*key.child));

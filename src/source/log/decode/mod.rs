@@ -262,7 +262,8 @@ impl ChangeDecoder {
     /// Sends the rows that waited for the end of their transaction. Each change's new place is made from its first, so
     /// that its id is the same whichever other tables are stopped.
     fn commit(&mut self, position: &mut StreamPosition) {
-        let (arrivals, end) = (self.deferred_keys.commit(), self.origin.logged.position.place);
+        let arrivals = self.deferred_keys.commit();
+        let end = self.origin.logged.position.place;
         let mut changes = Vec::from_iter(arrivals.iter().flat_map(Arrival::changes));
         changes.sort_by_key(|change| change.written.place);
         for change in changes {
@@ -301,7 +302,9 @@ impl ChangeDecoder {
         position: &mut StreamPosition,
         settings: &CaptureSettings,
     ) -> Option<TableDecoder> {
-        let (model, name, at) = (&settings.model, relation.table.full_name(), self.origin.logged.position.lsn);
+        let model = &settings.model;
+        let name = relation.table.full_name();
+        let at = self.origin.logged.position.lsn;
         let by_object = model.table_of_object(relation.table.object_id);
         if let Some(known) = by_object.filter(|known| known.aggregate != name && !model.logs(&name)) {
             self.has_doubts = true;
@@ -316,8 +319,8 @@ impl ChangeDecoder {
                 return None;
             }
         }
-        let (record, unknown) =
-            (position.checkpoint.record(&relation.table.full_name()), &mut RenameHistory::default());
+        let record = position.checkpoint.record(&relation.table.full_name());
+        let unknown = &mut RenameHistory::default();
         let rename_history = record.map_or(unknown, |record| &mut record.rename_history);
         rename_history.note_logged(&relation.table, at);
         TableDecoder::new(settings, relation, rename_history)
@@ -348,7 +351,8 @@ impl ChangeDecoder {
         position: &mut StreamPosition,
         write: impl FnOnce(&TableDecoder, &Origin, &mut Vec<Event>) -> Result<(), String>,
     ) -> bool {
-        let (at, earlier) = (self.origin.logged.position, self.events.len());
+        let at = self.origin.logged.position;
+        let earlier = self.events.len();
         let table_decoder =
             self.table_decoders.get(&relation).filter(|table_decoder| position.admits(&table_decoder.aggregate, at));
         let outcome = table_decoder.map(|table_decoder| write(table_decoder, &self.origin, &mut self.events));

@@ -52,7 +52,8 @@ impl RowEvents {
         rule: &EventRule,
         relation: &Relation,
     ) -> Result<Self, String> {
-        let (key, in_old_rows) = (rule.key.clone(), &relation.in_old_rows);
+        let key = rule.key.clone();
+        let in_old_rows = &relation.in_old_rows;
         if key.is_empty() || key.iter().any(|&column| table.hidden_columns[column]) {
             return Err("it has no key that its events can show: give it one, or name its columns in `event-key`; then send SIGHUP".into());
         }
@@ -66,7 +67,8 @@ impl RowEvents {
             column,
             is_key: true,
         }));
-        let (config, [insert, update, delete]) = (&settings.config, Op::ALL.map(Op::as_str));
+        let config = &settings.config;
+        let [insert, update, delete] = Op::ALL.map(Op::as_str);
         let ops = [insert, update, delete, READ, TRUNCATE];
         let keys = |field: &Field| table.guards.encrypted.get(&field.column).map(|encrypted| encrypted.keys.clone());
         Ok(Self {
@@ -163,7 +165,8 @@ impl RowEvents {
         origin: &Origin,
         out: &mut Vec<Event>,
     ) -> Result<(), String> {
-        let (before, after) = (old.map(|old| Row(old, None)), new.map(|new| Row(new, old)));
+        let before = old.map(|old| Row(old, None));
+        let after = new.map(|new| Row(new, old));
         if op != Op::Insert && !self.has_old_key && self.ops != [Op::Insert] {
             return Err("its replica identity did not cover its key, so the log does not say which row changed: \
                  mend that, then take the table out of the rules and put it back, each time with SIGHUP"
@@ -266,7 +269,8 @@ impl RowEvents {
         let cells =
             || self.fields.iter().filter(|it| is_wanted(&it.0)).filter_map(|it| Some((it, row.json(it.0.column)?)));
         let size = cells().map(|((field, _), json)| field.name.len() + json.len() + 4).sum::<usize>();
-        let (mut text, mut json_nulls) = (String::with_capacity(size + 1), Vec::new());
+        let mut text = String::with_capacity(size + 1);
+        let mut json_nulls = Vec::new();
         let mut object = ObjectWriter::open(&mut text);
         for ((field, keys), json) in cells() {
             match keys

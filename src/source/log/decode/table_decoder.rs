@@ -34,7 +34,8 @@ pub struct Origin {
 impl TableDecoder {
     /// `None` if the rules do not capture the table.
     pub fn new(settings: &CaptureSettings, relation: &Relation, rename_history: &mut RenameHistory) -> Option<Self> {
-        let (model, aggregate) = (&settings.model, relation.table.full_name());
+        let model = &settings.model;
+        let aggregate = relation.table.full_name();
         let known = model.table_named(&aggregate);
         if known.is_some_and(|table| table.logged().is_none()) {
             return None;

@@ -57,7 +57,8 @@ fn counted<'a>(value: &mut Bytes<'a>) -> Option<&'a [u8]> {
 fn write_container(whole: &[u8], is_object: bool, width: usize, room: BatchLimit, out: &mut String) -> Option<()> {
     let room = BatchLimit { depth: room.depth.checked_sub(1)?, ..room };
     let mut entries = Bytes(whole);
-    let (count, _size) = (entries.little(width)? as usize, entries.little(width)?);
+    let count = entries.little(width)? as usize;
+    let _size = entries.little(width)?;
     let mut keys = Bytes(entries.take(if is_object { count.checked_mul(width + 2)? } else { 0 })?);
     out.push(if is_object { '{' } else { '[' });
     for place in 0..count {
@@ -67,7 +68,8 @@ fn write_container(whole: &[u8], is_object: bool, width: usize, room: BatchLimit
             write_string(out, &String::from_utf8_lossy(name));
             out.push_str(": ");
         }
-        let (kind, mut field) = (entries.byte()?, Bytes(entries.take(width)?));
+        let kind = entries.byte()?;
+        let mut field = Bytes(entries.take(width)?);
         let is_inline = matches!(kind, 4..=6) || width == 4 && matches!(kind, 7 | 8);
         let value =
             if is_inline { field } else { Bytes(whole.get(field.little(width).filter(|it| *it > 0)? as usize..)?) };
@@ -80,7 +82,8 @@ fn write_container(whole: &[u8], is_object: bool, width: usize, room: BatchLimit
 fn write_double(number: f64, out: &mut String) -> Option<()> {
     let scientific = format!("{number:e}");
     let (digits, exponent) = scientific.split_once('e')?;
-    let (count, point) = (digits.bytes().filter(u8::is_ascii_digit).count() as i32, exponent.parse::<i32>().ok()? + 1);
+    let count = digits.bytes().filter(u8::is_ascii_digit).count() as i32;
+    let point = exponent.parse::<i32>().ok()? + 1;
     match point >= -14 && (point <= 15 || count > point) {
         true if count > point => _ = write!(out, "{number}"),
         true => _ = write!(out, "{number}.0"),
@@ -92,7 +95,8 @@ fn write_double(number: f64, out: &mut String) -> Option<()> {
 /// An SQL value of a type that JSON lacks.
 fn write_opaque(sql_type: u8, mut value: Bytes, out: &mut String) -> Option<()> {
     if sql_type == 246 {
-        let (digits, fraction) = (value.byte()?, value.byte()?);
+        let digits = value.byte()?;
+        let fraction = value.byte()?;
         return write_decimal(&mut value, digits.checked_sub(fraction)?.into(), fraction.into(), out);
     }
     if !matches!(sql_type, 7 | 10..=12) {
@@ -102,7 +106,8 @@ fn write_opaque(sql_type: u8, mut value: Bytes, out: &mut String) -> Option<()> 
         return Some(());
     }
     let signed = value.signed(8)?;
-    let (whole, micros) = (signed.unsigned_abs() >> 24, signed.unsigned_abs() & 0xff_ffff);
+    let whole = signed.unsigned_abs() >> 24;
+    let micros = signed.unsigned_abs() & 0xff_ffff;
     match sql_type {
         10 => write!(out, "\"{}\"", date(whole >> 17)),
         11 => write!(out, "\"{}{}.{micros:06}\"", if signed < 0 { "-" } else { "" }, clock(whole)),
@@ -125,11 +130,13 @@ mod tests {
 
     #[test]
     fn any_bytes_give_json_or_an_error() {
-        let (mut random, mut decoded) = (fastrand::Rng::with_seed(1), 0);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut decoded = 0;
         for _ in 0..200_000 {
             let length = random.usize(1..40);
             let mut byte = || [0, random.u8(..4), random.u8(..16), random.u8(..)][random.usize(..4)];
-            let (document, mut out) = (Vec::from_iter((0..length).map(|_| byte())), String::new());
+            let document = Vec::from_iter((0..length).map(|_| byte()));
+            let mut out = String::new();
             if write(&document, &mut out).is_some() {
                 assert!(json::is_valid(&out), "{out} from {document:?}");
                 decoded += 1;

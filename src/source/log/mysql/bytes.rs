@@ -50,7 +50,8 @@ impl<'a> Bytes<'a> {
     /// The rest, as MariaDB's `log_bin_compress` left it.
     pub fn inflated(mut self) -> Option<Vec<u8>> {
         use std::io::Read;
-        let (width, mut plain) = (self.byte()? & 7, Vec::new());
+        let width = self.byte()? & 7;
+        let mut plain = Vec::new();
         let length = self.big(width.into())?;
         flate2::read::ZlibDecoder::new(self.0).take(length).read_to_end(&mut plain).ok().map(|_| plain)
     }

@@ -110,14 +110,16 @@ impl Cell {
                 // The whole and the fraction are one number, whose zero is the middle of its range.
                 let width = digits.div_ceil(2);
                 let signed = row.big(3 + width)?.cast_signed() - (1 << (23 + 8 * width));
-                let (sign, span) = (if signed < 0 { "-" } else { "" }, signed.unsigned_abs());
+                let sign = if signed < 0 { "-" } else { "" };
+                let span = signed.unsigned_abs();
                 _ = write!(out, "\"{sign}{}", clock(span >> (8 * width)));
                 write_fraction((span & ((1 << (8 * width)) - 1)) * 100_u64.pow(3 - width as u32), out);
                 out.push('"');
             }
             Self::OldTime => {
                 let signed = row.signed(3)?;
-                let (sign, digits) = (if signed < 0 { "-" } else { "" }, signed.unsigned_abs());
+                let sign = if signed < 0 { "-" } else { "" };
+                let digits = signed.unsigned_abs();
                 _ = write!(out, "\"{sign}{:02}:{:02}:{:02}\"", digits / 10_000, digits / 100 % 100, digits % 100);
             }
             Self::Text { width, ref decoder } => write_string(out, &decoder.decode(row.counted(width)?)),
@@ -198,7 +200,8 @@ fn write_fraction(micros: u64, out: &mut String) {
 /// Nine digits take four bytes. The first bit is set for a positive number, and a negative one has all bits inverted.
 pub fn write_decimal(row: &mut Bytes, whole: usize, fraction: usize, out: &mut String) -> Option<()> {
     const WIDTHS: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
-    let (is_negative, mut is_first) = (row.0.first()? & 0x80 == 0, true);
+    let is_negative = row.0.first()? & 0x80 == 0;
+    let mut is_first = true;
     let mut group = |digits: usize| {
         let bits = 8 * WIDTHS[digits];
         let sign_bit = if std::mem::take(&mut is_first) { 1 << (bits - 1) } else { 0 };

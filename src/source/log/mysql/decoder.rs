@@ -49,7 +49,8 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new(database: Arc<Mysql>, dump: &Dump) -> Self {
-        let (flavour, charsets) = (dump.flavour, dump.charsets.clone());
+        let flavour = dump.flavour;
+        let charsets = dump.charsets.clone();
         Self { database, flavour, charsets, declared: Vec::new(), relations: HashMap::new(), mapped: HashMap::new() }
     }
 
@@ -76,7 +77,8 @@ impl Decoder {
                     Err(why) => out.push(unreadable(name, why)),
                     Ok(_) if kind == kind::PARTIAL_UPDATE => out.push(unreadable(name, AS_PATCH)),
                     Ok(cells) => {
-                        let (earlier, checks_foreign_keys) = (out.len(), rows::checks_foreign_keys(&data));
+                        let earlier = out.len();
+                        let checks_foreign_keys = rows::checks_foreign_keys(&data);
                         let each =
                             |op, old, new| out.push(Item::Change { relation, op, old, new, checks_foreign_keys });
                         if rows::read(kind, Bytes(&data), cells, each).is_none() {

@@ -141,7 +141,8 @@ fn failure(error: mysql_async::Error) -> Error {
 
 impl Transaction {
     pub fn coordinates(&self) -> Coordinates {
-        let (file, gtid) = (self.file.clone(), self.gtid.map(|gtid| gtid.to_string()));
+        let file = self.file.clone();
+        let gtid = self.gtid.map(|gtid| gtid.to_string());
         Coordinates { file, offset: self.offset, server_id: self.server_id, gtid }
     }
 
@@ -170,7 +171,8 @@ impl Dump {
 
     /// From the first transaction that is not among `gtids`, to the end. `files` are those of the server.
     pub async fn after(address: &Address, gtids: &str, files: &[&str]) -> Result<Self> {
-        let (connection, request) = (Connection::open(address).await?, request(Until::TheEnd));
+        let connection = Connection::open(address).await?;
+        let request = request(Until::TheEnd);
         let mut dump = match connection.flavour {
             Flavour::Mariadb => {
                 Self::start(connection, &format!("{SETTINGS}, @slave_connect_state = {}", quoted(gtids)), request)
@@ -190,9 +192,12 @@ impl Dump {
 
     async fn start(mut connection: Connection, settings: &str, request: BinlogStreamRequest<'_>) -> Result<Self> {
         connection.conn.query_drop(settings).await.map_err(failure)?;
-        let (flavour, charsets) = (connection.flavour, Charsets::read(&mut connection.conn).await.map_err(failure)?);
+        let flavour = connection.flavour;
+        let charsets = Charsets::read(&mut connection.conn).await.map_err(failure)?;
         let events = connection.conn.get_binlog_stream(request).await.map_err(failure)?;
-        let (file, lsn, offset) = (Arc::default(), Lsn(0), FIRST_OFFSET);
+        let file = Arc::default();
+        let lsn = Lsn(0);
+        let offset = FIRST_OFFSET;
         Ok(Self {
             flavour,
             charsets,
@@ -242,7 +247,8 @@ impl Dump {
     /// It may be cancelled.
     pub async fn next(&mut self) -> Result<Option<Step>> {
         let Some(event) = self.read().await? else { return Ok(None) };
-        let (kind, end) = (event.header().event_type_raw(), event.header().log_pos());
+        let kind = event.header().event_type_raw();
+        let end = event.header().log_pos();
         let mut step = Step { event, kind, statement: None, begins: false, ends: None };
         if kind == kind::ROTATE {
             return self.rotate(Bytes(step.event.data())).map(|()| Some(step));
@@ -279,7 +285,8 @@ impl Dump {
     }
 
     fn interpret(&mut self, step: &mut Step) -> Result<Option<Ending>> {
-        let (header, mut data) = (step.event.header(), Bytes(step.event.data()));
+        let header = step.event.header();
+        let mut data = Bytes(step.event.data());
         match step.kind {
             kind::FORMAT => self.origin = Some([header.server_id(), header.timestamp()]),
             kind::GTID_LIST => self.gtids = self.gtids.take().and_then(|mut all| all.add_list(data).map(|()| all)),
@@ -333,11 +340,16 @@ impl Dump {
     }
 
     fn begin(&mut self, event: &Event) -> Option<()> {
-        let (header, mut data, kind) = (event.header(), Bytes(event.data()), event.header().event_type_raw());
-        let (server_id, mut micros, mut gtid, mut is_open) =
-            (header.server_id(), i64::from(header.timestamp()) * 1_000_000, None, false);
+        let header = event.header();
+        let mut data = Bytes(event.data());
+        let kind = event.header().event_type_raw();
+        let server_id = header.server_id();
+        let mut micros = i64::from(header.timestamp()) * 1_000_000;
+        let mut gtid = None;
+        let mut is_open = false;
         if kind == kind::MARIADB_GTID {
-            let (number, domain) = (data.little(8)?, data.little(4)? as u32);
+            let number = data.little(8)?;
+            let domain = data.little(4)? as u32;
             (gtid, is_open) = (Some(Gtid::Mariadb { domain, server: server_id, number }), data.byte()? & 1 == 0);
         } else if let Ok(event) = event.read_event::<GtidEvent>() {
             micros = Some(event.original_commit_timestamp().cast_signed()).filter(|it| *it > 0).unwrap_or(micros);
@@ -349,7 +361,9 @@ impl Dump {
             self.offset = self.offset.max(header.log_pos().saturating_sub(header.event_size()));
             self.lsn = lsn(&self.file, self.offset, self.shift);
         }
-        let (lsn, file, offset) = (self.lsn, self.file.clone(), self.offset);
+        let lsn = self.lsn;
+        let file = self.file.clone();
+        let offset = self.offset;
         self.current = Some(Transaction { lsn, micros, file, offset, server_id, gtid, xid: 0, is_open, xa_name: None });
         Some(())
     }

@@ -32,7 +32,8 @@ impl EarlierPrepares {
             let files = Files::list(&mut self.database.autocommit().await?).await?;
             let earlier = files.names().rev().filter(|file| file_number(file) <= file_number(&self.start.file));
             let Some(file) = earlier.into_iter().nth(self.searched.len()) else { return Ok(None) };
-            let (mut commits, shift) = (stream.for_same_tables(), shift_of(&self.start));
+            let mut commits = stream.for_same_tables();
+            let shift = shift_of(&self.start);
             let end = self.start.lsn.min(lsn(file, u32::MAX, shift));
             let mut dump =
                 Dump::at(self.database.pool.manager(), &bare(file, FIRST_OFFSET, shift), Until::TheEnd).await?;

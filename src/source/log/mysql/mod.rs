@@ -64,8 +64,8 @@ impl Binlog {
 
     async fn follow(&self, dump: Dump, tables: Vec<String>, from: Lsn) -> Result<Box<dyn Changes>> {
         let folding = self.database.autocommit().await?.integers("SELECT @@lower_case_table_names".into()).await?;
-        let (commits, decoder) =
-            (Commits::new(tables.into_iter().collect(), folding != [0]), Decoder::new(self.database.clone(), &dump));
+        let commits = Commits::new(tables.into_iter().collect(), folding != [0]);
+        let decoder = Decoder::new(self.database.clone(), &dump);
         let earlier = EarlierPrepares::new(self.database.clone(), dump.binlog_position().ok_or_else(dump::corrupt)?);
         Ok(Box::new(Stream::start(dump, commits, earlier, decoder, from)))
     }

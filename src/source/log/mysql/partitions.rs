@@ -21,8 +21,9 @@ impl Binlog {
         if !queries.iter().any(is_due) {
             return Ok(queries.iter().map(|_| None).collect());
         }
-        let (low, mut session, mut found) =
-            (self.end(binlog_position).await?, self.database.autocommit().await?, Vec::new());
+        let low = self.end(binlog_position).await?;
+        let mut session = self.database.autocommit().await?;
+        let mut found = Vec::new();
         for query in queries {
             found.push(if is_due(query) { Some(leaves(&mut session, query.table).await?) } else { None });
         }
@@ -45,7 +46,8 @@ async fn leaves(session: &mut Session, table: &Table) -> Result<Vec<Partition>> 
         quoted(&table.schema),
         quoted(&table.name),
     );
-    let (mut leaves, mut previous) = (Vec::new(), Some(vec![Constant::Lowest]));
+    let mut leaves = Vec::new();
+    let mut previous = Some(vec![Constant::Lowest]);
     for row in session.rows(query, Reading::TEXTS).await? {
         let [name, method, expression, description] =
             [0, 1, 2, 3].map(|at| row[at].as_text().unwrap_or_default().into_owned());

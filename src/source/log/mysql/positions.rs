@@ -85,7 +85,8 @@ impl Binlog {
         };
         drop(session);
         let start = BinlogPosition { gtids, ..bare(file, FIRST_OFFSET, shift) };
-        let (mut dump, target) = (Dump::at(self.address(), &start, Until::TheEnd).await?, lsn(file, offset, shift));
+        let mut dump = Dump::at(self.address(), &start, Until::TheEnd).await?;
+        let target = lsn(file, offset, shift);
         // The GTIDs before the file are in its second event.
         let mut is_over = dump.next().await?.is_none();
         let is_in_heading = target <= dump.lsn();
@@ -168,7 +169,8 @@ impl BinlogPositions for Binlog {
         reached: Lsn,
     ) -> Result<Result<BinlogPosition, &'static str>> {
         let mut session = self.database.autocommit().await?;
-        let (files, shift) = (Files::list(&mut session).await?, shift_of(binlog_position));
+        let files = Files::list(&mut session).await?;
+        let shift = shift_of(binlog_position);
         let is_same_server = variable(&mut session, "server_id").await? == binlog_position.origin[0].to_string();
         let executed = executed(&mut session).await?;
         drop(session);

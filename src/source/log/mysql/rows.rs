@@ -28,7 +28,8 @@ pub fn read(
     }
     let width = event.packed().filter(|count| *count == cells.len())?.div_ceil(8);
     let mut columns = |is_there: bool| if is_there { event.take(width).map(Some) } else { Some(None) };
-    let (in_old, in_new) = (columns(op != Op::Insert)?, columns(op != Op::Delete)?);
+    let in_old = columns(op != Op::Insert)?;
+    let in_new = columns(op != Op::Delete)?;
     let inflated = if first >= 166 { Some(event.inflated()?) } else { None };
     let mut rows = Bytes(inflated.as_deref().unwrap_or(event.0));
     while !rows.0.is_empty() {
@@ -43,8 +44,10 @@ pub fn read(
 /// `columns` are those that it has, which are all unless the writer's session had another `binlog_row_image`.
 fn image(row: &mut Bytes, columns: &[u8], cells: &[(Cell, bool)]) -> Option<Image> {
     let count = (0..cells.len()).filter(|at| has_bit(columns, *at)).count();
-    let (nulls, mut places) = (row.take(count.div_ceil(8))?, 0..);
-    let (mut image, mut is_sound) = (Image::with_capacity(cells.len()), true);
+    let nulls = row.take(count.div_ceil(8))?;
+    let mut places = 0..;
+    let mut image = Image::with_capacity(cells.len());
+    let mut is_sound = true;
     for (at, (cell, is_shown)) in cells.iter().enumerate() {
         let is_there = has_bit(columns, at);
         let has_value = is_there && !has_bit(nulls, places.next()?);
@@ -75,12 +78,14 @@ mod tests {
 
     #[test]
     fn any_bytes_give_json_or_an_error() {
-        let (mut random, mut decoded) = (fastrand::Rng::with_seed(1), 0);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut decoded = 0;
         for _ in 0..200_000 {
             let mut byte = || if random.bool() { random.u8(..8) } else { random.u8(..) };
-            let (code, length) = (byte() % 20 + if byte() < 4 { 236 } else { 0 }, usize::from(byte() % 24));
-            let (mut declared, noise) =
-                (table_map(code, [byte(), byte()]), Vec::from_iter((0..length).map(|_| byte())));
+            let code = byte() % 20 + if byte() < 4 { 236 } else { 0 };
+            let length = usize::from(byte() % 24);
+            let mut declared = table_map(code, [byte(), byte()]);
+            let noise = Vec::from_iter((0..length).map(|_| byte()));
             if byte() == 0 {
                 declared.splice(usize::from(byte()) % declared.len().., noise.clone());
             }

@@ -130,7 +130,8 @@ impl ScanPlan {
         (after.order == self.key_id && after.values.len() == self.key.len()).then_some(())?;
         let mut condition = None;
         for (part, value) in self.key.iter().zip(&after.values).rev() {
-            let (expression, value) = (&part.expression, part.literal(value)?);
+            let expression = &part.expression;
+            let value = part.literal(value)?;
             let ties = condition.map_or(String::new(), |rest| format!(" OR {expression} = {value} AND ({rest})"));
             condition = Some(format!("{expression} > {value}{ties}"));
         }

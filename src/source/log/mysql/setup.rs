@@ -43,16 +43,15 @@ pub async fn omits_cascades(session: &mut Session) -> Result<bool> {
 pub async fn inspect(session: &mut Session, tables: &[&Table]) -> Result<Inspection> {
     let variables =
         HashMap::from_iter(texts(session, VARIABLES).await?.into_iter().map(|row| (row[0].clone(), row[1].clone())));
-    let (grants, user) = (
-        texts(session, "SHOW GRANTS").await?.concat(),
-        texts(session, "SELECT current_user()").await?.concat().concat(),
-    );
+    let grants = texts(session, "SHOW GRANTS").await?.concat();
+    let user = texts(session, "SELECT current_user()").await?.concat().concat();
     let user = user.rsplit_once('@').map_or(user.clone(), |(name, host)| format!("{}@{}", quoted(name), quoted(host)));
     let mut findings = settings(&variables, session.flavour);
     findings.extend(privileges(&grants, &user, session.flavour));
     let filters = if findings.is_empty() { positions::filters(session).await? } else { Default::default() };
 
-    let (mut logs, mut oddities) = (Vec::new(), HashMap::new());
+    let mut logs = Vec::new();
+    let mut oddities = HashMap::new();
     for table in tables {
         if session.flavour == Flavour::Mariadb && !oddities.contains_key(&table.schema) {
             let [versioned, columns] = [VERSIONED, ODD_COLUMNS].map(|query| query.to_owned() + &quoted(&table.schema));
@@ -117,7 +116,8 @@ fn obstacle(
     [logged, ignored]: &[String; 2],
     user: &str,
 ) -> Option<Finding> {
-    let (name, spelled) = (table.full_name(), for_people(&table.schema, &table.name));
+    let name = table.full_name();
+    let spelled = for_people(&table.schema, &table.name);
     let lists = |schemas: &str| schemas.split(',').any(|schema| schema == table.schema);
     Some(match oddity.map(|row| row.get(1)) {
         _ if table.is_view => {

@@ -125,7 +125,8 @@ impl Reader {
         let Some(table) = catalog::table(&mut session, &self.scan.schema, &self.scan.name).await? else {
             return Ok(Some(Opened::Unreadable));
         };
-        let (plan, estimated_rows) = (ScanPlan::new(&table, &self.scan), self.estimate(&mut session).await?);
+        let plan = ScanPlan::new(&table, &self.scan);
+        let estimated_rows = self.estimate(&mut session).await?;
         drop(session);
         if let Err(error) = self.connection.conn.query_iter(plan.select(self.scan.after.as_ref(), rows)).await {
             return refusal(error);
@@ -158,7 +159,8 @@ async fn await_commits(session: &mut Session) -> Result<()> {
         let state = thread[STATE].as_text().unwrap_or_default().to_lowercase();
         ["handler commit", "semi-sync ack"].iter().any(|words| state.contains(words))
     };
-    let (started, mut awaited) = (Instant::now(), None::<HashSet<_>>);
+    let started = Instant::now();
+    let mut awaited = None::<HashSet<_>>;
     while started.elapsed() < COMMIT_TIME {
         let threads = session.rows("SHOW PROCESSLIST".into(), Reading::TEXTS).await?;
         let committing = HashSet::from_iter(threads.iter().filter(is_committing).map(|thread| thread[0].clone()));
@@ -243,7 +245,8 @@ impl Drop for Reader {
     /// The driver would read the rest of the table before it closes the connection.
     fn drop(&mut self) {
         if let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| self.is_reading) {
-            let (database, kill) = (self.database.clone(), format!("KILL {}", self.connection.conn.id()));
+            let database = self.database.clone();
+            let kill = format!("KILL {}", self.connection.conn.id());
             runtime.spawn(async move { database.autocommit().await?.rows(kill, Reading::TEXTS).await });
         }
     }

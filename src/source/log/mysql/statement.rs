@@ -79,7 +79,8 @@ fn tokens(mut text: &str, mode: u64) -> impl Iterator<Item = Token> {
             return Some(Token::Sign(first));
         }
         let is_string = first == '\'' || first == '"' && mode & ANSI_QUOTES == 0;
-        let (mut parts, mut is_escaped) = (Vec::new(), false);
+        let mut parts = Vec::new();
+        let mut is_escaped = false;
         let mut ends = |it: char| {
             let was_escaped = is_escaped;
             is_escaped = !was_escaped && it == '\\' && is_string && mode & NO_BACKSLASH_ESCAPES == 0;
@@ -126,9 +127,13 @@ impl Statement {
     /// `extra` is the length of the fields that some kinds of event have ahead of the rest.
     pub fn of_event(mut event: Bytes, extra: usize, is_compressed: bool, charsets: &Charsets) -> Option<Self> {
         event.take(8)?;
-        let (schema, _error, settings) = (event.byte()?, event.take(2)?, event.little(2)?);
+        let schema = event.byte()?;
+        let _error = event.take(2)?;
+        let settings = event.little(2)?;
         event.take(extra)?;
-        let (mut settings, mut mode, mut charset) = (Bytes(event.take(settings as usize)?), 0, None);
+        let mut settings = Bytes(event.take(settings as usize)?);
+        let mut mode = 0;
+        let mut charset = None;
         // These few come first, and the length of another is not known.
         while let Some(code @ (0 | 1 | 3 | 4 | 6)) = settings.byte() {
             match code {
@@ -138,7 +143,8 @@ impl Statement {
                 _ => _ = settings.take(4)?,
             }
         }
-        let (schema, _) = (String::from_utf8_lossy(event.take(schema.into())?), event.byte()?);
+        let schema = String::from_utf8_lossy(event.take(schema.into())?);
+        let _ = event.byte()?;
         let inflated = if is_compressed { Some(event.inflated()?) } else { None };
         let (text, _) =
             charset.unwrap_or(encoding_rs::UTF_8).decode_without_bom_handling(inflated.as_deref().unwrap_or(event.0));
@@ -188,7 +194,8 @@ impl Statement {
                 vec![(Effect::Truncated, table(&all[usize::from(first.is("TABLE"))..], schema)?)]
             }
             [_, replace, what, name @ ..] if verb.is("CREATE") && replace.is("REPLACE") && what.is("TABLE") => {
-                let (table, altered) = (table(name, schema)?, Effect::ForeignKeysAltered { adds_action: false });
+                let table = table(name, schema)?;
+                let altered = Effect::ForeignKeysAltered { adds_action: false };
                 vec![(altered, table.clone()), (Effect::Truncated, table)]
             }
             [what, ..] if verb.is("RENAME") && what.is("TABLE TABLES") => replacing(after(&all, "TO"), schema),
@@ -245,7 +252,8 @@ fn alterations(tokens: &[Token], schema: &str, is_strict: bool) -> Vec<(Effect, 
     let changed =
         after(tokens, "CHANGE").map(|it| &it[usize::from(it[0].is("COLUMN"))..]).map(|it| [it.first(), it.get(1)]);
     let effect = |[former, name]: [Option<&Token>; 2]| {
-        let (former, name) = (former?.name()?, name?.name()?);
+        let former = former?.name()?;
+        let name = name?.name()?;
         (former != name).then_some((Effect::Renamed(former.into(), name.into()), table(tokens, schema)?))
     };
     effects.extend(renamed.chain(changed).filter_map(effect));
@@ -273,7 +281,9 @@ fn altered_columns(tokens: &[Token], is_strict: bool) -> impl Iterator<Item = St
 
 /// Splits at the commas that are outside of brackets, up to a bracket that closes the list. No item is empty.
 fn list_items(tokens: &[Token]) -> Vec<&[Token]> {
-    let (mut items, mut start, mut depth) = (Vec::new(), 0, 0);
+    let mut items = Vec::new();
+    let mut start = 0;
+    let mut depth = 0;
     for (at, token) in tokens.iter().chain([&Token::Sign(')')]).enumerate() {
         if depth == 0 && matches!(token, Token::Sign(',' | ')')) {
             items.extend((start < at).then(|| &tokens[start..at]));
@@ -298,7 +308,8 @@ fn repartitioning(tokens: &[Token]) -> Option<Effect> {
         return Some(Effect::Repartitioned(PartitionStatement::Redefine));
     }
     let at = (1..tokens.len().saturating_sub(1)).find(|&at| tokens[at].is("PARTITION"))?;
-    let (verb, rest) = (&tokens[at - 1], &tokens[at + 1..]);
+    let verb = &tokens[at - 1];
+    let rest = &tokens[at + 1..];
     let listed = (0..rest.len()).step_by(2).take_while(|&at| at == 0 || rest[at - 1] == Token::Sign(','));
     let names = Vec::from_iter(listed.filter_map(|at| rest[at].name().map(str::to_owned)));
     Some(Effect::Repartitioned(if rest[0].is("BY") || verb.is("COALESCE") {

@@ -32,7 +32,8 @@ pub struct Stream {
 impl Stream {
     /// It passes over what commits before `from`.
     pub fn start(dump: Dump, commits: Commits, earlier: EarlierPrepares, decoder: Decoder, from: Lsn) -> Self {
-        let ((sender, batches), mut task) = (mpsc::channel(2), JoinSet::new());
+        let (sender, batches) = mpsc::channel(2);
+        let mut task = JoinSet::new();
         let mut reader =
             Reader { dump, commits, earlier, decoder, from, sender, batch: Vec::new(), bytes: 0, reported: Lsn(0) };
         task.spawn(async move {
@@ -115,7 +116,8 @@ impl Reader {
     }
 
     async fn decode(&mut self, transaction: &Transaction, held: Held) -> Result<()> {
-        let (commit, coordinates) = (transaction.lsn, Some(Arc::new(transaction.coordinates())));
+        let commit = transaction.lsn;
+        let coordinates = Some(Arc::new(transaction.coordinates()));
         self.batch.push(Item::Other(Message::Begin {
             commit,
             txid: transaction.xid,

@@ -33,8 +33,12 @@ pub struct TableMap {
 
 /// The event's id for the table, its schema and its name, and what follows these.
 pub fn heading(mut event: Bytes<'_>) -> Option<(u64, [&[u8]; 2], Bytes<'_>)> {
-    let (id, _flags) = (event.little(6)?, event.take(2)?);
-    let (schema, _, name, _) = (event.counted(1)?, event.byte()?, event.counted(1)?, event.byte()?);
+    let id = event.little(6)?;
+    let _flags = event.take(2)?;
+    let schema = event.counted(1)?;
+    let _ = event.byte()?;
+    let name = event.counted(1)?;
+    let _ = event.byte()?;
     Some((id, [schema, name], event))
 }
 
@@ -135,7 +139,8 @@ impl TableMap {
             Self { table: Table { schema: text(schema), name: text(name), ..Table::default() }, cells: Vec::new() };
         let mut signs =
             metadata.part(SIGNEDNESS).0.iter().flat_map(|byte| (0..8).rev().map(move |bit| byte >> bit & 1 == 1));
-        let (mut of_texts, mut of_labels) = (metadata.collations(TEXT_CHARSETS), metadata.collations(LABEL_CHARSETS));
+        let mut of_texts = metadata.collations(TEXT_CHARSETS);
+        let mut of_labels = metadata.collations(LABEL_CHARSETS);
         for column in physical {
             let name = text(metadata.part(NAMES).packed_bytes().ok_or_else(corrupt)?);
             let collation = match column.0 {
@@ -172,7 +177,8 @@ impl TableMap {
 }
 
 fn columns(mut event: Bytes<'_>) -> Option<(Vec<Physical>, Metadata<'_>)> {
-    let (codes, mut metadata) = (event.packed_bytes()?, Bytes(event.packed_bytes()?));
+    let codes = event.packed_bytes()?;
+    let mut metadata = Bytes(event.packed_bytes()?);
     let _nullable = event.take(codes.len().div_ceil(8))?;
     Some((
         codes.iter().map(|code| Physical::read(*code, &mut metadata)).collect::<Option<_>>()?,
@@ -193,7 +199,8 @@ fn cell(
         Some(decoder) => (text.to_owned(), Cell::Text { width, decoder }),
         None => (bytes.to_owned(), Cell::Bytes { width, least, raw: Raw::Base64 }),
     };
-    let (first, second) = (usize::from(a), usize::from(b));
+    let first = usize::from(a);
+    let second = usize::from(b);
     let of_labels = &decoder.clone().unwrap_or(TextDecoder::Standard(encoding_rs::UTF_8));
     Some(match code {
         1 => integer("tinyint", 1),

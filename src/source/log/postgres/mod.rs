@@ -182,13 +182,15 @@ impl Log for PostgresLog {
         _: Option<&BinlogPosition>,
         Following { confirmed, .. }: Following,
     ) -> Result<Box<dyn Changes>> {
-        let (mut wire, names) = (self.connect().await?, (&*self.slot, &*self.publication));
+        let mut wire = self.connect().await?;
+        let names = (&*self.slot, &*self.publication);
         self.allow_failover(&mut wire).await?;
         Ok(Box::new(Stream::start(self.database.clone(), wire, names, from, confirmed).await?))
     }
 
     async fn preview(&self, Following { confirmed, .. }: Following) -> Result<Box<dyn Changes>> {
-        let (mut wire, slot) = (self.connect().await?, temporary_name());
+        let mut wire = self.connect().await?;
+        let slot = temporary_name();
         let from = create_slot(&mut wire, &slot, "TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT").await?;
         Ok(Box::new(Stream::start(self.database.clone(), wire, (&slot, &self.publication), from, confirmed).await?))
     }

@@ -107,8 +107,8 @@ impl PostgresLog {
 
             let known = query.known.and_then(|known| known.leaves.iter().find(|it| it.id == leaf.id));
             if let Some(oldest) = query.oldest_txid.filter(|_| leaf.file != known.map_or(leaf.id, |it| it.file)) {
-                let (table, rows) =
-                    (Postgres::table(&query.table.schema, &query.table.name), rows_of(&mut wire, leaf.id).await?);
+                let table = Postgres::table(&query.table.schema, &query.table.name);
+                let rows = rows_of(&mut wire, leaf.id).await?;
                 let kept =
                     format!("SELECT FROM {table} WHERE {rows} AND age(xmin) > age('{}'::xid) LIMIT 1", oldest as u32);
                 history.has_kept_rows = !wire.query(&kept).await?.is_empty();

@@ -155,10 +155,14 @@ impl<'a> Fields<'a> {
     }
 
     fn declaration(&mut self) -> Result<Declaration, Malformed> {
-        let (id, schema, name, identity, count) =
-            (self.u32()?, self.string()?, self.string()?, self.u8()?, self.u16()?);
+        let id = self.u32()?;
+        let schema = self.string()?;
+        let name = self.string()?;
+        let identity = self.u8()?;
+        let count = self.u16()?;
         let column = |_| {
-            let (is_in_identity, name) = (self.u8()? & 1 == 1, self.string()?);
+            let is_in_identity = self.u8()? & 1 == 1;
+            let name = self.string()?;
             Ok(DeclaredColumn { is_in_identity, name, type_id: self.u32()?, modifier: self.u32()?.cast_signed() })
         };
         Ok(Declaration { id, schema, name, identity, columns: (0..count).map(column).collect::<Result<_, _>>()? })
@@ -173,26 +177,31 @@ pub fn decode(body: &[u8]) -> Result<Decoded<'_>, Malformed> {
         (b'w', start) => start,
         _ => return Err(Malformed),
     };
-    let (_end_of_log, sent_at) = (fields.lsn()?, fields.moment()?);
+    let _end_of_log = fields.lsn()?;
+    let sent_at = fields.moment()?;
     let op = match fields.u8()? {
         b'I' => Op::Insert,
         b'U' => Op::Update,
         b'D' => Op::Delete,
         b'B' => {
-            let (commit, micros) = (fields.lsn()?, fields.moment()?);
+            let commit = fields.lsn()?;
+            let micros = fields.moment()?;
             return Ok(Decoded::Begin { commit, micros, txid: fields.u32()?, sent_at });
         }
         b'C' => return fields.bytes(9).and_then(|_| fields.lsn()).map(|end| Decoded::Commit { end }),
         b'R' => return fields.declaration().map(Decoded::Relation),
         b'T' => {
-            let (count, _options) = (fields.u32()?, fields.u8()?);
+            let count = fields.u32()?;
+            let _options = fields.u8()?;
             let relations = (0..count).map(|_| fields.u32()).collect::<Result<_, _>>()?;
             return Ok(Decoded::Truncate { written_at, relations });
         }
         b'Y' | b'O' => return Ok(Decoded::Other),
         _ => return Err(Malformed),
     };
-    let (relation, old, new) = (fields.u32()?, fields.tuple_tagged(b"KO")?, fields.tuple_tagged(b"N")?);
+    let relation = fields.u32()?;
+    let old = fields.tuple_tagged(b"KO")?;
+    let new = fields.tuple_tagged(b"N")?;
     match (op, old, new) {
         (Op::Insert, None, Some(_)) | (Op::Update, _, Some(_)) | (Op::Delete, Some(_), None) => {
             Ok(Decoded::Change { written_at, relation, op, old, new })
@@ -307,11 +316,14 @@ mod tests {
 
     #[test]
     fn any_bytes_give_a_message_with_readable_rows_or_a_refusal() {
-        let (mut random, samples, mut accepted) = (fastrand::Rng::with_seed(1), samples(), 0);
+        let mut random = fastrand::Rng::with_seed(1);
+        let samples = samples();
+        let mut accepted = 0;
         for _ in 0..200_000 {
             let mut bytes = random.choice(&samples).unwrap().clone();
             for _ in 0..random.u8(1..6) {
-                let (at, byte) = (random.usize(..bytes.len()), [0, 255, random.u8(..)][random.usize(..3)]);
+                let at = random.usize(..bytes.len());
+                let byte = [0, 255, random.u8(..)][random.usize(..3)];
                 match random.u8(..3) {
                     0 => bytes.insert(at, byte),
                     1 => _ = bytes.remove(at),

@@ -109,7 +109,8 @@ impl ScanPlan {
         let id = cell(&table, 0);
         let columns = wire.query(&filled(COLUMNS, &[id, publication, &scan.schema, &scan.name])).await?;
         let column = |row: &TextRow| {
-            let (type_id, modifier) = (cell(row, 1).parse().ok()?, cell(row, 2).parse().ok()?);
+            let type_id = cell(row, 1).parse().ok()?;
+            let modifier = cell(row, 2).parse().ok()?;
             Some(DeclaredColumn { is_in_identity: true, name: cell(row, 0).into(), type_id, modifier })
         };
         let declared = Declaration {

@@ -94,7 +94,8 @@ impl PostgresLog {
 
     pub(super) async fn inspection(&self, tables: &[&Table], full: &[&str]) -> Result<Inspection> {
         let Some(server) = self.rows(SERVER).await?.pop() else { return Ok(Inspection::default()) };
-        let (version, mut findings) = (server.get("version"), server_findings(&server));
+        let version = server.get("version");
+        let mut findings = server_findings(&server);
         if self.database.0.is_pooled.load(std::sync::atomic::Ordering::SeqCst) {
             let hint = "give `url` under [log] the address of the server itself";
             findings.push(Finding::warning("a pooler may not pass a replication connection on", hint));
@@ -104,11 +105,15 @@ impl PostgresLog {
         }
         let publication = self.publication().await?;
         let has_generated = publication.as_ref().map_or(version >= PUBLISHES_GENERATED, |row| row.get("has_generated"));
-        let (members, entries) = (self.about(tables, MEMBERS).await?, self.entries(tables).await?);
+        let members = self.about(tables, MEMBERS).await?;
+        let entries = self.entries(tables).await?;
         let identities = self.read_identities(tables).await?;
 
         let name = quote(&self.publication);
-        let (mut logs, mut added, mut needs_roots, mut is_own) = (Vec::new(), Vec::new(), false, true);
+        let mut logs = Vec::new();
+        let mut added = Vec::new();
+        let mut needs_roots = false;
+        let mut is_own = true;
         for (place, ((table, entry), identity)) in tables.iter().zip(entries).zip(identities).enumerate() {
             let identity = if full.contains(&&*table.full_name()) { ReplicaIdentity::default() } else { identity };
             let members = Vec::from_iter(members.iter().filter(|row| row.get::<_, i64>("place") == place as i64 + 1));
@@ -122,7 +127,8 @@ impl PostgresLog {
             }
             logs.push(log);
         }
-        let (mut statements, roots) = (Vec::new(), "publish_via_partition_root = true");
+        let mut statements = Vec::new();
+        let roots = "publish_via_partition_root = true";
         match &publication {
             None => {
                 let generated = if has_generated { ", publish_generated_columns = stored" } else { "" };

@@ -75,7 +75,8 @@ impl Stream {
         from: Lsn,
         confirmed: watch::Receiver<Lsn>,
     ) -> Result<Self> {
-        let (slot, names) = (quote(slot), quote(publication).replace('\'', "''"));
+        let slot = quote(slot);
+        let names = quote(publication).replace('\'', "''");
         wire.ask(&format!(
             "START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{names}')"
         ))
@@ -141,7 +142,8 @@ impl Changes for Stream {
 
     fn next(&mut self) -> Result<Option<Message<'_>>> {
         if let Some(relation) = self.described.take() {
-            let (columns, in_old_rows) = (relation.table.columns.clone(), relation.in_old_rows.clone());
+            let columns = relation.table.columns.clone();
+            let in_old_rows = relation.in_old_rows.clone();
             self.tables.insert(relation.id, Declared { columns, in_old_rows, lookup: None });
             self.partitions.note(&relation, self.just_declared.replace(relation.id));
             return Ok(Some(Message::Relation(Box::new(relation))));
@@ -169,7 +171,8 @@ impl Changes for Stream {
                     Message::Reached(end)
                 }
                 Decoded::Relation(declared) => {
-                    let (database, txid) = (self.database.clone(), self.txid);
+                    let database = self.database.clone();
+                    let txid = self.txid;
                     self.describing.spawn(async move {
                         describe::await_ddl(&database, txid).await?;
                         describe::relation(&database, &declared).await

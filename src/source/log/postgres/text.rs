@@ -18,7 +18,8 @@ pub fn read_row<'a>(
 ) -> Result<(), Malformed> {
     image.clear();
     for (position, cell) in cells.enumerate() {
-        let (cell, column) = (cell?, columns.get(position).ok_or(Malformed)?);
+        let cell = cell?;
+        let column = columns.get(position).ok_or(Malformed)?;
         if matches!(cell, Cell::Unchanged) || matches!(cell, Cell::Null) && !is_null_real(position) {
             image.push_missing();
         } else {
@@ -60,7 +61,8 @@ fn write(kind: &Kind, sql_type: &str, text: &str, out: &mut String) {
 
 fn write_array(element: &Kind, delimiter: char, text: &str, out: &mut String) {
     // Bounds other than the usual come first, and JSON has no place for them.
-    let (mut characters, mut item) = (text.chars().skip_while(|character| *character != '{').peekable(), String::new());
+    let mut characters = text.chars().skip_while(|character| *character != '{').peekable();
+    let mut item = String::new();
     while let Some(character) = characters.next() {
         item.clear();
         match character {

@@ -103,7 +103,8 @@ impl Lookup {
         if !is_wanted || !new.into_iter().flat_map(Fields::tuple).any(|cell| matches!(cell, Ok(Cell::Unchanged))) {
             return Vec::new();
         }
-        let (old, new) = (cells(old), cells(new));
+        let old = cells(old);
+        let new = cells(new);
         let is_missing = |at: &usize| matches!(new.get(*at), Some(Cell::Unchanged)) && bytes_at(&old, *at).is_none();
         self.wanted.columns.iter().copied().filter(is_missing).collect()
     }
@@ -332,8 +333,10 @@ impl Lookahead {
                     }
                 }
                 Decoded::Change { relation, op, old, new, .. } if relation == lookup.relation => {
-                    let (old, new) = (cells(old), cells(new));
-                    let (old_key, new_key) = (lookup.key(&old, &new), lookup.key(&new, &old));
+                    let old = cells(old);
+                    let new = cells(new);
+                    let old_key = lookup.key(&old, &new);
+                    let new_key = lookup.key(&new, &old);
                     let stays = op == Op::Update && old_key == new_key;
                     for &at in by_key.get(&old_key).into_iter().flatten().filter(|&&at| batch[at].number < number) {
                         evidence[at].untouched.retain(|&it| stays && matches!(new.get(it), Some(Cell::Unchanged)));
@@ -392,7 +395,9 @@ async fn read_rows(
         tokio::time::sleep(POLL_INTERVAL).await;
     };
     wire.ask(&join(batch.iter().map(|pending| lookup.select(&table, &pending.key)), "; ")).await?;
-    let (mut rows, mut row, mut bytes) = (Vec::new(), None, 0);
+    let mut rows = Vec::new();
+    let mut row = None;
+    let mut bytes = 0;
     loop {
         match wire.incoming.next().await? {
             (b'D', body) if bytes <= budget => {

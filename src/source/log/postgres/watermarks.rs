@@ -112,8 +112,10 @@ impl Watermarks {
     /// The high watermark follows every flushed commit, since a row may be absent by a delete that a failover will lose.
     /// The capture notices that loss only if the stream has shown the delete.
     pub async fn high(&mut self, database: &Postgres, is_end_of_resync: bool) -> Result<Lsn> {
-        let (newest, sample) = (self.newest.take(), Sample::take(database).await?);
-        let (flushed, running) = (sample.flushed.min(sample.inserted), sample.running.as_ref());
+        let newest = self.newest.take();
+        let sample = Sample::take(database).await?;
+        let flushed = sample.flushed.min(sample.inserted);
+        let running = sample.running.as_ref();
         let running = running.map_or(&[][..], |running| &running.ids);
         if is_end_of_resync || newest.is_some_and(|newest| !self.is_covered(newest, running)) {
             self.mark = Some(sample.into_mark(database).await?);

@@ -170,7 +170,8 @@ impl Wire {
         ];
         self.send(|out| frontend::startup_message(parameters.into_iter().filter(|it| !it.1.is_empty()), out)).await?;
         let password = || config.get_password().ok_or_else(|| Error::unavailable("the server asks for a password"));
-        let (mut scram, mut must_bind) = (None, config.get_channel_binding() == ChannelBinding::Require);
+        let mut scram = None;
+        let mut must_bind = config.get_channel_binding() == ChannelBinding::Require;
         let mut binding = binding.filter(|_| config.get_channel_binding() != ChannelBinding::Disable);
         loop {
             let (kind, body) = self.incoming.next().await?;

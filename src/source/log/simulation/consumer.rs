@@ -30,7 +30,8 @@ impl Consumer {
             return if earlier == content { Ok(()) } else { Err(format!("{earlier:?} and {content:?} share an id")) };
         }
         let table = TABLES.iter().position(|table| **table == *event.aggregate).unwrap();
-        let (epoch, version) = (event.logged.as_ref().unwrap().epoch, event.payload.parse().unwrap_or(0));
+        let epoch = event.logged.as_ref().unwrap().epoch;
+        let version = event.payload.parse().unwrap_or(0);
         let now = (epoch, version, event.sequence().to_string());
         if let Some(earlier) = self.latest.insert((table, event.subject.clone()), now.clone())
             && !self.broken_epochs.contains(&epoch)
@@ -38,7 +39,8 @@ impl Consumer {
         {
             return Err(format!("{content:?} went back from {earlier:?} to {now:?}"));
         }
-        let (rows, resync) = (&mut self.rows[table], &mut self.resyncs[table]);
+        let rows = &mut self.rows[table];
+        let resync = &mut self.resyncs[table];
         match (&*event.op, event.subject.as_ref().map(|key| key.parse().unwrap())) {
             (TRUNCATE, _) => rows.clear(),
             (RESYNC_BEGIN, _) => *resync = Some(BTreeSet::new()),

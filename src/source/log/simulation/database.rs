@@ -53,7 +53,9 @@ impl Database {
         let mut changes = Vec::new();
         for _ in 0..random.u8(1..5) {
             *clock += 1;
-            let (table, key, version) = (random.usize(..TABLES.len()), random.u8(..KEYS), *clock);
+            let table = random.usize(..TABLES.len());
+            let key = random.u8(..KEYS);
+            let version = *clock;
             let change = match random.u8(..50) {
                 0 => Change::Truncate,
                 1..12 => Change::Delete { key, version },

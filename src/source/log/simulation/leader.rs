@@ -152,8 +152,8 @@ impl Leader {
         if is_locked || task.has_ended || task.batches.len() > 2 {
             return;
         }
-        let (limit, rest) =
-            (random.usize(1..4), database.rows[task.table].range(task.after.map_or(0, |key| key + 1)..));
+        let limit = random.usize(1..4);
+        let rest = database.rows[task.table].range(task.after.map_or(0, |key| key + 1)..);
         let rows = Vec::from_iter(rest.take(limit));
         (task.after, task.has_ended) = (rows.last().map(|(key, _)| **key).or(task.after), rows.len() < limit);
         let has_end = task.has_ended && task.is_resync;

@@ -11,7 +11,9 @@ use world::{PlantedFault, World};
 
 /// Runs worlds until they have had so many faults together, and gives the number of worlds and of events.
 fn run(faults: u64, planted: Option<PlantedFault>) -> Result<(u64, u64), String> {
-    let (mut injected, mut events, mut seed) = (0, 0, 0);
+    let mut injected = 0;
+    let mut events = 0;
+    let mut seed = 0;
     while injected < faults {
         let mut world = World::new(seed, planted);
         world.run().map_err(|violation| format!("seed {seed}: {violation}"))?;

@@ -43,7 +43,8 @@ fn a_change_that_may_have_been_sent_before_a_crash_is_not_left_to_the_snapshot()
 
 #[test]
 fn a_first_snapshot_becomes_a_resync_if_consumers_are_ahead_of_the_checkpoint() {
-    let (mut stored, mut position) = (fresh().checkpoint, fresh());
+    let mut stored = fresh().checkpoint;
+    let mut position = fresh();
     position.advance(Lsn(10).into());
     stored.recall(position.checkpoint.sent.merged_with(&stored.sent));
     let checkpoint = StreamPosition::new(stored, Vec::new()).checkpoint;
@@ -52,7 +53,8 @@ fn a_first_snapshot_becomes_a_resync_if_consumers_are_ahead_of_the_checkpoint() 
 
 #[test]
 fn a_log_that_ends_where_the_last_commit_began_has_gone_back() {
-    let (mut position, mut database) = (fresh(), Database::default());
+    let mut position = fresh();
+    let mut database = Database::default();
     read_commit(&mut position, 12);
     let gaps = [12, 13].map(|end| {
         database.end = end;

@@ -142,7 +142,8 @@ impl World {
 
     fn inject_fault(&mut self) {
         self.faults += 1;
-        let (table, sink) = (TABLES[self.random.usize(..TABLES.len())], self.random.usize(..SINKS.len()));
+        let table = TABLES[self.random.usize(..TABLES.len())];
+        let sink = self.random.usize(..SINKS.len());
         match (self.random.u8(..16), &mut self.leader) {
             (0 | 1, _) => self.crash(),
             (2, Some(leader)) => {
@@ -198,7 +199,8 @@ impl World {
     fn reset(&mut self, kind: SnapshotKind) {
         self.crash();
         self.database.reveal_all(&mut self.random);
-        let (start, mut record) = (Lsn(self.database.end), TableRecord::default());
+        let start = Lsn(self.database.end);
+        let mut record = TableRecord::default();
         (self.database.confirmed, self.database.confirmed_on_disk) = (start, start);
         record.snapshots.request(kind, false);
         self.stored.checkpoint = Checkpoint {
@@ -224,7 +226,8 @@ impl World {
             self.start_leader();
             return Ok(());
         };
-        let (sink, has_room) = (self.random.usize(..SINKS.len()), !leader.buffer.is_full());
+        let sink = self.random.usize(..SINKS.len());
+        let has_room = !leader.buffer.is_full();
         if leader.position.needs_new_stream() {
             leader.stream = None;
         }
@@ -313,8 +316,8 @@ impl World {
     fn hand_out(&mut self, sink: usize) -> Result<(), String> {
         let Some(Leader { buffer, .. }) = &mut self.leader else { return Ok(()) };
         for _ in 0..self.random.u8(1..6) {
-            let (next, in_buffer) =
-                (buffer.progress(sink).next(), buffer.unread(sink).map(|mut it| it.next().cloned()));
+            let next = buffer.progress(sink).next();
+            let in_buffer = buffer.unread(sink).map(|mut it| it.next().cloned());
             let event = match in_buffer {
                 Some(event) => event,
                 None => Some(self.stored.journal.get(&next).ok_or(format!("the journal lacks {next}"))?.clone()),
@@ -328,7 +331,8 @@ impl World {
     /// Sends one of the events in hand, or parks its key.
     fn send(&mut self, sink: usize) -> Result<(), String> {
         let Some(Leader { buffer, .. }) = &mut self.leader else { return Ok(()) };
-        let (Sink { consumer, accepted, is_down }, parked) = (&mut self.sinks[sink], &mut self.stored.parked[sink]);
+        let Sink { consumer, accepted, is_down } = &mut self.sinks[sink];
+        let parked = &mut self.stored.parked[sink];
         let unsent = Vec::from_iter(buffer.progress(sink).in_hand().filter(|it| !accepted.contains(&it.id)).cloned());
         let Some(chosen) = self.random.choice(&unsent) else { return Ok(()) };
         let of_key = Vec::from_iter(unsent.iter().filter(|event| are_ordered(event, chosen)));
@@ -345,7 +349,8 @@ impl World {
     }
 
     fn send_parked(&mut self, sink: usize) -> Result<(), String> {
-        let (Sink { consumer, is_down, .. }, parked) = (&mut self.sinks[sink], &mut self.stored.parked[sink]);
+        let Sink { consumer, is_down, .. } = &mut self.sinks[sink];
+        let parked = &mut self.stored.parked[sink];
         for _ in 0..self.random.u8(..4) {
             let Some(chosen) = self.random.choice(parked.values()).filter(|_| !*is_down) else { break };
             let mut first = chosen;

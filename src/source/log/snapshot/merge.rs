@@ -106,7 +106,8 @@ impl StreamPosition {
     pub fn expect_chunk(&mut self, visibility: &Arc<Visibility>, high_watermark: Lsn) {
         let Some(snapshot) = &mut self.snapshot else { return };
         snapshot.overlay.set_visibility(visibility);
-        let (table, has_room) = (snapshot.table.clone(), !snapshot.overlay.is_full());
+        let table = snapshot.table.clone();
+        let has_room = !snapshot.overlay.is_full();
         if let TableState::Snapshotting(ChangeFlow::Deferred(unsent)) = *self.state(&table)
             && !self.is_relayed(&table)
             && (has_room || unsent.is_some_and(|unsent| unsent.lsn < high_watermark))

@@ -105,7 +105,8 @@ impl SnapshotCoordinator {
         let index = indexed(&table).map(|node| (node.clone(), settings.clone()));
         self.started_at.insert(table.clone(), Instant::now());
         self.postpone(position, None);
-        let ((sender, reports), mut tasks) = (mpsc::channel(QUEUED_BATCHES), JoinSet::new());
+        let (sender, reports) = mpsc::channel(QUEUED_BATCHES);
+        let mut tasks = JoinSet::new();
         let task = SnapshotTask {
             session: session.clone(),
             snapshot: position.start_snapshot(&table, OVERLAY_BYTES),
@@ -118,7 +119,8 @@ impl SnapshotCoordinator {
             reports: sender,
         };
         tasks.spawn(task.run());
-        let (progress, begin) = (Progress::new(&table), marker(&session.settings(), &table, RESYNC_BEGIN));
+        let progress = Progress::new(&table);
+        let begin = marker(&session.settings(), &table, RESYNC_BEGIN);
         self.running = Some(Running { table, reports, batch: None, waiting_since: None, progress, _task: tasks });
         position.begin_resync(begin, session.buffer.lock().end_id(), now_micros())
     }
@@ -175,7 +177,9 @@ impl SnapshotCoordinator {
         let has_room = session.buffer.lock().has_room_for_reads();
         let batch = running.batch.take_if(|batch| has_room && position.has_reached(batch))?;
         let earlier_rows = position.checkpoint.reading.as_ref().map_or(0, |status| status.rows);
-        let (rows, estimated_rows, is_last) = (batch.reads.len(), batch.estimated_rows, batch.is_last);
+        let rows = batch.reads.len();
+        let estimated_rows = batch.estimated_rows;
+        let is_last = batch.is_last;
         running.progress.advance(earlier_rows + rows as u64, estimated_rows, is_last);
         self.rows_sent += rows;
         self.setbacks.remove(&running.table);

@@ -17,13 +17,15 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(table: &str) -> Self {
-        let (table, style) = (without_controls(table), ProgressStyle::with_template(BAR));
+        let table = without_controls(table);
+        let style = ProgressStyle::with_template(BAR);
         let bar = ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
         Self { bar: bar.with_message(table.clone()).with_finish(ProgressFinish::AndClear), table, reported_at: None }
     }
 
     pub fn advance(&mut self, rows: u64, estimated_rows: u64, is_complete: bool) {
-        let (table, estimated_rows) = (&self.table, estimated_rows.max(rows));
+        let table = &self.table;
+        let estimated_rows = estimated_rows.max(rows);
         if self.reported_at.is_none() {
             tracing::info!(table, estimated_rows, "reading the snapshot of a table");
         }

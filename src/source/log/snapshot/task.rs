@@ -157,12 +157,16 @@ impl SnapshotTask {
             };
             let time = Some(temporal::utc_text(now_micros().into()).into());
             let mut origin = Origin { logged: Logged { is_snapshot: true, coordinates, ..Logged::default() }, time };
-            let (mut rows, mut bytes, mut has_ended) = (0, 0, false);
+            let mut rows = 0;
+            let mut bytes = 0;
+            let mut has_ended = false;
             while !has_ended {
                 // The whole chunk is taken before any of it waits for the sinks, so that its transaction is short.
-                let (mut batches, most_bytes) = (Vec::new(), bytes + 2 * CHUNK.bytes);
+                let mut batches = Vec::new();
+                let most_bytes = bytes + 2 * CHUNK.bytes;
                 while !has_ended && bytes < most_bytes {
-                    let (mut reads, end_of_batch) = (Vec::with_capacity(BATCH.events.min(limit)), bytes + BATCH.bytes);
+                    let mut reads = Vec::with_capacity(BATCH.events.min(limit));
+                    let end_of_batch = bytes + BATCH.bytes;
                     while reads.len() < BATCH.events && bytes < end_of_batch {
                         let Some(row) = reader.row().await? else {
                             has_ended = true;

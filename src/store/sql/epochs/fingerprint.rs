@@ -58,7 +58,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
         let Some((sql, fingerprint)) = self.series.sql().zip(self.series.fingerprint.as_ref()) else {
             return Ok(None);
         };
-        let (mut params, columns) = (Vec::new(), fingerprint.columns());
+        let mut params = Vec::new();
+        let columns = fingerprint.columns();
         let outputs = join(columns.iter().map(|column| D::output(column, &stored(column))), ", ");
         let text = format!("SELECT {outputs} FROM {} WHERE {} = {}", sql.by_id, sql.id, D::integer(&mut params, id));
         let kinds = columns.iter().map(|column| column.kind.clone()).collect();
@@ -82,7 +83,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
     /// delivery has gone on.
     pub(super) async fn begins_with_finished_row(&self, session: &mut D::Session) -> Result<bool> {
         let Some(sql) = self.series.sql() else { return Ok(false) };
-        let (id, is_pending) = (&sql.id, D::flag(&sql.is_pending));
+        let id = &sql.id;
+        let is_pending = D::flag(&sql.is_pending);
         let query = format!("{is_pending} FROM {} WHERE {id} IS NOT NULL ORDER BY {id}", sql.by_id);
         let rows = session.query(Query::new(D::first(1, &query), Vec::new(), vec![Kind::Bool])).await?;
         Ok(rows.first().is_some_and(|row| row[0] != Value::Bool(true)))

@@ -253,7 +253,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
 
     /// `None` if the table has no epoch yet. It fails while the role may miss rows of the table.
     async fn observe(&self, session: &mut D::Session) -> Result<Option<Observation>> {
-        let (Probe { started, generated, row_security, .. }, series) = (self.probe(session), self.series);
+        let Probe { started, generated, row_security, .. } = self.probe(session);
+        let series = self.series;
         // Nothing has been sent since the ids started again, so only a pending row can be a new one.
         let is_pending = series.sql().filter(|_| series.fingerprint.is_some()).map_or("NULL".into(), |sql| {
             let TableSql { by_id, id, is_pending, .. } = sql;
@@ -268,7 +269,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
             epochs = series.epochs,
             is_own = series.is_own(),
         );
-        let (t, n) = (|| Kind::Text, || Kind::BigInt);
+        let t = || Kind::Text;
+        let n = || Kind::BigInt;
         let kinds = vec![t(), t(), t(), n(), n(), n(), n(), t(), t(), t(), t(), n(), n(), t(), t(), n(), t()];
         let Some(row) = session.query(Query::new(text, Vec::new(), kinds)).await?.pop() else { return Ok(None) };
         if let Some(fix) = row[16].as_text().filter(|_| series.sql().is_some()) {
@@ -323,7 +325,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
         let Some(id) = highest.map(|id| id.min(limit)).filter(|id| *id > seen.recorded) else {
             return Ok(Some(Recording { mark: None, seen }));
         };
-        let (fingerprint, mut params) = (self.read_fingerprint(session, id).await?, Vec::new());
+        let fingerprint = self.read_fingerprint(session, id).await?;
+        let mut params = Vec::new();
         let [epoch, recorded] = [epoch, id].map(|number| D::integer(&mut params, number));
         let fingerprint = fingerprint.map_or("NULL".into(), |text| D::text(&mut params, &text));
         let text = format!(
@@ -365,7 +368,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
 
     /// The number of the latest epoch, if that is current.
     async fn join_latest(&self) -> Result<Option<i64>> {
-        let (cell, mut session) = (&self.series.checkpoint, self.session(Access::SingleRead).await?);
+        let cell = &self.series.checkpoint;
+        let mut session = self.session(Access::SingleRead).await?;
         let seen = cell.get();
         let Some(now) = self.observe(&mut session).await?.filter(|now| self.series.is_current(now, seen)) else {
             return Ok(None);

@@ -69,7 +69,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
         let mut params = Vec::new();
         let [after, before] = bounds.map(|id| D::integer(&mut params, id));
         let condition = &format!("t.id > {after} AND t.id < {before} AND {}", self.is_new(&mut params, sql, boundary));
-        let (from, limit) = (&sql.by_id, MOST_LOCKS.to_string());
+        let from = &sql.by_id;
+        let limit = MOST_LOCKS.to_string();
         let clauses = Clauses { outputs: "t.id", from, condition, order: "t.id", limit: Some(&limit), offset: None };
         Query::of_integers(D::locking(&mut params, clauses, Lock::RowAndKey, sql.spare.as_deref()), params, 1)
     }
@@ -98,7 +99,8 @@ fn moving<D: Driver>(sql: &TableSql<D>, outbox: &Table, moves: &[[i64; 2]]) -> V
             let rows = format!("SELECT m.c1, {cells} FROM {source} JOIN {} ON t.id = m.c0", sql.by_id);
             D::insert_with_identity(&sql.outbox, &columns, &rows)
         }));
-        let (mut params, old) = (Vec::new(), Vec::from_iter(moves.iter().map(|[old, _]| *old)));
+        let mut params = Vec::new();
+        let old = Vec::from_iter(moves.iter().map(|[old, _]| *old));
         let text = format!("{} WHERE {}", D::delete("t", &sql.by_id), D::among(&mut params, "t.id", &old));
         queries.push(Query::command(text, params));
     }

@@ -54,7 +54,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
         let text = format!("SELECT {}, {}, {}", self.identity(&session), self.probe(&session).generated, D::NOW_MILLIS);
         let kinds = vec![Kind::Text, Kind::Text, Kind::Text, Kind::BigInt, Kind::BigInt];
         for row in session.query(Query::new(text, Vec::new(), kinds)).await? {
-            let (identity, max_id) = (Identity::of(&row), self.highest_id_below(&mut session, i64::MAX).await?);
+            let identity = Identity::of(&row);
+            let max_id = self.highest_id_below(&mut session, i64::MAX).await?;
             let recorded = max_id.min(row[3].as_int().unwrap_or(max_id));
             let first = NewEpoch {
                 number: 1,
@@ -89,7 +90,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
 
     /// Does nothing if another instance has been quicker.
     pub(super) async fn begin_next(&self) -> Result<()> {
-        let (series, origin) = (self.series, &self.database.driver().origin().await?);
+        let series = self.series;
+        let origin = &self.database.driver().origin().await?;
         let mut session = self.session(Access::Write).await?;
         session.query(self.locking_epochs()).await?;
         let seen = series.checkpoint.get();
@@ -97,7 +99,9 @@ impl<D: Driver> SqlEpochs<'_, D> {
             return session.commit().await;
         };
         self.refuse_partial_restore(&now, seen)?;
-        let (latest, server, origin) = (&now.latest, &now.identity.run(), &now.identity.on(origin));
+        let latest = &now.latest;
+        let server = &now.identity.run();
+        let origin = &now.identity.on(origin);
         let has_gone_back = series.has_gone_back(&now, seen);
         // A checkpoint that is behind the bookkeeping says nothing about what other machines have sent since.
         let seen = seen.filter(|seen| now.is_behind(seen) || seen.epoch == latest.number);
@@ -274,7 +278,9 @@ impl<D: Driver> SqlEpochs<'_, D> {
     /// The highest id that a generator which has started again can give out before it meets an old row. Its present
     /// value would leave out the rows that are written next.
     async fn last_restarted_id(&self, session: &mut D::Session) -> Result<i64> {
-        let (mut params, id, generated) = (Vec::new(), self.series.id(), self.probe(session).generated);
+        let mut params = Vec::new();
+        let id = self.series.id();
+        let generated = self.probe(session).generated;
         // MySQL reads the generator before the rows, so a new row could seem to be above it.
         let highest = D::integer(&mut params, self.highest_id_below(session, i64::MAX).await?);
         let table = self.series.quoted_table();
@@ -313,7 +319,8 @@ impl<D: Driver> SqlEpochs<'_, D> {
     }
 
     fn locking_epochs(&self) -> Query<D> {
-        let (mut params, from) = (Vec::new(), &format!("{} t", self.series.epochs));
+        let mut params = Vec::new();
+        let from = &format!("{} t", self.series.epochs);
         let clauses =
             Clauses { outputs: "1", from, condition: &self.series.is_own(), order: "epoch", ..Clauses::default() };
         Query::of_integers(D::locking(&mut params, clauses, Lock::Row, Some("diverged")), params, 1)

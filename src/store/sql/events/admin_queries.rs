@@ -37,8 +37,10 @@ impl<D: Driver> SqlOutbox<D> {
         let progress = |row: Row| {
             let [is_dead, is_held, is_suppressed, is_compensated, is_done] =
                 [3, 4, 5, 6, 7].map(|at| row[at] == Value::Bool(true));
-            let (dispatched_at, attempts) = (row[1].clone().into_text(), integer(&row[2]) as u32);
-            let (lagging_sinks, deliveries) = (Vec::new(), Vec::new());
+            let dispatched_at = row[1].clone().into_text();
+            let attempts = integer(&row[2]) as u32;
+            let lagging_sinks = Vec::new();
+            let deliveries = Vec::new();
             (
                 integer(&row[0]),
                 Progress {
@@ -109,9 +111,11 @@ impl<D: Driver> SqlOutbox<D> {
         events: &[(i64, OrderKey, Progress)],
         superseded: &Superseded,
     ) -> Vec<Query<D>> {
-        let (mut deliveries, mut keys) = (Vec::new(), BTreeSet::new());
+        let mut deliveries = Vec::new();
+        let mut keys = BTreeSet::new();
         // The replays that are sent whatever came later, and those that the dispatcher checks again.
-        let (mut whole, mut checked) = (Vec::new(), Vec::new());
+        let mut whole = Vec::new();
+        let mut checked = Vec::new();
         for (id, key, progress) in events {
             let known = progress.delivery(sink.id);
             // A dead event blocks the key under which it died, whatever the rules say now.
@@ -229,7 +233,8 @@ impl<D: Driver> AdminQueries for SqlOutbox<D> {
     }
 
     async fn ids(&self, unread: &Unread, limit: usize) -> Result<Vec<i64>> {
-        let (mut params, TableSql { id, by_id, .. }) = (Vec::new(), &self.sql);
+        let mut params = Vec::new();
+        let TableSql { id, by_id, .. } = &self.sql;
         let ranges = Vec::from_iter(unread.gaps.iter().cloned().chain([unread.from..=i64::MAX]));
         let condition = D::not_among(&mut params, id, unread.except.iter().copied());
         let text = self.sql.first_in_ranges(&mut params, [id, by_id, &condition], &ranges, limit);
@@ -237,7 +242,8 @@ impl<D: Driver> AdminQueries for SqlOutbox<D> {
     }
 
     async fn discard_orphans(&self, targets: &[i64], error: Option<&str>) -> Result<usize> {
-        let (mut session, mut count) = (self.exclusive().await?, 0);
+        let mut session = self.exclusive().await?;
+        let mut count = 0;
         for sink in self.registered(&mut session).await?.iter().filter(|sink| targets.contains(&sink.id)) {
             let orphans = session.query(self.sql.orphans(sink.id, error)).await?;
             let keys = Vec::from_iter(orphans.iter().map(|row| OrderKey(integer(&row[1]))));

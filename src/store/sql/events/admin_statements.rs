@@ -15,14 +15,16 @@ impl<D: Dialect> TableSql<D> {
     /// What to add to a WHERE over the rows `t`, and to one over the records `r`.
     fn of_tenant(&self, params: &mut Vec<D::Param>, tenant: Option<&str>) -> [String; 2] {
         let Some(tenant) = tenant else { return Default::default() };
-        let (Self { outbox, id, .. }, row) = (self, format!(" AND {}", self.is_of(params, tenant)));
+        let Self { outbox, id, .. } = self;
+        let row = format!(" AND {}", self.is_of(params, tenant));
         let record = format!(" AND (SELECT 1 FROM {outbox} t WHERE {id} = r.event_id{row}) IS NOT NULL");
         [row, record]
     }
 
     /// The number of events, the time of the oldest, how many are retrying and dead, and an error.
     pub fn backlog(&self, sink: i64, tenant: Option<&str>) -> Query<D> {
-        let (mut params, Self { id, outbox, pending, is_pending, deliveries, .. }) = (Vec::new(), self);
+        let mut params = Vec::new();
+        let Self { id, outbox, pending, is_pending, deliveries, .. } = self;
         let [of_row, of_record] = self.of_tenant(&mut params, tenant);
         let own = format!("FROM {deliveries} r WHERE sink_id = {sink}");
         let retrying = format!("{own} AND due_ms < {HELD} AND failures > 0{of_record}");
@@ -46,8 +48,10 @@ impl<D: Dialect> TableSql<D> {
     }
 
     pub fn held(&self, tenant: Option<&str>) -> Query<D> {
-        let (mut params, Self { pending, is_pending, .. }) = (Vec::new(), self);
-        let ([of_row, _], is_held) = (self.of_tenant(&mut params, tenant), self.has_state(columns::HELD));
+        let mut params = Vec::new();
+        let Self { pending, is_pending, .. } = self;
+        let [of_row, _] = self.of_tenant(&mut params, tenant);
+        let is_held = self.has_state(columns::HELD);
         Query::of_integers(
             format!("SELECT count(*) FROM {pending} WHERE {is_pending} AND {is_held}{of_row}"),
             params,
@@ -117,7 +121,8 @@ impl<D: Dialect> TableSql<D> {
             let dead = D::first(1, &format!("1 FROM {deliveries} d WHERE d.event_id = {id} AND d.state = 'dead'"));
             conditions.push(format!("{} IS NULL AND ({is_dead} OR ({dead}) IS NOT NULL)", self.dispatched_at));
         }
-        let (conditions, limit) = (conditions.join(" AND "), D::integer(&mut params, room.events as i64));
+        let conditions = conditions.join(" AND ");
+        let limit = D::integer(&mut params, room.events as i64);
         let text = D::first(limit, &format!("{row} FROM {outbox} t WHERE {conditions} ORDER BY {id} {order}"));
         Query { max_bytes: room.bytes, ..Query::new(text, params, kinds.clone()) }
     }

@@ -50,7 +50,8 @@ impl<D: Driver> SqlOutbox<D> {
     }
 
     fn entry_insertion(&self, writes: &[Arc<IndexWrite>]) -> Option<Query<D>> {
-        let (capture, mut rows) = (self.capture_id(), Vec::<Row>::new());
+        let capture = self.capture_id();
+        let mut rows = Vec::<Row>::new();
         for (key, entry) in writes.iter().filter_map(|write| Some((&write.key, write.entry.as_ref()?))) {
             for (at, &parent) in entry.parents.iter().enumerate() {
                 let values = Value::optional_text((at == 0).then_some(&*entry.row));
@@ -63,14 +64,16 @@ impl<D: Driver> SqlOutbox<D> {
                 ]);
             }
         }
-        let (integer, text) = (&integer_column(), &text());
+        let integer = &integer_column();
+        let text = &text();
         let names = [CASCADES.key, "capture, index_id, row_id, parent, cells"];
         (!rows.is_empty())
             .then(|| Self::insertion(&self.sql.cascades, names, &[integer, integer, text, integer, text], &rows))
     }
 
     pub(super) async fn read_children(&self, index: i64, parent: i64, limit: usize) -> Result<Vec<(String, String)>> {
-        let (mut params, table) = (Vec::new(), &self.sql.cascades);
+        let mut params = Vec::new();
+        let table = &self.sql.cascades;
         let query = format!(
             "t.row_id, coalesce(t.cells, (SELECT e.cells FROM {table} e WHERE e.capture = t.capture \
                AND e.index_id = t.index_id AND e.row_id = t.row_id AND e.cells IS NOT NULL)) \
@@ -86,7 +89,8 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// Deletes some entries of the indexes with these ids. Says whether there were any.
     pub(super) async fn delete_entries(&self, indexes: RangeInclusive<i64>) -> Result<bool> {
-        let (mut params, table) = (Vec::new(), &self.sql.cascades);
+        let mut params = Vec::new();
+        let table = &self.sql.cascades;
         let [first, last] = [indexes.start(), indexes.end()].map(|id| D::integer(&mut params, *id));
         let query = format!(
             "index_id, row_id FROM {table} t WHERE capture = {} AND index_id BETWEEN {first} AND {last} \

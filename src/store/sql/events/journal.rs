@@ -57,11 +57,14 @@ impl<D: Driver> SqlOutbox<D> {
         if events.is_empty() {
             return Ok(Vec::new());
         }
-        let (events, capture) = (events.to_vec(), self.capture_id());
+        let events = events.to_vec();
+        let capture = self.capture_id();
         let encoded = tokio::task::spawn_blocking(move || {
-            let (mut encoder, mut rows) = (StoredEncoder::default(), Vec::<Row>::new());
+            let mut encoder = StoredEncoder::default();
+            let mut rows = Vec::<Row>::new();
             for block in blocks(&events) {
-                let (first, last) = (&block[0], &block[block.len() - 1]);
+                let first = &block[0];
+                let last = &block[block.len() - 1];
                 for (bytes, part) in encoder.block(block)?.chunks(BYTES_PER_STATEMENT / 4 * 3).zip(0..) {
                     let numbers = [capture, last.id, part, first.id].map(Value::Int);
                     let rest =
@@ -72,7 +75,8 @@ impl<D: Driver> SqlOutbox<D> {
             std::io::Result::Ok((encoder, rows))
         });
         let (encoder, rows) = encoded.await.map_err(Error::internal)?.map_err(Error::internal)?;
-        let (integer, mut queries) = (&integer_column(), self.schema_insertions(encoder));
+        let integer = &integer_column();
+        let mut queries = self.schema_insertions(encoder);
         let columns = [integer, integer, integer, integer, &time_column(), &text()];
         let names = ["capture, last_id, part", "capture, last_id, part, first_id, created_at, events"];
         queries.extend(rows.into_iter().map(|row| Self::insertion(&self.sql.journal, names, &columns, &[row])));
@@ -80,7 +84,8 @@ impl<D: Driver> SqlOutbox<D> {
     }
 
     pub(super) fn schema_insertions(&self, encoder: StoredEncoder) -> Vec<Query<D>> {
-        let (mut schemas, columns) = (encoder.into_schemas(), [&integer_column(), &text()]);
+        let mut schemas = encoder.into_schemas();
+        let columns = [&integer_column(), &text()];
         schemas.sort_by_key(|schema| schema.id);
         schemas.dedup_by_key(|schema| schema.id);
         let rows = schemas.into_iter().map(|schema| vec![Value::Int(schema.id), Value::text(schema.json)]);
@@ -98,14 +103,17 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// What follows SELECT for some `outputs` of the block that has the id, or else of the next.
     fn first_block_from(&self, params: &mut Vec<D::Param>, outputs: &str, id: i64) -> String {
-        let (journal, capture, id) = (&self.sql.journal, self.capture_id(), D::integer(params, id));
+        let journal = &self.sql.journal;
+        let capture = self.capture_id();
+        let id = D::integer(params, id);
         format!(
             "{outputs} FROM {journal} b WHERE capture = {capture} AND last_id >= {id} ORDER BY capture, last_id, part"
         )
     }
 
     pub(super) async fn newest_journal_id(&self) -> Result<i64> {
-        let (journal, capture) = (&self.sql.journal, self.capture_id());
+        let journal = &self.sql.journal;
+        let capture = self.capture_id();
         let query = format!("last_id FROM {journal} b WHERE capture = {capture} ORDER BY capture DESC, last_id DESC");
         Ok(integers(self.read(Query::of_integers(D::first(1, &query), Vec::new(), 1)).await?).pop().unwrap_or(0))
     }
@@ -114,7 +122,8 @@ impl<D: Driver> SqlOutbox<D> {
     pub(super) async fn read_block(&self, id: i64) -> Result<Option<Vec<StoredEvent>>> {
         let mut params = Vec::new();
         let last_id = D::first(1, &self.first_block_from(&mut params, "last_id", id));
-        let (journal, capture) = (&self.sql.journal, self.capture_id());
+        let journal = &self.sql.journal;
+        let capture = self.capture_id();
         let text = format!(
             "SELECT first_id, last_id, events FROM {journal} t WHERE capture = {capture} AND last_id = ({last_id}) ORDER BY part"
         );
@@ -141,7 +150,8 @@ impl<D: Driver> SqlOutbox<D> {
     }
 
     pub(super) async fn with_schemas(&self, events: Vec<StoredEvent>) -> Result<Vec<Event>> {
-        let (ids, mut shapes) = (BTreeSet::from_iter(events.iter().filter_map(|it| it.schema)), HashMap::new());
+        let ids = BTreeSet::from_iter(events.iter().filter_map(|it| it.schema));
+        let mut shapes = HashMap::new();
         if !ids.is_empty() {
             let mut params = Vec::new();
             let among = D::among(&mut params, "id", &Vec::from_iter(ids));
@@ -163,7 +173,9 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// Says whether more may be left.
     pub(super) async fn delete_blocks(&self, below: i64) -> Result<bool> {
-        let (mut params, journal, capture) = (Vec::new(), &self.sql.journal, self.capture_id());
+        let mut params = Vec::new();
+        let journal = &self.sql.journal;
+        let capture = self.capture_id();
         let query = format!(
             "last_id FROM {journal} b WHERE capture = {capture} AND last_id < {} \
              AND (first_id < last_id OR (SELECT 1 FROM {} t WHERE t.id = b.last_id) IS NULL) ORDER BY capture, last_id",

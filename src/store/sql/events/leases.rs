@@ -51,7 +51,8 @@ impl<D: Driver> SqlOutbox<D> {
     pub(super) async fn exclusive(&self) -> Result<D::Session> {
         let mut session = self.session(Access::Write).await?;
         self.lock_sinks(&mut session).await?;
-        let (mut params, sinks) = (Vec::new(), &self.sql.sinks);
+        let mut params = Vec::new();
+        let sinks = &self.sql.sinks;
         let own = format!("SELECT sink_id FROM {sinks} s WHERE s.outbox = {}", D::text(&mut params, &self.sql.name));
         session.query(self.locking_leases(params, &format!("sink_id IN ({own})"), Lock::RowAndKey)).await?;
         Ok(session)
@@ -59,7 +60,8 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// The condition that nobody has a live lease on the sink `t`.
     fn is_unserved(&self) -> String {
-        let (leases, now) = (&self.sql.leases, D::NOW_MILLIS);
+        let leases = &self.sql.leases;
+        let now = D::NOW_MILLIS;
         format!(
             "t.state = 'active' AND NOT EXISTS (SELECT 1 FROM {leases} l WHERE l.sink_id = t.sink_id AND l.expires_ms > {now})"
         )
@@ -74,14 +76,16 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// Stores `json` in a column of the sinks that meet the condition, unless all have it already.
     async fn announce(&self, column: &str, json: &str, condition: impl Fn(&mut Vec<D::Param>) -> String) -> Result<()> {
-        let (mut params, sinks) = (Vec::new(), &self.sql.sinks);
+        let mut params = Vec::new();
+        let sinks = &self.sql.sinks;
         let text = format!("SELECT {column} FROM {sinks} WHERE {}", condition(&mut params));
         let stored = self.read(Query::new(text, params, vec![Kind::Text])).await?;
         if stored.iter().all(|row| row[0].as_text().as_deref() == Some(json)) {
             return Ok(());
         }
         let mut params = Vec::new();
-        let (json, now) = (D::text(&mut params, json), D::NOW_MILLIS);
+        let json = D::text(&mut params, json);
+        let now = D::NOW_MILLIS;
         let text =
             format!("UPDATE {sinks} SET {column} = {json}, announced_ms = {now} WHERE {}", condition(&mut params));
         let mut session = self.session(Access::Write).await?;
@@ -102,7 +106,8 @@ impl<D: Driver> SqlOutbox<D> {
         owner: &LeaseOwner,
         request_lease: LeaseRequest,
     ) -> Result<Option<Shards>> {
-        let (leases, is_active) = (&self.sql.leases, format!("sink_id = {sink} AND state = 'active'"));
+        let leases = &self.sql.leases;
+        let is_active = format!("sink_id = {sink} AND state = 'active'");
         if session.query(self.locking_sinks(Vec::new(), &is_active)).await?.is_empty() {
             return Ok(None);
         }
@@ -114,7 +119,8 @@ impl<D: Driver> SqlOutbox<D> {
         };
         if request_lease.evicts {
             let mut params = Vec::new();
-            let (others, has_died) = (others(&mut params), D::among(&mut params, "instance_id", &owner.departed));
+            let others = others(&mut params);
+            let has_died = D::among(&mut params, "instance_id", &owner.departed);
             let text = format!("DELETE FROM {others} AND (expires_ms <= {} OR {has_died})", D::NOW_MILLIS);
             session.query(Query::command(text, params)).await?;
         }
@@ -133,7 +139,8 @@ impl<D: Driver> SqlOutbox<D> {
         request_lease: LeaseRequest,
         shards: Shards,
     ) -> Result<Query<D>> {
-        let (mut params, leases) = (Vec::new(), &self.sql.leases);
+        let mut params = Vec::new();
+        let leases = &self.sql.leases;
         let lease = D::integer(&mut params, request_lease.lease);
         let own = format!("sink_id = {sink} AND lease_id = {lease}");
         if request_lease.ends_lease() {
@@ -212,7 +219,9 @@ impl<D: Driver> Leases for SqlOutbox<D> {
     }
 
     async fn subscribers(&self, sink: &SinkScope) -> Result<Subscribers> {
-        let (sinks, leases, now) = (&self.sql.sinks, &self.sql.leases, D::NOW_MILLIS);
+        let sinks = &self.sql.sinks;
+        let leases = &self.sql.leases;
+        let now = D::NOW_MILLIS;
         let text = format!(
             "SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - ({now}), ({now}) - s.announced_ms, \
                l.leaving, l.subscription, s.subscription, s.emitting \
@@ -272,7 +281,8 @@ impl<D: Driver> Leases for SqlOutbox<D> {
     }
 
     async fn sink_presence(&self) -> Result<Vec<SinkPresence>> {
-        let (is_unserved, now) = (D::flag(&self.is_unserved()), D::NOW_MILLIS);
+        let is_unserved = D::flag(&self.is_unserved());
+        let now = D::NOW_MILLIS;
         let text = |own: &str| {
             format!(
                 "SELECT sink_id, deployment, {is_unserved}, ({now}) - unserved_ms FROM {own} AND t.state = 'active'"
@@ -293,7 +303,9 @@ impl<D: Driver> Leases for SqlOutbox<D> {
     }
 
     async fn retire(&self, sink: i64) -> Result<bool> {
-        let (sinks, leases, is_unserved) = (&self.sql.sinks, &self.sql.leases, self.is_unserved());
+        let sinks = &self.sql.sinks;
+        let leases = &self.sql.leases;
+        let is_unserved = self.is_unserved();
         let mut session = self.exclusive().await?;
         let update = D::update("t", &format!("{sinks} AS t"), "state = 'retiring'");
         let text = format!("{update} WHERE sink_id = {sink} AND {is_unserved}");
@@ -303,7 +315,8 @@ impl<D: Driver> Leases for SqlOutbox<D> {
     }
 
     async fn clear_retired(&self) -> Result<()> {
-        let (sinks, deliveries) = (&self.sql.sinks, &self.sql.deliveries);
+        let sinks = &self.sql.sinks;
+        let deliveries = &self.sql.deliveries;
         // Only the dead letters have an index that makes the usual answer cheap.
         let [dead, any] = [" AND d.state = 'dead'", ""]
             .map(|state| D::first(1, &format!("1 FROM {deliveries} d WHERE d.sink_id + 0 = t.sink_id{state}")));

@@ -81,7 +81,8 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// A transaction in which the lease stands, with the sinks.
     async fn as_lead(&self, lease: i64) -> Result<Option<(D::Session, Vec<RegisteredSink>)>> {
-        let (mut session, mut params) = (self.session(Access::Write).await?, Vec::new());
+        let mut session = self.session(Access::Write).await?;
+        let mut params = Vec::new();
         self.lock_sinks(&mut session).await?;
         let lease = D::integer(&mut params, lease);
         let text = format!("SELECT 1 FROM {} WHERE {} AND lease_id = {lease}", self.sql.logs, self.is_slot());
@@ -118,7 +119,8 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// A query for the table and id of each barrier that holds up the sink's later events.
     fn pending_barriers(&self, sink: &SinkScope) -> String {
-        let (outbox, holds_up) = (&self.sql.outbox, self.holds_up(sink, "b"));
+        let outbox = &self.sql.outbox;
+        let holds_up = self.holds_up(sink, "b");
         let dead = self.dead_letters(sink, "b.aggregate", ["b.place", "b.id"]);
         format!(
             "SELECT aggregate, id FROM {outbox} b WHERE {IS_BARRIER} AND {holds_up} \
@@ -171,10 +173,12 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
         deployment: &str,
         is_forced: bool,
     ) -> Result<bool> {
-        let (mut session, mut params) = (self.lease_session(Access::Write).await?, Vec::new());
+        let mut session = self.lease_session(Access::Write).await?;
+        let mut params = Vec::new();
         self.lock_sinks(&mut session).await?;
         session.query(self.enrolment(deployment)).await?;
-        let (now, deployment) = (D::NOW_MILLIS, D::literal(deployment));
+        let now = D::NOW_MILLIS;
+        let deployment = D::literal(deployment);
         let text = format!(
             "UPDATE {} SET deployment = {deployment}, lease_id = {}, instance_id = {}, instance = {}, expires_ms = {now} + {} \
              WHERE {} AND (1 = {} OR deployment = {deployment} AND (expires_ms <= {now} OR {}))",
@@ -198,7 +202,8 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
     }
 
     async fn resign(&self, lease: i64) -> Result<()> {
-        let (mut params, logs) = (Vec::new(), &self.sql.logs);
+        let mut params = Vec::new();
+        let logs = &self.sql.logs;
         let lease = D::integer(&mut params, lease);
         let text =
             format!("UPDATE {logs} SET lease_id = 0, expires_ms = 0 WHERE {} AND lease_id = {lease}", self.is_slot());
@@ -206,7 +211,8 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
     }
 
     async fn checkpoint(&self, lease: i64, write: &CheckpointWrite<'_>) -> Result<CheckpointOutcome> {
-        let (mut params, cursors) = (Vec::new(), serde_json::to_string(write.cursors).map_err(Error::internal)?);
+        let mut params = Vec::new();
+        let cursors = serde_json::to_string(write.cursors).map_err(Error::internal)?;
         let texts =
             [write.checkpoint.as_deref(), write.partitions.as_deref(), write.trouble.as_deref(), Some(&cursors)];
         let [checkpoint, partitions, trouble, cursors] =
@@ -287,7 +293,8 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
     }
 
     async fn replace(&self, checkpoint: Option<&str>) -> Result<()> {
-        let (mut params, TableSql { logs, outbox, .. }) = (Vec::new(), &self.sql);
+        let mut params = Vec::new();
+        let TableSql { logs, outbox, .. } = &self.sql;
         let checkpoint = D::value(&mut params, &text(), &Value::optional_text(checkpoint));
         let replacement = format!(
             "UPDATE {logs} SET bookmark = {checkpoint}, partitions = NULL, trouble = NULL, requests = NULL WHERE {}",
@@ -300,15 +307,19 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
     }
 
     async fn request_snapshot(&self, table: &str) -> Result<bool> {
-        let (mut session, logs, is_slot) = (self.session(Access::Write).await?, &self.sql.logs, self.is_slot());
-        let (mut params, from, condition) =
-            (Vec::new(), &format!("{logs} t"), &format!("{is_slot} AND bookmark IS NOT NULL"));
+        let mut session = self.session(Access::Write).await?;
+        let logs = &self.sql.logs;
+        let is_slot = self.is_slot();
+        let mut params = Vec::new();
+        let from = &format!("{logs} t");
+        let condition = &format!("{is_slot} AND bookmark IS NOT NULL");
         let clauses = Clauses { outputs: "requests", from, condition, ..Clauses::default() };
         let text = D::locking(&mut params, clauses, Lock::Row, Some("expires_ms"));
         let Some(row) = session.query(Query::new(text, params, vec![Kind::Text])).await?.pop() else {
             return Ok(false);
         };
-        let (mut requests, mut params) = (requests(&row[0]), Vec::new());
+        let mut requests = requests(&row[0]);
+        let mut params = Vec::new();
         *requests.entry(table.to_owned()).or_default() += 1;
         let json = D::text(&mut params, &serde_json::to_string(&requests).map_err(Error::internal)?);
         let update = Query::<D>::command(format!("UPDATE {logs} SET requests = {json} WHERE {is_slot}"), params);
@@ -324,7 +335,8 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
     }
 
     async fn parked_since(&self, sink: &SinkScope, from: Lsn) -> Result<Vec<(OrderKey, Position)>> {
-        let (mut params, TableSql { outbox, deliveries, .. }) = (Vec::new(), &self.sql);
+        let mut params = Vec::new();
+        let TableSql { outbox, deliveries, .. } = &self.sql;
         let query = format!(
             "(SELECT key_hash FROM {deliveries} d WHERE d.event_id = t.id AND d.sink_id = {} AND {IS_PARKED_BY_SINK}), \
              lsn, place FROM {outbox} t WHERE lsn > 0 AND lsn >= {} ORDER BY lsn DESC, place DESC",
@@ -384,7 +396,8 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
 
     async fn release_held(&self, sink: &SinkScope) -> Result<()> {
         let TableSql { outbox, deliveries, .. } = &self.sql;
-        let (own, barriers) = (sink.id, self.pending_barriers(sink));
+        let own = sink.id;
+        let barriers = self.pending_barriers(sink);
         let free = format!(
             "event_id FROM {deliveries} d WHERE sink_id = {own} AND due_ms = {HELD} AND NOT EXISTS \
                (SELECT 1 FROM barriers g WHERE g.id < d.event_id AND g.aggregate = (SELECT aggregate FROM {outbox} WHERE id = d.event_id))",
@@ -393,8 +406,8 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
         let mut session = self.session(Access::Write).await?;
         self.lock_sinks(&mut session).await?;
         loop {
-            let (mut params, ids) =
-                (Vec::new(), integers(session.query(Query::of_integers(free.clone(), Vec::new(), 1)).await?));
+            let mut params = Vec::new();
+            let ids = integers(session.query(Query::of_integers(free.clone(), Vec::new(), 1)).await?);
             let is_free = D::among(&mut params, "event_id", &ids);
             let text = format!("{} WHERE {is_free} AND sink_id + 0 = {own}", self.sql.making_due("u"));
             session.query(Query::command(text, params)).await?;

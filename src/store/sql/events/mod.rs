@@ -130,7 +130,8 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
 
         rows.sort_unstable_by_key(|row| integer(&row[0]));
         // Behind a replay may stand an event with a time of its own, which must not be sent before that.
-        let (mut begun, mut ended) = (HashSet::new(), HashSet::new());
+        let mut begun = HashSet::new();
+        let mut ended = HashSet::new();
         rows.retain(|row| {
             let key = integer(&row[1]);
             if !begun.insert(key) && integer(&row[5]) != UNTRIED {

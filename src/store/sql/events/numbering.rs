@@ -30,7 +30,8 @@ impl Numberer {
     /// `None` if the rows come with their numbers.
     pub fn of<D: Dialect>(polled: &Polled) -> Option<Self> {
         relay::assigner(polled).filter(|assigner| *assigner == Assigner::Afterword)?;
-        let (table, number) = (relay::table::<D>(polled), quote(polled.number()));
+        let table = relay::table::<D>(polled);
+        let number = quote(polled.number());
         let index = polled.relay.existing_index(&polled.table, RelayIndex::Unnumbered);
         let hint = index.map(|name| D::index_hint(&name)).unwrap_or_default();
         let unnumbered = format!("FROM {table} AS t{hint} WHERE {}", relay::is_unnumbered::<D>(polled));
@@ -68,7 +69,8 @@ impl Numberer {
     }
 
     fn numbering<D: Dialect>(&self, keys: &[Row]) -> Query<D> {
-        let (mut params, key) = (Vec::new(), Vec::from_iter(&self.key));
+        let mut params = Vec::new();
+        let key = Vec::from_iter(&self.key);
         let update = D::update_from(&self.table, &self.change, &format!("{} m", D::many_rows(&mut params, &key, keys)));
         Query::command(format!("{update} WHERE {}", select::matches::<D>(&key)), params)
     }

@@ -17,9 +17,12 @@ impl<D: Driver> SqlOutbox<D> {
         &self,
         Parkable { events, journal_end }: Parkable<'_>,
     ) -> Result<Vec<Query<D>>> {
-        let (mut encoder, mut rows, mut for_journal) = (StoredEncoder::default(), Vec::<Row>::new(), Vec::new());
+        let mut encoder = StoredEncoder::default();
+        let mut rows = Vec::<Row>::new();
+        let mut for_journal = Vec::new();
         for event in events {
-            let (is_large, is_in_journal) = (event.size() > LARGE_EVENT, event.id < journal_end);
+            let is_large = event.size() > LARGE_EVENT;
+            let is_in_journal = event.id < journal_end;
             let json = if is_large { StoredEncoder::row_for_block(event) } else { encoder.row(event) };
             for_journal.extend((is_large && !is_in_journal).then(|| event.clone()));
             // The position is stored only to recognise the event if the log gives it again.
@@ -34,7 +37,9 @@ impl<D: Driver> SqlOutbox<D> {
         let mut queries = self.journal_insertions(&for_journal).await?;
         queries.extend(self.schema_insertions(encoder));
 
-        let (integer, text, mut rest) = (&integer(), &text(), &rows[..]);
+        let integer = &integer();
+        let text = &text();
+        let mut rest = &rows[..];
         let columns = [integer, integer, integer, text, text, text, &time_column(), text];
         while !rest.is_empty() {
             let mut bytes = 0;
@@ -55,7 +60,9 @@ impl<D: Driver> SqlOutbox<D> {
         if !matches!(self.sql.finish, Finish::Unstore) {
             return Ok(found);
         }
-        let (mut places, mut decoded, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut places = Vec::new();
+        let mut decoded = Vec::new();
+        let mut bytes = 0;
         for at in 0..found.rows.len() {
             if at > 0 && bytes >= max_bytes {
                 found.rows.truncate(at);

@@ -41,8 +41,10 @@ impl<D: Dialect> TableSql<D> {
     }
 
     pub fn unread_in_gaps(&self, sink: i64, gaps: &[RangeInclusive<i64>], except: &[i64], limit: usize) -> Query<D> {
-        let (mut params, (row, kinds)) = (Vec::new(), &self.row);
-        let (id, mut condition) = (&self.id, self.is_unread(sink));
+        let mut params = Vec::new();
+        let (row, kinds) = &self.row;
+        let id = &self.id;
+        let mut condition = self.is_unread(sink);
         if !except.is_empty() {
             condition += &format!(" AND {}", D::not_among(&mut params, id, except.iter().copied()));
         }
@@ -58,7 +60,8 @@ impl<D: Dialect> TableSql<D> {
         ranges: &[RangeInclusive<i64>],
         limit: usize,
     ) -> String {
-        let (id, limit) = (&self.id, D::integer(params, limit as i64));
+        let id = &self.id;
+        let limit = D::integer(params, limit as i64);
         let bounds = ranges.iter().map(|range| [*range.start(), *range.end()]).collect();
         let holds = &|first: &str, last: &str| format!("{id} BETWEEN {first} AND {last}");
         let found = D::within(params, table, &Stretches { bounds, holds, first: Some([id, &limit]) }, condition);
@@ -66,9 +69,13 @@ impl<D: Dialect> TableSql<D> {
     }
 
     pub fn unread_from(&self, sink: i64, from: i64, limit: usize) -> Query<D> {
-        let (mut params, (row, kinds)) = (Vec::new(), &self.row);
-        let (from, limit) = (D::integer(&mut params, from), D::integer(&mut params, limit as i64));
-        let (id, pending, is_unread) = (&self.id, &self.pending, self.is_unread(sink));
+        let mut params = Vec::new();
+        let (row, kinds) = &self.row;
+        let from = D::integer(&mut params, from);
+        let limit = D::integer(&mut params, limit as i64);
+        let id = &self.id;
+        let pending = &self.pending;
+        let is_unread = self.is_unread(sink);
         let text = D::first(limit, &format!("{row} FROM {pending} WHERE {id} >= {from} AND {is_unread} ORDER BY {id}"));
         Query::new(text, params, kinds.clone())
     }
@@ -84,7 +91,8 @@ impl<D: Dialect> TableSql<D> {
     }
 
     pub fn rows(&self, ids: &[i64]) -> Query<D> {
-        let (mut params, (row, kinds)) = (Vec::new(), &self.row);
+        let mut params = Vec::new();
+        let (row, kinds) = &self.row;
         let among = D::among(&mut params, &self.id, ids);
         let text =
             format!("SELECT {row} FROM {} WHERE {among} AND {} ORDER BY {}", self.pending, self.is_pending, self.id);
@@ -123,7 +131,8 @@ impl<D: Dialect> TableSql<D> {
 
     pub fn parked_keys(&self, sink: &SinkScope, keys: &[OrderKey]) -> Query<D> {
         let mut params = Vec::new();
-        let (keys, first) = (Self::keys(&mut params, keys), self.first_waiting(sink.id, "k.c0"));
+        let keys = Self::keys(&mut params, keys);
+        let first = self.first_waiting(sink.id, "k.c0");
         let is_blocked = self.is_blocked(sink.id, sink.dead_blocks, "k.c0", &i64::MAX.to_string());
         let text = format!("SELECT k.c0 FROM {keys} k WHERE {first} IS NOT NULL OR {is_blocked}");
         Query::of_integers(text, params, 1)
@@ -193,7 +202,8 @@ impl<D: Dialect> TableSql<D> {
     }
 
     fn waiting_up_to(&self, sink: i64, ends: Vec<[i64; 2]>, condition: &str) -> Query<D> {
-        let (mut params, table) = (Vec::new(), self.deliveries_as("t", Some("waiting")));
+        let mut params = Vec::new();
+        let table = self.deliveries_as("t", Some("waiting"));
         let holds =
             &|key: &str, last: &str| format!("t.key_hash = {key} AND t.sink_id = {sink} AND t.event_id <= {last}");
         let condition = format!("t.state = 'waiting' AND {condition}");
@@ -250,8 +260,8 @@ impl<D: Dialect> TableSql<D> {
     /// Gives each id, and whether it is still pending once it is locked.
     pub fn lock(&self, ids: &[i64]) -> Query<D> {
         let mut params = Vec::new();
-        let (outputs, condition) =
-            (&format!("{}, {}", self.id, D::flag(&self.is_pending)), &D::among(&mut params, &self.id, ids));
+        let outputs = &format!("{}, {}", self.id, D::flag(&self.is_pending));
+        let condition = &D::among(&mut params, &self.id, ids);
         let clauses = Clauses { outputs, from: &self.by_id, condition, order: &self.id, ..Clauses::default() };
         let text = D::locking(&mut params, clauses, Lock::Row, self.spare.as_deref());
         Query::new(text, params, vec![Kind::BigInt, Kind::Bool])
@@ -260,7 +270,8 @@ impl<D: Dialect> TableSql<D> {
     /// `sinks` lists ids between commas.
     pub fn claim(&self, sink: i64, ids: &[i64]) -> Query<D> {
         let mut params = Vec::new();
-        let (claims, events) = (&self.claims, D::integer_rows(&mut params, ids.iter().map(|id| [*id])));
+        let claims = &self.claims;
+        let events = D::integer_rows(&mut params, ids.iter().map(|id| [*id]));
         let kept = D::kept(claims, "sinks");
         let joined = format!("sinks = concat({kept}, CASE WHEN {kept} LIKE '%,{sink},%' THEN '' ELSE '{sink},' END)");
         let text = D::upsert(&Upsert {
@@ -319,7 +330,9 @@ impl<D: Dialect> TableSql<D> {
                 Value::optional_text(delivery.error.as_deref()),
             ]
         };
-        let (mut params, integer, text) = (Vec::new(), &integer(), &text());
+        let mut params = Vec::new();
+        let integer = &integer();
+        let text = &text();
         let rows: Vec<Row> = deliveries.iter().map(row).collect();
         let rows = D::many_rows(&mut params, &[integer, integer, integer, integer, integer, text, text], &rows);
         let columns = ["key_hash", "attempts", "failures", "due_ms", "state", "error"];
@@ -340,13 +353,15 @@ impl<D: Dialect> TableSql<D> {
 
     /// Brings the rows up to date with what the active `sinks` did, and drops the records that are spent.
     pub fn settlement(&self, sinks: &[i64], events: &[i64]) -> [Query<D>; 2] {
-        let (settle, drop_spent) = (self.settle(sinks, events), self.drop_spent(sinks, events));
+        let settle = self.settle(sinks, events);
+        let drop_spent = self.drop_spent(sinks, events);
         if matches!(self.finish, Finish::Unstore) { [drop_spent, settle] } else { [settle, drop_spent] }
     }
 
     /// The dead letter of a retired sink still counts.
     fn settle(&self, sinks: &[i64], events: &[i64]) -> Query<D> {
-        let (mut params, deliveries) = (Vec::new(), self.deliveries_as("d", None));
+        let mut params = Vec::new();
+        let deliveries = self.deliveries_as("d", None);
         let chosen = format!("{} AND {}", D::among(&mut params, &self.id, events), self.is_pending);
         let records = format!("FROM {deliveries} WHERE d.event_id = {} AND {}", self.id, self.is_own(&mut params));
         let finished = format!(
@@ -384,7 +399,8 @@ impl<D: Dialect> TableSql<D> {
     /// Drops the records of events that are dispatched, suppressed or gone. One that waits for an active
     /// sink is left to its dispatcher, which passes the turn on to the key's next event.
     fn drop_spent(&self, sinks: &[i64], events: &[i64]) -> Query<D> {
-        let (mut params, Self { id, by_id, is_dead, is_pending, .. }) = (Vec::new(), self);
+        let mut params = Vec::new();
+        let Self { id, by_id, is_dead, is_pending, .. } = self;
         let is_spent = match self.finish {
             Finish::Unstore => "d.state <> 'dead'".into(),
             _ => format!("(SELECT 1 FROM {by_id} WHERE {id} = d.event_id AND ({is_dead} OR {is_pending})) IS NULL"),
@@ -413,14 +429,16 @@ impl<D: Dialect> TableSql<D> {
     }
 
     pub fn drop_records(&self, sink: i64, events: &[i64]) -> Query<D> {
-        let (mut params, delete) = (Vec::new(), D::delete("d", &self.deliveries_as("d", None)));
+        let mut params = Vec::new();
+        let delete = D::delete("d", &self.deliveries_as("d", None));
         let text = format!("{delete} WHERE {} AND d.sink_id + 0 = {sink}", D::among(&mut params, "d.event_id", events));
         Query::command(text, params)
     }
 
     /// Makes the first waiting event of some or all keys due, unless it has a time already.
     pub fn promote(&self, sink: i64, dead_blocks: bool, keys: Option<&[OrderKey]>) -> Query<D> {
-        let (mut params, deliveries) = (Vec::new(), &self.deliveries);
+        let mut params = Vec::new();
+        let deliveries = &self.deliveries;
         let keys = match keys {
             Some(keys) => Self::keys(&mut params, keys),
             None => format!(

@@ -45,7 +45,8 @@ impl<D: Dialect> TableSql<D> {
 
     /// Gives the events of a table that come before an id. Only the spool has an index for this.
     fn supersedable_by_table(&self, sink: i64, table: &str, before: i64) -> Query<D> {
-        let (mut params, [(_, is_dead), (_, is_replayed)]) = (Vec::new(), CANDIDATES);
+        let mut params = Vec::new();
+        let [(_, is_dead), (_, is_replayed)] = CANDIDATES;
         let text = format!(
             "SELECT e.id FROM {} e WHERE e.aggregate = {} AND e.id < {} AND (SELECT 1 FROM {} \
                WHERE t.event_id = e.id AND t.sink_id = {sink} AND ({is_dead} OR {is_replayed})) IS NOT NULL",
@@ -59,7 +60,8 @@ impl<D: Dialect> TableSql<D> {
 
     /// Leaves nothing of the dead letters, and of their replays that wait, to be sent by default.
     pub fn superseding_dead_letters(&self) -> Query<D> {
-        let (mut params, [(_, is_dead), (_, is_replayed)]) = (Vec::new(), CANDIDATES);
+        let mut params = Vec::new();
+        let [(_, is_dead), (_, is_replayed)] = CANDIDATES;
         let update = D::update("d", &self.deliveries_as("d", None), "uncovered = '[]'");
         let is_candidate = format!("{is_dead} OR {is_replayed}").replace("t.", "d.");
         Query::command(format!("{update} WHERE ({is_candidate}) AND {}", self.is_own(&mut params)), params)
@@ -78,7 +80,8 @@ impl<D: Driver> SqlOutbox<D> {
     /// Those of the events whose rows may lie within the bounds.
     async fn purged(&self, mut events: Vec<i64>, bounds: &PurgeBounds) -> Result<Vec<i64>> {
         events.sort_unstable();
-        let (mut rest, mut purged) = (&events[..], Vec::new());
+        let mut rest = &events[..];
+        let mut purged = Vec::new();
         let is_spared = |event: &Event| event.is_barrier() || bounds.excludes(&event.payload);
         while !rest.is_empty() {
             let asked = &rest[..rest.len().min(MOST_LOCKS)];
@@ -113,7 +116,8 @@ impl<D: Driver> SqlOutbox<D> {
         let bounds = Vec::from_iter(by_key.iter().filter_map(bound));
         for query in bounds.chunks(MOST_LOCKS).flat_map(|bounds| self.sql.supersedable_by_key(sink, bounds)) {
             for row in session.query(query).await? {
-                let (id, stored) = (integer(&row[0]), uncovered(&row[2]));
+                let id = integer(&row[0]);
+                let stored = uncovered(&row[2]);
                 let later = by_key.get(&integer(&row[1])).into_iter().flatten().filter(|(later, _)| *later > id);
                 let all = later.map(|(_, left_out)| (*left_out).clone()).chain(stored.clone());
                 if let Some(left) = all.reduce(|one, other| &one & &other).filter(|it| Some(it) != stored.as_ref()) {
@@ -136,7 +140,8 @@ impl<D: Driver> Supersessions for SqlOutbox<D> {
                 "t.key_hash FROM {due} WHERE t.sink_id = {sink} AND t.due_ms IS NOT NULL AND t.replayed_ms IS NOT NULL"
             ),
         ];
-        let (mut session, mut keys) = (self.session(Access::ConsistentRead).await?, Vec::new());
+        let mut session = self.session(Access::ConsistentRead).await?;
+        let mut keys = Vec::new();
         for source in sources {
             keys.extend(integers(session.query(Query::of_integers(D::first(limit, &source), Vec::new(), 1)).await?));
         }

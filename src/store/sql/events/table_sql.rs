@@ -195,7 +195,8 @@ impl<D: Dialect> TableSql<D> {
 
     pub fn of_relay(polled: &Polled) -> Self {
         let Polled { table, relay, home } = polled;
-        let (id, is_pending) = (format!("t.{}", quote(polled.number())), relay::is_pending::<D>(polled));
+        let id = format!("t.{}", quote(polled.number()));
+        let is_pending = relay::is_pending::<D>(polled);
         let cells = table.columns_at(&relay.columns());
         let outputs = join(cells.iter().map(|column| D::output(column, &stored(column))), ", ");
         let kind = |column: usize| match relay.is_payload_loose && column == relay.payload {

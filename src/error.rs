@@ -1,4 +1,4 @@
-//! Failures of a request, each with the stable code that callers see.
+//! The error type of requests. Each error has a stable code that API callers see.
 
 use std::fmt;
 
@@ -35,21 +35,21 @@ impl Code {
     }
 }
 
-/// Whether running the whole transaction again could end differently.
+/// The condition under which a retry of the whole transaction could succeed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Retry {
     Never,
-    /// A deadlock or a lost race, after which nothing was committed.
+    /// The transaction hit a deadlock or lost a race. Nothing was committed.
     Always,
-    /// The primary key is taken, which an upsert would now see.
+    /// The primary key already exists. A retried upsert would now find that row.
     IfUpsert,
-    /// The model is older than the schema. Nothing was committed.
+    /// The schema has changed since the model was loaded. Nothing was committed.
     AfterReload,
-    /// Other requests hold the memory that this one needs. Nothing was committed.
+    /// Other requests have reserved the memory that this one needs. Nothing was committed.
     WithMemory,
     /// The request was preempted, and needs a slot for slow requests. Nothing was committed.
     WithSlot,
-    /// The time ran out, as in a wait for a lock.
+    /// The request timed out, for example while it waited for a lock.
     WithMoreTime,
 }
 
@@ -58,7 +58,7 @@ pub struct Error {
     pub code: Code,
     /// Shown to the caller.
     pub message: String,
-    /// Shown to the operator alone: it may name hosts, roles and files.
+    /// Shown only to the operator, because it may name hosts, roles and files.
     pub cause: Option<String>,
     pub retry: Retry,
 }
@@ -112,7 +112,7 @@ impl Error {
         Self { message: format!("actions[{index}]: {}", self.message), ..self }
     }
 
-    /// Whether it may pass without anyone's help.
+    /// Returns whether the error may go away without an operator's action.
     pub fn is_transient(&self) -> bool {
         self.code == Code::Unavailable || self.retry == Retry::WithMoreTime
     }
@@ -122,7 +122,7 @@ impl Error {
     }
 }
 
-/// The operator's view.
+/// Formats the error for the operator: the cause if there is one, otherwise the message.
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.cause.as_ref().unwrap_or(&self.message))
@@ -131,16 +131,16 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// An error and its sources on one line.
+/// Formats an error and its chain of sources on one line.
 pub fn with_sources(error: &(dyn std::error::Error + 'static)) -> String {
     let chain: Vec<_> = anyhow::Chain::new(error).map(ToString::to_string).collect();
     chain.join(": ")
 }
 
-/// The start of a caller's text, short enough to quote in a message.
+/// Truncates a caller's text so that it is short enough to quote in a message.
 pub fn excerpt(text: &str) -> String {
-    const SHOWN: usize = 60;
-    match text.char_indices().nth(SHOWN) {
+    const MAX_CHARS: usize = 60;
+    match text.char_indices().nth(MAX_CHARS) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.to_owned(),
     }

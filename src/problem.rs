@@ -1,4 +1,4 @@
-//! Load-time errors and warnings, each tied to a place in one of the two files.
+//! Collects and renders load-time errors and warnings. Each points at a span of the configuration or the rules file.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -37,13 +37,13 @@ struct Problem {
     scope: Scope,
 }
 
-/// What an error keeps from working. A server that meets errors in a new schema goes on with the rest.
+/// What an error breaks. If a schema change causes errors, the server keeps serving everything outside their scopes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
     Everything,
-    /// These tables, as `schema.table`, lack a column that the rules name. That is what renaming a column leads to.
+    /// These tables (`schema.table`) lack a column that the rules name, typically because the column was renamed.
     MissingColumn(Vec<String>),
-    /// These tables do not fit their rules in some other way. There are none if requests are checked one by one.
+    /// These tables violate their rules in some other way. The list is empty if each request is checked instead.
     Tables(Vec<String>),
 }
 
@@ -51,7 +51,7 @@ pub enum Scope {
 struct File {
     path: PathBuf,
     text: String,
-    /// Bytes that may be secret, since reports end up in logs.
+    /// For each byte of `text`, whether it may be secret. Reports mask those bytes, because they end up in logs.
     concealed: Vec<bool>,
     line_starts: Vec<usize>,
 }
@@ -59,7 +59,7 @@ struct File {
 #[derive(Clone, Default)]
 pub struct Problems {
     files: Vec<File>,
-    found: Vec<Problem>,
+    reported: Vec<Problem>,
 }
 
 impl Problems {
@@ -70,9 +70,9 @@ impl Problems {
         FileId(self.files.len() - 1)
     }
 
-    /// The text of the file that was added last, with its secrets starred out.
+    /// Returns the text of the most recently added file, with its secrets replaced by asterisks.
     pub fn printable_last_file(&self) -> String {
-        self.files.last().map(File::printable).unwrap_or_default()
+        self.files.last().map(File::redacted).unwrap_or_default()
     }
 
     pub fn conceal(&mut self, span: Span) {
@@ -84,62 +84,54 @@ impl Problems {
     }
 
     pub fn error(&mut self, span: Span, message: impl Into<String>, hint: impl Into<String>) {
-        self.found.push(Problem {
-            span,
-            is_error: true,
-            message: message.into(),
-            hint: hint.into(),
-            scope: Scope::Everything,
-        });
+        self.report(span, true, message.into(), hint.into());
     }
 
     pub fn warn(&mut self, span: Span, message: impl Into<String>, hint: impl Into<String>) {
-        self.found.push(Problem {
-            span,
-            is_error: false,
-            message: message.into(),
-            hint: hint.into(),
-            scope: Scope::Everything,
-        });
+        self.report(span, false, message.into(), hint.into());
     }
 
-    /// Gives a scope to the problems that `check` reports without one.
+    fn report(&mut self, span: Span, is_error: bool, message: String, hint: String) {
+        self.reported.push(Problem { span, is_error, message, hint, scope: Scope::Everything });
+    }
+
+    /// Runs `check`, and assigns `scope` to each problem that it reports without a narrower scope.
     pub fn scoped<T>(&mut self, scope: impl Fn() -> Scope, check: impl FnOnce(&mut Self) -> T) -> T {
-        let earlier = self.found.len();
+        let count_before = self.reported.len();
         let result = check(self);
-        for problem in self.found[earlier..].iter_mut().filter(|problem| problem.scope == Scope::Everything) {
+        for problem in self.reported[count_before..].iter_mut().filter(|problem| problem.scope == Scope::Everything) {
             problem.scope = scope();
         }
         result
     }
 
-    /// Each error's scope, and its message with its hint.
+    /// Returns the scope of each error, and its message followed by its hint.
     pub fn errors(&self) -> impl Iterator<Item = (&Scope, String)> {
-        let errors = self.found.iter().filter(|problem| problem.is_error);
+        let errors = self.reported.iter().filter(|problem| problem.is_error);
         errors.map(|problem| (&problem.scope, format!("{} ({})", problem.message, problem.hint)))
     }
 
     pub fn forget_warnings(&mut self) {
-        self.found.retain(|problem| problem.is_error);
+        self.reported.retain(|problem| problem.is_error);
     }
 
     pub fn error_count(&self) -> usize {
         self.distinct().iter().filter(|problem| problem.is_error).count()
     }
 
-    /// Every problem in file order, errors last so that they stay on screen.
+    /// Renders every problem with a source snippet, in file order. Errors come last so that they stay on screen.
     pub fn render(&self) -> String {
         let mut problems = self.distinct();
         problems.sort_by_key(|problem| (problem.is_error, problem.span));
-        let texts: Vec<_> = self.files.iter().map(File::printable).collect();
+        let texts: Vec<_> = self.files.iter().map(File::redacted).collect();
         let render = |problem: &Problem| {
             let Span { file, start, end } = problem.span;
             let text = &texts[file.0];
             let file = &self.files[file.0];
             let marked = text.floor_char_boundary(start)..text.ceil_char_boundary(end);
-            // Given all of the file, the renderer would read it again for each problem.
-            let first = file.line_of(start).saturating_sub(1);
-            let shown = file.start_of(first)..file.start_of(file.line_of(end) + 1);
+            // Pass only the nearby lines. Otherwise the renderer would scan the whole file for each problem.
+            let first = file.line_at(start).saturating_sub(1);
+            let shown = file.line_start(first)..file.line_start(file.line_at(end) + 1);
             let marked = marked.start - shown.start..marked.end - shown.start;
             let snippet = Snippet::source(&text[shown])
                 .line_start(first + 1)
@@ -154,19 +146,19 @@ impl Problems {
         problems.into_iter().map(render).collect()
     }
 
-    /// Each on one line, for a log, with whether it is an error.
+    /// Returns each problem as `(is_error, text)`, with the text on one line for logging.
     pub fn lines(&self) -> Vec<(bool, String)> {
         let line = |Problem { span, is_error, message, hint, .. }: &Problem| {
-            let file @ File { path, .. } = &self.files[span.file.0];
-            let number = 1 + file.line_of(span.start);
-            (*is_error, without_controls(&format!("{}:{number}: {message} ({hint})", path.display())))
+            let file = &self.files[span.file.0];
+            let number = 1 + file.line_at(span.start);
+            (*is_error, without_controls(&format!("{}:{number}: {message} ({hint})", file.path.display())))
         };
         self.distinct().into_iter().map(line).collect()
     }
 
     fn distinct(&self) -> Vec<&Problem> {
         let mut seen = HashSet::new();
-        self.found
+        self.reported
             .iter()
             .filter(|problem| seen.insert((problem.span, problem.is_error, &problem.message, &problem.hint)))
             .collect()
@@ -174,18 +166,18 @@ impl Problems {
 }
 
 impl File {
-    /// From 0.
-    fn line_of(&self, offset: usize) -> usize {
+    /// Returns the zero-based number of the line that contains the byte at `offset`.
+    fn line_at(&self, offset: usize) -> usize {
         self.line_starts.partition_point(|start| *start <= offset) - 1
     }
 
-    /// Past the last line, the end of the text.
-    fn start_of(&self, line: usize) -> usize {
+    /// Returns the byte offset at which `line` starts, or the length of the text if there is no such line.
+    fn line_start(&self, line: usize) -> usize {
         self.line_starts.get(line).copied().unwrap_or(self.text.len())
     }
 
-    /// The text with secrets starred out, at the same byte offsets.
-    fn printable(&self) -> String {
+    /// Returns the text with its secrets replaced by asterisks. Byte offsets are preserved.
+    fn redacted(&self) -> String {
         let mut text = String::with_capacity(self.text.len());
         for (at, character) in self.text.char_indices() {
             if self.concealed[at] && !matches!(character, '\n' | '\r') {
@@ -198,34 +190,34 @@ impl File {
     }
 }
 
-/// Text from a database or a file, made safe for a terminal or a one-line comment.
+/// Replaces control characters, so that text from a database or a file is safe in a terminal or a one-line comment.
 pub fn without_controls(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
-/// A hint for a name that is not among the `known` ones.
+/// Returns a hint for a name that is not among the `known` ones: the closest match, or else a list of choices.
 pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    const LISTED: usize = 16;
+    const MAX_LISTED: usize = 16;
     let known: Vec<&str> = known.into_iter().collect();
     let typed = typed.to_lowercase();
-    let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&typed, &name.to_lowercase());
-    let best = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let similarity = |name: &str| strsim::normalized_damerau_levenshtein(&typed, &name.to_lowercase());
+    let best = known.iter().max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
     match best {
         None => "there are none to choose from".to_owned(),
-        Some(name) if likeness(name) >= 0.6 => format!("did you mean `{name}`?"),
-        Some(_) if known.len() > LISTED => format!("use one of {}, …", quoted(&known[..LISTED])),
+        Some(name) if similarity(name) >= 0.6 => format!("did you mean `{name}`?"),
+        Some(_) if known.len() > MAX_LISTED => format!("use one of {}, …", quoted(&known[..MAX_LISTED])),
         Some(_) => format!("use one of {}", quoted(&known)),
     }
 }
 
-/// "`a`, `b`, `c`"
+/// Formats names as "`a`, `b`, `c`".
 pub fn quoted(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let names: Vec<_> = names.into_iter().map(|name| format!("`{}`", name.as_ref())).collect();
     names.join(", ")
 }
 
 impl Spanned<String> {
-    /// The choice that this word names, in any letter case.
+    /// Returns the choice that this word names, ignoring case. Reports an error if there is none.
     pub fn keyword<T: Copy>(&self, key: &str, choices: &[(&str, T)], problems: &mut Problems) -> Option<T> {
         let choice = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(&self.value));
         if choice.is_none() {

@@ -1,4 +1,4 @@
-//! `[auth]`.
+//! The `[auth]` section of the configuration: how callers' tokens are verified.
 
 use reqwest::Url;
 use secrecy::{ExposeSecret, SecretString};
@@ -20,14 +20,14 @@ pub enum AuthKeys {
     Disabled,
 }
 
-/// RFC 7518 asks for a key as long as the hash.
-const ADVISED_SECRET_BYTES: usize = 32;
+/// RFC 7518 requires an HMAC key that is at least as long as the hash's output.
+const MIN_SECRET_BYTES: usize = 32;
 
 pub fn read(section: &mut Section, server: &ServerConfig, is_present: bool) -> Option<AuthConfig> {
     let is_disabled = section.boolean("disabled").unwrap_or(false);
-    let chosen = [section.has("jwt-secret"), section.has("jwks-url"), is_disabled];
+    let methods = [section.has("jwt-secret"), section.has("jwks-url"), is_disabled];
     let hint = "under [auth], set exactly one of `jwt-secret`, `jwks-url` and `disabled = true`";
-    match chosen.into_iter().filter(|is_chosen| *is_chosen).count() {
+    match methods.into_iter().filter(|is_set| *is_set).count() {
         0 if server.graphql || server.console || is_present => {
             section.problems.error(section.span, "[auth] does not say how callers are checked", hint)
         }
@@ -42,8 +42,8 @@ pub fn read(section: &mut Section, server: &ServerConfig, is_present: bool) -> O
         let hint = "set `jwt-secret` or `jwks-url`, listen on 127.0.0.1, or set `console = false` under [server]";
         section.problems.warn(section.span, "with no tokens, the console is closed off loopback", hint);
     }
-    let secret = secret(section);
-    let jwks = jwks(section);
+    let secret = read_secret(section);
+    let jwks = read_jwks(section);
     let mut text = |key| section.string(key).map(|text| text.value);
     let issuer = text("issuer");
     let audience = text("audience");
@@ -52,18 +52,18 @@ pub fn read(section: &mut Section, server: &ServerConfig, is_present: bool) -> O
     Some(AuthConfig { keys, issuer, audience, roles_claim })
 }
 
-fn secret(section: &mut Section) -> Option<AuthKeys> {
+fn read_secret(section: &mut Section) -> Option<AuthKeys> {
     let secret = section.secret("jwt-secret")?;
-    if secret.value.expose_secret().len() < ADVISED_SECRET_BYTES {
-        let hint = format!("use at least {ADVISED_SECRET_BYTES} random bytes: `openssl rand -base64 32`");
+    if secret.value.expose_secret().len() < MIN_SECRET_BYTES {
+        let hint = format!("use at least {MIN_SECRET_BYTES} random bytes: `openssl rand -base64 32`");
         section.problems.warn(secret.span, "`jwt-secret` is short enough to be guessed from a token", hint);
     }
     Some(AuthKeys::Secret(secret.value))
 }
 
-fn jwks(section: &mut Section) -> Option<AuthKeys> {
+fn read_jwks(section: &mut Section) -> Option<AuthKeys> {
     if section.has("jwks-url") {
-        // Without an audience, a token for any other application of the provider would pass.
+        // Without an audience, a token issued for any other application of the same provider would be accepted.
         section.require("audience", "\"the name of this API at your provider\"");
     }
     let text = section.secret("jwks-url")?;

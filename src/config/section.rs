@@ -1,4 +1,4 @@
-//! Reads one TOML table key by key, and reports what is wrong or left over.
+//! Reads one TOML table key by key, and reports invalid values and unknown keys.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -14,15 +14,15 @@ type Item<'a> = &'a toml::Spanned<DeValue<'a>>;
 
 pub struct Section<'a> {
     pub problems: &'a mut Problems,
-    /// The table's name in the file, or the nearest place if it is absent.
+    /// The span of the table's name. If the table is absent from the file, the span of its parent.
     pub span: Span,
     path: String,
-    entries: Vec<(Spanned<&'a str>, Item<'a>)>,
-    asked: Vec<&'a str>,
+    unread: Vec<(Spanned<&'a str>, Item<'a>)>,
+    known_keys: Vec<&'a str>,
 }
 
-/// Parses a file and hands its top level to `read`. Values stay out of reports until they are
-/// read as something that is not secret.
+/// Parses a TOML file and passes its top-level table to `read`. Returns `None` on a syntax error. Every value is masked
+/// in reports until it has been read as something that is not secret.
 pub fn read_file<T>(
     file: FileId,
     text: &str,
@@ -31,14 +31,14 @@ pub fn read_file<T>(
 ) -> Option<T> {
     let (table, errors) = DeTable::parse_recoverable(text);
     if !errors.is_empty() {
-        report_syntax(file, text, &errors, problems);
+        report_syntax_errors(file, text, &errors, problems);
         return None;
     }
     conceal_values(file, table.get_ref(), problems);
     Some(Section::open(problems, file.span(0..0), String::new(), Some(table.get_ref())).read(read))
 }
 
-fn report_syntax(file: FileId, text: &str, errors: &[toml::de::Error], problems: &mut Problems) {
+fn report_syntax_errors(file: FileId, text: &str, errors: &[toml::de::Error], problems: &mut Problems) {
     let mut start = 0;
     for line in text.split_inclusive('\n') {
         let is_header = line.starts_with('[') && !line.contains(['"', '\'']);
@@ -70,32 +70,32 @@ impl<'a> Section<'a> {
         let entry = |(key, item): (&'a toml::Spanned<toml::de::DeString<'a>>, Item<'a>)| {
             (Spanned { value: &**key.get_ref(), span: span.file.span(key.span()) }, item)
         };
-        let entries = table.into_iter().flatten().map(entry).collect();
-        Self { problems, span, path, entries, asked: Vec::new() }
+        let unread = table.into_iter().flatten().map(entry).collect();
+        Self { problems, span, path, unread, known_keys: Vec::new() }
     }
 
     fn read<T>(mut self, read: impl FnOnce(&mut Section) -> T) -> T {
         let value = read(&mut self);
-        for (key, _) in &self.entries {
-            let place = if self.path.is_empty() { String::new() } else { format!(" in [{}]", self.path) };
-            let hint = suggest(key.value, self.asked.iter().copied());
-            self.problems.error(key.span, format!("unknown key `{}`{place}", key.value), hint);
+        for (key, _) in &self.unread {
+            let in_section = if self.path.is_empty() { String::new() } else { format!(" in [{}]", self.path) };
+            let hint = suggest(key.value, self.known_keys.iter().copied());
+            self.problems.error(key.span, format!("unknown key `{}`{in_section}", key.value), hint);
         }
         value
     }
 
     pub fn has(&self, key: &str) -> bool {
-        self.entries.iter().any(|(name, _)| name.value.eq_ignore_ascii_case(key))
+        self.unread.iter().any(|(name, _)| name.value.eq_ignore_ascii_case(key))
     }
 
-    /// The keys not yet read, for a table whose keys the user chooses.
+    /// Returns the keys that have not been read yet, for a table whose keys the user chooses.
     pub fn keys(&self) -> Vec<Spanned<&'a str>> {
-        self.entries.iter().map(|(key, _)| key.clone()).collect()
+        self.unread.iter().map(|(key, _)| key.clone()).collect()
     }
 
-    /// Accepts the remaining keys unread, when an earlier error leaves their meaning open.
+    /// Drops the unread keys without reporting them as unknown, for when an earlier error makes their meaning unclear.
     pub fn skip_rest(&mut self) {
-        self.entries.clear();
+        self.unread.clear();
     }
 
     pub fn require(&mut self, key: &str, example: &str) {
@@ -105,22 +105,20 @@ impl<'a> Section<'a> {
         }
     }
 
-    fn take(&mut self, key: &'a str) -> Option<(Span, Item<'a>)> {
-        self.asked.push(key);
-        let mut matches = self.entries.extract_if(.., |(name, _)| name.value.eq_ignore_ascii_case(key));
+    /// Removes a key from the unread entries, and returns the key's span and its value. The value stays masked.
+    fn take_entry(&mut self, key: &'a str) -> Option<(Span, Item<'a>)> {
+        self.known_keys.push(key);
+        let mut matches = self.unread.extract_if(.., |(name, _)| name.value.eq_ignore_ascii_case(key));
         let (name, item) = matches.next()?;
-        for (twin, _) in matches {
-            self.problems.error(
-                twin.span,
-                format!("`{key}` is set twice"),
-                "keys match in any letter case: remove one",
-            );
+        for (duplicate, _) in matches {
+            let hint = "keys match in any letter case: remove one";
+            self.problems.error(duplicate.span, format!("`{key}` is set twice"), hint);
         }
         Some((name.span, item))
     }
 
-    fn take_plain(&mut self, key: &'a str) -> Option<Item<'a>> {
-        let (_, item) = self.take(key)?;
+    fn take_revealed(&mut self, key: &'a str) -> Option<Item<'a>> {
+        let (_, item) = self.take_entry(key)?;
         self.problems.reveal(self.span_of(item));
         Some(item)
     }
@@ -129,31 +127,33 @@ impl<'a> Section<'a> {
         self.span.file.span(item.span())
     }
 
-    fn expect<T>(&mut self, key: &str, item: Item, value: Option<T>, expected: &str) -> Option<T> {
+    /// Returns `value`. If it is `None`, also reports that `item` should have been written as `expected`.
+    fn or_report<T>(&mut self, key: &str, item: Item, value: Option<T>, expected: &str) -> Option<T> {
         if value.is_none() {
             self.problems.error(self.span_of(item), format!("wrong value for `{key}`"), format!("write {expected}"));
         }
         value
     }
 
-    fn string_of(&mut self, key: &str, item: Item) -> Option<Spanned<String>> {
+    fn parse_string(&mut self, key: &str, item: Item) -> Option<Spanned<String>> {
         let span = self.span_of(item);
-        let text = self.expect(key, item, item.get_ref().as_str(), "a string in double quotes")?;
+        let text = self.or_report(key, item, item.get_ref().as_str(), "a string in double quotes")?;
         let value = environment::expand(text, span, self.problems)?;
-        let value = self.expect(key, item, Some(value).filter(|text| !text.is_empty()), "a value that is not empty")?;
+        let value =
+            self.or_report(key, item, Some(value).filter(|text| !text.is_empty()), "a value that is not empty")?;
         Some(Spanned { value, span })
     }
 
-    fn strings_of(&mut self, key: &str, item: Item) -> Vec<Spanned<String>> {
-        let list = self.expect(key, item, item.get_ref().as_array(), "a list of strings, such as [\"a\", \"b\"]");
-        list.into_iter().flat_map(|list| list.iter()).filter_map(|item| self.string_of(key, item)).collect()
+    fn parse_strings(&mut self, key: &str, item: Item) -> Vec<Spanned<String>> {
+        let list = self.or_report(key, item, item.get_ref().as_array(), "a list of strings, such as [\"a\", \"b\"]");
+        list.into_iter().flat_map(|list| list.iter()).filter_map(|item| self.parse_string(key, item)).collect()
     }
 
     pub fn section<T>(&mut self, key: &'a str, read: impl FnOnce(&mut Section) -> T) -> T {
         let path = if self.path.is_empty() { key.to_owned() } else { format!("{}.{key}", self.path) };
-        let (span, table) = match self.take(key) {
+        let (span, table) = match self.take_entry(key) {
             Some((span, item)) => {
-                (span, self.expect(key, item, item.get_ref().as_table(), &format!("it as a table, [{path}]")))
+                (span, self.or_report(key, item, item.get_ref().as_table(), &format!("it as a table, [{path}]")))
             }
             None => (self.span, None),
         };
@@ -161,21 +161,21 @@ impl<'a> Section<'a> {
     }
 
     pub fn string(&mut self, key: &'a str) -> Option<Spanned<String>> {
-        let item = self.take_plain(key)?;
-        self.string_of(key, item)
+        let item = self.take_revealed(key)?;
+        self.parse_string(key, item)
     }
 
     pub fn strings(&mut self, key: &'a str) -> Vec<Spanned<String>> {
-        self.take_plain(key).map(|item| self.strings_of(key, item)).unwrap_or_default()
+        self.take_revealed(key).map(|item| self.parse_strings(key, item)).unwrap_or_default()
     }
 
     pub fn secret(&mut self, key: &'a str) -> Option<Spanned<SecretString>> {
-        let (_, item) = self.take(key)?;
-        self.string_of(key, item).map(into_secret)
+        let (_, item) = self.take_entry(key)?;
+        self.parse_string(key, item).map(into_secret)
     }
 
     pub fn secrets(&mut self, key: &'a str) -> Vec<Spanned<SecretString>> {
-        let strings = self.take(key).map(|(_, item)| self.strings_of(key, item));
+        let strings = self.take_entry(key).map(|(_, item)| self.parse_strings(key, item));
         strings.into_iter().flatten().map(into_secret).collect()
     }
 
@@ -183,24 +183,24 @@ impl<'a> Section<'a> {
         if self.is_list(key) { self.secrets(key) } else { Vec::from_iter(self.secret(key)) }
     }
 
-    /// A value of any simple type as its text, for a library that takes only strings.
+    /// Reads a string, number or boolean as secret text, for a library that accepts only strings.
     pub fn secret_scalar(&mut self, key: &'a str) -> Option<Spanned<SecretString>> {
-        let (_, item) = self.take(key)?;
+        let (_, item) = self.take_entry(key)?;
         let text = match item.get_ref() {
             DeValue::Integer(number) => number.to_string(),
             DeValue::Float(number) => number.to_string(),
-            DeValue::Boolean(truth) => truth.to_string(),
-            _ => return self.string_of(key, item).map(into_secret),
+            DeValue::Boolean(flag) => flag.to_string(),
+            _ => return self.parse_string(key, item).map(into_secret),
         };
         Some(Spanned { value: text.into(), span: self.span_of(item) })
     }
 
     pub fn is_table(&self, key: &str) -> bool {
-        self.entries.iter().any(|(name, item)| name.value == key && item.get_ref().is_table())
+        self.unread.iter().any(|(name, item)| name.value == key && item.get_ref().is_table())
     }
 
     fn is_list(&self, key: &str) -> bool {
-        self.entries.iter().any(|(name, item)| name.value.eq_ignore_ascii_case(key) && item.get_ref().is_array())
+        self.unread.iter().any(|(name, item)| name.value.eq_ignore_ascii_case(key) && item.get_ref().is_array())
     }
 
     pub fn one_or_more_strings(&mut self, key: &'a str) -> Vec<Spanned<String>> {
@@ -208,25 +208,25 @@ impl<'a> Section<'a> {
     }
 
     pub fn boolean(&mut self, key: &'a str) -> Option<bool> {
-        let item = self.take_plain(key)?;
-        self.expect(key, item, item.get_ref().as_bool(), "true or false, without quotes")
+        let item = self.take_revealed(key)?;
+        self.or_report(key, item, item.get_ref().as_bool(), "true or false, without quotes")
     }
 
     pub fn keyword<T: Copy>(&mut self, key: &'a str, choices: &[(&str, T)]) -> Option<T> {
         self.string(key)?.keyword(key, choices, self.problems)
     }
 
-    /// Reads a string, or a bare integer as its digits, so that `"${POOL}"` works for a number.
+    /// Parses a string, or the digits of a bare integer. Accepting strings lets `"${POOL}"` work for a number.
     pub fn parsed<T>(&mut self, key: &'a str, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
-        let item = self.take_plain(key)?;
+        let item = self.take_revealed(key)?;
         let text = match item.get_ref() {
             DeValue::Integer(number) => {
                 i64::from_str_radix(number.as_str(), number.radix()).ok().map(|n| n.to_string())
             }
-            DeValue::String(_) => Some(self.string_of(key, item)?.value),
+            DeValue::String(_) => Some(self.parse_string(key, item)?.value),
             _ => None,
         };
-        self.expect(key, item, text.as_deref().and_then(parse), expected)
+        self.or_report(key, item, text.as_deref().and_then(parse), expected)
     }
 
     pub fn count(&mut self, key: &'a str, range: RangeInclusive<usize>) -> Option<usize> {
@@ -252,7 +252,7 @@ fn into_secret(text: Spanned<String>) -> Spanned<SecretString> {
 
 pub const DURATION_FORM: &str = "a duration from 1ms to 365d, such as 50ms, 1s, 5m or 7d";
 
-/// Lower case first, so that `5M` is five minutes rather than five months.
+/// Converts the text to lower case before parsing, so that `5M` is five minutes rather than five months.
 pub fn parse_duration(text: &str) -> Option<Duration> {
     let allowed = Duration::from_millis(1)..=Duration::from_hours(365 * 24);
     humantime::parse_duration(&text.to_lowercase()).ok().filter(|duration| allowed.contains(duration))

@@ -1,17 +1,17 @@
-//! JSON text in chunks, so that a large value can be put inside another without being copied.
+//! JSON text stored as a list of buffers, so that a large value can be nested in another without being copied.
 
 use bytes::Bytes;
 
 use super::json::write_string;
 
-/// A shorter text is copied, which is cheaper than sending it by itself.
-const SMALLEST_MOVED: usize = 4 << 10;
-/// Such texts are gathered in chunks of this size.
-const CHUNK: usize = 32 << 10;
-/// Room at the end of a chunk for the punctuation that follows its last value.
+/// `append` copies a text shorter than this, which is cheaper than sending it as a chunk of its own.
+const MIN_MOVED_BYTES: usize = 4 << 10;
+/// Copied texts are collected in chunks of this size.
+const CHUNK_BYTES: usize = 32 << 10;
+/// Space left free at the end of a chunk for the punctuation that follows its last value.
 const MARGIN: usize = 256;
 
-/// A clone shares all but the last chunk.
+/// Cloning copies only the last chunk and shares the others.
 #[derive(Clone, Default)]
 pub struct Chunks {
     finished: Vec<Bytes>,
@@ -26,14 +26,14 @@ impl From<String> for Chunks {
 }
 
 impl Chunks {
-    /// Begins with `opening`, and expects about `bytes` more to be written or copied in.
-    pub fn opening(opening: &str, bytes: usize) -> Self {
-        Self::from(String::with_capacity(opening.len() + bytes) + opening)
+    /// Starts a text with `prefix`, and reserves capacity for `bytes` more to be written or copied in.
+    pub fn opening(prefix: &str, bytes: usize) -> Self {
+        Self::from(String::with_capacity(prefix.len() + bytes) + prefix)
     }
 
     pub fn list(items: Vec<Self>) -> Self {
         let copied = items.iter().map(|item| item.copied_len() + 1).sum::<usize>();
-        let mut list = Self::opening("[", copied.min(CHUNK - MARGIN) + 1);
+        let mut list = Self::opening("[", copied.min(CHUNK_BYTES - MARGIN) + 1);
         for (index, item) in items.into_iter().enumerate() {
             if index > 0 {
                 list.tail.push(',');
@@ -48,12 +48,12 @@ impl Chunks {
         self.finished_len + self.tail.len()
     }
 
-    /// How many bytes `append` would copy of this text.
+    /// Returns how many bytes `append` would copy if it were passed this text.
     pub fn copied_len(&self) -> usize {
-        if self.len() < SMALLEST_MOVED { self.len() } else { 0 }
+        if self.len() < MIN_MOVED_BYTES { self.len() } else { 0 }
     }
 
-    /// The last chunk, to write to.
+    /// Returns the last chunk, which is the only writable one.
     pub fn tail(&mut self) -> &mut String {
         &mut self.tail
     }
@@ -69,15 +69,15 @@ impl Chunks {
     }
 
     pub fn append(&mut self, mut other: Self) {
-        if other.len() >= SMALLEST_MOVED {
+        if other.len() >= MIN_MOVED_BYTES {
             self.finish_chunk();
             other.finish_chunk();
             self.finished_len += other.finished_len;
             return self.finished.append(&mut other.finished);
         }
-        if self.tail.len() + other.len() > CHUNK - MARGIN {
+        if self.tail.len() + other.len() > CHUNK_BYTES - MARGIN {
             self.finish_chunk();
-            self.tail.reserve(CHUNK);
+            self.tail.reserve(CHUNK_BYTES);
         }
         debug_assert!(other.finished.is_empty(), "only a long text has several chunks");
         self.tail.push_str(&other.tail);
@@ -98,7 +98,7 @@ impl Chunks {
         for chunk in self.into_bytes() {
             bytes.extend_from_slice(&chunk);
         }
-        // Each chunk was a `String`.
+        // This cannot fail, because each chunk was a `String`.
         String::from_utf8(bytes).unwrap_or_default()
     }
 

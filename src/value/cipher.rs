@@ -1,5 +1,5 @@
-//! Column encryption. A stored value is `aw1:` and the base64 of a random 12-byte nonce, the
-//! AES-256-GCM ciphertext and its 16-byte tag. That form is stored, so it never changes.
+//! Column encryption. A stored value is `aw1:` followed by the base64 of a random 12-byte nonce, the AES-256-GCM
+//! ciphertext and its 16-byte tag. Users' databases contain values in this format, so it must never change.
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -7,12 +7,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use crate::error::{Error, Result};
 
 const PREFIX: &str = "aw1:";
-/// The base64 of a nonce and a tag.
-const SHORTEST: usize = 40;
+/// The base64 length of a nonce and a tag, which is that of an encrypted empty string.
+const MIN_BASE64_LEN: usize = 40;
 
 pub struct Key(RandomizedNonceKey);
 
-/// The first key encrypts, and all of them decrypt.
+/// A named set of keys. The current key encrypts, and every key is tried for decryption.
 pub struct Keyring {
     name: String,
     current: Key,
@@ -20,7 +20,7 @@ pub struct Keyring {
 }
 
 impl Key {
-    /// `None` unless the text is 32 bytes in base64.
+    /// Returns `None` unless the text is 32 bytes in base64.
     pub fn from_base64(text: &str) -> Option<Self> {
         RandomizedNonceKey::new(&AES_256_GCM, &BASE64_STANDARD.decode(text.trim()).ok()?).ok().map(Self)
     }
@@ -33,15 +33,15 @@ impl Key {
     }
 }
 
-/// A `char(n)` column pads what it stores with spaces.
+/// Returns the base64 after the prefix, without the spaces that a `char(n)` column pads it with.
 fn encoded_part(stored: &str) -> Option<&str> {
     stored.strip_prefix(PREFIX).map(|rest| rest.trim_end_matches(' '))
 }
 
-/// Anything else in an encrypted column was put there before the rule, or by another program.
+/// Returns whether `stored` has the encrypted format. Other values predate the rule or come from another program.
 pub fn is_ciphertext(stored: &str) -> bool {
     let is_base64 = |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte));
-    encoded_part(stored).is_some_and(|rest| rest.len() >= SHORTEST && rest.len() % 4 == 0 && is_base64(rest))
+    encoded_part(stored).is_some_and(|rest| rest.len() >= MIN_BASE64_LEN && rest.len() % 4 == 0 && is_base64(rest))
 }
 
 impl Keyring {
@@ -68,7 +68,7 @@ impl Keyring {
         opened.ok_or_else(|| Error::internal(format!("none of the keys `{}` decrypts a stored value", self.name)))
     }
 
-    /// Whether `stored` is `plaintext` under the current key, so that sealing it again gains nothing.
+    /// Returns whether `stored` is `plaintext` encrypted with the current key, so that re-encrypting it is unnecessary.
     pub fn is_current(&self, stored: &str, plaintext: &str) -> bool {
         self.current.open(stored).is_some_and(|opened| opened == plaintext)
     }

@@ -1,4 +1,4 @@
-//! A caller's JSON as a value of a column.
+//! Converts a caller's JSON input to a value of a column's kind.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
@@ -6,9 +6,10 @@ use super::{Kind, Lazy, Value, number, temporal};
 use crate::error::excerpt;
 
 impl Value {
-    /// The error completes the sentence "the column …".
+    /// On failure, returns a message that completes the sentence "the column …".
     pub fn from_input(input: &Lazy, kind: &Kind) -> Result<Self, String> {
-        coerce(input, kind).ok_or_else(|| format!("takes {}, not {}", expectation(kind), excerpt(&input.to_json())))
+        coerce(input, kind)
+            .ok_or_else(|| format!("takes {}, not {}", describe_expected(kind), excerpt(&input.to_json())))
     }
 }
 
@@ -19,9 +20,9 @@ fn coerce(input: &Lazy, kind: &Kind) -> Option<Value> {
         (Kind::Array(element), Lazy::List(items)) => {
             let mut text = String::from("[");
             for (index, item) in items.clone().enumerate() {
-                let nests = matches!(item, Lazy::List(_)) && **element != Kind::Json;
+                let is_subarray = matches!(item, Lazy::List(_)) && **element != Kind::Json;
                 text.push_str(if index > 0 { "," } else { "" });
-                coerce(&item, if nests { kind } else { element })?.write_json(&mut text);
+                coerce(&item, if is_subarray { kind } else { element })?.write_json(&mut text);
             }
             Some(Value::Json((text + "]").into()))
         }
@@ -32,7 +33,7 @@ fn coerce(input: &Lazy, kind: &Kind) -> Option<Value> {
     }
 }
 
-/// `text` is a number, or a string that should hold one.
+/// `text` is a JSON number, or the content of a JSON string that should contain a number.
 fn from_number(text: &str, kind: &Kind) -> Option<Value> {
     match kind {
         Kind::Int | Kind::BigInt => number::to_integer(text).map(Value::Int),
@@ -59,11 +60,11 @@ fn from_string(text: &str, kind: &Kind) -> Option<Value> {
     }
 }
 
-fn expectation(kind: &Kind) -> String {
-    let exponents = number::MAX_EXPONENT;
+fn describe_expected(kind: &Kind) -> String {
+    let limit = number::MAX_EXPONENT;
     match kind {
         Kind::Int | Kind::BigInt | Kind::Unsigned => "a whole number of at most 64 bits".into(),
-        Kind::Decimal => format!("a number such as 12.50, with any exponent within ±{exponents}"),
+        Kind::Decimal => format!("a number such as 12.50, with any exponent within ±{limit}"),
         Kind::Float => "a 64-bit floating-point number, \"NaN\", \"Infinity\" or \"-Infinity\"".into(),
         Kind::Bool => "true or false".into(),
         Kind::Text | Kind::Other | Kind::Native(_) => "a string".into(),
@@ -72,8 +73,8 @@ fn expectation(kind: &Kind) -> String {
         Kind::TimestampTz => "a timestamp with an offset, such as \"2026-07-11T22:04:11Z\"".into(),
         Kind::Date => "a date such as \"2026-07-11\"".into(),
         Kind::Time => "a time such as \"22:04:11\"".into(),
-        Kind::Json => format!("JSON with any exponent within ±{exponents}"),
+        Kind::Json => format!("JSON with any exponent within ±{limit}"),
         Kind::Bytes => "padded base64".into(),
-        Kind::Array(element) => format!("a list, each item {}", expectation(element)),
+        Kind::Array(element) => format!("a list, each item {}", describe_expected(element)),
     }
 }

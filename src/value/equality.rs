@@ -1,5 +1,5 @@
-//! Which spellings a column's type takes for one value. Tenants and row scopes compare this way outside the database
-//! too, where stores and events hold them as text.
+//! Which different texts a column's type treats as equal. Tenants and row scopes need the same comparison outside the
+//! database, because system tables and events contain their values as text.
 
 use std::borrow::Cow;
 
@@ -19,13 +19,13 @@ pub enum Equality {
 }
 
 impl Equality {
-    /// The one spelling that stands for all that are equal to `text`.
+    /// Returns the canonical form that all texts equal to `text` share.
     pub fn canonical(self, text: &str) -> Cow<'_, str> {
         match self {
             Self::Padded => text.trim_end_matches(' ').into(),
-            // Whether other letters fold depends on the database's locale, and two tenants must never merge.
+            // Fold only ASCII. Other letters depend on the database's locale, and two tenants must never merge.
             Self::Caseless => text.to_ascii_lowercase().into(),
-            Self::Uuid => uuid(text).map_or(text.into(), Cow::Owned),
+            Self::Uuid => canonical_uuid(text).map_or(text.into(), Cow::Owned),
             Self::Decimal if text.contains('.') && !text.contains(['e', 'E']) => {
                 text.trim_end_matches('0').trim_end_matches('.').into()
             }
@@ -43,8 +43,8 @@ impl Equality {
     }
 }
 
-/// Databases also take one in braces, or with its hyphens elsewhere.
-fn uuid(text: &str) -> Option<String> {
+/// Returns a UUID in lower case with standard hyphens. Databases also accept braces, and hyphens in other places.
+fn canonical_uuid(text: &str) -> Option<String> {
     let bare = text.strip_prefix('{').and_then(|it| it.strip_suffix('}')).unwrap_or(text);
     let digits = bare.replace('-', "").to_ascii_lowercase();
     let is_uuid = digits.len() == 32 && digits.bytes().all(|byte| byte.is_ascii_hexdigit());

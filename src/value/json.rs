@@ -1,4 +1,4 @@
-//! JSON whose numbers keep every digit.
+//! A JSON tree whose numbers keep every digit, and helpers that read and write JSON text directly.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-/// The deepest nesting that is ever parsed, which bounds the stack.
+/// The deepest nesting that is ever parsed. It limits the stack that recursion uses.
 pub const MAX_DEPTH: usize = 128;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -39,15 +39,15 @@ impl Json {
 
     pub fn from_raw(raw: &RawValue, depth: usize) -> Result<Self, ParseError> {
         let text = raw.get();
-        let inner = || depth.checked_sub(1).ok_or(ParseError::TooDeep);
+        let inner_depth = || depth.checked_sub(1).ok_or(ParseError::TooDeep);
         Ok(match text.as_bytes().first() {
             Some(b'{') => {
-                let depth = inner()?;
+                let depth = inner_depth()?;
                 let member = |(name, raw): (Cow<str>, _)| Ok((name.into_owned(), Self::from_raw(raw, depth)?));
                 Self::Object(members(text)?.into_iter().map(member).collect::<Result<_, ParseError>>()?)
             }
             Some(b'[') => {
-                let depth = inner()?;
+                let depth = inner_depth()?;
                 let items: Vec<&RawValue> = serde_json::from_str(text)?;
                 Self::List(items.iter().map(|raw| Self::from_raw(raw, depth)).collect::<Result<_, _>>()?)
             }
@@ -88,18 +88,18 @@ pub fn is_valid(text: &str) -> bool {
     serde_json::from_str::<&RawValue>(text).is_ok()
 }
 
-/// `None` if it is not JSON, which a database's own check may not rule out.
+/// Returns the JSON without line breaks, or `None` if it is invalid. A database's own check may accept invalid JSON.
 pub fn on_one_line(text: &str) -> Option<String> {
     is_valid(text).then(|| text.trim().replace(['\n', '\r'], " "))
 }
 
-/// The members of a JSON object in their order, with the values left unparsed.
+/// Returns the members of a JSON object in order, with the values left unparsed.
 pub fn members(text: &str) -> serde_json::Result<Vec<(Cow<'_, str>, &RawValue)>> {
     let mut members = Vec::with_capacity(8);
     visit_members(text, |name, value| members.push((name, value))).map(|()| members)
 }
 
-/// As `members`, without keeping them.
+/// Calls `visit` for each member of a JSON object, without collecting them as `members` does.
 pub fn visit_members<'a>(text: &'a str, visit: impl FnMut(Cow<'a, str>, &'a RawValue)) -> serde_json::Result<()> {
     #[derive(Deserialize)]
     struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
@@ -126,7 +126,7 @@ pub fn visit_members<'a>(text: &'a str, visit: impl FnMut(Cow<'a, str>, &'a RawV
     parser.end()
 }
 
-/// A value's JSON without its quotes and escapes; `None` for `null`.
+/// Returns the text of a JSON value, without the quotes and escapes of a string, or `None` for `null`.
 pub fn scalar_text(json: &str) -> Option<Cow<'_, str>> {
     match json {
         "null" => None,
@@ -136,7 +136,7 @@ pub fn scalar_text(json: &str) -> Option<Cow<'_, str>> {
 }
 
 pub fn write_string(out: &mut String, text: &str) {
-    // Without an early exit, the compiler tests many bytes at once.
+    // `fold` rather than `any`: without an early exit, the compiler can vectorize the loop.
     if text.bytes().fold(false, |found, byte| found | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
         out.push_str(&serde_json::to_string(text).unwrap_or_default());
     } else {
@@ -179,9 +179,10 @@ impl<'a> ObjectWriter<'a> {
         self.out
     }
 
-    /// Likewise, for a name of our own, which needs no escaping.
+    /// A faster `member` for a constant name that needs no escaping.
     #[inline]
     pub fn fixed(&mut self, name: &'static str) -> &mut String {
+        debug_assert!(!name.contains(['"', '\\']), "`{name}` needs escaping");
         self.out.push_str(if std::mem::take(&mut self.is_empty) { "\"" } else { ",\"" });
         self.out.push_str(name);
         self.out.push_str("\":");

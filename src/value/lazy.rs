@@ -1,5 +1,5 @@
-//! JSON that is read one level at a time. A tree of tiny values takes fifty times the memory of its text, so a
-//! caller's input is never made into one.
+//! JSON that is parsed lazily, one level at a time. A tree of tiny values takes fifty times the memory of its text, so
+//! a caller's input is never parsed into a tree.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use super::json::{self, ParseError};
 
-/// The outermost level of a value. The text of a list or an object has passed `Lazy::check`.
+/// The outermost level of a JSON value. The text of a list or an object has passed `LazyJson::check`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Lazy<'a> {
     Null,
@@ -19,14 +19,14 @@ pub enum Lazy<'a> {
     Object(Members<'a>),
 }
 
-/// Holds the text between the brackets that is still to be read.
+/// An iterator over the items of a list. Contains the unread text between the brackets.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Items<'a>(&'a str);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Members<'a>(Items<'a>);
 
-/// The strings, numbers, words and punctuation marks of valid JSON. Holds the text that is still to be read.
+/// An iterator over the strings, numbers, keywords and punctuation of valid JSON. Contains the unread text.
 struct Tokens<'a>(&'a str);
 
 impl<'a> Lazy<'a> {
@@ -35,7 +35,7 @@ impl<'a> Lazy<'a> {
         Self::check(raw, depth).map(|()| Self::of_checked(raw.get()))
     }
 
-    /// Looks for what a `RawValue` allows: deep nesting, and escapes that are half of a character.
+    /// Rejects two things that `RawValue` accepts: nesting deeper than `depth`, and unpaired surrogate escapes.
     pub fn check(raw: &RawValue, mut depth: usize) -> Result<(), ParseError> {
         for token in Tokens(raw.get()) {
             match token.as_bytes() {
@@ -48,7 +48,7 @@ impl<'a> Lazy<'a> {
         Ok(())
     }
 
-    /// `text` is one value that would pass `check`, with no space around it.
+    /// `text` must be a single value that would pass `check`, with no surrounding whitespace.
     pub fn of_checked(text: &'a str) -> Self {
         let inside = || &text[1..text.len() - 1];
         match text.as_bytes().first() {
@@ -71,13 +71,13 @@ impl<'a> Lazy<'a> {
         }
     }
 
-    /// At any depth.
+    /// Returns every number in the value, at any depth.
     pub fn numbers(&self) -> impl Iterator<Item = &'a str> {
         let own = if let Self::Number(digits) = self { Some(*digits) } else { None };
         own.into_iter().chain(self.tokens_inside().filter(|token| matches!(token.as_bytes()[0], b'-' | b'0'..=b'9')))
     }
 
-    /// The text without spaces or needless escapes.
+    /// Returns the value as JSON without whitespace or unnecessary escapes.
     pub fn to_json(&self) -> String {
         let mut out = String::with_capacity(self.tokens_inside().0.len() + 2);
         let mut enclose = |open, close| {
@@ -153,7 +153,7 @@ impl<'a> Iterator for Items<'a> {
             }
         }
         let item = &text[..text.len() - tokens.0.len()];
-        // The comma, or the colon after a member's name.
+        // Skip the comma, or the colon after a member's name.
         tokens.next();
         self.0 = tokens.0;
         Some(Lazy::of_checked(item))
@@ -206,15 +206,15 @@ mod tests {
     #[test]
     fn it_reads_and_refuses_what_the_tree_does() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut taken = 0;
+        let mut accepted = 0;
         for _ in 0..5000 {
             let text = random_json(&mut random, 4);
             let lazy = Lazy::parse(&text, 3).ok();
             let expected = Json::parse(&text, 3).ok();
             assert_eq!(lazy.as_ref().map(Lazy::to_json), expected.as_ref().map(Json::to_string), "{text}");
             assert_eq!(lazy.map(tree), expected, "{text}");
-            taken += usize::from(expected.is_some());
+            accepted += usize::from(expected.is_some());
         }
-        assert!((2000..4900).contains(&taken), "{taken}");
+        assert!((2000..4900).contains(&accepted), "{accepted}");
     }
 }

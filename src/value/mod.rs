@@ -1,4 +1,4 @@
-//! SQL values and their JSON.
+//! Database-independent SQL values and column kinds, and their conversion to and from JSON.
 
 mod character_map;
 mod chunks;
@@ -26,7 +26,7 @@ pub enum Kind {
     /// Fits GraphQL's 32-bit `Int`.
     Int,
     BigInt,
-    /// Of 64 bits. A value past those of a `BigInt` is a `Number`.
+    /// An unsigned 64-bit integer. A value above `i64::MAX` is represented as a `Value::Number`.
     Unsigned,
     Decimal,
     Float,
@@ -43,8 +43,8 @@ pub enum Kind {
     /// A SQLite column with no declared type: a number or a text.
     Untyped,
     Array(Box<Kind>),
-    /// A column of the inner kind, read as a `Value::Native`; or as NULL where its ordinary value
-    /// would be written back the same.
+    /// A column of the inner kind that is read as a `Value::Native`. It is read as NULL instead if its ordinary value
+    /// can be written back without loss.
     Native(Box<Kind>),
 }
 
@@ -54,7 +54,7 @@ impl Kind {
     }
 }
 
-/// One cell, in the form that the API and events show. Bytes are base64 `Text`.
+/// One column value, in the form that the API and events show. Bytes are base64 `Text`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Value {
     Null,
@@ -65,7 +65,7 @@ pub enum Value {
     Text(Box<str>),
     /// Valid JSON: the content of a JSON column, or an array.
     Json(Box<str>),
-    /// A cell in its database's own terms, which is never shown and only written back.
+    /// A value in the database's own representation. It is never shown, only written back to the database.
     Native(Box<str>),
 }
 
@@ -80,12 +80,12 @@ impl Value {
         text.map_or(Self::Null, Self::text)
     }
 
-    /// To the microsecond, which every store keeps.
+    /// Formats a timestamp with microsecond precision, which the system tables keep on every database.
     pub fn moment(time: jiff::Timestamp) -> Self {
         Self::text(format!("{time:.6}"))
     }
 
-    /// With the fewest digits that tell it from other 32-bit floats.
+    /// Converts a 32-bit float, using the fewest digits that distinguish it from other 32-bit floats.
     pub fn narrow_float(number: f32) -> Self {
         Self::float(number.to_string().parse().unwrap_or(number.into()))
     }
@@ -110,7 +110,7 @@ impl Value {
         }
     }
 
-    /// The value without JSON's quotes; `None` for NULL.
+    /// Returns the value as text, without JSON quoting, or `None` for NULL.
     pub fn as_text(&self) -> Option<Cow<'_, str>> {
         match self {
             Self::Null => None,
@@ -127,8 +127,8 @@ impl Value {
         }
     }
 
-    /// The bytes that the value holds on the heap.
-    fn size(&self) -> usize {
+    /// Returns the number of bytes that the value owns on the heap.
+    fn heap_size(&self) -> usize {
         match self {
             Self::Number(text) | Self::Text(text) | Self::Json(text) | Self::Native(text) => text.len(),
             _ => 0,
@@ -151,30 +151,30 @@ impl Value {
         text
     }
 
-    /// Whether two values of a column mean the same, as `1.5` and `1.50` do.
+    /// Returns whether two values of a column are equal in meaning, as `1.5` and `1.50` are.
     pub fn same_as(&self, other: &Self, kind: &Kind) -> bool {
         if self == other || self.is_null() || other.is_null() {
             return self == other;
         }
         let texts = [self, other].map(Self::to_json);
         let [a, b] = texts.each_ref().map(|text| Lazy::parse(text, json::MAX_DEPTH).ok());
-        a.zip(b).is_some_and(|(a, b)| same(a, b, kind))
+        a.zip(b).is_some_and(|(a, b)| same_json(a, b, kind))
     }
 }
 
-fn same(a: Lazy, b: Lazy, kind: &Kind) -> bool {
+fn same_json(a: Lazy, b: Lazy, kind: &Kind) -> bool {
     match (a, b, kind) {
-        (a, b, Kind::Array(element)) => same(a, b, element),
+        (a, b, Kind::Array(element)) => same_json(a, b, element),
         (Lazy::Number(a), Lazy::Number(b), _) => number::same(a, b),
         (Lazy::String(a), Lazy::String(b), Kind::Other) if is_uuid(&a) => a.eq_ignore_ascii_case(&b),
         (Lazy::String(a), Lazy::String(b), _) => a == b || temporal::same(&a, &b, kind),
         (Lazy::List(mut a), Lazy::List(mut b), _) => {
-            a.all(|a| b.next().is_some_and(|b| same(a, b, kind))) && b.next().is_none()
+            a.all(|a| b.next().is_some_and(|b| same_json(a, b, kind))) && b.next().is_none()
         }
         (Lazy::Object(a), Lazy::Object(b), _) => {
             let a = BTreeMap::from_iter(a);
             let b = BTreeMap::from_iter(b);
-            a.keys().eq(b.keys()) && a.into_values().zip(b.into_values()).all(|(a, b)| same(a, b, kind))
+            a.keys().eq(b.keys()) && a.into_values().zip(b.into_values()).all(|(a, b)| same_json(a, b, kind))
         }
         (a, b, _) => a == b,
     }
@@ -185,10 +185,10 @@ fn is_uuid(text: &str) -> bool {
 }
 
 pub fn row_size(row: &Row) -> usize {
-    row.iter().map(Value::size).sum()
+    row.iter().map(Value::heap_size).sum()
 }
 
-/// The cells of `row` at `columns`.
+/// Returns the values of `row` at the positions in `columns`.
 pub fn pick(row: &[Value], columns: &[usize]) -> Row {
     columns.iter().map(|&column| row[column].clone()).collect()
 }
@@ -228,7 +228,7 @@ mod tests {
                 .split('|'),
         );
         let mut random = fastrand::Rng::with_seed(1);
-        let mut taken = 0;
+        let mut accepted = 0;
         for _ in 0..30_000 {
             let text: String = (0..random.u8(..7)).map(|_| pieces[random.usize(..pieces.len())]).collect();
             if let Some(micros) = temporal::micros(&text) {
@@ -238,10 +238,10 @@ mod tests {
                 let Ok(value) = Value::from_input(&Lazy::String(text.as_str().into()), &kind) else { continue };
                 assert!(coerced(&kind, &value.to_json()).is_ok_and(|again| again.same_as(&value, &kind)), "{text}");
                 assert!(kind != Decimal || number::same(&without_exponent(&text), &text), "{text}");
-                taken += 1;
+                accepted += 1;
             }
         }
-        assert!(taken > 5000, "{taken}");
+        assert!(accepted > 5000, "{accepted}");
     }
 
     #[test]

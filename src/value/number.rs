@@ -1,13 +1,13 @@
-//! Numbers as their digits.
+//! Validates, compares and converts JSON numbers as decimal text, so that no precision is lost.
 
 use std::borrow::Cow;
 
-/// Databases write every digit out, so a large exponent would turn a few bytes into many.
+/// Databases expand an exponent into digits, so a large exponent would turn a few bytes of input into many.
 pub const MAX_EXPONENT: u64 = 1000;
 
-/// A JSON number as sign × digits × 10^exponent, with no zero at either end of the digits.
+/// A JSON number as sign × digits × 10^exponent. `digits` has no leading or trailing zeros.
 #[derive(PartialEq)]
-struct Normal {
+struct Normalized {
     is_negative: bool,
     digits: String,
     exponent: i64,
@@ -19,14 +19,14 @@ fn split_exponent(number: &str) -> Option<(&str, i64)> {
     (exponent.unsigned_abs() <= MAX_EXPONENT).then_some((mantissa, exponent))
 }
 
-fn normal(number: &str) -> Option<Normal> {
+fn normalize(number: &str) -> Option<Normalized> {
     let (mantissa, exponent) = split_exponent(number)?;
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
-    let all = [whole.trim_start_matches('-'), fraction].concat();
-    let significant = all.trim_end_matches('0');
-    let exponent = exponent + (all.len() - significant.len()) as i64 - fraction.len() as i64;
+    let all_digits = [whole.trim_start_matches('-'), fraction].concat();
+    let significant = all_digits.trim_end_matches('0');
+    let exponent = exponent + (all_digits.len() - significant.len()) as i64 - fraction.len() as i64;
     let is_zero = significant.is_empty();
-    Some(Normal {
+    Some(Normalized {
         is_negative: !is_zero && whole.starts_with('-'),
         digits: significant.trim_start_matches('0').to_owned(),
         exponent: if is_zero { 0 } else { exponent },
@@ -41,24 +41,22 @@ pub fn is_valid(text: &str) -> bool {
 }
 
 pub fn same(a: &str, b: &str) -> bool {
-    a == b || normal(a).is_some_and(|a| Some(a) == normal(b))
+    a == b || normalize(a).is_some_and(|a| Some(a) == normalize(b))
 }
 
-/// Takes `7.0` and `7e3` too, which is how some clients write whole numbers.
+/// Parses an integer. Also accepts `7.0` and `7e3`, which is how some clients write whole numbers.
 pub fn to_integer<T: std::str::FromStr>(text: &str) -> Option<T> {
     text.parse().ok().or_else(|| {
-        let Normal { is_negative, digits, exponent } = is_valid(text).then(|| normal(text))??;
+        let Normalized { is_negative, digits, exponent } = is_valid(text).then(|| normalize(text))??;
         let sign = if is_negative { "-" } else { "" };
         format!("{sign}0{digits}{}", "0".repeat(exponent.try_into().ok()?)).parse().ok()
     })
 }
 
-/// The number with all of its digits written out. One that is not valid stays as it is.
+/// Returns the number in plain decimal notation. An invalid number is returned unchanged.
 pub fn without_exponent(number: &str) -> Cow<'_, str> {
-    let Some(Normal { is_negative, digits, exponent }) = number.contains(['e', 'E']).then(|| normal(number)).flatten()
-    else {
-        return number.into();
-    };
+    let normalized = number.contains(['e', 'E']).then(|| normalize(number)).flatten();
+    let Some(Normalized { is_negative, digits, exponent }) = normalized else { return number.into() };
     let sign = if is_negative { "-" } else { "" };
     let places = exponent.unsigned_abs() as usize;
     if exponent >= 0 {

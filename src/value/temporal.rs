@@ -1,4 +1,4 @@
-//! Dates and times as ISO 8601 text.
+//! Validates, parses and formats dates and times as ISO 8601 text.
 
 use jiff::Timestamp;
 use jiff::civil::{Date, DateTime, Time};
@@ -7,16 +7,15 @@ use jiff::tz::Offset;
 
 use super::Kind;
 
-/// In microseconds.
 pub const DAY: i128 = 86_400_000_000;
-/// The calendar repeats after 400 years, which carries it past the years that `jiff` has.
-const CYCLE: i128 = 146_097 * DAY;
-const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
+/// The Gregorian calendar repeats every 400 years. Shifting by whole cycles handles years outside `jiff`'s range.
+const CYCLE_MICROS: i128 = 146_097 * DAY;
+const UNIX_EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
 
 pub const ZERO_DATE: &str = "0000-00-00";
 
-/// Whether `text` is unambiguous ISO 8601 for the kind, or something that a database writes
-/// beyond it: `infinity`, a year past 9999 or before the era, the time `24:00:00`, the zero date.
+/// Returns whether `text` is unambiguous ISO 8601 for `kind`, or one of the extensions that databases produce:
+/// `infinity`, a year after 9999 or BC, the time `24:00:00`, or MySQL's zero date.
 pub fn is_valid(text: &str, kind: &Kind) -> bool {
     if *kind == Kind::Time {
         let is_plain = text.bytes().all(|byte| byte.is_ascii_digit() || b":.".contains(&byte));
@@ -35,9 +34,9 @@ pub fn is_valid(text: &str, kind: &Kind) -> bool {
     if !(4..=7).contains(&year.len()) || !year.bytes().all(|byte| byte.is_ascii_digit()) {
         return false;
     }
-    // ISO 8601 has compact and local spellings too, which SQLite would store as they are.
+    // Reject ISO 8601's compact format and decimal comma, which SQLite would store without normalizing them.
     let is_extended = rest.get(8..9).is_none_or(|separator| separator == ":") && !rest.contains(',');
-    // The database judges the leap days of such years.
+    // For a BC year or one after 9999, substitute a leap year and let the database validate February 29.
     let year = if is_bc || year.len() > 4 { "2000" } else { year };
     Pieces::parse(&format!("{year}-{rest}")).is_ok_and(|pieces| {
         is_extended
@@ -47,7 +46,7 @@ pub fn is_valid(text: &str, kind: &Kind) -> bool {
     })
 }
 
-/// The moment in UTC; a text without an offset is taken to be in UTC already.
+/// Parses a timestamp and converts it to UTC. A text without an offset is assumed to be in UTC already.
 pub fn to_utc(text: &str) -> Option<DateTime> {
     let pieces = Pieces::parse(text).ok()?;
     let local = pieces.date().to_datetime(pieces.time().unwrap_or(Time::midnight()));
@@ -55,7 +54,7 @@ pub fn to_utc(text: &str) -> Option<DateTime> {
     local.checked_sub(offset.duration_since(Offset::UTC)).ok()
 }
 
-/// Of `[±]H[:MM[:SS[.F]]]`, with any number of hours.
+/// Parses `[±]H[:MM[:SS[.F]]]`, with any number of hours, into microseconds.
 pub fn micros_of_clock(text: &str) -> Option<i128> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let mut micros = i128::from(format!("{fraction:0<6.6}").parse::<u32>().ok()?);
@@ -66,7 +65,7 @@ pub fn micros_of_clock(text: &str) -> Option<i128> {
     Some(if text.starts_with('-') { -micros } else { micros })
 }
 
-/// Since 1970, of a date or a timestamp with or without an offset, in any year that PostgreSQL has.
+/// Parses a date or a timestamp (offset optional, any year that PostgreSQL supports) into microseconds since 1970.
 pub fn micros(text: &str) -> Option<i128> {
     let (text, is_bc) = text.strip_suffix(" BC").map_or((text, false), |text| (text, true));
     let (date, time) = text.split_once(['T', ' ']).unwrap_or((text, "0"));
@@ -76,21 +75,21 @@ pub fn micros(text: &str) -> Option<i128> {
     let (month, day) = rest.split_once('-')?;
     let year = if is_bc { 1 - year } else { year };
     let date = Date::new(year.rem_euclid(400) as i16, month.parse().ok()?, day.parse().ok()?).ok()?;
-    let midnight = date.duration_since(EPOCH.date()).as_micros() + year.div_euclid(400) * CYCLE;
+    let midnight = date.duration_since(UNIX_EPOCH.date()).as_micros() + year.div_euclid(400) * CYCLE_MICROS;
     Some(midnight + micros_of_clock(clock)? - micros_of_clock(offset)?)
 }
 
-/// The moment as events show it.
+/// Formats microseconds since 1970 as the UTC timestamp that events show.
 pub fn utc_text(micros: i128) -> String {
-    if (0..20 * CYCLE).contains(&micros)
-        && let Ok(moment) = Timestamp::from_microsecond(micros as i64)
+    if (0..20 * CYCLE_MICROS).contains(&micros)
+        && let Ok(timestamp) = Timestamp::from_microsecond(micros as i64)
     {
-        return DateTimePrinter::new().timestamp_to_string(&moment);
+        return DateTimePrinter::new().timestamp_to_string(&timestamp);
     }
-    let within = EPOCH.saturating_add(jiff::SignedDuration::from_micros(micros.rem_euclid(CYCLE) as i64));
-    let year = i128::from(within.year()) + 400 * micros.div_euclid(CYCLE);
+    let in_cycle = UNIX_EPOCH.saturating_add(jiff::SignedDuration::from_micros(micros.rem_euclid(CYCLE_MICROS) as i64));
+    let year = i128::from(in_cycle.year()) + 400 * micros.div_euclid(CYCLE_MICROS);
     let (year, era) = if year > 0 { (year, "") } else { (1 - year, " BC") };
-    format!("{year:04}{}Z{era}", &within.to_string()[4..])
+    format!("{year:04}{}Z{era}", &in_cycle.to_string()[4..])
 }
 
 pub(super) fn same(a: &str, b: &str, kind: &Kind) -> bool {

@@ -1,21 +1,21 @@
-//! What an event carries beyond the outbox's columns when it comes from the log or from an application's own table.
+//! The metadata that events from the log or from a relay have in addition to the outbox's columns.
 //!
-//! These types are part of a stored event, so their JSON may change only with the format version.
+//! These types are serialized in stored events, so their JSON may change only with the format version.
 
 use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// A byte's place in the database's log.
+/// A log sequence number: a byte position in the database's log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Lsn(pub u64);
 
 impl Lsn {
     pub fn parse(text: &str) -> Option<Self> {
         let (high, low) = text.split_once('/')?;
-        let half = |digits| u32::from_str_radix(digits, 16).ok().map(u64::from);
-        Some(Self(half(high)? << 32 | half(low)?))
+        let parse_half = |digits| u32::from_str_radix(digits, 16).ok().map(u64::from);
+        Some(Self(parse_half(high)? << 32 | parse_half(low)?))
     }
 }
 
@@ -25,10 +25,11 @@ impl fmt::Display for Lsn {
     }
 }
 
-/// Where a change stands in commit order: its transaction's commit, and its place in that transaction.
+/// A change's position in commit order: the LSN of its transaction's commit, and its ordinal in that transaction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Position {
     pub lsn: Lsn,
+    #[serde(rename = "place")]
     pub place: u64,
 }
 
@@ -51,43 +52,42 @@ impl From<Lsn> for Position {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Logged {
-    /// For an event that is not a change, where the stream was and a number that no other such event has.
+    /// For a snapshot event, the stream's LSN when it was created, and an ordinal that is unique among such events.
     pub position: Position,
-    /// It is a row of a snapshot, or a marker that the log does not have.
+    /// Whether this is a snapshot event: a row of a snapshot, or a marker that is not in the log.
     pub is_snapshot: bool,
-    /// For such an event, a position from that of its table's last change to just before its next.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// For a snapshot event, where its `sequence` sorts: at or after its table's last change, and before the next.
+    #[serde(skip_serializing_if = "Option::is_none", rename = "follows")]
     pub follows: Option<Position>,
-    /// The time of its commit, which tells it from a change at the same position of a log that went back in time.
-    /// Format 1 lacks it.
+    /// The commit time. It distinguishes two changes at the same position after the log was rewound. Not in format 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit_micros: Option<i64>,
-    /// The checkpoint's.
+    /// The checkpoint's epoch when the event was created.
     #[serde(skip_serializing_if = "is_default")]
     pub epoch: u64,
     #[serde(skip_serializing_if = "is_default")]
     pub audience: Audience,
-    /// For a `resync-end`, the id within the capture that its `resync-begin` had.
+    /// For a `resync-end`, the `Event::id` of the matching `resync-begin`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resync_start: Option<i64>,
-    /// It comes from a foreign key's action, and has the position of the change that set that off.
+    /// Set if a foreign key action caused the event. `position` is then that of the change that triggered the action.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cascaded: Option<Cascaded>,
-    /// Of the change itself, which was written before its commit.
+    /// The LSN of the change's own log record, which precedes that of its commit.
     pub written_at: Lsn,
     pub txid: Option<u64>,
-    /// Few events have any, and thousands wait in memory.
+    /// Boxed because few events have extras, and thousands of events wait in memory.
     pub extras: Option<Box<Extras>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub coordinates: Option<Arc<Coordinates>>,
 }
 
-/// Tells apart the events that share a position.
+/// Distinguishes the cascaded events that share a position.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Cascaded {
     /// A hash of the table and the row.
     pub row: i64,
-    /// It rises with each event of the row at this position.
+    /// Increases with each event of the same row at this position.
     pub number: u32,
 }
 
@@ -95,8 +95,8 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Which sinks an event is for. A sink that is bound to a tenant must not act on another's rows, so it gets a resync
-/// where the others get a `truncate` or a `purge`.
+/// Which sinks receive an event. A sink that is bound to a tenant must not act on another tenant's rows, so it receives
+/// a resync where other sinks receive a `truncate` or a `purge`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Audience {
     #[default]
@@ -105,12 +105,12 @@ pub enum Audience {
     Unbound,
 }
 
-/// Where a transaction begins in a binlog, as its server names it.
+/// Where a transaction begins in the MySQL binlog, in the server's own terms.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Coordinates {
     pub file: Arc<str>,
     pub offset: u32,
-    /// Of the server on which it first committed.
+    /// The id of the server on which the transaction was originally committed.
     pub server_id: u32,
     pub gtid: Option<String>,
 }
@@ -118,15 +118,15 @@ pub struct Coordinates {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Extras {
-    /// The row before an update, in the payload's form, if the log has it.
+    /// The row before an update, in the same form as the payload, if the log contains it.
     pub before: Option<String>,
-    /// The fields that the payload would have, had the log carried them.
+    /// The fields that are absent from the payload because the log did not contain their values.
     pub missing: Vec<String>,
-    /// The fields of the payload, and of `before`, whose `null` is JSON's and not SQL's.
+    /// The fields whose `null` is a JSON null rather than SQL NULL: first those of the payload, then those of `before`.
     pub json_nulls: [Vec<String>; 2],
-    /// On both halves of a change of key within one tenant, the other half's key, in the payload's form.
+    /// A key change within one tenant becomes a delete and an insert. Each has the other's key here, in payload form.
     pub other_key: Option<String>,
-    /// The table has tenants, and the log does not say whose row this was.
+    /// The table is divided by tenant, but the log does not say which tenant this row belonged to.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_tenant_unknown: bool,
 }
@@ -135,20 +135,20 @@ pub struct Extras {
 #[serde(default)]
 pub struct Relayed {
     pub id: String,
-    /// As JSON.
+    /// The value of the `relay-key` column, as JSON.
     pub key: String,
     pub aggregate_type: Option<String>,
     pub headers: Vec<(String, String)>,
     pub content: Content,
-    /// Goes into the hash in the message id. `None` for an event that format 1 may have sent, without a hash.
+    /// An input of the hash in the message id. `None` if format 1, whose ids had no hash, may have sent the event.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub salt: Option<i64>,
-    /// Of a polled row: the epoch of the database in which it was written.
+    /// For a polled row, the database epoch in which the row was written.
     #[serde(skip)]
     pub epoch: i64,
 }
 
-/// What the payload's column held. The event has anything but JSON as a JSON string.
+/// What a relay's payload column contained. `Event::payload` has text and base64 as a JSON string.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Content {
     #[default]
@@ -158,12 +158,12 @@ pub enum Content {
     Base64,
 }
 
-/// CloudEvents allows only these characters.
+/// Converts a header name to a CloudEvents attribute name, which may contain only lower-case letters and digits.
 pub fn attribute_name(header: &str) -> String {
     header.chars().filter(char::is_ascii_alphanumeric).map(|character| character.to_ascii_lowercase()).collect()
 }
 
-/// Whether the name would clash with one of the envelope's, or steer a protocol.
+/// Returns whether the name would clash with an envelope attribute, or with a header that a protocol interprets.
 pub fn is_reserved_header(header: &str) -> bool {
     const RESERVED: &str = "specversion id source type subject time datacontenttype dataschema data database64 tenant \
         sequence lsn txid changeset compensates compensatedop authorization connection contentencoding contentlength \

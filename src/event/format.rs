@@ -1,4 +1,4 @@
-//! The JSON forms in which an event is sent.
+//! The JSON formats in which events are sent to sinks.
 
 use std::fmt::Write;
 
@@ -8,8 +8,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use super::{Compensated, Content, Debezium, Event, attribute_name};
 use crate::value::json::{ObjectWriter, write_string};
 
-/// CloudEvents wants a URI reference for `source`.
-pub(super) const NOT_IN_A_SEGMENT: &AsciiSet =
+/// The characters to percent-encode in a URI path segment. CloudEvents requires `source` to be a URI reference.
+pub(super) const URI_SEGMENT_ESCAPES: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'.').remove(b'_').remove(b'-').remove(b'~').remove(b'$');
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,19 +20,19 @@ pub enum Format {
 }
 
 impl Format {
-    /// Appends the event as one line of JSON, without a line end.
+    /// Appends the event as one line of JSON, without a trailing newline.
     pub fn write(self, event: &Event, out: &mut String) {
-        let envelope = match self {
-            Self::CloudEvents => cloud_event,
-            Self::Plain => plain,
+        let write_envelope = match self {
+            Self::CloudEvents => write_cloud_event,
+            Self::Plain => write_plain,
             Self::Debezium(debezium) => return debezium.write(event, out),
         };
         let mut object = ObjectWriter::open(out);
-        envelope(event, &mut object);
+        write_envelope(event, &mut object);
         object.close();
     }
 
-    /// Enough for the usual event.
+    /// Returns a buffer capacity that is enough to encode a typical event.
     pub fn room_for(event: &Event) -> usize {
         event.size() + 432
     }
@@ -52,10 +52,11 @@ impl Format {
     }
 }
 
-fn cloud_event(event: &Event, object: &mut ObjectWriter) {
+fn write_cloud_event(event: &Event, object: &mut ObjectWriter) {
     object.fixed("specversion").push_str("\"1.0\"");
     write_public_id(event, object);
-    let source = utf8_percent_encode(if event.aggregate.is_empty() { "-" } else { &event.aggregate }, NOT_IN_A_SEGMENT);
+    let source =
+        utf8_percent_encode(if event.aggregate.is_empty() { "-" } else { &event.aggregate }, URI_SEGMENT_ESCAPES);
     let origin = event.origin.iter().flat_map(|name| [name, "/"]);
     object.fixed("source").extend(["\""].into_iter().chain(origin).chain(source).chain(["\""]));
     write_string(object.fixed("type"), &event.event_type);
@@ -66,17 +67,17 @@ fn cloud_event(event: &Event, object: &mut ObjectWriter) {
     if let Some(time) = &event.time {
         write_string(object.fixed("time"), time);
     }
-    let bytes = bytes(event);
-    let media_type = if bytes.is_some() { r#""application/octet-stream""# } else { r#""application/json""# };
+    let binary = base64_payload(event);
+    let media_type = if binary.is_some() { r#""application/octet-stream""# } else { r#""application/json""# };
     object.fixed("datacontenttype").push_str(media_type);
     if let Some(tenant) = &event.tenant {
         write_string(object.fixed("tenant"), tenant);
     }
-    extensions(event, object);
+    write_extensions(event, object);
     for (name, value) in event.relayed.iter().flat_map(|relayed| &relayed.headers) {
         object.string(&attribute_name(name), value);
     }
-    match bytes {
+    match binary {
         Some(base64) => write_string(object.fixed("data_base64"), &base64),
         None => object.fixed("data").push_str(&event.payload),
     }
@@ -89,8 +90,8 @@ fn write_public_id(event: &Event, object: &mut ObjectWriter) {
     }
 }
 
-/// The base64 of a relayed payload that is not JSON.
-fn bytes(event: &Event) -> Option<String> {
+/// Returns the payload in base64 if it is relayed text or bytes, and `None` if it is JSON.
+fn base64_payload(event: &Event) -> Option<String> {
     let text = || serde_json::from_str::<String>(&event.payload).ok();
     match event.relayed.as_ref()?.content {
         Content::Json | Content::Null => None,
@@ -99,7 +100,7 @@ fn bytes(event: &Event) -> Option<String> {
     }
 }
 
-fn plain(event: &Event, object: &mut ObjectWriter) {
+fn write_plain(event: &Event, object: &mut ObjectWriter) {
     match (&event.relayed, &event.logged) {
         (None, None) => _ = write!(object.fixed("id"), "{}", event.id),
         _ => write_public_id(event, object),
@@ -112,21 +113,23 @@ fn plain(event: &Event, object: &mut ObjectWriter) {
             None => object.member(name).push_str("null"),
         }
     }
-    extensions(event, object);
+    write_extensions(event, object);
     if let Some(relayed) = &event.relayed {
         write_string(object.fixed("type"), &event.event_type);
         object.fixed("key").push_str(&relayed.key);
         let mut headers = ObjectWriter::open(object.fixed("headers"));
-        relayed.headers.iter().for_each(|(name, value)| headers.string(name, value));
+        for (name, value) in &relayed.headers {
+            headers.string(name, value);
+        }
         headers.close();
     }
-    match bytes(event) {
+    match base64_payload(event) {
         Some(base64) => write_string(object.fixed("payload_base64"), &base64),
         None => object.fixed("payload").push_str(&event.payload),
     }
 }
 
-fn extensions(event: &Event, object: &mut ObjectWriter) {
+fn write_extensions(event: &Event, object: &mut ObjectWriter) {
     _ = write!(object.fixed("sequence"), "\"{}\"", event.sequence());
     if let Some(logged) = &event.logged {
         match &logged.coordinates {
@@ -135,9 +138,10 @@ fn extensions(event: &Event, object: &mut ObjectWriter) {
             }
             None => _ = write!(object.fixed("lsn"), "\"{}\"", logged.position.lsn),
         }
-        match logged.coordinates.as_ref().and_then(|at| at.gtid.as_deref()) {
-            Some(gtid) => write_string(object.fixed("txid"), gtid),
-            None => logged.txid.into_iter().for_each(|txid| _ = write!(object.fixed("txid"), "\"{txid}\"")),
+        if let Some(gtid) = logged.coordinates.as_ref().and_then(|at| at.gtid.as_deref()) {
+            write_string(object.fixed("txid"), gtid);
+        } else if let Some(txid) = logged.txid {
+            _ = write!(object.fixed("txid"), "\"{txid}\"");
         }
     }
     if let Some(id) = event.change_set {

@@ -1,14 +1,14 @@
-//! The values by which a consumer tells events apart and puts them in order.
+//! The ids and sequence values by which a consumer deduplicates and orders events.
 
 use std::fmt;
 
 use percent_encoding::utf8_percent_encode;
 
-use super::format::NOT_IN_A_SEGMENT;
+use super::format::URI_SEGMENT_ESCAPES;
 use super::{Event, Logged, Position, Relayed, stable_hash};
 
 impl Event {
-    /// The same on every delivery.
+    /// Returns the id that consumers see. It is the same on every delivery of the event.
     pub fn public_id(&self) -> impl fmt::Display {
         fmt::from_fn(|f| match (&self.relayed, &self.logged) {
             (Some(relayed), _) => f.write_str(&relayed.id),
@@ -23,7 +23,7 @@ impl Event {
         })
     }
 
-    /// The CloudEvents attribute. It rises for each key as a string compares, and needs no escaping in JSON.
+    /// Returns the CloudEvents `sequence`. It increases for each key when compared as a string, and needs no escaping.
     pub fn sequence(&self) -> impl fmt::Display {
         fmt::from_fn(|f| match (&self.logged, &self.relayed) {
             (Some(Logged { epoch, position, follows, cascaded, .. }), _) => {
@@ -31,16 +31,16 @@ impl Event {
                 write_hex(f, "", *epoch, 8)?;
                 write_hex(f, "-", lsn.0, 16)?;
                 write_hex(f, "-", place, 16)?;
-                let last = follows.map(|_| position.place).or(cascaded.map(|it| it.number.into()));
-                last.map_or(Ok(()), |last| write_hex(f, "-", last, 16))
+                let suffix = follows.map(|_| position.place).or(cascaded.map(|it| it.number.into()));
+                suffix.map_or(Ok(()), |suffix| write_hex(f, "-", suffix, 16))
             }
-            // The application may choose negative numbers, which the flipped sign bit sorts first.
+            // The application's numbers may be negative. Flipping the sign bit makes those sort first.
             (None, Some(relayed)) => write!(f, "{:016X}-{:016X}", relayed.epoch, self.id ^ i64::MIN),
             (None, None) => write!(f, "{:016X}", self.id.max(0)),
         })
     }
 
-    /// What a receiver that several deployments and captures share can drop duplicates by. It is fit for a header.
+    /// Returns a deduplication id that is unique across deployments and captures, and is safe to put in a header.
     pub fn message_id(&self) -> String {
         let id = match &self.relayed {
             Some(relayed) => self.relayed_message_id(relayed),
@@ -52,10 +52,10 @@ impl Event {
         }
     }
 
-    /// A database that goes back in time gives the application's ids out again, so a hash of the event follows the
-    /// id. It covers only what this sink gets: a hash of a redacted value could be reversed by guessing.
+    /// A database that is rewound (by a restore or failover) reissues the application's ids, so a hash of the event is
+    /// appended. The hash covers only what this sink receives, because a redacted value could be guessed from it.
     fn relayed_message_id(&self, relayed: &Relayed) -> String {
-        let [table, id] = [&*self.aggregate, &relayed.id].map(|it| utf8_percent_encode(it, NOT_IN_A_SEGMENT));
+        let [table, id] = [&*self.aggregate, &relayed.id].map(|it| utf8_percent_encode(it, URI_SEGMENT_ESCAPES));
         let Some(salt) = relayed.salt.filter(|_| !is_uuid(&relayed.id)) else { return format!("{table}:{id}") };
         let salt = salt.to_string();
         let parts = [&*salt, &relayed.key, &self.event_type, self.tenant.as_deref().unwrap_or_default(), &self.payload];
@@ -64,12 +64,13 @@ impl Event {
     }
 }
 
-/// Writes what `{:0width$X}` would. The standard formatter pads one character at a time, which slows every event.
+/// Writes `prefix`, then `number` as `{:0width$X}` would. The standard formatter pads too slowly for this hot path.
 fn write_hex(f: &mut fmt::Formatter, prefix: &str, number: u64, width: usize) -> fmt::Result {
+    debug_assert!((1..=16).contains(&width));
     let digits: [u8; 16] = std::array::from_fn(|at| b"0123456789ABCDEF"[(number >> (60 - 4 * at)) as usize & 15]);
-    let zeros = (number.leading_zeros() as usize / 4).min(16 - width);
+    let skipped_zeros = (number.leading_zeros() as usize / 4).min(16 - width);
     f.write_str(prefix)?;
-    f.write_str(str::from_utf8(&digits[zeros..]).map_err(|_| fmt::Error)?)
+    f.write_str(str::from_utf8(&digits[skipped_zeros..]).map_err(|_| fmt::Error)?)
 }
 
 fn is_uuid(text: &str) -> bool {

@@ -1,4 +1,4 @@
-//! An event, as captures yield it and sinks receive it.
+//! The change event that sources produce and sinks receive, with its ordering key and its output formats.
 
 mod debezium;
 mod details;
@@ -26,7 +26,7 @@ pub use schema::{Encoding, EventSchema, SchemaField};
 pub use stored::{StoredEncoder, StoredEvent};
 pub use supersession::{Scope, Supersession, Uncovered, keeping};
 
-/// The operations beside those of `Op`, which only the log has.
+/// Operations that only the log capture produces, in addition to those of `Op`.
 pub const READ: &str = "read";
 pub const TRUNCATE: &str = "truncate";
 pub const PURGE: &str = "purge";
@@ -54,12 +54,12 @@ impl Op {
 
 #[derive(Clone, Debug, Default)]
 pub struct Event {
-    /// Unique within its capture, and rising for each key. Consumers see `public_id`.
+    /// Unique within the event's capture, and increasing for each key. Consumers see `public_id` instead.
     pub id: i64,
     pub key: OrderKey,
-    /// The `name` of the deployment that sends it.
+    /// The configured `name` of the deployment that sends the event.
     pub origin: Option<Arc<str>>,
-    /// `schema.table`.
+    /// The event's table, as `schema.table`.
     pub aggregate: Arc<str>,
     pub op: Arc<str>,
     pub event_type: Arc<str>,
@@ -71,43 +71,48 @@ pub struct Event {
     pub compensates: Option<Compensated>,
     /// Valid JSON on one line.
     pub payload: String,
-    /// `None` unless the rules say how its table emits events.
+    /// `None` unless the rules configure events for the event's table.
     pub shape: Option<Arc<EventSchema>>,
     pub logged: Option<Logged>,
     pub relayed: Option<Box<Relayed>>,
-    /// Tells an operator's replay from the first sending, and from other replays.
+    /// Identifies an operator's replay, to distinguish it from the original delivery and from other replays.
     pub replay: Option<i64>,
-    /// Why it cannot be sent to the sink for which it was read.
+    /// Set to the reason if the event cannot be sent to the sink that it was read for.
     pub fault: Option<String>,
 }
 
 impl Event {
-    /// Those of `relay-headers` that any protocol can carry.
+    /// Returns the `relay-headers` whose values have no control characters, so that any protocol can carry them.
     pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
         let all = self.relayed.iter().flat_map(|relayed| &relayed.headers);
         all.filter(|(_, value)| !value.contains(char::is_control)).map(|(name, value)| (&**name, &**value))
     }
 
-    /// Whether it is about a whole table, and so is ordered against all of that table's keys.
+    /// Returns whether the event concerns a whole table, and so is ordered against all of that table's keys.
     pub fn is_barrier(&self) -> bool {
         self.logged.is_some() && matches!(&*self.op, TRUNCATE | PURGE | RESYNC_BEGIN | RESYNC_END)
     }
 
-    /// Whether it is a row or a marker of a snapshot.
+    /// Returns whether the event is a row or a marker of a snapshot.
     pub fn is_of_snapshot(&self) -> bool {
         self.logged.as_ref().is_some_and(|logged| logged.is_snapshot)
     }
 
-    /// `None` unless the log would give this event again when it is read again.
+    /// Returns the event's position if reading the log again would reproduce the event, and `None` otherwise.
     pub fn position_in_log(&self) -> Option<Position> {
         self.logged.as_ref().filter(|logged| !logged.is_snapshot).map(|logged| logged.position)
+    }
+
+    /// For a compensation, returns the operation that it reverses. An undo that left no row reverses an insert.
+    fn undone_op(&self) -> Option<&str> {
+        self.compensates.as_ref().map(|original| if original.is_gone { "insert" } else { &*original.op })
     }
 
     pub fn extras(&self) -> Option<&Extras> {
         self.logged.as_ref()?.extras.as_deref()
     }
 
-    /// Roughly the memory that the event holds.
+    /// Returns the approximate number of bytes that the event owns on the heap.
     pub fn size(&self) -> usize {
         let before = self.extras().and_then(|extras| extras.before.as_ref());
         let headers = self.relayed.iter().flat_map(|relayed| &relayed.headers).map(|(_, value)| value);
@@ -115,20 +120,21 @@ impl Event {
     }
 }
 
-/// The event that a compensation takes back.
+/// The original event that a compensation reverses.
 #[derive(Clone, Debug)]
 pub struct Compensated {
     pub id: i64,
     pub op: String,
-    /// The undo left no row, though this event was not its insert.
+    /// The row no longer exists after the undo, although the original event was not an insert.
     pub is_gone: bool,
 }
 
-/// Events with equal keys are delivered in order. Two rows whose keys collide only share an order.
+/// A hash of an event's table and subject. Events with equal keys are delivered in order. A collision is harmless: it
+/// only orders the events of two rows against each other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct OrderKey(pub i64);
 
-/// A set of the 64 shards into which instances divide the keys, one bit for each.
+/// A bit set of the 64 shards by which instances divide the keys among themselves.
 pub type Shards = u64;
 
 impl OrderKey {
@@ -145,7 +151,7 @@ impl OrderKey {
     }
 }
 
-/// Stored in the bookkeeping, so it may change only with the format version.
+/// The first 64 bits of a SHA-256. System tables store the result, so it may change only with the format version.
 pub fn stable_hash<'a>(parts: impl IntoIterator<Item = &'a str>) -> i64 {
     let mut hash = digest::Context::new(&digest::SHA256);
     for part in parts {
@@ -155,7 +161,7 @@ pub fn stable_hash<'a>(parts: impl IntoIterator<Item = &'a str>) -> i64 {
     hash.finish().as_ref()[..8].iter().fold(0, |number, &byte| number << 8 | i64::from(byte))
 }
 
-/// The key's values as one text, from which they can be told apart again.
+/// Joins a key's values into an event's subject. Ambiguous characters are percent-encoded, so that this is reversible.
 pub fn subject(key: &[Cow<str>]) -> String {
     let is_composite = key.len() > 1;
     let mut subject = String::with_capacity(key.iter().map(|value| value.len() + 1).sum());
@@ -166,7 +172,7 @@ pub fn subject(key: &[Cow<str>]) -> String {
         for (at, character) in value.char_indices() {
             let is_ambiguous = match character {
                 ':' => is_composite,
-                '%' => is_composite || spells_control(&value[at + 1..]),
+                '%' => is_composite || looks_like_escape(&value[at + 1..]),
                 _ => character.is_control(),
             };
             if is_ambiguous {
@@ -181,8 +187,8 @@ pub fn subject(key: &[Cow<str>]) -> String {
     subject
 }
 
-/// Whether a `%` before this text would read as an encoded control character, or as the encoding of such a `%`.
-fn spells_control(text: &str) -> bool {
+/// Returns whether a `%` before `text` would look like an encoded control character, or like the escaped form of one.
+fn looks_like_escape(text: &str) -> bool {
     matches!(
         text.trim_start_matches("25").as_bytes(),
         [b'0' | b'1', b'0'..=b'9' | b'A'..=b'F', ..] | [b'7', b'F', ..] | [b'C', b'2', b'%', b'8' | b'9', ..]

@@ -1,4 +1,4 @@
-//! Which rows a `purge` event removes, judged from its payload as a consumer would.
+//! Decides which rows a `purge` event removes. Like a consumer, it uses only the event's payload.
 
 use std::cmp::Ordering;
 
@@ -24,52 +24,51 @@ struct Bound {
 }
 
 impl PurgeBounds {
-    /// Bounds that cannot be read exclude no row.
+    /// Parses the payload of a `purge`. An invalid payload yields no bounds, so that no row is excluded.
     pub fn of(payload: &str) -> Self {
         serde_json::from_str(payload).unwrap_or_default()
     }
 
-    /// Whether the row with this payload is known to lie outside them.
+    /// Returns whether the row with this payload is certain to lie outside the bounds.
     pub fn excludes(&self, payload: &str) -> bool {
         let members = json::members(payload).unwrap_or_default();
         let cell = |column: &String| members.iter().find(|(name, _)| name == column).map(|(_, raw)| raw.get());
         let excludes = |bound: &Bound| {
             let Some(row) = bound.columns.iter().map(cell).collect::<Option<Vec<_>>>() else { return false };
-            let against = |end: &Option<Cells>| compare_rows(&row, end.as_ref()?);
-            let is_other = |listed: &Cells| row.iter().zip(listed).any(|(one, other)| differ(one, other.get()));
-            against(&bound.from).is_some_and(Ordering::is_lt)
-                || against(&bound.to).is_some_and(Ordering::is_ge)
-                || bound.list.as_ref().is_some_and(|list| list.iter().all(is_other))
+            let compare_to = |limit: &Option<Cells>| compare_rows(&row, limit.as_ref()?);
+            let differs_from = |listed: &Cells| row.iter().zip(listed).any(|(a, b)| certainly_differ(a, b.get()));
+            compare_to(&bound.from).is_some_and(Ordering::is_lt)
+                || compare_to(&bound.to).is_some_and(Ordering::is_ge)
+                || bound.list.as_ref().is_some_and(|list| list.iter().all(differs_from))
         };
         self.bounds.iter().any(excludes)
     }
 }
 
-/// By as many cells as `end` has.
-fn compare_rows(row: &[&str], end: &Cells) -> Option<Ordering> {
-    let mut orders = row.iter().zip(end).map(|(one, other)| compare(one, other.get()));
-    orders.find(|order| *order != Some(Ordering::Equal)).unwrap_or(Some(Ordering::Equal))
+/// Compares lexicographically, over only as many columns as `limit` has. Returns `None` if the order is unknown.
+fn compare_rows(row: &[&str], limit: &Cells) -> Option<Ordering> {
+    let mut orderings = row.iter().zip(limit).map(|(a, b)| compare(a, b.get()));
+    orderings.find(|ordering| *ordering != Some(Ordering::Equal)).unwrap_or(Some(Ordering::Equal))
 }
 
-fn differ(one: &str, other: &str) -> bool {
-    if one.starts_with('"') {
-        json::scalar_text(one) != json::scalar_text(other)
+fn certainly_differ(a: &str, b: &str) -> bool {
+    if a.starts_with('"') {
+        json::scalar_text(a) != json::scalar_text(b)
     } else {
-        compare(one, other).map_or([one, other].iter().all(|it| it.parse::<bool>().is_ok()), Ordering::is_ne)
-            && one != other
+        compare(a, b).map_or([a, b].iter().all(|it| it.parse::<bool>().is_ok()), Ordering::is_ne) && a != b
     }
 }
 
-/// Of two numbers, dates or timestamps. `None` for others, and for decimals that a float cannot tell apart.
-fn compare(one: &str, other: &str) -> Option<Ordering> {
-    if one == other {
+/// Compares numbers, dates or timestamps. Returns `None` for other types, and for decimals that are equal as floats.
+fn compare(a: &str, b: &str) -> Option<Ordering> {
+    if a == b {
         return Some(Ordering::Equal);
     }
     let exact = |cell: &str| cell.parse::<i128>().ok().or_else(|| temporal::micros(&json::scalar_text(cell)?));
-    if let Some((one, other)) = exact(one).zip(exact(other)) {
-        return Some(one.cmp(&other));
+    if let Some((a, b)) = exact(a).zip(exact(b)) {
+        return Some(a.cmp(&b));
     }
-    one.parse::<f64>().ok()?.partial_cmp(&other.parse().ok()?).filter(|order| order.is_ne())
+    a.parse::<f64>().ok()?.partial_cmp(&b.parse().ok()?).filter(|ordering| ordering.is_ne())
 }
 
 #[cfg(test)]

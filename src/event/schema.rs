@@ -1,21 +1,21 @@
-//! What Debezium's format needs to know of a table, beyond the JSON of its values.
+//! The event schema: a table's names, field types and key, which Debezium's format needs beyond the JSON values.
 
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct EventSchema {
     pub engine: String,
-    /// `type-prefix`, which stands for Debezium's `topic.prefix`.
+    /// The `type-prefix` setting, which takes the place of Debezium's `topic.prefix`.
     pub prefix: String,
     pub database: String,
     pub schema: String,
     pub table: String,
     pub fields: Vec<SchemaField>,
-    /// Positions in `fields`, in the key's order.
+    /// The indexes in `fields` of the key's fields, in key order.
     pub key: Vec<usize>,
 }
 
-/// A name and an encoding.
+/// A field's name, and how Debezium's format encodes its values.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SchemaField(pub String, pub Encoding);
 
@@ -23,14 +23,14 @@ pub struct SchemaField(pub String, pub Encoding);
 pub enum Encoding {
     AsIs,
     Integer,
-    /// With its declared scale.
+    /// Contains the declared scale, if the column has one.
     Decimal(Option<i32>),
     Date,
-    /// These two with the microseconds in their unit.
+    /// `Time` and `Timestamp` are written as integers. Each contains the size of its unit in microseconds.
     Time(i64),
     Timestamp(i64),
     Zoned,
-    /// With so many decimals, where `Zoned` has six.
+    /// A timestamp with a time zone, padded to this many fractional digits. `Zoned` pads to six.
     ZonedTo(u32),
     /// A boolean as 0 or 1.
     Digit,

@@ -1,7 +1,7 @@
-//! The form in which the log's events are stored: one by one in the retry store, or as compressed blocks in the journal.
+//! Serializes log events for storage: one per row in the retry store, or in compressed blocks in the journal.
 //!
-//! A stored event names its table's schema by an id, so that the schema is stored only once. Anything here may change
-//! only with the format version.
+//! A stored event refers to its event schema by id, so that each schema is stored only once. The serialized form may
+//! change only with the format version.
 
 use std::borrow::Cow;
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
@@ -11,14 +11,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{Event, EventSchema, Logged, Relayed, stable_hash};
 
-const VERSION: u8 = 2;
-/// The fastest of zstd's regular levels, since the reader of the log waits for it.
-const COMPRESSION: i32 = 1;
+const FORMAT_VERSION: u8 = 2;
+/// The fastest of zstd's regular levels, because the log reader waits while a block is compressed.
+const ZSTD_LEVEL: i32 = 1;
 
-/// Format 1 has no `version`, and has `shape` in place of `schema`.
+/// The JSON of a stored event. Format 1 has no `version`, and embeds the schema as `shape` rather than an id.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Fields<'a> {
+struct Record<'a> {
     version: u8,
     aggregate: Cow<'a, str>,
     op: Cow<'a, str>,
@@ -30,23 +30,23 @@ struct Fields<'a> {
     /// The console searches the retry store by this member.
     #[serde(skip_serializing_if = "Option::is_none")]
     tenant: Option<Cow<'a, str>>,
-    /// In a block, the payload is on the next line instead, where it needs no escaping.
+    /// Empty in a block. There the payload follows on the next line, so that it needs no escaping.
     #[serde(skip_serializing_if = "str::is_empty")]
     payload: Cow<'a, str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     schema: Option<i64>,
-    #[serde(skip_serializing)]
-    shape: Option<Arc<EventSchema>>,
+    #[serde(skip_serializing, rename = "shape")]
+    inline_schema: Option<Arc<EventSchema>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     logged: Option<Cow<'a, Logged>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     relayed: Option<Cow<'a, Relayed>>,
-    /// Set where the event is too large for a row. It is then alone in the journal's block of its id.
+    /// Set if the event is too large for a row. It is then stored alone in the journal block that has its id.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     is_in_journal: bool,
 }
 
-/// An event as it was read back, which still lacks its id, its key and its schema.
+/// A deserialized event. The caller must still fill in its id, its key and its schema.
 pub struct StoredEvent {
     pub event: Event,
     pub schema: Option<i64>,
@@ -60,7 +60,7 @@ pub struct StoredEncoder {
 }
 
 pub struct StoredSchema {
-    shape: Arc<EventSchema>,
+    schema: Arc<EventSchema>,
     pub id: i64,
     pub json: String,
 }
@@ -70,48 +70,49 @@ impl StoredEncoder {
         self.schemas
     }
 
-    fn schema_id(&mut self, shape: &Arc<EventSchema>) -> io::Result<i64> {
-        if let Some(known) = self.schemas.iter().rfind(|it| Arc::ptr_eq(&it.shape, shape)) {
+    fn schema_id(&mut self, schema: &Arc<EventSchema>) -> io::Result<i64> {
+        if let Some(known) = self.schemas.iter().rfind(|it| Arc::ptr_eq(&it.schema, schema)) {
             return Ok(known.id);
         }
-        let json = serde_json::to_string(shape)?;
+        let json = serde_json::to_string(schema)?;
         let id = stable_hash([&*json]);
-        self.schemas.push(StoredSchema { shape: shape.clone(), id, json });
+        self.schemas.push(StoredSchema { schema: schema.clone(), id, json });
         Ok(id)
     }
 
-    fn fields<'a>(&mut self, event: &'a Event) -> io::Result<Fields<'a>> {
-        Ok(Fields {
-            version: VERSION,
+    fn record<'a>(&mut self, event: &'a Event) -> io::Result<Record<'a>> {
+        Ok(Record {
+            version: FORMAT_VERSION,
             aggregate: Cow::Borrowed(&event.aggregate),
             op: Cow::Borrowed(&event.op),
             event_type: Cow::Borrowed(&event.event_type),
             subject: event.subject.as_deref().map(Cow::Borrowed),
             time: event.time.as_deref().map(Cow::Borrowed),
             tenant: event.tenant.as_deref().map(Cow::Borrowed),
-            schema: event.shape.as_ref().map(|shape| self.schema_id(shape)).transpose()?,
+            schema: event.shape.as_ref().map(|schema| self.schema_id(schema)).transpose()?,
             logged: event.logged.as_ref().map(Cow::Borrowed),
             relayed: event.relayed.as_deref().map(Cow::Borrowed),
-            ..Fields::default()
+            ..Record::default()
         })
     }
 
     pub fn row(&mut self, event: &Event) -> io::Result<String> {
-        Ok(serde_json::to_string(&Fields { payload: Cow::Borrowed(&event.payload), ..self.fields(event)? })?)
+        Ok(serde_json::to_string(&Record { payload: Cow::Borrowed(&event.payload), ..self.record(event)? })?)
     }
 
-    /// The row of an event that is kept in a block of its own.
+    /// Encodes the placeholder row of an event that is stored in a journal block of its own.
     pub fn row_for_block(event: &Event) -> io::Result<String> {
         let tenant = event.tenant.as_deref().map(Cow::Borrowed);
-        Ok(serde_json::to_string(&Fields { version: VERSION, tenant, is_in_journal: true, ..Fields::default() })?)
+        let record = Record { version: FORMAT_VERSION, tenant, is_in_journal: true, ..Record::default() };
+        Ok(serde_json::to_string(&record)?)
     }
 
     pub fn block(&mut self, events: &[Arc<Event>]) -> io::Result<Vec<u8>> {
-        let mut compressor = zstd::Encoder::new(Vec::new(), COMPRESSION)?;
+        let mut compressor = zstd::Encoder::new(Vec::new(), ZSTD_LEVEL)?;
         compressor.include_checksum(true)?;
         let mut out = BufWriter::with_capacity(64 << 10, compressor);
         for event in events {
-            serde_json::to_writer(&mut out, &self.fields(event)?)?;
+            serde_json::to_writer(&mut out, &self.record(event)?)?;
             for part in ["\n", &event.payload, "\n"] {
                 out.write_all(part.as_bytes())?;
             }
@@ -122,31 +123,31 @@ impl StoredEncoder {
 
 impl StoredEvent {
     pub fn from_row(json: &str) -> io::Result<Self> {
-        let fields: Fields = serde_json::from_str(json)?;
-        if fields.version > VERSION {
+        let record: Record = serde_json::from_str(json)?;
+        if record.version > FORMAT_VERSION {
             return Err(io::Error::other("a later version of Afterword stored it"));
         }
         let event = Event {
-            aggregate: fields.aggregate.into(),
-            op: fields.op.into(),
-            event_type: fields.event_type.into(),
-            subject: fields.subject.map(Cow::into_owned),
-            time: fields.time.map(Arc::from),
-            tenant: fields.tenant.map(Cow::into_owned),
-            payload: fields.payload.into_owned(),
-            shape: fields.shape,
-            logged: fields.logged.map(Cow::into_owned),
-            relayed: fields.relayed.map(|relayed| Box::new(relayed.into_owned())),
+            aggregate: record.aggregate.into(),
+            op: record.op.into(),
+            event_type: record.event_type.into(),
+            subject: record.subject.map(Cow::into_owned),
+            time: record.time.map(Arc::from),
+            tenant: record.tenant.map(Cow::into_owned),
+            payload: record.payload.into_owned(),
+            shape: record.inline_schema,
+            logged: record.logged.map(Cow::into_owned),
+            relayed: record.relayed.map(|relayed| Box::new(relayed.into_owned())),
             ..Event::default()
         };
-        Ok(Self { event, schema: fields.schema, is_in_journal: fields.is_in_journal })
+        Ok(Self { event, schema: record.schema, is_in_journal: record.is_in_journal })
     }
 
     pub fn from_block(block: &[u8]) -> io::Result<Vec<Self>> {
         let mut lines = BufReader::new(zstd::Decoder::with_buffer(block)?).lines();
         let mut events = Vec::new();
-        while let Some(fields) = lines.next() {
-            let mut stored = Self::from_row(&fields?)?;
+        while let Some(record) = lines.next() {
+            let mut stored = Self::from_row(&record?)?;
             stored.event.payload = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
             events.push(stored);
         }
@@ -178,7 +179,8 @@ mod tests {
         let mut members: serde_json::Value = serde_json::from_str(FORMAT_1).unwrap();
         assert_eq!(members["shape"].take(), serde_json::from_str::<serde_json::Value>(&schema.json).unwrap());
         members.as_object_mut().unwrap().remove("shape");
-        (members["version"], members["schema"]) = (2.into(), schema.id.into());
+        members["version"] = 2.into();
+        members["schema"] = schema.id.into();
         assert_eq!(serde_json::from_str::<serde_json::Value>(&row).unwrap(), members);
 
         let mut read_back = StoredEvent::from_block(&block).unwrap();

@@ -1,4 +1,4 @@
-//! When an event that a sink has accepted makes an earlier one, a dead letter, out of date.
+//! Supersession: an event that a sink has accepted makes earlier dead letters obsolete, wholly or in part.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::{Event, OrderKey, PURGE, PurgeBounds, READ, SchemaField};
 use crate::value::json::{self, ObjectWriter};
 
-/// The fields of a row that later events have left out. It is empty if those gave the row's whole state.
+/// The fields of a row that no later event has included. Empty if later events contained the row's whole state.
 pub type Uncovered = BTreeSet<String>;
 
-/// What an accepted event says about the dead letters that come before it.
+/// Records that a sink accepted `event`, which supersedes the earlier dead letters in `scope`.
 #[derive(Clone, Debug)]
 pub struct Supersession {
     pub event: i64,
@@ -19,87 +19,88 @@ pub struct Supersession {
 #[derive(Clone, Debug)]
 pub enum Scope {
     Key(OrderKey, Uncovered),
-    /// All earlier events of this `schema.table`. For a `resync-begin` that holds before its reads have come, too:
-    /// a row that was replayed within a resync would outlast the `resync-end`, though the table lacks it.
+    /// All earlier events of this `schema.table`. A `resync-begin` supersedes them even before its reads are delivered,
+    /// because a row replayed during a resync would survive the `resync-end` although the table no longer contains it.
     Table(Arc<str>),
-    /// Those of its rows within the bounds.
+    /// The earlier events of this table's rows that lie within the bounds of a `purge`.
     Partition(Arc<str>, PurgeBounds),
 }
 
-enum Change {
-    /// The event says all there is to say of its row, or that the row is gone.
+/// An event's effect on its row. `Insert` and `Delete` determine the row's whole state, while `Update` may omit fields.
+enum RowChange {
     Insert,
     Update,
     Delete,
 }
 
 impl Event {
-    /// The key of the table-wide events of its table, if the table can have any. Any later event of one of the
-    /// table's rows supersedes those.
+    /// Returns the key of the table-wide events (barriers) of this event's table, or `None` if the table cannot have
+    /// any. Any later event of one of the table's rows supersedes those barriers.
     pub fn table_key(&self) -> Option<OrderKey> {
         (self.logged.is_some() && self.relayed.is_none()).then(|| OrderKey::of(&self.aggregate, None))
     }
 
-    /// `None` for an event that is no state of a row, as a relayed one is not.
-    fn change(&self) -> Option<Change> {
+    /// Returns `None` for an event that does not describe the state of a row, such as a relayed event.
+    fn row_change(&self) -> Option<RowChange> {
         if self.relayed.is_some() || self.subject.is_none() {
             return None;
         }
-        let undone = self.compensates.as_ref().map(|it| if it.is_gone { "insert" } else { &*it.op });
-        match (&*self.op, undone) {
-            ("insert" | READ, _) | (_, Some("delete")) => Some(Change::Insert),
-            ("delete", _) | (_, Some("insert")) => Some(Change::Delete),
-            ("update", _) | (_, Some(_)) => Some(Change::Update),
+        match (&*self.op, self.undone_op()) {
+            ("insert" | READ, _) | (_, Some("delete")) => Some(RowChange::Insert),
+            ("delete", _) | (_, Some("insert")) => Some(RowChange::Delete),
+            ("update", _) | (_, Some(_)) => Some(RowChange::Update),
             _ => None,
         }
     }
 
-    /// What it means for earlier events once a sink has accepted it.
+    /// Returns what this event supersedes once a sink has accepted it, if anything.
     pub fn supersession(&self) -> Option<Supersession> {
         let scope = if self.is_barrier() && *self.op == *PURGE {
             Scope::Partition(self.aggregate.clone(), PurgeBounds::of(&self.payload))
         } else if self.is_barrier() {
             Scope::Table(self.aggregate.clone())
-        } else if let Change::Update = self.change()? {
+        } else if let RowChange::Update = self.row_change()? {
             let members = json::members(&self.payload).unwrap_or_default();
-            let fields = self.shape.iter().flat_map(|shape| &shape.fields).map(|SchemaField(name, _)| name);
-            let left_out = fields.filter(|name| !members.iter().any(|(member, _)| member == *name));
-            Scope::Key(self.key, left_out.cloned().collect())
+            let fields = self.shape.iter().flat_map(|schema| &schema.fields).map(|SchemaField(name, _)| name);
+            let omitted = fields.filter(|name| !members.iter().any(|(member, _)| member == *name));
+            Scope::Key(self.key, omitted.cloned().collect())
         } else {
             Scope::Key(self.key, Uncovered::new())
         };
         Some(Supersession { event: self.id, scope })
     }
 
-    /// Removes what later events have covered. Says whether anything is left to send.
+    /// Removes the fields that later events have already delivered. Returns whether anything is left to send.
     pub fn keep_uncovered(&mut self, uncovered: &Uncovered) -> bool {
-        match self.change() {
+        match self.row_change() {
             None => return !self.is_barrier(),
-            Some(Change::Delete) => return false,
-            Some(Change::Insert | Change::Update) => {}
+            Some(RowChange::Delete) => return false,
+            Some(RowChange::Insert | RowChange::Update) => {}
         }
-        let Some(shape) = self.shape.clone() else { return false };
-        let key = Vec::from_iter(shape.key.iter().filter_map(|&at| shape.fields.get(at)).map(|field| &*field.0));
+        let Some(schema) = self.shape.clone() else { return false };
+        let key = Vec::from_iter(schema.key.iter().filter_map(|&at| schema.fields.get(at)).map(|field| &*field.0));
         let members = json::members(&self.payload).unwrap_or_default();
-        let has = |name: &str| members.iter().any(|(member, _)| member == name);
-        if !key.iter().all(|name| has(name)) || !uncovered.iter().any(|name| has(name) && !key.contains(&&**name)) {
+        let in_payload = |name: &str| members.iter().any(|(member, _)| member == name);
+        if !key.iter().all(|name| in_payload(name))
+            || !uncovered.iter().any(|name| in_payload(name) && !key.contains(&&**name))
+        {
             return false;
         }
-        let stays = |name: &str| key.contains(&name) || uncovered.contains(name);
-        self.payload = keeping(&self.payload, stays).unwrap_or_default();
+        let keep = |name: &str| key.contains(&name) || uncovered.contains(name);
+        self.payload = keeping(&self.payload, keep).unwrap_or_default();
         if let Some(extras) = self.logged.as_mut().and_then(|logged| logged.extras.as_mut()) {
-            extras.before = extras.before.as_ref().and_then(|row| keeping(row, stays));
+            extras.before = extras.before.as_ref().and_then(|row| keeping(row, keep));
         }
         true
     }
 }
 
-/// The members of a JSON object that are to stay. `None` if the text is no object.
-pub fn keeping(row: &str, stays: impl Fn(&str) -> bool) -> Option<String> {
+/// Returns the JSON object `row` with only the members that `keep` accepts, or `None` if `row` is not an object.
+pub fn keeping(row: &str, keep: impl Fn(&str) -> bool) -> Option<String> {
     let members = json::members(row).ok()?;
     let mut kept = String::with_capacity(row.len());
     let mut object = ObjectWriter::open(&mut kept);
-    for (field, raw) in members.iter().filter(|(field, _)| stays(field)) {
+    for (field, raw) in members.iter().filter(|(field, _)| keep(field)) {
         object.member(field).push_str(raw.get());
     }
     object.close();

@@ -1,4 +1,4 @@
-//! Events as Debezium's JSON converter writes them without schemas, and as its outbox router does.
+//! Debezium's format. Changes follow its JSON converter without schemas, and relayed events follow its outbox router.
 
 mod values;
 
@@ -15,9 +15,9 @@ pub struct Debezium {
     pub expands_payload: bool,
 }
 
-/// A compensation is the change that its undo made, which for a row that is gone is that of undoing an insert.
-fn op(event: &Event) -> &'static str {
-    match (&*event.op, event.compensates.as_ref().map(|it| if it.is_gone { "insert" } else { &*it.op })) {
+/// Returns Debezium's `op`. A compensation is reported as the change that the undo made, such as `d` for an insert.
+fn op_code(event: &Event) -> &'static str {
+    match (&*event.op, event.undone_op()) {
         ("insert", _) | (_, Some("delete")) => "c",
         ("delete", _) | (_, Some("insert")) => "d",
         (READ, _) => "r",
@@ -36,14 +36,14 @@ impl Debezium {
     }
 
     fn write_change(self, event: &Event, out: &mut String) {
-        let op = op(event);
+        let op = op_code(event);
         let mut object = ObjectWriter::open(out);
         let (before, missing, [nulls, nulls_before]) = match event.extras() {
             Some(it) => (it.before.as_deref(), &it.missing[..], it.json_nulls.each_ref().map(|nulls| &nulls[..])),
             None => (None, &[][..], [&[][..]; 2]),
         };
-        let row = Row { json: &event.payload, missing, json_nulls: nulls, is_deleted: op == "d" };
-        let before = before.map(|json| Row { json, missing: &[], json_nulls: nulls_before, is_deleted: false });
+        let row = RowImage { json: &event.payload, missing, json_nulls: nulls, is_deleted: op == "d" };
+        let before = before.map(|json| RowImage { json, missing: &[], json_nulls: nulls_before, is_deleted: false });
         let rows = if row.is_deleted { [Some(row), None] } else { [before, Some(row)] };
         for (name, row) in ["before", "after"].into_iter().zip(rows) {
             match row {
@@ -58,11 +58,11 @@ impl Debezium {
         object.close();
     }
 
-    fn write_row(self, shape: Option<&EventSchema>, row: &Row, out: &mut String) {
-        let (Some(shape), Ok(members)) = (shape, json::members(row.json)) else { return out.push_str(row.json) };
+    fn write_row(self, schema: Option<&EventSchema>, row: &RowImage, out: &mut String) {
+        let (Some(schema), Ok(members)) = (schema, json::members(row.json)) else { return out.push_str(row.json) };
         let mut members: std::collections::BTreeMap<_, _> = members.into_iter().collect();
         let mut object = ObjectWriter::open(out);
-        for SchemaField(name, encoding) in &shape.fields {
+        for SchemaField(name, encoding) in &schema.fields {
             match members.remove(&**name) {
                 Some(_) if row.json_nulls.contains(name) => object.string(name, "null"),
                 Some(raw) => self.write_value(encoding, raw.get(), object.member(name)),
@@ -71,49 +71,51 @@ impl Debezium {
                 None => values::write_placeholder(encoding, object.member(name)),
             }
         }
-        members.into_iter().for_each(|(name, raw)| object.member(&name).push_str(raw.get()));
+        for (name, raw) in members {
+            object.member(&name).push_str(raw.get());
+        }
         object.close();
     }
 
-    /// The bytes by which Kafka picks the partition.
+    /// Returns the message key, from which Kafka chooses the partition. `None` for a truncate or a null relay key.
     pub fn key(self, event: &Event) -> Option<String> {
         match &event.relayed {
-            Some(relayed) => Some(as_java_writes(&relayed.key)).filter(|key| key != "null"),
-            None if op(event) == "t" => None,
+            Some(relayed) => Some(escape_like_java(&relayed.key)).filter(|key| key != "null"),
+            None if op_code(event) == "t" => None,
             None => self
-                .key_in(event, &event.payload)
+                .key_from_row(event, &event.payload)
                 .or_else(|| Some(serde_json::Value::from(&*event.aggregate).to_string())),
         }
     }
 
-    fn key_in(self, event: &Event, row: &str) -> Option<String> {
-        let shape = event.shape.as_ref()?;
+    fn key_from_row(self, event: &Event, row: &str) -> Option<String> {
+        let schema = event.shape.as_ref()?;
         let members = json::members(row).ok()?;
         let mut key = String::new();
         let mut object = ObjectWriter::open(&mut key);
-        for &position in &shape.key {
-            let SchemaField(name, encoding) = shape.fields.get(position)?;
+        for &position in &schema.key {
+            let SchemaField(name, encoding) = schema.fields.get(position)?;
             let (_, raw) = members.iter().find(|(member, _)| member == name)?;
             self.write_value(encoding, raw.get(), object.member(name));
         }
         object.close();
-        Some(as_java_writes(&key))
+        Some(escape_like_java(&key))
     }
 
     pub fn header(self, event: &Event) -> Option<(&'static str, String)> {
         if let Some(relayed) = &event.relayed {
             return Some(("id", relayed.id.clone()));
         }
-        let other = self.key_in(event, event.extras()?.other_key.as_ref()?)?;
-        Some((if op(event) == "d" { "__debezium.newkey" } else { "__debezium.oldkey" }, other))
+        let other_key = self.key_from_row(event, event.extras()?.other_key.as_ref()?)?;
+        Some((if op_code(event) == "d" { "__debezium.newkey" } else { "__debezium.oldkey" }, other_key))
     }
 
     pub fn needs_tombstone(event: &Event) -> bool {
-        event.relayed.is_none() && op(event) == "d"
+        event.relayed.is_none() && op_code(event) == "d"
     }
 }
 
-struct Row<'a> {
+struct RowImage<'a> {
     json: &'a str,
     missing: &'a [String],
     json_nulls: &'a [String],
@@ -127,52 +129,54 @@ fn write_times(object: &mut ObjectWriter, time: Timestamp) {
 }
 
 fn write_source(event: &Event, out: &mut String) {
-    let (schema, table) = event.aggregate.split_once('.').unwrap_or(("", &event.aggregate));
-    let unknown = EventSchema { schema: schema.into(), table: table.into(), ..EventSchema::default() };
-    let shape = event.shape.as_deref().unwrap_or(&unknown);
+    let (schema_name, table) = event.aggregate.split_once('.').unwrap_or(("", &event.aggregate));
+    let fallback = EventSchema { schema: schema_name.into(), table: table.into(), ..EventSchema::default() };
+    let schema = event.shape.as_deref().unwrap_or(&fallback);
     let logged = event.logged.as_ref();
     let mut object = ObjectWriter::open(out);
     object.string("version", env!("CARGO_PKG_VERSION"));
-    object.string("connector", &shape.engine);
-    object.string("name", &shape.prefix);
+    object.string("connector", &schema.engine);
+    object.string("name", &schema.prefix);
     write_times(&mut object, event.time.as_ref().and_then(|time| time.parse().ok()).unwrap_or_default());
     object.string("snapshot", if *event.op == *READ { "true" } else { "false" });
-    if shape.engine == "mysql" {
-        write_place_in_binlog(shape, logged, &mut object)
+    if schema.engine == "mysql" {
+        write_binlog_source(schema, logged, &mut object)
     } else {
-        write_place_in_wal(shape, logged, &mut object)
+        write_wal_source(schema, logged, &mut object)
     }
     object.close();
 }
 
-fn write_place_in_binlog(shape: &EventSchema, logged: Option<&Logged>, object: &mut ObjectWriter) {
-    let at = logged.and_then(|it| it.coordinates.as_deref());
-    object.string("db", &shape.schema);
-    object.string("table", &shape.table);
-    _ = write!(object.member("server_id"), "{}", at.map_or(0, |at| at.server_id));
-    object.member("gtid").push_str(&serde_json::Value::from(at.and_then(|at| at.gtid.as_deref())).to_string());
-    object.string("file", at.map_or("", |at| &at.file));
-    _ = write!(object.member("pos"), "{}", at.map_or(0, |at| at.offset));
-    // It rises within the transaction. Each change has two places, for the two events of a change of key.
+fn write_binlog_source(schema: &EventSchema, logged: Option<&Logged>, object: &mut ObjectWriter) {
+    let start = logged.and_then(|it| it.coordinates.as_deref());
+    object.string("db", &schema.schema);
+    object.string("table", &schema.table);
+    _ = write!(object.member("server_id"), "{}", start.map_or(0, |it| it.server_id));
+    object.member("gtid").push_str(&serde_json::Value::from(start.and_then(|it| it.gtid.as_deref())).to_string());
+    object.string("file", start.map_or("", |it| &it.file));
+    _ = write!(object.member("pos"), "{}", start.map_or(0, |it| it.offset));
+    // `row` increases within the transaction. Each change takes two ordinals, because a key change emits two events.
     _ = write!(object.member("row"), "{}", logged.filter(|it| !it.is_snapshot).map_or(0, |it| it.position.place / 2));
-    ["sequence", "thread", "query"].into_iter().for_each(|name| object.member(name).push_str("null"));
+    for name in ["sequence", "thread", "query"] {
+        object.member(name).push_str("null");
+    }
 }
 
-fn write_place_in_wal(shape: &EventSchema, logged: Option<&Logged>, object: &mut ObjectWriter) {
-    object.string("db", &shape.database);
-    object.string("schema", &shape.schema);
-    object.string("table", &shape.table);
+fn write_wal_source(schema: &EventSchema, logged: Option<&Logged>, object: &mut ObjectWriter) {
+    object.string("db", &schema.database);
+    object.string("schema", &schema.schema);
+    object.string("table", &schema.table);
     let sequence = logged.map(|it| format!(r#""[\"{}\",\"{}\"]""#, it.position.lsn.0, it.written_at.0));
-    let numbers =
-        [logged.and_then(|it| it.txid), logged.map(|it| it.written_at.0)].map(|it| it.map(|it| it.to_string()));
-    let values = [sequence].into_iter().chain(numbers).chain(std::iter::repeat(None));
+    let txid = logged.and_then(|it| it.txid).map(|txid| txid.to_string());
+    let lsn = logged.map(|it| it.written_at.0.to_string());
+    let values = [sequence, txid, lsn, None, None, None];
     for (name, value) in ["sequence", "txId", "lsn", "xmin", "origin", "origin_lsn"].into_iter().zip(values) {
         object.member(name).push_str(value.as_deref().unwrap_or("null"));
     }
 }
 
-/// Java's JSON escapes what lies beyond 16 bits, and writes every escape in capitals.
-fn as_java_writes(json: &str) -> String {
+/// Escapes JSON as Debezium's Java does: characters above U+FFFF become surrogate pairs, and hex is in upper case.
+fn escape_like_java(json: &str) -> String {
     let mut out = String::with_capacity(json.len());
     let mut characters = json.chars();
     while let Some(character) = characters.next() {
@@ -184,7 +188,9 @@ fn as_java_writes(json: &str) -> String {
                 }
             }
             '\u{10000}'.. => {
-                character.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04X}"))
+                for unit in character.encode_utf16(&mut [0; 2]) {
+                    _ = write!(out, "\\u{unit:04X}");
+                }
             }
             _ => out.push(character),
         }
@@ -199,7 +205,7 @@ mod tests {
 
     #[test]
     fn keys_are_escaped_as_java_does() {
-        assert_eq!(as_java_writes(r#"{"k":"é🚀\u001f\\uabcd\n"}"#), r#"{"k":"é\uD83D\uDE80\u001F\\uabcd\n"}"#);
+        assert_eq!(escape_like_java(r#"{"k":"é🚀\u001f\\uabcd\n"}"#), r#"{"k":"é\uD83D\uDE80\u001F\\uabcd\n"}"#);
     }
 
     #[test]

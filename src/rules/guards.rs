@@ -1,4 +1,4 @@
-//! The values of the keys that guard a table's rows and columns.
+//! The settings that guard a table's rows and columns: policies, soft deletes, audit columns and encryption.
 
 use super::keys::Reader;
 use super::selector::Name;
@@ -6,12 +6,12 @@ use super::syntax::Text;
 use crate::problem::Spanned;
 
 pub enum Guard {
-    /// Each with the one role that it is for, if any.
+    /// The permitted actions, each with the role that it is limited to, if any.
     Actions(Vec<(Permission, Option<String>)>),
     ReadDeny(Vec<Name>),
     ReadDenyRoles(Vec<String>),
     WriteDeny(Vec<Name>),
-    /// A column, and the claim that it must equal.
+    /// A column, and the token claim that its value must equal.
     RowScope(Name, String),
     RowScopeRoles(Vec<String>),
     SoftDelete(Name),
@@ -33,7 +33,7 @@ pub enum Permission {
     Delete,
 }
 
-/// What a column records, of which write.
+/// What a `populate` column records (the time or the user), and for which kind of write.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stamp {
     Time(Permission),
@@ -48,7 +48,7 @@ pub enum Mask {
 }
 
 impl Guard {
-    /// Whether it can keep a row or a value from a reader.
+    /// Returns whether the guard can hide a row or a value from a reader.
     pub fn restricts_reads(&self) -> bool {
         !matches!(self, Self::SoftDeleteBy(_) | Self::Token(_) | Self::Populate(_) | Self::Frozen)
     }
@@ -73,8 +73,8 @@ impl Stamp {
     ];
 
     pub fn write(self) -> Permission {
-        let (Self::Time(write) | Self::User(write)) = self;
-        write
+        let (Self::Time(operation) | Self::User(operation)) = self;
+        operation
     }
 }
 
@@ -86,33 +86,33 @@ impl Mask {
 impl<'a> Reader<'a> {
     pub(super) fn role(&mut self) -> Option<String> {
         if self.text.text.contains([',', '(', ')']) {
-            return self.refuse("name one role here; for several, write `delete(finance), delete(support)`");
+            return self.reject("name one role here; for several, write `delete(finance), delete(support)`");
         }
         self.string().map(|role| role.value)
     }
 
     pub(super) fn action(&mut self) -> Option<(Permission, Option<String>)> {
-        let (word, role) = self.text.split_once('(').map_or((self.text, None), |(word, rest)| (word, Some(rest)));
-        let permission = self.part(word, |word| word.keyword(&Permission::ALL.map(|it| (it.as_str(), it))))?;
-        match role.map(|rest| before(rest, ')')) {
-            None => Some((permission, None)),
-            Some(Some(role)) => Some((permission, Some(self.part(role, Self::role)?))),
-            Some(None) => self.refuse("write `delete(finance)`, once for each role"),
-        }
+        let (word, rest) = self.text.split_once('(').map_or((self.text, None), |(word, rest)| (word, Some(rest)));
+        let permission = self.read_part(word, |word| word.keyword(&Permission::ALL.map(|it| (it.as_str(), it))))?;
+        let Some(rest) = rest else { return Some((permission, None)) };
+        let role = strip_last(rest, ')').or_else(|| self.reject("write `delete(finance)`, once for each role"))?;
+        Some((permission, Some(self.read_part(role, Self::role)?)))
     }
 
     pub(super) fn row_scope(&mut self) -> Option<Guard> {
-        let claim =
-            |text: Text<'a>| before(text, '}').filter(|it| it.text.starts_with('{')).map(|it| it.from(1).trim());
-        let parts = self.bare().split_once('=').and_then(|(column, rest)| Some((column, claim(rest)?)));
-        let Some((column, claim)) = parts.filter(|(_, claim)| !claim.text.contains(['{', '}'])) else {
-            return self.refuse("write one `column = {claim}`, such as `owner_id = {user_id}`");
+        let in_braces = |text: Text<'a>| {
+            strip_last(text, '}').filter(|it| it.text.starts_with('{')).map(|it| it.slice_from(1).trim())
         };
-        Some(Guard::RowScope(self.part(column, Self::name)?, self.part(claim, Self::string)?.value))
+        let parts =
+            self.without_backticks().split_once('=').and_then(|(column, rest)| Some((column, in_braces(rest)?)));
+        let Some((column, claim)) = parts.filter(|(_, claim)| !claim.text.contains(['{', '}'])) else {
+            return self.reject("write one `column = {claim}`, such as `owner_id = {user_id}`");
+        };
+        Some(Guard::RowScope(self.read_part(column, Self::name)?, self.read_part(claim, Self::string)?.value))
     }
 }
 
-/// What comes before `last`, if the text ends in it.
-fn before(text: Text<'_>, last: char) -> Option<Text<'_>> {
+/// Returns the trimmed text without its final character, or `None` if that is not `last`.
+fn strip_last(text: Text<'_>, last: char) -> Option<Text<'_>> {
     text.text.strip_suffix(last).map(|inner| text.slice(0, inner.len()).trim())
 }

@@ -1,4 +1,4 @@
-//! The keys of the rules file: where each may stand, and what its value says.
+//! The keys of the rules file: the levels at which each is allowed, and how its value is parsed into a `Setting`.
 
 use secrecy::SecretString;
 
@@ -23,7 +23,7 @@ pub enum Setting {
     EmitEvents(Vec<Op>),
     EventPayload(PayloadMode),
     EventType(Vec<(Op, String)>),
-    /// Each field with its column.
+    /// Pairs of a payload field and the column that it comes from.
     EventFields(Vec<(Name, Name)>),
     EventKey(Vec<Name>),
     IsLogged(bool),
@@ -39,13 +39,13 @@ pub enum Setting {
     HistoryTable(TableName),
     OutboxTable(TableName),
     WebhookSecret(Vec<Spanned<SecretString>>),
-    /// Each as the names between its dots.
+    /// Each entry is a dotted path, split into its names.
     SubscriptionTables(Vec<Vec<Name>>),
     SubscriptionTenant(String),
     SubscriptionRedact(Vec<Vec<Name>>),
     TenantContextKey(String),
     UserAuditKey(String),
-    /// The key has one value, which is its default.
+    /// The key accepts only its default value, so setting it has no effect.
     Default,
 }
 
@@ -53,7 +53,7 @@ pub enum TenantFilter {
     /// `none`: every tenant may see all rows.
     Shared,
     Column(Name),
-    /// Columns of the foreign key that points at the row which decides the tenant.
+    /// The columns of a foreign key. A row has the tenant of the row that this foreign key references.
     Via(Vec<Name>),
 }
 
@@ -73,7 +73,7 @@ const TABLE: &[Level] = &[Level::Table];
 const COLUMN: &[Level] = &[Level::Column];
 const TABLE_OR_ROOT: &[Level] = &[Level::Table, Level::Root];
 const SECRET_KEY: &str = "webhook-secret";
-/// The one key whose list may be empty.
+/// The only key whose list may be empty.
 const TABLES_KEY: &str = "subscription-tables";
 
 const fn key(name: &'static str, levels: &'static [Level], read: fn(&mut Reader) -> Option<Setting>) -> Key {
@@ -93,15 +93,15 @@ fn relaying<T>(value: Option<T>, into: fn(T) -> Relaying) -> Option<Setting> {
 }
 
 pub const KEYS: &[Key] = &[
-    key("emit-events", TABLE, |value| value.each(Reader::op).map(Setting::EmitEvents)),
+    key("emit-events", TABLE, |value| value.list(Reader::op).map(Setting::EmitEvents)),
     key("event-sink", TABLE, |value| value.keyword(&[("outbox", ())]).map(|()| Setting::Default)),
     key("event-payload", TABLE, |value| {
         let modes = [("full", PayloadMode::Full), ("changed", PayloadMode::Changed), ("keys", PayloadMode::Keys)];
         value.keyword(&modes).map(Setting::EventPayload)
     }),
     key("event-type", TABLE, |value| value.event_types().map(Setting::EventType)),
-    key("event-fields", TABLE, |value| value.each(Reader::event_field).map(Setting::EventFields)),
-    key("event-key", TABLE, |value| value.each(Reader::name).map(Setting::EventKey)),
+    key("event-fields", TABLE, |value| value.list(Reader::event_field).map(Setting::EventFields)),
+    key("event-key", TABLE, |value| value.list(Reader::name).map(Setting::EventKey)),
     key("capture", TABLE, |value| value.keyword(&[("api", false), ("log", true)]).map(Setting::IsLogged)),
     key("relay", TABLE, |value| {
         relaying(value.keyword(&[("poll", RelayMode::Poll), ("log", RelayMode::Log)]), Relaying::Mode)
@@ -114,7 +114,7 @@ pub const KEYS: &[Key] = &[
     key("relay-tenant", TABLE, |value| value.relay_column(RelayPart::Tenant).map(Setting::Relaying)),
     key("relay-order", TABLE, |value| value.relay_column(RelayPart::Order).map(Setting::Relaying)),
     key("relay-done", TABLE, |value| value.relay_column(RelayPart::Done).map(Setting::Relaying)),
-    key("relay-headers", TABLE, |value| relaying(value.each(Reader::name), Relaying::Headers)),
+    key("relay-headers", TABLE, |value| relaying(value.list(Reader::name), Relaying::Headers)),
     key("relay-start", TABLE, |value| {
         relaying(value.keyword(&[("beginning", false), ("now", true)]), Relaying::StartsNow)
     }),
@@ -124,12 +124,12 @@ pub const KEYS: &[Key] = &[
     }),
     key("batch-max-size", TABLE_OR_ROOT, |value| value.count().map(Setting::BatchMaxSize)),
     key("default-limit", TABLE_OR_ROOT, |value| value.count().map(Setting::DefaultLimit)),
-    key("policy-actions", TABLE, |value| guard(value.each(Reader::action), Guard::Actions)),
-    key("policy-read-deny", TABLE, |value| guard(value.each(Reader::name), Guard::ReadDeny)),
-    key("policy-read-deny-roles", TABLE, |value| guard(value.each(Reader::role), Guard::ReadDenyRoles)),
-    key("policy-write-deny", TABLE, |value| guard(value.each(Reader::name), Guard::WriteDeny)),
+    key("policy-actions", TABLE, |value| guard(value.list(Reader::action), Guard::Actions)),
+    key("policy-read-deny", TABLE, |value| guard(value.list(Reader::name), Guard::ReadDeny)),
+    key("policy-read-deny-roles", TABLE, |value| guard(value.list(Reader::role), Guard::ReadDenyRoles)),
+    key("policy-write-deny", TABLE, |value| guard(value.list(Reader::name), Guard::WriteDeny)),
     key("policy-row-scope", TABLE, |value| value.row_scope().map(Setting::Guard)),
-    key("policy-row-scope-roles", TABLE, |value| guard(value.each(Reader::role), Guard::RowScopeRoles)),
+    key("policy-row-scope-roles", TABLE, |value| guard(value.list(Reader::role), Guard::RowScopeRoles)),
     key("soft-delete", TABLE, |value| guard(value.name(), Guard::SoftDelete)),
     key("soft-delete-by", TABLE, |value| guard(value.name(), Guard::SoftDeleteBy)),
     key("concurrency-token", TABLE, |value| guard(value.name(), Guard::Token)),
@@ -139,8 +139,8 @@ pub const KEYS: &[Key] = &[
     key("key-ref", COLUMN, |value| guard(value.string(), Guard::KeyRef)),
     key("mask", COLUMN, |value| guard(value.keyword(&Mask::NAMED), Guard::Mask)),
     key("unmask-role", COLUMN, |value| guard(value.role(), Guard::UnmaskRole)),
-    key("history", TABLE, |value| value.each(Reader::recorded_ops).map(|ops| Setting::History(ops.concat()))),
-    key("history-columns", TABLE, |value| value.each(Reader::name).map(Setting::HistoryColumns)),
+    key("history", TABLE, |value| value.list(Reader::history_ops).map(|ops| Setting::History(ops.concat()))),
+    key("history-columns", TABLE, |value| value.list(Reader::name).map(Setting::HistoryColumns)),
     key("history-table", TABLE_OR_ROOT, |value| value.table_name().map(Setting::HistoryTable)),
     key("deferrable", TABLE, |value| deferring(value.keyword(&[("enabled", ())]), |()| Deferring::Enabled)),
     key("undo-window", TABLE, |value| deferring(value.window(), Deferring::Window)),
@@ -155,16 +155,16 @@ pub const KEYS: &[Key] = &[
     }),
     key("user-audit-key", ROOT, |value| value.string().map(|claim| Setting::UserAuditKey(claim.value))),
     key("outbox-table", ROOT, |value| value.table_name().map(Setting::OutboxTable)),
-    key(SECRET_KEY, ROOT, |value| value.each(Reader::secret).map(Setting::WebhookSecret)),
-    key(TABLES_KEY, ROOT, |value| value.each(Reader::path).map(Setting::SubscriptionTables)),
+    key(SECRET_KEY, ROOT, |value| value.list(Reader::secret).map(Setting::WebhookSecret)),
+    key(TABLES_KEY, ROOT, |value| value.list(Reader::path).map(Setting::SubscriptionTables)),
     key("subscription-tenant", ROOT, |value| value.tenant().map(Setting::SubscriptionTenant)),
-    key("subscription-redact", ROOT, |value| value.each(Reader::path).map(Setting::SubscriptionRedact)),
+    key("subscription-redact", ROOT, |value| value.list(Reader::path).map(Setting::SubscriptionRedact)),
     key("tenant-context-key", ROOT, |value| value.string().map(|claim| Setting::TenantContextKey(claim.value))),
 ];
 
 impl Key {
     pub(super) fn read(&self, text: Text, problems: &mut Problems) -> Option<Setting> {
-        // A missing `;` can put a secret inside another key's value.
+        // Keep the value masked if it may contain a secret. A missing `;` can put one inside another key's value.
         if self.name != SECRET_KEY && !text.text.to_lowercase().contains("secret:") {
             problems.reveal(text.span);
         } else if self.name != SECRET_KEY {
@@ -172,17 +172,15 @@ impl Key {
             return None;
         }
         if text.items().is_empty() && self.name != TABLES_KEY {
-            problems.error(
-                text.span,
-                format!("`{}` has no value", self.name),
-                "write it after the colon, on the same line",
-            );
+            let hint = "write it after the colon, on the same line";
+            problems.error(text.span, format!("`{}` has no value", self.name), hint);
             return None;
         }
         (self.read)(&mut Reader { key: self.name, text, problems })
     }
 }
 
+/// Parses the value of one declaration. Its methods report a problem and return `None` if the value is invalid.
 pub(super) struct Reader<'a> {
     key: &'static str,
     pub(super) text: Text<'a>,
@@ -190,48 +188,48 @@ pub(super) struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    /// Reads another part of the value.
-    pub(super) fn part<T>(&mut self, text: Text<'a>, read: impl FnOnce(&mut Self) -> T) -> T {
+    /// Runs `read` on `text`, which is a part of the current value, and then restores the current value.
+    pub(super) fn read_part<T>(&mut self, text: Text<'a>, read: impl FnOnce(&mut Self) -> T) -> T {
         let whole = std::mem::replace(&mut self.text, text);
         let value = read(self);
         self.text = whole;
         value
     }
 
-    /// Reads all items before giving up, so that each bad one is reported.
-    fn each<T>(&mut self, read: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
-        let items: Vec<_> = self.text.items().into_iter().map(|item| self.part(item, &read)).collect();
+    /// Reads a comma-separated list. Continues after an invalid item, so that all of them are reported.
+    fn list<T>(&mut self, read: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        let items: Vec<_> = self.text.items().into_iter().map(|item| self.read_part(item, &read)).collect();
         items.into_iter().collect()
     }
 
-    pub(super) fn refuse<T>(&mut self, hint: &str) -> Option<T> {
+    pub(super) fn reject<T>(&mut self, hint: &str) -> Option<T> {
         self.problems.error(self.text.span, format!("wrong value for `{}`", self.key), hint);
         None
     }
 
-    pub(super) fn bare(&self) -> Text<'a> {
-        self.text.inside('`').unwrap_or(self.text)
+    pub(super) fn without_backticks(&self) -> Text<'a> {
+        self.text.strip_quotes('`').unwrap_or(self.text)
     }
 
     pub(super) fn string(&mut self) -> Option<Spanned<String>> {
-        let inner = self.text.inside('`').or(self.text.inside('"')).unwrap_or(self.text);
+        let inner = self.text.strip_quotes('`').or(self.text.strip_quotes('"')).unwrap_or(self.text);
         let value = environment::expand(inner.text, self.text.span, self.problems)?;
         if value.is_empty() {
-            return self.refuse("it may not be empty");
+            return self.reject("it may not be empty");
         }
         Some(Spanned { value, span: self.text.span })
     }
 
     fn secret(&mut self) -> Option<Spanned<SecretString>> {
-        let is_enclosed = self.text.text.starts_with(['`', '"']);
-        if !is_enclosed && self.text.text.contains(char::is_whitespace) {
-            return self.refuse("separate secrets with commas, and put backticks around one that holds spaces");
+        let is_quoted = self.text.text.starts_with(['`', '"']);
+        if !is_quoted && self.text.text.contains(char::is_whitespace) {
+            return self.reject("separate secrets with commas, and put backticks around one that holds spaces");
         }
         self.string().map(|text| Spanned { value: text.value.into(), span: text.span })
     }
 
     pub(super) fn name(&mut self) -> Option<Name> {
-        Name::parse(self.bare(), self.problems)
+        Name::parse(self.without_backticks(), self.problems)
     }
 
     pub(super) fn keyword<T: Copy>(&mut self, choices: &[(&str, T)]) -> Option<T> {
@@ -242,7 +240,7 @@ impl<'a> Reader<'a> {
         self.keyword(&Op::ALL.map(|op| (op.as_str(), op)))
     }
 
-    fn recorded_ops(&mut self) -> Option<&'static [Op]> {
+    fn history_ops(&mut self) -> Option<&'static [Op]> {
         self.keyword(&[
             ("enabled", &Op::ALL[..]),
             ("insert", &[Op::Insert]),
@@ -253,35 +251,35 @@ impl<'a> Reader<'a> {
 
     fn count(&mut self) -> Option<usize> {
         let count = self.string()?.value.parse().ok().filter(|count| (1..=MAX_ROWS).contains(count));
-        count.or_else(|| self.refuse("write a positive whole number in digits alone, such as 10000"))
+        count.or_else(|| self.reject("write a positive whole number in digits alone, such as 10000"))
     }
 
     fn event_types(&mut self) -> Option<Vec<(Op, String)>> {
-        let types = self.each(Self::event_type)?;
+        let types = self.list(Self::event_type)?;
         let is_repeated = |op: &Op| types.iter().filter(|(named, _)| named == op).count() > 1;
-        if Op::ALL.iter().any(is_repeated) { self.refuse("name each operation once") } else { Some(types) }
+        if Op::ALL.iter().any(is_repeated) { self.reject("name each operation once") } else { Some(types) }
     }
 
     fn event_type(&mut self) -> Option<(Op, String)> {
         let Some((op, name)) = self.text.split_once('=').filter(|(_, name)| name.split_once('=').is_none()) else {
-            return self.refuse("write `insert = OrderPlaced, update = OrderChanged`");
+            return self.reject("write `insert = OrderPlaced, update = OrderChanged`");
         };
-        Some((self.part(op, Self::op)?, self.part(name, Self::string)?.value))
+        Some((self.read_part(op, Self::op)?, self.read_part(name, Self::string)?.value))
     }
 
     fn event_field(&mut self) -> Option<(Name, Name)> {
         let (field, column) = self.text.split_once('=').unwrap_or((self.text, self.text));
-        Some((self.part(field, Self::name)?, self.part(column, Self::name)?))
+        Some((self.read_part(field, Self::name)?, self.read_part(column, Self::name)?))
     }
 
     fn tenant_filter(&mut self) -> Option<TenantFilter> {
-        let text = self.bare();
+        let text = self.without_backticks();
         if let Some((word, _)) = text.text.split_once(char::is_whitespace)
             && word.eq_ignore_ascii_case("via")
         {
-            let columns = self.part(text.from(word.len()), |list| list.each(Self::name))?;
+            let columns = self.read_part(text.slice_from(word.len()), |rest| rest.list(Self::name))?;
             if columns.is_empty() {
-                return self.refuse("name the column of a foreign key: `via order_id`");
+                return self.reject("name the column of a foreign key: `via order_id`");
             }
             return Some(TenantFilter::Via(columns));
         }
@@ -293,12 +291,12 @@ impl<'a> Reader<'a> {
     fn tenant(&mut self) -> Option<String> {
         match self.text.items().len() {
             1 => self.string().map(|tenant| tenant.value),
-            _ => self.refuse("name one tenant, in double quotes if it has a comma"),
+            _ => self.reject("name one tenant, in double quotes if it has a comma"),
         }
     }
 
     fn path(&mut self) -> Option<Vec<Name>> {
-        Name::parse_path(self.bare(), self.problems)
+        Name::parse_path(self.without_backticks(), self.problems)
     }
 
     fn table_name(&mut self) -> Option<TableName> {
@@ -306,7 +304,7 @@ impl<'a> Reader<'a> {
         let table = names.pop()?;
         let schema = names.pop();
         if !names.is_empty() || schema.iter().chain([&table]).any(Name::is_wildcard) {
-            return self.refuse("write `table` or `schema.table`, without wildcards");
+            return self.reject("write `table` or `schema.table`, without wildcards");
         }
         Some(TableName { schema, table })
     }

@@ -1,4 +1,4 @@
-//! The rules file, parsed without a database.
+//! Parses the rules file into selectors and settings. This needs no database: `model` applies them to the schema.
 
 mod deferring;
 mod guards;
@@ -22,7 +22,7 @@ pub use keys::{PayloadMode, Setting, TableName, TenantFilter};
 pub use relaying::{RelayMode, RelayPart, Relaying};
 pub use selector::{Name, Selector, TableSelector};
 
-/// Row counts are GraphQL `Int`s.
+/// The largest row count that a rule may set, because row counts are GraphQL `Int`s.
 pub const MAX_ROWS: usize = i32::MAX as usize;
 
 #[derive(Default)]
@@ -30,16 +30,20 @@ pub struct Rules(pub Vec<Rule>);
 
 pub struct Rule {
     pub selectors: Vec<Selector>,
-    /// Each at its key's place.
+    /// The span of each setting is that of its key.
     pub settings: Vec<Spanned<Setting>>,
 }
 
 impl Rules {
-    /// Leaves out what it reports, so that the rest can still be checked against the database.
+    /// Reports and skips invalid parts, so that the rest can still be checked against the database.
     pub fn parse(path: &Path, text: &str, problems: &mut Problems) -> Self {
         let file = problems.add_file(path, text);
         let text = syntax::blank_comments(file, text, problems);
-        Self(syntax::blocks(file, &text, problems).iter().map(|block| rule(block, problems)).collect())
+        Self(syntax::parse_blocks(file, &text, problems).iter().map(|block| parse_rule(block, problems)).collect())
+    }
+
+    fn settings(&self) -> impl Iterator<Item = &Spanned<Setting>> {
+        self.0.iter().flat_map(|rule| &rule.settings)
     }
 
     pub fn root_settings(&self) -> impl DoubleEndedIterator<Item = &Spanned<Setting>> {
@@ -47,42 +51,38 @@ impl Rules {
         self.0.iter().filter(is_root).flat_map(|rule| &rule.settings)
     }
 
-    /// The last `:root` setting that `pick` takes.
+    /// Returns the result of `pick` for the last `:root` setting for which it returns `Some`.
     pub fn root<'a, T>(&'a self, pick: impl Fn(&'a Setting) -> Option<T>) -> Option<T> {
         self.root_settings().rev().find_map(|setting| pick(&setting.value))
     }
 
-    /// Whether any rule asks for events by another way than the outbox.
-    fn says(&self, is_meant: impl Fn(&Setting) -> bool) -> bool {
-        self.0.iter().flat_map(|rule| &rule.settings).any(|it| is_meant(&it.value))
+    fn any_setting(&self, predicate: impl Fn(&Setting) -> bool) -> bool {
+        self.settings().any(|it| predicate(&it.value))
     }
 
-    /// The schemas that the rules name in full.
+    /// Returns the database schemas that the rules name without a wildcard.
     pub fn schemas(&self) -> Vec<String> {
-        let selected = self.0.iter().flat_map(|rule| &rule.selectors).filter_map(|selector| match selector {
-            Selector::Tables(tables) => tables.schema.as_ref(),
-            Selector::Root => None,
-        });
-        let of_stores = self.0.iter().flat_map(|rule| &rule.settings).filter_map(|setting| match &setting.value {
+        let selected = self.table_selectors().filter_map(|selector| selector.schema.as_ref());
+        let of_system_tables = self.settings().filter_map(|setting| match &setting.value {
             Setting::OutboxTable(name) | Setting::HistoryTable(name) => name.schema.as_ref(),
             _ => None,
         });
-        selected.chain(of_stores).filter(|name| !name.is_wildcard()).map(|name| name.text.clone()).collect()
+        selected.chain(of_system_tables).filter(|name| !name.is_wildcard()).map(|name| name.text.clone()).collect()
     }
 
     pub fn reads_the_log(&self) -> bool {
-        self.says(|it| matches!(it, Setting::IsLogged(true) | Setting::Relaying(Relaying::Mode(RelayMode::Log))))
+        self.any_setting(|it| matches!(it, Setting::IsLogged(true) | Setting::Relaying(Relaying::Mode(RelayMode::Log))))
     }
 
     pub fn relays_or_reads_the_log(&self) -> bool {
-        self.reads_the_log() || self.says(|it| matches!(it, Setting::Relaying(Relaying::Mode(_))))
+        self.reads_the_log() || self.any_setting(|it| matches!(it, Setting::Relaying(Relaying::Mode(_))))
     }
 
-    /// The first declaration that divides a table by tenant, whether or not its rule selects any.
+    /// Returns the span of the first setting that divides tables by tenant, even if its rule selects no table.
     pub fn first_tenant_filter(&self) -> Option<Span> {
-        let divides =
+        let is_filter =
             |it: &Setting| matches!(it, Setting::TenantFilter(TenantFilter::Column(_) | TenantFilter::Via(_)));
-        self.0.iter().flat_map(|rule| &rule.settings).find(|it| divides(&it.value)).map(|it| it.span)
+        self.settings().find(|it| is_filter(&it.value)).map(|it| it.span)
     }
 
     pub fn table_selectors(&self) -> impl Iterator<Item = &TableSelector> {
@@ -92,9 +92,9 @@ impl Rules {
         })
     }
 
-    /// Whether some `tenant-filter: via` has this column.
+    /// Returns whether any `tenant-filter: via` names this column.
     pub fn names_tenant_key(&self, column: &str) -> bool {
-        self.0.iter().flat_map(|rule| &rule.settings).any(|setting| match &setting.value {
+        self.settings().any(|setting| match &setting.value {
             Setting::TenantFilter(TenantFilter::Via(names)) => names.iter().any(|name| name.matches(column)),
             _ => false,
         })
@@ -125,17 +125,18 @@ impl Rules {
     }
 }
 
-fn rule(block: &Block, problems: &mut Problems) -> Rule {
+fn parse_rule(block: &Block, problems: &mut Problems) -> Rule {
     let texts = block.selectors.items();
     if texts.is_empty() {
         problems.error(block.selectors.span, "this rule has no selector", "name a table, or `:root`, before the `{`");
     }
     let selectors: Vec<_> = texts.into_iter().filter_map(|text| Selector::parse(text, problems)).collect();
-    let settings = block.declarations.iter().filter_map(|(key, value)| setting(*key, *value, &selectors, problems));
+    let settings =
+        block.declarations.iter().filter_map(|&(key, value)| parse_setting(key, value, &selectors, problems));
     Rule { settings: settings.collect(), selectors }
 }
 
-fn setting(name: Text, value: Text, selectors: &[Selector], problems: &mut Problems) -> Option<Spanned<Setting>> {
+fn parse_setting(name: Text, value: Text, selectors: &[Selector], problems: &mut Problems) -> Option<Spanned<Setting>> {
     let Some(key) = KEYS.iter().find(|key| key.name.eq_ignore_ascii_case(name.text)) else {
         let hint = suggest(name.text, KEYS.iter().map(|key| key.name));
         problems.error(name.span, format!("unknown key `{}`", name.text), hint);
@@ -143,15 +144,15 @@ fn setting(name: Text, value: Text, selectors: &[Selector], problems: &mut Probl
     };
     let setting = key.read(value, problems);
     if let Some(wrong) = selectors.iter().map(Selector::level).find(|level| !key.levels.contains(level)) {
-        let places: Vec<_> = key.levels.iter().copied().map(describe).collect();
-        let message = format!("`{}` cannot be set on {}", key.name, describe(wrong));
-        problems.error(name.span, message, format!("move it to a rule for {}", places.join(" or ")));
+        let allowed: Vec<_> = key.levels.iter().copied().map(describe_level).collect();
+        let message = format!("`{}` cannot be set on {}", key.name, describe_level(wrong));
+        problems.error(name.span, message, format!("move it to a rule for {}", allowed.join(" or ")));
         return None;
     }
     setting.map(|value| Spanned { value, span: name.span })
 }
 
-fn describe(level: Level) -> &'static str {
+fn describe_level(level: Level) -> &'static str {
     match level {
         Level::Root => "`:root`",
         Level::Table => "a table",

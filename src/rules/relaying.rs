@@ -1,4 +1,4 @@
-//! The keys that make a table an application's outbox.
+//! The `relay` settings, which declare a table to be an application's own outbox.
 
 use super::Name;
 use super::keys::Reader;

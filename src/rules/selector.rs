@@ -1,4 +1,4 @@
-//! Selectors, and the names that they and values are made of.
+//! Parses a rule's selectors, and the schema, table and column names that selectors and values contain.
 
 use wildmatch::WildMatchPattern;
 
@@ -6,7 +6,7 @@ use super::syntax::Text;
 use crate::problem::{Problems, Span, Spanned};
 use crate::runtime::environment;
 
-/// A schema's, table's or column's name as the user wrote it.
+/// A schema, table or column name as the user wrote it.
 #[derive(Clone, Debug)]
 pub struct Name {
     pub text: String,
@@ -16,10 +16,10 @@ pub struct Name {
 
 impl Name {
     pub(super) fn parse(text: Text, problems: &mut Problems) -> Option<Self> {
-        let quoted = text.inside('"');
+        let quoted = text.strip_quotes('"');
         let name = quoted.map_or(text.text.to_owned(), |inner| inner.text.replace("\"\"", "\""));
-        let is_foreign = |character: char| character.is_whitespace() || "\"`:#/|()[]".contains(character);
-        if name.is_empty() || quoted.is_none() && name.contains(is_foreign) {
+        let needs_quotes = |character: char| character.is_whitespace() || "\"`:#/|()[]".contains(character);
+        if name.is_empty() || quoted.is_none() && name.contains(needs_quotes) {
             let hint = "separate names with commas, put double quotes around one with spaces or dots, \
                         and write comments as /* … */";
             problems.error(text.span, "expected a name here", hint);
@@ -33,12 +33,12 @@ impl Name {
         Some(Self { text: name, span: text.span, is_quoted: quoted.is_some() })
     }
 
-    /// Names joined by dots.
+    /// Parses names that are separated by dots.
     pub(super) fn parse_path(text: Text, problems: &mut Problems) -> Option<Vec<Self>> {
         text.split('.').into_iter().map(|part| Self::parse(part, problems)).collect()
     }
 
-    /// The same, from a string of the configuration.
+    /// Parses names that are separated by dots from a string in the configuration file.
     pub fn parse_string(string: &Spanned<String>, problems: &mut Problems) -> Option<Vec<Self>> {
         let text = &*string.value;
         let start = string.span.start + 1;
@@ -52,7 +52,7 @@ impl Name {
 
     pub fn matches(&self, name: &str) -> bool {
         if self.is_wildcard() {
-            // No name holds a NUL, so only `*` is special.
+            // No name contains a NUL, so using NUL as the single-character wildcard leaves only `*` special.
             WildMatchPattern::<'*', '\0'>::new_case_insensitive(&self.text).matches(name)
         } else {
             self.text.chars().flat_map(char::to_lowercase).eq(name.chars().flat_map(char::to_lowercase))
@@ -76,13 +76,13 @@ pub struct TableSelector {
     pub schema: Option<Name>,
     pub table: Name,
     pub column: Option<Name>,
-    /// Only tables with all of these columns.
+    /// The `|has(column)` filters: only tables that have all of these columns are selected.
     pub has: Vec<Name>,
     pub span: Span,
 }
 
 impl TableSelector {
-    /// Whether it spells out its table, whatever it says of columns.
+    /// Returns whether the schema and table names have no wildcard. The column name may still have one.
     pub fn names_one_table(&self) -> bool {
         !self.schema.iter().chain([&self.table]).any(Name::is_wildcard)
     }

@@ -1,4 +1,4 @@
-//! What this process has sent in the last few minutes, for the console's charts.
+//! Counts the events that this process has sent in the last ten minutes, for the console's charts.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,24 +7,24 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-const STEP_SECONDS: i64 = 10;
-const STEPS: usize = 60;
+const BUCKET_SECONDS: i64 = 10;
+const BUCKETS: usize = 60;
 
-/// By capture and sink.
+/// The counts for each pair of capture and sink.
 #[derive(Default)]
 pub struct Activity(Mutex<HashMap<(String, String), Arc<Tally>>>);
 
-/// A ring of steps.
-pub struct Tally(Mutex<[Step; STEPS]>);
+/// A ring buffer of event counts, with one bucket for each interval of `BUCKET_SECONDS`.
+pub struct Tally(Mutex<[Bucket; BUCKETS]>);
 
 #[derive(Clone, Copy, Default)]
-struct Step {
+struct Bucket {
     number: i64,
     accepted: u64,
     failed: u64,
 }
 
-/// Events in each step, up to the one under way.
+/// The number of events in each bucket, from the oldest to the current one.
 #[derive(Serialize)]
 pub struct Series {
     step_seconds: i64,
@@ -32,27 +32,27 @@ pub struct Series {
     failed: Vec<u64>,
 }
 
-fn step_now() -> i64 {
-    Timestamp::now().as_second() / STEP_SECONDS
+fn current_bucket() -> i64 {
+    Timestamp::now().as_second() / BUCKET_SECONDS
 }
 
 impl Activity {
     pub fn tally(&self, capture: &str, sink: &str) -> Arc<Tally> {
-        let mut tallies = self.0.lock();
-        let empty = || Arc::new(Tally(Mutex::new([Step::default(); STEPS])));
-        tallies.entry((capture.to_owned(), sink.to_owned())).or_insert_with(empty).clone()
+        let mut rings = self.0.lock();
+        let empty = || Arc::new(Tally(Mutex::new([Bucket::default(); BUCKETS])));
+        rings.entry((capture.to_owned(), sink.to_owned())).or_insert_with(empty).clone()
     }
 
-    /// The sum over those pairs of a capture and a sink that are wanted.
+    /// Returns the sum of the counts of each capture and sink that `is_wanted` accepts.
     pub fn series(&self, is_wanted: impl Fn(&str, &str) -> bool) -> Series {
-        let mut series = Series { step_seconds: STEP_SECONDS, accepted: vec![0; STEPS], failed: vec![0; STEPS] };
-        let first = step_now() + 1 - STEPS as i64;
-        let tallies = self.0.lock();
-        for (_, tally) in tallies.iter().filter(|((capture, sink), _)| is_wanted(capture, sink)) {
-            for step in tally.0.lock().iter() {
-                if let Ok(at @ ..STEPS) = usize::try_from(step.number - first) {
-                    series.accepted[at] += step.accepted;
-                    series.failed[at] += step.failed;
+        let mut series = Series { step_seconds: BUCKET_SECONDS, accepted: vec![0; BUCKETS], failed: vec![0; BUCKETS] };
+        let first = current_bucket() + 1 - BUCKETS as i64;
+        let rings = self.0.lock();
+        for (_, tally) in rings.iter().filter(|((capture, sink), _)| is_wanted(capture, sink)) {
+            for bucket in tally.0.lock().iter() {
+                if let Ok(at @ ..BUCKETS) = usize::try_from(bucket.number - first) {
+                    series.accepted[at] += bucket.accepted;
+                    series.failed[at] += bucket.failed;
                 }
             }
         }
@@ -62,12 +62,13 @@ impl Activity {
 
 impl Tally {
     pub fn note(&self, events: u64, is_accepted: bool) {
-        let number = step_now();
-        let mut steps = self.0.lock();
-        let step = &mut steps[number.rem_euclid(STEPS as i64) as usize];
-        if step.number != number {
-            *step = Step { number, ..Step::default() };
+        let number = current_bucket();
+        let mut buckets = self.0.lock();
+        let bucket = &mut buckets[number.rem_euclid(BUCKETS as i64) as usize];
+        if bucket.number != number {
+            *bucket = Bucket { number, ..Bucket::default() };
         }
-        *if is_accepted { &mut step.accepted } else { &mut step.failed } += events;
+        let counter = if is_accepted { &mut bucket.accepted } else { &mut bucket.failed };
+        *counter += events;
     }
 }

@@ -1,4 +1,4 @@
-//! `${VAR}` in the configuration and the rules.
+//! Expands `${VAR}` references to environment variables in the configuration and the rules.
 
 use crate::problem::{Problems, Span};
 

@@ -1,17 +1,17 @@
-//! The one way in which outgoing HTTP clients are set up.
+//! Builds every outgoing HTTP client, so that all share the same settings.
 
 use std::net::IpAddr;
 use std::time::Duration;
 
 use reqwest::{Client, Url, redirect};
 
-/// A client for `url` that never follows a redirect and gives up after `timeout`.
+/// Builds a client for `url` that never follows a redirect and gives up after `timeout`.
 pub fn build(url: &Url, timeout: Duration) -> reqwest::Result<Client> {
     let mut builder = Client::builder()
         .user_agent(concat!("afterword/", env!("CARGO_PKG_VERSION")))
         .redirect(redirect::Policy::none())
         .timeout(timeout)
-        // Shorter than the whole, so that a host that never answers is told from a slow receiver.
+        // Shorter than the total timeout, so that an unreachable host can be told apart from a slow receiver.
         .connect_timeout(timeout.mul_f32(0.8));
     if is_loopback(url) {
         builder = builder.no_proxy();

@@ -1,30 +1,30 @@
-//! This process among the instances of a deployment.
+//! The identity of this process among the instances of a deployment, and detection of dead instances.
 //!
-//! Each holds a lock on a temporary file for as long as it lives. One that finds another's file
-//! unlocked knows that it is dead, and need not wait for its leases to lapse.
+//! Each instance holds a lock on a temporary file while it runs. An instance that finds another's file unlocked knows
+//! that the other has died, and need not wait for its leases to expire.
 
 use std::fs::File;
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
-/// Any beyond these are evicted when their leases lapse.
-const REMEMBERED_DEATHS: usize = 64;
+/// How many dead instances are remembered. Any others lose their leases only when those expire.
+const MAX_DEAD_INSTANCES: usize = 64;
 
 pub struct Instance {
     pub id: i64,
-    /// For people.
+    /// The `host:pid` that operators see.
     pub label: String,
-    /// `None` where there is no temporary directory to write to.
+    /// `None` if the lock file could not be created or locked, as when there is no writable temporary directory.
     _lock: Option<File>,
     departed: Mutex<Vec<i64>>,
 }
 
 pub struct LeaseOwner {
     pub instance: i64,
-    /// For people.
+    /// The `host:pid` that operators see.
     pub label: String,
-    /// Instances that are known to have died, whose leases need not be waited out.
+    /// Instances that are known to have died. Their leases can be taken before they expire.
     pub departed: Vec<i64>,
 }
 
@@ -32,7 +32,7 @@ fn lock_path(instance: i64) -> PathBuf {
     std::env::temp_dir().join(format!("afterword-{instance:016x}.lock"))
 }
 
-/// This process as `host:pid`.
+/// Returns `host:pid` for this process.
 pub fn label() -> String {
     format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id())
 }
@@ -47,13 +47,13 @@ impl Instance {
         Ok(Self { id, label: label(), _lock: lock, departed: Mutex::default() })
     }
 
-    /// `false` also if there is no telling.
+    /// Returns whether the other instance is known to have died, and `false` if that cannot be determined.
     pub fn has_died(&self, other: i64) -> bool {
         let mut departed = self.departed.lock();
         if other != self.id && File::open(lock_path(other)).is_ok_and(|file| file.try_lock_shared().is_ok()) {
             _ = std::fs::remove_file(lock_path(other));
             departed.insert(0, other);
-            departed.truncate(REMEMBERED_DEATHS);
+            departed.truncate(MAX_DEAD_INSTANCES);
         }
         departed.contains(&other)
     }

@@ -1,4 +1,4 @@
-//! What `/metrics` shows. The only labels that users choose are the names of sinks and captures.
+//! The Prometheus metrics that `/metrics` serves. The only user-chosen label values are sink and capture names.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::stall::{Stall, Task, Tasks};
 
 pub type Labels = Vec<(&'static str, String)>;
 
-/// In the order of `SinkMetrics`.
+/// The name and help text of each sink counter, in the order of the fields of `SinkMetrics`.
 const COUNTERS: [(&str, &str); 5] = [
     ("delivered_events", "Events that the sink accepted"),
     ("filtered_events", "Events passed over unsent"),
@@ -22,7 +22,7 @@ const COUNTERS: [(&str, &str); 5] = [
     ("died_events", "Events that became dead letters"),
 ];
 
-/// What this process has done since it started. It outlasts a reload.
+/// The metrics of this process since it started. They survive a reload.
 pub struct Metrics {
     counters: [Family<Labels, Counter>; COUNTERS.len()],
     request_seconds: Family<Labels, Histogram>,
@@ -64,26 +64,16 @@ impl Metrics {
         let [delivered, filtered, refusals, outages, deaths] =
             self.counters.each_ref().map(|it| it.get_or_create_owned(&labels));
         let request_seconds = self.request_seconds.get_or_create_owned(&labels);
-        SinkMetrics {
-            delivered,
-            filtered,
-            refusals,
-            outages,
-            deaths,
-            request_seconds,
-            tally: self.activity.tally(capture, name),
-            task: self.tasks.task(capture, Some(name)),
-        }
+        let tally = self.activity.tally(capture, name);
+        let task = self.tasks.task(capture, Some(name));
+        SinkMetrics { delivered, filtered, refusals, outages, deaths, request_seconds, tally, task }
     }
 
     pub fn registry(&self, is_database_up: bool, stalls: &[Stall]) -> Registry {
         let mut registry = Registry::with_prefix("afterword");
         registry.register("database_up", "Whether the database answered", ConstGauge::new(i64::from(is_database_up)));
-        registry.register(
-            "reload_failed",
-            "Whether the files or the schema cannot be loaded",
-            self.reload_failed.clone(),
-        );
+        let help = "Whether the files or the schema cannot be loaded";
+        registry.register("reload_failed", help, self.reload_failed.clone());
         registry.register("reload_failures", "Reloads that failed, wholly or in part", self.reload_failures.clone());
         registry.register("pruned_events", "Outbox rows deleted by retention", self.pruned_events.clone());
         registry.register("pruned_change_sets", "Change sets deleted by retention", self.pruned_sets.clone());

@@ -1,8 +1,8 @@
-//! Notices work that makes no progress, because it keeps failing or because it hangs.
+//! Detects work that makes no progress, because it keeps failing or because it hangs.
 //!
-//! A `Task` is a capture, or one sink of a capture. It wraps each operation that it cannot go on without in
-//! `retry_forever`, or holds an `Operation` while one is under way. The task is stalled while an operation
-//! has gone too long without progress. Waiting for work, or for a receiver, is no operation.
+//! A `Task` is a capture, or one sink of a capture. It wraps each operation that it needs in order to make progress in
+//! `retry_forever`, or keeps an `Operation` guard while one runs. The task is stalled while any operation has run for
+//! too long without succeeding. Waiting for work, or for a sink's receiver, does not count as an operation.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -15,13 +15,13 @@ use tokio::time::{Instant, sleep};
 
 use crate::error::{Error, Result, Retry};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// A permanent error shows after this fraction of the time, which leaves room for an automatic reload to end it.
+const MIN_BACKOFF: Duration = Duration::from_millis(50);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
+/// A permanent error is a stall after the limit divided by this, which leaves time for an automatic reload to fix it.
 const PERMANENT_DIVISOR: u32 = 3;
 const NO_ANSWER: &str = "no answer from the database, which may be waiting for a lock";
 
-/// The tasks of this process. A reload keeps them.
+/// The tasks of this process. They survive a reload.
 #[derive(Default)]
 pub struct Tasks(Mutex<BTreeMap<TaskName, Arc<Task>>>);
 
@@ -34,17 +34,17 @@ pub struct TaskName {
 
 pub struct Task {
     name: TaskName,
-    /// One slot for each `Operation` that exists. Free ones are used again.
-    slots: Mutex<Vec<Option<Pending>>>,
+    /// One slot for each live `Operation`. Free slots are reused.
+    slots: Mutex<Vec<Option<OperationState>>>,
 }
 
-struct Pending {
+struct OperationState {
     action: &'static str,
     since: Instant,
     error: Option<Error>,
 }
 
-/// Work that is under way, until it is dropped.
+/// A guard that marks an operation as in progress until it is dropped.
 pub struct Operation<'a> {
     task: &'a Task,
     slot: usize,
@@ -54,14 +54,14 @@ pub struct Operation<'a> {
 pub struct Stall {
     #[serde(flatten)]
     pub task: TaskName,
-    /// As `host:pid`.
+    /// The stalled instance, as `host:pid`.
     pub instance: String,
-    /// Words that can follow "cannot".
+    /// What the task is trying to do, worded to follow "cannot".
     pub action: String,
     pub seconds: u64,
-    /// The last one. `None` if the operation hangs, as on a lock.
+    /// The most recent error. `None` if the operation hangs, for example on a lock.
     pub error: Option<String>,
-    /// The error will not pass by itself.
+    /// Whether the error will persist until someone fixes its cause.
     pub permanent: bool,
 }
 
@@ -75,21 +75,21 @@ impl Tasks {
         self.0.lock().keys().cloned().collect()
     }
 
-    /// For each task that has made no progress within `limit`, its oldest such operation.
+    /// Returns a stall for each task that has made no progress within `limit`, for its oldest overdue operation.
     pub fn stalls(&self, limit: Duration) -> Vec<Stall> {
         self.0.lock().values().filter_map(|task| task.stall(limit)).collect()
     }
 }
 
 impl Task {
-    /// `action` is words that can follow "cannot", such as "record deliveries".
+    /// Starts an operation. `action` is worded to follow "cannot", such as "record deliveries".
     pub fn begin(&self, action: &'static str) -> Operation<'_> {
         let mut slots = self.slots.lock();
         let slot = slots.iter().position(Option::is_none).unwrap_or(slots.len());
         if slot == slots.len() {
             slots.push(None);
         }
-        slots[slot] = Some(Pending { action, since: Instant::now(), error: None });
+        slots[slot] = Some(OperationState { action, since: Instant::now(), error: None });
         Operation { task: self, slot }
     }
 
@@ -100,53 +100,53 @@ impl Task {
         work: impl Fn() -> F,
     ) -> T {
         let operation = self.begin(action);
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = MIN_BACKOFF;
         let TaskName { capture, sink } = &self.name;
         loop {
             let error = match work().await {
                 Ok(value) => return value,
                 Err(error) => error,
             };
-            let cause = cause_of(&error);
+            let cause = describe_error(&error);
             if error.is_transient() {
                 tracing::warn!(capture, sink, cause, "cannot {action}; retrying");
             } else {
                 tracing::error!(capture, sink, cause, "cannot {action}; retrying, but this will not pass by itself");
             }
             operation.failed(error);
-            sleep(pause).await;
-            pause = LONGEST_PAUSE.min(2 * pause);
+            sleep(backoff).await;
+            backoff = MAX_BACKOFF.min(2 * backoff);
         }
     }
 
     fn stall(&self, limit: Duration) -> Option<Stall> {
-        let is_permanent = |pending: &Pending| pending.error.as_ref().is_some_and(|error| !error.is_transient());
-        let is_overdue = |pending: &&Pending| {
-            pending.since.elapsed() >= if is_permanent(pending) { limit / PERMANENT_DIVISOR } else { limit }
+        let is_permanent = |state: &OperationState| state.error.as_ref().is_some_and(|error| !error.is_transient());
+        let is_overdue = |state: &&OperationState| {
+            state.since.elapsed() >= if is_permanent(state) { limit / PERMANENT_DIVISOR } else { limit }
         };
         let slots = self.slots.lock();
-        let oldest = slots.iter().flatten().filter(is_overdue).min_by_key(|pending| pending.since)?;
+        let oldest = slots.iter().flatten().filter(is_overdue).min_by_key(|state| state.since)?;
         Some(Stall {
             task: self.name.clone(),
             instance: super::instance::label(),
             action: oldest.action.to_owned(),
             seconds: oldest.since.elapsed().as_secs(),
-            error: oldest.error.as_ref().map(cause_of),
+            error: oldest.error.as_ref().map(describe_error),
             permanent: is_permanent(oldest),
         })
     }
 }
 
-/// The message of a timeout is meant for the API's callers.
-fn cause_of(error: &Error) -> String {
+/// Describes an error for the operator. A timeout's own message is replaced, because it is worded for API callers.
+fn describe_error(error: &Error) -> String {
     if error.retry == Retry::WithMoreTime { NO_ANSWER.to_owned() } else { error.to_string() }
 }
 
 impl Operation<'_> {
-    /// Notes why an attempt failed. The time without progress runs on.
+    /// Records why an attempt failed. This does not reset the time without progress.
     pub fn failed(&self, error: Error) {
-        if let Some(pending) = &mut self.task.slots.lock()[self.slot] {
-            pending.error = Some(error);
+        if let Some(state) = &mut self.task.slots.lock()[self.slot] {
+            state.error = Some(error);
         }
     }
 }
@@ -167,7 +167,7 @@ impl fmt::Display for TaskName {
 }
 
 impl Stall {
-    /// What cannot be done, and why.
+    /// Returns a message that says which action is failing, and why.
     pub fn cause(&self) -> String {
         format!("cannot {}: {}", self.action, self.error.as_deref().unwrap_or(NO_ANSWER))
     }

@@ -1,4 +1,4 @@
-//! MySQL's stored form of JSON, written as the server itself writes it.
+//! Converts the binary format of MySQL's JSON columns to JSON text, formatted exactly as the server prints it.
 
 use std::fmt::Write;
 
@@ -8,40 +8,40 @@ use super::bytes::Bytes;
 use super::cells::{clock, date, write_decimal};
 use crate::value::json::write_string;
 
-/// The server's own limit.
-const DEPTH: usize = 101;
-/// More than any value grows by as text. Only entries that share their bytes pass it.
-const MOST_GROWTH: usize = 16;
+/// The server's own limit on nesting.
+const MAX_DEPTH: usize = 101;
+/// No valid document grows by this factor as text. Only a corrupt one whose entries share bytes can exceed it.
+const MAX_GROWTH: usize = 16;
 
 #[derive(Clone, Copy)]
-struct BatchLimit {
+struct Limits {
     depth: usize,
-    /// The length that the text must stay within.
+    /// The length that the output must not exceed.
     end: usize,
 }
 
 pub fn write(document: &[u8], out: &mut String) -> Option<()> {
-    // A NOT NULL column that was added to a table is empty in the rows that it had.
+    // When a NOT NULL column is added to a table, the existing rows get an empty document, which means `null`.
     let (kind, value) = document.split_first().unwrap_or((&4, &[0]));
-    write_value(*kind, Bytes(value), BatchLimit { depth: DEPTH, end: out.len() + MOST_GROWTH * document.len() }, out)
+    write_value(*kind, Bytes(value), Limits { depth: MAX_DEPTH, end: out.len() + MAX_GROWTH * document.len() }, out)
 }
 
-fn write_value(kind: u8, mut value: Bytes, room: BatchLimit, out: &mut String) -> Option<()> {
+fn write_value(kind: u8, mut value: Bytes, limits: Limits, out: &mut String) -> Option<()> {
     match kind {
-        0..=3 => write_container(value.0, kind < 2, if kind & 1 == 0 { 2 } else { 4 }, room, out)?,
+        0..=3 => write_container(value.0, kind < 2, if kind & 1 == 0 { 2 } else { 4 }, limits, out)?,
         4 => out.push_str(["null", "true", "false"].get(usize::from(value.byte()?))?),
-        5 | 7 | 9 => _ = write!(out, "{}", value.signed(1 << (kind / 2 - 1))?),
-        6 | 8 | 10 => _ = write!(out, "{}", value.little(1 << (kind / 2 - 2))?),
-        11 => write_double(f64::from_bits(value.little(8)?), out)?,
-        12 => write_string(out, &String::from_utf8_lossy(counted(&mut value)?)),
-        15 => write_opaque(value.byte()?, Bytes(counted(&mut value)?), out)?,
+        5 | 7 | 9 => _ = write!(out, "{}", value.int_le(1 << (kind / 2 - 1))?),
+        6 | 8 | 10 => _ = write!(out, "{}", value.uint_le(1 << (kind / 2 - 2))?),
+        11 => write_double(f64::from_bits(value.uint_le(8)?), out)?,
+        12 => write_string(out, &String::from_utf8_lossy(varint_prefixed(&mut value)?)),
+        15 => write_opaque(value.byte()?, Bytes(varint_prefixed(&mut value)?), out)?,
         _ => return None,
     }
     Some(())
 }
 
-/// Its length comes in groups of seven bits.
-fn counted<'a>(value: &mut Bytes<'a>) -> Option<&'a [u8]> {
+/// Reads a byte string whose length prefix is a varint, with seven bits per byte.
+fn varint_prefixed<'a>(value: &mut Bytes<'a>) -> Option<&'a [u8]> {
     let mut length = 0;
     for shift in (0..35).step_by(7) {
         let byte = value.byte()?;
@@ -53,18 +53,18 @@ fn counted<'a>(value: &mut Bytes<'a>) -> Option<&'a [u8]> {
     None
 }
 
-/// A count and a size, an entry for each key and for each value, and what the entries point at.
-fn write_container(whole: &[u8], is_object: bool, width: usize, room: BatchLimit, out: &mut String) -> Option<()> {
-    let room = BatchLimit { depth: room.depth.checked_sub(1)?, ..room };
+/// Writes an object or array. Its layout is a count, a size, the key entries, the value entries, and then their data.
+fn write_container(whole: &[u8], is_object: bool, width: usize, limits: Limits, out: &mut String) -> Option<()> {
+    let limits = Limits { depth: limits.depth.checked_sub(1)?, ..limits };
     let mut entries = Bytes(whole);
-    let count = entries.little(width)? as usize;
-    let _size = entries.little(width)?;
+    let count = entries.uint_le(width)? as usize;
+    let _size = entries.uint_le(width)?;
     let mut keys = Bytes(entries.take(if is_object { count.checked_mul(width + 2)? } else { 0 })?);
     out.push(if is_object { '{' } else { '[' });
-    for place in 0..count {
-        out.push_str(if place > 0 { ", " } else { "" });
+    for index in 0..count {
+        out.push_str(if index > 0 { ", " } else { "" });
         if is_object {
-            let name = Bytes(whole.get(keys.little(width)? as usize..)?).take(keys.little(2)? as usize)?;
+            let name = Bytes(whole.get(keys.uint_le(width)? as usize..)?).take(keys.uint_le(2)? as usize)?;
             write_string(out, &String::from_utf8_lossy(name));
             out.push_str(": ");
         }
@@ -72,8 +72,8 @@ fn write_container(whole: &[u8], is_object: bool, width: usize, room: BatchLimit
         let mut field = Bytes(entries.take(width)?);
         let is_inline = matches!(kind, 4..=6) || width == 4 && matches!(kind, 7 | 8);
         let value =
-            if is_inline { field } else { Bytes(whole.get(field.little(width).filter(|it| *it > 0)? as usize..)?) };
-        write_value(kind, value, room, out).filter(|()| out.len() <= room.end)?;
+            if is_inline { field } else { Bytes(whole.get(field.uint_le(width).filter(|it| *it > 0)? as usize..)?) };
+        write_value(kind, value, limits, out).filter(|()| out.len() <= limits.end)?;
     }
     out.push(if is_object { '}' } else { ']' });
     Some(())
@@ -84,15 +84,15 @@ fn write_double(number: f64, out: &mut String) -> Option<()> {
     let (digits, exponent) = scientific.split_once('e')?;
     let count = digits.bytes().filter(u8::is_ascii_digit).count() as i32;
     let point = exponent.parse::<i32>().ok()? + 1;
-    match point >= -14 && (point <= 15 || count > point) {
-        true if count > point => _ = write!(out, "{number}"),
-        true => _ = write!(out, "{number}.0"),
-        false => out.push_str(&scientific),
+    if point < -14 || point > 15 && count <= point {
+        out.push_str(&scientific);
+    } else {
+        _ = write!(out, "{number}{}", if count > point { "" } else { ".0" });
     }
     Some(())
 }
 
-/// An SQL value of a type that JSON lacks.
+/// Writes an opaque value: one of an SQL type that JSON lacks, such as DECIMAL or DATE.
 fn write_opaque(sql_type: u8, mut value: Bytes, out: &mut String) -> Option<()> {
     if sql_type == 246 {
         let digits = value.byte()?;
@@ -105,7 +105,7 @@ fn write_opaque(sql_type: u8, mut value: Bytes, out: &mut String) -> Option<()> 
         write_string(out, &format!("base64:type{sql_type}:{}", lines.join("\n")));
         return Some(());
     }
-    let signed = value.signed(8)?;
+    let signed = value.int_le(8)?;
     let whole = signed.unsigned_abs() >> 24;
     let micros = signed.unsigned_abs() & 0xff_ffff;
     match sql_type {

@@ -1,4 +1,4 @@
-//! From a value as the binlog stores it to the JSON that the API gives for it.
+//! Converts column values from the binlog's binary formats to JSON, in the same form as Afterword's API returns them.
 
 use std::fmt::Write;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -12,104 +12,78 @@ use crate::db::mysql::values;
 use crate::value::Value;
 use crate::value::json::{self, write_string};
 
-/// A `width` is that of the value, or of the length ahead of it.
-pub enum Cell {
-    Integer {
-        width: usize,
-        is_unsigned: bool,
-    },
+/// How a column's values are stored in a row event.
+///
+/// - `width` is the size in bytes of the value or, for a variable-length value such as `BinaryJson`, of its length.
+/// - `Decimal` has the number of digits before and after the point.
+/// - `Timestamp`, `Datetime` and `Time` have the number of fractional digits. The `Old` formats predate MySQL 5.6.
+/// - `Bytes` values are logged without trailing zeros, and are padded back to `min_len`.
+pub enum Format {
+    Integer { width: usize, is_unsigned: bool },
     Flag,
     Float,
     Double,
-    /// With the number of digits on either side of the point.
-    Decimal {
-        whole: usize,
-        fraction: usize,
-    },
+    Decimal { whole: usize, fraction: usize },
     Bits(usize),
     Year,
     Date,
-    /// These three with the digits of their fractions.
     Timestamp(usize),
-    Datetime {
-        digits: usize,
-        suffix: &'static str,
-    },
+    Datetime { digits: usize, suffix: &'static str },
     Time(usize),
-    /// As tables from before MySQL 5.6 have them.
     OldTimestamp,
     OldDatetime,
     OldTime,
-    Text {
-        width: usize,
-        decoder: TextDecoder,
-    },
-    TextJson {
-        width: usize,
-        decoder: TextDecoder,
-    },
+    Text { width: usize, decoder: TextDecoder },
+    TextJson { width: usize, decoder: TextDecoder },
     BinaryJson(usize),
-    /// The zeros that fill it to its `least` length are left out.
-    Bytes {
-        width: usize,
-        least: usize,
-        raw: Raw,
-    },
-    Enum {
-        width: usize,
-        labels: Vec<String>,
-    },
-    Set {
-        width: usize,
-        labels: Vec<String>,
-    },
+    Bytes { width: usize, min_len: usize, rendering: Rendering },
+    Enum { width: usize, labels: Vec<String> },
+    Set { width: usize, labels: Vec<String> },
 }
 
+/// How a binary value is written as a JSON string.
 #[derive(Clone, Copy)]
-pub enum Raw {
+pub enum Rendering {
     Base64,
     Uuid,
     Address,
 }
 
-impl Cell {
+impl Format {
     pub fn write(&self, row: &mut Bytes, out: &mut String) -> Option<()> {
         match *self {
-            Self::Integer { width, is_unsigned: true } => _ = write!(out, "{}", row.little(width)?),
-            Self::Integer { width, .. } => _ = write!(out, "{}", row.signed(width)?),
-            Self::Flag => values::flag(row.signed(1)?).write_json(out),
-            Self::Float => Value::narrow_float(f32::from_bits(row.little(4)? as u32)).write_json(out),
-            Self::Double => Value::float(f64::from_bits(row.little(8)?)).write_json(out),
+            Self::Integer { width, is_unsigned: true } => _ = write!(out, "{}", row.uint_le(width)?),
+            Self::Integer { width, .. } => _ = write!(out, "{}", row.int_le(width)?),
+            Self::Flag => values::flag(row.int_le(1)?).write_json(out),
+            Self::Float => Value::narrow_float(f32::from_bits(row.uint_le(4)? as u32)).write_json(out),
+            Self::Double => Value::float(f64::from_bits(row.uint_le(8)?)).write_json(out),
             Self::Decimal { whole, fraction } => write_decimal(row, whole, fraction, out)?,
-            Self::Bits(count) => _ = write!(out, "\"{:0count$b}\"", row.big(count.div_ceil(8))?),
-            Self::Year => _ = write!(out, "{}", row.little(1).map(|year| if year == 0 { 0 } else { 1900 + year })?),
+            Self::Bits(count) => _ = write!(out, "\"{:0count$b}\"", row.uint_be(count.div_ceil(8))?),
+            Self::Year => _ = write!(out, "{}", row.uint_le(1).map(|year| if year == 0 { 0 } else { 1900 + year })?),
             Self::Date => {
-                let date = row.little(3)?;
+                let date = row.uint_le(3)?;
                 _ = write!(out, "\"{:04}-{:02}-{:02}\"", date >> 9, date >> 5 & 15, date & 31);
             }
             Self::Timestamp(digits) => {
-                values::moment((row.big(4)? * 1_000_000 + micros(row, digits)?).into()).write_json(out)
+                values::moment((row.uint_be(4)? * 1_000_000 + micros(row, digits)?).into()).write_json(out)
             }
-            Self::OldTimestamp => values::moment((row.little(4)? * 1_000_000).into()).write_json(out),
+            Self::OldTimestamp => values::moment((row.uint_le(4)? * 1_000_000).into()).write_json(out),
             Self::Datetime { digits, suffix } => {
-                let packed = row.big(5)? & !(1 << 39);
+                let packed = row.uint_be(5)? & !(1 << 39);
                 _ = write!(out, "\"{}T{}", date(packed >> 17), clock(packed & 0x1_ffff));
                 write_fraction(micros(row, digits)?, out);
                 out.extend([suffix, "\""]);
             }
             Self::OldDatetime => {
-                let digits = row.little(8)?;
+                let digits = row.uint_le(8)?;
                 let [month, day, hour, minute, second] = [8, 6, 4, 2, 0].map(|place| digits / 10_u64.pow(place) % 100);
-                _ = write!(
-                    out,
-                    "\"{:04}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}\"",
-                    digits / 10_u64.pow(10)
-                );
+                let year = digits / 10_u64.pow(10);
+                _ = write!(out, "\"{year:04}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}\"");
             }
             Self::Time(digits) => {
-                // The whole and the fraction are one number, whose zero is the middle of its range.
+                // The time and its fraction form one integer, biased so that zero is the middle of its range.
                 let width = digits.div_ceil(2);
-                let signed = row.big(3 + width)?.cast_signed() - (1 << (23 + 8 * width));
+                let signed = row.uint_be(3 + width)?.cast_signed() - (1 << (23 + 8 * width));
                 let sign = if signed < 0 { "-" } else { "" };
                 let span = signed.unsigned_abs();
                 _ = write!(out, "\"{sign}{}", clock(span >> (8 * width)));
@@ -117,31 +91,31 @@ impl Cell {
                 out.push('"');
             }
             Self::OldTime => {
-                let signed = row.signed(3)?;
+                let signed = row.int_le(3)?;
                 let sign = if signed < 0 { "-" } else { "" };
                 let digits = signed.unsigned_abs();
                 _ = write!(out, "\"{sign}{:02}:{:02}:{:02}\"", digits / 10_000, digits / 100 % 100, digits % 100);
             }
-            Self::Text { width, ref decoder } => write_string(out, &decoder.decode(row.counted(width)?)),
+            Self::Text { width, ref decoder } => write_string(out, &decoder.decode(row.prefixed(width)?)),
             Self::TextJson { width, ref decoder } => {
-                let text = decoder.decode(row.counted(width)?);
+                let text = decoder.decode(row.prefixed(width)?);
                 match json::on_one_line(&text) {
                     Some(json) => out.push_str(&json),
                     None => write_string(out, &text),
                 }
             }
-            Self::BinaryJson(width) => binary_json::write(row.counted(width)?, out)?,
-            Self::Bytes { width, least, raw } => {
-                let mut bytes = row.counted(width)?.to_vec();
-                bytes.resize(bytes.len().max(least), 0);
-                write_string(out, &raw.text(&bytes)?);
+            Self::BinaryJson(width) => binary_json::write(row.prefixed(width)?, out)?,
+            Self::Bytes { width, min_len, rendering } => {
+                let mut bytes = row.prefixed(width)?.to_vec();
+                bytes.resize(bytes.len().max(min_len), 0);
+                write_string(out, &rendering.text(&bytes)?);
             }
             Self::Enum { width, ref labels } => {
-                let label = (row.little(width)? as usize).checked_sub(1).and_then(|at| labels.get(at));
+                let label = (row.uint_le(width)? as usize).checked_sub(1).and_then(|at| labels.get(at));
                 write_string(out, label.map_or("", String::as_str));
             }
             Self::Set { width, ref labels } => {
-                let bits = row.little(width)?;
+                let bits = row.uint_le(width)?;
                 let members = labels.iter().zip(0..64).filter(|(_, bit)| bits >> bit & 1 == 1);
                 write_string(out, &Vec::from_iter(members.map(|(label, _)| &**label)).join(","));
             }
@@ -150,7 +124,7 @@ impl Cell {
     }
 }
 
-impl Raw {
+impl Rendering {
     fn text(self, bytes: &[u8]) -> Option<String> {
         Some(match (self, <[u8; 4]>::try_from(bytes)) {
             (Self::Base64, _) => BASE64_STANDARD.encode(bytes),
@@ -161,7 +135,7 @@ impl Raw {
     }
 }
 
-/// MariaDB also shortens a single zero, and ends an address in IPv4's form if all before that is zero.
+/// Formats as MariaDB does: it also shortens a single zero group, and uses dotted IPv4 form after 96 zero bits.
 fn ipv6(address: Ipv6Addr) -> String {
     let text = address.to_string();
     match (address.segments(), address.to_ipv4()) {
@@ -179,7 +153,7 @@ fn ipv6(address: Ipv6Addr) -> String {
 
 fn micros(row: &mut Bytes, digits: usize) -> Option<u64> {
     let width = digits.div_ceil(2);
-    Some(row.big(width)? * 100_u64.pow(3 - width as u32))
+    Some(row.uint_be(width)? * 100_u64.pow(3 - width as u32))
 }
 
 pub fn date(packed: u64) -> impl std::fmt::Display {
@@ -197,7 +171,8 @@ fn write_fraction(micros: u64, out: &mut String) {
     }
 }
 
-/// Nine digits take four bytes. The first bit is set for a positive number, and a negative one has all bits inverted.
+/// Decodes a DECIMAL, which packs nine digits into four bytes. The first bit is set if the number is positive, and a
+/// negative number has all of its bits inverted.
 pub fn write_decimal(row: &mut Bytes, whole: usize, fraction: usize, out: &mut String) -> Option<()> {
     const WIDTHS: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
     let is_negative = row.0.first()? & 0x80 == 0;
@@ -205,7 +180,7 @@ pub fn write_decimal(row: &mut Bytes, whole: usize, fraction: usize, out: &mut S
     let mut group = |digits: usize| {
         let bits = 8 * WIDTHS[digits];
         let sign_bit = if std::mem::take(&mut is_first) { 1 << (bits - 1) } else { 0 };
-        Some(row.big(WIDTHS[digits])? ^ sign_bit ^ if is_negative { (1 << bits) - 1 } else { 0 })
+        Some(row.uint_be(WIDTHS[digits])? ^ sign_bit ^ if is_negative { (1 << bits) - 1 } else { 0 })
     };
     let nines = |digits: usize| std::iter::repeat_n(9, digits / 9);
     out.push_str(if is_negative { "-" } else { "" });

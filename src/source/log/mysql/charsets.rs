@@ -1,4 +1,6 @@
-//! The binlog has each text in its column's character set.
+//! Converts binlog strings, which are in their column's character set, to UTF-8. Unicode and latin1 are decoded
+//! directly. For any other character set, the server is asked once to convert every character, and the mapping is
+//! cached.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -16,10 +18,10 @@ use crate::value::CharacterMap;
 pub const BINARY: &str = "binary";
 const UNKNOWN: &str = "unknown";
 
-/// Turns a column's bytes into the text that a SELECT gives.
+/// Converts a column's bytes to the text that a SELECT would return.
 #[derive(Clone)]
 pub enum TextDecoder {
-    /// One that the server converts exactly as the web does.
+    /// A character set that the server converts exactly as the WHATWG Encoding Standard does.
     Standard(&'static Encoding),
     /// Each code point as a big-endian number of this many bytes.
     CodePoints(usize),
@@ -31,7 +33,7 @@ pub enum TextDecoder {
 
 #[derive(Clone, Default)]
 pub struct Charsets {
-    /// By the id of a collation.
+    /// Character set names, by collation id.
     names: HashMap<usize, String>,
     learned: HashMap<String, TextDecoder>,
 }
@@ -43,17 +45,14 @@ impl Charsets {
     }
 
     pub fn name(&self, collation: usize) -> &str {
-        // MariaDB lists its UCA 14 collations without ids, of which each character set has 256.
+        // MariaDB lists its UCA 14 collations without ids. Each character set has a range of 256 ids for them.
         let by_range =
             || ["utf8mb3", "utf8mb4", "ucs2", "utf16", "utf32"].get(collation.checked_sub(2048)? / 256).copied();
-        self.names.get(&collation).map(String::as_str).or_else(by_range).unwrap_or(if collation == 63 {
-            BINARY
-        } else {
-            UNKNOWN
-        })
+        let fallback = if collation == 63 { BINARY } else { UNKNOWN };
+        self.names.get(&collation).map(String::as_str).or_else(by_range).unwrap_or(fallback)
     }
 
-    /// `None` for `BINARY`, and for a character set that has yet to be learned.
+    /// Returns `None` for `BINARY`, and for a character set that `learn` has not yet loaded.
     pub fn decoder(&self, charset: &str) -> Option<TextDecoder> {
         match charset {
             "utf8" | "utf8mb3" | "utf8mb4" | "utf16" | "utf16le" | "latin1" => {
@@ -65,7 +64,7 @@ impl Charsets {
         }
     }
 
-    /// Has the server convert every character of the collation's character set, unless that is known.
+    /// Loads the mapping of the collation's character set from the server, unless there is a decoder for it already.
     pub async fn learn(&mut self, database: &Mysql, collation: usize) -> Result<()> {
         let charset = self.name(collation).to_owned();
         if matches!(&*charset, BINARY | UNKNOWN) || self.decoder(&charset).is_some() {
@@ -83,7 +82,7 @@ impl Charsets {
     }
 }
 
-/// Each well-formed code of the character set and its UTF-8, in hex. One with no Unicode form gives `?`.
+/// Returns a query for each valid code in the character set and its UTF-8, both in hex. Unmappable codes become `?`.
 fn characters_query(charset: &str) -> String {
     let digits = Vec::from_iter((0..16).map(|digit| format!("SELECT {digit} AS n"))).join(" UNION ALL ");
     let is_multibyte =
@@ -92,7 +91,7 @@ fn characters_query(charset: &str) -> String {
         "ujis" | "eucjpms" => {
             "UNION ALL SELECT CHAR(143, a.n, b.n) FROM bytes a, bytes b WHERE a.n > 160 AND b.n > 160"
         }
-        // The rest of the codes of four bytes count through the supplementary planes.
+        // The other four-byte codes map linearly to the supplementary planes, so `decode` computes them.
         "gb18030" => {
             "UNION ALL SELECT CHAR(129 + a.n, 48 + b.n, c.n, 48 + d.n) FROM digits a, digits b, bytes c, digits d \
              WHERE a.n < 4 AND b.n < 10 AND c.n > 128 AND d.n < 10"
@@ -136,7 +135,7 @@ impl TextDecoder {
     }
 }
 
-/// The web's nearest equivalent, which is close enough for finding names in a statement.
+/// Returns the closest WHATWG encoding, which is accurate enough for finding names in a statement.
 pub fn encoding(charset: &str) -> Option<&'static Encoding> {
     let label = match charset {
         "utf8" | "utf8mb3" | "utf8mb4" => "utf-8",

@@ -1,10 +1,11 @@
-//! Asks the server which characters a collation takes for equal.
+//! Queries the sort weight of each character in a collation. The binlog omits the changes made by foreign key actions
+//! such as ON DELETE CASCADE, so Afterword works them out itself, and must compare string keys as the server does.
 
 use crate::db::mysql::session::{Reading, Session};
 use crate::error::Result;
 use crate::source::log::protocol::CollationWeights;
 
-/// `collation` is a name from the catalog, which begins with that of its character set.
+/// `collation` must be a name from the catalog. Such a name starts with the name of its character set.
 pub async fn weights(session: &mut Session, collation: &str) -> Result<CollationWeights> {
     let charset = collation.split('_').next().unwrap_or_default();
     let digits = Vec::from_iter((0..16).map(|digit| format!("SELECT {digit} AS n"))).join(" UNION ALL ");

@@ -1,48 +1,51 @@
-//! Picks out of a dump what commits in the captured tables.
+//! Filters the events of a binlog down to the committed changes of the tables that are being captured.
+//!
+//! A transaction's relevant events are buffered until it ends. A commit releases them, and a rollback discards them. XA
+//! PREPARE moves them to a temporary file, where they wait for the matching XA COMMIT or XA ROLLBACK.
 
 use std::collections::{HashMap, HashSet};
 
 use super::bytes::Bytes;
-use super::dump::{Ending, Step, Transaction, corrupt, kind};
+use super::dump::{DumpEvent, Outcome, Transaction, corrupt, kind};
 use super::statement::{Effect, Statement};
 use super::table_map;
-use super::transaction_buffer::Held;
+use super::transaction_buffer::TransactionBuffer;
 use crate::error::{Error, Result};
 
-/// Each has a temporary file.
-const MOST_PREPARED: usize = 500;
-const MOST_IDLE: usize = 100_000;
-/// More than zlib can reach.
-const MOST_COMPRESSION: u64 = 1100;
+/// Limits the prepared XA transactions with captured changes, since each keeps a temporary file open.
+const MAX_PREPARED: usize = 500;
+const MAX_UNRELATED: usize = 100_000;
+/// An upper bound on zlib's compression ratio.
+const MAX_COMPRESSION: u64 = 1100;
 
 #[derive(Default)]
-pub struct Commits {
-    /// Each as `schema.table`.
+pub struct CommitFilter {
+    /// The captured tables, as `schema.table`.
     pub tables: HashSet<String>,
     /// Statements may spell a table's name in another letter case.
     ignores_case: bool,
-    /// What the current transaction calls the captured tables.
-    ids: HashSet<u64>,
-    held: Held,
-    place: u64,
-    prepared: HashMap<String, Held>,
-    /// The prepared ones that have nothing of the tables.
-    idle: HashSet<String>,
-    name: String,
+    /// The binlog table ids that the current transaction has mapped to captured tables.
+    table_ids: HashSet<u64>,
+    buffer: TransactionBuffer,
+    next_ordinal: u64,
+    prepared: HashMap<String, TransactionBuffer>,
+    /// The names of prepared XA transactions that changed no captured table.
+    unrelated: HashSet<String>,
+    name_scratch: String,
 }
 
-/// What a transaction that commits has of the tables.
+/// A committed transaction's changes to the captured tables.
 pub enum Committed {
-    Changes(Held),
-    /// It is an XA transaction of this name, whose prepare the dump has not given.
+    Changes(TransactionBuffer),
+    /// The name of an XA transaction whose changes are unknown, because this dump has not seen its XA PREPARE.
     PreparedEarlier(String),
 }
 
-pub fn unheld(error: std::io::Error) -> Error {
+pub fn spill_error(error: std::io::Error) -> Error {
     Error::unavailable(format!("a transaction cannot be kept in a temporary file: {error}"))
 }
 
-impl Commits {
+impl CommitFilter {
     pub fn new(tables: HashSet<String>, ignores_case: bool) -> Self {
         Self { tables, ignores_case, ..Self::default() }
     }
@@ -51,80 +54,81 @@ impl Commits {
         Self::new(self.tables.clone(), self.ignores_case)
     }
 
-    pub fn take_prepared(&mut self, name: &str) -> Option<Held> {
-        self.prepared.remove(name).or_else(|| self.idle.remove(name).then(Held::default))
+    pub fn take_prepared(&mut self, name: &str) -> Option<TransactionBuffer> {
+        self.prepared.remove(name).or_else(|| self.unrelated.remove(name).then(TransactionBuffer::default))
     }
 
-    /// For a transaction whose changes are not known.
-    pub fn all_replaced(&self) -> Result<Held> {
-        let mut held = Held::default();
+    /// Returns a buffer that marks every captured table as replaced, for a transaction whose changes are unknown.
+    pub fn all_replaced(&self) -> Result<TransactionBuffer> {
+        let mut buffer = TransactionBuffer::default();
         for table in &self.tables {
             let json = serde_json::to_vec(&(Effect::Replaced, table)).map_err(Error::internal)?;
-            held.add(kind::QUERY, 0, &json).map_err(unheld)?;
+            buffer.add(kind::QUERY, 0, &json).map_err(spill_error)?;
         }
-        Ok(held)
+        Ok(buffer)
     }
 
-    /// A new dump would then have to start before the changes that are waiting.
-    pub fn awaits_outcome(&self) -> bool {
+    /// Returns whether prepared XA changes await their outcome. A new dump would have to start before those changes.
+    pub fn has_pending_xa(&self) -> bool {
         !self.prepared.is_empty()
     }
 
-    /// Gives a transaction at its commit, if it may have anything of the tables.
-    pub fn take(&mut self, mut step: Step) -> Result<Option<(Transaction, Committed)>> {
+    /// Processes one event. At a commit, returns the transaction if it may have changed a captured table.
+    pub fn push(&mut self, mut step: DumpEvent) -> Result<Option<(Transaction, Committed)>> {
         if step.begins {
-            self.ids.clear();
-            (self.held, self.place) = (Held::default(), 0);
+            self.table_ids.clear();
+            (self.buffer, self.next_ordinal) = (TransactionBuffer::default(), 0);
         }
-        self.hold(&mut step)?;
-        let Some((transaction, ending)) = step.ends else { return Ok(None) };
-        let mut held = std::mem::take(&mut self.held);
-        let committed = match ending {
-            Ending::Commit => Some(held),
-            Ending::CommitPrepared(name) => match self.take_prepared(&name) {
+        self.buffer_event(&mut step)?;
+        let Some((transaction, outcome)) = step.ends else { return Ok(None) };
+        let mut buffer = std::mem::take(&mut self.buffer);
+        let committed = match outcome {
+            Outcome::Commit => Some(buffer),
+            Outcome::CommitPrepared(name) => match self.take_prepared(&name) {
                 None => return Ok(Some((transaction, Committed::PreparedEarlier(name)))),
-                held => held,
+                buffer => buffer,
             },
-            Ending::RollBackPrepared(name) => self.take_prepared(&name).and(None),
-            Ending::Prepare(_) if self.prepared.len() >= MOST_PREPARED => {
-                return Err(Error::unavailable(format!(
-                    "more than {MOST_PREPARED} XA transactions are prepared at once"
-                )));
+            Outcome::RollBackPrepared(name) => self.take_prepared(&name).and(None),
+            Outcome::Prepare(_) if self.prepared.len() >= MAX_PREPARED => {
+                let message = format!("more than {MAX_PREPARED} XA transactions are prepared at once");
+                return Err(Error::unavailable(message));
             }
-            Ending::Prepare(name) if !held.is_empty() => {
-                held.leave_memory().map_err(unheld)?;
-                self.prepared.insert(name, held).and(None)
+            Outcome::Prepare(name) if !buffer.is_empty() => {
+                buffer.spill().map_err(spill_error)?;
+                self.prepared.insert(name, buffer).and(None)
             }
-            Ending::Prepare(name) => {
-                self.idle.extend((self.idle.len() < MOST_IDLE).then_some(name));
+            Outcome::Prepare(name) => {
+                self.unrelated.extend((self.unrelated.len() < MAX_UNRELATED).then_some(name));
                 None
             }
-            Ending::Rollback => None,
+            Outcome::Rollback => None,
         };
-        Ok(committed.filter(|held| !held.is_empty()).map(|held| (transaction, Committed::Changes(held))))
+        Ok(committed.filter(|buffer| !buffer.is_empty()).map(|buffer| (transaction, Committed::Changes(buffer))))
     }
 
-    fn hold(&mut self, step: &mut Step) -> Result<()> {
+    fn buffer_event(&mut self, step: &mut DumpEvent) -> Result<()> {
         let data = step.event.data();
         let is_wanted = match step.kind {
             kind::TABLE_MAP => {
-                let (id, [schema, name], _) = table_map::heading(Bytes(data)).ok_or_else(corrupt)?;
-                self.name.clear();
-                self.name.extend([&*String::from_utf8_lossy(schema), ".", &String::from_utf8_lossy(name)]);
-                let is_captured = self.tables.contains(&self.name);
-                _ = if is_captured { self.ids.insert(id) } else { self.ids.remove(&id) };
+                let (id, [schema, name], _) = table_map::header(Bytes(data)).ok_or_else(corrupt)?;
+                self.name_scratch.clear();
+                self.name_scratch.extend([&*String::from_utf8_lossy(schema), ".", &String::from_utf8_lossy(name)]);
+                let is_captured = self.tables.contains(&self.name_scratch);
+                _ = if is_captured { self.table_ids.insert(id) } else { self.table_ids.remove(&id) };
                 is_captured
             }
-            rows if kind::has_rows(rows) => self.ids.contains(&Bytes(data).little(6).ok_or_else(corrupt)?),
+            rows if kind::has_rows(rows) => self.table_ids.contains(&Bytes(data).uint_le(6).ok_or_else(corrupt)?),
             _ => false,
         };
-        // Places must not depend on which tables are captured, so each event takes as many as it could have rows.
-        let place = self.place;
+        // A change's ordinal in its transaction must not depend on which tables are captured. So every event reserves
+        // as many ordinals as it could possibly have rows.
+        let ordinal = self.next_ordinal;
         if kind::has_rows(step.kind) || step.statement.is_some() {
-            self.place += 2 * data.len() as u64 * if step.kind > kind::COMPRESSED_QUERY { MOST_COMPRESSION } else { 1 };
+            let ratio = if step.kind > kind::COMPRESSED_QUERY { MAX_COMPRESSION } else { 1 };
+            self.next_ordinal += 2 * data.len() as u64 * ratio;
         }
         let effects = match step.statement.take() {
-            _ if is_wanted => return self.held.add(step.kind, place, data).map_err(unheld),
+            _ if is_wanted => return self.buffer.add(step.kind, ordinal, data).map_err(spill_error),
             _ if step.kind == kind::INCIDENT => {
                 self.tables.iter().map(|table| (Effect::Written, table.clone())).collect()
             }
@@ -136,9 +140,9 @@ impl Commits {
                 };
                 self.tables.iter().filter(is_in_it).map(|table| (Effect::Replaced, table.clone())).collect()
             }
-            Some(Statement::RollbackTo(name)) => return self.held.roll_back_to(&name).map_err(unheld),
+            Some(Statement::RollbackTo(name)) => return self.buffer.roll_back_to(&name).map_err(spill_error),
             Some(Statement::Savepoint(name)) => {
-                self.held.set_savepoint(name);
+                self.buffer.set_savepoint(name);
                 return Ok(());
             }
             _ => return Ok(()),
@@ -147,7 +151,7 @@ impl Commits {
             let is_same = |table: &&String| self.ignores_case && table.to_lowercase() == name.to_lowercase();
             if let Some(table) = self.tables.get(&name).or_else(|| self.tables.iter().find(is_same)) {
                 let json = serde_json::to_vec(&(effect, table)).map_err(Error::internal)?;
-                self.held.add(kind::QUERY, place, &json).map_err(unheld)?;
+                self.buffer.add(kind::QUERY, ordinal, &json).map_err(spill_error)?;
             }
         }
         Ok(())

@@ -1,11 +1,12 @@
-//! Turns what a transaction held into messages.
+//! Turns the buffered binlog events of a committed transaction into the database-independent [`Message`]s. It remembers
+//! each table's last TABLE_MAP event, which describes the columns and is needed to decode the row events after it.
 
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt};
 
 use super::bytes::Bytes;
-use super::cells::Cell;
+use super::cells::Format;
 use super::charsets::Charsets;
 use super::dump::{Dump, corrupt, kind};
 use super::rows;
@@ -19,8 +20,8 @@ use crate::event::{Lsn, Op};
 use crate::model::catalog::Table;
 use crate::source::log::protocol::{Image, Message, Relation};
 
-const AS_STATEMENT: &str = "a change of it is missing from the binlog, or was logged as a statement";
-const AS_PATCH: &str = "a change of it was logged under `binlog_row_value_options = PARTIAL_JSON`";
+const NOT_ROW_LOGGED: &str = "a change of it is missing from the binlog, or was logged as a statement";
+const PARTIAL_JSON: &str = "a change of it was logged under `binlog_row_value_options = PARTIAL_JSON`";
 
 /// A `Message` that owns its rows.
 pub enum Item {
@@ -28,22 +29,22 @@ pub enum Item {
     Other(Message<'static>),
 }
 
-struct Declared {
+struct KnownTable {
     name: String,
     table_id: u64,
-    /// Its last description, and what that gave.
+    /// The table's last TABLE_MAP event after the header, and the column formats parsed from it or why that failed.
     description: Vec<u8>,
-    cells: Result<Vec<(Cell, bool)>, String>,
+    formats: Result<Vec<(Format, bool)>, String>,
 }
 
 pub struct Decoder {
     database: Arc<Mysql>,
     flavour: Flavour,
     charsets: Charsets,
-    /// A place in it is the id of a relation.
-    declared: Vec<Declared>,
+    /// Indexed by relation id.
+    tables: Vec<KnownTable>,
     relations: HashMap<String, u32>,
-    /// By the ids of the current transaction.
+    /// The relation id for each binlog table id that the current transaction has mapped.
     mapped: HashMap<u64, u32>,
 }
 
@@ -51,7 +52,7 @@ impl Decoder {
     pub fn new(database: Arc<Mysql>, dump: &Dump) -> Self {
         let flavour = dump.flavour;
         let charsets = dump.charsets.clone();
-        Self { database, flavour, charsets, declared: Vec::new(), relations: HashMap::new(), mapped: HashMap::new() }
+        Self { database, flavour, charsets, tables: Vec::new(), relations: HashMap::new(), mapped: HashMap::new() }
     }
 
     pub fn begin(&mut self) {
@@ -61,27 +62,27 @@ impl Decoder {
     pub async fn decode(&mut self, record: Record, at: Lsn, out: &mut Vec<Item>) -> Result<()> {
         let unreadable =
             |table: &str, why: &str| Item::Other(Message::Unreadable { table: table.into(), why: why.into() });
-        let Record { kind, place, data } = record;
-        out.extend((kind != kind::TABLE_MAP).then_some(Item::Other(Message::Place(place))));
+        let Record { kind, ordinal, data } = record;
+        out.extend((kind != kind::TABLE_MAP).then_some(Item::Other(Message::Place(ordinal))));
         match kind {
-            kind::TABLE_MAP => self.declare(&data, out).await?,
+            kind::TABLE_MAP => self.decode_table_map(&data, out).await?,
             kind::QUERY => {
                 let (effect, table) = serde_json::from_slice(&data).map_err(|_| corrupt())?;
-                Box::pin(self.follow(effect, table, at, out)).await?;
+                Box::pin(self.decode_effect(effect, table, at, out)).await?;
             }
             _ => {
                 let relation =
-                    Bytes(&data).little(6).and_then(|id| self.mapped.get(&id).copied()).ok_or_else(corrupt)?;
-                let Declared { name, cells, .. } = &self.declared[relation as usize];
-                match cells {
+                    Bytes(&data).uint_le(6).and_then(|id| self.mapped.get(&id).copied()).ok_or_else(corrupt)?;
+                let KnownTable { name, formats, .. } = &self.tables[relation as usize];
+                match formats {
                     Err(why) => out.push(unreadable(name, why)),
-                    Ok(_) if kind == kind::PARTIAL_UPDATE => out.push(unreadable(name, AS_PATCH)),
-                    Ok(cells) => {
+                    Ok(_) if kind == kind::PARTIAL_UPDATE => out.push(unreadable(name, PARTIAL_JSON)),
+                    Ok(formats) => {
                         let earlier = out.len();
                         let checks_foreign_keys = rows::checks_foreign_keys(&data);
                         let each =
                             |op, old, new| out.push(Item::Change { relation, op, old, new, checks_foreign_keys });
-                        if rows::read(kind, Bytes(&data), cells, each).is_none() {
+                        if rows::read(kind, Bytes(&data), formats, each).is_none() {
                             out.truncate(earlier);
                             out.push(unreadable(name, "the binlog has a row of it that cannot be read"));
                         }
@@ -92,28 +93,26 @@ impl Decoder {
         Ok(())
     }
 
-    async fn follow(&mut self, effect: Effect, table: String, at: Lsn, out: &mut Vec<Item>) -> Result<()> {
+    async fn decode_effect(&mut self, effect: Effect, table: String, at: Lsn, out: &mut Vec<Item>) -> Result<()> {
         let message = match effect {
-            Effect::Written => Message::Unreadable { table, why: AS_STATEMENT.into() },
+            Effect::Written => Message::Unreadable { table, why: NOT_ROW_LOGGED.into() },
             Effect::ColumnAltered(column) => Message::ColumnAltered { table, column },
             Effect::Replaced => Message::Replaced(table),
             Effect::ForeignKeysAltered { adds_action } => Message::ForeignKeysAltered { table, adds_action },
             Effect::Repartitioned(statement) => Message::Repartitioned { table, statement },
-            Effect::Renamed(former, name) => {
-                let has_still = self.present(&table).await?.is_some_and(|it| it.column_named(&name).is_some());
-                out.push(Item::Other(Message::ColumnAltered { table: table.clone(), column: name.clone() }));
-                Message::Renamed { table, former, name, has_still }
+            Effect::Renamed(old_name, new_name) => {
+                let still_exists =
+                    self.current_table(&table).await?.is_some_and(|it| it.column_named(&new_name).is_some());
+                out.push(Item::Other(Message::ColumnAltered { table: table.clone(), column: new_name.clone() }));
+                Message::Renamed { table, former: old_name, name: new_name, has_still: still_exists }
             }
             Effect::Truncated => {
-                let id = self.relation_of(&table);
-                if self.declared[id as usize].description.is_empty()
-                    && let Some(present) = self.present(&table).await?
+                let id = self.relation_id(&table);
+                if self.tables[id as usize].description.is_empty()
+                    && let Some(current) = self.current_table(&table).await?
                 {
-                    out.push(Item::Other(Message::Relation(Box::new(Relation::of_whole_rows(
-                        id,
-                        present.clone(),
-                        Some(present),
-                    )))));
+                    let relation = Relation::of_whole_rows(id, current.clone(), Some(current));
+                    out.push(Item::Other(Message::Relation(Box::new(relation))));
                 }
                 Message::Truncate { relations: vec![id], written_at: at }
             }
@@ -122,42 +121,38 @@ impl Decoder {
         Ok(())
     }
 
-    async fn present(&self, table: &str) -> Result<Option<Table>> {
+    async fn current_table(&self, table: &str) -> Result<Option<Table>> {
         let (schema, name) = table.split_once('.').unwrap_or_default();
         catalog::table(&mut self.database.autocommit().await?, schema, name).await
     }
 
-    fn relation_of(&mut self, name: &str) -> u32 {
+    fn relation_id(&mut self, name: &str) -> u32 {
         if let Some(id) = self.relations.get(name) {
             return *id;
         }
-        self.relations.insert(name.to_owned(), self.declared.len() as u32);
-        self.declared.push(Declared {
-            name: name.to_owned(),
-            table_id: 0,
-            description: Vec::new(),
-            cells: Ok(Vec::new()),
-        });
-        self.declared.len() as u32 - 1
+        let id = self.tables.len() as u32;
+        self.relations.insert(name.to_owned(), id);
+        self.tables.push(KnownTable { name: name.into(), table_id: 0, description: vec![], formats: Ok(vec![]) });
+        id
     }
 
-    async fn declare(&mut self, event: &[u8], out: &mut Vec<Item>) -> Result<()> {
-        let (table_id, names, Bytes(description)) = table_map::heading(Bytes(event)).ok_or_else(corrupt)?;
+    async fn decode_table_map(&mut self, event: &[u8], out: &mut Vec<Item>) -> Result<()> {
+        let (table_id, names, Bytes(description)) = table_map::header(Bytes(event)).ok_or_else(corrupt)?;
         let [schema, name] = names.map(String::from_utf8_lossy);
-        let id = self.relation_of(&[&*schema, &name].join("."));
+        let id = self.relation_id(&[&*schema, &name].join("."));
         self.mapped.insert(table_id, id);
-        let declared = &mut self.declared[id as usize];
-        // An ALTER gives the table another id, also where the description does not show it.
-        if std::mem::replace(&mut declared.table_id, table_id) != table_id || declared.description != description {
-            let look = async { catalog::table(&mut self.database.autocommit().await?, &schema, &name).await };
-            let present = Box::pin(look).await?;
+        let known = &mut self.tables[id as usize];
+        // ALTER TABLE gives the table a new id, even if the TABLE_MAP event is otherwise the same.
+        if std::mem::replace(&mut known.table_id, table_id) != table_id || known.description != description {
+            let query = async { catalog::table(&mut self.database.autocommit().await?, &schema, &name).await };
+            let current = Box::pin(query).await?;
             for collation in TableMap::collations(Bytes(event)) {
                 Box::pin(self.charsets.learn(&self.database, collation)).await?;
             }
-            declared.description = description.to_vec();
-            declared.cells = TableMap::read(Bytes(event), self.flavour, &self.charsets, present.as_ref()).map(|map| {
-                out.push(Item::Other(Message::Relation(Box::new(Relation::of_whole_rows(id, map.table, present)))));
-                map.cells
+            known.description = description.to_vec();
+            known.formats = TableMap::read(Bytes(event), self.flavour, &self.charsets, current.as_ref()).map(|map| {
+                out.push(Item::Other(Message::Relation(Box::new(Relation::of_whole_rows(id, map.table, current)))));
+                map.formats
             });
         }
         Ok(())

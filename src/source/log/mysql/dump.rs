@@ -1,6 +1,9 @@
-//! The events of the binlog as the server sends them, with where each stands and which transaction it is part of.
+//! A binlog dump: the connection on which the server sends its binlog to a replica. [`Dump`] returns the events one by
+//! one, marks those that begin or end a transaction, and tracks the current file, offset and GTID set.
 //!
-//! A position is a file's number above an offset in it. On another server, the numbers are shifted to go on rising.
+//! The rest of the capture orders positions by `Lsn`. Here that is the file's number plus a `shift` in the high 32
+//! bits, and the offset in the low 32. After a failover, the shift is chosen so that the new server's positions keep
+//! rising.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -50,19 +53,19 @@ pub mod kind {
 }
 
 pub const FIRST_OFFSET: u32 = 4;
-/// The server cannot give the binlog from there.
+/// The error code for a position from which the server cannot send the binlog.
 const NO_SUCH_POSITION: u16 = 1236;
 const ARTIFICIAL: u16 = 0x20;
-const SILENCE: Duration = Duration::from_secs(30);
-/// A heartbeat every five seconds, and patience with a reader that waits for its sinks.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// Requests a heartbeat every five seconds, and a long write timeout, since reading pauses while the sinks are slow.
 const SETTINGS: &str = "SET @master_heartbeat_period = 5000000000, @source_heartbeat_period = 5000000000, \
     @mariadb_slave_capability = 4, net_write_timeout = 3600";
 
 #[derive(Clone, Copy)]
 pub enum Until {
-    /// It ends where the binlog does now.
-    TheEnd,
-    /// It waits for more, as the replica of this id or of a random one.
+    /// The dump stops at the current end of the binlog.
+    EndOfLog,
+    /// The dump waits for new events until it is dropped. It connects with this server id, or a random one.
     Dropped(Option<u32>),
 }
 
@@ -73,28 +76,29 @@ pub struct Transaction {
     offset: u32,
     server_id: u32,
     gtid: Option<Gtid>,
-    /// The server's own number, known at its commit.
+    /// The server's transaction id, from the XID event at the commit.
     pub xid: u64,
-    /// It is more than one statement.
-    is_open: bool,
+    /// The transaction began with BEGIN or XA START, so it does not end with its first statement.
+    is_multi_statement: bool,
     xa_name: Option<String>,
 }
 
-pub enum Ending {
+pub enum Outcome {
     Commit,
     Rollback,
-    /// These three with the name of an XA transaction.
+    /// This variant and the next two contain the name of an XA transaction.
     Prepare(String),
     CommitPrepared(String),
     RollBackPrepared(String),
 }
 
-pub struct Step {
+/// A binlog event, with whether it begins or ends a transaction.
+pub struct DumpEvent {
     pub event: Event,
     pub kind: u8,
     pub statement: Option<Statement>,
     pub begins: bool,
-    pub ends: Option<(Transaction, Ending)>,
+    pub ends: Option<(Transaction, Outcome)>,
 }
 
 pub struct Dump {
@@ -104,13 +108,13 @@ pub struct Dump {
     integrity: Integrity,
     file: Arc<str>,
     shift: i64,
-    /// After the last event.
+    /// The offset just after the last event.
     offset: u32,
     lsn: Lsn,
-    /// The offsets of a file wrap round at 4 GiB, and are of no use from there on.
+    /// The file has passed 4 GiB, where its 32-bit offsets wrap around and become useless.
     has_wrapped: bool,
-    /// `None` until the file has described itself.
-    origin: Option<[u32; 2]>,
+    /// As in `BinlogPosition`. `None` until the file's format description event has been read.
+    file_id: Option<[u32; 2]>,
     gtids: Option<Gtids>,
     current: Option<Transaction>,
 }
@@ -119,8 +123,8 @@ pub fn file_number(file: &str) -> u32 {
     file.rsplit('.').next().and_then(|digits| digits.parse().ok()).unwrap_or(0)
 }
 
-pub fn shift_of(binlog_position: &BinlogPosition) -> i64 {
-    (binlog_position.lsn.0 >> 32).cast_signed() - i64::from(file_number(&binlog_position.file))
+pub fn shift_of(position: &BinlogPosition) -> i64 {
+    (position.lsn.0 >> 32).cast_signed() - i64::from(file_number(&position.file))
 }
 
 pub fn lsn(file: &str, offset: u32, shift: i64) -> Lsn {
@@ -131,8 +135,8 @@ pub fn corrupt() -> Error {
     Error::internal("the binlog has an event that cannot be read")
 }
 
-/// A position that the server does not have is `Code::NotFound`.
-fn failure(error: mysql_async::Error) -> Error {
+/// Converts a driver error. A position that the server does not have becomes `Code::NotFound`.
+fn dump_error(error: mysql_async::Error) -> Error {
     match errors::code(&error) {
         Some(NO_SUCH_POSITION) => Error::new(Code::NotFound, errors::describe(&error)),
         _ => errors::lost(error),
@@ -152,27 +156,23 @@ impl Transaction {
 }
 
 impl Dump {
-    /// The anchor's `origin` is not looked at.
-    pub async fn at(address: &Address, binlog_position: &BinlogPosition, until: Until) -> Result<Self> {
-        let request =
-            request(until).with_filename(binlog_position.file.as_bytes()).with_pos(binlog_position.offset().into());
+    /// Starts a dump at `start`, without checking its `file_id`.
+    pub async fn at(address: &Address, start: &BinlogPosition, until: Until) -> Result<Self> {
+        let request = request(until).with_filename(start.file.as_bytes()).with_pos(start.offset().into());
         let mut dump = Self::start(Connection::open(address).await?, SETTINGS, request).await?;
-        (dump.file, dump.shift, dump.gtids) = (
-            binlog_position.file.clone(),
-            shift_of(binlog_position),
-            binlog_position.gtids.as_deref().and_then(Gtids::parse),
-        );
-        (dump.offset, dump.lsn) = (binlog_position.offset(), binlog_position.lsn);
-        // The name in the first event may have a checksum attached.
+        (dump.file, dump.offset) = (start.file.clone(), start.offset());
+        (dump.lsn, dump.shift) = (start.lsn, shift_of(start));
+        dump.gtids = start.gtids.as_deref().and_then(Gtids::parse);
+        // Skips the initial ROTATE event, whose file name may have a checksum attached.
         dump.read().await?;
         dump.next().await?.filter(|step| step.kind == kind::FORMAT).ok_or_else(corrupt)?;
         Ok(dump)
     }
 
-    /// From the first transaction that is not among `gtids`, to the end. `files` are those of the server.
+    /// Dumps from the first transaction that is not in `gtids` to the end. `files` lists the server's binlog files.
     pub async fn after(address: &Address, gtids: &str, files: &[&str]) -> Result<Self> {
         let connection = Connection::open(address).await?;
-        let request = request(Until::TheEnd);
+        let request = request(Until::EndOfLog);
         let mut dump = match connection.flavour {
             Flavour::Mariadb => {
                 Self::start(connection, &format!("{SETTINGS}, @slave_connect_state = {}", quoted(gtids)), request)
@@ -191,75 +191,68 @@ impl Dump {
     }
 
     async fn start(mut connection: Connection, settings: &str, request: BinlogStreamRequest<'_>) -> Result<Self> {
-        connection.conn.query_drop(settings).await.map_err(failure)?;
+        connection.conn.query_drop(settings).await.map_err(dump_error)?;
         let flavour = connection.flavour;
-        let charsets = Charsets::read(&mut connection.conn).await.map_err(failure)?;
-        let events = connection.conn.get_binlog_stream(request).await.map_err(failure)?;
-        let file = Arc::default();
-        let lsn = Lsn(0);
-        let offset = FIRST_OFFSET;
+        let charsets = Charsets::read(&mut connection.conn).await.map_err(dump_error)?;
+        let events = connection.conn.get_binlog_stream(request).await.map_err(dump_error)?;
         Ok(Self {
             flavour,
             charsets,
             events,
             integrity: Integrity::default(),
-            file,
+            file: Arc::default(),
             shift: 0,
-            offset,
-            lsn,
+            offset: FIRST_OFFSET,
+            lsn: Lsn(0),
             has_wrapped: false,
-            origin: None,
+            file_id: None,
             gtids: None,
             current: None,
         })
     }
 
-    /// Every transaction before it has been given whole.
+    /// Returns the position before which every transaction has been returned in full.
     pub fn lsn(&self) -> Lsn {
         self.current.as_ref().map_or(self.lsn, |current| current.lsn)
     }
 
-    /// The file and offset of the transaction that is under way, or of the next.
-    pub fn place(&self) -> (&str, u32) {
+    /// Returns the file and offset where the current transaction began, or else where the next one begins.
+    pub fn file_offset(&self) -> (&str, u32) {
         (&self.file, self.current.as_ref().map_or(self.offset, Transaction::offset))
     }
 
-    /// `None` where reading could not start.
+    /// Returns the current position, or `None` if a new dump could not start here, as inside a transaction.
     pub fn binlog_position(&self) -> Option<BinlogPosition> {
-        let origin = self.origin.filter(|_| self.current.is_none() && !self.has_wrapped)?;
-        Some(BinlogPosition {
-            lsn: self.lsn,
-            file: self.file.clone(),
-            origin,
-            gtids: self.gtids.as_ref().map(Gtids::to_string),
-        })
+        let file_id = self.file_id.filter(|_| self.current.is_none() && !self.has_wrapped)?;
+        let gtids = self.gtids.as_ref().map(Gtids::to_string);
+        Some(BinlogPosition { lsn: self.lsn, file: self.file.clone(), file_id, gtids })
     }
 
     async fn read(&mut self) -> Result<Option<Event>> {
         // The driver panics on some damaged events, such as a compressed transaction that ends within an event.
-        let event = tokio::time::timeout(SILENCE, AssertUnwindSafe(self.events.next()).catch_unwind()).await;
+        let event = tokio::time::timeout(READ_TIMEOUT, AssertUnwindSafe(self.events.next()).catch_unwind()).await;
         let event = event.map_err(|_| Error::unavailable("the server has stopped sending its binlog"))?;
-        let event = event.map_err(|_| corrupt())?.transpose().map_err(failure)?;
+        let event = event.map_err(|_| corrupt())?.transpose().map_err(dump_error)?;
         self.integrity.check(event.as_ref())?;
         Ok(event)
     }
 
-    /// It may be cancelled.
-    pub async fn next(&mut self) -> Result<Option<Step>> {
+    /// Returns the next event, or `None` at the end of the dump. Cancel safe.
+    pub async fn next(&mut self) -> Result<Option<DumpEvent>> {
         let Some(event) = self.read().await? else { return Ok(None) };
         let kind = event.header().event_type_raw();
         let end = event.header().log_pos();
-        let mut step = Step { event, kind, statement: None, begins: false, ends: None };
+        let mut step = DumpEvent { event, kind, statement: None, begins: false, ends: None };
         if kind == kind::ROTATE {
             return self.rotate(Bytes(step.event.data())).map(|()| Some(step));
         }
-        let ending = self.interpret(&mut step)?;
+        let outcome = self.interpret(&mut step)?;
         if end > 0 && step.event.header().flags_raw() & ARTIFICIAL == 0 && !kind::HEARTBEATS.contains(&kind) {
             self.has_wrapped |= self.current.is_some() && end < self.offset;
             self.offset = self.offset.max(end);
             self.lsn = if self.has_wrapped { Lsn(self.lsn.0 + 1) } else { lsn(&self.file, self.offset, self.shift) };
         }
-        step.ends = ending.and_then(|ending| Some((self.current.take()?, ending)));
+        step.ends = outcome.and_then(|outcome| Some((self.current.take()?, outcome)));
         if let Some((transaction, _)) = &step.ends {
             self.gtids = self.gtids.take().zip(transaction.gtid).map(|(mut all, gtid)| {
                 all.add(gtid);
@@ -277,18 +270,18 @@ impl Dump {
                 return Err(Error::unavailable("the binlog's files have been numbered anew"));
             }
             // A transaction that a crash cut short did not commit.
-            (self.current, self.origin, self.has_wrapped) = (None, None, false);
+            (self.current, self.file_id, self.has_wrapped) = (None, None, false);
             (self.offset, self.lsn) = (FIRST_OFFSET, lsn(&file, FIRST_OFFSET, self.shift));
             self.file = file.into();
         }
         Ok(())
     }
 
-    fn interpret(&mut self, step: &mut Step) -> Result<Option<Ending>> {
+    fn interpret(&mut self, step: &mut DumpEvent) -> Result<Option<Outcome>> {
         let header = step.event.header();
         let mut data = Bytes(step.event.data());
         match step.kind {
-            kind::FORMAT => self.origin = Some([header.server_id(), header.timestamp()]),
+            kind::FORMAT => self.file_id = Some([header.server_id(), header.timestamp()]),
             kind::GTID_LIST => self.gtids = self.gtids.take().and_then(|mut all| all.add_list(data).map(|()| all)),
             kind::PREVIOUS_GTIDS => self.gtids = self.gtids.take().and_then(|mut all| all.add_set(data).map(|()| all)),
             kind::GTID | kind::ANONYMOUS_GTID | kind::TAGGED_GTID | kind::MARIADB_GTID => {
@@ -299,42 +292,39 @@ impl Dump {
             }
             kind::QUERY | kind::COMPRESSED_QUERY | kind::LOAD_QUERY => {
                 let extra = if step.kind == kind::LOAD_QUERY { 13 } else { 0 };
-                step.statement = Some(
-                    Statement::of_event(data, extra, step.kind == kind::COMPRESSED_QUERY, &self.charsets)
-                        .ok_or_else(corrupt)?,
-                );
+                let is_compressed = step.kind == kind::COMPRESSED_QUERY;
+                let statement = Statement::from_event(data, extra, is_compressed, &self.charsets);
+                step.statement = Some(statement.ok_or_else(corrupt)?);
             }
             _ => {}
         }
         let Some(current) = &mut self.current else {
-            let is_inner = step.statement.is_some() || step.kind == kind::TABLE_MAP || kind::has_rows(step.kind);
-            return if is_inner {
-                Err(Error::internal("the binlog was entered within a transaction"))
-            } else {
-                Ok(None)
-            };
+            if step.statement.is_some() || step.kind == kind::TABLE_MAP || kind::has_rows(step.kind) {
+                return Err(Error::internal("the binlog was entered within a transaction"));
+            }
+            return Ok(None);
         };
         Ok(match (step.kind, &step.statement) {
             (kind::XID, _) => {
-                current.xid = data.little(8).unwrap_or(0);
-                Some(Ending::Commit)
+                current.xid = data.uint_le(8).unwrap_or(0);
+                Some(Outcome::Commit)
             }
             (kind::XA_PREPARE, _) if data.byte() == Some(0) => {
-                Some(Ending::Prepare(current.xa_name.take().unwrap_or_default()))
+                Some(Outcome::Prepare(current.xa_name.take().unwrap_or_default()))
             }
-            (kind::XA_PREPARE | kind::INCIDENT, _) | (_, Some(Statement::Commit)) => Some(Ending::Commit),
-            (_, Some(Statement::Rollback)) => Some(Ending::Rollback),
-            (_, Some(Statement::XaCommit(name))) => Some(Ending::CommitPrepared(name.clone())),
-            (_, Some(Statement::XaRollback(name))) => Some(Ending::RollBackPrepared(name.clone())),
+            (kind::XA_PREPARE | kind::INCIDENT, _) | (_, Some(Statement::Commit)) => Some(Outcome::Commit),
+            (_, Some(Statement::Rollback)) => Some(Outcome::Rollback),
+            (_, Some(Statement::XaCommit(name))) => Some(Outcome::CommitPrepared(name.clone())),
+            (_, Some(Statement::XaRollback(name))) => Some(Outcome::RollBackPrepared(name.clone())),
             (_, Some(Statement::XaEnd(name))) => {
                 current.xa_name = Some(name.clone());
                 None
             }
             (_, Some(Statement::Begin)) => {
-                current.is_open = true;
+                current.is_multi_statement = true;
                 None
             }
-            (_, Some(_)) => (!current.is_open).then_some(Ending::Commit),
+            (_, Some(_)) => (!current.is_multi_statement).then_some(Outcome::Commit),
             (_, None) => None,
         })
     }
@@ -346,17 +336,18 @@ impl Dump {
         let server_id = header.server_id();
         let mut micros = i64::from(header.timestamp()) * 1_000_000;
         let mut gtid = None;
-        let mut is_open = false;
+        let mut is_multi_statement = false;
         if kind == kind::MARIADB_GTID {
-            let number = data.little(8)?;
-            let domain = data.little(4)? as u32;
-            (gtid, is_open) = (Some(Gtid::Mariadb { domain, server: server_id, number }), data.byte()? & 1 == 0);
+            let number = data.uint_le(8)?;
+            let domain = data.uint_le(4)? as u32;
+            (gtid, is_multi_statement) =
+                (Some(Gtid::Mariadb { domain, server: server_id, number }), data.byte()? & 1 == 0);
         } else if let Ok(event) = event.read_event::<GtidEvent>() {
             micros = Some(event.original_commit_timestamp().cast_signed()).filter(|it| *it > 0).unwrap_or(micros);
             gtid = (kind == kind::GTID)
                 .then(|| Gtid::Mysql { source: u128::from_be_bytes(event.sid()), number: event.gno() });
         }
-        // A reader that names GTIDs is not sent all that lies between.
+        // A dump by GTID skips events, so the offset is taken from this event's header.
         if !self.has_wrapped {
             self.offset = self.offset.max(header.log_pos().saturating_sub(header.event_size()));
             self.lsn = lsn(&self.file, self.offset, self.shift);
@@ -364,16 +355,17 @@ impl Dump {
         let lsn = self.lsn;
         let file = self.file.clone();
         let offset = self.offset;
-        self.current = Some(Transaction { lsn, micros, file, offset, server_id, gtid, xid: 0, is_open, xa_name: None });
+        self.current =
+            Some(Transaction { lsn, micros, file, offset, server_id, gtid, xid: 0, is_multi_statement, xa_name: None });
         Some(())
     }
 }
 
-/// The server ends the connection of another reader that has the same id.
+/// The default id is random, because the server disconnects any other replica that has the same id.
 fn request<'a>(until: Until) -> BinlogStreamRequest<'a> {
     let random = fastrand::u32(1 << 30..1 << 31);
     match until {
-        Until::TheEnd => BinlogStreamRequest::new(random).with_non_blocking(),
+        Until::EndOfLog => BinlogStreamRequest::new(random).with_non_blocking(),
         Until::Dropped(id) => BinlogStreamRequest::new(id.unwrap_or(random)),
     }
 }

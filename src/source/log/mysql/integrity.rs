@@ -1,5 +1,7 @@
-//! Notices damage to the binlog. By default the server sends events unchecked, and the driver verifies no checksum
-//! and silently gives no events for a compressed transaction that it cannot unpack.
+//! Detects a corrupt binlog, by verifying each event's checksum and that compressed transactions unpack in full.
+//!
+//! Nothing else does: by default the server sends events unchecked, and the driver verifies no checksums and silently
+//! returns no events for a compressed transaction that it cannot unpack.
 
 use mysql_async::binlog::BinlogChecksumAlg;
 use mysql_async::binlog::events::{Event, TransactionPayloadEvent};
@@ -9,7 +11,7 @@ use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub struct Integrity {
-    /// The bytes of events that the last compressed transaction has yet to give.
+    /// The bytes of events that are still expected from the current compressed transaction.
     unread: u64,
 }
 
@@ -18,7 +20,7 @@ fn damaged(what: &str) -> Error {
 }
 
 impl Integrity {
-    /// Takes every event in its order, and `None` at the end.
+    /// Must be called with every event in order, and with `None` at the end of the dump.
     pub fn check(&mut self, event: Option<&Event>) -> Result<()> {
         let not_unpacked = || damaged("a compressed transaction cannot be unpacked");
         let Some(event) = event else { return if self.unread > 0 { Err(not_unpacked()) } else { Ok(()) } };
@@ -30,13 +32,13 @@ impl Integrity {
             self.unread = unread.filter(|_| !comes_between_transactions(kind)).ok_or_else(not_unpacked)?;
             return Ok(());
         }
-        // The server alters or makes up some of the other events as it sends them.
+        // The server modifies or synthesizes some of the events between transactions, so those are not checked.
         if !comes_between_transactions(kind) && !has_right_checksum(event) {
             return Err(damaged(&format!("the event that ends at offset {} fails its checksum", header.log_pos())));
         }
         if kind == kind::COMPRESSED_TRANSACTION {
             let payload = event.read_event::<TransactionPayloadEvent>().map_err(|_| not_unpacked())?;
-            // One that is wrapped without being compressed states only its own size.
+            // A payload that is not actually compressed states only its payload size.
             self.unread = Some(payload.uncompressed_size()).filter(|size| *size > 0).unwrap_or(payload.payload_size());
             if self.unread == 0 {
                 return Err(not_unpacked());
@@ -64,7 +66,7 @@ mod tests {
 
     use super::*;
 
-    /// An event as the driver gives it, after `damage` to its bytes.
+    /// Builds an event as the driver would return it, after applying `damage` to its bytes.
     fn event(kind: u8, data: &[u8], damage: impl FnOnce(&mut [u8])) -> Event {
         let size = (19 + data.len() as u32 + 4).to_le_bytes();
         let mut bytes = [&[0; 4][..], &[kind], &[0; 4], &size, &[0; 6], data].concat();

@@ -1,4 +1,9 @@
-//! The row binlog of MySQL and MariaDB. The server keeps nothing for its reader, whose place is in the checkpoint.
+//! Implements [`Log`] for the row-based binlog of MySQL and MariaDB. There is no replication slot: the server keeps no
+//! state for its reader, so the position is stored only in Afterword's checkpoint.
+//!
+//! Binlog events pass through `dump` (connects as a replica and finds transaction boundaries), `commits` (keeps
+//! committed changes of captured tables) and `decoder` (produces messages), in a task that `stream` runs. `setup`
+//! checks the server, `positions` finds where to resume, and `snapshot` reads a table's existing rows.
 
 mod binary_json;
 mod bytes;
@@ -36,13 +41,13 @@ use crate::db::mysql::address::Address;
 use crate::error::{Error, Result};
 use crate::event::Lsn;
 use crate::model::catalog::Table;
-use commits::Commits;
+use commits::CommitFilter;
 use decoder::Decoder;
 use dump::{Dump, Until};
 use earlier_prepares::EarlierPrepares;
 use stream::Stream;
 
-const POOL: usize = 4;
+const POOL_SIZE: usize = 4;
 
 pub struct Binlog {
     database: Arc<Mysql>,
@@ -55,16 +60,16 @@ fn required(binlog_position: Option<&BinlogPosition>) -> Result<&BinlogPosition>
 
 impl Binlog {
     pub fn open(address: &str, server_id: Option<u32>, directory: &Path) -> anyhow::Result<Self> {
-        Ok(Self { database: Arc::new(Mysql::open(address, POOL, directory)?), server_id })
+        Ok(Self { database: Arc::new(Mysql::open(address, POOL_SIZE, directory)?), server_id })
     }
 
     fn address(&self) -> &Address {
         self.database.pool.manager()
     }
 
-    async fn follow(&self, dump: Dump, tables: Vec<String>, from: Lsn) -> Result<Box<dyn Changes>> {
-        let folding = self.database.autocommit().await?.integers("SELECT @@lower_case_table_names".into()).await?;
-        let commits = Commits::new(tables.into_iter().collect(), folding != [0]);
+    async fn start_stream(&self, dump: Dump, tables: Vec<String>, from: Lsn) -> Result<Box<dyn Changes>> {
+        let lower_case = self.database.autocommit().await?.integers("SELECT @@lower_case_table_names".into()).await?;
+        let commits = CommitFilter::new(tables.into_iter().collect(), lower_case != [0]);
         let decoder = Decoder::new(self.database.clone(), &dump);
         let earlier = EarlierPrepares::new(self.database.clone(), dump.binlog_position().ok_or_else(dump::corrupt)?);
         Ok(Box::new(Stream::start(dump, commits, earlier, decoder, from)))
@@ -89,24 +94,19 @@ impl Log for Binlog {
         setup::inspect(&mut self.database.autocommit().await?, tables).await
     }
 
-    async fn stream(
-        &self,
-        from: Lsn,
-        binlog_position: Option<&BinlogPosition>,
-        following: Following,
-    ) -> Result<Box<dyn Changes>> {
-        let binlog_position = required(binlog_position)?;
-        let dump = Dump::at(self.address(), binlog_position, Until::Dropped(self.server_id)).await?;
-        if dump.binlog_position().is_none_or(|found| found.origin != binlog_position.origin) {
+    async fn stream(&self, from: Lsn, start: Option<&BinlogPosition>, options: Following) -> Result<Box<dyn Changes>> {
+        let start = required(start)?;
+        let dump = Dump::at(self.address(), start, Until::Dropped(self.server_id)).await?;
+        if dump.binlog_position().is_none_or(|found| found.file_id != start.file_id) {
             return Err(Error::unavailable("the binlog has been replaced"));
         }
-        self.follow(dump, following.tables, from).await
+        self.start_stream(dump, options.tables, from).await
     }
 
-    async fn preview(&self, following: Following) -> Result<Box<dyn Changes>> {
+    async fn preview(&self, options: Following) -> Result<Box<dyn Changes>> {
         let (file, offset) = positions::end_of_log(&mut self.database.autocommit().await?).await?;
-        let end = positions::bare(&file, offset, 0);
-        self.follow(Dump::at(self.address(), &end, Until::Dropped(None)).await?, following.tables, end.lsn).await
+        let end = positions::bare_position(&file, offset, 0);
+        self.start_stream(Dump::at(self.address(), &end, Until::Dropped(None)).await?, options.tables, end.lsn).await
     }
 
     async fn partitions(
@@ -114,7 +114,7 @@ impl Log for Binlog {
         queries: &[PartitionQuery<'_>],
         binlog_position: Option<&BinlogPosition>,
     ) -> Result<Vec<Option<PartitionLook>>> {
-        self.partition_looks(queries, required(binlog_position)?).await
+        self.poll_partitions(queries, required(binlog_position)?).await
     }
 
     async fn table_reader(&self, binlog_position: Option<&BinlogPosition>) -> Result<Box<dyn TableReader>> {

@@ -1,4 +1,5 @@
-//! Looks up the bounds of a table's partitions, since the binlog names a partition only once it is gone or empty.
+//! Reads a table's partitions and their bounds from `information_schema`. They must be known in advance: when a
+//! partition is dropped or truncated, the binlog has only its name, which does not say which rows were removed.
 
 use super::Binlog;
 use crate::db::mysql::session::{Reading, Session};
@@ -7,12 +8,12 @@ use crate::error::Result;
 use crate::model::catalog::{Column, Table};
 use crate::source::log::protocol::{
     BinlogPosition, BinlogPositions, Bound, BoundValue, Constant, Partition, PartitionChange, PartitionLook,
-    PartitionQuery, Partitions, constant_groups,
+    PartitionQuery, Partitions, parse_constants,
 };
 use crate::value::Value;
 
 impl Binlog {
-    pub(super) async fn partition_looks(
+    pub(super) async fn poll_partitions(
         &self,
         queries: &[PartitionQuery<'_>],
         binlog_position: &BinlogPosition,
@@ -25,20 +26,19 @@ impl Binlog {
         let mut session = self.database.autocommit().await?;
         let mut found = Vec::new();
         for query in queries {
-            found.push(if is_due(query) { Some(leaves(&mut session, query.table).await?) } else { None });
+            found.push(if is_due(query) { Some(read_partitions(&mut session, query.table).await?) } else { None });
         }
         drop(session);
         let between = (low, self.end(binlog_position).await?);
-        let look = |leaves| {
-            let change =
-                PartitionChange { now: Partitions { leaves, ..Partitions::default() }, between, histories: Vec::new() };
-            PartitionLook { change: Some(change), oldest_txid: None }
+        let poll = |leaves| {
+            let now = Partitions { leaves, ..Partitions::default() };
+            PartitionLook { change: Some(PartitionChange { now, between, histories: Vec::new() }), oldest_txid: None }
         };
-        Ok(found.into_iter().map(|leaves| leaves.map(look)).collect())
+        Ok(found.into_iter().map(|leaves| leaves.map(poll)).collect())
     }
 }
 
-async fn leaves(session: &mut Session, table: &Table) -> Result<Vec<Partition>> {
+async fn read_partitions(session: &mut Session, table: &Table) -> Result<Vec<Partition>> {
     let query = format!(
         "SELECT PARTITION_NAME, PARTITION_METHOD, PARTITION_EXPRESSION, PARTITION_DESCRIPTION FROM information_schema.PARTITIONS \
          WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {} AND PARTITION_NAME IS NOT NULL \
@@ -47,14 +47,14 @@ async fn leaves(session: &mut Session, table: &Table) -> Result<Vec<Partition>> 
         quoted(&table.name),
     );
     let mut leaves = Vec::new();
-    let mut previous = Some(vec![Constant::Lowest]);
+    let mut previous = Some(vec![Constant::MinValue]);
     for row in session.rows(query, Reading::TEXTS).await? {
         let [name, method, expression, description] =
             [0, 1, 2, 3].map(|at| row[at].as_text().unwrap_or_default().into_owned());
         let column = |name: &str| table.column_named(name.strip_prefix(['`', '"'])?.strip_suffix(['`', '"'])?);
         let columns = expression.split(',').map(column).collect::<Option<Vec<_>>>();
         let groups =
-            constant_groups(&if description.starts_with('(') { description } else { format!("({description})") });
+            parse_constants(&if description.starts_with('(') { description } else { format!("({description})") });
         let bound = match (method.split(' ').next(), columns, groups) {
             (Some("RANGE"), Some(columns), groups) => {
                 let from = std::mem::replace(&mut previous, groups.and_then(|mut groups| groups.pop()));

@@ -1,4 +1,7 @@
-//! Places in the binlog, and finding one again on a server that may have purged it, or may be another.
+//! Resolves binlog positions: the current end, one that an operator typed, or the one stored in the checkpoint.
+//!
+//! A stored position may be invalid because the server has purged or reset its binlog, or is a different server after a
+//! failover. It is then found again by its GTIDs, or else the reason why capture cannot resume is returned.
 
 use async_trait::async_trait;
 
@@ -17,9 +20,9 @@ const RESET: &str = "the binlog has been reset, or the database has gone back to
 const BEHIND: &str = "this server lacks transactions that were read from another";
 const BEHIND_OR_PURGED: &str =
     "this server lacks transactions that were read from another, or has purged some that were not";
-const FOREIGN: &str = "this is another server's binlog, in which only GTIDs could tell the position";
+const OTHER_SERVER: &str = "this is another server's binlog, in which only GTIDs could tell the position";
 
-/// The server's files with their sizes, oldest first. There is at least one.
+/// The server's binlog files with their sizes, oldest first. Never empty.
 pub struct Files(Vec<(String, u64)>);
 
 impl Files {
@@ -39,12 +42,12 @@ impl Files {
     }
 }
 
-/// The file and the offset at which the next transaction will be written.
+/// Returns the file and offset at which the next transaction will be written.
 pub async fn end_of_log(session: &mut Session) -> Result<(String, u32)> {
     status(session).await.map(|(file, offset, _)| (file, offset))
 }
 
-/// The databases that are logged, and those that are not.
+/// Returns `binlog_do_db` and `binlog_ignore_db`: the databases that are logged, and those that are not.
 pub async fn filters(session: &mut Session) -> Result<[String; 2]> {
     status(session).await.map(|(_, _, filters)| filters)
 }
@@ -66,14 +69,15 @@ async fn variable(session: &mut Session, name: &str) -> Result<String> {
     Ok(rows.into_iter().flatten().find_map(Value::into_text).unwrap_or_default())
 }
 
-/// One to start a dump from, of which nothing is known but the place.
-pub fn bare(file: &str, offset: u32, shift: i64) -> BinlogPosition {
-    BinlogPosition { lsn: lsn(file, offset, shift), file: file.into(), origin: [0; 2], gtids: None }
+/// Returns a position without a file id or GTIDs, which is enough to start a dump.
+pub fn bare_position(file: &str, offset: u32, shift: i64) -> BinlogPosition {
+    BinlogPosition { lsn: lsn(file, offset, shift), file: file.into(), file_id: [0; 2], gtids: None }
 }
 
 impl Binlog {
-    /// Reads the file from its start, since the server's own account of its GTIDs is not of the same instant as its position.
-    async fn anchor_at(&self, file: &str, offset: u32, shift: i64) -> Result<BinlogPosition> {
+    /// Returns the full position at `file:offset`. The GTIDs are collected by reading the file from its start, because
+    /// the server does not report its GTID set and its position as of the same instant.
+    async fn position_at(&self, file: &str, offset: u32, shift: i64) -> Result<BinlogPosition> {
         let mut session = self.database.autocommit().await?;
         let flavour = session.flavour;
         let gtids = match flavour {
@@ -84,41 +88,38 @@ impl Binlog {
             Flavour::Mysql => None,
         };
         drop(session);
-        let start = BinlogPosition { gtids, ..bare(file, FIRST_OFFSET, shift) };
-        let mut dump = Dump::at(self.address(), &start, Until::TheEnd).await?;
+        let start = BinlogPosition { gtids, ..bare_position(file, FIRST_OFFSET, shift) };
+        let mut dump = Dump::at(self.address(), &start, Until::EndOfLog).await?;
         let target = lsn(file, offset, shift);
-        // The GTIDs before the file are in its second event.
-        let mut is_over = dump.next().await?.is_none();
-        let is_in_heading = target <= dump.lsn();
-        while !is_over && dump.lsn() < target {
-            is_over = dump.next().await?.is_none();
+        // The file's second event lists the GTIDs of all earlier files.
+        let mut is_at_end = dump.next().await?.is_none();
+        let is_in_header = target <= dump.lsn();
+        while !is_at_end && dump.lsn() < target {
+            is_at_end = dump.next().await?.is_none();
         }
-        let binlog_position =
-            dump.binlog_position().filter(|binlog_position| is_in_heading || binlog_position.lsn == target);
-        binlog_position
-            .ok_or_else(|| Error::bad_input(format!("no transaction of the binlog begins at {file}:{offset}")))
+        let position = dump.binlog_position().filter(|position| is_in_header || position.lsn == target);
+        position.ok_or_else(|| Error::bad_input(format!("no transaction of the binlog begins at {file}:{offset}")))
     }
 
-    pub(super) async fn origin(&self, file: &str) -> Result<Option<[u32; 2]>> {
-        let dump = Dump::at(self.address(), &bare(file, FIRST_OFFSET, 0), Until::TheEnd).await?;
-        Ok(dump.binlog_position().map(|binlog_position| binlog_position.origin))
+    pub(super) async fn file_id(&self, file: &str) -> Result<Option<[u32; 2]>> {
+        let dump = Dump::at(self.address(), &bare_position(file, FIRST_OFFSET, 0), Until::EndOfLog).await?;
+        Ok(dump.binlog_position().map(|position| position.file_id))
     }
 
-    /// Whether this server has the anchor's own file, at least as far as the anchor.
-    async fn has(&self, binlog_position: &BinlogPosition, files: &Files) -> Result<bool> {
-        let is_long_enough =
-            files.size(&binlog_position.file).is_some_and(|size| size >= binlog_position.offset().into());
-        Ok(is_long_enough && self.origin(&binlog_position.file).await? == Some(binlog_position.origin))
+    /// Returns whether this server has the position's file (by file id, not only by name), at least up to its offset.
+    async fn has_position(&self, position: &BinlogPosition, files: &Files) -> Result<bool> {
+        let is_long_enough = files.size(&position.file).is_some_and(|size| size >= position.offset().into());
+        Ok(is_long_enough && self.file_id(&position.file).await? == Some(position.file_id))
     }
 
-    /// Where the first transaction begins that is not among the `gtids`, or else the end.
-    async fn place_after(&self, gtids: &str, files: &Files) -> Result<(String, u32)> {
+    /// Returns the file and offset of the first transaction that is not in `gtids`, or else of the binlog's end.
+    async fn offset_after(&self, gtids: &str, files: &Files) -> Result<(String, u32)> {
         let (file, offset) = end_of_log(&mut self.database.autocommit().await?).await?;
         let names = Vec::from_iter(files.names().chain([&*file]));
         let mut dump = Dump::after(self.address(), gtids, &names).await?;
         while let Some(step) = dump.next().await? {
             if step.begins {
-                return Ok((dump.place().0.to_owned(), dump.place().1));
+                return Ok((dump.file_offset().0.to_owned(), dump.file_offset().1));
             }
         }
         Ok((file, offset))
@@ -132,112 +133,106 @@ impl BinlogPositions for Binlog {
         let Some(at) = at else {
             let (file, offset) = end_of_log(&mut session).await?;
             drop(session);
-            return self.anchor_at(&file, offset, 0).await;
+            return self.position_at(&file, offset, 0).await;
         };
         let files = Files::list(&mut session).await?;
-        let place = match (at.trim().rsplit_once(':').filter(|(file, _)| file.contains('.')), Gtids::parse(at)) {
+        let location = match (at.trim().rsplit_once(':').filter(|(file, _)| file.contains('.')), Gtids::parse(at)) {
             (Some((file, _)), _) if files.size(file).is_none() => {
-                return Err(Error::bad_input(format!(
-                    "the server has no file `{}`: its oldest is {}",
-                    excerpt(file),
-                    files.0[0].0
-                )));
+                let message = format!("the server has no file `{}`: its oldest is {}", excerpt(file), files.0[0].0);
+                return Err(Error::bad_input(message));
             }
             (Some((file, offset)), _) => offset.parse().ok().map(|offset| (file.to_owned(), offset)),
-            (None, Some(gtids)) if !gtids.is_within(&executed(&mut session).await?) => {
+            (None, Some(gtids)) if !gtids.is_within(&executed_gtids(&mut session).await?) => {
                 return Err(Error::bad_input("the server lacks some of these GTIDs"));
             }
             (None, Some(gtids)) if !gtids.to_string().is_empty() => {
-                Some(self.place_after(&gtids.to_string(), &files).await?)
+                Some(self.offset_after(&gtids.to_string(), &files).await?)
             }
             _ => None,
         };
         drop(session);
-        let (file, offset) = place.ok_or_else(|| {
-            Error::bad_input(format!(
-                "`{}` is neither a position such as binlog.000042:1234 nor a set of GTIDs",
-                excerpt(at)
-            ))
-        })?;
-        self.anchor_at(&file, offset, 0).await
+        let message =
+            || format!("`{}` is neither a position such as binlog.000042:1234 nor a set of GTIDs", excerpt(at));
+        let (file, offset) = location.ok_or_else(|| Error::bad_input(message()))?;
+        self.position_at(&file, offset, 0).await
     }
 
     async fn find(
         &self,
-        binlog_position: &BinlogPosition,
+        position: &BinlogPosition,
         latest: Option<&BinlogPosition>,
         reached: Lsn,
     ) -> Result<Result<BinlogPosition, &'static str>> {
         let mut session = self.database.autocommit().await?;
         let files = Files::list(&mut session).await?;
-        let shift = shift_of(binlog_position);
-        let is_same_server = variable(&mut session, "server_id").await? == binlog_position.origin[0].to_string();
-        let executed = executed(&mut session).await?;
+        let shift = shift_of(position);
+        let is_same_server = variable(&mut session, "server_id").await? == position.file_id[0].to_string();
+        let executed = executed_gtids(&mut session).await?;
         drop(session);
         if let Some((last, end)) = files.0.last()
-            && self.has(binlog_position, &files).await?
+            && self.has_position(position, &files).await?
         {
-            let mut is_whole = lsn(last, u32::try_from(*end).unwrap_or(u32::MAX), shift) >= reached;
-            // A restored server goes on in a new file, so its binlog may end later and still lack a transaction.
+            let mut is_complete = lsn(last, u32::try_from(*end).unwrap_or(u32::MAX), shift) >= reached;
+            // A restored server continues in a new file, so its binlog may end later and still lack a transaction.
             if let Some(latest) = latest {
-                is_whole &= self.has(latest, &files).await?;
+                is_complete &= self.has_position(latest, &files).await?;
             }
-            return Ok(if is_whole { Ok(binlog_position.clone()) } else { Err(RESET) });
+            return Ok(if is_complete { Ok(position.clone()) } else { Err(RESET) });
         }
         // After a reset, the same GTIDs are given to other transactions.
-        if is_same_server && file_number(&binlog_position.file) >= file_number(&files.0[0].0) {
+        if is_same_server && file_number(&position.file) >= file_number(&files.0[0].0) {
             return Ok(Err(RESET));
         }
-        let Some(gtids) = &binlog_position.gtids else { return Ok(Err(if is_same_server { PURGED } else { FOREIGN })) };
-        let read = latest.unwrap_or(binlog_position).gtids.as_deref().and_then(Gtids::parse);
+        let Some(gtids) = &position.gtids else { return Ok(Err(if is_same_server { PURGED } else { OTHER_SERVER })) };
+        let read = latest.unwrap_or(position).gtids.as_deref().and_then(Gtids::parse);
         if !read.is_some_and(|read| read.is_within(&executed)) {
             return Ok(Err(if is_same_server { RESET } else { BEHIND }));
         }
-        // MariaDB's numbers say how many transactions there are, and only the server can say whether they are the same.
+        // MariaDB's sequence numbers only count transactions. Only the server can say if they are the same ones.
         if let Some(read) = latest.and_then(|latest| latest.gtids.as_deref()).filter(|_| !is_same_server)
-            && let Err(Error { code: Code::NotFound, .. }) = self.place_after(read, &files).await
+            && let Err(Error { code: Code::NotFound, .. }) = self.offset_after(read, &files).await
         {
             return Ok(Err(BEHIND));
         }
-        let (file, offset) = match self.place_after(gtids, &files).await {
+        let (file, offset) = match self.offset_after(gtids, &files).await {
             Err(Error { code: Code::NotFound, .. }) => {
                 return Ok(Err(if is_same_server { PURGED } else { BEHIND_OR_PURGED }));
             }
-            place => place?,
+            location => location?,
         };
-        let beyond = (reached.0 >> 32).cast_signed() + 1 - i64::from(file_number(&file));
-        self.anchor_at(&file, offset, if is_same_server { shift } else { beyond }).await.map(Ok)
+        let new_shift = (reached.0 >> 32).cast_signed() + 1 - i64::from(file_number(&file));
+        self.position_at(&file, offset, if is_same_server { shift } else { new_shift }).await.map(Ok)
     }
 
-    async fn after_one_purged(&self, binlog_position: &BinlogPosition) -> Result<Option<BinlogPosition>> {
+    async fn after_one_purged(&self, position: &BinlogPosition) -> Result<Option<BinlogPosition>> {
         let mut session = self.database.autocommit().await?;
         let (oldest, _) = Files::list(&mut session).await?.0.remove(0);
-        let is_same_server = variable(&mut session, "server_id").await? == binlog_position.origin[0].to_string();
+        let is_same_server = variable(&mut session, "server_id").await? == position.file_id[0].to_string();
         let logs_all = filters(&mut session).await?.iter().all(String::is_empty);
         drop(session);
-        if !is_same_server || !logs_all || file_number(&oldest) <= file_number(&binlog_position.file) {
+        if !is_same_server || !logs_all || file_number(&oldest) <= file_number(&position.file) {
             return Ok(None);
         }
-        let start = self.anchor_at(&oldest, FIRST_OFFSET, shift_of(binlog_position)).await?;
-        let [read, purged] = [binlog_position, &start].map(|it| it.gtids.as_deref().and_then(Gtids::parse));
+        let start = self.position_at(&oldest, FIRST_OFFSET, shift_of(position)).await?;
+        let [read, purged] = [position, &start].map(|it| it.gtids.as_deref().and_then(Gtids::parse));
         let is_one_more =
             |(read, purged): (Gtids, Gtids)| read.is_within(&purged) && purged.count() == read.count() + 1;
         Ok(read.zip(purged).is_some_and(is_one_more).then_some(start))
     }
 
-    async fn end(&self, binlog_position: &BinlogPosition) -> Result<Lsn> {
+    async fn end(&self, position: &BinlogPosition) -> Result<Lsn> {
         let (file, offset) = end_of_log(&mut self.database.autocommit().await?).await?;
-        Ok(lsn(&file, offset, shift_of(binlog_position)))
+        Ok(lsn(&file, offset, shift_of(position)))
     }
 
-    async fn bytes_after(&self, binlog_position: &BinlogPosition) -> Result<u64> {
+    async fn bytes_after(&self, position: &BinlogPosition) -> Result<u64> {
         let files = Files::list(&mut self.database.autocommit().await?).await?;
-        let later = files.0.iter().skip_while(|(name, _)| **name != *binlog_position.file);
-        Ok(later.map(|(_, size)| size).sum::<u64>().saturating_sub(binlog_position.offset().into()))
+        let later = files.0.iter().skip_while(|(name, _)| **name != *position.file);
+        Ok(later.map(|(_, size)| size).sum::<u64>().saturating_sub(position.offset().into()))
     }
 }
 
-async fn executed(session: &mut Session) -> Result<Gtids> {
+async fn executed_gtids(session: &mut Session) -> Result<Gtids> {
     let name = if session.flavour == Flavour::Mariadb { "gtid_binlog_pos" } else { "gtid_executed" };
     Ok(Gtids::parse(&variable(session, name).await?).unwrap_or_default())
 }

@@ -1,4 +1,6 @@
-//! The query by which a snapshot reads a table as it is defined now.
+//! Builds the SELECT that reads a MySQL table's existing rows for a snapshot, from the table's current definition. So
+//! that a read can resume after a given row, it sorts by the primary key or, if there is no usable one, by a hash of
+//! the columns that identify a row.
 
 use crate::db::mysql::Mysql;
 use crate::db::mysql::dialect::collated;
@@ -8,62 +10,62 @@ use crate::model::catalog::{Column, Table};
 use crate::source::log::protocol::{KeyPosition, RowOrder, Scan};
 use crate::value::{Kind, Value};
 
-/// The types whose index can be entered at a value that is given as text. An enumeration, for one, sorts otherwise.
+/// The key types whose index can be searched with a value given as text. ENUM, for example, does not sort by its text.
 const NUMBERS: [&str; 6] = ["tinyint", "smallint", "mediumint", "int", "bigint", "decimal"];
 const STRINGS: [&str; 4] = ["char", "varchar", "binary", "varbinary"];
 const OTHERS: [&str; 5] = ["date", "datetime", "timestamp", "uuid", "inet6"];
 
 pub struct ScanPlan {
-    /// Of the table's columns. The key's texts follow them in each row.
+    /// The kinds of the table's columns. In each result row, the key's values follow these columns as text.
     pub kinds: Vec<Kind>,
-    /// An index gives the rows in their order, so that a chunk costs no more than its rows.
-    pub is_by_index: bool,
+    /// An index returns the rows in order, so a chunk's cost depends only on its own size.
+    pub uses_index: bool,
     source: String,
     order: String,
     /// Empty if the read cannot be resumed.
     key: Vec<KeyPart>,
-    /// Names the order, so that a position in another is not used.
-    key_id: String,
+    /// Identifies the sort order, so that a `KeyPosition` from another order is ignored.
+    order_id: String,
 }
 
 struct KeyPart {
     expression: String,
-    form: Form,
+    format: KeyFormat,
 }
 
-/// How a value of the key is read, and written again.
-enum Form {
+/// How a key value is selected, and later written back as an SQL literal.
+enum KeyFormat {
     Number,
-    /// As hex, since a character set's conversion may lose something.
+    /// As hex, since converting between character sets may lose information.
     Bytes(Box<Column>),
     Text,
 }
 
 impl KeyPart {
-    fn of(column: &Column) -> Option<Self> {
-        let form = match column.sql_type.split(' ').next()? {
-            name if NUMBERS.contains(&name) && is_numeric(column) => Form::Number,
-            name if STRINGS.contains(&name) => Form::Bytes(column.clone().into()),
-            name if OTHERS.contains(&name) => Form::Text,
+    fn for_column(column: &Column) -> Option<Self> {
+        let format = match column.sql_type.split(' ').next()? {
+            name if NUMBERS.contains(&name) && is_numeric(column) => KeyFormat::Number,
+            name if STRINGS.contains(&name) => KeyFormat::Bytes(column.clone().into()),
+            name if OTHERS.contains(&name) => KeyFormat::Text,
             _ => return None,
         };
-        Some(Self { expression: stored(column), form })
+        Some(Self { expression: stored(column), format })
     }
 
     fn output(&self) -> String {
-        match self.form {
-            Form::Bytes(_) => format!("HEX({})", self.expression),
-            Form::Number | Form::Text => self.expression.clone(),
+        match self.format {
+            KeyFormat::Bytes(_) => format!("HEX({})", self.expression),
+            KeyFormat::Number | KeyFormat::Text => self.expression.clone(),
         }
     }
 
     fn literal(&self, value: &str) -> Option<String> {
         let consists_of = |allowed: &str| value.chars().all(|it| it.is_ascii_digit() || allowed.contains(it));
-        match &self.form {
-            Form::Number => consists_of("-.").then(|| value.to_owned()),
-            Form::Bytes(_) if !consists_of("ABCDEF") => None,
-            Form::Bytes(column) => Some(collated(column, &format!("X'{value}'"))),
-            Form::Text => Some(quoted(value)),
+        match &self.format {
+            KeyFormat::Number => consists_of("-.").then(|| value.to_owned()),
+            KeyFormat::Bytes(_) if !consists_of("ABCDEF") => None,
+            KeyFormat::Bytes(column) => Some(collated(column, &format!("X'{value}'"))),
+            KeyFormat::Text => Some(quoted(value)),
         }
     }
 }
@@ -72,19 +74,16 @@ impl ScanPlan {
     pub fn new(table: &Table, scan: &Scan) -> Self {
         let named = |names: &[String]| Vec::from_iter(names.iter().filter_map(|name| table.column_named(name)));
         let primary_key = table.columns_at(&table.key);
-        let by_index = primary_key.iter().map(|column| KeyPart::of(column)).collect::<Option<Vec<_>>>();
-        let (key, sorted_by, is_by_index) = match (&scan.order, by_index.filter(|key| !key.is_empty())) {
+        let by_index = primary_key.iter().map(|column| KeyPart::for_column(column)).collect::<Option<Vec<_>>>();
+        let (key, sorted_by, uses_index) = match (&scan.order, by_index.filter(|key| !key.is_empty())) {
             (RowOrder::Key(_), Some(key)) => (key, primary_key, true),
             (RowOrder::Key(names), None) => {
-                // Any values can be sorted by their hash, however long they are and NULL included.
+                // Sorting by a hash works for values of any type and length, and for NULL.
                 let parts =
                     join(named(names).into_iter().map(|it| format!("HEX(CAST({} AS binary))", stored(it))), ", ");
                 let expression = format!("CAST(SHA2(CONCAT_WS(',', '', {parts}), 256) AS binary(64))");
-                (
-                    vec![KeyPart { expression, form: Form::Bytes(Column::new("", Kind::Bytes, "binary").into()) }],
-                    named(names),
-                    false,
-                )
+                let format = KeyFormat::Bytes(Column::new("", Kind::Bytes, "binary").into());
+                (vec![KeyPart { expression, format }], named(names), false)
             }
             (RowOrder::Age(names), _) => {
                 let counter = table.columns.iter().filter(|column| column.is_serial);
@@ -104,30 +103,30 @@ impl ScanPlan {
             "{} FROM {} t{}",
             join(outputs.chain(key.iter().map(KeyPart::output)), ", "),
             Mysql::table(&table.schema, &table.name),
-            if is_by_index { " FORCE INDEX (PRIMARY)" } else { "" },
+            if uses_index { " FORCE INDEX (PRIMARY)" } else { "" },
         );
         Self {
             kinds: table.columns.iter().map(|column| column.kind.clone()).collect(),
-            is_by_index,
+            uses_index,
             source,
             order,
             key,
-            key_id: format!("{is_by_index}/{}", join(sorted_by.iter().map(id), "/")),
+            order_id: format!("{uses_index}/{}", join(sorted_by.iter().map(id), "/")),
         }
     }
 
-    /// Without an index, each chunk would scan the whole table, so one query gives all that is left.
+    /// Returns the next query. Without an index each chunk would scan the whole table, so the query then has no LIMIT.
     pub fn select(&self, after: Option<&KeyPosition>, rows: usize) -> String {
         let mut text = format!("SELECT {}", self.source);
-        text.extend(after.and_then(|after| self.follows(after)).map(|condition| format!(" WHERE {condition}")));
+        text.extend(after.and_then(|after| self.after_condition(after)).map(|condition| format!(" WHERE {condition}")));
         text.extend((!self.order.is_empty()).then(|| format!(" ORDER BY {}", self.order)));
-        text.extend(self.is_by_index.then(|| format!(" LIMIT {rows}")));
+        text.extend(self.uses_index.then(|| format!(" LIMIT {rows}")));
         text
     }
 
-    /// The condition that a row comes after the position. A comparison of two rows would not use the index.
-    fn follows(&self, after: &KeyPosition) -> Option<String> {
-        (after.order == self.key_id && after.values.len() == self.key.len()).then_some(())?;
+    /// Returns the SQL condition that a row sorts after `after`. `(a, b) > (x, y)` would not use the index.
+    fn after_condition(&self, after: &KeyPosition) -> Option<String> {
+        (after.order == self.order_id && after.values.len() == self.key.len()).then_some(())?;
         let mut condition = None;
         for (part, value) in self.key.iter().zip(&after.values).rev() {
             let expression = &part.expression;
@@ -140,6 +139,6 @@ impl ScanPlan {
 
     pub fn key_position(&self, cells: &[Value]) -> Option<KeyPosition> {
         let values = cells.iter().map(|cell| cell.as_text().map(Into::into)).collect::<Option<_>>()?;
-        Some(KeyPosition { order: self.key_id.clone(), values })
+        Some(KeyPosition { order: self.order_id.clone(), values })
     }
 }

@@ -1,4 +1,5 @@
-//! What the server, the user and the tables lack for the binlog to be read.
+//! Checks that the server's settings, the user's privileges and the tables allow capture from the binlog, and reports
+//! each problem with a suggested fix.
 
 use std::collections::HashMap;
 
@@ -16,57 +17,56 @@ use crate::value::{Row, Value};
 
 const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('log_bin', 'binlog_format', 'binlog_row_image', \
     'binlog_row_metadata', 'binlog_row_value_options', 'read_only', 'log_slave_updates')";
-const WANTED: [(&str, &str); 4] = [
+const REQUIRED_SETTINGS: [(&str, &str); 4] = [
     ("binlog_format", "ROW"),
     ("binlog_row_image", "FULL"),
     ("binlog_row_metadata", "FULL"),
     ("binlog_row_value_options", ""),
 ];
 
-/// MariaDB's own forms of storage, which the binlog does not describe. Each query is followed by a schema's name.
+/// These two queries find MariaDB storage formats that the binlog does not describe. A schema name is appended to each.
 const VERSIONED: &str =
     "SELECT TABLE_NAME FROM information_schema.TABLES WHERE TABLE_TYPE = 'SYSTEM VERSIONED' AND TABLE_SCHEMA = ";
-const ODD_COLUMNS: &str = "SELECT TABLE_NAME, COLUMN_NAME FROM information_schema.COLUMNS \
+const UNSUPPORTED_COLUMNS: &str = "SELECT TABLE_NAME, COLUMN_NAME FROM information_schema.COLUMNS \
     WHERE (COLUMN_TYPE LIKE '%COMPRESSED*/' OR COLUMN_TYPE LIKE '%) /* mariadb-5.3 */') AND TABLE_SCHEMA = ";
 
-async fn texts(session: &mut Session, query: &str) -> Result<Vec<Vec<String>>> {
+async fn text_rows(session: &mut Session, query: &str) -> Result<Vec<Vec<String>>> {
     let cells = |row: Row| row.into_iter().map(|cell| Value::into_text(cell).unwrap_or_default()).collect();
     Ok(session.rows(query.into(), Reading::TEXTS).await?.into_iter().map(cells).collect())
 }
 
-/// From MySQL 9.6 on, the server rather than InnoDB carries out foreign keys' actions, and logs them.
+/// InnoDB does not log foreign key actions. From MySQL 9.6 on, the server can run them instead, and then logs them.
 pub async fn omits_cascades(session: &mut Session) -> Result<bool> {
-    let setting = texts(session, "SHOW GLOBAL VARIABLES LIKE 'innodb_native_foreign_keys'").await?;
+    let setting = text_rows(session, "SHOW GLOBAL VARIABLES LIKE 'innodb_native_foreign_keys'").await?;
     Ok(setting.iter().all(|row| row[1] != "OFF"))
 }
 
 pub async fn inspect(session: &mut Session, tables: &[&Table]) -> Result<Inspection> {
-    let variables =
-        HashMap::from_iter(texts(session, VARIABLES).await?.into_iter().map(|row| (row[0].clone(), row[1].clone())));
-    let grants = texts(session, "SHOW GRANTS").await?.concat();
-    let user = texts(session, "SELECT current_user()").await?.concat().concat();
+    let variables = text_rows(session, VARIABLES).await?;
+    let variables = HashMap::from_iter(variables.into_iter().map(|row| (row[0].clone(), row[1].clone())));
+    let grants = text_rows(session, "SHOW GRANTS").await?.concat();
+    let user = text_rows(session, "SELECT current_user()").await?.concat().concat();
     let user = user.rsplit_once('@').map_or(user.clone(), |(name, host)| format!("{}@{}", quoted(name), quoted(host)));
-    let mut findings = settings(&variables, session.flavour);
-    findings.extend(privileges(&grants, &user, session.flavour));
+    let mut findings = check_settings(&variables, session.flavour);
+    findings.extend(check_privileges(&grants, &user, session.flavour));
     let filters = if findings.is_empty() { positions::filters(session).await? } else { Default::default() };
 
-    let mut logs = Vec::new();
-    let mut oddities = HashMap::new();
+    let mut results = Vec::new();
+    let mut by_schema = HashMap::new();
     for table in tables {
-        if session.flavour == Flavour::Mariadb && !oddities.contains_key(&table.schema) {
-            let [versioned, columns] = [VERSIONED, ODD_COLUMNS].map(|query| query.to_owned() + &quoted(&table.schema));
-            oddities.insert(
-                table.schema.clone(),
-                [texts(session, &versioned).await?, texts(session, &columns).await?].concat(),
-            );
+        if session.flavour == Flavour::Mariadb && !by_schema.contains_key(&table.schema) {
+            let [versioned, columns] =
+                [VERSIONED, UNSUPPORTED_COLUMNS].map(|query| query.to_owned() + &quoted(&table.schema));
+            let rows = [text_rows(session, &versioned).await?, text_rows(session, &columns).await?].concat();
+            by_schema.insert(table.schema.clone(), rows);
         }
-        let oddity = oddities.get(&table.schema).and_then(|rows| rows.iter().find(|row| row[0] == table.name));
-        logs.push(TableLog { obstacle: obstacle(table, oddity, &filters, &user), ..TableLog::default() });
+        let unsupported = by_schema.get(&table.schema).and_then(|rows| rows.iter().find(|row| row[0] == table.name));
+        results.push(TableLog { obstacle: table_error(table, unsupported, &filters, &user), ..TableLog::default() });
     }
-    Ok(Inspection { findings, ops: vec![Op::Insert, Op::Update, Op::Delete], tables: logs, ..Inspection::default() })
+    Ok(Inspection { findings, ops: vec![Op::Insert, Op::Update, Op::Delete], tables: results, ..Inspection::default() })
 }
 
-fn settings(variables: &HashMap<String, String>, flavour: Flavour) -> Vec<Finding> {
+fn check_settings(variables: &HashMap<String, String>, flavour: Flavour) -> Vec<Finding> {
     let is = |name: &str, value: &str| variables.get(name).is_some_and(|it| it == value);
     let restart = |lines: &str| format!("put {lines} under [mysqld] in its option file, and restart it");
     let mut findings = Vec::new();
@@ -74,12 +74,10 @@ fn settings(variables: &HashMap<String, String>, flavour: Flavour) -> Vec<Findin
         findings.push(Finding::error("the server keeps no binlog", restart("`log_bin` and a `server_id`")));
     }
     if is("read_only", "ON") && is("log_slave_updates", "OFF") {
-        findings.push(Finding::error(
-            "the server is read-only, and leaves what it replicates out of its binlog",
-            restart("`log_slave_updates`"),
-        ));
+        let message = "the server is read-only, and leaves what it replicates out of its binlog";
+        findings.push(Finding::error(message, restart("`log_slave_updates`")));
     }
-    for (name, wanted) in WANTED {
+    for (name, wanted) in REQUIRED_SETTINGS {
         if let Some(value) = variables.get(name).filter(|value| *value != wanted) {
             let hint = match flavour {
                 Flavour::Mysql => format!("run `SET PERSIST {name} = '{wanted}'`, and have the writers reconnect"),
@@ -93,7 +91,7 @@ fn settings(variables: &HashMap<String, String>, flavour: Flavour) -> Vec<Findin
     findings
 }
 
-fn privileges(grants: &[String], user: &str, flavour: Flavour) -> Vec<Finding> {
+fn check_privileges(grants: &[String], user: &str, flavour: Flavour) -> Vec<Finding> {
     let of_flavour: &[(&str, &str)] = match flavour {
         Flavour::Mariadb => &[("BINLOG MONITOR", "see where the binlog ends")],
         Flavour::Mysql => {
@@ -101,31 +99,29 @@ fn privileges(grants: &[String], user: &str, flavour: Flavour) -> Vec<Finding> {
         }
     };
     let needed = [("REPLICATION SLAVE", "read the binlog")].iter().chain(of_flavour);
-    let lacking = needed.filter(|(privilege, _)| !is_granted(grants, privilege, "*"));
-    lacking
-        .map(|(privilege, purpose)| {
-            Finding::error(format!("the user may not {purpose}"), format!("run `GRANT {privilege} ON *.* TO {user}`"))
-        })
-        .collect()
+    let finding = |(privilege, purpose): &(&str, &str)| {
+        Finding::error(format!("the user may not {purpose}"), format!("run `GRANT {privilege} ON *.* TO {user}`"))
+    };
+    needed.filter(|(privilege, _)| !is_granted(grants, privilege, "*")).map(finding).collect()
 }
 
-/// `oddity` is the table's name, with that of the column if one is at fault.
-fn obstacle(
+/// Returns why the table cannot be captured. `unsupported` is its row from `VERSIONED` or `UNSUPPORTED_COLUMNS`.
+fn table_error(
     table: &Table,
-    oddity: Option<&Vec<String>>,
+    unsupported: Option<&Vec<String>>,
     [logged, ignored]: &[String; 2],
     user: &str,
 ) -> Option<Finding> {
     let name = table.full_name();
-    let spelled = for_people(&table.schema, &table.name);
+    let sql_name = for_people(&table.schema, &table.name);
     let lists = |schemas: &str| schemas.split(',').any(|schema| schema == table.schema);
-    Some(match oddity.map(|row| row.get(1)) {
+    Some(match unsupported.map(|row| row.get(1)) {
         _ if table.is_view => {
             Finding::error(format!("`{name}` is a view, of which the binlog has nothing"), "capture its tables")
         }
         _ if table.has_unlisted_columns || table.columns.iter().any(|column| !column.is_readable) => Finding::error(
             format!("the user may not read all of `{name}`"),
-            format!("run `GRANT SELECT ON {spelled} TO {user}`"),
+            format!("run `GRANT SELECT ON {sql_name} TO {user}`"),
         ),
         _ if if logged.is_empty() { lists(ignored) } else { !lists(logged) } => Finding::error(
             format!("the server leaves the database of `{name}` out of its binlog"),
@@ -139,7 +135,7 @@ fn obstacle(
             format!(
                 "`{column}` of `{name}` is compressed or in the format of MariaDB 5.3, which cannot be read from the binlog"
             ),
-            format!("declare it anew with `ALTER TABLE {spelled} MODIFY …`"),
+            format!("declare it anew with `ALTER TABLE {sql_name} MODIFY …`"),
         ),
         None => return None,
     })

@@ -1,7 +1,8 @@
-//! Reads a table in chunks, each in a short transaction of its own that takes no lock on rows.
+//! Reads a MySQL or MariaDB table's existing rows for a snapshot, in chunks and without row locks. With a usable
+//! primary key, each chunk is a consistent read in its own short transaction. Otherwise one query returns all of them.
 //!
-//! MariaDB says at which position of the binlog a consistent read stands. On MySQL it stands somewhere between the
-//! binlog's end before it and after it.
+//! MariaDB reports the exact binlog position of a consistent read. MySQL does not, so the binlog's end is queried
+//! before and after the transaction starts, and the read lies somewhere between the two.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -27,7 +28,7 @@ use crate::source::log::protocol::{
 };
 use crate::value::{Row, Value};
 
-/// The server must wait while the sinks do. In UTC, the text of a key's timestamp is never ambiguous.
+/// Long timeouts, because reading pauses while the sinks are slow. UTC keeps a TIMESTAMP key's text unambiguous.
 const SETTINGS: &str = "SET net_write_timeout = 86400, wait_timeout = 86400, lock_wait_timeout = 1, time_zone = '+00:00' \
     /*M! , max_statement_time = 0 */ /*!80000 , max_execution_time = 0 */";
 const BEGIN: &str =
@@ -36,8 +37,8 @@ const SNAPSHOT_POSITION: &str =
     "SHOW STATUS WHERE lower(Variable_name) IN ('binlog_snapshot_file', 'binlog_snapshot_position')";
 const LOCK_TIMEOUT: u16 = 1205;
 const NO_SUCH_TABLE: u16 = 1146;
-const REBUILT: u16 = 1412;
-const COMMIT_TIME: Duration = Duration::from_secs(30);
+const TABLE_REBUILT: u16 = 1412;
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Reader {
     database: Arc<Mysql>,
@@ -45,12 +46,12 @@ pub struct Reader {
     shift: i64,
     scan: Scan,
     estimated_rows: Option<u64>,
-    /// Of the query that is being read, or was last.
+    /// The plan and chunk of the current or most recent query.
     query: Option<(ScanPlan, Chunk)>,
     high_watermark: Lsn,
     is_reading: bool,
     rows_left_in_chunk: usize,
-    /// The key's cells of the last row.
+    /// The key values of the last row returned.
     last_key: Vec<Value>,
     image: Image,
 }
@@ -59,7 +60,7 @@ impl Reader {
     pub async fn connect(binlog: &Binlog, binlog_position: &BinlogPosition) -> Result<Self> {
         let mut connection = Connection::open(binlog.address()).await?;
         connection.conn.query_drop(SETTINGS).await.map_err(errors::lost)?;
-        if binlog.origin(&binlog_position.file).await? != Some(binlog_position.origin) {
+        if binlog.file_id(&binlog_position.file).await? != Some(binlog_position.file_id) {
             return Err(Error::unavailable("the server is not the one whose binlog is read"));
         }
         Ok(Self {
@@ -81,7 +82,7 @@ impl Reader {
         self.connection.conn.query_drop(statement).await.map_err(errors::lost)
     }
 
-    /// Begins a transaction that sees all before the first position, and nothing from the second on.
+    /// Begins a transaction that sees every commit before the returned `Lsn`, and none from the `Coordinates` on.
     async fn begin(&mut self) -> Result<(Lsn, Coordinates)> {
         let (low, (file, offset)) = if self.connection.flavour == Flavour::Mariadb {
             self.run(BEGIN).await?;
@@ -90,8 +91,8 @@ impl Reader {
             let [(_, file), (_, offset)] = &rows[..] else {
                 return Err(Error::unavailable("the server has no binlog"));
             };
-            let place = (file.clone(), offset.parse::<u64>().map_err(Error::internal)? as u32);
-            (place.clone(), place)
+            let position = (file.clone(), offset.parse::<u64>().map_err(Error::internal)? as u32);
+            (position.clone(), position)
         } else {
             let mut session = self.database.autocommit().await?;
             let low = end_of_log(&mut session).await?;
@@ -113,13 +114,13 @@ impl Reader {
         Ok(self.estimated_rows.unwrap_or(0))
     }
 
-    /// `None` if the table has been rebuilt since the transaction began.
+    /// Starts a chunk's query. Returns `None`, for a retry, if the table was rebuilt after the transaction began.
     async fn open(&mut self, rows: usize) -> Result<Option<Opened>> {
         let (low, coordinates) = self.begin().await?;
-        // The table's definition cannot change from here to the commit.
+        // Takes a metadata lock, so that the table's definition cannot change until the commit.
         let lock = format!("SELECT 1 FROM {} LIMIT 0", Mysql::table(&self.scan.schema, &self.scan.name));
         if let Err(error) = self.connection.conn.query_drop(lock).await {
-            return refusal(error);
+            return classify_error(error);
         }
         let mut session = self.database.autocommit().await?;
         let Some(table) = catalog::table(&mut session, &self.scan.schema, &self.scan.name).await? else {
@@ -129,7 +130,7 @@ impl Reader {
         let estimated_rows = self.estimate(&mut session).await?;
         drop(session);
         if let Err(error) = self.connection.conn.query_iter(plan.select(self.scan.after.as_ref(), rows)).await {
-            return refusal(error);
+            return classify_error(error);
         }
         (self.is_reading, self.high_watermark) = (true, lsn(&coordinates.file, coordinates.offset, self.shift));
         let chunk = Chunk {
@@ -143,16 +144,16 @@ impl Reader {
     }
 }
 
-fn refusal(error: mysql_async::Error) -> Result<Option<Opened>> {
+fn classify_error(error: mysql_async::Error) -> Result<Option<Opened>> {
     match errors::code(&error) {
         Some(LOCK_TIMEOUT) => Ok(Some(Opened::Locked)),
         Some(NO_SUCH_TABLE) => Ok(Some(Opened::Unreadable)),
-        Some(REBUILT) => Ok(None),
+        Some(TABLE_REBUILT) => Ok(None),
         _ => Err(errors::lost(error)),
     }
 }
 
-/// A transaction is in the binlog before others can see it. This waits until each thread that is between the two has moved on.
+/// Waits for the commits in progress, because a transaction is written to the binlog before it becomes visible.
 async fn await_commits(session: &mut Session) -> Result<()> {
     const STATE: usize = 6;
     let is_committing = |thread: &&Row| {
@@ -161,7 +162,7 @@ async fn await_commits(session: &mut Session) -> Result<()> {
     };
     let started = Instant::now();
     let mut awaited = None::<HashSet<_>>;
-    while started.elapsed() < COMMIT_TIME {
+    while started.elapsed() < COMMIT_TIMEOUT {
         let threads = session.rows("SHOW PROCESSLIST".into(), Reading::TEXTS).await?;
         let committing = HashSet::from_iter(threads.iter().filter(is_committing).map(|thread| thread[0].clone()));
         let left = awaited.get_or_insert_with(|| committing.clone());
@@ -206,7 +207,7 @@ impl TableReader for Reader {
     }
 
     async fn row(&mut self) -> Result<Option<&Image>> {
-        let Some((plan, _)) = self.query.as_ref().filter(|(plan, _)| plan.is_by_index || self.rows_left_in_chunk > 0)
+        let Some((plan, _)) = self.query.as_ref().filter(|(plan, _)| plan.uses_index || self.rows_left_in_chunk > 0)
         else {
             return Ok(None);
         };
@@ -242,7 +243,7 @@ impl TableReader for Reader {
 }
 
 impl Drop for Reader {
-    /// The driver would read the rest of the table before it closes the connection.
+    /// Kills a running query, since the driver would otherwise read the rest of the table before it disconnects.
     fn drop(&mut self) {
         if let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| self.is_reading) {
             let database = self.database.clone();

@@ -1,4 +1,7 @@
-//! What a statement in the binlog means for a capture. Rows are logged as such, so most mean nothing.
+//! Classifies the SQL statements in the binlog, using a tokenizer and keyword matching rather than a full parser.
+//!
+//! Most statements are irrelevant, since row changes have their own events. Those that matter are transaction control,
+//! DDL that changes rows, columns, partitions or foreign keys, and writes that were logged as statements, not as rows.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +12,7 @@ use crate::source::log::protocol::PartitionStatement;
 /// Bits of the `sql_mode` that a statement ran under.
 const ANSI_QUOTES: u64 = 4;
 const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
-/// `STRICT_TRANS_TABLES` and `STRICT_ALL_TABLES`. Without either, an `ALTER` changes the values that do not fit.
+/// `STRICT_TRANS_TABLES` and `STRICT_ALL_TABLES`. Without either, an `ALTER` silently changes values that do not fit.
 const STRICT: u64 = 3 << 21;
 
 #[derive(Debug, PartialEq)]
@@ -19,11 +22,11 @@ pub enum Statement {
     Rollback,
     Savepoint(String),
     RollbackTo(String),
-    /// These three with the name of an XA transaction.
+    /// This variant and the next two contain the name of an XA transaction.
     XaEnd(String),
     XaCommit(String),
     XaRollback(String),
-    /// What it did to each `schema.table`.
+    /// The statement's effects, each with the `schema.table` that it applies to.
     Affects(Vec<(Effect, String)>),
     DropsSchema(String),
     Other,
@@ -31,19 +34,19 @@ pub enum Statement {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Effect {
-    /// A column went from the first name to the second.
+    /// A column was renamed from the first name to the second.
     Renamed(String, String),
-    /// This column may have got values that its present definition does not show.
+    /// This column may have been given values that its current definition does not explain.
     ColumnAltered(String),
+    /// All rows were removed.
     Truncated,
-    /// Other rows have come under its name.
+    /// The table's name now refers to different rows, as after RENAME TABLE or EXCHANGE PARTITION.
     Replaced,
+    /// The table's partitions changed.
     Repartitioned(PartitionStatement),
-    /// It may have gained or lost a foreign key.
-    ForeignKeysAltered {
-        adds_action: bool,
-    },
-    /// It may have changed rows, which the log does not have.
+    /// The table may have gained or lost a foreign key.
+    ForeignKeysAltered { adds_action: bool },
+    /// The statement may have changed rows, and the binlog has no row events for them.
     Written,
 }
 
@@ -51,11 +54,11 @@ pub enum Effect {
 enum Token {
     Word(String),
     Quoted(String),
-    Sign(char),
+    Punct(char),
 }
 
-/// Without comments, but with what a comment for one kind of server holds.
-fn tokens(mut text: &str, mode: u64) -> impl Iterator<Item = Token> {
+/// Splits SQL into tokens. Skips comments, except for the contents of executable ones (`/*! … */` and `/*M! … */`).
+fn tokenize(mut text: &str, mode: u64) -> impl Iterator<Item = Token> {
     let is_in_word = |it: char| it.is_ascii_alphanumeric() || it == '_' || it == '$' || !it.is_ascii();
     std::iter::from_fn(move || {
         loop {
@@ -76,7 +79,7 @@ fn tokens(mut text: &str, mode: u64) -> impl Iterator<Item = Token> {
         }
         if !"`\"'".contains(first) {
             text = &text[1..];
-            return Some(Token::Sign(first));
+            return Some(Token::Punct(first));
         }
         let is_string = first == '\'' || first == '"' && mode & ANSI_QUOTES == 0;
         let mut parts = Vec::new();
@@ -92,11 +95,12 @@ fn tokens(mut text: &str, mode: u64) -> impl Iterator<Item = Token> {
             parts.push(part);
         }
         let name = parts.join(first.encode_utf8(&mut [0]));
-        Some(if is_string { Token::Sign(first) } else { Token::Quoted(name) })
+        Some(if is_string { Token::Punct(first) } else { Token::Quoted(name) })
     })
 }
 
 impl Token {
+    /// Returns whether the token is one of the space-separated keywords, ignoring case.
     fn is(&self, words: &str) -> bool {
         matches!(self, Self::Word(word) if words.split(' ').any(|it| it.eq_ignore_ascii_case(word)))
     }
@@ -104,55 +108,55 @@ impl Token {
     fn name(&self) -> Option<&str> {
         match self {
             Self::Word(name) | Self::Quoted(name) => Some(name),
-            Self::Sign(_) => None,
+            Self::Punct(_) => None,
         }
     }
 }
 
-/// The table with whose name the tokens begin.
-fn table(tokens: &[Token], schema: &str) -> Option<String> {
+/// Returns the `schema.table` named at the start of `tokens`. `schema` is the default schema.
+fn table_name(tokens: &[Token], schema: &str) -> Option<String> {
     match tokens {
-        [schema, Token::Sign('.'), name, ..] => Some(format!("{}.{}", schema.name()?, name.name()?)),
+        [schema, Token::Punct('.'), name, ..] => Some(format!("{}.{}", schema.name()?, name.name()?)),
         _ => Some(format!("{schema}.{}", tokens.first()?.name()?)),
     }
 }
 
-/// Whatever could be the name of a table.
-fn tables(tokens: &[Token], schema: &str) -> Vec<String> {
-    let starts = (0..tokens.len()).filter(|&at| at == 0 || tokens[at - 1] != Token::Sign('.'));
-    starts.filter_map(|at| table(&tokens[at..], schema)).collect()
+/// Returns every name in `tokens` that could be a table's.
+fn table_names(tokens: &[Token], schema: &str) -> Vec<String> {
+    let starts = (0..tokens.len()).filter(|&at| at == 0 || tokens[at - 1] != Token::Punct('.'));
+    starts.filter_map(|at| table_name(&tokens[at..], schema)).collect()
 }
 
 impl Statement {
-    /// `extra` is the length of the fields that some kinds of event have ahead of the rest.
-    pub fn of_event(mut event: Bytes, extra: usize, is_compressed: bool, charsets: &Charsets) -> Option<Self> {
+    /// Parses a query event. `extra` is the length of the additional header fields that some event types have.
+    pub fn from_event(mut event: Bytes, extra: usize, is_compressed: bool, charsets: &Charsets) -> Option<Self> {
         event.take(8)?;
         let schema = event.byte()?;
         let _error = event.take(2)?;
-        let settings = event.little(2)?;
+        let settings = event.uint_le(2)?;
         event.take(extra)?;
         let mut settings = Bytes(event.take(settings as usize)?);
         let mut mode = 0;
         let mut charset = None;
-        // These few come first, and the length of another is not known.
+        // These status variables come first. Parsing stops at any other, whose length is unknown.
         while let Some(code @ (0 | 1 | 3 | 4 | 6)) = settings.byte() {
             match code {
-                1 => mode = settings.little(8)?,
-                4 => charset = encoding(charsets.name(Bytes(settings.take(6)?).little(2)? as usize)),
-                6 => _ = settings.counted(1)?,
+                1 => mode = settings.uint_le(8)?,
+                4 => charset = encoding(charsets.name(Bytes(settings.take(6)?).uint_le(2)? as usize)),
+                6 => _ = settings.prefixed(1)?,
                 _ => _ = settings.take(4)?,
             }
         }
         let schema = String::from_utf8_lossy(event.take(schema.into())?);
         let _ = event.byte()?;
-        let inflated = if is_compressed { Some(event.inflated()?) } else { None };
+        let inflated = if is_compressed { Some(event.decompress()?) } else { None };
         let (text, _) =
             charset.unwrap_or(encoding_rs::UTF_8).decode_without_bom_handling(inflated.as_deref().unwrap_or(event.0));
         Some(Self::parse(&text, &schema, mode))
     }
 
     fn parse(text: &str, schema: &str, mode: u64) -> Self {
-        // The server writes these itself.
+        // The server generates these statements itself, so their spelling is fixed.
         match text.split_once(' ').unwrap_or((text, "")) {
             ("BEGIN", "") => return Self::Begin,
             ("COMMIT", "") => return Self::Commit,
@@ -166,22 +170,23 @@ impl Statement {
             },
             _ => {}
         }
-        let mut tokens = tokens(text, mode).peekable();
+        let mut tokens = tokenize(text, mode).peekable();
         // MariaDB's `SET STATEMENT … FOR`.
         if tokens.next_if(|it| it.is("SET")).is_some()
             && !(tokens.next().is_some_and(|it| it.is("STATEMENT")) && tokens.any(|it| it.is("FOR")))
         {
             return Self::Other;
         }
-        tokens.next().and_then(|verb| Self::of_verb(&verb, tokens, schema, mode & STRICT != 0)).unwrap_or(Self::Other)
+        tokens.next().and_then(|verb| Self::from_verb(&verb, tokens, schema, mode & STRICT != 0)).unwrap_or(Self::Other)
     }
 
-    fn of_verb(verb: &Token, rest: impl Iterator<Item = Token>, schema: &str, is_strict: bool) -> Option<Self> {
+    fn from_verb(verb: &Token, rest: impl Iterator<Item = Token>, schema: &str, is_strict: bool) -> Option<Self> {
         if verb.is("INSERT REPLACE UPDATE DELETE LOAD WITH") {
             let has_columns = verb.is("INSERT REPLACE");
-            let ends = |it: &Token| it.is("SET VALUES SELECT WHERE") || has_columns && *it == Token::Sign('(');
+            let ends = |it: &Token| it.is("SET VALUES SELECT WHERE") || has_columns && *it == Token::Punct('(');
             let head = Vec::from_iter(rest.take_while(|it| verb.is("WITH") || !ends(it)));
-            return Some(Self::Affects(tables(&head, schema).into_iter().map(|it| (Effect::Written, it)).collect()));
+            let effects = table_names(&head, schema).into_iter().map(|it| (Effect::Written, it));
+            return Some(Self::Affects(effects.collect()));
         }
         verb.is("SAVEPOINT ROLLBACK TRUNCATE RENAME ALTER CREATE DROP").then_some(())?;
         // ONLINE is not reserved, so anywhere else it is a name.
@@ -191,26 +196,26 @@ impl Statement {
             [.., name] if verb.is("SAVEPOINT") => return Some(Self::Savepoint(name.name()?.to_lowercase())),
             [.., name] if verb.is("ROLLBACK") => return Some(Self::RollbackTo(name.name()?.to_lowercase())),
             [first, ..] if verb.is("TRUNCATE") => {
-                vec![(Effect::Truncated, table(&all[usize::from(first.is("TABLE"))..], schema)?)]
+                vec![(Effect::Truncated, table_name(&all[usize::from(first.is("TABLE"))..], schema)?)]
             }
             [_, replace, what, name @ ..] if verb.is("CREATE") && replace.is("REPLACE") && what.is("TABLE") => {
-                let table = table(name, schema)?;
+                let table = table_name(name, schema)?;
                 let altered = Effect::ForeignKeysAltered { adds_action: false };
                 vec![(altered, table.clone()), (Effect::Truncated, table)]
             }
-            [what, ..] if verb.is("RENAME") && what.is("TABLE TABLES") => replacing(after(&all, "TO"), schema),
-            // Whatever table gets the name next has other rows.
+            [what, ..] if verb.is("RENAME") && what.is("TABLE TABLES") => replaced(after(&all, "TO"), schema),
+            // Any table that later takes the name will have different rows.
             [what, ..] if verb.is("DROP") && what.is("TABLE TABLES") => {
-                let names = (1..all.len()).filter(|&at| at == 1 || all[at - 1] == Token::Sign(','));
-                replacing(names.map(|at| &all[at..]), schema)
+                let names = (1..all.len()).filter(|&at| at == 1 || all[at - 1] == Token::Punct(','));
+                replaced(names.map(|at| &all[at..]), schema)
             }
             [what, name] if verb.is("DROP") && what.is("DATABASE SCHEMA") => {
                 return Some(Self::DropsSchema(name.name()?.to_owned()));
             }
             [what, rest @ ..] if verb.is("ALTER") && what.is("TABLE") => alterations(rest, schema, is_strict),
-            // It drops the rows that do not fit, and cuts values short.
+            // ALTER IGNORE drops rows that violate a constraint, and truncates values.
             [ignore, _, rest @ ..] if verb.is("ALTER") && ignore.is("IGNORE") => {
-                [alterations(rest, schema, is_strict), replacing([rest].into_iter(), schema)].concat()
+                [alterations(rest, schema, is_strict), replaced([rest].into_iter(), schema)].concat()
             }
             _ => return None,
         };
@@ -218,56 +223,54 @@ impl Statement {
     }
 }
 
-/// What follows each of the words, where anything does.
+/// Returns the tokens after each occurrence of one of the keywords. No returned slice is empty.
 fn after<'a>(tokens: &'a [Token], words: &str) -> impl Iterator<Item = &'a [Token]> {
     (1..tokens.len()).filter(move |&at| tokens[at - 1].is(words)).map(move |at| &tokens[at..])
 }
 
-fn replacing<'a>(names: impl Iterator<Item = &'a [Token]>, schema: &str) -> Vec<(Effect, String)> {
-    names.filter_map(|name| Some((Effect::Replaced, table(name, schema)?))).collect()
+fn replaced<'a>(names: impl Iterator<Item = &'a [Token]>, schema: &str) -> Vec<(Effect, String)> {
+    names.filter_map(|name| Some((Effect::Replaced, table_name(name, schema)?))).collect()
 }
 
-/// `tokens` begin with the table's name.
+/// Returns the effects of an ALTER TABLE. `tokens` start at the table's name.
 fn alterations(tokens: &[Token], schema: &str, is_strict: bool) -> Vec<(Effect, String)> {
     let moved = after(tokens, "RENAME").filter(|it| !it[0].is("COLUMN INDEX KEY"));
-    let mut effects = replacing(moved.map(|it| &it[usize::from(it[0].is("TO AS"))..]), schema);
+    let mut effects = replaced(moved.map(|it| &it[usize::from(it[0].is("TO AS"))..]), schema);
     let takes_rows = after(tokens, "EXCHANGE IMPORT").any(|it| it[0].is("PARTITION TABLESPACE"))
         || after(tokens, "CONVERT").any(|it| it[0].is("TABLE"));
     if takes_rows {
-        effects.extend(replacing(after(tokens, "TABLE").chain([tokens]), schema));
+        effects.extend(replaced(after(tokens, "TABLE").chain([tokens]), schema));
     }
     // MariaDB drops the rows whose values the new lists leave out.
     let drops_rows = after(tokens, "REORGANIZE").any(|it| after(it, "VALUES").any(|it| it[0].is("IN")));
     let replaces_characters = !is_strict && after(tokens, "CONVERT").any(|it| it[0].is("TO"));
     if drops_rows || replaces_characters {
-        effects.extend(replacing([tokens].into_iter(), schema));
+        effects.extend(replaced([tokens].into_iter(), schema));
     }
-    effects.extend(
-        altered_columns(tokens, is_strict)
-            .filter_map(|name| Some((Effect::ColumnAltered(name), table(tokens, schema)?))),
-    );
-    effects.extend(foreign_key_alteration(tokens).zip(table(tokens, schema)));
-    effects.extend(repartitioning(tokens).zip(table(tokens, schema)));
+    let altered = altered_columns(tokens, is_strict);
+    effects.extend(altered.filter_map(|name| Some((Effect::ColumnAltered(name), table_name(tokens, schema)?))));
+    effects.extend(foreign_key_alteration(tokens).zip(table_name(tokens, schema)));
+    effects.extend(repartitioning(tokens).zip(table_name(tokens, schema)));
     let renamed = after(tokens, "RENAME").filter(|it| it[0].is("COLUMN")).map(|it| [it.get(1), it.get(3)]);
     let changed =
         after(tokens, "CHANGE").map(|it| &it[usize::from(it[0].is("COLUMN"))..]).map(|it| [it.first(), it.get(1)]);
-    let effect = |[former, name]: [Option<&Token>; 2]| {
-        let former = former?.name()?;
+    let effect = |[old_name, name]: [Option<&Token>; 2]| {
+        let old_name = old_name?.name()?;
         let name = name?.name()?;
-        (former != name).then_some((Effect::Renamed(former.into(), name.into()), table(tokens, schema)?))
+        (old_name != name).then_some((Effect::Renamed(old_name.into(), name.into()), table_name(tokens, schema)?))
     };
     effects.extend(renamed.chain(changed).filter_map(effect));
     effects
 }
 
-/// The columns that are added with values or in place of one that is dropped, and those that get a new expression.
-/// Outside strict mode, any column that is redefined may lose values.
+/// Returns the columns whose values may have changed: those added with a default or in place of a dropped column, and
+/// those given a new generation expression. Outside strict mode, this includes every redefined column.
 fn altered_columns(tokens: &[Token], is_strict: bool) -> impl Iterator<Item = String> {
     let after_verb =
         move |verb| after(tokens, verb).map(|it| &it[it.iter().take_while(|it| it.is("COLUMN NOT")).count()..]);
     let definitions = move |verb| {
         after_verb(verb).flat_map(|rest| match rest {
-            [Token::Sign('('), list @ ..] => list_items(list),
+            [Token::Punct('('), list @ ..] => list_items(list),
             _ => list_items(rest).into_iter().take(1).collect(),
         })
     };
@@ -284,12 +287,12 @@ fn list_items(tokens: &[Token]) -> Vec<&[Token]> {
     let mut items = Vec::new();
     let mut start = 0;
     let mut depth = 0;
-    for (at, token) in tokens.iter().chain([&Token::Sign(')')]).enumerate() {
-        if depth == 0 && matches!(token, Token::Sign(',' | ')')) {
+    for (at, token) in tokens.iter().chain([&Token::Punct(')')]).enumerate() {
+        if depth == 0 && matches!(token, Token::Punct(',' | ')')) {
             items.extend((start < at).then(|| &tokens[start..at]));
             start = at + 1;
         }
-        depth += i32::from(*token == Token::Sign('(')) - i32::from(*token == Token::Sign(')'));
+        depth += i32::from(*token == Token::Punct('(')) - i32::from(*token == Token::Punct(')'));
         if depth < 0 {
             break;
         }
@@ -310,7 +313,7 @@ fn repartitioning(tokens: &[Token]) -> Option<Effect> {
     let at = (1..tokens.len().saturating_sub(1)).find(|&at| tokens[at].is("PARTITION"))?;
     let verb = &tokens[at - 1];
     let rest = &tokens[at + 1..];
-    let listed = (0..rest.len()).step_by(2).take_while(|&at| at == 0 || rest[at - 1] == Token::Sign(','));
+    let listed = (0..rest.len()).step_by(2).take_while(|&at| at == 0 || rest[at - 1] == Token::Punct(','));
     let names = Vec::from_iter(listed.filter_map(|at| rest[at].name().map(str::to_owned)));
     Some(Effect::Repartitioned(if rest[0].is("BY") || verb.is("COALESCE") {
         PartitionStatement::Redefine

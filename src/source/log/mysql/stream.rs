@@ -1,4 +1,5 @@
-//! Reads and decodes the binlog in a task of its own, a few batches ahead of the capture.
+//! Runs the binlog pipeline (read events, keep committed changes, decode them) in a background task, and passes the
+//! resulting messages to the capture in batches. A bounded channel keeps the task at most a few batches ahead.
 
 use std::sync::Arc;
 
@@ -7,31 +8,31 @@ use futures_util::FutureExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::commits::{Commits, Committed, unheld};
+use super::commits::{CommitFilter, Committed, spill_error};
 use super::decoder::{Decoder, Item};
 use super::dump::{Dump, Transaction};
 use super::earlier_prepares::EarlierPrepares;
-use super::transaction_buffer::Held;
+use super::transaction_buffer::TransactionBuffer;
 use crate::error::{Error, Result};
 use crate::event::Lsn;
 use crate::source::log::protocol::{Changes, Message};
 
-/// A batch ends with the event that reaches either.
+/// A batch is sent once it reaches either limit.
 const ITEMS_PER_BATCH: usize = 1024;
 const BYTES_PER_BATCH: usize = 256 << 10;
 
 pub struct Stream {
     batches: mpsc::Receiver<Result<Vec<Item>>>,
     items: std::vec::IntoIter<Item>,
-    /// The change that was last given out, and its transaction.
+    /// The change that `next` last returned, whose rows the caller borrows. `commit` is its transaction's position.
     current: Option<Item>,
     commit: Lsn,
     _task: JoinSet<()>,
 }
 
 impl Stream {
-    /// It passes over what commits before `from`.
-    pub fn start(dump: Dump, commits: Commits, earlier: EarlierPrepares, decoder: Decoder, from: Lsn) -> Self {
+    /// Starts the task, which skips the transactions that commit before `from`.
+    pub fn start(dump: Dump, commits: CommitFilter, earlier: EarlierPrepares, decoder: Decoder, from: Lsn) -> Self {
         let (sender, batches) = mpsc::channel(2);
         let mut task = JoinSet::new();
         let mut reader =
@@ -76,14 +77,14 @@ impl Changes for Stream {
 
 struct Reader {
     dump: Dump,
-    commits: Commits,
+    commits: CommitFilter,
     earlier: EarlierPrepares,
     decoder: Decoder,
     from: Lsn,
     sender: mpsc::Sender<Result<Vec<Item>>>,
     batch: Vec<Item>,
     bytes: usize,
-    /// How far the capture has been told that the binlog is read.
+    /// The last position that was reported to the capture as reached.
     reported: Lsn,
 }
 
@@ -93,41 +94,37 @@ impl Reader {
             let step = match self.dump.next().now_or_never() {
                 Some(step) => step,
                 None => {
-                    self.report();
+                    self.report_position();
                     self.flush().await;
                     self.dump.next().await
                 }
             };
             let step = step?.ok_or_else(|| Error::unavailable("the server has ended the binlog's connection"))?;
-            if let Some((transaction, committed)) = self.commits.take(step)?.filter(|(it, _)| it.lsn >= self.from) {
-                let held = match committed {
-                    Committed::Changes(held) => held,
+            if let Some((transaction, committed)) = self.commits.push(step)?.filter(|(it, _)| it.lsn >= self.from) {
+                let buffer = match committed {
+                    Committed::Changes(buffer) => buffer,
                     Committed::PreparedEarlier(name) => match self.earlier.take(&name, &self.commits).await? {
-                        Some(held) => held,
+                        Some(buffer) => buffer,
                         None => self.commits.all_replaced()?,
                     },
                 };
-                if !held.is_empty() {
-                    self.decode(&transaction, held).await?;
+                if !buffer.is_empty() {
+                    self.decode(&transaction, buffer).await?;
                 }
-                self.report();
+                self.report_position();
             }
         }
     }
 
-    async fn decode(&mut self, transaction: &Transaction, held: Held) -> Result<()> {
+    async fn decode(&mut self, transaction: &Transaction, buffer: TransactionBuffer) -> Result<()> {
         let commit = transaction.lsn;
         let coordinates = Some(Arc::new(transaction.coordinates()));
-        self.batch.push(Item::Other(Message::Begin {
-            commit,
-            txid: transaction.xid,
-            micros: transaction.micros,
-            coordinates,
-            end: self.dump.binlog_position().map(Arc::new),
-        }));
+        let end = self.dump.binlog_position().map(Arc::new);
+        let Transaction { xid, micros, .. } = *transaction;
+        self.batch.push(Item::Other(Message::Begin { commit, txid: xid, micros, coordinates, end }));
         self.decoder.begin();
-        for record in held.records().map_err(unheld)? {
-            let record = record.map_err(unheld)?;
+        for record in buffer.records().map_err(spill_error)? {
+            let record = record.map_err(spill_error)?;
             self.bytes += record.data.len();
             if self.batch.len() >= ITEMS_PER_BATCH || self.bytes >= BYTES_PER_BATCH {
                 self.flush().await;
@@ -137,11 +134,11 @@ impl Reader {
         Ok(())
     }
 
-    fn report(&mut self) {
+    fn report_position(&mut self) {
         if std::mem::replace(&mut self.reported, self.dump.lsn()) < self.dump.lsn() {
-            let anchored =
-                |binlog_position| Message::Anchored { binlog_position, is_passing: self.commits.awaits_outcome() };
-            self.batch.push(Item::Other(self.dump.binlog_position().map_or(Message::Reached(self.reported), anchored)));
+            let has_pending_xa = self.commits.has_pending_xa();
+            let reached = |binlog_position| Message::Anchored { binlog_position, is_passing: has_pending_xa };
+            self.batch.push(Item::Other(self.dump.binlog_position().map_or(Message::Reached(self.reported), reached)));
         }
     }
 

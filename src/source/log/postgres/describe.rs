@@ -1,10 +1,12 @@
-//! Completes what the log says of a table with what only the catalog knows.
+//! Builds a [`Relation`], the capture's description of a table, from `pgoutput`'s Relation message. That message has
+//! only the table's name, its columns' names and type ids, and its replica identity. The catalog supplies the rest: the
+//! types, the primary key, the partition root and the tables that it inherits from.
 
 use std::time::{Duration, Instant};
 
 use tokio_postgres::Row;
 
-use super::pgoutput::Declaration;
+use super::pgoutput::RawRelation;
 use crate::db::Deadline;
 use crate::db::postgres::{Postgres, catalog};
 use crate::db::sql::join;
@@ -13,9 +15,10 @@ use crate::model::catalog::{Column, Table};
 use crate::source::log::protocol::Relation;
 use crate::value::Kind;
 
-/// Of the table with the id `{id}`, or of its parent if it is a partition: its id, names and columns. Then its key as
-/// their names and as their ranks in column order, whether that key is deferrable, and its ancestors.
-const PRESENT: &str = "
+/// Selects the current OID, schema, name, column names and column numbers of table `{id}`, or of its root if it is a
+/// partition. Then the primary key (column names, and each one's rank in column order), whether it is deferrable, and
+/// the ancestors' OIDs.
+const CURRENT_TABLE: &str = "
     WITH key AS (SELECT a.attname, place, rank() OVER (ORDER BY a.attnum) AS rank
       FROM pg_constraint k, unnest(k.conkey) WITH ORDINALITY u(attnum, place), pg_attribute a
       WHERE k.conrelid = {id} AND k.contype = 'p' AND a.attrelid = k.conrelid AND a.attnum = u.attnum)
@@ -45,15 +48,15 @@ const DDL_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Waits until the catalog shows any DDL of the transaction that is being decoded.
 ///
-/// A commit is in the log before other sessions can see it, for as long as it waits for a synchronous standby. A table
-/// that it created or altered would be described without its ancestors, and so lose their guards.
+/// While a commit waits for a synchronous standby, it is in the log but invisible to other sessions. A table that it
+/// created or altered would be described without its ancestors, and so without their rules, such as hidden columns.
 pub async fn await_ddl(database: &Postgres, txid: u32) -> Result<()> {
     let mut session = database.autocommit(Deadline::distant()).await?;
     let query = UNFINISHED_DDL.replace("{txid}", &txid.to_string());
     let started = Instant::now();
     while let Some(row) = session.raw_rows(&query).await?.pop() {
         if started.elapsed() > DDL_TIMEOUT {
-            // If the commit waits for Afterword itself, to wait any longer would lock the table for ever.
+            // If the commit is waiting for Afterword itself, waiting any longer would keep the table locked forever.
             let takes_any_standby = row.get(0);
             if takes_any_standby {
                 break;
@@ -65,7 +68,7 @@ pub async fn await_ddl(database: &Postgres, txid: u32) -> Result<()> {
     Ok(())
 }
 
-pub async fn relation(database: &Postgres, declared: &Declaration) -> Result<Relation> {
+pub async fn relation(database: &Postgres, declared: &RawRelation) -> Result<Relation> {
     let mut session = database.autocommit(Deadline::distant()).await?;
     let ids = join(declared.columns.iter().map(|column| column.type_id.to_string()), ",");
     let types = format!(
@@ -75,9 +78,9 @@ pub async fn relation(database: &Postgres, declared: &Declaration) -> Result<Rel
     );
     let types = session.raw_rows(&types).await?;
     let types = types.iter().map(|row| (row.get(0), row)).collect();
-    let present = session.raw_rows(&PRESENT.replace("{id}", &format!("{}::oid", declared.id))).await?.pop();
+    let present = session.raw_rows(&CURRENT_TABLE.replace("{id}", &format!("{}::oid", declared.id))).await?.pop();
 
-    // A type that has been dropped since was none of the built-in ones.
+    // A type that is no longer in the catalog cannot have been a built-in type.
     let columns = Vec::from_iter(declared.columns.iter().map(|it| {
         catalog::column(&it.name, it.type_id, it.modifier, &types)
             .unwrap_or_else(|| Column::new(&it.name, Kind::Other, ""))
@@ -86,7 +89,7 @@ pub async fn relation(database: &Postgres, declared: &Declaration) -> Result<Rel
     let (names, ranks): (Vec<&str>, Vec<i64>) =
         present.as_ref().map(|row| (row.get(5), row.get(6))).unwrap_or_default();
     let key = match declared.identity {
-        // The log marks the key's columns under whatever names they had, but not in the key's order.
+        // The log flags the key's columns, even if they were renamed since, but only the catalog has their order.
         b'd' if ranks.len() == identity.len() => {
             ranks.iter().map(|rank| identity.get(*rank as usize - 1).copied()).collect()
         }
@@ -97,7 +100,7 @@ pub async fn relation(database: &Postgres, declared: &Declaration) -> Result<Rel
     let defers_key = declared.identity == b'f' && key.is_empty() || present.as_ref().is_some_and(|row| row.get(7));
     let in_old_rows = declared.columns.iter().map(|column| column.is_in_identity).collect();
     let ancestors = present.as_ref().map(|row| row.get(8)).unwrap_or_default();
-    let present = present.as_ref().map(present_table);
+    let present = present.as_ref().map(current_table);
     let object_id = Some(declared.id.into());
     let parent = present.as_ref().filter(|it| it.object_id != object_id);
     let own = Table { schema: declared.schema.clone(), name: declared.name.clone(), object_id, ..Table::default() };
@@ -105,7 +108,7 @@ pub async fn relation(database: &Postgres, declared: &Declaration) -> Result<Rel
     Ok(Relation { id: declared.id, table, is_partition: parent.is_some(), ancestors, defers_key, in_old_rows, present })
 }
 
-fn present_table(row: &Row) -> Table {
+fn current_table(row: &Row) -> Table {
     let columns = row.get::<_, Vec<&str>>(3).into_iter().zip(row.get::<_, Vec<_>>(4));
     Table {
         object_id: row.get(0),

@@ -1,4 +1,5 @@
-//! The replica identity of a table and its partitions, and whether it can be set to FULL.
+//! Reads the replica identity of tables and their partitions, which decides the old values that an update or delete
+//! logs. Also works out whether REPLICA IDENTITY FULL can be set without breaking the application's writes.
 
 use tokio_postgres::Row;
 
@@ -7,8 +8,8 @@ use crate::error::Result;
 use crate::model::catalog::Table;
 use crate::source::log::protocol::{IdentityRefusal, ReplicaIdentity};
 
-/// Each table, and then its partitions that hold rows. Servers before 15 lack `prattrs`. Only from 18 on does a
-/// generated column that is not published make updates fail.
+/// Selects a row for each table, followed by a row for each of its leaf partitions. Servers before 15 lack `prattrs`.
+/// An unpublished generated column makes updates fail only from version 18 on.
 const IDENTITIES: &str = "
     SELECT place, c.oid::regclass::text AS name, c.relreplident = 'f' AS is_full, c.relkind = 'p' AS is_partitioned,
       pg_has_role(c.relowner, 'USAGE') AND NOT current_setting('transaction_read_only')::bool AS may_alter,
@@ -32,18 +33,18 @@ const IDENTITIES: &str = "
 
 impl PostgresLog {
     pub(super) async fn read_identities(&self, tables: &[&Table]) -> Result<Vec<ReplicaIdentity>> {
-        let rows = self.about(tables, IDENTITIES).await?;
+        let rows = self.query_tables(tables, IDENTITIES).await?;
         let mut identities = Vec::from_iter(tables.iter().map(|_| ReplicaIdentity::default()));
         let place = |row: &Row| row.get::<_, i64>("place");
         for members in rows.chunk_by(|a, b| place(a) == place(b)) {
-            identities[place(&members[0]) as usize - 1] = identity(members);
+            identities[place(&members[0]) as usize - 1] = combine(members);
         }
         Ok(identities)
     }
 }
 
-/// `members` begins with the table itself.
-fn identity(members: &[Row]) -> ReplicaIdentity {
+/// Combines the rows of a table and its partitions. The table's own row comes first.
+fn combine(members: &[Row]) -> ReplicaIdentity {
     let root = &members[0];
     let partial = Vec::from_iter(members.iter().filter(|member| !member.get::<_, bool>("is_full")));
     let own_columns = Vec::from_iter(partial.iter().map(|member| member.get::<_, Vec<String>>("identity")));
@@ -53,7 +54,7 @@ fn identity(members: &[Row]) -> ReplicaIdentity {
     });
     let first = |field: &str| partial.iter().find_map(|member| member.get::<_, Option<&str>>(field));
     let is_root_full = root.get::<_, bool>("is_full");
-    let refusal = if let Some(publication) = first("lists_columns") {
+    let blocker = if let Some(publication) = first("lists_columns") {
         Some(IdentityRefusal::BreaksWrites(format!("drop the column list of the publication `{publication}`")))
     } else if let Some(column) = first("unpublished") {
         Some(IdentityRefusal::BreaksWrites(format!("drop the generated `{column}` or have it published")))
@@ -68,6 +69,6 @@ fn identity(members: &[Row]) -> ReplicaIdentity {
         is_absent: own_columns.iter().any(Vec::is_empty),
         is_full_on_parent: is_root_full,
         statements: partial.iter().map(statement).collect(),
-        refusal,
+        refusal: blocker,
     }
 }

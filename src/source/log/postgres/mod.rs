@@ -1,9 +1,15 @@
-//! PostgreSQL's log, by logical replication with `pgoutput`.
+//! Implements [`Log`] for PostgreSQL, using logical replication with the built-in `pgoutput` plugin.
+//!
+//! This file manages the replication slot and opens streams and table readers. The submodules do the rest:
+//! - Setup checks: `setup` (server, role and publication) and `identity` (replica identities).
+//! - Streaming: `wire` (connection), `pgoutput` (message parser), `text` (values to JSON) and `stream`, which adds what
+//!   the log omits with the help of `describe`, `toast` and `partition_identity`.
+//! - Reading tables: `snapshot`, `scan_plan` and `watermarks` (existing rows), and `partition_catalog` (partitions).
 
 mod describe;
 mod identity;
 mod partition_catalog;
-mod partitions;
+mod partition_identity;
 mod pgoutput;
 mod scan_plan;
 mod setup;
@@ -32,11 +38,11 @@ use crate::error::{Error, Result};
 use crate::event::{Lsn, Op};
 use crate::model::catalog::Table;
 use stream::Stream;
-use wire::{APPLICATION, Purpose, Wire};
+use wire::{APPLICATION_NAME, Purpose, Wire};
 
-const POOL: usize = 2;
-/// A change of the publication waits for locks on its tables, and others may queue behind it.
-const PATIENCE: Duration = Duration::from_secs(30);
+const POOL_SIZE: usize = 2;
+/// Limits each statement. Altering the publication waits for table locks, and other sessions may queue behind it.
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 const SLOT: &str = "
     SELECT coalesce(plugin = 'pgoutput' AND database = current_database(), false),
@@ -63,19 +69,20 @@ pub struct PostgresLog {
 
 impl PostgresLog {
     pub fn open(address: &str, slot: &str, publication: &str, directory: &Path) -> anyhow::Result<Self> {
-        let database = Arc::new(Postgres::open(address, POOL, directory)?);
+        let database = Arc::new(Postgres::open(address, POOL_SIZE, directory)?);
         Ok(Self { database, slot: slot.to_owned(), publication: publication.to_owned() })
     }
 
     async fn rows(&self, query: &str) -> Result<Vec<tokio_postgres::Row>> {
-        self.database.autocommit(Deadline::after(PATIENCE)).await?.raw_rows(query).await
+        self.database.autocommit(Deadline::after(TIMEOUT)).await?.raw_rows(query).await
     }
 
     async fn connect(&self) -> Result<Wire> {
         Wire::connect(&self.database.0, Purpose::Replication).await
     }
 
-    /// From PostgreSQL 17 on, a standby can keep a copy of such a slot. An adopted slot becomes one too.
+    /// Turns on the slot's `failover` option (PostgreSQL 17 and later), so that a standby can keep a copy of the slot.
+    /// This also applies to a slot that Afterword did not create.
     async fn allow_failover(&self, wire: &mut Wire) -> Result<()> {
         if !wire.query(&format!("{LACKS_FAILOVER}{}", literal(&self.slot))).await?.is_empty() {
             wire.query(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER)", quote(&self.slot))).await?;
@@ -84,14 +91,14 @@ impl PostgresLog {
     }
 }
 
-/// `kind` follows the slot's name in the command.
+/// Creates a slot and returns its start position. `kind` is the part of the command after the slot's name.
 async fn create_slot(wire: &mut Wire, slot: &str, kind: &str) -> Result<Lsn> {
-    let answer = wire.query(&format!("CREATE_REPLICATION_SLOT {} {kind}", quote(slot))).await?.concat();
-    let start = answer.get(1).and_then(|start| Lsn::parse(start.as_deref()?));
+    let response = wire.query(&format!("CREATE_REPLICATION_SLOT {} {kind}", quote(slot))).await?.concat();
+    let start = response.get(1).and_then(|start| Lsn::parse(start.as_deref()?));
     start.ok_or_else(|| Error::internal("the server did not say where the slot starts"))
 }
 
-fn temporary_name() -> String {
+fn temporary_slot_name() -> String {
     format!("afterword_temporary_{:016x}", fastrand::u64(..))
 }
 
@@ -106,7 +113,7 @@ impl Slots for PostgresLog {
     }
 
     async fn publish(&self, statements: &[String]) -> Result<()> {
-        let mut session = self.database.session(Access::Write, Workload::Requests, Deadline::after(PATIENCE)).await?;
+        let mut session = self.database.session(Access::Write, Workload::Requests, Deadline::after(TIMEOUT)).await?;
         for statement in statements {
             session.query(Query::command(statement.clone(), Vec::new())).await?;
         }
@@ -115,7 +122,7 @@ impl Slots for PostgresLog {
 
     async fn memberships(&self, tables: &[&Table]) -> Result<Vec<Option<i64>>> {
         let entries = self.entries(tables).await?.into_iter();
-        Ok(entries.map(|entry| entry.id.or(entry.table).filter(|_| entry.is_published)).collect())
+        Ok(entries.map(|entry| entry.id.or(entry.fallback_id).filter(|_| entry.is_published)).collect())
     }
 
     async fn published_ops(&self) -> Result<Option<Vec<Op>>> {
@@ -132,7 +139,7 @@ impl Slots for PostgresLog {
     }
 
     async fn slot(&self) -> Result<Option<Slot>> {
-        let reader = |name| if name == APPLICATION { SlotReader::Afterword } else { SlotReader::Other };
+        let reader = |name| if name == APPLICATION_NAME { SlotReader::Afterword } else { SlotReader::Other };
         Ok(self.rows(&format!("{SLOT}{}", literal(&self.slot))).await?.first().map(|row| Slot {
             is_fit: row.get(0),
             is_lost: row.get(1),
@@ -153,7 +160,7 @@ impl Slots for PostgresLog {
     async fn evict_reader(&self) -> Result<()> {
         let statement = format!(
             "SELECT pg_terminate_backend(pid) FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid \
-             WHERE slot_name = {} AND application_name = '{APPLICATION}'",
+             WHERE slot_name = {} AND application_name = '{APPLICATION_NAME}'",
             literal(&self.slot),
         );
         self.rows(&statement).await.map(drop)
@@ -161,7 +168,7 @@ impl Slots for PostgresLog {
 
     async fn drop_slot(&self) -> Result<()> {
         let statement = format!("DROP_REPLICATION_SLOT {} WAIT", quote(&self.slot));
-        let dropped = tokio::time::timeout(PATIENCE, self.connect().await?.query(&statement)).await;
+        let dropped = tokio::time::timeout(TIMEOUT, self.connect().await?.query(&statement)).await;
         dropped.map_err(|_| Error::unavailable("the slot is in use"))?.map(drop)
     }
 }
@@ -176,21 +183,16 @@ impl Log for PostgresLog {
         self.inspection(tables, &[]).await
     }
 
-    async fn stream(
-        &self,
-        from: Lsn,
-        _: Option<&BinlogPosition>,
-        Following { confirmed, .. }: Following,
-    ) -> Result<Box<dyn Changes>> {
+    async fn stream(&self, from: Lsn, _: Option<&BinlogPosition>, options: Following) -> Result<Box<dyn Changes>> {
         let mut wire = self.connect().await?;
         let names = (&*self.slot, &*self.publication);
         self.allow_failover(&mut wire).await?;
-        Ok(Box::new(Stream::start(self.database.clone(), wire, names, from, confirmed).await?))
+        Ok(Box::new(Stream::start(self.database.clone(), wire, names, from, options.confirmed).await?))
     }
 
     async fn preview(&self, Following { confirmed, .. }: Following) -> Result<Box<dyn Changes>> {
         let mut wire = self.connect().await?;
-        let slot = temporary_name();
+        let slot = temporary_slot_name();
         let from = create_slot(&mut wire, &slot, "TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT").await?;
         Ok(Box::new(Stream::start(self.database.clone(), wire, (&slot, &self.publication), from, confirmed).await?))
     }
@@ -200,7 +202,7 @@ impl Log for PostgresLog {
         queries: &[PartitionQuery<'_>],
         _: Option<&BinlogPosition>,
     ) -> Result<Vec<Option<PartitionLook>>> {
-        self.partition_looks(queries).await
+        self.poll_partitions(queries).await
     }
 
     async fn table_reader(&self, _: Option<&BinlogPosition>) -> Result<Box<dyn TableReader>> {

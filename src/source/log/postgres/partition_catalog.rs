@@ -1,8 +1,10 @@
-//! Looks up the partitions of the captured tables, since the log is silent when one is attached, detached or emptied.
+//! Polls PostgreSQL's catalog for the partitions of the captured tables, because the log does not report that a
+//! partition was attached, detached or truncated. Also builds the SQL conditions that limit a snapshot to one
+//! partition.
 
 use std::collections::HashMap;
 
-use super::scan_plan::{cell, filled};
+use super::scan_plan::{cell, with_literals};
 use super::watermarks::end_of_log;
 use super::wire::{Purpose, TextRow, Wire};
 use super::{PostgresLog, text};
@@ -14,12 +16,13 @@ use crate::event::Lsn;
 use crate::model::catalog::{Column, Table};
 use crate::source::log::protocol::{
     Bound, BoundValue, BoundValues, Partition, PartitionChange, PartitionHistory, PartitionLook, PartitionQuery,
-    Partitions, constant_groups,
+    Partitions, parse_constants,
 };
 use crate::value::Kind;
 
-/// A row for each partitioned table, and one for each of its leaves. It takes no lock. A table that was made as a
-/// partition got its own columns in the same command as the system's, where attaching one updates them.
+/// Selects a row per leaf partition (or one row for a partitioned table without any), and takes no lock. The last
+/// column detects ATTACH PARTITION, which updates the `pg_attribute` rows of user columns. In a table that was created
+/// as a partition, those rows come from the same command as the rows of the system columns.
 const LEAVES: &str = "
     SELECT place, id::int8, (SELECT string_agg(concat_ws(':', attnum, atttypid, atttypmod), ',' ORDER BY attnum)
         FROM pg_attribute WHERE attrelid = id AND attnum > 0),
@@ -37,8 +40,8 @@ const LEAVES: &str = "
       LEFT JOIN pg_class c ON c.oid = t.leaf
     ORDER BY place, c.oid";
 
-/// For each partition at any level: its parent, its bound, and its parent's key. That has no name for an expression, or
-/// for a column that is compared in another way than its own.
+/// Selects each partition at any level with its parent, its bound and the parent's partition key. A key column's name
+/// is NULL if it is an expression, or has another operator class or collation than the column's default.
 const BOUNDS: &str = "
     WITH RECURSIVE tree(id, parent) AS (SELECT $1::oid, 0::oid UNION ALL
       SELECT inhrelid, id FROM pg_inherits JOIN tree ON inhparent = id)
@@ -49,47 +52,37 @@ const BOUNDS: &str = "
     FROM tree JOIN pg_class c ON c.oid = id JOIN pg_partitioned_table ON partrelid = parent";
 
 impl PostgresLog {
-    pub(super) async fn partition_looks(&self, queries: &[PartitionQuery<'_>]) -> Result<Vec<Option<PartitionLook>>> {
-        let rows = self.about(&Vec::from_iter(queries.iter().map(|query| query.table)), LEAVES).await?;
-        let mut looks = Vec::from_iter(queries.iter().map(|_| None));
+    pub(super) async fn poll_partitions(&self, queries: &[PartitionQuery<'_>]) -> Result<Vec<Option<PartitionLook>>> {
+        let rows = self.query_tables(&Vec::from_iter(queries.iter().map(|query| query.table)), LEAVES).await?;
+        let mut polls = Vec::from_iter(queries.iter().map(|_| None));
         for rows in rows.chunk_by(|a, b| a.get::<_, i64>(0) == b.get::<_, i64>(0)) {
-            let (at, table) = (rows[0].get::<_, i64>(0) as usize - 1, &rows[0]);
+            let table = &rows[0];
+            let at = table.get::<_, i64>(0) as usize - 1;
+            let query = &queries[at];
             let mut now = Partitions { table_id: table.get(1), column_types: table.get(2), leaves: Vec::new() };
             let mut histories = Vec::new();
             for row in rows.iter().filter(|row| row.get::<_, Option<i64>>(5).is_some()) {
                 let name = [row.get::<_, &str>(6).trim_matches('"'), row.get(7)].join(".");
-                now.leaves.push(Partition {
-                    name,
-                    bounds: None,
-                    id: row.get(5),
-                    file: row.get(8),
-                    attachment: row.get(9),
-                });
-                histories.push(PartitionHistory {
-                    was_attached: row.get(11),
-                    has_kept_rows: false,
-                    txid: row.get::<_, i64>(10) as u32,
-                });
+                let attachment = row.get(9);
+                now.leaves.push(Partition { name, bounds: None, id: row.get(5), file: row.get(8), attachment });
+                let txid = row.get::<_, i64>(10) as u32;
+                histories.push(PartitionHistory { was_attached: row.get(11), has_kept_rows: false, txid });
             }
             let mut change = None;
-            if queries[at].is_in_doubt || queries[at].known.is_none_or(|known| !is_same(known, &now, queries[at].table))
-            {
-                self.complete(&queries[at], &mut now, &mut histories).await?;
-                // The first look is only a starting point, so nothing waits for the stream.
-                let high = if queries[at].known.is_some() { end_of_log(&self.database).await? } else { Lsn(0) };
-                change = Some(PartitionChange {
-                    now,
-                    between: (Lsn::parse(table.get(4)).unwrap_or_default(), high),
-                    histories,
-                });
+            if query.is_in_doubt || query.known.is_none_or(|known| !is_unchanged(known, &now, query.table)) {
+                self.add_details(query, &mut now, &mut histories).await?;
+                // The first poll only sets a baseline, so nothing has to wait for the stream.
+                let high = if query.known.is_some() { end_of_log(&self.database).await? } else { Lsn(0) };
+                let low = Lsn::parse(table.get(4)).unwrap_or_default();
+                change = Some(PartitionChange { now, between: (low, high), histories });
             }
-            looks[at] = Some(PartitionLook { change, oldest_txid: Some(table.get::<_, i64>(3).cast_unsigned()) });
+            polls[at] = Some(PartitionLook { change, oldest_txid: Some(table.get::<_, i64>(3).cast_unsigned()) });
         }
-        Ok(looks)
+        Ok(polls)
     }
 
-    /// Adds what takes more than a look at the catalog. The connection gives values in the text of the stream.
-    async fn complete(
+    /// Fills in `bounds` and `was_rewritten`. Uses a `Wire`, so that values have the same text format as in the stream.
+    async fn add_details(
         &self,
         query: &PartitionQuery<'_>,
         now: &mut Partitions,
@@ -97,18 +90,19 @@ impl PostgresLog {
     ) -> Result<()> {
         let mut wire = Wire::connect(&self.database.0, Purpose::Queries).await?;
         wire.query("SET lock_timeout = '10s'").await?;
-        let levels = wire.query(&filled(BOUNDS, &[&now.table_id.to_string()])).await?;
+        let levels = wire.query(&with_literals(BOUNDS, &[&now.table_id.to_string()])).await?;
         let levels = HashMap::<&str, &TextRow>::from_iter(levels.iter().map(|row| (cell(row, 0), row)));
         for (leaf, history) in now.leaves.iter_mut().zip(histories) {
             let path = std::iter::successors(levels.get(&*leaf.id.to_string()), |row| levels.get(cell(row, 1)));
-            leaf.bounds =
-                path.map(|row| bound(query.table, row)).collect::<Option<Vec<_>>>().filter(|it| !it.is_empty());
-            leaf.bounds.iter_mut().for_each(|bounds| bounds.reverse());
+            let mut bounds =
+                path.map(|row| parse_bound(query.table, row)).collect::<Option<Vec<_>>>().unwrap_or_default();
+            bounds.reverse();
+            leaf.bounds = (!bounds.is_empty()).then_some(bounds);
 
             let known = query.known.and_then(|known| known.leaves.iter().find(|it| it.id == leaf.id));
             if let Some(oldest) = query.oldest_txid.filter(|_| leaf.file != known.map_or(leaf.id, |it| it.file)) {
                 let table = Postgres::table(&query.table.schema, &query.table.name);
-                let rows = rows_of(&mut wire, leaf.id).await?;
+                let rows = partition_filter(&mut wire, leaf.id).await?;
                 let kept =
                     format!("SELECT FROM {table} WHERE {rows} AND age(xmin) > age('{}'::xid) LIMIT 1", oldest as u32);
                 history.has_kept_rows = !wire.query(&kept).await?.is_empty();
@@ -118,8 +112,8 @@ impl PostgresLog {
     }
 }
 
-/// A column that the bounds name may have been renamed.
-fn is_same(known: &Partitions, now: &Partitions, table: &Table) -> bool {
+/// Returns whether the partitions are unchanged, and no column that their bounds name has been renamed.
+fn is_unchanged(known: &Partitions, now: &Partitions, table: &Table) -> bool {
     let identity = |it: &Partition| (it.id, it.file, it.attachment.clone(), it.name.clone());
     let mut columns =
         known.leaves.iter().flat_map(|leaf| leaf.bounds.iter().flatten()).flat_map(|bound| &bound.columns);
@@ -128,29 +122,29 @@ fn is_same(known: &Partitions, now: &Partitions, table: &Table) -> bool {
         && columns.all(|name| table.column_named(name).is_some())
 }
 
-fn bound(table: &Table, level: &TextRow) -> Option<Bound> {
+fn parse_bound(table: &Table, level: &TextRow) -> Option<Bound> {
     let names: Vec<String> = serde_json::from_str(cell(level, 3)).ok()?;
     let columns = names.iter().map(|name| table.column_named(name)).collect::<Option<Vec<_>>>()?;
     let value = |column: &Column, constant: &str| {
         let text = if column.kind == Kind::Bool { constant.get(..1)? } else { constant };
         Some(BoundValue { text: text.to_owned(), json: text::json(column, text) })
     };
-    match &constant_groups(cell(level, 2))?[..] {
+    match &parse_constants(cell(level, 2))?[..] {
         [from, to] => Bound::range(&columns, [from, to], value),
         [constants] => Bound::list(&columns, &Vec::from_iter(constants.chunks(1)), value),
         _ => None,
     }
 }
 
-/// The condition that a row of a partitioned table is in this partition. It lets the planner leave out the others.
-pub async fn rows_of(wire: &mut Wire, partition: i64) -> Result<String> {
+/// Returns the SQL condition that a row is in this partition, in a form that lets the planner prune the others.
+pub async fn partition_filter(wire: &mut Wire, partition: i64) -> Result<String> {
     let query = format!("SELECT pg_get_partition_constraintdef(oid) FROM pg_class WHERE oid = {partition}");
     let constraint = wire.query(&query).await?.concat().pop().flatten();
     Ok(format!("tableoid = {partition} AND {}", constraint.as_deref().unwrap_or("true")))
 }
 
-/// The condition that a row lies within the bounds. `None` if the table lacks one of their columns.
-pub fn rows_within(table: &Table, bounds: &[Bound]) -> Option<String> {
+/// Returns the SQL condition that a row lies within the bounds, or `None` if the table lacks one of their columns.
+pub fn bounds_filter(table: &Table, bounds: &[Bound]) -> Option<String> {
     let mut conditions = Vec::new();
     for Bound { columns, values } in bounds {
         let names =
@@ -162,10 +156,8 @@ pub fn rows_within(table: &Table, bounds: &[Bound]) -> Option<String> {
         match values {
             BoundValues::Range(from, to) => conditions.extend(compare(">=", from).into_iter().chain(compare("<", to))),
             BoundValues::List(rows) => {
-                conditions.push(format!(
-                    "({})",
-                    join(rows.iter().filter_map(|row| compare("=", row)).chain(["false".into()]), " OR ")
-                ));
+                let matches = rows.iter().filter_map(|row| compare("=", row)).chain(["false".into()]);
+                conditions.push(format!("({})", join(matches, " OR ")));
             }
         }
     }

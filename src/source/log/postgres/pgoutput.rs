@@ -1,4 +1,5 @@
-//! Decodes the messages of a replication stream, in version 1 of `pgoutput`. No I/O.
+//! Parses the messages of `pgoutput` (protocol version 1), PostgreSQL's built-in logical replication plugin, and the
+//! rows of query results. Also converts the text in both from the database's encoding to UTF-8. Does no I/O.
 
 use std::borrow::Cow;
 
@@ -9,44 +10,28 @@ use crate::event::{Lsn, Op};
 #[derive(Debug)]
 pub struct Malformed;
 
+/// One message of the stream. `micros` is the commit time and `sent_at` the send time, both by the server's clock.
+/// `Other` is a Type or an Origin message, which the capture does not need.
 pub enum Decoded<'a> {
     Keepalive(Lsn),
-    Begin {
-        commit: Lsn,
-        micros: i64,
-        txid: u32,
-        /// When the server sent it, by the same clock as `micros`.
-        sent_at: i64,
-    },
-    Commit {
-        end: Lsn,
-    },
-    Relation(Declaration),
-    Change {
-        written_at: Lsn,
-        relation: u32,
-        op: Op,
-        old: Option<Fields<'a>>,
-        new: Option<Fields<'a>>,
-    },
-    Truncate {
-        written_at: Lsn,
-        relations: Vec<u32>,
-    },
-    /// A type's name, or a transaction's origin.
+    Begin { commit: Lsn, micros: i64, txid: u32, sent_at: i64 },
+    Commit { end: Lsn },
+    Relation(RawRelation),
+    Change { written_at: Lsn, relation: u32, op: Op, old: Option<Fields<'a>>, new: Option<Fields<'a>> },
+    Truncate { written_at: Lsn, relations: Vec<u32> },
     Other,
 }
 
-pub struct Declaration {
+pub struct RawRelation {
     pub id: u32,
     pub schema: String,
     pub name: String,
-    /// As `pg_class.relreplident`.
+    /// The replica identity, encoded as in `pg_class.relreplident`.
     pub identity: u8,
-    pub columns: Vec<DeclaredColumn>,
+    pub columns: Vec<RawColumn>,
 }
 
-pub struct DeclaredColumn {
+pub struct RawColumn {
     pub is_in_identity: bool,
     pub name: String,
     pub type_id: u32,
@@ -56,7 +41,7 @@ pub struct DeclaredColumn {
 #[derive(Clone, Copy)]
 pub enum Cell<'a> {
     Null,
-    /// It is stored apart from its row, and the update left it alone.
+    /// A TOAST value that the update did not change, and that the log therefore omits.
     Unchanged,
     Text(&'a [u8]),
 }
@@ -70,7 +55,7 @@ impl<'a> Cell<'a> {
     }
 }
 
-/// What is left to read of a message.
+/// A cursor over the unread bytes of a message.
 #[derive(Clone, Copy)]
 pub struct Fields<'a>(pub &'a [u8]);
 
@@ -99,8 +84,8 @@ impl<'a> Fields<'a> {
         self.array().map(u64::from_be_bytes).map(Lsn)
     }
 
-    /// In microseconds since 1970.
-    fn moment(&mut self) -> Result<i64, Malformed> {
+    /// Reads a timestamp, and returns it in microseconds since 1970.
+    fn timestamp(&mut self) -> Result<i64, Malformed> {
         Ok(i64::from_be_bytes(self.array()?).saturating_add(EPOCH_MICROS))
     }
 
@@ -116,7 +101,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    fn tagged(&mut self) -> Result<Cell<'a>, Malformed> {
+    fn tagged_cell(&mut self) -> Result<Cell<'a>, Malformed> {
         match self.u8()? {
             b'n' => Ok(Cell::Null),
             b'u' => Ok(Cell::Unchanged),
@@ -129,32 +114,32 @@ impl<'a> Fields<'a> {
         mut self,
         cell: impl Fn(&mut Self) -> Result<Cell<'a>, Malformed>,
     ) -> impl Iterator<Item = Result<Cell<'a>, Malformed>> {
-        // Without a count there is one cell, which is malformed.
+        // If the cell count is missing, the iterator yields a single error.
         let count = self.u16().ok();
         (0..count.unwrap_or(1)).map(move |_| count.ok_or(Malformed).and_then(|_| cell(&mut self)))
     }
 
-    /// The cells of a query's row.
+    /// Returns the cells of a query's DataRow message.
     pub fn row(self) -> impl Iterator<Item = Result<Cell<'a>, Malformed>> {
         self.cells(Self::text)
     }
 
-    /// Those of a row in the log.
+    /// Returns the cells of a row in the log (TupleData).
     pub fn tuple(self) -> impl Iterator<Item = Result<Cell<'a>, Malformed>> {
-        self.cells(Self::tagged)
+        self.cells(Self::tagged_cell)
     }
 
-    /// Passes over the next tuple if it has one of these tags, and gives it.
-    fn tuple_tagged(&mut self, tags: &[u8]) -> Result<Option<Self>, Malformed> {
+    /// If the next tuple has one of these tags, validates it, moves past it and returns a cursor at its start.
+    fn optional_tuple(&mut self, tags: &[u8]) -> Result<Option<Self>, Malformed> {
         if !self.0.first().is_some_and(|tag| tags.contains(tag)) {
             return Ok(None);
         }
         self.u8()?;
         let tuple = *self;
-        (0..self.u16()?).try_for_each(|_| self.tagged().map(drop)).map(|()| Some(tuple))
+        (0..self.u16()?).try_for_each(|_| self.tagged_cell().map(drop)).map(|()| Some(tuple))
     }
 
-    fn declaration(&mut self) -> Result<Declaration, Malformed> {
+    fn relation(&mut self) -> Result<RawRelation, Malformed> {
         let id = self.u32()?;
         let schema = self.string()?;
         let name = self.string()?;
@@ -163,13 +148,13 @@ impl<'a> Fields<'a> {
         let column = |_| {
             let is_in_identity = self.u8()? & 1 == 1;
             let name = self.string()?;
-            Ok(DeclaredColumn { is_in_identity, name, type_id: self.u32()?, modifier: self.u32()?.cast_signed() })
+            Ok(RawColumn { is_in_identity, name, type_id: self.u32()?, modifier: self.u32()?.cast_signed() })
         };
-        Ok(Declaration { id, schema, name, identity, columns: (0..count).map(column).collect::<Result<_, _>>()? })
+        Ok(RawRelation { id, schema, name, identity, columns: (0..count).map(column).collect::<Result<_, _>>()? })
     }
 }
 
-/// `body` is that of a CopyData message.
+/// Parses the body of a CopyData message.
 pub fn decode(body: &[u8]) -> Result<Decoded<'_>, Malformed> {
     let mut fields = Fields(body);
     let written_at = match (fields.u8()?, fields.lsn()?) {
@@ -178,18 +163,18 @@ pub fn decode(body: &[u8]) -> Result<Decoded<'_>, Malformed> {
         _ => return Err(Malformed),
     };
     let _end_of_log = fields.lsn()?;
-    let sent_at = fields.moment()?;
+    let sent_at = fields.timestamp()?;
     let op = match fields.u8()? {
         b'I' => Op::Insert,
         b'U' => Op::Update,
         b'D' => Op::Delete,
         b'B' => {
             let commit = fields.lsn()?;
-            let micros = fields.moment()?;
+            let micros = fields.timestamp()?;
             return Ok(Decoded::Begin { commit, micros, txid: fields.u32()?, sent_at });
         }
         b'C' => return fields.bytes(9).and_then(|_| fields.lsn()).map(|end| Decoded::Commit { end }),
-        b'R' => return fields.declaration().map(Decoded::Relation),
+        b'R' => return fields.relation().map(Decoded::Relation),
         b'T' => {
             let count = fields.u32()?;
             let _options = fields.u8()?;
@@ -200,8 +185,8 @@ pub fn decode(body: &[u8]) -> Result<Decoded<'_>, Malformed> {
         _ => return Err(Malformed),
     };
     let relation = fields.u32()?;
-    let old = fields.tuple_tagged(b"KO")?;
-    let new = fields.tuple_tagged(b"N")?;
+    let old = fields.optional_tuple(b"KO")?;
+    let new = fields.optional_tuple(b"N")?;
     match (op, old, new) {
         (Op::Insert, None, Some(_)) | (Op::Update, _, Some(_)) | (Op::Delete, Some(_), None) => {
             Ok(Decoded::Change { written_at, relation, op, old, new })
@@ -210,7 +195,7 @@ pub fn decode(body: &[u8]) -> Result<Decoded<'_>, Malformed> {
     }
 }
 
-/// Copies a message, and converts its texts on the way.
+/// Copies a message while converting its strings to UTF-8.
 struct Converter<'a> {
     fields: Fields<'a>,
     encoding: &'a Encoding,
@@ -244,7 +229,7 @@ impl<'a> Converter<'a> {
     }
 }
 
-/// A query's row, from the database's encoding.
+/// Converts a DataRow message from the database's encoding to UTF-8.
 pub fn row_in_utf8(body: &[u8], encoding: &Encoding) -> Result<Vec<u8>, Malformed> {
     let mut row = Converter::new(body, encoding);
     for _ in 0..u16::from_be_bytes(row.copy()?) {
@@ -253,7 +238,7 @@ pub fn row_in_utf8(body: &[u8], encoding: &Encoding) -> Result<Vec<u8>, Malforme
     Ok(row.out)
 }
 
-/// Likewise, what `decode` takes.
+/// Converts the body of a CopyData message to UTF-8, ready for `decode`.
 pub fn message_in_utf8(body: &[u8], encoding: &Encoding) -> Result<Vec<u8>, Malformed> {
     let mut message = Converter::new(body, encoding);
     match message.copy::<26>() {

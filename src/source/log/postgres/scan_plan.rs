@@ -1,10 +1,11 @@
-//! The query by which a snapshot reads a table as it is defined now.
+//! Builds the SELECT that reads a PostgreSQL table's existing rows for a snapshot, from the table's current definition.
+//! The query returns the columns and rows that the publication covers, sorted so that a read can resume after a key.
 
 use std::sync::Arc;
 
 use super::describe;
-use super::partition_catalog::{rows_of, rows_within};
-use super::pgoutput::{Declaration, DeclaredColumn, Fields, Malformed};
+use super::partition_catalog::{bounds_filter, partition_filter};
+use super::pgoutput::{Fields, Malformed, RawColumn, RawRelation};
 use super::wire::{TextRow, Wire};
 use crate::db::postgres::Postgres;
 use crate::db::postgres::dialect::literal;
@@ -12,7 +13,7 @@ use crate::db::sql::{Dialect, join, quote};
 use crate::error::Result;
 use crate::source::log::protocol::{KeyPosition, Relation, RowOrder, RowScope, Scan};
 
-/// It changes with the table, its columns, its key and its entry in the publication.
+/// Selects a string that changes whenever the table, its columns, its key or its entry in the publication does.
 const FINGERPRINT: &str = "
     SELECT concat_ws('/', id, (SELECT string_agg(xmin::text, ',' ORDER BY attnum) FROM pg_attribute WHERE attrelid = id AND attnum > 0),
       (SELECT conindid FROM pg_constraint WHERE conrelid = id AND contype = 'p'),
@@ -24,12 +25,12 @@ const TABLE: &str = "
     FROM pg_class c JOIN pg_class m ON m.oid = ANY(c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)))
     WHERE c.oid = to_regclass($1) GROUP BY 1, 2";
 
-/// The publication's row filter, on a server that has those. No row if the table is not published.
+/// Selects the publication's row filter, if the server supports them. Returns no row if the table is not published.
 const ROW_FILTER: &str = "
     SELECT to_jsonb(t) ->> 'rowfilter' FROM pg_publication_tables t
     WHERE pubname = $1 AND schemaname = $2 AND tablename = $3";
 
-/// Those that the log carries too. From 15 on the publication lists them, and from 18 on that includes generated ones.
+/// Selects the columns that the log also contains. The publication lists them from version 15, generated ones from 18.
 const COLUMNS: &str = "
     SELECT attname, atttypid, atttypmod
     FROM pg_attribute, (SELECT to_jsonb(t) -> 'attnames' FROM pg_publication_tables t
@@ -40,8 +41,8 @@ const COLUMNS: &str = "
       AND (attgenerated = '' OR current_setting('server_version_num')::int >= 180000)
     ORDER BY attnum";
 
-/// The primary key's columns: each with its type, what decides its order, and whether `>` means the index's operator.
-/// It may not, for a type whose schema is outside the search path.
+/// Selects each primary key column's name, its type, a token for its sort order, and whether `>` resolves to the
+/// index's operator. That may be false for a type whose schema is outside the search path.
 const KEY: &str = "
     SELECT attname, format_type(atttypid, atttypmod), concat_ws(':', attnum, atttypid, attcollation),
       has_column_privilege(attrelid, attnum, 'SELECT') AND EXISTS (SELECT FROM pg_opclass c JOIN pg_amop
@@ -51,8 +52,8 @@ const KEY: &str = "
     WHERE indrelid = $1 AND indisprimary AND place <= indnkeyatts AND attrelid = indrelid AND attnum = number
     ORDER BY place";
 
-/// The connection takes no parameters.
-pub fn filled(statement: &str, values: &[&str]) -> String {
+/// Replaces `$1` to `$9` with quoted literals, because `Wire` does not support bind parameters.
+pub fn with_literals(statement: &str, values: &[&str]) -> String {
     let mut parts = statement.split('$');
     let first = parts.next().unwrap_or_default().to_owned();
     parts.fold(first, |text, part| text + &literal(values[usize::from(part.as_bytes()[0] - b'1')]) + &part[1..])
@@ -66,17 +67,17 @@ pub struct ScanPlan {
     pub fingerprint: String,
     pub relation: Arc<Relation>,
     pub estimated_rows: u64,
-    /// An index gives the rows in their order, so that a chunk costs no more than its rows.
-    pub is_by_index: bool,
-    /// `xmin`, the relation's columns, and those of the key that are not among them.
+    /// An index returns the rows in order, so a chunk's cost depends only on its own size.
+    pub uses_index: bool,
+    /// The select list: `xmin`, the relation's columns, and any key expressions that are not among them.
     outputs: Vec<String>,
     source: String,
     order: String,
     /// Empty if the read cannot be resumed.
     key: Vec<KeyPart>,
-    /// Names the order, so that a position in another is not used.
-    key_id: String,
-    /// Otherwise a key's values are read as hex, since their conversion may lose a character.
+    /// Identifies the sort order, so that a `KeyPosition` from another order is ignored.
+    order_id: String,
+    /// If the database is not UTF-8, key values are read as hex, since converting them may lose a character.
     is_utf8: bool,
 }
 
@@ -87,12 +88,12 @@ struct KeyPart {
 }
 
 impl ScanPlan {
-    /// It gives no row if there is no such table.
+    /// The query returns no row if the table does not exist.
     pub fn fingerprint_query(name: &str, publication: &str) -> String {
-        filled(FINGERPRINT, &[name, publication])
+        with_literals(FINGERPRINT, &[name, publication])
     }
 
-    /// The table must be locked. `None` if it is not published.
+    /// The caller must have locked the table. Returns `None` if the table is not published.
     pub async fn new(
         database: &Postgres,
         wire: &mut Wire,
@@ -101,19 +102,17 @@ impl ScanPlan {
         fingerprint: String,
     ) -> Result<Option<Self>> {
         let name = Postgres::table(&scan.schema, &scan.name);
-        let Some(table) = wire.query(&filled(TABLE, &[&name])).await?.pop() else { return Ok(None) };
-        let Some(filter) = wire.query(&filled(ROW_FILTER, &[publication, &scan.schema, &scan.name])).await?.pop()
-        else {
-            return Ok(None);
-        };
+        let Some(table) = wire.query(&with_literals(TABLE, &[&name])).await?.pop() else { return Ok(None) };
+        let filter_query = with_literals(ROW_FILTER, &[publication, &scan.schema, &scan.name]);
+        let Some(filter) = wire.query(&filter_query).await?.pop() else { return Ok(None) };
         let id = cell(&table, 0);
-        let columns = wire.query(&filled(COLUMNS, &[id, publication, &scan.schema, &scan.name])).await?;
+        let columns = wire.query(&with_literals(COLUMNS, &[id, publication, &scan.schema, &scan.name])).await?;
         let column = |row: &TextRow| {
             let type_id = cell(row, 1).parse().ok()?;
             let modifier = cell(row, 2).parse().ok()?;
-            Some(DeclaredColumn { is_in_identity: true, name: cell(row, 0).into(), type_id, modifier })
+            Some(RawColumn { is_in_identity: true, name: cell(row, 0).into(), type_id, modifier })
         };
-        let declared = Declaration {
+        let declared = RawRelation {
             id: id.parse().map_err(|_| Malformed)?,
             schema: scan.schema.clone(),
             name: scan.name.clone(),
@@ -122,13 +121,13 @@ impl ScanPlan {
         };
         let relation = describe::relation(database, &declared).await?;
 
-        // A table that inherits has its changes logged under its own name.
+        // ONLY excludes inheritance children, because their changes are logged under their own names.
         let only = if cell(&table, 1) == "t" { "" } else { "ONLY " };
         let filter = Some(cell(&filter, 0)).filter(|filter| !filter.is_empty()).unwrap_or("true");
         let scope = match &scan.scope {
             RowScope::Table => None,
-            RowScope::Partition(id) => Some(rows_of(wire, *id).await?),
-            RowScope::Within(bounds) => rows_within(&relation.table, bounds),
+            RowScope::Partition(id) => Some(partition_filter(wire, *id).await?),
+            RowScope::Within(bounds) => bounds_filter(&relation.table, bounds),
         };
         let scope = scope.as_deref().unwrap_or("true");
         let mut plan = Self {
@@ -136,11 +135,11 @@ impl ScanPlan {
             outputs: ["xmin".to_owned()].into_iter().chain(relation.table.column_names().map(quote)).collect(),
             relation: Arc::new(relation),
             estimated_rows: cell(&table, 2).parse().unwrap_or(0),
-            is_by_index: false,
+            uses_index: false,
             source: format!("{only}{name} t WHERE ({filter}) AND ({scope})"),
             order: String::new(),
             key: Vec::new(),
-            key_id: id.to_owned(),
+            order_id: id.to_owned(),
             is_utf8: cell(&table, 3) == "t",
         };
         match &scan.order {
@@ -148,16 +147,16 @@ impl ScanPlan {
                 plan.order =
                     join(columns.iter().map(|it| quote(it)).chain(Postgres::ROUGH_ORDER.map(str::to_owned)), ", ");
             }
-            RowOrder::Key(event_key) => plan.order_by_key(&wire.query(&filled(KEY, &[id])).await?, event_key),
+            RowOrder::Key(event_key) => plan.order_by_key(&wire.query(&with_literals(KEY, &[id])).await?, event_key),
         }
         Ok(Some(plan))
     }
 
     fn order_by_key(&mut self, primary_key: &[TextRow], event_key: &[String]) {
-        self.is_by_index = !primary_key.is_empty() && primary_key.iter().all(|row| cell(row, 3) == "t");
-        // Any values can be sorted by their text, NULL included.
+        self.uses_index = !primary_key.is_empty() && primary_key.iter().all(|row| cell(row, 3) == "t");
+        // Without a usable index, the rows are sorted by the key's text, which works for any type and for NULL.
         let as_text = format!(r#"ROW({})::text COLLATE "C""#, join(event_key.iter().map(|name| quote(name)), ", "));
-        let parts = if self.is_by_index {
+        let parts = if self.uses_index {
             Vec::from_iter(primary_key.iter().map(|row| (quote(cell(row, 0)), cell(row, 1), cell(row, 2))))
         } else {
             vec![(as_text.clone(), "text", &*self.fingerprint)]
@@ -172,12 +171,12 @@ impl ScanPlan {
                 self.outputs.len() - 1
             });
             self.key.push(KeyPart { output, sql_type: sql_type.to_owned() });
-            self.key_id += &format!("/{id}");
+            self.order_id += &format!("/{id}");
         }
     }
 
     pub fn select(&self, after: Option<&KeyPosition>) -> String {
-        let after = after.filter(|after| after.order == self.key_id && after.values.len() == self.key.len());
+        let after = after.filter(|after| after.order == self.order_id && after.values.len() == self.key.len());
         let values = after.and_then(|after| {
             let cast =
                 |(value, part): (&String, &KeyPart)| Some(format!("{}::{}", self.literal(value)?, part.sql_type));
@@ -198,6 +197,6 @@ impl ScanPlan {
     pub fn key_position(&self, row: Fields) -> Option<KeyPosition> {
         let value = |part: &KeyPart| row.row().nth(part.output)?.ok()?.text().map(Into::into);
         let values = self.key.iter().map(value).collect::<Option<Vec<_>>>().filter(|values| !values.is_empty())?;
-        Some(KeyPosition { order: self.key_id.clone(), values })
+        Some(KeyPosition { order: self.order_id.clone(), values })
     }
 }

@@ -1,4 +1,6 @@
-//! What the server, the role, the publication and the tables lack for their log to be read.
+//! Checks that the server, the role, the publication and the tables are set up for logical replication.
+//!
+//! Reports each problem with a suggested fix, and builds (but does not run) the SQL that publishes the missing tables.
 
 use tokio_postgres::Row;
 
@@ -26,8 +28,8 @@ const PUBLICATION: &str = "
       coalesce(to_jsonb(p) ->> 'pubgencols' = 's', false) AS has_generated
     FROM pg_publication p WHERE pubname = ";
 
-/// Each table, and then its partitions that hold rows.
-const MEMBERS: &str = "
+/// Selects a row for each table, followed by a row for each of its leaf partitions.
+const TABLES_AND_LEAVES: &str = "
     SELECT place, c.relkind = 'p' AS is_partitioned,
       c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AS is_logged,
       pg_has_role(c.relowner, 'USAGE') AS is_own, row_security_active(c.oid) AS has_row_security,
@@ -36,9 +38,10 @@ const MEMBERS: &str = "
     FROM given JOIN pg_class c ON c.oid = ANY(id || ARRAY(SELECT relid::oid FROM pg_partition_tree(id) WHERE isleaf))
     ORDER BY place, c.oid <> id";
 
-/// The fields of an `Entry`. Older servers lack the columns that narrow one, and fail where the publication was missing
-/// for a while. From 18 on they pass over those changes, so one that is made again must give new memberships.
-const MEMBERSHIPS: &str = "
+/// Selects the fields of an `Entry`. `to_jsonb` reads catalog columns that older servers lack. Before version
+/// 18, decoding fails on a change made while the publication did not exist. From 18 on the server skips such changes,
+/// so the id includes the publication's OID, and changes when the publication is recreated.
+const PUBLICATION_ENTRIES: &str = "
     SELECT id::int8 # coalesce((SELECT oid::int8 << 32 FROM pg_publication
         WHERE pubname = (TABLE publication) AND current_setting('server_version_num')::int >= 180000), 0),
       r.oid::int8, ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = id AND attnum > 0 AND NOT attisdropped
@@ -51,18 +54,19 @@ const MEMBERSHIPS: &str = "
       ON r.prrelid = id AND r.prpubid = (SELECT oid FROM pg_publication WHERE pubname = (TABLE publication))
     ORDER BY place";
 
-/// How a table stands in the publication.
+/// One table's entry in the publication.
 pub struct Entry {
-    /// Stands for `id` where the table is published with its schema, or with all.
-    pub table: Option<i64>,
+    /// Replaces `id` for a table that is published through its schema or FOR ALL TABLES.
+    pub fallback_id: Option<i64>,
+    /// The OID of the table's row in `pg_publication_rel`.
     pub id: Option<i64>,
-    /// The columns that its column list leaves out.
+    /// The columns that the publication's column list leaves out.
     unlisted: Vec<String>,
-    /// Whether the table is published, by that entry or otherwise, and has no partition that the log leaves out.
+    /// The table is published in any of these ways, and has no foreign or unlogged partition.
     pub is_published: bool,
 }
 
-/// From this version on, generated columns can be published, and must be if they identify a row.
+/// From this version on, generated columns can be published, and must be if they are in the replica identity.
 const PUBLISHES_GENERATED: i32 = 180_000;
 
 pub fn ops(publication: &Row) -> Vec<Op> {
@@ -70,22 +74,20 @@ pub fn ops(publication: &Row) -> Vec<Op> {
 }
 
 impl PostgresLog {
-    pub(super) async fn about(&self, tables: &[&Table], query: &str) -> Result<Vec<Row>> {
+    /// Runs `query` with two CTEs: `given` (each table's OID and 1-based `place` in `tables`) and `publication`.
+    pub(super) async fn query_tables(&self, tables: &[&Table], query: &str) -> Result<Vec<Row>> {
         let names = join(tables.iter().map(|table| literal(&Postgres::table(&table.schema, &table.name))), ", ");
         let given = format!(
             "SELECT to_regclass(name)::oid AS id, place FROM unnest(ARRAY[{names}]::text[]) WITH ORDINALITY u(name, place)"
         );
-        self.rows(&format!(
-            "WITH given AS ({given}), publication AS (SELECT {}::name) {query}",
-            literal(&self.publication)
-        ))
-        .await
+        let publication = literal(&self.publication);
+        self.rows(&format!("WITH given AS ({given}), publication AS (SELECT {publication}::name) {query}")).await
     }
 
     pub(super) async fn entries(&self, tables: &[&Table]) -> Result<Vec<Entry>> {
         let entry =
-            |row: &Row| Entry { table: row.get(0), id: row.get(1), unlisted: row.get(2), is_published: row.get(3) };
-        Ok(self.about(tables, MEMBERSHIPS).await?.iter().map(entry).collect())
+            |it: &Row| Entry { fallback_id: it.get(0), id: it.get(1), unlisted: it.get(2), is_published: it.get(3) };
+        Ok(self.query_tables(tables, PUBLICATION_ENTRIES).await?.iter().map(entry).collect())
     }
 
     pub(super) async fn publication(&self) -> Result<Option<Row>> {
@@ -105,27 +107,26 @@ impl PostgresLog {
         }
         let publication = self.publication().await?;
         let has_generated = publication.as_ref().map_or(version >= PUBLISHES_GENERATED, |row| row.get("has_generated"));
-        let members = self.about(tables, MEMBERS).await?;
+        let members = self.query_tables(tables, TABLES_AND_LEAVES).await?;
         let entries = self.entries(tables).await?;
         let identities = self.read_identities(tables).await?;
 
         let name = quote(&self.publication);
-        let mut logs = Vec::new();
+        let mut inspections = Vec::new();
         let mut added = Vec::new();
         let mut needs_roots = false;
-        let mut is_own = true;
-        for (place, ((table, entry), identity)) in tables.iter().zip(entries).zip(identities).enumerate() {
+        let mut owns_tables = true;
+        for (index, ((table, entry), identity)) in tables.iter().zip(entries).zip(identities).enumerate() {
             let identity = if full.contains(&&*table.full_name()) { ReplicaIdentity::default() } else { identity };
-            let members = Vec::from_iter(members.iter().filter(|row| row.get::<_, i64>("place") == place as i64 + 1));
-            let log = table_log(table, &entry, &identity, &members, version, has_generated);
+            let members = Vec::from_iter(members.iter().filter(|row| row.get::<_, i64>("place") == index as i64 + 1));
+            let log = inspect_table(table, &entry, &identity, &members, version, has_generated);
             if let (None, false, [root, ..]) = (&log.obstacle, entry.is_published, &members[..]) {
                 needs_roots |= root.get::<_, bool>("is_partitioned");
-                is_own &= root.get::<_, bool>("is_own");
-                added.extend(
-                    entry.id.is_none().then(|| format!("ONLY {}", Postgres::table(&table.schema, &table.name))),
-                );
+                owns_tables &= root.get::<_, bool>("is_own");
+                let qualified = Postgres::table(&table.schema, &table.name);
+                added.extend(entry.id.is_none().then(|| format!("ONLY {qualified}")));
             }
-            logs.push(log);
+            inspections.push(log);
         }
         let mut statements = Vec::new();
         let roots = "publish_via_partition_root = true";
@@ -134,7 +135,7 @@ impl PostgresLog {
                 let generated = if has_generated { ", publish_generated_columns = stored" } else { "" };
                 statements.push(format!("CREATE PUBLICATION {name} WITH ({roots}{generated})"));
             }
-            // With that, a publication of all tables has the parent too.
+            // With this option set, a FOR ALL TABLES publication includes the partitioned table itself.
             Some(row) if needs_roots && !row.get::<_, bool>("pubviaroot") => {
                 statements.push(format!("ALTER PUBLICATION {name} SET ({roots})"));
                 added.retain(|_| !row.get::<_, bool>("puballtables"));
@@ -143,17 +144,17 @@ impl PostgresLog {
         }
         statements
             .extend((!added.is_empty()).then(|| format!("ALTER PUBLICATION {name} ADD TABLE {}", added.join(", "))));
-        let refusal = match &publication {
+        let missing_privilege = match &publication {
             None if !server.get::<_, bool>("may_create") => Some("the role lacks CREATE on the database"),
             Some(row) if !row.get::<_, bool>("is_own") => Some("the role does not own the publication"),
-            _ => (!is_own).then_some("the role does not own the table"),
+            _ => (!owns_tables).then_some("the role does not own the table"),
         };
         Ok(Inspection {
             findings,
             has_publication: publication.is_some(),
             ops: publication.as_ref().map_or(Op::ALL.into(), ops),
-            tables: logs,
-            refusal: refusal.filter(|_| !statements.is_empty()),
+            tables: inspections,
+            refusal: missing_privilege.filter(|_| !statements.is_empty()),
             statements,
         })
     }
@@ -170,16 +171,12 @@ fn server_findings(server: &Row) -> Vec<Finding> {
         "`synchronous_standby_names` has a `*`, so the server may take Afterword for a standby, and commits wait for it",
         "list the standbys by name",
     );
+    let too_old = Finding::error("this server's log cannot be read", "use PostgreSQL 13 or later");
+    let too_few_slots = Finding::error("`max_replication_slots` is below 2", set("max_replication_slots = 10"));
     let requirements = [
-        (
-            server.get::<_, i32>("version") >= 130_000,
-            Finding::error("this server's log cannot be read", "use PostgreSQL 13 or later"),
-        ),
+        (server.get::<_, i32>("version") >= 130_000, too_old),
         (server.get("is_logical"), Finding::error("`wal_level` is not `logical`", set("wal_level = logical"))),
-        (
-            server.get("has_slots"),
-            Finding::error("`max_replication_slots` is below 2", set("max_replication_slots = 10")),
-        ),
+        (server.get("has_slots"), too_few_slots),
         (server.get("has_senders"), Finding::error("`max_wal_senders` is below 2", set("max_wal_senders = 10"))),
         (server.get("may_replicate"), Finding::error("the role may not read the log", grant)),
         (!server.get::<_, bool>("is_unbounded"), unbounded),
@@ -188,7 +185,7 @@ fn server_findings(server: &Row) -> Vec<Finding> {
     requirements.into_iter().filter_map(|(is_met, finding)| (!is_met).then_some(finding)).collect()
 }
 
-fn table_log(
+fn inspect_table(
     table: &Table,
     entry: &Entry,
     identity: &ReplicaIdentity,
@@ -202,28 +199,21 @@ fn table_log(
     };
     let mut unlogged: Vec<String> = root.get("virtual");
     unlogged.extend(root.get::<_, Vec<String>>("stored").into_iter().filter(|_| !has_generated));
-    let identifies = |column: &String| identity.old_columns.as_ref().is_none_or(|old| old.contains(column));
+    let is_in_identity = |column: &String| identity.old_columns.as_ref().is_none_or(|old| old.contains(column));
 
     let breaks = |why| format!("publishing `{name}` would make its updates and deletes fail, since {why}");
-    let obstacle = if members.iter().any(|member| !member.get::<_, bool>("is_logged")) {
-        Some(Finding::error(
-            format!("`{name}` is not written to the log"),
-            "only ordinary tables are: `ALTER TABLE … SET LOGGED` makes one so",
-        ))
+    let error = if members.iter().any(|member| !member.get::<_, bool>("is_logged")) {
+        let hint = "only ordinary tables are: `ALTER TABLE … SET LOGGED` makes one so";
+        Some(Finding::error(format!("`{name}` is not written to the log"), hint))
     } else if root.get("is_partitioned") && table.key.is_empty() {
         Some(Finding::error(breaks("a new partition would have no replica identity"), "give it a primary key"))
     } else if identity.is_absent {
-        Some(Finding::error(
-            breaks("it has no replica identity"),
-            match &identity.refusal {
-                Some(IdentityRefusal::BreaksWrites(_)) => "give it a primary key that is not deferrable".to_owned(),
-                _ => format!(
-                    "give it a primary key that is not deferrable, or run `{};`",
-                    identity.statements.join("; ")
-                ),
-            },
-        ))
-    } else if version >= PUBLISHES_GENERATED && unlogged.iter().any(identifies) {
+        let hint = match &identity.refusal {
+            Some(IdentityRefusal::BreaksWrites(_)) => "give it a primary key that is not deferrable".to_owned(),
+            _ => format!("give it a primary key that is not deferrable, or run `{};`", identity.statements.join("; ")),
+        };
+        Some(Finding::error(breaks("it has no replica identity"), hint))
+    } else if version >= PUBLISHES_GENERATED && unlogged.iter().any(is_in_identity) {
         let hint = "use another replica identity, or for a stored column set `publish_generated_columns = stored` on the publication";
         Some(Finding::error(breaks("its replica identity has a generated column that is not published"), hint))
     } else if root.get("has_row_security") {
@@ -231,5 +221,5 @@ fn table_log(
     } else {
         None
     };
-    TableLog { obstacle, unlogged, unlisted: entry.unlisted.clone(), ..TableLog::default() }
+    TableLog { obstacle: error, unlogged, unlisted: entry.unlisted.clone(), ..TableLog::default() }
 }

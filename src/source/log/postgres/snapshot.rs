@@ -1,11 +1,14 @@
-//! Reads a table in chunks, each in a short transaction of its own.
+//! Reads a PostgreSQL table's existing rows for a snapshot, in chunks.
+//!
+//! With a usable primary key, each chunk is a keyset query in its own short transaction. Otherwise the table is sorted
+//! once into a `WITH HOLD` cursor, and the chunks are fetched from that.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
 use super::pgoutput::{Cell, Fields, Malformed};
-use super::scan_plan::{ScanPlan, cell, filled};
+use super::scan_plan::{ScanPlan, cell, with_literals};
 use super::text;
 use super::watermarks::{Watermarks, visibility};
 use super::wire::{Purpose, Wire};
@@ -15,12 +18,12 @@ use crate::error::Result;
 use crate::event::Lsn;
 use crate::source::log::protocol::{Chunk, Image, KeyPosition, Opened, RowOrder, Scan, TableReader, Visibility};
 
-/// A chunk must come from the key's index, however stale the table's statistics are.
 const SETTINGS: &str = "SET lock_timeout = '1s'; SET jit = off; SET default_transaction_isolation = 'read committed'";
+/// Forces a chunk to be read through the key's index, however stale the table's statistics are.
 const BY_INDEX: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off";
 
-/// The open transactions that have written to the table. One may have done so before the table was published, and one
-/// whose commit the stream has shown stays invisible while it waits for a standby.
+/// Selects the open transactions that have written to the table. A snapshot waits for them: one may have written before
+/// the table was published, or be in the stream already but invisible while it waits for a synchronous standby.
 const WRITERS: &str = "
     SELECT virtualtransaction, coalesce('the transaction of process ' || pid, 'a prepared transaction') || ', which writes to the table'
     FROM pg_locks
@@ -36,15 +39,15 @@ pub struct Reader {
     publication: String,
     wire: Wire,
     scan: Scan,
-    /// Those of the first look that are still open.
+    /// The writers that the first call of `blocking_writer` found.
     writers: Option<Vec<String>>,
-    /// On a standby, the next transaction id at the first look.
-    next_id: Option<u64>,
+    /// On a standby, the next transaction id at the first call of `blocking_writer`.
+    next_txid: Option<u64>,
     plan: Option<ScanPlan>,
-    /// What the rows of the open cursor see, for a table that is not read by its key.
+    /// The visibility of the open cursor, if the table is read through a cursor rather than by index.
     cursor: Option<Arc<Visibility>>,
     watermarks: Watermarks,
-    /// The message of the last row.
+    /// The DataRow message of the last row returned.
     last_row: Option<bytes::Bytes>,
     image: Image,
 }
@@ -59,7 +62,7 @@ impl Reader {
             wire,
             scan: Scan::default(),
             writers: None,
-            next_id: None,
+            next_txid: None,
             plan: None,
             cursor: None,
             watermarks: Watermarks::default(),
@@ -69,17 +72,13 @@ impl Reader {
     }
 
     fn chunk(&self, visibility: Arc<Visibility>) -> Opened {
-        self.plan.as_ref().map_or(Opened::Unreadable, |plan| {
-            Opened::Chunk(Chunk {
-                relation: plan.relation.clone(),
-                estimated_rows: plan.estimated_rows,
-                visibility,
-                coordinates: None,
-            })
-        })
+        let Some(plan) = &self.plan else { return Opened::Unreadable };
+        let relation = plan.relation.clone();
+        Opened::Chunk(Chunk { relation, estimated_rows: plan.estimated_rows, visibility, coordinates: None })
     }
 
-    /// Begins a transaction in which the table is locked and the plan fits it. Gives what its next statement will see.
+    /// Begins a transaction, locks the table against DDL, and rebuilds the plan if the table has changed. Returns what
+    /// the next statement will see, or `None` if the table is missing or not published.
     async fn begin(&mut self) -> Result<Option<Visibility>> {
         let name = Postgres::table(&self.scan.schema, &self.scan.name);
         let fingerprint = ScanPlan::fingerprint_query(&name, &self.publication);
@@ -99,7 +98,7 @@ impl Reader {
     async fn open(&mut self, rows: usize) -> Result<Opened> {
         let fetch = format!("FETCH {rows} FROM afterword_rows");
         if let Some(visibility) = self.cursor.clone() {
-            self.wire.ask(&fetch).await?;
+            self.wire.send_query(&fetch).await?;
             return Ok(self.chunk(visibility));
         }
         self.scan.after = self.key_position();
@@ -109,13 +108,13 @@ impl Reader {
         };
         self.watermarks.begin_read(&visibility);
         let select = plan.select(self.scan.after.as_ref());
-        if plan.is_by_index {
-            self.wire.ask(&format!("{BY_INDEX}; {select} LIMIT {rows}; COMMIT")).await?;
+        if plan.uses_index {
+            self.wire.send_query(&format!("{BY_INDEX}; {select} LIMIT {rows}; COMMIT")).await?;
         } else {
-            // Each chunk would scan the whole table. The server keeps this cursor's rows, with no transaction open.
+            // A query per chunk would scan the whole table each time. This cursor outlives its transaction.
             self.wire.query(&format!("DECLARE afterword_rows NO SCROLL CURSOR WITH HOLD FOR {select}; COMMIT")).await?;
             self.cursor = Some(visibility.clone());
-            self.wire.ask(&fetch).await?;
+            self.wire.send_query(&fetch).await?;
         }
         Ok(self.chunk(visibility))
     }
@@ -124,7 +123,7 @@ impl Reader {
 #[async_trait]
 impl TableReader for Reader {
     fn start(&mut self, scan: Scan) {
-        (self.scan, self.writers, self.next_id) = (scan, None, None);
+        (self.scan, self.writers, self.next_txid) = (scan, None, None);
         (self.plan, self.cursor, self.last_row) = (None, None, None);
     }
 
@@ -133,13 +132,13 @@ impl TableReader for Reader {
         if matches!(visibility, Visibility::Before(_)) {
             // A standby does not know which tables a transaction of its primary has written to.
             let row = self.wire.query(OLDEST_AND_NEXT).await?.pop().ok_or(Malformed)?;
-            let (oldest, next): (u64, u64) =
-                cell(&row, 0).parse().ok().zip(cell(&row, 1).parse().ok()).ok_or(Malformed)?;
-            let is_open = oldest < *self.next_id.get_or_insert(next);
+            let oldest: u64 = cell(&row, 0).parse().map_err(|_| Malformed)?;
+            let next: u64 = cell(&row, 1).parse().map_err(|_| Malformed)?;
+            let is_open = oldest < *self.next_txid.get_or_insert(next);
             return Ok(is_open.then(|| (format!("the transaction {oldest} of the primary"), visibility)));
         }
         let name = Postgres::table(&self.scan.schema, &self.scan.name);
-        let mut open = self.wire.query(&filled(WRITERS, &[&name])).await?;
+        let mut open = self.wire.query(&with_literals(WRITERS, &[&name])).await?;
         let awaited = self.writers.get_or_insert_with(|| open.iter().map(|row| cell(row, 0).to_owned()).collect());
         open.retain(|row| awaited.iter().any(|writer| writer == cell(row, 0)));
         Ok(open.first().map(|row| (cell(row, 1).to_owned(), visibility)))
@@ -162,7 +161,7 @@ impl TableReader for Reader {
                 (b'D', body) => {
                     let mut cells = Fields(&body).row();
                     let Some(Ok(Cell::Text(xmin))) = cells.next() else { return Err(Malformed.into()) };
-                    self.watermarks.note_row(xmin);
+                    self.watermarks.record_row(xmin);
                     text::read_row(cells.take(columns.len()), columns, |_| true, &mut self.image)?;
                     self.last_row = Some(body);
                     return Ok(Some(&self.image));

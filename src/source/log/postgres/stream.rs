@@ -1,4 +1,8 @@
-//! The stream of changes from a slot.
+//! Reads a replication slot and turns its `pgoutput` messages into the database-independent [`Message`]s.
+//!
+//! A background task reports the confirmed position to the server. Two kinds of message need a query first: a table's
+//! description is completed from the catalog, and a change may need its large (TOAST) values read from the table. The
+//! query runs as a task, so that cancelling `fill` loses nothing, and `next` returns `None` until it has finished.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,9 +13,9 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::partitions::PartialPartitions;
+use super::partition_identity::PartitionIdentities;
 use super::pgoutput::{self, Cell, Decoded, Malformed};
-use super::toast::{Found, Lookahead, Lookup};
+use super::toast::{Fetched, Lookahead, Lookup};
 use super::wire::Wire;
 use super::{describe, text};
 use crate::db::postgres::Postgres;
@@ -21,22 +25,22 @@ use crate::event::Lsn;
 use crate::model::catalog::Column;
 use crate::source::log::protocol::{Changes, Image, LargeValues, Message, Relation};
 
-/// Well within any `wal_sender_timeout` that a network allows.
+/// How often the confirmed position is reported. Far below any practical `wal_sender_timeout`.
 const REPORT_INTERVAL: Duration = Duration::from_millis(500);
-/// After a read smaller than this the socket is left to fill, which spares both ends a wake-up for each row.
+/// After a read smaller than this, `fill` pauses to let data accumulate, which saves both ends a wake-up per row.
 const SMALL_READ: usize = 32 << 10;
 const PAUSE: Duration = Duration::from_millis(1);
-/// While changes are late anyway, a longer pause lets the server's messages gather in its own socket. That halves
-/// its cost for each, and the server is what limits a backlog.
+/// While the stream lags anyway, a longer pause lets messages accumulate in the server's socket. That halves the
+/// server's cost per message, and the server is the bottleneck when catching up.
 const PAUSE_WHILE_BEHIND: Duration = Duration::from_millis(20);
-const BEHIND_MICROS: i64 = 500_000;
-/// A stream that brings less within a pause is read at once.
-const TRICKLE: usize = 2 << 10;
+const LAG_MICROS: i64 = 500_000;
+/// A stream that delivers no more than this many bytes per `PAUSE` is read without pausing.
+const LOW_TRAFFIC: usize = 2 << 10;
 
 const UNDEFINED_OBJECT: &str = "(SQLSTATE 42704)";
 
-/// A table as the log last declared it.
-struct Declared {
+/// What the last Relation message said about a table.
+struct KnownTable {
     columns: Vec<Column>,
     in_old_rows: Vec<bool>,
     lookup: Option<Arc<Lookup>>,
@@ -44,24 +48,24 @@ struct Declared {
 
 pub struct Stream {
     database: Arc<Postgres>,
-    /// `None` while `looking_up` has it, which goes on however often `fill` is cancelled.
+    /// `None` while the task in `lookup_task` owns it.
     messages: Option<Lookahead>,
-    looking_up: JoinSet<Result<Lookahead>>,
-    /// It goes on while nobody reads, so that the server does not hang up on a slow reader.
+    lookup_task: JoinSet<Result<Lookahead>>,
+    /// Keeps reporting while the stream is not being read, so that the server does not disconnect a slow reader.
     _reporter: JoinSet<std::io::Result<()>>,
-    /// `None` until the messages that came with the server's first answer have been taken.
+    /// The size of the last read. `None` until the first `fill`, which does not read: messages may already be buffered.
     last_read: Option<usize>,
-    /// The bytes that have come since a moment at most a pause before the last read.
+    /// The start of the current interval of length `PAUSE`, and the bytes read since then.
     recent: (Instant, usize),
     is_behind: bool,
     is_in_transaction: bool,
     txid: u32,
-    tables: HashMap<u32, Declared>,
-    partitions: PartialPartitions,
-    /// The relation that was declared last, unless a change has come since.
+    tables: HashMap<u32, KnownTable>,
+    partitions: PartitionIdentities,
+    /// The id in the last Relation message, unless a change or a Begin has followed it.
     just_declared: Option<u32>,
-    /// A table's declaration waits for the catalog, however often `fill` is cancelled, and then for `next`.
-    describing: JoinSet<Result<Relation>>,
+    /// Completes a Relation message from the catalog. `fill` moves the result to `described`, and `next` returns it.
+    describe_task: JoinSet<Result<Relation>>,
     described: Option<Relation>,
     old: Image,
     new: Image,
@@ -75,19 +79,16 @@ impl Stream {
         from: Lsn,
         confirmed: watch::Receiver<Lsn>,
     ) -> Result<Self> {
-        let slot = quote(slot);
         let names = quote(publication).replace('\'', "''");
-        wire.ask(&format!(
-            "START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{names}')"
-        ))
-        .await?;
+        let options = format!("proto_version '1', publication_names '{names}'");
+        wire.send_query(&format!("START_REPLICATION SLOT {} LOGICAL {from} ({options})", quote(slot))).await?;
         while wire.incoming.next().await?.0 != b'W' {}
         let mut reporter = JoinSet::new();
-        reporter.spawn(report(wire.outgoing, confirmed));
+        reporter.spawn(report_position(wire.outgoing, confirmed));
         Ok(Self {
             database,
             messages: Some(Lookahead::new(wire.incoming)),
-            looking_up: JoinSet::new(),
+            lookup_task: JoinSet::new(),
             _reporter: reporter,
             last_read: None,
             recent: (Instant::now(), 0),
@@ -95,9 +96,9 @@ impl Stream {
             is_in_transaction: false,
             txid: 0,
             tables: HashMap::new(),
-            partitions: PartialPartitions::default(),
+            partitions: PartitionIdentities::default(),
             just_declared: None,
-            describing: JoinSet::new(),
+            describe_task: JoinSet::new(),
             described: None,
             old: Image::default(),
             new: Image::default(),
@@ -105,8 +106,8 @@ impl Stream {
     }
 }
 
-/// Each report asks for a keepalive, which tells how far the server has looked.
-async fn report(mut socket: impl AsyncWrite + Unpin, confirmed: watch::Receiver<Lsn>) -> std::io::Result<()> {
+/// Sends standby status updates. Each one requests a keepalive, which says how far the server has decoded the WAL.
+async fn report_position(mut socket: impl AsyncWrite + Unpin, confirmed: watch::Receiver<Lsn>) -> std::io::Result<()> {
     loop {
         let position = confirmed.borrow().0.to_be_bytes();
         let body = [&b"r"[..], &position, &position, &position, &[0; 8], &[1]].concat();
@@ -119,17 +120,17 @@ async fn report(mut socket: impl AsyncWrite + Unpin, confirmed: watch::Receiver<
 #[async_trait]
 impl Changes for Stream {
     async fn fill(&mut self) -> Result<()> {
-        if let Some(described) = self.describing.join_next().await {
+        if let Some(described) = self.describe_task.join_next().await {
             self.described = Some(described.map_err(Error::internal)??);
             return Ok(());
         }
-        if let Some(messages) = self.looking_up.join_next().await {
+        if let Some(messages) = self.lookup_task.join_next().await {
             self.messages = Some(messages.map_err(Error::internal)??);
             return Ok(());
         }
         let messages = self.messages.as_mut().ok_or_else(|| Error::internal("the stream has failed"))?;
         let Some(last_read) = self.last_read.replace(SMALL_READ) else { return Ok(()) };
-        if last_read < SMALL_READ && self.recent.1 > TRICKLE {
+        if last_read < SMALL_READ && self.recent.1 > LOW_TRAFFIC {
             tokio::time::sleep(if self.is_behind { PAUSE_WHILE_BEHIND } else { PAUSE }).await;
         }
         let read = messages.incoming.fill().await?;
@@ -144,15 +145,15 @@ impl Changes for Stream {
         if let Some(relation) = self.described.take() {
             let columns = relation.table.columns.clone();
             let in_old_rows = relation.in_old_rows.clone();
-            self.tables.insert(relation.id, Declared { columns, in_old_rows, lookup: None });
-            self.partitions.note(&relation, self.just_declared.replace(relation.id));
+            self.tables.insert(relation.id, KnownTable { columns, in_old_rows, lookup: None });
+            self.partitions.record(&relation, self.just_declared.replace(relation.id));
             return Ok(Some(Message::Relation(Box::new(relation))));
         }
-        while let Some(messages) = self.messages.as_mut().filter(|_| self.describing.is_empty()) {
-            let (body, found) = match messages.take() {
+        while let Some(messages) = self.messages.as_mut().filter(|_| self.describe_task.is_empty()) {
+            let (body, fetched) = match messages.try_next() {
                 Ok(Some(message)) => message,
                 Ok(None) => break,
-                // The server looks the publication up as of each change, so making it again does not help.
+                // The server reads the publication as of each change, so recreating the publication does not help.
                 Err(error) if error.to_string().ends_with(UNDEFINED_OBJECT) => {
                     return Ok(Some(Message::Lost("the publication was dropped for a while")));
                 }
@@ -162,7 +163,7 @@ impl Changes for Stream {
                 Decoded::Keepalive(end) if !self.is_in_transaction => Message::Reached(end),
                 Decoded::Keepalive(_) | Decoded::Other => continue,
                 Decoded::Begin { commit, micros, txid, sent_at } => {
-                    (self.is_in_transaction, self.is_behind) = (true, sent_at.saturating_sub(micros) > BEHIND_MICROS);
+                    (self.is_in_transaction, self.is_behind) = (true, sent_at.saturating_sub(micros) > LAG_MICROS);
                     (self.txid, self.just_declared) = (txid, None);
                     Message::Begin { commit, txid: txid.into(), micros, coordinates: None, end: None }
                 }
@@ -173,7 +174,7 @@ impl Changes for Stream {
                 Decoded::Relation(declared) => {
                     let database = self.database.clone();
                     let txid = self.txid;
-                    self.describing.spawn(async move {
+                    self.describe_task.spawn(async move {
                         describe::await_ddl(&database, txid).await?;
                         describe::relation(&database, &declared).await
                     });
@@ -181,24 +182,23 @@ impl Changes for Stream {
                 }
                 Decoded::Truncate { written_at, relations } => Message::Truncate { relations, written_at },
                 Decoded::Change { written_at, relation, op, old, new } => {
-                    let Declared { columns, in_old_rows, lookup } = self.tables.get(&relation).ok_or(Malformed)?;
-                    if let Some(lookup) =
-                        lookup.as_ref().filter(|it| found.is_none() && !it.missing(op, old, new).is_empty())
-                    {
+                    let KnownTable { columns, in_old_rows, lookup } = self.tables.get(&relation).ok_or(Malformed)?;
+                    let is_needed = |it: &&Arc<Lookup>| fetched.is_none() && !it.missing(op, old, new).is_empty();
+                    if let Some(lookup) = lookup.as_ref().filter(is_needed) {
                         messages.put_back(body.clone(), None);
                         if let Some(messages) = self.messages.take() {
-                            self.looking_up.spawn(messages.look_up(self.database.clone(), lookup.clone(), self.txid));
+                            self.lookup_task.spawn(messages.look_up(self.database.clone(), lookup.clone(), self.txid));
                         }
                         break;
                     }
-                    let Found { values, is_incomplete } = found.unwrap_or_default();
+                    let Fetched { values, is_incomplete } = fetched.unwrap_or_default();
                     if is_incomplete {
-                        messages.put_back(body.clone(), Some(Found { values, is_incomplete: false }));
+                        messages.put_back(body.clone(), Some(Fetched { values, is_incomplete: false }));
                         return Ok(Some(Message::Incomplete(relation)));
                     }
                     self.just_declared = None;
                     if let Some(old) = old {
-                        let is_whole = !self.partitions.may_have_logged(relation, columns, old);
+                        let is_whole = !self.partitions.may_be_partial(relation, columns, old);
                         text::read_row(old.tuple(), columns, |column| is_whole && in_old_rows[column], &mut self.old)?;
                     }
                     if let Some(new) = new {
@@ -207,14 +207,9 @@ impl Changes for Stream {
                         });
                         text::read_row(completed, columns, |_| true, &mut self.new)?;
                     }
-                    Message::Change {
-                        relation,
-                        written_at,
-                        op,
-                        old: old.map(|_| &self.old),
-                        new: new.map(|_| &self.new),
-                        checks_foreign_keys: true,
-                    }
+                    let old = old.map(|_| &self.old);
+                    let new = new.map(|_| &self.new);
+                    Message::Change { relation, written_at, op, old, new, checks_foreign_keys: true }
                 }
             }));
         }

@@ -1,4 +1,4 @@
-//! From the text in which PostgreSQL writes a value to the JSON that the API gives for it.
+//! Converts values from PostgreSQL's text output format to JSON, in the same form as Afterword's API returns them.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
@@ -9,7 +9,8 @@ use crate::source::log::protocol::Image;
 use crate::value::json::write_string;
 use crate::value::{Kind, temporal, without_exponent};
 
-/// `is_null_real` says for which columns a NULL is the row's own. The log also has one for what it does not carry.
+/// Fills `image` from a row's cells. The log also sends NULL for the columns that it omits, so `is_null_real` says for
+/// which columns a NULL is the row's actual value.
 pub fn read_row<'a>(
     cells: impl Iterator<Item = Result<Cell<'a>, Malformed>>,
     columns: &[Column],
@@ -22,9 +23,10 @@ pub fn read_row<'a>(
         let column = columns.get(position).ok_or(Malformed)?;
         if matches!(cell, Cell::Unchanged) || matches!(cell, Cell::Null) && !is_null_real(position) {
             image.push_missing();
+        } else if let Some(text) = cell.text() {
+            image.push(|out| write(&column.kind, &column.sql_type, &text, out));
         } else {
-            image
-                .push(|out| cell.text().into_iter().for_each(|text| write(&column.kind, &column.sql_type, &text, out)));
+            image.push(|_| {});
         }
     }
     Ok(())
@@ -60,7 +62,7 @@ fn write(kind: &Kind, sql_type: &str, text: &str, out: &mut String) {
 }
 
 fn write_array(element: &Kind, delimiter: char, text: &str, out: &mut String) {
-    // Bounds other than the usual come first, and JSON has no place for them.
+    // Skips explicit bounds such as `[0:2]=`, which JSON cannot express.
     let mut characters = text.chars().skip_while(|character| *character != '{').peekable();
     let mut item = String::new();
     while let Some(character) = characters.next() {

@@ -1,8 +1,9 @@
-//! Reads from its table a large (TOAST) value that an update left alone, which the log omits unless it has old rows.
+//! Fetches large (TOAST) values from their table. The log omits such a value if an update did not change it, unless the
+//! replica identity puts it in the old row.
 //!
-//! The table has the row as it is now, so a value is used only if no later change wrote it. The stream is read ahead
-//! to find that out: as far as the transaction that the row's `xmin` names, or else to where the log ended when the
-//! row was read. A value that a later change wrote stays out, and the event of that change carries it.
+//! The table has only the row's current state, so a fetched value is used only if no later change wrote it. To check
+//! that, the stream is read ahead: to the transaction in the row's `xmin`, or else to where the log ended when the row
+//! was fetched. If a later change did write the value, it stays missing here, and that change's event contains it.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -20,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::event::{Lsn, Op};
 use crate::source::log::protocol::{LargeValues, RunningTransactions};
 
-/// The most bytes of messages that are read ahead, and likewise of values that wait for their change.
+/// Limits the bytes of read-ahead messages and, separately, of fetched values whose change has yet to be returned.
 const MAX_BYTES: usize = 16 << 20;
 const MAX_BATCH: usize = 256;
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -28,39 +29,39 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 type Key = Vec<Vec<u8>>;
 
-/// A table, as the log declared it, whose large values are to be read.
+/// Which large values to fetch from one table. `names` are its columns as the log describes them.
 pub struct Lookup {
     pub relation: u32,
     pub names: Vec<String>,
     pub wanted: LargeValues,
 }
 
-/// What was found for one change.
+/// The values that were fetched for one change.
 #[derive(Default)]
-pub struct Found {
-    /// Each with the position of its column.
+pub struct Fetched {
+    /// Pairs of column position and value.
     pub values: Vec<(usize, Bytes)>,
-    /// A value is missing that no later change is known to carry.
+    /// A value is still missing, and no later change is known to contain it.
     pub is_incomplete: bool,
 }
 
-/// The stream's messages, some of which may have been read ahead.
+/// The replication stream, with a queue of the messages that have been read ahead.
 pub struct Lookahead {
     pub incoming: Incoming,
     queue: VecDeque<Bytes>,
     queued_bytes: usize,
-    /// The number of the first message in the queue, or else of the next to come.
+    /// The sequence number of the next message that `try_next` returns.
     next_number: u64,
-    /// Of the queue's end: whether it lies in a transaction, and before which position it has every commit.
+    /// Whether the queue ends inside a transaction. Every commit before `reached` has been received.
     is_in_transaction: bool,
     reached: Lsn,
-    /// By the number of the change's message.
-    found: HashMap<u64, Found>,
+    /// Keyed by the sequence number of the change's message.
+    fetched: HashMap<u64, Fetched>,
     batch_size: usize,
     connection: Option<Wire>,
 }
 
-/// A change that lacks values.
+/// A queued change that lacks large values.
 struct Pending {
     number: u64,
     txid: u32,
@@ -68,20 +69,20 @@ struct Pending {
     missing: Vec<usize>,
 }
 
-/// A row as the table has it.
-struct CurrentRow {
+/// A row as it was fetched from the table.
+struct TableRow {
     xmin: u32,
     /// In the order of `LargeValues::columns`.
     cells: Vec<Option<Bytes>>,
 }
 
-/// What the queue says of a pending change and those that follow it.
+/// What the queued messages show about a pending change and the later changes of its row.
 struct Evidence {
     /// The missing columns that no later change wrote.
     untouched: Vec<usize>,
-    /// One of the changes left the row as the table has it.
+    /// One of these changes left the row equal to the fetched row.
     is_matched: bool,
-    /// That change is of the transaction which wrote the table's row, and the queue has the rest of that transaction.
+    /// The matching change belongs to the fetched row's `xmin` transaction, and that transaction's commit is queued.
     is_certain: bool,
 }
 
@@ -97,7 +98,7 @@ fn bytes_at<'a>(cells: &[Cell<'a>], column: usize) -> Option<&'a [u8]> {
 }
 
 impl Lookup {
-    /// The wanted columns that neither row of the change carries.
+    /// Returns the wanted columns that are in neither the old nor the new row of a change.
     pub fn missing(&self, op: Op, old: Option<Fields>, new: Option<Fields>) -> Vec<usize> {
         let is_wanted = self.wanted.is_for_every_update || op == Op::Insert || old.is_some();
         if !is_wanted || !new.into_iter().flat_map(Fields::tuple).any(|cell| matches!(cell, Ok(Cell::Unchanged))) {
@@ -109,18 +110,19 @@ impl Lookup {
         self.wanted.columns.iter().copied().filter(is_missing).collect()
     }
 
-    /// A key that is large itself is only in the old row, and one that stays is only in the new.
+    /// Returns the key of `row`, taking missing values from the change's `other` row. A TOASTed key is only in the old
+    /// row, and an unchanged key is only in the new row.
     fn key(&self, row: &[Cell], other: &[Cell]) -> Key {
         let value = |&at: &usize| bytes_at(row, at).or(bytes_at(other, at)).unwrap_or_default().to_vec();
         self.wanted.key.iter().map(value).collect()
     }
 
-    fn is_redeclared_by(&self, message: &Decoded) -> bool {
+    fn columns_change_in(&self, message: &Decoded) -> bool {
         matches!(message, Decoded::Relation(declared)
             if declared.id == self.relation && declared.columns.iter().map(|column| &column.name).ne(&self.names))
     }
 
-    fn matches(&self, logged: &[Cell], current: &CurrentRow) -> bool {
+    fn matches(&self, logged: &[Cell], current: &TableRow) -> bool {
         self.wanted.columns.iter().zip(&current.cells).all(|(&at, cell)| {
             matches!(logged.get(at), Some(Cell::Unchanged)) || bytes_at(logged, at) == cell.as_deref()
         })
@@ -131,10 +133,8 @@ impl Lookup {
         let equals = |(&at, value): (&usize, &Vec<u8>)| {
             format!("{} = {}", quote(&self.names[at]), literal(&String::from_utf8_lossy(value)))
         };
-        format!(
-            "SELECT xmin, {columns} FROM {table} WHERE {} LIMIT 1",
-            join(self.wanted.key.iter().zip(key).map(equals), " AND ")
-        )
+        let condition = join(self.wanted.key.iter().zip(key).map(equals), " AND ");
+        format!("SELECT xmin, {columns} FROM {table} WHERE {condition} LIMIT 1")
     }
 }
 
@@ -147,14 +147,14 @@ impl Lookahead {
             next_number: 0,
             is_in_transaction: false,
             reached: Lsn(0),
-            found: HashMap::new(),
+            fetched: HashMap::new(),
             batch_size: 16,
             connection: None,
         }
     }
 
-    /// The next message, with what has been found for it.
-    pub fn take(&mut self) -> Result<Option<(Bytes, Option<Found>)>> {
+    /// Returns the next message if one has arrived, with any values that were fetched for it.
+    pub fn try_next(&mut self) -> Result<Option<(Bytes, Option<Fetched>)>> {
         let body = match self.queue.pop_front() {
             Some(body) => {
                 self.queued_bytes -= body.len();
@@ -165,23 +165,23 @@ impl Lookahead {
                 None => return Ok(None),
             },
         };
-        let found = if self.found.is_empty() { None } else { self.found.remove(&self.next_number) };
+        let fetched = if self.fetched.is_empty() { None } else { self.fetched.remove(&self.next_number) };
         self.next_number += 1;
-        Ok(Some((body, found)))
+        Ok(Some((body, fetched)))
     }
 
-    /// Undoes the `take` of a change.
-    pub fn put_back(&mut self, body: Bytes, found: Option<Found>) {
+    /// Undoes the `try_next` that returned a change.
+    pub fn put_back(&mut self, body: Bytes, fetched: Option<Fetched>) {
         self.is_in_transaction |= self.queue.is_empty();
         self.next_number -= 1;
         self.queued_bytes += body.len();
         self.queue.push_front(body);
-        self.found.extend(found.map(|found| (self.next_number, found)));
+        self.fetched.extend(fetched.map(|fetched| (self.next_number, fetched)));
     }
 
     fn receive(&mut self) -> Result<Option<Bytes>> {
         loop {
-            match self.incoming.take()? {
+            match self.incoming.try_next()? {
                 None => return Ok(None),
                 Some((b'd', body)) => return Ok(Some(body)),
                 Some((b'c' | b'C', _)) => return Err(Error::unavailable("the server ended the replication stream")),
@@ -194,7 +194,7 @@ impl Lookahead {
         self.queued_bytes >= MAX_BYTES
     }
 
-    /// Until the queue has every commit before the position and ends between transactions, or is full.
+    /// Reads until the queue has every commit before `to` and ends between transactions, or is full, or times out.
     async fn read_ahead(&mut self, to: Lsn) -> Result<()> {
         let deadline = tokio::time::Instant::now() + TIMEOUT;
         while !self.is_full() {
@@ -204,7 +204,7 @@ impl Lookahead {
                 }
                 // The rest of a transaction is sure to come, since it has committed.
                 match tokio::time::timeout_at(deadline, self.incoming.fill()).await {
-                    Ok(filled) => _ = filled?,
+                    Ok(read) => _ = read?,
                     Err(_) if self.is_in_transaction => _ = self.incoming.fill().await?,
                     Err(_) => break,
                 }
@@ -222,14 +222,14 @@ impl Lookahead {
         Ok(())
     }
 
-    /// Finds the values of the change at the queue's front, which is of the transaction `txid`, and those of
-    /// further changes of its table.
+    /// Fetches the values for the change at the front of the queue, which belongs to transaction `txid`, and for a
+    /// batch of later changes of the same table.
     pub async fn look_up(mut self, database: Arc<Postgres>, lookup: Arc<Lookup>, txid: u32) -> Result<Self> {
         self.read_ahead(Lsn(0)).await?;
         if self.is_in_transaction && !self.has_commit()? {
             // The rest of the transaction, which may write any of the values, does not fit in the queue.
             let all = self.batch(&lookup, txid, usize::MAX)?;
-            return Ok(self.give_up(&all));
+            return Ok(self.mark_incomplete(&all));
         }
         let mut batch = self.batch(&lookup, txid, self.batch_size)?;
         let (wire, rows) = loop {
@@ -238,37 +238,37 @@ impl Lookahead {
                 Some(wire) => wire,
                 None => Wire::connect(&database.0, Purpose::Queries).await?,
             };
-            let budget = MAX_BYTES.saturating_sub(self.found_bytes());
+            let budget = MAX_BYTES.saturating_sub(self.fetched_bytes());
             match read_rows(&mut wire, &lookup, &batch, budget).await {
                 Ok(rows) => break (wire, rows),
                 // The server may have closed a connection that was idle.
                 Err(_) if !is_fresh => {}
                 Err(error) => {
                     tracing::warn!(cause = error.to_string(), "cannot read a large value from its table");
-                    return Ok(self.give_up(&batch));
+                    return Ok(self.mark_incomplete(&batch));
                 }
             }
         };
         batch.truncate(rows.len());
         self.batch_size = (2 * rows.len()).clamp(16, MAX_BATCH);
 
-        let (mut evidence, _) = self.weigh(&lookup, txid, &batch, &rows)?;
+        let (mut evidence, _) = self.gather_evidence(&lookup, txid, &batch, &rows)?;
         let mut has_seen_all = false;
         if !self.is_full() && evidence.iter().any(|it| !it.is_certain && !it.untouched.is_empty()) {
             let end = end_of_log(&database).await?;
             self.read_ahead(end).await?;
-            (evidence, has_seen_all) = self.weigh(&lookup, txid, &batch, &rows)?;
+            (evidence, has_seen_all) = self.gather_evidence(&lookup, txid, &batch, &rows)?;
             has_seen_all &= self.reached >= end;
         }
         for ((pending, row), evidence) in batch.iter().zip(&rows).zip(evidence) {
-            self.found.insert(pending.number, conclude(&lookup, row.as_ref(), &evidence, has_seen_all));
+            self.fetched.insert(pending.number, usable_values(&lookup, row.as_ref(), &evidence, has_seen_all));
         }
         self.connection = Some(wire);
         Ok(self)
     }
 
-    fn give_up(mut self, batch: &[Pending]) -> Self {
-        self.found.extend(batch.iter().map(|it| (it.number, Found { is_incomplete: true, ..Found::default() })));
+    fn mark_incomplete(mut self, batch: &[Pending]) -> Self {
+        self.fetched.extend(batch.iter().map(|it| (it.number, Fetched { is_incomplete: true, ..Fetched::default() })));
         self
     }
 
@@ -281,15 +281,15 @@ impl Lookahead {
         Ok(false)
     }
 
-    fn found_bytes(&self) -> usize {
-        self.found.values().flat_map(|found| &found.values).map(|(_, value)| value.len()).sum()
+    fn fetched_bytes(&self) -> usize {
+        self.fetched.values().flat_map(|fetched| &fetched.values).map(|(_, value)| value.len()).sum()
     }
 
     fn batch(&self, lookup: &Lookup, mut txid: u32, limit: usize) -> Result<Vec<Pending>> {
         let mut batch = Vec::new();
         for (body, number) in self.queue.iter().zip(self.next_number..) {
             match pgoutput::decode(body)? {
-                message if batch.len() == limit || lookup.is_redeclared_by(&message) => break,
+                message if batch.len() == limit || lookup.columns_change_in(&message) => break,
                 Decoded::Begin { txid: next, .. } => txid = next,
                 Decoded::Change { relation, op, old, new, .. } if relation == lookup.relation => {
                     let missing = lookup.missing(op, old, new);
@@ -303,16 +303,16 @@ impl Lookahead {
         Ok(batch)
     }
 
-    /// Also says whether it could follow the table's changes to the end of the queue.
-    fn weigh(
+    /// Returns the evidence for each pending change, and false if the scan stopped early because the columns changed.
+    fn gather_evidence(
         &self,
         lookup: &Lookup,
         mut txid: u32,
         batch: &[Pending],
-        rows: &[Option<CurrentRow>],
+        rows: &[Option<TableRow>],
     ) -> Result<(Vec<Evidence>, bool)> {
-        let unweighed = |it: &Pending| Evidence { untouched: it.missing.clone(), is_matched: false, is_certain: false };
-        let mut evidence = Vec::from_iter(batch.iter().map(unweighed));
+        let initial = |it: &Pending| Evidence { untouched: it.missing.clone(), is_matched: false, is_certain: false };
+        let mut evidence = Vec::from_iter(batch.iter().map(initial));
         let mut certain_at_commit = Vec::<usize>::new();
         let mut by_key = HashMap::<&Key, Vec<usize>>::new();
         for (at, pending) in batch.iter().enumerate() {
@@ -320,7 +320,7 @@ impl Lookahead {
         }
         for (body, number) in self.queue.iter().zip(self.next_number..) {
             match pgoutput::decode(body)? {
-                message if lookup.is_redeclared_by(&message) => return Ok((evidence, false)),
+                message if lookup.columns_change_in(&message) => return Ok((evidence, false)),
                 Decoded::Begin { txid: next, .. } => txid = next,
                 Decoded::Commit { .. } => {
                     for at in certain_at_commit.drain(..) {
@@ -337,9 +337,9 @@ impl Lookahead {
                     let new = cells(new);
                     let old_key = lookup.key(&old, &new);
                     let new_key = lookup.key(&new, &old);
-                    let stays = op == Op::Update && old_key == new_key;
+                    let keeps_key = op == Op::Update && old_key == new_key;
                     for &at in by_key.get(&old_key).into_iter().flatten().filter(|&&at| batch[at].number < number) {
-                        evidence[at].untouched.retain(|&it| stays && matches!(new.get(it), Some(Cell::Unchanged)));
+                        evidence[at].untouched.retain(|&it| keeps_key && matches!(new.get(it), Some(Cell::Unchanged)));
                     }
                     for &at in by_key.get(&new_key).into_iter().flatten().filter(|&&at| batch[at].number <= number) {
                         if let Some(row) = rows[at].as_ref().filter(|row| lookup.matches(&new, row)) {
@@ -355,26 +355,26 @@ impl Lookahead {
     }
 }
 
-/// `has_seen_all` says that the evidence covers every change before the row was read.
-fn conclude(lookup: &Lookup, row: Option<&CurrentRow>, evidence: &Evidence, has_seen_all: bool) -> Found {
-    let Some(row) = row.filter(|_| !evidence.untouched.is_empty()) else { return Found::default() };
+/// Picks the fetched values that are safe to use. `has_seen_all` is true if every change before the fetch was examined.
+fn usable_values(lookup: &Lookup, row: Option<&TableRow>, evidence: &Evidence, has_seen_all: bool) -> Fetched {
+    let Some(row) = row.filter(|_| !evidence.untouched.is_empty()) else { return Fetched::default() };
     if !(evidence.is_certain || evidence.is_matched && has_seen_all) {
-        // A row that differs from all that has been read of the stream has a later change, which is still to come.
-        return Found { values: Vec::new(), is_incomplete: evidence.is_matched || has_seen_all };
+        // If the row matches no queued change, then a later change is still to come in the stream.
+        return Fetched { values: Vec::new(), is_incomplete: evidence.is_matched || has_seen_all };
     }
     let untouched = lookup.wanted.columns.iter().zip(&row.cells).filter(|(at, _)| evidence.untouched.contains(at));
     let values = Vec::from_iter(untouched.filter_map(|(at, cell)| Some((*at, cell.clone()?))));
-    Found { is_incomplete: values.len() < evidence.untouched.len(), values }
+    Fetched { is_incomplete: values.len() < evidence.untouched.len(), values }
 }
 
-/// The rows of the first changes, until they exceed `budget` bytes.
+/// Fetches the current row for each change in `batch`, and stops early once the rows exceed `budget` bytes.
 async fn read_rows(
     wire: &mut Wire,
     lookup: &Lookup,
     batch: &[Pending],
     budget: usize,
-) -> Result<Vec<Option<CurrentRow>>> {
-    let name = format!(
+) -> Result<Vec<Option<TableRow>>> {
+    let name_query = format!(
         "SET lock_timeout = {}; SELECT concat(CASE WHEN relkind <> 'p' THEN 'ONLY ' END, oid::regclass), \
          pg_current_snapshot() FROM pg_class WHERE oid = {}",
         TIMEOUT.as_millis(),
@@ -383,8 +383,8 @@ async fn read_rows(
     // A commit is in the log a moment before other sessions can see it.
     let started = Instant::now();
     let table = loop {
-        let found = wire.query(&name).await?.concat();
-        let [Some(table), Some(snapshot)] = &found[..] else { return Ok(batch.iter().map(|_| None).collect()) };
+        let row = wire.query(&name_query).await?.concat();
+        let [Some(table), Some(snapshot)] = &row[..] else { return Ok(batch.iter().map(|_| None).collect()) };
         let running = RunningTransactions::parse(snapshot).ok_or(Malformed)?;
         if batch.iter().all(|pending| !running.contains(pending.txid)) {
             break table.clone();
@@ -394,7 +394,7 @@ async fn read_rows(
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     };
-    wire.ask(&join(batch.iter().map(|pending| lookup.select(&table, &pending.key)), "; ")).await?;
+    wire.send_query(&join(batch.iter().map(|pending| lookup.select(&table, &pending.key)), "; ")).await?;
     let mut rows = Vec::new();
     let mut row = None;
     let mut bytes = 0;
@@ -404,7 +404,7 @@ async fn read_rows(
                 let cells = Fields(&body).row().collect::<Result<Vec<_>, _>>()?;
                 let xmin = cells.first().and_then(|cell| cell.text()?.parse().ok()).ok_or(Malformed)?;
                 let cells = (1..cells.len()).map(|at| bytes_at(&cells, at).map(Bytes::copy_from_slice)).collect();
-                row = Some((CurrentRow { xmin, cells }, body.len()));
+                row = Some((TableRow { xmin, cells }, body.len()));
             }
             (b'C', _) if bytes <= budget => {
                 bytes += row.as_ref().map_or(0, |(_, size)| *size);

@@ -1,4 +1,8 @@
-//! Relates what a query sees to positions in the log, with no write and no slot.
+//! Relates what a snapshot's queries see to positions in the WAL, without writing to the database or creating a slot.
+//!
+//! A snapshot reads a table in chunks of rows. A chunk's high watermark is a WAL position after every commit that its
+//! rows reflect. The replication stream only reaches WAL that has been flushed, but an asynchronous commit is visible
+//! before it is flushed, so finding a watermark may involve a wait.
 
 use std::time::{Duration, Instant};
 
@@ -11,19 +15,20 @@ use crate::error::Result;
 use crate::event::Lsn;
 use crate::source::log::protocol::{RunningTransactions, Visibility};
 
-/// A standby's snapshot does not list the running transactions, but it sees all that it has replayed.
+/// A standby's MVCC snapshot does not list running transactions, but the standby sees all that it has replayed.
 const VISIBILITY: &str =
     "SELECT pg_current_snapshot(), CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() END";
 
-/// The statement's snapshot is older than its positions. An asynchronous commit is flushed within three delays.
-const LOG_ENDS: &str = "
+/// Selects the WAL insert and flush positions, an MVCC snapshot taken before both, and the time in milliseconds within
+/// which an asynchronous commit is flushed (three times `wal_writer_delay`).
+const WAL_POSITIONS: &str = "
     SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_insert_lsn() END::text,
       CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END::text,
       CASE WHEN NOT pg_is_in_recovery() THEN pg_current_snapshot()::text END,
       (3000 * extract(epoch FROM current_setting('wal_writer_delay')::interval))::int8";
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
-/// A row's `xmin` that lies further ahead is from before a wraparound.
-const MOST_TRANSACTIONS_AHEAD: i32 = 1 << 26;
+/// An `xmin` that seems further ahead than this is really an old one, from before a transaction id wraparound.
+const MAX_XID_AHEAD: i32 = 1 << 26;
 
 pub async fn visibility(wire: &mut Wire) -> Result<Visibility> {
     let row = wire.query(VISIBILITY).await?.pop().ok_or(Malformed)?;
@@ -31,56 +36,53 @@ pub async fn visibility(wire: &mut Wire) -> Result<Visibility> {
     Ok(Lsn::parse(cell(&row, 1)).map(Visibility::Before).or_else(running).ok_or(Malformed)?)
 }
 
-/// A position that follows every commit that is visible now, and that the stream can reach.
+/// Returns a position that follows every commit that is visible now, and that the stream can reach.
 pub async fn end_of_log(database: &Postgres) -> Result<Lsn> {
-    Ok(Sample::take(database).await?.into_mark(database).await?.lsn)
+    Ok(WalSample::take(database).await?.await_flush(database).await?.lsn)
 }
 
-/// Each transaction that had ended by then commits before the position.
-struct Mark {
+/// A WAL position that follows the commit of every transaction that is not in `running`.
+struct Boundary {
     running: Option<RunningTransactions>,
     lsn: Lsn,
 }
 
-struct Sample {
+struct WalSample {
     running: Option<RunningTransactions>,
     inserted: Lsn,
     flushed: Lsn,
     flush_delay: Duration,
 }
 
-impl Sample {
+impl WalSample {
     async fn take(database: &Postgres) -> Result<Self> {
-        let row = database.autocommit(Deadline::distant()).await?.raw_rows(LOG_ENDS).await?.pop().ok_or(Malformed)?;
+        let row =
+            database.autocommit(Deadline::distant()).await?.raw_rows(WAL_POSITIONS).await?.pop().ok_or(Malformed)?;
         let (inserted, flushed) = Lsn::parse(row.get(0)).zip(Lsn::parse(row.get(1))).ok_or(Malformed)?;
         let running = row.get::<_, Option<&str>>(2).and_then(RunningTransactions::parse);
-        Ok(Self {
-            running,
-            inserted,
-            flushed,
-            flush_delay: Duration::from_millis(row.get::<_, i64>(3).cast_unsigned()),
-        })
+        let flush_delay = Duration::from_millis(row.get::<_, i64>(3).cast_unsigned());
+        Ok(Self { running, inserted, flushed, flush_delay })
     }
 
-    /// What is still not flushed after the delay is no commit, and the stream may not get to it for long.
-    async fn into_mark(mut self, database: &Postgres) -> Result<Mark> {
+    /// Waits for the WAL to be flushed up to `inserted`, for at most `flush_delay`. WAL that is still unflushed by then
+    /// contains no commit, and the stream might not reach it for a long time.
+    async fn await_flush(mut self, database: &Postgres) -> Result<Boundary> {
         let started = Instant::now();
         while self.flushed < self.inserted && started.elapsed() <= self.flush_delay {
             tokio::time::sleep(POLL_INTERVAL + started.elapsed() / 8).await;
             self.flushed = Self::take(database).await?.flushed;
         }
-        Ok(Mark { running: self.running, lsn: self.flushed.min(self.inserted) })
+        Ok(Boundary { running: self.running, lsn: self.flushed.min(self.inserted) })
     }
 }
 
-/// Finds how far the stream must be for the rows of a read. Most rows are older than a position that was found
-/// before, and then no asynchronous commit has to be waited for.
+/// Computes high watermarks. Most rows are older than the last `Boundary` found, and then need no wait for a flush.
 #[derive(Default)]
 pub struct Watermarks {
-    mark: Option<Mark>,
-    /// From just before the read. `None` on a standby.
+    boundary: Option<Boundary>,
+    /// The transactions that were running just before the read. `None` on a standby.
     before_read: Option<RunningTransactions>,
-    /// Of the rows since the last watermark, the newest `xmin`, counted from the read's `xmax`.
+    /// The newest `xmin` among the rows read since the last watermark, relative to `before_read.xmax`.
     newest: Option<i32>,
 }
 
@@ -92,34 +94,34 @@ impl Watermarks {
         };
     }
 
-    pub fn note_row(&mut self, xmin: &[u8]) {
+    pub fn record_row(&mut self, xmin: &[u8]) {
         let xmin = xmin.iter().fold(0_u32, |number, digit| number.wrapping_mul(10).wrapping_add(u32::from(digit & 15)));
         let ahead = self.before_read.as_ref().map_or(0, |it| xmin.wrapping_sub(it.xmax).cast_signed());
-        self.newest = self.newest.max(Some(if ahead < MOST_TRANSACTIONS_AHEAD { ahead } else { i32::MIN }));
+        self.newest = self.newest.max(Some(if ahead < MAX_XID_AHEAD { ahead } else { i32::MIN }));
     }
 
-    /// Whether the transactions that wrote the rows had all ended at the mark. A snapshot lists no subtransaction, but
-    /// the id of one is higher than its parent's. So the rows must be older than each transaction that ran at the mark,
-    /// unless that one is `still_running`.
+    /// Returns whether all transactions that wrote the rows had ended at the boundary. An MVCC snapshot does not list
+    /// subtransactions, but their ids are higher than their parent's. So the rows must be older than every transaction
+    /// that was running at the boundary, except those `still_running`, whose rows cannot have been read.
     fn is_covered(&self, newest: i32, still_running: &[u32]) -> bool {
-        let at_mark = self.mark.as_ref().and_then(|mark| mark.running.as_ref());
-        at_mark.zip(self.before_read.as_ref()).is_some_and(|(at_mark, before_read)| {
-            let mut bounds = at_mark.ids.iter().filter(|id| !still_running.contains(id)).chain([&at_mark.xmax]);
+        let at_boundary = self.boundary.as_ref().and_then(|boundary| boundary.running.as_ref());
+        at_boundary.zip(self.before_read.as_ref()).is_some_and(|(at_boundary, before_read)| {
+            let mut bounds = at_boundary.ids.iter().filter(|id| !still_running.contains(id)).chain([&at_boundary.xmax]);
             bounds.all(|id| newest < id.wrapping_sub(before_read.xmax).cast_signed())
         })
     }
 
-    /// The high watermark follows every flushed commit, since a row may be absent by a delete that a failover will lose.
-    /// The capture notices that loss only if the stream has shown the delete.
+    /// Returns the high watermark. It also follows every flushed commit, because a row may be absent due to a delete
+    /// that a failover later loses. The capture notices such a loss only if the stream has shown the delete.
     pub async fn high(&mut self, database: &Postgres, is_end_of_resync: bool) -> Result<Lsn> {
         let newest = self.newest.take();
-        let sample = Sample::take(database).await?;
+        let sample = WalSample::take(database).await?;
         let flushed = sample.flushed.min(sample.inserted);
         let running = sample.running.as_ref();
         let running = running.map_or(&[][..], |running| &running.ids);
         if is_end_of_resync || newest.is_some_and(|newest| !self.is_covered(newest, running)) {
-            self.mark = Some(sample.into_mark(database).await?);
+            self.boundary = Some(sample.await_flush(database).await?);
         }
-        Ok(self.mark.as_ref().map_or(flushed, |mark| mark.lsn.max(flushed)))
+        Ok(self.boundary.as_ref().map_or(flushed, |boundary| boundary.lsn.max(flushed)))
     }
 }

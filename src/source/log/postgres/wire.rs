@@ -1,4 +1,7 @@
-//! A replication connection, which the driver does not offer: logging in, messages and plain queries.
+//! A minimal client for PostgreSQL's wire protocol: TLS, authentication, message framing and simple queries.
+//!
+//! It exists because `tokio_postgres` cannot open a replication connection. Snapshots and TOAST lookups use it too, so
+//! that their values arrive in the same text format as those of the replication stream.
 
 use std::io;
 use std::sync::Arc;
@@ -20,15 +23,15 @@ use crate::db::postgres::session::Session;
 use crate::db::postgres::tls::binding_hash;
 use crate::error::{Error, Result};
 
-/// By this an instance tells another's connection from a stranger's.
-pub const APPLICATION: &str = "afterword log";
-const GULP: usize = 256 << 10;
-/// Row security must fail a snapshot, not shorten it.
+/// The `application_name`, by which an instance tells other Afterword instances from unrelated clients.
+pub const APPLICATION_NAME: &str = "afterword log";
+const READ_SIZE: usize = 256 << 10;
+/// With `row_security` off, a policy makes a snapshot fail rather than silently hide rows.
 const SETTINGS: &str = "SET bytea_output = hex; SET row_security = off; SET statement_timeout = 0; \
     SET lock_timeout = 0; SET idle_in_transaction_session_timeout = 0; \
     SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'transaction_timeout'";
-/// The server then converts no text, in either direction.
-const AS_STORED: &str = "SELECT set_config('client_encoding', getdatabaseencoding(), false)";
+/// Makes the server send and accept text in the database's own encoding, without conversion.
+const NO_CONVERSION: &str = "SELECT set_config('client_encoding', getdatabaseencoding(), false)";
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
@@ -36,7 +39,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Replication,
-    /// They give values in the same text as the stream does, and take no WAL sender.
+    /// An ordinary connection, which does not use up a WAL sender.
     Queries,
 }
 
@@ -48,7 +51,7 @@ pub struct Wire {
 pub struct Incoming {
     socket: ReadHalf<Box<dyn Socket>>,
     buffer: BytesMut,
-    /// That of the connection. Messages are converted as they are taken, so their readers see only UTF-8.
+    /// The connection's encoding. `try_next` converts messages, so its callers see only UTF-8.
     encoding: Arc<Encoding>,
 }
 
@@ -67,10 +70,10 @@ impl From<Malformed> for Error {
 }
 
 impl Incoming {
-    /// Gives how many bytes came. It may be cancelled.
+    /// Reads from the socket and returns the number of bytes read. Cancel safe.
     pub async fn fill(&mut self) -> Result<usize> {
-        if self.buffer.capacity() - self.buffer.len() < GULP / 4 {
-            self.buffer.reserve(GULP);
+        if self.buffer.capacity() - self.buffer.len() < READ_SIZE / 4 {
+            self.buffer.reserve(READ_SIZE);
         }
         match self.socket.read_buf(&mut self.buffer).await? {
             0 => Err(Error::unavailable("the server closed the replication connection")),
@@ -78,8 +81,8 @@ impl Incoming {
         }
     }
 
-    /// The next message's kind and body, if all of it has come.
-    pub fn take(&mut self) -> Result<Option<(u8, Bytes)>> {
+    /// Returns the next message's type and body if it has arrived in full. An ErrorResponse becomes an `Err`.
+    pub fn try_next(&mut self) -> Result<Option<(u8, Bytes)>> {
         let [kind, a, b, c, d, ..] = self.buffer[..] else { return Ok(None) };
         let length = (u32::from_be_bytes([a, b, c, d]) as usize).checked_sub(4).ok_or(Malformed)?;
         if self.buffer.len() - 5 < length {
@@ -95,17 +98,17 @@ impl Incoming {
             };
             return Ok(Some((kind, body)));
         }
-        // The other fields may quote rows.
+        // Only the message and the SQLSTATE are reported, because the other fields may contain row data.
         let field = |code| body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(&[code]));
         let [message, state] = [b'M', b'C'].map(|code| self.encoding.decode(field(code).unwrap_or_default()));
-        // A publication's row filter can fail on a value, and quote it.
+        // A publication's row filter can raise a data exception (class 22) whose message quotes the value.
         let message = if state.starts_with("22") { crate::db::redaction::before_values(&message) } else { &message };
         Err(Error::unavailable(format!("{message} (SQLSTATE {state})")))
     }
 
     pub async fn next(&mut self) -> Result<(u8, Bytes)> {
         loop {
-            if let Some(message) = self.take()? {
+            if let Some(message) = self.try_next()? {
                 return Ok(message);
             }
             self.fill().await?;
@@ -114,13 +117,13 @@ impl Incoming {
 }
 
 impl Wire {
-    /// To the first of the URL's hosts that will do.
+    /// Connects to the first of the URL's hosts that accepts the connection and meets `target_session_attrs`.
     pub async fn connect(connections: &Connections, purpose: Purpose) -> Result<Self> {
         let config = &connections.config;
         let mut failure = Error::unavailable("the URL names no host");
-        for place in 0..config.get_hosts().len().max(config.get_hostaddrs().len()) {
-            let patience = config.get_connect_timeout().copied().unwrap_or_default();
-            match tokio::time::timeout(patience, Self::connect_to(connections, place, purpose)).await {
+        for host_index in 0..config.get_hosts().len().max(config.get_hostaddrs().len()) {
+            let timeout = config.get_connect_timeout().copied().unwrap_or_default();
+            match tokio::time::timeout(timeout, Self::connect_to(connections, host_index, purpose)).await {
                 Ok(Ok(wire)) => return Ok(wire),
                 Ok(Err(error)) => failure = error,
                 Err(_) => failure = Error::unavailable("timed out"),
@@ -129,8 +132,8 @@ impl Wire {
         Err(Error::unavailable(format!("no replication connection: {failure}")))
     }
 
-    async fn connect_to(connections: &Connections, place: usize, purpose: Purpose) -> Result<Self> {
-        let (socket, binding) = socket(connections, place).await?;
+    async fn connect_to(connections: &Connections, host_index: usize, purpose: Purpose) -> Result<Self> {
+        let (socket, binding) = open_socket(connections, host_index).await?;
         let (socket, outgoing) = tokio::io::split(socket);
         let incoming = Incoming { socket, buffer: BytesMut::new(), encoding: Arc::new(Encoding::Utf8) };
         let mut wire = Self { incoming, outgoing };
@@ -141,14 +144,12 @@ impl Wire {
             None => Session::acquire(connections, Deadline::distant()).await?.encoding(),
         };
         if !matches!(*encoding, Encoding::Utf8) {
-            wire.query(AS_STORED).await?;
+            wire.query(NO_CONVERSION).await?;
             wire.incoming.encoding = encoding;
         }
         let needs_primary = connections.config.get_target_session_attrs() == TargetSessionAttrs::ReadWrite;
-        match needs_primary && state.last() != Some(&vec![Some("f".into())]) {
-            true => Err(Error::unavailable("the server is a standby")),
-            false => Ok(wire),
-        }
+        let is_standby = state.last() != Some(&vec![Some("f".into())]);
+        if needs_primary && is_standby { Err(Error::unavailable("the server is a standby")) } else { Ok(wire) }
     }
 
     async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
@@ -165,7 +166,7 @@ impl Wire {
             ("database", config.get_dbname().unwrap_or(user)),
             ("options", config.get_options().unwrap_or_default()),
             ("replication", if purpose == Purpose::Replication { "database" } else { "" }),
-            ("application_name", APPLICATION),
+            ("application_name", APPLICATION_NAME),
             ("client_encoding", "UTF8"),
         ];
         self.send(|out| frontend::startup_message(parameters.into_iter().filter(|it| !it.1.is_empty()), out)).await?;
@@ -176,13 +177,14 @@ impl Wire {
         loop {
             let (kind, body) = self.incoming.next().await?;
             let mut fields = Fields(&body);
-            let step = match kind {
+            let request = match kind {
                 b'R' => fields.u32()?,
                 b'Z' if scram.is_none() && !must_bind => return Ok(()),
                 b'Z' => return Err(Error::unavailable("the server did not prove who it is")),
                 _ => continue,
             };
-            match (step, &mut scram) {
+            // Authentication requests: 0 is success, 3 a cleartext password, 5 MD5, and 10 to 12 the steps of SASL.
+            match (request, &mut scram) {
                 (0, _) => {}
                 (3, None) if !must_bind => {
                     let password = password()?;
@@ -219,8 +221,8 @@ impl Wire {
         }
     }
 
-    /// The answer is for the caller to read.
-    pub async fn ask(&mut self, text: &str) -> Result<()> {
+    /// Sends a simple query. The caller must read the response.
+    pub async fn send_query(&mut self, text: &str) -> Result<()> {
         let text = self.incoming.encoding.encode(text).filter(|text| !text.contains(&0));
         let text = text.ok_or_else(|| Error::unavailable("a statement has a character that the database lacks"))?;
         self.send(|out| {
@@ -233,9 +235,9 @@ impl Wire {
         .await
     }
 
-    /// The rows of all of its statements.
+    /// Runs a simple query and returns the rows of all of its statements.
     pub async fn query(&mut self, text: &str) -> Result<Vec<TextRow>> {
-        self.ask(text).await?;
+        self.send_query(text).await?;
         let mut rows = Vec::new();
         loop {
             match self.incoming.next().await? {
@@ -250,12 +252,12 @@ impl Wire {
     }
 }
 
-/// With the hash of the server's certificate, if it has TLS.
-async fn socket(connections: &Connections, place: usize) -> Result<(Box<dyn Socket>, Option<Vec<u8>>)> {
+/// Connects to one host. With TLS, also returns the hash of the server's certificate, for channel binding.
+async fn open_socket(connections: &Connections, host_index: usize) -> Result<(Box<dyn Socket>, Option<Vec<u8>>)> {
     let config = &connections.config;
-    let port = config.get_ports().get(place).or(config.get_ports().first()).copied().unwrap_or(5432);
-    let address = config.get_hostaddrs().get(place).map(ToString::to_string);
-    let name = match config.get_hosts().get(place) {
+    let port = config.get_ports().get(host_index).or(config.get_ports().first()).copied().unwrap_or(5432);
+    let address = config.get_hostaddrs().get(host_index).map(ToString::to_string);
+    let name = match config.get_hosts().get(host_index) {
         #[cfg(unix)]
         Some(Host::Unix(directory)) => {
             let socket = tokio::net::UnixStream::connect(directory.join(format!(".s.PGSQL.{port}"))).await?;

@@ -1,14 +1,16 @@
-//! One row as the log or a snapshot gives it.
+//! A row image: the values of one row before or after a change, or as a snapshot read it, each encoded as JSON.
+//!
+//! A column is in one of three states: it has a value, it is SQL NULL, or it is missing because the log omitted it.
 
-/// Each of its values is JSON.
 #[derive(Default)]
 pub struct Image {
     json: String,
+    /// Each column's byte range in `json`: empty for SQL NULL, `None` if the value is missing.
     cells: Vec<Option<(usize, usize)>>,
 }
 
 impl Image {
-    /// From the JSON of each value that is known. A `null` is SQL's.
+    /// Builds an image from each column's JSON. `None` is a missing value, and `null` is SQL NULL.
     pub fn of<'a>(values: impl Iterator<Item = Option<&'a str>>) -> Self {
         let mut image = Self::default();
         for value in values {
@@ -20,7 +22,7 @@ impl Image {
         image
     }
 
-    /// `None` if the log does not carry the value.
+    /// Returns the column's JSON (`null` for SQL NULL), or `None` if the value is missing.
     pub fn json(&self, column: usize) -> Option<&str> {
         self.raw(column).map(|raw| if raw.is_empty() { "null" } else { raw })
     }
@@ -29,7 +31,7 @@ impl Image {
         self.raw(column) == Some("null")
     }
 
-    /// A copy, with the values of `old` for those that it lacks.
+    /// Returns a copy whose missing values are taken from `old`.
     pub fn completed_by(&self, old: Option<&Self>) -> Self {
         let mut whole = Self::with_capacity(self.cells.len());
         for at in 0..self.cells.len() {
@@ -41,7 +43,7 @@ impl Image {
         whole
     }
 
-    /// A copy of the `kept` columns alone, with one more value given as JSON.
+    /// Returns a copy that has only the `kept` columns, with `column` set to `json`.
     pub fn reduced_to(&self, kept: &[usize], (column, json): (usize, &str)) -> Self {
         let mut reduced = Self::with_capacity(self.cells.len());
         for at in 0..self.cells.len() {
@@ -54,12 +56,11 @@ impl Image {
         reduced
     }
 
-    /// Whether `other` has each value that this has.
+    /// Returns whether every value that is present in this image is the same in `other`.
     pub fn is_part_of(&self, other: &Self) -> bool {
         (0..self.cells.len()).all(|at| self.raw(at).is_none_or(|raw| other.raw(at) == Some(raw)))
     }
 
-    /// Empty for SQL's NULL.
     fn raw(&self, column: usize) -> Option<&str> {
         let (start, end) = (*self.cells.get(column)?)?;
         Some(&self.json[start..end])
@@ -78,7 +79,7 @@ impl Image {
         self.cells.clear();
     }
 
-    /// For SQL's NULL, `write` adds nothing.
+    /// Appends a column whose JSON `write` produces. Writing nothing means SQL NULL.
     pub fn push(&mut self, write: impl FnOnce(&mut String)) {
         let start = self.json.len();
         write(&mut self.json);

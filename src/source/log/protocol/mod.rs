@@ -1,4 +1,11 @@
-//! What a capture asks of the database's log.
+//! The database-independent interface to a transaction log: PostgreSQL's WAL, or the binlog of MySQL and MariaDB.
+//!
+//! The `postgres` and `mysql` modules implement [`Log`]. The capture (the rest of `source::log`, which turns logged
+//! changes into events) uses them only through it. A `Log` checks the server's setup, streams committed transactions as
+//! [`Message`]s, lists partitions, and reads a table's existing rows for a snapshot.
+//!
+//! Positions in either log are `Lsn`s (log sequence numbers). The checkpoint, which contains some of these types, is
+//! the stored state from which the capture resumes after a restart.
 
 mod image;
 mod partitions;
@@ -19,33 +26,28 @@ pub use image::Image;
 pub use partitions::*;
 pub use snapshot::*;
 
-/// The weight of each character of the Basic Multilingual Plane. Texts are equal if their weights are.
+/// A collation's sort weight for each character up to U+FFFF. Two strings compare equal if their weights are equal.
 pub type CollationWeights = foldhash::HashMap<char, Box<str>>;
 
 #[async_trait]
 pub trait Log: Send + Sync {
     fn position_tracking(&self) -> PositionTracking<'_>;
-    /// Whether the log leaves out what the actions of foreign keys do.
+    /// Returns whether the log omits the row changes made by foreign key actions, such as ON DELETE CASCADE.
     async fn omits_cascades(&self) -> Result<bool> {
         Ok(false)
     }
-    /// The weights by which the server compares texts. Only a log that omits cascades is asked for them.
+    /// Returns the weights by which the server compares strings. Only called if `omits_cascades` is true.
     async fn collation_weights(&self, _collation: &str) -> Result<CollationWeights> {
         Ok(CollationWeights::default())
     }
-    /// Changes nothing.
+    /// Checks whether the server, the role and the tables are set up for capture. Changes nothing.
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection>;
 
-    /// The transactions that commit at `from` or later. A log that has anchors needs one that is no later.
-    async fn stream(
-        &self,
-        from: Lsn,
-        binlog_position: Option<&BinlogPosition>,
-        following: Following,
-    ) -> Result<Box<dyn Changes>>;
-    /// Those that commit from now on, for a reader that has no place of its own.
-    async fn preview(&self, following: Following) -> Result<Box<dyn Changes>>;
-    /// One for each query. It is `None` for a table that is not partitioned, or that needs no look.
+    /// Streams the transactions that commit at `from` or later. A binlog also needs a `start` at or before `from`.
+    async fn stream(&self, from: Lsn, start: Option<&BinlogPosition>, options: Following) -> Result<Box<dyn Changes>>;
+    /// Streams the transactions that commit from now on, without using or moving the capture's position.
+    async fn preview(&self, options: Following) -> Result<Box<dyn Changes>>;
+    /// Returns one result per query: `None` if the table is not partitioned, or did not need to be polled.
     async fn partitions(
         &self,
         queries: &[PartitionQuery<'_>],
@@ -55,73 +57,77 @@ pub trait Log: Send + Sync {
 }
 
 pub struct Following {
-    /// Each as `schema.table`. A log that has a publication goes by that instead.
+    /// The tables to stream, as `schema.table`. PostgreSQL ignores this list and streams the publication's tables.
     pub tables: Vec<String>,
-    /// The log may forget what lies before it.
+    /// The position before which the server may discard its log.
     pub confirmed: watch::Receiver<Lsn>,
 }
 
-/// How a reader keeps its place.
+/// How the capture keeps its position in the log.
 #[derive(Clone, Copy)]
 pub enum PositionTracking<'a> {
-    /// The server keeps the log for it, of the tables that are published.
+    /// PostgreSQL: a replication slot retains the unread log, and a publication selects the tables.
     Slots(&'a dyn Slots),
-    /// The server logs all tables, and purges its log without regard to readers.
+    /// MySQL: the server logs all tables and purges old files, read or not. Only the checkpoint has the position.
     BinlogPositions(&'a dyn BinlogPositions),
 }
 
+/// Manages PostgreSQL's replication slot, publication and replica identities.
 #[async_trait]
 pub trait Slots: Send + Sync {
     async fn identities(&self, tables: &[&Table]) -> Result<Vec<ReplicaIdentity>>;
-    /// As `Log::inspect` would find them once those named in `full` have REPLICA IDENTITY FULL.
+    /// Returns what `Log::inspect` would return if the tables named in `full` had REPLICA IDENTITY FULL.
     async fn inspect_as_if_full(&self, tables: &[&Table], full: &[&str]) -> Result<Inspection>;
-    /// Runs the statements of an inspection or of an identity, in one transaction.
+    /// Runs the `statements` of an `Inspection` or a `ReplicaIdentity` in one transaction.
     async fn publish(&self, statements: &[String]) -> Result<()>;
-    /// For each table that is published, a number that stays the same for as long as it has been so without a break.
+    /// Returns, for each published table, an id that stays the same while the table is published without interruption.
     async fn memberships(&self, tables: &[&Table]) -> Result<Vec<Option<i64>>>;
-    /// What the publication carries. `None` if there is none.
+    /// Returns the operations that are published, or `None` if the publication does not exist.
     async fn published_ops(&self) -> Result<Option<Vec<Op>>>;
     async fn drop_publication(&self) -> Result<()>;
-    /// The database's other slots that may be read with the publication, each with whether it has a reader.
+    /// Returns the database's other slots that could be using the publication, each with whether it is active.
     async fn other_slots(&self) -> Result<Vec<(String, bool)>>;
 
     async fn slot(&self) -> Result<Option<Slot>>;
-    /// Waits for the transactions that are open. Gives the position from which it has every change.
+    /// Waits for open transactions to end. Returns the position from which the new slot has every change.
     async fn create_slot(&self) -> Result<Lsn>;
-    /// Ends the connection of an instance that reads the slot, if there is one.
+    /// Terminates the connection of the Afterword instance that is reading the slot, if there is one.
     async fn evict_reader(&self) -> Result<()>;
     async fn drop_slot(&self) -> Result<()>;
 }
 
+/// Resolves and validates positions in a MySQL or MariaDB binlog.
 #[async_trait]
 pub trait BinlogPositions: Send + Sync {
-    /// At a position that the operator has typed, or else at the end.
+    /// Resolves a `file:offset` or GTID set that the operator typed. With `None`, returns the end of the binlog.
     async fn binlog_position(&self, at: Option<&str>) -> Result<BinlogPosition>;
-    /// The same anchor if this server has it, and all up to `reached`. Or else another, which is followed by the
-    /// same transactions and lies beyond `reached`; or why there is none.
-    /// `latest` is the furthest that was read, if that is another.
+    /// Returns where to resume on this server, or the reason why that is impossible. The result is `stored` itself if
+    /// the server has that file and everything up to `reached`. Otherwise it is a position found by GTID, after which
+    /// the same transactions follow, and which lies beyond `reached`. `latest` is the furthest position that was read,
+    /// if that differs from `stored`.
     async fn find(
         &self,
-        binlog_position: &BinlogPosition,
+        stored: &BinlogPosition,
         latest: Option<&BinlogPosition>,
         reached: Lsn,
     ) -> Result<Result<BinlogPosition, &'static str>>;
-    /// The start of the oldest file, if this server has purged exactly one transaction that followed the anchor, and
-    /// logs all of its databases.
+    /// Returns the start of the oldest file, provided that this server has purged exactly one transaction after the
+    /// given position and logs all of its databases.
     async fn after_one_purged(&self, binlog_position: &BinlogPosition) -> Result<Option<BinlogPosition>>;
-    /// Where the log ends, in the positions of the anchor.
+    /// Returns the end of the binlog, as an `Lsn` that is comparable with that of the given position.
     async fn end(&self, binlog_position: &BinlogPosition) -> Result<Lsn>;
     async fn bytes_after(&self, binlog_position: &BinlogPosition) -> Result<u64>;
 }
 
-/// A place between two transactions, from which the log can be read. It is part of the checkpoint.
+/// A position between two transactions, from which the binlog can be read. It is stored in the checkpoint.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct BinlogPosition {
     pub lsn: Lsn,
     pub file: Arc<str>,
-    /// The server that began the file and the second in which it did, which tell it from another of its name.
-    pub origin: [u32; 2],
-    /// Of all transactions before it, if each has one.
+    /// The `server_id` and creation time (in seconds) in the file's header, which tell apart files of the same name.
+    #[serde(rename = "origin")]
+    pub file_id: [u32; 2],
+    /// The GTIDs of all earlier transactions. `None` unless each of them has a GTID.
     pub gtids: Option<String>,
 }
 
@@ -137,20 +143,23 @@ impl fmt::Display for BinlogPosition {
     }
 }
 
+/// The result of checking whether the database is set up for capture.
 #[derive(Default)]
 pub struct Inspection {
+    /// Problems with the server or the role, as opposed to a single table.
     pub findings: Vec<Finding>,
     pub has_publication: bool,
-    /// What the publication carries, or will.
+    /// The operations that are published, or will be once the publication is created.
     pub ops: Vec<Op>,
-    /// One for each table asked about.
+    /// One entry per inspected table, in the same order.
     pub tables: Vec<TableLog>,
-    /// They publish the tables that have no obstacle.
+    /// The SQL that publishes the tables that have no error.
     pub statements: Vec<String>,
-    /// Why the role cannot run them.
+    /// The reason why the role cannot run `statements`.
     pub refusal: Option<&'static str>,
 }
 
+/// An error or a warning for the operator. `hint` is the suggested fix.
 pub struct Finding {
     pub is_error: bool,
     pub message: String,
@@ -170,7 +179,7 @@ impl Finding {
 #[derive(Default)]
 pub struct TableLog {
     pub is_gone: bool,
-    /// Why it cannot be published, or only so that the application's writes would fail.
+    /// Why the table cannot be captured, or why publishing it would make the application's writes fail.
     pub obstacle: Option<Finding>,
     pub warnings: Vec<Finding>,
     /// Generated columns that are never in the log.
@@ -179,18 +188,18 @@ pub struct TableLog {
     pub unlisted: Vec<String>,
 }
 
-/// What an update or a delete leaves in the log of the old row, for a table and all of its partitions.
+/// Which columns of the old row PostgreSQL logs on an update or delete, for a table and all of its partitions.
 #[derive(Default)]
 pub struct ReplicaIdentity {
-    /// `None` is all.
+    /// `None` means all columns.
     pub old_columns: Option<Vec<String>>,
-    /// It has none, so its updates and deletes fail while it is published.
+    /// The table or a partition has no replica identity, so its updates and deletes fail while it is published.
     pub is_absent: bool,
-    /// The table itself has REPLICA IDENTITY FULL, whatever its partitions have.
+    /// The table itself has REPLICA IDENTITY FULL, though its partitions may not.
     pub is_full_on_parent: bool,
-    /// They set REPLICA IDENTITY FULL wherever it is lacking.
+    /// The SQL that sets REPLICA IDENTITY FULL on the table and on each partition that lacks it.
     pub statements: Vec<String>,
-    /// Why Afterword must not run them.
+    /// The reason why Afterword must not run `statements`.
     pub refusal: Option<IdentityRefusal>,
 }
 
@@ -198,18 +207,19 @@ pub struct ReplicaIdentity {
 pub enum IdentityRefusal {
     /// The role does not own the table, or may only read.
     NotAllowed,
-    /// The application's updates would fail, unless this is done first.
+    /// The application's updates would fail. The string is the suggested fix, which must be applied first.
     BreaksWrites(String),
 }
 
+/// The state of a replication slot, from `pg_replication_slots`.
 pub struct Slot {
-    /// It is this database's, and has the format that Afterword reads.
+    /// The slot belongs to this database and uses the `pgoutput` plugin.
     pub is_fit: bool,
-    /// The server has removed log that it needed.
+    /// The server has removed WAL that the slot still needed.
     pub is_lost: bool,
-    /// It sends transactions when they are prepared, in messages that Afterword does not read.
+    /// The slot sends transactions at PREPARE, in messages that Afterword does not decode.
     pub is_two_phase: bool,
-    /// `None` while it is being made.
+    /// The slot's `confirmed_flush_lsn`. `None` while the slot is being created.
     pub confirmed: Option<Lsn>,
     pub retained_bytes: u64,
     pub reader: Option<SlotReader>,
@@ -222,114 +232,96 @@ pub enum SlotReader {
     Other,
 }
 
-/// `fill` may be cancelled. `next` gives `None` when it has to be called.
+/// A stream of log messages. Call `next` until it returns `None`, then await `fill`, which is cancel safe.
 #[async_trait]
 pub trait Changes: Send {
     async fn fill(&mut self) -> Result<()>;
     fn next(&mut self) -> Result<Option<Message<'_>>>;
-    /// Whether `fill` soon ends also while nothing is written, so that a long wait means that the stream hangs.
+    /// Returns whether `fill` completes regularly even on an idle database, so that a long wait means a hung stream.
     fn has_keepalives(&self) -> bool {
         false
     }
 
-    /// For a log that omits the large values which an update left alone. It holds until the relation is declared again.
+    /// Asks the stream to read omitted large values from the table, until the relation's next `Message::Relation`.
     fn read_large_values(&mut self, _relation: u32, _wanted: LargeValues) {}
 }
 
-/// Which large values are to be read from the table where the log omits them.
+/// The large (TOAST) values to read from a table. PostgreSQL does not log one that an update left unchanged.
 pub struct LargeValues {
     pub key: Vec<usize>,
-    /// All that the events depend on.
+    /// The positions of all columns that the events depend on.
     pub columns: Vec<usize>,
-    /// Otherwise only for an update that may give an insert.
+    /// If false, values are read only for a change that may become an insert event.
     pub is_for_every_update: bool,
 }
 
 pub enum Message<'a> {
-    /// `micros` count from 1970.
+    /// Starts a committed transaction. `micros` is the commit time, in microseconds since 1970.
     Begin {
         commit: Lsn,
         txid: u64,
         micros: i64,
         coordinates: Option<Arc<Coordinates>>,
-        /// In a binlog, the place that follows the transaction.
+        /// The position just after the transaction. Binlog only.
         end: Option<Arc<BinlogPosition>>,
     },
-    /// The place of the next change in its transaction, from a log that leaves out those of other tables.
+    /// The ordinal of the next change in its transaction, from a stream that skips the changes of other tables.
     Place(u64),
-    /// Every commit before this has been given.
+    /// Every transaction that commits before this position has been returned.
     Reached(Lsn),
-    /// Likewise. A later stream can start here, unless it `is_passing`.
-    Anchored {
-        binlog_position: BinlogPosition,
-        is_passing: bool,
-    },
-    /// A column of this `schema.table` has a new name, which it `has_still`.
-    Renamed {
-        table: String,
-        former: String,
-        name: String,
-        has_still: bool,
-    },
-    /// A statement may have given this column of a `schema.table` other values, without a change for each row.
-    ColumnAltered {
-        table: String,
-        column: String,
-    },
-    /// Other rows have come under this `schema.table`, without a change for each.
+    /// Like `Reached`, for a binlog. A new stream can start here unless `has_pending_xa`: it would then miss the
+    /// changes of an XA transaction that is prepared but not yet committed.
+    Anchored { binlog_position: BinlogPosition, is_passing: bool },
+    /// A column of `table` (always `schema.table`) was renamed. `still_exists` is true if the catalog has the new name.
+    Renamed { table: String, former: String, name: String, has_still: bool },
+    /// DDL may have changed this column's values without logging row changes.
+    ColumnAltered { table: String, column: String },
+    /// DDL replaced this table's rows without logging row changes, for example by renaming another table to its name.
     Replaced(String),
-    ForeignKeysAltered {
-        table: String,
-        adds_action: bool,
-    },
-    Repartitioned {
-        table: String,
-        statement: PartitionStatement,
-    },
-    /// The next change of this relation lacks a large value, and no later one is known to carry it.
+    /// The table may have gained or lost a foreign key. `adds_action` is true if one cascades or sets values.
+    ForeignKeysAltered { table: String, adds_action: bool },
+    /// DDL changed the table's partitions.
+    Repartitioned { table: String, statement: PartitionStatement },
+    /// The next change of this relation lacks a large value, and no later change is known to contain it.
     Incomplete(u32),
     /// The log cannot be read past this point, for this reason.
     Lost(&'static str),
-    /// The log does not say how the table changed here.
-    Unreadable {
-        table: String,
-        why: String,
-    },
-    /// It comes before a table's first change, and after the table has been altered.
+    /// The table changed here, but the log does not say how.
+    Unreadable { table: String, why: String },
+    /// Describes a table. Sent before the table's first change, and again after the table has been altered.
     Relation(Box<Relation>),
+    /// One inserted, updated or deleted row. `relation` is the id from an earlier `Relation` message.
     Change {
         relation: u32,
         written_at: Lsn,
         op: Op,
         old: Option<&'a Image>,
         new: Option<&'a Image>,
-        /// Otherwise the writer had turned foreign keys off, and they took no action.
+        /// False if the writing session had turned foreign key checks off, so that no foreign key action ran.
         checks_foreign_keys: bool,
     },
-    Truncate {
-        relations: Vec<u32>,
-        written_at: Lsn,
-    },
+    /// The tables with these relation ids were truncated.
+    Truncate { relations: Vec<u32>, written_at: Lsn },
 }
 
-/// A table as it was when the changes that follow were made.
+/// A table as the log describes it: its definition at the time of the changes that follow.
 pub struct Relation {
     pub id: u32,
-    /// Under the name of its parent, if it is a partition. Its key is empty if that cannot be told.
+    /// A partition has its root table's name. The key is empty if it cannot be determined.
     pub table: Table,
     pub is_partition: bool,
-    /// The object ids of the tables that it inherits from now, directly or not.
+    /// The object ids of the tables that this table currently inherits from, directly or indirectly.
     pub ancestors: Vec<i64>,
-    /// No constraint keeps two rows from sharing a key within a transaction.
+    /// The key is deferrable or has no constraint, so two rows may share a key within a transaction.
     pub defers_key: bool,
-    /// For each column, whether an old row has it.
+    /// For each column, whether the log includes it in old rows.
     pub in_old_rows: Vec<bool>,
-    /// The names that it and its columns have now, with their numbers. `None` if it is gone.
+    /// The table's current name, with its columns' current names and numbers. `None` if it has been dropped.
     pub present: Option<Table>,
 }
 
 impl Relation {
-    /// As a binlog has it, with every column in its old rows.
+    /// Returns a relation whose old rows include every column, as in a binlog.
     pub fn of_whole_rows(id: u32, table: Table, present: Option<Table>) -> Self {
         Self {
             id,

@@ -1,6 +1,8 @@
-//! A table's partitions, whose rows can come and go without a change in the log for each.
+//! Describes a table's partitions and their bounds, and parses the constants in a partition's SQL definition.
 //!
-//! These types are stored with the checkpoint, so their JSON may change only with the format version.
+//! Attaching, dropping or truncating a partition adds or removes rows without logging row changes, so the capture polls
+//! the catalog for partitions. The serializable types are stored in the checkpoint, so their JSON may change only with
+//! the checkpoint's format version.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,23 +12,23 @@ use crate::value::{Equality, Kind};
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Partitions {
-    /// Of the table, and different after a change that may rewrite its rows. Both are PostgreSQL's alone.
+    /// PostgreSQL only: the table's OID, and a summary of its column types, whose change may mean a table rewrite.
     pub table_id: i64,
     pub column_types: String,
-    /// Those that hold rows.
+    /// The leaf partitions, which are the ones that store rows.
     pub leaves: Vec<Partition>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Partition {
     pub name: String,
-    /// One for each level of partitioning. `None` if they cannot be stated in columns.
+    /// One bound per level of partitioning. `None` if the bounds cannot be expressed as column values.
     pub bounds: Option<Vec<Bound>>,
-    /// The rest is PostgreSQL's alone, whose log says nothing of what happens to a partition.
+    /// The partition's OID. This field and those below are for PostgreSQL only, whose log omits partition DDL.
     pub id: i64,
-    /// A truncate or a rewrite changes it. It is `id` until then.
+    /// The `relfilenode`, which equals `id` until a truncate or a rewrite changes it.
     pub file: i64,
-    /// Different once it has been detached and attached again.
+    /// A token that changes when the partition is detached and attached again.
     pub attachment: String,
 }
 
@@ -38,33 +40,32 @@ pub struct Bound {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum BoundValues {
-    /// From the first, inclusive, to the second, exclusive. Each has values for the leading columns, and none if that
-    /// end is open.
+    /// The lower (inclusive) and upper (exclusive) values of the leading columns. An empty end is unbounded.
     Range(Vec<BoundValue>, Vec<BoundValue>),
-    /// Each has a value for each column.
+    /// The listed tuples, each with one value per column.
     List(Vec<Vec<BoundValue>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BoundValue {
-    /// As the database reads it, and as events have it.
+    /// The value as text for use in SQL. `json` is the same value as it appears in events.
     pub text: String,
     pub json: String,
 }
 
-/// A table that is to be looked at, with what is known of it.
+/// A table whose partitions are to be polled, with what earlier polls found.
 pub struct PartitionQuery<'a> {
     pub table: &'a Table,
     pub known: Option<&'a Partitions>,
-    /// That of the last look which found the `known` ones.
+    /// The `PartitionPoll::oldest_txid` of the last poll that found the `known` partitions.
     pub oldest_txid: Option<u64>,
-    /// The stream has shown that the known ones may be out of date.
+    /// The stream has shown that `known` may be out of date.
     pub is_in_doubt: bool,
 }
 
-/// What a look at the catalog found.
+/// The result of polling the catalog for one table's partitions.
 pub struct PartitionLook {
-    /// `None` if they are as known.
+    /// `None` if the partitions equal `PartitionQuery::known`.
     pub change: Option<PartitionChange>,
     /// On PostgreSQL, the oldest transaction that was running.
     pub oldest_txid: Option<u64>,
@@ -72,30 +73,30 @@ pub struct PartitionLook {
 
 pub struct PartitionChange {
     pub now: Partitions,
-    /// The look saw what committed before the first, and nothing from the second on.
+    /// The poll saw every commit before the first position, and none at or after the second.
     pub between: (Lsn, Lsn),
-    /// On PostgreSQL, one for each leaf.
+    /// On PostgreSQL, one entry per leaf partition.
     pub histories: Vec<PartitionHistory>,
 }
 
 #[derive(Default)]
 pub struct PartitionHistory {
-    /// It was a table of its own before, and may have brought rows.
+    /// The partition was a standalone table before it was attached, so it may have brought rows with it.
     pub was_attached: bool,
-    /// It has a new file, and rows from before the last look, so it was rewritten and not truncated.
+    /// The partition has a new file but contains rows older than the last poll, so it was rewritten, not truncated.
     pub has_kept_rows: bool,
-    /// The transaction that last changed it.
+    /// The transaction that last changed the partition's `pg_class` row.
     pub txid: u32,
 }
 
-/// What a statement in the binlog did to a table's partitions, with their names.
+/// What a DDL statement in the binlog did to a table's partitions. The strings are partition names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum PartitionStatement {
     Truncate(Vec<String>),
     Drop(Vec<String>),
-    /// Others have taken their place and their rows, or have been added.
+    /// These partitions' rows were moved to new partitions, or partitions were added.
     Reorganize(Vec<String>),
-    /// Any of them may have other bounds.
+    /// The partitioning was redefined, so any partition may have new bounds.
     Redefine,
 }
 
@@ -104,12 +105,13 @@ pub enum PartitionStatement {
 pub enum Constant {
     Text(String),
     Null,
-    Lowest,
-    Highest,
+    MinValue,
+    MaxValue,
 }
 
 impl Bound {
-    /// `None` if a consumer could not tell by the events' values which rows lie within. `value` converts a constant.
+    /// Returns a range bound, or `None` if a consumer could not tell from an event's values whether a row is inside it.
+    /// `value` converts one constant.
     pub fn range(
         columns: &[&Column],
         [from, to]: [&[Constant]; 2],
@@ -124,17 +126,17 @@ impl Bound {
             for (constant, column) in constants.iter().zip(columns) {
                 match constant {
                     Constant::Text(text) => values.push(value(column, text)?),
-                    // The lowest value after others is the same as to compare only those.
-                    Constant::Lowest if !values.is_empty() => break,
+                    // A trailing MINVALUE is equivalent to comparing only the columns before it.
+                    Constant::MinValue if !values.is_empty() => break,
                     _ => return (values.is_empty() && *constant == open).then_some(values),
                 }
             }
             Some(values)
         };
-        Self::over(columns, BoundValues::Range(end(from, Constant::Lowest)?, end(to, Constant::Highest)?))
+        Self::on_columns(columns, BoundValues::Range(end(from, Constant::MinValue)?, end(to, Constant::MaxValue)?))
     }
 
-    /// Likewise. A key is never NULL, so that constant is left out.
+    /// Like `range`, for a list bound. Tuples that contain NULL are left out, since a key is never NULL.
     pub fn list(
         columns: &[&Column],
         rows: &[&[Constant]],
@@ -148,23 +150,23 @@ impl Bound {
         };
         let rows = rows.iter().filter(|row| !row.contains(&Constant::Null));
         let rows = rows.map(|row| row.iter().zip(columns).map(cell).collect()).collect::<Option<_>>()?;
-        Self::over(columns, BoundValues::List(rows))
+        Self::on_columns(columns, BoundValues::List(rows))
     }
 
-    fn over(columns: &[&Column], values: BoundValues) -> Option<Self> {
+    fn on_columns(columns: &[&Column], values: BoundValues) -> Option<Self> {
         let names = columns.iter().map(|column| (!column.is_nullable).then(|| column.name.clone()));
         Some(Self { columns: names.collect::<Option<_>>()?, values })
     }
 }
 
-/// The constants within each pair of parentheses. Words outside them are passed over.
-pub fn constant_groups(mut text: &str) -> Option<Vec<Vec<Constant>>> {
+/// Parses each parenthesized list of constants, and skips the words between the lists.
+pub fn parse_constants(mut text: &str) -> Option<Vec<Vec<Constant>>> {
     let mut groups = Vec::new();
     while let Some((_, inside)) = text.split_once('(') {
         let mut group = Vec::new();
         text = inside;
         loop {
-            let (constant, rest) = constant(text.trim_start())?;
+            let (constant, rest) = parse_constant(text.trim_start())?;
             group.push(constant);
             let separator;
             (separator, text) = rest.trim_start().split_at_checked(1)?;
@@ -179,15 +181,15 @@ pub fn constant_groups(mut text: &str) -> Option<Vec<Vec<Constant>>> {
     Some(groups)
 }
 
-/// The constant with which the text begins, and what follows it.
-fn constant(mut text: &str) -> Option<(Constant, &str)> {
+/// Parses the constant at the start of `text`, and returns it with the rest of the text.
+fn parse_constant(mut text: &str) -> Option<(Constant, &str)> {
     if !text.starts_with('\'') {
         let (word, rest) = text.split_at(text.find(|it: char| !it.is_ascii_alphanumeric() && !"+-.".contains(it))?);
         let constant = match word {
             "" | "DEFAULT" => return None,
             "NULL" => Constant::Null,
-            "MINVALUE" => Constant::Lowest,
-            "MAXVALUE" => Constant::Highest,
+            "MINVALUE" => Constant::MinValue,
+            "MAXVALUE" => Constant::MaxValue,
             _ => Constant::Text(word.to_owned()),
         };
         return Some((constant, rest));
@@ -198,7 +200,7 @@ fn constant(mut text: &str) -> Option<(Constant, &str)> {
         (part, text) = inside.split_once('\'')?;
         parts.push(part);
     }
-    // What a backslash means depends on the session.
+    // Strings with a backslash are not parsed, because its meaning depends on the session's settings.
     Some((Constant::Text(Some(parts.join("'")).filter(|it| !it.contains('\\'))?), text))
 }
 
@@ -209,11 +211,11 @@ mod tests {
     #[test]
     fn constants_are_found_whatever_their_texts_hold() {
         let text = |text: &str| Constant::Text(text.into());
-        let groups = constant_groups("FOR VALUES FROM ('it''s), (', -1.5) TO (MAXVALUE,NULL)").unwrap();
-        assert!(groups == [[text("it's), ("), text("-1.5")], [Constant::Highest, Constant::Null]]);
+        let groups = parse_constants("FOR VALUES FROM ('it''s), (', -1.5) TO (MAXVALUE,NULL)").unwrap();
+        assert!(groups == [[text("it's), ("), text("-1.5")], [Constant::MaxValue, Constant::Null]]);
         for unclear in ["FOR VALUES WITH (modulus 4, remainder 0)", r"('a\'')", "(DEFAULT)", "('é", "(_utf8'a')", "(é)"]
         {
-            assert!(constant_groups(unclear).is_none(), "{unclear}");
+            assert!(parse_constants(unclear).is_none(), "{unclear}");
         }
     }
 }

@@ -1,4 +1,7 @@
-//! What a snapshot asks of the database: a table's rows in chunks, and how each chunk relates to the log.
+//! The interface for taking a snapshot, which is a read of a table's existing rows while the log keeps streaming.
+//!
+//! Rows are read in chunks. To merge them with the stream, the capture needs two facts about each chunk: which commits
+//! it is certain to include ([`Visibility`]), and a log position after all that it may include (the high watermark).
 
 use std::sync::Arc;
 
@@ -9,21 +12,21 @@ use super::{Bound, Image, Relation};
 use crate::error::Result;
 use crate::event::{Coordinates, Lsn};
 
-/// One connection that reads one table after another. After an error it is of no more use.
+/// A connection that reads one table after another. It must be discarded after an error.
 #[async_trait]
 pub trait TableReader: Send {
     fn start(&mut self, scan: Scan);
-    /// Describes a transaction that was writing to the table at the first call, and that a read would not yet see. It
-    /// comes with what a read would see. No chunk may be opened until this gives `None`.
+    /// Returns a description of a transaction that was writing to the table at the first call and is still invisible,
+    /// together with what a read would see now. No chunk may be opened until this returns `None`.
     async fn earlier_writers(&mut self) -> Result<Option<(String, Visibility)>>;
-    /// Asks for the next rows. A chunk that has fewer is the last.
+    /// Requests the next `rows` rows. A chunk with fewer rows is the table's last.
     async fn open_chunk(&mut self, rows: usize) -> Result<Opened>;
-    /// `None` at the chunk's end.
+    /// Returns the next row, or `None` at the end of the chunk.
     async fn row(&mut self) -> Result<Option<&Image>>;
-    /// From where another reader would give the rows after the last one. `None` is from the first.
+    /// Returns the position from which a new reader could resume after the last row. `None` means the table's start.
     fn key_position(&self) -> Option<KeyPosition>;
-    /// Each change that the rows given so far show commits before it. So does each change that kept a row out, if it is
-    /// durable or this `is_end_of_resync`.
+    /// Returns a position after the commit of every change that the rows so far reflect. A change that removed a row
+    /// counts if it is durable, or in any case if `is_end_of_resync` (the last chunk of a resync snapshot).
     async fn high_watermark(&mut self, is_end_of_resync: bool) -> Result<Lsn>;
 }
 
@@ -34,14 +37,14 @@ pub struct Scan {
     pub order: RowOrder,
     pub scope: RowScope,
     pub after: Option<KeyPosition>,
-    /// Each chunk must see the commits before it.
+    /// The stream has sent the table's changes before this position, so every chunk must see them.
     pub sent_before: Lsn,
 }
 
 pub enum RowOrder {
-    /// In an order that can be resumed: that of the primary key, or else one over these columns.
+    /// A resumable order: by the primary key, or if that cannot be used, by an expression over these columns.
     Key(Vec<String>),
-    /// In one consistent read: by these columns, and then by when they were written, as far as the database can tell.
+    /// One consistent read, sorted by these columns and then by write time, as far as the database can tell it.
     Age(Vec<String>),
 }
 
@@ -51,26 +54,26 @@ impl Default for RowOrder {
     }
 }
 
-/// Which rows of a table are read. It is part of the checkpoint, as is `KeyPosition`.
+/// Which rows of a table a snapshot reads. Like `KeyPosition`, it is stored in the checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum RowScope {
     #[default]
     Table,
-    /// These two are PostgreSQL's alone. The first has a partition's id.
+    /// The partition with this OID. This variant and `Within` are for PostgreSQL only.
     Partition(i64),
     Within(Vec<Bound>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KeyPosition {
-    /// Identifies the order, which a change of the table's key ends.
+    /// Identifies the sort order, so that the position is ignored once the table's key has changed.
     pub order: String,
     pub values: Vec<String>,
 }
 
 pub enum Opened {
     Chunk(Chunk),
-    /// Another session has the table locked. It can be asked for again.
+    /// Another session has locked the table. The caller may retry.
     Locked,
     /// The table is gone, or is not published.
     Unreadable,
@@ -79,7 +82,7 @@ pub enum Opened {
 #[derive(Clone)]
 pub struct Chunk {
     pub relation: Arc<Relation>,
-    /// Of the whole table.
+    /// An estimate for the whole table, not for this chunk.
     pub estimated_rows: u64,
     pub visibility: Arc<Visibility>,
     pub coordinates: Option<Arc<Coordinates>>,
@@ -94,14 +97,14 @@ pub struct CommitId {
 /// The commits that a read, and any later one, is certain to see.
 pub enum Visibility {
     Before(Lsn),
-    /// PostgreSQL's commits become visible in another order than the log has them.
+    /// All commits but those of these transactions. PostgreSQL's commits do not become visible in log order.
     Except(RunningTransactions),
 }
 
-/// By the low 32 bits of their ids, which are those of the log.
+/// The transactions that an MVCC snapshot does not see, by the low 32 bits of their ids, as in the log.
 #[derive(Clone)]
 pub struct RunningTransactions {
-    /// This one and all later ones count as running.
+    /// This transaction and all later ones count as running.
     pub xmax: u32,
     pub ids: Vec<u32>,
 }
@@ -116,7 +119,7 @@ impl Visibility {
 }
 
 impl RunningTransactions {
-    /// From a `pg_snapshot`, which is `xmin:xmax:running,running`.
+    /// Parses a `pg_snapshot`, whose text is `xmin:xmax:running,running`.
     pub fn parse(snapshot: &str) -> Option<Self> {
         let mut ids = snapshot.split([':', ',']).skip(1).filter_map(|id| id.parse::<u64>().ok()).map(|id| id as u32);
         Some(Self { xmax: ids.next()?, ids: ids.collect() })

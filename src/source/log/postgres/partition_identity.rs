@@ -1,7 +1,7 @@
-//! Tells which NULLs of an old row are real.
+//! Decides whether the NULLs in a partitioned table's old row are real values, or columns that were not logged.
 //!
-//! A partition's changes come under its parent's id. Where the parent has REPLICA IDENTITY FULL and the partition does
-//! not, its old rows pass for whole ones, with NULL for all that was not logged.
+//! A partition's changes arrive under its parent's id. If the parent has REPLICA IDENTITY FULL but the partition does
+//! not, the partition's old rows look complete, with NULL in every column outside its own replica identity.
 
 use std::collections::HashMap;
 
@@ -10,15 +10,15 @@ use crate::model::catalog::Column;
 use crate::source::log::protocol::Relation;
 
 #[derive(Default)]
-pub struct PartialPartitions {
-    /// By the ids of a parent and of each of its partitions that logs only some columns, the names of those.
+pub struct PartitionIdentities {
+    /// The names of the logged columns, by parent id and then partition id, for partitions that log only some columns.
     logged: HashMap<u32, HashMap<u32, Vec<String>>>,
 }
 
-impl PartialPartitions {
-    /// The server declares a partition right after its parent, which is then `previous`. That is all there is to go
-    /// by once the partition has been dropped.
-    pub fn note(&mut self, relation: &Relation, previous: Option<u32>) {
+impl PartitionIdentities {
+    /// Records a Relation message. The server sends a partition's right after its parent's, whose id is then
+    /// `previous`. Once the partition has been dropped from the catalog, that is the only way to find the parent.
+    pub fn record(&mut self, relation: &Relation, previous: Option<u32>) {
         let parent = match &relation.present {
             Some(parent) => parent.object_id.and_then(|id| u32::try_from(id).ok()).filter(|_| relation.is_partition),
             None => previous,
@@ -33,8 +33,8 @@ impl PartialPartitions {
         }
     }
 
-    /// Whether the old row has no value but those that such a partition logs.
-    pub fn may_have_logged(&self, parent: u32, columns: &[Column], old: Fields) -> bool {
+    /// Returns whether `old` may come from such a partition: all columns that the partition does not log are NULL.
+    pub fn may_be_partial(&self, parent: u32, columns: &[Column], old: Fields) -> bool {
         self.logged.get(&parent).into_iter().flat_map(HashMap::values).any(|names| {
             old.tuple()
                 .zip(columns)

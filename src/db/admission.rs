@@ -1,7 +1,7 @@
-//! Keeps requests that wait for a lock from taking all of the API's connections.
+//! Admission control: keeps requests that wait for a lock from taking all of the API's connections.
 //!
-//! Preemption frees the connections whatever the lock, but needs a moment for each request. So that a flood of requests
-//! for one row or one table does not stand ahead of all others meanwhile, each first queues by its `Target`.
+//! Preemption frees connections whatever the lock, but takes a moment per request. So each request first queues by its
+//! `Target`, which keeps a flood of requests for one row or table from getting ahead of all others in the meantime.
 
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub struct Admission {
     slots: Arc<Slots>,
 }
 
-/// The table and the row with which a transaction begins, as far as they are known.
+/// Hashes of the first table and row that a transaction touches, as far as they are known in advance.
 #[derive(Clone, Copy, Default)]
 pub struct Target {
     table: Option<u64>,
@@ -39,19 +39,19 @@ impl Target {
         Self { row: row.map(|row| FixedState::default().hash_one(row)), ..self }
     }
 
-    /// Lookups may share a connection, so they queue only while slow requests own every slot.
+    /// A read by primary key. Lookups may share a connection, so they queue only while slow requests own every slot.
     pub fn lookup(name: &str) -> Self {
         Self { is_lookup: true, ..Self::table(name) }
     }
 }
 
-/// A semaphore for each hash that some request holds or waits for.
+/// One semaphore per row or table hash. An entry exists only while some request has or awaits a permit.
 struct Queues {
     permits: usize,
     by_hash: Mutex<HashMap<u64, Arc<Semaphore>>>,
 }
 
-/// A place in one queue, which is given up on drop.
+/// A request's entry in one queue. Dropping it releases the permit, and removes the semaphore if it is now unused.
 struct Place<'a> {
     queues: &'a Queues,
     hash: u64,
@@ -60,7 +60,7 @@ struct Place<'a> {
 }
 
 impl Admission {
-    /// `pool` is the number of the API's connections.
+    /// `pool` is the size of the API's connection pool.
     pub fn new(pool: usize) -> Self {
         let bounded = |permits: usize| permits.clamp(1, Semaphore::MAX_PERMITS);
         let queues = |permits| Queues { permits: bounded(permits), by_hash: Mutex::default() };
@@ -68,7 +68,7 @@ impl Admission {
         Self { rows: queues(quarter), tables: queues(pool - pool / 8), slots: Slots::new(bounded(pool - quarter)) }
     }
 
-    /// `work` is one transaction, and may be run twice.
+    /// Runs the transaction `work` once its queues admit it. `work` runs a second time if it is preempted.
     pub async fn run<T, F>(&self, target: Target, deadline: Deadline, work: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,

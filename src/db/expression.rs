@@ -1,17 +1,17 @@
-//! Finds the columns whose values an SQL expression uses, from the text that a database's catalog has for it.
+//! A minimal SQL tokenizer that finds the columns used by an index or generated-column expression from the catalog.
 
 use crate::model::catalog::{Table, ValueUse};
 
 #[derive(PartialEq)]
 enum Token {
-    /// A keyword, or a name without quotes.
+    /// A keyword or an unquoted identifier.
     Word(String),
     QuotedName(String),
     Literal,
     Symbol(char),
 }
 
-/// What `[` begins.
+/// What `[` opens in this dialect: a quoted identifier or an array subscript.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Bracket {
     Name,
@@ -27,7 +27,7 @@ impl Token {
 }
 
 impl Expression {
-    /// Any text is accepted. A quote inside quotes must be doubled, and not escaped by a backslash.
+    /// Tokenizes `sql`, and never fails. Inside quotes, only doubling escapes a quote; a backslash does not.
     pub fn parse(sql: &str, bracket: Bracket) -> Self {
         let is_in_word = |it: char| it.is_alphanumeric() || it == '_' || it == '$' || !it.is_ascii();
         let mut tokens = Vec::new();
@@ -55,13 +55,13 @@ impl Expression {
         Self(tokens)
     }
 
-    /// Of a `CREATE INDEX`, keeps the indexed terms and the predicate.
+    /// Returns the indexed terms and the predicate of a `CREATE INDEX` statement.
     pub fn index_terms(mut self) -> Self {
         let start = self.0.iter().position(|token| *token == Token::Symbol('(')).unwrap_or(self.0.len());
         Self(self.0.split_off(start))
     }
 
-    /// Of a `CREATE TABLE`, the expression of each generated column, which follows `AS (`.
+    /// Returns the expression of each generated column (what follows `AS (`) in a `CREATE TABLE` statement.
     pub fn generated_terms(self) -> Vec<Self> {
         let mut terms = Vec::new();
         let mut depth = 0;
@@ -85,14 +85,14 @@ impl Expression {
         terms
     }
 
-    /// Whether it is only NULL, perhaps in parentheses or with a cast.
+    /// Returns whether the expression is just NULL, possibly in parentheses or with a cast.
     pub fn is_null(&self) -> bool {
         let mut tokens = self.0.iter().filter(|token| !matches!(token, Token::Symbol('(' | ')')));
         tokens.next().is_some_and(|token| token.is_word("NULL"))
             && tokens.next().is_none_or(|token| *token == Token::Symbol(':'))
     }
 
-    /// Notes `usage` on each column that it names, unless it only asks whether that column is NULL.
+    /// Records `usage` on each column that the expression names, except where it only tests the column for NULL.
     pub fn mark_columns(&self, table: &mut Table, usage: ValueUse) {
         for (at, column) in self.columns(table) {
             if !starts_with_null_test(&self.0[at + 1..]) {
@@ -101,13 +101,13 @@ impl Expression {
         }
     }
 
-    /// Notes that it is the expression of this generated column.
+    /// Records that the column at position `generated` is computed from the columns of this expression.
     pub fn mark_sources_of(&self, table: &mut Table, generated: usize) {
         self.mark_columns(table, ValueUse::Generated);
         table.columns[generated].computed_from = self.columns(table).into_iter().map(|(_, column)| column).collect();
     }
 
-    /// The place of each token that names a column, with that column.
+    /// Returns the token index and the column position of each token that names a column.
     fn columns(&self, table: &Table) -> Vec<(usize, usize)> {
         let column = |(at, token): (usize, &Token)| {
             let (Token::Word(name) | Token::QuotedName(name)) = token else { return None };
@@ -127,7 +127,7 @@ fn starts_with_null_test(tokens: &[Token]) -> bool {
     starts_with(&["IS", "NULL"]) || starts_with(&["IS", "NOT", "NULL"])
 }
 
-/// The text up to the closing `quote`, and what follows that.
+/// Returns the unescaped text up to the closing `quote`, and the rest of the input.
 fn unquote(mut rest: &str, quote: char) -> (String, &str) {
     let mut text = String::new();
     loop {
@@ -145,7 +145,7 @@ mod tests {
     use crate::model::catalog::Column;
     use crate::value::Kind;
 
-    /// No test database has the first three spellings, which are those of SQL Server and of MySQL.
+    /// The first three cases use SQL Server's and MySQL's syntax, which no test database produces.
     #[test]
     fn only_columns_whose_values_are_used_are_marked() {
         for (sql, bracket, expected) in [

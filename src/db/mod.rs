@@ -30,24 +30,24 @@ pub use admission::{Admission, Target};
 pub use request::*;
 pub use sqlite::create as create_sqlite;
 
-/// A row with the position of the input that it answers.
+/// A result row, with the zero-based index of the input row that produced it.
 pub type Numbered = (usize, Row);
 
 #[async_trait]
 pub trait Database: Send + Sync {
-    /// Where the schemas of a server are unrelated databases, it has only the default one and those `named`.
+    /// Reads the catalog. On MySQL, where schemas are separate databases, reads only the default one and those `named`.
     async fn catalog(&self, named: &[String]) -> Result<Catalog>;
-    /// Cheap to ask for, and different after any change that `catalog` would show.
+    /// Returns a number that is cheap to query and changes whenever the result of `catalog` would.
     async fn schema_version(&self, named: &[String]) -> Result<i64>;
     async fn ping(&self, deadline: Deadline) -> Result<()>;
 
     async fn begin(&self, access: Access, deadline: Deadline) -> Result<Box<dyn Transaction>>;
 
-    /// As for `Access::SingleRead`, where the statement finds one row of `table` by its key.
+    /// Like `begin` with `Access::SingleRead`, for a statement that reads one row of `table` by primary key.
     async fn begin_lookup(&self, table: &Table, deadline: Deadline) -> Result<Box<dyn Transaction>>;
 
-    /// Commits a write and its events as one statement. `None` if the database has no such
-    /// statement, and the caller must use a transaction.
+    /// Commits a write and its events in one statement. Returns `None` if the database cannot do that, in which case
+    /// the caller must use a transaction.
     async fn write_single_statement(
         &self,
         write: &Write,
@@ -56,31 +56,31 @@ pub trait Database: Send + Sync {
     ) -> Option<Result<Vec<Numbered>>>;
 }
 
-/// No id up to `max_id` can still appear once all of `writers` have ended.
+/// Once all the transactions in `writers` have ended, no new row can appear with an id up to `max_id`.
 #[derive(Clone, Debug)]
 pub struct HighWaterMark {
     pub max_id: i64,
     pub writers: Vec<String>,
 }
 
-/// Rolls back if it is dropped.
+/// An open transaction, which rolls back if it is dropped.
 #[async_trait]
 pub trait Transaction: Send {
-    /// Rows in the order of their matches, then in the order asked for.
+    /// Returns rows ordered by the input that they match, and then by `select.sort`.
     async fn select(&mut self, select: &Select) -> Result<Vec<Numbered>>;
-    /// One count for each match, or a single one if there is no matching.
+    /// Returns one count per input of `source.matching`, or a single count if that is `None`.
     async fn count(&mut self, source: &Source) -> Result<Vec<i64>>;
-    /// The rows written, in the order of their inputs.
+    /// Returns the written rows, in the order of their inputs.
     async fn write(&mut self, write: &Write) -> Result<Vec<Numbered>>;
-    /// Gives the head's id if any row asks for it.
+    /// Runs the inserts in order. Returns the parent row's generated id if any of them has `ends_in_parent_id`.
     async fn add_all(&mut self, additions: Vec<Addition<'_>>) -> Result<Option<i64>>;
-    /// Runs what is deferred to the commit, and fails as that would. Deferrable constraints are deferred afterwards.
+    /// Runs the deferred checks now, and fails as the commit would. Leaves all deferrable constraints deferred.
     async fn check_deferred(&mut self) -> Result<()>;
-    /// Whether the tables are still defined as the catalog has them. Ask once they are locked, so that the answer
-    /// holds until the commit.
+    /// Returns whether the tables' definitions still match the catalog. Call this after locking the tables, so that the
+    /// result stays true until the commit.
     async fn is_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool>;
-    /// How many INSERT, UPDATE and DELETE statements the connection has run, those of triggers included. `None`
-    /// unless the database fires no triggers in cascades, which is the only case that needs the count.
+    /// Returns how many INSERT, UPDATE and DELETE statements the connection has run, including those in triggers. Only
+    /// a database whose cascades fire no triggers (MySQL) needs the count; the others return `None`.
     async fn write_statement_count(&mut self) -> Result<Option<i64>>;
     async fn savepoint(&mut self, step: Savepoint) -> Result<()>;
     async fn commit(self: Box<Self>) -> Result<()>;
@@ -94,7 +94,7 @@ pub enum SchemaCheck {
     ColumnsAndDependents,
 }
 
-/// They nest; the last two end the innermost.
+/// Savepoints nest. `Release` and `RollBack` end the innermost one.
 #[derive(Clone, Copy)]
 pub enum Savepoint {
     Set,
@@ -103,7 +103,7 @@ pub enum Savepoint {
 }
 
 impl dyn Transaction + '_ {
-    /// Inserts into one of the product's own stores.
+    /// Inserts rows into a system table.
     pub async fn add(
         &mut self,
         table: &Table,
@@ -114,14 +114,13 @@ impl dyn Transaction + '_ {
         self.write(&Write { table, op: Op::Insert, columns, rows, scope: Filter::EVERYTHING, returning }).await
     }
 
-    /// Updates rows of a store. Each of `rows` begins with its key.
+    /// Updates rows of a system table. Each of `rows` begins with its primary key.
     pub async fn change(&mut self, table: &Table, columns: &[usize], rows: &[Row]) -> Result<()> {
-        self.write(&Write { table, op: Op::Update, columns, rows, scope: Filter::EVERYTHING, returning: &[] })
-            .await
-            .map(drop)
+        let write = Write { table, op: Op::Update, columns, rows, scope: Filter::EVERYTHING, returning: &[] };
+        self.write(&write).await.map(drop)
     }
 
-    /// Commits if the work went well, and otherwise rolls back.
+    /// Commits if `work` is `Ok`, and rolls back otherwise.
     pub async fn conclude<T>(self: Box<Self>, work: Result<T>) -> Result<T> {
         match work {
             Ok(_) => self.commit().await?,
@@ -135,7 +134,7 @@ impl dyn Transaction + '_ {
 pub enum Access {
     /// One statement, which needs no transaction around it.
     SingleRead,
-    /// Several reads that see the same moment.
+    /// Several reads that share one MVCC snapshot.
     ConsistentRead,
     Write,
 }
@@ -144,7 +143,7 @@ pub enum Access {
 pub struct Deadline {
     pub at: Instant,
     pub allowed: Duration,
-    /// The longest pause within a transaction, after which the server may take the process for frozen.
+    /// How long a transaction may sit idle before the server may assume that this process has frozen, and end it.
     pub idle: Duration,
 }
 
@@ -153,7 +152,7 @@ impl Deadline {
         Self { at: Instant::now() + allowed, allowed, idle: Duration::from_secs(30) }
     }
 
-    /// For work that no caller waits on, where only a hung connection should be given up.
+    /// A long deadline for background work, meant only to detect a hung connection.
     pub fn distant() -> Self {
         Self::after(Duration::from_mins(10))
     }
@@ -164,7 +163,7 @@ impl Deadline {
     }
 }
 
-/// The file that a `sqlite:` URL names.
+/// Returns the file path of a `sqlite:` URL, or `None` for any other scheme.
 pub fn sqlite_path(url: &str) -> Option<PathBuf> {
     let (_, path) = url.split_once(':').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("sqlite"))?;
     Some(path.strip_prefix("//").unwrap_or(path).into())
@@ -179,7 +178,7 @@ pub enum AnyDriver {
     SqlServer(sqlserver::SqlServer),
 }
 
-/// Checks the URL, and connects only on first use. Relative paths start from `directory`.
+/// Validates the URL and creates its driver, which connects on first use. Relative paths start from `directory`.
 pub fn open(url: &str, pool: usize, directory: &Path) -> anyhow::Result<AnyDriver> {
     if let Some(path) = sqlite_path(url) {
         return Ok(AnyDriver::Sqlite(sqlite::Sqlite::open(directory.join(path), pool)?));
@@ -204,7 +203,7 @@ pub const POSTGRES: [&str; 2] = ["postgres", "postgresql"];
 pub const MYSQL: [&str; 2] = ["mysql", "mariadb"];
 const SQL_SERVER: [&str; 2] = ["sqlserver", "mssql"];
 
-/// What follows the `://` of a URL that has one of the schemes.
+/// Returns what follows the `://`, or `None` if the URL has neither of the `schemes`.
 pub fn address_for<'a>(url: &'a str, schemes: [&str; 2]) -> Option<&'a str> {
     let (scheme, rest) = url.split_once("://")?;
     schemes.iter().any(|known| known.eq_ignore_ascii_case(scheme)).then_some(rest)

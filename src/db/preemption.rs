@@ -1,10 +1,10 @@
-//! Takes connections back from slow requests, once there are too many of those.
+//! Preemption: takes connections back from slow requests when there are too many of them.
 //!
-//! Whether a statement will wait for a lock is not known beforehand. So a request whose statement goes unanswered has to
-//! own one of the slots, of which there are fewer than connections. If it gets none, its statement is cancelled and its
-//! transaction rolled back. It then waits for a slot without a connection, and runs again with it.
+//! There is no telling in advance whether a statement will wait for a lock. So a request whose statement runs long must
+//! take a slot, and there are fewer slots than connections. If none is free, its statement is cancelled and its
+//! transaction rolled back. The request then waits for a slot without using a connection, and runs again.
 //!
-//! The drivers know nothing of requests, so the claim to a slot travels with the task.
+//! The drivers know nothing of requests, so a request's `SlotOwner` is passed to them in a task-local variable.
 
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
@@ -18,12 +18,12 @@ use super::Deadline;
 use crate::error::{Error, Result, Retry};
 use crate::runtime::memory::Reservation;
 
-/// A statement that takes longer makes its request a slow one.
+/// A request counts as slow once one of its statements has run this long.
 const SLOW_AFTER: Duration = Duration::from_millis(250);
 
 pub struct Slots {
     free: Arc<Semaphore>,
-    /// When a request that owned one last succeeded.
+    /// When a request that owned a slot last succeeded.
     succeeded_at: Mutex<Option<Instant>>,
 }
 
@@ -45,7 +45,7 @@ impl Slots {
         self.free.available_permits() == 0
     }
 
-    /// Runs a transaction, and once more if it was preempted.
+    /// Runs the transaction `work`. If it is preempted, waits for a slot and runs it again.
     pub async fn run<T, F>(self: &Arc<Self>, deadline: Deadline, work: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
@@ -72,19 +72,19 @@ impl Slots {
 }
 
 impl Claim {
-    /// Takes a slot if one is free.
+    /// Returns whether a slow request may keep its connection. Takes a slot if one is free.
     fn may_go_on(&self) -> bool {
         self.slot.get().is_some()
             || self.slots.free.clone().try_acquire_owned().is_ok_and(|slot| self.slot.set(slot).is_ok())
-            // While slow requests keep finishing they are merely large, and their connections come free anyway.
+            // If slow requests keep finishing, they are large rather than blocked, and will free their connections.
             || self.slots.succeeded_at.lock().is_some_and(|at| at.elapsed() < SLOW_AFTER)
             // The owners of the slots may be waiting for this request's memory.
             || Reservation::current().is_some_and(|memory| memory.has_overflow())
     }
 }
 
-/// Waits for a statement's answer until the deadline passes or its request is preempted. After an error the driver
-/// must end the statement, and may pass the error on only if the transaction can no longer commit.
+/// Waits for a statement's reply until the deadline passes or the request is preempted. After an error the driver must
+/// stop the statement, and may return the error only if the transaction can no longer commit.
 pub async fn await_answer<F: Future>(deadline: Deadline, mut answer: Pin<&mut F>) -> Result<F::Output> {
     loop {
         let until = deadline.at.min(Instant::now() + SLOW_AFTER);
@@ -97,7 +97,7 @@ pub async fn await_answer<F: Future>(deadline: Deadline, mut answer: Pin<&mut F>
     }
 }
 
-/// As `await_answer`, for a commit, which is never preempted.
+/// Like `await_reply`, but for a commit, which is never preempted.
 pub async fn await_commit<F: Future>(deadline: Deadline, answer: Pin<&mut F>) -> Result<F::Output> {
     timeout_at(deadline.at, answer).await.map_err(|_| deadline.passed())
 }

@@ -1,4 +1,4 @@
-//! What can be asked of a user's table. Columns are positions in the table.
+//! Database-independent descriptions of reads and writes. A column is identified by its position in its table.
 
 use std::sync::Arc;
 
@@ -15,28 +15,28 @@ pub enum Filter {
     Compare(usize, Comparison, Value),
     In(usize, Vec<Value>),
     IsNull(usize),
-    /// `%` and `_` are wildcards, and a backslash escapes. Letter case counts.
+    /// `%` and `_` are wildcards, and a backslash escapes. The match is case-sensitive.
     Like(usize, String),
-    /// The column holds a JSON object whose member of this name is the value.
+    /// The column contains a JSON object whose member of this name equals the value.
     Member(usize, String, Value),
-    /// The column's text, or that of a member of its JSON object, equals `text` but for what `fold` ignores.
+    /// The column's text, or that of a member of its JSON object, equals `text` apart from what `fold` ignores.
     Folded {
         column: usize,
         member: Option<String>,
         fold: Fold,
         text: String,
     },
-    /// The columns, which hold the foreign key `key`, point at a parent row that passes the filter.
+    /// The `columns`, which form the foreign key `key`, reference a parent row that passes `filter`.
     PointsAt {
         columns: Vec<usize>,
         key: Arc<TenantKey>,
         filter: Box<Filter>,
     },
-    /// The column has the value of its `initial_sql`.
+    /// The column equals its `initial_sql`, the value that existing rows got when the column was added.
     HoldsInitial(usize),
-    /// The row is stored in the table with this object id, and in none that inherits from it.
+    /// The row is stored in the table with this object id itself, not in a table that inherits from it.
     StoredIn(i64),
-    /// A row of another table, which passes its own filter, holds the column's value in column `by`.
+    /// Some row of the table `from` passes `filter`, and its column `by` equals this row's `column`.
     PointedAt {
         column: usize,
         from: Box<Table>,
@@ -65,7 +65,7 @@ pub enum Comparison {
 impl Filter {
     pub const EVERYTHING: &Self = &Self::All(Vec::new());
 
-    /// Calls `visit` with each column that it tests.
+    /// Calls `visit` with each column that the filter tests.
     pub fn try_for_each_column<E>(&self, visit: &impl Fn(usize) -> Result<(), E>) -> Result<(), E> {
         match self {
             Self::All(parts) | Self::Any(parts) => parts.iter().try_for_each(|part| part.try_for_each_column(visit)),
@@ -83,7 +83,7 @@ impl Filter {
         }
     }
 
-    /// Whether only rows with one given value in the column can pass.
+    /// Returns whether the filter requires the column to equal one given value.
     fn pins(&self, column: usize) -> bool {
         match self {
             Self::All(parts) => parts.iter().any(|part| part.pins(column)),
@@ -92,7 +92,7 @@ impl Filter {
         }
     }
 
-    /// Whether it finds at most one row of the table, and that by its primary key.
+    /// Returns whether the filter selects at most one row of the table, by primary key.
     pub fn is_lookup_in(&self, table: &Table) -> bool {
         !table.is_view && !table.key.is_empty() && table.key.iter().all(|&column| self.pins(column))
     }
@@ -109,12 +109,12 @@ pub struct Sort {
     pub is_descending: bool,
 }
 
-/// Pairs rows with inputs, by the database's own idea of equality.
+/// Joins a table's rows to the input rows `values` on `columns`, using the database's own equality.
 #[derive(Clone, Copy)]
 pub struct Matching<'a> {
     pub columns: &'a [usize],
     pub values: &'a [Row],
-    /// Set when `columns` are a foreign key, and the values are those that these parent columns hold.
+    /// The parent table and its referenced columns, if `columns` are a foreign key and `values` are parent keys.
     pub parent: Option<(&'a Table, &'a [usize])>,
 }
 
@@ -123,7 +123,7 @@ impl<'a> Matching<'a> {
         Self { columns, values, parent: None }
     }
 
-    /// The children of the parents whose referenced columns hold `values`.
+    /// Matches the child rows of the parents whose referenced columns equal `values`.
     pub fn children(model: &'a Model, link: &'a ForeignKey, values: &'a [Row]) -> Self {
         Self { columns: &link.columns, values, parent: Some((&model.tables[link.parent], &link.referenced)) }
     }
@@ -140,11 +140,11 @@ pub struct Select<'a> {
     pub source: Source<'a>,
     pub columns: &'a [usize],
     pub sort: &'a [Sort],
-    /// Applies to each match on its own.
+    /// Applies separately to the rows that match each input.
     pub page: Option<Page>,
-    /// A bound on the whole result.
+    /// A limit on the whole result.
     pub max_rows: Option<usize>,
-    /// The result ends with the row that reaches this size.
+    /// Reading stops after the row that brings the result to this size.
     pub max_bytes: usize,
     pub lock: Option<Lock>,
 }
@@ -157,11 +157,11 @@ pub struct Page {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lock {
-    /// Waits for a `RowAndKey`, and keeps one off.
+    /// A shared lock on the row's key, which conflicts with `RowAndKey`.
     Key,
-    /// Keeps other writers off the row.
+    /// Blocks other writers of the row.
     Row,
-    /// Also keeps new children from pointing at it.
+    /// Like `Row`, and also blocks new child rows from referencing the row.
     RowAndKey,
 }
 
@@ -172,32 +172,32 @@ impl<'a> Select<'a> {
     }
 }
 
-/// One kind of change to many rows, no two of which have the same key.
+/// An insert, update or delete of several rows, which must have distinct keys.
 pub struct Write<'a> {
     pub table: &'a Table,
     pub op: Op,
-    /// The columns that get values.
+    /// The columns to set.
     pub columns: &'a [usize],
     /// For an update or a delete, the key's values come before those of `columns`.
     pub rows: &'a [Row],
-    /// An update or a delete passes over rows outside it.
+    /// An update or a delete skips rows that do not pass this filter.
     pub scope: &'a Filter,
     pub returning: &'a [usize],
 }
 
 impl Write<'_> {
-    /// The key columns with which each of `rows` begins.
+    /// Returns the key columns whose values begin each of `rows`. An insert has none.
     pub fn key(&self) -> &[usize] {
         if self.op == Op::Insert { &[] } else { &self.table.key }
     }
 }
 
-/// New rows for one of the product's own stores. The first of several is their head.
+/// New rows for a system table. In a list of these, the first inserts the one parent row that the others may reference.
 pub struct Addition<'a> {
     pub table: &'a Table,
     pub columns: &'a [usize],
     pub rows: Vec<Row>,
-    /// Each last cell that is `HEAD_ID` stands for the generated id of the head's one row.
+    /// If set, a last cell of `PARENT_ID` is a placeholder for the parent row's generated id.
     pub ends_in_head_id: bool,
 }
 
@@ -205,12 +205,15 @@ impl Addition<'_> {
     pub const HEAD_ID: Value = Value::Int(0);
 
     pub(super) fn name_head(&mut self, id: Value) {
-        let last_cells = self.rows.iter_mut().filter_map(|row| row.last_mut());
-        last_cells.filter(|cell| self.ends_in_head_id && !cell.is_null()).for_each(|cell| *cell = id.clone());
+        for cell in self.rows.iter_mut().filter_map(|row| row.last_mut()) {
+            if self.ends_in_head_id && !cell.is_null() {
+                *cell = id.clone();
+            }
+        }
     }
 }
 
-/// The event that each written row gets.
+/// Describes the outbox event to insert for each written row.
 pub struct Emission<'a> {
     pub outbox: &'a Table,
     pub aggregate: &'a str,

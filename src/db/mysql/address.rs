@@ -1,4 +1,4 @@
-//! From a URL to a connection, with TLS as the server's own clients ask for it.
+//! Parses a MySQL URL and opens connections to it. The TLS options are those of MySQL's own clients.
 
 use std::path::Path;
 use std::time::Duration;
@@ -12,13 +12,13 @@ use crate::db::sql::connections::PingPolicy;
 use crate::error::{Error, Result};
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
-/// The most that a server can be set to allow. It refuses what is past its own limit.
+/// The highest possible `max_allowed_packet`. The server enforces its own, lower limit.
 const LARGEST_PACKET: usize = 1 << 30;
 
 #[derive(Clone)]
 pub struct Address {
     options: Opts,
-    /// It does without TLS if the server has none.
+    /// Whether to connect without TLS if the server does not support it.
     may_be_plain: bool,
     pub ping_policy: PingPolicy,
 }

@@ -1,4 +1,4 @@
-//! Makes a catalog of a listing.
+//! Builds the `Catalog` from a `Listing` of `information_schema`.
 
 use std::collections::HashMap;
 
@@ -17,10 +17,10 @@ use crate::model::catalog::{
 };
 use crate::value::Kind;
 
-/// Their tables show the rows of other tables.
+/// Storage engines whose tables expose the rows of other tables.
 const BORROWING_ENGINES: [&str; 4] = ["MRG_MyISAM", "FEDERATED", "CONNECT", "SPIDER"];
 
-/// One table as it is now, without its foreign keys.
+/// Reads the current definition of one table, without its foreign keys.
 pub async fn table(session: &mut Session, schema: &str, name: &str) -> Result<Option<Table>> {
     let listing = Listing::of(session, |it, _| it == schema, Some(name)).await?;
     Ok(of(&listing).tables.into_iter().find(|table| table.name == name))
@@ -29,22 +29,23 @@ pub async fn table(session: &mut Session, schema: &str, name: &str) -> Result<Op
 pub fn of(listing: &Listing) -> Catalog {
     let mut builder = Builder { listing, tables: Vec::new(), positions: HashMap::new() };
     for schema in &listing.schemas {
-        schema.tables.iter().filter(|row| text(&row[1]) != "SEQUENCE").for_each(|row| builder.add_table(schema, row));
-        schema.columns.iter().for_each(|row| _ = builder.add_column(schema, row));
-        schema.columns.iter().for_each(|row| _ = builder.add_sources(schema, row));
-        schema.indexes.iter().for_each(|row| _ = builder.add_index_part(schema, row));
-        schema.triggers.iter().for_each(|row| _ = builder.add_trigger(schema, row));
-        schema.json_checks.iter().for_each(|row| _ = builder.add_check(schema, row));
-        schema.key_columns.iter().for_each(|row| _ = builder.add_reference(schema, row));
+        for row in schema.tables.iter().filter(|row| text(&row[1]) != "SEQUENCE") {
+            builder.add_table(schema, row);
+        }
+        builder.add_rows(schema, &schema.columns, Builder::add_column);
+        builder.add_rows(schema, &schema.columns, Builder::add_sources);
+        builder.add_rows(schema, &schema.indexes, Builder::add_index_part);
+        builder.add_rows(schema, &schema.triggers, Builder::add_trigger);
+        builder.add_rows(schema, &schema.json_checks, Builder::add_check);
+        builder.add_rows(schema, &schema.key_columns, Builder::add_reference);
     }
     for schema in &listing.schemas {
-        schema
-            .key_columns
-            .chunk_by(|a, b| a[..2] == b[..2])
-            .for_each(|parts| _ = builder.add_foreign_key(schema, parts));
+        for parts in schema.key_columns.chunk_by(|a, b| a[..2] == b[..2]) {
+            builder.add_foreign_key(schema, parts);
+        }
     }
     for schema in &listing.schemas {
-        schema.cascades.iter().flatten().for_each(|row| _ = builder.add_cascade(schema, row));
+        builder.add_rows(schema, schema.cascades.as_deref().unwrap_or_default(), Builder::add_cascade);
     }
     views::add_sources(listing, &mut builder.tables);
     let default = listing.names.first().map_or("", |row| text(&row[1]));
@@ -63,12 +64,14 @@ pub fn of(listing: &Listing) -> Catalog {
     }
 }
 
-/// A `tinyint(1)` that names a row is no boolean.
+/// Treats a `tinyint(1)` in a primary or foreign key as an integer rather than a boolean.
 fn make_identifying(column: &mut Column) {
     if column.sql_type == "tinyint" {
         column.kind = Kind::Int;
     }
 }
+
+type AddRow<'a> = fn(&mut Builder<'a>, &'a Schema, &'a [Option<String>]) -> Option<()>;
 
 struct Builder<'a> {
     listing: &'a Listing,
@@ -76,10 +79,16 @@ struct Builder<'a> {
     positions: HashMap<(&'a str, &'a str), usize>,
 }
 
-/// Each `add_` passes over a row about a table that is not listed.
+/// Each `add_` method ignores a row whose table is not listed.
 impl<'a> Builder<'a> {
     fn table(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<&mut Table> {
         self.positions.get(&(&*schema.name, text(&row[0]))).map(|&position| &mut self.tables[position])
+    }
+
+    fn add_rows(&mut self, schema: &'a Schema, rows: &'a [Vec<Option<String>>], add: AddRow<'a>) {
+        for row in rows {
+            add(self, schema, row);
+        }
     }
 
     fn add_table(&mut self, schema: &'a Schema, row: &'a [Option<String>]) {
@@ -88,6 +97,7 @@ impl<'a> Builder<'a> {
         let has_transactions = is_view || self.listing.engines.iter().any(|engine| engine[0] == row[2]);
         let remedy = || format!("run `ALTER TABLE {} ENGINE = InnoDB`", for_people(&schema.name, name));
         let is_borrowed = BORROWING_ENGINES.iter().any(|engine| engine.eq_ignore_ascii_case(text(&row[2])));
+        let unknown_cascade = UnseenCascade::Possible("grant the user PROCESS, with which it can tell");
         self.positions.insert((&schema.name, name), self.tables.len());
         let mut table = Table {
             schema: schema.name.clone(),
@@ -95,15 +105,12 @@ impl<'a> Builder<'a> {
             is_view,
             sources: if is_view || is_borrowed { Sources::Unknown } else { Sources::Itself },
             lacks_transactions: (!has_transactions).then(remedy),
-            // Those that the user cannot see may be anywhere.
+            // If some triggers are hidden from the user, assume that every operation has one.
             triggered_by: if schema.sees_all_triggers { Vec::new() } else { vec![Op::Insert, Op::Update, Op::Delete] },
             is_off_limits: true,
             is_clustered: true,
             has_unlisted_columns: schema.partly_listed.iter().any(|it| it == name),
-            unseen_cascade: schema
-                .cascades
-                .is_none()
-                .then_some(UnseenCascade::Possible("grant the user PROCESS, with which it can tell")),
+            unseen_cascade: schema.cascades.is_none().then_some(unknown_cascade),
             blind_spot: Some("grant the user SELECT and UPDATE on it"),
             ..Table::default()
         };
@@ -145,7 +152,7 @@ impl<'a> Builder<'a> {
             has_update_default: extra.to_ascii_lowercase().contains("on update"),
             ..types::column(text(name), text(declared), text(comment))
         };
-        // Not every byte has a character in Unicode.
+        // Outside the Unicode character sets, some bytes have no Unicode equivalent.
         column.has_native_forms =
             column.kind == Kind::Text && charset(&column).is_some_and(|it| !it.starts_with("utf"));
         table.columns.push(column);
@@ -159,7 +166,7 @@ impl<'a> Builder<'a> {
         Some(())
     }
 
-    /// The one in the cell `at`, if the row has one.
+    /// Parses the expression in cell `at`. Returns `None` if that cell is missing or NULL.
     fn expression(&self, row: &[Option<String>], at: usize) -> Option<Expression> {
         let sql = row.get(at)?.as_deref()?;
         // Quotes inside strings are escaped by backslashes, and MySQL escapes the whole text once more.
@@ -181,18 +188,16 @@ impl<'a> Builder<'a> {
         if let Some(at) = position.filter(|_| text(non_unique) == "0") {
             table.columns[at].value_use = Some(ValueUse::Unique);
         }
-        // MariaDB adds it to the key of a system-versioned table.
-        let is_period_end = position.is_some_and(|at| table.columns[at].is_computed)
-            && schema
-                .columns
-                .iter()
-                .any(|it| it[0] == row[0] && it[2] == *column && text(&it[7]).starts_with("ROW END"));
-        // A part that is an expression may be over any column.
+        // MariaDB adds the `ROW END` column to the primary key of a system-versioned table.
+        let is_row_end = |it: &Vec<_>| it[0] == row[0] && it[2] == *column && text(&it[7]).starts_with("ROW END");
+        let is_period_end =
+            position.is_some_and(|at| table.columns[at].is_computed) && schema.columns.iter().any(is_row_end);
+        // An index part that is an expression may involve any column.
         for (_, column) in table.columns.iter_mut().enumerate().filter(|(at, _)| position.is_none_or(|it| it == *at)) {
             column.is_contested |= text(non_unique) == "0";
         }
         match (text(index), text(place)) {
-            // Some of the key may be missing from the list.
+            // Part of the key is hidden from the user, so treat the table as having no key.
             ("PRIMARY", _)
                 if table.has_unlisted_columns
                     && (position.is_none() || text(place) != format!("{:02}", table.key.len() + 1)) =>
@@ -235,11 +240,8 @@ impl<'a> Builder<'a> {
     fn add_cascade(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {
         let parent = *self.positions.get(&(&*schema.name, text(&row[0])))?;
         let child = (text(&row[1]), text(&row[2]));
-        let is_seen = self
-            .positions
-            .get(&child)
-            .is_some_and(|at| self.tables[*at].foreign_keys.iter().any(|key| key.parent == parent));
-        if !is_seen {
+        let references_parent = |at: &usize| self.tables[*at].foreign_keys.iter().any(|key| key.parent == parent);
+        if !self.positions.get(&child).is_some_and(references_parent) {
             self.tables[parent].unseen_cascade = Some(UnseenCascade::To(format!("{}.{}", child.0, child.1)));
         }
         Some(())
@@ -266,15 +268,10 @@ impl<'a> Builder<'a> {
             };
             parts.iter().map(position).collect::<Option<_>>()
         };
-        let (columns, referenced) = (columns(child, 3)?, columns(parent, 6)?);
-        let key = ForeignKey {
-            columns,
-            parent,
-            referenced,
-            on_delete: action(2),
-            on_update: action(3),
-            enforcement: Enforcement::Optional,
-        };
+        let referenced = columns(parent, 6)?;
+        let columns = columns(child, 3)?;
+        let enforcement = Enforcement::Optional;
+        let key = ForeignKey { columns, parent, referenced, on_delete: action(2), on_update: action(3), enforcement };
         if !self.tables[child].foreign_keys.contains(&key) {
             self.tables[child].foreign_keys.push(key);
         }
@@ -282,11 +279,9 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// A table's name for a statement in a hint, which may be run under any `sql_mode`.
+/// Returns a table's name for the SQL of a suggested fix, quoted so that it works under any `sql_mode`.
 pub fn for_people(schema: &str, name: &str) -> String {
-    let part = |name: &str| match name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
-        true => name.to_owned(),
-        false => format!("`{}`", name.replace('`', "``")),
-    };
+    let is_plain = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    let part = |name: &str| if is_plain(name) { name.to_owned() } else { format!("`{}`", name.replace('`', "``")) };
     format!("{}.{}", part(schema), part(name))
 }

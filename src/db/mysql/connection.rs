@@ -1,4 +1,4 @@
-//! Connections on which no value depends on the server's defaults, and their pool.
+//! Pooled MySQL connections, configured so that no value depends on the server's defaults.
 
 use std::time::Instant;
 
@@ -10,7 +10,7 @@ use super::address::Address;
 use super::{epochs, errors};
 use crate::error::{Error, Result};
 
-/// Standard quoting, and no value cut to fit. Zero and invalid dates are allowed, so that an undo can put them back.
+/// Standard quoting, and no silent truncation. Zero and invalid dates are allowed, so that an undo can restore them.
 pub const MODES: &str = "SET NAMES utf8mb4 COLLATE utf8mb4_bin, time_zone = '+00:00', sql_mode = \
     'ANSI_QUOTES,PIPES_AS_CONCAT,STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION,\
     ERROR_FOR_DIVISION_BY_ZERO,ALLOW_INVALID_DATES'";
@@ -29,7 +29,7 @@ pub struct Connection {
     pub flavour: Flavour,
     pub version: [u32; 2],
     pub used_at: Instant,
-    /// When it was given the server's offset. `None` while it is in UTC.
+    /// When the session's time zone was set to the server's UTC offset. `None` while it is UTC.
     pub local_since: Option<Instant>,
 }
 
@@ -38,14 +38,11 @@ impl Connection {
         let mut conn = address.connect().await?;
         let version: String = conn.query_first("SELECT version()").await.map_err(errors::lost)?.unwrap_or_default();
         let numbers = Vec::from_iter(version.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()));
-        // The settings keep a long list of ids from turning into a scan, which would wait for rows that are not meant.
-        let (flavour, oldest, lists) = match version.contains("MariaDB") {
-            true => (
-                Flavour::Mariadb,
-                [10, 6, 0],
-                "in_predicate_conversion_threshold = 0, optimizer_max_sel_arg_weight = 0",
-            ),
-            false => (Flavour::Mysql, [8, 0, 23], "range_optimizer_max_mem_size = 0"),
+        // These settings keep a long id list from causing a table scan, which would wait for locks on unrelated rows.
+        let (flavour, oldest, lists) = if version.contains("MariaDB") {
+            (Flavour::Mariadb, [10, 6, 0], "in_predicate_conversion_threshold = 0, optimizer_max_sel_arg_weight = 0")
+        } else {
+            (Flavour::Mysql, [8, 0, 23], "range_optimizer_max_mem_size = 0")
         };
         if numbers[..] < oldest[..] {
             let needed = "Afterword needs MySQL 8.0.23, MariaDB 10.6, or later";

@@ -1,4 +1,4 @@
-//! MySQL's spelling, under the `sql_mode` that each connection sets.
+//! The `Dialect` for MySQL and MariaDB. It assumes the `sql_mode` that each connection sets.
 
 use super::Mysql;
 use super::connection::MODES;
@@ -11,20 +11,20 @@ use crate::model::system_tables::{Holds, SystemColumn};
 use crate::value::json::{self, ObjectWriter};
 use crate::value::{Kind, Row, Value};
 
-/// As many characters as fit any index.
+/// The longest prefix, in utf8mb4 characters, that fits in an index under any row format.
 const PREFIX: usize = 191;
 const MOST_DIGITS: usize = 65;
 
-/// Values are written into a statement. These are what the session has to see to before it runs one.
+/// Values are inlined in MySQL statements, so these are not bound. The session resolves them before running the SQL.
 pub enum Param {
-    /// Why a value has no spelling.
+    /// A value that its column cannot represent, with the error message.
     Unfit(String),
-    /// A subquery, whose integers take the place of its `marker`. Within an UPDATE or a DELETE, it would have
-    /// the server scan the table, and lock what it reads.
+    /// A subquery to run first, whose integers replace its `placeholder`. Left inside an UPDATE or a DELETE, it would
+    /// make the server scan the table and lock every row that it reads.
     Selected(String),
 }
 
-/// No name or literal has a NUL.
+/// Returns the placeholder for a `Param::Subquery`. It is unambiguous, because no name or literal contains a NUL.
 pub fn marker(place: usize) -> String {
     format!("\0{place}\0")
 }
@@ -37,7 +37,7 @@ fn or_refuse<T: Default>(params: &mut Vec<Param>, outcome: Result<T, String>) ->
     outcome.map_err(|why| params.push(Param::Unfit(why))).unwrap_or_default()
 }
 
-/// A selected text keeps the connection's collation, which would then decide a comparison with the column.
+/// Converts text to the column's collation. Otherwise the connection's collation would decide comparisons with it.
 pub fn collated(column: &Column, text: &str) -> String {
     match column.collation.as_deref().zip(charset(column)) {
         Some((collation, charset)) => format!("CONVERT({text} USING {charset}) COLLATE {}", quote(collation)),
@@ -53,8 +53,8 @@ fn utf8(expression: &str) -> String {
     format!("CONVERT({expression} USING utf8mb4) COLLATE utf8mb4_bin")
 }
 
-/// A subquery of the cells that `source` has as `j`. It leaves out a row with a character that a column lacks,
-/// which the conversion would turn into a question mark.
+/// Returns a subquery that converts the cells of `source` to their columns' collations. It drops any row with a
+/// character that the column's character set lacks, which the conversion would turn into a question mark.
 fn converted(columns: &[&Column], source: &str) -> String {
     let cells = || columns.iter().enumerate().map(|(at, column)| (column, format!("j.c{at}"), at));
     let outputs: String = cells().map(|(column, cell, at)| format!("{} AS c{at}, ", collated(column, &cell))).collect();
@@ -63,7 +63,7 @@ fn converted(columns: &[&Column], source: &str) -> String {
     format!("(SELECT {outputs}j.n FROM {source} j WHERE 1 = 1{})", String::from_iter(fits))
 }
 
-/// A decimal that does not would be rounded to one that it does not equal, so its row is left out.
+/// Returns `false` for a decimal with too many digits for the column. Rounded, it could match a row, so it is dropped.
 fn fits(column: &Column, text: &str) -> bool {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let scale = column.size.unwrap_or(0) as usize;
@@ -72,7 +72,7 @@ fn fits(column: &Column, text: &str) -> bool {
             && whole.trim_start_matches(['-', '0']).len() + scale <= MOST_DIGITS
 }
 
-/// The type in which JSON_TABLE gives the column's values.
+/// Returns the type to declare in JSON_TABLE for the column's values.
 fn cell_type(column: &Column) -> String {
     match (&column.kind, &*column.sql_type) {
         (Kind::Decimal, _) => format!("decimal(65, {})", column.size.unwrap_or(0)),
@@ -133,24 +133,19 @@ impl Dialect for Mysql {
         )
     }
 
-    /// An AUTO_INCREMENT column would change what `LAST_INSERT_ID()` tells the application. The rows that exist cannot
-    /// be given a default that differs on a replica.
+    /// Uses `uuid_short()`, since AUTO_INCREMENT would change the application's `LAST_INSERT_ID()`. The default is set
+    /// in a second step, because existing rows cannot be filled with values that would differ on a replica.
     fn add_arrival(table: &Table, name: &str) -> Vec<String> {
         let alter = format!("ALTER TABLE {}", Self::table(&table.schema, &table.name));
         let column = quote(name);
-        let add = table
-            .column_named(name)
-            .is_none()
-            .then(|| format!("{alter} ADD COLUMN {column} bigint unsigned INVISIBLE"));
-        add.into_iter()
-            .chain([format!("{alter} MODIFY {column} bigint unsigned DEFAULT (uuid_short()) INVISIBLE")])
-            .collect()
+        let add = format!("{alter} ADD COLUMN {column} bigint unsigned INVISIBLE");
+        let set_default = format!("{alter} MODIFY {column} bigint unsigned DEFAULT (uuid_short()) INVISIBLE");
+        if table.column_named(name).is_none() { vec![add, set_default] } else { vec![set_default] }
     }
 
     fn create_index(table: &str, Index { name, whole, unbounded, .. }: &Index) -> String {
-        let part = |column: &&str| match unbounded.contains(column) {
-            true => format!("{}({PREFIX})", quote(column)),
-            false => quote(column),
+        let part = |column: &&str| {
+            if unbounded.contains(column) { format!("{}({PREFIX})", quote(column)) } else { quote(column) }
         };
         format!("CREATE INDEX {} ON {table} ({})", quote(name), join(whole.iter().map(part), ", "))
     }
@@ -172,13 +167,11 @@ impl Dialect for Mysql {
         if columns.iter().any(|column| column.collation.is_some()) { converted(columns, &source) } else { source }
     }
 
-    /// Each cell is a JSON string, so that no number is rounded.
+    /// Passes the rows as one JSON document. Each cell is a JSON string, so that no number is rounded.
     fn many_rows(params: &mut Vec<Param>, columns: &[&Column], rows: &[Row]) -> String {
         let mut cells_of = |(at, column): (usize, &&Column)| {
-            Vec::from_iter(
-                rows.iter()
-                    .map(|row| or_refuse(params, values::plain(column, &row[at])).filter(|text| fits(column, text))),
-            )
+            let texts = rows.iter().map(|row| or_refuse(params, values::plain(column, &row[at])));
+            Vec::from_iter(texts.map(|text| text.filter(|text| fits(column, text))))
         };
         let cells = Vec::from_iter(columns.iter().enumerate().map(&mut cells_of));
         let names = Vec::from_iter((0..columns.len()).map(|at| format!("c{at}")));
@@ -186,7 +179,9 @@ impl Dialect for Mysql {
         json::write_list(&mut document, 0..rows.len(), |out, row| {
             let mut object = ObjectWriter::open(out);
             for (name, cells) in names.iter().zip(&cells) {
-                cells[row].iter().for_each(|text| object.string(name, text));
+                if let Some(text) = &cells[row] {
+                    object.string(name, text);
+                }
             }
             object.close();
         });
@@ -274,9 +269,10 @@ impl Dialect for Mysql {
     }
 
     fn is_unset(column: &Column, expression: &str) -> String {
-        match column.is_nullable {
-            true => format!("({expression} = 0 OR {expression} IS NULL)"),
-            false => format!("{expression} = 0"),
+        if column.is_nullable {
+            format!("({expression} = 0 OR {expression} IS NULL)")
+        } else {
+            format!("{expression} = 0")
         }
     }
 

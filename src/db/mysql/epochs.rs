@@ -1,4 +1,4 @@
-//! What tells one MySQL server from the next.
+//! Epoch support for MySQL: identifies the server, and checks a system table's AUTO_INCREMENT.
 
 use super::catalog::for_people;
 use super::connection::Flavour;
@@ -9,8 +9,8 @@ use crate::error::Result;
 use crate::model::catalog::Table;
 use crate::value::{Kind, Value};
 
-/// For each new connection. The uptime is too slow to ask for at every poll, and a connection does not outlive its
-/// server. MySQL would otherwise show a table's `AUTO_INCREMENT` as it was up to a day ago.
+/// Returns the SET statement for a new connection. It saves the server's start time, which is too slow to query at each
+/// poll and fixed for a connection's life. It also stops MySQL from caching a table's `AUTO_INCREMENT` for up to a day.
 pub fn settings(flavour: Flavour) -> &'static str {
     match flavour {
         Flavour::Mariadb => {

@@ -1,4 +1,4 @@
-//! The server's errors as the API's. Many of them quote values, which are never passed on.
+//! Translates MySQL's errors into API errors. Many messages quote values, which are never passed on.
 
 use mysql_async::{DriverError, ServerError};
 
@@ -9,17 +9,14 @@ const DEADLOCK: u16 = 1213;
 pub const INTERRUPTED: u16 = 1317;
 
 pub fn code(error: &mysql_async::Error) -> Option<u16> {
-    match error {
-        mysql_async::Error::Server(error) => Some(error.code),
-        _ => None,
-    }
+    if let mysql_async::Error::Server(error) = error { Some(error.code) } else { None }
 }
 
 pub fn describe(error: &mysql_async::Error) -> String {
     match error {
         mysql_async::Error::Server(error) => summary(error),
         mysql_async::Error::Io(error) => error.to_string(),
-        // These would print the packet.
+        // Displaying this error would print the packet, which may contain values.
         mysql_async::Error::Driver(DriverError::UnexpectedPacket { .. }) => "the server broke its protocol".into(),
         error => with_sources(error),
     }
@@ -29,17 +26,17 @@ pub fn lost(error: mysql_async::Error) -> Error {
     Error::unavailable(describe(&error))
 }
 
-/// For the log.
+/// Returns the message for the log, without any values.
 fn summary(ServerError { code, message, state }: &ServerError) -> String {
-    // The classes of bad data, and the errors of other classes that quote a pattern or a value.
+    // The SQLSTATE classes for bad data, and the errors of other classes that quote a pattern or a value.
     if ["01", "22", "23"].iter().any(|class| state.starts_with(class)) || [1139, 1231, 1300, 1411].contains(code) {
         return format!("{} (error {code})", without_values(message));
     }
-    // An error of syntax goes on to quote the statement.
+    // A syntax error goes on to quote the statement.
     format!("{} (error {code})", message.split(" near '").next().unwrap_or_default())
 }
 
-/// The error, if the server answered and so undid the statement; `None` if the connection was lost.
+/// Returns the API error if the server replied, and so rolled the statement back, or `None` if the connection was lost.
 pub fn refusal(error: &mysql_async::Error) -> Option<Error> {
     let mysql_async::Error::Server(error @ ServerError { code, message, state }) = error else { return None };
     let broken = |what: &str, name: &str| Error::constraint(format!("the write breaks the {what} `{name}`"));
@@ -49,7 +46,7 @@ pub fn refusal(error: &mysql_async::Error) -> Option<Error> {
         }
         (1927 | 4031 | 1180, _) | (_, "08") => return None,
         (DEADLOCK | 1020, _) => Error::unavailable(summary(error)).retried(Retry::Always),
-        // Raised by the user's own trigger, in words meant for whoever writes.
+        // Raised by the user's own trigger, whose message is meant for the API caller.
         (1643 | 1644, _) | (_, "45") => Error::constraint(format!("the database refused the write: {message}")),
         (1062 | 1586, _) => {
             let index = name_after(message, "for key ").rsplit('.').next().unwrap_or_default();
@@ -79,16 +76,16 @@ pub fn refusal(error: &mysql_async::Error) -> Option<Error> {
     })
 }
 
-/// The quoted name that follows the last `words`.
+/// Returns the quoted name after the last occurrence of `words`.
 fn name_after<'a>(message: &'a str, words: &str) -> &'a str {
     let rest = message.rsplit_once(words).map_or("", |(_, rest)| rest);
     rest.split(['\'', '"', '`']).nth(1).unwrap_or("?")
 }
 
-/// The start of a message, and its column if it ends by naming one.
+/// Returns the start of a message up to any value, plus the column if the message ends by naming one.
 fn without_values(message: &str) -> String {
     let cause = before_values(message.split(" for column ").next().unwrap_or_default());
-    // A value can hold these words too, but a quote follows it.
+    // A value could contain " at row " too, but would then be followed by a closing quote rather than only digits.
     let ending = message.rsplit_once(" at row ").filter(|(_, row)| row.bytes().all(|byte| byte.is_ascii_digit()));
     let named = ending.map(|(start, _)| start).or_else(|| message.strip_suffix("'."));
     let column = named.and_then(|it| it.rsplit_once(" for column ")).and_then(|(_, path)| path.rsplit('.').next());

@@ -1,4 +1,4 @@
-//! A table's fingerprint, from a whole listing or from a look at that table alone. The two must agree.
+//! Computes a table's fingerprint, either from a whole `Listing` or by querying that table alone. The two must agree.
 
 use super::listing::{self, COLUMNS, KEY_COLUMNS, Schema, TRIGGERS, text};
 use super::session::Session;
@@ -9,12 +9,12 @@ use crate::model::catalog::{Fingerprint, Table, UnseenCascade, digest};
 
 type Row = Vec<Option<String>>;
 
-/// The rows that begin with a table's name, of some that are sorted.
+/// Returns the rows whose first cell is `table`. `rows` must be sorted.
 fn of_table<'a>(rows: &'a [Row], table: &str) -> &'a [Row] {
     &rows[rows.partition_point(|row| text(&row[0]) < table)..rows.partition_point(|row| text(&row[0]) <= table)]
 }
 
-/// InnoDB's list of cascades covers the whole server. Without it, only the keys of the table's own schema count.
+/// Hashes a table's triggers and incoming foreign keys. Without InnoDB's `cascades`, only its own schema's keys count.
 fn dependents(table: &Table, triggers: &[Row], cascades: Option<&[Row]>, key_columns: &[Row]) -> i64 {
     let points_here = |row: &&Row| text(&row[4]) == table.schema && text(&row[5]) == table.name;
     let keys = match cascades {

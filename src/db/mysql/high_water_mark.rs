@@ -1,8 +1,9 @@
-//! Up to which id a table can gain no more rows.
+//! Finds a MySQL table's high-water mark: the id up to which no more rows can appear.
 //!
-//! The server does not list a table's writers, but a dirty read shows their rows. That misses only a statement that
-//! has taken an id and not yet stored its row, so an id counts once no statement is as old as the sight of it.
-//! Only the PROCESS privilege shows other users' statements, so without it no id ever counts.
+//! The server does not list a table's writers, but a dirty read shows their uncommitted rows. That misses only a
+//! statement that has taken an id and not yet stored its row. So a candidate id is checked only after every write
+//! statement that was running when it was seen has ended. Seeing other users' statements takes the PROCESS privilege;
+//! without it, no id ever becomes safe.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use crate::db::sql::{Dialect, Growing, quote};
 use crate::error::Result;
 use crate::value::{Kind, Row};
 
-/// The server gives a statement's age in whole seconds, so a young id cannot be judged.
+/// How old a candidate must be before it is checked, because the server reports a statement's age in whole seconds.
 const GRACE: Duration = Duration::from_secs(3);
 const IDS_PER_LOOK: usize = 10_000;
 const NEWEST_AT_FIRST: usize = 256;
@@ -27,7 +28,7 @@ pub struct HighWaterMarks(Mutex<HashMap<String, HighWaterMark>>);
 #[derive(Clone, Copy)]
 struct HighWaterMark {
     settled: Option<i64>,
-    /// The next id to settle, and when it was seen.
+    /// The next id to prove safe, which was first seen at `seen_at`.
     mark: i64,
     seen_at: Instant,
 }
@@ -35,7 +36,7 @@ struct HighWaterMark {
 impl HighWaterMarks {
     pub async fn settled(&self, database: &Mysql, table: &Growing<'_>, max_id: i64) -> Result<Option<i64>> {
         let fresh = HighWaterMark { settled: None, mark: max_id, seen_at: Instant::now() };
-        // A table that was emptied may count from the start again.
+        // A truncated table may start its ids over, so forget a safe id that is above the current maximum.
         let known = self.0.lock().get(table.name).copied().filter(|known| known.settled <= Some(max_id));
         let mut high_water_mark = known.unwrap_or(fresh);
         if high_water_mark.settled >= Some(high_water_mark.mark) {
@@ -67,7 +68,8 @@ async fn has_statement_since(session: &mut Session, time: Instant) -> Result<boo
     Ok(threads.iter().any(|thread| may_write(thread) && thread[SECONDS].as_int() >= Some(age)))
 }
 
-/// A row that waits on a constraint is in the table, but not yet in its other indexes.
+/// Returns the highest id, up to the candidate, with no uncommitted row at or below it. The query goes by id, because a
+/// row that waits on a constraint is already in the table but not yet in its secondary indexes.
 async fn committed_through(
     session: &mut Session,
     table: &Growing<'_>,
@@ -79,7 +81,7 @@ async fn committed_through(
     let first = format!("ORDER BY {id} LIMIT {IDS_PER_LOOK}");
     let look = match settled {
         Some(settled) => format!("SELECT {id} FROM {name} t WHERE {id} > {settled} AND {id} <= {mark} {first}"),
-        // The delivered rows may be millions.
+        // There may be millions of delivered rows, so the first check covers only the pending and the newest ones.
         None => format!(
             "(SELECT {id} FROM {pending} WHERE {is_pending} AND {id} <= {mark} {first}) \
              UNION (SELECT {id} FROM {name} t WHERE {id} <= {mark} ORDER BY {id} DESC LIMIT {NEWEST_AT_FIRST}) ORDER BY 1 LIMIT {IDS_PER_LOOK}"

@@ -1,4 +1,4 @@
-//! What `information_schema` says of the URL's database, and of others that the rules name.
+//! Reads raw rows from `information_schema`, for the URL's database and any others that the rules name.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -13,12 +13,13 @@ use crate::value::Value;
 const SCHEMAS: &str = "SELECT SCHEMA_NAME, database() FROM information_schema.SCHEMATA \
     WHERE SCHEMA_NAME NOT IN ('information_schema', 'performance_schema', 'mysql', 'sys') ORDER BY 1";
 
-/// Each is followed by a schema's name, and begins with a table's. None is a join, which would open every table.
+/// The caller appends a schema's name to each of these queries, whose rows begin with a table's name. None uses a join,
+/// which would make the server open every table.
 const TABLES: &str = "SELECT TABLE_NAME, TABLE_TYPE, ENGINE FROM information_schema.TABLES WHERE TABLE_SCHEMA = ";
 pub const COLUMNS: &str = "SELECT TABLE_NAME, LPAD(ORDINAL_POSITION, 5, '0'), COLUMN_NAME, COLUMN_TYPE, COLUMN_COMMENT, \
     IS_NULLABLE, COLUMN_DEFAULT, IF(GENERATION_EXPRESSION = 'ROW END', 'ROW END GENERATED', EXTRA), \
     COLLATION_NAME, PRIVILEGES, GENERATION_EXPRESSION FROM information_schema.COLUMNS WHERE TABLE_SCHEMA = ";
-/// MariaDB has no indexes of expressions, and skips the comment.
+/// MariaDB has no expression indexes, and ignores the versioned SQL comment.
 const INDEXES: &str = "SELECT TABLE_NAME, INDEX_NAME, LPAD(SEQ_IN_INDEX, 2, '0'), COLUMN_NAME, NON_UNIQUE, \
     CONCAT('' /*!80013 , EXPRESSION */) FROM information_schema.STATISTICS WHERE TABLE_SCHEMA = ";
 pub const KEY_COLUMNS: &str = "SELECT TABLE_NAME, CONSTRAINT_NAME, LPAD(ORDINAL_POSITION, 2, '0'), COLUMN_NAME, \
@@ -30,17 +31,17 @@ pub const TRIGGERS: &str = "SELECT EVENT_OBJECT_TABLE, EVENT_MANIPULATION, ACTIO
     FROM information_schema.TRIGGERS WHERE EVENT_OBJECT_SCHEMA = ";
 /// A definition is empty without the privilege SHOW VIEW.
 const VIEWS: &str = "SELECT TABLE_NAME, VIEW_DEFINITION FROM information_schema.VIEWS WHERE TABLE_SCHEMA = ";
-/// MariaDB's JSON is a text with such a check.
+/// MariaDB stores a JSON column as text with a `json_valid` check.
 const JSON_CHECKS: &str = "SELECT TABLE_NAME, CHECK_CLAUSE FROM information_schema.CHECK_CONSTRAINTS \
     WHERE CHECK_CLAUSE LIKE 'json_valid(%' AND CONSTRAINT_SCHEMA = ";
 const ENGINES: &str = "SELECT ENGINE FROM information_schema.ENGINES WHERE TRANSACTIONS = 'YES'";
 
-/// Sorted.
+/// Result rows as text, sorted.
 pub type Rows = Vec<Vec<Option<String>>>;
 
 pub struct Listing {
     pub flavour: Flavour,
-    /// Each with the name of the URL's.
+    /// One row per schema: its name, and the name of the URL's database.
     pub names: Rows,
     pub engines: Rows,
     pub schemas: Vec<Schema>,
@@ -57,9 +58,10 @@ pub struct Schema {
     pub json_checks: Rows,
     pub triggers: Rows,
     pub views: Rows,
-    /// Otherwise `triggers` may lack some.
+    /// If false, `triggers` may be incomplete.
     pub sees_all_triggers: bool,
-    /// A parent's name, with the schema and the name of each table of the server to which it cascades, and the actions.
+    /// One row per cascading foreign key that references this schema from anywhere on the server: parent table, child
+    /// schema, child table, actions. `None` if they were not listed, as without the PROCESS privilege.
     pub cascades: Option<Rows>,
     /// The tables that have columns on which the user has no privilege.
     pub partly_listed: Vec<String>,
@@ -78,7 +80,7 @@ pub async fn ask(session: &mut Session, statements: &[String]) -> Result<Vec<Row
     Ok(session.run(statements, Reading::TEXTS).await?.into_iter().map(|answer| sorted(answer.rows)).collect())
 }
 
-/// `None` if the user may not ask.
+/// Runs one query. Returns `None` if the user lacks the privilege for it.
 async fn try_asking(session: &mut Session, statement: String) -> Result<Option<Rows>> {
     match ask(session, &[statement]).await {
         Err(Error { code: Code::AccessDenied, .. }) => Ok(None),
@@ -86,13 +88,13 @@ async fn try_asking(session: &mut Session, statement: String) -> Result<Option<R
     }
 }
 
-/// The privileges of a line of `SHOW GRANTS`, and what they are on.
+/// Parses a line of `SHOW GRANTS` into its privileges and the object that they apply to.
 fn grant(line: &str) -> Option<(&str, String)> {
     let (privileges, rest) = line.trim_start_matches("GRANT ").rsplit_once(" ON ")?;
     Some((privileges, rest.split(" TO ").next()?.replace(['`', '"', '\\'], "")))
 }
 
-/// Whether the lines give the privilege on the whole server, or on the whole of `schema`.
+/// Returns whether the `SHOW GRANTS` lines grant the privilege globally or on the whole of `schema`.
 pub fn is_granted(lines: &[String], privilege: &str, schema: &str) -> bool {
     lines.iter().filter_map(|line| grant(line)).any(|(privileges, scope)| {
         (scope == "*.*" || scope.strip_suffix(".*") == Some(schema))
@@ -100,7 +102,7 @@ pub fn is_granted(lines: &[String], privilege: &str, schema: &str) -> bool {
     })
 }
 
-/// Whether the user sees other users' statements.
+/// Returns whether the user can see other users' statements.
 pub async fn has_process_privilege(session: &mut Session) -> Result<bool> {
     let grants = ask(session, &["SHOW GRANTS".to_owned()]).await?.concat();
     Ok(is_granted(&Vec::from_iter(grants.into_iter().flatten().flatten()), "PROCESS", "*"))
@@ -160,10 +162,8 @@ impl Schema {
                 partly_listed.push(table.to_owned());
             }
         }
-        let cascades = match table.is_none() && is_granted(grants, "PROCESS", "*") {
-            true => try_asking(session, cascades(session.flavour, name)).await?,
-            false => None,
-        };
+        let lists_cascades = table.is_none() && is_granted(grants, "PROCESS", "*");
+        let cascades = if lists_cascades { try_asking(session, cascades(session.flavour, name)).await? } else { None };
         Ok(Self {
             name: name.to_owned(),
             sees_all_triggers: is_granted(grants, "TRIGGER", name),
@@ -181,7 +181,7 @@ impl Schema {
     }
 }
 
-/// InnoDB's own list has the foreign keys of every database, whatever the user's privileges there.
+/// Returns the query for `Schema::cascades`. InnoDB lists every database's foreign keys, whatever the user's grants.
 pub fn cascades(flavour: Flavour, schema: &str) -> String {
     let part = |(column, side): (&str, i8)| match flavour {
         Flavour::Mariadb => format!(
@@ -199,8 +199,8 @@ pub fn cascades(flavour: Flavour, schema: &str) -> String {
     )
 }
 
-/// MariaDB lists the actions of a table's foreign keys only to a user who may write to it. Where the table's
-/// definition is withheld too, they are taken to cascade.
+/// MariaDB lists a foreign key's actions only to a user who may write to its table, so this parses the missing ones
+/// from `SHOW CREATE TABLE`. If that is denied too, the keys are assumed to cascade.
 async fn add_unlisted_actions(session: &mut Session, schema: &str, keys: &Rows, actions: &mut Rows) -> Result<()> {
     let is_listed = |keys: &&[Vec<Option<String>>]| actions.binary_search_by(|row| row[0].cmp(&keys[0][0])).is_ok();
     for keys in Vec::from_iter(keys.chunk_by(|a, b| a[0] == b[0]).filter(|keys| !is_listed(keys))) {

@@ -1,4 +1,4 @@
-//! MySQL and MariaDB.
+//! The driver for MySQL and MariaDB.
 
 pub mod address;
 pub mod catalog;
@@ -36,10 +36,8 @@ pub struct Mysql {
 impl Mysql {
     /// `address` is the URL after its `://`.
     pub fn open(address: &str, pool: usize, directory: &Path) -> anyhow::Result<Self> {
-        Ok(Self {
-            pool: connections::pool(Address::parse(address, directory)?, pool)?,
-            high_water_marks: Default::default(),
-        })
+        let pool = connections::pool(Address::parse(address, directory)?, pool)?;
+        Ok(Self { pool, high_water_marks: Default::default() })
     }
 
     pub async fn autocommit(&self) -> Result<Session> {
@@ -59,7 +57,7 @@ impl Driver for Mysql {
         Ok(catalog::of(&Listing::read(&mut self.autocommit().await?, named).await?))
     }
 
-    /// The server counts no changes of its schema, so this is a digest of what it lists.
+    /// The server has no counter of schema changes, so this hashes the whole listing.
     async fn schema_version(&self, named: &[String]) -> Result<i64> {
         Ok(Listing::read(&mut self.autocommit().await?, named).await?.digest())
     }

@@ -1,6 +1,6 @@
-//! One pooled connection, bound to a deadline.
+//! Runs statements on one pooled MySQL connection, and interrupts them at the deadline or on preemption.
 //!
-//! Statements go as text with their values written in, several to a round trip.
+//! Statements are sent as text with their values inlined, several per round trip.
 
 use std::pin::pin;
 use std::time::{Duration, Instant};
@@ -24,13 +24,13 @@ use crate::model::catalog::Table;
 use crate::runtime::memory::{OUT_OF_MEMORY, Reservation, add_row_size};
 use crate::value::{Kind, Row, Value};
 
-/// How long an interrupted statement, or a rollback, gets to end.
+/// How long to wait for an interrupted statement, or a rollback, to end.
 const GRACE: Duration = Duration::from_secs(2);
 /// Well below any server's `max_allowed_packet`.
 pub const BYTES_PER_TRIP: usize = 1 << 20;
 const IDS_PER_STATEMENT: usize = 10_000;
 
-/// The server's zone as a plain offset, in which no moment is ambiguous.
+/// Sets the session's time zone to the server's current UTC offset. With a fixed offset, no local time is ambiguous.
 const LOCAL_TIME: [&str; 2] = [
     "SET time_zone = DEFAULT",
     "SET time_zone = CONCAT(IF(NOW() < UTC_TIMESTAMP(), '', '+'), TIME_FORMAT(TIMEDIFF(NOW(), UTC_TIMESTAMP()), '%H:%i'))",
@@ -42,31 +42,31 @@ const OFFSET_KEPT_FOR: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, PartialEq)]
 pub enum Zone {
     Utc,
-    /// So that views, defaults and triggers read the clock as they do for the application.
+    /// The server's zone, so that views, defaults and triggers see the same clock as they do for the application.
     Server,
 }
 
 pub struct Session {
-    /// Taken only on drop.
+    /// `None` only during drop.
     connection: Option<Object<Address>>,
     pool: Pool,
     pub flavour: Flavour,
     pub version: [u32; 2],
     deadline: Deadline,
-    /// What the open transaction is for, if there is one.
+    /// The access mode of the open transaction, if there is one.
     open: Option<Access>,
-    /// Until the first statement, which sees to it.
+    /// The time zone to set along with the first statement. `None` after that.
     zone: Option<Zone>,
-    /// These go ahead of the next statement.
+    /// Statements to send ahead of the next one, in the same round trip.
     unsent: Vec<String>,
-    /// The connection is not to be used again: a statement is under way, or its transaction is gone.
+    /// The connection must not be reused: a statement is in flight, or the transaction may have been rolled back.
     is_unsettled: bool,
 }
 
-/// How the rows of the statements that have any are read.
+/// How to decode result rows, and how many bytes of them to keep.
 #[derive(Clone, Copy)]
 pub struct Reading<'a> {
-    /// Further columns are texts.
+    /// The kinds of the first columns. Any further columns are text.
     pub kinds: &'a [Kind],
     pub max_bytes: usize,
 }
@@ -79,28 +79,24 @@ impl<'a> Reading<'a> {
     }
 }
 
-/// What one statement gave.
+/// The result of one statement.
 #[derive(Default)]
 pub struct Answer {
     pub rows: Vec<Row>,
-    /// The rows that it met, changed or not.
+    /// The number of rows that the statement matched, whether or not it changed them.
     pub met: u64,
-    /// The first that it generated.
+    /// The first AUTO_INCREMENT id that the statement generated.
     pub id: Option<u64>,
 }
 
 impl Session {
     pub async fn acquire(pool: &Pool, zone: Zone, deadline: Deadline) -> Result<Self> {
         let connection = check_out(pool, deadline).await?;
-        let flavour = connection.flavour;
-        let version = connection.version;
-        let connection = Some(connection);
-        let pool = pool.clone();
         Ok(Self {
-            connection,
-            pool,
-            flavour,
-            version,
+            flavour: connection.flavour,
+            version: connection.version,
+            connection: Some(connection),
+            pool: pool.clone(),
             deadline,
             open: None,
             zone: Some(zone),
@@ -122,12 +118,12 @@ impl Session {
         self.unsent.extend(begin.iter().map(|&statement| statement.to_owned()));
     }
 
-    /// Has a statement run before any other.
+    /// Queues a statement to be sent ahead of the next one.
     pub fn defer(&mut self, statement: &str) {
         self.unsent.push(statement.to_owned());
     }
 
-    /// One answer for each statement. The first that fails keeps the rest from running.
+    /// Returns one reply per statement. If a statement fails, the rest do not run.
     pub async fn run(&mut self, mut statements: &[String], reading: Reading<'_>) -> Result<Vec<Answer>> {
         let mut answers = Vec::with_capacity(statements.len());
         loop {
@@ -151,7 +147,7 @@ impl Session {
         Ok(rows.iter().filter_map(|row| row[0].as_int()).collect())
     }
 
-    /// Runs a query once for each part of the lists that its subqueries give.
+    /// Resolves the query's `Param`s and runs it, once per chunk of the ids that its subqueries return.
     async fn answer(&mut self, query: Query<Mysql>) -> Result<Answer> {
         let mut statements = vec![query.text];
         for (place, param) in query.params.into_iter().enumerate() {
@@ -172,7 +168,7 @@ impl Session {
         Ok(all)
     }
 
-    /// Waits for the answers until the deadline or a preemption, then has the server interrupt the statement and sees how it ended.
+    /// Makes one round trip. At the deadline or on preemption, kills the statement and waits for the outcome.
     async fn exchange(&mut self, stakes: Stakes, statements: &[String], reading: Reading<'_>) -> Result<Vec<Answer>> {
         let Some(connection) = self.connection.as_mut().filter(|_| !self.is_unsettled) else {
             return Err(Error::unavailable("the transaction has been rolled back"));
@@ -220,7 +216,7 @@ impl Session {
         };
         match outcome {
             Ok(mut answers) => {
-                // Rows that were refused are still on their way, so the connection stays unsettled.
+                // If memory ran out, unread rows are still arriving, so the connection must not be reused.
                 memory.as_ref().map_or(Ok(()), Reservation::check)?;
                 self.is_unsettled = is_late;
                 Ok(answers.split_off(unsent.len()))
@@ -228,16 +224,12 @@ impl Session {
             Err(error) => {
                 let code = errors::code(&error).unwrap_or_default();
                 let refusal = errors::refusal(&error);
-                // Other errors may have ended the transaction, and further statements would then commit by themselves.
+                // Other errors may have ended the transaction, after which further statements would autocommit.
                 let is_harmless =
                     |it: &Error| matches!(it.code, Code::BadInput | Code::Constraint | Code::AccessDenied);
                 self.is_unsettled = is_late || !refusal.as_ref().is_some_and(is_harmless);
-                Err(match refusal {
-                    _ if code == errors::INTERRUPTED && stakes == Stakes::Commit => {
-                        stakes.lost(errors::describe(&error))
-                    }
-                    refusal => refusal.unwrap_or_else(|| stakes.lost(errors::describe(&error))),
-                })
+                let is_in_doubt = code == errors::INTERRUPTED && stakes == Stakes::Commit;
+                Err(refusal.filter(|_| !is_in_doubt).unwrap_or_else(|| stakes.lost(errors::describe(&error))))
             }
         }
     }
@@ -274,7 +266,7 @@ async fn fetch(
         }
         answers.push(answer);
     }
-    // The driver holds the error of a later statement back until it is asked for more.
+    // The driver reports a later statement's error only when asked for more results.
     results.drop_result().await.map(|()| answers)
 }
 
@@ -307,11 +299,6 @@ impl sql::Session<Mysql> for Session {
         self.run(&statements, Reading::TEXTS).await.map(|_| head)
     }
 
-    /// No constraint can be deferred.
-    async fn check_deferred(&mut self) -> Result<()> {
-        Ok(())
-    }
-
     async fn is_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool> {
         fingerprint::is_current(self, tables, check).await
     }
@@ -337,7 +324,7 @@ impl sql::Session<Mysql> for Session {
 }
 
 impl Drop for Session {
-    /// Closing a connection is the one way to end its work without waiting.
+    /// Closing the connection is the only way to end its transaction or statement without waiting.
     fn drop(&mut self) {
         if let Some(connection) = self.connection.take().filter(|_| self.open.is_some() || self.is_unsettled) {
             drop(Object::take(connection));

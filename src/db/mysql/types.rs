@@ -1,16 +1,16 @@
-//! What its type says of a column.
+//! Maps MySQL's column types to `Column` properties.
 
 use crate::model::catalog::Column;
 use crate::value::{Equality, Kind};
 
-/// The comment of a DATETIME that holds UTC. The stores have these, since a TIMESTAMP ends in 2038.
+/// The column comment that marks a DATETIME as UTC. System tables use such columns, since TIMESTAMP ends in 2038.
 pub const UTC_COMMENT: &str = "afterword: UTC";
 
 pub fn is_utc(column: &Column) -> bool {
     column.sql_type != "timestamp"
 }
 
-/// `declared` is as `information_schema` has it, such as `decimal(10,2) unsigned`.
+/// `declared` is the type as `information_schema` shows it, such as `decimal(10,2) unsigned`.
 pub fn column(name: &str, declared: &str, comment: &str) -> Column {
     let sql_type = declared.split(['(', ' ']).next().unwrap_or_default();
     let arguments = declared.split(['(', ')']).nth(1).unwrap_or_default();
@@ -29,7 +29,7 @@ pub fn column(name: &str, declared: &str, comment: &str) -> Column {
         "datetime" if comment != UTC_COMMENT => Kind::Timestamp,
         "datetime" | "timestamp" => Kind::TimestampTz,
         "json" => Kind::Json,
-        // A TIME is a span of up to 838 hours either way.
+        // A TIME is a duration of up to ±838 hours, not a time of day.
         "time" | "bit" | "enum" | "set" | "uuid" | "inet4" | "inet6" => Kind::Other,
         _ if sql_type.ends_with("char") || sql_type.ends_with("text") => Kind::Text,
         _ => Kind::Bytes,

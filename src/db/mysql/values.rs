@@ -1,4 +1,4 @@
-//! Values to and from the server. They travel as text, and none depends on the session's zone.
+//! Converts values to and from MySQL. They are sent as text, and none depends on the session's time zone.
 
 use std::borrow::Cow;
 
@@ -10,12 +10,12 @@ use crate::model::catalog::Column;
 use crate::value::temporal::{self, ZERO_DATE};
 use crate::value::{Kind, Row, Value, json, without_exponent};
 
-/// Marks a number that is to be read with the digits of a 32-bit float.
+/// Prefixes a selected number that must be decoded with the precision of a 32-bit float.
 const NARROW: char = 'f';
-/// Of the session's zone.
+/// The UTC offset of the session's time zone.
 pub const OFFSET: &str = "INTERVAL TIMESTAMPDIFF(SECOND, UTC_TIMESTAMP(), NOW()) SECOND";
 
-/// Doubled quotes end no string in any `sql_mode`.
+/// Returns a string literal. Quotes are doubled, so that they cannot end the string under any `sql_mode`.
 pub fn quoted(text: &str) -> String {
     let mut literal = String::with_capacity(text.len() + 2);
     literal.push('\'');
@@ -35,7 +35,7 @@ pub fn is_numeric(column: &Column) -> bool {
     column.kind.is_integer() || matches!(column.kind, Kind::Decimal | Kind::Float | Kind::Bool)
 }
 
-/// The text that `from_text` makes this value of, or why the column cannot hold it. `None` is NULL.
+/// Returns the value as text that MySQL parses (`None` for NULL), or a message if the column cannot represent it.
 pub fn plain<'a>(column: &Column, value: &'a Value) -> Result<Option<Cow<'a, str>>, String> {
     let Some(text) = value.as_text() else { return Ok(None) };
     let consists_of =
@@ -48,11 +48,11 @@ pub fn plain<'a>(column: &Column, value: &'a Value) -> Result<Option<Cow<'a, str
             text.parse().ok().filter(|it: &f32| it.is_finite()).map(|it| format!("{:e}", f64::from(it)).into())
         }
         (Kind::TimestampTz, _) if text.starts_with(ZERO_DATE) => Some(ZERO_DATE.into()),
-        // An undo puts back dates that are no day.
+        // An undo must be able to restore invalid dates, such as February 30.
         (Kind::Timestamp | Kind::Date, _) if consists_of(b"-T:.") && temporal::to_utc(&text).is_none() => {
             Some(text.replace('T', " ").into())
         }
-        // The server would take it for the place of a label.
+        // The server would interpret a number as the index of an ENUM or SET label.
         (Kind::Other, _)
             if consists_of(b" +") && column.labels.as_ref().is_some_and(|all| !all.iter().any(|it| *it == text)) =>
         {
@@ -89,7 +89,7 @@ pub fn literal(column: &Column, value: &Value) -> Result<String, String> {
     })
 }
 
-/// The expression that `decode` reads.
+/// Returns the select-list expression whose result `decode` reads.
 pub fn output(column: &Column, expression: &str) -> String {
     match (&column.kind, &*column.sql_type) {
         _ if !column.is_readable => "NULL".into(),
@@ -103,7 +103,7 @@ pub fn output(column: &Column, expression: &str) -> String {
             };
             format!("IF({is_plain}, NULL, HEX({expression}))")
         }
-        // The server's own text has six digits, or as many decimals as were declared.
+        // The server would print only six digits, or as many decimals as were declared, so widen to a double.
         (Kind::Float, "float") => format!("CONCAT('{NARROW}', {expression} * 1e0)"),
         (Kind::Float, _) => format!("{expression} * 1e0"),
         (Kind::Bool, "bit") => format!("{expression} + 0"),
@@ -116,7 +116,7 @@ pub fn output(column: &Column, expression: &str) -> String {
     }
 }
 
-/// Columns beyond the `kinds` are texts.
+/// Decodes a row. Columns beyond `kinds` are text.
 pub fn decode_row(row: mysql_async::Row, kinds: &[Kind]) -> Row {
     let kinds = kinds.iter().chain(std::iter::repeat(&Kind::Text));
     let cell = |(cell, kind)| match cell {
@@ -149,18 +149,18 @@ pub fn decode(bytes: &[u8], kind: &Kind) -> Value {
     value.unwrap_or_else(|| Value::text(text))
 }
 
-/// A `tinyint(1)` holds other numbers too.
+/// Returns a boolean for 0 and 1, and an integer for the other numbers that a `tinyint(1)` can contain.
 pub fn flag(number: i64) -> Value {
     if matches!(number, 0 | 1) { Value::Bool(number == 1) } else { Value::Int(number) }
 }
 
-/// Without the padding of ZEROFILL.
+/// Returns the number without the leading zeros of ZEROFILL.
 fn decimal(text: &str) -> Value {
     let zeros = text.as_bytes().windows(2).take_while(|pair| pair[0] == b'0' && pair[1] != b'.').count();
     Value::Number(text[zeros..].into())
 }
 
-/// Of a TIMESTAMP, whose zero is the zero date.
+/// Formats a TIMESTAMP given in microseconds since 1970. Zero means the zero date.
 pub fn moment(micros: i128) -> Value {
     Value::text(if micros == 0 { format!("{ZERO_DATE}T00:00:00Z") } else { temporal::utc_text(micros) })
 }

@@ -1,7 +1,7 @@
-//! Finds the tables that each view reads.
+//! Finds the tables that each MySQL view reads.
 //!
-//! The server keeps a definition in one form: names are quoted, and each table follows `from` or `join` with its
-//! database. A view runs with its definer's privileges, so it may read tables and call functions that are not listed.
+//! The server normalizes a view's definition: names are quoted, and each table follows `from` or `join`, qualified with
+//! its database. A view runs with its definer's privileges, so it may use tables and functions that are not listed.
 
 use super::listing::{Listing, text};
 use crate::db::sql::SourceFinder;
@@ -24,7 +24,7 @@ pub fn add_sources(listing: &Listing, tables: &mut [Table]) {
     }
 }
 
-/// Each with its database. A column can follow `from` too, as in `extract(year from o.placed)`.
+/// Returns each table's database and name. Skips a column after `from`, as in `extract(year from o.placed)`.
 fn named_tables(definition: &str) -> impl Iterator<Item = (&str, &str)> {
     let starts = definition.match_indices("from ").chain(definition.match_indices("join "));
     starts.filter_map(|(at, keyword)| {
@@ -36,7 +36,7 @@ fn named_tables(definition: &str) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
-/// The quoted name with which the text begins, and what follows it.
+/// Returns the quoted name at the start of `text`, and the rest of the text.
 fn name(text: &str) -> Option<(&str, &str)> {
     text.strip_prefix('`')?.split_once('`')
 }

@@ -1,7 +1,5 @@
-//! A write as statements for each row, with one that reads the row, since MySQL has no RETURNING.
-//! MariaDB has it for inserts.
-//!
-//! The keys that one statement generates for several rows need not be consecutive, so none is worked out.
+//! Runs a write as statements per row, each with a SELECT of that row, because MySQL has no RETURNING. MariaDB has it
+//! for inserts. The ids that a multi-row INSERT generates need not be consecutive, so they are never computed.
 
 use super::connection::Flavour;
 use super::dialect::{Param, collated};
@@ -44,7 +42,7 @@ fn insertion_head(table: &Table, columns: &[&Column]) -> String {
     format!("INSERT INTO {} ({names}) VALUES ", Mysql::table(&table.schema, &table.name))
 }
 
-/// As few statements as insert the rows in their order.
+/// Returns as few INSERT statements as possible for the rows, in their order.
 pub fn insertions(table: &Table, columns: &[usize], rows: &[Row]) -> Result<Vec<String>> {
     let columns = table.columns_at(columns);
     let mut statements = Vec::<String>::new();
@@ -58,7 +56,7 @@ pub fn insertions(table: &Table, columns: &[usize], rows: &[Row]) -> Result<Vec<
     Ok(statements)
 }
 
-/// The condition that the column of `t` has what it makes of a new row's `cell`.
+/// Returns the condition that the column of `t` equals `cell` as the column would have stored it.
 fn holds(column: &Column, cell: &str, is_exact: bool) -> String {
     let cell = match (&column.kind, cell) {
         (_, "NULL") if column.is_serial => "NULLIF(LAST_INSERT_ID(), 0)".into(),
@@ -74,7 +72,7 @@ fn holds(column: &Column, cell: &str, is_exact: bool) -> String {
 struct Writer<'a> {
     write: &'a Write<'a>,
     name: String,
-    /// The returned columns of `t`, each after a comma.
+    /// The returned columns of `t`, each preceded by a comma.
     outputs: String,
     scope: String,
 }
@@ -84,7 +82,7 @@ impl Writer<'_> {
         format!("SELECT {position}{} FROM {} t WHERE {condition} LIMIT 1", self.outputs, self.name)
     }
 
-    /// Whether each new row is sure to be found under the key that it was given, or that the server reports.
+    /// Returns whether each new row is sure to be found by the key that it was given or that the server reports.
     fn knows_its_keys(&self) -> bool {
         let Write { table, columns, .. } = self.write;
         let is_known = |at: &usize| {
@@ -101,7 +99,8 @@ impl Writer<'_> {
         Ok(insertions(table, columns, rows)?.into_iter().map(|statement| statement + &returning).collect())
     }
 
-    /// A row is found by its key, and without one by all of its values. Defaults among those are evaluated first.
+    /// Inserts each row and reads it back: by its key, or else by its serial column, or else by all of its values. The
+    /// defaults of those columns are evaluated first, so that the values to search for are known.
     fn insert_and_find(&self) -> Result<Vec<String>> {
         let Write { table, columns: given, rows, .. } = self.write;
         let identity = match (&table.key[..], table.columns.iter().position(|column| column.is_serial)) {
@@ -125,7 +124,7 @@ impl Writer<'_> {
             let cell = |at: usize| written.iter().position(|it| *it == at).map_or("NULL", |it| &*cells[it]);
             let mut is_it =
                 join(identity.iter().map(|&at| holds(&table.columns[at], cell(at), table.key.is_empty())), " AND ");
-            // A trigger may choose another key, and the row that has this one is then somebody else's.
+            // A trigger may change the key, so a row that already had this key must not be mistaken for the new one.
             if table.has_trigger(Op::Insert) && !table.key.is_empty() {
                 statements.push("DO LAST_INSERT_ID(0)".into());
                 statements.push(format!("SELECT count(*) INTO @afterword_taken FROM {} t WHERE {is_it}", self.name));
@@ -136,7 +135,7 @@ impl Writer<'_> {
         Ok(statements)
     }
 
-    /// For each row, the condition that names it, and the values for its columns.
+    /// Returns, for each row, the condition on its key and the literals for its columns.
     fn targets(&self) -> Result<Vec<(String, Vec<String>)>> {
         let Write { table, columns, rows, .. } = self.write;
         let inputs = table.columns_at(&[&table.key, *columns].concat());
@@ -161,7 +160,7 @@ impl Writer<'_> {
         Ok(statements)
     }
 
-    /// All rows are read first, since one may take another with it.
+    /// Reads all rows first, because deleting one may cascade to another.
     fn delete(&self) -> Result<Vec<String>> {
         let conditions =
             Vec::from_iter(self.targets()?.into_iter().map(|(key, _)| format!("{key} AND {}", self.scope)));
@@ -172,19 +171,23 @@ impl Writer<'_> {
     fn written(&self, mut answers: Vec<Answer>) -> Result<Vec<Numbered>> {
         let Write { table, op, rows: inputs, returning, .. } = self.write;
         if *op == Op::Update {
-            answers.chunks_mut(2).filter(|pair| pair[0].met == 0).flatten().for_each(|answer| answer.rows.clear());
+            for answer in answers.chunks_mut(2).filter(|pair| pair[0].met == 0).flatten() {
+                answer.rows.clear();
+            }
         }
         let rows = answers.into_iter().flat_map(|answer| answer.rows);
         let mut rows = Vec::from_iter(rows.map(|mut row| (row.remove(0).as_int().unwrap_or(0) as usize, row)));
         if *op == Op::Insert {
             rows.resize(if returning.is_empty() { inputs.len() } else { rows.len() }, Default::default());
-            rows.iter_mut().enumerate().for_each(|(position, row)| row.0 = position);
-        }
-        if *op == Op::Insert && rows.len() < inputs.len() {
-            return Err(Error::bad_input(format!(
-                "MySQL does not say which row of `{}` it stored, since a trigger or the server changed its key",
-                table.full_name()
-            )));
+            if rows.len() < inputs.len() {
+                return Err(Error::bad_input(format!(
+                    "MySQL does not say which row of `{}` it stored, since a trigger or the server changed its key",
+                    table.full_name()
+                )));
+            }
+            for (position, row) in rows.iter_mut().enumerate() {
+                row.0 = position;
+            }
         }
         Ok(rows)
     }

@@ -1,4 +1,4 @@
-//! Reads the tables from `pg_catalog`.
+//! Builds the `Catalog` from queries on `pg_catalog`. User-created objects have oids from 16384 up.
 
 use std::collections::HashMap;
 
@@ -21,8 +21,8 @@ const SCHEMAS: &str = "
     SELECT nspname::text, coalesce(current_schema(), 'public')::text, current_database()::text FROM pg_namespace
     WHERE nspname !~ '^pg_' AND nspname <> 'information_schema' AND has_schema_privilege(oid, 'USAGE') ORDER BY 1";
 
-/// Partitions are served as their parent, whose triggers include theirs. The bits are `tgtype`'s. A
-/// rule may do anything, as may a table that inherits, where a key need not be unique.
+/// Partitions are listed as their parent, whose `tgtype` trigger bits include theirs. A table gets all bits (28) if it
+/// has a rule, which may do anything, or if other tables inherit from it, since its key need not be unique across them.
 const TABLES: &str = "
     SELECT c.oid, n.nspname::text, c.relname::text, c.relkind NOT IN ('r', 'p'),
       CASE WHEN c.relhasrules OR c.relkind = 'r' AND c.relhassubclass THEN 28 ELSE
@@ -48,7 +48,7 @@ const COLUMNS: &str = "
       (SELECT array_agg(enumlabel::text ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = a.atttypid)
     FROM pg_attribute a WHERE a.attnum > 0 AND NOT a.attisdropped AND a.attrelid >= 16384 ORDER BY 1, 2";
 
-/// A cast to a type with a length would cut a value short, where storing it is refused.
+/// Type names have no length, because a cast to a type with a length truncates a value that an INSERT would reject.
 pub const TYPES: &str = "
     SELECT oid, format_type(oid, -1), typcategory = 'S', typbasetype,
       CASE WHEN typinput = 'array_in'::regproc THEN typelem ELSE 0::oid END, typtypmod FROM pg_type";
@@ -58,7 +58,7 @@ const INDEXES: &str = "
       i.indisunique OR i.indisexclusion, i.indexprs IS NOT NULL, pg_get_expr(i.indpred, i.indrelid)
     FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid";
 
-/// One that is declared on a partition counts for its parent, whose columns may be numbered otherwise.
+/// A foreign key declared on a partition counts for the parent. Columns go by name, since their numbers may differ.
 const FOREIGN_KEYS: &str = "
     SELECT coalesce(pg_partition_root(conrelid)::oid, conrelid),
       ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = conrelid AND attnum = ANY(conkey)
@@ -69,7 +69,7 @@ const FOREIGN_KEYS: &str = "
       confdeltype::text, confupdtype::text, convalidated AND coalesce(pg_partition_root(conrelid)::oid, conrelid) = conrelid
     FROM pg_constraint WHERE contype = 'f' AND conparentid = 0 ORDER BY conname";
 
-/// Tables that own a caching sequence, or draw a default from one.
+/// Tables that own, or take a default from, a sequence with `CACHE` above 1.
 const CACHED_IDS: &str = "
     SELECT d.refobjid FROM pg_sequence s JOIN pg_depend d ON d.objid = s.seqrelid AND d.classid = 'pg_class'::regclass
     WHERE s.seqcache > 1
@@ -77,8 +77,8 @@ const CACHED_IDS: &str = "
       JOIN pg_depend d ON d.refobjid = s.seqrelid AND d.classid = 'pg_attrdef'::regclass JOIN pg_attrdef a ON a.oid = d.objid
     WHERE s.seqcache > 1";
 
-/// The terms and predicates of unique and exclusion constraints, and the names and expressions of generated columns.
-/// Those of a partition count for its parent.
+/// The terms and predicates of unique and exclusion constraints, and the names and expressions of generated columns. A
+/// partition's rows are attributed to its parent.
 const VALUE_USES: &str = "
     SELECT coalesce(pg_partition_root(i.indrelid)::oid, i.indrelid), NULL::text, concat_ws(',', pg_get_expr(i.indpred, i.indrelid),
       (SELECT string_agg(pg_get_indexdef(i.indexrelid, n, false), ',') FROM generate_series(1, i.indnkeyatts::int) n))
@@ -87,7 +87,7 @@ const VALUE_USES: &str = "
     FROM pg_attrdef d JOIN pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum WHERE a.attgenerated <> ''
     ORDER BY 1, 2, 3";
 
-/// The default of each text column that has one, which may be its domain's.
+/// The default of each text column that has one, either its own or its domain's.
 const TEXT_DEFAULTS: &str = "
     SELECT a.attrelid, a.attnum, coalesce(pg_get_expr(d.adbin, d.adrelid), t.typdefault, 'NULL')
     FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
@@ -111,12 +111,13 @@ const VIEW_SOURCES: &str = "
             WHERE d.classid = 'pg_proc'::regclass AND d.objid = p.oid AND d.deptype = 'e')))
     FROM pg_rewrite r WHERE r.ev_type = '1' AND r.ev_class >= 16384";
 
-/// The bit is that of UPDATE in `tgtype`.
+/// The source code of each table's update triggers. 16 is the UPDATE bit of `tgtype`.
 const UPDATE_TRIGGERS: &str = "
     SELECT coalesce(pg_partition_root(g.tgrelid)::oid, g.tgrelid), lower(string_agg(DISTINCT p.prosrc, ' '))
     FROM pg_trigger g JOIN pg_proc p ON p.oid = g.tgfoid WHERE NOT g.tgisinternal AND g.tgtype & 16 > 0 GROUP BY 1";
 
-/// A table whose rule replaces its inserts is filled through the tables that inherit from it, if it has any.
+/// Tables that the role cannot insert into, and why. An INSTEAD rule does not count on a table with child tables, which
+/// is then filled through them.
 const REFUSED_INSERTS: &str = "
     SELECT attrelid, 'privilege' FROM pg_attribute
     WHERE attrelid >= 16384 AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
@@ -127,18 +128,20 @@ const REFUSED_INSERTS: &str = "
     UNION SELECT c.oid, 'rule' FROM pg_rewrite r JOIN pg_class c ON c.oid = r.ev_class
     WHERE r.ev_type = '3' AND r.is_instead AND r.ev_qual::text = '<>' AND NOT c.relhassubclass ORDER BY 1, 2";
 
-/// PostgreSQL refuses `INSERT … RETURNING` on a table with such a rule, whether or not its condition holds.
+/// Tables with an INSTEAD rule on insert. PostgreSQL rejects `INSERT … RETURNING` on such a table, whether or not the
+/// rule's condition is true.
 const INSERT_RULES: &str = "SELECT ev_class FROM pg_rewrite WHERE ev_type = '3' AND is_instead";
 
-/// The value that rows got when a column was added. A rewrite of the table forgets it, and then only a column
-/// without NULLs is known to have been filled from its default.
+/// The value that existing rows got when a column was added. A table rewrite discards that record, after which only a
+/// NOT NULL column is known to have been filled from its default.
 const INITIAL_VALUES: &str = "
     SELECT a.attrelid, a.attnum, format_type(a.atttypid, a.atttypmod),
       CASE WHEN a.atthasmissing THEN quote_literal(array_to_string(a.attmissingval, '')) ELSE pg_get_expr(d.adbin, d.adrelid) END
     FROM pg_attribute a LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
     WHERE a.attrelid >= 16384 AND NOT a.attisdropped AND a.attgenerated = '' AND (a.atthasmissing OR a.attnotnull AND a.atthasdef)";
 
-/// Up to its condition on `c`. A foreign key has triggers on the table that it points at, so it counts among those.
+/// Computes each table's fingerprint; the caller appends a condition on `c`. Foreign keys that reference the table are
+/// covered through the internal triggers that they put on it.
 pub const FINGERPRINTS: &str = "
     SELECT c.oid::int8, (hashtext(concat_ws('.', c.relnamespace, c.relname, c.relhasrules))
       + (SELECT coalesce(sum(xmin::text::int8), 0) FROM (
@@ -149,7 +152,7 @@ pub const FINGERPRINTS: &str = "
         UNION ALL SELECT xmin FROM pg_inherits WHERE inhparent = c.oid AND c.relkind = 'r') AS versions))::int8
     FROM pg_class c WHERE ";
 
-/// A change to a catalog row gives it a new `xmin`, which statistics and vacuum do not.
+/// A schema change gives a catalog row a new `xmin`, while ANALYZE and VACUUM do not.
 pub const STAMP: &str = "
     WITH tables AS (SELECT oid, xmin FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't')
     SELECT (count(*) + sum(xmin::text::int8))::int8 FROM (
@@ -177,72 +180,46 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     let types = session.raw_rows(TYPES).await?;
     let types = types.iter().map(|row| (row.get(0), row)).collect();
     let mut builder = Builder::default();
-    session.raw_rows(TABLES).await?.iter().for_each(|row| builder.add_table(row));
-    session.raw_rows(COLUMNS).await?.iter().for_each(|row| _ = builder.add_column(row, &types));
-    session.raw_rows(INDEXES).await?.iter().for_each(|row| _ = builder.add_index(row));
-    session.raw_rows(FOREIGN_KEYS).await?.iter().for_each(|row| _ = builder.add_foreign_key(row));
-    for row in session.raw_rows(TEXT_DEFAULTS).await? {
-        builder.add_text_default(&row);
+    for row in session.raw_rows(TABLES).await? {
+        builder.add_table(&row);
     }
-    for row in session.raw_rows(VALUE_USES).await? {
-        if let Some(table) = builder.table(row.get(0)) {
-            let expression = Expression::parse(row.get(2), Bracket::Subscript);
-            match row.get::<_, Option<&str>>(1).and_then(|name| table.column_position(name)) {
-                Some(generated) => expression.mark_sources_of(table, generated),
-                None => expression.mark_columns(table, ValueUse::Unique),
-            }
+    builder.add_rows(&session.raw_rows(COLUMNS).await?, |builder, row| builder.add_column(row, &types));
+    builder.add_rows(&session.raw_rows(INDEXES).await?, Builder::add_index);
+    builder.add_rows(&session.raw_rows(FOREIGN_KEYS).await?, Builder::add_foreign_key);
+    builder.add_rows(&session.raw_rows(TEXT_DEFAULTS).await?, Builder::add_text_default);
+    builder.update_tables(&session.raw_rows(VALUE_USES).await?, |table, row| {
+        let expression = Expression::parse(row.get(2), Bracket::Subscript);
+        match row.get::<_, Option<&str>>(1).and_then(|name| table.column_position(name)) {
+            Some(generated) => expression.mark_sources_of(table, generated),
+            None => expression.mark_columns(table, ValueUse::Unique),
         }
-    }
-    for row in session.raw_rows(PARENTS).await? {
-        builder.add_parent(&row);
-    }
+    });
+    builder.add_rows(&session.raw_rows(PARENTS).await?, Builder::add_parent);
     builder.inherit_keys();
     for row in session.raw_rows(PARTITIONS).await? {
         if let Some(table) = row.get::<_, Option<Oid>>(0).and_then(|root| builder.table(root)) {
             table.partitions.push(row.get(1));
         }
     }
-    for row in session.raw_rows(VIEW_SOURCES).await? {
-        builder.add_view_sources(&row);
-    }
-    for row in session.raw_rows(INITIAL_VALUES).await? {
-        builder.add_initial_value(&row);
-    }
-    for row in session.raw_rows(UPDATE_TRIGGERS).await? {
-        if let Some(table) = builder.table(row.get(0)) {
-            table.update_triggers = row.get(1);
-        }
-    }
-    for row in session.raw_rows(INSERT_RULES).await? {
-        if let Some(table) = builder.table(row.get(0)) {
-            table.hides_inserts = true;
-        }
-    }
+    builder.add_rows(&session.raw_rows(VIEW_SOURCES).await?, Builder::add_view_sources);
+    builder.add_rows(&session.raw_rows(INITIAL_VALUES).await?, Builder::add_initial_value);
+    builder.update_tables(&session.raw_rows(UPDATE_TRIGGERS).await?, |table, row| table.update_triggers = row.get(1));
+    builder.update_tables(&session.raw_rows(INSERT_RULES).await?, |table, _| table.hides_inserts = true);
     let filtered = format!("SELECT c.oid FROM pg_class c WHERE c.relrowsecurity AND {}", may_hide_rows("c.oid"));
-    for row in session.raw_rows(&filtered).await? {
-        if let Some(table) = builder.table(row.get(0)) {
-            table.hides_rows = Some(ROW_SECURITY_FIX);
-        }
-    }
-    for row in session.raw_rows(REFUSED_INSERTS).await? {
-        if let Some(table) = builder.table(row.get(0)) {
-            table.refuses_inserts = Some(match row.get(1) {
-                "rule" => "drop its `ON INSERT DO INSTEAD` rule",
-                "policy" => "give the role a row security policy for INSERT on it",
-                _ => "grant the role INSERT on it",
-            });
-        }
-    }
+    builder.update_tables(&session.raw_rows(&filtered).await?, |table, _| table.hides_rows = Some(ROW_SECURITY_FIX));
+    builder.update_tables(&session.raw_rows(REFUSED_INSERTS).await?, |table, row| {
+        table.refuses_inserts = Some(match row.get(1) {
+            "rule" => "drop its `ON INSERT DO INSTEAD` rule",
+            "policy" => "give the role a row security policy for INSERT on it",
+            _ => "grant the role INSERT on it",
+        });
+    });
     for row in session.raw_rows(&format!("{FINGERPRINTS} c.oid >= 16384 AND c.relkind IN ('r', 'p', 'f')")).await? {
         if let Some(table) = Oid::try_from(row.get::<_, i64>(0)).ok().and_then(|oid| builder.table(oid)) {
             table.fingerprint.columns = row.get(1);
         }
     }
-    for row in session.raw_rows(CACHED_IDS).await? {
-        if let Some(table) = builder.table(row.get(0)) {
-            table.generated_ids = GeneratedIds::Cached;
-        }
-    }
+    builder.update_tables(&session.raw_rows(CACHED_IDS).await?, |table, _| table.generated_ids = GeneratedIds::Cached);
     Ok(Catalog {
         engine: "postgresql",
         name: schemas.first().map_or(String::new(), |row| row.get(2)),
@@ -256,10 +233,21 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     })
 }
 
-/// Each `add_` passes over a row about a table that is not served.
+/// Each `add_` method ignores a row whose table is not in the catalog.
 impl Builder {
     fn table(&mut self, oid: Oid) -> Option<&mut Table> {
         self.table_positions.get(&oid).map(|&position| &mut self.tables[position])
+    }
+
+    fn add_rows(&mut self, rows: &[Row], add: impl Fn(&mut Self, &Row) -> Option<()>) {
+        for row in rows {
+            add(self, row);
+        }
+    }
+
+    /// Calls `update` for each row, with the table whose oid is in the row's first column.
+    fn update_tables(&mut self, rows: &[Row], update: impl Fn(&mut Table, &Row)) {
+        self.add_rows(rows, |builder, row| builder.table(row.get(0)).map(|table| update(table, row)));
     }
 
     fn columns(&self, table: Oid, numbers: Vec<i16>) -> Vec<usize> {
@@ -323,7 +311,7 @@ impl Builder {
         Some(())
     }
 
-    /// The sources stay unknown if one is not among the tables, as a system view is not.
+    /// A view's sources stay unknown if it reads anything that is not in the catalog, such as a system view.
     fn add_view_sources(&mut self, row: &Row) -> Option<()> {
         let read = row.get::<_, Vec<Oid>>(1).into_iter().map(|oid| self.table_positions.get(&oid).copied());
         let read = read.collect::<Option<_>>().filter(|_| !row.get::<_, bool>(2))?;
@@ -331,7 +319,8 @@ impl Builder {
         Some(())
     }
 
-    /// PostgreSQL does not pass a primary key on, but a row is known by its parent's key wherever it is stored.
+    /// Gives a keyless child table its nearest ancestor's key. PostgreSQL does not inherit primary keys, but a row is
+    /// identified by its parent table's key wherever it is stored.
     fn inherit_keys(&mut self) {
         for child in 0..self.tables.len() {
             let mut lineage = std::iter::successors(Some(&self.tables[child]), |table| {
@@ -390,11 +379,11 @@ impl Builder {
     }
 }
 
-/// What its type says of a column. `types` has rows of `TYPES`.
+/// Returns a column with the properties that follow from its type. `types` contains the rows of `TYPES`.
 pub fn column(name: &str, type_id: Oid, modifier: i32, types: &HashMap<Oid, &Row>) -> Option<Column> {
     let (kind, sql_type) = resolve(type_id, types)?;
     let modifier = Some(modifier.max(types.get(&type_id)?.get(5))).filter(|modifier| *modifier >= 0);
-    // A decimal's has its scale in the low eleven bits, signed, after an offset of four.
+    // A numeric's modifier, less an offset of 4, has the signed scale in its low 11 bits.
     let size = |modifier: i32| if sql_type.starts_with("numeric") { (modifier - 4) << 21 >> 21 } else { modifier };
     Some(Column {
         has_native_forms: matches!(kind, Kind::Array(_) | Kind::Float),
@@ -412,7 +401,7 @@ pub fn column(name: &str, type_id: Oid, modifier: i32, types: &HashMap<Oid, &Row
     })
 }
 
-/// A type's kind and the name to cast to. A domain is its base type.
+/// Returns a type's kind and the name to cast to. A domain resolves to its base type.
 fn resolve<'a>(oid: Oid, types: &HashMap<Oid, &'a Row>) -> Option<(Kind, &'a str)> {
     let row = types.get(&oid)?;
     let (name, is_string, base, element): (&str, bool, Oid, Oid) = (row.get(1), row.get(2), row.get(3), row.get(4));

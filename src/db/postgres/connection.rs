@@ -1,4 +1,4 @@
-//! From a URL to a pool of connections.
+//! Parses a PostgreSQL URL, and builds connection pools for it.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -25,11 +25,11 @@ pub struct Connections {
     pub config: Config,
     pub tls_config: Arc<rustls::ClientConfig>,
     pub tls: MakeRustlsConnect,
-    /// A pooler stands between, so nothing may be left on a connection from one transaction to the next.
+    /// Set behind a pooler such as PgBouncer, where no session state may outlive a transaction.
     pub is_pooled: Arc<AtomicBool>,
-    /// Known once the first connection is open.
+    /// Set when the first connection opens.
     pub encoding: Arc<OnceCell<Arc<Encoding>>>,
-    /// Every pool of this database, `pool` among them.
+    /// Every pool for this database, including `pool`.
     pools: Arc<Mutex<Vec<Pool>>>,
 }
 
@@ -57,15 +57,15 @@ impl Connections {
     }
 }
 
-/// A pooler logs in for itself and then sets its client's name, so the server sees another source for it.
+/// Detects a pooler, which sets its client's `application_name` after login, so that the `source` is not `client`.
 const PROBE: &str = "SELECT source = 'client', setting, current_setting('extra_float_digits')::int > 0
     FROM pg_settings WHERE name = 'application_name'";
 
-/// The dates within a range or a composite value are spelled by the second.
+/// Makes text output exact and predictable. `DateStyle` matters for dates inside ranges and composite values.
 pub const TEXT_FORMS: &str = "SET extra_float_digits = 3; SET DateStyle = ISO";
 
 pub fn open(address: &str, size: usize, directory: &Path) -> anyhow::Result<Connections> {
-    // The driver knows only some of libpq's TLS options, and refuses the rest.
+    // The driver rejects most of libpq's TLS options, so they are taken out of the URL and handled here.
     let (base, query) = address.split_once('?').unwrap_or((address, ""));
     let mut options = TlsOptions::default();
     let mut others = Vec::new();
@@ -113,7 +113,7 @@ fn pool(
     });
     let builder = Pool::builder(Manager::new(config.clone(), tls.clone())).max_size(size);
     let builder = builder.post_create(prepare).post_create(learn_encoding);
-    // The connection that was used last has its server process in the processor's caches.
+    // LIFO, because the server process of the most recently used connection is still in the CPU's caches.
     builder.queue_mode(QueueMode::Lifo).build().context("the pool cannot be built")
 }
 
@@ -131,7 +131,7 @@ async fn prepare(client: &ClientWrapper, name: String, is_pooled: Arc<AtomicBool
     }
 }
 
-/// Without these, a server that vanishes is waited on for hours, and a standby is taken for its primary.
+/// Without these defaults, a vanished server would be waited on for hours, and a standby mistaken for the primary.
 fn fill_defaults(config: &mut Config) {
     if config.get_connect_timeout().is_none() {
         config.connect_timeout(Duration::from_secs(10));

@@ -1,4 +1,4 @@
-//! PostgreSQL's spelling.
+//! The `Dialect` for PostgreSQL.
 
 use super::Postgres;
 use super::values::{self, Param};
@@ -18,7 +18,7 @@ pub fn literal(text: &str) -> String {
     ["E'", escaped, "'"].concat()
 }
 
-/// A narrower integer is compared as a wide one, and refused only when it is stored.
+/// Integers are cast to `int8`, so that a value too large for the column fails only when stored, not when compared.
 fn cast(column: &Column, text: &str) -> String {
     [text, "::", if column.kind.is_integer() { "int8" } else { &column.sql_type }].concat()
 }
@@ -30,7 +30,7 @@ impl Dialect for Postgres {
     const NOW_MILLIS: &'static str = "(extract(epoch FROM clock_timestamp()) * 1000)::int8";
 
     const ROUGH_ORDER: Option<&'static str> = Some("age(xmin) DESC, cmin::text::int8, ctid");
-    /// Half of the time after which one of the two would be aborted.
+    /// Half of `deadlock_timeout`, after which the server would abort one of the two transactions.
     const YIELD_TO_OTHERS: Option<&'static str> = Some(
         "SELECT FROM set_config('lock_timeout', \
          greatest(extract(epoch FROM current_setting('deadlock_timeout')::interval) * 500, 1)::int::text, true)",
@@ -95,7 +95,7 @@ impl Dialect for Postgres {
     }
 
     fn within(params: &mut Vec<Param>, table: &str, stretches: &Stretches, condition: &str) -> String {
-        // Either keeps the subquery apart, as one scan for each stretch.
+        // Either clause stops the planner from flattening the subquery, so that each range gets its own scan.
         let fence =
             stretches.first.map_or("OFFSET 0".into(), |[order, limit]| format!("ORDER BY {order} LIMIT {limit}"));
         let bounds = Self::integer_rows(params, stretches.bounds.iter().copied());
@@ -139,7 +139,7 @@ impl Dialect for Postgres {
         }
     }
 
-    /// Not every type has an equality.
+    /// Compares as text, because not every type has an equality operator.
     fn holds_literal(_: &Column, stored: &str, literal: &str) -> String {
         format!("{stored}::text = ({literal})::text")
     }

@@ -1,8 +1,8 @@
-//! Databases that are not in UTF-8.
+//! Converts text for databases whose encoding is not UTF-8.
 //!
-//! Such a database can hold a character with no Unicode form, as the byte 0x81 is in WIN1252. The server fails any
-//! statement or stream that would have to convert one. So text is fetched as it is stored and converted here, where
-//! that character becomes U+FFFD.
+//! Such a database can contain a character with no Unicode equivalent, such as the byte 0x81 in WIN1252. The server
+//! fails any statement or replication stream that would have to convert one. So text is fetched as stored and converted
+//! here, where such a character becomes U+FFFD.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -15,9 +15,9 @@ use crate::db::sql::{Query, join};
 use crate::value::{CharacterMap, Kind};
 
 pub enum Encoding {
-    /// The server converts, which in a UTF-8 database cannot fail.
+    /// The server does any conversion, which cannot fail in a UTF-8 database.
     Utf8,
-    /// `SQL_ASCII`, where text is any bytes. They are taken for UTF-8.
+    /// `SQL_ASCII`, where text can be any bytes. They are decoded as UTF-8.
     Unchecked,
     Mapped(CharacterMap),
 }
@@ -25,8 +25,8 @@ pub enum Encoding {
 const NAME: &str = "SELECT getdatabaseencoding(), \
     EXISTS (SELECT FROM pg_language WHERE lanname = 'plpgsql' AND has_language_privilege(oid, 'USAGE'))";
 
-/// Each code past ASCII and its UTF-8, in hex. Every server encoding has either single bytes or the structure of EUC.
-/// Only PL/pgSQL can go on after a conversion that fails.
+/// Lists each non-ASCII character code with its UTF-8, in hex. Every server encoding is either single-byte or
+/// structured like EUC. This needs PL/pgSQL, which alone can continue after a failed conversion.
 const CHARACTERS: &str = "
     DO $$ DECLARE
       width int := pg_encoding_max_length(pg_char_to_encoding(getdatabaseencoding()));
@@ -81,7 +81,7 @@ impl Encoding {
         }
     }
 
-    /// `None` if the database lacks one of the characters. U+FFFD stands for the first code with no Unicode form.
+    /// Returns `None` if the encoding lacks a character. U+FFFD maps to the first code with no Unicode equivalent.
     pub fn encode<'a>(&self, text: &'a str) -> Option<Cow<'a, [u8]>> {
         match self {
             Self::Mapped(map) if !text.is_ascii() => {
@@ -91,7 +91,7 @@ impl Encoding {
         }
     }
 
-    /// Has a SELECT give its texts as the bytes that are stored.
+    /// Rewrites a SELECT to return its text columns as the stored bytes, without conversion.
     pub fn select_stored_bytes(&self, query: &mut Query<Postgres>) {
         let is_text = |kind: &Kind| matches!(kind, Kind::Text | Kind::Other | Kind::Json | Kind::Array(_));
         if matches!(self, Self::Utf8) || !query.text.starts_with("SELECT") || !query.kinds.iter().any(is_text) {
@@ -104,8 +104,8 @@ impl Encoding {
         query.text = format!("SELECT {outputs} FROM ({}) AS stored({names})", query.text);
     }
 
-    /// Writes each character that the database lacks as JSON's escape for it. A stored event then means the same, and
-    /// a sink's error stays readable.
+    /// Replaces each character that the encoding lacks with its JSON `\u` escape. A stored event keeps its meaning, and
+    /// a sink's error message stays readable.
     pub fn escape_missing_characters(&self, params: &mut [Param]) {
         let Self::Mapped(map) = self else { return };
         let texts = params.iter_mut().flat_map(|param| match param {

@@ -1,4 +1,4 @@
-//! What tells one PostgreSQL server from the next, and how a store's sequence is moved.
+//! Epoch support for PostgreSQL: identifies the server, and checks and advances a system table's sequence.
 
 use std::time::{Duration, Instant};
 
@@ -11,10 +11,10 @@ use crate::error::{Code, Error, Result};
 use crate::model::catalog::Table;
 use crate::value::{Kind, Value};
 
-/// The system identifier, and the timeline with which the name of a WAL file begins.
+/// The system identifier and the timeline, which is the first eight characters of a WAL file's name.
 const ORIGIN: &str =
     "SELECT system_identifier || ':' || left(pg_walfile_name(pg_current_wal_lsn()), 8) FROM pg_control_system()";
-/// A promoted standby may have started long before the last commit that it got.
+/// The last replayed commit counts too, because a promoted standby may have started long before that commit.
 const STARTED: &str =
     "ceil(extract(epoch FROM greatest(pg_postmaster_start_time(), pg_last_xact_replay_timestamp())) * 1000)::int8";
 pub const ROW_SECURITY_FIX: &str = "give the role BYPASSRLS, or a policy `USING (true)` on it";
@@ -37,7 +37,7 @@ pub fn probe(table: &Table, serial_column: Option<&str>) -> Probe {
         )
     };
     let oid = format!("{}::regclass::oid", literal(&name(table)));
-    // A sequence that is restarted gets a new file, which shows without any right on it.
+    // Restarting a sequence gives it a new file node, which can be read without any privilege on the sequence.
     let stored =
         serial_column.map_or(oid.clone(), |column| format!("coalesce({}::oid, {oid})", sequence(table, column)));
     Probe {
@@ -49,7 +49,7 @@ pub fn probe(table: &Table, serial_column: Option<&str>) -> Probe {
     }
 }
 
-/// The condition that row security applies to the role, and that its policies do not plainly let it see and mark
+/// Returns the SQL condition that row security applies to the role, and that no policy plainly lets it read and update
 /// every row of the table.
 pub fn may_hide_rows(oid: &str) -> String {
     let policies = format!(
@@ -65,7 +65,7 @@ pub fn may_hide_rows(oid: &str) -> String {
     format!("CASE WHEN row_security_active({oid}) THEN {restricts} OR NOT ({reads} AND {marks}) ELSE false END")
 }
 
-/// Empty on a hosted server that withholds these functions.
+/// Returns an empty string on a managed server that denies access to the functions in `ORIGIN`.
 pub async fn origin(session: &mut Session) -> Result<String> {
     match session.query(Query::new(ORIGIN.into(), Vec::new(), vec![Kind::Text])).await {
         Ok(rows) => Ok(rows.into_iter().flatten().find_map(Value::into_text).unwrap_or_default()),
@@ -98,7 +98,7 @@ pub async fn check_sequence(session: &mut Session, store: &Table) -> Result<Opti
     Ok((!fixes.is_empty()).then(|| format!("run `{}`", fixes.join("; "))))
 }
 
-/// A read does not wait for uncommitted rows, so this waits for the transactions that may hold a lower id.
+/// Sets the sequence to `id`, then waits for transactions that may own a lower id, since reads skip uncommitted rows.
 pub async fn advance_sequence(session: &mut Session, store: &Table, id: i64) -> Result<()> {
     let text = format!("SELECT setval({}, $1)", sequence(store, "id"));
     session.query(Query::of_integers(text, vec![Param::Integer(id)], 1)).await?;
@@ -113,7 +113,7 @@ pub async fn advance_sequence(session: &mut Session, store: &Table, id: i64) -> 
         }
         tokio::time::sleep(WAIT_STEP).await;
         let open = other_writers(session, store).await?;
-        // One that has been prepared has lost its name.
+        // A prepared transaction is listed as NULL, so it could be any of the awaited ones.
         awaited.retain(|writer| open.contains(writer) || open.contains(&Value::Null));
     }
     Ok(())

@@ -1,5 +1,5 @@
-//! PostgreSQL's errors as the API's. Their DETAIL quotes rows, so it is never passed on. Their messages can hold
-//! values too, and those need not be the caller's: a generated column or a view can fail on a hidden one.
+//! Translates PostgreSQL's errors into API errors. DETAIL quotes rows, so it is never passed on. Messages can contain
+//! values too, and not only the caller's: a generated column or a view can fail on a hidden column's value.
 
 use tokio_postgres::error::{DbError, ErrorPosition, Severity};
 
@@ -10,10 +10,10 @@ pub fn describe(error: &tokio_postgres::Error) -> String {
     error.as_db_error().map_or_else(|| with_sources(error), summary)
 }
 
-/// For the log. It is whole only where it can hold nothing but names.
+/// Returns the message for the log, cut off before any value unless it can contain only object names.
 fn summary(error: &DbError) -> String {
     let code = error.code().code();
-    // Values are bound, so an error at a place in Afterword's own statement is about a name.
+    // Values are bound as parameters, so an error with a position in Afterword's own statement is about a name.
     let has_only_names = error.parsed_severity() != Some(Severity::Error)
         || matches!(error.position(), Some(ErrorPosition::Original(_))) && code.starts_with("42")
         || ["25", "28", "2B", "3D", "40", "53", "55", "57", "58"].iter().any(|class| code.starts_with(class))
@@ -22,20 +22,20 @@ fn summary(error: &DbError) -> String {
     format!("{message} (SQLSTATE {code})")
 }
 
-/// The error, if the server answered and so undid the statement; `None` if the connection was lost.
+/// Returns the API error if the server replied, and so rolled the statement back, or `None` if the connection was lost.
 pub fn refusal(error: &tokio_postgres::Error) -> Option<Error> {
     let error = error.as_db_error().filter(|error| error.parsed_severity() == Some(Severity::Error))?;
     let code = error.code().code();
     Some(match (code.get(..2)?, code) {
         ("08", _) => return None,
         (_, "40001" | "40P01") => Error::unavailable(summary(error)).retried(Retry::Always),
-        // Raised by the user's own trigger, in words meant for whoever writes.
+        // Raised by the user's own trigger, whose message is meant for the API caller.
         (class, _) if class == "P0" || error.routine() == Some("exec_stmt_raise") => {
             Error::constraint(format!("the database refused the write: {}", error.message()))
         }
         ("23", _) => constraint(error),
         ("22", _) => bad_value(error),
-        // The syntax of a value, such as a tsquery; an error in a statement has a position.
+        // A syntax error in a value, such as a tsquery. One in the statement itself would have a position.
         (_, "42601" | "42602") if error.position().is_none() => bad_value(error),
         ("0A", _) => {
             Error::bad_input("the database does not support this on that table or column").caused_by(summary(error))
@@ -50,9 +50,9 @@ pub fn refusal(error: &tokio_postgres::Error) -> Option<Error> {
     })
 }
 
-/// A value may stand anywhere in these messages, with or without quotes, so most get words of Afterword's own.
+/// Translates a data exception. A value can appear anywhere in its message, even unquoted, so most are reworded.
 fn bad_value(error: &DbError) -> Error {
-    /// Each is followed by the name of a type, and then by a colon or nothing.
+    /// Each prefix is followed by a type's name, and then by a colon or the end of the message.
     const NAMING_A_TYPE: [&str; 3] =
         ["invalid input syntax for type ", "invalid input value for enum ", "value too long for type "];
     let message = error.message();

@@ -1,4 +1,4 @@
-//! PostgreSQL.
+//! The PostgreSQL driver.
 
 pub mod catalog;
 pub mod connection;
@@ -38,9 +38,9 @@ impl Postgres {
     }
 }
 
-/// An insert locks the table before it takes an id, and `nextval` locks the sequence; both locks
-/// last until the transaction is visible. A prepared transaction has no process, and may not keep
-/// the name under which it was seen.
+/// Lists the transactions that may own an uncommitted id. An insert locks the table before it takes an id, `nextval`
+/// locks the sequence, and both locks last until the transaction is visible. A prepared transaction is listed as NULL,
+/// because it has no process and may not keep the virtual transaction id under which it was seen.
 const OPEN_WRITERS: &str = "
     SELECT DISTINCT CASE WHEN pid IS NOT NULL THEN virtualtransaction END FROM pg_locks
     WHERE locktype = 'relation' AND mode = 'RowExclusiveLock'
@@ -62,7 +62,7 @@ impl Driver for Postgres {
     async fn catalog(&self, _: &[String]) -> Result<Catalog> {
         let mut session = self.session(Access::ConsistentRead, Workload::Requests, Deadline::distant()).await?;
         let catalog = catalog::read(&mut session).await?;
-        // A statement that was prepared under another schema may return other types now.
+        // A statement that was prepared before a schema change may now return different types.
         self.0.forget_statements();
         session.commit().await.map(|()| catalog)
     }
@@ -93,7 +93,7 @@ impl Driver for Postgres {
         Session::for_lookup(&self.0, table, deadline).await
     }
 
-    /// Whoever holds an id below the one seen was a writer before it was seen.
+    /// Any transaction with an uncommitted id below `max_id` already held its lock when `max_id` was read.
     async fn high_water_mark(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
         let names = [table.name, table.id].map(|name| Param::Text(Some(name.to_owned())));
         let query = Query::new(OPEN_WRITERS.into(), names.into(), vec![Kind::Text]);

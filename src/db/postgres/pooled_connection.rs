@@ -1,4 +1,4 @@
-//! A connection out of the pool, and how lookups share one.
+//! A connection checked out of the pool, and the pipelines through which concurrent lookups share one.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -9,22 +9,22 @@ use parking_lot::Mutex;
 
 use crate::model::catalog::Table;
 
-/// Then the connection goes back to the pool, so that no other request waits long for it.
+/// After this many lookups a shared connection returns to the pool, so that other requests do not wait long for it.
 const LOOKUPS_PER_LOAN: usize = 16;
 const REMEMBERED_TABLES: usize = 1024;
 
 pub struct PooledConnection {
-    /// Taken only on drop.
+    /// `None` only during drop.
     client: Option<Object>,
     is_spoiled: AtomicBool,
     awaited_answers: AtomicUsize,
 }
 
-/// One user's wait for an answer, which ends when this is dropped.
+/// Counts one session as waiting for a reply on the connection, until this is dropped.
 pub struct Wait<'a>(Option<&'a AtomicUsize>);
 
 impl Wait<'_> {
-    /// Says whether nobody else is waiting.
+    /// Stops waiting, and returns whether this was the last waiter.
     pub fn give_up(&mut self) -> bool {
         self.0.take().is_some_and(|count| count.fetch_sub(1, Ordering::SeqCst) == 1)
     }
@@ -38,11 +38,7 @@ impl Drop for Wait<'_> {
 
 impl PooledConnection {
     pub fn new(client: Object) -> Arc<Self> {
-        Arc::new(Self {
-            client: Some(client),
-            is_spoiled: AtomicBool::new(false),
-            awaited_answers: AtomicUsize::new(0),
-        })
+        Arc::new(Self { client: Some(client), is_spoiled: AtomicBool::new(false), waiters: AtomicUsize::new(0) })
     }
 
     pub fn client(&self) -> Option<&Object> {
@@ -54,7 +50,7 @@ impl PooledConnection {
         Wait(Some(&self.awaited_answers))
     }
 
-    /// It takes no new user, and is closed after its last.
+    /// Keeps new lookups off the connection, and closes it once its last session ends.
     pub fn spoil(&self) {
         self.is_spoiled.store(true, Ordering::SeqCst);
     }
@@ -72,10 +68,10 @@ impl Drop for PooledConnection {
     }
 }
 
-/// For each table, the connection on which a lookup is under way, and how many more may follow it there.
+/// For each table, the connection that has a lookup in flight, and how many more lookups may join it.
 ///
-/// Sent one behind another, they spare the server a wake-up each. Lookups in one table wait for the same locks, so
-/// none is held up by one that it would not have met.
+/// Pipelining saves the server a wake-up per lookup. Lookups in one table wait for the same locks, so none is blocked
+/// by a lock that it would not have met on its own.
 #[derive(Default)]
 pub struct Pipelines(Mutex<HashMap<i64, (Weak<PooledConnection>, usize)>>);
 

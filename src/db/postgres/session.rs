@@ -1,4 +1,4 @@
-//! One pooled connection, bound to a deadline.
+//! Runs statements on one pooled PostgreSQL connection, and cancels them at the deadline or on preemption.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -27,16 +27,17 @@ use crate::model::catalog::Table;
 use crate::runtime::memory::{Reservation, add_row_size};
 use crate::value::{Row, Value};
 
-/// How long a cancelled statement, or a rollback, gets to end.
+/// How long to wait for a cancelled statement, or a rollback, to end.
 const GRACE: Duration = Duration::from_secs(2);
 const CANCEL_SPACING: Duration = Duration::from_millis(50);
 
-/// LOCAL, so that nothing stays on a connection that a pooler hands to another client.
+/// Forces index plans. LOCAL keeps the settings off a connection that a pooler later gives to another client.
 const INDEX_PLANS: &str = "; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; \
     SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL enable_material = off; \
     SET LOCAL jit = off; SET LOCAL plan_cache_mode = force_generic_plan";
 
-/// Whether commits wait for a standby, and whether Afterword's statements now wait for locks and none for a standby.
+/// Queries two things: whether commits wait for a synchronous standby, and whether some statement of Afterword's is now
+/// waiting for a lock while none is waiting for a standby.
 const WAITS: &str = "SELECT current_setting('synchronous_standby_names') <> '',
       coalesce(bool_or(wait_event_type = 'Lock') AND NOT bool_or(wait_event = 'SyncRep'), false)
     FROM pg_stat_activity WHERE datname = current_database() AND application_name = current_setting('application_name')";
@@ -48,14 +49,13 @@ pub struct Session {
     encoding: Arc<Encoding>,
     workload: Workload,
     deadline: Deadline,
-    /// What the open transaction is for, if there is one.
+    /// The access mode of the open transaction, if there is one.
     open: Option<Access>,
-    /// Its BEGIN, until that is sent with the first statement.
+    /// The transaction's BEGIN, until it is sent along with the first statement.
     unsent: Option<String>,
-    /// The connection is not to be used again: a statement is under way, or a cancel request may still
-    /// arrive and hit the next one.
+    /// The connection must not be reused: a statement is in flight, or a late cancel request could hit the next one.
     is_unsettled: bool,
-    /// Why a statement was cancelled. The server would answer a later COMMIT with a rollback and no error.
+    /// Why a statement was cancelled. Later ones fail with it, since the server would silently roll back on COMMIT.
     ended_by: Option<Error>,
 }
 
@@ -71,13 +71,13 @@ impl Session {
         Ok(Self::on(PooledConnection::new(client), connections, deadline))
     }
 
-    /// It may share its connection, and so is for one read and nothing else.
+    /// Returns a session that may share its connection with other lookups, so it must run one read and nothing else.
     pub async fn for_lookup(connections: &Connections, table: &Table, deadline: Deadline) -> Result<Self> {
         if let Some(loan) = connections.pipelines.join(table) {
             return Ok(Self::on(loan, connections, deadline));
         }
         let session = Self::acquire(connections, deadline).await?;
-        // A pooler may hand the server to another client after any answer.
+        // No pipelining behind a pooler, which may give the server connection to another client after any reply.
         if session.may_prepare {
             connections.pipelines.lead(table, &session.loan);
         }
@@ -85,14 +85,11 @@ impl Session {
     }
 
     fn on(loan: Arc<PooledConnection>, connections: &Connections, deadline: Deadline) -> Self {
-        let tls = connections.tls.clone();
-        let may_prepare = !connections.is_pooled.load(Ordering::SeqCst);
-        let encoding = connections.encoding.get().cloned().unwrap_or_else(|| Arc::new(Encoding::Utf8));
         Self {
             loan,
-            tls,
-            may_prepare,
-            encoding,
+            tls: connections.tls.clone(),
+            may_prepare: !connections.is_pooled.load(Ordering::SeqCst),
+            encoding: connections.encoding.get().cloned().unwrap_or_else(|| Arc::new(Encoding::Utf8)),
             workload: Workload::Requests,
             deadline,
             open: None,
@@ -119,12 +116,13 @@ impl Session {
         self.encoding.clone()
     }
 
-    /// Only a read may go out behind an unanswered BEGIN: if that failed, a write would commit by itself.
+    /// Sends the pending BEGIN and waits for its reply. Only a read may be pipelined behind a BEGIN, because a write
+    /// would autocommit if the BEGIN failed.
     async fn await_begin(&mut self) -> Result<()> {
         if self.unsent.is_none() { Ok(()) } else { self.exchange(Stakes::Nothing, async |_| Ok(())).await }
     }
 
-    /// Runs a statement outside a transaction, where it commits by itself.
+    /// Runs a statement outside a transaction, so that it autocommits.
     pub async fn commit_statement(mut self, query: Query<Postgres>) -> Result<Vec<Row>> {
         self.fetch(Stakes::Commit, query).await
     }
@@ -135,17 +133,17 @@ impl Session {
         let memory = Reservation::current().filter(|_| stakes != Stakes::Commit);
         let fetch = async |client: &Object| fetch(client, &query, &encoding, memory.as_ref(), is_prepared).await;
         let rows = self.exchange(stakes, fetch).await?;
-        // The server is still sending the rest, behind which the connection's next user would wait.
+        // If memory ran out, the server is still sending rows, which would block the connection's next user.
         memory.as_ref().map_or(Ok(()), Reservation::check).inspect_err(|_| self.is_unsettled = true)?;
         Ok(rows)
     }
 
-    /// The driver's own rows, for the catalog.
+    /// Runs a catalog query, and returns the driver's rows undecoded.
     pub async fn raw_rows(&mut self, text: &str) -> Result<Vec<tokio_postgres::Row>> {
         self.exchange(Stakes::Nothing, async |client| client.query_typed(text, &[]).await).await
     }
 
-    /// Waits for `work` until the deadline or a preemption, then has the server cancel it and sees how it ended.
+    /// Runs `work` until the deadline or a preemption. After that, cancels it on the server and waits for the outcome.
     async fn exchange<T>(
         &mut self,
         stakes: Stakes,
@@ -170,7 +168,7 @@ impl Session {
             };
             let result = match waited {
                 Ok(result) => result,
-                // A statement that commits by itself may be waiting for a standby, and a cancel would cut that short.
+                // An autocommit write may be waiting for a synchronous standby, and a cancel would cut that wait short.
                 Err(reason) if stakes == Stakes::Commit && reason.retry == Retry::WithSlot => tokio::select! {
                     result = &mut work => result,
                     waits = Box::pin(timeout(GRACE, read_waits(client))) => {
@@ -184,14 +182,14 @@ impl Session {
                 },
                 Err(reason) => break reason,
             };
-            // A new connection may find the host that has become writable in this one's place.
+            // A read-only error suggests a failover, and a new connection may find the new primary.
             self.is_unsettled =
                 result.as_ref().is_err_and(|it| it.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION));
             return result.map_err(failure);
         };
         self.loan.spoil();
         self.ended_by = Some(reason.clone());
-        // A cancel ends whichever statement is running, so the last lookup on a connection cancels for all.
+        // A cancel hits whichever statement is running, so only the last waiter on a connection cancels, for all.
         if !wait.give_up() {
             return Err(reason);
         }
@@ -213,7 +211,7 @@ impl Session {
     }
 }
 
-/// Asks `WAITS` on a connection of its own, since the pool's may all be taken.
+/// Runs `WAITS` on a new connection, since all of the pool's may be in use.
 async fn read_waits(client: &Object) -> Option<(bool, bool)> {
     let other = Object::pool(client)?.manager().create().await.ok()?;
     let row = other.query_typed_one(WAITS, &[]).await.ok()?;
@@ -256,7 +254,7 @@ impl sql::Session<Postgres> for Session {
         if self.workload == Workload::Delivery {
             self.encoding.escape_missing_characters(&mut query.params);
         }
-        // A caller's write could store what it has read, and must fail rather than replace a character.
+        // An API write transaction could store what it has read, so it must fail rather than read a U+FFFD.
         if self.workload == Workload::Delivery || self.open != Some(Access::Write) {
             self.encoding.select_stored_bytes(&mut query);
         }
@@ -279,7 +277,7 @@ impl sql::Session<Postgres> for Session {
         self.exchange(Stakes::Nothing, async |client| client.batch_execute(statements).await).await
     }
 
-    /// The ids are written into the statement, so that the server plans it only once.
+    /// The ids are inlined in the statement, so that the server plans it only once.
     async fn is_current(&mut self, tables: &[&Table], _: SchemaCheck) -> Result<bool> {
         let ids = sql::join(tables.iter().filter_map(|table| table.object_id).map(|id| format!("{id}::oid")), ", ");
         let text = format!("{}c.oid IN ({ids})", catalog::FINGERPRINTS.trim_start());
@@ -309,7 +307,7 @@ impl sql::Session<Postgres> for Session {
 }
 
 impl Drop for Session {
-    /// Closing a connection is the one way to end its work without waiting.
+    /// Closing the connection is the only way to end its transaction or statement without waiting.
     fn drop(&mut self) {
         if self.open.is_some() || self.is_unsettled {
             self.loan.spoil();

@@ -1,4 +1,4 @@
-//! TLS as libpq's `sslmode`, `sslrootcert`, `sslcert` and `sslkey` ask for it.
+//! Configures TLS from libpq's `sslmode`, `sslrootcert`, `sslcert` and `sslkey` options.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -35,7 +35,7 @@ pub struct TlsOptions {
 }
 
 impl TlsOptions {
-    /// Whether the option is one of these.
+    /// Applies a URL option. Returns `false` if it is not a TLS option.
     pub fn take(&mut self, key: &str, value: &str, directory: &Path) -> anyhow::Result<bool> {
         match key {
             "sslmode" => {
@@ -116,7 +116,7 @@ fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     Ok(certificates)
 }
 
-/// What SCRAM binds a login to: the hash of the server's certificate, by the function that it was signed with.
+/// Returns the SCRAM channel binding data: the server certificate's hash, by the function of its signature.
 pub fn binding_hash(certificate: &[u8]) -> Option<Vec<u8>> {
     let function = match x509_cert::Certificate::from_der(certificate).ok()?.signature_algorithm.oid {
         oid::SHA_1_WITH_RSA_ENCRYPTION | oid::SHA_256_WITH_RSA_ENCRYPTION | oid::ECDSA_WITH_SHA_256 => &digest::SHA256,
@@ -127,7 +127,7 @@ pub fn binding_hash(certificate: &[u8]) -> Option<Vec<u8>> {
     Some(digest::digest(function, certificate).as_ref().to_vec())
 }
 
-/// Checks the chain only when there are roots, and the name only for `verify-full`.
+/// Verifies the certificate chain only if there are roots, and the host name only for `verify-full`.
 #[derive(Debug)]
 struct Verifier {
     roots: Option<RootCertStore>,

@@ -1,4 +1,4 @@
-//! Values to and from PostgreSQL. Most travel as text, so that few types need a codec of their own.
+//! Converts values to and from PostgreSQL. Most are sent as text, so that few types need a codec of their own.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use postgres_protocol::types::timestamp_from_sql;
@@ -9,7 +9,7 @@ use crate::model::catalog::Column;
 use crate::value::lazy::Items;
 use crate::value::{Kind, Lazy, Row, Value, json, temporal};
 
-/// From 1970 to 2000, where PostgreSQL's clock starts.
+/// The microseconds from the Unix epoch to 2000, which is PostgreSQL's epoch.
 pub const EPOCH_MICROS: i64 = 946_684_800_000_000;
 
 pub enum Param {
@@ -30,7 +30,7 @@ impl Param {
     }
 }
 
-/// The text that the column's type reads as this value.
+/// Returns the text that the column's type parses as this value, or `None` for NULL.
 pub fn input(column: &Column, value: &Value) -> Option<String> {
     let text = value.as_text()?;
     Some(match &column.kind {
@@ -44,7 +44,7 @@ pub fn input(column: &Column, value: &Value) -> Option<String> {
     })
 }
 
-/// What stands between the items of an array of this type.
+/// Returns the delimiter between the items of an array of this type.
 pub fn delimiter(sql_type: &str) -> char {
     match sql_type.rsplit('.').next() {
         Some("box[]") => ';',
@@ -74,7 +74,7 @@ fn array(items: Items, element: &Kind, delimiter: char) -> String {
     text + "}"
 }
 
-/// The expression that `decode` reads. None depends on the session's time zone or date style.
+/// Returns the select-list expression for `decode`. Its result never depends on the session's time zone or date style.
 pub fn output(column: &Column, expression: &str) -> String {
     match &column.kind {
         _ if !column.is_readable => "NULL::text".to_owned(),
@@ -88,7 +88,7 @@ pub fn output(column: &Column, expression: &str) -> String {
         | Kind::Bytes => plain(&column.kind, &column.sql_type, expression),
         Kind::TimestampTz => ["(", expression, ")::timestamptz"].concat(),
         Kind::Json | Kind::Decimal => ["(", expression, ")::text"].concat(),
-        // JSON has no negative zero, no array bounds, and one null.
+        // JSON loses negative zero, array bounds, and the difference between SQL NULL and JSON null.
         Kind::Native(kind) => match &**kind {
             Kind::Array(element) if matches!(**element, Kind::Json | Kind::Float) => format!("({expression})::text"),
             Kind::Array(_) => format!("CASE WHEN array_dims({expression}) ~ '[[](?!1:)' THEN ({expression})::text END"),
@@ -98,7 +98,7 @@ pub fn output(column: &Column, expression: &str) -> String {
     }
 }
 
-/// The value's JSON, as the API would show it.
+/// Returns an expression for the value as `jsonb`, in the form that the API shows.
 pub fn jsonb(column: &Column, expression: &str) -> String {
     let Kind::Array(element) = &column.kind else {
         return format!("to_jsonb({})", plain(&column.kind, &column.sql_type, expression));
@@ -107,7 +107,7 @@ pub fn jsonb(column: &Column, expression: &str) -> String {
         Kind::Text | Kind::Other if !casts_lossily(column.sql_type.trim_end_matches("[]")) => {
             format!("to_jsonb(({expression})::text[])")
         }
-        // The array's own JSON, with a slot for each item, keeps its dimensions.
+        // The array's own JSON, with each item replaced by `%s`, is a template that preserves the dimensions.
         Kind::Bytes | Kind::TimestampTz => format!(
             r#"format(regexp_replace(to_json({expression})::text, E'"([^"\\\\]|\\\\.)*"|null', '%s', 'g'), VARIADIC ARRAY(
                SELECT coalesce(to_json({})::text, 'null') FROM unnest({expression}) AS item))::jsonb"#,
@@ -117,7 +117,7 @@ pub fn jsonb(column: &Column, expression: &str) -> String {
     }
 }
 
-/// As `jsonb`, for an argument of `jsonb_build_object`, which does the last step itself.
+/// Like `jsonb`, for an argument of `jsonb_build_object`, which applies `to_jsonb` itself.
 pub fn jsonb_member(column: &Column, expression: &str) -> String {
     match column.kind {
         Kind::Array(_) => jsonb(column, expression),
@@ -125,12 +125,12 @@ pub fn jsonb_member(column: &Column, expression: &str) -> String {
     }
 }
 
-/// A cast to text trims the padding of the one, and adds a mask to the other.
+/// Returns whether a cast to text changes the value: it trims the padding of `bpchar`, and adds a netmask to `inet`.
 fn casts_lossily(sql_type: &str) -> bool {
     matches!(sql_type, "bpchar" | "inet")
 }
 
-/// An expression for which `to_jsonb` gives the right JSON.
+/// Returns an expression that `to_jsonb` turns into the JSON that the API shows.
 fn plain(kind: &Kind, sql_type: &str, expression: &str) -> String {
     match kind {
         Kind::Text | Kind::Other if casts_lossily(sql_type) => format!("(to_json({expression}) #>> '{{}}')"),
@@ -181,11 +181,14 @@ fn from_text(text: &str, kind: &Kind) -> Value {
         Kind::Json | Kind::Array(_) => Value::Json(text.into()),
         Kind::Native(_) => Value::Native(text.into()),
         Kind::Decimal if text.ends_with(|last: char| last.is_ascii_digit()) => Value::Number(text.into()),
-        // These come as JSON, and their strings hold nothing that needs escaping.
-        Kind::Float | Kind::Timestamp | Kind::Date | Kind::Time => match text.starts_with('"') {
-            true => Value::text(text.trim_matches('"')),
-            false => Value::Number(text.into()),
-        },
+        // These arrive as JSON, and their strings never contain escapes.
+        Kind::Float | Kind::Timestamp | Kind::Date | Kind::Time => {
+            if text.starts_with('"') {
+                Value::text(text.trim_matches('"'))
+            } else {
+                Value::Number(text.into())
+            }
+        }
         _ => Value::text(text),
     }
 }

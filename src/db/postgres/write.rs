@@ -1,4 +1,4 @@
-//! A write to any number of rows, and its events if asked, as one statement.
+//! Builds the single statement that writes any number of rows and, optionally, their outbox events.
 
 use super::Postgres;
 use super::dialect::{bind, literal};
@@ -26,7 +26,7 @@ pub fn statement(write: &Write, events: Option<&Emission>) -> Query<Postgres> {
     let outbox = events.outbox.columns_at(&OUTBOX_WRITTEN);
     let payload = payload(write, events);
     let tenant = tenant(&mut params, write, events);
-    // The outbox id is taken from the written row, and so after that row is locked.
+    // The outbox insert reads the written row, so it takes its id only after that row is locked.
     let text = format!(
         "WITH written(payload, tenant, n{names}) AS ({change} RETURNING {payload}, {tenant}, {number}{outputs}), \
          emitted AS (INSERT INTO {} (aggregate, op, payload, tenant) SELECT {}, {}, payload::{}, tenant::{} FROM written) \
@@ -40,15 +40,18 @@ pub fn statement(write: &Write, events: Option<&Emission>) -> Query<Postgres> {
     Query::new(text, params, kinds)
 }
 
-/// Gives the head's id if any row asks for it.
+/// Builds one statement for all the inserts. It returns the parent row's id if any of them has `ends_in_parent_id`.
 pub fn additions(additions: &[Addition]) -> Query<Postgres> {
     let mut params = Vec::new();
     let needs_head = additions.iter().any(|it| it.ends_in_head_id);
     let insert = |(place, Addition { table, columns, rows, ends_in_head_id }): (usize, &Addition)| {
         let written = table.columns_at(columns);
-        let value = |index: usize| match *ends_in_head_id && index + 1 == written.len() {
-            true => format!("CASE WHEN m.c{index} IS NOT NULL THEN (SELECT * FROM added0) END"),
-            false => format!("m.c{index}"),
+        let value = |index: usize| {
+            if *ends_in_head_id && index + 1 == written.len() {
+                format!("CASE WHEN m.c{index} IS NOT NULL THEN (SELECT * FROM added0) END")
+            } else {
+                format!("m.c{index}")
+            }
         };
         format!(
             "added{place} AS (INSERT INTO {} ({}) SELECT {} FROM {} m ORDER BY m.n{})",
@@ -64,11 +67,13 @@ pub fn additions(additions: &[Addition]) -> Query<Postgres> {
     Query::of_integers(format!("WITH {inserts} SELECT {head}"), params, 1)
 }
 
-/// An insert cannot return its input's number, but returns its rows in their order.
+/// Numbers and sorts the returned rows. An INSERT cannot return input numbers, but returns its rows in input order.
 pub fn in_input_order(write: &Write, rows: Vec<Row>) -> Vec<Numbered> {
     let mut rows = numbered(rows);
     if write.op == Op::Insert {
-        rows.iter_mut().enumerate().for_each(|(position, row)| row.0 = position);
+        for (position, row) in rows.iter_mut().enumerate() {
+            row.0 = position;
+        }
     }
     rows.sort_by_key(|(position, _)| *position);
     rows
@@ -82,11 +87,8 @@ fn change(params: &mut Vec<Param>, write: &Write) -> String {
     let names = || written.iter().map(|column| quote(&column.name));
     let values = || (key.len()..key.len() + written.len()).map(|index| format!("m.c{index}"));
     let mut condition = || {
-        format!(
-            "{} AND {}",
-            select::matches::<Postgres>(&key),
-            select::condition::<Postgres>(params, write.table, write.scope)
-        )
+        let scope = select::condition::<Postgres>(params, write.table, write.scope);
+        format!("{} AND {scope}", select::matches::<Postgres>(&key))
     };
     match write.op {
         Op::Insert if written.is_empty() => format!("INSERT INTO {table} AS t SELECT FROM {inputs} m"),

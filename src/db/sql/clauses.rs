@@ -1,17 +1,17 @@
-//! The parts of the statements that each database puts together in its own way.
+//! The parts of SELECT, upsert and CREATE INDEX statements, which each `Dialect` assembles in its own syntax.
 
 use super::Dialect;
 
-/// Of a SELECT, each without its keyword.
+/// The clauses of a SELECT, each without its keyword.
 #[derive(Clone, Copy, Default)]
 pub struct Clauses<'a> {
     pub outputs: &'a str,
-    /// It ends with the table `t`, or with that table's hint.
+    /// Must end with the table aliased `t`, or with its hint, because SQL Server appends lock hints.
     pub from: &'a str,
     pub condition: &'a str,
     pub order: &'a str,
     pub limit: Option<&'a str>,
-    /// Only with a limit above 0.
+    /// Allowed only with a limit above 0.
     pub offset: Option<&'a str>,
 }
 
@@ -28,55 +28,55 @@ impl Clauses<'_> {
     }
 }
 
-/// An INSERT, after which a row that had the key already has the `changes` instead.
+/// An INSERT that applies `changes` to the existing row, or does nothing, if the key is already taken.
 pub struct Upsert<'a> {
     pub table: &'a str,
-    /// Between commas, as are the `columns`.
+    /// Comma-separated column names, like `columns`.
     pub key: &'a str,
     pub columns: &'a str,
     pub rows: NewRows<'a>,
-    /// They would do no harm to a new row.
+    /// A SET list. It must be harmless to a new row, because SQL Server also applies it to one just inserted.
     pub changes: Option<&'a str>,
 }
 
 #[derive(Clone, Copy)]
 pub enum NewRows<'a> {
-    /// Its cells. Another transaction may be adding the same row.
+    /// The comma-separated values of one row. Another transaction may be inserting the same key.
     One(&'a str),
-    /// A select list and its FROM. The caller's locks keep others from these keys.
+    /// A select list and its FROM clause. The caller's locks must keep other transactions from inserting these keys.
     Selected(&'a str),
 }
 
 impl Upsert<'_> {
-    /// Up to what it says of conflicts.
+    /// Returns the INSERT without its conflict clause.
     pub fn insertion(&self) -> String {
         let Self { table, columns, .. } = self;
         match self.rows {
             NewRows::One(cells) => format!("INSERT INTO {table} ({columns}) VALUES ({cells})"),
-            // Without a WHERE, an ON that follows could belong to a join.
+            // Without a WHERE, the ON of the conflict clause could be parsed as a join condition.
             NewRows::Selected(query) => format!("INSERT INTO {table} ({columns}) SELECT {query} WHERE 1 = 1"),
         }
     }
 }
 
-/// Stretches of an index, each given by two numbers.
+/// Ranges of an index to scan, each defined by two numbers.
 pub struct Stretches<'a> {
     pub bounds: Vec<[i64; 2]>,
-    /// The condition that a row lies in the stretch of these two expressions.
+    /// Builds the condition that a row lies in a range, from SQL expressions for the range's two numbers.
     pub holds: &'a dyn Fn(&str, &str) -> String,
-    /// An order and a limit, if no stretch is needed beyond its first rows.
+    /// An ORDER BY list and a limit, if only the first rows of each range are needed.
     pub first: Option<[&'a str; 2]>,
 }
 
 pub struct Index<'a> {
     pub name: &'a str,
     pub columns: &'a str,
-    /// Empty if it is of all rows.
+    /// Empty unless the index is partial.
     pub predicate: &'a str,
-    /// The columns of an index of all rows that can stand for it.
+    /// The columns of an equivalent full index, for when a partial one cannot be used.
     pub whole: Vec<&'a str>,
-    /// Those of the table's columns whose values have no bound on their length.
+    /// The table's columns whose values can be of any length.
     pub unbounded: Vec<&'a str>,
-    /// Its table is not a store, so no statement over that may come to fail.
+    /// Set if the table is the application's own, in which case the index must not make any statement on it fail.
     pub is_applications: bool,
 }

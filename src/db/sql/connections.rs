@@ -1,4 +1,4 @@
-//! What the drivers of servers have in common: a pool, and the meaning of a connection that is lost.
+//! Connection handling shared by the server drivers: pooling, pings, and the error for a lost connection.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use tokio::time::timeout_at;
 use crate::db::{Access, Deadline};
 use crate::error::{Error, Result};
 
-/// The server may have closed a connection that lay idle for longer.
+/// A connection that has been idle for longer is pinged before use, because the server may have closed it.
 const MAX_UNCHECKED_IDLE_TIME: Duration = Duration::from_secs(1);
 
 /// Decides which idle connections are pinged before use, for drivers that cannot see that the server has closed one.
@@ -45,7 +45,7 @@ pub async fn check_out<M: Manager<Error = Error>>(pool: &Pool<M>, deadline: Dead
     }
 }
 
-/// Whether a statement that goes unanswered may have committed something.
+/// Whether a round trip to the server can commit a write. If so, losing the reply leaves the commit in doubt.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stakes {
     Nothing,

@@ -1,4 +1,4 @@
-//! `Database` and `Transaction` for any driver.
+//! Implements `Database` and `Transaction` for any `Driver`.
 
 use async_trait::async_trait;
 
@@ -14,7 +14,7 @@ use crate::value::Row;
 pub struct SqlDatabase<D>(pub D);
 
 impl<D: Driver> SqlDatabase<D> {
-    /// Runs the statements in one session, and gives the rows of the last.
+    /// Runs the statements in one session, commits, and returns the rows of the last statement.
     pub async fn run(
         &self,
         access: Access,
@@ -110,7 +110,7 @@ impl<D: Driver> Transaction for SqlTransaction<D> {
     }
 
     async fn savepoint(&mut self, step: Savepoint) -> Result<()> {
-        // Some databases forget a savepoint when another takes its name.
+        // Each depth has its own name, because some databases drop a savepoint when its name is reused.
         let (depth, open) = match step {
             Savepoint::Set => (self.savepoints, self.savepoints + 1),
             Savepoint::Release | Savepoint::RollBack => (self.savepoints - 1, self.savepoints - 1),

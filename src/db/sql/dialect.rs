@@ -1,4 +1,4 @@
-//! How a database spells what SQL leaves open. The defaults are the usual spellings.
+//! The SQL syntax that differs between databases. The trait's defaults are the most common forms.
 
 use std::fmt::Display;
 
@@ -8,104 +8,103 @@ use crate::model::catalog::{Column, Table};
 use crate::model::system_tables::{SystemColumn, with_numeric_flags};
 use crate::value::{Kind, Row, Value};
 
-/// A function that takes `params` adds what its text refers to.
+/// Builds SQL fragments. A function that takes `params` appends the parameters that its fragment refers to.
 pub trait Dialect: Send + Sync + 'static {
     type Param: Send + Sync;
 
-    /// The present moment, for a timestamp column.
+    /// The current time, as a value for a timestamp column.
     const NOW: &'static str;
-    /// The same in milliseconds since 1970, and not fixed at the start of a transaction.
+    /// The current time in milliseconds since 1970. It keeps advancing during a transaction.
     const NOW_MILLIS: &'static str;
 
-    /// Whether a foreign key compares by the parent column's collation and type, which the child
-    /// column need not share.
+    /// Whether a foreign key compares by the parent column's collation and type, which may differ from the child's.
     const PARENT_DECIDES_EQUALITY: bool = false;
 
-    /// What sorts a table's rows roughly as they were inserted, where it has no `insertion_order`.
+    /// A sort key that approximates the order of insertion, for a table that has no `insertion_order`.
     const ROUGH_ORDER: Option<&'static str> = None;
-    /// Whether nothing does, so that `add_arrival` is called for.
+    /// Whether the database keeps no trace of the order of insertion, so that `add_arrival_column` is needed.
     const NEEDS_ARRIVAL: bool = false;
-    /// Has a transaction give up on a lock, sooner than a deadlock could cost another program its own.
+    /// Sets a lock timeout that ends our wait before deadlock detection could abort another program's transaction.
     const YIELD_TO_OTHERS: Option<&'static str> = None;
 
-    /// Whether a condition is a value, and the reverse. Otherwise a flag is 1 or 0.
+    /// Whether conditions and boolean values are interchangeable. If not, a flag is 1 or 0.
     const HAS_BOOLEANS: bool = true;
     /// Whether an UPDATE can set several columns from one subquery.
     const ASSIGNS_ROWS: bool = true;
-    /// A sort key that sorts nothing, where a page must have one.
+    /// A no-op sort key, for a database that requires an ORDER BY with an offset or a row number.
     const ANY_ORDER: &'static str = "";
-    /// The most conditions that one AND or OR joins.
+    /// The maximum number of conditions in one flat AND or OR. Longer lists are nested in parentheses.
     const LONGEST_CHAIN: usize = 2;
-    /// The type to cast to.
+    /// The integer type to use in a CAST.
     const INTEGER: &'static str = "integer";
-    /// Has a WITH query run once.
+    /// The keyword that makes a WITH query run only once.
     const MATERIALIZED: &'static str = "MATERIALIZED";
-    /// A join that is best run by looping over its left side.
+    /// The join operator to use when the left side should drive a nested loop.
     const LOOP_JOIN: &'static str = "CROSS JOIN";
 
-    /// What a migration starts with, since another tool may run it.
+    /// Session settings at the top of a migration script, which another tool may run on its own connection.
     const BEFORE_MIGRATION: Option<&'static str> = None;
-    /// What follows each of its statements in a script.
+    /// The terminator of each statement in a migration script.
     const STATEMENT_END: &'static str = ";";
     const ADD_COLUMN: &'static str = "ADD COLUMN";
-    /// Whether a new store's JSON is given a bound where an index has it.
+    /// Whether an indexed JSON column of a new system table gets a maximum length.
     const BOUNDS_INDEXED_JSON: bool = false;
-    /// Keeps a column that is added to an application's table from breaking its statements.
+    /// A column attribute that keeps a column added to an application's table from breaking its statements.
     const UNOBTRUSIVE: &'static str = "";
 
     fn literal(text: &str) -> String;
-    /// The condition that the table has such a column now.
+    /// A condition that is true if the table has the column when the statement runs.
     fn has_column(table: &Table, name: &str) -> String;
     fn system_column(column: SystemColumn, is_indexed: bool) -> &'static str;
 
     fn integer(params: &mut Vec<Self::Param>, number: i64) -> String;
     fn value(params: &mut Vec<Self::Param>, column: &Column, value: &Value) -> String;
-    /// A subquery with a column `c0`, `c1`, … for each of `columns`, and `n` counting from 1.
+    /// `rows` as a subquery, with a column `c0`, `c1`, … for each of `columns`, and the row number `n` from 1.
     fn many_rows(params: &mut Vec<Self::Param>, columns: &[&Column], rows: &[Row]) -> String;
-    /// A condition that an index on `expression` serves.
+    /// The condition `expression IN (numbers)`, in a form that can use an index on `expression`.
     fn among(params: &mut Vec<Self::Param>, expression: &str, numbers: &[i64]) -> String;
-    /// What follows FROM to give the rows of `table`, called `t`, that lie in the stretches and meet `condition`.
+    /// The text after FROM that selects the rows of `table`, aliased `t`, that lie in `ranges` and meet `condition`.
     fn within(params: &mut Vec<Self::Param>, table: &str, stretches: &Stretches, condition: &str) -> String;
     fn has_member(params: &mut Vec<Self::Param>, object: &str, name: &str, value: &Value) -> String;
     fn like(params: &mut Vec<Self::Param>, column: &Column, expression: &str, pattern: &str) -> String;
 
-    /// What to select, for the session to turn into the column's `Value`.
+    /// The select-list expression whose result the session decodes into the column's `Value`.
     fn output(column: &Column, expression: &str) -> String;
-    /// What to compare and sort.
+    /// The form of `expression` to use in comparisons and sorts.
     fn comparable(column: &Column, expression: &str) -> String;
-    /// A SELECT that locks its rows of the table `t`, whose `spare` column could be set to itself to no effect.
+    /// A SELECT that locks the rows that it reads from `t`. `spare` is a column that a no-op UPDATE can set to itself.
     fn locking(params: &mut Vec<Self::Param>, clauses: Clauses, lock: Lock, spare: Option<&str>) -> String;
 
     fn table(schema: &str, name: &str) -> String {
         [&*quote(schema), ".", &quote(name)].concat()
     }
 
-    /// As `among`, for the integers of a subquery that stands on its own. It must not be negated.
+    /// Like `in_list`, for the integers of an uncorrelated subquery. The condition must not be negated.
     fn among_selected(_params: &mut Vec<Self::Param>, expression: &str, subquery: &str) -> String {
         format!("{expression} IN ({subquery})")
     }
 
-    /// Equality that an index on `stored` serves.
+    /// An equality test that can use an index on `stored`.
     fn equals(_column: &Column, stored: &str, given: &str) -> String {
         format!("{stored} = {given}")
     }
 
-    /// What follows the outbox in a FROM clause so that only its pending rows are visited.
+    /// The index hint to put after the outbox in a FROM clause, so that only its pending rows are scanned.
     fn pending_hint(_outbox: &Table) -> String {
         String::new()
     }
 
-    /// Likewise, for an index that is known to fit.
+    /// An index hint for an index that is known to be usable.
     fn index_hint(_index: &str) -> String {
         String::new()
     }
 
-    /// Likewise, for a planner that would scan, and so wait for locks on rows that are not meant. `None` is the key.
+    /// An index hint for a planner that would scan, and so wait for locks on unrelated rows. `None` is the primary key.
     fn index_hint_for(_index: Option<&str>) -> String {
         String::new()
     }
 
-    /// Likewise, for one of the user's tables whose rows are found by their key.
+    /// An index hint for a user's table whose rows are looked up by primary key.
     fn primary_key_hint(_table: &Table) -> String {
         Self::index_hint_for(None)
     }
@@ -114,17 +113,17 @@ pub trait Dialect: Send + Sync + 'static {
         format!("CREATE TABLE IF NOT EXISTS {table} {body}")
     }
 
-    /// Where a table keeps no order of its rows, the statements that give it a `column` which rises with each new one.
+    /// The statements that add a `column` whose value rises with each inserted row. See `NEEDS_ARRIVAL_COLUMN`.
     fn add_arrival(_table: &Table, _column: &str) -> Vec<String> {
         Vec::new()
     }
 
-    /// `query` is what follows SELECT.
+    /// A SELECT of at most `limit` rows. `query` is the text after the SELECT keyword.
     fn first(limit: impl Display, query: &str) -> String {
         format!("SELECT {query} LIMIT {limit}")
     }
 
-    /// Likewise, and it has an order.
+    /// Like `select_first`, with an offset. `query` must have an ORDER BY.
     fn page(limit: &str, offset: &str, query: &str) -> String {
         format!("SELECT {query} LIMIT {limit} OFFSET {offset}")
     }
@@ -142,27 +141,27 @@ pub trait Dialect: Send + Sync + 'static {
         (if Self::HAS_BOOLEANS { ["FALSE", "TRUE"] } else { ["0", "1"] })[usize::from(value)]
     }
 
-    /// A condition as a value.
+    /// Turns a condition into a value.
     fn flag(condition: &str) -> String {
         if Self::HAS_BOOLEANS { condition.to_owned() } else { format!("CASE WHEN {condition} THEN 1 ELSE 0 END") }
     }
 
-    /// A value as a condition.
+    /// Turns a flag's value into a condition.
     fn is_set(flag: &str) -> String {
         if Self::HAS_BOOLEANS { flag.to_owned() } else { format!("{flag} = 1") }
     }
 
-    /// The predicate of a store's index, in the one spelling by which a query is sure to be matched with it.
+    /// A system table's index predicate, in the one form that the planner is sure to match with the partial index.
     fn predicate(standard: &str) -> String {
         if Self::HAS_BOOLEANS { standard.to_owned() } else { with_numeric_flags(standard) }
     }
 
-    /// The text that a JSON object has under this name.
+    /// The text of the member `name` of a JSON object.
     fn member_text(object: &str, name: &str) -> String {
         format!("JSON_VALUE({object}, {})", Self::literal(&format!("$.{}", Value::text(name).to_json())))
     }
 
-    /// A value as the text that events show of it.
+    /// Converts a value to the text that events show for it.
     fn as_text(_column: &Column, expression: &str) -> String {
         format!("CAST({expression} AS text)")
     }
@@ -172,28 +171,28 @@ pub trait Dialect: Send + Sync + 'static {
         format!("CREATE INDEX IF NOT EXISTS {} ON {table} ({columns}){partial}{predicate}", quote(name))
     }
 
-    /// A sort key by which NULL is the highest value.
+    /// A sort key that treats NULL as the highest value.
     fn sort_key(expression: &str, is_descending: bool) -> String {
         format!("{expression} {}", if is_descending { "DESC NULLS FIRST" } else { "NULLS LAST" })
     }
 
-    /// Equality for which no other spelling of a text will do, where columns commonly ignore case.
+    /// An exact equality test, even on a column whose collation ignores case or accents.
     fn identical(_column: &Column, stored: &str, given: &str) -> String {
         format!("{stored} = {given}")
     }
 
-    /// The condition that a column holds exactly the value of a literal from the catalog.
+    /// The condition that a column exactly equals a literal from the catalog.
     fn holds_literal(column: &Column, stored: &str, literal: &str) -> String {
         Self::identical(column, &Self::comparable(column, stored), &Self::comparable(column, &format!("({literal})")))
     }
 
-    /// Equality on a column by which the rows are also sorted. With BETWEEN, only the index that begins with such
-    /// columns gives their order, however skewed the statistics.
+    /// An equality test on a column that also leads the ORDER BY. With BETWEEN instead of `=`, only the index that
+    /// begins with such columns provides the order, so the planner picks it however skewed the statistics are.
     fn pinned(column: &str, value: &str) -> String {
         format!("{column} BETWEEN {value} AND {value}")
     }
 
-    /// The condition that a boolean column is not true, in a form that an index can serve.
+    /// The condition that a boolean column is false or NULL, in a form that can use an index.
     fn is_unset(_column: &Column, expression: &str) -> String {
         format!("{expression} IS NOT TRUE")
     }
@@ -209,37 +208,37 @@ pub trait Dialect: Send + Sync + 'static {
         }
     }
 
-    /// An INSERT of what `query` gives, one of whose `columns` is an identity.
+    /// An INSERT of the rows of `query` that gives explicit values to an identity among `columns`.
     fn insert_with_identity(table: &str, columns: &str, query: &str) -> String {
         format!("INSERT INTO {table} ({columns}) OVERRIDING SYSTEM VALUE {query}")
     }
 
-    /// Among its changes, what the row has.
+    /// In an upsert's `changes`, the column's value in the existing row.
     fn kept(table: &str, column: &str) -> String {
         format!("{table}.{column}")
     }
 
-    /// Among its changes, what the INSERT would have stored.
+    /// In an upsert's `changes`, the value that the INSERT would have stored.
     fn proposed(column: &str) -> String {
         format!("excluded.{column}")
     }
 
-    /// Up to its WHERE. `from` is a table that it calls `alias`.
+    /// A DELETE up to its WHERE. `from` is a table with the alias `alias`.
     fn delete(_alias: &str, from: &str) -> String {
         format!("DELETE FROM {from}")
     }
 
-    /// Likewise.
+    /// An UPDATE up to its WHERE, with `alias` and `from` as in `delete`.
     fn update(_alias: &str, from: &str, changes: &str) -> String {
         format!("UPDATE {from} SET {changes}")
     }
 
-    /// Up to its WHERE, an update of `table`, which it calls `t`, from the rows of `source`.
+    /// An UPDATE, up to its WHERE, of `table` (aliased `t`) joined with `source`.
     fn update_from(table: &str, changes: &str, source: &str) -> String {
         format!("UPDATE {table} SET {changes} FROM {source}")
     }
 
-    /// Sets each column to its aggregate over `rows`, which begins with FROM.
+    /// A SET list that assigns each column its aggregate over `rows`, which begins with FROM.
     fn set_to_aggregates(changes: &[(&str, String)], rows: &str) -> String {
         if !Self::ASSIGNS_ROWS {
             return join(changes.iter().map(|(column, value)| format!("{column} = (SELECT {value} {rows})")), ", ");
@@ -258,14 +257,14 @@ pub trait Dialect: Send + Sync + 'static {
         Self::value(params, &Column::new("", Kind::Text, "text"), &Value::text(text))
     }
 
-    /// The condition that a store's timestamp is earlier than `time`.
+    /// The condition that a system table's timestamp is earlier than `time`.
     fn is_before(params: &mut Vec<Self::Param>, expression: &str, time: jiff::Timestamp) -> String {
         let column = Column::new("", Kind::TimestampTz, "timestamptz");
         let time = Self::value(params, &column, &Value::text(format!("{time:.6}")));
         format!("{} < {}", Self::comparable(&column, expression), Self::comparable(&column, &time))
     }
 
-    /// As `many_rows`; a single row is spelled so that the planner sees its values.
+    /// Like `many_rows`, but writes a single row as a plain SELECT, so that the planner sees its values.
     fn rows(params: &mut Vec<Self::Param>, columns: &[&Column], rows: &[Row]) -> String {
         let [row] = rows else { return Self::many_rows(params, columns, rows) };
         let mut text = String::from("(SELECT ");

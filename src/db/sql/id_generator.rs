@@ -1,4 +1,4 @@
-//! Moves a table's id generator on databases that have no statement for it.
+//! Advances a system table's id generator by inserting and deleting a dummy row.
 
 use super::{Driver, Query, Session};
 use crate::db::{Filter, Write};
@@ -8,12 +8,12 @@ use crate::model::catalog::Table;
 use crate::model::system_tables::change_sets::sets;
 use crate::value::{Kind, Value};
 
-/// Moves a store's generator, on a database where that follows the highest id that was ever stored. This needs no
-/// right to alter the table, and no lock on it.
+/// Advances the generator to `id`, on a database whose generator follows the highest id ever inserted. This needs
+/// neither the privilege to alter the table nor a table lock.
 pub async fn insert_and_delete<D: Driver>(session: &mut D::Session, store: &Table, id: i64) -> Result<()> {
     let is_needed = |&at: &usize| at == 0 || !store.columns[at].is_nullable && !store.columns[at].has_default;
     let columns = &Vec::from_iter((0..store.columns.len()).filter(is_needed));
-    // Values that pass the checks which a store that the user made is likely to have.
+    // These values should pass the CHECK constraints that a user may have put on a hand-made system table.
     let cell = |&at: &usize| match (&*store.columns[at].name, &store.columns[at].kind) {
         _ if at == 0 => Value::Int(id),
         ("op", _) => Value::text(Op::Insert.as_str()),
@@ -24,9 +24,8 @@ pub async fn insert_and_delete<D: Driver>(session: &mut D::Session, store: &Tabl
         _ => Value::text("{}"),
     };
     let rows = &[columns.iter().map(cell).collect()];
-    session
-        .write(&Write { table: store, op: Op::Insert, columns, rows, scope: Filter::EVERYTHING, returning: &[] })
-        .await?;
+    let write = Write { table: store, op: Op::Insert, columns, rows, scope: Filter::EVERYTHING, returning: &[] };
+    session.write(&write).await?;
     let mut params = Vec::new();
     let text =
         format!("DELETE FROM {} WHERE id = {}", D::table(&store.schema, &store.name), D::integer(&mut params, id));

@@ -1,4 +1,4 @@
-//! The database interface in standard SQL, over what each database supplies: a dialect and a driver.
+//! The SQL layer that all databases share. Each database supplies a `Dialect`, a `Driver` and a `Session`.
 
 mod clauses;
 pub mod connections;
@@ -21,37 +21,37 @@ pub use database::SqlDatabase;
 pub use dialect::Dialect;
 pub use view_sources::SourceFinder;
 
-/// The rows for one statement. From 5,000 locks on, SQL Server takes the whole table's in their place.
+/// The most rows that one statement should lock. At 5,000 row locks, SQL Server escalates to a table lock.
 pub const MOST_LOCKS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Workload {
-    /// Over the user's tables, where the planner knows best.
+    /// Statements on the user's tables, whose plans are left to the planner.
     Requests,
-    /// Over the stores, whose sizes change faster than their statistics. Only index plans will do.
+    /// Statements on the system tables, which must use indexes because their sizes change faster than their statistics.
     Delivery,
 }
 
-/// A table whose new rows take rising ids.
+/// A table whose new rows get increasing ids.
 pub struct Growing<'a> {
-    /// Quoted, where `id` is not.
+    /// The table's name, already quoted. The column name `id` is not quoted.
     pub name: &'a str,
     pub id: &'a str,
-    /// A FROM clause that calls it `t`, and a condition that each new row meets.
+    /// A FROM clause that aliases the table as `t`, and a condition that every new row meets.
     pub pending: [&'a str; 2],
 }
 
-/// SQL expressions for what tells one run of one server, and one table, from another.
+/// SQL expressions that detect a restarted or replaced server, and a recreated table.
 pub struct Probe {
     /// A text that differs for another server, and after a restart.
     pub server: String,
-    /// Milliseconds since 1970, or NULL. Rows that are older came with the server's files.
+    /// The server's start in milliseconds since 1970, or NULL. Older rows were already in its data files by then.
     pub started: String,
-    /// A text that differs once the table or its generator has been made anew.
+    /// A text that changes when the table or its id generator is recreated.
     pub table: String,
-    /// The last id that the table's generator has given out, or NULL.
+    /// The last id that the table's generator has issued, or NULL.
     pub generated: String,
-    /// The fix if row security may hide rows from the role, or else NULL.
+    /// The suggested fix if row security may hide rows from the role, or else NULL.
     pub row_security: String,
 }
 
@@ -63,17 +63,17 @@ pub trait Driver: Dialect + Sized {
     async fn catalog(&self, named: &[String]) -> Result<Catalog>;
     async fn schema_version(&self, named: &[String]) -> Result<i64>;
     async fn session(&self, access: Access, workload: Workload, deadline: Deadline) -> Result<Self::Session>;
-    /// `max_id` has just been seen in the table. `None` if it cannot be told which ids may still commit.
+    /// `max_id` is an id just read from the table. Returns `None` if it is unknown which lower ids may still commit.
     async fn high_water_mark(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>>;
 
-    /// `serial_column` is set if the database gives out the table's ids.
+    /// `serial_column` is set if the database generates the table's ids.
     fn probe(&self, session: &Self::Session, table: &Table, serial_column: Option<&str>) -> Probe;
-    /// A text that a restart keeps and a failover changes. It need not be cheap.
+    /// Returns an identity of the server that survives a restart and changes on failover. It may be slow to query.
     async fn origin(&self) -> Result<String>;
-    /// The fix, if the generator of a store's ids cannot be moved as far as 2^53.
+    /// Returns a suggested fix if a system table's id generator cannot be advanced as far as 2^53.
     async fn check_generator(session: &mut Self::Session, store: &Table) -> Result<Option<String>>;
 
-    /// Has the store's next id come after `id`. A locking read then misses no row that took a lower one.
+    /// Makes the system table's next id greater than `id`. Afterwards, a locking read misses no row with a lower id.
     async fn advance_generator(session: &mut Self::Session, store: &Table, id: i64) -> Result<()> {
         id_generator::insert_and_delete::<Self>(session, store, id).await
     }
@@ -92,27 +92,31 @@ pub trait Driver: Dialect + Sized {
     }
 }
 
-/// Rolls back if it is dropped.
+/// A connection, usually in a transaction, which rolls back if the session is dropped.
 #[async_trait]
 pub trait Session<D: Dialect>: Send + 'static {
     async fn query(&mut self, query: Query<D>) -> Result<Vec<Row>>;
     async fn write(&mut self, write: &Write) -> Result<Vec<Numbered>>;
-    async fn check_deferred(&mut self) -> Result<()>;
     async fn is_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool>;
     async fn commit(self) -> Result<()>;
     async fn rollback(self);
+
+    /// The default is for databases that have no deferred constraints.
+    async fn check_deferred(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     async fn write_statement_count(&mut self) -> Result<Option<i64>> {
         Ok(None)
     }
 
-    /// Whether the INSERT, UPDATE or DELETE met any row.
+    /// Runs an INSERT, UPDATE or DELETE, and returns whether it matched any row.
     async fn changes_any(&mut self, statement: Query<D>) -> Result<bool> {
         let returning = Query::of_integers(statement.text + " RETURNING 1", statement.params, 1);
         Ok(!self.query(returning).await?.is_empty())
     }
 
-    /// One after another, unless the database can do better.
+    /// By default, runs the inserts one after another.
     async fn add_all(&mut self, additions: Vec<Addition<'_>>) -> Result<Option<i64>> {
         let needs_head = additions.iter().any(|it| it.ends_in_head_id);
         let mut head = None;
@@ -131,9 +135,9 @@ pub trait Session<D: Dialect>: Send + 'static {
 pub struct Query<D: Dialect> {
     pub text: String,
     pub params: Vec<D::Param>,
-    /// One for each selected column.
+    /// The kind of each selected column.
     pub kinds: Vec<Kind>,
-    /// Reading stops after the row that reaches this size.
+    /// Reading stops after the row that brings the result to this size.
     pub max_bytes: usize,
 }
 
@@ -142,7 +146,7 @@ impl<D: Dialect> Query<D> {
         Self { text, params, kinds, max_bytes: usize::MAX }
     }
 
-    /// A statement that gives no rows.
+    /// A statement that returns no rows.
     pub fn command(text: String, params: Vec<D::Param>) -> Self {
         Self::new(text, params, Vec::new())
     }
@@ -152,14 +156,14 @@ impl<D: Dialect> Query<D> {
     }
 }
 
-/// The one integer that a query gives.
+/// Runs a query that returns one integer. No row, or NULL, counts as 0.
 pub async fn read_integer<D: Driver>(driver: &D, text: &str) -> Result<i64> {
     let mut session = driver.session(Access::SingleRead, Workload::Requests, Deadline::distant()).await?;
     let rows = session.query(Query::of_integers(text.into(), Vec::new(), 1)).await?;
     Ok(rows.first().and_then(|row| row[0].as_int()).unwrap_or(0))
 }
 
-/// Prepared statements are kept for each connection, within these bounds.
+/// Limits on each connection's cache of prepared statements: their number, and the length of each.
 pub const CACHED_STATEMENTS: usize = 128;
 pub const CACHED_STATEMENT_BYTES: usize = 16 << 10;
 
@@ -172,7 +176,7 @@ fn quote_after(qualifier: &str, name: &str) -> String {
     [qualifier, "\"", escaped, "\""].concat()
 }
 
-/// A column of the table that is called `t`.
+/// Returns the quoted column name, qualified with the table alias `t`.
 pub fn stored(column: &Column) -> String {
     quote_after("t.", &column.name)
 }
@@ -181,7 +185,7 @@ pub fn join(parts: impl IntoIterator<Item = String>, separator: &str) -> String 
     parts.into_iter().collect::<Vec<_>>().join(separator)
 }
 
-/// Splits off the first cell of each row, which counts inputs from 1.
+/// Turns the first cell of each row, an input number that counts from 1, into the index of a `Numbered`.
 pub fn numbered(rows: Vec<Row>) -> Vec<Numbered> {
     let split = |mut row: Row| (row.remove(0).as_int().map_or(0, |number| number as usize - 1), row);
     rows.into_iter().map(split).collect()

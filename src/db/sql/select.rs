@@ -1,4 +1,4 @@
-//! SELECT statements over a user's table, which they call `t`; the inputs to match are `m`.
+//! Builds SELECT statements on a user's table. The table has the alias `t`, and the input rows to match have `m`.
 
 use super::{Clauses, Dialect, Query, join, quote, stored};
 use crate::db::{Comparison, Filter, Fold, Page, Select, Sort, Source};
@@ -6,7 +6,7 @@ use crate::model::TenantKey;
 use crate::model::catalog::{Column, Table};
 use crate::value::Kind;
 
-/// The first column numbers the match.
+/// Builds the query for `select`. Its first column is the number of the matching input row.
 pub fn rows<D: Dialect>(select: &Select) -> Query<D> {
     let Source { table, matching, .. } = select.source;
     let mut params = Vec::new();
@@ -29,7 +29,7 @@ pub fn rows<D: Dialect>(select: &Select) -> Query<D> {
             let outputs = &(number.to_owned() + &outputs::<D>(&columns));
             let order = &join(matches_many.then(|| number.to_owned()).into_iter().chain(sorts), ", ");
             let (limit, offset) = match page {
-                // A limit in the text lets the planner keep one plan; offsets vary too much for that.
+                // An inline limit lets the planner reuse one plan. Offsets vary too much for that, so they are bound.
                 Some(Page { limit, offset }) => {
                     let limit = limit.min(select.max_rows.unwrap_or(limit));
                     (Some(limit.to_string()), (offset > 0 && limit > 0).then(|| D::integer(&mut params, offset as i64)))
@@ -47,7 +47,7 @@ pub fn rows<D: Dialect>(select: &Select) -> Query<D> {
     Query { max_bytes: select.max_bytes, ..Query::new(text, params, numbered_kinds(&columns)) }
 }
 
-/// One pass over the matching rows, whether or not the foreign key has an index.
+/// Pages each input's rows with `row_number()`, which takes one pass whether or not the foreign key has an index.
 fn paged_by_match<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], rows: Clauses, page: Page) -> String {
     let indexed = || columns.iter().enumerate();
     let inner: String = indexed().map(|(index, column)| format!(", {} AS c{index}", stored(column))).collect();
@@ -70,7 +70,7 @@ fn paged_by_match<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], r
     clauses.select::<D>()
 }
 
-/// A match's number and its count; matches without rows are left out.
+/// Builds a query for each input's number and row count. Inputs that match no row are left out.
 pub fn count<D: Dialect>(rows: &Source) -> Query<D> {
     let mut params = Vec::new();
     let [from, condition] = source::<D>(&mut params, rows);
@@ -81,7 +81,7 @@ pub fn count<D: Dialect>(rows: &Source) -> Query<D> {
     Query::of_integers(text, params, 2)
 }
 
-/// The columns of `t` for a select list, each after a comma.
+/// Returns the columns of `t` for a select list, each preceded by a comma.
 pub fn outputs<D: Dialect>(columns: &[&Column]) -> String {
     columns.iter().fold(String::with_capacity(256), |list, column| list + ", " + &D::output(column, &stored(column)))
 }
@@ -90,7 +90,7 @@ pub fn numbered_kinds(columns: &[&Column]) -> Vec<Kind> {
     [Kind::BigInt].into_iter().chain(columns.iter().map(|column| column.kind.clone())).collect()
 }
 
-/// What follows FROM, and what follows WHERE.
+/// Returns the FROM and WHERE clauses, without their keywords.
 fn source<D: Dialect>(params: &mut Vec<D::Param>, source: &Source) -> [String; 2] {
     let table = D::table(&source.table.schema, &source.table.name);
     let filter = condition::<D>(params, source.table, source.filter);
@@ -112,7 +112,7 @@ fn source<D: Dialect>(params: &mut Vec<D::Param>, source: &Source) -> [String; 2
     [format!("{inputs} m {} {table} t{hint}", D::LOOP_JOIN), format!("{} AND {filter}", matches::<D>(&columns))]
 }
 
-/// The condition that `columns` of `t` equal the first columns of `m`.
+/// Returns the condition that `columns` of `t` equal the first columns of `m`.
 pub fn matches<D: Dialect>(columns: &[&Column]) -> String {
     let equal = |(index, column): (usize, &&Column)| D::equals(column, &stored(column), &format!("m.c{index}"));
     join(columns.iter().enumerate().map(equal), " AND ")
@@ -185,13 +185,13 @@ pub fn condition<D: Dialect>(params: &mut Vec<D::Param>, table: &Table, filter: 
     }
 }
 
-/// The parent is also called `t`, within a subquery that planners merge into a join.
+/// Builds `Filter::References`. The parent is also aliased `t`, inside a subquery that planners flatten into a join.
 fn points_at<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], key: &TenantKey, filter: &Filter) -> String {
     let referenced = key.parent.columns_at(&key.link.referenced).into_iter().enumerate();
     let outputs = join(referenced.map(|(index, column)| format!("{} AS c{index}", stored(column))), ", ");
     // Only PostgreSQL has inheritance.
     let only = if key.parent_has_descendants { "ONLY " } else { "" };
-    // On the left, the parent's column decides the collation, as it does for the foreign key.
+    // The parent's column goes on the left, so that it decides the collation, as it does for the foreign key.
     let pairs = columns.iter().enumerate().map(|(index, column)| format!("p.c{index} = {}", stored(column)));
     format!(
         "EXISTS (SELECT 1 FROM (SELECT {outputs} FROM {only}{} t WHERE {}) p WHERE {})",
@@ -201,7 +201,7 @@ fn points_at<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], key: &
     )
 }
 
-/// A tree rather than a chain, where a database limits the depth of an expression.
+/// Joins `parts` with `operator` as a balanced tree, because some databases limit the depth of an expression.
 fn balanced<D: Dialect>(
     params: &mut Vec<D::Param>,
     table: &Table,

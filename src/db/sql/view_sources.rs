@@ -1,7 +1,7 @@
-//! Finds the tables that a view reads, for databases that show only its definition.
+//! Finds the tables that a view reads, on databases that expose only the view's SQL text.
 //!
-//! A table counts as read if the words of its name appear anywhere in the text. That can name too many tables, which
-//! only leaves the view out until a rule names it, but no way of quoting or commenting can make it miss one.
+//! A table counts as read if the words of its name appear anywhere in the text, so no quoting or comment can hide one.
+//! This may find too many tables, which only keeps the view out of the API until a rule names it.
 
 use std::collections::HashSet;
 
@@ -13,13 +13,13 @@ pub struct SourceFinder {
 }
 
 impl SourceFinder {
-    /// `opaque` names what a view can read through besides the tables, such as functions and synonyms.
+    /// `opaque` names the other objects through which a view can read data, such as functions and synonyms.
     pub fn new<'a>(tables: &[Table], opaque: impl IntoIterator<Item = &'a str>) -> Self {
         let tables = tables.iter().map(|table| words(&table.name).collect()).collect();
         Self { tables, opaque: opaque.into_iter().map(|name| words(name).collect()).collect() }
     }
 
-    /// The definition is empty where the database withholds it.
+    /// `definition` is empty if the database does not show it to this user.
     pub fn sources(&self, definition: &str) -> Sources {
         let present: HashSet<_> = words(definition).collect();
         let is_mentioned = |name: &Vec<String>| name.iter().all(|word| present.contains(word));

@@ -1,4 +1,4 @@
-//! Reads the schema through SQLite's pragma functions.
+//! Builds the `Catalog` from SQLite's pragma functions.
 
 use rusqlite::{Connection, Result, Row};
 
@@ -13,7 +13,7 @@ use crate::model::catalog::{
 
 const SCHEMA: &str = "main";
 
-/// Virtual tables cannot return what they write, so they are served as views are.
+/// Virtual tables do not support RETURNING, so they are treated as views.
 const TABLES: &str = "
     SELECT l.name, l.type <> 'table', upper(s.sql), l.wr,
       (SELECT lower(group_concat(g.sql, ' ')) FROM sqlite_schema g WHERE g.type = 'trigger' AND g.tbl_name = l.name COLLATE NOCASE),
@@ -23,7 +23,7 @@ const TABLES: &str = "
 
 const VIEWS: &str = "SELECT name, sql FROM sqlite_schema WHERE type = ?1";
 
-/// These hold copies of other tables' values.
+/// Internal tables that contain copies of other tables' values.
 const COPIES: &str = "
     SELECT name FROM pragma_table_list WHERE schema = ?1 AND type = 'shadow' UNION VALUES ('sqlite_stat4'), ('sqlite_dbpage')";
 
@@ -31,11 +31,11 @@ const COLUMNS: &str = r#"
     SELECT name, type, "notnull", coalesce(upper(dflt_value), 'NULL') <> 'NULL', pk, hidden > 1, dflt_value
     FROM pragma_table_xinfo(?1) WHERE hidden <> 1 ORDER BY cid"#;
 
-/// A NULL name stands for an expression.
+/// The columns of unique indexes. NULL means an expression or a partial index, which may involve any column.
 const UNIQUE_COLUMNS: &str = r#"
     SELECT CASE WHEN NOT l.partial THEN i.name END FROM pragma_index_list(?1) l, pragma_index_info(l.name) i WHERE l."unique""#;
 
-/// Each plain column of a unique index, with the index's statement unless a constraint made it.
+/// Each plain column of a unique index, with the `CREATE INDEX` statement unless a constraint created the index.
 const UNIQUE_TERMS: &str = r#"
     SELECT i.name, s.sql FROM pragma_index_list(?1) l JOIN pragma_index_info(l.name) i
       LEFT JOIN sqlite_schema s ON s.name = l.name AND s.type = 'index' WHERE l."unique""#;
@@ -57,7 +57,7 @@ pub fn read(connection: &Connection) -> Result<Catalog> {
     for (mut table, is_without_rowid) in rows(connection, TABLES, SCHEMA, table)? {
         match add_columns(connection, &mut table, is_without_rowid) {
             Ok(()) => tables.push(table),
-            // A view over a dropped table, or a module that is not loaded, spoils only itself.
+            // Skip a broken view (over a dropped table) or virtual table (whose module is not loaded).
             Err(_) if table.is_view => {}
             Err(error) => return Err(error),
         }
@@ -79,7 +79,7 @@ pub fn read(connection: &Connection) -> Result<Catalog> {
     })
 }
 
-/// Those of a virtual table stay unknown.
+/// The sources of a virtual table stay unknown.
 fn add_view_sources(connection: &Connection, tables: &mut [Table]) -> Result<()> {
     let copies = rows(connection, COPIES, SCHEMA, |row| row.get::<_, String>(0))?;
     let finder = SourceFinder::new(tables, copies.iter().map(String::as_str));
@@ -189,7 +189,7 @@ struct KeyPart {
     on_update: KeyAction,
 }
 
-/// Leaves out a key whose parent is missing, which SQLite allows to be declared.
+/// Leaves out a foreign key whose parent table does not exist, which SQLite allows.
 fn foreign_keys(connection: &Connection, child: &Table, tables: &[Table]) -> Result<Vec<ForeignKey>> {
     let parts = rows(connection, FOREIGN_KEYS, &child.name, |row| {
         let action = |index| {

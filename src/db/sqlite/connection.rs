@@ -1,4 +1,4 @@
-//! Opens connections, and holds their statements to a deadline.
+//! Opens SQLite connections, and enforces deadlines on their statements.
 
 use std::path::Path;
 use std::time::Duration;
@@ -22,7 +22,7 @@ pub fn open(path: &Path, pragmas: &str, deadline: Deadline) -> rusqlite::Result<
     Ok(connection)
 }
 
-/// `None` lets statements run to their end, as a commit or a rollback must.
+/// Interrupts statements at `deadline`. `None` lets them run to the end, as a commit or a rollback must.
 pub fn set_deadline(connection: &mut Connection, deadline: Option<Deadline>) -> rusqlite::Result<()> {
     const STEPS_BETWEEN_CHECKS: i32 = 10_000;
     const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(30);
@@ -32,7 +32,7 @@ pub fn set_deadline(connection: &mut Connection, deadline: Option<Deadline>) -> 
     connection.progress_handler(STEPS_BETWEEN_CHECKS, deadline.map(|deadline| move || Instant::now() >= deadline.at))
 }
 
-/// Whether the open transaction breaks a deferred foreign key, which its commit would refuse.
+/// Returns whether the open transaction violates a deferred foreign key, so that its commit would fail.
 #[expect(unsafe_code, reason = "rusqlite does not wrap sqlite3_db_status")]
 pub fn breaks_deferred_key(connection: &Connection) -> bool {
     use rusqlite::ffi::{SQLITE_DBSTATUS_DEFERRED_FKS, sqlite3_db_status};

@@ -1,4 +1,4 @@
-//! SQLite's spelling.
+//! The `Dialect` for SQLite.
 
 use super::Sqlite;
 use super::values::{self, INSTANT, Param};
@@ -17,7 +17,7 @@ fn write_param(out: &mut String, param: Param) {
     match param {
         Param::Null => Value::Null,
         Param::Integer(number) => Value::Int(number),
-        // SQLite's JSON takes these bare words.
+        // Written as a bare `inf` or `-inf`, which SQLite's JSON parser accepts.
         Param::Real(number) if number.is_infinite() => Value::Number(number.to_string().into()),
         Param::Real(number) => Value::float(number),
         Param::Text(text) => Value::text(text),
@@ -27,7 +27,7 @@ fn write_param(out: &mut String, param: Param) {
     .write_json(out);
 }
 
-/// LIKE ignores the case of ASCII letters here, and GLOB does not.
+/// Converts a LIKE pattern to GLOB, because SQLite's LIKE ignores the case of ASCII letters.
 fn glob(like: &str) -> String {
     let mut glob = String::new();
     let mut characters = like.chars();
@@ -100,7 +100,7 @@ impl Dialect for Sqlite {
             _ => format!("value ->> {index} AS c{index}, "),
         };
         let cells: String = columns.iter().enumerate().map(cell).collect();
-        // The limit keeps the subquery apart, so that each cell is parsed once rather than once a comparison.
+        // The LIMIT stops SQLite from flattening the subquery, so each cell is parsed once, not once per comparison.
         format!("(SELECT {cells}key + 1 AS n FROM json_each({}) LIMIT -1 OFFSET 0)", bind(params, Param::Text(list)))
     }
 
@@ -154,7 +154,7 @@ impl Dialect for Sqlite {
 
     fn equals(column: &Column, stored: &str, given: &str) -> String {
         match column.kind {
-            // The spellings that SQLite and common drivers give one moment.
+            // The formats in which SQLite and common drivers store the same timestamp.
             Kind::Timestamp => {
                 let with_t = format!("replace({given}, ' ', 'T')");
                 format!(
@@ -162,7 +162,7 @@ impl Dialect for Sqlite {
                      {with_t}, {with_t} || '.000', {with_t} || 'Z', {with_t} || '.000Z')"
                 )
             }
-            // Whatever its offset, the same moment is written with a date at most a day away.
+            // Whatever its UTC offset, the stored text of this instant has a date at most one day away.
             Kind::TimestampTz => format!(
                 "{stored} BETWEEN date({given}, '-1 day') AND date({given}, '+2 days') AND {INSTANT}({stored}) = {INSTANT}({given})"
             ),
@@ -170,13 +170,13 @@ impl Dialect for Sqlite {
         }
     }
 
-    /// The one writer holds them all.
+    /// Needs no lock clause, because the single writer has the whole database locked.
     fn locking(_: &mut Vec<Param>, clauses: Clauses, _: Lock, _: Option<&str>) -> String {
         clauses.select::<Self>()
     }
 
-    /// The planner would rather walk the table, wholly so if ANALYZE ran while it was tiny. An index that is spelled otherwise might not
-    /// be usable, which makes naming it an error.
+    /// Without a hint the planner tends to scan the table, especially if ANALYZE ran while it was tiny. The predicate
+    /// must match exactly, because naming an index that turns out to be unusable is an error.
     fn pending_hint(outbox: &Table) -> String {
         let index = outbox.indexes.iter().find(|index| index.predicate.eq_ignore_ascii_case(PENDING.predicate));
         index.map_or(String::new(), |index| Self::index_hint(&index.name))

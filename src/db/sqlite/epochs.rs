@@ -1,4 +1,4 @@
-//! What tells one SQLite file from the next.
+//! Epoch support for SQLite: detects that the database file has been replaced or restored.
 
 use std::path::Path;
 use std::sync::LazyLock;
@@ -9,12 +9,12 @@ use crate::db::sql::{Dialect, Probe};
 use crate::model::catalog::Table;
 use crate::store::Millis;
 
-/// A disk that is rolled back to a snapshot keeps its inodes, but the machine starts again. Only Linux has this.
+/// Restoring a disk image keeps the inodes, but reboots the machine. Only Linux has a boot id.
 static BOOT: LazyLock<String> =
     LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
 
-/// A copy has another inode or another time of creation. One that is written over the file has neither, and shows
-/// only against the checkpoint.
+/// A copy of the file has a different inode or creation time. A copy written over the original changes neither, and is
+/// detected only by comparison with the locally saved epoch state.
 #[derive(Clone)]
 pub struct FileIdentity {
     inode: u64,

@@ -1,11 +1,11 @@
-//! SQLite's errors as the API's. Those of constraints name only columns, but a function's can quote a value.
+//! Translates SQLite's errors into API errors. Constraint errors name only columns, but a function's can quote a value.
 
 use rusqlite::{ErrorCode, ffi};
 
 use crate::db::Deadline;
 use crate::error::{Code, Error, Retry};
 
-/// SQLite does not say which one.
+/// Returns the error for a foreign key violation. SQLite does not say which key was violated.
 pub fn foreign_key() -> Error {
     Error::constraint("the write breaks a FOREIGN KEY constraint: a parent row is missing, or still has children")
 }
@@ -16,7 +16,7 @@ pub fn translate(error: &rusqlite::Error, deadline: Deadline) -> Error {
             (failure, error.to_string().split(['\'', '"']).next().unwrap_or_default().to_owned())
         }
         rusqlite::Error::SqliteFailure(failure, _) => (failure, error.to_string()),
-        // Displaying this one would show the statement.
+        // The `Display` of this variant would include the statement.
         rusqlite::Error::SqlInputError { error, msg, .. } => (error, msg.clone()),
         _ => return Error::internal(error),
     };
@@ -25,7 +25,7 @@ pub fn translate(error: &rusqlite::Error, deadline: Deadline) -> Error {
         ErrorCode::ConstraintViolation if failure.extended_code.get() == ffi::SQLITE_CONSTRAINT_DATATYPE => {
             Error::bad_input(message)
         }
-        // An upsert's lookup cannot be overtaken here, so a taken key is final.
+        // With a single writer, no insert can race an upsert's lookup, so a duplicate key is not worth a retry.
         ErrorCode::ConstraintViolation => Error::constraint(format!("the database refused the write: {message}")),
         ErrorCode::TypeMismatch => Error::bad_input("a key that is an INTEGER takes only whole numbers"),
         ErrorCode::OperationInterrupted => deadline.passed(),

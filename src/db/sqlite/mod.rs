@@ -1,4 +1,4 @@
-//! SQLite, embedded.
+//! The SQLite driver: a pool of read-only connections, and one writer thread.
 
 mod catalog;
 mod connection;
@@ -84,7 +84,7 @@ impl Driver for Sqlite {
         })
     }
 
-    /// With one writer at a time, ids become visible in their order.
+    /// With one writer at a time, ids become visible in order.
     async fn high_water_mark(&self, _: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
         Ok(Some(HighWaterMark { max_id, writers: Vec::new() }))
     }

@@ -1,4 +1,4 @@
-//! A bounded pool of connections that only read.
+//! A bounded pool of read-only SQLite connections.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub struct Readers {
     places: Arc<Semaphore>,
 }
 
-/// Its statements see one snapshot.
+/// A read transaction, whose statements all see one MVCC snapshot.
 pub struct Reader {
     pool: Arc<Readers>,
     connection: Option<Connection>,

@@ -1,4 +1,4 @@
-//! Values to and from SQLite, where a declared type is a wish and any cell may hold anything.
+//! Converts values to and from SQLite, where declared types are not enforced and any cell can contain anything.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rusqlite::types::{Assign, ToSql, ValueRef};
@@ -11,7 +11,7 @@ pub enum Param {
     Integer(i64),
     Real(f64),
     Text(String),
-    /// A text that is not UTF-8, which SQLite stores as it is given.
+    /// Text that is not valid UTF-8, which SQLite stores unchanged.
     RawText(Vec<u8>),
     Blob(Vec<u8>),
 }
@@ -35,7 +35,7 @@ impl ToSql for Param {
     }
 }
 
-/// The SQL function that makes timestamps comparable, however they are spelled.
+/// The name of our SQL function that normalizes timestamps of any format, so that they can be compared.
 pub const INSTANT: &str = "afterword_instant";
 
 pub fn instant(cell: ValueRef) -> rusqlite::types::Value {
@@ -53,13 +53,13 @@ pub fn input(kind: &Kind, value: &Value) -> Param {
         (Value::Int(number), _) => Param::Integer(*number),
         (Value::Native(native), _) => from_native(native).unwrap_or(Param::Null),
         (Value::Number(digits), _) => number(digits).unwrap_or_else(|| Param::Text(digits.to_string())),
-        // NaN stays a text, since SQLite would store the float as NULL.
+        // NaN stays text, since SQLite would store the float as NULL.
         (Value::Text(text), Kind::Float | Kind::Decimal) if &**text == "Infinity" => Param::Real(f64::INFINITY),
         (Value::Text(text), Kind::Float | Kind::Decimal) if &**text == "-Infinity" => Param::Real(f64::NEG_INFINITY),
         (Value::Text(text), Kind::Bytes) => {
             BASE64_STANDARD.decode(&**text).map_or_else(|_| Param::Text(text.to_string()), Param::Blob)
         }
-        // As CURRENT_TIMESTAMP writes it, so that the application's own comparisons hold.
+        // Use the format of CURRENT_TIMESTAMP, so that the application's own text comparisons keep working.
         (Value::Text(text), Kind::Timestamp) if matches!(text.get(10..11), Some("T" | "t")) => {
             Param::Text(text.replacen(['T', 't'], " ", 1))
         }
@@ -93,13 +93,14 @@ pub fn decode(cell: ValueRef, kind: &Kind) -> Value {
     }
 }
 
+/// Returns whether decoding the cell and writing the value back would store exactly the same cell.
 fn comes_back(cell: ValueRef, kind: &Kind) -> bool {
     let value = decode(cell, kind);
-    // In an image, a text that is no JSON looks like a JSON string.
+    // In a row image, text that is not valid JSON cannot be told apart from a JSON string.
     !matches!((&value, kind), (Value::Text(_), Kind::Json)) && input(kind, &value).cell() == cell
 }
 
-/// The storage class and the content. Deltas store this form.
+/// Encodes a cell's storage class and content. Deltas store this format, so it must stay readable.
 fn to_native(cell: ValueRef) -> String {
     match cell {
         ValueRef::Null => "null:".to_owned(),
@@ -128,7 +129,7 @@ fn in_utc(text: &str) -> String {
     temporal::to_utc(text).map_or_else(|| text.to_owned(), |moment| format!("{moment}Z"))
 }
 
-/// The kind that a declared type asks for, within SQLite's own rules of affinity.
+/// Returns the kind for a declared type, consistent with SQLite's type affinity rules.
 pub fn kind(declared: &str) -> Kind {
     let declared = declared.to_uppercase();
     let has = |part| declared.contains(part);

@@ -1,4 +1,4 @@
-//! A write as one statement that runs once for each row, which costs no round trips here.
+//! Builds a write as one statement that runs once per row, which is cheap because SQLite needs no round trips.
 
 use super::Sqlite;
 use super::values::{self, Param};
@@ -8,7 +8,7 @@ use crate::event::Op;
 use crate::model::catalog::Column;
 use crate::value::Row;
 
-/// The statement, and for each row the values that go before the statement's own.
+/// Returns the statement, and for each row the parameters that go before the statement's own.
 pub fn statement(write: &Write) -> (Query<Sqlite>, Vec<Vec<Param>>) {
     let table = Sqlite::table(&write.table.schema, &write.table.name);
     let key = write.table.columns_at(write.key());
@@ -24,7 +24,7 @@ pub fn statement(write: &Write) -> (Query<Sqlite>, Vec<Vec<Param>>) {
         let scope = select::condition::<Sqlite>(&mut params, write.table, write.scope);
         join(key.iter().enumerate().map(equal).chain([scope]), " AND ")
     };
-    // Only where it is needed, since it also overrides the statements inside triggers.
+    // OR ABORT is added only if the table has an ON CONFLICT clause, since it also overrides those in triggers.
     let abort = if write.table.resolves_conflicts { " OR ABORT" } else { "" };
     let change = match write.op {
         Op::Insert if written.is_empty() => format!("INSERT{abort} INTO {table} DEFAULT VALUES"),

@@ -1,6 +1,6 @@
-//! SQLite's one writer. Transactions that wait for it share a commit, each in a savepoint.
+//! The thread that runs all SQLite write transactions. Queued transactions share a commit, each in its own savepoint.
 //!
-//! It serves two queues in turn, so that delivery never waits behind all of the API's writes.
+//! The thread alternates between two queues, so that delivery never waits behind all of the API's writes.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -16,9 +16,9 @@ use crate::error::{Error, Result, Retry};
 
 const PRAGMAS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON";
 const QUEUE: usize = 1024;
-/// How long a finished transaction waits for others to join its commit.
+/// How long a group commit keeps accepting more queued transactions.
 const GATHERING: Duration = Duration::from_millis(10);
-/// Time for the thread to report a passed deadline before the caller gives up on it.
+/// Extra time for the thread to report a missed deadline before the caller stops waiting.
 const GRACE: Duration = Duration::from_secs(1);
 
 type Work = Box<dyn FnOnce(Result<&Connection>) + Send>;
@@ -29,7 +29,7 @@ enum Step {
     Commit(Receipt),
 }
 
-/// A transaction as the thread sees it. It rolls back when its steps end without a commit.
+/// The writer thread's end of a `WriteTransaction`. It rolls back if `steps` closes without a commit.
 struct Turn {
     steps: mpsc::Receiver<Step>,
     deadline: Deadline,
@@ -41,9 +41,9 @@ pub struct Writer {
 }
 
 struct Queues {
-    /// The one that is to be served next comes first.
+    /// The queue to serve next comes first.
     receivers: [mpsc::Receiver<Turn>; 2],
-    /// Only for waiting on both at once.
+    /// Used only to wait on both queues at once.
     runtime: Runtime,
 }
 
@@ -57,7 +57,7 @@ fn too_busy() -> Error {
 }
 
 impl Writer {
-    /// The file is opened, and put in WAL mode, only by the first write.
+    /// Starts the thread. The file is not opened, or put in WAL mode, until the first write.
     pub fn start(path: PathBuf) -> std::io::Result<Self> {
         let [(turns, first), (second_queue, second)] = [(); 2].map(|()| mpsc::channel(QUEUE));
         let serve = move || match runtime::Builder::new_current_thread().build() {
@@ -109,7 +109,7 @@ impl Queues {
         first.try_recv().inspect(|_| std::mem::swap(first, second)).or_else(|_| second.try_recv()).ok()
     }
 
-    /// `None` once every `Writer` is gone.
+    /// Waits for the next transaction. Returns `None` once every `Writer` has been dropped.
     fn next(&mut self) -> Option<Turn> {
         self.try_next().or_else(|| {
             let [first, second] = &mut self.receivers;
@@ -160,7 +160,7 @@ fn run_group(mut connection: Connection, first: Turn, queues: &mut Queues) -> Co
         };
         match turn.play(&mut connection) {
             Ok(receipt) => receipts.extend(receipt),
-            // Some failures, an interrupt among them, roll back the others' work too.
+            // Some failures, such as an interrupt, roll back the whole group, so the others must retry.
             Err(error) => break Err(Error::unavailable(error).retried(Retry::Always)),
         }
         next = if started.elapsed() < GATHERING { queues.try_next() } else { None };
@@ -172,11 +172,11 @@ fn run_group(mut connection: Connection, first: Turn, queues: &mut Queues) -> Co
 }
 
 impl Turn {
-    /// Gives the receipt if the transaction asked to commit and may.
+    /// Runs the steps in a savepoint. Returns where to send the commit's result, or `None` if they were rolled back.
     fn play(mut self, connection: &mut Connection) -> rusqlite::Result<Option<Receipt>> {
         execute(connection, "SAVEPOINT turn")?;
         connection::set_deadline(connection, Some(self.deadline))?;
-        // Outside the transaction a further step would commit by itself.
+        // Stop if SQLite has rolled the transaction back, because a further step would autocommit.
         let mut receipt = None;
         while receipt.is_none() && !connection.is_autocommit() {
             match self.steps.blocking_recv() {
@@ -217,7 +217,7 @@ mod tests {
         let deadline = Deadline::after(Duration::from_secs(60));
         let mut running = api.begin(deadline).await.unwrap();
         running.run(|_| Ok(())).await.unwrap();
-        // These never end, so the writer stops at the first of them that it takes.
+        // These transactions never end, so the writer would block on the first one that it took.
         let _queued = [api.begin(deadline).await.unwrap(), api.begin(deadline).await.unwrap()];
         let mut last = delivery.begin(deadline).await.unwrap();
         drop(running);

@@ -1,4 +1,4 @@
-//! From a URL to a connection, encrypted and verified unless it says otherwise.
+//! Parses a SQL Server URL and opens connections to it, with verified TLS unless the URL says otherwise.
 
 use std::path::Path;
 use std::time::Duration;
@@ -52,9 +52,9 @@ impl Address {
         config.authentication(AuthMethod::sql_server(decoded(url.username()), decoded(url.password().unwrap_or(""))));
         config.application_name("afterword");
         config.encryption(EncryptionLevel::Required);
-        // A session has its own deadline.
+        // Each session enforces its own deadline.
         config.command_timeout(None);
-        // An `nvarchar` may end in half a character.
+        // An `nvarchar` may end in half of a surrogate pair.
         config.lossy_utf16_decoding(true);
         secure(&mut config, &url, directory)?;
         Ok(Self { config, ping_policy: PingPolicy::default() })
@@ -63,7 +63,7 @@ impl Address {
     pub async fn connect(&self) -> Result<Client> {
         let connect = async {
             match connect(self.config.clone()).await {
-                // The gateway of Azure SQL, or the listener of an availability group.
+                // A redirect from the Azure SQL gateway, or from the listener of an availability group.
                 Err(tiberius::error::Error::Routing { host, port }) => {
                     let mut config = self.config.clone();
                     config.host(host.split('\\').next().unwrap_or_default());

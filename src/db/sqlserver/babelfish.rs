@@ -1,4 +1,4 @@
-//! What Babelfish for PostgreSQL tells otherwise than Microsoft's server, so that the tests can run against it.
+//! Workarounds for where Babelfish for PostgreSQL differs from Microsoft's server, so that the tests can run on it.
 
 use std::collections::HashMap;
 
@@ -7,32 +7,32 @@ use super::session::Session;
 use crate::error::Result;
 use crate::value::{Row, Value};
 
-/// Its catalog views take seconds. This sums the versions of the rows behind them.
+/// Babelfish's `sys` views take seconds, so this sums the row versions of the PostgreSQL catalog behind them.
 pub const STAMP: &str = "
     SELECT CAST(count(*) + sum(CAST(CAST(c.xmin AS text) AS bigint) + CAST(CAST(a.xmin AS text) AS bigint)) AS bigint)
     FROM pg_catalog.pg_class c JOIN pg_catalog.pg_attribute a ON a.attrelid = c.oid
     JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace WHERE n.nspname LIKE DB_NAME() + '%'";
-/// As the listing's own, from the rows behind its views. A foreign key has triggers on the table that it points at.
+/// Replaces `listing::DEFINITIONS`. Referencing foreign keys are covered through their triggers on the parent table.
 pub const DEFINITIONS: &str = "
     SELECT CAST(attrelid AS int) AS id, CAST(CAST(xmin AS text) AS bigint) AS part FROM pg_catalog.pg_attribute
     UNION ALL SELECT CAST(tgrelid AS int), CAST(CAST(xmin AS text) AS bigint) FROM pg_catalog.pg_trigger";
-/// Up to a table's id.
+/// The caller appends a table's object id.
 pub const OPEN_WRITERS: &str = "SELECT DISTINCT CAST(virtualtransaction AS nvarchar(40)) FROM pg_catalog.pg_locks \
     WHERE mode = 'RowExclusiveLock' AND CAST(relation AS int) =";
-/// A connection's first table variable breaks the checks of foreign keys that it has already planned.
+/// Run on connect, because a connection's first table variable breaks foreign key checks that are already planned.
 pub const OPENING: &str = "DECLARE @first TABLE (n int)";
 const SPELLINGS: &str = "SELECT table_schema, table_name, column_name FROM information_schema.columns";
-/// The digits of the digest with which an index's name ends.
+/// The length of the hash that Babelfish appends to an index's name.
 const DIGEST: usize = 32;
 
-/// Its `sys` views give names in lower case, an index's with more after it, and no index's predicate.
+/// Corrects the listing: the `sys` views lower-case names, add a suffix to index names, and omit index predicates.
 pub async fn mend(session: &mut Session, listing: &mut Listing) -> Result<()> {
     let spellings = session.list(SPELLINGS).await?;
     let lowered = |row: &Row| [0, 1, 2].map(|at| text(row, at).to_ascii_lowercase());
     let spellings: HashMap<_, _> = spellings.iter().map(|row| (lowered(row), row)).collect();
     let Listing { database, tables, columns, indexes, index_columns, .. } = listing;
     for table in tables {
-        // It finds no permission on a name that has a quote, even the owner's.
+        // Babelfish reports no permission on a name that contains a quote, even to the owner.
         if database.iter().any(|row| number(row, 2) == 1) {
             table[4..].fill(Value::Int(1));
         }
@@ -57,7 +57,7 @@ pub async fn mend(session: &mut Session, listing: &mut Listing) -> Result<()> {
     Ok(())
 }
 
-/// It is followed by as much of its table's name as fits.
+/// Strips what Babelfish appends to an index's name: as much of the table's name as fits, and a hash.
 fn index_name(stored: &str, table: &str) -> String {
     let both = stored.get(..stored.len().saturating_sub(DIGEST)).unwrap_or_default();
     let end = both.char_indices().skip(1).find(|(at, _)| table.starts_with(&both[*at..]));

@@ -1,4 +1,4 @@
-//! Makes a catalog of a listing.
+//! Builds the `Catalog` from a `Listing` of SQL Server's catalog views.
 
 use std::collections::HashMap;
 
@@ -26,17 +26,21 @@ pub fn of(listing: &Listing) -> Catalog {
         table_positions: HashMap::new(),
         column_positions: HashMap::new(),
     };
-    listing.tables.iter().filter(is_served).for_each(|row| builder.add_table(row));
-    listing.columns.iter().for_each(|row| _ = builder.add_column(row));
-    listing.defaults.iter().for_each(|row| _ = builder.add_default(row));
-    builder.tables.iter_mut().for_each(assume_all_sources);
-    listing.computed.iter().for_each(|row| _ = builder.add_sources(row));
-    listing.checks.iter().for_each(|row| _ = builder.add_check(row));
-    listing.indexes.iter().for_each(|row| _ = builder.add_index(row));
-    listing.foreign_keys.iter().for_each(|row| _ = builder.add_foreign_key(row));
-    listing.triggers.iter().for_each(|row| _ = builder.add_trigger(row));
+    for row in listing.tables.iter().filter(is_served) {
+        builder.add_table(row);
+    }
+    builder.add_rows(&listing.columns, Builder::add_column);
+    builder.add_rows(&listing.defaults, Builder::add_default);
+    assume_all_sources(&mut builder.tables);
+    builder.add_rows(&listing.computed, Builder::add_sources);
+    builder.add_rows(&listing.checks, Builder::add_check);
+    builder.add_rows(&listing.indexes, Builder::add_index);
+    builder.add_rows(&listing.foreign_keys, Builder::add_foreign_key);
+    builder.add_rows(&listing.triggers, Builder::add_trigger);
     builder.add_view_sources(&text(&database, 0));
-    builder.tables.iter_mut().for_each(|table| table.spare_column = spare_column(table));
+    for table in &mut builder.tables {
+        table.spare_column = spare_column(table);
+    }
     Catalog {
         engine: "sqlserver",
         name: text(&database, 0),
@@ -50,10 +54,10 @@ pub fn of(listing: &Listing) -> Catalog {
     }
 }
 
-/// A view with one of these reads system views or another server.
+/// A view whose definition contains one of these words reads system views or another server.
 const OPAQUE_WORDS: [&str; 4] = ["sys", "openquery", "openrowset", "opendatasource"];
 
-/// Whether a name of three or more parts begins with none of the `local` schemas and database.
+/// Returns whether a name of three or more parts begins with something other than the `local` schemas and database.
 fn names_another_database(definition: &str, local: &[String]) -> bool {
     let compact = Vec::from_iter(definition.split('.').map(str::trim)).join(".").replace(['[', ']', '"'], "");
     compact.split(|it: char| !it.is_alphanumeric() && !"_.".contains(it)).any(|name| {
@@ -73,15 +77,15 @@ struct Builder<'a> {
     sees_all: bool,
     unmasks: bool,
     types: HashMap<i64, &'a Row>,
-    /// One for each of `tables`.
+    /// The listing's row for each of `tables`.
     table_rows: Vec<&'a Row>,
     tables: Vec<Table>,
     table_positions: HashMap<i64, usize>,
-    /// By the ids of a table and its column.
+    /// Keyed by table id and column id.
     column_positions: HashMap<[i64; 2], usize>,
 }
 
-/// Each `add_` passes over a row about a table that is not listed.
+/// Each `add_` method ignores a row whose table is not listed.
 impl Builder<'_> {
     fn table(&mut self, row: &Row) -> Option<&mut Table> {
         self.table_positions.get(&number(row, 0)).map(|&position| &mut self.tables[position])
@@ -92,19 +96,23 @@ impl Builder<'_> {
         self.table(row).map(|table| &mut table.columns[position])
     }
 
+    fn add_rows(&mut self, rows: &[Row], add: fn(&mut Self, &Row) -> Option<()>) {
+        for row in rows {
+            add(self, row);
+        }
+    }
+
     fn add_table(&mut self, row: &Row) {
         let [id, is_view, may_read, may_insert, may_update] = [0, 3, 4, 5, 6].map(|at| number(row, at));
         let may_read = may_read == 1 || !starting_with(&self.listing.readable_columns, &[id]).is_empty();
         let is_filtered = !starting_with(&self.listing.filtered_tables, &[id]).is_empty();
+        let definition = starting_with(&self.listing.definitions, &[id]);
         self.table_positions.insert(id, self.tables.len());
         self.tables.push(Table {
             schema: text(row, 1),
             name: text(row, 2),
             object_id: Some(id),
-            fingerprint: Fingerprint {
-                columns: digest(starting_with(&self.listing.definitions, &[id])),
-                dependents: 0,
-            },
+            fingerprint: Fingerprint { columns: digest(definition), dependents: 0 },
             refuses_inserts: (may_insert != 1).then_some("grant the user INSERT on it"),
             is_view: is_view == 1,
             sources: if is_view == 1 { Sources::Unknown } else { Sources::Itself },
@@ -122,7 +130,7 @@ impl Builder<'_> {
         });
     }
 
-    /// They stay unknown for a user who cannot list all that a view may read.
+    /// A view's sources stay unknown if the user cannot list every object that the view might read.
     fn add_view_sources(&mut self, database: &str) {
         let Listing { views, readable_objects, schemas, .. } = self.listing;
         let unlisted = readable_objects.iter().filter(|row| !self.table_positions.contains_key(&number(row, 0)));
@@ -145,7 +153,7 @@ impl Builder<'_> {
         let place = *self.table_positions.get(&table)?;
         let declared = self.types.get(&number(row, 3));
         let base = declared.filter(|it| number(it, 3) == 1).and_then(|alias| self.types.get(&number(alias, 2)));
-        // An alias that the user has no permission on is not listed.
+        // An alias type is not listed if the user has no permission on it.
         let sql_type = base.or(declared).map_or("sql_variant".into(), |it| text(it, 1));
         let typed = types::column(&text(row, 2), &sql_type, number(row, 4), number(row, 5));
 
@@ -157,12 +165,10 @@ impl Builder<'_> {
         if is_identity && number(self.table_rows[place], 7) != 1 {
             self.tables[place].refuses_inserts = Some("grant the user ALTER on it, which `IDENTITY_INSERT` takes");
         }
+        let is_identifier = |name: &String| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
         let column = Column {
             number: i16::try_from(number(row, 1)).ok(),
-            collation: row[6]
-                .clone()
-                .into_text()
-                .filter(|name| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_')),
+            collation: row[6].clone().into_text().filter(is_identifier),
             is_nullable,
             has_default: has_default || is_identity || is_computed,
             value_use: has_default.then_some(ValueUse::Default),
@@ -170,7 +176,7 @@ impl Builder<'_> {
             is_computed,
             moves_by_itself: is_period || typed.moves_by_itself,
             is_writable: !is_computed && !is_identity && !is_encrypted,
-            // An undo would store a mask in place of the value.
+            // A masked column counts as unreadable, because an undo would store the mask in place of the value.
             is_readable: typed.is_readable && may_read && !is_encrypted && (self.unmasks || !is_masked),
             ..typed
         };
@@ -195,12 +201,12 @@ impl Builder<'_> {
         if Expression::parse(&definition, Bracket::Name).is_null() {
             column.value_use = None;
         }
-        // Existing rows get NULL in a new column that allows it, whatever its default.
+        // Existing rows get NULL in a new nullable column, whatever its default.
         column.initial_sql = Some(text(row, 2)).filter(|it| !column.is_nullable && !it.is_empty() && is_literal(it));
         Some(())
     }
 
-    /// A text column whose own constraint asks for JSON holds JSON.
+    /// Treats a text column with an `ISJSON` check constraint as JSON.
     fn add_check(&mut self, row: &Row) -> Option<()> {
         let is_json = text(row, 2).to_lowercase().contains("isjson(");
         let column = self.column(row).filter(|column| is_json && column.kind == Kind::Text)?;
@@ -248,23 +254,16 @@ impl Builder<'_> {
         let columns = |table: i64, at: usize| -> Option<Vec<_>> {
             parts.iter().map(|part| self.column_positions.get(&[table, number(part, at)]).copied()).collect()
         };
-        let (columns, referenced) = (columns(child, 1).filter(|it| !it.is_empty())?, columns(parent, 2)?);
-        let key = ForeignKey {
-            columns,
-            parent: *self.table_positions.get(&parent)?,
-            referenced,
-            on_delete,
-            on_update,
-            enforcement: Enforcement::Optional,
-        };
+        let referenced = columns(parent, 2)?;
+        let columns = columns(child, 1).filter(|it| !it.is_empty())?;
+        let parent = *self.table_positions.get(&parent)?;
+        let key = ForeignKey { columns, parent, referenced, on_delete, on_update, enforcement: Enforcement::Optional };
         self.table(row).filter(|table| !table.foreign_keys.contains(&key))?.foreign_keys.push(key);
         Some(())
     }
 
     fn add_trigger(&mut self, row: &Row) -> Option<()> {
-        let op = [Op::Insert, Op::Update, Op::Delete]
-            .into_iter()
-            .find(|op| text(row, 1).eq_ignore_ascii_case(op.as_str()))?;
+        let op = Op::ALL.into_iter().find(|op| text(row, 1).eq_ignore_ascii_case(op.as_str()))?;
         let table = self.table(row)?;
         table.triggered_by.push(op);
         if op == Op::Insert && number(row, 2) == 1 {
@@ -275,10 +274,13 @@ impl Builder<'_> {
     }
 }
 
-/// A column set has no definition, and that of a computed column takes `VIEW DEFINITION` to see.
-fn assume_all_sources(table: &mut Table) {
-    let all = 0..table.columns.len();
-    for column in table.columns.iter_mut().filter(|column| column.is_computed && !column.moves_by_itself) {
-        column.computed_from = all.clone().collect();
+/// Assumes that each computed column uses every column, until its definition says otherwise. A column set has no
+/// definition, and seeing that of a computed column takes `VIEW DEFINITION`.
+fn assume_all_sources(tables: &mut [Table]) {
+    for table in tables {
+        let all = 0..table.columns.len();
+        for column in table.columns.iter_mut().filter(|column| column.is_computed && !column.moves_by_itself) {
+            column.computed_from = all.clone().collect();
+        }
     }
 }

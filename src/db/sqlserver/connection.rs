@@ -1,4 +1,4 @@
-//! Connections on which nothing depends on the server's defaults, and their pool.
+//! Pooled SQL Server connections, configured so that nothing depends on the server's defaults.
 
 use std::time::{Duration, Instant};
 
@@ -11,20 +11,20 @@ use crate::error::{Error, Result};
 
 const CHECK_TIME: Duration = Duration::from_secs(10);
 
-/// Without these, a table that has a filtered index cannot be written, and a text is cut to fit.
+/// Without these options, writes to a table with a filtered index fail, and long text is silently truncated.
 pub const OPTIONS: &str = "SET QUOTED_IDENTIFIER ON; SET ANSI_NULLS ON; SET ANSI_PADDING ON; SET ANSI_WARNINGS ON; \
     SET ARITHABORT ON; SET CONCAT_NULL_YIELDS_NULL ON; SET NUMERIC_ROUNDABORT OFF";
-/// A refused statement must leave its transaction open, so that an undo can go on with its other rows.
+/// A failed statement must leave its transaction open, so that an undo can continue with its other rows.
 const TRANSACTIONS: &str = "SET XACT_ABORT OFF; SET IMPLICIT_TRANSACTIONS OFF; SET NOCOUNT ON; SET TEXTSIZE 2147483647";
 const FITNESS: &str = "SELECT DB_NAME(), CAST(snapshot_isolation_state AS int), CAST(compatibility_level AS int), \
     CAST(SERVERPROPERTY('Babelfish') AS int) FROM sys.databases WHERE name = DB_NAME()";
-/// The first with OPENJSON.
+/// The lowest compatibility level that supports OPENJSON.
 const OLDEST_LEVEL: i32 = 130;
 
 pub struct Connection {
     pub client: Client,
     pub is_babelfish: bool,
-    /// The statements that last set its isolation and its priority.
+    /// The statements that last set the connection's isolation level and deadlock priority.
     pub mode: [&'static str; 2],
     pub used_at: Instant,
 }

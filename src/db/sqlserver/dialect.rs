@@ -1,4 +1,4 @@
-//! T-SQL's spelling, under the options that each connection sets.
+//! The `Dialect` for T-SQL. It assumes the options that each connection sets.
 
 use std::fmt::Display;
 
@@ -12,22 +12,22 @@ use crate::model::catalog::{Column, Table};
 use crate::model::system_tables::{Holds, SYSTEM_TABLE_PREFIX, SystemColumn};
 use crate::value::{Kind, Row, Value};
 
-/// Compares by code point.
+/// Inserts a binary collation, which compares by code point, between two optional literals.
 macro_rules! exactly {
     ($($text:literal)? ; $($rest:literal)?) => {
         concat!($($text,)? " COLLATE Latin1_General_BIN2", $($rest)?)
     };
 }
 pub const EXACTLY: &str = exactly!(;);
-/// Without snapshots, a scan waits for every uncommitted row that it passes.
+/// Forces an index seek. Outside snapshot isolation, a scan waits for every uncommitted row that it passes.
 const SEEK: &str = " WITH (FORCESEEK)";
 
-/// Neither a collation nor trailing spaces make two of these equal.
+/// Returns text as bytes for an exact comparison, which ignores neither case nor trailing spaces.
 pub fn bytes_of(text: &str) -> String {
     format!("CAST(CAST({text} AS nvarchar(max)) + N'|' AS varbinary(max))")
 }
 
-/// A pattern in which brackets escape, where a backslash did.
+/// Converts a LIKE pattern from backslash escapes to T-SQL's bracket escapes.
 fn bracketed(like: &str) -> String {
     let mut pattern = String::new();
     let mut characters = like.chars();
@@ -50,12 +50,12 @@ impl Dialect for SqlServer {
     const HAS_BOOLEANS: bool = false;
     const ASSIGNS_ROWS: bool = false;
     const ANY_ORDER: &'static str = "(SELECT NULL)";
-    /// Its limit is on parentheses.
+    /// SQL Server limits the nesting of parentheses, not the length of a flat list.
     const LONGEST_CHAIN: usize = usize::MAX;
     const MATERIALIZED: &'static str = "";
 
     const BEFORE_MIGRATION: Option<&'static str> = Some(OPTIONS);
-    /// A batch cannot name a column that it adds.
+    /// Each statement gets its own batch, because a batch cannot refer to a column that it adds.
     const STATEMENT_END: &'static str = ";\nGO";
     const ADD_COLUMN: &'static str = "ADD";
     const BOUNDS_INDEXED_JSON: bool = true;
@@ -68,7 +68,7 @@ impl Dialect for SqlServer {
         format!("COL_LENGTH({}, {}) IS NOT NULL", literal(&Self::table(&table.schema, &table.name)), literal(name))
     }
 
-    /// An index's key has at most 1,700 bytes, and a primary key 900.
+    /// Indexed text has a maximum length, because an index key is limited to 1,700 bytes and a primary key to 900.
     fn system_column(SystemColumn { name, holds }: SystemColumn, is_indexed: bool) -> &'static str {
         match (holds, name) {
             (Holds::RisingId, _) => "bigint IDENTITY NOT NULL PRIMARY KEY",
@@ -94,8 +94,8 @@ impl Dialect for SqlServer {
         format!("IF OBJECT_ID({}, N'U') IS NULL CREATE TABLE {table} {body}", literal(table))
     }
 
-    /// A filtered index would fail each writer whose options differ. It serves a query only if it has the columns of
-    /// its predicate too.
+    /// A user's table gets no filtered index, which would fail any writer with different SET options. Elsewhere, a
+    /// filtered index must include the columns of its predicate for queries to use it.
     fn create_index(table: &str, index: &Index) -> String {
         let Index { name, columns, predicate, whole, unbounded, is_applications } = index;
         let fitting = |columns: &mut dyn Iterator<Item = &str>| {
@@ -106,14 +106,11 @@ impl Dialect for SqlServer {
         }
         let tested = fitting(&mut whole.iter().copied().filter(|column| columns.split(", ").all(|it| it != *column)));
         let include = if tested.is_empty() { tested } else { format!(" INCLUDE ({tested})") };
-        format!(
-            "CREATE INDEX {} ON {table} ({}){include} WHERE {predicate}",
-            quote(name),
-            fitting(&mut columns.split(", "))
-        )
+        let keys = fitting(&mut columns.split(", "));
+        format!("CREATE INDEX {} ON {table} ({keys}){include} WHERE {predicate}", quote(name))
     }
 
-    /// An IDENTITY would change what `SCOPE_IDENTITY()` tells the application, and a table has only one.
+    /// Uses a sequence. A table can have only one IDENTITY, and it would change the application's `SCOPE_IDENTITY()`.
     fn add_arrival(table: &Table, column: &str) -> Vec<String> {
         if table.column_named(column).is_some() {
             return Vec::new();
@@ -186,18 +183,17 @@ impl Dialect for SqlServer {
     }
 
     fn comparable(column: &Column, expression: &str) -> String {
-        // The columns that stand for a statement's own texts have no collation.
-        match is_incomparable(&column.sql_type) && (column.kind != Kind::Text || column.collation.is_some()) {
-            true => format!("CAST({expression} AS {})", output::long_type(column)),
-            false => expression.to_owned(),
-        }
+        // A `Column` that stands for a text parameter has the type "text" but no collation, and needs no cast.
+        let needs_cast = is_incomparable(&column.sql_type) && (column.kind != Kind::Text || column.collation.is_some());
+        if needs_cast { format!("CAST({expression} AS {})", output::long_type(column)) } else { expression.to_owned() }
     }
 
-    /// Beside Unicode text, a `varchar` is compared by other rules than its index has, under which `ß` can be `ss`.
+    /// Against Unicode text, a `varchar` compares by other rules than its index (`ß` can equal `ss`), so test both.
     fn equals(column: &Column, stored: &str, given: &str) -> String {
-        match is_narrow(column) && !column.is_unbounded {
-            true => format!("({stored} = {given} AND {stored} = CAST({given} AS varchar(8000)))"),
-            false => format!("{stored} = {given}"),
+        if is_narrow(column) && !column.is_unbounded {
+            format!("({stored} = {given} AND {stored} = CAST({given} AS varchar(8000)))")
+        } else {
+            format!("{stored} = {given}")
         }
     }
 
@@ -219,9 +215,10 @@ impl Dialect for SqlServer {
     }
 
     fn is_unset(column: &Column, expression: &str) -> String {
-        match column.is_nullable {
-            true => format!("({expression} = 0 OR {expression} IS NULL)"),
-            false => format!("{expression} = 0"),
+        if column.is_nullable {
+            format!("({expression} = 0 OR {expression} IS NULL)")
+        } else {
+            format!("{expression} = 0")
         }
     }
 
@@ -241,7 +238,7 @@ impl Dialect for SqlServer {
                 "UPDATE {top}t SET {spare} = t.{spare} FROM {from} WHERE {condition}; "
             )));
         }
-        // A foreign key's check may read only an index of the parent, so the range of its children is held too.
+        // A foreign key check may read only an index of the parent, so HOLDLOCK also locks the range of its children.
         let hints = match lock {
             Lock::Key => "REPEATABLEREAD, ROWLOCK",
             Lock::Row => "UPDLOCK, ROWLOCK",
@@ -254,7 +251,7 @@ impl Dialect for SqlServer {
         Clauses { from, ..clauses }.select::<Self>()
     }
 
-    /// None can be released, and a name stands for the latest that has it.
+    /// T-SQL cannot release a savepoint. A name refers to the latest savepoint that has it.
     fn savepoint(step: Savepoint, name: &str) -> Vec<String> {
         match step {
             Savepoint::Set => vec![format!("SAVE TRANSACTION {name}")],
@@ -263,18 +260,18 @@ impl Dialect for SqlServer {
         }
     }
 
-    /// The hint is an error where no index fits, as a filtered one may not.
+    /// FORCESEEK is an error if no index is usable, so it is omitted for Afterword's indexes, which may be filtered.
     fn index_hint_for(index: Option<&str>) -> String {
         if index.is_some_and(|name| name.starts_with(SYSTEM_TABLE_PREFIX)) { String::new() } else { SEEK.into() }
     }
 
-    /// Likewise where a key might have to be converted.
+    /// Omits FORCESEEK if the key might need a type conversion, which could leave no usable index.
     fn primary_key_hint(table: &Table) -> String {
         let is_plain = |column: &Column| column.kind.is_integer() || is_uuid(column);
         if table.columns_at(&table.key).into_iter().all(is_plain) { SEEK.into() } else { String::new() }
     }
 
-    /// Its last statement meets the row of `NewRows::One`, if there are changes.
+    /// For `NewRows::One` the UPDATE comes last, so that with `changes` the last statement always matches the row.
     fn upsert(Upsert { table, key, columns, rows, changes }: &Upsert) -> String {
         let (query, hint) = match rows {
             NewRows::One(cells) => (cells, " WITH (FORCESEEK, UPDLOCK, HOLDLOCK)"),

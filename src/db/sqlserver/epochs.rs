@@ -1,4 +1,4 @@
-//! What tells one SQL Server from the next.
+//! Epoch support for SQL Server: identifies the server, and checks a system table's IDENTITY.
 
 use super::SqlServer;
 use super::types::is_identity;
@@ -6,10 +6,10 @@ use crate::db::sql::{Dialect, Probe};
 use crate::model::catalog::Table;
 use crate::value::Kind;
 
-/// A restore, and a failover that loses commits, begin a new recovery fork.
+/// The server's name and recovery fork. A restore, or a failover that loses commits, starts a new fork.
 pub const ORIGIN: &str = "CONCAT(@@SERVERNAME, N':', \
     (SELECT CAST(recovery_fork_guid AS nvarchar(36)) FROM sys.database_recovery_status WHERE database_id = DB_ID()))";
-/// The server makes `tempdb` anew at each start, and notes that in its local time.
+/// The server's start in its local time, which is when it last recreated `tempdb`.
 const STARTED: &str = "(SELECT create_date FROM sys.databases WHERE name = N'tempdb')";
 
 /// Babelfish has no recovery forks and no real `tempdb`.
@@ -18,12 +18,9 @@ pub fn probe(table: &Table, serial_column: Option<&str>, is_babelfish: bool) -> 
     let has_identity = serial_column.and_then(|column| table.column_named(column)).is_some_and(is_identity);
     let unknown = || "CAST(NULL AS bigint)".to_owned();
     let in_utc = format!("DATEADD(minute, -DATEPART(TZOFFSET, SYSDATETIMEOFFSET()), {STARTED})");
+    let server = format!("CONCAT({ORIGIN}, CONVERT(nvarchar(30), {STARTED}, 126))");
     Probe {
-        server: if is_babelfish {
-            "N''".into()
-        } else {
-            format!("CONCAT({ORIGIN}, CONVERT(nvarchar(30), {STARTED}, 126))")
-        },
+        server: if is_babelfish { "N''".into() } else { server },
         started: if is_babelfish { unknown() } else { format!("DATEDIFF_BIG(millisecond, '19700101', {in_utc})") },
         table: format!("CAST(OBJECT_ID({name}) AS nvarchar(20))"),
         generated: if has_identity { format!("CAST(IDENT_CURRENT({name}) AS bigint)") } else { unknown() },

@@ -1,4 +1,4 @@
-//! The server's errors as the API's. Many of them quote values, which are never passed on.
+//! Translates SQL Server's errors into API errors. Many messages quote values, which are never passed on.
 
 use tiberius::error::{Error as DriverError, TokenError};
 
@@ -7,9 +7,9 @@ use crate::error::{Code, Error, Retry};
 
 /// From this severity on, the server closes the connection.
 const FATAL: u8 = 20;
-/// From this one on, it lacks a resource.
+/// From this severity on, the server is short of a resource.
 const STRAINED: u8 = 17;
-/// What Babelfish gives to an error that has no number of Microsoft's.
+/// The number that Babelfish gives to an error with no Microsoft equivalent.
 const UNNUMBERED: u32 = 33_557_097;
 
 pub fn describe(error: &DriverError) -> String {
@@ -28,7 +28,7 @@ fn summary(error: &TokenError) -> String {
     format!("{} (error {})", error.message(), error.code())
 }
 
-/// The error, if the server answered and so undid the statement; `None` if the connection was lost.
+/// Returns the API error if the server replied, and so rolled the statement back, or `None` if the connection was lost.
 pub fn refusal(error: &DriverError) -> Option<Error> {
     match error {
         DriverError::Server(error) if error.class() < FATAL => {
@@ -42,7 +42,7 @@ fn meaning(code: u32, severity: u8, message: &str) -> Error {
     let summary = || format!("{message} (error {code})");
     let broken = |what: &str| Error::constraint(format!("the write breaks the {what} `{}`", constraint(message)));
     match code {
-        // The victim of a deadlock, and reads whose snapshot a change of the schema has overtaken.
+        // A deadlock victim, or a read whose MVCC snapshot was invalidated by a schema change.
         1205 | 3960 | 3961 | 539 => Error::unavailable(summary()).retried(Retry::Always),
         2601 | 2627 => broken("unique constraint").retried(Retry::IfUpsert),
         547 if message.to_lowercase().contains("check constraint") => broken("check constraint"),
@@ -61,14 +61,14 @@ fn meaning(code: u32, severity: u8, message: &str) -> Error {
         229 | 230 | 262 | 297 | 300 | 1088 | 33504 => {
             Error::denied("the database does not allow this to Afterword's user").caused_by(summary())
         }
-        // A trigger that is newer than the catalog; a lock's timeout; a database that is read-only or failing over.
+        // A trigger that is newer than the catalog, a lock timeout, or a database that is read-only or failing over.
         334 | 1222 | 976 | 983 | 3906 | 3952 | 3956 | 10928 | 10929 | 40197 | 40501 | 40613 | 49918..=49920 => {
             Error::unavailable(summary())
         }
-        // Raised by the user's own trigger, in words meant for whoever writes.
+        // Raised by the user's own trigger, whose message is meant for the API caller.
         50_000.. if code != UNNUMBERED => Error::constraint(format!("the database refused the write: {message}")),
         _ if severity >= STRAINED => Error::unavailable(summary()),
-        // These quote only names.
+        // These messages quote only object names, so they can be logged in full.
         207 | 208 | 1913 | 2714 | 8622 => Error::internal(summary()),
         _ => Error::internal(format!("{} (error {code})", before_values(message))),
     }
@@ -78,7 +78,7 @@ fn first_quoted(message: &str) -> &str {
     message.split(['\'', '"']).nth(1).unwrap_or("?")
 }
 
-/// The name comes before any value.
+/// Returns the name of the constraint or index, which comes before any value in the message.
 fn constraint(message: &str) -> &str {
     let start = ["constraint ", "index "].iter().filter_map(|word| message.find(word)).min();
     first_quoted(&message[start.unwrap_or(0)..])
@@ -88,7 +88,7 @@ fn constraint(message: &str) -> &str {
 mod tests {
     use super::*;
 
-    /// In the words of Microsoft's list of errors, which Babelfish does not use.
+    /// The messages are from Microsoft's documentation, because Babelfish words them differently.
     #[test]
     fn errors_name_their_constraint_and_no_value() {
         for (code, message, expected, name) in [

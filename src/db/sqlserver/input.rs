@@ -1,4 +1,4 @@
-//! Values on their way to the server. All but integers and bytes travel as text, which no setting reads otherwise.
+//! Encodes values for SQL Server. All but integers and bytes are sent as text, in formats that no setting affects.
 
 use std::borrow::Cow;
 
@@ -11,7 +11,7 @@ use crate::db::sql::join;
 use crate::model::catalog::Column;
 use crate::value::{Kind, Value, json, temporal, without_exponent};
 
-/// The server takes 2,100, two of which are the statement and its declarations. Further values are written in.
+/// The server allows 2,100, two of which are the statement and its declarations. Any further values are inlined.
 const MOST_PARAMETERS: usize = 2000;
 const MOST_DIGITS: usize = 38;
 /// The longest `nvarchar` that is not `max`.
@@ -22,10 +22,10 @@ pub enum Param {
     Integer(i64),
     Text(String),
     Bytes(Vec<u8>),
-    /// Why a value has no spelling.
+    /// A value that its column cannot represent, with the error message.
     Unfit(String),
-    /// An UPDATE to run first on Babelfish, which ignores lock hints. Microsoft's server is spared it: it would
-    /// block readers, and show in change tracking.
+    /// A no-op UPDATE that locks the rows on Babelfish, which ignores lock hints. It is not run on Microsoft's server,
+    /// where it would block readers and show up in change tracking.
     LockByWriting(String),
 }
 
@@ -54,14 +54,15 @@ pub fn bind(params: &mut Vec<Param>, param: Param) -> String {
 
 pub fn literal(text: &str) -> String {
     let quoted = |text: &str| format!("N'{}'", text.replace('\'', "''"));
-    // A backslash before a line's end would join the lines.
-    match text.contains("\\\n") || text.contains("\\\r") {
-        true => format!("(CAST(N'' AS nvarchar(max)) + {})", join(text.split_inclusive('\\').map(quoted), " + ")),
-        false => quoted(text),
+    // T-SQL treats a backslash before a line break as a line continuation, so split the literal there.
+    if text.contains("\\\n") || text.contains("\\\r") {
+        format!("(CAST(N'' AS nvarchar(max)) + {})", join(text.split_inclusive('\\').map(quoted), " + "))
+    } else {
+        quoted(text)
     }
 }
 
-/// The text of which the server makes this value, or `None` if the column has no such value.
+/// Returns the text that the server parses as this value, or `None` for NULL or a value that the column cannot store.
 fn spelling<'a>(column: &Column, value: &'a Value) -> Option<Cow<'a, str>> {
     let text = value.as_text()?;
     let is_number = || text.starts_with(|it: char| it == '-' || it.is_ascii_digit()) && json::is_valid(&text);
@@ -76,7 +77,7 @@ fn spelling<'a>(column: &Column, value: &'a Value) -> Option<Cow<'a, str>> {
         Kind::Date | Kind::Timestamp | Kind::TimestampTz => moment(column, &text).map(Cow::Owned),
         Kind::Time => text.parse::<jiff::civil::Time>().ok().map(|time| format!("{time:.7}").into()),
         Kind::Bytes => BASE64_STANDARD.decode(&*text).ok().map(|bytes| hex::encode(bytes).into()),
-        // The server would pass over whatever follows a UUID.
+        // Validated here, because the server would ignore any text after a UUID.
         Kind::Other if is_uuid(column) => {
             let is_hex = |part: &str| part.bytes().all(|byte| byte.is_ascii_hexdigit());
             (text.split('-').map(str::len).eq([8, 4, 4, 4, 12]) && text.split('-').all(is_hex)).then_some(text)
@@ -89,7 +90,7 @@ fn moment(column: &Column, text: &str) -> Option<String> {
     let utc = temporal::to_utc(text).filter(|utc| utc.year() >= 1)?;
     match &*column.sql_type {
         "date" => Some(utc.date().to_string()),
-        // To its step of 1/300, which Babelfish would take only on the way out.
+        // Round to the type's steps of 1/300 second, which Babelfish would do only on output.
         "datetime" => {
             let steps = (i64::from(utc.subsec_nanosecond()) * 3 + 5_000_000) / 10_000_000;
             let whole = utc.with().subsec_nanosecond(0).build().ok()?;
@@ -97,7 +98,7 @@ fn moment(column: &Column, text: &str) -> Option<String> {
         }
         "datetimeoffset" => {
             let offset = Pieces::parse(text).ok()?.to_numeric_offset().unwrap_or(jiff::tz::Offset::UTC);
-            // Any other offset is one that the type cannot hold.
+            // The type allows only whole minutes up to ±14 hours. Any other offset is converted to UTC.
             let minutes = Some(offset.seconds() / 60).filter(|it| it * 60 == offset.seconds() && it.abs() <= 14 * 60);
             let minutes = minutes.unwrap_or(0);
             let local = utc.checked_add(jiff::SignedDuration::from_mins(minutes.into())).ok()?;
@@ -112,7 +113,7 @@ fn whole_digits(decimal: &str) -> usize {
     decimal.split('.').next().unwrap_or_default().trim_start_matches(['-', '0']).len()
 }
 
-/// The values that one column is given, with `None` for NULL.
+/// The input values for one column as text, with `None` for NULL.
 pub struct Cells<'a> {
     pub column: &'a Column,
     pub texts: Vec<Option<Cow<'a, str>>>,
@@ -132,12 +133,12 @@ impl<'a> Cells<'a> {
         self.texts.iter().flatten().map(|text| &**text)
     }
 
-    /// With as much room again for escapes.
+    /// Returns whether every text fits in `SHORT_TEXT`, even if escaping doubles its length.
     pub fn are_short(&self) -> bool {
         self.texts().all(|text| 2 * text.len() <= SHORT_TEXT)
     }
 
-    /// Wide enough that nothing is cut or rounded before the column itself does so, or refuses.
+    /// Casts the SQL `text` to a type wide enough that only the column itself can truncate, round or reject a value.
     pub fn typed(&self, text: &str) -> String {
         let column = self.column;
         let cast = |sql_type: &str| format!("CAST({text} AS {sql_type})");
@@ -149,7 +150,7 @@ impl<'a> Cells<'a> {
                 let room = MOST_DIGITS - self.texts().map(whole_digits).max().unwrap_or(0);
                 cast(&format!("decimal({MOST_DIGITS}, {})", scale.min(room)))
             }
-            // A value that was read from such a column equals it again only once it is rounded likewise.
+            // A value read from such a column equals the stored one only after it is rounded to the same type.
             (_, own @ ("datetime" | "smalldatetime")) => format!("CAST({} AS {own})", cast("datetime2")),
             (_, own @ ("bit" | "float" | "real" | "date" | "time" | "datetimeoffset" | "uniqueidentifier")) => {
                 cast(own)
@@ -157,7 +158,7 @@ impl<'a> Cells<'a> {
             (Kind::Timestamp | Kind::TimestampTz, _) => cast("datetime2"),
             (Kind::Bytes, _) => cast("varbinary(max)"),
             _ => {
-                // Beside an `nvarchar`, the column would be converted, and its index go unused.
+                // Compared with an `nvarchar`, a `varchar` column would be converted and its index not used.
                 let is_plain = is_narrow(column) && self.texts().all(str::is_ascii);
                 let length = if self.are_short() { &SHORT_TEXT.to_string() } else { "max" };
                 let text = cast(&format!("{}({length})", if is_plain { "varchar" } else { "nvarchar" }));
@@ -166,7 +167,7 @@ impl<'a> Cells<'a> {
         }
     }
 
-    /// One of them, as a parameter.
+    /// Binds the value in `row` as a parameter, and returns its SQL.
     pub fn bound(&self, params: &mut Vec<Param>, row: usize) -> String {
         let param = self.texts[row].as_deref().map(|text| match (&self.column.kind, text.parse()) {
             (Kind::Int | Kind::BigInt | Kind::Bool, Ok(number)) => Param::Integer(number),

@@ -1,4 +1,4 @@
-//! What the catalog views list. Most rows begin with the id of their table.
+//! Reads raw rows from SQL Server's catalog views. Most rows begin with their table's object id.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -14,7 +14,7 @@ const DATABASE: &str = "
       CASE WHEN USER_NAME() = N'dbo' THEN 1 ELSE HAS_PERMS_BY_NAME(QUOTENAME(DB_NAME()), 'DATABASE', 'VIEW DEFINITION') END,
       HAS_PERMS_BY_NAME(QUOTENAME(DB_NAME()), 'DATABASE', 'UNMASK')";
 const SCHEMAS: &str = "SELECT name FROM sys.schemas WHERE name NOT IN (N'sys', N'INFORMATION_SCHEMA') ORDER BY name";
-/// A table in memory takes no locks, and the history of a temporal table would show its rows past their guards.
+/// Omits memory-optimized tables, which take no locks, and temporal history tables, which would bypass the guards.
 const TABLES: &str = "
     SELECT object_id, schema_name, CAST(name AS nvarchar(128)), is_view, HAS_PERMS_BY_NAME(path, 'OBJECT', 'SELECT'),
       HAS_PERMS_BY_NAME(path, 'OBJECT', 'INSERT'), HAS_PERMS_BY_NAME(path, 'OBJECT', 'UPDATE'),
@@ -30,7 +30,7 @@ const TABLES: &str = "
 const TYPES: &str = "
     SELECT user_type_id, name, system_type_id, CASE WHEN is_user_defined = 1 AND is_assembly_type = 0 THEN 1 ELSE 0 END
     FROM sys.types ORDER BY user_type_id";
-/// The hidden ones that no period accounts for belong to the server.
+/// Omits hidden columns, which are internal to the server, except for the period columns of a temporal table.
 const COLUMNS: &str = "
     SELECT object_id, column_id, CAST(name AS nvarchar(128)), user_type_id, max_length, scale, collation_name, is_nullable, is_identity,
       CASE WHEN is_computed = 1 OR is_column_set = 1 THEN 1 ELSE 0 END, generated_always_type, default_object_id,
@@ -58,9 +58,9 @@ const TRIGGERS: &str = "
 const FILTERED_TABLES: &str = "
     SELECT p.target_object_id FROM sys.security_predicates p JOIN sys.security_policies s ON s.object_id = p.object_id
     WHERE s.is_enabled = 1 AND p.predicate_type = 0 ORDER BY 1";
-/// NULL before SQL Server 2022.
+/// Returns NULL before SQL Server 2022, which introduced ledger tables.
 const HAS_LEDGER: &str = "SELECT COL_LENGTH('sys.tables', 'ledger_type')";
-/// A ledger table's history and view show its rows past their guards, and so does what is kept of a dropped one.
+/// The history tables, views and dropped remains of ledger tables, which would expose rows without their guards.
 const LEDGER_COPIES: &str = "
     SELECT object_id FROM sys.tables WHERE ledger_type = 1 OR is_dropped_ledger_table = 1
     UNION SELECT object_id FROM sys.views WHERE ledger_view_type = 1 OR is_dropped_ledger_view = 1 ORDER BY 1";
@@ -68,25 +68,25 @@ const LEDGER_COPIES: &str = "
 const VIEWS: &str = "
     SELECT m.object_id, m.definition FROM sys.sql_modules m JOIN sys.views v ON v.object_id = m.object_id
     WHERE v.is_ms_shipped = 0 ORDER BY 1";
-/// All that a view can read through: tables, views, synonyms and functions.
+/// Every object through which a view can read data: tables, views, synonyms and functions.
 const READABLE_OBJECTS: &str = "
     SELECT object_id, CAST(name AS nvarchar(128)) FROM sys.objects
     WHERE is_ms_shipped = 0 AND type IN ('U', 'ET', 'V', 'SN', 'FN', 'IF', 'TF', 'FS', 'FT', 'AF') ORDER BY 1";
-/// Of the tables that the user may not read whole.
+/// The columns that the user may read, in tables that have column-level permissions.
 const READABLE_COLUMNS: &str = "
     SELECT object_id, column_id FROM (
       SELECT object_id, column_id, name, QUOTENAME(OBJECT_SCHEMA_NAME(object_id)) + N'.' + QUOTENAME(OBJECT_NAME(object_id)) AS path
       FROM sys.columns WHERE object_id IN (SELECT major_id FROM sys.database_permissions WHERE class = 1 AND minor_id > 0)) c
     WHERE HAS_PERMS_BY_NAME(path, 'OBJECT', 'SELECT', QUOTENAME(name), 'COLUMN') = 1 ORDER BY 1, 2";
 
-/// What a table's fingerprint is made of: its name, its columns, its triggers, and the keys that point at it.
+/// The inputs of a table's fingerprint: its name, columns and triggers, and the foreign keys that reference it.
 const DEFINITIONS: &str = "
     SELECT object_id AS id, 1 AS kind, schema_id AS a, 0 AS b, CAST(name AS nvarchar(128)) AS name FROM sys.tables
     UNION ALL SELECT object_id, 2, column_id, user_type_id, CAST(name AS nvarchar(128)) FROM sys.columns
     UNION ALL SELECT parent_id, 3, object_id, 0, NULL FROM sys.triggers WHERE is_disabled = 0
     UNION ALL SELECT referenced_object_id, 4, object_id, 0, NULL FROM sys.foreign_keys WHERE is_disabled = 0";
 
-/// The rows for the fingerprints of the tables whose `id` meets the condition, sorted by it.
+/// Returns the `DEFINITIONS` rows of the tables whose `id` meets the condition, sorted by id.
 pub async fn definitions(session: &mut Session, condition: &str) -> Result<Vec<Row>> {
     let parts = if session.is_babelfish { babelfish::DEFINITIONS } else { DEFINITIONS };
     let mut rows = session.list(&format!("SELECT * FROM ({parts}) d WHERE {condition}")).await?;
@@ -94,7 +94,7 @@ pub async fn definitions(session: &mut Session, condition: &str) -> Result<Vec<R
     Ok(rows)
 }
 
-/// The rows that begin with these numbers, of some that are sorted by them.
+/// Returns the rows that begin with the numbers in `start`. `rows` must be sorted by those columns.
 pub fn starting_with<'a>(rows: &'a [Row], start: &[i64]) -> &'a [Row] {
     let order = |row: &Row| (0..start.len()).map(|at| number(row, at)).cmp(start.iter().copied());
     &rows[rows.partition_point(|row| order(row).is_lt())..rows.partition_point(|row| order(row).is_le())]
@@ -102,7 +102,7 @@ pub fn starting_with<'a>(rows: &'a [Row], start: &[i64]) -> &'a [Row] {
 
 #[derive(Default, Hash)]
 pub struct Listing {
-    /// Read first, so that a change during the listing leaves the fingerprints out of date rather than ahead.
+    /// Read first, so that after a concurrent schema change the fingerprints are older than the rest, never newer.
     pub definitions: Vec<Row>,
     pub database: Vec<Row>,
     pub schemas: Vec<Row>,
@@ -167,7 +167,7 @@ impl Listing {
     }
 }
 
-/// Only for ids, flags and sizes, where NULL means no more than 0.
+/// Reads an id, flag or size, for which NULL can be treated as 0.
 pub fn number(row: &Row, at: usize) -> i64 {
     row[at].as_int().unwrap_or(0)
 }

@@ -1,4 +1,4 @@
-//! SQL Server. The SQL is written for Microsoft's server, and also runs on Babelfish, against which it is tested.
+//! The SQL Server driver. Its SQL is written for Microsoft's server, and is tested on Babelfish for PostgreSQL.
 
 mod address;
 mod babelfish;
@@ -41,7 +41,7 @@ impl SqlServer {
         Ok(Self { pool: connections::pool(Address::parse(address, directory)?, pool)? })
     }
 
-    /// For the server's own views, which no snapshot covers.
+    /// Returns a session for reading the system views, which snapshot isolation does not cover.
     async fn autocommit(&self) -> Result<Session> {
         Session::acquire(&self.pool, None, Workload::Requests, Deadline::distant()).await
     }
@@ -59,12 +59,13 @@ impl Driver for SqlServer {
         Ok(catalog::of(&Listing::read(&mut self.autocommit().await?).await?))
     }
 
-    /// No counter covers both definitions and permissions, so this is a digest of what the server lists.
+    /// No counter covers both definitions and permissions, so this hashes the whole listing.
     async fn schema_version(&self, _: &[String]) -> Result<i64> {
         let mut session = self.autocommit().await?;
-        match session.is_babelfish {
-            false => Ok(Listing::read(&mut session).await?.digest()),
-            true => Ok(session.list(babelfish::STAMP).await?.first().map_or(0, |row| listing::number(row, 0))),
+        if session.is_babelfish {
+            Ok(session.list(babelfish::STAMP).await?.first().map_or(0, |row| listing::number(row, 0)))
+        } else {
+            Ok(Listing::read(&mut session).await?.digest())
         }
     }
 
@@ -75,12 +76,8 @@ impl Driver for SqlServer {
     async fn origin(&self) -> Result<String> {
         let mut session = self.autocommit().await?;
         let origin = if session.is_babelfish { "N''" } else { epochs::ORIGIN };
-        Ok(session
-            .list(&format!("SELECT {origin}"))
-            .await?
-            .first()
-            .map(|row| listing::text(row, 0))
-            .unwrap_or_default())
+        let rows = session.list(&format!("SELECT {origin}")).await?;
+        Ok(rows.first().map(|row| listing::text(row, 0)).unwrap_or_default())
     }
 
     async fn check_generator(_: &mut Session, store: &Table) -> Result<Option<String>> {

@@ -1,4 +1,4 @@
-//! Values on their way from the server.
+//! Selects and decodes values from SQL Server.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::SignedDuration;
@@ -13,16 +13,17 @@ use crate::value::{Kind, Value, json};
 const YEAR_1: DateTime = DateTime::constant(1, 1, 1, 0, 0, 0, 0);
 const YEAR_1900: DateTime = DateTime::constant(1900, 1, 1, 0, 0, 0, 0);
 
-/// The type in which a text or bytes are read and compared.
+/// Returns the `max` type in which text or bytes are read and compared.
 pub fn long_type(column: &Column) -> &'static str {
     if column.kind == Kind::Bytes { "varbinary(max)" } else { "nvarchar(max)" }
 }
 
-/// What `decode` reads. The driver knows neither every code page nor every decimal, so both come as Unicode text.
+/// Returns the select-list expression for `decode`. The driver cannot decode every code page or every decimal, so both
+/// are selected as Unicode text.
 pub fn expression(column: &Column, cell: &str) -> String {
     match (&column.kind, &*column.sql_type) {
         _ if !column.is_readable => "NULL".into(),
-        // Its own text has two decimals.
+        // A direct cast of money to text would keep only two decimals.
         (Kind::Decimal, "money" | "smallmoney") => format!("CAST(CAST({cell} AS decimal(19, 4)) AS nvarchar(50))"),
         (Kind::Decimal, _) => format!("CAST({cell} AS nvarchar(50))"),
         (_, "nchar" | "nvarchar" | "binary" | "varbinary" | "uniqueidentifier") => cell.to_owned(),
@@ -39,7 +40,7 @@ pub fn decode(cell: ColumnData<'_>, kind: &Kind) -> Value {
         ColumnData::I16(cell) => cell.map(|it| integer(it.into())),
         ColumnData::I32(cell) => cell.map(|it| integer(it.into())),
         ColumnData::I64(cell) => cell.map(integer),
-        // A literal past 32 bits is a decimal.
+        // The server types an integer literal beyond 32 bits as a decimal.
         ColumnData::Numeric(cell) => cell.and_then(|it| it.int_part().try_into().ok()).map(integer),
         ColumnData::F32(cell) => cell.map(Value::narrow_float),
         ColumnData::F64(cell) => cell.map(Value::float),
@@ -93,7 +94,7 @@ fn civil(moment: DateTime2) -> DateTime {
     after(YEAR_1, moment.date().days().into(), nanos(moment.time()))
 }
 
-/// The stores keep UTC in columns without an offset.
+/// Appends `Z` for `Kind::TimestampTz`, because system tables store UTC in columns without an offset.
 fn timestamp(moment: DateTime, kind: &Kind) -> Value {
     Value::text(format!("{moment}{}", if *kind == Kind::TimestampTz { "Z" } else { "" }))
 }

@@ -1,4 +1,4 @@
-//! Any number of rows as a subquery, within the server's limit on parameters.
+//! Turns any number of input rows into a subquery, within the server's limit on parameters.
 
 use std::collections::BTreeSet;
 
@@ -8,17 +8,15 @@ use crate::db::sql::join;
 use crate::model::catalog::Column;
 use crate::value::{Kind, Row, json};
 
-/// Before a letter, it stands for itself or for a character that JSON would escape. Babelfish undoes no escape.
+/// With a letter after it, encodes itself or a character that JSON would escape. Babelfish cannot decode JSON escapes.
 const MARK: u8 = b'~';
 
 pub fn many(params: &mut Vec<Param>, columns: &[&Column], rows: &[Row]) -> String {
     let cells_of = |at: usize| Cells::of(params, columns[at], rows.iter().map(move |row| &row[at]));
     let cells = Vec::from_iter((0..columns.len()).map(cells_of));
-    // Babelfish cannot make bytes of a text.
-    match !rows.is_empty() && columns.iter().any(|column| column.kind == Kind::Bytes) {
-        true => listed(params, &cells, rows.len()),
-        false => in_json(params, &cells, rows.len()),
-    }
+    // Babelfish cannot convert text to bytes, so binary values cannot go through JSON.
+    let has_bytes = !rows.is_empty() && columns.iter().any(|column| column.kind == Kind::Bytes);
+    if has_bytes { listed(params, &cells, rows.len()) } else { in_json(params, &cells, rows.len()) }
 }
 
 fn listed(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
@@ -29,7 +27,7 @@ fn listed(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
     format!("(SELECT {names}, n FROM (VALUES {}) v ({names}, n))", join((0..count).map(tuple), ", "))
 }
 
-/// One parameter, and so one plan. Each cell is a string, so that no number is rounded.
+/// Passes the rows as one JSON parameter, so that one plan serves. Cells are strings, so that no number is rounded.
 fn in_json(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
     let names = Vec::from_iter((0..cells.len()).map(|at| format!("c{at}")));
     let mut document = String::new();
@@ -37,14 +35,16 @@ fn in_json(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
         let mut object = json::ObjectWriter::open(out);
         object.string("n", &(row + 1).to_string());
         for (name, cells) in names.iter().zip(cells) {
-            cells.texts[row].iter().for_each(|text| object.string(name, &marked(text)));
+            if let Some(text) = &cells.texts[row] {
+                object.string(name, &marked(text));
+            }
         }
         object.close();
     });
     let mut declared = String::new();
     let mut outputs = String::new();
     for (name, cells) in names.iter().zip(cells) {
-        // Babelfish cuts a declared column short, even one of `max`.
+        // Babelfish truncates a column declared in OPENJSON's WITH, even one of length `max`.
         let cell = if cells.are_short() {
             declared += &format!(", {name} nvarchar({SHORT_TEXT})");
             format!("j.{name}")
@@ -58,7 +58,7 @@ fn in_json(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
     format!("(SELECT {outputs}j.n FROM OPENJSON({document}){each} WITH (n int{declared}) j)")
 }
 
-/// The mark's own sorts last, as it has to be put back.
+/// Returns the letter that encodes `byte`. That of `ESCAPE` itself sorts last, because it must be decoded last.
 fn letter(byte: u8) -> Option<char> {
     match byte {
         0..26 => Some((b'A' + byte).into()),

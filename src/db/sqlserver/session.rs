@@ -1,7 +1,7 @@
-//! One pooled connection, bound to a deadline.
+//! Runs statements on one pooled SQL Server connection, within a deadline.
 //!
-//! A request that is given up leaves its answer half read, so its connection is closed. The server then ends the
-//! statement and rolls back.
+//! An abandoned statement leaves its reply half read, so its connection is closed. The server then stops the statement
+//! and rolls back.
 
 use std::time::{Duration, Instant};
 
@@ -24,21 +24,21 @@ use crate::model::catalog::{Table, digest};
 use crate::runtime::memory::{Reservation, add_row_size};
 use crate::value::{Kind, Row, Value};
 
-/// How long a commit or a rollback gets beyond the deadline.
+/// How long to wait for a commit beyond the deadline, or for a rollback.
 const GRACE: Duration = Duration::from_secs(2);
 const WIDEST_LISTING: usize = 16;
 const CAN_GO_ON: &str = "SELECT CASE WHEN @@TRANCOUNT > 0 THEN XACT_STATE() ELSE 0 END";
 
 pub struct Session {
-    /// Taken only on drop.
+    /// `None` only during drop.
     connection: Option<Object<Address>>,
     pub is_babelfish: bool,
     deadline: Deadline,
-    /// What the open transaction is for, if there is one.
+    /// The access mode of the open transaction, if there is one.
     open: Option<Access>,
-    /// These go ahead of the first statement.
+    /// Statements to send ahead of the first one.
     unsent: Vec<&'static str>,
-    /// What ended the transaction. Further statements would commit by themselves.
+    /// The error that ended the transaction. Further statements fail with it, because they would autocommit.
     ended_by: Option<Error>,
     is_under_way: bool,
 }
@@ -48,14 +48,14 @@ fn plain(text: &str, integers: usize) -> Query<SqlServer> {
 }
 
 impl Session {
-    /// Without `access`, each statement stands alone and reads what is committed.
+    /// Without `access`, each statement autocommits at READ COMMITTED.
     pub async fn acquire(pool: &Pool, access: Option<Access>, workload: Workload, deadline: Deadline) -> Result<Self> {
         let mut connection = check_out(pool, deadline).await?;
         let isolation = match access {
             Some(Access::SingleRead | Access::ConsistentRead) => "SET TRANSACTION ISOLATION LEVEL SNAPSHOT",
             Some(Access::Write) | None => "SET TRANSACTION ISOLATION LEVEL READ COMMITTED",
         };
-        // Delivery tries again, where the application's transaction might not.
+        // Delivery volunteers as the deadlock victim, because it retries and the application might not.
         let priority = match workload {
             Workload::Delivery => "SET DEADLOCK_PRIORITY LOW",
             Workload::Requests => "SET DEADLOCK_PRIORITY NORMAL",
@@ -74,7 +74,7 @@ impl Session {
         })
     }
 
-    /// The rows of its last result, since a trigger may give results of its own.
+    /// Returns only the rows of the last result set, since a trigger may produce result sets of its own.
     pub async fn run(&mut self, mut query: Query<SqlServer>) -> Result<Vec<Row>> {
         for param in &query.params {
             match param {
@@ -83,7 +83,7 @@ impl Session {
                 _ => {}
             }
         }
-        // A statement with parameters runs as a procedure, whose settings and transactions must end with it.
+        // Sent separately: a statement with parameters runs as a procedure, which no setting or BEGIN may outlast.
         if !self.unsent.is_empty() {
             let opening = std::mem::take(&mut self.unsent).join("; ");
             let outcome = self.exchange(Stakes::Nothing, &plain(&opening, 0)).await;
@@ -99,7 +99,7 @@ impl Session {
         outcome
     }
 
-    /// For a statement without parameters whose cells, if any, are numbers and texts.
+    /// Runs a statement without parameters whose result, if any, contains only numbers and text.
     pub async fn list(&mut self, text: &str) -> Result<Vec<Row>> {
         self.run(Query::new(text.to_owned(), Vec::new(), vec![Kind::Text; WIDEST_LISTING])).await
     }
@@ -175,11 +175,6 @@ impl sql::Session<SqlServer> for Session {
         write::run(self, write).await
     }
 
-    /// No constraint can be deferred.
-    async fn check_deferred(&mut self) -> Result<()> {
-        Ok(())
-    }
-
     async fn is_current(&mut self, tables: &[&Table], _: SchemaCheck) -> Result<bool> {
         let id = |table: &Table| table.object_id.unwrap_or(0);
         let ids = sql::join(tables.iter().map(|table| id(table).to_string()), ", ");
@@ -198,7 +193,7 @@ impl sql::Session<SqlServer> for Session {
 }
 
 impl Drop for Session {
-    /// Closing a connection is the one way to end its work without waiting.
+    /// Closing the connection is the only way to end its transaction or statement without waiting.
     fn drop(&mut self) {
         let Some(mut connection) = self.connection.take() else { return };
         if !self.unsent.is_empty() {

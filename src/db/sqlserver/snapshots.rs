@@ -1,4 +1,4 @@
-//! The generated SQL, for where no server can be had. `UPDATE_EXPECT=1 cargo test --lib snapshots` rewrites the files.
+//! Tests the generated T-SQL against golden files, without a server. `UPDATE_EXPECT=1 cargo test --lib` rewrites them.
 
 use expect_test::expect_file;
 
@@ -12,7 +12,7 @@ use crate::event::Op;
 use crate::model::catalog::{Catalog, Column, Sources, Table};
 use crate::value::{Kind, Row, Value};
 
-/// Rows between semicolons or on lines of their own, and cells between bars.
+/// Parses rows separated by semicolons or line breaks, with cells separated by `|`.
 fn rows(text: &str) -> Vec<Row> {
     let cell = |cell: &str| match cell.parse() {
         Ok(number) => Value::Int(number),
@@ -22,7 +22,7 @@ fn rows(text: &str) -> Vec<Row> {
     text.split([';', '\n']).map(|row| row.trim().split('|').map(cell).collect()).collect()
 }
 
-/// As Microsoft's catalog views list it.
+/// Returns a sample catalog, built from rows as Microsoft's catalog views would list them.
 pub fn shop() -> Catalog {
     catalog::of(&Listing {
         database: rows("shop|dbo|1|0"),

@@ -1,4 +1,4 @@
-//! What its type says of a column.
+//! Maps SQL Server's column types to `Column` properties.
 
 use crate::db::sql::quote;
 use crate::model::catalog::Column;
@@ -24,7 +24,7 @@ pub fn column(name: &str, sql_type: &str, length: i64, scale: i64) -> Column {
         "char" | "varchar" | "text" | "nchar" | "nvarchar" | "ntext" => Kind::Text,
         "json" => Kind::Json,
         "uniqueidentifier" | "xml" | "hierarchyid" | "vector" | "sql_variant" => Kind::Other,
-        // The text of a spatial value would lose its reference system.
+        // Spatial values are read as bytes, because their text would lose the spatial reference system.
         _ => Kind::Bytes,
     };
     Column {
@@ -37,7 +37,7 @@ pub fn column(name: &str, sql_type: &str, length: i64, scale: i64) -> Column {
         size: (kind == Kind::Decimal).then_some(scale as i32),
         fraction_digits: match sql_type {
             "datetime2" | "datetimeoffset" | "time" => scale as u32,
-            // It counts in steps of 1/300, so only a hundredth is sure to be a later one.
+            // `datetime` counts in steps of 1/300 second, so only adding a hundredth is sure to give a later value.
             "datetime" => 2,
             _ => 6,
         },
@@ -45,7 +45,7 @@ pub fn column(name: &str, sql_type: &str, length: i64, scale: i64) -> Column {
         is_computed: sql_type == "rowversion",
         moves_by_itself: sql_type == "rowversion",
         has_native_forms: matches!(sql_type, "datetimeoffset" | "json"),
-        // No one form keeps both its value and its type.
+        // No single representation of a `sql_variant` preserves both its value and its type.
         is_readable: sql_type != "sql_variant",
         ..Column::new(name, kind, sql_type)
     }
@@ -55,7 +55,7 @@ pub fn is_incomparable(sql_type: &str) -> bool {
     matches!(sql_type, "text" | "ntext" | "image" | "xml" | "json" | "vector" | "geography" | "geometry")
 }
 
-/// Its collation's code page may lack a character.
+/// Returns whether the column stores non-Unicode text, whose code page may lack some characters.
 pub fn is_narrow(column: &Column) -> bool {
     column.collation.is_some() && matches!(&*column.sql_type, "char" | "varchar" | "text")
 }
@@ -64,17 +64,17 @@ pub fn is_uuid(column: &Column) -> bool {
     column.sql_type == "uniqueidentifier"
 }
 
-/// A `datetime` counts in steps of 1/300 of a second, which the server shows to the millisecond.
+/// Converts the steps of a `datetime`, each 1/300 second, to milliseconds as the server shows them.
 pub fn millis_of_steps(steps: i64) -> i64 {
     (steps * 10 + 1) / 3
 }
 
-/// It takes a value only under IDENTITY_INSERT.
+/// Returns whether the column is an IDENTITY, which accepts a value only under IDENTITY_INSERT.
 pub fn is_identity(column: &Column) -> bool {
     !column.is_writable && !column.is_computed
 }
 
-/// A type that holds each of its values unchanged.
+/// Returns a type that can store every value of the column unchanged.
 pub fn widened(column: &Column) -> String {
     match &*column.sql_type {
         "decimal" | "numeric" => format!("decimal(38, {})", column.size.unwrap_or(0)),

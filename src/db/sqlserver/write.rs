@@ -1,5 +1,5 @@
-//! A write as T-SQL. OUTPUT shows rows as they were before any trigger, and cannot say which input each answers, so
-//! rows are read by their keys wherever those are known.
+//! Builds and runs writes in T-SQL. OUTPUT shows rows as they were before any trigger ran, and cannot say which input
+//! produced each. So written rows are read back by key wherever the key is known.
 
 use super::SqlServer;
 use super::dialect::bytes_of;
@@ -13,7 +13,7 @@ use crate::event::Op;
 use crate::model::catalog::Column;
 use crate::value::{Kind, Row, pick};
 
-/// Where each row needs a statement of its own.
+/// The batch size when each row needs an INSERT of its own.
 const STATEMENTS_PER_TRIP: usize = 50;
 
 type Statement = Query<SqlServer>;
@@ -31,7 +31,7 @@ pub async fn run(session: &mut Session, write: &Write<'_>) -> Result<Vec<Numbere
             "SQL Server does not say which row of `{}` was stored, since it has an INSTEAD OF trigger",
             table.full_name()
         ))),
-        // Only an undo gives an identity.
+        // Only an undo supplies the value of an identity column.
         Op::Insert if writer.gives_identity() => {
             let [on, off] = ["ON", "OFF"].map(|state| format!("SET IDENTITY_INSERT {} {state}", writer.name));
             session.list(&on).await?;
@@ -53,21 +53,20 @@ pub async fn run(session: &mut Session, write: &Write<'_>) -> Result<Vec<Numbere
 async fn insert(session: &mut Session, writer: &Writer<'_>) -> Result<Vec<Numbered>> {
     let Write { table, rows, returning, .. } = writer.write;
     // OUTPUT cannot name a column that is computed by a function which may read data.
-    let mut written = match writer.returned.iter().any(|column| column.is_computed) && !table.key.is_empty() {
-        true => {
-            let of_keys = Write { returning: &table.key, ..*writer.write };
-            let keys = rows_of(session, Writer::of(&of_keys).insertions()).await?;
-            rows_of(session, vec![writer.read(&keys)]).await?
-        }
-        false => rows_of(session, writer.insertions()).await?,
+    let mut written = if writer.returned.iter().any(|column| column.is_computed) && !table.key.is_empty() {
+        let returning_keys = Write { returning: &table.key, ..*writer.write };
+        let keys = rows_of(session, Writer::of(&returning_keys).insertions()).await?;
+        rows_of(session, vec![writer.read(&keys)]).await?
+    } else {
+        rows_of(session, writer.insertions()).await?
     };
     if returning.is_empty() {
         written = vec![Row::new(); rows.len()];
     }
-    match written.len() == rows.len() {
-        true => Ok(written.into_iter().enumerate().collect()),
-        false => Err(Error::constraint(format!("a row of `{}` was not stored as it was given", table.full_name()))),
+    if written.len() != rows.len() {
+        return Err(Error::constraint(format!("a row of `{}` was not stored as it was given", table.full_name())));
     }
+    Ok(written.into_iter().enumerate().collect())
 }
 
 async fn rows_of(session: &mut Session, statements: Vec<Statement>) -> Result<Vec<Row>> {
@@ -81,7 +80,7 @@ async fn rows_of(session: &mut Session, statements: Vec<Statement>) -> Result<Ve
 pub struct Writer<'a> {
     write: &'a Write<'a>,
     name: String,
-    /// Those with which each row begins, and then those that get values.
+    /// The columns of each input row: the key, unless this is an insert, and then the columns to set.
     inputs: Vec<&'a Column>,
     returned: Vec<&'a Column>,
 }
@@ -101,7 +100,7 @@ impl<'a> Writer<'a> {
         Query::new(text, params, select::numbered_kinds(&self.returned))
     }
 
-    /// For each narrow column, a query for the texts that it would silently store as others.
+    /// Returns, for each non-Unicode column, a query that finds input text that its code page would silently alter.
     pub fn character_checks(&self) -> Vec<(&'a str, Statement)> {
         let check = |(at, column): (usize, &&'a Column)| {
             let is_wide = |row: &&Row| row[at].as_text().is_some_and(|text| !text.is_ascii());
@@ -116,7 +115,7 @@ impl<'a> Writer<'a> {
         written.filter(|(_, column)| is_narrow(column)).filter_map(check).collect()
     }
 
-    /// The table as `t`, and a condition for its rows that have the keys with which the rows of `m` begin.
+    /// Returns the table aliased as `t`, and the condition that joins it to the keys in `m` within the write's scope.
     fn targets(&self, params: &mut Vec<Param>) -> [String; 2] {
         let Write { table, scope, .. } = self.write;
         let is_named = select::matches::<SqlServer>(&table.columns_at(&table.key));
@@ -146,13 +145,12 @@ impl<'a> Writer<'a> {
         let changes = join(written.map(|(at, column)| format!("{} = m.c{at}", quote(&column.name))), ", ");
         let [table, condition] = self.targets(&mut params);
         let read = self.reading(&mut params, rows);
-        self.statement(
-            format!("{} WHERE {condition}; {read}", SqlServer::update_from(&table, &changes, &source)),
-            params,
-        )
+        let update = SqlServer::update_from(&table, &changes, &source);
+        self.statement(format!("{update} WHERE {condition}; {read}"), params)
     }
 
-    /// All rows are read first, since one may take another with it. The second gives those that a trigger has kept.
+    /// Returns two statements. The first reads all the rows beforehand, because deleting one may cascade to another.
+    /// The second deletes them, and returns those that a trigger has kept.
     pub fn delete(&self) -> [Statement; 2] {
         let mut params = Vec::new();
         let rows = self.write.rows;
@@ -168,10 +166,10 @@ impl<'a> Writer<'a> {
         self.inputs.iter().any(|column| is_identity(column))
     }
 
-    /// They give the new rows in the order of their inputs.
+    /// Returns the statements that insert the rows and return them in input order.
     pub fn insertions(&self) -> Vec<Statement> {
         let Write { table, columns, rows, .. } = self.write;
-        // What an undo gives was read from the column, so it is not rounded.
+        // Whether a key is stored exactly as given. An undo's values came from the column, so they are not rounded.
         let is_kept = |column: &Column| {
             column.kind.is_integer() || column.kind == Kind::Text || is_uuid(column) || self.gives_identity()
         };
@@ -181,7 +179,7 @@ impl<'a> Writer<'a> {
         let mut params = Vec::new();
         let text = match key {
             _ if self.returned.is_empty() && !columns.is_empty() => self.of_all(&mut params),
-            // Under IGNORE_DUP_KEY, the row that has the key may be another.
+            // Under IGNORE_DUP_KEY, the row found by this key may be an existing one.
             Some(key) if !table.resolves_conflicts => {
                 let keys = Vec::from_iter(rows.iter().map(|row| pick(row, &key)));
                 format!("{}; {}", self.of_all(&mut params), self.reading(&mut params, &keys))
@@ -195,7 +193,7 @@ impl<'a> Writer<'a> {
         format!("INSERT INTO {} ({})", self.name, join(columns.iter().map(|column| quote(&column.name)), ", "))
     }
 
-    /// An identity is given out in the order that the SELECT asks for.
+    /// Inserts all rows in one statement. Identity values are assigned in the order of the ORDER BY.
     fn of_all(&self, params: &mut Vec<Param>) -> String {
         let cells = join((0..self.inputs.len()).map(|at| format!("m.c{at}")), ", ");
         let rows = SqlServer::rows(params, &self.inputs, self.write.rows);
@@ -216,7 +214,7 @@ impl<'a> Writer<'a> {
         let mut params = Vec::new();
         let returned = || self.returned.iter().enumerate();
         let inserted = |column: &Column| format!("inserted.{}", quote(&column.name));
-        // On a table with a trigger, OUTPUT can go only into another table. Babelfish takes no CAST in it.
+        // On a table with a trigger, OUTPUT requires INTO. So does a cast, which Babelfish does not allow in OUTPUT.
         let is_plain = returned().all(|(_, it)| SqlServer::output(it, "").is_empty());
         if let ([row], true, false) = (rows, is_plain, self.write.table.has_trigger(Op::Insert)) {
             let outputs = String::from_iter(returned().map(|(_, it)| format!(", {}", inserted(it))));

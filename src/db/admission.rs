@@ -52,7 +52,7 @@ struct Queues {
 }
 
 /// A request's entry in one queue. Dropping it releases the permit, and removes the semaphore if it is now unused.
-struct Place<'a> {
+struct Ticket<'a> {
     queues: &'a Queues,
     hash: u64,
     semaphore: Option<Arc<Semaphore>>,
@@ -74,10 +74,10 @@ impl Admission {
         F: Future<Output = Result<T>>,
     {
         let admitted = || async {
-            let table = target.table.filter(|_| !target.is_lookup || self.slots.are_taken());
-            let places =
+            let table = target.table.filter(|_| !target.is_lookup || self.slots.all_taken());
+            let tickets =
                 async { Ok::<_, Error>([self.rows.enter(target.row).await?, self.tables.enter(table).await?]) };
-            let _places = timeout_at(deadline.at, places).await.map_err(|_| deadline.passed())??;
+            let _tickets = timeout_at(deadline.at, tickets).await.map_err(|_| deadline.passed())??;
             work().await
         };
         self.slots.run(deadline, admitted).await
@@ -85,16 +85,16 @@ impl Admission {
 }
 
 impl Queues {
-    async fn enter(&self, hash: Option<u64>) -> Result<Option<Place<'_>>> {
+    async fn enter(&self, hash: Option<u64>) -> Result<Option<Ticket<'_>>> {
         let Some(hash) = hash else { return Ok(None) };
         let semaphore = self.by_hash.lock().entry(hash).or_insert_with(|| Semaphore::new(self.permits).into()).clone();
-        let mut place = Place { queues: self, hash, semaphore: Some(semaphore.clone()), permit: None };
-        place.permit = Some(semaphore.acquire_owned().await.map_err(Error::internal)?);
-        Ok(Some(place))
+        let mut ticket = Ticket { queues: self, hash, semaphore: Some(semaphore.clone()), permit: None };
+        ticket.permit = Some(semaphore.acquire_owned().await.map_err(Error::internal)?);
+        Ok(Some(ticket))
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for Ticket<'_> {
     fn drop(&mut self) {
         self.permit = None;
         let mut by_hash = self.queues.by_hash.lock();

@@ -22,7 +22,7 @@ pub struct Expression(Vec<Token>);
 
 impl Token {
     fn is_word(&self, word: &str) -> bool {
-        matches!(self, Self::Word(own) if own.eq_ignore_ascii_case(word))
+        matches!(self, Self::Word(text) if text.eq_ignore_ascii_case(word))
     }
 }
 
@@ -102,7 +102,7 @@ impl Expression {
     }
 
     /// Records that the column at position `generated` is computed from the columns of this expression.
-    pub fn mark_sources_of(&self, table: &mut Table, generated: usize) {
+    pub fn mark_generated_from(&self, table: &mut Table, generated: usize) {
         self.mark_columns(table, ValueUse::Generated);
         table.columns[generated].computed_from = self.columns(table).into_iter().map(|(_, column)| column).collect();
     }
@@ -113,8 +113,8 @@ impl Expression {
             let (Token::Word(name) | Token::QuotedName(name)) = token else { return None };
             let is_type = self.0[..at].last().is_some_and(|it| *it == Token::Symbol(':') || it.is_word("AS"));
             let is_function = self.0.get(at + 1) == Some(&Token::Symbol('('));
-            let in_any_case = || table.column_names().position(|it| it.eq_ignore_ascii_case(name));
-            table.column_position(name).or_else(in_any_case).filter(|_| !is_type && !is_function).map(|it| (at, it))
+            let ignoring_case = || table.column_names().position(|it| it.eq_ignore_ascii_case(name));
+            table.column_position(name).or_else(ignoring_case).filter(|_| !is_type && !is_function).map(|it| (at, it))
         };
         self.0.iter().enumerate().filter_map(column).collect()
     }
@@ -131,8 +131,8 @@ fn starts_with_null_test(tokens: &[Token]) -> bool {
 fn unquote(mut rest: &str, quote: char) -> (String, &str) {
     let mut text = String::new();
     loop {
-        let (piece, after) = rest.split_once(quote).unwrap_or((rest, ""));
-        text.push_str(piece);
+        let (part, after) = rest.split_once(quote).unwrap_or((rest, ""));
+        text.push_str(part);
         let Some(after_doubled) = after.strip_prefix(quote) else { return (text, after) };
         text.push(quote);
         rest = after_doubled;

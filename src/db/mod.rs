@@ -73,7 +73,7 @@ pub trait Transaction: Send {
     /// Returns the written rows, in the order of their inputs.
     async fn write(&mut self, write: &Write) -> Result<Vec<Numbered>>;
     /// Runs the inserts in order. Returns the parent row's generated id if any of them has `ends_in_parent_id`.
-    async fn add_all(&mut self, additions: Vec<Addition<'_>>) -> Result<Option<i64>>;
+    async fn add_all(&mut self, inserts: Vec<Addition<'_>>) -> Result<Option<i64>>;
     /// Runs the deferred checks now, and fails as the commit would. Leaves all deferrable constraints deferred.
     async fn check_deferred(&mut self) -> Result<()>;
     /// Returns whether the tables' definitions still match the catalog. Call this after locking the tables, so that the

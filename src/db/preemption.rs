@@ -27,13 +27,13 @@ pub struct Slots {
     succeeded_at: Mutex<Option<Instant>>,
 }
 
-struct Claim {
+struct SlotOwner {
     slots: Arc<Slots>,
     slot: OnceLock<OwnedSemaphorePermit>,
 }
 
 tokio::task_local! {
-    static CLAIM: Arc<Claim>;
+    static SLOT_OWNER: Arc<SlotOwner>;
 }
 
 impl Slots {
@@ -41,7 +41,7 @@ impl Slots {
         Arc::new(Self { free: Arc::new(Semaphore::new(count)), succeeded_at: Mutex::default() })
     }
 
-    pub fn are_taken(&self) -> bool {
+    pub fn all_taken(&self) -> bool {
         self.free.available_permits() == 0
     }
 
@@ -50,13 +50,13 @@ impl Slots {
     where
         F: Future<Output = Result<T>>,
     {
-        let claim = Arc::new(Claim { slots: self.clone(), slot: OnceLock::new() });
+        let owner = Arc::new(SlotOwner { slots: self.clone(), slot: OnceLock::new() });
         let memory = Reservation::current().map(|memory| (memory.size(), memory));
         loop {
-            match CLAIM.scope(claim.clone(), work()).await {
+            match SLOT_OWNER.scope(owner.clone(), work()).await {
                 Err(error) if error.retry == Retry::WithSlot => {}
                 outcome => {
-                    if outcome.is_ok() && claim.slot.get().is_some() {
+                    if outcome.is_ok() && owner.slot.get().is_some() {
                         *self.succeeded_at.lock() = Some(Instant::now());
                     }
                     return outcome;
@@ -66,14 +66,14 @@ impl Slots {
                 memory.settle(*size_before);
             }
             let slot = timeout_at(deadline.at, self.free.clone().acquire_owned()).await;
-            _ = claim.slot.set(slot.map_err(|_| deadline.passed())?.map_err(Error::internal)?);
+            _ = owner.slot.set(slot.map_err(|_| deadline.passed())?.map_err(Error::internal)?);
         }
     }
 }
 
-impl Claim {
+impl SlotOwner {
     /// Returns whether a slow request may keep its connection. Takes a slot if one is free.
-    fn may_go_on(&self) -> bool {
+    fn may_continue(&self) -> bool {
         self.slot.get().is_some()
             || self.slots.free.clone().try_acquire_owned().is_ok_and(|slot| self.slot.set(slot).is_ok())
             // If slow requests keep finishing, they are large rather than blocked, and will free their connections.
@@ -85,19 +85,19 @@ impl Claim {
 
 /// Waits for a statement's reply until the deadline passes or the request is preempted. After an error the driver must
 /// stop the statement, and may return the error only if the transaction can no longer commit.
-pub async fn await_answer<F: Future>(deadline: Deadline, mut answer: Pin<&mut F>) -> Result<F::Output> {
+pub async fn await_reply<F: Future>(deadline: Deadline, mut reply: Pin<&mut F>) -> Result<F::Output> {
     loop {
         let until = deadline.at.min(Instant::now() + SLOW_AFTER);
-        match timeout_at(until, &mut answer).await {
-            Ok(answer) => return Ok(answer),
+        match timeout_at(until, &mut reply).await {
+            Ok(reply) => return Ok(reply),
             Err(_) if until == deadline.at => return Err(deadline.passed()),
-            Err(_) if CLAIM.try_with(|claim| claim.may_go_on()).unwrap_or(true) => {}
+            Err(_) if SLOT_OWNER.try_with(|owner| owner.may_continue()).unwrap_or(true) => {}
             Err(_) => return Err(Error::unavailable("too many requests are slow").retried(Retry::WithSlot)),
         }
     }
 }
 
 /// Like `await_reply`, but for a commit, which is never preempted.
-pub async fn await_commit<F: Future>(deadline: Deadline, answer: Pin<&mut F>) -> Result<F::Output> {
-    timeout_at(deadline.at, answer).await.map_err(|_| deadline.passed())
+pub async fn await_commit<F: Future>(deadline: Deadline, reply: Pin<&mut F>) -> Result<F::Output> {
+    timeout_at(deadline.at, reply).await.map_err(|_| deadline.passed())
 }

@@ -84,9 +84,9 @@ impl Filter {
     }
 
     /// Returns whether the filter requires the column to equal one given value.
-    fn pins(&self, column: usize) -> bool {
+    fn requires_equal(&self, column: usize) -> bool {
         match self {
-            Self::All(parts) => parts.iter().any(|part| part.pins(column)),
+            Self::All(parts) => parts.iter().any(|part| part.requires_equal(column)),
             Self::Compare(compared, Comparison::Equal, _) => *compared == column,
             _ => false,
         }
@@ -94,7 +94,7 @@ impl Filter {
 
     /// Returns whether the filter selects at most one row of the table, by primary key.
     pub fn is_lookup_in(&self, table: &Table) -> bool {
-        !table.is_view && !table.key.is_empty() && table.key.iter().all(|&column| self.pins(column))
+        !table.is_view && !table.key.is_empty() && table.key.iter().all(|&column| self.requires_equal(column))
     }
 
     pub fn negated(self) -> Self {
@@ -124,8 +124,12 @@ impl<'a> Matching<'a> {
     }
 
     /// Matches the child rows of the parents whose referenced columns equal `values`.
-    pub fn children(model: &'a Model, link: &'a ForeignKey, values: &'a [Row]) -> Self {
-        Self { columns: &link.columns, values, parent: Some((&model.tables[link.parent], &link.referenced)) }
+    pub fn children(model: &'a Model, foreign_key: &'a ForeignKey, values: &'a [Row]) -> Self {
+        Self {
+            columns: &foreign_key.columns,
+            values,
+            parent: Some((&model.tables[foreign_key.parent], &foreign_key.referenced)),
+        }
     }
 }
 
@@ -204,7 +208,7 @@ pub struct Addition<'a> {
 impl Addition<'_> {
     pub const HEAD_ID: Value = Value::Int(0);
 
-    pub(super) fn name_head(&mut self, id: Value) {
+    pub(super) fn fill_parent_id(&mut self, id: Value) {
         for cell in self.rows.iter_mut().filter_map(|row| row.last_mut()) {
             if self.ends_in_head_id && !cell.is_null() {
                 *cell = id.clone();

@@ -11,15 +11,15 @@ use super::errors;
 use crate::db::sql::connections::PingPolicy;
 use crate::error::{Error, Result};
 
-const CONNECT_TIME: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The highest possible `max_allowed_packet`. The server enforces its own, lower limit.
-const LARGEST_PACKET: usize = 1 << 30;
+const MAX_PACKET: usize = 1 << 30;
 
 #[derive(Clone)]
 pub struct Address {
     options: Opts,
     /// Whether to connect without TLS if the server does not support it.
-    may_be_plain: bool,
+    allows_plaintext: bool,
     pub ping_policy: PingPolicy,
 }
 
@@ -71,22 +71,22 @@ impl Address {
             .socket(socket)
             .prefer_socket(false)
             .client_found_rows(true)
-            .max_allowed_packet(Some(LARGEST_PACKET))
+            .max_allowed_packet(Some(MAX_PACKET))
             .tcp_keepalive(Some(Duration::from_secs(30)))
             .connect_attribute("program_name", "afterword");
-        Ok(Self { options: options.into(), may_be_plain: mode == "preferred", ping_policy: PingPolicy::default() })
+        Ok(Self { options: options.into(), allows_plaintext: mode == "preferred", ping_policy: PingPolicy::default() })
     }
 
     pub async fn connect(&self) -> Result<Conn> {
         let connect = async {
             match Conn::new(self.options.clone()).await {
-                Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer)) if self.may_be_plain => {
+                Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer)) if self.allows_plaintext => {
                     Conn::new(OptsBuilder::from_opts(self.options.clone()).ssl_opts(None)).await
                 }
                 outcome => outcome,
             }
         };
-        let connected = tokio::time::timeout(CONNECT_TIME, connect).await;
+        let connected = tokio::time::timeout(CONNECT_TIMEOUT, connect).await;
         connected.map_err(|_| Error::unavailable("the server did not answer in time"))?.map_err(errors::lost)
     }
 }

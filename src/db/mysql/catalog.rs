@@ -18,15 +18,15 @@ use crate::model::catalog::{
 use crate::value::Kind;
 
 /// Storage engines whose tables expose the rows of other tables.
-const BORROWING_ENGINES: [&str; 4] = ["MRG_MyISAM", "FEDERATED", "CONNECT", "SPIDER"];
+const PROXY_ENGINES: [&str; 4] = ["MRG_MyISAM", "FEDERATED", "CONNECT", "SPIDER"];
 
 /// Reads the current definition of one table, without its foreign keys.
 pub async fn table(session: &mut Session, schema: &str, name: &str) -> Result<Option<Table>> {
-    let listing = Listing::of(session, |it, _| it == schema, Some(name)).await?;
-    Ok(of(&listing).tables.into_iter().find(|table| table.name == name))
+    let listing = Listing::read_matching(session, |it, _| it == schema, Some(name)).await?;
+    Ok(build(&listing).tables.into_iter().find(|table| table.name == name))
 }
 
-pub fn of(listing: &Listing) -> Catalog {
+pub fn build(listing: &Listing) -> Catalog {
     let mut builder = Builder { listing, tables: Vec::new(), positions: HashMap::new() };
     for schema in &listing.schemas {
         for row in schema.tables.iter().filter(|row| text(&row[1]) != "SEQUENCE") {
@@ -65,7 +65,7 @@ pub fn of(listing: &Listing) -> Catalog {
 }
 
 /// Treats a `tinyint(1)` in a primary or foreign key as an integer rather than a boolean.
-fn make_identifying(column: &mut Column) {
+fn treat_as_integer(column: &mut Column) {
     if column.sql_type == "tinyint" {
         column.kind = Kind::Int;
     }
@@ -95,16 +95,16 @@ impl<'a> Builder<'a> {
         let name = text(&row[0]);
         let is_view = text(&row[1]).ends_with("VIEW");
         let has_transactions = is_view || self.listing.engines.iter().any(|engine| engine[0] == row[2]);
-        let remedy = || format!("run `ALTER TABLE {} ENGINE = InnoDB`", for_people(&schema.name, name));
-        let is_borrowed = BORROWING_ENGINES.iter().any(|engine| engine.eq_ignore_ascii_case(text(&row[2])));
+        let fix = || format!("run `ALTER TABLE {} ENGINE = InnoDB`", for_people(&schema.name, name));
+        let is_proxy = PROXY_ENGINES.iter().any(|engine| engine.eq_ignore_ascii_case(text(&row[2])));
         let unknown_cascade = UnseenCascade::Possible("grant the user PROCESS, with which it can tell");
         self.positions.insert((&schema.name, name), self.tables.len());
         let mut table = Table {
             schema: schema.name.clone(),
             name: name.to_owned(),
             is_view,
-            sources: if is_view || is_borrowed { Sources::Unknown } else { Sources::Itself },
-            lacks_transactions: (!has_transactions).then(remedy),
+            sources: if is_view || is_proxy { Sources::Unknown } else { Sources::Itself },
+            lacks_transactions: (!has_transactions).then(fix),
             // If some triggers are hidden from the user, assume that every operation has one.
             triggered_by: if schema.sees_all_triggers { Vec::new() } else { vec![Op::Insert, Op::Update, Op::Delete] },
             is_off_limits: true,
@@ -114,7 +114,7 @@ impl<'a> Builder<'a> {
             blind_spot: Some("grant the user SELECT and UPDATE on it"),
             ..Table::default()
         };
-        table.fingerprint = fingerprint::listed(schema, &table);
+        table.fingerprint = fingerprint::from_listing(schema, &table);
         self.tables.push(table);
     }
 
@@ -162,7 +162,7 @@ impl<'a> Builder<'a> {
     fn add_sources(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {
         let expression = self.expression(row, 10)?;
         let table = self.table(schema, row)?;
-        expression.mark_sources_of(table, table.column_position(text(&row[2]))?);
+        expression.mark_generated_from(table, table.column_position(text(&row[2]))?);
         Some(())
     }
 
@@ -183,7 +183,7 @@ impl<'a> Builder<'a> {
         {
             expression.mark_columns(self.table(schema, row)?, ValueUse::Unique);
         }
-        let (table, [_, index, place, column, non_unique, _]) = (self.table(schema, row)?, row) else { return None };
+        let (table, [_, index, ordinal, column, non_unique, _]) = (self.table(schema, row)?, row) else { return None };
         let position = table.column_names().position(|name| name == text(column));
         if let Some(at) = position.filter(|_| text(non_unique) == "0") {
             table.columns[at].value_use = Some(ValueUse::Unique);
@@ -196,18 +196,18 @@ impl<'a> Builder<'a> {
         for (_, column) in table.columns.iter_mut().enumerate().filter(|(at, _)| position.is_none_or(|it| it == *at)) {
             column.is_contested |= text(non_unique) == "0";
         }
-        match (text(index), text(place)) {
+        match (text(index), text(ordinal)) {
             // Part of the key is hidden from the user, so treat the table as having no key.
             ("PRIMARY", _)
                 if table.has_unlisted_columns
-                    && (position.is_none() || text(place) != format!("{:02}", table.key.len() + 1)) =>
+                    && (position.is_none() || text(ordinal) != format!("{:02}", table.key.len() + 1)) =>
             {
                 table.key.clear()
             }
             ("PRIMARY", _) if is_period_end => {}
             ("PRIMARY", _) => {
                 table.key.push(position?);
-                make_identifying(&mut table.columns[position?]);
+                treat_as_integer(&mut table.columns[position?]);
             }
             (name, "01") => table.indexes.push(ListedIndex { name: name.into(), predicate: text(column).into() }),
             _ => {}
@@ -234,7 +234,7 @@ impl<'a> Builder<'a> {
     }
 
     fn add_reference(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {
-        self.table(schema, row)?.columns.iter_mut().find(|column| column.name == text(&row[3])).map(make_identifying)
+        self.table(schema, row)?.columns.iter_mut().find(|column| column.name == text(&row[3])).map(treat_as_integer)
     }
 
     fn add_cascade(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {

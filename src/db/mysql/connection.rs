@@ -39,17 +39,18 @@ impl Connection {
         let version: String = conn.query_first("SELECT version()").await.map_err(errors::lost)?.unwrap_or_default();
         let numbers = Vec::from_iter(version.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()));
         // These settings keep a long id list from causing a table scan, which would wait for locks on unrelated rows.
-        let (flavour, oldest, lists) = if version.contains("MariaDB") {
+        let (flavour, min_version, optimizer) = if version.contains("MariaDB") {
             (Flavour::Mariadb, [10, 6, 0], "in_predicate_conversion_threshold = 0, optimizer_max_sel_arg_weight = 0")
         } else {
             (Flavour::Mysql, [8, 0, 23], "range_optimizer_max_mem_size = 0")
         };
-        if numbers[..] < oldest[..] {
+        if numbers[..] < min_version[..] {
             let needed = "Afterword needs MySQL 8.0.23, MariaDB 10.6, or later";
             return Err(Error::unavailable(format!("the server is {version}, and {needed}")));
         }
-        let uptime = epochs::settings(flavour);
-        conn.query_drop(format!("{MODES}; {TRANSACTIONS}, {lists}; {uptime}")).await.map_err(errors::lost)?;
+        let epoch_settings = epochs::settings(flavour);
+        let setup = format!("{MODES}; {TRANSACTIONS}, {optimizer}; {epoch_settings}");
+        conn.query_drop(setup).await.map_err(errors::lost)?;
         let version = numbers.first_chunk().copied().unwrap_or_default();
         Ok(Self { conn, flavour, version, used_at: Instant::now(), local_since: None })
     }
@@ -73,6 +74,6 @@ impl managed::Manager for Address {
     }
 
     fn detach(&self, _: &mut Connection) {
-        self.ping_policy.note_discarded_connection();
+        self.ping_policy.record_discard();
     }
 }

@@ -12,29 +12,29 @@ use crate::value::json::{self, ObjectWriter};
 use crate::value::{Kind, Row, Value};
 
 /// The longest prefix, in utf8mb4 characters, that fits in an index under any row format.
-const PREFIX: usize = 191;
-const MOST_DIGITS: usize = 65;
+const INDEX_PREFIX_LENGTH: usize = 191;
+const MAX_DIGITS: usize = 65;
 
 /// Values are inlined in MySQL statements, so these are not bound. The session resolves them before running the SQL.
 pub enum Param {
     /// A value that its column cannot represent, with the error message.
-    Unfit(String),
+    Invalid(String),
     /// A subquery to run first, whose integers replace its `placeholder`. Left inside an UPDATE or a DELETE, it would
     /// make the server scan the table and lock every row that it reads.
-    Selected(String),
+    Subquery(String),
 }
 
 /// Returns the placeholder for a `Param::Subquery`. It is unambiguous, because no name or literal contains a NUL.
-pub fn marker(place: usize) -> String {
-    format!("\0{place}\0")
+pub fn placeholder(index: usize) -> String {
+    format!("\0{index}\0")
 }
 
-pub fn list(numbers: &[i64]) -> String {
+pub fn integer_list(numbers: &[i64]) -> String {
     if numbers.is_empty() { "NULL".into() } else { join(numbers.iter().map(i64::to_string), ",") }
 }
 
-fn or_refuse<T: Default>(params: &mut Vec<Param>, outcome: Result<T, String>) -> T {
-    outcome.map_err(|why| params.push(Param::Unfit(why))).unwrap_or_default()
+fn or_invalid<T: Default>(params: &mut Vec<Param>, outcome: Result<T, String>) -> T {
+    outcome.map_err(|why| params.push(Param::Invalid(why))).unwrap_or_default()
 }
 
 /// Converts text to the column's collation. Otherwise the connection's collation would decide comparisons with it.
@@ -69,7 +69,7 @@ fn fits(column: &Column, text: &str) -> bool {
     let scale = column.size.unwrap_or(0) as usize;
     column.kind != Kind::Decimal
         || fraction.trim_end_matches('0').len() <= scale
-            && whole.trim_start_matches(['-', '0']).len() + scale <= MOST_DIGITS
+            && whole.trim_start_matches(['-', '0']).len() + scale <= MAX_DIGITS
 }
 
 /// Returns the type to declare in JSON_TABLE for the column's values.
@@ -145,7 +145,7 @@ impl Dialect for Mysql {
 
     fn create_index(table: &str, Index { name, whole, unbounded, .. }: &Index) -> String {
         let part = |column: &&str| {
-            if unbounded.contains(column) { format!("{}({PREFIX})", quote(column)) } else { quote(column) }
+            if unbounded.contains(column) { format!("{}({INDEX_PREFIX_LENGTH})", quote(column)) } else { quote(column) }
         };
         format!("CREATE INDEX {} ON {table} ({})", quote(name), join(whole.iter().map(part), ", "))
     }
@@ -155,7 +155,7 @@ impl Dialect for Mysql {
     }
 
     fn value(params: &mut Vec<Param>, column: &Column, value: &Value) -> String {
-        or_refuse(params, values::literal(column, value))
+        or_invalid(params, values::literal(column, value))
     }
 
     fn rows(params: &mut Vec<Param>, columns: &[&Column], rows: &[Row]) -> String {
@@ -170,7 +170,7 @@ impl Dialect for Mysql {
     /// Passes the rows as one JSON document. Each cell is a JSON string, so that no number is rounded.
     fn many_rows(params: &mut Vec<Param>, columns: &[&Column], rows: &[Row]) -> String {
         let mut cells_of = |(at, column): (usize, &&Column)| {
-            let texts = rows.iter().map(|row| or_refuse(params, values::plain(column, &row[at])));
+            let texts = rows.iter().map(|row| or_invalid(params, values::plain(column, &row[at])));
             Vec::from_iter(texts.map(|text| text.filter(|text| fits(column, text))))
         };
         let cells = Vec::from_iter(columns.iter().enumerate().map(&mut cells_of));
@@ -202,7 +202,7 @@ impl Dialect for Mysql {
     }
 
     fn among(_: &mut Vec<Param>, expression: &str, numbers: &[i64]) -> String {
-        if numbers.is_empty() { "1 = 0".into() } else { format!("{expression} IN ({})", list(numbers)) }
+        if numbers.is_empty() { "1 = 0".into() } else { format!("{expression} IN ({})", integer_list(numbers)) }
     }
 
     fn not_among(params: &mut Vec<Param>, expression: &str, numbers: impl Iterator<Item = i64>) -> String {
@@ -210,13 +210,13 @@ impl Dialect for Mysql {
     }
 
     fn among_selected(params: &mut Vec<Param>, expression: &str, subquery: &str) -> String {
-        params.push(Param::Selected(subquery.to_owned()));
-        format!("{expression} IN ({})", marker(params.len() - 1))
+        params.push(Param::Subquery(subquery.to_owned()));
+        format!("{expression} IN ({})", placeholder(params.len() - 1))
     }
 
-    fn within(_: &mut Vec<Param>, table: &str, stretches: &Stretches, condition: &str) -> String {
-        let holds = |[a, b]: &[i64; 2]| format!(" OR {}", (stretches.holds)(&a.to_string(), &b.to_string()));
-        format!("{table} WHERE (1 = 0{}) AND {condition}", String::from_iter(stretches.bounds.iter().map(holds)))
+    fn within(_: &mut Vec<Param>, table: &str, ranges: &Stretches, condition: &str) -> String {
+        let in_range = |[a, b]: &[i64; 2]| format!(" OR {}", (ranges.holds)(&a.to_string(), &b.to_string()));
+        format!("{table} WHERE (1 = 0{}) AND {condition}", String::from_iter(ranges.bounds.iter().map(in_range)))
     }
 
     fn has_member(_: &mut Vec<Param>, object: &str, name: &str, value: &Value) -> String {

@@ -47,9 +47,9 @@ pub async fn origin(session: &mut Session) -> Result<String> {
     Ok(rows.into_iter().flatten().find_map(Value::into_text).unwrap_or_default())
 }
 
-pub fn check_auto_increment(store: &Table) -> Option<String> {
-    let id = &store.columns[0];
+pub fn check_auto_increment(table: &Table) -> Option<String> {
+    let id = &table.columns[0];
     (!id.is_serial || id.kind == Kind::Int || id.sql_type.starts_with("int")).then(|| {
-        format!("run `ALTER TABLE {} MODIFY id bigint NOT NULL AUTO_INCREMENT`", for_people(&store.schema, &store.name))
+        format!("run `ALTER TABLE {} MODIFY id bigint NOT NULL AUTO_INCREMENT`", for_people(&table.schema, &table.name))
     })
 }

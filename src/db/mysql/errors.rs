@@ -37,7 +37,7 @@ fn summary(ServerError { code, message, state }: &ServerError) -> String {
 }
 
 /// Returns the API error if the server replied, and so rolled the statement back, or `None` if the connection was lost.
-pub fn refusal(error: &mysql_async::Error) -> Option<Error> {
+pub fn server_error(error: &mysql_async::Error) -> Option<Error> {
     let mysql_async::Error::Server(error @ ServerError { code, message, state }) = error else { return None };
     let broken = |what: &str, name: &str| Error::constraint(format!("the write breaks the {what} `{name}`"));
     Some(match (*code, state.get(..2)?) {

@@ -10,23 +10,23 @@ use crate::model::catalog::{Fingerprint, Table, UnseenCascade, digest};
 type Row = Vec<Option<String>>;
 
 /// Returns the rows whose first cell is `table`. `rows` must be sorted.
-fn of_table<'a>(rows: &'a [Row], table: &str) -> &'a [Row] {
+fn rows_for<'a>(rows: &'a [Row], table: &str) -> &'a [Row] {
     &rows[rows.partition_point(|row| text(&row[0]) < table)..rows.partition_point(|row| text(&row[0]) <= table)]
 }
 
 /// Hashes a table's triggers and incoming foreign keys. Without InnoDB's `cascades`, only its own schema's keys count.
 fn dependents(table: &Table, triggers: &[Row], cascades: Option<&[Row]>, key_columns: &[Row]) -> i64 {
-    let points_here = |row: &&Row| text(&row[4]) == table.schema && text(&row[5]) == table.name;
+    let references_table = |row: &&Row| text(&row[4]) == table.schema && text(&row[5]) == table.name;
     let keys = match cascades {
-        Some(cascades) => digest(of_table(cascades, &table.name)),
-        None => digest(key_columns.iter().filter(points_here)),
+        Some(cascades) => digest(rows_for(cascades, &table.name)),
+        None => digest(key_columns.iter().filter(references_table)),
     };
-    keys.wrapping_add(digest(of_table(triggers, &table.name)))
+    keys.wrapping_add(digest(rows_for(triggers, &table.name)))
 }
 
-pub fn listed(schema: &Schema, table: &Table) -> Fingerprint {
+pub fn from_listing(schema: &Schema, table: &Table) -> Fingerprint {
     Fingerprint {
-        columns: digest(of_table(&schema.columns, &table.name)),
+        columns: digest(rows_for(&schema.columns, &table.name)),
         dependents: dependents(table, &schema.triggers, schema.cascades.as_deref(), &schema.key_columns),
     }
 }
@@ -34,8 +34,8 @@ pub fn listed(schema: &Schema, table: &Table) -> Fingerprint {
 pub async fn is_current(session: &mut Session, tables: &[&Table], check: SchemaCheck) -> Result<bool> {
     let columns =
         |table: &&Table| format!("{COLUMNS}{} AND TABLE_NAME = {}", quoted(&table.schema), quoted(&table.name));
-    let answers = listing::ask(session, &Vec::from_iter(tables.iter().map(columns))).await?;
-    if tables.iter().zip(answers).any(|(table, rows)| table.fingerprint.columns != digest(rows)) {
+    let replies = listing::query_sorted(session, &Vec::from_iter(tables.iter().map(columns))).await?;
+    if tables.iter().zip(replies).any(|(table, rows)| table.fingerprint.columns != digest(rows)) {
         return Ok(false);
     }
     if check == SchemaCheck::Columns {
@@ -51,9 +51,10 @@ pub async fn is_current(session: &mut Session, tables: &[&Table], check: SchemaC
         };
         let triggers =
             |table: &&Table| format!("{TRIGGERS}{} AND EVENT_OBJECT_TABLE = {}", quoted(schema), quoted(&table.name));
-        let mut answers = listing::ask(session, &Vec::from_iter(tables.iter().map(triggers).chain([keys]))).await?;
-        let keys = answers.pop().unwrap_or_default();
-        for (table, triggers) in tables.iter().zip(answers) {
+        let mut replies =
+            listing::query_sorted(session, &Vec::from_iter(tables.iter().map(triggers).chain([keys]))).await?;
+        let keys = replies.pop().unwrap_or_default();
+        for (table, triggers) in tables.iter().zip(replies) {
             if table.fingerprint.dependents != dependents(table, &triggers, sees_cascades.then_some(&keys), &keys) {
                 return Ok(false);
             }

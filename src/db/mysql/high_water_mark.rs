@@ -18,39 +18,39 @@ use crate::error::Result;
 use crate::value::{Kind, Row};
 
 /// How old a candidate must be before it is checked, because the server reports a statement's age in whole seconds.
-const GRACE: Duration = Duration::from_secs(3);
-const IDS_PER_LOOK: usize = 10_000;
-const NEWEST_AT_FIRST: usize = 256;
+const MIN_AGE: Duration = Duration::from_secs(3);
+const IDS_PER_QUERY: usize = 10_000;
+const NEWEST_IDS: usize = 256;
 
 #[derive(Default)]
-pub struct HighWaterMarks(Mutex<HashMap<String, HighWaterMark>>);
+pub struct HighWaterMarks(Mutex<HashMap<String, Progress>>);
 
 #[derive(Clone, Copy)]
-struct HighWaterMark {
-    settled: Option<i64>,
+struct Progress {
+    safe_id: Option<i64>,
     /// The next id to prove safe, which was first seen at `seen_at`.
-    mark: i64,
+    candidate: i64,
     seen_at: Instant,
 }
 
 impl HighWaterMarks {
-    pub async fn settled(&self, database: &Mysql, table: &Growing<'_>, max_id: i64) -> Result<Option<i64>> {
-        let fresh = HighWaterMark { settled: None, mark: max_id, seen_at: Instant::now() };
+    pub async fn safe_id(&self, database: &Mysql, table: &Growing<'_>, max_id: i64) -> Result<Option<i64>> {
+        let fresh = Progress { safe_id: None, candidate: max_id, seen_at: Instant::now() };
         // A truncated table may start its ids over, so forget a safe id that is above the current maximum.
-        let known = self.0.lock().get(table.name).copied().filter(|known| known.settled <= Some(max_id));
-        let mut high_water_mark = known.unwrap_or(fresh);
-        if high_water_mark.settled >= Some(high_water_mark.mark) {
-            high_water_mark = HighWaterMark { settled: high_water_mark.settled, ..fresh };
-        } else if high_water_mark.seen_at.elapsed() >= GRACE {
+        let known = self.0.lock().get(table.name).copied().filter(|known| known.safe_id <= Some(max_id));
+        let mut progress = known.unwrap_or(fresh);
+        if progress.safe_id >= Some(progress.candidate) {
+            progress = Progress { safe_id: progress.safe_id, ..fresh };
+        } else if progress.seen_at.elapsed() >= MIN_AGE {
             let mut session = database.autocommit().await?;
             if !has_process_privilege(&mut session).await? {
-                high_water_mark.seen_at = Instant::now();
-            } else if !has_statement_since(&mut session, high_water_mark.seen_at).await? {
-                high_water_mark.settled = Some(committed_through(&mut session, table, high_water_mark).await?);
+                progress.seen_at = Instant::now();
+            } else if !has_statement_since(&mut session, progress.seen_at).await? {
+                progress.safe_id = Some(committed_through(&mut session, table, progress).await?);
             }
         }
-        self.0.lock().insert(table.name.to_owned(), high_water_mark);
-        Ok(high_water_mark.settled)
+        self.0.lock().insert(table.name.to_owned(), progress);
+        Ok(progress.safe_id)
     }
 }
 
@@ -73,26 +73,26 @@ async fn has_statement_since(session: &mut Session, time: Instant) -> Result<boo
 async fn committed_through(
     session: &mut Session,
     table: &Growing<'_>,
-    HighWaterMark { settled, mark, .. }: HighWaterMark,
+    Progress { safe_id, candidate, .. }: Progress,
 ) -> Result<i64> {
     let id = format!("t.{}", quote(table.id));
     let [pending, is_pending] = table.pending;
     let name = table.name;
-    let first = format!("ORDER BY {id} LIMIT {IDS_PER_LOOK}");
-    let look = match settled {
-        Some(settled) => format!("SELECT {id} FROM {name} t WHERE {id} > {settled} AND {id} <= {mark} {first}"),
+    let limit = format!("ORDER BY {id} LIMIT {IDS_PER_QUERY}");
+    let query = match safe_id {
+        Some(safe_id) => format!("SELECT {id} FROM {name} t WHERE {id} > {safe_id} AND {id} <= {candidate} {limit}"),
         // There may be millions of delivered rows, so the first check covers only the pending and the newest ones.
         None => format!(
-            "(SELECT {id} FROM {pending} WHERE {is_pending} AND {id} <= {mark} {first}) \
-             UNION (SELECT {id} FROM {name} t WHERE {id} <= {mark} ORDER BY {id} DESC LIMIT {NEWEST_AT_FIRST}) ORDER BY 1 LIMIT {IDS_PER_LOOK}"
+            "(SELECT {id} FROM {pending} WHERE {is_pending} AND {id} <= {candidate} {limit}) \
+             UNION (SELECT {id} FROM {name} t WHERE {id} <= {candidate} ORDER BY {id} DESC LIMIT {NEWEST_IDS}) ORDER BY 1 LIMIT {IDS_PER_QUERY}"
         ),
     };
-    session.defer("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED");
-    let written = session.integers(look).await?;
-    let among = Mysql::among(&mut Vec::new(), &id, &written);
-    let committed = session.integers(format!("SELECT {id} FROM {name} t WHERE {among} {first}")).await?;
+    session.prepend("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED");
+    let written = session.integers(query).await?;
+    let in_list = Mysql::among(&mut Vec::new(), &id, &written);
+    let committed = session.integers(format!("SELECT {id} FROM {name} t WHERE {in_list} {limit}")).await?;
     Ok(match written.iter().find(|id| committed.binary_search(id).is_err()) {
-        Some(open) => open - 1,
-        None => written.get(IDS_PER_LOOK - 1).copied().unwrap_or(mark),
+        Some(uncommitted) => uncommitted - 1,
+        None => written.get(IDS_PER_QUERY - 1).copied().unwrap_or(candidate),
     })
 }

@@ -71,20 +71,20 @@ pub fn text(cell: &Option<String>) -> &str {
     cell.as_deref().unwrap_or_default()
 }
 
-pub async fn ask(session: &mut Session, statements: &[String]) -> Result<Vec<Rows>> {
+pub async fn query_sorted(session: &mut Session, statements: &[String]) -> Result<Vec<Rows>> {
     let sorted = |rows: Vec<Vec<Value>>| {
         let mut rows: Rows = rows.into_iter().map(|row| row.into_iter().map(Value::into_text).collect()).collect();
         rows.sort_unstable();
         rows
     };
-    Ok(session.run(statements, Reading::TEXTS).await?.into_iter().map(|answer| sorted(answer.rows)).collect())
+    Ok(session.run(statements, Reading::TEXTS).await?.into_iter().map(|reply| sorted(reply.rows)).collect())
 }
 
 /// Runs one query. Returns `None` if the user lacks the privilege for it.
-async fn try_asking(session: &mut Session, statement: String) -> Result<Option<Rows>> {
-    match ask(session, &[statement]).await {
+async fn try_query(session: &mut Session, statement: String) -> Result<Option<Rows>> {
+    match query_sorted(session, &[statement]).await {
         Err(Error { code: Code::AccessDenied, .. }) => Ok(None),
-        answers => Ok(answers?.pop()),
+        replies => Ok(replies?.pop()),
     }
 }
 
@@ -98,13 +98,13 @@ fn grant(line: &str) -> Option<(&str, String)> {
 pub fn is_granted(lines: &[String], privilege: &str, schema: &str) -> bool {
     lines.iter().filter_map(|line| grant(line)).any(|(privileges, scope)| {
         (scope == "*.*" || scope.strip_suffix(".*") == Some(schema))
-            && privileges.split(',').any(|held| [privilege, "ALL PRIVILEGES"].contains(&held.trim()))
+            && privileges.split(',').any(|granted| [privilege, "ALL PRIVILEGES"].contains(&granted.trim()))
     })
 }
 
 /// Returns whether the user can see other users' statements.
 pub async fn has_process_privilege(session: &mut Session) -> Result<bool> {
-    let grants = ask(session, &["SHOW GRANTS".to_owned()]).await?.concat();
+    let grants = query_sorted(session, &["SHOW GRANTS".to_owned()]).await?.concat();
     Ok(is_granted(&Vec::from_iter(grants.into_iter().flatten().flatten()), "PROCESS", "*"))
 }
 
@@ -113,15 +113,16 @@ impl Listing {
         let is_wanted = |name: &str, default: &str| {
             named.iter().map(String::as_str).chain([default]).any(|it| it.eq_ignore_ascii_case(name))
         };
-        Self::of(session, is_wanted, None).await
+        Self::read_matching(session, is_wanted, None).await
     }
 
-    pub async fn of(
+    pub async fn read_matching(
         session: &mut Session,
         is_wanted: impl Fn(&str, &str) -> bool,
         table: Option<&str>,
     ) -> Result<Self> {
-        let mut general = ask(session, &[SCHEMAS, ENGINES, "SHOW GRANTS"].map(str::to_owned)).await?.into_iter();
+        let mut general =
+            query_sorted(session, &[SCHEMAS, ENGINES, "SHOW GRANTS"].map(str::to_owned)).await?.into_iter();
         let [names, engines, grants] = [(); 3].map(|()| general.next().unwrap_or_default());
         let grants = Vec::from_iter(grants.into_iter().flatten().flatten());
         let mut schemas = Vec::new();
@@ -145,25 +146,25 @@ impl Schema {
         let column = |query| if query == TRIGGERS { "EVENT_OBJECT_TABLE" } else { "TABLE_NAME" };
         let only = |query| table.map(|table| format!(" AND {} = {}", column(query), quoted(table))).unwrap_or_default();
         let queries = Vec::from_iter(queries.map(|query| [query, &quoted(name), &only(query)].concat()));
-        let mut answers = ask(session, &queries).await?.into_iter();
+        let mut replies = query_sorted(session, &queries).await?.into_iter();
         let [tables, columns, indexes, key_columns, mut key_actions, triggers, views, json_checks] =
-            [(); 8].map(|()| answers.next().unwrap_or_default());
+            [(); 8].map(|()| replies.next().unwrap_or_default());
         add_unlisted_actions(session, name, &key_columns, &mut key_actions).await?;
 
         let mut partly_listed = Vec::new();
-        let by_columns = Vec::from_iter(
+        let column_grants = Vec::from_iter(
             grants.iter().filter_map(|line| grant(line)).filter(|(privileges, _)| privileges.contains('(')),
         );
         for table in tables.iter().map(|row| text(&row[0])) {
             let probe = format!("SELECT * FROM {} LIMIT 0", Mysql::table(name, table));
-            if by_columns.iter().any(|(_, scope)| *scope == format!("{name}.{table}"))
-                && try_asking(session, probe).await?.is_none()
+            if column_grants.iter().any(|(_, scope)| *scope == format!("{name}.{table}"))
+                && try_query(session, probe).await?.is_none()
             {
                 partly_listed.push(table.to_owned());
             }
         }
         let lists_cascades = table.is_none() && is_granted(grants, "PROCESS", "*");
-        let cascades = if lists_cascades { try_asking(session, cascades(session.flavour, name)).await? } else { None };
+        let cascades = if lists_cascades { try_query(session, cascades(session.flavour, name)).await? } else { None };
         Ok(Self {
             name: name.to_owned(),
             sees_all_triggers: is_granted(grants, "TRIGGER", name),
@@ -189,12 +190,12 @@ pub fn cascades(flavour: Flavour, schema: &str) -> String {
         ),
         Flavour::Mysql => format!("SUBSTRING_INDEX({column}, '/', {side})"),
     };
-    let [of_parent, parent, of_child, child] =
+    let [parent_schema, parent, child_schema, child] =
         [("REF_NAME", 1), ("REF_NAME", -1), ("FOR_NAME", 1), ("FOR_NAME", -1)].map(part);
     let view = if flavour == Flavour::Mariadb { "INNODB_SYS_FOREIGN" } else { "INNODB_FOREIGN" };
     format!(
-        "SELECT {parent}, {of_child}, {child}, CAST(TYPE AS char) FROM information_schema.{view} \
-         WHERE TYPE & 15 > 0 AND {of_parent} = {}",
+        "SELECT {parent}, {child_schema}, {child}, CAST(TYPE AS char) FROM information_schema.{view} \
+         WHERE TYPE & 15 > 0 AND {parent_schema} = {}",
         quoted(schema)
     )
 }
@@ -205,7 +206,7 @@ async fn add_unlisted_actions(session: &mut Session, schema: &str, keys: &Rows, 
     let is_listed = |keys: &&[Vec<Option<String>>]| actions.binary_search_by(|row| row[0].cmp(&keys[0][0])).is_ok();
     for keys in Vec::from_iter(keys.chunk_by(|a, b| a[0] == b[0]).filter(|keys| !is_listed(keys))) {
         let definition =
-            try_asking(session, format!("SHOW CREATE TABLE {}", Mysql::table(schema, text(&keys[0][0])))).await?;
+            try_query(session, format!("SHOW CREATE TABLE {}", Mysql::table(schema, text(&keys[0][0])))).await?;
         let definition = definition.and_then(|rows| rows.concat().pop()?).unwrap_or_default();
         for key in keys {
             let start = format!("CONSTRAINT {} FOREIGN KEY", quote(text(&key[1])));

@@ -54,7 +54,7 @@ impl Driver for Mysql {
     }
 
     async fn catalog(&self, named: &[String]) -> Result<Catalog> {
-        Ok(catalog::of(&Listing::read(&mut self.autocommit().await?, named).await?))
+        Ok(catalog::build(&Listing::read(&mut self.autocommit().await?, named).await?))
     }
 
     /// The server has no counter of schema changes, so this hashes the whole listing.
@@ -70,8 +70,8 @@ impl Driver for Mysql {
         epochs::origin(&mut self.autocommit().await?).await
     }
 
-    async fn check_generator(_: &mut Session, store: &Table) -> Result<Option<String>> {
-        Ok(epochs::check_auto_increment(store))
+    async fn check_generator(_: &mut Session, table: &Table) -> Result<Option<String>> {
+        Ok(epochs::check_auto_increment(table))
     }
 
     async fn session(&self, access: Access, workload: Workload, deadline: Deadline) -> Result<Session> {
@@ -82,7 +82,7 @@ impl Driver for Mysql {
     }
 
     async fn high_water_mark(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
-        let settled = self.high_water_marks.settled(self, table, max_id).await?;
-        Ok(settled.map(|max_id| HighWaterMark { max_id, writers: Vec::new() }))
+        let safe_id = self.high_water_marks.safe_id(self, table, max_id).await?;
+        Ok(safe_id.map(|max_id| HighWaterMark { max_id, writers: Vec::new() }))
     }
 }

@@ -15,8 +15,8 @@ use super::address::Address;
 use super::connection::{Flavour, Pool};
 use super::dialect::{self, Param};
 use super::{Mysql, errors, fingerprint, values, write};
-use crate::db::preemption::{await_answer, await_commit};
-use crate::db::sql::connections::{Stakes, check_out};
+use crate::db::preemption::{await_commit, await_reply};
+use crate::db::sql::connections::{RoundTrip, check_out};
 use crate::db::sql::{self, Query};
 use crate::db::{Access, Addition, Deadline, Numbered, SchemaCheck, Write};
 use crate::error::{Code, Error, Result, Retry};
@@ -27,7 +27,7 @@ use crate::value::{Kind, Row, Value};
 /// How long to wait for an interrupted statement, or a rollback, to end.
 const GRACE: Duration = Duration::from_secs(2);
 /// Well below any server's `max_allowed_packet`.
-pub const BYTES_PER_TRIP: usize = 1 << 20;
+pub const ROUND_TRIP_BYTES: usize = 1 << 20;
 const IDS_PER_STATEMENT: usize = 10_000;
 
 /// Sets the session's time zone to the server's current UTC offset. With a fixed offset, no local time is ambiguous.
@@ -37,7 +37,7 @@ const LOCAL_TIME: [&str; 2] = [
 ];
 const WRITE_COUNTERS: &str = "SHOW SESSION STATUS WHERE Variable_name IN ('Com_insert', 'Com_insert_select', \
     'Com_replace', 'Com_replace_select', 'Com_update', 'Com_update_multi', 'Com_delete', 'Com_delete_multi')";
-const OFFSET_KEPT_FOR: Duration = Duration::from_secs(1);
+const OFFSET_TTL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Zone {
@@ -60,7 +60,7 @@ pub struct Session {
     /// Statements to send ahead of the next one, in the same round trip.
     unsent: Vec<String>,
     /// The connection must not be reused: a statement is in flight, or the transaction may have been rolled back.
-    is_unsettled: bool,
+    must_discard: bool,
 }
 
 /// How to decode result rows, and how many bytes of them to keep.
@@ -81,10 +81,10 @@ impl<'a> Reading<'a> {
 
 /// The result of one statement.
 #[derive(Default)]
-pub struct Answer {
+pub struct Reply {
     pub rows: Vec<Row>,
     /// The number of rows that the statement matched, whether or not it changed them.
-    pub met: u64,
+    pub matched: u64,
     /// The first AUTO_INCREMENT id that the statement generated.
     pub id: Option<u64>,
 }
@@ -101,7 +101,7 @@ impl Session {
             open: None,
             zone: Some(zone),
             unsent: Vec::new(),
-            is_unsettled: false,
+            must_discard: false,
         })
     }
 
@@ -119,27 +119,27 @@ impl Session {
     }
 
     /// Queues a statement to be sent ahead of the next one.
-    pub fn defer(&mut self, statement: &str) {
+    pub fn prepend(&mut self, statement: &str) {
         self.unsent.push(statement.to_owned());
     }
 
     /// Returns one reply per statement. If a statement fails, the rest do not run.
-    pub async fn run(&mut self, mut statements: &[String], reading: Reading<'_>) -> Result<Vec<Answer>> {
-        let mut answers = Vec::with_capacity(statements.len());
+    pub async fn run(&mut self, mut statements: &[String], format: Reading<'_>) -> Result<Vec<Reply>> {
+        let mut replies = Vec::with_capacity(statements.len());
         loop {
             let mut bytes = 0;
             let fits = |statement: &&String| {
                 bytes += statement.len();
-                bytes <= BYTES_PER_TRIP
+                bytes <= ROUND_TRIP_BYTES
             };
             let count = statements.iter().take_while(fits).count().max(1);
-            let Some(trip) = statements.split_off(..count) else { return Ok(answers) };
-            answers.extend(self.exchange(Stakes::Nothing, trip, reading).await?);
+            let Some(batch) = statements.split_off(..count) else { return Ok(replies) };
+            replies.extend(self.exchange(RoundTrip::Plain, batch, format).await?);
         }
     }
 
-    pub async fn rows(&mut self, statement: String, reading: Reading<'_>) -> Result<Vec<Row>> {
-        Ok(self.run(&[statement], reading).await?.pop().unwrap_or_default().rows)
+    pub async fn rows(&mut self, statement: String, format: Reading<'_>) -> Result<Vec<Row>> {
+        Ok(self.run(&[statement], format).await?.pop().unwrap_or_default().rows)
     }
 
     pub async fn integers(&mut self, statement: String) -> Result<Vec<i64>> {
@@ -148,29 +148,35 @@ impl Session {
     }
 
     /// Resolves the query's `Param`s and runs it, once per chunk of the ids that its subqueries return.
-    async fn answer(&mut self, query: Query<Mysql>) -> Result<Answer> {
+    async fn execute(&mut self, query: Query<Mysql>) -> Result<Reply> {
         let mut statements = vec![query.text];
-        for (place, param) in query.params.into_iter().enumerate() {
+        for (index, param) in query.params.into_iter().enumerate() {
             let ids = match param {
-                Param::Unfit(why) => return Err(Error::bad_input(why)),
-                Param::Selected(subquery) => self.integers(subquery).await?,
+                Param::Invalid(why) => return Err(Error::bad_input(why)),
+                Param::Subquery(subquery) => self.integers(subquery).await?,
             };
             let parts = ids.chunks(IDS_PER_STATEMENT).chain(ids.is_empty().then_some(&[][..]));
-            let lists = Vec::from_iter(parts.map(dialect::list));
-            let marker = &dialect::marker(place);
-            statements = statements.iter().flat_map(|it| lists.iter().map(|list| it.replace(marker, list))).collect();
+            let lists = Vec::from_iter(parts.map(dialect::integer_list));
+            let placeholder = &dialect::placeholder(index);
+            statements =
+                statements.iter().flat_map(|it| lists.iter().map(|list| it.replace(placeholder, list))).collect();
         }
-        let mut all = Answer::default();
-        for answer in self.run(&statements, Reading { kinds: &query.kinds, max_bytes: query.max_bytes }).await? {
-            all.rows.extend(answer.rows);
-            all.met += answer.met;
+        let mut all = Reply::default();
+        for reply in self.run(&statements, Reading { kinds: &query.kinds, max_bytes: query.max_bytes }).await? {
+            all.rows.extend(reply.rows);
+            all.matched += reply.matched;
         }
         Ok(all)
     }
 
     /// Makes one round trip. At the deadline or on preemption, kills the statement and waits for the outcome.
-    async fn exchange(&mut self, stakes: Stakes, statements: &[String], reading: Reading<'_>) -> Result<Vec<Answer>> {
-        let Some(connection) = self.connection.as_mut().filter(|_| !self.is_unsettled) else {
+    async fn exchange(
+        &mut self,
+        round_trip: RoundTrip,
+        statements: &[String],
+        format: Reading<'_>,
+    ) -> Result<Vec<Reply>> {
+        let Some(connection) = self.connection.as_mut().filter(|_| !self.must_discard) else {
             return Err(Error::unavailable("the transaction has been rolled back"));
         };
         let mut unsent = std::mem::take(&mut self.unsent);
@@ -180,20 +186,20 @@ impl Session {
                 unsent.insert(0, "SET time_zone = '+00:00'".into());
                 connection.local_since = None;
             }
-            (Some(Zone::Server), since) if since.is_none_or(|since| since.elapsed() > OFFSET_KEPT_FOR) => {
+            (Some(Zone::Server), since) if since.is_none_or(|since| since.elapsed() > OFFSET_TTL) => {
                 unsent.splice(..0, LOCAL_TIME.map(str::to_owned));
                 connection.local_since = Some(Instant::now());
             }
             _ => {}
         }
         let text = Vec::from_iter(unsent.iter().chain(statements).map(String::as_str)).join(";");
-        (self.is_unsettled, connection.used_at) = (true, Instant::now());
-        let memory = Reservation::current().filter(|_| stakes != Stakes::Commit);
+        (self.must_discard, connection.used_at) = (true, Instant::now());
+        let memory = Reservation::current().filter(|_| round_trip != RoundTrip::Commit);
         let mut work =
-            pin!(fetch(&mut connection.conn, text, unsent.len() + statements.len(), reading, memory.as_ref()));
-        let waited = match stakes {
-            Stakes::Nothing => await_answer(self.deadline, work.as_mut()).await,
-            Stakes::Commit => await_commit(self.deadline, work.as_mut()).await,
+            pin!(fetch(&mut connection.conn, text, unsent.len() + statements.len(), format, memory.as_ref()));
+        let waited = match round_trip {
+            RoundTrip::Plain => await_reply(self.deadline, work.as_mut()).await,
+            RoundTrip::Commit => await_commit(self.deadline, work.as_mut()).await,
         };
         let is_late = waited.is_err();
         let outcome = match waited {
@@ -206,37 +212,39 @@ impl Session {
                     work.await
                 };
                 match timeout(GRACE, interrupted).await {
-                    Ok(outcome) if stakes == Stakes::Commit => outcome,
+                    Ok(outcome) if round_trip == RoundTrip::Commit => outcome,
                     Err(_) if reason.retry != Retry::WithSlot => {
-                        return Err(stakes.lost("the server did not answer in time".into()));
+                        return Err(round_trip.no_reply("the server did not answer in time".into()));
                     }
                     _ => return Err(reason),
                 }
             }
         };
         match outcome {
-            Ok(mut answers) => {
+            Ok(mut replies) => {
                 // If memory ran out, unread rows are still arriving, so the connection must not be reused.
                 memory.as_ref().map_or(Ok(()), Reservation::check)?;
-                self.is_unsettled = is_late;
-                Ok(answers.split_off(unsent.len()))
+                self.must_discard = is_late;
+                Ok(replies.split_off(unsent.len()))
             }
             Err(error) => {
                 let code = errors::code(&error).unwrap_or_default();
-                let refusal = errors::refusal(&error);
+                let server_error = errors::server_error(&error);
                 // Other errors may have ended the transaction, after which further statements would autocommit.
-                let is_harmless =
+                let keeps_transaction =
                     |it: &Error| matches!(it.code, Code::BadInput | Code::Constraint | Code::AccessDenied);
-                self.is_unsettled = is_late || !refusal.as_ref().is_some_and(is_harmless);
-                let is_in_doubt = code == errors::INTERRUPTED && stakes == Stakes::Commit;
-                Err(refusal.filter(|_| !is_in_doubt).unwrap_or_else(|| stakes.lost(errors::describe(&error))))
+                self.must_discard = is_late || !server_error.as_ref().is_some_and(keeps_transaction);
+                let is_in_doubt = code == errors::INTERRUPTED && round_trip == RoundTrip::Commit;
+                Err(server_error
+                    .filter(|_| !is_in_doubt)
+                    .unwrap_or_else(|| round_trip.no_reply(errors::describe(&error))))
             }
         }
     }
 
-    async fn end(&mut self, stakes: Stakes, statement: &str) -> Result<()> {
+    async fn end(&mut self, round_trip: RoundTrip, statement: &str) -> Result<()> {
         let statements = ["SET wait_timeout = DEFAULT".to_owned(), statement.to_owned()];
-        self.exchange(stakes, &statements, Reading::TEXTS).await?;
+        self.exchange(round_trip, &statements, Reading::TEXTS).await?;
         self.open = None;
         Ok(())
     }
@@ -246,57 +254,57 @@ async fn fetch(
     conn: &mut Conn,
     text: String,
     count: usize,
-    reading: Reading<'_>,
+    format: Reading<'_>,
     memory: Option<&Reservation>,
-) -> mysql_async::Result<Vec<Answer>> {
+) -> mysql_async::Result<Vec<Reply>> {
     let mut results = conn.query_iter(text).await?;
-    let mut answers = Vec::with_capacity(count);
+    let mut replies = Vec::with_capacity(count);
     let mut bytes = 0;
     for _ in 0..count {
-        let mut answer = Answer { rows: Vec::new(), met: results.affected_rows(), id: results.last_insert_id() };
+        let mut reply = Reply { rows: Vec::new(), matched: results.affected_rows(), id: results.last_insert_id() };
         while let Some(row) = results.next().await? {
-            if bytes < reading.max_bytes {
-                let row = values::decode_row(row, reading.kinds);
+            if bytes < format.max_bytes {
+                let row = values::decode_row(row, format.kinds);
                 bytes = add_row_size(bytes, &row, memory);
-                answer.rows.push(row);
+                reply.rows.push(row);
             }
             if bytes == OUT_OF_MEMORY {
-                return Ok(answers);
+                return Ok(replies);
             }
         }
-        answers.push(answer);
+        replies.push(reply);
     }
     // The driver reports a later statement's error only when asked for more results.
-    results.drop_result().await.map(|()| answers)
+    results.drop_result().await.map(|()| replies)
 }
 
 #[async_trait]
 impl sql::Session<Mysql> for Session {
     async fn query(&mut self, query: Query<Mysql>) -> Result<Vec<Row>> {
-        Ok(self.answer(query).await?.rows)
+        Ok(self.execute(query).await?.rows)
     }
 
     async fn changes_any(&mut self, statement: Query<Mysql>) -> Result<bool> {
-        Ok(self.answer(statement).await?.met > 0)
+        Ok(self.execute(statement).await?.matched > 0)
     }
 
     async fn write(&mut self, write: &Write) -> Result<Vec<Numbered>> {
         write::run(self, write).await
     }
 
-    async fn add_all(&mut self, additions: Vec<Addition<'_>>) -> Result<Option<i64>> {
-        let needs_head = additions.iter().any(|it| it.ends_in_head_id);
-        let mut head = None;
+    async fn add_all(&mut self, inserts: Vec<Addition<'_>>) -> Result<Option<i64>> {
+        let needs_parent_id = inserts.iter().any(|it| it.ends_in_head_id);
+        let mut parent_id = None;
         let mut statements = Vec::new();
-        for mut addition in additions {
-            addition.name_head(head.map_or(Value::Null, Value::Int));
-            statements.extend(write::insertions(addition.table, addition.columns, &addition.rows)?);
-            if needs_head && head.is_none() {
-                let answers = self.run(&std::mem::take(&mut statements), Reading::TEXTS).await?;
-                head = answers.first().and_then(|answer| answer.id).map(u64::cast_signed);
+        for mut insert in inserts {
+            insert.fill_parent_id(parent_id.map_or(Value::Null, Value::Int));
+            statements.extend(write::insert_statements(insert.table, insert.columns, &insert.rows)?);
+            if needs_parent_id && parent_id.is_none() {
+                let replies = self.run(&std::mem::take(&mut statements), Reading::TEXTS).await?;
+                parent_id = replies.first().and_then(|reply| reply.id).map(u64::cast_signed);
             }
         }
-        self.run(&statements, Reading::TEXTS).await.map(|_| head)
+        self.run(&statements, Reading::TEXTS).await.map(|_| parent_id)
     }
 
     async fn is_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool> {
@@ -311,14 +319,14 @@ impl sql::Session<Mysql> for Session {
     async fn commit(mut self) -> Result<()> {
         match self.open {
             None => Ok(()),
-            Some(access) => self.end(Stakes::of_committing(access), "COMMIT").await,
+            Some(access) => self.end(RoundTrip::for_commit(access), "COMMIT").await,
         }
     }
 
     async fn rollback(mut self) {
         self.deadline = Deadline::after(GRACE);
         if self.open.is_some() {
-            _ = self.end(Stakes::Nothing, "ROLLBACK").await;
+            _ = self.end(RoundTrip::Plain, "ROLLBACK").await;
         }
     }
 }
@@ -326,7 +334,7 @@ impl sql::Session<Mysql> for Session {
 impl Drop for Session {
     /// Closing the connection is the only way to end its transaction or statement without waiting.
     fn drop(&mut self) {
-        if let Some(connection) = self.connection.take().filter(|_| self.open.is_some() || self.is_unsettled) {
+        if let Some(connection) = self.connection.take().filter(|_| self.open.is_some() || self.must_discard) {
             drop(Object::take(connection));
         }
     }

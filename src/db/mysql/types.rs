@@ -34,12 +34,12 @@ pub fn column(name: &str, declared: &str, comment: &str) -> Column {
         _ if sql_type.ends_with("char") || sql_type.ends_with("text") => Kind::Text,
         _ => Kind::Bytes,
     };
-    let is_clocked = matches!(sql_type, "datetime" | "timestamp" | "time");
+    let has_fraction = matches!(sql_type, "datetime" | "timestamp" | "time");
     let plain = Column::new(name, kind, sql_type);
     Column {
         equality: if sql_type == "uuid" { Equality::Uuid } else { plain.equality },
         size: size.filter(|_| matches!(sql_type, "decimal" | "bit" | "binary")),
-        fraction_digits: if is_clocked { size.unwrap_or(0).cast_unsigned() } else { 6 },
+        fraction_digits: if has_fraction { size.unwrap_or(0).cast_unsigned() } else { 6 },
         is_unbounded: sql_type.ends_with("text") || sql_type.ends_with("blob") || sql_type == "json",
         labels: matches!(sql_type, "enum" | "set")
             .then(|| declared.split('\'').skip(1).step_by(2).map(str::to_owned).collect()),

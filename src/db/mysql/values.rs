@@ -11,7 +11,7 @@ use crate::value::temporal::{self, ZERO_DATE};
 use crate::value::{Kind, Row, Value, json, without_exponent};
 
 /// Prefixes a selected number that must be decoded with the precision of a 32-bit float.
-const NARROW: char = 'f';
+const FLOAT32_PREFIX: char = 'f';
 /// The UTC offset of the session's time zone.
 pub const OFFSET: &str = "INTERVAL TIMESTAMPDIFF(SECOND, UTC_TIMESTAMP(), NOW()) SECOND";
 
@@ -68,8 +68,8 @@ pub fn plain<'a>(column: &Column, value: &'a Value) -> Result<Option<Cow<'a, str
         (Kind::Other, _) if column.sql_type == "time" && !(consists_of(b"-:.") && text.contains(':')) => None,
         _ => Some(text),
     };
-    let unfit = || format!("`{}` is of the type {}, which has no such value", column.name, column.sql_type);
-    plain.map(Some).ok_or_else(unfit)
+    let invalid = || format!("`{}` is of the type {}, which has no such value", column.name, column.sql_type);
+    plain.map(Some).ok_or_else(invalid)
 }
 
 pub fn literal(column: &Column, value: &Value) -> Result<String, String> {
@@ -104,7 +104,7 @@ pub fn output(column: &Column, expression: &str) -> String {
             format!("IF({is_plain}, NULL, HEX({expression}))")
         }
         // The server would print only six digits, or as many decimals as were declared, so widen to a double.
-        (Kind::Float, "float") => format!("CONCAT('{NARROW}', {expression} * 1e0)"),
+        (Kind::Float, "float") => format!("CONCAT('{FLOAT32_PREFIX}', {expression} * 1e0)"),
         (Kind::Float, _) => format!("{expression} * 1e0"),
         (Kind::Bool, "bit") => format!("{expression} + 0"),
         (_, "bit") => format!("LPAD(BIN({expression} + 0), {}, '0')", column.size.unwrap_or(1)),
@@ -135,7 +135,7 @@ pub fn decode(bytes: &[u8], kind: &Kind) -> Value {
         Kind::Int | Kind::BigInt | Kind::Unsigned => text.parse().map(Value::Int).ok().or_else(|| Some(decimal(&text))),
         Kind::Bool => text.parse().ok().map(flag),
         Kind::Decimal => Some(decimal(&text)),
-        Kind::Float => match text.strip_prefix(NARROW) {
+        Kind::Float => match text.strip_prefix(FLOAT32_PREFIX) {
             Some(digits) => digits.parse().ok().map(|wide: f64| Value::narrow_float(wide as f32)),
             None => text.parse().ok().map(Value::float),
         },

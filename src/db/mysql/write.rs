@@ -3,7 +3,7 @@
 
 use super::connection::Flavour;
 use super::dialect::{Param, collated};
-use super::session::{Answer, BYTES_PER_TRIP, Reading, Session};
+use super::session::{ROUND_TRIP_BYTES, Reading, Reply, Session};
 use super::{Mysql, values};
 use crate::db::sql::{Dialect, join, quote, select, stored};
 use crate::db::{Numbered, Write};
@@ -18,13 +18,13 @@ pub async fn run(session: &mut Session, write: &Write<'_>) -> Result<Vec<Numbere
     let kinds = select::numbered_kinds(&returned);
     let mut params = Vec::new();
     let scope = select::condition::<Mysql>(&mut params, write.table, write.scope);
-    if let Some(Param::Unfit(why)) = params.pop() {
+    if let Some(Param::Invalid(why)) = params.pop() {
         return Err(Error::bad_input(why));
     }
     let writer = Writer { write, name: Mysql::table(&write.table.schema, &write.table.name), outputs, scope };
-    let gains_by_returning = write.rows.len() > 1 || !writer.knows_its_keys();
+    let gains_by_returning = write.rows.len() > 1 || !writer.has_known_keys();
     let statements = match write.op {
-        Op::Insert if returned.is_empty() => insertions(write.table, write.columns, write.rows)?,
+        Op::Insert if returned.is_empty() => insert_statements(write.table, write.columns, write.rows)?,
         Op::Insert if session.flavour == Flavour::Mariadb && gains_by_returning => writer.insert_returning()?,
         Op::Insert => writer.insert_and_find()?,
         Op::Update => writer.update()?,
@@ -37,27 +37,27 @@ fn literals(columns: &[&Column], row: &[Value]) -> Result<Vec<String>> {
     columns.iter().zip(row).map(|(column, value)| values::literal(column, value).map_err(Error::bad_input)).collect()
 }
 
-fn insertion_head(table: &Table, columns: &[&Column]) -> String {
+fn insert_prefix(table: &Table, columns: &[&Column]) -> String {
     let names = join(columns.iter().map(|column| quote(&column.name)), ", ");
     format!("INSERT INTO {} ({names}) VALUES ", Mysql::table(&table.schema, &table.name))
 }
 
 /// Returns as few INSERT statements as possible for the rows, in their order.
-pub fn insertions(table: &Table, columns: &[usize], rows: &[Row]) -> Result<Vec<String>> {
+pub fn insert_statements(table: &Table, columns: &[usize], rows: &[Row]) -> Result<Vec<String>> {
     let columns = table.columns_at(columns);
     let mut statements = Vec::<String>::new();
     for row in rows {
         let tuple = format!("({})", literals(&columns, row)?.join(", "));
-        match statements.last_mut().filter(|last| last.len() + tuple.len() < BYTES_PER_TRIP) {
+        match statements.last_mut().filter(|last| last.len() + tuple.len() < ROUND_TRIP_BYTES) {
             Some(last) => last.extend([",", &tuple]),
-            None => statements.push(insertion_head(table, &columns) + &tuple),
+            None => statements.push(insert_prefix(table, &columns) + &tuple),
         }
     }
     Ok(statements)
 }
 
 /// Returns the condition that the column of `t` equals `cell` as the column would have stored it.
-fn holds(column: &Column, cell: &str, is_exact: bool) -> String {
+fn equals_inserted(column: &Column, cell: &str, is_exact: bool) -> String {
     let cell = match (&column.kind, cell) {
         (_, "NULL") if column.is_serial => "NULLIF(LAST_INSERT_ID(), 0)".into(),
         (_, "NULL") => return format!("{} IS NULL", stored(column)),
@@ -83,7 +83,7 @@ impl Writer<'_> {
     }
 
     /// Returns whether each new row is sure to be found by the key that it was given or that the server reports.
-    fn knows_its_keys(&self) -> bool {
+    fn has_known_keys(&self) -> bool {
         let Write { table, columns, .. } = self.write;
         let is_known = |at: &usize| {
             let Column { kind, is_serial, .. } = &table.columns[*at];
@@ -96,7 +96,7 @@ impl Writer<'_> {
         let Write { table, columns, rows, returning, .. } = self.write;
         let outputs = table.columns_at(returning).into_iter().map(|it| Mysql::output(it, &quote(&it.name)));
         let returning = format!(" RETURNING 0, {}", join(outputs, ", "));
-        Ok(insertions(table, columns, rows)?.into_iter().map(|statement| statement + &returning).collect())
+        Ok(insert_statements(table, columns, rows)?.into_iter().map(|statement| statement + &returning).collect())
     }
 
     /// Inserts each row and reads it back: by its key, or else by its serial column, or else by all of its values. The
@@ -112,7 +112,7 @@ impl Writer<'_> {
         let defaulted = Vec::from_iter(identity.iter().copied().filter(is_defaulted));
         let written = [given, &defaulted[..]].concat();
         let mut statements = Vec::new();
-        let head = insertion_head(table, &table.columns_at(&written));
+        let prefix = insert_prefix(table, &table.columns_at(&written));
         let columns = table.columns_at(given);
         for (position, row) in rows.iter().enumerate() {
             let mut cells = literals(&columns, row)?;
@@ -122,15 +122,18 @@ impl Writer<'_> {
                 cells.push(collated(column, &format!("@afterword{at}")));
             }
             let cell = |at: usize| written.iter().position(|it| *it == at).map_or("NULL", |it| &*cells[it]);
-            let mut is_it =
-                join(identity.iter().map(|&at| holds(&table.columns[at], cell(at), table.key.is_empty())), " AND ");
+            let mut condition = join(
+                identity.iter().map(|&at| equals_inserted(&table.columns[at], cell(at), table.key.is_empty())),
+                " AND ",
+            );
             // A trigger may change the key, so a row that already had this key must not be mistaken for the new one.
             if table.has_trigger(Op::Insert) && !table.key.is_empty() {
                 statements.push("DO LAST_INSERT_ID(0)".into());
-                statements.push(format!("SELECT count(*) INTO @afterword_taken FROM {} t WHERE {is_it}", self.name));
-                is_it += " AND @afterword_taken = 0";
+                statements
+                    .push(format!("SELECT count(*) INTO @afterword_taken FROM {} t WHERE {condition}", self.name));
+                condition += " AND @afterword_taken = 0";
             }
-            statements.extend([format!("{head}({})", cells.join(", ")), self.read(position, &is_it)]);
+            statements.extend([format!("{prefix}({})", cells.join(", ")), self.read(position, &condition)]);
         }
         Ok(statements)
     }
@@ -168,14 +171,14 @@ impl Writer<'_> {
         Ok(reads.chain(conditions.iter().map(|it| format!("DELETE t FROM {} t WHERE {it}", self.name))).collect())
     }
 
-    fn written(&self, mut answers: Vec<Answer>) -> Result<Vec<Numbered>> {
+    fn written(&self, mut replies: Vec<Reply>) -> Result<Vec<Numbered>> {
         let Write { table, op, rows: inputs, returning, .. } = self.write;
         if *op == Op::Update {
-            for answer in answers.chunks_mut(2).filter(|pair| pair[0].met == 0).flatten() {
-                answer.rows.clear();
+            for reply in replies.chunks_mut(2).filter(|pair| pair[0].matched == 0).flatten() {
+                reply.rows.clear();
             }
         }
-        let rows = answers.into_iter().flat_map(|answer| answer.rows);
+        let rows = replies.into_iter().flat_map(|reply| reply.rows);
         let mut rows = Vec::from_iter(rows.map(|mut row| (row.remove(0).as_int().unwrap_or(0) as usize, row)));
         if *op == Op::Insert {
             rows.resize(if returning.is_empty() { inputs.len() } else { rows.len() }, Default::default());

@@ -118,7 +118,7 @@ const UPDATE_TRIGGERS: &str = "
 
 /// Tables that the role cannot insert into, and why. An INSTEAD rule does not count on a table with child tables, which
 /// is then filled through them.
-const REFUSED_INSERTS: &str = "
+const DENIED_INSERTS: &str = "
     SELECT attrelid, 'privilege' FROM pg_attribute
     WHERE attrelid >= 16384 AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
       AND NOT has_column_privilege(attrelid, attnum, 'INSERT')
@@ -153,7 +153,7 @@ pub const FINGERPRINTS: &str = "
     FROM pg_class c WHERE ";
 
 /// A schema change gives a catalog row a new `xmin`, while ANALYZE and VACUUM do not.
-pub const STAMP: &str = "
+pub const SCHEMA_VERSION: &str = "
     WITH tables AS (SELECT oid, xmin FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't')
     SELECT (count(*) + sum(xmin::text::int8))::int8 FROM (
       SELECT xmin FROM tables
@@ -190,7 +190,7 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     builder.update_tables(&session.raw_rows(VALUE_USES).await?, |table, row| {
         let expression = Expression::parse(row.get(2), Bracket::Subscript);
         match row.get::<_, Option<&str>>(1).and_then(|name| table.column_position(name)) {
-            Some(generated) => expression.mark_sources_of(table, generated),
+            Some(generated) => expression.mark_generated_from(table, generated),
             None => expression.mark_columns(table, ValueUse::Unique),
         }
     });
@@ -207,7 +207,7 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     builder.update_tables(&session.raw_rows(INSERT_RULES).await?, |table, _| table.hides_inserts = true);
     let filtered = format!("SELECT c.oid FROM pg_class c WHERE c.relrowsecurity AND {}", may_hide_rows("c.oid"));
     builder.update_tables(&session.raw_rows(&filtered).await?, |table, _| table.hides_rows = Some(ROW_SECURITY_FIX));
-    builder.update_tables(&session.raw_rows(REFUSED_INSERTS).await?, |table, row| {
+    builder.update_tables(&session.raw_rows(DENIED_INSERTS).await?, |table, row| {
         table.refuses_inserts = Some(match row.get(1) {
             "rule" => "drop its `ON INSERT DO INSTEAD` rule",
             "policy" => "give the role a row security policy for INSERT on it",
@@ -323,11 +323,11 @@ impl Builder {
     /// identified by its parent table's key wherever it is stored.
     fn inherit_keys(&mut self) {
         for child in 0..self.tables.len() {
-            let mut lineage = std::iter::successors(Some(&self.tables[child]), |table| {
+            let mut ancestors = std::iter::successors(Some(&self.tables[child]), |table| {
                 let parents = table.inherits.iter().map(|&parent| &self.tables[parent]);
                 parents.min_by_key(|parent| parent.key.is_empty())
             });
-            let Some(keyed) = lineage.find(|table| !table.key.is_empty()) else { continue };
+            let Some(keyed) = ancestors.find(|table| !table.key.is_empty()) else { continue };
             let key = keyed.key.iter().map(|&column| self.tables[child].column_position(&keyed.columns[column].name));
             self.tables[child].key = key.collect::<Option<_>>().unwrap_or_default();
         }
@@ -381,7 +381,7 @@ impl Builder {
 
 /// Returns a column with the properties that follow from its type. `types` contains the rows of `TYPES`.
 pub fn column(name: &str, type_id: Oid, modifier: i32, types: &HashMap<Oid, &Row>) -> Option<Column> {
-    let (kind, sql_type) = resolve(type_id, types)?;
+    let (kind, sql_type) = resolve_type(type_id, types)?;
     let modifier = Some(modifier.max(types.get(&type_id)?.get(5))).filter(|modifier| *modifier >= 0);
     // A numeric's modifier, less an offset of 4, has the signed scale in its low 11 bits.
     let size = |modifier: i32| if sql_type.starts_with("numeric") { (modifier - 4) << 21 >> 21 } else { modifier };
@@ -402,14 +402,14 @@ pub fn column(name: &str, type_id: Oid, modifier: i32, types: &HashMap<Oid, &Row
 }
 
 /// Returns a type's kind and the name to cast to. A domain resolves to its base type.
-fn resolve<'a>(oid: Oid, types: &HashMap<Oid, &'a Row>) -> Option<(Kind, &'a str)> {
+fn resolve_type<'a>(oid: Oid, types: &HashMap<Oid, &'a Row>) -> Option<(Kind, &'a str)> {
     let row = types.get(&oid)?;
     let (name, is_string, base, element): (&str, bool, Oid, Oid) = (row.get(1), row.get(2), row.get(3), row.get(4));
     if base != 0 {
-        return resolve(base, types);
+        return resolve_type(base, types);
     }
     let kind = match name {
-        _ if element != 0 => match resolve(element, types)?.0 {
+        _ if element != 0 => match resolve_type(element, types)?.0 {
             Kind::Array(_) => Kind::Array(Box::new(Kind::Other)),
             kind => Kind::Array(Box::new(kind)),
         },

@@ -50,7 +50,7 @@ impl Connections {
     }
 
     /// Drops the prepared statements of every pool.
-    pub fn forget_statements(&self) {
+    pub fn clear_statement_caches(&self) {
         for pool in self.pools.lock().iter() {
             pool.manager().statement_caches.clear();
         }
@@ -58,7 +58,7 @@ impl Connections {
 }
 
 /// Detects a pooler, which sets its client's `application_name` after login, so that the `source` is not `client`.
-const PROBE: &str = "SELECT source = 'client', setting, current_setting('extra_float_digits')::int > 0
+const DETECT_POOLER: &str = "SELECT source = 'client', setting, current_setting('extra_float_digits')::int > 0
     FROM pg_settings WHERE name = 'application_name'";
 
 /// Makes text output exact and predictable. `DateStyle` matters for dates inside ranges and composite values.
@@ -71,7 +71,7 @@ pub fn open(address: &str, size: usize, directory: &Path) -> anyhow::Result<Conn
     let mut others = Vec::new();
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
-        if !options.take(key, &percent_decode_str(value).decode_utf8_lossy(), directory)? {
+        if !options.apply(key, &percent_decode_str(value).decode_utf8_lossy(), directory)? {
             others.push(pair);
         }
     }
@@ -100,25 +100,26 @@ fn pool(
     size: usize,
 ) -> anyhow::Result<Pool> {
     let name = config.get_application_name().unwrap_or_default().to_owned();
-    let noted = is_pooled.clone();
-    let prepare =
-        Hook::async_fn(move |client: &mut ClientWrapper, _| Box::pin(prepare(client, name.clone(), noted.clone())));
+    let pooler_flag = is_pooled.clone();
+    let prepare = Hook::async_fn(move |client: &mut ClientWrapper, _| {
+        Box::pin(prepare(client, name.clone(), pooler_flag.clone()))
+    });
     let encoding = encoding.clone();
-    let learn_encoding = Hook::async_fn(move |client: &mut ClientWrapper, _| {
+    let detect_encoding = Hook::async_fn(move |client: &mut ClientWrapper, _| {
         let encoding = encoding.clone();
         Box::pin(async move {
-            let learn = async || Encoding::learn(client).await.map(Arc::new);
-            encoding.get_or_try_init(learn).await.map(drop).map_err(HookError::Backend)
+            let detect = async || Encoding::learn(client).await.map(Arc::new);
+            encoding.get_or_try_init(detect).await.map(drop).map_err(HookError::Backend)
         })
     });
     let builder = Pool::builder(Manager::new(config.clone(), tls.clone())).max_size(size);
-    let builder = builder.post_create(prepare).post_create(learn_encoding);
+    let builder = builder.post_create(prepare).post_create(detect_encoding);
     // LIFO, because the server process of the most recently used connection is still in the CPU's caches.
     builder.queue_mode(QueueMode::Lifo).build().context("the pool cannot be built")
 }
 
 async fn prepare(client: &ClientWrapper, name: String, is_pooled: Arc<AtomicBool>) -> Result<(), HookError> {
-    let row = client.query_typed_one(PROBE, &[]).await.map_err(HookError::Backend)?;
+    let row = client.query_typed_one(DETECT_POOLER, &[]).await.map_err(HookError::Backend)?;
     let (is_direct, has_exact_floats) = (row.get(0) && row.get::<_, &str>(1) == name, row.get(2));
     is_pooled.fetch_or(!is_direct, Ordering::SeqCst);
     match (has_exact_floats, is_direct) {

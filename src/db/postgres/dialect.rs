@@ -94,13 +94,13 @@ impl Dialect for Postgres {
         format!("{expression} = ANY(ARRAY({subquery}))")
     }
 
-    fn within(params: &mut Vec<Param>, table: &str, stretches: &Stretches, condition: &str) -> String {
+    fn within(params: &mut Vec<Param>, table: &str, ranges: &Stretches, condition: &str) -> String {
         // Either clause stops the planner from flattening the subquery, so that each range gets its own scan.
-        let fence =
-            stretches.first.map_or("OFFSET 0".into(), |[order, limit]| format!("ORDER BY {order} LIMIT {limit}"));
-        let bounds = Self::integer_rows(params, stretches.bounds.iter().copied());
-        let holds = (stretches.holds)("g.c0", "g.c1");
-        format!("{bounds} g CROSS JOIN LATERAL (SELECT * FROM {table} WHERE {holds} AND {condition} {fence}) t")
+        let barrier =
+            ranges.first.map_or("OFFSET 0".into(), |[order, limit]| format!("ORDER BY {order} LIMIT {limit}"));
+        let bounds = Self::integer_rows(params, ranges.bounds.iter().copied());
+        let in_range = (ranges.holds)("g.c0", "g.c1");
+        format!("{bounds} g CROSS JOIN LATERAL (SELECT * FROM {table} WHERE {in_range} AND {condition} {barrier}) t")
     }
 
     fn has_member(params: &mut Vec<Param>, object: &str, name: &str, value: &Value) -> String {

@@ -22,7 +22,7 @@ pub enum Encoding {
     Mapped(CharacterMap),
 }
 
-const NAME: &str = "SELECT getdatabaseencoding(), \
+const ENCODING_NAME: &str = "SELECT getdatabaseencoding(), \
     EXISTS (SELECT FROM pg_language WHERE lanname = 'plpgsql' AND has_language_privilege(oid, 'USAGE'))";
 
 /// Lists each non-ASCII character code with its UTF-8, in hex. Every server encoding is either single-byte or
@@ -54,7 +54,7 @@ const CHARACTERS: &str = "
 
 impl Encoding {
     pub async fn learn(client: &Client) -> Result<Self, tokio_postgres::Error> {
-        let row = client.query_typed_one(NAME, &[]).await?;
+        let row = client.query_typed_one(ENCODING_NAME, &[]).await?;
         match (row.get(0), row.get(1)) {
             ("UTF8", _) => return Ok(Self::Utf8),
             ("SQL_ASCII", _) => return Ok(Self::Unchecked),
@@ -66,12 +66,12 @@ impl Encoding {
         }
         let messages = client.simple_query(CHARACTERS).await?;
         let list = messages.iter().find_map(|it| if let SimpleQueryMessage::Row(row) = it { row.get(0) } else { None });
-        let learned = list.unwrap_or_default().split(',').filter_map(|pair| {
+        let non_ascii = list.unwrap_or_default().split(',').filter_map(|pair| {
             let (code, text) = pair.split_once(':')?;
             Some((hex::decode(code).ok()?, String::from_utf8(hex::decode(text).ok()?).ok()?))
         });
         let ascii = (0..=127).map(|byte| (vec![byte], char::from(byte).into()));
-        Ok(Self::Mapped(CharacterMap::new(ascii.chain(learned))))
+        Ok(Self::Mapped(CharacterMap::new(ascii.chain(non_ascii))))
     }
 
     pub fn decode<'a>(&self, stored: &'a [u8]) -> Cow<'a, str> {
@@ -115,12 +115,12 @@ impl Encoding {
         });
         for text in texts.flatten().filter(|text| !text.is_ascii()) {
             let mut escaped = String::with_capacity(text.len());
-            for (piece, code) in map.encode(text) {
-                if code.is_some() && piece != "\u{fffd}" {
-                    escaped.push_str(piece);
+            for (character, code) in map.encode(text) {
+                if code.is_some() && character != "\u{fffd}" {
+                    escaped.push_str(character);
                     continue;
                 }
-                for unit in piece.encode_utf16() {
+                for unit in character.encode_utf16() {
                     _ = write!(escaped, "\\u{unit:04x}");
                 }
             }

@@ -18,15 +18,15 @@ const ORIGIN: &str =
 const STARTED: &str =
     "ceil(extract(epoch FROM greatest(pg_postmaster_start_time(), pg_last_xact_replay_timestamp())) * 1000)::int8";
 pub const ROW_SECURITY_FIX: &str = "give the role BYPASSRLS, or a policy `USING (true)` on it";
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
-const WAIT_STEP: Duration = Duration::from_millis(20);
+const MAX_WAIT: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-fn name(table: &Table) -> String {
+fn table_name(table: &Table) -> String {
     Postgres::table(&table.schema, &table.name)
 }
 
 fn sequence(table: &Table, column: &str) -> String {
-    format!("pg_get_serial_sequence({}, {})::regclass", literal(&name(table)), literal(column))
+    format!("pg_get_serial_sequence({}, {})::regclass", literal(&table_name(table)), literal(column))
 }
 
 pub fn probe(table: &Table, serial_column: Option<&str>) -> Probe {
@@ -36,7 +36,7 @@ pub fn probe(table: &Table, serial_column: Option<&str>) -> Probe {
             sequence(table, column)
         )
     };
-    let oid = format!("{}::regclass::oid", literal(&name(table)));
+    let oid = format!("{}::regclass::oid", literal(&table_name(table)));
     // Restarting a sequence gives it a new file node, which can be read without any privilege on the sequence.
     let stored =
         serial_column.map_or(oid.clone(), |column| format!("coalesce({}::oid, {oid})", sequence(table, column)));
@@ -57,12 +57,12 @@ pub fn may_hide_rows(oid: &str) -> String {
          AND CASE WHEN r = 0 THEN true ELSE pg_has_role(r, 'USAGE') END"
     );
     let is_open = "pg_get_expr(p.polqual, p.polrelid) = 'true'";
-    let [reads, marks] = ['r', 'w'].map(|command| {
+    let [reads, updates] = ['r', 'w'].map(|command| {
         format!("EXISTS ({policies} AND p.polpermissive AND p.polcmd IN ('*', '{command}') AND {is_open})")
     });
     let restricts =
         format!("EXISTS ({policies} AND NOT p.polpermissive AND p.polcmd IN ('*', 'r', 'w') AND NOT {is_open})");
-    format!("CASE WHEN row_security_active({oid}) THEN {restricts} OR NOT ({reads} AND {marks}) ELSE false END")
+    format!("CASE WHEN row_security_active({oid}) THEN {restricts} OR NOT ({reads} AND {updates}) ELSE false END")
 }
 
 /// Returns an empty string on a managed server that denies access to the functions in `ORIGIN`.
@@ -74,22 +74,25 @@ pub async fn origin(session: &mut Session) -> Result<String> {
     }
 }
 
-pub async fn check_sequence(session: &mut Session, store: &Table) -> Result<Option<String>> {
+pub async fn check_sequence(session: &mut Session, table: &Table) -> Result<Option<String>> {
     let text = format!(
         "SELECT seqrelid::regclass::text, quote_ident(current_user), has_sequence_privilege(seqrelid, 'UPDATE'), \
          seqmax >= 2 ^ 53 AND atttypid NOT IN ('int2'::regtype, 'int4'::regtype) \
          FROM pg_sequence, pg_attribute WHERE seqrelid = {} AND attrelid = {}::regclass AND attname = 'id'",
-        sequence(store, "id"),
-        literal(&name(store)),
+        sequence(table, "id"),
+        literal(&table_name(table)),
     );
     let kinds = vec![Kind::Text, Kind::Text, Kind::Bool, Kind::Bool];
     let Some(row) = session.query(Query::new(text, Vec::new(), kinds)).await?.pop() else {
-        return Ok(Some(format!("give it a sequence of its own, with `ALTER SEQUENCE … OWNED BY {}.id`", name(store))));
+        return Ok(Some(format!(
+            "give it a sequence of its own, with `ALTER SEQUENCE … OWNED BY {}.id`",
+            table_name(table)
+        )));
     };
     let [sequence, role] = [0, 1].map(|at| row[at].as_text().unwrap_or_default());
     let mut fixes = Vec::new();
     if row[3] != Value::Bool(true) {
-        fixes.push(format!("ALTER TABLE {} ALTER id TYPE bigint", name(store)));
+        fixes.push(format!("ALTER TABLE {} ALTER id TYPE bigint", table_name(table)));
         fixes.push(format!("ALTER SEQUENCE {sequence} AS bigint NO MAXVALUE"));
     }
     if row[2] != Value::Bool(true) {
@@ -99,28 +102,28 @@ pub async fn check_sequence(session: &mut Session, store: &Table) -> Result<Opti
 }
 
 /// Sets the sequence to `id`, then waits for transactions that may own a lower id, since reads skip uncommitted rows.
-pub async fn advance_sequence(session: &mut Session, store: &Table, id: i64) -> Result<()> {
-    let text = format!("SELECT setval({}, $1)", sequence(store, "id"));
+pub async fn advance_sequence(session: &mut Session, table: &Table, id: i64) -> Result<()> {
+    let text = format!("SELECT setval({}, $1)", sequence(table, "id"));
     session.query(Query::of_integers(text, vec![Param::Integer(id)], 1)).await?;
     let started = Instant::now();
-    let mut awaited = other_writers(session, store).await?;
+    let mut awaited = other_writers(session, table).await?;
     while !awaited.is_empty() {
-        if started.elapsed() > LONGEST_WAIT {
-            let name = store.full_name();
+        if started.elapsed() > MAX_WAIT {
+            let name = table.full_name();
             return Err(Error::unavailable(format!(
                 "an open transaction may hold an id of `{name}` that was used before"
             )));
         }
-        tokio::time::sleep(WAIT_STEP).await;
-        let open = other_writers(session, store).await?;
+        tokio::time::sleep(POLL_INTERVAL).await;
+        let open = other_writers(session, table).await?;
         // A prepared transaction is listed as NULL, so it could be any of the awaited ones.
         awaited.retain(|writer| open.contains(writer) || open.contains(&Value::Null));
     }
     Ok(())
 }
 
-async fn other_writers(session: &mut Session, store: &Table) -> Result<Vec<Value>> {
-    let params = [name(store), "id".into()].map(|name| Param::Text(Some(name)));
+async fn other_writers(session: &mut Session, table: &Table) -> Result<Vec<Value>> {
+    let params = [table_name(table), "id".into()].map(|name| Param::Text(Some(name)));
     let text = format!("{} AND pid IS DISTINCT FROM pg_backend_pid()", OPEN_WRITERS.trim_start());
     Ok(session.query(Query::new(text, params.into(), vec![Kind::Text])).await?.into_iter().flatten().collect())
 }

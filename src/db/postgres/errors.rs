@@ -23,7 +23,7 @@ fn summary(error: &DbError) -> String {
 }
 
 /// Returns the API error if the server replied, and so rolled the statement back, or `None` if the connection was lost.
-pub fn refusal(error: &tokio_postgres::Error) -> Option<Error> {
+pub fn server_error(error: &tokio_postgres::Error) -> Option<Error> {
     let error = error.as_db_error().filter(|error| error.parsed_severity() == Some(Severity::Error))?;
     let code = error.code().code();
     Some(match (code.get(..2)?, code) {
@@ -53,12 +53,12 @@ pub fn refusal(error: &tokio_postgres::Error) -> Option<Error> {
 /// Translates a data exception. A value can appear anywhere in its message, even unquoted, so most are reworded.
 fn bad_value(error: &DbError) -> Error {
     /// Each prefix is followed by a type's name, and then by a colon or the end of the message.
-    const NAMING_A_TYPE: [&str; 3] =
+    const TYPE_NAME_PREFIXES: [&str; 3] =
         ["invalid input syntax for type ", "invalid input value for enum ", "value too long for type "];
     let message = error.message();
     let code = error.code().code();
     let fault = match code {
-        _ if NAMING_A_TYPE.iter().any(|start| message.starts_with(start)) => {
+        _ if TYPE_NAME_PREFIXES.iter().any(|start| message.starts_with(start)) => {
             message.split(':').next().unwrap_or_default()
         }
         "22001" | "22026" => "a value's length does not fit its type",

@@ -56,14 +56,14 @@ impl Driver for Postgres {
     }
 
     async fn schema_version(&self, _: &[String]) -> Result<i64> {
-        read_integer(self, catalog::STAMP).await
+        read_integer(self, catalog::SCHEMA_VERSION).await
     }
 
     async fn catalog(&self, _: &[String]) -> Result<Catalog> {
         let mut session = self.session(Access::ConsistentRead, Workload::Requests, Deadline::distant()).await?;
         let catalog = catalog::read(&mut session).await?;
         // A statement that was prepared before a schema change may now return different types.
-        self.0.forget_statements();
+        self.0.clear_statement_caches();
         session.commit().await.map(|()| catalog)
     }
 
@@ -75,12 +75,12 @@ impl Driver for Postgres {
         epochs::origin(&mut self.autocommit(Deadline::distant()).await?).await
     }
 
-    async fn check_generator(session: &mut Session, store: &Table) -> Result<Option<String>> {
-        epochs::check_sequence(session, store).await
+    async fn check_generator(session: &mut Session, table: &Table) -> Result<Option<String>> {
+        epochs::check_sequence(session, table).await
     }
 
-    async fn advance_generator(session: &mut Session, store: &Table, id: i64) -> Result<()> {
-        epochs::advance_sequence(session, store, id).await
+    async fn advance_generator(session: &mut Session, table: &Table, id: i64) -> Result<()> {
+        epochs::advance_sequence(session, table, id).await
     }
 
     async fn session(&self, access: Access, workload: Workload, deadline: Deadline) -> Result<Session> {

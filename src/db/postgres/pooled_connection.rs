@@ -10,59 +10,59 @@ use parking_lot::Mutex;
 use crate::model::catalog::Table;
 
 /// After this many lookups a shared connection returns to the pool, so that other requests do not wait long for it.
-const LOOKUPS_PER_LOAN: usize = 16;
-const REMEMBERED_TABLES: usize = 1024;
+const LOOKUPS_PER_PIPELINE: usize = 16;
+const MAX_TABLES: usize = 1024;
 
 pub struct PooledConnection {
     /// `None` only during drop.
     client: Option<Object>,
-    is_spoiled: AtomicBool,
-    awaited_answers: AtomicUsize,
+    is_retired: AtomicBool,
+    waiters: AtomicUsize,
 }
 
 /// Counts one session as waiting for a reply on the connection, until this is dropped.
-pub struct Wait<'a>(Option<&'a AtomicUsize>);
+pub struct Waiter<'a>(Option<&'a AtomicUsize>);
 
-impl Wait<'_> {
+impl Waiter<'_> {
     /// Stops waiting, and returns whether this was the last waiter.
-    pub fn give_up(&mut self) -> bool {
+    pub fn stop(&mut self) -> bool {
         self.0.take().is_some_and(|count| count.fetch_sub(1, Ordering::SeqCst) == 1)
     }
 }
 
-impl Drop for Wait<'_> {
+impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        self.give_up();
+        self.stop();
     }
 }
 
 impl PooledConnection {
     pub fn new(client: Object) -> Arc<Self> {
-        Arc::new(Self { client: Some(client), is_spoiled: AtomicBool::new(false), waiters: AtomicUsize::new(0) })
+        Arc::new(Self { client: Some(client), is_retired: AtomicBool::new(false), waiters: AtomicUsize::new(0) })
     }
 
     pub fn client(&self) -> Option<&Object> {
         self.client.as_ref()
     }
 
-    pub fn wait(&self) -> Wait<'_> {
-        self.awaited_answers.fetch_add(1, Ordering::SeqCst);
-        Wait(Some(&self.awaited_answers))
+    pub fn wait(&self) -> Waiter<'_> {
+        self.waiters.fetch_add(1, Ordering::SeqCst);
+        Waiter(Some(&self.waiters))
     }
 
     /// Keeps new lookups off the connection, and closes it once its last session ends.
-    pub fn spoil(&self) {
-        self.is_spoiled.store(true, Ordering::SeqCst);
+    pub fn retire(&self) {
+        self.is_retired.store(true, Ordering::SeqCst);
     }
 
-    fn is_spoiled(&self) -> bool {
-        self.is_spoiled.load(Ordering::SeqCst)
+    fn is_retired(&self) -> bool {
+        self.is_retired.load(Ordering::SeqCst)
     }
 }
 
 impl Drop for PooledConnection {
     fn drop(&mut self) {
-        if let Some(client) = self.client.take().filter(|_| self.is_spoiled()) {
+        if let Some(client) = self.client.take().filter(|_| self.is_retired()) {
             drop(Object::take(client));
         }
     }
@@ -78,16 +78,16 @@ pub struct Pipelines(Mutex<HashMap<i64, (Weak<PooledConnection>, usize)>>);
 impl Pipelines {
     pub fn join(&self, table: &Table) -> Option<Arc<PooledConnection>> {
         let mut all = self.0.lock();
-        let (loan, places) = all.get_mut(&table.object_id?)?;
-        *places = places.checked_sub(1)?;
-        loan.upgrade().filter(|loan| !loan.is_spoiled())
+        let (connection, remaining) = all.get_mut(&table.object_id?)?;
+        *remaining = remaining.checked_sub(1)?;
+        connection.upgrade().filter(|connection| !connection.is_retired())
     }
 
-    pub fn lead(&self, table: &Table, loan: &Arc<PooledConnection>) {
+    pub fn start(&self, table: &Table, connection: &Arc<PooledConnection>) {
         let mut all = self.0.lock();
-        if all.len() >= REMEMBERED_TABLES {
+        if all.len() >= MAX_TABLES {
             all.clear();
         }
-        all.extend(table.object_id.map(|id| (id, (Arc::downgrade(loan), LOOKUPS_PER_LOAN - 1))));
+        all.extend(table.object_id.map(|id| (id, (Arc::downgrade(connection), LOOKUPS_PER_PIPELINE - 1))));
     }
 }

@@ -18,8 +18,8 @@ use super::connection::Connections;
 use super::encoding::Encoding;
 use super::pooled_connection::PooledConnection;
 use super::{Postgres, catalog, errors, values, write};
-use crate::db::preemption::{await_answer, await_commit};
-use crate::db::sql::connections::Stakes;
+use crate::db::preemption::{await_commit, await_reply};
+use crate::db::sql::connections::RoundTrip;
 use crate::db::sql::{self, CACHED_STATEMENT_BYTES, CACHED_STATEMENTS, Query, Workload};
 use crate::db::{Access, Addition, Deadline, Numbered, SchemaCheck, Write};
 use crate::error::{Error, Result, Retry, with_sources};
@@ -29,7 +29,7 @@ use crate::value::{Row, Value};
 
 /// How long to wait for a cancelled statement, or a rollback, to end.
 const GRACE: Duration = Duration::from_secs(2);
-const CANCEL_SPACING: Duration = Duration::from_millis(50);
+const CANCEL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Forces index plans. LOCAL keeps the settings off a connection that a pooler later gives to another client.
 const INDEX_PLANS: &str = "; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; \
@@ -43,7 +43,7 @@ const WAITS: &str = "SELECT current_setting('synchronous_standby_names') <> '',
     FROM pg_stat_activity WHERE datname = current_database() AND application_name = current_setting('application_name')";
 
 pub struct Session {
-    loan: Arc<PooledConnection>,
+    connection: Arc<PooledConnection>,
     tls: MakeRustlsConnect,
     may_prepare: bool,
     encoding: Arc<Encoding>,
@@ -52,9 +52,9 @@ pub struct Session {
     /// The access mode of the open transaction, if there is one.
     open: Option<Access>,
     /// The transaction's BEGIN, until it is sent along with the first statement.
-    unsent: Option<String>,
+    pending_begin: Option<String>,
     /// The connection must not be reused: a statement is in flight, or a late cancel request could hit the next one.
-    is_unsettled: bool,
+    must_discard: bool,
     /// Why a statement was cancelled. Later ones fail with it, since the server would silently roll back on COMMIT.
     ended_by: Option<Error>,
 }
@@ -68,33 +68,33 @@ impl Session {
             Ok(Err(error)) => return Err(Error::unavailable(with_sources(&error))),
             Err(_) => return Err(Error::unavailable("no connection came free in time")),
         };
-        Ok(Self::on(PooledConnection::new(client), connections, deadline))
+        Ok(Self::new(PooledConnection::new(client), connections, deadline))
     }
 
     /// Returns a session that may share its connection with other lookups, so it must run one read and nothing else.
     pub async fn for_lookup(connections: &Connections, table: &Table, deadline: Deadline) -> Result<Self> {
-        if let Some(loan) = connections.pipelines.join(table) {
-            return Ok(Self::on(loan, connections, deadline));
+        if let Some(connection) = connections.pipelines.join(table) {
+            return Ok(Self::new(connection, connections, deadline));
         }
         let session = Self::acquire(connections, deadline).await?;
         // No pipelining behind a pooler, which may give the server connection to another client after any reply.
         if session.may_prepare {
-            connections.pipelines.lead(table, &session.loan);
+            connections.pipelines.start(table, &session.connection);
         }
         Ok(session)
     }
 
-    fn on(loan: Arc<PooledConnection>, connections: &Connections, deadline: Deadline) -> Self {
+    fn new(connection: Arc<PooledConnection>, connections: &Connections, deadline: Deadline) -> Self {
         Self {
-            loan,
+            connection,
             tls: connections.tls.clone(),
             may_prepare: !connections.is_pooled.load(Ordering::SeqCst),
             encoding: connections.encoding.get().cloned().unwrap_or_else(|| Arc::new(Encoding::Utf8)),
             workload: Workload::Requests,
             deadline,
             open: None,
-            unsent: None,
-            is_unsettled: false,
+            pending_begin: None,
+            must_discard: false,
             ended_by: None,
         }
     }
@@ -109,7 +109,7 @@ impl Session {
         self.open = Some(access);
         let idle = self.deadline.idle.as_millis();
         let plans = if workload == Workload::Delivery { INDEX_PLANS } else { "" };
-        self.unsent = Some(format!("{begin}; SET LOCAL idle_in_transaction_session_timeout = {idle}{plans}"));
+        self.pending_begin = Some(format!("{begin}; SET LOCAL idle_in_transaction_session_timeout = {idle}{plans}"));
     }
 
     pub fn encoding(&self) -> Arc<Encoding> {
@@ -119,57 +119,57 @@ impl Session {
     /// Sends the pending BEGIN and waits for its reply. Only a read may be pipelined behind a BEGIN, because a write
     /// would autocommit if the BEGIN failed.
     async fn await_begin(&mut self) -> Result<()> {
-        if self.unsent.is_none() { Ok(()) } else { self.exchange(Stakes::Nothing, async |_| Ok(())).await }
+        if self.pending_begin.is_none() { Ok(()) } else { self.exchange(RoundTrip::Plain, async |_| Ok(())).await }
     }
 
     /// Runs a statement outside a transaction, so that it autocommits.
     pub async fn commit_statement(mut self, query: Query<Postgres>) -> Result<Vec<Row>> {
-        self.fetch(Stakes::Commit, query).await
+        self.fetch(RoundTrip::Commit, query).await
     }
 
-    async fn fetch(&mut self, stakes: Stakes, query: Query<Postgres>) -> Result<Vec<Row>> {
+    async fn fetch(&mut self, round_trip: RoundTrip, query: Query<Postgres>) -> Result<Vec<Row>> {
         let is_prepared = self.may_prepare && query.text.len() <= CACHED_STATEMENT_BYTES;
         let encoding = self.encoding.clone();
-        let memory = Reservation::current().filter(|_| stakes != Stakes::Commit);
+        let memory = Reservation::current().filter(|_| round_trip != RoundTrip::Commit);
         let fetch = async |client: &Object| fetch(client, &query, &encoding, memory.as_ref(), is_prepared).await;
-        let rows = self.exchange(stakes, fetch).await?;
+        let rows = self.exchange(round_trip, fetch).await?;
         // If memory ran out, the server is still sending rows, which would block the connection's next user.
-        memory.as_ref().map_or(Ok(()), Reservation::check).inspect_err(|_| self.is_unsettled = true)?;
+        memory.as_ref().map_or(Ok(()), Reservation::check).inspect_err(|_| self.must_discard = true)?;
         Ok(rows)
     }
 
     /// Runs a catalog query, and returns the driver's rows undecoded.
     pub async fn raw_rows(&mut self, text: &str) -> Result<Vec<tokio_postgres::Row>> {
-        self.exchange(Stakes::Nothing, async |client| client.query_typed(text, &[]).await).await
+        self.exchange(RoundTrip::Plain, async |client| client.query_typed(text, &[]).await).await
     }
 
     /// Runs `work` until the deadline or a preemption. After that, cancels it on the server and waits for the outcome.
     async fn exchange<T>(
         &mut self,
-        stakes: Stakes,
+        round_trip: RoundTrip,
         work: impl AsyncFnOnce(&Object) -> Result<T, tokio_postgres::Error>,
     ) -> Result<T> {
         let failure = |error: tokio_postgres::Error| {
-            errors::refusal(&error).unwrap_or_else(|| stakes.lost(errors::describe(&error)))
+            errors::server_error(&error).unwrap_or_else(|| round_trip.no_reply(errors::describe(&error)))
         };
         self.ended_by.clone().map_or(Ok(()), Err)?;
-        let client = self.loan.client().ok_or_else(|| Error::internal("the session has no connection"))?;
-        self.is_unsettled = true;
-        let unsent = self.unsent.take();
-        let begin = async { if let Some(text) = &unsent { client.batch_execute(text).await } else { Ok(()) } };
+        let client = self.connection.client().ok_or_else(|| Error::internal("the session has no connection"))?;
+        self.must_discard = true;
+        let pending_begin = self.pending_begin.take();
+        let begin = async { if let Some(text) = &pending_begin { client.batch_execute(text).await } else { Ok(()) } };
         let mut work = pin!(async { try_join(begin, work(client)).await.map(|((), result)| result) });
-        let mut wait = self.loan.wait();
+        let mut waiter = self.connection.wait();
         let mut has_standby = false;
         let reason = loop {
-            let waited = if stakes == Stakes::Commit && self.open.is_some() {
+            let waited = if round_trip == RoundTrip::Commit && self.open.is_some() {
                 await_commit(self.deadline, work.as_mut()).await
             } else {
-                await_answer(self.deadline, work.as_mut()).await
+                await_reply(self.deadline, work.as_mut()).await
             };
             let result = match waited {
                 Ok(result) => result,
                 // An autocommit write may be waiting for a synchronous standby, and a cancel would cut that wait short.
-                Err(reason) if stakes == Stakes::Commit && reason.retry == Retry::WithSlot => tokio::select! {
+                Err(reason) if round_trip == RoundTrip::Commit && reason.retry == Retry::WithSlot => tokio::select! {
                     result = &mut work => result,
                     waits = Box::pin(timeout(GRACE, read_waits(client))) => {
                         let Ok(Some((is_synchronous, is_locked))) = waits else { continue };
@@ -183,30 +183,32 @@ impl Session {
                 Err(reason) => break reason,
             };
             // A read-only error suggests a failover, and a new connection may find the new primary.
-            self.is_unsettled =
+            self.must_discard =
                 result.as_ref().is_err_and(|it| it.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION));
             return result.map_err(failure);
         };
-        self.loan.spoil();
+        self.connection.retire();
         self.ended_by = Some(reason.clone());
         // A cancel hits whichever statement is running, so only the last waiter on a connection cancels, for all.
-        if !wait.give_up() {
+        if !waiter.stop() {
             return Err(reason);
         }
         let cancelled = async {
             loop {
                 _ = client.cancel_token().cancel_query(self.tls.clone()).await;
-                if let Ok(result) = timeout(CANCEL_SPACING, &mut work).await {
+                if let Ok(result) = timeout(CANCEL_INTERVAL, &mut work).await {
                     return result;
                 }
             }
         };
         match Box::pin(timeout_at(self.deadline.at.max(Instant::now()) + GRACE, cancelled)).await {
-            Ok(Ok(_)) if has_standby => Err(stakes.lost("its wait for a standby may have been cancelled".into())),
-            Ok(Ok(value)) if stakes == Stakes::Commit => Ok(value),
+            Ok(Ok(_)) if has_standby => {
+                Err(round_trip.no_reply("its wait for a standby may have been cancelled".into()))
+            }
+            Ok(Ok(value)) if round_trip == RoundTrip::Commit => Ok(value),
             Ok(Err(error)) if error.code() != Some(&SqlState::QUERY_CANCELED) => Err(failure(error)),
             Ok(_) => Err(reason),
-            Err(_) => Err(stakes.lost("the server did not answer in time".into())),
+            Err(_) => Err(round_trip.no_reply("the server did not answer in time".into())),
         }
     }
 }
@@ -261,20 +263,20 @@ impl sql::Session<Postgres> for Session {
         if !query.text.starts_with("SELECT") {
             Box::pin(self.await_begin()).await?;
         }
-        self.fetch(Stakes::Nothing, query).await
+        self.fetch(RoundTrip::Plain, query).await
     }
 
     async fn write(&mut self, write: &Write) -> Result<Vec<Numbered>> {
         self.query(write::statement(write, None)).await.map(|rows| write::in_input_order(write, rows))
     }
 
-    async fn add_all(&mut self, additions: Vec<Addition<'_>>) -> Result<Option<i64>> {
-        Ok(self.query(write::additions(&additions)).await?.first().and_then(|row| row[0].as_int()))
+    async fn add_all(&mut self, inserts: Vec<Addition<'_>>) -> Result<Option<i64>> {
+        Ok(self.query(write::insert_all(&inserts)).await?.first().and_then(|row| row[0].as_int()))
     }
 
     async fn check_deferred(&mut self) -> Result<()> {
         let statements = "SET CONSTRAINTS ALL IMMEDIATE; SET CONSTRAINTS ALL DEFERRED";
-        self.exchange(Stakes::Nothing, async |client| client.batch_execute(statements).await).await
+        self.exchange(RoundTrip::Plain, async |client| client.batch_execute(statements).await).await
     }
 
     /// The ids are inlined in the statement, so that the server plans it only once.
@@ -288,8 +290,8 @@ impl sql::Session<Postgres> for Session {
 
     async fn commit(mut self) -> Result<()> {
         let Some(access) = self.open else { return Ok(()) };
-        let stakes = Stakes::of_committing(access);
-        let result = self.exchange(stakes, async |client| client.batch_execute("COMMIT").await).await;
+        let round_trip = RoundTrip::for_commit(access);
+        let result = self.exchange(round_trip, async |client| client.batch_execute("COMMIT").await).await;
         // A commit that fails ends the transaction too.
         self.open = None;
         result
@@ -298,8 +300,8 @@ impl sql::Session<Postgres> for Session {
     async fn rollback(mut self) {
         self.deadline = Deadline::after(GRACE);
         if self.open.is_some()
-            && !self.is_unsettled
-            && self.exchange(Stakes::Nothing, async |client| client.batch_execute("ROLLBACK").await).await.is_ok()
+            && !self.must_discard
+            && self.exchange(RoundTrip::Plain, async |client| client.batch_execute("ROLLBACK").await).await.is_ok()
         {
             self.open = None;
         }
@@ -309,8 +311,8 @@ impl sql::Session<Postgres> for Session {
 impl Drop for Session {
     /// Closing the connection is the only way to end its transaction or statement without waiting.
     fn drop(&mut self) {
-        if self.open.is_some() || self.is_unsettled {
-            self.loan.spoil();
+        if self.open.is_some() || self.must_discard {
+            self.connection.retire();
         }
     }
 }

@@ -36,7 +36,7 @@ pub struct TlsOptions {
 
 impl TlsOptions {
     /// Applies a URL option. Returns `false` if it is not a TLS option.
-    pub fn take(&mut self, key: &str, value: &str, directory: &Path) -> anyhow::Result<bool> {
+    pub fn apply(&mut self, key: &str, value: &str, directory: &Path) -> anyhow::Result<bool> {
         match key {
             "sslmode" => {
                 self.mode = Some(match &*value.to_lowercase() {

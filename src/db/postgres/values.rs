@@ -85,7 +85,7 @@ pub fn output(column: &Column, expression: &str) -> String {
         | Kind::Text
         | Kind::Other
         | Kind::Untyped
-        | Kind::Bytes => plain(&column.kind, &column.sql_type, expression),
+        | Kind::Bytes => scalar(&column.kind, &column.sql_type, expression),
         Kind::TimestampTz => ["(", expression, ")::timestamptz"].concat(),
         Kind::Json | Kind::Decimal => ["(", expression, ")::text"].concat(),
         // JSON loses negative zero, array bounds, and the difference between SQL NULL and JSON null.
@@ -101,7 +101,7 @@ pub fn output(column: &Column, expression: &str) -> String {
 /// Returns an expression for the value as `jsonb`, in the form that the API shows.
 pub fn jsonb(column: &Column, expression: &str) -> String {
     let Kind::Array(element) = &column.kind else {
-        return format!("to_jsonb({})", plain(&column.kind, &column.sql_type, expression));
+        return format!("to_jsonb({})", scalar(&column.kind, &column.sql_type, expression));
     };
     match **element {
         Kind::Text | Kind::Other if !casts_lossily(column.sql_type.trim_end_matches("[]")) => {
@@ -111,7 +111,7 @@ pub fn jsonb(column: &Column, expression: &str) -> String {
         Kind::Bytes | Kind::TimestampTz => format!(
             r#"format(regexp_replace(to_json({expression})::text, E'"([^"\\\\]|\\\\.)*"|null', '%s', 'g'), VARIADIC ARRAY(
                SELECT coalesce(to_json({})::text, 'null') FROM unnest({expression}) AS item))::jsonb"#,
-            plain(element, "", "item")
+            scalar(element, "", "item")
         ),
         _ => format!("to_jsonb({expression})"),
     }
@@ -121,7 +121,7 @@ pub fn jsonb(column: &Column, expression: &str) -> String {
 pub fn jsonb_member(column: &Column, expression: &str) -> String {
     match column.kind {
         Kind::Array(_) => jsonb(column, expression),
-        _ => plain(&column.kind, &column.sql_type, expression),
+        _ => scalar(&column.kind, &column.sql_type, expression),
     }
 }
 
@@ -131,7 +131,7 @@ fn casts_lossily(sql_type: &str) -> bool {
 }
 
 /// Returns an expression that `to_jsonb` turns into the JSON that the API shows.
-fn plain(kind: &Kind, sql_type: &str, expression: &str) -> String {
+fn scalar(kind: &Kind, sql_type: &str, expression: &str) -> String {
     match kind {
         Kind::Text | Kind::Other if casts_lossily(sql_type) => format!("(to_json({expression}) #>> '{{}}')"),
         Kind::Text | Kind::Other | Kind::Untyped => format!("({expression})::text"),
@@ -151,7 +151,7 @@ pub fn decode(row: &tokio_postgres::Row, kinds: &[Kind], encoding: &Encoding) ->
             Type::INT4 => row.try_get::<_, Option<i32>>(index)?.map(|number| Value::Int(number.into())),
             Type::INT2 => row.try_get::<_, Option<i16>>(index)?.map(|number| Value::Int(number.into())),
             Type::BOOL => row.try_get::<_, Option<bool>>(index)?.map(Value::Bool),
-            Type::TIMESTAMPTZ => row.try_get::<_, Option<Moment>>(index)?.map(|moment| moment.0),
+            Type::TIMESTAMPTZ => row.try_get::<_, Option<TimestampTz>>(index)?.map(|timestamp| timestamp.0),
             Type::BYTEA => row.try_get::<_, Option<&[u8]>>(index)?.map(|text| from_text(&encoding.decode(text), kind)),
             _ => row.try_get::<_, Option<&str>>(index)?.map(|text| from_text(text, kind)),
         };
@@ -160,9 +160,9 @@ pub fn decode(row: &tokio_postgres::Row, kinds: &[Kind], encoding: &Encoding) ->
     kinds.iter().enumerate().map(cell).collect()
 }
 
-struct Moment(Value);
+struct TimestampTz(Value);
 
-impl FromSql<'_> for Moment {
+impl FromSql<'_> for TimestampTz {
     fn from_sql(_: &Type, raw: &[u8]) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
         Ok(Self(match timestamp_from_sql(raw)? {
             i64::MAX => Value::text("infinity"),

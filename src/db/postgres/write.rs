@@ -41,10 +41,10 @@ pub fn statement(write: &Write, events: Option<&Emission>) -> Query<Postgres> {
 }
 
 /// Builds one statement for all the inserts. It returns the parent row's id if any of them has `ends_in_parent_id`.
-pub fn additions(additions: &[Addition]) -> Query<Postgres> {
+pub fn insert_all(inserts: &[Addition]) -> Query<Postgres> {
     let mut params = Vec::new();
-    let needs_head = additions.iter().any(|it| it.ends_in_head_id);
-    let insert = |(place, Addition { table, columns, rows, ends_in_head_id }): (usize, &Addition)| {
+    let needs_parent_id = inserts.iter().any(|it| it.ends_in_head_id);
+    let insert = |(position, Addition { table, columns, rows, ends_in_head_id }): (usize, &Addition)| {
         let written = table.columns_at(columns);
         let value = |index: usize| {
             if *ends_in_head_id && index + 1 == written.len() {
@@ -54,17 +54,17 @@ pub fn additions(additions: &[Addition]) -> Query<Postgres> {
             }
         };
         format!(
-            "added{place} AS (INSERT INTO {} ({}) SELECT {} FROM {} m ORDER BY m.n{})",
+            "added{position} AS (INSERT INTO {} ({}) SELECT {} FROM {} m ORDER BY m.n{})",
             Postgres::table(&table.schema, &table.name),
             join(written.iter().map(|column| quote(&column.name)), ", "),
             join((0..written.len()).map(value), ", "),
             Postgres::rows(&mut params, &written, rows),
-            if needs_head && place == 0 { " RETURNING id" } else { "" },
+            if needs_parent_id && position == 0 { " RETURNING id" } else { "" },
         )
     };
-    let inserts = join(additions.iter().enumerate().map(insert), ", ");
-    let head = if needs_head { "* FROM added0" } else { "NULL::int8" };
-    Query::of_integers(format!("WITH {inserts} SELECT {head}"), params, 1)
+    let queries = join(inserts.iter().enumerate().map(insert), ", ");
+    let parent_id = if needs_parent_id { "* FROM added0" } else { "NULL::int8" };
+    Query::of_integers(format!("WITH {queries} SELECT {parent_id}"), params, 1)
 }
 
 /// Numbers and sorts the returned rows. An INSERT cannot return input numbers, but returns its rows in input order.

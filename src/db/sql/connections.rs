@@ -23,7 +23,7 @@ pub struct PingPolicy {
 
 impl PingPolicy {
     /// Whatever broke one connection, such as a restart of the server, may have broken the idle ones too.
-    pub fn note_discarded_connection(&self) {
+    pub fn record_discard(&self) {
         *self.last_discard.lock() = Some(Instant::now());
     }
 
@@ -47,17 +47,17 @@ pub async fn check_out<M: Manager<Error = Error>>(pool: &Pool<M>, deadline: Dead
 
 /// Whether a round trip to the server can commit a write. If so, losing the reply leaves the commit in doubt.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Stakes {
-    Nothing,
+pub enum RoundTrip {
+    Plain,
     Commit,
 }
 
-impl Stakes {
-    pub fn of_committing(access: Access) -> Self {
-        if access == Access::Write { Self::Commit } else { Self::Nothing }
+impl RoundTrip {
+    pub fn for_commit(access: Access) -> Self {
+        if access == Access::Write { Self::Commit } else { Self::Plain }
     }
 
-    pub fn lost(self, cause: String) -> Error {
+    pub fn no_reply(self, cause: String) -> Error {
         if self == Self::Commit { Error::unknown_outcome(cause) } else { Error::unavailable(cause) }
     }
 }

@@ -93,8 +93,8 @@ impl<D: Driver> Transaction for SqlTransaction<D> {
         if write.rows.is_empty() { Ok(Vec::new()) } else { self.session.write(write).await }
     }
 
-    async fn add_all(&mut self, additions: Vec<Addition<'_>>) -> Result<Option<i64>> {
-        if additions.is_empty() { Ok(None) } else { self.session.add_all(additions).await }
+    async fn add_all(&mut self, inserts: Vec<Addition<'_>>) -> Result<Option<i64>> {
+        if inserts.is_empty() { Ok(None) } else { self.session.add_all(inserts).await }
     }
 
     async fn check_deferred(&mut self) -> Result<()> {

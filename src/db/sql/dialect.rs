@@ -64,7 +64,7 @@ pub trait Dialect: Send + Sync + 'static {
     /// The condition `expression IN (numbers)`, in a form that can use an index on `expression`.
     fn among(params: &mut Vec<Self::Param>, expression: &str, numbers: &[i64]) -> String;
     /// The text after FROM that selects the rows of `table`, aliased `t`, that lie in `ranges` and meet `condition`.
-    fn within(params: &mut Vec<Self::Param>, table: &str, stretches: &Stretches, condition: &str) -> String;
+    fn within(params: &mut Vec<Self::Param>, table: &str, ranges: &Stretches, condition: &str) -> String;
     fn has_member(params: &mut Vec<Self::Param>, object: &str, name: &str, value: &Value) -> String;
     fn like(params: &mut Vec<Self::Param>, column: &Column, expression: &str, pattern: &str) -> String;
 

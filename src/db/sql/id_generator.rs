@@ -10,11 +10,11 @@ use crate::value::{Kind, Value};
 
 /// Advances the generator to `id`, on a database whose generator follows the highest id ever inserted. This needs
 /// neither the privilege to alter the table nor a table lock.
-pub async fn insert_and_delete<D: Driver>(session: &mut D::Session, store: &Table, id: i64) -> Result<()> {
-    let is_needed = |&at: &usize| at == 0 || !store.columns[at].is_nullable && !store.columns[at].has_default;
-    let columns = &Vec::from_iter((0..store.columns.len()).filter(is_needed));
+pub async fn insert_and_delete<D: Driver>(session: &mut D::Session, table: &Table, id: i64) -> Result<()> {
+    let is_needed = |&at: &usize| at == 0 || !table.columns[at].is_nullable && !table.columns[at].has_default;
+    let columns = &Vec::from_iter((0..table.columns.len()).filter(is_needed));
     // These values should pass the CHECK constraints that a user may have put on a hand-made system table.
-    let cell = |&at: &usize| match (&*store.columns[at].name, &store.columns[at].kind) {
+    let cell = |&at: &usize| match (&*table.columns[at].name, &table.columns[at].kind) {
         _ if at == 0 => Value::Int(id),
         ("op", _) => Value::text(Op::Insert.as_str()),
         ("state", _) => Value::text(sets::RELEASED),
@@ -24,10 +24,10 @@ pub async fn insert_and_delete<D: Driver>(session: &mut D::Session, store: &Tabl
         _ => Value::text("{}"),
     };
     let rows = &[columns.iter().map(cell).collect()];
-    let write = Write { table: store, op: Op::Insert, columns, rows, scope: Filter::EVERYTHING, returning: &[] };
+    let write = Write { table: table, op: Op::Insert, columns, rows, scope: Filter::EVERYTHING, returning: &[] };
     session.write(&write).await?;
     let mut params = Vec::new();
     let text =
-        format!("DELETE FROM {} WHERE id = {}", D::table(&store.schema, &store.name), D::integer(&mut params, id));
+        format!("DELETE FROM {} WHERE id = {}", D::table(&table.schema, &table.name), D::integer(&mut params, id));
     session.query(Query::command(text, params)).await.map(drop)
 }

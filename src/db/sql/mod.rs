@@ -71,11 +71,11 @@ pub trait Driver: Dialect + Sized {
     /// Returns an identity of the server that survives a restart and changes on failover. It may be slow to query.
     async fn origin(&self) -> Result<String>;
     /// Returns a suggested fix if a system table's id generator cannot be advanced as far as 2^53.
-    async fn check_generator(session: &mut Self::Session, store: &Table) -> Result<Option<String>>;
+    async fn check_generator(session: &mut Self::Session, table: &Table) -> Result<Option<String>>;
 
     /// Makes the system table's next id greater than `id`. Afterwards, a locking read misses no row with a lower id.
-    async fn advance_generator(session: &mut Self::Session, store: &Table, id: i64) -> Result<()> {
-        id_generator::insert_and_delete::<Self>(session, store, id).await
+    async fn advance_generator(session: &mut Self::Session, table: &Table, id: i64) -> Result<()> {
+        id_generator::insert_and_delete::<Self>(session, table, id).await
     }
 
     async fn lookup_session(&self, _: &Table, deadline: Deadline) -> Result<Self::Session> {
@@ -117,18 +117,18 @@ pub trait Session<D: Dialect>: Send + 'static {
     }
 
     /// By default, runs the inserts one after another.
-    async fn add_all(&mut self, additions: Vec<Addition<'_>>) -> Result<Option<i64>> {
-        let needs_head = additions.iter().any(|it| it.ends_in_head_id);
-        let mut head = None;
-        for mut addition in additions {
-            addition.name_head(head.map_or(Value::Null, Value::Int));
-            let Addition { table, columns, rows, .. } = addition;
-            let returning = if needs_head && head.is_none() { &table.key[..] } else { &[] };
+    async fn add_all(&mut self, inserts: Vec<Addition<'_>>) -> Result<Option<i64>> {
+        let needs_parent_id = inserts.iter().any(|it| it.ends_in_head_id);
+        let mut parent_id = None;
+        for mut insert in inserts {
+            insert.fill_parent_id(parent_id.map_or(Value::Null, Value::Int));
+            let Addition { table, columns, rows, .. } = insert;
+            let returning = if needs_parent_id && parent_id.is_none() { &table.key[..] } else { &[] };
             let write = Write { table, op: Op::Insert, columns, rows: &rows, scope: Filter::EVERYTHING, returning };
             let written = self.write(&write).await?;
-            head = head.or_else(|| written.first()?.1.first()?.as_int());
+            parent_id = parent_id.or_else(|| written.first()?.1.first()?.as_int());
         }
-        Ok(head)
+        Ok(parent_id)
     }
 }
 

@@ -15,14 +15,14 @@ pub fn rows<D: Dialect>(select: &Select) -> Query<D> {
     let is_first_mention = |(at, sort): &(usize, &Sort)| select.sort[..*at].iter().all(|it| it.column != sort.column);
     let sorts = select.sort.iter().enumerate().filter(is_first_mention).map(|(_, sort)| order::<D>(table, sort));
     let matches_many = matching.is_some_and(|matching| matching.values.len() > 1);
-    let most = |params: &mut _| select.max_rows.map(|most| D::integer(params, most as i64));
+    let max_rows = |params: &mut _| select.max_rows.map(|max_rows| D::integer(params, max_rows as i64));
 
     let text = match select.page {
         Some(page) if matches_many => {
-            let limit = most(&mut params);
+            let limit = max_rows(&mut params);
             let clauses =
                 Clauses { from, condition, order: &join(sorts, ", "), limit: limit.as_deref(), ..Clauses::default() };
-            paged_by_match::<D>(&mut params, &columns, clauses, page)
+            page_per_input::<D>(&mut params, &columns, clauses, page)
         }
         page => {
             let number = if matches_many { "m.n" } else { "1" };
@@ -34,7 +34,7 @@ pub fn rows<D: Dialect>(select: &Select) -> Query<D> {
                     let limit = limit.min(select.max_rows.unwrap_or(limit));
                     (Some(limit.to_string()), (offset > 0 && limit > 0).then(|| D::integer(&mut params, offset as i64)))
                 }
-                None => (most(&mut params), None),
+                None => (max_rows(&mut params), None),
             };
             let clauses =
                 Clauses { outputs, from, condition, order, limit: limit.as_deref(), offset: offset.as_deref() };
@@ -48,7 +48,7 @@ pub fn rows<D: Dialect>(select: &Select) -> Query<D> {
 }
 
 /// Pages each input's rows with `row_number()`, which takes one pass whether or not the foreign key has an index.
-fn paged_by_match<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], rows: Clauses, page: Page) -> String {
+fn page_per_input<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], rows: Clauses, page: Page) -> String {
     let indexed = || columns.iter().enumerate();
     let inner: String = indexed().map(|(index, column)| format!(", {} AS c{index}", stored(column))).collect();
     let outputs: String =
@@ -58,10 +58,10 @@ fn paged_by_match<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], r
     let order_by = if order.is_empty() { "" } else { " ORDER BY " };
     let first = D::integer(params, page.offset as i64);
     let last = D::integer(params, (page.offset + page.limit) as i64);
-    let place = format!("row_number() OVER (PARTITION BY m.n{order_by}{order})");
+    let row_number = format!("row_number() OVER (PARTITION BY m.n{order_by}{order})");
     let clauses = Clauses {
         outputs: &format!("p.n{outputs}"),
-        from: &format!("(SELECT m.n, {place} AS r{inner} FROM {from} WHERE {condition}) p"),
+        from: &format!("(SELECT m.n, {row_number} AS r{inner} FROM {from} WHERE {condition}) p"),
         condition: &format!("p.r > {first} AND p.r <= {last}"),
         order: "p.n, p.r",
         limit,
@@ -98,9 +98,9 @@ fn source<D: Dialect>(params: &mut Vec<D::Param>, source: &Source) -> [String; 2
     let columns = source.table.columns_at(matching.columns);
     if let Some((parent, referenced)) = matching.parent.filter(|_| D::PARENT_DECIDES_EQUALITY) {
         let referenced = parent.columns_at(referenced);
-        let equal = |(index, (theirs, own)): (usize, (&&Column, &&Column))| {
-            let held = format!("o.{}", quote(&theirs.name));
-            format!("{} AND {held} = {}", D::equals(theirs, &held, &format!("m.c{index}")), stored(own))
+        let equal = |(index, (parent_column, child_column)): (usize, (&&Column, &&Column))| {
+            let cell = format!("o.{}", quote(&parent_column.name));
+            format!("{} AND {cell} = {}", D::equals(parent_column, &cell, &format!("m.c{index}")), stored(child_column))
         };
         let inputs = D::rows(params, &referenced, matching.values);
         let parent = D::table(&parent.schema, &parent.name);
@@ -149,16 +149,16 @@ pub fn condition<D: Dialect>(params: &mut Vec<D::Param>, table: &Table, filter: 
             condition::<D>(params, from, filter),
             stored(&table.columns[*column]),
         ),
-        Filter::PointsAt { columns, key, filter } => points_at::<D>(params, &table.columns_at(columns), key, filter),
+        Filter::PointsAt { columns, key, filter } => references::<D>(params, &table.columns_at(columns), key, filter),
         Filter::Folded { column, member, fold, text } => {
             let whole = stored(&table.columns[*column]);
-            let held = member.as_ref().map_or(whole.clone(), |name| D::member_text(&whole, name));
+            let actual = member.as_ref().map_or(whole.clone(), |name| D::member_text(&whole, name));
             let function = match fold {
                 Fold::TrailingSpaces => "rtrim",
                 Fold::Case => "lower",
             };
-            let [held, given] = [held, D::text(params, text)].map(|text| format!("{function}({text})"));
-            D::identical(&Column::new("", Kind::Text, "text"), &held, &given)
+            let [actual, given] = [actual, D::text(params, text)].map(|text| format!("{function}({text})"));
+            D::identical(&Column::new("", Kind::Text, "text"), &actual, &given)
         }
         Filter::Like(column, pattern) => {
             D::like(params, &table.columns[*column], &stored(&table.columns[*column]), pattern)
@@ -186,7 +186,7 @@ pub fn condition<D: Dialect>(params: &mut Vec<D::Param>, table: &Table, filter: 
 }
 
 /// Builds `Filter::References`. The parent is also aliased `t`, inside a subquery that planners flatten into a join.
-fn points_at<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], key: &TenantKey, filter: &Filter) -> String {
+fn references<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], key: &TenantKey, filter: &Filter) -> String {
     let referenced = key.parent.columns_at(&key.link.referenced).into_iter().enumerate();
     let outputs = join(referenced.map(|(index, column)| format!("{} AS c{index}", stored(column))), ", ");
     // Only PostgreSQL has inheritance.

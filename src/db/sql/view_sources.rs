@@ -21,8 +21,8 @@ impl SourceFinder {
 
     /// `definition` is empty if the database does not show it to this user.
     pub fn sources(&self, definition: &str) -> Sources {
-        let present: HashSet<_> = words(definition).collect();
-        let is_mentioned = |name: &Vec<String>| name.iter().all(|word| present.contains(word));
+        let used_words: HashSet<_> = words(definition).collect();
+        let is_mentioned = |name: &Vec<String>| name.iter().all(|word| used_words.contains(word));
         if definition.is_empty() || self.opaque.iter().any(is_mentioned) {
             return Sources::Unknown;
         }

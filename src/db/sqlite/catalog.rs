@@ -24,7 +24,7 @@ const TABLES: &str = "
 const VIEWS: &str = "SELECT name, sql FROM sqlite_schema WHERE type = ?1";
 
 /// Internal tables that contain copies of other tables' values.
-const COPIES: &str = "
+const SHADOW_TABLES: &str = "
     SELECT name FROM pragma_table_list WHERE schema = ?1 AND type = 'shadow' UNION VALUES ('sqlite_stat4'), ('sqlite_dbpage')";
 
 const COLUMNS: &str = r#"
@@ -81,7 +81,7 @@ pub fn read(connection: &Connection) -> Result<Catalog> {
 
 /// The sources of a virtual table stay unknown.
 fn add_view_sources(connection: &Connection, tables: &mut [Table]) -> Result<()> {
-    let copies = rows(connection, COPIES, SCHEMA, |row| row.get::<_, String>(0))?;
+    let copies = rows(connection, SHADOW_TABLES, SCHEMA, |row| row.get::<_, String>(0))?;
     let finder = SourceFinder::new(tables, copies.iter().map(String::as_str));
     for (name, definition) in rows(connection, VIEWS, "view", |row| <(String, String)>::try_from(row))? {
         if let Some(view) = tables.iter_mut().find(|table| table.name == name) {
@@ -118,9 +118,9 @@ fn one_line(sql: &str) -> String {
 fn add_columns(connection: &Connection, table: &mut Table, is_without_rowid: bool) -> Result<()> {
     let unique = rows(connection, UNIQUE_COLUMNS, &table.name, |row| row.get::<_, Option<String>>(0))?;
     let mut key = Vec::new();
-    for (column, place_in_key) in rows(connection, COLUMNS, &table.name, |row| column(row, &unique))? {
-        if place_in_key > 0 {
-            key.push((place_in_key, table.columns.len()));
+    for (column, key_position) in rows(connection, COLUMNS, &table.name, |row| column(row, &unique))? {
+        if key_position > 0 {
+            key.push((key_position, table.columns.len()));
         }
         table.columns.push(column);
     }
@@ -156,7 +156,7 @@ fn add_value_uses(connection: &Connection, table: &mut Table) -> Result<()> {
         for statement in rows(connection, DEFINITION, &table.name, |row| row.get::<_, String>(0))? {
             let generated = Vec::from_iter((0..table.columns.len()).filter(|&at| table.columns[at].is_computed));
             for (term, column) in Expression::parse(&statement, Bracket::Name).generated_terms().iter().zip(generated) {
-                term.mark_sources_of(table, column);
+                term.mark_generated_from(table, column);
             }
         }
     }

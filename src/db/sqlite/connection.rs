@@ -25,16 +25,16 @@ pub fn open(path: &Path, pragmas: &str, deadline: Deadline) -> rusqlite::Result<
 /// Interrupts statements at `deadline`. `None` lets them run to the end, as a commit or a rollback must.
 pub fn set_deadline(connection: &mut Connection, deadline: Option<Deadline>) -> rusqlite::Result<()> {
     const STEPS_BETWEEN_CHECKS: i32 = 10_000;
-    const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(30);
+    const MAX_LOCK_WAIT: Duration = Duration::from_secs(30);
     if let Some(deadline) = deadline {
-        connection.busy_timeout(deadline.at.saturating_duration_since(Instant::now()).min(LONGEST_LOCK_WAIT))?;
+        connection.busy_timeout(deadline.at.saturating_duration_since(Instant::now()).min(MAX_LOCK_WAIT))?;
     }
     connection.progress_handler(STEPS_BETWEEN_CHECKS, deadline.map(|deadline| move || Instant::now() >= deadline.at))
 }
 
 /// Returns whether the open transaction violates a deferred foreign key, so that its commit would fail.
 #[expect(unsafe_code, reason = "rusqlite does not wrap sqlite3_db_status")]
-pub fn breaks_deferred_key(connection: &Connection) -> bool {
+pub fn violates_deferred_key(connection: &Connection) -> bool {
     use rusqlite::ffi::{SQLITE_DBSTATUS_DEFERRED_FKS, sqlite3_db_status};
     let mut current = 0;
     let mut highest = 0;

@@ -109,10 +109,10 @@ impl Dialect for Sqlite {
         format!("{expression} IN (SELECT value FROM json_each({list}))")
     }
 
-    fn within(params: &mut Vec<Param>, table: &str, stretches: &Stretches, condition: &str) -> String {
-        let bounds = Self::integer_rows(params, stretches.bounds.iter().copied());
-        let holds = (stretches.holds)("g.c0", "g.c1");
-        format!("{bounds} g CROSS JOIN {table} WHERE {holds} AND {condition}")
+    fn within(params: &mut Vec<Param>, table: &str, ranges: &Stretches, condition: &str) -> String {
+        let bounds = Self::integer_rows(params, ranges.bounds.iter().copied());
+        let in_range = (ranges.holds)("g.c0", "g.c1");
+        format!("{bounds} g CROSS JOIN {table} WHERE {in_range} AND {condition}")
     }
 
     fn has_member(params: &mut Vec<Param>, object: &str, name: &str, value: &Value) -> String {

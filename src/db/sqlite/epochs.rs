@@ -10,7 +10,7 @@ use crate::model::catalog::Table;
 use crate::store::Millis;
 
 /// Restoring a disk image keeps the inodes, but reboots the machine. Only Linux has a boot id.
-static BOOT: LazyLock<String> =
+static BOOT_ID: LazyLock<String> =
     LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
 
 /// A copy of the file has a different inode or creation time. A copy written over the original changes neither, and is
@@ -22,11 +22,11 @@ pub struct FileIdentity {
 }
 
 impl FileIdentity {
-    pub fn of(path: &Path) -> std::io::Result<Self> {
-        let found = path.metadata()?;
-        let age = found.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    pub fn read(path: &Path) -> std::io::Result<Self> {
+        let metadata = path.metadata()?;
+        let age = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
         #[cfg(unix)]
-        let inode = std::os::unix::fs::MetadataExt::ino(&found);
+        let inode = std::os::unix::fs::MetadataExt::ino(&metadata);
         #[cfg(not(unix))]
         let inode = 0;
         Ok(Self { inode, created_at: age.map(|age| age.as_millis() as Millis) })
@@ -40,7 +40,7 @@ impl FileIdentity {
         let last =
             format!("coalesce((SELECT seq FROM sqlite_sequence WHERE name = {}), 0)", Sqlite::literal(&table.name));
         Probe {
-            server: Sqlite::literal(&format!("{}:{}", self.origin(), BOOT.trim())),
+            server: Sqlite::literal(&format!("{}:{}", self.origin(), BOOT_ID.trim())),
             started: self.created_at.map_or("NULL".into(), |time| time.to_string()),
             table: "''".into(),
             generated: if is_serial { last } else { "NULL".into() },

@@ -35,7 +35,7 @@ pub struct Sqlite {
 impl Sqlite {
     pub fn open(path: PathBuf, pool: usize) -> anyhow::Result<Self> {
         anyhow::ensure!(path.is_file(), "there is no file {}", path.display());
-        let identity = FileIdentity::of(&path)?;
+        let identity = FileIdentity::read(&path)?;
         let writer = Writer::start(path.clone())?;
         Ok(Self { readers: Readers::new(path.clone(), pool), writer, path, identity })
     }
@@ -52,7 +52,7 @@ impl Driver for Sqlite {
 
     fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
         let path = self.path.clone();
-        let writer = self.writer.through_second_queue();
+        let writer = self.writer.on_second_queue();
         Ok(Self { readers: Readers::new(path.clone(), size), writer, path, identity: self.identity.clone() })
     }
 
@@ -72,8 +72,8 @@ impl Driver for Sqlite {
         Ok(self.identity.origin())
     }
 
-    async fn check_generator(_: &mut Session, store: &Table) -> Result<Option<String>> {
-        Ok((store.generated_ids == GeneratedIds::Reused)
+    async fn check_generator(_: &mut Session, table: &Table) -> Result<Option<String>> {
+        Ok((table.generated_ids == GeneratedIds::Reused)
             .then(|| "declare `id INTEGER PRIMARY KEY AUTOINCREMENT`".into()))
     }
 

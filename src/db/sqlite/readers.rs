@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 pub struct Readers {
     path: PathBuf,
     idle: Mutex<Vec<Connection>>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 /// A read transaction, whose statements all see one MVCC snapshot.
@@ -23,20 +23,20 @@ pub struct Reader {
     pool: Arc<Readers>,
     connection: Option<Connection>,
     deadline: Deadline,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Readers {
     pub fn new(path: PathBuf, size: usize) -> Arc<Self> {
-        Arc::new(Self { path, idle: Mutex::default(), places: Arc::new(Semaphore::new(size)) })
+        Arc::new(Self { path, idle: Mutex::default(), permits: Arc::new(Semaphore::new(size)) })
     }
 
     pub async fn acquire(self: &Arc<Self>, deadline: Deadline) -> Result<Reader> {
-        let Ok(Ok(place)) = timeout_at(deadline.at, self.places.clone().acquire_owned()).await else {
+        let Ok(Ok(permit)) = timeout_at(deadline.at, self.permits.clone().acquire_owned()).await else {
             return Err(Error::unavailable("no connection came free in time"));
         };
         let connection = self.idle.lock().pop();
-        Ok(Reader { pool: self.clone(), connection, deadline, _place: place })
+        Ok(Reader { pool: self.clone(), connection, deadline, _permit: permit })
     }
 }
 
@@ -66,9 +66,9 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        let ends_snapshot =
+        let end_transaction =
             |connection: &Connection| connection.is_autocommit() || connection.execute_batch("ROLLBACK").is_ok();
-        if let Some(connection) = self.connection.take().filter(ends_snapshot) {
+        if let Some(connection) = self.connection.take().filter(end_transaction) {
             self.pool.idle.lock().push(connection);
         }
     }

@@ -85,7 +85,7 @@ impl sql::Session<Sqlite> for Session {
     }
 
     async fn check_deferred(&mut self) -> Result<()> {
-        let is_broken = self.run(|connection| Ok(connection::breaks_deferred_key(connection))).await?;
+        let is_broken = self.run(|connection| Ok(connection::violates_deferred_key(connection))).await?;
         if is_broken { Err(errors::foreign_key()) } else { Ok(()) }
     }
 

@@ -40,7 +40,7 @@ pub const INSTANT: &str = "afterword_instant";
 
 pub fn instant(cell: ValueRef) -> rusqlite::types::Value {
     match cell.as_str().ok().and_then(temporal::to_utc) {
-        Some(moment) => format!("{moment:.9}").into(),
+        Some(utc) => format!("{utc:.9}").into(),
         None => cell.try_into().unwrap_or(rusqlite::types::Value::Null),
     }
 }
@@ -71,7 +71,7 @@ pub fn input(kind: &Kind, value: &Value) -> Param {
 pub fn decode(cell: ValueRef, kind: &Kind) -> Value {
     match (cell, kind) {
         (ValueRef::Null, _) => Value::Null,
-        (_, Kind::Native(kind)) if comes_back(cell, kind) => Value::Null,
+        (_, Kind::Native(kind)) if round_trips(cell, kind) => Value::Null,
         (_, Kind::Native(_)) => Value::Native(to_native(cell).into()),
         (ValueRef::Integer(number), Kind::Bool) => Value::Bool(number != 0),
         (ValueRef::Integer(number), Kind::Other) => Value::text(number.to_string()),
@@ -94,7 +94,7 @@ pub fn decode(cell: ValueRef, kind: &Kind) -> Value {
 }
 
 /// Returns whether decoding the cell and writing the value back would store exactly the same cell.
-fn comes_back(cell: ValueRef, kind: &Kind) -> bool {
+fn round_trips(cell: ValueRef, kind: &Kind) -> bool {
     let value = decode(cell, kind);
     // In a row image, text that is not valid JSON cannot be told apart from a JSON string.
     !matches!((&value, kind), (Value::Text(_), Kind::Json)) && input(kind, &value).cell() == cell
@@ -126,7 +126,7 @@ fn from_native(native: &str) -> Option<Param> {
 }
 
 fn in_utc(text: &str) -> String {
-    temporal::to_utc(text).map_or_else(|| text.to_owned(), |moment| format!("{moment}Z"))
+    temporal::to_utc(text).map_or_else(|| text.to_owned(), |utc| format!("{utc}Z"))
 }
 
 /// Returns the kind for a declared type, consistent with SQLite's type affinity rules.

@@ -15,7 +15,7 @@ use super::errors;
 use crate::db::sql::connections::PingPolicy;
 use crate::error::{Error, Result};
 
-const CONNECT_TIME: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 pub type Client = tiberius::Client<Compat<TcpStream>>;
@@ -56,7 +56,7 @@ impl Address {
         config.command_timeout(None);
         // An `nvarchar` may end in half of a surrogate pair.
         config.lossy_utf16_decoding(true);
-        secure(&mut config, &url, directory)?;
+        configure_tls(&mut config, &url, directory)?;
         Ok(Self { config, ping_policy: PingPolicy::default() })
     }
 
@@ -73,12 +73,12 @@ impl Address {
                 outcome => outcome,
             }
         };
-        let connected = tokio::time::timeout(CONNECT_TIME, Box::pin(connect)).await;
+        let connected = tokio::time::timeout(CONNECT_TIMEOUT, Box::pin(connect)).await;
         connected.map_err(|_| Error::unavailable("the server did not answer in time"))?.map_err(errors::lost)
     }
 }
 
-fn secure(config: &mut Config, url: &Url, directory: &Path) -> anyhow::Result<()> {
+fn configure_tls(config: &mut Config, url: &Url, directory: &Path) -> anyhow::Result<()> {
     let mut trusts_any = false;
     let mut authority = None;
     for (name, value) in url.query_pairs() {

@@ -13,13 +13,13 @@ use crate::model::catalog::{
 };
 use crate::value::{Kind, Row, Value};
 
-pub fn of(listing: &Listing) -> Catalog {
+pub fn build(listing: &Listing) -> Catalog {
     let database = listing.database.first().cloned().unwrap_or(vec![Value::Null; 4]);
     let is_served = |row: &&Row| starting_with(&listing.ledger_copies, &[number(row, 0)]).is_empty();
     let mut builder = Builder {
         listing,
         sees_all: number(&database, 2) == 1,
-        unmasks: number(&database, 3) == 1,
+        may_unmask: number(&database, 3) == 1,
         types: listing.types.iter().map(|row| (number(row, 0), row)).collect(),
         table_rows: Vec::from_iter(listing.tables.iter().filter(is_served)),
         tables: Vec::new(),
@@ -67,15 +67,15 @@ fn names_another_database(definition: &str, local: &[String]) -> bool {
 }
 
 fn spare_column(table: &Table) -> Option<String> {
-    let is_watched = table.has_trigger(Op::Update) || table.columns.iter().any(|column| column.moves_by_itself);
-    let is_spare = |column: &&Column| column.is_writable && !column.is_contested && !is_watched;
+    let update_has_effects = table.has_trigger(Op::Update) || table.columns.iter().any(|column| column.moves_by_itself);
+    let is_spare = |column: &&Column| column.is_writable && !column.is_contested && !update_has_effects;
     Some(table.columns.iter().filter(is_spare).min_by_key(|column| column.is_unbounded)?.name.clone())
 }
 
 struct Builder<'a> {
     listing: &'a Listing,
     sees_all: bool,
-    unmasks: bool,
+    may_unmask: bool,
     types: HashMap<i64, &'a Row>,
     /// The listing's row for each of `tables`.
     table_rows: Vec<&'a Row>,
@@ -150,7 +150,7 @@ impl Builder<'_> {
 
     fn add_column(&mut self, row: &Row) -> Option<()> {
         let ids @ [table, _] = [number(row, 0), number(row, 1)];
-        let place = *self.table_positions.get(&table)?;
+        let position = *self.table_positions.get(&table)?;
         let declared = self.types.get(&number(row, 3));
         let base = declared.filter(|it| number(it, 3) == 1).and_then(|alias| self.types.get(&number(alias, 2)));
         // An alias type is not listed if the user has no permission on it.
@@ -160,10 +160,10 @@ impl Builder<'_> {
         let [is_nullable, is_identity, is_computed, is_period, has_default, is_masked, is_encrypted] =
             [7, 8, 9, 10, 11, 12, 13].map(|at| number(row, at) != 0);
         let is_computed = is_computed || is_period || typed.is_computed;
-        let may_read =
-            number(self.table_rows[place], 4) == 1 || !starting_with(&self.listing.readable_columns, &ids).is_empty();
-        if is_identity && number(self.table_rows[place], 7) != 1 {
-            self.tables[place].refuses_inserts = Some("grant the user ALTER on it, which `IDENTITY_INSERT` takes");
+        let may_read = number(self.table_rows[position], 4) == 1
+            || !starting_with(&self.listing.readable_columns, &ids).is_empty();
+        if is_identity && number(self.table_rows[position], 7) != 1 {
+            self.tables[position].refuses_inserts = Some("grant the user ALTER on it, which `IDENTITY_INSERT` takes");
         }
         let is_identifier = |name: &String| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
         let column = Column {
@@ -177,18 +177,18 @@ impl Builder<'_> {
             moves_by_itself: is_period || typed.moves_by_itself,
             is_writable: !is_computed && !is_identity && !is_encrypted,
             // A masked column counts as unreadable, because an undo would store the mask in place of the value.
-            is_readable: typed.is_readable && may_read && !is_encrypted && (self.unmasks || !is_masked),
+            is_readable: typed.is_readable && may_read && !is_encrypted && (self.may_unmask || !is_masked),
             ..typed
         };
-        self.column_positions.insert(ids, self.tables[place].columns.len());
-        self.tables[place].columns.push(column);
+        self.column_positions.insert(ids, self.tables[position].columns.len());
+        self.tables[position].columns.push(column);
         Some(())
     }
 
     fn add_sources(&mut self, row: &Row) -> Option<()> {
         let column = *self.column_positions.get(&[number(row, 0), number(row, 1)])?;
         let definition = Some(text(row, 2)).filter(|it| !it.is_empty())?;
-        Expression::parse(&definition, Bracket::Name).mark_sources_of(self.table(row)?, column);
+        Expression::parse(&definition, Bracket::Name).mark_generated_from(self.table(row)?, column);
         Some(())
     }
 

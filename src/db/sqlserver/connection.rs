@@ -9,17 +9,17 @@ use super::{babelfish, errors};
 use crate::db::sql::quote;
 use crate::error::{Error, Result};
 
-const CHECK_TIME: Duration = Duration::from_secs(10);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Without these options, writes to a table with a filtered index fail, and long text is silently truncated.
 pub const OPTIONS: &str = "SET QUOTED_IDENTIFIER ON; SET ANSI_NULLS ON; SET ANSI_PADDING ON; SET ANSI_WARNINGS ON; \
     SET ARITHABORT ON; SET CONCAT_NULL_YIELDS_NULL ON; SET NUMERIC_ROUNDABORT OFF";
 /// A failed statement must leave its transaction open, so that an undo can continue with its other rows.
 const TRANSACTIONS: &str = "SET XACT_ABORT OFF; SET IMPLICIT_TRANSACTIONS OFF; SET NOCOUNT ON; SET TEXTSIZE 2147483647";
-const FITNESS: &str = "SELECT DB_NAME(), CAST(snapshot_isolation_state AS int), CAST(compatibility_level AS int), \
+const PREFLIGHT: &str = "SELECT DB_NAME(), CAST(snapshot_isolation_state AS int), CAST(compatibility_level AS int), \
     CAST(SERVERPROPERTY('Babelfish') AS int) FROM sys.databases WHERE name = DB_NAME()";
 /// The lowest compatibility level that supports OPENJSON.
-const OLDEST_LEVEL: i32 = 130;
+const MIN_COMPATIBILITY_LEVEL: i32 = 130;
 
 pub struct Connection {
     pub client: Client,
@@ -32,7 +32,7 @@ pub struct Connection {
 impl Connection {
     async fn open(address: &Address) -> Result<Self> {
         let mut client = address.connect().await?;
-        let row = ask(&mut client, &format!("{OPTIONS}; {TRANSACTIONS}; {FITNESS}")).await?;
+        let row = query_row(&mut client, &format!("{OPTIONS}; {TRANSACTIONS}; {PREFLIGHT}")).await?;
         let number = |at: usize| row.as_ref().and_then(|row| row.try_get::<i32, _>(at).ok()?).unwrap_or(0);
         let name = quote(row.as_ref().and_then(|row| row.try_get(0).ok()?).unwrap_or_default());
         let is_babelfish = number(3) == 1;
@@ -42,20 +42,20 @@ impl Connection {
                  events: run `ALTER DATABASE {name} SET ALLOW_SNAPSHOT_ISOLATION ON`, which changes no other program's reads"
             )));
         }
-        if number(2) < OLDEST_LEVEL && !is_babelfish {
+        if number(2) < MIN_COMPATIBILITY_LEVEL && !is_babelfish {
             return Err(Error::unavailable(format!(
-                "Afterword needs SQL Server 2016 or later, and `ALTER DATABASE {name} SET COMPATIBILITY_LEVEL = {OLDEST_LEVEL}` or higher"
+                "Afterword needs SQL Server 2016 or later, and `ALTER DATABASE {name} SET COMPATIBILITY_LEVEL = {MIN_COMPATIBILITY_LEVEL}` or higher"
             )));
         }
         if is_babelfish {
-            ask(&mut client, babelfish::OPENING).await?;
+            query_row(&mut client, babelfish::SETUP).await?;
         }
         Ok(Self { client, is_babelfish, mode: [""; 2], used_at: Instant::now() })
     }
 }
 
-async fn ask(client: &mut Client, text: &str) -> Result<Option<tiberius::Row>> {
-    let answer = tokio::time::timeout(CHECK_TIME, async { client.simple_query(text).await?.into_row().await }).await;
+async fn query_row(client: &mut Client, text: &str) -> Result<Option<tiberius::Row>> {
+    let answer = tokio::time::timeout(CHECK_TIMEOUT, async { client.simple_query(text).await?.into_row().await }).await;
     answer.map_err(|_| Error::unavailable("the server did not answer in time"))?.map_err(errors::lost)
 }
 
@@ -71,12 +71,12 @@ impl managed::Manager for Address {
 
     async fn recycle(&self, connection: &mut Connection, _: &Metrics) -> RecycleResult<Error> {
         if self.ping_policy.needs_ping(connection.used_at) {
-            ask(&mut connection.client, "SELECT 1").await.map_err(RecycleError::Backend)?;
+            query_row(&mut connection.client, "SELECT 1").await.map_err(RecycleError::Backend)?;
         }
         Ok(())
     }
 
     fn detach(&self, _: &mut Connection) {
-        self.ping_policy.note_discarded_connection();
+        self.ping_policy.record_discard();
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::connection::OPTIONS;
 use super::input::{self, Param, bind, literal};
-use super::types::{is_incomparable, is_narrow, is_uuid};
+use super::types::{is_incomparable, is_non_unicode, is_uuid};
 use super::{SqlServer, output, rows};
 use crate::db::sql::{Clauses, Dialect, Index, NewRows, Stretches, Upsert, join, quote};
 use crate::db::{Lock, Savepoint};
@@ -13,12 +13,12 @@ use crate::model::system_tables::{Holds, SYSTEM_TABLE_PREFIX, SystemColumn};
 use crate::value::{Kind, Row, Value};
 
 /// Inserts a binary collation, which compares by code point, between two optional literals.
-macro_rules! exactly {
+macro_rules! binary {
     ($($text:literal)? ; $($rest:literal)?) => {
         concat!($($text,)? " COLLATE Latin1_General_BIN2", $($rest)?)
     };
 }
-pub const EXACTLY: &str = exactly!(;);
+pub const BINARY_COLLATION: &str = binary!(;);
 /// Forces an index seek. Outside snapshot isolation, a scan waits for every uncommitted row that it passes.
 const SEEK: &str = " WITH (FORCESEEK)";
 
@@ -28,7 +28,7 @@ pub fn bytes_of(text: &str) -> String {
 }
 
 /// Converts a LIKE pattern from backslash escapes to T-SQL's bracket escapes.
-fn bracketed(like: &str) -> String {
+fn bracket_escaped(like: &str) -> String {
     let mut pattern = String::new();
     let mut characters = like.chars();
     while let Some(character) = characters.next() {
@@ -76,14 +76,14 @@ impl Dialect for SqlServer {
             (Holds::OptionalBigInt, _) => "bigint NULL",
             (Holds::Counter, _) => "int NOT NULL DEFAULT 0",
             (Holds::Flag, _) => "bit NOT NULL DEFAULT 0",
-            (Holds::Text, "op" | "state") => exactly!("nvarchar(16)"; " NOT NULL"),
-            (Holds::OptionalText, "op" | "state") => exactly!("nvarchar(16)"; " NULL"),
-            (Holds::OptionalText, "tenant") => exactly!("nvarchar(128)"; " NULL"),
-            (Holds::Text, "aggregate" | "entity") => exactly!("nvarchar(256)"; " NOT NULL"),
-            (Holds::Text, _) if is_indexed => exactly!("nvarchar(450)"; " NOT NULL"),
-            (Holds::Json, _) if is_indexed => exactly!("nvarchar(590)"; " NOT NULL"),
-            (Holds::Text | Holds::Json, _) => exactly!("nvarchar(max)"; " NOT NULL"),
-            (Holds::OptionalText | Holds::OptionalJson, _) => exactly!("nvarchar(max)"; " NULL"),
+            (Holds::Text, "op" | "state") => binary!("nvarchar(16)"; " NOT NULL"),
+            (Holds::OptionalText, "op" | "state") => binary!("nvarchar(16)"; " NULL"),
+            (Holds::OptionalText, "tenant") => binary!("nvarchar(128)"; " NULL"),
+            (Holds::Text, "aggregate" | "entity") => binary!("nvarchar(256)"; " NOT NULL"),
+            (Holds::Text, _) if is_indexed => binary!("nvarchar(450)"; " NOT NULL"),
+            (Holds::Json, _) if is_indexed => binary!("nvarchar(590)"; " NOT NULL"),
+            (Holds::Text | Holds::Json, _) => binary!("nvarchar(max)"; " NOT NULL"),
+            (Holds::OptionalText | Holds::OptionalJson, _) => binary!("nvarchar(max)"; " NULL"),
             (Holds::Time, _) => "datetime2(6) NOT NULL",
             (Holds::CreationTime, _) => "datetime2(6) NOT NULL DEFAULT SYSUTCDATETIME()",
             (Holds::OptionalTime, _) => "datetime2(6) NULL",
@@ -98,15 +98,15 @@ impl Dialect for SqlServer {
     /// filtered index must include the columns of its predicate for queries to use it.
     fn create_index(table: &str, index: &Index) -> String {
         let Index { name, columns, predicate, whole, unbounded, is_applications } = index;
-        let fitting = |columns: &mut dyn Iterator<Item = &str>| {
+        let indexable = |columns: &mut dyn Iterator<Item = &str>| {
             join(columns.filter(|column| !unbounded.contains(column)).map(quote), ", ")
         };
         if *is_applications || predicate.is_empty() || unbounded.iter().any(|column| predicate.starts_with(column)) {
-            return format!("CREATE INDEX {} ON {table} ({})", quote(name), fitting(&mut whole.iter().copied()));
+            return format!("CREATE INDEX {} ON {table} ({})", quote(name), indexable(&mut whole.iter().copied()));
         }
-        let tested = fitting(&mut whole.iter().copied().filter(|column| columns.split(", ").all(|it| it != *column)));
+        let tested = indexable(&mut whole.iter().copied().filter(|column| columns.split(", ").all(|it| it != *column)));
         let include = if tested.is_empty() { tested } else { format!(" INCLUDE ({tested})") };
-        let keys = fitting(&mut columns.split(", "));
+        let keys = indexable(&mut columns.split(", "));
         format!("CREATE INDEX {} ON {table} ({keys}){include} WHERE {predicate}", quote(name))
     }
 
@@ -152,10 +152,10 @@ impl Dialect for SqlServer {
         }
     }
 
-    fn within(params: &mut Vec<Param>, table: &str, stretches: &Stretches, condition: &str) -> String {
-        let bounds = Self::integer_rows(params, stretches.bounds.iter().copied());
-        let condition = &format!("{} AND {condition}", (stretches.holds)("g.c0", "g.c1"));
-        let (order, limit) = stretches.first.map_or(("", None), |[order, limit]| (order, Some(limit)));
+    fn within(params: &mut Vec<Param>, table: &str, ranges: &Stretches, condition: &str) -> String {
+        let bounds = Self::integer_rows(params, ranges.bounds.iter().copied());
+        let condition = &format!("{} AND {condition}", (ranges.holds)("g.c0", "g.c1"));
+        let (order, limit) = ranges.first.map_or(("", None), |[order, limit]| (order, Some(limit)));
         let rows = Clauses { outputs: "t.*", from: table, condition, order, limit, offset: None };
         format!("{bounds} g CROSS APPLY ({}) t", rows.select::<Self>())
     }
@@ -170,12 +170,12 @@ impl Dialect for SqlServer {
     }
 
     fn like(params: &mut Vec<Param>, column: &Column, expression: &str, pattern: &str) -> String {
-        format!("{} LIKE {}", Self::as_text(column, expression), bind(params, Param::Text(bracketed(pattern))))
+        format!("{} LIKE {}", Self::as_text(column, expression), bind(params, Param::Text(bracket_escaped(pattern))))
     }
 
     fn as_text(column: &Column, expression: &str) -> String {
         let text = format!("CAST({expression} AS nvarchar(max))");
-        if is_uuid(column) { format!("lower({text}){EXACTLY}") } else { text + EXACTLY }
+        if is_uuid(column) { format!("lower({text}){BINARY_COLLATION}") } else { text + BINARY_COLLATION }
     }
 
     fn output(column: &Column, expression: &str) -> String {
@@ -190,7 +190,7 @@ impl Dialect for SqlServer {
 
     /// Against Unicode text, a `varchar` compares by other rules than its index (`ß` can equal `ss`), so test both.
     fn equals(column: &Column, stored: &str, given: &str) -> String {
-        if is_narrow(column) && !column.is_unbounded {
+        if is_non_unicode(column) && !column.is_unbounded {
             format!("({stored} = {given} AND {stored} = CAST({given} AS varchar(8000)))")
         } else {
             format!("{stored} = {given}")

@@ -28,10 +28,10 @@ pub fn probe(table: &Table, serial_column: Option<&str>, is_babelfish: bool) -> 
     }
 }
 
-pub fn check_identity(store: &Table) -> Option<String> {
-    let id = &store.columns[0];
+pub fn check_identity(table: &Table) -> Option<String> {
+    let id = &table.columns[0];
     if !is_identity(id) || id.kind != Kind::BigInt {
         return Some("make its `id` a `bigint IDENTITY`".into());
     }
-    store.refuses_inserts.map(str::to_owned)
+    table.refuses_inserts.map(str::to_owned)
 }

@@ -8,7 +8,7 @@ use crate::error::{Code, Error, Retry};
 /// From this severity on, the server closes the connection.
 const FATAL: u8 = 20;
 /// From this severity on, the server is short of a resource.
-const STRAINED: u8 = 17;
+const RESOURCE_ERROR: u8 = 17;
 /// The number that Babelfish gives to an error with no Microsoft equivalent.
 const UNNUMBERED: u32 = 33_557_097;
 
@@ -29,16 +29,16 @@ fn summary(error: &TokenError) -> String {
 }
 
 /// Returns the API error if the server replied, and so rolled the statement back, or `None` if the connection was lost.
-pub fn refusal(error: &DriverError) -> Option<Error> {
+pub fn server_error(error: &DriverError) -> Option<Error> {
     match error {
         DriverError::Server(error) if error.class() < FATAL => {
-            Some(meaning(error.code(), error.class(), error.message()))
+            Some(translate(error.code(), error.class(), error.message()))
         }
         _ => None,
     }
 }
 
-fn meaning(code: u32, severity: u8, message: &str) -> Error {
+fn translate(code: u32, severity: u8, message: &str) -> Error {
     let summary = || format!("{message} (error {code})");
     let broken = |what: &str| Error::constraint(format!("the write breaks the {what} `{}`", constraint(message)));
     match code {
@@ -67,7 +67,7 @@ fn meaning(code: u32, severity: u8, message: &str) -> Error {
         }
         // Raised by the user's own trigger, whose message is meant for the API caller.
         50_000.. if code != UNNUMBERED => Error::constraint(format!("the database refused the write: {message}")),
-        _ if severity >= STRAINED => Error::unavailable(summary()),
+        _ if severity >= RESOURCE_ERROR => Error::unavailable(summary()),
         // These messages quote only object names, so they can be logged in full.
         207 | 208 | 1913 | 2714 | 8622 => Error::internal(summary()),
         _ => Error::internal(format!("{} (error {code})", before_values(message))),
@@ -123,10 +123,10 @@ mod tests {
             (245, "Conversion failed when converting the nvarchar value 'secret'", Code::BadInput, "type"),
             (9999, "Something about 'secret'", Code::Internal, "log"),
         ] {
-            let error = meaning(code, 16, message);
+            let error = translate(code, 16, message);
             assert!(error.code == expected && error.message.contains(name), "{error:?}");
             assert!(!format!("{error:?}").contains("secret"), "{error:?}");
         }
-        assert_eq!(meaning(1205, 13, "deadlock victim").retry, Retry::Always);
+        assert_eq!(translate(1205, 13, "deadlock victim").retry, Retry::Always);
     }
 }

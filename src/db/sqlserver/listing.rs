@@ -149,7 +149,7 @@ impl Listing {
             listing.readable_objects = session.list(READABLE_OBJECTS).await?;
         }
         if session.is_babelfish {
-            babelfish::mend(session, &mut listing).await?;
+            babelfish::correct_listing(session, &mut listing).await?;
         } else {
             listing.filtered_tables = session.list(FILTERED_TABLES).await?;
             listing.readable_columns = session.list(READABLE_COLUMNS).await?;

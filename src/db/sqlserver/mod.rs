@@ -56,14 +56,14 @@ impl Driver for SqlServer {
     }
 
     async fn catalog(&self, _: &[String]) -> Result<Catalog> {
-        Ok(catalog::of(&Listing::read(&mut self.autocommit().await?).await?))
+        Ok(catalog::build(&Listing::read(&mut self.autocommit().await?).await?))
     }
 
     /// No counter covers both definitions and permissions, so this hashes the whole listing.
     async fn schema_version(&self, _: &[String]) -> Result<i64> {
         let mut session = self.autocommit().await?;
         if session.is_babelfish {
-            Ok(session.list(babelfish::STAMP).await?.first().map_or(0, |row| listing::number(row, 0)))
+            Ok(session.list(babelfish::SCHEMA_VERSION).await?.first().map_or(0, |row| listing::number(row, 0)))
         } else {
             Ok(Listing::read(&mut session).await?.digest())
         }
@@ -80,8 +80,8 @@ impl Driver for SqlServer {
         Ok(rows.first().map(|row| listing::text(row, 0)).unwrap_or_default())
     }
 
-    async fn check_generator(_: &mut Session, store: &Table) -> Result<Option<String>> {
-        Ok(epochs::check_identity(store))
+    async fn check_generator(_: &mut Session, table: &Table) -> Result<Option<String>> {
+        Ok(epochs::check_identity(table))
     }
 
     async fn session(&self, access: Access, workload: Workload, deadline: Deadline) -> Result<Session> {

@@ -6,7 +6,7 @@ use jiff::civil::DateTime;
 use tiberius::ColumnData;
 use tiberius::time::{DateTime2, Time};
 
-use super::types::millis_of_steps;
+use super::types::ticks_to_millis;
 use crate::model::catalog::Column;
 use crate::value::{Kind, Value, json};
 
@@ -44,18 +44,18 @@ pub fn decode(cell: ColumnData<'_>, kind: &Kind) -> Value {
         ColumnData::Numeric(cell) => cell.and_then(|it| it.int_part().try_into().ok()).map(integer),
         ColumnData::F32(cell) => cell.map(Value::narrow_float),
         ColumnData::F64(cell) => cell.map(Value::float),
-        ColumnData::String(cell) => cell.map(|text| of_text(text.into_owned(), kind)),
+        ColumnData::String(cell) => cell.map(|text| from_text(text.into_owned(), kind)),
         ColumnData::Guid(cell) => cell.map(|it| Value::text(it.to_string())),
         ColumnData::Xml(cell) => cell.map(|it| Value::text(it.to_string())),
         ColumnData::Binary(cell) => cell.map(|bytes| Value::text(BASE64_STANDARD.encode(bytes))),
-        ColumnData::Date(cell) => cell.map(|it| Value::text(after(YEAR_1, it.days().into(), 0).date().to_string())),
-        ColumnData::Time(cell) => cell.map(|it| Value::text(after(YEAR_1, 0, nanos(it)).time().to_string())),
+        ColumnData::Date(cell) => cell.map(|it| Value::text(add_time(YEAR_1, it.days().into(), 0).date().to_string())),
+        ColumnData::Time(cell) => cell.map(|it| Value::text(add_time(YEAR_1, 0, nanos(it)).time().to_string())),
         ColumnData::SmallDateTime(cell) => cell.map(|it| {
-            timestamp(after(YEAR_1900, it.days().into(), i64::from(it.seconds_fragments()) * 60_000_000_000), kind)
+            timestamp(add_time(YEAR_1900, it.days().into(), i64::from(it.seconds_fragments()) * 60_000_000_000), kind)
         }),
         ColumnData::DateTime(cell) => cell.map(|it| {
-            let millis = millis_of_steps(it.seconds_fragments().into());
-            timestamp(after(YEAR_1900, it.days().into(), millis * 1_000_000), kind)
+            let millis = ticks_to_millis(it.seconds_fragments().into());
+            timestamp(add_time(YEAR_1900, it.days().into(), millis * 1_000_000), kind)
         }),
         ColumnData::DateTime2(cell) => cell.map(|it| timestamp(civil(it), kind)),
         ColumnData::DateTimeOffset(cell) => cell.map(|it| match (kind, it.offset()) {
@@ -72,7 +72,7 @@ pub fn decode(cell: ColumnData<'_>, kind: &Kind) -> Value {
     value.unwrap_or(Value::Null)
 }
 
-fn of_text(text: String, kind: &Kind) -> Value {
+fn from_text(text: String, kind: &Kind) -> Value {
     match kind {
         Kind::Decimal => Value::Number(text.into()),
         Kind::Json => json::on_one_line(&text).map_or_else(|| Value::text(text), |json| Value::Json(json.into())),
@@ -82,7 +82,7 @@ fn of_text(text: String, kind: &Kind) -> Value {
     }
 }
 
-fn after(start: DateTime, days: i64, nanos: i64) -> DateTime {
+fn add_time(start: DateTime, days: i64, nanos: i64) -> DateTime {
     start.saturating_add(SignedDuration::from_hours(24 * days) + SignedDuration::from_nanos(nanos))
 }
 
@@ -90,11 +90,11 @@ fn nanos(time: Time) -> i64 {
     time.increments().cast_signed().saturating_mul(10_i64.pow(9 - u32::from(time.scale().min(9))))
 }
 
-fn civil(moment: DateTime2) -> DateTime {
-    after(YEAR_1, moment.date().days().into(), nanos(moment.time()))
+fn civil(time: DateTime2) -> DateTime {
+    add_time(YEAR_1, time.date().days().into(), nanos(time.time()))
 }
 
 /// Appends `Z` for `Kind::TimestampTz`, because system tables store UTC in columns without an offset.
-fn timestamp(moment: DateTime, kind: &Kind) -> Value {
-    Value::text(format!("{moment}{}", if *kind == Kind::TimestampTz { "Z" } else { "" }))
+fn timestamp(time: DateTime, kind: &Kind) -> Value {
+    Value::text(format!("{time}{}", if *kind == Kind::TimestampTz { "Z" } else { "" }))
 }

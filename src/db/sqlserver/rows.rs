@@ -2,33 +2,33 @@
 
 use std::collections::BTreeSet;
 
-use super::dialect::EXACTLY;
+use super::dialect::BINARY_COLLATION;
 use super::input::{Cells, Param, SHORT_TEXT, bind};
 use crate::db::sql::join;
 use crate::model::catalog::Column;
 use crate::value::{Kind, Row, json};
 
 /// With a letter after it, encodes itself or a character that JSON would escape. Babelfish cannot decode JSON escapes.
-const MARK: u8 = b'~';
+const ESCAPE: u8 = b'~';
 
 pub fn many(params: &mut Vec<Param>, columns: &[&Column], rows: &[Row]) -> String {
-    let cells_of = |at: usize| Cells::of(params, columns[at], rows.iter().map(move |row| &row[at]));
+    let cells_of = |at: usize| Cells::new(params, columns[at], rows.iter().map(move |row| &row[at]));
     let cells = Vec::from_iter((0..columns.len()).map(cells_of));
     // Babelfish cannot convert text to bytes, so binary values cannot go through JSON.
     let has_bytes = !rows.is_empty() && columns.iter().any(|column| column.kind == Kind::Bytes);
-    if has_bytes { listed(params, &cells, rows.len()) } else { in_json(params, &cells, rows.len()) }
+    if has_bytes { as_values(params, &cells, rows.len()) } else { as_json(params, &cells, rows.len()) }
 }
 
-fn listed(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
+fn as_values(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
     let tuple = |row: usize| {
-        format!("({}, {})", join(cells.iter().map(|cells| cells.typed(&cells.bound(params, row))), ", "), row + 1)
+        format!("({}, {})", join(cells.iter().map(|cells| cells.cast(&cells.bind(params, row))), ", "), row + 1)
     };
     let names = join((0..cells.len()).map(|at| format!("c{at}")), ", ");
     format!("(SELECT {names}, n FROM (VALUES {}) v ({names}, n))", join((0..count).map(tuple), ", "))
 }
 
 /// Passes the rows as one JSON parameter, so that one plan serves. Cells are strings, so that no number is rounded.
-fn in_json(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
+fn as_json(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
     let names = Vec::from_iter((0..cells.len()).map(|at| format!("c{at}")));
     let mut document = String::new();
     json::write_list(&mut document, 0..count, |out, row| {
@@ -36,7 +36,7 @@ fn in_json(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
         object.string("n", &(row + 1).to_string());
         for (name, cells) in names.iter().zip(cells) {
             if let Some(text) = &cells.texts[row] {
-                object.string(name, &marked(text));
+                object.string(name, &escaped(text));
             }
         }
         object.close();
@@ -51,7 +51,7 @@ fn in_json(params: &mut Vec<Param>, cells: &[Cells], count: usize) -> String {
         } else {
             format!("(SELECT x.value FROM OPENJSON(r.value) x WHERE x.\"key\" = N'{name}')")
         };
-        outputs += &format!("{} AS {name}, ", cells.typed(&unmarked(&cell, cells)));
+        outputs += &format!("{} AS {name}, ", cells.cast(&unescaped(&cell, cells)));
     }
     let each = if cells.iter().all(Cells::are_short) { "" } else { " r CROSS APPLY OPENJSON(r.value)" };
     let document = bind(params, Param::Text(document));
@@ -65,24 +65,24 @@ fn letter(byte: u8) -> Option<char> {
         26..32 => Some((b'a' + (byte - 26)).into()),
         b'"' => Some('q'),
         b'\\' => Some('s'),
-        MARK => Some('z'),
+        ESCAPE => Some('z'),
         _ => None,
     }
 }
 
-fn marked(text: &str) -> String {
-    let mut marked = String::with_capacity(text.len());
+fn escaped(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         match u8::try_from(character).ok().and_then(letter) {
-            Some(letter) => marked.extend([MARK.into(), letter]),
-            None => marked.push(character),
+            Some(letter) => escaped.extend([ESCAPE.into(), letter]),
+            None => escaped.push(character),
         }
     }
-    marked
+    escaped
 }
 
-fn unmarked(cell: &str, cells: &Cells) -> String {
+fn unescaped(cell: &str, cells: &Cells) -> String {
     let used = BTreeSet::from_iter(cells.texts().flat_map(str::bytes).filter_map(|byte| Some((letter(byte)?, byte))));
-    let start = if used.is_empty() { cell.to_owned() } else { format!("{cell}{EXACTLY}") };
+    let start = if used.is_empty() { cell.to_owned() } else { format!("{cell}{BINARY_COLLATION}") };
     used.into_iter().fold(start, |text, (letter, byte)| format!("REPLACE({text}, N'~{letter}', NCHAR({byte}))"))
 }

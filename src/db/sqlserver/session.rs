@@ -15,8 +15,8 @@ use super::address::{Address, Client};
 use super::connection::Pool;
 use super::input::Param;
 use super::{SqlServer, errors, listing, output, write};
-use crate::db::preemption::await_answer;
-use crate::db::sql::connections::{Stakes, check_out};
+use crate::db::preemption::await_reply;
+use crate::db::sql::connections::{RoundTrip, check_out};
 use crate::db::sql::{self, Query, Workload};
 use crate::db::{Access, Deadline, Numbered, SchemaCheck, Write};
 use crate::error::{Error, Result};
@@ -26,8 +26,8 @@ use crate::value::{Kind, Row, Value};
 
 /// How long to wait for a commit beyond the deadline, or for a rollback.
 const GRACE: Duration = Duration::from_secs(2);
-const WIDEST_LISTING: usize = 16;
-const CAN_GO_ON: &str = "SELECT CASE WHEN @@TRANCOUNT > 0 THEN XACT_STATE() ELSE 0 END";
+const MAX_LIST_COLUMNS: usize = 16;
+const TRANSACTION_STATE: &str = "SELECT CASE WHEN @@TRANCOUNT > 0 THEN XACT_STATE() ELSE 0 END";
 
 pub struct Session {
     /// `None` only during drop.
@@ -40,10 +40,10 @@ pub struct Session {
     unsent: Vec<&'static str>,
     /// The error that ended the transaction. Further statements fail with it, because they would autocommit.
     ended_by: Option<Error>,
-    is_under_way: bool,
+    is_in_flight: bool,
 }
 
-fn plain(text: &str, integers: usize) -> Query<SqlServer> {
+fn batch(text: &str, integers: usize) -> Query<SqlServer> {
     Query::of_integers(text.to_owned(), Vec::new(), integers)
 }
 
@@ -70,7 +70,7 @@ impl Session {
             open,
             unsent: changes.chain(open.map(|_| "BEGIN TRANSACTION")).collect(),
             ended_by: None,
-            is_under_way: false,
+            is_in_flight: false,
         })
     }
 
@@ -78,7 +78,7 @@ impl Session {
     pub async fn run(&mut self, mut query: Query<SqlServer>) -> Result<Vec<Row>> {
         for param in &query.params {
             match param {
-                Param::Unfit(why) => return Err(Error::bad_input(why)),
+                Param::Invalid(why) => return Err(Error::bad_input(why)),
                 Param::LockByWriting(update) if self.is_babelfish => query.text.insert_str(0, update),
                 _ => {}
             }
@@ -86,13 +86,14 @@ impl Session {
         // Sent separately: a statement with parameters runs as a procedure, which no setting or BEGIN may outlast.
         if !self.unsent.is_empty() {
             let opening = std::mem::take(&mut self.unsent).join("; ");
-            let outcome = self.exchange(Stakes::Nothing, &plain(&opening, 0)).await;
+            let outcome = self.exchange(RoundTrip::Plain, &batch(&opening, 0)).await;
             self.ended_by = outcome.err();
         }
-        let outcome = self.exchange(Stakes::Nothing, &query).await;
+        let outcome = self.exchange(RoundTrip::Plain, &query).await;
         if let Err(error) = &outcome
             && self.open.is_some()
-            && self.exchange(Stakes::Nothing, &plain(CAN_GO_ON, 1)).await.ok() != Some(vec![vec![Value::Int(1)]])
+            && self.exchange(RoundTrip::Plain, &batch(TRANSACTION_STATE, 1)).await.ok()
+                != Some(vec![vec![Value::Int(1)]])
         {
             self.ended_by = Some(error.clone());
         }
@@ -101,33 +102,33 @@ impl Session {
 
     /// Runs a statement without parameters whose result, if any, contains only numbers and text.
     pub async fn list(&mut self, text: &str) -> Result<Vec<Row>> {
-        self.run(Query::new(text.to_owned(), Vec::new(), vec![Kind::Text; WIDEST_LISTING])).await
+        self.run(Query::new(text.to_owned(), Vec::new(), vec![Kind::Text; MAX_LIST_COLUMNS])).await
     }
 
-    async fn exchange(&mut self, stakes: Stakes, query: &Query<SqlServer>) -> Result<Vec<Row>> {
-        let Some(connection) = self.connection.as_mut().filter(|_| !self.is_under_way && self.ended_by.is_none())
+    async fn exchange(&mut self, round_trip: RoundTrip, query: &Query<SqlServer>) -> Result<Vec<Row>> {
+        let Some(connection) = self.connection.as_mut().filter(|_| !self.is_in_flight && self.ended_by.is_none())
         else {
             return Err(self.ended_by.clone().unwrap_or(Error::unavailable("the transaction has been rolled back")));
         };
-        (self.is_under_way, connection.used_at) = (true, Instant::now());
-        let memory = Reservation::current().filter(|_| stakes != Stakes::Commit);
+        (self.is_in_flight, connection.used_at) = (true, Instant::now());
+        let memory = Reservation::current().filter(|_| round_trip != RoundTrip::Commit);
         let mut work = Box::pin(fetch(&mut connection.client, query, memory.as_ref()));
-        let outcome = match stakes {
-            Stakes::Nothing => await_answer(self.deadline, work.as_mut()).await?,
-            Stakes::Commit => timeout_at(self.deadline.at + GRACE, work)
+        let outcome = match round_trip {
+            RoundTrip::Plain => await_reply(self.deadline, work.as_mut()).await?,
+            RoundTrip::Commit => timeout_at(self.deadline.at + GRACE, work)
                 .await
-                .map_err(|_| stakes.lost("the server did not answer in time".into()))?,
+                .map_err(|_| round_trip.no_reply("the server did not answer in time".into()))?,
         };
-        let refusal = outcome.as_ref().err().map(errors::refusal);
-        self.is_under_way = matches!(refusal, Some(None));
-        let rows =
-            outcome.map_err(|error| refusal.flatten().unwrap_or_else(|| stakes.lost(errors::describe(&error))))?;
+        let server_error = outcome.as_ref().err().map(errors::server_error);
+        self.is_in_flight = matches!(server_error, Some(None));
+        let rows = outcome
+            .map_err(|error| server_error.flatten().unwrap_or_else(|| round_trip.no_reply(errors::describe(&error))))?;
         memory.as_ref().map_or(Ok(()), Reservation::check).map(|()| rows)
     }
 
-    async fn end(&mut self, stakes: Stakes, statement: &str) -> Result<()> {
+    async fn end(&mut self, round_trip: RoundTrip, statement: &str) -> Result<()> {
         if self.open.is_some() && self.unsent.is_empty() {
-            self.exchange(stakes, &plain(statement, 0)).await?;
+            self.exchange(round_trip, &batch(statement, 0)).await?;
         }
         self.open = None;
         Ok(())
@@ -183,12 +184,12 @@ impl sql::Session<SqlServer> for Session {
     }
 
     async fn commit(mut self) -> Result<()> {
-        self.end(self.open.map_or(Stakes::Nothing, Stakes::of_committing), "COMMIT").await
+        self.end(self.open.map_or(RoundTrip::Plain, RoundTrip::for_commit), "COMMIT").await
     }
 
     async fn rollback(mut self) {
         self.deadline = Deadline::after(GRACE);
-        _ = self.end(Stakes::Nothing, "ROLLBACK").await;
+        _ = self.end(RoundTrip::Plain, "ROLLBACK").await;
     }
 }
 
@@ -198,7 +199,7 @@ impl Drop for Session {
         let Some(mut connection) = self.connection.take() else { return };
         if !self.unsent.is_empty() {
             connection.mode = [""; 2];
-        } else if self.open.is_some() || self.is_under_way || self.ended_by.is_some() {
+        } else if self.open.is_some() || self.is_in_flight || self.ended_by.is_some() {
             drop(Object::take(connection));
         }
     }

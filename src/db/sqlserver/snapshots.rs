@@ -24,7 +24,7 @@ fn rows(text: &str) -> Vec<Row> {
 
 /// Returns a sample catalog, built from rows as Microsoft's catalog views would list them.
 pub fn shop() -> Catalog {
-    catalog::of(&Listing {
+    catalog::build(&Listing {
         database: rows("shop|dbo|1|0"),
         schemas: rows("dbo"),
         tables: rows("1|dbo|Orders|0|1|1|1|1; 2|dbo|Lines|0|1|1|1|1; 3|dbo|__outbox|0|1|1|1|1"),
@@ -92,15 +92,15 @@ fn a_ledgers_history_and_view_are_left_out_and_views_have_their_sources() {
         readable_objects: rows("1|Past; 2|Pay; 3|Pay_Ledger; 9|Best"),
         ..Listing::default()
     };
-    let Catalog { tables, .. } = catalog::of(&listing(1));
+    let Catalog { tables, .. } = catalog::build(&listing(1));
     assert_eq!(Vec::from_iter(tables.iter().map(|table| &*table.name)), ["Pay", "v4", "v5", "v6", "v7", "v8"]);
     assert!(tables[0].columns[0].is_readable && tables[1].sources == Sources::Tables(vec![0]));
     assert!(tables[2..].iter().all(|view| view.sources == Sources::Unknown));
-    assert!(catalog::of(&listing(0)).tables[1].sources == Sources::Unknown);
+    assert!(catalog::build(&listing(0)).tables[1].sources == Sources::Unknown);
 }
 
 #[test]
-fn of_reads() {
+fn reads_match_golden_file() {
     let tables = shop().tables;
     let keys = rows("1; 2");
     let filter = &Filter::All(vec![
@@ -127,7 +127,7 @@ fn of_reads() {
 }
 
 #[test]
-fn of_writes() {
+fn writes_match_golden_file() {
     let tables = shop().tables;
     let mut queries = Vec::new();
     for (table, op, columns, cells) in [
@@ -149,10 +149,10 @@ fn of_writes() {
             scope: Filter::EVERYTHING,
             returning: &[0, 1],
         };
-        let writer = Writer::of(&write);
+        let writer = Writer::new(&write);
         queries.extend(writer.character_checks().into_iter().map(|(_, check)| check));
         queries.extend(match op {
-            Op::Insert => writer.insertions(),
+            Op::Insert => writer.insert_statements(),
             Op::Update => vec![writer.update()],
             Op::Delete => writer.delete().into(),
         });

@@ -37,7 +37,7 @@ pub fn column(name: &str, sql_type: &str, length: i64, scale: i64) -> Column {
         size: (kind == Kind::Decimal).then_some(scale as i32),
         fraction_digits: match sql_type {
             "datetime2" | "datetimeoffset" | "time" => scale as u32,
-            // `datetime` counts in steps of 1/300 second, so only adding a hundredth is sure to give a later value.
+            // `datetime` counts in ticks of 1/300 second, so only adding a hundredth is sure to give a later value.
             "datetime" => 2,
             _ => 6,
         },
@@ -56,7 +56,7 @@ pub fn is_incomparable(sql_type: &str) -> bool {
 }
 
 /// Returns whether the column stores non-Unicode text, whose code page may lack some characters.
-pub fn is_narrow(column: &Column) -> bool {
+pub fn is_non_unicode(column: &Column) -> bool {
     column.collation.is_some() && matches!(&*column.sql_type, "char" | "varchar" | "text")
 }
 
@@ -64,9 +64,9 @@ pub fn is_uuid(column: &Column) -> bool {
     column.sql_type == "uniqueidentifier"
 }
 
-/// Converts the steps of a `datetime`, each 1/300 second, to milliseconds as the server shows them.
-pub fn millis_of_steps(steps: i64) -> i64 {
-    (steps * 10 + 1) / 3
+/// Converts the ticks of a `datetime`, each 1/300 second, to milliseconds as the server shows them.
+pub fn ticks_to_millis(ticks: i64) -> i64 {
+    (ticks * 10 + 1) / 3
 }
 
 /// Returns whether the column is an IDENTITY, which accepts a value only under IDENTITY_INSERT.
@@ -80,7 +80,7 @@ pub fn widened(column: &Column) -> String {
         "decimal" | "numeric" => format!("decimal(38, {})", column.size.unwrap_or(0)),
         "char" | "varchar" | "text" | "nchar" | "nvarchar" | "ntext" | "vector" => "nvarchar(max)".into(),
         "binary" | "varbinary" | "image" | "rowversion" => "varbinary(max)".into(),
-        own if own.bytes().all(|byte| byte.is_ascii_alphanumeric()) => own.to_owned(),
-        own => quote(own),
+        other if other.bytes().all(|byte| byte.is_ascii_alphanumeric()) => other.to_owned(),
+        other => quote(other),
     }
 }

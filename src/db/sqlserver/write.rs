@@ -5,7 +5,7 @@ use super::SqlServer;
 use super::dialect::bytes_of;
 use super::input::Param;
 use super::session::Session;
-use super::types::{is_identity, is_narrow, is_uuid, widened};
+use super::types::{is_identity, is_non_unicode, is_uuid, widened};
 use crate::db::sql::{Dialect, Query, join, numbered, quote, select};
 use crate::db::{Numbered, Write};
 use crate::error::{Error, Result};
@@ -14,12 +14,12 @@ use crate::model::catalog::Column;
 use crate::value::{Kind, Row, pick};
 
 /// The batch size when each row needs an INSERT of its own.
-const STATEMENTS_PER_TRIP: usize = 50;
+const INSERTS_PER_ROUND_TRIP: usize = 50;
 
 type Statement = Query<SqlServer>;
 
 pub async fn run(session: &mut Session, write: &Write<'_>) -> Result<Vec<Numbered>> {
-    let writer = Writer::of(write);
+    let writer = Writer::new(write);
     let Write { table, op, returning, .. } = write;
     for (column, check) in writer.character_checks() {
         if !session.run(check).await?.is_empty() {
@@ -32,7 +32,7 @@ pub async fn run(session: &mut Session, write: &Write<'_>) -> Result<Vec<Numbere
             table.full_name()
         ))),
         // Only an undo supplies the value of an identity column.
-        Op::Insert if writer.gives_identity() => {
+        Op::Insert if writer.sets_identity() => {
             let [on, off] = ["ON", "OFF"].map(|state| format!("SET IDENTITY_INSERT {} {state}", writer.name));
             session.list(&on).await?;
             let outcome = insert(session, &writer).await;
@@ -42,10 +42,10 @@ pub async fn run(session: &mut Session, write: &Write<'_>) -> Result<Vec<Numbere
         Op::Update => session.run(writer.update()).await.map(numbered),
         Op::Delete => {
             let [read, delete] = writer.delete();
-            let mut gone = numbered(session.run(read).await?);
+            let mut deleted = numbered(session.run(read).await?);
             let kept = numbered(session.run(delete).await?);
-            gone.retain(|(position, _)| kept.binary_search_by_key(position, |(kept, _)| *kept).is_err());
-            Ok(gone)
+            deleted.retain(|(position, _)| kept.binary_search_by_key(position, |(kept, _)| *kept).is_err());
+            Ok(deleted)
         }
     }
 }
@@ -55,10 +55,10 @@ async fn insert(session: &mut Session, writer: &Writer<'_>) -> Result<Vec<Number
     // OUTPUT cannot name a column that is computed by a function which may read data.
     let mut written = if writer.returned.iter().any(|column| column.is_computed) && !table.key.is_empty() {
         let returning_keys = Write { returning: &table.key, ..*writer.write };
-        let keys = rows_of(session, Writer::of(&returning_keys).insertions()).await?;
-        rows_of(session, vec![writer.read(&keys)]).await?
+        let keys = run_all(session, Writer::new(&returning_keys).insert_statements()).await?;
+        run_all(session, vec![writer.read(&keys)]).await?
     } else {
-        rows_of(session, writer.insertions()).await?
+        run_all(session, writer.insert_statements()).await?
     };
     if returning.is_empty() {
         written = vec![Row::new(); rows.len()];
@@ -69,7 +69,7 @@ async fn insert(session: &mut Session, writer: &Writer<'_>) -> Result<Vec<Number
     Ok(written.into_iter().enumerate().collect())
 }
 
-async fn rows_of(session: &mut Session, statements: Vec<Statement>) -> Result<Vec<Row>> {
+async fn run_all(session: &mut Session, statements: Vec<Statement>) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for statement in statements {
         rows.extend(numbered(session.run(statement).await?).into_iter().map(|(_, row)| row));
@@ -86,7 +86,7 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn of(write: &'a Write<'a>) -> Self {
+    pub fn new(write: &'a Write<'a>) -> Self {
         let table = write.table;
         Self {
             write,
@@ -112,20 +112,20 @@ impl<'a> Writer<'a> {
             Some((&*column.name, Query::of_integers(text, params, 1)))
         };
         let written = self.inputs.iter().enumerate().skip(self.write.key().len());
-        written.filter(|(_, column)| is_narrow(column)).filter_map(check).collect()
+        written.filter(|(_, column)| is_non_unicode(column)).filter_map(check).collect()
     }
 
     /// Returns the table aliased as `t`, and the condition that joins it to the keys in `m` within the write's scope.
     fn targets(&self, params: &mut Vec<Param>) -> [String; 2] {
         let Write { table, scope, .. } = self.write;
-        let is_named = select::matches::<SqlServer>(&table.columns_at(&table.key));
+        let has_key = select::matches::<SqlServer>(&table.columns_at(&table.key));
         [
             format!("{} t{}", self.name, SqlServer::primary_key_hint(table)),
-            format!("{is_named} AND {}", select::condition::<SqlServer>(params, table, scope)),
+            format!("{has_key} AND {}", select::condition::<SqlServer>(params, table, scope)),
         ]
     }
 
-    fn reading(&self, params: &mut Vec<Param>, keys: &[Row]) -> String {
+    fn select_by_keys(&self, params: &mut Vec<Param>, keys: &[Row]) -> String {
         let keys = SqlServer::rows(params, &self.write.table.columns_at(&self.write.table.key), keys);
         let [table, condition] = self.targets(params);
         let outputs = select::outputs::<SqlServer>(&self.returned);
@@ -134,7 +134,7 @@ impl<'a> Writer<'a> {
 
     fn read(&self, keys: &[Row]) -> Statement {
         let mut params = Vec::new();
-        self.statement(self.reading(&mut params, keys), params)
+        self.statement(self.select_by_keys(&mut params, keys), params)
     }
 
     pub fn update(&self) -> Statement {
@@ -144,7 +144,7 @@ impl<'a> Writer<'a> {
         let written = self.inputs.iter().enumerate().skip(table.key.len());
         let changes = join(written.map(|(at, column)| format!("{} = m.c{at}", quote(&column.name))), ", ");
         let [table, condition] = self.targets(&mut params);
-        let read = self.reading(&mut params, rows);
+        let read = self.select_by_keys(&mut params, rows);
         let update = SqlServer::update_from(&table, &changes, &source);
         self.statement(format!("{update} WHERE {condition}; {read}"), params)
     }
@@ -162,55 +162,56 @@ impl<'a> Writer<'a> {
         [self.read(rows), Query::of_integers(text, params, 1)]
     }
 
-    fn gives_identity(&self) -> bool {
+    fn sets_identity(&self) -> bool {
         self.inputs.iter().any(|column| is_identity(column))
     }
 
     /// Returns the statements that insert the rows and return them in input order.
-    pub fn insertions(&self) -> Vec<Statement> {
+    pub fn insert_statements(&self) -> Vec<Statement> {
         let Write { table, columns, rows, .. } = self.write;
         // Whether a key is stored exactly as given. An undo's values came from the column, so they are not rounded.
-        let is_kept = |column: &Column| {
-            column.kind.is_integer() || column.kind == Kind::Text || is_uuid(column) || self.gives_identity()
+        let is_stored_exactly = |column: &Column| {
+            column.kind.is_integer() || column.kind == Kind::Text || is_uuid(column) || self.sets_identity()
         };
-        let place = |at: &usize| columns.iter().position(|it| it == at).filter(|_| is_kept(&table.columns[*at]));
-        let key = table.key.iter().map(place).collect::<Option<Vec<_>>>().filter(|key| !key.is_empty());
+        let position =
+            |at: &usize| columns.iter().position(|it| it == at).filter(|_| is_stored_exactly(&table.columns[*at]));
+        let key = table.key.iter().map(position).collect::<Option<Vec<_>>>().filter(|key| !key.is_empty());
 
         let mut params = Vec::new();
         let text = match key {
-            _ if self.returned.is_empty() && !columns.is_empty() => self.of_all(&mut params),
+            _ if self.returned.is_empty() && !columns.is_empty() => self.insert_all(&mut params),
             // Under IGNORE_DUP_KEY, the row found by this key may be an existing one.
             Some(key) if !table.resolves_conflicts => {
                 let keys = Vec::from_iter(rows.iter().map(|row| pick(row, &key)));
-                format!("{}; {}", self.of_all(&mut params), self.reading(&mut params, &keys))
+                format!("{}; {}", self.insert_all(&mut params), self.select_by_keys(&mut params, &keys))
             }
-            _ => return rows.chunks(STATEMENTS_PER_TRIP).map(|rows| self.of_each(rows)).collect(),
+            _ => return rows.chunks(INSERTS_PER_ROUND_TRIP).map(|rows| self.insert_each(rows)).collect(),
         };
         vec![self.statement(text, params)]
     }
 
-    fn head(&self, columns: &[&Column]) -> String {
+    fn insert_prefix(&self, columns: &[&Column]) -> String {
         format!("INSERT INTO {} ({})", self.name, join(columns.iter().map(|column| quote(&column.name)), ", "))
     }
 
     /// Inserts all rows in one statement. Identity values are assigned in the order of the ORDER BY.
-    fn of_all(&self, params: &mut Vec<Param>) -> String {
+    fn insert_all(&self, params: &mut Vec<Param>) -> String {
         let cells = join((0..self.inputs.len()).map(|at| format!("m.c{at}")), ", ");
         let rows = SqlServer::rows(params, &self.inputs, self.write.rows);
-        format!("{} SELECT {cells} FROM {rows} m ORDER BY m.n", self.head(&self.inputs))
+        format!("{} SELECT {cells} FROM {rows} m ORDER BY m.n", self.insert_prefix(&self.inputs))
     }
 
-    fn of_one(&self, params: &mut Vec<Param>, row: &Row, output: &str) -> String {
+    fn insert_one(&self, params: &mut Vec<Param>, row: &Row, output: &str) -> String {
         let cells =
             join(self.inputs.iter().zip(row).map(|(column, value)| SqlServer::value(params, column, value)), ", ");
         match self.write.table.columns.iter().find(|column| column.is_writable) {
-            _ if !row.is_empty() => format!("{} OUTPUT {output} VALUES ({cells})", self.head(&self.inputs)),
-            Some(any) => format!("{} OUTPUT {output} VALUES (DEFAULT)", self.head(&[any])),
+            _ if !row.is_empty() => format!("{} OUTPUT {output} VALUES ({cells})", self.insert_prefix(&self.inputs)),
+            Some(any) => format!("{} OUTPUT {output} VALUES (DEFAULT)", self.insert_prefix(&[any])),
             None => format!("INSERT INTO {} OUTPUT {output} DEFAULT VALUES", self.name),
         }
     }
 
-    fn of_each(&self, rows: &[Row]) -> Statement {
+    fn insert_each(&self, rows: &[Row]) -> Statement {
         let mut params = Vec::new();
         let returned = || self.returned.iter().enumerate();
         let inserted = |column: &Column| format!("inserted.{}", quote(&column.name));
@@ -218,14 +219,14 @@ impl<'a> Writer<'a> {
         let is_plain = returned().all(|(_, it)| SqlServer::output(it, "").is_empty());
         if let ([row], true, false) = (rows, is_plain, self.write.table.has_trigger(Op::Insert)) {
             let outputs = String::from_iter(returned().map(|(_, it)| format!(", {}", inserted(it))));
-            return self.statement(self.of_one(&mut params, row, &format!("1{outputs}")), params);
+            return self.statement(self.insert_one(&mut params, row, &format!("1{outputs}")), params);
         }
         let readable = || returned().filter(|(_, column)| column.is_readable);
         let declared = String::from_iter(readable().map(|(at, column)| format!(", c{at} {} NULL", widened(column))));
         let cells = String::from_iter(readable().map(|(_, column)| format!(", {}", inserted(column))));
         let outputs =
             String::from_iter(returned().map(|(at, it)| format!(", {}", SqlServer::output(it, &format!("w.c{at}")))));
-        let insert = |(row, n): (&Row, usize)| self.of_one(&mut params, row, &format!("{n}{cells} INTO @written"));
+        let insert = |(row, n): (&Row, usize)| self.insert_one(&mut params, row, &format!("{n}{cells} INTO @written"));
         let inserts = join(rows.iter().zip(1..).map(insert), "; ");
         let text = format!(
             "DECLARE @written TABLE (n int{declared}); {inserts}; SELECT w.n{outputs} FROM @written w ORDER BY w.n"

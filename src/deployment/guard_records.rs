@@ -1,18 +1,18 @@
-//! A table and its guards as the schema history keeps them.
+//! Converts a table and its guards to the records that the schema history stores, and explains a lost guard.
 
 use crate::model::Table;
 use crate::model::schema_history::{ColumnSchema, GuardRecord, GuardRecords, SchemaHistory, TableSchema};
 use crate::model::subscription::Subscription;
 use crate::rules::{Hold, Mask, PayloadMode};
 
-/// That of `:root`, and each sink's.
+/// The subscription of `:root` and that of each sink.
 pub type Subscriptions<'a> = [Subscriber<'a>];
 
 pub struct Subscriber<'a> {
-    /// Empty for `:root`.
+    /// The sink's name, or empty for `:root`.
     pub sink: &'a str,
     pub subscription: &'a Subscription,
-    /// It names tables or columns itself. Any other sink can come and go without a change in what is guarded.
+    /// The sink's own filter names tables or columns. Adding or removing any other sink does not change any guard.
     pub has_own_names: bool,
 }
 
@@ -23,21 +23,21 @@ const EMIT: &str = "emit-events";
 const HISTORY: &str = "history";
 const DEFERRABLE: &str = "deferrable";
 const SUBSCRIBED: &str = "tables";
-/// These two are no guards. They record the guarded tables that a view reads, and the columns that it shows.
+/// `READS` and `SHOWS` are not guards. They record the guarded tables that a view reads, and the columns it shows.
 pub const READS: &str = "reads";
 pub const SHOWS: &str = "shows";
-/// The guards that a view loses when it reads or shows more.
+/// The pseudo-guards that a view loses when it reads another guarded table or shows another column.
 pub const NOT_READ: &str = "does-not-read";
 pub const NOT_SHOWN: &str = "does-not-show";
-/// Losing one of these widens no access, but leaves writes unrecorded.
+/// Losing one of these rules widens no access, but leaves writes unrecorded.
 pub const RECORDING: [&str; 5] = [EMIT, HISTORY, DEFERRABLE, RELAY, SUBSCRIBED];
-/// These keep values from sinks, so they end with the table's events.
+/// These rules withhold values from sinks, so they stop mattering when the table has no events.
 pub const OF_EVENTS: [&str; 3] = ["event-payload", "event-fields", "hold-events"];
-/// These concern a column's own values, so they end with the column.
+/// These rules protect a column's own values, so they stop mattering when the column is dropped.
 pub const OF_VALUES: [&str; 7] =
     ["visibility", "encrypt", REDACT, "policy-read-deny", "policy-write-deny", "populate", "update"];
 
-/// The ids are left for the history to fill in.
+/// Returns the table's current version. The ids are left for `SchemaHistory::assign_ids` to fill in.
 pub fn schema(table: &Table, subscriptions: &Subscriptions) -> TableSchema {
     let column = |at: usize| {
         let shape = &table.columns[at];
@@ -69,7 +69,7 @@ pub fn schema(table: &Table, subscriptions: &Subscriptions) -> TableSchema {
     }
 }
 
-/// `schemas` has an entry for each table of the model, with its ids.
+/// Returns the guards that the table has now. `schemas` is indexed by the model's table id, and has its ids assigned.
 pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscriptions) -> GuardRecords {
     let schema = &schemas[table.id];
     let mut records = GuardRecords::new();
@@ -89,7 +89,7 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
             add(rule, None, String::new());
         }
     }
-    // Other tables go by their hash names, which a rename or a swap leaves as they are.
+    // Refer to other tables by their hash names, which survive a rename or a swap.
     if let Some(key) = &table.tenant_via {
         for &column in &key.link.columns {
             add(TENANT, Some(column), schemas[key.link.parent].hash_name.clone());
@@ -178,23 +178,23 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
     records
 }
 
-/// By a column of its own, by a parent, or by being left out of the API for want of a filter.
+/// Returns whether tenants are isolated: by a tenant column here or in a parent, or by hiding the undecided table.
 fn is_kept_from_other_tenants(table: &Table) -> bool {
     table.tenant_column().is_some() || table.lacks_tenant_filter
 }
 
-/// Whether it records a column of the foreign key that decides the tenant. Its detail is then the parent table.
+/// Returns whether the record is for a column of the tenant's foreign key. Its `detail` is then the parent table.
 pub fn is_tenant_key(guard: &GuardRecord) -> bool {
     guard.rule == TENANT && !guard.detail.is_empty()
 }
 
-/// Whether the guard limits who can read, so that a copy of its table needs it too. A new table is checked for its
-/// tenants wherever it comes from.
+/// Returns whether the guard limits who can read, so that a copy of its table needs it too. `tenant-filter` is not
+/// listed, because every new table is checked for a tenant anyway.
 pub fn keeps_secret(guard: &GuardRecord) -> bool {
     ["visibility", "encrypt", "policy-actions", "policy-read-deny", "policy-row-scope"].contains(&&*guard.rule)
 }
 
-/// The cause and the fix, for the log.
+/// Returns the cause of a lost guard and the suggested fix, for the server's log.
 pub fn explain(guard: &GuardRecord, table: &TableSchema, history: &SchemaHistory) -> String {
     let GuardRecord { rule, detail, .. } = guard;
     if [NOT_READ, NOT_SHOWN].contains(&&**rule) {

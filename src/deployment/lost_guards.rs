@@ -1,18 +1,18 @@
-//! Finds the guards that a table is expected to have and lacks.
+//! Finds the guards that a table is expected to have but lacks, typically after a rename, a swap or a copy.
 //!
-//! A table is expected to keep its own guards, and to have those of any table whose rows it may hold. A lost guard stays
-//! on record until the table has it again, or SIGHUP confirms that it can do without.
+//! A table is expected to keep its own guards, and to have those of any table whose rows it may contain. A lost guard
+//! stays on record until the table has it again, or an operator confirms the loss with SIGHUP.
 
 use super::guard_records::{self, NOT_READ, NOT_SHOWN, OF_EVENTS, OF_VALUES, READS, RECORDING, REDACT, SHOWS, TENANT};
 use crate::model::schema_history::{Denial, GuardRecord, GuardRecords, Origin, SchemaHistory, TableSchema};
 use crate::model::{Model, Table};
 use crate::rules::Rules;
 
-/// One table as it is now, beside the history as it was before.
+/// Compares one table's current guards with the schema history as it was before this load.
 pub struct Review<'a> {
     pub history: &'a SchemaHistory,
     pub rules: &'a Rules,
-    /// That of the rules.
+    /// The digest of `rules`.
     pub digest: i64,
     /// The ids of the tables that have just been dropped.
     pub dropped: &'a [usize],
@@ -47,7 +47,7 @@ impl Review<'_> {
         lost
     }
 
-    /// Those of an earlier denial that the present rules do not give back.
+    /// Returns the lost guards of an earlier denial that the current rules do not restore.
     pub fn still_lost(&self, denial: &Denial) -> GuardRecords {
         denial
             .lost
@@ -57,19 +57,19 @@ impl Review<'_> {
             .collect()
     }
 
-    /// Whether the loss denies the table now. That of a table which shows nothing waits until it does, since a denial
-    /// would stop the writes that cascade to it.
+    /// Returns whether losing the guard denies the table now. For a table that exposes nothing, the denial is postponed
+    /// until it does, since a denial would block the writes that cascade to the table.
     pub fn is_denied_for(&self, guard: &GuardRecord) -> bool {
         if guard.rule == TENANT {
-            // Cascades reach a hidden table too. One that no key ties to a tenant any more is left out instead.
+            // Cascades reach hidden tables too. A table that lost its tenant key is left out of the API instead.
             return !(guard_records::is_tenant_key(guard) && self.table.lacks_tenant_filter);
         }
         let is_own_recording = guard.origin.is_none() && RECORDING.contains(&&*guard.rule);
         !self.table.is_hidden || self.table.gives_events() || is_own_recording
     }
 
-    /// New rules may drop a guard on purpose. They do not excuse a loss that is on record, or one that a change of the
-    /// table may have caused.
+    /// Returns the guards that count as lost although the rules have changed. New rules may drop a guard on purpose,
+    /// but that excuses neither a loss that is already on record nor one that a schema change may have caused.
     fn lost_under_new_rules(&self) -> GuardRecords {
         let denial = self.history.denial(self.schema.id);
         let mut lost = denial.map(|denial| self.still_lost(denial)).unwrap_or_default();
@@ -82,7 +82,7 @@ impl Review<'_> {
         lost
     }
 
-    /// Whether it has been renamed since it was as `then`, or has lost an ancestor, or a column that rules select by.
+    /// Returns whether, since `then`, the table had a rename, or lost an ancestor or a column that rules select by.
     fn may_have_left_a_rule(&self, then: &TableSchema) -> bool {
         let mut dropped = then.columns.iter().filter(|column| self.schema.position(&column.name).is_none());
         let selects = |column: &str| self.rules.table_selectors().flat_map(|it| &it.has).any(|it| it.matches(column));
@@ -91,13 +91,13 @@ impl Review<'_> {
             || dropped.any(|column| selects(&column.name))
     }
 
-    /// Whether the schema, and not a rule, chooses the foreign key through which it takes its tenant.
+    /// Returns whether the table's tenant key was inferred from the schema instead of being named in a rule.
     fn has_implied_tenant_key(&self) -> bool {
         let is_named = |&column: &usize| self.rules.names_tenant_key(&self.table.columns[column].name);
         self.table.tenant_via.as_ref().is_some_and(|key| !key.link.columns.iter().any(is_named))
     }
 
-    /// What a view shows of guarded tables beyond what it did, as the guards that it has thereby lost.
+    /// Returns a lost pseudo-guard for each guarded table or column that a view exposes beyond those in `earlier`.
     fn widenings<'b>(&'b self, earlier: &'b GuardRecords) -> impl Iterator<Item = GuardRecord> {
         self.present.difference(earlier).filter_map(|gained| {
             let (_, rule) = [(READS, NOT_READ), (SHOWS, NOT_SHOWN)].into_iter().find(|(it, _)| gained.rule == *it)?;
@@ -105,7 +105,7 @@ impl Review<'_> {
         })
     }
 
-    /// A table that is gone may live on as a partition of this one, or have been renamed and altered at once.
+    /// Returns the guards missing from a dropped table that may now be a partition of this one, or be this one renamed.
     fn lacking_of_dropped(&self, original: &TableSchema) -> Vec<GuardRecord> {
         let limits_reading =
             |it: &GuardRecord| guard_records::keeps_secret(it) || [TENANT, REDACT].contains(&&*it.rule);
@@ -116,7 +116,7 @@ impl Review<'_> {
         }
         let may_have_its_rows = match self.history.table(self.schema.id) {
             None => original.resembles(self.schema),
-            // Without object ids, a table that is renamed over another passes for that one.
+            // Without object ids, a table that is renamed to replace another is mistaken for the replaced one.
             Some(before) => original.has_same_columns(self.schema) && !before.has_same_columns(self.schema),
         };
         if !may_have_its_rows {
@@ -138,7 +138,7 @@ impl Review<'_> {
                 guard_records::keeps_secret(it) && (!OF_VALUES.contains(&&*it.rule) || has_column(it))
             })
         } else if !self.table.is_named && !self.table.is_view && self.schema.is_shaped_as_copy_of(original) {
-            // `Model::guard_copies` hides the columns that the original guards.
+            // Column guards are not expected here, because `Model::guard_copies` hides those columns.
             self.lacking(original, true, |it| {
                 guard_records::keeps_secret(it) && (it.column.is_none() || !OF_VALUES.contains(&&*it.rule))
             })
@@ -151,7 +151,7 @@ impl Review<'_> {
         self.history.guards(self.digest, other.id).or_else(|| Some(self.history.last_guards(other.id)?.0))
     }
 
-    /// The expected guards of another table that this one lacks.
+    /// Returns the guards of `other` that satisfy `is_expected` and that this table lacks.
     fn lacking(
         &self,
         other: &TableSchema,
@@ -166,8 +166,8 @@ impl Review<'_> {
         expected.map(with_origin).filter(|guard| !self.has(guard, None)).collect()
     }
 
-    /// Under new rules, `earlier` holds the table's guards before them. One that they add can stand in for a lost one
-    /// of its kind.
+    /// Returns whether the table has the guard or an equivalent. If the rules have changed, `earlier` contains the
+    /// table's guards from before, and a newly added guard can replace a lost one with the same rule key.
     fn has(&self, guard: &GuardRecord, earlier: Option<&GuardRecords>) -> bool {
         if let Some((_, rule)) = [(NOT_READ, READS), (NOT_SHOWN, SHOWS)].into_iter().find(|(it, _)| guard.rule == *it) {
             return !self.present.iter().any(|own| own.rule == rule && own.detail == guard.detail);
@@ -175,12 +175,12 @@ impl Review<'_> {
         if self.present.contains(guard) {
             return true;
         }
-        // A foreign key to the same parent is known again under a new name, even where its column has no id.
+        // A tenant key to the same parent is recognized after a rename, even on a database without column ids.
         if guard.origin.is_none() && earlier.is_none() && !guard_records::is_tenant_key(guard) {
             return false;
         }
         let is_added = |own: &GuardRecord| {
-            // A redaction's detail is its sink, for which no other sink can stand in.
+            // A redaction's `detail` is its sink, and redacting for another sink is no replacement.
             let can_stand_in =
                 own.rule != REDACT && !(guard_records::is_tenant_key(own) && self.has_implied_tenant_key());
             can_stand_in && earlier.is_some_and(|it| !it.contains(own))
@@ -196,7 +196,7 @@ impl Review<'_> {
         if OF_VALUES.contains(&&*guard.rule) {
             return successors.iter().all(|at| is_guarded(at) || !self.table.columns[*at].is_readable);
         }
-        // A rule that still has the old name has not been updated, though it now reaches another column.
+        // A rule that still uses the old name has not been updated, even though it now matches another column.
         let has_old_name = |own: &GuardRecord| {
             let now = self.schema.columns.iter().find(|it| Some(it.id) == own.column);
             now.is_some_and(|now| self.history.column_names(owner, column).any(|name| name == now.name))
@@ -204,7 +204,7 @@ impl Review<'_> {
         successors.iter().any(is_guarded) || of_kind().any(|own| is_added(own) && !has_old_name(own))
     }
 
-    /// `false` if there is nothing left for the guard to protect.
+    /// Returns false if there is nothing left for the guard to protect.
     fn matters(&self, guard: &GuardRecord) -> bool {
         let rule = &*guard.rule;
         let now = self.schema;
@@ -220,7 +220,7 @@ impl Review<'_> {
                 None => now.maybe_renamed.contains(&id),
             };
         }
-        // After a swap by rename, the table that took over the name is the one that is recorded.
+        // After a swap by rename, it is the table that took over the name whose writes must be recorded.
         let earlier_name = self.history.table(now.id).map(|earlier| &earlier.name).filter(|name| **name != now.name);
         !RECORDING.contains(&rule) || earlier_name.is_none_or(|name| self.model.table_named(name).is_none())
     }

@@ -1,4 +1,4 @@
-//! Compares the model with the schema history, denies the tables that have lost a guard, and stores what is new.
+//! Loads the schema history, compares the model with it, denies tables that have lost a guard, and stores revisions.
 
 use super::guard_records::{self, Subscriptions};
 use super::lost_guards::Review;
@@ -11,7 +11,7 @@ use crate::value::Value;
 
 const STORE_TIME: std::time::Duration = std::time::Duration::from_mins(1);
 
-/// The table that holds the history, with its database.
+/// The system table that stores the schema history, and its database.
 #[derive(Clone, Copy)]
 pub struct HistoryStore<'a> {
     pub database: &'a dyn Database,
@@ -43,7 +43,7 @@ impl HistoryStore<'_> {
         Ok(history)
     }
 
-    /// `false` if another instance has stored a revision with this number first.
+    /// Stores a revision. Returns false if another instance has stored a revision with this number first.
     pub async fn add(self, number: i64, json: &str) -> Result<bool> {
         let mut transaction = self.database.begin(Access::Write, Deadline::after(STORE_TIME)).await?;
         let added = transaction.add(self.table, &[0, 1], &[vec![Value::Int(number), Value::text(json)]], &[]).await;
@@ -59,21 +59,21 @@ pub struct Comparing<'a> {
     pub history: SchemaHistory,
     pub store_id: Option<i64>,
     pub rules: &'a Rules,
-    /// That of the rules.
+    /// The digest of `rules`.
     pub digest: i64,
     pub subscriptions: &'a Subscriptions<'a>,
-    /// An operator has asked for these rules over this schema, so no guard counts as lost.
+    /// An operator has confirmed these rules for this schema with SIGHUP, so no guard counts as lost.
     pub is_confirmed: bool,
 }
 
 pub struct Compared {
-    /// The history's new revision as JSON, if there is one.
+    /// The new revision as JSON, if there is one. The caller has to store it.
     pub unstored: Option<String>,
     pub has_lost_a_relay: bool,
 }
 
 impl Comparing<'_> {
-    /// Leaves the model with the history, and with its denials.
+    /// Denies the model's tables that have lost a guard, and attaches the updated history to the model.
     pub fn apply_to(mut self, model: &mut Model) -> Result<Compared> {
         let tables = Vec::from_iter(model.tables.iter().filter(|table| table.history_of.is_none()));
         let mut schemas = Vec::from_iter(tables.iter().map(|table| guard_records::schema(table, self.subscriptions)));
@@ -95,7 +95,7 @@ impl Comparing<'_> {
             let cause = lost.iter().filter(|guard| review.is_denied_for(guard)).min_by_key(|guard| is_of_copy(guard));
             losses.extend(cause.map(|guard| (table.id, guard.clone())));
 
-            // A denied table keeps its record, so that taking the migration back ends the denial.
+            // A denied table keeps its recorded guards, so that reverting the migration ends the denial.
             let recorded = history.guards(digest, schema.id);
             let expected = recorded.filter(|_| cause.is_some()).unwrap_or(present) | &lost;
             let has_changed = history.table(schema.id) != Some(schema);
@@ -128,7 +128,8 @@ impl Comparing<'_> {
     }
 }
 
-/// `Model::guard_copies` keeps the original's secrets out of a copy's events, so its capture can go on.
+/// Returns whether a copy lacks the guard. Its capture can go on: `Model::guard_copies` removes secrets from its
+/// events.
 fn is_of_copy(guard: &GuardRecord) -> bool {
     guard.origin.is_some_and(|origin| origin.is_copy)
 }

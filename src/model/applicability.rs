@@ -1,8 +1,8 @@
-//! Which tables each key can take effect on. A rule is applied or refused, never ignored.
+//! Checks that each rule key can take effect on the tables that it selects, so that no rule is silently ignored.
 //!
-//! A key that a rule sets on a table by name is refused unless the table meets all of the key's requirements.
-//! A wildcard passes over such a table, except where that would leak a value or miss writes. A limit on
-//! something that cannot happen, such as `policy-write-deny` on a view, holds and is not refused.
+//! A key that a rule sets on a table by name is an error unless the table meets all of the key's requirements. A
+//! wildcard skips such a table, except where that would leak a value or miss writes. A restriction on something that
+//! cannot happen, such as `policy-write-deny` on a view, is trivially satisfied and is not an error.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -23,32 +23,32 @@ pub struct Declaration<'a> {
 enum Requirement<'a> {
     NotRelayed,
     NotView,
-    /// The API can update and delete its rows.
+    /// The table has a primary key, so the API can update and delete its rows.
     Keyed,
     Events,
     History,
     Deferrable,
-    /// Some table has `hold-events: until-approved`, since a set takes the terms of all of its tables.
+    /// Some table has `hold-events: until-approved`. Any will do: a change set combines the terms of all its tables.
     Reviews,
     ReadDeny,
     RowScope,
     SoftDelete,
-    /// Its events go through the outbox.
+    /// The table's events go through the outbox.
     Outbox,
-    /// The API is the only writer that its events speak of.
+    /// The table's events describe only writes through the API: it does not have `capture: log`.
     ApiCapture,
     Polled,
-    /// A relay does not send the column.
+    /// If the table is relayed, its events do not contain the column.
     Unsent,
-    /// A relay takes its events' tenant from this column.
+    /// If the table is relayed, its events take their tenant from this column.
     RelayedTenant(&'a Name),
-    /// It has no primary key other than these columns.
+    /// The table has no primary key, or one of exactly these columns.
     EventKey(&'a [Name]),
-    /// The column is not a concurrency token whose values differ from this stamp's.
+    /// The column is not a concurrency token whose values would conflict with this stamp's.
     Stampable(Stamp),
 }
 
-/// A setting's key, and what it requires of a table. The code that builds each feature checks the rest,
+/// Returns a setting's rule key, and what it requires of a table. The code that builds each feature checks the rest,
 /// such as a primary key for `emit-events` or `encrypt` for `mask`.
 fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
     use Requirement::*;
@@ -142,7 +142,7 @@ impl Subject<'_> {
         let relay = table.relay.as_ref();
         let column = declaration.column;
         match requirement {
-            // A relay sends its columns whatever the rules say, so one of them may be declared visible.
+            // A relay sends its columns regardless of the rules, so declaring one of them visible is allowed.
             Requirement::NotRelayed => {
                 !settings.relaying.iter().any(|it| matches!(it.value, Relaying::Mode(_)))
                     || column.is_some() && matches!(declaration.setting.value, Setting::Hidden(false))
@@ -158,7 +158,7 @@ impl Subject<'_> {
             Requirement::SoftDelete => has_guard(|guard| matches!(guard, Guard::SoftDelete(_))),
             Requirement::Outbox | Requirement::ApiCapture => settings.logged.is_none() || settings.emit.is_none(),
             Requirement::Polled => relay.is_none_or(|relay| relay.numbering.is_some()),
-            // Every event has a tenant and a time, also where the columns that hold them are hidden.
+            // The tenant and time columns are exempt: every event has both, even if those columns are hidden.
             Requirement::Unsent => relay.zip(column).is_none_or(|(relay, column)| {
                 let parts = [relay.id, relay.key, relay.event_type, relay.payload];
                 !parts.iter().chain(&relay.aggregate).chain(&relay.headers).any(|sent| *sent == column)
@@ -178,12 +178,12 @@ impl Subject<'_> {
 }
 
 impl Requirement<'_> {
-    /// Whether a wildcard that passed over the table would leak a value or miss writes.
+    /// Returns whether failing this is an error even under a wildcard, as skipping would leak a value or miss writes.
     fn binds_wildcards(self) -> bool {
         matches!(self, Self::Unsent | Self::ApiCapture)
     }
 
-    /// What is said of a table that does not meet it, and a suggested fix.
+    /// Returns the message for a table that does not meet the requirement, and a suggested fix.
     fn fault(self) -> (&'static str, &'static str) {
         const LEAVE_OUT: &str = "leave it out of this rule";
         match self {
@@ -217,7 +217,7 @@ impl Requirement<'_> {
     }
 }
 
-/// `ids` and `settings` have an entry for each of the catalog's tables.
+/// Reports the declarations that cannot apply. `ids` and `settings` are indexed by catalog position.
 pub(super) fn check(tables: &[Table], ids: &[Option<TableId>], settings: &[Settings], problems: &mut Problems) {
     let mut deferring = settings.iter().flat_map(|it| &it.deferring);
     let has_reviews = deferring.any(|it| matches!(it.value, Deferring::Hold(Hold::UntilApproved)));
@@ -254,7 +254,7 @@ pub(super) fn check(tables: &[Table], ids: &[Option<TableId>], settings: &[Setti
     }
 }
 
-/// The column that `tenant-filter` names, if the table has it.
+/// Returns the column that the last `tenant-filter` names, if the table has that column.
 pub(super) fn declared_tenant<'a>(table: &super::catalog::Table, settings: &Settings<'a>) -> Option<&'a Name> {
     let last = settings.declarations.iter().rev().find_map(|declaration| match &declaration.setting.value {
         Setting::TenantFilter(filter) => Some(filter),

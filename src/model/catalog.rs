@@ -1,4 +1,4 @@
-//! What a database says of its own tables, before any rule is applied.
+//! The catalog: the database's own description of its tables, before any rule is applied.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
@@ -8,17 +8,17 @@ use crate::value::{Equality, Kind, Value};
 
 #[derive(PartialEq)]
 pub struct Catalog {
-    /// The kind of database, and this one's name.
+    /// The kind of database, such as `postgres`.
     pub engine: &'static str,
     pub name: String,
     pub default_schema: String,
     pub schemas: Vec<String>,
-    /// Whether SQL finds a table or column by its name in any letter case.
+    /// Table and column names are case-insensitive.
     pub ignores_case: bool,
-    /// Whether any column takes any value, whatever its declared type.
+    /// Any column accepts any value, whatever its declared type (SQLite).
     pub is_loosely_typed: bool,
     pub has_partial_indexes: bool,
-    /// Otherwise a flag is compared with 1 or 0.
+    /// The database has a boolean type. Without one, a flag is compared with 1 or 0.
     pub has_booleans: bool,
     pub tables: Vec<Table>,
 }
@@ -27,16 +27,16 @@ pub struct Catalog {
 pub struct Table {
     pub schema: String,
     pub name: String,
-    /// It stays the same under a new name, as does a column's `number`. Not every database has them.
+    /// The database's id for the table. Like a column's `number`, it survives a rename. Not every database has ids.
     pub object_id: Option<i64>,
-    /// SQLite's root page. It stays the same until the table is rebuilt, and new columns go last until then.
+    /// SQLite's root page, which changes only when the table is rebuilt. Until then, new columns are always appended.
     pub root_page: Option<i64>,
-    /// On PostgreSQL, the file with its rows, which is another once they have been written anew.
+    /// On PostgreSQL, the id of the table's data file, which changes when the table is rewritten.
     pub file: Option<i64>,
     pub fingerprint: Fingerprint,
-    /// The tables that it inherits from directly, as positions in the catalog. Partitions are not listed as tables.
+    /// The catalog positions of the tables that this one directly inherits from. Partitions are not listed as tables.
     pub inherits: Vec<usize>,
-    /// The object ids of its partitions, at any depth.
+    /// The object ids of the table's partitions, at any depth.
     pub partitions: Vec<i64>,
     pub is_view: bool,
     pub sources: Sources,
@@ -44,42 +44,42 @@ pub struct Table {
     /// The primary key, as positions in `columns`.
     pub key: Vec<usize>,
     pub foreign_keys: Vec<ForeignKey>,
-    /// On PostgreSQL and SQLite, only the partial ones.
+    /// On PostgreSQL and SQLite, only partial indexes are listed.
     pub indexes: Vec<ListedIndex>,
-    /// Set if its storage cannot roll a write back, to the statement that changes that.
+    /// If the table's storage engine cannot roll back a write, the statement that fixes that.
     pub lacks_transactions: Option<String>,
     /// The operations on which a trigger or a rule may do more than the statement says.
     pub triggered_by: Vec<Op>,
-    /// The source of its update triggers in lower case, as far as the database shows it.
+    /// The source text of the update triggers in lower case, as far as the database reveals it.
     pub update_triggers: String,
-    /// Set if a deleted row could not be inserted again, to the suggested fix.
+    /// The suggested fix, if a deleted row could not be inserted again.
     pub refuses_inserts: Option<&'static str>,
-    /// The role may neither read nor fill it. It is known only because foreign keys lead through it.
+    /// The role can neither read nor write the table, which is listed only because foreign keys lead through it.
     pub is_off_limits: bool,
-    /// Why the role cannot see and lock all of its rows, if so.
+    /// The suggested fix, if the role cannot see and lock all of the table's rows.
     pub blind_spot: Option<&'static str>,
-    /// Row security may hide some of its rows from the role.
+    /// Row security may hide some rows from the role.
     pub has_row_security: bool,
-    /// The suggested fix if row security applies, and its policies do not plainly let the role see and update every row.
+    /// The suggested fix, if row security applies and does not clearly let the role see and update every row.
     pub hides_rows: Option<&'static str>,
-    /// It has columns that the role cannot even list.
+    /// The table has columns that the role cannot even list.
     pub has_unlisted_columns: bool,
-    /// Any of its columns may have a collation that `Column::collation` does not show.
+    /// Any column may have a collation that `Column::collation` does not show.
     pub has_unlisted_collations: bool,
-    /// On MySQL, a table that the catalog lacks and whose writes cascade to this one.
+    /// On MySQL, a table that is missing from the catalog and whose writes cascade to this one.
     pub unlisted_parent: Option<String>,
-    /// Writes to it cascade, or may, to a table that the catalog lacks.
+    /// Set if writes to this table cascade, or may cascade, to a table that is missing from the catalog.
     pub unseen_cascade: Option<UnseenCascade>,
-    /// A constraint's own clause would skip a write or replace other rows without a word.
+    /// A constraint has a conflict clause, such as `ON CONFLICT REPLACE`, that silently skips a write or replaces rows.
     pub resolves_conflicts: bool,
     pub generated_ids: GeneratedIds,
-    /// A hidden column by which rows sort as they were inserted.
+    /// A pseudo-column that sorts rows in insertion order, such as SQLite's rowid.
     pub insertion_order: Option<&'static str>,
-    /// Its rows are kept in the order of its key, which leaves no trace of that of their insertion.
+    /// Rows are stored in primary key order, so their insertion order cannot be recovered.
     pub is_clustered: bool,
-    /// A column that can be set to itself to no effect, for a database that takes no other lock.
+    /// A column that can be set to itself with no side effect, to lock a row where only an update can do so.
     pub spare_column: Option<String>,
-    /// A trigger or a rule runs in place of its inserts, so the database does not say what one stored.
+    /// A trigger or a rule runs instead of each insert, so the database does not return the inserted row.
     pub hides_inserts: bool,
 }
 
@@ -98,56 +98,55 @@ pub enum Sources {
 pub struct Column {
     pub name: String,
     pub number: Option<i16>,
-    /// On PostgreSQL, the transaction that last altered it. A rewrite alters a column that was added with a default.
+    /// On PostgreSQL, the last transaction to alter the column. A table rewrite counts if it was added with a default.
     pub version: Option<i64>,
     pub kind: Kind,
     /// The type's name in the database, without a length or precision.
     pub sql_type: String,
     pub equality: Equality,
-    /// That of a text, where a value has to be given it before the two can be compared. On PostgreSQL, only one that
-    /// takes different texts for equal.
+    /// A text column's collation, if comparisons must apply it explicitly. On PostgreSQL, only a nondeterministic one.
     pub collation: Option<String>,
-    /// It holds values too long for an index to take whole.
+    /// Values can be too long for an index to contain in full.
     pub is_unbounded: bool,
-    /// The expression of its default, where a row cannot be found again without evaluating that first.
+    /// The default expression, on databases where it must be evaluated first in order to find an inserted row again.
     pub default_sql: Option<String>,
-    /// The constant that existing rows got if the column was added to them, as SQL. `None` stands for NULL or unknown.
+    /// The SQL constant that existing rows got if the column was added later. `None` means NULL or unknown.
     pub initial_sql: Option<String>,
-    /// The labels of an enumeration. On MySQL, one with a quote is in pieces.
+    /// The labels of an enum. On MySQL, a label that contains a quote is split into several entries.
     pub labels: Option<Vec<String>>,
-    /// Of a second, for a timestamp.
+    /// For a timestamp, the number of digits of fractional seconds.
     pub fraction_digits: u32,
     /// The declared scale of a decimal, or length of a bit string.
     pub size: Option<i32>,
     pub is_nullable: bool,
     pub has_default: bool,
-    /// Its default is the next of a series.
+    /// The default is the next value of a sequence or an auto-increment counter.
     pub is_serial: bool,
     pub is_readable: bool,
     pub is_writable: bool,
-    /// From other columns. One that is neither this nor writable is an identity, which an undo may set.
+    /// Computed from other columns. A column that is neither computed nor writable is an identity, which undo may set.
     pub is_computed: bool,
-    /// The columns that its expression names, or all of them if the role cannot see that.
+    /// The columns that a computed column's expression uses, or all columns if the role cannot see the expression.
     pub computed_from: Vec<usize>,
-    /// The database gives it a new value at every write of its row, and so at an undo.
+    /// The database assigns a new value on every write to the row, including an undo. An example is `rowversion`.
     pub moves_by_itself: bool,
-    /// An update that changes its row and does not set it gives it the present time.
+    /// An update that changes the row without setting this column sets it to the current time (MySQL's `ON UPDATE`).
     pub has_update_default: bool,
-    /// In a unique or exclusion constraint, where the order of two writes can decide the outcome.
+    /// Part of a unique or exclusion constraint, so the order of two writes can decide whether they succeed.
     pub is_contested: bool,
-    /// One of the ways in which the database itself uses its values, which rules out encrypting it.
+    /// One way in which the database itself uses the column's values. Any such use rules out encrypting the column.
     pub value_use: Option<ValueUse>,
-    /// It can hold cells that their values do not tell apart, such as two spellings of one moment.
+    /// Different stored values can decode to the same `Value`, such as one instant in two time zone offsets.
     pub has_native_forms: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ValueUse {
-    /// A unique or exclusion constraint compares them, in its key or its predicate.
+    /// A unique or exclusion constraint compares the values, in its key or its predicate.
     Unique,
-    /// It has a default other than NULL.
+    /// The column has a default other than NULL.
     Default,
-    /// A generated column is computed from them.
+    /// A generated column is computed from the values.
     Generated,
 }
 
@@ -182,28 +181,28 @@ impl Column {
         }
     }
 
-    /// Whether its type takes the two for one value.
+    /// Returns whether the column's type considers the two values equal.
     pub fn equates(&self, a: &Value, b: &Value) -> bool {
         self.equality.same(a, b, &self.kind)
     }
 }
 
-/// Digests of a table's definition, by which a transaction can tell that the catalog is out of date.
+/// Digests of a table's definition, which a transaction compares to detect that the catalog is out of date.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Fingerprint {
     /// Covers at least the columns.
     pub columns: i64,
-    /// Covers the triggers and the foreign keys that point at the table, where those cost more to look up.
+    /// Covers the triggers and the foreign keys that reference the table, where those are costlier to query.
     pub dependents: i64,
 }
 
-/// A digest of rows of a catalog, in whatever order they are listed.
+/// Returns a digest of catalog rows that does not depend on their order.
 pub fn digest<T: Hash>(rows: impl IntoIterator<Item = T>) -> i64 {
     let hasher = BuildHasherDefault::<DefaultHasher>::default();
     rows.into_iter().fold(0, |sum: i64, row| sum.wrapping_add(hasher.hash_one(row).cast_signed()))
 }
 
-/// Whether a default is a literal, so that evaluating it again gives the same value and has no effect.
+/// Returns whether a default is a literal, so that evaluating it again has the same result and no side effect.
 pub fn is_literal(expression: &str) -> bool {
     let unquoted = expression.split('\'').step_by(2).collect::<Vec<_>>().join("'").to_lowercase();
     let calls_function = unquoted.match_indices('(').any(|(at, _)| {
@@ -214,9 +213,9 @@ pub fn is_literal(expression: &str) -> bool {
 
 #[derive(Clone, PartialEq)]
 pub enum UnseenCascade {
-    /// As `schema.table`.
+    /// The table that the cascade reaches, as `schema.table`.
     To(String),
-    /// With what would let the role tell.
+    /// The role cannot tell whether there is a cascade. Contains the suggested fix.
     Possible(&'static str),
 }
 
@@ -224,16 +223,16 @@ pub enum UnseenCascade {
 pub enum GeneratedIds {
     #[default]
     Rising,
-    /// A deleted row's id may be given out again.
+    /// A deleted row's id may be assigned again.
     Reused,
-    /// Each connection holds a block of ids, so a later row can get a lower one.
+    /// Each connection caches a block of ids, so a later row can get a lower id.
     Cached,
 }
 
 #[derive(Clone, PartialEq)]
 pub struct ForeignKey {
     pub columns: Vec<usize>,
-    /// A position in the catalog's tables.
+    /// The referenced table, as a position in `Catalog::tables`.
     pub parent: usize,
     pub referenced: Vec<usize>,
     pub on_delete: KeyAction,
@@ -241,7 +240,7 @@ pub struct ForeignKey {
     pub enforcement: Enforcement,
 }
 
-/// Whether every row of a table has the parent that its foreign key names.
+/// How far the database guarantees that every row has the parent that its foreign key references.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Enforcement {
     /// The key has not been validated, or some of the table's partitions or descendants lack it.
@@ -262,7 +261,7 @@ pub enum KeyAction {
 #[derive(Clone, PartialEq)]
 pub struct ListedIndex {
     pub name: String,
-    /// For an index of all rows, its first column.
+    /// A partial index's predicate, or a full index's first column.
     pub predicate: String,
 }
 
@@ -277,7 +276,7 @@ impl Catalog {
 }
 
 impl Table {
-    /// `schema.table`
+    /// Returns `schema.table`.
     pub fn full_name(&self) -> String {
         format!("{}.{}", self.schema, self.name)
     }
@@ -288,7 +287,6 @@ impl Table {
         }
     }
 
-    /// Callers can only read it.
     pub fn is_read_only(&self) -> bool {
         self.is_view || self.lacks_transactions.is_some()
     }
@@ -301,8 +299,8 @@ impl Table {
         self.triggered_by.contains(&op)
     }
 
-    /// Whether an update trigger reads the column's old value, as one that keeps it from changing must. One whose
-    /// source is not known may.
+    /// Returns whether an update trigger may read the column's old value, as it must to keep the column from changing.
+    /// Returns true if the triggers' source text is unknown.
     pub fn trigger_reads_old(&self, column: usize) -> bool {
         let name = self.columns[column].name.to_lowercase();
         let is_name = |rest: &str| {

@@ -1,4 +1,4 @@
-//! Keeps a table's secrets out of its copies, which only wildcards reach. A rule that names a table settles what it is.
+//! Applies a table's column guards to its copies, such as backups. A table that a rule names is never treated as one.
 
 use std::collections::BTreeSet;
 
@@ -25,7 +25,7 @@ const SCHEMA_TOOL_TABLES: [&str; 12] = [
     "pgosc_*",
 ];
 
-/// A selector that has the table's own name.
+/// Returns a selector that names the table without a wildcard.
 fn naming<'a>(rules: &'a Rules, default_schema: &str, (schema, table): (&str, &str)) -> Option<&'a TableSelector> {
     rules.table_selectors().find(|it| {
         let is_in_schema = it.schema.as_ref().map_or(schema == default_schema, |name| name.matches(schema));
@@ -33,7 +33,8 @@ fn naming<'a>(rules: &'a Rules, default_schema: &str, (schema, table): (&str, &s
     })
 }
 
-/// Such a table may hold another's columns under new names, and is gone when the tool ends. No wildcard applies to it.
+/// Returns whether this is an online schema tool's working table. Wildcard rules skip such a table, because it may
+/// contain another table's columns under new names, and is dropped when the tool finishes.
 pub(super) fn is_of_schema_tool(table: &catalog::Table, rules: &Rules, default_schema: &str) -> bool {
     table.name.contains('_')
         && SCHEMA_TOOL_TABLES.iter().any(|pattern| WildMatch::new(pattern).matches(&table.name))
@@ -41,14 +42,14 @@ pub(super) fn is_of_schema_tool(table: &catalog::Table, rules: &Rules, default_s
 }
 
 impl Table {
-    /// Whether the column is hidden, encrypted or denied to some readers.
+    /// Returns whether the column is hidden, encrypted or denied to some readers.
     pub fn keeps_from_readers(&self, column: usize) -> bool {
         self.hidden_columns[column]
             || self.guards.encrypted.contains_key(&column)
             || self.guards.policy.as_ref().is_some_and(|policy| policy.read_deny.contains(&column))
     }
 
-    /// Whether `event-fields` or `event-payload` leaves the column out of all events.
+    /// Returns whether `event-fields` or `event-payload` omits the column from all events.
     pub fn keeps_from_events(&self, column: usize) -> bool {
         self.events.as_ref().is_some_and(|rule| {
             let is_left_out = rule.are_fields_named && rule.fields.iter().all(|field| field.column != column);
@@ -58,8 +59,8 @@ impl Table {
 }
 
 impl Model {
-    /// Hides in each copy what its original hides, encrypts or denies, and keeps out of its events what the original's
-    /// leave out. Gives the copied columns, for sinks to redact.
+    /// Hides in each copy the columns that its original hides, encrypts or denies, and omits from its events the
+    /// columns that the original's events omit. Returns the copied columns, so that sinks can redact them.
     pub fn guard_copies<'a>(
         &mut self,
         history: &'a SchemaHistory,
@@ -115,7 +116,7 @@ impl Model {
         all
     }
 
-    /// The history's word stands for an original that is gone, or has slipped out from under its rules.
+    /// Returns whether the original column still has `guard`. Trusts the schema history if it is gone or denied.
     fn still_holds(&self, Copied { original, original_column, .. }: &Copied, guard: fn(&Table, usize) -> bool) -> bool {
         let table =
             self.table_named(&original.name).filter(|it| it.past.id == Some(original.id) && it.denial.is_none());
@@ -123,7 +124,7 @@ impl Model {
         present.is_none_or(|(table, column)| guard(table, column))
     }
 
-    /// The columns to withhold of a table that the log has shown and this model lacks.
+    /// Returns the columns to withhold from the events of a relation that is in the log but not in this model.
     pub fn secrets_copied_to(&self, table: &catalog::Table, rules: &Rules) -> BTreeSet<String> {
         if naming(rules, &self.default_schema, (&table.schema, &table.name)).is_some() {
             return BTreeSet::new();

@@ -1,4 +1,4 @@
-//! Which tables' writes can be undone, and on what terms.
+//! Builds and validates the `deferrable` rule: which tables' writes can be undone, and on what terms.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -90,7 +90,7 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
 }
 
 impl Table {
-    /// Whether an image holds all of a row, and names it.
+    /// Returns whether a row image contains every column, and a primary key that identifies the row.
     pub fn has_whole_images(&self) -> bool {
         !self.key.is_empty()
             && !self.is_off_limits
@@ -99,9 +99,8 @@ impl Table {
     }
 }
 
-/// Marks the deferrable tables, and all that their writes can reach through cascades or inheritance.
-///
-/// These errors deny no table after a change of the schema, since a write that meets such a row is refused by itself.
+/// Sets `is_reversible` on the deferrable tables, and on all that their writes reach through cascades or inheritance.
+/// Errors found here deny no table after a schema change, because each write that reaches such a row fails anyway.
 pub(super) fn mark_reversible(tables: &mut [Table], links: &[ForeignKey], problems: &mut Problems) {
     let deferrable =
         |table: &Table| Some((table.id, table.guards.soft_delete.is_none(), table.deferral.as_ref()?.span));
@@ -125,7 +124,7 @@ pub(super) fn mark_reversible(tables: &mut [Table], links: &[ForeignKey], proble
     }
 }
 
-/// `loses_rows` says that a change set can delete rows of the table, which an undo must then insert again.
+/// `loses_rows` is true if a change set can delete rows of the table, which an undo must then insert again.
 fn check_reversible(table: &Table, loses_rows: bool, span: Span, problems: &mut Problems) {
     let name = &table.aggregate;
     if !table.has_whole_images() {

@@ -1,10 +1,10 @@
-//! Tables that nobody can use, because a change of the schema has taken them out from under their rules.
+//! Denies tables, so that no caller can use them, when a schema change has left their rules no longer applying.
 
 use super::{Model, Table, TableId, foreign_keys};
 use crate::error::{Error, Result};
 
 impl Table {
-    /// The cause may name hidden columns, so it goes to the log and not to the caller.
+    /// Fails if the table is denied. The cause may name hidden columns, so it is logged but not sent to the caller.
     pub fn check_not_denied(&self) -> Result<()> {
         let Some(cause) = &self.denial else { return Ok(()) };
         let message = format!(
@@ -17,8 +17,7 @@ impl Table {
 }
 
 impl Model {
-    /// Keeps the first cause. Inheritance shows one table's rows in another, so those relatives are denied too.
-    /// So are the views that were served only because the table seemed to have no guards.
+    /// Denies the table to callers, and also stops the log capture of it and of its relatives by inheritance.
     pub fn deny(&mut self, id: TableId, cause: &str) {
         self.deny_to_callers(id, cause);
         let table = &self.tables[id];
@@ -27,7 +26,9 @@ impl Model {
         }
     }
 
-    /// Its changes are still read from the log.
+    /// Denies the table to callers, while its log capture continues. An earlier cause is kept. Also denies its
+    /// relatives by inheritance, which share its rows, and views that were served only because it seemed to have no
+    /// guards.
     pub fn deny_to_callers(&mut self, id: TableId, cause: &str) {
         let table = &self.tables[id];
         let relatives = [&[id][..], &table.ancestors, &table.descendants].concat();

@@ -1,4 +1,4 @@
-//! What a table's events carry.
+//! Builds and validates a table's `emit-events` rule: the operations, types, key and fields of its events.
 
 use super::catalog::{KeyAction, Table};
 use super::guards::Declared;
@@ -13,11 +13,11 @@ pub struct EventRule {
     pub mode: PayloadMode,
     pub types: Vec<(Op, String)>,
     pub fields: Vec<Field>,
-    /// `event-fields` chooses them.
+    /// The fields are listed in `event-fields`, instead of being all visible columns.
     pub are_fields_named: bool,
     /// The primary key, or the columns of `event-key`.
     pub key: Vec<usize>,
-    /// Set if the events come from the database's log, to the declaration that says so.
+    /// The `capture: log` declaration, if the events come from the database's log.
     pub logged: Option<Span>,
 }
 
@@ -29,13 +29,13 @@ pub struct Field {
 }
 
 impl EventRule {
-    /// The `type` of its events for an operation.
+    /// Returns the event `type` for an operation.
     pub fn type_of(&self, prefix: &str, aggregate: &str, op: &str) -> String {
         let named = self.types.iter().find(|(named, _)| named.as_str() == op);
         named.map_or_else(|| [prefix, aggregate, op].join("."), |(_, name)| name.clone())
     }
 
-    /// The fields of an event for `op`, or `None` if they depend on what the write changed.
+    /// Returns the fields of an event for `op`, or `None` if they depend on which columns the write changed.
     pub fn fixed_fields(&self, op: Op) -> Option<impl Iterator<Item = &Field>> {
         let is_whole = match (self.mode, op) {
             (PayloadMode::Changed, Op::Update) => return None,
@@ -128,7 +128,7 @@ fn named_fields(
     let mut fields: Vec<Field> = Vec::new();
     for (field_name, column_name) in named {
         let Some(column) = names::column(table, column_name, problems) else { continue };
-        // A field that is not renamed is spelled as its column is, however the rule was typed.
+        // A field that is not renamed takes its column's spelling, whatever letter case the rule used.
         let name = if field_name.span == column_name.span { &table.columns[column].name } else { &field_name.text };
         if settings.hides(table, column) {
             let hint = "a hidden column is absent from events: make it visible, or drop this field";

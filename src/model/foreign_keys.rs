@@ -1,10 +1,10 @@
-//! The graph of foreign keys.
+//! Builds the graphs of foreign keys and of table inheritance, and finds the cascades that writes must follow.
 
 use super::catalog::KeyAction;
 use super::{ForeignKey, Table, TableId};
 use crate::problem::{Problems, Span};
 
-/// `ids` gives the model's id, if any, for each position in the catalog.
+/// Returns all foreign keys, and records them in their tables. `ids` maps catalog positions to table ids.
 pub fn connect(tables: &mut [Table], ids: &[Option<TableId>]) -> Vec<ForeignKey> {
     let mut links = Vec::new();
     for table in tables.iter() {
@@ -60,7 +60,7 @@ fn descends_to_itself(tables: &[Table], links: &[ForeignKey], start: TableId) ->
     seen[start]
 }
 
-/// Climbs from the tables whose rows matter, along the keys whose actions write to them.
+/// Sets `is_tracked` on each foreign key whose cascades can reach, directly or indirectly, rows that need tracking.
 pub fn watch(tables: &[Table], links: &mut [ForeignKey]) {
     let acts = |link: &ForeignKey| [link.on_delete, link.on_update] != [KeyAction::Refuse; 2];
     let matters = |table: &&Table| {
@@ -84,7 +84,7 @@ pub fn watch(tables: &[Table], links: &mut [ForeignKey]) {
     }
 }
 
-/// A cascade that cannot be watched would lose events, and pass the tenant filter unchecked.
+/// Reports tracked cascades to rows that the role cannot see. They would lose events and bypass the tenant filter.
 pub fn check_blind_spots(tables: &[Table], links: &[ForeignKey], span: Span, problems: &mut Problems) {
     let mut open: Vec<_> = tables.iter().filter(|table| !table.is_hidden).collect();
     let mut seen = vec![false; tables.len()];

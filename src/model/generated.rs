@@ -1,9 +1,9 @@
-//! Guards a generated column as the columns are from which it is computed, unless a rule makes it visible by name.
+//! Hides or denies a generated column along with the columns it is computed from, unless a rule shows it by name.
 
 use super::settings::Settings;
 use super::{Table, catalog};
 
-/// The columns that are computed from `source`, directly or through others, but for those that are `shown`.
+/// Returns the columns that are computed from `input`, directly or indirectly, except those in `shown`.
 fn computed_from(table: &catalog::Table, source: usize, shown: &[usize]) -> Vec<usize> {
     let mut found = vec![source];
     let mut next = 0;
@@ -19,13 +19,13 @@ fn computed_from(table: &catalog::Table, source: usize, shown: &[usize]) -> Vec<
 }
 
 impl Table {
-    /// The generated columns that would give away the value of `source`.
+    /// Returns the generated columns that would reveal the value of `input`.
     pub fn columns_revealing(&self, source: usize) -> Vec<usize> {
         computed_from(self, source, &self.shown_columns)
     }
 }
 
-/// A hidden tenant column hides no others, since callers know their own tenant.
+/// Hides the columns computed from hidden ones. The tenant column is exempt, since callers know their own tenant.
 pub(super) fn hide(table: &catalog::Table, settings: &mut Settings) {
     for (source, column) in table.columns.iter().enumerate() {
         let is_tenant = || settings.tenant_column().is_some_and(|name| name.matches(&column.name));

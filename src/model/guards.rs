@@ -1,4 +1,4 @@
-//! A table's policy, and the columns that Afterword fills, freezes or encrypts.
+//! Builds and validates a table's guards: its access policy, and the columns that Afterword fills, freezes or encrypts.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,9 +15,9 @@ use crate::value::{Equality, Kind, Value};
 pub struct Guards {
     pub policy: Option<Policy>,
     pub soft_delete: Option<usize>,
-    /// The soft-delete columns are among them.
+    /// The columns that Afterword fills with the time or the user, including the soft-delete columns.
     pub stamps: BTreeMap<usize, Stamp>,
-    /// Not writable after the insert.
+    /// The columns that cannot be written after the insert.
     pub frozen: Vec<usize>,
     pub token: Option<usize>,
     pub encrypted: BTreeMap<usize, Encrypted>,
@@ -29,7 +29,7 @@ pub struct Policy {
     pub read_deny: Vec<usize>,
     pub write_deny: Vec<usize>,
     pub row_scope: Option<(usize, String)>,
-    /// Empty means everyone, here and below.
+    /// The roles that `read_deny` applies to. Empty means everyone, as it does in `row_scope_roles`.
     pub read_deny_roles: Vec<String>,
     pub row_scope_roles: Vec<String>,
 }
@@ -43,12 +43,12 @@ pub struct Encrypted {
 }
 
 impl Encrypted {
-    /// The plaintext of a stored value, which may be from before the rule.
+    /// Returns the plaintext of a stored value. A value from before the `encrypt` rule may be plaintext already.
     pub fn open(&self, stored: &str) -> Result<String> {
         self.keys.open(self.unpadded(stored))
     }
 
-    /// For plaintext from before the rule. With the padding of a `char(n)`, its ciphertext would not fit the column.
+    /// Encrypts a value stored before the `encrypt` rule. Trims `char(n)` padding, or the ciphertext would not fit.
     pub fn seal_stored(&self, stored: &str) -> Result<String> {
         self.keys.seal(self.unpadded(stored))
     }
@@ -58,16 +58,16 @@ impl Encrypted {
     }
 }
 
-/// A guard as the rules left it, with its column if it is set on one.
+/// A declared guard that no later rule overrides, with its column if it is set on one.
 pub type Declared<'a> = (Option<usize>, Spanned<&'a Guard>);
 
 impl Guards {
-    /// Whether a write has to set or check any column beyond those that the caller gives.
+    /// Returns whether a write has to set or check columns beyond those that the caller supplies.
     pub fn shapes_writes(&self) -> bool {
         !self.stamps.is_empty() || !self.frozen.is_empty() || self.token.is_some() || !self.encrypted.is_empty()
     }
 
-    /// Whether an undo gives the column a new value rather than its old one.
+    /// Returns whether an undo sets the column to a new value instead of restoring the old one.
     pub fn moves_on(&self, column: usize) -> bool {
         self.token == Some(column) || self.stamps.get(&column).is_some_and(|stamp| stamp.write() == Permission::Update)
     }
@@ -118,7 +118,7 @@ impl Builder<'_> {
                 _ => self.policy(&mut guards.policy, guard),
             }
         }
-        // A stamp is never the caller's to write, and a token's next value is not the stamp's to choose.
+        // Callers cannot write a stamped column anyway, and a token's next value takes precedence over a stamp.
         guards.frozen.retain(|column| !guards.stamps.contains_key(column) && guards.token != Some(*column));
         guards.stamps.retain(|column, _| guards.token != Some(*column));
         for column in 0..self.table.columns.len() {
@@ -151,7 +151,7 @@ impl Builder<'_> {
         names.iter().filter_map(|name| self.column(name)).collect()
     }
 
-    /// Reports the first objection that holds, and says whether there was none.
+    /// Reports the hint of the first objection whose condition is true. Returns whether there was none.
     fn accept(&mut self, column: usize, span: Span, purpose: &str, objections: &[(bool, &str)]) -> bool {
         let objection = objections.iter().find(|(holds, _)| *holds);
         if let Some((_, hint)) = objection {

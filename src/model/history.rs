@@ -1,4 +1,4 @@
-//! What a table's history records, and the read-only table through which the API shows it.
+//! Builds a table's `history` rule, and the read-only view through which the API shows the history entries.
 
 use super::catalog::{self, Catalog};
 use super::guards::Guards;
@@ -11,15 +11,15 @@ use crate::value::Kind;
 
 pub struct HistoryRule {
     pub ops: Vec<Op>,
-    /// A change of one of these makes an entry.
+    /// The columns in which a change produces a history entry.
     pub tracked: Vec<usize>,
-    /// Those, the key, and the row scope's column, by which entries are guarded.
+    /// The columns in an entry's row images: the tracked ones, the key, and the row scope column, which guards entries.
     pub imaged: Vec<usize>,
-    /// With its columns in the order of `HISTORY`.
+    /// The table that stores the entries, with its columns in the order of `HISTORY`.
     pub store: catalog::Table,
 }
 
-/// `None` too while the store is missing.
+/// Returns `None` if the table keeps no history, or if its history table does not exist yet.
 pub(super) fn rule(
     catalog: &Catalog,
     table: &Table,
@@ -43,7 +43,7 @@ pub(super) fn rule(
     Some(HistoryRule { ops: history.value.to_vec(), tracked, imaged, store })
 }
 
-/// The store as a view, which the caller's guards narrow to the entries of `subject`.
+/// Returns the history table as a view. At query time, the caller's guards limit it to the entries of `subject`.
 pub(super) fn view(id: TableId, subject: &Table) -> Option<Table> {
     let mut shape = catalog::Table { is_view: true, ..subject.history.as_ref()?.store.clone() };
     for (column, defined) in shape.columns.iter_mut().zip(HISTORY.columns) {
@@ -53,7 +53,7 @@ pub(super) fn view(id: TableId, subject: &Table) -> Option<Table> {
         shape.columns[column as usize].kind = Kind::Json;
     }
     shape.columns[HistoryColumn::ChangedAt as usize].kind = Kind::TimestampTz;
-    // A store may be shared, so each entry's tenant is shown only under a tenant filter.
+    // Tables can share a history table, so an entry's tenant is shown only if the subject has a tenant filter.
     let mut hidden_columns = vec![false; shape.columns.len()];
     hidden_columns[HistoryColumn::Tenant as usize] = subject.tenant_column().is_none();
     hidden_columns[HistoryColumn::Actor as usize] = subject.hides_writers();

@@ -1,4 +1,4 @@
-//! Makes guards hold across PostgreSQL's table inheritance, where one row can be read through several tables.
+//! Enforces guards across PostgreSQL's table inheritance, where one row can be read through several tables.
 //!
 //! A table has the guards of its ancestors as well as its own. In the other direction, a column that a descendant hides
 //! is hidden in the ancestor, and `Context::scope` applies the descendant's other guards to its rows there.
@@ -11,7 +11,7 @@ use super::{Guards, Policy, Table, TableId};
 use crate::problem::{Problems, Scope};
 use crate::rules::{Guard, Permission};
 
-/// What the guards that a descendant adds mean for its rows in an ancestor. They can never be written there.
+/// How a descendant's extra guards limit reading its rows through an ancestor. Writing them there is never allowed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Strictness {
     /// The guards concern only writes.
@@ -22,20 +22,20 @@ pub enum Strictness {
 }
 
 impl Table {
-    /// PostgreSQL keeps a key unique neither across inheritance, nor in a table that only inherits it.
+    /// Returns whether keys can repeat: PostgreSQL enforces a primary key neither across nor in inheriting tables.
     pub fn may_repeat_keys(&self) -> bool {
         !self.descendants.is_empty() || !self.ancestors.is_empty()
     }
 }
 
-/// Copies declarations between relatives, so that they are checked against each table as its own are.
+/// Copies declarations between parent and child tables, so that each table validates them like its own.
 pub(super) fn share_settings(catalog: &Catalog, settings: &mut [Settings]) {
     let mut pairs = Vec::new();
     let mut is_listed = vec![false; catalog.tables.len()];
     for child in 0..catalog.tables.len() {
         list_from_the_top(catalog, child, &mut is_listed, &mut pairs);
     }
-    // A relayed table is never in the API, and takes no guards.
+    // A relayed table is never in the API and has no guards.
     pairs.retain(|pair: &[usize; 2]| pair.iter().all(|&table| settings[table].relaying.is_empty()));
     for &[parent, child] in &pairs {
         let inherited = settings[parent].clone();
@@ -49,7 +49,7 @@ pub(super) fn share_settings(catalog: &Catalog, settings: &mut [Settings]) {
     }
 }
 
-/// Adds each parent with its child, after the pairs in which that parent is the child.
+/// Appends the `[parent, child]` pairs top down: each pair comes after those in which its parent is the child.
 fn list_from_the_top(catalog: &Catalog, child: usize, is_listed: &mut [bool], pairs: &mut Vec<[usize; 2]>) {
     if !std::mem::replace(&mut is_listed[child], true) {
         for &parent in &catalog.tables[child].inherits {
@@ -84,7 +84,7 @@ fn inherit<'a>(own: &mut Settings<'a>, child: &catalog::Table, inherited: &Setti
     }
 }
 
-/// A parent's list of roles belongs to the parent's own key, and must not narrow the child's.
+/// Returns whether `own` overrides `inherited`. A parent's role list must not narrow a guard that the child declares.
 fn replaces(own: &Guard, inherited: &Guard) -> bool {
     discriminant(own) == discriminant(inherited)
         || matches!(
@@ -93,7 +93,7 @@ fn replaces(own: &Guard, inherited: &Guard) -> bool {
         )
 }
 
-/// Where a table and its ancestor set the same key, both must hold. `settings` has an entry for each table.
+/// Enforces both values where a table and its ancestor set the same rule key. `settings` is indexed by table id.
 pub(super) fn reconcile(tables: &mut [Table], settings: &[&Settings], problems: &mut Problems) {
     for id in 0..tables.len() {
         for ancestor_id in tables[id].ancestors.clone() {
@@ -116,7 +116,7 @@ pub(super) fn reconcile(tables: &mut [Table], settings: &[&Settings], problems: 
     }
 }
 
-/// A key that cannot have both tables' values at once.
+/// Returns a rule key for which the two tables have incompatible values.
 fn disagreement(table: &Table, ancestor: &Table) -> Option<&'static str> {
     let in_table = |column: usize| table.column_position(&ancestor.columns[column].name);
     let differs = |own: Option<usize>, inherited: Option<usize>| inherited.is_some_and(|it| in_table(it) != own);
@@ -145,7 +145,7 @@ fn disagreement(table: &Table, ancestor: &Table) -> Option<&'static str> {
     keys.into_iter().find(|(_, differs)| *differs).map(|(key, _)| key)
 }
 
-/// Leaves only what both policies allow.
+/// Restricts `own` to what both policies allow.
 fn tighten(own: &mut Policy, inherited: &Policy, in_table: impl Fn(usize) -> Option<usize>) {
     let common = |(action, role): &(Permission, Option<String>)| {
         let same = inherited.actions.iter().filter(|(allowed, _)| allowed == action);
@@ -163,7 +163,7 @@ fn tighten(own: &mut Policy, inherited: &Policy, in_table: impl Fn(usize) -> Opt
     }
 }
 
-/// An empty list of roles means everyone.
+/// Makes `own` the union of two role lists, where an empty list means everyone.
 fn widen(own: &mut Vec<String>, inherited: &[String]) {
     if inherited.is_empty() {
         own.clear();
@@ -172,7 +172,7 @@ fn widen(own: &mut Vec<String>, inherited: &[String]) {
     }
 }
 
-/// Notes the descendants whose rows an ancestor's own guards do not cover.
+/// Fills in `stricter_descendants`: the descendants whose rows an ancestor's own guards do not cover.
 pub(super) fn find_stricter_descendants(tables: &mut [Table], settings: &[&Settings], problems: &mut Problems) {
     for id in 0..tables.len() {
         let table = &tables[id];
@@ -181,7 +181,7 @@ pub(super) fn find_stricter_descendants(tables: &mut [Table], settings: &[&Setti
         for &descendant in &table.descendants {
             let child = &tables[descendant];
             let theirs = settings[descendant];
-            // A rule that covers both tables, such as `*.*`, says nothing of the descendant's rows in particular.
+            // Ignore a rule that covers both tables, such as `*.*`: it does not single out the descendant's rows.
             let hiding = theirs.hiding().filter(|span| !own.visibility.contains(span));
             let guards = theirs.guards.iter().map(|(_, guard)| guard);
             let added = Vec::from_iter(guards.filter(|guard| own.guards.iter().all(|(_, it)| it.span != guard.span)));

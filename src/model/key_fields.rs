@@ -1,4 +1,4 @@
-//! Finds a row's key in the payload of its event.
+//! Extracts a row's primary key from the payload of its event.
 
 use std::borrow::Cow;
 
@@ -8,8 +8,8 @@ use super::Table;
 use crate::event;
 use crate::value::json;
 
-/// For each key column, the payload fields that may hold it. Its own name and its former ones come last,
-/// for rows written before a renaming or by another program.
+/// For each key column, the payload fields that may contain it, in order of preference. The column's own name and its
+/// former names come last, for events that were written before a rename or by another program.
 pub struct KeyFields(Vec<Vec<String>>);
 
 impl KeyFields {

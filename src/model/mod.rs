@@ -1,4 +1,4 @@
-//! The catalog and the rules, joined into one checked and immutable model.
+//! Builds the `Model`: the database's catalog with the rules applied and validated. It is immutable once loaded.
 
 mod applicability;
 pub mod catalog;
@@ -49,18 +49,18 @@ pub type TableId = usize;
 pub type ForeignKeyId = usize;
 
 pub struct Model {
-    /// The kind of database, and this one's name.
+    /// The kind of database, such as `postgres`.
     pub engine: &'static str,
     pub database: String,
     pub default_schema: String,
-    /// The user's tables, then a view of each one's history. The stores themselves are not among them.
+    /// The user's tables, then a history view for each one that keeps history. System tables are not included.
     pub tables: Vec<Table>,
     pub links: Vec<ForeignKey>,
-    /// With its columns in the order of `system_tables::OUTBOX`.
+    /// The outbox table, with its columns in the order of `system_tables::OUTBOX`.
     pub outbox: Option<catalog::Table>,
     pub changes: Option<ChangeSetTables>,
     pub schema_history: Arc<SchemaHistory>,
-    /// How tenants compare where no single table decides, as in a change set.
+    /// How tenant values are compared where several tables are involved, as in a change set.
     pub tenant_equality: Equality,
     by_name: HashMap<String, TableId>,
 }
@@ -68,66 +68,65 @@ pub struct Model {
 pub struct Table {
     pub id: TableId,
     shape: catalog::Table,
-    /// `schema.table`
+    /// The full name, `schema.table`.
     pub aggregate: String,
     pub all_columns: Vec<usize>,
     pub is_hidden: bool,
-    /// A `visibility` rule hides it, whatever else may.
+    /// A `visibility` rule hides the table. `is_hidden` can also be true for other reasons.
     pub is_hidden_by_rule: bool,
-    /// It is hidden because other tables have tenants, and no rule says whose its rows are.
+    /// The table is hidden only because its tenant is undecided.
     pub lacks_tenant_filter: bool,
-    /// Other tables have tenants, and no rule says whose its rows are. It may also be hidden by a rule.
+    /// Other tables have tenants, but no rule says who owns this table's rows. A rule may hide the table as well.
     pub is_tenant_undecided: bool,
-    /// Set if it does not fit its rules since a change of the schema, to the cause and the fix. Nobody can use it.
+    /// The cause and the fix, if a schema change has broken the table's rules. No caller can use a denied table.
     pub denial: Option<String>,
-    /// The denial also stops its capture from the log.
+    /// The denial also stops the log capture of the table.
     pub is_capture_denied: bool,
-    /// What it and its columns used to be called.
+    /// The table's id in the schema history, and the former names of the table and its columns.
     pub past: Past,
     pub hidden_columns: Vec<bool>,
     /// The columns that a rule makes visible by name.
     shown_columns: Vec<usize>,
-    /// In a copy, the columns that stay out of its events for the original's sake.
+    /// If the table is a copy of another, the columns that its events omit because the original guards them.
     pub unsent_copies: Vec<usize>,
     pub tenant: Option<usize>,
-    /// Set if its rows take their tenant from a parent row.
+    /// The foreign key to the parent row that decides a row's tenant, if the table takes its tenant from a parent.
     pub tenant_via: Option<Arc<TenantKey>>,
-    /// If nothing decides its tenant, its foreign keys to tables that have tenants.
+    /// If the table's tenant is undecided, its foreign keys to tables that have tenants.
     pub possible_tenant_keys: Vec<Arc<TenantKey>>,
-    /// The keys by which other tables take their tenant from it, if those can hold orphans: rows without a parent.
+    /// The foreign keys by which other tables take their tenant from this one, if they allow orphans (parentless rows).
     pub orphan_keys: Vec<(Arc<TenantKey>, Enforcement)>,
-    /// A rule selects it without a wildcard.
+    /// A rule selects the table without a wildcard.
     pub is_named: bool,
-    /// For a view, the tables and views that it reads, directly or not. `None` if they are unknown.
+    /// For a view, the tables and views that it reads, directly or indirectly. `None` if they are unknown.
     source_tables: Option<Vec<TableId>>,
-    /// For a view that a rule names, the guarded tables that it reads. `None` stands for any that it may read.
+    /// For a view that a rule names, the guarded tables that it reads. A `None` entry means that it may read any table.
     pub guarded_sources: Vec<Option<TableId>>,
     pub guards: Guards,
     pub events: Option<EventRule>,
     pub relay: Option<Relay>,
     pub history: Option<HistoryRule>,
-    /// Set on the view that shows another table's history.
+    /// For a history view, the table whose history it shows.
     pub history_of: Option<TableId>,
     pub deferral: Option<Deferral>,
-    /// It is deferrable, or a deferrable table's writes can cascade to it.
+    /// Writes can be undone: the table is deferrable, or a deferrable table's writes can cascade to it.
     pub is_reversible: bool,
     pub batch_max_size: usize,
     pub default_limit: usize,
-    /// The foreign keys of this table.
+    /// The foreign keys from this table to its parents.
     pub parents: Vec<ForeignKeyId>,
-    /// The foreign keys that point at this table.
+    /// The foreign keys that reference this table.
     pub children: Vec<ForeignKeyId>,
-    /// The tables that it inherits from, nearest first.
+    /// The tables that this one inherits from, nearest first.
     pub ancestors: Vec<TableId>,
-    /// The tables that inherit from it, directly or not.
+    /// The tables that inherit from this one, directly or indirectly.
     pub descendants: Vec<TableId>,
-    /// Those of them that have guards which it lacks.
+    /// The descendants that have guards which this table lacks.
     pub stricter_descendants: Vec<(TableId, Strictness)>,
     /// Foreign keys lead from this table back to it, so its rows can depend on each other.
     pub is_in_cycle: bool,
 }
 
-/// A foreign key.
 #[derive(Clone)]
 pub struct ForeignKey {
     pub child: TableId,
@@ -137,7 +136,7 @@ pub struct ForeignKey {
     pub on_delete: KeyAction,
     pub on_update: KeyAction,
     pub enforcement: Enforcement,
-    /// Its actions can reach rows whose changes are recorded, or that belong to a tenant.
+    /// Writes must follow this key's cascades, which can reach rows that are recorded or belong to a tenant.
     pub is_watched: bool,
 }
 
@@ -150,7 +149,7 @@ impl Deref for Table {
 }
 
 impl Table {
-    /// A visible table with no links and no rules but these.
+    /// Returns a visible table with no foreign keys, and no rules except the given ones.
     fn plain(id: TableId, shape: &catalog::Table, hidden_columns: Vec<bool>, guards: Guards) -> Self {
         Self {
             id,
@@ -196,12 +195,13 @@ impl Table {
         self.history.as_ref().filter(|rule| rule.ops.contains(&op))
     }
 
-    /// Whether any change of its rows leaves an event, a history entry or a delta.
+    /// Returns whether changes to the table's rows can produce an outbox event, a history entry or an undo delta.
     pub fn is_recorded(&self) -> bool {
         self.outbox_events().is_some() || self.history.is_some() || self.is_reversible
     }
 
-    /// Ciphertext has no order, and a history's images hold values that a caller may not see.
+    /// Returns whether callers may filter and sort by the column. Ciphertext has no order, and the row images in a
+    /// history view contain values that the caller may not be allowed to see.
     pub fn is_comparable(&self, column: usize) -> bool {
         let images = [HistoryColumn::Before, HistoryColumn::After, HistoryColumn::ChangedColumns];
         let is_image = self.history_of.is_some() && images.iter().any(|image| *image as usize == column);
@@ -212,7 +212,7 @@ impl Table {
         self.events.as_ref().filter(|rule| rule.logged.is_none())
     }
 
-    /// The rule by which a write through the API adds an event to the outbox.
+    /// Returns the event rule, if an `op` through the API adds an event to the outbox.
     pub fn emits(&self, op: Op) -> Option<&EventRule> {
         self.outbox_events().filter(|rule| rule.ops.contains(&op))
     }
@@ -221,46 +221,45 @@ impl Table {
         self.events.is_some() || self.relay.is_some()
     }
 
-    /// The declaration that has the table read from the database's log, for its changes or as an outbox.
+    /// Returns the declaration (`capture: log` or `relay: log`) that has the table read from the database's log.
     pub fn logged(&self) -> Option<Span> {
         let relayed = self.relay.as_ref().filter(|relay| relay.numbering.is_none()).map(|relay| relay.span);
         relayed.or(self.events.as_ref().and_then(|rule| rule.logged))
     }
 
-    /// Whether following or matching on the column could tell a caller a hidden value. The tenant
-    /// column cannot: callers know their own.
+    /// Returns whether joining or matching on the column could reveal a hidden value. The tenant column cannot, because
+    /// callers know their own tenant.
     pub fn would_reveal(&self, column: usize) -> bool {
         self.hidden_columns[column] && self.tenant != Some(column)
     }
 
-    /// Whether a column that records who wrote a row is hidden.
+    /// Returns whether a column that records who wrote a row is hidden.
     pub fn hides_writers(&self) -> bool {
         self.guards.stamps.iter().any(|(&column, stamp)| matches!(stamp, Stamp::User(_)) && self.hidden_columns[column])
     }
 
-    /// Whether callers can name one row.
+    /// Returns whether callers can address a single row by its primary key.
     pub fn has_usable_key(&self) -> bool {
         !self.key.is_empty() && !self.key.iter().any(|&column| self.would_reveal(column))
     }
 
-    /// The key columns that callers see and give.
+    /// Returns the primary key columns that callers can see and supply.
     pub fn visible_key(&self) -> Vec<usize> {
         self.key.iter().copied().filter(|&column| !self.hidden_columns[column]).collect()
     }
 }
 
 impl Model {
-    /// By `schema.table`.
+    /// Returns the table with this exact `schema.table`.
     pub fn table_named(&self, aggregate: &str) -> Option<&Table> {
         self.by_name.get(aggregate).map(|&id| &self.tables[id])
     }
 
-    /// The one that the database knows by this `object_id`.
     pub fn table_of_object(&self, id: Option<i64>) -> Option<&Table> {
         self.tables.iter().find(|table| id.is_some() && table.object_id == id && table.history_of.is_none())
     }
 
-    /// By `table` or `schema.table` as people type it, in any letter case.
+    /// Returns the table for a name that a user typed: `table` or `schema.table`, in any letter case.
     pub fn table_called(&self, name: &str) -> Option<&Table> {
         let spellings = [name.to_owned(), format!("{}.{name}", self.default_schema)];
         let is_spelled =
@@ -280,10 +279,10 @@ impl Model {
         self.tables.iter().filter_map(|table| Some((table, table.relay.as_ref().filter(|it| it.numbering.is_some())?)))
     }
 
-    /// What the rules make of a table as the log describes it, which may be older or newer than this
-    /// model. What does not fit is left out.
+    /// Applies the rules to a relation from the log, which may be older or newer than this model. Rules that do not fit
+    /// the relation are skipped.
     pub fn apply_to(&self, shape: &catalog::Table, rules: &Rules, keyrings: &[Arc<Keyring>]) -> Table {
-        // It has the guards of its ancestors too.
+        // Include the ancestors, so that the table inherits their guards.
         let ancestors = self.table_named(&shape.full_name()).map_or(&[][..], |known| &known.ancestors);
         let unrelated = |id: &TableId| catalog::Table {
             inherits: Vec::new(),
@@ -308,12 +307,12 @@ impl Model {
         table(0, &catalog, shape, &settings::apply(&catalog, rules, &is_system_table, misfits)[0], keyrings, misfits)
     }
 
-    /// The table whose history `table` shows, if it is such a view.
+    /// Returns the table whose history `table` shows, if `table` is a history view.
     pub fn subject_of(&self, table: &Table) -> Option<&Table> {
         table.history_of.map(|id| &self.tables[id])
     }
 
-    /// Adds to `system_tables` the history stores that the rules use.
+    /// Applies the rules to the catalog. Also adds the history tables that the rules use to `system_tables`.
     pub fn build(
         catalog: &Catalog,
         rules: &Rules,

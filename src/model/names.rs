@@ -1,11 +1,11 @@
-//! Finds what a name in the rules refers to.
+//! Resolves names in the rules to the catalog's schemas, tables and columns.
 
 use super::catalog::Table;
 use crate::problem::{Problems, Scope, quoted, suggest};
 use crate::rules::Name;
 
-/// The positions of the `known` names that `name` matches. An exact spelling wins over those that
-/// differ by case; without one, two such names are an error.
+/// Returns the positions of the `known` names that `name` matches. An exact spelling wins over names that differ only
+/// by case. Without an exact spelling, several matches are an error.
 pub fn matching<'a>(name: &Name, known: impl Iterator<Item = &'a str>, problems: &mut Problems) -> Vec<usize> {
     let mut found: Vec<_> = known.enumerate().filter(|(_, known)| name.matches(known)).collect();
     if !name.is_wildcard() && found.len() > 1 {
@@ -19,7 +19,7 @@ pub fn matching<'a>(name: &Name, known: impl Iterator<Item = &'a str>, problems:
     found.into_iter().map(|(position, _)| position).collect()
 }
 
-/// The one column that a value names.
+/// Returns the column that a rule's value names, or reports an error if there is none.
 pub fn column(table: &Table, name: &Name, problems: &mut Problems) -> Option<usize> {
     let found = matching(name, table.column_names(), problems).first().copied().filter(|_| !name.is_wildcard());
     if found.is_none() {

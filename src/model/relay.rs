@@ -1,4 +1,4 @@
-//! How an application's own outbox table is read.
+//! Builds and validates the `relay` rule, which says how to read an application's own outbox table.
 
 use super::catalog::{Catalog, Column, GeneratedIds, Table};
 use super::settings::Settings;
@@ -8,7 +8,7 @@ use crate::problem::{Problems, Span, quoted};
 use crate::rules::{Name, RelayMode, RelayPart, Relaying};
 use crate::value::Kind;
 
-/// The column that `migrate` adds to a table whose rows have no number of their own.
+/// The column that `migrate` adds to number the rows of a table that has no suitable integer column.
 const ADDED_NUMBER: &str = "afterword_order";
 const INDEX_PREFIX: &str = "afterword_";
 const DEFAULT_DONE: &str = "published_at";
@@ -20,7 +20,7 @@ pub struct Relay {
     pub key: usize,
     pub event_type: usize,
     pub payload: usize,
-    /// Its column may hold bytes whatever its type, so it is read as such.
+    /// The payload column may contain bytes whatever its declared type, so it is read as bytes.
     pub is_payload_loose: bool,
     pub aggregate: Option<usize>,
     pub tenant: Option<usize>,
@@ -41,7 +41,7 @@ pub enum Done {
     Delete,
 }
 
-/// Polling and its bookkeeping know a row by a unique integer.
+/// The unique integer column by which polling and the system tables identify a row.
 #[derive(Clone)]
 pub struct Numbering {
     pub column: String,
@@ -50,11 +50,11 @@ pub struct Numbering {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Assigner {
-    /// Each row gets a higher number than all before it.
+    /// The database gives each row a higher number than all earlier rows.
     Series,
-    /// The application chooses them, so a new row can turn up anywhere.
+    /// The application chooses the numbers, so a new row can appear anywhere in the order.
     Anyone,
-    /// Afterword numbers the rows as it finds them, in their order.
+    /// Afterword numbers the rows as it finds them, in the relay's sort order.
     Afterword,
 }
 
@@ -76,7 +76,7 @@ impl Done {
 }
 
 impl Relay {
-    /// Those that an event is made of.
+    /// Returns the columns that an event is built from.
     pub fn columns(&self) -> Vec<usize> {
         let optional = [self.aggregate, self.tenant, self.time].into_iter().flatten();
         [self.id, self.key, self.event_type, self.payload]
@@ -86,13 +86,13 @@ impl Relay {
             .collect()
     }
 
-    /// What its rows are ordered by. An integer id settles ties.
+    /// Returns the columns by which rows are ordered. An integer id breaks ties.
     pub fn sorting<'t>(&self, table: &'t Table) -> Vec<&'t Column> {
         let id = Some(self.id).filter(|&id| self.order != Some(id) && table.columns[id].kind.is_integer());
         self.order.into_iter().chain(id).map(|column| &table.columns[column]).collect()
     }
 
-    /// Whether deleting a row lets the database give its id to a later one, as only SQLite does.
+    /// Returns whether the database may assign a deleted row's id to a later row, which only SQLite does.
     pub fn reuses_ids(&self, table: &Table) -> bool {
         table.columns[self.id].is_serial && table.generated_ids == GeneratedIds::Reused
     }
@@ -108,12 +108,12 @@ impl Relay {
         needs.into_iter().filter_map(|(index, is_needed)| is_needed.then_some(index)).collect()
     }
 
-    /// Its name, unless a migration has left it out. A statement that named it would then fail.
+    /// Returns the index's name if it exists. A migration may have dropped it, and an index hint would then fail.
     pub fn existing_index(&self, table: &Table, index: RelayIndex) -> Option<String> {
         Some(self.index_name(table, index)).filter(|name| table.indexes.iter().any(|it| it.name == *name))
     }
 
-    /// Short enough for any table, and different once the rules name other columns.
+    /// Returns a name that is short enough for any table, and that changes when the rules name other columns.
     pub fn index_name(&self, table: &Table, index: RelayIndex) -> String {
         let number = self.numbering.as_ref().map(|it| &*it.column);
         let order = self.order.map(|column| &*table.columns[column].name);
@@ -127,7 +127,7 @@ impl Relay {
     }
 }
 
-/// It has the indexes, if only from the time of another name.
+/// Returns whether the table has relay indexes, which shows that it was relayed before, possibly under another name.
 pub fn was_relayed(table: &Table) -> bool {
     table.indexes.iter().any(|index| index.name.starts_with(INDEX_PREFIX))
 }
@@ -165,7 +165,7 @@ pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, proble
         return None;
     };
 
-    // `tenant-filter` names the tenant column unless `relay-tenant`, which is found first, does.
+    // `tenant-filter` supplies the tenant column. `relay-tenant` wins over it, because it is earlier in `named`.
     named.extend(applicability::declared_tenant(table, settings).map(|name| (RelayPart::Tenant, name)));
     let mut builder = Builder { catalog, table, named, span, problems };
     let required = [
@@ -286,7 +286,7 @@ impl Builder<'_> {
         Done::Time(column.name.clone())
     }
 
-    /// `leaves_rows` says that skipped rows stay unmarked, and must be told from later ones by their number.
+    /// With `leaves_rows`, skipped rows stay unmarked, so only their numbers can distinguish them from later rows.
     fn numbering(&mut self, order: Option<usize>, id: usize, leaves_rows: bool) -> Numbering {
         let table = self.table;
         let added = self.called(&[ADDED_NUMBER]);
@@ -294,7 +294,7 @@ impl Builder<'_> {
             let Column { kind, is_serial, is_nullable, .. } = &table.columns[column];
             kind.is_integer() && (*is_serial || table.key == [column] && !is_nullable)
         };
-        // A number that is given out again would pass its last row's deliveries and `sequence` on to another event.
+        // A reused number would pass the old row's delivery records and `sequence` on to another event.
         let is_lasting = |&column: &usize| {
             if table.columns[column].is_serial { table.generated_ids != GeneratedIds::Reused } else { column == id }
         };

@@ -1,4 +1,4 @@
-//! Applies the rules in order, to find what each table is left with.
+//! Applies the rules in order, later ones overriding earlier ones, to compute each table's effective settings.
 
 use std::mem::discriminant;
 
@@ -14,14 +14,14 @@ use crate::rules::{
 
 #[derive(Clone)]
 pub struct Settings<'a> {
-    /// All that the rules say of the table, in their order, whether or not it can apply.
+    /// Every declaration that selects the table, in rule order, whether or not it can apply.
     pub declarations: Vec<Declaration<'a>>,
     pub emit: Option<Spanned<&'a [Op]>>,
     pub payload: PayloadMode,
     pub event_types: &'a [(Op, String)],
     pub event_fields: Option<Spanned<&'a [(Name, Name)]>>,
     pub event_key: Option<Spanned<&'a [Name]>>,
-    /// The declaration `capture: log`.
+    /// The `capture: log` declaration.
     pub logged: Option<Span>,
     pub relaying: Vec<Spanned<&'a Relaying>>,
     pub tenant: Option<Spanned<&'a TenantFilter>>,
@@ -35,9 +35,9 @@ pub struct Settings<'a> {
     pub visibility: Vec<Span>,
     /// A rule selects the table without a wildcard.
     pub is_named: bool,
-    /// The last `visibility` declaration is in such a rule, and makes it visible.
+    /// The last `visibility` declaration makes the table visible, and is in a rule that selects it without a wildcard.
     pub is_shown_by_name: bool,
-    /// It is a working table of an online schema tool, and so is hidden and takes no rules.
+    /// The table is a working table of an online schema tool, so it is hidden and no rules apply to it.
     pub is_of_schema_tool: bool,
     /// For each column, the declaration that hides it.
     pub hidden_columns: Vec<Option<Span>>,
@@ -47,7 +47,7 @@ pub struct Settings<'a> {
     pub default_limit: usize,
 }
 
-/// One entry for each of the catalog's tables.
+/// Returns the settings of each table, indexed by catalog position.
 pub fn apply<'a>(
     catalog: &Catalog,
     rules: &'a Rules,
@@ -82,7 +82,7 @@ pub fn apply<'a>(
             }
         }
     }
-    // What wildcards say of the user's tables is not meant for an outbox among them.
+    // Reset a relayed table's other settings: wildcard rules are meant for the user's data, not for an outbox.
     for (settings, table) in all.iter_mut().zip(&catalog.tables) {
         if settings.relaying.iter().any(|it| matches!(it.value, Relaying::Mode(_))) {
             *settings = Settings {
@@ -136,8 +136,8 @@ fn defaults(rules: &Rules) -> Settings<'_> {
     settings
 }
 
-/// A mistyped column is reported even if a later rule overrides it. A wildcard's is not, since
-/// a later rule is how a table opts out of it.
+/// Returns whether the setting applies to the table. Reports an unknown column even if a later rule overrides the
+/// setting, except under a wildcard, since a later rule is how a table opts out of a wildcard rule.
 fn applies(setting: &Spanned<Setting>, selector: &TableSelector, table: &Table, problems: &mut Problems) -> bool {
     match &setting.value {
         Setting::EmitEvents(_) | Setting::History(_) | Setting::Deferring(_) | Setting::Relaying(_)
@@ -167,35 +167,35 @@ impl<'a> Settings<'a> {
         }
     }
 
-    /// It says `tenant-filter: none`.
+    /// Returns whether the table has `tenant-filter: none`.
     pub fn is_shared(&self) -> bool {
         self.tenant.as_ref().is_some_and(|filter| matches!(filter.value, TenantFilter::Shared))
     }
 
-    /// The declaration that divides its rows by tenant.
+    /// Returns the declaration that divides the table's rows by tenant.
     pub fn tenant_filter(&self) -> Option<Span> {
         self.tenant.as_ref().filter(|_| !self.is_shared()).map(|filter| filter.span)
     }
 
-    /// The declaration that hides the whole table.
+    /// Returns the declaration that hides the whole table.
     pub fn hiding(&self) -> Option<Span> {
         let relayed = self.relaying.first().map(|it| it.span);
         self.visibility.last().copied().or(relayed).filter(|_| self.is_hidden)
     }
 
-    /// A declaration that keeps rows or values from a reader.
+    /// Returns a declaration that withholds rows or values from some reader.
     pub fn read_guard(&self) -> Option<Span> {
         let mut guards = self.guards.iter().map(|(_, guard)| guard);
         let guard = guards.find(|guard| guard.value.restricts_reads()).map(|guard| guard.span);
         self.tenant_filter().or(guard).or(self.hidden_columns.iter().find_map(|span| *span)).or(self.hiding())
     }
 
-    /// The declaration that has writes through the API add events to the outbox.
+    /// Returns the declaration that makes writes through the API add events to the outbox.
     pub fn emits_to_outbox(&self) -> Option<Span> {
         self.emit.as_ref().filter(|_| self.logged.is_none()).map(|emit| emit.span)
     }
 
-    /// A declaration that has its changes recorded or relayed.
+    /// Returns a declaration that causes the table's changes to be recorded or relayed.
     pub fn recording(&self) -> Option<Span> {
         let listed = self.emit.iter().chain(&self.history).filter(|ops| !ops.value.is_empty()).map(|ops| ops.span);
         let deferred = self.deferring.iter().filter(|it| matches!(it.value, Deferring::Enabled)).map(|it| it.span);
@@ -242,7 +242,7 @@ impl<'a> Settings<'a> {
     }
 }
 
-/// The tables that a selector matches, each with a column if it selects columns.
+/// Returns the catalog positions of the tables that a selector matches, each with a column if it selects columns.
 fn select(
     catalog: &Catalog,
     selector: &TableSelector,
@@ -277,7 +277,7 @@ fn select(
             }
         }
     }
-    // `*` is how a new project begins, also in a database with no tables yet.
+    // New projects start with a `*` rule, so do not warn about it in a database that has no tables yet.
     let is_catch_all =
         selector.table.text == "*" && selector.has.is_empty() && selector.schema.iter().all(Name::is_wildcard);
     if selected.is_empty() && !(is_catch_all && named.is_empty()) {

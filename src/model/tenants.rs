@@ -1,5 +1,5 @@
-//! Decides whose rows each table holds. A table has a tenant column, takes its tenant from a parent table, is shared,
-//! or is left out of the API because the rules do not say.
+//! Decides which tenant owns each table's rows. A table has a tenant column, takes its tenant from a parent table, is
+//! shared, or is undecided: the rules do not say, so it is left out of the API.
 
 use std::sync::Arc;
 
@@ -10,15 +10,15 @@ use crate::problem::{Problems, Scope, Span, quoted};
 use crate::rules::{Name, TenantFilter};
 use crate::value::Equality;
 
-/// A foreign key that leads to the row which decides the tenant.
+/// A foreign key to the parent row that decides a row's tenant.
 #[derive(Clone)]
 pub struct TenantKey {
     pub link: ForeignKey,
     pub parent: catalog::Table,
-    /// Other tables inherit from the parent. A foreign key never points at their rows.
+    /// Other tables inherit from the parent. A foreign key never references their rows.
     pub parent_has_descendants: bool,
-    /// No value matches several parent rows. MySQL allows a key to columns that are not unique, and SQLite a key
-    /// between columns of different types.
+    /// Each value matches at most one parent row. That can be false, because MySQL allows a foreign key to non-unique
+    /// columns, and SQLite allows one between columns of different types.
     pub is_unambiguous: bool,
     pub parent_tenant: TenantSource,
 }
@@ -30,7 +30,7 @@ pub enum TenantSource {
 }
 
 impl TenantKey {
-    /// The tenant column at the end of the chain of keys.
+    /// Returns the tenant column at the end of the chain of foreign keys.
     pub fn tenant_column(&self) -> &Column {
         match &self.parent_tenant {
             TenantSource::Column(column) => &self.parent.columns[*column],
@@ -40,30 +40,29 @@ impl TenantKey {
 }
 
 impl Table {
-    /// The column that holds the tenant of its rows, in this table or in a parent.
+    /// Returns the column that contains the tenant of this table's rows, which may be in a parent table.
     pub fn tenant_column(&self) -> Option<&Column> {
         let own = self.tenant.map(|column| &self.columns[column]);
         own.or_else(|| self.tenant_via.as_deref().map(TenantKey::tenant_column))
     }
 
-    /// Whether any of its rows may be another tenant's.
+    /// Returns whether the table's rows may belong to different tenants.
     pub fn has_tenants(&self) -> bool {
         self.tenant_column().is_some() || !self.possible_tenant_keys.is_empty()
     }
 
-    /// Whether one of its foreign keys can tie a row to a parent row of another tenant than the one which its other
-    /// keys lead to.
+    /// Returns whether `fk` can reference a parent row of a different tenant than the table's other keys lead to.
     pub(super) fn may_cross_tenants(&self, link: &ForeignKey) -> bool {
         let mut keys = self.tenant_via.iter().chain(&self.possible_tenant_keys);
         keys.any(|key| !key.is_unambiguous || !key.link.is_same_key(link))
     }
 
-    /// Whether the database would let one of its rows go while others still take their tenant from it.
+    /// Returns whether the database would allow deleting a row from which other rows still take their tenant.
     pub fn may_leave_orphans(&self) -> bool {
         self.orphan_keys.iter().any(|(_, enforcement)| *enforcement == Enforcement::Partial)
     }
 
-    /// How the tenants of its events compare, if it has a column for them.
+    /// Returns how the tenants of the table's events are compared, if it has a tenant column.
     pub fn tenant_equality(&self) -> Option<Equality> {
         let relayed = self.relay.as_ref().and_then(|relay| relay.tenant).map(|column| &self.columns[column]);
         relayed.or_else(|| self.tenant_column()).map(|column| column.equality)
@@ -76,19 +75,19 @@ impl ForeignKey {
         self.parent == other.parent && self.columns.len() == other.columns.len() && self.pairs().all(is_shared)
     }
 
-    /// Each column with the one that it points at.
+    /// Returns each child column with the parent column that it references.
     pub fn pairs(&self) -> impl Iterator<Item = (usize, usize)> {
         self.columns.iter().copied().zip(self.referenced.iter().copied())
     }
 
-    /// Whether it leads from a shared table to rows that may be any tenant's.
+    /// Returns whether the key leads from a shared parent table to child rows whose tenant is undecided.
     pub fn reaches_undecided_rows(&self, tables: &[Table]) -> bool {
         let parent = &tables[self.parent];
         tables[self.child].is_tenant_undecided && parent.tenant_column().is_none() && !parent.is_tenant_undecided
     }
 
-    /// Whether the database itself keeps the key within a tenant: it includes the tenant column, and compares that as
-    /// strictly as tenants compare, which a collation may not.
+    /// Returns whether the database itself keeps child and parent in one tenant. The key must include the tenant
+    /// column, and compare it as strictly as tenants are compared, which a collation may prevent.
     pub fn carries_tenant(&self, tables: &[Table]) -> bool {
         let child = &tables[self.child];
         let parent = &tables[self.parent];
@@ -102,15 +101,15 @@ impl ForeignKey {
             || own.kind == theirs.kind && own.equality == theirs.equality && !has_collation
     }
 
-    /// SET DEFAULT would hand the row to whichever tenant owns the default.
+    /// Returns false for SET DEFAULT, which would move the row to whichever tenant owns the default parent.
     fn can_decide_tenant(&self) -> bool {
         ![self.on_delete, self.on_update].contains(&KeyAction::SetDefault)
     }
 }
 
 impl Model {
-    /// The log holds only the changed row, so its events cannot have the tenant of a parent. `needs_tenant` says
-    /// whether some sink chooses among a table's events by their tenant.
+    /// Reports logged tables that take their tenant from a parent: the log contains only the changed row, so their
+    /// events have no tenant. `needs_tenant` returns whether some sink filters a table's events by tenant.
     pub fn check_logged_tenants(&self, needs_tenant: impl Fn(&Table) -> bool, problems: &mut Problems) {
         for table in self.tables.iter().filter(|table| table.tenant.is_none() && table.tenant_via.is_some()) {
             let Some(span) = table.logged() else { continue };
@@ -125,13 +124,13 @@ impl Model {
     }
 }
 
-/// Two spellings are one tenant across the deployment only if every table says so.
+/// Returns the deployment-wide tenant equality: two spellings are the same tenant only if every table agrees.
 pub(super) fn common_equality(tables: &[Table]) -> Equality {
     let all = tables.iter().filter_map(Table::tenant_equality);
     all.reduce(|a, b| if a == b { a } else { Equality::Exact }).unwrap_or_default()
 }
 
-/// Gives tables the tenant of their parents. `settings` has an entry for each table.
+/// Fills in `tenant_via`, `possible_tenant_keys` and `orphan_keys`. `settings` is indexed by table id.
 pub(super) fn follow_keys(tables: &mut [Table], links: &[ForeignKey], settings: &[&Settings], problems: &mut Problems) {
     let mut resolver = Resolver { is_owned: owned(tables, links, settings), tables, links, settings, problems };
     let mut is_visited = vec![false; settings.len()];
@@ -150,8 +149,8 @@ pub(super) fn follow_keys(tables: &mut [Table], links: &[ForeignKey], settings: 
     }
 }
 
-/// The key to the table's tenant, unless the database keeps it free of orphans. An ancestor's stands for those of its
-/// descendants, whose rows it shows.
+/// Returns the table's tenant key and its weakest enforcement, unless the database rules out orphans. An ancestor's key
+/// also covers its descendants, since a query on the ancestor includes their rows.
 fn orphan_key(tables: &[Table], links: &[ForeignKey], id: TableId) -> Option<(Arc<TenantKey>, Enforcement)> {
     let readable_key = |&id: &TableId| {
         let table = &tables[id];
@@ -168,8 +167,7 @@ fn orphan_key(tables: &[Table], links: &[ForeignKey], id: TableId) -> Option<(Ar
     (enforcement != Enforcement::Full).then_some((key, enforcement))
 }
 
-/// The table's foreign keys, with one for all that tie the same columns. If any of those cannot decide a tenant, it is
-/// that one.
+/// Returns the table's foreign keys without duplicates. Among duplicates, keeps one that cannot decide a tenant.
 fn distinct_keys<'a>(table: &Table, links: &'a [ForeignKey]) -> Vec<&'a ForeignKey> {
     let mut keys: Vec<&ForeignKey> = Vec::new();
     for link in table.parents.iter().map(|&link| &links[link]) {
@@ -182,7 +180,7 @@ fn distinct_keys<'a>(table: &Table, links: &'a [ForeignKey]) -> Vec<&'a ForeignK
     keys
 }
 
-/// Which tables hold tenants' rows: those with a filter, and those whose required keys lead to one.
+/// Returns, by table id, whether rows belong to tenants: the table has a filter, or its required keys lead to one.
 fn owned(tables: &[Table], links: &[ForeignKey], settings: &[&Settings]) -> Vec<bool> {
     let has_filter = |id: &TableId| settings[*id].tenant_filter().is_some();
     let mut open = Vec::from_iter((0..tables.len()).filter(has_filter));
@@ -206,7 +204,7 @@ fn is_required(tables: &[Table], link: &ForeignKey) -> bool {
     link.parent != link.child && !child.is_off_limits && link.can_decide_tenant() && link.columns.iter().all(is_set)
 }
 
-/// `None` if the parent has no tenant.
+/// Returns `None` if the parent has no tenant.
 fn tenant_key(tables: &[Table], link: ForeignKey) -> Option<Arc<TenantKey>> {
     let child = &tables[link.child];
     let parent = &tables[link.parent];
@@ -235,7 +233,7 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
-    /// Resolves the tables that it depends on first. In a cycle, one of those is still without a tenant.
+    /// Sets the table's `tenant_via`, after resolving the tables it depends on. In a cycle, one of them has none yet.
     fn resolve(&mut self, id: TableId, is_visited: &mut [bool]) {
         if std::mem::replace(&mut is_visited[id], true) || !self.is_owned[id] {
             return;
@@ -265,7 +263,7 @@ impl Resolver<'_> {
         }
     }
 
-    /// PostgreSQL does not inherit foreign keys, but the rows of a descendant are its ancestor's too.
+    /// Returns the ancestor's tenant key for table `id`, which shares its rows but does not inherit its foreign keys.
     fn inherited_key(&self, id: TableId, ancestor: TableId) -> Option<Arc<TenantKey>> {
         let table = &self.tables[id];
         let ancestor = &self.tables[ancestor];
@@ -298,7 +296,7 @@ impl Resolver<'_> {
         }
         let via = quoted(table.columns_at(&columns).iter().map(|column| &column.name));
         let (message, hint) = match keys[..] {
-            // A wildcard gives the same rule to a table and its descendants, which take the key from it.
+            // A wildcard gives the same rule to a table and its descendants, which inherit the tenant key instead.
             [] if table.ancestors.iter().any(|&ancestor| self.tables[ancestor].tenant_via.is_some()) => return None,
             [] => (format!("`{name}` has no foreign key on {via}"), "add one, or name a tenant column"),
             [link] if !link.can_decide_tenant() => (
@@ -328,12 +326,12 @@ impl Resolver<'_> {
     }
 }
 
-/// Once a rule has a tenant filter, at `span`, a table that nothing ties to a tenant may hold anyone's rows.
+/// Hides the tables whose tenant is undecided. Once any rule has a tenant filter (at `span`), they may mix tenants.
 pub(super) fn leave_out_undecided(tables: &mut [Table], settings: &[&Settings], span: Span, problems: &mut Problems) {
     for id in 0..tables.len() {
         let table = &tables[id];
         let is_shared = |id: &TableId| settings[*id].is_shared() && !tables[*id].has_tenants();
-        // The sources of a view among the sources are listed too.
+        // A view among the base tables adds nothing itself, because its own base tables are listed too.
         let adds_no_tenants = |id: &TableId| {
             let source = &tables[*id];
             source.is_view && !source.has_tenants() || is_shared(id) && source.descendants.iter().all(is_shared)
@@ -343,7 +341,7 @@ pub(super) fn leave_out_undecided(tables: &mut [Table], settings: &[&Settings], 
         if table.tenant_column().is_some() || is_shared(&id) || shows_only_shared {
             continue;
         }
-        // Its filter has an error, which denies the table with a better message.
+        // The table's filter has an error, which denies the table with a better message.
         if settings[id].tenant_filter().is_some() {
             continue;
         }

@@ -1,11 +1,11 @@
-//! Leaves out the views that would show guarded rows or columns without their guards.
+//! Hides from the API the views that would expose guarded rows or columns without their guards.
 
 use super::catalog::{Catalog, Sources};
 use super::settings::Settings;
 use super::{Model, Table, TableId};
 use crate::problem::{Problems, Span};
 
-/// Fills in what each view reads, through other views too. `ids` gives the id for each position in the catalog.
+/// Fills in each view's `base_tables`, following other views too. `ids` maps catalog positions to table ids.
 pub(super) fn trace_sources(tables: &mut [Table], catalog: &Catalog, ids: &[Option<TableId>]) {
     for (position, id) in ids.iter().enumerate() {
         if let Some(id) = *id {
@@ -14,7 +14,7 @@ pub(super) fn trace_sources(tables: &mut [Table], catalog: &Catalog, ids: &[Opti
     }
 }
 
-/// `None` if one of them is unknown or is a store, which holds rows of any table.
+/// Returns `None` if a base table is unknown, or is a system table, which can contain rows of any table.
 fn sources(catalog: &Catalog, start: usize, ids: &[Option<TableId>]) -> Option<Vec<TableId>> {
     let mut found = Vec::new();
     let mut open = vec![start];
@@ -36,7 +36,7 @@ fn sources(catalog: &Catalog, start: usize, ids: &[Option<TableId>]) -> Option<V
     Some(found)
 }
 
-/// `settings` has an entry for each table, and `tenant_filter` is the first in the rules.
+/// `settings` is indexed by table id, and `tenant_filter` is the first `tenant-filter` in the rules.
 pub(super) fn leave_out_unguarded(
     tables: &mut [Table],
     settings: &[&Settings],
@@ -75,7 +75,7 @@ pub(super) fn leave_out_unguarded(
 }
 
 impl Model {
-    /// The views that are served only as long as these tables are known to have no guards.
+    /// Returns the views that are served only as long as the tables in `ids` are known to have no guards.
     pub(super) fn unnamed_views_over(&self, ids: &[TableId]) -> Vec<TableId> {
         let may_read =
             |view: &&Table| view.source_tables.as_ref().is_none_or(|all| all.iter().any(|it| ids.contains(it)));

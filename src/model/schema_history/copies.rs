@@ -1,16 +1,16 @@
-//! Tells which tables are copies of another, and so hold its secrets under a name that its rules do not reach.
+//! Detects tables that are copies of another, and so contain its guarded columns under a name that its rules miss.
 //!
-//! A copy either came after its original and began with all or nearly all of its columns, or has the original's name within its own
-//! and most of its columns. That covers backups, tables that are swapped in or out, and detached partitions.
+//! A copy either appeared after its original with all or nearly all of its columns, or has a name that contains the
+//! original's and most of its columns. That covers backups, tables that are swapped in or out, and detached partitions.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::likeness::has_word;
 use super::{ColumnSchema, Lifetime, SchemaHistory, TableSchema};
 
-/// A column of a copy whose original is, or has been, kept from callers or from a sink that the copy is not.
+/// A column of a copy that lacks a guard which the original column has, or once had, against callers or a sink.
 pub struct Copied<'a> {
-    /// These as they were last known.
+    /// The last known version of the copy. The next two fields are last known versions too.
     pub copy: &'a TableSchema,
     pub original: &'a TableSchema,
     pub original_column: &'a ColumnSchema,
@@ -18,11 +18,11 @@ pub struct Copied<'a> {
     pub names: BTreeSet<&'a str>,
 }
 
-/// The guarded columns with their tables, by each name that they have had.
+/// The guarded columns and their tables, indexed by every name that each column has had.
 type Guarded<'a> = HashMap<&'a str, Vec<(&'a Lifetime, &'a ColumnSchema)>>;
 
 impl SchemaHistory {
-    /// Of all tables, including those that are gone.
+    /// Returns the copied columns of all tables, including dropped ones.
     pub fn copied_columns(&self) -> Vec<Copied<'_>> {
         let guarded = self.guarded_columns();
         let mut found = Vec::new();
@@ -51,7 +51,7 @@ impl SchemaHistory {
         found
     }
 
-    /// The columns that would be copies of guarded ones, if this table were to appear now.
+    /// Returns the columns that would count as copies of guarded columns if `table` were created now.
     pub fn columns_copied_to(&self, table: &TableSchema) -> BTreeSet<String> {
         let guarded = self.guarded_columns();
         let revision = self.revision + 1;
@@ -79,7 +79,7 @@ impl SchemaHistory {
 }
 
 impl Lifetime {
-    /// Each column that it has ever had, as it was last known.
+    /// Returns the last known version of each column that the table has ever had, with all of that column's names.
     fn columns_with_names(&self) -> Vec<(&ColumnSchema, BTreeSet<&str>)> {
         let mut columns = BTreeMap::<usize, (&ColumnSchema, BTreeSet<&str>)>::new();
         for column in self.all_columns().rev() {
@@ -88,7 +88,8 @@ impl Lifetime {
         columns.into_values().collect()
     }
 
-    /// `copy` is a table as it appeared in that revision. One that takes over this table's name is bound by its rules.
+    /// Returns whether `copy`, which first appeared in `revision`, has this table's columns. A table that takes over
+    /// this table's name is not a copy, because this table's rules apply to it.
     fn is_copied_by(&self, copy: &TableSchema, revision: i64) -> bool {
         self.at(revision - 1).is_some_and(|then| {
             let has_all = then.columns.iter().all(|column| copy.position(&column.name).is_some());

@@ -1,8 +1,8 @@
-//! How alike two tables are, where only their names and columns can tell whether one holds the other's rows.
+//! Heuristics that compare the names and columns of two tables, to guess whether one contains the other's rows.
 
 use super::{ColumnSchema, TableSchema};
 
-/// Unrelated tables have these columns in common.
+/// Column names and suffixes that are so common that sharing them does not suggest that two tables are related.
 const COMMON_NAMES: [&str; 11] =
     ["id", "uuid", "name", "title", "description", "type", "status", "version", "created", "updated", "modified"];
 const COMMON_ENDINGS: [&str; 4] = ["_id", "_at", "_on", "_by"];
@@ -19,12 +19,12 @@ impl TableSchema {
         self.columns.iter().position(|column| column.name == name)
     }
 
-    /// In lower case, without its schema.
+    /// Returns the table's name in lower case, without its schema.
     pub(super) fn bare_name(&self) -> String {
         self.name.split_once('.').unwrap_or_default().1.to_lowercase()
     }
 
-    /// Its columns whose names the other table has too.
+    /// Returns this table's columns whose names the other table has too.
     fn shared_with<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a ColumnSchema> {
         self.columns.iter().filter(|column| other.position(&column.name).is_some())
     }
@@ -37,29 +37,30 @@ impl TableSchema {
         self.shared_with(other).count() == self.columns.len()
     }
 
-    /// By name, in any order.
+    /// Returns whether both tables have the same column names, in any order.
     pub fn has_same_columns(&self, other: &Self) -> bool {
         self.columns.len() == other.columns.len() && self.is_within(other)
     }
 
-    /// In the same order, under any names.
+    /// Returns whether both tables have the same column types in the same order, under any names.
     pub fn has_same_types(&self, other: &Self) -> bool {
         self.columns.iter().map(|it| &it.sql_type).eq(other.columns.iter().map(|it| &it.sql_type))
     }
 
-    /// Whether the other table has most of this one's columns.
+    /// Returns whether the other table has most of this table's columns.
     pub fn resembles(&self, other: &Self) -> bool {
         2 * self.shared_with(other).count() > self.columns.len()
     }
 
-    /// Likewise, and by more than the columns that unrelated tables have in common.
+    /// Returns whether the other table has most of this table's columns, and the match goes beyond common names.
     pub fn closely_resembles(&self, other: &Self) -> bool {
         self.resembles(other)
             && (self.distinctive_count_in(other) > 0 || self.is_within(other) || self.has_same_types(other))
     }
 
-    /// Whether it has the original's name within its own, as `orders_old` has, and columns to match. A table with a
-    /// foreign key to the original is often named so too, and then a distinctive column has to match.
+    /// Returns whether this table's name contains the original's, as in `orders_old`, and its columns match. A child
+    /// table (one with a foreign key to the original) is often named like that too, so it must share a distinctive
+    /// column.
     pub fn is_named_as_copy_of(&self, original: &Self, is_its_child: bool) -> bool {
         let name = self.bare_name();
         let original_name = original.bare_name();
@@ -75,7 +76,7 @@ impl TableSchema {
         original.is_within(self) || has_word(&name, &original_name) && (has_most || has_renamed_some)
     }
 
-    /// Whether its columns alone make it a likely copy, or a detached partition. It may lack one and add one.
+    /// Returns whether the columns alone suggest a copy or a detached partition. It may lack one column and add one.
     pub fn is_shaped_as_copy_of(&self, original: &Self) -> bool {
         let shared = original.shared_with(self).count();
         let distinctive = original.distinctive_count_in(self);
@@ -85,8 +86,8 @@ impl TableSchema {
         distinctive > 1 && shared + 1 >= original.columns.len().max(self.columns.len())
     }
 
-    /// The positions in `now` of the new columns that stand where this table's column at `at` stood, between the same
-    /// neighbours. If as many have come there as have gone, only the one in its place.
+    /// Returns the positions in `now` of the new columns that are where this table's column `at` was, between the same
+    /// neighbours. If equally many columns were added and removed there, returns only the corresponding one.
     pub(super) fn newcomers_in_place_of(
         &self,
         at: usize,

@@ -1,6 +1,6 @@
-//! Tells which of the present tables and columns are which of the earlier ones.
+//! Matches the current tables and columns to those in the schema history, in order to detect renames.
 //!
-//! PostgreSQL and SQL Server have ids for both. Elsewhere names and shapes decide, and what they leave open stays open.
+//! PostgreSQL and SQL Server have ids for both. Elsewhere, names, types and positions decide, or leave a match unknown.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -8,7 +8,7 @@ use super::likeness::has_word;
 use super::{ColumnSchema, Lifetime, SchemaHistory, TableSchema};
 
 impl SchemaHistory {
-    /// Gives the present tables and their columns their lasting ids, and returns the ids of the tables that are gone.
+    /// Assigns stable ids to the current tables and their columns. Returns the ids of the tables that were dropped.
     pub fn identify(&self, present: &mut [TableSchema], store_id: Option<i64>) -> Vec<usize> {
         let trusts_object_ids = store_id == self.store_id;
         let mut missing = Vec::from_iter(self.tables.iter().filter(|table| table.dropped_in.is_none()));
@@ -26,7 +26,7 @@ impl SchemaHistory {
         let mut next_id = self.tables.len();
         for (table, earlier) in present.iter_mut().zip(earlier) {
             let known = earlier.map(Lifetime::latest);
-            // A table that takes over a name continues the events of that name.
+            // A table that takes over a name keeps its key hashes, so its events stay ordered after earlier ones.
             let last_holder = self.holders.get(&table.name).and_then(|ids| self.table(*ids.last()?));
             let predecessor = known.filter(|known| known.name == table.name).or(last_holder).or(known);
             table.hash_name = predecessor.map_or(&table.name, |it| &it.hash_name).clone();
@@ -44,7 +44,8 @@ impl SchemaHistory {
         missing.iter().map(|table| table.latest().id).collect()
     }
 
-    /// The positions in `now` of the columns that may hold the values of a column, which may be another table's.
+    /// Returns the positions in `now` of the columns that may contain the values of `column`. `table` can differ from
+    /// `now`.
     pub fn successors(&self, table: usize, column: usize, now: &TableSchema) -> Vec<usize> {
         let mut versions = self.tables.get(table).into_iter().flat_map(|it| it.versions.iter().rev());
         let last_seen =
@@ -64,7 +65,7 @@ impl SchemaHistory {
     }
 }
 
-/// Pairs the tables that are still unpaired and agree in `trait_of`.
+/// Pairs the still unpaired tables for which `key_of` returns the same value.
 fn pair_by<'a, T: Eq + std::hash::Hash>(
     present: &[TableSchema],
     earlier: &mut [Option<&'a Lifetime>],
@@ -79,7 +80,7 @@ fn pair_by<'a, T: Eq + std::hash::Hash>(
     });
 }
 
-/// The one new table that has the missing table's storage and most of its columns, or else all of its columns.
+/// Returns the new table with the missing table's root page and most of its columns, or else the only one with all.
 fn renamed_to(missing: &TableSchema, present: &[TableSchema], earlier: &[Option<&Lifetime>]) -> Option<usize> {
     let new = || (0..present.len()).filter(|&at| earlier[at].is_none());
     let has_storage = |&at: &usize| missing.root_page.is_some() && present[at].root_page == missing.root_page;
@@ -120,7 +121,7 @@ fn identify_columns(table: &mut TableSchema, lifetime: &Lifetime, trusts_object_
         if let Some(earlier) = earlier {
             column.id = earlier.id;
             column.initial_sql.clone_from(&earlier.initial_sql);
-            // Stored events and history entries outlast a change of the rules.
+            // Keep past guards, because stored events and history entries outlast a change of the rules.
             column.redacted_for.extend(earlier.redacted_for.iter().cloned());
             column.is_secret |= earlier.is_secret;
             column.is_unsent |= earlier.is_unsent;
@@ -131,7 +132,7 @@ fn identify_columns(table: &mut TableSchema, lifetime: &Lifetime, trusts_object_
     }
 }
 
-/// The earlier column for each present one, on a database whose columns have no ids.
+/// Returns the earlier column that matches each current one, on a database whose columns have no ids.
 fn by_name_and_position<'a>(table: &TableSchema, lifetime: &'a Lifetime) -> Vec<Option<&'a ColumnSchema>> {
     let before = lifetime.latest();
     let adds_only_at_the_end = table.root_page.is_some() && table.root_page == before.root_page;
@@ -147,15 +148,15 @@ fn by_name_and_position<'a>(table: &TableSchema, lifetime: &'a Lifetime) -> Vec<
             && table.position(&before.columns[at].name).is_none()
             && before.position(&table.columns[at].name).is_none()
     };
-    // Columns that have moved while every position kept its type may as well have traded names.
+    // If columns have moved while every position kept its type, they may have swapped names instead.
     let keeps_types = before.has_same_types(table);
     let is_last_displaced = |at: usize| {
         let is_newcomer =
             |now: &ColumnSchema| before.position(&now.name).is_none() && now.sql_type == before.columns[at].sql_type;
         at + 1 == before.columns.len() && table.columns.get(at).is_some_and(is_newcomer)
     };
-    // Renaming a secret column and reusing its name can look like adding a column. The new name is suspected of holding
-    // the secret if it stands where the column stood, or is made from the column's name.
+    // Renaming a secret column and reusing its name can look like adding a column. A new column is suspected of
+    // containing the secret if it is in the old column's position, or if its name contains the old column's name.
     let may_have_moved = |was: usize, now: &ColumnSchema| {
         let old = &before.columns[was];
         let fits = |new: &ColumnSchema| new.sql_type == old.sql_type || now.sql_type != old.sql_type;
@@ -176,11 +177,11 @@ fn by_name_and_position<'a>(table: &TableSchema, lifetime: &'a Lifetime) -> Vec<
         let in_place = before.columns.get(at).filter(|it| it.sql_type == column.sql_type);
         let renamed = in_place.filter(|_| is_key_renamed(at) || adds_only_at_the_end && is_replaced(at));
         let namesake = match before.position(&column.name) {
-            // It may as well be a new column that has taken the name of a renamed one.
+            // This could equally be a new column that has taken the name of a renamed one.
             Some(was) if is_replaced(was) || at > was && (adds_only_at_the_end || is_last_displaced(was)) => None,
             Some(was) if at != was && keeps_types || may_have_moved(was, column) => None,
             Some(was) => Some(&before.columns[was]),
-            // A rename that is taken back restores the column's identity. In another position, it is another column.
+            // Reverting a rename restores the column's id. The old name in another position is a different column.
             None => {
                 let mut in_position = lifetime.versions.iter().filter_map(|version| version.schema.columns.get(at));
                 in_position.rfind(|it| it.name == column.name && before.maybe_renamed.contains(&it.id))

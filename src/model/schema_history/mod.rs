@@ -1,9 +1,9 @@
-//! The schema history: what each table and column has been called, and which guards each has had.
+//! The schema history: every name that each table and column has had, and which guards each has had.
 //!
-//! Rules, images and events know tables and columns by name. The history gives each a lasting id, so that an undo
-//! finds a renamed column, a stored event stays redacted, and a reload notices a guard that a rename has lifted.
+//! Rules, row images and events refer to tables and columns by name. The history gives each a stable id, so that an
+//! undo finds a renamed column, a stored event stays redacted, and a reload notices that a rename has removed a guard.
 //!
-//! It is a numbered list of revisions, each with only what changed. Everything here is free of I/O.
+//! The history is a numbered list of revisions, each containing only what changed. This module does no I/O.
 
 mod copies;
 mod likeness;
@@ -18,105 +18,105 @@ use serde::{Deserialize, Serialize};
 pub use copies::Copied;
 pub use past::{Fate, FormerName, Past, TableThen};
 
-/// A table as it was during some revisions. This and the types below are stored as JSON.
+/// One version of a table. This type and the other serializable types below are stored as JSON.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TableSchema {
     pub id: usize,
     /// `schema.table`
     pub name: String,
-    /// The name from which the hashes of its keys are made. A rename keeps it, and so keeps each key's order.
+    /// The table name that goes into key hashes. It survives a rename, which preserves the order of each key's events.
     pub hash_name: String,
     pub object_id: Option<i64>,
     pub root_page: Option<i64>,
     pub columns: Vec<ColumnSchema>,
-    /// Positions in `columns`.
+    /// The primary key, as positions in `columns`.
     pub key: Vec<usize>,
-    /// The ids of the columns that are gone, and that may live on under another name.
+    /// The ids of the columns that have disappeared, but may still exist under another name.
     pub maybe_renamed: BTreeSet<usize>,
-    /// It is hidden or has a policy, which still counts for its change sets once it is dropped.
+    /// The table is hidden or has a policy. This still restricts its change sets after the table is dropped.
     pub is_restricted: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_partitions: bool,
-    /// How many tables it inherits from, directly or not.
+    /// How many tables this one inherits from, directly or indirectly.
     pub ancestor_count: usize,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ColumnSchema {
-    /// Unique within its table, and never used again.
+    /// Unique within the table, and never reused.
     pub id: usize,
     pub name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub number: Option<i16>,
     pub sql_type: String,
-    /// The constant default that it had when it was first seen.
+    /// The constant default that the column had when it was first seen.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub initial_sql: Option<String>,
-    /// Its other names in events, from `event-fields`.
+    /// The column's other names in events, from `event-fields`.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub fields: BTreeSet<String>,
-    /// The sinks that have redacted it. The empty name stands for the subscription of `:root`.
+    /// The sinks that have ever redacted the column. The empty name stands for the subscription of `:root`.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub redacted_for: BTreeSet<String>,
-    /// It has been hidden, encrypted or denied to readers.
+    /// The column has at some time been hidden, encrypted or denied to readers.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_secret: bool,
-    /// `event-fields` or `event-payload` has kept it out of events.
+    /// `event-fields` or `event-payload` has at some time omitted the column from events.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_unsent: bool,
 }
 
-/// A rule that is in force on a table, in a form that a rename leaves equal.
+/// A rule that is in force on a table, in a form that compares equal before and after a rename.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct GuardRecord {
     pub rule: String,
-    /// Whatever else decides what it allows, such as roles.
+    /// The rule's other parameters, such as roles.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub detail: String,
-    /// A column's id.
+    /// The id of the guarded column.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub column: Option<usize>,
-    /// Set if it is another table's guard, which this one is expected to have too. `column` is then that table's.
+    /// Set if this is another table's guard that this table is expected to have too. `column` is then an id there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<Origin>,
 }
 
 pub type GuardRecords = BTreeSet<GuardRecord>;
 
-/// A table whose rows another may hold.
+/// The table that a guard comes from, and whose rows the table with the `GuardRecord` may contain.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Origin {
     pub table: usize,
-    /// Otherwise the other table has taken its place.
+    /// True if the table with the record is a copy of this one, and false if it has replaced this one.
     pub is_copy: bool,
 }
 
-/// The guards that a table has lost. Unlike those in force, they count under new rules too.
+/// The guards that a table has lost. Unlike the records of guards in force, a denial outlasts a change of the rules.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Denial {
     pub lost: GuardRecords,
-    /// Those that it has all the same, and that therefore cannot make up for the loss.
+    /// The guards that the table still had when it was denied, which therefore cannot replace a lost one.
     pub kept: GuardRecords,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Revision {
-    /// In microseconds since 1970.
+    /// When the change was detected, in microseconds since the Unix epoch.
     pub noticed_at: i64,
     /// The object id of the table that stores the history. Restoring a dump changes it, along with all other ids.
     pub store_id: Option<i64>,
     /// The tables that are new or have changed.
     pub tables: Vec<TableSchema>,
     pub dropped: Vec<usize>,
-    /// A digest of the rules that gave `guards`. Instances with other rules keep theirs apart.
+    /// A digest of the rules that produced `guards`. Instances that run other rules have separate guard records.
     pub rules: i64,
-    /// By table id, for the tables that have changed, or whose guards have. Lost guards stay among them.
+    /// By table id, for each table whose schema or guards have changed. Lost guards remain included.
     pub guards: BTreeMap<usize, GuardRecords>,
-    /// By table id, those that have changed. One without lost guards ends the denial.
+    /// The denials that have changed, by table id. An entry without lost guards ends the denial.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub denials: BTreeMap<usize, Denial>,
 }
@@ -141,9 +141,9 @@ pub struct SchemaHistory {
     /// The number of the latest revision, counting from 1.
     revision: i64,
     store_id: Option<i64>,
-    /// By id.
+    /// Indexed by `TableSchema::id`.
     tables: Vec<Lifetime>,
-    /// The ids of the tables that have had each name. The latest to take it comes last.
+    /// The ids of the tables that have had each name, in the order in which they took it.
     holders: HashMap<String, Vec<usize>>,
     /// By digest of the rules, then by table id.
     guards: HashMap<i64, BTreeMap<usize, GuardRecords>>,
@@ -151,12 +151,11 @@ pub struct SchemaHistory {
     last_guarded: HashMap<usize, (i64, i64)>,
     /// By digest of the rules, the revision that first used them.
     first_uses: HashMap<i64, i64>,
-    /// By table id.
     denials: HashMap<usize, Denial>,
 }
 
 impl TableSchema {
-    /// Whether the table or one of its columns may have had another name when it was as `then`.
+    /// Returns whether the table or one of its columns may have been renamed since the version `then`.
     pub fn is_renamed_since(&self, then: &Self) -> bool {
         let is_renamed = |old: &ColumnSchema| {
             self.maybe_renamed.contains(&old.id) || self.columns.iter().any(|it| it.id == old.id && it.name != old.name)
@@ -175,7 +174,7 @@ impl Lifetime {
         self.dropped_in.is_none_or(|dropped| dropped > revision).then_some(&version.schema)
     }
 
-    /// Oldest first, with a column once for each version that has it.
+    /// Returns the columns of every version, oldest first, so a column appears once for each version that has it.
     fn all_columns(&self) -> impl DoubleEndedIterator<Item = &ColumnSchema> {
         self.versions.iter().flat_map(|version| &version.schema.columns)
     }
@@ -186,7 +185,7 @@ impl SchemaHistory {
         self.revision
     }
 
-    /// Whether a server has run with these rules before.
+    /// Returns whether a server has run with the rules of this digest before.
     pub fn knows_rules(&self, rules: i64) -> bool {
         self.guards.contains_key(&rules)
     }
@@ -195,7 +194,7 @@ impl SchemaHistory {
         self.guards.get(&rules)?.get(&table)
     }
 
-    /// The guards that were last recorded for the table under any rules, with the table as it was then.
+    /// Returns the guards that were last recorded for the table under any rules, and the table's version at that time.
     pub fn last_guards(&self, table: usize) -> Option<(&GuardRecords, &TableSchema)> {
         let &(revision, rules) = self.last_guarded.get(&table)?;
         self.guards(rules, table).zip(self.tables.get(table)?.at(revision))
@@ -205,7 +204,7 @@ impl SchemaHistory {
         self.denials.get(&table).filter(|denial| !denial.lost.is_empty())
     }
 
-    /// The table whose name this one is just taking over, unless the name was free before these rules came into use.
+    /// Returns the table whose name `table` is just taking over, unless the name was free before these rules were used.
     pub fn predecessor(&self, table: &TableSchema, rules: i64) -> Option<&TableSchema> {
         if self.table(table.id).is_some_and(|before| before.name == table.name) {
             return None;
@@ -217,23 +216,23 @@ impl SchemaHistory {
         (freed_in.is_none_or(is_meant) || self.denial(holder.latest().id).is_some()).then(|| holder.latest())
     }
 
-    /// The table as of the latest revision, or as it was when it was dropped.
+    /// Returns the table as of the latest revision, or as it was when it was dropped.
     pub fn table(&self, id: usize) -> Option<&TableSchema> {
         self.tables.get(id).map(Lifetime::latest)
     }
 
-    /// Those that are not dropped, as of the latest revision.
+    /// Returns the latest version of each table that has not been dropped.
     pub fn present_tables(&self) -> impl Iterator<Item = &TableSchema> {
         self.tables.iter().filter(|table| table.dropped_in.is_none()).map(Lifetime::latest)
     }
 
-    /// Each name that a column has had, the latest first. The column may be gone.
+    /// Returns each name that a column has had, latest first, even if the column has been dropped.
     pub fn column_names(&self, table: usize, column: usize) -> impl Iterator<Item = &str> {
         let all = self.tables.get(table).into_iter().flat_map(|table| table.all_columns().rev());
         all.filter(move |it| it.id == column).map(|it| &*it.name)
     }
 
-    /// Whether the revision says nothing new.
+    /// Returns whether the revision adds nothing to this history.
     pub fn covers(&self, revision: &Revision) -> bool {
         let is_empty = revision.tables.is_empty() && revision.dropped.is_empty() && revision.guards.is_empty();
         is_empty
@@ -242,7 +241,7 @@ impl SchemaHistory {
             && self.knows_rules(revision.rules)
     }
 
-    /// `None` if the revision does not follow from this history, which only a damaged store can cause.
+    /// Appends a revision. Returns `None` if it does not fit this history, which only corrupt stored data can cause.
     pub fn push(&mut self, revision: Revision) -> Option<()> {
         self.revision += 1;
         self.store_id = revision.store_id;

@@ -1,4 +1,4 @@
-//! What the schema history says of the model's tables: their former names, and what an old name refers to now.
+//! Applies the schema history to the model: lists each table's former names, and resolves old table and column names.
 
 use std::sync::Arc;
 
@@ -9,10 +9,10 @@ use crate::model::{Model, Table};
 
 #[derive(Default)]
 pub struct Past {
-    /// The table's id in the history.
+    /// The table's id in the schema history.
     pub id: Option<usize>,
     hash_name: Option<String>,
-    /// The table's former names, but for those that another table has taken since.
+    /// The table's former names, except those that another table has taken since.
     pub names: Vec<String>,
     pub columns: Vec<FormerName>,
 }
@@ -20,57 +20,57 @@ pub struct Past {
 /// A name that a column or its field no longer has, and that stored events and history entries may still use.
 pub struct FormerName {
     pub name: String,
-    /// The column's position now. `None` if it is dropped or cannot be told.
+    /// The column's current position. `None` if it was dropped or the position is unknown.
     pub position: Option<usize>,
-    /// Where `position` cannot be told, the positions of the columns that it may have become.
+    /// If `position` is unknown, the positions of the columns that it may have been renamed to.
     pub candidates: Vec<usize>,
-    /// The column as it was last known.
+    /// The last known version of the column.
     pub column: ColumnSchema,
-    /// When the name was found to be gone.
+    /// When an instance detected that the name was gone.
     pub until: Timestamp,
 }
 
-/// How long after one instance has noticed a rename another may still write records under the old name.
+/// After one instance has detected a rename, how long another may still write records under the old name.
 const RENAME_GRACE: SignedDuration = SignedDuration::from_secs(10);
 
 impl FormerName {
-    /// The positions at which the column may be now.
+    /// Returns the positions at which the column may be now.
     pub fn possible_positions(&self) -> impl Iterator<Item = usize> {
         self.position.into_iter().chain(self.candidates.iter().copied())
     }
 
-    /// The time of the last record that can use the name for this column.
+    /// Returns the latest time at which a record can have used this name for this column.
     pub fn last_use(&self) -> Timestamp {
         self.until.checked_add(RENAME_GRACE).unwrap_or(Timestamp::MAX)
     }
 }
 
-/// What became of the table that had some name at some revision.
+/// What a table name from an earlier revision refers to now.
 pub enum TableThen<'a> {
-    /// With what it was then, if the history goes back that far.
+    /// The current table, and its version at that revision if the history goes back that far.
     Exists(&'a Table, Option<&'a TableSchema>),
-    /// It has been renamed, and another table has its name. Either may be the one that the application uses.
+    /// The table was renamed, and another table has taken its name. The application may be using either.
     Replaced(&'a TableSchema),
     Dropped(&'a TableSchema),
     Unknown,
 }
 
-/// What became of a column.
+/// What a column name from an earlier revision refers to now.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fate {
-    /// Its position now.
+    /// The column's current position.
     Kept(usize),
     Dropped,
     Unknown,
 }
 
 impl Table {
-    /// The name from which the hashes of its keys are made.
+    /// Returns the table name that goes into key hashes. See `TableSchema::hash_name`.
     pub fn hash_name(&self) -> &str {
         self.past.hash_name.as_deref().unwrap_or(&self.aggregate)
     }
 
-    /// Its name, and then those that it had before.
+    /// Returns the table's current name, then its former names.
     pub fn all_names(&self) -> impl Iterator<Item = &str> {
         [&self.aggregate].into_iter().chain(&self.past.names).map(String::as_str)
     }
@@ -118,8 +118,8 @@ impl SchemaHistory {
         past
     }
 
-    /// The records of an earlier table of the same name pass for this one's. These are its secret columns, where
-    /// this table has no secret one of that name.
+    /// Returns the secret columns of earlier tables with this name, except those that are secret in this table too.
+    /// Records of such a table cannot be distinguished from this table's, so those columns must stay guarded.
     fn secrets_of_predecessors(&self, lifetime: &Lifetime) -> Vec<FormerName> {
         let now = lifetime.latest();
         let named_since = lifetime.versions.iter().rev().take_while(|it| it.schema.name == now.name).last();
@@ -140,7 +140,7 @@ impl SchemaHistory {
 }
 
 impl Model {
-    /// The history's latest revision must describe this model's tables.
+    /// Attaches the schema history, whose latest revision must describe this model's tables.
     pub fn attach(&mut self, history: SchemaHistory) {
         for table in self.tables.iter_mut().filter(|table| table.history_of.is_none()) {
             if let Some(lifetime) = history.last_holder(&table.aggregate) {
@@ -150,13 +150,13 @@ impl Model {
         self.schema_history = Arc::new(history);
     }
 
-    /// The table that has this `schema.table`, or else the last one that had it.
+    /// Returns the table that has this `schema.table`, or else the last one that had it.
     pub fn table_ever_named(&self, name: &str) -> Option<&Table> {
         let renamed = || self.schema_history.last_holder(name).filter(|table| table.dropped_in.is_none());
         self.table_named(name).or_else(|| self.table_named(&renamed()?.latest().name))
     }
 
-    /// Without a revision, the name is from before the history began, or from another program.
+    /// Resolves a table name as of `revision`. `None` is for a name that predates the history or another program wrote.
     pub fn table_then(&self, name: &str, revision: Option<i64>) -> TableThen<'_> {
         let history = &self.schema_history;
         let holders = history.holders.get(name).into_iter().flatten().map(|&id| &history.tables[id]);
@@ -179,10 +179,10 @@ impl Model {
         }
     }
 
-    /// What became of the column that had this name when `table` was as `then`.
+    /// Resolves a column name from `then`, an earlier version of `table`.
     pub fn fate(&self, table: &Table, then: Option<&TableSchema>, name: &str) -> Fate {
         let namesake = table.column_position(name);
-        // A table that was dropped and made again shares only names with its predecessor.
+        // A table that was dropped and recreated shares only names with its predecessor, not column ids.
         let then = then.filter(|then| table.past.id == Some(then.id));
         let column = then.and_then(|then| then.columns.iter().find(|column| column.name == name));
         let Some((column, now)) = column.zip(table.past.id.and_then(|id| self.schema_history.table(id))) else {
@@ -191,7 +191,7 @@ impl Model {
         let is_new = |at: usize| then.is_some_and(|then| then.columns.iter().all(|it| it.id != now.columns[at].id));
         match now.columns.iter().position(|it| it.id == column.id) {
             Some(position) => Fate::Kept(position),
-            // A migration often copies a column into a new one, and then gives that its name.
+            // A new column with the same name may contain the old values: migrations often copy, drop and rename.
             None if now.maybe_renamed.contains(&column.id) || namesake.is_some_and(is_new) => Fate::Unknown,
             None => Fate::Dropped,
         }

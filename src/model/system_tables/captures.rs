@@ -1,5 +1,5 @@
-//! What relays and the log need in a database. Their bookkeeping is in the default schema, so that no
-//! change of the rules moves it.
+//! The system tables, columns and indexes that relays and the log capture require. Their system tables are in the
+//! default schema, so that no change of the rules moves them.
 
 use super::{
     CASCADES, DELIVERIES, EVENT_SCHEMAS, FORMAT, Gap, JOURNAL, LEASES, LOGS, Place, RELAYS, RETRY_STORE, SCHEMAS,
@@ -18,11 +18,11 @@ pub enum RelayGap {
     Number,
     Done,
     Index(RelayIndex),
-    /// Its row in `RELAYS`, with which `relay-start` takes effect.
+    /// The table's row in `RELAYS`. Inserting it is what applies `relay-start`.
     Start,
 }
 
-/// A polled table, with the schema of its bookkeeping.
+/// A polled relay table, with the schema that contains its system tables.
 #[derive(Clone)]
 pub struct Polled {
     pub table: Table,
@@ -40,7 +40,7 @@ impl Polled {
         })
     }
 
-    /// The column by which its rows are known.
+    /// Returns the name of the integer column that identifies a row.
     pub fn number(&self) -> &str {
         self.relay.numbering.as_ref().map_or("", |numbering| &numbering.column)
     }
@@ -90,7 +90,7 @@ impl SystemTables {
         self.require(catalog, &home.beside(CASCADES.name), &CASCADES, problems);
     }
 
-    /// `started` names the tables that `RELAYS` has.
+    /// `started` lists the tables that have a row in `RELAYS`.
     pub fn require_relays(&mut self, catalog: &Catalog, model: &Model, started: &[String], problems: &mut Problems) {
         for polled in Polled::all(model) {
             let Polled { table, relay, .. } = &polled;

@@ -1,16 +1,16 @@
-//! The stores of change sets. The constants in each module are positions in its store.
+//! Defines the system tables of change sets. Each submodule has the column positions and stored values of one table.
 
 use super::definitions::{Holds, OUTBOX, PENDING, SystemColumn, SystemIndex, TableDefinition, column};
 use crate::model::catalog::Table;
 
-/// Each with its columns in the order defined here.
+/// Each table has its columns in the order defined in this file.
 #[derive(Clone)]
 pub struct ChangeSetTables {
     pub sets: Table,
     pub deltas: Table,
     pub terms: Table,
     pub reversals: Table,
-    /// Claims and deliveries, if there is an outbox.
+    /// The `CLAIMS` and `DELIVERIES` tables, if there is an outbox.
     pub delivery: Option<(Table, Table)>,
 }
 
@@ -52,7 +52,7 @@ pub mod sets {
     pub const UNDONE: &str = "undone";
     pub const PARTIAL: &str = "partial";
     pub const RELEASED: &str = "released";
-    /// The decision after which a partly reversed set leaves the queue.
+    /// A reviewer's decision, not a state. It removes a partly undone set from the review queue.
     pub const FORCED: &str = "force-rejected";
 }
 
@@ -86,7 +86,7 @@ pub mod deltas {
     pub const WRITTEN: [usize; 8] = [TABLE, KEY, OP, INVERSE_OP, BEFORE, AFTER, CREATED_AT, SET];
 }
 
-/// What the rules said when a set was made, and what its reviewer decided.
+/// The review and conflict rules that applied when a change set was made, and its reviewer's decision.
 pub const TERMS: TableDefinition = TableDefinition {
     name: "__afterword_terms",
     columns: &[
@@ -118,7 +118,7 @@ pub mod terms {
     pub const AGREED: [usize; 5] = [APPROVER_ROLES, BARS_REQUESTER, ON_CONFLICT, SCHEMA_REVISION, SET];
 }
 
-/// Each row that an undo has reversed, with the token that it would have put back and the one it left.
+/// Each row that an undo has reversed, with its concurrency token from before the change set and from after the undo.
 pub const REVERSALS: TableDefinition = TableDefinition {
     name: "__afterword_reversals",
     columns: &[
@@ -126,7 +126,7 @@ pub const REVERSALS: TableDefinition = TableDefinition {
         column("delta_id", Holds::BigInt),
         column("first_token", Holds::OptionalText),
         column("left_token", Holds::OptionalText),
-        // A JSON list of the times that the database put in place of restored ones.
+        // A JSON list of the timestamps with which the database overwrote restored values.
         column("left_times", Holds::OptionalText),
     ],
     key: "row_hash, delta_id",
@@ -163,7 +163,7 @@ pub mod claims {
     pub const EVENT: usize = 0;
     pub const COMPENSATED_BY: usize = 1;
     pub const OP: usize = 2;
-    /// Follows an `op` other than an insert if the undo left no row.
+    /// Appended to an `op` other than an insert if the undo left no live row.
     pub const GONE: &str = " gone";
 }
 

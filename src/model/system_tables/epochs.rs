@@ -1,4 +1,4 @@
-//! The store of epochs, by which ids stay unique when the database goes back in time.
+//! The system table of epochs, which keep ids unique when a restore or a failover takes the database back in time.
 
 use super::change_sets::SETS;
 use super::definitions::column;
@@ -6,25 +6,25 @@ use super::{Holds, Place, RELAYS, SystemTables, TableDefinition};
 use crate::model::catalog::Catalog;
 use crate::problem::Problems;
 
-/// The epochs of each outbox, polled relay and store of change sets.
+/// The epochs of each outbox, polled relay and change set table.
 pub const EPOCHS: TableDefinition = TableDefinition {
     name: "__afterword_epochs",
     columns: &[
         column("name", Holds::Text),
         column("epoch", Holds::BigInt),
         column("began_ms", Holds::BigInt),
-        // One copy of the database, in one run of one server.
+        // Identifies one copy of the database during one run of one server.
         column("server", Holds::Text),
-        // What a restart keeps, and a failover or a restore changes.
+        // An identity that survives a restart, but changes with a failover or a restore.
         column("origin", Holds::Text),
         column("table_id", Holds::Text),
         column("id_column", Holds::Text),
         column("after_id", Holds::BigInt),
         column("max_id", Holds::BigInt),
-        // The highest id of which a delivery has been recorded, and when that was.
+        // The highest id with a recorded delivery, and when it was recorded.
         column("recorded_id", Holds::BigInt),
         column("recorded_ms", Holds::BigInt),
-        // Tells the row with that id from a later one.
+        // Distinguishes the row with `recorded_id` from a later row that reuses the id.
         column("fingerprint", Holds::OptionalText),
         column("diverged", Holds::Flag),
         column("lost_id", Holds::OptionalBigInt),
@@ -35,7 +35,7 @@ pub const EPOCHS: TableDefinition = TableDefinition {
 };
 
 impl SystemTables {
-    /// Call it after the relays have required their stores.
+    /// Call after `require_relays`, so that the relays' schema gets an epochs table too.
     pub fn require_epochs(&mut self, catalog: &Catalog, problems: &mut Problems) {
         let needs_them = |place: &&Place| [SETS.name, RELAYS.name].contains(&&*place.name);
         let others = self.inspected.iter().map(|(place, _)| place).filter(needs_them);

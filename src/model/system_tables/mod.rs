@@ -1,4 +1,4 @@
-//! The tables that Afterword keeps in the user's database, and what is missing of them.
+//! Finds Afterword's system tables in the catalog, validates them, and lists what `migrate` has yet to create.
 
 mod captures;
 pub mod change_sets;
@@ -19,7 +19,7 @@ pub use definitions::*;
 pub use epochs::EPOCHS;
 pub use stalls::STALLS;
 
-/// Where a store is or will be, and the rule that asks for it.
+/// Where a system table is or will be created, and the span of the rule that requires it.
 #[derive(Clone)]
 pub struct Place {
     pub schema: String,
@@ -27,11 +27,11 @@ pub struct Place {
     pub span: Span,
 }
 
-/// Something that `migrate` adds.
+/// Something that the database lacks and that `migrate` adds.
 pub enum Gap {
     Table(&'static TableDefinition),
     Columns(Vec<&'static SystemColumn>),
-    /// With the table as it is.
+    /// An index, and the existing table that lacks it.
     Index(&'static SystemIndex, Box<Table>),
     FormatVersion,
     Relay(Box<Polled>, RelayGap),
@@ -39,16 +39,16 @@ pub enum Gap {
 
 #[derive(Default)]
 pub struct SystemTables {
-    /// Present once it has all of its columns, which are then in the order of `OUTBOX`.
+    /// Set once the outbox has all of its columns, which are then in the order of `OUTBOX`.
     pub outbox: Option<Table>,
     outbox_place: Option<Place>,
     pub changes: Option<ChangeSetTables>,
-    /// It holds the schema history.
+    /// The table that stores the schema history.
     pub schemas: Option<Table>,
     pub stalls: Option<Table>,
-    /// The format version is kept beside the outbox, with the rest of the bookkeeping.
+    /// The location of the format version table, which is in the outbox's schema along with the other system tables.
     format: Option<Place>,
-    /// Each store that the rules use, as `find` gave it.
+    /// Each system table that the rules require, with the result of `find`.
     inspected: Vec<(Place, Option<Table>)>,
     pub gaps: Vec<(Place, Gap)>,
     has_foreign_format: bool,
@@ -63,18 +63,18 @@ pub fn named_outbox(rules: &Rules) -> Option<&TableName> {
 
 pub fn looks_like(catalog: &Catalog, table: &Table, store: &TableDefinition) -> bool {
     let has = |wanted: &SystemColumn| table.column_names().any(|name| catalog.same_name(name, wanted.name));
-    // `migrate` adds the tenant to a history store that was made without one.
+    // The tenant column is optional here, because `migrate` adds it to a history table that lacks it.
     !table.is_view && store.columns.iter().filter(|column| column.name != "tenant").all(has)
 }
 
-/// A store holds every tenant's rows, so it stays out of the API even if these rules do not name it.
+/// Returns whether this may be a system table. Those mix all tenants' rows, so even unused ones stay out of the API.
 pub fn looks_like_store(catalog: &Catalog, table: &Table) -> bool {
     table.name.starts_with(SYSTEM_TABLE_PREFIX)
         || [&OUTBOX, &HISTORY, &SETS, &DELTAS].iter().any(|store| looks_like(catalog, table, store))
 }
 
 impl Place {
-    /// `None` if the schema is not there.
+    /// Returns `None` if the schema does not exist.
     fn named(catalog: &Catalog, name: &TableName, problems: &mut Problems) -> Option<Self> {
         let schemas = || catalog.schemas.iter().map(String::as_str);
         let schema = match &name.schema {
@@ -109,23 +109,22 @@ impl Place {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum MissingTables {
     Refuse,
-    /// For `migrate`, which is about to add them.
+    /// For `migrate`, which is about to create the missing tables.
     Allow,
 }
 
 impl SystemTables {
-    /// Looks at the outbox, the stores of change sets and the bookkeeping. History stores follow as
-    /// tables ask for them.
+    /// Inspects the outbox and the system tables for delivery and change sets. `require_history` adds history tables.
     pub fn inspect(catalog: &Catalog, rules: &Rules, problems: &mut Problems) -> Self {
         let mut system_tables = Self::default();
         let outbox = named_outbox(rules).and_then(|name| Place::named(catalog, name, problems));
         let mut settings = rules.0.iter().flat_map(|rule| &rule.settings);
         let deferrable = settings.find(|setting| matches!(setting.value, Setting::Deferring(Deferring::Enabled)));
-        // Events that are held must stay so, and be released, even once no table is deferrable.
+        // Held events must stay held, and later be released, even if no table is deferrable any more.
         let existing = outbox.as_ref().and_then(|place| catalog.table(&place.schema, &place.name));
         let has_sets =
             deferrable.is_some() || existing.is_some_and(|table| looks_like(catalog, table, &OUTBOX_WITH_SETS));
-        // History entries need the schema history, to stay guarded through a rename.
+        // History entries need the schema history, so that they stay guarded after a rename.
         let mut settings = rules.0.iter().flat_map(|rule| &rule.settings);
         let recorded = deferrable.or_else(|| settings.find(|setting| matches!(setting.value, Setting::History(_))));
         let by_default =
@@ -179,7 +178,7 @@ impl SystemTables {
         table.inspect(|table| validation::check(catalog, table, store, place.span, problems))
     }
 
-    /// A table that is still to be made gets its indexes with it.
+    /// Records the indexes that an existing table lacks. A missing table is created together with its indexes.
     fn require_indexes(&mut self, catalog: &Catalog, place: &Place, indexes: &'static [SystemIndex]) {
         let Some(table) = catalog.table(&place.schema, &place.name) else { return };
         let is_missing = |index: &&SystemIndex| !table.indexes.iter().any(|it| it.name == index.name(&place.name));
@@ -220,7 +219,8 @@ impl SystemTables {
         self.inspected.iter().any(|(place, _)| place.holds(&table.schema, &table.name))
     }
 
-    /// The store with its columns in the defined order, if it has them all.
+    /// Returns the table with its columns in the defined order if it has them all, and otherwise records what is
+    /// missing.
     fn find(
         &mut self,
         catalog: &Catalog,
@@ -246,7 +246,7 @@ impl SystemTables {
         table
     }
 
-    /// The schema to read the format version from, if there is a table for it.
+    /// Returns the schema to read the format version from, if the format version table exists.
     pub fn format_schema(&self) -> Option<&str> {
         let exists = |(place, table): &(Place, Option<Table>)| place.name == FORMAT.name && table.is_some();
         self.format.as_ref().filter(|_| self.inspected.iter().any(exists)).map(|place| place.schema.as_str())
@@ -271,7 +271,7 @@ impl SystemTables {
             && self.inspected.iter().all(|(_, table)| table.is_some())
     }
 
-    /// One problem for each rule that asks for something missing.
+    /// Reports one problem for each rule that requires something that is missing.
     pub fn report_gaps(&self, problems: &mut Problems) {
         for (Place { span, .. }, _) in &self.gaps {
             let mut of_rule = self.gaps.iter().filter(|(place, _)| place.span == *span);
@@ -287,7 +287,8 @@ impl SystemTables {
     }
 }
 
-/// Fails with the gap, or with nothing if it has reported what `migrate` cannot mend.
+/// Returns the table with its columns in the defined order. Fails with the missing columns, or with `None` after
+/// reporting a problem that `migrate` cannot fix.
 fn arrange(
     catalog: &Catalog,
     table: &Table,
@@ -332,7 +333,8 @@ fn arrange(
 }
 
 impl Gap {
-    /// A migration that rebuilds the outbox or a relayed table may leave such an index out, and delivery goes on.
+    /// Returns whether delivery works without this, only slower. Rebuilding the outbox or a relay may drop such an
+    /// index.
     fn only_slows(&self) -> bool {
         match self {
             Self::Index(index, _) => index.suffix == BY_SET.suffix,

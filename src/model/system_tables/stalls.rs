@@ -1,4 +1,4 @@
-//! The store in which instances publish their stalls.
+//! The system table in which instances publish their stalls.
 
 use super::definitions::column;
 use super::{Holds, SINKS, SystemTables, TableDefinition};
@@ -19,7 +19,7 @@ pub const STALLS: TableDefinition = TableDefinition {
 };
 
 impl SystemTables {
-    /// Call it after the captures have required their stores. It lies beside the sinks of the first capture.
+    /// Call after the captures have required their tables: this one goes in the schema of the first `SINKS` table.
     pub fn require_stalls(&mut self, catalog: &Catalog, problems: &mut Problems) {
         if let Some((sinks, _)) = self.inspected.iter().find(|(place, _)| place.name == SINKS.name) {
             self.stalls = self.require(catalog, &sinks.beside(STALLS.name), &STALLS, problems);

@@ -1,4 +1,4 @@
-//! Whether a store that the user made is fit for its work.
+//! Validates the columns, keys and indexes of existing system tables, which the user may have created by hand.
 
 use super::change_sets::OUTBOX_WITH_SETS;
 use super::definitions::{Holds, PENDING, SystemIndex, TableDefinition, whole_columns, with_numeric_flags};
@@ -62,7 +62,7 @@ pub fn check_outbox(catalog: &Catalog, outbox: &Table, span: Span, problems: &mu
     }
 }
 
-/// A schema has one store of sets, which does not say in which outbox a set's events are.
+/// Warns of a second outbox: a schema has one change set table, which does not record which outbox a set used.
 pub fn check_sole_outbox_of_sets(catalog: &Catalog, outbox: &Table, span: Span, problems: &mut Problems) {
     let mut neighbours = catalog.tables.iter().filter(|it| it.schema == outbox.schema && it.name != outbox.name);
     if let Some(other) = neighbours.find(|table| looks_like(catalog, table, &OUTBOX_WITH_SETS)) {
@@ -71,7 +71,7 @@ pub fn check_sole_outbox_of_sets(catalog: &Catalog, outbox: &Table, span: Span, 
     }
 }
 
-/// What is wrong with an existing column for this use, if anything.
+/// Returns the reason, if any, why an existing column cannot serve as this type.
 fn objection(holds: Holds, column: &Column, is_loosely_typed: bool) -> Option<&'static str> {
     let kind = &column.kind;
     match holds {

@@ -30,30 +30,30 @@ pub const SHOWS: &str = "shows";
 pub const NOT_READ: &str = "does-not-read";
 pub const NOT_SHOWN: &str = "does-not-show";
 /// Losing one of these rules widens no access, but leaves writes unrecorded.
-pub const RECORDING: [&str; 5] = [EMIT, HISTORY, DEFERRABLE, RELAY, SUBSCRIBED];
+pub const RECORDING_RULES: [&str; 5] = [EMIT, HISTORY, DEFERRABLE, RELAY, SUBSCRIBED];
 /// These rules withhold values from sinks, so they stop mattering when the table has no events.
-pub const OF_EVENTS: [&str; 3] = ["event-payload", "event-fields", "hold-events"];
+pub const EVENT_RULES: [&str; 3] = ["event-payload", "event-fields", "hold-events"];
 /// These rules protect a column's own values, so they stop mattering when the column is dropped.
-pub const OF_VALUES: [&str; 7] =
+pub const VALUE_RULES: [&str; 7] =
     ["visibility", "encrypt", REDACT, "policy-read-deny", "policy-write-deny", "populate", "update"];
 
 /// Returns the table's current version. The ids are left for `SchemaHistory::assign_ids` to fill in.
-pub fn schema(table: &Table, subscriptions: &Subscriptions) -> TableSchema {
+pub fn table_schema(table: &Table, subscriptions: &Subscriptions) -> TableSchema {
     let column = |at: usize| {
-        let shape = &table.columns[at];
+        let column = &table.columns[at];
         let fields =
-            table.events.iter().flat_map(|rule| &rule.fields).filter(|it| it.column == at && it.name != shape.name);
-        let redacting = subscriptions.iter().filter(|it| it.subscription.redacts(table, &shape.name));
+            table.events.iter().flat_map(|rule| &rule.fields).filter(|it| it.column == at && it.name != column.name);
+        let redacting = subscriptions.iter().filter(|it| it.subscription.redacts(table, &column.name));
         ColumnSchema {
             id: 0,
-            name: shape.name.clone(),
-            number: shape.number,
-            sql_type: shape.sql_type.clone(),
-            initial_sql: shape.initial_sql.clone(),
+            name: column.name.clone(),
+            number: column.number,
+            sql_type: column.sql_type.clone(),
+            initial_sql: column.initial_sql.clone(),
             fields: fields.map(|field| field.name.clone()).collect(),
             redacted_for: redacting.map(|it| it.sink.to_owned()).collect(),
-            is_secret: table.keeps_from_readers(at),
-            is_unsent: table.keeps_from_events(at),
+            is_secret: table.is_secret(at),
+            is_unsent: table.is_unsent(at),
         }
     };
     TableSchema {
@@ -78,13 +78,13 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
         records.insert(GuardRecord { rule: rule.to_owned(), detail, column, origin: None });
     };
     let guards = &table.guards;
-    let of_table = [
+    let table_rules = [
         (DEFERRABLE, table.deferral.is_some()),
         (RELAY, table.relay.is_some()),
         ("visibility", table.is_hidden_by_rule),
-        (TENANT, is_kept_from_other_tenants(table)),
+        (TENANT, isolates_tenants(table)),
     ];
-    for (rule, is_in_force) in of_table {
+    for (rule, is_in_force) in table_rules {
         if is_in_force {
             add(rule, None, String::new());
         }
@@ -155,12 +155,12 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
         }
     }
     for (at, column) in table.columns.iter().enumerate() {
-        let of_column = [
+        let column_rules = [
             ("visibility", table.hidden_columns[at] && column.is_readable),
             ("populate", guards.stamps.contains_key(&at)),
             ("update", guards.frozen.contains(&at)),
         ];
-        for (rule, _) in of_column.into_iter().filter(|(_, is_in_force)| *is_in_force) {
+        for (rule, _) in column_rules.into_iter().filter(|(_, is_in_force)| *is_in_force) {
             add(rule, Some(at), String::new());
         }
         if let Some(encrypted) = guards.encrypted.get(&at) {
@@ -179,7 +179,7 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
 }
 
 /// Returns whether tenants are isolated: by a tenant column here or in a parent, or by hiding the undecided table.
-fn is_kept_from_other_tenants(table: &Table) -> bool {
+fn isolates_tenants(table: &Table) -> bool {
     table.tenant_column().is_some() || table.lacks_tenant_filter
 }
 
@@ -190,7 +190,7 @@ pub fn is_tenant_key(guard: &GuardRecord) -> bool {
 
 /// Returns whether the guard limits who can read, so that a copy of its table needs it too. `tenant-filter` is not
 /// listed, because every new table is checked for a tenant anyway.
-pub fn keeps_secret(guard: &GuardRecord) -> bool {
+pub fn restricts_reads(guard: &GuardRecord) -> bool {
     ["visibility", "encrypt", "policy-actions", "policy-read-deny", "policy-row-scope"].contains(&&*guard.rule)
 }
 

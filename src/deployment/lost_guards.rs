@@ -3,13 +3,15 @@
 //! A table is expected to keep its own guards, and to have those of any table whose rows it may contain. A lost guard
 //! stays on record until the table has it again, or an operator confirms the loss with SIGHUP.
 
-use super::guard_records::{self, NOT_READ, NOT_SHOWN, OF_EVENTS, OF_VALUES, READS, RECORDING, REDACT, SHOWS, TENANT};
+use super::guard_records::{
+    self, EVENT_RULES, NOT_READ, NOT_SHOWN, READS, RECORDING_RULES, REDACT, SHOWS, TENANT, VALUE_RULES,
+};
 use crate::model::schema_history::{Denial, GuardRecord, GuardRecords, Origin, SchemaHistory, TableSchema};
 use crate::model::{Model, Table};
 use crate::rules::Rules;
 
 /// Compares one table's current guards with the schema history as it was before this load.
-pub struct Review<'a> {
+pub struct GuardCheck<'a> {
     pub history: &'a SchemaHistory,
     pub rules: &'a Rules,
     /// The digest of `rules`.
@@ -19,31 +21,31 @@ pub struct Review<'a> {
     pub model: &'a Model,
     pub table: &'a Table,
     pub schema: &'a TableSchema,
-    pub present: &'a GuardRecords,
+    pub current: &'a GuardRecords,
 }
 
-impl Review<'_> {
+impl GuardCheck<'_> {
     pub fn lost(&self) -> GuardRecords {
         let mut lost = match self.history.guards(self.digest, self.schema.id) {
             Some(recorded) => {
                 let missing = recorded.iter().filter(|guard| !self.has(guard, None)).cloned();
-                missing.chain(self.widenings(recorded)).collect()
+                missing.chain(self.new_exposures(recorded)).collect()
             }
             None => self.lost_under_new_rules(),
         };
-        if let Some(holder) = self.history.predecessor(self.schema, self.digest) {
-            lost.extend(self.lacking(holder, false, |_| true));
-            lost.extend(self.guards_of(holder).into_iter().flat_map(|guards| self.widenings(guards)));
+        if let Some(predecessor) = self.history.predecessor(self.schema, self.digest) {
+            lost.extend(self.missing_from(predecessor, false, |_| true));
+            lost.extend(self.guards_of(predecessor).into_iter().flat_map(|guards| self.new_exposures(guards)));
         }
         for original in self.dropped.iter().filter_map(|&id| self.history.table(id)) {
-            lost.extend(self.lacking_of_dropped(original));
+            lost.extend(self.missing_from_dropped(original));
         }
         if self.history.table(self.schema.id).is_none() {
-            for original in self.history.present_tables().filter(|it| !self.dropped.contains(&it.id)) {
-                lost.extend(self.lacking_as_copy(original));
+            for original in self.history.current_tables().filter(|it| !self.dropped.contains(&it.id)) {
+                lost.extend(self.missing_as_copy(original));
             }
         }
-        lost.retain(|guard| self.matters(guard));
+        lost.retain(|guard| self.is_relevant(guard));
         lost
     }
 
@@ -52,7 +54,7 @@ impl Review<'_> {
         denial
             .lost
             .iter()
-            .filter(|guard| !self.has(guard, Some(&denial.kept)) && self.matters(guard))
+            .filter(|guard| !self.has(guard, Some(&denial.kept)) && self.is_relevant(guard))
             .cloned()
             .collect()
     }
@@ -64,7 +66,7 @@ impl Review<'_> {
             // Cascades reach hidden tables too. A table that lost its tenant key is left out of the API instead.
             return !(guard_records::is_tenant_key(guard) && self.table.lacks_tenant_filter);
         }
-        let is_own_recording = guard.origin.is_none() && RECORDING.contains(&&*guard.rule);
+        let is_own_recording = guard.origin.is_none() && RECORDING_RULES.contains(&&*guard.rule);
         !self.table.is_hidden || self.table.gives_events() || is_own_recording
     }
 
@@ -74,16 +76,19 @@ impl Review<'_> {
         let denial = self.history.denial(self.schema.id);
         let mut lost = denial.map(|denial| self.still_lost(denial)).unwrap_or_default();
         let Some((earlier, then)) = self.history.last_guards(self.schema.id) else { return lost };
-        let has_slipped = self.may_have_left_a_rule(then);
+        let may_have_escaped = self.may_have_escaped_a_rule(then);
         let has_implied_key = self.has_implied_tenant_key();
-        let is_in_doubt = |guard: &&GuardRecord| has_slipped || has_implied_key && guard_records::is_tenant_key(guard);
-        lost.extend(earlier.iter().filter(is_in_doubt).filter(|guard| !self.has(guard, Some(earlier))).cloned());
-        lost.extend(self.widenings(earlier).filter(|it| it.rule == NOT_SHOWN && then.position(&it.detail).is_none()));
+        let is_suspect =
+            |guard: &&GuardRecord| may_have_escaped || has_implied_key && guard_records::is_tenant_key(guard);
+        lost.extend(earlier.iter().filter(is_suspect).filter(|guard| !self.has(guard, Some(earlier))).cloned());
+        lost.extend(
+            self.new_exposures(earlier).filter(|it| it.rule == NOT_SHOWN && then.position(&it.detail).is_none()),
+        );
         lost
     }
 
     /// Returns whether, since `then`, the table had a rename, or lost an ancestor or a column that rules select by.
-    fn may_have_left_a_rule(&self, then: &TableSchema) -> bool {
+    fn may_have_escaped_a_rule(&self, then: &TableSchema) -> bool {
         let mut dropped = then.columns.iter().filter(|column| self.schema.position(&column.name).is_none());
         let selects = |column: &str| self.rules.table_selectors().flat_map(|it| &it.has).any(|it| it.matches(column));
         self.schema.is_renamed_since(then)
@@ -98,21 +103,22 @@ impl Review<'_> {
     }
 
     /// Returns a lost pseudo-guard for each guarded table or column that a view exposes beyond those in `earlier`.
-    fn widenings<'b>(&'b self, earlier: &'b GuardRecords) -> impl Iterator<Item = GuardRecord> {
-        self.present.difference(earlier).filter_map(|gained| {
+    fn new_exposures<'b>(&'b self, earlier: &'b GuardRecords) -> impl Iterator<Item = GuardRecord> {
+        self.current.difference(earlier).filter_map(|gained| {
             let (_, rule) = [(READS, NOT_READ), (SHOWS, NOT_SHOWN)].into_iter().find(|(it, _)| gained.rule == *it)?;
             Some(GuardRecord { rule: rule.to_owned(), ..gained.clone() })
         })
     }
 
     /// Returns the guards missing from a dropped table that may now be a partition of this one, or be this one renamed.
-    fn lacking_of_dropped(&self, original: &TableSchema) -> Vec<GuardRecord> {
+    fn missing_from_dropped(&self, original: &TableSchema) -> Vec<GuardRecord> {
         let limits_reading =
-            |it: &GuardRecord| guard_records::keeps_secret(it) || [TENANT, REDACT].contains(&&*it.rule);
+            |it: &GuardRecord| guard_records::restricts_reads(it) || [TENANT, REDACT].contains(&&*it.rule);
         if original.object_id.is_some_and(|id| self.table.partitions.contains(&id)) {
             // A table is often hidden only until it is attached.
-            return self
-                .lacking(original, false, |it| limits_reading(it) && (it.rule != "visibility" || it.column.is_some()));
+            return self.missing_from(original, false, |it| {
+                limits_reading(it) && (it.rule != "visibility" || it.column.is_some())
+            });
         }
         let may_have_its_rows = match self.history.table(self.schema.id) {
             None => original.resembles(self.schema),
@@ -123,24 +129,24 @@ impl Review<'_> {
             return Vec::new();
         }
         let is_alike = original.closely_resembles(self.schema);
-        self.lacking(original, false, |it| is_alike || limits_reading(it) || OF_EVENTS.contains(&&*it.rule))
+        self.missing_from(original, false, |it| is_alike || limits_reading(it) || EVENT_RULES.contains(&&*it.rule))
     }
 
-    fn lacking_as_copy(&self, original: &TableSchema) -> Vec<GuardRecord> {
-        let mut parents = self.table.parents.iter().map(|&link| &self.model.tables[self.model.links[link].parent]);
-        let is_its_child = parents.any(|parent| parent.aggregate == original.name);
-        if self.schema.is_named_as_copy_of(original, is_its_child) {
+    fn missing_as_copy(&self, original: &TableSchema) -> Vec<GuardRecord> {
+        let mut parents = self.table.parents.iter().map(|&fk| &self.model.tables[self.model.links[fk].parent]);
+        let is_child = parents.any(|parent| parent.aggregate == original.name);
+        if self.schema.is_named_as_copy_of(original, is_child) {
             let has_column = |guard: &GuardRecord| {
                 let column = original.columns.iter().find(|column| Some(column.id) == guard.column);
                 column.is_none_or(|it| self.schema.position(&it.name).is_some()) || original.has_same_types(self.schema)
             };
-            self.lacking(original, true, |it| {
-                guard_records::keeps_secret(it) && (!OF_VALUES.contains(&&*it.rule) || has_column(it))
+            self.missing_from(original, true, |it| {
+                guard_records::restricts_reads(it) && (!VALUE_RULES.contains(&&*it.rule) || has_column(it))
             })
-        } else if !self.table.is_named && !self.table.is_view && self.schema.is_shaped_as_copy_of(original) {
+        } else if !self.table.is_named && !self.table.is_view && self.schema.has_columns_of_copy(original) {
             // Column guards are not expected here, because `Model::guard_copies` hides those columns.
-            self.lacking(original, true, |it| {
-                guard_records::keeps_secret(it) && (it.column.is_none() || !OF_VALUES.contains(&&*it.rule))
+            self.missing_from(original, true, |it| {
+                guard_records::restricts_reads(it) && (it.column.is_none() || !VALUE_RULES.contains(&&*it.rule))
             })
         } else {
             Vec::new()
@@ -152,7 +158,7 @@ impl Review<'_> {
     }
 
     /// Returns the guards of `other` that satisfy `is_expected` and that this table lacks.
-    fn lacking(
+    fn missing_from(
         &self,
         other: &TableSchema,
         is_copy: bool,
@@ -170,9 +176,9 @@ impl Review<'_> {
     /// table's guards from before, and a newly added guard can replace a lost one with the same rule key.
     fn has(&self, guard: &GuardRecord, earlier: Option<&GuardRecords>) -> bool {
         if let Some((_, rule)) = [(NOT_READ, READS), (NOT_SHOWN, SHOWS)].into_iter().find(|(it, _)| guard.rule == *it) {
-            return !self.present.iter().any(|own| own.rule == rule && own.detail == guard.detail);
+            return !self.current.iter().any(|own| own.rule == rule && own.detail == guard.detail);
         }
-        if self.present.contains(guard) {
+        if self.current.contains(guard) {
             return true;
         }
         // A tenant key to the same parent is recognized after a rename, even on a database without column ids.
@@ -181,19 +187,19 @@ impl Review<'_> {
         }
         let is_added = |own: &GuardRecord| {
             // A redaction's `detail` is its sink, and redacting for another sink is no replacement.
-            let can_stand_in =
+            let can_replace =
                 own.rule != REDACT && !(guard_records::is_tenant_key(own) && self.has_implied_tenant_key());
-            can_stand_in && earlier.is_some_and(|it| !it.contains(own))
+            can_replace && earlier.is_some_and(|it| !it.contains(own))
         };
-        let of_kind = || self.present.iter().filter(|own| own.rule == guard.rule);
+        let same_rule = || self.current.iter().filter(|own| own.rule == guard.rule);
         let is_on = |column: Option<usize>| {
-            of_kind().any(|own| own.column == column && (own.detail == guard.detail || is_added(own)))
+            same_rule().any(|own| own.column == column && (own.detail == guard.detail || is_added(own)))
         };
         let Some(column) = guard.column else { return is_on(None) };
         let owner = guard.origin.map_or(self.schema.id, |origin| origin.table);
         let successors = self.history.successors(owner, column, self.schema);
         let is_guarded = |&at: &usize| is_on(Some(self.schema.columns[at].id));
-        if OF_VALUES.contains(&&*guard.rule) {
+        if VALUE_RULES.contains(&&*guard.rule) {
             return successors.iter().all(|at| is_guarded(at) || !self.table.columns[*at].is_readable);
         }
         // A rule that still uses the old name has not been updated, even though it now matches another column.
@@ -201,20 +207,20 @@ impl Review<'_> {
             let now = self.schema.columns.iter().find(|it| Some(it.id) == own.column);
             now.is_some_and(|now| self.history.column_names(owner, column).any(|name| name == now.name))
         };
-        successors.iter().any(is_guarded) || of_kind().any(|own| is_added(own) && !has_old_name(own))
+        successors.iter().any(is_guarded) || same_rule().any(|own| is_added(own) && !has_old_name(own))
     }
 
     /// Returns false if there is nothing left for the guard to protect.
-    fn matters(&self, guard: &GuardRecord) -> bool {
+    fn is_relevant(&self, guard: &GuardRecord) -> bool {
         let rule = &*guard.rule;
         let now = self.schema;
-        if [READS, SHOWS].contains(&rule) || OF_EVENTS.contains(&rule) && self.table.events.is_none() {
+        if [READS, SHOWS].contains(&rule) || EVENT_RULES.contains(&rule) && self.table.events.is_none() {
             return false;
         }
         if guard.origin.is_some() {
             return true;
         }
-        if let Some(id) = guard.column.filter(|_| OF_VALUES.contains(&rule)) {
+        if let Some(id) = guard.column.filter(|_| VALUE_RULES.contains(&rule)) {
             return match now.columns.iter().position(|column| column.id == id) {
                 Some(at) => self.table.columns[at].is_readable,
                 None => now.maybe_renamed.contains(&id),
@@ -222,6 +228,6 @@ impl Review<'_> {
         }
         // After a swap by rename, it is the table that took over the name whose writes must be recorded.
         let earlier_name = self.history.table(now.id).map(|earlier| &earlier.name).filter(|name| **name != now.name);
-        !RECORDING.contains(&rule) || earlier_name.is_none_or(|name| self.model.table_named(name).is_none())
+        !RECORDING_RULES.contains(&rule) || earlier_name.is_none_or(|name| self.model.table_named(name).is_none())
     }
 }

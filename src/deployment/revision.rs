@@ -1,7 +1,7 @@
 //! Loads the schema history, compares the model with it, denies tables that have lost a guard, and stores revisions.
 
 use super::guard_records::{self, Subscriptions};
-use super::lost_guards::Review;
+use super::lost_guards::GuardCheck;
 use crate::db::{Access, Comparison, Database, Deadline, Filter, Select, Sort, Source};
 use crate::error::{Code, Error, Result};
 use crate::model::schema_history::{Denial, GuardRecord, GuardRecords, Revision, SchemaHistory};
@@ -9,7 +9,7 @@ use crate::model::{Model, catalog};
 use crate::rules::Rules;
 use crate::value::Value;
 
-const STORE_TIME: std::time::Duration = std::time::Duration::from_mins(1);
+const TIMEOUT: std::time::Duration = std::time::Duration::from_mins(1);
 
 /// The system table that stores the schema history, and its database.
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ impl HistoryStore<'_> {
             max_bytes: usize::MAX,
             lock: None,
         };
-        let mut transaction = self.database.begin(Access::SingleRead, Deadline::after(STORE_TIME)).await?;
+        let mut transaction = self.database.begin(Access::SingleRead, Deadline::after(TIMEOUT)).await?;
         let rows = transaction.select(&select).await;
         let mut history = SchemaHistory::default();
         for (_, row) in transaction.conclude(rows).await? {
@@ -45,7 +45,7 @@ impl HistoryStore<'_> {
 
     /// Stores a revision. Returns false if another instance has stored a revision with this number first.
     pub async fn add(self, number: i64, json: &str) -> Result<bool> {
-        let mut transaction = self.database.begin(Access::Write, Deadline::after(STORE_TIME)).await?;
+        let mut transaction = self.database.begin(Access::Write, Deadline::after(TIMEOUT)).await?;
         let added = transaction.add(self.table, &[0, 1], &[vec![Value::Int(number), Value::text(json)]], &[]).await;
         match transaction.conclude(added).await {
             Ok(_) => Ok(true),
@@ -57,6 +57,7 @@ impl HistoryStore<'_> {
 
 pub struct Comparing<'a> {
     pub history: SchemaHistory,
+    /// The object id of the table that stores the history.
     pub store_id: Option<i64>,
     pub rules: &'a Rules,
     /// The digest of `rules`.
@@ -76,37 +77,39 @@ impl Comparing<'_> {
     /// Denies the model's tables that have lost a guard, and attaches the updated history to the model.
     pub fn apply_to(mut self, model: &mut Model) -> Result<Compared> {
         let tables = Vec::from_iter(model.tables.iter().filter(|table| table.history_of.is_none()));
-        let mut schemas = Vec::from_iter(tables.iter().map(|table| guard_records::schema(table, self.subscriptions)));
-        let dropped = self.history.identify(&mut schemas, self.store_id);
+        let mut schemas =
+            Vec::from_iter(tables.iter().map(|table| guard_records::table_schema(table, self.subscriptions)));
+        let dropped = self.history.assign_ids(&mut schemas, self.store_id);
         let noticed_at = jiff::Timestamp::now().as_microsecond();
         let mut revision =
-            Revision { noticed_at, store_id: self.store_id, dropped, rules: self.digest, ..Revision::default() };
+            Revision { noticed_at, history_oid: self.store_id, dropped, rules: self.digest, ..Revision::default() };
 
         let mut losses = Vec::new();
         let mut has_lost_a_relay = false;
         for (table, schema) in tables.into_iter().zip(&schemas) {
-            let present = &guard_records::in_force(table, &schemas, self.subscriptions);
+            let current = &guard_records::in_force(table, &schemas, self.subscriptions);
             let history = &self.history;
             let rules = self.rules;
             let digest = self.digest;
-            let review = Review { history, rules, digest, dropped: &revision.dropped, model, table, schema, present };
-            let lost = if self.is_confirmed { GuardRecords::new() } else { review.lost() };
+            let check =
+                GuardCheck { history, rules, digest, dropped: &revision.dropped, model, table, schema, current };
+            let lost = if self.is_confirmed { GuardRecords::new() } else { check.lost() };
             has_lost_a_relay |= lost.iter().any(|it| it.rule == guard_records::RELAY && it.origin.is_none());
-            let cause = lost.iter().filter(|guard| review.is_denied_for(guard)).min_by_key(|guard| is_of_copy(guard));
+            let cause = lost.iter().filter(|guard| check.is_denied_for(guard)).min_by_key(|guard| is_from_copy(guard));
             losses.extend(cause.map(|guard| (table.id, guard.clone())));
 
             // A denied table keeps its recorded guards, so that reverting the migration ends the denial.
             let recorded = history.guards(digest, schema.id);
-            let expected = recorded.filter(|_| cause.is_some()).unwrap_or(present) | &lost;
+            let expected = recorded.filter(|_| cause.is_some()).unwrap_or(current) | &lost;
             let has_changed = history.table(schema.id) != Some(schema);
             if recorded != Some(&expected) || has_changed && cause.is_none() {
                 revision.guards.insert(schema.id, expected);
             }
             let on_record = history.denial(schema.id);
             if !lost.is_empty() {
-                let denial = Denial { lost, kept: present.clone() };
+                let denial = Denial { lost, kept: current.clone() };
                 revision.denials.extend((on_record != Some(&denial)).then_some((schema.id, denial)));
-            } else if on_record.is_some_and(|denial| self.is_confirmed || review.still_lost(denial).is_empty()) {
+            } else if on_record.is_some_and(|denial| self.is_confirmed || check.still_lost(denial).is_empty()) {
                 revision.denials.insert(schema.id, Denial::default());
             }
             if has_changed {
@@ -115,21 +118,21 @@ impl Comparing<'_> {
         }
 
         let mut unstored = None;
-        if !self.history.covers(&revision) {
+        if !self.history.is_redundant(&revision) {
             unstored = Some(serde_json::to_string(&revision).map_err(Error::internal)?);
             self.history.push(revision).ok_or_else(|| Error::internal("a revision does not fit the schema history"))?;
         }
         for (id, guard) in losses {
-            let deny = if is_of_copy(&guard) { Model::deny_to_callers } else { Model::deny };
+            let deny = if is_from_copy(&guard) { Model::deny_to_callers } else { Model::deny };
             deny(model, id, &guard_records::explain(&guard, &schemas[id], &self.history));
         }
-        model.attach(self.history);
+        model.attach_history(self.history);
         Ok(Compared { unstored, has_lost_a_relay })
     }
 }
 
-/// Returns whether a copy lacks the guard. Its capture can go on: `Model::guard_copies` removes secrets from its
-/// events.
-fn is_of_copy(guard: &GuardRecord) -> bool {
+/// Returns whether the guard is missing from a copy. The log capture of a copy can continue, because
+/// `Model::guard_copies` keeps the original's secrets out of its events.
+fn is_from_copy(guard: &GuardRecord) -> bool {
     guard.origin.is_some_and(|origin| origin.is_copy)
 }

@@ -24,7 +24,7 @@ enum Requirement<'a> {
     NotRelayed,
     NotView,
     /// The table has a primary key, so the API can update and delete its rows.
-    Keyed,
+    PrimaryKey,
     Events,
     History,
     Deferrable,
@@ -39,7 +39,7 @@ enum Requirement<'a> {
     ApiCapture,
     Polled,
     /// If the table is relayed, its events do not contain the column.
-    Unsent,
+    NotSent,
     /// If the table is relayed, its events take their tenant from this column.
     RelayedTenant(&'a Name),
     /// The table has no primary key, or one of exactly these columns.
@@ -69,7 +69,7 @@ fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
         Setting::TenantFilter(TenantFilter::Column(column)) => ("tenant-filter", vec![RelayedTenant(column)]),
         Setting::TenantFilter(TenantFilter::Via(_)) => ("tenant-filter", vec![NotRelayed]),
         Setting::TenantFilter(TenantFilter::Shared) => ("tenant-filter", vec![]),
-        Setting::Hidden(true) => ("visibility", vec![Unsent]),
+        Setting::Hidden(true) => ("visibility", vec![NotSent]),
         Setting::Hidden(false) => ("visibility", vec![NotRelayed]),
         Setting::BatchMaxSize(_) => ("batch-max-size", vec![NotRelayed]),
         Setting::DefaultLimit(_) => ("default-limit", vec![NotRelayed]),
@@ -81,14 +81,14 @@ fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
             Guard::RowScope(..) => ("policy-row-scope", vec![NotRelayed]),
             Guard::RowScopeRoles(_) => ("policy-row-scope-roles", vec![NotRelayed, RowScope]),
             Guard::SoftDelete(_) => ("soft-delete", vec![NotRelayed]),
-            Guard::SoftDeleteBy(_) => ("soft-delete-by", vec![NotRelayed, NotView, Keyed]),
-            Guard::Token(_) => ("concurrency-token", vec![NotRelayed, NotView, Keyed]),
+            Guard::SoftDeleteBy(_) => ("soft-delete-by", vec![NotRelayed, NotView, PrimaryKey]),
+            Guard::Token(_) => ("concurrency-token", vec![NotRelayed, NotView, PrimaryKey]),
             Guard::Populate(stamp) if stamp.write() == Permission::Delete => {
-                ("populate", vec![NotRelayed, NotView, Keyed, SoftDelete, Stampable(*stamp)])
+                ("populate", vec![NotRelayed, NotView, PrimaryKey, SoftDelete, Stampable(*stamp)])
             }
             Guard::Populate(stamp) => ("populate", vec![NotRelayed, NotView, Stampable(*stamp)]),
             Guard::Frozen => ("update", vec![NotRelayed]),
-            Guard::Encrypt => ("encrypt", vec![Unsent, NotRelayed]),
+            Guard::Encrypt => ("encrypt", vec![NotSent, NotRelayed]),
             Guard::KeyRef(_) => ("key-ref", vec![NotRelayed]),
             Guard::Mask(_) => ("mask", vec![NotRelayed]),
             Guard::UnmaskRole(_) => ("unmask-role", vec![NotRelayed]),
@@ -129,16 +129,16 @@ fn relay_key(part: RelayPart) -> &'static str {
     }
 }
 
-struct Subject<'a> {
+struct Target<'a> {
     table: &'a Table,
     settings: &'a Settings<'a>,
     has_reviews: bool,
 }
 
-impl Subject<'_> {
+impl Target<'_> {
     fn meets(&self, requirement: Requirement, declaration: &Declaration) -> bool {
         let Self { table, settings, has_reviews } = *self;
-        let has_guard = |is_meant: fn(&Guard) -> bool| settings.guards.iter().any(|(_, guard)| is_meant(guard.value));
+        let has_guard = |is_wanted: fn(&Guard) -> bool| settings.guards.iter().any(|(_, guard)| is_wanted(guard.value));
         let relay = table.relay.as_ref();
         let column = declaration.column;
         match requirement {
@@ -148,7 +148,7 @@ impl Subject<'_> {
                     || column.is_some() && matches!(declaration.setting.value, Setting::Hidden(false))
             }
             Requirement::NotView => !table.is_view,
-            Requirement::Keyed => !table.key.is_empty(),
+            Requirement::PrimaryKey => !table.key.is_empty(),
             Requirement::Events => settings.emit.is_some(),
             Requirement::History => settings.history.is_some(),
             Requirement::Deferrable => settings.deferring.iter().any(|it| matches!(it.value, Deferring::Enabled)),
@@ -159,7 +159,7 @@ impl Subject<'_> {
             Requirement::Outbox | Requirement::ApiCapture => settings.logged.is_none() || settings.emit.is_none(),
             Requirement::Polled => relay.is_none_or(|relay| relay.numbering.is_some()),
             // The tenant and time columns are exempt: every event has both, even if those columns are hidden.
-            Requirement::Unsent => relay.zip(column).is_none_or(|(relay, column)| {
+            Requirement::NotSent => relay.zip(column).is_none_or(|(relay, column)| {
                 let parts = [relay.id, relay.key, relay.event_type, relay.payload];
                 !parts.iter().chain(&relay.aggregate).chain(&relay.headers).any(|sent| *sent == column)
             }),
@@ -179,12 +179,12 @@ impl Subject<'_> {
 
 impl Requirement<'_> {
     /// Returns whether failing this is an error even under a wildcard, as skipping would leak a value or miss writes.
-    fn binds_wildcards(self) -> bool {
-        matches!(self, Self::Unsent | Self::ApiCapture)
+    fn applies_to_wildcards(self) -> bool {
+        matches!(self, Self::NotSent | Self::ApiCapture)
     }
 
     /// Returns the message for a table that does not meet the requirement, and a suggested fix.
-    fn fault(self) -> (&'static str, &'static str) {
+    fn explain(self) -> (&'static str, &'static str) {
         const LEAVE_OUT: &str = "leave it out of this rule";
         match self {
             Self::NotRelayed => (
@@ -192,7 +192,7 @@ impl Requirement<'_> {
                 "its rows are sent as they are, and it is not in the API: use the `relay-*` keys, or a subscription",
             ),
             Self::NotView => ("is a view", "set the key on the table behind the view"),
-            Self::Keyed => ("has no primary key to update or delete by", "add one, or leave it out of this rule"),
+            Self::PrimaryKey => ("has no primary key to update or delete by", "add one, or leave it out of this rule"),
             Self::Events => ("emits no events", "add `emit-events`, or drop this key"),
             Self::History => ("keeps no history", "add `history`, or drop this key"),
             Self::Deferrable => ("is not deferrable", "add `deferrable: enabled`, or drop this key"),
@@ -206,7 +206,7 @@ impl Requirement<'_> {
                 "it would miss every write but the API's: use `capture: api`, or leave the table out of this rule",
             ),
             Self::Polled => ("has `relay: log`, which deletes no rows", "use `relay: poll`, or drop this key"),
-            Self::Unsent => (
+            Self::NotSent => (
                 "is relayed, and sends that column in its events",
                 "narrow the selector; for `visibility`, a later rule can declare the column `visible`",
             ),
@@ -221,22 +221,23 @@ impl Requirement<'_> {
 pub(super) fn check(tables: &[Table], ids: &[Option<TableId>], settings: &[Settings], problems: &mut Problems) {
     let mut deferring = settings.iter().flat_map(|it| &it.deferring);
     let has_reviews = deferring.any(|it| matches!(it.value, Deferring::Hold(Hold::UntilApproved)));
-    let (mut passed_over, mut in_use) = (BTreeMap::<Span, _>::new(), HashSet::new());
+    let mut skipped = BTreeMap::<Span, _>::new();
+    let mut in_use = HashSet::new();
     for (table, settings) in ids.iter().zip(settings).filter_map(|(id, settings)| Some((&tables[(*id)?], settings))) {
-        let subject = Subject { table, settings, has_reviews };
+        let target = Target { table, settings, has_reviews };
         let mut seen = HashSet::new();
         for declaration in settings.declarations.iter().rev() {
             let span = declaration.setting.span;
             let (key, requirements) = requirements(&declaration.setting.value);
             let is_overridden = !seen.insert((key, declaration.column));
-            let unmet = requirements.into_iter().find(|it| !is_overridden && !subject.meets(*it, declaration));
+            let unmet = requirements.into_iter().find(|it| !is_overridden && !target.meets(*it, declaration));
             let Some(requirement) = unmet else {
                 in_use.insert(span);
                 continue;
             };
-            let (fault, hint) = requirement.fault();
-            if declaration.is_by_wildcard && !requirement.binds_wildcards() {
-                passed_over.entry(span).or_insert((key, &table.aggregate, fault, hint));
+            let (fault, hint) = requirement.explain();
+            if declaration.is_by_wildcard && !requirement.applies_to_wildcards() {
+                skipped.entry(span).or_insert((key, &table.aggregate, fault, hint));
                 continue;
             }
             let column = declaration.column.map(|column| format!(".{}", table.columns[column].name));
@@ -249,7 +250,7 @@ pub(super) fn check(tables: &[Table], ids: &[Option<TableId>], settings: &[Setti
             problems.scoped(scope, |problems| problems.error(span, message, hint));
         }
     }
-    for (span, (key, table, fault, hint)) in passed_over.into_iter().filter(|(span, _)| !in_use.contains(span)) {
+    for (span, (key, table, fault, hint)) in skipped.into_iter().filter(|(span, _)| !in_use.contains(span)) {
         problems.warn(span, format!("`{key}` applies to none of the tables that it matches: `{table}` {fault}"), hint);
     }
 }

@@ -8,7 +8,7 @@ use crate::value::{Equality, Kind, Value};
 
 #[derive(PartialEq)]
 pub struct Catalog {
-    /// The kind of database, such as `postgres`.
+    /// The kind of database, such as `postgresql`.
     pub engine: &'static str,
     pub name: String,
     pub default_schema: String,
@@ -252,6 +252,7 @@ pub enum Enforcement {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum KeyAction {
+    /// `RESTRICT` or `NO ACTION`.
     Refuse,
     Cascade,
     SetNull,
@@ -282,8 +283,8 @@ impl Table {
     }
 
     pub fn require_transactions(&self, span: Span, problems: &mut Problems) {
-        if let Some(remedy) = &self.lacks_transactions {
-            problems.error(span, format!("the engine of `{}` has no transactions", self.full_name()), remedy);
+        if let Some(fix) = &self.lacks_transactions {
+            problems.error(span, format!("the engine of `{}` has no transactions", self.full_name()), fix);
         }
     }
 

@@ -26,7 +26,11 @@ const SCHEMA_TOOL_TABLES: [&str; 12] = [
 ];
 
 /// Returns a selector that names the table without a wildcard.
-fn naming<'a>(rules: &'a Rules, default_schema: &str, (schema, table): (&str, &str)) -> Option<&'a TableSelector> {
+fn selector_for<'a>(
+    rules: &'a Rules,
+    default_schema: &str,
+    (schema, table): (&str, &str),
+) -> Option<&'a TableSelector> {
     rules.table_selectors().find(|it| {
         let is_in_schema = it.schema.as_ref().map_or(schema == default_schema, |name| name.matches(schema));
         is_in_schema && !it.table.is_wildcard() && it.table.matches(table)
@@ -35,22 +39,22 @@ fn naming<'a>(rules: &'a Rules, default_schema: &str, (schema, table): (&str, &s
 
 /// Returns whether this is an online schema tool's working table. Wildcard rules skip such a table, because it may
 /// contain another table's columns under new names, and is dropped when the tool finishes.
-pub(super) fn is_of_schema_tool(table: &catalog::Table, rules: &Rules, default_schema: &str) -> bool {
+pub(super) fn is_schema_tool_table(table: &catalog::Table, rules: &Rules, default_schema: &str) -> bool {
     table.name.contains('_')
         && SCHEMA_TOOL_TABLES.iter().any(|pattern| WildMatch::new(pattern).matches(&table.name))
-        && naming(rules, default_schema, (&table.schema, &table.name)).is_none()
+        && selector_for(rules, default_schema, (&table.schema, &table.name)).is_none()
 }
 
 impl Table {
     /// Returns whether the column is hidden, encrypted or denied to some readers.
-    pub fn keeps_from_readers(&self, column: usize) -> bool {
+    pub fn is_secret(&self, column: usize) -> bool {
         self.hidden_columns[column]
             || self.guards.encrypted.contains_key(&column)
             || self.guards.policy.as_ref().is_some_and(|policy| policy.read_deny.contains(&column))
     }
 
     /// Returns whether `event-fields` or `event-payload` omits the column from all events.
-    pub fn keeps_from_events(&self, column: usize) -> bool {
+    pub fn is_unsent(&self, column: usize) -> bool {
         self.events.as_ref().is_some_and(|rule| {
             let is_left_out = rule.are_fields_named && rule.fields.iter().all(|field| field.column != column);
             !rule.key.contains(&column) && (is_left_out || matches!(rule.mode, PayloadMode::Keys))
@@ -67,14 +71,14 @@ impl Model {
         rules: &Rules,
         problems: &mut Problems,
     ) -> Vec<Copied<'a>> {
-        let naming = |table: &TableSchema| naming(rules, &self.default_schema, table.name.split_once('.')?);
-        let mut all = history.copied_columns();
-        all.retain(|copied| naming(copied.copy).is_none());
+        let selector_of = |table: &TableSchema| selector_for(rules, &self.default_schema, table.name.split_once('.')?);
+        let mut copies = history.copied_columns();
+        copies.retain(|copied| selector_of(copied.copy).is_none());
         let mut hidden = Vec::new();
         let mut unsent = Vec::new();
-        for copied in &all {
-            let is_secret = copied.original_column.is_secret && self.still_holds(copied, Table::keeps_from_readers);
-            let is_unsent = copied.original_column.is_unsent && self.still_holds(copied, Table::keeps_from_events);
+        for copied in &copies {
+            let is_secret = copied.original_column.is_secret && self.is_still_guarded(copied, Table::is_secret);
+            let is_unsent = copied.original_column.is_unsent && self.is_still_guarded(copied, Table::is_unsent);
             let Some(table) = self.table_named(&copied.copy.name).filter(|it| it.past.id == Some(copied.copy.id))
             else {
                 continue;
@@ -91,7 +95,7 @@ impl Model {
                     continue;
                 }
                 hidden.push((table.id, column));
-                let selector = naming(copied.original).or(rules.table_selectors().next());
+                let selector = selector_of(copied.original).or(rules.table_selectors().next());
                 if let Some(selector) = selector.filter(|_| !table.is_hidden || table.gives_events()) {
                     let name = &table.aggregate;
                     let column = &table.columns[column].name;
@@ -113,20 +117,21 @@ impl Model {
                 rule.fields.retain(|field| field.column != column);
             }
         }
-        all
+        copies
     }
 
     /// Returns whether the original column still has `guard`. Trusts the schema history if it is gone or denied.
-    fn still_holds(&self, Copied { original, original_column, .. }: &Copied, guard: fn(&Table, usize) -> bool) -> bool {
+    fn is_still_guarded(&self, copied: &Copied, guard: fn(&Table, usize) -> bool) -> bool {
+        let Copied { original, original_column, .. } = copied;
         let table =
             self.table_named(&original.name).filter(|it| it.past.id == Some(original.id) && it.denial.is_none());
-        let present = table.and_then(|table| Some((table, table.column_position(&original_column.name)?)));
-        present.is_none_or(|(table, column)| guard(table, column))
+        let current = table.and_then(|table| Some((table, table.column_position(&original_column.name)?)));
+        current.is_none_or(|(table, column)| guard(table, column))
     }
 
     /// Returns the columns to withhold from the events of a relation that is in the log but not in this model.
     pub fn secrets_copied_to(&self, table: &catalog::Table, rules: &Rules) -> BTreeSet<String> {
-        if naming(rules, &self.default_schema, (&table.schema, &table.name)).is_some() {
+        if selector_for(rules, &self.default_schema, (&table.schema, &table.name)).is_some() {
             return BTreeSet::new();
         }
         let columns =

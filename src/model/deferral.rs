@@ -37,7 +37,10 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
         match setting.value {
             Deferring::Enabled => enabled = Some(setting.span),
             Deferring::Window(window) => rule.window = *window,
-            Deferring::Hold(hold) => (rule.hold, held) = (*hold, Some(setting.span)),
+            Deferring::Hold(hold) => {
+                rule.hold = *hold;
+                held = Some(setting.span);
+            }
             Deferring::ApproverRole(role) => rule.approver_role = Some(role.clone()),
             Deferring::SelfApprove(is_allowed) => rule.self_approve = *is_allowed,
             Deferring::Stack => rule.stacks = true,
@@ -50,11 +53,8 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
             problems.error(span, format!("`{name}` holds events and is not deferrable"), "add `deferrable: enabled`");
         }
         if rule.hold == Hold::UntilApproved && rule.approver_role.is_none() {
-            problems.error(
-                span,
-                format!("`{name}` waits for approval and has no `approver-role`"),
-                "name the role that decides",
-            );
+            let message = format!("`{name}` waits for approval and has no `approver-role`");
+            problems.error(span, message, "name the role that decides");
         }
         if settings.logged.is_some() {
             let hint = "the log has a change as soon as it commits: use `capture: api`, or drop `hold-events`";
@@ -69,7 +69,7 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
     let tracks_all = settings
         .history_columns
         .is_none_or(|named| table.column_names().all(|column| named.iter().any(|it| it.matches(column))));
-    for (is_there, key, hint) in [
+    for (is_met, key, hint) in [
         (!rule.window.is_zero(), "undo-window", "say for how long a write can be undone, such as `undo-window: 7d`"),
         (
             table.guards.token.is_some(),
@@ -82,7 +82,7 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
             "write `history: enabled`, since it must record updates and deletes, over all columns",
         ),
     ] {
-        if !is_there {
+        if !is_met {
             problems.error(rule.span, format!("`{name}` is deferrable without a fitting `{key}`"), hint);
         }
     }
@@ -101,36 +101,36 @@ impl Table {
 
 /// Sets `is_reversible` on the deferrable tables, and on all that their writes reach through cascades or inheritance.
 /// Errors found here deny no table after a schema change, because each write that reaches such a row fails anyway.
-pub(super) fn mark_reversible(tables: &mut [Table], links: &[ForeignKey], problems: &mut Problems) {
+pub(super) fn mark_reversible(tables: &mut [Table], fks: &[ForeignKey], problems: &mut Problems) {
     let deferrable =
         |table: &Table| Some((table.id, table.guards.soft_delete.is_none(), table.deferral.as_ref()?.span));
-    let mut open: Vec<_> = tables.iter().filter_map(deferrable).collect();
+    let mut pending: Vec<_> = tables.iter().filter_map(deferrable).collect();
     let mut seen = HashSet::new();
-    while let Some((id, loses_rows, span)) = open.pop() {
-        if !seen.insert((id, loses_rows)) {
+    while let Some((id, can_delete, span)) = pending.pop() {
+        if !seen.insert((id, can_delete)) {
             continue;
         }
         let table = &mut tables[id];
         table.is_reversible = true;
-        problems.scoped(|| Scope::Tables(Vec::new()), |problems| check_reversible(table, loses_rows, span, problems));
-        for link in table.children.iter().map(|&link| &links[link]) {
-            if [link.on_delete, link.on_update] != [KeyAction::Refuse; 2] {
-                open.push((link.child, loses_rows && link.on_delete == KeyAction::Cascade, span));
+        problems.scoped(|| Scope::Tables(Vec::new()), |problems| check_reversible(table, can_delete, span, problems));
+        for fk in table.children.iter().map(|&fk| &fks[fk]) {
+            if [fk.on_delete, fk.on_update] != [KeyAction::Refuse; 2] {
+                pending.push((fk.child, can_delete && fk.on_delete == KeyAction::Cascade, span));
             }
         }
         if table.deferral.is_some() {
-            open.extend(table.descendants.iter().map(|&descendant| (descendant, loses_rows, span)));
+            pending.extend(table.descendants.iter().map(|&descendant| (descendant, can_delete, span)));
         }
     }
 }
 
-/// `loses_rows` is true if a change set can delete rows of the table, which an undo must then insert again.
-fn check_reversible(table: &Table, loses_rows: bool, span: Span, problems: &mut Problems) {
+/// `can_delete` is true if a change set can delete rows of the table, which an undo must then insert again.
+fn check_reversible(table: &Table, can_delete: bool, span: Span, problems: &mut Problems) {
     let name = &table.aggregate;
     if !table.has_whole_images() {
         let hint = "that table needs a primary key, and the role must be able to read all of its columns";
         problems.error(span, format!("an undo could have to restore rows of `{name}`, and cannot"), hint);
-    } else if let Some(fix) = table.refuses_inserts.filter(|_| loses_rows) {
+    } else if let Some(fix) = table.refuses_inserts.filter(|_| can_delete) {
         problems.error(span, format!("an undo could have to insert rows into `{name}`, and cannot"), fix);
     }
     match &table.unseen_cascade {

@@ -1,7 +1,7 @@
 //! Builds and validates a table's `emit-events` rule: the operations, types, key and fields of its events.
 
 use super::catalog::{KeyAction, Table};
-use super::guards::Declared;
+use super::guards::DeclaredGuard;
 use super::names;
 use super::settings::Settings;
 use crate::event::Op;
@@ -37,18 +37,18 @@ impl EventRule {
 
     /// Returns the fields of an event for `op`, or `None` if they depend on which columns the write changed.
     pub fn fixed_fields(&self, op: Op) -> Option<impl Iterator<Item = &Field>> {
-        let is_whole = match (self.mode, op) {
+        let has_all_fields = match (self.mode, op) {
             (PayloadMode::Changed, Op::Update) => return None,
             (PayloadMode::Full, _) | (PayloadMode::Changed, Op::Insert) => true,
             (PayloadMode::Keys, _) | (PayloadMode::Changed, Op::Delete) => false,
         };
-        Some(self.fields.iter().filter(move |field| is_whole || field.is_key))
+        Some(self.fields.iter().filter(move |field| has_all_fields || field.is_key))
     }
 }
 
 pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) -> Option<EventRule> {
     let emit = settings.emit.as_ref()?;
-    let key = key(table, settings, problems);
+    let key = event_key(table, settings, problems);
     check_key(table, &key, settings, emit.span, problems);
     let mut fields = match &settings.event_fields {
         Some(named) => named_fields(table, &key, settings, named.value, named.span, problems),
@@ -57,7 +57,9 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
             visible.map(|column| field(&table.columns[column].name, column)).collect()
         }
     };
-    fields.iter_mut().for_each(|field| field.is_key = key.contains(&field.column));
+    for field in &mut fields {
+        field.is_key = key.contains(&field.column);
+    }
     let ops = emit.value.to_vec();
     let types = settings.event_types.to_vec();
     let are_fields_named = settings.event_fields.is_some();
@@ -68,15 +70,12 @@ fn field(name: &str, column: usize) -> Field {
     Field { name: name.to_owned(), column, is_key: false }
 }
 
-fn key(table: &Table, settings: &Settings, problems: &mut Problems) -> Vec<usize> {
+fn event_key(table: &Table, settings: &Settings, problems: &mut Problems) -> Vec<usize> {
     let Some(named) = &settings.event_key else { return table.key.clone() };
     let name = table.full_name();
     if settings.logged.is_none() {
-        problems.error(
-            named.span,
-            format!("`{name}` has an `event-key` without `capture: log`"),
-            "add that, or drop this",
-        );
+        let message = format!("`{name}` has an `event-key` without `capture: log`");
+        problems.error(named.span, message, "add that, or drop this");
     }
     if !table.key.is_empty() {
         problems.warn(named.span, format!("`{name}` has a primary key, which its events use"), "drop `event-key`");
@@ -101,16 +100,15 @@ fn check_key(table: &Table, key: &[usize], settings: &Settings, emit: Span, prob
             );
             problems.error(span, message, "make the column visible, or drop `emit-events`");
         }
-        let is_encrypted = |(on, guard): &Declared| *on == Some(column) && matches!(guard.value, Guard::Encrypt);
+        let is_encrypted = |(on, guard): &DeclaredGuard| *on == Some(column) && matches!(guard.value, Guard::Encrypt);
         if let Some(named) = settings.event_key.as_ref().filter(|_| settings.guards.iter().any(is_encrypted)) {
             let message = format!("the `event-key` column `{}` of `{name}` is encrypted", table.columns[column].name);
             problems.error(named.span, message, "an event's subject holds its key in the clear: name other columns");
         }
     }
-    let mut resets =
+    let mut set_default_fks =
         table.foreign_keys.iter().filter(|key| [key.on_delete, key.on_update].contains(&KeyAction::SetDefault));
-    if settings.logged.is_none()
-        && resets.any(|foreign| foreign.columns.iter().any(|column| table.key.contains(column)))
+    if settings.logged.is_none() && set_default_fks.any(|fk| fk.columns.iter().any(|column| table.key.contains(column)))
     {
         let message = format!("a foreign key of `{name}` can SET DEFAULT its primary key, which events cannot follow");
         problems.error(emit, message, "give that foreign key another action, or drop `emit-events`");

@@ -6,9 +6,9 @@ use crate::problem::{Problems, Span};
 
 /// Returns all foreign keys, and records them in their tables. `ids` maps catalog positions to table ids.
 pub fn connect(tables: &mut [Table], ids: &[Option<TableId>]) -> Vec<ForeignKey> {
-    let mut links = Vec::new();
+    let mut fks = Vec::new();
     for table in tables.iter() {
-        links.extend(table.foreign_keys.iter().filter_map(|key| {
+        fks.extend(table.foreign_keys.iter().filter_map(|key| {
             Some(ForeignKey {
                 child: table.id,
                 columns: key.columns.clone(),
@@ -21,78 +21,77 @@ pub fn connect(tables: &mut [Table], ids: &[Option<TableId>]) -> Vec<ForeignKey>
             })
         }));
     }
-    for (id, link) in links.iter().enumerate() {
-        tables[link.child].parents.push(id);
-        tables[link.parent].children.push(id);
+    for (id, fk) in fks.iter().enumerate() {
+        tables[fk.child].parents.push(id);
+        tables[fk.parent].children.push(id);
     }
     for id in 0..tables.len() {
-        tables[id].is_in_cycle = descends_to_itself(tables, &links, id);
+        tables[id].is_in_cycle = is_in_cycle(tables, &fks, id);
     }
-    links
+    fks
 }
 
 /// Fills in each table's ancestors and descendants by inheritance.
 pub fn connect_inheritance(tables: &mut [Table], ids: &[Option<TableId>]) {
     for id in 0..tables.len() {
-        let mut lineage = vec![id];
+        let mut visited = vec![id];
         let mut next = 0;
-        while let Some(&table) = lineage.get(next) {
+        while let Some(&table) = visited.get(next) {
             let parents = Vec::from_iter(tables[table].inherits.iter().filter_map(|&parent| ids[parent]));
             for parent in parents {
-                if !lineage.contains(&parent) {
-                    lineage.push(parent);
+                if !visited.contains(&parent) {
+                    visited.push(parent);
                     tables[parent].descendants.push(id);
                 }
             }
             next += 1;
         }
-        tables[id].ancestors = lineage.split_off(1);
+        tables[id].ancestors = visited.split_off(1);
     }
 }
 
-fn descends_to_itself(tables: &[Table], links: &[ForeignKey], start: TableId) -> bool {
+fn is_in_cycle(tables: &[Table], fks: &[ForeignKey], start: TableId) -> bool {
     let mut seen = vec![false; tables.len()];
-    let mut open = vec![start];
-    while let Some(table) = open.pop() {
-        let children = tables[table].children.iter().map(|&link| links[link].child);
-        open.extend(children.filter(|&child| !std::mem::replace(&mut seen[child], true)));
+    let mut pending = vec![start];
+    while let Some(table) = pending.pop() {
+        let children = tables[table].children.iter().map(|&fk| fks[fk].child);
+        pending.extend(children.filter(|&child| !std::mem::replace(&mut seen[child], true)));
     }
     seen[start]
 }
 
 /// Sets `is_tracked` on each foreign key whose cascades can reach, directly or indirectly, rows that need tracking.
-pub fn watch(tables: &[Table], links: &mut [ForeignKey]) {
-    let acts = |link: &ForeignKey| [link.on_delete, link.on_update] != [KeyAction::Refuse; 2];
-    let matters = |table: &&Table| {
+pub fn mark_tracked(tables: &[Table], fks: &mut [ForeignKey]) {
+    let cascades = |fk: &ForeignKey| [fk.on_delete, fk.on_update] != [KeyAction::Refuse; 2];
+    let needs_tracking = |table: &&Table| {
         table.is_recorded() || table.tenant.is_some() || table.denial.is_some() || table.may_leave_orphans()
     };
-    let mut open: Vec<_> = tables.iter().filter(matters).map(|table| table.id).collect();
-    let may_cross =
-        |link: &ForeignKey| tables[link.child].may_cross_tenants(link) || link.reaches_undecided_rows(tables);
-    for link in links.iter_mut().filter(|link| acts(link) && may_cross(link)) {
-        link.is_watched = true;
-        open.push(link.parent);
+    let mut pending: Vec<_> = tables.iter().filter(needs_tracking).map(|table| table.id).collect();
+    let may_cross = |fk: &ForeignKey| tables[fk.child].may_cross_tenants(fk) || fk.reaches_undecided_rows(tables);
+    for fk in fks.iter_mut().filter(|fk| cascades(fk) && may_cross(fk)) {
+        fk.is_watched = true;
+        pending.push(fk.parent);
     }
-    while let Some(table) = open.pop() {
+    while let Some(table) = pending.pop() {
         for &id in &tables[table].parents {
-            let link = &mut links[id];
-            if !link.is_watched && acts(link) {
-                link.is_watched = true;
-                open.push(link.parent);
+            let fk = &mut fks[id];
+            if !fk.is_watched && cascades(fk) {
+                fk.is_watched = true;
+                pending.push(fk.parent);
             }
         }
     }
 }
 
 /// Reports tracked cascades to rows that the role cannot see. They would lose events and bypass the tenant filter.
-pub fn check_blind_spots(tables: &[Table], links: &[ForeignKey], span: Span, problems: &mut Problems) {
-    let mut open: Vec<_> = tables.iter().filter(|table| !table.is_hidden).collect();
+pub fn check_blind_spots(tables: &[Table], fks: &[ForeignKey], span: Span, problems: &mut Problems) {
+    let mut pending: Vec<_> = tables.iter().filter(|table| !table.is_hidden).collect();
     let mut seen = vec![false; tables.len()];
-    while let Some(parent) = open.pop() {
-        for link in parent.children.iter().map(|&link| &links[link]).filter(|link| link.is_watched) {
-            let child = &tables[link.child];
+    while let Some(parent) = pending.pop() {
+        for fk in parent.children.iter().map(|&fk| &fks[fk]).filter(|fk| fk.is_watched) {
+            let child = &tables[fk.child];
             if !std::mem::replace(&mut seen[child.id], true) {
-                open.push(child);
+                pending.push(child);
                 if let Some(hint) = child.blind_spot {
                     let message = format!(
                         "writes to `{}` cascade to `{}`, where they cannot be followed",

@@ -59,7 +59,7 @@ impl Encrypted {
 }
 
 /// A declared guard that no later rule overrides, with its column if it is set on one.
-pub type Declared<'a> = (Option<usize>, Spanned<&'a Guard>);
+pub type DeclaredGuard<'a> = (Option<usize>, Spanned<&'a Guard>);
 
 impl Guards {
     /// Returns whether a write has to set or check columns beyond those that the caller supplies.
@@ -87,35 +87,31 @@ pub struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    pub fn build(mut self, declared: &[Declared]) -> Guards {
+    pub fn build(mut self, declared: &[DeclaredGuard]) -> Guards {
         let mut guards = Guards::default();
         for (column, Spanned { value: guard, span }) in declared {
             match (guard, *column) {
                 (Guard::SoftDelete(name), _) => {
                     guards.soft_delete = self.column(name);
-                    guards
-                        .soft_delete
-                        .into_iter()
-                        .for_each(|it| self.stamp(&mut guards, it, Stamp::Time(Permission::Delete), *span));
-                }
-                (Guard::SoftDeleteBy(name), _) => {
-                    self.column(name)
-                        .into_iter()
-                        .for_each(|it| self.stamp(&mut guards, it, Stamp::User(Permission::Delete), *span));
-                    if !declared.iter().any(|(_, other)| matches!(other.value, Guard::SoftDelete(_))) {
-                        self.problems.error(
-                            *span,
-                            "`soft-delete-by` needs `soft-delete`",
-                            "name the column for the time too",
-                        );
+                    if let Some(column) = guards.soft_delete {
+                        self.add_stamp(&mut guards, column, Stamp::Time(Permission::Delete), *span);
                     }
                 }
-                (Guard::Populate(stamp), Some(column)) => self.stamp(&mut guards, column, *stamp, *span),
+                (Guard::SoftDeleteBy(name), _) => {
+                    if let Some(column) = self.column(name) {
+                        self.add_stamp(&mut guards, column, Stamp::User(Permission::Delete), *span);
+                    }
+                    if !declared.iter().any(|(_, other)| matches!(other.value, Guard::SoftDelete(_))) {
+                        let hint = "name the column for the time too";
+                        self.problems.error(*span, "`soft-delete-by` needs `soft-delete`", hint);
+                    }
+                }
+                (Guard::Populate(stamp), Some(column)) => self.add_stamp(&mut guards, column, *stamp, *span),
                 (Guard::Frozen, Some(column)) => guards.frozen.push(column),
                 (Guard::Token(name), _) => {
                     guards.token = self.column(name).filter(|&column| self.can_be_token(column, name.span))
                 }
-                _ => self.policy(&mut guards.policy, guard),
+                _ => self.add_to_policy(&mut guards.policy, guard),
             }
         }
         // Callers cannot write a stamped column anyway, and a token's next value takes precedence over a stamp.
@@ -134,11 +130,8 @@ impl Builder<'_> {
                 "`{}` has a policy without `policy-actions`, so only `admin` can use it",
                 self.table.full_name()
             );
-            self.problems.warn(
-                first.span,
-                message,
-                "list what is allowed: `policy-actions: read, create, update, delete`",
-            );
+            let hint = "list what is allowed: `policy-actions: read, create, update, delete`";
+            self.problems.warn(first.span, message, hint);
         }
         guards
     }
@@ -152,8 +145,8 @@ impl Builder<'_> {
     }
 
     /// Reports the hint of the first objection whose condition is true. Returns whether there was none.
-    fn accept(&mut self, column: usize, span: Span, purpose: &str, objections: &[(bool, &str)]) -> bool {
-        let objection = objections.iter().find(|(holds, _)| *holds);
+    fn validate(&mut self, column: usize, span: Span, purpose: &str, objections: &[(bool, &str)]) -> bool {
+        let objection = objections.iter().find(|(applies, _)| *applies);
         if let Some((_, hint)) = objection {
             let message =
                 format!("`{}` of `{}` cannot be {purpose}", self.table.columns[column].name, self.table.full_name());
@@ -162,13 +155,14 @@ impl Builder<'_> {
         objection.is_none()
     }
 
-    fn is_not_ours_to_write(&self, column: usize) -> (bool, &'static str) {
-        let is_taken =
+    /// Returns the objection to a column that Afterword must not overwrite.
+    fn reserved_objection(&self, column: usize) -> (bool, &'static str) {
+        let is_reserved =
             !self.table.columns[column].is_writable || self.table.key.contains(&column) || self.tenant == Some(column);
-        (is_taken && !self.table.is_view, "it is generated, or holds the key or the tenant: choose another column")
+        (is_reserved && !self.table.is_view, "it is generated, or holds the key or the tenant: choose another column")
     }
 
-    fn policy(&mut self, policy: &mut Option<Policy>, guard: &Guard) {
+    fn add_to_policy(&mut self, policy: &mut Option<Policy>, guard: &Guard) {
         match guard {
             Guard::Actions(actions) => policy.get_or_insert_default().actions.clone_from(actions),
             Guard::ReadDeny(names) => policy.get_or_insert_default().read_deny = self.columns(names),
@@ -182,26 +176,24 @@ impl Builder<'_> {
         }
     }
 
-    fn stamp(&mut self, guards: &mut Guards, column: usize, stamp: Stamp, span: Span) {
-        let shape = &self.table.columns[column];
-        let is_number_or_text = shape.kind.is_integer() || matches!(shape.kind, Kind::Text | Kind::Untyped);
-        let is_flag = guards.soft_delete == Some(column) && (shape.kind == Kind::Bool || shape.kind.is_integer());
-        let unfit = match stamp {
+    fn add_stamp(&mut self, guards: &mut Guards, column: usize, stamp: Stamp, span: Span) {
+        let raw = &self.table.columns[column];
+        let is_number_or_text = raw.kind.is_integer() || matches!(raw.kind, Kind::Text | Kind::Untyped);
+        let is_flag = guards.soft_delete == Some(column) && (raw.kind == Kind::Bool || raw.kind.is_integer());
+        let wrong_type = match stamp {
             Stamp::Time(_) => (
-                !(is_number_or_text
-                    || is_flag
-                    || matches!(shape.kind, Kind::Timestamp | Kind::TimestampTz | Kind::Date)),
+                !(is_number_or_text || is_flag || matches!(raw.kind, Kind::Timestamp | Kind::TimestampTz | Kind::Date)),
                 "a time goes in a timestamp, a date, a text or an integer",
             ),
             Stamp::User(_) => {
-                (!(is_number_or_text || shape.kind == Kind::Other), "a user goes in a text, a uuid or an integer")
+                (!(is_number_or_text || raw.kind == Kind::Other), "a user goes in a text, a uuid or an integer")
             }
         };
         let objections = [
-            self.is_not_ours_to_write(column),
-            unfit,
+            self.reserved_objection(column),
+            wrong_type,
             (
-                guards.soft_delete == Some(column) && !is_flag && !shape.is_nullable,
+                guards.soft_delete == Some(column) && !is_flag && !raw.is_nullable,
                 "it must allow NULL, which marks a live row",
             ),
             (
@@ -209,7 +201,7 @@ impl Builder<'_> {
                 "another rule fills it with something else",
             ),
         ];
-        if self.accept(column, span, "filled in", &objections) {
+        if self.validate(column, span, "filled in", &objections) {
             guards.stamps.insert(column, stamp);
         }
     }
@@ -217,7 +209,7 @@ impl Builder<'_> {
     fn can_be_token(&mut self, column: usize, span: Span) -> bool {
         let kind = &self.table.columns[column].kind;
         let objections = [
-            self.is_not_ours_to_write(column),
+            self.reserved_objection(column),
             (
                 !kind.is_integer() && !matches!(kind, Kind::Decimal | Kind::Timestamp | Kind::TimestampTz),
                 "use an integer or a timestamp",
@@ -225,7 +217,7 @@ impl Builder<'_> {
             (self.table.columns[column].sql_type == "smalldatetime", "it keeps only minutes: use `datetime2`"),
             (self.hidden_columns[column], "callers have to read it: make it visible"),
         ];
-        self.accept(column, span, "a concurrency token", &objections)
+        self.validate(column, span, "a concurrency token", &objections)
     }
 
     fn encrypted(&mut self, guards: &Guards, column: usize, declared: &[&Spanned<&Guard>]) -> Option<Encrypted> {
@@ -245,22 +237,22 @@ impl Builder<'_> {
             last = Some(*span);
         }
         let table = self.table;
-        let points_here = |other: &Table| {
+        let references_column = |other: &Table| {
             let keys = other.foreign_keys.iter();
             keys.filter(|key| std::ptr::eq(&self.catalog.tables[key.parent], table))
                 .any(|key| key.referenced.contains(&column))
         };
-        let is_compared = table.foreign_keys.iter().any(|key| key.columns.contains(&column))
-            || last.is_some() && self.catalog.tables.iter().any(points_here)
+        let needs_plaintext = table.foreign_keys.iter().any(|key| key.columns.contains(&column))
+            || last.is_some() && self.catalog.tables.iter().any(references_column)
             || guards.stamps.contains_key(&column)
             || guards.policy.iter().filter_map(|policy| policy.row_scope.as_ref()).any(|(scoped, _)| *scoped == column);
         let value_use = table.columns[column].value_use.filter(|_| !table.is_view);
         let objections = [
             (encrypt.is_none(), "`key-ref`, `mask` and `unmask-role` go with `encrypt: aes-256-gcm`"),
             (key_ref.is_none(), "add `key-ref`, with a name from [encryption.keys]"),
-            self.is_not_ours_to_write(column),
+            self.reserved_objection(column),
             (table.columns[column].kind != Kind::Text, "ciphertext needs a text column"),
-            (is_compared, "a foreign key, a row scope or a stamp needs it in the clear"),
+            (needs_plaintext, "a foreign key, a row scope or a stamp needs it in the clear"),
             (
                 value_use == Some(ValueUse::Unique),
                 "a unique or exclusion constraint cannot compare ciphertext: drop it",
@@ -268,7 +260,7 @@ impl Builder<'_> {
             (value_use == Some(ValueUse::Default), "its default would be stored in the clear: drop the default"),
             (value_use == Some(ValueUse::Generated), "a generated column would be computed from ciphertext: drop that"),
         ];
-        let key_ref = self.accept(column, encrypt.or(last)?, "encrypted", &objections).then_some(key_ref)??;
+        let key_ref = self.validate(column, encrypt.or(last)?, "encrypted", &objections).then_some(key_ref)??;
         let Some(keys) = self.keyrings.iter().find(|keys| keys.name().eq_ignore_ascii_case(&key_ref.value)) else {
             let hint = suggest(&key_ref.value, self.keyrings.iter().map(|keys| keys.name()));
             self.problems.error(key_ref.span, format!("[encryption.keys] has no `{}`", key_ref.value), hint);

@@ -36,31 +36,31 @@ pub(super) fn rule(
         Some(names) => names.iter().filter_map(|name| names::column(table, name, problems)).collect(),
         None => table.all_columns.clone(),
     };
-    let scoped = table.guards.policy.as_ref().and_then(|policy| policy.row_scope.as_ref()).map(|(column, _)| *column);
-    let is_imaged = |column: &usize| tracked.contains(column) || table.key.contains(column) || scoped == Some(*column);
+    let scope = table.guards.policy.as_ref().and_then(|policy| policy.row_scope.as_ref()).map(|(column, _)| *column);
+    let is_imaged = |column: &usize| tracked.contains(column) || table.key.contains(column) || scope == Some(*column);
     let imaged = table.all_columns.iter().copied().filter(is_imaged).collect();
-    let store = system_tables.history(catalog, settings.history_table, history.span, problems)?;
+    let store = system_tables.require_history(catalog, settings.history_table, history.span, problems)?;
     Some(HistoryRule { ops: history.value.to_vec(), tracked, imaged, store })
 }
 
 /// Returns the history table as a view. At query time, the caller's guards limit it to the entries of `subject`.
 pub(super) fn view(id: TableId, subject: &Table) -> Option<Table> {
-    let mut shape = catalog::Table { is_view: true, ..subject.history.as_ref()?.store.clone() };
-    for (column, defined) in shape.columns.iter_mut().zip(HISTORY.columns) {
+    let mut raw = catalog::Table { is_view: true, ..subject.history.as_ref()?.store.clone() };
+    for (column, defined) in raw.columns.iter_mut().zip(HISTORY.columns) {
         column.name = defined.name.to_owned();
     }
     for column in HistoryColumn::JSON {
-        shape.columns[column as usize].kind = Kind::Json;
+        raw.columns[column as usize].kind = Kind::Json;
     }
-    shape.columns[HistoryColumn::ChangedAt as usize].kind = Kind::TimestampTz;
+    raw.columns[HistoryColumn::ChangedAt as usize].kind = Kind::TimestampTz;
     // Tables can share a history table, so an entry's tenant is shown only if the subject has a tenant filter.
-    let mut hidden_columns = vec![false; shape.columns.len()];
+    let mut hidden_columns = vec![false; raw.columns.len()];
     hidden_columns[HistoryColumn::Tenant as usize] = subject.tenant_column().is_none();
     hidden_columns[HistoryColumn::Actor as usize] = subject.hides_writers();
     Some(Table {
         history_of: Some(subject.id),
         is_hidden: subject.is_hidden || !subject.has_usable_key(),
         default_limit: subject.default_limit,
-        ..Table::plain(id, &shape, hidden_columns, Guards::default())
+        ..Table::plain(id, &raw, hidden_columns, Guards::default())
     })
 }

@@ -33,7 +33,7 @@ pub(super) fn share_settings(catalog: &Catalog, settings: &mut [Settings]) {
     let mut pairs = Vec::new();
     let mut is_listed = vec![false; catalog.tables.len()];
     for child in 0..catalog.tables.len() {
-        list_from_the_top(catalog, child, &mut is_listed, &mut pairs);
+        list_top_down(catalog, child, &mut is_listed, &mut pairs);
     }
     // A relayed table is never in the API and has no guards.
     pairs.retain(|pair: &[usize; 2]| pair.iter().all(|&table| settings[table].relaying.is_empty()));
@@ -50,10 +50,10 @@ pub(super) fn share_settings(catalog: &Catalog, settings: &mut [Settings]) {
 }
 
 /// Appends the `[parent, child]` pairs top down: each pair comes after those in which its parent is the child.
-fn list_from_the_top(catalog: &Catalog, child: usize, is_listed: &mut [bool], pairs: &mut Vec<[usize; 2]>) {
+fn list_top_down(catalog: &Catalog, child: usize, is_listed: &mut [bool], pairs: &mut Vec<[usize; 2]>) {
     if !std::mem::replace(&mut is_listed[child], true) {
         for &parent in &catalog.tables[child].inherits {
-            list_from_the_top(catalog, parent, is_listed, pairs);
+            list_top_down(catalog, parent, is_listed, pairs);
             pairs.push([parent, child]);
         }
     }
@@ -63,7 +63,7 @@ fn inherit<'a>(own: &mut Settings<'a>, child: &catalog::Table, inherited: &Setti
     let in_child = |column: usize| child.column_position(&parent.columns[column].name);
     if inherited.is_hidden && !own.is_hidden && !own.is_shown_by_name {
         own.is_hidden = true;
-        own.visibility.extend(inherited.hiding());
+        own.visibility.extend(inherited.hidden_by());
     }
     for (column, hidden) in inherited.hidden_columns.iter().enumerate() {
         if let Some(column) = in_child(column) {
@@ -78,14 +78,14 @@ fn inherit<'a>(own: &mut Settings<'a>, child: &catalog::Table, inherited: &Setti
     for (column, guard) in &inherited.guards {
         let column = column.and_then(in_child);
         let mut of_column = declared.iter().filter(|(on, _)| *on == column);
-        if !of_column.any(|(_, declared)| replaces(declared.value, guard.value)) {
+        if !of_column.any(|(_, declared)| overrides(declared.value, guard.value)) {
             own.guards.push((column, guard.clone()));
         }
     }
 }
 
 /// Returns whether `own` overrides `inherited`. A parent's role list must not narrow a guard that the child declares.
-fn replaces(own: &Guard, inherited: &Guard) -> bool {
+fn overrides(own: &Guard, inherited: &Guard) -> bool {
     discriminant(own) == discriminant(inherited)
         || matches!(
             (own, inherited),
@@ -102,7 +102,7 @@ pub(super) fn reconcile(tables: &mut [Table], settings: &[&Settings], problems: 
                 continue;
             }
             let declared = settings[id].tenant_filter().or(settings[id].guards.first().map(|(_, guard)| guard.span));
-            if let Some((key, span)) = disagreement(table, ancestor).zip(declared) {
+            if let Some((key, span)) = conflicting_key(table, ancestor).zip(declared) {
                 let name = &table.aggregate;
                 let from = &ancestor.aggregate;
                 let message = format!("`{name}` inherits from `{from}`, and they disagree on `{key}`");
@@ -110,14 +110,14 @@ pub(super) fn reconcile(tables: &mut [Table], settings: &[&Settings], problems: 
                 problems.scoped(|| Scope::Tables(vec![name.clone()]), report);
             }
             if let (Some(own), Some(inherited)) = (&mut table.guards.policy, &ancestor.guards.policy) {
-                tighten(own, inherited, |column| table.shape.column_position(&ancestor.columns[column].name));
+                intersect_policies(own, inherited, |column| table.raw.column_position(&ancestor.columns[column].name));
             }
         }
     }
 }
 
 /// Returns a rule key for which the two tables have incompatible values.
-fn disagreement(table: &Table, ancestor: &Table) -> Option<&'static str> {
+fn conflicting_key(table: &Table, ancestor: &Table) -> Option<&'static str> {
     let in_table = |column: usize| table.column_position(&ancestor.columns[column].name);
     let differs = |own: Option<usize>, inherited: Option<usize>| inherited.is_some_and(|it| in_table(it) != own);
     let own = &table.guards;
@@ -146,7 +146,7 @@ fn disagreement(table: &Table, ancestor: &Table) -> Option<&'static str> {
 }
 
 /// Restricts `own` to what both policies allow.
-fn tighten(own: &mut Policy, inherited: &Policy, in_table: impl Fn(usize) -> Option<usize>) {
+fn intersect_policies(own: &mut Policy, inherited: &Policy, in_table: impl Fn(usize) -> Option<usize>) {
     let common = |(action, role): &(Permission, Option<String>)| {
         let same = inherited.actions.iter().filter(|(allowed, _)| allowed == action);
         let roles = same.filter(|(_, theirs)| role.is_none() || theirs.is_none() || role == theirs);
@@ -156,15 +156,15 @@ fn tighten(own: &mut Policy, inherited: &Policy, in_table: impl Fn(usize) -> Opt
     own.write_deny.extend(inherited.write_deny.iter().filter_map(|&column| in_table(column)));
     if !inherited.read_deny.is_empty() {
         own.read_deny.extend(inherited.read_deny.iter().filter_map(|&column| in_table(column)));
-        widen(&mut own.read_deny_roles, &inherited.read_deny_roles);
+        union_roles(&mut own.read_deny_roles, &inherited.read_deny_roles);
     }
     if inherited.row_scope.is_some() {
-        widen(&mut own.row_scope_roles, &inherited.row_scope_roles);
+        union_roles(&mut own.row_scope_roles, &inherited.row_scope_roles);
     }
 }
 
 /// Makes `own` the union of two role lists, where an empty list means everyone.
-fn widen(own: &mut Vec<String>, inherited: &[String]) {
+fn union_roles(own: &mut Vec<String>, inherited: &[String]) {
     if inherited.is_empty() {
         own.clear();
     } else if !own.is_empty() {
@@ -182,13 +182,13 @@ pub(super) fn find_stricter_descendants(tables: &mut [Table], settings: &[&Setti
             let child = &tables[descendant];
             let theirs = settings[descendant];
             // Ignore a rule that covers both tables, such as `*.*`: it does not single out the descendant's rows.
-            let hiding = theirs.hiding().filter(|span| !own.visibility.contains(span));
+            let hiding_rule = theirs.hidden_by().filter(|span| !own.visibility.contains(span));
             let guards = theirs.guards.iter().map(|(_, guard)| guard);
             let added = Vec::from_iter(guards.filter(|guard| own.guards.iter().all(|(_, it)| it.span != guard.span)));
             let has_other_tenants = child.tenant.is_some() && table.tenant.is_none()
                 || child.tenant_via.is_some() && table.tenant_via.is_none()
                 || !child.possible_tenant_keys.is_empty() && table.tenant_column().is_none();
-            if let Some(span) = hiding.filter(|_| !table.is_hidden) {
+            if let Some(span) = hiding_rule.filter(|_| !table.is_hidden) {
                 let message =
                     format!("`{}` is hidden, so `{}` does not show its rows", child.aggregate, table.aggregate);
                 problems.warn(span, message, "if it should, hide both in one rule, then make the parent visible");

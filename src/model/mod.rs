@@ -49,7 +49,7 @@ pub type TableId = usize;
 pub type ForeignKeyId = usize;
 
 pub struct Model {
-    /// The kind of database, such as `postgres`.
+    /// The kind of database, such as `postgresql`.
     pub engine: &'static str,
     pub database: String,
     pub default_schema: String,
@@ -65,9 +65,11 @@ pub struct Model {
     by_name: HashMap<String, TableId>,
 }
 
+#[derive(Default)]
 pub struct Table {
     pub id: TableId,
-    shape: catalog::Table,
+    /// The table as the catalog describes it, before any rule is applied.
+    raw: catalog::Table,
     /// The full name, `schema.table`.
     pub aggregate: String,
     pub all_columns: Vec<usize>,
@@ -99,7 +101,7 @@ pub struct Table {
     /// A rule selects the table without a wildcard.
     pub is_named: bool,
     /// For a view, the tables and views that it reads, directly or indirectly. `None` if they are unknown.
-    source_tables: Option<Vec<TableId>>,
+    base_tables: Option<Vec<TableId>>,
     /// For a view that a rule names, the guarded tables that it reads. A `None` entry means that it may read any table.
     pub guarded_sources: Vec<Option<TableId>>,
     pub guards: Guards,
@@ -144,50 +146,22 @@ impl Deref for Table {
     type Target = catalog::Table;
 
     fn deref(&self) -> &catalog::Table {
-        &self.shape
+        &self.raw
     }
 }
 
 impl Table {
     /// Returns a visible table with no foreign keys, and no rules except the given ones.
-    fn plain(id: TableId, shape: &catalog::Table, hidden_columns: Vec<bool>, guards: Guards) -> Self {
+    fn plain(id: TableId, raw: &catalog::Table, hidden_columns: Vec<bool>, guards: Guards) -> Self {
         Self {
             id,
-            aggregate: shape.full_name(),
-            all_columns: (0..shape.columns.len()).collect(),
-            is_hidden: false,
-            is_hidden_by_rule: false,
-            lacks_tenant_filter: false,
-            is_tenant_undecided: false,
-            denial: None,
-            is_capture_denied: false,
-            past: Past::default(),
+            aggregate: raw.full_name(),
+            all_columns: (0..raw.columns.len()).collect(),
             hidden_columns,
-            shown_columns: Vec::new(),
-            unsent_copies: Vec::new(),
-            tenant: None,
-            tenant_via: None,
-            possible_tenant_keys: Vec::new(),
-            orphan_keys: Vec::new(),
-            is_named: false,
-            source_tables: Some(Vec::new()),
-            guarded_sources: Vec::new(),
+            base_tables: Some(Vec::new()),
             guards,
-            events: None,
-            relay: None,
-            history: None,
-            history_of: None,
-            deferral: None,
-            is_reversible: false,
-            batch_max_size: 0,
-            default_limit: 0,
-            parents: Vec::new(),
-            children: Vec::new(),
-            ancestors: Vec::new(),
-            descendants: Vec::new(),
-            stricter_descendants: Vec::new(),
-            is_in_cycle: false,
-            shape: shape.clone(),
+            raw: raw.clone(),
+            ..Self::default()
         }
     }
 
@@ -262,9 +236,8 @@ impl Model {
     /// Returns the table for a name that a user typed: `table` or `schema.table`, in any letter case.
     pub fn table_called(&self, name: &str) -> Option<&Table> {
         let spellings = [name.to_owned(), format!("{}.{name}", self.default_schema)];
-        let is_spelled =
-            |table: &&Table| spellings.iter().any(|it| it.to_lowercase() == table.aggregate.to_lowercase());
-        spellings.iter().find_map(|it| self.table_named(it)).or_else(|| self.tables.iter().find(is_spelled))
+        let has_name = |table: &&Table| spellings.iter().any(|it| it.to_lowercase() == table.aggregate.to_lowercase());
+        spellings.iter().find_map(|it| self.table_named(it)).or_else(|| self.tables.iter().find(has_name))
     }
 
     pub fn logged_tables(&self) -> impl Iterator<Item = &Table> {
@@ -281,16 +254,16 @@ impl Model {
 
     /// Applies the rules to a relation from the log, which may be older or newer than this model. Rules that do not fit
     /// the relation are skipped.
-    pub fn apply_to(&self, shape: &catalog::Table, rules: &Rules, keyrings: &[Arc<Keyring>]) -> Table {
+    pub fn apply_to(&self, raw: &catalog::Table, rules: &Rules, keyrings: &[Arc<Keyring>]) -> Table {
         // Include the ancestors, so that the table inherits their guards.
-        let ancestors = self.table_named(&shape.full_name()).map_or(&[][..], |known| &known.ancestors);
-        let unrelated = |id: &TableId| catalog::Table {
+        let ancestors = self.table_named(&raw.full_name()).map_or(&[][..], |known| &known.ancestors);
+        let standalone = |id: &TableId| catalog::Table {
             inherits: Vec::new(),
             foreign_keys: Vec::new(),
-            ..self.tables[*id].shape.clone()
+            ..self.tables[*id].raw.clone()
         };
-        let mut tables = vec![catalog::Table { inherits: (1..=ancestors.len()).collect(), ..shape.clone() }];
-        tables.extend(ancestors.iter().map(unrelated));
+        let mut tables = vec![catalog::Table { inherits: (1..=ancestors.len()).collect(), ..raw.clone() }];
+        tables.extend(ancestors.iter().map(standalone));
         let catalog = Catalog {
             engine: self.engine,
             name: self.database.clone(),
@@ -303,8 +276,9 @@ impl Model {
             tables,
         };
         let is_system_table = |it: &_| system_tables::looks_like_store(&catalog, it);
-        let misfits = &mut Problems::default();
-        table(0, &catalog, shape, &settings::apply(&catalog, rules, &is_system_table, misfits)[0], keyrings, misfits)
+        let ignored = &mut Problems::default();
+        let settings = settings::apply(&catalog, rules, &is_system_table, ignored);
+        build_table(0, &catalog, raw, &settings[0], keyrings, ignored)
     }
 
     /// Returns the table whose history `table` shows, if `table` is a history view.
@@ -320,23 +294,25 @@ impl Model {
         system_tables: &mut SystemTables,
         problems: &mut Problems,
     ) -> Self {
-        let named: Vec<_> = catalog.tables.iter().filter(|table| system_tables.is_named(table)).collect();
+        let named: Vec<_> = catalog.tables.iter().filter(|table| system_tables.contains(table)).collect();
         let is_system_table = |table: &catalog::Table| {
-            system_tables::looks_like_store(catalog, table) || named.iter().any(|store| std::ptr::eq(*store, table))
+            system_tables::looks_like_store(catalog, table) || named.iter().any(|it| std::ptr::eq(*it, table))
         };
         let settings = settings::apply(catalog, rules, &is_system_table, problems);
         let mut ids = vec![None; catalog.tables.len()];
         let mut tables = Vec::new();
-        for (position, shape) in catalog.tables.iter().enumerate().filter(|(_, table)| !is_system_table(table)) {
+        for (position, raw) in catalog.tables.iter().enumerate().filter(|(_, table)| !is_system_table(table)) {
             ids[position] = Some(tables.len());
             let build = |problems: &mut Problems| {
-                let mut table = table(tables.len(), catalog, shape, &settings[position], keyrings, problems);
+                let mut table = build_table(tables.len(), catalog, raw, &settings[position], keyrings, problems);
                 table.history = history::rule(catalog, &table, &settings[position], system_tables, problems);
                 table.deferral = deferral::rule(&table, &settings[position], problems);
-                settings[position].recording().into_iter().for_each(|span| shape.require_transactions(span, problems));
+                if let Some(span) = settings[position].recording() {
+                    raw.require_transactions(span, problems);
+                }
                 table
             };
-            let table = problems.scoped(|| Scope::Tables(vec![shape.full_name()]), build);
+            let table = problems.scoped(|| Scope::Tables(vec![raw.full_name()]), build);
             tables.push(table);
         }
         applicability::check(&tables, &ids, &settings, problems);
@@ -350,26 +326,28 @@ impl Model {
             );
             problems.error(emit, "`emit-events` needs an `outbox-table`", hint);
         }
-        let mut links = foreign_keys::connect(&mut tables, &ids);
-        let by_id = Vec::from_iter(settings.iter().zip(&ids).filter(|(_, id)| id.is_some()).map(|(it, _)| it));
-        inheritance::reconcile(&mut tables, &by_id, problems);
-        tables.iter_mut().for_each(generated::deny_reads);
-        tenants::follow_keys(&mut tables, &links, &by_id, problems);
-        views::trace_sources(&mut tables, catalog, &ids);
-        views::leave_out_unguarded(&mut tables, &by_id, rules.first_tenant_filter(), problems);
-        if let Some(span) = rules.first_tenant_filter() {
-            tenants::leave_out_undecided(&mut tables, &by_id, span, problems);
+        let mut fks = foreign_keys::connect(&mut tables, &ids);
+        let by_table = Vec::from_iter(settings.iter().zip(&ids).filter(|(_, id)| id.is_some()).map(|(it, _)| it));
+        inheritance::reconcile(&mut tables, &by_table, problems);
+        for table in &mut tables {
+            generated::deny_reads(table);
         }
-        inheritance::find_stricter_descendants(&mut tables, &by_id, problems);
-        deferral::mark_reversible(&mut tables, &links, problems);
-        foreign_keys::watch(&tables, &mut links);
+        tenants::follow_keys(&mut tables, &fks, &by_table, problems);
+        views::trace_base_tables(&mut tables, catalog, &ids);
+        views::leave_out_unguarded(&mut tables, &by_table, rules.first_tenant_filter(), problems);
+        if let Some(span) = rules.first_tenant_filter() {
+            tenants::leave_out_undecided(&mut tables, &by_table, span, problems);
+        }
+        inheritance::find_stricter_descendants(&mut tables, &by_table, problems);
+        deferral::mark_reversible(&mut tables, &fks, problems);
+        foreign_keys::mark_tracked(&tables, &mut fks);
         let by_name = tables.iter().map(|table| (table.aggregate.clone(), table.id)).collect();
-        let watching = |it: &Settings| {
+        let tracking_rule = |it: &Settings| {
             let recorded = it.emits_to_outbox().or(it.history.as_ref().map(|ops| ops.span));
             recorded.or(it.tenant.as_ref().map(|tenant| tenant.span))
         };
-        if let Some(span) = settings.iter().find_map(watching) {
-            foreign_keys::check_blind_spots(&tables, &links, span, problems);
+        if let Some(span) = settings.iter().find_map(tracking_rule) {
+            foreign_keys::check_blind_spots(&tables, &fks, span, problems);
         }
         for subject in 0..tables.len() {
             tables.extend(history::view(tables.len(), &tables[subject]));
@@ -381,7 +359,7 @@ impl Model {
             schema_history: Arc::default(),
             tenant_equality: tenants::common_equality(&tables),
             tables,
-            links,
+            links: fks,
             outbox: system_tables.outbox.clone(),
             changes: system_tables.changes.clone(),
             by_name,
@@ -389,40 +367,39 @@ impl Model {
     }
 }
 
-fn table(
+fn build_table(
     id: TableId,
     catalog: &Catalog,
-    shape: &catalog::Table,
+    raw: &catalog::Table,
     settings: &Settings,
     keyrings: &[Arc<Keyring>],
     problems: &mut Problems,
 ) -> Table {
-    let hidden_columns: Vec<_> = (0..shape.columns.len()).map(|column| settings.hides(shape, column)).collect();
+    let hidden_columns: Vec<_> = (0..raw.columns.len()).map(|column| settings.hides(raw, column)).collect();
     let tenant_name = settings.tenant_column();
-    let tenant = tenant_name.and_then(|name| names::column(shape, name, problems));
+    let tenant = tenant_name.and_then(|name| names::column(raw, name, problems));
     if let (Some(name), Some(column)) = (tenant_name, tenant)
-        && !shape.is_view
-        && !shape.columns[column].is_writable
+        && !raw.is_view
+        && !raw.columns[column].is_writable
     {
-        let message = format!("the tenant column `{}` of `{}` is generated", name.text, shape.full_name());
+        let message = format!("the tenant column `{}` of `{}` is generated", name.text, raw.full_name());
         problems.error(name.span, message, "inserts must be able to set it: name another column");
     }
-    let builder =
-        guards::Builder { catalog, table: shape, tenant, hidden_columns: &hidden_columns, keyrings, problems };
+    let builder = guards::Builder { catalog, table: raw, tenant, hidden_columns: &hidden_columns, keyrings, problems };
     let guards = builder.build(&settings.guards);
     Table {
         is_hidden: settings.is_hidden
-            || settings.is_of_schema_tool
-            || shape.is_off_limits
+            || settings.is_schema_tool_table
+            || raw.is_off_limits
             || hidden_columns.iter().all(|is_hidden| *is_hidden),
         is_hidden_by_rule: settings.is_hidden,
         is_named: settings.is_named,
         shown_columns: settings.shown_columns.clone(),
         tenant,
-        events: events::rule(shape, settings, problems),
-        relay: relay::rule(catalog, shape, settings, problems),
+        events: events::rule(raw, settings, problems),
+        relay: relay::rule(catalog, raw, settings, problems),
         batch_max_size: settings.batch_max_size,
         default_limit: settings.default_limit,
-        ..Table::plain(id, shape, hidden_columns, guards)
+        ..Table::plain(id, raw, hidden_columns, guards)
     }
 }

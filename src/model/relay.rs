@@ -181,7 +181,7 @@ pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, proble
     let done = if deletes { Done::Delete } else { builder.done(mode) };
     let [Some(id), Some(key), Some(event_type), Some(payload)] = required else { return None };
     let order = order.or(table.columns[id].kind.is_integer().then_some(id));
-    let time = builder.called(&["created_at"]).filter(|&column| table.columns[column].kind == Kind::TimestampTz);
+    let time = builder.find_column(&["created_at"]).filter(|&column| table.columns[column].kind == Kind::TimestampTz);
     let numbering = (mode == RelayMode::Poll).then(|| builder.numbering(order, id, deletes && starts_now));
     let is_numbered = table.columns.iter().any(|column| column.name == ADDED_NUMBER);
     if table.is_clustered && order.is_none() && !starts_now && !is_numbered {
@@ -218,37 +218,37 @@ pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, proble
 }
 
 impl Builder<'_> {
-    fn called(&self, defaults: &[&str]) -> Option<usize> {
+    fn find_column(&self, defaults: &[&str]) -> Option<usize> {
         defaults
             .iter()
             .find_map(|default| self.table.column_names().position(|name| name.eq_ignore_ascii_case(default)))
     }
 
-    fn name(&self, part: RelayPart) -> Option<&Name> {
+    fn declared_name(&self, part: RelayPart) -> Option<&Name> {
         self.named.iter().find(|(named, _)| *named == part).map(|(_, name)| *name)
     }
 
     fn column(&mut self, part: RelayPart, defaults: &[&str]) -> Option<usize> {
-        let column = match self.name(part).cloned() {
+        let column = match self.declared_name(part).cloned() {
             Some(name) => names::column(self.table, &name, self.problems),
-            None => self.called(defaults),
+            None => self.find_column(defaults),
         }?;
         if !self.table.columns[column].is_readable {
-            self.refuse(column, "cannot be read", "grant the role SELECT on it");
+            self.column_error(column, "cannot be read", "grant the role SELECT on it");
         }
         Some(column)
     }
 
     fn required(&mut self, part: RelayPart, key: &str, defaults: &[&str]) -> Option<usize> {
         let column = self.column(part, defaults);
-        if column.is_none() && self.name(part).is_none() {
+        if column.is_none() && self.declared_name(part).is_none() {
             let message = format!("`{}` has no column called {}", self.table.full_name(), quoted(defaults));
             self.problems.error(self.span, message, format!("name the one to use in `{key}`"));
         }
         column
     }
 
-    fn refuse(&mut self, column: usize, fault: &str, hint: &str) {
+    fn column_error(&mut self, column: usize, fault: &str, hint: &str) {
         let message = format!("`{}` of `{}` {fault}", self.table.columns[column].name, self.table.full_name());
         let named = self.named.iter().find(|(_, name)| name.matches(&self.table.columns[column].name));
         self.problems.error(named.map_or(self.span, |(_, name)| name.span), message, hint);
@@ -262,7 +262,7 @@ impl Builder<'_> {
             let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
             if !is_plain || is_reserved_header(name) || taken.contains(&attribute_name(name)) {
                 let hint = "its name must be letters, digits, `-` and `_`, and that of no other attribute or header";
-                self.refuse(column, "cannot be passed on as a header", hint);
+                self.column_error(column, "cannot be passed on as a header", hint);
             }
             taken.push(attribute_name(name));
         }
@@ -281,7 +281,7 @@ impl Builder<'_> {
         let is_time = is_loose || matches!(column.kind, Kind::Timestamp | Kind::TimestampTz);
         if mode == RelayMode::Poll && (!is_time || !column.is_nullable || column.has_default) {
             let hint = "`relay-done` names a boolean, or a timestamp that is NULL in new rows; or it says `delete`";
-            self.refuse(position, "cannot mark a row as delivered", hint);
+            self.column_error(position, "cannot mark a row as delivered", hint);
         }
         Done::Time(column.name.clone())
     }
@@ -289,22 +289,22 @@ impl Builder<'_> {
     /// With `leaves_rows`, skipped rows stay unmarked, so only their numbers can distinguish them from later rows.
     fn numbering(&mut self, order: Option<usize>, id: usize, leaves_rows: bool) -> Numbering {
         let table = self.table;
-        let added = self.called(&[ADDED_NUMBER]);
+        let added = self.find_column(&[ADDED_NUMBER]);
         let is_unique = |&column: &usize| {
             let Column { kind, is_serial, is_nullable, .. } = &table.columns[column];
             kind.is_integer() && (*is_serial || table.key == [column] && !is_nullable)
         };
         // A reused number would pass the old row's delivery records and `sequence` on to another event.
-        let is_lasting = |&column: &usize| {
+        let is_never_reused = |&column: &usize| {
             if table.columns[column].is_serial { table.generated_ids != GeneratedIds::Reused } else { column == id }
         };
-        let is_filled = added.is_some_and(|column| !table.columns[column].is_serial);
-        let own = order.filter(|column| is_lasting(column) && !leaves_rows && !is_filled);
-        let own = own.or(added.filter(|_| order.is_none())).filter(is_unique);
-        let assigner = match own.map(|column| (column, table.columns[column].is_serial, table.generated_ids)) {
+        let is_set_by_afterword = added.is_some_and(|column| !table.columns[column].is_serial);
+        let existing = order.filter(|column| is_never_reused(column) && !leaves_rows && !is_set_by_afterword);
+        let existing = existing.or(added.filter(|_| order.is_none())).filter(is_unique);
+        let assigner = match existing.map(|column| (column, table.columns[column].is_serial, table.generated_ids)) {
             Some((column, true, GeneratedIds::Cached)) => {
                 let fault = "comes from a sequence that caches ids, which would deliver a key's events out of order";
-                self.refuse(column, fault, "run `ALTER SEQUENCE … CACHE 1` on it");
+                self.column_error(column, fault, "run `ALTER SEQUENCE … CACHE 1` on it");
                 Assigner::Series
             }
             Some((_, true, GeneratedIds::Rising)) => Assigner::Series,
@@ -314,22 +314,16 @@ impl Builder<'_> {
         };
         let name = table.full_name();
         let added_serial = added.map(|column| table.columns[column].is_serial);
-        if own.is_none() && added_serial.is_some_and(|is_serial| is_serial != (assigner == Assigner::Series)) {
+        if existing.is_none() && added_serial.is_some_and(|is_serial| is_serial != (assigner == Assigner::Series)) {
             let hint = "once no row is pending, drop that column and run `afterword migrate`";
-            self.problems.error(
-                self.span,
-                format!("`{ADDED_NUMBER}` of `{name}` was made for another `relay-order`"),
-                hint,
-            );
-        } else if own.is_none() && assigner == Assigner::Series && self.catalog.is_loosely_typed {
-            self.problems.error(
-                self.span,
-                format!("`{name}` keeps no order of its rows"),
-                "name a column in `relay-order`",
-            );
+            let message = format!("`{ADDED_NUMBER}` of `{name}` was made for another `relay-order`");
+            self.problems.error(self.span, message, hint);
+        } else if existing.is_none() && assigner == Assigner::Series && self.catalog.is_loosely_typed {
+            let message = format!("`{name}` keeps no order of its rows");
+            self.problems.error(self.span, message, "name a column in `relay-order`");
         } else if assigner == Assigner::Afterword && table.key.is_empty() && table.insertion_order.is_none() {
             self.problems.error(self.span, format!("`{name}` has no primary key"), "add one, or drop `relay-order`");
         }
-        Numbering { column: own.map_or(ADDED_NUMBER, |column| &table.columns[column].name).to_owned(), assigner }
+        Numbering { column: existing.map_or(ADDED_NUMBER, |column| &table.columns[column].name).to_owned(), assigner }
     }
 }

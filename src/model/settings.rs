@@ -4,7 +4,7 @@ use std::mem::discriminant;
 
 use super::applicability::Declaration;
 use super::catalog::{Catalog, Table};
-use super::guards::Declared;
+use super::guards::DeclaredGuard;
 use super::{copies, generated, inheritance, names};
 use crate::event::Op;
 use crate::problem::{Problems, Scope, Span, Spanned, suggest};
@@ -25,7 +25,7 @@ pub struct Settings<'a> {
     pub logged: Option<Span>,
     pub relaying: Vec<Spanned<&'a Relaying>>,
     pub tenant: Option<Spanned<&'a TenantFilter>>,
-    pub guards: Vec<Declared<'a>>,
+    pub guards: Vec<DeclaredGuard<'a>>,
     pub deferring: Vec<Spanned<&'a Deferring>>,
     pub history: Option<Spanned<&'a [Op]>>,
     pub history_columns: Option<&'a [Name]>,
@@ -38,7 +38,7 @@ pub struct Settings<'a> {
     /// The last `visibility` declaration makes the table visible, and is in a rule that selects it without a wildcard.
     pub is_shown_by_name: bool,
     /// The table is a working table of an online schema tool, so it is hidden and no rules apply to it.
-    pub is_of_schema_tool: bool,
+    pub is_schema_tool_table: bool,
     /// For each column, the declaration that hides it.
     pub hidden_columns: Vec<Option<Span>>,
     /// The columns that a rule makes visible by name.
@@ -92,17 +92,19 @@ pub fn apply<'a>(
                 ..initial(table)
             };
         }
-        if copies::is_of_schema_tool(table, rules, &catalog.default_schema) {
+        if copies::is_schema_tool_table(table, rules, &catalog.default_schema) {
             if let Some(span) = settings.recording() {
                 let message =
                     format!("`{}` is taken for an online schema tool's table, and left out", table.full_name());
                 problems.warn(span, message, "if it is your own, name it in a rule without a wildcard");
             }
-            *settings = Settings { is_of_schema_tool: true, ..initial(table) };
+            *settings = Settings { is_schema_tool_table: true, ..initial(table) };
         }
     }
     inheritance::share_settings(catalog, &mut all);
-    catalog.tables.iter().zip(&mut all).for_each(|(table, settings)| generated::hide(table, settings));
+    for (table, settings) in catalog.tables.iter().zip(&mut all) {
+        generated::hide(table, settings);
+    }
     all
 }
 
@@ -126,13 +128,15 @@ fn defaults(rules: &Rules) -> Settings<'_> {
         visibility: Vec::new(),
         is_named: false,
         is_shown_by_name: false,
-        is_of_schema_tool: false,
+        is_schema_tool_table: false,
         hidden_columns: Vec::new(),
         shown_columns: Vec::new(),
         batch_max_size: 10_000,
         default_limit: 100,
     };
-    rules.root_settings().for_each(|setting| settings.set(setting, None));
+    for setting in rules.root_settings() {
+        settings.set(setting, None);
+    }
     settings
 }
 
@@ -148,7 +152,9 @@ fn applies(setting: &Spanned<Setting>, selector: &TableSelector, table: &Table, 
         _ if selector.is_wildcard() => {}
         Setting::TenantFilter(TenantFilter::Column(column)) => _ = names::column(table, column, problems),
         Setting::EventFields(fields) => {
-            fields.iter().for_each(|(_, column)| _ = names::column(table, column, problems))
+            for (_, column) in fields {
+                names::column(table, column, problems);
+            }
         }
         _ => {}
     }
@@ -178,7 +184,7 @@ impl<'a> Settings<'a> {
     }
 
     /// Returns the declaration that hides the whole table.
-    pub fn hiding(&self) -> Option<Span> {
+    pub fn hidden_by(&self) -> Option<Span> {
         let relayed = self.relaying.first().map(|it| it.span);
         self.visibility.last().copied().or(relayed).filter(|_| self.is_hidden)
     }
@@ -187,7 +193,7 @@ impl<'a> Settings<'a> {
     pub fn read_guard(&self) -> Option<Span> {
         let mut guards = self.guards.iter().map(|(_, guard)| guard);
         let guard = guards.find(|guard| guard.value.restricts_reads()).map(|guard| guard.span);
-        self.tenant_filter().or(guard).or(self.hidden_columns.iter().find_map(|span| *span)).or(self.hiding())
+        self.tenant_filter().or(guard).or(self.hidden_columns.iter().find_map(|span| *span)).or(self.hidden_by())
     }
 
     /// Returns the declaration that makes writes through the API add events to the outbox.
@@ -282,7 +288,7 @@ fn select(
         selector.table.text == "*" && selector.has.is_empty() && selector.schema.iter().all(Name::is_wildcard);
     if selected.is_empty() && !(is_catch_all && named.is_empty()) {
         let report = if selector.is_wildcard() { Problems::warn } else { Problems::error };
-        let hint = hint(catalog, selector, &named, is_system_table);
+        let hint = no_match_hint(catalog, selector, &named, is_system_table);
         let tables = || Vec::from_iter(named.iter().map(|&at| catalog.tables[at].full_name()));
         let scope = || if named.is_empty() { Scope::Tables(Vec::new()) } else { Scope::MissingColumn(tables()) };
         problems.scoped(scope, |problems| report(problems, selector.span, "this selector matches nothing", hint));
@@ -290,7 +296,7 @@ fn select(
     selected
 }
 
-fn hint(
+fn no_match_hint(
     catalog: &Catalog,
     selector: &TableSelector,
     named: &[usize],

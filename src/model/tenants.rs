@@ -52,9 +52,9 @@ impl Table {
     }
 
     /// Returns whether `fk` can reference a parent row of a different tenant than the table's other keys lead to.
-    pub(super) fn may_cross_tenants(&self, link: &ForeignKey) -> bool {
+    pub(super) fn may_cross_tenants(&self, fk: &ForeignKey) -> bool {
         let mut keys = self.tenant_via.iter().chain(&self.possible_tenant_keys);
-        keys.any(|key| !key.is_unambiguous || !key.link.is_same_key(link))
+        keys.any(|key| !key.is_unambiguous || !key.link.is_same_key(fk))
     }
 
     /// Returns whether the database would allow deleting a row from which other rows still take their tenant.
@@ -71,8 +71,8 @@ impl Table {
 
 impl ForeignKey {
     pub fn is_same_key(&self, other: &Self) -> bool {
-        let is_shared = |pair| other.pairs().any(|it| it == pair);
-        self.parent == other.parent && self.columns.len() == other.columns.len() && self.pairs().all(is_shared)
+        let is_in_other = |pair| other.pairs().any(|it| it == pair);
+        self.parent == other.parent && self.columns.len() == other.columns.len() && self.pairs().all(is_in_other)
     }
 
     /// Returns each child column with the parent column that it references.
@@ -131,8 +131,9 @@ pub(super) fn common_equality(tables: &[Table]) -> Equality {
 }
 
 /// Fills in `tenant_via`, `possible_tenant_keys` and `orphan_keys`. `settings` is indexed by table id.
-pub(super) fn follow_keys(tables: &mut [Table], links: &[ForeignKey], settings: &[&Settings], problems: &mut Problems) {
-    let mut resolver = Resolver { is_owned: owned(tables, links, settings), tables, links, settings, problems };
+pub(super) fn follow_keys(tables: &mut [Table], fks: &[ForeignKey], settings: &[&Settings], problems: &mut Problems) {
+    debug_assert_eq!(tables.len(), settings.len());
+    let mut resolver = Resolver { is_owned: tenant_owned(tables, fks, settings), tables, fks, settings, problems };
     let mut is_visited = vec![false; settings.len()];
     for id in 0..settings.len() {
         resolver.resolve(id, &mut is_visited);
@@ -140,10 +141,10 @@ pub(super) fn follow_keys(tables: &mut [Table], links: &[ForeignKey], settings: 
     for (id, settings) in settings.iter().enumerate() {
         let table = &tables[id];
         if settings.tenant.is_none() && table.tenant_via.is_none() && !table.is_off_limits {
-            let keys = distinct_keys(table, links).into_iter().filter_map(|link| tenant_key(tables, link.clone()));
+            let keys = distinct_keys(table, fks).into_iter().filter_map(|fk| tenant_key(tables, fk.clone()));
             tables[id].possible_tenant_keys = keys.collect();
         }
-        if let Some((key, enforcement)) = orphan_key(tables, links, id) {
+        if let Some((key, enforcement)) = orphan_key(tables, fks, id) {
             tables[key.link.parent].orphan_keys.push((key, enforcement));
         }
     }
@@ -151,7 +152,7 @@ pub(super) fn follow_keys(tables: &mut [Table], links: &[ForeignKey], settings: 
 
 /// Returns the table's tenant key and its weakest enforcement, unless the database rules out orphans. An ancestor's key
 /// also covers its descendants, since a query on the ancestor includes their rows.
-fn orphan_key(tables: &[Table], links: &[ForeignKey], id: TableId) -> Option<(Arc<TenantKey>, Enforcement)> {
+fn orphan_key(tables: &[Table], fks: &[ForeignKey], id: TableId) -> Option<(Arc<TenantKey>, Enforcement)> {
     let readable_key = |&id: &TableId| {
         let table = &tables[id];
         let is_readable = |key: &Arc<TenantKey>| key.link.columns.iter().all(|&at| table.columns[at].is_readable);
@@ -159,74 +160,75 @@ fn orphan_key(tables: &[Table], links: &[ForeignKey], id: TableId) -> Option<(Ar
     };
     let key = readable_key(&id).filter(|_| tables[id].ancestors.iter().find_map(readable_key).is_none())?;
     let enforcement_in = |&id: &TableId| {
-        let is_via = |link: &&ForeignKey| tables[id].tenant_via.as_ref().is_some_and(|key| key.link.is_same_key(link));
-        let declared = tables[id].parents.iter().map(|&link| &links[link]).filter(is_via);
-        declared.map(|link| link.enforcement).max().unwrap_or(Enforcement::Partial)
+        let is_via = |fk: &&ForeignKey| tables[id].tenant_via.as_ref().is_some_and(|key| key.link.is_same_key(fk));
+        let declared = tables[id].parents.iter().map(|&fk| &fks[fk]).filter(is_via);
+        declared.map(|fk| fk.enforcement).max().unwrap_or(Enforcement::Partial)
     };
     let enforcement = [id].iter().chain(&tables[id].descendants).map(enforcement_in).min()?;
     (enforcement != Enforcement::Full).then_some((key, enforcement))
 }
 
 /// Returns the table's foreign keys without duplicates. Among duplicates, keeps one that cannot decide a tenant.
-fn distinct_keys<'a>(table: &Table, links: &'a [ForeignKey]) -> Vec<&'a ForeignKey> {
+fn distinct_keys<'a>(table: &Table, fks: &'a [ForeignKey]) -> Vec<&'a ForeignKey> {
     let mut keys: Vec<&ForeignKey> = Vec::new();
-    for link in table.parents.iter().map(|&link| &links[link]) {
-        match keys.iter_mut().find(|key| key.is_same_key(link)) {
-            Some(key) if !link.can_decide_tenant() => *key = link,
+    for fk in table.parents.iter().map(|&fk| &fks[fk]) {
+        match keys.iter_mut().find(|key| key.is_same_key(fk)) {
+            Some(key) if !fk.can_decide_tenant() => *key = fk,
             Some(_) => {}
-            None => keys.push(link),
+            None => keys.push(fk),
         }
     }
     keys
 }
 
 /// Returns, by table id, whether rows belong to tenants: the table has a filter, or its required keys lead to one.
-fn owned(tables: &[Table], links: &[ForeignKey], settings: &[&Settings]) -> Vec<bool> {
+fn tenant_owned(tables: &[Table], fks: &[ForeignKey], settings: &[&Settings]) -> Vec<bool> {
     let has_filter = |id: &TableId| settings[*id].tenant_filter().is_some();
-    let mut open = Vec::from_iter((0..tables.len()).filter(has_filter));
+    let mut pending = Vec::from_iter((0..tables.len()).filter(has_filter));
     let mut is_owned = vec![false; tables.len()];
-    while let Some(id) = open.pop() {
+    while let Some(id) = pending.pop() {
         if std::mem::replace(&mut is_owned[id], true) {
             continue;
         }
-        let keys = tables[id].children.iter().map(|&link| &links[link]);
-        let follows = |link: &&ForeignKey| settings[link.child].tenant.is_none() && is_required(tables, link);
-        open.extend(keys.filter(follows).map(|link| link.child));
-        open.extend(&tables[id].descendants);
+        let keys = tables[id].children.iter().map(|&fk| &fks[fk]);
+        let follows = |fk: &&ForeignKey| settings[fk.child].tenant.is_none() && is_required(tables, fk);
+        pending.extend(keys.filter(follows).map(|fk| fk.child));
+        pending.extend(&tables[id].descendants);
     }
     is_owned
 }
 
-fn is_required(tables: &[Table], link: &ForeignKey) -> bool {
-    let child = &tables[link.child];
+/// Returns whether every child row must have a parent through this key, and can take its tenant from that parent.
+fn is_required(tables: &[Table], fk: &ForeignKey) -> bool {
+    let child = &tables[fk.child];
     // SQLite reports a primary key as nullable unless it is declared NOT NULL.
-    let is_set = |column: &usize| !child.columns[*column].is_nullable || child.key.contains(column);
-    link.parent != link.child && !child.is_off_limits && link.can_decide_tenant() && link.columns.iter().all(is_set)
+    let is_not_null = |column: &usize| !child.columns[*column].is_nullable || child.key.contains(column);
+    fk.parent != fk.child && !child.is_off_limits && fk.can_decide_tenant() && fk.columns.iter().all(is_not_null)
 }
 
 /// Returns `None` if the parent has no tenant.
-fn tenant_key(tables: &[Table], link: ForeignKey) -> Option<Arc<TenantKey>> {
-    let child = &tables[link.child];
-    let parent = &tables[link.parent];
+fn tenant_key(tables: &[Table], fk: ForeignKey) -> Option<Arc<TenantKey>> {
+    let child = &tables[fk.child];
+    let parent = &tables[fk.parent];
     let parent_tenant = parent.tenant.map(TenantSource::Column).or(parent.tenant_via.clone().map(TenantSource::Key))?;
-    let covers_key = !parent.key.is_empty() && parent.key.iter().all(|column| link.referenced.contains(column));
-    let is_alike = |(&own, &theirs): (&usize, &usize)| {
+    let covers_key = !parent.key.is_empty() && parent.key.iter().all(|column| fk.referenced.contains(column));
+    let has_same_type = |(&own, &theirs): (&usize, &usize)| {
         let own = &child.columns[own].kind;
         let theirs = &parent.columns[theirs].kind;
         own == theirs || own.is_integer() && theirs.is_integer()
     };
     Some(Arc::new(TenantKey {
-        parent: parent.shape.clone(),
+        parent: parent.raw.clone(),
         parent_has_descendants: !parent.descendants.is_empty(),
-        is_unambiguous: covers_key && link.columns.iter().zip(&link.referenced).all(is_alike),
+        is_unambiguous: covers_key && fk.columns.iter().zip(&fk.referenced).all(has_same_type),
         parent_tenant,
-        link,
+        link: fk,
     }))
 }
 
 struct Resolver<'a> {
     tables: &'a mut [Table],
-    links: &'a [ForeignKey],
+    fks: &'a [ForeignKey],
     settings: &'a [&'a Settings<'a>],
     is_owned: Vec<bool>,
     problems: &'a mut Problems,
@@ -267,48 +269,48 @@ impl Resolver<'_> {
     fn inherited_key(&self, id: TableId, ancestor: TableId) -> Option<Arc<TenantKey>> {
         let table = &self.tables[id];
         let ancestor = &self.tables[ancestor];
-        let link = &ancestor.tenant_via.as_ref()?.link;
-        let columns = link.columns.iter().map(|&column| table.column_position(&ancestor.columns[column].name));
-        tenant_key(self.tables, ForeignKey { child: id, columns: columns.collect::<Option<_>>()?, ..link.clone() })
+        let fk = &ancestor.tenant_via.as_ref()?.link;
+        let columns = fk.columns.iter().map(|&column| table.column_position(&ancestor.columns[column].name));
+        tenant_key(self.tables, ForeignKey { child: id, columns: columns.collect::<Option<_>>()?, ..fk.clone() })
     }
 
     fn only_required_key(&mut self, id: TableId, is_visited: &mut [bool]) -> Option<Arc<TenantKey>> {
-        let keys = distinct_keys(&self.tables[id], self.links).into_iter();
-        let keys = Vec::from_iter(keys.filter(|link| self.is_owned[link.parent] && is_required(self.tables, link)));
-        let [link] = keys[..] else { return None };
-        self.resolve(link.parent, is_visited);
-        tenant_key(self.tables, link.clone())
+        let keys = distinct_keys(&self.tables[id], self.fks).into_iter();
+        let keys = Vec::from_iter(keys.filter(|fk| self.is_owned[fk.parent] && is_required(self.tables, fk)));
+        let [fk] = keys[..] else { return None };
+        self.resolve(fk.parent, is_visited);
+        tenant_key(self.tables, fk.clone())
     }
 
     fn named_key(&mut self, id: TableId, via: &[Name], span: Span, is_visited: &mut [bool]) -> Option<Arc<TenantKey>> {
         let table = &self.tables[id];
-        let links = self.links;
+        let fks = self.fks;
         let name = table.aggregate.clone();
         let columns: Vec<_> =
             via.iter().map(|name| names::column(table, name, self.problems)).collect::<Option<_>>()?;
-        let has_columns = |link: &&ForeignKey| columns.iter().all(|column| link.columns.contains(column));
-        let mut keys = Vec::from_iter(distinct_keys(table, links).into_iter().filter(has_columns));
-        if keys.iter().any(|link| link.columns.len() == columns.len()) {
-            keys.retain(|link| link.columns.len() == columns.len());
+        let has_columns = |fk: &&ForeignKey| columns.iter().all(|column| fk.columns.contains(column));
+        let mut keys = Vec::from_iter(distinct_keys(table, fks).into_iter().filter(has_columns));
+        if keys.iter().any(|fk| fk.columns.len() == columns.len()) {
+            keys.retain(|fk| fk.columns.len() == columns.len());
         }
-        if keys.iter().any(|link| self.is_owned[link.parent]) {
-            keys.retain(|link| self.is_owned[link.parent]);
+        if keys.iter().any(|fk| self.is_owned[fk.parent]) {
+            keys.retain(|fk| self.is_owned[fk.parent]);
         }
         let via = quoted(table.columns_at(&columns).iter().map(|column| &column.name));
         let (message, hint) = match keys[..] {
             // A wildcard gives the same rule to a table and its descendants, which inherit the tenant key instead.
             [] if table.ancestors.iter().any(|&ancestor| self.tables[ancestor].tenant_via.is_some()) => return None,
             [] => (format!("`{name}` has no foreign key on {via}"), "add one, or name a tenant column"),
-            [link] if !link.can_decide_tenant() => (
+            [fk] if !fk.can_decide_tenant() => (
                 format!("the foreign key on {via} of `{name}` can SET DEFAULT, which would move rows between tenants"),
                 "give it another action, or name a tenant column",
             ),
-            [link] => {
-                self.resolve(link.parent, is_visited);
-                if let Some(key) = tenant_key(self.tables, link.clone()) {
+            [fk] => {
+                self.resolve(fk.parent, is_visited);
+                if let Some(key) = tenant_key(self.tables, fk.clone()) {
                     return Some(key);
                 }
-                let parent = &self.tables[link.parent].aggregate;
+                let parent = &self.tables[fk.parent].aggregate;
                 (
                     format!("`{name}` takes its tenant from `{parent}`, which has none"),
                     "give that table a `tenant-filter` that leads to a tenant column",
@@ -333,11 +335,11 @@ pub(super) fn leave_out_undecided(tables: &mut [Table], settings: &[&Settings], 
         let is_shared = |id: &TableId| settings[*id].is_shared() && !tables[*id].has_tenants();
         // A view among the base tables adds nothing itself, because its own base tables are listed too.
         let adds_no_tenants = |id: &TableId| {
-            let source = &tables[*id];
-            source.is_view && !source.has_tenants() || is_shared(id) && source.descendants.iter().all(is_shared)
+            let base = &tables[*id];
+            base.is_view && !base.has_tenants() || is_shared(id) && base.descendants.iter().all(is_shared)
         };
         let shows_only_shared =
-            table.is_view && table.source_tables.as_ref().is_some_and(|all| all.iter().all(adds_no_tenants));
+            table.is_view && table.base_tables.as_ref().is_some_and(|all| all.iter().all(adds_no_tenants));
         if table.tenant_column().is_some() || is_shared(&id) || shows_only_shared {
             continue;
         }
@@ -345,7 +347,7 @@ pub(super) fn leave_out_undecided(tables: &mut [Table], settings: &[&Settings], 
         if settings[id].tenant_filter().is_some() {
             continue;
         }
-        let takes_rules = !table.is_off_limits && table.relay.is_none() && !settings[id].is_of_schema_tool;
+        let takes_rules = !table.is_off_limits && table.relay.is_none() && !settings[id].is_schema_tool_table;
         tables[id].is_tenant_undecided = takes_rules;
         let table = &tables[id];
         if table.is_hidden {

@@ -6,28 +6,28 @@ use super::{Model, Table, TableId};
 use crate::problem::{Problems, Span};
 
 /// Fills in each view's `base_tables`, following other views too. `ids` maps catalog positions to table ids.
-pub(super) fn trace_sources(tables: &mut [Table], catalog: &Catalog, ids: &[Option<TableId>]) {
+pub(super) fn trace_base_tables(tables: &mut [Table], catalog: &Catalog, ids: &[Option<TableId>]) {
     for (position, id) in ids.iter().enumerate() {
         if let Some(id) = *id {
-            tables[id].source_tables = sources(catalog, position, ids);
+            tables[id].base_tables = base_tables(catalog, position, ids);
         }
     }
 }
 
 /// Returns `None` if a base table is unknown, or is a system table, which can contain rows of any table.
-fn sources(catalog: &Catalog, start: usize, ids: &[Option<TableId>]) -> Option<Vec<TableId>> {
+fn base_tables(catalog: &Catalog, start: usize, ids: &[Option<TableId>]) -> Option<Vec<TableId>> {
     let mut found = Vec::new();
-    let mut open = vec![start];
-    while let Some(position) = open.pop() {
+    let mut pending = vec![start];
+    while let Some(position) = pending.pop() {
         match &catalog.tables[position].sources {
             Sources::Itself => {}
             Sources::Unknown => return None,
             Sources::Tables(positions) => {
-                for &source in positions.iter().filter(|&&source| source != start) {
-                    let id = ids[source]?;
+                for &base in positions.iter().filter(|&&base| base != start) {
+                    let id = ids[base]?;
                     if !found.contains(&id) {
                         found.push(id);
-                        open.push(source);
+                        pending.push(base);
                     }
                 }
             }
@@ -54,18 +54,18 @@ pub(super) fn leave_out_unguarded(
         if view.is_hidden {
             continue;
         }
-        let read = view.source_tables.iter().flatten().flat_map(|it| [it].into_iter().chain(&tables[*it].descendants));
-        let mut guarded = Vec::from_iter(read.filter_map(|&source| Some((guards[source]?, Some(source)))));
-        if view.source_tables.is_none() {
+        let read = view.base_tables.iter().flatten().flat_map(|it| [it].into_iter().chain(&tables[*it].descendants));
+        let mut guarded = Vec::from_iter(read.filter_map(|&base| Some((guards[base]?, Some(base)))));
+        if view.base_tables.is_none() {
             guarded.push((any_guard, None));
         }
         if view.is_named {
-            tables[id].guarded_sources = guarded.into_iter().map(|(_, source)| source).collect();
+            tables[id].guarded_sources = guarded.into_iter().map(|(_, base)| base).collect();
             continue;
         }
-        let Some(&(span, source)) = guarded.first() else { continue };
-        let reason = match source {
-            Some(source) => format!("reads `{}` without its guards", tables[source].aggregate),
+        let Some(&(span, base)) = guarded.first() else { continue };
+        let reason = match base {
+            Some(base) => format!("reads `{}` without its guards", tables[base].aggregate),
             None => "may read guarded tables".to_owned(),
         };
         let message = format!("`{}` {reason}, so it is left out of the API", view.aggregate);
@@ -78,7 +78,7 @@ impl Model {
     /// Returns the views that are served only as long as the tables in `ids` are known to have no guards.
     pub(super) fn unnamed_views_over(&self, ids: &[TableId]) -> Vec<TableId> {
         let may_read =
-            |view: &&Table| view.source_tables.as_ref().is_none_or(|all| all.iter().any(|it| ids.contains(it)));
+            |view: &&Table| view.base_tables.as_ref().is_none_or(|all| all.iter().any(|it| ids.contains(it)));
         self.tables
             .iter()
             .filter(|view| !view.is_named && !view.is_hidden)

@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::likeness::has_word;
-use super::{ColumnSchema, Lifetime, SchemaHistory, TableSchema};
+use super::similarity::has_word;
+use super::{ColumnSchema, SchemaHistory, TableHistory, TableSchema};
 
 /// A column of a copy that lacks a guard which the original column has, or once had, against callers or a sink.
 pub struct Copied<'a> {
@@ -19,7 +19,7 @@ pub struct Copied<'a> {
 }
 
 /// The guarded columns and their tables, indexed by every name that each column has had.
-type Guarded<'a> = HashMap<&'a str, Vec<(&'a Lifetime, &'a ColumnSchema)>>;
+type GuardedColumns<'a> = HashMap<&'a str, Vec<(&'a TableHistory, &'a ColumnSchema)>>;
 
 impl SchemaHistory {
     /// Returns the copied columns of all tables, including dropped ones.
@@ -29,15 +29,15 @@ impl SchemaHistory {
         for copy in self.tables.iter().filter(|_| !guarded.is_empty()) {
             let first = &copy.versions[0];
             let latest = copy.latest();
-            let is_copy_of = |original: &Lifetime| {
+            let is_copy_of = |original: &TableHistory| {
                 original.latest().id != latest.id
-                    && (original.is_copied_by(&first.schema, first.revision)
-                        || original.is_namesake_of(latest, first.revision))
+                    && (original.are_columns_copied_by(&first.schema, first.revision)
+                        || original.is_name_copied_by(latest, first.revision))
             };
             for (column, names) in copy.columns_with_names() {
                 let originals = names.iter().filter_map(|name| guarded.get(name)).flatten();
                 for (original, original_column) in
-                    originals.filter(|(it, of_it)| column.lacks_guard_of(of_it) && is_copy_of(it))
+                    originals.filter(|(it, theirs)| column.lacks_guard_of(theirs) && is_copy_of(it))
                 {
                     let mut names = names.clone();
                     if latest.maybe_renamed.contains(&column.id) {
@@ -57,13 +57,13 @@ impl SchemaHistory {
         let revision = self.revision + 1;
         let is_copied = |column: &&ColumnSchema| {
             let mut originals = guarded.get(&*column.name).into_iter().flatten();
-            originals.any(|(it, _)| it.is_copied_by(table, revision) || it.is_namesake_of(table, revision))
+            originals.any(|(it, _)| it.are_columns_copied_by(table, revision) || it.is_name_copied_by(table, revision))
         };
         table.columns.iter().filter(is_copied).map(|column| column.name.clone()).collect()
     }
 
-    fn guarded_columns(&self) -> Guarded<'_> {
-        let mut guarded = Guarded::new();
+    fn guarded_columns(&self) -> GuardedColumns<'_> {
+        let mut guarded = GuardedColumns::new();
         for table in &self.tables {
             for (column, names) in table.columns_with_names() {
                 for name in names
@@ -78,7 +78,7 @@ impl SchemaHistory {
     }
 }
 
-impl Lifetime {
+impl TableHistory {
     /// Returns the last known version of each column that the table has ever had, with all of that column's names.
     fn columns_with_names(&self) -> Vec<(&ColumnSchema, BTreeSet<&str>)> {
         let mut columns = BTreeMap::<usize, (&ColumnSchema, BTreeSet<&str>)>::new();
@@ -90,14 +90,14 @@ impl Lifetime {
 
     /// Returns whether `copy`, which first appeared in `revision`, has this table's columns. A table that takes over
     /// this table's name is not a copy, because this table's rules apply to it.
-    fn is_copied_by(&self, copy: &TableSchema, revision: i64) -> bool {
+    fn are_columns_copied_by(&self, copy: &TableSchema, revision: i64) -> bool {
         self.at(revision - 1).is_some_and(|then| {
             let has_all = then.columns.iter().all(|column| copy.position(&column.name).is_some());
-            then.name != copy.name && (has_all || copy.is_shaped_as_copy_of(then))
+            then.name != copy.name && (has_all || copy.has_columns_of_copy(then))
         })
     }
 
-    fn is_namesake_of(&self, copy: &TableSchema, revision: i64) -> bool {
+    fn is_name_copied_by(&self, copy: &TableSchema, revision: i64) -> bool {
         let original = self.latest();
         self.dropped_in.is_none_or(|dropped| dropped >= revision)
             && original.name != copy.name

@@ -6,9 +6,9 @@
 //! The history is a numbered list of revisions, each containing only what changed. This module does no I/O.
 
 mod copies;
-mod likeness;
+mod identity;
 mod matching;
-mod past;
+mod similarity;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use copies::Copied;
-pub use past::{Fate, FormerName, Past, TableThen};
+pub use identity::{Fate, FormerName, Past, TableThen};
 
 /// One version of a table. This type and the other serializable types below are stored as JSON.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -108,7 +108,8 @@ pub struct Revision {
     /// When the change was detected, in microseconds since the Unix epoch.
     pub noticed_at: i64,
     /// The object id of the table that stores the history. Restoring a dump changes it, along with all other ids.
-    pub store_id: Option<i64>,
+    #[serde(rename = "store_id")]
+    pub history_oid: Option<i64>,
     /// The tables that are new or have changed.
     pub tables: Vec<TableSchema>,
     pub dropped: Vec<usize>,
@@ -130,7 +131,7 @@ struct TableVersion {
 
 /// One table through all of its renames.
 #[derive(Clone)]
-struct Lifetime {
+struct TableHistory {
     /// Oldest first, and never empty.
     versions: Vec<TableVersion>,
     dropped_in: Option<i64>,
@@ -140,17 +141,18 @@ struct Lifetime {
 pub struct SchemaHistory {
     /// The number of the latest revision, counting from 1.
     revision: i64,
-    store_id: Option<i64>,
+    history_oid: Option<i64>,
     /// Indexed by `TableSchema::id`.
-    tables: Vec<Lifetime>,
+    tables: Vec<TableHistory>,
     /// The ids of the tables that have had each name, in the order in which they took it.
-    holders: HashMap<String, Vec<usize>>,
+    ids_by_name: HashMap<String, Vec<usize>>,
     /// By digest of the rules, then by table id.
     guards: HashMap<i64, BTreeMap<usize, GuardRecords>>,
     /// By table id, the revision that last recorded its guards, and the digest of that revision's rules.
     last_guarded: HashMap<usize, (i64, i64)>,
     /// By digest of the rules, the revision that first used them.
     first_uses: HashMap<i64, i64>,
+    /// The latest denial of each table, by table id.
     denials: HashMap<usize, Denial>,
 }
 
@@ -164,7 +166,7 @@ impl TableSchema {
     }
 }
 
-impl Lifetime {
+impl TableHistory {
     fn latest(&self) -> &TableSchema {
         &self.versions[self.versions.len() - 1].schema
     }
@@ -209,21 +211,21 @@ impl SchemaHistory {
         if self.table(table.id).is_some_and(|before| before.name == table.name) {
             return None;
         }
-        let holder = &self.tables[*self.holders.get(&table.name)?.last().filter(|&&id| id != table.id)?];
-        let renamed = holder.versions.iter().rev().take_while(|version| version.schema.name != table.name).last();
-        let freed_in = renamed.map(|version| version.revision).or(holder.dropped_in);
-        let is_meant = |freed_in: i64| self.first_uses.get(&rules).is_some_and(|&first| first < freed_in);
-        (freed_in.is_none_or(is_meant) || self.denial(holder.latest().id).is_some()).then(|| holder.latest())
+        let previous = &self.tables[*self.ids_by_name.get(&table.name)?.last().filter(|&&id| id != table.id)?];
+        let renamed = previous.versions.iter().rev().take_while(|version| version.schema.name != table.name).last();
+        let freed_in = renamed.map(|version| version.revision).or(previous.dropped_in);
+        let was_freed_later = |freed_in: i64| self.first_uses.get(&rules).is_some_and(|&first| first < freed_in);
+        (freed_in.is_none_or(was_freed_later) || self.denial(previous.latest().id).is_some()).then(|| previous.latest())
     }
 
     /// Returns the table as of the latest revision, or as it was when it was dropped.
     pub fn table(&self, id: usize) -> Option<&TableSchema> {
-        self.tables.get(id).map(Lifetime::latest)
+        self.tables.get(id).map(TableHistory::latest)
     }
 
     /// Returns the latest version of each table that has not been dropped.
-    pub fn present_tables(&self) -> impl Iterator<Item = &TableSchema> {
-        self.tables.iter().filter(|table| table.dropped_in.is_none()).map(Lifetime::latest)
+    pub fn current_tables(&self) -> impl Iterator<Item = &TableSchema> {
+        self.tables.iter().filter(|table| table.dropped_in.is_none()).map(TableHistory::latest)
     }
 
     /// Returns each name that a column has had, latest first, even if the column has been dropped.
@@ -233,28 +235,28 @@ impl SchemaHistory {
     }
 
     /// Returns whether the revision adds nothing to this history.
-    pub fn covers(&self, revision: &Revision) -> bool {
+    pub fn is_redundant(&self, revision: &Revision) -> bool {
         let is_empty = revision.tables.is_empty() && revision.dropped.is_empty() && revision.guards.is_empty();
         is_empty
             && revision.denials.is_empty()
-            && revision.store_id == self.store_id
+            && revision.history_oid == self.history_oid
             && self.knows_rules(revision.rules)
     }
 
     /// Appends a revision. Returns `None` if it does not fit this history, which only corrupt stored data can cause.
     pub fn push(&mut self, revision: Revision) -> Option<()> {
         self.revision += 1;
-        self.store_id = revision.store_id;
+        self.history_oid = revision.history_oid;
         for schema in revision.tables {
             if schema.key.iter().any(|&column| column >= schema.columns.len()) {
                 return None;
             }
             let id = schema.id;
             if self.table(id).is_none_or(|earlier| earlier.name != schema.name) {
-                self.holders.entry(schema.name.clone()).or_default().push(id);
+                self.ids_by_name.entry(schema.name.clone()).or_default().push(id);
             }
             if id == self.tables.len() {
-                self.tables.push(Lifetime { versions: Vec::new(), dropped_in: None });
+                self.tables.push(TableHistory { versions: Vec::new(), dropped_in: None });
             }
             let version =
                 TableVersion { revision: self.revision, noticed_at: revision.noticed_at, schema: schema.into() };

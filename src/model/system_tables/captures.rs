@@ -64,29 +64,29 @@ pub fn retry_store_name(slot: &str) -> String {
 }
 
 impl SystemTables {
-    fn require_bookkeeping(&mut self, catalog: &Catalog, span: Span, problems: &mut Problems) -> Place {
+    fn require_common(&mut self, catalog: &Catalog, span: Span, problems: &mut Problems) -> Place {
         let home = Place { schema: catalog.default_schema.clone(), name: FORMAT.name.to_owned(), span };
         if self.format.is_none() {
             self.require(catalog, &home, &FORMAT, problems);
             self.schemas = self.require(catalog, &home.beside(SCHEMAS.name), &SCHEMAS, problems);
             self.format = Some(home.clone());
         }
-        for store in [&SINKS, &LEASES, &DELIVERIES] {
-            self.require(catalog, &home.beside(store.name), store, problems);
+        for definition in [&SINKS, &LEASES, &DELIVERIES] {
+            self.require(catalog, &home.beside(definition.name), definition, problems);
         }
         home
     }
 
     pub fn require_log(&mut self, catalog: &Catalog, slot: &str, span: Span, problems: &mut Problems) {
-        let home = self.require_bookkeeping(catalog, span, problems);
-        for store in [&LOGS, &JOURNAL, &EVENT_SCHEMAS] {
-            self.require(catalog, &home.beside(store.name), store, problems);
+        let home = self.require_common(catalog, span, problems);
+        for definition in [&LOGS, &JOURNAL, &EVENT_SCHEMAS] {
+            self.require(catalog, &home.beside(definition.name), definition, problems);
         }
         self.require(catalog, &home.beside(&retry_store_name(slot)), &RETRY_STORE, problems);
     }
 
     pub fn require_binlog(&mut self, catalog: &Catalog, span: Span, problems: &mut Problems) {
-        let home = self.require_bookkeeping(catalog, span, problems);
+        let home = self.require_common(catalog, span, problems);
         self.require(catalog, &home.beside(CASCADES.name), &CASCADES, problems);
     }
 
@@ -94,7 +94,7 @@ impl SystemTables {
     pub fn require_relays(&mut self, catalog: &Catalog, model: &Model, started: &[String], problems: &mut Problems) {
         for polled in Polled::all(model) {
             let Polled { table, relay, .. } = &polled;
-            let home = self.require_bookkeeping(catalog, relay.span, problems);
+            let home = self.require_common(catalog, relay.span, problems);
             self.require(catalog, &home.beside(RELAYS.name), &RELAYS, problems);
             let lacks = |name: &str| !table.column_names().any(|it| catalog.same_name(it, name));
             let lacks_index =
@@ -104,10 +104,11 @@ impl SystemTables {
                 (RelayGap::Done, relay.done.column().is_some_and(lacks)),
                 (RelayGap::Start, !started.contains(&table.full_name())),
             ];
-            let gaps = gaps.into_iter().filter_map(|(gap, is_open)| is_open.then_some(gap));
+            let gaps = gaps.into_iter().filter_map(|(gap, is_missing)| is_missing.then_some(gap));
             let indexes = relay.indexes(table).into_iter().filter(lacks_index).map(RelayGap::Index);
-            let place = Place { schema: table.schema.clone(), name: table.name.clone(), span: relay.span };
-            self.gaps.extend(gaps.chain(indexes).map(|gap| (place.clone(), Gap::Relay(Box::new(polled.clone()), gap))));
+            let location = Place { schema: table.schema.clone(), name: table.name.clone(), span: relay.span };
+            self.gaps
+                .extend(gaps.chain(indexes).map(|gap| (location.clone(), Gap::Relay(Box::new(polled.clone()), gap))));
         }
     }
 }

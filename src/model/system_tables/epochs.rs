@@ -37,11 +37,11 @@ pub const EPOCHS: TableDefinition = TableDefinition {
 impl SystemTables {
     /// Call after `require_relays`, so that the relays' schema gets an epochs table too.
     pub fn require_epochs(&mut self, catalog: &Catalog, problems: &mut Problems) {
-        let needs_them = |place: &&Place| [SETS.name, RELAYS.name].contains(&&*place.name);
-        let others = self.inspected.iter().map(|(place, _)| place).filter(needs_them);
-        let places = Vec::from_iter(self.outbox_place.iter().chain(others).map(|place| place.beside(EPOCHS.name)));
-        for place in places {
-            self.require(catalog, &place, &EPOCHS, problems);
+        let needs_epochs = |location: &&Place| [SETS.name, RELAYS.name].contains(&&*location.name);
+        let others = self.inspected.iter().map(|(location, _)| location).filter(needs_epochs);
+        let locations = Vec::from_iter(self.outbox_place.iter().chain(others).map(|it| it.beside(EPOCHS.name)));
+        for location in locations {
+            self.require(catalog, &location, &EPOCHS, problems);
         }
     }
 }

@@ -51,7 +51,7 @@ pub struct SystemTables {
     /// Each system table that the rules require, with the result of `find`.
     inspected: Vec<(Place, Option<Table>)>,
     pub gaps: Vec<(Place, Gap)>,
-    has_foreign_format: bool,
+    has_newer_format: bool,
 }
 
 pub fn named_outbox(rules: &Rules) -> Option<&TableName> {
@@ -61,31 +61,28 @@ pub fn named_outbox(rules: &Rules) -> Option<&TableName> {
     })
 }
 
-pub fn looks_like(catalog: &Catalog, table: &Table, store: &TableDefinition) -> bool {
+pub fn looks_like(catalog: &Catalog, table: &Table, definition: &TableDefinition) -> bool {
     let has = |wanted: &SystemColumn| table.column_names().any(|name| catalog.same_name(name, wanted.name));
     // The tenant column is optional here, because `migrate` adds it to a history table that lacks it.
-    !table.is_view && store.columns.iter().filter(|column| column.name != "tenant").all(has)
+    !table.is_view && definition.columns.iter().filter(|column| column.name != "tenant").all(has)
 }
 
 /// Returns whether this may be a system table. Those mix all tenants' rows, so even unused ones stay out of the API.
 pub fn looks_like_store(catalog: &Catalog, table: &Table) -> bool {
     table.name.starts_with(SYSTEM_TABLE_PREFIX)
-        || [&OUTBOX, &HISTORY, &SETS, &DELTAS].iter().any(|store| looks_like(catalog, table, store))
+        || [&OUTBOX, &HISTORY, &SETS, &DELTAS].iter().any(|definition| looks_like(catalog, table, definition))
 }
 
 impl Place {
     /// Returns `None` if the schema does not exist.
-    fn named(catalog: &Catalog, name: &TableName, problems: &mut Problems) -> Option<Self> {
+    fn resolve(catalog: &Catalog, name: &TableName, problems: &mut Problems) -> Option<Self> {
         let schemas = || catalog.schemas.iter().map(String::as_str);
         let schema = match &name.schema {
             None => &catalog.default_schema,
             Some(schema) => {
                 let Some(&found) = names::matching(schema, schemas(), problems).first() else {
-                    problems.error(
-                        schema.span,
-                        format!("there is no schema `{}`", schema.text),
-                        suggest(&schema.text, schemas()),
-                    );
+                    let hint = suggest(&schema.text, schemas());
+                    problems.error(schema.span, format!("there is no schema `{}`", schema.text), hint);
                     return None;
                 };
                 &catalog.schemas[found]
@@ -101,7 +98,7 @@ impl Place {
         Self { name: name.to_owned(), ..self.clone() }
     }
 
-    fn holds(&self, schema: &str, name: &str) -> bool {
+    fn is_at(&self, schema: &str, name: &str) -> bool {
         self.schema == schema && self.name == name
     }
 }
@@ -117,11 +114,11 @@ impl SystemTables {
     /// Inspects the outbox and the system tables for delivery and change sets. `require_history` adds history tables.
     pub fn inspect(catalog: &Catalog, rules: &Rules, problems: &mut Problems) -> Self {
         let mut system_tables = Self::default();
-        let outbox = named_outbox(rules).and_then(|name| Place::named(catalog, name, problems));
+        let outbox = named_outbox(rules).and_then(|name| Place::resolve(catalog, name, problems));
         let mut settings = rules.0.iter().flat_map(|rule| &rule.settings);
         let deferrable = settings.find(|setting| matches!(setting.value, Setting::Deferring(Deferring::Enabled)));
         // Held events must stay held, and later be released, even if no table is deferrable any more.
-        let existing = outbox.as_ref().and_then(|place| catalog.table(&place.schema, &place.name));
+        let existing = outbox.as_ref().and_then(|location| catalog.table(&location.schema, &location.name));
         let has_sets =
             deferrable.is_some() || existing.is_some_and(|table| looks_like(catalog, table, &OUTBOX_WITH_SETS));
         // History entries need the schema history, so that they stay guarded after a rename.
@@ -131,28 +128,29 @@ impl SystemTables {
             recorded.map(|it| Place { schema: catalog.default_schema.clone(), name: String::new(), span: it.span });
         let Some(home) = outbox.clone().or(by_default) else { return system_tables };
 
-        if let Some(place) = &outbox {
-            let store = if has_sets { &OUTBOX_WITH_SETS } else { &OUTBOX };
-            system_tables.outbox = system_tables.find(catalog, place, store, problems);
-            system_tables.require_indexes(catalog, place, if has_sets { &[BY_SET] } else { &[] });
+        if let Some(location) = &outbox {
+            let definition = if has_sets { &OUTBOX_WITH_SETS } else { &OUTBOX };
+            system_tables.outbox = system_tables.find(catalog, location, definition, problems);
+            system_tables.require_indexes(catalog, location, if has_sets { &[BY_SET] } else { &[] });
             if let Some(outbox) = &system_tables.outbox {
-                validation::check(catalog, outbox, store, place.span, problems);
-                validation::check_outbox(catalog, outbox, place.span, problems);
+                validation::check(catalog, outbox, definition, location.span, problems);
+                validation::check_outbox(catalog, outbox, location.span, problems);
                 if has_sets {
-                    validation::check_sole_outbox_of_sets(catalog, outbox, place.span, problems);
+                    validation::check_sole_outbox_of_sets(catalog, outbox, location.span, problems);
                 }
             }
         }
-        let mut beside =
-            |store: &'static TableDefinition| system_tables.require(catalog, &home.beside(store.name), store, problems);
-        beside(&FORMAT);
-        let schemas = beside(&SCHEMAS);
+        let mut require = |definition: &'static TableDefinition| {
+            system_tables.require(catalog, &home.beside(definition.name), definition, problems)
+        };
+        require(&FORMAT);
+        let schemas = require(&SCHEMAS);
         let deliveries =
-            outbox.as_ref().and_then(|_| [&SINKS, &LEASES, &DELIVERIES].map(&mut beside).into_iter().last()?);
+            outbox.as_ref().and_then(|_| [&SINKS, &LEASES, &DELIVERIES].map(&mut require).into_iter().last()?);
         if has_sets {
-            let delivery = outbox.as_ref().and_then(|_| beside(&CLAIMS)).zip(deliveries);
+            let delivery = outbox.as_ref().and_then(|_| require(&CLAIMS)).zip(deliveries);
             if let [Some(sets), Some(deltas), Some(terms), Some(reversals)] =
-                [&SETS, &DELTAS, &TERMS, &REVERSALS].map(beside)
+                [&SETS, &DELTAS, &TERMS, &REVERSALS].map(require)
             {
                 system_tables.changes = Some(ChangeSetTables { sets, deltas, terms, reversals, delivery });
             }
@@ -166,45 +164,45 @@ impl SystemTables {
     fn require(
         &mut self,
         catalog: &Catalog,
-        place: &Place,
-        store: &'static TableDefinition,
+        location: &Place,
+        definition: &'static TableDefinition,
         problems: &mut Problems,
     ) -> Option<Table> {
-        if let Some((_, table)) = self.inspected.iter().find(|(seen, _)| seen.holds(&place.schema, &place.name)) {
+        if let Some((_, table)) = self.inspected.iter().find(|(seen, _)| seen.is_at(&location.schema, &location.name)) {
             return table.clone();
         }
-        self.require_indexes(catalog, place, store.indexes);
-        let table = self.find(catalog, place, store, problems);
-        table.inspect(|table| validation::check(catalog, table, store, place.span, problems))
+        self.require_indexes(catalog, location, definition.indexes);
+        let table = self.find(catalog, location, definition, problems);
+        table.inspect(|table| validation::check(catalog, table, definition, location.span, problems))
     }
 
     /// Records the indexes that an existing table lacks. A missing table is created together with its indexes.
-    fn require_indexes(&mut self, catalog: &Catalog, place: &Place, indexes: &'static [SystemIndex]) {
-        let Some(table) = catalog.table(&place.schema, &place.name) else { return };
-        let is_missing = |index: &&SystemIndex| !table.indexes.iter().any(|it| it.name == index.name(&place.name));
-        self.gaps.extend(
-            indexes.iter().filter(is_missing).map(|index| (place.clone(), Gap::Index(index, Box::new(table.clone())))),
-        );
+    fn require_indexes(&mut self, catalog: &Catalog, location: &Place, indexes: &'static [SystemIndex]) {
+        let Some(table) = catalog.table(&location.schema, &location.name) else { return };
+        let is_missing = |index: &&SystemIndex| !table.indexes.iter().any(|it| it.name == index.name(&location.name));
+        for index in indexes.iter().filter(is_missing) {
+            self.gaps.push((location.clone(), Gap::Index(index, Box::new(table.clone()))));
+        }
     }
 
-    pub fn history(
+    pub fn require_history(
         &mut self,
         catalog: &Catalog,
         named: Option<&TableName>,
         span: Span,
         problems: &mut Problems,
     ) -> Option<Table> {
-        let place = match named {
-            Some(name) => Place::named(catalog, name, problems)?,
+        let location = match named {
+            Some(name) => Place::resolve(catalog, name, problems)?,
             None => Place { schema: catalog.default_schema.clone(), name: HISTORY.name.to_owned(), span },
         };
-        let seen = self.inspected.iter().find(|(seen, _)| seen.holds(&place.schema, &place.name));
+        let seen = self.inspected.iter().find(|(seen, _)| seen.is_at(&location.schema, &location.name));
         match seen.map(|(_, table)| table.clone()) {
             None => self
-                .find(catalog, &place, &HISTORY, problems)
-                .inspect(|it| validation::check(catalog, it, &HISTORY, place.span, problems)),
+                .find(catalog, &location, &HISTORY, problems)
+                .inspect(|it| validation::check(catalog, it, &HISTORY, location.span, problems)),
             Some(Some(other)) if !looks_like(catalog, &other, &HISTORY) => {
-                problems.error(place.span, "this store cannot hold history too", "name another table");
+                problems.error(location.span, "this store cannot hold history too", "name another table");
                 None
             }
             Some(table) => table,
@@ -215,50 +213,47 @@ impl SystemTables {
         self.outbox_place.as_ref()
     }
 
-    pub fn is_named(&self, table: &Table) -> bool {
-        self.inspected.iter().any(|(place, _)| place.holds(&table.schema, &table.name))
+    pub fn contains(&self, table: &Table) -> bool {
+        self.inspected.iter().any(|(location, _)| location.is_at(&table.schema, &table.name))
     }
 
-    /// Returns the table with its columns in the defined order if it has them all, and otherwise records what is
-    /// missing.
+    /// Returns the table with its columns in the defined order, or else records what is missing.
     fn find(
         &mut self,
         catalog: &Catalog,
-        place: &Place,
-        store: &'static TableDefinition,
+        location: &Place,
+        definition: &'static TableDefinition,
         problems: &mut Problems,
     ) -> Option<Table> {
-        let table = match catalog
-            .table(&place.schema, &place.name)
-            .map(|table| arrange(catalog, table, store, place.span, problems))
-        {
+        let existing = catalog.table(&location.schema, &location.name);
+        let table = match existing.map(|table| order_columns(catalog, table, definition, location.span, problems)) {
             Some(Ok(table)) => Some(table),
             Some(Err(gap)) => {
-                self.gaps.extend(gap.map(|gap| (place.clone(), gap)));
+                self.gaps.extend(gap.map(|gap| (location.clone(), gap)));
                 None
             }
             None => {
-                self.gaps.push((place.clone(), Gap::Table(store)));
+                self.gaps.push((location.clone(), Gap::Table(definition)));
                 None
             }
         };
-        self.inspected.push((place.clone(), table.clone()));
+        self.inspected.push((location.clone(), table.clone()));
         table
     }
 
     /// Returns the schema to read the format version from, if the format version table exists.
     pub fn format_schema(&self) -> Option<&str> {
-        let exists = |(place, table): &(Place, Option<Table>)| place.name == FORMAT.name && table.is_some();
-        self.format.as_ref().filter(|_| self.inspected.iter().any(exists)).map(|place| place.schema.as_str())
+        let exists = |(location, table): &(Place, Option<Table>)| location.name == FORMAT.name && table.is_some();
+        self.format.as_ref().filter(|_| self.inspected.iter().any(exists)).map(|location| location.schema.as_str())
     }
 
     pub fn check_format(&mut self, version: Option<i64>, problems: &mut Problems) {
-        self.has_foreign_format |= version.is_some_and(|version| version > FORMAT_VERSION);
+        self.has_newer_format |= version.is_some_and(|version| version > FORMAT_VERSION);
         match (self.format.clone(), version) {
             (None, _) | (_, Some(FORMAT_VERSION)) => {}
-            (Some(place), None | Some(..FORMAT_VERSION)) => self.gaps.push((place, Gap::FormatVersion)),
-            (Some(place), Some(other)) => problems.error(
-                place.span,
+            (Some(location), None | Some(..FORMAT_VERSION)) => self.gaps.push((location, Gap::FormatVersion)),
+            (Some(location), Some(other)) => problems.error(
+                location.span,
                 format!("the bookkeeping is in format {other}, and this build reads format {FORMAT_VERSION}"),
                 "run the version of Afterword that wrote it, or a later one",
             ),
@@ -266,19 +261,19 @@ impl SystemTables {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.gaps.iter().all(|(_, gap)| gap.only_slows())
-            && !self.has_foreign_format
+        self.gaps.iter().all(|(_, gap)| gap.is_optional())
+            && !self.has_newer_format
             && self.inspected.iter().all(|(_, table)| table.is_some())
     }
 
     /// Reports one problem for each rule that requires something that is missing.
     pub fn report_gaps(&self, problems: &mut Problems) {
         for (Place { span, .. }, _) in &self.gaps {
-            let mut of_rule = self.gaps.iter().filter(|(place, _)| place.span == *span);
-            let gaps: Vec<_> = of_rule.clone().map(|(place, gap)| gap.describe(place)).collect();
+            let mut of_rule = self.gaps.iter().filter(|(location, _)| location.span == *span);
+            let gaps: Vec<_> = of_rule.clone().map(|(location, gap)| gap.describe(location)).collect();
             let hint = "run `afterword migrate`, or `afterword migrate --print` for the SQL";
             let message = format!("the database lacks {}", gaps.join(", "));
-            if of_rule.all(|(_, gap)| gap.only_slows()) {
+            if of_rule.all(|(_, gap)| gap.is_optional()) {
                 problems.warn(*span, message, hint);
             } else {
                 problems.error(*span, message, hint);
@@ -289,29 +284,27 @@ impl SystemTables {
 
 /// Returns the table with its columns in the defined order. Fails with the missing columns, or with `None` after
 /// reporting a problem that `migrate` cannot fix.
-fn arrange(
+fn order_columns(
     catalog: &Catalog,
     table: &Table,
-    store: &'static TableDefinition,
+    definition: &'static TableDefinition,
     span: Span,
     problems: &mut Problems,
 ) -> Result<Table, Option<Gap>> {
     let found = |wanted: &SystemColumn| table.columns.iter().find(|it| catalog.same_name(&it.name, wanted.name));
-    let missing: Vec<_> = store.columns.iter().filter(|wanted| found(wanted).is_none()).collect();
+    let missing: Vec<_> = definition.columns.iter().filter(|wanted| found(wanted).is_none()).collect();
     // A mistyped name must not make `migrate` add columns to one of the user's own tables.
     if table.is_view || missing.iter().any(|column| column.holds.is_given_by_writer()) {
-        let message = match table.is_view {
-            true => format!("`{}` is a view, and cannot serve as a store", table.full_name()),
-            false => format!("`{}` lacks the columns {}", table.full_name(), quoted(missing.iter().map(|it| it.name))),
+        let message = if table.is_view {
+            format!("`{}` is a view, and cannot serve as a store", table.full_name())
+        } else {
+            format!("`{}` lacks the columns {}", table.full_name(), quoted(missing.iter().map(|it| it.name)))
         };
-        problems.error(
-            span,
-            message,
-            "`afterword migrate` cannot fill these in: add them, or name a new table for it to create",
-        );
+        let hint = "`afterword migrate` cannot fill these in: add them, or name a new table for it to create";
+        problems.error(span, message, hint);
         return Err(None);
     }
-    let is_own = |name: &str| store.columns.iter().any(|wanted| catalog.same_name(name, wanted.name));
+    let is_own = |name: &str| definition.columns.iter().any(|wanted| catalog.same_name(name, wanted.name));
     for extra in table.columns.iter().filter(|it| !is_own(&it.name) && !it.is_nullable && !it.has_default) {
         let message = format!("`{}` has a further column `{}` that needs a value", table.full_name(), extra.name);
         problems.error(span, message, "give it a default, or allow NULL in it");
@@ -319,23 +312,20 @@ fn arrange(
     if !missing.is_empty() {
         return Err(Some(Gap::Columns(missing)));
     }
-    let mut columns: Vec<_> = store.columns.iter().filter_map(found).cloned().collect();
-    for (column, _) in columns
-        .iter_mut()
-        .zip(store.columns)
-        .filter(|(_, wanted)| catalog.is_loosely_typed && wanted.holds == Holds::Time)
-    {
-        column.kind = Kind::TimestampTz;
+    let mut columns: Vec<_> = definition.columns.iter().filter_map(found).cloned().collect();
+    for (column, wanted) in columns.iter_mut().zip(definition.columns) {
+        if catalog.is_loosely_typed && wanted.holds == Holds::Time {
+            column.kind = Kind::TimestampTz;
+        }
     }
-    let place = |&at: &usize| columns.iter().position(|column| column.name == table.columns[at].name);
-    let key = table.key.iter().map(place).collect::<Option<_>>().unwrap_or_default();
+    let position = |&at: &usize| columns.iter().position(|column| column.name == table.columns[at].name);
+    let key = table.key.iter().map(position).collect::<Option<_>>().unwrap_or_default();
     Ok(Table { columns, key, ..table.clone() })
 }
 
 impl Gap {
-    /// Returns whether delivery works without this, only slower. Rebuilding the outbox or a relay may drop such an
-    /// index.
-    fn only_slows(&self) -> bool {
+    /// Returns whether delivery works without this, only slower. Rebuilding a table may drop such an index.
+    fn is_optional(&self) -> bool {
         match self {
             Self::Index(index, _) => index.suffix == BY_SET.suffix,
             Self::Relay(_, gap) => matches!(gap, RelayGap::Index(_)),

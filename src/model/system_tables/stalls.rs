@@ -21,7 +21,7 @@ pub const STALLS: TableDefinition = TableDefinition {
 impl SystemTables {
     /// Call after the captures have required their tables: this one goes in the schema of the first `SINKS` table.
     pub fn require_stalls(&mut self, catalog: &Catalog, problems: &mut Problems) {
-        if let Some((sinks, _)) = self.inspected.iter().find(|(place, _)| place.name == SINKS.name) {
+        if let Some((sinks, _)) = self.inspected.iter().find(|(location, _)| location.name == SINKS.name) {
             self.stalls = self.require(catalog, &sinks.beside(STALLS.name), &STALLS, problems);
         }
     }

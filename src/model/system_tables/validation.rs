@@ -7,21 +7,18 @@ use crate::model::catalog::{Catalog, Column, GeneratedIds, Table};
 use crate::problem::{Problems, Span};
 use crate::value::Kind;
 
-pub fn check(catalog: &Catalog, table: &Table, store: &TableDefinition, span: Span, problems: &mut Problems) {
+pub fn check(catalog: &Catalog, table: &Table, definition: &TableDefinition, span: Span, problems: &mut Problems) {
     let name = table.full_name();
     table.require_transactions(span, problems);
-    for (wanted, column) in store.columns.iter().zip(&table.columns) {
-        if let Some(objection) = objection(wanted.holds, column, catalog.is_loosely_typed) {
+    for (wanted, column) in definition.columns.iter().zip(&table.columns) {
+        if let Some(objection) = column_problem(wanted.holds, column, catalog.is_loosely_typed) {
             let hint = "alter it, or name a new table for `afterword migrate` to create";
             problems.error(span, format!("the column `{}` of `{name}` {objection}", column.name), hint);
         }
     }
-    if !table.key.iter().map(|&column| store.columns[column].name).eq(store.key.split(", ")) {
-        problems.error(
-            span,
-            format!("the primary key of `{name}` is not `{}`", store.key),
-            "make that its primary key",
-        );
+    if !table.key.iter().map(|&column| definition.columns[column].name).eq(definition.key.split(", ")) {
+        let message = format!("the primary key of `{name}` is not `{}`", definition.key);
+        problems.error(span, message, "make that its primary key");
     }
 }
 
@@ -47,34 +44,33 @@ pub fn check_outbox(catalog: &Catalog, outbox: &Table, span: Span, problems: &mu
         let index = PENDING.name(&outbox.name);
         let SystemIndex { columns, predicate, .. } = PENDING;
         let table = if outbox.schema == catalog.default_schema { &outbox.name } else { &name };
-        let filter = match catalog.has_booleans {
-            true => format!("WHERE {predicate}"),
-            false => format!("INCLUDE (dispatched_at, dead) WHERE {}", with_numeric_flags(predicate)),
+        let filter = if catalog.has_booleans {
+            format!("WHERE {predicate}")
+        } else {
+            format!("INCLUDE (dispatched_at, dead) WHERE {}", with_numeric_flags(predicate))
         };
-        problems.warn(
-            span,
-            format!("`{name}` has no index of its pending rows, so each start reads all of it"),
-            match catalog.has_partial_indexes {
-                true => format!("CREATE INDEX {index} ON {table} ({columns}) {filter};"),
-                false => format!("CREATE INDEX {index} ON {table} ({});", whole_columns(columns, predicate).join(", ")),
-            },
-        );
+        let hint = if catalog.has_partial_indexes {
+            format!("CREATE INDEX {index} ON {table} ({columns}) {filter};")
+        } else {
+            format!("CREATE INDEX {index} ON {table} ({});", whole_columns(columns, predicate).join(", "))
+        };
+        problems.warn(span, format!("`{name}` has no index of its pending rows, so each start reads all of it"), hint);
     }
 }
 
 /// Warns of a second outbox: a schema has one change set table, which does not record which outbox a set used.
 pub fn check_sole_outbox_of_sets(catalog: &Catalog, outbox: &Table, span: Span, problems: &mut Problems) {
-    let mut neighbours = catalog.tables.iter().filter(|it| it.schema == outbox.schema && it.name != outbox.name);
-    if let Some(other) = neighbours.find(|table| looks_like(catalog, table, &OUTBOX_WITH_SETS)) {
+    let mut others = catalog.tables.iter().filter(|it| it.schema == outbox.schema && it.name != outbox.name);
+    if let Some(other) = others.find(|table| looks_like(catalog, table, &OUTBOX_WITH_SETS)) {
         let message = format!("`{}` is a second outbox for this schema's change sets", other.full_name());
         problems.warn(span, message, "if a deployment uses it, move one of the two to a schema of its own");
     }
 }
 
 /// Returns the reason, if any, why an existing column cannot serve as this type.
-fn objection(holds: Holds, column: &Column, is_loosely_typed: bool) -> Option<&'static str> {
+fn column_problem(wanted: Holds, column: &Column, is_loosely_typed: bool) -> Option<&'static str> {
     let kind = &column.kind;
-    match holds {
+    match wanted {
         Holds::RisingId | Holds::Counter if !kind.is_integer() => Some("must be an integer"),
         Holds::RisingId | Holds::Counter | Holds::Flag | Holds::CreationTime if !column.has_default => {
             Some("needs a default")

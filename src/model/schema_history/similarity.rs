@@ -33,13 +33,13 @@ impl TableSchema {
         self.shared_with(other).filter(|column| column.is_distinctive()).count()
     }
 
-    fn is_within(&self, other: &Self) -> bool {
+    fn is_subset_of(&self, other: &Self) -> bool {
         self.shared_with(other).count() == self.columns.len()
     }
 
     /// Returns whether both tables have the same column names, in any order.
     pub fn has_same_columns(&self, other: &Self) -> bool {
-        self.columns.len() == other.columns.len() && self.is_within(other)
+        self.columns.len() == other.columns.len() && self.is_subset_of(other)
     }
 
     /// Returns whether both tables have the same column types in the same order, under any names.
@@ -55,29 +55,29 @@ impl TableSchema {
     /// Returns whether the other table has most of this table's columns, and the match goes beyond common names.
     pub fn closely_resembles(&self, other: &Self) -> bool {
         self.resembles(other)
-            && (self.distinctive_count_in(other) > 0 || self.is_within(other) || self.has_same_types(other))
+            && (self.distinctive_count_in(other) > 0 || self.is_subset_of(other) || self.has_same_types(other))
     }
 
     /// Returns whether this table's name contains the original's, as in `orders_old`, and its columns match. A child
     /// table (one with a foreign key to the original) is often named like that too, so it must share a distinctive
     /// column.
-    pub fn is_named_as_copy_of(&self, original: &Self, is_its_child: bool) -> bool {
+    pub fn is_named_as_copy_of(&self, original: &Self, is_child: bool) -> bool {
         let name = self.bare_name();
         let original_name = original.bare_name();
         let distinctive = original.distinctive_count_in(self);
-        if !name.contains(&original_name) || is_its_child && distinctive == 0 {
+        if !name.contains(&original_name) || is_child && distinctive == 0 {
             return false;
         }
         let has_most = original.resembles(self)
-            && (self.is_within(original) || 2 * distinctive > original.distinctive_count_in(original));
+            && (self.is_subset_of(original) || 2 * distinctive > original.distinctive_count_in(original));
         let has_renamed_some = distinctive > 0
             && original.has_same_types(self)
             && 2 * original.shared_with(self).count() >= original.columns.len();
-        original.is_within(self) || has_word(&name, &original_name) && (has_most || has_renamed_some)
+        original.is_subset_of(self) || has_word(&name, &original_name) && (has_most || has_renamed_some)
     }
 
     /// Returns whether the columns alone suggest a copy or a detached partition. It may lack one column and add one.
-    pub fn is_shaped_as_copy_of(&self, original: &Self) -> bool {
+    pub fn has_columns_of_copy(&self, original: &Self) -> bool {
         let shared = original.shared_with(self).count();
         let distinctive = original.distinctive_count_in(self);
         if original.has_same_columns(self) {
@@ -88,7 +88,7 @@ impl TableSchema {
 
     /// Returns the positions in `now` of the new columns that are where this table's column `at` was, between the same
     /// neighbours. If equally many columns were added and removed there, returns only the corresponding one.
-    pub(super) fn newcomers_in_place_of(
+    pub(super) fn new_columns_at(
         &self,
         at: usize,
         now: &Self,
@@ -98,11 +98,11 @@ impl TableSchema {
         let before = (0..at).rev().find_map(|was| Some((was + 1, position_now(was)? + 1)));
         let (first_gone, first_new) = before.unwrap_or((0, 0));
         let is_new = |&place: &usize| !self.columns.iter().any(|it| is_same(it, &now.columns[place]));
-        let newcomers = Vec::from_iter((first_new..now.columns.len()).take_while(is_new));
+        let added = Vec::from_iter((first_new..now.columns.len()).take_while(is_new));
         let gone = (first_gone..self.columns.len()).take_while(|&was| position_now(was).is_none()).count();
-        match newcomers.get(at - first_gone) {
-            Some(&only) if gone == newcomers.len() => vec![only],
-            _ => newcomers,
+        match added.get(at - first_gone) {
+            Some(&only) if gone == added.len() => vec![only],
+            _ => added,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{ColumnSchema, Lifetime, SchemaHistory, TableSchema, TableVersion};
+use super::{ColumnSchema, SchemaHistory, TableHistory, TableSchema, TableVersion};
 use crate::model::{Model, Table};
 
 #[derive(Default)]
@@ -83,48 +83,48 @@ impl TableVersion {
 }
 
 impl SchemaHistory {
-    fn last_holder(&self, name: &str) -> Option<&Lifetime> {
-        let holders = self.holders.get(name)?.iter().rev().map(|&id| &self.tables[id]);
-        holders.min_by_key(|table| table.dropped_in.is_some() || table.latest().name != name)
+    fn last_named(&self, name: &str) -> Option<&TableHistory> {
+        let named = self.ids_by_name.get(name)?.iter().rev().map(|&id| &self.tables[id]);
+        named.min_by_key(|table| table.dropped_in.is_some() || table.latest().name != name)
     }
 
-    fn past(&self, lifetime: &Lifetime) -> Past {
-        let now = lifetime.latest();
-        let mut past = Past { id: Some(now.id), hash_name: Some(now.hash_name.clone()), ..Past::default() };
-        for pair in lifetime.versions.windows(2).rev() {
+    fn identity(&self, table_history: &TableHistory) -> Past {
+        let now = table_history.latest();
+        let mut identity = Past { id: Some(now.id), hash_name: Some(now.hash_name.clone()), ..Past::default() };
+        for pair in table_history.versions.windows(2).rev() {
             let then = &pair[0].schema;
             let until = pair[1].time();
-            let is_last_holder = self.last_holder(&then.name).is_some_and(|it| it.latest().id == now.id);
-            if then.name != now.name && is_last_holder && !past.names.contains(&then.name) {
-                past.names.push(then.name.clone());
+            let is_last_named = self.last_named(&then.name).is_some_and(|it| it.latest().id == now.id);
+            if then.name != now.name && is_last_named && !identity.names.contains(&then.name) {
+                identity.names.push(then.name.clone());
             }
             for column in &then.columns {
                 let position = now.columns.iter().position(|it| it.id == column.id);
                 let latest = position.map_or(column, |at| &now.columns[at]);
-                let may_be = |at: &usize| {
+                let is_candidate = |at: &usize| {
                     now.maybe_renamed.contains(&column.id) && then.columns.iter().all(|it| it.id != now.columns[*at].id)
                 };
                 for name in column.fields.iter().chain([&column.name]) {
-                    let is_present = position.is_some() && (latest.name == *name || latest.fields.contains(name));
-                    if !is_present && !past.columns.iter().any(|it| it.name == *name && it.column.id == column.id) {
+                    let is_current = position.is_some() && (latest.name == *name || latest.fields.contains(name));
+                    if !is_current && !identity.columns.iter().any(|it| it.name == *name && it.column.id == column.id) {
                         let name = name.clone();
-                        let candidates = (0..now.columns.len()).filter(may_be).collect();
-                        past.columns.push(FormerName { name, position, candidates, column: latest.clone(), until });
+                        let candidates = (0..now.columns.len()).filter(is_candidate).collect();
+                        identity.columns.push(FormerName { name, position, candidates, column: latest.clone(), until });
                     }
                 }
             }
         }
-        past.columns.extend(self.secrets_of_predecessors(lifetime));
-        past
+        identity.columns.extend(self.secrets_of_predecessors(table_history));
+        identity
     }
 
     /// Returns the secret columns of earlier tables with this name, except those that are secret in this table too.
     /// Records of such a table cannot be distinguished from this table's, so those columns must stay guarded.
-    fn secrets_of_predecessors(&self, lifetime: &Lifetime) -> Vec<FormerName> {
-        let now = lifetime.latest();
-        let named_since = lifetime.versions.iter().rev().take_while(|it| it.schema.name == now.name).last();
+    fn secrets_of_predecessors(&self, table_history: &TableHistory) -> Vec<FormerName> {
+        let now = table_history.latest();
+        let named_since = table_history.versions.iter().rev().take_while(|it| it.schema.name == now.name).last();
         let until = named_since.map_or(Timestamp::MAX, TableVersion::time);
-        let predecessors = self.holders.get(&now.name).into_iter().flatten().filter(|&&id| id != now.id);
+        let predecessors = self.ids_by_name.get(&now.name).into_iter().flatten().filter(|&&id| id != now.id);
         let is_exposed = |column: &&ColumnSchema| {
             column.is_secret && !now.columns.iter().any(|it| it.name == column.name && it.is_secret)
         };
@@ -141,10 +141,10 @@ impl SchemaHistory {
 
 impl Model {
     /// Attaches the schema history, whose latest revision must describe this model's tables.
-    pub fn attach(&mut self, history: SchemaHistory) {
+    pub fn attach_history(&mut self, history: SchemaHistory) {
         for table in self.tables.iter_mut().filter(|table| table.history_of.is_none()) {
-            if let Some(lifetime) = history.last_holder(&table.aggregate) {
-                table.past = history.past(lifetime);
+            if let Some(table_history) = history.last_named(&table.aggregate) {
+                table.past = history.identity(table_history);
             }
         }
         self.schema_history = Arc::new(history);
@@ -152,28 +152,28 @@ impl Model {
 
     /// Returns the table that has this `schema.table`, or else the last one that had it.
     pub fn table_ever_named(&self, name: &str) -> Option<&Table> {
-        let renamed = || self.schema_history.last_holder(name).filter(|table| table.dropped_in.is_none());
+        let renamed = || self.schema_history.last_named(name).filter(|table| table.dropped_in.is_none());
         self.table_named(name).or_else(|| self.table_named(&renamed()?.latest().name))
     }
 
     /// Resolves a table name as of `revision`. `None` is for a name that predates the history or another program wrote.
     pub fn table_then(&self, name: &str, revision: Option<i64>) -> TableThen<'_> {
         let history = &self.schema_history;
-        let holders = history.holders.get(name).into_iter().flatten().map(|&id| &history.tables[id]);
-        let mut versions = holders.filter_map(|lifetime| {
+        let named = history.ids_by_name.get(name).into_iter().flatten().map(|&id| &history.tables[id]);
+        let mut versions = named.filter_map(|table_history| {
             let then = match revision {
-                Some(revision) => lifetime.at(revision).filter(|then| then.name == name)?,
-                None => &*lifetime.versions.iter().find(|it| it.schema.name == name)?.schema,
+                Some(revision) => table_history.at(revision).filter(|then| then.name == name)?,
+                None => &*table_history.versions.iter().find(|it| it.schema.name == name)?.schema,
             };
-            Some((lifetime, then))
+            Some((table_history, then))
         });
-        let namesake = self.table_named(name);
-        let Some((lifetime, then)) = versions.next() else {
+        let same_name = self.table_named(name);
+        let Some((table_history, then)) = versions.next() else {
             return self.table_ever_named(name).map_or(TableThen::Unknown, |table| TableThen::Exists(table, None));
         };
-        let same = self.table_named(&lifetime.latest().name).filter(|table| table.past.id == Some(then.id));
-        match (same, namesake) {
-            (Some(same), Some(namesake)) if same.id != namesake.id => TableThen::Replaced(then),
+        let same_id = self.table_named(&table_history.latest().name).filter(|table| table.past.id == Some(then.id));
+        match (same_id, same_name) {
+            (Some(same_id), Some(same_name)) if same_id.id != same_name.id => TableThen::Replaced(then),
             (Some(table), _) | (None, Some(table)) => TableThen::Exists(table, Some(then)),
             (None, None) => TableThen::Dropped(then),
         }
@@ -181,18 +181,18 @@ impl Model {
 
     /// Resolves a column name from `then`, an earlier version of `table`.
     pub fn fate(&self, table: &Table, then: Option<&TableSchema>, name: &str) -> Fate {
-        let namesake = table.column_position(name);
+        let same_name = table.column_position(name);
         // A table that was dropped and recreated shares only names with its predecessor, not column ids.
         let then = then.filter(|then| table.past.id == Some(then.id));
         let column = then.and_then(|then| then.columns.iter().find(|column| column.name == name));
         let Some((column, now)) = column.zip(table.past.id.and_then(|id| self.schema_history.table(id))) else {
-            return namesake.map_or(Fate::Unknown, Fate::Kept);
+            return same_name.map_or(Fate::Unknown, Fate::Kept);
         };
         let is_new = |at: usize| then.is_some_and(|then| then.columns.iter().all(|it| it.id != now.columns[at].id));
         match now.columns.iter().position(|it| it.id == column.id) {
             Some(position) => Fate::Kept(position),
             // A new column with the same name may contain the old values: migrations often copy, drop and rename.
-            None if now.maybe_renamed.contains(&column.id) || namesake.is_some_and(is_new) => Fate::Unknown,
+            None if now.maybe_renamed.contains(&column.id) || same_name.is_some_and(is_new) => Fate::Unknown,
             None => Fate::Dropped,
         }
     }

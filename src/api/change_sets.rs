@@ -1,4 +1,4 @@
-//! The requests about change sets. The `undo` module answers them, through the `ChangeSets` trait.
+//! The change set requests of the API and the CLI. The `undo` module serves them through the `ChangeSets` trait.
 
 use async_trait::async_trait;
 
@@ -11,11 +11,10 @@ use crate::value::Json;
 
 #[async_trait]
 pub trait ChangeSets: Send + Sync {
-    /// Runs the request in a transaction of its own. Each object in the answer has a `__typename`.
+    /// Runs the request in its own transaction. Each object in the result has a `__typename`.
     async fn run(&self, request: &Request, context: Context<'_>) -> Result<Json>;
 }
 
-/// What the API and the commands can ask.
 pub enum Request {
     Show {
         id: i64,
@@ -26,7 +25,7 @@ pub enum Request {
         page: Page,
         detail: Detail,
     },
-    /// As a `List` of summaries with no total, which costs the same however many sets there are.
+    /// Like a `List` of summaries without the total, so its cost does not grow with the number of change sets.
     Recent {
         state: Option<String>,
         last: Option<i64>,
@@ -35,7 +34,7 @@ pub enum Request {
     Queue {
         limit: usize,
     },
-    /// The sets go back as one, newest first.
+    /// Undoes the change sets as one unit, newest first.
     Undo {
         ids: Vec<i64>,
         options: UndoOptions,
@@ -54,13 +53,13 @@ pub enum Request {
 
 #[derive(Clone, Copy)]
 pub struct UndoOptions {
-    /// Without it, the sets' `undo-conflicts` rules decide.
+    /// If `None`, the `undo-conflicts` rules of the change sets apply.
     pub on_conflict: Option<OnConflict>,
     /// The undo runs in full, and is then rolled back.
     pub is_dry_run: bool,
 }
 
-/// How much of each set is wanted. Each level costs more than the one before.
+/// How much of each change set to load. Each level costs more than the one before.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Detail {
     Summary,
@@ -73,10 +72,10 @@ impl Request {
         matches!(self, Self::Undo { .. } | Self::Approve { .. } | Self::Reject { .. })
     }
 
-    /// Runs the request, and counts the rows that a query reads against `memory`. A write is not counted: it may
-    /// follow one that has committed, and the GraphQL request could then not be run again.
+    /// Runs the request, and counts the rows that a query reads against `memory`. A write is not counted: running out
+    /// of memory retries the whole GraphQL request, which is unsafe if an earlier write in it has committed.
     pub async fn run_within(&self, context: Context<'_>, memory: &Reservation) -> Result<Json> {
-        let answer = context.change_sets.run(self, context);
-        if self.writes() { answer.await } else { memory.count_rows(answer).await }
+        let result = context.change_sets.run(self, context);
+        if self.writes() { result.await } else { memory.count_rows(result).await }
     }
 }

@@ -1,4 +1,4 @@
-//! The GraphQL API: tokens, guards, and the plans that read and write the user's tables.
+//! The GraphQL API: authentication, access rules, and the plans that read and write the user's tables.
 
 pub mod auth;
 pub mod caller;

@@ -1,4 +1,4 @@
-//! An issuer's public keys, fetched when first needed and again on an unknown key id.
+//! Caches an issuer's public keys (JWKS). They are fetched on first use, when stale, and on an unknown key id.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +13,9 @@ use tokio::time::{Instant, sleep_until};
 use crate::error::{Code, Error, Result};
 use crate::runtime::http_client;
 
-/// Made-up key ids cannot have the issuer asked more often than this.
-const FETCH_SPACING: Duration = Duration::from_secs(1);
-/// How long a key that the issuer has withdrawn is still taken.
+/// Rate-limits fetches, so that tokens with made-up key ids cannot flood the issuer.
+const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(1);
+/// How long keys are cached, and so how long a key that the issuer has withdrawn is still accepted.
 const MAX_AGE: Duration = Duration::from_mins(10);
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_BYTES: usize = 1 << 20;
@@ -23,13 +23,13 @@ const MAX_BYTES: usize = 1 << 20;
 pub struct KeySet {
     client: Client,
     url: Url,
-    latest: Mutex<Option<Arc<Fetched>>>,
-    fetching: tokio::sync::Mutex<()>,
+    latest: Mutex<Option<Arc<FetchedKeys>>>,
+    fetch_lock: tokio::sync::Mutex<()>,
 }
 
-struct Fetched {
+struct FetchedKeys {
     started: Instant,
-    /// After a failure these are the keys from before, so an issuer's outage locks nobody out.
+    /// After a failed fetch these are the previous keys, so that an issuer's outage locks nobody out.
     keys: Vec<Key>,
     has_failed: bool,
 }
@@ -47,22 +47,23 @@ impl KeySet {
             client: http_client::build(url, TIMEOUT)?,
             url: url.clone(),
             latest: Mutex::default(),
-            fetching: Default::default(),
+            fetch_lock: Default::default(),
         })
     }
 
-    fn latest(&self) -> Option<Arc<Fetched>> {
+    fn latest(&self) -> Option<Arc<FetchedKeys>> {
         self.latest.lock().clone()
     }
 
-    /// The key that the header names, if its algorithm is one for that key.
+    /// Returns the key that the header names, or `None` if there is no such key for the header's algorithm.
     pub async fn key(self: &Arc<Self>, header: &Header) -> Result<Option<Arc<DecodingKey>>> {
         let asked = Instant::now();
         if let Some(key) = self.latest().filter(|set| asked < set.started + MAX_AGE).and_then(|set| set.find(header)) {
             return Ok(Some(key));
         }
-        // It goes on if the caller hangs up, or impatient callers would never get past an issuer that hangs.
-        let fetch = tokio::spawn(self.clone().fetched_for(header.clone(), asked));
+        // Spawned so that the fetch outlives the request. Otherwise, if the issuer hangs and clients disconnect before
+        // the timeout, no fetch would ever end.
+        let fetch = tokio::spawn(self.clone().refresh(header.clone(), asked));
         let set = fetch.await.map_err(Error::internal)?;
         match set.find(header) {
             None if set.has_failed => Err(Error::new(Code::Unavailable, "the issuer's keys cannot be fetched")),
@@ -70,15 +71,15 @@ impl KeySet {
         }
     }
 
-    /// Callers who wait together share one fetch.
-    async fn fetched_for(self: Arc<Self>, header: Header, asked: Instant) -> Arc<Fetched> {
-        let _turn = self.fetching.lock().await;
-        let before = self.latest();
-        match &before {
+    /// Fetches the keys, unless a concurrent request already has. Requests that wait together share one fetch.
+    async fn refresh(self: Arc<Self>, header: Header, asked: Instant) -> Arc<FetchedKeys> {
+        let _guard = self.fetch_lock.lock().await;
+        let previous = self.latest();
+        match &previous {
             Some(set) if set.started >= asked || asked < set.started + MAX_AGE && set.find(&header).is_some() => {
                 return set.clone();
             }
-            Some(set) => sleep_until(set.started + FETCH_SPACING).await,
+            Some(set) => sleep_until(set.started + MIN_FETCH_INTERVAL).await,
             None => {}
         }
         let started = Instant::now();
@@ -87,8 +88,8 @@ impl KeySet {
             .await
             .inspect_err(|error| tracing::warn!(cause = format!("{error:#}"), "cannot fetch `jwks-url`"));
         let has_failed = keys.is_err();
-        let keys = keys.unwrap_or_else(|_| before.map(|set| set.keys.clone()).unwrap_or_default());
-        let set = Arc::new(Fetched { started, keys, has_failed });
+        let keys = keys.unwrap_or_else(|_| previous.map(|set| set.keys.clone()).unwrap_or_default());
+        let set = Arc::new(FetchedKeys { started, keys, has_failed });
         *self.latest.lock() = Some(set.clone());
         set
     }
@@ -106,13 +107,13 @@ impl KeySet {
             body.extend(chunk);
             anyhow::ensure!(body.len() <= MAX_BYTES, "the document is over {MAX_BYTES} bytes");
         }
-        // One key of a kind unknown here must not spoil the others.
+        // Parse each key separately, so that one of an unsupported type does not invalidate the others.
         let keys = serde_json::from_slice::<Document>(&body)?.keys.into_iter();
         Ok(keys.filter_map(|key| signing_key(serde_json::from_value(key).ok()?)).collect())
     }
 }
 
-/// A shared secret in a public document would let anyone sign.
+/// Returns `None` unless the JWK is a public key for signatures. A published HMAC secret would let anyone sign.
 fn signing_key(jwk: Jwk) -> Option<Key> {
     let key = DecodingKey::from_jwk(&jwk).ok().filter(|key| key.family() != AlgorithmFamily::Hmac)?;
     let algorithm = jwk.common.key_algorithm.map(|name| name.to_string().parse()).transpose().ok()?;
@@ -120,7 +121,7 @@ fn signing_key(jwk: Jwk) -> Option<Key> {
     signs.then(|| Key { id: jwk.common.key_id, algorithm, key: Arc::new(key) })
 }
 
-impl Fetched {
+impl FetchedKeys {
     fn find(&self, header: &Header) -> Option<Arc<DecodingKey>> {
         let fits = |key: &&Key| {
             (header.kid.is_none() || key.id == header.kid)

@@ -1,7 +1,7 @@
-//! Bearer tokens: checks them, and issues them for `afterword token`.
+//! Verifies bearer tokens, and issues them for `afterword token`.
 
 mod jwks;
-mod verified;
+mod token_cache;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,15 +17,15 @@ use crate::config::{AuthConfig, AuthKeys};
 use crate::error::{Code, Error, Result};
 use crate::rules::Rules;
 use jwks::KeySet;
-use verified::Verified;
+use token_cache::TokenCache;
 
-/// An issuer's clock may run ahead of this one. Expiry gets no such grace.
+/// Tolerance on `nbf`, because an issuer's clock may run ahead of ours. `exp` gets no tolerance.
 const NOT_BEFORE_LEEWAY_SECONDS: f64 = 60.0;
 
 pub struct Authenticator {
     keys: Keys,
     validation: Validation,
-    verified: Verified,
+    cache: TokenCache,
     user_claim: String,
     tenant_claim: String,
     roles_claim: String,
@@ -38,7 +38,7 @@ enum Keys {
     Disabled,
 }
 
-fn refused(why: &str) -> Error {
+fn auth_error(why: &str) -> Error {
     Error::new(Code::Unauthenticated, why)
 }
 
@@ -53,7 +53,8 @@ impl Authenticator {
         };
         let mut validation = Validation::new_for_family(AlgorithmFamily::Hmac);
         validation.required_spec_claims.clear();
-        (validation.leeway, validation.validate_aud) = (0, config.audience.is_some());
+        validation.leeway = 0;
+        validation.validate_aud = config.audience.is_some();
         if let Some(issuer) = &config.issuer {
             validation.set_issuer(&[issuer]);
             validation.required_spec_claims.insert("iss".into());
@@ -65,7 +66,7 @@ impl Authenticator {
         Ok(Self {
             keys,
             validation,
-            verified: Verified::new(),
+            cache: TokenCache::new(),
             user_claim: rules.user_claim().to_owned(),
             tenant_claim: rules.tenant_claim().to_owned(),
             roles_claim: config.roles_claim.clone(),
@@ -75,27 +76,23 @@ impl Authenticator {
 
     pub async fn caller(&self, authorization: Option<&str>) -> Result<Arc<Caller>> {
         let token = || {
-            let bearer = authorization
-                .and_then(|header| header.split_once(' '))
-                .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-            bearer
-                .map(|(_, token)| token.trim())
-                .ok_or_else(|| refused("send a token as `Authorization: Bearer <token>`"))
+            let parts = authorization.and_then(|header| header.split_once(' '));
+            let bearer = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+            let missing = || auth_error("send a token as `Authorization: Bearer <token>`");
+            bearer.map(|(_, token)| token.trim()).ok_or_else(missing)
         };
         match &self.keys {
             Keys::Disabled => Ok(Arc::default()),
             Keys::Secret(key) => {
                 let token = token()?;
-                self.verified.caller(token, key, || self.verify(token, key, &self.validation))
+                self.cache.get_or_verify(token, key, || self.verify(token, key, &self.validation))
             }
             Keys::Jwks(set) => {
                 let token = token()?;
-                let header = jsonwebtoken::decode_header(token).map_err(invalid)?;
-                let key = set
-                    .key(&header)
-                    .await?
-                    .ok_or_else(|| refused("the token is signed with a key that its issuer does not list"))?;
-                self.verified.caller(token, &key, || {
+                let header = jsonwebtoken::decode_header(token).map_err(invalid_token)?;
+                let unlisted = || auth_error("the token is signed with a key that its issuer does not list");
+                let key = set.key(&header).await?.ok_or_else(unlisted)?;
+                self.cache.get_or_verify(token, &key, || {
                     let mut validation = self.validation.clone();
                     validation.algorithms = vec![header.alg];
                     self.verify(token, &key, &validation)
@@ -105,17 +102,18 @@ impl Authenticator {
     }
 
     fn verify(&self, token: &str, key: &DecodingKey, validation: &Validation) -> Result<Caller> {
-        let claims = jsonwebtoken::decode::<Value>(token, key, validation).map_err(invalid)?.claims;
+        let claims = jsonwebtoken::decode::<Value>(token, key, validation).map_err(invalid_token)?.claims;
         let latest_start = jsonwebtoken::get_current_timestamp() as f64 + NOT_BEFORE_LEEWAY_SECONDS;
         if claims.get("nbf").is_some_and(|start| start.as_f64().is_none_or(|start| start > latest_start)) {
-            return Err(refused("the token is not valid yet"));
+            return Err(auth_error("the token is not valid yet"));
         }
-        // RFC 7519, 4.1.3: a token that names its recipients is for them alone.
+        // RFC 7519, 4.1.3: a token that has an `aud` must be rejected by anyone who is not in that audience.
         if !validation.validate_aud && claims.get("aud").is_some_and(|audience| !audience.is_null()) {
-            return Err(refused("the token has an `aud`, and `audience` is not set under [auth]"));
+            return Err(auth_error("the token has an `aud`, and `audience` is not set under [auth]"));
         }
-        let roles = roles::read(claims::find(&claims, &self.roles_claim), &self.restricted_roles).ok_or_else(|| {
-            refused(&format!("the token's `{}` is neither a list of strings nor one role", self.roles_claim))
+        let roles_claim = claims::find(&claims, &self.roles_claim);
+        let roles = roles::parse(roles_claim, &self.restricted_roles).ok_or_else(|| {
+            auth_error(&format!("the token's `{}` is neither a list of strings nor one role", self.roles_claim))
         })?;
         Ok(Caller {
             user: claims::text(&claims, &self.user_claim),
@@ -126,8 +124,8 @@ impl Authenticator {
     }
 }
 
-fn invalid(error: jsonwebtoken::errors::Error) -> Error {
-    refused(match error.kind() {
+fn invalid_token(error: jsonwebtoken::errors::Error) -> Error {
+    auth_error(match error.kind() {
         ErrorKind::ExpiredSignature => "the token has expired",
         ErrorKind::InvalidSignature | ErrorKind::InvalidAlgorithm => "the token is wrongly signed",
         ErrorKind::InvalidIssuer | ErrorKind::InvalidAudience | ErrorKind::MissingRequiredClaim(_) => {
@@ -143,7 +141,7 @@ pub struct Identity<'a> {
     pub roles: &'a [String],
 }
 
-/// A token that `Authenticator` takes under the same configuration.
+/// Signs a token that `Authenticator` accepts under the same configuration.
 pub fn issue(config: &AuthConfig, rules: &Rules, identity: &Identity, lifetime: Duration) -> anyhow::Result<String> {
     let AuthKeys::Secret(secret) = &config.keys else {
         bail!("tokens are signed with `jwt-secret`, which [auth] does not set")

@@ -1,4 +1,4 @@
-//! A claim by its name, or by a JSON pointer if that begins with `/`.
+//! Reads and sets token claims. A token claim is addressed by name, or by a JSON pointer if that begins with `/`.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ pub fn find<'a>(claims: &'a Value, claim: &str) -> Option<&'a Value> {
     if claim.starts_with('/') { claims.pointer(claim) } else { claims.get(claim) }
 }
 
-/// A claim that is empty, or neither a string nor a whole number, names nobody.
+/// Returns the token claim as an identifier, or `None` if it is missing, empty, or neither a string nor an integer.
 pub fn text(claims: &Value, claim: &str) -> Option<String> {
     match find(claims, claim)? {
         Value::String(text) if !text.is_empty() => Some(text.clone()),
@@ -20,12 +20,12 @@ pub fn set(claims: &mut Value, claim: &str, value: Value) {
         Some(pointer) => pointer.split('/').map(|step| step.replace("~1", "/").replace("~0", "~")).collect(),
         None => vec![claim.to_owned()],
     };
-    let mut place = claims;
+    let mut target = claims;
     for step in path {
-        if !place.is_object() {
-            *place = json!({});
+        if !target.is_object() {
+            *target = json!({});
         }
-        place = &mut place[step];
+        target = &mut target[step];
     }
-    *place = value;
+    *target = value;
 }

@@ -1,4 +1,4 @@
-//! Who is asking, and what the rules let them do and see.
+//! The authenticated caller, and what the rules allow that caller to do and see.
 
 pub mod claims;
 mod policy;
@@ -20,11 +20,11 @@ pub struct Caller {
     pub user: Option<String>,
     pub tenant: Option<String>,
     pub roles: Vec<String>,
-    /// All of the token's, for row scopes.
+    /// All token claims, since a row scope can refer to any of them.
     pub claims: serde_json::Value,
 }
 
-/// What one request runs with.
+/// The dependencies and settings of one request.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub model: &'a Model,
@@ -36,12 +36,12 @@ pub struct Context<'a> {
     pub limits: &'a Limits,
     pub caller: &'a Caller,
     pub deadline: Deadline,
-    /// The one moment with which all of its writes are stamped.
+    /// The timestamp that all of the request's writes share.
     pub now: jiff::Timestamp,
 }
 
 impl Context<'_> {
-    /// As `Admission::run`.
+    /// Runs `work` through `Admission::run`, or directly if the database has no admission control.
     pub async fn admit<T, F: Future<Output = Result<T>>>(self, target: Target, work: impl Fn() -> F) -> Result<T> {
         let Some(admission) = self.admission else { return Box::pin(work()).await };
         admission.run(target, self.deadline, || Box::pin(work())).await
@@ -53,8 +53,8 @@ impl Caller {
         self.roles.iter().any(|own| roles::grants(own, role))
     }
 
-    /// Whether a restriction on the `named` roles binds the caller. Without any, it binds everyone.
-    fn is_among(&self, named: &[String]) -> bool {
+    /// Returns whether a restriction on the `named` roles applies to the caller. An empty list means everyone.
+    fn is_restricted_by(&self, named: &[String]) -> bool {
         named.is_empty() || named.iter().any(|role| self.roles.iter().any(|own| roles::restricts(own, role)))
     }
 }

@@ -1,4 +1,4 @@
-//! Which actions and columns a caller is allowed. A table's history answers to that table's policy.
+//! Checks a table's policy: which actions and columns a caller may use. The policy also covers the table's history.
 
 use super::{Caller, Context};
 use crate::error::{Error, Result};
@@ -9,7 +9,7 @@ use crate::rules::{Permission, Stamp};
 const ADMIN: &str = "admin";
 
 impl Caller {
-    /// The table's policy, unless it has none or the caller passes all of them.
+    /// Returns the table's policy, or `None` if it has none or the caller bypasses policies.
     pub(super) fn policy<'a>(&self, table: &'a Table) -> Option<&'a Policy> {
         table.guards.policy.as_ref().filter(|_| !self.has_role(ADMIN))
     }
@@ -18,7 +18,7 @@ impl Caller {
         self.has_role(ADMIN)
     }
 
-    /// The same user and tenant, for writes whose policies have been checked already.
+    /// Returns the same user and tenant as an admin, for writes that have already been checked against the policies.
     pub fn passing_policies(&self) -> Self {
         Self { roles: vec![ADMIN.to_owned()], ..self.clone() }
     }
@@ -28,19 +28,16 @@ impl Caller {
         let allows = |(allowed, role): &(_, Option<String>)| {
             *allowed == permission && role.as_deref().is_none_or(|role| self.has_role(role))
         };
-        match self.policy(table).is_none_or(|policy| policy.actions.iter().any(allows)) {
-            true => Ok(()),
-            false => Err(Error::denied(format!(
-                "the policy of `{}` does not let the caller {}",
-                table.aggregate,
-                permission.as_str()
-            ))),
+        if self.policy(table).is_none_or(|policy| policy.actions.iter().any(allows)) {
+            return Ok(());
         }
+        let action = permission.as_str();
+        Err(Error::denied(format!("the policy of `{}` does not let the caller {}", table.aggregate, action)))
     }
 
     pub(super) fn is_read_denied(&self, table: &Table, column: usize) -> bool {
         self.policy(table)
-            .is_some_and(|policy| policy.read_deny.contains(&column) && self.is_among(&policy.read_deny_roles))
+            .is_some_and(|policy| policy.read_deny.contains(&column) && self.is_restricted_by(&policy.read_deny_roles))
     }
 
     pub fn may_read_column(&self, table: &Table, column: usize) -> Result<()> {
@@ -52,17 +49,17 @@ impl Caller {
         if is_denied { Err(column_denied(table, column, "write")) } else { Ok(()) }
     }
 
-    /// Who wrote a row is as secret as the columns that record it.
+    /// Checks that the caller may see who wrote a row, which takes access to every audit column that records a user.
     pub fn may_know_writers(&self, table: &Table) -> Result<()> {
         if table.hides_writers() {
             return Err(Error::denied(format!("the writers of `{}` are hidden", table.aggregate)));
         }
-        let mut naming = table.guards.stamps.iter().filter(|(_, stamp)| matches!(stamp, Stamp::User(_)));
-        naming.try_for_each(|(&column, _)| self.may_read_column(table, column))
+        let mut user_stamps = table.guards.stamps.iter().filter(|(_, stamp)| matches!(stamp, Stamp::User(_)));
+        user_stamps.try_for_each(|(&column, _)| self.may_read_column(table, column))
     }
 
-    /// Whether the caller could read the column's true value, so that comparing with it tells nothing new.
-    pub fn knows(&self, table: &Table, column: usize) -> bool {
+    /// Returns whether the caller may read the column unmasked, in which case comparing with its value leaks nothing.
+    pub fn sees_value(&self, table: &Table, column: usize) -> bool {
         self.may(table, Permission::Read).is_ok()
             && !self.is_read_denied(table, column)
             && table.guards.encrypted.get(&column).is_none_or(|encrypted| self.unmasks(encrypted))
@@ -72,7 +69,7 @@ impl Caller {
 impl Context<'_> {
     pub fn may_read(&self, table: &Table) -> Result<()> {
         let Some(subject) = self.model.subject_of(table) else { return self.caller.may(table, Permission::Read) };
-        // Every entry names its row.
+        // Every history entry contains its row's key.
         subject.key.iter().try_for_each(|&column| self.caller.may_read_column(subject, column))?;
         self.caller.may(subject, Permission::Read)
     }
@@ -84,22 +81,20 @@ impl Context<'_> {
         }
     }
 
-    /// For filtering and sorting, which give a value away as surely as selecting it.
+    /// Checks that the caller may filter or sort by the column. Either one can leak a value, just as selecting it does.
     pub fn may_compare(&self, table: &Table, column: usize) -> Result<()> {
         self.may_read_column(table, column)?;
-        let holds_hidden_key = |subject: &Table| {
+        let has_hidden_key = |subject: &Table| {
             subject.visible_key().len() < subject.key.len() && column == HistoryColumn::EntityId as usize
         };
-        match table.is_comparable(column) && !self.model.subject_of(table).is_some_and(holds_hidden_key) {
-            true => Ok(()),
-            false => Err(Error::bad_input(format!("`{}` cannot be filtered or sorted by", table.columns[column].name))),
+        if table.is_comparable(column) && !self.model.subject_of(table).is_some_and(has_hidden_key) {
+            return Ok(());
         }
+        Err(Error::bad_input(format!("`{}` cannot be filtered or sorted by", table.columns[column].name)))
     }
 }
 
 fn column_denied(table: &Table, column: usize, verb: &str) -> Error {
-    Error::denied(format!(
-        "the policy of `{}` does not let the caller {verb} `{}`",
-        table.aggregate, table.columns[column].name
-    ))
+    let name = &table.columns[column].name;
+    Error::denied(format!("the policy of `{}` does not let the caller {verb} `{}`", table.aggregate, name))
 }

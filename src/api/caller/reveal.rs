@@ -1,4 +1,4 @@
-//! What a caller is shown of a stored value.
+//! Decides how a stored value is shown to a caller: as stored, decrypted, masked, or with some columns removed.
 
 use std::collections::HashMap;
 
@@ -14,58 +14,59 @@ use crate::value::Value;
 use crate::value::json::{self, ObjectWriter, write_list, write_string};
 
 const REDACTED: &str = "••••••";
-const GAP: &str = "••••";
+const MASK_FILL: &str = "••••";
 
 pub enum Reveal<'a> {
     AsStored,
     Decrypted(&'a Encrypted),
     Masked(&'a Encrypted),
-    /// A row as JSON, of which only these members are shown. One whose column has since been
-    /// dropped has no rules to go by, and is left out.
-    Image(Members<'a>),
-    /// A JSON list of column names, likewise.
-    Names(Members<'a>),
+    /// A row as a JSON object, of which only these columns are shown. A column that has since been dropped is left out,
+    /// because no rules exist for it any more.
+    Image(VisibleColumns<'a>),
+    /// A JSON list of column names, filtered in the same way as an `Image`.
+    Names(VisibleColumns<'a>),
 }
 
-/// By the names that a history entry or an event may have for the columns of its table.
-pub struct Members<'a>(HashMap<&'a str, Member<'a>>);
+/// The columns that a caller may see, keyed by every name that a history entry or an event may use for them.
+pub struct VisibleColumns<'a>(HashMap<&'a str, VisibleColumn<'a>>);
 
-struct Member<'a> {
+struct VisibleColumn<'a> {
     reveal: Reveal<'a>,
-    /// Until then the name was that of another column, which the caller may not read.
+    /// Up to this time the name belonged to another column, which the caller may not read.
     shown_after: Option<Timestamp>,
 }
 
-impl<'a> Members<'a> {
-    /// `present` has the names that are in use now. A former name answers to the guards of its column.
+impl<'a> VisibleColumns<'a> {
+    /// `present` contains the names that are in use now. A former name is subject to the guards of its column.
     fn new(table: &'a Table, present: &HashMap<&'a str, usize>, reveal: impl Fn(usize) -> Option<Reveal<'a>>) -> Self {
-        let member = |column: usize| Some(Member { reveal: reveal(column)?, shown_after: None });
+        let member = |column: usize| Some(VisibleColumn { reveal: reveal(column)?, shown_after: None });
         let mut members: HashMap<_, _> =
             present.iter().filter_map(|(&name, &column)| Some((name, member(column)?))).collect();
         for former in table.past.columns.iter().filter(|former| !present.contains_key(&*former.name)) {
-            // The latest column to have had the name comes first.
+            // If several columns have had this name, the most recent one is listed first.
             let latest = table.past.columns.iter().find(|it| it.name == former.name).unwrap_or(former);
             members.extend(latest.position.and_then(member).map(|member| (&*former.name, member)));
         }
         for (at, former) in table.past.columns.iter().enumerate() {
             let is_reused =
                 present.contains_key(&*former.name) || table.past.columns[..at].iter().any(|it| it.name == former.name);
-            if let Some(member) = members.get_mut(&*former.name).filter(|_| is_reused && !is_open(former, &reveal)) {
+            if let Some(member) = members.get_mut(&*former.name).filter(|_| is_reused && !is_readable(former, &reveal))
+            {
                 member.shown_after = member.shown_after.max(Some(former.last_use()));
             }
         }
         Self(members)
     }
 
-    /// A record of unknown `time` counts as old.
+    /// Returns `None` if the column is not shown in a record from `time`. An unknown `time` counts as old.
     fn get(&self, name: &str, time: Option<Timestamp>) -> Option<&Reveal<'a>> {
         let member = self.0.get(name)?;
         member.shown_after.is_none_or(|after| time.is_some_and(|time| time > after)).then_some(&member.reveal)
     }
 }
 
-/// Whether the caller may read all that was stored under the former name.
-fn is_open<'a>(former: &FormerName, reveal: impl Fn(usize) -> Option<Reveal<'a>>) -> bool {
+/// Returns whether the caller may read, unmasked, everything that was stored under the former name.
+fn is_readable<'a>(former: &FormerName, reveal: impl Fn(usize) -> Option<Reveal<'a>>) -> bool {
     (former.position.is_some() || !former.column.is_secret)
         && former.possible_positions().all(|column| matches!(reveal(column), Some(Reveal::AsStored)))
 }
@@ -83,7 +84,7 @@ impl<'a> Context<'a> {
             self.model.subject_of(table).filter(|_| HistoryColumn::JSON.iter().any(|it| *it as usize == column))
         {
             let reveal = |column: usize| self.reveal(subject, column).ok().filter(|_| !subject.hidden_columns[column]);
-            let members = Members::new(subject, &subject.column_names().zip(0..).collect(), reveal);
+            let members = VisibleColumns::new(subject, &subject.column_names().zip(0..).collect(), reveal);
             let is_list = column == HistoryColumn::ChangedColumns as usize;
             return Ok(if is_list { Reveal::Names(members) } else { Reveal::Image(members) });
         }
@@ -94,17 +95,17 @@ impl<'a> Context<'a> {
         })
     }
 
-    /// For the payload of an event of this table. It need not hold the column of a row scope, so it is
-    /// not for a caller who has one.
+    /// Decides how to show the payload of one of the table's events. Fails for a caller who has a row scope, because a
+    /// payload need not contain the column that the scope tests.
     pub fn reveal_payload(&self, aggregate: &str) -> Result<Reveal<'a>> {
         let Some(table) = self.model.table_ever_named(aggregate).or_else(|| self.model.table_called(aggregate)) else {
             let was_guarded = matches!(self.model.table_then(aggregate, None), TableThen::Dropped(then)
                 if then.is_restricted || then.columns.iter().any(|column| column.is_secret));
-            // It may be an earlier name of a table that has a policy.
-            return match was_guarded || self.model.tables.iter().any(|table| self.caller.policy(table).is_some()) {
-                true => Err(Error::denied("it cannot be told which policy applies")),
-                false => Ok(Reveal::AsStored),
-            };
+            // The unknown name may be a former name of a table that has a policy.
+            if was_guarded || self.model.tables.iter().any(|table| self.caller.policy(table).is_some()) {
+                return Err(Error::denied("it cannot be told which policy applies"));
+            }
+            return Ok(Reveal::AsStored);
         };
         self.may_read(table)?;
         if self.caller.row_scope_in(table)?.is_some() {
@@ -114,23 +115,23 @@ impl<'a> Context<'a> {
             return self.reveal(table, relay.payload);
         }
         let reveal = |column: usize| match self.reveal(table, column).ok().filter(|_| !table.hidden_columns[column])? {
-            // Seeing every tenant's events is no licence to decrypt them all.
+            // A caller without a tenant may see every tenant's events, but must not decrypt them.
             Reveal::Decrypted(encrypted) if !self.caller.has_tenant_for(table) => Some(Reveal::Masked(encrypted)),
             reveal => Some(reveal),
         };
         if table.all_columns.iter().all(|&column| matches!(reveal(column), Some(Reveal::AsStored)))
-            && table.past.columns.iter().all(|former| is_open(former, reveal))
+            && table.past.columns.iter().all(|former| is_readable(former, reveal))
         {
             return Ok(Reveal::AsStored);
         }
         let mut columns: HashMap<_, _> = table.column_names().zip(0..).collect();
         columns.extend(table.events.iter().flat_map(|rule| &rule.fields).map(|field| (&*field.name, field.column)));
-        Ok(Reveal::Image(Members::new(table, &columns, reveal)))
+        Ok(Reveal::Image(VisibleColumns::new(table, &columns, reveal)))
     }
 }
 
 impl Reveal<'_> {
-    /// Whether what it shows of a record depends on when that was written.
+    /// Returns whether the output depends on when the record was written, because a column name has been reused.
     pub fn needs_time(&self) -> bool {
         let (Self::Image(members) | Self::Names(members)) = self else { return false };
         members.0.values().any(|member| member.shown_after.is_some())
@@ -140,7 +141,7 @@ impl Reveal<'_> {
         self.write_record(value, None, out)
     }
 
-    /// For a value of a history entry or an event that was written at `time`.
+    /// Like `write_json`, for a value from a history entry or an event that was written at `time`.
     pub fn write_record(&self, value: &Value, time: Option<&str>, out: &mut String) -> Result<()> {
         let time = time.and_then(|time| time.parse().ok());
         let text = match (self, value) {
@@ -157,16 +158,15 @@ impl Reveal<'_> {
             (Self::Image(shown), Some(text)) => write_image(shown, &text, time, out)?,
             (Self::Names(shown), Some(text)) => {
                 let names: Vec<String> = serde_json::from_str(&text).unwrap_or_default();
-                write_list(out, names.iter().filter(|name| shown.get(name, time).is_some()), |out, name| {
-                    write_string(out, name)
-                });
+                let visible = names.iter().filter(|name| shown.get(name, time).is_some());
+                write_list(out, visible, |out, name| write_string(out, name));
             }
         }
         Ok(())
     }
 }
 
-fn write_image(shown: &Members, image: &str, time: Option<Timestamp>, out: &mut String) -> Result<()> {
+fn write_image(shown: &VisibleColumns, image: &str, time: Option<Timestamp>, out: &mut String) -> Result<()> {
     let mut object = ObjectWriter::open(out);
     for (name, raw) in json::members(image).unwrap_or_default() {
         match shown.get(&name, time) {
@@ -184,23 +184,23 @@ fn write_image(shown: &Members, image: &str, time: Option<Timestamp>, out: &mut 
 }
 
 impl Encrypted {
-    /// Whether a value has a form that `masked` gives. The stored value plays no part, so the answer holds for
-    /// a stale mask too, and confirms no guess.
+    /// Returns whether the value looks like an output of `masked`. The stored value is not consulted, so a stale mask
+    /// is recognised too, and the result cannot confirm a guess.
     pub fn is_mask(&self, value: &Value) -> bool {
         let Value::Text(text) = value else { return false };
         &**text == REDACTED
             || match self.mask {
                 Mask::Redact => false,
-                Mask::LastFour => text.strip_prefix(GAP).is_some_and(|end| end.chars().count() == 4),
+                Mask::LastFour => text.strip_prefix(MASK_FILL).is_some_and(|end| end.chars().count() == 4),
                 Mask::Email => text
                     .rsplit_once('@')
-                    .and_then(|(user, _)| user.strip_suffix(GAP))
+                    .and_then(|(user, _)| user.strip_suffix(MASK_FILL))
                     .is_some_and(|initial| initial.chars().count() == 1),
             }
     }
 }
 
-/// A value that the mask would show whole is redacted.
+/// Applies the mask. A value that is too short for it, or has the wrong form, is redacted instead.
 fn masked(plaintext: &str, mask: Mask) -> String {
     let shown = match mask {
         Mask::Redact => None,
@@ -208,10 +208,10 @@ fn masked(plaintext: &str, mask: Mask) -> String {
             .char_indices()
             .nth_back(3)
             .filter(|(at, _)| *at > 0)
-            .map(|(at, _)| format!("{GAP}{}", &plaintext[at..])),
+            .map(|(at, _)| format!("{MASK_FILL}{}", &plaintext[at..])),
         Mask::Email => plaintext
             .rsplit_once('@')
-            .and_then(|(user, domain)| Some(format!("{}{GAP}@{domain}", user.chars().next()?))),
+            .and_then(|(user, domain)| Some(format!("{}{MASK_FILL}@{domain}", user.chars().next()?))),
     };
     shown.unwrap_or_else(|| REDACTED.to_owned())
 }

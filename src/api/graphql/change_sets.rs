@@ -1,9 +1,9 @@
-//! The fields for change sets: their types, their arguments, and what is selected of their answers.
+//! The GraphQL fields for change sets: their types, their arguments, and the projection of their results.
 
 use std::borrow::Cow;
 
 use super::operation::{Argument, Operation, Selected};
-use super::query::count;
+use super::query::parse_count;
 use crate::api::write::conflict::Reason;
 use crate::api::{change_sets::Detail, change_sets::Request, change_sets::UndoOptions};
 use crate::db::Page;
@@ -13,7 +13,7 @@ use crate::rules::{Hold, OnConflict};
 use crate::value::json::ObjectWriter;
 use crate::value::{Json, Lazy};
 
-pub const OWN_SET: &str = "changeSetId";
+pub const CHANGE_SET_ID: &str = "changeSetId";
 const DEFAULT_LIMIT: usize = 100;
 
 const SUMMARY: &str = "id: ID! changeSetId: ID! state: String! requester: String tenant: String tables: [String!]! \
@@ -24,7 +24,7 @@ const CONFLICT: &str = "changeSetId: ID! table: String! key: JSON! reason: Chang
 const UNDO_RESULT: &str = "changeSetId: ID! undoneRows: Int! conflictRows: Int! alreadyUndone: Boolean! \
     refused: Boolean! conflictingChangeSetIds: [ID!]! conflicts: [ChangeSetConflict!]!";
 
-/// What the schema gains. Each entry is a name and the rest of its definition.
+/// The definitions that change sets add to the schema. Each entry is a name and the rest of its SDL.
 #[derive(Default)]
 pub struct Additions {
     pub types: Vec<(&'static str, String)>,
@@ -34,10 +34,10 @@ pub struct Additions {
 }
 
 impl Additions {
-    pub fn of(model: &Model) -> Self {
-        let mut all = Self { mutations: vec![(OWN_SET, ": ID")], ..Self::default() };
+    pub fn for_model(model: &Model) -> Self {
+        let mut all = Self { mutations: vec![(CHANGE_SET_ID, ": ID")], ..Self::default() };
         let holds = || model.tables.iter().filter_map(|table| table.deferral.as_ref()).map(|rule| rule.hold);
-        // A table that a change of the schema has denied may have lost its rules, and still have sets that wait.
+        // A table that is denied after a schema change may have lost its rules, but still have held change sets.
         let has_lost_rules = model.changes.is_some() && model.tables.iter().any(|table| table.denial.is_some());
         if holds().next().is_some() || has_lost_rules {
             all.enums = vec![
@@ -82,29 +82,29 @@ impl Additions {
     }
 }
 
-/// The members to show of an answer: response name, field, and what is selected of that.
+/// The fields selected from a result. Each entry is a response name, a field name, and the nested selection.
 pub struct Projection<'a>(Vec<(&'a str, &'a str, Projection<'a>)>);
 
 impl Projection<'_> {
-    fn mentions(&self, field: &str) -> bool {
-        self.0.iter().any(|(_, name, inner)| *name == field || inner.mentions(field))
+    fn selects(&self, field: &str) -> bool {
+        self.0.iter().any(|(_, name, inner)| *name == field || inner.selects(field))
     }
 
-    /// As `write`, for the answer of a decision. That has committed, so only its list of conflicts gives way.
-    pub fn write_decision(&self, mut answer: Json, out: &mut String, max_bytes: usize) {
+    /// Like `write`, for an undo, approval or rejection. That has committed, so only `conflicts` is cut to fit.
+    pub fn write_decision(&self, mut result: Json, out: &mut String, max_bytes: usize) {
         let start = out.len();
-        while self.write(&answer, out, max_bytes).is_none() {
+        while self.write(&result, out, max_bytes).is_none() {
             out.truncate(start);
-            match conflicts_in(&mut answer).filter(|conflicts| !conflicts.is_empty()) {
+            match conflicts_in(&mut result).filter(|conflicts| !conflicts.is_empty()) {
                 Some(conflicts) => conflicts.truncate(conflicts.len() / 2),
-                None => return self.write(&answer, out, usize::MAX).unwrap_or_default(),
+                None => return self.write(&result, out, usize::MAX).unwrap_or_default(),
             }
         }
     }
 
-    /// `None` once `out` has passed `max_bytes`.
-    pub fn write(&self, answer: &Json, out: &mut String, max_bytes: usize) -> Option<()> {
-        match answer {
+    /// Appends the selected fields to `out`. Returns `None` once `out` is longer than `max_bytes`.
+    pub fn write(&self, result: &Json, out: &mut String, max_bytes: usize) -> Option<()> {
+        match result {
             Json::Object(members)
                 if members.first().is_some_and(|(name, _)| name == "__typename") && !self.0.is_empty() =>
             {
@@ -124,21 +124,21 @@ impl Projection<'_> {
                 }
                 out.push(']');
             }
-            _ => answer.write(out),
+            _ => result.write(out),
         }
         (out.len() <= max_bytes).then_some(())
     }
 }
 
-fn conflicts_in(answer: &mut Json) -> Option<&mut Vec<Json>> {
-    let Json::Object(members) = answer else { return None };
+fn conflicts_in(result: &mut Json) -> Option<&mut Vec<Json>> {
+    let Json::Object(members) = result else { return None };
     members.iter_mut().find_map(|(name, member)| match member {
         Json::List(conflicts) if name == "conflicts" => Some(conflicts),
         _ => None,
     })
 }
 
-/// A string's content or a number's digits.
+/// Returns a string's content or a number's digits, and `None` for any other value.
 fn text_of(given: Lazy<'_>) -> Option<Cow<'_, str>> {
     match given {
         Lazy::String(text) => Some(text),
@@ -147,7 +147,7 @@ fn text_of(given: Lazy<'_>) -> Option<Cow<'_, str>> {
     }
 }
 
-fn set_id(argument: &str, given: Option<Lazy>) -> Result<i64> {
+fn parse_set_id(argument: &str, given: Option<Lazy>) -> Result<i64> {
     let id = given.and_then(text_of).and_then(|text| text.parse().ok());
     id.ok_or_else(|| Error::bad_input(format!("`{argument}` takes a change set's id")))
 }
@@ -164,7 +164,7 @@ impl<'a> Operation<'a> {
         Ok(Projection(members))
     }
 
-    /// `None` if the field is not one of these.
+    /// Returns `None` if the field is not a change set field.
     pub fn change_set_request(&self, selected: &Selected<'a>) -> Result<Option<(Request, Projection<'a>)>> {
         let argument = |name| self.argument(selected.field, name);
         let page_rows = self.context.limits.page_rows;
@@ -172,15 +172,15 @@ impl<'a> Operation<'a> {
             let no_string = || Error::bad_input(format!("`{name}` takes a string"));
             argument(name)?.map(|given| text_of(given.json()).map(String::from).ok_or_else(no_string)).transpose()
         };
-        let id = |name| set_id(name, argument(name)?.as_ref().map(Argument::json));
-        let ids = || match argument(OWN_SET)?.or(argument("changeSetIds")?).as_ref().map(Argument::json) {
-            // One more than the limit is enough to have the request refused.
+        let id = |name| parse_set_id(name, argument(name)?.as_ref().map(Argument::json));
+        let ids = || match argument(CHANGE_SET_ID)?.or(argument("changeSetIds")?).as_ref().map(Argument::json) {
+            // Read only one id past the limit, which is enough for the request to be rejected later.
             Some(Lazy::List(items)) => {
-                items.take(page_rows + 1).map(|item| set_id("changeSetIds", Some(item))).collect()
+                items.take(page_rows + 1).map(|item| parse_set_id("changeSetIds", Some(item))).collect()
             }
-            only => set_id(OWN_SET, only).map(|id| vec![id]),
+            only => parse_set_id(CHANGE_SET_ID, only).map(|id| vec![id]),
         };
-        // A flag that is mistyped in a variable must not pass for false, or a dry run would commit.
+        // A variable of the wrong type must not be read as false, or a dry run would commit.
         let flag = |name| match argument(name)?.as_ref().map(Argument::json) {
             None => Ok(false),
             Some(Lazy::Bool(flag)) => Ok(flag),
@@ -192,13 +192,11 @@ impl<'a> Operation<'a> {
                 text("onConflict")?.map(|word| OnConflict::named(&word).ok_or_else(unknown)).transpose()?;
             Result::<_>::Ok(UndoOptions { on_conflict, is_dry_run: flag("dryRun")? })
         };
-        let number = |name, default| argument(name)?.map_or(Ok(default), |given| count(name, &given.json()));
+        let number = |name, default| argument(name)?.map_or(Ok(default), |given| parse_count(name, &given.json()));
         let detail = || {
             let projection = self.projection(selected)?;
-            let wanted = [("conflicts", Detail::Conflicts), ("deltas", Detail::Deltas)]
-                .into_iter()
-                .find(|(field, _)| projection.mentions(field));
-            Result::<_>::Ok(wanted.map_or(Detail::Summary, |(_, detail)| detail))
+            let detail = if projection.selects("deltas") { Detail::Deltas } else { Detail::Summary };
+            Result::<_>::Ok(if projection.selects("conflicts") { Detail::Conflicts } else { detail })
         };
         let request = match selected.field.name.as_str() {
             "changeSet" => Request::Show { id: id("id")?, detail: detail()? },
@@ -208,7 +206,7 @@ impl<'a> Operation<'a> {
             }
             "deferredReviewQueue" => Request::Queue { limit: number("limit", page_rows)? },
             "undo" | "undoAll" => Request::Undo { ids: ids()?, options: options()? },
-            "approveDeferredChangeSet" => Request::Approve { id: id(OWN_SET)?, reason: text("reason")? },
+            "approveDeferredChangeSet" => Request::Approve { id: id(CHANGE_SET_ID)?, reason: text("reason")? },
             "rejectDeferredChangeSet" | "rejectAll" => {
                 Request::Reject { ids: ids()?, options: options()?, reason: text("reason")?, is_forced: flag("force")? }
             }

@@ -1,4 +1,4 @@
-//! Parses and validates a query's text within the limits, and remembers the result.
+//! Parses and validates GraphQL documents, enforces the limits on their size, and caches the results.
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
@@ -16,18 +16,18 @@ use crate::config::Limits;
 use crate::error::{Error, Result};
 
 const CACHED_DOCUMENTS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
-const CACHED_BYTES: usize = 8 << 10;
-/// A token takes far more memory than its text, so large inputs belong in variables.
+const MAX_CACHED_BYTES: usize = 8 << 10;
+/// A lexer token takes far more memory than its text, so large inputs belong in variables.
 const MAX_TOKENS: usize = 2_000_000;
-/// Validation goes over a shared fragment once for each operation.
+/// Bounds the cost of validation, which visits a shared fragment once for each operation.
 const MAX_OPERATIONS: usize = 100;
 
-/// Validation compares each member of an object with all the others. No table has more columns.
+/// Validating an object literal is quadratic in its members. No table has more columns than this.
 const MAX_LITERAL_MEMBERS: usize = 2000;
-/// Each of these fields can stand for the whole schema. Stock clients use about 250.
+/// Each introspection field can expand to the whole schema. Standard clients use about 250.
 const MAX_INTROSPECTION_FIELDS: usize = 1000;
 
-pub struct Documents {
+pub struct DocumentCache {
     schema: Valid<Schema>,
     cache: Mutex<LruCache<String, Arc<Valid<ExecutableDocument>>>>,
 }
@@ -40,7 +40,7 @@ pub fn too_many_fields(limits: &Limits) -> Error {
     Error::too_large("fields", limits.fields, "use fewer fields, variables and filter conditions")
 }
 
-impl Documents {
+impl DocumentCache {
     pub fn new(published: &Valid<Schema>) -> Self {
         Self { schema: schema::lenient(published), cache: Mutex::new(LruCache::new(CACHED_DOCUMENTS)) }
     }
@@ -50,7 +50,7 @@ impl Documents {
     }
 
     pub fn get(&self, text: &str, limits: &Limits) -> Result<Arc<Valid<ExecutableDocument>>> {
-        if text.len() > CACHED_BYTES {
+        if text.len() > MAX_CACHED_BYTES {
             return self.validate(text, limits).map(Arc::new);
         }
         if let Some(document) = self.cache.lock().get(text) {
@@ -62,7 +62,7 @@ impl Documents {
     }
 
     fn validate(&self, text: &str, limits: &Limits) -> Result<Valid<ExecutableDocument>> {
-        // An input nests inside a selection, and each may use the whole depth.
+        // An input value nests inside a selection, and each of the two may use the full depth.
         let recursion = 2 * limits.depth + 2;
         let mut parser = Parser::new().recursion_limit(recursion).token_limit(MAX_TOKENS);
         let mut document = parser.parse_ast(text, "query").map_err(|failure| {
@@ -71,48 +71,46 @@ impl Documents {
             } else if parser.tokens_reached() > MAX_TOKENS {
                 Error::too_large("tokens", MAX_TOKENS, "send large inputs as variables")
             } else {
-                invalid(&failure.errors)
+                invalid_document(&failure.errors)
             }
         })?;
-        measure(&document, limits)?;
+        check_limits(&document, limits)?;
         for definition in &mut document.definitions {
             if let Definition::OperationDefinition(operation) = definition {
-                operation
-                    .make_mut()
-                    .variables
-                    .iter_mut()
-                    .for_each(|variable| schema::loosen(&mut variable.make_mut().ty));
+                for variable in &mut operation.make_mut().variables {
+                    schema::loosen(&mut variable.make_mut().ty);
+                }
             }
         }
-        document.to_executable_validate(&self.schema).map_err(|failure| invalid(&failure.errors))
+        document.to_executable_validate(&self.schema).map_err(|failure| invalid_document(&failure.errors))
     }
 }
 
-fn invalid(errors: &DiagnosticList) -> Error {
+fn invalid_document(errors: &DiagnosticList) -> Error {
     const SHOWN: usize = 5;
     const SHOWN_CHARACTERS: usize = 300;
     let describe = errors.iter().take(SHOWN).map(|error| {
-        let place =
+        let location =
             error.line_column_range().map(|at| format!(" (line {}, column {})", at.start.line, at.start.column));
-        error.error.to_string().chars().take(SHOWN_CHARACTERS).collect::<String>() + &place.unwrap_or_default()
+        error.error.to_string().chars().take(SHOWN_CHARACTERS).collect::<String>() + &location.unwrap_or_default()
     });
     Error::bad_input(describe.collect::<Vec<_>>().join("; "))
 }
 
-/// Holds a document to `depth` and `fields` as it is with its fragments expanded.
-fn measure(document: &Document, limits: &Limits) -> Result<()> {
+/// Checks the document, with its fragments expanded, against `depth`, `fields` and the fixed limits above.
+fn check_limits(document: &Document, limits: &Limits) -> Result<()> {
     let fragments = document.definitions.iter().filter_map(Definition::as_fragment_definition);
     let fragments = fragments.map(|fragment| (&fragment.name, &fragment.selection_set[..])).collect();
-    let mut measure = Measure { limits, fragments, expanding: Vec::new(), fields: 0, introspection_fields: 0 };
+    let mut checker = LimitChecker { limits, fragments, expanding: Vec::new(), fields: 0, introspection_fields: 0 };
     let operations: Vec<_> = document.definitions.iter().filter_map(Definition::as_operation_definition).collect();
     if operations.len() > MAX_OPERATIONS {
         return Err(Error::too_large("operations", MAX_OPERATIONS, "send only the operation that is to run"));
     }
     for operation in operations {
-        measure.fields += operation.variables.len();
-        measure.selections(&operation.selection_set, 1)?;
+        checker.fields += operation.variables.len();
+        checker.selections(&operation.selection_set, 1)?;
     }
-    if measure.introspection_fields > MAX_INTROSPECTION_FIELDS {
+    if checker.introspection_fields > MAX_INTROSPECTION_FIELDS {
         return Err(Error::too_large("introspection fields", MAX_INTROSPECTION_FIELDS, "ask for the schema once"));
     }
     let is_wide = |definition: &Definition| match definition {
@@ -145,7 +143,7 @@ fn has_wide_literal(selections: &[Selection]) -> bool {
     })
 }
 
-struct Measure<'a> {
+struct LimitChecker<'a> {
     limits: &'a Limits,
     fragments: HashMap<&'a Name, &'a [Selection]>,
     expanding: Vec<&'a Name>,
@@ -153,7 +151,7 @@ struct Measure<'a> {
     introspection_fields: usize,
 }
 
-impl<'a> Measure<'a> {
+impl<'a> LimitChecker<'a> {
     fn selections(&mut self, selections: &'a [Selection], depth: usize) -> Result<()> {
         if !selections.is_empty() && depth.max(self.expanding.len()) > self.limits.depth {
             return Err(too_deep(self.limits));

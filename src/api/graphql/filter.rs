@@ -1,4 +1,4 @@
-//! The `filter` argument.
+//! Converts the `filter` argument to a `Filter`.
 
 use apollo_compiler::collections::IndexSet;
 
@@ -91,7 +91,9 @@ fn condition(
             return Err(takes("a pattern that does not end in a lone backslash"));
         }
         (Test::Like, Lazy::String(pattern)) if is_textual => Filter::Like(column, pattern.into()),
-        (Test::Text(..) | Test::Like, _) => return Err(takes("a string, and only on a column that holds text")),
+        (Test::Text(..) | Test::Like, _) => {
+            return Err(takes("a string, and only on a column that holds text"));
+        }
     };
     Ok(Some(if is_negated { filter.negated() } else { filter }))
 }

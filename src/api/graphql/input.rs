@@ -1,4 +1,4 @@
-//! Checks the shape of arguments. Variables get no other check, so nothing here trusts its input.
+//! Parses the values of arguments. Variables are not validated anywhere else, so nothing here trusts its input.
 
 use super::names::PRIMARY_KEY;
 use crate::error::{Error, Result, excerpt};
@@ -13,7 +13,7 @@ pub fn object<'a>(input: Lazy<'a>, what: &str) -> Result<Members<'a>> {
     }
 }
 
-/// GraphQL reads a lone value as a list of one.
+/// Iterates over a list. As GraphQL specifies, a single value counts as a list of one.
 pub fn list(input: Lazy<'_>) -> impl Iterator<Item = Lazy<'_>> + Clone {
     match input {
         Lazy::List(items) => items.chain(None),
@@ -31,16 +31,14 @@ pub fn value(table: &Table, column: usize, input: &Lazy) -> Result<Value> {
         .map_err(|why| Error::bad_input(format!("`{}` of `{}` {why}", column.name, table.aggregate)))
 }
 
-/// Each key column with its value.
+/// Parses `_primaryKey` into each visible key column and its value.
 pub fn primary_key(table: &Table, input: Lazy) -> Result<Vec<(usize, Value)>> {
     let key = table.visible_key();
     let parts = Vec::from_iter(list(input).take(key.len() + 1));
     if parts.len() != key.len() || parts.contains(&Lazy::Null) {
         let names = crate::problem::quoted(table.columns_at(&key).into_iter().map(|column| &column.name));
-        return Err(Error::bad_input(format!(
-            "`{PRIMARY_KEY}` of `{}` takes a value for each of {names}",
-            table.aggregate
-        )));
+        let message = format!("`{PRIMARY_KEY}` of `{}` takes a value for each of {names}", table.aggregate);
+        return Err(Error::bad_input(message));
     }
     key.into_iter().zip(&parts).map(|(column, part)| Ok((column, value(table, column, part)?))).collect()
 }

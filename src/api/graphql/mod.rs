@@ -1,4 +1,4 @@
-//! The GraphQL API: a schema from the model, and requests turned into reads and writes.
+//! Generates the GraphQL schema from the model, and turns requests into read and write plans.
 
 mod change_sets;
 mod document;
@@ -28,20 +28,20 @@ use super::caller::Context;
 use crate::config::Limits;
 use crate::error::{Error, Result};
 use crate::model::Model;
-use change_sets::{Additions, OWN_SET};
-use document::Documents;
+use change_sets::{Additions, CHANGE_SET_ID};
+use document::DocumentCache;
 use names::Names;
 use operation::Operation;
-use plan::{Plan, Root};
+use plan::{Plan, RootField};
 
-/// Introspection makes a tree of all variables, which takes far more memory than their text.
+/// In bytes. Introspection parses all variables into a tree, which takes far more memory than their text.
 const MAX_INTROSPECTION_VARIABLES: usize = 256 << 10;
 
 pub struct Api {
     names: Names,
     published: Valid<Schema>,
     implementers: HashMap<Name, Implementers>,
-    documents: Documents,
+    documents: DocumentCache,
 }
 
 #[derive(Deserialize)]
@@ -57,11 +57,12 @@ pub struct Request<'a> {
 
 impl Api {
     pub fn new(model: &Model) -> anyhow::Result<Self> {
-        let additions = Additions::of(model);
+        let additions = Additions::for_model(model);
         let fields = additions.queries.iter().chain(&additions.mutations).map(|(name, _)| *name).collect();
         let names = Names::new(model, schema::reserved_types(&additions), fields);
         let published = schema::published(model, &names, &additions)?;
-        Ok(Self { names, implementers: published.implementers_map(), documents: Documents::new(&published), published })
+        let documents = DocumentCache::new(&published);
+        Ok(Self { names, implementers: published.implementers_map(), documents, published })
     }
 
     pub fn document(&self, request: &Request, limits: &Limits) -> Result<Arc<Valid<ExecutableDocument>>> {
@@ -74,38 +75,39 @@ impl Api {
         document: &'a Valid<ExecutableDocument>,
         request: &Request<'a>,
     ) -> Result<Operation<'a>> {
-        let chosen = document.operations.get(request.operation_name.as_deref()).map_err(bad_request)?;
-        Operation::new(context, &self.names, document, chosen, request.variables)
+        let definition = document.operations.get(request.operation_name.as_deref()).map_err(bad_request)?;
+        Operation::new(context, &self.names, document, definition, request.variables)
     }
 
     pub fn plan<'a>(&'a self, operation: Operation<'a>, request: &Request<'a>) -> Result<Plan<'a>> {
-        let Operation { context, document, chosen, .. } = operation;
+        let Operation { context, document, definition, .. } = operation;
         let mut plan = Plan { context, fields: Vec::new(), pages: Vec::new(), mutations: Vec::new() };
         let mut introspected = None;
-        for selected in operation.select(&[&chosen.selection_set])? {
+        for selected in operation.select(&[&definition.selection_set])? {
             let name = selected.field.name.as_str();
-            let root = if let (true, Some(&(table, form))) = (chosen.is_mutation(), self.names.mutations.get(name)) {
+            let root = if let Some(&(table, form)) = self.names.mutations.get(name).filter(|_| definition.is_mutation())
+            {
                 plan.mutations.push(operation.mutation(&context.model.tables[table], form, &selected)?);
-                Root::Table
+                RootField::Table
             } else if let Some(&table) = self.names.queries.get(name) {
                 plan.pages.push(operation.page(&context.model.tables[table], &selected)?);
-                Root::Table
+                RootField::Table
             } else if let Some((request, projection)) = operation.change_set_request(&selected)? {
-                Root::ChangeSet(request, projection)
-            } else if name == OWN_SET {
-                Root::OwnSet
+                RootField::ChangeSet(request, projection)
+            } else if name == CHANGE_SET_ID {
+                RootField::OpenedSetId
             } else if name == "__typename" {
-                Root::Known(format!("\"{}\"", chosen.object_type()))
+                RootField::Constant(format!("\"{}\"", definition.object_type()))
             } else {
-                let answers = match &mut introspected {
-                    Some(answers) => answers,
-                    none => none.insert(self.introspect(document, chosen, request)?),
+                let results = match &mut introspected {
+                    Some(results) => results,
+                    none => none.insert(self.introspect(document, definition, request)?),
                 };
-                Root::Known(serde_json::to_string(&answers.get(selected.name)).map_err(Error::internal)?)
+                RootField::Constant(serde_json::to_string(&results.get(selected.name)).map_err(Error::internal)?)
             };
             plan.fields.push((selected.name, root));
         }
-        if plan.decides() && !plan.mutations.is_empty() {
+        if plan.has_decision() && !plan.mutations.is_empty() {
             return Err(Error::bad_input(
                 "an undo, an approval or a rejection cannot share an operation with writes to tables",
             ));
@@ -140,7 +142,7 @@ fn bad_request(error: request::RequestError) -> Error {
     Error::bad_input(error.message().to_string())
 }
 
-/// `data` is there, as null, once an operation has begun to run.
+/// Renders an error response. As GraphQL specifies, it has `"data": null` only if execution had begun.
 pub fn error_response(error: &Error, has_run: bool) -> String {
     let errors = serde_json::json!([{ "message": error.message, "extensions": { "code": error.code.as_str() } }]);
     if has_run { format!("{{\"errors\":{errors},\"data\":null}}") } else { format!("{{\"errors\":{errors}}}") }

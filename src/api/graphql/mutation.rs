@@ -1,9 +1,9 @@
-//! From mutation fields to write plans.
+//! Converts mutation fields to write plans.
 
 use super::names::{Form, Input, Member, PLACEHOLDER, PRIMARY_KEY};
 use super::operation::{Operation, Selected};
 use super::{input, schema};
-use crate::api::write::{self, Action, Answer, Mutation, Node, Values};
+use crate::api::write::{self, Action, Mutation, Output, SyncNode, Values};
 use crate::error::{Error, Result};
 use crate::model::Table;
 use crate::problem::quoted;
@@ -24,18 +24,18 @@ impl<'a> Operation<'a> {
             rows += 1;
             write::check_size(table, 1 + rows).and_then(|()| self.count_sync_row(table.batch_max_size))
         };
-        let mut node = self.node(table, input, row.json(), &mut count_child)?;
+        let mut node = self.parse_row(table, input, row.json(), &mut count_child)?;
         if let Some(key) = self.argument(selected.field, PRIMARY_KEY)? {
             add_key(table, key.json(), &mut node.values)?;
         }
-        let answer = match (form, schema::answering_key(table)) {
-            (Form::Returning, _) => Answer::Row(self.shape(table, selected)?),
-            (_, Some(column)) if input != Input::Delete => Answer::Key(column),
-            _ => Answer::Count,
+        let output = match (form, schema::returned_key(table)) {
+            (Form::Returning, _) => Output::Row(self.row_plan(table, selected)?),
+            (_, Some(column)) if input != Input::Delete => Output::Key(column),
+            _ => Output::Count,
         };
         match input.verb() {
-            Some(verb) => Mutation::actions(self.context, table, vec![Action { verb, values: node.values }], answer),
-            None => Mutation::sync(self.context, table, node, answer),
+            Some(verb) => Mutation::actions(self.context, table, vec![Action { verb, values: node.values }], output),
+            None => Mutation::sync(self.context, table, node, output),
         }
     }
 
@@ -45,7 +45,7 @@ impl<'a> Operation<'a> {
         let actions = input::list(actions.json());
         write::check_size(table, actions.clone().count())?;
         let action = |(index, action)| self.action(table, action).map_err(|error| error.in_action(index));
-        Mutation::actions(self.context, table, actions.enumerate().map(action).collect::<Result<_>>()?, Answer::Count)
+        Mutation::actions(self.context, table, actions.enumerate().map(action).collect::<Result<_>>()?, Output::Count)
     }
 
     fn action(&self, table: &Table, action: Lazy) -> Result<Action> {
@@ -55,26 +55,26 @@ impl<'a> Operation<'a> {
             let input = Input::ALL.into_iter().find(|input| input.name() == name && input.is_offered(table));
             let (input, verb) =
                 input.zip(input.and_then(Input::verb)).ok_or_else(|| input::unknown_field(&name, type_name))?;
-            // A second one is enough to refuse the action.
+            // Keep at most two inputs, which is enough for `only_one` to reject the action.
             if row != Lazy::Null && given.len() < 2 {
                 given.push((input, verb, row));
             }
         }
         let (input, verb, row) = only_one(given, type_name, table, &Input::ALL[..Input::Sync as usize])?;
-        Ok(Action { verb, values: self.node(table, input, row, &mut || Ok(()))?.values })
+        Ok(Action { verb, values: self.parse_row(table, input, row, &mut || Ok(()))?.values })
     }
 
-    /// Calls `count_child` before it builds each row below this one, so that a tree past its limits is never built.
-    fn node(
+    /// Parses a row and its children. Calls `count_child` before each child, so that an oversized tree is never built.
+    fn parse_row(
         &self,
         table: &Table,
         input: Input,
         row: Lazy,
         count_child: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Node> {
+    ) -> Result<SyncNode> {
         let model = self.context.model;
         let names = &self.names.tables[&table.id];
-        let mut node = Node { values: Values::new(), children: Vec::new() };
+        let mut node = SyncNode { values: Values::new(), children: Vec::new() };
         let mut key = None;
         let twice = |name: &str| Error::bad_input(format!("`{name}` is given twice"));
         for (name, given) in input::object(row, input.name())? {
@@ -84,16 +84,16 @@ impl<'a> Operation<'a> {
                         return Err(twice(&name));
                     }
                 }
-                Some(&Member::Children(link)) if node.children.iter().any(|(earlier, _)| *earlier == link) => {
+                Some(&Member::Children(fk)) if node.children.iter().any(|(earlier, _)| *earlier == fk) => {
                     return Err(twice(&name));
                 }
-                Some(&Member::Children(link)) if given != Lazy::Null => {
-                    let child = &model.tables[model.links[link].child];
+                Some(&Member::Children(fk)) if given != Lazy::Null => {
+                    let child = &model.tables[model.links[fk].child];
                     let nodes = input::list(given)
-                        .map(|row| count_child().and_then(|()| self.node(child, input, row, count_child)));
-                    node.children.push((link, nodes.collect::<Result<_>>()?));
+                        .map(|row| count_child().and_then(|()| self.parse_row(child, input, row, count_child)));
+                    node.children.push((fk, nodes.collect::<Result<_>>()?));
                 }
-                // A null list is one that was left out.
+                // A null list of children counts as omitted.
                 Some(_) => {}
                 None if name == PRIMARY_KEY && input.takes_primary_key() => {
                     key = Some(given).filter(|key| *key != Lazy::Null)

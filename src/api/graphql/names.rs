@@ -1,4 +1,4 @@
-//! The API's name for each visible table, column and link.
+//! Assigns a GraphQL name to each visible table, column and relationship.
 
 use std::collections::{HashMap, HashSet};
 
@@ -8,7 +8,7 @@ use crate::api::write::Verb;
 use crate::model::{ForeignKey, ForeignKeyId, Model, Table, TableId};
 
 pub const PRIMARY_KEY: &str = "_primaryKey";
-/// Stands in where GraphQL demands a field and there is none to offer.
+/// A dummy field for a type that would otherwise be empty, which GraphQL does not allow.
 pub const PLACEHOLDER: &str = "_empty";
 
 pub struct Names {
@@ -17,6 +17,7 @@ pub struct Names {
     pub mutations: IndexMap<String, (TableId, Form)>,
 }
 
+/// Which of a table's three mutation fields: `<table>`, `<table>_batch` or `<table>_returning`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Form {
     Single,
@@ -42,7 +43,7 @@ pub enum Member {
     Children(ForeignKeyId),
 }
 
-/// An argument of a write, and so an input type.
+/// An argument of a mutation field. Each has its own input type for each table.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Input {
     Insert,
@@ -73,7 +74,7 @@ impl Input {
 
     pub fn takes(self, model: &Model, table: &Table, member: Member) -> bool {
         match (self, member) {
-            (Self::Sync, Member::Children(link)) => self.is_offered(&model.tables[model.links[link].child]),
+            (Self::Sync, Member::Children(fk)) => self.is_offered(&model.tables[model.links[fk].child]),
             (_, Member::Parent(_) | Member::Children(_)) => false,
             (Self::Insert, Member::Column(column)) => table.columns[column].is_writable,
             (Self::Delete, Member::Column(column)) => {
@@ -100,7 +101,7 @@ impl TableNames {
     }
 }
 
-/// Hands out names that are valid and distinct.
+/// Allocates GraphQL names that are valid and distinct.
 struct Namespace(HashSet<String>);
 
 impl Namespace {
@@ -108,8 +109,8 @@ impl Namespace {
         Self(names.into_iter().map(Into::into).collect())
     }
 
-    fn claim(&mut self, wanted: &str) -> String {
-        let base = legal(wanted);
+    fn allocate(&mut self, wanted: &str) -> String {
+        let base = sanitize(wanted);
         let mut name = base.clone();
         let mut number = 1;
         while !self.0.insert(name.clone()) {
@@ -119,26 +120,27 @@ impl Namespace {
         name
     }
 
-    /// A name that needs no change is served first, so it never loses itself to a changed one.
-    fn claim_all(&mut self, wanted: &[(String, bool)]) -> Vec<String> {
+    /// Names that are flagged as original and are already valid go first, so that a derived name never displaces one.
+    fn allocate_all(&mut self, wanted: &[(String, bool)]) -> Vec<String> {
         let mut order: Vec<_> = (0..wanted.len()).collect();
-        order.sort_by_key(|&at| !(wanted[at].1 && legal(&wanted[at].0) == wanted[at].0));
+        order.sort_by_key(|&at| !(wanted[at].1 && sanitize(&wanted[at].0) == wanted[at].0));
         let mut names = vec![String::new(); wanted.len()];
-        order.into_iter().for_each(|at| names[at] = self.claim(&wanted[at].0));
+        for at in order {
+            names[at] = self.allocate(&wanted[at].0);
+        }
         names
     }
 }
 
-fn legal(name: &str) -> String {
-    // Nothing would be left of a name in another script, so it is spelled by its code points.
+fn sanitize(name: &str) -> String {
+    // A name in a non-Latin script would become all underscores, so spell it by its code points.
     if !name.contains(|character: char| character.is_ascii_alphanumeric()) {
-        return name
-            .chars()
-            .fold("_u".to_owned(), |spelled, character| format!("{spelled}{:04x}", u32::from(character)));
+        let code_points: String = name.chars().map(|character| format!("{:04x}", u32::from(character))).collect();
+        return format!("_u{code_points}");
     }
     let name = name.replace(|character: char| !character.is_ascii_alphanumeric(), "_");
     match name.as_bytes() {
-        // GraphQL keeps names with two leading underscores for itself.
+        // GraphQL reserves names with two leading underscores.
         [b'_', b'_', ..] => format!("_{}", name.trim_start_matches('_')),
         [b'0'..=b'9', ..] => format!("_{name}"),
         _ => name,
@@ -150,40 +152,42 @@ impl Names {
         let visible: Vec<_> = model.tables.iter().filter(|table| !table.is_hidden).collect();
         let wanted = |table: &&Table| {
             let (named, suffix) = model.subject_of(table).map_or((*table, ""), |subject| (subject, "History"));
-            match named.schema == model.default_schema {
-                true => (format!("{}{suffix}", named.name), suffix.is_empty()),
-                false => (format!("{}_{}{suffix}", named.schema, named.name), false),
+            if named.schema == model.default_schema {
+                (format!("{}{suffix}", named.name), suffix.is_empty())
+            } else {
+                (format!("{}_{}{suffix}", named.schema, named.name), false)
             }
         };
         let mut root_fields = Namespace::reserving(reserved_fields);
-        let fields = root_fields.claim_all(&visible.iter().map(wanted).collect::<Vec<_>>());
+        let fields = root_fields.allocate_all(&visible.iter().map(wanted).collect::<Vec<_>>());
         let field_of: HashMap<_, _> = visible.iter().map(|table| table.id).zip(&fields).collect();
         let mut types = Namespace::reserving(reserved_types);
-        let rows: Vec<_> = fields.iter().map(|field| types.claim(field)).collect();
+        let rows: Vec<_> = fields.iter().map(|field| types.allocate(field)).collect();
 
         let mut names = Self { tables: IndexMap::default(), queries: HashMap::new(), mutations: IndexMap::default() };
         for ((table, field), row) in visible.iter().zip(&fields).zip(rows) {
             names.queries.insert(field.clone(), table.id);
             if !table.is_read_only() {
                 names.mutations.insert(field.clone(), (table.id, Form::Single));
-                names.mutations.insert(root_fields.claim(&format!("{field}_batch")), (table.id, Form::Batch));
-                names.mutations.insert(root_fields.claim(&format!("{field}_returning")), (table.id, Form::Returning));
+                for (suffix, form) in [("batch", Form::Batch), ("returning", Form::Returning)] {
+                    names.mutations.insert(root_fields.allocate(&format!("{field}_{suffix}")), (table.id, form));
+                }
             }
-            let mut claim = |before: &str, after: &str| types.claim(&format!("{before}{field}{after}"));
+            let mut allocate = |before: &str, after: &str| types.allocate(&format!("{before}{field}{after}"));
             let table_names = TableNames {
                 field: field.clone(),
                 members: members(model, table, &field_of),
                 row,
-                page: claim("", "_paged"),
-                filter: claim("TableFilter", "Input"),
-                sort: claim("", "SortEnum"),
-                batch: claim("batch_", ""),
+                page: allocate("", "_paged"),
+                filter: allocate("TableFilter", "Input"),
+                sort: allocate("", "SortEnum"),
+                batch: allocate("batch_", ""),
                 inputs: [
-                    claim("Insert_", ""),
-                    claim("Update_", ""),
-                    claim("Upsert_", ""),
-                    claim("Delete_", ""),
-                    claim("", "_sync_insert"),
+                    allocate("Insert_", ""),
+                    allocate("Update_", ""),
+                    allocate("Upsert_", ""),
+                    allocate("Delete_", ""),
+                    allocate("", "_sync_insert"),
                 ],
             };
             names.tables.insert(table.id, table_names);
@@ -197,31 +201,31 @@ fn members(model: &Model, table: &Table, field_of: &HashMap<TableId, &String>) -
     let columns: Vec<_> = table.all_columns.iter().copied().filter(|&column| !table.hidden_columns[column]).collect();
     let wanted: Vec<_> = columns.iter().map(|&column| (table.columns[column].name.clone(), true)).collect();
     let mut members: IndexMap<_, _> =
-        namespace.claim_all(&wanted).into_iter().zip(columns.into_iter().map(Member::Column)).collect();
+        namespace.allocate_all(&wanted).into_iter().zip(columns.into_iter().map(Member::Column)).collect();
 
-    let is_visible = |link: &ForeignKey| {
+    let is_visible = |fk: &ForeignKey| {
         let shows = |table: TableId, columns: &[usize]| {
             field_of.contains_key(&table) && !columns.iter().any(|&column| model.tables[table].would_reveal(column))
         };
-        shows(link.child, &link.columns) && shows(link.parent, &link.referenced)
+        shows(fk.child, &fk.columns) && shows(fk.parent, &fk.referenced)
     };
     let visible = |ids: &[ForeignKeyId]| {
-        ids.iter().map(|&id| (id, &model.links[id])).filter(|(_, link)| is_visible(link)).collect::<Vec<_>>()
+        ids.iter().map(|&id| (id, &model.links[id])).filter(|(_, fk)| is_visible(fk)).collect::<Vec<_>>()
     };
     let parents = visible(&table.parents);
     let children = visible(&table.children);
-    let mut links: Vec<_> =
-        parents.iter().map(|&(id, link)| (field_of[&link.parent].clone(), link, Member::Parent(id))).collect();
-    for (id, link) in children {
-        let suffix = if parents.iter().any(|(_, up)| up.parent == link.child) { "_children" } else { "" };
-        links.push((format!("{}{suffix}", field_of[&link.child]), link, Member::Children(id)));
+    let mut relationships: Vec<_> =
+        parents.iter().map(|&(id, fk)| (field_of[&fk.parent].clone(), fk, Member::Parent(id))).collect();
+    for (id, fk) in children {
+        let suffix = if parents.iter().any(|(_, up)| up.parent == fk.child) { "_children" } else { "" };
+        relationships.push((format!("{}{suffix}", field_of[&fk.child]), fk, Member::Children(id)));
     }
-    for (name, link, member) in &links {
-        let is_ambiguous = members.contains_key(name) || links.iter().filter(|(other, ..)| other == name).count() > 1;
-        let columns: Vec<_> =
-            link.columns.iter().map(|&column| &*model.tables[link.child].columns[column].name).collect();
+    for (name, fk, member) in &relationships {
+        let is_ambiguous =
+            members.contains_key(name) || relationships.iter().filter(|(other, ..)| other == name).count() > 1;
+        let columns: Vec<_> = fk.columns.iter().map(|&column| &*model.tables[fk.child].columns[column].name).collect();
         let name = if is_ambiguous { &format!("{name}_by_{}", columns.join("_")) } else { name };
-        members.insert(namespace.claim(name), *member);
+        members.insert(namespace.allocate(name), *member);
     }
     members
 }

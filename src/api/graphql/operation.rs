@@ -1,4 +1,4 @@
-//! One operation with its variables: which fields it selects, and their arguments as exact JSON.
+//! Resolves an operation against its variables: the fields that it selects, and their arguments as exact JSON.
 
 use std::borrow::Cow;
 use std::cell::Cell;
@@ -18,18 +18,19 @@ use crate::error::{Error, Result};
 use crate::value::Lazy;
 use crate::value::json::{self, ObjectWriter, ParseError};
 
-/// Each takes far more memory than its text. A body of the default size holds fewer UUIDs.
+/// Bounds the values of `_in` and `_nin`, which take far more memory than their text. A request body of the default
+/// size fits fewer UUIDs than this.
 const MAX_LISTED_VALUES: usize = 500_000;
-/// Likewise, for the rows of all of an operation's `sync` trees.
+/// Bounds the rows in all of an operation's `sync` trees, which also take far more memory than their text.
 const MAX_SYNC_ROWS: usize = 200_000;
 
 pub struct Operation<'a> {
     pub context: Context<'a>,
     pub names: &'a Names,
     pub document: &'a Valid<ExecutableDocument>,
-    pub chosen: &'a executable::Operation,
+    pub definition: &'a executable::Operation,
     variables: HashMap<&'a str, Variable<'a>>,
-    /// A variable or a fragment that is used many times is expanded as many times.
+    /// The size of the arguments resolved so far. A variable or a fragment counts once for each use.
     expanded_bytes: Cell<usize>,
     conditions: Cell<usize>,
     listed_values: Cell<usize>,
@@ -50,7 +51,7 @@ enum Variable<'a> {
     Default(&'a Literal),
 }
 
-/// The fields that share a name in the response. They agree in all but their selections.
+/// The merged fields that share one response name. They differ only in their selections.
 pub struct Selected<'a> {
     pub name: &'a str,
     pub field: &'a Field,
@@ -62,11 +63,11 @@ impl<'a> Operation<'a> {
         context: Context<'a>,
         names: &'a Names,
         document: &'a Valid<ExecutableDocument>,
-        chosen: &'a executable::Operation,
+        definition: &'a executable::Operation,
         given: Option<&'a RawValue>,
     ) -> Result<Self> {
         let text = given.map_or("{}", RawValue::get);
-        let mut given = HashMap::from_iter(chosen.variables.iter().map(|declared| (declared.name.as_str(), None)));
+        let mut given = HashMap::from_iter(definition.variables.iter().map(|declared| (declared.name.as_str(), None)));
         let keep_if_declared = |name: Cow<str>, value| {
             if let Some(slot) = given.get_mut(&*name) {
                 *slot = Some(value);
@@ -74,7 +75,7 @@ impl<'a> Operation<'a> {
         };
         json::visit_members(text, keep_if_declared).map_err(|_| Error::bad_input("`variables` must be an object"))?;
         let mut variables = HashMap::default();
-        for declared in &chosen.variables {
+        for declared in &definition.variables {
             let name = declared.name.as_str();
             let variable = match given[name] {
                 Some(value) if value.get() == "null" && declared.ty.is_non_null() => None,
@@ -93,7 +94,7 @@ impl<'a> Operation<'a> {
             context,
             names,
             document,
-            chosen,
+            definition,
             variables,
             expanded_bytes: Cell::new(0),
             conditions: Cell::new(0),
@@ -108,7 +109,7 @@ impl<'a> Operation<'a> {
         Ok(selected.into_values().collect())
     }
 
-    /// There are only object types, so validation has shown that every fragment applies.
+    /// Ignores type conditions: the schema has no interfaces or unions, so every valid fragment applies.
     fn collect(&self, set: &'a SelectionSet, selected: &mut IndexMap<&'a str, Selected<'a>>) -> Result<()> {
         for selection in &set.selections {
             if !self.is_included(selection)? {
@@ -147,24 +148,24 @@ impl<'a> Operation<'a> {
         Ok(true)
     }
 
-    /// `None` if it is left out, null, or a variable that was not supplied.
+    /// Returns `None` if the argument is omitted, null, or a variable that was not supplied.
     pub fn argument(&self, field: &Field, name: &str) -> Result<Option<Argument<'a>>> {
         let Some(literal) = field.specified_argument_by_name(name) else { return Ok(None) };
         Ok(self.resolve(literal, self.context.limits.depth)?.filter(|json| json != "null").map(Argument))
     }
 
-    /// The literal as JSON that `Lazy` can read. `None` for a variable that was not supplied.
+    /// Converts the literal to JSON that `Lazy` can read. Returns `None` for a variable that was not supplied.
     fn resolve(&self, literal: &Literal, depth: usize) -> Result<Option<Cow<'a, str>>> {
         let inner = || depth.checked_sub(1).ok_or_else(|| too_deep(self.context.limits));
         let mut out = String::new();
-        self.expand(1)?;
+        self.count_bytes(1)?;
         match literal {
             Literal::Null => return Ok(Some("null".into())),
             Literal::Boolean(value) => return Ok(Some(if *value { "true" } else { "false" }.into())),
-            Literal::Int(digits) => out.push_str(self.expanded(digits.as_str())?),
-            Literal::Float(digits) => out.push_str(self.expanded(digits.as_str())?),
-            Literal::String(string) => json::write_string(&mut out, self.expanded(string)?),
-            Literal::Enum(name) => json::write_string(&mut out, self.expanded(name)?),
+            Literal::Int(digits) => out.push_str(self.counted(digits.as_str())?),
+            Literal::Float(digits) => out.push_str(self.counted(digits.as_str())?),
+            Literal::String(string) => json::write_string(&mut out, self.counted(string)?),
+            Literal::Enum(name) => json::write_string(&mut out, self.counted(name)?),
             Literal::List(items) => {
                 let depth = inner()?;
                 out.push('[');
@@ -179,8 +180,8 @@ impl<'a> Operation<'a> {
                 let mut object = ObjectWriter::open(&mut out);
                 for (name, value) in fields {
                     if let Some(value) = self.resolve(value, depth)? {
-                        let out = object.member(self.expanded(name)?);
-                        // With room for the brace, a large last member is not copied again.
+                        let out = object.member(self.counted(name)?);
+                        // Reserve a byte for the closing brace, so that a large last member is not copied again.
                         out.reserve(value.len() + 1);
                         out.push_str(&value);
                     }
@@ -197,7 +198,7 @@ impl<'a> Operation<'a> {
             None => Ok(None),
             Some(Variable::Default(literal)) => self.resolve(literal, depth),
             Some(Variable::Given(raw)) => {
-                let json = self.expanded(raw.get())?;
+                let json = self.counted(raw.get())?;
                 Lazy::check(raw, depth).map_err(|error| match error {
                     ParseError::TooDeep => too_deep(self.context.limits),
                     ParseError::Invalid(error) => {
@@ -209,27 +210,22 @@ impl<'a> Operation<'a> {
         }
     }
 
-    fn expanded<'t>(&self, text: &'t str) -> Result<&'t str> {
-        self.expand(text.len()).map(|()| text)
+    fn counted<'t>(&self, text: &'t str) -> Result<&'t str> {
+        self.count_bytes(text.len()).map(|()| text)
     }
 
-    fn expand(&self, bytes: usize) -> Result<()> {
+    fn count_bytes(&self, bytes: usize) -> Result<()> {
         let allowed = self.context.limits.body;
-        self.expanded_bytes.update(|so_far| so_far + bytes);
-        if self.expanded_bytes.get() > allowed {
-            return Err(Error::too_large(
-                "body",
-                ByteSize::b(allowed as u64),
-                "each use of a variable or a fragment counts",
-            ));
+        if increase(&self.expanded_bytes, bytes) > allowed {
+            let hint = "each use of a variable or a fragment counts";
+            return Err(Error::too_large("body", ByteSize::b(allowed as u64), hint));
         }
         Ok(())
     }
 
-    /// For each distinct value of an `_in` or a `_nin`.
+    /// Counts one distinct value of an `_in` or a `_nin` against the limit.
     pub fn count_listed_value(&self) -> Result<()> {
-        self.listed_values.update(|so_far| so_far + 1);
-        if self.listed_values.get() > MAX_LISTED_VALUES {
+        if increase(&self.listed_values, 1) > MAX_LISTED_VALUES {
             return Err(Error::too_large("listed values", MAX_LISTED_VALUES, "give `_in` and `_nin` fewer values"));
         }
         Ok(())
@@ -237,19 +233,19 @@ impl<'a> Operation<'a> {
 
     pub fn count_sync_row(&self, batch_max_size: usize) -> Result<()> {
         let allowed = MAX_SYNC_ROWS.max(batch_max_size);
-        self.sync_rows.update(|so_far| so_far + 1);
-        if self.sync_rows.get() > allowed {
+        if increase(&self.sync_rows, 1) > allowed {
             return Err(Error::too_large("sync rows", allowed, "send the rows in several operations"));
         }
         Ok(())
     }
 
     pub fn count_condition(&self) -> Result<()> {
-        self.conditions.update(|so_far| so_far + 1);
-        if self.conditions.get() > self.context.limits.fields {
-            Err(too_many_fields(self.context.limits))
-        } else {
-            Ok(())
-        }
+        let limits = self.context.limits;
+        if increase(&self.conditions, 1) > limits.fields { Err(too_many_fields(limits)) } else { Ok(()) }
     }
+}
+
+fn increase(counter: &Cell<usize>, amount: usize) -> usize {
+    counter.update(|so_far| so_far + amount);
+    counter.get()
 }

@@ -1,9 +1,9 @@
-//! From selections to read plans.
+//! Converts query fields to read plans.
 
 use super::names::{Member, PRIMARY_KEY};
 use super::operation::{Operation, Selected};
 use super::{filter, input};
-use crate::api::read::{Page, PageRequest, Part, Shape};
+use crate::api::read::{Page, PageField, PageRequest, RowPlan};
 use crate::db::{Filter, Sort};
 use crate::error::{Error, Result, excerpt};
 use crate::model::Table;
@@ -19,56 +19,48 @@ impl<'a> Operation<'a> {
         let request = PageRequest {
             filter: Filter::All(filters.into_iter().flatten().collect::<Result<_>>()?),
             sort: argument("sort")?.map_or(Ok(Vec::new()), |given| self.sorts(table, given.json()))?,
-            limit: argument("limit")?.map(|given| count("limit", &given.json())).transpose()?,
-            offset: argument("offset")?.map_or(Ok(0), |given| count("offset", &given.json()))?,
+            limit: argument("limit")?.map(|given| parse_count("limit", &given.json())).transpose()?,
+            offset: argument("offset")?.map_or(Ok(0), |given| parse_count("offset", &given.json()))?,
         };
         let mut parts = Vec::new();
         for part in self.select(&selected.selections)? {
             let planned = match part.field.name.as_str() {
-                "data" => Part::Data(self.shape(table, &part)?),
-                "total" => Part::Total,
-                "offset" => Part::Offset,
-                "limit" => Part::Limit,
-                _ => Part::Constant(&self.names.tables[&table.id].page),
+                "data" => PageField::Data(self.row_plan(table, &part)?),
+                "total" => PageField::Total,
+                "offset" => PageField::Offset,
+                "limit" => PageField::Limit,
+                _ => PageField::Constant(&self.names.tables[&table.id].page),
             };
             parts.push((part.name, planned));
         }
         Page::new(self.context, table, request, parts)
     }
 
-    pub fn shape(&self, table: &'a Table, selected: &Selected<'a>) -> Result<Shape<'a>> {
+    pub fn row_plan(&self, table: &'a Table, selected: &Selected<'a>) -> Result<RowPlan<'a>> {
         let model = self.context.model;
         let names = &self.names.tables[&table.id];
-        let mut shape = Shape::new(self.context, table)?;
+        let mut plan = RowPlan::new(self.context, table)?;
         for member in self.select(&selected.selections)? {
             match names.members.get(member.field.name.as_str()) {
-                Some(&Member::Column(column)) => shape.add_column(self.context, member.name, column)?,
-                Some(&Member::Parent(link)) => {
-                    let link = &model.links[link];
-                    shape.add_parent(
-                        self.context,
-                        member.name,
-                        link,
-                        self.shape(&model.tables[link.parent], &member)?,
-                    )?;
+                Some(&Member::Column(column)) => plan.add_column(self.context, member.name, column)?,
+                Some(&Member::Parent(fk)) => {
+                    let fk = &model.links[fk];
+                    let parent = self.row_plan(&model.tables[fk.parent], &member)?;
+                    plan.add_parent(self.context, member.name, fk, parent)?;
                 }
-                Some(&Member::Children(link)) => {
-                    let link = &model.links[link];
-                    shape.add_children(
-                        self.context,
-                        member.name,
-                        link,
-                        self.page(&model.tables[link.child], &member)?,
-                    )?;
+                Some(&Member::Children(fk)) => {
+                    let fk = &model.links[fk];
+                    let children = self.page(&model.tables[fk.child], &member)?;
+                    plan.add_children(self.context, member.name, fk, children)?;
                 }
-                // Validation leaves only `__typename`.
-                None => shape.add_constant(member.name, &names.row),
+                // After validation, the only other possible field is `__typename`.
+                None => plan.add_constant(member.name, &names.row),
             }
         }
-        Ok(shape)
+        Ok(plan)
     }
 
-    /// A column that is named again changes nothing.
+    /// Parses the `sort` argument. Only the first mention of a column counts.
     fn sorts(&self, table: &Table, given: Lazy) -> Result<Vec<Sort>> {
         let mut sorts: Vec<Sort> = Vec::new();
         for by in input::list(given) {
@@ -92,9 +84,8 @@ impl<'a> Operation<'a> {
     }
 }
 
-pub fn count(name: &str, given: &Lazy) -> Result<usize> {
+pub fn parse_count(name: &str, given: &Lazy) -> Result<usize> {
     let number = Value::from_input(given, &Kind::Int).ok().and_then(|value| i32::try_from(value.as_int()?).ok());
-    number
-        .and_then(|number| number.try_into().ok())
-        .ok_or_else(|| Error::bad_input(format!("`{name}` takes an Int of 0 or more")))
+    let count = number.and_then(|number| number.try_into().ok());
+    count.ok_or_else(|| Error::bad_input(format!("`{name}` takes an Int of 0 or more")))
 }

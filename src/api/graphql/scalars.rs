@@ -1,9 +1,9 @@
-//! The GraphQL type of each kind of column, and the filters that go with it.
+//! Maps each kind of column to a GraphQL scalar, and lists the filter operators.
 
 use crate::db::Comparison;
 use crate::value::Kind;
 
-/// A row's key where a number cannot hold it, or the count that a delete gives in its place.
+/// The result type of a write to a table with a non-integer key: the key, or for a delete the row count.
 pub const KEY_OR_COUNT: &str = "KeyOrCount";
 
 pub const CUSTOM: [(&str, &str); 6] = [
@@ -15,11 +15,11 @@ pub const CUSTOM: [(&str, &str); 6] = [
     (KEY_OR_COUNT, "The key of the written row, or for a delete the number of rows."),
 ];
 
-/// The scalars that columns have, each with a filter type.
-pub const OF_COLUMNS: [&str; 9] =
+/// The scalars that a column can have. Each has its own filter type.
+pub const COLUMN_TYPES: [&str; 9] =
     ["Int", "BigInt", "Decimal", "Float", "Boolean", "String", "DateTime", "DateTimeOffset", "JSON"];
 
-pub fn of(kind: &Kind) -> &'static str {
+pub fn for_kind(kind: &Kind) -> &'static str {
     match kind {
         Kind::Int => "Int",
         Kind::BigInt | Kind::Unsigned => "BigInt",
@@ -29,14 +29,13 @@ pub fn of(kind: &Kind) -> &'static str {
         Kind::Text | Kind::Other | Kind::Date | Kind::Time | Kind::Bytes | Kind::Native(_) => "String",
         Kind::Timestamp => "DateTime",
         Kind::TimestampTz => "DateTimeOffset",
-        // A list type would fix the dimensions, which an array column leaves open.
+        // A GraphQL list type has a fixed number of dimensions, and an array column does not.
         Kind::Json | Kind::Untyped | Kind::Array(_) => "JSON",
     }
 }
 
-/// The scalar that stands for `name` while a document is validated. It lets a number be written as
-/// a string, and a variable keep its type when a column is widened; values are checked against
-/// their columns afterwards.
+/// Returns the scalar that replaces `name` during validation, if any. This lets a number be written as a string, and a
+/// variable keep its type when a column is widened. Values are checked against their columns later.
 pub fn lenient(name: &str) -> Option<&'static str> {
     match name {
         "ID" | "Int" | "Short" | "Byte" | "BigInt" | "Float" => Some("Decimal"),
@@ -55,12 +54,12 @@ pub enum Test {
     In,
     Between,
     Null,
-    /// What goes before and after the escaped text.
+    /// A LIKE pattern: the wildcards that go before and after the escaped text.
     Text(&'static str, &'static str),
     Like,
 }
 
-/// Name, test, and whether it is negated.
+/// Each filter operator's name, its test, and whether that is negated.
 pub const OPERATORS: [(&str, Test, bool); 19] = [
     ("_eq", Test::Compare(Comparison::Equal), false),
     ("_neq", Test::Compare(Comparison::Equal), true),
@@ -84,7 +83,7 @@ pub const OPERATORS: [(&str, Test, bool); 19] = [
 ];
 
 impl Test {
-    /// The type of its operand on a column of `scalar`, if it applies there.
+    /// Returns the operand's type on a column of `scalar`, or `None` if the test does not apply to that scalar.
     pub fn operand(self, scalar: &str) -> Option<String> {
         match self {
             Self::Compare(_) => Some(scalar.to_owned()),

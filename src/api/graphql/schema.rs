@@ -1,4 +1,4 @@
-//! The schema, written from the model.
+//! Generates the GraphQL schema from the model, as SDL.
 
 use std::fmt::Write;
 
@@ -13,17 +13,13 @@ use super::scalars;
 use crate::model::{Model, Table};
 
 pub fn reserved_types(additions: &Additions) -> Vec<String> {
-    let plain = ["Query", "Mutation", "Subscription", "ID", "Short", "Byte", scalars::KEY_OR_COUNT]
-        .into_iter()
-        .chain(scalars::OF_COLUMNS);
-    plain
-        .chain(additions.types.iter().chain(&additions.enums).map(|(name, _)| *name))
-        .map(str::to_owned)
-        .chain(scalars::OF_COLUMNS.map(scalars::filter_type))
-        .collect()
+    let built_in = ["Query", "Mutation", "Subscription", "ID", "Short", "Byte", scalars::KEY_OR_COUNT];
+    let added = additions.types.iter().chain(&additions.enums).map(|(name, _)| *name);
+    let names = built_in.into_iter().chain(scalars::COLUMN_TYPES).chain(added).map(str::to_owned);
+    names.chain(scalars::COLUMN_TYPES.map(scalars::filter_type)).collect()
 }
 
-/// The schema that introspection shows.
+/// Builds the schema that introspection shows.
 pub fn published(model: &Model, names: &Names, additions: &Additions) -> anyhow::Result<Valid<Schema>> {
     let mut sdl = Sdl { text: String::new(), model, names };
     sdl.scalars();
@@ -34,30 +30,32 @@ pub fn published(model: &Model, names: &Names, additions: &Additions) -> anyhow:
         }
     }
     for (&id, table_names) in &names.tables {
-        sdl.reads(&model.tables[id], table_names);
-        sdl.writes(&model.tables[id], table_names);
+        sdl.read_types(&model.tables[id], table_names);
+        sdl.write_types(&model.tables[id], table_names);
     }
     Schema::parse_and_validate(sdl.text, "schema.graphql").map_err(|invalid| anyhow::anyhow!("{}", invalid.errors))
 }
 
-/// The same schema with `scalars::lenient` in its inputs, against which documents are validated.
+/// Builds the schema that documents are validated against: the published one with `scalars::lenient` input types.
 pub fn lenient(published: &Valid<Schema>) -> Valid<Schema> {
     let mut schema = published.clone().into_inner();
     for definition in schema.types.values_mut() {
         match definition {
             ExtendedType::InputObject(input) => {
-                input.make_mut().fields.values_mut().for_each(|field| loosen(&mut field.make_mut().ty));
+                for field in input.make_mut().fields.values_mut() {
+                    loosen(&mut field.make_mut().ty);
+                }
             }
             ExtendedType::Object(object) => {
                 let fields = object.make_mut().fields.values_mut();
-                fields
-                    .flat_map(|field| &mut field.make_mut().arguments)
-                    .for_each(|argument| loosen(&mut argument.make_mut().ty));
+                for argument in fields.flat_map(|field| &mut field.make_mut().arguments) {
+                    loosen(&mut argument.make_mut().ty);
+                }
             }
             _ => {}
         }
     }
-    // One defined scalar took the place of another.
+    // The schema is still valid, since each scalar was only replaced by another that it defines.
     Valid::assume_valid(schema)
 }
 
@@ -75,8 +73,8 @@ pub fn loosen(declared: &mut Node<Type>) {
     replace(declared.make_mut());
 }
 
-/// The column whose value a write answers with. Without one it answers with a count.
-pub fn answering_key(table: &Table) -> Option<usize> {
+/// Returns the key column whose value a mutation returns. If this is `None`, the mutation returns a row count.
+pub fn returned_key(table: &Table) -> Option<usize> {
     match table.key[..] {
         [only] if !table.hidden_columns[only] => Some(only),
         _ => None,
@@ -103,7 +101,7 @@ impl Sdl<'_> {
         for (name, description) in scalars::CUSTOM {
             _ = writeln!(self.text, "\"{description}\" scalar {name}");
         }
-        for scalar in scalars::OF_COLUMNS {
+        for scalar in scalars::COLUMN_TYPES {
             let operators = scalars::OPERATORS
                 .iter()
                 .filter_map(|(name, test, _)| Some(format!("{name}: {}", test.operand(scalar)?)));
@@ -115,15 +113,8 @@ impl Sdl<'_> {
         let added = |(name, rest): &(&str, &str)| [*name, rest].concat();
         let model = self.model;
         let names = self.names;
-        self.define(
-            "type",
-            "Query",
-            names
-                .tables
-                .iter()
-                .map(|(&id, it)| page_field(&it.field, &model.tables[id], it))
-                .chain(additions.queries.iter().map(added)),
-        );
+        let pages = names.tables.iter().map(|(&id, it)| page_field(&it.field, &model.tables[id], it));
+        self.define("type", "Query", pages.chain(additions.queries.iter().map(added)));
         let mutation = |(field, &(id, form)): (&String, &(usize, Form))| {
             let table = &model.tables[id];
             let names = &names.tables[&id];
@@ -136,25 +127,22 @@ impl Sdl<'_> {
             }
         };
         if !names.mutations.is_empty() {
-            self.define(
-                "type",
-                "Mutation",
-                names.mutations.iter().map(mutation).chain(additions.mutations.iter().map(added)),
-            );
+            let fields = names.mutations.iter().map(mutation).chain(additions.mutations.iter().map(added));
+            self.define("type", "Mutation", fields);
         }
     }
 
-    fn reads(&mut self, table: &Table, names: &TableNames) {
+    fn read_types(&mut self, table: &Table, names: &TableNames) {
         let model = self.model;
         let all = self.names;
         let member = |(name, member): (&String, &Member)| match *member {
             Member::Column(column) => {
                 let column = &table.columns[column];
-                format!("{name}: {}{}", scalars::of(&column.kind), if column.is_nullable { "" } else { "!" })
+                format!("{name}: {}{}", scalars::for_kind(&column.kind), if column.is_nullable { "" } else { "!" })
             }
-            Member::Parent(link) => format!("{name}: {}", all.tables[&model.links[link].parent].row),
-            Member::Children(link) => {
-                let child = model.links[link].child;
+            Member::Parent(fk) => format!("{name}: {}", all.tables[&model.links[fk].parent].row),
+            Member::Children(fk) => {
+                let child = model.links[fk].child;
                 page_field(name, &model.tables[child], &all.tables[&child])
             }
         };
@@ -163,37 +151,31 @@ impl Sdl<'_> {
         let comparable = || names.columns().filter(|(_, column)| table.is_comparable(*column));
         let orders = comparable().map(|(name, _)| format!("{name}_asc {name}_desc"));
         self.define("enum", &names.sort, orders);
-        let tests = comparable().map(|(name, column)| {
-            format!("{name}: {}", scalars::filter_type(scalars::of(&table.columns[column].kind)))
+        let filters = comparable().map(|(name, column)| {
+            format!("{name}: {}", scalars::filter_type(scalars::for_kind(&table.columns[column].kind)))
         });
         let joins = format!("and: [{0}!] or: [{0}!]", names.filter);
-        self.define("input", &names.filter, tests.chain([joins]).chain(primary_key(table)));
+        self.define("input", &names.filter, filters.chain([joins]).chain(primary_key(table)));
     }
 
-    fn writes(&mut self, table: &Table, names: &TableNames) {
+    fn write_types(&mut self, table: &Table, names: &TableNames) {
         let model = self.model;
         let all = self.names;
         for input in offered(table) {
             let taken = names.members.iter().filter(|(_, member)| input.takes(model, table, **member));
             let fields = taken.map(|(name, member)| match *member {
-                Member::Column(column) => format!("{name}: {}", scalars::of(&table.columns[column].kind)),
-                Member::Parent(link) | Member::Children(link) => {
-                    format!("{name}: [{}!]", all.tables[&model.links[link].child].input(Input::Sync))
+                Member::Column(column) => format!("{name}: {}", scalars::for_kind(&table.columns[column].kind)),
+                Member::Parent(fk) | Member::Children(fk) => {
+                    format!("{name}: [{}!]", all.tables[&model.links[fk].child].input(Input::Sync))
                 }
             });
-            self.define(
-                "input",
-                names.input(input),
-                fields.chain(primary_key(table).filter(|_| input.takes_primary_key())),
-            );
+            let key = primary_key(table).filter(|_| input.takes_primary_key());
+            self.define("input", names.input(input), fields.chain(key));
         }
         if !table.is_read_only() {
             let actions = offered(table).filter(|input| input.verb().is_some());
-            self.define(
-                "input",
-                &names.batch,
-                actions.map(|input| format!("{}: {}", input.name(), names.input(input))),
-            );
+            let fields = actions.map(|input| format!("{}: {}", input.name(), names.input(input)));
+            self.define("input", &names.batch, fields);
         }
     }
 }
@@ -208,16 +190,14 @@ fn primary_key(table: &Table) -> Option<String> {
 
 fn page_field(field: &str, table: &Table, names: &TableNames) -> String {
     let TableNames { filter, sort, page, .. } = names;
-    format!(
-        "{field}(filter: {filter} sort: [{sort}!] limit: Int offset: Int {}): {page}!",
-        primary_key(table).unwrap_or_default()
-    )
+    let key = primary_key(table).unwrap_or_default();
+    format!("{field}(filter: {filter} sort: [{sort}!] limit: Int offset: Int {key}): {page}!")
 }
 
 fn write_result(table: &Table) -> &'static str {
-    match answering_key(table).map(|column| &table.columns[column].kind) {
+    match returned_key(table).map(|column| &table.columns[column].kind) {
         None => "Int",
-        Some(kind) if kind.is_integer() => scalars::of(kind),
+        Some(kind) if kind.is_integer() => scalars::for_kind(kind),
         Some(_) => scalars::KEY_OR_COUNT,
     }
 }

@@ -1,4 +1,4 @@
-//! Runs a read plan, with one statement for each page and link in it.
+//! Runs read plans, with one statement for each list, total and relationship, however many rows there are.
 
 mod plan;
 mod render;
@@ -14,19 +14,19 @@ use crate::error::Result;
 use crate::model::{ForeignKey, Model};
 use crate::value::json::write_string;
 use crate::value::{Chunks, Row, pick, row_size};
-use plan::{Member, Target};
-use render::Linked;
+use plan::{Related, RowField};
+use render::RelatedJson;
 
-pub use plan::{Page, PageRequest, Part, Shape};
+pub use plan::{Page, PageField, PageRequest, RowPlan};
 pub use render::Budget;
 
-/// Writing the JSON of more bytes takes long enough to hold up the other requests on its thread.
-const LARGE_ROWS: usize = 4 << 20;
+/// Above this many bytes, rendering JSON takes long enough to delay the other requests on the same thread.
+const LARGE_RENDER_BYTES: usize = 4 << 20;
 
-/// The JSON of each page, all from one snapshot.
+/// Returns the JSON of each page. All pages come from one consistent read.
 pub async fn run(context: Context<'_>, pages: &[Page<'_>]) -> Result<Vec<Chunks>> {
     let Some(Page { table, filter, .. }) = pages.first() else { return Ok(Vec::new()) };
-    let is_single = pages.iter().map(Page::statements).sum::<usize>() <= 1;
+    let is_single = pages.iter().map(Page::statement_count).sum::<usize>() <= 1;
     let is_lookup = is_single && pages.len() == 1 && filter.is_lookup_in(table);
     let access = if is_single { Access::SingleRead } else { Access::ConsistentRead };
     let target = if is_lookup { db::Target::lookup(&table.aggregate) } else { db::Target::table(&table.aggregate) };
@@ -58,16 +58,16 @@ async fn read_all(
     texts
 }
 
-/// The JSON of a row that a write has just stored, with its links as that transaction sees them.
-pub async fn stored_row(
+/// Renders a row that a write has just stored. Its relationships are read in the write's transaction.
+pub async fn render_stored_row(
     model: &Model,
     transaction: &mut dyn Transaction,
     budget: &mut Budget<'_>,
-    shape: &Shape<'_>,
+    plan: &RowPlan<'_>,
     row: &Row,
 ) -> Result<String> {
-    let rows = vec![pick(row, shape.columns())];
-    Ok(Reader { model, transaction, budget }.objects(shape, rows, &[1]).await?.remove(0).into_string())
+    let rows = vec![pick(row, plan.columns())];
+    Ok(Reader { model, transaction, budget }.objects(plan, rows, &[1]).await?.remove(0).into_string())
 }
 
 struct Reader<'a, 'b> {
@@ -77,7 +77,7 @@ struct Reader<'a, 'b> {
 }
 
 impl Reader<'_, '_> {
-    /// One page for each match, or a single one without matching.
+    /// Returns the JSON of one page for each value in `matching`, or of a single page if `matching` is `None`.
     async fn pages(
         &mut self,
         page: &Page<'_>,
@@ -88,13 +88,13 @@ impl Reader<'_, '_> {
         let mut parts: Vec<Vec<Chunks>> = Vec::new();
         for (_, part) in &page.parts {
             parts.push(match part {
-                Part::Total => {
+                PageField::Total => {
                     self.transaction.count(&source).await?.iter().map(|count| count.to_string().into()).collect()
                 }
-                Part::Data(shape) => {
-                    self.fetch(source, Some(page), shape, weights).await?.into_iter().map(Chunks::list).collect()
+                PageField::Data(plan) => {
+                    self.fetch(source, Some(page), plan, weights).await?.into_iter().map(Chunks::list).collect()
                 }
-                Part::Offset | Part::Limit | Part::Constant(_) => Vec::new(),
+                PageField::Offset | PageField::Limit | PageField::Constant(_) => Vec::new(),
             });
         }
         let overhead: usize = page.parts.iter().map(|(name, _)| name.len() + 8).sum();
@@ -105,10 +105,10 @@ impl Reader<'_, '_> {
             for (position, ((name, part), fetched)) in page.parts.iter().zip(&mut parts).enumerate() {
                 let out = object.member(position, name);
                 match part {
-                    Part::Total | Part::Data(_) => object.append(std::mem::take(&mut fetched[index])),
-                    Part::Offset => _ = write!(out, "{}", page.window.offset),
-                    Part::Limit => _ = write!(out, "{}", page.window.limit),
-                    Part::Constant(text) => write_string(out, text),
+                    PageField::Total | PageField::Data(_) => object.append(std::mem::take(&mut fetched[index])),
+                    PageField::Offset => _ = write!(out, "{}", page.window.offset),
+                    PageField::Limit => _ = write!(out, "{}", page.window.limit),
+                    PageField::Constant(text) => write_string(out, text),
                 }
             }
             object.tail().push('}');
@@ -117,17 +117,17 @@ impl Reader<'_, '_> {
         Ok((0..weights.len()).map(render).collect())
     }
 
-    /// For each match, the JSON of its rows.
+    /// Returns the JSON objects of the selected rows, grouped by the value in `source.matching` that they match.
     async fn fetch(
         &mut self,
         source: Source<'_>,
         page: Option<&Page<'_>>,
-        shape: &Shape<'_>,
+        plan: &RowPlan<'_>,
         weights: &[usize],
     ) -> Result<Vec<Vec<Chunks>>> {
         let select = Select {
             source,
-            columns: shape.columns(),
+            columns: plan.columns(),
             sort: page.map_or(&[], |page| &page.sort),
             page: page.map(|page| page.window),
             max_rows: Some(self.budget.rows + 1),
@@ -141,7 +141,7 @@ impl Reader<'_, '_> {
         let row_weights: Vec<_> = matches.iter().map(|&matched| weights[matched]).collect();
         self.budget.spend_rows(row_weights.iter().sum())?;
         let mut grouped = vec![Vec::new(); weights.len()];
-        for (matched, object) in matches.into_iter().zip(self.objects(shape, rows, &row_weights).await?) {
+        for (matched, object) in matches.into_iter().zip(self.objects(plan, rows, &row_weights).await?) {
             grouped[matched].push(object);
         }
         Ok(grouped)
@@ -149,68 +149,61 @@ impl Reader<'_, '_> {
 
     fn objects<'s>(
         &'s mut self,
-        shape: &'s Shape,
+        plan: &'s RowPlan,
         rows: Vec<Row>,
         weights: &'s [usize],
     ) -> BoxFuture<'s, Result<Vec<Chunks>>> {
         Box::pin(async move {
-            let mut linked = Vec::new();
-            for (_, member) in &shape.members {
-                if let Member::ForeignKey { from, link, target } = member {
-                    let (places, values, weights) = distinct(&rows, from, weights);
-                    let texts = self.follow(link, target, &values, &weights).await?;
-                    linked.push(Linked::new(places, texts));
+            let mut related = Vec::new();
+            for (_, member) in &plan.members {
+                if let RowField::Relationship { from, fk, target } = member {
+                    let (indexes, values, weights) = distinct_values(&rows, from, weights);
+                    let texts = self.fetch_related(fk, target, &values, &weights).await?;
+                    related.push(RelatedJson::new(indexes, texts));
                 }
             }
-            let is_large = rows.iter().map(row_size).sum::<usize>() > LARGE_ROWS;
-            let render = || self.budget.objects(shape, rows, weights, linked);
+            let is_large = rows.iter().map(row_size).sum::<usize>() > LARGE_RENDER_BYTES;
+            let render = || self.budget.objects(plan, rows, weights, related);
             if is_large { tokio::task::block_in_place(render) } else { render() }
         })
     }
 
-    async fn follow(
+    async fn fetch_related(
         &mut self,
-        link: &ForeignKey,
-        target: &Target<'_>,
+        fk: &ForeignKey,
+        target: &Related<'_>,
         values: &[Row],
         weights: &[usize],
     ) -> Result<Vec<Chunks>> {
         match target {
-            Target::Children(page) => {
-                self.pages(page, Some(Matching::children(self.model, link, values)), weights).await
+            Related::Children(page) => {
+                self.pages(page, Some(Matching::children(self.model, fk, values)), weights).await
             }
-            Target::Parent { table, scope, shape } => {
-                let parents = self
-                    .fetch(
-                        Source { table, matching: Some(Matching::on(&link.referenced, values)), filter: scope },
-                        None,
-                        shape,
-                        weights,
-                    )
-                    .await?;
-                Ok(parents
-                    .into_iter()
-                    .map(|mut found| found.pop().unwrap_or_else(|| "null".to_owned().into()))
-                    .collect())
+            Related::Parent { table, scope, plan } => {
+                let source = Source { table, matching: Some(Matching::on(&fk.referenced, values)), filter: scope };
+                let parents = self.fetch(source, None, plan, weights).await?;
+                let or_null = |mut found: Vec<Chunks>| found.pop().unwrap_or_else(|| "null".to_owned().into());
+                Ok(parents.into_iter().map(or_null).collect())
             }
         }
     }
 }
 
-/// For each row its place among the distinct values at `places`; those values; and their weights.
-fn distinct(rows: &[Row], places: &[usize], weights: &[usize]) -> (Vec<usize>, Vec<Row>, Vec<usize>) {
+/// Deduplicates the rows' values at `columns`. Returns each row's index into the distinct values, those values, and the
+/// total weight of each.
+fn distinct_values(rows: &[Row], columns: &[usize], weights: &[usize]) -> (Vec<usize>, Vec<Row>, Vec<usize>) {
     let mut seen = HashMap::new();
     let mut values = Vec::new();
     let mut summed = Vec::new();
-    let place = |(row, weight): (&Row, &usize)| {
-        let place = *seen.entry(pick(row, places)).or_insert_with_key(|value: &Row| {
+    let index_of = |(row, weight): (&Row, &usize)| {
+        let index = *seen.entry(pick(row, columns)).or_insert_with_key(|value: &Row| {
             values.push(value.clone());
             summed.push(0);
             values.len() - 1
         });
-        summed[place] += weight;
-        place
+        summed[index] += weight;
+        index
     };
-    let places = rows.iter().zip(weights).map(place).collect();
-    (places, values, summed)
+    let indexes = rows.iter().zip(weights).map(index_of).collect();
+    (indexes, values, summed)
 }

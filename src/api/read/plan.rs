@@ -1,4 +1,4 @@
-//! What to read and how to show it. The constructors apply the guards, so no plan lacks them.
+//! Read plans: what to fetch and how to render it. The constructors apply the guards, so no plan can skip them.
 
 use crate::api::caller::{Context, Reveal};
 use crate::db::{self, Filter, Sort};
@@ -6,13 +6,13 @@ use crate::error::{Error, Result};
 use crate::model::system_tables::HistoryColumn;
 use crate::model::{ForeignKey, Table};
 
-/// A page of a table's rows, shown as one object.
+/// The plan for a page of a table's rows, which is rendered as one JSON object.
 pub struct Page<'a> {
     pub(super) table: &'a Table,
     pub(super) filter: Filter,
     pub(super) sort: Vec<Sort>,
     pub(super) window: db::Page,
-    pub(super) parts: Vec<(&'a str, Part<'a>)>,
+    pub(super) parts: Vec<(&'a str, PageField<'a>)>,
 }
 
 pub struct PageRequest {
@@ -22,37 +22,37 @@ pub struct PageRequest {
     pub offset: usize,
 }
 
-pub enum Part<'a> {
+pub enum PageField<'a> {
     Total,
     Offset,
     Limit,
-    Data(Shape<'a>),
+    Data(RowPlan<'a>),
     Constant(&'a str),
 }
 
-/// A row, shown as one object.
-pub struct Shape<'a> {
+/// The plan for rendering a row as one JSON object.
+pub struct RowPlan<'a> {
     table: &'a Table,
-    /// The columns to fetch; the members refer to places in this list.
+    /// The columns to fetch. `members` refers to them by their index in this list.
     pub(super) columns: Vec<usize>,
-    pub(super) members: Vec<(&'a str, Member<'a>)>,
+    pub(super) members: Vec<(&'a str, RowField<'a>)>,
 }
 
-pub(super) enum Member<'a> {
+pub(super) enum RowField<'a> {
     Column(usize, Reveal<'a>),
-    /// A column of a history entry that is shown by the entry's time, which is at the second place.
-    Dated(usize, usize, Reveal<'a>),
+    /// A history column whose rendering depends on the entry's time. The second index is that of the time column.
+    TimedColumn(usize, usize, Reveal<'a>),
     Constant(&'a str),
-    /// The values at the places `from` lead along the link.
-    ForeignKey {
+    /// A relationship. `from` has the indexes of this row's side of the foreign key.
+    Relationship {
         from: Vec<usize>,
-        link: &'a ForeignKey,
-        target: Target<'a>,
+        fk: &'a ForeignKey,
+        target: Related<'a>,
     },
 }
 
-pub(super) enum Target<'a> {
-    Parent { table: &'a Table, scope: Filter, shape: Shape<'a> },
+pub(super) enum Related<'a> {
+    Parent { table: &'a Table, scope: Filter, plan: RowPlan<'a> },
     Children(Page<'a>),
 }
 
@@ -61,7 +61,7 @@ impl<'a> Page<'a> {
         context: Context,
         table: &'a Table,
         request: PageRequest,
-        parts: Vec<(&'a str, Part<'a>)>,
+        parts: Vec<(&'a str, PageField<'a>)>,
     ) -> Result<Self> {
         context.may_read(table)?;
         request.filter.try_for_each_column(&|column| context.may_compare(table, column))?;
@@ -71,11 +71,10 @@ impl<'a> Page<'a> {
         if limit > page_rows {
             return Err(Error::too_large("page-rows", page_rows, "ask for several pages"));
         }
-        // Ending on the key makes the order total, so that pages neither overlap nor skip.
+        // Sorting by the primary key last makes the order total, so that pages neither overlap nor skip rows.
         let mut sort: Vec<Sort> = Vec::new();
-        for next in
-            request.sort.into_iter().chain(table.key.iter().map(|&column| Sort { column, is_descending: false }))
-        {
+        let key_order = table.key.iter().map(|&column| Sort { column, is_descending: false });
+        for next in request.sort.into_iter().chain(key_order) {
             if sort.iter().all(|earlier| earlier.column != next.column) {
                 sort.push(next);
             }
@@ -84,73 +83,66 @@ impl<'a> Page<'a> {
         Ok(Self { table, filter, sort, window: db::Page { limit, offset: request.offset }, parts })
     }
 
-    pub(super) fn statements(&self) -> usize {
-        let of_part = |(_, part): &(_, Part)| match part {
-            Part::Total => 1,
-            Part::Data(shape) => 1 + shape.statements(),
-            Part::Offset | Part::Limit | Part::Constant(_) => 0,
+    pub(super) fn statement_count(&self) -> usize {
+        let count_in = |(_, part): &(_, PageField)| match part {
+            PageField::Total => 1,
+            PageField::Data(plan) => 1 + plan.statement_count(),
+            PageField::Offset | PageField::Limit | PageField::Constant(_) => 0,
         };
-        self.parts.iter().map(of_part).sum()
+        self.parts.iter().map(count_in).sum()
     }
 }
 
-impl<'a> Shape<'a> {
+impl<'a> RowPlan<'a> {
     pub fn new(context: Context, table: &'a Table) -> Result<Self> {
         context.may_read(table).map(|()| Self { table, columns: Vec::new(), members: Vec::new() })
     }
 
     pub fn add_column(&mut self, context: Context<'a>, name: &'a str, column: usize) -> Result<()> {
-        let place = self.place_of(column);
+        let slot = self.index_of(column);
         let reveal = context.reveal(self.table, column)?;
         let member = if reveal.needs_time() {
-            Member::Dated(place, self.place_of(HistoryColumn::ChangedAt as usize), reveal)
+            RowField::TimedColumn(slot, self.index_of(HistoryColumn::ChangedAt as usize), reveal)
         } else {
-            Member::Column(place, reveal)
+            RowField::Column(slot, reveal)
         };
         self.members.push((name, member));
         Ok(())
     }
 
     pub fn add_constant(&mut self, name: &'a str, text: &'a str) {
-        self.members.push((name, Member::Constant(text)));
+        self.members.push((name, RowField::Constant(text)));
     }
 
-    pub fn add_parent(&mut self, context: Context<'a>, name: &'a str, link: &'a ForeignKey, shape: Self) -> Result<()> {
-        let table = &context.model.tables[link.parent];
-        let target = Target::Parent { table, scope: context.scope(table)?, shape };
-        self.add_link(context, name, &link.columns, link, target)
+    pub fn add_parent(&mut self, context: Context<'a>, name: &'a str, fk: &'a ForeignKey, plan: Self) -> Result<()> {
+        let table = &context.model.tables[fk.parent];
+        let target = Related::Parent { table, scope: context.scope(table)?, plan };
+        self.add_relationship(context, name, &fk.columns, fk, target)
     }
 
-    pub fn add_children(
-        &mut self,
-        context: Context,
-        name: &'a str,
-        link: &'a ForeignKey,
-        page: Page<'a>,
-    ) -> Result<()> {
-        self.add_link(context, name, &link.referenced, link, Target::Children(page))
+    pub fn add_children(&mut self, context: Context, name: &'a str, fk: &'a ForeignKey, page: Page<'a>) -> Result<()> {
+        self.add_relationship(context, name, &fk.referenced, fk, Related::Children(page))
     }
 
-    /// A link shows the values on both of its ends to be equal, so the caller must be allowed both.
-    fn add_link(
+    /// A relationship reveals that the columns on its two sides are equal, so the caller must be able to read both.
+    fn add_relationship(
         &mut self,
         context: Context,
         name: &'a str,
         from: &[usize],
-        link: &'a ForeignKey,
-        target: Target<'a>,
+        fk: &'a ForeignKey,
+        target: Related<'a>,
     ) -> Result<()> {
-        for (table, columns) in [(link.child, &link.columns), (link.parent, &link.referenced)] {
-            columns
-                .iter()
-                .try_for_each(|&column| context.caller.may_read_column(&context.model.tables[table], column))?;
+        for (table, columns) in [(fk.child, &fk.columns), (fk.parent, &fk.referenced)] {
+            let table = &context.model.tables[table];
+            columns.iter().try_for_each(|&column| context.caller.may_read_column(table, column))?;
         }
-        let from = from.iter().map(|&column| self.place_of(column)).collect();
-        self.members.push((name, Member::ForeignKey { from, link, target }));
+        let from = from.iter().map(|&column| self.index_of(column)).collect();
+        self.members.push((name, RowField::Relationship { from, fk, target }));
         Ok(())
     }
 
-    fn place_of(&mut self, column: usize) -> usize {
+    fn index_of(&mut self, column: usize) -> usize {
         self.columns.iter().position(|&fetched| fetched == column).unwrap_or_else(|| {
             self.columns.push(column);
             self.columns.len() - 1
@@ -161,13 +153,13 @@ impl<'a> Shape<'a> {
         &self.columns
     }
 
-    /// How many statements its links take, however many rows there are.
-    pub fn statements(&self) -> usize {
-        let of_member = |(_, member): &(_, Member)| match member {
-            Member::ForeignKey { target: Target::Parent { shape, .. }, .. } => 1 + shape.statements(),
-            Member::ForeignKey { target: Target::Children(page), .. } => page.statements(),
-            Member::Column(..) | Member::Dated(..) | Member::Constant(_) => 0,
+    /// Returns how many statements the relationships need, which does not depend on the number of rows.
+    pub fn statement_count(&self) -> usize {
+        let count_in = |(_, member): &(_, RowField)| match member {
+            RowField::Relationship { target: Related::Parent { plan, .. }, .. } => 1 + plan.statement_count(),
+            RowField::Relationship { target: Related::Children(page), .. } => page.statement_count(),
+            RowField::Column(..) | RowField::TimedColumn(..) | RowField::Constant(_) => 0,
         };
-        self.members.iter().map(of_member).sum()
+        self.members.iter().map(count_in).sum()
     }
 }

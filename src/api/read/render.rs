@@ -1,8 +1,8 @@
-//! Turns fetched rows into JSON, within the limits on a response.
+//! Renders fetched rows as JSON, and enforces the limits on a response's rows and bytes.
 
 use bytesize::ByteSize;
 
-use super::plan::{Member, Shape};
+use super::plan::{RowField, RowPlan};
 use crate::api::caller::Reveal;
 use crate::config::Limits;
 use crate::error::{Error, Result};
@@ -10,8 +10,8 @@ use crate::runtime::memory::{Reservation, UNIT};
 use crate::value::json::write_string;
 use crate::value::{Chunks, Row, row_size};
 
-/// What a response may still hold. A row that links lead to many times counts that many times,
-/// which is its weight.
+/// The rows and bytes that a response may still use. A row's weight is the number of times that relationships repeat it
+/// in the response, and it is charged that many times.
 pub struct Budget<'a> {
     limits: &'a Limits,
     pub(super) rows: usize,
@@ -21,25 +21,25 @@ pub struct Budget<'a> {
     reserved: usize,
 }
 
-/// One link's JSON for each of many rows.
-pub(super) struct Linked {
-    /// For each row, its place in `texts`.
-    places: Vec<usize>,
-    /// Each with the number of rows that have yet to take it.
+/// The rendered JSON of one relationship, for a list of rows.
+pub(super) struct RelatedJson {
+    /// For each row, its index into `texts`.
+    indexes: Vec<usize>,
+    /// Each text with the number of rows that still need it, so that the last one can move it instead of cloning.
     texts: Vec<(Chunks, usize)>,
 }
 
-impl Linked {
-    pub fn new(places: Vec<usize>, texts: Vec<Chunks>) -> Self {
+impl RelatedJson {
+    pub fn new(indexes: Vec<usize>, texts: Vec<Chunks>) -> Self {
         let mut texts = Vec::from_iter(texts.into_iter().map(|text| (text, 0)));
-        for &place in &places {
-            texts[place].1 += 1;
+        for &slot in &indexes {
+            texts[slot].1 += 1;
         }
-        Self { places, texts }
+        Self { indexes, texts }
     }
 
-    fn take(&mut self, row: usize) -> Chunks {
-        let (text, uses) = &mut self.texts[self.places[row]];
+    fn take_for_row(&mut self, row: usize) -> Chunks {
+        let (text, uses) = &mut self.texts[self.indexes[row]];
         *uses -= 1;
         if *uses == 0 { std::mem::take(text) } else { text.clone() }
     }
@@ -73,30 +73,31 @@ impl<'a> Budget<'a> {
         Error::too_large("response-size", allowed, "ask for fewer rows or columns")
     }
 
-    /// `linked` has an entry for each of the shape's links, whose bytes are paid for already.
+    /// Renders each row. `related` has one entry for each relationship, whose bytes have already been charged.
     pub(super) fn objects(
         &mut self,
-        shape: &Shape,
+        plan: &RowPlan,
         rows: Vec<Row>,
         weights: &[usize],
-        mut linked: Vec<Linked>,
+        mut related: Vec<RelatedJson>,
     ) -> Result<Vec<Chunks>> {
         let mut objects = Vec::with_capacity(rows.len());
-        let overhead: usize = shape.members.iter().map(|(name, _)| name.len() + 16).sum();
+        let overhead: usize = plan.members.iter().map(|(name, _)| name.len() + 16).sum();
         for (index, (row, &weight)) in rows.into_iter().zip(weights).enumerate() {
             let mut object = Chunks::opening("{", overhead + row_size(&row));
-            let mut links = linked.iter_mut();
-            for (position, (name, member)) in shape.members.iter().enumerate() {
+            let mut relationships = related.iter_mut();
+            for (position, (name, member)) in plan.members.iter().enumerate() {
                 let out = object.member(position, name);
                 let start = out.len();
                 match member {
-                    Member::Column(place, reveal) => reveal.write_json(&row[*place], out)?,
-                    Member::Dated(place, time, reveal) => {
-                        reveal.write_record(&row[*place], row[*time].as_text().as_deref(), out)?
+                    RowField::Column(slot, reveal) => reveal.write_json(&row[*slot], out)?,
+                    RowField::TimedColumn(slot, time, reveal) => {
+                        reveal.write_record(&row[*slot], row[*time].as_text().as_deref(), out)?
                     }
-                    Member::Constant(text) => write_string(out, text),
-                    Member::ForeignKey { .. } => {
-                        object.append(links.next().map_or_else(|| "null".to_owned().into(), |link| link.take(index)));
+                    RowField::Constant(text) => write_string(out, text),
+                    RowField::Relationship { .. } => {
+                        let json = relationships.next().map(|json| json.take_for_row(index));
+                        object.append(json.unwrap_or_else(|| "null".to_owned().into()));
                         self.spend_bytes(name.len(), weight)?;
                         continue;
                     }
@@ -110,16 +111,17 @@ impl<'a> Budget<'a> {
     }
 }
 
-impl Shape<'_> {
-    /// Whether it shows only the row's own columns as they are stored, none of them twice.
+impl RowPlan<'_> {
+    /// Returns whether the plan shows only the row's own columns, as stored, and none of them twice.
     pub fn is_plain(&self) -> bool {
-        let shown = self.members.iter().filter(|(_, member)| !matches!(member, Member::Constant(_)));
-        shown.clone().all(|(_, member)| matches!(member, Member::Column(_, Reveal::AsStored)))
+        let shown = self.members.iter().filter(|(_, member)| !matches!(member, RowField::Constant(_)));
+        shown.clone().all(|(_, member)| matches!(member, RowField::Column(_, Reveal::AsStored)))
             && shown.count() == self.columns.len()
     }
 
-    /// A plain shape's row, which is never refused for its size since its write has committed.
+    /// Renders a row for a plan that `is_plain`. No size limit applies, because the row's write has already committed.
     pub fn render_committed(&self, limits: &Limits, row: Row) -> Result<String> {
+        debug_assert!(self.is_plain());
         let mut budget = Budget { bytes: usize::MAX, memory: None, ..Budget::new(limits) };
         Ok(budget.objects(self, vec![row], &[1], Vec::new())?.remove(0).into_string())
     }

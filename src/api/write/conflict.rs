@@ -1,4 +1,4 @@
-//! Why an undo leaves a row as it is.
+//! Undo conflicts: the reasons why a row cannot be restored.
 
 use crate::error::{Code, Error};
 
@@ -6,17 +6,17 @@ use crate::error::{Code, Error};
 pub enum Reason {
     /// Somebody has changed the row since.
     Changed,
-    /// The database or a guard refuses the old row.
+    /// The database or a guard rejects the old row.
     Constraint,
-    /// Going back would delete, change or orphan a row that is not in the set.
+    /// Restoring the row would delete, change or orphan a row that is not in the change set.
     Dependents,
-    /// The row belongs with another row of the set, which conflicts.
+    /// The row can only be restored together with another row of the change set, which has a conflict.
     RelatedRow,
-    /// A trigger keeps the row from going back exactly.
+    /// A trigger prevents the row from being restored exactly.
     Trigger,
     /// The row's image no longer fits its table.
     Schema,
-    /// The row's image holds ciphertext that no configured key opens.
+    /// The row's image contains ciphertext that no configured key can decrypt.
     EncryptionKey,
 }
 
@@ -47,9 +47,9 @@ impl Reason {
 #[derive(Clone, PartialEq)]
 pub struct Conflict {
     pub reason: Reason,
-    /// Shown to the caller, so it holds no stored value.
+    /// Shown to the caller, so it must not contain a stored value.
     pub message: String,
-    /// Positions in the row's table. A caller is told only of those that they may read.
+    /// The positions of the conflicting columns. A caller is shown only those that they may read.
     pub columns: Vec<usize>,
 }
 
@@ -67,7 +67,7 @@ impl Conflict {
     }
 }
 
-/// Why restoring a row failed. A conflict concerns that row alone, and an error ends the whole undo.
+/// Why restoring a row failed. A conflict affects only that row, whereas an error aborts the whole undo.
 pub enum Failure {
     Conflict(Conflict),
     Error(Error),
@@ -79,14 +79,14 @@ impl From<Conflict> for Failure {
     }
 }
 
-/// An error with a cause is for the operator to fix, such as a missing privilege, and says nothing about the row.
+/// An error with a `cause`, such as a missing privilege, is the operator's to fix, and so is not a conflict of the row.
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match (error.code, &error.cause) {
             (Code::Constraint, _) | (Code::AccessDenied, None) => {
                 Conflict::new(Reason::Constraint, error.message).into()
             }
-            // The database's own words could quote the value.
+            // Replace the database's message, which could quote the value.
             (Code::BadInput, None) => Conflict::new(Reason::Schema, "an old value no longer fits its column").into(),
             _ => Self::Error(error),
         }

@@ -1,4 +1,4 @@
-//! The guards that need a look at other rows.
+//! Cross-row checks: the guards that have to query other rows, for tenant isolation and for soft-deleted parents.
 
 use std::collections::HashSet;
 
@@ -11,53 +11,53 @@ use crate::event::Op;
 use crate::model::{ForeignKey, Model, Table};
 use crate::value::{Row, Value, pick};
 
-/// The foreign keys that a write could point at another tenant's row, at one that row security hides, or into a denied
-/// table. One that carries the tenant column along cannot.
-pub fn links_to_check<'a>(
+/// Returns the foreign keys with which a write could reference another tenant's row, a row hidden by row security, or a
+/// denied table. A foreign key that includes the tenant column is left out, since the database enforces it.
+pub fn fks_to_check<'a>(
     model: &'a Model,
     table: &'a Table,
     op: Op,
     written: &'a [usize],
 ) -> impl Iterator<Item = &'a ForeignKey> {
-    // An inherited key to the tenant is not among the table's own.
-    let own = table.parents.iter().map(|&link| &model.links[link]).filter(|link| !decides_tenant(table, link));
-    table.tenant_via.iter().map(|key| &key.link).chain(own).filter(move |link| {
-        let parent = &model.tables[link.parent];
+    // The foreign key that decides the tenant may be inherited and so missing from `parents`. Add it separately.
+    let own = table.parents.iter().map(|&id| &model.links[id]).filter(|fk| !decides_tenant(table, fk));
+    table.tenant_via.iter().map(|key| &key.link).chain(own).filter(move |fk| {
+        let parent = &model.tables[fk.parent];
         // A default, a trigger or a generated column may set what the caller did not.
-        let may_move =
+        let may_change =
             |column: &usize| written.contains(column) || table.has_trigger(op) || !table.columns[*column].is_writable;
         // A denied table may have lost its tenant filter.
         let may_have_tenants = parent.has_tenants() || parent.denial.is_some();
-        let may_be_foreign =
-            may_have_tenants && (op == Op::Insert || op == Op::Update && link.columns.iter().any(may_move));
-        !link.carries_tenant(&model.tables) && (may_be_foreign || may_be_hidden(parent, link, op, written))
+        let may_cross_tenants =
+            may_have_tenants && (op == Op::Insert || op == Op::Update && fk.columns.iter().any(may_change));
+        !fk.carries_tenant(&model.tables) && (may_cross_tenants || may_be_hidden(parent, fk, op, written))
     })
 }
 
-fn decides_tenant(table: &Table, link: &ForeignKey) -> bool {
-    table.tenant_via.as_ref().is_some_and(|key| key.link.is_same_key(link))
+fn decides_tenant(table: &Table, fk: &ForeignKey) -> bool {
+    table.tenant_via.as_ref().is_some_and(|key| key.link.is_same_key(fk))
 }
 
-/// The database's own check of a foreign key ignores row security.
-fn may_be_hidden(parent: &Table, link: &ForeignKey, op: Op, written: &[usize]) -> bool {
+/// Returns whether the write could reference a row hidden by row security, which the database's own check ignores.
+fn may_be_hidden(parent: &Table, fk: &ForeignKey, op: Op, written: &[usize]) -> bool {
     parent.has_row_security
         && !parent.is_off_limits
-        && link.referenced.iter().all(|&column| parent.columns[column].is_readable)
-        && (op == Op::Insert || op == Op::Update && link.columns.iter().any(|column| written.contains(column)))
+        && fk.referenced.iter().all(|&column| parent.columns[column].is_readable)
+        && (op == Op::Insert || op == Op::Update && fk.columns.iter().any(|column| written.contains(column)))
 }
 
 pub fn soft_deleting_parents<'a>(model: &'a Model, table: &'a Table) -> impl Iterator<Item = &'a ForeignKey> {
-    let links = table.parents.iter().map(|&link| &model.links[link]);
-    links.filter(|link| model.tables[link.parent].guards.soft_delete.is_some())
+    let fks = table.parents.iter().map(|&id| &model.links[id]);
+    fks.filter(|fk| model.tables[fk.parent].guards.soft_delete.is_some())
 }
 
-/// The rows of the descendants that have guards of their own, which a write through `table` would skip.
+/// Matches the rows of descendant tables with stricter guards, which a write through `table` would bypass.
 fn in_stricter_descendants(model: &Model, table: &Table) -> impl Iterator<Item = Filter> {
     table.stricter_descendants.iter().filter_map(|&(id, _)| model.tables[id].object_id).map(Filter::StoredIn)
 }
 
 impl Writer<'_> {
-    /// The rows that the caller may update or delete.
+    /// Returns a filter for the rows that the caller may update or delete.
     pub fn write_scope(&self, table: &Table) -> Result<Filter> {
         let scope = self.context.scope(table)?;
         if table.stricter_descendants.is_empty() {
@@ -67,33 +67,33 @@ impl Writer<'_> {
         Ok(Filter::All(elsewhere.chain([scope]).collect()))
     }
 
-    /// The rows that are not the caller's to write, whether or not they are soft-deleted.
+    /// Returns a filter for the rows that the caller may not write, soft-deleted or not. `None` if there can be none.
     fn others_rows(&self, table: &Table) -> Option<Filter> {
         let stricter = in_stricter_descendants(self.context.model, table);
         let parts = Vec::from_iter(self.context.caller.others_rows(table).into_iter().chain(stricter));
         (!parts.is_empty()).then_some(Filter::Any(parts))
     }
 
-    /// Tells the caller's row from another with the same key, since a key is not unique across inheritance.
+    /// Returns a filter that excludes other owners' rows with the same key, since keys can repeat across inheritance.
     pub fn own_rows(&self, table: &Table) -> Filter {
         let others = if table.may_repeat_keys() { self.others_rows(table) } else { None };
         others.map_or(Filter::EVERYTHING.clone(), Filter::negated)
     }
 
-    /// Whether a foreign key to or from a row of another tenant matches.
-    pub async fn finds_foreign(&mut self, table: &Table, matching: Matching<'_>) -> Result<bool> {
-        let foreign = self.context.caller.other_tenants(table);
-        self.finds(table, matching, foreign.map(|foreign| Filter::All(vec![stored_in(table), foreign]))).await
+    /// Returns whether a row of another tenant matches.
+    pub async fn matches_other_tenant(&mut self, table: &Table, matching: Matching<'_>) -> Result<bool> {
+        let others = self.context.caller.other_tenants(table);
+        self.row_exists(table, matching, others.map(|others| Filter::All(vec![stored_in(table), others]))).await
     }
 
-    /// Refuses a cascade from the parents that hold `values` to rows whose tenant cannot be told.
-    pub async fn check_tenant_is_decided(&mut self, link: &ForeignKey, values: &[Row]) -> Result<()> {
+    /// Rejects a cascade from the parents with `values` to rows whose tenant cannot be determined.
+    pub async fn check_tenant_is_decided(&mut self, fk: &ForeignKey, values: &[Row]) -> Result<()> {
         let model = self.context.model;
         let caller = self.context.caller;
-        let child = &model.tables[link.child];
-        let unclaimed = || Filter::All(vec![stored_in(child), caller.unclaimed_rows(child)]);
-        let filter = link.reaches_undecided_rows(&model.tables).then(unclaimed);
-        if self.finds(child, Matching::children(model, link, values), filter).await? {
+        let child = &model.tables[fk.child];
+        let unowned = || Filter::All(vec![stored_in(child), caller.unowned_rows(child)]);
+        let filter = fk.reaches_undecided_rows(&model.tables).then(unowned);
+        if self.row_exists(child, Matching::children(model, fk, values), filter).await? {
             let name = &child.aggregate;
             return Err(Error::denied(format!(
                 "this would change rows of `{name}` that may be another tenant's: it needs a `tenant-filter`"
@@ -102,23 +102,23 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Whether one of `keys` names a row of another tenant, or one that is otherwise not the caller's to write.
-    pub async fn finds_others_key(&mut self, table: &Table, keys: &[Row]) -> Result<bool> {
-        self.finds(table, Matching::on(&table.key, keys), self.others_rows(table)).await
+    /// Returns whether one of `keys` identifies a row that the caller may not write, such as another tenant's.
+    pub async fn has_others_key(&mut self, table: &Table, keys: &[Row]) -> Result<bool> {
+        self.row_exists(table, Matching::on(&table.key, keys), self.others_rows(table)).await
     }
 
-    pub(super) async fn finds(
+    pub(super) async fn row_exists(
         &mut self,
         table: &Table,
         matching: Matching<'_>,
         filter: Option<Filter>,
     ) -> Result<bool> {
-        let Some(foreign) = filter else { return Ok(false) };
-        let select = Select { max_rows: Some(1), ..Select::matching(table, matching, &foreign, &[]) };
+        let Some(filter) = filter else { return Ok(false) };
+        let select = Select { max_rows: Some(1), ..Select::matching(table, matching, &filter, &[]) };
         Ok(!self.transaction.select(&select).await?.is_empty())
     }
 
-    /// A soft-deleted row is gone, and gets no new children. `before` is empty for an insert.
+    /// Rejects a write that adds a reference to a soft-deleted parent. `before` is empty for an insert.
     pub async fn check_parents_are_live(
         &mut self,
         table: &Table,
@@ -126,18 +126,18 @@ impl Writer<'_> {
         after: &[Option<Row>],
     ) -> Result<()> {
         let model = self.context.model;
-        for link in soft_deleting_parents(model, table).collect::<Vec<_>>() {
-            let parent = &model.tables[link.parent];
-            let pointer = |row: &Row| (!table.guards.is_soft_deleted(row)).then(|| pick(row, &link.columns));
+        for fk in soft_deleting_parents(model, table).collect::<Vec<_>>() {
+            let parent = &model.tables[fk.parent];
+            let reference = |row: &Row| (!table.guards.is_soft_deleted(row)).then(|| pick(row, &fk.columns));
             let is_new =
-                |(place, now): &(usize, Row)| before.get(*place).and_then(|row| pointer(row)).as_ref() != Some(now);
-            let pointers = after.iter().enumerate().filter_map(|(place, row)| Some((place, pointer(row.as_ref()?)?)));
-            let pointers = Vec::from_iter(HashSet::<Row>::from_iter(pointers.filter(is_new).map(|(_, now)| now)));
+                |(at, now): &(usize, Row)| before.get(*at).and_then(|row| reference(row)).as_ref() != Some(now);
+            let references = after.iter().enumerate().filter_map(|(at, row)| Some((at, reference(row.as_ref()?)?)));
+            let references = Vec::from_iter(HashSet::<Row>::from_iter(references.filter(is_new).map(|(_, now)| now)));
             let in_parent = stored_in(parent);
-            // The lock waits for a soft delete that is under way, which a foreign key's own check may not.
+            // The lock waits for a concurrent soft delete, which the database's own foreign key check may not do.
             let select = Select {
                 lock: Some(Lock::Key),
-                ..Select::matching(parent, Matching::on(&link.referenced, &pointers), &in_parent, &parent.all_columns)
+                ..Select::matching(parent, Matching::on(&fk.referenced, &references), &in_parent, &parent.all_columns)
             };
             let is_gone = |(_, row): &(usize, Row)| {
                 let is_restored = |rows: &RowSet| rows.contains(&(parent.id, pick(row, &parent.key)));
@@ -151,7 +151,8 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Runs after the write, when the database's own check holds the parents in place.
+    /// Checks that the written rows, and the parents that they reference, are the caller's. Runs after the write, when
+    /// the database's own foreign key check has locked the parents.
     pub async fn check_tenants(
         &mut self,
         table: &Table,
@@ -163,71 +164,70 @@ impl Writer<'_> {
         if table.has_trigger(op) && !table.key.is_empty() {
             let keys: Vec<_> = rows.iter().flatten().map(|row| pick(row, &table.key)).collect();
             if self.has_changed_tenant(table, &keys).await? {
-                return Err(Error::denied(format!(
-                    "a trigger would give this row of `{}` to another tenant",
-                    table.aggregate
-                )));
+                let message = format!("a trigger would give this row of `{}` to another tenant", table.aggregate);
+                return Err(Error::denied(message));
             }
         }
-        for link in links_to_check(model, table, op, written).collect::<Vec<_>>() {
-            let pointers: HashSet<_> = rows.iter().flatten().map(|row| pick(row, &link.columns)).collect();
-            self.check_pointers(table, link, pointers, may_be_hidden(&model.tables[link.parent], link, op, written))
+        for fk in fks_to_check(model, table, op, written).collect::<Vec<_>>() {
+            let references: HashSet<_> = rows.iter().flatten().map(|row| pick(row, &fk.columns)).collect();
+            self.check_references(table, fk, references, may_be_hidden(&model.tables[fk.parent], fk, op, written))
                 .await?;
         }
         Ok(())
     }
 
-    /// Whether one of `keys` now names only rows of another tenant. Across inheritance it may name several rows.
+    /// Returns whether one of `keys` now matches only other tenants' rows. With inheritance, a key can match several.
     async fn has_changed_tenant(&mut self, table: &Table, keys: &[Row]) -> Result<bool> {
-        let Some(foreign) = self.context.caller.other_tenants(table) else { return Ok(false) };
+        let Some(others) = self.context.caller.other_tenants(table) else { return Ok(false) };
         let matching = Matching::on(&table.key, keys);
-        let suspect = self.matched(table, matching, &foreign).await?;
-        Ok(!suspect.is_empty() && !suspect.is_subset(&self.matched(table, matching, &foreign.negated()).await?))
+        let suspect = self.find_matches(table, matching, &others).await?;
+        Ok(!suspect.is_empty() && !suspect.is_subset(&self.find_matches(table, matching, &others.negated()).await?))
     }
 
-    /// The positions of the inputs that match a row.
-    async fn matched(&mut self, table: &Table, matching: Matching<'_>, filter: &Filter) -> Result<HashSet<usize>> {
+    /// Returns the positions of the values in `matching` that match a row.
+    async fn find_matches(&mut self, table: &Table, matching: Matching<'_>, filter: &Filter) -> Result<HashSet<usize>> {
         let found = self.transaction.select(&Select::matching(table, matching, filter, &[])).await?;
         Ok(found.into_iter().map(|(position, _)| position).collect())
     }
 
-    async fn check_pointers(
+    async fn check_references(
         &mut self,
         table: &Table,
-        link: &ForeignKey,
-        pointers: HashSet<Row>,
+        fk: &ForeignKey,
+        references: HashSet<Row>,
         may_be_hidden: bool,
     ) -> Result<()> {
-        let parent = &self.context.model.tables[link.parent];
+        let parent = &self.context.model.tables[fk.parent];
         let child_name = &table.aggregate;
         let parent_name = &parent.aggregate;
-        let (unset, pointers): (Vec<_>, Vec<_>) = pointers.into_iter().partition(|it| it.iter().any(Value::is_null));
-        let decides_tenant = decides_tenant(table, link);
-        // An undo puts back what was there, which a key's SET NULL may have left without a tenant.
+        let (unset, references): (Vec<_>, Vec<_>) =
+            references.into_iter().partition(|it| it.iter().any(Value::is_null));
+        let decides_tenant = decides_tenant(table, fk);
+        // An undo is exempt: it restores the old row, which an earlier SET NULL may have left without a tenant.
         if decides_tenant && !unset.is_empty() && self.undoing.is_none() {
             let message =
                 format!("a row of `{child_name}` takes its tenant from `{parent_name}`, and must point at one");
             return Err(Error::denied(message));
         }
-        if pointers.is_empty() {
+        if references.is_empty() {
             return Ok(());
         }
         parent.check_not_denied()?;
-        let matching = Matching::on(&link.referenced, &pointers);
+        let matching = Matching::on(&fk.referenced, &references);
         let denied =
             || Error::denied(format!("a row of `{child_name}` may point only at the caller's own `{parent_name}`"));
-        if self.finds_foreign(parent, matching).await? {
+        if self.matches_other_tenant(parent, matching).await? {
             return Err(denied());
         }
         if !decides_tenant && !may_be_hidden {
             return Ok(());
         }
-        if self.matched(parent, matching, &stored_in(parent)).await?.len() == pointers.len() {
+        if self.find_matches(parent, matching, &stored_in(parent)).await?.len() == references.len() {
             Ok(())
         } else if may_be_hidden {
             Err(denied())
         } else {
-            // The key is deferred or inherited, so another tenant could yet insert that parent and gain the row.
+            // The constraint is deferred or inherited, so another tenant could still insert the parent and own the row.
             Err(Error::constraint(format!("a row of `{child_name}` points at no row of `{parent_name}`")))
         }
     }

@@ -1,4 +1,4 @@
-//! The change set that a transaction opens by writing to a deferrable table.
+//! Builds the change set that a transaction opens by writing to a deferrable table: one delta for each row change.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -16,14 +16,14 @@ use crate::value::{Kind, Row, Value, pick};
 
 #[derive(Default)]
 pub struct OpenSet {
-    /// The tables that the caller wrote to or through, and those that this cascaded to.
+    /// The tables that the caller wrote to, or through (an ancestor or a `sync` root), and those of their cascades.
     tables: BTreeSet<TableId>,
     /// The tables that have deltas.
-    imaged: BTreeSet<TableId>,
-    /// A delta deletes a row or changes a unique value, which a foreign key may follow.
+    tables_with_deltas: BTreeSet<TableId>,
+    /// Whether a delta deletes a row or changes a unique value, either of which can fire a foreign key action.
     may_cascade: bool,
     deltas: Vec<Row>,
-    /// Of the rows that are about to change, by key.
+    /// The native cells of the rows that are about to change, by table and key.
     native: HashMap<(TableId, Row), NativeCells>,
 }
 
@@ -32,20 +32,20 @@ impl OpenSet {
         self.deltas.is_empty()
     }
 
-    /// The tables on whose definitions its deltas rely, and on which parts of those.
+    /// Returns the tables whose definitions the deltas rely on, and which parts of those definitions to verify.
     pub fn schema_check<'m>(&self, model: &'m Model) -> (Vec<&'m catalog::Table>, SchemaCheck) {
-        // Between two deltas, a new trigger could have changed a row unseen.
+        // With several deltas, a trigger that the model does not know of could have changed a row between them.
         let check = if self.may_cascade || self.deltas.len() > 1 {
             SchemaCheck::ColumnsAndDependents
         } else {
             SchemaCheck::Columns
         };
-        (self.imaged.iter().map(|&table| &*model.tables[table]).collect(), check)
+        (self.tables_with_deltas.iter().map(|&table| &*model.tables[table]).collect(), check)
     }
 }
 
-/// Refuses a write that no undo could take back. The model has checked what it could foresee, but not the tables
-/// that a `sync` or a trigger reaches, nor those that came with a later change of the schema.
+/// Rejects a write that could not be undone. Building the model catches most cases, but not the tables that a `sync` or
+/// a trigger writes to, nor those that a later schema change added.
 pub(super) fn check_restorable(table: &Table, is_deleted: bool) -> Result<()> {
     if !table.has_whole_images() {
         let fix = "that table needs a primary key, and Afterword's role must be able to read all of its columns";
@@ -59,8 +59,8 @@ fn unrestorable(table: &Table, fix: &str) -> Error {
 }
 
 impl<'a> Writer<'a> {
-    /// Reads what the before-images of these rows would lose.
-    pub(super) async fn keep_native_cells(&mut self, table: &Table, rows: &[&Row]) -> Result<()> {
+    /// Reads and keeps the rows' `NativeCells`, which their before-images need in order to be restored exactly.
+    pub(super) async fn read_native_cells(&mut self, table: &Table, rows: &[&Row]) -> Result<()> {
         let is_kept = |column: &usize| {
             table.columns[*column].has_native_forms
                 && !table.columns[*column].is_computed
@@ -87,14 +87,14 @@ impl<'a> Writer<'a> {
         let wanted = Vec::from_iter(0..kept.len());
         let filter = stored_in(table);
         let select = Select::matching(&view, Matching::on(&view.key, &keys), &filter, &wanted);
-        for (place, cells) in self.transaction.select(&select).await? {
+        for (at, cells) in self.transaction.select(&select).await? {
             let cells = kept.iter().copied().zip(cells).filter(|(_, cell)| !cell.is_null());
-            self.set.native.insert((table.id, keys[place].clone()), cells.collect());
+            self.set.native.insert((table.id, keys[at].clone()), cells.collect());
         }
         Ok(())
     }
 
-    /// Whether a write of the table is part of the set.
+    /// Returns whether a write to the table becomes part of the change set.
     pub(super) fn joins_set(&self, table: &Table) -> bool {
         let is_deferrable =
             table.deferral.is_some() || self.named_ancestor(table).is_some_and(|it| it.deferral.is_some());
@@ -119,29 +119,29 @@ impl<'a> Writer<'a> {
         };
         let encoded =
             |row: Option<&Row>, native| row.map_or(Ok(Value::Null), |row| image::encode(table, row, &native, cause));
-        let name = (table.id, pick(row, &table.key));
+        let row_id = (table.id, pick(row, &table.key));
         let mut native = NativeCells::new();
         if let Some(before) = before
-            && let Some(kept) = self.set.native.remove(&name)
+            && let Some(kept) = self.set.native.remove(&row_id)
         {
-            // The cells were read after a trigger's change, and so tell nothing of those that it changed.
+            // The native cells were read after the trigger ran, so they are wrong for the columns that it changed.
             let is_unchanged = |column: usize| after.is_some_and(|after| after[column] == before[column]);
             native.clone_from(&kept);
             if cause == Cause::Trigger {
                 native.retain(|&column, _| is_unchanged(column));
-                self.set.native.insert(name, kept);
+                self.set.native.insert(row_id, kept);
             }
         }
-        let moves_unique_value = |old: &Row, new: &Row| {
+        let changes_unique_value = |old: &Row, new: &Row| {
             table.columns.iter().zip(old.iter().zip(new)).any(|(column, (old, new))| column.is_contested && old != new)
         };
-        if before.is_some_and(|old| after.is_none_or(|new| moves_unique_value(old, new))) {
+        if before.is_some_and(|old| after.is_none_or(|new| changes_unique_value(old, new))) {
             self.set.may_cascade = true;
             if let Some(catalog::UnseenCascade::To(_)) = table.unseen_cascade {
                 return Err(unrestorable(table, "it cascades to a table that Afterword's role cannot see"));
             }
         }
-        self.set.imaged.insert(table.id);
+        self.set.tables_with_deltas.insert(table.id);
         if cause != Cause::Trigger {
             let through = [self.named_ancestor(table), self.tree_root].into_iter().flatten();
             self.set.tables.extend(through.chain([table]).map(|table| table.id));
@@ -159,7 +159,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// The rows that store the set if there is one, its own first, and the state of its events.
+    /// Ends the change set, if one is open. Returns the rows to insert, the set's own first, and its events' state.
     pub(super) fn close_set(&mut self) -> Result<Option<([Addition<'a>; 3], &'static str)>> {
         let OpenSet { tables, deltas: rows, .. } = std::mem::take(&mut self.set);
         let model = self.context.model;
@@ -183,7 +183,7 @@ impl<'a> Writer<'a> {
         ];
         let roles = (hold == Hold::UntilApproved)
             .then(|| json(rules.iter().filter_map(|rule| rule.approver_role.as_deref()).collect()));
-        let agreed = vec![
+        let terms_row = vec![
             Value::optional_text(roles),
             Value::Bool(rules.iter().any(|rule| !rule.self_approve)),
             Value::optional_text(rules.iter().any(|rule| rule.on_conflict == OnConflict::Refuse).then_some("refuse")),
@@ -195,7 +195,7 @@ impl<'a> Writer<'a> {
             Addition {
                 table: &system_tables.terms,
                 columns: &terms::AGREED,
-                rows: vec![agreed],
+                rows: vec![terms_row],
                 ends_in_head_id: true,
             },
             Addition { table: &system_tables.deltas, columns: &deltas::WRITTEN, rows, ends_in_head_id: true },

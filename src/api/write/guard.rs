@@ -1,5 +1,5 @@
-//! What the rules add to a write and demand of it, once its stored rows are known. No I/O.
-//! Every insert, update and delete passes through here.
+//! Applies the guards to a write once its stored rows are known, without I/O: permissions, concurrency tokens, frozen
+//! columns, audit stamps and encryption. Every insert, update and delete of `Writer` passes through here.
 
 use std::borrow::Cow;
 
@@ -14,128 +14,129 @@ use crate::model::catalog::Column;
 use crate::rules::{Permission, Stamp};
 use crate::value::{Kind, Lazy, Row, Value, temporal};
 
-/// The values for one statement. Cells before the last `columns.len()` of a row are its key.
-pub struct Block<'a> {
+/// The values for one statement. A row's last `columns.len()` cells are for `columns`. Any before them are its key.
+pub struct Batch<'a> {
     pub columns: Cow<'a, [usize]>,
     pub rows: Cow<'a, [Row]>,
 }
 
-impl<'a> Block<'a> {
+impl<'a> Batch<'a> {
     pub fn new(columns: &'a [usize], rows: &'a [Row]) -> Self {
         Self { columns: columns.into(), rows: rows.into() }
     }
 
-    /// Removes a column, and gives its value in each row.
-    fn take(&mut self, column: usize) -> Option<Vec<Value>> {
-        let place = self.columns.iter().position(|&given| given == column)?;
-        let from_end = self.columns.len() - place;
-        self.columns.to_mut().remove(place);
+    /// Removes a column and returns its value in each row, or `None` if the batch lacks the column.
+    fn remove_column(&mut self, column: usize) -> Option<Vec<Value>> {
+        let position = self.columns.iter().position(|&given| given == column)?;
+        let from_end = self.columns.len() - position;
+        self.columns.to_mut().remove(position);
         Some(self.rows.to_mut().iter_mut().map(|row| row.remove(row.len() - from_end)).collect())
     }
 
-    fn put(&mut self, column: usize, values: impl IntoIterator<Item = Value>) {
+    fn push_column(&mut self, column: usize, values: impl IntoIterator<Item = Value>) {
         self.columns.to_mut().push(column);
-        self.rows.to_mut().iter_mut().zip(values).for_each(|(row, value)| row.push(value));
+        for (row, value) in self.rows.to_mut().iter_mut().zip(values) {
+            row.push(value);
+        }
     }
 
-    /// The value that one of its rows gives a column.
+    /// Returns the value that a row sets for a column, or `None` if the batch lacks the column.
     pub fn value(&self, row: usize, column: usize) -> Option<&Value> {
         let from_end = self.columns.iter().rev().position(|&given| given == column)?;
         self.rows.get(row)?.iter().nth_back(from_end)
     }
 
-    /// Whether any row's value for the column is not the stored one.
+    /// Returns whether any row's value for the column differs from the stored one.
     pub fn changes(&self, table: &Table, column: usize, stored: &[&Row]) -> bool {
-        let from_end = self.columns.iter().rev().position(|&given| given == column);
-        let differs = |(row, stored): (&Row, &&Row)| {
-            from_end
-                .is_some_and(|back| !row[row.len() - 1 - back].same_as(&stored[column], &table.columns[column].kind))
-        };
-        self.rows.iter().zip(stored).any(differs)
+        let kind = &table.columns[column].kind;
+        let differs =
+            |(at, row): (usize, &&Row)| self.value(at, column).is_some_and(|it| !it.same_as(&row[column], kind));
+        stored.iter().enumerate().any(differs)
     }
 }
 
-pub fn insert<'a>(context: Context, table: &Table, mut block: Block<'a>) -> Result<Block<'a>> {
+pub fn insert<'a>(context: Context, table: &Table, mut batch: Batch<'a>) -> Result<Batch<'a>> {
     context.caller.may(table, Permission::Create)?;
-    for &column in block.columns.iter() {
+    for &column in batch.columns.iter() {
         if !table.columns[column].is_writable {
             let name = &table.columns[column].name;
-            return Err(Error::bad_input(format!(
-                "the database generates `{name}` of `{}`: leave it out of a new row",
-                table.aggregate
-            )));
+            let message =
+                format!("the database generates `{name}` of `{}`: leave it out of a new row", table.aggregate);
+            return Err(Error::bad_input(message));
         }
         if table.tenant != Some(column) {
             context.caller.may_write_column(table, column)?;
         }
     }
-    if let Some(token) = table.guards.token.filter(|&it| !block.columns.contains(&it) && !table.columns[it].has_default)
+    if let Some(token) = table.guards.token.filter(|&it| !batch.columns.contains(&it) && !table.columns[it].has_default)
     {
-        block.put(token, std::iter::repeat(next_token(table, token, &Value::Null, context.now)?));
+        batch.push_column(token, std::iter::repeat(next_token(table, token, &Value::Null, context.now)?));
     }
     if let Some(flag) =
         table.guards.soft_delete.filter(|&it| !table.columns[it].is_nullable && !table.columns[it].has_default)
     {
         let live = if table.columns[flag].kind == Kind::Bool { Value::Bool(false) } else { Value::Int(0) };
-        block.put(flag, std::iter::repeat(live));
+        batch.push_column(flag, std::iter::repeat(live));
     }
-    encrypt(context, table, &mut block, &[])?;
-    stamp(context, table, &mut block, &[Permission::Create, Permission::Update])?;
-    Ok(block)
+    encrypt(context, table, &mut batch, &[])?;
+    stamp(context, table, &mut batch, &[Permission::Create, Permission::Update])?;
+    Ok(batch)
 }
 
-/// `None` if it leaves nothing to write.
-pub fn update<'a>(context: Context, table: &Table, mut block: Block<'a>, stored: &[&Row]) -> Result<Option<Block<'a>>> {
+/// Returns `None` if no column is left to write.
+pub fn update<'a>(context: Context, table: &Table, mut batch: Batch<'a>, stored: &[&Row]) -> Result<Option<Batch<'a>>> {
     context.caller.may(table, Permission::Update)?;
     if let Some(token) = table.guards.token {
-        check_token(table, token, &block.take(token).ok_or_else(|| token_missing(table, token))?, stored)?;
+        check_token(table, token, &batch.remove_column(token).ok_or_else(|| token_missing(table, token))?, stored)?;
     }
-    table.tenant.into_iter().for_each(|tenant| _ = block.take(tenant));
-    // An upsert or a sync may repeat such a value, as it cannot know whether the row is new.
+    if let Some(tenant) = table.tenant {
+        batch.remove_column(tenant);
+    }
+    // A frozen column may be given unchanged, since the sender of an upsert or a sync cannot know if the row is new.
     for &column in &table.guards.frozen {
-        let mut given = block.take(column).into_iter().flatten().zip(stored);
+        let mut given = batch.remove_column(column).into_iter().flatten().zip(stored);
         if given.any(|(value, row)| !is_stored(context, table, column, &value, row)) {
             let name = &table.columns[column].name;
             return Err(Error::denied(format!("`{name}` of `{}` cannot change after the insert", table.aggregate)));
         }
     }
-    if block.columns.is_empty() {
+    if batch.columns.is_empty() {
         return Ok(None);
     }
-    encrypt(context, table, &mut block, stored)?;
-    advance(context, table, &mut block, tokens(table, stored), &[Permission::Update])?;
-    Ok(Some(block))
+    encrypt(context, table, &mut batch, stored)?;
+    bump_and_stamp(context, table, &mut batch, tokens(table, stored), &[Permission::Update])?;
+    Ok(Some(batch))
 }
 
-/// Leaves the keys alone, or for a soft delete the keys and the stamps to write.
-pub fn delete<'a>(context: Context, table: &Table, mut block: Block<'a>, stored: &[&Row]) -> Result<Block<'a>> {
+/// Returns just the keys, or for a soft delete the keys with the stamps and concurrency token to write.
+pub fn delete<'a>(context: Context, table: &Table, mut batch: Batch<'a>, stored: &[&Row]) -> Result<Batch<'a>> {
     context.caller.may(table, Permission::Delete)?;
-    if let Some((token, given)) = table.guards.token.and_then(|token| Some((token, block.take(token)?))) {
+    if let Some((token, given)) = table.guards.token.and_then(|token| Some((token, batch.remove_column(token)?))) {
         check_token(table, token, &given, stored)?;
     }
     if table.guards.soft_delete.is_some() {
-        advance(context, table, &mut block, tokens(table, stored), &[Permission::Update, Permission::Delete])?;
+        bump_and_stamp(context, table, &mut batch, tokens(table, stored), &[Permission::Update, Permission::Delete])?;
     }
-    Ok(block)
+    Ok(batch)
 }
 
-/// An undo writes old values as they were stored. Only the token, from `tokens` on, and the stamps of an update move.
+/// For an undo, which writes the old values as stored. Adds only update stamps, and concurrency tokens after `tokens`.
 pub fn restore<'a, 'v>(
     context: Context,
     table: &Table,
-    mut block: Block<'a>,
+    mut batch: Batch<'a>,
     tokens: impl Iterator<Item = &'v Value>,
-) -> Result<Block<'a>> {
-    advance(context, table, &mut block, tokens, &[Permission::Update]).map(|()| block)
+) -> Result<Batch<'a>> {
+    bump_and_stamp(context, table, &mut batch, tokens, &[Permission::Update]).map(|()| batch)
 }
 
-/// Whether a given value is the stored one. For a value that the caller may not read the answer is
-/// always no, or the outcome of the write would confirm a guess. A mask stands for whatever is stored.
+/// Returns whether `given` equals the stored value. A mask always does. Otherwise this is false for a column that the
+/// caller may not read, or the outcome of the write would confirm a guess.
 pub fn is_stored(context: Context, table: &Table, column: usize, given: &Value, row: &Row) -> bool {
     if table.guards.encrypted.get(&column).is_some_and(|encrypted| encrypted.is_mask(given)) {
         return true;
     }
-    context.caller.knows(table, column)
+    context.caller.sees_value(table, column)
         && match (table.guards.encrypted.get(&column), given, &row[column]) {
             (Some(encrypted), Value::Text(given), Value::Text(stored)) => {
                 encrypted.open(stored).is_ok_and(|it| it == **given)
@@ -144,7 +145,7 @@ pub fn is_stored(context: Context, table: &Table, column: usize, given: &Value, 
         }
 }
 
-/// Checks the row as stored, since a default or a trigger may have set the column.
+/// Checks the row scope on the rows as stored, since a default or a trigger may have set the column.
 pub fn check_row_scope(context: Context, table: &Table, rows: &[Option<Row>]) -> Result<()> {
     let Some((position, own)) = context.caller.row_scope_in(table)? else { return Ok(()) };
     let column = &table.columns[position];
@@ -155,10 +156,8 @@ pub fn check_row_scope(context: Context, table: &Table, rows: &[Option<Row>]) ->
 }
 
 pub fn token_missing(table: &Table, token: usize) -> Error {
-    Error::bad_input(format!(
-        "an update of `{}` needs the `{}` that was read",
-        table.aggregate, table.columns[token].name
-    ))
+    let name = &table.columns[token].name;
+    Error::bad_input(format!("an update of `{}` needs the `{}` that was read", table.aggregate, name))
 }
 
 fn check_token(table: &Table, token: usize, given: &[Value], stored: &[&Row]) -> Result<()> {
@@ -175,28 +174,28 @@ pub fn tokens<'v>(table: &'v Table, stored: &'v [&'v Row]) -> impl Iterator<Item
     stored.iter().filter_map(|row| Some(&row[table.guards.token?]))
 }
 
-fn advance<'v>(
+fn bump_and_stamp<'v>(
     context: Context,
     table: &Table,
-    block: &mut Block,
+    batch: &mut Batch,
     tokens: impl Iterator<Item = &'v Value>,
     writes: &[Permission],
 ) -> Result<()> {
     if let Some(token) = table.guards.token {
         let next = tokens.map(|last| next_token(table, token, last, context.now));
-        block.put(token, next.collect::<Result<Vec<_>>>()?);
+        batch.push_column(token, next.collect::<Result<Vec<_>>>()?);
     }
-    stamp(context, table, block, writes)
+    stamp(context, table, batch, writes)
 }
 
-/// Always later than `last`, also when the clock is behind it or the column is coarser than the clock.
+/// Returns a concurrency token greater than `last`, even if the clock is behind or the column is too coarse.
 fn next_token(table: &Table, token: usize, last: &Value, now: Timestamp) -> Result<Value> {
     let column = &table.columns[token];
     let next = match (&column.kind, last.as_text()) {
         (Kind::Timestamp | Kind::TimestampTz, last) => {
             let tick = SignedDuration::from_micros(10_i64.pow(6 - column.fraction_digits.min(6)));
             let soonest = last.map_or(Some(DateTime::MIN), |last| temporal::to_utc(&last)?.checked_add(tick).ok());
-            soonest.map(|soonest| moment(column, soonest.max(utc(now))))
+            soonest.map(|soonest| time_value(column, soonest.max(utc(now))))
         }
         (_, None) => Some(Value::Int(1)),
         (_, Some(last)) => {
@@ -209,12 +208,12 @@ fn next_token(table: &Table, token: usize, last: &Value, now: Timestamp) -> Resu
     })
 }
 
-/// To the microsecond, which is all that databases keep.
+/// Converts to UTC and truncates to microseconds, the precision that databases keep.
 fn utc(now: Timestamp) -> DateTime {
     Offset::UTC.to_datetime(Timestamp::from_microsecond(now.as_microsecond()).unwrap_or(now))
 }
 
-fn moment(column: &Column, utc: DateTime) -> Value {
+fn time_value(column: &Column, utc: DateTime) -> Value {
     match column.kind {
         Kind::Timestamp => Value::text(utc.to_string()),
         Kind::Date => Value::text(utc.date().to_string()),
@@ -222,7 +221,7 @@ fn moment(column: &Column, utc: DateTime) -> Value {
     }
 }
 
-fn stamp(context: Context, table: &Table, block: &mut Block, writes: &[Permission]) -> Result<()> {
+fn stamp(context: Context, table: &Table, batch: &mut Batch, writes: &[Permission]) -> Result<()> {
     for (&position, stamp) in table.guards.stamps.iter().filter(|(_, stamp)| writes.contains(&stamp.write())) {
         let column = &table.columns[position];
         let value = match (stamp, &column.kind) {
@@ -234,23 +233,23 @@ fn stamp(context: Context, table: &Table, block: &mut Block, writes: &[Permissio
                 Value::Int(1)
             }
             (Stamp::Time(_), Kind::Int | Kind::BigInt | Kind::Unsigned) => Value::Int(context.now.as_second()),
-            (Stamp::Time(_), _) => moment(column, utc(context.now)),
+            (Stamp::Time(_), _) => time_value(column, utc(context.now)),
         };
-        block.put(position, std::iter::repeat(value));
+        batch.push_column(position, std::iter::repeat(value));
     }
     Ok(())
 }
 
-/// `stored` is empty for an insert. A mask that is written back keeps the stored value. So does a value that is
-/// written again, so that it does not count as changed; unless that would confirm a guess.
-fn encrypt(context: Context, table: &Table, block: &mut Block, stored: &[&Row]) -> Result<()> {
+/// Encrypts the batch's values. `stored` is empty for an insert. Writing back a mask keeps the stored ciphertext. So
+/// does rewriting the same plaintext, so that it does not count as a change, unless that would confirm a guess.
+fn encrypt(context: Context, table: &Table, batch: &mut Batch, stored: &[&Row]) -> Result<()> {
     for (&column, encrypted) in &table.guards.encrypted {
-        let Some(given) = block.take(column) else { continue };
+        let Some(given) = batch.remove_column(column) else { continue };
         let is_left_alone = !stored.is_empty() && given.iter().all(|value| encrypted.is_mask(value));
-        if is_left_alone && !block.columns.is_empty() {
+        if is_left_alone && !batch.columns.is_empty() {
             continue;
         }
-        let may_compare = context.caller.knows(table, column);
+        let may_compare = context.caller.sees_value(table, column);
         let seal = |(index, value): (usize, &Value)| {
             let kept = stored.get(index).map(|row| &row[column]);
             if encrypted.is_mask(value) {
@@ -264,7 +263,7 @@ fn encrypt(context: Context, table: &Table, block: &mut Block, stored: &[&Row]) 
                 (Some(plain), _) => encrypted.keys.seal(&plain).map(Value::text),
             }
         };
-        block.put(column, given.iter().enumerate().map(seal).collect::<Result<Vec<_>>>()?);
+        batch.push_column(column, given.iter().enumerate().map(seal).collect::<Result<Vec<_>>>()?);
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! A whole row as the JSON of a delta, and back.
+//! Encodes and decodes row images, the JSON of a whole row in a delta, and compares them with stored rows.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -12,19 +12,19 @@ use crate::value::cipher::is_ciphertext;
 use crate::value::json::{self, ObjectWriter};
 use crate::value::{Kind, Row, Value};
 
-/// The member that holds JSON columns as text, where the image would lose something of them: JSON's
-/// null looks like SQL's, and a store of `jsonb` reorders members.
+/// The image member that repeats JSON columns as text where embedding them would be lossy: JSON null looks like SQL
+/// NULL, and storing the image as `jsonb` reorders members.
 const EXACT: &str = "__afterword_exact";
 
-/// The member that holds cells in their database's own terms, where their values would come back as others.
+/// The image member that contains the row's `NativeCells`.
 const NATIVE: &str = "__afterword_native";
 
-/// The member that holds the delta's `Cause`, unless that is `Write`.
+/// The image member that contains the delta's `Cause`. It is omitted for `Write`.
 const CAUSE: &str = "__afterword_cause";
 
-/// A row with `None` for the columns that its table has gained since.
+/// A row's values by column, with `None` for the columns that were added to the table later.
 pub type Image = Vec<Option<Value>>;
-/// By column.
+/// By column, the database's own form of cells that a `Value` cannot round-trip, such as two spellings of one time.
 pub type NativeCells = BTreeMap<usize, Value>;
 
 /// What changed a row.
@@ -33,7 +33,7 @@ pub enum Cause {
     Write,
     /// A foreign key's action.
     Cascade,
-    /// A trigger on another row of the set.
+    /// A trigger that fired for another row of the change set.
     Trigger,
 }
 
@@ -41,12 +41,12 @@ impl Cause {
     const NAMED: [(&str, Self); 2] = [("cascade", Self::Cascade), ("trigger", Self::Trigger)];
 }
 
-/// A stored image, laid out for its table as that is now.
-pub struct Decoded {
+/// A stored image, mapped to the current columns of its table.
+pub struct DecodedImage {
     pub image: Image,
     pub native: NativeCells,
     pub cause: Cause,
-    /// The names of the members whose columns may have been renamed or dropped.
+    /// The members that could not be mapped, because it is unknown whether their column was renamed or dropped.
     pub unresolved: Vec<String>,
 }
 
@@ -76,26 +76,26 @@ pub fn encode(table: &Table, row: &Row, native: &NativeCells, cause: Cause) -> R
     Ok(Value::Json((text + &image[1..]).into()))
 }
 
-fn texts(member: Option<&RawValue>) -> HashMap<String, String> {
+fn string_map(member: Option<&RawValue>) -> HashMap<String, String> {
     member.and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default()
 }
 
-/// `fate` tells what became of the column that a member names. `None` if the text is no JSON object.
-pub fn decode(table: &Table, text: &str, fate: &mut dyn FnMut(&str) -> Fate) -> Option<Decoded> {
+/// `resolve` maps a member's name to its column's current position. Returns `None` if the text is not a valid image.
+pub fn decode(table: &Table, text: &str, resolve: &mut dyn FnMut(&str) -> Fate) -> Option<DecodedImage> {
     let members = json::members(text).ok()?;
     let member = |wanted: &str| members.iter().find(|(name, _)| name == wanted).map(|(_, raw)| *raw);
-    let mut exact = texts(member(EXACT));
-    let mut native = texts(member(NATIVE));
+    let mut exact = string_map(member(EXACT));
+    let mut native = string_map(member(NATIVE));
     let cause =
         member(CAUSE).and_then(|raw| Cause::NAMED.iter().find(|(name, _)| raw.get().trim_matches('"') == *name));
-    let mut decoded = Decoded {
+    let mut decoded = DecodedImage {
         image: vec![None; table.columns.len()],
         native: NativeCells::new(),
         cause: cause.map_or(Cause::Write, |(_, cause)| *cause),
         unresolved: Vec::new(),
     };
     for (name, raw) in members.iter().filter(|(name, _)| ![EXACT, NATIVE, CAUSE].contains(&&**name)) {
-        let column = match fate(name) {
+        let column = match resolve(name) {
             Fate::Kept(column) => column,
             Fate::Dropped => continue,
             Fate::Unknown => {
@@ -105,9 +105,9 @@ pub fn decode(table: &Table, text: &str, fate: &mut dyn FnMut(&str) -> Fate) -> 
         };
         decoded.image[column] = Some(match exact.remove(&**name) {
             Some(text) => Value::Json(text.into()),
-            None => cell(raw.get(), &table.columns[column].kind)?,
+            None => parse_cell(raw.get(), &table.columns[column].kind)?,
         });
-        // A native cell would put plaintext into a column that has been encrypted since.
+        // Skip a native cell if its column has been encrypted since, because restoring it would store plaintext.
         if let Some(text) = native.remove(&**name).filter(|_| !table.guards.encrypted.contains_key(&column)) {
             decoded.native.insert(column, Value::Native(text.into()));
         }
@@ -115,7 +115,7 @@ pub fn decode(table: &Table, text: &str, fate: &mut dyn FnMut(&str) -> Fate) -> 
     Some(decoded)
 }
 
-fn cell(json: &str, kind: &Kind) -> Option<Value> {
+fn parse_cell(json: &str, kind: &Kind) -> Option<Value> {
     Some(match (json, kind) {
         ("null", _) => Value::Null,
         (_, Kind::Json | Kind::Array(_)) => Value::Json(json.into()),
@@ -128,7 +128,7 @@ fn cell(json: &str, kind: &Kind) -> Option<Value> {
     })
 }
 
-/// An image's value as it is to be stored. One from before its column was encrypted is still plaintext.
+/// Returns an image's value ready for storing. Encrypts it if the image predates the encryption of its column.
 pub fn storable(table: &Table, column: usize, value: &Value) -> Result<Value> {
     match table.guards.encrypted.get(&column).zip(value.as_text()) {
         Some((encrypted, plain)) if !is_ciphertext(&plain) => encrypted.seal_stored(&plain).map(Value::text),
@@ -136,8 +136,8 @@ pub fn storable(table: &Table, column: usize, value: &Value) -> Result<Value> {
     }
 }
 
-/// The columns in which a row is not as in the image. Those that the image lacks do not count, and neither do those
-/// that follow from others.
+/// Returns the columns in which a row differs from the image. Ignores those that the image lacks, and those that are
+/// computed from other columns.
 pub fn differences(table: &Table, row: &Row, image: &Image) -> Vec<usize> {
     let differs = |&column: &usize| {
         let is_derived = table.columns[column].is_computed && !table.columns[column].moves_by_itself;
@@ -146,22 +146,23 @@ pub fn differences(table: &Table, row: &Row, image: &Image) -> Vec<usize> {
     table.all_columns.iter().copied().filter(differs).collect()
 }
 
-/// Whether every write of a row gives the column a new value, an undo's too.
+/// Returns whether every write of a row, including an undo, sets the column to a new value.
 pub fn moves_on(table: &Table, column: usize) -> bool {
     table.guards.moves_on(column) || table.columns[column].moves_by_itself
 }
 
-/// Whether two stored values of a column mean the same. A delta seals what its row held in the clear.
+/// Returns whether two stored values of a column are equal. Encrypted columns compare by plaintext, since a delta
+/// encrypts a value that its row may still store in the clear.
 pub fn same(table: &Table, column: usize, a: &Value, b: &Value) -> bool {
     match (table.guards.encrypted.get(&column), a, b) {
         (Some(encrypted), Value::Text(a), Value::Text(b)) if a != b => {
             encrypted.open(a).is_ok_and(|a| encrypted.open(b).is_ok_and(|b| a == b))
         }
-        // Such a column keeps its text, so other spacing is somebody's change.
+        // A JSON column other than `jsonb` stores its text verbatim, so different whitespace is a real change.
         _ if table.columns[column].kind == Kind::Json && table.columns[column].sql_type != "jsonb" => {
             a.is_null() == b.is_null() && a.to_json() == b.to_json()
         }
-        // An image has the text of a number that SQLite keeps in a text column.
+        // SQLite can store a number in a text column, which an image decodes as text.
         _ if table.columns[column].kind == Kind::Text => a.as_text() == b.as_text(),
         _ => a.same_as(b, &table.columns[column].kind),
     }

@@ -1,7 +1,7 @@
-//! Writes to a PostgreSQL table that others inherit from.
+//! Routes writes to a PostgreSQL table that other tables inherit from.
 //!
 //! Such a table also shows its descendants' rows, and one key can occur in several of them. Each write is therefore
-//! confined to the table that stores the row which was locked.
+//! confined to the table that physically stores the locked row.
 
 use std::borrow::Cow;
 
@@ -12,23 +12,23 @@ use crate::error::{Error, Result};
 use crate::model::{Table, catalog};
 use crate::value::{Kind, Row, Value, pick};
 
-/// How a write reaches rows that are stored in a descendant of the table that the caller named.
+/// How to write rows that are stored in a descendant of the table that the caller named.
 #[derive(Clone, Copy)]
 pub enum Route<'a> {
-    /// The statements name the `ancestor`, which needs no privilege on the descendant.
+    /// The statements target the `ancestor`, which needs no privilege on the descendant.
     ThroughAncestor { ancestor: &'a Table, object_id: i64 },
-    /// The statements name the `descendant`, whose whole rows or foreign keys matter. Events and history entries are
-    /// still those of the `ancestor`.
+    /// The statements target the `descendant`, because its full rows or its foreign keys are needed. Events and history
+    /// entries are still recorded for the `ancestor`.
     ToDescendant { ancestor: &'a Table, descendant: &'a Table },
 }
 
-/// The rows that the table stores itself. A foreign key holds only for those, and not for its descendants' rows.
+/// Matches the rows that the table stores itself. A foreign key applies only to those, not to descendants' rows.
 pub fn stored_in(table: &Table) -> Filter {
     let object_id = table.object_id.filter(|_| !table.descendants.is_empty());
     object_id.map_or(Filter::EVERYTHING.clone(), Filter::StoredIn)
 }
 
-/// A row of `table` with the columns of `named`, which is that table or an ancestor.
+/// Projects a row of `table` onto the columns of `named`, which is that table or one of its ancestors.
 pub fn shown_by<'r>(named: &Table, table: &Table, row: &'r Row) -> Cow<'r, Row> {
     let cell = |name| table.column_position(name).map_or(Value::Null, |column| row[column].clone());
     if named.id == table.id { Cow::Borrowed(row) } else { Cow::Owned(named.column_names().map(cell).collect()) }
@@ -39,18 +39,18 @@ fn positions_in(descendant: &Table, ancestor: &Table, columns: &[usize]) -> Opti
 }
 
 impl<'a> Writer<'a> {
-    /// The rows of `table` among which the write in progress finds its own.
-    pub(super) fn rows_in_reach(&self, table: &Table) -> Filter {
-        let place = match self.route {
+    /// Returns a filter that confines the current write to the storing table, and to the caller's rows if keys repeat.
+    pub(super) fn target_rows(&self, table: &Table) -> Filter {
+        let storage = match self.route {
             Some(Route::ThroughAncestor { ancestor, object_id }) if ancestor.id == table.id => {
                 Filter::StoredIn(object_id)
             }
             _ => stored_in(table),
         };
-        if table.may_repeat_keys() { Filter::All(vec![place, self.own_rows(table)]) } else { place }
+        if table.may_repeat_keys() { Filter::All(vec![storage, self.own_rows(table)]) } else { storage }
     }
 
-    /// The table that the caller named, if the write in progress went from there to `table`.
+    /// Returns the ancestor that the caller named, if the current write was routed from it to `table`.
     pub(super) fn named_ancestor(&self, table: &Table) -> Option<&'a Table> {
         match self.route {
             Some(Route::ToDescendant { ancestor, descendant }) if descendant.id == table.id => Some(ancestor),
@@ -58,7 +58,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// As `change`, for a table with descendants.
+    /// Like `change`, for a table with descendants: routes each run of rows to the table that stores it.
     pub(super) async fn change_where_stored(
         &mut self,
         table: &'a Table,
@@ -67,10 +67,10 @@ impl<'a> Writer<'a> {
         stored: Vec<Option<Row>>,
     ) -> Result<Vec<Option<Row>>> {
         let keys = Vec::from_iter(inputs.iter().map(|row| row[..table.key.len()].to_vec()));
-        let places = self.storing_tables(table, &keys).await?;
+        let object_ids = self.storing_tables(table, &keys).await?;
         let mut written = Vec::new();
         let mut stored = stored.into_iter();
-        for run in places.chunk_by(|a, b| a == b) {
+        for run in object_ids.chunk_by(|a, b| a == b) {
             let inputs = &inputs[written.len()..][..run.len()];
             let stored = stored.by_ref().take(run.len()).collect();
             let rows = match run[0].filter(|&object_id| Some(object_id) != table.object_id) {
@@ -110,7 +110,7 @@ impl<'a> Writer<'a> {
         };
         self.route = Some(Route::ToDescendant { ancestor, descendant });
         let keys = Vec::from_iter(stored.iter().flatten().map(|row| pick(row, &ancestor.key)));
-        let whole = self.stored(descendant, &keys, Some(Lock::RowAndKey)).await?;
+        let whole = self.read_stored(descendant, &keys, Some(Lock::RowAndKey)).await?;
         // Every row exists, so an upsert is an update.
         let verb = if step.verb == Verb::Upsert { Verb::Update } else { step.verb };
         let step = Step { verb, columns, rows: Vec::new(), emits_if_unchanged: step.emits_if_unchanged };
@@ -118,16 +118,16 @@ impl<'a> Writer<'a> {
         Ok(written.iter().map(|row| Some(shown_by(ancestor, descendant, row.as_ref()?).into_owned())).collect())
     }
 
-    /// For each key, the object id of the table that stores the caller's row.
+    /// Returns, for each key, the object id of the table that stores the caller's row.
     pub(super) async fn storing_tables(&mut self, table: &Table, keys: &[Row]) -> Result<Vec<Option<i64>>> {
-        let mut shape = catalog::Table::clone(table);
-        let wanted = [shape.columns.len()];
-        shape.columns.push(catalog::Column::new("tableoid", Kind::Decimal, "oid"));
+        let mut definition = catalog::Table::clone(table);
+        let wanted = [definition.columns.len()];
+        definition.columns.push(catalog::Column::new("tableoid", Kind::Decimal, "oid"));
         let scope = self.write_scope(table)?;
-        let select = Select::matching(&shape, Matching::on(&table.key, keys), &scope, &wanted);
+        let select = Select::matching(&definition, Matching::on(&table.key, keys), &scope, &wanted);
         let mut object_ids = vec![None; keys.len()];
-        for (place, row) in self.transaction.select(&select).await? {
-            object_ids[place] = row[0].as_text().and_then(|text| text.parse().ok());
+        for (at, row) in self.transaction.select(&select).await? {
+            object_ids[at] = row[0].as_text().and_then(|text| text.parse().ok());
         }
         Ok(object_ids)
     }

@@ -1,4 +1,4 @@
-//! Runs a mutation's writes and their events as one transaction.
+//! Runs an operation's mutations in one transaction, together with their events, history and change set.
 
 mod cascade;
 pub mod conflict;
@@ -30,17 +30,17 @@ use crate::model::{Model, Table};
 use crate::value::Value;
 use plan::Work;
 
-pub use plan::{Action, Answer, Mutation, Node, Values, Verb, check_size};
+pub use plan::{Action, Mutation, Output, SyncNode, Values, Verb, check_size};
 pub use records::object;
 pub use restore::{Restorer, Target};
 pub use writer::Writer;
 
 const ATTEMPTS: u32 = 8;
 
-/// The JSON result of each mutation, and their change set if they open one.
+/// The JSON result of each mutation, and the id of the change set if they opened one.
 type Written = (Vec<String>, Option<i64>);
 
-/// Either all of the mutations commit or none does.
+/// Runs the mutations atomically: either all of them commit or none does.
 pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Written> {
     let sets = context.model.changes.as_ref().filter(|_| may_open_a_set(context, mutations)).map(|it| &it.sets);
     if let Some(sets) = sets {
@@ -49,14 +49,14 @@ pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Wri
     }
     let row = mutations.iter().find_map(|it| Some((&it.table.aggregate, first_key(it)?)));
     let target = mutations.first().map(|it| db::Target::table(&it.table.aggregate)).unwrap_or_default().with_row(row);
-    let (answers, set) = retrying(context, target, |attempt| attempt_once(context, mutations, attempt)).await?;
+    let (results, set) = retrying(context, target, |attempt| attempt_once(context, mutations, attempt)).await?;
     if let Some((sets, id)) = sets.zip(set) {
         context.store.note_set_id(sets, id);
     }
-    Ok((answers, set))
+    Ok((results, set))
 }
 
-/// The key of the first row which the mutation names and which may exist.
+/// Returns the key of the first row that the mutation names and that may already exist.
 fn first_key<'a>(mutation: &'a Mutation) -> Option<Vec<&'a Value>> {
     let key = &mutation.table.key;
     match &mutation.work {
@@ -68,14 +68,14 @@ fn first_key<'a>(mutation: &'a Mutation) -> Option<Vec<&'a Value>> {
     }
 }
 
-/// The tables whose rows the mutations can write, directly or through foreign keys and inheritance.
+/// Returns the tables that the mutations can write to, directly or through foreign keys and inheritance.
 fn reachable_tables<'a>(model: &'a Model, mutations: &[Mutation]) -> Vec<&'a Table> {
-    let mut open = Vec::from_iter(mutations.iter().map(|mutation| mutation.table.id));
+    let mut queue = Vec::from_iter(mutations.iter().map(|mutation| mutation.table.id));
     let mut seen = HashSet::new();
-    while let Some(id) = open.pop() {
+    while let Some(id) = queue.pop() {
         if seen.insert(id) {
-            open.extend(model.tables[id].children.iter().map(|&link| model.links[link].child));
-            open.extend(&model.tables[id].descendants);
+            queue.extend(model.tables[id].children.iter().map(|&fk| model.links[fk].child));
+            queue.extend(&model.tables[id].descendants);
         }
     }
     seen.into_iter().map(|id| &model.tables[id]).collect()
@@ -85,7 +85,7 @@ pub fn may_open_a_set(context: Context, mutations: &[Mutation]) -> bool {
     reachable_tables(context.model, mutations).iter().any(|table| table.deferral.is_some())
 }
 
-/// Whether one statement's trigger could change a row that another statement puts in the set.
+/// Returns whether one statement's trigger could change a row that another statement adds to the change set.
 fn has_triggers_between_writes(context: Context, mutations: &[Mutation]) -> bool {
     let is_one_row =
         |work: &Work| matches!(work, Work::Steps(steps) if matches!(&steps[..], [it] if it.rows.len() == 1));
@@ -95,7 +95,7 @@ fn has_triggers_between_writes(context: Context, mutations: &[Mutation]) -> bool
         && may_open_a_set(context, mutations)
 }
 
-/// Runs a transaction once it is admitted, and again after a deadlock or a lost race.
+/// Runs a transaction once it is admitted, and retries it after a deadlock or a lost race.
 pub async fn retrying<T, F>(context: Context<'_>, target: db::Target, work: impl Fn(u32) -> F) -> Result<T>
 where
     F: Future<Output = Result<T>>,
@@ -107,7 +107,7 @@ where
                 Err(error)
                     if error.retry == Retry::Always && attempt < ATTEMPTS && Instant::now() < context.deadline.at =>
                 {
-                    // A random pause, so that two writers who collided do not collide again.
+                    // Back off with jitter, so that two writers that collided do not collide again.
                     sleep(Duration::from_micros(fastrand::u64(..500 << attempt))).await;
                     attempt += 1;
                 }
@@ -120,9 +120,9 @@ where
 
 async fn attempt_once(context: Context<'_>, mutations: &[Mutation<'_>], attempt: u32) -> Result<Written> {
     if let [only] = mutations
-        && let Some(answer) = single_statement::run(context, only).await?
+        && let Some(output) = single_statement::run(context, only).await?
     {
-        return Ok((vec![answer], None));
+        return Ok((vec![output], None));
     }
     let mut transaction = context.database.begin(Access::Write, context.deadline).await?;
     let written = Box::pin(write_all(context, &mut *transaction, mutations, attempt)).await;
@@ -135,34 +135,38 @@ async fn write_all<'a>(
     mutations: &[Mutation<'a>],
     attempt: u32,
 ) -> Result<Written> {
-    // Two spellings of one new key collide in a shared statement however often it is tried.
+    // The last attempt goes row by row: two spellings of one new key always collide within a single statement.
     let mut writer = Writer::new(context, transaction, attempt == ATTEMPTS);
     if has_triggers_between_writes(context, mutations) {
         Box::pin(writer.watch_for_triggers(mutations)).await?;
     }
     let mut budget = Budget::new(context.limits);
-    let mut answers = Vec::new();
-    for Mutation { table, work, answer } in mutations {
+    let mut results = Vec::new();
+    for Mutation { table, work, output } in mutations {
         let mut count = 0;
         let mut last = None;
         match work {
-            Work::Sync(root) => (count, last) = (1, Some(writer.sync(table, root).await?)),
+            Work::Sync(root) => {
+                last = Some(writer.sync(table, root).await?);
+                count = 1;
+            }
             Work::Steps(steps) => {
                 for step in steps {
                     for row in writer.apply(table, step).await?.into_iter().flatten() {
-                        (count, last) = (count + 1, Some(row));
+                        count += 1;
+                        last = Some(row);
                     }
                 }
             }
         }
-        answers.push(match (answer, last) {
-            (Answer::Count, _) => count.to_string(),
-            (Answer::Key(column), Some(row)) => row[*column].to_json(),
-            (Answer::Row(shape), Some(row)) => {
-                read::stored_row(context.model, writer.transaction, &mut budget, shape, &row).await?
+        results.push(match (output, last) {
+            (Output::Count, _) => count.to_string(),
+            (Output::Key(column), Some(row)) => row[*column].to_json(),
+            (Output::Row(row_plan), Some(row)) => {
+                read::render_stored_row(context.model, writer.transaction, &mut budget, row_plan, &row).await?
             }
             (_, None) => "null".to_owned(),
         });
     }
-    Ok((answers, writer.flush().await?))
+    Ok((results, writer.flush().await?))
 }

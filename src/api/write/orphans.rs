@@ -1,13 +1,13 @@
-//! Keeps rows that take their tenant from a parent from passing to another tenant by way of its key.
+//! Prevents a row that takes its tenant from a parent from passing to another tenant when the parent's key is reused.
 //!
-//! An orphan is such a row whose parent is gone. It would belong to whoever next stored a parent with that key, so that
-//! write is refused. Where the database does not keep a write from leaving orphans, that one is refused too.
+//! An orphan is such a row whose parent is gone. Whoever next stored a parent with that key would adopt it, so that
+//! write is rejected. A write that would leave orphans is rejected too, where the database does not prevent it.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::cascade::Reach;
-use super::guard::Block;
+use super::cascade::Closure;
+use super::guard::Batch;
 use super::inheritance::stored_in;
 use super::writer::Writer;
 use crate::db::{Comparison, Filter, Matching, Select, Sort, Source};
@@ -17,15 +17,15 @@ use crate::model::catalog::{Enforcement, GeneratedIds};
 use crate::model::{ForeignKey, Table, TenantKey};
 use crate::value::{Row, Value, pick};
 
-/// What is left to check of a key once the new rows are known.
-pub enum AfterInsert<'a> {
-    /// No row may point at them.
+/// An orphan check that has to wait until the inserted rows, and so their keys, are known.
+pub enum PostInsertCheck<'a> {
+    /// No row may reference the new rows.
     Childless(&'a ForeignKey),
-    /// A trigger may give them children, so these values of orphans were read beforehand.
+    /// No new row may have one of these orphans' values, read beforehand because a trigger may add real children.
     NoneOf(&'a ForeignKey, HashSet<Row>),
 }
 
-/// Whether a write that gives values to these columns could adopt orphans or leave some.
+/// Returns whether a write to these columns could adopt orphans or leave some behind.
 pub fn needs_check(table: &Table, op: Op, written: &[usize]) -> bool {
     match op {
         Op::Insert => keys_at_risk(table, written).next().is_some(),
@@ -34,11 +34,11 @@ pub fn needs_check(table: &Table, op: Op, written: &[usize]) -> bool {
     }
 }
 
-fn is_written(link: &ForeignKey, written: &[usize]) -> bool {
-    link.referenced.iter().any(|column| written.contains(column))
+fn is_written(fk: &ForeignKey, written: &[usize]) -> bool {
+    fk.referenced.iter().any(|column| written.contains(column))
 }
 
-/// The keys whose orphans an insert could adopt. A series that only rises gives no value that a parent has had.
+/// Returns the foreign keys whose orphans an insert could adopt. A rising sequence never repeats a former parent's key.
 fn keys_at_risk<'a>(table: &'a Table, written: &[usize]) -> impl Iterator<Item = &'a Arc<TenantKey>> {
     let is_new = move |column: &usize| {
         table.columns[*column].is_serial && table.generated_ids != GeneratedIds::Reused && !written.contains(column)
@@ -53,22 +53,22 @@ impl<'a> Writer<'a> {
     pub(super) async fn check_before_insert(
         &mut self,
         table: &'a Table,
-        block: &Block<'_>,
-    ) -> Result<Vec<AfterInsert<'a>>> {
+        batch: &Batch<'_>,
+    ) -> Result<Vec<PostInsertCheck<'a>>> {
         let mut checks = Vec::new();
-        for key in Vec::from_iter(keys_at_risk(table, &block.columns)) {
-            let link = &key.link;
+        for key in Vec::from_iter(keys_at_risk(table, &batch.columns)) {
+            let fk = &key.link;
             let has_trigger = table.has_trigger(Op::Insert);
-            let given_in = |row| link.referenced.iter().map(|&column| block.value(row, column).cloned()).collect();
-            let given: Option<Vec<Row>> = (0..block.rows.len()).map(given_in).collect();
-            match (given, &link.referenced[..]) {
-                // Afterwards, rows that point at the new one may be a trigger's, or have another parent.
+            let given_in = |row| fk.referenced.iter().map(|&column| batch.value(row, column).cloned()).collect();
+            let given: Option<Vec<Row>> = (0..batch.rows.len()).map(given_in).collect();
+            match (given, &fk.referenced[..]) {
+                // Check now: after the insert, a referencing row could be a trigger's work, or have another parent.
                 (Some(given), _) if has_trigger || !key.is_unambiguous => {
                     self.check_adopts_none(key, &given).await?;
                 }
-                _ if !has_trigger => checks.push(AfterInsert::Childless(link)),
+                _ if !has_trigger => checks.push(PostInsertCheck::Childless(fk)),
                 (_, &[column]) if table.columns[column].is_serial => {
-                    checks.push(AfterInsert::NoneOf(link, self.values_ahead_of_series(link).await?));
+                    checks.push(PostInsertCheck::NoneOf(fk, self.values_ahead_of_sequence(fk).await?));
                 }
                 _ => {}
             }
@@ -78,38 +78,38 @@ impl<'a> Writer<'a> {
 
     pub(super) async fn check_after_insert(
         &mut self,
-        checks: Vec<AfterInsert<'a>>,
+        checks: Vec<PostInsertCheck<'a>>,
         rows: &[Option<Row>],
     ) -> Result<()> {
         let model = self.context.model;
         for check in checks {
-            let (AfterInsert::Childless(link) | AfterInsert::NoneOf(link, _)) = check;
-            let values = Vec::from_iter(rows.iter().flatten().map(|row| pick(row, &link.referenced)));
+            let (PostInsertCheck::Childless(fk) | PostInsertCheck::NoneOf(fk, _)) = check;
+            let values = Vec::from_iter(rows.iter().flatten().map(|row| pick(row, &fk.referenced)));
             let adopts = match check {
-                AfterInsert::Childless(_) => {
-                    let matching = Matching::children(model, link, &values);
-                    self.finds(&model.tables[link.child], matching, Some(Filter::EVERYTHING.clone())).await?
+                PostInsertCheck::Childless(_) => {
+                    let matching = Matching::children(model, fk, &values);
+                    self.row_exists(&model.tables[fk.child], matching, Some(Filter::EVERYTHING.clone())).await?
                 }
-                AfterInsert::NoneOf(_, taken) => values.iter().any(|value| taken.contains(value)),
+                PostInsertCheck::NoneOf(_, taken) => values.iter().any(|value| taken.contains(value)),
             };
             if adopts {
-                return Err(self.adoption(link));
+                return Err(self.adoption_error(fk));
             }
         }
         Ok(())
     }
 
-    /// Runs before the update, which changes the `moving` columns and may take the row's own children along.
+    /// Must run before the update, which changes the `changed` columns and may cascade to the row's own children.
     pub(super) async fn check_update_adopts_none(
         &mut self,
         table: &Table,
-        block: &Block<'_>,
+        batch: &Batch<'_>,
         before: &[&Row],
-        moving: &[usize],
+        changed: &[usize],
     ) -> Result<()> {
-        for (key, _) in table.orphan_keys.iter().filter(|(key, _)| is_written(&key.link, moving)) {
+        for (key, _) in table.orphan_keys.iter().filter(|(key, _)| is_written(&key.link, changed)) {
             let updated = |(at, row): (usize, &&Row)| {
-                let cell = |&column: &usize| block.value(at, column).unwrap_or(&row[column]).clone();
+                let cell = |&column: &usize| batch.value(at, column).unwrap_or(&row[column]).clone();
                 key.link.referenced.iter().map(cell).collect()
             };
             self.check_adopts_none(key, &Vec::from_iter(before.iter().enumerate().map(updated))).await?;
@@ -117,15 +117,15 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Runs after a write of the rows that were `before`, and its cascades.
+    /// Must run after the write and its cascades. `before` contains the written rows as they were.
     pub(super) async fn check_leaves_no_orphans(
         &mut self,
         table: &'a Table,
         before: &[&Row],
-        reach: &Reach<'a>,
+        closure: &Closure<'a>,
     ) -> Result<()> {
         let mut by_table: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
-        for (table, row) in before.iter().map(|&row| (table, row)).chain(reach.reached()) {
+        for (table, row) in before.iter().map(|&row| (table, row)).chain(closure.cascaded_rows()) {
             if table.may_leave_orphans() {
                 by_table.entry(table.id).or_default().push(row);
             }
@@ -134,7 +134,7 @@ impl<'a> Writer<'a> {
         for (id, rows) in by_table {
             for (key, _) in &tables[id].orphan_keys {
                 let values = Vec::from_iter(rows.iter().map(|row| pick(row, &key.link.referenced)));
-                if self.finds_orphans(key, &values).await? {
+                if self.has_orphans(key, &values).await? {
                     let child = &tables[key.link.child].aggregate;
                     let parent = &tables[id].aggregate;
                     return Err(Error::constraint(format!(
@@ -147,31 +147,32 @@ impl<'a> Writer<'a> {
     }
 
     async fn check_adopts_none(&mut self, key: &Arc<TenantKey>, values: &[Row]) -> Result<()> {
-        if self.finds_orphans(key, values).await? { Err(self.adoption(&key.link)) } else { Ok(()) }
+        if self.has_orphans(key, values).await? { Err(self.adoption_error(&key.link)) } else { Ok(()) }
     }
 
-    async fn finds_orphans(&mut self, key: &Arc<TenantKey>, values: &[Row]) -> Result<bool> {
+    async fn has_orphans(&mut self, key: &Arc<TenantKey>, values: &[Row]) -> Result<bool> {
         let child = &self.context.model.tables[key.link.child];
         let columns = &key.link.columns;
         let filter = Box::new(Filter::EVERYTHING.clone());
         let has_parent = Filter::PointsAt { columns: columns.clone(), key: key.clone(), filter };
-        self.finds(child, Matching::on(columns, values), Some(has_parent.negated())).await
+        self.row_exists(child, Matching::on(columns, values), Some(has_parent.negated())).await
     }
 
-    /// The lowest values that children hold above the parent's highest, for a key of one column.
-    async fn values_ahead_of_series(&mut self, link: &ForeignKey) -> Result<HashSet<Row>> {
+    /// For a single-column foreign key, returns the children's lowest values that exceed the parent's highest.
+    async fn values_ahead_of_sequence(&mut self, fk: &ForeignKey) -> Result<HashSet<Row>> {
         let tables = &self.context.model.tables;
-        let child = &tables[link.child];
-        let parent = &tables[link.parent];
-        let highest = self.sorted(parent, &stored_in(parent), link.referenced[0], true, 1).await?.pop();
+        let child = &tables[fk.child];
+        let parent = &tables[fk.parent];
+        let highest = self.first_values(parent, &stored_in(parent), fk.referenced[0], true, 1).await?.pop();
         let highest = highest.and_then(|mut row| row.pop()).unwrap_or(Value::Int(0));
-        let is_ahead = Filter::Compare(link.columns[0], Comparison::Greater, highest);
-        let values = self.sorted(child, &is_ahead, link.columns[0], false, self.context.limits.cascade_rows).await?;
+        let is_ahead = Filter::Compare(fk.columns[0], Comparison::Greater, highest);
+        let values =
+            self.first_values(child, &is_ahead, fk.columns[0], false, self.context.limits.cascade_rows).await?;
         Ok(values.into_iter().collect())
     }
 
-    /// The first `count` values of a column.
-    async fn sorted(
+    /// Returns the first `count` values of a column, in sorted order.
+    async fn first_values(
         &mut self,
         table: &Table,
         filter: &Filter,
@@ -191,8 +192,8 @@ impl<'a> Writer<'a> {
         Ok(self.transaction.select(&select).await?.into_iter().map(|(_, row)| row).collect())
     }
 
-    fn adoption(&self, link: &ForeignKey) -> Error {
-        let [child, parent] = [link.child, link.parent].map(|id| &self.context.model.tables[id].aggregate);
+    fn adoption_error(&self, fk: &ForeignKey) -> Error {
+        let [child, parent] = [fk.child, fk.parent].map(|id| &self.context.model.tables[id].aggregate);
         Error::constraint(format!(
             "rows of `{child}` still point at a former `{parent}` with this key, and may be another tenant's: \
              use another key, or have them removed"

@@ -1,4 +1,4 @@
-//! The events and history entries for what a transaction changed.
+//! Builds, buffers and inserts the outbox events and history entries for a transaction's row changes.
 
 use super::image::Cause;
 use super::inheritance::shown_by;
@@ -15,11 +15,11 @@ use crate::value::{Row, Value, pick};
 
 const BUFFERED_ROWS: usize = 10_000;
 
-/// Rows for one store that are not written yet.
-pub struct Buffer<'a> {
-    store: &'a catalog::Table,
+/// The rows that are waiting to be inserted into one system table.
+pub struct RecordBuffer<'a> {
+    table: &'a catalog::Table,
     columns: &'static [usize],
-    /// Each with whether it is an event of the open set.
+    /// Each row with whether it is an event of the open change set.
     rows: Vec<(Row, bool)>,
 }
 
@@ -31,7 +31,7 @@ struct Change<'r> {
 }
 
 impl<'r> Change<'r> {
-    /// `None` if the row is soft-deleted throughout.
+    /// Returns `None` if the row is absent or soft-deleted both before and after, so that consumers see no change.
     fn between(table: &Table, before: Option<&'r Row>, after: Option<&'r Row>) -> Option<Self> {
         let is_live = |row: &&Row| !table.guards.is_soft_deleted(row);
         Some(match (before.filter(is_live), after.filter(is_live)) {
@@ -48,12 +48,12 @@ impl<'r> Change<'r> {
 }
 
 impl<'a> Writer<'a> {
-    /// Notes that a write took a row from `before` to `after`, wherever its table's rules ask for that.
+    /// Records a row's change as an event, a history entry and a delta, as far as its table's rules ask for each.
     pub fn record(&mut self, table: &'a Table, before: Option<&Row>, after: Option<&Row>) -> Result<()> {
         self.record_as(table, before, after, self.joins_set(table).then_some(Cause::Write))
     }
 
-    /// With a `cause`, the change joins the set.
+    /// Like `record`, but the change joins the change set only if it has a `cause`.
     pub(super) fn record_as(
         &mut self,
         table: &'a Table,
@@ -61,18 +61,18 @@ impl<'a> Writer<'a> {
         after: Option<&Row>,
         cause: Option<Cause>,
     ) -> Result<()> {
-        // Consumers know a row by its key, so a row with another key is another row.
+        // Consumers identify a row by its key, so a change of key is recorded as a delete and an insert.
         if before.zip(after).is_some_and(|(old, new)| table.key.iter().any(|&column| old[column] != new[column])) {
             self.record_as(table, before, None, cause)?;
             return self.record_as(table, None, after, cause);
         }
-        // An undo writes its history once it has verified the rows.
+        // An undo records its history later, in `record_undone`, once it has verified the rows.
         if let Some(own) = &self.undoing {
             let is_other = |row: &Row| !own.contains(&(table.id, pick(row, &table.key)));
             self.has_changed_other_rows |= after.or(before).is_some_and(is_other);
             return Ok(());
         }
-        if let Some(known) = self.watch.advance(table, before, after, cause.is_some()) {
+        if let Some(known) = self.watch.track(table, before, after, cause.is_some()) {
             self.add_records(table, Some(&known), before, Some(Cause::Trigger))?;
         }
         self.add_records(table, before, after, cause)
@@ -95,7 +95,7 @@ impl<'a> Writer<'a> {
         self.add_history(named, &change)
     }
 
-    /// Adds the history entry for an undone row of `table`. `named` is the table through which the set wrote it.
+    /// Adds the history entry for an undone row of `table`. `named` is the table that the original write named.
     pub async fn record_undone(
         &mut self,
         named: &'a Table,
@@ -118,12 +118,8 @@ impl<'a> Writer<'a> {
         };
         let payload = object(table, change.row, fields.iter().map(|field| (&*field.name, field.column)))?;
         let tenant = self.context.tenant_of(table, change.row);
-        let outbox = self
-            .context
-            .model
-            .outbox
-            .as_ref()
-            .ok_or_else(|| Error::internal("an event is due, and there is no outbox"))?;
+        let missing = || Error::internal("an event is due, and there is no outbox");
+        let outbox = self.context.model.outbox.as_ref().ok_or_else(missing)?;
         let row = vec![
             Value::text(&*table.aggregate),
             Value::text(change.op.as_str()),
@@ -161,14 +157,14 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    fn buffer(&mut self, store: &'a catalog::Table, columns: &'static [usize], row: Row, is_in_set: bool) {
-        match self.buffers.iter_mut().find(|it| it.store.name == store.name && it.store.schema == store.schema) {
+    fn buffer(&mut self, table: &'a catalog::Table, columns: &'static [usize], row: Row, is_in_set: bool) {
+        match self.buffers.iter_mut().find(|it| it.table.name == table.name && it.table.schema == table.schema) {
             Some(buffer) => buffer.rows.push((row, is_in_set)),
-            None => self.buffers.push(Buffer { store, columns, rows: vec![(row, is_in_set)] }),
+            None => self.buffers.push(RecordBuffer { table, columns, rows: vec![(row, is_in_set)] }),
         }
     }
 
-    /// The events of a set wait for its end, when its hold is known.
+    /// Flushes large buffers, unless a change set is open: whether its events are held is known only when it ends.
     pub async fn flush_if_many(&mut self) -> Result<()> {
         if self.set.is_empty() && self.buffers.iter().any(|buffer| buffer.rows.len() >= BUFFERED_ROWS) {
             self.flush().await?;
@@ -176,38 +172,39 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Gives the id of the change set, if there is one. The rows are locked before their records take
-    /// ids, which makes id order commit order for a key.
+    /// Inserts the buffered records, and returns the change set's id if there is one. The user's rows are locked before
+    /// their records get ids, so for any one key, id order is commit order.
     pub async fn flush(&mut self) -> Result<Option<i64>> {
         if !self.set.is_empty() {
             self.record_last_trigger_effects().await?;
         }
         let (imaged, check) = self.set.schema_check(self.context.model);
-        let (of_set, state) = self.close_set()?.unzip();
-        let mut additions = Vec::from_iter(of_set.into_iter().flatten());
-        for Buffer { store, columns, rows } in std::mem::take(&mut self.buffers) {
+        let (set_rows, state) = self.close_set()?.unzip();
+        let mut additions = Vec::from_iter(set_rows.into_iter().flatten());
+        for RecordBuffer { table, columns, rows } in std::mem::take(&mut self.buffers) {
             let state = state.filter(|_| rows.iter().any(|(_, is_in_set)| *is_in_set));
-            let marked = |(mut row, is_in_set): (Row, bool)| {
-                row.extend(state.into_iter().flat_map(|state| match is_in_set {
-                    true => [Value::text(state), Addition::HEAD_ID],
-                    false => [Value::Null, Value::Null],
-                }));
+            let with_state = |(mut row, is_in_set): (Row, bool)| {
+                if let Some(state) = state {
+                    row.push(if is_in_set { Value::text(state) } else { Value::Null });
+                    row.push(if is_in_set { Addition::HEAD_ID } else { Value::Null });
+                }
                 row
             };
             additions.push(Addition {
-                table: store,
+                table,
                 columns: if state.is_some() { &outbox::WRITTEN } else { columns },
-                rows: rows.into_iter().map(marked).collect(),
+                rows: rows.into_iter().map(with_state).collect(),
                 ends_in_head_id: state.is_some(),
             });
         }
         let set = self.transaction.add_all(additions).await?;
-        // An image from an outdated model would lack new columns, and the set would lack the rows of new cascades.
+        // With a stale model, the images would lack new columns, and the change set the rows of new cascades.
         if self.transaction.is_current(&imaged, check).await? { Ok(set) } else { Err(Error::stale_model()) }
     }
 }
 
-/// Plaintext that was in an encrypted column before its rule is sealed here, so no store gets any.
+/// Renders columns of a row as a JSON object. Plaintext that predates a column's encryption rule is encrypted here, so
+/// that none reaches a system table.
 pub fn object<'n>(table: &Table, row: &Row, members: impl Iterator<Item = (&'n str, usize)>) -> Result<Value> {
     let mut json = String::new();
     let mut object = ObjectWriter::open(&mut json);

@@ -1,10 +1,10 @@
-//! Puts rows back to an earlier state, by the same steps as any write.
+//! Restores rows to an earlier state for an undo, through the same `Writer` as any other write.
 
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::conflict::{Conflict, Failure, Reason};
-use super::guard::{self, Block};
+use super::guard::{self, Batch};
 use super::image::{self, Image, NativeCells};
 use super::restore_triggers::is_restamped;
 use super::writer::Writer;
@@ -15,24 +15,24 @@ use crate::model::catalog::{KeyAction, UnseenCascade};
 use crate::model::{Table, TableId};
 use crate::value::{Row, Value, pick};
 
-/// A row and what it is to become: gone, or this image.
+/// A row and the state to restore it to: `image`, or deleted if that is `None`.
 #[derive(Clone)]
 pub struct Target<'a> {
     pub table: &'a Table,
     pub key: &'a Row,
     pub image: Option<Cow<'a, Image>>,
     pub native: &'a NativeCells,
-    /// The latest token that the row has had, which a row that comes back must pass.
+    /// The row's latest concurrency token. A reinserted row gets a greater one.
     pub token: &'a Value,
-    /// It has been restored once, and is written again only where it differs from its image.
+    /// Whether the row was already restored once, and is now written only where it still differs from its image.
     pub is_correction: bool,
-    /// A foreign key's action changed it, which on some databases fires no trigger.
+    /// Whether a foreign key action made the original change. On some databases that fires no trigger.
     pub is_cascaded: bool,
 }
 
 pub type RowSet = HashSet<(TableId, Row)>;
 
-/// What one statement can do for a run of rows.
+/// The statement that restores a row, with its columns. Adjacent rows with equal inverses share one statement.
 #[derive(PartialEq)]
 enum Inverse {
     Nothing,
@@ -44,12 +44,8 @@ enum Inverse {
 fn inverse(target: &Target, stored: Option<&Row>) -> Inverse {
     let table = target.table;
     let known = |image: &Image, keep: &dyn Fn(usize, &Value) -> bool| -> Vec<usize> {
-        image
-            .iter()
-            .zip(0..)
-            .filter(|(value, column)| value.as_ref().is_some_and(|it| keep(*column, it)))
-            .map(|(_, column)| column)
-            .collect()
+        let is_kept = |&column: &usize| image[column].as_ref().is_some_and(|value| keep(column, value));
+        (0..image.len()).filter(is_kept).collect()
     };
     match (stored, target.image.as_deref()) {
         (Some(row), None) if !table.guards.is_soft_deleted(row) => Inverse::Remove,
@@ -78,7 +74,7 @@ impl Target<'_> {
         self.table.key.iter().zip(self.key).all(|(&column, value)| image::same(self.table, column, value, &row[column]))
     }
 
-    /// The image's values in these columns, as they are to be stored.
+    /// Returns the image's values for these columns, ready for storing.
     fn values(&self, columns: &[usize]) -> Result<Row> {
         let known = columns.iter().filter_map(|&column| Some((column, self.image.as_ref()?[column].as_ref()?)));
         let storable = |(column, value): (usize, &Value)| match self.native.get(&column) {
@@ -91,17 +87,17 @@ impl Target<'_> {
 
 pub struct Restorer<'a> {
     pub(super) writer: Writer<'a>,
-    /// Only then does a deferred constraint refuse a row.
+    /// Whether to check deferred constraints after each run of rows, so that a violation becomes a row's conflict.
     is_strict: bool,
-    /// For each row, the time columns that the database set again when they were restored.
+    /// For each row, the timestamp columns that the database overwrote when they were restored.
     restamped: HashMap<(TableId, Row), BTreeSet<usize>>,
 }
 
 impl<'a> Restorer<'a> {
-    /// It changes none but the `own` rows.
-    pub fn new(context: Context<'a>, transaction: &'a mut dyn Transaction, own: RowSet, is_strict: bool) -> Self {
+    /// The restorer changes only `rows`. Changing any other row is a conflict.
+    pub fn new(context: Context<'a>, transaction: &'a mut dyn Transaction, rows: RowSet, is_strict: bool) -> Self {
         let mut writer = Writer::new(context, transaction, false);
-        writer.undoing = Some(own);
+        writer.undoing = Some(rows);
         Self { writer, is_strict, restamped: HashMap::new() }
     }
 
@@ -109,34 +105,35 @@ impl<'a> Restorer<'a> {
         self.writer.transaction
     }
 
-    /// Whether the database sets this time column again at every update of the row.
+    /// Returns whether the database was seen to overwrite this timestamp column on every update of the row.
     pub fn restamps(&self, table: &Table, key: &Row, column: usize) -> bool {
         self.restamped.get(&(table.id, key.clone())).is_some_and(|columns| columns.contains(&column))
     }
 
-    /// Restores what it can, in the given order, and gives the positions of the targets that conflict. One that waits
-    /// on another, as a child on its parent, gets a further turn.
+    /// Restores the targets in order, and returns those that conflict, by position. A failed run is bisected to find
+    /// its conflicts. These are retried while any succeeds, since a row may depend on a later one, such as its parent.
     pub async fn restore(&mut self, targets: &[Target<'a>]) -> Result<Vec<(usize, Conflict)>> {
-        let mut left: Vec<_> = (0..targets.len()).collect();
+        let mut remaining: Vec<_> = (0..targets.len()).collect();
         loop {
-            let mut refused = Vec::new();
-            let mut runs: Vec<_> = left.chunk_by(|&a, &b| targets[a].table.id == targets[b].table.id).rev().collect();
+            let mut conflicts = Vec::new();
+            let mut runs: Vec<_> =
+                remaining.chunk_by(|&a, &b| targets[a].table.id == targets[b].table.id).rev().collect();
             while let Some(run) = runs.pop() {
-                match (self.attempt(&run.iter().map(|&at| &targets[at]).collect::<Vec<_>>()).await?, run) {
+                match (self.try_restore_run(&run.iter().map(|&at| &targets[at]).collect::<Vec<_>>()).await?, run) {
                     (None, _) => {}
-                    (Some(conflict), [only]) => refused.push((*only, conflict)),
+                    (Some(conflict), [only]) => conflicts.push((*only, conflict)),
                     (Some(_), _) => runs.extend(run.chunks(run.len().div_ceil(2)).rev()),
                 }
             }
-            if refused.is_empty() || refused.len() == left.len() {
-                return Ok(refused);
+            if conflicts.is_empty() || conflicts.len() == remaining.len() {
+                return Ok(conflicts);
             }
-            left = refused.into_iter().map(|(position, _)| position).collect();
+            remaining = conflicts.into_iter().map(|(position, _)| position).collect();
         }
     }
 
-    /// Restores all of the run, or none of it and gives a conflict of one of its rows.
-    async fn attempt(&mut self, run: &[&Target<'a>]) -> Result<Option<Conflict>> {
+    /// Restores the whole run under a savepoint. If a row conflicts, rolls back and returns that conflict.
+    async fn try_restore_run(&mut self, run: &[&Target<'a>]) -> Result<Option<Conflict>> {
         self.transaction().savepoint(Savepoint::Set).await?;
         let cascade_rows = self.writer.cascade_rows;
         let conflict = match self.restore_run(run).await {
@@ -144,18 +141,19 @@ impl<'a> Restorer<'a> {
             Err(Failure::Conflict(conflict)) => Some(conflict),
             Err(Failure::Error(error)) => return Err(error),
         };
-        (self.writer.cascade_rows, self.writer.has_changed_other_rows) = (cascade_rows, false);
+        self.writer.cascade_rows = cascade_rows;
+        self.writer.has_changed_other_rows = false;
         let end = if conflict.is_none() { Savepoint::Release } else { Savepoint::RollBack };
         self.transaction().savepoint(end).await.map(|()| conflict)
     }
 
     async fn restore_run(&mut self, run: &[&Target<'a>]) -> Result<(), Failure> {
         let table = run[0].table;
-        // One statement would not take these rows in their order.
-        let is_entangled = table.is_in_cycle
+        // A single statement would not apply these rows in order.
+        let is_order_sensitive = table.is_in_cycle
             || !table.triggered_by.is_empty()
             || HashSet::<&Row>::from_iter(run.iter().map(|target| target.key)).len() < run.len();
-        for targets in run.chunks(if is_entangled { 1 } else { run.len() }) {
+        for targets in run.chunks(if is_order_sensitive { 1 } else { run.len() }) {
             self.restore_together(table, targets).await?;
             if self.writer.has_changed_other_rows {
                 return Err(Conflict::with_dependents().into());
@@ -169,8 +167,8 @@ impl<'a> Restorer<'a> {
 
     async fn restore_together(&mut self, table: &'a Table, targets: &[&Target<'a>]) -> Result<(), Failure> {
         let keys: Vec<_> = targets.iter().map(|target| target.key.clone()).collect();
-        let stored = self.writer.stored(table, &keys, Some(Lock::RowAndKey)).await?;
-        // A collation can match another row, whose key is spelled differently.
+        let stored = self.writer.read_stored(table, &keys, Some(Lock::RowAndKey)).await?;
+        // Under a collation, the lookup can match another row whose key is spelled differently.
         if stored.iter().zip(targets).any(|(row, target)| row.as_ref().is_some_and(|row| !target.has_key_of(row))) {
             return Err(Conflict::new(Reason::Changed, "another row has its key now").into());
         }
@@ -197,15 +195,15 @@ impl<'a> Restorer<'a> {
         check_cascades_are_seen(table)?;
         self.check_childless(table, rows).await?;
         let keys = Vec::from_iter(rows.iter().map(|row| pick(row, &table.key)));
-        self.writer.delete(table, Block::new(&[], &keys), rows).await?;
+        self.writer.delete(table, Batch::new(&[], &keys), rows).await?;
         Ok(())
     }
 
     async fn insert(&mut self, table: &'a Table, columns: &[usize], targets: &[&Target<'a>]) -> Result<(), Failure> {
         let rows = targets.iter().map(|target| target.values(columns)).collect::<Result<Vec<_>>>()?;
         let tokens = targets.iter().map(|target| target.token);
-        let block = guard::restore(self.writer.context, table, Block::new(columns, &rows), tokens)?;
-        let inserted = self.insert_without_generated_children(table, &block).await?;
+        let batch = guard::restore(self.writer.context, table, Batch::new(columns, &rows), tokens)?;
+        let inserted = self.insert_without_generated_children(table, &batch).await?;
         if inserted.iter().zip(targets).all(|(row, target)| target.has_key_of(row)) {
             return Ok(());
         }
@@ -226,16 +224,16 @@ impl<'a> Restorer<'a> {
         let context = self.writer.context;
         let keyed = |target: &&Target| Ok([&target.key[..], &target.values(columns)?].concat());
         let rows = targets.iter().map(keyed).collect::<Result<Vec<_>>>()?;
-        let block = guard::restore(context, table, Block::new(columns, &rows), guard::tokens(table, before))?;
-        if block.columns.is_empty() {
+        let batch = guard::restore(context, table, Batch::new(columns, &rows), guard::tokens(table, before))?;
+        if batch.columns.is_empty() {
             return Ok(());
         }
-        let written = self.writer.update(table, &block, before, true).await?;
+        let written = self.writer.update(table, &batch, before, true).await?;
         for ((target, before), after) in targets.iter().zip(before).zip(&written) {
             let (Some(image), Some(after)) = (&target.image, after) else {
                 return Err(Conflict::new(Reason::Trigger, "a trigger keeps the row from being updated").into());
             };
-            // Only an update of nothing but times proves that every update sets them, and not just one of a status.
+            // Only an update of timestamps alone proves that every update overwrites them, not just a status change.
             let is_restamped = |&column: &usize| {
                 image[column].as_ref().is_some_and(|old| !image::same(table, column, old, &after[column]))
                     && is_restamped(table, column, before, after, context.now)
@@ -247,17 +245,17 @@ impl<'a> Restorer<'a> {
         Ok(())
     }
 
-    /// A child of the set is reversed before its parent, so any that is left would be taken or orphaned.
+    /// Children in the change set are undone before their parent, so any that remains would be deleted or orphaned.
     async fn check_childless(&mut self, table: &Table, parents: &[&Row]) -> Result<(), Failure> {
         let Context { model, limits, .. } = self.writer.context;
-        for link in table.children.iter().map(|&link| &model.links[link]) {
-            let child = &model.tables[link.child];
-            // The role cannot look there, and the database refuses the delete by itself.
-            if child.is_off_limits && link.on_delete == KeyAction::Refuse && table.guards.soft_delete.is_none() {
+        for fk in table.children.iter().map(|&id| &model.links[id]) {
+            let child = &model.tables[fk.child];
+            // Afterword's role cannot read the child table, but the database itself rejects the delete if it has to.
+            if child.is_off_limits && fk.on_delete == KeyAction::Refuse && table.guards.soft_delete.is_none() {
                 continue;
             }
-            let values = Vec::from_iter(parents.iter().map(|row| pick(row, &link.referenced)));
-            let matching = Matching::children(model, link, &values);
+            let values = Vec::from_iter(parents.iter().map(|row| pick(row, &fk.referenced)));
+            let matching = Matching::children(model, fk, &values);
             let select = Select {
                 max_rows: Some(limits.cascade_rows + 1),
                 ..Select::matching(child, matching, Filter::EVERYTHING, &child.all_columns)
@@ -276,11 +274,11 @@ impl<'a> Restorer<'a> {
     }
 
     pub(super) fn owns(&self, table: &Table, row: &Row) -> bool {
-        self.writer.undoing.as_ref().is_some_and(|own| own.contains(&(table.id, pick(row, &table.key))))
+        self.writer.undoing.as_ref().is_some_and(|set_rows| set_rows.contains(&(table.id, pick(row, &table.key))))
     }
 }
 
-/// Such a table is refused at load, but its foreign key may have come since the set was made.
+/// Loading the rules rejects a table that cascades to an invisible one, but the foreign key may be newer than the set.
 fn check_cascades_are_seen(table: &Table) -> Result<(), Conflict> {
     let Some(UnseenCascade::To(_)) = table.unseen_cascade else { return Ok(()) };
     Err(Conflict::new(Reason::Dependents, "going back could cascade to a table that Afterword's role cannot see"))

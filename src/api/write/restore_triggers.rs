@@ -1,4 +1,4 @@
-//! What the triggers that an undo fires do beyond the restored row's own values.
+//! Handles the side effects of an undo's triggers: overwritten timestamps, extra writes and generated children.
 
 use std::collections::HashSet;
 
@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use jiff::tz::Offset;
 
 use super::conflict::{Conflict, Failure, Reason};
-use super::guard::Block;
+use super::guard::Batch;
 use super::inheritance::stored_in;
 use super::restore::{Restorer, Target};
 use crate::db::{Matching, Savepoint, Select, Write};
@@ -15,21 +15,20 @@ use crate::event::Op;
 use crate::model::Table;
 use crate::value::{Kind, Row, Value, pick, temporal};
 
-/// In seconds, by how much the database's clock may differ from ours.
+/// How many seconds the database's clock may differ from ours.
 const CLOCK_SKEW: i64 = 60;
 const QUARTER_HOUR: i64 = 15 * 60;
-/// No time zone is further from UTC.
-const WIDEST_OFFSET: i64 = 14 * 3600;
+/// The largest offset of any time zone from UTC, in seconds.
+const MAX_UTC_OFFSET: i64 = 14 * 3600;
 
-/// Whether an update that tried to restore the column got the present time there instead.
-///
-/// A trigger that keeps a recent time from changing gives the same result, except that it must read the old value.
+/// Returns whether an update that tried to restore the column stored the current time instead. A trigger that keeps a
+/// recent time from changing looks the same, but can be told apart because it has to read the old value.
 pub fn is_restamped(table: &Table, column: usize, before: &Row, after: &Row, began: Timestamp) -> bool {
     is_present_time(&after[column], &table.columns[column].kind, began)
         && (after[column] != before[column] || !table.trigger_reads_old(column))
 }
 
-/// Whether the value is a time since `began`, in UTC or as a local time, or as seconds or milliseconds since 1970.
+/// Returns whether the value is a time since `began`: in UTC, in any time zone, or in Unix seconds or milliseconds.
 fn is_present_time(value: &Value, kind: &Kind, began: Timestamp) -> bool {
     let span = began.as_second() - CLOCK_SKEW..=Timestamp::now().as_second() + CLOCK_SKEW;
     if let Value::Int(number) = value {
@@ -39,21 +38,21 @@ fn is_present_time(value: &Value, kind: &Kind, began: Timestamp) -> bool {
     let Some(second) = time.map(Timestamp::as_second) else { return false };
     match kind {
         Kind::TimestampTz => span.contains(&second),
-        Kind::Date => (span.start() - WIDEST_OFFSET - 24 * 3600..=span.end() + WIDEST_OFFSET).contains(&second),
-        _ => (-WIDEST_OFFSET..=WIDEST_OFFSET).step_by(QUARTER_HOUR as usize).any(|it| span.contains(&(second + it))),
+        Kind::Date => (span.start() - MAX_UTC_OFFSET - 24 * 3600..=span.end() + MAX_UTC_OFFSET).contains(&second),
+        _ => (-MAX_UTC_OFFSET..=MAX_UTC_OFFSET).step_by(QUARTER_HOUR as usize).any(|it| span.contains(&(second + it))),
     }
 }
 
-/// The state before a row is restored whose triggers its cascade did not fire.
+/// The state before restoring a row whose original cascade fired no triggers, kept to detect their writes now.
 pub struct TriggerAudit<'a> {
     statements: i64,
-    /// The row's parents in the set, whose totals a trigger may change since the undo corrects them afterwards.
+    /// The row's parents in the change set. A trigger may change these, since the undo corrects them afterwards.
     parents: Vec<(&'a Table, Row)>,
 }
 
 impl<'a> Restorer<'a> {
-    /// MySQL's cascades fire no triggers, but an undo's statements do. Their writes to other tables, such as to a stock
-    /// count, would then be made once too often. `None` where that cannot happen.
+    /// MySQL's cascades fire no triggers, but an undo's statements do. A trigger's write to another table, such as to a
+    /// stock count, would then happen once too often. Returns `None` where that cannot happen.
     pub(super) async fn begin_trigger_audit(
         &mut self,
         target: &Target<'a>,
@@ -67,13 +66,13 @@ impl<'a> Restorer<'a> {
         };
         let Some(statements) = self.transaction().write_statement_count().await? else { return Ok(None) };
         let mut parents = Vec::new();
-        for link in table.parents.iter().map(|&link| &model.links[link]) {
-            let parent = &model.tables[link.parent];
-            let pointer = link.columns.iter().map(|&column| image[column].clone()).collect::<Option<Row>>();
-            let pointers = Vec::from_iter(pointer.filter(|_| parent.has_whole_images()));
+        for fk in table.parents.iter().map(|&id| &model.links[id]) {
+            let parent = &model.tables[fk.parent];
+            let reference = fk.columns.iter().map(|&column| image[column].clone()).collect::<Option<Row>>();
+            let references = Vec::from_iter(reference.filter(|_| parent.has_whole_images()));
             let filter = stored_in(parent);
             let select =
-                Select::matching(parent, Matching::on(&link.referenced, &pointers), &filter, &parent.all_columns);
+                Select::matching(parent, Matching::on(&fk.referenced, &references), &filter, &parent.all_columns);
             let found = self.transaction().select(&select).await?;
             parents.extend(found.into_iter().map(|(_, row)| (parent, row)).filter(|(_, row)| self.owns(parent, row)));
         }
@@ -81,10 +80,10 @@ impl<'a> Restorer<'a> {
     }
 
     pub(super) async fn finish_trigger_audit(&mut self, audit: TriggerAudit<'a>) -> Result<(), Failure> {
-        // The undo's own statement is one, and each parent that has changed explains another.
+        // Expect the undo's own statement, and one more for each parent that has changed.
         let mut expected = audit.statements + 1;
         for (table, row) in audit.parents {
-            let now = self.writer.stored(table, &[pick(&row, &table.key)], None).await?;
+            let now = self.writer.read_stored(table, &[pick(&row, &table.key)], None).await?;
             expected += i64::from(now != [Some(row)]);
         }
         if self.transaction().write_statement_count().await? <= Some(expected) {
@@ -95,36 +94,36 @@ impl<'a> Restorer<'a> {
         Err(Conflict::new(Reason::Trigger, message).into())
     }
 
-    /// Inserts rows again, and removes the children that triggers make for them, as a wallet for a user. The set brings
-    /// back those that the rows had.
+    /// Reinserts rows, and deletes the children that insert triggers create for them, such as a wallet for a user. The
+    /// change set restores the original children.
     pub(super) async fn insert_without_generated_children(
         &mut self,
         table: &'a Table,
-        block: &Block<'_>,
+        batch: &Batch<'_>,
     ) -> Result<Vec<Row>, Failure> {
         if !table.has_trigger(Op::Insert) || table.children.is_empty() {
-            return Ok(self.writer.insert_block(table, block).await?.into_iter().flatten().collect());
+            return Ok(self.writer.insert_batch(table, batch).await?.into_iter().flatten().collect());
         }
         self.transaction().savepoint(Savepoint::Set).await?;
-        let trial = self.insert_and_find_children(table, block).await;
+        let trial = self.insert_and_find_children(table, batch).await;
         let is_final = trial.as_ref().is_ok_and(|(_, children)| children.is_empty());
         self.transaction().savepoint(if is_final { Savepoint::Release } else { Savepoint::RollBack }).await?;
         let (rows, children) = trial?;
         if is_final {
             return Ok(rows);
         }
-        // A child that is still there without the insert is older, and the trigger may have pointed it at the row.
+        // A child that survives the rollback already existed, and the trigger may have pointed it at the new row.
         let mut older = HashSet::new();
         for (child, row) in children {
             let key = [pick(&row, &child.key)];
-            if self.writer.stored(child, &key, None).await?.iter().any(Option::is_some) {
+            if self.writer.read_stored(child, &key, None).await?.iter().any(Option::is_some) {
                 if !self.owns(child, &row) {
                     return Err(Conflict::with_dependents().into());
                 }
                 older.insert((child.id, key));
             }
         }
-        let (rows, children) = self.insert_and_find_children(table, block).await?;
+        let (rows, children) = self.insert_and_find_children(table, batch).await?;
         for (child, row) in children.into_iter().rev() {
             let key = [pick(&row, &child.key)];
             let scope = stored_in(child);
@@ -134,35 +133,35 @@ impl<'a> Restorer<'a> {
             let delete =
                 Write { table: child, op: Op::Delete, columns: &[], rows: &key, scope: &scope, returning: &[] };
             self.transaction().write(&delete).await?;
-            if self.writer.stored(child, &key, None).await?.iter().any(Option::is_some) {
+            if self.writer.read_stored(child, &key, None).await?.iter().any(Option::is_some) {
                 return Err(generates_children().into());
             }
         }
         Ok(rows)
     }
 
-    /// Gives the inserted rows, and the rows that descend from them, parents first.
+    /// Returns the inserted rows, and all rows that reference them directly or indirectly, parents first.
     async fn insert_and_find_children(
         &mut self,
         table: &'a Table,
-        block: &Block<'_>,
+        batch: &Batch<'_>,
     ) -> Result<(Vec<Row>, Vec<(&'a Table, Row)>), Failure> {
         let model = self.writer.context.model;
-        let rows = Vec::from_iter(self.writer.insert_block(table, block).await?.into_iter().flatten());
-        let mut open = Vec::from_iter(rows.iter().map(|row| (table, row.clone())));
+        let rows = Vec::from_iter(self.writer.insert_batch(table, batch).await?.into_iter().flatten());
+        let mut queue = Vec::from_iter(rows.iter().map(|row| (table, row.clone())));
         let mut seen: HashSet<_> = rows.iter().map(|row| (table.id, pick(row, &table.key))).collect();
         let mut children = Vec::new();
-        while let Some((parent, row)) = open.pop() {
-            let links = parent.children.iter().map(|&link| &model.links[link]);
-            for link in links.filter(|link| !model.tables[link.child].is_off_limits) {
-                let child = &model.tables[link.child];
-                for found in self.writer.children_of(link, &[&row]).await? {
+        while let Some((parent, row)) = queue.pop() {
+            let fks = parent.children.iter().map(|&id| &model.links[id]);
+            for fk in fks.filter(|fk| !model.tables[fk.child].is_off_limits) {
+                let child = &model.tables[fk.child];
+                for found in self.writer.children_of(fk, &[&row]).await? {
                     if !child.has_whole_images() || seen.len() > self.writer.cascade_rows {
                         return Err(generates_children().into());
                     }
                     if seen.insert((child.id, pick(&found, &child.key))) {
                         children.push((child, found.clone()));
-                        open.push((child, found));
+                        queue.push((child, found));
                     }
                 }
             }

@@ -1,9 +1,9 @@
-//! The shortcut for a mutation that needs nothing between its write and its events: one statement
-//! in place of four round trips.
+//! The single-statement write: a fast path for a mutation that needs no query before or after its write. The write and
+//! its events go in one statement, in place of four round trips.
 
 use super::cascade::{self, Effect};
-use super::guard::{self, Block};
-use super::plan::{Answer, Mutation, Verb, Work};
+use super::guard::{self, Batch};
+use super::plan::{Mutation, Output, Verb, Work};
 use super::{cross_row_checks, orphans};
 use crate::api::caller::Context;
 use crate::db::{Emission, EventTenant, Write};
@@ -12,14 +12,14 @@ use crate::event::Op;
 use crate::model::ForeignKey;
 use crate::value::Equality;
 
-/// The mutation's answer, or `None` if it takes a transaction.
+/// Returns the mutation's JSON result, or `None` if the mutation needs a full transaction.
 pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option<String>> {
-    let Mutation { table, work: Work::Steps(steps), answer } = mutation else { return Ok(None) };
+    let Mutation { table, work: Work::Steps(steps), output } = mutation else { return Ok(None) };
     let [step] = &steps[..] else { return Ok(None) };
-    let cascades = |effect| cascade::links(context.model, table, effect).next().is_some();
-    // Guards that compare with the stored row need to read it first, and some to check it after.
+    let cascades = |effect| cascade::watched_fks(context.model, table, effect).next().is_some();
+    // A blind write does not read the row first, which rules out guards that compare with the stored row.
     let is_blind = step.rows.len() == 1 && !table.guards.shapes_writes() && table.descendants.is_empty();
-    let mut block = Block::new(&step.columns, &step.rows);
+    let mut batch = Batch::new(&step.columns, &step.rows);
     let op = match step.verb {
         Verb::Insert if table.guards.encrypted.is_empty() => Op::Insert,
         Verb::Update if is_blind && !step.columns.is_empty() && !cascades(Effect::Update(&step.columns)) => Op::Update,
@@ -34,19 +34,19 @@ pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option
         return Ok(None);
     }
     if op == Op::Insert {
-        block = guard::insert(context, table, block)?;
+        batch = guard::insert(context, table, batch)?;
     }
-    let returning = match answer {
-        Answer::Count => &[],
-        Answer::Key(column) => std::slice::from_ref(column),
-        Answer::Row(shape) if shape.is_plain() => shape.columns(),
-        Answer::Row(_) => return Ok(None),
+    let returning = match output {
+        Output::Count => &[],
+        Output::Key(column) => std::slice::from_ref(column),
+        Output::Row(row_plan) if row_plan.is_plain() => row_plan.columns(),
+        Output::Row(_) => return Ok(None),
     };
-    let may_move =
-        |link: &ForeignKey| op == Op::Insert || link.columns.iter().any(|column| block.columns.contains(column));
-    if cross_row_checks::links_to_check(context.model, table, op, &block.columns).next().is_some()
-        || cross_row_checks::soft_deleting_parents(context.model, table).any(may_move)
-        || orphans::needs_check(table, op, &block.columns)
+    let may_change =
+        |fk: &ForeignKey| op == Op::Insert || fk.columns.iter().any(|column| batch.columns.contains(column));
+    if cross_row_checks::fks_to_check(context.model, table, op, &batch.columns).next().is_some()
+        || cross_row_checks::soft_deleting_parents(context.model, table).any(may_change)
+        || orphans::needs_check(table, op, &batch.columns)
     {
         return Ok(None);
     }
@@ -64,16 +64,16 @@ pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option
     }
 
     let scope = context.scope(table)?;
-    let write = Write { table, op, columns: &block.columns, rows: &block.rows, scope: &scope, returning };
+    let write = Write { table, op, columns: &batch.columns, rows: &batch.rows, scope: &scope, returning };
     let Some(mut rows) =
         context.database.write_single_statement(&write, emission.as_ref(), context.deadline).await.transpose()?
     else {
         return Ok(None);
     };
-    Ok(Some(match (answer, rows.len(), rows.pop()) {
-        (Answer::Count, count, _) => count.to_string(),
-        (Answer::Key(_), _, Some((_, row))) => row[0].to_json(),
-        (Answer::Row(shape), _, Some((_, row))) => shape.render_committed(context.limits, row)?,
+    Ok(Some(match (output, rows.len(), rows.pop()) {
+        (Output::Count, count, _) => count.to_string(),
+        (Output::Key(_), _, Some((_, row))) => row[0].to_json(),
+        (Output::Row(row_plan), _, Some((_, row))) => row_plan.render_committed(context.limits, row)?,
         (_, _, None) => "null".to_owned(),
     }))
 }

@@ -1,15 +1,15 @@
-//! Keeps a change set true to what triggers do to its rows, as when an item's trigger adds to its order's total.
+//! Records in a change set what triggers do to its rows, as when an item's trigger adds to its order's total.
 //!
-//! A row's first image must show it as it was before the mutation, and its last image as the mutation left it. So the
-//! rows that a mutation can reach are read before its first write, and whatever happens to them between its own writes
-//! becomes a delta with the cause `Trigger`. The triggers of writes outside the set are not the set's to take back.
+//! A row's first image must show it before the mutation, and its last image after it. So the rows that a mutation can
+//! affect are read before its first write, and any change to them between its own writes becomes a delta with the cause
+//! `Trigger`. Triggers fired by writes outside the change set are not recorded, since an undo must not revert them.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use super::cascade::Effect;
 use super::image::Cause;
 use super::inheritance::stored_in;
-use super::plan::{self, Mutation, Node, Verb, Work};
+use super::plan::{self, Mutation, SyncNode, Verb, Work};
 use super::writer::Writer;
 use crate::db::{Filter, Lock, Matching, Page, Select, Sort, Source};
 use crate::error::Result;
@@ -19,16 +19,16 @@ use crate::value::{Row, Value, pick};
 
 #[derive(Default)]
 pub struct TriggerWatch {
-    is_on: bool,
-    /// By table, then by key.
+    is_enabled: bool,
+    /// The watched rows, by table and then by key.
     rows: BTreeMap<TableId, foldhash::HashMap<Row, Watched>>,
-    /// The latest statement was outside the set and fired triggers.
+    /// Whether the latest statement was outside the change set and fired triggers.
     is_outside_set: bool,
 }
 
 #[derive(Clone)]
 struct Watched {
-    /// As the set knows it. `None` once it is deleted.
+    /// The last known state of the row, or `None` once it is deleted.
     row: Option<Row>,
     is_in_set: bool,
 }
@@ -38,15 +38,9 @@ impl TriggerWatch {
         self.rows.get(&table.id)?.get(&pick(row, &table.key))?.row.as_ref()
     }
 
-    /// Notes a write. Gives the row as it was last known, if one of the set's triggers has changed it since.
-    pub fn advance(
-        &mut self,
-        table: &Table,
-        before: Option<&Row>,
-        after: Option<&Row>,
-        joins_set: bool,
-    ) -> Option<Row> {
-        let key = pick(after.or(before).filter(|_| self.is_on)?, &table.key);
+    /// Tracks a write. Returns the row's last known state if a trigger within the change set has changed it since.
+    pub fn track(&mut self, table: &Table, before: Option<&Row>, after: Option<&Row>, joins_set: bool) -> Option<Row> {
+        let key = pick(after.or(before).filter(|_| self.is_enabled)?, &table.key);
         let rows = self.rows.entry(table.id).or_default();
         let known = rows.remove(&key);
         let is_in_set = joins_set || known.as_ref().is_some_and(|known| known.is_in_set);
@@ -57,14 +51,14 @@ impl TriggerWatch {
     }
 }
 
-/// For each foreign key by which a trigger's new rows can be told from older ones, the highest key before the insert.
-/// Parents come first.
-pub type ChildMarks<'a> = Vec<(&'a ForeignKey, Option<i64>)>;
+/// The foreign keys under which a trigger's new rows can be told from older ones, parents first. Each has the child
+/// table's highest key before the insert, or `None` if the child's primary key contains the foreign key.
+pub type ChildKeyBounds<'a> = Vec<(&'a ForeignKey, Option<i64>)>;
 
 impl<'a> Writer<'a> {
     /// Locks and reads the rows that the mutations name, and those that they would cascade to.
     pub(super) async fn watch_for_triggers(&mut self, mutations: &[Mutation<'a>]) -> Result<()> {
-        self.watch.is_on = true;
+        self.watch.is_enabled = true;
         let cascade_rows = self.cascade_rows;
         for Mutation { table, work, .. } in mutations {
             match work {
@@ -83,14 +77,14 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    async fn watch_tree(&mut self, table: &'a Table, root: &Node) -> Result<()> {
+    async fn watch_tree(&mut self, table: &'a Table, root: &SyncNode) -> Result<()> {
         let model = self.context.model;
         let mut keys: BTreeMap<TableId, Vec<Row>> = BTreeMap::new();
-        let mut open = vec![(table, root)];
-        while let Some((table, node)) = open.pop() {
+        let mut queue = vec![(table, root)];
+        while let Some((table, node)) = queue.pop() {
             keys.entry(table.id).or_default().extend(plan::key_of(table, &node.values));
-            for (link, children) in &node.children {
-                open.extend(children.iter().map(|child| (&model.tables[model.links[*link].child], child)));
+            for (fk, children) in &node.children {
+                queue.extend(children.iter().map(|child| (&model.tables[model.links[*fk].child], child)));
             }
         }
         for (table, keys) in keys {
@@ -115,10 +109,10 @@ impl<'a> Writer<'a> {
         for (table, keys) in keys_by_table {
             let table = &model.tables[table];
             let filter = Filter::All(vec![self.context.scope(table)?, stored_in(table)]);
-            let found = self.by_key(table, &keys, &filter, Some(Lock::Row)).await?;
+            let found = self.read_by_key(table, &keys, &filter, Some(Lock::Row)).await?;
             let named = Vec::from_iter(found.iter().flatten());
-            let reached = self.rows_reached(table, &named, effect).await?;
-            for (table, row) in named.into_iter().map(|row| (table, row.clone())).chain(reached) {
+            let cascaded = self.lock_cascaded_rows(table, &named, effect).await?;
+            for (table, row) in named.into_iter().map(|row| (table, row.clone())).chain(cascaded) {
                 let watched = self.watch.rows.entry(table.id).or_default();
                 watched.insert(pick(&row, &table.key), Watched { row: Some(row), is_in_set: false });
             }
@@ -126,11 +120,11 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Runs before each statement. When the triggers that fire next are another party's, it settles what the earlier
-    /// ones did.
+    /// Runs before each statement. When the triggers about to fire are on the other side of the change set's boundary
+    /// than the previous ones, rereads the watched rows first, so that each change is attributed to the right side.
     pub(super) async fn attribute_next_triggers(&mut self, table: &Table, op: Op) -> Result<()> {
         let is_outside_set = !self.joins_set(table) && table.has_trigger(op);
-        if self.watch.is_on && is_outside_set != self.watch.is_outside_set {
+        if self.watch.is_enabled && is_outside_set != self.watch.is_outside_set {
             self.read_watched_rows(|_| true).await?;
             self.watch.is_outside_set = is_outside_set;
         }
@@ -148,7 +142,7 @@ impl<'a> Writer<'a> {
             let wanted = self.watch.rows[&id].iter().filter(|(_, watched)| is_wanted(watched));
             let (keys, watched): (Vec<_>, Vec<_>) = wanted.map(|(key, it)| (key.clone(), it.clone())).unzip();
             for (Watched { row: known, is_in_set }, now) in
-                watched.into_iter().zip(self.stored(table, &keys, None).await?)
+                watched.into_iter().zip(self.read_stored(table, &keys, None).await?)
             {
                 if known == now {
                     continue;
@@ -156,41 +150,41 @@ impl<'a> Writer<'a> {
                 if !self.watch.is_outside_set && (is_in_set || table.is_reversible) {
                     self.record_as(table, known.as_ref(), now.as_ref(), Some(Cause::Trigger))?;
                 } else {
-                    self.watch.advance(table, known.as_ref(), now.as_ref(), false);
+                    self.watch.track(table, known.as_ref(), now.as_ref(), false);
                 }
             }
         }
         Ok(())
     }
 
-    /// Runs before an insert that joins the set and fires triggers.
+    /// Runs before an insert that joins the change set and fires triggers.
     ///
-    /// A trigger can also point an older row at the new one, and an undo must never delete that. So a child counts as
-    /// the trigger's own only if its key holds the foreign key, or is a serial one that is higher than any before.
-    pub(super) async fn mark_children(&mut self, table: &'a Table) -> Result<ChildMarks<'a>> {
+    /// A trigger can also point an older row at the new one, and an undo must never delete that row. So a child counts
+    /// as generated only if its primary key contains the foreign key, or is a serial that exceeds all earlier values.
+    pub(super) async fn child_key_bounds(&mut self, table: &'a Table) -> Result<ChildKeyBounds<'a>> {
         let model = self.context.model;
-        let mut marks = ChildMarks::new();
-        let mut open = VecDeque::from([table]);
+        let mut bounds = ChildKeyBounds::new();
+        let mut queue = VecDeque::from([table]);
         let mut seen = HashSet::from([table.id]);
-        while let Some(parent) = open.pop_front() {
-            for link in parent.children.iter().map(|&link| &model.links[link]) {
-                let child = &model.tables[link.child];
+        while let Some(parent) = queue.pop_front() {
+            for fk in parent.children.iter().map(|&id| &model.links[id]) {
+                let child = &model.tables[fk.child];
                 if child.id == table.id || !child.has_whole_images() || child.denial.is_some() {
                     continue;
                 }
-                let is_required = link.columns.iter().all(|&column| !child.columns[column].is_nullable);
+                let is_required = fk.columns.iter().all(|&column| !child.columns[column].is_nullable);
                 let highest = match child.key[..] {
-                    _ if link.columns.iter().all(|column| child.key.contains(column)) => None,
+                    _ if fk.columns.iter().all(|column| child.key.contains(column)) => None,
                     [id] if is_required && child.columns[id].is_serial => Some(self.highest_key(child).await?),
                     _ => continue,
                 };
-                marks.push((link, highest));
+                bounds.push((fk, highest));
                 if seen.insert(child.id) {
-                    open.push_back(child);
+                    queue.push_back(child);
                 }
             }
         }
-        Ok(marks)
+        Ok(bounds)
     }
 
     async fn highest_key(&mut self, table: &Table) -> Result<i64> {
@@ -207,28 +201,28 @@ impl<'a> Writer<'a> {
         Ok(highest.map_or(i64::MIN, |(_, row)| row[0].as_int().unwrap_or(i64::MAX)))
     }
 
-    /// Adds to the set the rows that triggers put below the inserted ones, so that an undo can remove them too.
+    /// Adds the children that triggers created for the inserted rows to the change set, so that an undo deletes them.
     pub(super) async fn record_generated_children(
         &mut self,
-        marks: ChildMarks<'a>,
+        bounds: ChildKeyBounds<'a>,
         table: &Table,
         inserted: Vec<Row>,
     ) -> Result<()> {
         let mut new_rows = BTreeMap::from([(table.id, inserted)]);
         let mut seen = HashSet::new();
-        for (link, highest) in marks {
-            let child = &self.context.model.tables[link.child];
-            let parents = Vec::from_iter(new_rows.get(&link.parent).into_iter().flatten());
-            let found = self.children_of(link, &parents).await?;
+        for (fk, highest) in bounds {
+            let child = &self.context.model.tables[fk.child];
+            let parents = Vec::from_iter(new_rows.get(&fk.parent).into_iter().flatten());
+            let found = self.children_of(fk, &parents).await?;
             let keys = Vec::from_iter(found.iter().map(|row| pick(row, &child.key)));
-            // The set would show another tenant's row to the caller.
-            if self.finds_foreign(child, Matching::on(&child.key, &keys)).await? {
+            // Skip these rows if any is another tenant's, which the change set would reveal to the caller.
+            if self.matches_other_tenant(child, Matching::on(&child.key, &keys)).await? {
                 continue;
             }
             for row in found {
                 let is_new = highest.is_none_or(|highest| row[child.key[0]].as_int() > Some(highest));
                 if is_new && seen.insert((child.id, pick(&row, &child.key))) {
-                    self.watch.advance(child, None, Some(&row), true);
+                    self.watch.track(child, None, Some(&row), true);
                     self.add_delta(child, None, Some(&row), Cause::Trigger)?;
                     new_rows.entry(child.id).or_default().push(row);
                 }
@@ -237,16 +231,16 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// At most one more than `cascade-rows` allows.
-    pub(super) async fn children_of(&mut self, link: &ForeignKey, parents: &[&Row]) -> Result<Vec<Row>> {
+    /// Returns the children of `parents`, up to one more than the remaining `cascade-rows` allowance.
+    pub(super) async fn children_of(&mut self, fk: &ForeignKey, parents: &[&Row]) -> Result<Vec<Row>> {
         let model = self.context.model;
-        let child = &model.tables[link.child];
-        let values = parents.iter().map(|row| pick(row, &link.referenced));
+        let child = &model.tables[fk.child];
+        let values = parents.iter().map(|row| pick(row, &fk.referenced));
         let values = Vec::from_iter(values.filter(|it| !it.iter().any(Value::is_null)));
         let filter = stored_in(child);
         let select = Select {
             max_rows: Some(self.cascade_rows + 1),
-            ..Select::matching(child, Matching::children(model, link, &values), &filter, &child.all_columns)
+            ..Select::matching(child, Matching::children(model, fk, &values), &filter, &child.all_columns)
         };
         Ok(self.transaction.select(&select).await?.into_iter().map(|(_, row)| row).collect())
     }

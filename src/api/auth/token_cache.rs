@@ -1,4 +1,4 @@
-//! Tokens that have passed, so that a client's next request is not verified and parsed again.
+//! Caches verified tokens, so that a client's next request skips the signature check and the parsing.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -11,21 +11,21 @@ use parking_lot::Mutex;
 use crate::api::caller::Caller;
 use crate::error::Result;
 
-const TOKENS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
-const LONGEST_TOKEN: usize = 4 << 10;
+const CAPACITY: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const MAX_TOKEN_BYTES: usize = 4 << 10;
 
-/// By each token's digest, so that no comparison takes a time that depends on a real one.
+/// Keyed by the token's digest, so that the timing of a lookup leaks nothing about a valid token.
 type Entries = LruCache<Box<[u8]>, (Arc<DecodingKey>, Arc<Caller>)>;
 
-pub struct Verified(Mutex<Entries>);
+pub struct TokenCache(Mutex<Entries>);
 
-impl Verified {
+impl TokenCache {
     pub fn new() -> Self {
-        Self(Mutex::new(LruCache::new(TOKENS)))
+        Self(Mutex::new(LruCache::new(CAPACITY)))
     }
 
-    /// Calls `verify` unless the token has passed under this very key, and is yet to expire.
-    pub fn caller(
+    /// Calls `verify`, unless the token was already verified with this same key and has not expired.
+    pub fn get_or_verify(
         &self,
         token: &str,
         key: &Arc<DecodingKey>,
@@ -39,7 +39,7 @@ impl Verified {
             return Ok(caller.clone());
         }
         let caller = Arc::new(verify()?);
-        if token.len() <= LONGEST_TOKEN {
+        if token.len() <= MAX_TOKEN_BYTES {
             self.0.lock().put(digest.as_ref().into(), (key.clone(), caller.clone()));
         }
         Ok(caller)

@@ -1,4 +1,4 @@
-//! What an operator sees of the log capture, and does to it.
+//! The operator's commands for the log capture: show its status, set it up, reset it and remove it.
 
 use serde::Serialize;
 
@@ -14,14 +14,14 @@ use crate::store::LeaderRow;
 #[derive(Serialize)]
 pub struct LogStatus {
     pub slot: String,
-    /// Before it, every sink has accepted or parked every event. `None` until the capture has begun.
+    /// Every sink has accepted or parked every event before this log position. `None` until the capture has begun.
     pub position: Option<String>,
-    /// How much has been written since.
+    /// How much log has been written after `position`.
     pub lag_bytes: u64,
-    /// How much of its log the server keeps for the slot, or must not purge of its binlog.
+    /// How much WAL the server retains for the slot, or how much binlog it must not purge.
     pub retained_bytes: u64,
     pub is_past_warn_lag: bool,
-    /// The instance that reads it.
+    /// The label of the leader, which is the instance that reads the log.
     pub reader: Option<String>,
     pub snapshots_owed: Vec<String>,
     pub snapshot: Option<SnapshotStatus>,
@@ -29,7 +29,7 @@ pub struct LogStatus {
     pub problem: Option<String>,
 }
 
-/// Where the checkpoint stands in the log.
+/// The checkpoint's position, how far that lags behind the log, and why the log has a gap after it, if it does.
 #[derive(Default)]
 struct DeliveryStatus {
     position: Option<String>,
@@ -39,7 +39,7 @@ struct DeliveryStatus {
 }
 
 impl DeliveryStatus {
-    /// Both move, so only a gap that is the same before and after the look at the checkpoint is one.
+    /// Takes the slot as it was before and after the checkpoint was read. Both advance, so a gap must show in both.
     fn in_slot(checkpoint: Option<&Checkpoint>, earlier: Option<Slot>, slot: Option<Slot>) -> Self {
         let gap = checkpoint.and_then(|it| it.gap(slot.as_ref()).filter(|why| it.gap(earlier.as_ref()) == Some(why)));
         let position = checkpoint.map(Checkpoint::floor).or_else(|| slot.as_ref()?.confirmed);
@@ -105,7 +105,7 @@ impl LogCapture {
         })
     }
 
-    /// Begins the capture, unless it has a checkpoint or a slot. Gives the anchor, or nothing for a slot, if it did.
+    /// Sets up the capture, or returns `None` if it has a checkpoint or a slot. A slot has no binlog position.
     pub async fn begin(&self, settings: &CaptureSettings) -> Result<Option<Option<BinlogPosition>>> {
         if self.checkpoint().await?.is_some() || self.slot().await?.is_some() {
             return Ok(None);
@@ -125,7 +125,7 @@ impl LogCapture {
         Ok(Checkpoint::new(lsn, binlog_position, true, settings, earlier))
     }
 
-    /// The first checkpoint, for a reader that finds none. A slot that is there is taken as it stands.
+    /// Returns the first checkpoint, for a leader that finds none. An existing slot is adopted at its position.
     pub(super) async fn begin_or_adopt(&self, settings: &CaptureSettings) -> Result<Checkpoint> {
         if self.slots().is_some() && !self.source.inspect(&[]).await?.has_publication {
             return Err(Error::unavailable("the database lacks the publication: run `afterword migrate`"));
@@ -157,7 +157,7 @@ impl LogCapture {
         self.log_store.acquire_leadership(lease, &command, &self.deployment, true).await.map(drop)
     }
 
-    /// Takes the lease from an instance that has it, and drops the slot. Says whether there was one.
+    /// Takes the lease by force, and drops the slot. Returns whether there was a slot.
     async fn take_over_and_drop_slot(&self, lease: i64) -> Result<bool> {
         self.require_ownership().await?;
         let slot = self.slot().await?;
@@ -174,7 +174,7 @@ impl LogCapture {
         Ok(slot.is_some())
     }
 
-    /// Starts again with a new slot, or at a position of a log that has anchors. Without one, it starts from now.
+    /// Restarts the capture at the binlog position `at`, or else from now. On PostgreSQL it creates a new slot.
     pub async fn reset(&self, settings: &CaptureSettings, at: Option<&str>) -> Result<()> {
         let lease = fastrand::i64(1..);
         let mut chosen = None;
@@ -190,7 +190,7 @@ impl LogCapture {
             }
         }
         self.take_over_and_drop_slot(lease).await?;
-        // It stays until the new one replaces it, so that a reset which fails still knows what consumers have.
+        // Keep the old checkpoint until it is replaced, so that a failed reset still knows what consumers have.
         let earlier = self.checkpoint().await.ok().flatten();
         let starting = async {
             match chosen {
@@ -205,13 +205,13 @@ impl LogCapture {
             }
         };
         let checkpoint = starting.await?;
-        // A new slot waits for open transactions, which may have outlasted the lease.
+        // Creating a slot waits for open transactions, so the lease may have expired.
         self.take_over(lease).await?;
         self.log_store.replace(Some(&checkpoint.to_json())).await?;
         self.log_store.resign(lease).await
     }
 
-    /// Says whether there was a slot.
+    /// Drops the slot, the checkpoint and the cascade indexes. Returns whether there was a slot.
     pub async fn remove(&self) -> Result<bool> {
         if let Some(lead) = self.lead().await?.filter(|lead| lead.is_live) {
             return Err(Error::bad_input(format!("the instance {} reads the slot: stop it first", lead.label)));

@@ -1,8 +1,9 @@
-//! Orders a barrier, such as a truncate, against all keys of its table, for one sink.
+//! Orders barriers for one sink. A barrier is an event about a whole table, such as a truncate, so it must stay in
+//! order with the events of all of that table's keys.
 //!
-//! A barrier is handed to the sink alone, once the table's earlier events are accepted or parked, and is parked at once.
-//! In the retry store it waits for those earlier events, and the table's later ones wait until it is done.
-//! A `resync-end` also waits for the dead letters of its resync, and meanwhile holds up no later event.
+//! A barrier is handed to the sink alone, once the table's earlier events are accepted or parked, and is parked at
+//! once. In the retry store it waits for those earlier events, and it blocks the table's later events until it is done.
+//! A `resync-end` also waits for the dead letters of its resync, but blocks no later event while it does.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use crate::event::{Event, RESYNC_BEGIN};
 use crate::source::{Delivery, DeliveryState, Millis, Parked};
 use crate::store::{HELD, LogStore, SinkScope};
 
-/// How soon a barrier looks again at what is ahead of it.
+/// How soon a barrier checks again whether earlier events of its table are still parked.
 const LOOK_AGAIN: Millis = 100;
 const LOOK_AT_DEAD_LETTERS: Millis = 1000;
 const BROKEN_RESYNC: &str = "the sink missed part of this resync: `afterword log snapshot` starts another";
@@ -25,9 +26,9 @@ enum Verdict {
     GiveUp(&'static str),
 }
 
-/// Whether the sink may be handed its next event. That is `wanted` unless it is filtered out, and may follow others in
-/// the same batch. A barrier waits until a checkpoint beyond it is stored: if the log gave it again, it could come after
-/// later events that were parked.
+/// Returns whether the sink may be handed its next event: `wanted`, or `None` if it is filtered out. `follows_others`
+/// says that the batch already has events. A barrier waits until a later checkpoint is stored: if a crash made the log
+/// repeat it, it could come after later events that were parked.
 pub fn may_hand_out<C: Clone>(buffer: &Buffer<C>, sink: usize, wanted: Option<&Event>, follows_others: bool) -> bool {
     let progress = buffer.progress(sink);
     if progress.last_handed().is_some_and(|event| event.is_barrier()) {
@@ -42,11 +43,11 @@ pub fn may_hand_out<C: Clone>(buffer: &Buffer<C>, sink: usize, wanted: Option<&E
 
 #[derive(Default)]
 pub struct Barriers {
-    /// The table and id of each barrier that the sink has not got past. `None` until the spool has been asked.
+    /// The table and id of each barrier that is still parked. `None` until the retry store has been queried.
     pending: Option<Vec<(String, i64)>>,
-    /// Some events may be held that nothing is ahead of any more.
+    /// Some events may still be marked as blocked although their barrier is done.
     may_release: bool,
-    /// Those that are to be held, and not yet recorded so.
+    /// The ids of events that a barrier blocks, until the retry store has recorded that.
     holding: HashSet<i64>,
 }
 
@@ -66,7 +67,7 @@ impl Barriers {
         self.pending.iter().flatten().any(|(table, id)| *id < event.id && **table == *event.aggregate)
     }
 
-    /// Those of the new events that have to be parked.
+    /// Returns the new events that must be parked: barriers, and the events behind one.
     pub async fn blocked<'e>(
         &mut self,
         log_store: &dyn LogStore,
@@ -93,17 +94,17 @@ impl Barriers {
         if !event.is_barrier() {
             return Ok(Verdict::Send);
         }
-        // After its reads, a begin would make the end delete them all.
+        // A replayed `resync-begin` would follow the resync's rows, so `resync-end` would delete them all.
         if *event.op == *RESYNC_BEGIN && event.replay.is_some() {
             return Ok(Verdict::GiveUp(BROKEN_RESYNC));
         }
-        // An earlier event can die, or be replayed, between two looks. So the waiting ones are looked for both before
-        // and after the dead ones.
+        // An earlier event can become a dead letter, or be replayed, between two queries. So query the waiting events
+        // both before and after the dead letters.
         let had_earlier = log_store.has_earlier(sink, &event.aggregate, event.id).await?;
         if let Some(start) = event.logged.as_ref().and_then(|logged| logged.resync_start)
             && let Some(op) = log_store.first_dead(sink, &event.aggregate, start..event.id).await?
         {
-            // The next barrier has the same key, so it could not pass.
+            // The table's next barrier has the same ordering key, so it cannot overtake this one.
             let is_in_the_way =
                 self.pending.iter().flatten().any(|(table, id)| **table == *event.aggregate && *id > event.id);
             let is_broken = op == RESYNC_BEGIN || is_in_the_way;
@@ -117,7 +118,7 @@ impl Barriers {
         Ok(if has_earlier { Verdict::LookAgainAfter(LOOK_AGAIN) } else { Verdict::Send })
     }
 
-    /// Takes out of the loaded events those that may not be sent yet.
+    /// Removes from `parked.events` those that may not be sent yet, and reschedules them or makes them dead letters.
     pub async fn sift(
         &mut self,
         log_store: &dyn LogStore,

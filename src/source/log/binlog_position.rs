@@ -1,7 +1,8 @@
-//! Keeps a stopped capture's place in a binlog that is purged while nothing but Afterword has written to it.
+//! Keeps the stored binlog position usable if the server purges its binlog while the capture is stopped, provided that
+//! only Afterword has written since that position.
 //!
-//! Without `state-url`, the write that stores a position is itself in the binlog, after that position. A stop therefore
-//! leaves exactly that one transaction unread, and a start goes on if it can prove that no other has been purged.
+//! Without `state-url`, the write that stores a position is itself in the binlog, after that position. A shutdown thus
+//! leaves exactly that one transaction unread, and a restart continues if it can prove that no other was purged.
 
 use std::collections::HashMap;
 
@@ -22,8 +23,8 @@ impl LogCapture {
         self.source.stream(from.lsn, Some(from), following).await
     }
 
-    /// Moves the stored position to the binlog's end, if nothing for the capture lies before that and no instance reads.
-    /// It must be the last write of a process that stops.
+    /// Moves the stored position to the end of the binlog, if that skips no captured change and there is no leader.
+    /// This must be the last write of a process that shuts down.
     pub async fn skip_own_writes(&self, settings: &CaptureSettings) -> Result<()> {
         let PositionTracking::BinlogPositions(binlog_positions) = self.source.position_tracking() else {
             return Ok(());
@@ -59,7 +60,7 @@ impl LogCapture {
         self.log_store.amend(&stored, &checkpoint.to_json()).await
     }
 
-    /// The checkpoint's anchor on this server, or why it cannot give what follows that.
+    /// Returns where the checkpoint's binlog position is on this server, or why the changes after it are lost.
     pub(super) async fn find_position(
         &self,
         checkpoint: &Checkpoint,
@@ -88,7 +89,7 @@ impl LogCapture {
         Ok(found)
     }
 
-    /// Whether the slot's row in `table` had the anchor already at `from`, as its first change from there on shows.
+    /// Returns whether the stored checkpoint had `expected` by `from`, judging by its row's next change in `table`.
     async fn was_stored_before(
         &self,
         table: &str,

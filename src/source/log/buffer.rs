@@ -1,7 +1,8 @@
-//! The events between the reader of the log and the sinks, and the decision when to let go of them. No I/O.
+//! The in-memory queue of events between the log reader and the sinks. It decides when a checkpoint may be stored, and
+//! when a slow sink's events are spilled to the journal, a table from which that sink later catches up. No I/O.
 //!
-//! Events have consecutive ids. One leaves the buffer only when a checkpoint beyond it is stored, and by then every
-//! sink has finished with it or it is in the journal. A sink that lags reads the journal until it is back at the buffer.
+//! Invariants: events have consecutive ids. An event leaves the buffer only when a later checkpoint is stored, and by
+//! then every sink has finished with it (accepted, filtered out or parked it) or it is in the journal.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,20 +12,20 @@ use super::sink_progress::SinkProgress;
 use crate::event::Event;
 use crate::store::{JournalCursor, JournalCursors};
 
-/// How long a sink may finish nothing before it counts as stalled.
+/// How long a sink may make no progress before it counts as stalled.
 const STALL_TIME: Duration = Duration::from_secs(1);
-/// How long events wait for a slow sink before they go to the journal, so that its blocks are not tiny.
+/// How long events wait for a slow sink before they are spilled, so that the journal's blocks are not tiny.
 const SPILL_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
 pub struct Capacity {
     pub events: usize,
     pub bytes: usize,
-    /// Of the events, those from a snapshot, which come an eighth of this at a time. A crash repeats them with new ids.
+    /// The limit for snapshot rows, which a crash repeats with new ids. They arrive in batches of an eighth of this.
     pub reads: usize,
 }
 
-/// `C` is the checkpoint.
+/// `C` is the type of the checkpoints.
 pub struct Buffer<C> {
     capacity: Capacity,
     first_id: i64,
@@ -32,11 +33,11 @@ pub struct Buffer<C> {
     bytes: usize,
     reads: usize,
     checkpoints: VecDeque<Pending<C>>,
-    /// The last checkpoint is being stored, and must stay as it is.
+    /// The last checkpoint is being stored, so `push` must not overwrite it.
     is_sealed: bool,
-    /// The checkpoints up to this id wait for no sink.
+    /// The checkpoints up to this event id are flushed without waiting for any sink.
     urgent_end: i64,
-    /// This instance's sinks in the order of its configuration, and then those that only other instances have.
+    /// This instance's sinks in configuration order, followed by the sinks that only other instances have.
     sinks: Vec<Sink>,
     own_sinks: usize,
 }
@@ -52,19 +53,19 @@ struct Sink {
     id: i64,
     progress: SinkProgress,
     moved_at: Instant,
-    /// It has stood still, and accepted nothing since.
+    /// The sink made no progress for `STALL_TIME`, and has accepted nothing since.
     is_stalled: bool,
     parked_since_accepting: usize,
 }
 
-/// What to store in one transaction, after which the front of the buffer can go.
+/// What to store in one transaction, after which `release` drops the front of the buffer.
 pub struct Flush<C> {
     pub checkpoint: C,
-    /// For the journal, since some sink has not finished with them.
+    /// The events to write to the journal, because some sink has not finished with them.
     pub spilled: Vec<Arc<Event>>,
-    /// The id that follows the checkpoint.
+    /// The id of the first event after the checkpoint.
     pub end: i64,
-    /// How many events and checkpoints go.
+    /// How many events and checkpoints leave the buffer.
     pub events: usize,
     checkpoints: usize,
 }
@@ -77,8 +78,8 @@ impl Sink {
 }
 
 impl<C: Clone> Buffer<C> {
-    /// `newest_stored` is the highest id of a stored event. After a crash it may lie beyond the checkpoint, and the ids
-    /// in between are then left out.
+    /// `newest_stored` is the highest id in the journal or the retry store. After a crash it may be beyond the
+    /// checkpoint, and the ids in between are then skipped.
     pub fn new(capacity: Capacity, own: &[i64], mut stored: JournalCursors, newest_stored: i64, now: Instant) -> Self {
         let first_id = stored.end.max(newest_stored + 1);
         for cursor in stored.sinks.values_mut().filter(|_| stored.end < first_id) {
@@ -111,12 +112,12 @@ impl<C: Clone> Buffer<C> {
         8 * self.reads <= 7 * self.capacity.reads
     }
 
-    /// Whether every checkpoint is stored.
+    /// Returns whether every checkpoint is stored.
     pub fn is_flushed(&self) -> bool {
         self.checkpoints.is_empty()
     }
 
-    /// The events below it are behind the stored checkpoint, so the log will not give them again.
+    /// Returns the first buffered id. Earlier events precede the stored checkpoint, so the log cannot repeat them.
     pub fn first_id(&self) -> i64 {
         self.first_id
     }
@@ -125,7 +126,7 @@ impl<C: Clone> Buffer<C> {
         self.first_id + self.events.len() as i64
     }
 
-    /// Gives the events their ids. The checkpoint must follow all of them.
+    /// Appends the events and assigns their ids. The checkpoint must follow all of them.
     pub fn push(&mut self, events: Vec<Event>, checkpoint: C, now: Instant) {
         let next = self.end_id();
         for sink in self.sinks.iter_mut().filter(|sink| sink.progress.first_unfinished() == next) {
@@ -151,7 +152,7 @@ impl<C: Clone> Buffer<C> {
         }
     }
 
-    /// Has all that was pushed so far flushed without waiting for any sink.
+    /// Makes the next flush include everything pushed so far, without waiting for any sink.
     pub fn hurry(&mut self) {
         self.urgent_end = self.end_id();
     }
@@ -160,17 +161,16 @@ impl<C: Clone> Buffer<C> {
         &self.sinks[sink].progress
     }
 
-    /// The events from the sink's next one on. `None` if it has to read the journal first.
+    /// Returns the events that the sink has yet to be handed, or `None` if it has to read the journal first.
     pub fn unread(&self, sink: usize) -> Option<impl Iterator<Item = &Arc<Event>>> {
         Some(self.events.range(usize::try_from(self.progress(sink).next() - self.first_id).ok()?..))
     }
 
-    /// As `SinkProgress::hand_out`.
     pub fn hand_out(&mut self, sink: usize, events: Vec<Arc<Event>>, last: i64, now: Instant) {
         self.advance(sink, now, |progress| progress.hand_out(events, last));
     }
 
-    /// The sink has accepted the events, or else has parked them.
+    /// Records that the sink has accepted the events, or else has parked them.
     pub fn finish(&mut self, sink: usize, ids: impl Iterator<Item = i64>, are_accepted: bool, now: Instant) {
         let count = self.advance(sink, now, |progress| ids.filter(|&id| progress.finish(id)).count());
         if !are_accepted {
@@ -180,7 +180,7 @@ impl<C: Clone> Buffer<C> {
         }
     }
 
-    /// The sink has accepted something.
+    /// Ends the sink's stall, because it has accepted an event.
     pub fn note_recovery(&mut self, sink: usize) {
         (self.sinks[sink].is_stalled, self.sinks[sink].parked_since_accepting) = (false, 0);
     }
@@ -199,7 +199,7 @@ impl<C: Clone> Buffer<C> {
         self.sinks.iter().map(|sink| sink.id).collect()
     }
 
-    /// Keeps events for the `active` sinks that only other instances have, and no longer for any other such sink.
+    /// Updates the sinks that only other instances have: adds the `active` ones, and removes the rest.
     pub fn set_active_sinks(&mut self, active: &[i64], now: Instant) {
         let retired = self.sinks.extract_if(self.own_sinks.., |sink| !active.contains(&sink.id));
         retired.for_each(drop);
@@ -210,13 +210,13 @@ impl<C: Clone> Buffer<C> {
         }
     }
 
-    /// The sinks' places in a journal that ends before `end`.
+    /// Returns each sink's cursor in a journal that ends before the id `end`.
     pub fn cursors(&self, end: i64) -> JournalCursors {
         let sinks = self.sinks.iter().filter_map(|sink| Some((sink.id, sink.progress.cursor(end)?)));
         JournalCursors { end, sinks: sinks.collect() }
     }
 
-    /// Whether the passing of time alone could call for a flush or a spill.
+    /// Returns whether a flush or a spill could become due just because time passes.
     pub fn is_waiting(&self) -> bool {
         !self.is_flushed() || self.sinks.iter().any(|sink| sink.progress.count_in_hand() > 0)
     }
@@ -232,8 +232,8 @@ impl<C: Clone> Buffer<C> {
         self.sinks[sink].is_stalled
     }
 
-    /// Whether the sink should park the events that it has in hand. That lets it pass a key that hangs, and shows the
-    /// operator what waits. Since a parked event takes far more disk than one in the journal, a sink that accepts
+    /// Returns whether the sink should park its in-flight events. That lets it get past a key that hangs, and shows the
+    /// operator what is waiting. A parked event takes far more disk than one in the journal, so a sink that accepts
     /// nothing parks only its first few this way.
     pub fn should_park(&self, sink: usize) -> bool {
         let Sink { progress, is_stalled, parked_since_accepting, .. } = &self.sinks[sink];
@@ -253,7 +253,7 @@ impl<C: Clone> Buffer<C> {
         Some(Flush { checkpoint: checkpoint.clone(), spilled, end: *end, events, checkpoints })
     }
 
-    /// How far the events should go to the journal for the sake of slow sinks. The other sinks have been handed them.
+    /// Returns the id up to which to spill for slow sinks, if that is due. All other sinks have read that far.
     fn spill_end(&self, now: Instant) -> Option<i64> {
         let length = self.events.len() as i64;
         let end = self.end_id();
@@ -275,7 +275,7 @@ impl<C: Clone> Buffer<C> {
         (is_due && !slow.is_empty()).then(|| others.into_iter().map(|at| self.progress(at).next()).fold(end, i64::min))
     }
 
-    /// For a flush that has been stored.
+    /// Drops the events and checkpoints of a flush that has been stored.
     pub fn release(&mut self, flush: &Flush<C>) {
         self.checkpoints.drain(..flush.checkpoints);
         for event in self.events.drain(..flush.events) {

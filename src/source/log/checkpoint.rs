@@ -1,4 +1,5 @@
-//! How far the log has been read, as the system tables have it. Its JSON may change only with the format version.
+//! The checkpoint: how far the log has been read and the state of each table, as stored in the system tables. A new
+//! leader resumes from it. Its JSON may change only with the format version.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
@@ -17,60 +18,60 @@ use crate::event::{Lsn, Position};
 use crate::source::{CaptureSettings, Guarded};
 
 pub const WENT_BACK: &str = "the database has gone back to an earlier time";
-/// Rules with a wildcard can match a new table every day.
+/// Bounds `Checkpoint::former_tables`, since a wildcard rule can match a new table every day.
 const MOST_FORMER_TABLES: usize = 1000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Checkpoint {
-    /// Random, and the same until the capture is dropped. It is 0 in format 1.
+    /// Identifies the capture until it is dropped. Random, and 0 in format 1.
     pub id: u64,
-    /// Every change before it has been dealt with, but for the tables that are behind.
+    /// Every change before this position has been sent or skipped, except for tables with `TableRecord::behind`.
     pub position: Position,
     pub sent: Sent,
-    /// Where Afterword made the slot. A slot that is confirmed only up to an earlier position is one from a backup.
+    /// Where Afterword created the slot. A slot with an earlier confirmed position was restored from a backup.
     pub slot_start: Lsn,
-    /// The log was found to lack what was sent.
+    /// The log no longer contains a commit that was sent, as after a restore or a failover.
     pub has_diverged: bool,
-    /// The capture has just begun, so each table's first snapshot can stand for the changes before it.
+    /// The capture has just begun, so changes are skipped that a table's first snapshot will include.
     pub is_fresh: bool,
-    /// Where the log ended when a fresh capture first read it. Every later change is sent, also after a crash.
+    /// The end of the log when a fresh capture first connected. Every later change is sent, even after a crash.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fresh_until: Option<Lsn>,
-    /// The last number that was given to an event which is not a change. It is at least the time in microseconds.
+    /// The last number assigned to a snapshot row, a marker or a cascade index. At least the time in microseconds.
     pub last_number: u64,
-    /// By `schema.table`, with the cascade indexes under names of their own.
+    /// Keyed by `schema.table`. Each cascade index has an entry too, under its `index_name`.
     pub tables: Arc<BTreeMap<String, Arc<TableRecord>>>,
-    /// It is large and seldom changes, so it is stored in a column of its own.
+    /// Stored in a column of its own, because it is large and seldom changes.
     #[serde(skip)]
     pub partitions: Arc<KnownPartitions>,
-    /// How many of the leader's writes to the cascade indexes come before it.
+    /// How many of the leader's cascade index writes precede this checkpoint.
     #[serde(skip)]
     pub index_writes: u64,
-    /// Tables that are captured no more. Consumers may still have their rows, so one that comes back gets a resync.
+    /// Tables that are no longer captured. Consumers may still have their rows, so one that returns is resynced.
     pub former_tables: Arc<BTreeSet<String>>,
-    /// As the last model had them, so that a restart does not lose sight of one that was renamed.
+    /// The last model's secret and tenant columns, so that a rename is detected even across a restart.
     pub guarded: Arc<Vec<Guarded>>,
     pub reading: Option<SnapshotStatus>,
-    /// For a log that has anchors, the last one at or before the floor.
+    /// The last binlog position at or before `min_needed_lsn`. `None` on PostgreSQL.
     #[serde(rename = "anchor", skip_serializing_if = "Option::is_none")]
     pub binlog_position: Option<BinlogPosition>,
-    /// The last one of all, while that is another.
+    /// The furthest binlog position that was read, if that differs from `binlog_position`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latest: Option<BinlogPosition>,
 }
 
-/// How far consumers may have got.
+/// An upper bound on what consumers have received.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sent {
-    /// Leads each event's `sequence`. It rises with each reset, after which the log's positions may be lower.
+    /// The first part of each event's `sequence`. Each reset raises it, since log positions may then be lower.
     pub epoch: u64,
-    /// The latest commit that changed a table in the stream. The log must still have it for the capture to go on.
+    /// The latest commit that changed a streamed table. The capture continues only while the log contains it.
     pub commit: LastCommit,
     /// The number of the latest `resync-begin`.
     pub resync: u64,
-    /// Consumers may have rows of this epoch, since the stream has passed `Checkpoint::fresh_until`.
+    /// Consumers may have rows of this epoch, because the stream has passed `Checkpoint::fresh_until`.
     pub may_have_rows: bool,
 }
 
@@ -78,10 +79,9 @@ pub struct Sent {
 #[serde(default)]
 pub struct LastCommit {
     pub lsn: Lsn,
-    /// The commit's time, which tells it from another at the same position. Without one, `lsn` is only a position that
-    /// the log had reached.
+    /// Distinguishes commits at the same position. If `None`, `lsn` is only a position that the log had reached.
     pub micros: Option<i64>,
-    /// In a binlog, the place that follows it.
+    /// The binlog position just after the commit.
     #[serde(rename = "anchor", skip_serializing_if = "Option::is_none")]
     pub binlog_position: Option<Arc<BinlogPosition>>,
 }
@@ -89,28 +89,28 @@ pub struct LastCommit {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TableRecord {
-    /// Its first change that is still to be sent, if the others have gone on without it.
+    /// The table's first unsent change, if the stream has moved on without this table.
     pub behind: Option<Position>,
     pub snapshots: SnapshotQueue,
-    /// How many snapshots the operator had asked for when the last one was queued.
+    /// The operator's count of snapshot requests for this table when the last one was queued.
     pub requested: u64,
-    /// What `Slots::memberships` last gave.
+    /// An id that stays the same for as long as the table is published without a break. 0 while it is unpublished.
     pub membership: Option<i64>,
     #[serde(rename = "lineage")]
     pub rename_history: RenameHistory,
     pub columns: KnownColumns,
-    /// On PostgreSQL, the oldest transaction that was running when its partitions were last found as they are known.
+    /// On PostgreSQL, the oldest running transaction at the last catalog poll that matched the known partitions.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub oldest_txid: Option<u64>,
-    /// In a binlog, what `CascadeGraph::reaching_keys` last gave.
+    /// For a binlog, the table's last value in `CascadeGraph::closure_signatures`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub foreign_keys: Option<i64>,
-    /// Set if the record is that of a cascade index.
+    /// Set if this record describes a cascade index rather than a table.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub index: Option<IndexRecord>,
 }
 
-/// What `status` shows of the snapshot that is under way.
+/// The progress of the running snapshot, for `afterword status`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SnapshotStatus {
     pub table: String,
@@ -119,7 +119,7 @@ pub struct SnapshotStatus {
     pub waits_for: Option<String>,
 }
 
-/// What format 1 has in place of the queues of snapshots.
+/// Format 1 of the checkpoint stores two counters for each table instead of a `SnapshotQueue`.
 #[derive(Deserialize)]
 struct Format1 {
     tables: BTreeMap<String, SnapshotCounts>,
@@ -144,14 +144,14 @@ impl LastCommit {
         Self { lsn, ..Self::default() }
     }
 
-    /// A log that has the commit reaches at least this far.
+    /// Returns the position that a log must reach if it contains the commit.
     pub fn end(&self) -> Lsn {
         Lsn(self.lsn.0 + u64::from(self.micros.is_some()))
     }
 }
 
 impl Checkpoint {
-    /// `earlier` is the one that a reset gives up.
+    /// `earlier` is the checkpoint that a reset replaces.
     pub fn new(
         lsn: Lsn,
         binlog_position: Option<BinlogPosition>,
@@ -181,7 +181,7 @@ impl Checkpoint {
         checkpoint
     }
 
-    /// The tables of which a consumer may have rows.
+    /// Returns the tables of which a consumer may have rows.
     fn tables_with_events(&self) -> BTreeSet<String> {
         let has_events = |record: &TableRecord| {
             !self.is_fresh
@@ -220,7 +220,7 @@ impl Checkpoint {
         Arc::make_mut(&mut self.tables).get_mut(table).map(Arc::make_mut)
     }
 
-    /// Adds the tables that have joined the rules. Gives the old and the new name of each that was renamed.
+    /// Adds the tables that the rules newly capture. Returns the old and new name of each table that was renamed.
     pub fn enrol(&mut self, settings: &CaptureSettings) -> Vec<(String, String)> {
         let model = &settings.model;
         let mut renamed = Vec::new();
@@ -231,7 +231,7 @@ impl Checkpoint {
                     record.rename_history.is_of(table) && !model.logs(name)
                 };
                 let former = Arc::make_mut(&mut self.tables).extract_if(.., is_former).next();
-                // An outbox's rows were sent under its former name already.
+                // A renamed relay table needs no snapshot: its rows were sent under its former name.
                 let is_read = table.relay.as_ref().is_none_or(|relay| !relay.starts_now && former.is_none());
                 let (former_name, former) = former.unzip();
                 let mut record = TableRecord { requested: 0, ..Arc::unwrap_or_clone(former.unwrap_or_default()) };
@@ -256,7 +256,7 @@ impl Checkpoint {
         renamed
     }
 
-    /// Removes the tables that have left the rules. Gives those of them that have changes unsent.
+    /// Removes the tables that the rules no longer capture. Returns those that still had unsent changes.
     pub fn drop_uncaptured(&mut self, settings: &CaptureSettings) -> Vec<String> {
         let dropped =
             Arc::make_mut(&mut self.tables).extract_if(.., |name, it| it.index.is_none() && !settings.model.logs(name));
@@ -277,12 +277,11 @@ impl Checkpoint {
         former.insert(table);
     }
 
-    /// For a stored checkpoint, with what is remembered to have been sent. That is more after a crash, and after the
-    /// system tables have gone back in time.
+    /// Applies what `SentTracker` remembers, which is ahead of a stored checkpoint after a crash or a restore.
     pub fn recall(&mut self, remembered: Sent) {
         self.has_diverged |= remembered.epoch > self.sent.epoch;
         if remembered.resync > self.sent.resync {
-            // A consumer counts a table's rows from the last begin that it got, which may be that of another resync.
+            // Consumers count rows from the last `resync-begin` that they got, which may be another resync's.
             for table in self.tables.clone().keys() {
                 self.record(table).into_iter().for_each(|record| record.snapshots.start_resync_again());
             }
@@ -290,7 +289,7 @@ impl Checkpoint {
         self.sent = remembered;
     }
 
-    /// The ids that cascade indexes have had, and have no more.
+    /// Returns the id ranges that deleted cascade indexes may have used.
     pub fn former_index_ids(&self) -> Vec<RangeInclusive<i64>> {
         let present = BTreeSet::from_iter(self.index_ids());
         let starts = [0].into_iter().chain(present.iter().map(|id| id + 1));
@@ -302,12 +301,12 @@ impl Checkpoint {
         self.tables.values().filter_map(|record| Some(record.index.as_ref()?.id)).collect()
     }
 
-    /// The log before it is needed no more.
+    /// Returns the position before which no table needs the log.
     pub fn floor(&self) -> Lsn {
         self.tables.values().filter_map(|record| record.behind).fold(self.position, Position::min).lsn
     }
 
-    /// Why the slot cannot give what follows the checkpoint, if so.
+    /// Returns why the slot cannot supply the changes after the checkpoint, or `None` if it can.
     pub fn gap(&self, slot: Option<&Slot>) -> Option<&'static str> {
         match slot {
             None => Some("the slot is gone"),

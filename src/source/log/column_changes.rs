@@ -1,4 +1,5 @@
-//! Notices a change of a table's columns that gives its existing rows other values, for which the log has no rows.
+//! Detects schema changes that alter the values of existing rows, such as a new column with a default or a type change.
+//! The log contains no row changes for these, so the table is resynced (sent again in full).
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,17 +13,17 @@ use crate::model::catalog::Column;
 use crate::problem::without_controls;
 use crate::source::CaptureSettings;
 
-/// A table's columns as the last model had them. It is part of the checkpoint.
+/// A table's columns in the last model. Stored in the checkpoint.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct KnownColumns {
     by_name: BTreeMap<String, KnownColumn>,
     /// The columns of the events' key.
     key: Vec<String>,
-    /// The table's object id and its file, as in `Table`.
+    /// The table's object id and storage file, as in `Table`.
     object_id: Option<i64>,
     file: Option<i64>,
-    /// The columns that the log has shown and no model has had yet.
+    /// The columns that have appeared in the log but not yet in any model.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     only_logged: BTreeSet<String>,
 }
@@ -30,7 +31,7 @@ pub struct KnownColumns {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct KnownColumn {
-    /// A hash of its number and type. It is 0 if the log has shown a change that no model has had yet.
+    /// A hash of the column's number and type. 0 if the log has shown a change that no model reflects yet.
     definition: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
     version: Option<i64>,
@@ -59,18 +60,18 @@ impl KnownColumns {
         }
     }
 
-    /// Whether the column may have other values `now` than those that were sent.
+    /// Returns whether the column's values may differ `now` from those that were sent.
     fn has_changed(&self, column: &Column, now: &Self) -> bool {
         let present = &now.by_name[&column.name];
         let is_rewritten = self.file != now.file;
         let Some(earlier) = self.by_name.get(&column.name) else {
-            // Only PostgreSQL says which column was renamed, so any new one may be one that has gone.
+            // Only PostgreSQL reports renames, so any new column may be a missing one under a new name.
             let may_be_renamed =
                 self.by_name.keys().chain(&self.only_logged).any(|name| !now.by_name.contains_key(name));
             let has_values = !column.is_nullable || column.has_default || column.initial_sql.is_some();
             return may_be_renamed || has_values || is_rewritten;
         };
-        // Column versions of two different tables do not compare. The watcher resyncs a table that was swapped.
+        // Column versions of different tables are not comparable. The watcher resyncs a table that was swapped.
         let is_same_table = self.object_id == now.object_id;
         earlier.definition != present.definition
             || !earlier.labels.is_subset(&present.labels)
@@ -84,7 +85,7 @@ fn sent_columns(table: &Table) -> impl Iterator<Item = &Column> {
 }
 
 impl StreamPosition {
-    /// Compares each table with what the last model had.
+    /// Resyncs each table whose key or sent columns have changed since the last model.
     pub fn follow_columns(&mut self, settings: &CaptureSettings) {
         for table in settings.model.logged_tables() {
             let Some(record) = self.checkpoint.record(&table.aggregate) else { continue };
@@ -95,15 +96,15 @@ impl StreamPosition {
             {
                 self.resync_altered(table, settings);
             } else {
-                // This model may have been loaded before the log showed them.
+                // Keep these columns, since this model may have been loaded before the log showed them.
                 now.only_logged = earlier.only_logged.into_iter().filter(|it| !now.by_name.contains_key(it)).collect();
             }
         }
     }
 
-    /// Notices a column that was added, written and renamed between two models. The second model takes it for a new,
-    /// empty column, while its values were sent under a name that only the log shows. A binlog needs no such check,
-    /// since it has the statement that renames the column.
+    /// Detects a column that was added, written and renamed between two models. To the second model it looks new and
+    /// empty, but its values were sent under a name that only the log shows. A binlog needs no such check, because it
+    /// contains the rename statement.
     pub fn note_logged_columns(&mut self, relation: &Relation, at: Position, settings: &CaptureSettings) {
         let Relation { table: logged, present, .. } = relation;
         let Some(table) = settings.model.table_named(&logged.full_name()) else { return };
@@ -124,7 +125,7 @@ impl StreamPosition {
         }
     }
 
-    /// Notes a statement in the log that has given a column values, which the catalog need not show.
+    /// Handles a logged statement that may have changed a column's values, even if the catalog does not show that.
     pub fn note_altered_column(&mut self, table: &str, column: &str, settings: &CaptureSettings) {
         let Some(table) = settings.model.table_named(table) else { return };
         let is_it = |it: &Column| it.name.eq_ignore_ascii_case(column);

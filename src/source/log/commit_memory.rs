@@ -1,7 +1,7 @@
-//! Remembers how far the capture has got, apart from the checkpoint.
+//! Keeps a second record, outside the checkpoint, of how far events were sent, to detect a database that lost commits.
 //!
-//! A checkpoint lags behind what was sent, and one that is stored in the captured database goes back in time with it.
-//! This memory does neither. It outlasts the process as a file in the temporary directory, where that does.
+//! The checkpoint lags behind what was sent, and a restore of the captured database rolls it back too. This record has
+//! neither problem. It survives a restart as a file in the temporary directory, provided that the directory does.
 
 use std::fs::{File, OpenOptions};
 use std::io::{BufReader, Read, Seek, Write};
@@ -15,13 +15,12 @@ use super::checkpoint::Sent;
 pub struct CommitMemory(Mutex<Option<Remembered>>);
 
 struct Remembered {
-    /// That of the checkpoints.
+    /// The `Checkpoint::id` that this belongs to.
     id: u64,
     sent: Sent,
     file: Option<File>,
 }
 
-/// The part of a stored checkpoint that is remembered.
 #[derive(Deserialize)]
 struct Stored {
     id: u64,
@@ -32,7 +31,7 @@ impl Remembered {
     fn open(id: u64) -> Self {
         let path = std::env::temp_dir().join(format!("afterword-{id:016x}.sent"));
         let file = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path).ok();
-        // The end of an earlier and longer text may follow the first value.
+        // Parse only the first value: the file is overwritten in place, so the tail of an older text may follow.
         let first = |file: &File| {
             serde_json::Deserializer::from_reader(BufReader::new(file.take(1 << 20))).into_iter().next()?.ok()
         };
@@ -41,7 +40,7 @@ impl Remembered {
 }
 
 impl CommitMemory {
-    /// Adds to what is remembered, and gives all of it.
+    /// Merges `sent` into the record, and returns the result.
     pub(super) fn note(&self, id: u64, sent: &Sent) -> Sent {
         let mut remembered = self.0.lock();
         remembered.take_if(|it| it.id != id);
@@ -56,7 +55,7 @@ impl CommitMemory {
         latest
     }
 
-    /// For an instance that stands by, and reads the leader's checkpoint.
+    /// Merges the leader's stored checkpoint into the record. A standby instance calls this.
     pub fn note_stored(&self, checkpoint: &str) {
         if let Ok(Stored { id, sent }) = serde_json::from_str(checkpoint) {
             self.note(id, &sent);

@@ -1,7 +1,7 @@
-//! Recognises the events that the log or the journal gives again after a crash, although a sink has parked them.
+//! Recognises events that the log or the journal repeats after a crash although a sink has already parked them.
 //!
-//! A key's events are accepted or parked in their order, so all up to a parked one are one or the other. If they were
-//! handed out again, an earlier event could be the last that the sink gets.
+//! A key's events are accepted or parked in order, so every event up to a parked one is done with. If those were handed
+//! out again, an older event could be the last that the sink receives for the key.
 
 use std::collections::HashMap;
 
@@ -12,9 +12,9 @@ use crate::store::{JournalCursors, LogStore, SinkScope};
 
 /// For each key, the last event that an earlier leader parked for one sink.
 pub struct Repeats {
-    /// Beyond the checkpoint. The log gives these under new ids.
+    /// The positions of those after the checkpoint. The log repeats them under new ids.
     positions: HashMap<OrderKey, Position>,
-    /// Beyond the sink's cursor. The journal gives these under the same ids, and a snapshot's rows have no position.
+    /// The ids of those after the sink's cursor. The journal repeats the same ids, and snapshot rows have no position.
     ids: HashMap<OrderKey, i64>,
 }
 
@@ -34,7 +34,7 @@ impl Repeats {
     }
 
     pub fn contains(&self, event: &Event) -> bool {
-        // Foreign keys can give a row several events at one position.
+        // Cascading foreign keys can produce several events for one row at one position.
         let may_share_position = || event.logged.as_ref().and_then(|it| it.cascaded).is_some_and(|it| it.number > 0);
         let is_parked = |(last, at): (&Position, Position)| at < *last || at == *last && !may_share_position();
         self.ids.get(&event.key).is_some_and(|last| event.id <= *last)

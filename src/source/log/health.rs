@@ -1,4 +1,4 @@
-//! How the capture is doing, for `/readyz`, `status` and the log.
+//! The health of the log capture, as `/readyz`, `afterword status` and the process's log report it.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 pub enum Health {
     #[default]
     Starting,
-    /// It reads, stands by for another instance, or has nothing to do.
+    /// The instance is reading the log, is on standby for the leader, or has nothing to capture.
     Well,
     Troubled(CaptureError),
 }
@@ -14,14 +14,15 @@ pub enum Health {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct CaptureError {
     pub kind: CaptureErrorKind,
-    /// For the operator alone.
+    /// For the operator only. `/readyz` does not show it.
     pub detail: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum CaptureErrorKind {
-    /// It is tried again.
+    /// An error that is retried.
     Failing,
+    /// Changes were missed, and only `afterword log reset` resumes the capture.
     Lost,
     TableStopped,
     MissingOldRows,
@@ -60,7 +61,7 @@ impl Health {
         }
     }
 
-    /// Why the process is not ready, in words that anyone may read.
+    /// Returns why the process is not ready, in words that are safe to show to anyone.
     pub fn objection(&self) -> Option<&'static str> {
         Some(match self {
             Self::Well => return None,
@@ -76,7 +77,7 @@ impl Health {
         })
     }
 
-    /// Logs a trouble that is new, and the end of one.
+    /// Sends this health to the channel, and logs a new error or a recovery.
     pub fn publish(self, to: &tokio::sync::watch::Sender<Self>) {
         to.send_if_modified(|earlier| {
             match (&self, &*earlier) {

@@ -1,4 +1,5 @@
-//! Makes the barriers that the log does not have: `purge`, `resync-begin` and `resync-end`.
+//! Builds markers: the table-wide events that Afterword adds to those from the log. `purge` says that a partition's
+//! rows are gone. `resync-begin` and `resync-end` enclose a full resend of a table, so consumers can drop other rows.
 
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use crate::event::{Event, Op, OrderKey};
 use crate::source::CaptureSettings;
 use crate::value::temporal;
 
-/// It still lacks its place in the stream. `None` unless the table emits deletes.
+/// Returns the marker, which still needs `StreamPosition::assign_positions`. `None` unless the table emits deletes.
 pub fn marker(settings: &CaptureSettings, table: &str, op: &str) -> Option<Event> {
     let rule = settings.model.table_named(table)?.events.as_ref().filter(|rule| rule.ops.contains(&Op::Delete))?;
     Some(Event {

@@ -1,8 +1,9 @@
-//! Sends what happens to a partition as a whole: `purge` when its rows go, and `read`s when it brings rows. No I/O.
+//! Emits events for partition DDL, for which the log has no row changes: a `purge` with the partition's bounds when it
+//! is dropped, detached or truncated, and a snapshot of its rows when it is attached. No I/O.
 //!
-//! The binlog has the statement, but not the bounds, so those are looked up beforehand. PostgreSQL's log has nothing,
-//! so a look at the catalog finds the difference. Its `purge` then comes somewhat late, and whatever lies within the
-//! bounds by then is read again after it.
+//! The binlog contains the statement but not the bounds, so those are read from the catalog beforehand. PostgreSQL's
+//! WAL contains neither, so the watcher polls the catalog for differences. The `purge` is then somewhat late, so the
+//! rows that lie within the bounds by then are read again after it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -22,34 +23,34 @@ use crate::source::CaptureSettings;
 use crate::value::json::ObjectWriter;
 
 const REMEMBERED_TRUNCATES: usize = 16;
-/// With more partitions that the stream has shown and no look has, the table gets a resync.
+/// A table is resynced once `TablePartitions::unlisted` has this many entries.
 const MOST_UNLISTED: usize = 10_000;
 
-/// By table.
+/// Keyed by `schema.table`.
 pub type KnownPartitions = BTreeMap<String, Arc<TablePartitions>>;
 
-/// It is stored with the checkpoint, so its JSON may change only with the format version.
+/// Stored with the checkpoint, so its JSON may change only with the format version.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TablePartitions {
-    /// As they were at the table's position.
+    /// The partitions as of the table's stream position.
     pub known: Arc<Partitions>,
-    /// The ids of further ones whose changes have been sent, each with the first such commit.
+    /// The ids of partitions that are not in `known` but had changes sent, each with the first such commit.
     unlisted: BTreeMap<i64, Lsn>,
-    /// The transactions that last truncated the whole table, which has its own event.
+    /// The last transactions that truncated the whole table. Those send a `truncate`, and need no `purge`.
     truncates: Vec<u32>,
-    /// The last statement of the binlog that changed them, until a later look.
+    /// The position of the last binlog statement that changed the partitions. A later catalog poll clears it.
     altered_at: Option<Lsn>,
 }
 
-/// A look, with the partitions that it was compared with.
+/// The result of polling the catalog for one table, with the partitions that it was compared with.
 pub struct PartitionReport {
     pub table: String,
     pub compared_with: Option<Arc<Partitions>>,
     pub look: PartitionLook,
 }
 
-/// The looks that wait for the stream to reach them.
+/// By table, the polled change that waits for the stream to reach it, with the poll's oldest running transaction.
 #[derive(Default)]
 pub struct PendingLooks(HashMap<String, (PartitionChange, Option<u64>)>);
 
@@ -83,7 +84,7 @@ impl PendingLooks {
         self.0.clear();
     }
 
-    /// Gives the events of the looks that the stream has reached.
+    /// Applies the changes that the stream has reached, and returns their events.
     pub fn apply(&mut self, position: &mut StreamPosition, settings: &CaptureSettings) -> Vec<Event> {
         let is_reached = |table: &String, (change, _): &mut (PartitionChange, _)| {
             position.state(table).sends_changes() && position.table_position(table).lsn >= change.between.1
@@ -122,14 +123,14 @@ fn send_differences(
     let is_gone = |leaf: &&Partition| after.get(&leaf.id).is_none_or(|it| it.attachment != leaf.attachment);
     let mut emptied = Vec::from_iter(earlier.known.leaves.iter().filter(is_gone));
     let mut attached = Vec::new();
-    // Its rows were sent, and it was gone again before any look.
+    // A partition had rows sent, and was gone again before any poll saw its bounds.
     let mut is_unclear = earlier.unlisted.iter().any(|(id, first)| *first < between.0 && !after.contains_key(id));
     for (leaf, history) in now.leaves.iter().zip(histories) {
         let known = before.get(&leaf.id).filter(|it| it.attachment == leaf.attachment);
         let has_sent_rows = known.is_some() || earlier.unlisted.contains_key(&leaf.id);
         let has_new_file = leaf.file != known.map_or(leaf.id, |known| known.file);
         if has_sent_rows && has_new_file && !history.has_kept_rows && !earlier.truncates.contains(&history.txid) {
-            // A change of the columns may have written all rows anew.
+            // A change of column types may have rewritten the file, which looks like a truncate.
             is_unclear |= now.column_types != earlier.known.column_types;
             emptied.push(leaf);
         }
@@ -147,7 +148,7 @@ fn send_differences(
     }
 }
 
-/// The stream has a change of one of the table's partitions, which is being sent.
+/// Records that a change of this partition is being sent, in case no poll has seen the partition yet.
 pub fn note_change(table: &str, partition: i64, at: Lsn, position: &mut StreamPosition) {
     let Some(TablePartitions { known, unlisted, .. }) = position.checkpoint.partitions.get(table).map(|it| &**it)
     else {
@@ -160,7 +161,7 @@ pub fn note_change(table: &str, partition: i64, at: Lsn, position: &mut StreamPo
     }
 }
 
-/// The stream has a truncate of the whole table, which is being sent.
+/// Records that a truncate of the whole table is being sent.
 pub fn note_truncate(table: &str, txid: u64, position: &mut StreamPosition) {
     if position.checkpoint.partitions.get(table).is_some_and(|it| it.known.table_id != 0) {
         let truncates = &mut partitions_mut(position, table).truncates;
@@ -169,7 +170,7 @@ pub fn note_truncate(table: &str, txid: u64, position: &mut StreamPosition) {
     }
 }
 
-/// Follows a statement of the binlog.
+/// Applies a binlog statement to the known partitions, and emits a `purge` for each that it emptied.
 pub fn alter(
     table: &str,
     statement: PartitionStatement,
@@ -210,7 +211,7 @@ pub fn alter(
     purge(table, Some(&Vec::from_iter(&emptied)[..]).filter(|_| is_clear), position, settings, events);
 }
 
-/// On MySQL, the next partition takes the range of one that is dropped.
+/// On MySQL, the next partition takes over the range of a dropped one.
 fn hand_range_on(dropped: &Partition, leaves: &mut [Partition]) {
     let Some([Bound { values: BoundValues::Range(from, to), .. }]) = dropped.bounds.as_deref() else { return };
     for bound in leaves.iter_mut().flat_map(|leaf| leaf.bounds.iter_mut().flatten()) {
@@ -223,8 +224,8 @@ fn hand_range_on(dropped: &Partition, leaves: &mut [Partition]) {
     }
 }
 
-/// Tells consumers that the partitions' rows are gone. `None` stands for partitions that are not known. Says whether
-/// it did so by `purge` events.
+/// Tells consumers that the `emptied` partitions' rows are gone, by `purge` events or else by a resync. `None` means
+/// that the partitions are unknown. Returns whether it emitted `purge` events.
 fn purge(
     name: &str,
     emptied: Option<&[&Partition]>,
@@ -235,7 +236,7 @@ fn purge(
     let Some(table) = settings.model.table_named(name).filter(|_| emptied.is_none_or(|it| !it.is_empty())) else {
         return false;
     };
-    // A chunk that was read before may have those rows.
+    // A snapshot chunk that is read but unsent may contain the purged rows.
     position.interrupt_snapshot(name);
     let Some((rule, marker)) = table.events.as_ref().zip(marker(settings, name, PURGE)) else { return false };
     let event = |partition: &&Partition| Some(Event { payload: payload(table, rule, partition)?, ..marker.clone() });
@@ -252,7 +253,7 @@ fn purge(
     true
 }
 
-/// `None` unless the bounds are over the events' key, which every payload has and no sink redacts.
+/// Returns the `purge` payload, or `None` unless the bounds use only key fields, which no sink omits or redacts.
 fn payload(table: &Table, rule: &EventRule, partition: &Partition) -> Option<String> {
     let field = |name: &String| {
         let column = table.column_position(name)?;

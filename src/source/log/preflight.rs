@@ -1,4 +1,4 @@
-//! Whether the database and its tables can give what the rules ask of the log.
+//! The preflight checks of the log capture: whether the database, slot and tables can supply what the rules need.
 
 use super::protocol::{Finding, Inspection, TableLog};
 use super::{LogCapture, cascades, replica_identity};
@@ -15,7 +15,7 @@ fn report(Finding { is_error, message, hint }: &Finding, span: Span, problems: &
 }
 
 impl LogCapture {
-    /// A change of `slot` leaves the former one behind.
+    /// Changing the `slot` setting leaves the old slot behind, where it retains WAL.
     async fn warn_of_unread_slots(&self, span: Span, problems: &mut Problems) {
         let Some(slots) = self.slots() else { return };
         for (name, _) in slots.other_slots().await.unwrap_or_default().into_iter().filter(|(_, is_read)| !is_read) {
@@ -25,7 +25,7 @@ impl LogCapture {
         }
     }
 
-    /// Gives the statements that set the tables' replica identity and publish them. `span` is that of `[log]`.
+    /// Reports problems, and returns the SQL that sets replica identities and publishes tables. `span` is `[log]`'s.
     pub async fn check(
         &self,
         model: &Model,
@@ -37,7 +37,7 @@ impl LogCapture {
         let slot = &self.slot;
         self.warn_of_unread_slots(span, problems).await;
         let Some(first) = tables.first().and_then(|table| table.logged()) else {
-            // A role that may not look has no slot of its own.
+            // Ignore an error: a role that may not query slots has no slot of its own.
             if self.slot().await.ok().flatten().is_some_and(|slot| slot.is_fit && slot.reader.is_none()) {
                 let message = format!("no rule uses the slot `{slot}`, which keeps the server from removing its log");
                 problems.warn(span, message, "unless another deployment reads it, run `afterword log drop`");
@@ -56,7 +56,7 @@ impl LogCapture {
         };
         inspection.findings.iter().for_each(|finding| report(finding, first, problems));
         for (table, log) in tables.iter().zip(&inspection.tables) {
-            // The watcher reports these too, and the capture goes on by itself once they are fixed.
+            // The watcher reports these problems too, and the capture resumes by itself once they are fixed.
             let is_readable =
                 problems.scoped(|| Scope::Tables(Vec::new()), |it| check_table(table, log, &inspection, it));
             if is_readable {
@@ -109,20 +109,20 @@ impl LogCapture {
     }
 }
 
-/// An operation that the table's events need, and that is not among the `published`.
+/// Returns an operation that the table's events need but that is not `published`.
 pub fn left_out(table: &Table, published: &[Op]) -> Option<Op> {
     let ops = table.events.as_ref().map_or(&[Op::Insert][..], |rule| &rule.ops);
     ops.iter().copied().find(|op| !published.contains(op))
 }
 
-/// Says whether the log has the table at all.
+/// Returns whether the table can be read from the log at all.
 fn check_table(table: &Table, log: &TableLog, inspection: &Inspection, problems: &mut Problems) -> bool {
     let (Some(span), name) = (table.logged(), &table.aggregate) else { return false };
     if let Some(op) = left_out(table, &inspection.ops) {
         let hint = "name another in `publication`, or set this one's `publish = 'insert, update, delete, truncate'`";
         problems.error(span, format!("the publication leaves out each {} of `{name}`", op.as_str()), hint);
     }
-    // That it has no key has been said.
+    // The missing key has already been reported.
     if table.events.as_ref().is_some_and(|rule| rule.key.is_empty()) {
         return false;
     }

@@ -1,4 +1,4 @@
-//! The log's new events, for a look. It changes neither the slot nor the bookkeeping.
+//! Streams the log's new events for `afterword tail`, without changing the slot or the system tables.
 
 use tokio::sync::watch;
 
@@ -29,7 +29,7 @@ impl Preview {
         Ok(Self { stream, confirmed, position, decoder: ChangeDecoder::default() })
     }
 
-    /// Waits for the log to say something, which may be nothing of the captured tables.
+    /// Waits for the next log messages and returns their events, of which there may be none.
     pub async fn next(&mut self, settings: &CaptureSettings) -> Result<Vec<Event>> {
         self.stream.fill().await?;
         while let Some(message) = self.stream.next()? {

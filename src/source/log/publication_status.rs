@@ -1,4 +1,4 @@
-//! Which captured tables the log carries, by the watcher's last report. No I/O.
+//! Tracks which captured tables are in the PostgreSQL publication, according to the watcher's last report. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,13 +9,13 @@ use crate::problem::without_controls;
 
 pub struct PublicationStatus {
     pub published: BTreeSet<String>,
-    /// Each with the cause.
+    /// Maps each unpublished table to the reason.
     unpublished: BTreeMap<String, String>,
     missing_old_rows: Option<String>,
 }
 
 impl PublicationStatus {
-    /// A table that has been out of the publication, or is another table now, gets a resync.
+    /// Also resyncs each table that was out of the publication for a time, or was replaced by another.
     pub fn new(memberships: Memberships, position: &mut StreamPosition) -> Self {
         let mut published = BTreeSet::new();
         let mut unpublished = BTreeMap::new();
@@ -24,7 +24,7 @@ impl PublicationStatus {
                 unpublished.extend(membership.err().map(|cause| (table, cause)));
                 continue;
             };
-            // No membership is 0, so a table counts as published anew once it is back.
+            // No real id is 0, so storing 0 makes the table count as published anew when it returns.
             let now = membership.as_ref().map_or(earlier.and(Some(0)), |membership| Some(*membership));
             if now != earlier
                 && let Some(record) = position.checkpoint.record(&table)

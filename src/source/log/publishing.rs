@@ -1,4 +1,4 @@
-//! Gets PostgreSQL's tables ready to be read: sets their replica identity, and then publishes them.
+//! Prepares PostgreSQL tables for capture: sets their replica identity, and then adds them to the publication.
 
 use super::protocol::{Inspection, Slots};
 use super::replica_identity::{self, LOCK_TIMEOUT, MissingOldRows};
@@ -9,14 +9,14 @@ use crate::model::{Model, catalog};
 pub struct Published {
     /// The tables that were given REPLICA IDENTITY FULL.
     pub altered: Vec<String>,
-    /// For each table that needs it and did not get it, what follows from that and how to fix it.
+    /// For each table that needs REPLICA IDENTITY FULL and did not get it, the consequence and the fix.
     pub unaltered: Vec<String>,
-    /// One of those cannot be captured without.
+    /// One of those tables cannot be captured without REPLICA IDENTITY FULL.
     pub is_incomplete: bool,
     pub has_added_tables: bool,
 }
 
-/// For `migrate` and `log reset`.
+/// Used by `afterword migrate` and `afterword log reset`.
 pub async fn publish(slots: &dyn Slots, model: &Model) -> Result<Published> {
     let mut published = Published::default();
     let mut unready = Vec::new();
@@ -41,7 +41,7 @@ pub async fn publish(slots: &dyn Slots, model: &Model) -> Result<Published> {
     Ok(Published { is_incomplete: !unready.is_empty(), has_added_tables: !statements.is_empty(), ..published })
 }
 
-/// The captured tables but for the `unready`, whose changes would be of no use if they were published now.
+/// Returns the captured tables except the `unready`, whose changes would be unusable if they were published now.
 pub fn ready_tables<'a>(model: &'a Model, unready: &[MissingOldRows]) -> Vec<&'a catalog::Table> {
     let ready = model.logged_tables().filter(|table| unready.iter().all(|it| it.table.id != table.id));
     ready.map(|table| &**table).collect()

@@ -1,4 +1,5 @@
-//! Fills the buffer from the log and from snapshots.
+//! The leader's main loop. It reads the replication stream, decodes it into events, merges in snapshot rows, and pushes
+//! the events to the buffer that feeds the sinks. It also reconnects, applies reloads and publishes the health.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,26 +26,26 @@ use crate::source::CaptureSettings;
 use crate::store::Requests;
 
 const RETRY: Duration = Duration::from_secs(1);
-/// How often the checkpoint follows a log that has nothing for the captured tables.
+/// How often the checkpoint advances while the log contains no change of a captured table.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a failure that repeats stays reported, unless the stream gets past it.
+/// How long a repeated failure stays reported, unless the stream gets past it.
 const LASTING_TROUBLE: Duration = Duration::from_secs(10);
 const EVICTION_LOOKS: u32 = 100;
 
 struct Reader {
     session: Arc<Session>,
-    /// The one that the position has followed.
+    /// The settings that `position` was last updated for.
     settings: Arc<CaptureSettings>,
     position: StreamPosition,
-    /// `None` until the watcher has looked.
+    /// `None` until the watcher's first report.
     publication: Option<PublicationStatus>,
     partition_looks: PendingLooks,
     snapshots: SnapshotCoordinator,
     decoder: ChangeDecoder,
-    /// `None` for a log that has what foreign keys do.
+    /// `None` if the log itself contains the changes that foreign key actions make.
     cascades: Option<Cascades>,
     stream: Option<Box<dyn Changes>>,
-    /// What keeps the stream from being read, until `retry_at`.
+    /// Why the stream cannot be read. The next attempt is at `retry_at`.
     trouble: Option<CaptureError>,
     retry_at: Instant,
     last_failure: Option<StreamFailure>,
@@ -53,10 +54,10 @@ struct Reader {
 
 struct StreamFailure {
     trouble: CaptureError,
-    /// The furthest that a stream got before it failed in this way.
+    /// The furthest position that a stream reached before it failed with this error.
     position: Position,
     time: Instant,
-    /// The next stream is likely to fail alike.
+    /// The next stream is likely to fail in the same way.
     is_lasting: bool,
 }
 
@@ -93,7 +94,7 @@ pub async fn run(session: Arc<Session>, checkpoint: Option<Checkpoint>, mut watc
                 reader.drain(filled).await;
             }
             report = snapshots.next_report() => snapshots.take(report, position),
-            // A batch may be waiting for room.
+            // A snapshot batch may be waiting for room in the buffer.
             () = session.flushed.notified(), if position.snapshotting().is_some() => {}
             Some(report) = watched.recv() => reader.take_report(report),
             Ok(()) = reloads.changed() => {}
@@ -141,7 +142,7 @@ impl Reader {
         }
         checkpoint.reading = None;
         checkpoint.recall(session.commits.note(checkpoint.id, &checkpoint.sent));
-        // Its id and epoch may be new, and no event may carry them before they are stored.
+        // The checkpoint's id and epoch may be new, and no event may carry them before they are stored.
         session.push(Vec::new(), checkpoint.clone()).await;
         session.flush().await;
         let mut reader = Self {
@@ -173,9 +174,9 @@ impl Reader {
         let guarded = checkpoint.guarded.clone();
         let count = checkpoint.tables.len();
         let renamed = checkpoint.enrol(&self.settings);
-        // Without a publication, a stream has only the tables that it began with.
+        // A binlog stream contains only the tables that it was opened with.
         let lacks_a_table = checkpoint.binlog_position.is_some() && checkpoint.tables.len() > count;
-        // A table can gain a guard through another, and the stream would not declare it again for that.
+        // A table can inherit a guarded column from another, and the stream would not resend its relation for that.
         let has_new_guards = guarded != checkpoint.guarded;
         if !renamed.is_empty() || lacks_a_table || has_new_guards || self.decoder.has_doubts {
             self.stream = None;
@@ -199,7 +200,7 @@ impl Reader {
         }
     }
 
-    /// Stops the tables that a change of the schema has taken out from under a guard.
+    /// Stops each table in which a schema change has exposed a secret or tenant column, as by renaming it.
     fn stop_exposed_tables(&mut self) {
         for table in self.settings.model.logged_tables().filter(|table| table.is_capture_denied) {
             if let Some(cause) = &table.denial {
@@ -213,7 +214,7 @@ impl Reader {
         }
     }
 
-    /// Does what is due before the next wait.
+    /// Does the work that is due before the loop waits again.
     async fn prepare(&mut self) {
         self.follow_the_model();
         let index = self.position.snapshotting().and_then(|name| self.position.index_id(name));
@@ -312,7 +313,7 @@ impl Reader {
             }
             if let Some(slot) = slot.filter(|slot| slot.reader != Some(SlotReader::Afterword)) {
                 if self.position.resume_slot(slot.confirmed.unwrap_or_default()) {
-                    // The earlier position must not be confirmed to a slot whose log may have other commits there.
+                    // Store the rewind first, or the old position could be confirmed to a log with other commits there.
                     self.store_checkpoint().await;
                 }
                 if self.position.checkpoint.is_fresh {
@@ -321,7 +322,7 @@ impl Reader {
                 }
                 return Ok(());
             }
-            // This instance has the lease, so another's connection is one that was left behind.
+            // This instance has the lease, so another instance's connection to the slot is stale.
             slots.evict_reader().await?;
             sleep(Duration::from_millis(20)).await;
         }
@@ -384,7 +385,7 @@ impl Reader {
         self.fail(trouble);
     }
 
-    /// A new stream opens without fault also where it will fail at the same change again.
+    /// Returns whether the last failure is over. Reconnecting proves nothing: the same change may fail again.
     fn has_recovered(&self) -> bool {
         let lasting = self.last_failure.as_ref().filter(|last| last.is_lasting && last.is_recent());
         lasting.is_none_or(|last| self.position.checkpoint.position > last.position)
@@ -407,7 +408,7 @@ impl Reader {
         Ok(())
     }
 
-    /// Pushes what the stream has given so far, and then these events.
+    /// Pushes the events decoded so far, followed by `events`, to the buffer.
     async fn push(&mut self, mut events: Vec<Event>) {
         if !self.decoder.events.is_empty() {
             let later = std::mem::replace(&mut events, std::mem::take(&mut self.decoder.events));

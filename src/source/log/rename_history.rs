@@ -1,4 +1,5 @@
-//! What the log may still call a table and its columns after the rules have moved on. It is part of the checkpoint.
+//! Remembers a table's object id and former column names, so that log entries from before a rename can be matched to
+//! the current rules and do not expose a secret column. Stored in the checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,12 +13,12 @@ use crate::source::CaptureSettings;
 #[serde(default)]
 pub struct RenameHistory {
     object_id: Option<i64>,
-    /// From when that object has been this table. After a swap, only the log can tell.
+    /// Since when that object has been this table. After two tables swap names, only the log can tell.
     since: Option<Lsn>,
-    /// Each name that one of its columns has had.
+    /// Maps each name that a column has ever had to the column's number.
     numbers: BTreeMap<String, i16>,
     pub key: Vec<String>,
-    /// The names of all that have ever been secret.
+    /// The names of all columns that have ever been hidden, encrypted or redacted.
     pub secrets: BTreeSet<String>,
 }
 
@@ -38,7 +39,7 @@ impl RenameHistory {
         self.key = table.columns_at(&table.key).iter().map(|column| column.name.clone()).collect();
     }
 
-    /// For what the log shows under this table's own name.
+    /// Records that the log described `logged` under this table's own name at `at`.
     pub fn note_logged(&mut self, logged: &catalog::Table, at: Lsn) {
         self.since = self.since.or(self.is_of(logged).then_some(at));
     }
@@ -51,12 +52,12 @@ impl RenameHistory {
         self.numbers.contains_key(name)
     }
 
-    /// Whether what the log shows at that position is this table, by whatever name.
+    /// Returns whether `logged`, under whatever name, was this table at that position.
     pub fn owns(&self, logged: &catalog::Table, at: Lsn) -> bool {
         self.is_of(logged) && self.since.is_some_and(|since| since <= at)
     }
 
-    /// Gives renamed columns the names by which the rules know them.
+    /// Renames the columns of `logged` to their current names, which the rules use.
     pub fn update_names(&self, logged: &mut catalog::Table, known: &Table) {
         if !self.is_of(logged) || !self.is_of(known) {
             return;

@@ -1,4 +1,4 @@
-//! Decides which of PostgreSQL's tables need REPLICA IDENTITY FULL, and sets it.
+//! Decides which PostgreSQL tables need REPLICA IDENTITY FULL to get their old rows into the WAL, and sets it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,14 +12,14 @@ use crate::problem::{Problems, Scope, quoted};
 use crate::rules::PayloadMode;
 use crate::value::Kind;
 
-/// The table's readers and writers queue behind the wait for its lock. This is long enough to cancel an autovacuum.
+/// Queries on the table queue behind `ALTER TABLE`'s wait for the lock. This is long enough to cancel an autovacuum.
 pub const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A table whose rules need old values that the log does not carry.
 pub struct MissingOldRows<'a> {
     pub table: &'a Table,
     pub identity: ReplicaIdentity,
-    /// Without them a consumer's copy would go wrong, or the table could not be published.
+    /// Without the old values a consumer's copy would be wrong, or the table could not be published.
     pub is_required: bool,
     consequence: String,
 }
@@ -71,14 +71,14 @@ impl<'a> MissingOldRows<'a> {
         (!consequences.is_empty()).then_some(Self { table, identity, is_required: false, consequence })
     }
 
-    /// Whether the table's owner could set it, with no harm to the application.
+    /// Returns whether the table's owner could set REPLICA IDENTITY FULL without breaking the application's writes.
     pub fn is_safe(&self) -> bool {
         !matches!(self.identity.refusal, Some(IdentityRefusal::BreaksWrites(_)))
     }
 
     pub async fn set(&self, slots: &dyn Slots, lock_timeout: Duration) -> Result<()> {
         let timeout = format!("SET LOCAL lock_timeout = {}", lock_timeout.as_millis());
-        // One transaction for each partition, so that none stays locked while another is waited for.
+        // Use one transaction for each partition, so that none stays locked while waiting for another.
         for statement in &self.identity.statements {
             slots.publish(&[timeout.clone(), statement.clone()]).await?;
         }
@@ -107,15 +107,15 @@ fn fix(refusal: Option<&IdentityRefusal>, statements: &[String]) -> String {
     }
 }
 
-/// Tables that lack the same share a warning, since there are usually many.
+/// Reports the tables that lack old rows. Those with the same problem share a warning, since there are often many.
 pub fn report(all: &[MissingOldRows], missing: MissingTables, problems: &mut Problems) {
     let is_migrating = missing == MissingTables::Allow;
     let mut alike = BTreeMap::<_, Vec<&MissingOldRows>>::new();
     for it in all.iter().filter(|it| !is_migrating || it.identity.refusal.is_some()) {
         let Some(span) = it.table.logged() else { continue };
-        // `migrate --print` must work for a role that has an owner run its statements.
+        // `migrate --print` must work for a role that asks the owner to run the statements.
         if it.is_required && it.identity.refusal.is_some() && !(is_migrating && it.is_safe()) {
-            // It denies no table in the API.
+            // The empty scope keeps this error from disabling any table in the API.
             problems.scoped(|| Scope::Tables(Vec::new()), |problems| problems.error(span, it.describe(), it.fix()));
         } else {
             alike.entry((span, &it.consequence, &it.identity.refusal)).or_default().push(it);
@@ -128,7 +128,7 @@ pub fn report(all: &[MissingOldRows], missing: MissingTables, problems: &mut Pro
     }
 }
 
-/// What `migrate --print` shows. It is one transaction, so that no table is published without its identity.
+/// Returns the SQL for `migrate --print`. It is one transaction, so that no table is published without its identity.
 pub fn script(all: &[MissingOldRows], publishing: Vec<String>) -> Vec<String> {
     let changes = Vec::from_iter(all.iter().filter(|it| it.is_safe()).flat_map(|it| it.identity.statements.clone()));
     if changes.is_empty() {

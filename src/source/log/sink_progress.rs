@@ -1,6 +1,7 @@
-//! Which of the log's events one sink has been handed, and which of those it has finished with. No I/O.
+//! Tracks one sink's progress through the log's events. No I/O.
 //!
-//! A sink has finished with an event once it has accepted it, filtered it out, or parked it in the retry store.
+//! An event is unread until it is handed to the sink, then in flight, and finished once the sink has accepted it,
+//! filtered it out, or parked it in the retry store.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -12,10 +13,10 @@ use crate::store::JournalCursor;
 pub struct SinkProgress {
     /// The first id that the sink has not finished with.
     first: i64,
-    /// From `first` on, the events that it was handed. `None` is one that it has finished with.
+    /// The events handed to the sink, from `first` on. `None` marks a finished one.
     handed: VecDeque<Option<Arc<Event>>>,
     in_hand: usize,
-    /// Ascending ids beyond `handed` that it finished with before this process began to read, or that no event has.
+    /// Ascending ids after `handed` that the sink finished under an earlier leader, or that no event has.
     finished_ahead: VecDeque<Range<i64>>,
 }
 
@@ -30,17 +31,15 @@ impl SinkProgress {
         self.first
     }
 
-    /// The first id that it has not been handed.
+    /// Returns the first id that the sink has not been handed.
     pub fn next(&self) -> i64 {
         self.first + self.handed.len() as i64
     }
 
-    /// The events that it was handed and has not finished with.
     pub fn in_hand(&self) -> impl Iterator<Item = &Arc<Event>> {
         self.handed.iter().flatten()
     }
 
-    /// The latest event that it has in hand.
     pub fn last_handed(&self) -> Option<&Arc<Event>> {
         self.handed.iter().flatten().next_back()
     }
@@ -53,13 +52,13 @@ impl SinkProgress {
         self.handed.get(usize::try_from(id - self.first).ok()?)?.as_ref()
     }
 
-    /// Whether the event is still to be handed to it.
+    /// Returns whether the event is still to be handed to the sink.
     pub fn awaits(&self, id: i64) -> bool {
         let at = self.finished_ahead.partition_point(|range| range.end <= id);
         id >= self.next() && self.finished_ahead.get(at).is_none_or(|range| id < range.start)
     }
 
-    /// Hands it the `events`, which ascend. It has finished at once with any other id up to `last`.
+    /// Marks the `events`, in ascending order, as in flight, and every other unread id up to `last` as finished.
     pub fn hand_out(&mut self, events: Vec<Arc<Event>>, last: i64) {
         self.in_hand += events.len();
         for event in events {
@@ -71,7 +70,7 @@ impl SinkProgress {
         self.pass_finished();
     }
 
-    /// Says whether the event was in hand.
+    /// Marks the event as finished. Returns whether it was in flight.
     pub fn finish(&mut self, id: i64) -> bool {
         let event = usize::try_from(id - self.first).ok().and_then(|at| self.handed.get_mut(at)?.take());
         self.in_hand -= usize::from(event.is_some());
@@ -97,7 +96,7 @@ impl SinkProgress {
         }
     }
 
-    /// Its place in a journal that ends before `end`. `None` if it needs nothing from there.
+    /// Returns the sink's cursor in a journal that ends before `end`, or `None` if it needs nothing from there.
     pub fn cursor(&self, end: i64) -> Option<JournalCursor> {
         let next = Some(self.first).filter(|first| *first < end)?;
         let in_handed = (next..end).zip(&self.handed).filter(|(_, event)| event.is_none()).map(|(id, _)| id..id + 1);

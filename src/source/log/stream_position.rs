@@ -1,7 +1,9 @@
-//! Where the stream is, and which of its changes are sent now. It keeps the checkpoint and the tables' states. No I/O.
+//! Tracks the position of the replication stream, and decides for each change whether it is sent now. It owns the
+//! working copy of the checkpoint and each table's state (see `table_state` for the states). No I/O.
 //!
-//! It also notices a database that has gone back in time. Such a log has other commits at positions that were already
-//! read, so a stream is trusted only once it has shown the last commit again, or the slot proves that it has it.
+//! It also detects a database that has lost commits, as after a restore or a failover, and whose log has other commits
+//! at positions already read. A stream is verified only once it repeats the last commit read, or the slot proves that
+//! the log contains that commit.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,28 +16,28 @@ use crate::event::{Lsn, Position};
 
 #[derive(Default)]
 pub struct StreamPosition {
-    /// Its tables' `behind` follows their states.
+    /// `set_state` keeps each table's `behind` in step with its state.
     pub checkpoint: Checkpoint,
-    /// Of each table that is not `Streaming`.
+    /// The state of each table that is not `Streaming`.
     states: BTreeMap<String, TableState>,
     relayed: Vec<String>,
-    /// Where the stream is. It is before the checkpoint's position while a table catches up.
+    /// The position of the open stream. It is before the checkpoint's position while a table catches up.
     cursor: Position,
-    /// The transaction that the stream is in, until it is known to have changed a table that matters.
+    /// The current transaction, until `record_commit` moves it into the checkpoint.
     transaction: Option<LastCommit>,
-    /// A commit that was read before, and that the stream has yet to show.
+    /// A commit that was read earlier, and that the stream must repeat in order to be verified.
     expected: Option<LastCommit>,
-    /// Of the table that is `Snapshotting`.
+    /// The snapshot of the table that is `Snapshotting`.
     pub(super) snapshot: Option<RunningSnapshot>,
 }
 
 impl StreamPosition {
-    /// `relayed` are the tables that are an application's outbox.
+    /// `relayed` names the tables that are an application's own outbox.
     pub fn new(checkpoint: Checkpoint, relayed: Vec<String>) -> Self {
         let mut position = Self { checkpoint, ..Self::default() };
         position.follow_tables(relayed, &[]);
         if position.checkpoint.is_fresh && position.checkpoint.sent.may_have_rows {
-            // The checkpoint is older than what consumers have, and a first snapshot would delete none of their rows.
+            // Consumers are ahead of the checkpoint, and only a resync makes them delete rows that are gone.
             for table in position.checkpoint.tables.clone().keys() {
                 if position.is_left_to_snapshot(table) && position.index_id(table).is_none() {
                     position.restart_as_resync(table);
@@ -45,7 +47,7 @@ impl StreamPosition {
         position
     }
 
-    /// For after the checkpoint has gained tables. `renamed` has their old and new names.
+    /// Gives a state to each table that is new in the checkpoint. `renamed` contains pairs of old and new names.
     pub fn follow_tables(&mut self, relayed: Vec<String>, renamed: &[(String, String)]) {
         self.relayed = relayed;
         for (former, _) in renamed {
@@ -73,7 +75,7 @@ impl StreamPosition {
         self.states.get(table).unwrap_or(&TableState::Streaming)
     }
 
-    /// The tables that are not `Streaming`, by name.
+    /// Returns the tables that are not `Streaming`, ordered by name.
     pub fn states(&self) -> impl Iterator<Item = (&str, &TableState)> {
         self.states.iter().map(|(table, state)| (&**table, state))
     }
@@ -120,7 +122,7 @@ impl StreamPosition {
         self.apply(table, Transition::Stop(cause));
     }
 
-    /// A table that is stopped, with the cause.
+    /// Returns the first stopped table and the cause.
     pub fn first_stopped(&self) -> Option<(&str, &str)> {
         self.states().find_map(|(table, state)| match state {
             TableState::Stopped { cause, .. } => Some((table, &**cause)),
@@ -132,7 +134,7 @@ impl StreamPosition {
         self.apply_to_all(|| Transition::Resume, |state| matches!(state, TableState::Stopped { .. }));
     }
 
-    /// Whether the change at the cursor is to be sent.
+    /// Returns whether the table's change at `at` is to be sent now. If it has to wait, the table falls behind there.
     pub fn admits(&mut self, table: &str, at: Position) -> bool {
         if self.checkpoint.has_diverged {
             return false;
@@ -153,18 +155,18 @@ impl StreamPosition {
         false
     }
 
-    /// Whether the table's first snapshot stands for its changes at the cursor. That holds for a stopped table too: if
-    /// it caught up on some of them, consumers would have rows whose deletes are left out.
+    /// Returns whether the table's changes are skipped because its first snapshot will include them. That applies to a
+    /// stopped table too: if it caught up on some, consumers would have rows whose deletes were skipped.
     pub fn is_left_to_snapshot(&self, table: &str) -> bool {
         self.checkpoint.is_fresh && self.facts(table).has_pending_snapshot && !self.is_relayed(table)
     }
 
-    /// Whether no stream has passed this position.
+    /// Returns whether no stream has passed this position before.
     pub fn is_new(&self, at: Position) -> bool {
         !self.checkpoint.has_diverged && at >= self.checkpoint.position
     }
 
-    /// The transaction has changed a table that is captured, or may come to be.
+    /// Records the current transaction as the last commit, because it changed a table that is or may be captured.
     pub fn note_change(&mut self) {
         let Checkpoint { sent, has_diverged, .. } = &mut self.checkpoint;
         if let Some(commit) = self.transaction.take().filter(|commit| !*has_diverged && commit.lsn >= sent.commit.lsn) {
@@ -172,7 +174,7 @@ impl StreamPosition {
         }
     }
 
-    /// Every change of the table before it has been sent.
+    /// Returns the position before which every change of the table has been sent.
     pub fn table_position(&self, table: &str) -> Position {
         match self.state(table) {
             TableState::CatchingUp { from, is_in_stream: true } => self.cursor.max(*from),
@@ -180,7 +182,7 @@ impl StreamPosition {
         }
     }
 
-    /// The stream begins a transaction.
+    /// Handles the start of a transaction in the stream.
     pub fn begin(&mut self, commit: LastCommit) {
         self.expected.take_if(|expected| (expected.lsn, expected.micros) == (commit.lsn, commit.micros));
         self.checkpoint.has_diverged |= self.expected.as_ref().is_some_and(|expected| expected.lsn == commit.lsn);
@@ -188,7 +190,7 @@ impl StreamPosition {
         self.transaction = Some(commit);
     }
 
-    /// All before `to` has been sent or passed over.
+    /// Records that every change before `to` has been sent or skipped.
     pub fn advance(&mut self, to: Position) {
         self.checkpoint.has_diverged |= self.expected.as_ref().is_some_and(|expected| expected.lsn < to.lsn);
         if !self.checkpoint.has_diverged {
@@ -200,15 +202,14 @@ impl StreamPosition {
         }
     }
 
-    /// Whether the log is known to have every commit that was read.
+    /// Returns whether the log is known to contain every commit that was read.
     pub fn is_verified(&self) -> bool {
         self.expected.is_none() && !self.checkpoint.has_diverged
     }
 
-    /// Prepares to read a slot that is confirmed up to there. No stream may be open.
-    ///
-    /// The position also advances over log that has nothing of the captured tables, and a new primary may have written
-    /// other commits there. So it goes back to just after the last commit. Says whether it did.
+    /// Prepares to read a slot that is confirmed up to `confirmed`. No stream may be open. The position also advances
+    /// over log without captured changes, where a new primary may have written other commits. So this rewinds it to
+    /// just after the last commit, and returns whether it moved.
     pub fn resume_slot(&mut self, confirmed: Lsn) -> bool {
         self.note_catching_up();
         let last = &self.checkpoint.sent.commit;
@@ -226,7 +227,7 @@ impl StreamPosition {
         true
     }
 
-    /// The stream has reached the anchor, which is kept unless a table has changes before it that are still to be sent.
+    /// Advances to a binlog position, and makes it the restart point unless a table has unsent changes before it.
     pub fn binlog_position(&mut self, binlog_position: BinlogPosition, is_passing: bool) {
         self.advance(binlog_position.lsn.into());
         self.note_catching_up();
@@ -240,7 +241,7 @@ impl StreamPosition {
         }
     }
 
-    /// Goes on from where the log has, under other positions, what followed the last anchor. No stream may be open.
+    /// Continues at `to`, where this server's binlog has what followed the stored position. No stream may be open.
     pub fn move_to(&mut self, binlog_position: BinlogPosition) {
         if self.checkpoint.fresh_until.is_some() {
             self.end_freshness();
@@ -265,18 +266,18 @@ impl StreamPosition {
         self.apply_to_all(|| Transition::StreamAdvanced { cursor, position }, is_catching_up);
     }
 
-    /// The checkpoint, with the progress of the tables that are catching up.
+    /// Returns the checkpoint, including the progress of the tables that are catching up.
     pub fn current_checkpoint(&mut self) -> Checkpoint {
         self.note_catching_up();
         self.checkpoint.clone()
     }
 
-    /// Whether a change that was passed over may be sent now.
+    /// Returns whether the stream must restart, because a table is ready for changes that were skipped.
     pub fn needs_new_stream(&self) -> bool {
         self.states.values().any(|state| matches!(state, TableState::CatchingUp { is_in_stream: false, .. }))
     }
 
-    /// Gives where the new stream has to start.
+    /// Prepares for a new stream, and returns where that has to start.
     pub fn start_stream(&mut self) -> Lsn {
         self.note_catching_up();
         let is_catching_up = |state: &TableState| matches!(state, TableState::CatchingUp { .. });
@@ -287,8 +288,8 @@ impl StreamPosition {
         self.cursor.lsn
     }
 
-    /// For a fresh capture. The changes before `end_of_log` are left to the snapshots that are pending, unless an earlier
-    /// end is known. The checkpoint must be stored before the stream is opened.
+    /// Makes a fresh capture skip the changes before `end_of_log`, or before an earlier known end, since the pending
+    /// snapshots will include them. The checkpoint must be stored before the stream is opened.
     pub fn leave_to_snapshots(&mut self, end_of_log: Lsn) {
         self.checkpoint.fresh_until = Some(self.checkpoint.fresh_until.map_or(end_of_log, |end| end.min(end_of_log)));
         if !self.states.keys().any(|table| self.is_left_to_snapshot(table)) {

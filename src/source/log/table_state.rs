@@ -1,47 +1,47 @@
-//! The state of one captured table, and its one transition function. No I/O.
+//! The state machine of one captured table: needs a snapshot, snapshotting, catching up, streaming or stopped. No I/O.
 //!
-//! The stream is shared by all tables. A table whose changes must wait is passed over while the others go on: the log
-//! keeps its changes, and the stream later starts again from the first of them, for that table alone.
+//! All tables share one replication stream. If a table's changes must wait, they are skipped while the other tables
+//! continue. The log retains them, and the stream later restarts from the first skipped change, for that table alone.
 //!
-//! Invariant: every change of a table before `TableState::unsent`, or else before the checkpoint's position, has been
-//! sent, and no later one has.
+//! Invariant: every change of a table before `TableState::unsent` (or the checkpoint's position, if that is `None`) has
+//! been sent, and no later change has.
 
 use crate::event::Position;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum TableState {
-    /// A snapshot is pending. A table starts here, and comes back when one is requested or interrupted.
+    /// A snapshot is pending. A table starts here, and returns here when a snapshot is requested or interrupted.
     NeedsSnapshot(ChangeFlow),
-    /// The snapshot coordinator has started its first pending snapshot. At most one table is in this state.
+    /// The coordinator is running the table's first pending snapshot. At most one table is in this state.
     Snapshotting(ChangeFlow),
-    /// Its changes from a position on were passed over, and may be sent now.
+    /// The table's changes were skipped starting at `from`, and may be sent now.
     CatchingUp {
         from: Position,
-        /// The open stream started early enough to give them.
+        /// The open stream started early enough to include those changes.
         is_in_stream: bool,
     },
-    /// Its changes are sent as they come.
+    /// The table's changes are sent as they arrive.
     Streaming,
-    /// No event can safely be made of its changes. New rules or a new schema resume it.
+    /// The table's changes cannot safely be turned into events. A reload of the rules or the schema resumes it.
     Stopped { unsent: Option<Position>, cause: String },
 }
 
-/// What becomes of a table's changes while it has a snapshot pending.
+/// What happens to a table's changes while it has a snapshot pending.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ChangeFlow {
     Sent,
-    /// They wait for the snapshot. This is the first of them, once one has come.
+    /// The changes wait for the snapshot. Contains the position of the first, once one has arrived.
     Deferred(Option<Position>),
 }
 
 pub enum Transition {
-    /// The stream passed over the change at this position.
+    /// The stream skipped the table's change at this position.
     ChangePassedOver(Position),
     SnapshotRequested,
     SnapshotStarted,
-    /// The snapshot cannot remember any more of the table's changes.
+    /// The snapshot's overlay is full, so it cannot record more of the table's changes.
     SnapshotOverflowed,
-    /// It is complete, or was interrupted.
+    /// The snapshot is complete, or was interrupted.
     SnapshotEnded,
     Stop(String),
     Resume,
@@ -52,20 +52,20 @@ pub enum Transition {
         cursor: Position,
         position: Position,
     },
-    /// The log has no change at this position or later that was read, and is read again from there.
+    /// The position was rewound to here. No change at or after it had been read.
     MovedBack(Position),
 }
 
-/// What a transition depends on, beside the state.
+/// What a transition depends on besides the state.
 #[derive(Clone, Copy)]
 pub struct TableFacts {
     pub has_pending_snapshot: bool,
-    /// It is an application's outbox, whose existing rows must all be sent before its new ones.
+    /// The table is an application's outbox, whose existing rows must all be sent before its new ones.
     pub is_relayed: bool,
 }
 
 impl TableState {
-    /// The state of a table that is neither stopped nor being read.
+    /// Returns the state of a table that is neither stopped nor snapshotting.
     pub fn at_rest(unsent: Option<Position>, facts: TableFacts) -> Self {
         match (unsent, facts.has_pending_snapshot) {
             (_, true) if facts.is_relayed => Self::NeedsSnapshot(ChangeFlow::Deferred(unsent)),
@@ -113,7 +113,7 @@ impl TableState {
         self
     }
 
-    /// Its first change that is still to be sent, if the other tables have gone on without it.
+    /// Returns the table's first unsent change, if the stream has moved on without this table.
     pub fn unsent(&self) -> Option<Position> {
         match self {
             Self::Streaming | Self::NeedsSnapshot(ChangeFlow::Sent) | Self::Snapshotting(ChangeFlow::Sent) => None,
@@ -124,7 +124,7 @@ impl TableState {
         }
     }
 
-    /// Whether the open stream's changes of it are sent, as far as they are new.
+    /// Returns whether the table's changes in the open stream are sent, unless they were sent before.
     pub fn sends_changes(&self) -> bool {
         match self {
             Self::Streaming => true,

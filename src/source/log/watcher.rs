@@ -1,5 +1,5 @@
-//! Keeps the captured tables published with the replica identity that they need, and an eye on their partitions
-//! and on what the slot retains.
+//! A background task of the leader that polls the catalog. It keeps the captured tables published with the replica
+//! identity that they need, reports partition changes to the reader, and warns when too much log is retained.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,10 +23,11 @@ use crate::source::CaptureSettings;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 const WARNING_INTERVAL: Duration = Duration::from_mins(1);
-/// A server that is shutting down takes no connections, and waits for all of its log to be confirmed or the reader to go.
+/// The session ends after this many failed connections in a row. A server that is shutting down refuses connections,
+/// but waits until all of its log is confirmed or the reader disconnects.
 const MOST_ABSENCES: u32 = 3;
 
-/// The application's queries queue behind each try for a table's lock, and the next try comes soon.
+/// Short, because the application's queries queue behind each wait for a table lock, and the next poll retries.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub struct Report {
@@ -35,9 +36,9 @@ pub struct Report {
 }
 
 pub struct Memberships {
-    /// For each captured table that exists, its membership of the publication, or why it has none.
+    /// For each captured table that exists, its `TableRecord::publication_id`, or why it is not published.
     pub tables: Vec<(String, Result<i64, String>)>,
-    /// Names a table that lacks old rows which it cannot do without, and the fix.
+    /// Describes a table that lacks required old rows, with the suggested fix.
     pub missing_old_rows: Option<String>,
 }
 
@@ -45,7 +46,7 @@ pub async fn run(session: Arc<Session>, reports: mpsc::Sender<Report>) {
     let source = &*session.capture.source;
     let mut reloads = session.reloads.clone();
     let mut warned_at = None::<Instant>;
-    // Counted only once the server has answered, so that one outage ends one session.
+    // Counting starts only once the server has answered, so that one outage ends only one session.
     let mut absences = None;
     let mut looking = None;
     loop {
@@ -84,7 +85,7 @@ pub async fn run(session: Arc<Session>, reports: mpsc::Sender<Report>) {
     }
 }
 
-/// A relayed table's deletes make no events, so nothing that happens to its partitions does.
+/// Polls the partitions of the captured tables, except of relay tables, whose deletes produce no events.
 async fn partitions(session: &Session, model: &Model) -> Result<Vec<PartitionReport>> {
     let checkpoint = session.checkpoint.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
     let checkpoint = checkpoint.unwrap_or_default();
@@ -140,7 +141,7 @@ async fn memberships(source: &dyn Log, settings: &CaptureSettings) -> Result<Mem
     let shapes = ready_tables(model, &unready);
     let inspection = source.inspect(&shapes).await?;
     let refusal = match inspection.refusal {
-        // The slot cannot be read past the time when there was none.
+        // Recreating it would not help: the slot cannot be read past a time when there was no publication.
         _ if !inspection.has_publication => {
             Some("the publication is gone, which takes `afterword log reset`".to_owned())
         }
@@ -160,8 +161,8 @@ async fn memberships(source: &dyn Log, settings: &CaptureSettings) -> Result<Mem
     Ok(Memberships { tables, missing_old_rows })
 }
 
-/// Sets REPLICA IDENTITY FULL on a table that is about to be published or cannot do without, and on a new partition.
-/// Any other table keeps what its owner has chosen. Gives those that cannot do without, and still lack it.
+/// Sets REPLICA IDENTITY FULL on new partitions, and on tables that are about to be published or that require it. Other
+/// tables keep what their owner chose. Returns the tables that require it and still lack it.
 async fn set_identities<'a>(
     slots: &dyn Slots,
     model: &'a Model,

@@ -1,4 +1,4 @@
-//! Does to the cascade indexes what the foreign keys did to their tables, and makes the events.
+//! Replays a foreign key action: finds the child rows in the cascade indexes, updates those, and emits the events.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -18,27 +18,27 @@ use crate::source::log::snapshot::task::BATCH;
 use crate::source::log::stream_position::StreamPosition;
 use crate::store::IndexKey;
 
-/// How many children are read at once, without their payloads and with them.
+/// How many child rows are read from an index at once, without and with their payloads.
 const PAGE: usize = 4000;
 const WHOLE_PAGE: usize = 200;
 /// InnoDB fails a statement whose cascades go deeper.
 const MAX_DEPTH: usize = 16;
 
-/// The actions that one change of the stream has set off.
+/// Replays the foreign key actions that one change in the stream has triggered.
 pub struct Actions<'a> {
     pub graph: &'a CascadeGraph,
     pub session: &'a Session,
     pub settings: &'a CaptureSettings,
     pub position: &'a mut StreamPosition,
-    /// Of the tables that actions have changed, which the binlog need not have declared.
+    /// Decoders for the tables that actions have changed, which the binlog may never have described.
     pub table_decoders: &'a mut HashMap<String, Option<TableDecoder>>,
     pub origin: &'a Origin,
     pub events: &'a mut Vec<Event>,
-    /// Rows of tables without a primary key wait for the end of the transaction.
+    /// The change decoder is buffering rows of tables without a primary key until the commit.
     pub has_deferred_rows: bool,
-    /// The tables and ids of the rows whose children are being followed, which a cycle meets again.
+    /// The table and id of each ancestor row in the current cascade, to detect cycles.
     pub path: Vec<(String, Option<String>)>,
-    /// How often the pending writes have been stored and released.
+    /// How many times the pending index writes have been stored and released.
     pub flushes: usize,
 }
 
@@ -46,12 +46,12 @@ pub struct Actions<'a> {
 struct Action<'a> {
     key: &'a CascadeKey,
     referenced: Vec<&'a Cell>,
-    /// Their new values, unless they are deleted.
+    /// The new values of the referencing columns, or `None` if the rows are deleted.
     assigned: Option<Vec<Cell>>,
 }
 
 impl Actions<'_> {
-    /// Follows the foreign keys that reference a row which is deleted or updated.
+    /// Applies the actions of the foreign keys that reference a deleted or updated row.
     pub async fn follow(&mut self, node: &Node, old: &IndexedRow, new: Option<&IndexedRow>) -> Result<()> {
         for key in &node.children {
             let action = if new.is_some() { key.on_update } else { key.on_delete };
@@ -76,7 +76,7 @@ impl Actions<'_> {
         Ok(())
     }
 
-    /// For an action whose rows are not known. Each table that it can reach is read again, and so is its index.
+    /// Resyncs each table in the cascade closure and refreshes its index, when the affected rows are unknown.
     pub fn give_up(&mut self, table: &str, cause: &str) {
         for table in self.graph.descendants(table) {
             self.position.refresh_index(table);
@@ -94,7 +94,7 @@ impl Actions<'_> {
             return Ok(());
         }
         let limit = if child.is_whole { WHOLE_PAGE } else { PAGE };
-        // A row that has been dealt with leaves its parent, so each page is the first.
+        // A processed row no longer references this parent, so each query asks for the first page.
         loop {
             let Some(index) = self.position.ready_index_id(&index_name(table)) else {
                 self.pass_over(action);
@@ -138,8 +138,8 @@ impl Actions<'_> {
         }
     }
 
-    /// For an index that is not ready. Rows that are gone or have lost their parent may stay in it: that costs at most
-    /// a repeated event, while to build it again at each delete could go on for ever.
+    /// Resyncs the affected tables. Deleted and orphaned rows may stay in the unready index: that costs at most a
+    /// duplicate event, whereas restarting its build at each delete might never finish.
     fn pass_over(&mut self, action: &Action) {
         let cause = "a parent row changed while the cascade index was being built";
         if action.assigned.as_ref().is_some_and(|values| !values.iter().all(Cell::is_null)) {
@@ -150,7 +150,7 @@ impl Actions<'_> {
         }
     }
 
-    /// A row changes in its index only after its own children have, so that a crash in between loses none of them.
+    /// Updates the row's index entry only after its children's, so that a crash in between loses none of them.
     async fn apply_to_row(&mut self, action: &Action<'_>, node: &Node, key: IndexKey, old: IndexedRow) -> Result<()> {
         if self.path.iter().any(|(table, id)| *table == node.table && id.as_ref() == Some(&key.row)) {
             return Ok(());
@@ -180,7 +180,7 @@ impl Actions<'_> {
         self.flushes += 1;
     }
 
-    /// Has the table's index follow a change of one row.
+    /// Applies the change of one row to its table's cascade index.
     pub fn write(&mut self, node: &Node, old: Option<&IndexedRow>, new: Option<&IndexedRow>) {
         let name = index_name(&node.table);
         let at = self.origin.logged.position;
@@ -196,7 +196,7 @@ impl Actions<'_> {
         let vacated = old_id.filter(|old| Some(old) != new_id.as_ref()).map(|id| (id, None));
         let commit = CommitId { lsn: at.lsn, txid: 0 };
         for (row, entry) in vacated.into_iter().chain(new_id.zip(new.map(|new| new.entry(node)))) {
-            // A chunk that was read before this change must not undo it.
+            // A snapshot chunk that was read before this change must not overwrite it.
             self.position.update_overlay(&name, |overlay| {
                 if overlay.needs(commit) {
                     overlay.record(row.clone(), commit, None, true);

@@ -1,4 +1,4 @@
-//! The foreign keys whose actions can reach a captured table, and the columns that the cascade index keeps. No I/O.
+//! The graph of foreign keys whose actions can affect a captured table, with the columns to index for each. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -14,35 +14,35 @@ use crate::source::log::protocol::CollationWeights;
 
 #[derive(Default)]
 pub struct CascadeGraph {
-    /// By `schema.table`: each table that an action can change, and each whose change sets one off.
+    /// Each table that an action can change, or whose changes trigger an action, by `schema.table`.
     pub nodes: BTreeMap<String, Arc<Node>>,
 }
 
 pub struct Node {
     pub table: String,
     pub columns: Vec<KeptColumn>,
-    /// The positions in `columns` of those that tell its rows apart.
+    /// The positions in `columns` of the columns that identify a row.
     pub key: Vec<usize>,
-    /// Likewise, those whose change makes a row leave one copy or key and enter another.
+    /// The positions of the event key and tenant columns. Changing one turns an update into a delete and an insert.
     pub moving: Vec<usize>,
-    /// `columns` has all that its events show.
+    /// `columns` includes every column of the event payload.
     pub is_whole: bool,
     pub parents: Vec<Arc<CascadeKey>>,
     pub children: Vec<Arc<CascadeKey>>,
-    /// Identifies what its index holds. It is stored.
+    /// A hash of the index's definition. Stored in the checkpoint.
     pub signature: i64,
 }
 
 pub struct KeptColumn {
     pub name: String,
-    /// Otherwise it is only payload, and may be left out of an entry.
+    /// If false, the column is only payload, and an entry may omit it.
     pub is_required: bool,
-    /// Events may show it. Of any other column, only a hash is stored.
+    /// Events may show the column. For any other column, only a hash is stored.
     pub is_shown: bool,
     pub is_encrypted: bool,
-    /// Set for a key whose collation may take texts for equal that differ in more than their trailing spaces.
+    /// Set for a key whose collation may treat strings as equal that differ in more than trailing spaces.
     pub collation: Option<Arc<CollationWeights>>,
-    /// The server gives its values without trailing spaces.
+    /// A `char` column, whose values the server returns without trailing spaces.
     pub is_padded: bool,
 }
 
@@ -53,7 +53,7 @@ pub struct CascadeKey {
     pub referenced: Vec<usize>,
     pub on_delete: KeyAction,
     pub on_update: KeyAction,
-    /// Identifies it by its tables, its columns and its actions. It is stored.
+    /// A hash of the foreign key's tables, columns and actions. It is stored.
     pub signature: i64,
 }
 
@@ -65,7 +65,7 @@ pub fn follows_rows(table: &Table) -> bool {
     table.logged().is_some() && table.events.as_ref().is_some_and(|rule| rule.ops != [Op::Insert])
 }
 
-/// The foreign keys that act on a captured table, or that can set off or disturb one which does.
+/// Returns the foreign keys that act on a captured table, or that can trigger or interfere with one that does.
 pub fn relevant_links(model: &Model) -> Vec<&ForeignKey> {
     let acting = model.links.iter().filter(|link| has_action(link));
     let (mut found, mut others): (Vec<_>, Vec<_>) = acting.partition(|link| follows_rows(&model.tables[link.child]));
@@ -82,7 +82,7 @@ pub fn relevant_links(model: &Model) -> Vec<&ForeignKey> {
     found
 }
 
-/// The collations by which the relevant foreign keys compare texts, but for the binary ones.
+/// Returns the non-binary collations by which the relevant foreign keys compare strings.
 pub fn key_collations(model: &Model) -> impl Iterator<Item = &str> {
     let columns = relevant_links(model).into_iter().flat_map(|link| model.tables[link.child].columns_at(&link.columns));
     columns.filter_map(|column| column.collation.as_deref()).filter(|name| !name.ends_with("_bin"))
@@ -121,7 +121,7 @@ impl CascadeGraph {
         Self { nodes: nodes.into_values().map(|node| (node.table.clone(), Arc::new(node))).collect() }
     }
 
-    /// The table, and each that a change of it can reach.
+    /// Returns the cascade closure: the table, and every table that its changes can cascade to.
     pub fn descendants<'a>(&'a self, table: &'a str) -> BTreeSet<&'a str> {
         let mut found = BTreeSet::new();
         let mut open = vec![table];
@@ -133,7 +133,7 @@ impl CascadeGraph {
         found
     }
 
-    /// For each table, a number that identifies all foreign keys whose actions can reach it.
+    /// Returns, for each table, a hash of all foreign keys whose actions can cascade to it.
     pub fn reaching_keys(&self) -> BTreeMap<&str, i64> {
         let mut signatures = BTreeMap::<_, i64>::new();
         for key in self.nodes.values().flat_map(|node| &node.parents) {
@@ -201,7 +201,7 @@ impl Node {
             json!([it.name, column.sql_type, column.collation, it.is_shown, it.is_encrypted])
         }));
         let keys = Vec::from_iter(own.iter().map(|link| link_signature(&settings.model, link)));
-        // Any change of a column can change what a payload shows of it.
+        // Any change of a column's definition can change its value in a payload.
         let definitions = node.is_whole.then_some(table.fingerprint.columns);
         node.signature = stable_hash([&*json!([node.table, columns, definitions, node.key, keys]).to_string()]);
         node
@@ -218,7 +218,7 @@ impl Node {
 }
 
 impl CascadeKey {
-    /// A key that acts only on updates gets no index. Many schemas give each key such an action, and never use it.
+    /// Returns false for a key with only an `ON UPDATE` action. Many schemas put one on every key and never use it.
     pub fn is_indexed(&self) -> bool {
         self.on_delete != KeyAction::Refuse
     }

@@ -1,7 +1,7 @@
-//! Which cascade indexes exist, and when one is built. No I/O.
+//! Decides which cascade indexes exist, and when one is built or rebuilt. No I/O.
 //!
-//! The checkpoint has a record for each index beside those of the tables. An index is built by a snapshot of its table
-//! and kept by the stream, so it goes through the same states as they do. It is ready while it is `Streaming`.
+//! The checkpoint has a record for each index, next to those of the tables. An index is built by a snapshot of its
+//! table and maintained by the stream, so it has a `TableState` like a table. It is ready while it is `Streaming`.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,23 +13,23 @@ use crate::source::log::snapshot::queue::SnapshotKind;
 use crate::source::log::stream_position::StreamPosition;
 use crate::source::log::table_state::TableState;
 
-/// It is part of the checkpoint.
+/// Describes a cascade index in the checkpoint.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct IndexRecord {
     pub table: String,
-    /// Of its entries. It is new whenever they become void, and never above the checkpoint's `last_number`.
+    /// The id under which the entries are stored. A new id discards them. Never above `Checkpoint::last_number`.
     pub id: i64,
-    /// That of its node.
+    /// The `Node::signature` that the index was built for.
     signature: i64,
 }
 
-/// The name of the index's record.
+/// Returns the key of the table's index in `Checkpoint::tables`.
 pub fn index_name(table: &str) -> String {
     format!("the cascade index of {table}")
 }
 
 impl StreamPosition {
-    /// Has the indexes follow the foreign keys as the model has them now.
+    /// Adds and removes indexes to match the graph, and resyncs the tables whose foreign keys have changed.
     pub fn follow_graph(&mut self, graph: &CascadeGraph) {
         let reaching_keys = graph.reaching_keys();
         for (name, record) in self.checkpoint.tables.clone().iter() {
@@ -44,7 +44,7 @@ impl StreamPosition {
                 && let Some(record) = self.checkpoint.record(name)
                 && record.foreign_keys.replace(now).is_some()
             {
-                // The stream may have passed an action that it did not know of.
+                // The stream may have passed an action of a foreign key that it did not know yet.
                 self.resync_after_cascade(name, "the foreign keys that act on it have changed");
             }
         }
@@ -60,7 +60,7 @@ impl StreamPosition {
         }
     }
 
-    /// For a server that logs what foreign keys do.
+    /// Removes all indexes, for a server that logs the changes of foreign key actions itself.
     pub fn remove_indexes(&mut self) {
         for (name, _) in self.checkpoint.tables.clone().iter().filter(|(_, record)| record.index.is_some()) {
             self.remove_table(name);
@@ -76,12 +76,12 @@ impl StreamPosition {
         Some(self.checkpoint.tables.get(name)?.index.as_ref()?.id)
     }
 
-    /// The id of the index, if it has each row of its table as the stream has it.
+    /// Returns the id of the index, if it is complete and up to date with the stream.
     pub fn ready_index_id(&self, name: &str) -> Option<i64> {
         self.index_id(name).filter(|_| *self.state(name) == TableState::Streaming)
     }
 
-    /// For a table whose rows are all gone or replaced. `has_rows` says that the index must be built again.
+    /// Empties the index of a table whose rows are all gone or replaced. `has_rows` says that it must be rebuilt.
     pub fn clear_index(&mut self, table: &str, has_rows: bool) {
         let name = index_name(table);
         if self.index_id(&name).is_none() {
@@ -99,12 +99,12 @@ impl StreamPosition {
         }
     }
 
-    /// For an index that may lack a row, or have it under the wrong parent.
+    /// Reads the table into its index again, because a row may be missing or under the wrong parent.
     pub fn refresh_index(&mut self, table: &str) {
         self.request_snapshot(&index_name(table), SnapshotKind::WHOLE_TABLE);
     }
 
-    /// For a table whose rows a foreign key may have changed without events.
+    /// Resyncs a table whose rows a foreign key action may have changed without events.
     pub fn resync_after_cascade(&mut self, table: &str, cause: &str) {
         if !self.is_left_to_snapshot(table) && self.request_snapshot(table, SnapshotKind::RESYNC) {
             tracing::warn!(table = without_controls(table), cause, "the table is read again");

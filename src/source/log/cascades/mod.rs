@@ -1,10 +1,10 @@
-//! Sends what foreign keys do to captured tables, on a server whose binlog leaves that out.
+//! Emits events for rows that foreign key actions (`CASCADE`, `SET NULL`) change, when the binlog omits those changes.
 //!
-//! A table that such an action can reach has a cascade index in the system tables, with each of its rows under the
-//! parent rows that it references. When the stream deletes a parent or changes its key, the children are looked up there.
+//! Each affected child table has a cascade index in the system tables, which lists its rows under the parent keys that
+//! they reference. When the stream deletes a parent row or changes its key, the children are looked up in that index.
 //!
-//! Invariant: a ready index has each row of its table as it is at the stream's position. Wherever no index can say
-//! what a foreign key did, the tables that it can reach get a resync.
+//! Invariant: a ready index contains each row of its table as of the stream position. When no index can tell what an
+//! action did, every table in its cascade closure (all that it can affect) is resynced, that is, sent again in full.
 
 mod actions;
 mod graph;
@@ -37,14 +37,14 @@ pub use preflight::check;
 #[derive(Default)]
 pub struct Cascades {
     pub graph: CascadeGraph,
-    /// By name, the collations of the graph's keys.
+    /// The collations of the graph's key columns, by name.
     collations: HashMap<String, Arc<CollationWeights>>,
-    /// By the stream's ids, the tables of the graph that it has declared.
+    /// The graph's tables that the stream has described, by relation id.
     relations: HashMap<u32, RowReader>,
     table_decoders: HashMap<String, Option<TableDecoder>>,
 }
 
-/// Takes what a node keeps from the rows of its table, as the log or a snapshot describes that.
+/// Extracts a node's indexed columns from the rows of its table, as the log or a snapshot describes that table.
 pub struct RowReader {
     node: Arc<Node>,
     positions: Vec<Option<usize>>,
@@ -55,8 +55,8 @@ impl RowReader {
         Self { positions: column_positions(node, table), node: node.clone() }
     }
 
-    /// A row of an index's snapshot. It has the form of an event, so that it is merged into the stream as a `read` is.
-    /// `None` if the table is no longer as the node has it.
+    /// Wraps a row's index entry in an event, so that it is merged into the stream like any snapshot row. Returns
+    /// `None` if the table no longer matches the node.
     pub fn snapshot_row(&self, image: &Image) -> Option<Event> {
         let row = Some(IndexedRow::read(&self.positions, image, None)).filter(|row| row.is_identifiable(&self.node))?;
         let payload = serde_json::to_string(&row.entry(&self.node)).ok()?;
@@ -64,7 +64,7 @@ impl RowReader {
     }
 }
 
-/// Adds what `RowReader::snapshot_row` gave to the index.
+/// Writes the results of `RowReader::snapshot_row` to the index.
 pub fn write_snapshot_rows(index: i64, rows: Vec<Event>, writes: &mut PendingWrites) {
     for Event { subject, payload, .. } in rows {
         let entry = serde_json::from_str(&payload).expect("the snapshot has just written it");
@@ -73,7 +73,7 @@ pub fn write_snapshot_rows(index: i64, rows: Vec<Event>, writes: &mut PendingWri
 }
 
 impl Cascades {
-    /// Prepares for a new stream.
+    /// Loads any missing collations and rebuilds the graph, before a new stream opens.
     pub async fn start_stream(
         &mut self,
         source: &dyn Log,
@@ -90,7 +90,7 @@ impl Cascades {
         Ok(())
     }
 
-    /// Says whether the stream must start again, to have the graph's tables or collations.
+    /// Rebuilds the graph. Returns whether the stream must restart, to pick up other tables or collations.
     pub fn set_graph(&mut self, settings: &CaptureSettings, position: &mut StreamPosition) -> bool {
         if graph::key_collations(&settings.model).any(|name| !self.collations.contains_key(name)) {
             return true;
@@ -101,14 +101,14 @@ impl Cascades {
         !std::mem::replace(&mut self.graph, graph).is_same(&self.graph)
     }
 
-    /// For a stream that goes back to before changes which the indexes have.
+    /// Rebuilds all indexes, for a stream that restarts before changes that they already contain.
     pub fn clear_indexes(&self, position: &mut StreamPosition) {
         for table in self.graph.nodes.keys() {
             position.clear_index(table, true);
         }
     }
 
-    /// To be called for each message before the transcriber takes it.
+    /// Updates the indexes and emits cascaded events. Call this for each message before the decoder gets it.
     pub async fn follow(
         &mut self,
         message: &Message<'_>,
@@ -123,7 +123,7 @@ impl Cascades {
                 None => self.relations.remove(&relation.id),
             };
         }
-        // A stream that has gone back for a table that is behind repeats what was followed before.
+        // A stream that restarted for a lagging table repeats changes whose actions were already applied.
         let is_new = position.is_new(decoder.origin.logged.position);
         let mut actions = Actions {
             graph: &self.graph,
@@ -154,7 +154,7 @@ impl Cascades {
                     actions.position.clear_index(&node.table, false);
                 }
             }
-            // A foreign key follows its parent to a new name, so the children may no longer reference this one.
+            // A foreign key follows its parent through a rename, so the children may now reference another table.
             Message::Replaced(table) => {
                 actions.position.clear_index(table, true);
                 for key in children(table) {

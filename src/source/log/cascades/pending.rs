@@ -1,7 +1,7 @@
-//! The writes to the cascade indexes that are not stored yet. No I/O.
+//! Buffers writes to the cascade indexes until they are stored. No I/O.
 //!
-//! They are stored in one transaction with the first checkpoint that follows them, so that a stored index always fits
-//! the position from which the log would be read again.
+//! Each write is stored in one transaction with the first checkpoint that follows it, so that a stored index always
+//! matches the position from which the log would be read after a restart.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -9,16 +9,16 @@ use std::sync::Arc;
 use crate::store::{IndexEntry, IndexKey, IndexWrite};
 
 const MAX_BYTES: usize = 8 << 20;
-/// About what a write takes beside its row.
+/// The approximate memory of a write, excluding its row.
 const WRITE_OVERHEAD: usize = 400;
 
 #[derive(Default)]
 pub struct PendingWrites {
-    /// By their number, which counts from 1.
+    /// Keyed by sequence number, starting at 1.
     writes: BTreeMap<u64, Arc<IndexWrite>>,
-    /// The number of each key's last write.
+    /// The sequence number of each key's last write.
     latest: HashMap<IndexKey, u64>,
-    /// For those writes, the index, each parent and the number.
+    /// The index id, parent hash and sequence number, for each parent of each write in `latest`.
     by_parent: BTreeSet<(i64, i64, u64)>,
     count: u64,
     stored: u64,
@@ -34,7 +34,7 @@ fn parent_keys(write: &IndexWrite, number: u64) -> impl Iterator<Item = (i64, i6
 }
 
 impl PendingWrites {
-    /// How many there have been.
+    /// Returns the sequence number of the last write.
     pub fn count(&self) -> u64 {
         self.count
     }
@@ -61,18 +61,18 @@ impl PendingWrites {
         }
     }
 
-    /// The last write of this key, which takes the place of what is stored.
+    /// Returns the key's last pending write, which overrides the stored entry.
     pub fn get(&self, key: &IndexKey) -> Option<Arc<IndexWrite>> {
         self.latest.get(key).map(|number| self.writes[number].clone())
     }
 
-    /// The ids of the rows that a pending write puts under this parent.
+    /// Returns the ids of the rows that pending writes put under this parent.
     pub fn children(&self, index: i64, parent: i64) -> Vec<String> {
         let numbers = self.by_parent.range((index, parent, 0)..=(index, parent, u64::MAX));
         numbers.map(|(_, _, number)| self.writes[number].key.row.clone()).collect()
     }
 
-    /// The last write of each key among the first `count`, in the order of the keys, unless it is stored.
+    /// Returns each key's last unstored write among the first `count`, ordered by key.
     pub fn unstored(&self, count: u64) -> Vec<Arc<IndexWrite>> {
         let writes = self.writes.range(self.stored + 1..).take_while(|(number, _)| **number <= count);
         let mut last = BTreeMap::new();
@@ -84,8 +84,7 @@ impl PendingWrites {
         self.stored = self.stored.max(count);
     }
 
-    /// Lets go of those that are stored. It must not be called while a page that was read from the index is in use,
-    /// since that may be older than they are.
+    /// Drops the writes that are stored. Do not call this while using a page read from the index, which may be older.
     pub fn release_stored(&mut self) {
         while let Some((&number, write)) = self.writes.first_key_value().filter(|(number, _)| **number <= self.stored) {
             let write = write.clone();

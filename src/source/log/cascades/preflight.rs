@@ -1,4 +1,4 @@
-//! Whether the binlog and the catalog have the tables from which foreign keys' actions reach the captured ones.
+//! The preflight check that the catalog and the binlog include each parent table that cascades to a captured table.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use crate::model::Model;
 use crate::problem::{Problems, Scope, Span};
 use crate::source::log::protocol::Log;
 
-/// `span` is that of a rule which asks for the log.
+/// `span` is that of a rule that uses the log capture.
 pub async fn check(source: &dyn Log, model: &Model, span: Span, problems: &mut Problems) -> Result<()> {
     if !source.omits_cascades().await? {
         return Ok(());
@@ -37,7 +37,7 @@ pub async fn check(source: &dyn Log, model: &Model, span: Span, problems: &mut P
         }
     }
     for (span, message, hint) in errors {
-        // It denies no table in the API.
+        // The empty scope keeps this error from disabling any table in the API.
         problems.scoped(|| Scope::Tables(Vec::new()), |problems| problems.error(span, message, hint));
     }
     Ok(())

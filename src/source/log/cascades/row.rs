@@ -1,4 +1,4 @@
-//! What the cascade index keeps of one row, and how a child is matched with its parent. No I/O.
+//! The form in which a cascade index stores one row, and the hashes that match a child row with its parent. No I/O.
 //!
 //! The JSON of a row and the hashes are stored, so they may change only with the format version.
 
@@ -14,14 +14,14 @@ use crate::store::IndexEntry;
 use crate::value::cipher::is_ciphertext;
 use crate::value::json;
 
-/// A larger row is kept without its payload.
+/// A larger row is stored without its payload.
 pub const MAX_ENTRY_BYTES: usize = 256 << 10;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct IndexedRow {
-    /// One for each of its node's columns. `None` where the value is not known.
+    /// One cell for each of `Node::columns`. `None` if the value is unknown.
     pub cells: Vec<Option<Cell>>,
-    /// How often foreign keys have updated it since it was last written, which tells the events of one change apart.
+    /// How many cascades have updated the row since its last direct write. Distinguishes the events of one change.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub updates: u32,
 }
@@ -30,7 +30,7 @@ pub struct IndexedRow {
 #[serde(untagged)]
 pub enum Cell {
     Json(String),
-    /// `Cell::exact_hash` and `Cell::loose_hash` of a value that is not NULL.
+    /// `Cell::exact_hash` and `Cell::collation_hash` of a secret value that is not NULL.
     Hashed(String, i64),
 }
 
@@ -38,7 +38,7 @@ fn is_zero(count: &u32) -> bool {
     *count == 0
 }
 
-/// 128 bits in hex, so that no two values share one.
+/// Returns 128 bits in hex, enough to rule out collisions.
 fn long_hash(text: &str) -> String {
     hex::encode(&digest::digest(&digest::SHA256, text.as_bytes()).as_ref()[..16])
 }
@@ -79,7 +79,7 @@ impl Cell {
         }
     }
 
-    /// A hash that is equal for texts whose characters have the same weights in the column's collation.
+    /// Returns a hash that is equal for strings whose characters have the same weights in the column's collation.
     fn loose_hash(&self, column: &KeptColumn) -> i64 {
         let text = match self {
             Self::Json(json) => json::scalar_text(canonical(json)).unwrap_or_default(),
@@ -91,7 +91,7 @@ impl Cell {
         stable_hash([&*String::from_iter(text.nfc().map(weight))])
     }
 
-    /// The value that the column has after this one is assigned to it. A `char` column drops trailing spaces.
+    /// Returns the value as the column would store it: a `char` column drops trailing spaces.
     pub fn assigned_to(&self, column: &KeptColumn) -> Self {
         match self.json().filter(|_| column.is_padded).and_then(|json| json.strip_suffix('"')) {
             Some(open) => Self::Json(format!("{}\"", open.trim_end_matches(' '))),
@@ -99,7 +99,7 @@ impl Cell {
         }
     }
 
-    /// `None` if nothing of it may be stored.
+    /// Returns the cell as it may be stored. A secret value is hashed if it is required, and otherwise omitted.
     fn stored(&self, column: &KeptColumn) -> Option<Self> {
         let is_plaintext = |json| column.is_encrypted && json::scalar_text(json).is_some_and(|it| !is_ciphertext(&it));
         match self.json() {
@@ -111,12 +111,12 @@ impl Cell {
     }
 }
 
-/// Where a table, as the log or a snapshot describes it, has each of the node's columns.
+/// Returns the position of each of the node's columns in `table`.
 pub fn column_positions(node: &Node, table: &Table) -> Vec<Option<usize>> {
     node.columns.iter().map(|column| table.column_position(&column.name)).collect()
 }
 
-/// Under which the index has the children that reference these values. `None` if one is NULL, which references nothing.
+/// Returns the hash under which the index lists the children that reference these values. `None` if one is NULL.
 pub fn parent_hash(key: &CascadeKey, child: &Node, values: &[&Cell]) -> Option<i64> {
     let hash =
         |(cell, &at): (&&Cell, &usize)| (!cell.is_null()).then(|| cell.loose_hash(&child.columns[at]).to_string());
@@ -125,18 +125,18 @@ pub fn parent_hash(key: &CascadeKey, child: &Node, values: &[&Cell]) -> Option<i
 }
 
 impl IndexedRow {
-    /// `earlier` has the values that an update left alone, where the log omits them.
+    /// `earlier` supplies the unchanged values that the log omits from an update.
     pub fn read(positions: &[Option<usize>], image: &Image, earlier: Option<&Image>) -> Self {
         let cell = |at: usize| image.json(at).or_else(|| earlier?.json(at)).map(|json| Cell::Json(json.to_owned()));
         Self { cells: positions.iter().map(|at| cell((*at)?)).collect(), updates: 0 }
     }
 
-    /// `None` unless all are known.
+    /// Returns the values of the columns, or `None` if one is unknown.
     pub fn values(&self, columns: &[usize]) -> Option<Vec<&Cell>> {
         columns.iter().map(|&at| self.cells.get(at)?.as_ref()).collect()
     }
 
-    /// Whether one of these columns is known to have another value than it had.
+    /// Returns whether one of the columns has a known value that differs from `earlier`.
     pub fn differs_from(&self, earlier: &Self, columns: &[usize]) -> bool {
         let differs = |at: usize| {
             let now = self.cells[at].as_ref();
@@ -160,7 +160,7 @@ impl IndexedRow {
         Some(long_hash(&String::from_iter(self.values(&node.key)?.into_iter().map(Cell::exact_hash))))
     }
 
-    /// `None` for a row that has no parent.
+    /// Returns the row's index entry, or `None` if it has no parent.
     pub fn entry(&self, node: &Node) -> Option<IndexEntry> {
         let indexed = node.parents.iter().filter(|key| key.is_indexed());
         let parents = Vec::from_iter(indexed.filter_map(|key| parent_hash(key, node, &self.values(&key.columns)?)));
@@ -176,7 +176,7 @@ impl IndexedRow {
         Some(IndexEntry { parents, row })
     }
 
-    /// As a row of the table, without the values of which only a hash is known.
+    /// Converts this to a row of the table, omitting the values that are stored only as hashes.
     pub fn image(&self, node: &Node, table: &Table) -> Image {
         let json = |name: &str| self.cells[node.columns.iter().position(|it| it.name == name)?].as_ref()?.json();
         Image::of(table.column_names().map(json))

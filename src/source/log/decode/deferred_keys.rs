@@ -1,8 +1,8 @@
-//! Reorders the changes of a table in which two rows can share a key until their transaction ends. No I/O.
+//! Reorders the changes of a table whose key is deferrable or not enforced, so that two rows can briefly share it.
 //!
-//! `UPDATE t SET id = id + 1` moves a row onto a key before the row that has it leaves. A consumer would apply the
-//! second row's delete to the first. So a row that arrives at a key is buffered, with its further updates, and sent at
-//! the commit. One that leaves again before then is never sent. Whole old rows tell the two apart.
+//! `UPDATE t SET id = id + 1` moves a row onto a key before the previous row has left it. A consumer would apply that
+//! row's delete to the newcomer. So a row that arrives at a key is buffered, with its later updates, and sent at the
+//! commit. If it leaves the key before then, it is never sent. Full old rows distinguish two rows with the same key.
 
 use std::collections::BTreeMap;
 
@@ -12,31 +12,31 @@ use crate::event::{Lsn, Op};
 use crate::source::log::protocol::{Image, Relation};
 
 const MAX_BYTES: usize = 32 << 20;
-/// About what a buffered row takes beside its values.
+/// The approximate memory of a buffered row, excluding its values.
 const ROW_OVERHEAD: usize = 256;
 
 type Key = (u32, Vec<Option<String>>);
 
 #[derive(Default)]
 pub struct DeferredKeys {
-    /// By their order of arrival.
+    /// Keyed by order of arrival.
     rows: BTreeMap<u64, Arrival>,
     by_key: HashMap<Key, Vec<u64>>,
     count: u64,
     bytes: usize,
     /// For each relation, the names and types of the columns that its buffered rows have.
     columns: HashMap<u32, Vec<(String, String)>>,
-    /// The relations of which this transaction had to send rows early.
+    /// The relations whose rows this transaction had to send early, because they exceeded `MAX_BYTES`.
     overflowed: HashSet<u32>,
 }
 
 pub struct Arrival {
     pub relation: u32,
-    /// As it arrived, and after each update.
+    /// The row as it arrived at its key, and after each update.
     pub versions: Vec<(Written, Image)>,
 }
 
-/// Where a change stands in its transaction, and in the log.
+/// A change's place in its transaction, and its position in the log.
 #[derive(Clone, Copy)]
 pub struct Written {
     pub place: u64,
@@ -69,14 +69,14 @@ impl Arrival {
 }
 
 impl DeferredKeys {
-    /// Says whether the columns have changed, so that buffered rows must be sent first. No table can be altered
-    /// while two of its rows share a key.
+    /// Records the relation's columns. Returns whether they changed, in which case its buffered rows must be sent
+    /// first. That is safe, because a table cannot be altered while two of its rows share a key.
     pub fn note_relation(&mut self, relation: &Relation) -> bool {
         let columns = Vec::from_iter(relation.table.columns.iter().map(|it| (it.name.clone(), it.sql_type.clone())));
         self.columns.insert(relation.id, columns.clone()).is_some_and(|earlier| earlier != columns)
     }
 
-    /// Gives what is to be sent of the change now: an update, the delete of `old`, or nothing.
+    /// Buffers what has to wait, and returns what to send now: an update, the delete of `old`, or nothing.
     pub fn take(
         &mut self,
         (relation, key): (u32, &[usize]),
@@ -126,7 +126,7 @@ impl DeferredKeys {
         }
     }
 
-    /// The buffered rows of some relations, in their order of arrival.
+    /// Removes and returns the buffered rows of the chosen relations, in order of arrival.
     pub fn release(&mut self, is_chosen: impl Fn(u32) -> bool) -> Vec<Arrival> {
         if self.rows.is_empty() {
             return Vec::new();
@@ -142,14 +142,14 @@ impl DeferredKeys {
         self.release(|_| true)
     }
 
-    /// All buffered rows if they are too many to keep.
+    /// Releases all buffered rows if they exceed `MAX_BYTES`.
     pub fn overflow(&mut self) -> Vec<Arrival> {
         let released = if self.bytes > MAX_BYTES { self.release(|_| true) } else { Vec::new() };
         self.overflowed.extend(released.iter().map(|arrival| arrival.relation));
         released
     }
 
-    /// Whether an update or a delete could now hit a row that was sent early. It says so once for each overflow.
+    /// Returns whether an update or delete could hit a row that was sent early. True once for each overflow.
     pub fn may_mix_rows(&mut self, relation: u32) -> bool {
         self.overflowed.remove(&relation)
     }

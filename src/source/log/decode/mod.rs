@@ -1,4 +1,8 @@
-//! Turns the messages of a stream into events, as far as their tables' states admit them. No I/O.
+//! Turns the messages of a replication stream (WAL or binlog) into events. Nothing in this folder does I/O.
+//!
+//! `ChangeDecoder`, in this file, tracks the current transaction and passes each change that is due to be sent to its
+//! table's decoder. `table_decoder` applies the rules to a table, and `rows` builds the events. `deferred_keys`
+//! reorders changes under non-unique keys, and `recent_tenants` supplies old tenant values that the log omits.
 
 pub mod deferred_keys;
 pub mod recent_tenants;
@@ -25,26 +29,26 @@ use recent_tenants::RecentTenants;
 use rows::RowEvents;
 use table_decoder::{Origin, TableDecoder};
 
-/// A change of key or of tenant makes two events.
+/// Each change takes two places in its transaction, because a change of key or tenant produces two events.
 const PLACES_PER_CHANGE: u64 = 2;
 
 #[derive(Default)]
 pub struct ChangeDecoder {
     table_decoders: HashMap<u32, TableDecoder>,
-    /// Afterword's own, which a publication of all tables has too.
+    /// The relation ids of Afterword's system tables, which a publication `FOR ALL TABLES` includes.
     system_tables: HashSet<u32>,
-    /// Of the next change.
+    /// The transaction and position of the next change.
     pub origin: Origin,
     deferred_keys: DeferredKeys,
     recent_tenants: RecentTenants,
-    /// The last two relations that were declared since the last change, the later one first.
+    /// The last two relations that the stream has described since the last change, newest first.
     just_declared: [Option<u32>; 2],
-    /// For the relation that was just declared, until the stream has been told.
+    /// The TOAST values to fetch for the relation that was just described, until the stream has been told.
     large_values: Option<(u32, LargeValues)>,
     pub events: Vec<Event>,
-    /// Another model might make something else of a table that this stream has declared.
+    /// A newer model might decode one of this stream's relations differently, so a reload must restart the stream.
     pub has_doubts: bool,
-    /// Why this stream cannot go on, if the log says so.
+    /// Why this stream cannot continue, if the log has reported that.
     pub loss: Option<&'static str>,
 }
 
@@ -149,7 +153,7 @@ impl ChangeDecoder {
         partitions::alter(table, statement, self.origin.logged.position.lsn, position, settings, &mut self.events);
     }
 
-    /// PostgreSQL declares a partition right after its parent, under whose id the change then comes.
+    /// PostgreSQL describes a partition right after its parent, and then sends the change under the parent's id.
     fn note_partition(&mut self, relation: u32, position: &mut StreamPosition) {
         let [Some(partition), parent] = std::mem::take(&mut self.just_declared) else { return };
         let at = self.origin.logged.position;
@@ -162,7 +166,7 @@ impl ChangeDecoder {
         }
     }
 
-    /// A sink that is bound to a tenant gets a resync in its place, which has no rows to send.
+    /// A sink that is bound to a tenant gets an empty resync instead of the `truncate`.
     fn truncate(&mut self, relation: u32, position: &mut StreamPosition, settings: &CaptureSettings) {
         let earlier = self.events.len();
         let is_sent = self.add(
@@ -194,7 +198,7 @@ impl ChangeDecoder {
         !self.deferred_keys.is_empty()
     }
 
-    /// To be called after each message.
+    /// Tells the stream which TOAST values to fetch. Call this after each message.
     pub fn ask_for_large_values(&mut self, stream: &mut dyn Changes) {
         if let Some((relation, wanted)) = self.large_values.take() {
             stream.read_large_values(relation, wanted);
@@ -259,8 +263,8 @@ impl ChangeDecoder {
         self.add_arrivals(arrivals, position);
     }
 
-    /// Sends the rows that waited for the end of their transaction. Each change's new place is made from its first, so
-    /// that its id is the same whichever other tables are stopped.
+    /// Emits the rows that were buffered until the commit. Each change's new place is derived from its original place,
+    /// so that its event id does not depend on which other tables are stopped.
     fn commit(&mut self, position: &mut StreamPosition) {
         let arrivals = self.deferred_keys.commit();
         let end = self.origin.logged.position.place;
@@ -285,7 +289,7 @@ impl ChangeDecoder {
         position.advance(self.origin.logged.position);
     }
 
-    /// Asks for a snapshot, which puts a consumer's copy right where the events may not.
+    /// Requests a snapshot, to repair a consumer's copy where the events alone may leave it wrong.
     fn read_again(&self, relation: u32, kind: SnapshotKind, cause: &str, position: &mut StreamPosition) {
         if let Some(TableDecoder { aggregate, .. }) = self.table_decoders.get(&relation)
             && position.admits(aggregate, self.origin.logged.position)
@@ -295,7 +299,7 @@ impl ChangeDecoder {
         }
     }
 
-    /// A table's changes go by the name that the rules know it by, unless another captured table has theirs.
+    /// A renamed table's changes use the name in the rules, unless another captured table has the logged name.
     fn table_decoder(
         &mut self,
         relation: &mut Relation,
@@ -344,7 +348,7 @@ impl ChangeDecoder {
         }
     }
 
-    /// Says whether the change was one to send.
+    /// Runs `write` if the change is due, and stops the table if that fails. Returns whether it ran and succeeded.
     fn add(
         &mut self,
         relation: u32,
@@ -364,7 +368,7 @@ impl ChangeDecoder {
         outcome == Some(Ok(()))
     }
 
-    /// Leaves the table behind at the present change.
+    /// Stops the table, and records the current change as its first unsent one.
     fn stop(&self, table: &str, why: String, position: &mut StreamPosition) {
         position.stop(table, why);
         position.admits(table, self.origin.logged.position);

@@ -1,7 +1,7 @@
-//! Remembers the tenants of rows whose next change would not name the old one. No I/O.
+//! Remembers the tenant column of recently written rows, for tables whose old rows in the log lack that column.
 //!
-//! A new partition or table lacks REPLICA IDENTITY FULL for its first seconds. Its rows are new too, so the stream has
-//! just shown their tenants.
+//! A new partition or table lacks REPLICA IDENTITY FULL for its first seconds, so its updates and deletes omit the old
+//! tenant. Its rows are new too, so the stream has just shown their tenants.
 
 use foldhash::{HashMap, HashSet};
 
@@ -9,13 +9,13 @@ use crate::event::Op;
 use crate::source::log::protocol::Image;
 
 const MAX_BYTES: usize = 8 << 20;
-/// About what an entry takes beside its texts.
+/// The approximate memory of an entry, excluding its strings.
 const ENTRY_OVERHEAD: usize = 128;
 
 #[derive(Default)]
 pub struct RecentTenants {
     tables: HashSet<String>,
-    /// By relation and key, as JSON.
+    /// Maps a relation id and a row's key to its tenant. The values are JSON.
     tenants: HashMap<(u32, Vec<String>), String>,
     bytes: usize,
 }
@@ -29,7 +29,7 @@ impl RecentTenants {
         !self.tables.is_empty() && self.tables.contains(table)
     }
 
-    /// Notes the new row's tenant. Gives the old row with its tenant, if that is known and the change needs it.
+    /// Records the new row's tenant. Returns the old row's key and tenant, if that is known and the change needs it.
     pub fn complete(
         &mut self,
         relation: u32,

@@ -1,4 +1,4 @@
-//! From a row's change in the log to the events that the same write through the API would give.
+//! Builds the events for one table's row changes, so that they equal those of the same write through the API.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -20,9 +20,9 @@ pub struct RowEvents {
     origin: Option<Arc<str>>,
     ops: Vec<Op>,
     mode: PayloadMode,
-    /// Each operation with the type of its events.
+    /// Pairs of an operation and its event type.
     types: [[Arc<str>; 2]; 5],
-    /// Each with the keys that encrypt its column.
+    /// Each field with its keyring, if its column is encrypted.
     fields: Vec<(Field, Option<Arc<Keyring>>)>,
     key: Vec<usize>,
     tenant: Option<usize>,
@@ -35,7 +35,7 @@ pub struct RowEvents {
     defers_key: bool,
 }
 
-/// A row after an update has the values of the row before it that the update left alone.
+/// A row image, and the old row as a fallback for values that an update did not change and the log omits.
 #[derive(Clone, Copy)]
 struct Row<'a>(&'a Image, Option<&'a Image>);
 
@@ -59,7 +59,7 @@ impl RowEvents {
         }
         let mut fields =
             Vec::from_iter(rule.fields.iter().filter(|field| !table.hidden_columns[field.column]).cloned());
-        // `event-fields` may know a key column by another name.
+        // Add any key column that is not among the fields, since `event-fields` may know it by another name.
         let uncovered =
             Vec::from_iter(key.iter().filter(|&&column| !fields.iter().any(|field| field.column == column)));
         fields.extend(uncovered.into_iter().map(|&column| Field {
@@ -90,17 +90,16 @@ impl RowEvents {
         })
     }
 
-    /// The key, if two rows can share it for a while and the order of their events matters.
+    /// Returns the key columns, if two rows can share a key within a transaction and their events' order matters.
     pub fn deferred_key(&self) -> Option<&[usize]> {
         (self.defers_key && self.has_old_key && self.ops != [Op::Insert]).then_some(&self.key)
     }
 
-    /// The columns of the key and of the tenant.
     pub fn key_and_tenant(&self) -> Option<(&[usize], usize)> {
         Some((&self.key, self.tenant?))
     }
 
-    /// What the events need of the large values that an update leaves alone.
+    /// Returns which unchanged TOAST values the events need, since the log omits them.
     pub fn large_values(&self) -> Option<LargeValues> {
         let needed = self.fields.iter().map(|(field, _)| field.column).chain(self.tenant).chain(self.soft_delete);
         // Without the old row, any update may be the restore of a soft-deleted row.
@@ -112,7 +111,7 @@ impl RowEvents {
         })
     }
 
-    /// A row of which the log does not say is taken to be live.
+    /// Returns whether the row is not soft-deleted. A row counts as live if the log lacks that column.
     fn is_live(&self, row: &Row) -> bool {
         self.soft_delete.and_then(|column| row.json(column)).is_none_or(|mark| matches!(mark, "null" | "false" | "0"))
     }
@@ -133,7 +132,7 @@ impl RowEvents {
         self.tenant.is_some()
     }
 
-    /// Gives the overlay what the change has made of its row, whether or not the table emits that operation.
+    /// Records the row's new state in a snapshot's overlay, whether or not the table emits that operation.
     pub fn record(&self, op: Op, (old, new): (Option<&Image>, Option<&Image>), origin: &Origin, overlay: &mut Overlay) {
         let commit = CommitId { lsn: origin.logged.position.lsn, txid: origin.logged.txid.unwrap_or(0) };
         if !overlay.needs(commit) {
@@ -157,7 +156,7 @@ impl RowEvents {
         key.map(|key| event::subject(&key))
     }
 
-    /// An update has no `old` if its key is as it was, and the table logs no more than that.
+    /// An update has no `old` if it kept its key and the table's replica identity is only the key.
     pub fn change(
         &self,
         op: Op,
@@ -186,7 +185,7 @@ impl RowEvents {
         if let Some((old, new)) = before.zip(after) {
             let has_new_key = self.has_old_key && self.key.iter().any(|&at| old.json(at) != new.json(at));
             let has_new_tenant = self.has_new_tenant(old, new);
-            // The row leaves one tenant's copy and enters another's. Neither event says anything of the other half.
+            // Send a delete and an insert. If the tenant changed, neither event may reveal the other's key.
             if has_new_key || has_new_tenant {
                 let other = |row| (!has_new_tenant).then_some(row);
                 let mut second = origin.clone();
@@ -206,7 +205,7 @@ impl RowEvents {
         }
     }
 
-    /// `false` where the log does not say.
+    /// Returns whether the row moved to another tenant, or `false` if the log does not say.
     fn has_new_tenant(&self, old: Row, new: Row) -> bool {
         let Some((old, new)) = self.tenant.and_then(|column| old.json(column).zip(new.json(column))) else {
             return false;
@@ -252,7 +251,7 @@ impl RowEvents {
             time: origin.time.clone(),
             shape: Some(self.shape.clone()),
             logged: Some(origin.logged.clone()),
-            // `Event::default()` would count references to its empty texts, which all threads share.
+            // `..Event::default()` would contend on the reference counts of empty strings that all threads share.
             id: 0,
             tenant: None,
             change_set: None,
@@ -264,7 +263,7 @@ impl RowEvents {
         }
     }
 
-    /// With the fields that hold JSON's own null. Plaintext in an encrypted column is sealed on its way out.
+    /// Returns the row as JSON and the fields that are JSON `null`. Encrypts any plaintext in encrypted columns.
     fn object(&self, row: Row, is_wanted: impl Fn(&Field) -> bool) -> Result<(String, Vec<String>), String> {
         let cells =
             || self.fields.iter().filter(|it| is_wanted(&it.0)).filter_map(|it| Some((it, row.json(it.0.column)?)));

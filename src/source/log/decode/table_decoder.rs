@@ -1,4 +1,5 @@
-//! Applies the rules to a table as the log describes it, which need not be as it is now.
+//! Applies the rules to one relation: a table as the log describes it, which may differ from its current definition. It
+//! decides which events the table produces, and keeps secret columns hidden even if they were renamed since.
 
 use std::sync::Arc;
 
@@ -13,9 +14,9 @@ use crate::value::{Kind, Value, json};
 
 pub struct TableDecoder {
     pub aggregate: String,
-    /// A partition's truncate is not its parent's.
+    /// Truncating a partition must not send a `truncate` of its parent.
     pub is_partition: bool,
-    /// Or why no event can be made of its changes.
+    /// What the changes are turned into, or why the table's capture has to stop.
     form: Result<Form, String>,
 }
 
@@ -24,7 +25,7 @@ enum Form {
     Relay { describer: Box<RelayDescriber>, columns: Vec<(usize, Kind)>, done: Option<usize> },
 }
 
-/// What the events of one change share.
+/// The log metadata and the time that the events of one change share.
 #[derive(Clone, Default)]
 pub struct Origin {
     pub logged: Logged,
@@ -32,7 +33,7 @@ pub struct Origin {
 }
 
 impl TableDecoder {
-    /// `None` if the rules do not capture the table.
+    /// Returns `None` if the rules do not capture the table.
     pub fn new(settings: &CaptureSettings, relation: &Relation, rename_history: &mut RenameHistory) -> Option<Self> {
         let model = &settings.model;
         let aggregate = relation.table.full_name();
@@ -51,7 +52,7 @@ impl TableDecoder {
         let guarded = match known {
             Some(known) => withhold(settings, known, relation, rename_history, &mut shape),
             None => {
-                // A table that is new, or gone again, may be a copy.
+                // A table that the model lacks is new or already dropped, and may be a copy of one with secret columns.
                 let copied = model.secrets_copied_to(&shape, &settings.rules);
                 hide(&mut shape, |name| copied.contains(name) || rename_history.secrets.contains(name));
                 Ok(())
@@ -64,7 +65,7 @@ impl TableDecoder {
         for guarded in known.into_iter().chain(ancestors()) {
             adopt_guards(&mut table, guarded);
         }
-        // Sinks redact by the names in the rules, so only the other columns get back those of their time.
+        // Restore the column names as logged, except for secret columns, which sinks redact by their current names.
         let secrets = Vec::from_iter(known.iter().flat_map(|known| settings.secret_columns(known)));
         for field in table.events.iter_mut().flat_map(|rule| &mut rule.fields) {
             if field.name == shape.columns[field.column].name && !secrets.contains(&&*field.name) {
@@ -73,7 +74,7 @@ impl TableDecoder {
         }
         let form = match guarded.and_then(|()| form(settings, &table, known, relation)) {
             Ok(form) => Ok(form?),
-            // Until the model has it, it may be a table that nobody meant.
+            // Do not stop for a table that the model lacks: the rules may match it only by accident.
             Err(_) if known.is_none() => return None,
             Err(why) => Err(why),
         };
@@ -91,7 +92,7 @@ impl TableDecoder {
         self.form.as_ref().err().map(String::as_str)
     }
 
-    /// `None` for an outbox, and for a table that has stopped.
+    /// Returns `None` for a relay table, and for a table that has stopped.
     pub fn rows(&self) -> Option<&RowEvents> {
         match &self.form {
             Ok(Form::Rows(rows)) => Some(rows),
@@ -99,7 +100,7 @@ impl TableDecoder {
         }
     }
 
-    /// These three fail with the reason why the table's capture has to stop.
+    /// Fails with the reason why the table's capture has to stop, as do `read` and `truncate`.
     pub fn change(
         &self,
         op: Op,
@@ -133,7 +134,7 @@ impl TableDecoder {
     }
 }
 
-/// Hides what the rules may no longer know as secret. Fails if a guarded column has vanished.
+/// Hides columns that are or were secret, under any name. Fails if a secret or tenant column has vanished.
 fn withhold(
     settings: &CaptureSettings,
     known: &Table,
@@ -159,7 +160,7 @@ fn withhold(
         let is_hidden = known
             .column_position(&column.name)
             .is_some_and(|at| known.hidden_columns[at] || known.unsent_copies.contains(&at));
-        // These changes are older than a secret column, or than its present name.
+        // These changes predate a secret column or its current name, so an unknown column may be that one.
         let may_be_secret = lacks_a_secret && !is_in(present, &column.name);
         let was_secret =
             rename_history.secrets.contains(&column.name) && (lacks_a_secret || !is_in(known, &column.name));
@@ -174,7 +175,8 @@ fn hide(shape: &mut catalog::Table, is_secret: impl Fn(&str) -> bool) {
     }
 }
 
-/// The rules for one table's name do not give the guards that it inherits, or those of a `has()` that it meets only now.
+/// Copies the tenant, soft-delete and encryption settings of `guarded`. Matching rules to the relation alone misses
+/// inherited settings, and those of a `has()` condition that the table meets only now.
 fn adopt_guards(table: &mut Table, guarded: &Table) {
     let positions = Vec::from_iter(guarded.column_names().map(|name| table.column_position(name)));
     table.tenant = table.tenant.or_else(|| positions[guarded.tenant?]);

@@ -1,4 +1,4 @@
-//! A sink's receiver, which keeps a copy of the tables and checks the promises of delivery on the way.
+//! A simulated consumer, which builds a copy of the tables and checks that ids are unique and events are in order.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -7,15 +7,15 @@ use crate::event::{Event, RESYNC_BEGIN, RESYNC_END, TRUNCATE};
 
 #[derive(Default)]
 pub struct Consumer {
-    /// What it got under each id.
+    /// The table, subject and payload received under each event id.
     seen: HashMap<String, (String, Option<String>, String)>,
     pub rows: [BTreeMap<u8, u64>; 3],
     /// For each table and subject: the last epoch, version and sequence.
     latest: HashMap<(usize, Option<String>), (u64, u64, String)>,
-    /// In these epochs the database lost a commit that was read. A crash can have made the checkpoint older than that
-    /// commit, and the log's other commits up to there are then sent before the capture notices.
+    /// The epochs in which the database lost a commit that was read, so that order is not checked. A crash can leave
+    /// the checkpoint before that commit, and the new log's commits up to there are sent before the capture notices.
     pub broken_epochs: BTreeSet<u64>,
-    /// For each table in a resync, the keys that were read or changed since its begin.
+    /// For each table in a resync, the keys that were read or changed since `resync-begin`.
     resyncs: [Option<BTreeSet<u8>>; 3],
 }
 

@@ -1,4 +1,4 @@
-//! A database with a log and a slot. As on PostgreSQL, a commit is in the log some time before others can see it.
+//! A simulated database with a log and a slot. As on PostgreSQL, a commit is in the log before it becomes visible.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,7 @@ pub struct Commit {
     pub lsn: Lsn,
     pub micros: i64,
     pub txid: u32,
-    /// Each with its table.
+    /// Each change with the index of its table.
     pub changes: Vec<(usize, Change)>,
 }
 
@@ -29,11 +29,11 @@ pub struct Database {
     pub log: Vec<Commit>,
     pub end: u64,
     pub confirmed: Lsn,
-    /// What `confirmed` goes back to when the server crashes.
+    /// The value that `confirmed` reverts to when the server crashes.
     pub confirmed_on_disk: Lsn,
-    /// As a reader sees them: each row's version.
+    /// For each table, the visible version of each row.
     pub rows: [BTreeMap<u8, u64>; 3],
-    /// Positions in `log`. These commits still hold their locks.
+    /// The indexes in `log` of the commits that are not yet visible, and still hold their locks.
     invisible: Vec<usize>,
 }
 
@@ -48,7 +48,7 @@ impl Change {
 }
 
 impl Database {
-    /// `clock` never goes back, so it serves as the time and as the version.
+    /// Commits a random transaction. `clock` never decreases, so it serves as both the time and the row version.
     pub fn commit(&mut self, random: &mut fastrand::Rng, clock: &mut u64) {
         let mut changes = Vec::new();
         for _ in 0..random.u8(1..5) {
@@ -72,7 +72,7 @@ impl Database {
         self.end += 1;
     }
 
-    /// The changes of the table that are not yet visible, each with its transaction.
+    /// Returns the table's changes that are not yet visible, each with its transaction id.
     pub fn locks(&self, table: usize) -> impl Iterator<Item = (u32, Change)> {
         let commits = self.invisible.iter().map(|&at| &self.log[at]);
         commits.flat_map(move |it| {

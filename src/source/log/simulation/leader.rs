@@ -1,4 +1,4 @@
-//! The instance that reads the log. It drives the real state machines as the reader and its tasks do, one step at a time.
+//! The simulated leader. It drives the real state machines as `reader` and the snapshot task do, one step at a time.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,20 +17,20 @@ use crate::source::log::table_state::TableState;
 use crate::store::JournalCursors;
 
 const CAPACITY: Capacity = Capacity { events: 16, bytes: usize::MAX / 8, reads: 4 };
-/// Room for a few rows, so that it overflows now and then.
+/// Room for only a few rows, so that the overlay sometimes overflows.
 const OVERLAY_BYTES: usize = 2000;
 
 pub struct Leader {
     pub position: StreamPosition,
     pub buffer: Buffer<Checkpoint>,
     pub stream: Option<Stream>,
-    /// What it tells the slot.
+    /// The position that the leader confirms to the slot.
     pub confirmed: Lsn,
     task: Option<SnapshotTask>,
     planted: Option<PlantedFault>,
 }
 
-/// The next commit in the log, and the next of its changes once it has begun.
+/// The index of the next commit in the log, and of its next change once the commit has begun.
 pub struct Stream(usize, Option<usize>);
 
 struct SnapshotTask {
@@ -74,7 +74,7 @@ impl Leader {
         self.buffer.push(events, self.position.current_checkpoint(), now);
     }
 
-    /// Says whether the checkpoint must be stored before the stream is opened.
+    /// Returns whether the checkpoint must be stored before the stream is opened.
     pub fn resume_slot(&mut self, database: &Database) -> bool {
         let is_fresh = self.position.checkpoint.is_fresh;
         let has_moved_back =
@@ -97,7 +97,7 @@ impl Leader {
         }
     }
 
-    /// Takes one message, and gives its event.
+    /// Reads one message, and returns its event, if any.
     pub fn read_stream(&mut self, database: &Database) -> Option<Event> {
         let Stream(next, change) = self.stream.as_mut()?;
         let Some(commit) = database.log.get(*next) else {
@@ -168,7 +168,7 @@ impl Leader {
         });
     }
 
-    /// Gives the events that are to be sent next.
+    /// Starts the table's snapshot if one is due, and returns the events to send next.
     pub fn start_snapshot(&mut self, database: &Database, table: usize, clock: u64) -> Vec<Event> {
         let is_due = self.position.snapshotting().is_none()
             && matches!(self.position.state(TABLES[table]), TableState::NeedsSnapshot(_));
@@ -188,7 +188,7 @@ impl Leader {
         Vec::new()
     }
 
-    /// The events of the next batch, if it is ready.
+    /// Returns the events of the next batch, if it is ready.
     pub fn merge_batch(&mut self, clock: u64) -> Option<Vec<Event>> {
         let task = self.task.as_mut().filter(|task| self.position.snapshotting() == Some(TABLES[task.table]))?;
         let batch = task.batches.front()?;

@@ -1,5 +1,5 @@
-//! A seeded simulation of the log capture: the tables' states, snapshots, the buffer and the journal, under crashes and
-//! with a database that goes back in time.
+//! A deterministic, seeded simulation test of the log capture. It runs the real table states, snapshot merging and
+//! buffer against a fake database and sinks, injecting crashes, outages and restores from backup.
 
 mod consumer;
 mod database;
@@ -9,7 +9,7 @@ mod world;
 
 use world::{PlantedFault, World};
 
-/// Runs worlds until they have had so many faults together, and gives the number of worlds and of events.
+/// Runs one seed after another until `faults` faults were injected in total. Returns the counts of seeds and events.
 fn run(faults: u64, planted: Option<PlantedFault>) -> Result<(u64, u64), String> {
     let mut injected = 0;
     let mut events = 0;

@@ -1,4 +1,4 @@
-//! Orders of faults that are too rare for a short run to meet.
+//! Hand-written tests for sequences of faults that are too rare for a short random run to hit.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use crate::source::log::checkpoint::{Checkpoint, LastCommit, TableRecord, WENT_B
 use crate::source::log::snapshot::queue::SnapshotKind;
 use crate::source::log::stream_position::StreamPosition;
 
-/// With a first snapshot of `a` pending, and a log that ended at 10.
+/// Returns a fresh capture with the first snapshot of `a` pending, and a log that ended at 10.
 fn fresh() -> StreamPosition {
     let mut record = TableRecord::default();
     record.snapshots.request(SnapshotKind::WHOLE_TABLE, false);

@@ -1,4 +1,5 @@
-//! One run: a database, the system tables, a leader and its sinks, moved by random steps and faults.
+//! One simulation run: a database, the system tables, a leader and its sinks, driven by random steps and faults. At the
+//! end, each consumer's copy must equal the database.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,12 +19,12 @@ const SINKS: [i64; 2] = [10, 20];
 const STEPS_WITH_FAULTS: usize = 1500;
 const STEPS_TO_SETTLE: usize = 100_000;
 
-/// Faults of the capture itself, which the simulation must notice.
+/// Bugs planted in the capture on purpose, to prove that the simulation detects them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PlantedFault {
     /// Chunks are sent as they were read.
     NoOverlay,
-    /// The stream goes on from its position, whatever the log had before it.
+    /// The stream resumes at its position, without verifying that the log still has the last commit.
     SlotIsTrusted,
     /// The journal keeps only what the first sink needs.
     JournalIsPrunedEarly,
@@ -40,7 +41,7 @@ struct SystemTables {
 #[derive(Default)]
 struct Sink {
     consumer: Consumer,
-    /// The ids that it has accepted, until that is recorded.
+    /// The ids that the sink has accepted, until the buffer is told.
     accepted: Vec<i64>,
     is_down: bool,
 }
@@ -51,19 +52,19 @@ pub struct World {
     now: Instant,
     database: Database,
     stored: SystemTables,
-    /// The system tables are in another database, which stays as it is when this one goes back.
+    /// The system tables are in a separate state database, which a restore of this one does not affect.
     has_state_url: bool,
     backup: Option<(Database, SystemTables)>,
     remembered: Sent,
     leader: Option<Leader>,
-    /// It is stored, and the buffer has yet to be told.
+    /// A flush that is stored, but that the buffer has not released yet.
     flush: Option<Flush<Checkpoint>>,
     sinks: [Sink; 2],
     planted: Option<PlantedFault>,
     pub faults: u64,
 }
 
-/// Whether a sink must get the two in their order.
+/// Returns whether a sink must receive the two events in order.
 fn are_ordered(a: &Event, b: &Event) -> bool {
     a.aggregate == b.aggregate && (a.subject == b.subject || a.is_barrier() || b.is_barrier())
 }
@@ -176,7 +177,7 @@ impl World {
         self.sinks.iter_mut().for_each(|sink| sink.accepted.clear());
     }
 
-    /// The new history may grow past the old one's end before the leader looks.
+    /// Also commits new transactions, so the new log may pass the old log's end before the leader reconnects.
     fn go_back_in_time(&mut self) {
         let Some((database, stored)) = self.backup.take() else { return };
         if self.remembered.commit.lsn >= Lsn(database.end) {
@@ -195,7 +196,7 @@ impl World {
         }
     }
 
-    /// As `log reset` does.
+    /// Simulates `afterword log reset`.
     fn reset(&mut self, kind: SnapshotKind) {
         self.crash();
         self.database.reveal_all(&mut self.random);
@@ -328,7 +329,7 @@ impl World {
         Ok(())
     }
 
-    /// Sends one of the events in hand, or parks its key.
+    /// Sends one in-flight event, or parks the events of its key.
     fn send(&mut self, sink: usize) -> Result<(), String> {
         let Some(Leader { buffer, .. }) = &mut self.leader else { return Ok(()) };
         let Sink { consumer, accepted, is_down } = &mut self.sinks[sink];
@@ -358,7 +359,7 @@ impl World {
                 first = earlier;
             }
             consumer.receive(first)?;
-            // Otherwise the record of it is lost.
+            // Occasionally the acknowledgement is lost, and the event stays parked.
             if self.random.u8(..20) > 0 {
                 parked.remove(&{ first.id });
             }

@@ -1,7 +1,7 @@
-//! Merges the chunks of a snapshot into the stream, so that no key goes back to an older state. No I/O.
+//! Merges a snapshot's chunks into the stream of changes, so that no key goes back to an older state. No I/O.
 //!
-//! Each chunk is a short read of its own, taken while the table's changes go on being sent. Its rows wait until the
-//! stream has sent every change that they show. The overlay then corrects those that the stream has changed since.
+//! Each chunk is a separate short read, taken while the table's changes are still being sent. Its rows wait until the
+//! stream has sent every change that they reflect. The overlay then corrects the rows that have changed since.
 
 use std::sync::Arc;
 
@@ -20,13 +20,13 @@ pub struct RunningSnapshot {
 
 /// Some rows of a chunk.
 pub struct Batch {
-    /// The marker that follows the last batch of a resync.
+    /// The `resync-end` marker, on the last batch of a resync.
     pub end: Option<Event>,
     pub reads: Vec<Event>,
-    /// Each change that the rows show commits before it.
+    /// Every change that the rows reflect committed before this position.
     pub high_watermark: Lsn,
     pub visibility: Arc<Visibility>,
-    /// Where the snapshot would go on after these rows, if it can.
+    /// Where the snapshot would resume after these rows, if it can resume.
     pub after: Option<KeyPosition>,
     pub is_last: bool,
     pub estimated_rows: u64,
@@ -41,7 +41,7 @@ impl StreamPosition {
         self.snapshot.as_ref().map(|snapshot| &*snapshot.table)
     }
 
-    /// Queues a snapshot. Says whether none that is pending would have done.
+    /// Queues a snapshot, unless a pending one covers it. Returns whether it was queued.
     pub fn request_snapshot(&mut self, table: &str, kind: SnapshotKind) -> bool {
         let is_running = self.snapshotting() == Some(table);
         let is_needed = self.checkpoint.tables.get(table).is_some_and(|it| !it.snapshots.covers(&kind, is_running));
@@ -52,14 +52,14 @@ impl StreamPosition {
         is_needed
     }
 
-    /// Gives up the table's snapshots for a resync, since what they have read is void or is asked for again.
+    /// Replaces the table's snapshots with one resync, because what they read is obsolete or is requested again.
     pub fn restart_as_resync(&mut self, table: &str) {
         self.interrupt_snapshot(table);
         self.checkpoint.record(table).into_iter().for_each(|record| record.snapshots.clear());
         self.request_snapshot(table, SnapshotKind::RESYNC);
     }
 
-    /// For a table that is `NeedsSnapshot`, while no other is being read. Gives the snapshot to take.
+    /// Starts and returns the first snapshot of a table that is `NeedsSnapshot`. No other may be running.
     pub fn start_snapshot(&mut self, table: &str, overlay_bytes: usize) -> Snapshot {
         assert!(self.snapshot.is_none(), "one table is read at a time");
         assert!(!self.checkpoint.is_fresh, "a snapshot would miss the changes that are left to it");
@@ -72,9 +72,9 @@ impl StreamPosition {
         snapshot
     }
 
-    /// Gives the `marker` if the snapshot that has just started is a resync that has not sent one. It must be sent
-    /// before any chunk is read, or a row that is inserted in between would be neither read nor changed since.
-    /// `next_id` is the id that it will get, and `now` is in microseconds.
+    /// Returns the `marker` if the snapshot that has just started is a resync that has not sent one. It must be sent
+    /// before any chunk is read, or a row inserted in between would be in neither the chunks nor the later changes.
+    /// `next_id` is the id that the marker will get, and `now` is in microseconds.
     pub fn begin_resync(&mut self, marker: Option<Event>, next_id: i64, now: u64) -> Vec<Event> {
         let Some(table) = self.snapshotting().map(str::to_owned) else { return Vec::new() };
         let snapshots = &mut self.checkpoint.record(&table).expect("a table that is read is captured").snapshots;
@@ -87,12 +87,12 @@ impl StreamPosition {
         events
     }
 
-    /// The chunks that have been read and not sent are void. The snapshot stays pending, with its progress.
+    /// Discards the chunks that are read but unsent. The snapshot stays pending, and keeps its progress.
     pub fn interrupt_snapshot(&mut self, table: &str) {
         self.apply(table, Transition::SnapshotEnded);
     }
 
-    /// Lets `record` add a change of the table that has just been sent, if the table is being read.
+    /// If the table is snapshotting, calls `record` to add a change that was just sent to the overlay.
     pub fn update_overlay(&mut self, table: &str, record: impl FnOnce(&mut Overlay)) {
         let Some(snapshot) = self.snapshot.as_mut().filter(|snapshot| snapshot.table == table) else { return };
         record(&mut snapshot.overlay);
@@ -101,8 +101,8 @@ impl StreamPosition {
         }
     }
 
-    /// For the oldest chunk that is not sent, or for one that is yet to be read. The snapshot is interrupted if the
-    /// table's changes are deferred and can no longer reach the chunk.
+    /// Tells the overlay which commits the next unsent chunk sees. If the table's changes are deferred, interrupts the
+    /// snapshot so that they can catch up, when the overlay has room again or the chunk is waiting for one of them.
     pub fn expect_chunk(&mut self, visibility: &Arc<Visibility>, high_watermark: Lsn) {
         let Some(snapshot) = &mut self.snapshot else { return };
         snapshot.overlay.set_visibility(visibility);
@@ -116,12 +116,12 @@ impl StreamPosition {
         }
     }
 
-    /// Whether the stream has sent every change that the batch shows.
+    /// Returns whether the stream has sent every change that the batch reflects.
     pub fn has_reached(&self, batch: &Batch) -> bool {
         self.is_verified() && self.snapshotting().is_some_and(|it| self.table_position(it).lsn >= batch.high_watermark)
     }
 
-    /// Gives the batch's events, which are to be sent next.
+    /// Records the batch's progress and returns its events, which must be sent next.
     pub fn merge(&mut self, batch: Batch, now: u64) -> Vec<Event> {
         assert!(self.has_reached(&batch), "a read would come before a change that it shows");
         let Batch { end, mut reads, after, is_last, estimated_rows, .. } = batch;
@@ -150,10 +150,10 @@ impl StreamPosition {
         reads
     }
 
-    /// Gives events that are not changes their ids, and a `sequence` between the table's sent changes and its next.
+    /// Gives snapshot rows and markers their ids, and a `sequence` between the table's last sent change and its next.
     pub fn place(&mut self, table: &str, events: &mut [Event], audience: Audience, now: u64) {
         let at = self.table_position(table);
-        // The position itself may move back as far as the last commit's highest place, which no change has.
+        // `resume_slot` may rewind the position as far as the last commit's highest place, which no change has.
         let next = at.min(self.checkpoint.sent.commit.end().into());
         let follows = Some(if next.place == u64::MAX { next } else { next.previous() });
         let first = now.max(self.checkpoint.last_number + 1);

@@ -1,4 +1,8 @@
-//! Decides which table is read next, runs its task, and passes the task's batches to the stream's position.
+//! Snapshots: reading a table's existing rows, in chunks, and sending them as `read` events while the stream continues.
+//! A resync is a snapshot between `resync-begin` and `resync-end` events, so that consumers can drop all other rows.
+//!
+//! `SnapshotCoordinator`, in this file, runs one snapshot at a time. `queue` lists a table's pending snapshots, `task`
+//! reads the chunks, `merge` orders them against the stream, and `overlay` corrects rows that changed meanwhile.
 
 pub mod merge;
 pub mod overlay;
@@ -27,7 +31,7 @@ use merge::{Batch, now_micros};
 use progress_bar::Progress;
 use task::{CHUNK, Report, SnapshotTask};
 
-/// After a table could not be read. One that waits for longer also lets the others go first.
+/// The delay before a failed snapshot is retried. A snapshot that is blocked this long yields to other tables.
 const PAUSE: Duration = Duration::from_secs(2);
 const OVERLAY_BYTES: usize = 32 << 20;
 /// About one chunk, so that the next is read while this one is sent.
@@ -37,9 +41,9 @@ const QUEUED_BATCHES: usize = 8;
 pub struct SnapshotCoordinator {
     running: Option<Running>,
     idle_reader: Arc<Mutex<Option<Box<dyn TableReader>>>>,
-    /// The tables whose last try did not get through.
+    /// The tables whose last snapshot attempt failed or was postponed.
     setbacks: HashMap<String, FailedAttempt>,
-    /// When each table's last snapshot started. Tables take turns, so that one which is asked for often starves no other.
+    /// When each table's last snapshot started. Tables take turns, so that frequent requests for one starve no other.
     started_at: HashMap<String, Instant>,
     rows_sent: usize,
 }
@@ -66,15 +70,15 @@ impl SnapshotCoordinator {
         self.setbacks.iter().filter(|(table, _)| is_pending(table)).find_map(|(_, setback)| setback.error.as_deref())
     }
 
-    /// Whether it has read all small tables that it can. A client that waits for `/readyz` then finds their reads ahead
-    /// of its own changes.
+    /// Returns whether all small tables that can be read have been. A client that waits for `/readyz` then gets their
+    /// snapshot rows before its own changes.
     pub fn is_past_start(&self) -> bool {
         self.rows_sent >= CHUNK.events / 2
             || self.running.as_ref().is_none_or(|running| running.waiting_since.is_some())
     }
 
-    /// Ends the task of a snapshot that was interrupted, and starts the next if one is due. Only a table that is
-    /// `published` can be read without a gap. Gives the events that are to be sent next.
+    /// Ends the task of an interrupted snapshot, and starts the next if one is due. Only a `published` table can be
+    /// read without missing changes. Returns the events to send next.
     pub fn start_if_due(
         &mut self,
         position: &mut StreamPosition,
@@ -95,7 +99,7 @@ impl SnapshotCoordinator {
                 && (published.contains(*table) || indexed(table).is_some())
                 && retry_at(table).is_none_or(|time| time <= Instant::now())
         });
-        // Until an index is built, a parent's delete costs a resync.
+        // Cascade indexes win ties: until one is built, each delete of a parent row costs a resync.
         let turn = |table: &str| (retry_at(table), self.started_at.get(table), indexed(table).is_none());
         let Some(table) = pending.min_by_key(|(table, _)| turn(table)).map(|(table, _)| table.to_owned()) else {
             *self.idle_reader.lock() = None;
@@ -132,7 +136,7 @@ impl SnapshotCoordinator {
         }
     }
 
-    /// For when the server may be another, whose rows do not go with the chunks that have been read.
+    /// Discards unsent chunks and the connection. The next server may be another, whose rows do not match them.
     pub fn interrupt(&mut self, position: &mut StreamPosition) {
         if let Some(running) = self.running.take() {
             position.interrupt_snapshot(&running.table);
@@ -140,7 +144,7 @@ impl SnapshotCoordinator {
         *self.idle_reader.lock() = None;
     }
 
-    /// It may be cancelled.
+    /// Cancel safe.
     pub async fn next_report(&mut self) -> Report {
         match self.running.as_mut().filter(|running| running.batch.is_none()) {
             Some(running) => {
@@ -169,7 +173,7 @@ impl SnapshotCoordinator {
         }
     }
 
-    /// The events of the next batch, once the stream has reached it and the buffer has room.
+    /// Returns the events of the next batch, once the stream has reached it and the buffer has room.
     pub fn next_events(&mut self, position: &mut StreamPosition, session: &Session) -> Option<Vec<Event>> {
         let running = self.running.as_mut().filter(|running| position.snapshotting() == Some(&running.table))?;
         let batch = running.batch.as_ref()?;
@@ -187,7 +191,7 @@ impl SnapshotCoordinator {
         Some(position.merge(batch, now_micros()))
     }
 
-    /// Whether a batch waits only for the stream.
+    /// Returns whether a batch is waiting for the stream to catch up.
     pub fn awaits_stream(&self, position: &StreamPosition) -> bool {
         self.running
             .as_ref()

@@ -1,7 +1,7 @@
-//! Brings the rows of a snapshot up to date with the changes that the stream has sent since they were read. No I/O.
+//! Updates a snapshot's rows with the changes that the stream has sent since those rows were read. No I/O.
 //!
-//! A chunk is read while the stream goes on, so a row can be older than an event that its key has already had. The
-//! overlay has the latest state of each row whose change a chunk may not see, and that state is sent in its place.
+//! The stream continues while a chunk is read, so a row can be older than an event already sent for its key. The
+//! overlay keeps the latest state of each row whose change a chunk might not see, and that state is sent instead.
 
 use std::sync::Arc;
 
@@ -11,23 +11,23 @@ use crate::event::Event;
 use crate::source::log::protocol::{CommitId, Visibility};
 use crate::value::json::{self, ObjectWriter};
 
-/// About what an entry takes beside its texts.
+/// The approximate memory of an entry, excluding its strings.
 const ENTRY_OVERHEAD: usize = 512;
 
 pub struct Overlay {
-    /// By subject.
+    /// Keyed by the event's subject, which is the row's key as text.
     rows: HashMap<String, LatestRow>,
     bytes: usize,
     max_bytes: usize,
-    /// What every chunk that is still to be sent is known to see.
+    /// The commits that every unsent chunk is known to see.
     visibility: Option<Arc<Visibility>>,
 }
 
 struct LatestRow {
     commit: CommitId,
-    /// The row as a `read` event, unless it is gone.
+    /// The row as a `read` event, or `None` if it was deleted.
     read: Option<Event>,
-    /// It took the place of whatever row had its key, whose values are therefore not its own.
+    /// The row replaced any earlier row with its key, so missing values must not be copied from that one.
     is_new: bool,
 }
 
@@ -44,12 +44,12 @@ impl Overlay {
         self.bytes >= self.max_bytes
     }
 
-    /// Whether the changes of this commit have to be recorded.
+    /// Returns whether the commit's changes must be recorded, because a chunk might not see them.
     pub fn needs(&self, commit: CommitId) -> bool {
         self.visibility.as_ref().is_none_or(|visibility| !visibility.sees(commit))
     }
 
-    /// Forgets the changes that all further chunks see.
+    /// Drops the changes that all remaining chunks see.
     pub fn set_visibility(&mut self, visibility: &Arc<Visibility>) {
         if self.visibility.as_ref().is_none_or(|known| !Arc::ptr_eq(known, visibility)) {
             let seen = self.rows.extract_if(|_, row| visibility.sees(row.commit));
@@ -58,7 +58,7 @@ impl Overlay {
         }
     }
 
-    /// `read` is the row after the change, unless it is gone. `is_new` is false for an update that kept its key.
+    /// `read` is the row after the change, or `None` if it was deleted. `is_new` is false for an update in place.
     pub fn record(&mut self, subject: String, commit: CommitId, read: Option<Event>, is_new: bool) {
         let mut latest = LatestRow { commit, read, is_new };
         if let Some(earlier) = self.rows.remove(&subject) {
@@ -72,7 +72,7 @@ impl Overlay {
         self.rows.insert(subject, latest);
     }
 
-    /// The stream must have sent every change that the reads show.
+    /// Replaces or removes outdated rows. The stream must have sent every change that the `reads` reflect.
     pub fn apply(&self, reads: &mut Vec<Event>) {
         if self.rows.is_empty() {
             return;
@@ -89,7 +89,7 @@ impl Overlay {
     }
 }
 
-/// The log leaves out some values that an update did not change. An older state of the row has them.
+/// Copies from an older state of the row the unchanged values that the log omitted from an update.
 fn fill_in(newer: &mut Event, older: &Event) {
     let Some(extras) = newer.logged.as_mut().and_then(|logged| logged.extras.as_mut()) else { return };
     if extras.is_tenant_unknown {

@@ -1,4 +1,4 @@
-//! Shows how far a snapshot is: as a bar on a terminal, and otherwise as a line in the log now and then.
+//! Shows a snapshot's progress: as a bar on a terminal, and otherwise as a periodic log message.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! The snapshots that one table has pending, and how far the first has got. It is part of the checkpoint. No I/O.
+//! The queue of one table's pending snapshots, with the progress of the first. Stored in the checkpoint. No I/O.
 
 use std::collections::VecDeque;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::event::Audience;
 use crate::source::log::protocol::{KeyPosition, RowScope};
 
-/// With more pending, one read of the whole table takes the place of those of its parts.
+/// Once this many snapshots are pending, one read of the whole table replaces the partial reads.
 const MOST_PARTS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,16 +21,16 @@ pub enum SnapshotKind {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Snapshot {
     pub kind: SnapshotKind,
-    /// `None` until it has sent anything.
+    /// `None` until the snapshot has sent an event.
     pub progress: Option<SnapshotProgress>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SnapshotProgress {
-    /// It goes on after this key, or else from the first row.
+    /// The snapshot resumes after this key, or from the first row if `None`.
     pub after: Option<KeyPosition>,
     pub rows: u64,
-    /// For a resync, the id within the capture of its begin.
+    /// For a resync, the `Event::id` of its `resync-begin`.
     pub first_id: i64,
 }
 
@@ -41,7 +41,7 @@ impl SnapshotKind {
     pub const WHOLE_TABLE: Self = Self::Read(RowScope::Table);
     pub const RESYNC: Self = Self::Resync(Audience::All);
 
-    /// Whether it sends all that the other would.
+    /// Returns whether this snapshot sends everything that `other` would.
     fn covers(&self, other: &Self) -> bool {
         self == other || *self == Self::RESYNC || *self == Self::WHOLE_TABLE && matches!(other, Self::Read(_))
     }
@@ -88,8 +88,8 @@ impl SnapshotQueue {
         self.0.clear();
     }
 
-    /// Whether a pending snapshot will do for this one. One that has started will not, since it may have passed the
-    /// rows in question. `is_running` says that the first has, whether or not it has sent anything.
+    /// Returns whether a pending snapshot makes `kind` unnecessary. A started one does not, since it may have passed
+    /// the rows in question. `is_running` says that the first has started, even if it has sent nothing.
     pub fn covers(&self, kind: &SnapshotKind, is_running: bool) -> bool {
         self.0.iter().skip(self.started(is_running)).any(|pending| pending.kind.covers(kind))
     }

@@ -1,4 +1,4 @@
-//! Reads one table in chunks, beside the stream, and turns its rows into events.
+//! The background task that reads one table in chunks, converts its rows to events, and sends them to the coordinator.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,11 +22,11 @@ use crate::source::log::session::Session;
 use crate::source::{BatchLimit, CaptureSettings};
 use crate::value::temporal;
 
-/// A chunk has at most so many rows, and is sized to have about so many bytes. No more rows than that are sent beyond
-/// the stored checkpoint, so a crash repeats at most one chunk.
+/// A chunk's maximum rows and target bytes. No more snapshot rows than this are sent ahead of the stored checkpoint, so
+/// a crash repeats at most one chunk.
 pub const CHUNK: BatchLimit = BatchLimit { events: 8000, bytes: 8 << 20 };
 pub const BATCH: BatchLimit = BatchLimit { events: CHUNK.events / 8, bytes: CHUNK.bytes / 8 };
-/// The size of the rows is not known yet.
+/// The first chunk is small, because the size of the rows is not known yet.
 const FIRST_CHUNK_ROWS: usize = 250;
 const WAIT_POLL: Duration = Duration::from_millis(10);
 /// A shorter wait is not reported.
@@ -34,9 +34,9 @@ const WAIT_REPORT: Duration = Duration::from_millis(250);
 
 pub enum Report {
     Batch(Box<Batch>),
-    /// With what it waits for, and what a chunk will see at least.
+    /// What the task is waiting for, and the commits that the next chunk is certain to see.
     Waiting(String, Option<Arc<Visibility>>),
-    /// Nothing follows any of these three. This one is for a table that is gone, unpublished or being altered.
+    /// The table is gone, unpublished or being altered. This report and the two below end the task.
     Postponed,
     Stopped(String),
     Failed(Error),
@@ -45,26 +45,26 @@ pub enum Report {
 pub struct SnapshotTask {
     pub session: Arc<Session>,
     pub table: String,
-    /// Set if it builds a cascade index, with the deployment whose foreign keys that follows.
+    /// Set if the task builds a cascade index: the table's node, and the settings that the node was built from.
     pub index: Option<(Arc<Node>, Arc<CaptureSettings>)>,
     pub snapshot: Snapshot,
     pub rename_history: RenameHistory,
     pub binlog_position: Option<BinlogPosition>,
-    /// The table's changes before it have been sent, and are not in the overlay.
+    /// The table's changes before this position have been sent, and are not in the overlay.
     pub sent_before: Lsn,
     /// Keeps the connection from one table to the next.
     pub idle_reader: Arc<Mutex<Option<Box<dyn TableReader>>>>,
     pub reports: mpsc::Sender<Report>,
 }
 
-/// What becomes of a chunk's rows.
+/// Converts a chunk's rows to events, or to entries of a cascade index.
 enum Converter {
     Events(TableDecoder),
     Index(RowReader),
 }
 
 impl Converter {
-    /// Fails with the task's last report.
+    /// Fails with the report that ends the task.
     fn convert(&self, row: &Image, origin: &Origin, out: &mut Vec<Event>) -> Result<(), Report> {
         match self {
             Self::Events(table_decoder) => table_decoder.read(row, origin, out).map_err(Report::Stopped),
@@ -134,12 +134,12 @@ impl SnapshotTask {
         }
     }
 
-    /// Gives the last report.
+    /// Reads the table, and returns the report that ends the task.
     async fn read(&mut self) -> Result<Report> {
         let Some(mut reader) = self.start().await? else { return Ok(Report::Postponed) };
         let is_resync = matches!(self.snapshot.kind, SnapshotKind::Resync(_));
         let mut limit = FIRST_CHUNK_ROWS;
-        // Only a relayed row without an id keeps this number, which then stands for one.
+        // `merge` renumbers the rows. This number survives only as the id of a relay row that has none.
         let mut number = now_micros();
         loop {
             let Chunk { relation, estimated_rows, visibility, coordinates } = match reader.open_chunk(limit).await? {
@@ -161,7 +161,7 @@ impl SnapshotTask {
             let mut bytes = 0;
             let mut has_ended = false;
             while !has_ended {
-                // The whole chunk is taken before any of it waits for the sinks, so that its transaction is short.
+                // Read the whole chunk before waiting for the sinks, so that its transaction is short.
                 let mut batches = Vec::new();
                 let most_bytes = bytes + 2 * CHUNK.bytes;
                 while !has_ended && bytes < most_bytes {
@@ -183,7 +183,7 @@ impl SnapshotTask {
                     batches.push((reads, reader.key_position()));
                 }
                 let is_last = has_ended && rows < limit;
-                // `resync-end` says that rows are gone, so it must follow their deletes too.
+                // `resync-end` implies that unread rows are gone, so it must also follow their deletes.
                 let high_watermark = reader.high_watermark(is_last && is_resync).await?;
                 let mut batches = Vec::from_iter(batches.into_iter().map(|(reads, after)| Batch {
                     end: None,

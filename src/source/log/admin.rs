@@ -31,17 +31,18 @@ pub struct LogStatus {
 
 /// The checkpoint's position, how far that lags behind the log, and why the log has a gap after it, if it does.
 #[derive(Default)]
-struct DeliveryStatus {
+struct LogLag {
     position: Option<String>,
     lag_bytes: u64,
     retained_bytes: u64,
     gap: Option<&'static str>,
 }
 
-impl DeliveryStatus {
+impl LogLag {
     /// Takes the slot as it was before and after the checkpoint was read. Both advance, so a gap must show in both.
-    fn in_slot(checkpoint: Option<&Checkpoint>, earlier: Option<Slot>, slot: Option<Slot>) -> Self {
-        let gap = checkpoint.and_then(|it| it.gap(slot.as_ref()).filter(|why| it.gap(earlier.as_ref()) == Some(why)));
+    fn of_slot(checkpoint: Option<&Checkpoint>, earlier: Option<Slot>, slot: Option<Slot>) -> Self {
+        let gap_in = |slot: &Option<Slot>| checkpoint?.gap_reason(slot.as_ref());
+        let gap = gap_in(&slot).filter(|why| gap_in(&earlier) == Some(why));
         let position = checkpoint.map(Checkpoint::floor).or_else(|| slot.as_ref()?.confirmed);
         Self {
             position: position.map(|lsn| lsn.to_string()),
@@ -51,15 +52,11 @@ impl DeliveryStatus {
         }
     }
 
-    async fn at_anchor(
-        capture: &LogCapture,
-        checkpoint: &Checkpoint,
-        binlog_positions: &dyn BinlogPositions,
-    ) -> Result<Self> {
-        Ok(match capture.find_position(checkpoint, binlog_positions).await? {
-            Ok(binlog_position) => {
-                let bytes = binlog_positions.bytes_after(&binlog_position).await?;
-                Self { position: Some(binlog_position.to_string()), lag_bytes: bytes, retained_bytes: bytes, gap: None }
+    async fn of_binlog(capture: &LogCapture, checkpoint: &Checkpoint, binlog: &dyn BinlogPositions) -> Result<Self> {
+        Ok(match capture.find_position(checkpoint, binlog).await? {
+            Ok(found) => {
+                let bytes = binlog.bytes_after(&found).await?;
+                Self { position: Some(found.to_string()), lag_bytes: bytes, retained_bytes: bytes, gap: None }
             }
             Err(why) => Self {
                 position: checkpoint.binlog_position.as_ref().map(ToString::to_string),
@@ -73,35 +70,34 @@ impl DeliveryStatus {
 impl LogCapture {
     pub async fn status(&self, settings: &CaptureSettings) -> Result<LogStatus> {
         let earlier = self.slot().await?;
-        let lead = self.log_store.lead().await?;
+        let leader = self.log_store.lead().await?;
         let slot = self.slot().await?;
         let checkpoint =
-            lead.as_ref().and_then(|lead| lead.checkpoint.as_deref()).map(Checkpoint::parse).transpose()?;
-        let DeliveryStatus { position, lag_bytes, retained_bytes, gap } =
-            match (self.source.position_tracking(), &checkpoint) {
-                (PositionTracking::BinlogPositions(binlog_positions), Some(checkpoint)) => {
-                    DeliveryStatus::at_anchor(self, checkpoint, binlog_positions).await?
-                }
-                _ => DeliveryStatus::in_slot(checkpoint.as_ref(), earlier, slot),
-            };
-        let requests = lead.as_ref().map(|lead| lead.requests.clone()).unwrap_or_default();
-        let owed = checkpoint.iter().flat_map(|checkpoint| checkpoint.tables.iter()).filter(|(table, record)| {
+            leader.as_ref().and_then(|leader| leader.checkpoint.as_deref()).map(Checkpoint::parse).transpose()?;
+        let LogLag { position, lag_bytes, retained_bytes, gap } = match (self.source.position_tracking(), &checkpoint) {
+            (PositionTracking::BinlogPositions(binlog), Some(checkpoint)) => {
+                LogLag::of_binlog(self, checkpoint, binlog).await?
+            }
+            _ => LogLag::of_slot(checkpoint.as_ref(), earlier, slot),
+        };
+        let requests = leader.as_ref().map(|leader| leader.requests.clone()).unwrap_or_default();
+        let pending = checkpoint.iter().flat_map(|checkpoint| checkpoint.tables.iter()).filter(|(table, record)| {
             let is_requested = requests.get(*table).is_some_and(|count| *count != record.requested);
             (is_requested || !record.snapshots.is_empty()) && (record.index.is_some() || settings.model.logs(table))
         });
-        let lead = lead.filter(|lead| lead.is_live);
-        let trouble = lead.as_ref().and_then(|lead| serde_json::from_str::<CaptureError>(lead.trouble.as_ref()?).ok());
+        let leader = leader.filter(|leader| leader.is_live);
+        let error = leader.as_ref().and_then(|it| serde_json::from_str::<CaptureError>(it.trouble.as_ref()?).ok());
         Ok(LogStatus {
             slot: self.slot.clone(),
             position,
             lag_bytes,
             retained_bytes,
             is_past_warn_lag: retained_bytes > settings.config.log.warn_lag,
-            snapshots_owed: owed.map(|(table, _)| table.clone()).collect(),
-            snapshot: checkpoint.and_then(|checkpoint| checkpoint.reading).filter(|_| lead.is_some()),
-            reader: lead.map(|lead| lead.label),
+            snapshots_owed: pending.map(|(table, _)| table.clone()).collect(),
+            snapshot: checkpoint.and_then(|checkpoint| checkpoint.running_snapshot).filter(|_| leader.is_some()),
+            reader: leader.map(|leader| leader.label),
             is_lost: gap.is_some(),
-            problem: gap.map(CaptureError::lost).or(trouble).map(|trouble| trouble.detail),
+            problem: gap.map(CaptureError::lost).or(error).map(|error| error.detail),
         })
     }
 
@@ -110,17 +106,16 @@ impl LogCapture {
         if self.checkpoint().await?.is_some() || self.slot().await?.is_some() {
             return Ok(None);
         }
-        let checkpoint = self.starting_now(settings, None).await?;
+        let checkpoint = self.start_from_now(settings, None).await?;
         self.log_store.begin(&self.deployment, &checkpoint.to_json()).await.map(|()| Some(checkpoint.binlog_position))
     }
 
-    async fn starting_now(&self, settings: &CaptureSettings, earlier: Option<&Checkpoint>) -> Result<Checkpoint> {
+    async fn start_from_now(&self, settings: &CaptureSettings, earlier: Option<&Checkpoint>) -> Result<Checkpoint> {
         let (lsn, binlog_position) = match self.source.position_tracking() {
             PositionTracking::Slots(slots) => (slots.create_slot().await?, None),
-            PositionTracking::BinlogPositions(binlog_positions) => binlog_positions
-                .binlog_position(None)
-                .await
-                .map(|binlog_position| (binlog_position.lsn, Some(binlog_position)))?,
+            PositionTracking::BinlogPositions(binlog) => {
+                binlog.binlog_position(None).await.map(|end| (end.lsn, Some(end)))?
+            }
         };
         Ok(Checkpoint::new(lsn, binlog_position, true, settings, earlier))
     }
@@ -131,7 +126,7 @@ impl LogCapture {
             return Err(Error::unavailable("the database lacks the publication: run `afterword migrate`"));
         }
         match self.slot().await? {
-            None => self.starting_now(settings, None).await,
+            None => self.start_from_now(settings, None).await,
             Some(slot) => match slot.confirmed.filter(|_| slot.reader.is_none()) {
                 Some(confirmed) => Ok(Checkpoint::new(confirmed, None, false, settings, None)),
                 None => Err(Error::unavailable("another program reads the slot, and it is taken over once that stops")),
@@ -139,12 +134,12 @@ impl LogCapture {
         }
     }
 
-    async fn lead(&self) -> Result<Option<LeaderRow>> {
+    async fn leader_row(&self) -> Result<Option<LeaderRow>> {
         if self.has_system_tables { self.log_store.lead().await } else { Ok(None) }
     }
 
     pub(super) async fn require_ownership(&self) -> Result<()> {
-        match self.lead().await?.filter(|lead| lead.deployment != self.deployment) {
+        match self.leader_row().await?.filter(|leader| leader.deployment != self.deployment) {
             Some(LeaderRow { deployment, .. }) => {
                 Err(Error::bad_input(format!("the slot `{}` is that of the deployment `{deployment}`", self.slot)))
             }
@@ -153,8 +148,8 @@ impl LogCapture {
     }
 
     async fn take_over(&self, lease: i64) -> Result<()> {
-        let command = LeaseOwner { instance: lease, label: "afterword log".into(), departed: Vec::new() };
-        self.log_store.acquire_leadership(lease, &command, &self.deployment, true).await.map(drop)
+        let owner = LeaseOwner { instance: lease, label: "afterword log".into(), departed: Vec::new() };
+        self.log_store.acquire_leadership(lease, &owner, &self.deployment, true).await.map(drop)
     }
 
     /// Takes the lease by force, and drops the slot. Returns whether there was a slot.
@@ -185,26 +180,15 @@ impl LogCapture {
                     "PostgreSQL's log cannot be read from a chosen position: name an existing slot instead",
                 ));
             }
-            (PositionTracking::BinlogPositions(binlog_positions), _) => {
-                chosen = Some(binlog_positions.binlog_position(at).await?)
-            }
+            (PositionTracking::BinlogPositions(binlog), _) => chosen = Some(binlog.binlog_position(at).await?),
         }
         self.take_over_and_drop_slot(lease).await?;
         // Keep the old checkpoint until it is replaced, so that a failed reset still knows what consumers have.
         let earlier = self.checkpoint().await.ok().flatten();
-        let starting = async {
-            match chosen {
-                Some(binlog_position) => Ok(Checkpoint::new(
-                    binlog_position.lsn,
-                    Some(binlog_position),
-                    at.is_none(),
-                    settings,
-                    earlier.as_ref(),
-                )),
-                None => self.starting_now(settings, earlier.as_ref()).await,
-            }
+        let checkpoint = match chosen {
+            Some(start) => Checkpoint::new(start.lsn, Some(start), at.is_none(), settings, earlier.as_ref()),
+            None => self.start_from_now(settings, earlier.as_ref()).await?,
         };
-        let checkpoint = starting.await?;
         // Creating a slot waits for open transactions, so the lease may have expired.
         self.take_over(lease).await?;
         self.log_store.replace(Some(&checkpoint.to_json())).await?;
@@ -213,8 +197,8 @@ impl LogCapture {
 
     /// Drops the slot, the checkpoint and the cascade indexes. Returns whether there was a slot.
     pub async fn remove(&self) -> Result<bool> {
-        if let Some(lead) = self.lead().await?.filter(|lead| lead.is_live) {
-            return Err(Error::bad_input(format!("the instance {} reads the slot: stop it first", lead.label)));
+        if let Some(leader) = self.leader_row().await?.filter(|leader| leader.is_live) {
+            return Err(Error::bad_input(format!("the instance {} reads the slot: stop it first", leader.label)));
         }
         let lease = fastrand::i64(1..);
         let had_slot = self.take_over_and_drop_slot(lease).await?;

@@ -15,15 +15,15 @@ use crate::source::{Delivery, DeliveryState, Millis, Parked};
 use crate::store::{HELD, LogStore, SinkScope};
 
 /// How soon a barrier checks again whether earlier events of its table are still parked.
-const LOOK_AGAIN: Millis = 100;
-const LOOK_AT_DEAD_LETTERS: Millis = 1000;
+const RECHECK_DELAY: Millis = 100;
+const DEAD_LETTER_RECHECK_DELAY: Millis = 1000;
 const BROKEN_RESYNC: &str = "the sink missed part of this resync: `afterword log snapshot` starts another";
 
-enum Verdict {
+enum Decision {
     Send,
     AwaitBarrier,
-    LookAgainAfter(Millis),
-    GiveUp(&'static str),
+    RecheckAfter(Millis),
+    DeadLetter(&'static str),
 }
 
 /// Returns whether the sink may be handed its next event: `wanted`, or `None` if it is filtered out. `follows_others`
@@ -31,13 +31,13 @@ enum Verdict {
 /// repeat it, it could come after later events that were parked.
 pub fn may_hand_out<C: Clone>(buffer: &Buffer<C>, sink: usize, wanted: Option<&Event>, follows_others: bool) -> bool {
     let progress = buffer.progress(sink);
-    if progress.last_handed().is_some_and(|event| event.is_barrier()) {
+    if progress.last_in_flight().is_some_and(|event| event.is_barrier()) {
         return false;
     }
     wanted.filter(|event| event.is_barrier()).is_none_or(|barrier| {
         !follows_others
             && barrier.id < buffer.first_id()
-            && progress.in_hand().all(|earlier| earlier.aggregate != barrier.aggregate)
+            && progress.in_flight().all(|earlier| earlier.aggregate != barrier.aggregate)
     })
 }
 
@@ -46,24 +46,24 @@ pub struct Barriers {
     /// The table and id of each barrier that is still parked. `None` until the retry store has been queried.
     pending: Option<Vec<(String, i64)>>,
     /// Some events may still be marked as blocked although their barrier is done.
-    may_release: bool,
+    may_unblock: bool,
     /// The ids of events that a barrier blocks, until the retry store has recorded that.
-    holding: HashSet<i64>,
+    unrecorded_blocked: HashSet<i64>,
 }
 
 impl Barriers {
     pub fn new() -> Self {
-        Self { may_release: true, ..Self::default() }
+        Self { may_unblock: true, ..Self::default() }
     }
 
     async fn refresh(&mut self, log_store: &dyn LogStore, sink: &SinkScope) -> Result<()> {
         let pending = log_store.barriers(sink).await?;
-        self.may_release |= self.pending.as_ref().is_none_or(|earlier| earlier.iter().any(|it| !pending.contains(it)));
+        self.may_unblock |= self.pending.as_ref().is_none_or(|earlier| earlier.iter().any(|it| !pending.contains(it)));
         self.pending = Some(pending);
         Ok(())
     }
 
-    fn is_behind_one(&self, event: &Event) -> bool {
+    fn is_behind_barrier(&self, event: &Event) -> bool {
         self.pending.iter().flatten().any(|(table, id)| *id < event.id && **table == *event.aggregate)
     }
 
@@ -77,26 +77,28 @@ impl Barriers {
         if self.pending.is_none() {
             self.refresh(log_store, sink).await?;
         }
-        Ok(events.iter().map(|event| &**event).filter(|it| it.is_barrier() || self.is_behind_one(it)).collect())
+        Ok(events.iter().map(|event| &**event).filter(|it| it.is_barrier() || self.is_behind_barrier(it)).collect())
     }
 
     pub fn note_recorded(&mut self, events: &[Arc<Event>], deliveries: &[Delivery]) {
-        deliveries.iter().for_each(|delivery| _ = self.holding.remove(&delivery.event));
+        for delivery in deliveries {
+            self.unrecorded_blocked.remove(&delivery.event);
+        }
         if events.iter().any(|event| event.is_barrier()) {
             self.pending = None;
         }
     }
 
-    async fn verdict(&self, log_store: &dyn LogStore, sink: &SinkScope, event: &Event) -> Result<Verdict> {
-        if self.is_behind_one(event) {
-            return Ok(Verdict::AwaitBarrier);
+    async fn decide(&self, log_store: &dyn LogStore, sink: &SinkScope, event: &Event) -> Result<Decision> {
+        if self.is_behind_barrier(event) {
+            return Ok(Decision::AwaitBarrier);
         }
         if !event.is_barrier() {
-            return Ok(Verdict::Send);
+            return Ok(Decision::Send);
         }
         // A replayed `resync-begin` would follow the resync's rows, so `resync-end` would delete them all.
         if *event.op == *RESYNC_BEGIN && event.replay.is_some() {
-            return Ok(Verdict::GiveUp(BROKEN_RESYNC));
+            return Ok(Decision::DeadLetter(BROKEN_RESYNC));
         }
         // An earlier event can become a dead letter, or be replayed, between two queries. So query the waiting events
         // both before and after the dead letters.
@@ -105,17 +107,17 @@ impl Barriers {
             && let Some(op) = log_store.first_dead(sink, &event.aggregate, start..event.id).await?
         {
             // The table's next barrier has the same ordering key, so it cannot overtake this one.
-            let is_in_the_way =
+            let blocks_next_barrier =
                 self.pending.iter().flatten().any(|(table, id)| **table == *event.aggregate && *id > event.id);
-            let is_broken = op == RESYNC_BEGIN || is_in_the_way;
+            let is_broken = op == RESYNC_BEGIN || blocks_next_barrier;
             return Ok(if is_broken {
-                Verdict::GiveUp(BROKEN_RESYNC)
+                Decision::DeadLetter(BROKEN_RESYNC)
             } else {
-                Verdict::LookAgainAfter(LOOK_AT_DEAD_LETTERS)
+                Decision::RecheckAfter(DEAD_LETTER_RECHECK_DELAY)
             });
         }
         let has_earlier = had_earlier || log_store.has_earlier(sink, &event.aggregate, event.id).await?;
-        Ok(if has_earlier { Verdict::LookAgainAfter(LOOK_AGAIN) } else { Verdict::Send })
+        Ok(if has_earlier { Decision::RecheckAfter(RECHECK_DELAY) } else { Decision::Send })
     }
 
     /// Removes from `parked.events` those that may not be sent yet, and reschedules them or makes them dead letters.
@@ -129,40 +131,40 @@ impl Barriers {
         if !parked.events.is_empty() || self.pending.as_ref().is_none_or(|pending| !pending.is_empty()) {
             self.refresh(log_store, sink).await?;
         }
-        if self.may_release {
+        if self.may_unblock {
             log_store.release_held(sink).await?;
-            (self.may_release, parked.next_due) = (!self.holding.is_empty(), Some(now));
+            (self.may_unblock, parked.next_due) = (!self.unrecorded_blocked.is_empty(), Some(now));
         }
-        let mut begun = HashSet::new();
-        let mut stopped = HashSet::new();
-        let mut holding = Vec::new();
+        let mut sending_keys = HashSet::new();
+        let mut blocked_keys = HashSet::new();
+        let mut newly_blocked = Vec::new();
         for (event, tries) in std::mem::take(&mut parked.events) {
-            if stopped.contains(&event.key) {
+            if blocked_keys.contains(&event.key) {
                 continue;
             }
             let waiting =
                 |due| Delivery { due: Some(due), tries, ..Delivery::new(event.id, event.key, DeliveryState::Waiting) };
-            let delivery = match self.verdict(log_store, sink, &event).await? {
-                Verdict::Send => {
-                    begun.insert(event.key);
+            let delivery = match self.decide(log_store, sink, &event).await? {
+                Decision::Send => {
+                    sending_keys.insert(event.key);
                     parked.events.push((event, tries));
                     continue;
                 }
-                Verdict::AwaitBarrier => waiting(HELD),
-                Verdict::LookAgainAfter(delay) => waiting(now + delay),
-                Verdict::GiveUp(cause) => Delivery {
+                Decision::AwaitBarrier => waiting(HELD),
+                Decision::RecheckAfter(delay) => waiting(now + delay),
+                Decision::DeadLetter(cause) => Delivery {
                     tries,
                     error: Some(cause.into()),
                     ..Delivery::new(event.id, event.key, DeliveryState::Dead)
                 },
             };
-            stopped.insert(event.key);
-            if !begun.contains(&event.key) {
-                holding.extend((delivery.due == Some(HELD)).then_some(event.id));
+            blocked_keys.insert(event.key);
+            if !sending_keys.contains(&event.key) {
+                newly_blocked.extend((delivery.due == Some(HELD)).then_some(event.id));
                 parked.unsendable.push(delivery);
             }
         }
-        self.holding.extend(holding);
+        self.unrecorded_blocked.extend(newly_blocked);
         Ok(())
     }
 }

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use super::LogCapture;
 use super::cascades::CascadeGraph;
-use super::checkpoint::{Checkpoint, WENT_BACK};
+use super::checkpoint::{Checkpoint, DATABASE_REWOUND};
 use super::protocol::{BinlogPosition, BinlogPositions, Changes, Following, Image, Message, PositionTracking};
 use crate::error::Result;
 use crate::event::Lsn;
@@ -26,37 +26,35 @@ impl LogCapture {
     /// Moves the stored position to the end of the binlog, if that skips no captured change and there is no leader.
     /// This must be the last write of a process that shuts down.
     pub async fn skip_own_writes(&self, settings: &CaptureSettings) -> Result<()> {
-        let PositionTracking::BinlogPositions(binlog_positions) = self.source.position_tracking() else {
+        let PositionTracking::BinlogPositions(binlog) = self.source.position_tracking() else {
             return Ok(());
         };
-        let lead = self.log_store.lead().await?.filter(|lead| !lead.is_live && lead.deployment == self.deployment);
-        let Some(stored) = lead.and_then(|lead| lead.checkpoint) else { return Ok(()) };
+        let leader = self.log_store.lead().await?.filter(|it| !it.is_live && it.deployment == self.deployment);
+        let Some(stored) = leader.and_then(|leader| leader.checkpoint) else { return Ok(()) };
         let mut checkpoint = Checkpoint::parse(&stored)?;
-        let is_at_anchor = |binlog_position: &BinlogPosition| {
-            checkpoint.position == binlog_position.lsn.into()
-                && checkpoint.floor() == binlog_position.lsn
-                && !checkpoint.has_diverged
+        let is_current = |start: &BinlogPosition| {
+            checkpoint.position == start.lsn.into() && checkpoint.floor() == start.lsn && !checkpoint.has_diverged
         };
-        let Some(start) = checkpoint.binlog_position.clone().filter(is_at_anchor) else { return Ok(()) };
-        let end = binlog_positions.end(&start).await?;
-        let mut binlog_position = start;
-        if binlog_position.lsn >= end {
+        let Some(mut reached) = checkpoint.binlog_position.clone().filter(is_current) else { return Ok(()) };
+        let end = binlog.end(&reached).await?;
+        if reached.lsn >= end {
             return Ok(());
         }
         let tables =
-            checkpoint.tables.keys().cloned().chain(CascadeGraph::of(settings, &HashMap::new()).nodes.into_keys());
-        let mut stream = self.stream_of(tables.collect(), &binlog_position).await?;
-        while binlog_position.lsn < end {
+            checkpoint.tables.keys().cloned().chain(CascadeGraph::new(settings, &HashMap::new()).nodes.into_keys());
+        let mut stream = self.stream_of(tables.collect(), &reached).await?;
+        while reached.lsn < end {
             stream.fill().await?;
             while let Some(message) = stream.next()? {
                 match message {
-                    Message::Anchored { binlog_position: next, is_passing: false } => binlog_position = next,
+                    Message::Anchored { binlog_position: next, is_passing: false } => reached = next,
                     _ => return Ok(()),
                 }
             }
         }
-        (checkpoint.position, checkpoint.binlog_position, checkpoint.latest) =
-            (binlog_position.lsn.into(), Some(binlog_position), None);
+        checkpoint.position = reached.lsn.into();
+        checkpoint.binlog_position = Some(reached);
+        checkpoint.latest = None;
         self.log_store.amend(&stored, &checkpoint.to_json()).await
     }
 
@@ -64,25 +62,20 @@ impl LogCapture {
     pub(super) async fn find_position(
         &self,
         checkpoint: &Checkpoint,
-        binlog_positions: &dyn BinlogPositions,
+        binlog: &dyn BinlogPositions,
     ) -> Result<Result<BinlogPosition, &'static str>> {
-        let Checkpoint { binlog_position: Some(binlog_position), latest, sent, position, has_diverged, .. } =
-            checkpoint
-        else {
+        let Checkpoint { binlog_position: Some(stored), latest, sent, position, has_diverged, .. } = checkpoint else {
             return Ok(Err("the system tables are those of another kind of database"));
         };
         if *has_diverged {
-            return Ok(Err(WENT_BACK));
+            return Ok(Err(DATABASE_REWOUND));
         }
-        let later =
-            latest.iter().chain(sent.commit.binlog_position.as_deref()).filter(|it| it.lsn > binlog_position.lsn);
-        let found = binlog_positions
-            .find(binlog_position, later.max_by_key(|it| it.lsn), position.lsn.max(sent.commit.lsn))
-            .await?;
+        let later = latest.iter().chain(sent.commit.binlog_position.as_deref()).filter(|it| it.lsn > stored.lsn);
+        let found = binlog.find(stored, later.max_by_key(|it| it.lsn), position.lsn.max(sent.commit.lsn)).await?;
         if found.is_err()
             && let Some(table) = &self.logged_bookkeeping
-            && let Some(oldest) = binlog_positions.after_one_purged(binlog_position).await?
-            && self.was_stored_before(table, binlog_position, &oldest, binlog_positions.end(&oldest).await?).await?
+            && let Some(oldest) = binlog.after_one_purged(stored).await?
+            && self.was_stored_before(table, stored, &oldest, binlog.end(&oldest).await?).await?
         {
             return Ok(Ok(oldest));
         }
@@ -93,7 +86,7 @@ impl LogCapture {
     async fn was_stored_before(
         &self,
         table: &str,
-        binlog_position: &BinlogPosition,
+        expected: &BinlogPosition,
         from: &BinlogPosition,
         end: Lsn,
     ) -> Result<bool> {
@@ -116,9 +109,7 @@ impl LogCapture {
                         if text(old.or(new), columns[0]).is_none_or(|slot| slot == self.slot) =>
                     {
                         let earlier = text(old, columns[1]).and_then(|json| Checkpoint::parse(&json).ok());
-                        return Ok(
-                            earlier.is_some_and(|earlier| earlier.binlog_position.as_ref() == Some(binlog_position))
-                        );
+                        return Ok(earlier.is_some_and(|earlier| earlier.binlog_position.as_ref() == Some(expected)));
                     }
                     Message::Begin { .. } | Message::Place(_) | Message::Change { .. } => {}
                     _ => return Ok(false),

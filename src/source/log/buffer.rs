@@ -32,17 +32,17 @@ pub struct Buffer<C> {
     events: VecDeque<Arc<Event>>,
     bytes: usize,
     reads: usize,
-    checkpoints: VecDeque<Pending<C>>,
+    checkpoints: VecDeque<PendingCheckpoint<C>>,
     /// The last checkpoint is being stored, so `push` must not overwrite it.
     is_sealed: bool,
     /// The checkpoints up to this event id are flushed without waiting for any sink.
     urgent_end: i64,
     /// This instance's sinks in configuration order, followed by the sinks that only other instances have.
     sinks: Vec<Sink>,
-    own_sinks: usize,
+    local_sinks: usize,
 }
 
-struct Pending<C> {
+struct PendingCheckpoint<C> {
     /// The checkpoint follows the events below this id.
     end: i64,
     checkpoint: C,
@@ -52,7 +52,7 @@ struct Pending<C> {
 struct Sink {
     id: i64,
     progress: SinkProgress,
-    moved_at: Instant,
+    advanced_at: Instant,
     /// The sink made no progress for `STALL_TIME`, and has accepted nothing since.
     is_stalled: bool,
     parked_since_accepting: usize,
@@ -73,20 +73,20 @@ pub struct Flush<C> {
 impl Sink {
     fn new(id: i64, cursor: JournalCursor, now: Instant) -> Self {
         let progress = SinkProgress::starting_at(cursor);
-        Self { id, progress, moved_at: now, is_stalled: false, parked_since_accepting: 0 }
+        Self { id, progress, advanced_at: now, is_stalled: false, parked_since_accepting: 0 }
     }
 }
 
 impl<C: Clone> Buffer<C> {
-    /// `newest_stored` is the highest id in the journal or the retry store. After a crash it may be beyond the
+    /// `newest_id` is the highest id in the journal or the retry store. After a crash it may be beyond the
     /// checkpoint, and the ids in between are then skipped.
-    pub fn new(capacity: Capacity, own: &[i64], mut stored: JournalCursors, newest_stored: i64, now: Instant) -> Self {
-        let first_id = stored.end.max(newest_stored + 1);
+    pub fn new(capacity: Capacity, local: &[i64], mut stored: JournalCursors, newest_id: i64, now: Instant) -> Self {
+        let first_id = stored.end.max(newest_id + 1);
         for cursor in stored.sinks.values_mut().filter(|_| stored.end < first_id) {
             cursor.finished.push(stored.end..first_id);
         }
         let mut sinks = Vec::new();
-        for &id in own {
+        for &id in local {
             sinks.push(Sink::new(id, stored.sinks.remove(&id).unwrap_or(JournalCursor::at(first_id)), now));
         }
         sinks.extend(stored.sinks.into_iter().map(|(id, cursor)| Sink::new(id, cursor, now)));
@@ -100,7 +100,7 @@ impl<C: Clone> Buffer<C> {
             is_sealed: false,
             urgent_end: 0,
             sinks,
-            own_sinks: own.len(),
+            local_sinks: local.len(),
         }
     }
 
@@ -130,7 +130,7 @@ impl<C: Clone> Buffer<C> {
     pub fn push(&mut self, events: Vec<Event>, checkpoint: C, now: Instant) {
         let next = self.end_id();
         for sink in self.sinks.iter_mut().filter(|sink| sink.progress.first_unfinished() == next) {
-            sink.moved_at = now;
+            sink.advanced_at = now;
         }
         if events.is_empty()
             && let Some(last) = self.checkpoints.back_mut().filter(|_| !self.is_sealed)
@@ -145,7 +145,7 @@ impl<C: Clone> Buffer<C> {
             self.reads += usize::from(event.is_of_snapshot());
             self.events.push_back(Arc::new(Event { id, ..event }));
         }
-        self.checkpoints.push_back(Pending { end: self.end_id(), checkpoint, pushed_at: now });
+        self.checkpoints.push_back(PendingCheckpoint { end: self.end_id(), checkpoint, pushed_at: now });
         self.is_sealed = false;
         if has_barrier {
             self.hurry();
@@ -182,7 +182,8 @@ impl<C: Clone> Buffer<C> {
 
     /// Ends the sink's stall, because it has accepted an event.
     pub fn note_recovery(&mut self, sink: usize) {
-        (self.sinks[sink].is_stalled, self.sinks[sink].parked_since_accepting) = (false, 0);
+        self.sinks[sink].is_stalled = false;
+        self.sinks[sink].parked_since_accepting = 0;
     }
 
     fn advance<T>(&mut self, sink: usize, now: Instant, change: impl FnOnce(&mut SinkProgress) -> T) -> T {
@@ -190,7 +191,7 @@ impl<C: Clone> Buffer<C> {
         let before = sink.progress.first_unfinished();
         let outcome = change(&mut sink.progress);
         if sink.progress.first_unfinished() > before {
-            sink.moved_at = now;
+            sink.advanced_at = now;
         }
         outcome
     }
@@ -201,7 +202,7 @@ impl<C: Clone> Buffer<C> {
 
     /// Updates the sinks that only other instances have: adds the `active` ones, and removes the rest.
     pub fn set_active_sinks(&mut self, active: &[i64], now: Instant) {
-        let retired = self.sinks.extract_if(self.own_sinks.., |sink| !active.contains(&sink.id));
+        let retired = self.sinks.extract_if(self.local_sinks.., |sink| !active.contains(&sink.id));
         retired.for_each(drop);
         for &id in active {
             if self.sinks.iter().all(|sink| sink.id != id) {
@@ -218,13 +219,13 @@ impl<C: Clone> Buffer<C> {
 
     /// Returns whether a flush or a spill could become due just because time passes.
     pub fn is_waiting(&self) -> bool {
-        !self.is_flushed() || self.sinks.iter().any(|sink| sink.progress.count_in_hand() > 0)
+        !self.is_flushed() || self.sinks.iter().any(|sink| sink.progress.in_flight_count() > 0)
     }
 
     pub fn note_stalls(&mut self, now: Instant) {
         let end = self.end_id();
         for sink in self.sinks.iter_mut().filter(|sink| sink.progress.first_unfinished() < end) {
-            sink.is_stalled |= now - sink.moved_at >= STALL_TIME;
+            sink.is_stalled |= now - sink.advanced_at >= STALL_TIME;
         }
     }
 
@@ -237,16 +238,16 @@ impl<C: Clone> Buffer<C> {
     /// nothing parks only its first few this way.
     pub fn should_park(&self, sink: usize) -> bool {
         let Sink { progress, is_stalled, parked_since_accepting, .. } = &self.sinks[sink];
-        let is_few = parked_since_accepting + progress.count_in_hand() <= self.capacity.events / 4;
+        let is_within_limit = parked_since_accepting + progress.in_flight_count() <= self.capacity.events / 4;
         let span = (progress.next() - progress.first_unfinished()) as usize;
-        progress.count_in_hand() > 0 && (*is_stalled && is_few || span > 4 * self.capacity.events)
+        progress.in_flight_count() > 0 && (*is_stalled && is_within_limit || span > 4 * self.capacity.events)
     }
 
     pub fn next_flush(&mut self, now: Instant) -> Option<Flush<C>> {
         let finished = self.sinks.iter().map(|sink| sink.progress.first_unfinished()).min().unwrap_or(i64::MAX);
         let end = finished.max(self.first_id).max(self.urgent_end).max(self.spill_end(now).unwrap_or(0));
         let checkpoints = self.checkpoints.partition_point(|pending| pending.end <= end);
-        let Pending { end, checkpoint, .. } = self.checkpoints.get(checkpoints.checked_sub(1)?)?;
+        let PendingCheckpoint { end, checkpoint, .. } = self.checkpoints.get(checkpoints.checked_sub(1)?)?;
         self.is_sealed |= checkpoints == self.checkpoints.len();
         let [from, events] = [finished.clamp(self.first_id, *end), *end].map(|id| (id - self.first_id) as usize);
         let spilled = self.events.range(from..events).cloned().collect();
@@ -257,26 +258,28 @@ impl<C: Clone> Buffer<C> {
     fn spill_end(&self, now: Instant) -> Option<i64> {
         let length = self.events.len() as i64;
         let end = self.end_id();
+        // A sink is starved if it has nearly run out of events while the full buffer blocks the reader.
         let has_little_left =
-            |sink: &Sink| end - sink.progress.next() + sink.progress.count_in_hand() as i64 <= length / 8;
+            |sink: &Sink| end - sink.progress.next() + sink.progress.in_flight_count() as i64 <= length / 8;
         let blocks_reader = self.is_full() || !self.has_room_for_reads();
-        let is_any_starved = blocks_reader && self.sinks[..self.own_sinks].iter().any(has_little_left);
-        let is_absent = |at: usize| at >= self.own_sinks || self.is_stalled(at) && !self.should_park(at);
+        let is_any_starved = blocks_reader && self.sinks[..self.local_sinks].iter().any(has_little_left);
+        let is_inactive = |at: usize| at >= self.local_sinks || self.is_stalled(at) && !self.should_park(at);
         let is_slow = |at: &usize| {
             let progress = self.progress(*at);
             let blocks_others = is_any_starved && progress.first_unfinished() - self.first_id <= length / 4;
-            progress.first_unfinished() < end && (is_absent(*at) || progress.next() < self.first_id || blocks_others)
+            progress.first_unfinished() < end && (is_inactive(*at) || progress.next() < self.first_id || blocks_others)
         };
         let (slow, others): (Vec<_>, Vec<_>) = (0..self.sinks.len()).partition(is_slow);
         let fills_a_block = 4 * self.events.len() >= self.capacity.events || 4 * self.bytes >= self.capacity.bytes;
         let is_due = is_any_starved
             || now - self.checkpoints.front()?.pushed_at >= SPILL_DELAY
-            || fills_a_block && slow.iter().all(|&at| is_absent(at));
+            || fills_a_block && slow.iter().all(|&at| is_inactive(at));
         (is_due && !slow.is_empty()).then(|| others.into_iter().map(|at| self.progress(at).next()).fold(end, i64::min))
     }
 
     /// Drops the events and checkpoints of a flush that has been stored.
     pub fn release(&mut self, flush: &Flush<C>) {
+        debug_assert_eq!(self.first_id + flush.events as i64, flush.end);
         self.checkpoints.drain(..flush.checkpoints);
         for event in self.events.drain(..flush.events) {
             self.bytes -= event.size();

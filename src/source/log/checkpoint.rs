@@ -12,14 +12,14 @@ use super::column_changes::KnownColumns;
 use super::partitions::KnownPartitions;
 use super::protocol::{BinlogPosition, Slot};
 use super::rename_history::RenameHistory;
-use super::snapshot::queue::{SnapshotKind, SnapshotQueue};
+use super::snapshot::{SnapshotKind, SnapshotQueue};
 use crate::error::{Error, Result};
 use crate::event::{Lsn, Position};
 use crate::source::{CaptureSettings, Guarded};
 
-pub const WENT_BACK: &str = "the database has gone back to an earlier time";
+pub const DATABASE_REWOUND: &str = "the database has gone back to an earlier time";
 /// Bounds `Checkpoint::former_tables`, since a wildcard rule can match a new table every day.
-const MOST_FORMER_TABLES: usize = 1000;
+const MAX_FORMER_TABLES: usize = 1000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -28,7 +28,7 @@ pub struct Checkpoint {
     pub id: u64,
     /// Every change before this position has been sent or skipped, except for tables with `TableRecord::behind`.
     pub position: Position,
-    pub sent: Sent,
+    pub sent: SentProgress,
     /// Where Afterword created the slot. A slot with an earlier confirmed position was restored from a backup.
     pub slot_start: Lsn,
     /// The log no longer contains a commit that was sent, as after a restore or a failover.
@@ -52,7 +52,8 @@ pub struct Checkpoint {
     pub former_tables: Arc<BTreeSet<String>>,
     /// The last model's secret and tenant columns, so that a rename is detected even across a restart.
     pub guarded: Arc<Vec<Guarded>>,
-    pub reading: Option<SnapshotStatus>,
+    #[serde(rename = "reading")]
+    pub running_snapshot: Option<SnapshotStatus>,
     /// The last binlog position at or before `min_needed_lsn`. `None` on PostgreSQL.
     #[serde(rename = "anchor", skip_serializing_if = "Option::is_none")]
     pub binlog_position: Option<BinlogPosition>,
@@ -64,7 +65,7 @@ pub struct Checkpoint {
 /// An upper bound on what consumers have received.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Sent {
+pub struct SentProgress {
     /// The first part of each event's `sequence`. Each reset raises it, since log positions may then be lower.
     pub epoch: u64,
     /// The latest commit that changed a streamed table. The capture continues only while the log contains it.
@@ -86,6 +87,7 @@ pub struct LastCommit {
     pub binlog_position: Option<Arc<BinlogPosition>>,
 }
 
+/// What the checkpoint stores about one captured table or cascade index.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TableRecord {
@@ -95,7 +97,8 @@ pub struct TableRecord {
     /// The operator's count of snapshot requests for this table when the last one was queued.
     pub requested: u64,
     /// An id that stays the same for as long as the table is published without a break. 0 while it is unpublished.
-    pub membership: Option<i64>,
+    #[serde(rename = "membership")]
+    pub publication_id: Option<i64>,
     #[serde(rename = "lineage")]
     pub rename_history: RenameHistory,
     pub columns: KnownColumns,
@@ -131,7 +134,7 @@ struct SnapshotCounts {
     served: u64,
 }
 
-impl Sent {
+impl SentProgress {
     pub fn merged_with(&self, other: &Self) -> Self {
         let later = if (self.epoch, self.commit.lsn) > (other.epoch, other.commit.lsn) { self } else { other };
         let may_have_rows = [self, other].iter().any(|it| it.epoch == later.epoch && it.may_have_rows);
@@ -164,7 +167,7 @@ impl Checkpoint {
         let mut checkpoint = Self {
             id: earlier.map_or_else(|| fastrand::u64(1..), |earlier| earlier.id),
             position: lsn.into(),
-            sent: Sent {
+            sent: SentProgress {
                 epoch,
                 commit: LastCommit::unknown_before(lsn),
                 resync: earlier.map_or(0, |it| it.sent.resync),
@@ -177,7 +180,7 @@ impl Checkpoint {
             binlog_position,
             ..Self::default()
         };
-        checkpoint.enrol(settings);
+        checkpoint.register_tables(settings);
         checkpoint
     }
 
@@ -197,15 +200,13 @@ impl Checkpoint {
         let mut checkpoint: Self = serde_json::from_str(json).map_err(unreadable)?;
         if checkpoint.id == 0 {
             checkpoint.id = fastrand::u64(1..);
-            checkpoint.sent =
-                Sent { epoch: 1, commit: LastCommit::unknown_before(checkpoint.position.lsn), ..Sent::default() };
-            for (table, SnapshotCounts { wanted, served }) in
-                serde_json::from_str::<Format1>(json).map_err(unreadable)?.tables
-            {
-                if let Some(record) = checkpoint.record(&table).filter(|_| wanted != served) {
-                    record
-                        .snapshots
-                        .request(if served == 0 { SnapshotKind::WHOLE_TABLE } else { SnapshotKind::RESYNC }, false);
+            let commit = LastCommit::unknown_before(checkpoint.position.lsn);
+            checkpoint.sent = SentProgress { epoch: 1, commit, ..SentProgress::default() };
+            let Format1 { tables } = serde_json::from_str(json).map_err(unreadable)?;
+            for (table, SnapshotCounts { wanted, served }) in tables {
+                if let Some(record) = checkpoint.record_mut(&table).filter(|_| wanted != served) {
+                    let kind = if served == 0 { SnapshotKind::WHOLE_TABLE } else { SnapshotKind::RESYNC };
+                    record.snapshots.request(kind, false);
                 }
             }
         }
@@ -216,31 +217,30 @@ impl Checkpoint {
         serde_json::to_string(self).unwrap_or_default()
     }
 
-    pub fn record(&mut self, table: &str) -> Option<&mut TableRecord> {
+    pub fn record_mut(&mut self, table: &str) -> Option<&mut TableRecord> {
         Arc::make_mut(&mut self.tables).get_mut(table).map(Arc::make_mut)
     }
 
     /// Adds the tables that the rules newly capture. Returns the old and new name of each table that was renamed.
-    pub fn enrol(&mut self, settings: &CaptureSettings) -> Vec<(String, String)> {
+    pub fn register_tables(&mut self, settings: &CaptureSettings) -> Vec<(String, String)> {
         let model = &settings.model;
         let mut renamed = Vec::new();
         for table in model.logged_tables() {
             let name = &table.aggregate;
             if !self.tables.contains_key(name) {
                 let is_former = |name: &String, record: &mut Arc<TableRecord>| {
-                    record.rename_history.is_of(table) && !model.logs(name)
+                    record.rename_history.is_same_object(table) && !model.logs(name)
                 };
                 let former = Arc::make_mut(&mut self.tables).extract_if(.., is_former).next();
                 // A renamed relay table needs no snapshot: its rows were sent under its former name.
-                let is_read = table.relay.as_ref().is_none_or(|relay| !relay.starts_now && former.is_none());
+                let needs_snapshot = table.relay.as_ref().is_none_or(|relay| !relay.starts_now && former.is_none());
                 let (former_name, former) = former.unzip();
                 let mut record = TableRecord { requested: 0, ..Arc::unwrap_or_clone(former.unwrap_or_default()) };
                 let was_captured = Arc::make_mut(&mut self.former_tables).remove(name);
-                if is_read && settings.config.log.snapshots {
+                if needs_snapshot && settings.config.log.snapshots {
                     record.snapshots.clear();
-                    record
-                        .snapshots
-                        .request(if was_captured { SnapshotKind::RESYNC } else { SnapshotKind::WHOLE_TABLE }, false);
+                    let kind = if was_captured { SnapshotKind::RESYNC } else { SnapshotKind::WHOLE_TABLE };
+                    record.snapshots.request(kind, false);
                 }
                 Arc::make_mut(&mut self.tables).insert(name.clone(), Arc::new(record));
                 if let Some(former_name) = former_name {
@@ -248,7 +248,9 @@ impl Checkpoint {
                     renamed.push((former_name, name.clone()));
                 }
             }
-            self.record(name).into_iter().for_each(|record| record.rename_history.note_model(settings, table));
+            if let Some(record) = self.record_mut(name) {
+                record.rename_history.update_from_model(settings, table);
+            }
         }
         let guarded = Arc::make_mut(&mut self.guarded);
         guarded.retain(|earlier| !settings.is_reread && settings.table_exposing(earlier).is_some());
@@ -271,19 +273,19 @@ impl Checkpoint {
     fn remember_former(&mut self, table: String) {
         Arc::make_mut(&mut self.partitions).remove(&table);
         let former = Arc::make_mut(&mut self.former_tables);
-        if former.len() >= MOST_FORMER_TABLES {
+        if former.len() >= MAX_FORMER_TABLES {
             former.pop_first();
         }
         former.insert(table);
     }
 
     /// Applies what `SentTracker` remembers, which is ahead of a stored checkpoint after a crash or a restore.
-    pub fn recall(&mut self, remembered: Sent) {
+    pub fn restore_sent(&mut self, remembered: SentProgress) {
         self.has_diverged |= remembered.epoch > self.sent.epoch;
         if remembered.resync > self.sent.resync {
             // Consumers count rows from the last `resync-begin` that they got, which may be another resync's.
-            for table in self.tables.clone().keys() {
-                self.record(table).into_iter().for_each(|record| record.snapshots.start_resync_again());
+            for record in Arc::make_mut(&mut self.tables).values_mut() {
+                Arc::make_mut(record).snapshots.restart_resync();
             }
         }
         self.sent = remembered;
@@ -307,7 +309,7 @@ impl Checkpoint {
     }
 
     /// Returns why the slot cannot supply the changes after the checkpoint, or `None` if it can.
-    pub fn gap(&self, slot: Option<&Slot>) -> Option<&'static str> {
+    pub fn gap_reason(&self, slot: Option<&Slot>) -> Option<&'static str> {
         match slot {
             None => Some("the slot is gone"),
             Some(slot) if slot.is_lost => Some("the server has removed log that the slot needed"),
@@ -315,9 +317,9 @@ impl Checkpoint {
                 Some("the slot has been made anew, or read by another program")
             }
             Some(slot) if slot.end_of_log < self.sent.commit.end() || slot.confirmed < Some(self.slot_start) => {
-                Some(WENT_BACK)
+                Some(DATABASE_REWOUND)
             }
-            Some(_) if self.has_diverged => Some(WENT_BACK),
+            Some(_) if self.has_diverged => Some(DATABASE_REWOUND),
             Some(_) => None,
         }
     }

@@ -40,7 +40,7 @@ struct KnownColumn {
 }
 
 impl KnownColumn {
-    fn of(column: &Column) -> Self {
+    fn new(column: &Column) -> Self {
         let Column { number, sql_type, size, fraction_digits, .. } = column;
         let definition = serde_json::json!([number, sql_type, size, fraction_digits]).to_string();
         let labels = column.labels.iter().flatten().map(|label| stable_hash([label.as_str()])).collect();
@@ -49,10 +49,10 @@ impl KnownColumn {
 }
 
 impl KnownColumns {
-    fn of(table: &Table) -> Self {
+    fn new(table: &Table) -> Self {
         let key = table.events.iter().flat_map(|rule| &rule.key);
         Self {
-            by_name: table.columns.iter().map(|column| (column.name.clone(), KnownColumn::of(column))).collect(),
+            by_name: table.columns.iter().map(|column| (column.name.clone(), KnownColumn::new(column))).collect(),
             key: key.map(|&column| table.columns[column].name.clone()).collect(),
             object_id: table.object_id,
             file: table.file,
@@ -86,10 +86,10 @@ fn sent_columns(table: &Table) -> impl Iterator<Item = &Column> {
 
 impl StreamPosition {
     /// Resyncs each table whose key or sent columns have changed since the last model.
-    pub fn follow_columns(&mut self, settings: &CaptureSettings) {
+    pub fn check_columns(&mut self, settings: &CaptureSettings) {
         for table in settings.model.logged_tables() {
-            let Some(record) = self.checkpoint.record(&table.aggregate) else { continue };
-            let earlier = std::mem::replace(&mut record.columns, KnownColumns::of(table));
+            let Some(record) = self.checkpoint.record_mut(&table.aggregate) else { continue };
+            let earlier = std::mem::replace(&mut record.columns, KnownColumns::new(table));
             let now = &mut record.columns;
             if !earlier.by_name.is_empty()
                 && (earlier.key != now.key || sent_columns(table).any(|column| earlier.has_changed(column, now)))
@@ -105,20 +105,18 @@ impl StreamPosition {
     /// Detects a column that was added, written and renamed between two models. To the second model it looks new and
     /// empty, but its values were sent under a name that only the log shows. A binlog needs no such check, because it
     /// contains the rename statement.
-    pub fn note_logged_columns(&mut self, relation: &Relation, at: Position, settings: &CaptureSettings) {
+    pub fn check_logged_columns(&mut self, relation: &Relation, at: Position, settings: &CaptureSettings) {
         let Relation { table: logged, present, .. } = relation;
         let Some(table) = settings.model.table_named(&logged.full_name()) else { return };
-        let Some(record) = self.checkpoint.tables.get(&table.aggregate).filter(|it| it.rename_history.is_of(logged))
-        else {
-            return;
-        };
-        let unknown = Vec::from_iter(logged.column_names().filter(|name| !record.rename_history.has_had_column(name)));
+        let history = self.checkpoint.tables.get(&table.aggregate).map(|record| &record.rename_history);
+        let Some(history) = history.filter(|history| history.is_same_object(logged)) else { return };
+        let unknown = Vec::from_iter(logged.column_names().filter(|name| !history.has_had_column(name)));
         if unknown.is_empty() || !self.admits(&table.aggregate, at) {
             return;
         }
         let is_model_outdated =
             present.iter().flat_map(|it| it.column_names()).any(|it| table.column_named(it).is_none());
-        if is_model_outdated && let Some(record) = self.checkpoint.record(&table.aggregate) {
+        if is_model_outdated && let Some(record) = self.checkpoint.record_mut(&table.aggregate) {
             record.columns.only_logged.extend(unknown.into_iter().map(str::to_owned));
         } else if sent_columns(table).any(|column| logged.column_named(&column.name).is_none()) {
             self.resync_altered(table, settings);
@@ -126,20 +124,20 @@ impl StreamPosition {
     }
 
     /// Handles a logged statement that may have changed a column's values, even if the catalog does not show that.
-    pub fn note_altered_column(&mut self, table: &str, column: &str, settings: &CaptureSettings) {
+    pub fn handle_altered_column(&mut self, table: &str, column: &str, settings: &CaptureSettings) {
         let Some(table) = settings.model.table_named(table) else { return };
-        let is_it = |it: &Column| it.name.eq_ignore_ascii_case(column);
-        if sent_columns(table).any(is_it) {
+        let has_name = |it: &Column| it.name.eq_ignore_ascii_case(column);
+        if sent_columns(table).any(has_name) {
             self.resync_altered(table, settings);
-        } else if !table.columns.iter().any(is_it)
-            && let Some(record) = self.checkpoint.record(&table.aggregate)
+        } else if !table.columns.iter().any(has_name)
+            && let Some(record) = self.checkpoint.record_mut(&table.aggregate)
         {
             record.columns.by_name.insert(column.to_owned(), KnownColumn::default());
         }
     }
 
     fn resync_altered(&mut self, table: &Table, settings: &CaptureSettings) {
-        if settings.config.log.snapshots && table.relay.is_none() && !self.is_left_to_snapshot(&table.aggregate) {
+        if settings.config.log.snapshots && table.relay.is_none() && !self.is_covered_by_snapshot(&table.aggregate) {
             let name = without_controls(&table.aggregate);
             tracing::info!(table = name, "its columns have changed, so the table is read again");
             self.restart_as_resync(&table.aggregate);

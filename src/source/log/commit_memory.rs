@@ -9,7 +9,7 @@ use std::io::{BufReader, Read, Seek, Write};
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use super::checkpoint::Sent;
+use super::checkpoint::SentProgress;
 
 #[derive(Default)]
 pub struct CommitMemory(Mutex<Option<Remembered>>);
@@ -17,14 +17,14 @@ pub struct CommitMemory(Mutex<Option<Remembered>>);
 struct Remembered {
     /// The `Checkpoint::id` that this belongs to.
     id: u64,
-    sent: Sent,
+    sent: SentProgress,
     file: Option<File>,
 }
 
 #[derive(Deserialize)]
-struct Stored {
+struct StoredCheckpoint {
     id: u64,
-    sent: Sent,
+    sent: SentProgress,
 }
 
 impl Remembered {
@@ -41,7 +41,7 @@ impl Remembered {
 
 impl CommitMemory {
     /// Merges `sent` into the record, and returns the result.
-    pub(super) fn note(&self, id: u64, sent: &Sent) -> Sent {
+    pub(super) fn note(&self, id: u64, sent: &SentProgress) -> SentProgress {
         let mut remembered = self.0.lock();
         remembered.take_if(|it| it.id != id);
         let remembered = remembered.get_or_insert_with(|| Remembered::open(id));
@@ -57,7 +57,7 @@ impl CommitMemory {
 
     /// Merges the leader's stored checkpoint into the record. A standby instance calls this.
     pub fn note_stored(&self, checkpoint: &str) {
-        if let Ok(Stored { id, sent }) = serde_json::from_str(checkpoint) {
+        if let Ok(StoredCheckpoint { id, sent }) = serde_json::from_str(checkpoint) {
             self.note(id, &sent);
         }
     }

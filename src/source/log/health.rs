@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::problem::without_controls;
+
 #[derive(Clone, PartialEq, Default)]
 pub enum Health {
     #[default]
@@ -56,7 +58,7 @@ impl From<crate::error::Error> for CaptureError {
 impl Health {
     pub fn trouble(&self) -> Option<&CaptureError> {
         match self {
-            Self::Troubled(trouble) => Some(trouble),
+            Self::Troubled(error) => Some(error),
             _ => None,
         }
     }
@@ -66,7 +68,7 @@ impl Health {
         Some(match self {
             Self::Well => return None,
             Self::Starting => "the log capture has not started",
-            Self::Troubled(trouble) => match trouble.kind {
+            Self::Troubled(error) => match error.kind {
                 CaptureErrorKind::Failing => "the log cannot be read",
                 CaptureErrorKind::Lost => "the log's slot is lost and changes were missed: run `afterword log reset`",
                 CaptureErrorKind::TableStopped => "the log capture of a table has stopped: see `afterword status`",
@@ -82,11 +84,8 @@ impl Health {
         to.send_if_modified(|earlier| {
             match (&self, &*earlier) {
                 _ if self == *earlier => return false,
-                (Self::Troubled(trouble), _) => {
-                    tracing::error!(
-                        cause = crate::problem::without_controls(&trouble.detail),
-                        "the log capture is in trouble"
-                    );
+                (Self::Troubled(error), _) => {
+                    tracing::error!(cause = without_controls(&error.detail), "the log capture is in trouble");
                 }
                 (Self::Well, Self::Troubled(_)) => tracing::info!("the log capture has recovered"),
                 _ => {}

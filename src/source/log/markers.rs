@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::snapshot::merge::now_micros;
+use super::snapshot::now_micros;
 use crate::event::{Event, Op, OrderKey};
 use crate::source::CaptureSettings;
 use crate::value::temporal;

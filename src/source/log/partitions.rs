@@ -14,8 +14,7 @@ use super::markers::marker;
 use super::protocol::{
     Bound, BoundValue, BoundValues, Partition, PartitionChange, PartitionLook, PartitionStatement, Partitions, RowScope,
 };
-use super::snapshot::merge::now_micros;
-use super::snapshot::queue::SnapshotKind;
+use super::snapshot::{SnapshotKind, now_micros};
 use super::stream_position::StreamPosition;
 use crate::event::{Audience, Event, Lsn, PURGE};
 use crate::model::{EventRule, Table};
@@ -24,7 +23,7 @@ use crate::value::json::ObjectWriter;
 
 const REMEMBERED_TRUNCATES: usize = 16;
 /// A table is resynced once `TablePartitions::unlisted` has this many entries.
-const MOST_UNLISTED: usize = 10_000;
+const MAX_UNLISTED: usize = 10_000;
 
 /// Keyed by `schema.table`.
 pub type KnownPartitions = BTreeMap<String, Arc<TablePartitions>>;
@@ -47,15 +46,16 @@ pub struct TablePartitions {
 pub struct PartitionReport {
     pub table: String,
     pub compared_with: Option<Arc<Partitions>>,
-    pub look: PartitionLook,
+    pub result: PartitionLook,
 }
 
 /// By table, the polled change that waits for the stream to reach it, with the poll's oldest running transaction.
 #[derive(Default)]
-pub struct PendingLooks(HashMap<String, (PartitionChange, Option<u64>)>);
+pub struct PendingPartitionChanges(HashMap<String, (PartitionChange, Option<u64>)>);
 
 impl TablePartitions {
-    pub fn is_in_doubt(&self) -> bool {
+    /// Returns whether the stream has shown that `known` may be out of date.
+    pub fn may_be_stale(&self) -> bool {
         !self.unlisted.is_empty() || self.altered_at.is_some()
     }
 }
@@ -64,19 +64,22 @@ fn partitions_mut<'a>(position: &'a mut StreamPosition, table: &str) -> &'a mut 
     Arc::make_mut(Arc::make_mut(&mut position.checkpoint.partitions).entry(table.to_owned()).or_default())
 }
 
-impl PendingLooks {
-    pub fn add(
-        &mut self,
-        PartitionReport { table, compared_with, look }: PartitionReport,
-        position: &mut StreamPosition,
-    ) {
+fn set_oldest_txid(position: &mut StreamPosition, table: &str, txid: Option<u64>) {
+    if let Some(record) = position.checkpoint.record_mut(table) {
+        record.oldest_txid = txid;
+    }
+}
+
+impl PendingPartitionChanges {
+    pub fn add(&mut self, report: PartitionReport, position: &mut StreamPosition) {
+        let PartitionReport { table, compared_with, result } = report;
         if compared_with.as_ref() != position.checkpoint.partitions.get(&table).map(|it| &it.known) {
             return;
         }
-        match look.change {
-            Some(change) => _ = self.0.entry(table).or_insert((change, look.oldest_txid)),
+        match result.change {
+            Some(change) => _ = self.0.entry(table).or_insert((change, result.oldest_txid)),
             None if self.0.contains_key(&table) => {}
-            None => position.checkpoint.record(&table).into_iter().for_each(|it| it.oldest_txid = look.oldest_txid),
+            None => set_oldest_txid(position, &table, result.oldest_txid),
         }
     }
 
@@ -91,15 +94,14 @@ impl PendingLooks {
         };
         let mut events = Vec::new();
         for (table, (change, oldest_txid)) in Vec::from_iter(self.0.extract_if(is_reached)) {
-            position.checkpoint.record(&table).into_iter().for_each(|record| record.oldest_txid = oldest_txid);
+            set_oldest_txid(position, &table, oldest_txid);
             let earlier = position.checkpoint.partitions.get(&table).cloned();
             if earlier.as_ref().is_some_and(|earlier| earlier.altered_at >= Some(change.between.0)) {
                 continue;
             }
-            if let Some(earlier) =
-                earlier.filter(|it| it.known.table_id == change.now.table_id && it.known.table_id != 0)
-            {
-                send_differences(&table, &earlier, &change, position, settings, &mut events);
+            let table_id = change.now.table_id;
+            if let Some(earlier) = earlier.filter(|it| it.known.table_id == table_id && table_id != 0) {
+                emit_differences(&table, &earlier, &change, position, settings, &mut events);
             }
             let partitions = partitions_mut(position, &table);
             let is_listed = |id: &i64| change.now.leaves.iter().any(|leaf| leaf.id == *id);
@@ -110,7 +112,8 @@ impl PendingLooks {
     }
 }
 
-fn send_differences(
+/// On PostgreSQL, emits the purges and requests the snapshots for what has changed between two polls.
+fn emit_differences(
     table: &str,
     earlier: &TablePartitions,
     PartitionChange { now, between, histories }: &PartitionChange,
@@ -124,20 +127,21 @@ fn send_differences(
     let mut emptied = Vec::from_iter(earlier.known.leaves.iter().filter(is_gone));
     let mut attached = Vec::new();
     // A partition had rows sent, and was gone again before any poll saw its bounds.
-    let mut is_unclear = earlier.unlisted.iter().any(|(id, first)| *first < between.0 && !after.contains_key(id));
+    let mut needs_resync = earlier.unlisted.iter().any(|(id, first)| *first < between.0 && !after.contains_key(id));
     for (leaf, history) in now.leaves.iter().zip(histories) {
         let known = before.get(&leaf.id).filter(|it| it.attachment == leaf.attachment);
         let has_sent_rows = known.is_some() || earlier.unlisted.contains_key(&leaf.id);
         let has_new_file = leaf.file != known.map_or(leaf.id, |known| known.file);
         if has_sent_rows && has_new_file && !history.has_kept_rows && !earlier.truncates.contains(&history.txid) {
             // A change of column types may have rewritten the file, which looks like a truncate.
-            is_unclear |= now.column_types != earlier.known.column_types;
+            needs_resync |= now.column_types != earlier.known.column_types;
             emptied.push(leaf);
         }
-        attached
-            .extend((known.is_none() && (history.was_attached || before.contains_key(&leaf.id))).then_some(leaf.id));
+        if known.is_none() && (history.was_attached || before.contains_key(&leaf.id)) {
+            attached.push(leaf.id);
+        }
     }
-    let emptied = Some(&emptied[..]).filter(|_| !is_unclear);
+    let emptied = Some(&emptied[..]).filter(|_| !needs_resync);
     if purge(table, emptied, position, settings, events) {
         for bounds in emptied.into_iter().flatten().filter_map(|leaf| leaf.bounds.clone()) {
             position.request_snapshot(table, SnapshotKind::Read(RowScope::Within(bounds)));
@@ -149,12 +153,12 @@ fn send_differences(
 }
 
 /// Records that a change of this partition is being sent, in case no poll has seen the partition yet.
-pub fn note_change(table: &str, partition: i64, at: Lsn, position: &mut StreamPosition) {
+pub fn track_partition(table: &str, partition: i64, at: Lsn, position: &mut StreamPosition) {
     let Some(TablePartitions { known, unlisted, .. }) = position.checkpoint.partitions.get(table).map(|it| &**it)
     else {
         return;
     };
-    if unlisted.len() >= MOST_UNLISTED {
+    if unlisted.len() >= MAX_UNLISTED {
         position.request_snapshot(table, SnapshotKind::RESYNC);
     } else if !unlisted.contains_key(&partition) && known.leaves.iter().all(|leaf| leaf.id != partition) {
         partitions_mut(position, table).unlisted.insert(partition, at);
@@ -162,7 +166,7 @@ pub fn note_change(table: &str, partition: i64, at: Lsn, position: &mut StreamPo
 }
 
 /// Records that a truncate of the whole table is being sent.
-pub fn note_truncate(table: &str, txid: u64, position: &mut StreamPosition) {
+pub fn track_truncate(table: &str, txid: u64, position: &mut StreamPosition) {
     if position.checkpoint.partitions.get(table).is_some_and(|it| it.known.table_id != 0) {
         let truncates = &mut partitions_mut(position, table).truncates;
         truncates.insert(0, txid as u32);
@@ -171,7 +175,7 @@ pub fn note_truncate(table: &str, txid: u64, position: &mut StreamPosition) {
 }
 
 /// Applies a binlog statement to the known partitions, and emits a `purge` for each that it emptied.
-pub fn alter(
+pub fn apply_statement(
     table: &str,
     statement: PartitionStatement,
     at: Lsn,
@@ -179,22 +183,24 @@ pub fn alter(
     settings: &CaptureSettings,
     events: &mut Vec<Event>,
 ) {
-    let is_complete = position.checkpoint.partitions.get(table).is_some_and(|it| !it.is_in_doubt());
+    let is_up_to_date = position.checkpoint.partitions.get(table).is_some_and(|it| !it.may_be_stale());
     let partitions = partitions_mut(position, table);
     let leaves = &mut Arc::make_mut(&mut partitions.known).leaves;
     let is_among =
         |names: &[String], leaf: &Partition| names.iter().any(|it| it.to_lowercase() == leaf.name.to_lowercase());
-    let (emptied, is_clear) = match &statement {
+    let (emptied, are_all_known) = match &statement {
         PartitionStatement::Truncate(names) => {
             let emptied = Vec::from_iter(leaves.iter().filter(|leaf| is_among(names, leaf)).cloned());
-            let is_clear = emptied.len() == names.len();
-            (emptied, is_clear)
+            let are_all_known = emptied.len() == names.len();
+            (emptied, are_all_known)
         }
         PartitionStatement::Drop(names) => {
             let dropped = Vec::from_iter(leaves.extract_if(.., |leaf| is_among(names, leaf)));
-            dropped.iter().rev().for_each(|dropped| hand_range_on(dropped, leaves));
-            let is_clear = is_complete || dropped.len() == names.len();
-            (dropped, is_clear)
+            for partition in dropped.iter().rev() {
+                extend_next_range(partition, leaves);
+            }
+            let are_all_known = is_up_to_date || dropped.len() == names.len();
+            (dropped, are_all_known)
         }
         PartitionStatement::Reorganize(names) => {
             leaves.retain(|leaf| !is_among(names, leaf));
@@ -205,14 +211,14 @@ pub fn alter(
             (Vec::new(), true)
         }
     };
-    if !is_complete || !matches!(statement, PartitionStatement::Truncate(_)) {
+    if !is_up_to_date || !matches!(statement, PartitionStatement::Truncate(_)) {
         partitions.altered_at = Some(at);
     }
-    purge(table, Some(&Vec::from_iter(&emptied)[..]).filter(|_| is_clear), position, settings, events);
+    purge(table, Some(&Vec::from_iter(&emptied)[..]).filter(|_| are_all_known), position, settings, events);
 }
 
 /// On MySQL, the next partition takes over the range of a dropped one.
-fn hand_range_on(dropped: &Partition, leaves: &mut [Partition]) {
+fn extend_next_range(dropped: &Partition, leaves: &mut [Partition]) {
     let Some([Bound { values: BoundValues::Range(from, to), .. }]) = dropped.bounds.as_deref() else { return };
     for bound in leaves.iter_mut().flat_map(|leaf| leaf.bounds.iter_mut().flatten()) {
         if let BoundValues::Range(start, _) = &mut bound.values
@@ -239,13 +245,14 @@ fn purge(
     // A snapshot chunk that is read but unsent may contain the purged rows.
     position.interrupt_snapshot(name);
     let Some((rule, marker)) = table.events.as_ref().zip(marker(settings, name, PURGE)) else { return false };
-    let event = |partition: &&Partition| Some(Event { payload: payload(table, rule, partition)?, ..marker.clone() });
+    let event = |leaf: &&Partition| Some(Event { payload: purge_payload(table, rule, leaf)?, ..marker.clone() });
     let Some(mut purges) = emptied.and_then(|emptied| emptied.iter().map(event).collect::<Option<Vec<_>>>()) else {
         position.request_snapshot(name, SnapshotKind::RESYNC);
         return false;
     };
     let has_tenants = table.tenant.is_some();
-    position.place(name, &mut purges, if has_tenants { Audience::Unbound } else { Audience::All }, now_micros());
+    let audience = if has_tenants { Audience::Unbound } else { Audience::All };
+    position.assign_positions(name, &mut purges, audience, now_micros());
     events.extend(purges);
     if has_tenants && settings.subscriptions.iter().any(|sink| sink.needs_tenant_of(table)) {
         position.request_snapshot(name, SnapshotKind::Resync(Audience::BoundToTenant));
@@ -254,7 +261,7 @@ fn purge(
 }
 
 /// Returns the `purge` payload, or `None` unless the bounds use only key fields, which no sink omits or redacts.
-fn payload(table: &Table, rule: &EventRule, partition: &Partition) -> Option<String> {
+fn purge_payload(table: &Table, rule: &EventRule, partition: &Partition) -> Option<String> {
     let field = |name: &String| {
         let column = table.column_position(name)?;
         rule.fields.iter().find(|field| field.is_key && field.column == column).map(|field| &field.name)

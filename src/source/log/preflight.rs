@@ -10,8 +10,10 @@ use crate::model::{Model, Table};
 use crate::problem::{Problems, Scope, Span, quoted};
 use crate::rules::PayloadMode;
 
-fn report(Finding { is_error, message, hint }: &Finding, span: Span, problems: &mut Problems) {
-    (if *is_error { Problems::error } else { Problems::warn })(problems, span, message, hint);
+fn report_all<'a>(findings: impl IntoIterator<Item = &'a Finding>, span: Span, problems: &mut Problems) {
+    for Finding { is_error, message, hint } in findings {
+        (if *is_error { Problems::error } else { Problems::warn })(problems, span, message, hint);
+    }
 }
 
 impl LogCapture {
@@ -44,17 +46,17 @@ impl LogCapture {
             }
             return Ok(Vec::new());
         };
-        let shapes = Vec::from_iter(tables.iter().map(|table| &***table));
+        let definitions = Vec::from_iter(tables.iter().map(|table| &***table));
         let (missing_old_rows, inspection) = match self.slots() {
             Some(slots) => {
-                let found = replica_identity::find(slots, model).await?;
+                let found = replica_identity::find_missing(slots, model).await?;
                 let full = Vec::from_iter(found.iter().filter(|it| it.is_safe()).map(|it| &*it.table.aggregate));
-                let inspection = slots.inspect_as_if_full(&shapes, &full).await?;
+                let inspection = slots.inspect_as_if_full(&definitions, &full).await?;
                 (found, inspection)
             }
-            None => (Vec::new(), self.source.inspect(&shapes).await?),
+            None => (Vec::new(), self.source.inspect(&definitions).await?),
         };
-        inspection.findings.iter().for_each(|finding| report(finding, first, problems));
+        report_all(&inspection.findings, first, problems);
         for (table, log) in tables.iter().zip(&inspection.tables) {
             // The watcher reports these problems too, and the capture resumes by itself once they are fixed.
             let is_readable =
@@ -85,20 +87,13 @@ impl LogCapture {
             (Some(_), _) if !inspection.has_publication && !has_begun => {
                 let hint =
                     "set `publication` to the one that the slot was read with, such as Debezium's `dbz_publication`";
-                problems.error(
-                    span,
-                    format!("the slot `{slot}` is older than its publication, and could not be read"),
-                    hint,
-                );
+                let message = format!("the slot `{slot}` is older than its publication, and could not be read");
+                problems.error(span, message, hint);
             }
             (_, Some(refusal)) => {
                 let report = if missing == MissingTables::Refuse { Problems::error } else { Problems::warn };
-                report(
-                    problems,
-                    first,
-                    format!("a table is not published, and {refusal}"),
-                    format!("have an owner run `{statements}`"),
-                );
+                let message = format!("a table is not published, and {refusal}");
+                report(problems, first, message, format!("have an owner run `{statements}`"));
             }
             _ if self.slots().is_some() && !inspection.has_publication && missing == MissingTables::Refuse => {
                 problems.error(first, "the database lacks the publication", "run `afterword migrate`");
@@ -110,7 +105,7 @@ impl LogCapture {
 }
 
 /// Returns an operation that the table's events need but that is not `published`.
-pub fn left_out(table: &Table, published: &[Op]) -> Option<Op> {
+pub fn unpublished_op(table: &Table, published: &[Op]) -> Option<Op> {
     let ops = table.events.as_ref().map_or(&[Op::Insert][..], |rule| &rule.ops);
     ops.iter().copied().find(|op| !published.contains(op))
 }
@@ -118,7 +113,7 @@ pub fn left_out(table: &Table, published: &[Op]) -> Option<Op> {
 /// Returns whether the table can be read from the log at all.
 fn check_table(table: &Table, log: &TableLog, inspection: &Inspection, problems: &mut Problems) -> bool {
     let (Some(span), name) = (table.logged(), &table.aggregate) else { return false };
-    if let Some(op) = left_out(table, &inspection.ops) {
+    if let Some(op) = unpublished_op(table, &inspection.ops) {
         let hint = "name another in `publication`, or set this one's `publish = 'insert, update, delete, truncate'`";
         problems.error(span, format!("the publication leaves out each {} of `{name}`", op.as_str()), hint);
     }
@@ -126,11 +121,11 @@ fn check_table(table: &Table, log: &TableLog, inspection: &Inspection, problems:
     if table.events.as_ref().is_some_and(|rule| rule.key.is_empty()) {
         return false;
     }
-    if let Some(obstacle) = &log.obstacle {
-        report(obstacle, span, problems);
+    if let Some(error) = &log.obstacle {
+        report_all([error], span, problems);
         return false;
     }
-    log.warnings.iter().for_each(|finding| report(finding, span, problems));
+    report_all(&log.warnings, span, problems);
     true
 }
 
@@ -154,11 +149,8 @@ fn check_columns(table: &Table, log: &TableLog, problems: &mut Problems) {
         rule.fields.iter().filter(|field| field.is_key || rule.mode != PayloadMode::Keys).map(|field| field.column);
     let unlogged = Vec::from_iter(shown.chain(table.tenant).map(column_name).filter(|it| log.unlogged.contains(it)));
     if !unlogged.is_empty() {
-        let report = if rule.key.iter().any(|&at| unlogged.contains(&column_name(at))) {
-            Problems::error
-        } else {
-            Problems::warn
-        };
+        let lacks_key = rule.key.iter().any(|&at| unlogged.contains(&column_name(at)));
+        let report = if lacks_key { Problems::error } else { Problems::warn };
         let message = format!("the log does not carry the generated {} of `{name}`", quoted(unlogged));
         report(problems, span, message, "events go without; PostgreSQL 18 can publish stored ones".to_owned());
     }

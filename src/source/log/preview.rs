@@ -33,10 +33,10 @@ impl Preview {
     pub async fn next(&mut self, settings: &CaptureSettings) -> Result<Vec<Event>> {
         self.stream.fill().await?;
         while let Some(message) = self.stream.next()? {
-            self.decoder.take(message, &mut self.position, settings);
+            self.decoder.decode(message, &mut self.position, settings);
             self.decoder.ask_for_large_values(&mut *self.stream);
         }
-        if let Some(why) = self.decoder.loss {
+        if let Some(why) = self.decoder.lost_reason {
             return Err(Error::unavailable(why));
         }
         self.confirmed.send_replace(self.position.checkpoint.position.lsn);

@@ -20,10 +20,10 @@ pub struct Published {
 pub async fn publish(slots: &dyn Slots, model: &Model) -> Result<Published> {
     let mut published = Published::default();
     let mut unready = Vec::new();
-    for missing in replica_identity::find(slots, model).await? {
+    for missing in replica_identity::find_missing(slots, model).await? {
         let cause = match &missing.identity.refusal {
             Some(_) => String::new(),
-            None => match missing.set(slots, LOCK_TIMEOUT).await {
+            None => match missing.set_full(slots, LOCK_TIMEOUT).await {
                 Ok(()) => {
                     published.altered.push(missing.table.aggregate.clone());
                     continue;
@@ -31,7 +31,7 @@ pub async fn publish(slots: &dyn Slots, model: &Model) -> Result<Published> {
                 Err(error) => format!(" ({error})"),
             },
         };
-        published.unaltered.push(format!("{}{cause}: {}", missing.describe(), missing.fix()));
+        published.unaltered.push(format!("{}{cause}: {}", missing.describe(), missing.suggested_fix()));
         unready.extend(missing.is_required.then_some(missing));
     }
     let Inspection { statements, .. } = slots.inspect_as_if_full(&ready_tables(model, &unready), &[]).await?;

@@ -8,29 +8,29 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::cascades::{self, Cascades};
-use super::checkpoint::{Checkpoint, WENT_BACK};
+use super::checkpoint::{Checkpoint, DATABASE_REWOUND};
 use super::decode::ChangeDecoder;
 use super::health::{CaptureError, CaptureErrorKind, Health};
-use super::partitions::PendingLooks;
+use super::partitions::PendingPartitionChanges;
 use super::protocol::{BinlogPositions, Changes, Following, PositionTracking, SlotReader, Slots};
 use super::publication_status::PublicationStatus;
 use super::session::Session;
 use super::snapshot::SnapshotCoordinator;
 use super::snapshot::task::BATCH;
 use super::stream_position::StreamPosition;
-use super::watcher::Report;
+use super::watcher::WatcherReport;
 use crate::error::Result;
 use crate::event::{Event, Position};
 use crate::problem::without_controls;
 use crate::source::CaptureSettings;
 use crate::store::Requests;
 
-const RETRY: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// How often the checkpoint advances while the log contains no change of a captured table.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a repeated failure stays reported, unless the stream gets past it.
-const LASTING_TROUBLE: Duration = Duration::from_secs(10);
-const EVICTION_LOOKS: u32 = 100;
+const REPEATED_FAILURE_TIME: Duration = Duration::from_secs(10);
+const EVICTION_ATTEMPTS: u32 = 100;
 
 struct Reader {
     session: Arc<Session>,
@@ -39,35 +39,35 @@ struct Reader {
     position: StreamPosition,
     /// `None` until the watcher's first report.
     publication: Option<PublicationStatus>,
-    partition_looks: PendingLooks,
+    partition_changes: PendingPartitionChanges,
     snapshots: SnapshotCoordinator,
     decoder: ChangeDecoder,
     /// `None` if the log itself contains the changes that foreign key actions make.
     cascades: Option<Cascades>,
     stream: Option<Box<dyn Changes>>,
     /// Why the stream cannot be read. The next attempt is at `retry_at`.
-    trouble: Option<CaptureError>,
+    error: Option<CaptureError>,
     retry_at: Instant,
     last_failure: Option<StreamFailure>,
     has_started: bool,
 }
 
 struct StreamFailure {
-    trouble: CaptureError,
+    error: CaptureError,
     /// The furthest position that a stream reached before it failed with this error.
     position: Position,
     time: Instant,
     /// The next stream is likely to fail in the same way.
-    is_lasting: bool,
+    is_persistent: bool,
 }
 
 impl StreamFailure {
     fn is_recent(&self) -> bool {
-        self.time.elapsed() < LASTING_TROUBLE
+        self.time.elapsed() < REPEATED_FAILURE_TIME
     }
 }
 
-pub async fn run(session: Arc<Session>, checkpoint: Option<Checkpoint>, mut watched: mpsc::Receiver<Report>) {
+pub async fn run(session: Arc<Session>, checkpoint: Option<Checkpoint>, mut reports: mpsc::Receiver<WatcherReport>) {
     let mut reader = Reader::new(session.clone(), checkpoint).await;
     let mut reloads = session.reloads.clone();
     let mut requests = session.requests.subscribe();
@@ -93,25 +93,26 @@ pub async fn run(session: Arc<Session>, checkpoint: Option<Checkpoint>, mut watc
                 reading = None;
                 reader.drain(filled).await;
             }
-            report = snapshots.next_report() => snapshots.take(report, position),
+            report = snapshots.next_report() => snapshots.handle_report(report, position),
             // A snapshot batch may be waiting for room in the buffer.
             () = session.flushed.notified(), if position.snapshotting().is_some() => {}
-            Some(report) = watched.recv() => reader.take_report(report),
+            Some(report) = reports.recv() => reader.handle_report(report),
             Ok(()) = reloads.changed() => {}
-            Ok(()) = requests.changed() => note_requests(&requests.borrow_and_update(), position),
+            Ok(()) = requests.changed() => apply_requests(&requests.borrow_and_update(), position),
             () = sleep_until(idle_at) => {
                 idle_at = Instant::now() + IDLE_INTERVAL;
-                reader.note_wait_for_stream();
+                reader.report_wait_for_stream();
                 reader.push(Vec::new()).await;
             }
         }
     }
 }
 
-fn note_requests(requests: &Requests, position: &mut StreamPosition) {
+/// Starts a resync of each table for which the operator has requested a new snapshot.
+fn apply_requests(requests: &Requests, position: &mut StreamPosition) {
     for (table, &count) in requests {
         if position.checkpoint.tables.get(table).is_some_and(|record| record.requested != count)
-            && let Some(record) = position.checkpoint.record(table)
+            && let Some(record) = position.checkpoint.record_mut(table)
         {
             record.requested = count;
             position.restart_as_resync(table);
@@ -133,15 +134,15 @@ impl Reader {
                     Ok(first) => break first,
                     Err(error) => Health::Troubled(error.into()).publish(&session.condition),
                 }
-                sleep(RETRY).await;
+                sleep(RETRY_DELAY).await;
             },
         };
-        checkpoint.enrol(&settings);
+        checkpoint.register_tables(&settings);
         for table in checkpoint.drop_uncaptured(&settings) {
             tracing::warn!(table = without_controls(&table), "the table has left the rules, with changes unsent");
         }
-        checkpoint.reading = None;
-        checkpoint.recall(session.commits.note(checkpoint.id, &checkpoint.sent));
+        checkpoint.running_snapshot = None;
+        checkpoint.restore_sent(session.commits.note(checkpoint.id, &checkpoint.sent));
         // The checkpoint's id and epoch may be new, and no event may carry them before they are stored.
         session.push(Vec::new(), checkpoint.clone()).await;
         session.flush().await;
@@ -150,22 +151,23 @@ impl Reader {
             position: StreamPosition::new(checkpoint, relayed_tables(&settings)),
             settings,
             publication: None,
-            partition_looks: PendingLooks::default(),
+            partition_changes: PendingPartitionChanges::default(),
             snapshots: SnapshotCoordinator::default(),
             decoder: ChangeDecoder::default(),
             cascades: None,
             stream: None,
-            trouble: None,
+            error: None,
             retry_at: Instant::now(),
             last_failure: None,
             has_started: false,
         };
         reader.stop_exposed_tables();
-        reader.position.follow_columns(&reader.settings);
+        reader.position.check_columns(&reader.settings);
         reader
     }
 
-    fn follow_the_model(&mut self) {
+    /// Applies new rules or a new schema, and drops the stream if it has to restart for them.
+    fn apply_reload(&mut self) {
         let earlier = std::mem::replace(&mut self.settings, self.session.settings());
         if Arc::ptr_eq(&earlier, &self.settings) {
             return;
@@ -173,18 +175,18 @@ impl Reader {
         let checkpoint = &mut self.position.checkpoint;
         let guarded = checkpoint.guarded.clone();
         let count = checkpoint.tables.len();
-        let renamed = checkpoint.enrol(&self.settings);
+        let renamed = checkpoint.register_tables(&self.settings);
         // A binlog stream contains only the tables that it was opened with.
         let lacks_a_table = checkpoint.binlog_position.is_some() && checkpoint.tables.len() > count;
         // A table can inherit a guarded column from another, and the stream would not resend its relation for that.
         let has_new_guards = guarded != checkpoint.guarded;
-        if !renamed.is_empty() || lacks_a_table || has_new_guards || self.decoder.has_doubts {
+        if !renamed.is_empty() || lacks_a_table || has_new_guards || self.decoder.restarts_on_reload {
             self.stream = None;
         }
-        self.position.follow_tables(relayed_tables(&self.settings), &renamed);
+        self.position.sync_tables(relayed_tables(&self.settings), &renamed);
         self.position.resume_stopped();
         self.stop_exposed_tables();
-        self.position.follow_columns(&self.settings);
+        self.position.check_columns(&self.settings);
         if let Some(cascades) = &mut self.cascades
             && cascades.set_graph(&self.settings, &mut self.position)
         {
@@ -192,11 +194,11 @@ impl Reader {
         }
     }
 
-    fn take_report(&mut self, Report { memberships, partitions }: Report) {
-        self.follow_the_model();
-        self.publication = Some(PublicationStatus::new(memberships, &mut self.position));
+    fn handle_report(&mut self, WatcherReport { publication, partitions }: WatcherReport) {
+        self.apply_reload();
+        self.publication = Some(PublicationStatus::new(publication, &mut self.position));
         for report in partitions {
-            self.partition_looks.add(report, &mut self.position);
+            self.partition_changes.add(report, &mut self.position);
         }
     }
 
@@ -216,7 +218,7 @@ impl Reader {
 
     /// Does the work that is due before the loop waits again.
     async fn prepare(&mut self) {
-        self.follow_the_model();
+        self.apply_reload();
         let index = self.position.snapshotting().and_then(|name| self.position.index_id(name));
         if let Some(mut reads) = self.snapshots.next_events(&mut self.position, &self.session) {
             if let Some(index) = index {
@@ -231,14 +233,14 @@ impl Reader {
         if self.stream.is_none() && self.retry_at <= Instant::now() {
             match self.connect().await {
                 Ok(stream) => (self.stream, self.decoder) = (Some(stream), ChangeDecoder::default()),
-                Err(trouble) => self.fail(trouble),
+                Err(error) => self.fail(error),
             }
         }
         if self.stream.is_some() && self.position.is_verified() {
             if self.has_recovered() {
-                self.trouble = None;
+                self.error = None;
             }
-            let purges = self.partition_looks.apply(&mut self.position, &self.settings);
+            let purges = self.partition_changes.apply(&mut self.position, &self.settings);
             if !purges.is_empty() {
                 self.push(purges).await;
             }
@@ -250,33 +252,33 @@ impl Reader {
                 if !begin.is_empty() {
                     self.push(begin).await;
                 }
-                self.has_started |= self.snapshots.is_past_start();
+                self.has_started |= self.snapshots.has_finished_startup();
             }
         }
-        let well = if self.has_started { Health::Well } else { Health::Starting };
-        self.first_trouble().map_or(well, Health::Troubled).publish(&self.session.condition);
+        let healthy = if self.has_started { Health::Well } else { Health::Starting };
+        self.first_error().map_or(healthy, Health::Troubled).publish(&self.session.condition);
     }
 
-    fn first_trouble(&self) -> Option<CaptureError> {
+    fn first_error(&self) -> Option<CaptureError> {
         let snapshot_failure = |why| CaptureError::failing(format!("a snapshot failed: {why}"));
-        (self.trouble.clone())
+        (self.error.clone())
             .or_else(|| self.position.first_stopped().map(|(table, cause)| CaptureError::stopped(table, cause)))
-            .or_else(|| self.publication.as_ref()?.trouble())
+            .or_else(|| self.publication.as_ref()?.error())
             .or_else(|| self.snapshots.failure(&self.position).map(snapshot_failure))
     }
 
-    fn note_wait_for_stream(&mut self) {
+    fn report_wait_for_stream(&mut self) {
         if self.snapshots.awaits_stream(&self.position)
-            && let Some(status) = &mut self.position.checkpoint.reading
+            && let Some(status) = &mut self.position.checkpoint.running_snapshot
         {
             status.waits_for = Some("the stream to catch up".into());
         }
     }
 
-    fn fail(&mut self, trouble: CaptureError) {
-        (self.trouble, self.retry_at) = (Some(trouble), Instant::now() + RETRY);
+    fn fail(&mut self, error: CaptureError) {
+        (self.error, self.retry_at) = (Some(error), Instant::now() + RETRY_DELAY);
         self.snapshots.interrupt(&mut self.position);
-        self.partition_looks.clear();
+        self.partition_changes.clear();
     }
 
     async fn connect(&mut self) -> Result<Box<dyn Changes>, CaptureError> {
@@ -292,7 +294,7 @@ impl Reader {
         }
         match source.position_tracking() {
             PositionTracking::Slots(slots) => self.resume_slot(slots).await?,
-            PositionTracking::BinlogPositions(binlog_positions) => self.resume_position(binlog_positions).await?,
+            PositionTracking::BinlogPositions(binlog) => self.resume_binlog(binlog).await?,
         }
         let from = self.position.start_stream();
         let Checkpoint { tables, binlog_position, .. } = &self.position.checkpoint;
@@ -306,9 +308,9 @@ impl Reader {
     }
 
     async fn resume_slot(&mut self, slots: &dyn Slots) -> Result<(), CaptureError> {
-        for _ in 0..EVICTION_LOOKS {
+        for _ in 0..EVICTION_ATTEMPTS {
             let slot = slots.slot().await?;
-            if let Some(why) = self.position.checkpoint.gap(slot.as_ref()) {
+            if let Some(why) = self.position.checkpoint.gap_reason(slot.as_ref()) {
                 return Err(CaptureError::lost(why));
             }
             if let Some(slot) = slot.filter(|slot| slot.reader != Some(SlotReader::Afterword)) {
@@ -317,7 +319,7 @@ impl Reader {
                     self.store_checkpoint().await;
                 }
                 if self.position.checkpoint.is_fresh {
-                    self.position.leave_to_snapshots(slot.end_of_log);
+                    self.position.set_fresh_until(slot.end_of_log);
                     self.store_checkpoint().await;
                 }
                 return Ok(());
@@ -329,25 +331,21 @@ impl Reader {
         Err(CaptureError::failing("an earlier connection to the slot does not end"))
     }
 
-    async fn resume_position(&mut self, binlog_positions: &dyn BinlogPositions) -> Result<(), CaptureError> {
-        let binlog_position = self
-            .session
-            .capture
-            .find_position(&self.position.checkpoint, binlog_positions)
-            .await?
-            .map_err(CaptureError::lost)?;
-        if self.position.checkpoint.binlog_position.as_ref() != Some(&binlog_position) {
-            let position = without_controls(&binlog_position.to_string());
+    async fn resume_binlog(&mut self, binlog: &dyn BinlogPositions) -> Result<(), CaptureError> {
+        let found = self.session.capture.find_position(&self.position.checkpoint, binlog).await?;
+        let found = found.map_err(CaptureError::lost)?;
+        if self.position.checkpoint.binlog_position.as_ref() != Some(&found) {
+            let position = without_controls(&found.to_string());
             tracing::info!(position, "the position has been found again by its GTIDs");
             let Checkpoint { binlog_position: earlier, position, .. } = &self.position.checkpoint;
             let repeats_changes = earlier.as_ref().is_some_and(|earlier| *position > earlier.lsn.into());
-            self.position.move_to(binlog_position.clone());
+            self.position.relocate(found.clone());
             if let Some(cascades) = self.cascades.as_ref().filter(|_| repeats_changes) {
                 cascades.clear_indexes(&mut self.position);
             }
         }
         if self.position.checkpoint.is_fresh {
-            self.position.leave_to_snapshots(binlog_positions.end(&binlog_position).await?);
+            self.position.set_fresh_until(binlog.end(&found).await?);
             self.store_checkpoint().await;
         }
         Ok(())
@@ -358,15 +356,16 @@ impl Reader {
         self.session.flush().await;
     }
 
+    /// Decodes and pushes the messages that the stream has received. Drops the stream if it has failed.
     async fn drain(&mut self, filled: Result<()>) {
         let Some(mut stream) = self.stream.take() else { return };
-        let outcome = if filled.is_ok() { self.transcribe(&mut *stream).await } else { filled };
+        let outcome = if filled.is_ok() { self.decode_messages(&mut *stream).await } else { filled };
         if !self.decoder.events.is_empty() || self.position.checkpoint.has_diverged {
             self.push(Vec::new()).await;
         }
         match outcome {
-            Ok(()) if self.position.checkpoint.has_diverged => self.fail(CaptureError::lost(WENT_BACK)),
-            Ok(()) => match self.decoder.loss {
+            Ok(()) if self.position.checkpoint.has_diverged => self.fail(CaptureError::lost(DATABASE_REWOUND)),
+            Ok(()) => match self.decoder.lost_reason {
                 Some(why) => self.fail_in_stream(CaptureError::lost(why)),
                 None => self.stream = Some(stream),
             },
@@ -374,31 +373,33 @@ impl Reader {
         }
     }
 
-    fn fail_in_stream(&mut self, trouble: CaptureError) {
-        let earlier = self.last_failure.take().filter(|last| last.trouble == trouble && last.is_recent());
+    fn fail_in_stream(&mut self, error: CaptureError) {
+        let earlier = self.last_failure.take().filter(|last| last.error == error && last.is_recent());
         self.last_failure = Some(StreamFailure {
-            is_lasting: earlier.is_some() || trouble.kind == CaptureErrorKind::Lost,
+            is_persistent: earlier.is_some() || error.kind == CaptureErrorKind::Lost,
             position: earlier.map(|last| last.position).unwrap_or_default().max(self.position.checkpoint.position),
             time: Instant::now(),
-            trouble: trouble.clone(),
+            error: error.clone(),
         });
-        self.fail(trouble);
+        self.fail(error);
     }
 
     /// Returns whether the last failure is over. Reconnecting proves nothing: the same change may fail again.
     fn has_recovered(&self) -> bool {
-        let lasting = self.last_failure.as_ref().filter(|last| last.is_lasting && last.is_recent());
-        lasting.is_none_or(|last| self.position.checkpoint.position > last.position)
+        let persistent = self.last_failure.as_ref().filter(|last| last.is_persistent && last.is_recent());
+        persistent.is_none_or(|last| self.position.checkpoint.position > last.position)
     }
 
-    async fn transcribe(&mut self, stream: &mut dyn Changes) -> Result<()> {
-        while self.decoder.loss.is_none()
+    async fn decode_messages(&mut self, stream: &mut dyn Changes) -> Result<()> {
+        while self.decoder.lost_reason.is_none()
             && let Some(message) = stream.next()?
         {
             if let Some(cascades) = &mut self.cascades {
-                cascades.follow(&message, &mut self.decoder, &mut self.position, &self.session, &self.settings).await?;
+                cascades
+                    .process(&message, &mut self.decoder, &mut self.position, &self.session, &self.settings)
+                    .await?;
             }
-            self.decoder.take(message, &mut self.position, &self.settings);
+            self.decoder.decode(message, &mut self.position, &self.settings);
             self.limit_index_writes().await;
             if self.decoder.events.len() >= BATCH.events {
                 self.push(Vec::new()).await;
@@ -417,6 +418,7 @@ impl Reader {
         self.session.push_position(events, &mut self.position).await;
     }
 
+    /// Bounds the memory of pending cascade index writes, by waiting for a checkpoint once it is full.
     async fn limit_index_writes(&mut self) {
         if self.cascades.is_none() {
             return;

@@ -23,28 +23,29 @@ pub struct RenameHistory {
 }
 
 impl RenameHistory {
-    pub fn note_model(&mut self, settings: &CaptureSettings, table: &Table) {
-        if !self.is_of(table) {
+    pub fn update_from_model(&mut self, settings: &CaptureSettings, table: &Table) {
+        if !self.is_same_object(table) {
             (self.since, self.object_id) = (self.object_id.is_none().then_some(Lsn(0)), table.object_id);
             self.numbers.clear();
         }
         self.numbers.extend(table.columns.iter().filter_map(|column| Some((column.name.clone(), column.number?))));
         self.secrets.extend(settings.secret_columns(table).map(str::to_owned));
         if self.key.is_empty() {
-            self.note_key(table);
+            self.set_key(table);
         }
     }
 
-    pub fn note_key(&mut self, table: &catalog::Table) {
+    pub fn set_key(&mut self, table: &catalog::Table) {
         self.key = table.columns_at(&table.key).iter().map(|column| column.name.clone()).collect();
     }
 
     /// Records that the log described `logged` under this table's own name at `at`.
-    pub fn note_logged(&mut self, logged: &catalog::Table, at: Lsn) {
-        self.since = self.since.or(self.is_of(logged).then_some(at));
+    pub fn observe(&mut self, logged: &catalog::Table, at: Lsn) {
+        self.since = self.since.or(self.is_same_object(logged).then_some(at));
     }
 
-    pub fn is_of(&self, table: &catalog::Table) -> bool {
+    /// Returns whether `table` has this table's object id, under whatever name.
+    pub fn is_same_object(&self, table: &catalog::Table) -> bool {
         self.object_id.is_some() && self.object_id == table.object_id
     }
 
@@ -53,13 +54,13 @@ impl RenameHistory {
     }
 
     /// Returns whether `logged`, under whatever name, was this table at that position.
-    pub fn owns(&self, logged: &catalog::Table, at: Lsn) -> bool {
-        self.is_of(logged) && self.since.is_some_and(|since| since <= at)
+    pub fn was_this_table(&self, logged: &catalog::Table, at: Lsn) -> bool {
+        self.is_same_object(logged) && self.since.is_some_and(|since| since <= at)
     }
 
     /// Renames the columns of `logged` to their current names, which the rules use.
-    pub fn update_names(&self, logged: &mut catalog::Table, known: &Table) {
-        if !self.is_of(logged) || !self.is_of(known) {
+    pub fn rename_columns(&self, logged: &mut catalog::Table, known: &Table) {
+        if !self.is_same_object(logged) || !self.is_same_object(known) {
             return;
         }
         for at in 0..logged.columns.len() {

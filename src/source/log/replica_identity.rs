@@ -1,6 +1,7 @@
 //! Decides which PostgreSQL tables need REPLICA IDENTITY FULL to get their old rows into the WAL, and sets it.
 
 use std::collections::BTreeMap;
+use std::iter::zip;
 use std::time::Duration;
 
 use super::protocol::{IdentityRefusal, ReplicaIdentity, Slots};
@@ -24,31 +25,32 @@ pub struct MissingOldRows<'a> {
     consequence: String,
 }
 
-pub async fn find<'a>(slots: &dyn Slots, model: &'a Model) -> Result<Vec<MissingOldRows<'a>>> {
+pub async fn find_missing<'a>(slots: &dyn Slots, model: &'a Model) -> Result<Vec<MissingOldRows<'a>>> {
     let has_key = |table: &&Table| table.events.as_ref().is_some_and(|rule| !rule.key.is_empty());
     let tables = Vec::from_iter(model.logged_tables().filter(has_key));
     if tables.is_empty() {
         return Ok(Vec::new());
     }
     let identities = slots.identities(&Vec::from_iter(tables.iter().map(|table| &***table))).await?;
-    Ok(tables.into_iter().zip(identities).filter_map(|(table, identity)| MissingOldRows::of(table, identity)).collect())
+    Ok(zip(tables, identities).filter_map(|(table, identity)| MissingOldRows::new(table, identity)).collect())
 }
 
 impl<'a> MissingOldRows<'a> {
-    fn of(table: &'a Table, identity: ReplicaIdentity) -> Option<Self> {
+    /// Returns `None` if the table's replica identity covers everything that its rules need.
+    fn new(table: &'a Table, identity: ReplicaIdentity) -> Option<Self> {
         let rule = table.events.as_ref()?;
         let old = identity.old_columns.as_ref()?;
         let is_unknown = |column: usize| !old.contains(&table.columns[column].name);
         let emits_updates = rule.ops.contains(&Op::Update);
         let emits_deletes = rule.ops.contains(&Op::Delete);
-        let follows_rows = emits_updates || emits_deletes;
+        let tracks_rows = emits_updates || emits_deletes;
         let lacks_tenant = table.tenant.is_some_and(is_unknown);
         let required = [
             (identity.is_absent, "publishing it would make its updates and deletes fail"),
-            (follows_rows && rule.key.iter().copied().any(is_unknown), "its replica identity does not cover its key"),
+            (tracks_rows && rule.key.iter().copied().any(is_unknown), "its replica identity does not cover its key"),
             (emits_deletes && lacks_tenant, "a delete has no tenant, and cannot reach that tenant's sinks"),
         ];
-        if let Some((_, consequence)) = required.into_iter().find(|(holds, _)| *holds) {
+        if let Some((_, consequence)) = required.into_iter().find(|(applies, _)| *applies) {
             return Some(Self { table, identity, is_required: true, consequence: consequence.into() });
         }
         let unknown = Vec::from_iter(rule.fields.iter().map(|field| field.column).filter(|&at| is_unknown(at)));
@@ -64,9 +66,9 @@ impl<'a> MissingOldRows<'a> {
             ),
             (emits_updates && lacks(PayloadMode::Changed), "an update has its unchanged columns too"),
             (emits_updates && lacks_tenant, "a change of tenant comes as an update"),
-            (follows_rows && table.guards.soft_delete.is_some_and(is_unknown), "a restored row comes as an update"),
+            (tracks_rows && table.guards.soft_delete.is_some_and(is_unknown), "a restored row comes as an update"),
         ];
-        let consequences = Vec::from_iter(wanted.into_iter().filter_map(|(holds, what)| holds.then_some(what)));
+        let consequences = Vec::from_iter(wanted.into_iter().filter_map(|(applies, what)| applies.then_some(what)));
         let consequence = consequences.join("; ");
         (!consequences.is_empty()).then_some(Self { table, identity, is_required: false, consequence })
     }
@@ -76,7 +78,7 @@ impl<'a> MissingOldRows<'a> {
         !matches!(self.identity.refusal, Some(IdentityRefusal::BreaksWrites(_)))
     }
 
-    pub async fn set(&self, slots: &dyn Slots, lock_timeout: Duration) -> Result<()> {
+    pub async fn set_full(&self, slots: &dyn Slots, lock_timeout: Duration) -> Result<()> {
         let timeout = format!("SET LOCAL lock_timeout = {}", lock_timeout.as_millis());
         // Use one transaction for each partition, so that none stays locked while waiting for another.
         for statement in &self.identity.statements {
@@ -89,8 +91,8 @@ impl<'a> MissingOldRows<'a> {
         describe([&*self.table.aggregate], &self.consequence)
     }
 
-    pub fn fix(&self) -> String {
-        fix(self.identity.refusal.as_ref(), &self.identity.statements)
+    pub fn suggested_fix(&self) -> String {
+        suggested_fix(self.identity.refusal.as_ref(), &self.identity.statements)
     }
 }
 
@@ -98,7 +100,7 @@ fn describe<'a>(tables: impl IntoIterator<Item = &'a str>, consequence: &str) ->
     format!("the log lacks the old rows of {}, so {consequence}", quoted(tables))
 }
 
-fn fix(refusal: Option<&IdentityRefusal>, statements: &[String]) -> String {
+fn suggested_fix(refusal: Option<&IdentityRefusal>, statements: &[String]) -> String {
     let sql = statements.join("; ");
     match refusal {
         None => format!("run `afterword migrate`, or `{sql};`"),
@@ -110,21 +112,22 @@ fn fix(refusal: Option<&IdentityRefusal>, statements: &[String]) -> String {
 /// Reports the tables that lack old rows. Those with the same problem share a warning, since there are often many.
 pub fn report(all: &[MissingOldRows], missing: MissingTables, problems: &mut Problems) {
     let is_migrating = missing == MissingTables::Allow;
-    let mut alike = BTreeMap::<_, Vec<&MissingOldRows>>::new();
+    let mut groups = BTreeMap::<_, Vec<&MissingOldRows>>::new();
     for it in all.iter().filter(|it| !is_migrating || it.identity.refusal.is_some()) {
         let Some(span) = it.table.logged() else { continue };
         // `migrate --print` must work for a role that asks the owner to run the statements.
         if it.is_required && it.identity.refusal.is_some() && !(is_migrating && it.is_safe()) {
             // The empty scope keeps this error from disabling any table in the API.
-            problems.scoped(|| Scope::Tables(Vec::new()), |problems| problems.error(span, it.describe(), it.fix()));
+            let fix = it.suggested_fix();
+            problems.scoped(|| Scope::Tables(Vec::new()), |problems| problems.error(span, it.describe(), fix));
         } else {
-            alike.entry((span, &it.consequence, &it.identity.refusal)).or_default().push(it);
+            groups.entry((span, &it.consequence, &it.identity.refusal)).or_default().push(it);
         }
     }
-    for ((span, consequence, refusal), tables) in alike {
+    for ((span, consequence, refusal), tables) in groups {
         let statements = Vec::from_iter(tables.iter().flat_map(|it| it.identity.statements.clone()));
         let message = describe(tables.iter().map(|it| &*it.table.aggregate), consequence);
-        problems.warn(span, message, fix(refusal.as_ref(), &statements));
+        problems.warn(span, message, suggested_fix(refusal.as_ref(), &statements));
     }
 }
 

@@ -15,15 +15,15 @@ pub struct SinkProgress {
     first: i64,
     /// The events handed to the sink, from `first` on. `None` marks a finished one.
     handed: VecDeque<Option<Arc<Event>>>,
-    in_hand: usize,
+    in_flight: usize,
     /// Ascending ids after `handed` that the sink finished under an earlier leader, or that no event has.
     finished_ahead: VecDeque<Range<i64>>,
 }
 
 impl SinkProgress {
     pub fn starting_at(JournalCursor { next, finished }: JournalCursor) -> Self {
-        let mut progress = Self { first: next, handed: VecDeque::new(), in_hand: 0, finished_ahead: finished.into() };
-        progress.pass_finished();
+        let mut progress = Self { first: next, handed: VecDeque::new(), in_flight: 0, finished_ahead: finished.into() };
+        progress.skip_finished();
         progress
     }
 
@@ -36,16 +36,16 @@ impl SinkProgress {
         self.first + self.handed.len() as i64
     }
 
-    pub fn in_hand(&self) -> impl Iterator<Item = &Arc<Event>> {
+    pub fn in_flight(&self) -> impl Iterator<Item = &Arc<Event>> {
         self.handed.iter().flatten()
     }
 
-    pub fn last_handed(&self) -> Option<&Arc<Event>> {
+    pub fn last_in_flight(&self) -> Option<&Arc<Event>> {
         self.handed.iter().flatten().next_back()
     }
 
-    pub fn count_in_hand(&self) -> usize {
-        self.in_hand
+    pub fn in_flight_count(&self) -> usize {
+        self.in_flight
     }
 
     pub fn event_in_hand(&self, id: i64) -> Option<&Arc<Event>> {
@@ -60,20 +60,20 @@ impl SinkProgress {
 
     /// Marks the `events`, in ascending order, as in flight, and every other unread id up to `last` as finished.
     pub fn hand_out(&mut self, events: Vec<Arc<Event>>, last: i64) {
-        self.in_hand += events.len();
+        self.in_flight += events.len();
         for event in events {
             assert!(event.id >= self.next(), "an event is handed to a sink only once");
             self.finish_until(event.id);
             self.handed.push_back(Some(event));
         }
         self.finish_until(last + 1);
-        self.pass_finished();
+        self.skip_finished();
     }
 
     /// Marks the event as finished. Returns whether it was in flight.
     pub fn finish(&mut self, id: i64) -> bool {
         let event = usize::try_from(id - self.first).ok().and_then(|at| self.handed.get_mut(at)?.take());
-        self.in_hand -= usize::from(event.is_some());
+        self.in_flight -= usize::from(event.is_some());
         self.drop_finished();
         event.is_some()
     }
@@ -82,7 +82,7 @@ impl SinkProgress {
         self.handed.resize((end.max(self.next()) - self.first) as usize, None);
     }
 
-    fn pass_finished(&mut self) {
+    fn skip_finished(&mut self) {
         while let Some(range) = self.finished_ahead.front().filter(|range| range.start <= self.next()).cloned() {
             self.finished_ahead.pop_front();
             self.finish_until(range.end);

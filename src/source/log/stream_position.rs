@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use super::checkpoint::{Checkpoint, LastCommit, TableRecord};
 use super::protocol::BinlogPosition;
-use super::snapshot::merge::RunningSnapshot;
-use super::table_state::{TableFacts, TableState, Transition};
+use super::snapshot::RunningSnapshot;
+use super::table_state::{TableContext, TableState, Transition};
 use crate::event::{Lsn, Position};
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub struct StreamPosition {
     /// The current transaction, until `record_commit` moves it into the checkpoint.
     transaction: Option<LastCommit>,
     /// A commit that was read earlier, and that the stream must repeat in order to be verified.
-    expected: Option<LastCommit>,
+    expected_commit: Option<LastCommit>,
     /// The snapshot of the table that is `Snapshotting`.
     pub(super) snapshot: Option<RunningSnapshot>,
 }
@@ -35,11 +35,11 @@ impl StreamPosition {
     /// `relayed` names the tables that are an application's own outbox.
     pub fn new(checkpoint: Checkpoint, relayed: Vec<String>) -> Self {
         let mut position = Self { checkpoint, ..Self::default() };
-        position.follow_tables(relayed, &[]);
+        position.sync_tables(relayed, &[]);
         if position.checkpoint.is_fresh && position.checkpoint.sent.may_have_rows {
             // Consumers are ahead of the checkpoint, and only a resync makes them delete rows that are gone.
             for table in position.checkpoint.tables.clone().keys() {
-                if position.is_left_to_snapshot(table) && position.index_id(table).is_none() {
+                if position.is_covered_by_snapshot(table) && position.index_id(table).is_none() {
                     position.restart_as_resync(table);
                 }
             }
@@ -48,7 +48,7 @@ impl StreamPosition {
     }
 
     /// Gives a state to each table that is new in the checkpoint. `renamed` contains pairs of old and new names.
-    pub fn follow_tables(&mut self, relayed: Vec<String>, renamed: &[(String, String)]) {
+    pub fn sync_tables(&mut self, relayed: Vec<String>, renamed: &[(String, String)]) {
         self.relayed = relayed;
         for (former, _) in renamed {
             self.states.remove(former);
@@ -56,14 +56,14 @@ impl StreamPosition {
         }
         for (table, record) in self.checkpoint.tables.clone().iter() {
             if !self.states.contains_key(table) {
-                self.set_state(table, TableState::at_rest(record.behind, self.facts(table)));
+                self.set_state(table, TableState::idle(record.behind, self.context(table)));
             }
         }
     }
 
     pub fn add_table(&mut self, table: String, record: TableRecord) {
         Arc::make_mut(&mut self.checkpoint.tables).insert(table.clone(), Arc::new(record));
-        self.set_state(&table, TableState::at_rest(None, self.facts(&table)));
+        self.set_state(&table, TableState::idle(None, self.context(&table)));
     }
 
     pub fn remove_table(&mut self, table: &str) {
@@ -80,8 +80,8 @@ impl StreamPosition {
         self.states.iter().map(|(table, state)| (&**table, state))
     }
 
-    fn facts(&self, table: &str) -> TableFacts {
-        TableFacts {
+    fn context(&self, table: &str) -> TableContext {
+        TableContext {
             has_pending_snapshot: self.checkpoint.tables.get(table).is_some_and(|it| !it.snapshots.is_empty()),
             is_relayed: self.is_relayed(table),
         }
@@ -92,23 +92,23 @@ impl StreamPosition {
     }
 
     pub(super) fn apply(&mut self, table: &str, transition: Transition) {
-        self.set_state(table, self.state(table).clone().after(transition, self.facts(table)));
+        self.set_state(table, self.state(table).clone().after(transition, self.context(table)));
     }
 
-    fn apply_to_all(&mut self, transition: impl Fn() -> Transition, concerns: impl Fn(&TableState) -> bool) {
-        for table in Vec::from_iter(self.states().filter(|(_, state)| concerns(state)).map(|it| it.0.to_owned())) {
+    fn apply_to_all(&mut self, transition: impl Fn() -> Transition, applies_to: impl Fn(&TableState) -> bool) {
+        for table in Vec::from_iter(self.states().filter(|(_, state)| applies_to(state)).map(|it| it.0.to_owned())) {
             self.apply(&table, transition());
         }
     }
 
     fn set_state(&mut self, table: &str, state: TableState) {
         if self.checkpoint.tables.get(table).is_some_and(|record| record.behind != state.unsent())
-            && let Some(record) = self.checkpoint.record(table)
+            && let Some(record) = self.checkpoint.record_mut(table)
         {
             record.behind = state.unsent();
         }
         if !matches!(state, TableState::Snapshotting(_)) && self.snapshot.take_if(|it| it.table == table).is_some() {
-            self.checkpoint.reading = None;
+            self.checkpoint.running_snapshot = None;
         }
         if state == TableState::Streaming {
             self.states.remove(table);
@@ -118,7 +118,7 @@ impl StreamPosition {
     }
 
     pub fn stop(&mut self, table: &str, cause: String) {
-        self.note_catching_up();
+        self.update_catch_up();
         self.apply(table, Transition::Stop(cause));
     }
 
@@ -139,8 +139,8 @@ impl StreamPosition {
         if self.checkpoint.has_diverged {
             return false;
         }
-        self.note_change();
-        if self.is_left_to_snapshot(table) {
+        self.record_commit();
+        if self.is_covered_by_snapshot(table) {
             return false;
         }
         let state = self.state(table);
@@ -150,15 +150,15 @@ impl StreamPosition {
             return is_new;
         }
         if is_new && is_first_unsent {
-            self.apply(table, Transition::ChangePassedOver(at));
+            self.apply(table, Transition::ChangeSkipped(at));
         }
         false
     }
 
     /// Returns whether the table's changes are skipped because its first snapshot will include them. That applies to a
     /// stopped table too: if it caught up on some, consumers would have rows whose deletes were skipped.
-    pub fn is_left_to_snapshot(&self, table: &str) -> bool {
-        self.checkpoint.is_fresh && self.facts(table).has_pending_snapshot && !self.is_relayed(table)
+    pub fn is_covered_by_snapshot(&self, table: &str) -> bool {
+        self.checkpoint.is_fresh && self.context(table).has_pending_snapshot && !self.is_relayed(table)
     }
 
     /// Returns whether no stream has passed this position before.
@@ -167,7 +167,7 @@ impl StreamPosition {
     }
 
     /// Records the current transaction as the last commit, because it changed a table that is or may be captured.
-    pub fn note_change(&mut self) {
+    pub fn record_commit(&mut self) {
         let Checkpoint { sent, has_diverged, .. } = &mut self.checkpoint;
         if let Some(commit) = self.transaction.take().filter(|commit| !*has_diverged && commit.lsn >= sent.commit.lsn) {
             sent.commit = commit;
@@ -184,37 +184,37 @@ impl StreamPosition {
 
     /// Handles the start of a transaction in the stream.
     pub fn begin(&mut self, commit: LastCommit) {
-        self.expected.take_if(|expected| (expected.lsn, expected.micros) == (commit.lsn, commit.micros));
-        self.checkpoint.has_diverged |= self.expected.as_ref().is_some_and(|expected| expected.lsn == commit.lsn);
+        self.expected_commit.take_if(|expected| (expected.lsn, expected.micros) == (commit.lsn, commit.micros));
+        self.checkpoint.has_diverged |= self.expected_commit.as_ref().is_some_and(|it| it.lsn == commit.lsn);
         self.advance(commit.lsn.into());
         self.transaction = Some(commit);
     }
 
     /// Records that every change before `to` has been sent or skipped.
     pub fn advance(&mut self, to: Position) {
-        self.checkpoint.has_diverged |= self.expected.as_ref().is_some_and(|expected| expected.lsn < to.lsn);
+        self.checkpoint.has_diverged |= self.expected_commit.as_ref().is_some_and(|expected| expected.lsn < to.lsn);
         if !self.checkpoint.has_diverged {
             self.cursor = self.cursor.max(to);
             self.checkpoint.position = self.checkpoint.position.max(to);
             if self.checkpoint.fresh_until.is_some_and(|end| to.lsn >= end) {
-                self.end_freshness();
+                self.end_fresh_phase();
             }
         }
     }
 
     /// Returns whether the log is known to contain every commit that was read.
     pub fn is_verified(&self) -> bool {
-        self.expected.is_none() && !self.checkpoint.has_diverged
+        self.expected_commit.is_none() && !self.checkpoint.has_diverged
     }
 
     /// Prepares to read a slot that is confirmed up to `confirmed`. No stream may be open. The position also advances
     /// over log without captured changes, where a new primary may have written other commits. So this rewinds it to
     /// just after the last commit, and returns whether it moved.
     pub fn resume_slot(&mut self, confirmed: Lsn) -> bool {
-        self.note_catching_up();
+        self.update_catch_up();
         let last = &self.checkpoint.sent.commit;
-        self.expected = Some(last.clone()).filter(|last| last.micros.is_some() && last.lsn >= confirmed);
-        let to = match &self.expected {
+        self.expected_commit = Some(last.clone()).filter(|last| last.micros.is_some() && last.lsn >= confirmed);
+        let to = match &self.expected_commit {
             Some(expected) => Position { lsn: expected.lsn, place: u64::MAX },
             None if last.lsn == self.checkpoint.position.lsn => return false,
             None => last.lsn.max(confirmed).into(),
@@ -223,43 +223,41 @@ impl StreamPosition {
             return false;
         }
         (self.checkpoint.position, self.cursor) = (to, Position::default());
-        self.apply_to_all(|| Transition::MovedBack(to), |state| state.unsent().is_some());
+        self.apply_to_all(|| Transition::Rewound(to), |state| state.unsent().is_some());
         true
     }
 
     /// Advances to a binlog position, and makes it the restart point unless a table has unsent changes before it.
-    pub fn binlog_position(&mut self, binlog_position: BinlogPosition, is_passing: bool) {
-        self.advance(binlog_position.lsn.into());
-        self.note_catching_up();
-        self.checkpoint.latest.take_if(|latest| latest.lsn <= binlog_position.lsn);
-        if !is_passing
-            && self.states.values().filter_map(TableState::unsent).all(|unsent| unsent.lsn >= binlog_position.lsn)
-        {
-            self.checkpoint.binlog_position = Some(binlog_position);
+    pub fn advance_binlog(&mut self, to: BinlogPosition, is_passing: bool) {
+        self.advance(to.lsn.into());
+        self.update_catch_up();
+        self.checkpoint.latest.take_if(|latest| latest.lsn <= to.lsn);
+        if !is_passing && self.states.values().filter_map(TableState::unsent).all(|unsent| unsent.lsn >= to.lsn) {
+            self.checkpoint.binlog_position = Some(to);
         } else {
-            self.checkpoint.latest.get_or_insert(binlog_position);
+            self.checkpoint.latest.get_or_insert(to);
         }
     }
 
     /// Continues at `to`, where this server's binlog has what followed the stored position. No stream may be open.
-    pub fn move_to(&mut self, binlog_position: BinlogPosition) {
+    pub fn relocate(&mut self, to: BinlogPosition) {
         if self.checkpoint.fresh_until.is_some() {
-            self.end_freshness();
+            self.end_fresh_phase();
         }
         let checkpoint = &mut self.checkpoint;
-        (checkpoint.position, checkpoint.sent.commit) =
-            (binlog_position.lsn.into(), LastCommit::unknown_before(binlog_position.lsn));
-        (checkpoint.binlog_position, checkpoint.latest) = (Some(binlog_position), None);
+        checkpoint.position = to.lsn.into();
+        checkpoint.sent.commit = LastCommit::unknown_before(to.lsn);
+        (checkpoint.binlog_position, checkpoint.latest) = (Some(to), None);
         for (table, state) in self.states.clone() {
             let state = match state {
                 TableState::Stopped { cause, .. } => TableState::Stopped { unsent: None, cause },
-                _ => TableState::at_rest(None, self.facts(&table)),
+                _ => TableState::idle(None, self.context(&table)),
             };
             self.set_state(&table, state);
         }
     }
 
-    fn note_catching_up(&mut self) {
+    fn update_catch_up(&mut self) {
         let cursor = self.cursor;
         let position = self.checkpoint.position;
         let is_catching_up = |state: &TableState| matches!(state, TableState::CatchingUp { is_in_stream: true, .. });
@@ -268,7 +266,7 @@ impl StreamPosition {
 
     /// Returns the checkpoint, including the progress of the tables that are catching up.
     pub fn current_checkpoint(&mut self) -> Checkpoint {
-        self.note_catching_up();
+        self.update_catch_up();
         self.checkpoint.clone()
     }
 
@@ -279,7 +277,7 @@ impl StreamPosition {
 
     /// Prepares for a new stream, and returns where that has to start.
     pub fn start_stream(&mut self) -> Lsn {
-        self.note_catching_up();
+        self.update_catch_up();
         let is_catching_up = |state: &TableState| matches!(state, TableState::CatchingUp { .. });
         self.apply_to_all(|| Transition::StreamStarted, is_catching_up);
         let unsent = self.states.values().filter(|state| is_catching_up(state)).filter_map(TableState::unsent);
@@ -290,14 +288,14 @@ impl StreamPosition {
 
     /// Makes a fresh capture skip the changes before `end_of_log`, or before an earlier known end, since the pending
     /// snapshots will include them. The checkpoint must be stored before the stream is opened.
-    pub fn leave_to_snapshots(&mut self, end_of_log: Lsn) {
+    pub fn set_fresh_until(&mut self, end_of_log: Lsn) {
         self.checkpoint.fresh_until = Some(self.checkpoint.fresh_until.map_or(end_of_log, |end| end.min(end_of_log)));
-        if !self.states.keys().any(|table| self.is_left_to_snapshot(table)) {
-            self.end_freshness();
+        if !self.states.keys().any(|table| self.is_covered_by_snapshot(table)) {
+            self.end_fresh_phase();
         }
     }
 
-    fn end_freshness(&mut self) {
+    fn end_fresh_phase(&mut self) {
         let Checkpoint { is_fresh, fresh_until, sent, .. } = &mut self.checkpoint;
         (*is_fresh, *fresh_until, sent.may_have_rows) = (false, None, true);
     }

@@ -36,7 +36,7 @@ pub enum ChangeFlow {
 
 pub enum Transition {
     /// The stream skipped the table's change at this position.
-    ChangePassedOver(Position),
+    ChangeSkipped(Position),
     SnapshotRequested,
     SnapshotStarted,
     /// The snapshot's overlay is full, so it cannot record more of the table's changes.
@@ -53,12 +53,12 @@ pub enum Transition {
         position: Position,
     },
     /// The position was rewound to here. No change at or after it had been read.
-    MovedBack(Position),
+    Rewound(Position),
 }
 
 /// What a transition depends on besides the state.
 #[derive(Clone, Copy)]
-pub struct TableFacts {
+pub struct TableContext {
     pub has_pending_snapshot: bool,
     /// The table is an application's outbox, whose existing rows must all be sent before its new ones.
     pub is_relayed: bool,
@@ -66,49 +66,50 @@ pub struct TableFacts {
 
 impl TableState {
     /// Returns the state of a table that is neither stopped nor snapshotting.
-    pub fn at_rest(unsent: Option<Position>, facts: TableFacts) -> Self {
-        match (unsent, facts.has_pending_snapshot) {
-            (_, true) if facts.is_relayed => Self::NeedsSnapshot(ChangeFlow::Deferred(unsent)),
+    pub fn idle(unsent: Option<Position>, context: TableContext) -> Self {
+        match (unsent, context.has_pending_snapshot) {
+            (_, true) if context.is_relayed => Self::NeedsSnapshot(ChangeFlow::Deferred(unsent)),
             (Some(from), _) => Self::CatchingUp { from, is_in_stream: false },
             (None, true) => Self::NeedsSnapshot(ChangeFlow::Sent),
             (None, false) => Self::Streaming,
         }
     }
 
-    pub fn after(mut self, transition: Transition, facts: TableFacts) -> Self {
+    /// Returns the state after the transition.
+    pub fn after(mut self, transition: Transition, context: TableContext) -> Self {
         use ChangeFlow::{Deferred, Sent};
         use Transition::*;
 
         let unsent = self.unsent();
         match (transition, &mut self) {
-            (ChangePassedOver(at), Self::NeedsSnapshot(Deferred(first)) | Self::Snapshotting(Deferred(first)))
-            | (ChangePassedOver(at), Self::Stopped { unsent: first, .. }) => _ = first.get_or_insert(at),
-            (ChangePassedOver(_), state) => assert!(state.unsent().is_some(), "a change would be lost"),
+            (ChangeSkipped(at), Self::NeedsSnapshot(Deferred(first)) | Self::Snapshotting(Deferred(first)))
+            | (ChangeSkipped(at), Self::Stopped { unsent: first, .. }) => _ = first.get_or_insert(at),
+            (ChangeSkipped(_), state) => assert!(state.unsent().is_some(), "a change would be lost"),
 
             (SnapshotRequested, Self::Streaming) | (SnapshotEnded, Self::Snapshotting(_)) => {
-                return Self::at_rest(unsent, facts);
+                return Self::idle(unsent, context);
             }
             (SnapshotStarted, Self::NeedsSnapshot(flow)) => return Self::Snapshotting(*flow),
             (SnapshotStarted, state) => unreachable!("a snapshot starts for a table that is {state:?}"),
             (SnapshotOverflowed, Self::Snapshotting(flow @ Sent)) => *flow = Deferred(None),
 
             (Stop(cause), _) => return Self::Stopped { unsent, cause },
-            (Resume, Self::Stopped { .. }) => return Self::at_rest(unsent, facts),
+            (Resume, Self::Stopped { .. }) => return Self::idle(unsent, context),
 
             (StreamStarted, Self::CatchingUp { is_in_stream, .. }) => *is_in_stream = true,
             (StreamAdvanced { cursor, position }, Self::CatchingUp { from, is_in_stream: true }) => {
                 *from = cursor.max(*from);
                 if *from >= position {
-                    return Self::at_rest(None, facts);
+                    return Self::idle(None, context);
                 }
             }
-            (MovedBack(to), Self::CatchingUp { from, .. } | Self::Stopped { unsent: Some(from), .. })
-            | (MovedBack(to), Self::NeedsSnapshot(Deferred(Some(from))) | Self::Snapshotting(Deferred(Some(from)))) => {
+            (Rewound(to), Self::CatchingUp { from, .. } | Self::Stopped { unsent: Some(from), .. })
+            | (Rewound(to), Self::NeedsSnapshot(Deferred(Some(from))) | Self::Snapshotting(Deferred(Some(from)))) => {
                 *from = to.min(*from);
             }
 
             (SnapshotRequested | SnapshotOverflowed | SnapshotEnded | Resume, _)
-            | (StreamStarted | StreamAdvanced { .. } | MovedBack(_), _) => {}
+            | (StreamStarted | StreamAdvanced { .. } | Rewound(_), _) => {}
         }
         self
     }

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 
 use super::LogCapture;
 use super::partitions::PartitionReport;
-use super::preflight::left_out;
+use super::preflight::unpublished_op;
 use super::protocol::{Log, PartitionQuery, PositionTracking, Slots};
 use super::publishing::ready_tables;
 use super::replica_identity::{self, MissingOldRows};
@@ -21,56 +21,56 @@ use crate::model::catalog::Table;
 use crate::problem::without_controls;
 use crate::source::CaptureSettings;
 
-const INTERVAL: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 const WARNING_INTERVAL: Duration = Duration::from_mins(1);
 /// The session ends after this many failed connections in a row. A server that is shutting down refuses connections,
 /// but waits until all of its log is confirmed or the reader disconnects.
-const MOST_ABSENCES: u32 = 3;
+const MAX_FAILED_CONNECTIONS: u32 = 3;
 
 /// Short, because the application's queries queue behind each wait for a table lock, and the next poll retries.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
-pub struct Report {
-    pub memberships: Memberships,
+pub struct WatcherReport {
+    pub publication: PublicationReport,
     pub partitions: Vec<PartitionReport>,
 }
 
-pub struct Memberships {
+pub struct PublicationReport {
     /// For each captured table that exists, its `TableRecord::publication_id`, or why it is not published.
     pub tables: Vec<(String, Result<i64, String>)>,
     /// Describes a table that lacks required old rows, with the suggested fix.
     pub missing_old_rows: Option<String>,
 }
 
-pub async fn run(session: Arc<Session>, reports: mpsc::Sender<Report>) {
+pub async fn run(session: Arc<Session>, reports: mpsc::Sender<WatcherReport>) {
     let source = &*session.capture.source;
     let mut reloads = session.reloads.clone();
     let mut warned_at = None::<Instant>;
     // Counting starts only once the server has answered, so that one outage ends only one session.
-    let mut absences = None;
-    let mut looking = None;
+    let mut failures = None;
+    let mut failed_poll = None;
     loop {
-        let operation = looking.take().unwrap_or_else(|| session.task.begin("look at the publication"));
+        let operation = failed_poll.take().unwrap_or_else(|| session.task.begin("look at the publication"));
         let settings = reloads.borrow_and_update().clone();
         let found = async {
-            Ok(Report {
-                memberships: memberships(source, &settings).await?,
-                partitions: partitions(&session, &settings.model).await?,
+            Ok(WatcherReport {
+                publication: poll_publication(source, &settings).await?,
+                partitions: poll_partitions(&session, &settings.model).await?,
             })
         };
-        let found: Result<Report> = found.await;
-        let is_absent = found.as_ref().is_err_and(|error| error.code == Code::Unavailable);
-        absences = if is_absent { absences.map(|count| count + 1) } else { Some(0) };
+        let found: Result<WatcherReport> = found.await;
+        let is_unavailable = found.as_ref().is_err_and(|error| error.code == Code::Unavailable);
+        failures = if is_unavailable { failures.map(|count| count + 1) } else { Some(0) };
         match found {
             Ok(report) => {
                 drop(operation);
                 _ = reports.try_send(report);
             }
-            Err(error) if absences == Some(MOST_ABSENCES) => return session.end(error),
+            Err(error) if failures == Some(MAX_FAILED_CONNECTIONS) => return session.end(error),
             Err(error) => {
                 tracing::warn!(cause = error.to_string(), "cannot look at the publication");
                 operation.failed(error);
-                looking = Some(operation);
+                failed_poll = Some(operation);
             }
         }
         let retained = retained_bytes(&session.capture).await.ok().flatten().unwrap_or(0);
@@ -80,66 +80,65 @@ pub async fn run(session: Arc<Session>, reports: mpsc::Sender<Report>) {
         }
         tokio::select! {
             Ok(()) = reloads.changed() => {}
-            () = tokio::time::sleep(INTERVAL) => {}
+            () = tokio::time::sleep(POLL_INTERVAL) => {}
         }
     }
 }
 
 /// Polls the partitions of the captured tables, except of relay tables, whose deletes produce no events.
-async fn partitions(session: &Session, model: &Model) -> Result<Vec<PartitionReport>> {
+async fn poll_partitions(session: &Session, model: &Model) -> Result<Vec<PartitionReport>> {
     let checkpoint = session.checkpoint.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
     let checkpoint = checkpoint.unwrap_or_default();
-    let tables = model.logged_tables().filter(|table| table.relay.is_none());
     let mut names = Vec::new();
     let mut queries = Vec::new();
-    for table in tables {
+    for table in model.logged_tables().filter(|table| table.relay.is_none()) {
         let known = checkpoint.partitions.get(&table.aggregate);
         names.push((table.aggregate.clone(), known.map(|it| it.known.clone())));
         queries.push(PartitionQuery {
             table,
             known: known.map(|it| &*it.known),
             oldest_txid: checkpoint.tables.get(&table.aggregate).and_then(|record| record.oldest_txid),
-            is_in_doubt: known.is_some_and(|it| it.is_in_doubt()),
+            is_in_doubt: known.is_some_and(|it| it.may_be_stale()),
         });
     }
-    let looks = session.capture.source.partitions(&queries, checkpoint.binlog_position.as_ref()).await?;
-    let report =
-        |((table, compared_with), look): (_, Option<_>)| Some(PartitionReport { table, compared_with, look: look? });
-    Ok(names.into_iter().zip(looks).filter_map(report).collect())
+    let results = session.capture.source.partitions(&queries, checkpoint.binlog_position.as_ref()).await?;
+    let polled = names.into_iter().zip(results).filter_map(|(name, result)| Some((name, result?)));
+    Ok(polled.map(|((table, compared_with), result)| PartitionReport { table, compared_with, result }).collect())
 }
 
 async fn retained_bytes(capture: &LogCapture) -> Result<Option<u64>> {
     match capture.source.position_tracking() {
         PositionTracking::Slots(slots) => Ok(slots.slot().await?.map(|slot| slot.retained_bytes)),
-        PositionTracking::BinlogPositions(binlog_positions) => {
-            match capture.checkpoint().await?.and_then(|checkpoint| checkpoint.binlog_position) {
-                Some(binlog_position) => binlog_positions.bytes_after(&binlog_position).await.map(Some),
+        PositionTracking::BinlogPositions(binlog) => {
+            match capture.checkpoint().await?.and_then(|it| it.binlog_position) {
+                Some(position) => binlog.bytes_after(&position).await.map(Some),
                 None => Ok(None),
             }
         }
     }
 }
 
-async fn memberships(source: &dyn Log, settings: &CaptureSettings) -> Result<Memberships> {
+/// Publishes any captured table that is missing from the publication, and reports each table's status.
+async fn poll_publication(source: &dyn Log, settings: &CaptureSettings) -> Result<PublicationReport> {
     let model = &settings.model;
     let PositionTracking::Slots(slots) = source.position_tracking() else {
         let tables = model.logged_tables().map(|table| (table.aggregate.clone(), Ok(1))).collect();
-        return Ok(Memberships { tables, missing_old_rows: None });
+        return Ok(PublicationReport { tables, missing_old_rows: None });
     };
-    let shapes: Vec<&Table> = model.logged_tables().map(|table| &**table).collect();
-    let found = slots.memberships(&shapes).await?;
+    let captured: Vec<&Table> = model.logged_tables().map(|table| &**table).collect();
+    let found = slots.memberships(&captured).await?;
     let unready = set_identities(slots, model, &found).await?;
-    let missing_old_rows = unready.first().map(|it| format!("{}: {}", it.describe(), it.fix()));
+    let missing_old_rows = unready.first().map(|it| format!("{}: {}", it.describe(), it.suggested_fix()));
     let all = found.into_iter().collect::<Option<Vec<_>>>();
     if let Some((all, ops)) = all.zip(slots.published_ops().await?) {
-        let tables = model.logged_tables().zip(all).map(|(table, membership)| {
+        let tables = model.logged_tables().zip(all).map(|(table, id)| {
             let why = |op: Op| format!("the publication leaves out each {}: see `afterword check`", op.as_str());
-            (table.aggregate.clone(), left_out(table, &ops).map(why).map_or(Ok(membership), Err))
+            (table.aggregate.clone(), unpublished_op(table, &ops).map(why).map_or(Ok(id), Err))
         });
-        return Ok(Memberships { tables: tables.collect(), missing_old_rows });
+        return Ok(PublicationReport { tables: tables.collect(), missing_old_rows });
     }
-    let shapes = ready_tables(model, &unready);
-    let inspection = source.inspect(&shapes).await?;
+    let ready = ready_tables(model, &unready);
+    let inspection = source.inspect(&ready).await?;
     let refusal = match inspection.refusal {
         // Recreating it would not help: the slot cannot be read past a time when there was no publication.
         _ if !inspection.has_publication => {
@@ -148,17 +147,17 @@ async fn memberships(source: &dyn Log, settings: &CaptureSettings) -> Result<Mem
         Some(refusal) => Some(refusal.to_owned()),
         None => slots.publish(&inspection.statements).await.err().map(|error| error.to_string()),
     };
-    let names = shapes.iter().map(|table| table.full_name());
-    let found = names.zip(slots.memberships(&shapes).await?).zip(inspection.tables).filter(|(_, log)| !log.is_gone);
+    let names = ready.iter().map(|table| table.full_name());
+    let found = names.zip(slots.memberships(&ready).await?).zip(inspection.tables).filter(|(_, log)| !log.is_gone);
     let why = |log: super::protocol::TableLog| match log.obstacle {
-        Some(obstacle) => format!("{}; {}", obstacle.message, obstacle.hint),
+        Some(error) => format!("{}; {}", error.message, error.hint),
         None => format!(
             "it is not published, as {}: see `afterword check`",
             refusal.as_deref().unwrap_or("it has just changed")
         ),
     };
-    let tables = found.map(|((name, membership), log)| (name, membership.ok_or_else(|| why(log)))).collect();
-    Ok(Memberships { tables, missing_old_rows })
+    let tables = found.map(|((name, id), log)| (name, id.ok_or_else(|| why(log)))).collect();
+    Ok(PublicationReport { tables, missing_old_rows })
 }
 
 /// Sets REPLICA IDENTITY FULL on new partitions, and on tables that are about to be published or that require it. Other
@@ -166,17 +165,17 @@ async fn memberships(source: &dyn Log, settings: &CaptureSettings) -> Result<Mem
 async fn set_identities<'a>(
     slots: &dyn Slots,
     model: &'a Model,
-    memberships: &[Option<i64>],
+    publication_ids: &[Option<i64>],
 ) -> Result<Vec<MissingOldRows<'a>>> {
-    let unpublished = model.logged_tables().zip(memberships).filter(|(_, membership)| membership.is_none());
+    let unpublished = model.logged_tables().zip(publication_ids).filter(|(_, id)| id.is_none());
     let unpublished = Vec::from_iter(unpublished.map(|(table, _)| table.id));
     let mut unready = Vec::new();
-    for missing in replica_identity::find(slots, model).await? {
+    for missing in replica_identity::find_missing(slots, model).await? {
         let is_due =
             missing.is_required || missing.identity.is_full_on_parent || unpublished.contains(&missing.table.id);
         if is_due && missing.identity.refusal.is_none() {
             let table = without_controls(&missing.table.aggregate);
-            match missing.set(slots, LOCK_TIMEOUT).await {
+            match missing.set_full(slots, LOCK_TIMEOUT).await {
                 Ok(()) => {
                     tracing::info!(table, "set REPLICA IDENTITY FULL, since the rules need old rows");
                     continue;

@@ -11,7 +11,7 @@ use crate::model::Field;
 use crate::model::catalog::KeyAction;
 use crate::rules::PayloadMode;
 use crate::source::CaptureSettings;
-use crate::source::log::decode::table_decoder::{Origin, TableDecoder};
+use crate::source::log::decode::{ChangeContext, TableDecoder};
 use crate::source::log::protocol::{CommitId, Relation};
 use crate::source::log::session::Session;
 use crate::source::log::snapshot::task::BATCH;
@@ -19,20 +19,20 @@ use crate::source::log::stream_position::StreamPosition;
 use crate::store::IndexKey;
 
 /// How many child rows are read from an index at once, without and with their payloads.
-const PAGE: usize = 4000;
-const WHOLE_PAGE: usize = 200;
+const PAGE_ROWS: usize = 4000;
+const PAGE_ROWS_WITH_PAYLOAD: usize = 200;
 /// InnoDB fails a statement whose cascades go deeper.
 const MAX_DEPTH: usize = 16;
 
 /// Replays the foreign key actions that one change in the stream has triggered.
-pub struct Actions<'a> {
+pub struct ActionRunner<'a> {
     pub graph: &'a CascadeGraph,
     pub session: &'a Session,
     pub settings: &'a CaptureSettings,
     pub position: &'a mut StreamPosition,
     /// Decoders for the tables that actions have changed, which the binlog may never have described.
-    pub table_decoders: &'a mut HashMap<String, Option<TableDecoder>>,
-    pub origin: &'a Origin,
+    pub decoders: &'a mut HashMap<String, Option<TableDecoder>>,
+    pub context: &'a ChangeContext,
     pub events: &'a mut Vec<Event>,
     /// The change decoder is buffering rows of tables without a primary key until the commit.
     pub has_deferred_rows: bool,
@@ -50,23 +50,22 @@ struct Action<'a> {
     assigned: Option<Vec<Cell>>,
 }
 
-impl Actions<'_> {
+impl ActionRunner<'_> {
     /// Applies the actions of the foreign keys that reference a deleted or updated row.
-    pub async fn follow(&mut self, node: &Node, old: &IndexedRow, new: Option<&IndexedRow>) -> Result<()> {
+    pub async fn cascade(&mut self, node: &Node, old: &IndexedRow, new: Option<&IndexedRow>) -> Result<()> {
         for key in &node.children {
             let action = if new.is_some() { key.on_update } else { key.on_delete };
             if action == KeyAction::Refuse || new.is_some_and(|new| !new.differs_from(old, &key.referenced)) {
                 continue;
             }
-            let assigned = match (action, new) {
-                (KeyAction::Cascade, None) => Some(None),
-                (KeyAction::Cascade, Some(new)) => {
-                    new.values(&key.referenced).map(|it| Some(it.into_iter().cloned().collect()))
-                }
-                _ => Some(Some(vec![Cell::null(); key.columns.len()])),
+            let assigned = if action == KeyAction::Cascade {
+                new.and_then(|new| new.values(&key.referenced)).map(|cells| cells.into_iter().cloned().collect())
+            } else {
+                Some(vec![Cell::null(); key.columns.len()])
             };
-            let Some((referenced, assigned)) = old.values(&key.referenced).zip(assigned) else {
-                self.give_up(&key.child, "the binlog lacks part of a parent row");
+            let lacks_new_values = new.is_some() && assigned.is_none();
+            let Some(referenced) = old.values(&key.referenced).filter(|_| !lacks_new_values) else {
+                self.resync_closure(&key.child, "the binlog lacks part of a parent row");
                 continue;
             };
             self.path.push((node.table.clone(), old.id(node)));
@@ -77,8 +76,8 @@ impl Actions<'_> {
     }
 
     /// Resyncs each table in the cascade closure and refreshes its index, when the affected rows are unknown.
-    pub fn give_up(&mut self, table: &str, cause: &str) {
-        for table in self.graph.descendants(table) {
+    pub fn resync_closure(&mut self, table: &str, cause: &str) {
+        for table in self.graph.closure(table) {
             self.position.refresh_index(table);
             self.position.resync_after_cascade(table, cause);
         }
@@ -90,23 +89,22 @@ impl Actions<'_> {
         let child = &graph.nodes[table];
         let Some(parent) = parent_hash(action.key, child, &action.referenced) else { return Ok(()) };
         if !action.key.is_indexed() || self.path.len() > MAX_DEPTH {
-            self.give_up(table, "a key that it references has changed");
+            self.resync_closure(table, "a key that it references has changed");
             return Ok(());
         }
-        let limit = if child.is_whole { WHOLE_PAGE } else { PAGE };
+        let limit = if child.stores_payload { PAGE_ROWS_WITH_PAYLOAD } else { PAGE_ROWS };
         // A processed row no longer references this parent, so each query asks for the first page.
         loop {
             let Some(index) = self.position.ready_index_id(&index_name(table)) else {
-                self.pass_over(action);
+                self.handle_unready_index(action);
                 return Ok(());
             };
             let stored = self.session.capture.log_store.indexed_children(index, parent, limit).await?;
             let is_last = stored.len() < limit;
             let flushes = self.flushes;
             let mut page = BTreeMap::from_iter(stored);
-            page.extend(
-                self.session.index_writes.lock().children(index, parent).into_iter().map(|id| (id, String::new())),
-            );
+            let pending_ids = self.session.index_writes.lock().children(index, parent);
+            page.extend(pending_ids.into_iter().map(|id| (id, String::new())));
             for (id, stored) in page {
                 if self.flushes != flushes {
                     break;
@@ -124,7 +122,8 @@ impl Actions<'_> {
                     row.ok_or_else(|| Error::internal("the cascade index cannot be read: run `afterword log reset`"))?;
                 let own = row.values(&action.key.columns).unwrap_or_default();
                 if own.is_empty() || own.iter().zip(&action.referenced).any(|(own, theirs)| !own.is_same(theirs)) {
-                    self.give_up(table, "only the server can tell whether its collation takes two keys for equal");
+                    let cause = "only the server can tell whether its collation takes two keys for equal";
+                    self.resync_closure(table, cause);
                     return Ok(());
                 }
                 self.apply_to_row(action, child, key, row).await?;
@@ -140,12 +139,12 @@ impl Actions<'_> {
 
     /// Resyncs the affected tables. Deleted and orphaned rows may stay in the unready index: that costs at most a
     /// duplicate event, whereas restarting its build at each delete might never finish.
-    fn pass_over(&mut self, action: &Action) {
+    fn handle_unready_index(&mut self, action: &Action) {
         let cause = "a parent row changed while the cascade index was being built";
         if action.assigned.as_ref().is_some_and(|values| !values.iter().all(Cell::is_null)) {
-            return self.give_up(&action.key.child, cause);
+            return self.resync_closure(&action.key.child, cause);
         }
-        for table in self.graph.descendants(&action.key.child) {
+        for table in self.graph.closure(&action.key.child) {
             self.position.resync_after_cascade(table, cause);
         }
     }
@@ -164,9 +163,9 @@ impl Actions<'_> {
             }
             new
         });
-        self.follow(node, &old, new.as_ref()).await?;
-        self.send(node, &key.row, &old, new.as_ref());
-        self.write(node, Some(&old), new.as_ref());
+        self.cascade(node, &old, new.as_ref()).await?;
+        self.emit_events(node, &key.row, &old, new.as_ref());
+        self.update_index(node, Some(&old), new.as_ref());
         if self.session.index_writes.lock().is_full() {
             self.flush().await;
         } else if self.events.len() >= BATCH.events {
@@ -181,16 +180,16 @@ impl Actions<'_> {
     }
 
     /// Applies the change of one row to its table's cascade index.
-    pub fn write(&mut self, node: &Node, old: Option<&IndexedRow>, new: Option<&IndexedRow>) {
+    pub fn update_index(&mut self, node: &Node, old: Option<&IndexedRow>, new: Option<&IndexedRow>) {
         let name = index_name(&node.table);
-        let at = self.origin.logged.position;
+        let at = self.context.logged.position;
         let Some(index) = self.position.index_id(&name).filter(|_| old != new) else { return };
         if !self.position.admits(&name, at) {
             return;
         }
         let old_id = old.and_then(|old| old.id(node));
         let new_id = new.and_then(|new| new.id(node));
-        if old.is_some() && old_id.is_none() || new.is_some_and(|new| !new.is_identifiable(node)) {
+        if old.is_some() && old_id.is_none() || new.is_some_and(|new| !new.has_required_columns(node)) {
             return self.position.refresh_index(&node.table);
         }
         let vacated = old_id.filter(|old| Some(old) != new_id.as_ref()).map(|id| (id, None));
@@ -206,11 +205,11 @@ impl Actions<'_> {
         }
     }
 
-    fn send(&mut self, node: &Node, id: &str, old: &IndexedRow, new: Option<&IndexedRow>) {
+    fn emit_events(&mut self, node: &Node, id: &str, old: &IndexedRow, new: Option<&IndexedRow>) {
         let table = self.settings.model.table_named(&node.table).filter(|table| table.logged().is_some());
         let Some((table, rule)) = table.and_then(|table| Some((table, table.events.as_ref()?))) else { return };
         let lacks_values = new.is_some_and(|new| {
-            let needs_payload = if new.differs_from(old, &node.moving) {
+            let needs_payload = if new.differs_from(old, &node.key_and_tenant) {
                 rule.mode != PayloadMode::Keys
             } else {
                 rule.mode == PayloadMode::Full && rule.ops.contains(&Op::Update)
@@ -224,26 +223,25 @@ impl Actions<'_> {
                 || rule.mode != PayloadMode::Keys && rule.fields.iter().any(is_recomputed)
         });
         if lacks_values || self.has_deferred_rows && table.key.is_empty() {
-            return self
-                .position
-                .resync_after_cascade(&node.table, "a foreign key's action needs more than its index has");
+            let cause = "a foreign key's action needs more than its index has";
+            return self.position.resync_after_cascade(&node.table, cause);
         }
-        if !self.position.admits(&node.table, self.origin.logged.position) {
+        if !self.position.admits(&node.table, self.context.logged.position) {
             return self.position.resync_after_cascade(&node.table, "a foreign key acted on it while it was behind");
         }
-        let table_decoder = self.table_decoders.entry(node.table.clone()).or_insert_with(|| {
+        let decoder = self.decoders.entry(node.table.clone()).or_insert_with(|| {
             let mut rename_history = self.position.checkpoint.tables.get(&node.table)?.rename_history.clone();
             TableDecoder::new(self.settings, &Relation::of_whole_rows(0, (**table).clone(), None), &mut rename_history)
         });
-        let mut origin = self.origin.clone();
-        origin.logged.cascaded = Some(Cascaded { row: stable_hash([&node.table, id]), number: old.updates });
+        let mut context = self.context.clone();
+        context.logged.cascaded = Some(Cascaded { row: stable_hash([&node.table, id]), number: old.updates });
         let old = old.image(node, table);
         let new = new.map(|new| new.image(node, table));
         let op = if new.is_some() { Op::Update } else { Op::Delete };
         let images = (Some(&old), new.as_ref());
-        match table_decoder.as_ref().and_then(TableDecoder::rows) {
-            Some(rows) if rows.change(op, images, &origin, self.events).is_ok() => {
-                self.position.update_overlay(&node.table, |overlay| rows.record(op, images, &origin, overlay));
+        match decoder.as_ref().and_then(TableDecoder::rows) {
+            Some(rows) if rows.change(op, images, &context, self.events).is_ok() => {
+                self.position.update_overlay(&node.table, |overlay| rows.update_overlay(op, images, &context, overlay));
             }
             _ => self.position.resync_after_cascade(&node.table, "its rules do not fit it"),
         }

@@ -18,22 +18,23 @@ pub struct CascadeGraph {
     pub nodes: BTreeMap<String, Arc<Node>>,
 }
 
+/// A table in the graph. `parents` are its own foreign keys, and `children` are those that reference it.
 pub struct Node {
     pub table: String,
-    pub columns: Vec<KeptColumn>,
+    pub columns: Vec<IndexedColumn>,
     /// The positions in `columns` of the columns that identify a row.
     pub key: Vec<usize>,
     /// The positions of the event key and tenant columns. Changing one turns an update into a delete and an insert.
-    pub moving: Vec<usize>,
+    pub key_and_tenant: Vec<usize>,
     /// `columns` includes every column of the event payload.
-    pub is_whole: bool,
+    pub stores_payload: bool,
     pub parents: Vec<Arc<CascadeKey>>,
     pub children: Vec<Arc<CascadeKey>>,
     /// A hash of the index's definition. Stored in the checkpoint.
     pub signature: i64,
 }
 
-pub struct KeptColumn {
+pub struct IndexedColumn {
     pub name: String,
     /// If false, the column is only payload, and an entry may omit it.
     pub is_required: bool,
@@ -46,6 +47,7 @@ pub struct KeptColumn {
     pub is_padded: bool,
 }
 
+/// An edge of the graph: a foreign key with an `ON DELETE` or `ON UPDATE` action.
 pub struct CascadeKey {
     pub child: String,
     /// Positions in the child's and in the parent's `Node::columns`.
@@ -57,25 +59,26 @@ pub struct CascadeKey {
     pub signature: i64,
 }
 
-fn has_action(link: &ForeignKey) -> bool {
-    [link.on_delete, link.on_update] != [KeyAction::Refuse; 2]
+fn has_action(fk: &ForeignKey) -> bool {
+    [fk.on_delete, fk.on_update] != [KeyAction::Refuse; 2]
 }
 
-pub fn follows_rows(table: &Table) -> bool {
+/// Returns whether the table is captured from the log, and emits more than inserts.
+pub fn tracks_rows(table: &Table) -> bool {
     table.logged().is_some() && table.events.as_ref().is_some_and(|rule| rule.ops != [Op::Insert])
 }
 
 /// Returns the foreign keys that act on a captured table, or that can trigger or interfere with one that does.
-pub fn relevant_links(model: &Model) -> Vec<&ForeignKey> {
-    let acting = model.links.iter().filter(|link| has_action(link));
-    let (mut found, mut others): (Vec<_>, Vec<_>) = acting.partition(|link| follows_rows(&model.tables[link.child]));
+pub fn relevant_keys(model: &Model) -> Vec<&ForeignKey> {
+    let acting = model.links.iter().filter(|fk| has_action(fk));
+    let (mut found, mut others): (Vec<_>, Vec<_>) = acting.partition(|fk| tracks_rows(&model.tables[fk.child]));
     let mut next = 0;
     while let Some(&known) = found.get(next) {
-        found.extend(others.extract_if(.., |link| {
-            let sets = |columns: &[usize]| columns.iter().any(|column| link.columns.contains(column));
-            let passes_deletes_on = link.on_delete == KeyAction::Cascade && known.on_delete != KeyAction::Refuse;
-            link.child == known.parent && (passes_deletes_on || sets(&known.referenced))
-                || link.child == known.child && sets(&known.columns)
+        found.extend(others.extract_if(.., |fk| {
+            let sets = |columns: &[usize]| columns.iter().any(|column| fk.columns.contains(column));
+            let passes_deletes_on = fk.on_delete == KeyAction::Cascade && known.on_delete != KeyAction::Refuse;
+            fk.child == known.parent && (passes_deletes_on || sets(&known.referenced))
+                || fk.child == known.child && sets(&known.columns)
         }));
         next += 1;
     }
@@ -84,45 +87,45 @@ pub fn relevant_links(model: &Model) -> Vec<&ForeignKey> {
 
 /// Returns the non-binary collations by which the relevant foreign keys compare strings.
 pub fn key_collations(model: &Model) -> impl Iterator<Item = &str> {
-    let columns = relevant_links(model).into_iter().flat_map(|link| model.tables[link.child].columns_at(&link.columns));
+    let columns = relevant_keys(model).into_iter().flat_map(|fk| model.tables[fk.child].columns_at(&fk.columns));
     columns.filter_map(|column| column.collation.as_deref()).filter(|name| !name.ends_with("_bin"))
 }
 
-fn link_signature(model: &Model, link: &ForeignKey) -> i64 {
+fn key_signature(model: &Model, fk: &ForeignKey) -> i64 {
     let side = |table: usize, columns: &[usize]| {
         let table = &model.tables[table];
         json!([table.aggregate, Vec::from_iter(columns.iter().map(|&column| &table.columns[column].name))])
     };
-    let actions = [link.on_delete, link.on_update].map(|action| action as u8);
-    stable_hash([&*json!([side(link.child, &link.columns), side(link.parent, &link.referenced), actions]).to_string()])
+    let actions = [fk.on_delete, fk.on_update].map(|action| action as u8);
+    stable_hash([&*json!([side(fk.child, &fk.columns), side(fk.parent, &fk.referenced), actions]).to_string()])
 }
 
 impl CascadeGraph {
-    pub fn of(settings: &CaptureSettings, collations: &HashMap<String, Arc<CollationWeights>>) -> Self {
+    pub fn new(settings: &CaptureSettings, collations: &HashMap<String, Arc<CollationWeights>>) -> Self {
         let model = &settings.model;
-        let mut links = relevant_links(model);
-        links.sort_by_cached_key(|link| link_signature(model, link));
-        let ids = BTreeSet::from_iter(links.iter().flat_map(|link| [link.child, link.parent]));
+        let mut fks = relevant_keys(model);
+        fks.sort_by_cached_key(|fk| key_signature(model, fk));
+        let ids = BTreeSet::from_iter(fks.iter().flat_map(|fk| [fk.child, fk.parent]));
         let mut nodes =
-            BTreeMap::from_iter(ids.iter().map(|&id| (id, Node::new(settings, &model.tables[id], &links, collations))));
-        for link in links {
+            BTreeMap::from_iter(ids.iter().map(|&id| (id, Node::new(settings, &model.tables[id], &fks, collations))));
+        for fk in fks {
             let positions = |table: usize, columns: &[usize]| nodes[&table].positions(&model.tables[table], columns);
             let key = Arc::new(CascadeKey {
-                child: model.tables[link.child].aggregate.clone(),
-                columns: positions(link.child, &link.columns),
-                referenced: positions(link.parent, &link.referenced),
-                on_delete: link.on_delete,
-                on_update: link.on_update,
-                signature: link_signature(model, link),
+                child: model.tables[fk.child].aggregate.clone(),
+                columns: positions(fk.child, &fk.columns),
+                referenced: positions(fk.parent, &fk.referenced),
+                on_delete: fk.on_delete,
+                on_update: fk.on_update,
+                signature: key_signature(model, fk),
             });
-            nodes.entry(link.parent).and_modify(|parent| parent.children.push(key.clone()));
-            nodes.entry(link.child).and_modify(|child| child.parents.push(key));
+            nodes.entry(fk.parent).and_modify(|parent| parent.children.push(key.clone()));
+            nodes.entry(fk.child).and_modify(|child| child.parents.push(key));
         }
         Self { nodes: nodes.into_values().map(|node| (node.table.clone(), Arc::new(node))).collect() }
     }
 
     /// Returns the cascade closure: the table, and every table that its changes can cascade to.
-    pub fn descendants<'a>(&'a self, table: &'a str) -> BTreeSet<&'a str> {
+    pub fn closure<'a>(&'a self, table: &'a str) -> BTreeSet<&'a str> {
         let mut found = BTreeSet::new();
         let mut open = vec![table];
         while let Some(table) = open.pop() {
@@ -134,10 +137,10 @@ impl CascadeGraph {
     }
 
     /// Returns, for each table, a hash of all foreign keys whose actions can cascade to it.
-    pub fn reaching_keys(&self) -> BTreeMap<&str, i64> {
+    pub fn closure_signatures(&self) -> BTreeMap<&str, i64> {
         let mut signatures = BTreeMap::<_, i64>::new();
         for key in self.nodes.values().flat_map(|node| &node.parents) {
-            for table in self.descendants(&key.child) {
+            for table in self.closure(&key.child) {
                 *signatures.entry(table).or_default() ^= key.signature;
             }
         }
@@ -146,7 +149,7 @@ impl CascadeGraph {
 
     pub fn is_same(&self, other: &Self) -> bool {
         let signature = |node: &Arc<Node>| node.signature;
-        self.reaching_keys() == other.reaching_keys()
+        self.closure_signatures() == other.closure_signatures()
             && self.nodes.values().map(signature).eq(other.nodes.values().map(signature))
     }
 }
@@ -155,29 +158,29 @@ impl Node {
     fn new(
         settings: &CaptureSettings,
         table: &Table,
-        links: &[&ForeignKey],
+        fks: &[&ForeignKey],
         collations: &HashMap<String, Arc<CollationWeights>>,
     ) -> Self {
-        let rule = table.events.as_ref().filter(|_| follows_rows(table));
-        let own = Vec::from_iter(links.iter().filter(|link| link.child == table.id));
-        let referenced = links.iter().filter(|link| link.parent == table.id).flat_map(|link| &link.referenced);
-        let linked = Vec::from_iter(own.iter().flat_map(|link| &link.columns).chain(referenced).copied());
-        let key = Some(&table.key).filter(|key| !key.is_empty()).or(rule.map(|rule| &rule.key)).unwrap_or(&linked);
-        let moving = Vec::from_iter(rule.iter().flat_map(|rule| rule.key.iter().copied().chain(table.tenant)));
-        let mut required = BTreeSet::from_iter(key.iter().chain(&linked).chain(&moving).copied());
+        let rule = table.events.as_ref().filter(|_| tracks_rows(table));
+        let own = Vec::from_iter(fks.iter().filter(|fk| fk.child == table.id));
+        let referenced = fks.iter().filter(|fk| fk.parent == table.id).flat_map(|fk| &fk.referenced);
+        let fk_columns = Vec::from_iter(own.iter().flat_map(|fk| &fk.columns).chain(referenced).copied());
+        let key = Some(&table.key).filter(|key| !key.is_empty()).or(rule.map(|rule| &rule.key)).unwrap_or(&fk_columns);
+        let key_and_tenant = Vec::from_iter(rule.iter().flat_map(|rule| rule.key.iter().copied().chain(table.tenant)));
+        let mut required = BTreeSet::from_iter(key.iter().chain(&fk_columns).chain(&key_and_tenant).copied());
         required.extend(rule.and(table.guards.soft_delete));
 
-        let sets_null = own.iter().any(|link| link.on_delete == KeyAction::SetNull);
+        let sets_null = own.iter().any(|fk| fk.on_delete == KeyAction::SetNull);
         let is_filtered = settings.subscriptions.iter().any(|it| it.filters_data_of(table));
-        let whole = rule.filter(|rule| {
+        let payload_rule = rule.filter(|rule| {
             rule.mode == PayloadMode::Full && (is_filtered || sets_null && rule.ops.contains(&Op::Update))
         });
         let is_shown =
             |column: usize| rule.is_some() && !table.hidden_columns[column] && !table.unsent_copies.contains(&column);
-        let payload = whole.iter().flat_map(|rule| &rule.fields).map(|field| field.column).filter(|it| is_shown(*it));
+        let payload = payload_rule.iter().flat_map(|rule| &rule.fields).map(|it| it.column).filter(|it| is_shown(*it));
         let kept = BTreeSet::from_iter(payload.chain(required.iter().copied()));
 
-        let describe = |&at: &usize| KeptColumn {
+        let describe = |&at: &usize| IndexedColumn {
             name: table.columns[at].name.clone(),
             is_required: required.contains(&at),
             is_shown: is_shown(at) || rule.is_some() && [table.tenant, table.guards.soft_delete].contains(&Some(at)),
@@ -189,20 +192,20 @@ impl Node {
             table: table.aggregate.clone(),
             columns: kept.iter().map(describe).collect(),
             key: Vec::new(),
-            moving: Vec::new(),
-            is_whole: whole.is_some(),
+            key_and_tenant: Vec::new(),
+            stores_payload: payload_rule.is_some(),
             parents: Vec::new(),
             children: Vec::new(),
             signature: 0,
         };
-        (node.key, node.moving) = (node.positions(table, key), node.positions(table, &moving));
+        (node.key, node.key_and_tenant) = (node.positions(table, key), node.positions(table, &key_and_tenant));
         let columns = Vec::from_iter(kept.iter().zip(&node.columns).map(|(&at, it)| {
             let column = &table.columns[at];
             json!([it.name, column.sql_type, column.collation, it.is_shown, it.is_encrypted])
         }));
-        let keys = Vec::from_iter(own.iter().map(|link| link_signature(&settings.model, link)));
+        let keys = Vec::from_iter(own.iter().map(|fk| key_signature(&settings.model, fk)));
         // Any change of a column's definition can change its value in a payload.
-        let definitions = node.is_whole.then_some(table.fingerprint.columns);
+        let definitions = node.stores_payload.then_some(table.fingerprint.columns);
         node.signature = stable_hash([&*json!([node.table, columns, definitions, node.key, keys]).to_string()]);
         node
     }

@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::graph::CascadeGraph;
 use crate::problem::without_controls;
 use crate::source::log::checkpoint::TableRecord;
-use crate::source::log::snapshot::merge::now_micros;
-use crate::source::log::snapshot::queue::SnapshotKind;
+use crate::source::log::snapshot::{SnapshotKind, now_micros};
 use crate::source::log::stream_position::StreamPosition;
 use crate::source::log::table_state::TableState;
 
@@ -30,8 +29,8 @@ pub fn index_name(table: &str) -> String {
 
 impl StreamPosition {
     /// Adds and removes indexes to match the graph, and resyncs the tables whose foreign keys have changed.
-    pub fn follow_graph(&mut self, graph: &CascadeGraph) {
-        let reaching_keys = graph.reaching_keys();
+    pub fn sync_indexes(&mut self, graph: &CascadeGraph) {
+        let closure_signatures = graph.closure_signatures();
         for (name, record) in self.checkpoint.tables.clone().iter() {
             if let Some(index) = &record.index {
                 if graph.nodes.get(&index.table).is_none_or(|node| node.signature != index.signature) {
@@ -39,9 +38,9 @@ impl StreamPosition {
                 }
                 continue;
             }
-            let now = reaching_keys.get(&**name).copied().unwrap_or(0);
+            let now = closure_signatures.get(&**name).copied().unwrap_or(0);
             if record.foreign_keys != Some(now)
-                && let Some(record) = self.checkpoint.record(name)
+                && let Some(record) = self.checkpoint.record_mut(name)
                 && record.foreign_keys.replace(now).is_some()
             {
                 // The stream may have passed an action of a foreign key that it did not know yet.
@@ -90,7 +89,7 @@ impl StreamPosition {
         let needs_snapshot = has_rows || self.ready_index_id(&name).is_none();
         self.interrupt_snapshot(&name);
         let id = self.new_index_id();
-        if let Some(TableRecord { index: Some(index), snapshots, .. }) = self.checkpoint.record(&name) {
+        if let Some(TableRecord { index: Some(index), snapshots, .. }) = self.checkpoint.record_mut(&name) {
             index.id = id;
             snapshots.clear();
         }
@@ -106,7 +105,7 @@ impl StreamPosition {
 
     /// Resyncs a table whose rows a foreign key action may have changed without events.
     pub fn resync_after_cascade(&mut self, table: &str, cause: &str) {
-        if !self.is_left_to_snapshot(table) && self.request_snapshot(table, SnapshotKind::RESYNC) {
+        if !self.is_covered_by_snapshot(table) && self.request_snapshot(table, SnapshotKind::RESYNC) {
             tracing::warn!(table = without_controls(table), cause, "the table is read again");
         }
     }

@@ -16,8 +16,7 @@ mod row;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::decode::ChangeDecoder;
-use super::decode::table_decoder::TableDecoder;
+use super::decode::{ChangeDecoder, TableDecoder};
 use super::protocol::{CollationWeights, Image, Log, Message};
 use super::session::Session;
 use super::stream_position::StreamPosition;
@@ -26,7 +25,7 @@ use crate::event::Event;
 use crate::model::catalog::Table;
 use crate::source::CaptureSettings;
 use crate::store::IndexKey;
-use actions::Actions;
+use actions::ActionRunner;
 use row::{IndexedRow, column_positions};
 
 pub use graph::{CascadeGraph, Node};
@@ -41,7 +40,7 @@ pub struct Cascades {
     collations: HashMap<String, Arc<CollationWeights>>,
     /// The graph's tables that the stream has described, by relation id.
     relations: HashMap<u32, RowReader>,
-    table_decoders: HashMap<String, Option<TableDecoder>>,
+    decoders: HashMap<String, Option<TableDecoder>>,
 }
 
 /// Extracts a node's indexed columns from the rows of its table, as the log or a snapshot describes that table.
@@ -58,7 +57,8 @@ impl RowReader {
     /// Wraps a row's index entry in an event, so that it is merged into the stream like any snapshot row. Returns
     /// `None` if the table no longer matches the node.
     pub fn snapshot_row(&self, image: &Image) -> Option<Event> {
-        let row = Some(IndexedRow::read(&self.positions, image, None)).filter(|row| row.is_identifiable(&self.node))?;
+        let row =
+            Some(IndexedRow::read(&self.positions, image, None)).filter(|it| it.has_required_columns(&self.node))?;
         let payload = serde_json::to_string(&row.entry(&self.node)).ok()?;
         Some(Event { subject: Some(row.id(&self.node)?), payload, ..Event::default() })
     }
@@ -95,9 +95,9 @@ impl Cascades {
         if graph::key_collations(&settings.model).any(|name| !self.collations.contains_key(name)) {
             return true;
         }
-        let graph = CascadeGraph::of(settings, &self.collations);
-        position.follow_graph(&graph);
-        self.table_decoders.clear();
+        let graph = CascadeGraph::new(settings, &self.collations);
+        position.sync_indexes(&graph);
+        self.decoders.clear();
         !std::mem::replace(&mut self.graph, graph).is_same(&self.graph)
     }
 
@@ -109,7 +109,7 @@ impl Cascades {
     }
 
     /// Updates the indexes and emits cascaded events. Call this for each message before the decoder gets it.
-    pub async fn follow(
+    pub async fn process(
         &mut self,
         message: &Message<'_>,
         decoder: &mut ChangeDecoder,
@@ -124,15 +124,15 @@ impl Cascades {
             };
         }
         // A stream that restarted for a lagging table repeats changes whose actions were already applied.
-        let is_new = position.is_new(decoder.origin.logged.position);
-        let mut actions = Actions {
+        let is_new = position.is_new(decoder.context.logged.position);
+        let mut actions = ActionRunner {
             graph: &self.graph,
             session,
             settings,
             position,
-            table_decoders: &mut self.table_decoders,
+            decoders: &mut self.decoders,
             has_deferred_rows: decoder.has_deferred_rows(),
-            origin: &decoder.origin,
+            context: &decoder.context,
             events: &mut decoder.events,
             path: Vec::new(),
             flushes: 0,
@@ -144,9 +144,9 @@ impl Cascades {
                 let new = new.map(|new| IndexedRow::read(positions, new, *old));
                 let old = old.map(|old| IndexedRow::read(positions, old, None));
                 if let Some(old) = old.as_ref().filter(|_| is_new && *checks_foreign_keys) {
-                    actions.follow(node, old, new.as_ref()).await?;
+                    actions.cascade(node, old, new.as_ref()).await?;
                 }
-                actions.write(node, old.as_ref(), new.as_ref());
+                actions.update_index(node, old.as_ref(), new.as_ref());
             }
             _ if !is_new => {}
             Message::Truncate { relations, .. } => {
@@ -164,13 +164,13 @@ impl Cascades {
             Message::ForeignKeysAltered { table, adds_action } => {
                 actions.position.clear_index(table, true);
                 if *adds_action {
-                    actions.give_up(table, "it has gained a foreign key with an action");
+                    actions.resync_closure(table, "it has gained a foreign key with an action");
                 }
             }
             Message::Unreadable { table, .. } => {
                 actions.position.refresh_index(table);
                 for key in children(table) {
-                    actions.give_up(&key.child, "the binlog lacks a change of a parent table");
+                    actions.resync_closure(&key.child, "the binlog lacks a change of a parent table");
                 }
             }
             _ => {}

@@ -45,7 +45,7 @@ impl PendingWrites {
 
     /// `None` deletes the entry.
     pub fn write(&mut self, key: IndexKey, entry: Option<IndexEntry>) {
-        self.forget(&key);
+        self.remove_latest(&key);
         self.count += 1;
         self.latest.insert(key.clone(), self.count);
         let write = IndexWrite { key, entry };
@@ -54,7 +54,7 @@ impl PendingWrites {
         self.writes.insert(self.count, Arc::new(write));
     }
 
-    fn forget(&mut self, key: &IndexKey) {
+    fn remove_latest(&mut self, key: &IndexKey) {
         let Some(number) = self.latest.remove(key) else { return };
         for parent_key in parent_keys(&self.writes[&number], number) {
             self.by_parent.remove(&parent_key);
@@ -89,7 +89,7 @@ impl PendingWrites {
         while let Some((&number, write)) = self.writes.first_key_value().filter(|(number, _)| **number <= self.stored) {
             let write = write.clone();
             if self.latest.get(&write.key) == Some(&number) {
-                self.forget(&write.key);
+                self.remove_latest(&write.key);
             }
             self.bytes -= size(&write);
             self.writes.pop_first();

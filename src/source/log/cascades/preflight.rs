@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::graph::{follows_rows, relevant_links};
+use super::graph::{relevant_keys, tracks_rows};
 use crate::error::Result;
 use crate::model::Model;
 use crate::problem::{Problems, Scope, Span};
@@ -13,14 +13,12 @@ pub async fn check(source: &dyn Log, model: &Model, span: Span, problems: &mut P
     if !source.omits_cascades().await? {
         return Ok(());
     }
-    let parents = BTreeSet::from_iter(relevant_links(model).into_iter().map(|link| link.parent));
+    let parents = BTreeSet::from_iter(relevant_keys(model).into_iter().map(|fk| fk.parent));
     let mut errors = Vec::new();
-    for table in model.tables.iter().filter(|table| follows_rows(table) || parents.contains(&table.id)) {
+    for table in model.tables.iter().filter(|table| tracks_rows(table) || parents.contains(&table.id)) {
         if let Some(parent) = &table.unlisted_parent {
-            let message = format!(
-                "a foreign key from `{}` to `{parent}` has an action, which cannot be followed",
-                table.aggregate
-            );
+            let child = &table.aggregate;
+            let message = format!("a foreign key from `{child}` to `{parent}` has an action, which cannot be followed");
             let hint = format!("grant the user SELECT on `{parent}`; if it is in another database, name it in a rule");
             errors.push((table.logged().unwrap_or(span), message, hint));
         }
@@ -28,12 +26,8 @@ pub async fn check(source: &dyn Log, model: &Model, span: Span, problems: &mut P
     let uncaptured = Vec::from_iter(parents.iter().map(|&id| &model.tables[id]).filter(|it| it.logged().is_none()));
     if !uncaptured.is_empty() {
         let inspection = source.inspect(&Vec::from_iter(uncaptured.iter().map(|table| &***table))).await?;
-        for obstacle in inspection.tables.into_iter().filter_map(|table| table.obstacle) {
-            errors.push((
-                span,
-                format!("{}, and its changes cascade to a captured table", obstacle.message),
-                obstacle.hint,
-            ));
+        for error in inspection.tables.into_iter().filter_map(|table| table.obstacle) {
+            errors.push((span, format!("{}, and its changes cascade to a captured table", error.message), error.hint));
         }
     }
     for (span, message, hint) in errors {

@@ -6,7 +6,7 @@ use aws_lc_rs::digest;
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
 
-use super::graph::{CascadeKey, KeptColumn, Node};
+use super::graph::{CascadeKey, IndexedColumn, Node};
 use crate::event::stable_hash;
 use crate::model::catalog::Table;
 use crate::source::log::protocol::Image;
@@ -80,10 +80,10 @@ impl Cell {
     }
 
     /// Returns a hash that is equal for strings whose characters have the same weights in the column's collation.
-    fn loose_hash(&self, column: &KeptColumn) -> i64 {
+    fn collation_hash(&self, column: &IndexedColumn) -> i64 {
         let text = match self {
             Self::Json(json) => json::scalar_text(canonical(json)).unwrap_or_default(),
-            Self::Hashed(_, loose) => return *loose,
+            Self::Hashed(_, hash) => return *hash,
         };
         let text = text.trim_end_matches(' ');
         let Some(weights) = &column.collation else { return stable_hash([text]) };
@@ -92,7 +92,7 @@ impl Cell {
     }
 
     /// Returns the value as the column would store it: a `char` column drops trailing spaces.
-    pub fn assigned_to(&self, column: &KeptColumn) -> Self {
+    pub fn assigned_to(&self, column: &IndexedColumn) -> Self {
         match self.json().filter(|_| column.is_padded).and_then(|json| json.strip_suffix('"')) {
             Some(open) => Self::Json(format!("{}\"", open.trim_end_matches(' '))),
             None => self.clone(),
@@ -100,11 +100,11 @@ impl Cell {
     }
 
     /// Returns the cell as it may be stored. A secret value is hashed if it is required, and otherwise omitted.
-    fn stored(&self, column: &KeptColumn) -> Option<Self> {
+    fn stored(&self, column: &IndexedColumn) -> Option<Self> {
         let is_plaintext = |json| column.is_encrypted && json::scalar_text(json).is_some_and(|it| !is_ciphertext(&it));
         match self.json() {
             Some(json) if json != "null" && (!column.is_shown || is_plaintext(json)) => {
-                column.is_required.then(|| Self::Hashed(self.exact_hash(), self.loose_hash(column)))
+                column.is_required.then(|| Self::Hashed(self.exact_hash(), self.collation_hash(column)))
             }
             _ => Some(self.clone()),
         }
@@ -119,7 +119,7 @@ pub fn column_positions(node: &Node, table: &Table) -> Vec<Option<usize>> {
 /// Returns the hash under which the index lists the children that reference these values. `None` if one is NULL.
 pub fn parent_hash(key: &CascadeKey, child: &Node, values: &[&Cell]) -> Option<i64> {
     let hash =
-        |(cell, &at): (&&Cell, &usize)| (!cell.is_null()).then(|| cell.loose_hash(&child.columns[at]).to_string());
+        |(cell, &at): (&&Cell, &usize)| (!cell.is_null()).then(|| cell.collation_hash(&child.columns[at]).to_string());
     let hashes = values.iter().zip(&key.columns).map(hash).collect::<Option<Vec<_>>>()?;
     Some(stable_hash(hashes.iter().map(String::as_str)) ^ key.signature)
 }
@@ -145,15 +145,15 @@ impl IndexedRow {
         columns.iter().copied().any(differs)
     }
 
-    pub fn is_identifiable(&self, node: &Node) -> bool {
+    pub fn has_required_columns(&self, node: &Node) -> bool {
         self.cells.iter().zip(&node.columns).all(|(cell, column)| cell.is_some() || !column.is_required)
     }
 
     pub fn has_payload(&self, node: &Node) -> bool {
-        let is_there = |(cell, column): (&Option<Cell>, &KeptColumn)| {
+        let is_there = |(cell, column): (&Option<Cell>, &IndexedColumn)| {
             !column.is_shown || cell.as_ref().is_some_and(|cell| cell.json().is_some())
         };
-        node.is_whole && self.cells.iter().zip(&node.columns).all(is_there)
+        node.stores_payload && self.cells.iter().zip(&node.columns).all(is_there)
     }
 
     pub fn id(&self, node: &Node) -> Option<String> {
@@ -165,7 +165,7 @@ impl IndexedRow {
         let indexed = node.parents.iter().filter(|key| key.is_indexed());
         let parents = Vec::from_iter(indexed.filter_map(|key| parent_hash(key, node, &self.values(&key.columns)?)));
         let json = |has_payload: bool| {
-            let kept = |(cell, column): (&Option<Cell>, &KeptColumn)| {
+            let kept = |(cell, column): (&Option<Cell>, &IndexedColumn)| {
                 cell.as_ref().filter(|_| has_payload || column.is_required)?.stored(column)
             };
             let cells = self.cells.iter().zip(&node.columns).map(kept).collect();

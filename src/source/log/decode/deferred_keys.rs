@@ -20,7 +20,7 @@ type Key = (u32, Vec<Option<String>>);
 #[derive(Default)]
 pub struct DeferredKeys {
     /// Keyed by order of arrival.
-    rows: BTreeMap<u64, Arrival>,
+    rows: BTreeMap<u64, BufferedRow>,
     by_key: HashMap<Key, Vec<u64>>,
     count: u64,
     bytes: usize,
@@ -30,37 +30,33 @@ pub struct DeferredKeys {
     overflowed: HashSet<u32>,
 }
 
-pub struct Arrival {
+pub struct BufferedRow {
     pub relation: u32,
     /// The row as it arrived at its key, and after each update.
-    pub versions: Vec<(Written, Image)>,
+    pub versions: Vec<(ChangePosition, Image)>,
 }
 
 /// A change's place in its transaction, and its position in the log.
 #[derive(Clone, Copy)]
-pub struct Written {
+pub struct ChangePosition {
     pub place: u64,
     pub lsn: Lsn,
 }
 
 /// The insert of a buffered row, or one of its updates.
-pub struct Buffered<'a> {
+pub struct BufferedChange<'a> {
     pub relation: u32,
-    pub written: Written,
+    pub written: ChangePosition,
     pub old: Option<&'a Image>,
     pub new: &'a Image,
 }
 
-impl Arrival {
-    pub fn changes(&self) -> impl Iterator<Item = Buffered<'_>> {
+impl BufferedRow {
+    pub fn changes(&self) -> impl Iterator<Item = BufferedChange<'_>> {
         let olds = [None].into_iter().chain(self.versions.iter().map(|(_, row)| Some(row)));
         let relation = self.relation;
-        self.versions.iter().zip(olds).map(move |((written, new), old)| Buffered {
-            relation,
-            written: *written,
-            old,
-            new,
-        })
+        let versions = self.versions.iter().zip(olds);
+        versions.map(move |(&(written, ref new), old)| BufferedChange { relation, written, old, new })
     }
 
     fn size(&self) -> usize {
@@ -71,16 +67,16 @@ impl Arrival {
 impl DeferredKeys {
     /// Records the relation's columns. Returns whether they changed, in which case its buffered rows must be sent
     /// first. That is safe, because a table cannot be altered while two of its rows share a key.
-    pub fn note_relation(&mut self, relation: &Relation) -> bool {
+    pub fn update_columns(&mut self, relation: &Relation) -> bool {
         let columns = Vec::from_iter(relation.table.columns.iter().map(|it| (it.name.clone(), it.sql_type.clone())));
         self.columns.insert(relation.id, columns.clone()).is_some_and(|earlier| earlier != columns)
     }
 
     /// Buffers what has to wait, and returns what to send now: an update, the delete of `old`, or nothing.
-    pub fn take(
+    pub fn push(
         &mut self,
         (relation, key): (u32, &[usize]),
-        written: Written,
+        written: ChangePosition,
         old: Option<&Image>,
         new: Option<&Image>,
         op: Op,
@@ -88,27 +84,27 @@ impl DeferredKeys {
         let key_of = |row: &Image| (relation, Vec::from_iter(key.iter().map(|&at| row.json(at).map(str::to_owned))));
         let new = new.map(|new| new.completed_by(old));
         let old_key = old.or(new.as_ref()).filter(|_| op != Op::Insert).map(key_of);
-        let is_that_row = |number: &u64| {
-            let last = self.rows.get(number).and_then(|arrival| arrival.versions.last());
+        let is_same_row = |number: &u64| {
+            let last = self.rows.get(number).and_then(|buffered_row| buffered_row.versions.last());
             last.is_some_and(|(_, row)| old.is_none_or(|old| old.is_part_of(row)))
         };
-        let buffered = old_key.as_ref().and_then(|key| self.by_key.get(key)?.iter().copied().find(is_that_row));
+        let buffered = old_key.as_ref().and_then(|key| self.by_key.get(key)?.iter().copied().find(is_same_row));
         let new_key = new.as_ref().map(key_of);
         let size = new.as_ref().map_or(0, |row| row.size() + ROW_OVERHEAD);
         if new_key == old_key {
-            let Some(arrival) = buffered.and_then(|number| self.rows.get_mut(&number)) else { return Some(op) };
-            arrival.versions.extend(new.map(|row| (written, row)));
+            let Some(buffered_row) = buffered.and_then(|number| self.rows.get_mut(&number)) else { return Some(op) };
+            buffered_row.versions.extend(new.map(|row| (written, row)));
             self.bytes += size;
             return None;
         }
         if let Some((key, number)) = old_key.as_ref().zip(buffered) {
-            self.bytes -= self.rows.remove(&number).map_or(0, |arrival| arrival.size());
-            self.forget(key, number);
+            self.bytes -= self.rows.remove(&number).map_or(0, |buffered_row| buffered_row.size());
+            self.remove_from_key(key, number);
         }
         if let Some((key, row)) = new_key.zip(new) {
             (self.count, self.bytes) = (self.count + 1, self.bytes + size);
             self.by_key.entry(key).or_default().push(self.count);
-            self.rows.insert(self.count, Arrival { relation, versions: vec![(written, row)] });
+            self.rows.insert(self.count, BufferedRow { relation, versions: vec![(written, row)] });
         }
         (old_key.is_some() && buffered.is_none()).then_some(Op::Delete)
     }
@@ -117,7 +113,7 @@ impl DeferredKeys {
         self.rows.is_empty()
     }
 
-    fn forget(&mut self, key: &Key, number: u64) {
+    fn remove_from_key(&mut self, key: &Key, number: u64) {
         if let Some(numbers) = self.by_key.get_mut(key) {
             numbers.retain(|it| *it != number);
             if numbers.is_empty() {
@@ -127,30 +123,30 @@ impl DeferredKeys {
     }
 
     /// Removes and returns the buffered rows of the chosen relations, in order of arrival.
-    pub fn release(&mut self, is_chosen: impl Fn(u32) -> bool) -> Vec<Arrival> {
+    pub fn release(&mut self, is_chosen: impl Fn(u32) -> bool) -> Vec<BufferedRow> {
         if self.rows.is_empty() {
             return Vec::new();
         }
         self.by_key.retain(|(relation, _), _| !is_chosen(*relation));
         let released = Vec::from_iter(self.rows.extract_if(.., |_, it| is_chosen(it.relation)).map(|(_, it)| it));
-        self.bytes -= released.iter().map(Arrival::size).sum::<usize>();
+        self.bytes -= released.iter().map(BufferedRow::size).sum::<usize>();
         released
     }
 
-    pub fn commit(&mut self) -> Vec<Arrival> {
+    pub fn commit(&mut self) -> Vec<BufferedRow> {
         self.overflowed.clear();
         self.release(|_| true)
     }
 
     /// Releases all buffered rows if they exceed `MAX_BYTES`.
-    pub fn overflow(&mut self) -> Vec<Arrival> {
+    pub fn release_if_full(&mut self) -> Vec<BufferedRow> {
         let released = if self.bytes > MAX_BYTES { self.release(|_| true) } else { Vec::new() };
-        self.overflowed.extend(released.iter().map(|arrival| arrival.relation));
+        self.overflowed.extend(released.iter().map(|buffered_row| buffered_row.relation));
         released
     }
 
     /// Returns whether an update or delete could hit a row that was sent early. True once for each overflow.
-    pub fn may_mix_rows(&mut self, relation: u32) -> bool {
+    pub fn take_overflow(&mut self, relation: u32) -> bool {
         self.overflowed.remove(&relation)
     }
 }

@@ -4,10 +4,10 @@
 //! table's decoder. `table_decoder` applies the rules to a table, and `rows` builds the events. `deferred_keys`
 //! reorders changes under non-unique keys, and `recent_tenants` supplies old tenant values that the log omits.
 
-pub mod deferred_keys;
-pub mod recent_tenants;
-pub mod rows;
-pub mod table_decoder;
+mod deferred_keys;
+mod recent_tenants;
+mod rows;
+mod table_decoder;
 
 use foldhash::{HashMap, HashSet};
 
@@ -16,44 +16,47 @@ use super::markers::marker;
 use super::partitions;
 use super::protocol::{Changes, Image, LargeValues, Message, PartitionStatement, Relation};
 use super::rename_history::RenameHistory;
-use super::snapshot::merge::now_micros;
-use super::snapshot::queue::SnapshotKind;
+use super::snapshot::{SnapshotKind, now_micros};
 use super::stream_position::StreamPosition;
 use crate::event::{Audience, Event, Logged, Op, RESYNC_BEGIN, RESYNC_END};
 use crate::model::system_tables::SYSTEM_TABLE_PREFIX;
 use crate::problem::without_controls;
 use crate::source::{CaptureSettings, Guarded};
 use crate::value::temporal;
-use deferred_keys::{Arrival, Buffered, DeferredKeys, Written};
+use deferred_keys::{BufferedChange, BufferedRow, ChangePosition, DeferredKeys};
 use recent_tenants::RecentTenants;
 use rows::RowEvents;
-use table_decoder::{Origin, TableDecoder};
 
-/// Each change takes two places in its transaction, because a change of key or tenant produces two events.
+pub use table_decoder::{ChangeContext, TableDecoder};
+
+/// The row before and after a change.
+type OldAndNew<'a> = (Option<&'a Image>, Option<&'a Image>);
+
+/// Each change takes two values of `Position::place`, because a change of key or tenant produces two events.
 const PLACES_PER_CHANGE: u64 = 2;
 
 #[derive(Default)]
 pub struct ChangeDecoder {
-    table_decoders: HashMap<u32, TableDecoder>,
+    decoders: HashMap<u32, TableDecoder>,
     /// The relation ids of Afterword's system tables, which a publication `FOR ALL TABLES` includes.
     system_tables: HashSet<u32>,
     /// The transaction and position of the next change.
-    pub origin: Origin,
+    pub context: ChangeContext,
     deferred_keys: DeferredKeys,
     recent_tenants: RecentTenants,
     /// The last two relations that the stream has described since the last change, newest first.
-    just_declared: [Option<u32>; 2],
+    recent_relations: [Option<u32>; 2],
     /// The TOAST values to fetch for the relation that was just described, until the stream has been told.
     large_values: Option<(u32, LargeValues)>,
     pub events: Vec<Event>,
     /// A newer model might decode one of this stream's relations differently, so a reload must restart the stream.
-    pub has_doubts: bool,
+    pub restarts_on_reload: bool,
     /// Why this stream cannot continue, if the log has reported that.
-    pub loss: Option<&'static str>,
+    pub lost_reason: Option<&'static str>,
 }
 
 impl ChangeDecoder {
-    pub fn take(&mut self, message: Message, position: &mut StreamPosition, settings: &CaptureSettings) {
+    pub fn decode(&mut self, message: Message, position: &mut StreamPosition, settings: &CaptureSettings) {
         match message {
             Message::Begin { commit, txid, micros, coordinates, end } => {
                 let logged = Logged {
@@ -64,7 +67,7 @@ impl ChangeDecoder {
                     coordinates,
                     ..Logged::default()
                 };
-                self.origin = Origin { logged, time: Some(temporal::utc_text(micros.into()).into()) };
+                self.context = ChangeContext { logged, time: Some(temporal::utc_text(micros.into()).into()) };
                 position.begin(LastCommit { lsn: commit, micros: Some(micros), binlog_position: end });
             }
             Message::Reached(lsn) => {
@@ -72,73 +75,69 @@ impl ChangeDecoder {
                 position.advance(lsn.into());
             }
             Message::Incomplete(relation) => {
-                self.read_again(relation, SnapshotKind::WHOLE_TABLE, "a large value could not be read", position)
+                self.request_snapshot(relation, SnapshotKind::WHOLE_TABLE, "a large value could not be read", position)
             }
-            Message::Lost(why) => self.loss = Some(why),
+            Message::Lost(why) => self.lost_reason = Some(why),
             Message::ForeignKeysAltered { .. } => {}
-            Message::Place(place) => self.origin.logged.position.place = place,
+            Message::Place(place) => self.context.logged.position.place = place,
             Message::Anchored { binlog_position, is_passing } => {
                 self.commit(position);
-                position.binlog_position(binlog_position, is_passing);
+                position.advance_binlog(binlog_position, is_passing);
             }
             Message::Renamed { table, former, name, has_still } => {
+                let known = settings.model.table_named(&table);
                 let is_guarded = |column: &str| {
-                    settings
-                        .model
-                        .table_named(&table)
-                        .is_some_and(|it| settings.guarded_columns(it).any(|it| it.eq_ignore_ascii_case(column)))
+                    known.is_some_and(|it| settings.guarded_columns(it).any(|it| it.eq_ignore_ascii_case(column)))
                 };
-                let Some(record) = position.checkpoint.record(&table) else { return };
+                let Some(record) = position.checkpoint.record_mut(&table) else { return };
                 if is_guarded(&former) || record.rename_history.secrets.contains(&former) {
                     record.rename_history.secrets.insert(name.clone());
-                    if has_still && !is_guarded(&name) && position.admits(&table, self.origin.logged.position) {
+                    if has_still && !is_guarded(&name) && position.admits(&table, self.context.logged.position) {
                         self.stop(&table, Guarded::vanished(&former), position);
                     }
                 }
             }
             Message::ColumnAltered { table, column } => {
-                if position.admits(&table, self.origin.logged.position) {
-                    position.note_altered_column(&table, &column, settings);
+                if position.admits(&table, self.context.logged.position) {
+                    position.handle_altered_column(&table, &column, settings);
                 }
             }
             Message::Replaced(table) => {
-                if position.admits(&table, self.origin.logged.position) {
-                    tracing::warn!(
-                        table = without_controls(&table),
-                        "the table has been replaced, so it is read again"
-                    );
+                if position.admits(&table, self.context.logged.position) {
+                    let name = without_controls(&table);
+                    tracing::warn!(table = name, "the table has been replaced, so it is read again");
                     position.restart_as_resync(&table);
                     self.repartition(&table, PartitionStatement::Redefine, position, settings);
                 }
             }
             Message::Repartitioned { table, statement } => {
-                if position.admits(&table, self.origin.logged.position) {
-                    self.origin.logged.position.place += PLACES_PER_CHANGE;
-                    position.advance(self.origin.logged.position);
+                if position.admits(&table, self.context.logged.position) {
+                    self.context.logged.position.place += PLACES_PER_CHANGE;
+                    position.advance(self.context.logged.position);
                     self.repartition(&table, statement, position, settings);
                 }
             }
             Message::Unreadable { table, why } => {
-                if position.admits(&table, self.origin.logged.position) {
+                if position.admits(&table, self.context.logged.position) {
                     self.stop(&table, format!("{why}: mend that, then take the table out of the rules and put it back, each time with SIGHUP"), position);
                 }
             }
-            Message::Relation(relation) => self.declare(relation, position, settings),
+            Message::Relation(relation) => self.add_relation(relation, position, settings),
             Message::Change { relation, written_at, op, old, new, .. } => {
-                self.origin.logged.written_at = written_at;
-                self.note_partition(relation, position);
+                self.context.logged.written_at = written_at;
+                self.track_partition(relation, position);
                 self.change(relation, op, (old, new), position);
-                position.advance(self.origin.logged.position);
+                position.advance(self.context.logged.position);
             }
             Message::Truncate { relations, written_at } => {
-                self.just_declared = [None; 2];
-                let arrivals = self.deferred_keys.release(|it| relations.contains(&it));
-                self.add_arrivals(arrivals, position);
-                self.origin.logged.written_at = written_at;
+                self.recent_relations = [None; 2];
+                let released = self.deferred_keys.release(|it| relations.contains(&it));
+                self.emit_buffered_rows(released, position);
+                self.context.logged.written_at = written_at;
                 for relation in relations {
                     self.truncate(relation, position, settings);
                 }
-                position.advance(self.origin.logged.position);
+                position.advance(self.context.logged.position);
             }
         }
     }
@@ -150,46 +149,40 @@ impl ChangeDecoder {
         position: &mut StreamPosition,
         settings: &CaptureSettings,
     ) {
-        partitions::alter(table, statement, self.origin.logged.position.lsn, position, settings, &mut self.events);
+        let at = self.context.logged.position.lsn;
+        partitions::apply_statement(table, statement, at, position, settings, &mut self.events);
     }
 
     /// PostgreSQL describes a partition right after its parent, and then sends the change under the parent's id.
-    fn note_partition(&mut self, relation: u32, position: &mut StreamPosition) {
-        let [Some(partition), parent] = std::mem::take(&mut self.just_declared) else { return };
-        let at = self.origin.logged.position;
-        if let Some(table_decoder) = self.table_decoders.get(&relation)
-            && (if partition == relation { table_decoder.is_partition } else { parent == Some(relation) })
+    fn track_partition(&mut self, relation: u32, position: &mut StreamPosition) {
+        let [Some(partition), parent] = std::mem::take(&mut self.recent_relations) else { return };
+        let at = self.context.logged.position;
+        if let Some(decoder) = self.decoders.get(&relation)
+            && (if partition == relation { decoder.is_partition } else { parent == Some(relation) })
             && position.checkpoint.binlog_position.is_none()
-            && position.admits(&table_decoder.aggregate, at)
+            && position.admits(&decoder.aggregate, at)
         {
-            partitions::note_change(&table_decoder.aggregate, partition.into(), at.lsn, position);
+            partitions::track_partition(&decoder.aggregate, partition.into(), at.lsn, position);
         }
     }
 
     /// A sink that is bound to a tenant gets an empty resync instead of the `truncate`.
     fn truncate(&mut self, relation: u32, position: &mut StreamPosition, settings: &CaptureSettings) {
         let earlier = self.events.len();
-        let is_sent = self.add(
-            relation,
-            position,
-            |it, origin, out| if it.is_partition { Ok(()) } else { it.truncate(origin, out) },
-        );
-        let Some(table_decoder) =
-            self.table_decoders.get(&relation).filter(|table_decoder| is_sent && !table_decoder.is_partition)
-        else {
+        let is_sent = self.emit(relation, position, |decoder, context, out| decoder.truncate(context, out));
+        let Some(decoder) = self.decoders.get(&relation).filter(|decoder| is_sent && !decoder.is_partition) else {
             return;
         };
-        position.interrupt_snapshot(&table_decoder.aggregate);
-        partitions::note_truncate(&table_decoder.aggregate, self.origin.logged.txid.unwrap_or(0), position);
-        if table_decoder.rows().is_some_and(RowEvents::has_tenants)
+        position.interrupt_snapshot(&decoder.aggregate);
+        partitions::track_truncate(&decoder.aggregate, self.context.logged.txid.unwrap_or(0), position);
+        if decoder.rows().is_some_and(RowEvents::has_tenants)
             && let Some(truncate) = self.events.get_mut(earlier).and_then(|event| event.logged.as_mut())
         {
             truncate.audience = Audience::Unbound;
-            position.advance(self.origin.logged.position);
-            let mut markers = Vec::from_iter(
-                [RESYNC_BEGIN, RESYNC_END].iter().filter_map(|op| marker(settings, &table_decoder.aggregate, op)),
-            );
-            position.place(&table_decoder.aggregate, &mut markers, Audience::BoundToTenant, now_micros());
+            position.advance(self.context.logged.position);
+            let markers = [RESYNC_BEGIN, RESYNC_END].map(|op| marker(settings, &decoder.aggregate, op));
+            let mut markers = Vec::from_iter(markers.into_iter().flatten());
+            position.assign_positions(&decoder.aggregate, &mut markers, Audience::BoundToTenant, now_micros());
             self.events.extend(markers);
         }
     }
@@ -205,94 +198,85 @@ impl ChangeDecoder {
         }
     }
 
-    fn declare(&mut self, mut relation: Box<Relation>, position: &mut StreamPosition, settings: &CaptureSettings) {
-        self.just_declared = [Some(relation.id), self.just_declared[0]];
+    fn add_relation(&mut self, mut relation: Box<Relation>, position: &mut StreamPosition, settings: &CaptureSettings) {
+        self.recent_relations = [Some(relation.id), self.recent_relations[0]];
         self.system_tables.extend(relation.table.name.starts_with(SYSTEM_TABLE_PREFIX).then_some(relation.id));
-        if self.deferred_keys.note_relation(&relation) {
-            let arrivals = self.deferred_keys.release(|it| it == relation.id);
-            self.add_arrivals(arrivals, position);
+        if self.deferred_keys.update_columns(&relation) {
+            let released = self.deferred_keys.release(|it| it == relation.id);
+            self.emit_buffered_rows(released, position);
         }
-        let Some(table_decoder) = self.table_decoder(&mut relation, position, settings) else {
-            self.table_decoders.remove(&relation.id);
+        let Some(decoder) = self.build_decoder(&mut relation, position, settings) else {
+            self.decoders.remove(&relation.id);
             return;
         };
-        position.note_logged_columns(&relation, self.origin.logged.position, settings);
-        self.has_doubts |= table_decoder.cause_of_stop().is_some() || !settings.model.logs(&table_decoder.aggregate);
-        if let Some(rows) = table_decoder.rows() {
+        position.check_logged_columns(&relation, self.context.logged.position, settings);
+        self.restarts_on_reload |= decoder.stop_reason().is_some() || !settings.model.logs(&decoder.aggregate);
+        if let Some(rows) = decoder.rows() {
             self.large_values = rows.large_values().map(|wanted| (relation.id, wanted));
             if rows.lacks_old_tenant {
-                self.recent_tenants.watch(&table_decoder.aggregate);
+                self.recent_tenants.watch(&decoder.aggregate);
             }
         }
-        self.table_decoders.insert(relation.id, table_decoder);
+        self.decoders.insert(relation.id, decoder);
     }
 
-    fn change(
-        &mut self,
-        relation: u32,
-        op: Op,
-        (old, new): (Option<&Image>, Option<&Image>),
-        position: &mut StreamPosition,
-    ) {
+    fn change(&mut self, relation: u32, op: Op, (old, new): OldAndNew, position: &mut StreamPosition) {
         if !self.system_tables.contains(&relation) {
-            position.note_change();
+            position.record_commit();
         }
-        let table_decoder = self.table_decoders.get(&relation);
-        let watched = table_decoder.filter(|it| self.recent_tenants.watches(&it.aggregate));
+        let decoder = self.decoders.get(&relation);
+        let watched = decoder.filter(|it| self.recent_tenants.watches(&it.aggregate));
         let columns = watched.and_then(|it| it.rows()?.key_and_tenant());
-        let completed = columns.and_then(|columns| self.recent_tenants.complete(relation, columns, op, (old, new)));
+        let completed = columns.and_then(|it| self.recent_tenants.restore_old_tenant(relation, it, op, (old, new)));
         let old = completed.as_ref().or(old);
-        let Some(key) = table_decoder.and_then(|table_decoder| table_decoder.rows()?.deferred_key()) else {
-            return self.add_change(relation, op, (old, new), position);
+        let Some(key) = decoder.and_then(|decoder| decoder.rows()?.deferred_key()) else {
+            return self.emit_change(relation, op, (old, new), position);
         };
-        let written = Written { place: self.origin.logged.position.place, lsn: self.origin.logged.written_at };
-        let now = self.deferred_keys.take((relation, key), written, old, new, op);
-        if op != Op::Insert && self.deferred_keys.may_mix_rows(relation) {
-            self.read_again(
-                relation,
-                SnapshotKind::RESYNC,
-                "a transaction moved too many rows onto deferrable keys",
-                position,
-            );
+        let written = ChangePosition { place: self.context.logged.position.place, lsn: self.context.logged.written_at };
+        let send_now = self.deferred_keys.push((relation, key), written, old, new, op);
+        if op != Op::Insert && self.deferred_keys.take_overflow(relation) {
+            let cause = "a transaction moved too many rows onto deferrable keys";
+            self.request_snapshot(relation, SnapshotKind::RESYNC, cause, position);
         }
-        match now {
-            Some(op) => self.add_change(relation, op, (old, new.filter(|_| op == Op::Update)), position),
-            None => _ = self.add(relation, position, |_, _, _| Ok(())),
+        match send_now {
+            Some(op) => self.emit_change(relation, op, (old, new.filter(|_| op == Op::Update)), position),
+            None => _ = self.emit(relation, position, |_, _, _| Ok(())),
         }
-        let arrivals = self.deferred_keys.overflow();
-        self.add_arrivals(arrivals, position);
+        let released = self.deferred_keys.release_if_full();
+        self.emit_buffered_rows(released, position);
     }
 
     /// Emits the rows that were buffered until the commit. Each change's new place is derived from its original place,
     /// so that its event id does not depend on which other tables are stopped.
     fn commit(&mut self, position: &mut StreamPosition) {
-        let arrivals = self.deferred_keys.commit();
-        let end = self.origin.logged.position.place;
-        let mut changes = Vec::from_iter(arrivals.iter().flat_map(Arrival::changes));
+        let released = self.deferred_keys.commit();
+        let end = self.context.logged.position.place;
+        let mut changes = Vec::from_iter(released.iter().flat_map(BufferedRow::changes));
         changes.sort_by_key(|change| change.written.place);
         for change in changes {
-            self.origin.logged.position.place = end + change.written.place;
-            self.add_buffered(change, position);
+            self.context.logged.position.place = end + change.written.place;
+            self.emit_buffered(change, position);
         }
     }
 
-    fn add_arrivals(&mut self, arrivals: Vec<Arrival>, position: &mut StreamPosition) {
-        for change in arrivals.iter().flat_map(Arrival::changes) {
-            self.add_buffered(change, position);
+    fn emit_buffered_rows(&mut self, released: Vec<BufferedRow>, position: &mut StreamPosition) {
+        for change in released.iter().flat_map(BufferedRow::changes) {
+            self.emit_buffered(change, position);
         }
     }
 
-    fn add_buffered(&mut self, Buffered { relation, written, old, new }: Buffered, position: &mut StreamPosition) {
+    fn emit_buffered(&mut self, change: BufferedChange, position: &mut StreamPosition) {
+        let BufferedChange { relation, written, old, new } = change;
         let op = if old.is_some() { Op::Update } else { Op::Insert };
-        self.origin.logged.written_at = written.lsn;
-        self.add_change(relation, op, (old, Some(new)), position);
-        position.advance(self.origin.logged.position);
+        self.context.logged.written_at = written.lsn;
+        self.emit_change(relation, op, (old, Some(new)), position);
+        position.advance(self.context.logged.position);
     }
 
     /// Requests a snapshot, to repair a consumer's copy where the events alone may leave it wrong.
-    fn read_again(&self, relation: u32, kind: SnapshotKind, cause: &str, position: &mut StreamPosition) {
-        if let Some(TableDecoder { aggregate, .. }) = self.table_decoders.get(&relation)
-            && position.admits(aggregate, self.origin.logged.position)
+    fn request_snapshot(&self, relation: u32, kind: SnapshotKind, cause: &str, position: &mut StreamPosition) {
+        if let Some(TableDecoder { aggregate, .. }) = self.decoders.get(&relation)
+            && position.admits(aggregate, self.context.logged.position)
             && position.request_snapshot(aggregate, kind)
         {
             tracing::warn!(table = without_controls(aggregate), cause, "the table is read again");
@@ -300,7 +284,7 @@ impl ChangeDecoder {
     }
 
     /// A renamed table's changes use the name in the rules, unless another captured table has the logged name.
-    fn table_decoder(
+    fn build_decoder(
         &mut self,
         relation: &mut Relation,
         position: &mut StreamPosition,
@@ -308,12 +292,12 @@ impl ChangeDecoder {
     ) -> Option<TableDecoder> {
         let model = &settings.model;
         let name = relation.table.full_name();
-        let at = self.origin.logged.position.lsn;
+        let at = self.context.logged.position.lsn;
         let by_object = model.table_of_object(relation.table.object_id);
         if let Some(known) = by_object.filter(|known| known.aggregate != name && !model.logs(&name)) {
-            self.has_doubts = true;
+            self.restarts_on_reload = true;
             let record = position.checkpoint.tables.get(&known.aggregate).filter(|_| known.logged().is_some());
-            if record.is_some_and(|record| record.rename_history.owns(&relation.table, at)) {
+            if record.is_some_and(|record| record.rename_history.was_this_table(&relation.table, at)) {
                 if relation.present.as_ref().is_none_or(|present| present.full_name() != known.aggregate) {
                     let why = format!("it has been renamed to `{name}`: correct the rules, and send SIGHUP");
                     return Some(TableDecoder::stopped(known, why));
@@ -323,54 +307,45 @@ impl ChangeDecoder {
                 return None;
             }
         }
-        let record = position.checkpoint.record(&relation.table.full_name());
+        let record = position.checkpoint.record_mut(&relation.table.full_name());
         let unknown = &mut RenameHistory::default();
         let rename_history = record.map_or(unknown, |record| &mut record.rename_history);
-        rename_history.note_logged(&relation.table, at);
+        rename_history.observe(&relation.table, at);
         TableDecoder::new(settings, relation, rename_history)
     }
 
-    fn add_change(
-        &mut self,
-        relation: u32,
-        op: Op,
-        rows: (Option<&Image>, Option<&Image>),
-        position: &mut StreamPosition,
-    ) {
-        let is_sent =
-            self.add(relation, position, |table_decoder, origin, out| table_decoder.change(op, rows, origin, out));
+    fn emit_change(&mut self, relation: u32, op: Op, rows: OldAndNew, position: &mut StreamPosition) {
+        let is_sent = self.emit(relation, position, |decoder, context, out| decoder.change(op, rows, context, out));
         if is_sent
             && position.snapshotting().is_some()
-            && let Some((table_decoder, events)) =
-                self.table_decoders.get(&relation).and_then(|it| Some((it, it.rows()?)))
+            && let Some((decoder, events)) = self.decoders.get(&relation).and_then(|it| Some((it, it.rows()?)))
         {
-            position.update_overlay(&table_decoder.aggregate, |overlay| events.record(op, rows, &self.origin, overlay));
+            position.update_overlay(&decoder.aggregate, |it| events.update_overlay(op, rows, &self.context, it));
         }
     }
 
     /// Runs `write` if the change is due, and stops the table if that fails. Returns whether it ran and succeeded.
-    fn add(
+    fn emit(
         &mut self,
         relation: u32,
         position: &mut StreamPosition,
-        write: impl FnOnce(&TableDecoder, &Origin, &mut Vec<Event>) -> Result<(), String>,
+        write: impl FnOnce(&TableDecoder, &ChangeContext, &mut Vec<Event>) -> Result<(), String>,
     ) -> bool {
-        let at = self.origin.logged.position;
+        let at = self.context.logged.position;
         let earlier = self.events.len();
-        let table_decoder =
-            self.table_decoders.get(&relation).filter(|table_decoder| position.admits(&table_decoder.aggregate, at));
-        let outcome = table_decoder.map(|table_decoder| write(table_decoder, &self.origin, &mut self.events));
-        if let Some((table_decoder, Err(why))) = table_decoder.zip(outcome.clone()) {
+        let decoder = self.decoders.get(&relation).filter(|decoder| position.admits(&decoder.aggregate, at));
+        let outcome = decoder.map(|decoder| write(decoder, &self.context, &mut self.events));
+        if let Some((decoder, Err(why))) = decoder.zip(outcome.clone()) {
             self.events.truncate(earlier);
-            self.stop(&table_decoder.aggregate, why, position);
+            self.stop(&decoder.aggregate, why, position);
         }
-        self.origin.logged.position.place += PLACES_PER_CHANGE;
+        self.context.logged.position.place += PLACES_PER_CHANGE;
         outcome == Some(Ok(()))
     }
 
     /// Stops the table, and records the current change as its first unsent one.
     fn stop(&self, table: &str, why: String, position: &mut StreamPosition) {
         position.stop(table, why);
-        position.admits(table, self.origin.logged.position);
+        position.admits(table, self.context.logged.position);
     }
 }

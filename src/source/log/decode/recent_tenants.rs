@@ -5,6 +5,7 @@
 
 use foldhash::{HashMap, HashSet};
 
+use super::OldAndNew;
 use crate::event::Op;
 use crate::source::log::protocol::Image;
 
@@ -30,12 +31,12 @@ impl RecentTenants {
     }
 
     /// Records the new row's tenant. Returns the old row's key and tenant, if that is known and the change needs it.
-    pub fn complete(
+    pub fn restore_old_tenant(
         &mut self,
         relation: u32,
         (key, tenant): (&[usize], usize),
         op: Op,
-        (old, new): (Option<&Image>, Option<&Image>),
+        (old, new): OldAndNew,
     ) -> Option<Image> {
         let key_of = |row: &Image| {
             let values = key.iter().map(|&at| row.json(at).map(str::to_owned));

@@ -4,12 +4,12 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::table_decoder::Origin;
+use super::{ChangeContext, OldAndNew};
 use crate::event::{self, Event, EventSchema, Extras, Op, OrderKey, READ, TRUNCATE};
 use crate::model::{EventRule, Field, Table};
 use crate::rules::PayloadMode;
 use crate::source::log::protocol::{CommitId, Image, LargeValues, Relation};
-use crate::source::log::snapshot::overlay::Overlay;
+use crate::source::log::snapshot::Overlay;
 use crate::source::{CaptureSettings, event_schema};
 use crate::value::Equality;
 use crate::value::cipher::{Keyring, is_ciphertext};
@@ -28,7 +28,7 @@ pub struct RowEvents {
     tenant: Option<usize>,
     tenant_equality: Equality,
     soft_delete: Option<usize>,
-    shape: Arc<EventSchema>,
+    schema: Arc<EventSchema>,
     has_old_key: bool,
     has_old_row: bool,
     pub lacks_old_tenant: bool,
@@ -77,7 +77,7 @@ impl RowEvents {
             ops: rule.ops.clone(),
             mode: rule.mode,
             types: ops.map(|op| [op.into(), rule.type_of(&config.dispatch.type_prefix, &table.aggregate, op).into()]),
-            shape: event_schema::of(config, &settings.model, table, &fields, &key),
+            schema: event_schema::of(config, &settings.model, table, &fields, &key),
             fields: fields.iter().map(|field| (field.clone(), keys(field))).collect(),
             tenant: table.tenant,
             tenant_equality: table.tenant_equality().unwrap_or_default(),
@@ -103,11 +103,11 @@ impl RowEvents {
     pub fn large_values(&self) -> Option<LargeValues> {
         let needed = self.fields.iter().map(|(field, _)| field.column).chain(self.tenant).chain(self.soft_delete);
         // Without the old row, any update may be the restore of a soft-deleted row.
-        let is_whole = self.mode == PayloadMode::Full && self.ops.contains(&Op::Update) || self.soft_delete.is_some();
+        let needs_row = self.mode == PayloadMode::Full && self.ops.contains(&Op::Update) || self.soft_delete.is_some();
         (self.mode != PayloadMode::Keys).then(|| LargeValues {
             key: self.key.clone(),
             columns: BTreeSet::from_iter(needed).into_iter().collect(),
-            is_for_every_update: is_whole,
+            is_for_every_update: needs_row,
         })
     }
 
@@ -116,16 +116,16 @@ impl RowEvents {
         self.soft_delete.and_then(|column| row.json(column)).is_none_or(|mark| matches!(mark, "null" | "false" | "0"))
     }
 
-    pub fn read(&self, row: &Image, origin: &Origin, out: &mut Vec<Event>) -> Result<(), String> {
+    pub fn read(&self, row: &Image, context: &ChangeContext, out: &mut Vec<Event>) -> Result<(), String> {
         let row = Some(Row(row, None)).filter(|row| self.is_live(row));
-        out.extend(row.map(|row| self.event(READ, row, None, origin)).transpose()?);
+        out.extend(row.map(|row| self.event(READ, row, None, context)).transpose()?);
         Ok(())
     }
 
-    pub fn truncate(&self, origin: &Origin) -> Option<Event> {
+    pub fn truncate(&self, context: &ChangeContext) -> Option<Event> {
         self.ops
             .contains(&Op::Delete)
-            .then(|| Event { payload: "null".into(), ..self.envelope(TRUNCATE, None, origin) })
+            .then(|| Event { payload: "null".into(), ..self.envelope(TRUNCATE, None, context) })
     }
 
     pub fn has_tenants(&self) -> bool {
@@ -133,8 +133,8 @@ impl RowEvents {
     }
 
     /// Records the row's new state in a snapshot's overlay, whether or not the table emits that operation.
-    pub fn record(&self, op: Op, (old, new): (Option<&Image>, Option<&Image>), origin: &Origin, overlay: &mut Overlay) {
-        let commit = CommitId { lsn: origin.logged.position.lsn, txid: origin.logged.txid.unwrap_or(0) };
+    pub fn update_overlay(&self, op: Op, (old, new): OldAndNew, context: &ChangeContext, overlay: &mut Overlay) {
+        let commit = CommitId { lsn: context.logged.position.lsn, txid: context.logged.txid.unwrap_or(0) };
         if !overlay.needs(commit) {
             return;
         }
@@ -146,7 +146,7 @@ impl RowEvents {
             overlay.record(vacated, commit, None, true);
         }
         if let Some((subject, row)) = subject.zip(after) {
-            let read = self.is_live(&row).then(|| self.event(READ, row, None, origin).ok()).flatten();
+            let read = self.is_live(&row).then(|| self.event(READ, row, None, context).ok()).flatten();
             overlay.record(subject, commit, read, is_new);
         }
     }
@@ -160,8 +160,8 @@ impl RowEvents {
     pub fn change(
         &self,
         op: Op,
-        (old, new): (Option<&Image>, Option<&Image>),
-        origin: &Origin,
+        (old, new): OldAndNew,
+        context: &ChangeContext,
         out: &mut Vec<Event>,
     ) -> Result<(), String> {
         let before = old.map(|old| Row(old, None));
@@ -171,11 +171,11 @@ impl RowEvents {
                  mend that, then take the table out of the rules and put it back, each time with SIGHUP"
                 .into());
         }
-        let mut emit = |op: Op, row, before, origin: &Origin, other: Option<Row>| {
+        let mut emit = |op: Op, row, before, context: &ChangeContext, other: Option<Row>| {
             if self.ops.contains(&op) {
-                let mut event = self.event(op.as_str(), row, before, origin)?;
+                let mut event = self.event(op.as_str(), row, before, context)?;
                 if let (Some(logged), Some(other)) = (&mut event.logged, other) {
-                    logged.extras.get_or_insert_default().other_key = Some(self.object(other, |field| field.is_key)?.0);
+                    logged.extras.get_or_insert_default().other_key = Some(self.to_json(other, |it| it.is_key)?.0);
                 }
                 out.push(event);
             }
@@ -185,12 +185,12 @@ impl RowEvents {
         if let Some((old, new)) = before.zip(after) {
             let has_new_key = self.has_old_key && self.key.iter().any(|&at| old.json(at) != new.json(at));
             let has_new_tenant = self.has_new_tenant(old, new);
-            // Send a delete and an insert. If the tenant changed, neither event may reveal the other's key.
+            // The row leaves one key or tenant and enters another. Neither event may reveal another tenant's key.
             if has_new_key || has_new_tenant {
                 let other = |row| (!has_new_tenant).then_some(row);
-                let mut second = origin.clone();
+                let mut second = context.clone();
                 second.logged.position.place += 1;
-                was_live.then(|| emit(Op::Delete, old, None, origin, other(new))).transpose()?;
+                was_live.then(|| emit(Op::Delete, old, None, context, other(new))).transpose()?;
                 let is_insert = has_new_key || !was_live || self.ops.contains(&Op::Insert);
                 let op = if is_insert { Op::Insert } else { Op::Update };
                 return if self.is_live(&new) { emit(op, new, None, &second, other(old)) } else { Ok(()) };
@@ -198,9 +198,9 @@ impl RowEvents {
         }
         let existed = op != Op::Insert && was_live;
         match (existed, after.filter(|row| self.is_live(row)), after.or(before)) {
-            (true, Some(row), _) => emit(Op::Update, row, before, origin, None),
-            (false, Some(row), _) => emit(Op::Insert, row, None, origin, None),
-            (true, None, Some(row)) => emit(Op::Delete, row, None, origin, None),
+            (true, Some(row), _) => emit(Op::Update, row, before, context, None),
+            (false, Some(row), _) => emit(Op::Insert, row, None, context, None),
+            (true, None, Some(row)) => emit(Op::Delete, row, None, context, None),
             _ => Ok(()),
         }
     }
@@ -210,11 +210,11 @@ impl RowEvents {
         let Some((old, new)) = self.tenant.and_then(|column| old.json(column).zip(new.json(column))) else {
             return false;
         };
-        let is_respelled = |(old, new): (Cow<str>, Cow<str>)| self.tenant_equality.same_text(&old, &new);
-        old != new && !json::scalar_text(old).zip(json::scalar_text(new)).is_some_and(is_respelled)
+        let is_equivalent = |(old, new): (Cow<str>, Cow<str>)| self.tenant_equality.same_text(&old, &new);
+        old != new && !json::scalar_text(old).zip(json::scalar_text(new)).is_some_and(is_equivalent)
     }
 
-    fn event(&self, op: &'static str, row: Row, before: Option<Row>, origin: &Origin) -> Result<Event, String> {
+    fn event(&self, op: &'static str, row: Row, before: Option<Row>, context: &ChangeContext) -> Result<Event, String> {
         let has_changed =
             |column| row.json(column).is_some_and(|new| before.and_then(|old| old.json(column)) != Some(new));
         let is_wanted = |field: &Field| match (self.mode, op) {
@@ -223,23 +223,23 @@ impl RowEvents {
             (PayloadMode::Keys, _) | (PayloadMode::Changed, "delete") => false,
             _ => true,
         };
-        let mut event = self.envelope(op, self.subject(row), origin);
+        let mut event = self.envelope(op, self.subject(row), context);
         let tenant = self.tenant.and_then(|column| json::scalar_text(row.json(column)?));
         event.tenant = tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned());
         let is_tenant_unknown = self.tenant.is_some_and(|column| row.json(column).is_none());
         let mut extras = Extras { is_tenant_unknown, ..Extras::default() };
-        (event.payload, extras.json_nulls[0]) = self.object(row, is_wanted)?;
+        (event.payload, extras.json_nulls[0]) = self.to_json(row, is_wanted)?;
         let missing = self.fields.iter().filter(|(field, _)| row.json(field.column).is_none() && is_wanted(field));
         extras.missing = missing.map(|(field, _)| field.name.clone()).collect();
         if let Some(before) = before.filter(|_| self.has_old_row && self.mode != PayloadMode::Keys) {
-            let (json, nulls) = self.object(before, is_wanted)?;
+            let (json, nulls) = self.to_json(before, is_wanted)?;
             (extras.before, extras.json_nulls[1]) = (Some(json), nulls);
         }
         event.logged.get_or_insert_default().extras = (extras != Extras::default()).then(|| Box::new(extras));
         Ok(event)
     }
 
-    fn envelope(&self, op: &str, subject: Option<String>, origin: &Origin) -> Event {
+    fn envelope(&self, op: &str, subject: Option<String>, context: &ChangeContext) -> Event {
         let [op, event_type] = self.types.iter().find(|[named, _]| **named == *op).unwrap_or(&self.types[0]).clone();
         Event {
             key: OrderKey::of(&self.aggregate, subject.as_deref()),
@@ -248,9 +248,9 @@ impl RowEvents {
             op,
             event_type,
             subject,
-            time: origin.time.clone(),
-            shape: Some(self.shape.clone()),
-            logged: Some(origin.logged.clone()),
+            time: context.time.clone(),
+            shape: Some(self.schema.clone()),
+            logged: Some(context.logged.clone()),
             // `..Event::default()` would contend on the reference counts of empty strings that all threads share.
             id: 0,
             tenant: None,
@@ -264,7 +264,7 @@ impl RowEvents {
     }
 
     /// Returns the row as JSON and the fields that are JSON `null`. Encrypts any plaintext in encrypted columns.
-    fn object(&self, row: Row, is_wanted: impl Fn(&Field) -> bool) -> Result<(String, Vec<String>), String> {
+    fn to_json(&self, row: Row, is_wanted: impl Fn(&Field) -> bool) -> Result<(String, Vec<String>), String> {
         let cells =
             || self.fields.iter().filter(|it| is_wanted(&it.0)).filter_map(|it| Some((it, row.json(it.0.column)?)));
         let size = cells().map(|((field, _), json)| field.name.len() + json.len() + 4).sum::<usize>();
@@ -272,11 +272,8 @@ impl RowEvents {
         let mut json_nulls = Vec::new();
         let mut object = ObjectWriter::open(&mut text);
         for ((field, keys), json) in cells() {
-            match keys
-                .as_ref()
-                .and_then(|keys| Some((keys, json::scalar_text(json)?)))
-                .filter(|it| !is_ciphertext(&it.1))
-            {
+            let encrypted = keys.as_ref().and_then(|keys| Some((keys, json::scalar_text(json)?)));
+            match encrypted.filter(|(_, text)| !is_ciphertext(text)) {
                 Some((keys, plain)) => {
                     object.string(&field.name, &keys.seal(&plain).map_err(|error| error.to_string())?)
                 }

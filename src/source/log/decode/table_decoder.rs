@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::OldAndNew;
 use super::rows::RowEvents;
 use crate::event::{Event, Logged, Op};
 use crate::model::{Table, catalog};
@@ -17,17 +18,17 @@ pub struct TableDecoder {
     /// Truncating a partition must not send a `truncate` of its parent.
     pub is_partition: bool,
     /// What the changes are turned into, or why the table's capture has to stop.
-    form: Result<Form, String>,
+    output: Result<Output, String>,
 }
 
-enum Form {
+enum Output {
     Rows(Box<RowEvents>),
     Relay { describer: Box<RelayDescriber>, columns: Vec<(usize, Kind)>, done: Option<usize> },
 }
 
 /// The log metadata and the time that the events of one change share.
 #[derive(Clone, Default)]
-pub struct Origin {
+pub struct ChangeContext {
     pub logged: Logged,
     pub time: Option<Arc<str>>,
 }
@@ -41,61 +42,63 @@ impl TableDecoder {
         if known.is_some_and(|table| table.logged().is_none()) {
             return None;
         }
-        let mut shape = relation.table.clone();
-        known.iter().for_each(|known| rename_history.update_names(&mut shape, known));
-        if shape.key.is_empty() {
-            let names = || shape.column_names().zip(relation.table.column_names());
+        let mut definition = relation.table.clone();
+        if let Some(known) = known {
+            rename_history.rename_columns(&mut definition, known);
+        }
+        if definition.key.is_empty() {
+            let names = || definition.column_names().zip(relation.table.column_names());
             let position = |name: &String| names().position(|(now, then)| name == now || name == then);
-            shape.key = rename_history.key.iter().map(position).collect::<Option<_>>().unwrap_or_default();
+            definition.key = rename_history.key.iter().map(position).collect::<Option<_>>().unwrap_or_default();
         }
         let ancestors = || relation.ancestors.iter().filter_map(|id| model.table_of_object(Some(*id)));
         let guarded = match known {
-            Some(known) => withhold(settings, known, relation, rename_history, &mut shape),
+            Some(known) => hide_secrets(settings, known, relation, rename_history, &mut definition),
             None => {
                 // A table that the model lacks is new or already dropped, and may be a copy of one with secret columns.
-                let copied = model.secrets_copied_to(&shape, &settings.rules);
-                hide(&mut shape, |name| copied.contains(name) || rename_history.secrets.contains(name));
+                let copied = model.secrets_copied_to(&definition, &settings.rules);
+                hide_columns(&mut definition, |name| copied.contains(name) || rename_history.secrets.contains(name));
                 Ok(())
             }
         };
         for ancestor in ancestors().filter(|it| known.is_none_or(|known| !known.ancestors.contains(&it.id))) {
-            hide(&mut shape, |name| settings.secret_columns(ancestor).any(|secret| secret == name));
+            hide_columns(&mut definition, |name| settings.secret_columns(ancestor).any(|secret| secret == name));
         }
-        let mut table = model.apply_to(&shape, &settings.rules, &settings.config.keyrings);
+        let mut table = model.apply_to(&definition, &settings.rules, &settings.config.keyrings);
         for guarded in known.into_iter().chain(ancestors()) {
-            adopt_guards(&mut table, guarded);
+            inherit_guards(&mut table, guarded);
         }
         // Restore the column names as logged, except for secret columns, which sinks redact by their current names.
         let secrets = Vec::from_iter(known.iter().flat_map(|known| settings.secret_columns(known)));
         for field in table.events.iter_mut().flat_map(|rule| &mut rule.fields) {
-            if field.name == shape.columns[field.column].name && !secrets.contains(&&*field.name) {
+            if field.name == definition.columns[field.column].name && !secrets.contains(&&*field.name) {
                 field.name.clone_from(&relation.table.columns[field.column].name);
             }
         }
-        let form = match guarded.and_then(|()| form(settings, &table, known, relation)) {
-            Ok(form) => Ok(form?),
+        let output = match guarded.and_then(|()| build_output(settings, &table, known, relation)) {
+            Ok(output) => Ok(output?),
             // Do not stop for a table that the model lacks: the rules may match it only by accident.
             Err(_) if known.is_none() => return None,
             Err(why) => Err(why),
         };
-        if form.is_ok() {
-            rename_history.note_key(&shape);
+        if output.is_ok() {
+            rename_history.set_key(&definition);
         }
-        Some(Self { aggregate, is_partition: relation.is_partition, form })
+        Some(Self { aggregate, is_partition: relation.is_partition, output })
     }
 
     pub fn stopped(table: &Table, why: String) -> Self {
-        Self { aggregate: table.aggregate.clone(), is_partition: false, form: Err(why) }
+        Self { aggregate: table.aggregate.clone(), is_partition: false, output: Err(why) }
     }
 
-    pub fn cause_of_stop(&self) -> Option<&str> {
-        self.form.as_ref().err().map(String::as_str)
+    pub fn stop_reason(&self) -> Option<&str> {
+        self.output.as_ref().err().map(String::as_str)
     }
 
     /// Returns `None` for a relay table, and for a table that has stopped.
     pub fn rows(&self) -> Option<&RowEvents> {
-        match &self.form {
-            Ok(Form::Rows(rows)) => Some(rows),
+        match &self.output {
+            Ok(Output::Rows(rows)) => Some(rows),
             _ => None,
         }
     }
@@ -104,43 +107,45 @@ impl TableDecoder {
     pub fn change(
         &self,
         op: Op,
-        (old, new): (Option<&Image>, Option<&Image>),
-        origin: &Origin,
+        (old, new): OldAndNew,
+        context: &ChangeContext,
         out: &mut Vec<Event>,
     ) -> Result<(), String> {
-        match self.form.as_ref()? {
-            Form::Rows(rows) => return rows.change(op, (old, new), origin, out),
-            Form::Relay { describer, columns, .. } => {
-                out.extend(new.filter(|_| op == Op::Insert).map(|row| relayed(describer, columns, row, origin)));
+        match self.output.as_ref()? {
+            Output::Rows(rows) => return rows.change(op, (old, new), context, out),
+            Output::Relay { describer, columns, .. } => {
+                out.extend(new.filter(|_| op == Op::Insert).map(|row| relay_event(describer, columns, row, context)));
             }
         }
         Ok(())
     }
 
-    pub fn read(&self, row: &Image, origin: &Origin, out: &mut Vec<Event>) -> Result<(), String> {
-        match self.form.as_ref()? {
-            Form::Rows(rows) => return rows.read(row, origin, out),
-            Form::Relay { done: Some(done), .. } if !matches!(row.json(*done), Some("null" | "false")) => {}
-            Form::Relay { describer, columns, .. } => out.push(relayed(describer, columns, row, origin)),
+    pub fn read(&self, row: &Image, context: &ChangeContext, out: &mut Vec<Event>) -> Result<(), String> {
+        match self.output.as_ref()? {
+            Output::Rows(rows) => return rows.read(row, context, out),
+            Output::Relay { done: Some(done), .. } if !matches!(row.json(*done), Some("null" | "false")) => {}
+            Output::Relay { describer, columns, .. } => out.push(relay_event(describer, columns, row, context)),
         }
         Ok(())
     }
 
-    pub fn truncate(&self, origin: &Origin, out: &mut Vec<Event>) -> Result<(), String> {
-        if let Form::Rows(rows) = self.form.as_ref()? {
-            out.extend(rows.truncate(origin));
+    pub fn truncate(&self, context: &ChangeContext, out: &mut Vec<Event>) -> Result<(), String> {
+        if !self.is_partition
+            && let Output::Rows(rows) = self.output.as_ref()?
+        {
+            out.extend(rows.truncate(context));
         }
         Ok(())
     }
 }
 
 /// Hides columns that are or were secret, under any name. Fails if a secret or tenant column has vanished.
-fn withhold(
+fn hide_secrets(
     settings: &CaptureSettings,
     known: &Table,
     relation: &Relation,
     rename_history: &RenameHistory,
-    shape: &mut catalog::Table,
+    definition: &mut catalog::Table,
 ) -> Result<(), String> {
     let present = relation.present.as_ref().unwrap_or(known);
     let is_in = |table: &catalog::Table, name: &str| table.column_named(name).is_some();
@@ -148,15 +153,15 @@ fn withhold(
         let now = known.column_named(name).and_then(|column| present.column_numbered(column.number?));
         present.object_id == known.object_id && now.is_some_and(|now| now.name != name)
     };
-    let has_vanished = |name: &&str| is_renamed(name) || !is_in(shape, name) && !is_in(present, name);
+    let has_vanished = |name: &&str| is_renamed(name) || !is_in(definition, name) && !is_in(present, name);
     if let Some(name) = settings.guarded_columns(known).find(has_vanished) {
         return Err(Guarded::vanished(name));
     }
     if let Some(cause) = known.denial.as_ref().filter(|_| known.is_capture_denied) {
         return Err(cause.clone());
     }
-    let lacks_a_secret = settings.secret_columns(known).any(|name| !is_in(shape, name));
-    for (_, column) in shape.columns.iter_mut().enumerate().filter(|(at, _)| !shape.key.contains(at)) {
+    let lacks_a_secret = settings.secret_columns(known).any(|name| !is_in(definition, name));
+    for (_, column) in definition.columns.iter_mut().enumerate().filter(|(at, _)| !definition.key.contains(at)) {
         let is_hidden = known
             .column_position(&column.name)
             .is_some_and(|at| known.hidden_columns[at] || known.unsent_copies.contains(&at));
@@ -169,15 +174,15 @@ fn withhold(
     Ok(())
 }
 
-fn hide(shape: &mut catalog::Table, is_secret: impl Fn(&str) -> bool) {
-    for (_, column) in shape.columns.iter_mut().enumerate().filter(|(at, _)| !shape.key.contains(at)) {
+fn hide_columns(definition: &mut catalog::Table, is_secret: impl Fn(&str) -> bool) {
+    for (_, column) in definition.columns.iter_mut().enumerate().filter(|(at, _)| !definition.key.contains(at)) {
         column.is_readable &= !is_secret(&column.name);
     }
 }
 
 /// Copies the tenant, soft-delete and encryption settings of `guarded`. Matching rules to the relation alone misses
 /// inherited settings, and those of a `has()` condition that the table meets only now.
-fn adopt_guards(table: &mut Table, guarded: &Table) {
+fn inherit_guards(table: &mut Table, guarded: &Table) {
     let positions = Vec::from_iter(guarded.column_names().map(|name| table.column_position(name)));
     table.tenant = table.tenant.or_else(|| positions[guarded.tenant?]);
     table.guards.soft_delete = table.guards.soft_delete.or_else(|| positions[guarded.guards.soft_delete?]);
@@ -188,21 +193,21 @@ fn adopt_guards(table: &mut Table, guarded: &Table) {
     }
 }
 
-fn form(
+fn build_output(
     settings: &CaptureSettings,
     table: &Table,
     known: Option<&Table>,
     relation: &Relation,
-) -> Result<Option<Form>, String> {
+) -> Result<Option<Output>, String> {
     if let Some(relay) = table.relay.as_ref().filter(|_| table.logged().is_some()) {
-        return Ok(Some(Form::Relay {
+        return Ok(Some(Output::Relay {
             describer: Box::new(RelayDescriber::new(&settings.config, table, relay)),
             columns: relay.columns().into_iter().map(|column| (column, table.columns[column].kind.clone())).collect(),
             done: table.column_names().position(|name| Some(name) == relay.done.column()),
         }));
     }
     match table.events.as_ref().filter(|rule| rule.logged.is_some()) {
-        Some(rule) => Ok(Some(Form::Rows(Box::new(RowEvents::new(settings, table, rule, relation)?)))),
+        Some(rule) => Ok(Some(Output::Rows(Box::new(RowEvents::new(settings, table, rule, relation)?)))),
         None if known.is_some_and(|known| known.relay.is_some()) => {
             Err("it lacks a column that its relay needs: name the one to use, and send SIGHUP".into())
         }
@@ -210,18 +215,16 @@ fn form(
     }
 }
 
-fn relayed(describer: &RelayDescriber, columns: &[(usize, Kind)], row: &Image, origin: &Origin) -> Event {
+fn relay_event(describer: &RelayDescriber, columns: &[(usize, Kind)], row: &Image, context: &ChangeContext) -> Event {
     let cell = |(column, kind): &(usize, Kind)| match row.json(*column) {
         None | Some("null") if !row.is_json_null(*column) => Value::Null,
         Some(json) if *kind != Kind::Json && json.starts_with('"') => Value::optional_text(json::scalar_text(json)),
         json => Value::Json(json.unwrap_or_default().into()),
     };
     let mut event = describer.describe(columns.iter().map(cell).collect());
-    let at = origin.logged.position;
-    event
-        .relayed
-        .iter_mut()
-        .filter(|it| it.id.is_empty())
-        .for_each(|it| it.id = format!("{:016X}-{:08X}", at.lsn.0, at.place));
-    Event { time: event.time.or(origin.time.clone()), logged: Some(origin.logged.clone()), ..event }
+    let at = context.logged.position;
+    if let Some(relayed) = event.relayed.as_mut().filter(|it| it.id.is_empty()) {
+        relayed.id = format!("{:016X}-{:08X}", at.lsn.0, at.place);
+    }
+    Event { time: event.time.or(context.time.clone()), logged: Some(context.logged.clone()), ..event }
 }

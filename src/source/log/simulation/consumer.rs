@@ -45,12 +45,16 @@ impl Consumer {
             (TRUNCATE, _) => rows.clear(),
             (RESYNC_BEGIN, _) => *resync = Some(BTreeSet::new()),
             (RESYNC_END, _) => {
-                resync.take().into_iter().for_each(|present| rows.retain(|key, _| present.contains(key)))
+                if let Some(present) = resync.take() {
+                    rows.retain(|key, _| present.contains(key));
+                }
             }
             ("delete", Some(key)) => _ = rows.remove(&key),
             (_, key) => {
                 rows.insert(key.unwrap(), version);
-                resync.iter_mut().for_each(|present| present.extend(key));
+                if let Some(present) = resync {
+                    present.extend(key);
+                }
             }
         }
         Ok(())

@@ -80,7 +80,7 @@ impl Database {
         })
     }
 
-    pub fn reveal_one(&mut self, random: &mut fastrand::Rng) {
+    pub fn make_one_visible(&mut self, random: &mut fastrand::Rng) {
         if self.invisible.is_empty() {
             return;
         }
@@ -94,9 +94,9 @@ impl Database {
         }
     }
 
-    pub fn reveal_all(&mut self, random: &mut fastrand::Rng) {
+    pub fn make_all_visible(&mut self, random: &mut fastrand::Rng) {
         while !self.invisible.is_empty() {
-            self.reveal_one(random);
+            self.make_one_visible(random);
         }
     }
 

@@ -10,8 +10,7 @@ use crate::event::{Event, Logged, Lsn, Position, READ, RESYNC_BEGIN, RESYNC_END,
 use crate::source::log::buffer::{Buffer, Capacity};
 use crate::source::log::checkpoint::{Checkpoint, LastCommit};
 use crate::source::log::protocol::{CommitId, KeyPosition};
-use crate::source::log::snapshot::merge::Batch;
-use crate::source::log::snapshot::queue::SnapshotKind;
+use crate::source::log::snapshot::{Batch, SnapshotKind};
 use crate::source::log::stream_position::StreamPosition;
 use crate::source::log::table_state::TableState;
 use crate::store::JournalCursors;
@@ -80,7 +79,7 @@ impl Leader {
         let has_moved_back =
             self.planted != Some(PlantedFault::SlotIsTrusted) && self.position.resume_slot(database.confirmed);
         if is_fresh {
-            self.position.leave_to_snapshots(Lsn(database.end));
+            self.position.set_fresh_until(Lsn(database.end));
         }
         has_moved_back || is_fresh
     }
@@ -140,7 +139,7 @@ impl Leader {
     }
 
     /// Reads the next chunk.
-    pub fn read_table(&mut self, database: &Database, random: &mut fastrand::Rng) {
+    pub fn read_chunk(&mut self, database: &Database, random: &mut fastrand::Rng) {
         self.task.take_if(|task| self.position.snapshotting() != Some(TABLES[task.table]));
         let Some(task) = &mut self.task else { return };
         task.awaited_writers.retain(|writer| database.locks(task.table).any(|(txid, _)| txid == *writer));

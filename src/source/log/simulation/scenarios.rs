@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::database::Database;
 use crate::event::{Audience, Event, Lsn};
-use crate::source::log::checkpoint::{Checkpoint, LastCommit, TableRecord, WENT_BACK};
-use crate::source::log::snapshot::queue::SnapshotKind;
+use crate::source::log::checkpoint::{Checkpoint, DATABASE_REWOUND, LastCommit, TableRecord};
+use crate::source::log::snapshot::SnapshotKind;
 use crate::source::log::stream_position::StreamPosition;
 
 /// Returns a fresh capture with the first snapshot of `a` pending, and a log that ended at 10.
@@ -14,7 +14,7 @@ fn fresh() -> StreamPosition {
     record.snapshots.request(SnapshotKind::WHOLE_TABLE, false);
     let tables = Arc::new([("a".to_owned(), Arc::new(record))].into());
     let mut position = StreamPosition::new(Checkpoint { is_fresh: true, tables, ..Checkpoint::default() }, Vec::new());
-    position.leave_to_snapshots(Lsn(10));
+    position.set_fresh_until(Lsn(10));
     position
 }
 
@@ -37,7 +37,7 @@ fn a_stopped_table_catches_up_on_no_change_that_is_left_to_its_snapshot() {
 #[test]
 fn a_change_that_may_have_been_sent_before_a_crash_is_not_left_to_the_snapshot() {
     let mut position = StreamPosition::new(fresh().checkpoint, Vec::new());
-    position.leave_to_snapshots(Lsn(20));
+    position.set_fresh_until(Lsn(20));
     assert_eq!([9, 10].map(|lsn| read_commit(&mut position, lsn)), [false, true]);
 }
 
@@ -46,7 +46,7 @@ fn a_first_snapshot_becomes_a_resync_if_consumers_are_ahead_of_the_checkpoint() 
     let mut stored = fresh().checkpoint;
     let mut position = fresh();
     position.advance(Lsn(10).into());
-    stored.recall(position.checkpoint.sent.merged_with(&stored.sent));
+    stored.restore_sent(position.checkpoint.sent.merged_with(&stored.sent));
     let checkpoint = StreamPosition::new(stored, Vec::new()).checkpoint;
     assert_eq!(checkpoint.tables["a"].snapshots.first().unwrap().kind, SnapshotKind::RESYNC);
 }
@@ -58,9 +58,9 @@ fn a_log_that_ends_where_the_last_commit_began_has_gone_back() {
     read_commit(&mut position, 12);
     let gaps = [12, 13].map(|end| {
         database.end = end;
-        position.checkpoint.gap(Some(&database.slot()))
+        position.checkpoint.gap_reason(Some(&database.slot()))
     });
-    assert_eq!(gaps, [Some(WENT_BACK), None]);
+    assert_eq!(gaps, [Some(DATABASE_REWOUND), None]);
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn a_reads_sequence_rises_after_the_position_has_moved_back() {
     let sequences = [false, true].map(|moves_back| {
         assert!(!moves_back || position.resume_slot(Lsn(0)));
         let mut events = [Event::default()];
-        position.place("a", &mut events, Audience::All, 0);
+        position.assign_positions("a", &mut events, Audience::All, 0);
         events[0].sequence().to_string()
     });
     assert!(sequences[0] < sequences[1], "{sequences:?}");

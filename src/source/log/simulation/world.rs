@@ -11,8 +11,8 @@ use super::leader::Leader;
 use crate::event::{Event, Lsn};
 use crate::source::log::barriers::may_hand_out;
 use crate::source::log::buffer::Flush;
-use crate::source::log::checkpoint::{Checkpoint, LastCommit, Sent, TableRecord};
-use crate::source::log::snapshot::queue::SnapshotKind;
+use crate::source::log::checkpoint::{Checkpoint, LastCommit, SentProgress, TableRecord};
+use crate::source::log::snapshot::SnapshotKind;
 use crate::store::JournalCursors;
 
 const SINKS: [i64; 2] = [10, 20];
@@ -55,7 +55,7 @@ pub struct World {
     /// The system tables are in a separate state database, which a restore of this one does not affect.
     has_state_url: bool,
     backup: Option<(Database, SystemTables)>,
-    remembered: Sent,
+    remembered: SentProgress,
     leader: Option<Leader>,
     /// A flush that is stored, but that the buffer has not released yet.
     flush: Option<Flush<Checkpoint>>,
@@ -80,7 +80,7 @@ impl World {
             database: Database::default(),
             stored: SystemTables::default(),
             backup: None,
-            remembered: Sent::default(),
+            remembered: SentProgress::default(),
             leader: None,
             flush: None,
             sinks: Default::default(),
@@ -89,7 +89,7 @@ impl World {
         };
         for _ in 0..10 {
             world.database.commit(&mut world.random, &mut world.clock);
-            world.database.reveal_one(&mut world.random);
+            world.database.make_one_visible(&mut world.random);
         }
         world.reset(SnapshotKind::WHOLE_TABLE);
         world
@@ -105,13 +105,17 @@ impl World {
                 0..3 => self.inject_fault(),
                 3..8 => self.database.commit(&mut self.random, &mut self.clock),
                 8..10 => self.database.end += self.random.u64(..4),
-                10..16 => self.database.reveal_one(&mut self.random),
+                10..16 => self.database.make_one_visible(&mut self.random),
                 _ => self.step()?,
             }
         }
-        self.database.reveal_all(&mut self.random);
-        self.sinks.iter_mut().for_each(|sink| sink.is_down = false);
-        self.leader.iter_mut().for_each(|leader| leader.position.resume_stopped());
+        self.database.make_all_visible(&mut self.random);
+        for sink in &mut self.sinks {
+            sink.is_down = false;
+        }
+        if let Some(leader) = &mut self.leader {
+            leader.position.resume_stopped();
+        }
         for _ in 0..STEPS_TO_SETTLE {
             self.step()?;
             if self.has_settled() {
@@ -147,15 +151,14 @@ impl World {
         let sink = self.random.usize(..SINKS.len());
         match (self.random.u8(..16), &mut self.leader) {
             (0 | 1, _) => self.crash(),
-            (2, Some(leader)) => {
-                leader.buffer.hurry();
+            (2, Some(_)) => {
                 self.flush_all();
                 self.crash();
             }
             (3, Some(leader)) => leader.lose_stream(),
             (4, Some(leader)) => {
                 leader.lose_stream();
-                self.database.reveal_all(&mut self.random);
+                self.database.make_all_visible(&mut self.random);
                 self.database.confirmed = self.database.confirmed_on_disk;
             }
             (5, Some(leader)) => leader.position.stop(table, String::new()),
@@ -164,7 +167,7 @@ impl World {
             (9, Some(leader)) => _ = leader.position.request_snapshot(table, SnapshotKind::WHOLE_TABLE),
             (10, Some(leader)) => leader.position.interrupt_snapshot(table),
             (11 | 12, _) => self.sinks[sink].is_down = self.random.u8(..3) == 0,
-            (13, _) => self.go_back_in_time(),
+            (13, _) => self.restore_backup(),
             _ => {
                 self.backup = Some((self.database.clone(), self.stored.clone()));
                 self.database.confirmed_on_disk = self.database.confirmed;
@@ -174,32 +177,38 @@ impl World {
 
     fn crash(&mut self) {
         (self.leader, self.flush) = (None, None);
-        self.sinks.iter_mut().for_each(|sink| sink.accepted.clear());
+        for sink in &mut self.sinks {
+            sink.accepted.clear();
+        }
     }
 
     /// Also commits new transactions, so the new log may pass the old log's end before the leader reconnects.
-    fn go_back_in_time(&mut self) {
+    fn restore_backup(&mut self) {
         let Some((database, stored)) = self.backup.take() else { return };
         if self.remembered.commit.lsn >= Lsn(database.end) {
-            self.sinks.iter_mut().for_each(|sink| _ = sink.consumer.broken_epochs.insert(self.remembered.epoch));
+            for sink in &mut self.sinks {
+                sink.consumer.broken_epochs.insert(self.remembered.epoch);
+            }
         }
         self.database = database;
-        self.database.reveal_all(&mut self.random);
-        self.leader.iter_mut().for_each(Leader::lose_stream);
+        self.database.make_all_visible(&mut self.random);
+        if let Some(leader) = &mut self.leader {
+            leader.lose_stream();
+        }
         if !self.has_state_url {
             self.stored = stored;
             self.crash();
         }
         for _ in 0..self.random.usize(..12) {
             self.database.commit(&mut self.random, &mut self.clock);
-            self.database.reveal_one(&mut self.random);
+            self.database.make_one_visible(&mut self.random);
         }
     }
 
     /// Simulates `afterword log reset`.
     fn reset(&mut self, kind: SnapshotKind) {
         self.crash();
-        self.database.reveal_all(&mut self.random);
+        self.database.make_all_visible(&mut self.random);
         let start = Lsn(self.database.end);
         let mut record = TableRecord::default();
         (self.database.confirmed, self.database.confirmed_on_disk) = (start, start);
@@ -207,7 +216,7 @@ impl World {
         self.stored.checkpoint = Checkpoint {
             id: 1,
             position: start.into(),
-            sent: Sent {
+            sent: SentProgress {
                 epoch: self.clock,
                 commit: LastCommit::unknown_before(start),
                 may_have_rows: false,
@@ -243,12 +252,16 @@ impl World {
                     self.push(Vec::from_iter(event));
                 }
             }
-            6 | 7 if leader.position.snapshotting().is_some() => leader.read_table(&self.database, &mut self.random),
+            6 | 7 if leader.position.snapshotting().is_some() => leader.read_chunk(&self.database, &mut self.random),
             6 | 7 => {
                 let begin = leader.start_snapshot(&self.database, self.random.usize(..TABLES.len()), self.clock);
                 self.push(begin);
             }
-            8 | 9 if has_room => leader.merge_batch(self.clock).into_iter().for_each(|events| self.push(events)),
+            8 | 9 if has_room => {
+                if let Some(events) = leader.merge_batch(self.clock) {
+                    self.push(events);
+                }
+            }
             10 | 11 => self.flush_one_step(),
             12 if leader.stream.is_some() => self.database.confirmed = self.database.confirmed.max(leader.confirmed),
             13 | 14 => self.hand_out(sink)?,
@@ -261,7 +274,7 @@ impl World {
 
     fn start_leader(&mut self) {
         let mut checkpoint = Checkpoint::parse(&self.stored.checkpoint.to_json()).unwrap();
-        checkpoint.recall(self.remembered.merged_with(&checkpoint.sent));
+        checkpoint.restore_sent(self.remembered.merged_with(&checkpoint.sent));
         let newest = self.stored.parked.iter().filter_map(|parked| parked.keys().last()).max().copied().unwrap_or(0);
         self.leader =
             Some(Leader::new(checkpoint, &SINKS, (self.stored.cursors.clone(), newest), self.planted, self.now));
@@ -271,14 +284,16 @@ impl World {
 
     fn connect(&mut self) {
         let Some(leader) = &mut self.leader else { return };
-        if leader.position.checkpoint.gap(Some(&self.database.slot())).is_some() {
+        if leader.position.checkpoint.gap_reason(Some(&self.database.slot())).is_some() {
             return self.reset(SnapshotKind::RESYNC);
         }
         if leader.resume_slot(&self.database) {
             self.push(Vec::new());
             self.flush_all();
         }
-        self.leader.iter_mut().for_each(|leader| leader.open_stream(&self.database));
+        if let Some(leader) = &mut self.leader {
+            leader.open_stream(&self.database);
+        }
     }
 
     fn push(&mut self, events: Vec<Event>) {
@@ -288,7 +303,8 @@ impl World {
     }
 
     fn flush_all(&mut self) {
-        self.leader.iter_mut().for_each(|leader| leader.buffer.hurry());
+        let Some(leader) = &mut self.leader else { return };
+        leader.buffer.hurry();
         while self.leader.as_ref().is_some_and(|leader| !leader.buffer.is_flushed()) {
             self.flush_one_step();
         }
@@ -334,7 +350,7 @@ impl World {
         let Some(Leader { buffer, .. }) = &mut self.leader else { return Ok(()) };
         let Sink { consumer, accepted, is_down } = &mut self.sinks[sink];
         let parked = &mut self.stored.parked[sink];
-        let unsent = Vec::from_iter(buffer.progress(sink).in_hand().filter(|it| !accepted.contains(&it.id)).cloned());
+        let unsent = Vec::from_iter(buffer.progress(sink).in_flight().filter(|it| !accepted.contains(&it.id)).cloned());
         let Some(chosen) = self.random.choice(&unsent) else { return Ok(()) };
         let of_key = Vec::from_iter(unsent.iter().filter(|event| are_ordered(event, chosen)));
         let must_wait = chosen.is_barrier() || parked.values().any(|earlier| are_ordered(earlier, chosen));

@@ -45,7 +45,7 @@ impl StreamPosition {
     pub fn request_snapshot(&mut self, table: &str, kind: SnapshotKind) -> bool {
         let is_running = self.snapshotting() == Some(table);
         let is_needed = self.checkpoint.tables.get(table).is_some_and(|it| !it.snapshots.covers(&kind, is_running));
-        if is_needed && let Some(record) = self.checkpoint.record(table) {
+        if is_needed && let Some(record) = self.checkpoint.record_mut(table) {
             record.snapshots.request(kind, is_running);
             self.apply(table, Transition::SnapshotRequested);
         }
@@ -55,7 +55,9 @@ impl StreamPosition {
     /// Replaces the table's snapshots with one resync, because what they read is obsolete or is requested again.
     pub fn restart_as_resync(&mut self, table: &str) {
         self.interrupt_snapshot(table);
-        self.checkpoint.record(table).into_iter().for_each(|record| record.snapshots.clear());
+        if let Some(record) = self.checkpoint.record_mut(table) {
+            record.snapshots.clear();
+        }
         self.request_snapshot(table, SnapshotKind::RESYNC);
     }
 
@@ -67,7 +69,7 @@ impl StreamPosition {
         self.snapshot = Some(RunningSnapshot { table: table.to_owned(), overlay: Overlay::new(overlay_bytes) });
         let snapshot = self.checkpoint.tables[table].snapshots.first().expect("the state says so").clone();
         let rows = snapshot.progress.as_ref().map_or(0, |progress| progress.rows);
-        self.checkpoint.reading =
+        self.checkpoint.running_snapshot =
             Some(SnapshotStatus { table: table.to_owned(), rows, estimated_rows: rows, waits_for: None });
         snapshot
     }
@@ -77,13 +79,13 @@ impl StreamPosition {
     /// `next_id` is the id that the marker will get, and `now` is in microseconds.
     pub fn begin_resync(&mut self, marker: Option<Event>, next_id: i64, now: u64) -> Vec<Event> {
         let Some(table) = self.snapshotting().map(str::to_owned) else { return Vec::new() };
-        let snapshots = &mut self.checkpoint.record(&table).expect("a table that is read is captured").snapshots;
+        let snapshots = &mut self.checkpoint.record_mut(&table).expect("a table that is read is captured").snapshots;
         let Some(&Snapshot { kind: SnapshotKind::Resync(audience), progress: None }) = snapshots.first() else {
             return Vec::new();
         };
         snapshots.record_progress(SnapshotProgress { first_id: next_id, ..SnapshotProgress::default() });
         let mut events = Vec::from_iter(marker);
-        self.place(&table, &mut events, audience, now);
+        self.assign_positions(&table, &mut events, audience, now);
         events
     }
 
@@ -128,7 +130,7 @@ impl StreamPosition {
         let Some(RunningSnapshot { table, overlay }) = &self.snapshot else { return Vec::new() };
         overlay.apply(&mut reads);
         let table = table.clone();
-        let snapshots = &mut self.checkpoint.record(&table).expect("a table that is read is captured").snapshots;
+        let snapshots = &mut self.checkpoint.record_mut(&table).expect("a table that is read is captured").snapshots;
         let Snapshot { kind, progress } = snapshots.first().expect("a table that is read has a snapshot").clone();
         let (earlier_rows, first_id) = progress.map_or((0, 0), |progress| (progress.rows, progress.first_id));
         let rows = earlier_rows + reads.len() as u64;
@@ -138,12 +140,13 @@ impl StreamPosition {
             snapshots.record_progress(SnapshotProgress { after, rows, first_id });
         }
         let estimated_rows = estimated_rows.max(rows);
-        self.checkpoint.reading = Some(SnapshotStatus { table: table.clone(), rows, estimated_rows, waits_for: None });
+        self.checkpoint.running_snapshot =
+            Some(SnapshotStatus { table: table.clone(), rows, estimated_rows, waits_for: None });
         reads.extend(end.map(|end| Event {
             logged: Some(Logged { resync_start: Some(first_id), ..end.logged.unwrap_or_default() }),
             ..end
         }));
-        self.place(&table, &mut reads, kind.audience(), now);
+        self.assign_positions(&table, &mut reads, kind.audience(), now);
         if is_last {
             self.apply(&table, Transition::SnapshotEnded);
         }
@@ -151,7 +154,7 @@ impl StreamPosition {
     }
 
     /// Gives snapshot rows and markers their ids, and a `sequence` between the table's last sent change and its next.
-    pub fn place(&mut self, table: &str, events: &mut [Event], audience: Audience, now: u64) {
+    pub fn assign_positions(&mut self, table: &str, events: &mut [Event], audience: Audience, now: u64) {
         let at = self.table_position(table);
         // `resume_slot` may rewind the position as far as the last commit's highest place, which no change has.
         let next = at.min(self.checkpoint.sent.commit.end().into());

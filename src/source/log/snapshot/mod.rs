@@ -4,10 +4,10 @@
 //! `SnapshotCoordinator`, in this file, runs one snapshot at a time. `queue` lists a table's pending snapshots, `task`
 //! reads the chunks, `merge` orders them against the stream, and `overlay` corrects rows that changed meanwhile.
 
-pub mod merge;
-pub mod overlay;
-pub mod progress_bar;
-pub mod queue;
+mod merge;
+mod overlay;
+mod progress_bar;
+mod queue;
 pub mod task;
 
 use std::collections::{BTreeSet, HashMap};
@@ -27,34 +27,37 @@ use super::table_state::TableState;
 use crate::error::Error;
 use crate::event::{Event, Lsn, RESYNC_BEGIN};
 use crate::source::CaptureSettings;
-use merge::{Batch, now_micros};
-use progress_bar::Progress;
-use task::{CHUNK, Report, SnapshotTask};
+use progress_bar::ProgressReporter;
+use task::{CHUNK, SnapshotTask, TaskReport};
+
+pub use merge::{Batch, RunningSnapshot, now_micros};
+pub use overlay::Overlay;
+pub use queue::{SnapshotKind, SnapshotQueue};
 
 /// The delay before a failed snapshot is retried. A snapshot that is blocked this long yields to other tables.
-const PAUSE: Duration = Duration::from_secs(2);
+const RETRY_DELAY: Duration = Duration::from_secs(2);
 const OVERLAY_BYTES: usize = 32 << 20;
 /// About one chunk, so that the next is read while this one is sent.
 const QUEUED_BATCHES: usize = 8;
 
 #[derive(Default)]
 pub struct SnapshotCoordinator {
-    running: Option<Running>,
+    running: Option<RunningTask>,
     idle_reader: Arc<Mutex<Option<Box<dyn TableReader>>>>,
     /// The tables whose last snapshot attempt failed or was postponed.
-    setbacks: HashMap<String, FailedAttempt>,
+    failed_attempts: HashMap<String, FailedAttempt>,
     /// When each table's last snapshot started. Tables take turns, so that frequent requests for one starve no other.
     started_at: HashMap<String, Instant>,
     rows_sent: usize,
 }
 
-struct Running {
+struct RunningTask {
     table: String,
-    reports: mpsc::Receiver<Report>,
+    reports: mpsc::Receiver<TaskReport>,
     /// The next batch, until the stream has reached it and the buffer has room.
     batch: Option<Batch>,
     waiting_since: Option<Instant>,
-    progress: Progress,
+    progress: ProgressReporter,
     _task: JoinSet<()>,
 }
 
@@ -67,12 +70,12 @@ impl SnapshotCoordinator {
     pub fn failure(&self, position: &StreamPosition) -> Option<&str> {
         let is_pending =
             |table: &str| matches!(position.state(table), TableState::NeedsSnapshot(_) | TableState::Snapshotting(_));
-        self.setbacks.iter().filter(|(table, _)| is_pending(table)).find_map(|(_, setback)| setback.error.as_deref())
+        self.failed_attempts.iter().filter(|(table, _)| is_pending(table)).find_map(|(_, it)| it.error.as_deref())
     }
 
-    /// Returns whether all small tables that can be read have been. A client that waits for `/readyz` then gets their
-    /// snapshot rows before its own changes.
-    pub fn is_past_start(&self) -> bool {
+    /// Returns whether the snapshots of all small, readable tables are sent. A client that waits for `/readyz` then
+    /// gets their snapshot rows before its own changes.
+    pub fn has_finished_startup(&self) -> bool {
         self.rows_sent >= CHUNK.events / 2
             || self.running.as_ref().is_none_or(|running| running.waiting_since.is_some())
     }
@@ -88,11 +91,11 @@ impl SnapshotCoordinator {
         session: &Arc<Session>,
     ) -> Vec<Event> {
         self.running.take_if(|running| position.snapshotting() != Some(&running.table));
-        let is_running_well = |it: &Running| it.waiting_since.is_none_or(|since| since.elapsed() < PAUSE);
-        if self.running.as_ref().is_some_and(is_running_well) || !position.is_verified() {
+        let is_progressing = |it: &RunningTask| it.waiting_since.is_none_or(|since| since.elapsed() < RETRY_DELAY);
+        if self.running.as_ref().is_some_and(is_progressing) || !position.is_verified() {
             return Vec::new();
         }
-        let retry_at = |table: &str| self.setbacks.get(table).map(|setback| setback.retry_at);
+        let retry_at = |table: &str| self.failed_attempts.get(table).map(|attempt| attempt.retry_at);
         let indexed = |name: &str| graph?.nodes.get(&position.checkpoint.tables.get(name)?.index.as_ref()?.table);
         let pending = position.states().filter(|(table, state)| {
             matches!(state, TableState::NeedsSnapshot(_))
@@ -100,8 +103,8 @@ impl SnapshotCoordinator {
                 && retry_at(table).is_none_or(|time| time <= Instant::now())
         });
         // Cascade indexes win ties: until one is built, each delete of a parent row costs a resync.
-        let turn = |table: &str| (retry_at(table), self.started_at.get(table), indexed(table).is_none());
-        let Some(table) = pending.min_by_key(|(table, _)| turn(table)).map(|(table, _)| table.to_owned()) else {
+        let priority = |table: &str| (retry_at(table), self.started_at.get(table), indexed(table).is_none());
+        let Some(table) = pending.min_by_key(|(table, _)| priority(table)).map(|(table, _)| table.to_owned()) else {
             *self.idle_reader.lock() = None;
             self.started_at.clear();
             return Vec::new();
@@ -123,16 +126,16 @@ impl SnapshotCoordinator {
             reports: sender,
         };
         tasks.spawn(task.run());
-        let progress = Progress::new(&table);
+        let progress = ProgressReporter::new(&table);
         let begin = marker(&session.settings(), &table, RESYNC_BEGIN);
-        self.running = Some(Running { table, reports, batch: None, waiting_since: None, progress, _task: tasks });
+        self.running = Some(RunningTask { table, reports, batch: None, waiting_since: None, progress, _task: tasks });
         position.begin_resync(begin, session.buffer.lock().end_id(), now_micros())
     }
 
     fn postpone(&mut self, position: &mut StreamPosition, error: Option<String>) {
-        if let Some(Running { table, .. }) = self.running.take() {
+        if let Some(RunningTask { table, .. }) = self.running.take() {
             position.interrupt_snapshot(&table);
-            self.setbacks.insert(table, FailedAttempt { retry_at: Instant::now() + PAUSE, error });
+            self.failed_attempts.insert(table, FailedAttempt { retry_at: Instant::now() + RETRY_DELAY, error });
         }
     }
 
@@ -145,31 +148,31 @@ impl SnapshotCoordinator {
     }
 
     /// Cancel safe.
-    pub async fn next_report(&mut self) -> Report {
+    pub async fn next_report(&mut self) -> TaskReport {
         match self.running.as_mut().filter(|running| running.batch.is_none()) {
             Some(running) => {
-                running.reports.recv().await.unwrap_or_else(|| Report::Failed(Error::internal("its task ended")))
+                running.reports.recv().await.unwrap_or_else(|| TaskReport::Failed(Error::internal("its task ended")))
             }
             None => std::future::pending().await,
         }
     }
 
-    pub fn take(&mut self, report: Report, position: &mut StreamPosition) {
+    pub fn handle_report(&mut self, report: TaskReport, position: &mut StreamPosition) {
         let Some(running) = &mut self.running else { return };
         match report {
-            Report::Batch(batch) => (running.batch, running.waiting_since) = (Some(*batch), None),
-            Report::Waiting(cause, visibility) => {
+            TaskReport::Batch(batch) => (running.batch, running.waiting_since) = (Some(*batch), None),
+            TaskReport::Waiting(cause, visibility) => {
                 running.waiting_since.get_or_insert_with(Instant::now);
-                if let Some(status) = &mut position.checkpoint.reading {
+                if let Some(status) = &mut position.checkpoint.running_snapshot {
                     status.waits_for = Some(cause);
                 }
                 if let Some(visibility) = visibility {
                     position.expect_chunk(&visibility, Lsn(0));
                 }
             }
-            Report::Postponed => self.postpone(position, None),
-            Report::Stopped(cause) => position.stop(&running.table, cause),
-            Report::Failed(error) => self.postpone(position, Some(error.to_string())),
+            TaskReport::Postponed => self.postpone(position, None),
+            TaskReport::Stopped(cause) => position.stop(&running.table, cause),
+            TaskReport::Failed(error) => self.postpone(position, Some(error.to_string())),
         }
     }
 
@@ -180,22 +183,20 @@ impl SnapshotCoordinator {
         position.expect_chunk(&batch.visibility, batch.high_watermark);
         let has_room = session.buffer.lock().has_room_for_reads();
         let batch = running.batch.take_if(|batch| has_room && position.has_reached(batch))?;
-        let earlier_rows = position.checkpoint.reading.as_ref().map_or(0, |status| status.rows);
+        let earlier_rows = position.checkpoint.running_snapshot.as_ref().map_or(0, |status| status.rows);
         let rows = batch.reads.len();
         let estimated_rows = batch.estimated_rows;
         let is_last = batch.is_last;
         running.progress.advance(earlier_rows + rows as u64, estimated_rows, is_last);
         self.rows_sent += rows;
-        self.setbacks.remove(&running.table);
+        self.failed_attempts.remove(&running.table);
         self.running.take_if(|_| is_last);
         Some(position.merge(batch, now_micros()))
     }
 
     /// Returns whether a batch is waiting for the stream to catch up.
     pub fn awaits_stream(&self, position: &StreamPosition) -> bool {
-        self.running
-            .as_ref()
-            .and_then(|running| running.batch.as_ref())
-            .is_some_and(|batch| !position.has_reached(batch))
+        let batch = self.running.as_ref().and_then(|running| running.batch.as_ref());
+        batch.is_some_and(|batch| !position.has_reached(batch))
     }
 }

@@ -64,7 +64,7 @@ impl Overlay {
         if let Some(earlier) = self.rows.remove(&subject) {
             self.bytes -= size(&subject, &earlier);
             if let Some((read, older)) = latest.read.as_mut().zip(earlier.read).filter(|_| !is_new) {
-                fill_in(read, &older);
+                fill_missing_values(read, &older);
             }
             latest.is_new |= earlier.is_new;
         }
@@ -81,7 +81,7 @@ impl Overlay {
             let Some(latest) = read.subject.as_ref().and_then(|subject| self.rows.get(subject)) else { return true };
             let Some(mut newer) = latest.read.clone() else { return false };
             if !latest.is_new {
-                fill_in(&mut newer, read);
+                fill_missing_values(&mut newer, read);
             }
             *read = newer;
             true
@@ -90,7 +90,7 @@ impl Overlay {
 }
 
 /// Copies from an older state of the row the unchanged values that the log omitted from an update.
-fn fill_in(newer: &mut Event, older: &Event) {
+fn fill_missing_values(newer: &mut Event, older: &Event) {
     let Some(extras) = newer.logged.as_mut().and_then(|logged| logged.extras.as_mut()) else { return };
     if extras.is_tenant_unknown {
         newer.tenant.clone_from(&older.tenant);

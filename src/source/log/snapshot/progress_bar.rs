@@ -9,13 +9,13 @@ use crate::problem::without_controls;
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 const BAR: &str = "{msg} {wide_bar} {human_pos}/{human_len} rows, {eta} left";
 
-pub struct Progress {
+pub struct ProgressReporter {
     table: String,
     bar: ProgressBar,
     reported_at: Option<Instant>,
 }
 
-impl Progress {
+impl ProgressReporter {
     pub fn new(table: &str) -> Self {
         let table = without_controls(table);
         let style = ProgressStyle::with_template(BAR);

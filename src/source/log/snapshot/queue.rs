@@ -8,7 +8,7 @@ use crate::event::Audience;
 use crate::source::log::protocol::{KeyPosition, RowScope};
 
 /// Once this many snapshots are pending, one read of the whole table replaces the partial reads.
-const MOST_PARTS: usize = 64;
+const MAX_PARTIAL_READS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SnapshotKind {
@@ -74,7 +74,7 @@ impl SnapshotQueue {
         self.0.front_mut().expect("only a pending snapshot makes progress").progress = Some(progress);
     }
 
-    pub fn start_resync_again(&mut self) {
+    pub fn restart_resync(&mut self) {
         if let Some(Snapshot { kind: SnapshotKind::Resync(_), progress }) = self.0.front_mut() {
             *progress = None;
         }
@@ -91,21 +91,21 @@ impl SnapshotQueue {
     /// Returns whether a pending snapshot makes `kind` unnecessary. A started one does not, since it may have passed
     /// the rows in question. `is_running` says that the first has started, even if it has sent nothing.
     pub fn covers(&self, kind: &SnapshotKind, is_running: bool) -> bool {
-        self.0.iter().skip(self.started(is_running)).any(|pending| pending.kind.covers(kind))
+        self.0.iter().skip(self.started_count(is_running)).any(|pending| pending.kind.covers(kind))
     }
 
     pub fn request(&mut self, mut kind: SnapshotKind, is_running: bool) {
-        if self.0.len() >= MOST_PARTS && matches!(kind, SnapshotKind::Read(_)) {
+        if self.0.len() >= MAX_PARTIAL_READS && matches!(kind, SnapshotKind::Read(_)) {
             kind = SnapshotKind::WHOLE_TABLE;
         }
         if !self.covers(&kind, is_running) {
-            let unstarted = self.0.split_off(self.started(is_running));
+            let unstarted = self.0.split_off(self.started_count(is_running));
             self.0.extend(unstarted.into_iter().filter(|pending| !kind.covers(&pending.kind)));
             self.0.push_back(Snapshot { kind, progress: None });
         }
     }
 
-    fn started(&self, is_running: bool) -> usize {
+    fn started_count(&self, is_running: bool) -> usize {
         usize::from(self.first().is_some_and(|first| is_running || first.progress.is_some()))
     }
 }

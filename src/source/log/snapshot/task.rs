@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::event::{Event, Logged, Lsn, Position, RESYNC_END};
 use crate::model::catalog::Column;
 use crate::source::log::cascades::{Node, RowReader};
-use crate::source::log::decode::table_decoder::{Origin, TableDecoder};
+use crate::source::log::decode::{ChangeContext, TableDecoder};
 use crate::source::log::markers::marker;
 use crate::source::log::protocol::{
     BinlogPosition, Chunk, Image, Opened, Relation, RowOrder, Scan, TableReader, Visibility,
@@ -32,7 +32,7 @@ const WAIT_POLL: Duration = Duration::from_millis(10);
 /// A shorter wait is not reported.
 const WAIT_REPORT: Duration = Duration::from_millis(250);
 
-pub enum Report {
+pub enum TaskReport {
     Batch(Box<Batch>),
     /// What the task is waiting for, and the commits that the next chunk is certain to see.
     Waiting(String, Option<Arc<Visibility>>),
@@ -54,7 +54,7 @@ pub struct SnapshotTask {
     pub sent_before: Lsn,
     /// Keeps the connection from one table to the next.
     pub idle_reader: Arc<Mutex<Option<Box<dyn TableReader>>>>,
-    pub reports: mpsc::Sender<Report>,
+    pub reports: mpsc::Sender<TaskReport>,
 }
 
 /// Converts a chunk's rows to events, or to entries of a cascade index.
@@ -65,17 +65,17 @@ enum Converter {
 
 impl Converter {
     /// Fails with the report that ends the task.
-    fn convert(&self, row: &Image, origin: &Origin, out: &mut Vec<Event>) -> Result<(), Report> {
+    fn convert(&self, row: &Image, context: &ChangeContext, out: &mut Vec<Event>) -> Result<(), TaskReport> {
         match self {
-            Self::Events(table_decoder) => table_decoder.read(row, origin, out).map_err(Report::Stopped),
-            Self::Index(reader) => reader.snapshot_row(row).map(|row| out.push(row)).ok_or(Report::Postponed),
+            Self::Events(decoder) => decoder.read(row, context, out).map_err(TaskReport::Stopped),
+            Self::Index(reader) => reader.snapshot_row(row).map(|row| out.push(row)).ok_or(TaskReport::Postponed),
         }
     }
 }
 
 impl SnapshotTask {
     pub async fn run(mut self) {
-        let end = self.read().await.unwrap_or_else(Report::Failed);
+        let end = self.read().await.unwrap_or_else(TaskReport::Failed);
         _ = self.reports.send(end).await;
     }
 
@@ -113,7 +113,7 @@ impl SnapshotTask {
         let mut reported_at = Instant::now();
         while let Some((cause, visibility)) = reader.earlier_writers().await? {
             if reported_at.elapsed() >= WAIT_REPORT {
-                _ = self.reports.send(Report::Waiting(cause, Some(Arc::new(visibility)))).await;
+                _ = self.reports.send(TaskReport::Waiting(cause, Some(Arc::new(visibility)))).await;
                 reported_at = Instant::now();
             }
             tokio::time::sleep(WAIT_POLL).await;
@@ -126,17 +126,17 @@ impl SnapshotTask {
         if let Some((node, _)) = &self.index {
             return Ok(Converter::Index(RowReader::new(node, &relation.table)));
         }
-        let table_decoder = TableDecoder::new(settings, relation, &mut self.rename_history)
+        let decoder = TableDecoder::new(settings, relation, &mut self.rename_history)
             .ok_or("the rules no longer match it: send SIGHUP")?;
-        match table_decoder.cause_of_stop() {
+        match decoder.stop_reason() {
             Some(cause) => Err(cause.to_owned()),
-            None => Ok(Converter::Events(table_decoder)),
+            None => Ok(Converter::Events(decoder)),
         }
     }
 
     /// Reads the table, and returns the report that ends the task.
-    async fn read(&mut self) -> Result<Report> {
-        let Some(mut reader) = self.start().await? else { return Ok(Report::Postponed) };
+    async fn read(&mut self) -> Result<TaskReport> {
+        let Some(mut reader) = self.start().await? else { return Ok(TaskReport::Postponed) };
         let is_resync = matches!(self.snapshot.kind, SnapshotKind::Resync(_));
         let mut limit = FIRST_CHUNK_ROWS;
         // `merge` renumbers the rows. This number survives only as the id of a relay row that has none.
@@ -144,27 +144,28 @@ impl SnapshotTask {
         loop {
             let Chunk { relation, estimated_rows, visibility, coordinates } = match reader.open_chunk(limit).await? {
                 Opened::Chunk(chunk) => chunk,
-                Opened::Unreadable => return Ok(Report::Postponed),
+                Opened::Unreadable => return Ok(TaskReport::Postponed),
                 Opened::Locked => {
-                    _ = self.reports.send(Report::Waiting("a lock on the table".into(), None)).await;
+                    _ = self.reports.send(TaskReport::Waiting("a lock on the table".into(), None)).await;
                     continue;
                 }
             };
             let settings = self.session.settings();
             let converter = match self.converter(&settings, &relation) {
                 Ok(converter) => converter,
-                Err(cause) => return Ok(Report::Stopped(cause)),
+                Err(cause) => return Ok(TaskReport::Stopped(cause)),
             };
             let time = Some(temporal::utc_text(now_micros().into()).into());
-            let mut origin = Origin { logged: Logged { is_snapshot: true, coordinates, ..Logged::default() }, time };
+            let mut context =
+                ChangeContext { logged: Logged { is_snapshot: true, coordinates, ..Logged::default() }, time };
             let mut rows = 0;
             let mut bytes = 0;
             let mut has_ended = false;
             while !has_ended {
                 // Read the whole chunk before waiting for the sinks, so that its transaction is short.
                 let mut batches = Vec::new();
-                let most_bytes = bytes + 2 * CHUNK.bytes;
-                while !has_ended && bytes < most_bytes {
+                let max_bytes = bytes + 2 * CHUNK.bytes;
+                while !has_ended && bytes < max_bytes {
                     let mut reads = Vec::with_capacity(BATCH.events.min(limit));
                     let end_of_batch = bytes + BATCH.bytes;
                     while reads.len() < BATCH.events && bytes < end_of_batch {
@@ -172,13 +173,14 @@ impl SnapshotTask {
                             has_ended = true;
                             break;
                         };
-                        origin.logged.position = Position { lsn: self.sent_before, place: number };
+                        context.logged.position = Position { lsn: self.sent_before, place: number };
                         let earlier = reads.len();
-                        if let Err(report) = converter.convert(row, &origin, &mut reads) {
+                        if let Err(report) = converter.convert(row, &context, &mut reads) {
                             return Ok(report);
                         }
-                        (rows, number, bytes) =
-                            (rows + 1, number + 1, bytes + reads.get(earlier).map_or(0, Event::size));
+                        rows += 1;
+                        number += 1;
+                        bytes += reads.get(earlier).map_or(0, Event::size);
                     }
                     batches.push((reads, reader.key_position()));
                 }
@@ -196,12 +198,12 @@ impl SnapshotTask {
                 }));
                 let last = batches.pop_if(|_| is_last);
                 for batch in batches {
-                    _ = self.reports.send(Report::Batch(Box::new(batch))).await;
+                    _ = self.reports.send(TaskReport::Batch(Box::new(batch))).await;
                 }
                 if let Some(last) = last {
                     *self.idle_reader.lock() = Some(reader);
                     let end = marker(&settings, &self.table, RESYNC_END).filter(|_| is_resync);
-                    return Ok(Report::Batch(Box::new(Batch { end, is_last, ..last })));
+                    return Ok(TaskReport::Batch(Box::new(Batch { end, is_last, ..last })));
                 }
             }
             limit = (CHUNK.bytes.saturating_mul(rows) / bytes.max(1)).clamp(1, CHUNK.events);

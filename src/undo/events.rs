@@ -1,8 +1,8 @@
-//! What becomes of a set's events: released, suppressed or compensated.
+//! Releases, suppresses or compensates the outbox events of change sets.
 
 use std::collections::{HashMap, HashSet};
 
-use super::rows::{Changed, Contents};
+use super::rows::{ChangedRow, Contents};
 use super::sets::{self, ChangeSet, equal};
 use crate::api::write::image::{self, Image};
 use crate::api::write::{inheritance, object};
@@ -17,8 +17,8 @@ use crate::value::{Row, Value, json};
 
 const COMPENSATE: &str = "compensate";
 
-/// Under this lock the dispatcher can neither claim them nor park them as held.
-async fn lock(
+/// Locks and returns the sets' events. While they are locked, the dispatcher can neither claim them nor park them.
+async fn lock_events(
     model: &Model,
     transaction: &mut dyn Transaction,
     sets: &[i64],
@@ -35,35 +35,31 @@ async fn lock(
     Ok(transaction.select(&select).await?.into_iter().map(|(_, row)| row).collect())
 }
 
-/// Gives the held events of the sets another state.
+/// Moves the sets' held events to `state`.
 pub async fn end_hold(model: &Model, transaction: &mut dyn Transaction, sets: &[i64], state: &str) -> Result<()> {
-    let ids = lock(model, transaction, sets, &equal(outbox::STATE, Value::text(outbox::HELD)), &[outbox::ID]).await?;
+    let ids =
+        lock_events(model, transaction, sets, &equal(outbox::STATE, Value::text(outbox::HELD)), &[outbox::ID]).await?;
     set_state(model, transaction, &ids, state).await
 }
 
-/// Also makes due those that a sink has parked as held, so that their keys go on.
+/// Sets the events' state. Those that a sink has parked as held become due, which unblocks their keys.
 async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[Row], state: &str) -> Result<()> {
     let (Some(table), Some((_, parked))) = (&model.outbox, &sets::system_tables(model)?.delivery) else {
         return Ok(());
     };
     let with = |row: &Row, value: Value| [&row[..], &[value]].concat();
-    transaction
-        .change(table, &[outbox::STATE], &ids.iter().map(|id| with(id, Value::text(state))).collect::<Vec<_>>())
-        .await?;
+    let updates = Vec::from_iter(ids.iter().map(|id| with(id, Value::text(state))));
+    transaction.change(table, &[outbox::STATE], &updates).await?;
     let is_held = equal(deliveries::DUE, Value::Int(HELD));
-    let select = Select::matching(
-        parked,
-        Matching::on(&[deliveries::EVENT], ids),
-        &is_held,
-        &[deliveries::EVENT, deliveries::SINK],
-    );
+    let matching = Matching::on(&[deliveries::EVENT], ids);
+    let select = Select::matching(parked, matching, &is_held, &[deliveries::EVENT, deliveries::SINK]);
     let due: Vec<_> =
         transaction.select(&select).await?.iter().map(|(_, key)| with(key, Value::Int(UNTRIED))).collect();
     transaction.change(parked, &[deliveries::DUE], &due).await
 }
 
-/// Suppresses the unclaimed events of the rows that go back, and compensates the claimed ones, newest first as `sets`
-/// are. `stored` has each row as the undo left it.
+/// Suppresses the unclaimed events of the undone rows, and compensates the claimed ones, newest first (the order of
+/// `sets`). `stored` contains each row as the undo left it.
 pub async fn retract(
     model: &Model,
     transaction: &mut dyn Transaction,
@@ -71,94 +67,87 @@ pub async fn retract(
     contents: &Contents<'_>,
     stored: &[Option<Row>],
 ) -> Result<()> {
-    let mut places: HashMap<i64, Vec<usize>> = HashMap::new();
+    let mut indexes: HashMap<i64, Vec<usize>> = HashMap::new();
     for delta in &contents.deltas {
-        places.entry(delta.set).or_default().push(delta.row);
+        indexes.entry(delta.set).or_default().push(delta.row);
     }
     for set in sets {
-        let places = places.remove(&set.id).unwrap_or_default();
-        retract_in_set(model, transaction, set, contents, &places, stored).await?;
+        let indexes = indexes.remove(&set.id).unwrap_or_default();
+        retract_in_set(model, transaction, set, contents, &indexes, stored).await?;
     }
     Ok(())
 }
 
-/// `places` are those of the set's rows.
+/// `indexes` locate this set's rows in `contents`.
 async fn retract_in_set(
     model: &Model,
     transaction: &mut dyn Transaction,
     set: &ChangeSet,
     contents: &Contents<'_>,
-    places: &[usize],
+    indexes: &[usize],
     stored: &[Option<Row>],
 ) -> Result<()> {
-    let (Some(table), Some((claimed, _))) = (&model.outbox, &sets::system_tables(model)?.delivery) else {
+    let (Some(table), Some((claims_table, _))) = (&model.outbox, &sets::system_tables(model)?.delivery) else {
         return Ok(());
     };
-    let stands = Filter::All(vec![
+    let not_suppressed = equal(outbox::STATE, Value::text(outbox::SUPPRESSED)).negated();
+    let is_retractable = Filter::All(vec![
         equal(outbox::OP, Value::text(COMPENSATE)).negated(),
-        Filter::Any(vec![
-            Filter::IsNull(outbox::STATE),
-            equal(outbox::STATE, Value::text(outbox::SUPPRESSED)).negated(),
-        ]),
+        Filter::Any(vec![Filter::IsNull(outbox::STATE), not_suppressed]),
     ]);
-    let events = lock(model, transaction, &[set.id], &stands, &Vec::from_iter(0..=outbox::TENANT)).await?;
-    let retracted = of_reversed_rows(model, set, contents, places, &events)?;
+    let events =
+        lock_events(model, transaction, &[set.id], &is_retractable, &Vec::from_iter(0..=outbox::TENANT)).await?;
+    let retracted = events_of_undone_rows(model, set, contents, indexes, &events)?;
     let ids: Vec<_> = retracted.iter().map(|(event, ..)| vec![event[outbox::ID].clone()]).collect();
-    let select = Select::matching(claimed, Matching::on(&[claims::EVENT], &ids), Filter::EVERYTHING, &[]);
-    let sent: HashSet<_> = transaction.select(&select).await?.into_iter().map(|(place, _)| place).collect();
-    let (sent, unsent): (Vec<_>, Vec<_>) = (0..ids.len()).rev().partition(|place| sent.contains(place));
-    set_state(model, transaction, &unsent.iter().map(|&at| ids[at].clone()).collect::<Vec<_>>(), outbox::SUPPRESSED)
-        .await?;
+    let select = Select::matching(claims_table, Matching::on(&[claims::EVENT], &ids), Filter::EVERYTHING, &[]);
+    let claimed: HashSet<_> = transaction.select(&select).await?.into_iter().map(|(index, _)| index).collect();
+    let (claimed, unclaimed): (Vec<_>, Vec<_>) = (0..ids.len()).rev().partition(|index| claimed.contains(index));
+    let unclaimed_ids = Vec::from_iter(unclaimed.iter().map(|&at| ids[at].clone()));
+    set_state(model, transaction, &unclaimed_ids, outbox::SUPPRESSED).await?;
 
     let mut payloads = HashMap::new();
     let mut compensations = Vec::new();
-    for &(event, named, place) in sent.iter().map(|&at| &retracted[at]) {
+    for &(event, named, index) in claimed.iter().map(|&at| &retracted[at]) {
         let payload = payloads
-            .entry((named.id, place))
-            .or_insert_with(|| payload(named, contents, &contents.rows[place], stored[place].as_ref()))
+            .entry((named.id, index))
+            .or_insert_with(|| build_payload(named, contents, &contents.rows[index], stored[index].as_ref()))
             .clone()?;
         let aggregate = event[outbox::AGGREGATE].clone();
         let tenant = event[outbox::TENANT].clone();
-        compensations.push(vec![
-            aggregate,
-            Value::text(COMPENSATE),
-            payload,
-            tenant,
-            Value::text(outbox::PENDING),
-            Value::Int(set.id),
-        ]);
+        let state = Value::text(outbox::PENDING);
+        compensations.push(vec![aggregate, Value::text(COMPENSATE), payload, tenant, state, Value::Int(set.id)]);
     }
     let added = transaction.add(table, &outbox::WRITTEN, &compensations, &[outbox::ID]).await?;
-    let link = |(at, id): &(usize, Row)| {
-        let (event, _, place) = retracted[sent[*at]];
+    let claim_update = |(at, id): &(usize, Row)| {
+        let (event, _, index) = retracted[claimed[*at]];
         let op = event[outbox::OP].as_text().unwrap_or_default();
-        let is_gone = stored[place].as_ref().is_none_or(|row| contents.rows[place].table.guards.is_soft_deleted(row));
+        let is_gone = stored[index].as_ref().is_none_or(|row| contents.rows[index].table.guards.is_soft_deleted(row));
         let op = [&*op, if is_gone && op != "insert" { claims::GONE } else { "" }].concat();
         vec![event[outbox::ID].clone(), id[0].clone(), Value::text(op)]
     };
-    transaction
-        .change(claimed, &[claims::COMPENSATED_BY, claims::OP], &added.iter().map(link).collect::<Vec<_>>())
-        .await
+    let updates = Vec::from_iter(added.iter().map(claim_update));
+    transaction.change(claims_table, &[claims::COMPENSATED_BY, claims::OP], &updates).await
 }
 
-/// The events of the rows at `places` that go back, each with its table and its row's place.
-fn of_reversed_rows<'a>(
+/// Returns the events of the undone rows among `indexes`, each with the table that it names and its row's index.
+fn events_of_undone_rows<'a>(
     model: &'a Model,
     set: &ChangeSet,
     contents: &Contents,
-    places: &[usize],
+    indexes: &[usize],
     events: &'a [Row],
 ) -> Result<Vec<(&'a Row, &'a Table, usize)>> {
-    let rows = places.iter().map(|&place| (place, &contents.rows[place]));
-    let tables = HashSet::<_>::from_iter(rows.clone().filter(|(_, row)| row.goes_back()).map(|(_, row)| row.table.id));
-    let places: HashMap<_, _> = rows.map(|(place, row)| ((row.table.id, row.subject()), place)).collect();
+    let rows = indexes.iter().map(|&index| (index, &contents.rows[index]));
+    let tables =
+        HashSet::<_>::from_iter(rows.clone().filter(|(_, row)| row.is_being_undone()).map(|(_, row)| row.table.id));
+    let indexes: HashMap<_, _> = rows.map(|(index, row)| ((row.table.id, row.subject()), index)).collect();
     let mut found = Vec::new();
     for event in events {
         let name = event[outbox::AGGREGATE].as_text().unwrap_or_default();
         let TableThen::Exists(table, _) = model.table_then(&name, set.terms.revision) else { continue };
-        // A write through a table can change a row that a descendant stores.
-        let storing = || [&table.id].into_iter().chain(&table.descendants);
-        if !storing().any(|id| tables.contains(id)) {
+        // A write through an inheritance parent can change a row that is stored in a descendant table.
+        let family = || [&table.id].into_iter().chain(&table.descendants);
+        if !family().any(|id| tables.contains(id)) {
             continue;
         }
         let payload = event[outbox::PAYLOAD].as_text().unwrap_or_default();
@@ -168,28 +157,29 @@ fn of_reversed_rows<'a>(
                            change it back to undo the set";
             return Err(Error::new(Code::Conflict, message));
         };
-        let place = storing().find_map(|&id| places.get(&(id, subject.clone())));
-        found.extend(place.filter(|&&place| contents.rows[place].goes_back()).map(|&place| (event, table, place)));
+        let index = family().find_map(|&id| indexes.get(&(id, subject.clone())));
+        let index = index.filter(|&&index| contents.rows[index].is_being_undone());
+        found.extend(index.map(|&index| (event, table, index)));
     }
     Ok(found)
 }
 
-/// The restored row by the payload mode of `named`, which is its table or an ancestor. Only its key if it is gone.
-fn payload(named: &Table, contents: &Contents, row: &Changed, stored: Option<&Row>) -> Result<Value> {
+/// Builds a compensation's payload by the rules of `named`, the row's table or an ancestor. A gone row has only a key.
+fn build_payload(named: &Table, contents: &Contents, row: &ChangedRow, stored: Option<&Row>) -> Result<Value> {
     let table = row.table;
     let live = stored.filter(|stored| !table.guards.is_soft_deleted(stored));
-    // A consumer may have seen any state that the row went through.
+    // A consumer may have seen any intermediate state of the row, so compare with every after-image.
     let has_differed = |column: usize, now: &Row| {
         let Some(column) = table.column_position(&named.columns[column].name) else { return false };
-        let is_now =
+        let is_current =
             |image: &Image| image[column].as_ref().is_none_or(|then| image::same(table, column, then, &now[column]));
-        contents.deltas_of(row).any(|delta| delta.op != "update" || !delta.after.as_ref().is_some_and(is_now))
+        contents.deltas_of(row).any(|delta| delta.op != "update" || !delta.after.as_ref().is_some_and(is_current))
     };
-    let mut keyed = vec![Value::Null; table.columns.len()];
+    let mut key_only = vec![Value::Null; table.columns.len()];
     for (&column, value) in table.key.iter().zip(&row.key) {
-        keyed[column] = value.clone();
+        key_only[column] = value.clone();
     }
-    let values = inheritance::shown_by(named, table, live.unwrap_or(&keyed));
+    let values = inheritance::shown_by(named, table, live.unwrap_or(&key_only));
     let Some(rule) = &named.events else {
         return object(named, &values, named.key.iter().map(|&column| (&*named.columns[column].name, column)));
     };

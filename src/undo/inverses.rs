@@ -1,10 +1,10 @@
-//! Finds an order in which a set's intact rows go back, verifies the result, and marks the rows that cannot.
+//! Restores a set's intact rows: finds an order of writes that succeeds, verifies the result, and marks conflicts.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use super::related::spread_conflicts;
-use super::rows::{Changed, Contents, Delta, RowState};
+use super::rows::{ChangedRow, Contents, Delta, RowState};
 use crate::api::caller::Context;
 use crate::api::write::conflict::{Conflict, Reason};
 use crate::api::write::image::{self, Cause, Image};
@@ -14,111 +14,111 @@ use crate::error::{Code, Result};
 use crate::model::Model;
 use crate::value::{Row, Value, temporal};
 
-/// A correction can fire triggers that call for another, as totals of totals do.
+/// A corrective write can fire triggers that make another one necessary, as with totals of totals.
 const CORRECTION_ROUNDS: usize = 8;
 
-/// Writes in their order, each with its row's place in the set.
-type Route<'a> = Vec<(usize, Target<'a>)>;
-/// By a row's place in the set.
+/// Writes in execution order, each with its row's index in `Contents::rows`.
+type Plan<'a> = Vec<(usize, Target<'a>)>;
+/// Keyed by index in `Contents::rows`.
 type Conflicts = BTreeMap<usize, Conflict>;
 
-/// A set's rows once they are verified, each at its place.
+/// The rows after a verified restore. Both vectors are indexed like `Contents::rows`.
 pub struct Restored {
     pub stored: Vec<Option<Row>>,
-    /// The time columns in which the database has put the present time instead of the old one.
+    /// The time columns that the database set to the current time instead of the restored one.
     pub restamped: Vec<Vec<usize>>,
 }
 
-enum Outcome {
+enum Attempt {
     Restored(Restored),
-    Refused(Conflicts),
-    /// Every write went through, and the commit would not.
-    BreaksDeferred,
+    Conflicted(Conflicts),
+    /// Every write succeeded, but a deferred constraint would fail the commit. Strict mode finds the rows at fault.
+    DeferredViolation,
 }
 
-/// Restores the intact rows exactly, and marks as conflicting those that cannot be.
+/// Restores the intact rows exactly. Marks the rows that cannot be restored as conflicting, and retries without them.
 pub async fn apply(
     context: Context<'_>,
     transaction: &mut dyn Transaction,
     contents: &mut Contents<'_>,
 ) -> Result<Restored> {
-    let tokens: Vec<_> = contents.rows.iter().map(|row| latest_token(contents, row)).collect();
+    let tokens: Vec<_> = contents.rows.iter().map(|row| highest_token(contents, row)).collect();
     let mut is_strict = false;
     loop {
         spread_conflicts(context.model, contents);
-        let direct = direct_route(contents, &tokens);
-        let mut refusals = Vec::new();
-        for route in routes(context.model, contents, &tokens, &direct) {
+        let direct = direct_plan(contents, &tokens);
+        let mut failures = Vec::new();
+        for plan in candidate_plans(context.model, contents, &tokens, &direct) {
             transaction.savepoint(Savepoint::Set).await?;
-            match follow(context, transaction, contents, route, &direct, is_strict).await? {
-                Outcome::Restored(restored) => {
+            match try_plan(context, transaction, contents, plan, &direct, is_strict).await? {
+                Attempt::Restored(restored) => {
                     return transaction.savepoint(Savepoint::Release).await.map(|()| restored);
                 }
-                Outcome::Refused(conflicts) => refusals.push(conflicts),
-                Outcome::BreaksDeferred => {}
+                Attempt::Conflicted(conflicts) => failures.push(conflicts),
+                Attempt::DeferredViolation => {}
             }
             transaction.savepoint(Savepoint::RollBack).await?;
         }
-        refusals.sort_by_key(Conflicts::len);
-        let Some(mut fewest) = refusals.first().cloned() else {
+        failures.sort_by_key(Conflicts::len);
+        let Some(mut fewest) = failures.first().cloned() else {
             is_strict = true;
             continue;
         };
-        // A row that only some routes refuse may go back once the real conflicts are left out.
-        let is_refused_by_all = |place: &usize| refusals.iter().all(|conflicts| conflicts.contains_key(place));
-        if fewest.keys().any(is_refused_by_all) {
-            fewest.retain(|place, _| is_refused_by_all(place));
+        // A row that conflicts in only some plans may be restorable once the real conflicts are left out.
+        let fails_in_all = |index: &usize| failures.iter().all(|conflicts| conflicts.contains_key(index));
+        if fewest.keys().any(fails_in_all) {
+            fewest.retain(|index, _| fails_in_all(index));
         }
-        for (place, conflict) in fewest {
-            contents.rows[place].state = RowState::Conflicting(conflict);
+        for (index, conflict) in fewest {
+            contents.rows[index].state = RowState::Conflicting(conflict);
         }
     }
 }
 
-/// Writes the route, then reads every row back and corrects what differs from its target in `direct`.
-async fn follow<'a>(
+/// Executes `plan`, then reads every row back and corrects those that differ from their targets in `direct`.
+async fn try_plan<'a>(
     context: Context<'a>,
     transaction: &'a mut dyn Transaction,
     contents: &Contents<'_>,
-    mut route: Route<'a>,
-    direct: &Route<'a>,
+    mut plan: Plan<'a>,
+    direct: &Plan<'a>,
     is_strict: bool,
-) -> Result<Outcome> {
-    let own = direct.iter().map(|(_, target)| (target.table.id, target.key.clone())).collect();
-    let mut restorer = Restorer::new(context, transaction, own, is_strict);
+) -> Result<Attempt> {
+    let own_rows = direct.iter().map(|(_, target)| (target.table.id, target.key.clone())).collect();
+    let mut restorer = Restorer::new(context, transaction, own_rows, is_strict);
     let mut mismatches = Conflicts::new();
     for _ in 0..=CORRECTION_ROUNDS {
-        let (places, targets): (Vec<_>, Vec<_>) = route.into_iter().unzip();
-        let refused = restorer.restore(&targets).await?;
-        if !refused.is_empty() {
-            return Ok(Outcome::Refused(refused.into_iter().map(|(at, conflict)| (places[at], conflict)).collect()));
+        let (indexes, targets): (Vec<_>, Vec<_>) = plan.into_iter().unzip();
+        let failed = restorer.restore(&targets).await?;
+        if !failed.is_empty() {
+            return Ok(Attempt::Conflicted(failed.into_iter().map(|(at, conflict)| (indexes[at], conflict)).collect()));
         }
         // Deferred triggers run here, so that the comparison sees their work too.
         match restorer.transaction().check_deferred().await {
-            Err(error) if error.code == Code::Constraint && !is_strict => return Ok(Outcome::BreaksDeferred),
+            Err(error) if error.code == Code::Constraint && !is_strict => return Ok(Attempt::DeferredViolation),
             outcome => outcome?,
         }
         let stored = contents.read_stored(restorer.transaction(), None).await?;
         let mut restamped = vec![Vec::new(); stored.len()];
-        let earlier = std::mem::take(&mut mismatches);
-        for (place, target) in direct {
-            match verify(&restorer, target, stored[*place].as_ref()) {
-                Ok(columns) => restamped[*place] = columns,
-                Err(conflict) => _ = mismatches.insert(*place, conflict),
+        let previous = std::mem::take(&mut mismatches);
+        for (index, target) in direct {
+            match verify(&restorer, target, stored[*index].as_ref()) {
+                Ok(columns) => restamped[*index] = columns,
+                Err(conflict) => _ = mismatches.insert(*index, conflict),
             }
         }
         if mismatches.is_empty() {
-            return Ok(Outcome::Restored(Restored { stored, restamped }));
+            return Ok(Attempt::Restored(Restored { stored, restamped }));
         }
-        if mismatches == earlier {
+        if mismatches == previous {
             break;
         }
-        route = direct.iter().filter(|(place, _)| mismatches.contains_key(place)).map(correction).collect();
+        plan = direct.iter().filter(|(index, _)| mismatches.contains_key(index)).map(correction).collect();
     }
-    Ok(Outcome::Refused(mismatches))
+    Ok(Attempt::Conflicted(mismatches))
 }
 
-/// Whether the row is as its target says, apart from the columns that move on. Gives the restamped ones among those.
+/// Checks the row against its target, ignoring columns that every write changes. Returns the restamped time columns.
 fn verify(restorer: &Restorer, target: &Target, stored: Option<&Row>) -> Result<Vec<usize>, Conflict> {
     let table = target.table;
     let (stored, image) = match (stored, &target.image) {
@@ -142,13 +142,13 @@ fn verify(restorer: &Restorer, target: &Target, stored: Option<&Row>) -> Result<
     Err(conflict.in_columns(wrong))
 }
 
-fn correction<'a>((place, target): &(usize, Target<'a>)) -> (usize, Target<'a>) {
-    (*place, Target { is_correction: true, ..target.clone() })
+fn correction<'a>((index, target): &(usize, Target<'a>)) -> (usize, Target<'a>) {
+    (*index, Target { is_correction: true, ..target.clone() })
 }
 
-/// The write that takes a row to how it was before the delta.
-fn back_before<'a>(contents: &'a Contents, tokens: &'a [Value], delta: &'a Delta) -> (usize, Target<'a>) {
-    let row @ Changed { table, key, .. } = &contents.rows[delta.row];
+/// Returns the write that restores a row to the delta's before-image.
+fn inverse_of<'a>(contents: &'a Contents, tokens: &'a [Value], delta: &'a Delta) -> (usize, Target<'a>) {
+    let row @ ChangedRow { table, key, .. } = &contents.rows[delta.row];
     let target = Target {
         table,
         key,
@@ -165,57 +165,57 @@ fn intact_deltas<'a>(contents: &'a Contents) -> impl Iterator<Item = &'a Delta> 
     contents.deltas.iter().rev().filter(|delta| contents.rows[delta.row].is_intact())
 }
 
-/// One write for each intact row, from the newest change to the oldest.
-fn direct_route<'a>(contents: &'a Contents, tokens: &'a [Value]) -> Route<'a> {
+/// Returns the simplest plan: one write for each intact row, from the newest change to the oldest.
+fn direct_plan<'a>(contents: &'a Contents, tokens: &'a [Value]) -> Plan<'a> {
     let lasts = intact_deltas(contents).filter(|delta| delta.id == contents.last(&contents.rows[delta.row]).id);
     let firsts = lasts.map(|delta| contents.first(&contents.rows[delta.row]));
-    let mut route: Route = firsts.map(|delta| back_before(contents, tokens, delta)).collect();
-    // A total goes back after its items, whose triggers would otherwise take it too far, perhaps past a constraint.
-    route.sort_by_cached_key(|(place, target)| {
-        let row = &contents.rows[*place];
+    let mut plan: Plan = firsts.map(|delta| inverse_of(contents, tokens, delta)).collect();
+    // Restore a total after its items, or their triggers would adjust it again, perhaps violating a constraint.
+    plan.sort_by_cached_key(|(index, target)| {
+        let row = &contents.rows[*index];
         row.stored.is_some() && target.image.is_some() && contents.deltas_of(row).any(|it| it.cause == Cause::Trigger)
     });
-    route
+    plan
 }
 
-/// The ways back, cheapest first.
-fn routes<'a>(model: &Model, contents: &'a Contents, tokens: &'a [Value], direct: &Route<'a>) -> Vec<Route<'a>> {
-    let mut routes = vec![direct.clone()];
-    // Rows that swapped a unique value can go back only the way they came.
+/// Returns the plans to try, cheapest first.
+fn candidate_plans<'a>(model: &Model, contents: &'a Contents, tokens: &'a [Value], direct: &Plan<'a>) -> Vec<Plan<'a>> {
+    let mut plans = vec![direct.clone()];
+    // Rows that swapped a unique value can be restored only by reversing each delta in turn.
     if intact_deltas(contents).count() > direct.len() {
         let written = intact_deltas(contents).filter(|delta| delta.cause != Cause::Trigger || delta.op != "update");
-        routes.push(written.map(|delta| back_before(contents, tokens, delta)).collect());
+        plans.push(written.map(|delta| inverse_of(contents, tokens, delta)).collect());
     }
-    // Deleted rows that pointed at each other come back without their pointers, which a correction then restores.
+    // Deleted rows that referenced each other are inserted with NULL foreign keys, which a correction then restores.
     let needs_detaching =
-        |place: usize| contents.rows[place].table.is_in_cycle && contents.rows[place].stored.is_none();
-    if direct.iter().any(|(place, _)| needs_detaching(*place)) {
-        let first = |(place, target): &(usize, Target<'a>)| {
-            (*place, if needs_detaching(*place) { detached(model, target) } else { target.clone() })
+        |index: usize| contents.rows[index].table.is_in_cycle && contents.rows[index].stored.is_none();
+    if direct.iter().any(|(index, _)| needs_detaching(*index)) {
+        let first = |(index, target): &(usize, Target<'a>)| {
+            (*index, if needs_detaching(*index) { without_cyclic_keys(model, target) } else { target.clone() })
         };
-        routes.push(direct.iter().map(first).collect());
+        plans.push(direct.iter().map(first).collect());
     }
-    routes
+    plans
 }
 
-fn detached<'a>(model: &Model, target: &Target<'a>) -> Target<'a> {
+fn without_cyclic_keys<'a>(model: &Model, target: &Target<'a>) -> Target<'a> {
     let table = target.table;
     let mut target = target.clone();
-    let links =
-        table.parents.iter().map(|&link| &model.links[link]).filter(|link| model.tables[link.parent].is_in_cycle);
-    let may_wait = |&&column: &&usize| {
+    let foreign_keys = table.parents.iter().map(|&id| &model.links[id]);
+    let cyclic_keys = foreign_keys.filter(|key| model.tables[key.parent].is_in_cycle);
+    let can_be_null = |&&column: &&usize| {
         table.columns[column].is_nullable && !table.key.contains(&column) && table.tenant != Some(column)
     };
     if let Some(image) = &mut target.image {
-        for &column in links.flat_map(|link| &link.columns).filter(may_wait) {
+        for &column in cyclic_keys.flat_map(|key| &key.columns).filter(can_be_null) {
             image.to_mut()[column] = Some(Value::Null);
         }
     }
     target
 }
 
-/// The highest that the set saw: a row that was deleted and inserted again began anew.
-fn latest_token(contents: &Contents, row: &Changed) -> Value {
+/// Returns the row's highest concurrency token in the set. The last may be lower, since a reinserted row starts over.
+fn highest_token(contents: &Contents, row: &ChangedRow) -> Value {
     let tokens = contents.images_of(row).filter_map(|image: &Image| image[row.table.guards.token?].clone());
     let rank = |token: &Value| token.as_text().map(|text| (text.parse::<i64>().ok(), temporal::to_utc(&text)));
     tokens.max_by_key(rank).unwrap_or(Value::Null)

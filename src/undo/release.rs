@@ -1,4 +1,4 @@
-//! Releases the sets whose window has closed.
+//! Releases change sets: marks them final and lets their held events be delivered.
 
 use std::time::Duration;
 
@@ -10,11 +10,11 @@ use crate::model::Model;
 use crate::model::system_tables::change_sets::{outbox, sets::EXPIRES_AT, sets::ID};
 use crate::value::Value;
 
-const STEP_TIME: Duration = Duration::from_mins(5);
+const TRANSACTION_TIMEOUT: Duration = Duration::from_mins(5);
 
-/// Gives how many sets it released. It takes a write lock only when there are some.
+/// Releases the sets whose undo window has closed, and returns how many. Takes a write lock only if there are any.
 pub async fn pass(model: &Model, database: &dyn Database) -> Result<usize> {
-    let is_overdue = Filter::Compare(EXPIRES_AT, Comparison::AtMost, Value::moment(jiff::Timestamp::now()));
+    let is_expired = Filter::Compare(EXPIRES_AT, Comparison::AtMost, Value::moment(jiff::Timestamp::now()));
     let ids_due = |sets: &[ChangeSet]| {
         Vec::from_iter(sets.iter().filter(|set| set.is_open() && set.terms.approver_roles.is_none()).map(|set| set.id))
     };
@@ -22,27 +22,19 @@ pub async fn pass(model: &Model, database: &dyn Database) -> Result<usize> {
     for state in [sets::HELD, sets::PARTIAL] {
         let mut last = None;
         loop {
-            let mut reading = database.begin(Access::ConsistentRead, Deadline::after(STEP_TIME)).await?;
-            let found = sets::after(model, &mut *reading, state, &is_overdue, last.as_ref()).await?;
+            let mut reading = database.begin(Access::ConsistentRead, Deadline::after(TRANSACTION_TIMEOUT)).await?;
+            let found = sets::next_page(model, &mut *reading, state, &is_expired, last.as_ref()).await?;
             reading.rollback().await;
             let Some(set) = found.last() else { break };
             last = Some(set.clone());
             let ids: Vec<_> = ids_due(&found).into_iter().map(Value::Int).collect();
             if !ids.is_empty() {
-                // An undo may have won since, so they are looked at again under their locks.
-                let mut writing = database.begin(Access::Write, Deadline::after(STEP_TIME)).await?;
-                let ids = ids_due(
-                    &sets::select(
-                        model,
-                        &mut *writing,
-                        &Filter::In(ID, ids),
-                        sets::OLDEST_FIRST,
-                        None,
-                        Some(Lock::Row),
-                    )
-                    .await?,
-                );
-                locked(model, &mut *writing, &ids).await?;
+                // An undo may have won the race since the read, so check the sets again under their locks.
+                let mut writing = database.begin(Access::Write, Deadline::after(TRANSACTION_TIMEOUT)).await?;
+                let filter = Filter::In(ID, ids);
+                let lock = Some(Lock::Row);
+                let ids = ids_due(&sets::select(model, &mut *writing, &filter, sets::OLDEST_FIRST, None, lock).await?);
+                release_locked(model, &mut *writing, &ids).await?;
                 writing.commit().await?;
                 released += ids.len();
             }
@@ -51,8 +43,8 @@ pub async fn pass(model: &Model, database: &dyn Database) -> Result<usize> {
     Ok(released)
 }
 
-/// Releases sets whose locks the transaction has.
-pub(super) async fn locked(model: &Model, transaction: &mut dyn Transaction, ids: &[i64]) -> Result<()> {
+/// Releases sets that the transaction has already locked.
+pub(super) async fn release_locked(model: &Model, transaction: &mut dyn Transaction, ids: &[i64]) -> Result<()> {
     events::end_hold(model, transaction, ids, outbox::PENDING).await?;
     sets::set_state(model, transaction, ids, sets::RELEASED).await
 }

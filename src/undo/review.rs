@@ -1,4 +1,4 @@
-//! The queue of sets that wait for a reviewer, and the decisions on them.
+//! The review queue, and the approval or rejection of the change sets in it.
 
 use super::rows::Contents;
 use super::sets::{self, ChangeSet};
@@ -13,10 +13,11 @@ use crate::model::system_tables::change_sets::{outbox, terms};
 use crate::rules::{OnConflict, Permission};
 use crate::value::{Json, Value};
 
-/// A table that is gone or denied has no rules to go by, so it counts whether it ever had a policy.
+/// Returns whether the caller may read all of the set's tables. A dropped or denied table has no rules to apply, so it
+/// counts as readable if it never had a policy.
 fn may_read_all(context: Context, set: &ChangeSet) -> bool {
     let caller = context.caller;
-    set.tables_then(context.model).all(|then| match then {
+    set.resolve_tables(context.model).all(|then| match then {
         TableThen::Exists(table, _) if table.denial.is_none() => caller.may(table, Permission::Read).is_ok(),
         TableThen::Exists(_, Some(then)) | TableThen::Replaced(then) | TableThen::Dropped(then) => {
             !then.is_restricted || caller.passes_policies()
@@ -33,7 +34,7 @@ enum InScope {
     None,
 }
 
-/// Only the tables in which the caller has a row scope count, as their cascades' rows would put any set in scope.
+/// Counts only the tables in which the caller has a row scope, or cascaded rows elsewhere would put any set in scope.
 async fn in_scope(context: Context<'_>, transaction: &mut dyn Transaction, set: &ChangeSet) -> Result<InScope> {
     let is_scoped = |table: &Table| !matches!(context.caller.row_scope_in(table), Ok(None));
     if !set.existing_tables(context.model).any(is_scoped) {
@@ -51,15 +52,15 @@ async fn in_scope(context: Context<'_>, transaction: &mut dyn Transaction, set: 
     })
 }
 
-/// Oldest first. Of more than `limit`, those whose windows close soonest.
+/// Lists the sets that await the caller's review, oldest first. If over `limit`, prefers those that expire soonest.
 pub async fn queue(context: Context<'_>, transaction: &mut dyn Transaction, limit: usize) -> Result<Json> {
     let mut waiting = Vec::new();
-    let own = sets::of_callers_tenant(context);
+    let of_tenant = sets::tenant_filter(context);
     for state in [sets::HELD, sets::PARTIAL] {
         let mut last = None;
         let enough = waiting.len() + limit;
         while waiting.len() < enough {
-            let found = sets::after(context.model, transaction, state, &own, last.as_ref()).await?;
+            let found = sets::next_page(context.model, transaction, state, &of_tenant, last.as_ref()).await?;
             let Some(set) = found.last() else { break };
             last = Some(set.clone());
             for set in found.into_iter().filter(|set| set.awaits_review() && may_read_all(context, set)) {
@@ -74,7 +75,7 @@ pub async fn queue(context: Context<'_>, transaction: &mut dyn Transaction, limi
 }
 
 async fn check_may_decide(context: Context<'_>, transaction: &mut dyn Transaction, set: &ChangeSet) -> Result<()> {
-    set.check_is_known_to(context.model)?;
+    set.check_tables_are_known(context.model)?;
     let caller = context.caller;
     let in_scope = in_scope(context, transaction, set).await?;
     if in_scope == InScope::None {
@@ -84,9 +85,8 @@ async fn check_may_decide(context: Context<'_>, transaction: &mut dyn Transactio
         return Err(Error::new(Code::Conflict, format!("change set {} does not wait for a reviewer", set.id)));
     };
     if roles.is_empty() || !roles.iter().all(|role| caller.has_role(role)) || !may_read_all(context, set) {
-        return Err(Error::denied(
-            "deciding on this set takes each approver role of its tables, and the right to read them all",
-        ));
+        let message = "deciding on this set takes each approver role of its tables, and the right to read them all";
+        return Err(Error::denied(message));
     }
     if in_scope == InScope::Some {
         return Err(Error::denied("this set also holds rows outside the caller's row scope"));
@@ -97,7 +97,7 @@ async fn check_may_decide(context: Context<'_>, transaction: &mut dyn Transactio
     Ok(())
 }
 
-fn decided(set: &ChangeSet) -> Error {
+fn already_decided(set: &ChangeSet) -> Error {
     Error::new(Code::Conflict, format!("change set {} is `{}`, and no longer waits for a decision", set.id, set.state))
 }
 
@@ -110,10 +110,10 @@ pub async fn approve(
     let set = sets::lock(context, transaction, id).await?;
     check_may_decide(context, transaction, &set).await?;
     if !set.is_open() {
-        return Err(decided(&set));
+        return Err(already_decided(&set));
     }
-    super::release::locked(context.model, transaction, &[id]).await?;
-    note_decision(context, transaction, &set, "approved", reason).await.map(|()| Json::Bool(true))
+    super::release::release_locked(context.model, transaction, &[id]).await?;
+    record_decision(context, transaction, &set, "approved", reason).await.map(|()| Json::Bool(true))
 }
 
 pub async fn reject(
@@ -125,37 +125,36 @@ pub async fn reject(
     is_forced: bool,
 ) -> Result<Answer> {
     if is_forced && options.on_conflict.replace(OnConflict::Skip) == Some(OnConflict::Refuse) {
-        return Err(Error::bad_input(
-            "a forced rejection leaves conflicting rows behind, so it cannot also refuse them",
-        ));
+        let message = "a forced rejection leaves conflicting rows behind, so it cannot also refuse them";
+        return Err(Error::bad_input(message));
     }
     let sets = sets::lock_all(context, transaction, ids).await?;
     for set in &sets {
         check_may_decide(context, transaction, set).await?;
         if !set.is_open() && ![sets::UNDONE, sets::UNDOING].contains(&&*set.state) {
-            return Err(decided(set));
+            return Err(already_decided(set));
         }
     }
-    let outcome = revert::reverse_all(context, transaction, &sets, false).await?;
+    let outcome = revert::undo_locked(context, transaction, &sets, false).await?;
     for set in sets.iter().filter(|set| set.state != sets::UNDONE) {
         if is_forced && outcome.partial.contains(&set.id) {
             events::end_hold(context.model, transaction, &[set.id], outbox::SUPPRESSED).await?;
-            note_decision(context, transaction, set, sets::FORCED, reason).await?;
+            record_decision(context, transaction, set, sets::FORCED, reason).await?;
         } else {
-            note_decision(context, transaction, set, "rejected", reason).await?;
+            record_decision(context, transaction, set, "rejected", reason).await?;
         }
     }
     Ok(outcome.into_answer(&sets, options))
 }
 
-async fn note_decision(
+async fn record_decision(
     context: Context<'_>,
     transaction: &mut dyn Transaction,
     set: &ChangeSet,
     decision: &str,
     reason: Option<&str>,
 ) -> Result<()> {
-    let store = &sets::system_tables(context.model)?.terms;
+    let table = &sets::system_tables(context.model)?.terms;
     if !set.terms.is_stored {
         let roles = set.terms.approver_roles.clone().map(|roles| serde_json::Value::from_iter(roles).to_string());
         let row = vec![
@@ -165,15 +164,10 @@ async fn note_decision(
             Value::Null,
             Value::Int(set.id),
         ];
-        transaction.add(store, &terms::AGREED, &[row], &[]).await?;
+        transaction.add(table, &terms::AGREED, &[row], &[]).await?;
     }
     let reviewer = Value::optional_text(context.caller.user.as_deref());
-    let row = vec![
-        Value::Int(set.id),
-        Value::text(decision),
-        reviewer,
-        Value::optional_text(reason),
-        Value::moment(context.now),
-    ];
-    transaction.change(store, &[terms::DECISION, terms::DECIDED_BY, terms::REASON, terms::DECIDED_AT], &[row]).await
+    let reason = Value::optional_text(reason);
+    let row = vec![Value::Int(set.id), Value::text(decision), reviewer, reason, Value::moment(context.now)];
+    transaction.change(table, &[terms::DECISION, terms::DECIDED_BY, terms::REASON, terms::DECIDED_AT], &[row]).await
 }

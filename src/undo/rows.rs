@@ -1,4 +1,4 @@
-//! The deltas of one or more sets, gathered by row.
+//! Loads the deltas of one or more change sets, and groups them by row.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -18,42 +18,42 @@ use crate::value::{Row, Value, pick};
 pub struct Delta {
     pub id: i64,
     pub set: i64,
-    /// Its place among the set's rows.
+    /// An index into `Contents::rows`.
     pub row: usize,
     pub op: String,
     pub cause: Cause,
     pub before: Option<Image>,
     pub after: Option<Image>,
-    /// Of `before`.
+    /// The cells of `before` that are also stored in the database's own format.
     pub native: NativeCells,
 }
 
-pub struct Changed<'a> {
+pub struct ChangedRow<'a> {
     pub table: &'a Table,
     pub key: Row,
-    /// Places among the set's deltas, oldest first.
+    /// Indexes into `Contents::deltas`, oldest first.
     pub deltas: Vec<usize>,
-    /// Set if its images have a column that cannot be found again.
-    pub misfit: Option<Conflict>,
+    /// Set if a column in the row's images can no longer be identified, or converted to its current type.
+    pub schema_conflict: Option<Conflict>,
     pub state: RowState,
-    /// As of the comparison.
+    /// The row in the database, as `compare` read it.
     pub stored: Option<Row>,
-    /// What is stored under its key now belongs to another tenant.
-    pub is_foreign: bool,
+    /// The row now stored under this key belongs to another tenant.
+    pub is_other_tenant: bool,
 }
 
 pub enum RowState {
-    /// It is what the set left.
+    /// The row is as the set left it.
     Intact,
     Conflicting(Conflict),
-    /// An earlier undo took it back.
+    /// An earlier undo restored the row.
     Reversed,
-    /// Another program's unfinished undo took it back, and left its events as they were.
+    /// Another program's unfinished undo restored the row, but did not retract its events.
     FoundReversed,
 }
 
-/// A row that cannot be looked for, because its table or its key has changed beyond recognition. It always conflicts.
-pub struct Unlocated<'a> {
+/// A row that cannot be looked up, because its table or its key has changed beyond recognition. It always conflicts.
+pub struct UnlocatedRow<'a> {
     pub set: i64,
     /// The table as the delta names it.
     pub name: String,
@@ -64,12 +64,12 @@ pub struct Unlocated<'a> {
 #[derive(Default)]
 pub struct Contents<'a> {
     pub deltas: Vec<Delta>,
-    pub rows: Vec<Changed<'a>>,
-    pub unlocated: Vec<Unlocated<'a>>,
+    pub rows: Vec<ChangedRow<'a>>,
+    pub unlocated: Vec<UnlocatedRow<'a>>,
 }
 
-impl Unlocated<'_> {
-    /// Whether other rows of the set could belong with it.
+impl UnlocatedRow<'_> {
+    /// Returns whether foreign keys or triggers might tie other rows of the set to this one.
     pub fn may_have_related_rows(&self) -> bool {
         match self.then {
             TableThen::Exists(table, _) => !table.children.is_empty() || !table.triggered_by.is_empty(),
@@ -80,7 +80,7 @@ impl Unlocated<'_> {
     }
 }
 
-impl Changed<'_> {
+impl ChangedRow<'_> {
     pub fn subject(&self) -> String {
         event::subject(&self.key.iter().filter_map(Value::as_text).collect::<Vec<_>>())
     }
@@ -93,8 +93,8 @@ impl Changed<'_> {
         matches!(self.state, RowState::Intact)
     }
 
-    /// Whether the undo in progress ends its part in the set.
-    pub fn goes_back(&self) -> bool {
+    /// Returns whether the current undo records this row as reversed, and retracts its events.
+    pub fn is_being_undone(&self) -> bool {
         matches!(self.state, RowState::Intact | RowState::FoundReversed)
     }
 
@@ -105,13 +105,10 @@ impl Changed<'_> {
 
 impl<'a> Contents<'a> {
     pub async fn load(model: &'a Model, transaction: &mut dyn Transaction, set: &ChangeSet) -> Result<Self> {
-        set.check_is_known_to(model)?;
+        set.check_tables_are_known(model)?;
+        let filter = &equal(deltas::SET, Value::Int(set.id));
         let select = Select {
-            source: Source {
-                table: &sets::system_tables(model)?.deltas,
-                matching: None,
-                filter: &equal(deltas::SET, Value::Int(set.id)),
-            },
+            source: Source { table: &sets::system_tables(model)?.deltas, matching: None, filter },
             columns: &Vec::from_iter(0..=deltas::AFTER),
             sort: &[Sort { column: deltas::ID, is_descending: false }],
             page: None,
@@ -121,16 +118,16 @@ impl<'a> Contents<'a> {
         };
         let mut parser = Parser::new(model, set);
         let mut contents = Self::default();
-        let mut places = HashMap::new();
+        let mut indexes = HashMap::new();
         let mut unlocated = HashSet::new();
         for (_, stored) in transaction.select(&select).await? {
             let name = stored[deltas::TABLE].as_text().unwrap_or_default();
             match parser.parse(&name, &stored) {
-                Ok(parsed) => contents.add(parsed, &mut places),
+                Ok(parsed) => contents.add(parsed, &mut indexes),
                 Err(conflict) => {
                     if unlocated.insert((name.to_string(), stored[deltas::KEY].clone())) {
                         let then = model.table_then(&name, set.terms.revision);
-                        contents.unlocated.push(Unlocated { set: set.id, name: name.into_owned(), then, conflict });
+                        contents.unlocated.push(UnlocatedRow { set: set.id, name: name.into_owned(), then, conflict });
                     }
                 }
             }
@@ -138,93 +135,103 @@ impl<'a> Contents<'a> {
         Ok(contents)
     }
 
-    /// Joins the contents of sets, oldest first, without the rows that are reversed already.
+    /// Merges the contents of several sets, given oldest first, leaving out the rows that are already reversed.
     pub fn merged(parts: Vec<Self>) -> Self {
         let mut all = Self::default();
-        let mut places = HashMap::new();
+        let mut indexes = HashMap::new();
         for Self { deltas, rows, unlocated } in parts {
             for delta in deltas.into_iter().filter(|delta| !matches!(rows[delta.row].state, RowState::Reversed)) {
-                let Changed { table, key, misfit, .. } = &rows[delta.row];
-                all.add(Parsed { table, key: key.clone(), delta, misfit: misfit.clone() }, &mut places);
+                let ChangedRow { table, key, schema_conflict, .. } = &rows[delta.row];
+                let parsed = Parsed { table, key: key.clone(), delta, schema_conflict: schema_conflict.clone() };
+                all.add(parsed, &mut indexes);
             }
             all.unlocated.extend(unlocated);
         }
         all
     }
 
-    fn add(&mut self, Parsed { table, key, delta, misfit }: Parsed<'a>, places: &mut HashMap<(TableId, Row), usize>) {
-        let place = *places.entry((table.id, key.clone())).or_insert(self.rows.len());
-        if place == self.rows.len() {
-            let deltas = Vec::new();
-            let state = RowState::Intact;
-            self.rows.push(Changed { table, key, deltas, misfit: None, state, stored: None, is_foreign: false });
+    fn add(&mut self, parsed: Parsed<'a>, indexes: &mut HashMap<(TableId, Row), usize>) {
+        let Parsed { table, key, delta, schema_conflict } = parsed;
+        let index = *indexes.entry((table.id, key.clone())).or_insert(self.rows.len());
+        if index == self.rows.len() {
+            self.rows.push(ChangedRow {
+                table,
+                key,
+                deltas: Vec::new(),
+                schema_conflict: None,
+                state: RowState::Intact,
+                stored: None,
+                is_other_tenant: false,
+            });
         }
-        let row = &mut self.rows[place];
-        row.misfit = row.misfit.take().or(misfit);
+        let row = &mut self.rows[index];
+        row.schema_conflict = row.schema_conflict.take().or(schema_conflict);
         row.deltas.push(self.deltas.len());
-        self.deltas.push(Delta { row: place, ..delta });
+        self.deltas.push(Delta { row: index, ..delta });
     }
 
-    pub fn deltas_of<'s>(&'s self, row: &'s Changed) -> impl Iterator<Item = &'s Delta> + Clone {
+    pub fn deltas_of<'s>(&'s self, row: &'s ChangedRow) -> impl Iterator<Item = &'s Delta> + Clone {
         row.deltas.iter().map(|&at| &self.deltas[at])
     }
 
-    /// Every state of the row that the set has recorded.
-    pub fn images_of<'s>(&'s self, row: &'s Changed) -> impl Iterator<Item = &'s Image> {
+    /// Returns every before-image and after-image of the row.
+    pub fn images_of<'s>(&'s self, row: &'s ChangedRow) -> impl Iterator<Item = &'s Image> {
         self.deltas_of(row).flat_map(|delta| [&delta.before, &delta.after]).flatten()
     }
 
-    pub fn first(&self, row: &Changed) -> &Delta {
+    pub fn first(&self, row: &ChangedRow) -> &Delta {
         &self.deltas[row.deltas[0]]
     }
 
-    pub fn last(&self, row: &Changed) -> &Delta {
+    pub fn last(&self, row: &ChangedRow) -> &Delta {
         &self.deltas[row.deltas[row.deltas.len() - 1]]
     }
 
-    /// Each table, with the places of its rows.
+    /// Returns each table with the indexes of its rows.
     pub fn by_table(&self) -> Vec<(&'a Table, Vec<usize>)> {
-        let mut places: BTreeMap<TableId, Vec<usize>> = BTreeMap::new();
-        for (place, row) in self.rows.iter().enumerate() {
-            places.entry(row.table.id).or_default().push(place);
+        let mut indexes: BTreeMap<TableId, Vec<usize>> = BTreeMap::new();
+        for (index, row) in self.rows.iter().enumerate() {
+            indexes.entry(row.table.id).or_default().push(index);
         }
-        places.into_values().map(|places| (self.rows[places[0]].table, places)).collect()
+        indexes.into_values().map(|indexes| (self.rows[indexes[0]].table, indexes)).collect()
     }
 
-    /// Of the rows at `places`, which are of one table, those that are stored and pass the filter.
+    /// Reads the rows at `indexes`, all of one table, and returns those that exist and match `filter`.
     pub async fn select(
         &self,
         transaction: &mut dyn Transaction,
-        places: &[usize],
+        indexes: &[usize],
         filter: Filter,
         columns: &[usize],
         lock: Option<Lock>,
     ) -> Result<Vec<(usize, Row)>> {
-        let Some(table) = places.first().map(|&place| self.rows[place].table) else { return Ok(Vec::new()) };
-        let keys = Vec::from_iter(places.iter().map(|&place| self.rows[place].key.clone()));
+        let Some(table) = indexes.first().map(|&index| self.rows[index].table) else { return Ok(Vec::new()) };
+        debug_assert!(indexes.iter().all(|&index| self.rows[index].table.id == table.id));
+        let keys = Vec::from_iter(indexes.iter().map(|&index| self.rows[index].key.clone()));
         let filter = Filter::All(vec![stored_in(table), filter]);
         let select = Select { lock, ..Select::matching(table, Matching::on(&table.key, &keys), &filter, columns) };
-        Ok(transaction.select(&select).await?.into_iter().map(|(at, row)| (places[at], row)).collect())
+        Ok(transaction.select(&select).await?.into_iter().map(|(at, row)| (indexes[at], row)).collect())
     }
 
-    /// Each row as it is stored now.
+    /// Reads the current version of each row, or `None` if it does not exist.
     pub async fn read_stored(&self, transaction: &mut dyn Transaction, lock: Option<Lock>) -> Result<Vec<Option<Row>>> {
         let mut stored = vec![None; self.rows.len()];
-        for (table, places) in self.by_table() {
-            let found = self.select(transaction, &places, Filter::EVERYTHING.clone(), &table.all_columns, lock).await?;
-            // A collation can take two keys of the set for one. The stored row is that of the key with its spelling.
-            let keys = HashSet::<_>::from_iter(places.iter().map(|&place| &self.rows[place].key));
-            for (place, row) in found {
+        for (table, indexes) in self.by_table() {
+            let found =
+                self.select(transaction, &indexes, Filter::EVERYTHING.clone(), &table.all_columns, lock).await?;
+            // A collation can treat two of the set's keys as equal. The stored row then belongs to the exact spelling.
+            let keys = HashSet::<_>::from_iter(indexes.iter().map(|&index| &self.rows[index].key));
+            for (index, row) in found {
                 let key = pick(&row, &table.key);
-                if key == self.rows[place].key || !keys.contains(&key) {
-                    stored[place] = Some(row);
+                if key == self.rows[index].key || !keys.contains(&key) {
+                    stored[index] = Some(row);
                 }
             }
         }
         Ok(stored)
     }
 
-    /// The answer holds until the commit only once the writes have taken their locks.
+    /// Fails if a table's schema has changed. A success lasts until the commit only if the writes hold their locks.
     pub async fn check_model_is_current(&self, transaction: &mut dyn Transaction) -> Result<()> {
         let unlocated = self.unlocated.iter().filter_map(|row| match row.then {
             TableThen::Exists(table, _) => Some(table),

@@ -1,4 +1,4 @@
-//! Change sets as they are stored.
+//! Reads, locks and updates change sets in their system tables.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -22,28 +22,30 @@ pub use crate::model::system_tables::change_sets::{
 pub struct ChangeSet {
     pub id: i64,
     pub state: String,
-    /// `None` if what is stored is no time.
+    /// `None` if the stored value is not a valid time.
     pub expires_at: Option<Timestamp>,
     stored_expiry: Value,
     pub created_at: Option<Timestamp>,
     pub requester: Option<String>,
     pub tenant: Option<String>,
-    /// `None` if what is stored is no list of names.
+    /// `None` if the stored value is not a JSON list of names.
     pub tables: Option<Vec<String>>,
     pub terms: Terms,
 }
 
+/// The rules in force when the set was created, and the reviewer's decision.
 #[derive(Clone, Default)]
 pub struct Terms {
-    /// Present if the set waits for a reviewer, who needs all of them.
+    /// `Some` if the set needs a review. The reviewer must have all of these roles.
     pub approver_roles: Option<BTreeSet<String>>,
+    /// The requester may not review the set: the rule `self-approve: false`.
     pub bars_requester: bool,
     pub decision: Option<String>,
     pub decided_by: Option<String>,
     pub reason: Option<String>,
-    /// By default an undo changes nothing if any row conflicts.
+    /// Whether an undo changes nothing if any row conflicts. A request's `onConflict` overrides this.
     pub refuses_conflicts: bool,
-    /// The revision of the schema history whose names the set uses. Format 1 and other programs store none.
+    /// The schema history revision whose names the set uses. `None` for sets of storage format 1 or another program.
     pub revision: Option<i64>,
     pub is_stored: bool,
 }
@@ -59,22 +61,22 @@ pub fn equal(column: usize, value: Value) -> Filter {
     Filter::Compare(column, Comparison::Identical, value)
 }
 
-/// A set with no tenant is for callers with none.
-pub fn of_callers_tenant(context: Context) -> Filter {
+/// Matches the sets of the caller's tenant. A caller without a tenant matches only the sets without one.
+pub fn tenant_filter(context: Context) -> Filter {
     let Some((claimed, canonical)) = context.caller.tenant.as_deref().zip(context.tenant()) else {
         return Filter::IsNull(sets::TENANT);
     };
-    // A set from before the tenant columns had their present type has the claim's own spelling.
+    // A set created before the tenant columns had their current type stores the tenant as the token claim spelled it.
     let spellings = BTreeSet::from([claimed, &canonical]);
     Filter::Any(spellings.into_iter().map(|tenant| equal(sets::TENANT, Value::text(tenant))).collect())
 }
 
-fn time(value: &Value) -> Option<Timestamp> {
+fn parse_time(value: &Value) -> Option<Timestamp> {
     Offset::UTC.to_timestamp(temporal::to_utc(&value.as_text()?)?).ok()
 }
 
 impl ChangeSet {
-    /// Its events and its rows still await an outcome.
+    /// Returns whether the set has yet to be fully undone, released or force-rejected.
     pub fn is_open(&self) -> bool {
         [HELD, PARTIAL].contains(&&*self.state) && self.terms.decision.as_deref() != Some(FORCED)
     }
@@ -83,27 +85,27 @@ impl ChangeSet {
         self.is_open() && self.terms.approver_roles.is_some()
     }
 
-    /// What has become of each of its tables.
-    pub fn tables_then<'a>(&self, model: &'a Model) -> impl Iterator<Item = TableThen<'a>> {
+    /// Looks up each of the set's tables in the schema history, since it may have been renamed or dropped.
+    pub fn resolve_tables<'a>(&self, model: &'a Model) -> impl Iterator<Item = TableThen<'a>> {
         let named = self.tables.iter().flatten().map(|name| model.table_then(name, self.terms.revision));
         named.chain(self.tables.is_none().then_some(TableThen::Unknown))
     }
 
-    /// Those of its tables that still exist, under whatever name.
+    /// Returns the set's tables that still exist, renamed or not.
     pub fn existing_tables<'a>(&self, model: &'a Model) -> impl Iterator<Item = &'a Table> {
-        self.tables_then(model)
-            .filter_map(|then| if let TableThen::Exists(table, _) = then { Some(table) } else { None })
+        self.resolve_tables(model)
+            .filter_map(|resolved| if let TableThen::Exists(table, _) = resolved { Some(table) } else { None })
     }
 
-    /// Another instance may have made the set under a schema that this one has yet to load.
-    pub fn check_is_known_to(&self, model: &Model) -> Result<()> {
+    /// Fails with a stale-model error if the set names a table from a newer schema than this instance has loaded.
+    pub fn check_tables_are_known(&self, model: &Model) -> Result<()> {
         let is_newer = self.terms.revision > Some(model.schema_history.revision());
-        let is_missing = |then| matches!(then, TableThen::Unknown | TableThen::Dropped(_));
-        if is_newer && self.tables_then(model).any(is_missing) { Err(Error::stale_model()) } else { Ok(()) }
+        let is_missing = |resolved| matches!(resolved, TableThen::Unknown | TableThen::Dropped(_));
+        if is_newer && self.resolve_tables(model).any(is_missing) { Err(Error::stale_model()) } else { Ok(()) }
     }
 
-    /// For a set that another program made, the rules as they are now.
-    fn terms_by_rules(&self, model: &Model) -> Terms {
+    /// Derives terms from the current rules, for a set that another program created without storing any.
+    fn terms_from_rules(&self, model: &Model) -> Terms {
         let rules: Vec<_> = self.existing_tables(model).filter_map(|table| table.deferral.as_ref()).collect();
         let is_reviewed = rules.iter().any(|rule| rule.hold == Hold::UntilApproved);
         Terms {
@@ -115,12 +117,12 @@ impl ChangeSet {
     }
 }
 
-/// A set of the caller's tenant.
+/// Locks and returns a set of the caller's tenant.
 pub async fn lock(context: Context<'_>, transaction: &mut dyn Transaction, id: i64) -> Result<ChangeSet> {
-    find(context.model, transaction, id, of_callers_tenant(context), Some(Lock::Row)).await
+    find(context.model, transaction, id, tenant_filter(context), Some(Lock::Row)).await
 }
 
-/// Sets of the caller's tenant, newest first. They are locked in that order too, so two undos do not deadlock.
+/// Locks and returns sets of the caller's tenant, newest first. The fixed order keeps two undos from deadlocking.
 pub async fn lock_all(context: Context<'_>, transaction: &mut dyn Transaction, ids: &[i64]) -> Result<Vec<ChangeSet>> {
     if ids.is_empty() {
         return Err(Error::bad_input("give the id of at least one change set"));
@@ -143,10 +145,10 @@ pub async fn find(
     model: &Model,
     transaction: &mut dyn Transaction,
     id: i64,
-    among: Filter,
+    scope: Filter,
     lock: Option<Lock>,
 ) -> Result<ChangeSet> {
-    let filter = Filter::All(vec![equal(sets::ID, Value::Int(id)), among]);
+    let filter = Filter::All(vec![equal(sets::ID, Value::Int(id)), scope]);
     let found = select(model, transaction, &filter, &[], None, lock).await?.pop();
     found.ok_or_else(|| not_found(id))
 }
@@ -174,23 +176,23 @@ pub async fn select(
     let columns = Vec::from_iter(0..=terms::SCHEMA_REVISION);
     let select =
         Select::matching(&system_tables.terms, Matching::on(&[terms::SET], &ids), Filter::EVERYTHING, &columns);
-    let agreed: HashMap<_, _> = transaction.select(&select).await?.into_iter().collect();
+    let stored_terms: HashMap<_, _> = transaction.select(&select).await?.into_iter().collect();
 
     let text = |row: &Row, column: usize| row[column].clone().into_text();
-    let set = |(place, (_, row)): (usize, &(usize, Row))| {
+    let set = |(index, (_, row)): (usize, &(usize, Row))| {
         let mut set = ChangeSet {
             id: row[sets::ID].as_int().unwrap_or(0),
             state: text(row, sets::STATE).unwrap_or_default(),
-            expires_at: time(&row[sets::EXPIRES_AT]),
+            expires_at: parse_time(&row[sets::EXPIRES_AT]),
             stored_expiry: row[sets::EXPIRES_AT].clone(),
-            created_at: time(&row[sets::CREATED_AT]),
+            created_at: parse_time(&row[sets::CREATED_AT]),
             requester: text(row, sets::REQUESTER),
             tenant: text(row, sets::TENANT),
             tables: text(row, sets::TABLES).and_then(|json| serde_json::from_str(&json).ok()),
             terms: Terms::default(),
         };
-        set.terms = agreed.get(&place).map_or_else(
-            || set.terms_by_rules(model),
+        set.terms = stored_terms.get(&index).map_or_else(
+            || set.terms_from_rules(model),
             |row| Terms {
                 approver_roles: text(row, terms::APPROVER_ROLES)
                     .map(|json| serde_json::from_str(&json).unwrap_or_default()),
@@ -209,28 +211,28 @@ pub async fn select(
     Ok(rows.iter().enumerate().map(set).collect())
 }
 
-/// The sets in a state that come after `last`, those whose windows close soonest first.
-pub async fn after(
+/// Returns the page of sets in `state` that follows `last`, ordered by the end of the undo window.
+pub async fn next_page(
     model: &Model,
     transaction: &mut dyn Transaction,
     state: &str,
-    also: &Filter,
+    extra: &Filter,
     last: Option<&ChangeSet>,
 ) -> Result<Vec<ChangeSet>> {
-    let (filter, sort) = by_window(state, also, last, false);
+    let (filter, sort) = by_expiry(state, extra, last, false);
     select(model, transaction, &filter, &sort, Some(Page { limit: 1000, offset: 0 }), None).await
 }
 
-/// One state at a time, and in the order of its index, so that no planner walks all sets by id.
-pub fn by_window(state: &str, also: &Filter, last: Option<&ChangeSet>, is_descending: bool) -> (Filter, [Sort; 2]) {
-    let mut filter = vec![equal(sets::STATE, Value::text(state)), also.clone()];
+/// Builds a keyset query's filter and sort. They follow the (state, expiry) index, so no planner scans all sets by id.
+pub fn by_expiry(state: &str, extra: &Filter, last: Option<&ChangeSet>, is_descending: bool) -> (Filter, [Sort; 2]) {
+    let mut filter = vec![equal(sets::STATE, Value::text(state)), extra.clone()];
     if let Some(last) = last {
         let [from, beyond] = if is_descending {
             [Comparison::AtMost, Comparison::Less]
         } else {
             [Comparison::AtLeast, Comparison::Greater]
         };
-        let expires = |how| Filter::Compare(sets::EXPIRES_AT, how, last.stored_expiry.clone());
+        let expires = |comparison| Filter::Compare(sets::EXPIRES_AT, comparison, last.stored_expiry.clone());
         let breaks_tie = Filter::Compare(sets::ID, beyond, Value::Int(last.id));
         filter.extend([expires(from), Filter::Any(vec![expires(beyond), breaks_tie])]);
     }

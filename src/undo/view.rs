@@ -1,9 +1,9 @@
-//! Change sets as a caller may see them, in the shape of the API's types.
+//! Renders change sets as the JSON of the API's types, leaving out whatever the caller may not see.
 
 use super::compare::compare;
 use super::related::spread_conflicts;
 use super::revert::Outcome;
-use super::rows::{Changed, Contents, Unlocated};
+use super::rows::{ChangedRow, Contents, UnlocatedRow};
 use super::sets::{self, ChangeSet};
 use crate::api::caller::Context;
 use crate::api::change_sets::Detail;
@@ -30,32 +30,32 @@ fn number(count: impl ToString) -> Json {
     Json::Number(count.to_string())
 }
 
-fn shows_table(context: Context, table: &Table) -> bool {
+fn can_see_table(context: Context, table: &Table) -> bool {
     !table.is_hidden && context.may_read(table).is_ok()
 }
 
-/// The caller's own sets, and those with a row that they may see.
-fn visible(context: Context) -> Result<Filter> {
-    let mut whole = Vec::new();
+/// Matches the sets of the caller's tenant that they requested, or that contain a row which they may read.
+fn visibility_filter(context: Context) -> Result<Filter> {
+    let mut unscoped = Vec::new();
     let mut scoped = Vec::new();
-    let mut is_narrowed = false;
+    let mut is_restricted = false;
     for table in context.model.tables.iter().filter(|table| table.history_of.is_none()) {
         let names = Vec::from_iter(table.all_names().map(Value::text));
         match context.caller.images_in_row_scope(table, [deltas::BEFORE, deltas::AFTER]) {
-            Ok(scope) if shows_table(context, table) && scope.is_empty() => {
-                whole.extend(names);
+            Ok(scope) if can_see_table(context, table) && scope.is_empty() => {
+                unscoped.extend(names);
                 continue;
             }
-            Ok(scope) if shows_table(context, table) => {
+            Ok(scope) if can_see_table(context, table) => {
                 scoped.push(Filter::All([Filter::In(deltas::TABLE, names)].into_iter().chain(scope).collect()));
             }
             _ => {}
         }
-        is_narrowed = true;
+        is_restricted = true;
     }
-    let mut all = vec![sets::of_callers_tenant(context)];
-    if is_narrowed {
-        scoped.push(Filter::In(deltas::TABLE, whole));
+    let mut all = vec![sets::tenant_filter(context)];
+    if is_restricted {
+        scoped.push(Filter::In(deltas::TABLE, unscoped));
         let from = Box::new(sets::system_tables(context.model)?.deltas.clone());
         let has_row = Filter::PointedAt { column: ID, from, by: deltas::SET, filter: Box::new(Filter::Any(scoped)) };
         let is_own = context.caller.user.as_deref().map(|user| sets::equal(REQUESTER, Value::text(user)));
@@ -64,12 +64,12 @@ fn visible(context: Context) -> Result<Filter> {
     Ok(Filter::All(all))
 }
 
-/// Only a row that has been the caller's throughout the set.
-fn shows_row(context: Context, contents: &Contents, row: &Changed) -> bool {
-    shows_table(context, row.table) && contents.images_of(row).all(|image| context.caller.owns(row.table, image))
+/// Returns whether the caller may read the row's table and owns every image of the row in the set.
+fn can_see_row(context: Context, contents: &Contents, row: &ChangedRow) -> bool {
+    can_see_table(context, row.table) && contents.images_of(row).all(|image| context.caller.owns(row.table, image))
 }
 
-/// A value that cannot be shown, as its key is gone or it is nested too deeply, is left out: the set must stay usable.
+/// Omits values that cannot be rendered (a lost encryption key, too deep nesting), so that the set stays usable.
 fn cells<'v>(context: Context, table: &Table, cells: impl Iterator<Item = (usize, &'v Value)>) -> Json {
     let shown = |(column, value): (usize, &Value)| {
         let mut text = String::new();
@@ -79,7 +79,7 @@ fn cells<'v>(context: Context, table: &Table, cells: impl Iterator<Item = (usize
     Json::Object(cells.filter(|(column, _)| !table.hidden_columns[*column]).filter_map(shown).collect())
 }
 
-fn naming(context: Context, row: &Changed) -> [(&'static str, Json); 2] {
+fn table_and_key(context: Context, row: &ChangedRow) -> [(&'static str, Json); 2] {
     [
         ("table", string(Some(&row.table.aggregate))),
         ("key", cells(context, row.table, row.table.key.iter().copied().zip(&row.key))),
@@ -94,16 +94,16 @@ fn explanation(set: i64, conflict: &Conflict) -> [(&'static str, Json); 3] {
     ]
 }
 
-/// `None` if the row does not conflict, or is not for the caller to see.
-pub fn conflict(context: Context, contents: &Contents, row: &Changed) -> Option<Json> {
+/// Returns `None` if the row does not conflict, or the caller may not see it.
+pub fn conflict(context: Context, contents: &Contents, row: &ChangedRow) -> Option<Json> {
     let table = row.table;
-    let conflict = row.conflict().filter(|_| shows_row(context, contents, row))?;
+    let conflict = row.conflict().filter(|_| can_see_row(context, contents, row))?;
     let is_shown = |stored: &&Vec<Value>| {
         let image = Vec::from_iter(stored.iter().cloned().map(Some));
-        !row.is_foreign && !table.guards.is_soft_deleted(stored) && context.caller.owns(table, &image)
+        !row.is_other_tenant && !table.guards.is_soft_deleted(stored) && context.caller.owns(table, &image)
     };
     let current = row.stored.as_ref().filter(is_shown);
-    // Which columns differ tells something of the stored row.
+    // The names of the differing columns reveal something about the stored row, so they are hidden whenever it is.
     let is_named = |&&column: &&usize| {
         (current.is_some() || row.stored.is_none())
             && !table.hidden_columns[column]
@@ -114,16 +114,14 @@ pub fn conflict(context: Context, contents: &Contents, row: &Changed) -> Option<
         ("columns", Json::List(columns.collect())),
         ("current", current.map_or(Json::Null, |row| cells(context, table, row.iter().enumerate()))),
     ];
-    Some(object(
-        "ChangeSetConflict",
-        naming(context, row).into_iter().chain(explanation(contents.last(row).set, conflict)).chain(values),
-    ))
+    let members = table_and_key(context, row).into_iter().chain(explanation(contents.last(row).set, conflict));
+    Some(object("ChangeSetConflict", members.chain(values)))
 }
 
-/// It has no key, as no rule tells any more which of its values the caller may see.
-pub fn unlocated_conflict(context: Context, row: &Unlocated) -> Option<Json> {
+/// Renders the conflict without the row's key, since no rule says any longer which of its values the caller may see.
+pub fn unlocated_conflict(context: Context, row: &UnlocatedRow) -> Option<Json> {
     let members = [
-        ("table", string(Some(shown_name(context, &row.name, &row.then)?))),
+        ("table", string(Some(visible_name(context, &row.name, &row.then)?))),
         ("key", Json::Object(Vec::new())),
         ("columns", Json::List(Vec::new())),
         ("current", Json::Null),
@@ -131,11 +129,11 @@ pub fn unlocated_conflict(context: Context, row: &Unlocated) -> Option<Json> {
     Some(object("ChangeSetConflict", members.into_iter().chain(explanation(row.set, &row.conflict))))
 }
 
-/// The present name of a set's table, or its last one. `None` if the caller may not know of it.
-fn shown_name<'a>(context: Context, name: &'a str, then: &TableThen<'a>) -> Option<&'a str> {
+/// Returns the current or last known name of a set's table, or `None` if the table is hidden from the caller.
+fn visible_name<'a>(context: Context, name: &'a str, then: &TableThen<'a>) -> Option<&'a str> {
     match then {
         TableThen::Exists(table, _) if table.denial.is_none() => {
-            shows_table(context, table).then_some(&table.aggregate)
+            can_see_table(context, table).then_some(&table.aggregate)
         }
         TableThen::Exists(_, Some(then)) | TableThen::Replaced(then) | TableThen::Dropped(then) => {
             (!then.is_restricted).then_some(name)
@@ -144,29 +142,31 @@ fn shown_name<'a>(context: Context, name: &'a str, then: &TableThen<'a>) -> Opti
     }
 }
 
-/// `sets` are as they were before the undo, newest first. Conflicts are all counted, and listed as far as they may be seen.
+/// `sets` are as before the undo, newest first. Every conflict is counted, but only the visible ones are listed.
 pub fn undo_result(sets: &[ChangeSet], outcome: Outcome, is_refused: bool) -> Json {
     let conflicting = sets.iter().filter(|set| outcome.partial.contains(&set.id));
-    object(
-        "DeferredUndoResult",
-        [
-            ("changeSetId", string(sets.first().map(|set| set.id))),
-            ("undoneRows", number(if is_refused { 0 } else { outcome.undone })),
-            ("conflictRows", number(outcome.conflicts)),
-            ("alreadyUndone", Json::Bool(sets.iter().all(|set| set.state == sets::UNDONE))),
-            ("refused", Json::Bool(is_refused)),
-            ("conflictingChangeSetIds", Json::List(conflicting.map(|set| string(Some(set.id))).collect())),
-            ("conflicts", Json::List(outcome.listed)),
-        ],
-    )
+    let members = [
+        ("changeSetId", string(sets.first().map(|set| set.id))),
+        ("undoneRows", number(if is_refused { 0 } else { outcome.undone })),
+        ("conflictRows", number(outcome.conflicts)),
+        ("alreadyUndone", Json::Bool(sets.iter().all(|set| set.state == sets::UNDONE))),
+        ("refused", Json::Bool(is_refused)),
+        ("conflictingChangeSetIds", Json::List(conflicting.map(|set| string(Some(set.id))).collect())),
+        ("conflicts", Json::List(outcome.visible)),
+    ];
+    object("DeferredUndoResult", members)
 }
 
-/// Without `deltas` it has the type of an entry in the review queue.
+/// Renders a `ChangeSet`, or an entry of the review queue if `deltas` is `None`.
 pub fn summary(context: Context, set: &ChangeSet, deltas: Option<Vec<Json>>) -> Json {
-    let named = set.tables.iter().flatten().zip(set.tables_then(context.model));
-    let tables = named.filter_map(|(name, then)| shown_name(context, name, &then));
-    let knows_writers = |then| matches!(then, TableThen::Exists(table, _) if table.denial.is_none() && context.caller.may_know_writers(table).is_ok());
-    let shows_requester = set.requester == context.caller.user || set.tables_then(context.model).all(knows_writers);
+    let named = set.tables.iter().flatten().zip(set.resolve_tables(context.model));
+    let tables = named.filter_map(|(name, then)| visible_name(context, name, &then));
+    let may_know_writers = |then| {
+        let TableThen::Exists(table, _) = then else { return false };
+        table.denial.is_none() && context.caller.may_know_writers(table).is_ok()
+    };
+    let shows_requester =
+        set.requester == context.caller.user || set.resolve_tables(context.model).all(may_know_writers);
     let members = [
         ("id", string(Some(set.id))),
         ("changeSetId", string(Some(set.id))),
@@ -190,33 +190,30 @@ async fn describe(
     transaction: &mut dyn Transaction,
     set: &ChangeSet,
     detail: Detail,
-    rows: &mut usize,
+    delta_count: &mut usize,
 ) -> Result<Json> {
     let mut deltas = Vec::new();
-    if detail > Detail::Summary && set.check_is_known_to(context.model).is_ok() {
+    if detail > Detail::Summary && set.check_tables_are_known(context.model).is_ok() {
         let mut contents = Contents::load(context.model, transaction, set).await?;
-        *rows += contents.deltas.len();
-        if *rows > context.limits.response_rows {
-            return Err(Error::too_large(
-                "response-rows",
-                context.limits.response_rows,
-                "ask for the deltas of fewer sets",
-            ));
+        *delta_count += contents.deltas.len();
+        if *delta_count > context.limits.response_rows {
+            let limit = context.limits.response_rows;
+            return Err(Error::too_large("response-rows", limit, "ask for the deltas of fewer sets"));
         }
         if detail == Detail::Conflicts {
             compare(context, transaction, &[set], &mut contents, None).await?;
             spread_conflicts(context.model, &mut contents);
         }
-        let is_shown: Vec<_> = contents.rows.iter().map(|row| shows_row(context, &contents, row)).collect();
+        let is_shown: Vec<_> = contents.rows.iter().map(|row| can_see_row(context, &contents, row)).collect();
         for delta in contents.deltas.iter().filter(|delta| is_shown[delta.row]) {
             let row = &contents.rows[delta.row];
-            let image = |image: &Option<Image>| match image {
-                Some(image) => cells(
+            let image = |image: &Option<Image>| {
+                let Some(image) = image else { return Json::Null };
+                cells(
                     context,
                     row.table,
                     (0..).zip(image).filter_map(|(column, value)| Some((column, value.as_ref()?))),
-                ),
-                None => Json::Null,
+                )
             };
             let conflicts = Json::Bool(row.conflict().is_some() && set.state != sets::UNDONE);
             let change = [
@@ -225,18 +222,18 @@ async fn describe(
                 ("after", image(&delta.after)),
                 ("conflicts", conflicts),
             ];
-            deltas.push(object("ChangeSetDelta", naming(context, row).into_iter().chain(change)));
+            deltas.push(object("ChangeSetDelta", table_and_key(context, row).into_iter().chain(change)));
         }
     }
     Ok(summary(context, set, Some(deltas)))
 }
 
-pub async fn one(context: Context<'_>, transaction: &mut dyn Transaction, id: i64, detail: Detail) -> Result<Json> {
-    let set = sets::find(context.model, transaction, id, visible(context)?, None).await?;
+pub async fn show(context: Context<'_>, transaction: &mut dyn Transaction, id: i64, detail: Detail) -> Result<Json> {
+    let set = sets::find(context.model, transaction, id, visibility_filter(context)?, None).await?;
     describe(context, transaction, &set, detail, &mut 0).await
 }
 
-/// Those that follow the set `last`. The newest come first, or within a state those whose windows close last.
+/// Lists the sets that follow `last` (keyset paging): newest first, or with a `state`, latest undo window first.
 pub async fn recent(
     context: Context<'_>,
     transaction: &mut dyn Transaction,
@@ -245,13 +242,13 @@ pub async fn recent(
     limit: usize,
 ) -> Result<Json> {
     let model = context.model;
-    let visible = visible(context)?;
+    let visible = visibility_filter(context)?;
     let (filter, sort) = if let Some(state) = state {
         let last = match last {
             Some(id) => Some(sets::find(model, transaction, id, visible.clone(), None).await?),
             None => None,
         };
-        let (filter, sort) = sets::by_window(state, &visible, last.as_ref(), true);
+        let (filter, sort) = sets::by_expiry(state, &visible, last.as_ref(), true);
         (filter, sort.to_vec())
     } else {
         let is_older = last.map(|id| Filter::Compare(ID, Comparison::Less, Value::Int(id)));
@@ -261,8 +258,8 @@ pub async fn recent(
     Ok(Json::List(found.iter().map(|set| summary(context, set, Some(Vec::new()))).collect()))
 }
 
-/// Newest first.
-pub async fn page(
+/// Lists the sets by offset, newest first, with their total count.
+pub async fn list(
     context: Context<'_>,
     transaction: &mut dyn Transaction,
     state: Option<&str>,
@@ -270,14 +267,13 @@ pub async fn page(
     detail: Detail,
 ) -> Result<Json> {
     let in_state = state.map(|state| sets::equal(STATE, Value::text(state)));
-    let filter = Filter::All(in_state.into_iter().chain([visible(context)?]).collect());
-    let total = transaction
-        .count(&Source { table: &sets::system_tables(context.model)?.sets, matching: None, filter: &filter })
-        .await?;
+    let filter = Filter::All(in_state.into_iter().chain([visibility_filter(context)?]).collect());
+    let table = &sets::system_tables(context.model)?.sets;
+    let total = transaction.count(&Source { table, matching: None, filter: &filter }).await?;
     let mut data = Vec::new();
-    let mut rows = 0;
+    let mut delta_count = 0;
     for set in sets::select(context.model, transaction, &filter, sets::NEWEST_FIRST, Some(page), None).await? {
-        data.push(describe(context, transaction, &set, detail, &mut rows).await?);
+        data.push(describe(context, transaction, &set, detail, &mut delta_count).await?);
     }
     let members = [
         ("total", number(total[0])),

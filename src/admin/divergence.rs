@@ -1,4 +1,4 @@
-//! The failovers and restores after which consumers may hold events of commits that no longer exist.
+//! Reports the failovers and restores after which consumers may have events of commits that no longer exist.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use super::TableAdmin;
 use crate::error::Result;
 use crate::store::{Divergence, Epoch, NO_ID};
 
-const REPORTED_FOR: Duration = Duration::from_hours(7 * 24);
+const REPORT_DURATION: Duration = Duration::from_hours(7 * 24);
 
 #[derive(Serialize)]
 pub struct DivergenceStatus {
@@ -18,9 +18,9 @@ pub struct DivergenceStatus {
     pub detected_at: Option<String>,
     /// The database still has the events up to this id.
     pub last_kept_id: Option<i64>,
-    /// The last of the events that it lost. `None` if it is not known whether it lost any.
+    /// The last event id that the database lost. `None` if it is unknown whether it lost any.
     pub last_lost_id: Option<i64>,
-    /// Why delivery is stopped, with the fix.
+    /// Why delivery is stopped, with the suggested fix.
     pub error: Option<String>,
 }
 
@@ -43,7 +43,7 @@ impl TableAdmin<'_> {
         let Some(epochs) = &self.capture.epochs else { return Ok(Vec::new()) };
         let epochs = epochs.list().await?;
         let capture = &self.capture.name;
-        let since = Timestamp::now() - REPORTED_FOR;
+        let since = Timestamp::now() - REPORT_DURATION;
         let diverged = |epoch: &Epoch| {
             let time = Timestamp::from_millisecond(epoch.began_at).ok().filter(|time| *time > since)?;
             Some(DivergenceStatus {

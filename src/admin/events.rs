@@ -4,28 +4,28 @@ use std::collections::HashSet;
 
 use jiff::Timestamp;
 
-use super::search::{MOST_CAUSES, PAGE, Selector, aggregate};
+use super::search::{MAX_CAUSES, PAGE, Selector, aggregate};
 use super::{EventView, KnownSink, Operator, TableAdmin};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::problem::suggest;
 use crate::store::{BatchLimit, Remedy, Selection, Superseded, Walk};
 
-/// How many events a replay or a discard has met.
+/// How many events a replay or a discard affected.
 #[derive(Default)]
 pub struct Counts {
     pub applied: usize,
-    /// Those that are left dead at one sink or more.
+    /// The events that stay dead at one or more sinks, because later events have superseded them.
     pub superseded: usize,
 }
 
 impl Operator<'_> {
-    /// The newest first.
-    pub async fn list(&self, selector: &Selector, limit: usize, has_payloads: bool) -> Result<Vec<EventView>> {
+    /// Lists the matching events of all captures, newest first.
+    pub async fn list(&self, selector: &Selector, limit: usize, with_payloads: bool) -> Result<Vec<EventView>> {
         let mut lists = Vec::new();
-        for desk in self.desks_for(selector)? {
-            lists.push(desk.list(selector, limit, has_payloads).await?.into_iter().peekable());
+        for admin in self.admins_for(selector)? {
+            lists.push(admin.list(selector, limit, with_payloads).await?.into_iter().peekable());
         }
-        // Each list keeps its own order, which times alone would not give.
+        // Merge the lists instead of sorting by time, which would not preserve the order within each capture.
         let time = |view: &EventView| view.created_at.as_ref().and_then(|time| time.parse::<Timestamp>().ok());
         let newest = || {
             let heads = lists.iter_mut().filter_map(|list| Some((time(list.peek()?), list)));
@@ -38,29 +38,29 @@ impl Operator<'_> {
         Ok(views)
     }
 
-    /// Queues dead or delivered events again, the oldest first.
+    /// Queues dead or delivered events again, oldest first.
     pub async fn replay(&self, selector: &Selector) -> Result<Counts> {
-        self.apply(if selector.wants_dead() { Remedy::ReplayDead } else { Remedy::ReplayDeadOrDelivered }, selector)
-            .await
+        let action = if selector.wants_dead() { Remedy::ReplayDead } else { Remedy::ReplayDeadOrDelivered };
+        self.apply(action, selector).await
     }
 
-    /// Gives up on dead events for good.
+    /// Discards dead letters permanently.
     pub async fn discard(&self, selector: &Selector) -> Result<Counts> {
         self.apply(Remedy::Discard, selector).await
     }
 
-    async fn apply(&self, remedy: Remedy, selector: &Selector) -> Result<Counts> {
-        let desks = self.desks_for(selector)?;
+    async fn apply(&self, action: Remedy, selector: &Selector) -> Result<Counts> {
+        let admins = self.admins_for(selector)?;
         let mut counts = Vec::new();
-        let mut with_the_ids = 0;
-        for desk in desks.iter().filter(|_| !selector.ids.is_empty() && desks.len() > 1) {
-            with_the_ids += desk.list(selector, 1, false).await?.len();
+        let mut captures_with_id = 0;
+        for admin in admins.iter().filter(|_| !selector.ids.is_empty() && admins.len() > 1) {
+            captures_with_id += admin.list(selector, 1, false).await?.len();
         }
-        if with_the_ids > 1 {
+        if captures_with_id > 1 {
             return Err(Error::bad_input("more than one capture has such an id: choose with `--table`"));
         }
-        for desk in desks {
-            counts.extend(desk.apply(remedy, selector).await?);
+        for admin in admins {
+            counts.extend(admin.apply(action, selector).await?);
         }
         if counts.is_empty() {
             let message = "no such sink has been served yet, or it has been removed: run `afterword serve` with it";
@@ -73,87 +73,84 @@ impl Operator<'_> {
         Ok(Counts { applied, superseded: counts.iter().map(|it| it.superseded).sum() })
     }
 
-    /// Other programs write events too, so a name is mistyped only if no event has it either.
+    /// Fails if the selector's table is neither in the model nor in any event, which other programs can write too.
     async fn check_table(&self, selector: &Selector) -> Result<()> {
-        let (model, Some(name)) = (&self.sources.settings.model, &selector.table) else { return Ok(()) };
+        let Some(name) = &selector.table else { return Ok(()) };
+        let model = &self.sources.settings.model;
         let selection = Selection { aggregate: Some(aggregate(model, name)), ..Selection::default() };
-        let mut is_known = model.table_named(&aggregate(model, name)).is_some();
-        for desk in &self.desks {
+        if model.table_named(&aggregate(model, name)).is_some() {
+            return Ok(());
+        }
+        for admin in &self.admins {
             let one = BatchLimit { events: 1, ..PAGE };
-            is_known =
-                is_known || !desk.capture.outbox.entries(&selection, Walk::Below(i64::MAX), one).await?.is_empty();
+            if !admin.capture.outbox.entries(&selection, Walk::Below(i64::MAX), one).await?.is_empty() {
+                return Ok(());
+            }
         }
-        let hint =
-            || suggest(&format!("{}.{name}", model.default_schema), model.tables.iter().map(|it| &*it.aggregate));
-        match is_known {
-            true => Ok(()),
-            false => Err(Error::new(Code::NotFound, format!("there is no table `{}`: {}", excerpt(name), hint()))),
-        }
+        let hint = suggest(&format!("{}.{name}", model.default_schema), model.tables.iter().map(|it| &*it.aggregate));
+        Err(Error::new(Code::NotFound, format!("there is no table `{}`: {hint}", excerpt(name))))
     }
 }
 
 impl TableAdmin<'_> {
-    async fn list(&self, selector: &Selector, limit: usize, has_payloads: bool) -> Result<Vec<EventView>> {
+    async fn list(&self, selector: &Selector, limit: usize, with_payloads: bool) -> Result<Vec<EventView>> {
         let mut search = self.search(selector, Walk::Below(i64::MAX));
         let mut views = Vec::new();
         while views.len() < limit
             && let Some(page) = search.next_page().await?
         {
             let wanted = page.into_iter().take(limit - views.len());
-            views.extend(wanted.map(|(event, progress)| search.view(event, &progress, has_payloads)));
+            views.extend(wanted.map(|(event, progress)| search.view(event, &progress, with_payloads)));
         }
         Ok(views)
     }
 
-    /// `None` if no sink is served here to which it could apply.
-    async fn apply(&self, remedy: Remedy, selector: &Selector) -> Result<Option<Counts>> {
+    /// Returns `None` if this capture has no sink that the action could apply to.
+    async fn apply(&self, action: Remedy, selector: &Selector) -> Result<Option<Counts>> {
         let mut search = self.search(selector, Walk::Above(i64::MIN));
-        search.selection.is_dead |= remedy == Remedy::Discard;
-        // A deployment that is gone cannot discard its own dead letters.
-        let is_abandoned = |sink: &KnownSink| selector.sink.is_some() && sink.is_retired && remedy == Remedy::Discard;
+        search.selection.is_dead |= action == Remedy::Discard;
+        // A deployment that no longer runs cannot discard its own dead letters, so another one may.
+        let is_abandoned = |sink: &KnownSink| selector.sink.is_some() && sink.is_retired && action == Remedy::Discard;
         let may_touch = |sink: &KnownSink| sink.is_own || is_abandoned(sink);
         if let Some(sink) = search.sinks.iter().find(|sink| selector.sink.is_some() && !may_touch(sink)) {
-            return Err(Error::bad_input(format!(
-                "`{}` is another deployment's sink: use its configuration",
-                sink.name
-            )));
+            let message = format!("`{}` is another deployment's sink: use its configuration", sink.name);
+            return Err(Error::bad_input(message));
         }
-        search
-            .sinks
-            .retain(|sink| may_touch(sink) && sink.is_registered && (!sink.is_retired || remedy == Remedy::Discard));
+        let is_usable = |sink: &KnownSink| sink.is_registered && (!sink.is_retired || action == Remedy::Discard);
+        search.sinks.retain(|sink| may_touch(sink) && is_usable(sink));
         let sinks: Vec<_> = search.sinks.iter().map(|sink| sink.id).collect();
         if sinks.is_empty() {
             return Ok(None);
         }
         if let Some(seen) = selector.seen {
-            let groups = self.capture.outbox.dead_groups(self.tenant().as_deref(), seen.newest, MOST_CAUSES).await?;
+            let groups = self.capture.outbox.dead_groups(self.tenant().as_deref(), seen.newest, MAX_CAUSES).await?;
             let mut named =
                 groups.iter().filter(|it| sinks.contains(&it.sink) && Some(&it.error) == selector.error.as_ref());
             if named.any(|group| group.events > seen.events) {
                 return Err(Error::new(Code::Conflict, "more events have died of this cause since they were shown"));
             }
         }
-        // The walk ends, however fast new events are delivered.
+        // Fix the upper bound now, so that the loop ends however fast new events arrive.
         let newest = self.capture.outbox.newest_id().await?.min(selector.seen.map_or(i64::MAX, |seen| seen.newest));
         let mut counts = Counts::default();
         while search.walk.at() < newest
             && let Some(mut page) = search.next_page().await?
         {
-            page.retain(|(event, progress)| event.id <= newest && sinks.iter().any(|&it| remedy.applies(progress, it)));
-            let superseded = if selector.superseded || remedy == Remedy::Discard {
+            page.retain(|(event, progress)| event.id <= newest && sinks.iter().any(|&it| action.applies(progress, it)));
+            let superseded = if selector.superseded || action == Remedy::Discard {
                 Superseded::Send
             } else {
-                let left = self.superseded(&page, &search.sinks).await?;
-                counts.superseded += HashSet::<i64>::from_iter(left.iter().map(|(event, _)| *event)).len();
-                Superseded::Leave(left)
+                let skipped = self.superseded(&page, &search.sinks).await?;
+                counts.superseded += HashSet::<i64>::from_iter(skipped.iter().map(|(event, _)| *event)).len();
+                Superseded::Leave(skipped)
             };
             let events: Vec<_> = page.iter().map(|(event, _)| (event.id, event.key)).collect();
             if !events.is_empty() {
-                counts.applied += self.capture.outbox.apply(remedy, &sinks, &events, &superseded).await?;
+                counts.applied += self.capture.outbox.apply(action, &sinks, &events, &superseded).await?;
             }
         }
-        // Nothing else is known of an event whose row is gone.
-        if remedy == Remedy::Discard && !selector.asks_about_rows() && self.tenant().is_none() {
+        // A dead letter whose event row was deleted has no table, key, time or tenant, so it matches no such filter.
+        if action == Remedy::Discard && !selector.filters_by_event() && self.tenant().is_none() {
             counts.applied += self.capture.outbox.discard_orphans(&sinks, selector.error.as_deref()).await?;
         }
         Ok(Some(counts))

@@ -1,4 +1,4 @@
-//! The gauges that come from the database, and so are the same on every instance.
+//! Registers the gauges that are read from the database, and so are the same on every instance.
 
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -11,15 +11,12 @@ pub fn register_status(registry: &mut Registry, status: &Status) {
     registry.register("held_events", "Events held by change sets", ConstGauge::new(status.held.cast_signed()));
     registry.register("instances", "Instances that deliver", ConstGauge::new(status.instances.len() as i64));
     if let Some(log) = &status.log {
+        let is_up = log.reader.is_some() && log.problem.is_none();
         for (name, help, value) in [
             ("log_retained_bytes", "Log that the server keeps for the slot", log.retained_bytes),
             ("log_lag_bytes", "Log written since the capture's position", log.lag_bytes),
             ("log_past_warn_lag", "Whether more is retained than warn-lag", log.is_past_warn_lag.into()),
-            (
-                "log_up",
-                "Whether an instance reads the log without trouble",
-                (log.reader.is_some() && log.problem.is_none()).into(),
-            ),
+            ("log_up", "Whether an instance reads the log without trouble", is_up.into()),
             ("log_snapshots_owed", "Tables that are still to be read", log.snapshots_owed.len() as u64),
         ] {
             registry.register(name, help, ConstGauge::new(value.cast_signed()));

@@ -1,4 +1,4 @@
-//! What an operator sees of delivery, and can do about it.
+//! Inspects and repairs delivery for the CLI, the console and the metrics: status, search, replay and discard.
 
 mod browse;
 mod divergence;
@@ -25,53 +25,54 @@ pub use events::Counts;
 pub use metrics::register_status;
 pub use overview::Overview;
 pub use search::{Seen, Selector};
-pub use stalls::{Figures, published, unless_stalled};
+pub use stalls::{StatsOrStalls, published_stalls, stats_or_stalls};
 pub use status::{SinkStatus, Status};
 pub use tail::Tail;
 pub use view::EventView;
 
 pub struct Operator<'a> {
     sources: &'a Sources,
-    desks: Vec<TableAdmin<'a>>,
+    admins: Vec<TableAdmin<'a>>,
 }
 
-/// The operator's work on one table of events.
+/// The admin operations on one capture's table of events.
 struct TableAdmin<'a> {
     sources: &'a Sources,
     capture: &'a EventTable,
-    /// The commands have none, and see everything.
+    /// The console's user. `None` for CLI commands, which see everything.
     viewer: Option<Context<'a>>,
-    /// The registered ones, then those of the configuration that have never run.
+    /// The sinks registered in the database, then the configured sinks that have never run.
     sinks: Vec<KnownSink>,
 }
 
 struct KnownSink {
     id: i64,
-    /// That of another deployment comes after the deployment's name and a slash.
+    /// `deployment/name` for another deployment's sink.
     name: String,
+    /// The sink belongs to this deployment.
     is_own: bool,
     is_registered: bool,
     is_retired: bool,
     dead_blocks: bool,
 }
 
-fn no_capture() -> Error {
+fn no_capture_error() -> Error {
     Error::bad_input("there is no `outbox-table`, and no table with `relay` or `capture: log`")
 }
 
 impl<'a> Operator<'a> {
     pub async fn new(sources: &'a Sources) -> Result<Self> {
         let operator = Self::as_viewer(sources, None).await?;
-        if operator.desks.is_empty() { Err(no_capture()) } else { Ok(operator) }
+        if operator.admins.is_empty() { Err(no_capture_error()) } else { Ok(operator) }
     }
 
-    /// A viewer with a tenant sees and touches only that tenant's events.
+    /// A viewer with a tenant can see and change only that tenant's events.
     pub async fn as_viewer(sources: &'a Sources, viewer: Option<Context<'a>>) -> Result<Self> {
-        let mut desks = Vec::new();
+        let mut admins = Vec::new();
         for capture in sources.event_tables() {
-            desks.push(TableAdmin::new(sources, capture, viewer).await?);
+            admins.push(TableAdmin::new(sources, capture, viewer).await?);
         }
-        Ok(Self { sources, desks })
+        Ok(Self { sources, admins })
     }
 }
 
@@ -100,7 +101,7 @@ impl<'a> TableAdmin<'a> {
         self.viewer?.tenant()
     }
 
-    /// `None` for a sink that is not in this configuration.
+    /// Returns `None` for a sink that is not in this configuration.
     fn subscription(&self, sink: &KnownSink) -> Option<&'a Subscription> {
         Some(&self.sources.settings.subscriptions[self.capture.sinks.iter().position(|scope| scope.id == sink.id)?])
     }

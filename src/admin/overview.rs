@@ -1,4 +1,4 @@
-//! The status, with a verdict on each part and advice where one is needed.
+//! The console's overview: the status, the health of each capture and sink, and advice on each problem.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::divergence::DivergenceStatus;
 use super::status::InstanceStatus;
-use super::{Figures, Operator, SinkStatus, published, unless_stalled};
+use super::{Operator, SinkStatus, StatsOrStalls, published_stalls, stats_or_stalls};
 use crate::api::caller::Context;
 use crate::error::Result;
 use crate::runtime::activity::Series;
@@ -16,43 +16,43 @@ use crate::runtime::stall::Stall;
 use crate::source::log::LogStatus;
 use crate::source::{SourceKind, Sources};
 
-/// A backlog that is younger is ordinary traffic.
+/// A backlog counts as late once its oldest event is this old.
 const LATE_SECONDS: u64 = 60;
 
 #[derive(Default, Serialize)]
 pub struct Overview {
     findings: Vec<Finding>,
-    captures: Vec<Part>,
-    sinks: Vec<Part>,
+    captures: Vec<Component>,
+    sinks: Vec<Component>,
     held: u64,
-    /// These two are about all tenants, so a viewer with one gets neither.
+    /// `instances` and `log` concern all tenants, so they are `None` for a viewer with a tenant.
     instances: Option<Vec<InstanceStatus>>,
     log: Option<LogStatus>,
 }
 
-/// A sink over all captures, or a capture over all sinks.
+/// The totals of one sink over all captures, or of one capture over all sinks.
 #[derive(Serialize)]
-struct Part {
+struct Component {
     #[serde(flatten)]
-    figures: SinkStatus,
+    stats: SinkStatus,
     health: Health,
-    /// This process's, and not for a viewer with a tenant.
+    /// Recent deliveries by this process. `None` for a viewer with a tenant.
     activity: Option<Series>,
 }
 
-/// The worst comes last.
+/// Ordered from best to worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Health {
     Removed,
     Healthy,
-    /// All else goes through.
+    /// There are dead letters, but all other events are delivered.
     Dead,
-    /// Delivery goes on, after the database went back in time.
+    /// A failover or a restore may have lost commits, but delivery continues.
     Diverged,
     Behind,
     Failing,
-    /// The instances that run do not have the sink in their files.
+    /// No running instance has the sink in its configuration.
     Unserved,
     Stalled,
     Stopped,
@@ -62,10 +62,10 @@ enum Health {
 struct Finding {
     health: Health,
     what: String,
-    /// What the sink or the database said.
+    /// The error that the sink or the database reported.
     error: Option<String>,
     advice: &'static str,
-    /// Where its events are.
+    /// The sink and the capture in which to find the affected events.
     sink: Option<String>,
     capture: Option<String>,
 }
@@ -76,7 +76,7 @@ impl Finding {
     }
 }
 
-fn events(count: u64) -> String {
+fn count_events(count: u64) -> String {
     format!("{count} event{}", if count == 1 { "" } else { "s" })
 }
 
@@ -84,7 +84,7 @@ fn sink_findings(sink: &SinkStatus) -> Vec<Finding> {
     let SinkStatus { name, removed, backlog, retrying, dead, .. } = sink;
     let finding =
         |health, what: String, advice| Finding { sink: Some(name.clone()), ..Finding::new(health, what, advice) };
-    let flow = if let Some(seconds) = sink.retires_in_seconds {
+    let delivery = if let Some(seconds) = sink.retires_in_seconds {
         let advice = "Put it back in the files before then, and it gets its events. If it is gone for good, \
                       run `afterword sinks retire` with its name.";
         let time = humantime::format_duration(Duration::from_mins(seconds.div_ceil(60)));
@@ -94,21 +94,23 @@ fn sink_findings(sink: &SinkStatus) -> Vec<Finding> {
         Some(finding(Health::Stopped, format!("No instance delivers to {name}"), advice))
     } else if *retrying > 0 {
         let advice = "Check the receiver. These events are tried again by themselves, and keep their order.";
-        let what = format!("{name} is failing on {}", events(*retrying));
+        let what = format!("{name} is failing on {}", count_events(*retrying));
         Some(Finding { error: sink.error.clone(), ..finding(Health::Failing, what, advice) })
     } else if sink.oldest_age_seconds.is_some_and(|age| age >= LATE_SECONDS) {
         let advice = "A key's timeline shows what it waits for. If the receiver is only slow, raise the sink's \
                       `concurrency` or `batch`, or add an instance.";
-        Some(finding(Health::Behind, format!("{name} is behind by {}", events(*backlog)), advice))
+        Some(finding(Health::Behind, format!("{name} is behind by {}", count_events(*backlog)), advice))
     } else {
         None
     };
-    let advice = match removed {
-        true => "The sink is no longer configured. Discard them, or bring it back and replay them.",
-        false => "They are not sent again by themselves. Fix the cause and replay them, or discard them.",
+    let advice = if *removed {
+        "The sink is no longer configured. Discard them, or bring it back and replay them."
+    } else {
+        "They are not sent again by themselves. Fix the cause and replay them, or discard them."
     };
-    let letters = (*dead > 0).then(|| finding(Health::Dead, format!("{} died at {name}", events(*dead)), advice));
-    flow.into_iter().chain(letters).collect()
+    let dead_letters =
+        (*dead > 0).then(|| finding(Health::Dead, format!("{} died at {name}", count_events(*dead)), advice));
+    delivery.into_iter().chain(dead_letters).collect()
 }
 
 fn sink_health(sink: &SinkStatus) -> Health {
@@ -121,11 +123,8 @@ fn log_findings(log: &LogStatus) -> Vec<Finding> {
         let advice = "Run `afterword log reset`. It takes new snapshots, but rows deleted in the gap get no event.";
         Some(Finding::new(Health::Stopped, "The log has moved on without the capture", advice))
     } else if log.problem.is_some() {
-        Some(Finding::new(
-            Health::Failing,
-            "The log capture is in trouble",
-            "Run `afterword check`, and fix what it names.",
-        ))
+        let advice = "Run `afterword check`, and fix what it names.";
+        Some(Finding::new(Health::Failing, "The log capture is in trouble", advice))
     } else {
         let advice = "Start `afterword serve` with a sink. The server keeps its log until then.";
         log.reader.is_none().then(|| Finding::new(Health::Stopped, "No instance reads the log", advice))
@@ -137,7 +136,7 @@ fn log_findings(log: &LogStatus) -> Vec<Finding> {
     reading.map(|it| Finding { error: log.problem.clone(), ..it }).into_iter().chain(lag).collect()
 }
 
-/// Ids and errors are about all tenants.
+/// Event ids and errors concern all tenants, so a viewer with a tenant gets only a generic finding.
 fn divergence_finding(divergence: &DivergenceStatus, sees_all: bool) -> Finding {
     let (health, advice) = if divergence.error.is_some() {
         (Health::Stopped, "The database may have gone back in time. Apply the fix, and delivery goes on.")
@@ -147,11 +146,8 @@ fn divergence_finding(divergence: &DivergenceStatus, sees_all: bool) -> Finding 
         (Health::Diverged, advice)
     };
     if !sees_all {
-        return Finding::new(
-            health,
-            "The database may have gone back in time",
-            "An operator without a tenant sees more.",
-        );
+        let advice = "An operator without a tenant sees more.";
+        return Finding::new(health, "The database may have gone back in time", advice);
     }
     Finding { error: divergence.error.clone(), ..Finding::new(health, divergence.summary(), advice) }
 }
@@ -169,8 +165,8 @@ fn stall_finding(stall: &Stall, sees_all: bool) -> Finding {
     Finding { error: Some(stall.cause()), ..Finding::new(Health::Stalled, format!("Stalled: {stall}"), advice) }
 }
 
-/// This instance's own stalls count even if it cannot publish them.
-fn with_own(mut published: Vec<Stall>, sources: &Sources, metrics: &Metrics) -> Vec<Stall> {
+/// Replaces this instance's published stalls with its current ones, which it may be unable to publish.
+fn with_own_stalls(mut published: Vec<Stall>, sources: &Sources, metrics: &Metrics) -> Vec<Stall> {
     let own = metrics.tasks.stalls(sources.settings.config.dispatch.stall_after);
     published.retain(|stall| !own.iter().any(|it| it.instance == stall.instance));
     published.extend(own);
@@ -179,12 +175,12 @@ fn with_own(mut published: Vec<Stall>, sources: &Sources, metrics: &Metrics) -> 
 
 impl Overview {
     pub async fn gather(sources: &Sources, viewer: Context<'_>, metrics: &Metrics) -> Result<Self> {
-        let figures = async { Operator::as_viewer(sources, Some(viewer)).await?.overview(metrics).await };
-        let system_tables = Vec::from_iter(sources.stalls.clone());
-        let stalls = || async { with_own(published(&system_tables).await, sources, metrics) };
-        Ok(match unless_stalled(figures, stalls).await? {
-            Figures::Read(overview) => overview,
-            Figures::OnlyStalls(stalls, _) => {
+        let stats = async { Operator::as_viewer(sources, Some(viewer)).await?.overview(metrics).await };
+        let stores = Vec::from_iter(sources.stalls.clone());
+        let stalls = || async { with_own_stalls(published_stalls(&stores).await, sources, metrics) };
+        Ok(match stats_or_stalls(stats, stalls).await? {
+            StatsOrStalls::Stats(overview) => overview,
+            StatsOrStalls::Stalls(stalls, _) => {
                 let findings = stalls.iter().map(|stall| stall_finding(stall, viewer.tenant().is_none())).collect();
                 Self { findings, ..Self::default() }
             }
@@ -195,32 +191,28 @@ impl Overview {
 impl Operator<'_> {
     async fn overview(&self, metrics: &Metrics) -> Result<Overview> {
         let status = self.status().await?;
-        let sees_all = self.desks.iter().all(|desk| desk.tenant().is_none());
-        let stalls = with_own(status.stalls, self.sources, metrics);
+        let sees_all = self.admins.iter().all(|admin| admin.tenant().is_none());
+        let stalls = with_own_stalls(status.stalls, self.sources, metrics);
         let mut findings = status.log.as_ref().map(log_findings).unwrap_or_default();
         let log_health = findings.iter().map(|finding| finding.health).max();
         if !sees_all {
             let advice = "Changes may arrive late. An operator without a tenant sees why.";
-            findings = Vec::from_iter(
-                log_health.map(|health| Finding::new(health, "The log capture needs attention", advice)),
-            );
+            let generic = log_health.map(|health| Finding::new(health, "The log capture needs attention", advice));
+            findings = Vec::from_iter(generic);
         }
         findings.extend(status.divergences.iter().map(|it| divergence_finding(it, sees_all)));
         findings.extend(stalls.iter().map(|stall| stall_finding(stall, sees_all)));
         for sink in &status.sinks {
-            let load = |sinks: &Vec<SinkStatus>| {
+            let severity = |sinks: &Vec<SinkStatus>| {
                 sinks.iter().find(|it| it.name == sink.name).map(|it| (it.retrying, it.oldest_age_seconds))
             };
-            let worst = self.desks.iter().zip(&status.by_capture).max_by_key(|(_, sinks)| load(sinks));
-            let capture = worst.map(|(desk, _)| &desk.capture.name);
+            let worst = self.admins.iter().zip(&status.by_capture).max_by_key(|(_, sinks)| severity(sinks));
+            let capture = worst.map(|(admin, _)| &admin.capture.name);
             findings.extend(sink_findings(sink).into_iter().map(|it| Finding { capture: capture.cloned(), ..it }));
         }
-        if !self.desks.is_empty() && status.sinks.iter().all(|sink| sink.removed) {
-            findings.push(Finding::new(
-                Health::Stopped,
-                "There is no sink",
-                "Events wait until you add one under `[sinks]` and reload.",
-            ));
+        if !self.admins.is_empty() && status.sinks.iter().all(|sink| sink.removed) {
+            let advice = "Events wait until you add one under `[sinks]` and reload.";
+            findings.push(Finding::new(Health::Stopped, "There is no sink", advice));
         }
         if sees_all && metrics.reload_failed.get() > 0 {
             let advice = "This instance runs with the old ones. `afterword check` shows what is wrong.";
@@ -229,26 +221,28 @@ impl Operator<'_> {
         findings.sort_by_key(|finding| std::cmp::Reverse(finding.health));
 
         let mut captures = Vec::new();
-        for (desk, sinks) in self.desks.iter().zip(&status.by_capture) {
-            let name = &desk.capture.name;
-            let mut figures = SinkStatus { name: name.clone(), ..SinkStatus::default() };
-            sinks.iter().for_each(|sink| figures.add(sink));
-            let own = log_health.filter(|_| desk.capture.holding == SourceKind::Log);
+        for (admin, sinks) in self.admins.iter().zip(&status.by_capture) {
+            let name = &admin.capture.name;
+            let mut stats = SinkStatus { name: name.clone(), ..SinkStatus::default() };
+            for sink in sinks {
+                stats.add(sink);
+            }
+            let own = log_health.filter(|_| admin.capture.holding == SourceKind::Log);
             let health = sinks.iter().filter(|sink| !sink.removed).map(sink_health).chain(own).max();
             let health = health.max(stalls.iter().any(|stall| stall.task.capture == *name).then_some(Health::Stalled));
             let activity = sees_all.then(|| metrics.activity.series(|capture, _| capture == name));
-            captures.push(Part { figures, health: health.unwrap_or(Health::Stopped), activity });
+            captures.push(Component { stats, health: health.unwrap_or(Health::Stopped), activity });
         }
         let is_stalled = |sink: &String| stalls.iter().any(|stall| stall.task.sink.as_ref() == Some(sink));
-        let part = |figures: SinkStatus| Part {
-            health: if is_stalled(&figures.name) { Health::Stalled } else { sink_health(&figures) },
-            activity: sees_all.then(|| metrics.activity.series(|_, sink| sink == figures.name)),
-            figures,
+        let component = |stats: SinkStatus| Component {
+            health: if is_stalled(&stats.name) { Health::Stalled } else { sink_health(&stats) },
+            activity: sees_all.then(|| metrics.activity.series(|_, sink| sink == stats.name)),
+            stats,
         };
         Ok(Overview {
             findings,
             captures,
-            sinks: status.sinks.into_iter().map(part).collect(),
+            sinks: status.sinks.into_iter().map(component).collect(),
             held: status.held,
             instances: sees_all.then_some(status.instances),
             log: status.log.filter(|_| sees_all),

@@ -1,9 +1,9 @@
-//! A walk over the events that a selector matches.
+//! Pages through the events that match a selector.
 
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{KnownSink, Operator, TableAdmin, no_capture};
+use super::{KnownSink, Operator, TableAdmin, no_capture_error};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::event::Event;
 use crate::model::Model;
@@ -11,34 +11,34 @@ use crate::problem::suggest;
 use crate::source::SourceKind;
 use crate::store::{Among, BatchLimit, DeliveryStatus, Progress, Selection, Walk};
 
-/// A page of a replay also holds up the dispatchers' records.
+/// Kept small, because replaying a page also blocks the dispatchers from recording deliveries.
 pub(super) const PAGE: BatchLimit = BatchLimit { events: 1000, bytes: 4 << 20 };
 
-pub(super) const MOST_CAUSES: usize = 100;
+pub(super) const MAX_CAUSES: usize = 100;
 
-/// Each part narrows it.
+/// Selects events. An event must match every field that is set.
 #[derive(Clone, Default)]
 pub struct Selector {
-    /// As consumers see them.
+    /// Event ids as consumers see them.
     pub ids: Vec<String>,
-    /// By its name.
+    /// The name of a capture.
     pub capture: Option<String>,
-    /// The ids by which a capture knows its events.
+    /// Row ids in the capture's table of events.
     pub rows: Option<Vec<i64>>,
     pub is_dead: bool,
-    /// That with which they died at `sink`.
+    /// The last error of the dead letters at `sink`.
     pub error: Option<String>,
-    /// Of that error's events, all that a replay or a discard may touch.
+    /// The dead letters with `error` that the user was shown. A replay or a discard touches no others.
     pub seen: Option<Seen>,
     pub state: Option<DeliveryStatus>,
     pub sink: Option<String>,
     /// `table` or `schema.table`.
     pub table: Option<String>,
-    /// A subject.
+    /// A row's key, as in an event's subject.
     pub key: Option<String>,
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
-    /// A replay also sends the dead letters that later events have superseded.
+    /// Whether a replay also sends the dead letters that later events have superseded.
     pub superseded: bool,
 }
 
@@ -53,52 +53,52 @@ impl Selector {
         self.is_dead || self.state == Some(DeliveryStatus::Dead)
     }
 
-    pub(super) fn asks_about_rows(&self) -> bool {
+    pub(super) fn filters_by_event(&self) -> bool {
         let Self { ids, rows, table, key, since, until, .. } = self;
         !ids.is_empty() || rows.is_some() || table.is_some() || key.is_some() || since.or(*until).is_some()
     }
 }
 
-/// A name that is no table's stays as it is: other programs write events too.
+/// Returns the table's name in events. An unknown name is returned unchanged, since other programs write events too.
 pub(super) fn aggregate(model: &Model, name: &str) -> String {
     model.table_called(name).map_or(name, |table| &table.aggregate).to_owned()
 }
 
-/// A selector in the database's terms, with its place in a walk.
+/// A selector translated for the store, with the position that paging has reached.
 pub(super) struct Search<'a> {
-    pub desk: &'a TableAdmin<'a>,
+    pub admin: &'a TableAdmin<'a>,
     pub selector: &'a Selector,
     pub selection: Selection,
     pub sinks: Vec<&'a KnownSink>,
     pub walk: Walk,
-    pub room: BatchLimit,
-    /// If it is set, a page looks at one stretch of these events, however few of them match.
+    pub limit: BatchLimit,
+    /// If set, each page scans only the next batch of these events, however few of them match.
     pub among: Option<Among>,
-    /// How many events of its stretches it has passed.
-    pub looked_at: usize,
+    /// How many events of `among` have been scanned.
+    pub scanned: usize,
 }
 
 impl Operator<'_> {
-    /// Those of the selector's capture that know its sink; at least one.
-    pub(super) fn desks_for(&self, selector: &Selector) -> Result<Vec<&TableAdmin<'_>>> {
-        let mut desks = Vec::from_iter(&self.desks);
-        let first = *desks.first().ok_or_else(no_capture)?;
+    /// Returns the captures that match the selector's capture name and know its sink. Fails if there are none.
+    pub(super) fn admins_for(&self, selector: &Selector) -> Result<Vec<&TableAdmin<'_>>> {
+        let mut admins = Vec::from_iter(&self.admins);
+        let first = *admins.first().ok_or_else(no_capture_error)?;
         let missing = |what: &str, name: &str, hint: String| {
             Err(Error::new(Code::NotFound, format!("there is no {what} `{}`: {hint}", excerpt(name))))
         };
         if let Some(name) = &selector.capture {
-            desks.retain(|desk| desk.capture.name == *name);
-            if desks.is_empty() {
-                return missing("capture", name, suggest(name, self.desks.iter().map(|desk| &*desk.capture.name)));
+            admins.retain(|admin| admin.capture.name == *name);
+            if admins.is_empty() {
+                return missing("capture", name, suggest(name, self.admins.iter().map(|admin| &*admin.capture.name)));
             }
         }
         if let Some(name) = &selector.sink {
-            desks.retain(|desk| desk.sinks.iter().any(|sink| name.eq_ignore_ascii_case(&sink.name)));
-            if desks.is_empty() {
+            admins.retain(|admin| admin.sinks.iter().any(|sink| name.eq_ignore_ascii_case(&sink.name)));
+            if admins.is_empty() {
                 return missing("sink", name, suggest(name, first.sinks.iter().map(|sink| &*sink.name)));
             }
         }
-        Ok(desks)
+        Ok(admins)
     }
 }
 
@@ -121,28 +121,28 @@ impl TableAdmin<'_> {
         };
         let cause = selector.error.clone().zip(sinks.first()).filter(|_| selection.ids.is_none());
         let among = cause.map(|(error, sink)| Among::DeadOf { sink: sink.id, error });
-        Search { desk: self, selector, selection, sinks, walk, room: PAGE, among, looked_at: 0 }
+        Search { admin: self, selector, selection, sinks, walk, limit: PAGE, among, scanned: 0 }
     }
 }
 
 impl Search<'_> {
-    /// `None` at the end. A page may have no match.
+    /// Returns the next page, which may be empty, or `None` at the end.
     pub async fn next_page(&mut self) -> Result<Option<Vec<(Event, Progress)>>> {
-        let capture = self.desk.capture;
+        let capture = self.admin.capture;
         if let Some(among) = &self.among {
             self.selection.ids = Some(capture.outbox.stretch(among, self.walk, PAGE.events).await?);
         }
-        let rows = capture.outbox.entries(&self.selection, self.walk, self.room).await?;
-        let stretch = self.among.as_ref().and(self.selection.ids.as_deref()).unwrap_or_default();
-        let Some(end) = rows.last().map(|(row, _)| row.id).or(stretch.last().copied()) else { return Ok(None) };
-        self.looked_at += stretch.iter().position(|id| *id == end).map_or(0, |at| at + 1);
+        let rows = capture.outbox.entries(&self.selection, self.walk, self.limit).await?;
+        let batch = self.among.as_ref().and(self.selection.ids.as_deref()).unwrap_or_default();
+        let Some(end) = rows.last().map(|(row, _)| row.id).or(batch.last().copied()) else { return Ok(None) };
+        self.scanned += batch.iter().position(|id| *id == end).map_or(0, |at| at + 1);
         self.walk.go_to(end);
         let events = rows.into_iter().map(|(row, progress)| (capture.describer.event(row), progress));
         Ok(Some(events.filter(|(event, progress)| self.matches(event, progress)).collect()))
     }
 
     fn matches(&self, event: &Event, progress: &Progress) -> bool {
-        let has = |state| self.concerned(progress).any(|sink| progress.standing(sink.id) == state);
+        let has = |state| self.relevant_sinks(progress).any(|sink| progress.standing(sink.id) == state);
         let is_in = |state| self.state(progress) == state || state != DeliveryStatus::Delivered && has(state);
         (!self.selection.is_dead || has(DeliveryStatus::Dead) || self.sinks.is_empty())
             && self.selector.state.is_none_or(is_in)
@@ -150,13 +150,13 @@ impl Search<'_> {
             && (self.selection.tenant.is_none() || event.tenant == self.selection.tenant)
     }
 
-    /// A retired sink counts only for its dead letters.
-    pub fn concerned(&self, progress: &Progress) -> impl Iterator<Item = &KnownSink> {
+    /// Returns the sinks that the event is relevant to. A retired sink counts only for its dead letters.
+    pub fn relevant_sinks(&self, progress: &Progress) -> impl Iterator<Item = &KnownSink> {
         self.sinks.iter().copied().filter(|sink| !sink.is_retired || progress.standing(sink.id) == DeliveryStatus::Dead)
     }
 
-    /// The worst among its sinks. With none, it stands as it would for a new one.
+    /// Returns the worst status at any relevant sink. If there is none, returns the status that a new sink would have.
     pub fn state(&self, progress: &Progress) -> DeliveryStatus {
-        self.concerned(progress).map(|sink| progress.standing(sink.id)).max().unwrap_or(progress.standing(0))
+        self.relevant_sinks(progress).map(|sink| progress.standing(sink.id)).max().unwrap_or(progress.standing(0))
     }
 }

@@ -1,7 +1,7 @@
-//! The stalls that instances have published.
+//! Reads the stalls that instances have published.
 //!
-//! What stalls delivery, such as a lock on the outbox, often keeps its figures from being read too.
-//! The stalls are then shown without them.
+//! Whatever stalls delivery, such as a lock on the outbox, often blocks the status queries too. The stalls are then
+//! reported without the statistics.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,23 +11,23 @@ use tokio::time::sleep;
 use crate::runtime::stall::Stall;
 use crate::store::StallStore;
 
-/// How long the figures may take while something is stalled.
-const FIGURES_TIME: Duration = Duration::from_secs(3);
+/// How long to wait for the statistics before each check for stalls.
+const STATS_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub enum Figures<T> {
-    Read(T),
-    /// With why the figures are missing.
-    OnlyStalls(Vec<Stall>, String),
+pub enum StatsOrStalls<T> {
+    Stats(T),
+    /// The stalls, and the reason why the statistics are missing.
+    Stalls(Vec<Stall>, String),
 }
 
-/// Awaits `figures`, unless they fail or are slow while `stalls` gives any.
-pub async fn unless_stalled<T, E: std::fmt::Display, S: Future<Output = Vec<Stall>>>(
-    figures: impl Future<Output = Result<T, E>>,
+/// Awaits `stats`. If that fails or is slow while something is stalled, returns only the stalls.
+pub async fn stats_or_stalls<T, E: std::fmt::Display, S: Future<Output = Vec<Stall>>>(
+    stats: impl Future<Output = Result<T, E>>,
     stalls: impl Fn() -> S,
-) -> Result<Figures<T>, E> {
-    let found = async {
+) -> Result<StatsOrStalls<T>, E> {
+    let stalled = async {
         loop {
-            sleep(FIGURES_TIME).await;
+            sleep(STATS_TIMEOUT).await;
             let found = stalls().await;
             if !found.is_empty() {
                 return found;
@@ -35,20 +35,20 @@ pub async fn unless_stalled<T, E: std::fmt::Display, S: Future<Output = Vec<Stal
         }
     };
     let error = tokio::select! {
-        outcome = figures => match outcome {
-            Ok(figures) => return Ok(Figures::Read(figures)),
+        outcome = stats => match outcome {
+            Ok(stats) => return Ok(StatsOrStalls::Stats(stats)),
             Err(error) => error,
         },
-        found = found => return Ok(Figures::OnlyStalls(found, "the database did not answer in time".into())),
+        found = stalled => return Ok(StatsOrStalls::Stalls(found, "the database did not answer in time".into())),
     };
     let found = stalls().await;
-    if found.is_empty() { Err(error) } else { Ok(Figures::OnlyStalls(found, error.to_string())) }
+    if found.is_empty() { Err(error) } else { Ok(StatsOrStalls::Stalls(found, error.to_string())) }
 }
 
-/// Passes over a store that is missing or cannot be read.
-pub async fn published(system_tables: &[Arc<dyn StallStore>]) -> Vec<Stall> {
+/// Collects the published stalls, skipping any store whose table is missing or unreadable.
+pub async fn published_stalls(stores: &[Arc<dyn StallStore>]) -> Vec<Stall> {
     let mut stalls = Vec::new();
-    for store in system_tables {
+    for store in stores {
         stalls.extend(store.stalls().await.unwrap_or_default());
     }
     stalls

@@ -1,4 +1,4 @@
-//! Where delivery stands, as the database knows it.
+//! The status of delivery as recorded in the database: backlogs, instances, stalls and the log capture.
 
 use std::collections::BTreeMap;
 
@@ -20,20 +20,20 @@ pub struct Status {
     pub log: Option<LogStatus>,
     pub stalls: Vec<Stall>,
     pub divergences: Vec<DivergenceStatus>,
-    /// The sinks of each capture by itself, in the order of the operator's desks.
+    /// Each capture's own sink statuses, in the order of `Operator::admins`.
     #[serde(skip)]
     pub(super) by_capture: Vec<Vec<SinkStatus>>,
 }
 
-/// Over all captures.
+/// One sink's status, in one capture or summed over all of them.
 #[derive(Clone, Default, Serialize)]
 pub struct SinkStatus {
     pub name: String,
-    /// It is listed for its dead letters alone.
+    /// The sink is retired, and listed only because it has dead letters.
     pub removed: bool,
-    /// Events wait for it, and no instance delivers to it.
+    /// Events are kept for the sink, but no instance delivers to it.
     pub unserved: bool,
-    /// Set while the instances that run do not have it in their files.
+    /// Set while no running instance has the sink in its configuration.
     pub retires_in_seconds: Option<u64>,
     pub backlog: u64,
     pub oldest_age_seconds: Option<u64>,
@@ -61,7 +61,7 @@ impl SinkStatus {
 pub struct InstanceStatus {
     /// `host:pid`
     pub name: String,
-    /// How many of each sink's 64 shards it holds, in the first capture that it serves.
+    /// How many of each sink's 64 shards the instance leases, in the first capture that it serves.
     pub shards: BTreeMap<String, u32>,
     #[serde(skip)]
     id: i64,
@@ -70,11 +70,11 @@ pub struct InstanceStatus {
 impl Operator<'_> {
     pub async fn status(&self) -> Result<Status> {
         let mut status = Status::default();
-        for desk in &self.desks {
-            desk.add_instances(&mut status.instances).await?;
-            status.by_capture.push(desk.backlogs().await?);
-            status.divergences.extend(desk.divergences().await?);
-            status.held += desk.capture.outbox.held_events(desk.tenant().as_deref()).await?;
+        for admin in &self.admins {
+            admin.add_instances(&mut status.instances).await?;
+            status.by_capture.push(admin.backlogs().await?);
+            status.divergences.extend(admin.divergences().await?);
+            status.held += admin.capture.outbox.held_events(admin.tenant().as_deref()).await?;
         }
         for sink in status.by_capture.iter_mut().flatten() {
             sink.instances = status.instances.iter().filter(|it| it.shards.contains_key(&sink.name)).count() as u64;
@@ -99,16 +99,16 @@ impl Operator<'_> {
 
 impl TableAdmin<'_> {
     async fn add_instances(&self, instances: &mut Vec<InstanceStatus>) -> Result<()> {
-        for own in self.capture.outbox.live_leases().await?.chunk_by(|a, b| a.instance == b.instance) {
-            let id = own[0].instance;
-            let name = own[0].label.clone();
-            let place = instances.iter().position(|instance| instance.id == id).unwrap_or_else(|| {
+        for leases in self.capture.outbox.live_leases().await?.chunk_by(|a, b| a.instance == b.instance) {
+            let id = leases[0].instance;
+            let name = leases[0].label.clone();
+            let index = instances.iter().position(|instance| instance.id == id).unwrap_or_else(|| {
                 instances.push(InstanceStatus { name, shards: BTreeMap::new(), id });
                 instances.len() - 1
             });
-            for sink in self.sinks.iter().filter(|sink| own.iter().any(|lease| lease.sink == sink.id)) {
-                let shards = own.iter().filter(|lease| lease.sink == sink.id).map(|lease| lease.shards).sum();
-                instances[place].shards.entry(sink.name.clone()).or_insert(shards);
+            for sink in self.sinks.iter().filter(|sink| leases.iter().any(|lease| lease.sink == sink.id)) {
+                let shards = leases.iter().filter(|lease| lease.sink == sink.id).map(|lease| lease.shards).sum();
+                instances[index].shards.entry(sink.name.clone()).or_insert(shards);
             }
         }
         Ok(())
@@ -125,11 +125,14 @@ impl TableAdmin<'_> {
             if !removed {
                 let oldest = backlog.oldest.and_then(|time| time.parse::<Timestamp>().ok());
                 let age = |time| Timestamp::now().duration_since(time).as_secs().max(0).cast_unsigned();
-                (status.backlog, status.oldest_age_seconds) = (backlog.events, oldest.map(age));
-                (status.retrying, status.error) = (backlog.retrying, backlog.error);
+                status.backlog = backlog.events;
+                status.oldest_age_seconds = oldest.map(age);
+                status.retrying = backlog.retrying;
+                status.error = backlog.error;
                 let unserved = sink_presence.iter().find(|it| it.sink == sink.id && sink.is_own && !it.is_served);
-                let left = |spent| self.sources.settings.config.dispatch.retire_after.saturating_sub(spent).as_secs();
-                status.retires_in_seconds = unserved.and_then(|it| it.unserved_for).map(left);
+                let seconds_left =
+                    |elapsed| self.sources.settings.config.dispatch.retire_after.saturating_sub(elapsed).as_secs();
+                status.retires_in_seconds = unserved.and_then(|it| it.unserved_for).map(seconds_left);
             }
             backlogs.extend((!removed || status.dead > 0).then_some(status));
         }

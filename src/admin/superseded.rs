@@ -1,4 +1,4 @@
-//! Finds the dead letters that a replay leaves alone, because their sinks have got newer states.
+//! Finds the dead letters that a replay skips, because their sink has since received a newer state of the row.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::source::SourceKind;
 use crate::store::{DeliveryStatus, Progress, Selection, Walk};
 
 impl TableAdmin<'_> {
-    /// Gives each as its id and its sink's.
+    /// Returns the superseded dead letters in `page`, as (event id, sink id).
     pub(super) async fn superseded(
         &self,
         page: &[(Event, Progress)],
@@ -23,20 +23,20 @@ impl TableAdmin<'_> {
             let dead = page.iter().filter(|(_, progress)| progress.standing(sink.id) == DeliveryStatus::Dead);
             let dead = Vec::from_iter(dead.map(|(event, _)| event));
             let ids = Vec::from_iter(dead.iter().map(|event| event.id));
-            let mut known = outbox.later_events(sink.id, &ids).await?;
-            let untracked = dead.iter().filter(|event| known.get(&event.id).is_some_and(|it| !it.is_tracked));
+            let mut later = outbox.later_events(sink.id, &ids).await?;
+            let untracked = dead.iter().filter(|event| later.get(&event.id).is_some_and(|it| !it.is_tracked));
             let untracked = Vec::from_iter(untracked.copied());
             if !untracked.is_empty() && self.capture.holding == SourceKind::Outbox {
-                self.note_later_events(sink, &untracked).await?;
-                known = outbox.later_events(sink.id, &ids).await?;
+                self.record_later_events(sink, &untracked).await?;
+                later = outbox.later_events(sink.id, &ids).await?;
             }
             for event in dead {
-                let Some(uncovered) = known.get(&event.id).and_then(|it| it.uncovered.as_ref()) else { continue };
-                let mut rest = event.clone();
+                let Some(uncovered) = later.get(&event.id).and_then(|it| it.uncovered.as_ref()) else { continue };
+                let mut remainder = event.clone();
                 if let Some(subscription) = self.subscription(sink) {
-                    subscription.redact(&mut rest);
+                    subscription.redact(&mut remainder);
                 }
-                if !rest.keep_uncovered(uncovered) {
+                if !remainder.keep_uncovered(uncovered) {
                     superseded.insert((event.id, sink.id));
                 }
             }
@@ -44,8 +44,8 @@ impl TableAdmin<'_> {
         Ok(superseded)
     }
 
-    /// For dead letters from format 1, reads the rest of the outbox for what the sink has got since.
-    async fn note_later_events(&self, sink: &KnownSink, dead: &[&Event]) -> Result<()> {
+    /// Storage format 1 did not track what supersedes a dead letter, so scan the outbox for events delivered since.
+    async fn record_later_events(&self, sink: &KnownSink, dead: &[&Event]) -> Result<()> {
         let outbox = &self.capture.outbox;
         let mut first_by_table = HashMap::<&str, i64>::new();
         for event in dead {
@@ -59,8 +59,8 @@ impl TableAdmin<'_> {
                 let entries = outbox.entries(&selection, Walk::Above(after), PAGE).await?;
                 after = entries.last().map_or(newest, |(row, _)| row.id);
                 let mut supersessions = Vec::new();
-                for (row, _) in entries.into_iter().filter(|(_, it)| it.standing(sink.id) == DeliveryStatus::Delivered)
-                {
+                let is_delivered = |progress: &Progress| progress.standing(sink.id) == DeliveryStatus::Delivered;
+                for (row, _) in entries.into_iter().filter(|(_, progress)| is_delivered(progress)) {
                     let mut event = Arc::new(self.capture.describer.event(row));
                     if keys.contains(&event.key) && self.subscription(sink).is_none_or(|it| it.admit(&mut event)) {
                         supersessions.extend(event.supersession());

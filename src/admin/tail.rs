@@ -1,4 +1,4 @@
-//! Follows new events until a sink has them. It only reads.
+//! Follows new events for `afterword tail`, and returns each once a sink has accepted it. Writes nothing.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -10,22 +10,22 @@ use crate::source::EventTable;
 use crate::source::outbox::{Cursor, place_in_epoch};
 use crate::store::{BatchLimit, DeliveryState, Progress, Selection, Walk};
 
-const STEP: BatchLimit = BatchLimit { events: 2000, bytes: 4 << 20 };
+const BATCH: BatchLimit = BatchLimit { events: 2000, bytes: 4 << 20 };
 /// Beyond this many undelivered events, the oldest are no longer followed.
-const MOST_AWAITED: usize = 1_000_000;
-/// What is assumed where the database does not show its open writers.
+const MAX_AWAITED: usize = 1_000_000;
+/// The assumed bound on a transaction's duration, if the database does not show its open writers.
 const LONGEST_TRANSACTION: Duration = Duration::from_mins(1);
 
 pub struct Tail<'a> {
     capture: &'a EventTable,
     cursor: Cursor,
     awaited: BTreeSet<i64>,
-    /// The older awaited events are asked about in turn, from here on.
-    turn: i64,
-    /// Delivered, and not yet given out.
+    /// The older awaited events are polled in rotation. The next poll starts at this id.
+    rotation: i64,
+    /// Delivered, but not yet returned by `next`.
     ready: BTreeSet<i64>,
-    /// An id that had been reached, and when.
-    mark: (i64, Instant),
+    /// An id that the cursor had reached, and when. It becomes the assumed high-water mark.
+    reached: (i64, Instant),
 }
 
 fn is_delivered(progress: &Progress) -> bool {
@@ -37,19 +37,19 @@ impl<'a> Tail<'a> {
     pub async fn start(capture: &'a EventTable) -> Result<Self> {
         let newest = capture.outbox.newest_id().await?;
         let cursor = Cursor::starting_at(newest.saturating_add(1));
-        let mark = (newest, Instant::now());
-        Ok(Self { capture, cursor, awaited: BTreeSet::new(), turn: i64::MIN, ready: BTreeSet::new(), mark })
+        let reached = (newest, Instant::now());
+        Ok(Self { capture, cursor, awaited: BTreeSet::new(), rotation: i64::MIN, ready: BTreeSet::new(), reached })
     }
 
-    /// Events, and whether to ask again at once. After an error it may be called again.
+    /// Returns delivered events, and whether to call again at once. It is safe to call again after an error.
     pub async fn next(&mut self) -> Result<(Vec<Event>, bool)> {
-        let has_more = !self.ready.is_empty() || self.look().await?;
+        let has_more = !self.ready.is_empty() || self.poll().await?;
         if self.ready.is_empty() {
             return Ok((Vec::new(), has_more));
         }
         let capture = self.capture;
         let selection = Selection { ids: Some(self.ready.iter().copied().collect()), ..Selection::default() };
-        let rows = capture.outbox.entries(&selection, Walk::Above(i64::MIN), STEP).await?;
+        let rows = capture.outbox.entries(&selection, Walk::Above(i64::MIN), BATCH).await?;
         let epochs = match &capture.epochs {
             Some(epochs) => epochs.list().await?,
             None => Vec::new(),
@@ -62,17 +62,17 @@ impl<'a> Tail<'a> {
         Ok((events, true))
     }
 
-    /// Without any horizon, every id that was printed would have to be remembered.
+    /// Returns a high-water mark based on elapsed time. Without one, the cursor would have to remember every id.
     fn assumed_mark(&mut self) -> Option<HighWaterMark> {
-        let (max_id, since) = self.mark;
+        let (max_id, since) = self.reached;
         (since.elapsed() > LONGEST_TRANSACTION).then(|| {
-            self.mark = (self.cursor.unread().from.saturating_sub(1), Instant::now());
+            self.reached = (self.cursor.unread().from.saturating_sub(1), Instant::now());
             HighWaterMark { max_id, writers: Vec::new() }
         })
     }
 
-    /// Says whether there may be more new ids.
-    async fn look(&mut self) -> Result<bool> {
+    /// Reads new ids, and moves delivered ones from `awaited` to `ready`. Returns whether there may be more new ids.
+    async fn poll(&mut self) -> Result<bool> {
         let outbox = &self.capture.outbox;
         if self.cursor.has_gaps() {
             let high_water_mark = outbox.high_water_mark().await?;
@@ -80,20 +80,22 @@ impl<'a> Tail<'a> {
                 self.cursor.observe(high_water_mark);
             }
         }
-        let new = outbox.ids(&self.cursor.unread(), STEP.events).await?;
-        self.cursor.advance(&new, new.len() < STEP.events);
+        let new = outbox.ids(&self.cursor.unread(), BATCH.events).await?;
+        self.cursor.advance(&new, new.len() < BATCH.events);
         self.cursor.release_closed();
         self.awaited.extend(&new);
-        while self.awaited.len() > MOST_AWAITED {
+        while self.awaited.len() > MAX_AWAITED {
             self.awaited.pop_first();
         }
 
-        let older: Vec<_> = self.awaited.range(self.turn..).take(STEP.events).copied().collect();
-        self.turn = older.get(STEP.events - 1).copied().unwrap_or(i64::MIN);
-        let asked: BTreeSet<_> = self.awaited.iter().rev().take(STEP.events).copied().chain(older).collect();
-        if !asked.is_empty() {
-            let found = outbox.progress(&Vec::from_iter(asked.iter().copied())).await?;
-            asked.iter().for_each(|id| _ = self.awaited.remove(id));
+        let older: Vec<_> = self.awaited.range(self.rotation..).take(BATCH.events).copied().collect();
+        self.rotation = older.get(BATCH.events - 1).copied().unwrap_or(i64::MIN);
+        let polled: BTreeSet<_> = self.awaited.iter().rev().take(BATCH.events).copied().chain(older).collect();
+        if !polled.is_empty() {
+            let found = outbox.progress(&Vec::from_iter(polled.iter().copied())).await?;
+            for id in &polled {
+                self.awaited.remove(id);
+            }
             for (id, progress) in found {
                 if is_delivered(&progress) {
                     self.ready.insert(id);
@@ -102,6 +104,6 @@ impl<'a> Tail<'a> {
                 }
             }
         }
-        Ok(new.len() == STEP.events)
+        Ok(new.len() == BATCH.events)
     }
 }

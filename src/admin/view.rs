@@ -1,4 +1,4 @@
-//! An event as an operator is shown it.
+//! Renders an event and its delivery status for an operator.
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -23,11 +23,11 @@ pub struct EventView {
     pub created_at: Option<String>,
     pub dispatched_at: Option<String>,
     pub change_set: Option<i64>,
-    /// The worst among its sinks.
+    /// The worst status at any of the event's sinks.
     pub state: DeliveryStatus,
     pub attempts: u32,
     pub sinks: Vec<DeliveryView>,
-    /// Also absent if the viewer may not see it.
+    /// Absent unless it was requested and the viewer may see it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub payload: Option<Box<RawValue>>,
 }
@@ -36,30 +36,30 @@ pub struct EventView {
 pub struct DeliveryView {
     pub name: String,
     pub state: DeliveryStatus,
-    /// Known for each sink only until all have finished with the event.
+    /// The count for each sink is stored only until all sinks have finished with the event.
     pub attempts: Option<u32>,
     pub error: Option<String>,
     pub next_try: Option<String>,
 }
 
 impl Search<'_> {
-    pub fn view(&self, mut event: Event, progress: &Progress, has_payload: bool) -> EventView {
+    pub fn view(&self, mut event: Event, progress: &Progress, with_payload: bool) -> EventView {
         let delivery = |sink: &KnownSink| {
-            let known = progress.delivery(sink.id);
-            let due = known.and_then(|it| it.due).filter(|due| ![UNTRIED, HELD].contains(due));
+            let record = progress.delivery(sink.id);
+            let due = record.and_then(|it| it.due).filter(|due| ![UNTRIED, HELD].contains(due));
             DeliveryView {
                 name: sink.name.clone(),
                 state: progress.standing(sink.id),
-                attempts: known.map(|it| it.tries.attempts),
-                error: known.and_then(|it| it.error.clone()),
+                attempts: record.map(|it| it.tries.attempts),
+                error: record.and_then(|it| it.error.clone()),
                 next_try: due.and_then(|due| Timestamp::from_millisecond(due).ok()).map(|time| time.to_string()),
             }
         };
-        let payload = has_payload.then(|| self.payload(&mut event)).flatten();
+        let payload = with_payload.then(|| self.payload(&mut event)).flatten();
         EventView {
-            id: self.desk.public_id(&event),
+            id: self.admin.public_id(&event),
             state: self.state(progress),
-            sinks: self.concerned(progress).map(delivery).collect(),
+            sinks: self.relevant_sinks(progress).map(delivery).collect(),
             table: event.aggregate.to_string(),
             op: event.op.to_string(),
             key: event.subject,
@@ -72,21 +72,21 @@ impl Search<'_> {
         }
     }
 
-    /// A viewer sees nothing that any sink is denied, nor what the API would keep from them.
+    /// Returns the redacted payload. A viewer sees no field that any sink redacts, or that the API hides from them.
     fn payload(&self, event: &mut Event) -> Option<String> {
-        let desk = self.desk;
-        let sources = self.desk.sources;
-        let named = self.selector.sink.as_ref().and_then(|_| desk.subscription(self.sinks.first()?));
-        named.unwrap_or(&sources.settings.subscription).redact(event);
-        if let Some(viewer) = desk.viewer {
-            sources.settings.subscriptions.iter().for_each(|subscription| subscription.redact(event));
+        let admin = self.admin;
+        let settings = &admin.sources.settings;
+        let named = self.selector.sink.as_ref().and_then(|_| admin.subscription(self.sinks.first()?));
+        named.unwrap_or(&settings.subscription).redact(event);
+        if let Some(viewer) = admin.viewer {
+            for subscription in &settings.subscriptions {
+                subscription.redact(event);
+            }
             let reveal = viewer.reveal_payload(&event.aggregate).ok()?;
             if !matches!(reveal, Reveal::AsStored) {
                 let mut shown = String::new();
-                return reveal
-                    .write_record(&Value::text(&*event.payload), event.time.as_deref(), &mut shown)
-                    .ok()
-                    .map(|()| shown);
+                reveal.write_record(&Value::text(&*event.payload), event.time.as_deref(), &mut shown).ok()?;
+                return Some(shown);
             }
         }
         Some(std::mem::take(&mut event.payload))

@@ -1,10 +1,10 @@
-//! `afterword changes`: change sets from the command line, under the same rules as the API.
+//! `afterword changes`: lists, undoes and reviews change sets, under the same rules as the API.
 
 use clap::{Args, Subcommand};
 
 use super::{ConfigFile, say};
 use crate::api::caller::{Caller, claims};
-use crate::api::{change_sets::Detail, change_sets::Request, change_sets::UndoOptions};
+use crate::api::change_sets::{Detail, Request, UndoOptions};
 use crate::db::{Deadline, Page};
 use crate::deployment::Deployment;
 use crate::problem::without_controls;
@@ -46,7 +46,7 @@ enum Action {
     /// Show a set with its deltas, and which of them conflict
     Show { id: i64 },
     /// Take back one set, or several as one
-    Undo(Undoing),
+    Undo(UndoArgs),
     /// Release the events of a set that waits for review
     Approve {
         id: i64,
@@ -56,7 +56,7 @@ enum Action {
     /// Take back one set that waits for review, or several as one
     Reject {
         #[command(flatten)]
-        undoing: Undoing,
+        undoing: UndoArgs,
         #[arg(long)]
         reason: Option<String>,
         /// Also suppress the events of rows that conflict, and leave those rows standing
@@ -66,7 +66,7 @@ enum Action {
 }
 
 #[derive(Args)]
-struct Undoing {
+struct UndoArgs {
     #[arg(value_name = "ID", required = true)]
     ids: Vec<i64>,
     /// With `refuse`, change nothing if any row conflicts [default: the rule `undo-conflicts`]
@@ -77,7 +77,7 @@ struct Undoing {
     dry_run: bool,
 }
 
-impl Undoing {
+impl UndoArgs {
     fn options(&self) -> UndoOptions {
         UndoOptions { on_conflict: self.on_conflict.as_deref().and_then(OnConflict::named), is_dry_run: self.dry_run }
     }
@@ -106,15 +106,12 @@ pub async fn run(args: Changes) -> anyhow::Result<()> {
             Request::Reject { options: undoing.options(), ids: undoing.ids, reason, is_forced: force }
         }
     };
-    let answer = context
-        .change_sets
-        .run(&request, context)
-        .await
-        .map_err(|error| anyhow::anyhow!("{}: {error}", error.code.as_str()))?;
+    let answer = context.change_sets.run(&request, context).await;
+    let answer = answer.map_err(|error| anyhow::anyhow!("{}: {error}", error.code.as_str()))?;
     let is_refusal = |(name, value): &(String, Json)| name == "refused" && *value == Json::Bool(true);
     let is_refused = matches!(&answer, Json::Object(members) if members.iter().any(is_refusal));
     match answer {
-        _ if args.json => say(untyped(answer))?,
+        _ if args.json => say(strip_typenames(answer))?,
         Json::Object(members) => print(&members, "")?,
         _ => say("approved")?,
     }
@@ -122,34 +119,37 @@ pub async fn run(args: Changes) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn is_typed(members: &[(String, Json)]) -> bool {
+fn has_typename(members: &[(String, Json)]) -> bool {
     members.first().is_some_and(|(name, _)| name == "__typename")
 }
 
-fn untyped(answer: Json) -> Json {
+fn strip_typenames(answer: Json) -> Json {
     match answer {
-        Json::Object(members) if is_typed(&members) => {
-            Json::Object(members.into_iter().skip(1).map(|(name, it)| (name, untyped(it))).collect())
+        Json::Object(members) if has_typename(&members) => {
+            Json::Object(members.into_iter().skip(1).map(|(name, it)| (name, strip_typenames(it))).collect())
         }
-        Json::List(items) => Json::List(items.into_iter().map(untyped).collect()),
+        Json::List(items) => Json::List(items.into_iter().map(strip_typenames).collect()),
         other => other,
     }
 }
 
-/// One line of an object's own values, and under it a line for each object that it lists.
+/// Prints an object's own fields on one line, then each object in its lists on an indented line.
 fn print(members: &[(String, Json)], indent: &str) -> anyhow::Result<()> {
     let mut line = Vec::new();
-    let mut listed = Vec::new();
+    let mut nested = Vec::new();
     for (name, value) in members.iter().skip(1).filter(|(name, _)| name != "id") {
         match value {
             Json::Null => {}
-            Json::List(items) if items.iter().all(|item| matches!(item, Json::Object(_))) => listed.extend(items),
+            Json::List(items) if items.iter().all(|item| matches!(item, Json::Object(_))) => nested.extend(items),
             Json::String(text) => line.push(format!("{name}: {text}")),
             _ => line.push(format!("{name}: {value}")),
         }
     }
     say(format!("{indent}{}", without_controls(&line.join("  "))))?;
-    listed
-        .into_iter()
-        .try_for_each(|item| if let Json::Object(inner) = item { print(inner, &format!("{indent}  ")) } else { Ok(()) })
+    for item in nested {
+        if let Json::Object(inner) = item {
+            print(inner, &format!("{indent}  "))?;
+        }
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! `afterword events`.
+//! `afterword events`: lists, shows, replays and discards events.
 
 use anyhow::ensure;
 use clap::{Args, Subcommand};
@@ -71,11 +71,11 @@ struct Selection {
     #[arg(long, allow_negative_numbers = true)]
     key: Option<String>,
     /// Only those written since a time, such as 2026-07-11T22:00:00Z, or within a duration, such as 2h
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    #[arg(long, value_name = "TIME", value_parser = parse_since)]
     since: Option<Timestamp>,
 }
 
-fn moment(text: &str) -> Result<Timestamp, &'static str> {
+fn parse_since(text: &str) -> Result<Timestamp, &'static str> {
     let time = || Offset::UTC.to_timestamp(temporal::to_utc(text)?).ok();
     (parse_duration(text).map(|ago| Timestamp::now() - ago).or_else(time))
         .ok_or("write a duration such as 2h, or a date or time such as 2026-07-11T22:00:00Z")
@@ -93,44 +93,46 @@ pub async fn run(args: Events) -> anyhow::Result<()> {
         _ => args.file.load().await?,
     };
     let operator = Operator::new(&deployment.sources).await?;
-    let shows = matches!(args.action, Action::Show(_));
+    let is_show = matches!(args.action, Action::Show(_));
     match args.action {
         Action::List(Listing { selection, limit, json }) | Action::Show(Listing { selection, limit, json }) => {
-            let events = operator.list(&selection.into(), limit as usize, shows).await?;
-            ensure!(!shows || !events.is_empty(), "no event matches");
-            match (json, shows) {
-                (true, _) => say(serde_json::to_string(&events)?),
-                (false, true) => events.iter().try_for_each(show),
-                (false, false) => list(&events),
+            let events = operator.list(&selection.into(), limit as usize, is_show).await?;
+            ensure!(!is_show || !events.is_empty(), "no event matches");
+            if json {
+                say(serde_json::to_string(&events)?)
+            } else if is_show {
+                events.iter().try_for_each(show)
+            } else {
+                list(&events)
             }
         }
         Action::Replay { selection, superseded } => {
             let selector = Selector { superseded, ..selection.into() };
-            let why = "only dead and delivered events can be, and none that is held, suppressed or compensated, \
+            let reason = "only dead and delivered events can be, and none that is held, suppressed or compensated, \
                        or dead only for a removed sink or another deployment's";
-            report(&operator, operator.replay(&selector).await?, &selector, "replayed", why).await
+            report(&operator, operator.replay(&selector).await?, &selector, "replayed", reason).await
         }
         Action::Discard(selection) => {
             let selector = Selector::from(selection);
-            let why = "only events that are dead for a sink of this deployment can be";
-            report(&operator, operator.discard(&selector).await?, &selector, "discarded", why).await
+            let reason = "only events that are dead for a sink of this deployment can be";
+            report(&operator, operator.discard(&selector).await?, &selector, "discarded", reason).await
         }
     }
 }
 
-/// It is a failure to leave alone all that matches, or to find no event with a given id.
+/// Prints the counts. Fails if `--dead` or `--id` matched events but none was affected, or if `--id` matched nothing.
 async fn report(
     operator: &Operator<'_>,
     Counts { applied: count, superseded }: Counts,
     selector: &Selector,
-    done: &str,
-    why: &str,
+    verb: &str,
+    reason: &str,
 ) -> anyhow::Result<()> {
     if count + superseded == 0 && (selector.is_dead || !selector.ids.is_empty()) {
-        ensure!(operator.list(selector, 1, false).await?.is_empty(), "nothing was {done}: {why}");
-        ensure!(selector.ids.is_empty(), "nothing was {done}: no event matches");
+        ensure!(operator.list(selector, 1, false).await?.is_empty(), "nothing was {verb}: {reason}");
+        ensure!(selector.ids.is_empty(), "nothing was {verb}: no event matches");
     }
-    say(format!("{done} {count} event{}", if count == 1 { "" } else { "s" }))?;
+    say(format!("{verb} {count} event{}", if count == 1 { "" } else { "s" }))?;
     if superseded > 0 {
         say(format!(
             "{superseded} superseded by later events and left dead: discard them, or send them with --superseded"
@@ -145,7 +147,7 @@ fn id(event: &EventView) -> String {
 
 fn list(events: &[EventView]) -> anyhow::Result<()> {
     let row = |event: &EventView| {
-        let trouble = event.sinks.iter().find_map(|sink| Some(format!("{}: {}", sink.name, sink.error.as_ref()?)));
+        let error = event.sinks.iter().find_map(|sink| Some(format!("{}: {}", sink.name, sink.error.as_ref()?)));
         [
             id(event),
             or_dash(event.created_at.as_ref()),
@@ -154,7 +156,7 @@ fn list(events: &[EventView]) -> anyhow::Result<()> {
             or_dash(event.key.as_ref()),
             event.state.to_string(),
             event.attempts.to_string(),
-            trouble.unwrap_or_default(),
+            error.unwrap_or_default(),
         ]
     };
     table::print(["ID", "TIME", "TABLE", "OP", "KEY", "STATE", "ATTEMPTS", "ERROR"], events.iter().map(row))
@@ -176,10 +178,8 @@ fn show(event: &EventView) -> anyhow::Result<()> {
             sink.next_try.as_ref().map(|time| format!(", next try {time}")),
             sink.error.as_ref().map(|error| format!(", {error}")),
         ];
-        line(
-            "sink",
-            Some(format!("{}: {}{}", sink.name, sink.state, String::from_iter(details.into_iter().flatten()))),
-        )?;
+        let details = String::from_iter(details.into_iter().flatten());
+        line("sink", Some(format!("{}: {}{details}", sink.name, sink.state)))?;
     }
     line("payload", event.payload.as_ref().map(ToString::to_string))?;
     say("")

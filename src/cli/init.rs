@@ -1,4 +1,4 @@
-//! `afterword init`: the two files, written for the tables that are really there.
+//! `afterword init`: writes a starter configuration, and rules for the tables that the database contains.
 
 use std::fmt::Write as _;
 use std::fs::OpenOptions;
@@ -34,7 +34,7 @@ pub async fn run(url: &str) -> anyhow::Result<()> {
         webhook_secret = random_secret()?
     );
     create(CONFIG, &config, 0o600)?;
-    create(RULES, &rules(&catalog), 0o644)?;
+    create(RULES, &starter_rules(&catalog), 0o644)?;
     say(format!(
         "wrote {CONFIG} (it holds secrets) and {RULES}\n\nNext:\n  \
          1. In {RULES}, uncomment the tables to serve.\n  \
@@ -52,12 +52,12 @@ fn create(name: &str, text: &str, mode: u32) -> anyhow::Result<()> {
     written.with_context(|| format!("cannot write {name}"))
 }
 
-fn rules(catalog: &Catalog) -> String {
-    let (outbox, origin) =
-        match catalog.tables.iter().find(|table| looks_like(catalog, table, &OUTBOX) && !table.is_off_limits) {
-            Some(table) => (selector(table), "This table has the columns of one already."),
-            None => (format!("{}.{}", name(&catalog.default_schema), OUTBOX.name), "`afterword migrate` creates it."),
-        };
+fn starter_rules(catalog: &Catalog) -> String {
+    let existing = catalog.tables.iter().find(|table| looks_like(catalog, table, &OUTBOX) && !table.is_off_limits);
+    let (outbox, origin) = match existing {
+        Some(table) => (selector(table), "This table has the columns of one already."),
+        None => (format!("{}.{}", quote_name(&catalog.default_schema), OUTBOX.name), "`afterword migrate` creates it."),
+    };
     let mut text = format!(
         "/* What each table does. Of two rules that set a key, the later wins. */\n\n\
          /* Events wait in the outbox until they are delivered. {origin}\n   \
@@ -80,12 +80,10 @@ fn rules(catalog: &Catalog) -> String {
 }
 
 fn selector(table: &Table) -> String {
-    format!("{}.{}", name(&table.schema), name(&table.name))
+    format!("{}.{}", quote_name(&table.schema), quote_name(&table.name))
 }
 
-fn name(name: &str) -> String {
-    match name.chars().all(|character| character.is_alphanumeric() || character == '_') {
-        true => name.to_owned(),
-        false => format!("\"{}\"", without_controls(name).replace('"', "\"\"")),
-    }
+fn quote_name(name: &str) -> String {
+    let is_plain = name.chars().all(|character| character.is_alphanumeric() || character == '_');
+    if is_plain { name.to_owned() } else { format!("\"{}\"", without_controls(name).replace('"', "\"\"")) }
 }

@@ -1,4 +1,4 @@
-//! `afterword log`.
+//! `afterword log`: requests a snapshot, resets the log capture, or drops its slot.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::model::system_tables::MissingTables;
 use crate::problem::{suggest, without_controls};
 use crate::source::log::LogCapture;
 
-const NOT_READ: &str = "no rule has `capture: log` or `relay: log`";
+const NO_LOG_CAPTURE: &str = "no rule has `capture: log` or `relay: log`";
 
 #[derive(Args)]
 pub struct Log {
@@ -44,12 +44,10 @@ pub async fn run(Log { action, file }: Log) -> anyhow::Result<()> {
         Action::Snapshot { table } => snapshot(&file.load().await?, &table).await,
         Action::Reset { at } => {
             let deployment = Deployment::load(&file.config, MissingTables::Allow).await?;
-            ensure!(
-                deployment.all_system_tables().all(|(system_tables, _)| system_tables.is_complete()),
-                "run `afterword migrate` first"
-            );
-            let log = deployment.sources.log().context(NOT_READ)?;
-            making_a_slot(log, log.reset(&deployment.sources.settings, at.as_deref())).await?;
+            let is_migrated = deployment.all_system_tables().all(|(tables, _)| tables.is_complete());
+            ensure!(is_migrated, "run `afterword migrate` first");
+            let log = deployment.sources.log().context(NO_LOG_CAPTURE)?;
+            with_slot_notice(log, log.reset(&deployment.sources.settings, at.as_deref())).await?;
             say(match (at, deployment.config.log.snapshots) {
                 (None, true) => "the capture starts again, with a snapshot of each table",
                 (None, false) => "the capture starts again, from now",
@@ -81,8 +79,8 @@ pub async fn run(Log { action, file }: Log) -> anyhow::Result<()> {
     }
 }
 
-/// Says why, if it takes long.
-pub async fn making_a_slot<T>(log: &LogCapture, work: impl Future<Output = T>) -> T {
+/// Awaits `work`, which may create a replication slot. If that is slow, tells the user what it is waiting for.
+pub async fn with_slot_notice<T>(log: &LogCapture, work: impl Future<Output = T>) -> T {
     let mut work = std::pin::pin!(work);
     if let Ok(done) = tokio::time::timeout(Duration::from_secs(3), &mut work).await {
         return done;
@@ -94,7 +92,7 @@ pub async fn making_a_slot<T>(log: &LogCapture, work: impl Future<Output = T>) -
 }
 
 async fn snapshot(deployment: &Deployment, name: &str) -> anyhow::Result<()> {
-    let log = deployment.sources.log().context(NOT_READ)?;
+    let log = deployment.sources.log().context(NO_LOG_CAPTURE)?;
     let model = &deployment.model;
     let Some(Table { aggregate, .. }) = model.table_called(name).filter(|table| table.logged().is_some()) else {
         let hint = suggest(&format!("{}.{name}", model.default_schema), model.logged_tables().map(|it| &*it.aggregate));

@@ -1,8 +1,8 @@
-//! `afterword migrate`.
+//! `afterword migrate`: creates the missing system tables, and prepares the database for the log capture.
 
 use anyhow::{Context, ensure};
 
-use super::log::making_a_slot;
+use super::log::with_slot_notice;
 use super::say;
 use crate::deployment::Deployment;
 use crate::problem::{quoted, without_controls};
@@ -10,15 +10,15 @@ use crate::source::log::{Published, publish};
 
 pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
     let mut has_added = false;
-    let mut added = |what: &str| {
+    let mut report_added = |what: &str| {
         has_added = true;
         say(format!("added {}", without_controls(what)))
     };
-    for (system_tables, database) in
-        deployment.all_system_tables().filter(|(system_tables, _)| !system_tables.gaps.is_empty())
-    {
+    for (system_tables, database) in deployment.all_system_tables().filter(|(tables, _)| !tables.gaps.is_empty()) {
         database.migrate(system_tables).await.context("the migration failed")?;
-        system_tables.gaps.iter().try_for_each(|(place, gap)| added(&gap.describe(place)))?;
+        for (place, gap) in &system_tables.gaps {
+            report_added(&gap.describe(place))?;
+        }
     }
     if !deployment.system_tables.gaps.is_empty() {
         deployment.begin_first_epochs().await.context("the first epochs could not be stored")?;
@@ -30,22 +30,20 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
             published = publish(slots, &deployment.model).await.context("the tables could not be published")?;
         }
         if !published.altered.is_empty() {
-            added(&format!(
+            report_added(&format!(
                 "REPLICA IDENTITY FULL to {}: the rules need old rows, so updates and deletes now write more WAL",
                 quoted(&published.altered)
             ))?;
         }
         if published.has_added_tables {
-            added(&format!("the captured tables to the publication `{}`", names.publication))?;
+            report_added(&format!("the captured tables to the publication `{}`", names.publication))?;
         }
-        match making_a_slot(log, log.begin(&deployment.sources.settings))
-            .await
-            .context("the capture could not be begun")?
-        {
+        let begun = with_slot_notice(log, log.begin(&deployment.sources.settings)).await;
+        match begun.context("the capture could not be begun")? {
             Some(Some(binlog_position)) => {
-                added(&format!("the position {binlog_position}, from which `afterword serve` reads the binlog"))?
+                report_added(&format!("the position {binlog_position}, from which `afterword serve` reads the binlog"))?
             }
-            Some(None) => added(&format!(
+            Some(None) => report_added(&format!(
                 "the slot `{}`, which keeps the log from now until `afterword serve` reads it",
                 names.slot
             ))?,
@@ -59,18 +57,17 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
     if has_added || !published.unaltered.is_empty() { Ok(()) } else { say("nothing to add") }
 }
 
-/// `serve` makes a slot that is missing, so none is among the statements.
+/// Prints the migration's SQL. No statement creates the slot, because `serve` creates a missing one.
 pub fn print(deployment: &Deployment) -> anyhow::Result<()> {
-    let mut own = deployment.store.migration(&deployment.system_tables);
-    own.extend(deployment.publishing.iter().map(|statement| format!("{statement};")));
-    let of_state =
-        deployment.state.as_ref().map(|(system_tables, home)| home.migration(system_tables)).unwrap_or_default();
-    if own.is_empty() && of_state.is_empty() {
+    let mut statements = deployment.store.migration(&deployment.system_tables);
+    statements.extend(deployment.publishing.iter().map(|statement| format!("{statement};")));
+    let state_sql = deployment.state.as_ref().map(|(tables, store)| store.migration(tables)).unwrap_or_default();
+    if statements.is_empty() && state_sql.is_empty() {
         return say("-- nothing to add");
     }
-    own.iter().try_for_each(say)?;
-    if !of_state.is_empty() {
+    statements.iter().try_for_each(say)?;
+    if !state_sql.is_empty() {
         say("-- In the database of `state-url`:")?;
     }
-    of_state.iter().try_for_each(|statement| say(format!("-- {}", statement.replace('\n', "\n-- "))))
+    state_sql.iter().try_for_each(|statement| say(format!("-- {}", statement.replace('\n', "\n-- "))))
 }

@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line: parses the arguments and runs the subcommand.
 
 mod changes;
 mod demo;
@@ -129,21 +129,21 @@ struct TokenArgs {
     #[arg(long, value_name = "R")]
     role: Vec<String>,
     /// How long the token is valid
-    #[arg(long, value_name = "DURATION", default_value = "1d", value_parser = lifetime)]
+    #[arg(long, value_name = "DURATION", default_value = "1d", value_parser = parse_lifetime)]
     expires_in: Duration,
 }
 
-fn lifetime(text: &str) -> Result<Duration, String> {
+fn parse_lifetime(text: &str) -> Result<Duration, String> {
     parse_duration(text).ok_or_else(|| format!("write {DURATION_FORM}"))
 }
 
 /// Runs the `afterword` command with the process's arguments.
 pub fn main() -> ExitCode {
-    // Parsing the arguments takes long enough for a signal to arrive.
+    // Install the signal handlers first: parsing the arguments takes long enough for a signal to arrive.
     let is_server = std::env::args_os().nth(1).is_some_and(|command| command == "serve");
-    let caught = Signals::catch_early(is_server).context("cannot handle signals");
+    let handlers = Signals::catch_early(is_server).context("cannot handle signals");
     let command = Cli::parse().command;
-    let outcome = caught.and_then(|()| logging::start(is_server)).and_then(|()| {
+    let outcome = handlers.and_then(|()| logging::start(is_server)).and_then(|()| {
         let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(run(command));
         // A write to a blocked pipe must not keep the process alive.
@@ -152,7 +152,7 @@ pub fn main() -> ExitCode {
     });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<StdoutClosed>() => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {}", without_controls(&format!("{error:#}")));
             ExitCode::FAILURE
@@ -187,20 +187,20 @@ async fn run(command: Command) -> anyhow::Result<()> {
     }
 }
 
-/// As after `| head`, which is no failure.
+/// The reader closed standard output, as `| head` does. The command still exits with success.
 #[derive(Debug)]
-struct ReaderLeft;
+struct StdoutClosed;
 
-impl std::fmt::Display for ReaderLeft {
+impl std::fmt::Display for StdoutClosed {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("standard output was closed")
     }
 }
 
-/// Prints a result. Unlike `println!`, it does not panic on a closed pipe.
+/// Prints a line to standard output. Unlike `println!`, it does not panic on a closed pipe.
 fn say(text: impl std::fmt::Display) -> anyhow::Result<()> {
     match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Err(anyhow::Error::msg(ReaderLeft)),
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Err(anyhow::Error::msg(StdoutClosed)),
         written => written.context("cannot write to standard output"),
     }
 }
@@ -212,7 +212,7 @@ fn random_secret() -> anyhow::Result<String> {
 }
 
 async fn check(deployment: &Deployment) -> anyhow::Result<()> {
-    // It is no problem of the files, so `serve` starts all the same, and its API with it.
+    // A lost log position fails `check`. It is not a configuration problem, so `serve` and its API still start.
     if let Some(log) = deployment.sources.log()
         && let LogStatus { is_lost: true, problem: Some(problem), .. } =
             log.status(&deployment.sources.settings).await?
@@ -222,11 +222,8 @@ async fn check(deployment: &Deployment) -> anyhow::Result<()> {
     let tables: Vec<_> = deployment.model.tables.iter().filter(|table| table.history_of.is_none()).collect();
     let visible = tables.iter().filter(|table| !table.is_hidden).count();
     let emitting = tables.iter().filter(|table| table.gives_events()).count();
-    say(format!(
-        "ok: tables {}, visible {visible}, emitting events {emitting}, sinks {}",
-        tables.len(),
-        deployment.sinks.len()
-    ))
+    let sinks = deployment.sinks.len();
+    say(format!("ok: tables {}, visible {visible}, emitting events {emitting}, sinks {sinks}", tables.len()))
 }
 
 fn completions(shell: Shell) -> anyhow::Result<()> {

@@ -1,4 +1,4 @@
-//! `afterword sinks`.
+//! `afterword sinks`: retires a sink.
 
 use clap::{Args, Subcommand};
 

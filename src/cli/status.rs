@@ -7,26 +7,26 @@ use bytesize::ByteSize;
 
 use super::say;
 use super::table::{self, or_dash};
-use crate::admin::{Figures, Operator, SinkStatus, Status, published, unless_stalled};
+use crate::admin::{Operator, SinkStatus, StatsOrStalls, Status, published_stalls, stats_or_stalls};
 use crate::deployment::Deployment;
 use crate::problem::without_controls;
 use crate::runtime::stall::Stall;
 use crate::source::log::LogStatus;
 
 pub async fn run(path: &Path, is_json: bool) -> anyhow::Result<()> {
-    let figures = async {
+    let stats = async {
         let deployment = Deployment::load_despite_problems(path).await?;
         for warning in &deployment.former_outboxes.stranded {
             eprintln!("warning: {}", without_controls(warning));
         }
         anyhow::Ok(Operator::new(&deployment.sources).await?.status().await?)
     };
-    let stalls = || async { published(&Deployment::possible_stall_stores(path)).await };
-    match unless_stalled(figures, stalls).await? {
-        Figures::Read(status) if is_json => say(serde_json::to_string(&status)?),
-        Figures::Read(status) => print_figures(&status).and_then(|()| print_stalls(&status.stalls)),
-        Figures::OnlyStalls(stalls, why) => {
-            eprintln!("warning: only the stalls are shown: {}", without_controls(&why));
+    let stalls = || async { published_stalls(&Deployment::possible_stall_stores(path)).await };
+    match stats_or_stalls(stats, stalls).await? {
+        StatsOrStalls::Stats(status) if is_json => say(serde_json::to_string(&status)?),
+        StatsOrStalls::Stats(status) => print_stats(&status).and_then(|()| print_stalls(&status.stalls)),
+        StatsOrStalls::Stalls(stalls, reason) => {
+            eprintln!("warning: only the stalls are shown: {}", without_controls(&reason));
             if is_json { say(serde_json::json!({ "stalls": stalls })) } else { print_stalls(&stalls) }
         }
     }
@@ -43,7 +43,7 @@ fn print_stalls(stalls: &[Stall]) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn print_figures(status: &Status) -> anyhow::Result<()> {
+fn print_stats(status: &Status) -> anyhow::Result<()> {
     let row = |sink: &SinkStatus| {
         let remark = match sink {
             SinkStatus { removed: true, .. } => " (removed)",
@@ -66,10 +66,10 @@ fn print_figures(status: &Status) -> anyhow::Result<()> {
         }
     }
     say(format!("\nheld events: {}\nlive instances: {}", status.held, status.instances.len()))?;
-    status.instances.iter().try_for_each(|instance| {
+    for instance in &status.instances {
         let shards: Vec<_> = instance.shards.iter().map(|(sink, count)| format!("{sink} {count}/64")).collect();
-        say(without_controls(&format!("  {}  {}", instance.name, shards.join(", "))))
-    })?;
+        say(without_controls(&format!("  {}  {}", instance.name, shards.join(", "))))?;
+    }
     for divergence in &status.divergences {
         say(without_controls(&format!("diverged: {}", divergence.summary())))?;
         if let Some(error) = &divergence.error {
@@ -82,12 +82,9 @@ fn print_figures(status: &Status) -> anyhow::Result<()> {
 fn log_lines(log: &LogStatus) -> Vec<String> {
     let lag = ByteSize(log.lag_bytes);
     let retained = ByteSize(log.retained_bytes);
+    let position = or_dash(log.position.as_ref());
     let lines = [
-        Some(format!(
-            "log: slot {}, position {}, lag {lag}, retained {retained}",
-            log.slot,
-            or_dash(log.position.as_ref())
-        )),
+        Some(format!("log: slot {}, position {position}, lag {lag}, retained {retained}", log.slot)),
         Some(format!("  read by {}", log.reader.as_deref().unwrap_or("no instance"))),
         log.is_past_warn_lag.then(|| "  warning: the slot retains more than `warn-lag`".into()),
         log.snapshot

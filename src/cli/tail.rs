@@ -1,4 +1,4 @@
-//! `afterword tail`.
+//! `afterword tail`: prints new events without consuming them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,21 +10,22 @@ use crate::event::{Event, Format};
 use crate::server::Signals;
 use crate::source::log::Preview;
 
-const INTERVAL: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// In JSON a control character can stand bare only as white space, or within a string if it is past ASCII's first 32.
+/// Escapes DEL and the C1 controls, which JSON strings may contain raw. Lower controls can only be white space.
 fn escape_controls(json: &str) -> String {
     let escape = |it: char| if it.is_control() && it > ' ' { format!("\\u{:04x}", u32::from(it)) } else { it.into() };
     json.chars().map(escape).collect()
 }
 
 fn print(deployment: &Deployment, events: Vec<Event>) -> anyhow::Result<()> {
-    let admitted = events
-        .into_iter()
-        .filter(|it| !deployment.sources.settings.subscription.lacks_tenant_of(it))
-        .map(Arc::new)
-        .filter_map(|mut it| deployment.sources.settings.subscription.admit(&mut it).then_some(it));
-    admitted.map(|event| escape_controls(&Format::CloudEvents.encode(&event))).try_for_each(say)
+    let subscription = &deployment.sources.settings.subscription;
+    for mut event in events.into_iter().filter(|event| !subscription.lacks_tenant_of(event)).map(Arc::new) {
+        if subscription.admit(&mut event) {
+            say(escape_controls(&Format::CloudEvents.encode(&event)))?;
+        }
+    }
+    Ok(())
 }
 
 async fn follow_tables(deployment: &Deployment, mut tails: Vec<Tail<'_>>) -> anyhow::Result<()> {
@@ -39,7 +40,7 @@ async fn follow_tables(deployment: &Deployment, mut tails: Vec<Tail<'_>>) -> any
             is_idle &= !has_more;
         }
         if is_idle {
-            tokio::time::sleep(INTERVAL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `afterword demo`: a shop in SQLite, served as any deployment is, with a receiver beside it.
+//! `afterword demo`: serves a sample shop in SQLite as an ordinary deployment, with a local webhook receiver.
 
 mod receiver;
 mod tour;
@@ -21,9 +21,9 @@ use tour::Tour;
 const CONFIG: &str = "afterword.toml";
 const RULES: &str = "afterword.rules";
 const DATABASE: &str = "shop.db";
-const USUAL_PORT: u16 = 8080;
+const DEFAULT_PORT: u16 = 8080;
 
-pub async fn run(listen: Option<SocketAddr>, directory: Option<PathBuf>, exits: bool) -> anyhow::Result<()> {
+pub async fn run(listen: Option<SocketAddr>, directory: Option<PathBuf>, once: bool) -> anyhow::Result<()> {
     let signals = Signals::listen()?;
     let stop = &signals.stop;
     let temporary = tempfile::Builder::new().prefix("afterword-demo-").tempdir()?;
@@ -31,8 +31,8 @@ pub async fn run(listen: Option<SocketAddr>, directory: Option<PathBuf>, exits: 
     let webhook_secret = random_secret()?;
     let (receiver, events) = receiver::start(&webhook_secret).await?;
     let listen = listen.unwrap_or_else(|| {
-        let is_usual = !exits && TcpListener::bind((Ipv4Addr::LOCALHOST, USUAL_PORT)).is_ok();
-        (Ipv4Addr::LOCALHOST, if is_usual { USUAL_PORT } else { 0 }).into()
+        let use_default = !once && TcpListener::bind((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).is_ok();
+        (Ipv4Addr::LOCALHOST, if use_default { DEFAULT_PORT } else { 0 }).into()
     });
     let config = format!(
         include_str!("shop.toml"),
@@ -41,7 +41,7 @@ pub async fn run(listen: Option<SocketAddr>, directory: Option<PathBuf>, exits: 
         jwt_secret = random_secret()?,
         webhook_secret = webhook_secret
     );
-    let deployment = open_shop(&directory, &config)
+    let deployment = set_up_shop(&directory, &config)
         .await
         .with_context(|| format!("cannot set up the shop in {}", directory.display()))?;
 
@@ -56,16 +56,16 @@ pub async fn run(listen: Option<SocketAddr>, directory: Option<PathBuf>, exits: 
     let mut tour = Tour::new(format!("http://{address}/graphql").parse()?, token, events)?;
     say(format!("The shop is in {}.\nIts events go to a receiver that checks each signature.", directory.display()))?;
 
-    let visit = async {
-        let outcome = stop.run_until_cancelled(visit(&mut tour, exits)).await;
+    let touring = async {
+        let outcome = stop.run_until_cancelled(run_tour(&mut tour, once)).await;
         stop.cancel();
         outcome.unwrap_or(Ok(()))
     };
-    tokio::try_join!(server.run(&signals), visit).map(drop)
+    tokio::try_join!(server.run(&signals), touring).map(drop)
 }
 
-/// A directory that holds an earlier demo is used again. Nothing else is ever overwritten.
-async fn open_shop(directory: &Path, config: &str) -> anyhow::Result<Deployment> {
+/// Creates and migrates the shop. Reuses the directory of an earlier demo, but never overwrites any other files.
+async fn set_up_shop(directory: &Path, config: &str) -> anyhow::Result<Deployment> {
     fs::create_dir_all(directory)?;
     let path = directory.join(CONFIG);
     let is_earlier_demo = fs::read_to_string(&path).is_ok_and(|text| text.lines().next() == config.lines().next());
@@ -80,12 +80,12 @@ async fn open_shop(directory: &Path, config: &str) -> anyhow::Result<Deployment>
     Deployment::load_to_serve(&path).await
 }
 
-async fn visit(tour: &mut Tour, exits: bool) -> anyhow::Result<()> {
+async fn run_tour(tour: &mut Tour, once: bool) -> anyhow::Result<()> {
     tour.run().await?;
-    if exits {
+    if once {
         return Ok(());
     }
-    tour.leave_work().await?;
+    tour.seed_console().await?;
     let Tour { url, token, .. } = &*tour;
     let console = tour.url.join("console")?;
     say(format!(
@@ -98,7 +98,7 @@ async fn visit(tour: &mut Tour, exits: bool) -> anyhow::Result<()> {
          On your own database:\n   afterword init --database postgres://user@host/database\n"
     ))?;
     while let Some(event) = tour.events.recv().await {
-        tour::show(&event)?;
+        tour::print_event(&event)?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! A webhook receiver as a consumer would write it: it believes an event only once its signature holds.
+//! A webhook receiver as a consumer would write it: it accepts an event only after verifying its signature.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -28,7 +28,7 @@ pub async fn start(secret: &str) -> anyhow::Result<(SocketAddr, mpsc::Receiver<R
     let key = hmac::Key::new(hmac::HMAC_SHA256, &BASE64_STANDARD.decode(secret)?);
     let (sender, events) = mpsc::channel(64);
     let receive = move |headers: HeaderMap, body: String| async move {
-        if is_signed(&key, &headers, &body) != Some(true) {
+        if verify_signature(&key, &headers, &body) != Some(true) {
             return StatusCode::UNAUTHORIZED;
         }
         let Ok(event) = serde_json::from_str(&body) else { return StatusCode::BAD_REQUEST };
@@ -41,7 +41,7 @@ pub async fn start(secret: &str) -> anyhow::Result<(SocketAddr, mpsc::Receiver<R
     Ok((address, events))
 }
 
-/// It refuses its first events, which leaves dead letters that a replay delivers.
+/// A sink that fails its first three requests, to leave dead letters that a replay can deliver.
 fn warehouse() -> MethodRouter {
     let requests = Arc::new(AtomicUsize::new(0));
     post(async move || match requests.fetch_add(1, Ordering::Relaxed) {
@@ -51,7 +51,7 @@ fn warehouse() -> MethodRouter {
     })
 }
 
-fn is_signed(key: &hmac::Key, headers: &HeaderMap, body: &str) -> Option<bool> {
+fn verify_signature(key: &hmac::Key, headers: &HeaderMap, body: &str) -> Option<bool> {
     let header = |name| headers.get(name)?.to_str().ok();
     let id = header("webhook-id")?;
     let timestamp = header("webhook-timestamp")?;

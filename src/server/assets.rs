@@ -1,4 +1,4 @@
-//! Pages and their files, served from the binary under a policy that lets them load nothing else.
+//! Serves pages and files embedded in the binary, with a Content-Security-Policy that lets them load nothing else.
 
 use axum::http::header;
 use axum::response::{IntoResponse, Response};

@@ -1,4 +1,4 @@
-//! GraphQL over HTTP.
+//! `POST /graphql`: authenticates the caller, reads the body, runs the operation, and maps failures to HTTP statuses.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use bytesize::ByteSize;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::http::{Client, Received, Refusal, response_body};
+use super::http::{Client, ReceiveError, Received, response_body};
 use super::{Running, header_text, reload};
 use crate::api::auth::Authenticator;
 use crate::api::caller::Caller;
@@ -25,7 +25,7 @@ use crate::value::Chunks;
 
 const JSON: &str = "application/json";
 const GRAPHQL_RESPONSE: &str = "application/graphql-response+json";
-/// Planning a larger request takes long enough to hold up the others on its thread.
+/// Planning a larger request takes long enough to delay the other tasks on its thread, so it uses `block_in_place`.
 const LARGE_BODY: usize = 64 << 10;
 const HUGE_BODY: usize = 1 << 20;
 
@@ -41,8 +41,8 @@ enum Failure {
     Http(StatusCode, Error),
     Request(Error),
     Execution(Error),
-    /// Of an operation that may open or decide a change set, and that can be run again if its model was stale.
-    Reversible(Error),
+    /// An operation that may open or decide a change set committed nothing. It can be retried if the model was stale.
+    Retryable(Error),
 }
 
 pub fn routes(running: Arc<Running>) -> Router {
@@ -58,18 +58,16 @@ async fn handle(
         return StatusCode::NOT_FOUND.into_response();
     };
     let (head, body) = request.into_parts();
-    // Under the older media type, every well-formed request gets 200.
-    let (media_type, refusal) =
-        match header_text(&head.headers, header::ACCEPT).is_some_and(|accept| accept.contains(GRAPHQL_RESPONSE)) {
-            true => (GRAPHQL_RESPONSE, StatusCode::BAD_REQUEST),
-            false => (JSON, StatusCode::OK),
-        };
+    // With the legacy media type, `application/json`, every well-formed request gets 200.
+    let is_modern = header_text(&head.headers, header::ACCEPT).is_some_and(|accept| accept.contains(GRAPHQL_RESPONSE));
+    let media_type = if is_modern { GRAPHQL_RESPONSE } else { JSON };
+    let invalid_status = if is_modern { StatusCode::BAD_REQUEST } else { StatusCode::OK };
     let answer = endpoint.answer(running, &client, &head.headers, body).await;
     let (status, body) = match answer {
         Ok(body) => (StatusCode::OK, body),
-        Err(Failure::Http(status, error)) => (status, report(&error, false)),
-        Err(Failure::Request(error)) => (refusal, report(&error, false)),
-        Err(Failure::Execution(error) | Failure::Reversible(error)) => (StatusCode::OK, report(&error, true)),
+        Err(Failure::Http(status, error)) => (status, error_body(&error, false)),
+        Err(Failure::Request(error)) => (invalid_status, error_body(&error, false)),
+        Err(Failure::Execution(error) | Failure::Retryable(error)) => (StatusCode::OK, error_body(&error, true)),
     };
     let mut response = (status, [(header::CONTENT_TYPE, HeaderValue::from_static(media_type))], body).into_response();
     if status == StatusCode::UNAUTHORIZED {
@@ -78,7 +76,7 @@ async fn handle(
     response
 }
 
-/// Only a cause is logged: a message may quote what the caller sent.
+/// Logs only the error's cause, because its message may quote what the caller sent.
 pub fn log_failure(error: &Error) {
     match (&error.cause, error.code) {
         (Some(cause), Code::Internal) => tracing::error!(cause, "a request met a bug"),
@@ -87,7 +85,7 @@ pub fn log_failure(error: &Error) {
     }
 }
 
-fn report(error: &Error, has_run: bool) -> Body {
+fn error_body(error: &Error, has_run: bool) -> Body {
     log_failure(error);
     graphql::error_response(error, has_run).into()
 }
@@ -109,14 +107,12 @@ impl Endpoint {
         body: Body,
     ) -> Result<Body, Failure> {
         let deadline = Deadline::after(self.deployment.config.limits.request_time);
-        let caller =
-            self.authenticator.caller(header_text(headers, header::AUTHORIZATION)).await.map_err(
-                |error| match error.code {
-                    Code::Unauthenticated => Failure::Http(StatusCode::UNAUTHORIZED, error),
-                    _ => Failure::Http(StatusCode::SERVICE_UNAVAILABLE, error),
-                },
-            )?;
-        // This also keeps other sites out: a browser asks first before it sends JSON across origins.
+        let caller = self.authenticator.caller(header_text(headers, header::AUTHORIZATION)).await;
+        let caller = caller.map_err(|error| match error.code {
+            Code::Unauthenticated => Failure::Http(StatusCode::UNAUTHORIZED, error),
+            _ => Failure::Http(StatusCode::SERVICE_UNAVAILABLE, error),
+        })?;
+        // This check also prevents CSRF: a browser makes a CORS preflight request before it sends JSON across origins.
         let media_type = header_text(headers, header::CONTENT_TYPE).and_then(|value| value.split(';').next());
         if !media_type.is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case(JSON)) {
             let error = Error::bad_input("send the request with `Content-Type: application/json`");
@@ -124,13 +120,13 @@ impl Endpoint {
         }
         let received = self.receive(client, body, deadline).await?;
         let memory = client.response_memory(&self.deployment.config.limits);
-        // A task of its own runs to its end or its deadline even if the caller hangs up.
+        // Spawn a task, so that the request runs to its end or its deadline even if the caller disconnects.
         let task = tokio::spawn(async move {
             let mut endpoint = self;
             let received = received;
             loop {
                 let error = match endpoint.execute(&caller, &received.body, &memory, deadline).await {
-                    Err(Failure::Reversible(error)) => error,
+                    Err(Failure::Retryable(error)) => error,
                     outcome => return outcome.map(|response| response_body(response, memory)),
                 };
                 if Instant::now() >= deadline.at
@@ -149,14 +145,14 @@ impl Endpoint {
 
     async fn receive(&self, client: &Client, body: Body, deadline: Deadline) -> Result<Received, Failure> {
         let limits = &self.deployment.config.limits;
-        client.receive(body, limits.body, limits, deadline.at).await.map_err(|refusal| match refusal {
-            Refusal::TooLarge => {
+        client.receive(body, limits.body, limits, deadline.at).await.map_err(|error| match error {
+            ReceiveError::TooLarge => {
                 let error = Error::too_large("body", ByteSize::b(limits.body as u64), "send less in one request");
                 Failure::Http(StatusCode::PAYLOAD_TOO_LARGE, error)
             }
-            Refusal::CutShort(error) => Failure::Http(StatusCode::BAD_REQUEST, error),
-            Refusal::TimedOut(error) => Failure::Http(StatusCode::REQUEST_TIMEOUT, error),
-            Refusal::Busy(error) => Failure::Http(StatusCode::SERVICE_UNAVAILABLE, error),
+            ReceiveError::CutShort(error) => Failure::Http(StatusCode::BAD_REQUEST, error),
+            ReceiveError::TimedOut(error) => Failure::Http(StatusCode::REQUEST_TIMEOUT, error),
+            ReceiveError::Busy(error) => Failure::Http(StatusCode::SERVICE_UNAVAILABLE, error),
         })
     }
 
@@ -175,15 +171,16 @@ impl Endpoint {
             Failure::Http(StatusCode::BAD_REQUEST, Error::bad_input(message))
         })?;
         let is_large = body.len() > LARGE_BODY;
-        let document = compute(is_large, || self.api.document(&request, &config.limits)).map_err(Failure::Request)?;
+        let document =
+            offload_if(is_large, || self.api.document(&request, &config.limits)).map_err(Failure::Request)?;
         let operation =
-            compute(is_large, || self.api.operation(context, &document, &request)).map_err(Failure::Request)?;
-        let plan = compute(is_large, || self.api.plan(operation, &request)).map_err(Failure::Execution)?;
+            offload_if(is_large, || self.api.operation(context, &document, &request)).map_err(Failure::Request)?;
+        let plan = offload_if(is_large, || self.api.plan(operation, &request)).map_err(Failure::Execution)?;
         if body.len() > HUGE_BODY {
-            // Planning has freed copies of the arguments, whose memory SQLite's own allocator could not use.
+            // Planning has freed copies of the arguments. Return that memory to the OS, so that SQLite can use it.
             mimalloc::collect(true);
         }
-        let failure = |error| if plan.is_reversible() { Failure::Reversible(error) } else { Failure::Execution(error) };
+        let failure = |error| if plan.is_reversible() { Failure::Retryable(error) } else { Failure::Execution(error) };
         let response = memory.run(deadline.at, || plan.run(memory)).await.map_err(failure)?;
         if plan.writes() {
             self.commits.send_replace(());
@@ -192,6 +189,6 @@ impl Endpoint {
     }
 }
 
-fn compute<T>(is_large: bool, work: impl FnOnce() -> T) -> T {
+fn offload_if<T>(is_large: bool, work: impl FnOnce() -> T) -> T {
     if is_large { tokio::task::block_in_place(work) } else { work() }
 }

@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz` and `/metrics`. Anyone may ask, so a cause goes to the log alone.
+//! `/healthz`, `/readyz` and `/metrics`. They need no token, so the cause of a failure is logged but never returned.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -18,31 +18,31 @@ use crate::deployment::Deployment;
 use crate::error::Result;
 use crate::problem::without_controls;
 
-const PING_TIME: Duration = Duration::from_secs(2);
-/// Counting a backlog gets one part in this many of the time, however often it is asked for.
-const STATUS_SHARE: u32 = 20;
-/// A scrape that has waited this long gets the figures from before.
-const STATUS_TIME: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
+/// The status is cached for this many times as long as it took to query, which bounds the load from scrapes.
+const CACHE_FACTOR: u32 = 20;
+/// After waiting this long for a fresh status, a scrape uses the cached one.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-struct Figures {
+struct StatusCache {
     /// `None` if the database did not answer.
     latest: parking_lot::Mutex<Option<Arc<Status>>>,
-    /// Locked while they are being fetched.
+    /// Locked while the status is being queried, so that only one query runs at a time.
     fresh_until: Mutex<Option<Instant>>,
 }
 
 pub fn routes(running: Arc<Running>) -> Router {
-    let scraped = running.clone();
-    let figures = Arc::new(Figures::default());
+    let for_metrics = running.clone();
+    let cache = Arc::new(StatusCache::default());
     Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(move || ready(running)))
-        .route("/metrics", get(move || scrape(scraped, figures)))
+        .route("/metrics", get(move || scrape(for_metrics, cache)))
 }
 
 async fn ready(running: Arc<Running>) -> impl IntoResponse {
-    if let Err(error) = running.deployment().ping(Deadline::after(PING_TIME)).await {
+    if let Err(error) = running.deployment().ping(Deadline::after(PING_TIMEOUT)).await {
         tracing::warn!(cause = error.to_string(), "the database does not answer");
         return (StatusCode::SERVICE_UNAVAILABLE, "the database does not answer\n".into());
     }
@@ -51,18 +51,18 @@ async fn ready(running: Arc<Running>) -> impl IntoResponse {
     }
     let is_starting = !running.has_started.load(Ordering::Relaxed);
     match is_starting.then_some("the outbox capture has not started").or(running.log.borrow().objection()) {
-        Some(objection) => (StatusCode::SERVICE_UNAVAILABLE, format!("{objection}\n")),
+        Some(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
         None => (StatusCode::OK, "ready\n".into()),
     }
 }
 
-async fn scrape(running: Arc<Running>, figures: Arc<Figures>) -> impl IntoResponse {
+async fn scrape(running: Arc<Running>, cache: Arc<StatusCache>) -> impl IntoResponse {
     let deployment = running.deployment();
-    let is_up = deployment.ping(Deadline::after(PING_TIME)).await.is_ok();
+    let is_up = deployment.ping(Deadline::after(PING_TIMEOUT)).await.is_ok();
     if is_up {
-        _ = tokio::time::timeout(STATUS_TIME, tokio::spawn(figures.clone().refresh(deployment))).await;
+        _ = tokio::time::timeout(STATUS_TIMEOUT, tokio::spawn(cache.clone().refresh(deployment))).await;
     }
-    let latest = figures.latest.lock().clone().filter(|_| is_up);
+    let latest = cache.latest.lock().clone().filter(|_| is_up);
     let mut registry = running.metrics.registry(is_up, &running.stalls());
     if let Some(status) = &latest {
         register_status(&mut registry, status);
@@ -72,14 +72,14 @@ async fn scrape(running: Arc<Running>, figures: Arc<Figures>) -> impl IntoRespon
     Ok::<_, StatusCode>(([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text))
 }
 
-impl Figures {
+impl StatusCache {
     async fn refresh(self: Arc<Self>, deployment: Arc<Deployment>) {
         let started = Instant::now();
         let Ok(mut fresh_until) = self.fresh_until.try_lock() else { return };
         if fresh_until.is_none_or(|time| time <= started) {
             let status = status(&deployment).await;
             let status = status.map_err(|error| tracing::warn!(cause = error.to_string(), "cannot count the backlog"));
-            *fresh_until = Some(started + started.elapsed() * STATUS_SHARE);
+            *fresh_until = Some(started + started.elapsed() * CACHE_FACTOR);
             *self.latest.lock() = status.ok().map(Arc::new);
         }
     }

@@ -1,4 +1,4 @@
-//! What the operating system asks of the process.
+//! Turns operating system signals into requests to stop or to reload.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
@@ -10,25 +10,25 @@ use tokio_util::sync::CancellationToken;
 pub struct Signals {
     /// SIGTERM or Ctrl-C.
     pub stop: CancellationToken,
-    /// SIGHUP. One that comes during a reload, or before the first load, is kept for after it.
+    /// SIGHUP. A signal that arrives during a reload, or before the first load, takes effect afterwards.
     pub reload: Arc<Notify>,
 }
 
-/// Set by a SIGHUP from `Signals::catch_early` on.
-static HAS_HUNG_UP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+/// Set by any SIGHUP after `Signals::catch_early`, so that `listen` does not miss an early one.
+static GOT_SIGHUP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 impl Signals {
-    /// Handles the signals that would end the process. Unlike `listen`, it needs no runtime, and so can come first.
-    /// Only a server survives SIGHUP, since other commands should end with their terminal.
+    /// Catches signals whose default action would kill the process. Unlike `listen`, this needs no async runtime, so it
+    /// can run first. Only a server survives SIGHUP, since other commands should exit with their terminal.
     #[cfg_attr(not(unix), expect(unused_variables))]
     pub fn catch_early(is_server: bool) -> std::io::Result<()> {
         #[cfg(unix)]
         {
             use signal_hook::consts::{SIGHUP, SIGXFSZ};
             if is_server {
-                signal_hook::flag::register(SIGHUP, HAS_HUNG_UP.clone())?;
+                signal_hook::flag::register(SIGHUP, GOT_SIGHUP.clone())?;
             }
-            // With a handler, a write past the limit on file sizes fails as one to a full disk does.
+            // With a handler, a write beyond the file size limit returns an error instead of killing the process.
             signal_hook::flag::register(SIGXFSZ, Arc::default())?;
         }
         Ok(())
@@ -47,7 +47,7 @@ impl Signals {
         };
         let signals = Self::default();
         let Self { stop, reload } = signals.clone();
-        if HAS_HUNG_UP.load(Ordering::SeqCst) {
+        if GOT_SIGHUP.load(Ordering::SeqCst) {
             reload.notify_one();
         }
         tokio::spawn(async move {

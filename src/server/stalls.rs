@@ -9,29 +9,29 @@ use crate::runtime::instance::Instance;
 use crate::runtime::stall::Stall;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// For how long the stalls of an instance that has ended still show.
+/// How long a published stall stays visible after its instance has exited.
 const LIFETIME: Duration = Duration::from_secs(5);
 
-/// Does not touch the database while nothing is stalled.
+/// Runs forever. Does not touch the database while nothing is stalled.
 pub async fn publish(running: &Running, instance: &Instance) {
-    let mut earlier = Vec::<Stall>::new();
+    let mut previous = Vec::<Stall>::new();
     loop {
         let deployment = running.deployment();
         let stalls = running.stalls();
         let is_among = |stall: &Stall, others: &[Stall]| others.iter().any(|other| other.task == stall.task);
-        for stall in stalls.iter().filter(|stall| !is_among(stall, &earlier)) {
+        for stall in stalls.iter().filter(|stall| !is_among(stall, &previous)) {
             tracing::error!(cause = stall.cause(), "{} is stalled", stall.task);
         }
-        for stall in earlier.iter().filter(|stall| !is_among(stall, &stalls)) {
+        for stall in previous.iter().filter(|stall| !is_among(stall, &stalls)) {
             tracing::info!("{} is no longer stalled", stall.task);
         }
-        if !(stalls.is_empty() && earlier.is_empty())
+        if !(stalls.is_empty() && previous.is_empty())
             && let Some(store) = deployment.sources.stalls.clone()
             && let Err(error) = store.publish(instance.id, &stalls, LIFETIME).await
         {
             tracing::warn!(cause = error.to_string(), "cannot publish this instance's stalls");
         }
-        earlier = stalls;
+        previous = stalls;
         sleep(INTERVAL).await;
     }
 }

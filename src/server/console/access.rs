@@ -1,4 +1,4 @@
-//! Who may use the console, and from where.
+//! The console's access checks: host, origin, token and role.
 
 use std::sync::Arc;
 
@@ -15,32 +15,30 @@ use crate::server::header_text;
 
 const OPERATOR: &str = "operator";
 
-fn asks_for_no_token(deployment: &Deployment) -> bool {
+fn is_auth_disabled(deployment: &Deployment) -> bool {
     deployment.config.auth.as_ref().is_some_and(|auth| matches!(auth.keys, AuthKeys::Disabled))
 }
 
-/// Any site can have its own name resolve to loopback, and would then be of the console's origin.
+/// Guards against DNS rebinding: any site can make its name resolve to loopback, and so share the console's origin.
 pub fn check_host(deployment: &Deployment, headers: &HeaderMap) -> Result<()> {
     let host = || Url::parse(&format!("http://{}", header_text(headers, header::HOST)?)).ok();
     let is_local = || deployment.config.server.listen.ip().is_loopback() && host().as_ref().is_some_and(is_loopback);
-    match !asks_for_no_token(deployment) || is_local() {
-        true => Ok(()),
-        false => Err(Error::denied("with [auth] disabled, the console is open only at a loopback address")),
+    if is_auth_disabled(deployment) && !is_local() {
+        return Err(Error::denied("with [auth] disabled, the console is open only at a loopback address"));
     }
+    Ok(())
 }
 
-/// A proxy adds its token to any request that the browser makes. `Sec-Fetch-Site` also holds behind
-/// one that rewrites `Host`, but browsers send it only over HTTPS or to loopback.
+/// Guards against CSRF, since an authenticating proxy adds its token to any request from the browser. `Sec-Fetch-Site`
+/// works even behind a proxy that rewrites `Host`, but browsers send it only over HTTPS or to loopback.
 fn check_origin(headers: &HeaderMap) -> Result<()> {
-    let is_own = match (
-        header_text(headers, "sec-fetch-site"),
-        header_text(headers, header::ORIGIN).zip(header_text(headers, header::HOST)),
-    ) {
+    let origin_and_host = header_text(headers, header::ORIGIN).zip(header_text(headers, header::HOST));
+    let is_same_origin = match (header_text(headers, "sec-fetch-site"), origin_and_host) {
         (Some(site), _) => site == "same-origin",
         (None, Some((origin, host))) => origin.split_once("://").is_some_and(|(_, it)| it.eq_ignore_ascii_case(host)),
         (None, None) => false,
     };
-    if is_own { Ok(()) } else { Err(Error::denied("the request is not from the console's own origin")) }
+    if is_same_origin { Ok(()) } else { Err(Error::denied("the request is not from the console's own origin")) }
 }
 
 pub async fn caller(
@@ -54,9 +52,9 @@ pub async fn caller(
     authenticator.caller(header_text(headers, header::AUTHORIZATION)).await
 }
 
-/// For the delivery pages, where having no tenant means seeing all.
+/// Guards the delivery pages. There a caller without a tenant sees all tenants, so an invalid token claim must fail.
 pub fn check_operator(deployment: &Deployment, caller: &Caller) -> Result<()> {
-    if !asks_for_no_token(deployment) && !caller.has_role(OPERATOR) {
+    if !is_auth_disabled(deployment) && !caller.has_role(OPERATOR) {
         return Err(Error::denied(format!("this takes the role `{OPERATOR}`")));
     }
     match claims::find(&caller.claims, deployment.rules.tenant_claim()) {

@@ -1,9 +1,9 @@
-//! The calls of the pages for change sets and review.
+//! Handles the console's `sets.*` calls, for the pages of change sets and review.
 
 use serde::Deserialize;
 
 use super::Call;
-use crate::api::{change_sets::Detail, change_sets::Request, change_sets::UndoOptions};
+use crate::api::change_sets::{Detail, Request, UndoOptions};
 use crate::error::{Error, Result};
 use crate::rules::OnConflict;
 
@@ -25,30 +25,30 @@ struct Input {
     dry_run: bool,
 }
 
-fn set_id(text: Option<String>) -> Result<i64> {
+fn parse_id(text: Option<String>) -> Result<i64> {
     text.and_then(|text| text.parse().ok()).ok_or_else(|| Error::bad_input("a change set's id is a whole number"))
 }
 
 pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     let Input { id, ids, state, before, limit, reason, force, on_conflict, dry_run } = call.input()?;
-    let ids = id.iter().chain(&ids).map(|id| set_id(Some(id.clone()))).collect::<Result<Vec<_>>>()?;
+    let ids = id.iter().chain(&ids).map(|id| parse_id(Some(id.clone()))).collect::<Result<Vec<_>>>()?;
     let unknown = || Error::bad_input("`on_conflict` is `skip` or `refuse`");
     let on_conflict = on_conflict.map(|word| OnConflict::named(&word).ok_or_else(unknown)).transpose()?;
     let options = UndoOptions { on_conflict, is_dry_run: dry_run };
-    let named = Vec::from_iter(ids.iter().map(i64::to_string)).join(", ");
+    let id_list = Vec::from_iter(ids.iter().map(i64::to_string)).join(", ");
     let limit = limit.unwrap_or(usize::MAX).min(call.context.limits.page_rows);
     let request = match verb {
-        "list" => Request::Recent { state, last: before.is_some().then(|| set_id(before)).transpose()?, limit },
+        "list" => Request::Recent { state, last: before.is_some().then(|| parse_id(before)).transpose()?, limit },
         "queue" => Request::Queue { limit },
-        "show" => Request::Show { id: set_id(id)?, detail: Detail::Conflicts },
+        "show" => Request::Show { id: parse_id(id)?, detail: Detail::Conflicts },
         "undo" => Request::Undo { ids, options },
-        "approve" => Request::Approve { id: set_id(id)?, reason },
+        "approve" => Request::Approve { id: parse_id(id)?, reason },
         "reject" => Request::Reject { ids, options, reason, is_forced: force },
         _ => return Err(call.unknown()),
     };
     let answer = request.run_within(call.context, call.memory).await?;
     if request.writes() && (!dry_run || verb == "approve") {
-        call.note_done(format_args!("change set {named}"));
+        call.record_action(format_args!("change set {id_list}"));
     }
     Ok(answer.to_string())
 }

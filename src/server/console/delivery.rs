@@ -1,4 +1,4 @@
-//! The calls of the delivery pages.
+//! Handles the console's `delivery.*` calls, for the overview and the pages of events and dead letters.
 
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -26,7 +26,7 @@ struct Input {
     until: Option<String>,
 }
 
-fn moment(text: Option<String>) -> Result<Option<Timestamp>> {
+fn parse_time(text: Option<String>) -> Result<Option<Timestamp>> {
     let parse =
         |text: String| text.parse().map_err(|_| Error::bad_input(format!("`{}` is not a time", excerpt(&text))));
     text.map(parse).transpose()
@@ -36,19 +36,19 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     access::check_operator(call.deployment, call.context.caller)?;
     let Input { capture, id, rows, seen, before, sink, error, state, table, key, since, until } = call.input()?;
     let ids = Vec::from_iter(id);
-    let since = moment(since)?;
-    let until = moment(until)?;
+    let since = parse_time(since)?;
+    let until = parse_time(until)?;
     let is_dead = error.is_some();
     let selector =
         Selector { ids, capture, rows, is_dead, error, seen, state, sink, table, key, since, until, superseded: false };
     let deadline = call.context.deadline;
     match verb {
-        "replay" | "discard" => remedy(call, verb, &selector).await,
-        _ => timeout_at(deadline.at, look(call, verb, &selector, before)).await.map_err(|_| deadline.passed())?,
+        "replay" | "discard" => replay_or_discard(call, verb, &selector).await,
+        _ => timeout_at(deadline.at, query(call, verb, &selector, before)).await.map_err(|_| deadline.passed())?,
     }
 }
 
-async fn look(call: &Call<'_>, verb: &str, selector: &Selector, before: Option<i64>) -> Result<String> {
+async fn query(call: &Call<'_>, verb: &str, selector: &Selector, before: Option<i64>) -> Result<String> {
     if verb == "overview" {
         return reply(Overview::gather(&call.deployment.sources, call.context, &call.running.metrics).await?);
     }
@@ -62,13 +62,13 @@ async fn look(call: &Call<'_>, verb: &str, selector: &Selector, before: Option<i
     }
 }
 
-/// It commits a page at a time, for as long as it takes.
-async fn remedy(call: &Call<'_>, verb: &str, selector: &Selector) -> Result<String> {
+/// Commits one page of events at a time, and is not bound by the request's deadline.
+async fn replay_or_discard(call: &Call<'_>, verb: &str, selector: &Selector) -> Result<String> {
     if selector.capture.is_none() || selector.sink.is_none() || selector.rows.is_none() && selector.error.is_none() {
         return Err(Error::bad_input("name a `capture`, a `sink`, and `rows` or an `error`"));
     }
     let operator = Operator::as_viewer(&call.deployment.sources, Some(call.context)).await?;
     let counts = if verb == "replay" { operator.replay(selector).await } else { operator.discard(selector).await };
-    call.note_done(counts.as_ref().map_or("not completed".into(), |counts| format!("{} events", counts.applied)));
+    call.record_action(counts.as_ref().map_or("not completed".into(), |counts| format!("{} events", counts.applied)));
     reply(counts?.applied)
 }

@@ -1,4 +1,4 @@
-//! `/console`: static pages, and the calls by which they reach the operator's and the reviewer's work.
+//! `/console`: serves the static pages, and the JSON calls that they make for operators and reviewers.
 
 mod access;
 mod change_sets;
@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::assets::{CSS, HTML, SCRIPT, asset};
 use super::graphql::log_failure;
-use super::http::{Client, Refusal, response_body};
+use super::http::{Client, ReceiveError, response_body};
 use super::{Generation, Running, reload};
 use crate::api::caller::Context;
 use crate::config::DatabaseConfig;
@@ -31,9 +31,9 @@ use crate::deployment::Deployment;
 use crate::error::{Code, Error, Result, excerpt};
 use crate::runtime::memory::Reservation;
 
-const BODY: usize = 64 << 10;
-/// Of each kind. Further calls wait, which leaves the API and delivery most of their connections.
-const CALLS_AT_ONCE: usize = 4;
+const MAX_BODY: usize = 64 << 10;
+/// The limit for each kind of call. Further calls wait, which leaves most database connections to the API and delivery.
+const MAX_CONCURRENT_CALLS: usize = 4;
 
 macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("pages/", $name)))),*] };
@@ -57,13 +57,13 @@ const FILES: [(&str, &str); 13] = files![
 
 struct Console {
     running: Arc<Running>,
-    /// For the calls about delivery, which use its connections.
-    delivery_turns: Arc<Semaphore>,
-    /// For those about change sets, which use the API's and may wait for locks.
-    change_set_turns: Arc<Semaphore>,
+    /// Limits the `delivery.*` calls, which use delivery's database connections.
+    delivery_permits: Arc<Semaphore>,
+    /// Limits the `sets.*` calls, which use the API's database connections and may wait for locks.
+    change_set_permits: Arc<Semaphore>,
 }
 
-/// One request of a page, from a caller who has been let in.
+/// One API request from a page, by an authenticated caller.
 struct Call<'a> {
     name: &'a str,
     body: &'a [u8],
@@ -76,15 +76,15 @@ struct Call<'a> {
 
 pub fn routes(running: Arc<Running>) -> Router {
     let delivery_pool = running.deployment().config.database.as_ref().map_or(2, DatabaseConfig::delivery_pool);
-    let delivery_turns = Arc::new(Semaphore::new(CALLS_AT_ONCE.min(delivery_pool / 2)));
-    let change_set_turns = Arc::new(Semaphore::new(CALLS_AT_ONCE));
+    let delivery_permits = Arc::new(Semaphore::new(MAX_CONCURRENT_CALLS.min(delivery_pool / 2)));
+    let change_set_permits = Arc::new(Semaphore::new(MAX_CONCURRENT_CALLS));
     Router::new()
         .route("/console", get(page))
         // The page's links are relative, so that a proxy may put it under any path.
         .route("/console/", get(Redirect::temporary("../console")))
         .route("/console/{file}", get(file))
         .route("/console/api/{call}", post(call))
-        .with_state(Arc::new(Console { running, delivery_turns, change_set_turns }))
+        .with_state(Arc::new(Console { running, delivery_permits, change_set_permits }))
 }
 
 async fn page(State(console): State<Arc<Console>>, headers: HeaderMap) -> Response {
@@ -112,7 +112,8 @@ async fn call(
         Ok(body) => (StatusCode::OK, body),
         Err(error) => {
             log_failure(&error);
-            (status_of(error.code), json!({ "code": error.code.as_str(), "message": error.message }).to_string().into())
+            let body = json!({ "code": error.code.as_str(), "message": error.message });
+            (status_for(error.code), body.to_string().into())
         }
     };
     let headers = [
@@ -123,7 +124,7 @@ async fn call(
     (status, headers, body).into_response()
 }
 
-fn status_of(code: Code) -> StatusCode {
+fn status_for(code: Code) -> StatusCode {
     match code {
         Code::BadInput => StatusCode::BAD_REQUEST,
         Code::Unauthenticated => StatusCode::UNAUTHORIZED,
@@ -142,37 +143,36 @@ impl Console {
         let deadline = Deadline::after(deployment.config.limits.request_time);
         let caller = access::caller(&deployment, authenticator.as_deref(), headers).await?;
         let limits = &deployment.config.limits;
-        let received = client.receive(body, BODY, limits, deadline.at).await.map_err(|refusal| match refusal {
-            Refusal::TooLarge => Error::new(Code::TooLarge, format!("a call may hold {}", ByteSize::b(BODY as u64))),
-            Refusal::CutShort(error) | Refusal::TimedOut(error) | Refusal::Busy(error) => error,
+        let received = client.receive(body, MAX_BODY, limits, deadline.at).await.map_err(|error| match error {
+            ReceiveError::TooLarge => {
+                Error::new(Code::TooLarge, format!("a call may hold {}", ByteSize::b(MAX_BODY as u64)))
+            }
+            ReceiveError::CutShort(error) | ReceiveError::TimedOut(error) | ReceiveError::Busy(error) => error,
         })?;
-        let turns = if name.starts_with("sets.") { &self.change_set_turns } else { &self.delivery_turns };
-        let turn = timeout_at(deadline.at, turns.clone().acquire_owned()).await.map_err(|_| deadline.passed())?;
+        let permits = if name.starts_with("sets.") { &self.change_set_permits } else { &self.delivery_permits };
+        let permit = timeout_at(deadline.at, permits.clone().acquire_owned()).await.map_err(|_| deadline.passed())?;
         let running = self.running.clone();
         let memory = client.response_memory(limits);
-        // A task of its own runs to its end even if the caller hangs up.
+        // Spawn a task, so that the call runs to completion even if the caller disconnects.
         let task = tokio::spawn(async move {
-            let _turn = turn;
+            let _permit = permit;
             let received = received;
             let mut deployment = deployment;
             loop {
-                let context = deployment.context(&caller, deadline);
-                let body = &received.body;
-                let has_acted = AtomicBool::new(false);
                 let call = Call {
                     name: &name,
-                    body,
+                    body: &received.body,
                     running: &running,
                     deployment: &deployment,
-                    context,
+                    context: deployment.context(&caller, deadline),
                     memory: &memory,
-                    has_acted,
+                    has_acted: AtomicBool::new(false),
                 };
                 let error = match memory.run(deadline.at, || call.answer_within_memory()).await {
                     Ok(answer) => return Ok(response_body(answer.into(), memory)),
                     Err(error) => error,
                 };
-                // A failed call for change sets has committed nothing, and may only have met a newer schema.
+                // A failed `sets.*` call has committed nothing, so retry it if the cause may be a newer schema.
                 if !name.starts_with("sets.")
                     || Instant::now() >= deadline.at
                     || !Box::pin(reload::catch_up(&running, &deployment, &error)).await
@@ -189,7 +189,7 @@ impl Console {
 impl Call<'_> {
     async fn answer_within_memory(&self) -> Result<String> {
         let answer = self.answer().await?;
-        // The answer to an action must be sent, whatever memory is left.
+        // Running out of memory would run the call again, so the answer to a completed action is exempt.
         if !self.has_acted.load(Ordering::Relaxed) {
             self.memory.grow_to(answer.len())?;
         }
@@ -213,7 +213,7 @@ impl Call<'_> {
         serde_json::from_slice(self.body).map_err(|error| Error::bad_input(excerpt(&error.to_string())))
     }
 
-    /// Who is signed in, and what the pages can offer them.
+    /// Returns who is signed in, and which features the pages can offer them.
     fn session(&self) -> Result<String> {
         let Deployment { model, .. } = self.deployment;
         let config = &self.deployment.config;
@@ -236,8 +236,8 @@ impl Call<'_> {
         }))
     }
 
-    /// After an action, which may have left events to send.
-    fn note_done(&self, outcome: impl std::fmt::Display) {
+    /// Logs a completed action, and wakes the dispatchers, since it may have left events to send.
+    fn record_action(&self, outcome: impl std::fmt::Display) {
         let user = self.context.caller.user.as_deref().map(crate::problem::without_controls);
         tracing::info!(action = self.name, user, "in the console: {outcome}");
         self.has_acted.store(true, Ordering::Relaxed);

@@ -34,7 +34,7 @@ const runButton = element("run", HTMLButtonElement);
 let types = new Map();
 
 /**
- * Variables and responses stay text, since JavaScript's numbers would round long ones.
+ * Variables and responses are kept as text, because parsing them would round numbers that have many digits.
  * @param {string} text
  * @param {string} variablesJson
  * @returns {Promise<Response>}
@@ -90,9 +90,9 @@ async function run() {
  * @param {TypeRef | null | undefined} type
  * @returns {string}
  */
-function spell(type) {
-  if (type?.kind === "NON_NULL") return `${spell(type.ofType)}!`;
-  return type?.kind === "LIST" ? `[${spell(type.ofType)}]` : (type?.name ?? "");
+function typeName(type) {
+  if (type?.kind === "NON_NULL") return `${typeName(type.ofType)}!`;
+  return type?.kind === "LIST" ? `[${typeName(type.ofType)}]` : (type?.name ?? "");
 }
 
 /**
@@ -100,7 +100,7 @@ function spell(type) {
  * @returns {Field[]}
  */
 function fieldsOf(type) {
-  const named = types.get(spell(type).replace(/\W/g, ""));
+  const named = types.get(typeName(type).replace(/\W/g, ""));
   return named?.fields ?? named?.inputFields ?? named?.enumValues ?? [];
 }
 
@@ -116,13 +116,13 @@ function create(tag, ...children) {
 }
 
 /**
- * A line of the schema. Its children are made when it is first opened, since types refer to each other.
+ * Renders one field of the schema. Its children are created when it is first opened, since types can be recursive.
  * @param {Field} field
  * @returns {HTMLElement}
  */
 function fieldLine(field) {
   const parts = [...(field.args ?? []).map((it) => ({ ...it, name: `(${it.name})` })), ...fieldsOf(field.type)];
-  const label = [field.name, create("span", ` ${spell(field.type)}`)];
+  const label = [field.name, create("span", ` ${typeName(field.type)}`)];
   const line = parts.length ? create("details", create("summary", ...label)) : create("div", ...label);
   line.className = "field";
   line.addEventListener("toggle", () => line.append(...parts.map(fieldLine)), { once: true });
@@ -164,7 +164,7 @@ async function loadSchema() {
   }
 }
 
-// A fragment reaches no server and no log, so a link can carry a token in one.
+// A URL's fragment is never sent to a server, and so never logged. A link can therefore carry a token in it.
 token.value = new URLSearchParams(location.hash.slice(1)).get("token") ?? sessionStorage.getItem("token") ?? "";
 history.replaceState(null, "", location.pathname);
 query.value = sessionStorage.getItem("query") ?? "";

@@ -1,4 +1,4 @@
-//! Reads the bodies of requests and sends those of responses, within the memory that all requests share.
+//! Reads request bodies and sends response bodies, within memory budgets that all requests share.
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -9,24 +9,24 @@ use http_body_util::BodyExt;
 use hyper::body::{Frame, SizeHint};
 use tokio::time::{Instant, timeout_at};
 
-use super::client::{Client, Execution};
+use super::client::{Client, ExecutionPermit};
 use crate::config::Limits;
 use crate::error::{Code, Error};
 use crate::runtime::memory::{Reservation, UNIT};
 use crate::value::Chunks;
 
 const LARGE_BODY: usize = 256 << 10;
-const SMALLEST_BODY_BUDGET: usize = 64 << 20;
-const SMALLEST_RESPONSE_BUDGET: usize = 32 << 20;
+const MIN_BODY_BUDGET: usize = 64 << 20;
+const MIN_RESPONSE_BUDGET: usize = 32 << 20;
 
-/// A request that has arrived whole, and may execute until this is dropped.
+/// A fully received request body. It owns the request's memory reservation and its permit to execute.
 pub struct Received {
     pub body: Vec<u8>,
     _memory: Reservation,
-    _execution: Execution,
+    _permit: ExecutionPermit,
 }
 
-pub enum Refusal {
+pub enum ReceiveError {
     TooLarge,
     CutShort(Error),
     TimedOut(Error),
@@ -34,54 +34,52 @@ pub enum Refusal {
 }
 
 impl Client {
-    /// Memory is reserved for the bytes that have arrived, so an upload that stalls holds no more than it sent.
+    /// Reads a body, then waits for a permit to execute. A stalled upload reserves memory only for what it has sent.
     pub async fn receive(
         &self,
         mut body: Body,
         max_bytes: usize,
         limits: &Limits,
         deadline: Instant,
-    ) -> Result<Received, Refusal> {
+    ) -> Result<Received, ReceiveError> {
         let expected = body.size_hint().exact().map_or(max_bytes, |length| length.try_into().unwrap_or(usize::MAX));
         if expected > max_bytes {
-            return Err(Refusal::TooLarge);
+            return Err(ReceiveError::TooLarge);
         }
-        let memory = self.shared.bodies.reservation(SMALLEST_BODY_BUDGET.max(limits.body.saturating_mul(2)));
-        let timed_out = |_| Refusal::TimedOut(Error::bad_input("the body did not arrive in time"));
+        let memory = self.shared.bodies.reservation(MIN_BODY_BUDGET.max(limits.body.saturating_mul(2)));
+        let timed_out = |_| ReceiveError::TimedOut(Error::bad_input("the body did not arrive in time"));
         let mut bytes = Vec::new();
-        while let Some(frame) = timeout_at(deadline.min(Instant::now() + self.shared.client_timeout), body.frame())
-            .await
-            .map_err(timed_out)?
-        {
-            let frame = frame.map_err(|_| Refusal::CutShort(Error::bad_input("the body was cut short")))?;
+        let frame_deadline = || deadline.min(Instant::now() + self.shared.client_timeout);
+        while let Some(frame) = timeout_at(frame_deadline(), body.frame()).await.map_err(timed_out)? {
+            let frame = frame.map_err(|_| ReceiveError::CutShort(Error::bad_input("the body was cut short")))?;
             let data = frame.into_data().unwrap_or_default();
             if bytes.len() + data.len() > max_bytes {
-                return Err(Refusal::TooLarge);
+                return Err(ReceiveError::TooLarge);
             }
-            self.note_upload();
+            self.on_upload();
             if memory.grow_by(data.len()).is_err() {
-                memory.await_overflow(deadline).await.map_err(Refusal::Busy)?;
+                memory.await_overflow(deadline).await.map_err(ReceiveError::Busy)?;
             }
-            // Growing by steps would leave as much again behind. Room that is never written to takes no memory.
+            // Allocate once: doubling would leave as much again in freed buffers, and untouched capacity is free.
             if bytes.len() > LARGE_BODY {
                 bytes.reserve_exact(expected - bytes.len());
             }
             bytes.extend_from_slice(&data);
         }
         memory.settle(bytes.len());
-        let execution = timeout_at(deadline, self.begin_execution()).await.ok().flatten();
-        let execution =
-            execution.ok_or_else(|| Refusal::Busy(Error::new(Code::Unavailable, "the server is too busy")))?;
-        Ok(Received { body: bytes, _memory: memory, _execution: execution })
+        let permit = timeout_at(deadline, self.begin_execution()).await.ok().flatten();
+        let permit =
+            permit.ok_or_else(|| ReceiveError::Busy(Error::new(Code::Unavailable, "the server is too busy")))?;
+        Ok(Received { body: bytes, _memory: memory, _permit: permit })
     }
 
-    /// The budget has room for one response of the largest size to be sent while the next is built.
+    /// Reserves from a budget that lets one response of the maximum size be sent while the next is built.
     pub fn response_memory(&self, limits: &Limits) -> Reservation {
-        self.shared.responses.reservation(SMALLEST_RESPONSE_BUDGET.max((limits.response_size / 2).saturating_mul(3)))
+        self.shared.responses.reservation(MIN_RESPONSE_BUDGET.max((limits.response_size / 2).saturating_mul(3)))
     }
 }
 
-/// Gives `memory` back as the response leaves.
+/// Returns a body that releases `memory` as the response is sent.
 pub fn response_body(response: Chunks, memory: Reservation) -> Body {
     let remaining = response.len();
     let mut chunks = response.into_bytes();
@@ -89,16 +87,16 @@ pub fn response_body(response: Chunks, memory: Reservation) -> Body {
         return if chunks.len() == 1 { chunks.remove(0).into() } else { chunks.concat().into() };
     }
     memory.settle(remaining);
-    Body::new(Sending { chunks: chunks.into_iter(), remaining, memory })
+    Body::new(ResponseBody { chunks: chunks.into_iter(), remaining, memory })
 }
 
-struct Sending {
+struct ResponseBody {
     chunks: std::vec::IntoIter<Bytes>,
     remaining: usize,
     memory: Reservation,
 }
 
-/// The last chunk outlives its body while it waits in the connection's buffer, so it carries the reservation.
+/// The last chunk outlives the body while it waits in the connection's buffer, so it owns the reservation.
 struct LastChunk {
     bytes: Bytes,
     _memory: Reservation,
@@ -110,7 +108,7 @@ impl AsRef<[u8]> for LastChunk {
     }
 }
 
-impl HttpBody for Sending {
+impl HttpBody for ResponseBody {
     type Data = Bytes;
     type Error = Infallible;
 

@@ -1,4 +1,4 @@
-//! What one connection is doing, and for how long it has kept the server waiting.
+//! Tracks each connection's phase and last activity, to decide when it times out or may be evicted.
 
 use std::io::{IoSlice, Result};
 use std::pin::Pin;
@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::Shared;
 
-/// Each request carries its connection's as an extension.
+/// The state of one connection. Each of its requests carries it as an extension.
 pub struct Client {
     pub(super) shared: Arc<Shared>,
     state: Mutex<State>,
@@ -22,10 +22,10 @@ pub struct Client {
 
 struct State {
     phase: Phase,
-    /// When the phase began, a part of a body arrived, or a part of a response left. Parts of headers do not count, so
-    /// that sending them slowly gains nothing.
+    /// When the phase began, or part of a request body or response was last transferred. Partial headers do not count,
+    /// so a client cannot keep a connection by sending them slowly.
     active_at: Instant,
-    /// Set while the client takes no more of a response.
+    /// Set while writes block because the client is not reading the response.
     blocked_since: Option<Instant>,
 }
 
@@ -37,12 +37,12 @@ enum Phase {
     Handling,
     /// The request may be writing, so closing the connection would leave its caller in doubt.
     Executing,
-    /// The response has been ready since this time. Once it has left, the connection is idle.
+    /// The response has been ready since this time. Once it has been sent, the connection is idle.
     Answered(Instant),
 }
 
-/// Lets a request execute, until it is dropped.
-pub struct Execution {
+/// Allows a request to execute until it is dropped.
+pub struct ExecutionPermit {
     _permit: OwnedSemaphorePermit,
 }
 
@@ -54,51 +54,53 @@ impl Client {
 
     fn enter(&self, phase: Phase) {
         let mut state = self.state.lock();
-        (state.phase, state.active_at) = (phase, Instant::now());
+        state.phase = phase;
+        state.active_at = Instant::now();
     }
 
-    pub(super) fn note_request(&self) {
+    pub(super) fn on_request(&self) {
         self.enter(Phase::Handling);
     }
 
-    pub(super) fn note_upload(&self) {
+    pub(super) fn on_upload(&self) {
         self.state.lock().active_at = Instant::now();
     }
 
-    /// Waits while too many requests execute. The connection is then kept until its response is ready.
-    pub(super) async fn begin_execution(&self) -> Option<Execution> {
+    /// Waits while too many requests are executing. The connection then cannot be evicted until its response is ready.
+    pub(super) async fn begin_execution(&self) -> Option<ExecutionPermit> {
         let permit = self.shared.executing.clone().acquire_owned().await.ok()?;
         self.enter(Phase::Executing);
-        Some(Execution { _permit: permit })
+        Some(ExecutionPermit { _permit: permit })
     }
 
-    pub(super) fn note_response(&self) {
+    pub(super) fn on_response(&self) {
         self.enter(Phase::Answered(Instant::now()));
     }
 
-    fn note_write(&self, outcome: Poll<Result<usize>>) -> Poll<Result<usize>> {
+    fn on_write(&self, outcome: Poll<Result<usize>>) -> Poll<Result<usize>> {
         let mut state = self.state.lock();
         let now = Instant::now();
         if outcome.is_ready() {
-            (state.active_at, state.blocked_since) = (now, None);
+            state.active_at = now;
+            state.blocked_since = None;
         } else {
             state.blocked_since.get_or_insert(now);
         }
         outcome
     }
 
-    /// When it was last active. `None` if no other connection may take its place.
-    pub(super) fn replaceable_since(&self) -> Option<Instant> {
+    /// Returns when the connection was last active, or `None` if it must not be evicted.
+    pub(super) fn evictable_since(&self) -> Option<Instant> {
         let state = self.state.lock();
         (state.phase != Phase::Executing).then_some(state.active_at)
     }
 
-    pub(super) fn is_overdue(&self) -> bool {
+    pub(super) fn has_timed_out(&self) -> bool {
         let state = self.state.lock();
         let Shared { client_timeout, idle_timeout, responses, .. } = &*self.shared;
         match (state.phase, state.blocked_since) {
             (_, Some(since)) if since.elapsed() > *client_timeout => true,
-            // A client that reads slowly may take its time only while nobody waits for the memory of its response.
+            // A slow reader is tolerated only while no other request waits for response memory.
             (Phase::Answered(at), Some(_)) => responses.has_waiters() && at.elapsed() > 2 * *client_timeout,
             (Phase::Answered(_), None) => state.active_at.elapsed() > *idle_timeout,
             (Phase::New, _) => state.active_at.elapsed() > *client_timeout,
@@ -115,7 +117,7 @@ impl Client {
     }
 }
 
-/// A socket that tells its `Client` whether writes get through.
+/// A socket that tells its `Client` whether writes are blocked.
 pub(super) struct WatchedStream {
     stream: TcpStream,
     client: Arc<Client>,
@@ -124,7 +126,7 @@ pub(super) struct WatchedStream {
 impl WatchedStream {
     pub fn new(stream: TcpStream, client: Arc<Client>) -> Self {
         _ = stream.set_nodelay(true);
-        // Otherwise the kernel takes megabytes at once, and a client that reads slowly looks like one that has stopped.
+        // Without this the kernel buffers megabytes at once, and a slow reader looks like one that has stopped.
         #[cfg(target_os = "linux")]
         let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(128 << 10);
         Self { stream, client }
@@ -140,12 +142,12 @@ impl AsyncRead for WatchedStream {
 impl AsyncWrite for WatchedStream {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<Result<usize>> {
         let outcome = Pin::new(&mut self.stream).poll_write(context, bytes);
-        self.client.note_write(outcome)
+        self.client.on_write(outcome)
     }
 
     fn poll_write_vectored(mut self: Pin<&mut Self>, context: &mut Context, slices: &[IoSlice]) -> Poll<Result<usize>> {
         let outcome = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
-        self.client.note_write(outcome)
+        self.client.on_write(outcome)
     }
 
     fn is_write_vectored(&self) -> bool {

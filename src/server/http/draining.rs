@@ -1,6 +1,6 @@
 //! Reads and discards the rest of a request's body when a handler answers without it.
 //!
-//! The connection would otherwise be closed without notice. A client that is still sending would lose the answer, and
+//! The connection would otherwise be closed without notice. A client that is still sending would lose the response, and
 //! one that reuses the connection would lose its next request.
 
 use std::pin::Pin;

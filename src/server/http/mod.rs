@@ -1,8 +1,8 @@
-//! Accepts HTTP connections, and keeps any client from holding what the others and delivery need.
+//! Accepts HTTP connections, and keeps any one client from exhausting the resources of other clients and of delivery.
 //!
-//! The number of connections is bounded. When all are taken, a new one replaces the one that has been quiet for
-//! longest. A connection whose request is executing is never replaced, and only three quarters may be in that state,
-//! so a health check always gets in.
+//! The number of connections is bounded. At the limit, a new connection evicts the one that has been inactive for
+//! longest. A connection whose request is executing is never evicted, and only three quarters of the connections may be
+//! executing, so a health check can always connect.
 
 mod bodies;
 mod client;
@@ -30,16 +30,16 @@ use crate::config::ServerConfig;
 use crate::runtime::memory::MemoryBudget;
 use client::WatchedStream;
 
-pub use bodies::{Received, Refusal, response_body};
+pub use bodies::{ReceiveError, Received, response_body};
 pub use client::Client;
 
-/// For each connection. It also bounds a request's headers.
-const BUFFER: usize = 64 << 10;
-/// A connection gets this long to send its request before a newer one may replace it.
-const SHORTEST_STAY: Duration = Duration::from_millis(100);
+/// The size of each connection's buffer, which also bounds a request's headers.
+const BUFFER_SIZE: usize = 64 << 10;
+/// A connection gets this long to send its request before a newer one may evict it.
+const EVICTION_GRACE: Duration = Duration::from_millis(100);
 const BACKLOG: i32 = 4096;
-/// The limit on open files where it cannot be read.
-const USUAL_FILES: u64 = 1024;
+/// The limit on open files to assume if the real one cannot be read.
+const DEFAULT_FILE_LIMIT: u64 = 1024;
 
 /// What all connections share.
 struct Shared {
@@ -54,52 +54,52 @@ struct Shared {
 struct Connections {
     shared: Arc<Shared>,
     /// One permit for each connection that may be open.
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     open: Mutex<HashMap<u64, Arc<Client>>>,
 }
 
-/// Serves until `stop`, and then until the requests under way are answered.
+/// Serves until `stop` is cancelled, then until the requests in flight have been answered.
 pub async fn serve(listener: TcpListener, router: Router, settings: &ServerConfig, stop: &CancellationToken) {
-    let most = max_connections(settings);
-    // With the usual backlog of 128, a burst of connections makes the next caller's wait a second for its retry.
+    let limit = max_connections(settings);
+    // With the default backlog of 128, a burst of connections makes the next client wait a second to retry its SYN.
     _ = socket2::SockRef::from(&listener).listen(BACKLOG);
     let shared = Shared {
         client_timeout: settings.client_timeout,
         idle_timeout: settings.idle_timeout,
-        executing: Arc::new(Semaphore::new(most * 3 / 4)),
+        executing: Arc::new(Semaphore::new(limit * 3 / 4)),
         bodies: MemoryBudget::new(),
         responses: MemoryBudget::new(),
     };
     let connections = Arc::new(Connections {
         shared: Arc::new(shared),
-        places: Arc::new(Semaphore::new(most)),
+        permits: Arc::new(Semaphore::new(limit)),
         open: Mutex::default(),
     });
     let serve = async {
         stop.run_until_cancelled(connections.accept(listener, &router, stop)).await;
-        _ = connections.places.acquire_many(most as u32).await;
+        _ = connections.permits.acquire_many(limit as u32).await;
     };
     tokio::select! {
         () = serve => {}
-        () = connections.close_overdue() => {}
+        () = connections.close_timed_out() => {}
         () = return_freed_memory() => {}
     }
 }
 
-/// Raises the limit on open files as far as it may, and leaves half of them to delivery and the databases.
+/// Raises the limit on open files to the maximum, and leaves half of them for delivery and the databases.
 fn max_connections(settings: &ServerConfig) -> usize {
     let files = rlimit::increase_nofile_limit(u64::MAX).unwrap_or_else(|error| {
         tracing::warn!(cause = error.to_string(), "cannot raise the limit on open files");
-        USUAL_FILES
+        DEFAULT_FILE_LIMIT
     });
-    let affordable = usize::try_from(files / 2).unwrap_or(usize::MAX);
-    if affordable < settings.max_connections {
-        tracing::info!("the limit of {files} open files allows {affordable} HTTP connections");
+    let allowed = usize::try_from(files / 2).unwrap_or(usize::MAX);
+    if allowed < settings.max_connections {
+        tracing::info!("the limit of {files} open files allows {allowed} HTTP connections");
     }
-    affordable.min(settings.max_connections)
+    allowed.min(settings.max_connections)
 }
 
-/// The allocator gives memory back to the system only while it is in use, so a quiet server would keep its peak.
+/// The allocator returns memory to the OS only when it is called, so an idle server would stay at its peak usage.
 async fn return_freed_memory() {
     loop {
         sleep(Duration::from_secs(1)).await;
@@ -112,60 +112,60 @@ impl Connections {
         for id in 0.. {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    let place = self.find_place().await;
+                    let permit = self.acquire_permit().await;
                     let client = Arc::new(Client::new(self.shared.clone()));
                     self.open.lock().insert(id, client.clone());
-                    let registration = Registration { connections: self.clone(), id, _place: place };
+                    let registration = Registration { connections: self.clone(), id, _permit: permit };
                     tokio::spawn(serve_connection(stream, client, router.clone(), stop.clone(), registration));
                 }
                 Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}
                 Err(error) => {
                     tracing::warn!(cause = error.to_string(), "cannot accept a connection");
-                    self.close_quietest();
+                    self.evict_least_active();
                     sleep(Duration::from_secs(1)).await;
                 }
             }
         }
     }
 
-    async fn find_place(&self) -> OwnedSemaphorePermit {
+    async fn acquire_permit(&self) -> OwnedSemaphorePermit {
         loop {
-            if self.places.available_permits() == 0 {
-                self.close_quietest();
+            if self.permits.available_permits() == 0 {
+                self.evict_least_active();
             }
-            if let Ok(Ok(place)) = timeout(SHORTEST_STAY / 4, self.places.clone().acquire_owned()).await {
-                return place;
+            if let Ok(Ok(permit)) = timeout(EVICTION_GRACE / 4, self.permits.clone().acquire_owned()).await {
+                return permit;
             }
         }
     }
 
-    fn close_quietest(&self) {
+    fn evict_least_active(&self) {
         let open = self.open.lock();
-        let replaceable = open.values().filter_map(|client| Some((client.replaceable_since()?, client)));
-        if let Some((since, client)) = replaceable.min_by_key(|(since, _)| *since)
-            && since.elapsed() >= SHORTEST_STAY
+        let evictable = open.values().filter_map(|client| Some((client.evictable_since()?, client)));
+        if let Some((since, client)) = evictable.min_by_key(|(since, _)| *since)
+            && since.elapsed() >= EVICTION_GRACE
         {
             client.close();
         }
     }
 
-    /// One task watches all connections, which spares each request its timers.
-    async fn close_overdue(&self) {
+    /// Closes the connections that have timed out. One task checks them all, so requests need no timers of their own.
+    async fn close_timed_out(&self) {
         let interval = self.shared.client_timeout.min(self.shared.idle_timeout) / 10;
         loop {
             sleep(interval.min(Duration::from_secs(1))).await;
-            for client in self.open.lock().values().filter(|client| client.is_overdue()) {
+            for client in self.open.lock().values().filter(|client| client.has_timed_out()) {
                 client.close();
             }
         }
     }
 }
 
-/// Frees a connection's place however its task ends.
+/// Frees a connection's permit however its task ends.
 struct Registration {
     connections: Arc<Connections>,
     id: u64,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Drop for Registration {
@@ -184,17 +184,17 @@ async fn serve_connection(
     let router = TowerToHyperService::new(router);
     let client = &client;
     let service = service_fn(|mut request: hyper::Request<Incoming>| {
-        client.note_request();
+        client.on_request();
         request.extensions_mut().insert(client.clone());
         let response = router.call(draining::drain_on_drop(request));
-        async move { response.await.inspect(|_| client.note_response()) }
+        async move { response.await.inspect(|_| client.on_response()) }
     });
     let stream = TokioIo::new(WatchedStream::new(stream, client.clone()));
     let connection =
-        http1::Builder::new().header_read_timeout(None).max_buf_size(BUFFER).serve_connection(stream, service);
+        http1::Builder::new().header_read_timeout(None).max_buf_size(BUFFER_SIZE).serve_connection(stream, service);
     let serve = async {
         let mut connection = pin!(connection);
-        // A child token, or every wake-up of every connection would lock the same one.
+        // Use a child token, or every wake-up of every connection would contend for the lock of the shared one.
         if stop.child_token().run_until_cancelled(&mut connection).await.is_none() {
             connection.as_mut().graceful_shutdown();
             _ = connection.await;

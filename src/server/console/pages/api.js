@@ -1,16 +1,16 @@
-// Calls to the server, and the shapes of its answers.
+// Calls the server's console API, and defines the types of its responses.
 
 /**
- * @typedef {number | { rawJSON: string }} Exact A number with all of its digits.
+ * @typedef {number | { rawJSON: string }} Exact A number that keeps every digit, even beyond a double's precision.
  * @typedef {{ captures: string[], sinks: string[], tables: string[] }} Choices
  * @typedef {{ deployment: ?string, user: ?string, tenant: ?string, delivery: ?Choices, has_sets: boolean,
  *   page_rows: number }} Session
  * @typedef {{ session: Session, query: Record<string, string>, signal: AbortSignal, refresh: () => Promise<void> }} Visit
  * @typedef {{ name: string, state: string, attempts: ?number, error: ?string, next_try: ?string }} Delivery
- * @typedef {{ kind: "filtered" } | { kind: "behind", id: string | Exact, row: Exact, state: string }} Hindrance
+ * @typedef {{ kind: "filtered" } | { kind: "behind", id: string | Exact, row: Exact, state: string }} BlockedReason
  * @typedef {{ row: Exact, id: string | Exact, type: string, table: string, op: string, key: ?string, tenant: ?string,
  *   created_at: ?string, dispatched_at: ?string, change_set: ?Exact, compensates: ?Exact, state: string,
- *   attempts: number, sinks: Delivery[], hindrances: Record<string, Hindrance>, payload?: unknown }} Entry
+ *   attempts: number, sinks: Delivery[], hindrances: Record<string, BlockedReason>, payload?: unknown }} Entry
  * @typedef {{ capture: string, events: Entry[], looked_at: number, next: ?Exact }} Found
  * @typedef {Record<string, unknown>} Row
  * @typedef {{ table: string, key: Row, op: string, before: ?Row, after: ?Row, conflicts: boolean }} Delta

@@ -1,4 +1,4 @@
-// Dead letters by cause, and what can be done about them.
+// The page that groups dead letters by cause, and replays or discards them.
 
 import { call } from "./api.js";
 import {
@@ -28,7 +28,7 @@ import { captureName, count, plain, sentence } from "./words.js";
  */
 
 /**
- * Asks, acts, and says how it went.
+ * Asks for confirmation, replays or discards the events, and reports the result.
  * @param {"replay" | "discard"} verb @param {Target[]} targets @param {number} expected @param {() => Promise<void>} refresh
  */
 export async function remedy(verb, targets, expected, refresh) {
@@ -67,7 +67,7 @@ export async function remedy(verb, targets, expected, refresh) {
     toast(`${outcome} The others are superseded by later events, were taken back, or have changed meanwhile.`, "warn");
 }
 
-/** It spares events that have died since the page was shown. @param {Cause} cause */
+/** Targets all of a cause's events, except those that died after the page was loaded. @param {Cause} cause */
 const whole = ({ capture, sink, error, events, newest }) => ({ capture, sink, error, seen: { events, newest } });
 
 /** @param {Cause} cause @param {Visit} visit */
@@ -81,7 +81,7 @@ async function letters({ capture, sink, error, is_own, is_removed }, { signal, r
   ]);
   selection.buttons[0].hidden = is_removed;
   const list = table(["", "Event", "Written", "Table", "Key", "Attempts", ""]);
-  const take = (/** @type {Found} */ { events }) => {
+  const onPage = (/** @type {Found} */ { events }) => {
     for (const event of events) {
       const actions = h(
         "div",
@@ -103,7 +103,7 @@ async function letters({ capture, sink, error, is_own, is_removed }, { signal, r
     }
     return events.length;
   };
-  const footer = await search("delivery.events", { capture, sink, error }, signal, take);
+  const footer = await search("delivery.events", { capture, sink, error }, signal, onPage);
   return h("div", {}, is_own && selection.bar, list.element, footer);
 }
 

@@ -1,11 +1,11 @@
-// What a change set did to its rows, field by field.
+// Renders what a change set did to its rows, field by field.
 
 import { badge, button, code, facts, h, muted } from "./dom.js";
 import { count, plain } from "./words.js";
 
 /** @import { Delta, Row } from "./api.js" */
 
-const MORE = 200;
+const PAGE = 200;
 
 /** @type {Record<string, string>} */
 const VERBS = { insert: "Inserted", update: "Updated", delete: "Deleted" };
@@ -18,16 +18,16 @@ export function rowName({ table, key }) {
 /** @param {Row} row @param {string} field @param {"del" | "ins" | "span"} tag */
 function value(row, field, tag) {
   if (!Object.hasOwn(row, field)) return null;
-  const held = row[field];
-  return h(tag, {}, held === null || held === "" ? h("em", {}, held === null ? "null" : "empty") : plain(held));
+  const cell = row[field];
+  return h(tag, {}, cell === null || cell === "" ? h("em", {}, cell === null ? "null" : "empty") : plain(cell));
 }
 
-/** A row that came or went. @param {Row} row @param {"del" | "ins"} tag */
+/** Renders an inserted or deleted row. @param {Row} row @param {"del" | "ins"} tag */
 function wholeRow(row, tag) {
   return facts(Object.keys(row).map((field) => [field, value(row, field, tag)]));
 }
 
-/** A table of the fields, and a button for those that stayed the same. @param {Row} before @param {Row} after */
+/** Renders an update as a table, and a button to show unchanged fields. @param {Row} before @param {Row} after */
 function comparison(before, after) {
   const fields = [...new Set([...Object.keys(before), ...Object.keys(after)])];
   const isSame = (/** @type {string} */ field) => JSON.stringify(before[field]) === JSON.stringify(after[field]);
@@ -58,7 +58,7 @@ function diff(delta) {
 export function diffs(deltas, first) {
   const list = h("div", {}, deltas.slice(0, first).map(diff));
   const [left, isWhole] = [muted(), () => list.childElementCount === deltas.length];
-  const more = () => list.append(...deltas.slice(list.childElementCount, list.childElementCount + MORE).map(diff));
+  const more = () => list.append(...deltas.slice(list.childElementCount, list.childElementCount + PAGE).map(diff));
   const footer = h(
     "div",
     { class: "bar footer" },

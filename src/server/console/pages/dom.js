@@ -1,4 +1,4 @@
-// The parts that pages are made of. Text only ever becomes a text node.
+// The DOM building blocks of the pages. Strings always become text nodes, and are never parsed as HTML.
 
 import { calendar, fromNow, sentence } from "./words.js";
 
@@ -47,7 +47,7 @@ export function heading(title, lead, ...actions) {
   return h("div", { class: "heading" }, text, h("div", { class: "actions" }, actions));
 }
 
-/** @param {[string, import("./words.js").Tone]} look */
+/** @param {[string, import("./words.js").Tone]} labelAndTone */
 export function badge([label, tone]) {
   return h("span", { class: `badge ${tone}` }, label);
 }
@@ -58,12 +58,12 @@ export const code = (text) => h("code", {}, text);
 /** @param {...Child} children */
 export const muted = (...children) => h("span", { class: "muted" }, children);
 
-/** What stands between backticks is code. @param {string} text */
+/** Renders the text between backticks as code. @param {string} text */
 export function prose(text) {
   return text.split("`").map((part, at) => (at % 2 ? code(part) : part));
 }
 
-/** It keeps counting. @param {?string} time */
+/** Renders a relative time, which `keepTimesCounting` updates every second. @param {?string} time */
 export function relative(time) {
   return time ? h("time", { datetime: time, title: calendar(time) }, fromNow(time)) : muted("unknown");
 }
@@ -87,14 +87,14 @@ export function notice(tone, ...children) {
   return h("div", { class: `notice ${tone}` }, ...children);
 }
 
-/** @param {[string, Child | Child[]][]} pairs Those without a value are left out. */
+/** @param {[string, Child | Child[]][]} pairs Pairs without a value are left out. */
 export function facts(pairs) {
   const fact = (/** @type {[string, Child | Child[]]} */ [name, value]) =>
     value ? h("div", {}, h("dt", {}, name), h("dd", {}, value)) : null;
   return h("dl", { class: "facts" }, pairs.map(fact));
 }
 
-/** On a narrow screen each row is a block, whose cells carry their own labels. @param {string[]} labels */
+/** On a narrow screen each row is shown as a block, so each cell carries its label. @param {string[]} labels */
 export function table(labels) {
   const body = h("tbody");
   const head = h(
@@ -126,11 +126,11 @@ export function toast(message, tone = "good") {
 }
 
 /**
- * It takes no second press while its action runs, and reports the action's failure.
- * @param {string} label @param {() => unknown} action @param {string} [look]
+ * Creates a button that ignores clicks while its action runs, and shows a toast if the action fails.
+ * @param {string} label @param {() => unknown} action @param {string} [style]
  */
-export function button(label, action, look = "") {
-  const element = h("button", { type: "button", class: look }, label);
+export function button(label, action, style = "") {
+  const element = h("button", { type: "button", class: style }, label);
   element.addEventListener("click", async () => {
     if (element.ariaBusy) return;
     element.ariaBusy = "true";
@@ -146,13 +146,13 @@ export function button(label, action, look = "") {
 }
 
 /**
- * Asks before what cannot be taken back.
- * @param {string} question @param {Child[]} details @param {string} verb @param {"primary" | "danger"} look
+ * Asks the user to confirm an irreversible action.
+ * @param {string} question @param {Child[]} details @param {string} verb @param {"primary" | "danger"} style
  * @returns {Promise<boolean>}
  */
-export function confirm(question, details, verb, look) {
+export function confirm(question, details, verb, style) {
   const cancel = h("button", { type: "button", autofocus: true, onclick: () => dialog.close() }, "Cancel");
-  const agree = h("button", { type: "button", class: `solid ${look}`, onclick: () => dialog.close("yes") }, verb);
+  const agree = h("button", { type: "button", class: `solid ${style}`, onclick: () => dialog.close("yes") }, verb);
   const buttons = h("div", { class: "actions" }, cancel, agree);
   /** @type {HTMLDialogElement} */
   const dialog = h("dialog", { "aria-label": question }, h("h2", {}, question), details, buttons);
@@ -166,7 +166,7 @@ export function confirm(question, details, verb, look) {
   });
 }
 
-/** Checkboxes, with a bar of actions on those that are checked. @template T */
+/** A group of checkboxes, with a bar of actions that apply to the checked items. @template T */
 export class Selection {
   /** @type {Map<HTMLInputElement, T>} */
   #boxes = new Map();
@@ -174,9 +174,9 @@ export class Selection {
   #all = h("input", { type: "checkbox", onchange: () => this.check(() => this.#all.checked) });
   #label = h("span");
 
-  /** @param {[string, (chosen: T[]) => unknown, string][]} actions Each with its label and its look. */
+  /** @param {[string, (chosen: T[]) => unknown, string][]} actions Each is a label, a handler and a CSS class. */
   constructor(actions) {
-    this.buttons = actions.map(([label, action, look]) => button(label, () => action(this.chosen()), look));
+    this.buttons = actions.map(([label, action, style]) => button(label, () => action(this.chosen()), style));
     const all = h("label", { class: "check" }, this.#all, this.#label);
     this.bar = h("div", { class: "bar" }, all, h("div", { class: "actions" }, this.buttons));
     this.#update();

@@ -1,4 +1,4 @@
-// One event, and the events of one key: where each stands at each sink, and why.
+// The pages for one event and for one key's timeline. Both show the delivery status at each sink, and its reason.
 
 import { call, exact } from "./api.js";
 import { remedy } from "./dead.js";
@@ -9,8 +9,8 @@ import { EVENT_STATES, calendar, captureName, count, plain } from "./words.js";
 /** @import { Delivery, Entry, Found, Visit } from "./api.js" */
 /** @import { Child } from "./dom.js" */
 
-/** The timeline has a key's failed and held events from its first step on, so it need not search far. */
-const PATIENCE = 50_000;
+/** The timeline's first step already returns all of a key's failed and held events, so it need not scan far. */
+const MAX_SCAN = 50_000;
 
 /** @param {Entry} event */
 function setLink({ change_set }) {
@@ -18,15 +18,15 @@ function setLink({ change_set }) {
 }
 
 /** @param {string} capture @param {Entry} event @param {Delivery} sink @returns {[Child, Child[]]} */
-function standing(capture, event, { name, state, next_try }) {
-  const hindrance = Object.hasOwn(event.hindrances, name) ? event.hindrances[name] : null;
-  if (hindrance?.kind === "filtered") {
+function statusAt(capture, event, { name, state, next_try }) {
+  const blockedBy = Object.hasOwn(event.hindrances, name) ? event.hindrances[name] : null;
+  if (blockedBy?.kind === "filtered") {
     return [badge(["Filtered out", "calm"]), ["It is outside this sink's subscription, as that is now."]];
   }
-  if (hindrance?.kind === "behind") {
+  if (blockedBy?.kind === "behind") {
     return [
       badge(["Waiting", "wait"]),
-      ["Behind event ", eventLink(capture, hindrance), `, which is ${hindrance.state}.`],
+      ["Behind event ", eventLink(capture, blockedBy), `, which is ${blockedBy.state}.`],
     ];
   }
   /** @type {Record<string, Child[]>} */
@@ -48,7 +48,7 @@ export async function event({ query, signal, refresh }) {
   const [capture, event] = [found.capture, found.events[0]];
   const sinks = table(["Sink", "State", "Failed attempts", "Last error", ""]);
   for (const sink of event.sinks) {
-    const [state, reason] = standing(capture, event, sink);
+    const [state, reason] = statusAt(capture, event, sink);
     const act = (/** @type {"replay" | "discard"} */ verb) => () =>
       remedy(verb, [{ capture, sink: sink.name, state: sink.state, rows: [event.row] }], 1, refresh);
     const actions = h(
@@ -97,9 +97,9 @@ export async function event({ query, signal, refresh }) {
 }
 
 /** @param {string} capture @param {Entry} event */
-function moment(capture, event) {
+function entry(capture, event) {
   const sink = (/** @type {Delivery} */ delivery) => {
-    const [state, reason] = standing(capture, event, delivery);
+    const [state, reason] = statusAt(capture, event, delivery);
     const error = delivery.error && [" ", muted(`${count(delivery.attempts ?? 0, "attempt")}: `), code(delivery.error)];
     return h("li", {}, h("strong", {}, delivery.name), h("div", {}, state), h("div", {}, reason, error));
   };
@@ -120,22 +120,22 @@ function moment(capture, event) {
 export async function timeline({ query, signal }) {
   const { capture, table, key = "" } = query;
   /** @type {Map<bigint, Child>} */
-  const moments = new Map();
+  const entries = new Map();
   const content = h("div");
-  /** @param {Found} found @param {boolean} isOver */
-  const take = (found, isOver) => {
-    const known = moments.size;
-    for (const event of found.events) moments.set(BigInt(plain(event.row)), moment(found.capture, event));
-    const ordered = [...moments].sort(([a], [b]) => Number(a - b)).map(([, element]) => element);
-    const why = isOver
+  /** @param {Found} found @param {boolean} isDone */
+  const onPage = (found, isDone) => {
+    const known = entries.size;
+    for (const event of found.events) entries.set(BigInt(plain(event.row)), entry(found.capture, event));
+    const ordered = [...entries].sort(([a], [b]) => Number(a - b)).map(([, element]) => element);
+    const why = isDone
       ? "None was written, or all were delivered and are no longer stored."
       : "None has failed or is held, and none is among the events looked through so far.";
     content.replaceChildren(
-      moments.size > 0 ? h("ol", { class: "timeline" }, ordered) : empty("No event of this key", why),
+      entries.size > 0 ? h("ol", { class: "timeline" }, ordered) : empty("No event of this key", why),
     );
-    return moments.size - known;
+    return entries.size - known;
   };
-  const footer = await search("delivery.timeline", { capture, table, key }, signal, take, PATIENCE);
+  const footer = await search("delivery.timeline", { capture, table, key }, signal, onPage, MAX_SCAN);
   footer.classList.add("card");
   return [
     heading("Timeline", ["The events of key ", code(key), ` in ${table}, in the order in which they are sent.`]),

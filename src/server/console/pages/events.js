@@ -1,4 +1,4 @@
-// The list of events, and the search that fills any such list a step at a time.
+// The page that lists events, and the stepwise search that fills every list of events.
 
 import { call } from "./api.js";
 import { address, badge, button, code, empty, h, heading, link, muted, relative, table } from "./dom.js";
@@ -7,9 +7,9 @@ import { EVENT_STATES, captureName, count, plain, sentence } from "./words.js";
 /** @import { Entry, Found, Visit } from "./api.js" */
 /** @import { Child } from "./dom.js" */
 
-/** A search that has found too little goes on by itself for this many events. */
-const PATIENCE = 1_000_000;
-const ENOUGH = 25;
+/** A search with fewer than `MIN_RESULTS` matches continues automatically until it has scanned this many events. */
+const MAX_SCAN = 1_000_000;
+const MIN_RESULTS = 25;
 
 /** @param {string} capture @param {Pick<Entry, "id" | "row">} event */
 export function eventLink(capture, { id, row }) {
@@ -22,33 +22,33 @@ export function keyLink(capture, { table, key }) {
 }
 
 /**
- * Takes the first step of a search, and gives a footer that takes the others.
+ * Runs the first step of a search, and returns a footer that runs the later steps.
  * @param {string} name @param {object} input @param {AbortSignal} signal
- * @param {(found: Found, isOver: boolean) => number} take It gives how many events were new.
- * @param {number} [patience]
+ * @param {(found: Found, isDone: boolean) => number} onPage Renders a step. Returns how many events were new.
+ * @param {number} [maxScan]
  */
-export async function search(name, input, signal, take, patience = PATIENCE) {
+export async function search(name, input, signal, onPage, maxScan = MAX_SCAN) {
   const status = h("span", { class: "muted", role: "status" });
   /** @type {Found["next"] | undefined} */
   let before;
-  let lookedAt = 0;
+  let scanned = 0;
   const step = async () => {
     /** @type {Found} */
     const found = await call(name, { ...input, before }, signal);
-    [before, lookedAt] = [found.next, lookedAt + found.looked_at];
-    const shown = take(found, before === null);
+    [before, scanned] = [found.next, scanned + found.looked_at];
+    const shown = onPage(found, before === null);
     footer.hidden = before === null;
-    status.textContent = `Looked through the newest ${count(lookedAt, "event")}.`;
+    status.textContent = `Looked through the newest ${count(scanned, "event")}.`;
     return shown;
   };
-  const goOn = async (shown = 0, until = lookedAt + PATIENCE) => {
-    while (before !== null && shown < ENOUGH && lookedAt < until) shown += await step();
+  const scanMore = async (shown = 0, until = scanned + MAX_SCAN) => {
+    while (before !== null && shown < MIN_RESULTS && scanned < until) shown += await step();
   };
-  const more = button("Look further back", () => goOn());
+  const more = button("Look further back", () => scanMore());
   const footer = h("div", { class: "bar footer" }, status, more);
   const shown = await step();
   more.ariaBusy = "true";
-  goOn(shown, patience)
+  scanMore(shown, maxScan)
     .catch((error) => (status.textContent = sentence(error)))
     .finally(() => (more.ariaBusy = null));
   return footer;
@@ -105,14 +105,14 @@ function filters({ session, query }) {
 /** @param {Visit} visit */
 export async function events(visit) {
   const { query, session, signal } = visit;
-  const moment = (/** @type {string | undefined} */ local) => local && (new Date(local).toJSON() ?? local);
-  const input = { ...query, since: moment(query.since), until: moment(query.until) };
+  const toUtc = (/** @type {string | undefined} */ local) => local && (new Date(local).toJSON() ?? local);
+  const input = { ...query, since: toUtc(query.since), until: toUtc(query.until) };
   const list = table(["Event", "Written", "Table", "Operation", "Key", "State"]);
   const [results, note] = [h("div", { class: "card" }, list.element), h("p", { class: "muted" })];
   /** @type {Child} */
   let nothing;
-  /** @param {Found} found @param {boolean} isOver */
-  const take = ({ capture, events }, isOver) => {
+  /** @param {Found} found @param {boolean} isDone */
+  const onPage = ({ capture, events }, isDone) => {
     for (const event of events) {
       const stuck = event.sinks.filter((sink) => sink.error && sink.state === event.state).map((sink) => sink.name);
       const state = [badge(EVENT_STATES[event.state]), stuck.length > 0 && muted(` at ${stuck.join(", ")}`)];
@@ -129,7 +129,7 @@ export async function events(visit) {
     const source = (session.delivery?.captures.length ?? 0) > 1 ? `Capture: ${captureName(capture)}. ` : "";
     note.textContent =
       source + (capture.startsWith("log:") ? "An event from the log is stored only while it waits or is dead." : "");
-    if (isOver && list.element.hidden) {
+    if (isDone && list.element.hidden) {
       nothing =
         Object.keys(query).length > 0
           ? empty(
@@ -141,7 +141,7 @@ export async function events(visit) {
     }
     return events.length;
   };
-  const footer = await search("delivery.events", input, signal, take).catch((error) => {
+  const footer = await search("delivery.events", input, signal, onPage).catch((error) => {
     if (!["BAD_INPUT", "NOT_FOUND"].includes(error.code)) throw error;
     nothing = empty("These filters cannot be used", sentence(error));
   });

@@ -1,4 +1,4 @@
-// Signs in, and shows the page that the address names.
+// The entry point: signs the user in, and routes the URL's fragment to a page.
 
 import { Refusal, call, token } from "./api.js";
 import { deadLetters } from "./dead.js";
@@ -14,7 +14,7 @@ import { sentence } from "./words.js";
 /** @import { Child } from "./dom.js" */
 /** @typedef {{ title: string, isDelivery: boolean, pages: Record<string, (visit: Visit) => Promise<Child[]>> }} Section */
 
-/** Each opens at its first page. @type {Section[]} */
+/** A section's link in the navigation opens its first page. @type {Section[]} */
 const SECTIONS = [
   { title: "Overview", isDelivery: true, pages: { overview } },
   { title: "Events", isDelivery: true, pages: { events, event, timeline } },

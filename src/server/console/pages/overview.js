@@ -1,4 +1,4 @@
-// The overview, which keeps itself up to date.
+// The overview page, which refreshes itself by polling.
 
 import { Refusal, call } from "./api.js";
 import { badge, code, empty, facts, h, heading, link, muted, notice, prose, svg, table } from "./dom.js";
@@ -19,8 +19,8 @@ import { bytes, captureName, count, duration, sentence } from "./words.js";
  */
 
 const PAUSE_MILLIS = 2000;
-/** Counting a large backlog gets one part in this many of the time. */
-const COUNTING_SHARE = 10;
+/** The pause is this many times as long as the last poll took, which bounds the load of counting a large backlog. */
+const PAUSE_FACTOR = 10;
 
 /** @type {Record<string, [string, import("./words.js").Tone]>} */
 const HEALTH = {
@@ -38,7 +38,7 @@ const HEALTH = {
 /** @param {Finding} finding */
 function advice({ health, what, error, advice, sink, capture }) {
   /** @type {Record<string, Child>} */
-  const ways = sink
+  const links = sink
     ? {
         dead: link("dead", {}, "Open dead letters"),
         failing: link("events", { capture, sink, state: "retrying" }, "See these events"),
@@ -46,7 +46,7 @@ function advice({ health, what, error, advice, sink, capture }) {
       }
     : {};
   const text = h("div", {}, h("strong", {}, what), error && code(error), h("p", {}, prose(advice)));
-  return notice(HEALTH[health][1], text, ways[health]);
+  return notice(HEALTH[health][1], text, links[health]);
 }
 
 /** @param {Series} series */
@@ -129,7 +129,7 @@ function instanceList(instances) {
 /** @param {Overview} overview */
 function sections({ findings, captures, sinks, held, instances, log }) {
   if (captures.length === 0) {
-    // A stall can keep the figures from being read.
+    // A stall can block the status queries, and then only the findings are present.
     if (findings.some(({ health }) => health === "stalled"))
       return [h("div", { class: "stack" }, findings.map(advice))];
     return [
@@ -162,7 +162,7 @@ function sections({ findings, captures, sinks, held, instances, log }) {
   ];
 }
 
-/** Only what differs is replaced, so that a selection or the focus elsewhere stays. @param {Node} old @param {Node} fresh */
+/** Replaces only the nodes that differ, to keep the selection and focus. @param {Node} old @param {Node} fresh */
 function patch(old, fresh) {
   if (!old.cloneNode().isEqualNode(fresh.cloneNode()) || old.childNodes.length !== fresh.childNodes.length) {
     old.parentNode?.replaceChild(fresh, old);
@@ -175,7 +175,7 @@ function patch(old, fresh) {
 export async function overview({ session, signal, refresh }) {
   const load = async () => h("div", { class: "stack wide" }, sections(await call("delivery.overview", {}, signal)));
   const [live, content] = [h("span", {}, badge(["Live", "good"])), h("div", {}, await load())];
-  const follow = async () => {
+  const poll = async () => {
     const started = performance.now();
     try {
       if (!document.hidden) patch(content.childNodes[0], await load());
@@ -185,9 +185,9 @@ export async function overview({ session, signal, refresh }) {
       live.replaceChildren(badge(["Out of date", "bad"]), " ", muted(sentence(error)));
     }
     const took = performance.now() - started;
-    if (!signal.aborted) setTimeout(follow, Math.min(Math.max(PAUSE_MILLIS, took * COUNTING_SHARE), 60_000));
+    if (!signal.aborted) setTimeout(poll, Math.min(Math.max(PAUSE_MILLIS, took * PAUSE_FACTOR), 60_000));
   };
-  setTimeout(follow, PAUSE_MILLIS);
+  setTimeout(poll, PAUSE_MILLIS);
   const lead = session.tenant ? `Where delivery stands for ${session.tenant}.` : "Where delivery stands.";
   return [heading("Overview", lead, live), content];
 }

@@ -1,4 +1,4 @@
-// The review queue, and decisions on one set or many.
+// The review queue's page, and the dialogs that approve or reject change sets.
 
 import { call } from "./api.js";
 import { diffs } from "./diff.js";
@@ -23,7 +23,7 @@ function reasonField() {
   return { field, reason: () => input.value.trim() || undefined };
 }
 
-/** Asks, then approves each set by itself. @param {string[]} ids */
+/** Asks for confirmation, then approves each set separately. @param {string[]} ids */
 async function approve(ids) {
   const { field, reason } = reasonField();
   const effect = h("p", {}, "The held events are sent, and the changes can no longer be undone.");
@@ -65,7 +65,7 @@ async function reject(ids) {
 }
 
 /**
- * Nothing comes of a cancelled question.
+ * Approves or rejects the sets. Resolves to no outcomes if the user cancels.
  * @param {"approve" | "reject"} verb @param {ChangeSet[]} sets Oldest first.
  */
 export function decide(verb, sets) {
@@ -113,10 +113,10 @@ export async function review({ session, signal }) {
     await load().finally(() => card.focus());
   };
 
-  /** Each set's changes are fetched as it comes into view. @type {WeakMap<Element, () => void>} */
-  const fillers = new WeakMap();
+  /** Fetches each set's changes when it scrolls into view. @type {WeakMap<Element, () => void>} */
+  const loaders = new WeakMap();
   const observer = new IntersectionObserver(
-    (entries) => entries.filter((it) => it.isIntersecting).forEach(({ target }) => fillers.get(target)?.()),
+    (entries) => entries.filter((it) => it.isIntersecting).forEach(({ target }) => loaders.get(target)?.()),
     { rootMargin: "100%" },
   );
   signal.addEventListener("abort", () => observer.disconnect());
@@ -124,7 +124,7 @@ export async function review({ session, signal }) {
   /** @param {ChangeSet} set @param {Selection<ChangeSet>} selection */
   const item = (set, selection) => {
     const changes = h("p", { class: "delta muted unfilled" }, "Loading its changes…");
-    fillers.set(changes, async () => {
+    loaders.set(changes, async () => {
       observer.unobserve(changes);
       const loaded = call("sets.show", { id: set.id }, signal).then((it) => diffs(it.deltas, PREVIEW));
       changes.replaceWith(await loaded.catch((error) => h("p", { class: "delta muted" }, sentence(error))));

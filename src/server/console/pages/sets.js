@@ -1,4 +1,4 @@
-// The list of change sets, and one set with its undo.
+// The pages that list change sets, and that show a single set.
 
 import { call } from "./api.js";
 import { diffs } from "./diff.js";
@@ -88,7 +88,7 @@ export async function changeSets(visit) {
   ];
 }
 
-/** Each row once. @param {Delta[]} deltas */
+/** Returns one delta for each conflicting row. @param {Delta[]} deltas */
 function conflicting(deltas) {
   return [
     ...new Map(deltas.filter((it) => it.conflicts).map((it) => [JSON.stringify([it.table, it.key]), it])).values(),
@@ -110,7 +110,7 @@ export async function changeSet(visit) {
     ["Decision", set.decision && `${set.decision} by ${set.decidedBy ?? "an unknown user"}`],
     ["Reason", set.reason],
   ]);
-  // Once a set is final, later changes to its rows are no conflicts.
+  // Once a set is final, later changes to its rows do not count as conflicts.
   const deltas = set.deltas.map((delta) => ({ ...delta, conflicts: delta.conflicts && isOpen(set) }));
   const rows = conflicting(deltas);
   return [

@@ -1,4 +1,4 @@
-// Undoing and rejecting: the preview from a dry run, and the result.
+// The undo dialog, and the dry-run preview and result message that it shares with rejections.
 
 import { call } from "./api.js";
 import { rowName } from "./diff.js";
@@ -45,7 +45,7 @@ export function undoOutcome({ undoneRows, conflictRows, alreadyUndone, refused, 
   return h("span", {}, refused ? "Nothing changed." : `${count(undoneRows, "row")} went back.`, left);
 }
 
-/** Asks, then undoes the sets as one. @param {string[]} ids @param {import("./api.js").Visit} visit */
+/** Asks for confirmation, then undoes the sets as one. @param {string[]} ids @param {import("./api.js").Visit} visit */
 export async function undo(ids, { signal, refresh }) {
   /** @type {Undone} */
   const dryRun = await call("sets.undo", { ids, dry_run: true }, signal);

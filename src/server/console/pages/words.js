@@ -1,4 +1,4 @@
-// Numbers, times and states in words.
+// Formats numbers, times and states for display.
 
 /** @typedef {"good" | "calm" | "wait" | "warn" | "bad"} Tone */
 
@@ -29,7 +29,7 @@ const UNITS = [
   ["s", 1],
 ];
 
-/** A string as it is, and anything else as JSON. @param {unknown} value */
+/** Returns a string unchanged, and any other value as JSON. @param {unknown} value */
 export function plain(value) {
   return typeof value === "string" ? value : JSON.stringify(value);
 }
@@ -39,7 +39,7 @@ export function count(number, noun) {
   return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 }
 
-/** In its largest units. @param {number} seconds @param {number} [units] */
+/** Formats a duration in its largest units, such as "2 h 5 min". @param {number} seconds @param {number} [units] */
 export function duration(seconds, units = 2) {
   const first = UNITS.findIndex(([, size]) => seconds >= size || size === 1);
   const parts = UNITS.slice(first, first + units).map(([name, size], at) => {
@@ -73,7 +73,7 @@ export function captureName(name) {
   return name.startsWith("log:") ? "Database log" : "Outbox";
 }
 
-/** The server's messages are clauses. @param {unknown} error */
+/** Turns the server's lower-case error message into a sentence. @param {unknown} error */
 export function sentence(error) {
   const message = error instanceof Error ? error.message : String(error);
   return `${message.charAt(0).toUpperCase()}${message.slice(1).replaceAll("`", "")}.`;

@@ -9,12 +9,12 @@ use anyhow::{Result, ensure};
 
 use rig::{Engine, Setup};
 use works::{
-    aged, batch, binlog, brokers, change_sets, console, delivery, drain, growth, latency, log, outage, reads, snapshot,
-    writes,
+    aged, batch, binlog, brokers, change_sets, console, delivery, drain, growth, latency, log, outage, reads, sinks,
+    snapshot, writes,
 };
 
 const WORKS: &str = "writes batch reads drain webhook nats kafka log snapshot latency growth aged sets faults outage wide \
-    instances large console idle";
+    instances sinks large console idle";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -61,6 +61,7 @@ async fn measure(work: &str, setup: &Setup) -> Result<()> {
         ("sets", Engine::Postgres) => change_sets::measure().await,
         ("faults", Engine::Postgres) => delivery::faults(setup).await,
         ("instances", Engine::Postgres) => delivery::instances(setup).await,
+        ("sinks", Engine::Postgres) => sinks::measure().await,
         ("console", Engine::Postgres) => console::measure().await,
         ("idle", Engine::Postgres) => aged::idle(setup).await,
         _ => Ok(()),

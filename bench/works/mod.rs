@@ -14,5 +14,6 @@ mod load;
 pub mod log;
 pub mod outage;
 pub mod reads;
+pub mod sinks;
 pub mod snapshot;
 pub mod writes;

@@ -79,7 +79,7 @@ impl<'a> Operator<'a> {
 impl<'a> TableAdmin<'a> {
     async fn new(sources: &'a Sources, capture: &'a EventTable, viewer: Option<Context<'a>>) -> Result<Self> {
         let own = sources.settings.config.name.as_deref().unwrap_or_default();
-        let known = |RegisteredSink { id, deployment, name, is_active, dead_blocks }| KnownSink {
+        let known = |RegisteredSink { id, deployment, name, is_active, dead_blocks, .. }| KnownSink {
             id,
             is_own: deployment == own,
             name: if deployment == own { name } else { format!("{deployment}/{name}") },

@@ -19,6 +19,8 @@ const LONGEST_TRANSACTION: Duration = Duration::from_mins(1);
 pub struct Tail<'a> {
     capture: &'a EventTable,
     cursor: Cursor,
+    /// The ids that have been read, and that the cursor may come back to.
+    seen: BTreeSet<i64>,
     awaited: BTreeSet<i64>,
     /// The older awaited events are polled in rotation. The next poll starts at this id.
     rotation: i64,
@@ -38,7 +40,15 @@ impl<'a> Tail<'a> {
         let newest = capture.outbox.newest_id().await?;
         let cursor = Cursor::starting_at(newest.saturating_add(1));
         let reached = (newest, Instant::now());
-        Ok(Self { capture, cursor, awaited: BTreeSet::new(), rotation: i64::MIN, ready: BTreeSet::new(), reached })
+        Ok(Self {
+            capture,
+            cursor,
+            seen: BTreeSet::new(),
+            awaited: BTreeSet::new(),
+            rotation: i64::MIN,
+            ready: BTreeSet::new(),
+            reached,
+        })
     }
 
     /// Returns delivered events, and whether to call again at once. It is safe to call again after an error.
@@ -66,7 +76,7 @@ impl<'a> Tail<'a> {
     fn assumed_mark(&mut self) -> Option<HighWaterMark> {
         let (max_id, since) = self.reached;
         (since.elapsed() > LONGEST_TRANSACTION).then(|| {
-            self.reached = (self.cursor.unread().from.saturating_sub(1), Instant::now());
+            self.reached = (self.cursor.unread([].into_iter()).from.saturating_sub(1), Instant::now());
             HighWaterMark { max_id, writers: Vec::new() }
         })
     }
@@ -80,9 +90,10 @@ impl<'a> Tail<'a> {
                 self.cursor.observe(high_water_mark);
             }
         }
-        let new = outbox.ids(&self.cursor.unread(), BATCH.events).await?;
+        let new = outbox.ids(&self.cursor.unread(self.seen.iter().copied()), BATCH.events).await?;
         self.cursor.advance(&new, new.len() < BATCH.events);
-        self.cursor.release_closed();
+        self.seen.extend(&new);
+        self.seen = self.seen.split_off(&self.cursor.first_unread());
         self.awaited.extend(&new);
         while self.awaited.len() > MAX_AWAITED {
             self.awaited.pop_first();

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use cel::common::ast::{EntryExpr, Expr, IdedExpr};
+use cel::common::ast::{EntryExpr, Expr, IdedExpr, LiteralValue, operators};
 use cel::{Context, Env, ExecutionError, Program, Value};
 
 use crate::event::Event;
@@ -23,7 +23,58 @@ pub struct CelFilter {
     pub reads_tenant: bool,
 }
 
+/// A part of a filter that the filter compares with a literal, such as `data.region` in `data.region == 'eu'`.
+#[derive(Clone, Copy)]
+pub struct Operand<'a> {
+    filter: &'a CelFilter,
+    expression: &'a IdedExpr,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+pub enum Literal {
+    Integer(i64),
+    Text(String),
+}
+
+impl PartialEq for Operand<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.expression == other.expression
+    }
+}
+
+impl Operand<'_> {
+    /// Returns `None` if the evaluation fails, or gives another kind of value than a `Literal` has.
+    pub fn evaluate(self, event: &Event) -> Option<Literal> {
+        match Value::resolve(self.expression, &self.filter.context(event).ok()?).ok()? {
+            Value::Int(number) => Some(Literal::Integer(number)),
+            Value::String(text) => Some(Literal::Text(text.to_string())),
+            _ => None,
+        }
+    }
+}
+
 impl CelFilter {
+    /// Finds a test `operand == literal` without which the filter is false: the whole filter, or a term of its `&&`.
+    pub fn required_equality(&self) -> Option<(Operand<'_>, Literal)> {
+        let mut terms = vec![self.program.expression()];
+        while let Some(term) = terms.pop() {
+            let Expr::Call(call) = &term.expr else { continue };
+            match (&*call.func_name, &call.args[..]) {
+                (operators::LOGICAL_AND, both) => terms.extend(both.iter().rev()),
+                (operators::EQUALS, [expression, IdedExpr { expr: Expr::Literal(literal), .. }]) => {
+                    let literal = match literal {
+                        LiteralValue::Int(number) => Literal::Integer(**number),
+                        LiteralValue::String(text) => Literal::Text(text.to_string()),
+                        _ => continue,
+                    };
+                    return Some((Operand { filter: self, expression }, literal));
+                }
+                _ => {}
+            }
+        }
+        None
+    }
+
     pub fn compile(text: &Spanned<String>, problems: &mut Problems) -> Option<Self> {
         let hint = "write a CEL condition, such as `op != 'delete' && data.total > 100`";
         Self::checked(&text.value)
@@ -113,7 +164,7 @@ impl CelFilter {
         !matches!(self.program.execute(&context), Ok(Value::Bool(false)))
     }
 
-    fn evaluate(&self, event: &Event) -> Result<Value, &'static str> {
+    fn context(&self, event: &Event) -> Result<Context<'static, 'static>, &'static str> {
         let mut context = Context::with_env(self.env.clone());
         context.add_variable_from_value("op", &*event.op);
         context.add_variable_from_value("table", &*event.aggregate);
@@ -123,7 +174,11 @@ impl CelFilter {
                 .map_err(|_| "the payload is nested too deep, or is not valid text")?;
             context.add_variable_from_value("data", value(data));
         }
-        self.program.execute(&context).map_err(|error| match error {
+        Ok(context)
+    }
+
+    fn evaluate(&self, event: &Event) -> Result<Value, &'static str> {
+        self.program.execute(&self.context(event)?).map_err(|error| match error {
             ExecutionError::NoSuchKey(_) => {
                 "the event lacks a field that it reads; test for that with `has(data.name)`"
             }

@@ -1,7 +1,6 @@
 //! `afterword.toml`.
 
 mod auth;
-mod brokers;
 mod filter;
 mod log;
 mod section;
@@ -18,14 +17,12 @@ use secrecy::{ExposeSecret, SecretString};
 use crate::problem::{Problems, Spanned};
 use crate::rules::MAX_ROWS;
 use crate::value::cipher::{Key, Keyring};
-use section::Section;
 
 pub use auth::{AuthConfig, AuthKeys};
-pub use brokers::{KafkaConfig, NatsConfig};
-pub use filter::CelFilter;
+pub use filter::{CelFilter, Literal, Operand};
 pub use log::{DEFAULT_SLOT, LogConfig};
-pub use section::{DURATION_FORM, parse_duration};
-pub use sinks::{OnDead, OnOutage, Retries, Signature, SinkConfig, SinkFilter, SinkTarget, WebhookConfig};
+pub use section::{DURATION_FORM, Section, parse_duration};
+pub use sinks::{OnDead, OnOutage, Retries, SinkConfig, SinkFilter, SinkKind};
 
 pub struct Config {
     /// What relative paths start from.
@@ -41,6 +38,8 @@ pub struct Config {
     pub limits: Limits,
     pub keyrings: Vec<Arc<Keyring>>,
     pub sinks: Vec<SinkConfig>,
+    /// A hash of everything but the sinks. Loading the rules adds their text to it.
+    pub digest: i64,
 }
 
 pub struct DatabaseConfig {
@@ -69,6 +68,7 @@ pub struct ServerConfig {
     pub idle_timeout: Duration,
 }
 
+#[derive(Clone, PartialEq)]
 pub struct DispatchConfig {
     pub poll: Duration,
     pub lease: Duration,
@@ -99,15 +99,19 @@ pub const DEFAULT_POOL: usize = 16;
 
 impl Config {
     /// Goes on after an error, with the default in its place, so that all are reported at once.
-    pub fn parse(path: &Path, text: &str, problems: &mut Problems) -> Option<Self> {
+    /// Also returns, for each of its sinks, what the sink's kind has made of its own keys.
+    pub fn parse<T>(path: &Path, text: &str, kinds: &[SinkKind<T>], problems: &mut Problems) -> Option<(Self, Vec<T>)> {
         let file = problems.add_file(path, text);
         let directory = path.parent().unwrap_or(Path::new("")).to_owned();
         section::read_file(file, text, problems, |top| {
+            let digest = top.digest("sinks");
+            let mut targets = Vec::new();
             let rules = top.string("rules").unwrap_or(Spanned { value: "afterword.rules".into(), span: top.span });
             let has_auth = top.has("auth");
             let server = top.section("server", |section| server(section, has_auth));
             let (dispatch, retries) = top.section("dispatch", dispatch);
-            Self {
+            let config = Self {
+                digest,
                 rules: Spanned { value: directory.join(rules.value), span: rules.span },
                 name: top.parsed("name", "up to 64 letters, digits, hyphens and underscores, in quotes", name),
                 database: top.section("database", database),
@@ -115,11 +119,13 @@ impl Config {
                 log: top.section("log", log::read),
                 limits: top.section("limits", limits),
                 keyrings: top.section("encryption", |section| section.section("keys", keyrings)),
-                sinks: top.section("sinks", |section| sinks::read_all(section, retries, &directory)),
+                sinks: top
+                    .section("sinks", |section| sinks::read_all(section, kinds, retries, &directory, &mut targets)),
                 server,
                 dispatch,
                 directory,
-            }
+            };
+            (config, targets)
         })
     }
 
@@ -187,7 +193,7 @@ fn origin(text: Spanned<String>, problems: &mut Problems) -> Option<String> {
     url.map(|url| url.origin().ascii_serialization())
 }
 
-fn http_url(text: &str) -> Option<Url> {
+pub fn http_url(text: &str) -> Option<Url> {
     Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
 }
 

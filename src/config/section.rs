@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use secrecy::SecretString;
 use toml::de::{DeTable, DeValue};
 
+use crate::event::stable_hash;
 use crate::problem::{FileId, Problems, Span, Spanned, suggest};
 use crate::runtime::environment;
 
@@ -65,6 +66,24 @@ fn conceal_values(file: FileId, table: &DeTable, problems: &mut Problems) {
     }
 }
 
+fn flatten(value: &DeValue, parts: &mut Vec<String>) {
+    match value {
+        DeValue::Array(items) => {
+            for item in items.iter() {
+                flatten(item.get_ref(), parts);
+            }
+        }
+        DeValue::Table(table) => {
+            for (key, item) in table {
+                parts.push(key.get_ref().to_string());
+                flatten(item.get_ref(), parts);
+            }
+        }
+        scalar => parts.push(format!("{scalar:?}")),
+    }
+    parts.push(value.type_str().into());
+}
+
 impl<'a> Section<'a> {
     fn open(problems: &'a mut Problems, span: Span, path: String, table: Option<&'a DeTable<'a>>) -> Self {
         let entry = |(key, item): (&'a toml::Spanned<toml::de::DeString<'a>>, Item<'a>)| {
@@ -82,6 +101,16 @@ impl<'a> Section<'a> {
             self.problems.error(key.span, format!("unknown key `{}`{in_section}", key.value), hint);
         }
         value
+    }
+
+    /// A hash of the keys that have not been read yet and of their values. Comments and layout do not change it.
+    pub fn digest(&self, except: &str) -> i64 {
+        let mut parts = Vec::new();
+        for (key, item) in self.unread.iter().filter(|(key, _)| !key.value.eq_ignore_ascii_case(except)) {
+            parts.push(key.value.to_owned());
+            flatten(item.get_ref(), &mut parts);
+        }
+        stable_hash(parts.iter().map(String::as_str))
     }
 
     pub fn has(&self, key: &str) -> bool {

@@ -1,16 +1,11 @@
-//! `[sinks.*]`, and the retry settings that they share with `[dispatch]`.
+//! The keys of `[sinks.*]` that every kind of sink has, and the retry settings that they share with `[dispatch]`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use reqwest::Url;
-use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
-use secrecy::{ExposeSecret, SecretString};
-
-use super::brokers::{self, KafkaConfig, NatsConfig};
+use super::CelFilter;
 use super::section::Section;
-use super::{CelFilter, http_url};
 use crate::event::{Debezium, Format};
 use crate::problem::{Span, Spanned};
 use crate::rules::Name;
@@ -18,7 +13,8 @@ use crate::rules::Name;
 pub struct SinkConfig {
     pub name: String,
     pub span: Span,
-    pub target: SinkTarget,
+    /// A hash of its table in the file, by which a reload tells whether it has changed.
+    pub digest: i64,
     pub format: Format,
     pub timeout: Duration,
     pub concurrency: usize,
@@ -44,30 +40,6 @@ impl SinkFilter {
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tables.iter().flatten().chain(&self.redact).flatten().map(|name| &*name.text)
     }
-}
-
-pub enum SinkTarget {
-    Webhook(Box<WebhookConfig>),
-    Nats(NatsConfig),
-    Kafka(KafkaConfig),
-    File(PathBuf),
-    Stdout,
-}
-
-pub struct WebhookConfig {
-    pub url: Url,
-    /// `None` leaves the choice to the rules' `webhook-secret`.
-    pub secrets: Option<Vec<Spanned<SecretString>>>,
-    pub signature: Signature,
-    pub headers: HeaderMap,
-    pub batch: Option<usize>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Signature {
-    Standard,
-    Bifrost,
-    None,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,36 +83,40 @@ impl Retries {
     }
 }
 
-#[derive(Clone, Copy)]
-enum SinkType {
-    Webhook,
-    Nats,
-    Kafka,
-    File,
-    Stdout,
-}
+/// A value of `type`, with the function that reads the keys of such a sink. Relative paths start from the directory.
+pub type SinkKind<T> = (&'static str, fn(&mut Section, &Path) -> Option<T>);
 
-pub fn read_all(sinks: &mut Section, retries: Retries, directory: &Path) -> Vec<SinkConfig> {
+pub fn read_all<T>(
+    sinks: &mut Section,
+    kinds: &[SinkKind<T>],
+    retries: Retries,
+    directory: &Path,
+    targets: &mut Vec<T>,
+) -> Vec<SinkConfig> {
     let mut configs = Vec::new();
     for Spanned { value: name, .. } in sinks.keys() {
         // A name that differs from an earlier one by case alone has been reported with it.
-        if sinks.has(name) {
-            configs.extend(sinks.section(name, |section| sink(section, name, retries, directory)));
+        if sinks.has(name)
+            && let Some((config, target)) =
+                sinks.section(name, |section| sink(section, name, kinds, retries, directory))
+        {
+            configs.push(config);
+            targets.push(target);
         }
     }
     configs
 }
 
-fn sink(section: &mut Section, name: &str, retries: Retries, directory: &Path) -> Option<SinkConfig> {
+fn sink<T>(
+    section: &mut Section,
+    name: &str,
+    kinds: &[SinkKind<T>],
+    retries: Retries,
+    directory: &Path,
+) -> Option<(SinkConfig, T)> {
+    let digest = section.digest("");
     section.require("type", "\"webhook\"");
-    let types = [
-        ("webhook", SinkType::Webhook),
-        ("nats", SinkType::Nats),
-        ("kafka", SinkType::Kafka),
-        ("file", SinkType::File),
-        ("stdout", SinkType::Stdout),
-    ];
-    let Some(sink_type) = section.keyword("type", &types) else {
+    let Some(read_own_keys) = section.keyword("type", kinds) else {
         section.skip_rest();
         return None;
     };
@@ -151,20 +127,11 @@ fn sink(section: &mut Section, name: &str, retries: Retries, directory: &Path) -
     let on_outage = section.keyword("on-outage", &[("wait", OnOutage::Wait), ("spend", OnOutage::Spend)]);
     let retries = retries.overridden_by(section);
     let sink_filter = sink_filter(section, format);
-    let target = match sink_type {
-        SinkType::Webhook => SinkTarget::Webhook(Box::new(webhook(section)?)),
-        SinkType::Nats => SinkTarget::Nats(brokers::nats(section, directory)?),
-        SinkType::Kafka => SinkTarget::Kafka(brokers::kafka(section)),
-        SinkType::File => {
-            section.require("path", "\"events.jsonl\"");
-            SinkTarget::File(directory.join(section.string("path")?.value))
-        }
-        SinkType::Stdout => SinkTarget::Stdout,
-    };
-    Some(SinkConfig {
+    let target = read_own_keys(section, directory)?;
+    let config = SinkConfig {
         name: name.to_owned(),
         span: section.span,
-        target,
+        digest,
         format,
         timeout: timeout.unwrap_or(Duration::from_secs(10)),
         concurrency: concurrency.unwrap_or(64),
@@ -172,7 +139,8 @@ fn sink(section: &mut Section, name: &str, retries: Retries, directory: &Path) -
         on_outage: on_outage.unwrap_or(OnOutage::Wait),
         retries,
         sink_filter,
-    })
+    };
+    Some((config, target))
 }
 
 fn format(section: &mut Section) -> Format {
@@ -208,53 +176,4 @@ fn sink_filter(section: &mut Section, format: Format) -> SinkFilter {
         omits_markers: matches!(format, Format::Debezium(_)),
         filter: section.string("filter").and_then(|text| CelFilter::compile(&text, section.problems)).map(Arc::new),
     }
-}
-
-fn webhook(section: &mut Section) -> Option<WebhookConfig> {
-    section.require("url", "\"https://example.com/events\"");
-    let has_secrets = section.has("secrets");
-    let secrets = section.secrets("secrets");
-    let signatures = [("standard", Signature::Standard), ("bifrost", Signature::Bifrost), ("none", Signature::None)];
-    let signature = section.keyword("signature", &signatures).unwrap_or(Signature::Standard);
-    let headers = section.section("headers", headers);
-    let batch = section.count("batch", 1..=10_000);
-    // A webhook's URL often carries a token.
-    let text = section.secret("url")?;
-    let Some(url) = http_url(text.value.expose_secret()) else {
-        section.problems.error(text.span, "`url` is not an HTTP URL", "begin it with https:// or http://");
-        return None;
-    };
-    Some(WebhookConfig { url, secrets: has_secrets.then_some(secrets), signature, headers, batch })
-}
-
-const OWN_HEADERS: [&str; 8] = [
-    "content-length",
-    "content-type",
-    "idempotency-key",
-    "transfer-encoding",
-    "webhook-id",
-    "webhook-signature",
-    "webhook-timestamp",
-    "x-bifrost-signature",
-];
-
-fn headers(section: &mut Section) -> HeaderMap {
-    let mut headers = HeaderMap::new();
-    for key in section.keys() {
-        let Some(text) = section.secret(key.value) else { continue };
-        match (HeaderName::try_from(key.value), HeaderValue::try_from(text.value.expose_secret())) {
-            (Ok(name), _) if OWN_HEADERS.contains(&name.as_str()) => {
-                section.problems.error(key.span, format!("the header `{name}` is set by Afterword"), "remove it");
-            }
-            (Ok(name), Ok(mut value)) => {
-                value.set_sensitive(true);
-                headers.insert(name, value);
-            }
-            (Err(_), _) => section.problems.error(key.span, "not a header name", "use letters, digits and hyphens"),
-            (_, Err(_)) => {
-                section.problems.error(text.span, "not a header value", "remove its line breaks and control characters")
-            }
-        }
-    }
-    headers
 }

@@ -1,5 +1,6 @@
 //! The two files, read and checked without a database.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,15 +13,15 @@ use crate::model::system_tables;
 use crate::problem::Problems;
 use crate::rules::Rules;
 use crate::runtime::environment;
-use crate::sink::{self, Sink};
+use crate::sink::{self, BuildContext, Builder, Sink};
 
 /// What the two files say, which a change of the schema leaves as it is.
 pub struct Files {
     pub(super) path: PathBuf,
     pub config: Arc<Config>,
     pub rules: Arc<Rules>,
-    /// One for each of `config.sinks`.
-    pub sinks: Vec<Arc<dyn Sink>>,
+    /// By name.
+    pub sinks: HashMap<String, Arc<dyn Sink>>,
     /// An operator has had them read again, and so vouches for them.
     pub is_reread: bool,
     /// Of the rules and of the tables and columns that sinks name, which decide what is guarded.
@@ -31,9 +32,13 @@ pub struct Files {
 
 impl Files {
     pub(super) fn read(path: &Path, problems: &mut Problems) -> anyhow::Result<Option<Self>> {
-        let Some((config, rules)) = parse_files(path, problems)? else { return Ok(None) };
-        let prefix = &config.dispatch.type_prefix;
-        let sinks = config.sinks.iter().filter_map(|sink| sink::build(sink, prefix, &rules, problems)).collect();
+        let Some((config, rules, builders)) = parse_files(path, problems)? else { return Ok(None) };
+        let type_prefix = &config.dispatch.type_prefix;
+        let mut sinks = HashMap::new();
+        for (sink, build) in config.sinks.iter().zip(builders) {
+            let built = build(BuildContext { sink, type_prefix, rules: &rules, problems });
+            sinks.extend(built.map(|built| (sink.name.clone(), built)));
+        }
         if problems.error_count() == 0 {
             warn_of_loose_ends(&config, &rules, problems);
         }
@@ -61,24 +66,30 @@ fn digest(config: &Config, problems: &Problems) -> i64 {
 /// The two files alone, for a command that needs no database.
 pub fn load_files(path: &Path) -> anyhow::Result<(Config, Rules)> {
     let mut problems = Problems::default();
-    conclude(parse_files(path, &mut problems)?, &problems)
+    conclude(parse_files(path, &mut problems)?, &problems).map(|(config, rules, _)| (config, rules))
 }
 
-pub(super) fn parse_files(path: &Path, problems: &mut Problems) -> anyhow::Result<Option<(Config, Rules)>> {
+pub(super) fn parse_files(
+    path: &Path,
+    problems: &mut Problems,
+) -> anyhow::Result<Option<(Config, Rules, Vec<Builder>)>> {
     let text = read(path).with_context(|| match path.exists() {
         true => format!("cannot read {}", path.display()),
         false => format!("cannot read {} (`afterword init` writes one)", path.display()),
     })?;
-    let Some(config) = Config::parse(path, &text, problems) else { return Ok(None) };
+    let Some((mut config, builders)) = Config::parse(path, &text, sink::KINDS, problems) else { return Ok(None) };
     let rules = match read(&config.rules.value) {
-        Ok(text) => Rules::parse(&config.rules.value, &text, problems),
+        Ok(text) => {
+            config.digest ^= stable_hash([&*text]);
+            Rules::parse(&config.rules.value, &text, problems)
+        }
         Err(error) => {
             let message = format!("cannot read {}: {error}", config.rules.value.display());
             problems.error(config.rules.span, message, "`rules` names a UTF-8 file, relative to this one");
             Rules::default()
         }
     };
-    Ok(Some((config, rules)))
+    Ok(Some((config, rules, builders)))
 }
 
 fn read(path: &Path) -> std::io::Result<String> {

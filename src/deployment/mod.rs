@@ -17,6 +17,7 @@ use std::sync::Arc;
 use anyhow::bail;
 
 use crate::api::caller::{Caller, Context};
+use crate::config::SinkConfig;
 use crate::db::Deadline;
 use crate::error::{Error, Result};
 use crate::model::catalog::Catalog;
@@ -402,6 +403,18 @@ impl Deployment {
     pub fn denials(&self) -> impl Iterator<Item = String> {
         let line = |table: &Table| Some(format!("`{}` is denied: {}", table.aggregate, table.denial.as_ref()?));
         self.model.tables.iter().filter_map(line).map(|line| without_controls(&line))
+    }
+
+    /// Returns whether all that `other` may have changed is sinks, so that delivery to the other sinks can go on as it is.
+    pub fn differs_only_in_sinks(&self, other: &Self) -> bool {
+        let denies_tables = self.denials().chain(other.denials()).next().is_some();
+        self.config.digest == other.config.digest && self.has_schema_of(other) && !denies_tables
+    }
+
+    /// Returns whether `other` has this sink with the same settings.
+    pub fn shares_sink_with(&self, other: &Self, sink: &SinkConfig) -> bool {
+        let is_same = |it: &SinkConfig| it.name == sink.name && it.digest == sink.digest;
+        other.config.sinks.iter().any(is_same) && !self.sinks[&sink.name].reads_files()
     }
 
     pub fn has_schema_of(&self, other: &Self) -> bool {

@@ -28,7 +28,7 @@ impl Deployment {
     /// Where the store may be, going by the files alone. A lock on any table can keep the catalog from being read.
     pub fn possible_stall_stores(path: &Path) -> Vec<Arc<dyn StallStore>> {
         let problems = &mut Problems::default();
-        let Ok(Some((config, rules))) = parse_files(path, problems) else { return Vec::new() };
+        let Ok(Some((config, rules, _))) = parse_files(path, problems) else { return Vec::new() };
         let Some(connections) = Connections::open(&config, MissingTables::Refuse, problems) else { return Vec::new() };
         let name = config.name.as_deref().unwrap_or_default();
         let schema = named_outbox(&rules).and_then(|outbox| outbox.schema.as_ref()).map(|schema| &*schema.text);

@@ -81,6 +81,36 @@ impl Tasks {
     }
 }
 
+/// Repeats `work` until it succeeds, as an operation of each of `tasks`. A permanent error is retried too, since an
+/// operator can remove its cause.
+pub async fn retry_forever<T, F: Future<Output = Result<T>>>(
+    tasks: &[&Task],
+    action: &'static str,
+    work: impl Fn() -> F,
+) -> T {
+    let operations = Vec::from_iter(tasks.iter().map(|task| task.begin(action)));
+    let capture = tasks.first().map(|task| &task.name.capture);
+    let sink = if let [only] = tasks { only.name.sink.as_ref() } else { None };
+    let mut backoff = MIN_BACKOFF;
+    loop {
+        let error = match work().await {
+            Ok(value) => return value,
+            Err(error) => error,
+        };
+        let cause = describe_error(&error);
+        if error.is_transient() {
+            tracing::warn!(capture, sink, cause, "cannot {action}; retrying");
+        } else {
+            tracing::error!(capture, sink, cause, "cannot {action}; retrying, but this will not pass by itself");
+        }
+        for operation in &operations {
+            operation.failed(error.clone());
+        }
+        sleep(backoff).await;
+        backoff = MAX_BACKOFF.min(2 * backoff);
+    }
+}
+
 impl Task {
     /// Starts an operation. `action` is worded to follow "cannot", such as "record deliveries".
     pub fn begin(&self, action: &'static str) -> Operation<'_> {
@@ -93,30 +123,12 @@ impl Task {
         Operation { task: self, slot }
     }
 
-    /// Repeats `work` until it succeeds. A permanent error is retried too, since an operator can remove its cause.
     pub async fn retry_forever<T, F: Future<Output = Result<T>>>(
         &self,
         action: &'static str,
         work: impl Fn() -> F,
     ) -> T {
-        let operation = self.begin(action);
-        let mut backoff = MIN_BACKOFF;
-        let TaskName { capture, sink } = &self.name;
-        loop {
-            let error = match work().await {
-                Ok(value) => return value,
-                Err(error) => error,
-            };
-            let cause = describe_error(&error);
-            if error.is_transient() {
-                tracing::warn!(capture, sink, cause, "cannot {action}; retrying");
-            } else {
-                tracing::error!(capture, sink, cause, "cannot {action}; retrying, but this will not pass by itself");
-            }
-            operation.failed(error);
-            sleep(backoff).await;
-            backoff = MAX_BACKOFF.min(2 * backoff);
-        }
+        retry_forever(&[self], action, work).await
     }
 
     fn stall(&self, limit: Duration) -> Option<Stall> {

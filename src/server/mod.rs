@@ -2,13 +2,13 @@
 
 mod assets;
 mod console;
-mod delivery;
 mod editor;
 mod graphql;
 mod health;
 mod http;
 mod log;
 mod maintenance;
+mod polled;
 mod reload;
 mod signals;
 mod stalls;
@@ -27,6 +27,8 @@ use tokio::sync::{Mutex, watch};
 use tower_http::cors::{AllowOrigin, CorsLayer};
 
 use crate::api::auth::Authenticator;
+use crate::config::SinkConfig;
+use crate::delivery::InstrumentedSink;
 use crate::deployment::Deployment;
 use crate::runtime::instance::Instance;
 use crate::runtime::metrics::Metrics;
@@ -86,6 +88,10 @@ impl Generation {
 }
 
 impl Running {
+    fn instrumented(&self, deployment: &Deployment, capture: &str, sink: &SinkConfig) -> InstrumentedSink {
+        InstrumentedSink::new(sink, deployment.sinks[&sink.name].clone(), self.metrics.sink(capture, &sink.name))
+    }
+
     fn deployment(&self) -> Arc<Deployment> {
         self.current.borrow().deployment.clone()
     }
@@ -139,7 +145,7 @@ impl Server {
         let background = async { anyhow::Ok(stop.run_until_cancelled(background).await) };
 
         let captures =
-            async { tokio::try_join!(delivery::run(&running, &instance, stop), log::run(&running, &instance, stop)) };
+            async { tokio::try_join!(polled::run(&running, &instance, stop), log::run(&running, &instance, stop)) };
 
         let overdue = async {
             stop.cancelled().await;

@@ -1,5 +1,6 @@
 //! One record for each event, keyed by its subject.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,11 +10,12 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer as _};
 use rdkafka::{ClientConfig, ClientContext, Offset};
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::RwLock;
 
-use super::{Capacity, Failure, Sink};
-use crate::config::{KafkaConfig, SinkConfig};
+use super::template::{Template, legalize};
+use super::{BuildContext, Builder, Capacity, Failure, Outcome, Sink, builder};
+use crate::config::{Section, SinkConfig};
 use crate::event::{Debezium, Event, Format};
 use crate::problem::{Problems, Spanned};
 
@@ -44,10 +46,42 @@ const DEFAULTS: [(&str, &str); 4] = [
 
 type Producer = FutureProducer<Complaints>;
 
-pub struct Kafka {
+struct KafkaConfig {
+    brokers: String,
+    topic: Option<Spanned<String>>,
+    properties: Vec<(Spanned<String>, SecretString)>,
+}
+
+pub fn read_keys(section: &mut Section, _: &Path) -> Option<Builder> {
+    let brokers: Vec<_> = section.one_or_more_strings("brokers").into_iter().map(|broker| broker.value).collect();
+    if brokers.is_empty() {
+        section.problems.error(section.span, "this sink has no `brokers`", "add `brokers = [\"127.0.0.1:9092\"]`");
+    }
+    let config = KafkaConfig {
+        brokers: brokers.join(","),
+        topic: section.string("topic"),
+        properties: section.section("properties", |section| properties(section, "")),
+    };
+    builder(move |context| Kafka::new(&config, context))
+}
+
+/// To TOML a name with dots, unless it is quoted, is a table within a table.
+fn properties(section: &mut Section, prefix: &str) -> Vec<(Spanned<String>, SecretString)> {
+    let mut found = Vec::new();
+    for key in section.keys() {
+        let name = format!("{prefix}{}", key.value.to_lowercase());
+        if section.is_table(key.value) {
+            found.extend(section.section(key.value, |inner| properties(inner, &format!("{name}."))));
+        } else if let Some(value) = section.secret_scalar(key.value) {
+            found.push((Spanned { value: name, span: key.span }, value.value));
+        }
+    }
+    found
+}
+
+struct Kafka {
     config: ClientConfig,
-    /// With the prefix filled in.
-    topic: String,
+    topic: Template,
     /// The sink names it, so it holds for relayed events too.
     is_topic_chosen: bool,
     format: Format,
@@ -75,21 +109,15 @@ fn is_legal(character: char) -> bool {
     character.is_ascii_alphanumeric() || "._-".contains(character)
 }
 
-fn legal(text: &str) -> String {
-    text.replace(|character| !is_legal(character), "_")
-}
-
-fn topic_template(topic: Option<&Spanned<String>>, type_prefix: &str, problems: &mut Problems) -> Option<String> {
-    let template = topic.map_or(DEFAULT_TOPIC, |topic| &topic.value).replace("{prefix}", &legal(type_prefix));
-    if let Some(topic) = topic.filter(|_| {
-        [".", ".."].contains(&&*template)
-            || !template.replace("{schema}", "").replace("{table}", "").chars().all(is_legal)
-    }) {
+fn topic_template(topic: Option<&Spanned<String>>, type_prefix: &str, problems: &mut Problems) -> Option<Template> {
+    let text = topic.map_or(DEFAULT_TOPIC, |topic| &topic.value);
+    let is_dots = [".", ".."].contains(&&*text.replace("{prefix}", type_prefix));
+    let template = Template::parse(text, type_prefix, is_legal).filter(|_| !is_dots);
+    if let (None, Some(topic)) = (&template, topic) {
         let hint = "use letters, digits, `.`, `_`, `-`, and `{prefix}`, `{schema}` or `{table}`";
         problems.error(topic.span, "this is not a topic's name", hint);
-        return None;
     }
-    Some(template)
+    template
 }
 
 /// Without the brokers, so that it can be tried with no connection made. The client's own
@@ -142,7 +170,7 @@ fn describe(error: &KafkaError) -> String {
 }
 
 impl Kafka {
-    pub fn new(sink: &SinkConfig, kafka: &KafkaConfig, type_prefix: &str, problems: &mut Problems) -> Option<Self> {
+    fn new(kafka: &KafkaConfig, BuildContext { sink, type_prefix, problems, .. }: BuildContext) -> Option<Self> {
         let topic = topic_template(kafka.topic.as_ref(), type_prefix, problems);
         let mut config = client_config(sink, kafka, problems)?;
         config.set(BROKERS, &kafka.brokers);
@@ -197,10 +225,9 @@ impl Kafka {
     fn topic(&self, event: &Event) -> String {
         if let Some(relayed) = event.relayed.as_ref().filter(|_| !self.is_topic_chosen) {
             return RELAYED_TOPIC_PREFIX.to_owned()
-                + &legal(relayed.aggregate_type.as_deref().unwrap_or(&event.event_type));
+                + &legalize(relayed.aggregate_type.as_deref().unwrap_or(&event.event_type), is_legal);
         }
-        let (schema, table) = event.aggregate.split_once('.').unwrap_or(("_", &event.aggregate));
-        self.topic.replace("{schema}", &legal(schema)).replace("{table}", &legal(table))
+        self.topic.render(event)
     }
 
     async fn deliver(&self, event: &Event) -> Result<(), Failure> {
@@ -257,10 +284,17 @@ impl Sink for Kafka {
         Capacity { concurrency: self.concurrency, batch: 1 }
     }
 
-    async fn send(&self, events: Vec<Arc<Event>>) -> Result<(), Failure> {
+    async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {
+        debug_assert_eq!(events.len(), 1, "a later event of a key could pass one that is rejected");
+        let mut results = Vec::new();
         for event in &events {
-            self.deliver(event).await?;
+            results.push(self.deliver(event).await);
         }
-        Ok(())
+        Outcome::Each(results)
+    }
+
+    fn reads_files(&self) -> bool {
+        let is_path = |(name, value): (&&str, &&str)| name.ends_with(".location") && *value != "probe";
+        self.config.config_map().iter().any(is_path)
     }
 }

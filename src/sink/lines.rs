@@ -9,10 +9,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::sync::Mutex;
 
-use super::{Capacity, Failure, Sink};
-use crate::config::SinkConfig;
+use super::{BuildContext, Builder, Capacity, Failure, Outcome, Sink, builder};
+use crate::config::Section;
 use crate::event::{Event, Format};
-use crate::problem::Problems;
 
 const LINES_PER_SYNC: usize = 8192;
 
@@ -23,19 +22,23 @@ pub struct Lines {
     timeout: Duration,
 }
 
-impl Lines {
-    pub fn file(sink: &SinkConfig, path: &Path, problems: &mut Problems) -> Option<Self> {
-        if path.is_dir() || !directory_of(path).is_dir() {
+pub fn read_file_keys(section: &mut Section, directory: &Path) -> Option<Builder> {
+    section.require("path", "\"events.jsonl\"");
+    let path = directory.join(section.string("path")?.value);
+    builder(move |BuildContext { sink, problems, .. }| {
+        if path.is_dir() || !directory_of(&path).is_dir() {
             let hint = "`path` names a file, relative to this one, in a directory that exists";
             problems.error(sink.span, format!("the sink `{}` cannot write to {}", sink.name, path.display()), hint);
             return None;
         }
-        Some(Self { path: Arc::new(Mutex::new(Some(path.to_owned()))), ..Self::stdout(sink) })
-    }
+        Some(Lines { path: Arc::new(Mutex::new(Some(path))), format: sink.format, timeout: sink.timeout })
+    })
+}
 
-    pub fn stdout(sink: &SinkConfig) -> Self {
-        Self { path: Arc::default(), format: sink.format, timeout: sink.timeout }
-    }
+pub fn read_stdout_keys(_: &mut Section, _: &Path) -> Option<Builder> {
+    builder(|BuildContext { sink, .. }| {
+        Some(Lines { path: Arc::default(), format: sink.format, timeout: sink.timeout })
+    })
 }
 
 #[async_trait]
@@ -44,7 +47,7 @@ impl Sink for Lines {
         Capacity { concurrency: 1, batch: LINES_PER_SYNC }
     }
 
-    async fn send(&self, events: Vec<Arc<Event>>) -> Result<(), Failure> {
+    async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {
         let format = self.format;
         let write = async {
             let path = self.path.clone().lock_owned().await;
@@ -59,8 +62,8 @@ impl Sink for Lines {
             tokio::task::spawn_blocking(blocking).await?
         };
         // A full disk or a closed pipe is never the event's fault.
-        let written = tokio::time::timeout(self.timeout, write).await.map_err(|_| Failure::down("timed out"))?;
-        written.map_err(|error| Failure::down(error.to_string()))
+        let written = tokio::time::timeout(self.timeout, write).await.map_err(|_| Failure::down("timed out"));
+        Outcome::All(written.and_then(|written| written.map_err(|error| Failure::down(error.to_string()))))
     }
 }
 

@@ -1,10 +1,13 @@
-//! Where events go. A sink sends, and says what kind of failure it met; it never retries.
+//! Where events go. A sink sends them and classifies what failed. It never retries, since `delivery` does.
+//!
+//! Each kind of sink is one file, which also reads its own keys of `[sinks.NAME]`, and one line of `KINDS`.
 
 #[cfg(feature = "kafka")]
 mod kafka;
 mod lines;
 mod nats;
 mod signature;
+mod template;
 mod webhook;
 
 use std::sync::Arc;
@@ -12,16 +15,78 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::config::{SinkConfig, SinkTarget};
+use crate::config::{SinkConfig, SinkKind};
 use crate::event::Event;
 use crate::problem::Problems;
 use crate::rules::Rules;
 
+pub const KINDS: &[SinkKind<Builder>] = &[
+    ("webhook", webhook::read_keys),
+    ("nats", nats::read_keys),
+    #[cfg(feature = "kafka")]
+    ("kafka", kafka::read_keys),
+    #[cfg(not(feature = "kafka"))]
+    ("kafka", |section, _| {
+        section.skip_rest();
+        builder(|context| {
+            let hint = "install it again with `--features kafka`";
+            context.problems.error(context.sink.span, "this build has no Kafka client", hint);
+            None::<lines::Lines>
+        })
+    }),
+    ("file", lines::read_file_keys),
+    ("stdout", lines::read_stdout_keys),
+];
+
 #[async_trait]
 pub trait Sink: Send + Sync {
     fn capacity(&self) -> Capacity;
-    /// Succeeds only once all of the events are accepted, in their order.
-    async fn send(&self, events: Vec<Arc<Event>>) -> Result<(), Failure>;
+    /// Sends one request. A key's events come in their order, and none may take effect unless those before it have.
+    async fn send(&self, events: Vec<Arc<Event>>) -> Outcome;
+    /// Returns whether it has read files, such as credentials, that may change while its keys do not. A reload then
+    /// restarts it.
+    fn reads_files(&self) -> bool {
+        false
+    }
+}
+
+/// Makes the sink once the rules are known. It opens nothing yet, so that `check` can call it.
+pub type Builder = Box<dyn FnOnce(BuildContext) -> Option<Arc<dyn Sink>>>;
+
+pub struct BuildContext<'a> {
+    pub sink: &'a SinkConfig,
+    pub type_prefix: &'a str,
+    pub rules: &'a Rules,
+    pub problems: &'a mut Problems,
+}
+
+fn builder<S: Sink + 'static>(build: impl FnOnce(BuildContext) -> Option<S> + 'static) -> Option<Builder> {
+    Some(Box::new(|context| Some(Arc::new(build(context)?))))
+}
+
+/// What became of the events of one request.
+pub enum Outcome {
+    /// The receiver has accepted all of them, or none.
+    All(Result<(), Failure>),
+    /// The receiver has answered for each event, in the order of the request.
+    Each(Vec<Result<(), Failure>>),
+}
+
+impl Outcome {
+    pub fn first_failure(&self) -> Option<&Failure> {
+        match self {
+            Self::All(result) => result.as_ref().err(),
+            Self::Each(results) => results.iter().find_map(|result| result.as_ref().err()),
+        }
+    }
+
+    /// How many of the request's `count` events were accepted.
+    pub fn accepted(&self, count: usize) -> usize {
+        match self {
+            Self::All(result) => result.as_ref().map_or(0, |()| count),
+            Self::Each(results) => results.iter().flatten().count(),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -81,21 +146,4 @@ impl Failure {
     pub fn outage(cause: impl Into<String>) -> Self {
         Self { kind: FailureKind::Outage, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
     }
-}
-
-/// Opens nothing yet, so `check` can call it.
-pub fn build(config: &SinkConfig, type_prefix: &str, rules: &Rules, problems: &mut Problems) -> Option<Arc<dyn Sink>> {
-    Some(match &config.target {
-        SinkTarget::Webhook(webhook) => Arc::new(webhook::Webhook::new(config, webhook, rules, problems)?),
-        SinkTarget::Nats(nats) => Arc::new(nats::Nats::new(config, nats, type_prefix, rules, problems)?),
-        #[cfg(feature = "kafka")]
-        SinkTarget::Kafka(kafka) => Arc::new(kafka::Kafka::new(config, kafka, type_prefix, problems)?),
-        #[cfg(not(feature = "kafka"))]
-        SinkTarget::Kafka(_) => {
-            problems.error(config.span, "this build has no Kafka client", "install it again with `--features kafka`");
-            return None;
-        }
-        SinkTarget::File(path) => Arc::new(lines::Lines::file(config, path, problems)?),
-        SinkTarget::Stdout => Arc::new(lines::Lines::stdout(config)),
-    })
 }

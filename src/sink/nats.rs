@@ -1,6 +1,7 @@
 //! One message for each event, to JetStream or to core NATS.
 
 use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -15,14 +16,14 @@ use async_nats::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use percent_encoding::percent_decode_str;
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, RwLock, broadcast};
 
-use super::{Capacity, Failure, FailureKind, Sink};
-use crate::config::{NatsConfig, SinkConfig};
+use super::{BuildContext, Builder, Capacity, Failure, FailureKind, Outcome, Sink, builder};
+use crate::config::Section;
 use crate::event::{Event, Format};
-use crate::problem::Problems;
+use crate::problem::{Problems, Spanned};
 use crate::rules::{Rules, Setting};
 
 /// A server drops a connection whose control line passes 4,096 bytes.
@@ -35,12 +36,41 @@ const REMEMBERED_SUBJECTS: usize = 10_000;
 const CONTENT_TYPE: HeaderName = HeaderName::from_static("Content-Type");
 const NO_STREAM: &str = "no JetStream stream takes the event's subject";
 
-pub struct Nats {
+struct NatsConfig {
+    /// Each may list several servers, and hold a password or a token.
+    urls: Vec<Spanned<SecretString>>,
+    credentials: Option<Spanned<PathBuf>>,
+    stream: Option<String>,
+    is_jetstream: bool,
+}
+
+pub fn read_keys(section: &mut Section, directory: &Path) -> Option<Builder> {
+    section.require("url", "\"nats://127.0.0.1:4222\"");
+    let stream_name = |text: &str| {
+        let is_forbidden =
+            |character: char| character.is_whitespace() || character.is_control() || ".*>/\\".contains(character);
+        (!text.contains(is_forbidden)).then(|| text.to_owned())
+    };
+    let has_url = section.has("url");
+    let config = NatsConfig {
+        urls: section.one_or_more_secrets("url"),
+        credentials: section.string("credentials").map(|it| Spanned { value: directory.join(it.value), span: it.span }),
+        stream: section.parsed("stream", "a name with no spaces, dots, slashes, `*` or `>`", stream_name),
+        is_jetstream: section.boolean("jetstream").unwrap_or(true),
+    };
+    if config.stream.is_some() && !config.is_jetstream {
+        section.problems.error(section.span, "core NATS has no streams", "remove `stream`, or `jetstream = false`");
+    }
+    builder(move |context| Nats::new(&config, context)).filter(|_| has_url)
+}
+
+struct Nats {
     servers: Vec<ServerAddr>,
     options: ConnectOptions,
     /// To be created if it is missing.
     stream: Option<stream::Config>,
     is_jetstream: bool,
+    has_credentials_file: bool,
     format: Format,
     timeout: Duration,
     concurrency: usize,
@@ -100,13 +130,7 @@ fn options(config: &NatsConfig, servers: &[ServerAddr], problems: &mut Problems)
 }
 
 impl Nats {
-    pub fn new(
-        sink: &SinkConfig,
-        config: &NatsConfig,
-        type_prefix: &str,
-        rules: &Rules,
-        problems: &mut Problems,
-    ) -> Option<Self> {
+    fn new(config: &NatsConfig, BuildContext { sink, type_prefix, rules, problems }: BuildContext) -> Option<Self> {
         let urls = config.urls.iter().flat_map(|urls| urls.value.expose_secret().split(','));
         let server =
             |url: &str| url.trim().parse().ok().filter(|it: &ServerAddr| !it.is_websocket() && !it.host().is_empty());
@@ -136,6 +160,7 @@ impl Nats {
             servers,
             stream: config.stream.clone().map(stream),
             is_jetstream: config.is_jetstream,
+            has_credentials_file: config.credentials.is_some(),
             format: sink.format,
             timeout: sink.timeout,
             concurrency: sink.concurrency,
@@ -317,7 +342,7 @@ impl Sink for Nats {
         Capacity { concurrency: self.concurrency, batch: 1 }
     }
 
-    async fn send(&self, events: Vec<Arc<Event>>) -> Result<(), Failure> {
+    async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {
         let mut used = None;
         let exchange = async {
             let connection = used.insert(self.connection().await?);
@@ -338,7 +363,11 @@ impl Sink for Nats {
             // The next one may reach another server, and makes the stream again if it has gone.
             current.take_if(|current| Arc::ptr_eq(current, &used));
         }
-        outcome
+        Outcome::All(outcome)
+    }
+
+    fn reads_files(&self) -> bool {
+        self.has_credentials_file
     }
 }
 

@@ -5,8 +5,14 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::config::Signature;
 use crate::problem::{Problems, Spanned};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Signature {
+    Standard,
+    Bifrost,
+    None,
+}
 
 pub struct Signer {
     scheme: Signature,

@@ -1,24 +1,84 @@
 //! One signed POST for each event or batch.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use aws_lc_rs::digest;
-use reqwest::header::{CONTENT_TYPE, HeaderMap, RETRY_AFTER};
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use reqwest::{Client, Response, Url};
+use secrecy::{ExposeSecret, SecretString};
 
-use super::signature::Signer;
-use super::{Capacity, Failure, Sink};
-use crate::config::{Signature, SinkConfig, WebhookConfig};
+use super::signature::{Signature, Signer};
+use super::{BuildContext, Builder, Capacity, Failure, Outcome, Sink, builder};
+use crate::config::{Section, http_url};
 use crate::error::with_sources;
 use crate::event::{Event, Format};
-use crate::problem::Problems;
-use crate::rules::Rules;
+use crate::problem::Spanned;
 use crate::runtime::http_client;
 use crate::value::json::write_list;
 
-pub struct Webhook {
+struct WebhookConfig {
+    url: Url,
+    /// `None` leaves the choice to the rules' `webhook-secret`.
+    secrets: Option<Vec<Spanned<SecretString>>>,
+    signature: Signature,
+    headers: HeaderMap,
+    batch: Option<usize>,
+}
+
+pub fn read_keys(section: &mut Section, _: &Path) -> Option<Builder> {
+    section.require("url", "\"https://example.com/events\"");
+    let has_secrets = section.has("secrets");
+    let secrets = section.secrets("secrets");
+    let signatures = [("standard", Signature::Standard), ("bifrost", Signature::Bifrost), ("none", Signature::None)];
+    let signature = section.keyword("signature", &signatures).unwrap_or(Signature::Standard);
+    let headers = section.section("headers", headers);
+    let batch = section.count("batch", 1..=10_000);
+    // A webhook's URL often carries a token.
+    let text = section.secret("url")?;
+    let Some(url) = http_url(text.value.expose_secret()) else {
+        section.problems.error(text.span, "`url` is not an HTTP URL", "begin it with https:// or http://");
+        return None;
+    };
+    let config = WebhookConfig { url, secrets: has_secrets.then_some(secrets), signature, headers, batch };
+    builder(move |context| Webhook::new(&config, context))
+}
+
+const OWN_HEADERS: [&str; 8] = [
+    "content-length",
+    "content-type",
+    "idempotency-key",
+    "transfer-encoding",
+    "webhook-id",
+    "webhook-signature",
+    "webhook-timestamp",
+    "x-bifrost-signature",
+];
+
+fn headers(section: &mut Section) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    for key in section.keys() {
+        let Some(text) = section.secret(key.value) else { continue };
+        match (HeaderName::try_from(key.value), HeaderValue::try_from(text.value.expose_secret())) {
+            (Ok(name), _) if OWN_HEADERS.contains(&name.as_str()) => {
+                section.problems.error(key.span, format!("the header `{name}` is set by Afterword"), "remove it");
+            }
+            (Ok(name), Ok(mut value)) => {
+                value.set_sensitive(true);
+                headers.insert(name, value);
+            }
+            (Err(_), _) => section.problems.error(key.span, "not a header name", "use letters, digits and hyphens"),
+            (_, Err(_)) => {
+                section.problems.error(text.span, "not a header value", "remove its line breaks and control characters")
+            }
+        }
+    }
+    headers
+}
+
+struct Webhook {
     client: Client,
     url: Url,
     headers: HeaderMap,
@@ -29,7 +89,7 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    pub fn new(sink: &SinkConfig, config: &WebhookConfig, rules: &Rules, problems: &mut Problems) -> Option<Self> {
+    fn new(config: &WebhookConfig, BuildContext { sink, rules, problems, .. }: BuildContext) -> Option<Self> {
         let secrets = config.secrets.as_deref().unwrap_or(rules.webhook_secrets());
         if secrets.is_empty() && config.signature != Signature::None {
             let hint = "give it `secrets = [\"…\"]`, set `webhook-secret` in the rules, or say `signature = \"none\"`";
@@ -51,6 +111,35 @@ impl Webhook {
             batch: config.batch,
             concurrency: sink.concurrency,
         })
+    }
+
+    async fn post(&self, events: Vec<Arc<Event>>) -> Result<(), Failure> {
+        let id = message_id(&events);
+        let body = self.body(&events);
+        let timestamp = jiff::Timestamp::now().as_second().to_string();
+        let mut request = self.client.post(self.url.clone());
+        if self.batch.is_none() {
+            let passed_on = events.iter().flat_map(|event| event.headers());
+            request = passed_on.fold(request, |request, (name, value)| request.header(name, value.as_bytes()));
+        }
+        // The sink's own replace those of the same name.
+        request = request.headers(self.headers.clone());
+        if let Some((name, signature)) = self.signer.sign(&id, &timestamp, &body) {
+            request = request.header(name, signature);
+        }
+        let request = request
+            .header(CONTENT_TYPE, self.format.content_type(self.batch.is_some()))
+            .header("idempotency-key", &id)
+            .header("webhook-id", id)
+            .header("webhook-timestamp", timestamp);
+        let mut response = request.body(body).send().await.map_err(unanswered)?;
+        let verdict = judge(&response);
+        // Read to its end so that the connection can be used again, and dropped unseen.
+        let read = async {
+            while response.chunk().await?.is_some() {}
+            Ok(())
+        };
+        verdict.and(read.await.map_err(unanswered))
     }
 
     fn body(&self, events: &[Arc<Event>]) -> String {
@@ -80,33 +169,8 @@ impl Sink for Webhook {
         Capacity { concurrency: self.concurrency, batch: self.batch.unwrap_or(1) }
     }
 
-    async fn send(&self, events: Vec<Arc<Event>>) -> Result<(), Failure> {
-        let id = message_id(&events);
-        let body = self.body(&events);
-        let timestamp = jiff::Timestamp::now().as_second().to_string();
-        let mut request = self.client.post(self.url.clone());
-        if self.batch.is_none() {
-            let passed_on = events.iter().flat_map(|event| event.headers());
-            request = passed_on.fold(request, |request, (name, value)| request.header(name, value.as_bytes()));
-        }
-        // The sink's own replace those of the same name.
-        request = request.headers(self.headers.clone());
-        if let Some((name, signature)) = self.signer.sign(&id, &timestamp, &body) {
-            request = request.header(name, signature);
-        }
-        let request = request
-            .header(CONTENT_TYPE, self.format.content_type(self.batch.is_some()))
-            .header("idempotency-key", &id)
-            .header("webhook-id", id)
-            .header("webhook-timestamp", timestamp);
-        let mut response = request.body(body).send().await.map_err(unanswered)?;
-        let verdict = judge(&response);
-        // Read to its end so that the connection can be used again, and dropped unseen.
-        let read = async {
-            while response.chunk().await?.is_some() {}
-            Ok(())
-        };
-        verdict.and(read.await.map_err(unanswered))
+    async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {
+        Outcome::All(self.post(events).await)
     }
 }
 

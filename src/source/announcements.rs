@@ -2,11 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{CaptureSettings, Sources};
+use super::{CaptureSettings, SourceKind, Sources};
 use crate::error::{Code, Result};
 use crate::model::subscription::RenamedFields;
 use crate::model::{EventRule, Table};
-use crate::source::SourceKind;
 use crate::store::Emitting;
 
 impl CaptureSettings {

@@ -9,21 +9,25 @@ mod relay;
 mod settings;
 mod table;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
+use tokio::sync::watch;
+use tokio::time::Instant;
 
 use crate::error::Result;
-use crate::event::{Event, OrderKey, Shards};
-use crate::store::StallStore;
+use crate::event::{Event, OrderKey};
+use crate::store::{BatchLimit, Delivery, DueQuery, Millis, Record, StallStore, Tries};
 use log::LogCapture;
 
-pub use crate::store::{
-    BatchLimit, Delivery, DeliveryState, DueQuery, LeaseRequest, Millis, Record, ShardAssignment, Tries,
-};
+pub use outbox::{PolledSink, PolledSource, Read, ReadPosition, ReadingSink, Routed, RoutedEvent};
 pub use settings::{CaptureSettings, Guarded};
 pub use table::{EventTable, SourceKind};
+
+/// How soon a change that another process makes to the parked events, such as a replay, is noticed.
+pub const PARKED_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The sources of one deployment.
 pub struct Sources {
@@ -52,52 +56,50 @@ impl Sources {
     }
 }
 
-/// Opens one sink's feed under the id of a new lease.
-pub type FeedOpener = Box<dyn Fn(i64) -> Arc<dyn Feed> + Send + Sync>;
-
-/// `read` and `load` are called one at a time, as are `shares` and `request_lease`; `record` may overlap any.
-/// After an error each may be called again.
+/// One sink's events from the log. After an error, each method may be called again.
 #[async_trait]
 pub trait Feed: Send + Sync {
-    /// Events that have not been handed out, each key's in their order.
-    async fn read(&self, reading: &Reading) -> Result<Fresh>;
-    /// Parked events whose time has come.
+    fn sink_id(&self) -> i64;
+    /// Hands out the sink's next events, each key's in their order. Only one read runs at a time.
+    async fn read(&self, limit: BatchLimit, may_have_parked: bool) -> Result<(Fresh, Remainder)>;
+    /// Loads the parked events that are due. Only one load runs at a time.
     async fn load(&self, query: &DueQuery) -> Result<Parked>;
-    /// Acknowledges and parks events, durably and all at once. `false` if the lease was taken away.
-    async fn record(&self, record: &Record) -> Result<bool>;
+    /// Acknowledges and parks events, durably and all at once.
+    async fn record(&self, record: &Record) -> Result<()>;
 
-    /// Whether events that have not been read wait in a form that takes far less room than parked ones.
-    fn has_journal(&self) -> bool {
-        false
-    }
-
-    /// Ends when the events that were handed out have to be parked, however the sink is doing.
-    async fn pressed(&self) {
-        std::future::pending().await
-    }
-
-    async fn shares(&self) -> Result<Vec<ShardAssignment>>;
-    /// The shards now held, or `None` if the lease was taken away.
-    async fn request_lease(&self, request_lease: LeaseRequest) -> Result<Option<Shards>>;
+    /// Returns when the events that were handed out have to be parked, however the sink is doing.
+    async fn spill_requested(&self);
+    /// Changes whenever there may be new events.
+    fn news(&self) -> watch::Receiver<()>;
+    /// The latest answer to which sinks have parked keys.
+    fn parked_sinks(&self) -> watch::Receiver<Option<Arc<ParkedSinks>>>;
+    /// The time until which this instance is sure to be the leader, and so may send.
+    fn leader_until(&self) -> watch::Receiver<Instant>;
 }
 
-pub struct Reading {
-    pub room: BatchLimit,
-    pub shards: Shards,
-    /// Some of the shards are new, so events that were passed over are wanted now.
-    pub has_gained: bool,
-    /// Handed out before, and let go unrecorded with their shards.
-    pub dropped: Vec<i64>,
+/// What is left after a read of a `Feed`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Remainder {
+    Nothing,
+    Ready,
+    /// The next event is a barrier, or is behind one.
+    Blocked,
 }
 
+pub struct ParkedSinks {
+    /// When the query began.
+    pub checked_at: Instant,
+    pub earliest_due: HashMap<i64, Millis>,
+}
+
+/// New events for one sink.
 #[derive(Default)]
 pub struct Fresh {
     pub events: Vec<Arc<Event>>,
     /// The keys among them that have parked events, behind which these must wait.
     pub parked_keys: HashSet<OrderKey>,
-    /// Outside the sink's subscription, and so to be acknowledged unsent.
-    pub unwanted: Vec<(i64, OrderKey)>,
-    pub has_more: bool,
+    /// How many other events the sink's subscription has filtered out.
+    pub filtered: usize,
 }
 
 #[derive(Default)]

@@ -1,107 +1,62 @@
-//! One sink's parked events, as every feed finds and loads them.
+//! Loads one sink's parked events when they are due, for any source.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
 
 use super::outbox::Rollout;
-use super::{Delivery, DeliveryState, DueQuery, EventTable, Millis, Parked, Record};
+use super::{EventTable, Parked};
 use crate::error::Result;
-use crate::event::{Event, OrderKey};
-use crate::model::subscription::Subscription;
-use crate::store::{HELD, LaterEvents, Queued, Rows, SinkScope, UNTRIED};
+use crate::model::subscription::{Coverage, Subscription};
+use crate::store::{Delivery, DeliveryState, DueQuery, HELD, LaterEvents, Queued, Rows, SinkScope, UNTRIED};
 
-/// Reads start small and grow, since the size of rows is known only once they are fetched.
-const FIRST_READ_ROWS: usize = 64;
+/// How many rows to ask for. It starts small and grows, since the size of rows is known only once they are fetched.
+#[derive(Clone, Copy)]
+pub struct BatchSize(usize);
 
-pub struct Parking {
-    pub table: Arc<EventTable>,
-    pub sink: SinkScope,
-    rows_per_read: AtomicUsize,
-    /// Spares the usual read a lookup of its keys.
-    may_have_keys: AtomicBool,
-    /// `None` for the log, which one instance reads and sends by its own files.
-    rollout: Option<Arc<Rollout>>,
+impl Default for BatchSize {
+    fn default() -> Self {
+        Self(64)
+    }
 }
 
-/// The ids of the events that a subscription does not select.
-pub struct Admission {
-    pub unwanted: foldhash::HashSet<i64>,
-    /// Another instance may want these. Each has the time for which it is to wait.
-    pub postponed: HashMap<i64, Millis>,
+impl BatchSize {
+    pub fn rows(self) -> usize {
+        self.0
+    }
+
+    pub fn fit(&mut self, found: &Rows) {
+        let count = found.rows.len();
+        self.0 = if found.is_cut { count.max(1) } else { self.0.max(4 * count) };
+    }
+}
+
+/// A sink's part in a rolling update. The log has none, since one instance sends all of its events.
+type InRollout<'a> = Option<(&'a Rollout, &'a Coverage)>;
+
+pub struct Parking {
+    table: Arc<EventTable>,
+    pub sink: SinkScope,
+    batch_size: Mutex<BatchSize>,
 }
 
 impl Parking {
-    pub fn new(table: &Arc<EventTable>, sink: usize) -> Self {
-        let rows_per_read = FIRST_READ_ROWS.into();
-        let may_have_keys = true.into();
-        Self { table: table.clone(), sink: table.sinks[sink].clone(), rows_per_read, may_have_keys, rollout: None }
+    pub fn new(table: Arc<EventTable>, sink: SinkScope) -> Self {
+        Self { table, sink, batch_size: Mutex::default() }
     }
 
-    pub fn during(self, rollout: Arc<Rollout>) -> Self {
-        Self { rollout: Some(rollout), ..self }
-    }
-
-    /// Makes the events that the subscription selects fit to send, and names the others.
-    pub async fn admit(&self, events: &mut [Arc<Event>], subscription: &Subscription) -> Result<Admission> {
-        let mut others = Vec::new();
-        for event in events {
-            if !subscription.admit(event) {
-                others.push(&**event);
-            }
+    pub async fn load(&self, query: &DueQuery, subscription: &Subscription, rollout: InRollout<'_>) -> Result<Parked> {
+        let most = self.batch_size.lock().rows();
+        let query = &DueQuery { untried: query.untried.min(most), retries: query.retries.min(most), ..query.clone() };
+        let due = self.table.outbox.due(&self.sink, query).await?;
+        let mut parked = Parked { next_due: due.next, ..Parked::default() };
+        if !due.events.is_empty() {
+            parked = self.fetch(due.events, query, subscription, rollout).await?;
         }
-        let postponed = match &self.rollout {
-            Some(rollout) => rollout.postponed(&others).await?,
-            None => HashMap::new(),
-        };
-        let unwanted = others.iter().map(|event| event.id).filter(|id| !postponed.contains_key(id)).collect();
-        Ok(Admission { unwanted, postponed })
-    }
-
-    pub fn rows_per_read(&self) -> usize {
-        self.rows_per_read.load(Ordering::Relaxed)
-    }
-
-    pub fn may_have_keys(&self) -> bool {
-        self.may_have_keys.load(Ordering::SeqCst)
-    }
-
-    pub fn expect_keys(&self) {
-        self.may_have_keys.store(true, Ordering::SeqCst);
-    }
-
-    /// The events, and the ids of those that are held. Fits the next read to the rows that this one met.
-    pub fn describe(&self, found: Rows) -> (Vec<Arc<Event>>, HashSet<i64>) {
-        let count = found.rows.len();
-        let fitting = if found.is_cut { count.max(1) } else { self.rows_per_read().max(4 * count) };
-        self.rows_per_read.store(fitting, Ordering::Relaxed);
-        let held = found.rows.iter().filter(|row| row.is_held).map(|row| row.id).collect();
-        (found.rows.into_iter().map(|row| Arc::new(self.table.describer.event(row))).collect(), held)
-    }
-
-    /// The keys of those events that have to wait behind parked ones.
-    pub async fn keys_among(&self, events: &[Arc<Event>]) -> Result<Vec<OrderKey>> {
-        // A compensation must not pass a replay of its original, of which the flag may not know yet.
-        let may_be_parked = self.may_have_keys();
-        let keys: HashSet<_> =
-            events.iter().filter(|it| may_be_parked || it.compensates.is_some()).map(|it| it.key).collect();
-        if keys.is_empty() {
-            Ok(Vec::new())
-        } else {
-            self.table.outbox.parked_keys(&self.sink, &Vec::from_iter(keys)).await
-        }
-    }
-
-    /// It must come before the record itself, after which the accepted events are not sent again.
-    pub async fn supersede(&self, record: &Record) -> Result<()> {
-        self.table.outbox.supersede(self.sink.id, &record.supersessions).await
-    }
-
-    pub async fn load(&self, query: &DueQuery, subscription: &Subscription) -> Result<Parked> {
-        let mut parked = self.load_due(query, subscription).await?;
         let known = self.drop_superseded(&mut parked).await?;
         let ahead = self.hold_back_replays(&mut parked, &known, query).await?;
-        let mut instead = self.fetch(ahead, query, subscription).await?;
+        let mut instead = self.fetch(ahead, query, subscription, rollout).await?;
         self.drop_superseded(&mut instead).await?;
         parked.events.extend(instead.events);
         parked.unsendable.extend(instead.unsendable);
@@ -156,7 +111,7 @@ impl Parking {
         }
         let keys = Vec::from_iter(replays.keys().copied());
         // A replay that has failed is among them itself.
-        let each = (query.untried.min(self.rows_per_read()) / keys.len()).max(2);
+        let each = (query.untried / keys.len()).max(2);
         let mut queues = HashMap::<_, Vec<_>>::new();
         for queued in self.table.outbox.queued_behind_replays(&self.sink, &keys, each).await? {
             queues.entry(queued.key).or_default().push(queued);
@@ -186,26 +141,14 @@ impl Parking {
         Ok(ahead)
     }
 
-    async fn load_due(&self, query: &DueQuery, subscription: &Subscription) -> Result<Parked> {
-        let outbox = &self.table.outbox;
-        // Cleared first, so that a record which parks a key meanwhile has the last word.
-        self.may_have_keys.store(false, Ordering::SeqCst);
-        let found = outbox.has_parked_keys(&self.sink).await;
-        self.may_have_keys.fetch_or(!matches!(found, Ok(false)), Ordering::SeqCst);
-        if !found? && !self.may_have_keys() {
-            return Ok(Parked::default());
-        }
-        let most = self.rows_per_read();
-        let query = DueQuery { untried: query.untried.min(most), retries: query.retries.min(most), ..query.clone() };
-        let due = outbox.due(&self.sink, &query).await?;
-        if due.events.is_empty() {
-            return Ok(Parked { next_due: due.next, ..Parked::default() });
-        }
-        self.fetch(due.events, &query, subscription).await
-    }
-
     /// `queued` is in the order of its ids.
-    async fn fetch(&self, queued: Vec<Queued>, query: &DueQuery, subscription: &Subscription) -> Result<Parked> {
+    async fn fetch(
+        &self,
+        queued: Vec<Queued>,
+        query: &DueQuery,
+        subscription: &Subscription,
+        rollout: InRollout<'_>,
+    ) -> Result<Parked> {
         if queued.is_empty() {
             return Ok(Parked::default());
         }
@@ -213,13 +156,25 @@ impl Parking {
         let mut parked = Parked { next_due: Some(query.now), ..Parked::default() };
         let found = self.table.outbox.rows(&Vec::from_iter(queued.iter().map(|it| it.event)), query.bytes).await?;
         let is_cut = found.is_cut;
-        let (mut events, held) = self.describe(found);
-        if let Some(rollout) = &self.rollout
-            && !rollout.understands(&events, subscription).await?
-        {
-            return Ok(Parked::default());
+        self.batch_size.lock().fit(&found);
+        let (mut events, held) = self.table.describe(found);
+        let originals = events.clone();
+        let unwanted = events.iter_mut().filter_map(|event| (!subscription.admit(event)).then_some(event.id));
+        let mut unwanted = HashSet::<i64>::from_iter(unwanted);
+        let mut postponed = HashMap::new();
+        if let Some((rollout, coverage)) = rollout {
+            let subscribers = rollout.subscribers(&[self.sink.id]).await?.remove(&self.sink.id).unwrap_or_default();
+            let rollout = rollout.of_sink(coverage, &subscribers);
+            if !rollout.understands(&originals, subscription)? {
+                return Ok(Parked::default());
+            }
+            if let Some(postponement) = rollout.postponement() {
+                let candidates = originals.iter().filter(|event| unwanted.contains(&event.id));
+                postponed.extend(candidates.filter_map(|event| Some((event.id, postponement(event)?))));
+            }
+            unwanted.retain(|id| !postponed.contains_key(id));
         }
-        let Admission { unwanted, postponed } = self.admit(&mut events, subscription).await?;
+        drop(originals);
         let mut events = events.into_iter().peekable();
         let mut begun = HashSet::new();
         let mut stopped = HashSet::new();

@@ -1,16 +1,16 @@
 //! A table that holds events, with the sinks that they go to.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::outbox;
 use super::relay::RelayDescriber;
-use super::{FeedOpener, outbox};
 use crate::config::{Config, OnDead, SinkConfig};
 use crate::event::{Event, stable_hash};
 use crate::model::Model;
 use crate::model::relay::Assigner;
-use crate::model::subscription::Subscription;
 use crate::model::system_tables::{Polled, RELAY_PREFIX};
-use crate::store::{Epochs, Outbox, OutboxRow, Queue, SinkScope, Store};
+use crate::store::{Epochs, Outbox, OutboxRow, Queue, Rows, SinkScope, Store};
 
 pub trait Describe: Send + Sync {
     fn event(&self, row: OutboxRow) -> Event;
@@ -37,36 +37,34 @@ pub struct EventTable {
 }
 
 impl EventTable {
-    /// `name` goes into the ids of its sinks.
     pub(super) fn new(
         config: &Config,
-        (holding, name): (SourceKind, &str),
-        outbox: Arc<dyn Outbox>,
-        describer: impl Describe + 'static,
-    ) -> Arc<Self> {
-        Arc::new(Self::without_epochs(config, (holding, name), outbox, describer))
-    }
-
-    fn without_epochs(
-        config: &Config,
-        (holding, name): (SourceKind, &str),
+        kind: SourceKind,
+        name: &str,
         outbox: Arc<dyn Outbox>,
         describer: impl Describe + 'static,
     ) -> Self {
-        let scope = |sink: &SinkConfig| SinkScope {
-            id: stable_hash([name, &sink.name].into_iter().chain(config.name.as_deref())),
+        let describer = Box::new(describer);
+        let mut table =
+            Self { name: name.to_owned(), holding: kind, outbox, epochs: None, describer, sinks: Vec::new() };
+        table.sinks = config.sinks.iter().map(|sink| table.scope(config, sink)).collect();
+        table
+    }
+
+    /// A sink has another id for each table.
+    pub fn scope(&self, config: &Config, sink: &SinkConfig) -> SinkScope {
+        SinkScope {
+            id: stable_hash([&*self.name, &sink.name].into_iter().chain(config.name.as_deref())),
             deployment: config.name.clone().unwrap_or_default(),
             name: sink.name.clone(),
             dead_blocks: sink.on_dead == OnDead::Block,
-        };
-        Self {
-            name: name.to_owned(),
-            holding,
-            outbox,
-            epochs: None,
-            describer: Box::new(describer),
-            sinks: config.sinks.iter().map(scope).collect(),
         }
+    }
+
+    /// Returns the rows' events, and the ids of those that are held.
+    pub(super) fn describe(&self, found: Rows) -> (Vec<Arc<Event>>, HashSet<i64>) {
+        let held = found.rows.iter().filter(|row| row.is_held).map(|row| row.id).collect();
+        (found.rows.into_iter().map(|row| Arc::new(self.describer.event(row))).collect(), held)
     }
 
     /// The outbox, and the tables with `relay: poll`.
@@ -77,7 +75,7 @@ impl EventTable {
         let outbox = model.outbox.iter().map(|table| {
             let queue = Queue::Outbox(table);
             let describer = outbox::Describer::new(model, config);
-            with_epochs(Self::without_epochs(config, (SourceKind::Outbox, &table.name), open(queue), describer), queue)
+            with_epochs(Self::new(config, SourceKind::Outbox, &table.name, open(queue), describer), queue)
         });
         let relays = Polled::all(model).filter_map(|polled| {
             let holding = SourceKind::Relay(polled.relay.numbering.as_ref()?.assigner);
@@ -85,24 +83,8 @@ impl EventTable {
             let describer = RelayDescriber::new(config, &polled.table, &polled.relay);
             let queue = Queue::Relay(&polled);
             let name = format!("{RELAY_PREFIX}{name}");
-            Some(with_epochs(Self::without_epochs(config, (holding, &name), open(queue), describer), queue))
+            Some(with_epochs(Self::new(config, holding, &name, open(queue), describer), queue))
         });
         outbox.chain(relays).collect()
-    }
-
-    pub fn source(
-        self: &Arc<Self>,
-        sink: usize,
-        subscription: Arc<Subscription>,
-        rollout: Arc<outbox::Rollout>,
-    ) -> FeedOpener {
-        let table = self.clone();
-        Box::new(move |lease| {
-            let feed = outbox::OutboxFeed::new(&table, sink, subscription.clone(), rollout.clone(), lease);
-            match &table.epochs {
-                Some(epochs) => Arc::new(outbox::EpochFeed::new(feed, lease, epochs.clone())),
-                None => Arc::new(feed),
-            }
-        })
     }
 }

@@ -156,6 +156,8 @@ pub struct RegisteredSink {
     pub name: String,
     pub is_active: bool,
     pub dead_blocks: bool,
+    /// Its position in the bitmaps of summary rows. `None` until an instance of this version has registered it.
+    pub slot: Option<usize>,
 }
 
 pub struct Backlog {

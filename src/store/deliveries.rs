@@ -1,9 +1,10 @@
 //! What delivery asks of a table of events and of its bookkeeping.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::RangeInclusive;
 
 use async_trait::async_trait;
+use fixedbitset::FixedBitSet;
 
 use super::{AdminQueries, Leases};
 use crate::db::HighWaterMark;
@@ -83,12 +84,36 @@ pub struct Tries {
 /// What became of some events at one sink. No event is in it twice.
 #[derive(Debug, Default)]
 pub struct Record {
-    /// Accepted without ever being parked.
+    /// The events that the sink accepted without ever parking them.
     pub passed: Vec<i64>,
     pub deliveries: Vec<Delivery>,
-    /// Of the accepted events whose keys may have dead letters. A feed stores these first.
+    /// The effect of accepted events on earlier dead letters. These must be stored no later than the events.
     pub supersessions: Vec<Supersession>,
 }
+
+/// What became of some events at several sinks, to be stored in one transaction.
+#[derive(Default)]
+pub struct Acknowledgements {
+    /// Every sink that `finished` names is among these, so that its lease fences the write.
+    pub sinks: Vec<SinkRecord>,
+    pub finished: Vec<Finished>,
+}
+
+pub struct SinkRecord {
+    pub sink: i64,
+    pub lease: i64,
+    pub deliveries: Vec<Delivery>,
+    pub supersessions: Vec<Supersession>,
+}
+
+/// Each of `sinks` has accepted or filtered out each of `events`, without parking it.
+pub struct Finished {
+    pub sinks: Vec<i64>,
+    pub events: Vec<i64>,
+}
+
+/// A set of sinks, each by an index that the caller has given it.
+pub type SinkSet = FixedBitSet;
 
 /// One sink among those that share the outbox.
 #[derive(Clone)]
@@ -114,6 +139,13 @@ pub struct Rows {
     pub is_cut: bool,
 }
 
+pub struct UnreadRows {
+    pub found: Rows,
+    /// For the events that some of the sinks have already finished or parked, those sinks.
+    pub recorded: HashMap<i64, SinkSet>,
+}
+
+/// The ids that a read is to visit.
 pub struct Unread {
     /// Ascending and apart.
     pub gaps: Vec<RangeInclusive<i64>>,
@@ -154,23 +186,25 @@ pub struct Due {
 pub trait Outbox: Leases + AdminQueries + Supersessions {
     /// `None` while the open writers cannot be followed.
     async fn high_water_mark(&self) -> Result<Option<HighWaterMark>>;
-    /// Pending rows of which the sink has no record, by id, from one snapshot.
-    async fn unread(&self, sink: &SinkScope, unread: &Unread, room: BatchLimit) -> Result<Rows>;
-    /// Those of `keys` behind which a new event has to wait.
-    async fn parked_keys(&self, sink: &SinkScope, keys: &[OrderKey]) -> Result<Vec<OrderKey>>;
-    async fn has_parked_keys(&self, sink: &SinkScope) -> Result<bool>;
+    /// Reads, in id order and from one MVCC snapshot, the pending rows that any of `sinks` has neither finished nor
+    /// parked. Each sink comes with its index in a `SinkSet`, and must be registered.
+    async fn unread(&self, sinks: &[(usize, i64)], unread: &Unread, limit: BatchLimit) -> Result<UnreadRows>;
+    /// Returns the sink id and key of those pairs for which a new event has to wait behind a parked one.
+    async fn parked_keys(&self, keys: &[(&SinkScope, OrderKey)]) -> Result<Vec<(i64, OrderKey)>>;
+    /// Returns, for each sink that has a parked key, when the first is due. That is `HELD` if none ever is.
+    async fn earliest_due(&self) -> Result<HashMap<i64, Millis>>;
     async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<Due>;
     /// The first `each` waiting events of each key, by id, but for the replays that have not been tried.
     async fn queued_behind_replays(&self, sink: &SinkScope, keys: &[OrderKey], each: usize) -> Result<Vec<Queued>>;
     /// The rows with these ids that are still pending, by id.
     async fn rows(&self, ids: &[i64], bytes: usize) -> Result<Rows>;
-    /// Commits that these events of change sets may go to the sink, and gives those that were not suppressed first.
-    async fn claim(&self, sink: &SinkScope, ids: &[i64]) -> Result<Vec<i64>>;
-    /// Those of the `compensate` events whose originals the sink has claimed.
-    async fn owed(&self, sink: &SinkScope, compensations: &[i64]) -> Result<Vec<i64>>;
-    /// One transaction, which is safe to repeat. `false`, and nothing is stored, if the lease was taken away
-    /// or the epoch in which the events were read is over.
-    async fn record(&self, sink: &SinkScope, lease: i64, epoch: Option<i64>, record: &Record) -> Result<bool>;
+    /// Commits that each event of a change set may go to its sinks. Returns the events that no undo suppressed first.
+    async fn claim(&self, sinks_by_event: &BTreeMap<i64, Vec<i64>>) -> Result<HashSet<i64>>;
+    /// Returns, for each of these `compensate` events, the sinks that have claimed its original.
+    async fn claimants(&self, compensations: &[i64]) -> Result<HashMap<i64, Vec<i64>>>;
+    /// Stores all but the supersessions in one transaction, which is safe to repeat. Returns `false` and stores nothing
+    /// if a lease has been taken away, or if the epoch in which the events were read is over.
+    async fn record(&self, epoch: Option<i64>, acknowledgements: &Acknowledgements) -> Result<bool>;
 }
 
 /// Whether a sink has got anything newer than an event that it has a record of.

@@ -1,5 +1,6 @@
 //! How instances agree on which sinks there are, and on who delivers which keys to each.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -24,6 +25,7 @@ pub struct ShardAssignment {
 }
 
 /// The instances that deliver to a sink, or are about to.
+#[derive(Default)]
 pub struct Subscribers {
     pub leases: Vec<(ShardAssignment, Option<Coverage>)>,
     pub announced: Option<Announcement>,
@@ -69,14 +71,25 @@ pub struct LeaseRequest {
 }
 
 impl LeaseRequest {
+    pub fn ending(lease: i64) -> Self {
+        Self { lease, is_new: false, is_leaving: true, keep: 0, take: 0, evicts: false }
+    }
+
     pub fn ends_lease(&self) -> bool {
         self.is_leaving && self.keep == 0
     }
 
     /// Whether it must have the sink's leases to itself.
     pub fn is_contested(&self) -> bool {
-        self.is_new || self.take != 0 || self.evicts
+        !self.ends_lease() && (self.is_new || self.take != 0 || self.evicts)
     }
+}
+
+pub struct SinkLeaseRequest<'a> {
+    pub sink: &'a SinkScope,
+    /// What a new lease shows to the other instances.
+    pub subscription: Option<&'a Coverage>,
+    pub request: LeaseRequest,
 }
 
 #[async_trait]
@@ -86,24 +99,15 @@ pub trait Leases: Send + Sync {
     /// These two write only what differs from the last announcement, and only for sinks that are registered.
     async fn announce_subscription(&self, sink: &SinkScope, subscription: &Coverage) -> Result<()>;
     async fn announce_emitting(&self, deployment: &str, emitting: &Emitting) -> Result<()>;
-    async fn subscribers(&self, sink: &SinkScope) -> Result<Subscribers>;
-    /// The shards now held, or `None` if the lease was taken away.
-    async fn request_lease(
+    /// Reads the leases and announcements of these sinks in one statement.
+    async fn subscribers(&self, sinks: &[i64]) -> Result<HashMap<i64, Subscribers>>;
+    /// Carries out the requests in one transaction, and returns the shards that each lease now owns. Returns `None` and
+    /// changes nothing if any of the leases has been taken away.
+    async fn request_leases(
         &self,
-        sink: &SinkScope,
         owner: &LeaseOwner,
-        request_lease: LeaseRequest,
-    ) -> Result<Option<Shards>> {
-        self.bid_with(sink, owner, None, request_lease).await
-    }
-    /// Likewise, and a new lease shows the `subscription` to the other instances.
-    async fn bid_with(
-        &self,
-        sink: &SinkScope,
-        owner: &LeaseOwner,
-        subscription: Option<&Coverage>,
-        request_lease: LeaseRequest,
-    ) -> Result<Option<Shards>>;
+        requests: &[SinkLeaseRequest<'_>],
+    ) -> Result<Option<Vec<Shards>>>;
 
     /// Of each sink that is not retired, in any deployment.
     async fn sink_presence(&self) -> Result<Vec<SinkPresence>>;

@@ -46,7 +46,8 @@ fn rust_files(path: PathBuf) -> Vec<PathBuf> {
 #[test]
 fn modules_import_only_from_lower_layers() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let path_pattern = Regex::new(r"\b(crate::|(?:super::)+)(\w+|\{)").unwrap();
+    let path_pattern = Regex::new(r"\b(crate::|(?:super::)+)(\w+|\{[^;]*\})").unwrap();
+    let first_segment = Regex::new(r"(?:^\{?|,)\s*(\w+)").unwrap();
     let mut violations = Vec::new();
     for file in rust_files(root.clone()) {
         let name = file.strip_prefix(&root).unwrap().with_extension("");
@@ -61,7 +62,7 @@ fn modules_import_only_from_lower_layers() {
         for path in path_pattern.captures_iter(&text) {
             let depth = parts.len() + usize::from(path.get(0).unwrap().start() > tests_start);
             let reaches_root = &path[1] == "crate::" || path[1].matches("super").count() >= depth;
-            if reaches_root && !allowed.contains(&path[2]) {
+            if reaches_root && first_segment.captures_iter(&path[2]).any(|module| !allowed.contains(&module[1])) {
                 violations.push(format!("{} imports {}", name.display(), &path[0]));
             }
         }

@@ -90,7 +90,6 @@ impl Dialect for Mysql {
     const NOW_MILLIS: &'static str = "CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed)";
 
     const INTEGER: &'static str = "signed";
-    const ASSIGNS_ROWS: bool = false;
     const MATERIALIZED: &'static str = "";
     const LOOP_JOIN: &'static str = "STRAIGHT_JOIN";
 

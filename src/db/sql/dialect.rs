@@ -29,8 +29,6 @@ pub trait Dialect: Send + Sync + 'static {
 
     /// Whether conditions and boolean values are interchangeable. If not, a flag is 1 or 0.
     const HAS_BOOLEANS: bool = true;
-    /// Whether an UPDATE can set several columns from one subquery.
-    const ASSIGNS_ROWS: bool = true;
     /// A no-op sort key, for a database that requires an ORDER BY with an offset or a row number.
     const ANY_ORDER: &'static str = "";
     /// The maximum number of conditions in one flat AND or OR. Longer lists are nested in parentheses.
@@ -213,11 +211,6 @@ pub trait Dialect: Send + Sync + 'static {
         format!("INSERT INTO {table} ({columns}) OVERRIDING SYSTEM VALUE {query}")
     }
 
-    /// In an upsert's `changes`, the column's value in the existing row.
-    fn kept(table: &str, column: &str) -> String {
-        format!("{table}.{column}")
-    }
-
     /// In an upsert's `changes`, the value that the INSERT would have stored.
     fn proposed(column: &str) -> String {
         format!("excluded.{column}")
@@ -236,15 +229,6 @@ pub trait Dialect: Send + Sync + 'static {
     /// An UPDATE, up to its WHERE, of `table` (aliased `t`) joined with `source`.
     fn update_from(table: &str, changes: &str, source: &str) -> String {
         format!("UPDATE {table} SET {changes} FROM {source}")
-    }
-
-    /// A SET list that assigns each column its aggregate over `rows`, which begins with FROM.
-    fn set_to_aggregates(changes: &[(&str, String)], rows: &str) -> String {
-        if !Self::ASSIGNS_ROWS {
-            return join(changes.iter().map(|(column, value)| format!("{column} = (SELECT {value} {rows})")), ", ");
-        }
-        let (columns, values): (Vec<_>, Vec<_>) = changes.iter().cloned().unzip();
-        format!("({}) = (SELECT {} {rows})", columns.join(", "), join(values, ", "))
     }
 
     fn integer_rows<const N: usize>(params: &mut Vec<Self::Param>, rows: impl Iterator<Item = [i64; N]>) -> String {

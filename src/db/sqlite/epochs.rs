@@ -7,7 +7,6 @@ use std::time::UNIX_EPOCH;
 use super::Sqlite;
 use crate::db::sql::{Dialect, Probe};
 use crate::model::catalog::Table;
-use crate::store::Millis;
 
 /// Restoring a disk image keeps the inodes, but reboots the machine. Only Linux has a boot id.
 static BOOT_ID: LazyLock<String> =
@@ -18,7 +17,7 @@ static BOOT_ID: LazyLock<String> =
 #[derive(Clone)]
 pub struct FileIdentity {
     inode: u64,
-    created_at: Option<Millis>,
+    created_at: Option<i64>,
 }
 
 impl FileIdentity {
@@ -29,7 +28,7 @@ impl FileIdentity {
         let inode = std::os::unix::fs::MetadataExt::ino(&metadata);
         #[cfg(not(unix))]
         let inode = 0;
-        Ok(Self { inode, created_at: age.map(|age| age.as_millis() as Millis) })
+        Ok(Self { inode, created_at: age.map(|age| age.as_millis() as i64) })
     }
 
     pub fn origin(&self) -> String {

@@ -48,7 +48,6 @@ impl Dialect for SqlServer {
 
     const NEEDS_ARRIVAL: bool = true;
     const HAS_BOOLEANS: bool = false;
-    const ASSIGNS_ROWS: bool = false;
     const ANY_ORDER: &'static str = "(SELECT NULL)";
     /// SQL Server limits the nesting of parentheses, not the length of a flat list.
     const LONGEST_CHAIN: usize = usize::MAX;
@@ -292,10 +291,6 @@ impl Dialect for SqlServer {
         format!(
             "SET IDENTITY_INSERT {table} ON; INSERT INTO {table} ({columns}) {query}; SET IDENTITY_INSERT {table} OFF"
         )
-    }
-
-    fn kept(_: &str, column: &str) -> String {
-        format!("t.{column}")
     }
 
     fn delete(alias: &str, from: &str) -> String {

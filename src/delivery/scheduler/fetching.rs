@@ -2,55 +2,54 @@
 
 use std::collections::HashSet;
 
-use super::{Class, Command, Scheduler};
-use crate::delivery::dead_keys;
-use crate::delivery::window::Origin;
+use super::window::Origin;
+use super::{Class, Command, Fetch, Scheduler, dead_keys};
 use crate::event::Event;
-use crate::source::{Delivery, DeliveryState, DueQuery, Fresh, Millis, Parked, Reading, Tries};
+use crate::source::{Fresh, Parked};
+use crate::store::{Delivery, DeliveryState, DueQuery, Millis, Tries};
 
-/// While reads find at least so many events each, commits that come this close together share one.
-const BUSY_READ: usize = 3;
-const READ_SPACING: Millis = 2;
-/// How soon changes that others make to the parked events are noticed.
-const LOAD_INTERVAL: Millis = 1000;
+/// The shortest time between two loads.
+const LOAD_SPACING: Millis = 2;
 const NEVER: Millis = Millis::MAX;
 
 impl Scheduler {
-    pub(super) fn fetch(&mut self, now: Millis) -> Option<Command> {
-        if self.fetching.is_some() || self.shards == 0 || self.pending_acks.len() >= 4 * self.settings.chunk.events {
-            return None;
-        }
-        let command = match self.fetched_parked_last {
-            true => self.read(now).or_else(|| self.load(now)),
-            false => self.load(now).or_else(|| self.read(now)),
-        }?;
-        self.fetching = Some(self.shards);
-        self.fetched_parked_last = matches!(command, Command::Load(_));
-        Some(command)
+    fn may_fetch(&self) -> bool {
+        self.shards != 0 && self.pending_acks.len() < 4 * self.settings.chunk.events
     }
 
-    fn read(&mut self, now: Millis) -> Option<Command> {
-        if now < self.read_at || !self.may_park(now) {
-            return None;
+    fn begin_fetch(&mut self) -> Option<Fetch> {
+        let stored = self.pending_acks.stored();
+        let under_way = self.reading.iter().chain(&self.loading).map(|fetch| fetch.records_seen);
+        self.pending_acks.forget_through(under_way.fold(stored, u64::min));
+        Some(Fetch { shards: self.shards, records_seen: stored })
+    }
+
+    /// Returns whether it can take a chunk of new events. If those in memory are all stuck, it parks them first.
+    pub fn make_room_for_read(&mut self, now: Millis) -> bool {
+        if !self.may_fetch() || !self.may_park(now) {
+            return false;
         }
         self.spill_if_stuck(now);
-        self.window.room(Origin::Fresh)?;
-        self.pending_acks.forget_stored();
-        (self.read_at, self.last_read) = (NEVER, now);
-        let has_gained = std::mem::take(&mut self.has_gained);
-        let dropped = std::mem::take(&mut self.dropped);
-        Some(Command::Read(Reading { room: self.settings.chunk, shards: self.shards, has_gained, dropped }))
+        self.window.room(Origin::Fresh).is_some()
+    }
+
+    /// Returns whether the sink is about to run out of new events.
+    pub fn is_starved(&self) -> bool {
+        self.queues[Class::FirstTry as usize].keys.is_empty()
+            || self.window.len(Origin::Fresh) <= self.settings.chunk.events / 4
+    }
+
+    /// Returns whether the read has to look up its keys among the parked events.
+    pub fn begin_read(&mut self) -> bool {
+        debug_assert!(self.reading.is_none(), "a sink has one read at a time");
+        self.reading = self.begin_fetch();
+        self.may_have_parked
     }
 
     pub fn on_read(&mut self, now: Millis, fresh: Fresh) {
-        self.fetching = None;
-        self.read_at = self.read_at.min(if fresh.has_more { now } else { now + self.settings.poll });
-        self.read_spacing = if fresh.events.len() + fresh.unwanted.len() >= BUSY_READ { READ_SPACING } else { 0 };
+        self.reading = None;
         if self.queues[Class::FirstTry as usize].keys.is_empty() {
             self.reserve.on_backlog_cleared();
-        }
-        for (id, key) in fresh.unwanted {
-            if key.is_in(self.shards) { self.pending_acks.pass(now, id, key) } else { self.dropped.push(id) }
         }
         for event in fresh.events {
             let key = event.key;
@@ -70,11 +69,21 @@ impl Scheduler {
         }
     }
 
-    fn load(&mut self, now: Millis) -> Option<Command> {
+    /// Takes the result of a check that began at `checked_at`: when the sink's first parked key is due, if it has any.
+    pub fn on_parked_check(&mut self, now: Millis, checked_at: Millis, earliest_due: Option<Millis>) {
+        self.may_have_parked = earliest_due.is_some() || self.is_storing_parked || self.last_parked_at >= checked_at;
+        let dead_keys_due = self.dead_keys.is_refresh_due(now).then_some(now);
+        self.load_at = earliest_due.into_iter().chain(dead_keys_due).fold(self.load_at, Millis::min);
+    }
+
+    pub(super) fn load(&mut self, now: Millis) -> Option<Command> {
+        if now < self.load_at || self.loading.is_some() || !self.may_fetch() {
+            return None;
+        }
         let rooms = [Origin::Untried, Origin::Retry].map(|origin| self.window.room(origin));
-        let bytes = rooms.iter().flatten().map(|room| room.bytes).min().filter(|_| now >= self.load_at)?;
+        let bytes = rooms.iter().flatten().map(|room| room.bytes).min()?;
         let [untried, retries] = rooms.map(|room| room.map_or(0, |room| room.events));
-        self.pending_acks.forget_stored();
+        self.loading = self.begin_fetch();
         let mut except = self.window.keys(|lane| lane.origin != Origin::Fresh);
         except.extend(self.pending_acks.advanced_keys());
         self.load_at = NEVER;
@@ -83,9 +92,8 @@ impl Scheduler {
     }
 
     pub fn on_loaded(&mut self, now: Millis, parked: Parked) {
-        self.fetching = None;
-        self.load_at =
-            self.load_at.min(parked.next_due.unwrap_or(NEVER).clamp(now + READ_SPACING, now + LOAD_INTERVAL));
+        self.loading = None;
+        self.load_at = self.load_at.min(parked.next_due.unwrap_or(NEVER).max(now + LOAD_SPACING));
         if let Some(stored) = parked.dead_keys {
             self.dead_keys.on_refreshed(stored, |key| self.pending_acks.has_parked(key));
         }

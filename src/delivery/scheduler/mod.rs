@@ -3,47 +3,57 @@
 //! Each key has at most one request in flight. A key's unfinished events are either all parked in
 //! the database or none is, so their order holds whenever the process dies.
 
+mod backoff;
+mod dead_keys;
 mod fetching;
+mod outage;
 mod outcomes;
+mod pending_acks;
+pub mod queue;
+mod reserve;
+mod resets;
 mod sending;
 mod spilling;
+mod window;
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::backoff::Backoff;
-use super::dead_keys::DeadKeys;
-use super::outage::Outage;
-use super::pending_acks::PendingAcks;
-use super::queue::Queue;
-use super::reserve::Reserve;
-use super::resets::Resets;
-use super::window::Window;
 use crate::config::{OnOutage, Retries};
 use crate::event::{Event, OrderKey, Shards};
 use crate::sink::Capacity;
-use crate::source::{BatchLimit, DueQuery, Millis, Reading, Record};
+use crate::store::{BatchLimit, DueQuery, Millis, Record};
+use backoff::Backoff;
+use dead_keys::DeadKeys;
+use outage::Outage;
+use pending_acks::PendingAcks;
+use queue::Queue;
+use reserve::Reserve;
+use resets::Resets;
+use window::Window;
+
+pub use pending_acks::ACKNOWLEDGE_AFTER;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
     pub capacity: Capacity,
     pub retries: Retries,
     pub on_outage: OnOutage,
-    pub poll: Millis,
     /// The most that is read or recorded at once. Memory holds a fixed multiple of it.
     pub chunk: BatchLimit,
-    /// As `Feed::has_journal`.
+    /// Whether unread events wait in the journal, where they take far less disk than parked ones.
     pub has_journal: bool,
 }
 
+pub const CHUNK: BatchLimit = BatchLimit { events: 4096, bytes: 4 << 20 };
+
+/// Identifies a request.
 pub type Ticket = u64;
 
 pub enum Command {
     Send(Ticket, Vec<Arc<Event>>),
-    Read(Reading),
     Load(DueQuery),
-    Record(Record),
 }
 
 /// An event that failed, for the log.
@@ -74,6 +84,14 @@ struct Request {
     sent_at: Millis,
 }
 
+/// A read or a load that is under way.
+#[derive(Clone, Copy)]
+struct Fetch {
+    shards: Shards,
+    /// How many records were stored when it began. It may not see later ones.
+    records_seen: u64,
+}
+
 pub struct Scheduler {
     settings: Settings,
     backoff: Backoff,
@@ -87,22 +105,20 @@ pub struct Scheduler {
     queues: [Queue; 2],
     requests: HashMap<Ticket, Request>,
     tickets: Ticket,
-    read_at: Millis,
-    last_read: Millis,
-    read_spacing: Millis,
     load_at: Millis,
     shards: Shards,
-    /// Since the last read: whether shards were gained, and the events let go with lost ones.
-    has_gained: bool,
+    /// New events that were let go unsent with their shards, and that the caller has not taken yet.
     dropped: Vec<i64>,
-    /// The shards of the read or load that is under way.
-    fetching: Option<Shards>,
-    /// Reads and loads take turns, as do the two classes.
-    fetched_parked_last: bool,
+    reading: Option<Fetch>,
+    loading: Option<Fetch>,
+    /// `false` once a check has found no parked key, and nothing can have been parked since it began.
+    may_have_parked: bool,
+    /// When it last stored a delivery row, or gained shards that may have some.
+    last_parked_at: Millis,
+    /// The two classes take turns.
     sent_retry_last: bool,
     /// The record being stored may make parked events due.
     is_storing_parked: bool,
-    is_draining: bool,
 }
 
 impl Scheduler {
@@ -125,36 +141,39 @@ impl Scheduler {
             queues: Default::default(),
             requests: HashMap::default(),
             tickets: 0,
-            read_at: 0,
-            last_read: 0,
-            read_spacing: 0,
-            load_at: 0,
+            load_at: Millis::MAX,
             shards: 0,
-            has_gained: false,
             dropped: Vec::new(),
-            fetching: None,
-            fetched_parked_last: false,
+            reading: None,
+            loading: None,
+            may_have_parked: true,
+            last_parked_at: 0,
             sent_retry_last: false,
             is_storing_parked: false,
-            is_draining: false,
         }
     }
 
     pub fn next(&mut self, now: Millis) -> Option<Command> {
-        self.send(now).or_else(|| self.fetch(now)).or_else(|| self.record(now))
+        self.send(now).or_else(|| self.load(now))
     }
 
-    /// When it may have something to do.
-    pub fn times(&self) -> impl Iterator<Item = Millis> {
-        let probes = self.queues.iter().map(Queue::next_probe);
-        probes.chain([self.pending_acks.due(), Some(self.read_at), Some(self.load_at)]).flatten()
+    /// The next time after `now` at which `next` may have a command.
+    pub fn wake_at(&self, now: Millis) -> Option<Millis> {
+        let probes = self.queues.iter().filter_map(Queue::next_probe);
+        probes.chain([self.load_at]).filter(|&time| now < time && time < Millis::MAX).min()
     }
 
-    /// From now on only these shards' events are read and sent. Requests in flight still count.
-    pub fn serve(&mut self, shards: Shards) {
+    pub fn shards(&self) -> Shards {
+        self.shards
+    }
+
+    /// From now on only these shards' events are read and sent. Requests in flight go on.
+    pub fn serve(&mut self, now: Millis, shards: Shards) {
         let before = std::mem::replace(&mut self.shards, shards);
         if shards & !before != 0 {
-            (self.has_gained, self.read_at, self.load_at) = (true, 0, 0);
+            self.load_at = 0;
+            self.may_have_parked = true;
+            self.last_parked_at = now;
             self.dead_keys.on_shards_gained();
         }
         if before & !shards != 0 {
@@ -173,47 +192,48 @@ impl Scheduler {
         is_foreign
     }
 
-    /// The shards of which something is in flight, unrecorded, or about to be handed to it.
+    pub fn take_dropped(&mut self) -> Vec<i64> {
+        std::mem::take(&mut self.dropped)
+    }
+
+    /// The shards of which something is in flight or unrecorded.
     pub fn busy_shards(&self) -> Shards {
         let in_flight = self.requests.values().flat_map(|request| &request.keys).fold(0, |all, key| all | key.shard());
-        in_flight | self.pending_acks.shards() | self.fetching.filter(|_| !self.is_draining).unwrap_or(0)
+        in_flight | self.unrecorded_shards()
+    }
+
+    pub fn unrecorded_shards(&self) -> Shards {
+        self.pending_acks.shards()
+    }
+
+    /// The shards of which a read or a load may be about to give events.
+    pub fn fetched_shards(&self) -> Shards {
+        self.reading.iter().chain(&self.loading).fold(0, |all, fetch| all | fetch.shards)
     }
 
     pub fn is_sending(&self) -> bool {
         !self.requests.is_empty()
     }
 
-    /// It will never serve a shard again, so what it has to record does not wait for company.
-    pub fn drain(&mut self) {
-        self.is_draining = true;
-        self.serve(0);
+    /// When its pending acknowledgements should be recorded. With no shard to serve, they wait for no others.
+    pub fn record_at(&self) -> Option<Millis> {
+        let is_urgent = self.shards == 0 || self.pending_acks.len() >= self.settings.chunk.events;
+        self.pending_acks.due().map(|due| if is_urgent { 0 } else { due })
     }
 
-    /// Whether `on_commit` would change anything.
-    pub fn awaits_commit(&self) -> bool {
-        self.read_at > self.last_read + self.read_spacing
-    }
-
-    pub fn on_commit(&mut self) {
-        self.read_at = self.read_at.min(self.last_read + self.read_spacing);
+    /// `on_recorded` must follow before the next call.
+    pub fn take_record(&mut self) -> Record {
+        let record = self.pending_acks.take();
+        self.is_storing_parked = !record.deliveries.is_empty();
+        self.may_have_parked |= self.is_storing_parked;
+        record
     }
 
     pub fn on_recorded(&mut self, now: Millis) {
         self.pending_acks.confirm();
-        if self.is_storing_parked {
+        if std::mem::take(&mut self.is_storing_parked) {
             self.load_at = self.load_at.min(now);
+            self.last_parked_at = now;
         }
-    }
-
-    pub fn record(&mut self, now: Millis) -> Option<Command> {
-        let is_due = self.pending_acks.due()? <= now
-            || self.is_draining
-            || self.pending_acks.len() >= self.settings.chunk.events;
-        if !is_due || self.pending_acks.is_storing() {
-            return None;
-        }
-        let record = self.pending_acks.take();
-        self.is_storing_parked = !record.deliveries.is_empty();
-        Some(Command::Record(record))
     }
 }

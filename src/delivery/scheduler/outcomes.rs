@@ -1,21 +1,24 @@
 //! Acts on the outcome of a request: acknowledges its events, splits its batch, or schedules a retry.
 
+use super::backoff::FIRST_TRIES_PER_FLOOR;
+use super::outage::Outage;
+use super::queue::Queue;
+use super::resets::{Blame, Unanswered};
+use super::window::Origin;
 use super::{Class, FailedAttempt, Request, Scheduler, Ticket};
 use crate::config::OnOutage;
-use crate::delivery::backoff::FIRST_TRIES_PER_FLOOR;
-use crate::delivery::outage::Outage;
-use crate::delivery::queue::Queue;
-use crate::delivery::resets::{Blame, Unanswered};
-use crate::delivery::window::Origin;
 use crate::event::OrderKey;
-use crate::sink::{Failure, FailureKind};
-use crate::source::{Delivery, DeliveryState, Millis, Tries};
+use crate::sink::{Failure, FailureKind, Outcome};
+use crate::store::{Delivery, DeliveryState, Millis, Tries};
 
 impl Scheduler {
-    pub fn on_sent(&mut self, now: Millis, ticket: Ticket, outcome: Result<(), &Failure>) -> Vec<FailedAttempt> {
+    pub fn on_sent(&mut self, now: Millis, ticket: Ticket, answer: &Outcome) -> Vec<FailedAttempt> {
         let Some(request) = self.requests.remove(&ticket) else { return Vec::new() };
         self.queues[request.class as usize].in_flight -= 1;
         self.reserve.in_flight -= usize::from(request.is_reserved);
+        let failure = answer.first_failure();
+        // The sink is up if it has accepted anything.
+        let outcome = failure.filter(|_| answer.accepted(request.size) == 0).map_or(Ok(()), Err);
         match outcome.map_err(|failure| failure.kind) {
             Ok(()) if request.is_reserved => {}
             Ok(()) => self.reserve.on_backlog_accepted(now),
@@ -29,7 +32,12 @@ impl Scheduler {
             for suspect in self.resets.on_accepted(now, ticket, &request.keys, request.largest) {
                 self.pending_acks.update(now, Delivery { due: Some(now), ..suspect });
             }
-            request.keys.into_iter().for_each(|key| self.accept(now, key));
+            if let Outcome::Each(results) = answer {
+                return self.settle_each(now, &request, results);
+            }
+            for key in request.keys {
+                self.accept(now, key);
+            }
             return Vec::new();
         };
         let blame = self.blame(now, ticket, &request, failure);
@@ -39,12 +47,45 @@ impl Scheduler {
             self.note_failure(now, &request, failure);
         }
         let spends = blame == Blame::Event;
+        if let (Outcome::Each(results), true) = (answer, spends) {
+            return self.settle_each(now, &request, results);
+        }
         if blame == Blame::Undecided || spends && request.size > 1 && failure.retry_after.is_none() {
             self.split(&request);
             return Vec::new();
         }
         let spends = spends && request.size == 1;
         request.keys.into_iter().filter_map(|key| self.fail(now, key, failure, spends)).collect()
+    }
+
+    /// Accepts each key's events up to the first that failed, and parks the key there. The sink has said which event
+    /// that was, so the batch need not be split to find out.
+    fn settle_each(
+        &mut self,
+        now: Millis,
+        request: &Request,
+        mut results: &[Result<(), Failure>],
+    ) -> Vec<FailedAttempt> {
+        assert_eq!(results.len(), request.size, "a sink answers for each event of a request");
+        let mut failures = Vec::new();
+        for &key in &request.keys {
+            let Some(lane) = self.window.lane(key) else { continue };
+            let own = results.split_off(..lane.in_flight).unwrap_or_default();
+            lane.in_flight = own.iter().take_while(|result| result.is_ok()).count();
+            if let Some(Err(failure)) = own.get(lane.in_flight) {
+                let is_own_fault = matches!(failure.kind, FailureKind::Refused | FailureKind::Permanent);
+                self.acknowledge(now, key);
+                failures.extend(self.fail(
+                    now,
+                    key,
+                    failure,
+                    is_own_fault || self.settings.on_outage == OnOutage::Spend,
+                ));
+            } else {
+                self.accept(now, key);
+            }
+        }
+        failures
     }
 
     fn blame(&mut self, now: Millis, ticket: Ticket, request: &Request, failure: &Failure) -> Blame {
@@ -84,8 +125,9 @@ impl Scheduler {
         }
     }
 
-    fn accept(&mut self, now: Millis, key: OrderKey) {
-        let has_more = self.window.finish(key, |event, origin, tries| {
+    /// Acknowledges the key's events in flight. Returns whether it has further events in memory.
+    fn acknowledge(&mut self, now: Millis, key: OrderKey) -> bool {
+        self.window.finish(key, |event, origin, tries| {
             for supersession in self.dead_keys.supersessions(event).into_iter().flatten() {
                 self.pending_acks.supersede(key, supersession);
             }
@@ -99,8 +141,11 @@ impl Scheduler {
                 self.pending_acks
                     .update(now, Delivery { tries, ..Delivery::new(event.id, key, DeliveryState::Accepted) });
             }
-        });
-        if has_more
+        })
+    }
+
+    fn accept(&mut self, now: Millis, key: OrderKey) {
+        if self.acknowledge(now, key)
             && !self.drop_if_foreign(key)
             && let Some(lane) = self.window.lane(key)
         {

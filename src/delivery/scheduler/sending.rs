@@ -2,7 +2,7 @@
 
 use super::{Class, Command, Request, Scheduler};
 use crate::event::OrderKey;
-use crate::source::Millis;
+use crate::store::Millis;
 
 impl Scheduler {
     /// Queues a key that has just become ready, and is not known to fail.

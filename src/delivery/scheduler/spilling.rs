@@ -1,11 +1,11 @@
 //! Parks events that are in memory, to make room for others or to let their capture advance.
 
+use super::window::{KeyQueue, Origin};
 use super::{Class, Scheduler, Settings};
-use crate::delivery::backoff::millis;
-use crate::delivery::window::{KeyQueue, Origin};
+use crate::delivery::clock::millis;
 use crate::event::OrderKey;
 use crate::sink::Failure;
-use crate::source::{Delivery, DeliveryState, Millis};
+use crate::store::{Delivery, DeliveryState, Millis};
 
 impl Scheduler {
     pub(super) fn may_park(&self, now: Millis) -> bool {

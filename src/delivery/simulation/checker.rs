@@ -1,4 +1,4 @@
-//! Judges a history by the promises of delivery. It knows events as two numbers, and nothing of the product.
+//! Judges one sink's history by the promises of delivery. It knows events as two numbers, and nothing of the product.
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,6 +12,8 @@ pub enum Violation {
     Invented(i64),
     /// A request was begun for an event that the database had finished with.
     Revived(i64),
+    /// Sent although the next event of its key is stored as delivered, and so will not follow it again.
+    Stale(i64),
     /// A dead letter is not noted as superseded, though the next event of its key is marked as delivered.
     Replayable(i64),
 }
@@ -21,6 +23,8 @@ pub struct Checker {
     /// Each committed event, with the one before it in its key.
     ahead: HashMap<i64, Option<i64>>,
     latest: HashMap<i64, i64>,
+    /// The events whose successors in their keys are marked as delivered.
+    passed: HashSet<i64>,
     accepted: HashSet<i64>,
     dead: HashSet<i64>,
     finished: HashSet<i64>,
@@ -41,6 +45,7 @@ impl Checker {
                 None => self.violations.push(Violation::Invented(event)),
                 Some(ahead) if !ahead.is_none_or(is_decided) => self.violations.push(Violation::Reordered(event)),
                 Some(_) if self.finished.contains(&event) => self.violations.push(Violation::Revived(event)),
+                Some(_) if self.passed.contains(&event) => self.violations.push(Violation::Stale(event)),
                 Some(_) => {}
             }
         }
@@ -57,6 +62,7 @@ impl Checker {
 
     pub fn marked_delivered(&mut self, event: i64, superseded: &HashSet<i64>) {
         self.finished.insert(event);
+        self.passed.extend(self.ahead.get(&event).copied().flatten());
         let dead_ahead = self.ahead.get(&event).copied().flatten().filter(|ahead| self.dead.contains(ahead));
         self.violations.extend(dead_ahead.filter(|ahead| !superseded.contains(ahead)).map(Violation::Replayable));
         if !self.accepted.contains(&event) {

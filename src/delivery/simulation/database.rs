@@ -1,137 +1,227 @@
-//! The outbox and its bookkeeping, in memory.
+//! The outbox and the system tables, in memory. A sink's id is its position in `Database::wants`.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
 use super::checker::Checker;
 use crate::db::HighWaterMark;
 use crate::event::{Event, OrderKey, Scope, Shards};
-use crate::source::outbox::Cursor;
-use crate::source::{
-    Delivery, DeliveryState, DueQuery, Fresh, LeaseRequest, Millis, Parked, Reading, Record, ShardAssignment,
+use crate::source::{Fresh, Parked, Read, Routed};
+use crate::store::{
+    Acknowledgements, Delivery, DeliveryState, DueQuery, LeaseRequest, Millis, ShardAssignment, SinkSet, Unread,
 };
-use crate::store::Unread;
 
 #[derive(Default)]
 pub struct Database {
+    /// For each sink, whether it wants the event with this id.
+    pub wants: Vec<Box<dyn Fn(i64) -> bool>>,
     /// The key of each event that is committed and not dispatched.
     pub pending: BTreeMap<i64, i64>,
-    /// Likewise, of those whose transactions are open.
+    /// The key of each event whose transaction is open.
     pub open: BTreeMap<i64, i64>,
     pub newest_committed: i64,
-    pub parked: BTreeMap<i64, Delivery>,
-    /// The dead letters that are noted as superseded.
-    pub superseded: HashSet<i64>,
-    /// Each with its expiry.
-    pub leases: BTreeMap<i64, (ShardAssignment, Millis)>,
+    /// By sink and event, as are the next two.
+    pub parked: BTreeMap<(i64, i64), Delivery>,
+    finished: HashSet<(i64, i64)>,
+    /// The dead letters that are noted as superseded, by sink.
+    superseded: HashMap<i64, HashSet<i64>>,
+    /// Each with its expiry and its sink.
+    pub leases: BTreeMap<i64, (ShardAssignment, Millis, i64)>,
     /// The leases that have to yield to one with a wider subscription.
     pub overtaken: HashSet<i64>,
+    /// The events that were ever stored as finished by only some of the sinks.
+    pub summarized: BTreeSet<i64>,
+    pub rows_read: usize,
+    /// Sweeps would hide a gap that the cursor closed too soon, so not every run has them.
+    pub has_sweeps: bool,
 }
 
-fn event(id: i64, key: i64) -> std::sync::Arc<Event> {
-    Event {
-        id,
-        key: OrderKey(key),
-        op: "update".into(),
-        subject: Some(String::new()),
-        payload: "{}".into(),
-        ..Event::default()
-    }
-    .into()
+fn event(id: i64, key: i64) -> Arc<Event> {
+    let subject = Some(String::new());
+    Event { id, key: OrderKey(key), op: "update".into(), subject, payload: "{}".into(), ..Event::default() }.into()
 }
 
 impl Database {
-    fn waiting(&self, key: OrderKey) -> impl Iterator<Item = &Delivery> {
-        self.parked.values().filter(move |it| it.key == key && it.state == DeliveryState::Waiting)
+    fn deliveries(&self, sink: i64) -> impl Iterator<Item = &Delivery> {
+        self.parked.range((sink, i64::MIN)..=(sink, i64::MAX)).map(|(_, delivery)| delivery)
     }
 
-    fn dead(&self) -> impl Iterator<Item = &Delivery> {
-        self.parked.values().filter(|it| it.state == DeliveryState::Dead)
+    fn waiting(&self, sink: i64, key: OrderKey) -> impl Iterator<Item = &Delivery> {
+        self.deliveries(sink).filter(move |it| it.key == key && it.state == DeliveryState::Waiting)
     }
 
-    pub fn read(&self, cursor: &mut Cursor, reading: &Reading) -> Fresh {
-        cursor.release(reading.dropped.iter().copied());
-        if reading.has_gained {
-            cursor.rewind();
+    pub fn dead(&self, sink: i64) -> impl Iterator<Item = &Delivery> {
+        self.deliveries(sink).filter(|it| it.state == DeliveryState::Dead)
+    }
+
+    fn sinks(&self) -> impl Iterator<Item = i64> + use<> {
+        0..self.wants.len() as i64
+    }
+
+    fn is_recorded(&self, sink: i64, id: i64) -> bool {
+        self.parked.contains_key(&(sink, id)) || self.finished.contains(&(sink, id))
+    }
+
+    /// Returns whether every sink has finished every event, or has it as a dead letter.
+    pub fn is_settled(&self) -> bool {
+        self.open.is_empty()
+            && self.parked.values().all(|it| it.state == DeliveryState::Dead)
+            && self.pending.keys().all(|&id| self.sinks().all(|sink| self.is_recorded(sink, id)))
+    }
+
+    pub fn read(&mut self, read: &Read<i64>) -> Routed {
+        let mut position = read.position.clone();
+        let writers = self.open.keys().map(i64::to_string).collect();
+        position.cursor.observe(HighWaterMark { max_id: self.newest_committed, writers });
+        if self.has_sweeps {
+            position.start_sweep_if_due(read.now);
         }
-        cursor.observe(HighWaterMark {
-            max_id: self.newest_committed,
-            writers: self.open.keys().map(i64::to_string).collect(),
-        });
-        let Unread { gaps, from, except } = cursor.unread();
+        let Unread { gaps, from, except } = read.unread(&position);
+        let recorded_by =
+            |id| SinkSet::from_iter(read.sinks.iter().filter(|it| self.is_recorded(it.sink, id)).map(|it| it.index));
         let is_unread = |id: &i64| {
-            (*id >= from || gaps.iter().any(|gap| gap.contains(id)))
-                && !except.contains(id)
-                && !self.parked.contains_key(id)
+            (*id >= from || gaps.iter().any(|gap| gap.contains(id)) && !except.contains(id))
+                && read.sinks.iter().any(|it| !self.is_recorded(it.sink, *id))
         };
-        let unread = self.pending.iter().filter(|(id, _)| is_unread(id)).take(reading.room.events);
-        let mut events: Vec<_> = unread.map(|(&id, &key)| event(id, key)).collect();
-        let has_more = events.len() == reading.room.events;
-        cursor.advance(&Vec::from_iter(events.iter().map(|event| event.id)), !has_more);
-        cursor.release(events.extract_if(.., |event| !event.key.is_in(reading.shards)).map(|event| event.id));
-        let parked_keys: HashSet<_> =
-            events.iter().map(|it| it.key).filter(|&key| self.waiting(key).next().is_some()).collect();
-        Fresh { events, parked_keys, unwanted: Vec::new(), has_more }
+        let unread = self.pending.iter().filter(|(id, _)| is_unread(id)).take(read.limit.events);
+        let events = Vec::from_iter(unread.map(|(&id, &key)| event(id, key)));
+        let ids = Vec::from_iter(events.iter().map(|event| event.id));
+        let has_more = events.len() == read.limit.events;
+        position.advance(read.now, &ids, has_more, 0);
+
+        let mut routed = read.offer(&events, &ids.iter().map(|&id| (id, recorded_by(id))).collect());
+        let mut fresh = Vec::new();
+        for reading in &read.sinks {
+            let mut own = Fresh::default();
+            for (event, route) in events.iter().zip(&mut routed).filter(|(_, it)| it.offered.contains(reading.index)) {
+                if !self.wants[reading.sink as usize](event.id) {
+                    own.filtered += 1;
+                    continue;
+                }
+                route.wanted.insert(reading.index);
+                own.events.push(event.clone());
+                if reading.may_have_parked && self.waiting(reading.sink, event.key).next().is_some() {
+                    own.parked_keys.insert(event.key);
+                }
+            }
+            fresh.push(own);
+        }
+        routed.retain(|route| !route.offered.is_clear());
+        self.rows_read += ids.len();
+        Routed { position, has_more, events: routed, fresh, stuck: SinkSet::new() }
     }
 
-    pub fn load(&self, query: &DueQuery) -> Parked {
+    pub fn load(&self, sink: i64, query: &DueQuery) -> Parked {
         let is_wanted = |key: OrderKey| key.is_in(query.shards) && !query.except.contains(&key);
         let is_due = |it: &&Delivery| it.due.is_some_and(|due| due <= query.now) && is_wanted(it.key);
         let (untried, retries): (Vec<_>, Vec<_>) =
-            self.parked.values().filter(is_due).partition(|it| it.due == Some(0));
-        let untried = untried.iter().flat_map(|first| self.waiting(first.key).take(3)).take(query.untried);
+            self.deliveries(sink).filter(is_due).partition(|it| it.due == Some(0));
+        let untried = untried.iter().flat_map(|first| self.waiting(sink, first.key).take(3)).take(query.untried);
         let found = untried.chain(retries.into_iter().take(query.retries));
         let events: Vec<_> = found.map(|it| (event(it.event, it.key.0), it.tries)).collect();
-        let later = self.parked.values().filter_map(|it| it.due).filter(|&due| due > query.now).min();
-        let dead_keys = query.dead_keys.map(|limit| self.dead().map(|it| it.key).take(limit).collect());
+        let later = self.deliveries(sink).filter_map(|it| it.due).filter(|&due| due > query.now).min();
+        let dead_keys = query.dead_keys.map(|limit| self.dead(sink).map(|it| it.key).take(limit).collect());
         let next_due = if events.is_empty() { later } else { Some(query.now) };
         Parked { next_due, events, unsendable: Vec::new(), dead_keys }
     }
 
-    pub fn record(&mut self, record: &Record, checker: &mut Checker) {
-        let in_state = |state| record.deliveries.iter().filter(move |it| it.state == state).map(|it| it.event);
-        for later in &record.supersessions {
-            let Scope::Key(key, _) = later.scope else { continue };
-            let earlier =
-                Vec::from_iter(self.dead().filter(|it| it.key == key && it.event < later.event).map(|it| it.event));
-            self.superseded.extend(earlier);
-        }
-        self.parked.extend(record.deliveries.iter().map(|it| (it.event, it.clone())));
-        in_state(DeliveryState::Dead).for_each(|id| checker.marked_dead(id));
-        for id in in_state(DeliveryState::Accepted).chain(record.passed.iter().copied()) {
-            checker.marked_delivered(id, &self.superseded);
-            self.pending.remove(&id);
-            self.parked.remove(&id);
-        }
-        for delivery in &record.deliveries {
-            let first = self.waiting(delivery.key).next().map(|first| first.event);
-            first.and_then(|id| self.parked.get_mut(&id)).map(|first| first.due.get_or_insert(0));
-        }
+    pub fn earliest_due(&self) -> HashMap<i64, Millis> {
+        self.sinks().filter_map(|sink| Some((sink, self.deliveries(sink).filter_map(|it| it.due).min()?))).collect()
     }
 
-    pub fn shares(&self, now: Millis) -> Vec<ShardAssignment> {
-        let share = |(share, expiry): &(ShardAssignment, Millis)| ShardAssignment {
-            is_live: *expiry > now,
-            is_leaving: share.is_leaving || self.overtaken.contains(&share.lease),
-            ..share.clone()
-        };
-        self.leases.values().map(share).collect()
+    /// Returns `false` if a lease is gone.
+    pub fn record(
+        &mut self,
+        Acknowledgements { sinks, finished }: &Acknowledgements,
+        checkers: &mut [Checker],
+    ) -> bool {
+        if !sinks.iter().all(|record| self.leases.contains_key(&record.lease)) {
+            return false;
+        }
+        let mut delivered = Vec::new();
+        for record in sinks {
+            let sink = record.sink;
+            for later in &record.supersessions {
+                let Scope::Key(key, _) = later.scope else { continue };
+                let earlier = self.dead(sink).filter(|it| it.key == key && it.event < later.event).map(|it| it.event);
+                let earlier = Vec::from_iter(earlier);
+                self.superseded.entry(sink).or_default().extend(earlier);
+            }
+            for delivery in &record.deliveries {
+                self.parked.insert((sink, delivery.event), delivery.clone());
+                match delivery.state {
+                    DeliveryState::Dead => checkers[sink as usize].marked_dead(delivery.event),
+                    DeliveryState::Accepted => delivered.push((sink, delivery.event)),
+                    DeliveryState::Waiting => {}
+                }
+            }
+        }
+        for group in finished {
+            assert!(group.sinks.iter().all(|sink| sinks.iter().any(|it| it.sink == *sink)), "a sink is not fenced");
+            delivered.extend(group.sinks.iter().flat_map(|&sink| group.events.iter().map(move |&id| (sink, id))));
+        }
+        for &(sink, id) in &delivered {
+            if self.wants[sink as usize](id) {
+                checkers[sink as usize].marked_delivered(id, self.superseded.entry(sink).or_default());
+            }
+            self.parked.remove(&(sink, id));
+            self.finished.insert((sink, id));
+        }
+        for (_, id) in delivered {
+            if self.sinks().all(|sink| self.finished.contains(&(sink, id))) {
+                self.pending.remove(&id);
+            } else {
+                self.summarized.insert(id);
+            }
+        }
+        for record in sinks {
+            for delivery in &record.deliveries {
+                let first = self.waiting(record.sink, delivery.key).next().map(|first| (record.sink, first.event));
+                first.and_then(|first| self.parked.get_mut(&first)).map(|first| first.due.get_or_insert(0));
+            }
+        }
+        true
     }
 
-    pub fn request_lease(&mut self, now: Millis, term: Millis, request_lease: LeaseRequest) -> Option<Shards> {
-        if self.leases.remove(&request_lease.lease).is_none() && !request_lease.is_new {
+    pub fn assignments(&self, now: Millis) -> HashMap<i64, Vec<ShardAssignment>> {
+        let mut by_sink = HashMap::<_, Vec<_>>::new();
+        for (lease, expiry, sink) in self.leases.values() {
+            let is_leaving = lease.is_leaving || self.overtaken.contains(&lease.lease);
+            by_sink.entry(*sink).or_default().push(ShardAssignment {
+                is_live: *expiry > now,
+                is_leaving,
+                ..lease.clone()
+            });
+        }
+        by_sink
+    }
+
+    /// The leases last from `now` until `expiry`.
+    pub fn request_leases(
+        &mut self,
+        instance: i64,
+        [now, expiry]: [Millis; 2],
+        requests: &[(i64, LeaseRequest)],
+    ) -> Option<Vec<Shards>> {
+        if requests.iter().any(|(_, it)| !it.is_new && !it.ends_lease() && !self.leases.contains_key(&it.lease)) {
             return None;
         }
-        self.leases.retain(|_, (_, expiry)| !request_lease.evicts || *expiry > now);
-        let shards =
-            request_lease.keep | self.leases.values().fold(request_lease.take, |free, (other, _)| free & !other.shards);
-        let share = ShardAssignment {
-            lease: request_lease.lease,
-            instance: 0,
-            shards,
-            is_leaving: request_lease.is_leaving,
-            is_live: true,
-        };
-        self.leases.extend((!request_lease.ends_lease()).then_some((request_lease.lease, (share, now + term))));
-        Some(shards)
+        let mut granted = Vec::new();
+        for &(sink, request @ LeaseRequest { lease, is_leaving, .. }) in requests {
+            let is_evicted = |(other, expiry, of_sink): &(ShardAssignment, Millis, i64)| {
+                request.evicts && *of_sink == sink && *expiry <= now && other.instance != instance
+            };
+            self.leases.retain(|id, other| *id != lease && !is_evicted(other));
+            let rivals = self.leases.values().filter(|(.., of_sink)| *of_sink == sink);
+            let shards = request.keep | rivals.fold(request.take, |free, (other, ..)| free & !other.shards);
+            if !request.ends_lease() {
+                self.leases.insert(
+                    lease,
+                    (ShardAssignment { lease, instance, shards, is_leaving, is_live: true }, expiry, sink),
+                );
+            }
+            granted.push(shards);
+        }
+        Some(granted)
     }
 }

@@ -8,55 +8,79 @@ use std::time::Duration;
 use super::checker::Violation;
 use super::world::{Answer, Defect, World};
 use crate::event::Event;
-use crate::sink::{Capacity, Failure};
+use crate::sink::{Capacity, Failure, Outcome};
 
 const TERM: i64 = 600;
+
+/// Rejects each poisonous event, with the later events of its key, and accepts the others.
+fn answer_for_each(events: &[Arc<Event>]) -> Answer {
+    let is_poisoned =
+        |event: &Event| events.iter().any(|it| it.id % 37 == 5 && it.key == event.key && it.id <= event.id);
+    let results = events.iter().map(|event| if is_poisoned(event) { Err(Failure::refused("poison")) } else { Ok(()) });
+    Answer { accepts: false, says: Outcome::Each(results.collect()), delay: 0 }
+}
 
 /// Gives the number of faults in one history, and what the checker found in it.
 fn history(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
     let mut random = fastrand::Rng::with_seed(seed);
     let faults = Rc::new(Cell::new(0));
     let is_calm = Rc::new(Cell::new(false));
-    let mut luck = random.fork();
-    let sink_faults = faults.clone();
-    let is_sink_calm = is_calm.clone();
-    let sink = move |_, events: &[Arc<Event>]| {
-        let answer = match luck.u8(..24) {
-            _ if events.iter().any(|event| event.id % 37 == 5) => Err(Failure::refused("poison")).into(),
-            _ if events.iter().any(|event| event.id % 53 == 7) => Err(Failure::permanent("too large")).into(),
-            _ if !is_sink_calm.get() && events.iter().any(|event| event.id % 41 == 9) => {
-                Err(Failure::reset("poison")).into()
-            }
-            _ if is_sink_calm.get() => return Ok(()).into(),
-            0 => Err(Failure::refused("bad luck")).into(),
-            1 => Err(Failure::outage("bad luck")).into(),
-            2 => Answer { accepts: true, says: Err(Failure::timeout()), delay: luck.i64(0..TERM) },
-            3 => Answer { accepts: true, says: Ok(()), delay: luck.i64(0..2 * TERM) },
-            4 if seed.is_multiple_of(2) => {
-                Answer { accepts: luck.bool(), says: Err(Failure::reset("bad luck")), delay: 0 }
-            }
-            _ => return Ok(()).into(),
-        };
-        sink_faults.update(|count| count + 1);
-        answer
+    let new_sink = |mut luck: fastrand::Rng| {
+        let sink_faults = faults.clone();
+        let is_sink_calm = is_calm.clone();
+        let mut stalls_until = 0;
+        move |now, events: &[Arc<Event>]| {
+            let answer = match luck.u8(..24) {
+                _ if now < stalls_until => Answer { delay: stalls_until - now, ..Ok(()).into() },
+                _ if seed % 3 == 1 && events.iter().any(|event| event.id % 37 == 5) => answer_for_each(events),
+                _ if events.iter().any(|event| event.id % 37 == 5) => Err(Failure::refused("poison")).into(),
+                _ if events.iter().any(|event| event.id % 53 == 7) => Err(Failure::permanent("too large")).into(),
+                _ if !is_sink_calm.get() && events.iter().any(|event| event.id % 41 == 9) => {
+                    Err(Failure::reset("poison")).into()
+                }
+                _ if is_sink_calm.get() => return Ok(()).into(),
+                0 => Err(Failure::refused("bad luck")).into(),
+                1 => Err(Failure::outage("bad luck")).into(),
+                2 => Answer { accepts: true, delay: luck.i64(0..TERM), ..Err(Failure::timeout()).into() },
+                3 => Answer { delay: luck.i64(0..2 * TERM), ..Ok(()).into() },
+                4 if seed.is_multiple_of(2) => {
+                    Answer { accepts: luck.bool(), ..Err(Failure::reset("bad luck")).into() }
+                }
+                5 if luck.u8(..8) == 0 => {
+                    stalls_until = now + luck.i64(0..10 * TERM);
+                    Ok(()).into()
+                }
+                _ => return Ok(()).into(),
+            };
+            sink_faults.update(|count| count + 1);
+            answer
+        }
     };
     let mut world = World::new(
         seed,
         Capacity { batch: [1, 5][random.usize(..2)], concurrency: [1, 2, 3, 4, 5, 8, 16][random.usize(..7)] },
-        sink,
+        new_sink(random.fork()),
     );
+    let sinks = 1 + seed as i64 % 4;
+    for sink in 1..sinks {
+        let every = random.i64(1..4);
+        world.add_sink(move |id| (id + sink) % every == 0, new_sink(random.fork()));
+    }
+    world.database.has_sweeps = random.bool();
+    world.reuses_ids = random.u8(..5) == 0;
     (world.settings.retries.floor, world.settings.retries.ceiling) =
         (Duration::from_millis(10), Duration::from_millis(80));
     (world.term, world.defect) = (TERM, defect);
     let keys = [2, 10, 100][random.usize(..3)];
     for _ in 0..40 {
         let instances = world.instances();
-        match (random.u8(..7), random.choice(&instances)) {
+        match (random.u8(..8), random.choice(&instances)) {
             (_, None) => _ = world.start(),
             (0, Some(&lease)) => world.crash(lease),
             (1, Some(&lease)) => world.stop(lease),
             (2 | 3, Some(&lease)) => world.freeze(lease, random.i64(0..3 * TERM)),
             (4, _) => world.database_down_until = world.now + random.i64(0..2 * TERM),
+            (5, Some(&lease)) => world.restart_sink(lease, random.i64(0..sinks)),
             _ if instances.len() < 4 => _ = world.start(),
             _ => continue,
         }
@@ -72,19 +96,20 @@ fn history(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
                 );
             }
             world.run_for(random.i64(0..20));
-            random.choice(world.instances()).filter(|_| random.bool()).into_iter().for_each(|it| world.press(it));
+            if let Some(instance) = random.choice(world.instances()).filter(|_| random.u8(..4) == 0) {
+                world.force_spill(instance);
+            }
             world.run_for(random.i64(0..TERM / 2));
         }
     }
     is_calm.set(true);
     world.start();
     for _ in 0..120 {
-        if !world.is_settled() {
+        if !world.database.is_settled() {
             world.run_for(500);
         }
     }
-    world.checker.conclude();
-    (faults.get(), world.checker.violations)
+    (faults.get(), world.violations())
 }
 
 #[test]

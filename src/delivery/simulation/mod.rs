@@ -1,7 +1,8 @@
-//! Runs the real scheduler, leases and cursor against a made-up database and sink, in made-up time.
+//! Runs the real router, schedulers and cursor against a simulated database and sinks, in simulated time.
 
 mod checker;
 mod database;
 mod faults;
+mod routing;
 mod scenarios;
 mod world;

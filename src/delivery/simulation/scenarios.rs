@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::world::{Answer, START, World};
-use crate::delivery::queue::FAILURES_BEFORE_PROBING;
+use crate::delivery::scheduler::queue::FAILURES_BEFORE_PROBING;
 use crate::event::Event;
 use crate::sink::{Capacity, Failure};
-use crate::source::{BatchLimit, Millis};
+use crate::store::{BatchLimit, Millis};
 
 const MINUTE: Millis = 60_000;
 
@@ -235,7 +235,7 @@ fn a_backlog_that_is_accepted_gets_every_slot() {
 }
 
 fn shard_counts(world: &World) -> Vec<u32> {
-    world.database.leases.values().map(|(share, _)| share.shards.count_ones()).collect()
+    world.database.leases.values().map(|(share, ..)| share.shards.count_ones()).collect()
 }
 
 #[test]

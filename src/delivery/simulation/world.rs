@@ -1,32 +1,31 @@
-//! Instances, a database and a sink, in made-up time.
+//! Instances, a database and sinks, in simulated time.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::checker::Checker;
+use super::checker::{Checker, Violation};
 use super::database::Database;
 use crate::config::{OnOutage, Retries};
-use crate::delivery::lease::Ask;
-use crate::delivery::member::{Member, Order, Report};
-use crate::delivery::scheduler::{Command, Settings};
+use crate::delivery::router::{self, Command, Report, Router};
+use crate::delivery::scheduler::Settings;
 use crate::event::Event;
-use crate::sink::{Capacity, Failure};
-use crate::source::outbox::Cursor;
-use crate::source::{BatchLimit, DeliveryState, Millis};
+use crate::sink::{Capacity, Failure, Outcome};
+use crate::store::{BatchLimit, Millis};
 
 pub const START: Millis = 1_000_000;
 
-/// What the sink does with a request.
+/// What a sink does with a request.
 pub struct Answer {
+    /// Whether it applies all of the events. With `Outcome::Each`, it applies those that it says it has accepted.
     pub accepts: bool,
-    pub says: Result<(), Failure>,
+    pub says: Outcome,
     pub delay: Millis,
 }
 
 impl From<Result<(), Failure>> for Answer {
     fn from(says: Result<(), Failure>) -> Self {
-        Self { accepts: says.is_ok(), says, delay: 0 }
+        Self { accepts: says.is_ok(), says: Outcome::All(says), delay: 0 }
     }
 }
 
@@ -40,17 +39,17 @@ pub enum Defect {
     LoadsForgetDeadKeys,
 }
 
-/// An order takes effect at one moment, and its instance hears of that at a later one.
+/// A command takes effect at one moment, and its instance hears of that at a later one.
 enum Step {
-    Act(Order),
-    Hear(Report),
+    Act(Command<i64>),
+    /// `None` tells the instance that it has been evicted.
+    Hear(Option<Report>),
     Commit(i64),
     RollBack(i64),
 }
 
 struct Instance {
-    member: Member,
-    cursor: Cursor,
+    router: Router<i64>,
     frozen_until: Millis,
     is_leaving: bool,
 }
@@ -63,13 +62,18 @@ pub struct World {
     pub defect: Option<Defect>,
     pub database: Database,
     pub database_down_until: Millis,
-    pub checker: Checker,
+    pub reuses_ids: bool,
+    /// One for each sink.
+    checkers: Vec<Checker>,
     pub now: Millis,
+    /// For the first sink.
     pub accepted_at: HashMap<i64, Millis>,
     pub requests: usize,
-    /// By the id of the lease.
+    /// How many commands have needed the database.
+    pub queries: usize,
+    /// By id, which is also that of the instance's first lease on the first sink.
     instances: BTreeMap<i64, Instance>,
-    sink: Sink,
+    sinks: Vec<Sink>,
     random: fastrand::Rng,
     agenda: BTreeMap<(Millis, u64), (i64, Step)>,
     next_id: i64,
@@ -80,32 +84,46 @@ impl World {
     pub fn new<A: Into<Answer>>(
         seed: u64,
         capacity: Capacity,
-        mut sink: impl FnMut(Millis, &[Arc<Event>]) -> A + 'static,
+        sink: impl FnMut(Millis, &[Arc<Event>]) -> A + 'static,
     ) -> Self {
         let settings = Settings {
             capacity,
             retries: Retries { max_attempts: 5, floor: Duration::from_secs(1), ceiling: Duration::from_mins(5) },
             on_outage: OnOutage::Wait,
-            poll: 100,
             has_journal: false,
             chunk: BatchLimit { events: 8, bytes: 1000 },
         };
-        Self {
+        let mut world = Self {
             settings,
             term: 10_000,
             defect: None,
             database: Database::default(),
             database_down_until: 0,
-            checker: Checker::default(),
+            checkers: Vec::new(),
+            reuses_ids: false,
+            queries: 0,
             now: START,
             accepted_at: HashMap::new(),
             requests: 0,
             instances: BTreeMap::new(),
-            sink: Box::new(move |now, events| sink(now, events).into()),
+            sinks: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
             agenda: BTreeMap::new(),
             next_id: 1,
-        }
+        };
+        world.add_sink(|_| true, sink);
+        world
+    }
+
+    /// Call it before any instance starts. `wants` is given an event's id.
+    pub fn add_sink<A: Into<Answer>>(
+        &mut self,
+        wants: impl Fn(i64) -> bool + 'static,
+        mut sink: impl FnMut(Millis, &[Arc<Event>]) -> A + 'static,
+    ) {
+        self.database.wants.push(Box::new(wants));
+        self.sinks.push(Box::new(move |now, events| sink(now, events).into()));
+        self.checkers.push(Checker::default());
     }
 
     pub fn instances(&self) -> Vec<i64> {
@@ -113,10 +131,13 @@ impl World {
     }
 
     pub fn start(&mut self) -> i64 {
-        let lease = self.random.i64(..);
-        let member = Member::new(self.settings, lease, self.term);
-        self.instances.insert(lease, Instance { member, cursor: Cursor::new(), frozen_until: 0, is_leaving: false });
-        lease
+        let id = self.random.i64(..i64::MAX / 2);
+        let Self { term, reuses_ids, settings, .. } = *self;
+        let mut router =
+            Router::new(router::Settings { instance: id, term, poll: 100, chunk: settings.chunk, reuses_ids });
+        router.add((0..self.sinks.len() as i64).map(|sink| (sink, sink, id + sink, settings)));
+        self.instances.insert(id, Instance { router, frozen_until: 0, is_leaving: false });
+        id
     }
 
     /// What it had sent may still arrive.
@@ -127,11 +148,22 @@ impl World {
     pub fn stop(&mut self, lease: i64) {
         let instance = self.instances.get_mut(&lease).unwrap();
         instance.is_leaving = true;
-        instance.member.leave();
+        instance.router.stop();
     }
 
-    pub fn press(&mut self, lease: i64) {
-        self.instances.get_mut(&lease).unwrap().member.on(self.now, Report::Pressed);
+    pub fn force_spill(&mut self, lease: i64) {
+        self.instances.get_mut(&lease).unwrap().router.spill_all(self.now);
+    }
+
+    /// Restarts one sink of an instance, as a reload that changes it does.
+    pub fn restart_sink(&mut self, instance: i64, sink: i64) {
+        let router = &mut self.instances.get_mut(&instance).unwrap().router;
+        router.remove(|it| *it == sink);
+        router.add([(sink, sink, self.random.i64(..), self.settings)]);
+    }
+
+    pub fn readers(&self, instance: i64) -> usize {
+        self.instances[&instance].router.reader_count()
     }
 
     pub fn freeze(&mut self, lease: i64, duration: Millis) {
@@ -163,8 +195,12 @@ impl World {
         let key = self.database.open.remove(&id).unwrap();
         self.database.pending.insert(id, key);
         self.database.newest_committed = self.database.newest_committed.max(id);
-        self.checker.committed(id, key);
-        self.instances.values_mut().take(1).for_each(|instance| instance.member.on_commit());
+        for (checker, _) in self.checkers.iter_mut().zip(&self.database.wants).filter(|(_, wants)| wants(id)) {
+            checker.committed(id, key);
+        }
+        if let Some(instance) = self.instances.values_mut().next() {
+            instance.router.on_commit();
+        }
     }
 
     fn schedule(&mut self, lease: i64, delay: Millis, step: Step) {
@@ -186,103 +222,119 @@ impl World {
         }
     }
 
-    /// Takes an instance's orders, and says when to ask again.
+    /// Takes an instance's commands, and says when to ask again.
     fn poll(&mut self, lease: i64) -> Option<Millis> {
         let now = self.now;
         let instance = self.instances.get_mut(&lease)?;
         if instance.frozen_until > now {
             return Some(instance.frozen_until);
         }
-        let orders = Vec::from_iter(std::iter::from_fn(|| instance.member.next(now)));
-        let mut wake_at = instance.member.wake_at(now);
-        let is_finished = instance.member.is_finished(now);
-        if is_finished && self.instances.remove(&lease).is_some_and(|evicted| !evicted.is_leaving) {
-            self.start();
-            wake_at = Some(now);
+        let mut commands = Vec::new();
+        instance.router.poll(now, &mut commands);
+        let wake_at = instance.router.wake_at(now);
+        if instance.router.has_stopped(now) {
+            self.instances.remove(&lease);
         }
-        for order in orders {
-            if let Order::Work(Command::Send(_, events)) = &order {
-                self.checker.began(&ids(events));
+        for command in commands {
+            if let Command::Send(_, sink, _, events) = &command {
+                self.checkers[*sink as usize].began(&ids(events));
             }
-            self.schedule(lease, 0, Step::Act(order));
+            self.schedule(lease, 0, Step::Act(command));
         }
         wake_at
     }
 
     fn take(&mut self, lease: i64, step: Step) {
-        let needs_database = !matches!(step, Step::Hear(_) | Step::Act(Order::Work(Command::Send(..))));
+        let needs_database = !matches!(step, Step::Hear(_) | Step::Act(Command::Send(..)));
         let frozen_until = self.instances.get(&lease).map_or(0, |instance| instance.frozen_until);
         let waits_until = frozen_until.max(if needs_database { self.database_down_until } else { 0 });
         match step {
             _ if waits_until > self.now => self.schedule(lease, waits_until - self.now, step),
-            Step::Act(order) => self.act(lease, order),
-            Step::Hear(report) => _ = self.instances.get_mut(&lease).map(|it| it.member.on(self.now, report)),
+            Step::Act(command) => self.act(lease, command),
+            Step::Hear(Some(report)) => _ = self.instances.get_mut(&lease).map(|it| it.router.on(self.now, report)),
+            Step::Hear(None) => {
+                let Some(evicted) = self.instances.remove(&lease) else { return };
+                self.schedule(lease, 0, Step::Act(Command::RequestLeases(evicted.router.abandon())));
+                if !evicted.is_leaving {
+                    self.start();
+                }
+            }
             Step::Commit(id) => self.commit(id),
             Step::RollBack(id) => _ = self.database.open.remove(&id),
         }
     }
 
-    fn act(&mut self, lease: i64, order: Order) {
+    fn act(&mut self, instance: i64, command: Command<i64>) {
         let now = self.now;
         let mut delay = 0;
-        let mut orphan = Cursor::new();
-        let cursor = self.instances.get_mut(&lease).map_or(&mut orphan, |instance| &mut instance.cursor);
         let has = |defect| self.defect == Some(defect);
         // A write whose answer is lost is made again.
         let times = if self.random.u8(..20) == 0 { 2 } else { 1 };
-        let report = match order {
-            Order::Work(Command::Read(reading)) => {
+        self.queries += usize::from(!matches!(command, Command::Send(..)));
+        let report = match command {
+            Command::Read(reader, read) => {
                 let overlooked = has(Defect::OpenWritersAreOverlooked).then(|| std::mem::take(&mut self.database.open));
-                let mut fresh = self.database.read(cursor, &reading);
+                let mut routed = self.database.read(&read);
                 self.database.open.extend(overlooked.into_iter().flatten());
-                fresh.parked_keys.retain(|_| !has(Defect::ReadsIgnoreParkedKeys));
-                Report::Read(fresh)
+                for fresh in routed.fresh.iter_mut().filter(|_| has(Defect::ReadsIgnoreParkedKeys)) {
+                    fresh.parked_keys.clear();
+                }
+                Some(Report::Read(reader, routed))
             }
-            Order::Work(Command::Load(query)) => {
-                let mut parked = self.database.load(&query);
+            Command::Load(member, sink, query) => {
+                let mut parked = self.database.load(sink, &query);
                 if let Some(keys) = parked.dead_keys.as_mut().filter(|_| has(Defect::LoadsForgetDeadKeys)) {
                     keys.clear();
                 }
-                Report::Loaded(parked)
+                Some(Report::Loaded(member, parked))
             }
-            Order::Work(Command::Record(_)) if !self.database.leases.contains_key(&lease) => Report::Evicted,
-            Order::Work(Command::Record(record)) => {
-                (0..times).for_each(|_| self.database.record(&record, &mut self.checker));
-                cursor.release(record.passed.into_iter().chain(record.deliveries.iter().map(|it| it.event)));
-                Report::Recorded
+            Command::Record(_, record) => {
+                (0..times).all(|_| self.database.record(&record, &mut self.checkers)).then_some(Report::Recorded)
             }
-            Order::Work(Command::Send(ticket, events)) => {
+            Command::Send(member, sink, ticket, events) => {
                 self.requests += 1;
-                let answer = (self.sink)(now, &events);
-                if answer.accepts {
-                    self.checker.accepted(&ids(&events));
-                    events.iter().for_each(|event| _ = self.accepted_at.entry(event.id).or_insert(now));
+                let answer = self.sinks[sink as usize](now, &events);
+                let is_applied =
+                    |at: &usize| answer.accepts || matches!(&answer.says, Outcome::Each(it) if it[*at].is_ok());
+                let applied = Vec::from_iter((0..events.len()).filter(is_applied).map(|at| events[at].id));
+                self.checkers[sink as usize].accepted(&applied);
+                for &id in applied.iter().filter(|_| sink == 0) {
+                    self.accepted_at.entry(id).or_insert(now);
                 }
                 delay = answer.delay;
-                Report::Sent(ticket, if has(Defect::RefusalsCountAsAccepted) { Ok(()) } else { answer.says })
+                let says = if has(Defect::RefusalsCountAsAccepted) { Outcome::All(Ok(())) } else { answer.says };
+                Some(Report::Sent(member, ticket, says))
             }
-            Order::Lease(Ask::Look) => Report::Shares(self.database.shares(now)),
-            Order::Lease(Ask::LeaseRequest(request_lease)) => {
-                let term = if has(Defect::LeasesLapseEarly) { self.term / 10 } else { self.term };
-                let granted = (0..times).fold(None, |_, _| self.database.request_lease(now, term, request_lease));
-                granted.map_or(Report::Evicted, Report::Granted)
+            Command::CheckParked(_) => Some(Report::ParkedChecked(self.database.earliest_due())),
+            Command::CheckLeases(_) => Some(Report::LeasesChecked(self.database.assignments(now))),
+            Command::RequestLeases(requests) => {
+                let expiry = now + if has(Defect::LeasesLapseEarly) { self.term / 10 } else { self.term };
+                let granted =
+                    (0..times).fold(None, |_, _| self.database.request_leases(instance, [now, expiry], &requests));
+                granted.map(Report::LeasesGranted)
             }
         };
-        self.schedule(lease, delay, Step::Hear(report));
+        self.schedule(instance, delay, Step::Hear(report));
     }
 
+    /// The dead letters of the first sink.
     pub fn dead(&self) -> Vec<i64> {
-        self.database.parked.values().filter(|it| it.state == DeliveryState::Dead).map(|it| it.event).collect()
+        self.database.dead(0).map(|it| it.event).collect()
     }
 
-    pub fn is_settled(&self) -> bool {
-        self.database.open.is_empty() && self.database.pending.len() == self.dead().len()
+    /// Call it once faults have stopped, and there has been time to recover.
+    pub fn violations(&mut self) -> Vec<Violation> {
+        let mut violations = Vec::new();
+        for checker in &mut self.checkers {
+            checker.conclude();
+            violations.append(&mut checker.violations);
+        }
+        violations
     }
 
     #[track_caller]
     pub fn assert_sound(&mut self) {
-        self.checker.conclude();
-        assert_eq!(self.checker.violations, []);
+        assert_eq!(self.violations(), []);
     }
 }
 

@@ -1,6 +1,7 @@
 //! Which events a sink gets, and what is taken out of them first.
 
 mod coverage;
+mod index;
 mod names;
 
 use std::borrow::Cow;
@@ -19,6 +20,7 @@ use crate::value::Equality;
 use names::{ColumnPattern, TablePattern};
 
 pub use coverage::{Coverage, RenamedFields};
+pub use index::SubscriptionIndex;
 
 #[derive(Clone, Default)]
 pub struct Subscription {

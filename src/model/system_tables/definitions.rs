@@ -138,6 +138,8 @@ pub const SINKS: TableDefinition = TableDefinition {
         column("subscription", Holds::OptionalText),
         column("emitting", Holds::OptionalText),
         column("announced_ms", Holds::OptionalBigInt),
+        // The sink's position in the `finished` bitmaps of the deliveries.
+        column("slot", Holds::OptionalBigInt),
     ],
     key: "sink_id",
     indexes: &[],
@@ -177,6 +179,8 @@ pub const DELIVERIES: TableDefinition = TableDefinition {
         column("uncovered", Holds::OptionalText),
         column("tracked", Holds::Flag),
         column("replays_whole", Holds::Flag),
+        // Set only in an event's summary row: a `0` or `1` for each sink's slot.
+        column("finished", Holds::OptionalText),
     ],
     key: "event_id, sink_id",
     indexes: &[

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use super::buffer::Buffer;
 use crate::error::Result;
 use crate::event::{Event, RESYNC_BEGIN};
-use crate::source::{Delivery, DeliveryState, Millis, Parked};
-use crate::store::{HELD, LogStore, SinkScope};
+use crate::source::Parked;
+use crate::store::{Delivery, DeliveryState, HELD, LogStore, Millis, SinkScope};
 
 /// How soon a barrier checks again whether earlier events of its table are still parked.
 const RECHECK_DELAY: Millis = 100;

@@ -124,6 +124,7 @@ impl Checkpointer {
                 sinks: depends_on_sinks.then_some(&sinks),
             };
             let patience = settings.config.dispatch.lease.max(Duration::from_secs(30));
+            let renewed_at = tokio::time::Instant::now();
             let outcome = timeout(patience, session.capture.log_store.checkpoint(session.lease, &write)).await;
             match outcome.map_err(|_| Error::unavailable("the database did not answer in time"))?? {
                 CheckpointOutcome::LeaseLost => return Err(leadership_lost()),
@@ -135,6 +136,7 @@ impl Checkpointer {
                     continue;
                 }
                 CheckpointOutcome::Stored(requests) => {
+                    session.leader_until.send_replace(renewed_at + settings.config.dispatch.lease);
                     session.requests.send_if_modified(|known| std::mem::replace(known, requests) != *known);
                 }
             }

@@ -6,22 +6,20 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use tokio::sync::Mutex;
+use tokio::sync::watch;
 
 use super::barriers::{self, Barriers};
 use super::session::Session;
 use crate::error::Result;
-use crate::event::{Event, Shards};
+use crate::event::{Event, OrderKey};
 use crate::source::parking::Parking;
-use crate::source::{
-    BatchLimit, DeliveryState, DueQuery, Feed, Fresh, LeaseRequest, Parked, Reading, Record, ShardAssignment,
-};
-use crate::store::Parkable;
+use crate::source::{Feed, Fresh, Parked, ParkedSinks, Remainder};
+use crate::store::{BatchLimit, DeliveryState, DueQuery, Parkable, Record};
 
 pub struct LogFeed {
     session: Arc<Session>,
+    /// The sink's position in the buffer.
     sink: usize,
-    /// The dispatcher's. It has every shard for as long as the session has the slot.
-    lease: i64,
     parking: Parking,
     barriers: Mutex<Barriers>,
     /// The block of the journal that is being handed out.
@@ -29,10 +27,11 @@ pub struct LogFeed {
 }
 
 impl LogFeed {
-    pub fn new(session: Arc<Session>, sink: usize, lease: i64) -> Self {
-        let parking = Parking::new(&session.capture.table, sink);
+    pub fn new(session: Arc<Session>, sink: usize) -> Self {
+        let table = &session.capture.table;
+        let parking = Parking::new(table.clone(), table.sinks[sink].clone());
         let barriers = Mutex::new(Barriers::new());
-        Self { session, sink, lease, parking, barriers, block: Mutex::default() }
+        Self { session, sink, parking, barriers, block: Mutex::default() }
     }
 
     /// The next events that the sink has not been handed.
@@ -70,14 +69,19 @@ fn fitting<'a>(events: impl Iterator<Item = &'a Arc<Event>>, room: BatchLimit) -
 
 #[async_trait]
 impl Feed for LogFeed {
-    async fn read(&self, reading: &Reading) -> Result<Fresh> {
+    fn sink_id(&self) -> i64 {
+        self.parking.sink.id
+    }
+
+    async fn read(&self, limit: BatchLimit, may_have_parked: bool) -> Result<(Fresh, Remainder)> {
         let Session { buffer, capture, .. } = &*self.session;
-        let unread = self.unread(reading.room).await?;
+        let unread = self.unread(limit).await?;
+
         let settings = self.session.settings();
         // The originals are what gets parked, since other sinks share the stored event.
         let mut originals = Vec::new();
         let mut events = Vec::new();
-        let mut unwanted = Vec::new();
+        let mut filtered = 0;
         let mut last = None;
         for original in unread {
             let mut event = original.clone();
@@ -100,11 +104,18 @@ impl Feed for LogFeed {
                     break;
                 }
             } else if !is_repeat {
-                unwanted.push((event.id, event.key));
+                filtered += 1;
             }
         }
-        let Some(last) = last else { return Ok(Fresh::default()) };
-        let mut parked_keys = HashSet::from_iter(self.parking.keys_among(&events).await?);
+        let Some(last) = last else {
+            let buffer = buffer.lock();
+            let is_behind = buffer.progress(self.sink).next() < buffer.end_id();
+            return Ok((Fresh::default(), if is_behind { Remainder::Blocked } else { Remainder::Nothing }));
+        };
+        let unsure = HashSet::<OrderKey>::from_iter(events.iter().filter(|_| may_have_parked).map(|event| event.key));
+        let unsure = Vec::from_iter(unsure.into_iter().map(|key| (&self.parking.sink, key)));
+        let mut parked_keys =
+            HashSet::from_iter(capture.table.outbox.parked_keys(&unsure).await?.into_iter().map(|(_, key)| key));
         let blocked = self.barriers.lock().await.blocked(&*capture.log_store, &self.parking.sink, &events).await?;
         parked_keys.extend(blocked.into_iter().map(|event| event.key));
 
@@ -112,22 +123,21 @@ impl Feed for LogFeed {
         buffer.hand_out(self.sink, originals, last, Instant::now());
         self.session.buffer_changed.notify_one();
         let has_more = buffer.progress(self.sink).next() < buffer.end_id();
-        Ok(Fresh { events, parked_keys, unwanted, has_more })
+        Ok((Fresh { events, parked_keys, filtered }, if has_more { Remainder::Ready } else { Remainder::Nothing }))
     }
 
     async fn load(&self, query: &DueQuery) -> Result<Parked> {
-        let mut parked = self.parking.load(query, &self.session.settings().subscriptions[self.sink]).await?;
-        if self.parking.may_have_keys() {
-            let log_store = &*self.session.capture.log_store;
-            self.barriers.lock().await.sift(log_store, &self.parking.sink, query.now, &mut parked).await?;
-        }
+        let mut parked = self.parking.load(query, &self.session.settings().subscriptions[self.sink], None).await?;
+        let log_store = &*self.session.capture.log_store;
+        self.barriers.lock().await.sift(log_store, &self.parking.sink, query.now, &mut parked).await?;
         Ok(parked)
     }
 
-    async fn record(&self, record: &Record) -> Result<bool> {
+    async fn record(&self, record: &Record) -> Result<()> {
         let Session { buffer, capture, lease, .. } = &*self.session;
         let Record { passed, deliveries, .. } = record;
-        self.parking.supersede(record).await?;
+        // These come first, since an accepted event is not sent again once it is recorded.
+        capture.table.outbox.supersede(self.parking.sink.id, &record.supersessions).await?;
         let (accepted, parked): (Vec<_>, Vec<_>) =
             deliveries.iter().partition(|it| it.state == DeliveryState::Accepted);
         if !deliveries.is_empty() {
@@ -137,9 +147,7 @@ impl Feed for LogFeed {
                 (Vec::from_iter(in_hand.cloned()), buffer.first_id())
             };
             let parkable = Parkable { events: &events, journal_end };
-            let is_stored = capture.log_store.park(&self.parking.sink, *lease, parkable, deliveries).await;
-            self.parking.expect_keys();
-            if !is_stored? {
+            if !capture.log_store.park(&self.parking.sink, *lease, parkable, deliveries).await? {
                 return self.session.lose_leadership().await;
             }
             self.barriers.lock().await.note_recorded(&events, deliveries);
@@ -154,32 +162,22 @@ impl Feed for LogFeed {
         self.session.buffer_changed.notify_one();
         // A barrier may have been waiting for these.
         self.session.news.send_if_modified(|()| buffer.progress(self.sink).next() < buffer.end_id());
-        Ok(true)
+        Ok(())
     }
 
-    fn has_journal(&self) -> bool {
-        true
-    }
-
-    async fn pressed(&self) {
+    async fn spill_requested(&self) {
         self.session.park_requests[self.sink].notified().await;
     }
 
-    async fn shares(&self) -> Result<Vec<ShardAssignment>> {
-        Ok(vec![ShardAssignment {
-            lease: self.lease,
-            instance: 0,
-            shards: Shards::MAX,
-            is_leaving: false,
-            is_live: true,
-        }])
+    fn news(&self) -> watch::Receiver<()> {
+        self.session.news.subscribe()
     }
 
-    async fn request_lease(&self, request_lease: LeaseRequest) -> Result<Option<Shards>> {
-        if self.session.capture.log_store.renew(self.session.lease).await? {
-            Ok(Some(request_lease.keep | request_lease.take))
-        } else {
-            self.session.lose_leadership().await
-        }
+    fn parked_sinks(&self) -> watch::Receiver<Option<Arc<ParkedSinks>>> {
+        self.session.parked_sinks.subscribe()
+    }
+
+    fn leader_until(&self) -> watch::Receiver<tokio::time::Instant> {
+        self.session.leader_until.subscribe()
     }
 }

@@ -14,6 +14,7 @@ mod column_changes;
 mod commit_memory;
 mod decode;
 mod duplicates;
+mod election;
 mod feed;
 mod health;
 mod markers;
@@ -49,11 +50,12 @@ use crate::model::catalog::Catalog;
 use crate::model::system_tables::{LOG_PREFIX, LOGS, retry_store_name};
 use crate::store::{LogStore, OutboxRow, Store};
 use checkpoint::Checkpoint;
+use checkpointer::Checkpointer;
 use protocol::{Log, PositionTracking, Slot, Slots};
 
 pub use admin::LogStatus;
-pub use checkpointer::Checkpointer;
 pub use commit_memory::CommitMemory;
+pub use election::Candidate;
 pub use health::{CaptureError, CaptureErrorKind, Health};
 pub use preview::Preview;
 pub use publishing::{Published, publish};
@@ -101,12 +103,13 @@ impl LogCapture {
         let describer = Unspooler { origin: config.name.as_deref().map(Arc::from) };
         Self {
             source,
-            table: EventTable::new(
+            table: Arc::new(EventTable::new(
                 config,
-                (SourceKind::Log, &format!("{LOG_PREFIX}{slot}")),
+                SourceKind::Log,
+                &format!("{LOG_PREFIX}{slot}"),
                 log_store.clone(),
                 describer,
-            ),
+            )),
             log_store,
             slot: slot.clone(),
             deployment: config.name.clone().unwrap_or_default(),

@@ -19,7 +19,7 @@ use super::{CommitMemory, LogCapture, reader, watcher};
 use crate::error::{Error, Result};
 use crate::event::{Event, Lsn};
 use crate::runtime::stall::Task;
-use crate::source::{CaptureSettings, FeedOpener};
+use crate::source::{CaptureSettings, Feed, PARKED_CHECK_INTERVAL, ParkedSinks};
 use crate::store::Requests;
 
 /// As much as a sink takes into its window.
@@ -51,6 +51,9 @@ pub struct Session {
     /// What the slot may forget.
     pub(super) confirmed: watch::Sender<Lsn>,
     pub(super) requests: watch::Sender<Requests>,
+    pub(super) parked_sinks: watch::Sender<Option<Arc<ParkedSinks>>>,
+    /// The end of the lease, counted from before its last renewal was sent.
+    pub(super) leader_until: watch::Sender<tokio::time::Instant>,
     /// Why it cannot go on.
     pub(super) ending: SetOnce<Error>,
 }
@@ -95,10 +98,13 @@ impl Session {
             checkpoint: watch::Sender::default(),
             confirmed: watch::Sender::default(),
             requests: watch::Sender::default(),
+            parked_sinks: watch::Sender::default(),
+            leader_until: watch::Sender::new(tokio::time::Instant::now()),
             ending: SetOnce::new(),
         });
         let mut tasks = JoinSet::new();
         let (reports, watched) = mpsc::channel(1);
+        tasks.spawn(session.clone().watch_parked_sinks());
         tasks.spawn(watcher::run(session.clone(), reports));
         tasks.spawn(reader::run(session.clone(), checkpoint, watched));
         Ok((session, tasks))
@@ -108,13 +114,20 @@ impl Session {
         self.reloads.borrow().clone()
     }
 
-    pub fn source(self: &Arc<Self>, sink: usize) -> FeedOpener {
-        let session = self.clone();
-        Box::new(move |lease| Arc::new(LogFeed::new(session.clone(), sink, lease)))
+    /// `sink` is a position in the configuration's sinks.
+    pub fn feed(self: &Arc<Self>, sink: usize) -> Arc<dyn Feed> {
+        Arc::new(LogFeed::new(self.clone(), sink))
     }
 
-    pub fn news(&self) -> watch::Receiver<()> {
-        self.news.subscribe()
+    /// Finds out for all sinks at once which of them have parked events, so that the others need not ask.
+    async fn watch_parked_sinks(self: Arc<Self>) {
+        loop {
+            let checked_at = tokio::time::Instant::now();
+            let query = || self.capture.table.outbox.earliest_due();
+            let earliest_due = self.task.retry_forever("load parked events", query).await;
+            self.parked_sinks.send_replace(Some(Arc::new(ParkedSinks { checked_at, earliest_due })));
+            tokio::time::sleep(PARKED_CHECK_INTERVAL).await;
+        }
     }
 
     /// Waits for room in the buffer.

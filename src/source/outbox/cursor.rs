@@ -3,7 +3,6 @@
 //! Ids commit out of order, so the ids that a read passes over stay as gaps, and are read again
 //! with the new ones. A gap closes only once no transaction that could fill it is open.
 
-use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use crate::db::HighWaterMark;
@@ -12,6 +11,7 @@ use crate::store::Unread;
 /// Beyond this, near gaps are joined, which costs a little reading and loses nothing.
 const MAX_GAPS: usize = 64;
 
+#[derive(Clone)]
 pub struct Cursor {
     gaps: Vec<RangeInclusive<i64>>,
     from: i64,
@@ -20,8 +20,6 @@ pub struct Cursor {
     awaited: Option<HighWaterMark>,
     /// While ids are read once more with none settled: the last of them, and the gaps that remain among them.
     sweep: Option<(i64, Vec<RangeInclusive<i64>>)>,
-    /// Handed out, and not yet marked in the database.
-    handed_out: BTreeSet<i64>,
 }
 
 impl Cursor {
@@ -30,7 +28,7 @@ impl Cursor {
     }
 
     pub fn starting_at(from: i64) -> Self {
-        Self { gaps: Vec::new(), from, settled: None, awaited: None, sweep: None, handed_out: BTreeSet::new() }
+        Self { gaps: Vec::new(), from, settled: None, awaited: None, sweep: None }
     }
 
     pub fn has_gaps(&self) -> bool {
@@ -67,14 +65,41 @@ impl Cursor {
         Some(end)
     }
 
-    /// Has every id that has not been handed out read once more.
+    /// Has every id read once more.
     pub fn rewind(&mut self) {
         self.sweep = None;
         self.gaps = Vec::from_iter(self.from.checked_sub(1).map(|last| i64::MIN..=last));
     }
 
-    pub fn unread(&self) -> Unread {
-        let except = self.gaps.iter().flat_map(|gap| self.handed_out.range(gap.clone())).copied().collect();
+    /// Has the ids that are unread for `other` read too.
+    pub fn merge(&mut self, other: &Self) {
+        let mut ranges = Vec::from_iter(self.ranges().chain(other.ranges()));
+        ranges.sort_unstable_by_key(|range| *range.start());
+        ranges.dedup_by(|later, earlier| {
+            let overlaps = later.start() <= earlier.end();
+            if overlaps {
+                *earlier = *earlier.start()..=*earlier.end().max(later.end());
+            }
+            overlaps
+        });
+        self.from = ranges.pop().map_or(i64::MAX, |tail| *tail.start());
+        self.gaps = joined(ranges);
+        // The end of a sweep would restore the gaps from before it, without those of `other`.
+        self.sweep = None;
+    }
+
+    pub fn first_unread(&self) -> i64 {
+        self.gaps.first().map_or(self.from, |gap| *gap.start())
+    }
+
+    /// The unread ids, in ascending ranges.
+    pub fn ranges(&self) -> impl Iterator<Item = RangeInclusive<i64>> {
+        self.gaps.iter().cloned().chain([self.from..=i64::MAX])
+    }
+
+    /// `known` are ids that the caller has already. A gap may contain such ids, since near gaps are joined.
+    pub fn unread(&self, known: impl Iterator<Item = i64>) -> Unread {
+        let except = known.filter(|id| self.gaps.iter().any(|gap| gap.contains(id))).collect();
         Unread { gaps: self.gaps.clone(), from: self.from, except }
     }
 
@@ -99,16 +124,6 @@ impl Cursor {
             ranges = gaps.into_iter().chain(later).collect();
         }
         self.gaps = joined(ranges);
-        self.handed_out.extend(ids);
-    }
-
-    /// Forgets the ids that no read can come back to.
-    pub fn release_closed(&mut self) {
-        self.handed_out = self.handed_out.split_off(self.gaps.first().map_or(&self.from, RangeInclusive::start));
-    }
-
-    pub fn release(&mut self, ids: impl Iterator<Item = i64>) {
-        ids.for_each(|id| _ = self.handed_out.remove(&id));
     }
 }
 
@@ -126,12 +141,12 @@ fn joined(gaps: Vec<RangeInclusive<i64>>) -> Vec<RangeInclusive<i64>> {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
+    use std::collections::{BTreeMap, BTreeSet};
 
     use super::*;
 
-    fn read(cursor: &mut Cursor, pending: &BTreeSet<i64>, limit: usize) -> Vec<i64> {
-        let Unread { gaps, from, except } = cursor.unread();
+    fn read(cursor: &mut Cursor, pending: &BTreeSet<i64>, known: &[i64], limit: usize) -> Vec<i64> {
+        let Unread { gaps, from, except } = cursor.unread(known.iter().copied());
         let is_unread = |id: &i64| (*id >= from || gaps.iter().any(|gap| gap.contains(id))) && !except.contains(id);
         let ids: Vec<_> = pending.iter().copied().filter(is_unread).take(limit).collect();
         cursor.advance(&ids, ids.len() < limit);
@@ -171,17 +186,13 @@ mod tests {
                         max_id: committed.last().copied().unwrap_or(0),
                         writers: open.values().cloned().collect(),
                     }),
-                    8 => delivered.extend(read(&mut cursor, &pending, random.usize(1..30))),
-                    _ => {
-                        let recorded: Vec<_> =
-                            delivered.iter().copied().filter(|id| random.bool() && pending.remove(id)).collect();
-                        cursor.release(recorded.into_iter());
-                    }
+                    8 => delivered.extend(read(&mut cursor, &pending, &delivered, random.usize(1..30))),
+                    _ => pending.retain(|id| !delivered.contains(id) || random.bool()),
                 }
                 assert!(cursor.gaps.len() <= MAX_GAPS);
             }
             cursor.observe(HighWaterMark { max_id: committed.last().copied().unwrap_or(0), writers: Vec::new() });
-            delivered.extend(read(&mut cursor, &pending, usize::MAX));
+            delivered.extend(read(&mut cursor, &pending, &delivered, usize::MAX));
             delivered.sort_unstable();
             assert_eq!(delivered, Vec::from_iter(committed), "seed {seed}");
             assert!(!cursor.has_gaps(), "seed {seed}");
@@ -192,21 +203,20 @@ mod tests {
     fn reopening_finds_an_id_given_by_hand_and_skips_those_handed_out() {
         let mut cursor = Cursor::new();
         cursor.observe(HighWaterMark { max_id: 20, writers: Vec::new() });
-        assert_eq!(read(&mut cursor, &BTreeSet::from([20]), 9), [20]);
+        assert_eq!(read(&mut cursor, &BTreeSet::from([20]), &[], 9), [20]);
         let pending = BTreeSet::from([10, 20]);
-        assert!(read(&mut cursor, &pending, 9).is_empty());
+        assert!(read(&mut cursor, &pending, &[20], 9).is_empty());
         cursor.reopen();
-        assert_eq!(read(&mut cursor, &pending, 9), [10]);
+        assert_eq!(read(&mut cursor, &pending, &[20], 9), [10]);
         assert!(!cursor.has_gaps());
     }
 
     #[test]
-    fn without_a_horizon_a_gap_stays_open_through_a_sweep() {
+    fn without_a_high_water_mark_a_gap_stays_open_through_a_sweep() {
         let mut cursor = Cursor::new();
-        assert_eq!(read(&mut cursor, &BTreeSet::from([1, 2, 4]), 9), [1, 2, 4]);
-        cursor.release([1, 2, 4].into_iter());
+        assert_eq!(read(&mut cursor, &BTreeSet::from([1, 2, 4]), &[], 9), [1, 2, 4]);
         cursor.reopen();
-        assert_eq!(read(&mut cursor, &BTreeSet::from([1, 6]), 9), [1, 6]);
-        assert_eq!(cursor.unread().gaps, [i64::MIN..=0, 3..=3, 5..=5]);
+        assert_eq!(read(&mut cursor, &BTreeSet::from([1, 6]), &[], 9), [1, 6]);
+        assert_eq!(cursor.gaps, [i64::MIN..=0, 3..=3, 5..=5]);
     }
 }

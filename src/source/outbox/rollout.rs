@@ -18,20 +18,17 @@ use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::model::subscription::{Coverage, Subscription};
 use crate::runtime::instance::Instance;
-use crate::source::{Millis, ShardAssignment};
-use crate::store::{Announcement, Outbox, SinkScope, Subscribers};
+use crate::store::{Announcement, Leases, Millis, ShardAssignment, Subscribers};
 use crate::value::json;
 
 /// How soon a postponed event is looked at again.
 const WHILE_OTHER_RUNS: Millis = 500;
 const WHILE_OTHER_IS_AWAY: Millis = 5000;
 
-/// What one instance's files say about one sink.
+/// What one instance's files say about one table.
 pub struct Rollout {
-    pub outbox: Arc<dyn Outbox>,
-    pub sink: SinkScope,
+    pub leases: Arc<dyn Leases>,
     pub instance: Arc<Instance>,
-    pub own: Coverage,
     /// The tables that emit events under this instance's rules, each with the names that it knows for their fields.
     pub known_fields: Arc<HashMap<String, HashSet<String>>>,
     pub default_schema: String,
@@ -41,93 +38,110 @@ pub struct Rollout {
     pub retire_after: Duration,
 }
 
+/// This instance's subscription for one sink, beside those of the other instances.
+#[derive(Clone, Copy)]
+pub struct SinkRollout<'a> {
+    rollout: &'a Rollout,
+    own: &'a Coverage,
+    subscribers: &'a Subscribers,
+}
+
 fn yields(own: &Coverage, other: &Coverage, announced: Option<&Announcement>) -> bool {
     let is_latest = announced.is_some_and(|it| it.subscription.as_ref() == Some(other));
-    !own.includes(other) && (other.includes(own) || is_latest)
+    own != other && !own.includes(other) && (other.includes(own) || is_latest)
+}
+
+/// A sink's leases. One that has to give up its shards counts as leaving.
+pub fn assignments(Subscribers { leases, announced }: &Subscribers) -> Vec<ShardAssignment> {
+    let staying = || leases.iter().filter(|(lease, _)| lease.is_live && !lease.is_leaving).flat_map(|(_, it)| it);
+    let has_to_yield = |own: &Coverage| staying().any(|other| yields(own, other, announced.as_ref()));
+    let assignment = |(lease, coverage): &(ShardAssignment, Option<Coverage>)| ShardAssignment {
+        is_leaving: lease.is_leaving || coverage.as_ref().is_some_and(has_to_yield),
+        ..lease.clone()
+    };
+    leases.iter().map(assignment).collect()
+}
+
+/// Returns whether a field under an unknown name could be the event's key, or one that should be redacted.
+pub fn depends_on_field_names(event: &Event, redacts: bool) -> bool {
+    event.relayed.is_none() && (redacts || event.subject.is_none())
 }
 
 impl Rollout {
-    async fn subscribers(&self) -> Result<Subscribers> {
-        let mut subscribers = self.outbox.subscribers(&self.sink).await?;
-        for (share, _) in &mut subscribers.leases {
-            share.is_live &= !self.instance.has_died(share.instance);
+    /// Call this after reading events, so that it sees the announcement of whoever wrote them.
+    pub async fn subscribers(&self, sinks: &[i64]) -> Result<HashMap<i64, Subscribers>> {
+        let mut by_sink = self.leases.subscribers(sinks).await?;
+        let mut has_died = HashMap::new();
+        for (lease, _) in by_sink.values_mut().flat_map(|subscribers| &mut subscribers.leases) {
+            lease.is_live &= !*has_died.entry(lease.instance).or_insert_with(|| self.instance.has_died(lease.instance));
         }
-        Ok(subscribers)
+        Ok(by_sink)
     }
 
-    /// The sink's leases. One that has to give up its shards counts as leaving.
-    pub async fn shares(&self) -> Result<Vec<ShardAssignment>> {
-        let Subscribers { leases, announced } = self.subscribers().await?;
-        let staying = || leases.iter().filter(|(share, _)| share.is_live && !share.is_leaving).flat_map(|(_, it)| it);
-        let has_to_yield = |own: &Coverage| staying().any(|other| yields(own, other, announced.as_ref()));
-        let share = |(share, coverage): &(ShardAssignment, Option<Coverage>)| ShardAssignment {
-            is_leaving: share.is_leaving || coverage.as_ref().is_some_and(has_to_yield),
-            ..share.clone()
-        };
-        Ok(leases.iter().map(share).collect())
+    pub fn of_sink<'a>(&'a self, own: &'a Coverage, subscribers: &'a Subscribers) -> SinkRollout<'a> {
+        SinkRollout { rollout: self, own, subscribers }
+    }
+}
+
+impl<'a> SinkRollout<'a> {
+    fn live(self) -> impl Iterator<Item = &'a Coverage> {
+        self.subscribers.leases.iter().filter(|(lease, _)| lease.is_live).flat_map(|(_, coverage)| coverage)
     }
 
-    /// `false` if the events are to be left for an instance that is taking over. Fails if none is.
-    pub async fn understands(&self, events: &[Arc<Event>], subscription: &Subscription) -> Result<bool> {
-        let redacts = subscription.redacts_anything();
-        let is_at_risk = |event: &Event| event.relayed.is_none() && (redacts || event.subject.is_none());
-        if !events.iter().any(|event| is_at_risk(event)) {
-            return Ok(true);
-        }
-        let Subscribers { leases, announced } = self.subscribers().await?;
-        let live = Vec::from_iter(leases.iter().filter(|(share, _)| share.is_live).flat_map(|(_, coverage)| coverage));
-        let away = announced.as_ref().filter(|it| it.age < self.retire_after);
-        let others = live.iter().copied().chain(away.and_then(|it| it.subscription.as_ref()));
+    fn announced_within(self, time: Duration) -> Option<&'a Announcement> {
+        self.subscribers.announced.as_ref().filter(|announcement| announcement.age < time)
+    }
+
+    fn yields_to(self, other: &Coverage) -> bool {
+        yields(self.own, other, self.subscribers.announced.as_ref())
+    }
+
+    /// Returns `false` if the events are to be left for an instance that is taking over. Fails if this instance cannot
+    /// handle them and none is.
+    pub fn understands(self, events: &[Arc<Event>], subscription: &Subscription) -> Result<bool> {
+        let away = self.announced_within(self.rollout.retire_after);
+        let others = self.live().chain(away.and_then(|it| it.subscription.as_ref()));
         let renamed = others.map(|other| &other.renamed).chain(away.map(|it| &it.emitting.renamed)).flatten();
-        let is_known = |table, name| self.known_fields.get(table).is_some_and(|known| known.contains(name));
-        let unknown = Vec::from_iter(renamed.filter(|(table, name)| !is_known(table, name)));
-        let has = |event: &Event, name: &str| {
-            json::members(&event.payload).is_ok_and(|members| members.iter().any(|(member, _)| member == name))
+        let is_known = |table, name| self.rollout.known_fields.get(table).is_some_and(|known| known.contains(name));
+        let has_field = |event: &Event, table: &str, name: &str| {
+            *event.aggregate == *table
+                && depends_on_field_names(event, subscription.redacts_anything())
+                && json::members(&event.payload).is_ok_and(|members| members.iter().any(|(member, _)| member == name))
         };
-        let unknown_in =
-            |event: &Event| unknown.iter().find(|(table, name)| **table == *event.aggregate && has(event, name));
-        let mut at_risk = events.iter().filter(|event| is_at_risk(event));
-        let Some((table, name)) = at_risk.find_map(|event| unknown_in(event)) else { return Ok(true) };
-        if live.iter().any(|other| yields(&self.own, other, announced.as_ref())) {
-            return Ok(false);
+        let mut unknown = renamed.filter(|(table, name)| !is_known(table, name));
+        match unknown.find(|(table, name)| events.iter().any(|event| has_field(event, table, name))) {
+            None => Ok(true),
+            Some(_) if self.live().any(|other| self.yields_to(other)) => Ok(false),
+            Some((table, name)) => Err(Error::unavailable(format!(
+                "another instance's rules give `{table}` the field `{name}`, which this one does not know: send it SIGHUP"
+            ))),
         }
-        Err(Error::unavailable(format!(
-            "another instance's rules give `{table}` the field `{name}`, which this one does not know: send it SIGHUP"
-        )))
     }
 
-    /// Which of the events that this instance does not want must wait, each with how long.
-    /// Ask after reading them, so that the announcement of whoever wrote them is seen.
-    pub async fn postponed(&self, unwanted: &[&Event]) -> Result<HashMap<i64, Millis>> {
-        if unwanted.is_empty() {
-            return Ok(HashMap::new());
-        }
-        let Subscribers { leases, announced } = self.subscribers().await?;
-        let announced_within = |time| announced.as_ref().filter(|it| it.age < time);
-        let live = leases.iter().filter(|(share, _)| share.is_live).flat_map(|(_, coverage)| coverage);
-        let starting = announced_within(self.lease).and_then(|it| it.subscription.as_ref());
-        let running = Vec::from_iter(live.chain(starting).filter(|other| !self.own.includes(other)));
-        let away = announced_within(self.retire_after);
-        let absent = away.and_then(|it| it.subscription.as_ref()).filter(|other| !self.own.includes(other));
+    /// Returns a function that says for how long an event which this instance does not want must wait for another
+    /// instance, if at all. Returns `None` if no event must.
+    pub fn postponement(self) -> Option<impl Fn(&Event) -> Option<Millis>> {
+        let Rollout { known_fields, default_schema, lease, retire_after, .. } = self.rollout;
+        let is_wider = |other: &&Coverage| self.own != *other && !self.own.includes(other);
+        let starting = self.announced_within(*lease).and_then(|it| it.subscription.as_ref());
+        let running = Vec::from_iter(self.live().chain(starting).filter(is_wider));
+        let away = self.announced_within(*retire_after);
+        let absent = away.and_then(|it| it.subscription.as_ref()).filter(is_wider);
         let emitted = away.iter().flat_map(|it| &it.emitting.tables);
-        let emitted = Vec::from_iter(emitted.filter(|table| !self.known_fields.contains_key(*table)));
+        let emitted = Vec::from_iter(emitted.filter(|table| !known_fields.contains_key(*table)));
         if running.is_empty() && absent.is_none() && emitted.is_empty() {
-            return Ok(HashMap::new());
+            return None;
         }
-        let wait = |event: &Event| {
+        Some(move |event: &Event| {
             let name = &*event.aggregate;
-            let table = if name.contains('.') { name.to_owned() } else { format!("{}.{name}", self.default_schema) };
+            let table = if name.contains('.') { name.to_owned() } else { format!("{default_schema}.{name}") };
             let is_own = self.own.has_table(&table);
             // Of two filters, only the one that is taking over counts, or the other's events would hold up their keys.
-            let may_want = |other: &&Coverage| {
-                other.has_table(&table) && (!is_own || yields(&self.own, other, announced.as_ref()))
-            };
-            if running.iter().any(may_want) {
+            if running.iter().any(|other| other.has_table(&table) && (!is_own || self.yields_to(other))) {
                 return Some(WHILE_OTHER_RUNS);
             }
             let is_awaited = absent.is_some_and(|other| other.has_table(&table)) || emitted.contains(&&table);
             (is_awaited && !is_own).then_some(WHILE_OTHER_IS_AWAY)
-        };
-        Ok(unwanted.iter().filter_map(|event| Some((event.id, wait(event)?))).collect())
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use expect_test::expect_file;
 
-use super::events::TableSql;
+use super::events::{SinkSlot, TableSql};
 use super::migration;
 use crate::db::sqlserver::SqlServer;
 use crate::db::sqlserver::snapshots::{script, shop};
@@ -51,12 +51,13 @@ fn of_delivery() {
     let sql = TableSql::<SqlServer>::of_outbox(&shop().tables[2]);
     let sink = &SinkScope { id: 5, deployment: String::new(), name: "hook".into(), dead_blocks: true };
     let ids = &[1, 2];
+    let slots = [SinkSlot { id: 5, slot: 0 }, SinkSlot { id: 6, slot: 2 }];
     let queries = [
-        sql.unread_from(5, 1, 100),
-        sql.unread_in_gaps(5, &[1..=9], ids, 100),
-        sql.stamp(ids),
+        sql.unread_from(&slots[..1], 1, 100),
+        sql.unread_in_gaps(&slots, &[1..=9], ids, 100),
+        sql.mark_dispatched(ids),
         sql.lock(ids),
-        sql.claim(5, ids),
+        sql.store_claims(&[(1, ",5,".into())]),
         sql.store(5, &[Delivery::new(1, OrderKey(-3), DeliveryState::Waiting)]),
         sql.promote(5, true, Some(&[OrderKey(-3)])),
         sql.due(sink, 0..=9, (0b101, &[]), 100),
@@ -66,5 +67,6 @@ fn of_delivery() {
         sql.noting_uncovered(5, ids, "[]"),
     ];
     let queries = queries.into_iter().chain(sql.supersedable_by_key(5, &[[-3, 9]]));
-    expect_file!["golden/delivery.sql"].assert_eq(&script(queries.chain(sql.settlement(&[5], ids))));
+    expect_file!["golden/delivery.sql"]
+        .assert_eq(&script(queries.chain([sql.raise_attempts(ids), sql.drop_spent(&[5], ids)])));
 }

@@ -5,13 +5,14 @@
 
 use jiff::Timestamp;
 
+use super::events::TableSql;
 use super::{SqlStore, integer, integers};
 use crate::db::sql::{Clauses, Dialect, Driver, MOST_LOCKS, Query, Session, Workload};
 use crate::db::{Access, Deadline, Lock};
 use crate::error::Result;
 use crate::model::catalog::{GeneratedIds, Table};
 use crate::model::system_tables::change_sets::{ChangeSetTables, outbox, sets};
-use crate::model::system_tables::{DELIVERIES, SINKS, SystemTables};
+use crate::model::system_tables::{DELIVERIES, SystemTables};
 use crate::store::{Prunable, Pruned};
 use crate::value::{Kind, Value};
 
@@ -144,7 +145,7 @@ fn deletions<D: Dialect>(system_tables: &SystemTables, store: Prunable, table: &
         let mut params = Vec::new();
         let is_key = matches!(column, "id" | "event_id");
         let delete =
-            D::delete("c", &format!("{from} AS c{}", if is_key { D::index_hint_for(None) } else { String::new() }));
+            D::delete("d", &format!("{from} AS d{}", if is_key { D::index_hint_for(None) } else { String::new() }));
         let text = format!("{delete} WHERE {}{}", D::among(&mut params, column, ids), rest(&mut params));
         Query::command(text, params)
     };
@@ -161,19 +162,14 @@ fn deletions<D: Dialect>(system_tables: &SystemTables, store: Prunable, table: &
     }
     // A waiting one goes when its dispatcher finds the row gone, and passes the turn on to its key's next.
     let finished = delete(D::table(&table.schema, DELIVERIES.name), "event_id", &|params| {
-        let own = format!(
-            "SELECT sink_id FROM {} WHERE outbox = {}",
-            D::table(&table.schema, SINKS.name),
-            D::text(params, &table.name)
-        );
-        format!(" AND state = 'accepted' AND {}", D::among_selected(params, "sink_id + 0", &own))
+        format!(" AND state = 'accepted' AND {}", TableSql::<D>::of_outbox(table).is_own(params))
     });
     let mut queries = vec![all(table, "id"), finished];
     if let Some((claims, _)) = system_tables.changes.as_ref().and_then(|changes| changes.delivery.as_ref()) {
         // A claim links an event with its compensation, and lasts as long as either.
         let [event, compensation] = ["event_id", "compensated_by"].map(|id| {
             format!(
-                " AND (SELECT 1 FROM {} t{} WHERE t.id = c.{id}) IS NULL",
+                " AND (SELECT 1 FROM {} t{} WHERE t.id = d.{id}) IS NULL",
                 name::<D>(table),
                 D::index_hint_for(None)
             )

@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::model::catalog::{GeneratedIds, Table};
 use crate::model::relay::Assigner;
 use crate::model::system_tables::EPOCHS;
-use crate::store::{Divergence, Epoch, Epochs, Millis, NO_ID, Queue, Record};
+use crate::store::{Divergence, Epoch, Epochs, Millis, NO_ID, Queue};
 use crate::value::{Kind, Row, Value};
 use fingerprint::Fingerprint;
 use local_state::{LastRead, LocalState, LocalStateCell};
@@ -311,15 +311,14 @@ impl<D: Driver> SqlEpochs<'_, D> {
         Ok(now.map(|now| now.checkpoint()))
     }
 
-    /// For the transaction that stores the record. `None` if the epoch is over.
+    /// For the transaction that records events up to the id `highest`. `None` if the epoch is over.
     pub async fn begin_recording(
         &self,
         session: &mut D::Session,
         epoch: i64,
-        record: &Record,
+        highest: Option<i64>,
     ) -> Result<Option<Recording<D>>> {
         let Some(seen) = self.check(session, epoch).await? else { return Ok(None) };
-        let highest = record.passed.iter().copied().chain(record.deliveries.iter().map(|it| it.event)).max();
         // An id that was chosen by hand must not look like a generator that went back.
         let limit = if seen.generated == NO_ID { i64::MAX } else { seen.generated };
         let Some(id) = highest.map(|id| id.min(limit)).filter(|id| *id > seen.recorded) else {

@@ -1,11 +1,12 @@
 //! The operator's view of the outbox, and replays, for any driver.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
 
+use super::settlement::{parse_bitmap, parse_state};
 use super::table_sql::{Finish, TableSql, moment};
-use super::{SqlOutbox, commit_after, outbox_row};
+use super::{SqlOutbox, outbox_row};
 use crate::db::Access;
 use crate::db::sql::{Driver, Query, Session};
 use crate::error::Result;
@@ -13,8 +14,8 @@ use crate::event::OrderKey;
 use crate::model::system_tables::change_sets::outbox as columns;
 use crate::store::sql::{integer, integers};
 use crate::store::{
-    AdminQueries, Among, Backlog, BatchLimit, DeadGroup, Delivery, DeliveryState, DeliveryStatus, LiveLease, OutboxRow,
-    Progress, RegisteredSink, Remedy, Rows, Selection, Superseded, Tries, Unread, Walk,
+    AdminQueries, Among, Backlog, BatchLimit, DeadGroup, Delivery, DeliveryState, DeliveryStatus, Finished, LiveLease,
+    OutboxRow, Progress, RegisteredSink, Remedy, Rows, Selection, Superseded, Tries, Unread, Walk,
 };
 use crate::value::{Kind, Row, Value};
 
@@ -61,28 +62,38 @@ impl<D: Driver> SqlOutbox<D> {
 
         let mut params = Vec::new();
         let text = format!(
-            "SELECT event_id, sink_id, key_hash, attempts, failures, due_ms, state, error FROM {deliveries} d WHERE {} AND {}",
+            "SELECT event_id, sink_id, key_hash, attempts, failures, due_ms, state, error, finished FROM {deliveries} d WHERE {} AND {}",
             D::among(&mut params, "d.event_id", ids),
             self.sql.is_own(&mut params),
         );
-        let kinds = [vec![Kind::BigInt; 6], vec![Kind::Text; 2]].concat();
+        let kinds = [vec![Kind::BigInt; 6], vec![Kind::Text; 3]].concat();
+        let mut summaries = Vec::new();
         for row in session.query(Query::new(text, params, kinds)).await? {
+            if let Some(bitmap) = row[8].as_text() {
+                summaries.push((integer(&row[0]), parse_bitmap(&bitmap)));
+                continue;
+            }
             let delivery = Delivery {
                 event: integer(&row[0]),
                 key: OrderKey(integer(&row[2])),
                 tries: Tries { attempts: integer(&row[3]) as u32, failures: integer(&row[4]) as u32 },
                 due: row[5].as_int(),
-                state: match row[6].as_text().as_deref() {
-                    Some("accepted") => DeliveryState::Accepted,
-                    Some("dead") => DeliveryState::Dead,
-                    _ => DeliveryState::Waiting,
-                },
+                state: parse_state(&row[6]),
                 error: row[7].clone().into_text(),
             };
             if let Ok(at) = found.binary_search_by_key(&delivery.event, |(id, _)| *id) {
                 found[at].1.attempts = found[at].1.attempts.max(delivery.tries.attempts);
                 found[at].1.deliveries.push((integer(&row[1]), delivery));
             }
+        }
+        let sinks = if summaries.is_empty() { Vec::new() } else { self.registered(session).await? };
+        for (event, summary) in summaries {
+            let Ok(at) = found.binary_search_by_key(&event, |(id, _)| *id) else { continue };
+            let progress = &mut found[at].1;
+            let finished = sinks.iter().filter(|sink| sink.slot.is_some_and(|slot| summary.contains(slot)));
+            let finished = Vec::from_iter(finished.filter(|sink| progress.delivery(sink.id).is_none()));
+            let accepted = Delivery::new(event, OrderKey(0), DeliveryState::Accepted);
+            progress.deliveries.extend(finished.into_iter().map(|sink| (sink.id, accepted.clone())));
         }
         if matches!(self.sql.finish, Finish::Unstore)
             && let Some(cursors) = self.cursors_in(session).await?
@@ -103,13 +114,14 @@ impl<D: Driver> SqlOutbox<D> {
     }
 
     /// What a remedy stores for one sink. A finished event becomes pending again, so a sink that is
-    /// not to get it needs a record of where it stood.
+    /// not to get it needs a record of where it stood. If it had finished the event, it is added to `finished`.
     fn remedy_for(
         &self,
         sink: &RegisteredSink,
         remedy: Option<Remedy>,
         events: &[(i64, OrderKey, Progress)],
         superseded: &Superseded,
+        finished: &mut BTreeMap<i64, Vec<i64>>,
     ) -> Vec<Query<D>> {
         let mut deliveries = Vec::new();
         let mut keys = BTreeSet::new();
@@ -127,7 +139,10 @@ impl<D: Driver> SqlOutbox<D> {
                     None if known.is_some() || !progress.is_finished() || !sink.is_active => continue,
                     None if progress.lagging_sinks.contains(&sink.id) => continue,
                     None if progress.standing(sink.id) == DeliveryStatus::Dead => DeliveryState::Dead,
-                    None => DeliveryState::Accepted,
+                    None => {
+                        finished.entry(*id).or_default().push(sink.id);
+                        continue;
+                    }
                 };
             if state == DeliveryState::Waiting {
                 let is_whole =
@@ -136,6 +151,9 @@ impl<D: Driver> SqlOutbox<D> {
             }
             keys.insert(key);
             deliveries.push(Delivery::new(*id, key, state));
+        }
+        if deliveries.is_empty() {
+            return Vec::new();
         }
         let mark = |events: &[i64], is_whole| {
             let changes = format!("replayed_ms = {}, replays_whole = {}", D::NOW_MILLIS, D::boolean(is_whole));
@@ -278,10 +296,23 @@ impl<D: Driver> AdminQueries for SqlOutbox<D> {
         }
         let ids: Vec<_> = chosen.iter().map(|(id, ..)| *id).collect();
         let mut queries = Vec::from_iter(self.sql.reopen(&ids));
+        let mut finished = BTreeMap::new();
         for sink in &sinks {
-            queries.extend(self.remedy_for(sink, is_target(sink).then_some(remedy), &chosen, superseded));
+            queries.extend(self.remedy_for(
+                sink,
+                is_target(sink).then_some(remedy),
+                &chosen,
+                superseded,
+                &mut finished,
+            ));
         }
-        queries.extend(self.settlement(&sinks, &ids));
-        commit_after(session, queries).await.map(|()| ids.len())
+        for query in queries {
+            session.query(query).await?;
+        }
+        let finished =
+            Vec::from_iter(finished.into_iter().map(|(event, sinks)| Finished { sinks, events: vec![event] }));
+        let pending = self.lock_events(&mut session, &ids).await?;
+        self.settle(&mut session, &sinks, [&ids, &pending], &Vec::from_iter(&finished)).await?;
+        session.commit().await.map(|()| ids.len())
     }
 }

@@ -29,9 +29,14 @@ impl<D: Dialect> TableSql<D> {
         let own = format!("FROM {deliveries} r WHERE sink_id = {sink}");
         let retrying = format!("{own} AND due_ms < {HELD} AND failures > 0{of_record}");
         let record = format!("SELECT 1 FROM {deliveries} d WHERE d.event_id = {id} AND d.sink_id = {sink}");
+        let is_in_summary =
+            self.is_in_summary(id, &format!("(SELECT slot FROM {} WHERE sink_id = {sink})", self.sinks));
         let is_owed = match self.finish {
             Finish::Unstore => format!("({record} AND d.state = 'waiting') IS NOT NULL"),
-            _ => format!("({record} AND (d.state <> 'waiting' OR d.key_hash IN (SELECT c0 FROM held))) IS NULL"),
+            _ => format!(
+                "CASE WHEN ({record}) IS NULL THEN CASE WHEN {is_in_summary} THEN 0 ELSE 1 END \
+                 ELSE ({record} AND d.state = 'waiting' AND d.key_hash NOT IN (SELECT c0 FROM held)) END = 1"
+            ),
         };
         let text = format!(
             "WITH held AS {} (SELECT key_hash AS c0 {own} AND due_ms = {HELD}) \

@@ -1,12 +1,13 @@
 //! `Leases` for any driver: who holds which shards of a sink, and the end of a sink that nobody holds.
 
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{SqlOutbox, commit_after, statements};
+use super::{SqlOutbox, TableSql, commit_after, statements};
 use crate::db::sql::{Clauses, Driver, NewRows, Query, Session, Upsert};
 use crate::db::{Access, Deadline, Lock};
 use crate::error::{Error, Result};
@@ -15,7 +16,8 @@ use crate::model::subscription::Coverage;
 use crate::runtime::instance::LeaseOwner;
 use crate::store::sql::{integer, integers};
 use crate::store::{
-    AdminQueries, Announcement, Emitting, LeaseRequest, Leases, ShardAssignment, SinkPresence, SinkScope, Subscribers,
+    AdminQueries, Announcement, Emitting, LeaseRequest, Leases, ShardAssignment, SinkLeaseRequest, SinkPresence,
+    SinkScope, Subscribers,
 };
 use crate::value::{Kind, Row, Value};
 
@@ -33,17 +35,25 @@ fn duration(cell: &Value) -> Option<Duration> {
 }
 
 impl<D: Driver> SqlOutbox<D> {
-    /// Whether the lease stands. If so, it does until the transaction ends.
-    pub(super) async fn fence(&self, session: &mut D::Session, sink: i64, lease: i64) -> Result<bool> {
-        let mut params = Vec::new();
-        let condition = format!("sink_id = {sink} AND lease_id = {}", D::integer(&mut params, lease));
-        Ok(!session.query(self.locking_leases(params, &condition, Lock::Key)).await?.is_empty())
+    /// Returns whether each lease, given after its sink, still stands. If so, it does until the transaction ends.
+    pub(super) async fn fence(&self, session: &mut D::Session, leases: &[[i64; 2]]) -> Result<bool> {
+        let standing = self.lock_leases(session, leases, Lock::Key).await?;
+        Ok(leases.iter().all(|[_, lease]| standing.contains(lease)))
     }
 
-    /// Gives a row for each.
-    fn locking_leases(&self, mut params: Vec<D::Param>, condition: &str, lock: Lock) -> Query<D> {
-        let from = &format!("{} t", self.sql.leases);
-        let clauses = Clauses { outputs: "1", from, condition, order: "sink_id, lease_id", ..Clauses::default() };
+    /// Returns the ids of the leases that exist.
+    async fn lock_leases(&self, session: &mut D::Session, leases: &[[i64; 2]], lock: Lock) -> Result<HashSet<i64>> {
+        let mut params = Vec::new();
+        let pairs = D::integer_rows(&mut params, BTreeSet::from_iter(leases).into_iter().copied());
+        let from = format!("{pairs} k {} {} t{}", D::LOOP_JOIN, self.sql.leases, D::index_hint_for(None));
+        let query = Self::locking_leases(params, &from, "t.sink_id = k.c0 AND t.lease_id = k.c1", lock);
+        Ok(integers(session.query(query).await?).into_iter().collect())
+    }
+
+    /// Selects the id of each.
+    fn locking_leases(mut params: Vec<D::Param>, from: &str, condition: &str, lock: Lock) -> Query<D> {
+        let clauses =
+            Clauses { outputs: "lease_id", from, condition, order: "sink_id, lease_id", ..Clauses::default() };
         Query::of_integers(D::locking(&mut params, clauses, lock, Some("leaving")), params, 1)
     }
 
@@ -54,7 +64,8 @@ impl<D: Driver> SqlOutbox<D> {
         let mut params = Vec::new();
         let sinks = &self.sql.sinks;
         let own = format!("SELECT sink_id FROM {sinks} s WHERE s.outbox = {}", D::text(&mut params, &self.sql.name));
-        session.query(self.locking_leases(params, &format!("sink_id IN ({own})"), Lock::RowAndKey)).await?;
+        let from = format!("{} t", self.sql.leases);
+        session.query(Self::locking_leases(params, &from, &format!("sink_id IN ({own})"), Lock::RowAndKey)).await?;
         Ok(session)
     }
 
@@ -67,11 +78,13 @@ impl<D: Driver> SqlOutbox<D> {
         )
     }
 
-    fn marking_unserved(&self, sink: i64, is_unserved: bool) -> Query<D> {
+    fn marking_unserved(&self, sinks: &[i64], is_unserved: bool) -> Query<D> {
+        let mut params = Vec::new();
         let (since, is_due) = if is_unserved { (D::NOW_MILLIS, "IS NULL") } else { ("NULL", "IS NOT NULL") };
-        let sinks = &self.sql.sinks;
-        let text = format!("UPDATE {sinks} SET unserved_ms = {since} WHERE sink_id = {sink} AND unserved_ms {is_due}");
-        Query::command(text, Vec::new())
+        let among = D::among(&mut params, "sink_id", sinks);
+        let text =
+            format!("UPDATE {} SET unserved_ms = {since} WHERE {among} AND unserved_ms {is_due}", self.sql.sinks);
+        Query::command(text, params)
     }
 
     /// Stores `json` in a column of the sinks that meet the condition, unless all have it already.
@@ -98,80 +111,77 @@ impl<D: Driver> SqlOutbox<D> {
         self.session_until(access, Deadline::after(self.lease.max(Duration::from_secs(5)))).await
     }
 
-    /// The shards that nobody else holds once the lapsed leases are gone; `None` if the sink is retired.
+    /// Takes the leases of the contested sinks to itself, and evicts the lapsed ones where a request asks for that.
+    /// Returns the sink, id and shards of each lease that remains, or `None` if one of the sinks is retired.
     async fn contest(
         &self,
         session: &mut D::Session,
-        sink: i64,
         owner: &LeaseOwner,
-        request_lease: LeaseRequest,
-    ) -> Result<Option<Shards>> {
+        requests: &[SinkLeaseRequest<'_>],
+    ) -> Result<Option<Vec<[i64; 3]>>> {
+        let sinks_where = |is_chosen: fn(&LeaseRequest) -> bool| {
+            let chosen = requests.iter().filter(|it| it.request.is_contested() && is_chosen(&it.request));
+            Vec::from_iter(BTreeSet::from_iter(chosen.map(|it| it.sink.id)))
+        };
+        let contested = sinks_where(|_| true);
+        if contested.is_empty() {
+            return Ok(Some(Vec::new()));
+        }
         let leases = &self.sql.leases;
-        let is_active = format!("sink_id = {sink} AND state = 'active'");
-        if session.query(self.locking_sinks(Vec::new(), &is_active)).await?.is_empty() {
+        let mut params = Vec::new();
+        let is_active = format!("{} AND state = 'active'", D::among(&mut params, "sink_id", &contested));
+        if session.query(self.locking_sinks(params, &is_active)).await?.len() < contested.len() {
             return Ok(None);
         }
-        if request_lease.is_new {
-            session.query(self.marking_unserved(sink, false)).await?;
+        let joined = sinks_where(|request| request.is_new);
+        if !joined.is_empty() {
+            session.query(self.marking_unserved(&joined, false)).await?;
         }
-        let others = |params: &mut _| {
-            format!("{leases} WHERE sink_id = {sink} AND lease_id <> {}", D::integer(params, request_lease.lease))
-        };
-        if request_lease.evicts {
+        let evicting = sinks_where(|request| request.evicts);
+        if !evicting.is_empty() {
             let mut params = Vec::new();
-            let others = others(&mut params);
-            let has_died = D::among(&mut params, "instance_id", &owner.departed);
-            let text = format!("DELETE FROM {others} AND (expires_ms <= {} OR {has_died})", D::NOW_MILLIS);
+            let text = format!(
+                "DELETE FROM {leases} WHERE {} AND {} AND (expires_ms <= {} OR {})",
+                D::among(&mut params, "sink_id", &evicting),
+                D::not_among(&mut params, "lease_id", requests.iter().map(|it| it.request.lease)),
+                D::NOW_MILLIS,
+                D::among(&mut params, "instance_id", &owner.departed),
+            );
             session.query(Query::command(text, params)).await?;
         }
         let mut params = Vec::new();
-        let text = format!("SELECT shards FROM {}", others(&mut params));
-        let held = integers(session.query(Query::of_integers(text, params, 1)).await?);
-        Ok(Some(held.into_iter().fold(Shards::MAX, |free, shards| free & !shards.cast_unsigned())))
+        let among = D::among(&mut params, "sink_id", &contested);
+        let text = format!("SELECT sink_id, lease_id, shards FROM {leases} WHERE {among}");
+        let rows = session.query(Query::of_integers(text, params, 3)).await?;
+        Ok(Some(rows.iter().map(|row| [0, 1, 2].map(|at| integer(&row[at]))).collect()))
     }
 
-    /// Meets a row unless the lease is gone.
-    fn renewal(
-        &self,
-        sink: i64,
-        owner: &LeaseOwner,
-        subscription: Option<&Coverage>,
-        request_lease: LeaseRequest,
-        shards: Shards,
-    ) -> Result<Query<D>> {
+    /// Creates or renews each lease with the shards beside it. Only a new lease stores its subscription.
+    fn storing_leases(&self, owner: &LeaseOwner, leases: &[(&SinkLeaseRequest, Shards)]) -> Result<Query<D>> {
+        let mut rows = Vec::new();
+        for (SinkLeaseRequest { sink, subscription, request }, shards) in leases {
+            let subscription = subscription.filter(|_| request.is_new).map(to_json).transpose()?;
+            let numbers = [sink.id, request.lease, shards.cast_signed(), request.is_leaving.into()].map(Value::Int);
+            rows.push(numbers.into_iter().chain([Value::optional_text(subscription.as_deref())]).collect());
+        }
         let mut params = Vec::new();
-        let leases = &self.sql.leases;
-        let lease = D::integer(&mut params, request_lease.lease);
-        let own = format!("sink_id = {sink} AND lease_id = {lease}");
-        if request_lease.ends_lease() {
-            return Ok(Query::command(format!("DELETE FROM {leases} WHERE {own} "), params));
-        }
-        let changes = format!(
-            "shards = {}, leaving = {}, expires_ms = {} + {}",
-            D::integer(&mut params, shards.cast_signed()),
-            D::boolean(request_lease.is_leaving),
-            D::NOW_MILLIS,
-            self.lease.as_millis(),
-        );
-        if !request_lease.is_new {
-            return Ok(Query::command(format!("UPDATE {leases} SET {changes} WHERE {own} "), params));
-        }
-        let subscription = subscription.map(to_json).transpose()?;
-        let cells = format!(
-            "{sink}, {lease}, {}, {}, {}, {}, {} + {}",
-            D::integer(&mut params, shards.cast_signed()),
+        let integer = &statements::integer();
+        let rows = D::many_rows(&mut params, &[integer, integer, integer, integer, &statements::text()], &rows);
+        let selected = format!(
+            "c0, c1, c2, {}, c4, {}, {}, {} + {} FROM {rows} m",
+            D::flag("c3 = 1"),
             D::integer(&mut params, owner.instance),
             D::text(&mut params, &owner.label),
-            D::value(&mut params, &statements::text(), &Value::optional_text(subscription.as_deref())),
             D::NOW_MILLIS,
             self.lease.as_millis(),
         );
+        let changes = ["shards", "leaving", "expires_ms"].map(|column| format!("{column} = {}", D::proposed(column)));
         let text = D::upsert(&Upsert {
-            table: leases,
+            table: &self.sql.leases,
             key: "sink_id, lease_id",
-            columns: "sink_id, lease_id, shards, instance_id, instance, subscription, expires_ms",
-            rows: NewRows::One(&cells),
-            changes: Some(&changes),
+            columns: "sink_id, lease_id, shards, leaving, subscription, instance_id, instance, expires_ms",
+            rows: NewRows::Selected(&selected),
+            changes: Some(&changes.join(", ")),
         });
         Ok(Query::command(text, params))
     }
@@ -180,14 +190,11 @@ impl<D: Driver> SqlOutbox<D> {
 #[async_trait]
 impl<D: Driver> Leases for SqlOutbox<D> {
     async fn register(&self, sinks: &[SinkScope]) -> Result<()> {
-        let known = self.sinks().await?;
+        let mut known = self.sinks().await?;
         let is_news = |sink: &&SinkScope| {
             !known.iter().any(|it| it.id == sink.id && it.is_active && it.dead_blocks == sink.dead_blocks)
         };
         let mut news: Vec<_> = sinks.iter().filter(is_news).collect();
-        if news.is_empty() {
-            return Ok(());
-        }
         news.sort_unstable_by_key(|sink| sink.id);
         let mut queries = Vec::new();
         for SinkScope { id, deployment, name, dead_blocks } in news {
@@ -204,7 +211,15 @@ impl<D: Driver> Leases for SqlOutbox<D> {
             // A key is left without a due event when `on-dead` changes, or a retired sink comes back.
             queries.extend([Query::command(text, params), self.sql.promote(*id, *dead_blocks, None)]);
         }
-        commit_after(self.exclusive().await?, queries).await
+        let has_news = !queries.is_empty();
+        if has_news {
+            commit_after(self.exclusive().await?, queries).await?;
+        }
+        if has_news || known.iter().any(|sink| sink.slot.is_none()) {
+            known = self.assign_slots().await?;
+        }
+        self.slots.lock().extend(known.iter().filter_map(|sink| Some((sink.id, sink.slot?))));
+        Ok(())
     }
 
     async fn announce_subscription(&self, sink: &SinkScope, subscription: &Coverage) -> Result<()> {
@@ -218,66 +233,82 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         self.announce("emitting", &to_json(emitting)?, of_deployment).await
     }
 
-    async fn subscribers(&self, sink: &SinkScope) -> Result<Subscribers> {
-        let sinks = &self.sql.sinks;
-        let leases = &self.sql.leases;
+    async fn subscribers(&self, ids: &[i64]) -> Result<HashMap<i64, Subscribers>> {
+        let mut params = Vec::new();
+        let TableSql { sinks, leases, .. } = &self.sql;
         let now = D::NOW_MILLIS;
         let text = format!(
-            "SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - ({now}), ({now}) - s.announced_ms, \
+            "SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - ({now}), ({now}) - s.announced_ms, s.sink_id, \
                l.leaving, l.subscription, s.subscription, s.emitting \
-             FROM {sinks} s LEFT JOIN {leases} l ON l.sink_id = s.sink_id WHERE s.sink_id = {}",
-            sink.id
+             FROM {sinks} s LEFT JOIN {leases} l ON l.sink_id = s.sink_id WHERE {}",
+            D::among(&mut params, "s.sink_id", ids),
         );
-        let kinds = [vec![Kind::BigInt; 5], vec![Kind::Bool], vec![Kind::Text; 3]].concat();
-        let rows = self.lease_session(Access::SingleRead).await?.query(Query::new(text, Vec::new(), kinds)).await?;
-        let lease = |row: &Row| {
-            let share = ShardAssignment {
-                lease: row[0].as_int()?,
+        let kinds = [vec![Kind::BigInt; 6], vec![Kind::Bool], vec![Kind::Text; 3]].concat();
+        let rows = self.lease_session(Access::SingleRead).await?.query(Query::new(text, params, kinds)).await?;
+        let announcement = |row: &Row| {
+            let emitting = from_json(&row[9]).unwrap_or_default();
+            Some(Announcement { age: duration(&row[4])?, subscription: from_json(&row[8]), emitting })
+        };
+        let mut by_sink = HashMap::new();
+        for row in &rows {
+            let first = || Subscribers { leases: Vec::new(), announced: announcement(row) };
+            let subscribers = by_sink.entry(integer(&row[5])).or_insert_with(first);
+            let Some(lease) = row[0].as_int() else { continue };
+            let assignment = ShardAssignment {
+                lease,
                 instance: integer(&row[1]),
                 shards: integer(&row[2]).cast_unsigned(),
                 is_live: integer(&row[3]) > 0,
-                is_leaving: row[5] == Value::Bool(true),
+                is_leaving: row[6] == Value::Bool(true),
             };
-            Some((share, from_json(&row[6])))
-        };
-        let announcement = |row: &Row| {
-            let emitting = from_json(&row[8]).unwrap_or_default();
-            Some(Announcement { age: duration(&row[4])?, subscription: from_json(&row[7]), emitting })
-        };
-        Ok(Subscribers {
-            leases: rows.iter().filter_map(lease).collect(),
-            announced: rows.first().and_then(announcement),
-        })
+            subscribers.leases.push((assignment, from_json(&row[7])));
+        }
+        Ok(by_sink)
     }
 
-    async fn bid_with(
+    async fn request_leases(
         &self,
-        sink: &SinkScope,
         owner: &LeaseOwner,
-        subscription: Option<&Coverage>,
-        request_lease: LeaseRequest,
-    ) -> Result<Option<Shards>> {
-        if request_lease.is_contested() {
+        requests: &[SinkLeaseRequest<'_>],
+    ) -> Result<Option<Vec<Shards>>> {
+        let contested =
+            Vec::from_iter(requests.iter().filter(|it| it.request.is_contested()).map(|it| it.sink.clone()));
+        if !contested.is_empty() {
             // So the last instance standing has the last word on `on-dead`.
-            self.register(std::slice::from_ref(sink)).await?;
+            self.register(&contested).await?;
         }
+        let pair = |it: &SinkLeaseRequest| [it.sink.id, it.request.lease];
         let mut session = self.lease_session(Access::Write).await?;
-        let free = if request_lease.is_contested() {
-            self.contest(&mut session, sink.id, owner, request_lease).await?
-        } else {
-            Some(0)
+        let others = self.contest(&mut session, owner, requests).await?;
+        let standing = self.lock_leases(&mut session, &Vec::from_iter(requests.iter().map(pair)), Lock::Row).await?;
+        let is_lost = |it: &LeaseRequest| !it.is_new && !it.ends_lease() && !standing.contains(&it.lease);
+        let Some(others) = others.filter(|_| !requests.iter().any(|it| is_lost(&it.request))) else {
+            session.rollback().await;
+            return Ok(None);
         };
-        let mut granted = free.map(|free| request_lease.keep | request_lease.take & free);
-        if let Some(shards) = granted
-            && !session.changes_any(self.renewal(sink.id, owner, subscription, request_lease, shards)?).await?
-        {
-            granted = None;
+        let grant = |SinkLeaseRequest { sink, request, .. }: &SinkLeaseRequest| {
+            let rivals = others.iter().filter(|[of_sink, lease, _]| *of_sink == sink.id && *lease != request.lease);
+            request.keep | rivals.fold(request.take, |free, [.., shards]| free & !shards.cast_unsigned())
+        };
+        let granted = Vec::from_iter(requests.iter().map(grant));
+        let (ending, staying): (Vec<_>, Vec<_>) =
+            requests.iter().zip(granted.iter().copied()).partition(|(it, _)| it.request.ends_lease());
+        if !staying.is_empty() {
+            session.query(self.storing_leases(owner, &staying)?).await?;
         }
-        match granted {
-            Some(_) => session.commit().await?,
-            None => session.rollback().await,
+        if !ending.is_empty() {
+            let mut params = Vec::new();
+            let [sinks, leases] = [0, 1].map(|at| Vec::from_iter(ending.iter().map(|(it, _)| pair(it)[at])));
+            // A lease's id is unique by itself. The sinks' ids are there for the index.
+            let text = format!(
+                "DELETE FROM {} WHERE {} AND {}",
+                self.sql.leases,
+                D::among(&mut params, "sink_id", &sinks),
+                D::among(&mut params, "lease_id", &leases)
+            );
+            session.query(Query::command(text, params)).await?;
         }
-        Ok(granted)
+        session.commit().await.map(|()| Some(granted))
     }
 
     async fn sink_presence(&self) -> Result<Vec<SinkPresence>> {
@@ -299,7 +330,7 @@ impl<D: Driver> Leases for SqlOutbox<D> {
     }
 
     async fn mark_unserved(&self, sink: i64, is_unserved: bool) -> Result<()> {
-        commit_after(self.lease_session(Access::Write).await?, vec![self.marking_unserved(sink, is_unserved)]).await
+        commit_after(self.lease_session(Access::Write).await?, vec![self.marking_unserved(&[sink], is_unserved)]).await
     }
 
     async fn retire(&self, sink: i64) -> Result<bool> {
@@ -318,8 +349,10 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         let sinks = &self.sql.sinks;
         let deliveries = &self.sql.deliveries;
         // Only the dead letters have an index that makes the usual answer cheap.
-        let [dead, any] = [" AND d.state = 'dead'", ""]
-            .map(|state| D::first(1, &format!("1 FROM {deliveries} d WHERE d.sink_id + 0 = t.sink_id{state}")));
+        let in_summary =
+            format!("d.sink_id + 0 = {} AND {}", self.sql.summary_id, TableSql::<D>::has_bit("d.finished", "t.slot"));
+        let [dead, any] = ["AND d.state = 'dead'".to_owned(), format!("OR {in_summary}")]
+            .map(|rest| D::first(1, &format!("1 FROM {deliveries} d WHERE d.sink_id + 0 = t.sink_id {rest}")));
         let is_spent = format!("CASE WHEN t.state = 'retired' AND ({dead}) IS NULL THEN ({any}) ELSE 1 END IS NULL");
         let text = |own: &str| format!("SELECT sink_id FROM {own} AND (t.state = 'retiring' OR {is_spent})");
         let found = integers(self.read(self.over_sinks(text, vec![Kind::BigInt])).await?);

@@ -94,15 +94,6 @@ impl<D: Driver> SqlOutbox<D> {
         Ok(Some((session, sinks)))
     }
 
-    fn parking(&self, sink: &RegisteredSink, all: &[RegisteredSink], deliveries: &[Delivery]) -> Vec<Query<D>> {
-        let accepted = deliveries.iter().filter(|it| it.state == DeliveryState::Accepted).map(|it| it.event);
-        let keys = Vec::from_iter(BTreeSet::from_iter(deliveries.iter().map(|delivery| delivery.key)));
-        let mut queries = vec![self.sql.store(sink.id, deliveries)];
-        queries.extend(self.settlement(all, &Vec::from_iter(accepted)));
-        queries.push(self.sql.promote(sink.id, sink.dead_blocks, Some(&keys)));
-        queries
-    }
-
     /// The condition that the stored event called `event` holds the sink up.
     fn holds_up(&self, sink: &SinkScope, event: &str) -> String {
         let states = if sink.dead_blocks { "'waiting', 'dead'" } else { "'waiting'" };
@@ -327,11 +318,17 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
     }
 
     async fn park(&self, sink: &SinkScope, lease: i64, events: Parkable<'_>, deliveries: &[Delivery]) -> Result<bool> {
-        let mut queries = self.retry_store_insertions(events).await?;
-        let Some((session, sinks)) = self.as_lead(lease).await? else { return Ok(false) };
+        let insertions = self.retry_store_insertions(events).await?;
+        let Some((mut session, sinks)) = self.as_lead(lease).await? else { return Ok(false) };
         let Some(own) = sinks.iter().find(|it| it.id == sink.id && it.is_active) else { return Ok(false) };
-        queries.extend(self.parking(own, &sinks, deliveries));
-        commit_after(session, queries).await.map(|()| true)
+        for query in insertions.into_iter().chain([self.sql.store(own.id, deliveries)]) {
+            session.query(query).await?;
+        }
+        let accepted = deliveries.iter().filter(|it| it.state == DeliveryState::Accepted);
+        let accepted = Vec::from_iter(accepted.map(|delivery| delivery.event));
+        self.settle(&mut session, &sinks, [&accepted, &accepted], &[]).await?;
+        let keys = Vec::from_iter(BTreeSet::from_iter(deliveries.iter().map(|delivery| delivery.key)));
+        commit_after(session, vec![self.sql.promote(own.id, own.dead_blocks, Some(&keys))]).await.map(|()| true)
     }
 
     async fn parked_since(&self, sink: &SinkScope, from: Lsn) -> Result<Vec<(OrderKey, Position)>> {

@@ -10,16 +10,18 @@ mod leases;
 mod log;
 mod numbering;
 mod retry_rows;
+mod settlement;
 mod sinks;
 mod statements;
 mod supersessions;
 mod table_sql;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 
 use super::epochs::{Series, SqlEpochs};
 use super::{SqlStore, integer, integers};
@@ -29,11 +31,12 @@ use crate::error::{Error, Result};
 use crate::event::{Compensated, OrderKey};
 use crate::model::system_tables::change_sets::claims;
 use crate::store::{
-    AdminQueries, BatchLimit, Delivery, DeliveryState, Due, DueQuery, HELD, Outbox, OutboxRow, Queued, Record, Rows,
-    SinkScope, Tries, UNTRIED, Unread,
+    Acknowledgements, AdminQueries, BatchLimit, Delivery, DeliveryState, Due, DueQuery, Finished, HELD, Millis, Outbox,
+    OutboxRow, Queued, Rows, SinkScope, SinkSet, Tries, UNTRIED, Unread, UnreadRows,
 };
 use crate::value::{Row, Value, row_size};
 
+pub use settlement::SinkSlot;
 pub use table_sql::TableSql;
 
 /// The most that is fetched of one key's queue at a time, so that keys take turns.
@@ -45,11 +48,13 @@ pub struct SqlOutbox<D> {
     lease: Duration,
     /// `None` for the spool.
     series: Option<Series<D>>,
+    /// The slot of each sink, as of the last registration. A slot stays the same while its sink has a lease.
+    slots: Mutex<HashMap<i64, usize>>,
 }
 
 impl<D: Driver> SqlOutbox<D> {
     pub fn new(database: Arc<SqlStore<D>>, sql: TableSql<D>, lease: Duration) -> Self {
-        Self { database, sql, lease, series: None }
+        Self { database, sql, lease, series: None, slots: Mutex::default() }
     }
 
     pub fn with_epochs(self, series: Series<D>) -> Self {
@@ -87,30 +92,51 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
         self.database.driver().high_water_mark(&table, self.newest_id().await?).await
     }
 
-    async fn unread(&self, sink: &SinkScope, unread: &Unread, room: BatchLimit) -> Result<Rows> {
+    async fn unread(&self, sinks: &[(usize, i64)], unread: &Unread, limit: BatchLimit) -> Result<UnreadRows> {
+        let slots: Option<Vec<_>> = {
+            let known = self.slots.lock();
+            sinks.iter().map(|&(_, id)| Some(SinkSlot { id, slot: *known.get(&id)? })).collect()
+        };
+        let slots = slots.ok_or_else(|| Error::unavailable("a sink is no longer registered"))?;
         self.number_new_rows().await?;
         let mut session = self.session(Access::ConsistentRead).await?;
         let mut rows = Vec::new();
         if !unread.gaps.is_empty() {
-            let query = self.sql.unread_in_gaps(sink.id, &unread.gaps, &unread.except, room.events);
-            rows = session.query(Query { max_bytes: room.bytes, ..query }).await?;
+            let query = self.sql.unread_in_gaps(&slots, &unread.gaps, &unread.except, limit.events);
+            rows = session.query(Query { max_bytes: limit.bytes, ..query }).await?;
         }
-        let bytes = room.bytes.saturating_sub(rows.iter().map(row_size).sum());
-        if rows.len() < room.events && bytes > 0 {
-            let query = self.sql.unread_from(sink.id, unread.from, room.events - rows.len());
+        let bytes = limit.bytes.saturating_sub(rows.iter().map(row_size).sum());
+        if rows.len() < limit.events && bytes > 0 {
+            let query = self.sql.unread_from(&slots, unread.from, limit.events - rows.len());
             rows.extend(session.query(Query { max_bytes: bytes, ..query }).await?);
         }
+        let found = outbox_rows(rows, limit.bytes);
+        let mut recorded = HashMap::new();
+        // For one sink, the condition of the read has already left out all that is recorded.
+        if sinks.len() > 1 && !found.rows.is_empty() {
+            let ids = Vec::from_iter(found.rows.iter().map(|row| row.id));
+            let indexes: HashMap<_, _> = sinks.iter().map(|&(index, id)| (id, index)).collect();
+            for (event, rows) in self.delivery_rows(&mut session, &ids).await? {
+                let in_summary = sinks.iter().zip(&slots).filter(|(_, sink)| rows.summary.contains(sink.slot));
+                let with_rows = rows.own.iter().filter_map(|(sink, _)| indexes.get(sink).copied());
+                recorded.insert(event, SinkSet::from_iter(in_summary.map(|((index, _), _)| *index).chain(with_rows)));
+            }
+        }
         session.commit().await?;
-        self.understood(outbox_rows(rows, room.bytes))
+        Ok(UnreadRows { found: self.understood(found)?, recorded })
     }
 
-    async fn parked_keys(&self, sink: &SinkScope, keys: &[OrderKey]) -> Result<Vec<OrderKey>> {
-        let rows = self.read(self.sql.parked_keys(sink, keys)).await?;
-        Ok(rows.iter().map(|row| OrderKey(integer(&row[0]))).collect())
+    async fn parked_keys(&self, keys: &[(&SinkScope, OrderKey)]) -> Result<Vec<(i64, OrderKey)>> {
+        if keys.is_empty() {
+            return Ok(Vec::new());
+        }
+        let rows = self.read(self.sql.parked_keys(keys)).await?;
+        Ok(rows.iter().map(|row| (integer(&row[0]), OrderKey(integer(&row[1])))).collect())
     }
 
-    async fn has_parked_keys(&self, sink: &SinkScope) -> Result<bool> {
-        Ok(!self.read(self.sql.any_parked(sink)).await?.is_empty())
+    async fn earliest_due(&self) -> Result<HashMap<i64, Millis>> {
+        let rows = self.read(self.sql.earliest_due()).await?;
+        Ok(rows.iter().filter_map(|row| Some((integer(&row[0]), row[1].as_int()?))).collect())
     }
 
     async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<Due> {
@@ -156,81 +182,96 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
         self.with_stored_events(self.understood(outbox_rows(rows, bytes))?, bytes).await
     }
 
-    async fn claim(&self, sink: &SinkScope, ids: &[i64]) -> Result<Vec<i64>> {
+    async fn claim(&self, sinks_by_event: &BTreeMap<i64, Vec<i64>>) -> Result<HashSet<i64>> {
         let mut session = self.session(Access::Write).await?;
-        let mut rows = session.query(self.sql.lock(ids)).await?;
-        rows.retain(|row| row[1] == Value::Bool(true));
-        let ids = integers(rows);
-        session.query(self.sql.claim(sink.id, &ids)).await?;
-        session.commit().await.map(|()| ids)
+        let pending = self.lock_events(&mut session, &Vec::from_iter(sinks_by_event.keys().copied())).await?;
+        let mut earlier = parse_claims(session.query(self.sql.claims_by("event_id", &pending)).await?);
+        let mut claims = Vec::new();
+        for event in &pending {
+            let mut sinks = BTreeSet::from_iter(earlier.remove(event).unwrap_or_default());
+            sinks.extend(&sinks_by_event[event]);
+            claims.push((*event, sinks.iter().fold(",".to_owned(), |list, sink| format!("{list}{sink},"))));
+        }
+        session.query(self.sql.store_claims(&claims)).await?;
+        session.commit().await.map(|()| pending.into_iter().collect())
     }
 
-    async fn owed(&self, sink: &SinkScope, compensations: &[i64]) -> Result<Vec<i64>> {
-        self.read(self.sql.owed(sink.id, compensations)).await.map(integers)
+    async fn claimants(&self, compensations: &[i64]) -> Result<HashMap<i64, Vec<i64>>> {
+        self.read(self.sql.claims_by("compensated_by", compensations)).await.map(parse_claims)
     }
 
-    async fn record(&self, sink: &SinkScope, lease: i64, epoch: Option<i64>, record: &Record) -> Result<bool> {
+    async fn record(&self, epoch: Option<i64>, acknowledgements: &Acknowledgements) -> Result<bool> {
+        let Acknowledgements { sinks: records, finished } = acknowledgements;
         let mut session = self.session(Access::Write).await?;
         // The fence comes first: whoever changes the sinks waits for it, so they stay as they are read.
-        let has_lease = self.fence(&mut session, sink.id, lease).await?;
+        let leases = Vec::from_iter(records.iter().map(|record| [record.sink, record.lease]));
+        let has_leases = self.fence(&mut session, &leases).await?;
         let sinks = self.registered(&mut session).await?;
-        let Some(own) = sinks.iter().find(|it| it.id == sink.id && it.is_active && has_lease) else {
+        let active: HashMap<_, _> = sinks.iter().filter(|it| it.is_active).map(|it| (it.id, it)).collect();
+        if !has_leases || !records.iter().all(|record| active.contains_key(&record.sink)) {
             session.rollback().await;
             return Ok(false);
-        };
+        }
+        let deliveries = || records.iter().flat_map(|record| &record.deliveries);
         let epochs = self.series.as_ref().map(|series| SqlEpochs { database: &self.database, series });
         let mut recording = None;
         if let Some((epochs, epoch)) = epochs.as_ref().zip(epoch) {
-            recording = epochs.begin_recording(&mut session, epoch, record).await?;
+            let highest = finished.iter().flat_map(|it| &it.events).chain(deliveries().map(|it| &it.event)).max();
+            recording = epochs.begin_recording(&mut session, epoch, highest.copied()).await?;
             if recording.is_none() {
                 session.rollback().await;
                 return Ok(false);
             }
         }
-        let is_shared = sinks.len() > 1;
-        let mut queries = Vec::new();
-        let mut check = None;
-        let mut deliveries = record.deliveries.clone();
-        if is_shared {
-            // Only waiting and dead events are ever looked up by their key.
-            let accepted = |&event| Delivery::new(event, OrderKey(0), DeliveryState::Accepted);
-            deliveries.extend(record.passed.iter().map(accepted));
-        } else if !record.passed.is_empty() {
-            queries.push(self.sql.stamp(&record.passed));
-            check = self.sql.any_unmarked(&record.passed);
+        if let Some(lock_timeout) = self.sql.courtesy {
+            session.query(statement(lock_timeout)).await?;
         }
-        if !deliveries.is_empty() {
-            let shows_in_outbox = |it: &&Delivery| it.state != DeliveryState::Waiting || it.tries.attempts > 0;
-            let changed: Vec<_> = deliveries.iter().filter(shows_in_outbox).map(|delivery| delivery.event).collect();
-            let keys: BTreeSet<_> = record.deliveries.iter().map(|delivery| delivery.key).collect();
-            let held: Vec<_> =
-                deliveries.iter().filter(|it| it.due == Some(HELD)).map(|delivery| delivery.event).collect();
-            // Otherwise two sinks that finish an event at once would each leave it to the other, as
-            // would a sink that parks a held event and the release of that event.
-            let passed = if is_shared { &[][..] } else { &record.passed };
-            queries.insert(0, self.sql.lock(&[&changed[..], &held, passed].concat()));
-            queries.push(self.sql.store(sink.id, &deliveries));
-            queries.extend(self.settlement(&sinks, &changed));
-            queries.push(self.sql.promote(sink.id, own.dead_blocks, Some(&Vec::from_iter(keys))));
-            queries.extend((!held.is_empty()).then(|| self.sql.recheck_holds(&held)));
+
+        // An event that every registered sink has finished at once has no delivery row, and only needs its mark.
+        let is_by_all = |it: &&Finished| HashSet::<&i64>::from_iter(&it.sinks).len() == sinks.len();
+        let (by_all, by_some): (Vec<_>, Vec<_>) = finished.iter().partition(is_by_all);
+        let complete = Vec::from_iter(by_all.iter().flat_map(|it| &it.events).copied());
+        // With one sink, an event that only waits changes nothing in its own row, and so need not be locked.
+        let needs_settling = |it: &&Delivery| {
+            sinks.len() > 1 || it.state != DeliveryState::Waiting || it.tries.attempts > 0 || it.due == Some(HELD)
+        };
+        let changed = deliveries().filter(needs_settling).map(|delivery| delivery.event);
+        let changed = BTreeSet::from_iter(changed.chain(by_some.iter().flat_map(|it| &it.events).copied()));
+        let unsettled = Vec::from_iter(changed.iter().copied());
+        let mut pending = Vec::new();
+        if !unsettled.is_empty() {
+            pending = self.lock_events(&mut session, &[&unsettled[..], &complete].concat()).await?;
+            pending.retain(|event| changed.contains(event));
         }
-        for query in self.sql.courtesy.map(statement).into_iter().chain(queries) {
-            session.query(query).await?;
+        self.mark_dispatched(&mut session, &complete).await?;
+
+        let with_deliveries = || records.iter().filter(|record| !record.deliveries.is_empty());
+        for record in with_deliveries() {
+            session.query(self.sql.store(record.sink, &record.deliveries)).await?;
         }
-        if let Some(check) = check
-            && !session.query(check).await?.is_empty()
-        {
-            session.rollback().await;
-            let table = &self.sql.outbox;
-            return Err(Error::constraint(format!("a trigger or a rule of {table} keeps delivered rows pending")));
+        self.settle(&mut session, &sinks, [&unsettled, &pending], &by_some).await?;
+        for record in with_deliveries() {
+            let keys = Vec::from_iter(BTreeSet::from_iter(record.deliveries.iter().map(|delivery| delivery.key)));
+            session.query(self.sql.promote(record.sink, active[&record.sink].dead_blocks, Some(&keys))).await?;
         }
-        // All sinks share the epoch's row, so it is locked last.
+        // An event's hold may have ended after it was read. Its lock keeps that from happening between here and the commit.
+        let held = Vec::from_iter(deliveries().filter(|it| it.due == Some(HELD)).map(|delivery| delivery.event));
+        if !held.is_empty() {
+            session.query(self.sql.recheck_holds(&held)).await?;
+        }
+        // All instances share the epoch's row, so it is locked last.
         commit_after(session, Vec::from_iter(recording.as_mut().and_then(|recording| recording.mark.take()))).await?;
         if let Some((epochs, recording)) = epochs.zip(recording) {
             epochs.finish_recording(recording);
         }
         Ok(true)
     }
+}
+
+/// Each row has an event and its sinks' ids between commas.
+fn parse_claims(rows: Vec<Row>) -> HashMap<i64, Vec<i64>> {
+    let sinks = |cell: &Value| cell.as_text().unwrap_or_default().split(',').filter_map(|id| id.parse().ok()).collect();
+    rows.iter().map(|row| (integer(&row[0]), sinks(&row[1]))).collect()
 }
 
 fn statement<D: Driver>(text: &str) -> Query<D> {

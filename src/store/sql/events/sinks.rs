@@ -1,6 +1,8 @@
 //! The sinks that are registered for an outbox, and the events that they have all finished with.
 
-use super::{SqlOutbox, commit_after};
+use std::collections::BTreeSet;
+
+use super::SqlOutbox;
 use crate::db::sql::{Clauses, Driver, MOST_LOCKS, Query, Session};
 use crate::db::{Access, Lock};
 use crate::error::Result;
@@ -19,15 +21,19 @@ impl<D: Driver> SqlOutbox<D> {
     pub(super) async fn registered(&self, session: &mut D::Session) -> Result<Vec<RegisteredSink>> {
         let text = |own: &str| {
             let is_active = D::flag("state = 'active'");
-            format!("SELECT sink_id, deployment, name, {is_active}, dead_blocks FROM {own} ORDER BY deployment, name")
+            format!(
+                "SELECT sink_id, deployment, name, {is_active}, dead_blocks, slot FROM {own} ORDER BY deployment, name"
+            )
         };
-        let query = self.over_sinks(text, vec![Kind::BigInt, Kind::Text, Kind::Text, Kind::Bool, Kind::Bool]);
+        let query =
+            self.over_sinks(text, vec![Kind::BigInt, Kind::Text, Kind::Text, Kind::Bool, Kind::Bool, Kind::BigInt]);
         let sink = |row: Row| RegisteredSink {
             id: integer(&row[0]),
             deployment: row[1].clone().into_text().unwrap_or_default(),
             name: row[2].clone().into_text().unwrap_or_default(),
             is_active: row[3] == Value::Bool(true),
             dead_blocks: row[4] == Value::Bool(true),
+            slot: row[5].as_int().and_then(|slot| slot.try_into().ok()),
         };
         Ok(session.query(query).await?.into_iter().map(sink).collect())
     }
@@ -45,13 +51,20 @@ impl<D: Driver> SqlOutbox<D> {
         session.query(self.locking_sinks(params, &condition)).await.map(drop)
     }
 
-    /// What finishes those of the events that no active sink needs any more. With no such sink, events wait.
-    pub(super) fn settlement(&self, sinks: &[RegisteredSink], events: &[i64]) -> Vec<Query<D>> {
-        let active: Vec<_> = sinks.iter().filter(|sink| sink.is_active).map(|sink| sink.id).collect();
-        match active.is_empty() || events.is_empty() {
-            true => Vec::new(),
-            false => self.sql.settlement(&active, events).into(),
+    /// Gives each sink that has no slot the lowest free one. A sink's row is deleted only once no bitmap has its bit.
+    ///
+    /// The sinks' rows must have been committed before, since their locks are what keeps two callers apart.
+    pub(super) async fn assign_slots(&self) -> Result<Vec<RegisteredSink>> {
+        let mut session = self.exclusive().await?;
+        let mut sinks = self.registered(&mut session).await?;
+        let taken = BTreeSet::from_iter(sinks.iter().filter_map(|sink| sink.slot));
+        let free = (0..).filter(|slot| !taken.contains(slot));
+        for (sink, slot) in sinks.iter_mut().filter(|sink| sink.slot.is_none()).zip(free) {
+            sink.slot = Some(slot);
+            let text = format!("UPDATE {} SET slot = {slot} WHERE sink_id = {}", self.sql.sinks, sink.id);
+            session.query(Query::command(text, Vec::new())).await?;
         }
+        session.commit().await.map(|()| sinks)
     }
 
     /// Settles the next events of which any sink has a record, and gives the last of them.
@@ -67,7 +80,9 @@ impl<D: Driver> SqlOutbox<D> {
             self.sql.is_own(&mut params),
         );
         let events = integers(session.query(Query::of_integers(D::first(MOST_LOCKS, &query), params, 1)).await?);
-        session.query(self.sql.lock(&events)).await?;
-        commit_after(session, self.settlement(&sinks, &events)).await.map(|()| events.last().copied())
+        let events = Vec::from_iter(BTreeSet::from_iter(events));
+        let pending = self.lock_events(&mut session, &events).await?;
+        self.settle(&mut session, &sinks, [&events, &pending], &[]).await?;
+        session.commit().await.map(|()| events.last().copied())
     }
 }

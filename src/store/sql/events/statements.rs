@@ -1,7 +1,9 @@
 //! The statements over a table of events and its bookkeeping. Each visits only the rows that it names.
 
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 
+use super::settlement::{self, SinkSlot};
 use super::table_sql::{Finish, TableSql};
 use crate::db::Lock;
 use crate::db::sql::{Clauses, Dialect, NewRows, Query, Stretches, Upsert, join};
@@ -40,11 +42,17 @@ impl<D: Dialect> TableSql<D> {
         )
     }
 
-    pub fn unread_in_gaps(&self, sink: i64, gaps: &[RangeInclusive<i64>], except: &[i64], limit: usize) -> Query<D> {
+    pub fn unread_in_gaps(
+        &self,
+        sinks: &[SinkSlot],
+        gaps: &[RangeInclusive<i64>],
+        except: &[i64],
+        limit: usize,
+    ) -> Query<D> {
         let mut params = Vec::new();
         let (row, kinds) = &self.row;
         let id = &self.id;
-        let mut condition = self.is_unread(sink);
+        let mut condition = self.is_unread(sinks);
         if !except.is_empty() {
             condition += &format!(" AND {}", D::not_among(&mut params, id, except.iter().copied()));
         }
@@ -68,26 +76,48 @@ impl<D: Dialect> TableSql<D> {
         D::first(limit, &format!("{outputs} FROM {found} ORDER BY {id}"))
     }
 
-    pub fn unread_from(&self, sink: i64, from: i64, limit: usize) -> Query<D> {
+    pub fn unread_from(&self, sinks: &[SinkSlot], from: i64, limit: usize) -> Query<D> {
         let mut params = Vec::new();
         let (row, kinds) = &self.row;
         let from = D::integer(&mut params, from);
         let limit = D::integer(&mut params, limit as i64);
         let id = &self.id;
         let pending = &self.pending;
-        let is_unread = self.is_unread(sink);
+        let is_unread = self.is_unread(sinks);
         let text = D::first(limit, &format!("{row} FROM {pending} WHERE {id} >= {from} AND {is_unread} ORDER BY {id}"));
         Query::new(text, params, kinds.clone())
     }
 
-    fn is_unread(&self, sink: i64) -> String {
-        // A scalar subquery stays one probe for each row, where NOT EXISTS could become a scan.
-        let record = format!(
-            "SELECT 1 FROM {} WHERE d.event_id = {} AND d.sink_id = {sink}",
-            self.deliveries_as("d", None),
-            self.id
+    /// The condition that a row is pending, and that one of the sinks has neither finished nor parked it.
+    fn is_unread(&self, sinks: &[SinkSlot]) -> String {
+        let Self { id, summary_id, is_pending, .. } = self;
+        let deliveries = self.deliveries_as("d", None);
+        let sink_ids = join(sinks.iter().map(|sink| sink.id.to_string()), ", ");
+        let all_finished = settlement::like_pattern(sinks.iter().map(|sink| sink.slot));
+        let records = format!(
+            "FROM {deliveries} WHERE d.event_id = {id} \
+             AND (d.sink_id + 0 IN ({sink_ids}) OR d.sink_id + 0 = {summary_id} AND d.finished LIKE '{all_finished}')"
         );
-        format!("{} AND ({record}) IS NULL", self.is_pending)
+        // A scalar subquery stays one index lookup for each row, where NOT EXISTS could become a scan.
+        match sinks.len() {
+            1 => format!("{is_pending} AND ({}) IS NULL", D::first(1, &format!("1 {records}"))),
+            count => format!(
+                "{is_pending} AND (SELECT coalesce(sum(CASE WHEN d.sink_id = {summary_id} THEN {count} ELSE 1 END), 0) \
+                 {records}) < {count}"
+            ),
+        }
+    }
+
+    /// Selects the event, sink, state, attempts and bitmap of every delivery row of these events.
+    pub fn delivery_rows(&self, events: &[i64]) -> Query<D> {
+        let mut params = Vec::new();
+        let text = format!(
+            "SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM {} WHERE {} AND {}",
+            self.deliveries_as("d", None),
+            D::among(&mut params, "d.event_id", events),
+            self.is_own(&mut params),
+        );
+        Query::new(text, params, vec![Kind::BigInt, Kind::BigInt, Kind::Text, Kind::BigInt, Kind::Text])
     }
 
     pub fn rows(&self, ids: &[i64]) -> Query<D> {
@@ -100,27 +130,27 @@ impl<D: Dialect> TableSql<D> {
     }
 
     /// What follows FROM for the records of one key that are in a state, which has an index of its name.
-    pub fn of_key(&self, alias: &str, state: &str, sink: i64, key: &str) -> String {
+    pub fn of_key(&self, alias: &str, state: &str, sink: impl Display, key: &str) -> String {
         let [key, sink] = [("key_hash", key), ("sink_id", &sink.to_string())]
             .map(|(column, value)| D::pinned(&format!("{alias}.{column}"), value));
         format!("{} WHERE {key} AND {sink} AND {alias}.state = '{state}'", self.deliveries_as(alias, Some(state)))
     }
 
     /// The first waiting event of the `key`, or NULL.
-    fn first_waiting(&self, sink: i64, key: &str) -> String {
+    fn first_waiting(&self, sink: impl Display, key: &str) -> String {
         self.nth_waiting(sink, key, None, "0")
     }
 
     /// The waiting event of the `key` that has `offset` others ahead of it, or NULL. Only those count that meet the
     /// `condition`.
-    fn nth_waiting(&self, sink: i64, key: &str, condition: Option<&str>, offset: &str) -> String {
+    fn nth_waiting(&self, sink: impl Display, key: &str, condition: Option<&str>, offset: &str) -> String {
         let condition = condition.map_or(String::new(), |condition| format!(" AND {condition}"));
         let queue = format!("t.event_id FROM {}{condition} {QUEUE_ORDER}", self.of_key("t", "waiting", sink, key));
         format!("({})", D::page("1", offset, &queue))
     }
 
     /// The condition that a dead event ahead of `event` holds up the `key`.
-    fn is_blocked(&self, sink: i64, dead_blocks: bool, key: &str, event: &str) -> String {
+    fn is_blocked(&self, sink: impl Display, dead_blocks: bool, key: &str, event: &str) -> String {
         if !dead_blocks {
             return "1 = 0".into();
         }
@@ -129,22 +159,36 @@ impl<D: Dialect> TableSql<D> {
         format!("({}) IS NOT NULL", D::first(1, &ahead))
     }
 
-    pub fn parked_keys(&self, sink: &SinkScope, keys: &[OrderKey]) -> Query<D> {
+    /// Selects the sink and key of each pair that has a waiting event, or a dead letter that blocks it.
+    pub fn parked_keys(&self, keys: &[(&SinkScope, OrderKey)]) -> Query<D> {
         let mut params = Vec::new();
-        let keys = Self::keys(&mut params, keys);
-        let first = self.first_waiting(sink.id, "k.c0");
-        let is_blocked = self.is_blocked(sink.id, sink.dead_blocks, "k.c0", &i64::MAX.to_string());
-        let text = format!("SELECT k.c0 FROM {keys} k WHERE {first} IS NOT NULL OR {is_blocked}");
-        Query::of_integers(text, params, 1)
+        let pairs =
+            D::integer_rows(&mut params, keys.iter().map(|(sink, key)| [sink.id, key.0, sink.dead_blocks.into()]));
+        let first = self.first_waiting("k.c0", "k.c1");
+        let any_blocks = keys.iter().any(|(sink, _)| sink.dead_blocks);
+        let is_blocked = self.is_blocked("k.c0", any_blocks, "k.c1", &i64::MAX.to_string());
+        let text = format!("SELECT k.c0, k.c1 FROM {pairs} k WHERE {first} IS NOT NULL OR k.c2 = 1 AND {is_blocked}");
+        Query::of_integers(text, params, 2)
     }
 
-    /// A row if any key is parked: its first event is due some time, or a dead one blocks it.
-    pub fn any_parked(&self, sink: &SinkScope) -> Query<D> {
-        let exists = |condition| {
-            format!("EXISTS (SELECT 1 FROM {} WHERE sink_id = {} AND {condition})", self.deliveries, sink.id)
-        };
-        let blocked = if sink.dead_blocks { exists("state = 'dead'") } else { "1 = 0".into() };
-        Query::of_integers(format!("SELECT 1 WHERE {} OR {blocked}", exists("due_ms IS NOT NULL")), Vec::new(), 1)
+    /// Selects each sink with the earliest due time of its parked keys, which is NULL if it has none.
+    pub fn earliest_due(&self) -> Query<D> {
+        let mut params = Vec::new();
+        let Self { sinks, deliveries, .. } = self;
+        let outbox = D::text(&mut params, &self.name);
+        let due = format!(
+            "d.due_ms FROM {deliveries} d WHERE d.sink_id = s.sink_id AND d.due_ms IS NOT NULL ORDER BY d.due_ms"
+        );
+        let dead = format!("1 FROM {deliveries} d WHERE d.sink_id = s.sink_id AND d.state = 'dead'");
+        let text = format!(
+            "SELECT s.sink_id, coalesce(({due}), \
+               CASE WHEN {dead_blocks} THEN CASE WHEN ({dead}) IS NOT NULL THEN {HELD} END END) \
+             FROM {sinks} s WHERE s.outbox = {outbox}",
+            due = D::first(1, &due),
+            dead = D::first(1, &dead),
+            dead_blocks = D::is_set("s.dead_blocks"),
+        );
+        Query::of_integers(text, params, 2)
     }
 
     /// `QUEUED` of first events that fall due `within` a time. A replay can put another ahead of one that is due.
@@ -219,7 +263,7 @@ impl<D: Dialect> TableSql<D> {
         Query::of_integers(D::first(1, &query), params, 1)
     }
 
-    pub fn stamp(&self, ids: &[i64]) -> Query<D> {
+    pub fn mark_dispatched(&self, ids: &[i64]) -> Query<D> {
         let mut params = Vec::new();
         let among = D::among(&mut params, &self.id, ids);
         Query::command(format!("{} WHERE {among} AND {}", self.finishing(), self.is_pending), params)
@@ -267,31 +311,45 @@ impl<D: Dialect> TableSql<D> {
         Query::new(text, params, vec![Kind::BigInt, Kind::Bool])
     }
 
-    /// `sinks` lists ids between commas.
-    pub fn claim(&self, sink: i64, ids: &[i64]) -> Query<D> {
+    /// Selects `column` and the list of sinks of the claims that have one of `ids` in that column.
+    pub fn claims_by(&self, column: &str, ids: &[i64]) -> Query<D> {
         let mut params = Vec::new();
-        let claims = &self.claims;
-        let events = D::integer_rows(&mut params, ids.iter().map(|id| [*id]));
-        let kept = D::kept(claims, "sinks");
-        let joined = format!("sinks = concat({kept}, CASE WHEN {kept} LIKE '%,{sink},%' THEN '' ELSE '{sink},' END)");
+        let among = D::among(&mut params, column, ids);
+        let text = format!("SELECT {column}, sinks FROM {} WHERE {among} AND {column} IS NOT NULL", self.claims);
+        Query::new(text, params, vec![Kind::BigInt, Kind::Text])
+    }
+
+    /// Stores each event's list of sinks. The events must be locked.
+    pub fn store_claims(&self, claims: &[(i64, String)]) -> Query<D> {
+        let mut params = Vec::new();
+        let rows = Self::ids_with_texts(&mut params, claims);
         let text = D::upsert(&Upsert {
-            table: claims,
+            table: &self.claims,
             key: "event_id",
             columns: "event_id, sinks",
-            rows: NewRows::Selected(&format!("c0, ',{sink},' FROM {events} m")),
-            changes: Some(&joined),
+            rows: NewRows::Selected(&format!("c0, c1 FROM {rows} m")),
+            changes: Some(&format!("sinks = {}", D::proposed("sinks"))),
         });
         Query::command(text, params)
     }
 
-    pub fn owed(&self, sink: i64, compensations: &[i64]) -> Query<D> {
+    /// Stores each event's bitmap in its summary row. The events must be locked.
+    pub fn store_summaries(&self, bitmaps: &[(i64, String)]) -> Query<D> {
         let mut params = Vec::new();
-        let text = format!(
-            "SELECT compensated_by FROM {} WHERE {} AND compensated_by IS NOT NULL AND sinks LIKE '%,{sink},%'",
-            self.claims,
-            D::among(&mut params, "compensated_by", compensations),
-        );
-        Query::of_integers(text, params, 1)
+        let rows = Self::ids_with_texts(&mut params, bitmaps);
+        let text = D::upsert(&Upsert {
+            table: &self.deliveries,
+            key: "event_id, sink_id",
+            columns: "event_id, sink_id, key_hash, state, finished",
+            rows: NewRows::Selected(&format!("c0, {}, 0, 'accepted', c1 FROM {rows} m", self.summary_id)),
+            changes: Some(&format!("finished = {}", D::proposed("finished"))),
+        });
+        Query::command(text, params)
+    }
+
+    fn ids_with_texts(params: &mut Vec<D::Param>, rows: &[(i64, String)]) -> String {
+        let rows = Vec::from_iter(rows.iter().map(|(id, text)| vec![Value::Int(*id), Value::text(&**text)]));
+        D::many_rows(params, &[&integer(), &text()], &rows)
     }
 
     /// Up to its WHERE, the statement that makes records due.
@@ -351,54 +409,58 @@ impl<D: Dialect> TableSql<D> {
         Query::command(text, params)
     }
 
-    /// Brings the rows up to date with what the active `sinks` did, and drops the records that are spent.
-    pub fn settlement(&self, sinks: &[i64], events: &[i64]) -> [Query<D>; 2] {
-        let settle = self.settle(sinks, events);
-        let drop_spent = self.drop_spent(sinks, events);
-        if matches!(self.finish, Finish::Unstore) { [drop_spent, settle] } else { [settle, drop_spent] }
-    }
-
-    /// The dead letter of a retired sink still counts.
-    fn settle(&self, sinks: &[i64], events: &[i64]) -> Query<D> {
+    /// Copies the highest number of attempts at any sink to the outbox's own column.
+    pub fn raise_attempts(&self, events: &[i64]) -> Query<D> {
         let mut params = Vec::new();
+        let among = D::among(&mut params, &self.id, events);
         let deliveries = self.deliveries_as("d", None);
-        let chosen = format!("{} AND {}", D::among(&mut params, &self.id, events), self.is_pending);
-        let records = format!("FROM {deliveries} WHERE d.event_id = {} AND {}", self.id, self.is_own(&mut params));
-        let finished = format!(
-            "count(CASE WHEN d.state <> 'waiting' AND d.sink_id IN ({}) THEN 1 END) = {}",
-            ids(sinks),
-            sinks.len()
-        );
-        let dead = "count(CASE WHEN d.state = 'dead' THEN 1 END) > 0";
-        let changes = [
-            ("attempts", "CASE WHEN max(d.attempts) > t.attempts THEN max(d.attempts) ELSE t.attempts END".to_owned()),
-            ("dispatched_at", format!("CASE WHEN {finished} AND NOT {dead} THEN {} END", D::NOW)),
-            ("dead", D::flag(&format!("{finished} AND {dead}"))),
-        ];
-        let of_records = |condition: &str| D::is_set(&format!("(SELECT {} {records})", D::flag(condition)));
-        let text = match self.finish {
-            Finish::Settle => format!(
-                "{} WHERE {chosen} AND {}",
-                D::update("t", &self.pending_by_id, &D::set_to_aggregates(&changes, &records)),
-                of_records(&format!("{finished} OR max(d.attempts) > t.attempts")),
-            ),
-            Finish::Unstore => format!("{} WHERE {chosen} AND {}", self.finishing(), of_records("count(*) = 0")),
-            _ => {
-                format!("{} WHERE {chosen} AND {}", self.finishing(), of_records(&format!("{finished} AND NOT {dead}")))
-            }
-        };
-        Query::command(text, params)
+        let is_own = self.is_own(&mut params);
+        let highest = format!("(SELECT max(d.attempts) FROM {deliveries} WHERE d.event_id = t.id AND {is_own})");
+        let update = D::update("t", &self.pending_by_id, &format!("attempts = {highest}"));
+        Query::command(format!("{update} WHERE {among} AND {} AND t.attempts < {highest}", self.is_pending), params)
     }
 
-    /// The condition that `d` belongs to this outbox, spelled so that no index by sink is taken for it.
+    pub fn mark_dead(&self, events: &[i64]) -> Query<D> {
+        let mut params = Vec::new();
+        let among = D::among(&mut params, &self.id, events);
+        let update = D::update("t", &self.pending_by_id, &format!("dead = {}", D::boolean(true)));
+        Query::command(format!("{update} WHERE {among} AND {}", self.is_pending), params)
+    }
+
+    /// Deletes those events of the retry store for which no sink has a delivery row.
+    pub fn delete_unparked(&self, events: &[i64]) -> Query<D> {
+        let mut params = Vec::new();
+        let among = D::among(&mut params, &self.id, events);
+        let deliveries = self.deliveries_as("d", None);
+        let record = format!("1 FROM {deliveries} WHERE d.event_id = t.id AND {}", self.is_own(&mut params));
+        Query::command(format!("{} WHERE {among} AND ({}) IS NULL", self.finishing(), D::first(1, &record)), params)
+    }
+
+    /// The condition that the delivery row `d` belongs to this table, written so that no index by sink is used for it.
     pub fn is_own(&self, params: &mut Vec<D::Param>) -> String {
-        let own = format!("SELECT sink_id FROM {} WHERE outbox = {}", self.sinks, D::text(params, &self.name));
+        let Self { sinks, summary_id, .. } = self;
+        let name = D::text(params, &self.name);
+        let own = format!("SELECT sink_id FROM {sinks} WHERE outbox = {name} UNION ALL SELECT {summary_id} AS sink_id");
         D::among_selected(params, "d.sink_id + 0", &own)
+    }
+
+    /// The condition that the summary row of the event `event` has the bit of the sink whose slot is `slot`.
+    pub fn is_in_summary(&self, event: &str, slot: &str) -> String {
+        format!(
+            "(SELECT 1 FROM {} f WHERE f.event_id = {event} AND f.sink_id = {} AND {}) IS NOT NULL",
+            self.deliveries,
+            self.summary_id,
+            Self::has_bit("f.finished", slot),
+        )
+    }
+
+    pub fn has_bit(bitmap: &str, slot: &str) -> String {
+        format!("substring({bitmap}, CAST({slot} AS {}) + 1, 1) = '1'", D::INTEGER)
     }
 
     /// Drops the records of events that are dispatched, suppressed or gone. One that waits for an active
     /// sink is left to its dispatcher, which passes the turn on to the key's next event.
-    fn drop_spent(&self, sinks: &[i64], events: &[i64]) -> Query<D> {
+    pub fn drop_spent(&self, sinks: &[i64], events: &[i64]) -> Query<D> {
         let mut params = Vec::new();
         let Self { id, by_id, is_dead, is_pending, .. } = self;
         let is_spent = match self.finish {

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use super::numbering::Numberer;
 use super::statements;
 use crate::db::sql::{Dialect, join, quote, stored};
+use crate::event::stable_hash;
 use crate::model::catalog::{Column, Table};
 use crate::model::relay::{Done, RelayIndex};
 use crate::model::system_tables::change_sets::{CLAIMS, OUTBOX_WITH_SETS, outbox as columns};
@@ -33,6 +34,8 @@ const NO_CHANGE_SET: &str = "NULL, NULL, NULL, NULL";
 pub struct TableSql<D> {
     /// What its sinks are registered under.
     pub name: String,
+    /// The `sink_id` of its summary rows. See `settlement.rs`.
+    pub summary_id: i64,
     pub outbox: String,
     /// The table as `t`, for statements over its pending rows.
     pub pending: String,
@@ -99,6 +102,7 @@ impl<D: Dialect> TableSql<D> {
     /// As for a table with the outbox's first columns, whose rows are all pending. `home` has the bookkeeping.
     fn new(name: String, home: &str, table: String) -> Self {
         Self {
+            summary_id: stable_hash([&*name]),
             name,
             pending: format!("{table} AS t"),
             pending_by_id: format!("{table} AS t{}", D::index_hint_for(None)),

@@ -10,9 +10,9 @@
 
 use foldhash::HashMap;
 
-use super::scheduler::Ticket;
+use super::Ticket;
 use crate::event::{Event, OrderKey, Shards};
-use crate::source::{Delivery, Millis};
+use crate::store::{Delivery, Millis};
 
 /// How long an accepted request shows that the sink is up.
 const PROOF_LASTS: Millis = 500;

@@ -4,10 +4,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::event::{OrderKey, Scope, Shards, Supersession};
-use crate::source::{Delivery, Millis, Record};
+use crate::store::{Delivery, Millis, Record};
 
 /// Acknowledgements wait this long for company. After a crash they are sent again.
-const ACKNOWLEDGE_AFTER: Millis = 25;
+pub const ACKNOWLEDGE_AFTER: Millis = 25;
 /// A key stands still until its parked events are recorded, so those wait less.
 const PARK_AFTER: Millis = 2;
 
@@ -37,8 +37,9 @@ impl PendingAcks {
         self.passed.len() + self.deliveries.len()
     }
 
-    pub fn is_storing(&self) -> bool {
-        self.stored < self.taken
+    /// How many records have been stored.
+    pub fn stored(&self) -> u64 {
+        self.stored
     }
 
     pub fn due(&self) -> Option<Millis> {
@@ -100,15 +101,15 @@ impl PendingAcks {
         self.advanced.keys().copied()
     }
 
-    /// To be called only between fetches: one that begins now sees all that is stored.
-    pub fn forget_stored(&mut self) {
-        let stored = self.stored;
+    /// Forgets the keys of the first `stored` records, which every read and load that is under way has seen.
+    pub fn forget_through(&mut self, stored: u64) {
         self.extended.retain(|_, record| *record > stored);
         self.advanced.retain(|_, record| *record > stored);
         self.superseded.retain(|_, record| *record > stored);
     }
 
     pub fn take(&mut self) -> Record {
+        debug_assert_eq!(self.stored, self.taken, "one record is stored at a time");
         (self.due, self.taken) = (None, self.taken + 1);
         self.storing_shards = std::mem::take(&mut self.shards);
         // In id order, the database visits each page once.

@@ -3,7 +3,7 @@
 //! Parking lets a sink get past a run of events that fail. A parked event takes far more disk than one that is left in
 //! the log's journal, so the allowance grows only by one step each time that the outage has lasted twice as long.
 
-use crate::source::Millis;
+use crate::store::Millis;
 
 pub struct Outage {
     since: Millis,

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use crate::event::OrderKey;
-use crate::source::Millis;
+use crate::store::Millis;
 
 /// One slot in this many is reserved.
 const SHARE: usize = 8;

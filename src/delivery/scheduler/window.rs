@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::event::{Event, OrderKey};
-use crate::source::{BatchLimit, Millis, Tries};
+use crate::store::{BatchLimit, Millis, Tries};
 
 /// Why a lane is in memory. Each origin has its own room, so that none can crowd out another.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,6 +53,10 @@ impl Window {
             bytes: capacity.bytes.saturating_sub(used.bytes),
         };
         (free.events >= capacity.events.div_ceil(4) && free.bytes >= capacity.bytes.div_ceil(4)).then_some(free)
+    }
+
+    pub fn len(&self, origin: Origin) -> usize {
+        self.used[origin as usize].events
     }
 
     pub fn lane(&mut self, key: OrderKey) -> Option<&mut KeyQueue> {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::config::Retries;
-use crate::source::Millis;
+use crate::delivery::clock::millis;
+use crate::store::Millis;
 
 /// Probes stop spreading out at this many doublings, so that a sink is missed soon after it is back.
 const PROBE_DOUBLINGS: u32 = 3;
@@ -14,10 +15,6 @@ pub struct Backoff {
     floor: Millis,
     ceiling: Millis,
     random: fastrand::Rng,
-}
-
-pub fn millis(duration: Duration) -> Millis {
-    duration.as_millis().try_into().unwrap_or(Millis::MAX)
 }
 
 impl Backoff {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use crate::event::{Event, OrderKey, Scope, Supersession, Uncovered};
-use crate::source::Millis;
+use crate::store::Millis;
 
 /// From this many on, every key is taken to have a dead letter.
 pub const MOST_KEYS: usize = 100_000;
@@ -48,9 +48,14 @@ impl DeadKeys {
         !self.is_complete || self.keys.contains(&key)
     }
 
+    pub fn is_refresh_due(&self, now: Millis) -> bool {
+        self.is_stale || !self.is_empty() && now >= self.refresh_at
+    }
+
     /// Says whether the load that begins now is to fetch the keys.
     pub fn begin_refresh(&mut self, now: Millis) -> bool {
-        let is_due = std::mem::take(&mut self.is_stale) || !self.is_empty() && now >= self.refresh_at;
+        let is_due = self.is_refresh_due(now);
+        self.is_stale = false;
         if is_due {
             self.refresh_at = now + REFRESH_INTERVAL;
         }

@@ -3,7 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 
 use crate::event::OrderKey;
-use crate::source::Millis;
+use crate::store::Millis;
 
 /// Failures of so many keys in a row mean that the sink is at fault, not a few bad events.
 pub const FAILURES_BEFORE_PROBING: usize = 16;

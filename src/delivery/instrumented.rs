@@ -1,0 +1,64 @@
+//! A sink together with its metrics, its log lines and the settings of its scheduler.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::scheduler::{CHUNK, FailedAttempt, Settings};
+use crate::config::SinkConfig;
+use crate::event::Event;
+use crate::problem::without_controls;
+use crate::runtime::metrics::SinkMetrics;
+use crate::sink::{Failure, FailureKind, Outcome, Sink};
+
+pub struct InstrumentedSink {
+    name: String,
+    sink: Arc<dyn Sink>,
+    pub(super) metrics: SinkMetrics,
+    pub(super) settings: Settings,
+}
+
+impl InstrumentedSink {
+    pub fn new(config: &SinkConfig, sink: Arc<dyn Sink>, metrics: SinkMetrics) -> Self {
+        let SinkConfig { retries, on_outage, .. } = *config;
+        let settings = Settings { capacity: sink.capacity(), retries, on_outage, chunk: CHUNK, has_journal: false };
+        Self { name: config.name.clone(), sink, metrics, settings }
+    }
+
+    pub(super) async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {
+        if let Some(fault) = events.iter().find_map(|event| event.fault.as_ref()) {
+            return Outcome::All(Err(Failure::permanent(fault)));
+        }
+        let count = events.len();
+        let started = Instant::now();
+        let outcome = self.sink.send(events).await;
+        self.metrics.request_seconds.observe(started.elapsed().as_secs_f64());
+        let accepted = outcome.accepted(count) as u64;
+        if accepted > 0 {
+            self.metrics.tally.note(accepted, true);
+            self.metrics.delivered.inc_by(accepted);
+        }
+        if let Some(failure) = outcome.first_failure() {
+            self.metrics.tally.note(count as u64 - accepted, false);
+            match failure.kind {
+                FailureKind::Outage | FailureKind::Reset | FailureKind::Timeout => self.metrics.outages.inc(),
+                FailureKind::Refused | FailureKind::Permanent => self.metrics.refusals.inc(),
+            };
+        }
+        outcome
+    }
+
+    /// Logs one line for a request, however many of its events failed.
+    pub(super) fn log_failures(&self, failures: &[FailedAttempt]) {
+        let Some(FailedAttempt { event, attempts, is_dead, cause }) = failures.first() else { return };
+        let sink = &*self.name;
+        let table = &*event.aggregate;
+        let op = &*event.op;
+        let id = without_controls(&event.public_id().to_string());
+        self.metrics.deaths.inc_by(failures.iter().filter(|failure| failure.is_dead).count() as u64);
+        if *is_dead {
+            tracing::error!(sink, table, op, id, attempts, cause, "the event is dead");
+        } else {
+            tracing::warn!(sink, table, op, id, attempts, cause, "delivery failed and will be retried");
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Carries out one scheduler's commands against the log's buffer and one sink.
+//!
+//! The leader of the log delivers every shard, so no sink needs a lease of its own to send.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::InstrumentedSink;
+use super::clock::{Clock, millis};
+use super::poll_timer::PollTimer;
+use super::scheduler::{Command, Scheduler, Settings, Ticket};
+use crate::event::Shards;
+use crate::sink::Outcome;
+use crate::source::{Feed, Fresh, Parked, Remainder};
+use crate::store::Millis;
+
+/// How many reports that are ready are taken before the timers and signals get a turn, which costs more than a report.
+const REPORTS_AT_ONCE: usize = 64;
+
+enum Report {
+    Sent(Ticket, Outcome),
+    Read(Fresh, Remainder),
+    Loaded(Parked),
+    Recorded,
+}
+
+pub struct LogDispatcher {
+    feed: Arc<dyn Feed>,
+    sink: Arc<InstrumentedSink>,
+    /// How soon a feed that is blocked is read again.
+    poll: Millis,
+    scheduler: Scheduler,
+    timer: PollTimer,
+    tasks: JoinSet<Report>,
+    is_reading: bool,
+    is_recording: bool,
+}
+
+impl LogDispatcher {
+    pub fn new(feed: Arc<dyn Feed>, sink: InstrumentedSink, poll: Duration) -> Self {
+        Self {
+            feed,
+            poll: millis(poll),
+            scheduler: Scheduler::new(Settings { has_journal: true, ..sink.settings }, fastrand::u64(..)),
+            sink: Arc::new(sink),
+            timer: PollTimer::default(),
+            tasks: JoinSet::new(),
+            is_reading: false,
+            is_recording: false,
+        }
+    }
+
+    /// Runs until `stop`, and then finishes the requests in flight and records them.
+    pub async fn run(mut self, stop: CancellationToken) -> anyhow::Result<()> {
+        let clock = Clock::start();
+        let feed = self.feed.clone();
+        let mut news = feed.news();
+        let mut parked_sinks = feed.parked_sinks();
+        let mut leader_until = feed.leader_until();
+        let mut is_stopping = false;
+        self.scheduler.serve(clock.now(), Shards::MAX);
+        loop {
+            let now = clock.now();
+            let is_leader = now < clock.time_of(*leader_until.borrow_and_update());
+            if is_leader {
+                self.start_requests(now);
+            }
+            self.start_record(now);
+            if is_stopping && self.scheduler.busy_shards() == 0 {
+                return Ok(());
+            }
+            let timers = [self.scheduler.wake_at(now), self.scheduler.record_at(), Some(self.timer.read_at)];
+            let wake_at = timers.into_iter().flatten().filter(|&time| now < time && time < Millis::MAX).min();
+            let mut ready = None;
+            tokio::select! {
+                Some(report) = self.tasks.join_next() => ready = Some(report),
+                () = feed.spill_requested() => self.scheduler.spill_all(clock.now()),
+                Ok(()) = news.changed(), if self.timer.awaits_commit() => self.timer.on_commit(),
+                Ok(()) = leader_until.changed(), if !is_leader => {}
+                () = clock.sleep_until(wake_at) => {}
+                Ok(()) = parked_sinks.changed() => {
+                    if let Some(check) = &*parked_sinks.borrow_and_update() {
+                        // Only a load notices that a barrier is gone, so events that are never due call for one too.
+                        let due = check.earliest_due.contains_key(&feed.sink_id()).then_some(0);
+                        self.scheduler.on_parked_check(clock.now(), clock.time_of(check.checked_at), due);
+                    }
+                }
+                () = stop.cancelled(), if !is_stopping => {
+                    is_stopping = true;
+                    self.scheduler.serve(clock.now(), 0);
+                }
+            }
+            let now = clock.now();
+            for _ in 0..REPORTS_AT_ONCE {
+                let Some(report) = ready.take().or_else(|| self.tasks.try_join_next()) else { break };
+                self.on(now, report?);
+            }
+        }
+    }
+
+    fn spawn<F: Future<Output = Report> + Send + 'static>(
+        &mut self,
+        work: impl FnOnce(Arc<dyn Feed>, Arc<InstrumentedSink>) -> F,
+    ) {
+        self.tasks.spawn(work(self.feed.clone(), self.sink.clone()));
+    }
+
+    fn start_requests(&mut self, now: Millis) {
+        while let Some(command) = self.scheduler.next(now) {
+            match command {
+                Command::Send(ticket, events) => {
+                    self.spawn(async move |_, sink| Report::Sent(ticket, sink.send(events).await));
+                }
+                Command::Load(query) => self.spawn(async move |feed, sink| {
+                    Report::Loaded(sink.metrics.task.retry_forever("load parked events", || feed.load(&query)).await)
+                }),
+            }
+        }
+        if !self.is_reading && self.timer.read_at <= now && self.scheduler.make_room_for_read(now) {
+            self.is_reading = true;
+            self.timer.begin_read(now);
+            let may_have_parked = self.scheduler.begin_read();
+            self.spawn(async move |feed, sink| {
+                let read = || feed.read(sink.settings.chunk, may_have_parked);
+                let (fresh, remainder) = sink.metrics.task.retry_forever("read events", read).await;
+                Report::Read(fresh, remainder)
+            });
+        }
+    }
+
+    fn start_record(&mut self, now: Millis) {
+        if !self.is_recording && self.scheduler.record_at().is_some_and(|time| time <= now) {
+            self.is_recording = true;
+            let record = self.scheduler.take_record();
+            self.spawn(async move |feed, sink| {
+                sink.metrics.task.retry_forever("record deliveries", || feed.record(&record)).await;
+                Report::Recorded
+            });
+        }
+    }
+
+    fn on(&mut self, now: Millis, report: Report) {
+        match report {
+            Report::Sent(ticket, outcome) => {
+                self.sink.log_failures(&self.scheduler.on_sent(now, ticket, &outcome));
+            }
+            Report::Read(fresh, remainder) => {
+                let next_read = match remainder {
+                    Remainder::Ready => now,
+                    Remainder::Blocked => now + self.poll,
+                    Remainder::Nothing => Millis::MAX,
+                };
+                self.is_reading = false;
+                self.timer.on_read(fresh.events.len() + fresh.filtered, next_read);
+                self.sink.metrics.filtered.inc_by(fresh.filtered as u64);
+                self.scheduler.on_read(now, fresh);
+            }
+            Report::Loaded(parked) => self.scheduler.on_loaded(now, parked),
+            Report::Recorded => {
+                self.is_recording = false;
+                self.scheduler.on_recorded(now);
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Gathers the outcomes of all sinks into one record at a time. No I/O.
+
+use foldhash::HashSet;
+
+use super::{Command, Router};
+use crate::store::{Acknowledgements, Finished, Millis, Record, SinkRecord, SinkSet};
+
+/// A record takes the outcomes of no further sinks once it has this many chunks of events.
+const CHUNKS_PER_RECORD: usize = 16;
+
+impl<S: Clone> Router<S> {
+    pub(super) fn is_record_due(&self, now: Millis) -> bool {
+        self.records_all || self.record_at.into_iter().chain(self.acks.due()).any(|time| time <= now)
+    }
+
+    pub(super) fn start_record(&mut self, now: Millis) -> Option<Command<S>> {
+        let waits_for_read =
+            self.settings.reuses_ids && !self.is_stopping && self.readers.values().any(|it| it.is_reading());
+        if self.recording.is_some() || !self.is_record_due(now) || waits_for_read {
+            return None;
+        }
+        let mut records = self.take_records(now);
+        let parked_keys = HashSet::from_iter(records.iter().flat_map(|(_, it)| &it.deliveries).map(|it| it.key));
+        let finished =
+            self.acks.take(if std::mem::take(&mut self.records_all) { Millis::MAX } else { now }, parked_keys);
+        self.recording = Some(records.iter().map(|(index, _)| *index).collect());
+        if !self.acks.has_unstored() {
+            for (_, member) in &mut self.members {
+                member.storing_shards = std::mem::take(&mut member.unstored_shards);
+            }
+        }
+
+        let mut others = SinkSet::new();
+        for (sinks, _) in &finished {
+            others.union_with(sinks);
+        }
+        records.retain(|(_, record)| !record.deliveries.is_empty() || !record.supersessions.is_empty());
+        others.difference_with(&records.iter().map(|(index, _)| *index).collect());
+        records.extend(others.ones().map(|index| (index, self.empty_record(index))));
+        if records.is_empty() {
+            self.on_recorded(now);
+            return None;
+        }
+        let finished = finished.into_iter().map(|(sinks, events)| Finished {
+            sinks: sinks.ones().map(|index| self.members[index].sink_id).collect(),
+            events,
+        });
+        let (handles, sinks) = records.into_iter().map(|(index, it)| (self.members[index].sink.clone(), it)).unzip();
+        Some(Command::Record(handles, Acknowledgements { sinks, finished: finished.collect() }))
+    }
+
+    fn empty_record(&self, index: usize) -> SinkRecord {
+        let member = &self.members[index];
+        SinkRecord { sink: member.sink_id, lease: member.lease.id, deliveries: Vec::new(), supersessions: Vec::new() }
+    }
+
+    /// Takes the schedulers' outcomes, the most urgent first. The events that they accepted go to `Acks`.
+    fn take_records(&mut self, now: Millis) -> Vec<(usize, SinkRecord)> {
+        let waiting = self.members.iter().filter_map(|(index, member)| Some((member.scheduler.record_at()?, index)));
+        let mut waiting = Vec::from_iter(waiting);
+        waiting.sort_unstable();
+        self.record_at = None;
+        let mut rows = 0;
+        let mut records = Vec::new();
+        for (due, index) in waiting {
+            if rows >= CHUNKS_PER_RECORD * self.settings.chunk.events {
+                self.record_at = Some(due);
+                break;
+            }
+            let member = &mut self.members[index];
+            member.unstored_shards |= member.scheduler.unrecorded_shards();
+            let Record { passed, deliveries, supersessions } = member.scheduler.take_record();
+            rows += deliveries.len();
+            for event in passed {
+                self.acks.on_accepted(now, index, event);
+            }
+            for delivery in &deliveries {
+                self.acks.on_parked(now, index, delivery.event);
+            }
+            records.push((index, SinkRecord { deliveries, supersessions, ..self.empty_record(index) }));
+        }
+        records
+    }
+
+    pub(super) fn on_recorded(&mut self, now: Millis) {
+        self.acks.on_stored();
+        for index in self.recording.take().unwrap_or_default() {
+            self.members[index].scheduler.on_recorded(now);
+            self.changed.push(index);
+        }
+        for (index, member) in &mut self.members {
+            member.storing_shards = 0;
+            self.changed.extend((member.lease.releasing() != 0).then_some(index));
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Keeps a dispatcher running for each table that is polled, and follows reloads.
+//!
+//! A reload that changes only sinks restarts only those. Any other is a rolling update within the process: the old
+//! dispatchers leave, and new ones take over each shard as it comes free.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::Running;
+use crate::delivery::polled::{Destination, Dispatcher, Registry};
+use crate::deployment::Deployment;
+use crate::runtime::instance::Instance;
+use crate::source::outbox::Rollout;
+use crate::source::{EventTable, PolledSink, PolledSource};
+use crate::store::SinkScope;
+
+/// The dispatchers that are not leaving.
+struct Current {
+    deployment: Arc<Deployment>,
+    tables: Vec<(Arc<EventTable>, watch::Sender<Registry>)>,
+    leave: CancellationToken,
+}
+
+pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &CancellationToken) -> anyhow::Result<()> {
+    let mut generations = running.current.subscribe();
+    let mut dispatchers = JoinSet::new();
+    let mut current = None::<Current>;
+    generations.mark_changed();
+    while !stop.is_cancelled() {
+        tokio::select! {
+            _ = generations.changed() => {
+                let deployment = generations.borrow_and_update().deployment.clone();
+                let reload = async {
+                    match current.as_mut().filter(|it| it.deployment.differs_only_in_sinks(&deployment)) {
+                        Some(current) => current.update_sinks(running, deployment).await,
+                        None => {
+                            let new = Current::start(running, instance, deployment, stop, &mut dispatchers).await;
+                            current.replace(new).inspect(|old| old.leave.cancel());
+                        }
+                    }
+                    running.has_started.store(true, Ordering::Relaxed);
+                };
+                stop.run_until_cancelled(reload).await;
+            }
+            // One that fails takes the process with it, rather than leave a sink silently unserved.
+            Some(finished) = dispatchers.join_next() => finished??,
+            () = stop.cancelled() => {}
+        }
+    }
+    while let Some(finished) = dispatchers.join_next().await {
+        finished??;
+    }
+    Ok(())
+}
+
+impl Current {
+    async fn start(
+        running: &Running,
+        instance: &Arc<Instance>,
+        deployment: Arc<Deployment>,
+        stop: &CancellationToken,
+        dispatchers: &mut JoinSet<anyhow::Result<()>>,
+    ) -> Self {
+        let mut tables = Vec::new();
+        for table in &deployment.sources.polled {
+            tables.push((table.clone(), watch::Sender::new(register(running, &deployment, table).await)));
+        }
+        let leave = stop.child_token();
+        let config = &deployment.config.dispatch;
+        let known_fields = Arc::new(deployment.sources.settings.known_fields());
+        for (table, registry) in &tables {
+            let table = table.clone();
+            let rollout = Arc::new(Rollout {
+                leases: table.outbox.clone(),
+                instance: instance.clone(),
+                known_fields: known_fields.clone(),
+                default_schema: deployment.model.default_schema.clone(),
+                lease: config.lease,
+                retire_after: config.retire_after,
+            });
+            let dispatcher = Dispatcher {
+                open_source: move || PolledSource::new(table.clone(), rollout.clone()),
+                instance: instance.id,
+                config: config.clone(),
+                registry: registry.subscribe(),
+                commits: running.commits.subscribe(),
+            };
+            dispatchers.spawn(dispatcher.run(leave.clone()));
+        }
+        Self { deployment, tables, leave }
+    }
+
+    async fn update_sinks(&mut self, running: &Running, deployment: Arc<Deployment>) {
+        for (table, registry) in &self.tables {
+            let mut sinks = register(running, &deployment, table).await;
+            for sink in deployment.config.sinks.iter().filter(|it| deployment.shares_sink_with(&self.deployment, it)) {
+                let id = table.scope(&deployment.config, sink).id;
+                sinks.extend(registry.borrow().get(&id).map(|unchanged| (id, unchanged.clone())));
+            }
+            registry.send_replace(sinks);
+        }
+        self.deployment = deployment;
+    }
+}
+
+/// All sinks are registered before any is served, or the first could finish events without the others.
+async fn register(running: &Running, deployment: &Deployment, table: &Arc<EventTable>) -> Registry {
+    let config = &deployment.config;
+    let settings = &deployment.sources.settings;
+    let scopes: Vec<SinkScope> = config.sinks.iter().map(|sink| table.scope(config, sink)).collect();
+    let task = running.metrics.tasks.task(&table.name, None);
+    task.retry_forever("register the sinks", || table.outbox.register(&scopes)).await;
+    let renamed_fields = settings.renamed_fields();
+    let mut registry = Registry::new();
+    for (position, (sink, scope)) in config.sinks.iter().zip(scopes).enumerate() {
+        let subscription = settings.subscriptions[position].clone();
+        let coverage = subscription.coverage(renamed_fields.clone());
+        let source = PolledSink::new(table, scope, subscription, coverage);
+        let destination = Destination { sink: running.instrumented(deployment, &table.name, sink), source };
+        registry.insert(destination.source.scope().id, Arc::new(destination));
+    }
+    registry
+}

@@ -1,0 +1,167 @@
+//! Decides when every sink is done with an event, and stores how far the others are until then.
+//!
+//! An event that all sinks finish in one transaction is only marked as dispatched. A sink that parks an event has a
+//! delivery row of its own. The sinks that have finished an event which is still pending share one *summary row*, a
+//! delivery row under `TableSql::summary_id` whose bitmap has a `1` in each such sink's slot. So an event has at most
+//! one row more than it has failing sinks, however many sinks there are.
+//!
+//! A sink's own row overrides its bit. The bitmap also has the bits of the sinks with rows of their own, so that one
+//! LIKE tells a read whether any of its sinks still needs the event.
+
+use std::collections::HashMap;
+
+use fixedbitset::FixedBitSet;
+
+use super::SqlOutbox;
+use super::table_sql::Finish;
+use crate::db::sql::{Driver, Session};
+use crate::error::{Error, Result};
+use crate::store::sql::integer;
+use crate::store::{DeliveryState, Finished, RegisteredSink};
+use crate::value::{Row, Value};
+
+#[derive(Clone, Copy)]
+pub struct SinkSlot {
+    pub id: i64,
+    pub slot: usize,
+}
+
+/// The delivery rows of one event.
+#[derive(Default)]
+pub struct DeliveryRows {
+    pub own: Vec<(i64, DeliveryState)>,
+    /// Empty without a summary row.
+    pub summary: FixedBitSet,
+    has_attempts: bool,
+}
+
+pub fn parse_bitmap(text: &str) -> FixedBitSet {
+    text.bytes().enumerate().filter(|(_, bit)| *bit == b'1').map(|(slot, _)| slot).collect()
+}
+
+fn bitmap_text(slots: &FixedBitSet, unset: char) -> String {
+    let length = slots.maximum().map_or(0, |last| last + 1);
+    (0..length).map(|slot| if slots.contains(slot) { '1' } else { unset }).collect()
+}
+
+/// A LIKE pattern for the bitmaps that have all of these slots.
+pub fn like_pattern(slots: impl Iterator<Item = usize>) -> String {
+    bitmap_text(&slots.collect(), '_') + "%"
+}
+
+pub fn parse_state(cell: &Value) -> DeliveryState {
+    match cell.as_text().as_deref() {
+        Some("accepted") => DeliveryState::Accepted,
+        Some("dead") => DeliveryState::Dead,
+        _ => DeliveryState::Waiting,
+    }
+}
+
+impl<D: Driver> SqlOutbox<D> {
+    pub(super) async fn delivery_rows(
+        &self,
+        session: &mut D::Session,
+        events: &[i64],
+    ) -> Result<HashMap<i64, DeliveryRows>> {
+        let mut by_event = HashMap::<i64, DeliveryRows>::new();
+        for row in session.query(self.sql.delivery_rows(events)).await? {
+            let rows = by_event.entry(integer(&row[0])).or_default();
+            rows.has_attempts |= integer(&row[3]) > 0;
+            match row[4].as_text() {
+                Some(bitmap) => rows.summary = parse_bitmap(&bitmap),
+                None => rows.own.push((integer(&row[1]), parse_state(&row[2]))),
+            }
+        }
+        Ok(by_event)
+    }
+
+    /// Locks the events in id order, and returns those that are still pending.
+    pub(super) async fn lock_events(&self, session: &mut D::Session, events: &[i64]) -> Result<Vec<i64>> {
+        let is_pending = |row: &Row| row[1] == Value::Bool(true);
+        let rows = session.query(self.sql.lock(events)).await?;
+        Ok(rows.into_iter().filter(is_pending).map(|row| integer(&row[0])).collect())
+    }
+
+    /// Adds `finished` to what is stored for `events`, marks those that no active sink needs any more, and deletes the
+    /// delivery rows that are spent. With no active sink, events wait.
+    ///
+    /// The caller must have locked `events`, or two instances that finish one at once would each leave it to the other.
+    /// `pending` are those of them that are still pending.
+    pub(super) async fn settle(
+        &self,
+        session: &mut D::Session,
+        sinks: &[RegisteredSink],
+        [events, pending]: [&[i64]; 2],
+        finished: &[&Finished],
+    ) -> Result<()> {
+        let active = Vec::from_iter(sinks.iter().filter(|sink| sink.is_active).map(|sink| sink.id));
+        if active.is_empty() || events.is_empty() {
+            return Ok(());
+        }
+        if matches!(self.sql.finish, Finish::Unstore) {
+            session.query(self.sql.drop_spent(&active, events)).await?;
+            return session.query(self.sql.delete_unparked(events)).await.map(drop);
+        }
+        let slots: HashMap<_, _> = sinks.iter().filter_map(|sink| Some((sink.id, sink.slot?))).collect();
+        let slots_of = |sinks: &[i64]| FixedBitSet::from_iter(sinks.iter().filter_map(|id| slots.get(id).copied()));
+        let new_bits = Vec::from_iter(finished.iter().map(|it| slots_of(&it.sinks)));
+        let new_bits: HashMap<_, _> =
+            finished.iter().zip(&new_bits).flat_map(|(it, bits)| it.events.iter().map(move |id| (*id, bits))).collect();
+        let active_slots = slots_of(&active);
+        let unslotted = Vec::from_iter(active.iter().filter(|id| !slots.contains_key(id)));
+
+        let mut stored = self.delivery_rows(session, pending).await?;
+        let [mut dispatched, mut dead, mut attempted] = [const { Vec::new() }; 3];
+        let mut summaries = Vec::new();
+        for &event in pending {
+            let DeliveryRows { own, summary, has_attempts } = stored.remove(&event).unwrap_or_default();
+            let mut bits = summary.clone();
+            bits.extend(new_bits.get(&event).into_iter().flat_map(|new| new.ones()));
+            let needs_summary = !bits.is_clear();
+            bits.extend(own.iter().filter_map(|(sink, _)| slots.get(sink).copied()));
+            let is_finished = bits.is_superset(&active_slots)
+                && unslotted.iter().all(|id| own.iter().any(|(sink, _)| sink == *id))
+                && !own.iter().any(|(sink, state)| *state == DeliveryState::Waiting && active.contains(sink));
+            // The dead letter of a retired sink still counts.
+            let is_dead = own.iter().any(|(_, state)| *state == DeliveryState::Dead);
+            attempted.extend(has_attempts.then_some(event));
+            if is_finished && !is_dead {
+                dispatched.push(event);
+                continue;
+            }
+            dead.extend(is_finished.then_some(event));
+            if needs_summary && !summary.is_superset(&bits) {
+                summaries.push((event, bitmap_text(&bits, '0')));
+            }
+        }
+        if !summaries.is_empty() {
+            session.query(self.sql.store_summaries(&summaries)).await?;
+        }
+        // Only the outbox has columns for these two. A relayed row with a dead letter stays pending.
+        if matches!(self.sql.finish, Finish::Settle) && !attempted.is_empty() {
+            session.query(self.sql.raise_attempts(&attempted)).await?;
+        }
+        if matches!(self.sql.finish, Finish::Settle) && !dead.is_empty() {
+            session.query(self.sql.mark_dead(&dead)).await?;
+        }
+        self.mark_dispatched(session, &dispatched).await?;
+        if !dispatched.is_empty() || pending.len() < events.len() {
+            session.query(self.sql.drop_spent(&active, events)).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn mark_dispatched(&self, session: &mut D::Session, events: &[i64]) -> Result<()> {
+        if events.is_empty() {
+            return Ok(());
+        }
+        session.query(self.sql.mark_dispatched(events)).await?;
+        if let Some(check) = self.sql.any_unmarked(events)
+            && !session.query(check).await?.is_empty()
+        {
+            let table = &self.sql.outbox;
+            return Err(Error::constraint(format!("a trigger or a rule of {table} keeps delivered rows pending")));
+        }
+        Ok(())
+    }
+}

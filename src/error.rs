@@ -91,10 +91,10 @@ impl Error {
     pub fn stale_model() -> Self {
         let message = "the schema has changed and is not loaded yet, so nothing was written: \
                        try again, or see the server's log for why the reload is refused";
-        Self::new(Code::Unavailable, message).retried(Retry::AfterReload)
+        Self::new(Code::Unavailable, message).with_retry(Retry::AfterReload)
     }
 
-    pub fn unknown_outcome(cause: impl fmt::Display) -> Self {
+    pub fn commit_in_doubt(cause: impl fmt::Display) -> Self {
         let message = "the database did not answer the commit, so its outcome is unknown: \
                        read the rows before you send the write again";
         Self::new(Code::Unavailable, message).caused_by(cause)
@@ -117,7 +117,7 @@ impl Error {
         self.code == Code::Unavailable || self.retry == Retry::WithMoreTime
     }
 
-    pub fn retried(self, retry: Retry) -> Self {
+    pub fn with_retry(self, retry: Retry) -> Self {
         Self { retry, ..self }
     }
 }
@@ -132,7 +132,7 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 /// Formats an error and its chain of sources on one line.
-pub fn with_sources(error: &(dyn std::error::Error + 'static)) -> String {
+pub fn error_chain(error: &(dyn std::error::Error + 'static)) -> String {
     let chain: Vec<_> = anyhow::Chain::new(error).map(ToString::to_string).collect();
     chain.join(": ")
 }

@@ -34,12 +34,12 @@ struct Problem {
     is_error: bool,
     message: String,
     hint: String,
-    scope: Scope,
+    scope: ErrorScope,
 }
 
 /// What an error breaks. If a schema change causes errors, the server keeps serving everything outside their scopes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Scope {
+pub enum ErrorScope {
     Everything,
     /// These tables (`schema.table`) lack a column that the rules name, typically because the column was renamed.
     MissingColumn(Vec<String>),
@@ -71,7 +71,7 @@ impl Problems {
     }
 
     /// Returns the text of the most recently added file, with its secrets replaced by asterisks.
-    pub fn printable_last_file(&self) -> String {
+    pub fn redacted_last_file(&self) -> String {
         self.files.last().map(File::redacted).unwrap_or_default()
     }
 
@@ -92,26 +92,28 @@ impl Problems {
     }
 
     fn report(&mut self, span: Span, is_error: bool, message: String, hint: String) {
-        self.reported.push(Problem { span, is_error, message, hint, scope: Scope::Everything });
+        self.reported.push(Problem { span, is_error, message, hint, scope: ErrorScope::Everything });
     }
 
     /// Runs `check`, and assigns `scope` to each problem that it reports without a narrower scope.
-    pub fn scoped<T>(&mut self, scope: impl Fn() -> Scope, check: impl FnOnce(&mut Self) -> T) -> T {
+    pub fn scoped<T>(&mut self, scope: impl Fn() -> ErrorScope, check: impl FnOnce(&mut Self) -> T) -> T {
         let count_before = self.reported.len();
         let result = check(self);
-        for problem in self.reported[count_before..].iter_mut().filter(|problem| problem.scope == Scope::Everything) {
+        for problem in
+            self.reported[count_before..].iter_mut().filter(|problem| problem.scope == ErrorScope::Everything)
+        {
             problem.scope = scope();
         }
         result
     }
 
     /// Returns the scope of each error, and its message followed by its hint.
-    pub fn errors(&self) -> impl Iterator<Item = (&Scope, String)> {
+    pub fn errors(&self) -> impl Iterator<Item = (&ErrorScope, String)> {
         let errors = self.reported.iter().filter(|problem| problem.is_error);
         errors.map(|problem| (&problem.scope, format!("{} ({})", problem.message, problem.hint)))
     }
 
-    pub fn forget_warnings(&mut self) {
+    pub fn clear_warnings(&mut self) {
         self.reported.retain(|problem| problem.is_error);
     }
 
@@ -147,7 +149,7 @@ impl Problems {
     }
 
     /// Returns each problem as `(is_error, text)`, with the text on one line for logging.
-    pub fn lines(&self) -> Vec<(bool, String)> {
+    pub fn log_lines(&self) -> Vec<(bool, String)> {
         let line = |Problem { span, is_error, message, hint, .. }: &Problem| {
             let file = &self.files[span.file.0];
             let number = 1 + file.line_at(span.start);

@@ -74,7 +74,7 @@ impl Operator<'_> {
         let emits_table = |admin: &&&TableAdmin| match admin.capture.holding {
             SourceKind::Outbox => false,
             SourceKind::Relay(_) => admin.capture.name.strip_prefix(RELAY_PREFIX) == Some(&name),
-            SourceKind::Log => model.logs(&name),
+            SourceKind::Log => model.is_logged(&name),
         };
         Ok(admins.iter().find(emits_table).unwrap_or(&admins[0]))
     }
@@ -94,9 +94,9 @@ impl Operator<'_> {
         let mut search = admin.search(selector, Walk::Below(before.unwrap_or(i64::MAX)));
         let (mut events, next) = search.step(before.is_none()).await?;
         let model = &self.sources.settings.model;
-        let from_outbox = model.table_called(table).filter(|it| it.logged().is_none() && it.relay.is_none());
+        let from_outbox = model.find_table(table).filter(|it| it.logged().is_none() && it.relay.is_none());
         let name = from_outbox.map_or_else(|| aggregate(model, table), |it| it.hash_name().to_owned());
-        events.extend(admin.parked_events(OrderKey::of(&name, Some(key)), MAX_RESULTS).await?);
+        events.extend(admin.parked_events(OrderKey::new(&name, Some(key)), MAX_RESULTS).await?);
         Ok(search.render(&events, &events, next, false))
     }
 

@@ -103,6 +103,6 @@ impl<'a> TableAdmin<'a> {
 
     /// Returns `None` for a sink that is not in this configuration.
     fn subscription(&self, sink: &KnownSink) -> Option<&'a Subscription> {
-        Some(&self.sources.settings.subscriptions[self.capture.sinks.iter().position(|scope| scope.id == sink.id)?])
+        self.sources.settings.subscriptions.get(&sink.name).filter(|_| sink.is_own).map(|it| &**it)
     }
 }

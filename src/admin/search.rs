@@ -61,7 +61,7 @@ impl Selector {
 
 /// Returns the table's name in events. An unknown name is returned unchanged, since other programs write events too.
 pub(super) fn aggregate(model: &Model, name: &str) -> String {
-    model.table_called(name).map_or(name, |table| &table.aggregate).to_owned()
+    model.find_table(name).map_or(name, |table| &table.aggregate).to_owned()
 }
 
 /// A selector translated for the store, with the position that paging has reached.

@@ -79,13 +79,13 @@ impl Search<'_> {
         let named = self.selector.sink.as_ref().and_then(|_| admin.subscription(self.sinks.first()?));
         named.unwrap_or(&settings.subscription).redact(event);
         if let Some(viewer) = admin.viewer {
-            for subscription in &settings.subscriptions {
+            for subscription in settings.subscriptions.values() {
                 subscription.redact(event);
             }
             let reveal = viewer.reveal_payload(&event.aggregate).ok()?;
             if !matches!(reveal, Reveal::AsStored) {
                 let mut shown = String::new();
-                reveal.write_record(&Value::text(&*event.payload), event.time.as_deref(), &mut shown).ok()?;
+                reveal.write_json_at(&Value::text(&*event.payload), event.time.as_deref(), &mut shown).ok()?;
                 return Some(shown);
             }
         }

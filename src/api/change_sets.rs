@@ -31,7 +31,7 @@ pub enum Request {
         last: Option<i64>,
         limit: usize,
     },
-    Queue {
+    ReviewQueue {
         limit: usize,
     },
     /// Undoes the change sets as one unit, newest first.

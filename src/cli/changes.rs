@@ -2,11 +2,10 @@
 
 use clap::{Args, Subcommand};
 
-use super::{ConfigFile, say};
+use super::{ConfigFile, loading, say};
 use crate::api::caller::{Caller, claims};
 use crate::api::change_sets::{Detail, Request, UndoOptions};
 use crate::db::{Deadline, Page};
-use crate::deployment::Deployment;
 use crate::problem::without_controls;
 use crate::rules::OnConflict;
 use crate::value::Json;
@@ -84,7 +83,7 @@ impl UndoArgs {
 }
 
 pub async fn run(args: Changes) -> anyhow::Result<()> {
-    let deployment = Deployment::load_for_change_sets(&args.file.config).await?;
+    let deployment = loading::load_for_change_sets(&args.file.config).await?;
     let rules = &deployment.rules;
     let mut token = serde_json::json!({ "sub": args.sub });
     claims::set(&mut token, rules.user_claim(), args.sub.clone().into());

@@ -6,10 +6,9 @@ use jiff::Timestamp;
 use jiff::tz::Offset;
 
 use super::table::{self, or_dash};
-use super::{ConfigFile, say};
+use super::{ConfigFile, loading, say};
 use crate::admin::{Counts, EventView, Operator, Selector};
 use crate::config::parse_duration;
-use crate::deployment::Deployment;
 use crate::problem::without_controls;
 use crate::value::temporal;
 
@@ -89,7 +88,7 @@ impl From<Selection> for Selector {
 
 pub async fn run(args: Events) -> anyhow::Result<()> {
     let deployment = match args.action {
-        Action::List(_) => Deployment::load_despite_problems(&args.file.config).await?,
+        Action::List(_) => loading::load_despite_problems(&args.file.config).await?,
         _ => args.file.load().await?,
     };
     let operator = Operator::new(&deployment.sources).await?;

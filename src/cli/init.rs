@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use super::{random_secret, say};
 use crate::config::DEFAULT_POOL;
 use crate::model::catalog::{Catalog, Table};
-use crate::model::system_tables::{OUTBOX, looks_like, looks_like_store};
+use crate::model::system_tables::{OUTBOX, looks_like, looks_like_system_table};
 use crate::problem::without_controls;
 use crate::{db, store};
 
@@ -53,7 +53,7 @@ fn create(name: &str, text: &str, mode: u32) -> anyhow::Result<()> {
 }
 
 fn starter_rules(catalog: &Catalog) -> String {
-    let existing = catalog.tables.iter().find(|table| looks_like(catalog, table, &OUTBOX) && !table.is_off_limits);
+    let existing = catalog.tables.iter().find(|table| looks_like(catalog, table, &OUTBOX) && !table.is_inaccessible);
     let (outbox, origin) = match existing {
         Some(table) => (selector(table), "This table has the columns of one already."),
         None => (format!("{}.{}", quote_name(&catalog.default_schema), OUTBOX.name), "`afterword migrate` creates it."),
@@ -70,7 +70,9 @@ fn starter_rules(catalog: &Catalog) -> String {
          table has one, each of the others needs one too, a NOT NULL foreign key to such a table,\n   \
          or `tenant-filter: none`. */\n\n"
     );
-    for table in catalog.tables.iter().filter(|table| !looks_like_store(catalog, table) && !table.is_off_limits) {
+    for table in
+        catalog.tables.iter().filter(|table| !looks_like_system_table(catalog, table) && !table.is_inaccessible)
+    {
         let events = if table.key.is_empty() { "" } else { "; emit-events: insert, update, delete" };
         let has_tenant = table.column_names().any(|column| column.eq_ignore_ascii_case("tenant_id"));
         let tenant = if has_tenant { "; tenant-filter: tenant_id" } else { "" };

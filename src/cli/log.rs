@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use clap::{Args, Subcommand};
 
-use super::{ConfigFile, say};
+use super::{ConfigFile, loading, say};
 use crate::deployment::Deployment;
 use crate::model::Table;
 use crate::model::system_tables::MissingTables;
@@ -43,12 +43,12 @@ pub async fn run(Log { action, file }: Log) -> anyhow::Result<()> {
     match action {
         Action::Snapshot { table } => snapshot(&file.load().await?, &table).await,
         Action::Reset { at } => {
-            let deployment = Deployment::load(&file.config, MissingTables::Allow).await?;
+            let deployment = loading::load(&file.config, MissingTables::Allow).await?;
             let is_migrated = deployment.all_system_tables().all(|(tables, _)| tables.is_complete());
             ensure!(is_migrated, "run `afterword migrate` first");
             let log = deployment.sources.log().context(NO_LOG_CAPTURE)?;
             with_slot_notice(log, log.reset(&deployment.sources.settings, at.as_deref())).await?;
-            say(match (at, deployment.config.log.snapshots) {
+            say(match (at, deployment.config.log.initial_snapshot) {
                 (None, true) => "the capture starts again, with a snapshot of each table",
                 (None, false) => "the capture starts again, from now",
                 (Some(_), true) => {
@@ -58,7 +58,7 @@ pub async fn run(Log { action, file }: Log) -> anyhow::Result<()> {
             })
         }
         Action::Drop => {
-            let deployment = Deployment::load_despite_problems(&file.config).await?;
+            let deployment = loading::load_despite_problems(&file.config).await?;
             let log = deployment.sources.any_log.as_ref().context("this database has no log")?;
             let had_slot = log.remove().await?;
             let Some(slots) = log.slots() else {
@@ -94,7 +94,7 @@ pub async fn with_slot_notice<T>(log: &LogCapture, work: impl Future<Output = T>
 async fn snapshot(deployment: &Deployment, name: &str) -> anyhow::Result<()> {
     let log = deployment.sources.log().context(NO_LOG_CAPTURE)?;
     let model = &deployment.model;
-    let Some(Table { aggregate, .. }) = model.table_called(name).filter(|table| table.logged().is_some()) else {
+    let Some(Table { aggregate, .. }) = model.find_table(name).filter(|table| table.logged().is_some()) else {
         let hint = suggest(&format!("{}.{name}", model.default_schema), model.logged_tables().map(|it| &*it.aggregate));
         bail!("`{name}` is not a table that is read from the log: {hint}");
     };

@@ -6,7 +6,7 @@ use super::log::with_slot_notice;
 use super::say;
 use crate::deployment::Deployment;
 use crate::problem::{quoted, without_controls};
-use crate::source::log::{Published, publish};
+use crate::source::log::{Begun, PublishOutcome, publish};
 
 pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
     let mut has_added = false;
@@ -14,16 +14,16 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
         has_added = true;
         say(format!("added {}", without_controls(what)))
     };
-    for (system_tables, database) in deployment.all_system_tables().filter(|(tables, _)| !tables.gaps.is_empty()) {
+    for (system_tables, database) in deployment.all_system_tables().filter(|(tables, _)| !tables.missing.is_empty()) {
         database.migrate(system_tables).await.context("the migration failed")?;
-        for (place, gap) in &system_tables.gaps {
+        for (place, gap) in &system_tables.missing {
             report_added(&gap.describe(place))?;
         }
     }
-    if !deployment.system_tables.gaps.is_empty() {
+    if !deployment.system_tables.missing.is_empty() {
         deployment.begin_first_epochs().await.context("the first epochs could not be stored")?;
     }
-    let mut published = Published::default();
+    let mut published = PublishOutcome::default();
     if let Some(log) = deployment.sources.log() {
         let names = &deployment.config.log;
         if let Some(slots) = log.slots() {
@@ -40,21 +40,21 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
         }
         let begun = with_slot_notice(log, log.begin(&deployment.sources.settings)).await;
         match begun.context("the capture could not be begun")? {
-            Some(Some(binlog_position)) => {
+            Begun::InBinlog(binlog_position) => {
                 report_added(&format!("the position {binlog_position}, from which `afterword serve` reads the binlog"))?
             }
-            Some(None) => report_added(&format!(
+            Begun::InSlot => report_added(&format!(
                 "the slot `{}`, which keeps the log from now until `afterword serve` reads it",
                 names.slot
             ))?,
-            None => {}
+            Begun::Already => {}
         }
     }
-    for fix in &published.unaltered {
+    for fix in &published.suggested_fixes {
         say(without_controls(fix))?;
     }
     ensure!(!published.is_incomplete, "a table cannot be captured until it has its replica identity");
-    if has_added || !published.unaltered.is_empty() { Ok(()) } else { say("nothing to add") }
+    if has_added || !published.suggested_fixes.is_empty() { Ok(()) } else { say("nothing to add") }
 }
 
 /// Prints the migration's SQL. No statement creates the slot, because `serve` creates a missing one.

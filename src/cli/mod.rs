@@ -4,6 +4,7 @@ mod changes;
 mod demo;
 mod events;
 mod init;
+mod loading;
 mod log;
 mod logging;
 mod migrate;
@@ -25,7 +26,7 @@ use clap_complete::Shell;
 
 use crate::api::auth::{self, Identity};
 use crate::config::{DURATION_FORM, parse_duration};
-use crate::deployment::{self, Deployment};
+use crate::deployment::Deployment;
 use crate::model::system_tables::MissingTables;
 use crate::problem::without_controls;
 use crate::server::{Server, Signals};
@@ -107,11 +108,11 @@ struct ConfigFile {
 
 impl ConfigFile {
     async fn load(&self) -> anyhow::Result<Deployment> {
-        Deployment::load_quietly(&self.config).await
+        loading::load_quietly(&self.config).await
     }
 
     async fn load_with_warnings(&self) -> anyhow::Result<Deployment> {
-        Deployment::load(&self.config, MissingTables::Refuse).await
+        loading::load(&self.config, MissingTables::Refuse).await
     }
 }
 
@@ -166,12 +167,12 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Init { database } => init::run(&database).await,
         Command::Check(file) => check(&file.load_with_warnings().await?).await,
         Command::Migrate { file, print } => {
-            let deployment = Deployment::load(&file.config, MissingTables::Allow).await?;
+            let deployment = loading::load(&file.config, MissingTables::Allow).await?;
             if print { migrate::print(&deployment) } else { migrate::run(&deployment).await }
         }
         Command::Serve(file) => {
             let signals = Signals::listen()?;
-            let Some(loaded) = signals.stop.run_until_cancelled(Deployment::load_to_serve(&file.config)).await else {
+            let Some(loaded) = signals.stop.run_until_cancelled(loading::load_to_serve(&file.config)).await else {
                 return Ok(());
             };
             Server::bind(loaded?).await?.run(&signals).await
@@ -221,7 +222,7 @@ async fn check(deployment: &Deployment) -> anyhow::Result<()> {
     }
     let tables: Vec<_> = deployment.model.tables.iter().filter(|table| table.history_of.is_none()).collect();
     let visible = tables.iter().filter(|table| !table.is_hidden).count();
-    let emitting = tables.iter().filter(|table| table.gives_events()).count();
+    let emitting = tables.iter().filter(|table| table.has_events()).count();
     let sinks = deployment.sinks.len();
     say(format!("ok: tables {}, visible {visible}, emitting events {emitting}, sinks {sinks}", tables.len()))
 }
@@ -233,7 +234,7 @@ fn completions(shell: Shell) -> anyhow::Result<()> {
 }
 
 fn token(args: &TokenArgs) -> anyhow::Result<()> {
-    let (config, rules) = deployment::load_files(&args.file.config)?;
+    let (config, rules) = loading::load_files(&args.file.config)?;
     let auth = config.auth.context("tokens are signed with `jwt-secret`, and there is no [auth]")?;
     let identity = Identity { subject: &args.sub, tenant: args.tenant.as_deref(), roles: &args.role };
     say(auth::issue(&auth, &rules, &identity, args.expires_in)?)

@@ -2,9 +2,8 @@
 
 use clap::{Args, Subcommand};
 
-use super::{ConfigFile, say};
+use super::{ConfigFile, loading, say};
 use crate::admin::Operator;
-use crate::deployment::Deployment;
 use crate::problem::without_controls;
 
 #[derive(Args)]
@@ -25,7 +24,7 @@ enum Action {
 }
 
 pub async fn run(Sinks { action: Action::Retire { name }, file }: Sinks) -> anyhow::Result<()> {
-    let deployment = Deployment::load_despite_problems(&file.config).await?;
+    let deployment = loading::load_despite_problems(&file.config).await?;
     let events = Operator::new(&deployment.sources).await?.retire(&name).await?;
     say(without_controls(&format!("retired {name}, with {events} event{} unsent", if events == 1 { "" } else { "s" })))
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use super::say;
 use super::table::{self, or_dash};
+use super::{loading, say};
 use crate::admin::{Operator, SinkStatus, StatsOrStalls, Status, published_stalls, stats_or_stalls};
 use crate::deployment::Deployment;
 use crate::problem::without_controls;
@@ -15,7 +15,7 @@ use crate::source::log::LogStatus;
 
 pub async fn run(path: &Path, is_json: bool) -> anyhow::Result<()> {
     let stats = async {
-        let deployment = Deployment::load_despite_problems(path).await?;
+        let deployment = loading::load_despite_problems(path).await?;
         for warning in &deployment.former_outboxes.stranded {
             eprintln!("warning: {}", without_controls(warning));
         }

@@ -16,7 +16,7 @@ pub struct LogConfig {
     /// The replica id under which the MySQL binlog is read. Other databases ignore it.
     pub server_id: Option<u32>,
     /// Whether to take a snapshot of a table's existing rows when its capture begins.
-    pub snapshots: bool,
+    pub initial_snapshot: bool,
     /// The lag, in bytes of log, above which to warn.
     pub warn_lag: u64,
     pub url: Option<Spanned<SecretString>>,
@@ -39,7 +39,7 @@ pub fn read(section: &mut Section) -> LogConfig {
         span: section.span,
         slot: slot.unwrap_or(DEFAULT_SLOT.into()),
         publication: publication.unwrap_or("afterword".into()),
-        snapshots: section.keyword("snapshot", &[("initial", true), ("never", false)]).unwrap_or(true),
+        initial_snapshot: section.keyword("snapshot", &[("initial", true), ("never", false)]).unwrap_or(true),
         warn_lag: section.parsed("warn-lag", "a size, such as \"1GB\"", parse_size).unwrap_or(1_000_000_000),
         url: section.secret("url"),
         state_url: section.secret("state-url"),

@@ -146,7 +146,7 @@ fn sink<T>(
 fn format(section: &mut Section) -> Format {
     let has_options = section.has("decimals") || section.has("expand-payload");
     let debezium = Debezium {
-        spells_decimals: section.keyword("decimals", &[("precise", false), ("string", true)]).unwrap_or(false),
+        string_decimals: section.keyword("decimals", &[("precise", false), ("string", true)]).unwrap_or(false),
         expands_payload: section.boolean("expand-payload").unwrap_or(false),
     };
     let formats =

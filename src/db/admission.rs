@@ -77,7 +77,7 @@ impl Admission {
             let table = target.table.filter(|_| !target.is_lookup || self.slots.all_taken());
             let tickets =
                 async { Ok::<_, Error>([self.rows.enter(target.row).await?, self.tables.enter(table).await?]) };
-            let _tickets = timeout_at(deadline.at, tickets).await.map_err(|_| deadline.passed())??;
+            let _tickets = timeout_at(deadline.at, tickets).await.map_err(|_| deadline.timeout_error())??;
             work().await
         };
         self.slots.run(deadline, admitted).await

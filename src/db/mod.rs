@@ -51,7 +51,7 @@ pub trait Database: Send + Sync {
     async fn write_single_statement(
         &self,
         write: &Write,
-        events: Option<&Emission>,
+        events: Option<&EventTemplate>,
         deadline: Deadline,
     ) -> Option<Result<Vec<Numbered>>>;
 }
@@ -69,16 +69,16 @@ pub trait Transaction: Send {
     /// Returns rows ordered by the input that they match, and then by `select.sort`.
     async fn select(&mut self, select: &Select) -> Result<Vec<Numbered>>;
     /// Returns one count per input of `source.matching`, or a single count if that is `None`.
-    async fn count(&mut self, source: &Source) -> Result<Vec<i64>>;
+    async fn count(&mut self, source: &RowSource) -> Result<Vec<i64>>;
     /// Returns the written rows, in the order of their inputs.
     async fn write(&mut self, write: &Write) -> Result<Vec<Numbered>>;
     /// Runs the inserts in order. Returns the parent row's generated id if any of them has `ends_in_parent_id`.
-    async fn add_all(&mut self, inserts: Vec<Addition<'_>>) -> Result<Option<i64>>;
+    async fn insert_all(&mut self, inserts: Vec<SystemInsert<'_>>) -> Result<Option<i64>>;
     /// Runs the deferred checks now, and fails as the commit would. Leaves all deferrable constraints deferred.
     async fn check_deferred(&mut self) -> Result<()>;
     /// Returns whether the tables' definitions still match the catalog. Call this after locking the tables, so that the
     /// result stays true until the commit.
-    async fn is_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool>;
+    async fn is_schema_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool>;
     /// Returns how many INSERT, UPDATE and DELETE statements the connection has run, including those in triggers. Only
     /// a database whose cascades fire no triggers (MySQL) needs the count; the others return `None`.
     async fn write_statement_count(&mut self) -> Result<Option<i64>>;
@@ -104,7 +104,7 @@ pub enum Savepoint {
 
 impl dyn Transaction + '_ {
     /// Inserts rows into a system table.
-    pub async fn add(
+    pub async fn insert(
         &mut self,
         table: &Table,
         columns: &[usize],
@@ -115,13 +115,13 @@ impl dyn Transaction + '_ {
     }
 
     /// Updates rows of a system table. Each of `rows` begins with its primary key.
-    pub async fn change(&mut self, table: &Table, columns: &[usize], rows: &[Row]) -> Result<()> {
+    pub async fn update(&mut self, table: &Table, columns: &[usize], rows: &[Row]) -> Result<()> {
         let write = Write { table, op: Op::Update, columns, rows, scope: Filter::EVERYTHING, returning: &[] };
         self.write(&write).await.map(drop)
     }
 
     /// Commits if `work` is `Ok`, and rolls back otherwise.
-    pub async fn conclude<T>(self: Box<Self>, work: Result<T>) -> Result<T> {
+    pub async fn finish<T>(self: Box<Self>, work: Result<T>) -> Result<T> {
         match work {
             Ok(_) => self.commit().await?,
             Err(_) => self.rollback().await,
@@ -157,9 +157,10 @@ impl Deadline {
         Self::after(Duration::from_mins(10))
     }
 
-    pub fn passed(self) -> Error {
+    pub fn timeout_error(self) -> Error {
         let advice = "nothing was written; ask for less at once, or look for a lock that another transaction holds";
-        Error::too_large("request-time", humantime::format_duration(self.allowed), advice).retried(Retry::WithMoreTime)
+        Error::too_large("request-time", humantime::format_duration(self.allowed), advice)
+            .with_retry(Retry::WithMoreTime)
     }
 }
 
@@ -183,28 +184,28 @@ pub fn open(url: &str, pool: usize, directory: &Path) -> anyhow::Result<AnyDrive
     if let Some(path) = sqlite_path(url) {
         return Ok(AnyDriver::Sqlite(sqlite::Sqlite::open(directory.join(path), pool)?));
     }
-    if let Some(address) = address_for(url, MYSQL) {
+    if let Some(address) = strip_scheme(url, MYSQL_SCHEMES) {
         return Ok(AnyDriver::Mysql(mysql::Mysql::open(address, pool, directory)?));
     }
     #[cfg(feature = "sqlserver")]
-    if let Some(address) = address_for(url, SQL_SERVER) {
+    if let Some(address) = strip_scheme(url, SQL_SERVER_SCHEMES) {
         return Ok(AnyDriver::SqlServer(sqlserver::SqlServer::open(address, pool, directory)?));
     }
     anyhow::ensure!(
-        address_for(url, SQL_SERVER).is_none(),
+        strip_scheme(url, SQL_SERVER_SCHEMES).is_none(),
         "this build has no SQL Server client: install it again with `--features sqlserver`"
     );
-    let address = address_for(url, POSTGRES)
+    let address = strip_scheme(url, POSTGRES_SCHEMES)
         .context("it begins with none of `postgres://`, `mysql://`, `sqlserver://` and `sqlite:`")?;
     Ok(AnyDriver::Postgres(postgres::Postgres::open(address, pool, directory)?))
 }
 
-pub const POSTGRES: [&str; 2] = ["postgres", "postgresql"];
-pub const MYSQL: [&str; 2] = ["mysql", "mariadb"];
-const SQL_SERVER: [&str; 2] = ["sqlserver", "mssql"];
+pub const POSTGRES_SCHEMES: [&str; 2] = ["postgres", "postgresql"];
+pub const MYSQL_SCHEMES: [&str; 2] = ["mysql", "mariadb"];
+const SQL_SERVER_SCHEMES: [&str; 2] = ["sqlserver", "mssql"];
 
 /// Returns what follows the `://`, or `None` if the URL has neither of the `schemes`.
-pub fn address_for<'a>(url: &'a str, schemes: [&str; 2]) -> Option<&'a str> {
+pub fn strip_scheme<'a>(url: &'a str, schemes: [&str; 2]) -> Option<&'a str> {
     let (scheme, rest) = url.split_once("://")?;
     schemes.iter().any(|known| known.eq_ignore_ascii_case(scheme)).then_some(rest)
 }

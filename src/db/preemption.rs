@@ -63,10 +63,10 @@ impl Slots {
                 }
             }
             if let Some((size_before, memory)) = &memory {
-                memory.settle(*size_before);
+                memory.reset_to(*size_before);
             }
             let slot = timeout_at(deadline.at, self.free.clone().acquire_owned()).await;
-            _ = owner.slot.set(slot.map_err(|_| deadline.passed())?.map_err(Error::internal)?);
+            _ = owner.slot.set(slot.map_err(|_| deadline.timeout_error())?.map_err(Error::internal)?);
         }
     }
 }
@@ -90,14 +90,14 @@ pub async fn await_reply<F: Future>(deadline: Deadline, mut reply: Pin<&mut F>) 
         let until = deadline.at.min(Instant::now() + SLOW_AFTER);
         match timeout_at(until, &mut reply).await {
             Ok(reply) => return Ok(reply),
-            Err(_) if until == deadline.at => return Err(deadline.passed()),
+            Err(_) if until == deadline.at => return Err(deadline.timeout_error()),
             Err(_) if SLOT_OWNER.try_with(|owner| owner.may_continue()).unwrap_or(true) => {}
-            Err(_) => return Err(Error::unavailable("too many requests are slow").retried(Retry::WithSlot)),
+            Err(_) => return Err(Error::unavailable("too many requests are slow").with_retry(Retry::WithSlot)),
         }
     }
 }
 
 /// Like `await_reply`, but for a commit, which is never preempted.
 pub async fn await_commit<F: Future>(deadline: Deadline, reply: Pin<&mut F>) -> Result<F::Output> {
-    timeout_at(deadline.at, reply).await.map_err(|_| deadline.passed())
+    timeout_at(deadline.at, reply).await.map_err(|_| deadline.timeout_error())
 }

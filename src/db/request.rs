@@ -18,7 +18,7 @@ pub enum Filter {
     /// `%` and `_` are wildcards, and a backslash escapes. The match is case-sensitive.
     Like(usize, String),
     /// The column contains a JSON object whose member of this name equals the value.
-    Member(usize, String, Value),
+    JsonMember(usize, String, Value),
     /// The column's text, or that of a member of its JSON object, equals `text` apart from what `fold` ignores.
     Folded {
         column: usize,
@@ -27,17 +27,17 @@ pub enum Filter {
         text: String,
     },
     /// The `columns`, which form the foreign key `key`, reference a parent row that passes `filter`.
-    PointsAt {
+    References {
         columns: Vec<usize>,
         key: Arc<TenantKey>,
         filter: Box<Filter>,
     },
     /// The column equals its `initial_sql`, the value that existing rows got when the column was added.
-    HoldsInitial(usize),
+    HasInitialValue(usize),
     /// The row is stored in the table with this object id itself, not in a table that inherits from it.
     StoredIn(i64),
     /// Some row of the table `from` passes `filter`, and its column `by` equals this row's `column`.
-    PointedAt {
+    ReferencedBy {
         column: usize,
         from: Box<Table>,
         by: usize,
@@ -71,15 +71,15 @@ impl Filter {
             Self::All(parts) | Self::Any(parts) => parts.iter().try_for_each(|part| part.try_for_each_column(visit)),
             Self::Not(inner) => inner.try_for_each_column(visit),
             Self::StoredIn(_) => Ok(()),
-            Self::PointsAt { columns, .. } => columns.iter().copied().try_for_each(visit),
+            Self::References { columns, .. } => columns.iter().copied().try_for_each(visit),
             Self::Compare(column, ..)
             | Self::In(column, _)
             | Self::IsNull(column)
-            | Self::HoldsInitial(column)
+            | Self::HasInitialValue(column)
             | Self::Like(column, _)
-            | Self::Member(column, ..)
+            | Self::JsonMember(column, ..)
             | Self::Folded { column, .. }
-            | Self::PointedAt { column, .. } => visit(*column),
+            | Self::ReferencedBy { column, .. } => visit(*column),
         }
     }
 
@@ -134,14 +134,14 @@ impl<'a> Matching<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Source<'a> {
+pub struct RowSource<'a> {
     pub table: &'a Table,
     pub matching: Option<Matching<'a>>,
     pub filter: &'a Filter,
 }
 
 pub struct Select<'a> {
-    pub source: Source<'a>,
+    pub source: RowSource<'a>,
     pub columns: &'a [usize],
     pub sort: &'a [Sort],
     /// Applies separately to the rows that match each input.
@@ -171,7 +171,7 @@ pub enum Lock {
 
 impl<'a> Select<'a> {
     pub fn matching(table: &'a Table, matching: Matching<'a>, filter: &'a Filter, columns: &'a [usize]) -> Self {
-        let source = Source { table, matching: Some(matching), filter };
+        let source = RowSource { table, matching: Some(matching), filter };
         Self { source, columns, sort: &[], page: None, max_rows: None, max_bytes: usize::MAX, lock: None }
     }
 }
@@ -197,20 +197,20 @@ impl Write<'_> {
 }
 
 /// New rows for a system table. In a list of these, the first inserts the one parent row that the others may reference.
-pub struct Addition<'a> {
+pub struct SystemInsert<'a> {
     pub table: &'a Table,
     pub columns: &'a [usize],
     pub rows: Vec<Row>,
     /// If set, a last cell of `PARENT_ID` is a placeholder for the parent row's generated id.
-    pub ends_in_head_id: bool,
+    pub ends_in_parent_id: bool,
 }
 
-impl Addition<'_> {
-    pub const HEAD_ID: Value = Value::Int(0);
+impl SystemInsert<'_> {
+    pub const PARENT_ID: Value = Value::Int(0);
 
     pub(super) fn fill_parent_id(&mut self, id: Value) {
         for cell in self.rows.iter_mut().filter_map(|row| row.last_mut()) {
-            if self.ends_in_head_id && !cell.is_null() {
+            if self.ends_in_parent_id && !cell.is_null() {
                 *cell = id.clone();
             }
         }
@@ -218,7 +218,7 @@ impl Addition<'_> {
 }
 
 /// Describes the outbox event to insert for each written row.
-pub struct Emission<'a> {
+pub struct EventTemplate<'a> {
     pub outbox: &'a Table,
     pub aggregate: &'a str,
     pub fields: Vec<(&'a str, usize)>,

@@ -25,7 +25,7 @@ impl InstrumentedSink {
     }
 
     pub(super) async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {
-        if let Some(fault) = events.iter().find_map(|event| event.fault.as_ref()) {
+        if let Some(fault) = events.iter().find_map(|event| event.send_error.as_ref()) {
             return Outcome::All(Err(Failure::permanent(fault)));
         }
         let count = events.len();
@@ -34,14 +34,14 @@ impl InstrumentedSink {
         self.metrics.request_seconds.observe(started.elapsed().as_secs_f64());
         let accepted = outcome.accepted(count) as u64;
         if accepted > 0 {
-            self.metrics.tally.note(accepted, true);
+            self.metrics.activity.record(accepted, true);
             self.metrics.delivered.inc_by(accepted);
         }
         if let Some(failure) = outcome.first_failure() {
-            self.metrics.tally.note(count as u64 - accepted, false);
+            self.metrics.activity.record(count as u64 - accepted, false);
             match failure.kind {
-                FailureKind::Outage | FailureKind::Reset | FailureKind::Timeout => self.metrics.outages.inc(),
-                FailureKind::Refused | FailureKind::Permanent => self.metrics.refusals.inc(),
+                FailureKind::Outage | FailureKind::Reset | FailureKind::Timeout => self.metrics.unavailable.inc(),
+                FailureKind::Refused | FailureKind::Permanent => self.metrics.rejected.inc(),
             };
         }
         outcome
@@ -54,7 +54,7 @@ impl InstrumentedSink {
         let table = &*event.aggregate;
         let op = &*event.op;
         let id = without_controls(&event.public_id().to_string());
-        self.metrics.deaths.inc_by(failures.iter().filter(|failure| failure.is_dead).count() as u64);
+        self.metrics.dead_letters.inc_by(failures.iter().filter(|failure| failure.is_dead).count() as u64);
         if *is_dead {
             tracing::error!(sink, table, op, id, attempts, cause, "the event is dead");
         } else {

@@ -12,6 +12,7 @@ use super::InstrumentedSink;
 use super::clock::{Clock, millis};
 use super::poll_timer::PollTimer;
 use super::scheduler::{Command, Scheduler, Settings, Ticket};
+use crate::error::Result;
 use crate::event::Shards;
 use crate::sink::Outcome;
 use crate::source::{Feed, Fresh, Parked, Remainder};
@@ -27,7 +28,7 @@ enum Report {
     Recorded,
 }
 
-pub struct LogDispatcher {
+struct Dispatcher {
     feed: Arc<dyn Feed>,
     sink: Arc<InstrumentedSink>,
     /// How soon a feed that is blocked is read again.
@@ -39,8 +40,21 @@ pub struct LogDispatcher {
     is_recording: bool,
 }
 
-impl LogDispatcher {
-    pub fn new(feed: Arc<dyn Feed>, sink: InstrumentedSink, poll: Duration) -> Self {
+/// Delivers to one sink until `stop`, and then finishes the requests in flight and records them.
+pub async fn run<F: Future<Output = Result<Arc<dyn Feed>>>>(
+    open_feed: impl Fn() -> F,
+    sink: InstrumentedSink,
+    poll: Duration,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
+    match stop.run_until_cancelled(sink.metrics.task.retry_forever("read events", open_feed)).await {
+        Some(feed) => Dispatcher::new(feed, sink, poll).run(stop).await,
+        None => Ok(()),
+    }
+}
+
+impl Dispatcher {
+    fn new(feed: Arc<dyn Feed>, sink: InstrumentedSink, poll: Duration) -> Self {
         Self {
             feed,
             poll: millis(poll),
@@ -53,8 +67,7 @@ impl LogDispatcher {
         }
     }
 
-    /// Runs until `stop`, and then finishes the requests in flight and records them.
-    pub async fn run(mut self, stop: CancellationToken) -> anyhow::Result<()> {
+    async fn run(mut self, stop: CancellationToken) -> anyhow::Result<()> {
         let clock = Clock::start();
         let feed = self.feed.clone();
         let mut news = feed.news();
@@ -70,6 +83,8 @@ impl LogDispatcher {
             }
             self.start_record(now);
             if is_stopping && self.scheduler.busy_shards() == 0 {
+                // A read that went on could take events from the feed that replaces this one.
+                self.tasks.shutdown().await;
                 return Ok(());
             }
             let timers = [self.scheduler.wake_at(now), self.scheduler.record_at(), Some(self.timer.read_at)];

@@ -12,7 +12,8 @@ impl Deployment {
         let (migrated, _) =
             Self::inspect(files, self.connections.clone(), occasion, None, &mut self.texts.clone()).await?;
         migrated.follow_former_outboxes().await?;
-        let of_sets = migrated.model.changes.as_ref().map(|changes| self.store.clone().epochs_of_sets(&changes.sets));
+        let of_sets =
+            migrated.model.change_sets.as_ref().map(|changes| self.store.clone().epochs_of_sets(&changes.sets));
         for epochs in migrated.sources.polled.iter().filter_map(|table| table.epochs.clone()).chain(of_sets) {
             epochs.begin_first().await?;
         }

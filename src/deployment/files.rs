@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 
-use super::conclude;
-use crate::config::Config;
+use crate::config::{Config, SinkConfig};
 use crate::event::stable_hash;
 use crate::model::system_tables;
 use crate::problem::Problems;
@@ -27,10 +26,16 @@ pub struct Files {
     /// Of the rules and of the tables and columns that sinks name, which decide what is guarded.
     pub(super) digest: i64,
     /// Their texts, for the problems that a later schema may have with them.
-    pub(super) texts: Problems,
+    pub texts: Problems,
 }
 
 impl Files {
+    /// Returns whether `other` has this sink with the same settings.
+    pub fn shares_sink_with(&self, other: &Self, sink: &SinkConfig) -> bool {
+        let is_same = |it: &SinkConfig| it.name == sink.name && it.digest == sink.digest;
+        other.config.sinks.iter().any(is_same) && !self.sinks[&sink.name].reads_files()
+    }
+
     pub(super) fn read(path: &Path, problems: &mut Problems) -> anyhow::Result<Option<Self>> {
         let Some((config, rules, builders)) = parse_files(path, problems)? else { return Ok(None) };
         let type_prefix = &config.dispatch.type_prefix;
@@ -57,22 +62,14 @@ impl Files {
 
 /// `problems` has the rules as its last file. Their secrets are left out, and their other variables filled in.
 fn digest(config: &Config, problems: &Problems) -> i64 {
-    let rules = problems.printable_last_file();
+    let rules = problems.redacted_last_file();
     let rules = environment::expand(&rules, config.rules.span, &mut Problems::default()).unwrap_or(rules);
     let of_sinks = config.sinks.iter().flat_map(|sink| sink.sink_filter.names().flat_map(|name| [&*sink.name, name]));
     stable_hash(of_sinks.chain([&*rules]))
 }
 
-/// The two files alone, for a command that needs no database.
-pub fn load_files(path: &Path) -> anyhow::Result<(Config, Rules)> {
-    let mut problems = Problems::default();
-    conclude(parse_files(path, &mut problems)?, &problems).map(|(config, rules, _)| (config, rules))
-}
-
-pub(super) fn parse_files(
-    path: &Path,
-    problems: &mut Problems,
-) -> anyhow::Result<Option<(Config, Rules, Vec<Builder>)>> {
+/// Parses the two files alone, for what needs no database.
+pub fn parse_files(path: &Path, problems: &mut Problems) -> anyhow::Result<Option<(Config, Rules, Vec<Builder>)>> {
     let text = read(path).with_context(|| match path.exists() {
         true => format!("cannot read {}", path.display()),
         false => format!("cannot read {} (`afterword init` writes one)", path.display()),
@@ -107,14 +104,14 @@ fn warn_of_loose_ends(config: &Config, rules: &Rules, problems: &mut Problems) {
             let hint = "add a `[sinks.NAME]` table to the configuration";
             problems.warn(outbox.table.span, "there is no sink, so events will wait in the outbox", hint);
         }
-        (None, Some(sink)) if !rules.relays_or_reads_the_log() => {
+        (None, Some(sink)) if !rules.uses_relay_or_log() => {
             problems.warn(
                 sink.span,
                 "no event will reach this sink",
                 "set `outbox-table` and `emit-events` in the rules",
             );
         }
-        (None, None) if rules.relays_or_reads_the_log() => {
+        (None, None) if rules.uses_relay_or_log() => {
             let hint = "add a `[sinks.NAME]` table to the configuration";
             problems.warn(config.rules.span, "there is no sink, so events will wait in their table or the log", hint);
         }

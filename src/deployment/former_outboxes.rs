@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Deployment, Occasion};
 use crate::error::{Code, Result};
 use crate::model::catalog::{Catalog, Table};
-use crate::model::system_tables::{EPOCHS, LOG_PREFIX, OUTBOX, Place, RELAY_PREFIX, SINKS, looks_like};
+use crate::model::system_tables::{EPOCHS, LOG_PREFIX, Location, OUTBOX, RELAY_PREFIX, SINKS, looks_like};
 use crate::problem::Problems;
 use crate::store::{Millis, Queue, Store};
 
@@ -24,7 +24,7 @@ const FIX: &str = "serve with that `outbox-table` until `afterword status` shows
 pub(super) async fn inspect(
     store: &Arc<dyn Store>,
     catalog: &Catalog,
-    (present, deployment): (&Place, &str),
+    (present, deployment): (&Location, &str),
     occasion: Occasion,
     problems: &mut Problems,
 ) -> Result<FormerOutboxes> {

@@ -91,14 +91,14 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
     }
     // Refer to other tables by their hash names, which survive a rename or a swap.
     if let Some(key) = &table.tenant_via {
-        for &column in &key.link.columns {
-            add(TENANT, Some(column), schemas[key.link.parent].hash_name.clone());
+        for &column in &key.fk.columns {
+            add(TENANT, Some(column), schemas[key.fk.parent].hash_name.clone());
         }
     }
-    for source in &table.guarded_sources {
+    for source in &table.guarded_bases {
         add(READS, None, source.map(|id| schemas[id].hash_name.clone()).unwrap_or_default());
     }
-    if !table.guarded_sources.is_empty() {
+    if !table.guarded_bases.is_empty() {
         for (name, _) in table.column_names().zip(&table.hidden_columns).filter(|(_, is_hidden)| !**is_hidden) {
             add(SHOWS, None, name.to_owned());
         }
@@ -123,7 +123,7 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
     for op in table.history.iter().flat_map(|rule| &rule.ops) {
         add(HISTORY, None, op.as_str().to_owned());
     }
-    let subscribers = subscriptions.iter().filter(|it| it.has_own_names && table.gives_events());
+    let subscribers = subscriptions.iter().filter(|it| it.has_own_names && table.has_events());
     for subscriber in subscribers.clone().filter(|it| it.subscription.names_table(table)) {
         add(SUBSCRIBED, None, subscriber.sink.to_owned());
     }

@@ -67,7 +67,7 @@ impl GuardCheck<'_> {
             return !(guard_records::is_tenant_key(guard) && self.table.lacks_tenant_filter);
         }
         let is_own_recording = guard.origin.is_none() && RECORDING_RULES.contains(&&*guard.rule);
-        !self.table.is_hidden || self.table.gives_events() || is_own_recording
+        !self.table.is_hidden || self.table.has_events() || is_own_recording
     }
 
     /// Returns the guards that count as lost although the rules have changed. New rules may drop a guard on purpose,
@@ -98,8 +98,8 @@ impl GuardCheck<'_> {
 
     /// Returns whether the table's tenant key was inferred from the schema instead of being named in a rule.
     fn has_implied_tenant_key(&self) -> bool {
-        let is_named = |&column: &usize| self.rules.names_tenant_key(&self.table.columns[column].name);
-        self.table.tenant_via.as_ref().is_some_and(|key| !key.link.columns.iter().any(is_named))
+        let is_named = |&column: &usize| self.rules.is_via_column(&self.table.columns[column].name);
+        self.table.tenant_via.as_ref().is_some_and(|key| !key.fk.columns.iter().any(is_named))
     }
 
     /// Returns a lost pseudo-guard for each guarded table or column that a view exposes beyond those in `earlier`.
@@ -133,7 +133,7 @@ impl GuardCheck<'_> {
     }
 
     fn missing_as_copy(&self, original: &TableSchema) -> Vec<GuardRecord> {
-        let mut parents = self.table.parents.iter().map(|&fk| &self.model.tables[self.model.links[fk].parent]);
+        let mut parents = self.table.parents.iter().map(|&fk| &self.model.tables[self.model.foreign_keys[fk].parent]);
         let is_child = parents.any(|parent| parent.aggregate == original.name);
         if self.schema.is_named_as_copy_of(original, is_child) {
             let has_column = |guard: &GuardRecord| {

@@ -17,14 +17,13 @@ use std::sync::Arc;
 use anyhow::bail;
 
 use crate::api::caller::{Caller, Context};
-use crate::config::SinkConfig;
 use crate::db::Deadline;
 use crate::error::{Error, Result};
 use crate::model::catalog::Catalog;
 use crate::model::subscription::Subscription;
 use crate::model::system_tables::{MissingTables, RELAYS, SystemTables};
 use crate::model::{Model, Table};
-use crate::problem::{Problems, Scope, without_controls};
+use crate::problem::{ErrorScope, Problems, without_controls};
 use crate::source::log::LogCapture;
 use crate::source::{CaptureSettings, EventTable, Sources};
 use crate::store::Store;
@@ -32,9 +31,9 @@ use crate::undo::Undo;
 use connections::Connections;
 use former_outboxes::FormerOutboxes;
 use guard_records::Subscriber;
-use revision::{Comparing, HistoryStore};
+use revision::{SchemaComparison, SchemaHistoryTable};
 
-pub use files::{Files, load_files};
+pub use files::{Files, parse_files};
 
 pub struct Deployment {
     pub files: Arc<Files>,
@@ -67,7 +66,7 @@ impl Deref for Deployment {
 
 /// Why a deployment is being loaded. That decides which errors it tolerates, and whether it adds to the schema history.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Occasion {
+pub enum Occasion {
     /// Any error is fatal.
     Command(MissingTables),
     /// A command about change sets, which must work whenever a running server would.
@@ -90,11 +89,11 @@ impl Occasion {
     }
 
     /// `are_rules_known` is `None` without a stored history to tell by.
-    fn tolerates(self, error: &Scope, are_rules_known: Option<bool>) -> bool {
+    fn tolerates(self, error: &ErrorScope, are_rules_known: Option<bool>) -> bool {
         match (self, error) {
-            (Self::Command(_) | Self::Signal, _) | (_, Scope::Everything) => false,
+            (Self::Command(_) | Self::Signal, _) | (_, ErrorScope::Everything) => false,
             (Self::SchemaChange, _) => true,
-            (Self::Start, Scope::MissingColumn(_)) => are_rules_known != Some(false),
+            (Self::Start, ErrorScope::MissingColumn(_)) => are_rules_known != Some(false),
             (Self::Changes | Self::Start, _) => are_rules_known == Some(true),
         }
     }
@@ -104,61 +103,14 @@ impl Occasion {
 const ATTEMPTS: u32 = 8;
 
 impl Deployment {
-    /// Prints the problems that it finds, and fails if any is an error. Changes nothing.
-    pub async fn load(path: &Path, missing: MissingTables) -> anyhow::Result<Self> {
-        let (loaded, problems) = Self::read(path, Occasion::Command(missing)).await?;
-        let loaded = conclude(loaded, &problems)?;
-        for denial in loaded.denials() {
-            eprintln!("warning: {denial}");
-        }
-        Ok(loaded)
-    }
-
-    /// Likewise, but a table whose column was renamed from under its rules is denied, and the others are served.
-    pub async fn load_to_serve(path: &Path) -> anyhow::Result<Self> {
-        let (loaded, problems) = Self::read(path, Occasion::Start).await?;
-        conclude_tolerantly(loaded, &problems)
-    }
-
-    pub async fn load_for_change_sets(path: &Path) -> anyhow::Result<Self> {
-        let (loaded, mut problems) = Self::read(path, Occasion::Changes).await?;
-        problems.forget_warnings();
-        conclude_tolerantly(loaded, &problems)
-    }
-
-    /// For a command that is not about the files, whose answer their warnings would bury.
-    pub async fn load_quietly(path: &Path) -> anyhow::Result<Self> {
-        let (loaded, mut problems) = Self::read(path, Occasion::Command(MissingTables::Refuse)).await?;
-        problems.forget_warnings();
-        conclude(loaded, &problems)
-    }
-
-    async fn read(path: &Path, occasion: Occasion) -> anyhow::Result<(Option<Self>, Problems)> {
+    /// Returns the deployment, unless the files cannot be parsed or the database cannot be read, with every problem found.
+    pub async fn load(path: &Path, occasion: Occasion) -> anyhow::Result<(Option<Self>, Problems)> {
         let mut problems = Problems::default();
         let loaded = match Files::read(path, &mut problems)? {
             Some(files) => Self::connect(files, occasion, &mut problems).await,
             None => None,
         };
         Ok((loaded, problems))
-    }
-
-    /// For a look at delivery that shows no payload, which must work while the rules do not fit the schema.
-    pub async fn load_despite_problems(path: &Path) -> anyhow::Result<Self> {
-        let mut problems = Problems::default();
-        let Some(files) = Files::read(path, &mut problems)? else { return conclude(None, &problems) };
-        let are_files_sound = problems.error_count() == 0;
-        let loaded = Self::connect(files, Occasion::Command(MissingTables::Refuse), &mut problems).await;
-        problems.forget_warnings();
-        match loaded {
-            Some(loaded)
-                if are_files_sound
-                    && loaded.all_system_tables().all(|(system_tables, _)| system_tables.is_complete()) =>
-            {
-                eprint!("{}", problems.render());
-                Ok(loaded)
-            }
-            loaded => conclude(loaded, &problems),
-        }
     }
 
     async fn connect(files: Files, occasion: Occasion, problems: &mut Problems) -> Option<Self> {
@@ -195,7 +147,7 @@ impl Deployment {
             // The history was read after the catalog, and may hold a newer schema that another instance has seen.
             let is_current = attempt > ATTEMPTS / 2
                 || new.store.database().schema_version(&new.rules.schemas()).await? == new.schema_version;
-            if is_current && store.add(new.model.schema_history.revision(), &revision).await? {
+            if is_current && store.insert(new.model.schema_history.revision(), &revision).await? {
                 return Ok(new);
             }
         }
@@ -294,9 +246,9 @@ impl Deployment {
             has_own_names: sink.sink_filter.names().next().is_some(),
         });
         let root = Subscriber { sink: "", subscription: &subscription, has_own_names: true };
-        let comparing = Comparing {
+        let comparing = SchemaComparison {
             history,
-            store_id: store.and_then(|store| store.table.object_id),
+            history_oid: store.and_then(|store| store.table.object_id),
             rules,
             digest: files.digest,
             subscriptions: &Vec::from_iter(subscribers.chain([root])),
@@ -325,7 +277,12 @@ impl Deployment {
                 rules: rules.clone(),
                 model: model.clone(),
                 subscription,
-                subscriptions: subscriptions.into_iter().map(Arc::new).collect(),
+                subscriptions: config
+                    .sinks
+                    .iter()
+                    .map(|it| it.name.clone())
+                    .zip(subscriptions.into_iter().map(Arc::new))
+                    .collect(),
                 is_reread: files.is_reread,
                 store: database.clone(),
                 schema_version,
@@ -346,7 +303,7 @@ impl Deployment {
             misfits,
             is_usable,
         };
-        Ok((deployment, compared.unstored))
+        Ok((deployment, compared.new_revision))
     }
 
     pub fn context<'a>(&'a self, caller: &'a Caller, deadline: Deadline) -> Context<'a> {
@@ -411,12 +368,6 @@ impl Deployment {
         self.config.digest == other.config.digest && self.has_schema_of(other) && !denies_tables
     }
 
-    /// Returns whether `other` has this sink with the same settings.
-    pub fn shares_sink_with(&self, other: &Self, sink: &SinkConfig) -> bool {
-        let is_same = |it: &SinkConfig| it.name == sink.name && it.digest == sink.digest;
-        other.config.sinks.iter().any(is_same) && !self.sinks[&sink.name].reads_files()
-    }
-
     pub fn has_schema_of(&self, other: &Self) -> bool {
         self.catalog == other.catalog
     }
@@ -427,18 +378,18 @@ fn history_store<'a>(
     system_tables: &'a SystemTables,
     database: &'a Arc<dyn Store>,
     state: Option<&'a (SystemTables, Arc<dyn Store>)>,
-) -> Option<HistoryStore<'a>> {
+) -> Option<SchemaHistoryTable<'a>> {
     let mut homes =
         [(system_tables, database)].into_iter().chain(state.map(|(system_tables, home)| (system_tables, home)));
     homes.find_map(|(system_tables, database)| {
-        Some(HistoryStore { database: database.database(), table: system_tables.schemas.as_ref()? })
+        Some(SchemaHistoryTable { database: database.database(), table: system_tables.schemas.as_ref()? })
     })
 }
 
 fn misfits(problems: &Problems) -> BTreeMap<String, String> {
     let mut misfits = BTreeMap::new();
     for (scope, error) in problems.errors() {
-        if let Scope::MissingColumn(tables) | Scope::Tables(tables) = scope {
+        if let ErrorScope::MissingColumn(tables) | ErrorScope::Tables(tables) = scope {
             for table in tables {
                 misfits.entry(table.clone()).or_insert_with(|| error.clone());
             }
@@ -460,22 +411,7 @@ async fn review(
     };
     system_tables.check_format(version, problems);
     if missing == MissingTables::Refuse {
-        system_tables.report_gaps(problems);
+        system_tables.report_missing(problems);
     }
     Ok(())
-}
-
-fn conclude_tolerantly(loaded: Option<Deployment>, problems: &Problems) -> anyhow::Result<Deployment> {
-    let Some(usable) = loaded.filter(|it| it.is_usable) else { return conclude(None, problems) };
-    eprint!("{}", problems.render());
-    Ok(usable)
-}
-
-fn conclude<T>(loaded: Option<T>, problems: &Problems) -> anyhow::Result<T> {
-    eprint!("{}", problems.render());
-    match (loaded, problems.error_count()) {
-        (Some(loaded), 0) => Ok(loaded),
-        (_, 1) => bail!("there is 1 problem to fix"),
-        (_, count) => bail!("there are {count} problems to fix"),
-    }
 }

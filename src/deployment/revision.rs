@@ -2,7 +2,7 @@
 
 use super::guard_records::{self, Subscriptions};
 use super::lost_guards::GuardCheck;
-use crate::db::{Access, Comparison, Database, Deadline, Filter, Select, Sort, Source};
+use crate::db::{Access, Comparison, Database, Deadline, Filter, RowSource, Select, Sort};
 use crate::error::{Code, Error, Result};
 use crate::model::schema_history::{Denial, GuardRecord, GuardRecords, Revision, SchemaHistory};
 use crate::model::{Model, catalog};
@@ -13,16 +13,16 @@ const TIMEOUT: std::time::Duration = std::time::Duration::from_mins(1);
 
 /// The system table that stores the schema history, and its database.
 #[derive(Clone, Copy)]
-pub struct HistoryStore<'a> {
+pub struct SchemaHistoryTable<'a> {
     pub database: &'a dyn Database,
     pub table: &'a catalog::Table,
 }
 
-impl HistoryStore<'_> {
+impl SchemaHistoryTable<'_> {
     pub async fn load(self) -> Result<SchemaHistory> {
         let filter = &Filter::Compare(0, Comparison::Greater, Value::Int(0));
         let select = Select {
-            source: Source { table: self.table, matching: None, filter },
+            source: RowSource { table: self.table, matching: None, filter },
             columns: &[0, 1],
             sort: &[Sort { column: 0, is_descending: false }],
             page: None,
@@ -33,7 +33,7 @@ impl HistoryStore<'_> {
         let mut transaction = self.database.begin(Access::SingleRead, Deadline::after(TIMEOUT)).await?;
         let rows = transaction.select(&select).await;
         let mut history = SchemaHistory::default();
-        for (_, row) in transaction.conclude(rows).await? {
+        for (_, row) in transaction.finish(rows).await? {
             let number = history.revision() + 1;
             let revision = row[1].as_text().and_then(|json| serde_json::from_str(&json).ok());
             revision.filter(|_| row[0].as_int() == Some(number)).and_then(|it| history.push(it)).ok_or_else(|| {
@@ -44,10 +44,10 @@ impl HistoryStore<'_> {
     }
 
     /// Stores a revision. Returns false if another instance has stored a revision with this number first.
-    pub async fn add(self, number: i64, json: &str) -> Result<bool> {
+    pub async fn insert(self, number: i64, json: &str) -> Result<bool> {
         let mut transaction = self.database.begin(Access::Write, Deadline::after(TIMEOUT)).await?;
-        let added = transaction.add(self.table, &[0, 1], &[vec![Value::Int(number), Value::text(json)]], &[]).await;
-        match transaction.conclude(added).await {
+        let added = transaction.insert(self.table, &[0, 1], &[vec![Value::Int(number), Value::text(json)]], &[]).await;
+        match transaction.finish(added).await {
             Ok(_) => Ok(true),
             Err(error) if error.code == Code::Constraint => Ok(false),
             Err(error) => Err(error),
@@ -55,10 +55,10 @@ impl HistoryStore<'_> {
     }
 }
 
-pub struct Comparing<'a> {
+pub struct SchemaComparison<'a> {
     pub history: SchemaHistory,
     /// The object id of the table that stores the history.
-    pub store_id: Option<i64>,
+    pub history_oid: Option<i64>,
     pub rules: &'a Rules,
     /// The digest of `rules`.
     pub digest: i64,
@@ -67,22 +67,22 @@ pub struct Comparing<'a> {
     pub is_confirmed: bool,
 }
 
-pub struct Compared {
+pub struct ComparisonOutcome {
     /// The new revision as JSON, if there is one. The caller has to store it.
-    pub unstored: Option<String>,
+    pub new_revision: Option<String>,
     pub has_lost_a_relay: bool,
 }
 
-impl Comparing<'_> {
+impl SchemaComparison<'_> {
     /// Denies the model's tables that have lost a guard, and attaches the updated history to the model.
-    pub fn apply_to(mut self, model: &mut Model) -> Result<Compared> {
+    pub fn apply_to(mut self, model: &mut Model) -> Result<ComparisonOutcome> {
         let tables = Vec::from_iter(model.tables.iter().filter(|table| table.history_of.is_none()));
         let mut schemas =
             Vec::from_iter(tables.iter().map(|table| guard_records::table_schema(table, self.subscriptions)));
-        let dropped = self.history.assign_ids(&mut schemas, self.store_id);
+        let dropped = self.history.assign_ids(&mut schemas, self.history_oid);
         let noticed_at = jiff::Timestamp::now().as_microsecond();
         let mut revision =
-            Revision { noticed_at, history_oid: self.store_id, dropped, rules: self.digest, ..Revision::default() };
+            Revision { noticed_at, history_oid: self.history_oid, dropped, rules: self.digest, ..Revision::default() };
 
         let mut losses = Vec::new();
         let mut has_lost_a_relay = false;
@@ -127,7 +127,7 @@ impl Comparing<'_> {
             deny(model, id, &guard_records::explain(&guard, &schemas[id], &self.history));
         }
         model.attach_history(self.history);
-        Ok(Compared { unstored, has_lost_a_relay })
+        Ok(ComparisonOutcome { new_revision: unstored, has_lost_a_relay })
     }
 }
 

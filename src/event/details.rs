@@ -30,14 +30,14 @@ impl fmt::Display for Lsn {
 pub struct Position {
     pub lsn: Lsn,
     #[serde(rename = "place")]
-    pub place: u64,
+    pub ordinal: u64,
 }
 
 impl Position {
     pub fn previous(self) -> Self {
-        match (self.place.checked_sub(1), self.lsn.0.checked_sub(1)) {
-            (Some(place), _) => Self { place, ..self },
-            (None, Some(lsn)) => Self { lsn: Lsn(lsn), place: u64::MAX },
+        match (self.ordinal.checked_sub(1), self.lsn.0.checked_sub(1)) {
+            (Some(place), _) => Self { ordinal: place, ..self },
+            (None, Some(lsn)) => Self { lsn: Lsn(lsn), ordinal: u64::MAX },
             (None, None) => self,
         }
     }
@@ -45,20 +45,20 @@ impl Position {
 
 impl From<Lsn> for Position {
     fn from(lsn: Lsn) -> Self {
-        Self { lsn, place: 0 }
+        Self { lsn, ordinal: 0 }
     }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Logged {
+pub struct LogDetails {
     /// For a snapshot event, the stream's LSN when it was created, and an ordinal that is unique among such events.
     pub position: Position,
     /// Whether this is a snapshot event: a row of a snapshot, or a marker that is not in the log.
     pub is_snapshot: bool,
     /// For a snapshot event, where its `sequence` sorts: at or after its table's last change, and before the next.
     #[serde(skip_serializing_if = "Option::is_none", rename = "follows")]
-    pub follows: Option<Position>,
+    pub sorts_after: Option<Position>,
     /// The commit time. It distinguishes two changes at the same position after the log was rewound. Not in format 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit_micros: Option<i64>,
@@ -72,19 +72,19 @@ pub struct Logged {
     pub resync_start: Option<i64>,
     /// Set if a foreign key action caused the event. `position` is then that of the change that triggered the action.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub cascaded: Option<Cascaded>,
+    pub cascaded: Option<CascadeId>,
     /// The LSN of the change's own log record, which precedes that of its commit.
     pub written_at: Lsn,
     pub txid: Option<u64>,
     /// Boxed because few events have extras, and thousands of events wait in memory.
-    pub extras: Option<Box<Extras>>,
+    pub extras: Option<Box<LogExtras>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub coordinates: Option<Arc<Coordinates>>,
+    pub coordinates: Option<Arc<BinlogCoordinates>>,
 }
 
 /// Distinguishes the cascaded events that share a position.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Cascaded {
+pub struct CascadeId {
     /// A hash of the table and the row.
     pub row: i64,
     /// Increases with each event of the same row at this position.
@@ -107,7 +107,7 @@ pub enum Audience {
 
 /// Where a transaction begins in the MySQL binlog, in the server's own terms.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Coordinates {
+pub struct BinlogCoordinates {
     pub file: Arc<str>,
     pub offset: u32,
     /// The id of the server on which the transaction was originally committed.
@@ -117,7 +117,7 @@ pub struct Coordinates {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Extras {
+pub struct LogExtras {
     /// The row before an update, in the same form as the payload, if the log contains it.
     pub before: Option<String>,
     /// The fields that are absent from the payload because the log did not contain their values.
@@ -133,13 +133,13 @@ pub struct Extras {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Relayed {
+pub struct RelayDetails {
     pub id: String,
     /// The value of the `relay-key` column, as JSON.
     pub key: String,
     pub aggregate_type: Option<String>,
     pub headers: Vec<(String, String)>,
-    pub content: Content,
+    pub content: PayloadKind,
     /// An input of the hash in the message id. `None` if format 1, whose ids had no hash, may have sent the event.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub salt: Option<i64>,
@@ -150,7 +150,7 @@ pub struct Relayed {
 
 /// What a relay's payload column contained. `Event::payload` has text and base64 as a JSON string.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Content {
+pub enum PayloadKind {
     #[default]
     Json,
     Null,

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{Compensated, Content, Debezium, Event, attribute_name};
+use super::{Compensated, Debezium, Event, PayloadKind, attribute_name};
 use crate::value::json::{ObjectWriter, write_string};
 
 /// The characters to percent-encode in a URI path segment. CloudEvents requires `source` to be a URI reference.
@@ -33,12 +33,12 @@ impl Format {
     }
 
     /// Returns a buffer capacity that is enough to encode a typical event.
-    pub fn room_for(event: &Event) -> usize {
+    pub fn capacity_for(event: &Event) -> usize {
         event.size() + 432
     }
 
     pub fn encode(self, event: &Event) -> String {
-        let mut text = String::with_capacity(Self::room_for(event));
+        let mut text = String::with_capacity(Self::capacity_for(event));
         self.write(event, &mut text);
         text
     }
@@ -53,40 +53,40 @@ impl Format {
 }
 
 fn write_cloud_event(event: &Event, object: &mut ObjectWriter) {
-    object.fixed("specversion").push_str("\"1.0\"");
+    object.const_member("specversion").push_str("\"1.0\"");
     write_public_id(event, object);
     let source =
         utf8_percent_encode(if event.aggregate.is_empty() { "-" } else { &event.aggregate }, URI_SEGMENT_ESCAPES);
     let origin = event.origin.iter().flat_map(|name| [name, "/"]);
-    object.fixed("source").extend(["\""].into_iter().chain(origin).chain(source).chain(["\""]));
-    write_string(object.fixed("type"), &event.event_type);
+    object.const_member("source").extend(["\""].into_iter().chain(origin).chain(source).chain(["\""]));
+    write_string(object.const_member("type"), &event.event_type);
     // CloudEvents forbids an empty subject.
     if let Some(subject) = event.subject.as_ref().filter(|subject| !subject.is_empty()) {
-        write_string(object.fixed("subject"), subject);
+        write_string(object.const_member("subject"), subject);
     }
     if let Some(time) = &event.time {
-        write_string(object.fixed("time"), time);
+        write_string(object.const_member("time"), time);
     }
     let binary = base64_payload(event);
     let media_type = if binary.is_some() { r#""application/octet-stream""# } else { r#""application/json""# };
-    object.fixed("datacontenttype").push_str(media_type);
+    object.const_member("datacontenttype").push_str(media_type);
     if let Some(tenant) = &event.tenant {
-        write_string(object.fixed("tenant"), tenant);
+        write_string(object.const_member("tenant"), tenant);
     }
     write_extensions(event, object);
     for (name, value) in event.relayed.iter().flat_map(|relayed| &relayed.headers) {
         object.string(&attribute_name(name), value);
     }
     match binary {
-        Some(base64) => write_string(object.fixed("data_base64"), &base64),
-        None => object.fixed("data").push_str(&event.payload),
+        Some(base64) => write_string(object.const_member("data_base64"), &base64),
+        None => object.const_member("data").push_str(&event.payload),
     }
 }
 
 fn write_public_id(event: &Event, object: &mut ObjectWriter) {
     match &event.relayed {
-        Some(relayed) => write_string(object.fixed("id"), &relayed.id),
-        None => _ = write!(object.fixed("id"), "\"{}\"", event.public_id()),
+        Some(relayed) => write_string(object.const_member("id"), &relayed.id),
+        None => _ = write!(object.const_member("id"), "\"{}\"", event.public_id()),
     }
 }
 
@@ -94,19 +94,19 @@ fn write_public_id(event: &Event, object: &mut ObjectWriter) {
 fn base64_payload(event: &Event) -> Option<String> {
     let text = || serde_json::from_str::<String>(&event.payload).ok();
     match event.relayed.as_ref()?.content {
-        Content::Json | Content::Null => None,
-        Content::Text => text().map(|text| BASE64_STANDARD.encode(text)),
-        Content::Base64 => text(),
+        PayloadKind::Json | PayloadKind::Null => None,
+        PayloadKind::Text => text().map(|text| BASE64_STANDARD.encode(text)),
+        PayloadKind::Base64 => text(),
     }
 }
 
 fn write_plain(event: &Event, object: &mut ObjectWriter) {
     match (&event.relayed, &event.logged) {
-        (None, None) => _ = write!(object.fixed("id"), "{}", event.id),
+        (None, None) => _ = write!(object.const_member("id"), "{}", event.id),
         _ => write_public_id(event, object),
     }
-    write_string(object.fixed("aggregate"), &event.aggregate);
-    write_string(object.fixed("op"), &event.op);
+    write_string(object.const_member("aggregate"), &event.aggregate);
+    write_string(object.const_member("op"), &event.op);
     for (name, text) in [("tenant", event.tenant.as_deref()), ("created_at", event.time.as_deref())] {
         match text {
             Some(text) => write_string(object.member(name), text),
@@ -115,40 +115,41 @@ fn write_plain(event: &Event, object: &mut ObjectWriter) {
     }
     write_extensions(event, object);
     if let Some(relayed) = &event.relayed {
-        write_string(object.fixed("type"), &event.event_type);
-        object.fixed("key").push_str(&relayed.key);
-        let mut headers = ObjectWriter::open(object.fixed("headers"));
+        write_string(object.const_member("type"), &event.event_type);
+        object.const_member("key").push_str(&relayed.key);
+        let mut headers = ObjectWriter::open(object.const_member("headers"));
         for (name, value) in &relayed.headers {
             headers.string(name, value);
         }
         headers.close();
     }
     match base64_payload(event) {
-        Some(base64) => write_string(object.fixed("payload_base64"), &base64),
-        None => object.fixed("payload").push_str(&event.payload),
+        Some(base64) => write_string(object.const_member("payload_base64"), &base64),
+        None => object.const_member("payload").push_str(&event.payload),
     }
 }
 
 fn write_extensions(event: &Event, object: &mut ObjectWriter) {
-    _ = write!(object.fixed("sequence"), "\"{}\"", event.sequence());
+    _ = write!(object.const_member("sequence"), "\"{}\"", event.sequence());
     if let Some(logged) = &event.logged {
         match &logged.coordinates {
-            Some(at) => {
-                write_string(object.fixed("lsn"), &[&*at.file, ":", itoa::Buffer::new().format(at.offset)].concat())
-            }
-            None => _ = write!(object.fixed("lsn"), "\"{}\"", logged.position.lsn),
+            Some(at) => write_string(
+                object.const_member("lsn"),
+                &[&*at.file, ":", itoa::Buffer::new().format(at.offset)].concat(),
+            ),
+            None => _ = write!(object.const_member("lsn"), "\"{}\"", logged.position.lsn),
         }
         if let Some(gtid) = logged.coordinates.as_ref().and_then(|at| at.gtid.as_deref()) {
-            write_string(object.fixed("txid"), gtid);
+            write_string(object.const_member("txid"), gtid);
         } else if let Some(txid) = logged.txid {
-            _ = write!(object.fixed("txid"), "\"{txid}\"");
+            _ = write!(object.const_member("txid"), "\"{txid}\"");
         }
     }
     if let Some(id) = event.change_set {
-        write_string(object.fixed("changeset"), &id.to_string());
+        write_string(object.const_member("changeset"), &id.to_string());
     }
     if let Some(Compensated { id, op, .. }) = &event.compensates {
-        write_string(object.fixed("compensates"), &id.to_string());
-        write_string(object.fixed("compensatedop"), op);
+        write_string(object.const_member("compensates"), &id.to_string());
+        write_string(object.const_member("compensatedop"), op);
     }
 }

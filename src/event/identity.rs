@@ -5,14 +5,23 @@ use std::fmt;
 use percent_encoding::utf8_percent_encode;
 
 use super::format::URI_SEGMENT_ESCAPES;
-use super::{Event, Logged, Position, Relayed, stable_hash};
+use super::{Event, LogDetails, Position, RelayDetails, stable_hash};
 
 impl Event {
     /// Returns the id that consumers see. It is the same on every delivery of the event.
     pub fn public_id(&self) -> impl fmt::Display {
         fmt::from_fn(|f| match (&self.relayed, &self.logged) {
             (Some(relayed), _) => f.write_str(&relayed.id),
-            (None, Some(Logged { position: Position { lsn, place }, is_snapshot, commit_micros, cascaded, .. })) => {
+            (
+                None,
+                Some(LogDetails {
+                    position: Position { lsn, ordinal: place },
+                    is_snapshot,
+                    commit_micros,
+                    cascaded,
+                    ..
+                }),
+            ) => {
                 write_hex(f, "", lsn.0, 16)?;
                 write_hex(f, if *is_snapshot { "-R" } else { "-" }, *place, 8)?;
                 commit_micros.map_or(Ok(()), |micros| write_hex(f, "-", micros.cast_unsigned(), 1))?;
@@ -26,12 +35,12 @@ impl Event {
     /// Returns the CloudEvents `sequence`. It increases for each key when compared as a string, and needs no escaping.
     pub fn sequence(&self) -> impl fmt::Display {
         fmt::from_fn(|f| match (&self.logged, &self.relayed) {
-            (Some(Logged { epoch, position, follows, cascaded, .. }), _) => {
-                let Position { lsn, place } = follows.unwrap_or(*position);
+            (Some(LogDetails { epoch, position, sorts_after: follows, cascaded, .. }), _) => {
+                let Position { lsn, ordinal: place } = follows.unwrap_or(*position);
                 write_hex(f, "", *epoch, 8)?;
                 write_hex(f, "-", lsn.0, 16)?;
                 write_hex(f, "-", place, 16)?;
-                let suffix = follows.map(|_| position.place).or(cascaded.map(|it| it.number.into()));
+                let suffix = follows.map(|_| position.ordinal).or(cascaded.map(|it| it.number.into()));
                 suffix.map_or(Ok(()), |suffix| write_hex(f, "-", suffix, 16))
             }
             // The application's numbers may be negative. Flipping the sign bit makes those sort first.
@@ -54,7 +63,7 @@ impl Event {
 
     /// A database that is rewound (by a restore or failover) reissues the application's ids, so a hash of the event is
     /// appended. The hash covers only what this sink receives, because a redacted value could be guessed from it.
-    fn relayed_message_id(&self, relayed: &Relayed) -> String {
+    fn relayed_message_id(&self, relayed: &RelayDetails) -> String {
         let [table, id] = [&*self.aggregate, &relayed.id].map(|it| utf8_percent_encode(it, URI_SEGMENT_ESCAPES));
         let Some(salt) = relayed.salt.filter(|_| !is_uuid(&relayed.id)) else { return format!("{table}:{id}") };
         let salt = salt.to_string();
@@ -82,7 +91,7 @@ mod tests {
     use super::*;
 
     fn relayed(id: &str, payload: &str) -> Event {
-        let relayed = Relayed { id: id.into(), salt: Some(0), ..Relayed::default() };
+        let relayed = RelayDetails { id: id.into(), salt: Some(0), ..RelayDetails::default() };
         Event { aggregate: "t".into(), payload: payload.into(), relayed: Some(relayed.into()), ..Event::default() }
     }
 
@@ -103,7 +112,7 @@ mod tests {
     #[test]
     fn a_relayed_sequence_sorts_by_epoch_and_then_by_number() {
         let sequence = |(epoch, id)| {
-            let relayed = Some(Relayed { epoch, ..Relayed::default() }.into());
+            let relayed = Some(RelayDetails { epoch, ..RelayDetails::default() }.into());
             Event { id, relayed, ..Event::default() }.sequence().to_string()
         };
         assert!([(0, -2), (0, -1), (0, 9), (0, 16), (0, i64::MAX), (1, 1)].map(sequence).is_sorted_by(|a, b| a < b));

@@ -17,14 +17,14 @@ use aws_lc_rs::digest;
 
 pub use debezium::Debezium;
 pub use details::{
-    Audience, Cascaded, Content, Coordinates, Extras, Logged, Lsn, Position, Relayed, attribute_name,
-    is_reserved_header,
+    Audience, BinlogCoordinates, CascadeId, LogDetails, LogExtras, Lsn, PayloadKind, Position, RelayDetails,
+    attribute_name, is_reserved_header,
 };
 pub use format::Format;
 pub use purge::PurgeBounds;
 pub use schema::{Encoding, EventSchema, SchemaField};
 pub use stored::{StoredEncoder, StoredEvent};
-pub use supersession::{Scope, Supersession, Uncovered, keeping};
+pub use supersession::{SupersededScope, Supersession, UncoveredFields, retain_members};
 
 /// Operations that only the log capture produces, in addition to those of `Op`.
 pub const READ: &str = "read";
@@ -72,13 +72,13 @@ pub struct Event {
     /// Valid JSON on one line.
     pub payload: String,
     /// `None` unless the rules configure events for the event's table.
-    pub shape: Option<Arc<EventSchema>>,
-    pub logged: Option<Logged>,
-    pub relayed: Option<Box<Relayed>>,
+    pub schema: Option<Arc<EventSchema>>,
+    pub logged: Option<LogDetails>,
+    pub relayed: Option<Box<RelayDetails>>,
     /// Identifies an operator's replay, to distinguish it from the original delivery and from other replays.
     pub replay: Option<i64>,
     /// Set to the reason if the event cannot be sent to the sink that it was read for.
-    pub fault: Option<String>,
+    pub send_error: Option<String>,
 }
 
 impl Event {
@@ -94,7 +94,7 @@ impl Event {
     }
 
     /// Returns whether the event is a row or a marker of a snapshot.
-    pub fn is_of_snapshot(&self) -> bool {
+    pub fn is_snapshot(&self) -> bool {
         self.logged.as_ref().is_some_and(|logged| logged.is_snapshot)
     }
 
@@ -105,10 +105,10 @@ impl Event {
 
     /// For a compensation, returns the operation that it reverses. An undo that left no row reverses an insert.
     fn undone_op(&self) -> Option<&str> {
-        self.compensates.as_ref().map(|original| if original.is_gone { "insert" } else { &*original.op })
+        self.compensates.as_ref().map(|original| if original.is_row_gone { "insert" } else { &*original.op })
     }
 
-    pub fn extras(&self) -> Option<&Extras> {
+    pub fn extras(&self) -> Option<&LogExtras> {
         self.logged.as_ref()?.extras.as_deref()
     }
 
@@ -126,7 +126,7 @@ pub struct Compensated {
     pub id: i64,
     pub op: String,
     /// The row no longer exists after the undo, although the original event was not an insert.
-    pub is_gone: bool,
+    pub is_row_gone: bool,
 }
 
 /// A hash of an event's table and subject. Events with equal keys are delivered in order. A collision is harmless: it
@@ -138,7 +138,7 @@ pub struct OrderKey(pub i64);
 pub type Shards = u64;
 
 impl OrderKey {
-    pub fn of(aggregate: &str, subject: Option<&str>) -> Self {
+    pub fn new(aggregate: &str, subject: Option<&str>) -> Self {
         Self(stable_hash([aggregate].into_iter().chain(subject)))
     }
 
@@ -208,6 +208,6 @@ mod tests {
 
     #[test]
     fn the_stored_hash_is_the_start_of_a_sha256() {
-        assert_eq!(format!("{:016x}", OrderKey::of("public.orders", Some("7")).0), "a2937301db1d2c95");
+        assert_eq!(format!("{:016x}", OrderKey::new("public.orders", Some("7")).0), "a2937301db1d2c95");
     }
 }

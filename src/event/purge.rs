@@ -25,7 +25,7 @@ struct Bound {
 
 impl PurgeBounds {
     /// Parses the payload of a `purge`. An invalid payload yields no bounds, so that no row is excluded.
-    pub fn of(payload: &str) -> Self {
+    pub fn from_payload(payload: &str) -> Self {
         serde_json::from_str(payload).unwrap_or_default()
     }
 
@@ -64,7 +64,7 @@ fn compare(a: &str, b: &str) -> Option<Ordering> {
     if a == b {
         return Some(Ordering::Equal);
     }
-    let exact = |cell: &str| cell.parse::<i128>().ok().or_else(|| temporal::micros(&json::scalar_text(cell)?));
+    let exact = |cell: &str| cell.parse::<i128>().ok().or_else(|| temporal::unix_micros(&json::scalar_text(cell)?));
     if let Some((a, b)) = exact(a).zip(exact(b)) {
         return Some(a.cmp(&b));
     }
@@ -77,7 +77,7 @@ mod tests {
 
     #[test]
     fn a_row_is_excluded_only_where_that_is_certain() {
-        let bounds = PurgeBounds::of(
+        let bounds = PurgeBounds::from_payload(
             r#"{"partition": "p", "bounds": [{"columns": ["day", "n"], "from": ["2024-01-01", 9], "to": ["2025-01-01"]},
                 {"columns": ["org"], "in": [["a"], ["b"]]}]}"#,
         );
@@ -90,6 +90,10 @@ mod tests {
                 && !excludes("2024-01-01", "10", "a")
                 && !excludes("2024-12-31", "0", "a")
         );
-        assert!(!excludes("infinity", "0", "a") && !bounds.excludes("{}") && !PurgeBounds::of("null").excludes("{}"));
+        assert!(
+            !excludes("infinity", "0", "a")
+                && !bounds.excludes("{}")
+                && !PurgeBounds::from_payload("null").excludes("{}")
+        );
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Event, EventSchema, Logged, Relayed, stable_hash};
+use super::{Event, EventSchema, LogDetails, RelayDetails, stable_hash};
 
 const FORMAT_VERSION: u8 = 2;
 /// The fastest of zstd's regular levels, because the log reader waits while a block is compressed.
@@ -38,9 +38,9 @@ struct Record<'a> {
     #[serde(skip_serializing, rename = "shape")]
     inline_schema: Option<Arc<EventSchema>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    logged: Option<Cow<'a, Logged>>,
+    logged: Option<Cow<'a, LogDetails>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    relayed: Option<Cow<'a, Relayed>>,
+    relayed: Option<Cow<'a, RelayDetails>>,
     /// Set if the event is too large for a row. It is then stored alone in the journal block that has its id.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     is_in_journal: bool,
@@ -49,7 +49,7 @@ struct Record<'a> {
 /// A deserialized event. The caller must still fill in its id, its key and its schema.
 pub struct StoredEvent {
     pub event: Event,
-    pub schema: Option<i64>,
+    pub schema_id: Option<i64>,
     pub is_in_journal: bool,
 }
 
@@ -89,25 +89,25 @@ impl StoredEncoder {
             subject: event.subject.as_deref().map(Cow::Borrowed),
             time: event.time.as_deref().map(Cow::Borrowed),
             tenant: event.tenant.as_deref().map(Cow::Borrowed),
-            schema: event.shape.as_ref().map(|schema| self.schema_id(schema)).transpose()?,
+            schema: event.schema.as_ref().map(|schema| self.schema_id(schema)).transpose()?,
             logged: event.logged.as_ref().map(Cow::Borrowed),
             relayed: event.relayed.as_deref().map(Cow::Borrowed),
             ..Record::default()
         })
     }
 
-    pub fn row(&mut self, event: &Event) -> io::Result<String> {
+    pub fn encode_row(&mut self, event: &Event) -> io::Result<String> {
         Ok(serde_json::to_string(&Record { payload: Cow::Borrowed(&event.payload), ..self.record(event)? })?)
     }
 
     /// Encodes the placeholder row of an event that is stored in a journal block of its own.
-    pub fn row_for_block(event: &Event) -> io::Result<String> {
+    pub fn placeholder_row(event: &Event) -> io::Result<String> {
         let tenant = event.tenant.as_deref().map(Cow::Borrowed);
         let record = Record { version: FORMAT_VERSION, tenant, is_in_journal: true, ..Record::default() };
         Ok(serde_json::to_string(&record)?)
     }
 
-    pub fn block(&mut self, events: &[Arc<Event>]) -> io::Result<Vec<u8>> {
+    pub fn encode_block(&mut self, events: &[Arc<Event>]) -> io::Result<Vec<u8>> {
         let mut compressor = zstd::Encoder::new(Vec::new(), ZSTD_LEVEL)?;
         compressor.include_checksum(true)?;
         let mut out = BufWriter::with_capacity(64 << 10, compressor);
@@ -135,12 +135,12 @@ impl StoredEvent {
             time: record.time.map(Arc::from),
             tenant: record.tenant.map(Cow::into_owned),
             payload: record.payload.into_owned(),
-            shape: record.inline_schema,
+            schema: record.inline_schema,
             logged: record.logged.map(Cow::into_owned),
             relayed: record.relayed.map(|relayed| Box::new(relayed.into_owned())),
             ..Event::default()
         };
-        Ok(Self { event, schema: record.schema, is_in_journal: record.is_in_journal })
+        Ok(Self { event, schema_id: record.schema, is_in_journal: record.is_in_journal })
     }
 
     pub fn from_block(block: &[u8]) -> io::Result<Vec<Self>> {
@@ -172,8 +172,8 @@ mod tests {
     fn an_event_of_format_1_opens_whole_and_survives_a_row_and_a_block() {
         let event = Arc::new(StoredEvent::from_row(FORMAT_1).unwrap().event);
         let mut encoder = StoredEncoder::default();
-        let row = encoder.row(&event).unwrap();
-        let block = encoder.block(&[event.clone(), event.clone()]).unwrap();
+        let row = encoder.encode_row(&event).unwrap();
+        let block = encoder.encode_block(&[event.clone(), event.clone()]).unwrap();
         let [schema] = &encoder.into_schemas()[..] else { panic!("the schema is not stored once") };
 
         let mut members: serde_json::Value = serde_json::from_str(FORMAT_1).unwrap();
@@ -187,8 +187,8 @@ mod tests {
         read_back.push(StoredEvent::from_row(&row).unwrap());
         assert_eq!(read_back.len(), 3);
         for stored in read_back {
-            assert_eq!(stored.schema, Some(schema.id));
-            assert_eq!(format!("{:?}", Event { shape: event.shape.clone(), ..stored.event }), format!("{event:?}"));
+            assert_eq!(stored.schema_id, Some(schema.id));
+            assert_eq!(format!("{:?}", Event { schema: event.schema.clone(), ..stored.event }), format!("{event:?}"));
         }
         assert!((1..block.len()).all(|length| StoredEvent::from_block(&block[..length]).is_err()));
     }

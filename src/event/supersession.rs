@@ -7,18 +7,18 @@ use super::{Event, OrderKey, PURGE, PurgeBounds, READ, SchemaField};
 use crate::value::json::{self, ObjectWriter};
 
 /// The fields of a row that no later event has included. Empty if later events contained the row's whole state.
-pub type Uncovered = BTreeSet<String>;
+pub type UncoveredFields = BTreeSet<String>;
 
 /// Records that a sink accepted `event`, which supersedes the earlier dead letters in `scope`.
 #[derive(Clone, Debug)]
 pub struct Supersession {
     pub event: i64,
-    pub scope: Scope,
+    pub scope: SupersededScope,
 }
 
 #[derive(Clone, Debug)]
-pub enum Scope {
-    Key(OrderKey, Uncovered),
+pub enum SupersededScope {
+    Key(OrderKey, UncoveredFields),
     /// All earlier events of this `schema.table`. A `resync-begin` supersedes them even before its reads are delivered,
     /// because a row replayed during a resync would survive the `resync-end` although the table no longer contains it.
     Table(Arc<str>),
@@ -37,7 +37,7 @@ impl Event {
     /// Returns the key of the table-wide events (barriers) of this event's table, or `None` if the table cannot have
     /// any. Any later event of one of the table's rows supersedes those barriers.
     pub fn table_key(&self) -> Option<OrderKey> {
-        (self.logged.is_some() && self.relayed.is_none()).then(|| OrderKey::of(&self.aggregate, None))
+        (self.logged.is_some() && self.relayed.is_none()).then(|| OrderKey::new(&self.aggregate, None))
     }
 
     /// Returns `None` for an event that does not describe the state of a row, such as a relayed event.
@@ -56,28 +56,28 @@ impl Event {
     /// Returns what this event supersedes once a sink has accepted it, if anything.
     pub fn supersession(&self) -> Option<Supersession> {
         let scope = if self.is_barrier() && *self.op == *PURGE {
-            Scope::Partition(self.aggregate.clone(), PurgeBounds::of(&self.payload))
+            SupersededScope::Partition(self.aggregate.clone(), PurgeBounds::from_payload(&self.payload))
         } else if self.is_barrier() {
-            Scope::Table(self.aggregate.clone())
+            SupersededScope::Table(self.aggregate.clone())
         } else if let RowChange::Update = self.row_change()? {
             let members = json::members(&self.payload).unwrap_or_default();
-            let fields = self.shape.iter().flat_map(|schema| &schema.fields).map(|SchemaField(name, _)| name);
+            let fields = self.schema.iter().flat_map(|schema| &schema.fields).map(|SchemaField(name, _)| name);
             let omitted = fields.filter(|name| !members.iter().any(|(member, _)| member == *name));
-            Scope::Key(self.key, omitted.cloned().collect())
+            SupersededScope::Key(self.key, omitted.cloned().collect())
         } else {
-            Scope::Key(self.key, Uncovered::new())
+            SupersededScope::Key(self.key, UncoveredFields::new())
         };
         Some(Supersession { event: self.id, scope })
     }
 
     /// Removes the fields that later events have already delivered. Returns whether anything is left to send.
-    pub fn keep_uncovered(&mut self, uncovered: &Uncovered) -> bool {
+    pub fn keep_uncovered(&mut self, uncovered: &UncoveredFields) -> bool {
         match self.row_change() {
             None => return !self.is_barrier(),
             Some(RowChange::Delete) => return false,
             Some(RowChange::Insert | RowChange::Update) => {}
         }
-        let Some(schema) = self.shape.clone() else { return false };
+        let Some(schema) = self.schema.clone() else { return false };
         let key = Vec::from_iter(schema.key.iter().filter_map(|&at| schema.fields.get(at)).map(|field| &*field.0));
         let members = json::members(&self.payload).unwrap_or_default();
         let in_payload = |name: &str| members.iter().any(|(member, _)| member == name);
@@ -87,16 +87,16 @@ impl Event {
             return false;
         }
         let keep = |name: &str| key.contains(&name) || uncovered.contains(name);
-        self.payload = keeping(&self.payload, keep).unwrap_or_default();
+        self.payload = retain_members(&self.payload, keep).unwrap_or_default();
         if let Some(extras) = self.logged.as_mut().and_then(|logged| logged.extras.as_mut()) {
-            extras.before = extras.before.as_ref().and_then(|row| keeping(row, keep));
+            extras.before = extras.before.as_ref().and_then(|row| retain_members(row, keep));
         }
         true
     }
 }
 
 /// Returns the JSON object `row` with only the members that `keep` accepts, or `None` if `row` is not an object.
-pub fn keeping(row: &str, keep: impl Fn(&str) -> bool) -> Option<String> {
+pub fn retain_members(row: &str, keep: impl Fn(&str) -> bool) -> Option<String> {
     let members = json::members(row).ok()?;
     let mut kept = String::with_capacity(row.len());
     let mut object = ObjectWriter::open(&mut kept);

@@ -8,8 +8,10 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::settings::Settings;
 use super::{Table, TableId};
-use crate::problem::{Problems, Scope, Span, Spanned};
-use crate::rules::{Deferring, Guard, Hold, Name, Permission, RelayPart, Relaying, Setting, Stamp, TenantFilter};
+use crate::problem::{ErrorScope, Problems, Span, Spanned};
+use crate::rules::{
+    AuditValue, Guard, Hold, Name, Permission, RelayField, RelaySetting, Setting, TenantFilter, UndoSetting,
+};
 
 /// A setting that a rule gives to a table, or to one of its columns.
 #[derive(Clone, Copy)]
@@ -45,7 +47,7 @@ enum Requirement<'a> {
     /// The table has no primary key, or one of exactly these columns.
     EventKey(&'a [Name]),
     /// The column is not a concurrency token whose values would conflict with this stamp's.
-    Stampable(Stamp),
+    Stampable(AuditValue),
 }
 
 /// Returns a setting's rule key, and what it requires of a table. The code that builds each feature checks the rest,
@@ -58,14 +60,14 @@ fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
         Setting::EventType(_) => ("event-type", vec![NotRelayed, NotView, Events]),
         Setting::EventFields(_) => ("event-fields", vec![NotRelayed, NotView, Events]),
         Setting::EventKey(names) => ("event-key", vec![NotRelayed, NotView, Events, EventKey(names)]),
-        Setting::Default => ("event-sink", vec![NotRelayed, NotView, Events, Outbox]),
-        Setting::IsLogged(true) => ("capture", vec![NotRelayed, NotView, Events]),
-        Setting::IsLogged(false) => ("capture", vec![NotRelayed]),
-        Setting::Relaying(Relaying::Mode(_)) => ("relay", vec![NotView]),
-        Setting::Relaying(Relaying::Column(part, _)) => (relay_key(*part), vec![NotView]),
-        Setting::Relaying(Relaying::Deletes) => ("relay-done", vec![NotView, Polled]),
-        Setting::Relaying(Relaying::Headers(_)) => ("relay-headers", vec![NotView]),
-        Setting::Relaying(Relaying::StartsNow(_)) => ("relay-start", vec![NotView]),
+        Setting::NoOp => ("event-sink", vec![NotRelayed, NotView, Events, Outbox]),
+        Setting::CaptureLog(true) => ("capture", vec![NotRelayed, NotView, Events]),
+        Setting::CaptureLog(false) => ("capture", vec![NotRelayed]),
+        Setting::Relaying(RelaySetting::Mode(_)) => ("relay", vec![NotView]),
+        Setting::Relaying(RelaySetting::Column(part, _)) => (relay_key(*part), vec![NotView]),
+        Setting::Relaying(RelaySetting::Deletes) => ("relay-done", vec![NotView, Polled]),
+        Setting::Relaying(RelaySetting::Headers(_)) => ("relay-headers", vec![NotView]),
+        Setting::Relaying(RelaySetting::StartsNow(_)) => ("relay-start", vec![NotView]),
         Setting::TenantFilter(TenantFilter::Column(column)) => ("tenant-filter", vec![RelayedTenant(column)]),
         Setting::TenantFilter(TenantFilter::Via(_)) => ("tenant-filter", vec![NotRelayed]),
         Setting::TenantFilter(TenantFilter::Shared) => ("tenant-filter", vec![]),
@@ -82,12 +84,12 @@ fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
             Guard::RowScopeRoles(_) => ("policy-row-scope-roles", vec![NotRelayed, RowScope]),
             Guard::SoftDelete(_) => ("soft-delete", vec![NotRelayed]),
             Guard::SoftDeleteBy(_) => ("soft-delete-by", vec![NotRelayed, NotView, PrimaryKey]),
-            Guard::Token(_) => ("concurrency-token", vec![NotRelayed, NotView, PrimaryKey]),
-            Guard::Populate(stamp) if stamp.write() == Permission::Delete => {
+            Guard::ConcurrencyToken(_) => ("concurrency-token", vec![NotRelayed, NotView, PrimaryKey]),
+            Guard::Populate(stamp) if stamp.operation() == Permission::Delete => {
                 ("populate", vec![NotRelayed, NotView, PrimaryKey, SoftDelete, Stampable(*stamp)])
             }
             Guard::Populate(stamp) => ("populate", vec![NotRelayed, NotView, Stampable(*stamp)]),
-            Guard::Frozen => ("update", vec![NotRelayed]),
+            Guard::Immutable => ("update", vec![NotRelayed]),
             Guard::Encrypt => ("encrypt", vec![NotSent, NotRelayed]),
             Guard::KeyRef(_) => ("key-ref", vec![NotRelayed]),
             Guard::Mask(_) => ("mask", vec![NotRelayed]),
@@ -97,13 +99,13 @@ fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
         Setting::HistoryColumns(_) => ("history-columns", vec![NotRelayed, NotView, History]),
         Setting::HistoryTable(_) => ("history-table", vec![NotRelayed, NotView, History]),
         Setting::Deferring(deferring) => match deferring {
-            Deferring::Enabled => ("deferrable", vec![NotRelayed, NotView, ApiCapture]),
-            Deferring::Window(_) => ("undo-window", vec![NotRelayed, NotView, Deferrable]),
-            Deferring::Stack => ("undo-stack", vec![NotRelayed, NotView, Deferrable]),
-            Deferring::Conflicts(_) => ("undo-conflicts", vec![NotRelayed, NotView, Deferrable]),
-            Deferring::Hold(_) => ("hold-events", vec![NotRelayed, NotView]),
-            Deferring::ApproverRole(_) => ("approver-role", vec![NotRelayed, NotView, Deferrable, Reviews]),
-            Deferring::SelfApprove(_) => ("self-approve", vec![NotRelayed, NotView, Deferrable, Reviews]),
+            UndoSetting::Enabled => ("deferrable", vec![NotRelayed, NotView, ApiCapture]),
+            UndoSetting::Window(_) => ("undo-window", vec![NotRelayed, NotView, Deferrable]),
+            UndoSetting::Stack => ("undo-stack", vec![NotRelayed, NotView, Deferrable]),
+            UndoSetting::Conflicts(_) => ("undo-conflicts", vec![NotRelayed, NotView, Deferrable]),
+            UndoSetting::Hold(_) => ("hold-events", vec![NotRelayed, NotView]),
+            UndoSetting::ApproverRole(_) => ("approver-role", vec![NotRelayed, NotView, Deferrable, Reviews]),
+            UndoSetting::SelfApprove(_) => ("self-approve", vec![NotRelayed, NotView, Deferrable, Reviews]),
         },
         // The parser accepts these only on `:root`.
         Setting::OutboxTable(_)
@@ -116,16 +118,16 @@ fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
     }
 }
 
-fn relay_key(part: RelayPart) -> &'static str {
+fn relay_key(part: RelayField) -> &'static str {
     match part {
-        RelayPart::Id => "relay-id",
-        RelayPart::Key => "relay-key",
-        RelayPart::Type => "relay-type",
-        RelayPart::Payload => "relay-payload",
-        RelayPart::Aggregate => "relay-aggregate",
-        RelayPart::Tenant => "relay-tenant",
-        RelayPart::Order => "relay-order",
-        RelayPart::Done => "relay-done",
+        RelayField::Id => "relay-id",
+        RelayField::Key => "relay-key",
+        RelayField::Type => "relay-type",
+        RelayField::Payload => "relay-payload",
+        RelayField::Aggregate => "relay-aggregate",
+        RelayField::Tenant => "relay-tenant",
+        RelayField::Order => "relay-order",
+        RelayField::Done => "relay-done",
     }
 }
 
@@ -144,14 +146,14 @@ impl Target<'_> {
         match requirement {
             // A relay sends its columns regardless of the rules, so declaring one of them visible is allowed.
             Requirement::NotRelayed => {
-                !settings.relaying.iter().any(|it| matches!(it.value, Relaying::Mode(_)))
+                !settings.relaying.iter().any(|it| matches!(it.value, RelaySetting::Mode(_)))
                     || column.is_some() && matches!(declaration.setting.value, Setting::Hidden(false))
             }
             Requirement::NotView => !table.is_view,
             Requirement::PrimaryKey => !table.key.is_empty(),
             Requirement::Events => settings.emit.is_some(),
             Requirement::History => settings.history.is_some(),
-            Requirement::Deferrable => settings.deferring.iter().any(|it| matches!(it.value, Deferring::Enabled)),
+            Requirement::Deferrable => settings.deferring.iter().any(|it| matches!(it.value, UndoSetting::Enabled)),
             Requirement::Reviews => has_reviews,
             Requirement::ReadDeny => has_guard(|guard| matches!(guard, Guard::ReadDeny(_))),
             Requirement::RowScope => has_guard(|guard| matches!(guard, Guard::RowScope(..))),
@@ -171,7 +173,7 @@ impl Target<'_> {
                 table.key.is_empty() || names.len() == table.key.len() && table.key.iter().all(is_named)
             }
             Requirement::Stampable(stamp) => column.filter(|_| table.guards.token == column).is_none_or(|token| {
-                stamp == Stamp::Time(Permission::Update) && !table.columns[token].kind.is_integer()
+                stamp == AuditValue::Time(Permission::Update) && !table.columns[token].kind.is_integer()
             }),
         }
     }
@@ -220,7 +222,7 @@ impl Requirement<'_> {
 /// Reports the declarations that cannot apply. `ids` and `settings` are indexed by catalog position.
 pub(super) fn check(tables: &[Table], ids: &[Option<TableId>], settings: &[Settings], problems: &mut Problems) {
     let mut deferring = settings.iter().flat_map(|it| &it.deferring);
-    let has_reviews = deferring.any(|it| matches!(it.value, Deferring::Hold(Hold::UntilApproved)));
+    let has_reviews = deferring.any(|it| matches!(it.value, UndoSetting::Hold(Hold::UntilApproved)));
     let mut skipped = BTreeMap::<Span, _>::new();
     let mut in_use = HashSet::new();
     for (table, settings) in ids.iter().zip(settings).filter_map(|(id, settings)| Some((&tables[(*id)?], settings))) {
@@ -246,7 +248,7 @@ pub(super) fn check(tables: &[Table], ids: &[Option<TableId>], settings: &[Setti
                 table.aggregate,
                 column.unwrap_or_default()
             );
-            let scope = || Scope::Tables(vec![table.aggregate.clone()]);
+            let scope = || ErrorScope::Tables(vec![table.aggregate.clone()]);
             problems.scoped(scope, |problems| problems.error(span, message, hint));
         }
     }

@@ -32,14 +32,14 @@ pub struct Table {
     /// SQLite's root page, which changes only when the table is rebuilt. Until then, new columns are always appended.
     pub root_page: Option<i64>,
     /// On PostgreSQL, the id of the table's data file, which changes when the table is rewritten.
-    pub file: Option<i64>,
+    pub relfilenode: Option<i64>,
     pub fingerprint: Fingerprint,
     /// The catalog positions of the tables that this one directly inherits from. Partitions are not listed as tables.
     pub inherits: Vec<usize>,
     /// The object ids of the table's partitions, at any depth.
     pub partitions: Vec<i64>,
     pub is_view: bool,
-    pub sources: Sources,
+    pub row_origin: RowOrigin,
     pub columns: Vec<Column>,
     /// The primary key, as positions in `columns`.
     pub key: Vec<usize>,
@@ -55,9 +55,9 @@ pub struct Table {
     /// The suggested fix, if a deleted row could not be inserted again.
     pub refuses_inserts: Option<&'static str>,
     /// The role can neither read nor write the table, which is listed only because foreign keys lead through it.
-    pub is_off_limits: bool,
+    pub is_inaccessible: bool,
     /// The suggested fix, if the role cannot see and lock all of the table's rows.
-    pub blind_spot: Option<&'static str>,
+    pub lacks_row_access: Option<&'static str>,
     /// Row security may hide some rows from the role.
     pub has_row_security: bool,
     /// The suggested fix, if row security applies and does not clearly let the role see and update every row.
@@ -78,14 +78,14 @@ pub struct Table {
     /// Rows are stored in primary key order, so their insertion order cannot be recovered.
     pub is_clustered: bool,
     /// A column that can be set to itself with no side effect, to lock a row where only an update can do so.
-    pub spare_column: Option<String>,
+    pub lock_column: Option<String>,
     /// A trigger or a rule runs instead of each insert, so the database does not return the inserted row.
-    pub hides_inserts: bool,
+    pub intercepts_inserts: bool,
 }
 
 /// Where a table's rows come from.
 #[derive(Clone, Default, PartialEq)]
-pub enum Sources {
+pub enum RowOrigin {
     #[default]
     Itself,
     /// A view that reads no tables and views but these, as positions in the catalog.
@@ -129,15 +129,15 @@ pub struct Column {
     /// The columns that a computed column's expression uses, or all columns if the role cannot see the expression.
     pub computed_from: Vec<usize>,
     /// The database assigns a new value on every write to the row, including an undo. An example is `rowversion`.
-    pub moves_by_itself: bool,
+    pub changes_on_write: bool,
     /// An update that changes the row without setting this column sets it to the current time (MySQL's `ON UPDATE`).
     pub has_update_default: bool,
     /// Part of a unique or exclusion constraint, so the order of two writes can decide whether they succeed.
-    pub is_contested: bool,
+    pub is_in_unique_key: bool,
     /// One way in which the database itself uses the column's values. Any such use rules out encrypting the column.
     pub value_use: Option<ValueUse>,
     /// Different stored values can decode to the same `Value`, such as one instant in two time zone offsets.
-    pub has_native_forms: bool,
+    pub decodes_lossily: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -173,16 +173,16 @@ impl Column {
             is_writable: true,
             is_computed: false,
             computed_from: Vec::new(),
-            moves_by_itself: false,
+            changes_on_write: false,
             has_update_default: false,
-            is_contested: false,
+            is_in_unique_key: false,
             value_use: None,
-            has_native_forms: false,
+            decodes_lossily: false,
         }
     }
 
     /// Returns whether the column's type considers the two values equal.
-    pub fn equates(&self, a: &Value, b: &Value) -> bool {
+    pub fn values_equal(&self, a: &Value, b: &Value) -> bool {
         self.equality.same(a, b, &self.kind)
     }
 }
@@ -222,7 +222,7 @@ pub enum UnseenCascade {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum GeneratedIds {
     #[default]
-    Rising,
+    Increasing,
     /// A deleted row's id may be assigned again.
     Reused,
     /// Each connection caches a block of ids, so a later row can get a lower id.
@@ -253,7 +253,7 @@ pub enum Enforcement {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum KeyAction {
     /// `RESTRICT` or `NO ACTION`.
-    Refuse,
+    Restrict,
     Cascade,
     SetNull,
     SetDefault,

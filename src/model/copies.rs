@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use wildmatch::WildMatch;
 
-use super::schema_history::{ColumnSchema, Copied, SchemaHistory, TableSchema};
+use super::schema_history::{ColumnSchema, CopiedColumn, SchemaHistory, TableSchema};
 use super::{Model, Table, catalog};
 use crate::problem::Problems;
 use crate::rules::{PayloadMode, Rules, TableSelector};
@@ -70,7 +70,7 @@ impl Model {
         history: &'a SchemaHistory,
         rules: &Rules,
         problems: &mut Problems,
-    ) -> Vec<Copied<'a>> {
+    ) -> Vec<CopiedColumn<'a>> {
         let selector_of = |table: &TableSchema| selector_for(rules, &self.default_schema, table.name.split_once('.')?);
         let mut copies = history.copied_columns();
         copies.retain(|copied| selector_of(copied.copy).is_none());
@@ -79,7 +79,7 @@ impl Model {
         for copied in &copies {
             let is_secret = copied.original_column.is_secret && self.is_still_guarded(copied, Table::is_secret);
             let is_unsent = copied.original_column.is_unsent && self.is_still_guarded(copied, Table::is_unsent);
-            let Some(table) = self.table_named(&copied.copy.name).filter(|it| it.past.id == Some(copied.copy.id))
+            let Some(table) = self.table_named(&copied.copy.name).filter(|it| it.identity.id == Some(copied.copy.id))
             else {
                 continue;
             };
@@ -96,7 +96,7 @@ impl Model {
                 }
                 hidden.push((table.id, column));
                 let selector = selector_of(copied.original).or(rules.table_selectors().next());
-                if let Some(selector) = selector.filter(|_| !table.is_hidden || table.gives_events()) {
+                if let Some(selector) = selector.filter(|_| !table.is_hidden || table.has_events()) {
                     let name = &table.aggregate;
                     let column = &table.columns[column].name;
                     let original = &copied.original.name;
@@ -112,7 +112,7 @@ impl Model {
         }
         for (id, column) in hidden.into_iter().chain(unsent) {
             let table = &mut self.tables[id];
-            table.unsent_copies.push(column);
+            table.unsent_columns.push(column);
             if let Some(rule) = &mut table.events {
                 rule.fields.retain(|field| field.column != column);
             }
@@ -121,10 +121,10 @@ impl Model {
     }
 
     /// Returns whether the original column still has `guard`. Trusts the schema history if it is gone or denied.
-    fn is_still_guarded(&self, copied: &Copied, guard: fn(&Table, usize) -> bool) -> bool {
-        let Copied { original, original_column, .. } = copied;
+    fn is_still_guarded(&self, copied: &CopiedColumn, guard: fn(&Table, usize) -> bool) -> bool {
+        let CopiedColumn { original, original_column, .. } = copied;
         let table =
-            self.table_named(&original.name).filter(|it| it.past.id == Some(original.id) && it.denial.is_none());
+            self.table_named(&original.name).filter(|it| it.identity.id == Some(original.id) && it.denial.is_none());
         let current = table.and_then(|table| Some((table, table.column_position(&original_column.name)?)));
         current.is_none_or(|(table, column)| guard(table, column))
     }

@@ -7,8 +7,8 @@ use super::catalog::{KeyAction, UnseenCascade};
 use super::settings::Settings;
 use super::{ForeignKey, Table};
 use crate::event::Op;
-use crate::problem::{Problems, Scope, Span};
-use crate::rules::{Deferring, Hold, OnConflict};
+use crate::problem::{ErrorScope, Problems, Span};
+use crate::rules::{Hold, OnConflict, UndoSetting};
 
 pub struct Deferral {
     pub window: Duration,
@@ -35,16 +35,16 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
     let mut held = None;
     for setting in &settings.deferring {
         match setting.value {
-            Deferring::Enabled => enabled = Some(setting.span),
-            Deferring::Window(window) => rule.window = *window,
-            Deferring::Hold(hold) => {
+            UndoSetting::Enabled => enabled = Some(setting.span),
+            UndoSetting::Window(window) => rule.window = *window,
+            UndoSetting::Hold(hold) => {
                 rule.hold = *hold;
                 held = Some(setting.span);
             }
-            Deferring::ApproverRole(role) => rule.approver_role = Some(role.clone()),
-            Deferring::SelfApprove(is_allowed) => rule.self_approve = *is_allowed,
-            Deferring::Stack => rule.stacks = true,
-            Deferring::Conflicts(choice) => rule.on_conflict = *choice,
+            UndoSetting::ApproverRole(role) => rule.approver_role = Some(role.clone()),
+            UndoSetting::SelfApprove(is_allowed) => rule.self_approve = *is_allowed,
+            UndoSetting::Stack => rule.stacks = true,
+            UndoSetting::Conflicts(choice) => rule.on_conflict = *choice,
         }
     }
     let name = &table.aggregate;
@@ -91,9 +91,9 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
 
 impl Table {
     /// Returns whether a row image contains every column, and a primary key that identifies the row.
-    pub fn has_whole_images(&self) -> bool {
+    pub fn has_full_images(&self) -> bool {
         !self.key.is_empty()
-            && !self.is_off_limits
+            && !self.is_inaccessible
             && !self.has_unlisted_columns
             && self.columns.iter().all(|column| column.is_readable)
     }
@@ -112,9 +112,10 @@ pub(super) fn mark_reversible(tables: &mut [Table], fks: &[ForeignKey], problems
         }
         let table = &mut tables[id];
         table.is_reversible = true;
-        problems.scoped(|| Scope::Tables(Vec::new()), |problems| check_reversible(table, can_delete, span, problems));
+        problems
+            .scoped(|| ErrorScope::Tables(Vec::new()), |problems| check_reversible(table, can_delete, span, problems));
         for fk in table.children.iter().map(|&fk| &fks[fk]) {
-            if [fk.on_delete, fk.on_update] != [KeyAction::Refuse; 2] {
+            if [fk.on_delete, fk.on_update] != [KeyAction::Restrict; 2] {
                 pending.push((fk.child, can_delete && fk.on_delete == KeyAction::Cascade, span));
             }
         }
@@ -127,7 +128,7 @@ pub(super) fn mark_reversible(tables: &mut [Table], fks: &[ForeignKey], problems
 /// `can_delete` is true if a change set can delete rows of the table, which an undo must then insert again.
 fn check_reversible(table: &Table, can_delete: bool, span: Span, problems: &mut Problems) {
     let name = &table.aggregate;
-    if !table.has_whole_images() {
+    if !table.has_full_images() {
         let hint = "that table needs a primary key, and the role must be able to read all of its columns";
         problems.error(span, format!("an undo could have to restore rows of `{name}`, and cannot"), hint);
     } else if let Some(fix) = table.refuses_inserts.filter(|_| can_delete) {

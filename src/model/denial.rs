@@ -35,6 +35,6 @@ impl Model {
         for relative in [self.unnamed_views_over(&relatives), relatives].concat() {
             self.tables[relative].denial.get_or_insert_with(|| cause.to_owned());
         }
-        foreign_keys::mark_tracked(&self.tables, &mut self.links);
+        foreign_keys::mark_tracked(&self.tables, &mut self.foreign_keys);
     }
 }

@@ -17,7 +17,7 @@ pub fn connect(tables: &mut [Table], ids: &[Option<TableId>]) -> Vec<ForeignKey>
                 on_delete: key.on_delete,
                 on_update: key.on_update,
                 enforcement: key.enforcement,
-                is_watched: false,
+                is_tracked: false,
             })
         }));
     }
@@ -62,21 +62,21 @@ fn is_in_cycle(tables: &[Table], fks: &[ForeignKey], start: TableId) -> bool {
 
 /// Sets `is_tracked` on each foreign key whose cascades can reach, directly or indirectly, rows that need tracking.
 pub fn mark_tracked(tables: &[Table], fks: &mut [ForeignKey]) {
-    let cascades = |fk: &ForeignKey| [fk.on_delete, fk.on_update] != [KeyAction::Refuse; 2];
+    let cascades = |fk: &ForeignKey| [fk.on_delete, fk.on_update] != [KeyAction::Restrict; 2];
     let needs_tracking = |table: &&Table| {
         table.is_recorded() || table.tenant.is_some() || table.denial.is_some() || table.may_leave_orphans()
     };
     let mut pending: Vec<_> = tables.iter().filter(needs_tracking).map(|table| table.id).collect();
-    let may_cross = |fk: &ForeignKey| tables[fk.child].may_cross_tenants(fk) || fk.reaches_undecided_rows(tables);
+    let may_cross = |fk: &ForeignKey| tables[fk.child].may_cross_tenants(fk) || fk.has_undecided_child(tables);
     for fk in fks.iter_mut().filter(|fk| cascades(fk) && may_cross(fk)) {
-        fk.is_watched = true;
+        fk.is_tracked = true;
         pending.push(fk.parent);
     }
     while let Some(table) = pending.pop() {
         for &id in &tables[table].parents {
             let fk = &mut fks[id];
-            if !fk.is_watched && cascades(fk) {
-                fk.is_watched = true;
+            if !fk.is_tracked && cascades(fk) {
+                fk.is_tracked = true;
                 pending.push(fk.parent);
             }
         }
@@ -84,15 +84,15 @@ pub fn mark_tracked(tables: &[Table], fks: &mut [ForeignKey]) {
 }
 
 /// Reports tracked cascades to rows that the role cannot see. They would lose events and bypass the tenant filter.
-pub fn check_blind_spots(tables: &[Table], fks: &[ForeignKey], span: Span, problems: &mut Problems) {
+pub fn check_row_access(tables: &[Table], fks: &[ForeignKey], span: Span, problems: &mut Problems) {
     let mut pending: Vec<_> = tables.iter().filter(|table| !table.is_hidden).collect();
     let mut seen = vec![false; tables.len()];
     while let Some(parent) = pending.pop() {
-        for fk in parent.children.iter().map(|&fk| &fks[fk]).filter(|fk| fk.is_watched) {
+        for fk in parent.children.iter().map(|&fk| &fks[fk]).filter(|fk| fk.is_tracked) {
             let child = &tables[fk.child];
             if !std::mem::replace(&mut seen[child.id], true) {
                 pending.push(child);
-                if let Some(hint) = child.blind_spot {
+                if let Some(hint) = child.lacks_row_access {
                     let message = format!(
                         "writes to `{}` cascade to `{}`, where they cannot be followed",
                         parent.aggregate, child.aggregate

@@ -7,7 +7,7 @@ use super::catalog::{Catalog, Table, ValueUse};
 use super::names;
 use crate::error::Result;
 use crate::problem::{Problems, Span, Spanned, suggest};
-use crate::rules::{Guard, Mask, Name, Permission, Stamp};
+use crate::rules::{AuditValue, Guard, Mask, Name, Permission};
 use crate::value::cipher::Keyring;
 use crate::value::{Equality, Kind, Value};
 
@@ -16,7 +16,7 @@ pub struct Guards {
     pub policy: Option<Policy>,
     pub soft_delete: Option<usize>,
     /// The columns that Afterword fills with the time or the user, including the soft-delete columns.
-    pub stamps: BTreeMap<usize, Stamp>,
+    pub stamps: BTreeMap<usize, AuditValue>,
     /// The columns that cannot be written after the insert.
     pub frozen: Vec<usize>,
     pub token: Option<usize>,
@@ -63,13 +63,14 @@ pub type DeclaredGuard<'a> = (Option<usize>, Spanned<&'a Guard>);
 
 impl Guards {
     /// Returns whether a write has to set or check columns beyond those that the caller supplies.
-    pub fn shapes_writes(&self) -> bool {
+    pub fn affects_writes(&self) -> bool {
         !self.stamps.is_empty() || !self.frozen.is_empty() || self.token.is_some() || !self.encrypted.is_empty()
     }
 
     /// Returns whether an undo sets the column to a new value instead of restoring the old one.
-    pub fn moves_on(&self, column: usize) -> bool {
-        self.token == Some(column) || self.stamps.get(&column).is_some_and(|stamp| stamp.write() == Permission::Update)
+    pub fn advances_on_undo(&self, column: usize) -> bool {
+        self.token == Some(column)
+            || self.stamps.get(&column).is_some_and(|stamp| stamp.operation() == Permission::Update)
     }
 
     pub fn is_soft_deleted(&self, row: &[Value]) -> bool {
@@ -94,12 +95,12 @@ impl Builder<'_> {
                 (Guard::SoftDelete(name), _) => {
                     guards.soft_delete = self.column(name);
                     if let Some(column) = guards.soft_delete {
-                        self.add_stamp(&mut guards, column, Stamp::Time(Permission::Delete), *span);
+                        self.add_stamp(&mut guards, column, AuditValue::Time(Permission::Delete), *span);
                     }
                 }
                 (Guard::SoftDeleteBy(name), _) => {
                     if let Some(column) = self.column(name) {
-                        self.add_stamp(&mut guards, column, Stamp::User(Permission::Delete), *span);
+                        self.add_stamp(&mut guards, column, AuditValue::User(Permission::Delete), *span);
                     }
                     if !declared.iter().any(|(_, other)| matches!(other.value, Guard::SoftDelete(_))) {
                         let hint = "name the column for the time too";
@@ -107,8 +108,8 @@ impl Builder<'_> {
                     }
                 }
                 (Guard::Populate(stamp), Some(column)) => self.add_stamp(&mut guards, column, *stamp, *span),
-                (Guard::Frozen, Some(column)) => guards.frozen.push(column),
-                (Guard::Token(name), _) => {
+                (Guard::Immutable, Some(column)) => guards.frozen.push(column),
+                (Guard::ConcurrencyToken(name), _) => {
                     guards.token = self.column(name).filter(|&column| self.can_be_token(column, name.span))
                 }
                 _ => self.add_to_policy(&mut guards.policy, guard),
@@ -176,16 +177,16 @@ impl Builder<'_> {
         }
     }
 
-    fn add_stamp(&mut self, guards: &mut Guards, column: usize, stamp: Stamp, span: Span) {
+    fn add_stamp(&mut self, guards: &mut Guards, column: usize, stamp: AuditValue, span: Span) {
         let raw = &self.table.columns[column];
         let is_number_or_text = raw.kind.is_integer() || matches!(raw.kind, Kind::Text | Kind::Untyped);
         let is_flag = guards.soft_delete == Some(column) && (raw.kind == Kind::Bool || raw.kind.is_integer());
         let wrong_type = match stamp {
-            Stamp::Time(_) => (
+            AuditValue::Time(_) => (
                 !(is_number_or_text || is_flag || matches!(raw.kind, Kind::Timestamp | Kind::TimestampTz | Kind::Date)),
                 "a time goes in a timestamp, a date, a text or an integer",
             ),
-            Stamp::User(_) => {
+            AuditValue::User(_) => {
                 (!(is_number_or_text || raw.kind == Kind::Other), "a user goes in a text, a uuid or an integer")
             }
         };

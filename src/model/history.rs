@@ -14,9 +14,9 @@ pub struct HistoryRule {
     /// The columns in which a change produces a history entry.
     pub tracked: Vec<usize>,
     /// The columns in an entry's row images: the tracked ones, the key, and the row scope column, which guards entries.
-    pub imaged: Vec<usize>,
+    pub image_columns: Vec<usize>,
     /// The table that stores the entries, with its columns in the order of `HISTORY`.
-    pub store: catalog::Table,
+    pub table: catalog::Table,
 }
 
 /// Returns `None` if the table keeps no history, or if its history table does not exist yet.
@@ -40,12 +40,12 @@ pub(super) fn rule(
     let is_imaged = |column: &usize| tracked.contains(column) || table.key.contains(column) || scope == Some(*column);
     let imaged = table.all_columns.iter().copied().filter(is_imaged).collect();
     let store = system_tables.require_history(catalog, settings.history_table, history.span, problems)?;
-    Some(HistoryRule { ops: history.value.to_vec(), tracked, imaged, store })
+    Some(HistoryRule { ops: history.value.to_vec(), tracked, image_columns: imaged, table: store })
 }
 
 /// Returns the history table as a view. At query time, the caller's guards limit it to the entries of `subject`.
 pub(super) fn view(id: TableId, subject: &Table) -> Option<Table> {
-    let mut raw = catalog::Table { is_view: true, ..subject.history.as_ref()?.store.clone() };
+    let mut raw = catalog::Table { is_view: true, ..subject.history.as_ref()?.table.clone() };
     for (column, defined) in raw.columns.iter_mut().zip(HISTORY.columns) {
         column.name = defined.name.to_owned();
     }

@@ -8,7 +8,7 @@ use std::mem::discriminant;
 use super::catalog::{self, Catalog};
 use super::settings::Settings;
 use super::{Guards, Policy, Table, TableId};
-use crate::problem::{Problems, Scope};
+use crate::problem::{ErrorScope, Problems};
 use crate::rules::{Guard, Permission};
 
 /// How a descendant's extra guards limit reading its rows through an ancestor. Writing them there is never allowed.
@@ -107,7 +107,7 @@ pub(super) fn reconcile(tables: &mut [Table], settings: &[&Settings], problems: 
                 let from = &ancestor.aggregate;
                 let message = format!("`{name}` inherits from `{from}`, and they disagree on `{key}`");
                 let report = |it: &mut Problems| it.error(span, message, "set it on the parent alone");
-                problems.scoped(|| Scope::Tables(vec![name.clone()]), report);
+                problems.scoped(|| ErrorScope::Tables(vec![name.clone()]), report);
             }
             if let (Some(own), Some(inherited)) = (&mut table.guards.policy, &ancestor.guards.policy) {
                 intersect_policies(own, inherited, |column| table.raw.column_position(&ancestor.columns[column].name));

@@ -13,11 +13,12 @@ use crate::value::json;
 pub struct KeyFields(Vec<Vec<String>>);
 
 impl KeyFields {
-    pub fn of(table: &Table) -> Self {
+    pub fn new(table: &Table) -> Self {
         let fields = table.events.as_ref().map_or(&[][..], |rule| &rule.fields);
         let names = |&column: &usize| {
             let renamed = fields.iter().filter(|field| field.column == column).map(|field| field.name.clone());
-            let former = table.past.columns.iter().filter(|it| it.position == Some(column)).map(|it| it.name.clone());
+            let former =
+                table.identity.former_columns.iter().filter(|it| it.position == Some(column)).map(|it| it.name.clone());
             renamed.chain([table.columns[column].name.clone()]).chain(former).collect()
         };
         Self(table.key.iter().map(names).collect())

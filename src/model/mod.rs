@@ -16,6 +16,7 @@ mod names;
 pub mod relay;
 pub mod schema_history;
 mod settings;
+mod single_statement;
 pub mod subscription;
 pub mod system_tables;
 mod tenants;
@@ -26,13 +27,13 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::event::Op;
-use crate::problem::{Problems, Scope, Span};
-use crate::rules::{Rules, Stamp};
+use crate::problem::{ErrorScope, Problems, Span};
+use crate::rules::{AuditValue, Rules};
 use crate::value::Equality;
 use crate::value::cipher::Keyring;
 use catalog::{Catalog, Enforcement, KeyAction};
 use relay::Relay;
-use schema_history::{Past, SchemaHistory};
+use schema_history::{SchemaHistory, TableIdentity};
 use settings::Settings;
 use system_tables::change_sets::ChangeSetTables;
 use system_tables::{HistoryColumn, SystemTables};
@@ -55,10 +56,10 @@ pub struct Model {
     pub default_schema: String,
     /// The user's tables, then a history view for each one that keeps history. System tables are not included.
     pub tables: Vec<Table>,
-    pub links: Vec<ForeignKey>,
+    pub foreign_keys: Vec<ForeignKey>,
     /// The outbox table, with its columns in the order of `system_tables::OUTBOX`.
     pub outbox: Option<catalog::Table>,
-    pub changes: Option<ChangeSetTables>,
+    pub change_sets: Option<ChangeSetTables>,
     pub schema_history: Arc<SchemaHistory>,
     /// How tenant values are compared where several tables are involved, as in a change set.
     pub tenant_equality: Equality,
@@ -85,12 +86,12 @@ pub struct Table {
     /// The denial also stops the log capture of the table.
     pub is_capture_denied: bool,
     /// The table's id in the schema history, and the former names of the table and its columns.
-    pub past: Past,
+    pub identity: TableIdentity,
     pub hidden_columns: Vec<bool>,
     /// The columns that a rule makes visible by name.
     shown_columns: Vec<usize>,
     /// If the table is a copy of another, the columns that its events omit because the original guards them.
-    pub unsent_copies: Vec<usize>,
+    pub unsent_columns: Vec<usize>,
     pub tenant: Option<usize>,
     /// The foreign key to the parent row that decides a row's tenant, if the table takes its tenant from a parent.
     pub tenant_via: Option<Arc<TenantKey>>,
@@ -103,7 +104,7 @@ pub struct Table {
     /// For a view, the tables and views that it reads, directly or indirectly. `None` if they are unknown.
     base_tables: Option<Vec<TableId>>,
     /// For a view that a rule names, the guarded tables that it reads. A `None` entry means that it may read any table.
-    pub guarded_sources: Vec<Option<TableId>>,
+    pub guarded_bases: Vec<Option<TableId>>,
     pub guards: Guards,
     pub events: Option<EventRule>,
     pub relay: Option<Relay>,
@@ -139,7 +140,7 @@ pub struct ForeignKey {
     pub on_update: KeyAction,
     pub enforcement: Enforcement,
     /// Writes must follow this key's cascades, which can reach rows that are recorded or belong to a tenant.
-    pub is_watched: bool,
+    pub is_tracked: bool,
 }
 
 impl Deref for Table {
@@ -191,7 +192,7 @@ impl Table {
         self.outbox_events().filter(|rule| rule.ops.contains(&op))
     }
 
-    pub fn gives_events(&self) -> bool {
+    pub fn has_events(&self) -> bool {
         self.events.is_some() || self.relay.is_some()
     }
 
@@ -209,7 +210,10 @@ impl Table {
 
     /// Returns whether a column that records who wrote a row is hidden.
     pub fn hides_writers(&self) -> bool {
-        self.guards.stamps.iter().any(|(&column, stamp)| matches!(stamp, Stamp::User(_)) && self.hidden_columns[column])
+        self.guards
+            .stamps
+            .iter()
+            .any(|(&column, stamp)| matches!(stamp, AuditValue::User(_)) && self.hidden_columns[column])
     }
 
     /// Returns whether callers can address a single row by its primary key.
@@ -229,12 +233,12 @@ impl Model {
         self.by_name.get(aggregate).map(|&id| &self.tables[id])
     }
 
-    pub fn table_of_object(&self, id: Option<i64>) -> Option<&Table> {
+    pub fn table_by_object_id(&self, id: Option<i64>) -> Option<&Table> {
         self.tables.iter().find(|table| id.is_some() && table.object_id == id && table.history_of.is_none())
     }
 
     /// Returns the table for a name that a user typed: `table` or `schema.table`, in any letter case.
-    pub fn table_called(&self, name: &str) -> Option<&Table> {
+    pub fn find_table(&self, name: &str) -> Option<&Table> {
         let spellings = [name.to_owned(), format!("{}.{name}", self.default_schema)];
         let has_name = |table: &&Table| spellings.iter().any(|it| it.to_lowercase() == table.aggregate.to_lowercase());
         spellings.iter().find_map(|it| self.table_named(it)).or_else(|| self.tables.iter().find(has_name))
@@ -244,7 +248,7 @@ impl Model {
         self.tables.iter().filter(|table| table.logged().is_some())
     }
 
-    pub fn logs(&self, aggregate: &str) -> bool {
+    pub fn is_logged(&self, aggregate: &str) -> bool {
         self.table_named(aggregate).is_some_and(|table| table.logged().is_some())
     }
 
@@ -254,7 +258,7 @@ impl Model {
 
     /// Applies the rules to a relation from the log, which may be older or newer than this model. Rules that do not fit
     /// the relation are skipped.
-    pub fn apply_to(&self, raw: &catalog::Table, rules: &Rules, keyrings: &[Arc<Keyring>]) -> Table {
+    pub fn apply_rules(&self, raw: &catalog::Table, rules: &Rules, keyrings: &[Arc<Keyring>]) -> Table {
         // Include the ancestors, so that the table inherits their guards.
         let ancestors = self.table_named(&raw.full_name()).map_or(&[][..], |known| &known.ancestors);
         let standalone = |id: &TableId| catalog::Table {
@@ -275,14 +279,14 @@ impl Model {
             has_booleans: true,
             tables,
         };
-        let is_system_table = |it: &_| system_tables::looks_like_store(&catalog, it);
+        let is_system_table = |it: &_| system_tables::looks_like_system_table(&catalog, it);
         let ignored = &mut Problems::default();
         let settings = settings::apply(&catalog, rules, &is_system_table, ignored);
         build_table(0, &catalog, raw, &settings[0], keyrings, ignored)
     }
 
     /// Returns the table whose history `table` shows, if `table` is a history view.
-    pub fn subject_of(&self, table: &Table) -> Option<&Table> {
+    pub fn history_subject(&self, table: &Table) -> Option<&Table> {
         table.history_of.map(|id| &self.tables[id])
     }
 
@@ -296,7 +300,7 @@ impl Model {
     ) -> Self {
         let named: Vec<_> = catalog.tables.iter().filter(|table| system_tables.contains(table)).collect();
         let is_system_table = |table: &catalog::Table| {
-            system_tables::looks_like_store(catalog, table) || named.iter().any(|it| std::ptr::eq(*it, table))
+            system_tables::looks_like_system_table(catalog, table) || named.iter().any(|it| std::ptr::eq(*it, table))
         };
         let settings = settings::apply(catalog, rules, &is_system_table, problems);
         let mut ids = vec![None; catalog.tables.len()];
@@ -312,7 +316,7 @@ impl Model {
                 }
                 table
             };
-            let table = problems.scoped(|| Scope::Tables(vec![raw.full_name()]), build);
+            let table = problems.scoped(|| ErrorScope::Tables(vec![raw.full_name()]), build);
             tables.push(table);
         }
         applicability::check(&tables, &ids, &settings, problems);
@@ -347,7 +351,7 @@ impl Model {
             recorded.or(it.tenant.as_ref().map(|tenant| tenant.span))
         };
         if let Some(span) = settings.iter().find_map(tracking_rule) {
-            foreign_keys::check_blind_spots(&tables, &fks, span, problems);
+            foreign_keys::check_row_access(&tables, &fks, span, problems);
         }
         for subject in 0..tables.len() {
             tables.extend(history::view(tables.len(), &tables[subject]));
@@ -359,9 +363,9 @@ impl Model {
             schema_history: Arc::default(),
             tenant_equality: tenants::common_equality(&tables),
             tables,
-            links: fks,
+            foreign_keys: fks,
             outbox: system_tables.outbox.clone(),
-            changes: system_tables.changes.clone(),
+            change_sets: system_tables.change_sets.clone(),
             by_name,
         }
     }
@@ -390,7 +394,7 @@ fn build_table(
     Table {
         is_hidden: settings.is_hidden
             || settings.is_schema_tool_table
-            || raw.is_off_limits
+            || raw.is_inaccessible
             || hidden_columns.iter().all(|is_hidden| *is_hidden),
         is_hidden_by_rule: settings.is_hidden,
         is_named: settings.is_named,

@@ -1,7 +1,7 @@
 //! Resolves names in the rules to the catalog's schemas, tables and columns.
 
 use super::catalog::Table;
-use crate::problem::{Problems, Scope, quoted, suggest};
+use crate::problem::{ErrorScope, Problems, quoted, suggest};
 use crate::rules::Name;
 
 /// Returns the positions of the `known` names that `name` matches. An exact spelling wins over names that differ only
@@ -25,7 +25,7 @@ pub fn column(table: &Table, name: &Name, problems: &mut Problems) -> Option<usi
     if found.is_none() {
         let message = format!("`{}` has no column `{}`", table.full_name(), name.text);
         let hint = suggest(&name.text, table.column_names());
-        problems.scoped(|| Scope::MissingColumn(vec![table.full_name()]), |it| it.error(name.span, message, hint));
+        problems.scoped(|| ErrorScope::MissingColumn(vec![table.full_name()]), |it| it.error(name.span, message, hint));
     }
     found
 }

@@ -5,7 +5,7 @@ use super::settings::Settings;
 use super::{applicability, names};
 use crate::event::{attribute_name, is_reserved_header, stable_hash};
 use crate::problem::{Problems, Span, quoted};
-use crate::rules::{Name, RelayMode, RelayPart, Relaying};
+use crate::rules::{Name, RelayField, RelayMode, RelaySetting};
 use crate::value::Kind;
 
 /// The column that `migrate` adds to number the rows of a table that has no suitable integer column.
@@ -21,13 +21,13 @@ pub struct Relay {
     pub event_type: usize,
     pub payload: usize,
     /// The payload column may contain bytes whatever its declared type, so it is read as bytes.
-    pub is_payload_loose: bool,
+    pub is_payload_untyped: bool,
     pub aggregate: Option<usize>,
     pub tenant: Option<usize>,
     pub time: Option<usize>,
     pub headers: Vec<usize>,
     pub order: Option<usize>,
-    pub done: Done,
+    pub done: DoneMarker,
     pub starts_now: bool,
     /// `None` for `relay: log`.
     pub numbering: Option<Numbering>,
@@ -35,7 +35,7 @@ pub struct Relay {
 
 /// How a row is marked as delivered. `migrate` adds a missing column.
 #[derive(Clone)]
-pub enum Done {
+pub enum DoneMarker {
     Time(String),
     Flag(String),
     Delete,
@@ -51,9 +51,9 @@ pub struct Numbering {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Assigner {
     /// The database gives each row a higher number than all earlier rows.
-    Series,
+    Sequence,
     /// The application chooses the numbers, so a new row can appear anywhere in the order.
-    Anyone,
+    Application,
     /// Afterword numbers the rows as it finds them, in the relay's sort order.
     Afterword,
 }
@@ -66,7 +66,7 @@ pub enum RelayIndex {
     Unnumbered,
 }
 
-impl Done {
+impl DoneMarker {
     pub fn column(&self) -> Option<&str> {
         match self {
             Self::Time(name) | Self::Flag(name) => Some(name),
@@ -87,7 +87,7 @@ impl Relay {
     }
 
     /// Returns the columns by which rows are ordered. An integer id breaks ties.
-    pub fn sorting<'t>(&self, table: &'t Table) -> Vec<&'t Column> {
+    pub fn sort_columns<'t>(&self, table: &'t Table) -> Vec<&'t Column> {
         let id = Some(self.id).filter(|&id| self.order != Some(id) && table.columns[id].kind.is_integer());
         self.order.into_iter().chain(id).map(|column| &table.columns[column]).collect()
     }
@@ -135,7 +135,7 @@ pub fn was_relayed(table: &Table) -> bool {
 struct Builder<'a> {
     catalog: &'a Catalog,
     table: &'a Table,
-    named: Vec<(RelayPart, &'a Name)>,
+    named: Vec<(RelayField, &'a Name)>,
     span: Span,
     problems: &'a mut Problems,
 }
@@ -149,14 +149,14 @@ pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, proble
     let mut starts_now = false;
     for setting in &settings.relaying {
         match setting.value {
-            Relaying::Mode(chosen) => mode = Some((*chosen, setting.span)),
-            Relaying::Column(part, name) => {
+            RelaySetting::Mode(chosen) => mode = Some((*chosen, setting.span)),
+            RelaySetting::Column(part, name) => {
                 named.insert(0, (*part, name));
-                deletes &= *part != RelayPart::Done;
+                deletes &= *part != RelayField::Done;
             }
-            Relaying::Headers(names) => headers = names,
-            Relaying::Deletes => deletes = true,
-            Relaying::StartsNow(is_now) => starts_now = *is_now,
+            RelaySetting::Headers(names) => headers = names,
+            RelaySetting::Deletes => deletes = true,
+            RelaySetting::StartsNow(is_now) => starts_now = *is_now,
         }
     }
     let Some((mode, span)) = mode.filter(|_| !table.is_view) else {
@@ -166,19 +166,19 @@ pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, proble
     };
 
     // `tenant-filter` supplies the tenant column. `relay-tenant` wins over it, because it is earlier in `named`.
-    named.extend(applicability::declared_tenant(table, settings).map(|name| (RelayPart::Tenant, name)));
+    named.extend(applicability::declared_tenant(table, settings).map(|name| (RelayField::Tenant, name)));
     let mut builder = Builder { catalog, table, named, span, problems };
     let required = [
-        builder.required(RelayPart::Id, "relay-id", &["id"]),
-        builder.required(RelayPart::Key, "relay-key", &["aggregate_id", "aggregateid"]),
-        builder.required(RelayPart::Type, "relay-type", &["type"]),
-        builder.required(RelayPart::Payload, "relay-payload", &["payload"]),
+        builder.required(RelayField::Id, "relay-id", &["id"]),
+        builder.required(RelayField::Key, "relay-key", &["aggregate_id", "aggregateid"]),
+        builder.required(RelayField::Type, "relay-type", &["type"]),
+        builder.required(RelayField::Payload, "relay-payload", &["payload"]),
     ];
-    let aggregate = builder.column(RelayPart::Aggregate, &["aggregate_type", "aggregatetype"]);
-    let tenant = builder.column(RelayPart::Tenant, &[]);
-    let order = builder.column(RelayPart::Order, &[]);
+    let aggregate = builder.column(RelayField::Aggregate, &["aggregate_type", "aggregatetype"]);
+    let tenant = builder.column(RelayField::Tenant, &[]);
+    let order = builder.column(RelayField::Order, &[]);
     let headers = builder.headers(headers);
-    let done = if deletes { Done::Delete } else { builder.done(mode) };
+    let done = if deletes { DoneMarker::Delete } else { builder.done(mode) };
     let [Some(id), Some(key), Some(event_type), Some(payload)] = required else { return None };
     let order = order.or(table.columns[id].kind.is_integer().then_some(id));
     let time = builder.find_column(&["created_at"]).filter(|&column| table.columns[column].kind == Kind::TimestampTz);
@@ -191,7 +191,7 @@ pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, proble
         );
         problems.warn(span, message, "name a column in `relay-order`, or start while none is pending");
     }
-    if let Some(hint) = table.blind_spot.filter(|_| mode == RelayMode::Poll) {
+    if let Some(hint) = table.lacks_row_access.filter(|_| mode == RelayMode::Poll) {
         problems.error(span, format!("the role cannot see and mark every row of `{}`", table.full_name()), hint);
     }
     if deletes && table.columns[id].is_serial && table.generated_ids == GeneratedIds::Reused {
@@ -205,7 +205,7 @@ pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, proble
         key,
         event_type,
         payload,
-        is_payload_loose: catalog.is_loosely_typed,
+        is_payload_untyped: catalog.is_loosely_typed,
         aggregate,
         tenant,
         time,
@@ -224,11 +224,11 @@ impl Builder<'_> {
             .find_map(|default| self.table.column_names().position(|name| name.eq_ignore_ascii_case(default)))
     }
 
-    fn declared_name(&self, part: RelayPart) -> Option<&Name> {
+    fn declared_name(&self, part: RelayField) -> Option<&Name> {
         self.named.iter().find(|(named, _)| *named == part).map(|(_, name)| *name)
     }
 
-    fn column(&mut self, part: RelayPart, defaults: &[&str]) -> Option<usize> {
+    fn column(&mut self, part: RelayField, defaults: &[&str]) -> Option<usize> {
         let column = match self.declared_name(part).cloned() {
             Some(name) => names::column(self.table, &name, self.problems),
             None => self.find_column(defaults),
@@ -239,7 +239,7 @@ impl Builder<'_> {
         Some(column)
     }
 
-    fn required(&mut self, part: RelayPart, key: &str, defaults: &[&str]) -> Option<usize> {
+    fn required(&mut self, part: RelayField, key: &str, defaults: &[&str]) -> Option<usize> {
         let column = self.column(part, defaults);
         if column.is_none() && self.declared_name(part).is_none() {
             let message = format!("`{}` has no column called {}", self.table.full_name(), quoted(defaults));
@@ -269,21 +269,21 @@ impl Builder<'_> {
         columns
     }
 
-    fn done(&mut self, mode: RelayMode) -> Done {
-        let Some(position) = self.column(RelayPart::Done, &[DEFAULT_DONE]) else {
-            return Done::Time(DEFAULT_DONE.into());
+    fn done(&mut self, mode: RelayMode) -> DoneMarker {
+        let Some(position) = self.column(RelayField::Done, &[DEFAULT_DONE]) else {
+            return DoneMarker::Time(DEFAULT_DONE.into());
         };
         let column = &self.table.columns[position];
         let is_loose = self.catalog.is_loosely_typed;
         if column.kind == Kind::Bool || is_loose && column.kind.is_integer() {
-            return Done::Flag(column.name.clone());
+            return DoneMarker::Flag(column.name.clone());
         }
         let is_time = is_loose || matches!(column.kind, Kind::Timestamp | Kind::TimestampTz);
         if mode == RelayMode::Poll && (!is_time || !column.is_nullable || column.has_default) {
             let hint = "`relay-done` names a boolean, or a timestamp that is NULL in new rows; or it says `delete`";
             self.column_error(position, "cannot mark a row as delivered", hint);
         }
-        Done::Time(column.name.clone())
+        DoneMarker::Time(column.name.clone())
     }
 
     /// With `leaves_rows`, skipped rows stay unmarked, so only their numbers can distinguish them from later rows.
@@ -305,20 +305,20 @@ impl Builder<'_> {
             Some((column, true, GeneratedIds::Cached)) => {
                 let fault = "comes from a sequence that caches ids, which would deliver a key's events out of order";
                 self.column_error(column, fault, "run `ALTER SEQUENCE … CACHE 1` on it");
-                Assigner::Series
+                Assigner::Sequence
             }
-            Some((_, true, GeneratedIds::Rising)) => Assigner::Series,
-            Some(_) => Assigner::Anyone,
+            Some((_, true, GeneratedIds::Increasing)) => Assigner::Sequence,
+            Some(_) => Assigner::Application,
             None if order.is_some() || table.insertion_order.is_some() || table.is_clustered => Assigner::Afterword,
-            None => Assigner::Series,
+            None => Assigner::Sequence,
         };
         let name = table.full_name();
         let added_serial = added.map(|column| table.columns[column].is_serial);
-        if existing.is_none() && added_serial.is_some_and(|is_serial| is_serial != (assigner == Assigner::Series)) {
+        if existing.is_none() && added_serial.is_some_and(|is_serial| is_serial != (assigner == Assigner::Sequence)) {
             let hint = "once no row is pending, drop that column and run `afterword migrate`";
             let message = format!("`{ADDED_NUMBER}` of `{name}` was made for another `relay-order`");
             self.problems.error(self.span, message, hint);
-        } else if existing.is_none() && assigner == Assigner::Series && self.catalog.is_loosely_typed {
+        } else if existing.is_none() && assigner == Assigner::Sequence && self.catalog.is_loosely_typed {
             let message = format!("`{name}` keeps no order of its rows");
             self.problems.error(self.span, message, "name a column in `relay-order`");
         } else if assigner == Assigner::Afterword && table.key.is_empty() && table.insertion_order.is_none() {

@@ -7,9 +7,9 @@ use super::catalog::{Catalog, Table};
 use super::guards::DeclaredGuard;
 use super::{copies, generated, inheritance, names};
 use crate::event::Op;
-use crate::problem::{Problems, Scope, Span, Spanned, suggest};
+use crate::problem::{ErrorScope, Problems, Span, Spanned, suggest};
 use crate::rules::{
-    Deferring, Name, PayloadMode, Relaying, Rules, Selector, Setting, TableName, TableSelector, TenantFilter,
+    Name, PayloadMode, RelaySetting, Rules, Selector, Setting, TableName, TableSelector, TenantFilter, UndoSetting,
 };
 
 #[derive(Clone)]
@@ -23,10 +23,10 @@ pub struct Settings<'a> {
     pub event_key: Option<Spanned<&'a [Name]>>,
     /// The `capture: log` declaration.
     pub logged: Option<Span>,
-    pub relaying: Vec<Spanned<&'a Relaying>>,
+    pub relaying: Vec<Spanned<&'a RelaySetting>>,
     pub tenant: Option<Spanned<&'a TenantFilter>>,
     pub guards: Vec<DeclaredGuard<'a>>,
-    pub deferring: Vec<Spanned<&'a Deferring>>,
+    pub deferring: Vec<Spanned<&'a UndoSetting>>,
     pub history: Option<Spanned<&'a [Op]>>,
     pub history_columns: Option<&'a [Name]>,
     pub history_table: Option<&'a TableName>,
@@ -84,7 +84,7 @@ pub fn apply<'a>(
     }
     // Reset a relayed table's other settings: wildcard rules are meant for the user's data, not for an outbox.
     for (settings, table) in all.iter_mut().zip(&catalog.tables) {
-        if settings.relaying.iter().any(|it| matches!(it.value, Relaying::Mode(_))) {
+        if settings.relaying.iter().any(|it| matches!(it.value, RelaySetting::Mode(_))) {
             *settings = Settings {
                 declarations: std::mem::take(&mut settings.declarations),
                 relaying: std::mem::take(&mut settings.relaying),
@@ -204,7 +204,7 @@ impl<'a> Settings<'a> {
     /// Returns a declaration that causes the table's changes to be recorded or relayed.
     pub fn recording(&self) -> Option<Span> {
         let listed = self.emit.iter().chain(&self.history).filter(|ops| !ops.value.is_empty()).map(|ops| ops.span);
-        let deferred = self.deferring.iter().filter(|it| matches!(it.value, Deferring::Enabled)).map(|it| it.span);
+        let deferred = self.deferring.iter().filter(|it| matches!(it.value, UndoSetting::Enabled)).map(|it| it.span);
         listed.chain(deferred).chain(self.relaying.iter().map(|it| it.span)).next()
     }
 
@@ -216,7 +216,7 @@ impl<'a> Settings<'a> {
             Setting::EventType(types) => self.event_types = types,
             Setting::EventFields(fields) => self.event_fields = Some(Spanned { value: fields, span }),
             Setting::EventKey(names) => self.event_key = Some(Spanned { value: names, span }),
-            Setting::IsLogged(is_logged) => self.logged = is_logged.then_some(span),
+            Setting::CaptureLog(is_logged) => self.logged = is_logged.then_some(span),
             Setting::Relaying(value) => self.relaying.push(Spanned { value, span }),
             Setting::TenantFilter(value) => self.tenant = Some(Spanned { value, span }),
             Setting::Hidden(is_hidden) => match column {
@@ -243,7 +243,7 @@ impl<'a> Settings<'a> {
             | Setting::UserAuditKey(_)
             | Setting::WebhookSecret(_)
             | Setting::TenantContextKey(_)
-            | Setting::Default => {}
+            | Setting::NoOp => {}
         }
     }
 }
@@ -265,7 +265,7 @@ fn select(
     let mut named = Vec::new();
     for schema in schemas {
         let within: Vec<_> = (0..catalog.tables.len())
-            .filter(|&at| catalog.tables[at].schema == *schema && !catalog.tables[at].is_off_limits)
+            .filter(|&at| catalog.tables[at].schema == *schema && !catalog.tables[at].is_inaccessible)
             .collect();
         let names = within.iter().map(|&at| catalog.tables[at].name.as_str());
         named.extend(names::matching(&selector.table, names, problems).into_iter().map(|found| within[found]));
@@ -290,7 +290,8 @@ fn select(
         let report = if selector.is_wildcard() { Problems::warn } else { Problems::error };
         let hint = no_match_hint(catalog, selector, &named, is_system_table);
         let tables = || Vec::from_iter(named.iter().map(|&at| catalog.tables[at].full_name()));
-        let scope = || if named.is_empty() { Scope::Tables(Vec::new()) } else { Scope::MissingColumn(tables()) };
+        let scope =
+            || if named.is_empty() { ErrorScope::Tables(Vec::new()) } else { ErrorScope::MissingColumn(tables()) };
         problems.scoped(scope, |problems| report(problems, selector.span, "this selector matches nothing", hint));
     }
     selected
@@ -308,7 +309,7 @@ fn no_match_hint(
         columns.dedup();
         return suggest(&column.text, columns);
     }
-    let tables = || catalog.tables.iter().filter(|table| !is_system_table(table) && !table.is_off_limits);
+    let tables = || catalog.tables.iter().filter(|table| !is_system_table(table) && !table.is_inaccessible);
     if let Some(schema) = &selector.schema
         && let Some(table) = tables().find(|table| schema.matches(&table.name))
         && table.column_names().any(|column| selector.table.matches(column))

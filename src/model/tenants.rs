@@ -6,14 +6,14 @@ use std::sync::Arc;
 use super::catalog::{self, Column, Enforcement, KeyAction};
 use super::settings::Settings;
 use super::{ForeignKey, Model, Table, TableId, names};
-use crate::problem::{Problems, Scope, Span, quoted};
+use crate::problem::{ErrorScope, Problems, Span, quoted};
 use crate::rules::{Name, TenantFilter};
 use crate::value::Equality;
 
 /// A foreign key to the parent row that decides a row's tenant.
 #[derive(Clone)]
 pub struct TenantKey {
-    pub link: ForeignKey,
+    pub fk: ForeignKey,
     pub parent: catalog::Table,
     /// Other tables inherit from the parent. A foreign key never references their rows.
     pub parent_has_descendants: bool,
@@ -54,7 +54,7 @@ impl Table {
     /// Returns whether `fk` can reference a parent row of a different tenant than the table's other keys lead to.
     pub(super) fn may_cross_tenants(&self, fk: &ForeignKey) -> bool {
         let mut keys = self.tenant_via.iter().chain(&self.possible_tenant_keys);
-        keys.any(|key| !key.is_unambiguous || !key.link.is_same_key(fk))
+        keys.any(|key| !key.is_unambiguous || !key.fk.is_same_key(fk))
     }
 
     /// Returns whether the database would allow deleting a row from which other rows still take their tenant.
@@ -81,7 +81,7 @@ impl ForeignKey {
     }
 
     /// Returns whether the key leads from a shared parent table to child rows whose tenant is undecided.
-    pub fn reaches_undecided_rows(&self, tables: &[Table]) -> bool {
+    pub fn has_undecided_child(&self, tables: &[Table]) -> bool {
         let parent = &tables[self.parent];
         tables[self.child].is_tenant_undecided && parent.tenant_column().is_none() && !parent.is_tenant_undecided
     }
@@ -116,7 +116,8 @@ impl Model {
             let message = format!("the events of `{}` have no tenant, since the log lacks its parent", table.aggregate);
             if needs_tenant(table) {
                 let hint = "give it a tenant column, use `capture: api`, or keep it from the sinks that go by tenant";
-                problems.scoped(|| Scope::Tables(vec![table.aggregate.clone()]), |it| it.error(span, message, hint));
+                problems
+                    .scoped(|| ErrorScope::Tables(vec![table.aggregate.clone()]), |it| it.error(span, message, hint));
             } else {
                 problems.warn(span, message, "if consumers need one, give it a tenant column or use `capture: api`");
             }
@@ -140,12 +141,12 @@ pub(super) fn follow_keys(tables: &mut [Table], fks: &[ForeignKey], settings: &[
     }
     for (id, settings) in settings.iter().enumerate() {
         let table = &tables[id];
-        if settings.tenant.is_none() && table.tenant_via.is_none() && !table.is_off_limits {
+        if settings.tenant.is_none() && table.tenant_via.is_none() && !table.is_inaccessible {
             let keys = distinct_keys(table, fks).into_iter().filter_map(|fk| tenant_key(tables, fk.clone()));
             tables[id].possible_tenant_keys = keys.collect();
         }
         if let Some((key, enforcement)) = orphan_key(tables, fks, id) {
-            tables[key.link.parent].orphan_keys.push((key, enforcement));
+            tables[key.fk.parent].orphan_keys.push((key, enforcement));
         }
     }
 }
@@ -155,12 +156,12 @@ pub(super) fn follow_keys(tables: &mut [Table], fks: &[ForeignKey], settings: &[
 fn orphan_key(tables: &[Table], fks: &[ForeignKey], id: TableId) -> Option<(Arc<TenantKey>, Enforcement)> {
     let readable_key = |&id: &TableId| {
         let table = &tables[id];
-        let is_readable = |key: &Arc<TenantKey>| key.link.columns.iter().all(|&at| table.columns[at].is_readable);
-        table.tenant_via.clone().filter(|key| !table.is_off_limits && is_readable(key))
+        let is_readable = |key: &Arc<TenantKey>| key.fk.columns.iter().all(|&at| table.columns[at].is_readable);
+        table.tenant_via.clone().filter(|key| !table.is_inaccessible && is_readable(key))
     };
     let key = readable_key(&id).filter(|_| tables[id].ancestors.iter().find_map(readable_key).is_none())?;
     let enforcement_in = |&id: &TableId| {
-        let is_via = |fk: &&ForeignKey| tables[id].tenant_via.as_ref().is_some_and(|key| key.link.is_same_key(fk));
+        let is_via = |fk: &&ForeignKey| tables[id].tenant_via.as_ref().is_some_and(|key| key.fk.is_same_key(fk));
         let declared = tables[id].parents.iter().map(|&fk| &fks[fk]).filter(is_via);
         declared.map(|fk| fk.enforcement).max().unwrap_or(Enforcement::Partial)
     };
@@ -203,7 +204,7 @@ fn is_required(tables: &[Table], fk: &ForeignKey) -> bool {
     let child = &tables[fk.child];
     // SQLite reports a primary key as nullable unless it is declared NOT NULL.
     let is_not_null = |column: &usize| !child.columns[*column].is_nullable || child.key.contains(column);
-    fk.parent != fk.child && !child.is_off_limits && fk.can_decide_tenant() && fk.columns.iter().all(is_not_null)
+    fk.parent != fk.child && !child.is_inaccessible && fk.can_decide_tenant() && fk.columns.iter().all(is_not_null)
 }
 
 /// Returns `None` if the parent has no tenant.
@@ -222,7 +223,7 @@ fn tenant_key(tables: &[Table], fk: ForeignKey) -> Option<Arc<TenantKey>> {
         parent_has_descendants: !parent.descendants.is_empty(),
         is_unambiguous: covers_key && fk.columns.iter().zip(&fk.referenced).all(has_same_type),
         parent_tenant,
-        link: fk,
+        fk,
     }))
 }
 
@@ -257,7 +258,7 @@ impl Resolver<'_> {
             None if keys.is_empty() => keys.extend(self.only_required_key(id, is_visited)),
             _ => {}
         }
-        if keys.iter().all(|key| key.link.is_same_key(&keys[0].link)) {
+        if keys.iter().all(|key| key.fk.is_same_key(&keys[0].fk)) {
             self.tables[id].tenant_via = keys.pop();
         } else if let Some(span) = self.settings.iter().find_map(|settings| settings.tenant_filter()) {
             let message = format!("`{}` inherits different keys to its tenant", self.tables[id].aggregate);
@@ -269,7 +270,7 @@ impl Resolver<'_> {
     fn inherited_key(&self, id: TableId, ancestor: TableId) -> Option<Arc<TenantKey>> {
         let table = &self.tables[id];
         let ancestor = &self.tables[ancestor];
-        let fk = &ancestor.tenant_via.as_ref()?.link;
+        let fk = &ancestor.tenant_via.as_ref()?.fk;
         let columns = fk.columns.iter().map(|&column| table.column_position(&ancestor.columns[column].name));
         tenant_key(self.tables, ForeignKey { child: id, columns: columns.collect::<Option<_>>()?, ..fk.clone() })
     }
@@ -323,7 +324,7 @@ impl Resolver<'_> {
     }
 
     fn error(&mut self, id: TableId, span: Span, message: String, hint: &str) {
-        let scope = || Scope::Tables(vec![self.tables[id].aggregate.clone()]);
+        let scope = || ErrorScope::Tables(vec![self.tables[id].aggregate.clone()]);
         self.problems.scoped(scope, |problems| problems.error(span, message, hint));
     }
 }
@@ -347,7 +348,7 @@ pub(super) fn leave_out_undecided(tables: &mut [Table], settings: &[&Settings], 
         if settings[id].tenant_filter().is_some() {
             continue;
         }
-        let takes_rules = !table.is_off_limits && table.relay.is_none() && !settings[id].is_schema_tool_table;
+        let takes_rules = !table.is_inaccessible && table.relay.is_none() && !settings[id].is_schema_tool_table;
         tables[id].is_tenant_undecided = takes_rules;
         let table = &tables[id];
         if table.is_hidden {
@@ -355,7 +356,7 @@ pub(super) fn leave_out_undecided(tables: &mut [Table], settings: &[&Settings], 
         }
         let message = format!("`{}` has no `tenant-filter`, so it is left out of the API", table.aggregate);
         let via = |key: &Arc<TenantKey>| {
-            let columns = Vec::from_iter(table.columns_at(&key.link.columns).iter().map(|it| it.name.as_str()));
+            let columns = Vec::from_iter(table.columns_at(&key.fk.columns).iter().map(|it| it.name.as_str()));
             format!("`tenant-filter: via {}`", columns.join(", "))
         };
         let keys = Vec::from_iter(table.possible_tenant_keys.iter().map(via));

@@ -1,6 +1,6 @@
 //! Hides from the API the views that would expose guarded rows or columns without their guards.
 
-use super::catalog::{Catalog, Sources};
+use super::catalog::{Catalog, RowOrigin};
 use super::settings::Settings;
 use super::{Model, Table, TableId};
 use crate::problem::{Problems, Span};
@@ -19,10 +19,10 @@ fn base_tables(catalog: &Catalog, start: usize, ids: &[Option<TableId>]) -> Opti
     let mut found = Vec::new();
     let mut pending = vec![start];
     while let Some(position) = pending.pop() {
-        match &catalog.tables[position].sources {
-            Sources::Itself => {}
-            Sources::Unknown => return None,
-            Sources::Tables(positions) => {
+        match &catalog.tables[position].row_origin {
+            RowOrigin::Itself => {}
+            RowOrigin::Unknown => return None,
+            RowOrigin::Tables(positions) => {
                 for &base in positions.iter().filter(|&&base| base != start) {
                     let id = ids[base]?;
                     if !found.contains(&id) {
@@ -60,7 +60,7 @@ pub(super) fn leave_out_unguarded(
             guarded.push((any_guard, None));
         }
         if view.is_named {
-            tables[id].guarded_sources = guarded.into_iter().map(|(_, base)| base).collect();
+            tables[id].guarded_bases = guarded.into_iter().map(|(_, base)| base).collect();
             continue;
         }
         let Some(&(span, base)) = guarded.first() else { continue };

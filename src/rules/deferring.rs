@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::keys::Reader;
 
-pub enum Deferring {
+pub enum UndoSetting {
     Enabled,
     Window(Duration),
     Stack,

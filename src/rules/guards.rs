@@ -16,9 +16,9 @@ pub enum Guard {
     RowScopeRoles(Vec<String>),
     SoftDelete(Name),
     SoftDeleteBy(Name),
-    Token(Name),
-    Populate(Stamp),
-    Frozen,
+    ConcurrencyToken(Name),
+    Populate(AuditValue),
+    Immutable,
     Encrypt,
     KeyRef(Spanned<String>),
     Mask(Mask),
@@ -35,7 +35,7 @@ pub enum Permission {
 
 /// What a `populate` column records (the time or the user), and for which kind of write.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stamp {
+pub enum AuditValue {
     Time(Permission),
     User(Permission),
 }
@@ -50,7 +50,7 @@ pub enum Mask {
 impl Guard {
     /// Returns whether the guard can hide a row or a value from a reader.
     pub fn restricts_reads(&self) -> bool {
-        !matches!(self, Self::SoftDeleteBy(_) | Self::Token(_) | Self::Populate(_) | Self::Frozen)
+        !matches!(self, Self::SoftDeleteBy(_) | Self::ConcurrencyToken(_) | Self::Populate(_) | Self::Immutable)
     }
 }
 
@@ -62,7 +62,7 @@ impl Permission {
     }
 }
 
-impl Stamp {
+impl AuditValue {
     pub(super) const NAMED: [(&str, Self); 6] = [
         ("created-on", Self::Time(Permission::Create)),
         ("created-by", Self::User(Permission::Create)),
@@ -72,7 +72,7 @@ impl Stamp {
         ("deleted-by", Self::User(Permission::Delete)),
     ];
 
-    pub fn write(self) -> Permission {
+    pub fn operation(self) -> Permission {
         let (Self::Time(operation) | Self::User(operation)) = self;
         operation
     }

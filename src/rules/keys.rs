@@ -3,9 +3,9 @@
 use secrecy::SecretString;
 
 use super::MAX_ROWS;
-use super::deferring::{Deferring, Hold, OnConflict};
-use super::guards::{Guard, Mask, Stamp};
-use super::relaying::{RelayMode, RelayPart, Relaying};
+use super::deferring::{Hold, OnConflict, UndoSetting};
+use super::guards::{AuditValue, Guard, Mask};
+use super::relaying::{RelayField, RelayMode, RelaySetting};
 use super::selector::{Level, Name};
 use super::syntax::Text;
 use crate::event::Op;
@@ -26,14 +26,14 @@ pub enum Setting {
     /// Pairs of a payload field and the column that it comes from.
     EventFields(Vec<(Name, Name)>),
     EventKey(Vec<Name>),
-    IsLogged(bool),
-    Relaying(Relaying),
+    CaptureLog(bool),
+    Relaying(RelaySetting),
     TenantFilter(TenantFilter),
     Hidden(bool),
     BatchMaxSize(usize),
     DefaultLimit(usize),
     Guard(Guard),
-    Deferring(Deferring),
+    Deferring(UndoSetting),
     History(Vec<Op>),
     HistoryColumns(Vec<Name>),
     HistoryTable(TableName),
@@ -46,7 +46,7 @@ pub enum Setting {
     TenantContextKey(String),
     UserAuditKey(String),
     /// The key accepts only its default value, so setting it has no effect.
-    Default,
+    NoOp,
 }
 
 pub enum TenantFilter {
@@ -84,17 +84,17 @@ fn guard<T>(value: Option<T>, into: fn(T) -> Guard) -> Option<Setting> {
     value.map(into).map(Setting::Guard)
 }
 
-fn deferring<T>(value: Option<T>, into: fn(T) -> Deferring) -> Option<Setting> {
+fn deferring<T>(value: Option<T>, into: fn(T) -> UndoSetting) -> Option<Setting> {
     value.map(into).map(Setting::Deferring)
 }
 
-fn relaying<T>(value: Option<T>, into: fn(T) -> Relaying) -> Option<Setting> {
+fn relaying<T>(value: Option<T>, into: fn(T) -> RelaySetting) -> Option<Setting> {
     value.map(into).map(Setting::Relaying)
 }
 
 pub const KEYS: &[Key] = &[
     key("emit-events", TABLE, |value| value.list(Reader::op).map(Setting::EmitEvents)),
-    key("event-sink", TABLE, |value| value.keyword(&[("outbox", ())]).map(|()| Setting::Default)),
+    key("event-sink", TABLE, |value| value.keyword(&[("outbox", ())]).map(|()| Setting::NoOp)),
     key("event-payload", TABLE, |value| {
         let modes = [("full", PayloadMode::Full), ("changed", PayloadMode::Changed), ("keys", PayloadMode::Keys)];
         value.keyword(&modes).map(Setting::EventPayload)
@@ -102,21 +102,21 @@ pub const KEYS: &[Key] = &[
     key("event-type", TABLE, |value| value.event_types().map(Setting::EventType)),
     key("event-fields", TABLE, |value| value.list(Reader::event_field).map(Setting::EventFields)),
     key("event-key", TABLE, |value| value.list(Reader::name).map(Setting::EventKey)),
-    key("capture", TABLE, |value| value.keyword(&[("api", false), ("log", true)]).map(Setting::IsLogged)),
+    key("capture", TABLE, |value| value.keyword(&[("api", false), ("log", true)]).map(Setting::CaptureLog)),
     key("relay", TABLE, |value| {
-        relaying(value.keyword(&[("poll", RelayMode::Poll), ("log", RelayMode::Log)]), Relaying::Mode)
+        relaying(value.keyword(&[("poll", RelayMode::Poll), ("log", RelayMode::Log)]), RelaySetting::Mode)
     }),
-    key("relay-id", TABLE, |value| value.relay_column(RelayPart::Id).map(Setting::Relaying)),
-    key("relay-key", TABLE, |value| value.relay_column(RelayPart::Key).map(Setting::Relaying)),
-    key("relay-type", TABLE, |value| value.relay_column(RelayPart::Type).map(Setting::Relaying)),
-    key("relay-payload", TABLE, |value| value.relay_column(RelayPart::Payload).map(Setting::Relaying)),
-    key("relay-aggregate", TABLE, |value| value.relay_column(RelayPart::Aggregate).map(Setting::Relaying)),
-    key("relay-tenant", TABLE, |value| value.relay_column(RelayPart::Tenant).map(Setting::Relaying)),
-    key("relay-order", TABLE, |value| value.relay_column(RelayPart::Order).map(Setting::Relaying)),
-    key("relay-done", TABLE, |value| value.relay_column(RelayPart::Done).map(Setting::Relaying)),
-    key("relay-headers", TABLE, |value| relaying(value.list(Reader::name), Relaying::Headers)),
+    key("relay-id", TABLE, |value| value.relay_column(RelayField::Id).map(Setting::Relaying)),
+    key("relay-key", TABLE, |value| value.relay_column(RelayField::Key).map(Setting::Relaying)),
+    key("relay-type", TABLE, |value| value.relay_column(RelayField::Type).map(Setting::Relaying)),
+    key("relay-payload", TABLE, |value| value.relay_column(RelayField::Payload).map(Setting::Relaying)),
+    key("relay-aggregate", TABLE, |value| value.relay_column(RelayField::Aggregate).map(Setting::Relaying)),
+    key("relay-tenant", TABLE, |value| value.relay_column(RelayField::Tenant).map(Setting::Relaying)),
+    key("relay-order", TABLE, |value| value.relay_column(RelayField::Order).map(Setting::Relaying)),
+    key("relay-done", TABLE, |value| value.relay_column(RelayField::Done).map(Setting::Relaying)),
+    key("relay-headers", TABLE, |value| relaying(value.list(Reader::name), RelaySetting::Headers)),
     key("relay-start", TABLE, |value| {
-        relaying(value.keyword(&[("beginning", false), ("now", true)]), Relaying::StartsNow)
+        relaying(value.keyword(&[("beginning", false), ("now", true)]), RelaySetting::StartsNow)
     }),
     key("tenant-filter", TABLE, |value| value.tenant_filter().map(Setting::TenantFilter)),
     key("visibility", &[Level::Table, Level::Column], |value| {
@@ -132,9 +132,9 @@ pub const KEYS: &[Key] = &[
     key("policy-row-scope-roles", TABLE, |value| guard(value.list(Reader::role), Guard::RowScopeRoles)),
     key("soft-delete", TABLE, |value| guard(value.name(), Guard::SoftDelete)),
     key("soft-delete-by", TABLE, |value| guard(value.name(), Guard::SoftDeleteBy)),
-    key("concurrency-token", TABLE, |value| guard(value.name(), Guard::Token)),
-    key("populate", COLUMN, |value| guard(value.keyword(&Stamp::NAMED), Guard::Populate)),
-    key("update", COLUMN, |value| guard(value.keyword(&[("none", ())]), |()| Guard::Frozen)),
+    key("concurrency-token", TABLE, |value| guard(value.name(), Guard::ConcurrencyToken)),
+    key("populate", COLUMN, |value| guard(value.keyword(&AuditValue::NAMED), Guard::Populate)),
+    key("update", COLUMN, |value| guard(value.keyword(&[("none", ())]), |()| Guard::Immutable)),
     key("encrypt", COLUMN, |value| guard(value.keyword(&[("aes-256-gcm", ())]), |()| Guard::Encrypt)),
     key("key-ref", COLUMN, |value| guard(value.string(), Guard::KeyRef)),
     key("mask", COLUMN, |value| guard(value.keyword(&Mask::NAMED), Guard::Mask)),
@@ -142,16 +142,19 @@ pub const KEYS: &[Key] = &[
     key("history", TABLE, |value| value.list(Reader::history_ops).map(|ops| Setting::History(ops.concat()))),
     key("history-columns", TABLE, |value| value.list(Reader::name).map(Setting::HistoryColumns)),
     key("history-table", TABLE_OR_ROOT, |value| value.table_name().map(Setting::HistoryTable)),
-    key("deferrable", TABLE, |value| deferring(value.keyword(&[("enabled", ())]), |()| Deferring::Enabled)),
-    key("undo-window", TABLE, |value| deferring(value.window(), Deferring::Window)),
-    key("undo-stack", TABLE, |value| deferring(value.keyword(&[("enabled", ())]), |()| Deferring::Stack)),
-    key("undo-conflicts", TABLE, |value| deferring(value.keyword(&OnConflict::NAMED), Deferring::Conflicts)),
+    key("deferrable", TABLE, |value| deferring(value.keyword(&[("enabled", ())]), |()| UndoSetting::Enabled)),
+    key("undo-window", TABLE, |value| deferring(value.window(), UndoSetting::Window)),
+    key("undo-stack", TABLE, |value| deferring(value.keyword(&[("enabled", ())]), |()| UndoSetting::Stack)),
+    key("undo-conflicts", TABLE, |value| deferring(value.keyword(&OnConflict::NAMED), UndoSetting::Conflicts)),
     key("hold-events", TABLE, |value| {
-        deferring(value.keyword(&[("enabled", Hold::Window), ("until-approved", Hold::UntilApproved)]), Deferring::Hold)
+        deferring(
+            value.keyword(&[("enabled", Hold::Window), ("until-approved", Hold::UntilApproved)]),
+            UndoSetting::Hold,
+        )
     }),
-    key("approver-role", TABLE, |value| deferring(value.role(), Deferring::ApproverRole)),
+    key("approver-role", TABLE, |value| deferring(value.role(), UndoSetting::ApproverRole)),
     key("self-approve", TABLE, |value| {
-        deferring(value.keyword(&[("true", true), ("false", false)]), Deferring::SelfApprove)
+        deferring(value.keyword(&[("true", true), ("false", false)]), UndoSetting::SelfApprove)
     }),
     key("user-audit-key", ROOT, |value| value.string().map(|claim| Setting::UserAuditKey(claim.value))),
     key("outbox-table", ROOT, |value| value.table_name().map(Setting::OutboxTable)),

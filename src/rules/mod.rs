@@ -16,10 +16,10 @@ use keys::KEYS;
 use selector::Level;
 use syntax::{Block, Text};
 
-pub use deferring::{Deferring, Hold, OnConflict};
-pub use guards::{Guard, Mask, Permission, Stamp};
+pub use deferring::{Hold, OnConflict, UndoSetting};
+pub use guards::{AuditValue, Guard, Mask, Permission};
 pub use keys::{PayloadMode, Setting, TableName, TenantFilter};
-pub use relaying::{RelayMode, RelayPart, Relaying};
+pub use relaying::{RelayField, RelayMode, RelaySetting};
 pub use selector::{Name, Selector, TableSelector};
 
 /// The largest row count that a rule may set, because row counts are GraphQL `Int`s.
@@ -52,7 +52,7 @@ impl Rules {
     }
 
     /// Returns the result of `pick` for the last `:root` setting for which it returns `Some`.
-    pub fn root<'a, T>(&'a self, pick: impl Fn(&'a Setting) -> Option<T>) -> Option<T> {
+    pub fn root_setting<'a, T>(&'a self, pick: impl Fn(&'a Setting) -> Option<T>) -> Option<T> {
         self.root_settings().rev().find_map(|setting| pick(&setting.value))
     }
 
@@ -70,12 +70,14 @@ impl Rules {
         selected.chain(of_system_tables).filter(|name| !name.is_wildcard()).map(|name| name.text.clone()).collect()
     }
 
-    pub fn reads_the_log(&self) -> bool {
-        self.any_setting(|it| matches!(it, Setting::IsLogged(true) | Setting::Relaying(Relaying::Mode(RelayMode::Log))))
+    pub fn uses_log(&self) -> bool {
+        self.any_setting(|it| {
+            matches!(it, Setting::CaptureLog(true) | Setting::Relaying(RelaySetting::Mode(RelayMode::Log)))
+        })
     }
 
-    pub fn relays_or_reads_the_log(&self) -> bool {
-        self.reads_the_log() || self.any_setting(|it| matches!(it, Setting::Relaying(Relaying::Mode(_))))
+    pub fn uses_relay_or_log(&self) -> bool {
+        self.uses_log() || self.any_setting(|it| matches!(it, Setting::Relaying(RelaySetting::Mode(_))))
     }
 
     /// Returns the span of the first setting that divides tables by tenant, even if its rule selects no table.
@@ -93,7 +95,7 @@ impl Rules {
     }
 
     /// Returns whether any `tenant-filter: via` names this column.
-    pub fn names_tenant_key(&self, column: &str) -> bool {
+    pub fn is_via_column(&self, column: &str) -> bool {
         self.settings().any(|setting| match &setting.value {
             Setting::TenantFilter(TenantFilter::Via(names)) => names.iter().any(|name| name.matches(column)),
             _ => false,
@@ -101,7 +103,7 @@ impl Rules {
     }
 
     pub fn tenant_claim(&self) -> &str {
-        let claim = self.root(|setting| match setting {
+        let claim = self.root_setting(|setting| match setting {
             Setting::TenantContextKey(claim) => Some(claim.as_str()),
             _ => None,
         });
@@ -109,7 +111,7 @@ impl Rules {
     }
 
     pub fn user_claim(&self) -> &str {
-        let claim = self.root(|setting| match setting {
+        let claim = self.root_setting(|setting| match setting {
             Setting::UserAuditKey(claim) => Some(claim.as_str()),
             _ => None,
         });
@@ -117,7 +119,7 @@ impl Rules {
     }
 
     pub fn webhook_secrets(&self) -> &[Spanned<SecretString>] {
-        let secrets = self.root(|setting| match setting {
+        let secrets = self.root_setting(|setting| match setting {
             Setting::WebhookSecret(secrets) => Some(secrets.as_slice()),
             _ => None,
         });

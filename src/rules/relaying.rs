@@ -3,9 +3,9 @@
 use super::Name;
 use super::keys::Reader;
 
-pub enum Relaying {
+pub enum RelaySetting {
     Mode(RelayMode),
-    Column(RelayPart, Name),
+    Column(RelayField, Name),
     Headers(Vec<Name>),
     /// `relay-done: delete`
     Deletes,
@@ -19,7 +19,7 @@ pub enum RelayMode {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum RelayPart {
+pub enum RelayField {
     Id,
     Key,
     Type,
@@ -31,9 +31,9 @@ pub enum RelayPart {
 }
 
 impl Reader<'_> {
-    pub(super) fn relay_column(&mut self, part: RelayPart) -> Option<Relaying> {
+    pub(super) fn relay_column(&mut self, part: RelayField) -> Option<RelaySetting> {
         let name = self.name()?;
-        let deletes = part == RelayPart::Done && !name.is_quoted && name.text.eq_ignore_ascii_case("delete");
-        Some(if deletes { Relaying::Deletes } else { Relaying::Column(part, name) })
+        let deletes = part == RelayField::Done && !name.is_quoted && name.text.eq_ignore_ascii_case("delete");
+        Some(if deletes { RelaySetting::Deletes } else { RelaySetting::Column(part, name) })
     }
 }

@@ -12,10 +12,10 @@ const BUCKETS: usize = 60;
 
 /// The counts for each pair of capture and sink.
 #[derive(Default)]
-pub struct Activity(Mutex<HashMap<(String, String), Arc<Tally>>>);
+pub struct Activity(Mutex<HashMap<(String, String), Arc<ActivityRing>>>);
 
 /// A ring buffer of event counts, with one bucket for each interval of `BUCKET_SECONDS`.
-pub struct Tally(Mutex<[Bucket; BUCKETS]>);
+pub struct ActivityRing(Mutex<[Bucket; BUCKETS]>);
 
 #[derive(Clone, Copy, Default)]
 struct Bucket {
@@ -37,9 +37,9 @@ fn current_bucket() -> i64 {
 }
 
 impl Activity {
-    pub fn tally(&self, capture: &str, sink: &str) -> Arc<Tally> {
+    pub fn ring(&self, capture: &str, sink: &str) -> Arc<ActivityRing> {
         let mut rings = self.0.lock();
-        let empty = || Arc::new(Tally(Mutex::new([Bucket::default(); BUCKETS])));
+        let empty = || Arc::new(ActivityRing(Mutex::new([Bucket::default(); BUCKETS])));
         rings.entry((capture.to_owned(), sink.to_owned())).or_insert_with(empty).clone()
     }
 
@@ -60,8 +60,8 @@ impl Activity {
     }
 }
 
-impl Tally {
-    pub fn note(&self, events: u64, is_accepted: bool) {
+impl ActivityRing {
+    pub fn record(&self, events: u64, is_accepted: bool) {
         let number = current_bucket();
         let mut buckets = self.0.lock();
         let bucket = &mut buckets[number.rem_euclid(BUCKETS as i64) as usize];

@@ -17,7 +17,7 @@ pub struct Instance {
     pub label: String,
     /// `None` if the lock file could not be created or locked, as when there is no writable temporary directory.
     _lock: Option<File>,
-    departed: Mutex<Vec<i64>>,
+    known_dead: Mutex<Vec<i64>>,
 }
 
 pub struct LeaseOwner {
@@ -25,7 +25,7 @@ pub struct LeaseOwner {
     /// The `host:pid` that operators see.
     pub label: String,
     /// Instances that are known to have died. Their leases can be taken before they expire.
-    pub departed: Vec<i64>,
+    pub known_dead: Vec<i64>,
 }
 
 fn lock_path(instance: i64) -> PathBuf {
@@ -44,12 +44,12 @@ impl Instance {
         if lock.is_none() {
             _ = std::fs::remove_file(lock_path(id));
         }
-        Ok(Self { id, label: label(), _lock: lock, departed: Mutex::default() })
+        Ok(Self { id, label: label(), _lock: lock, known_dead: Mutex::default() })
     }
 
     /// Returns whether the other instance is known to have died, and `false` if that cannot be determined.
     pub fn has_died(&self, other: i64) -> bool {
-        let mut departed = self.departed.lock();
+        let mut departed = self.known_dead.lock();
         if other != self.id && File::open(lock_path(other)).is_ok_and(|file| file.try_lock_shared().is_ok()) {
             _ = std::fs::remove_file(lock_path(other));
             departed.insert(0, other);
@@ -59,8 +59,8 @@ impl Instance {
     }
 
     pub fn owner(&self) -> LeaseOwner {
-        let departed = self.departed.lock().clone();
-        LeaseOwner { instance: self.id, label: self.label.clone(), departed }
+        let departed = self.known_dead.lock().clone();
+        LeaseOwner { instance: self.id, label: self.label.clone(), known_dead: departed }
     }
 }
 

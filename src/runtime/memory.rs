@@ -58,7 +58,8 @@ pub fn add_row_size(bytes: usize, row: &Row, memory: Option<&Reservation>) -> us
 }
 
 fn too_busy() -> Error {
-    Error::new(Code::Unavailable, "the server is too busy: other requests hold its memory").retried(Retry::WithMemory)
+    Error::new(Code::Unavailable, "the server is too busy: other requests hold its memory")
+        .with_retry(Retry::WithMemory)
 }
 
 impl MemoryBudget {
@@ -177,7 +178,7 @@ impl Reservation {
 
     /// Sets the size of a request that has stopped growing, and releases the overflow permit if `size` fits the budget.
     /// Without the permit, the bytes are charged even if they do not fit, because they are already allocated.
-    pub fn settle(&self, size: usize) {
+    pub fn reset_to(&self, size: usize) {
         let mut state = self.0.lock();
         let may_exceed = state.overflow.is_none();
         state.size = size;
@@ -191,7 +192,7 @@ impl Reservation {
     pub async fn run<T, F: Future<Output = Result<T>>>(&self, deadline: Instant, work: impl Fn() -> F) -> Result<T> {
         loop {
             match work().await {
-                Err(error) if error.retry == Retry::WithMemory => self.settle(0),
+                Err(error) if error.retry == Retry::WithMemory => self.reset_to(0),
                 outcome => return outcome,
             }
             self.await_overflow(deadline).await?;
@@ -216,10 +217,10 @@ mod tests {
         assert!(third.grow_by(10 * MIB).is_err() && third.check().is_err());
         small.grow_by(MIB).unwrap();
 
-        second.settle(50 * MIB);
+        second.reset_to(50 * MIB);
         assert!(third.await_overflow(Instant::now()).await.is_err() && !budget.has_waiters());
         drop(first);
-        second.settle(50 * MIB);
+        second.reset_to(50 * MIB);
         third.await_overflow(Instant::now() + Duration::from_secs(60)).await.unwrap();
         third.grow_by(500 * MIB).unwrap();
         drop((second, third, small));

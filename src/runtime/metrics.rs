@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::activity::{Activity, Tally};
+use super::activity::{Activity, ActivityRing};
 use super::stall::{Stall, Task, Tasks};
 
 pub type Labels = Vec<(&'static str, String)>;
@@ -37,11 +37,11 @@ pub struct Metrics {
 pub struct SinkMetrics {
     pub delivered: Counter,
     pub filtered: Counter,
-    pub refusals: Counter,
-    pub outages: Counter,
-    pub deaths: Counter,
+    pub rejected: Counter,
+    pub unavailable: Counter,
+    pub dead_letters: Counter,
     pub request_seconds: Histogram,
-    pub tally: Arc<Tally>,
+    pub activity: Arc<ActivityRing>,
     pub task: Arc<Task>,
 }
 
@@ -64,9 +64,18 @@ impl Metrics {
         let [delivered, filtered, refusals, outages, deaths] =
             self.counters.each_ref().map(|it| it.get_or_create_owned(&labels));
         let request_seconds = self.request_seconds.get_or_create_owned(&labels);
-        let tally = self.activity.tally(capture, name);
+        let tally = self.activity.ring(capture, name);
         let task = self.tasks.task(capture, Some(name));
-        SinkMetrics { delivered, filtered, refusals, outages, deaths, request_seconds, tally, task }
+        SinkMetrics {
+            delivered,
+            filtered,
+            rejected: refusals,
+            unavailable: outages,
+            dead_letters: deaths,
+            request_seconds,
+            activity: tally,
+            task,
+        }
     }
 
     pub fn registry(&self, is_database_up: bool, stalls: &[Stall]) -> Registry {

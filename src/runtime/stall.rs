@@ -104,7 +104,7 @@ pub async fn retry_forever<T, F: Future<Output = Result<T>>>(
             tracing::error!(capture, sink, cause, "cannot {action}; retrying, but this will not pass by itself");
         }
         for operation in &operations {
-            operation.failed(error.clone());
+            operation.record_failure(error.clone());
         }
         sleep(backoff).await;
         backoff = MAX_BACKOFF.min(2 * backoff);
@@ -156,7 +156,7 @@ fn describe_error(error: &Error) -> String {
 
 impl Operation<'_> {
     /// Records why an attempt failed. This does not reset the time without progress.
-    pub fn failed(&self, error: Error) {
+    pub fn record_failure(&self, error: Error) {
         if let Some(state) = &mut self.task.slots.lock()[self.slot] {
             state.error = Some(error);
         }

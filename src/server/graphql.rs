@@ -21,7 +21,7 @@ use crate::db::Deadline;
 use crate::deployment::Deployment;
 use crate::error::{Code, Error, excerpt};
 use crate::runtime::memory::Reservation;
-use crate::value::Chunks;
+use crate::value::JsonChunks;
 
 const JSON: &str = "application/json";
 const GRAPHQL_RESPONSE: &str = "application/graphql-response+json";
@@ -107,7 +107,7 @@ impl Endpoint {
         body: Body,
     ) -> Result<Body, Failure> {
         let deadline = Deadline::after(self.deployment.config.limits.request_time);
-        let caller = self.authenticator.caller(header_text(headers, header::AUTHORIZATION)).await;
+        let caller = self.authenticator.authenticate(header_text(headers, header::AUTHORIZATION)).await;
         let caller = caller.map_err(|error| match error.code {
             Code::Unauthenticated => Failure::Http(StatusCode::UNAUTHORIZED, error),
             _ => Failure::Http(StatusCode::SERVICE_UNAVAILABLE, error),
@@ -162,7 +162,7 @@ impl Endpoint {
         body: &[u8],
         memory: &Reservation,
         deadline: Deadline,
-    ) -> Result<Chunks, Failure> {
+    ) -> Result<JsonChunks, Failure> {
         let context = self.deployment.context(caller, deadline);
         let config = &self.deployment.config;
         let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
@@ -180,7 +180,8 @@ impl Endpoint {
             // Planning has freed copies of the arguments. Return that memory to the OS, so that SQLite can use it.
             mimalloc::collect(true);
         }
-        let failure = |error| if plan.is_reversible() { Failure::Retryable(error) } else { Failure::Execution(error) };
+        let failure =
+            |error| if plan.may_touch_change_set() { Failure::Retryable(error) } else { Failure::Execution(error) };
         let response = memory.run(deadline.at, || plan.run(memory)).await.map_err(failure)?;
         if plan.writes() {
             self.commits.send_replace(());

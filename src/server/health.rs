@@ -50,7 +50,7 @@ async fn ready(running: Arc<Running>) -> impl IntoResponse {
         return (StatusCode::SERVICE_UNAVAILABLE, without_controls(&format!("{} is stalled", stall.task)) + "\n");
     }
     let is_starting = !running.has_started.load(Ordering::Relaxed);
-    match is_starting.then_some("the outbox capture has not started").or(running.log.borrow().objection()) {
+    match is_starting.then_some("the outbox capture has not started").or(running.log.borrow().not_ready_reason()) {
         Some(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
         None => (StatusCode::OK, "ready\n".into()),
     }

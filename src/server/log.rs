@@ -1,70 +1,125 @@
 //! Wires the log's leader election to delivery, and follows reloads.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::Running;
-use crate::delivery::log::LogDispatcher;
-use crate::deployment::Deployment;
+use crate::delivery;
+use crate::deployment::{Deployment, Files};
 use crate::runtime::instance::Instance;
-use crate::source::log::{Candidate, Health, Session};
+use crate::source::EventTable;
+use crate::source::log::{Candidate, Health, LogCapture, Session};
 
 const SKIP_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// New files take a new candidate. A new schema does not, so that it interrupts no snapshot.
+/// A new schema keeps the session, so that it interrupts no snapshot. So does a reload that changes only sinks. Any
+/// other hands the leadership back, and takes a new candidate.
 pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToken) -> anyhow::Result<()> {
     let mut generations = running.current.subscribe();
     let commits = &Arc::default();
     while !stop.is_cancelled() {
         let first = generations.borrow_and_update().for_log.clone();
+        let deployments = watch::Sender::new(first.clone());
         let settings = watch::Sender::new(first.sources.settings.clone());
         let leave = &stop.child_token();
         let follow = async {
             while leave.run_until_cancelled(generations.changed()).await.is_some() {
                 let new = generations.borrow().for_log.clone();
-                if !Arc::ptr_eq(&new.files, &first.files)
-                    || new.sources.log().is_some() != first.sources.log().is_some()
-                {
+                let current = deployments.borrow().clone();
+                if !keeps_session(&current, &new) {
                     leave.cancel();
-                } else if !Arc::ptr_eq(&new.sources.settings, &settings.borrow()) {
+                } else if !Arc::ptr_eq(&current, &new) {
                     settings.send_replace(new.sources.settings.clone());
+                    deployments.send_replace(new);
                 }
             }
             Ok(())
         };
-        // Without a sink, events wait in the log.
-        let Some(capture) = first.sources.log().filter(|_| !first.sinks.is_empty()) else {
-            Health::Well.publish(&running.log);
+        let Some(capture) = capture_of(&first) else {
+            Health::Healthy.publish(&running.log);
             follow.await?;
             continue;
         };
-        let name = &capture.table.name;
-        let task = running.metrics.tasks.task(name, None);
+        let task = running.metrics.tasks.task(&capture.table.name, None);
         let candidate =
             Candidate { capture, instance, commits, settings: settings.subscribe(), health: &running.log, task, leave };
-        tokio::try_join!(candidate.run(|session| deliver(running, &first, name, session, leave)), follow)?;
+        let deliver = |session| deliver(running, deployments.subscribe(), &capture.table, session, leave);
+        tokio::try_join!(candidate.run(deliver), follow)?;
     }
     Ok(())
 }
 
+/// Without a sink, events wait in the log.
+fn capture_of(deployment: &Deployment) -> Option<&Arc<LogCapture>> {
+    deployment.sources.log().filter(|_| !deployment.sinks.is_empty())
+}
+
+fn keeps_session(old: &Deployment, new: &Deployment) -> bool {
+    // A reload that changes nothing is how an operator has the capture look at its stopped tables again.
+    let changes_sinks =
+        old.sinks.len() != new.sinks.len() || !new.config.sinks.iter().all(|it| new.shares_sink_with(old, it));
+    let changes_only_sinks =
+        changes_sinks && old.differs_only_in_sinks(new) && old.sources.settings.decodes_like(&new.sources.settings);
+    capture_of(old).is_some() == capture_of(new).is_some()
+        && (Arc::ptr_eq(&old.files, &new.files) || changes_only_sinks)
+}
+
+/// Keeps a dispatcher running for each sink of the latest deployment, until `leave`.
 async fn deliver(
     running: &Running,
-    deployment: &Deployment,
-    capture: &str,
+    mut deployments: watch::Receiver<Arc<Deployment>>,
+    table: &EventTable,
     session: Arc<Session>,
     leave: &CancellationToken,
 ) -> anyhow::Result<()> {
+    let task = running.metrics.tasks.task(&table.name, None);
+    // By sink id: the files under which its dispatcher was started, and what stops it.
+    let mut registry = HashMap::<i64, (Arc<Files>, CancellationToken)>::new();
     let mut dispatchers = JoinSet::new();
-    for (position, config) in deployment.config.sinks.iter().enumerate() {
-        let sink = running.instrumented(deployment, capture, config);
-        dispatchers.spawn(
-            LogDispatcher::new(session.feed(position), sink, deployment.config.dispatch.poll).run(leave.clone()),
-        );
+    while !leave.is_cancelled() {
+        let deployment = deployments.borrow_and_update().clone();
+        let config = &deployment.config;
+        let sinks: HashMap<_, _> = config.sinks.iter().map(|sink| (table.scope(config, sink).id, sink)).collect();
+        for (id, (files, stop)) in &registry {
+            let is_unchanged = |sink| Arc::ptr_eq(files, &deployment.files) || deployment.shares_sink_with(files, sink);
+            if !sinks.get(id).copied().is_some_and(is_unchanged) {
+                stop.cancel();
+            }
+        }
+        let new = Vec::from_iter(sinks.iter().filter(|(id, _)| !registry.contains_key(id)).map(|(_, sink)| *sink));
+        let scopes = Vec::from_iter(new.iter().map(|sink| table.scope(config, sink)));
+        leave.run_until_cancelled(task.retry_forever("register the sinks", || table.outbox.register(&scopes))).await;
+        for (sink, scope) in new.into_iter().zip(scopes) {
+            let stop = leave.child_token();
+            registry.insert(scope.id, (deployment.files.clone(), stop.clone()));
+            let instrumented = running.instrumented(&deployment, &table.name, sink);
+            let [digest, id] = [sink.digest, scope.id];
+            let session = session.clone();
+            let open_feed = move || {
+                let (session, scope) = (session.clone(), scope.clone());
+                async move { session.open_feed(&scope, digest).await }
+            };
+            dispatchers
+                .spawn(delivery::log::run(open_feed, instrumented, config.dispatch.poll, stop).map_ok(move |()| id));
+        }
+        tokio::select! {
+            Ok(()) = deployments.changed() => {}
+            Some(ended) = dispatchers.join_next() => {
+                let id = ended??;
+                registry.remove(&id);
+                if !leave.is_cancelled() {
+                    session.close_feed(id);
+                }
+            }
+            () = leave.cancelled() => {}
+        }
     }
     while let Some(ended) = dispatchers.join_next().await {
         ended??;

@@ -31,16 +31,16 @@ fn warn(chore: &str, error: impl ToString) {
 async fn release_sets(running: &Running) {
     let pass = || async {
         let deployment = running.deployment();
-        if deployment.model.changes.is_none() {
+        if deployment.model.change_sets.is_none() {
             Ok(0)
         } else {
-            release::pass(&deployment.model, deployment.store.database()).await
+            release::release_expired(&deployment.model, deployment.store.database()).await
         }
     };
     loop {
         let deployment = running.deployment();
         let started = Instant::now();
-        if let Some(system_tables) = &deployment.model.changes {
+        if let Some(system_tables) = &deployment.model.change_sets {
             let capture = deployment.model.outbox.as_ref().map_or(&system_tables.sets.name, |outbox| &outbox.name);
             let task = running.metrics.tasks.task(capture, None);
             let sets = task.retry_forever("release change sets", pass).await;

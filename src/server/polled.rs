@@ -116,8 +116,8 @@ async fn register(running: &Running, deployment: &Deployment, table: &Arc<EventT
     task.retry_forever("register the sinks", || table.outbox.register(&scopes)).await;
     let renamed_fields = settings.renamed_fields();
     let mut registry = Registry::new();
-    for (position, (sink, scope)) in config.sinks.iter().zip(scopes).enumerate() {
-        let subscription = settings.subscriptions[position].clone();
+    for (sink, scope) in config.sinks.iter().zip(scopes) {
+        let subscription = settings.subscriptions[&sink.name].clone();
         let coverage = subscription.coverage(renamed_fields.clone());
         let source = PolledSink::new(table, scope, subscription, coverage);
         let destination = Destination { sink: running.instrumented(deployment, &table.name, sink), source };

@@ -149,7 +149,7 @@ fn usable(loaded: Option<Deployment>) -> anyhow::Result<Arc<Deployment>> {
 }
 
 fn log_problems(problems: &Problems) {
-    for (is_error, problem) in problems.lines() {
+    for (is_error, problem) in problems.log_lines() {
         if is_error { tracing::error!("{problem}") } else { tracing::warn!("{problem}") }
     }
 }

@@ -52,7 +52,7 @@ impl Sink for Lines {
         let write = async {
             let path = self.path.clone().lock_owned().await;
             let blocking = move || {
-                let mut text = String::with_capacity(events.iter().map(|event| Format::room_for(event)).sum());
+                let mut text = String::with_capacity(events.iter().map(|event| Format::capacity_for(event)).sum());
                 for event in events {
                     format.write(&event, &mut text);
                     text.push('\n');

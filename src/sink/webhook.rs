@@ -13,7 +13,7 @@ use secrecy::{ExposeSecret, SecretString};
 use super::signature::{Signature, Signer};
 use super::{BuildContext, Builder, Capacity, Failure, Outcome, Sink, builder};
 use crate::config::{Section, http_url};
-use crate::error::with_sources;
+use crate::error::error_chain;
 use crate::event::{Event, Format};
 use crate::problem::Spanned;
 use crate::runtime::http_client;
@@ -98,7 +98,7 @@ impl Webhook {
         let client = http_client::build(&config.url, sink.timeout).inspect_err(|error| {
             problems.error(
                 sink.span,
-                format!("no HTTPS client: {}", with_sources(error)),
+                format!("no HTTPS client: {}", error_chain(error)),
                 "install the system's root certificates",
             );
         });
@@ -143,7 +143,7 @@ impl Webhook {
     }
 
     fn body(&self, events: &[Arc<Event>]) -> String {
-        let mut body = String::with_capacity(events.iter().map(|event| Format::room_for(event)).sum());
+        let mut body = String::with_capacity(events.iter().map(|event| Format::capacity_for(event)).sum());
         match self.batch {
             Some(_) => write_list(&mut body, events, |out, event| self.format.write(event, out)),
             None => events.iter().for_each(|event| self.format.write(event, &mut body)),
@@ -176,11 +176,11 @@ impl Sink for Webhook {
 
 fn unanswered(error: reqwest::Error) -> Failure {
     if error.is_connect() {
-        Failure::down(with_sources(&error.without_url()))
+        Failure::down(error_chain(&error.without_url()))
     } else if error.is_timeout() {
         Failure::timeout()
     } else {
-        Failure::reset(with_sources(&error.without_url()))
+        Failure::reset(error_chain(&error.without_url()))
     }
 }
 

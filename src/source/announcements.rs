@@ -27,7 +27,8 @@ impl CaptureSettings {
     /// For each of those tables, the names that its fields have or once had.
     pub fn known_fields(&self) -> HashMap<String, HashSet<String>> {
         let known = |(table, rule): (&Table, &EventRule)| {
-            let names = rule.fields.iter().map(|it| &it.name).chain(table.past.columns.iter().map(|it| &it.name));
+            let names =
+                rule.fields.iter().map(|it| &it.name).chain(table.identity.former_columns.iter().map(|it| &it.name));
             (table.aggregate.clone(), names.cloned().collect())
         };
         self.emitting_tables().map(known).collect()
@@ -50,7 +51,8 @@ impl Sources {
     async fn store_announcements(&self) -> Result<()> {
         let settings = &self.settings;
         for table in &self.polled {
-            for (sink, subscription) in table.sinks.iter().zip(&settings.subscriptions) {
+            for sink in &table.sinks {
+                let subscription = &settings.subscriptions[&sink.name];
                 table.outbox.announce_subscription(sink, &subscription.coverage(settings.renamed_fields())).await?;
             }
             if table.sinks.is_empty() && table.holding == SourceKind::Outbox {

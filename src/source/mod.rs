@@ -48,7 +48,7 @@ impl Sources {
 
     /// Also if no table matches its rules any more, when its slot needs watching most.
     pub fn watched_log(&self) -> Option<&Arc<LogCapture>> {
-        self.log().or(self.any_log.as_ref().filter(|log| log.has_system_tables && self.settings.rules.reads_the_log()))
+        self.log().or(self.any_log.as_ref().filter(|log| log.has_system_tables && self.settings.rules.uses_log()))
     }
 
     pub fn event_tables(&self) -> impl Iterator<Item = &Arc<EventTable>> {

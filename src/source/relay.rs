@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::table::Describe;
 use crate::config::Config;
-use crate::event::{self, Content, Event, Op, OrderKey, Relayed, stable_hash};
+use crate::event::{self, Event, Op, OrderKey, PayloadKind, RelayDetails, stable_hash};
 use crate::model::catalog::Table;
 use crate::model::relay::Relay;
 use crate::store::OutboxRow;
@@ -52,7 +52,7 @@ impl RelayDescriber {
         let id = id.into_text().filter(|id| !id.is_empty());
         let salt = Some(stable_hash(time.as_deref()));
         Event {
-            key: OrderKey::of(&self.aggregate, subject.as_deref()),
+            key: OrderKey::new(&self.aggregate, subject.as_deref()),
             origin: self.origin.clone(),
             aggregate: self.aggregate.clone(),
             op: Op::Insert.as_str().into(),
@@ -64,7 +64,7 @@ impl RelayDescriber {
             time: time.filter(|time| time.ends_with('Z')).map(Arc::from),
             tenant: tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned()),
             payload,
-            relayed: Some(Box::new(Relayed {
+            relayed: Some(Box::new(RelayDetails {
                 id: id.unwrap_or_default(),
                 key: key.to_json(),
                 aggregate_type,
@@ -77,10 +77,10 @@ impl RelayDescriber {
         }
     }
 
-    fn payload(&self, cell: Value) -> (Content, String) {
+    fn payload(&self, cell: Value) -> (PayloadKind, String) {
         let text = match &cell {
-            Value::Null => return (Content::Null, cell.to_json()),
-            Value::Text(base64) if self.holds_bytes || self.relay.is_payload_loose => {
+            Value::Null => return (PayloadKind::Null, cell.to_json()),
+            Value::Text(base64) if self.holds_bytes || self.relay.is_payload_untyped => {
                 BASE64_STANDARD.decode(&**base64).ok().and_then(|bytes| String::from_utf8(bytes).ok())
             }
             other => other.as_text().map(Into::into),
@@ -89,9 +89,9 @@ impl RelayDescriber {
         let is_json = |text: &str| (!self.holds_bytes || text.starts_with(['{', '['])) && json::is_valid(text);
         match text {
             // In valid JSON a line break can only be white space.
-            Some(text) if is_json(&text) => (Content::Json, text.replace(['\n', '\r'], " ")),
-            Some(text) if !self.holds_bytes => (Content::Text, Value::text(text).to_json()),
-            _ => (Content::Base64, cell.to_json()),
+            Some(text) if is_json(&text) => (PayloadKind::Json, text.replace(['\n', '\r'], " ")),
+            Some(text) if !self.holds_bytes => (PayloadKind::Text, Value::text(text).to_json()),
+            _ => (PayloadKind::Base64, cell.to_json()),
         }
     }
 }

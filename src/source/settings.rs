@@ -1,5 +1,6 @@
 //! What the sources need of the configuration and the rules, and which columns those keep secret.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -18,8 +19,8 @@ pub struct CaptureSettings {
     pub model: Arc<Model>,
     /// The subscription in the rules' `:root`, which binds every sink.
     pub subscription: Subscription,
-    /// One for each of `config.sinks`.
-    pub subscriptions: Vec<Arc<Subscription>>,
+    /// By the sink's name.
+    pub subscriptions: BTreeMap<String, Arc<Subscription>>,
     /// The files were reloaded on SIGHUP, so an operator has confirmed what they expose.
     pub is_reread: bool,
     /// The database that `model` describes, with its `Database::schema_version` from before the catalog was read.
@@ -50,6 +51,17 @@ impl Guarded {
 }
 
 impl CaptureSettings {
+    /// Returns whether the log is decoded to the same events under `other`, which has the same model and other sinks.
+    pub fn decodes_like(&self, other: &Self) -> bool {
+        let needs = |settings: &Self, table: &Table| {
+            let any =
+                |test: fn(&Subscription, &Table) -> bool| settings.subscriptions.values().any(|it| test(it, table));
+            let secrets = Vec::from_iter(settings.secret_columns(table).map(str::to_owned));
+            (secrets, any(Subscription::needs_tenant_of), any(Subscription::filters_data_of))
+        };
+        self.model.tables.iter().all(|table| needs(self, table) == needs(other, table))
+    }
+
     pub async fn has_schema_changed(&self) -> Result<bool> {
         Ok(self.store.database().schema_version(&self.rules.schemas()).await? != self.schema_version)
     }
@@ -59,7 +71,7 @@ impl CaptureSettings {
         let is_secret = |(at, name): &(usize, &str)| {
             table.hidden_columns[*at]
                 || table.guards.encrypted.contains_key(at)
-                || self.subscriptions.iter().any(|it| it.redacts(table, name))
+                || self.subscriptions.values().any(|it| it.redacts(table, name))
         };
         table.column_names().enumerate().filter(is_secret).map(|(_, name)| name)
     }
@@ -80,10 +92,10 @@ impl CaptureSettings {
 
     /// The table that shows the column now, since one of the two has a new name that no rule covers.
     pub fn table_exposing(&self, earlier: &Guarded) -> Option<&Table> {
-        let table = self.model.table_of_object(earlier.object_id)?;
+        let table = self.model.table_by_object_id(earlier.object_id)?;
         let name = &table.column_numbered(earlier.number?)?.name;
         let is_renamed = (&table.aggregate, name) != (&earlier.table, &earlier.column);
-        let is_shown = !table.is_hidden || table.gives_events();
+        let is_shown = !table.is_hidden || table.has_events();
         (is_renamed && is_shown && !self.guarded_columns(table).any(|it| it == name)).then_some(table)
     }
 

@@ -9,7 +9,7 @@ use crate::config::{Config, OnDead, SinkConfig};
 use crate::event::{Event, stable_hash};
 use crate::model::Model;
 use crate::model::relay::Assigner;
-use crate::model::system_tables::{Polled, RELAY_PREFIX};
+use crate::model::system_tables::{PolledTable, RELAY_PREFIX};
 use crate::store::{Epochs, Outbox, OutboxRow, Queue, Rows, SinkScope, Store};
 
 pub trait Describe: Send + Sync {
@@ -77,7 +77,7 @@ impl EventTable {
             let describer = outbox::Describer::new(model, config);
             with_epochs(Self::new(config, SourceKind::Outbox, &table.name, open(queue), describer), queue)
         });
-        let relays = Polled::all(model).filter_map(|polled| {
+        let relays = PolledTable::all(model).filter_map(|polled| {
             let holding = SourceKind::Relay(polled.relay.numbering.as_ref()?.assigner);
             let name = polled.table.full_name();
             let describer = RelayDescriber::new(config, &polled.table, &polled.relay);

@@ -9,9 +9,9 @@ use fixedbitset::FixedBitSet;
 use super::{AdminQueries, Leases};
 use crate::db::HighWaterMark;
 use crate::error::Result;
-use crate::event::{Compensated, Event, OrderKey, Shards, Supersession, Uncovered};
+use crate::event::{Compensated, Event, OrderKey, Shards, Supersession, UncoveredFields};
 use crate::model::catalog::Table;
-use crate::model::system_tables::Polled;
+use crate::model::system_tables::PolledTable;
 use crate::value::Row;
 
 /// Milliseconds since 1970.
@@ -26,7 +26,7 @@ pub const HELD: Millis = Millis::MAX;
 #[derive(Clone, Copy)]
 pub enum Queue<'a> {
     Outbox(&'a Table),
-    Relay(&'a Polled),
+    Relay(&'a PolledTable),
 }
 
 /// Only the outbox itself gives all of these.
@@ -116,7 +116,7 @@ pub struct Finished {
 pub type SinkSet = FixedBitSet;
 
 /// One sink among those that share the outbox.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct SinkScope {
     pub id: i64,
     /// The deployment's `name`, or empty.
@@ -210,7 +210,7 @@ pub trait Outbox: Leases + AdminQueries + Supersessions {
 /// Whether a sink has got anything newer than an event that it has a record of.
 pub struct LaterEvents {
     /// `None` while it has not.
-    pub uncovered: Option<Uncovered>,
+    pub uncovered: Option<UncoveredFields>,
     /// `false` for a record from format 1, which did not note later events.
     pub is_tracked: bool,
     /// The event's last replay sends it as it is, superseded or not.

@@ -101,7 +101,7 @@ async fn filled_new_columns(
             // Some databases report only the current default, which existing rows may not have been given.
             let first_seen = column_history(model, table, column).and_then(|it| it.initial_sql.as_ref());
             let initial = if first_seen.is_some() && first_seen == definition.initial_sql.as_ref() {
-                Filter::HoldsInitial(column)
+                Filter::HasInitialValue(column)
             } else {
                 Filter::IsNull(column)
             };
@@ -152,7 +152,7 @@ impl RowCheck<'_> {
             let differs = |(column, cells): (usize, (&Option<Value>, &Option<Value>))| {
                 let (Some(after), Some(before)) = cells else { return false };
                 let is_excused = || earlier.set != later.set && self.is_set_by_undo(column, before);
-                !image::same(table, column, after, before) && !is_excused()
+                !image::same_value(table, column, after, before) && !is_excused()
             };
             after.iter().zip(before).enumerate().any(differs)
         };
@@ -197,7 +197,7 @@ impl RowCheck<'_> {
     fn is_set_by_undo(&self, column: usize, value: &Value) -> bool {
         let times = self.reversals.iter().filter_map(|reversal| reversal[reversals::LEFT_TIMES].as_text());
         let mut times = times.flat_map(|json| serde_json::from_str::<Vec<String>>(&json).unwrap_or_default());
-        image::moves_on(self.row.table, column) || times.any(|time| value.as_text().as_deref() == Some(&time))
+        image::changes_on_write(self.row.table, column) || times.any(|time| value.as_text().as_deref() == Some(&time))
     }
 
     fn matches_before_image(&self) -> bool {
@@ -205,9 +205,9 @@ impl RowCheck<'_> {
         match (&self.row.stored, &self.contents.first(self.row).before) {
             (None, before) => before.is_none(),
             (Some(stored), None) => table.guards.is_soft_deleted(stored),
-            (Some(stored), Some(before)) => {
-                image::differences(table, stored, before).into_iter().all(|column| image::moves_on(table, column))
-            }
+            (Some(stored), Some(before)) => image::differences(table, stored, before)
+                .into_iter()
+                .all(|column| image::changes_on_write(table, column)),
         }
     }
 
@@ -231,5 +231,5 @@ impl RowCheck<'_> {
 }
 
 fn column_history<'a>(model: &'a Model, table: &Table, column: usize) -> Option<&'a ColumnSchema> {
-    model.schema_history.table(table.past.id?)?.columns.get(column)
+    model.schema_history.table(table.identity.id?)?.columns.get(column)
 }

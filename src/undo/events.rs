@@ -5,10 +5,10 @@ use std::collections::{HashMap, HashSet};
 use super::rows::{ChangedRow, Contents};
 use super::sets::{self, ChangeSet, equal};
 use crate::api::write::image::{self, Image};
-use crate::api::write::{inheritance, object};
+use crate::api::write::{inheritance, row_json};
 use crate::db::{Filter, Lock, Matching, Select, Sort, Transaction};
 use crate::error::{Code, Error, Result};
-use crate::model::schema_history::TableThen;
+use crate::model::schema_history::ResolvedTable;
 use crate::model::system_tables::change_sets::{claims, deliveries, outbox};
 use crate::model::{KeyFields, Model, Table};
 use crate::rules::PayloadMode;
@@ -49,13 +49,13 @@ async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[Row]
     };
     let with = |row: &Row, value: Value| [&row[..], &[value]].concat();
     let updates = Vec::from_iter(ids.iter().map(|id| with(id, Value::text(state))));
-    transaction.change(table, &[outbox::STATE], &updates).await?;
+    transaction.update(table, &[outbox::STATE], &updates).await?;
     let is_held = equal(deliveries::DUE, Value::Int(HELD));
     let matching = Matching::on(&[deliveries::EVENT], ids);
     let select = Select::matching(parked, matching, &is_held, &[deliveries::EVENT, deliveries::SINK]);
     let due: Vec<_> =
         transaction.select(&select).await?.iter().map(|(_, key)| with(key, Value::Int(UNTRIED))).collect();
-    transaction.change(parked, &[deliveries::DUE], &due).await
+    transaction.update(parked, &[deliveries::DUE], &due).await
 }
 
 /// Suppresses the unclaimed events of the undone rows, and compensates the claimed ones, newest first (the order of
@@ -117,7 +117,7 @@ async fn retract_in_set(
         let state = Value::text(outbox::PENDING);
         compensations.push(vec![aggregate, Value::text(COMPENSATE), payload, tenant, state, Value::Int(set.id)]);
     }
-    let added = transaction.add(table, &outbox::WRITTEN, &compensations, &[outbox::ID]).await?;
+    let added = transaction.insert(table, &outbox::WRITTEN, &compensations, &[outbox::ID]).await?;
     let claim_update = |(at, id): &(usize, Row)| {
         let (event, _, index) = retracted[claimed[*at]];
         let op = event[outbox::OP].as_text().unwrap_or_default();
@@ -126,7 +126,7 @@ async fn retract_in_set(
         vec![event[outbox::ID].clone(), id[0].clone(), Value::text(op)]
     };
     let updates = Vec::from_iter(added.iter().map(claim_update));
-    transaction.change(claims_table, &[claims::COMPENSATED_BY, claims::OP], &updates).await
+    transaction.update(claims_table, &[claims::COMPENSATED_BY, claims::OP], &updates).await
 }
 
 /// Returns the events of the undone rows among `indexes`, each with the table that it names and its row's index.
@@ -144,14 +144,14 @@ fn events_of_undone_rows<'a>(
     let mut found = Vec::new();
     for event in events {
         let name = event[outbox::AGGREGATE].as_text().unwrap_or_default();
-        let TableThen::Exists(table, _) = model.table_then(&name, set.terms.revision) else { continue };
+        let ResolvedTable::Exists(table, _) = model.resolve_table(&name, set.terms.revision) else { continue };
         // A write through an inheritance parent can change a row that is stored in a descendant table.
         let family = || [&table.id].into_iter().chain(&table.descendants);
         if !family().any(|id| tables.contains(id)) {
             continue;
         }
         let payload = event[outbox::PAYLOAD].as_text().unwrap_or_default();
-        let Some(subject) = json::members(&payload).ok().and_then(|members| KeyFields::of(table).subject(&members))
+        let Some(subject) = json::members(&payload).ok().and_then(|members| KeyFields::new(table).subject(&members))
         else {
             let message = "an event of this set no longer names its row, since `event-fields` has changed: \
                            change it back to undo the set";
@@ -171,22 +171,23 @@ fn build_payload(named: &Table, contents: &Contents, row: &ChangedRow, stored: O
     // A consumer may have seen any intermediate state of the row, so compare with every after-image.
     let has_differed = |column: usize, now: &Row| {
         let Some(column) = table.column_position(&named.columns[column].name) else { return false };
-        let is_current =
-            |image: &Image| image[column].as_ref().is_none_or(|then| image::same(table, column, then, &now[column]));
+        let is_current = |image: &Image| {
+            image[column].as_ref().is_none_or(|then| image::same_value(table, column, then, &now[column]))
+        };
         contents.deltas_of(row).any(|delta| delta.op != "update" || !delta.after.as_ref().is_some_and(is_current))
     };
     let mut key_only = vec![Value::Null; table.columns.len()];
     for (&column, value) in table.key.iter().zip(&row.key) {
         key_only[column] = value.clone();
     }
-    let values = inheritance::shown_by(named, table, live.unwrap_or(&key_only));
+    let values = inheritance::project_row(named, table, live.unwrap_or(&key_only));
     let Some(rule) = &named.events else {
-        return object(named, &values, named.key.iter().map(|&column| (&*named.columns[column].name, column)));
+        return row_json(named, &values, named.key.iter().map(|&column| (&*named.columns[column].name, column)));
     };
     let fields = rule.fields.iter().filter(|field| match (live, rule.mode) {
         (None, _) | (_, PayloadMode::Keys) => field.is_key,
         (Some(_), PayloadMode::Full) => true,
         (Some(now), PayloadMode::Changed) => field.is_key || has_differed(field.column, now),
     });
-    object(named, &values, fields.map(|field| (&*field.name, field.column)))
+    row_json(named, &values, fields.map(|field| (&*field.name, field.column)))
 }

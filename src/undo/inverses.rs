@@ -8,7 +8,7 @@ use super::rows::{ChangedRow, Contents, Delta, RowState};
 use crate::api::caller::Context;
 use crate::api::write::conflict::{Conflict, Reason};
 use crate::api::write::image::{self, Cause, Image};
-use crate::api::write::{Restorer, Target};
+use crate::api::write::{RestoreTarget, Restorer};
 use crate::db::{Savepoint, Transaction};
 use crate::error::{Code, Result};
 use crate::model::Model;
@@ -18,7 +18,7 @@ use crate::value::{Row, Value, temporal};
 const CORRECTION_ROUNDS: usize = 8;
 
 /// Writes in execution order, each with its row's index in `Contents::rows`.
-type Plan<'a> = Vec<(usize, Target<'a>)>;
+type Plan<'a> = Vec<(usize, RestoreTarget<'a>)>;
 /// Keyed by index in `Contents::rows`.
 type Conflicts = BTreeMap<usize, Conflict>;
 
@@ -119,7 +119,7 @@ async fn try_plan<'a>(
 }
 
 /// Checks the row against its target, ignoring columns that every write changes. Returns the restamped time columns.
-fn verify(restorer: &Restorer, target: &Target, stored: Option<&Row>) -> Result<Vec<usize>, Conflict> {
+fn verify(restorer: &Restorer, target: &RestoreTarget, stored: Option<&Row>) -> Result<Vec<usize>, Conflict> {
     let table = target.table;
     let (stored, image) = match (stored, &target.image) {
         (Some(row), None) if !table.guards.is_soft_deleted(row) => {
@@ -129,7 +129,8 @@ fn verify(restorer: &Restorer, target: &Target, stored: Option<&Row>) -> Result<
         (None, Some(_)) => return Err(Conflict::new(Reason::Trigger, "a trigger deletes the restored row")),
         (Some(stored), Some(image)) => (stored, image),
     };
-    let differing = image::differences(table, stored, image).into_iter().filter(|&it| !image::moves_on(table, it));
+    let differing =
+        image::differences(table, stored, image).into_iter().filter(|&it| !image::changes_on_write(table, it));
     let (restamped, wrong): (Vec<_>, Vec<_>) = differing.partition(|&it| restorer.restamps(table, target.key, it));
     if wrong.is_empty() {
         return Ok(restamped);
@@ -142,14 +143,14 @@ fn verify(restorer: &Restorer, target: &Target, stored: Option<&Row>) -> Result<
     Err(conflict.in_columns(wrong))
 }
 
-fn correction<'a>((index, target): &(usize, Target<'a>)) -> (usize, Target<'a>) {
-    (*index, Target { is_correction: true, ..target.clone() })
+fn correction<'a>((index, target): &(usize, RestoreTarget<'a>)) -> (usize, RestoreTarget<'a>) {
+    (*index, RestoreTarget { is_correction: true, ..target.clone() })
 }
 
 /// Returns the write that restores a row to the delta's before-image.
-fn inverse_of<'a>(contents: &'a Contents, tokens: &'a [Value], delta: &'a Delta) -> (usize, Target<'a>) {
+fn inverse_of<'a>(contents: &'a Contents, tokens: &'a [Value], delta: &'a Delta) -> (usize, RestoreTarget<'a>) {
     let row @ ChangedRow { table, key, .. } = &contents.rows[delta.row];
-    let target = Target {
+    let target = RestoreTarget {
         table,
         key,
         image: delta.before.as_ref().map(Cow::Borrowed),
@@ -190,7 +191,7 @@ fn candidate_plans<'a>(model: &Model, contents: &'a Contents, tokens: &'a [Value
     let needs_detaching =
         |index: usize| contents.rows[index].table.is_in_cycle && contents.rows[index].stored.is_none();
     if direct.iter().any(|(index, _)| needs_detaching(*index)) {
-        let first = |(index, target): &(usize, Target<'a>)| {
+        let first = |(index, target): &(usize, RestoreTarget<'a>)| {
             (*index, if needs_detaching(*index) { without_cyclic_keys(model, target) } else { target.clone() })
         };
         plans.push(direct.iter().map(first).collect());
@@ -198,10 +199,10 @@ fn candidate_plans<'a>(model: &Model, contents: &'a Contents, tokens: &'a [Value
     plans
 }
 
-fn without_cyclic_keys<'a>(model: &Model, target: &Target<'a>) -> Target<'a> {
+fn without_cyclic_keys<'a>(model: &Model, target: &RestoreTarget<'a>) -> RestoreTarget<'a> {
     let table = target.table;
     let mut target = target.clone();
-    let foreign_keys = table.parents.iter().map(|&id| &model.links[id]);
+    let foreign_keys = table.parents.iter().map(|&id| &model.foreign_keys[id]);
     let cyclic_keys = foreign_keys.filter(|key| model.tables[key.parent].is_in_cycle);
     let can_be_null = |&&column: &&usize| {
         table.columns[column].is_nullable && !table.key.contains(&column) && table.tenant != Some(column)

@@ -51,8 +51,9 @@ pub struct Undo;
 #[async_trait]
 impl ChangeSets for Undo {
     async fn run(&self, request: &Request, context: Context<'_>) -> Result<Json> {
-        if let Request::List { page: Page { limit, .. }, .. } | Request::Recent { limit, .. } | Request::Queue { limit } =
-            request
+        if let Request::List { page: Page { limit, .. }, .. }
+        | Request::Recent { limit, .. }
+        | Request::ReviewQueue { limit } = request
             && *limit > context.limits.page_rows
         {
             return Err(Error::too_large("page-rows", context.limits.page_rows, "ask for fewer sets"));
@@ -76,7 +77,7 @@ fn admission_target(request: &Request) -> Target {
     let locked_set = match request {
         Request::Undo { ids, .. } | Request::Reject { ids, .. } => ids.iter().max(),
         Request::Approve { id, .. } => Some(id),
-        Request::Show { .. } | Request::List { .. } | Request::Recent { .. } | Request::Queue { .. } => None,
+        Request::Show { .. } | Request::List { .. } | Request::Recent { .. } | Request::ReviewQueue { .. } => None,
     };
     Target::table("change sets").with_row(locked_set)
 }
@@ -90,7 +91,7 @@ async fn dispatch(request: &Request, context: Context<'_>, transaction: &mut dyn
         Request::Recent { state, last, limit } => {
             view::recent(context, transaction, state.as_deref(), *last, *limit).await
         }
-        Request::Queue { limit } => review::queue(context, transaction, *limit).await,
+        Request::ReviewQueue { limit } => review::queue(context, transaction, *limit).await,
         Request::Undo { ids, options } => return revert::undo(context, transaction, ids, *options).await,
         Request::Approve { id, reason } => review::approve(context, transaction, *id, reason.as_deref()).await,
         Request::Reject { ids, options, reason, is_forced } => {

@@ -7,10 +7,10 @@ use super::sets::ChangeSet;
 use crate::api::write::conflict::{Conflict, Reason};
 use crate::api::write::image::{self, Cause};
 use crate::model::catalog::Column;
-use crate::model::schema_history::{Fate, TableSchema, TableThen};
+use crate::model::schema_history::{ResolvedColumn, ResolvedTable, TableSchema};
 use crate::model::system_tables::change_sets::deltas;
 use crate::model::{Model, Table, TableId};
-use crate::value::{Equality, Lazy, Row, Value};
+use crate::value::{Equality, LazyJson, Row, Value};
 
 /// A stored delta whose row has been identified.
 pub struct Parsed<'a> {
@@ -26,7 +26,7 @@ pub struct Parser<'a> {
     set: i64,
     revision: Option<i64>,
     /// Caches what became of each column, by table and then by the column's name in the images.
-    mappings: HashMap<TableId, foldhash::HashMap<String, Fate>>,
+    mappings: HashMap<TableId, foldhash::HashMap<String, ResolvedColumn>>,
     retyped: HashMap<TableId, Vec<(usize, &'a str)>>,
 }
 
@@ -38,12 +38,12 @@ impl<'a> Parser<'a> {
     /// Returns a conflict if the row cannot be identified.
     pub fn parse(&mut self, name: &str, stored: &Row) -> Result<Parsed<'a>, Conflict> {
         let conflict = |message: &str| Conflict::new(Reason::Schema, message);
-        let (table, schema) = match self.model.table_then(name, self.revision) {
-            TableThen::Exists(table, schema) => (table, schema),
-            TableThen::Replaced(_) => {
+        let (table, schema) = match self.model.resolve_table(name, self.revision) {
+            ResolvedTable::Exists(table, schema) => (table, schema),
+            ResolvedTable::Replaced(_) => {
                 return Err(conflict("its table was renamed, and another table has taken the name"));
             }
-            TableThen::Dropped(_) | TableThen::Unknown => {
+            ResolvedTable::Dropped(_) | ResolvedTable::Unknown => {
                 return Err(conflict("its table is gone, or was renamed in a way that cannot be followed"));
             }
         };
@@ -51,7 +51,7 @@ impl<'a> Parser<'a> {
         let mappings = self.mappings.entry(table.id).or_default();
         let mut map_column = |column: &str| match mappings.get(column) {
             Some(mapping) => *mapping,
-            None => *mappings.entry(column.to_owned()).or_insert(model.fate(table, schema, column)),
+            None => *mappings.entry(column.to_owned()).or_insert(model.resolve_column(table, schema, column)),
         };
         let malformed = || conflict("its delta is malformed");
         let mut decode = |column: usize| {
@@ -111,9 +111,9 @@ fn unresolved_conflict(
     schema: Option<&TableSchema>,
     names: &[String],
 ) -> Option<Conflict> {
-    let current = table.past.id.and_then(|id| model.schema_history.table(id));
+    let current = table.identity.id.and_then(|id| model.schema_history.table(id));
     let is_secret = |name: &&String| {
-        let former = table.past.columns.iter().filter(|it| it.name == **name).map(|it| &it.column);
+        let former = table.identity.former_columns.iter().filter(|it| it.name == **name).map(|it| &it.column);
         let known = schema.into_iter().chain(current).flat_map(|it| &it.columns).filter(|it| it.name == **name);
         former.chain(known).any(|column| column.is_secret)
     };
@@ -126,9 +126,9 @@ fn unresolved_conflict(
 /// Returns the columns whose type has changed, each with its former type.
 fn retyped_columns<'a>(model: &Model, table: &Table, schema: Option<&'a TableSchema>) -> Vec<(usize, &'a str)> {
     let columns = schema.into_iter().flat_map(|it| &it.columns);
-    let kept = columns.filter_map(|column| match model.fate(table, schema, &column.name) {
-        Fate::Kept(position) => Some((position, &*column.sql_type)),
-        Fate::Dropped | Fate::Unknown => None,
+    let kept = columns.filter_map(|column| match model.resolve_column(table, schema, &column.name) {
+        ResolvedColumn::Kept(position) => Some((position, &*column.sql_type)),
+        ResolvedColumn::Dropped | ResolvedColumn::Unknown => None,
     });
     kept.filter(|(position, sql_type)| table.columns[*position].sql_type != *sql_type).collect()
 }
@@ -145,6 +145,6 @@ fn is_encoded_alike(a: &str, b: &str) -> bool {
 /// Returns whether a key value is valid for its column. An invalid one would fail the query for all of the set's rows.
 fn is_valid_for(column: &Column, value: &Value) -> bool {
     let is_uuid = |text: &str| text.bytes().filter(u8::is_ascii_hexdigit).count() == 32 && text.len() <= 38;
-    Lazy::parse(&value.to_json(), 2).is_ok_and(|json| Value::from_input(&json, &column.kind).is_ok())
+    LazyJson::parse(&value.to_json(), 2).is_ok_and(|json| Value::from_input(&json, &column.kind).is_ok())
         && (column.equality != Equality::Uuid || value.as_text().is_some_and(|text| is_uuid(&text)))
 }

@@ -27,13 +27,15 @@ fn reference(image: &Image, foreign_key: ForeignKeyId, columns: &[usize]) -> Opt
 
 /// Returns the foreign key values by which any image of the row references a parent.
 fn as_child(model: &Model, contents: &Contents, row: &ChangedRow) -> Vec<Reference> {
-    let of_key = |&id: &_| contents.images_of(row).filter_map(move |it| reference(it, id, &model.links[id].columns));
+    let of_key =
+        |&id: &_| contents.images_of(row).filter_map(move |it| reference(it, id, &model.foreign_keys[id].columns));
     row.table.parents.iter().flat_map(of_key).collect()
 }
 
 /// Returns the foreign key values by which children could reference any image of the row.
 fn as_parent(model: &Model, contents: &Contents, row: &ChangedRow) -> Vec<Reference> {
-    let of_key = |&id: &_| contents.images_of(row).filter_map(move |it| reference(it, id, &model.links[id].referenced));
+    let of_key =
+        |&id: &_| contents.images_of(row).filter_map(move |it| reference(it, id, &model.foreign_keys[id].referenced));
     row.table.children.iter().flat_map(of_key).collect()
 }
 

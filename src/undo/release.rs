@@ -13,8 +13,8 @@ use crate::value::Value;
 const TRANSACTION_TIMEOUT: Duration = Duration::from_mins(5);
 
 /// Releases the sets whose undo window has closed, and returns how many. Takes a write lock only if there are any.
-pub async fn pass(model: &Model, database: &dyn Database) -> Result<usize> {
-    let is_expired = Filter::Compare(EXPIRES_AT, Comparison::AtMost, Value::moment(jiff::Timestamp::now()));
+pub async fn release_expired(model: &Model, database: &dyn Database) -> Result<usize> {
+    let is_expired = Filter::Compare(EXPIRES_AT, Comparison::AtMost, Value::timestamp(jiff::Timestamp::now()));
     let ids_due = |sets: &[ChangeSet]| {
         Vec::from_iter(sets.iter().filter(|set| set.is_open() && set.terms.approver_roles.is_none()).map(|set| set.id))
     };

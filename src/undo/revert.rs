@@ -99,7 +99,7 @@ pub async fn undo_locked(
     if sets.is_empty() {
         return Ok(Outcome::default());
     }
-    let privileged = context.caller.passing_policies();
+    let privileged = context.caller.with_policy_bypass();
     let writing = Context { caller: &privileged, ..context };
     let mut contents = load(context.model, transaction, &sets).await?;
     contents.check_model_is_current(transaction).await?;
@@ -119,10 +119,10 @@ pub async fn undo_locked(
     events::retract(context.model, transaction, &sets, &contents, &restored.stored).await?;
     let state = |set: &&ChangeSet| {
         let state = if outcome.partial.contains(&set.id) { sets::PARTIAL } else { sets::UNDONE };
-        vec![Value::Int(set.id), Value::text(state), Value::moment(context.now)]
+        vec![Value::Int(set.id), Value::text(state), Value::timestamp(context.now)]
     };
     let table = &sets::system_tables(context.model)?.sets;
-    transaction.change(table, &[STATE, REVERSED_AT], &Vec::from_iter(sets.iter().map(state))).await?;
+    transaction.update(table, &[STATE, REVERSED_AT], &Vec::from_iter(sets.iter().map(state))).await?;
     Ok(outcome)
 }
 
@@ -187,7 +187,7 @@ async fn record_reversals(
             rows.push(vec![row.hash(), Value::Int(next.id), Value::Null, Value::Null, Value::Null]);
         }
     }
-    transaction.add(&sets::system_tables(model)?.reversals, &reversals::ALL, &rows, &[]).await.map(drop)
+    transaction.insert(&sets::system_tables(model)?.reversals, &reversals::ALL, &rows, &[]).await.map(drop)
 }
 
 /// Returns the table whose history recorded the set's writes to `table`: an ancestor that the set names, or `table`.
@@ -214,13 +214,14 @@ fn check_permissions(context: Context, contents: &Contents, row: &ChangedRow) ->
     };
     caller.may(table, Permission::Update)?;
     let differs = |column: usize, a: &image::Image, b: &image::Image| {
-        a[column].as_ref().zip(b[column].as_ref()).is_some_and(|(a, b)| !image::same(table, column, a, b))
+        a[column].as_ref().zip(b[column].as_ref()).is_some_and(|(a, b)| !image::same_value(table, column, a, b))
     };
     let is_written = |&column: &usize| {
         let images = || written().map(|delta| delta.before.as_ref().zip(delta.after.as_ref()));
         differs(column, first, last) && images().any(|images| images.is_none_or(|(a, b)| differs(column, a, b)))
     };
-    let is_automatic = |column: &usize| image::moves_on(table, *column) || table.guards.stamps.contains_key(column);
+    let is_automatic =
+        |column: &usize| image::changes_on_write(table, *column) || table.guards.stamps.contains_key(column);
     for column in (0..first.len()).filter(|column| is_written(column) && !is_automatic(column)) {
         caller.may_write_column(table, column)?;
     }

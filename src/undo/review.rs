@@ -8,7 +8,7 @@ use crate::api::change_sets::UndoOptions;
 use crate::db::Transaction;
 use crate::error::{Code, Error, Result};
 use crate::model::Table;
-use crate::model::schema_history::TableThen;
+use crate::model::schema_history::ResolvedTable;
 use crate::model::system_tables::change_sets::{outbox, terms};
 use crate::rules::{OnConflict, Permission};
 use crate::value::{Json, Value};
@@ -18,11 +18,11 @@ use crate::value::{Json, Value};
 fn may_read_all(context: Context, set: &ChangeSet) -> bool {
     let caller = context.caller;
     set.resolve_tables(context.model).all(|then| match then {
-        TableThen::Exists(table, _) if table.denial.is_none() => caller.may(table, Permission::Read).is_ok(),
-        TableThen::Exists(_, Some(then)) | TableThen::Replaced(then) | TableThen::Dropped(then) => {
-            !then.is_restricted || caller.passes_policies()
+        ResolvedTable::Exists(table, _) if table.denial.is_none() => caller.may(table, Permission::Read).is_ok(),
+        ResolvedTable::Exists(_, Some(then)) | ResolvedTable::Replaced(then) | ResolvedTable::Dropped(then) => {
+            !then.is_restricted || caller.bypasses_policies()
         }
-        TableThen::Exists(_, None) | TableThen::Unknown => caller.passes_policies(),
+        ResolvedTable::Exists(_, None) | ResolvedTable::Unknown => caller.bypasses_policies(),
     })
 }
 
@@ -164,10 +164,10 @@ async fn record_decision(
             Value::Null,
             Value::Int(set.id),
         ];
-        transaction.add(table, &terms::AGREED, &[row], &[]).await?;
+        transaction.insert(table, &terms::AGREED, &[row], &[]).await?;
     }
     let reviewer = Value::optional_text(context.caller.user.as_deref());
     let reason = Value::optional_text(reason);
-    let row = vec![Value::Int(set.id), Value::text(decision), reviewer, reason, Value::moment(context.now)];
-    transaction.change(table, &[terms::DECISION, terms::DECIDED_BY, terms::REASON, terms::DECIDED_AT], &[row]).await
+    let row = vec![Value::Int(set.id), Value::text(decision), reviewer, reason, Value::timestamp(context.now)];
+    transaction.update(table, &[terms::DECISION, terms::DECIDED_BY, terms::REASON, terms::DECIDED_AT], &[row]).await
 }

@@ -7,10 +7,10 @@ use super::sets::{self, ChangeSet, equal};
 use crate::api::write::conflict::Conflict;
 use crate::api::write::image::{Cause, Image, NativeCells};
 use crate::api::write::inheritance::stored_in;
-use crate::db::{Filter, Lock, Matching, SchemaCheck, Select, Sort, Source, Transaction};
+use crate::db::{Filter, Lock, Matching, RowSource, SchemaCheck, Select, Sort, Transaction};
 use crate::error::{Error, Result};
 use crate::event::{self, OrderKey};
-use crate::model::schema_history::TableThen;
+use crate::model::schema_history::ResolvedTable;
 use crate::model::system_tables::change_sets::deltas;
 use crate::model::{Model, Table, TableId};
 use crate::value::{Row, Value, pick};
@@ -57,7 +57,7 @@ pub struct UnlocatedRow<'a> {
     pub set: i64,
     /// The table as the delta names it.
     pub name: String,
-    pub then: TableThen<'a>,
+    pub then: ResolvedTable<'a>,
     pub conflict: Conflict,
 }
 
@@ -72,10 +72,10 @@ impl UnlocatedRow<'_> {
     /// Returns whether foreign keys or triggers might tie other rows of the set to this one.
     pub fn may_have_related_rows(&self) -> bool {
         match self.then {
-            TableThen::Exists(table, _) => !table.children.is_empty() || !table.triggered_by.is_empty(),
+            ResolvedTable::Exists(table, _) => !table.children.is_empty() || !table.triggered_by.is_empty(),
             // Only a database with object ids can tell a dropped table from a renamed one.
-            TableThen::Dropped(then) => then.object_id.is_none(),
-            TableThen::Replaced(_) | TableThen::Unknown => true,
+            ResolvedTable::Dropped(then) => then.object_id.is_none(),
+            ResolvedTable::Replaced(_) | ResolvedTable::Unknown => true,
         }
     }
 }
@@ -86,7 +86,7 @@ impl ChangedRow<'_> {
     }
 
     pub fn hash(&self) -> Value {
-        Value::Int(OrderKey::of(self.table.hash_name(), Some(&self.subject())).0)
+        Value::Int(OrderKey::new(self.table.hash_name(), Some(&self.subject())).0)
     }
 
     pub fn is_intact(&self) -> bool {
@@ -108,7 +108,7 @@ impl<'a> Contents<'a> {
         set.check_tables_are_known(model)?;
         let filter = &equal(deltas::SET, Value::Int(set.id));
         let select = Select {
-            source: Source { table: &sets::system_tables(model)?.deltas, matching: None, filter },
+            source: RowSource { table: &sets::system_tables(model)?.deltas, matching: None, filter },
             columns: &Vec::from_iter(0..=deltas::AFTER),
             sort: &[Sort { column: deltas::ID, is_descending: false }],
             page: None,
@@ -126,7 +126,7 @@ impl<'a> Contents<'a> {
                 Ok(parsed) => contents.add(parsed, &mut indexes),
                 Err(conflict) => {
                     if unlocated.insert((name.to_string(), stored[deltas::KEY].clone())) {
-                        let then = model.table_then(&name, set.terms.revision);
+                        let then = model.resolve_table(&name, set.terms.revision);
                         contents.unlocated.push(UnlocatedRow { set: set.id, name: name.into_owned(), then, conflict });
                     }
                 }
@@ -234,12 +234,12 @@ impl<'a> Contents<'a> {
     /// Fails if a table's schema has changed. A success lasts until the commit only if the writes hold their locks.
     pub async fn check_model_is_current(&self, transaction: &mut dyn Transaction) -> Result<()> {
         let unlocated = self.unlocated.iter().filter_map(|row| match row.then {
-            TableThen::Exists(table, _) => Some(table),
+            ResolvedTable::Exists(table, _) => Some(table),
             _ => None,
         });
         let tables = self.rows.iter().map(|row| row.table).chain(unlocated).map(|table| (table.id, &**table));
         let tables = Vec::from_iter(BTreeMap::from_iter(tables).into_values());
-        let is_current = transaction.is_current(&tables, SchemaCheck::ColumnsAndDependents).await?;
+        let is_current = transaction.is_schema_current(&tables, SchemaCheck::ColumnsAndDependents).await?;
         if is_current { Ok(()) } else { Err(Error::stale_model()) }
     }
 }

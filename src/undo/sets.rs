@@ -6,9 +6,9 @@ use jiff::Timestamp;
 use jiff::tz::Offset;
 
 use crate::api::caller::Context;
-use crate::db::{Comparison, Filter, Lock, Matching, Page, Select, Sort, Source, Transaction};
+use crate::db::{Comparison, Filter, Lock, Matching, Page, RowSource, Select, Sort, Transaction};
 use crate::error::{Code, Error, Result};
-use crate::model::schema_history::TableThen;
+use crate::model::schema_history::ResolvedTable;
 use crate::model::system_tables::change_sets::{ChangeSetTables, sets, terms};
 use crate::model::{Model, Table};
 use crate::rules::{Hold, OnConflict};
@@ -54,7 +54,7 @@ pub const OLDEST_FIRST: &[Sort] = &[Sort { column: sets::ID, is_descending: fals
 pub const NEWEST_FIRST: &[Sort] = &[Sort { column: sets::ID, is_descending: true }];
 
 pub fn system_tables(model: &Model) -> Result<&ChangeSetTables> {
-    model.changes.as_ref().ok_or_else(|| Error::bad_input("no table is deferrable"))
+    model.change_sets.as_ref().ok_or_else(|| Error::bad_input("no table is deferrable"))
 }
 
 pub fn equal(column: usize, value: Value) -> Filter {
@@ -86,21 +86,21 @@ impl ChangeSet {
     }
 
     /// Looks up each of the set's tables in the schema history, since it may have been renamed or dropped.
-    pub fn resolve_tables<'a>(&self, model: &'a Model) -> impl Iterator<Item = TableThen<'a>> {
-        let named = self.tables.iter().flatten().map(|name| model.table_then(name, self.terms.revision));
-        named.chain(self.tables.is_none().then_some(TableThen::Unknown))
+    pub fn resolve_tables<'a>(&self, model: &'a Model) -> impl Iterator<Item = ResolvedTable<'a>> {
+        let named = self.tables.iter().flatten().map(|name| model.resolve_table(name, self.terms.revision));
+        named.chain(self.tables.is_none().then_some(ResolvedTable::Unknown))
     }
 
     /// Returns the set's tables that still exist, renamed or not.
     pub fn existing_tables<'a>(&self, model: &'a Model) -> impl Iterator<Item = &'a Table> {
         self.resolve_tables(model)
-            .filter_map(|resolved| if let TableThen::Exists(table, _) = resolved { Some(table) } else { None })
+            .filter_map(|resolved| if let ResolvedTable::Exists(table, _) = resolved { Some(table) } else { None })
     }
 
     /// Fails with a stale-model error if the set names a table from a newer schema than this instance has loaded.
     pub fn check_tables_are_known(&self, model: &Model) -> Result<()> {
         let is_newer = self.terms.revision > Some(model.schema_history.revision());
-        let is_missing = |resolved| matches!(resolved, TableThen::Unknown | TableThen::Dropped(_));
+        let is_missing = |resolved| matches!(resolved, ResolvedTable::Unknown | ResolvedTable::Dropped(_));
         if is_newer && self.resolve_tables(model).any(is_missing) { Err(Error::stale_model()) } else { Ok(()) }
     }
 
@@ -163,7 +163,7 @@ pub async fn select(
 ) -> Result<Vec<ChangeSet>> {
     let system_tables = system_tables(model)?;
     let select = Select {
-        source: Source { table: &system_tables.sets, matching: None, filter },
+        source: RowSource { table: &system_tables.sets, matching: None, filter },
         columns: &Vec::from_iter(0..=sets::CREATED_AT),
         sort,
         page,
@@ -241,5 +241,5 @@ pub fn by_expiry(state: &str, extra: &Filter, last: Option<&ChangeSet>, is_desce
 
 pub async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[i64], state: &str) -> Result<()> {
     let rows: Vec<_> = ids.iter().map(|&id| vec![Value::Int(id), Value::text(state)]).collect();
-    transaction.change(&system_tables(model)?.sets, &[sets::STATE], &rows).await
+    transaction.update(&system_tables(model)?.sets, &[sets::STATE], &rows).await
 }

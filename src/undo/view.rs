@@ -9,10 +9,10 @@ use crate::api::caller::Context;
 use crate::api::change_sets::Detail;
 use crate::api::write::conflict::Conflict;
 use crate::api::write::image::Image;
-use crate::db::{Comparison, Filter, Page, Source, Transaction};
+use crate::db::{Comparison, Filter, Page, RowSource, Transaction};
 use crate::error::{Error, Result};
 use crate::model::Table;
-use crate::model::schema_history::TableThen;
+use crate::model::schema_history::ResolvedTable;
 use crate::model::system_tables::change_sets::{deltas, sets::ID, sets::REQUESTER, sets::STATE};
 use crate::value::json::MAX_DEPTH;
 use crate::value::{Json, Value};
@@ -57,7 +57,7 @@ fn visibility_filter(context: Context) -> Result<Filter> {
     if is_restricted {
         scoped.push(Filter::In(deltas::TABLE, unscoped));
         let from = Box::new(sets::system_tables(context.model)?.deltas.clone());
-        let has_row = Filter::PointedAt { column: ID, from, by: deltas::SET, filter: Box::new(Filter::Any(scoped)) };
+        let has_row = Filter::ReferencedBy { column: ID, from, by: deltas::SET, filter: Box::new(Filter::Any(scoped)) };
         let is_own = context.caller.user.as_deref().map(|user| sets::equal(REQUESTER, Value::text(user)));
         all.push(Filter::Any(is_own.into_iter().chain([has_row]).collect()));
     }
@@ -130,15 +130,15 @@ pub fn unlocated_conflict(context: Context, row: &UnlocatedRow) -> Option<Json> 
 }
 
 /// Returns the current or last known name of a set's table, or `None` if the table is hidden from the caller.
-fn visible_name<'a>(context: Context, name: &'a str, then: &TableThen<'a>) -> Option<&'a str> {
+fn visible_name<'a>(context: Context, name: &'a str, then: &ResolvedTable<'a>) -> Option<&'a str> {
     match then {
-        TableThen::Exists(table, _) if table.denial.is_none() => {
+        ResolvedTable::Exists(table, _) if table.denial.is_none() => {
             can_see_table(context, table).then_some(&table.aggregate)
         }
-        TableThen::Exists(_, Some(then)) | TableThen::Replaced(then) | TableThen::Dropped(then) => {
+        ResolvedTable::Exists(_, Some(then)) | ResolvedTable::Replaced(then) | ResolvedTable::Dropped(then) => {
             (!then.is_restricted).then_some(name)
         }
-        TableThen::Exists(_, None) | TableThen::Unknown => None,
+        ResolvedTable::Exists(_, None) | ResolvedTable::Unknown => None,
     }
 }
 
@@ -162,7 +162,7 @@ pub fn summary(context: Context, set: &ChangeSet, deltas: Option<Vec<Json>>) -> 
     let named = set.tables.iter().flatten().zip(set.resolve_tables(context.model));
     let tables = named.filter_map(|(name, then)| visible_name(context, name, &then));
     let may_know_writers = |then| {
-        let TableThen::Exists(table, _) = then else { return false };
+        let ResolvedTable::Exists(table, _) = then else { return false };
         table.denial.is_none() && context.caller.may_know_writers(table).is_ok()
     };
     let shows_requester =
@@ -269,7 +269,7 @@ pub async fn list(
     let in_state = state.map(|state| sets::equal(STATE, Value::text(state)));
     let filter = Filter::All(in_state.into_iter().chain([visibility_filter(context)?]).collect());
     let table = &sets::system_tables(context.model)?.sets;
-    let total = transaction.count(&Source { table, matching: None, filter: &filter }).await?;
+    let total = transaction.count(&RowSource { table, matching: None, filter: &filter }).await?;
     let mut data = Vec::new();
     let mut delta_count = 0;
     for set in sets::select(context.model, transaction, &filter, sets::NEWEST_FIRST, Some(page), None).await? {

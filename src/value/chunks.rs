@@ -13,27 +13,27 @@ const MARGIN: usize = 256;
 
 /// Cloning copies only the last chunk and shares the others.
 #[derive(Clone, Default)]
-pub struct Chunks {
+pub struct JsonChunks {
     finished: Vec<Bytes>,
     finished_len: usize,
     tail: String,
 }
 
-impl From<String> for Chunks {
+impl From<String> for JsonChunks {
     fn from(tail: String) -> Self {
         Self { tail, ..Self::default() }
     }
 }
 
-impl Chunks {
+impl JsonChunks {
     /// Starts a text with `prefix`, and reserves capacity for `bytes` more to be written or copied in.
-    pub fn opening(prefix: &str, bytes: usize) -> Self {
+    pub fn with_prefix(prefix: &str, bytes: usize) -> Self {
         Self::from(String::with_capacity(prefix.len() + bytes) + prefix)
     }
 
     pub fn list(items: Vec<Self>) -> Self {
         let copied = items.iter().map(|item| item.copied_len() + 1).sum::<usize>();
-        let mut list = Self::opening("[", copied.min(CHUNK_BYTES - MARGIN) + 1);
+        let mut list = Self::with_prefix("[", copied.min(CHUNK_BYTES - MARGIN) + 1);
         for (index, item) in items.into_iter().enumerate() {
             if index > 0 {
                 list.tail.push(',');
@@ -114,14 +114,14 @@ mod tests {
 
     #[test]
     fn nested_lists_keep_their_text_whatever_the_sizes() {
-        fn build(random: &mut fastrand::Rng, depth: usize) -> (Chunks, String) {
+        fn build(random: &mut fastrand::Rng, depth: usize) -> (JsonChunks, String) {
             if depth == 0 {
                 let longest = 1 << random.u32(..16);
                 let text = random.alphabetic().to_string().repeat(random.usize(..longest));
                 return (text.clone().into(), text);
             }
             let (chunks, texts): (Vec<_>, Vec<_>) = (0..random.u8(..40)).map(|_| build(random, depth - 1)).unzip();
-            (Chunks::list(chunks), format!("[{}]", texts.join(",")))
+            (JsonChunks::list(chunks), format!("[{}]", texts.join(",")))
         }
         for seed in 0..20 {
             let (chunks, text) = build(&mut fastrand::Rng::with_seed(seed), 2);

@@ -2,33 +2,33 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::{Kind, Lazy, Value, number, temporal};
+use super::{Kind, LazyJson, Value, number, temporal};
 use crate::error::excerpt;
 
 impl Value {
     /// On failure, returns a message that completes the sentence "the column …".
-    pub fn from_input(input: &Lazy, kind: &Kind) -> Result<Self, String> {
+    pub fn from_input(input: &LazyJson, kind: &Kind) -> Result<Self, String> {
         coerce(input, kind)
             .ok_or_else(|| format!("takes {}, not {}", describe_expected(kind), excerpt(&input.to_json())))
     }
 }
 
-fn coerce(input: &Lazy, kind: &Kind) -> Option<Value> {
+fn coerce(input: &LazyJson, kind: &Kind) -> Option<Value> {
     match (kind, input) {
-        (_, Lazy::Null) => Some(Value::Null),
+        (_, LazyJson::Null) => Some(Value::Null),
         (Kind::Json, _) => input.numbers().all(number::is_valid).then(|| Value::Json(input.to_json().into())),
-        (Kind::Array(element), Lazy::List(items)) => {
+        (Kind::Array(element), LazyJson::List(items)) => {
             let mut text = String::from("[");
             for (index, item) in items.clone().enumerate() {
-                let is_subarray = matches!(item, Lazy::List(_)) && **element != Kind::Json;
+                let is_subarray = matches!(item, LazyJson::List(_)) && **element != Kind::Json;
                 text.push_str(if index > 0 { "," } else { "" });
                 coerce(&item, if is_subarray { kind } else { element })?.write_json(&mut text);
             }
             Some(Value::Json((text + "]").into()))
         }
-        (Kind::Bool, Lazy::Bool(value)) => Some(Value::Bool(*value)),
-        (_, Lazy::Number(digits)) => from_number(digits, kind),
-        (_, Lazy::String(text)) => from_string(text, kind),
+        (Kind::Bool, LazyJson::Bool(value)) => Some(Value::Bool(*value)),
+        (_, LazyJson::Number(digits)) => from_number(digits, kind),
+        (_, LazyJson::String(text)) => from_string(text, kind),
         _ => None,
     }
 }

@@ -89,7 +89,7 @@ pub fn is_valid(text: &str) -> bool {
 }
 
 /// Returns the JSON without line breaks, or `None` if it is invalid. A database's own check may accept invalid JSON.
-pub fn on_one_line(text: &str) -> Option<String> {
+pub fn to_single_line(text: &str) -> Option<String> {
     is_valid(text).then(|| text.trim().replace(['\n', '\r'], " "))
 }
 
@@ -181,7 +181,7 @@ impl<'a> ObjectWriter<'a> {
 
     /// A faster `member` for a constant name that needs no escaping.
     #[inline]
-    pub fn fixed(&mut self, name: &'static str) -> &mut String {
+    pub fn const_member(&mut self, name: &'static str) -> &mut String {
         debug_assert!(!name.contains(['"', '\\']), "`{name}` needs escaping");
         self.out.push_str(if std::mem::take(&mut self.is_empty) { "\"" } else { ",\"" });
         self.out.push_str(name);

@@ -10,7 +10,7 @@ use super::json::{self, ParseError};
 
 /// The outermost level of a JSON value. The text of a list or an object has passed `LazyJson::check`.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Lazy<'a> {
+pub enum LazyJson<'a> {
     Null,
     Bool(bool),
     Number(&'a str),
@@ -29,10 +29,10 @@ pub struct Members<'a>(Items<'a>);
 /// An iterator over the strings, numbers, keywords and punctuation of valid JSON. Contains the unread text.
 struct Tokens<'a>(&'a str);
 
-impl<'a> Lazy<'a> {
+impl<'a> LazyJson<'a> {
     pub fn parse(text: &'a str, depth: usize) -> Result<Self, ParseError> {
         let raw = serde_json::from_str(text)?;
-        Self::check(raw, depth).map(|()| Self::of_checked(raw.get()))
+        Self::check(raw, depth).map(|()| Self::from_checked(raw.get()))
     }
 
     /// Rejects two things that `RawValue` accepts: nesting deeper than `depth`, and unpaired surrogate escapes.
@@ -49,7 +49,7 @@ impl<'a> Lazy<'a> {
     }
 
     /// `text` must be a single value that would pass `check`, with no surrounding whitespace.
-    pub fn of_checked(text: &'a str) -> Self {
+    pub fn from_checked(text: &'a str) -> Self {
         let inside = || &text[1..text.len() - 1];
         match text.as_bytes().first() {
             Some(b'[') => Self::List(Items(inside())),
@@ -84,7 +84,7 @@ impl<'a> Lazy<'a> {
             out.push(open);
             for token in self.tokens_inside() {
                 if token.starts_with('"') && token.contains('\\') {
-                    out.push_str(&Lazy::of_checked(token).to_json());
+                    out.push_str(&LazyJson::from_checked(token).to_json());
                 } else {
                     out.push_str(token);
                 }
@@ -103,7 +103,7 @@ impl<'a> Lazy<'a> {
     }
 }
 
-impl fmt::Display for Lazy<'_> {
+impl fmt::Display for LazyJson<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.to_json())
     }
@@ -136,9 +136,9 @@ impl<'a> Iterator for Tokens<'a> {
 }
 
 impl<'a> Iterator for Items<'a> {
-    type Item = Lazy<'a>;
+    type Item = LazyJson<'a>;
 
-    fn next(&mut self) -> Option<Lazy<'a>> {
+    fn next(&mut self) -> Option<LazyJson<'a>> {
         let text = self.0.trim_ascii_start();
         let mut tokens = Tokens(text);
         let mut depth = 0_usize;
@@ -156,15 +156,15 @@ impl<'a> Iterator for Items<'a> {
         // Skip the comma, or the colon after a member's name.
         tokens.next();
         self.0 = tokens.0;
-        Some(Lazy::of_checked(item))
+        Some(LazyJson::from_checked(item))
     }
 }
 
 impl<'a> Iterator for Members<'a> {
-    type Item = (Cow<'a, str>, Lazy<'a>);
+    type Item = (Cow<'a, str>, LazyJson<'a>);
 
     fn next(&mut self) -> Option<Self::Item> {
-        let Lazy::String(name) = self.0.next()? else { return None };
+        let LazyJson::String(name) = self.0.next()? else { return None };
         Some((name, self.0.next()?))
     }
 }
@@ -174,14 +174,16 @@ mod tests {
     use super::*;
     use crate::value::Json;
 
-    fn tree(lazy: Lazy) -> Json {
+    fn tree(lazy: LazyJson) -> Json {
         match lazy {
-            Lazy::Null => Json::Null,
-            Lazy::Bool(value) => Json::Bool(value),
-            Lazy::Number(digits) => Json::Number(digits.into()),
-            Lazy::String(text) => Json::String(text.into()),
-            Lazy::List(items) => Json::List(items.map(tree).collect()),
-            Lazy::Object(members) => Json::Object(members.map(|(name, value)| (name.into(), tree(value))).collect()),
+            LazyJson::Null => Json::Null,
+            LazyJson::Bool(value) => Json::Bool(value),
+            LazyJson::Number(digits) => Json::Number(digits.into()),
+            LazyJson::String(text) => Json::String(text.into()),
+            LazyJson::List(items) => Json::List(items.map(tree).collect()),
+            LazyJson::Object(members) => {
+                Json::Object(members.map(|(name, value)| (name.into(), tree(value))).collect())
+            }
         }
     }
 
@@ -209,9 +211,9 @@ mod tests {
         let mut accepted = 0;
         for _ in 0..5000 {
             let text = random_json(&mut random, 4);
-            let lazy = Lazy::parse(&text, 3).ok();
+            let lazy = LazyJson::parse(&text, 3).ok();
             let expected = Json::parse(&text, 3).ok();
-            assert_eq!(lazy.as_ref().map(Lazy::to_json), expected.as_ref().map(Json::to_string), "{text}");
+            assert_eq!(lazy.as_ref().map(LazyJson::to_json), expected.as_ref().map(Json::to_string), "{text}");
             assert_eq!(lazy.map(tree), expected, "{text}");
             accepted += usize::from(expected.is_some());
         }

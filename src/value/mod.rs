@@ -14,10 +14,10 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 pub use character_map::CharacterMap;
-pub use chunks::Chunks;
+pub use chunks::JsonChunks;
 pub use equality::Equality;
 pub use json::Json;
-pub use lazy::Lazy;
+pub use lazy::LazyJson;
 pub use number::without_exponent;
 
 /// How a column's values are written in JSON.
@@ -81,12 +81,12 @@ impl Value {
     }
 
     /// Formats a timestamp with microsecond precision, which the system tables keep on every database.
-    pub fn moment(time: jiff::Timestamp) -> Self {
+    pub fn timestamp(time: jiff::Timestamp) -> Self {
         Self::text(format!("{time:.6}"))
     }
 
     /// Converts a 32-bit float, using the fewest digits that distinguish it from other 32-bit floats.
-    pub fn narrow_float(number: f32) -> Self {
+    pub fn float32(number: f32) -> Self {
         Self::float(number.to_string().parse().unwrap_or(number.into()))
     }
 
@@ -157,21 +157,21 @@ impl Value {
             return self == other;
         }
         let texts = [self, other].map(Self::to_json);
-        let [a, b] = texts.each_ref().map(|text| Lazy::parse(text, json::MAX_DEPTH).ok());
+        let [a, b] = texts.each_ref().map(|text| LazyJson::parse(text, json::MAX_DEPTH).ok());
         a.zip(b).is_some_and(|(a, b)| same_json(a, b, kind))
     }
 }
 
-fn same_json(a: Lazy, b: Lazy, kind: &Kind) -> bool {
+fn same_json(a: LazyJson, b: LazyJson, kind: &Kind) -> bool {
     match (a, b, kind) {
         (a, b, Kind::Array(element)) => same_json(a, b, element),
-        (Lazy::Number(a), Lazy::Number(b), _) => number::same(a, b),
-        (Lazy::String(a), Lazy::String(b), Kind::Other) if is_uuid(&a) => a.eq_ignore_ascii_case(&b),
-        (Lazy::String(a), Lazy::String(b), _) => a == b || temporal::same(&a, &b, kind),
-        (Lazy::List(mut a), Lazy::List(mut b), _) => {
+        (LazyJson::Number(a), LazyJson::Number(b), _) => number::same(a, b),
+        (LazyJson::String(a), LazyJson::String(b), Kind::Other) if is_uuid(&a) => a.eq_ignore_ascii_case(&b),
+        (LazyJson::String(a), LazyJson::String(b), _) => a == b || temporal::same(&a, &b, kind),
+        (LazyJson::List(mut a), LazyJson::List(mut b), _) => {
             a.all(|a| b.next().is_some_and(|b| same_json(a, b, kind))) && b.next().is_none()
         }
-        (Lazy::Object(a), Lazy::Object(b), _) => {
+        (LazyJson::Object(a), LazyJson::Object(b), _) => {
             let a = BTreeMap::from_iter(a);
             let b = BTreeMap::from_iter(b);
             a.keys().eq(b.keys()) && a.into_values().zip(b.into_values()).all(|(a, b)| same_json(a, b, kind))
@@ -198,7 +198,7 @@ mod tests {
     use super::*;
 
     fn coerced(kind: &Kind, json: &str) -> Result<Value, String> {
-        Value::from_input(&Lazy::parse(json, 8).unwrap(), kind)
+        Value::from_input(&LazyJson::parse(json, 8).unwrap(), kind)
     }
 
     #[test]
@@ -231,11 +231,11 @@ mod tests {
         let mut accepted = 0;
         for _ in 0..30_000 {
             let text: String = (0..random.u8(..7)).map(|_| pieces[random.usize(..pieces.len())]).collect();
-            if let Some(micros) = temporal::micros(&text) {
-                temporal::utc_text(micros);
+            if let Some(micros) = temporal::unix_micros(&text) {
+                temporal::format_utc(micros);
             }
             for kind in [BigInt, Unsigned, Decimal, Float, Date, Time, Timestamp, TimestampTz, Bytes] {
-                let Ok(value) = Value::from_input(&Lazy::String(text.as_str().into()), &kind) else { continue };
+                let Ok(value) = Value::from_input(&LazyJson::String(text.as_str().into()), &kind) else { continue };
                 assert!(coerced(&kind, &value.to_json()).is_ok_and(|again| again.same_as(&value, &kind)), "{text}");
                 assert!(kind != Decimal || number::same(&without_exponent(&text), &text), "{text}");
                 accepted += 1;

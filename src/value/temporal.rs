@@ -7,9 +7,9 @@ use jiff::tz::Offset;
 
 use super::Kind;
 
-pub const DAY: i128 = 86_400_000_000;
+pub const DAY_MICROS: i128 = 86_400_000_000;
 /// The Gregorian calendar repeats every 400 years. Shifting by whole cycles handles years outside `jiff`'s range.
-const CYCLE_MICROS: i128 = 146_097 * DAY;
+const CYCLE_MICROS: i128 = 146_097 * DAY_MICROS;
 const UNIX_EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
 
 pub const ZERO_DATE: &str = "0000-00-00";
@@ -55,7 +55,7 @@ pub fn to_utc(text: &str) -> Option<DateTime> {
 }
 
 /// Parses `[±]H[:MM[:SS[.F]]]`, with any number of hours, into microseconds.
-pub fn micros_of_clock(text: &str) -> Option<i128> {
+pub fn time_micros(text: &str) -> Option<i128> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let mut micros = i128::from(format!("{fraction:0<6.6}").parse::<u32>().ok()?);
     let mut units = [3_600_000_000, 60_000_000, 1_000_000].into_iter();
@@ -66,7 +66,7 @@ pub fn micros_of_clock(text: &str) -> Option<i128> {
 }
 
 /// Parses a date or a timestamp (offset optional, any year that PostgreSQL supports) into microseconds since 1970.
-pub fn micros(text: &str) -> Option<i128> {
+pub fn unix_micros(text: &str) -> Option<i128> {
     let (text, is_bc) = text.strip_suffix(" BC").map_or((text, false), |text| (text, true));
     let (date, time) = text.split_once(['T', ' ']).unwrap_or((text, "0"));
     let (clock, offset) = time.find(['+', '-']).map_or((time.trim_end_matches('Z'), "0"), |sign| time.split_at(sign));
@@ -76,11 +76,11 @@ pub fn micros(text: &str) -> Option<i128> {
     let year = if is_bc { 1 - year } else { year };
     let date = Date::new(year.rem_euclid(400) as i16, month.parse().ok()?, day.parse().ok()?).ok()?;
     let midnight = date.duration_since(UNIX_EPOCH.date()).as_micros() + year.div_euclid(400) * CYCLE_MICROS;
-    Some(midnight + micros_of_clock(clock)? - micros_of_clock(offset)?)
+    Some(midnight + time_micros(clock)? - time_micros(offset)?)
 }
 
 /// Formats microseconds since 1970 as the UTC timestamp that events show.
-pub fn utc_text(micros: i128) -> String {
+pub fn format_utc(micros: i128) -> String {
     if (0..20 * CYCLE_MICROS).contains(&micros)
         && let Ok(timestamp) = Timestamp::from_microsecond(micros as i64)
     {

@@ -74,7 +74,7 @@ impl Authenticator {
         })
     }
 
-    pub async fn caller(&self, authorization: Option<&str>) -> Result<Arc<Caller>> {
+    pub async fn authenticate(&self, authorization: Option<&str>) -> Result<Arc<Caller>> {
         let token = || {
             let parts = authorization.and_then(|header| header.split_once(' '));
             let bearer = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));

@@ -4,7 +4,7 @@ use super::{Caller, Context};
 use crate::error::{Error, Result};
 use crate::model::system_tables::HistoryColumn;
 use crate::model::{Policy, Table};
-use crate::rules::{Permission, Stamp};
+use crate::rules::{AuditValue, Permission};
 
 const ADMIN: &str = "admin";
 
@@ -14,12 +14,12 @@ impl Caller {
         table.guards.policy.as_ref().filter(|_| !self.has_role(ADMIN))
     }
 
-    pub fn passes_policies(&self) -> bool {
+    pub fn bypasses_policies(&self) -> bool {
         self.has_role(ADMIN)
     }
 
     /// Returns the same user and tenant as an admin, for writes that have already been checked against the policies.
-    pub fn passing_policies(&self) -> Self {
+    pub fn with_policy_bypass(&self) -> Self {
         Self { roles: vec![ADMIN.to_owned()], ..self.clone() }
     }
 
@@ -54,7 +54,7 @@ impl Caller {
         if table.hides_writers() {
             return Err(Error::denied(format!("the writers of `{}` are hidden", table.aggregate)));
         }
-        let mut user_stamps = table.guards.stamps.iter().filter(|(_, stamp)| matches!(stamp, Stamp::User(_)));
+        let mut user_stamps = table.guards.stamps.iter().filter(|(_, stamp)| matches!(stamp, AuditValue::User(_)));
         user_stamps.try_for_each(|(&column, _)| self.may_read_column(table, column))
     }
 
@@ -68,14 +68,14 @@ impl Caller {
 
 impl Context<'_> {
     pub fn may_read(&self, table: &Table) -> Result<()> {
-        let Some(subject) = self.model.subject_of(table) else { return self.caller.may(table, Permission::Read) };
+        let Some(subject) = self.model.history_subject(table) else { return self.caller.may(table, Permission::Read) };
         // Every history entry contains its row's key.
         subject.key.iter().try_for_each(|&column| self.caller.may_read_column(subject, column))?;
         self.caller.may(subject, Permission::Read)
     }
 
     pub(super) fn may_read_column(&self, table: &Table, column: usize) -> Result<()> {
-        match self.model.subject_of(table).filter(|_| column == HistoryColumn::Actor as usize) {
+        match self.model.history_subject(table).filter(|_| column == HistoryColumn::Actor as usize) {
             Some(subject) => self.caller.may_know_writers(subject),
             None => self.caller.may_read_column(table, column),
         }
@@ -87,7 +87,7 @@ impl Context<'_> {
         let has_hidden_key = |subject: &Table| {
             subject.visible_key().len() < subject.key.len() && column == HistoryColumn::EntityId as usize
         };
-        if table.is_comparable(column) && !self.model.subject_of(table).is_some_and(has_hidden_key) {
+        if table.is_comparable(column) && !self.model.history_subject(table).is_some_and(has_hidden_key) {
             return Ok(());
         }
         Err(Error::bad_input(format!("`{}` cannot be filtered or sorted by", table.columns[column].name)))

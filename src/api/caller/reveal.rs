@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{Caller, Context};
 use crate::error::{Error, Result};
-use crate::model::schema_history::{FormerName, TableThen};
+use crate::model::schema_history::{FormerName, ResolvedTable};
 use crate::model::system_tables::HistoryColumn;
 use crate::model::{Encrypted, Table};
 use crate::rules::Mask;
@@ -42,14 +42,14 @@ impl<'a> VisibleColumns<'a> {
         let member = |column: usize| Some(VisibleColumn { reveal: reveal(column)?, shown_after: None });
         let mut members: HashMap<_, _> =
             present.iter().filter_map(|(&name, &column)| Some((name, member(column)?))).collect();
-        for former in table.past.columns.iter().filter(|former| !present.contains_key(&*former.name)) {
+        for former in table.identity.former_columns.iter().filter(|former| !present.contains_key(&*former.name)) {
             // If several columns have had this name, the most recent one is listed first.
-            let latest = table.past.columns.iter().find(|it| it.name == former.name).unwrap_or(former);
+            let latest = table.identity.former_columns.iter().find(|it| it.name == former.name).unwrap_or(former);
             members.extend(latest.position.and_then(member).map(|member| (&*former.name, member)));
         }
-        for (at, former) in table.past.columns.iter().enumerate() {
-            let is_reused =
-                present.contains_key(&*former.name) || table.past.columns[..at].iter().any(|it| it.name == former.name);
+        for (at, former) in table.identity.former_columns.iter().enumerate() {
+            let is_reused = present.contains_key(&*former.name)
+                || table.identity.former_columns[..at].iter().any(|it| it.name == former.name);
             if let Some(member) = members.get_mut(&*former.name).filter(|_| is_reused && !is_readable(former, &reveal))
             {
                 member.shown_after = member.shown_after.max(Some(former.last_use()));
@@ -81,7 +81,7 @@ impl<'a> Context<'a> {
     pub fn reveal(&self, table: &'a Table, column: usize) -> Result<Reveal<'a>> {
         self.may_read_column(table, column)?;
         if let Some(subject) =
-            self.model.subject_of(table).filter(|_| HistoryColumn::JSON.iter().any(|it| *it as usize == column))
+            self.model.history_subject(table).filter(|_| HistoryColumn::JSON.iter().any(|it| *it as usize == column))
         {
             let reveal = |column: usize| self.reveal(subject, column).ok().filter(|_| !subject.hidden_columns[column]);
             let members = VisibleColumns::new(subject, &subject.column_names().zip(0..).collect(), reveal);
@@ -98,8 +98,8 @@ impl<'a> Context<'a> {
     /// Decides how to show the payload of one of the table's events. Fails for a caller who has a row scope, because a
     /// payload need not contain the column that the scope tests.
     pub fn reveal_payload(&self, aggregate: &str) -> Result<Reveal<'a>> {
-        let Some(table) = self.model.table_ever_named(aggregate).or_else(|| self.model.table_called(aggregate)) else {
-            let was_guarded = matches!(self.model.table_then(aggregate, None), TableThen::Dropped(then)
+        let Some(table) = self.model.table_by_any_name(aggregate).or_else(|| self.model.find_table(aggregate)) else {
+            let was_guarded = matches!(self.model.resolve_table(aggregate, None), ResolvedTable::Dropped(then)
                 if then.is_restricted || then.columns.iter().any(|column| column.is_secret));
             // The unknown name may be a former name of a table that has a policy.
             if was_guarded || self.model.tables.iter().any(|table| self.caller.policy(table).is_some()) {
@@ -120,7 +120,7 @@ impl<'a> Context<'a> {
             reveal => Some(reveal),
         };
         if table.all_columns.iter().all(|&column| matches!(reveal(column), Some(Reveal::AsStored)))
-            && table.past.columns.iter().all(|former| is_readable(former, reveal))
+            && table.identity.former_columns.iter().all(|former| is_readable(former, reveal))
         {
             return Ok(Reveal::AsStored);
         }
@@ -138,11 +138,11 @@ impl Reveal<'_> {
     }
 
     pub fn write_json(&self, value: &Value, out: &mut String) -> Result<()> {
-        self.write_record(value, None, out)
+        self.write_json_at(value, None, out)
     }
 
     /// Like `write_json`, for a value from a history entry or an event that was written at `time`.
-    pub fn write_record(&self, value: &Value, time: Option<&str>, out: &mut String) -> Result<()> {
+    pub fn write_json_at(&self, value: &Value, time: Option<&str>, out: &mut String) -> Result<()> {
         let time = time.and_then(|time| time.parse().ok());
         let text = match (self, value) {
             (Self::AsStored, _) | (_, Value::Null) => None,

@@ -10,7 +10,7 @@ use crate::event::Op;
 use crate::model::catalog::Column;
 use crate::model::system_tables::HistoryColumn;
 use crate::model::{Strictness, Table, TenantKey, TenantSource};
-use crate::value::{Equality, Kind, Lazy, Value};
+use crate::value::{Equality, Kind, LazyJson, Value};
 
 /// A tenant or row scope column, and the value that it has in the caller's rows.
 type OwnerValue = (usize, Value);
@@ -21,7 +21,7 @@ pub(super) fn exact_value(claim: &str, kind: &Kind) -> Option<Value> {
     let is_noncanonical = *kind != Kind::Text
         && claim.trim().parse::<f64>().is_ok()
         && !claim.parse::<i64>().is_ok_and(|number| number.to_string() == claim);
-    Value::from_input(&Lazy::String(claim.into()), kind).ok().filter(|_| !is_noncanonical && !claim.ends_with(' '))
+    Value::from_input(&LazyJson::String(claim.into()), kind).ok().filter(|_| !is_noncanonical && !claim.ends_with(' '))
 }
 
 /// Like `exact_value`, but denies access on failure. `column` is in `table`, or in the parent that decides its tenant.
@@ -51,7 +51,7 @@ fn not_owned(owned: Result<Option<OwnerValue>>) -> Option<Filter> {
 
 /// Matches the rows whose foreign key references a parent that passes `filter`.
 fn pointing_at(key: &Arc<TenantKey>, filter: Filter) -> Filter {
-    Filter::PointsAt { columns: key.link.columns.clone(), key: key.clone(), filter: Box::new(filter) }
+    Filter::References { columns: key.fk.columns.clone(), key: key.clone(), filter: Box::new(filter) }
 }
 
 /// Matches the rows whose chain of foreign keys leads to the tenant, and to no other.
@@ -81,18 +81,24 @@ fn recorded_as(stored: usize, member: Option<&str>, equality: Equality, value: V
         (Equality::Padded, member) => Filter::Folded { column: stored, member, fold: Fold::TrailingSpaces, text },
         (Equality::Caseless, member) => Filter::Folded { column: stored, member, fold: Fold::Case, text },
         (_, None) => equal((stored, Value::text(text))),
-        (Equality::Uuid, Some(member)) => Filter::Member(stored, member, Value::text(text)),
-        (Equality::Exact | Equality::Decimal, Some(member)) => Filter::Member(stored, member, value),
+        (Equality::Uuid, Some(member)) => Filter::JsonMember(stored, member, Value::text(text)),
+        (Equality::Exact | Equality::Decimal, Some(member)) => Filter::JsonMember(stored, member, value),
     }
 }
 
 /// Returns the column's name, and those of its former names that no other column has had.
 fn recorded_names(table: &Table, column: usize) -> impl Iterator<Item = &str> {
     let is_unambiguous = move |name: &&str| {
-        let mut same_named = table.past.columns.iter().filter(|former| former.name == *name);
+        let mut same_named = table.identity.former_columns.iter().filter(|former| former.name == *name);
         table.column_named(name).is_none() && same_named.all(|former| former.position == Some(column))
     };
-    table.past.columns.iter().map(|former| &*former.name).filter(is_unambiguous).chain([&*table.columns[column].name])
+    table
+        .identity
+        .former_columns
+        .iter()
+        .map(|former| &*former.name)
+        .filter(is_unambiguous)
+        .chain([&*table.columns[column].name])
 }
 
 impl Caller {
@@ -122,8 +128,9 @@ impl Caller {
     /// Returns whether a row in memory, such as a delta's image, is within the caller's tenant and row scope. If the
     /// tenant comes from a parent, the row does not contain it, so this checks only that the caller has a tenant.
     pub fn owns(&self, table: &Table, row: &[Option<Value>]) -> bool {
-        let has_value =
-            |(column, own): OwnerValue| row[column].as_ref().is_some_and(|it| table.columns[column].equates(it, &own));
+        let has_value = |(column, own): OwnerValue| {
+            row[column].as_ref().is_some_and(|it| table.columns[column].values_equal(it, &own))
+        };
         let owned = [self.tenant_in(table), self.row_scope_in(table)];
         owned.into_iter().all(|owned| owned.is_ok_and(|it| it.is_none_or(has_value))) && self.has_tenant_for(table)
     }
@@ -204,7 +211,7 @@ impl<'a> Context<'a> {
 
     /// Returns a filter for the rows that the caller may read. For writes, see `Writer::write_scope`.
     pub fn scope(&self, table: &Table) -> Result<Filter> {
-        if let Some(subject) = self.model.subject_of(table) {
+        if let Some(subject) = self.model.history_subject(table) {
             return self.history_scope(subject);
         }
         let mut all = self.guard_filters(table)?;
@@ -264,8 +271,9 @@ impl<'a> Context<'a> {
         all.extend(self.caller.images_in_row_scope(subject, images)?);
         if let Some((column, _)) = self.caller.row_scope_in(subject)? {
             // If the scope column's name was reused, older entries have another column's value under it. Hide those.
-            let same_named = subject.past.columns.iter().filter(|it| it.name == subject.columns[column].name);
-            let last_use = same_named.map(|it| it.last_use()).max().map(Value::moment);
+            let same_named =
+                subject.identity.former_columns.iter().filter(|it| it.name == subject.columns[column].name);
+            let last_use = same_named.map(|it| it.last_use()).max().map(Value::timestamp);
             all.extend(last_use.map(|it| Filter::Compare(HistoryColumn::ChangedAt as usize, Comparison::Greater, it)));
         }
         all.extend(self.visible_updates(subject));
@@ -278,8 +286,8 @@ impl<'a> Context<'a> {
         let is_denied = |column: usize| self.caller.is_read_denied(subject, column);
         subject.all_columns.iter().find(|&&column| is_denied(column))?;
         let is_relevant = |&&column: &&usize| {
-            let Column { moves_by_itself, has_update_default, .. } = subject.columns[column];
-            let always_moves = moves_by_itself || has_update_default || subject.guards.moves_on(column);
+            let Column { changes_on_write: moves_by_itself, has_update_default, .. } = subject.columns[column];
+            let always_moves = moves_by_itself || has_update_default || subject.guards.advances_on_undo(column);
             !is_denied(column) && !subject.hidden_columns[column] && !always_moves
         };
         let names = subject.all_columns.iter().filter(is_relevant).flat_map(|&column| recorded_names(subject, column));
@@ -301,8 +309,8 @@ fn remap_columns(filter: Filter, position: &dyn Fn(usize) -> Option<usize>) -> O
         Filter::Not(inner) => remap_columns(*inner, position)?.negated(),
         Filter::Compare(column, comparison, value) => Filter::Compare(position(column)?, comparison, value),
         Filter::IsNull(column) => Filter::IsNull(position(column)?),
-        Filter::PointsAt { columns, key, filter } => {
-            Filter::PointsAt { columns: columns.into_iter().map(position).collect::<Option<_>>()?, key, filter }
+        Filter::References { columns, key, filter } => {
+            Filter::References { columns: columns.into_iter().map(position).collect::<Option<_>>()?, key, filter }
         }
         _ => return None,
     })

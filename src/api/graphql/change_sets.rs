@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::rules::{Hold, OnConflict};
 use crate::value::json::ObjectWriter;
-use crate::value::{Json, Lazy};
+use crate::value::{Json, LazyJson};
 
 pub const CHANGE_SET_ID: &str = "changeSetId";
 const DEFAULT_LIMIT: usize = 100;
@@ -38,7 +38,7 @@ impl Additions {
         let mut all = Self { mutations: vec![(CHANGE_SET_ID, ": ID")], ..Self::default() };
         let holds = || model.tables.iter().filter_map(|table| table.deferral.as_ref()).map(|rule| rule.hold);
         // A table that is denied after a schema change may have lost its rules, but still have held change sets.
-        let has_lost_rules = model.changes.is_some() && model.tables.iter().any(|table| table.denial.is_some());
+        let has_lost_rules = model.change_sets.is_some() && model.tables.iter().any(|table| table.denial.is_some());
         if holds().next().is_some() || has_lost_rules {
             all.enums = vec![
                 ("UndoOnConflict", OnConflict::NAMED.map(|(name, _)| name.to_uppercase()).join(" ")),
@@ -139,15 +139,15 @@ fn conflicts_in(result: &mut Json) -> Option<&mut Vec<Json>> {
 }
 
 /// Returns a string's content or a number's digits, and `None` for any other value.
-fn text_of(given: Lazy<'_>) -> Option<Cow<'_, str>> {
+fn text_of(given: LazyJson<'_>) -> Option<Cow<'_, str>> {
     match given {
-        Lazy::String(text) => Some(text),
-        Lazy::Number(digits) => Some(digits.into()),
+        LazyJson::String(text) => Some(text),
+        LazyJson::Number(digits) => Some(digits.into()),
         _ => None,
     }
 }
 
-fn parse_set_id(argument: &str, given: Option<Lazy>) -> Result<i64> {
+fn parse_set_id(argument: &str, given: Option<LazyJson>) -> Result<i64> {
     let id = given.and_then(text_of).and_then(|text| text.parse().ok());
     id.ok_or_else(|| Error::bad_input(format!("`{argument}` takes a change set's id")))
 }
@@ -175,7 +175,7 @@ impl<'a> Operation<'a> {
         let id = |name| parse_set_id(name, argument(name)?.as_ref().map(Argument::json));
         let ids = || match argument(CHANGE_SET_ID)?.or(argument("changeSetIds")?).as_ref().map(Argument::json) {
             // Read only one id past the limit, which is enough for the request to be rejected later.
-            Some(Lazy::List(items)) => {
+            Some(LazyJson::List(items)) => {
                 items.take(page_rows + 1).map(|item| parse_set_id("changeSetIds", Some(item))).collect()
             }
             only => parse_set_id(CHANGE_SET_ID, only).map(|id| vec![id]),
@@ -183,7 +183,7 @@ impl<'a> Operation<'a> {
         // A variable of the wrong type must not be read as false, or a dry run would commit.
         let flag = |name| match argument(name)?.as_ref().map(Argument::json) {
             None => Ok(false),
-            Some(Lazy::Bool(flag)) => Ok(flag),
+            Some(LazyJson::Bool(flag)) => Ok(flag),
             Some(_) => Err(Error::bad_input(format!("`{name}` takes true or false"))),
         };
         let options = || {
@@ -204,7 +204,7 @@ impl<'a> Operation<'a> {
                 let page = Page { limit: number("limit", DEFAULT_LIMIT.min(page_rows))?, offset: number("offset", 0)? };
                 Request::List { state: text("state")?, page, detail: detail()? }
             }
-            "deferredReviewQueue" => Request::Queue { limit: number("limit", page_rows)? },
+            "deferredReviewQueue" => Request::ReviewQueue { limit: number("limit", page_rows)? },
             "undo" | "undoAll" => Request::Undo { ids: ids()?, options: options()? },
             "approveDeferredChangeSet" => Request::Approve { id: id(CHANGE_SET_ID)?, reason: text("reason")? },
             "rejectDeferredChangeSet" | "rejectAll" => {

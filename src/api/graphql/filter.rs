@@ -9,18 +9,18 @@ use super::scalars::{OPERATORS, Test};
 use crate::db::{Comparison, Filter};
 use crate::error::{Error, Result};
 use crate::model::Table;
-use crate::value::{Kind, Lazy};
+use crate::value::{Kind, LazyJson};
 
-pub fn by_primary_key(table: &Table, key: Lazy) -> Result<Filter> {
+pub fn by_primary_key(table: &Table, key: LazyJson) -> Result<Filter> {
     let equal = |(column, value)| Filter::Compare(column, Comparison::Equal, value);
     Ok(Filter::All(input::primary_key(table, key)?.into_iter().map(equal).collect()))
 }
 
 impl Operation<'_> {
-    pub fn filter(&self, table: &Table, filter: Lazy) -> Result<Filter> {
+    pub fn filter(&self, table: &Table, filter: LazyJson) -> Result<Filter> {
         let names = &self.names.tables[&table.id];
         let mut all = Vec::new();
-        for (name, operand) in input::object(filter, "filter")?.filter(|(_, operand)| *operand != Lazy::Null) {
+        for (name, operand) in input::object(filter, "filter")?.filter(|(_, operand)| *operand != LazyJson::Null) {
             let each = |operand| {
                 let counted = |part| self.count_condition().and_then(|()| self.filter(table, part));
                 input::list(operand).map(counted).collect::<Result<Vec<_>>>()
@@ -47,22 +47,24 @@ fn condition(
     table: &Table,
     column: usize,
     operator: &str,
-    operand: Lazy,
+    operand: LazyJson,
 ) -> Result<Option<Filter>> {
     let name = &table.columns[column].name;
     let Some(&(_, test, is_negated)) = OPERATORS.iter().find(|(known, ..)| *known == operator) else {
         return Err(input::unknown_field(operator, &format!("filter on {name}")));
     };
     let takes = |what: &str| Error::bad_input(format!("`{operator}` on `{name}` takes {what}"));
-    let value = |operand: &Lazy| match operand {
-        Lazy::Null => Err(takes("no null: use `_null`")),
+    let value = |operand: &LazyJson| match operand {
+        LazyJson::Null => Err(takes("no null: use `_null`")),
         _ => input::value(table, column, operand),
     };
     let is_textual = matches!(table.columns[column].kind, Kind::Text | Kind::Other | Kind::Date | Kind::Time);
     let filter = match (test, operand) {
-        (Test::Compare(Comparison::Equal), Lazy::Null) | (Test::Null, Lazy::Bool(true)) => Filter::IsNull(column),
-        (Test::Null, Lazy::Bool(false)) => Filter::IsNull(column).negated(),
-        (Test::Null, Lazy::Null) => return Ok(None),
+        (Test::Compare(Comparison::Equal), LazyJson::Null) | (Test::Null, LazyJson::Bool(true)) => {
+            Filter::IsNull(column)
+        }
+        (Test::Null, LazyJson::Bool(false)) => Filter::IsNull(column).negated(),
+        (Test::Null, LazyJson::Null) => return Ok(None),
         (Test::Null, _) => return Err(takes("true or false")),
         (Test::Compare(comparison), operand) => Filter::Compare(column, comparison, value(&operand)?),
         (Test::In, operand) => {
@@ -81,16 +83,16 @@ fn condition(
             ]),
             _ => return Err(takes("a list of two values")),
         },
-        (Test::Text(before, after), Lazy::String(text)) if is_textual => {
+        (Test::Text(before, after), LazyJson::String(text)) if is_textual => {
             let escaped = text.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_");
             Filter::Like(column, format!("{before}{escaped}{after}"))
         }
-        (Test::Like, Lazy::String(pattern))
+        (Test::Like, LazyJson::String(pattern))
             if pattern.chars().rev().take_while(|last| *last == '\\').count() % 2 == 1 =>
         {
             return Err(takes("a pattern that does not end in a lone backslash"));
         }
-        (Test::Like, Lazy::String(pattern)) if is_textual => Filter::Like(column, pattern.into()),
+        (Test::Like, LazyJson::String(pattern)) if is_textual => Filter::Like(column, pattern.into()),
         (Test::Text(..) | Test::Like, _) => {
             return Err(takes("a string, and only on a column that holds text"));
         }

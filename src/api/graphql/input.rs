@@ -4,19 +4,19 @@ use super::names::PRIMARY_KEY;
 use crate::error::{Error, Result, excerpt};
 use crate::model::Table;
 use crate::value::lazy::{Items, Members};
-use crate::value::{Lazy, Value};
+use crate::value::{LazyJson, Value};
 
-pub fn object<'a>(input: Lazy<'a>, what: &str) -> Result<Members<'a>> {
+pub fn object<'a>(input: LazyJson<'a>, what: &str) -> Result<Members<'a>> {
     match input {
-        Lazy::Object(members) => Ok(members),
+        LazyJson::Object(members) => Ok(members),
         other => Err(Error::bad_input(format!("`{what}` takes an object, not {}", excerpt(&other.to_json())))),
     }
 }
 
 /// Iterates over a list. As GraphQL specifies, a single value counts as a list of one.
-pub fn list(input: Lazy<'_>) -> impl Iterator<Item = Lazy<'_>> + Clone {
+pub fn list(input: LazyJson<'_>) -> impl Iterator<Item = LazyJson<'_>> + Clone {
     match input {
-        Lazy::List(items) => items.chain(None),
+        LazyJson::List(items) => items.chain(None),
         other => Items::default().chain(Some(other)),
     }
 }
@@ -25,17 +25,17 @@ pub fn unknown_field(name: &str, type_name: &str) -> Error {
     Error::bad_input(format!("`{type_name}` has no field `{}`", excerpt(name)))
 }
 
-pub fn value(table: &Table, column: usize, input: &Lazy) -> Result<Value> {
+pub fn value(table: &Table, column: usize, input: &LazyJson) -> Result<Value> {
     let column = &table.columns[column];
     Value::from_input(input, &column.kind)
         .map_err(|why| Error::bad_input(format!("`{}` of `{}` {why}", column.name, table.aggregate)))
 }
 
 /// Parses `_primaryKey` into each visible key column and its value.
-pub fn primary_key(table: &Table, input: Lazy) -> Result<Vec<(usize, Value)>> {
+pub fn primary_key(table: &Table, input: LazyJson) -> Result<Vec<(usize, Value)>> {
     let key = table.visible_key();
     let parts = Vec::from_iter(list(input).take(key.len() + 1));
-    if parts.len() != key.len() || parts.contains(&Lazy::Null) {
+    if parts.len() != key.len() || parts.contains(&LazyJson::Null) {
         let names = crate::problem::quoted(table.columns_at(&key).into_iter().map(|column| &column.name));
         let message = format!("`{PRIMARY_KEY}` of `{}` takes a value for each of {names}", table.aggregate);
         return Err(Error::bad_input(message));

@@ -7,7 +7,7 @@ use crate::api::write::{self, Action, Mutation, Output, SyncNode, Values};
 use crate::error::{Error, Result};
 use crate::model::Table;
 use crate::problem::quoted;
-use crate::value::Lazy;
+use crate::value::LazyJson;
 
 impl<'a> Operation<'a> {
     pub fn mutation(&self, table: &'a Table, form: Form, selected: &Selected<'a>) -> Result<Mutation<'a>> {
@@ -48,7 +48,7 @@ impl<'a> Operation<'a> {
         Mutation::actions(self.context, table, actions.enumerate().map(action).collect::<Result<_>>()?, Output::Count)
     }
 
-    fn action(&self, table: &Table, action: Lazy) -> Result<Action> {
+    fn action(&self, table: &Table, action: LazyJson) -> Result<Action> {
         let type_name = &self.names.tables[&table.id].batch;
         let mut given = Vec::new();
         for (name, row) in input::object(action, type_name)? {
@@ -56,7 +56,7 @@ impl<'a> Operation<'a> {
             let (input, verb) =
                 input.zip(input.and_then(Input::verb)).ok_or_else(|| input::unknown_field(&name, type_name))?;
             // Keep at most two inputs, which is enough for `only_one` to reject the action.
-            if row != Lazy::Null && given.len() < 2 {
+            if row != LazyJson::Null && given.len() < 2 {
                 given.push((input, verb, row));
             }
         }
@@ -69,7 +69,7 @@ impl<'a> Operation<'a> {
         &self,
         table: &Table,
         input: Input,
-        row: Lazy,
+        row: LazyJson,
         count_child: &mut dyn FnMut() -> Result<()>,
     ) -> Result<SyncNode> {
         let model = self.context.model;
@@ -87,8 +87,8 @@ impl<'a> Operation<'a> {
                 Some(&Member::Children(fk)) if node.children.iter().any(|(earlier, _)| *earlier == fk) => {
                     return Err(twice(&name));
                 }
-                Some(&Member::Children(fk)) if given != Lazy::Null => {
-                    let child = &model.tables[model.links[fk].child];
+                Some(&Member::Children(fk)) if given != LazyJson::Null => {
+                    let child = &model.tables[model.foreign_keys[fk].child];
                     let nodes = input::list(given)
                         .map(|row| count_child().and_then(|()| self.parse_row(child, input, row, count_child)));
                     node.children.push((fk, nodes.collect::<Result<_>>()?));
@@ -96,7 +96,7 @@ impl<'a> Operation<'a> {
                 // A null list of children counts as omitted.
                 Some(_) => {}
                 None if name == PRIMARY_KEY && input.takes_primary_key() => {
-                    key = Some(given).filter(|key| *key != Lazy::Null)
+                    key = Some(given).filter(|key| *key != LazyJson::Null)
                 }
                 None if name == PLACEHOLDER => {}
                 None => return Err(input::unknown_field(&name, names.input(input))),
@@ -116,7 +116,7 @@ fn only_one<T>(mut given: Vec<T>, what: &str, table: &Table, choices: &[Input]) 
     })
 }
 
-fn add_key(table: &Table, key: Lazy, values: &mut Values) -> Result<()> {
+fn add_key(table: &Table, key: LazyJson, values: &mut Values) -> Result<()> {
     for (position, value) in input::primary_key(table, key)? {
         let column = &table.columns[position];
         if values.insert(position, value.clone()).is_some_and(|named| !named.same_as(&value, &column.kind)) {

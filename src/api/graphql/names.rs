@@ -74,7 +74,7 @@ impl Input {
 
     pub fn takes(self, model: &Model, table: &Table, member: Member) -> bool {
         match (self, member) {
-            (Self::Sync, Member::Children(fk)) => self.is_offered(&model.tables[model.links[fk].child]),
+            (Self::Sync, Member::Children(fk)) => self.is_offered(&model.tables[model.foreign_keys[fk].child]),
             (_, Member::Parent(_) | Member::Children(_)) => false,
             (Self::Insert, Member::Column(column)) => table.columns[column].is_writable,
             (Self::Delete, Member::Column(column)) => {
@@ -151,7 +151,7 @@ impl Names {
     pub fn new(model: &Model, reserved_types: Vec<String>, reserved_fields: Vec<&str>) -> Self {
         let visible: Vec<_> = model.tables.iter().filter(|table| !table.is_hidden).collect();
         let wanted = |table: &&Table| {
-            let (named, suffix) = model.subject_of(table).map_or((*table, ""), |subject| (subject, "History"));
+            let (named, suffix) = model.history_subject(table).map_or((*table, ""), |subject| (subject, "History"));
             if named.schema == model.default_schema {
                 (format!("{}{suffix}", named.name), suffix.is_empty())
             } else {
@@ -210,7 +210,7 @@ fn members(model: &Model, table: &Table, field_of: &HashMap<TableId, &String>) -
         shows(fk.child, &fk.columns) && shows(fk.parent, &fk.referenced)
     };
     let visible = |ids: &[ForeignKeyId]| {
-        ids.iter().map(|&id| (id, &model.links[id])).filter(|(_, fk)| is_visible(fk)).collect::<Vec<_>>()
+        ids.iter().map(|&id| (id, &model.foreign_keys[id])).filter(|(_, fk)| is_visible(fk)).collect::<Vec<_>>()
     };
     let parents = visible(&table.parents);
     let children = visible(&table.children);

@@ -15,7 +15,7 @@ use super::document::{too_deep, too_many_fields};
 use super::names::Names;
 use crate::api::caller::Context;
 use crate::error::{Error, Result};
-use crate::value::Lazy;
+use crate::value::LazyJson;
 use crate::value::json::{self, ObjectWriter, ParseError};
 
 /// Bounds the values of `_in` and `_nin`, which take far more memory than their text. A request body of the default
@@ -41,8 +41,8 @@ pub struct Operation<'a> {
 pub struct Argument<'a>(Cow<'a, str>);
 
 impl Argument<'_> {
-    pub fn json(&self) -> Lazy<'_> {
-        Lazy::of_checked(&self.0)
+    pub fn json(&self) -> LazyJson<'_> {
+        LazyJson::from_checked(&self.0)
     }
 }
 
@@ -139,9 +139,9 @@ impl<'a> Operation<'a> {
             else {
                 continue;
             };
-            match self.resolve(condition, 1)?.as_deref().map(Lazy::of_checked) {
-                Some(Lazy::Bool(value)) if value == excludes_on => return Ok(false),
-                Some(Lazy::Bool(_)) => {}
+            match self.resolve(condition, 1)?.as_deref().map(LazyJson::from_checked) {
+                Some(LazyJson::Bool(value)) if value == excludes_on => return Ok(false),
+                Some(LazyJson::Bool(_)) => {}
                 _ => return Err(Error::bad_input(format!("`@{name}` takes true or false"))),
             }
         }
@@ -199,7 +199,7 @@ impl<'a> Operation<'a> {
             Some(Variable::Default(literal)) => self.resolve(literal, depth),
             Some(Variable::Given(raw)) => {
                 let json = self.counted(raw.get())?;
-                Lazy::check(raw, depth).map_err(|error| match error {
+                LazyJson::check(raw, depth).map_err(|error| match error {
                     ParseError::TooDeep => too_deep(self.context.limits),
                     ParseError::Invalid(error) => {
                         Error::bad_input(format!("the variable `${name}` is invalid: {error}"))

@@ -9,7 +9,7 @@ use crate::api::read::{self, Page};
 use crate::api::write::{self, Mutation};
 use crate::error::{Error, Result};
 use crate::runtime::memory::Reservation;
-use crate::value::Chunks;
+use crate::value::JsonChunks;
 
 pub struct Plan<'a> {
     pub(super) context: Context<'a>,
@@ -38,23 +38,24 @@ impl Plan<'_> {
     }
 
     /// Returns whether the operation can open or decide a change set. If such a plan fails, it has committed nothing.
-    pub fn is_reversible(&self) -> bool {
-        self.context.model.changes.is_some()
+    pub fn may_touch_change_set(&self) -> bool {
+        self.context.model.change_sets.is_some()
             && (self.has_decision() || write::may_open_a_set(self.context, &self.mutations))
     }
 
     /// Returns the whole response body.
-    pub async fn run(&self, memory: &Reservation) -> Result<Chunks> {
+    pub async fn run(&self, memory: &Reservation) -> Result<JsonChunks> {
         let (results, opened_set) = if self.mutations.is_empty() {
             (memory.count_rows(read::run(self.context, &self.pages)).await?, None)
         } else {
             let (results, opened_set) = memory.count_rows(write::run(self.context, &self.mutations)).await?;
-            (results.into_iter().map(Chunks::from).collect(), opened_set)
+            (results.into_iter().map(JsonChunks::from).collect(), opened_set)
         };
         let max_bytes = self.context.limits.response_size;
         let too_large =
             || Error::too_large("response-size", ByteSize::b(max_bytes as u64), "select less of the change sets");
-        let mut response = Chunks::opening("{\"data\":{", results.iter().map(Chunks::copied_len).sum::<usize>() + 64);
+        let mut response =
+            JsonChunks::with_prefix("{\"data\":{", results.iter().map(JsonChunks::copied_len).sum::<usize>() + 64);
         let mut results = results.into_iter();
         let mut errors = Vec::new();
         let mut has_committed = false;

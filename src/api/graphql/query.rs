@@ -7,7 +7,7 @@ use crate::api::read::{Page, PageField, PageRequest, RowPlan};
 use crate::db::{Filter, Sort};
 use crate::error::{Error, Result, excerpt};
 use crate::model::Table;
-use crate::value::{Kind, Lazy, Value};
+use crate::value::{Kind, LazyJson, Value};
 
 impl<'a> Operation<'a> {
     pub fn page(&self, table: &'a Table, selected: &Selected<'a>) -> Result<Page<'a>> {
@@ -44,12 +44,12 @@ impl<'a> Operation<'a> {
             match names.members.get(member.field.name.as_str()) {
                 Some(&Member::Column(column)) => plan.add_column(self.context, member.name, column)?,
                 Some(&Member::Parent(fk)) => {
-                    let fk = &model.links[fk];
+                    let fk = &model.foreign_keys[fk];
                     let parent = self.row_plan(&model.tables[fk.parent], &member)?;
                     plan.add_parent(self.context, member.name, fk, parent)?;
                 }
                 Some(&Member::Children(fk)) => {
-                    let fk = &model.links[fk];
+                    let fk = &model.foreign_keys[fk];
                     let children = self.page(&model.tables[fk.child], &member)?;
                     plan.add_children(self.context, member.name, fk, children)?;
                 }
@@ -61,7 +61,7 @@ impl<'a> Operation<'a> {
     }
 
     /// Parses the `sort` argument. Only the first mention of a column counts.
-    fn sorts(&self, table: &Table, given: Lazy) -> Result<Vec<Sort>> {
+    fn sorts(&self, table: &Table, given: LazyJson) -> Result<Vec<Sort>> {
         let mut sorts: Vec<Sort> = Vec::new();
         for by in input::list(given) {
             let sort = self.sort(table, &by)?;
@@ -72,9 +72,9 @@ impl<'a> Operation<'a> {
         Ok(sorts)
     }
 
-    fn sort(&self, table: &Table, by: &Lazy) -> Result<Sort> {
+    fn sort(&self, table: &Table, by: &LazyJson) -> Result<Sort> {
         let names = &self.names.tables[&table.id];
-        if let Lazy::String(by) = by
+        if let LazyJson::String(by) = by
             && let Some((name, direction @ ("asc" | "desc"))) = by.rsplit_once('_')
             && let Some(&Member::Column(column)) = names.members.get(name)
         {
@@ -84,7 +84,7 @@ impl<'a> Operation<'a> {
     }
 }
 
-pub fn parse_count(name: &str, given: &Lazy) -> Result<usize> {
+pub fn parse_count(name: &str, given: &LazyJson) -> Result<usize> {
     let number = Value::from_input(given, &Kind::Int).ok().and_then(|value| i32::try_from(value.as_int()?).ok());
     let count = number.and_then(|number| number.try_into().ok());
     count.ok_or_else(|| Error::bad_input(format!("`{name}` takes an Int of 0 or more")))

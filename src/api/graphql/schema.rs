@@ -140,9 +140,9 @@ impl Sdl<'_> {
                 let column = &table.columns[column];
                 format!("{name}: {}{}", scalars::for_kind(&column.kind), if column.is_nullable { "" } else { "!" })
             }
-            Member::Parent(fk) => format!("{name}: {}", all.tables[&model.links[fk].parent].row),
+            Member::Parent(fk) => format!("{name}: {}", all.tables[&model.foreign_keys[fk].parent].row),
             Member::Children(fk) => {
-                let child = model.links[fk].child;
+                let child = model.foreign_keys[fk].child;
                 page_field(name, &model.tables[child], &all.tables[&child])
             }
         };
@@ -166,7 +166,7 @@ impl Sdl<'_> {
             let fields = taken.map(|(name, member)| match *member {
                 Member::Column(column) => format!("{name}: {}", scalars::for_kind(&table.columns[column].kind)),
                 Member::Parent(fk) | Member::Children(fk) => {
-                    format!("{name}: [{}!]", all.tables[&model.links[fk].child].input(Input::Sync))
+                    format!("{name}: [{}!]", all.tables[&model.foreign_keys[fk].child].input(Input::Sync))
                 }
             });
             let key = primary_key(table).filter(|_| input.takes_primary_key());

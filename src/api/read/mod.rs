@@ -9,11 +9,11 @@ use std::fmt::Write;
 use futures_util::future::BoxFuture;
 
 use super::caller::Context;
-use crate::db::{self, Access, Matching, Select, Source, Transaction};
+use crate::db::{self, Access, Matching, RowSource, Select, Transaction};
 use crate::error::Result;
 use crate::model::{ForeignKey, Model};
 use crate::value::json::write_string;
-use crate::value::{Chunks, Row, pick, row_size};
+use crate::value::{JsonChunks, Row, pick, row_size};
 use plan::{Related, RowField};
 use render::RelatedJson;
 
@@ -24,7 +24,7 @@ pub use render::Budget;
 const LARGE_RENDER_BYTES: usize = 4 << 20;
 
 /// Returns the JSON of each page. All pages come from one consistent read.
-pub async fn run(context: Context<'_>, pages: &[Page<'_>]) -> Result<Vec<Chunks>> {
+pub async fn run(context: Context<'_>, pages: &[Page<'_>]) -> Result<Vec<JsonChunks>> {
     let Some(Page { table, filter, .. }) = pages.first() else { return Ok(Vec::new()) };
     let is_single = pages.iter().map(Page::statement_count).sum::<usize>() <= 1;
     let is_lookup = is_single && pages.len() == 1 && filter.is_lookup_in(table);
@@ -43,7 +43,7 @@ async fn read_all(
     context: Context<'_>,
     mut transaction: Box<dyn Transaction>,
     pages: &[Page<'_>],
-) -> Result<Vec<Chunks>> {
+) -> Result<Vec<JsonChunks>> {
     let mut reader =
         Reader { model: context.model, transaction: &mut *transaction, budget: &mut Budget::new(context.limits) };
     let texts = async {
@@ -83,16 +83,16 @@ impl Reader<'_, '_> {
         page: &Page<'_>,
         matching: Option<Matching<'_>>,
         weights: &[usize],
-    ) -> Result<Vec<Chunks>> {
-        let source = Source { table: page.table, matching, filter: &page.filter };
-        let mut parts: Vec<Vec<Chunks>> = Vec::new();
+    ) -> Result<Vec<JsonChunks>> {
+        let source = RowSource { table: page.table, matching, filter: &page.filter };
+        let mut parts: Vec<Vec<JsonChunks>> = Vec::new();
         for (_, part) in &page.parts {
             parts.push(match part {
                 PageField::Total => {
                     self.transaction.count(&source).await?.iter().map(|count| count.to_string().into()).collect()
                 }
                 PageField::Data(plan) => {
-                    self.fetch(source, Some(page), plan, weights).await?.into_iter().map(Chunks::list).collect()
+                    self.fetch(source, Some(page), plan, weights).await?.into_iter().map(JsonChunks::list).collect()
                 }
                 PageField::Offset | PageField::Limit | PageField::Constant(_) => Vec::new(),
             });
@@ -100,8 +100,8 @@ impl Reader<'_, '_> {
         let overhead: usize = page.parts.iter().map(|(name, _)| name.len() + 8).sum();
         self.budget.spend_bytes(overhead, weights.iter().sum())?;
         let render = |index: usize| {
-            let copied = parts.iter().filter_map(|it| it.get(index)).map(Chunks::copied_len).sum::<usize>();
-            let mut object = Chunks::opening("{", overhead + copied);
+            let copied = parts.iter().filter_map(|it| it.get(index)).map(JsonChunks::copied_len).sum::<usize>();
+            let mut object = JsonChunks::with_prefix("{", overhead + copied);
             for (position, ((name, part), fetched)) in page.parts.iter().zip(&mut parts).enumerate() {
                 let out = object.member(position, name);
                 match part {
@@ -120,11 +120,11 @@ impl Reader<'_, '_> {
     /// Returns the JSON objects of the selected rows, grouped by the value in `source.matching` that they match.
     async fn fetch(
         &mut self,
-        source: Source<'_>,
+        source: RowSource<'_>,
         page: Option<&Page<'_>>,
         plan: &RowPlan<'_>,
         weights: &[usize],
-    ) -> Result<Vec<Vec<Chunks>>> {
+    ) -> Result<Vec<Vec<JsonChunks>>> {
         let select = Select {
             source,
             columns: plan.columns(),
@@ -152,7 +152,7 @@ impl Reader<'_, '_> {
         plan: &'s RowPlan,
         rows: Vec<Row>,
         weights: &'s [usize],
-    ) -> BoxFuture<'s, Result<Vec<Chunks>>> {
+    ) -> BoxFuture<'s, Result<Vec<JsonChunks>>> {
         Box::pin(async move {
             let mut related = Vec::new();
             for (_, member) in &plan.members {
@@ -174,15 +174,15 @@ impl Reader<'_, '_> {
         target: &Related<'_>,
         values: &[Row],
         weights: &[usize],
-    ) -> Result<Vec<Chunks>> {
+    ) -> Result<Vec<JsonChunks>> {
         match target {
             Related::Children(page) => {
                 self.pages(page, Some(Matching::children(self.model, fk, values)), weights).await
             }
             Related::Parent { table, scope, plan } => {
-                let source = Source { table, matching: Some(Matching::on(&fk.referenced, values)), filter: scope };
+                let source = RowSource { table, matching: Some(Matching::on(&fk.referenced, values)), filter: scope };
                 let parents = self.fetch(source, None, plan, weights).await?;
-                let or_null = |mut found: Vec<Chunks>| found.pop().unwrap_or_else(|| "null".to_owned().into());
+                let or_null = |mut found: Vec<JsonChunks>| found.pop().unwrap_or_else(|| "null".to_owned().into());
                 Ok(parents.into_iter().map(or_null).collect())
             }
         }

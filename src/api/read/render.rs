@@ -8,7 +8,7 @@ use crate::config::Limits;
 use crate::error::{Error, Result};
 use crate::runtime::memory::{Reservation, UNIT};
 use crate::value::json::write_string;
-use crate::value::{Chunks, Row, row_size};
+use crate::value::{JsonChunks, Row, row_size};
 
 /// The rows and bytes that a response may still use. A row's weight is the number of times that relationships repeat it
 /// in the response, and it is charged that many times.
@@ -26,11 +26,11 @@ pub(super) struct RelatedJson {
     /// For each row, its index into `texts`.
     indexes: Vec<usize>,
     /// Each text with the number of rows that still need it, so that the last one can move it instead of cloning.
-    texts: Vec<(Chunks, usize)>,
+    texts: Vec<(JsonChunks, usize)>,
 }
 
 impl RelatedJson {
-    pub fn new(indexes: Vec<usize>, texts: Vec<Chunks>) -> Self {
+    pub fn new(indexes: Vec<usize>, texts: Vec<JsonChunks>) -> Self {
         let mut texts = Vec::from_iter(texts.into_iter().map(|text| (text, 0)));
         for &slot in &indexes {
             texts[slot].1 += 1;
@@ -38,7 +38,7 @@ impl RelatedJson {
         Self { indexes, texts }
     }
 
-    fn take_for_row(&mut self, row: usize) -> Chunks {
+    fn take_for_row(&mut self, row: usize) -> JsonChunks {
         let (text, uses) = &mut self.texts[self.indexes[row]];
         *uses -= 1;
         if *uses == 0 { std::mem::take(text) } else { text.clone() }
@@ -80,11 +80,11 @@ impl<'a> Budget<'a> {
         rows: Vec<Row>,
         weights: &[usize],
         mut related: Vec<RelatedJson>,
-    ) -> Result<Vec<Chunks>> {
+    ) -> Result<Vec<JsonChunks>> {
         let mut objects = Vec::with_capacity(rows.len());
         let overhead: usize = plan.members.iter().map(|(name, _)| name.len() + 16).sum();
         for (index, (row, &weight)) in rows.into_iter().zip(weights).enumerate() {
-            let mut object = Chunks::opening("{", overhead + row_size(&row));
+            let mut object = JsonChunks::with_prefix("{", overhead + row_size(&row));
             let mut relationships = related.iter_mut();
             for (position, (name, member)) in plan.members.iter().enumerate() {
                 let out = object.member(position, name);
@@ -92,7 +92,7 @@ impl<'a> Budget<'a> {
                 match member {
                     RowField::Column(slot, reveal) => reveal.write_json(&row[*slot], out)?,
                     RowField::TimedColumn(slot, time, reveal) => {
-                        reveal.write_record(&row[*slot], row[*time].as_text().as_deref(), out)?
+                        reveal.write_json_at(&row[*slot], row[*time].as_text().as_deref(), out)?
                     }
                     RowField::Constant(text) => write_string(out, text),
                     RowField::Relationship { .. } => {

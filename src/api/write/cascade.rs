@@ -25,10 +25,10 @@ pub enum Effect<'a> {
 /// Returns whether the foreign key's ON DELETE or ON UPDATE action fires when `effect` happens to a parent row.
 fn has_action(fk: &ForeignKey, effect: Effect) -> bool {
     match effect {
-        Effect::Delete => fk.on_delete != KeyAction::Refuse,
+        Effect::Delete => fk.on_delete != KeyAction::Restrict,
         Effect::SoftDelete => false,
         Effect::Update(columns) => {
-            fk.on_update != KeyAction::Refuse && fk.referenced.iter().any(|column| columns.contains(column))
+            fk.on_update != KeyAction::Restrict && fk.referenced.iter().any(|column| columns.contains(column))
         }
     }
 }
@@ -36,10 +36,10 @@ fn has_action(fk: &ForeignKey, effect: Effect) -> bool {
 /// Returns whether a trigger on `parent` may emulate a cascade, by deleting or soft-deleting rows of `child`.
 fn may_cascade_by_trigger(parent: &Table, child: &Table, effect: Effect) -> bool {
     match effect {
-        Effect::Delete => parent.has_trigger(Op::Delete) && !child.is_off_limits,
+        Effect::Delete => parent.has_trigger(Op::Delete) && !child.is_inaccessible,
         Effect::SoftDelete => {
             let flag = parent.guards.soft_delete.map(|column| &parent.columns[column].name);
-            child.has_whole_images()
+            child.has_full_images()
                 && (child.guards.soft_delete.is_some() || flag.is_some_and(|name| child.column_named(name).is_some()))
                 && parent.update_triggers.contains(&child.name.to_lowercase())
         }
@@ -49,7 +49,7 @@ fn may_cascade_by_trigger(parent: &Table, child: &Table, effect: Effect) -> bool
 
 /// Returns the watched foreign keys whose action fires when `effect` happens to a row of `table`.
 pub fn watched_fks<'a>(model: &'a Model, table: &'a Table, effect: Effect) -> impl Iterator<Item = &'a ForeignKey> {
-    table.children.iter().map(|&id| &model.links[id]).filter(move |fk| fk.is_watched && has_action(fk, effect))
+    table.children.iter().map(|&id| &model.foreign_keys[id]).filter(move |fk| fk.is_tracked && has_action(fk, effect))
 }
 
 /// A cascade closure: the rows that a write names, followed by those that it can cascade to, as they were before it.
@@ -88,7 +88,7 @@ impl<'a> Writer<'a> {
         }
         let may_cascade =
             |fk: &&ForeignKey| has_action(fk, effect) || may_cascade_by_trigger(table, &model.tables[fk.child], effect);
-        table.children.iter().map(|&id| &model.links[id]).filter(may_cascade).collect()
+        table.children.iter().map(|&id| &model.foreign_keys[id]).filter(may_cascade).collect()
     }
 
     /// Locks and checks the cascade closure of a write to `rows`. Pass the result to `record_cascades` after the write.
@@ -107,7 +107,7 @@ impl<'a> Writer<'a> {
         effect: Effect<'_>,
     ) -> Result<Vec<(&'a Table, Row)>> {
         let closure = self.walk(table, rows, effect, false).await?;
-        let cascaded = closure.rows.into_iter().skip(closure.named).filter(|(table, ..)| table.has_whole_images());
+        let cascaded = closure.rows.into_iter().skip(closure.named).filter(|(table, ..)| table.has_full_images());
         Ok(cascaded.map(|(table, row, _)| (table, row)).collect())
     }
 
@@ -127,7 +127,7 @@ impl<'a> Writer<'a> {
             for fk in self.fks_to_follow(table, effect, closure.is_complete) {
                 let child = &model.tables[fk.child];
                 let child_effect = match (effect, fk.on_delete) {
-                    (Effect::Delete, KeyAction::Cascade | KeyAction::Refuse) => Effect::Delete,
+                    (Effect::Delete, KeyAction::Cascade | KeyAction::Restrict) => Effect::Delete,
                     (Effect::SoftDelete, _) => Effect::SoftDelete,
                     _ => Effect::Update(&fk.columns),
                 };

@@ -20,8 +20,8 @@ pub fn fks_to_check<'a>(
     written: &'a [usize],
 ) -> impl Iterator<Item = &'a ForeignKey> {
     // The foreign key that decides the tenant may be inherited and so missing from `parents`. Add it separately.
-    let own = table.parents.iter().map(|&id| &model.links[id]).filter(|fk| !decides_tenant(table, fk));
-    table.tenant_via.iter().map(|key| &key.link).chain(own).filter(move |fk| {
+    let own = table.parents.iter().map(|&id| &model.foreign_keys[id]).filter(|fk| !decides_tenant(table, fk));
+    table.tenant_via.iter().map(|key| &key.fk).chain(own).filter(move |fk| {
         let parent = &model.tables[fk.parent];
         // A default, a trigger or a generated column may set what the caller did not.
         let may_change =
@@ -35,19 +35,19 @@ pub fn fks_to_check<'a>(
 }
 
 fn decides_tenant(table: &Table, fk: &ForeignKey) -> bool {
-    table.tenant_via.as_ref().is_some_and(|key| key.link.is_same_key(fk))
+    table.tenant_via.as_ref().is_some_and(|key| key.fk.is_same_key(fk))
 }
 
 /// Returns whether the write could reference a row hidden by row security, which the database's own check ignores.
 fn may_be_hidden(parent: &Table, fk: &ForeignKey, op: Op, written: &[usize]) -> bool {
     parent.has_row_security
-        && !parent.is_off_limits
+        && !parent.is_inaccessible
         && fk.referenced.iter().all(|&column| parent.columns[column].is_readable)
         && (op == Op::Insert || op == Op::Update && fk.columns.iter().any(|column| written.contains(column)))
 }
 
 pub fn soft_deleting_parents<'a>(model: &'a Model, table: &'a Table) -> impl Iterator<Item = &'a ForeignKey> {
-    let fks = table.parents.iter().map(|&id| &model.links[id]);
+    let fks = table.parents.iter().map(|&id| &model.foreign_keys[id]);
     fks.filter(|fk| model.tables[fk.parent].guards.soft_delete.is_some())
 }
 
@@ -92,7 +92,7 @@ impl Writer<'_> {
         let caller = self.context.caller;
         let child = &model.tables[fk.child];
         let unowned = || Filter::All(vec![stored_in(child), caller.unowned_rows(child)]);
-        let filter = fk.reaches_undecided_rows(&model.tables).then(unowned);
+        let filter = fk.has_undecided_child(&model.tables).then(unowned);
         if self.row_exists(child, Matching::children(model, fk, values), filter).await? {
             let name = &child.aggregate;
             return Err(Error::denied(format!(

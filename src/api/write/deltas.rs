@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::image::{self, Cause, NativeCells};
 use super::inheritance::stored_in;
-use super::records::object;
+use super::records::row_json;
 use super::writer::Writer;
-use crate::db::{Addition, Matching, SchemaCheck, Select};
+use crate::db::{Matching, SchemaCheck, Select, SystemInsert};
 use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::system_tables::change_sets::{deltas, outbox, sets, terms};
@@ -47,7 +47,7 @@ impl OpenSet {
 /// Rejects a write that could not be undone. Building the model catches most cases, but not the tables that a `sync` or
 /// a trigger writes to, nor those that a later schema change added.
 pub(super) fn check_restorable(table: &Table, is_deleted: bool) -> Result<()> {
-    if !table.has_whole_images() {
+    if !table.has_full_images() {
         let fix = "that table needs a primary key, and Afterword's role must be able to read all of its columns";
         return Err(unrestorable(table, fix));
     }
@@ -62,7 +62,7 @@ impl<'a> Writer<'a> {
     /// Reads and keeps the rows' `NativeCells`, which their before-images need in order to be restored exactly.
     pub(super) async fn read_native_cells(&mut self, table: &Table, rows: &[&Row]) -> Result<()> {
         let is_kept = |column: &usize| {
-            table.columns[*column].has_native_forms
+            table.columns[*column].decodes_lossily
                 && !table.columns[*column].is_computed
                 && !table.guards.encrypted.contains_key(column)
         };
@@ -133,7 +133,11 @@ impl<'a> Writer<'a> {
             }
         }
         let changes_unique_value = |old: &Row, new: &Row| {
-            table.columns.iter().zip(old.iter().zip(new)).any(|(column, (old, new))| column.is_contested && old != new)
+            table
+                .columns
+                .iter()
+                .zip(old.iter().zip(new))
+                .any(|(column, (old, new))| column.is_in_unique_key && old != new)
         };
         if before.is_some_and(|old| after.is_none_or(|new| changes_unique_value(old, new))) {
             self.set.may_cascade = true;
@@ -148,25 +152,26 @@ impl<'a> Writer<'a> {
         }
         self.set.deltas.push(vec![
             Value::text(&*table.aggregate),
-            object(table, row, table.key.iter().map(|&column| (&*table.columns[column].name, column)))?,
+            row_json(table, row, table.key.iter().map(|&column| (&*table.columns[column].name, column)))?,
             Value::text(op.as_str()),
             Value::text(if op == Op::Insert { "delete" } else { "restore" }),
             encoded(before, native)?,
             encoded(after, NativeCells::new())?,
-            Value::moment(self.context.now),
-            Addition::HEAD_ID,
+            Value::timestamp(self.context.now),
+            SystemInsert::PARENT_ID,
         ]);
         Ok(())
     }
 
     /// Ends the change set, if one is open. Returns the rows to insert, the set's own first, and its events' state.
-    pub(super) fn close_set(&mut self) -> Result<Option<([Addition<'a>; 3], &'static str)>> {
+    pub(super) fn close_set(&mut self) -> Result<Option<([SystemInsert<'a>; 3], &'static str)>> {
         let OpenSet { tables, deltas: rows, .. } = std::mem::take(&mut self.set);
         let model = self.context.model;
         let caller = self.context.caller;
         let now = self.context.now;
         let rules: Vec<_> = tables.iter().filter_map(|&table| model.tables[table].deferral.as_ref()).collect();
-        let (Some(system_tables), Some(window)) = (&model.changes, rules.iter().map(|rule| rule.window).min()) else {
+        let (Some(system_tables), Some(window)) = (&model.change_sets, rules.iter().map(|rule| rule.window).min())
+        else {
             return Ok(None);
         };
         let hold = rules.iter().map(|rule| rule.hold).max().unwrap_or(Hold::None);
@@ -174,12 +179,12 @@ impl<'a> Writer<'a> {
 
         let set = vec![
             Value::text("held"),
-            Value::moment(now.checked_add(window).map_err(Error::internal)?),
+            Value::timestamp(now.checked_add(window).map_err(Error::internal)?),
             Value::optional_text(caller.user.as_deref()),
             Value::optional_text(self.context.tenant()),
             Value::Json(json(tables.iter().map(|&table| &*model.tables[table].aggregate).collect()).into()),
-            Value::moment(now),
-            Value::moment(now),
+            Value::timestamp(now),
+            Value::timestamp(now),
         ];
         let roles = (hold == Hold::UntilApproved)
             .then(|| json(rules.iter().filter_map(|rule| rule.approver_role.as_deref()).collect()));
@@ -188,17 +193,22 @@ impl<'a> Writer<'a> {
             Value::Bool(rules.iter().any(|rule| !rule.self_approve)),
             Value::optional_text(rules.iter().any(|rule| rule.on_conflict == OnConflict::Refuse).then_some("refuse")),
             Value::Int(model.schema_history.revision()),
-            Addition::HEAD_ID,
+            SystemInsert::PARENT_ID,
         ];
         let additions = [
-            Addition { table: &system_tables.sets, columns: &sets::WRITTEN, rows: vec![set], ends_in_head_id: false },
-            Addition {
+            SystemInsert {
+                table: &system_tables.sets,
+                columns: &sets::WRITTEN,
+                rows: vec![set],
+                ends_in_parent_id: false,
+            },
+            SystemInsert {
                 table: &system_tables.terms,
                 columns: &terms::AGREED,
                 rows: vec![terms_row],
-                ends_in_head_id: true,
+                ends_in_parent_id: true,
             },
-            Addition { table: &system_tables.deltas, columns: &deltas::WRITTEN, rows, ends_in_head_id: true },
+            SystemInsert { table: &system_tables.deltas, columns: &deltas::WRITTEN, rows, ends_in_parent_id: true },
         ];
         Ok(Some((additions, if hold == Hold::None { outbox::PENDING } else { outbox::HELD })))
     }

@@ -11,8 +11,8 @@ use crate::api::caller::Context;
 use crate::error::{Code, Error, Result};
 use crate::model::Table;
 use crate::model::catalog::Column;
-use crate::rules::{Permission, Stamp};
-use crate::value::{Kind, Lazy, Row, Value, temporal};
+use crate::rules::{AuditValue, Permission};
+use crate::value::{Kind, LazyJson, Row, Value, temporal};
 
 /// The values for one statement. A row's last `columns.len()` cells are for `columns`. Any before them are its key.
 pub struct Batch<'a> {
@@ -149,7 +149,7 @@ pub fn is_stored(context: Context, table: &Table, column: usize, given: &Value, 
 pub fn check_row_scope(context: Context, table: &Table, rows: &[Option<Row>]) -> Result<()> {
     let Some((position, own)) = context.caller.row_scope_in(table)? else { return Ok(()) };
     let column = &table.columns[position];
-    if rows.iter().flatten().all(|row| column.equates(&row[position], &own)) {
+    if rows.iter().flatten().all(|row| column.values_equal(&row[position], &own)) {
         return Ok(());
     }
     Err(Error::denied(format!("`{}` of `{}` must hold the caller's own value", column.name, table.aggregate)))
@@ -199,7 +199,7 @@ fn next_token(table: &Table, token: usize, last: &Value, now: Timestamp) -> Resu
         }
         (_, None) => Some(Value::Int(1)),
         (_, Some(last)) => {
-            let last = Value::from_input(&Lazy::String(last), &Kind::BigInt).ok();
+            let last = Value::from_input(&LazyJson::String(last), &Kind::BigInt).ok();
             last.and_then(|last| last.as_int()?.checked_add(1)).map(Value::Int)
         }
     };
@@ -222,18 +222,18 @@ fn time_value(column: &Column, utc: DateTime) -> Value {
 }
 
 fn stamp(context: Context, table: &Table, batch: &mut Batch, writes: &[Permission]) -> Result<()> {
-    for (&position, stamp) in table.guards.stamps.iter().filter(|(_, stamp)| writes.contains(&stamp.write())) {
+    for (&position, stamp) in table.guards.stamps.iter().filter(|(_, stamp)| writes.contains(&stamp.operation())) {
         let column = &table.columns[position];
         let value = match (stamp, &column.kind) {
-            (Stamp::User(_), _) => context.caller.user_in(table, position)?,
-            (Stamp::Time(_), Kind::Bool) => Value::Bool(true),
-            (Stamp::Time(_), Kind::Int | Kind::BigInt | Kind::Unsigned)
+            (AuditValue::User(_), _) => context.caller.user_in(table, position)?,
+            (AuditValue::Time(_), Kind::Bool) => Value::Bool(true),
+            (AuditValue::Time(_), Kind::Int | Kind::BigInt | Kind::Unsigned)
                 if table.guards.soft_delete == Some(position) =>
             {
                 Value::Int(1)
             }
-            (Stamp::Time(_), Kind::Int | Kind::BigInt | Kind::Unsigned) => Value::Int(context.now.as_second()),
-            (Stamp::Time(_), _) => time_value(column, utc(context.now)),
+            (AuditValue::Time(_), Kind::Int | Kind::BigInt | Kind::Unsigned) => Value::Int(context.now.as_second()),
+            (AuditValue::Time(_), _) => time_value(column, utc(context.now)),
         };
         batch.push_column(position, std::iter::repeat(value));
     }

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde_json::value::RawValue;
 
-use super::records::object;
+use super::records::row_json;
 use crate::error::Result;
 use crate::model::Table;
-use crate::model::schema_history::Fate;
+use crate::model::schema_history::ResolvedColumn;
 use crate::value::cipher::is_ciphertext;
 use crate::value::json::{self, ObjectWriter};
 use crate::value::{Kind, Row, Value};
@@ -51,7 +51,7 @@ pub struct DecodedImage {
 }
 
 pub fn encode(table: &Table, row: &Row, native: &NativeCells, cause: Cause) -> Result<Value> {
-    let image = object(table, row, table.column_names().zip(0..))?.into_text().unwrap_or_default();
+    let image = row_json(table, row, table.column_names().zip(0..))?.into_text().unwrap_or_default();
     let needs_text = |&(column, value): &(usize, &Value)| {
         let column = &table.columns[column];
         column.kind == Kind::Json
@@ -81,7 +81,7 @@ fn string_map(member: Option<&RawValue>) -> HashMap<String, String> {
 }
 
 /// `resolve` maps a member's name to its column's current position. Returns `None` if the text is not a valid image.
-pub fn decode(table: &Table, text: &str, resolve: &mut dyn FnMut(&str) -> Fate) -> Option<DecodedImage> {
+pub fn decode(table: &Table, text: &str, resolve: &mut dyn FnMut(&str) -> ResolvedColumn) -> Option<DecodedImage> {
     let members = json::members(text).ok()?;
     let member = |wanted: &str| members.iter().find(|(name, _)| name == wanted).map(|(_, raw)| *raw);
     let mut exact = string_map(member(EXACT));
@@ -96,9 +96,9 @@ pub fn decode(table: &Table, text: &str, resolve: &mut dyn FnMut(&str) -> Fate) 
     };
     for (name, raw) in members.iter().filter(|(name, _)| ![EXACT, NATIVE, CAUSE].contains(&&**name)) {
         let column = match resolve(name) {
-            Fate::Kept(column) => column,
-            Fate::Dropped => continue,
-            Fate::Unknown => {
+            ResolvedColumn::Kept(column) => column,
+            ResolvedColumn::Dropped => continue,
+            ResolvedColumn::Unknown => {
                 decoded.unresolved.push(name.to_string());
                 continue;
             }
@@ -140,20 +140,20 @@ pub fn storable(table: &Table, column: usize, value: &Value) -> Result<Value> {
 /// computed from other columns.
 pub fn differences(table: &Table, row: &Row, image: &Image) -> Vec<usize> {
     let differs = |&column: &usize| {
-        let is_derived = table.columns[column].is_computed && !table.columns[column].moves_by_itself;
-        !is_derived && image[column].as_ref().is_some_and(|then| !same(table, column, then, &row[column]))
+        let is_derived = table.columns[column].is_computed && !table.columns[column].changes_on_write;
+        !is_derived && image[column].as_ref().is_some_and(|then| !same_value(table, column, then, &row[column]))
     };
     table.all_columns.iter().copied().filter(differs).collect()
 }
 
 /// Returns whether every write of a row, including an undo, sets the column to a new value.
-pub fn moves_on(table: &Table, column: usize) -> bool {
-    table.guards.moves_on(column) || table.columns[column].moves_by_itself
+pub fn changes_on_write(table: &Table, column: usize) -> bool {
+    table.guards.advances_on_undo(column) || table.columns[column].changes_on_write
 }
 
 /// Returns whether two stored values of a column are equal. Encrypted columns compare by plaintext, since a delta
 /// encrypts a value that its row may still store in the clear.
-pub fn same(table: &Table, column: usize, a: &Value, b: &Value) -> bool {
+pub fn same_value(table: &Table, column: usize, a: &Value, b: &Value) -> bool {
     match (table.guards.encrypted.get(&column), a, b) {
         (Some(encrypted), Value::Text(a), Value::Text(b)) if a != b => {
             encrypted.open(a).is_ok_and(|a| encrypted.open(b).is_ok_and(|b| a == b))

@@ -29,7 +29,7 @@ pub fn stored_in(table: &Table) -> Filter {
 }
 
 /// Projects a row of `table` onto the columns of `named`, which is that table or one of its ancestors.
-pub fn shown_by<'r>(named: &Table, table: &Table, row: &'r Row) -> Cow<'r, Row> {
+pub fn project_row<'r>(named: &Table, table: &Table, row: &'r Row) -> Cow<'r, Row> {
     let cell = |name| table.column_position(name).map_or(Value::Null, |column| row[column].clone());
     if named.id == table.id { Cow::Borrowed(row) } else { Cow::Owned(named.column_names().map(cell).collect()) }
 }
@@ -91,10 +91,10 @@ impl<'a> Writer<'a> {
         inputs: &[Row],
         stored: Vec<Option<Row>>,
     ) -> Result<Vec<Option<Row>>> {
-        let descendant = self.context.model.table_of_object(Some(object_id));
+        let descendant = self.context.model.table_by_object_id(Some(object_id));
         let must_be_whole = self.joins_set(ancestor) || descendant.is_some_and(|it| it.deferral.is_some());
         let direct = descendant
-            .filter(|it| it.has_whole_images() && (must_be_whole || !it.children.is_empty()))
+            .filter(|it| it.has_full_images() && (must_be_whole || !it.children.is_empty()))
             .filter(|it| positions_in(it, ancestor, &ancestor.key).as_ref() == Some(&it.key))
             .and_then(|it| Some((it, positions_in(it, ancestor, &step.columns)?)));
         let Some((descendant, columns)) = direct else {
@@ -115,7 +115,7 @@ impl<'a> Writer<'a> {
         let verb = if step.verb == Verb::Upsert { Verb::Update } else { step.verb };
         let step = Step { verb, columns, rows: Vec::new(), emits_if_unchanged: step.emits_if_unchanged };
         let written = self.change(descendant, &step, inputs, whole).await?;
-        Ok(written.iter().map(|row| Some(shown_by(ancestor, descendant, row.as_ref()?).into_owned())).collect())
+        Ok(written.iter().map(|row| Some(project_row(ancestor, descendant, row.as_ref()?).into_owned())).collect())
     }
 
     /// Returns, for each key, the object id of the table that stores the caller's row.

@@ -31,8 +31,8 @@ use crate::value::Value;
 use plan::Work;
 
 pub use plan::{Action, Mutation, Output, SyncNode, Values, Verb, check_size};
-pub use records::object;
-pub use restore::{Restorer, Target};
+pub use records::row_json;
+pub use restore::{RestoreTarget, Restorer};
 pub use writer::Writer;
 
 const ATTEMPTS: u32 = 8;
@@ -42,10 +42,10 @@ type Written = (Vec<String>, Option<i64>);
 
 /// Runs the mutations atomically: either all of them commit or none does.
 pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Written> {
-    let sets = context.model.changes.as_ref().filter(|_| may_open_a_set(context, mutations)).map(|it| &it.sets);
+    let sets = context.model.change_sets.as_ref().filter(|_| may_open_a_set(context, mutations)).map(|it| &it.sets);
     if let Some(sets) = sets {
         let prepared = timeout_at(context.deadline.at, context.store.prepare_set_id(sets)).await;
-        prepared.map_err(|_| context.deadline.passed())??;
+        prepared.map_err(|_| context.deadline.timeout_error())??;
     }
     let row = mutations.iter().find_map(|it| Some((&it.table.aggregate, first_key(it)?)));
     let target = mutations.first().map(|it| db::Target::table(&it.table.aggregate)).unwrap_or_default().with_row(row);
@@ -74,7 +74,7 @@ fn reachable_tables<'a>(model: &'a Model, mutations: &[Mutation]) -> Vec<&'a Tab
     let mut seen = HashSet::new();
     while let Some(id) = queue.pop() {
         if seen.insert(id) {
-            queue.extend(model.tables[id].children.iter().map(|&fk| model.links[fk].child));
+            queue.extend(model.tables[id].children.iter().map(|&fk| model.foreign_keys[fk].child));
             queue.extend(&model.tables[id].descendants);
         }
     }
@@ -89,7 +89,7 @@ pub fn may_open_a_set(context: Context, mutations: &[Mutation]) -> bool {
 fn has_triggers_between_writes(context: Context, mutations: &[Mutation]) -> bool {
     let is_one_row =
         |work: &Work| matches!(work, Work::Steps(steps) if matches!(&steps[..], [it] if it.rows.len() == 1));
-    context.model.changes.is_some()
+    context.model.change_sets.is_some()
         && !matches!(mutations, [only] if is_one_row(&only.work))
         && reachable_tables(context.model, mutations).iter().any(|table| !table.triggered_by.is_empty())
         && may_open_a_set(context, mutations)
@@ -126,7 +126,7 @@ async fn attempt_once(context: Context<'_>, mutations: &[Mutation<'_>], attempt:
     }
     let mut transaction = context.database.begin(Access::Write, context.deadline).await?;
     let written = Box::pin(write_all(context, &mut *transaction, mutations, attempt)).await;
-    transaction.conclude(written).await
+    transaction.finish(written).await
 }
 
 async fn write_all<'a>(

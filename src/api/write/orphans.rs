@@ -10,7 +10,7 @@ use super::cascade::Closure;
 use super::guard::Batch;
 use super::inheritance::stored_in;
 use super::writer::Writer;
-use crate::db::{Comparison, Filter, Matching, Select, Sort, Source};
+use crate::db::{Comparison, Filter, Matching, RowSource, Select, Sort};
 use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::catalog::{Enforcement, GeneratedIds};
@@ -29,7 +29,7 @@ pub enum PostInsertCheck<'a> {
 pub fn needs_check(table: &Table, op: Op, written: &[usize]) -> bool {
     match op {
         Op::Insert => keys_at_risk(table, written).next().is_some(),
-        Op::Update => table.orphan_keys.iter().any(|(key, _)| is_written(&key.link, written)),
+        Op::Update => table.orphan_keys.iter().any(|(key, _)| is_written(&key.fk, written)),
         Op::Delete => table.may_leave_orphans(),
     }
 }
@@ -44,7 +44,7 @@ fn keys_at_risk<'a>(table: &'a Table, written: &[usize]) -> impl Iterator<Item =
         table.columns[*column].is_serial && table.generated_ids != GeneratedIds::Reused && !written.contains(column)
     };
     let is_at_risk = move |(key, enforcement): &&(Arc<TenantKey>, Enforcement)| {
-        *enforcement == Enforcement::Partial || !key.link.referenced.iter().any(is_new)
+        *enforcement == Enforcement::Partial || !key.fk.referenced.iter().any(is_new)
     };
     table.orphan_keys.iter().filter(is_at_risk).map(|(key, _)| key)
 }
@@ -57,7 +57,7 @@ impl<'a> Writer<'a> {
     ) -> Result<Vec<PostInsertCheck<'a>>> {
         let mut checks = Vec::new();
         for key in Vec::from_iter(keys_at_risk(table, &batch.columns)) {
-            let fk = &key.link;
+            let fk = &key.fk;
             let has_trigger = table.has_trigger(Op::Insert);
             let given_in = |row| fk.referenced.iter().map(|&column| batch.value(row, column).cloned()).collect();
             let given: Option<Vec<Row>> = (0..batch.rows.len()).map(given_in).collect();
@@ -107,10 +107,10 @@ impl<'a> Writer<'a> {
         before: &[&Row],
         changed: &[usize],
     ) -> Result<()> {
-        for (key, _) in table.orphan_keys.iter().filter(|(key, _)| is_written(&key.link, changed)) {
+        for (key, _) in table.orphan_keys.iter().filter(|(key, _)| is_written(&key.fk, changed)) {
             let updated = |(at, row): (usize, &&Row)| {
                 let cell = |&column: &usize| batch.value(at, column).unwrap_or(&row[column]).clone();
-                key.link.referenced.iter().map(cell).collect()
+                key.fk.referenced.iter().map(cell).collect()
             };
             self.check_adopts_none(key, &Vec::from_iter(before.iter().enumerate().map(updated))).await?;
         }
@@ -133,9 +133,9 @@ impl<'a> Writer<'a> {
         let tables = &self.context.model.tables;
         for (id, rows) in by_table {
             for (key, _) in &tables[id].orphan_keys {
-                let values = Vec::from_iter(rows.iter().map(|row| pick(row, &key.link.referenced)));
+                let values = Vec::from_iter(rows.iter().map(|row| pick(row, &key.fk.referenced)));
                 if self.has_orphans(key, &values).await? {
-                    let child = &tables[key.link.child].aggregate;
+                    let child = &tables[key.fk.child].aggregate;
                     let parent = &tables[id].aggregate;
                     return Err(Error::constraint(format!(
                         "rows of `{child}` would lose the `{parent}` that decides their tenant: delete or move them first"
@@ -147,14 +147,14 @@ impl<'a> Writer<'a> {
     }
 
     async fn check_adopts_none(&mut self, key: &Arc<TenantKey>, values: &[Row]) -> Result<()> {
-        if self.has_orphans(key, values).await? { Err(self.adoption_error(&key.link)) } else { Ok(()) }
+        if self.has_orphans(key, values).await? { Err(self.adoption_error(&key.fk)) } else { Ok(()) }
     }
 
     async fn has_orphans(&mut self, key: &Arc<TenantKey>, values: &[Row]) -> Result<bool> {
-        let child = &self.context.model.tables[key.link.child];
-        let columns = &key.link.columns;
+        let child = &self.context.model.tables[key.fk.child];
+        let columns = &key.fk.columns;
         let filter = Box::new(Filter::EVERYTHING.clone());
-        let has_parent = Filter::PointsAt { columns: columns.clone(), key: key.clone(), filter };
+        let has_parent = Filter::References { columns: columns.clone(), key: key.clone(), filter };
         self.row_exists(child, Matching::on(columns, values), Some(has_parent.negated())).await
     }
 
@@ -181,7 +181,7 @@ impl<'a> Writer<'a> {
         count: usize,
     ) -> Result<Vec<Row>> {
         let select = Select {
-            source: Source { table, matching: None, filter },
+            source: RowSource { table, matching: None, filter },
             columns: &[column],
             sort: &[Sort { column, is_descending }],
             page: None,

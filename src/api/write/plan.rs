@@ -180,7 +180,7 @@ pub(super) fn prepare_values(
     }
     let Some((column, own)) = tenant else { return Ok(()) };
     match values.insert(*column, own.clone()) {
-        Some(named) if !table.columns[*column].equates(&named, own) => Err(Error::denied(format!(
+        Some(named) if !table.columns[*column].values_equal(&named, own) => Err(Error::denied(format!(
             "`{}` of `{}` is always the caller's own tenant: leave it out",
             table.columns[*column].name, table.aggregate
         ))),
@@ -222,7 +222,7 @@ fn is_order_sensitive(context: Context, table: &Table, verb: Verb, values: &Valu
     if ops.iter().any(|&op| table.has_trigger(op)) {
         return true;
     }
-    let foreign_keys = table.parents.iter().map(|&id| &context.model.links[id]);
+    let foreign_keys = table.parents.iter().map(|&id| &context.model.foreign_keys[id]);
     let mut self_references = foreign_keys.filter(|fk| fk.parent == table.id).flat_map(|fk| &fk.columns);
     let is_set = |column: &usize| values.get(column).is_some_and(|value| !value.is_null());
     table.is_in_cycle && (verb == Verb::Delete || self_references.any(is_set))

@@ -1,9 +1,9 @@
 //! Builds, buffers and inserts the outbox events and history entries for a transaction's row changes.
 
 use super::image::Cause;
-use super::inheritance::shown_by;
+use super::inheritance::project_row;
 use super::writer::Writer;
-use crate::db::Addition;
+use crate::db::SystemInsert;
 use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::system_tables::change_sets::outbox;
@@ -89,7 +89,7 @@ impl<'a> Writer<'a> {
             self.add_delta(table, before, after, cause)?;
         }
         let named = self.named_ancestor(table).unwrap_or(table);
-        let [before, after] = [before, after].map(|row| row.map(|row| shown_by(named, table, row)));
+        let [before, after] = [before, after].map(|row| row.map(|row| project_row(named, table, row)));
         let Some(change) = Change::between(named, before.as_deref(), after.as_deref()) else { return Ok(()) };
         self.add_event(named, &change, cause.is_some())?;
         self.add_history(named, &change)
@@ -103,7 +103,7 @@ impl<'a> Writer<'a> {
         before: Option<&Row>,
         after: Option<&Row>,
     ) -> Result<()> {
-        let [before, after] = [before, after].map(|row| row.map(|row| shown_by(named, table, row)));
+        let [before, after] = [before, after].map(|row| row.map(|row| project_row(named, table, row)));
         if let Some(change) = Change::between(named, before.as_deref(), after.as_deref()) {
             self.add_history(named, &change)?;
         }
@@ -116,7 +116,7 @@ impl<'a> Writer<'a> {
             Some(fields) => fields.collect(),
             None => rule.fields.iter().filter(|field| field.is_key || change.has_changed(field.column)).collect(),
         };
-        let payload = object(table, change.row, fields.iter().map(|field| (&*field.name, field.column)))?;
+        let payload = row_json(table, change.row, fields.iter().map(|field| (&*field.name, field.column)))?;
         let tenant = self.context.tenant_of(table, change.row);
         let missing = || Error::internal("an event is due, and there is no outbox");
         let outbox = self.context.model.outbox.as_ref().ok_or_else(missing)?;
@@ -138,7 +138,7 @@ impl<'a> Writer<'a> {
         }
         let image = |row: Option<&Row>, columns: &[usize]| {
             let named = columns.iter().map(|&column| (&*table.columns[column].name, column));
-            row.map_or(Ok(Value::Null), |row| object(table, row, named))
+            row.map_or(Ok(Value::Null), |row| row_json(table, row, named))
         };
         let mut names = String::new();
         write_list(&mut names, changed, |out, &column| write_string(out, &table.columns[column].name));
@@ -147,13 +147,13 @@ impl<'a> Writer<'a> {
             image(Some(change.row), &table.key)?,
             Value::text(change.op.as_str()),
             Value::optional_text(self.context.caller.user.as_deref()),
-            Value::moment(self.context.now),
-            image(change.before, &rule.imaged)?,
-            image((change.op != Op::Delete).then_some(change.row), &rule.imaged)?,
+            Value::timestamp(self.context.now),
+            image(change.before, &rule.image_columns)?,
+            image((change.op != Op::Delete).then_some(change.row), &rule.image_columns)?,
             Value::Json(names.into()),
             Value::optional_text(table.tenant_column().and_then(|_| self.context.tenant_of(table, change.row))),
         ];
-        self.buffer(&rule.store, &HistoryColumn::WRITTEN, row, false);
+        self.buffer(&rule.table, &HistoryColumn::WRITTEN, row, false);
         Ok(())
     }
 
@@ -186,26 +186,26 @@ impl<'a> Writer<'a> {
             let with_state = |(mut row, is_in_set): (Row, bool)| {
                 if let Some(state) = state {
                     row.push(if is_in_set { Value::text(state) } else { Value::Null });
-                    row.push(if is_in_set { Addition::HEAD_ID } else { Value::Null });
+                    row.push(if is_in_set { SystemInsert::PARENT_ID } else { Value::Null });
                 }
                 row
             };
-            additions.push(Addition {
+            additions.push(SystemInsert {
                 table,
                 columns: if state.is_some() { &outbox::WRITTEN } else { columns },
                 rows: rows.into_iter().map(with_state).collect(),
-                ends_in_head_id: state.is_some(),
+                ends_in_parent_id: state.is_some(),
             });
         }
-        let set = self.transaction.add_all(additions).await?;
+        let set = self.transaction.insert_all(additions).await?;
         // With a stale model, the images would lack new columns, and the change set the rows of new cascades.
-        if self.transaction.is_current(&imaged, check).await? { Ok(set) } else { Err(Error::stale_model()) }
+        if self.transaction.is_schema_current(&imaged, check).await? { Ok(set) } else { Err(Error::stale_model()) }
     }
 }
 
 /// Renders columns of a row as a JSON object. Plaintext that predates a column's encryption rule is encrypted here, so
 /// that none reaches a system table.
-pub fn object<'n>(table: &Table, row: &Row, members: impl Iterator<Item = (&'n str, usize)>) -> Result<Value> {
+pub fn row_json<'n>(table: &Table, row: &Row, members: impl Iterator<Item = (&'n str, usize)>) -> Result<Value> {
     let mut json = String::new();
     let mut object = ObjectWriter::open(&mut json);
     for (name, column) in members {

@@ -17,7 +17,7 @@ use crate::value::{Row, Value, pick};
 
 /// A row and the state to restore it to: `image`, or deleted if that is `None`.
 #[derive(Clone)]
-pub struct Target<'a> {
+pub struct RestoreTarget<'a> {
     pub table: &'a Table,
     pub key: &'a Row,
     pub image: Option<Cow<'a, Image>>,
@@ -41,7 +41,7 @@ enum Inverse {
     Update(Vec<usize>),
 }
 
-fn inverse(target: &Target, stored: Option<&Row>) -> Inverse {
+fn inverse(target: &RestoreTarget, stored: Option<&Row>) -> Inverse {
     let table = target.table;
     let known = |image: &Image, keep: &dyn Fn(usize, &Value) -> bool| -> Vec<usize> {
         let is_kept = |&column: &usize| image[column].as_ref().is_some_and(|value| keep(column, value));
@@ -51,17 +51,18 @@ fn inverse(target: &Target, stored: Option<&Row>) -> Inverse {
         (Some(row), None) if !table.guards.is_soft_deleted(row) => Inverse::Remove,
         (_, None) => Inverse::Nothing,
         (None, Some(image)) => Inverse::Insert(known(image, &|column, _| {
-            !table.columns[column].is_computed && !table.guards.moves_on(column)
+            !table.columns[column].is_computed && !table.guards.advances_on_undo(column)
         })),
         (Some(row), Some(image)) => {
             let columns = known(image, &|column, value| {
                 let is_exact = value.as_text() == row[column].as_text()
                     && (target.is_correction || !target.native.contains_key(&column));
                 let is_same = is_exact
-                    || table.guards.encrypted.contains_key(&column) && image::same(table, column, value, &row[column]);
+                    || table.guards.encrypted.contains_key(&column)
+                        && image::same_value(table, column, value, &row[column]);
                 table.columns[column].is_writable
                     && !table.key.contains(&column)
-                    && !table.guards.moves_on(column)
+                    && !table.guards.advances_on_undo(column)
                     && !is_same
             });
             if columns.is_empty() && target.is_correction { Inverse::Nothing } else { Inverse::Update(columns) }
@@ -69,9 +70,13 @@ fn inverse(target: &Target, stored: Option<&Row>) -> Inverse {
     }
 }
 
-impl Target<'_> {
+impl RestoreTarget<'_> {
     fn has_key_of(&self, row: &Row) -> bool {
-        self.table.key.iter().zip(self.key).all(|(&column, value)| image::same(self.table, column, value, &row[column]))
+        self.table
+            .key
+            .iter()
+            .zip(self.key)
+            .all(|(&column, value)| image::same_value(self.table, column, value, &row[column]))
     }
 
     /// Returns the image's values for these columns, ready for storing.
@@ -112,7 +117,7 @@ impl<'a> Restorer<'a> {
 
     /// Restores the targets in order, and returns those that conflict, by position. A failed run is bisected to find
     /// its conflicts. These are retried while any succeeds, since a row may depend on a later one, such as its parent.
-    pub async fn restore(&mut self, targets: &[Target<'a>]) -> Result<Vec<(usize, Conflict)>> {
+    pub async fn restore(&mut self, targets: &[RestoreTarget<'a>]) -> Result<Vec<(usize, Conflict)>> {
         let mut remaining: Vec<_> = (0..targets.len()).collect();
         loop {
             let mut conflicts = Vec::new();
@@ -133,7 +138,7 @@ impl<'a> Restorer<'a> {
     }
 
     /// Restores the whole run under a savepoint. If a row conflicts, rolls back and returns that conflict.
-    async fn try_restore_run(&mut self, run: &[&Target<'a>]) -> Result<Option<Conflict>> {
+    async fn try_restore_run(&mut self, run: &[&RestoreTarget<'a>]) -> Result<Option<Conflict>> {
         self.transaction().savepoint(Savepoint::Set).await?;
         let cascade_rows = self.writer.cascade_rows;
         let conflict = match self.restore_run(run).await {
@@ -147,7 +152,7 @@ impl<'a> Restorer<'a> {
         self.transaction().savepoint(end).await.map(|()| conflict)
     }
 
-    async fn restore_run(&mut self, run: &[&Target<'a>]) -> Result<(), Failure> {
+    async fn restore_run(&mut self, run: &[&RestoreTarget<'a>]) -> Result<(), Failure> {
         let table = run[0].table;
         // A single statement would not apply these rows in order.
         let is_order_sensitive = table.is_in_cycle
@@ -165,7 +170,7 @@ impl<'a> Restorer<'a> {
         Ok(())
     }
 
-    async fn restore_together(&mut self, table: &'a Table, targets: &[&Target<'a>]) -> Result<(), Failure> {
+    async fn restore_together(&mut self, table: &'a Table, targets: &[&RestoreTarget<'a>]) -> Result<(), Failure> {
         let keys: Vec<_> = targets.iter().map(|target| target.key.clone()).collect();
         let stored = self.writer.read_stored(table, &keys, Some(Lock::RowAndKey)).await?;
         // Under a collation, the lookup can match another row whose key is spelled differently.
@@ -199,7 +204,12 @@ impl<'a> Restorer<'a> {
         Ok(())
     }
 
-    async fn insert(&mut self, table: &'a Table, columns: &[usize], targets: &[&Target<'a>]) -> Result<(), Failure> {
+    async fn insert(
+        &mut self,
+        table: &'a Table,
+        columns: &[usize],
+        targets: &[&RestoreTarget<'a>],
+    ) -> Result<(), Failure> {
         let rows = targets.iter().map(|target| target.values(columns)).collect::<Result<Vec<_>>>()?;
         let tokens = targets.iter().map(|target| target.token);
         let batch = guard::restore(self.writer.context, table, Batch::new(columns, &rows), tokens)?;
@@ -215,14 +225,14 @@ impl<'a> Restorer<'a> {
         &mut self,
         table: &'a Table,
         columns: &[usize],
-        targets: &[&Target<'a>],
+        targets: &[&RestoreTarget<'a>],
         before: &[&Row],
     ) -> Result<(), Failure> {
-        if columns.iter().any(|&column| table.columns[column].is_contested) {
+        if columns.iter().any(|&column| table.columns[column].is_in_unique_key) {
             check_cascades_are_seen(table)?;
         }
         let context = self.writer.context;
-        let keyed = |target: &&Target| Ok([&target.key[..], &target.values(columns)?].concat());
+        let keyed = |target: &&RestoreTarget| Ok([&target.key[..], &target.values(columns)?].concat());
         let rows = targets.iter().map(keyed).collect::<Result<Vec<_>>>()?;
         let batch = guard::restore(context, table, Batch::new(columns, &rows), guard::tokens(table, before))?;
         if batch.columns.is_empty() {
@@ -235,7 +245,7 @@ impl<'a> Restorer<'a> {
             };
             // Only an update of timestamps alone proves that every update overwrites them, not just a status change.
             let is_restamped = |&column: &usize| {
-                image[column].as_ref().is_some_and(|old| !image::same(table, column, old, &after[column]))
+                image[column].as_ref().is_some_and(|old| !image::same_value(table, column, old, &after[column]))
                     && is_restamped(table, column, before, after, context.now)
             };
             if !table.triggered_by.is_empty() && columns.iter().all(is_restamped) {
@@ -248,10 +258,10 @@ impl<'a> Restorer<'a> {
     /// Children in the change set are undone before their parent, so any that remains would be deleted or orphaned.
     async fn check_childless(&mut self, table: &Table, parents: &[&Row]) -> Result<(), Failure> {
         let Context { model, limits, .. } = self.writer.context;
-        for fk in table.children.iter().map(|&id| &model.links[id]) {
+        for fk in table.children.iter().map(|&id| &model.foreign_keys[id]) {
             let child = &model.tables[fk.child];
             // Afterword's role cannot read the child table, but the database itself rejects the delete if it has to.
-            if child.is_off_limits && fk.on_delete == KeyAction::Refuse && table.guards.soft_delete.is_none() {
+            if child.is_inaccessible && fk.on_delete == KeyAction::Restrict && table.guards.soft_delete.is_none() {
                 continue;
             }
             let values = Vec::from_iter(parents.iter().map(|row| pick(row, &fk.referenced)));

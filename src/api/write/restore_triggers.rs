@@ -8,7 +8,7 @@ use jiff::tz::Offset;
 use super::conflict::{Conflict, Failure, Reason};
 use super::guard::Batch;
 use super::inheritance::stored_in;
-use super::restore::{Restorer, Target};
+use super::restore::{RestoreTarget, Restorer};
 use crate::db::{Matching, Savepoint, Select, Write};
 use crate::error::Result;
 use crate::event::Op;
@@ -55,7 +55,7 @@ impl<'a> Restorer<'a> {
     /// stock count, would then happen once too often. Returns `None` where that cannot happen.
     pub(super) async fn begin_trigger_audit(
         &mut self,
-        target: &Target<'a>,
+        target: &RestoreTarget<'a>,
         stored: Option<&Row>,
     ) -> Result<Option<TriggerAudit<'a>>> {
         let model = self.writer.context.model;
@@ -66,10 +66,10 @@ impl<'a> Restorer<'a> {
         };
         let Some(statements) = self.transaction().write_statement_count().await? else { return Ok(None) };
         let mut parents = Vec::new();
-        for fk in table.parents.iter().map(|&id| &model.links[id]) {
+        for fk in table.parents.iter().map(|&id| &model.foreign_keys[id]) {
             let parent = &model.tables[fk.parent];
             let reference = fk.columns.iter().map(|&column| image[column].clone()).collect::<Option<Row>>();
-            let references = Vec::from_iter(reference.filter(|_| parent.has_whole_images()));
+            let references = Vec::from_iter(reference.filter(|_| parent.has_full_images()));
             let filter = stored_in(parent);
             let select =
                 Select::matching(parent, Matching::on(&fk.referenced, &references), &filter, &parent.all_columns);
@@ -152,11 +152,11 @@ impl<'a> Restorer<'a> {
         let mut seen: HashSet<_> = rows.iter().map(|row| (table.id, pick(row, &table.key))).collect();
         let mut children = Vec::new();
         while let Some((parent, row)) = queue.pop() {
-            let fks = parent.children.iter().map(|&id| &model.links[id]);
-            for fk in fks.filter(|fk| !model.tables[fk.child].is_off_limits) {
+            let fks = parent.children.iter().map(|&id| &model.foreign_keys[id]);
+            for fk in fks.filter(|fk| !model.tables[fk.child].is_inaccessible) {
                 let child = &model.tables[fk.child];
                 for found in self.writer.children_of(fk, &[&row]).await? {
-                    if !child.has_whole_images() || seen.len() > self.writer.cascade_rows {
+                    if !child.has_full_images() || seen.len() > self.writer.cascade_rows {
                         return Err(generates_children().into());
                     }
                     if seen.insert((child.id, pick(&found, &child.key))) {
@@ -183,7 +183,7 @@ mod tests {
     #[test]
     fn only_the_present_counts_as_a_restamp() {
         let now = Timestamp::now();
-        let ago = |seconds| Value::moment(now - SignedDuration::from_secs(seconds));
+        let ago = |seconds| Value::timestamp(now - SignedDuration::from_secs(seconds));
         for (value, kind, expected) in [
             (ago(0), Kind::TimestampTz, true),
             (ago(3600), Kind::TimestampTz, false),

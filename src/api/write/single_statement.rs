@@ -6,7 +6,7 @@ use super::guard::{self, Batch};
 use super::plan::{Mutation, Output, Verb, Work};
 use super::{cross_row_checks, orphans};
 use crate::api::caller::Context;
-use crate::db::{Emission, EventTenant, Write};
+use crate::db::{EventTemplate, EventTenant, Write};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::ForeignKey;
@@ -17,20 +17,17 @@ pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option
     let Mutation { table, work: Work::Steps(steps), output } = mutation else { return Ok(None) };
     let [step] = &steps[..] else { return Ok(None) };
     let cascades = |effect| cascade::watched_fks(context.model, table, effect).next().is_some();
-    // A blind write does not read the row first, which rules out guards that compare with the stored row.
-    let is_blind = step.rows.len() == 1 && !table.guards.shapes_writes() && table.descendants.is_empty();
+    let is_one_row = step.rows.len() == 1;
     let mut batch = Batch::new(&step.columns, &step.rows);
     let op = match step.verb {
-        Verb::Insert if table.guards.encrypted.is_empty() => Op::Insert,
-        Verb::Update if is_blind && !step.columns.is_empty() && !cascades(Effect::Update(&step.columns)) => Op::Update,
-        Verb::Delete if is_blind && !cascades(Effect::Delete) => Op::Delete,
+        Verb::Insert => Op::Insert,
+        Verb::Update if is_one_row && !step.columns.is_empty() && !cascades(Effect::Update(&step.columns)) => {
+            Op::Update
+        }
+        Verb::Delete if is_one_row && !cascades(Effect::Delete) => Op::Delete,
         _ => return Ok(None),
     };
-    if table.has_trigger(op)
-        || table.keeps_history(op).is_some()
-        || table.deferral.is_some()
-        || context.caller.row_scope_in(table)?.is_some()
-    {
+    if !table.allows_single_statement(op) || context.caller.row_scope_in(table)?.is_some() {
         return Ok(None);
     }
     if op == Op::Insert {
@@ -55,7 +52,7 @@ pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option
     let tenant_column = table.tenant.filter(|&column| table.columns[column].equality == Equality::Exact);
     if let Some(rule) = table.emits(op) {
         let (Some(fields), Some(outbox)) = (rule.fixed_fields(op), &context.model.outbox) else { return Ok(None) };
-        emission = Some(Emission {
+        emission = Some(EventTemplate {
             outbox,
             aggregate: &table.aggregate,
             fields: fields.map(|field| (&*field.name, field.column)).collect(),

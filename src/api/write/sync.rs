@@ -56,7 +56,7 @@ impl<'a> Writer<'a> {
 
     /// Groups the nodes' lists of children by foreign key. `rows` contains the stored row of each node.
     fn child_lists<'n>(&self, nodes: &[&'n SyncNode], rows: &[Row]) -> Vec<(&'a ForeignKey, Vec<ChildList<'n>>)> {
-        let links = &self.context.model.links;
+        let links = &self.context.model.foreign_keys;
         let mut by_fk: BTreeMap<ForeignKeyId, Vec<ChildList>> = BTreeMap::new();
         for (node, row) in nodes.iter().zip(rows) {
             for (fk, children) in &node.children {
@@ -181,7 +181,7 @@ fn with_parent_key(table: &Table, fk: &ForeignKey, reference: &Row, mut values: 
     for (&position, value) in fk.columns.iter().zip(reference) {
         let column = &table.columns[position];
         let named = values.insert(position, value.clone()).filter(|named| !named.is_null());
-        if value.is_null() || named.is_some_and(|named| !column.equates(&named, value)) {
+        if value.is_null() || named.is_some_and(|named| !column.values_equal(&named, value)) {
             return Err(Error::bad_input(format!(
                 "`{}` of `{}` comes from the parent that it is listed under, which must have a value for it",
                 column.name, table.aggregate

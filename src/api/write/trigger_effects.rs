@@ -11,7 +11,7 @@ use super::image::Cause;
 use super::inheritance::stored_in;
 use super::plan::{self, Mutation, SyncNode, Verb, Work};
 use super::writer::Writer;
-use crate::db::{Filter, Lock, Matching, Page, Select, Sort, Source};
+use crate::db::{Filter, Lock, Matching, Page, RowSource, Select, Sort};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::{ForeignKey, Table, TableId};
@@ -84,7 +84,7 @@ impl<'a> Writer<'a> {
         while let Some((table, node)) = queue.pop() {
             keys.entry(table.id).or_default().extend(plan::key_of(table, &node.values));
             for (fk, children) in &node.children {
-                queue.extend(children.iter().map(|child| (&model.tables[model.links[*fk].child], child)));
+                queue.extend(children.iter().map(|child| (&model.tables[model.foreign_keys[*fk].child], child)));
             }
         }
         for (table, keys) in keys {
@@ -100,8 +100,8 @@ impl<'a> Writer<'a> {
             keys_by_table.insert(table.id, keys.to_vec());
         } else {
             for (key, object_id) in keys.iter().zip(self.storing_tables(table, keys).await?) {
-                let storing = model.table_of_object(object_id).filter(|it| it.key.len() == key.len());
-                if let Some(storing) = storing.filter(|it| it.has_whole_images()) {
+                let storing = model.table_by_object_id(object_id).filter(|it| it.key.len() == key.len());
+                if let Some(storing) = storing.filter(|it| it.has_full_images()) {
                     keys_by_table.entry(storing.id).or_default().push(key.clone());
                 }
             }
@@ -167,9 +167,9 @@ impl<'a> Writer<'a> {
         let mut queue = VecDeque::from([table]);
         let mut seen = HashSet::from([table.id]);
         while let Some(parent) = queue.pop_front() {
-            for fk in parent.children.iter().map(|&id| &model.links[id]) {
+            for fk in parent.children.iter().map(|&id| &model.foreign_keys[id]) {
                 let child = &model.tables[fk.child];
-                if child.id == table.id || !child.has_whole_images() || child.denial.is_some() {
+                if child.id == table.id || !child.has_full_images() || child.denial.is_some() {
                     continue;
                 }
                 let is_required = fk.columns.iter().all(|&column| !child.columns[column].is_nullable);
@@ -189,7 +189,7 @@ impl<'a> Writer<'a> {
 
     async fn highest_key(&mut self, table: &Table) -> Result<i64> {
         let select = Select {
-            source: Source { table, matching: None, filter: Filter::EVERYTHING },
+            source: RowSource { table, matching: None, filter: Filter::EVERYTHING },
             columns: &table.key,
             sort: &[Sort { column: table.key[0], is_descending: true }],
             page: Some(Page { limit: 1, offset: 0 }),

@@ -166,7 +166,7 @@ impl<'a> Writer<'a> {
             return Err(Error::denied(format!("that key of `{}` is not the caller's to write", table.aggregate)));
         }
         // Another transaction may have inserted the key since the lookup. A retry then takes the update path.
-        let raced = |error: Error| if error.retry == Retry::IfUpsert { error.retried(Retry::Always) } else { error };
+        let raced = |error: Error| if error.retry == Retry::IfUpsert { error.with_retry(Retry::Always) } else { error };
         self.insert(table, &[&table.key, columns].concat(), inputs).await.map_err(raced)
     }
 
@@ -180,7 +180,7 @@ impl<'a> Writer<'a> {
             bounds = self.child_key_bounds(table).await?;
         }
         let orphan_checks = self.check_before_insert(table, batch).await?;
-        let mut rows = if table.hides_inserts && self.undoing.is_some() {
+        let mut rows = if table.intercepts_inserts && self.undoing.is_some() {
             self.insert_and_look_up(table, batch).await?
         } else {
             self.write(table, Op::Insert, batch).await?
@@ -209,7 +209,7 @@ impl<'a> Writer<'a> {
 
     /// Inserts into a table that cannot return its inserted rows. The batch must contain the keys, as an undo's does.
     async fn insert_and_look_up(&mut self, table: &Table, batch: &Batch<'_>) -> Result<Vec<Option<Row>>> {
-        self.transaction.add(table, &batch.columns, &batch.rows, &[]).await?;
+        self.transaction.insert(table, &batch.columns, &batch.rows, &[]).await?;
         let key_positions =
             Vec::from_iter(table.key.iter().filter_map(|key| batch.columns.iter().position(|it| it == key)));
         if key_positions.len() < table.key.len() {
@@ -226,8 +226,9 @@ impl<'a> Writer<'a> {
         emits_if_unchanged: bool,
     ) -> Result<Vec<Option<Row>>> {
         // ON UPDATE actions fire only for a referenced column whose value really changes.
-        let is_referenced =
-            |column: &usize| table.children.iter().any(|&id| self.context.model.links[id].referenced.contains(column));
+        let is_referenced = |column: &usize| {
+            table.children.iter().any(|&id| self.context.model.foreign_keys[id].referenced.contains(column))
+        };
         let changed: Vec<_> =
             batch.columns.iter().copied().filter(|it| is_referenced(it) && batch.changes(table, *it, before)).collect();
         let closure = self.lock_closure(table, before, Effect::Update(&changed)).await?;
@@ -324,7 +325,7 @@ impl<'a> Writer<'a> {
 /// spelled keys match the same row, or a unique value may pass from one row to another.
 fn is_order_sensitive(table: &Table, step: &Step, stored: &[Option<Row>]) -> bool {
     let mut keys = HashSet::new();
-    let contested: Vec<_> = step.columns.iter().filter(|&&column| table.columns[column].is_contested).collect();
+    let contested: Vec<_> = step.columns.iter().filter(|&&column| table.columns[column].is_in_unique_key).collect();
     step.rows.chunks(1).zip(stored).any(|(input, stored)| {
         stored.as_ref().is_some_and(|row| {
             let batch = Batch::new(&step.columns, input);

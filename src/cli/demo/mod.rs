@@ -12,6 +12,7 @@ use anyhow::{Context, ensure};
 
 use super::{random_secret, say};
 use crate::api::auth::{self, Identity};
+use crate::cli::loading;
 use crate::db;
 use crate::deployment::Deployment;
 use crate::model::system_tables::MissingTables;
@@ -75,9 +76,9 @@ async fn set_up_shop(directory: &Path, config: &str) -> anyhow::Result<Deploymen
     fs::write(&path, config)?;
     fs::write(directory.join(RULES), include_str!("shop.rules"))?;
     db::create_sqlite(&directory.join(DATABASE), include_str!("shop.sql"))?;
-    let unmigrated = Deployment::load(&path, MissingTables::Allow).await?;
+    let unmigrated = loading::load(&path, MissingTables::Allow).await?;
     unmigrated.store.migrate(&unmigrated.system_tables).await?;
-    Deployment::load_to_serve(&path).await
+    loading::load_to_serve(&path).await
 }
 
 async fn run_tour(tour: &mut Tour, once: bool) -> anyhow::Result<()> {

@@ -87,6 +87,6 @@ impl Address {
             }
         };
         let connected = tokio::time::timeout(CONNECT_TIMEOUT, connect).await;
-        connected.map_err(|_| Error::unavailable("the server did not answer in time"))?.map_err(errors::lost)
+        connected.map_err(|_| Error::unavailable("the server did not answer in time"))?.map_err(errors::unavailable)
     }
 }

@@ -12,7 +12,7 @@ use crate::db::expression::{Bracket, Expression};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, Enforcement, ForeignKey, KeyAction, ListedIndex, Sources, Table, UnseenCascade, ValueUse,
+    Catalog, Column, Enforcement, ForeignKey, KeyAction, ListedIndex, RowOrigin, Table, UnseenCascade, ValueUse,
     is_literal,
 };
 use crate::value::Kind;
@@ -21,7 +21,7 @@ use crate::value::Kind;
 const PROXY_ENGINES: [&str; 4] = ["MRG_MyISAM", "FEDERATED", "CONNECT", "SPIDER"];
 
 /// Reads the current definition of one table, without its foreign keys.
-pub async fn table(session: &mut Session, schema: &str, name: &str) -> Result<Option<Table>> {
+pub async fn read_table(session: &mut Session, schema: &str, name: &str) -> Result<Option<Table>> {
     let listing = Listing::read_matching(session, |it, _| it == schema, Some(name)).await?;
     Ok(build(&listing).tables.into_iter().find(|table| table.name == name))
 }
@@ -95,7 +95,7 @@ impl<'a> Builder<'a> {
         let name = text(&row[0]);
         let is_view = text(&row[1]).ends_with("VIEW");
         let has_transactions = is_view || self.listing.engines.iter().any(|engine| engine[0] == row[2]);
-        let fix = || format!("run `ALTER TABLE {} ENGINE = InnoDB`", for_people(&schema.name, name));
+        let fix = || format!("run `ALTER TABLE {} ENGINE = InnoDB`", portable_name(&schema.name, name));
         let is_proxy = PROXY_ENGINES.iter().any(|engine| engine.eq_ignore_ascii_case(text(&row[2])));
         let unknown_cascade = UnseenCascade::Possible("grant the user PROCESS, with which it can tell");
         self.positions.insert((&schema.name, name), self.tables.len());
@@ -103,15 +103,15 @@ impl<'a> Builder<'a> {
             schema: schema.name.clone(),
             name: name.to_owned(),
             is_view,
-            sources: if is_view || is_proxy { Sources::Unknown } else { Sources::Itself },
+            row_origin: if is_view || is_proxy { RowOrigin::Unknown } else { RowOrigin::Itself },
             lacks_transactions: (!has_transactions).then(fix),
             // If some triggers are hidden from the user, assume that every operation has one.
             triggered_by: if schema.sees_all_triggers { Vec::new() } else { vec![Op::Insert, Op::Update, Op::Delete] },
-            is_off_limits: true,
+            is_inaccessible: true,
             is_clustered: true,
             has_unlisted_columns: schema.partly_listed.iter().any(|it| it == name),
             unseen_cascade: schema.cascades.is_none().then_some(unknown_cascade),
-            blind_spot: Some("grant the user SELECT and UPDATE on it"),
+            lacks_row_access: Some("grant the user SELECT and UPDATE on it"),
             ..Table::default()
         };
         table.fingerprint = fingerprint::from_listing(schema, &table);
@@ -133,8 +133,8 @@ impl<'a> Builder<'a> {
         let is_serial = extra.contains("auto_increment");
         let is_computed = extra.contains(" GENERATED");
         let may = |privilege| text(privileges).contains(privilege);
-        table.is_off_limits &= !may("select") && !may("insert");
-        table.blind_spot.take_if(|_| may("select") && may("update"));
+        table.is_inaccessible &= !may("select") && !may("insert");
+        table.lacks_row_access.take_if(|_| may("select") && may("update"));
         if !is_computed && !may("insert") {
             table.refuses_inserts = Some("grant the user INSERT on it");
         }
@@ -153,8 +153,7 @@ impl<'a> Builder<'a> {
             ..types::column(text(name), text(declared), text(comment))
         };
         // Outside the Unicode character sets, some bytes have no Unicode equivalent.
-        column.has_native_forms =
-            column.kind == Kind::Text && charset(&column).is_some_and(|it| !it.starts_with("utf"));
+        column.decodes_lossily = column.kind == Kind::Text && charset(&column).is_some_and(|it| !it.starts_with("utf"));
         table.columns.push(column);
         Some(())
     }
@@ -194,7 +193,7 @@ impl<'a> Builder<'a> {
             position.is_some_and(|at| table.columns[at].is_computed) && schema.columns.iter().any(is_row_end);
         // An index part that is an expression may involve any column.
         for (_, column) in table.columns.iter_mut().enumerate().filter(|(at, _)| position.is_none_or(|it| it == *at)) {
-            column.is_contested |= text(non_unique) == "0";
+            column.is_in_unique_key |= text(non_unique) == "0";
         }
         match (text(index), text(ordinal)) {
             // Part of the key is hidden from the user, so treat the table as having no key.
@@ -229,7 +228,7 @@ impl<'a> Builder<'a> {
     fn add_check(&mut self, schema: &'a Schema, row: &'a [Option<String>]) -> Option<()> {
         let name = text(&row[1]).strip_prefix("json_valid(")?.strip_suffix(')')?.trim_matches(['`', '"']);
         let column = self.table(schema, row)?.columns.iter_mut().find(|it| it.name == name && it.kind == Kind::Text)?;
-        (column.kind, column.sql_type, column.has_native_forms) = (Kind::Json, "json".into(), true);
+        (column.kind, column.sql_type, column.decodes_lossily) = (Kind::Json, "json".into(), true);
         Some(())
     }
 
@@ -253,11 +252,11 @@ impl<'a> Builder<'a> {
         let action = |at: usize| match text(&actions[at]) {
             "CASCADE" => KeyAction::Cascade,
             "SET NULL" => KeyAction::SetNull,
-            _ => KeyAction::Refuse,
+            _ => KeyAction::Restrict,
         };
         let child = *self.positions.get(&(&*schema.name, text(&first[0])))?;
         let Some(&parent) = self.positions.get(&(text(&first[4]), text(&first[5]))) else {
-            if [action(2), action(3)] != [KeyAction::Refuse; 2] {
+            if [action(2), action(3)] != [KeyAction::Restrict; 2] {
                 self.tables[child].unlisted_parent = Some(format!("{}.{}", text(&first[4]), text(&first[5])));
             }
             return None;
@@ -280,7 +279,7 @@ impl<'a> Builder<'a> {
 }
 
 /// Returns a table's name for the SQL of a suggested fix, quoted so that it works under any `sql_mode`.
-pub fn for_people(schema: &str, name: &str) -> String {
+pub fn portable_name(schema: &str, name: &str) -> String {
     let is_plain = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     let part = |name: &str| if is_plain(name) { name.to_owned() } else { format!("`{}`", name.replace('`', "``")) };
     format!("{}.{}", part(schema), part(name))

@@ -36,7 +36,8 @@ pub struct Connection {
 impl Connection {
     pub async fn open(address: &Address) -> Result<Self> {
         let mut conn = address.connect().await?;
-        let version: String = conn.query_first("SELECT version()").await.map_err(errors::lost)?.unwrap_or_default();
+        let version: String =
+            conn.query_first("SELECT version()").await.map_err(errors::unavailable)?.unwrap_or_default();
         let numbers = Vec::from_iter(version.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()));
         // These settings keep a long id list from causing a table scan, which would wait for locks on unrelated rows.
         let (flavour, min_version, optimizer) = if version.contains("MariaDB") {
@@ -50,7 +51,7 @@ impl Connection {
         }
         let epoch_settings = epochs::settings(flavour);
         let setup = format!("{MODES}; {TRANSACTIONS}, {optimizer}; {epoch_settings}");
-        conn.query_drop(setup).await.map_err(errors::lost)?;
+        conn.query_drop(setup).await.map_err(errors::unavailable)?;
         let version = numbers.first_chunk().copied().unwrap_or_default();
         Ok(Self { conn, flavour, version, used_at: Instant::now(), local_since: None })
     }
@@ -68,7 +69,7 @@ impl managed::Manager for Address {
 
     async fn recycle(&self, connection: &mut Connection, _: &Metrics) -> RecycleResult<Error> {
         if self.ping_policy.needs_ping(connection.used_at) {
-            connection.conn.ping().await.map_err(|error| RecycleError::Backend(errors::lost(error)))?;
+            connection.conn.ping().await.map_err(|error| RecycleError::Backend(errors::unavailable(error)))?;
         }
         Ok(())
     }

@@ -5,9 +5,9 @@ use super::connection::MODES;
 use super::types::is_utc;
 use super::values::{self, OFFSET, quoted};
 use crate::db::Lock;
-use crate::db::sql::{Clauses, Dialect, Index, Stretches, Upsert, join, quote};
+use crate::db::sql::{Clauses, Dialect, Index, IndexRanges, Upsert, join, quote};
 use crate::model::catalog::{Column, Table};
-use crate::model::system_tables::{Holds, SystemColumn};
+use crate::model::system_tables::{ColumnType, SystemColumn};
 use crate::value::json::{self, ObjectWriter};
 use crate::value::{Kind, Row, Value};
 
@@ -94,8 +94,8 @@ impl Dialect for Mysql {
     const LOOP_JOIN: &'static str = "STRAIGHT_JOIN";
 
     const BEFORE_MIGRATION: Option<&'static str> = Some(MODES);
-    const NEEDS_ARRIVAL: bool = true;
-    const UNOBTRUSIVE: &'static str = " INVISIBLE";
+    const NEEDS_ARRIVAL_COLUMN: bool = true;
+    const INVISIBLE: &'static str = " INVISIBLE";
 
     fn literal(text: &str) -> String {
         quoted(text)
@@ -110,19 +110,19 @@ impl Dialect for Mysql {
     }
 
     fn system_column(column: SystemColumn, is_indexed: bool) -> &'static str {
-        match column.holds {
-            Holds::RisingId => "bigint NOT NULL AUTO_INCREMENT PRIMARY KEY",
-            Holds::BigInt => "bigint NOT NULL",
-            Holds::OptionalBigInt => "bigint",
-            Holds::Counter => "int NOT NULL DEFAULT 0",
-            Holds::Flag => "boolean NOT NULL DEFAULT false",
-            Holds::Text if is_indexed => "varchar(255) NOT NULL",
+        match column.column_type {
+            ColumnType::Serial => "bigint NOT NULL AUTO_INCREMENT PRIMARY KEY",
+            ColumnType::BigInt => "bigint NOT NULL",
+            ColumnType::OptionalBigInt => "bigint",
+            ColumnType::Counter => "int NOT NULL DEFAULT 0",
+            ColumnType::Flag => "boolean NOT NULL DEFAULT false",
+            ColumnType::Text if is_indexed => "varchar(255) NOT NULL",
             // The JSON type rounds decimals.
-            Holds::Text | Holds::Json => "longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin NOT NULL",
-            Holds::OptionalText | Holds::OptionalJson => "longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin",
-            Holds::Time => "datetime(6) NOT NULL COMMENT 'afterword: UTC'",
-            Holds::CreationTime => "datetime(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)) COMMENT 'afterword: UTC'",
-            Holds::OptionalTime => "datetime(6) COMMENT 'afterword: UTC'",
+            ColumnType::Text | ColumnType::Json => "longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin NOT NULL",
+            ColumnType::OptionalText | ColumnType::OptionalJson => "longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin",
+            ColumnType::Time => "datetime(6) NOT NULL COMMENT 'afterword: UTC'",
+            ColumnType::CreationTime => "datetime(6) NOT NULL DEFAULT (UTC_TIMESTAMP(6)) COMMENT 'afterword: UTC'",
+            ColumnType::OptionalTime => "datetime(6) COMMENT 'afterword: UTC'",
         }
     }
 
@@ -134,7 +134,7 @@ impl Dialect for Mysql {
 
     /// Uses `uuid_short()`, since AUTO_INCREMENT would change the application's `LAST_INSERT_ID()`. The default is set
     /// in a second step, because existing rows cannot be filled with values that would differ on a replica.
-    fn add_arrival(table: &Table, name: &str) -> Vec<String> {
+    fn add_arrival_column(table: &Table, name: &str) -> Vec<String> {
         let alter = format!("ALTER TABLE {}", Self::table(&table.schema, &table.name));
         let column = quote(name);
         let add = format!("{alter} ADD COLUMN {column} bigint unsigned INVISIBLE");
@@ -142,7 +142,7 @@ impl Dialect for Mysql {
         if table.column_named(name).is_none() { vec![add, set_default] } else { vec![set_default] }
     }
 
-    fn create_index(table: &str, Index { name, whole, unbounded, .. }: &Index) -> String {
+    fn create_index(table: &str, Index { name, full_columns: whole, unbounded, .. }: &Index) -> String {
         let part = |column: &&str| {
             if unbounded.contains(column) { format!("{}({INDEX_PREFIX_LENGTH})", quote(column)) } else { quote(column) }
         };
@@ -169,7 +169,7 @@ impl Dialect for Mysql {
     /// Passes the rows as one JSON document. Each cell is a JSON string, so that no number is rounded.
     fn many_rows(params: &mut Vec<Param>, columns: &[&Column], rows: &[Row]) -> String {
         let mut cells_of = |(at, column): (usize, &&Column)| {
-            let texts = rows.iter().map(|row| or_invalid(params, values::plain(column, &row[at])));
+            let texts = rows.iter().map(|row| or_invalid(params, values::input_text(column, &row[at])));
             Vec::from_iter(texts.map(|text| text.filter(|text| fits(column, text))))
         };
         let cells = Vec::from_iter(columns.iter().enumerate().map(&mut cells_of));
@@ -200,21 +200,21 @@ impl Dialect for Mysql {
         converted(columns, &format!("(SELECT {outputs}n FROM {table} u WHERE 1 = 1{conditions})"))
     }
 
-    fn among(_: &mut Vec<Param>, expression: &str, numbers: &[i64]) -> String {
+    fn in_list(_: &mut Vec<Param>, expression: &str, numbers: &[i64]) -> String {
         if numbers.is_empty() { "1 = 0".into() } else { format!("{expression} IN ({})", integer_list(numbers)) }
     }
 
-    fn not_among(params: &mut Vec<Param>, expression: &str, numbers: impl Iterator<Item = i64>) -> String {
-        format!("NOT ({})", Self::among(params, &format!("{expression} + 0"), &Vec::from_iter(numbers)))
+    fn not_in_list(params: &mut Vec<Param>, expression: &str, numbers: impl Iterator<Item = i64>) -> String {
+        format!("NOT ({})", Self::in_list(params, &format!("{expression} + 0"), &Vec::from_iter(numbers)))
     }
 
-    fn among_selected(params: &mut Vec<Param>, expression: &str, subquery: &str) -> String {
+    fn in_subquery(params: &mut Vec<Param>, expression: &str, subquery: &str) -> String {
         params.push(Param::Subquery(subquery.to_owned()));
         format!("{expression} IN ({})", placeholder(params.len() - 1))
     }
 
-    fn within(_: &mut Vec<Param>, table: &str, ranges: &Stretches, condition: &str) -> String {
-        let in_range = |[a, b]: &[i64; 2]| format!(" OR {}", (ranges.holds)(&a.to_string(), &b.to_string()));
+    fn in_ranges(_: &mut Vec<Param>, table: &str, ranges: &IndexRanges, condition: &str) -> String {
+        let in_range = |[a, b]: &[i64; 2]| format!(" OR {}", (ranges.contains)(&a.to_string(), &b.to_string()));
         format!("{table} WHERE (1 = 0{}) AND {condition}", String::from_iter(ranges.bounds.iter().map(in_range)))
     }
 
@@ -263,7 +263,7 @@ impl Dialect for Mysql {
         format!("{expression} IS NULL{direction}, {expression}{direction}")
     }
 
-    fn pinned(column: &str, value: &str) -> String {
+    fn sorted_equals(column: &str, value: &str) -> String {
         format!("{column} = {value}")
     }
 
@@ -298,10 +298,14 @@ impl Dialect for Mysql {
 
     fn upsert(upsert @ Upsert { key, changes, .. }: &Upsert) -> String {
         let column = key.split(", ").next().unwrap_or(key);
-        format!("{} ON DUPLICATE KEY UPDATE {}", upsert.insertion(), changes.unwrap_or(&format!("{column} = {column}")))
+        format!(
+            "{} ON DUPLICATE KEY UPDATE {}",
+            upsert.insert_sql(),
+            changes.unwrap_or(&format!("{column} = {column}"))
+        )
     }
 
-    fn proposed(column: &str) -> String {
+    fn proposed_value(column: &str) -> String {
         format!("VALUES({column})")
     }
 

@@ -1,8 +1,8 @@
 //! Epoch support for MySQL: identifies the server, and checks a system table's AUTO_INCREMENT.
 
-use super::catalog::for_people;
+use super::catalog::portable_name;
 use super::connection::Flavour;
-use super::session::{Reading, Session};
+use super::session::{RowFormat, Session};
 use super::values::quoted;
 use crate::db::sql::Probe;
 use crate::error::Result;
@@ -34,22 +34,25 @@ pub fn probe(table: &Table, is_serial: bool) -> Probe {
     };
     Probe {
         server: "CONCAT_WS(':', @@server_id, @afterword_started)".into(),
-        started: "@afterword_started * 1000".into(),
+        started_at: "@afterword_started * 1000".into(),
         table: listed("CAST(UNIX_TIMESTAMP(CREATE_TIME) AS char)"),
-        generated: if is_serial { listed("CAST(AUTO_INCREMENT AS signed) - 1") } else { "NULL".into() },
-        row_security: "NULL".into(),
+        last_id: if is_serial { listed("CAST(AUTO_INCREMENT AS signed) - 1") } else { "NULL".into() },
+        row_security_fix: "NULL".into(),
     }
 }
 
 pub async fn origin(session: &mut Session) -> Result<String> {
     let id = if session.flavour == Flavour::Mysql { "@@server_uuid" } else { "CAST(@@server_id AS char)" };
-    let rows = session.rows(format!("SELECT {id}"), Reading::TEXTS).await?;
+    let rows = session.rows(format!("SELECT {id}"), RowFormat::TEXTS).await?;
     Ok(rows.into_iter().flatten().find_map(Value::into_text).unwrap_or_default())
 }
 
 pub fn check_auto_increment(table: &Table) -> Option<String> {
     let id = &table.columns[0];
     (!id.is_serial || id.kind == Kind::Int || id.sql_type.starts_with("int")).then(|| {
-        format!("run `ALTER TABLE {} MODIFY id bigint NOT NULL AUTO_INCREMENT`", for_people(&table.schema, &table.name))
+        format!(
+            "run `ALTER TABLE {} MODIFY id bigint NOT NULL AUTO_INCREMENT`",
+            portable_name(&table.schema, &table.name)
+        )
     })
 }

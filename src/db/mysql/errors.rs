@@ -3,7 +3,7 @@
 use mysql_async::{DriverError, ServerError};
 
 use crate::db::redaction::before_values;
-use crate::error::{Code, Error, Retry, with_sources};
+use crate::error::{Code, Error, Retry, error_chain};
 
 const DEADLOCK: u16 = 1213;
 pub const INTERRUPTED: u16 = 1317;
@@ -18,11 +18,11 @@ pub fn describe(error: &mysql_async::Error) -> String {
         mysql_async::Error::Io(error) => error.to_string(),
         // Displaying this error would print the packet, which may contain values.
         mysql_async::Error::Driver(DriverError::UnexpectedPacket { .. }) => "the server broke its protocol".into(),
-        error => with_sources(error),
+        error => error_chain(error),
     }
 }
 
-pub fn lost(error: mysql_async::Error) -> Error {
+pub fn unavailable(error: mysql_async::Error) -> Error {
     Error::unavailable(describe(&error))
 }
 
@@ -45,12 +45,12 @@ pub fn server_error(error: &mysql_async::Error) -> Option<Error> {
             Error::new(Code::TooLarge, format!("past a limit of the database: {}", without_values(message)))
         }
         (1927 | 4031 | 1180, _) | (_, "08") => return None,
-        (DEADLOCK | 1020, _) => Error::unavailable(summary(error)).retried(Retry::Always),
+        (DEADLOCK | 1020, _) => Error::unavailable(summary(error)).with_retry(Retry::Always),
         // Raised by the user's own trigger, whose message is meant for the API caller.
         (1643 | 1644, _) | (_, "45") => Error::constraint(format!("the database refused the write: {message}")),
         (1062 | 1586, _) => {
             let index = name_after(message, "for key ").rsplit('.').next().unwrap_or_default();
-            broken("unique constraint", index).retried(Retry::IfUpsert)
+            broken("unique constraint", index).with_retry(Retry::IfUpsert)
         }
         (1451 | 1452, _) => broken("foreign key", name_after(message, "CONSTRAINT ")),
         (4025, _) => broken("check constraint", name_after(message, "CONSTRAINT ")),

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 
 use super::Mysql;
 use super::listing::has_process_privilege;
-use super::session::{Reading, Session};
-use crate::db::sql::{Dialect, Growing, quote};
+use super::session::{RowFormat, Session};
+use crate::db::sql::{Dialect, SerialTable, quote};
 use crate::error::Result;
 use crate::value::{Kind, Row};
 
@@ -34,7 +34,7 @@ struct Progress {
 }
 
 impl HighWaterMarks {
-    pub async fn safe_id(&self, database: &Mysql, table: &Growing<'_>, max_id: i64) -> Result<Option<i64>> {
+    pub async fn safe_id(&self, database: &Mysql, table: &SerialTable<'_>, max_id: i64) -> Result<Option<i64>> {
         let fresh = Progress { safe_id: None, candidate: max_id, seen_at: Instant::now() };
         // A truncated table may start its ids over, so forget a safe id that is above the current maximum.
         let known = self.0.lock().get(table.name).copied().filter(|known| known.safe_id <= Some(max_id));
@@ -59,7 +59,7 @@ async fn has_statement_since(session: &mut Session, time: Instant) -> Result<boo
     const SECONDS: usize = 5;
     const TEXT: usize = 7;
     let kinds = [vec![Kind::Text; SECONDS], vec![Kind::BigInt]].concat();
-    let threads = session.rows("SHOW PROCESSLIST".into(), Reading::of(&kinds)).await?;
+    let threads = session.rows("SHOW PROCESSLIST".into(), RowFormat::new(&kinds)).await?;
     let age = time.elapsed().as_secs().cast_signed() - 1;
     let may_write = |thread: &Row| {
         let text = thread[TEXT].as_text().unwrap_or_default().trim_start().to_lowercase();
@@ -72,11 +72,11 @@ async fn has_statement_since(session: &mut Session, time: Instant) -> Result<boo
 /// row that waits on a constraint is already in the table but not yet in its secondary indexes.
 async fn committed_through(
     session: &mut Session,
-    table: &Growing<'_>,
+    table: &SerialTable<'_>,
     Progress { safe_id, candidate, .. }: Progress,
 ) -> Result<i64> {
     let id = format!("t.{}", quote(table.id));
-    let [pending, is_pending] = table.pending;
+    let [pending, is_pending] = table.pending_rows;
     let name = table.name;
     let limit = format!("ORDER BY {id} LIMIT {IDS_PER_QUERY}");
     let query = match safe_id {
@@ -89,7 +89,7 @@ async fn committed_through(
     };
     session.prepend("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED");
     let written = session.integers(query).await?;
-    let in_list = Mysql::among(&mut Vec::new(), &id, &written);
+    let in_list = Mysql::in_list(&mut Vec::new(), &id, &written);
     let committed = session.integers(format!("SELECT {id} FROM {name} t WHERE {in_list} {limit}")).await?;
     Ok(match written.iter().find(|id| committed.binary_search(id).is_err()) {
         Some(uncommitted) => uncommitted - 1,

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::Mysql;
 use super::connection::Flavour;
-use super::session::{Reading, Session};
+use super::session::{RowFormat, Session};
 use super::values::quoted;
 use crate::db::sql::{Dialect, quote};
 use crate::error::{Code, Error, Result};
@@ -77,7 +77,7 @@ pub async fn query_sorted(session: &mut Session, statements: &[String]) -> Resul
         rows.sort_unstable();
         rows
     };
-    Ok(session.run(statements, Reading::TEXTS).await?.into_iter().map(|reply| sorted(reply.rows)).collect())
+    Ok(session.run(statements, RowFormat::TEXTS).await?.into_iter().map(|reply| sorted(reply.rows)).collect())
 }
 
 /// Runs one query. Returns `None` if the user lacks the privilege for it.

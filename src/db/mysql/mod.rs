@@ -19,7 +19,7 @@ use std::path::Path;
 
 use async_trait::async_trait;
 
-use super::sql::{Driver, Growing, Probe, Workload, connections};
+use super::sql::{Driver, Probe, SerialTable, Workload, connections};
 use super::{Access, Deadline, HighWaterMark};
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
@@ -81,7 +81,7 @@ impl Driver for Mysql {
         Ok(session)
     }
 
-    async fn high_water_mark(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
+    async fn high_water_mark(&self, table: &SerialTable<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
         let safe_id = self.high_water_marks.safe_id(self, table, max_id).await?;
         Ok(safe_id.map(|max_id| HighWaterMark { max_id, writers: Vec::new() }))
     }

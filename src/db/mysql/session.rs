@@ -18,7 +18,7 @@ use super::{Mysql, errors, fingerprint, values, write};
 use crate::db::preemption::{await_commit, await_reply};
 use crate::db::sql::connections::{RoundTrip, check_out};
 use crate::db::sql::{self, Query};
-use crate::db::{Access, Addition, Deadline, Numbered, SchemaCheck, Write};
+use crate::db::{Access, Deadline, Numbered, SchemaCheck, SystemInsert, Write};
 use crate::error::{Code, Error, Result, Retry};
 use crate::model::catalog::Table;
 use crate::runtime::memory::{OUT_OF_MEMORY, Reservation, add_row_size};
@@ -65,16 +65,16 @@ pub struct Session {
 
 /// How to decode result rows, and how many bytes of them to keep.
 #[derive(Clone, Copy)]
-pub struct Reading<'a> {
+pub struct RowFormat<'a> {
     /// The kinds of the first columns. Any further columns are text.
     pub kinds: &'a [Kind],
     pub max_bytes: usize,
 }
 
-impl<'a> Reading<'a> {
-    pub const TEXTS: Self = Self::of(&[]);
+impl<'a> RowFormat<'a> {
+    pub const TEXTS: Self = Self::new(&[]);
 
-    pub const fn of(kinds: &'a [Kind]) -> Self {
+    pub const fn new(kinds: &'a [Kind]) -> Self {
         Self { kinds, max_bytes: usize::MAX }
     }
 }
@@ -124,7 +124,7 @@ impl Session {
     }
 
     /// Returns one reply per statement. If a statement fails, the rest do not run.
-    pub async fn run(&mut self, mut statements: &[String], format: Reading<'_>) -> Result<Vec<Reply>> {
+    pub async fn run(&mut self, mut statements: &[String], format: RowFormat<'_>) -> Result<Vec<Reply>> {
         let mut replies = Vec::with_capacity(statements.len());
         loop {
             let mut bytes = 0;
@@ -138,12 +138,12 @@ impl Session {
         }
     }
 
-    pub async fn rows(&mut self, statement: String, format: Reading<'_>) -> Result<Vec<Row>> {
+    pub async fn rows(&mut self, statement: String, format: RowFormat<'_>) -> Result<Vec<Row>> {
         Ok(self.run(&[statement], format).await?.pop().unwrap_or_default().rows)
     }
 
     pub async fn integers(&mut self, statement: String) -> Result<Vec<i64>> {
-        let rows = self.rows(statement, Reading::of(&[Kind::BigInt])).await?;
+        let rows = self.rows(statement, RowFormat::new(&[Kind::BigInt])).await?;
         Ok(rows.iter().filter_map(|row| row[0].as_int()).collect())
     }
 
@@ -162,7 +162,7 @@ impl Session {
                 statements.iter().flat_map(|it| lists.iter().map(|list| it.replace(placeholder, list))).collect();
         }
         let mut all = Reply::default();
-        for reply in self.run(&statements, Reading { kinds: &query.kinds, max_bytes: query.max_bytes }).await? {
+        for reply in self.run(&statements, RowFormat { kinds: &query.kinds, max_bytes: query.max_bytes }).await? {
             all.rows.extend(reply.rows);
             all.matched += reply.matched;
         }
@@ -174,7 +174,7 @@ impl Session {
         &mut self,
         round_trip: RoundTrip,
         statements: &[String],
-        format: Reading<'_>,
+        format: RowFormat<'_>,
     ) -> Result<Vec<Reply>> {
         let Some(connection) = self.connection.as_mut().filter(|_| !self.must_discard) else {
             return Err(Error::unavailable("the transaction has been rolled back"));
@@ -244,7 +244,7 @@ impl Session {
 
     async fn end(&mut self, round_trip: RoundTrip, statement: &str) -> Result<()> {
         let statements = ["SET wait_timeout = DEFAULT".to_owned(), statement.to_owned()];
-        self.exchange(round_trip, &statements, Reading::TEXTS).await?;
+        self.exchange(round_trip, &statements, RowFormat::TEXTS).await?;
         self.open = None;
         Ok(())
     }
@@ -254,7 +254,7 @@ async fn fetch(
     conn: &mut Conn,
     text: String,
     count: usize,
-    format: Reading<'_>,
+    format: RowFormat<'_>,
     memory: Option<&Reservation>,
 ) -> mysql_async::Result<Vec<Reply>> {
     let mut results = conn.query_iter(text).await?;
@@ -284,7 +284,7 @@ impl sql::Session<Mysql> for Session {
         Ok(self.execute(query).await?.rows)
     }
 
-    async fn changes_any(&mut self, statement: Query<Mysql>) -> Result<bool> {
+    async fn affects_rows(&mut self, statement: Query<Mysql>) -> Result<bool> {
         Ok(self.execute(statement).await?.matched > 0)
     }
 
@@ -292,27 +292,27 @@ impl sql::Session<Mysql> for Session {
         write::run(self, write).await
     }
 
-    async fn add_all(&mut self, inserts: Vec<Addition<'_>>) -> Result<Option<i64>> {
-        let needs_parent_id = inserts.iter().any(|it| it.ends_in_head_id);
+    async fn insert_all(&mut self, inserts: Vec<SystemInsert<'_>>) -> Result<Option<i64>> {
+        let needs_parent_id = inserts.iter().any(|it| it.ends_in_parent_id);
         let mut parent_id = None;
         let mut statements = Vec::new();
         for mut insert in inserts {
             insert.fill_parent_id(parent_id.map_or(Value::Null, Value::Int));
             statements.extend(write::insert_statements(insert.table, insert.columns, &insert.rows)?);
             if needs_parent_id && parent_id.is_none() {
-                let replies = self.run(&std::mem::take(&mut statements), Reading::TEXTS).await?;
+                let replies = self.run(&std::mem::take(&mut statements), RowFormat::TEXTS).await?;
                 parent_id = replies.first().and_then(|reply| reply.id).map(u64::cast_signed);
             }
         }
-        self.run(&statements, Reading::TEXTS).await.map(|_| parent_id)
+        self.run(&statements, RowFormat::TEXTS).await.map(|_| parent_id)
     }
 
-    async fn is_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool> {
+    async fn is_schema_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool> {
         fingerprint::is_current(self, tables, check).await
     }
 
     async fn write_statement_count(&mut self) -> Result<Option<i64>> {
-        let counters = self.rows(WRITE_COUNTERS.into(), Reading::TEXTS).await?;
+        let counters = self.rows(WRITE_COUNTERS.into(), RowFormat::TEXTS).await?;
         Ok(Some(counters.iter().filter_map(|row| row[1].as_text()?.parse::<i64>().ok()).sum()))
     }
 

@@ -36,7 +36,7 @@ pub fn is_numeric(column: &Column) -> bool {
 }
 
 /// Returns the value as text that MySQL parses (`None` for NULL), or a message if the column cannot represent it.
-pub fn plain<'a>(column: &Column, value: &'a Value) -> Result<Option<Cow<'a, str>>, String> {
+pub fn input_text<'a>(column: &Column, value: &'a Value) -> Result<Option<Cow<'a, str>>, String> {
     let Some(text) = value.as_text() else { return Ok(None) };
     let consists_of =
         |allowed: &[u8]| !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit() || allowed.contains(&it));
@@ -78,7 +78,7 @@ pub fn literal(column: &Column, value: &Value) -> Result<String, String> {
             .map(|_| format!("X'{bytes}'"))
             .map_err(|_| format!("`{}` has no such value", column.name));
     }
-    let Some(text) = plain(column, value)? else { return Ok("NULL".into()) };
+    let Some(text) = input_text(column, value)? else { return Ok("NULL".into()) };
     Ok(match (&column.kind, &*column.sql_type) {
         (Kind::Float, _) if !text.contains(['e', 'E']) => format!("{text}e0"),
         (_, "bit") => text.into_owned(),
@@ -133,16 +133,16 @@ pub fn decode(bytes: &[u8], kind: &Kind) -> Value {
     let text = String::from_utf8_lossy(bytes);
     let value = match kind {
         Kind::Int | Kind::BigInt | Kind::Unsigned => text.parse().map(Value::Int).ok().or_else(|| Some(decimal(&text))),
-        Kind::Bool => text.parse().ok().map(flag),
+        Kind::Bool => text.parse().ok().map(bool_or_int),
         Kind::Decimal => Some(decimal(&text)),
         Kind::Float => match text.strip_prefix(FLOAT32_PREFIX) {
-            Some(digits) => digits.parse().ok().map(|wide: f64| Value::narrow_float(wide as f32)),
+            Some(digits) => digits.parse().ok().map(|wide: f64| Value::float32(wide as f32)),
             None => text.parse().ok().map(Value::float),
         },
-        Kind::TimestampTz if !text.contains('-') => temporal::micros_of_clock(&format!("0:0:{text}")).map(moment),
+        Kind::TimestampTz if !text.contains('-') => temporal::time_micros(&format!("0:0:{text}")).map(from_unix_micros),
         Kind::Timestamp => Some(Value::text(timestamp(&text))),
         Kind::TimestampTz => Some(Value::text(timestamp(&text) + "Z")),
-        Kind::Json => json::on_one_line(&text).map(|json| Value::Json(json.into())),
+        Kind::Json => json::to_single_line(&text).map(|json| Value::Json(json.into())),
         Kind::Native(_) => return Value::Native(text.into()),
         _ => None,
     };
@@ -150,7 +150,7 @@ pub fn decode(bytes: &[u8], kind: &Kind) -> Value {
 }
 
 /// Returns a boolean for 0 and 1, and an integer for the other numbers that a `tinyint(1)` can contain.
-pub fn flag(number: i64) -> Value {
+pub fn bool_or_int(number: i64) -> Value {
     if matches!(number, 0 | 1) { Value::Bool(number == 1) } else { Value::Int(number) }
 }
 
@@ -161,8 +161,8 @@ fn decimal(text: &str) -> Value {
 }
 
 /// Formats a TIMESTAMP given in microseconds since 1970. Zero means the zero date.
-pub fn moment(micros: i128) -> Value {
-    Value::text(if micros == 0 { format!("{ZERO_DATE}T00:00:00Z") } else { temporal::utc_text(micros) })
+pub fn from_unix_micros(micros: i128) -> Value {
+    Value::text(if micros == 0 { format!("{ZERO_DATE}T00:00:00Z") } else { temporal::format_utc(micros) })
 }
 
 fn timestamp(text: &str) -> String {

@@ -19,7 +19,7 @@ pub fn add_sources(listing: &Listing, tables: &mut [Table]) {
             && named_tables(&definition).all(is_listed)
             && let Some(view) = tables.iter_mut().find(|it| it.schema == schema.name && it.name == text(&row[0]))
         {
-            view.sources = finder.sources(&definition);
+            view.row_origin = finder.sources(&definition);
         }
     }
 }

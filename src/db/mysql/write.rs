@@ -3,9 +3,9 @@
 
 use super::connection::Flavour;
 use super::dialect::{Param, collated};
-use super::session::{ROUND_TRIP_BYTES, Reading, Reply, Session};
+use super::session::{ROUND_TRIP_BYTES, Reply, RowFormat, Session};
 use super::{Mysql, values};
-use crate::db::sql::{Dialect, join, quote, select, stored};
+use crate::db::sql::{Dialect, join, qualified, quote, select};
 use crate::db::{Numbered, Write};
 use crate::error::{Error, Result};
 use crate::event::Op;
@@ -30,7 +30,7 @@ pub async fn run(session: &mut Session, write: &Write<'_>) -> Result<Vec<Numbere
         Op::Update => writer.update()?,
         Op::Delete => writer.delete()?,
     };
-    writer.written(session.run(&statements, Reading::of(&kinds)).await?)
+    writer.written(session.run(&statements, RowFormat::new(&kinds)).await?)
 }
 
 fn literals(columns: &[&Column], row: &[Value]) -> Result<Vec<String>> {
@@ -60,13 +60,13 @@ pub fn insert_statements(table: &Table, columns: &[usize], rows: &[Row]) -> Resu
 fn equals_inserted(column: &Column, cell: &str, is_exact: bool) -> String {
     let cell = match (&column.kind, cell) {
         (_, "NULL") if column.is_serial => "NULLIF(LAST_INSERT_ID(), 0)".into(),
-        (_, "NULL") => return format!("{} IS NULL", stored(column)),
-        (Kind::Text, _) if is_exact => return Mysql::identical(column, &stored(column), cell),
+        (_, "NULL") => return format!("{} IS NULL", qualified(column)),
+        (Kind::Text, _) if is_exact => return Mysql::identical(column, &qualified(column), cell),
         (Kind::Decimal, _) => format!("CAST({cell} AS decimal(65, {}))", column.size.unwrap_or(0)),
         (Kind::Timestamp | Kind::TimestampTz, _) => format!("CAST({cell} AS datetime({}))", column.fraction_digits),
         _ => cell.to_owned(),
     };
-    format!("{} = {}", Mysql::comparable(column, &stored(column)), Mysql::comparable(column, &cell))
+    format!("{} = {}", Mysql::comparable(column, &qualified(column)), Mysql::comparable(column, &cell))
 }
 
 struct Writer<'a> {
@@ -145,7 +145,7 @@ impl Writer<'_> {
         let target = |row: &Row| {
             let mut key = literals(&inputs, row)?;
             let cells = key.split_off(table.key.len());
-            let equal = |(column, cell): (&&Column, &String)| Mysql::equals(column, &stored(column), cell);
+            let equal = |(column, cell): (&&Column, &String)| Mysql::equals(column, &qualified(column), cell);
             Ok((join(inputs.iter().zip(&key).map(equal), " AND "), cells))
         };
         rows.iter().map(target).collect()

@@ -10,7 +10,7 @@ use crate::db::expression::{Bracket, Expression};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, Enforcement, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Sources, Table, ValueUse,
+    Catalog, Column, Enforcement, ForeignKey, GeneratedIds, KeyAction, ListedIndex, RowOrigin, Table, ValueUse,
     is_literal,
 };
 use crate::value::{Equality, Kind};
@@ -204,7 +204,7 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     builder.add_rows(&session.raw_rows(VIEW_SOURCES).await?, Builder::add_view_sources);
     builder.add_rows(&session.raw_rows(INITIAL_VALUES).await?, Builder::add_initial_value);
     builder.update_tables(&session.raw_rows(UPDATE_TRIGGERS).await?, |table, row| table.update_triggers = row.get(1));
-    builder.update_tables(&session.raw_rows(INSERT_RULES).await?, |table, _| table.hides_inserts = true);
+    builder.update_tables(&session.raw_rows(INSERT_RULES).await?, |table, _| table.intercepts_inserts = true);
     let filtered = format!("SELECT c.oid FROM pg_class c WHERE c.relrowsecurity AND {}", may_hide_rows("c.oid"));
     builder.update_tables(&session.raw_rows(&filtered).await?, |table, _| table.hides_rows = Some(ROW_SECURITY_FIX));
     builder.update_tables(&session.raw_rows(DENIED_INSERTS).await?, |table, row| {
@@ -263,12 +263,12 @@ impl Builder {
             name: row.get(2),
             object_id: Some(row.get::<_, Oid>(0).into()),
             is_view: row.get(3),
-            sources: if row.get(3) { Sources::Unknown } else { Sources::Itself },
+            row_origin: if row.get(3) { RowOrigin::Unknown } else { RowOrigin::Itself },
             has_row_security,
             triggered_by: TRIGGER_BITS.iter().filter_map(fires).collect(),
-            file: row.get(8),
-            is_off_limits: !is_usable,
-            blind_spot: match (is_usable && can_lock, has_row_security) {
+            relfilenode: row.get(8),
+            is_inaccessible: !is_usable,
+            lacks_row_access: match (is_usable && can_lock, has_row_security) {
                 (false, _) => Some("grant the role SELECT and UPDATE on it"),
                 (true, true) => Some("its row security may hide rows: give the role BYPASSRLS"),
                 (true, false) => None,
@@ -315,7 +315,7 @@ impl Builder {
     fn add_view_sources(&mut self, row: &Row) -> Option<()> {
         let read = row.get::<_, Vec<Oid>>(1).into_iter().map(|oid| self.table_positions.get(&oid).copied());
         let read = read.collect::<Option<_>>().filter(|_| !row.get::<_, bool>(2))?;
-        self.table(row.get(0))?.sources = Sources::Tables(read);
+        self.table(row.get(0))?.row_origin = RowOrigin::Tables(read);
         Some(())
     }
 
@@ -346,7 +346,8 @@ impl Builder {
         let (is_primary, is_unique, has_expressions): (bool, bool, bool) = (row.get(3), row.get(4), row.get(5));
         let predicate: Option<String> = row.get(6);
         for (position, column) in table.columns.iter_mut().enumerate() {
-            column.is_contested |= is_unique && (has_expressions || predicate.is_some() || columns.contains(&position));
+            column.is_in_unique_key |=
+                is_unique && (has_expressions || predicate.is_some() || columns.contains(&position));
         }
         if is_primary {
             table.key = columns;
@@ -360,7 +361,7 @@ impl Builder {
             "c" => KeyAction::Cascade,
             "n" => KeyAction::SetNull,
             "d" => KeyAction::SetDefault,
-            _ => KeyAction::Refuse,
+            _ => KeyAction::Restrict,
         };
         let child = *self.table_positions.get(&row.get(0))?;
         let parent = *self.table_positions.get(&row.get(2))?;
@@ -386,7 +387,7 @@ pub fn column(name: &str, type_id: Oid, modifier: i32, types: &HashMap<Oid, &Row
     // A numeric's modifier, less an offset of 4, has the signed scale in its low 11 bits.
     let size = |modifier: i32| if sql_type.starts_with("numeric") { (modifier - 4) << 21 >> 21 } else { modifier };
     Some(Column {
-        has_native_forms: matches!(kind, Kind::Array(_) | Kind::Float),
+        decodes_lossily: matches!(kind, Kind::Array(_) | Kind::Float),
         fraction_digits: modifier.map_or(6, i32::cast_unsigned),
         size: modifier.map(size),
         // An extension's type is qualified unless its schema is in the search path.

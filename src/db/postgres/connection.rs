@@ -26,7 +26,7 @@ pub struct Connections {
     pub tls_config: Arc<rustls::ClientConfig>,
     pub tls: MakeRustlsConnect,
     /// Set behind a pooler such as PgBouncer, where no session state may outlive a transaction.
-    pub is_pooled: Arc<AtomicBool>,
+    pub is_behind_pooler: Arc<AtomicBool>,
     /// Set when the first connection opens.
     pub encoding: Arc<OnceCell<Arc<Encoding>>>,
     /// Every pool for this database, including `pool`.
@@ -35,7 +35,7 @@ pub struct Connections {
 
 impl Connections {
     pub fn with_own_pool(&self, size: usize) -> anyhow::Result<Self> {
-        let pool = pool(&self.config, &self.tls, &self.is_pooled, &self.encoding, size)?;
+        let pool = pool(&self.config, &self.tls, &self.is_behind_pooler, &self.encoding, size)?;
         self.pools.lock().push(pool.clone());
         Ok(Self {
             pool,
@@ -43,7 +43,7 @@ impl Connections {
             config: self.config.clone(),
             tls_config: self.tls_config.clone(),
             tls: self.tls.clone(),
-            is_pooled: self.is_pooled.clone(),
+            is_behind_pooler: self.is_behind_pooler.clone(),
             encoding: self.encoding.clone(),
             pools: self.pools.clone(),
         })
@@ -62,7 +62,7 @@ const DETECT_POOLER: &str = "SELECT source = 'client', setting, current_setting(
     FROM pg_settings WHERE name = 'application_name'";
 
 /// Makes text output exact and predictable. `DateStyle` matters for dates inside ranges and composite values.
-pub const TEXT_FORMS: &str = "SET extra_float_digits = 3; SET DateStyle = ISO";
+pub const SET_TEXT_FORMATS: &str = "SET extra_float_digits = 3; SET DateStyle = ISO";
 
 pub fn open(address: &str, size: usize, directory: &Path) -> anyhow::Result<Connections> {
     // The driver rejects most of libpq's TLS options, so they are taken out of the URL and handled here.
@@ -89,7 +89,16 @@ pub fn open(address: &str, size: usize, directory: &Path) -> anyhow::Result<Conn
     let encoding = Arc::default();
     let pool = pool(&config, &tls, &is_pooled, &encoding, size)?;
     let pools = Arc::new(Mutex::new(vec![pool.clone()]));
-    Ok(Connections { pool, pipelines: Pipelines::default(), config, tls_config, tls, is_pooled, encoding, pools })
+    Ok(Connections {
+        pool,
+        pipelines: Pipelines::default(),
+        config,
+        tls_config,
+        tls,
+        is_behind_pooler: is_pooled,
+        encoding,
+        pools,
+    })
 }
 
 fn pool(
@@ -108,7 +117,7 @@ fn pool(
     let detect_encoding = Hook::async_fn(move |client: &mut ClientWrapper, _| {
         let encoding = encoding.clone();
         Box::pin(async move {
-            let detect = async || Encoding::learn(client).await.map(Arc::new);
+            let detect = async || Encoding::detect(client).await.map(Arc::new);
             encoding.get_or_try_init(detect).await.map(drop).map_err(HookError::Backend)
         })
     });
@@ -123,7 +132,7 @@ async fn prepare(client: &ClientWrapper, name: String, is_pooled: Arc<AtomicBool
     let (is_direct, has_exact_floats) = (row.get(0) && row.get::<_, &str>(1) == name, row.get(2));
     is_pooled.fetch_or(!is_direct, Ordering::SeqCst);
     match (has_exact_floats, is_direct) {
-        (_, true) => client.batch_execute(TEXT_FORMS).await.map_err(HookError::Backend),
+        (_, true) => client.batch_execute(SET_TEXT_FORMATS).await.map_err(HookError::Backend),
         (true, false) => Ok(()),
         (false, false) => Err(HookError::message(
             "the server rounds floats, which cannot be changed through a pooler: \

@@ -3,9 +3,9 @@
 use super::Postgres;
 use super::values::{self, Param};
 use crate::db::Lock;
-use crate::db::sql::{Clauses, Dialect, Stretches, join};
+use crate::db::sql::{Clauses, Dialect, IndexRanges, join};
 use crate::model::catalog::{Column, Table};
-use crate::model::system_tables::{Holds, SystemColumn};
+use crate::model::system_tables::{ColumnType, SystemColumn};
 use crate::value::{Kind, Row, Value};
 
 pub fn bind(params: &mut Vec<Param>, param: Param) -> String {
@@ -29,9 +29,9 @@ impl Dialect for Postgres {
     const NOW: &'static str = "now()";
     const NOW_MILLIS: &'static str = "(extract(epoch FROM clock_timestamp()) * 1000)::int8";
 
-    const ROUGH_ORDER: Option<&'static str> = Some("age(xmin) DESC, cmin::text::int8, ctid");
+    const ROUGH_INSERT_ORDER: Option<&'static str> = Some("age(xmin) DESC, cmin::text::int8, ctid");
     /// Half of `deadlock_timeout`, after which the server would abort one of the two transactions.
-    const YIELD_TO_OTHERS: Option<&'static str> = Some(
+    const SET_LOCK_TIMEOUT: Option<&'static str> = Some(
         "SELECT FROM set_config('lock_timeout', \
          greatest(extract(epoch FROM current_setting('deadlock_timeout')::interval) * 500, 1)::int::text, true)",
     );
@@ -47,19 +47,19 @@ impl Dialect for Postgres {
     }
 
     fn system_column(column: SystemColumn, _: bool) -> &'static str {
-        match column.holds {
-            Holds::RisingId => "bigserial PRIMARY KEY",
-            Holds::BigInt => "bigint NOT NULL",
-            Holds::OptionalBigInt => "bigint",
-            Holds::Counter => "int NOT NULL DEFAULT 0",
-            Holds::Flag => "boolean NOT NULL DEFAULT false",
-            Holds::Text => "text NOT NULL",
-            Holds::OptionalText => "text",
-            Holds::Json => "jsonb NOT NULL",
-            Holds::OptionalJson => "jsonb",
-            Holds::Time => "timestamptz NOT NULL",
-            Holds::CreationTime => "timestamptz NOT NULL DEFAULT now()",
-            Holds::OptionalTime => "timestamptz",
+        match column.column_type {
+            ColumnType::Serial => "bigserial PRIMARY KEY",
+            ColumnType::BigInt => "bigint NOT NULL",
+            ColumnType::OptionalBigInt => "bigint",
+            ColumnType::Counter => "int NOT NULL DEFAULT 0",
+            ColumnType::Flag => "boolean NOT NULL DEFAULT false",
+            ColumnType::Text => "text NOT NULL",
+            ColumnType::OptionalText => "text",
+            ColumnType::Json => "jsonb NOT NULL",
+            ColumnType::OptionalJson => "jsonb",
+            ColumnType::Time => "timestamptz NOT NULL",
+            ColumnType::CreationTime => "timestamptz NOT NULL DEFAULT now()",
+            ColumnType::OptionalTime => "timestamptz",
         }
     }
 
@@ -86,20 +86,21 @@ impl Dialect for Postgres {
         format!("(SELECT {casts}, n FROM unnest({arrays}) WITH ORDINALITY AS u({names}, n))")
     }
 
-    fn among(params: &mut Vec<Param>, expression: &str, numbers: &[i64]) -> String {
+    fn in_list(params: &mut Vec<Param>, expression: &str, numbers: &[i64]) -> String {
         format!("{expression} = ANY({})", bind(params, Param::Integers(numbers.to_vec())))
     }
 
-    fn among_selected(_: &mut Vec<Param>, expression: &str, subquery: &str) -> String {
+    fn in_subquery(_: &mut Vec<Param>, expression: &str, subquery: &str) -> String {
         format!("{expression} = ANY(ARRAY({subquery}))")
     }
 
-    fn within(params: &mut Vec<Param>, table: &str, ranges: &Stretches, condition: &str) -> String {
+    fn in_ranges(params: &mut Vec<Param>, table: &str, ranges: &IndexRanges, condition: &str) -> String {
         // Either clause stops the planner from flattening the subquery, so that each range gets its own scan.
-        let barrier =
-            ranges.first.map_or("OFFSET 0".into(), |[order, limit]| format!("ORDER BY {order} LIMIT {limit}"));
+        let barrier = ranges
+            .order_and_limit
+            .map_or("OFFSET 0".into(), |[order, limit]| format!("ORDER BY {order} LIMIT {limit}"));
         let bounds = Self::integer_rows(params, ranges.bounds.iter().copied());
-        let in_range = (ranges.holds)("g.c0", "g.c1");
+        let in_range = (ranges.contains)("g.c0", "g.c1");
         format!("{bounds} g CROSS JOIN LATERAL (SELECT * FROM {table} WHERE {in_range} AND {condition} {barrier}) t")
     }
 
@@ -140,7 +141,7 @@ impl Dialect for Postgres {
     }
 
     /// Compares as text, because not every type has an equality operator.
-    fn holds_literal(_: &Column, stored: &str, literal: &str) -> String {
+    fn equals_literal(_: &Column, stored: &str, literal: &str) -> String {
         format!("{stored}::text = ({literal})::text")
     }
 

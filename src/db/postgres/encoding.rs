@@ -53,7 +53,7 @@ const CHARACTERS: &str = "
     SELECT current_setting('afterword.characters')";
 
 impl Encoding {
-    pub async fn learn(client: &Client) -> Result<Self, tokio_postgres::Error> {
+    pub async fn detect(client: &Client) -> Result<Self, tokio_postgres::Error> {
         let row = client.query_typed_one(ENCODING_NAME, &[]).await?;
         match (row.get(0), row.get(1)) {
             ("UTF8", _) => return Ok(Self::Utf8),

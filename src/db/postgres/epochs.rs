@@ -42,10 +42,10 @@ pub fn probe(table: &Table, serial_column: Option<&str>) -> Probe {
         serial_column.map_or(oid.clone(), |column| format!("coalesce({}::oid, {oid})", sequence(table, column)));
     Probe {
         server: "extract(epoch FROM pg_postmaster_start_time())::text".into(),
-        started: STARTED.into(),
+        started_at: STARTED.into(),
         table: format!("concat({oid}, ':', pg_relation_filenode({stored}))"),
-        generated: serial_column.map_or("NULL::int8".into(), last_value),
-        row_security: format!("CASE WHEN {} THEN {} END", may_hide_rows(&oid), literal(ROW_SECURITY_FIX)),
+        last_id: serial_column.map_or("NULL::int8".into(), last_value),
+        row_security_fix: format!("CASE WHEN {} THEN {} END", may_hide_rows(&oid), literal(ROW_SECURITY_FIX)),
     }
 }
 

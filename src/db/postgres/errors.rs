@@ -4,10 +4,10 @@
 use tokio_postgres::error::{DbError, ErrorPosition, Severity};
 
 use crate::db::redaction::before_values;
-use crate::error::{Code, Error, Retry, with_sources};
+use crate::error::{Code, Error, Retry, error_chain};
 
 pub fn describe(error: &tokio_postgres::Error) -> String {
-    error.as_db_error().map_or_else(|| with_sources(error), summary)
+    error.as_db_error().map_or_else(|| error_chain(error), summary)
 }
 
 /// Returns the message for the log, cut off before any value unless it can contain only object names.
@@ -28,7 +28,7 @@ pub fn server_error(error: &tokio_postgres::Error) -> Option<Error> {
     let code = error.code().code();
     Some(match (code.get(..2)?, code) {
         ("08", _) => return None,
-        (_, "40001" | "40P01") => Error::unavailable(summary(error)).retried(Retry::Always),
+        (_, "40001" | "40P01") => Error::unavailable(summary(error)).with_retry(Retry::Always),
         // Raised by the user's own trigger, whose message is meant for the API caller.
         (class, _) if class == "P0" || error.routine() == Some("exec_stmt_raise") => {
             Error::constraint(format!("the database refused the write: {}", error.message()))
@@ -81,5 +81,5 @@ fn constraint(error: &DbError) -> Error {
         _ => "constraint",
     };
     let retry = if error.code().code() == "23505" { Retry::IfUpsert } else { Retry::Never };
-    Error::constraint(format!("the write breaks the {what} `{name}`{table}")).retried(retry)
+    Error::constraint(format!("the write breaks the {what} `{name}`{table}")).with_retry(retry)
 }

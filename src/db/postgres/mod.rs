@@ -16,8 +16,8 @@ use std::path::Path;
 
 use async_trait::async_trait;
 
-use super::sql::{Driver, Growing, Probe, Query, Session as _, Workload, read_integer};
-use super::{Access, Deadline, Emission, HighWaterMark, Numbered, Write};
+use super::sql::{Driver, Probe, Query, SerialTable, Session as _, Workload, read_integer};
+use super::{Access, Deadline, EventTemplate, HighWaterMark, Numbered, Write};
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
 use crate::value::{Kind, Value};
@@ -94,7 +94,7 @@ impl Driver for Postgres {
     }
 
     /// Any transaction with an uncommitted id below `max_id` already held its lock when `max_id` was read.
-    async fn high_water_mark(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
+    async fn high_water_mark(&self, table: &SerialTable<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
         let names = [table.name, table.id].map(|name| Param::Text(Some(name.to_owned())));
         let query = Query::new(OPEN_WRITERS.into(), names.into(), vec![Kind::Text]);
         let rows = self.autocommit(Deadline::distant()).await?.query(query).await?;
@@ -105,7 +105,7 @@ impl Driver for Postgres {
     async fn write_single_statement(
         &self,
         write: &Write,
-        events: Option<&Emission>,
+        events: Option<&EventTemplate>,
         deadline: Deadline,
     ) -> Option<Result<Vec<Numbered>>> {
         let run = async { self.autocommit(deadline).await?.commit_statement(write::statement(write, events)).await };

@@ -21,8 +21,8 @@ use super::{Postgres, catalog, errors, values, write};
 use crate::db::preemption::{await_commit, await_reply};
 use crate::db::sql::connections::RoundTrip;
 use crate::db::sql::{self, CACHED_STATEMENT_BYTES, CACHED_STATEMENTS, Query, Workload};
-use crate::db::{Access, Addition, Deadline, Numbered, SchemaCheck, Write};
-use crate::error::{Error, Result, Retry, with_sources};
+use crate::db::{Access, Deadline, Numbered, SchemaCheck, SystemInsert, Write};
+use crate::error::{Error, Result, Retry, error_chain};
 use crate::model::catalog::Table;
 use crate::runtime::memory::{Reservation, add_row_size};
 use crate::value::{Row, Value};
@@ -65,7 +65,7 @@ impl Session {
             Ok(Ok(client)) => client,
             Ok(Err(PoolError::Backend(error))) => return Err(Error::unavailable(errors::describe(&error))),
             Ok(Err(PoolError::PostCreateHook(HookError::Message(why)))) => return Err(Error::unavailable(why)),
-            Ok(Err(error)) => return Err(Error::unavailable(with_sources(&error))),
+            Ok(Err(error)) => return Err(Error::unavailable(error_chain(&error))),
             Err(_) => return Err(Error::unavailable("no connection came free in time")),
         };
         Ok(Self::new(PooledConnection::new(client), connections, deadline))
@@ -88,7 +88,7 @@ impl Session {
         Self {
             connection,
             tls: connections.tls.clone(),
-            may_prepare: !connections.is_pooled.load(Ordering::SeqCst),
+            may_prepare: !connections.is_behind_pooler.load(Ordering::SeqCst),
             encoding: connections.encoding.get().cloned().unwrap_or_else(|| Arc::new(Encoding::Utf8)),
             workload: Workload::Requests,
             deadline,
@@ -270,7 +270,7 @@ impl sql::Session<Postgres> for Session {
         self.query(write::statement(write, None)).await.map(|rows| write::in_input_order(write, rows))
     }
 
-    async fn add_all(&mut self, inserts: Vec<Addition<'_>>) -> Result<Option<i64>> {
+    async fn insert_all(&mut self, inserts: Vec<SystemInsert<'_>>) -> Result<Option<i64>> {
         Ok(self.query(write::insert_all(&inserts)).await?.first().and_then(|row| row[0].as_int()))
     }
 
@@ -280,7 +280,7 @@ impl sql::Session<Postgres> for Session {
     }
 
     /// The ids are inlined in the statement, so that the server plans it only once.
-    async fn is_current(&mut self, tables: &[&Table], _: SchemaCheck) -> Result<bool> {
+    async fn is_schema_current(&mut self, tables: &[&Table], _: SchemaCheck) -> Result<bool> {
         let ids = sql::join(tables.iter().filter_map(|table| table.object_id).map(|id| format!("{id}::oid")), ", ");
         let text = format!("{}c.oid IN ({ids})", catalog::FINGERPRINTS.trim_start());
         let found = self.query(Query::of_integers(text, Vec::new(), 2)).await?;

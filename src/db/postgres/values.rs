@@ -7,7 +7,7 @@ use tokio_postgres::types::{FromSql, ToSql, Type};
 use super::encoding::Encoding;
 use crate::model::catalog::Column;
 use crate::value::lazy::Items;
-use crate::value::{Kind, Lazy, Row, Value, json, temporal};
+use crate::value::{Kind, LazyJson, Row, Value, json, temporal};
 
 /// The microseconds from the Unix epoch to 2000, which is PostgreSQL's epoch.
 pub const EPOCH_MICROS: i64 = 946_684_800_000_000;
@@ -36,8 +36,8 @@ pub fn input(column: &Column, value: &Value) -> Option<String> {
     Some(match &column.kind {
         _ if matches!(value, Value::Native(_)) => text.into_owned(),
         Kind::Bytes => bytea(&text),
-        Kind::Array(element) => match Lazy::parse(&text, json::MAX_DEPTH) {
-            Ok(Lazy::List(items)) => array(items, element, delimiter(&column.sql_type)),
+        Kind::Array(element) => match LazyJson::parse(&text, json::MAX_DEPTH) {
+            Ok(LazyJson::List(items)) => array(items, element, delimiter(&column.sql_type)),
             _ => text.to_string(),
         },
         _ => text.into_owned(),
@@ -63,11 +63,11 @@ fn array(items: Items, element: &Kind, delimiter: char) -> String {
     for (index, item) in items.enumerate() {
         text.extend((index > 0).then_some(delimiter));
         text += &match (item, element) {
-            (Lazy::Null, _) => "NULL".to_owned(),
+            (LazyJson::Null, _) => "NULL".to_owned(),
             (item, Kind::Json) => quoted(&item.to_json()),
-            (Lazy::List(inner), _) => array(inner, element, delimiter),
-            (Lazy::String(text), Kind::Bytes) => quoted(&bytea(&text)),
-            (Lazy::String(text), _) => quoted(&text),
+            (LazyJson::List(inner), _) => array(inner, element, delimiter),
+            (LazyJson::String(text), Kind::Bytes) => quoted(&bytea(&text)),
+            (LazyJson::String(text), _) => quoted(&text),
             (item, _) => item.to_json(),
         };
     }
@@ -167,7 +167,7 @@ impl FromSql<'_> for TimestampTz {
         Ok(Self(match timestamp_from_sql(raw)? {
             i64::MAX => Value::text("infinity"),
             i64::MIN => Value::text("-infinity"),
-            micros => Value::text(temporal::utc_text(i128::from(micros) + i128::from(EPOCH_MICROS))),
+            micros => Value::text(temporal::format_utc(i128::from(micros) + i128::from(EPOCH_MICROS))),
         }))
     }
 

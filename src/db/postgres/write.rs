@@ -3,13 +3,13 @@
 use super::Postgres;
 use super::dialect::{bind, literal};
 use super::values::{self, Param};
-use crate::db::sql::{Dialect, Query, join, numbered, quote, select, stored};
-use crate::db::{Addition, Emission, EventTenant, Numbered, Write};
+use crate::db::sql::{Dialect, Query, join, numbered, qualified, quote, select};
+use crate::db::{EventTemplate, EventTenant, Numbered, SystemInsert, Write};
 use crate::event::Op;
 use crate::model::system_tables::OUTBOX_WRITTEN;
 use crate::value::{Row, Value};
 
-pub fn statement(write: &Write, events: Option<&Emission>) -> Query<Postgres> {
+pub fn statement(write: &Write, events: Option<&EventTemplate>) -> Query<Postgres> {
     let mut params = Vec::new();
     let change = change(&mut params, write);
     let returned = write.table.columns_at(write.returning);
@@ -17,7 +17,7 @@ pub fn statement(write: &Write, events: Option<&Emission>) -> Query<Postgres> {
     let kinds = select::numbered_kinds(&returned);
     let number = if write.op == Op::Insert { "1" } else { "m.n" };
     let Some(events) = events else {
-        if write.op == Op::Insert && write.table.hides_inserts && returned.is_empty() {
+        if write.op == Op::Insert && write.table.intercepts_inserts && returned.is_empty() {
             return Query::command(change, params);
         }
         return Query::new(format!("{change} RETURNING {number}{outputs}"), params, kinds);
@@ -41,10 +41,13 @@ pub fn statement(write: &Write, events: Option<&Emission>) -> Query<Postgres> {
 }
 
 /// Builds one statement for all the inserts. It returns the parent row's id if any of them has `ends_in_parent_id`.
-pub fn insert_all(inserts: &[Addition]) -> Query<Postgres> {
+pub fn insert_all(inserts: &[SystemInsert]) -> Query<Postgres> {
     let mut params = Vec::new();
-    let needs_parent_id = inserts.iter().any(|it| it.ends_in_head_id);
-    let insert = |(position, Addition { table, columns, rows, ends_in_head_id }): (usize, &Addition)| {
+    let needs_parent_id = inserts.iter().any(|it| it.ends_in_parent_id);
+    let insert = |(position, SystemInsert { table, columns, rows, ends_in_parent_id: ends_in_head_id }): (
+        usize,
+        &SystemInsert,
+    )| {
         let written = table.columns_at(columns);
         let value = |index: usize| {
             if *ends_in_head_id && index + 1 == written.len() {
@@ -106,23 +109,23 @@ fn change(params: &mut Vec<Param>, write: &Write) -> String {
     }
 }
 
-fn payload(write: &Write, events: &Emission) -> String {
+fn payload(write: &Write, events: &EventTemplate) -> String {
     // A function takes at most 100 arguments.
     const PAIRS: usize = 50;
     let pair = |&(name, position): &(&str, usize)| {
         let column = &write.table.columns[position];
-        [&*literal(name), ", ", &values::jsonb_member(column, &stored(column))].concat()
+        [&*literal(name), ", ", &values::jsonb_member(column, &qualified(column))].concat()
     };
     let object = |fields: &[(&str, usize)]| format!("jsonb_build_object({})", join(fields.iter().map(pair), ", "));
     join(events.fields.chunks(PAIRS).map(object), " || ")
 }
 
-fn tenant(params: &mut Vec<Param>, write: &Write, events: &Emission) -> String {
+fn tenant(params: &mut Vec<Param>, write: &Write, events: &EventTemplate) -> String {
     match events.tenant {
         EventTenant::Caller(tenant) => bind(params, Param::Text(tenant.map(str::to_owned))),
         EventTenant::Column(position) => {
             let column = &write.table.columns[position];
-            format!("{} #>> '{{}}'", values::jsonb(column, &stored(column)))
+            format!("{} #>> '{{}}'", values::jsonb(column, &qualified(column)))
         }
     }
 }

@@ -21,8 +21,8 @@ impl Clauses<'_> {
         let order_by = if order.is_empty() { "" } else { " ORDER BY " };
         let query = [self.outputs, " FROM ", self.from, " WHERE ", self.condition, order_by, order].concat();
         match (self.limit, self.offset) {
-            (Some(limit), Some(offset)) => D::page(limit, offset, &query),
-            (Some(limit), None) => D::first(limit, &query),
+            (Some(limit), Some(offset)) => D::select_page(limit, offset, &query),
+            (Some(limit), None) => D::select_first(limit, &query),
             (None, _) => ["SELECT ", &query].concat(),
         }
     }
@@ -49,7 +49,7 @@ pub enum NewRows<'a> {
 
 impl Upsert<'_> {
     /// Returns the INSERT without its conflict clause.
-    pub fn insertion(&self) -> String {
+    pub fn insert_sql(&self) -> String {
         let Self { table, columns, .. } = self;
         match self.rows {
             NewRows::One(cells) => format!("INSERT INTO {table} ({columns}) VALUES ({cells})"),
@@ -60,12 +60,12 @@ impl Upsert<'_> {
 }
 
 /// Ranges of an index to scan, each defined by two numbers.
-pub struct Stretches<'a> {
+pub struct IndexRanges<'a> {
     pub bounds: Vec<[i64; 2]>,
     /// Builds the condition that a row lies in a range, from SQL expressions for the range's two numbers.
-    pub holds: &'a dyn Fn(&str, &str) -> String,
+    pub contains: &'a dyn Fn(&str, &str) -> String,
     /// An ORDER BY list and a limit, if only the first rows of each range are needed.
-    pub first: Option<[&'a str; 2]>,
+    pub order_and_limit: Option<[&'a str; 2]>,
 }
 
 pub struct Index<'a> {
@@ -74,9 +74,9 @@ pub struct Index<'a> {
     /// Empty unless the index is partial.
     pub predicate: &'a str,
     /// The columns of an equivalent full index, for when a partial one cannot be used.
-    pub whole: Vec<&'a str>,
+    pub full_columns: Vec<&'a str>,
     /// The table's columns whose values can be of any length.
     pub unbounded: Vec<&'a str>,
     /// Set if the table is the application's own, in which case the index must not make any statement on it fail.
-    pub is_applications: bool,
+    pub is_user_table: bool,
 }

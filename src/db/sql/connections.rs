@@ -58,6 +58,6 @@ impl RoundTrip {
     }
 
     pub fn no_reply(self, cause: String) -> Error {
-        if self == Self::Commit { Error::unknown_outcome(cause) } else { Error::unavailable(cause) }
+        if self == Self::Commit { Error::commit_in_doubt(cause) } else { Error::unavailable(cause) }
     }
 }

@@ -4,8 +4,8 @@ use async_trait::async_trait;
 
 use super::{Driver, Query, Session, Workload, numbered, select};
 use crate::db::{
-    Access, Addition, Database, Deadline, Emission, Numbered, Savepoint, SchemaCheck, Select, Source, Transaction,
-    Write,
+    Access, Database, Deadline, EventTemplate, Numbered, RowSource, Savepoint, SchemaCheck, Select, SystemInsert,
+    Transaction, Write,
 };
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
@@ -58,7 +58,7 @@ impl<D: Driver> Database for SqlDatabase<D> {
     async fn write_single_statement(
         &self,
         write: &Write,
-        events: Option<&Emission>,
+        events: Option<&EventTemplate>,
         deadline: Deadline,
     ) -> Option<Result<Vec<Numbered>>> {
         self.0.write_single_statement(write, events, deadline).await
@@ -79,7 +79,7 @@ impl<D: Driver> Transaction for SqlTransaction<D> {
         self.session.query(select::rows(select)).await.map(numbered)
     }
 
-    async fn count(&mut self, source: &Source) -> Result<Vec<i64>> {
+    async fn count(&mut self, source: &RowSource) -> Result<Vec<i64>> {
         let mut counts = vec![0; source.matching.map_or(1, |matching| matching.values.len())];
         if !counts.is_empty() {
             for (position, row) in numbered(self.session.query(select::count(source)).await?) {
@@ -93,16 +93,16 @@ impl<D: Driver> Transaction for SqlTransaction<D> {
         if write.rows.is_empty() { Ok(Vec::new()) } else { self.session.write(write).await }
     }
 
-    async fn add_all(&mut self, inserts: Vec<Addition<'_>>) -> Result<Option<i64>> {
-        if inserts.is_empty() { Ok(None) } else { self.session.add_all(inserts).await }
+    async fn insert_all(&mut self, inserts: Vec<SystemInsert<'_>>) -> Result<Option<i64>> {
+        if inserts.is_empty() { Ok(None) } else { self.session.insert_all(inserts).await }
     }
 
     async fn check_deferred(&mut self) -> Result<()> {
         self.session.check_deferred().await
     }
 
-    async fn is_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool> {
-        if tables.is_empty() { Ok(true) } else { self.session.is_current(tables, check).await }
+    async fn is_schema_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool> {
+        if tables.is_empty() { Ok(true) } else { self.session.is_schema_current(tables, check).await }
     }
 
     async fn write_statement_count(&mut self) -> Result<Option<i64>> {

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{Clauses, Index, Stretches, Upsert, join, quote};
+use super::{Clauses, Index, IndexRanges, Upsert, quote};
 use crate::db::{Lock, Savepoint};
 use crate::model::catalog::{Column, Table};
 use crate::model::system_tables::{SystemColumn, with_numeric_flags};
@@ -21,18 +21,18 @@ pub trait Dialect: Send + Sync + 'static {
     const PARENT_DECIDES_EQUALITY: bool = false;
 
     /// A sort key that approximates the order of insertion, for a table that has no `insertion_order`.
-    const ROUGH_ORDER: Option<&'static str> = None;
+    const ROUGH_INSERT_ORDER: Option<&'static str> = None;
     /// Whether the database keeps no trace of the order of insertion, so that `add_arrival_column` is needed.
-    const NEEDS_ARRIVAL: bool = false;
+    const NEEDS_ARRIVAL_COLUMN: bool = false;
     /// Sets a lock timeout that ends our wait before deadlock detection could abort another program's transaction.
-    const YIELD_TO_OTHERS: Option<&'static str> = None;
+    const SET_LOCK_TIMEOUT: Option<&'static str> = None;
 
     /// Whether conditions and boolean values are interchangeable. If not, a flag is 1 or 0.
     const HAS_BOOLEANS: bool = true;
     /// A no-op sort key, for a database that requires an ORDER BY with an offset or a row number.
     const ANY_ORDER: &'static str = "";
     /// The maximum number of conditions in one flat AND or OR. Longer lists are nested in parentheses.
-    const LONGEST_CHAIN: usize = 2;
+    const MAX_OPERANDS: usize = 2;
     /// The integer type to use in a CAST.
     const INTEGER: &'static str = "integer";
     /// The keyword that makes a WITH query run only once.
@@ -48,7 +48,7 @@ pub trait Dialect: Send + Sync + 'static {
     /// Whether an indexed JSON column of a new system table gets a maximum length.
     const BOUNDS_INDEXED_JSON: bool = false;
     /// A column attribute that keeps a column added to an application's table from breaking its statements.
-    const UNOBTRUSIVE: &'static str = "";
+    const INVISIBLE: &'static str = "";
 
     fn literal(text: &str) -> String;
     /// A condition that is true if the table has the column when the statement runs.
@@ -60,9 +60,9 @@ pub trait Dialect: Send + Sync + 'static {
     /// `rows` as a subquery, with a column `c0`, `c1`, … for each of `columns`, and the row number `n` from 1.
     fn many_rows(params: &mut Vec<Self::Param>, columns: &[&Column], rows: &[Row]) -> String;
     /// The condition `expression IN (numbers)`, in a form that can use an index on `expression`.
-    fn among(params: &mut Vec<Self::Param>, expression: &str, numbers: &[i64]) -> String;
+    fn in_list(params: &mut Vec<Self::Param>, expression: &str, numbers: &[i64]) -> String;
     /// The text after FROM that selects the rows of `table`, aliased `t`, that lie in `ranges` and meet `condition`.
-    fn within(params: &mut Vec<Self::Param>, table: &str, ranges: &Stretches, condition: &str) -> String;
+    fn in_ranges(params: &mut Vec<Self::Param>, table: &str, ranges: &IndexRanges, condition: &str) -> String;
     fn has_member(params: &mut Vec<Self::Param>, object: &str, name: &str, value: &Value) -> String;
     fn like(params: &mut Vec<Self::Param>, column: &Column, expression: &str, pattern: &str) -> String;
 
@@ -78,7 +78,7 @@ pub trait Dialect: Send + Sync + 'static {
     }
 
     /// Like `in_list`, for the integers of an uncorrelated subquery. The condition must not be negated.
-    fn among_selected(_params: &mut Vec<Self::Param>, expression: &str, subquery: &str) -> String {
+    fn in_subquery(_params: &mut Vec<Self::Param>, expression: &str, subquery: &str) -> String {
         format!("{expression} IN ({subquery})")
     }
 
@@ -112,17 +112,17 @@ pub trait Dialect: Send + Sync + 'static {
     }
 
     /// The statements that add a `column` whose value rises with each inserted row. See `NEEDS_ARRIVAL_COLUMN`.
-    fn add_arrival(_table: &Table, _column: &str) -> Vec<String> {
+    fn add_arrival_column(_table: &Table, _column: &str) -> Vec<String> {
         Vec::new()
     }
 
     /// A SELECT of at most `limit` rows. `query` is the text after the SELECT keyword.
-    fn first(limit: impl Display, query: &str) -> String {
+    fn select_first(limit: impl Display, query: &str) -> String {
         format!("SELECT {query} LIMIT {limit}")
     }
 
     /// Like `select_first`, with an offset. `query` must have an ORDER BY.
-    fn page(limit: &str, offset: &str, query: &str) -> String {
+    fn select_page(limit: &str, offset: &str, query: &str) -> String {
         format!("SELECT {query} LIMIT {limit} OFFSET {offset}")
     }
 
@@ -180,13 +180,13 @@ pub trait Dialect: Send + Sync + 'static {
     }
 
     /// The condition that a column exactly equals a literal from the catalog.
-    fn holds_literal(column: &Column, stored: &str, literal: &str) -> String {
+    fn equals_literal(column: &Column, stored: &str, literal: &str) -> String {
         Self::identical(column, &Self::comparable(column, stored), &Self::comparable(column, &format!("({literal})")))
     }
 
     /// An equality test on a column that also leads the ORDER BY. With BETWEEN instead of `=`, only the index that
     /// begins with such columns provides the order, so the planner picks it however skewed the statistics are.
-    fn pinned(column: &str, value: &str) -> String {
+    fn sorted_equals(column: &str, value: &str) -> String {
         format!("{column} BETWEEN {value} AND {value}")
     }
 
@@ -195,14 +195,14 @@ pub trait Dialect: Send + Sync + 'static {
         format!("{expression} IS NOT TRUE")
     }
 
-    fn not_among(params: &mut Vec<Self::Param>, expression: &str, numbers: impl Iterator<Item = i64>) -> String {
+    fn not_in_list(params: &mut Vec<Self::Param>, expression: &str, numbers: impl Iterator<Item = i64>) -> String {
         format!("{expression} NOT IN (SELECT c0 FROM {} x)", Self::integer_rows(params, numbers.map(|it| [it])))
     }
 
     fn upsert(upsert: &Upsert) -> String {
         match upsert.changes {
-            Some(changes) => format!("{} ON CONFLICT ({}) DO UPDATE SET {changes}", upsert.insertion(), upsert.key),
-            None => upsert.insertion() + " ON CONFLICT DO NOTHING",
+            Some(changes) => format!("{} ON CONFLICT ({}) DO UPDATE SET {changes}", upsert.insert_sql(), upsert.key),
+            None => upsert.insert_sql() + " ON CONFLICT DO NOTHING",
         }
     }
 
@@ -212,7 +212,7 @@ pub trait Dialect: Send + Sync + 'static {
     }
 
     /// In an upsert's `changes`, the value that the INSERT would have stored.
-    fn proposed(column: &str) -> String {
+    fn proposed_value(column: &str) -> String {
         format!("excluded.{column}")
     }
 

@@ -10,19 +10,19 @@ mod view_sources;
 
 use async_trait::async_trait;
 
-use super::{Access, Addition, Deadline, Emission, Filter, HighWaterMark, Numbered, SchemaCheck, Write};
+use super::{Access, Deadline, EventTemplate, Filter, HighWaterMark, Numbered, SchemaCheck, SystemInsert, Write};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog::{Catalog, Column, Table};
 use crate::value::{Kind, Row, Value};
 
-pub use clauses::{Clauses, Index, NewRows, Stretches, Upsert};
+pub use clauses::{Clauses, Index, IndexRanges, NewRows, Upsert};
 pub use database::SqlDatabase;
 pub use dialect::Dialect;
 pub use view_sources::SourceFinder;
 
 /// The most rows that one statement should lock. At 5,000 row locks, SQL Server escalates to a table lock.
-pub const MOST_LOCKS: usize = 4096;
+pub const MAX_ROW_LOCKS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Workload {
@@ -33,12 +33,12 @@ pub enum Workload {
 }
 
 /// A table whose new rows get increasing ids.
-pub struct Growing<'a> {
+pub struct SerialTable<'a> {
     /// The table's name, already quoted. The column name `id` is not quoted.
     pub name: &'a str,
     pub id: &'a str,
     /// A FROM clause that aliases the table as `t`, and a condition that every new row meets.
-    pub pending: [&'a str; 2],
+    pub pending_rows: [&'a str; 2],
 }
 
 /// SQL expressions that detect a restarted or replaced server, and a recreated table.
@@ -46,13 +46,13 @@ pub struct Probe {
     /// A text that differs for another server, and after a restart.
     pub server: String,
     /// The server's start in milliseconds since 1970, or NULL. Older rows were already in its data files by then.
-    pub started: String,
+    pub started_at: String,
     /// A text that changes when the table or its id generator is recreated.
     pub table: String,
     /// The last id that the table's generator has issued, or NULL.
-    pub generated: String,
+    pub last_id: String,
     /// The suggested fix if row security may hide rows from the role, or else NULL.
-    pub row_security: String,
+    pub row_security_fix: String,
 }
 
 #[async_trait]
@@ -64,7 +64,7 @@ pub trait Driver: Dialect + Sized {
     async fn schema_version(&self, named: &[String]) -> Result<i64>;
     async fn session(&self, access: Access, workload: Workload, deadline: Deadline) -> Result<Self::Session>;
     /// `max_id` is an id just read from the table. Returns `None` if it is unknown which lower ids may still commit.
-    async fn high_water_mark(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>>;
+    async fn high_water_mark(&self, table: &SerialTable<'_>, max_id: i64) -> Result<Option<HighWaterMark>>;
 
     /// `serial_column` is set if the database generates the table's ids.
     fn probe(&self, session: &Self::Session, table: &Table, serial_column: Option<&str>) -> Probe;
@@ -85,7 +85,7 @@ pub trait Driver: Dialect + Sized {
     async fn write_single_statement(
         &self,
         _: &Write,
-        _: Option<&Emission>,
+        _: Option<&EventTemplate>,
         _: Deadline,
     ) -> Option<Result<Vec<Numbered>>> {
         None
@@ -97,7 +97,7 @@ pub trait Driver: Dialect + Sized {
 pub trait Session<D: Dialect>: Send + 'static {
     async fn query(&mut self, query: Query<D>) -> Result<Vec<Row>>;
     async fn write(&mut self, write: &Write) -> Result<Vec<Numbered>>;
-    async fn is_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool>;
+    async fn is_schema_current(&mut self, tables: &[&Table], check: SchemaCheck) -> Result<bool>;
     async fn commit(self) -> Result<()>;
     async fn rollback(self);
 
@@ -111,18 +111,18 @@ pub trait Session<D: Dialect>: Send + 'static {
     }
 
     /// Runs an INSERT, UPDATE or DELETE, and returns whether it matched any row.
-    async fn changes_any(&mut self, statement: Query<D>) -> Result<bool> {
+    async fn affects_rows(&mut self, statement: Query<D>) -> Result<bool> {
         let returning = Query::of_integers(statement.text + " RETURNING 1", statement.params, 1);
         Ok(!self.query(returning).await?.is_empty())
     }
 
     /// By default, runs the inserts one after another.
-    async fn add_all(&mut self, inserts: Vec<Addition<'_>>) -> Result<Option<i64>> {
-        let needs_parent_id = inserts.iter().any(|it| it.ends_in_head_id);
+    async fn insert_all(&mut self, inserts: Vec<SystemInsert<'_>>) -> Result<Option<i64>> {
+        let needs_parent_id = inserts.iter().any(|it| it.ends_in_parent_id);
         let mut parent_id = None;
         for mut insert in inserts {
             insert.fill_parent_id(parent_id.map_or(Value::Null, Value::Int));
-            let Addition { table, columns, rows, .. } = insert;
+            let SystemInsert { table, columns, rows, .. } = insert;
             let returning = if needs_parent_id && parent_id.is_none() { &table.key[..] } else { &[] };
             let write = Write { table, op: Op::Insert, columns, rows: &rows, scope: Filter::EVERYTHING, returning };
             let written = self.write(&write).await?;
@@ -177,7 +177,7 @@ fn quote_after(qualifier: &str, name: &str) -> String {
 }
 
 /// Returns the quoted column name, qualified with the table alias `t`.
-pub fn stored(column: &Column) -> String {
+pub fn qualified(column: &Column) -> String {
     quote_after("t.", &column.name)
 }
 

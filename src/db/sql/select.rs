@@ -1,14 +1,14 @@
 //! Builds SELECT statements on a user's table. The table has the alias `t`, and the input rows to match have `m`.
 
-use super::{Clauses, Dialect, Query, join, quote, stored};
-use crate::db::{Comparison, Filter, Fold, Page, Select, Sort, Source};
+use super::{Clauses, Dialect, Query, join, qualified, quote};
+use crate::db::{Comparison, Filter, Fold, Page, RowSource, Select, Sort};
 use crate::model::TenantKey;
 use crate::model::catalog::{Column, Table};
 use crate::value::Kind;
 
 /// Builds the query for `select`. Its first column is the number of the matching input row.
 pub fn rows<D: Dialect>(select: &Select) -> Query<D> {
-    let Source { table, matching, .. } = select.source;
+    let RowSource { table, matching, .. } = select.source;
     let mut params = Vec::new();
     let columns = table.columns_at(select.columns);
     let [from, condition] = &source::<D>(&mut params, &select.source);
@@ -39,7 +39,7 @@ pub fn rows<D: Dialect>(select: &Select) -> Query<D> {
             let clauses =
                 Clauses { outputs, from, condition, order, limit: limit.as_deref(), offset: offset.as_deref() };
             match select.lock {
-                Some(lock) => D::locking(&mut params, clauses, lock, table.spare_column.as_deref()),
+                Some(lock) => D::locking(&mut params, clauses, lock, table.lock_column.as_deref()),
                 None => clauses.select::<D>(),
             }
         }
@@ -50,7 +50,7 @@ pub fn rows<D: Dialect>(select: &Select) -> Query<D> {
 /// Pages each input's rows with `row_number()`, which takes one pass whether or not the foreign key has an index.
 fn page_per_input<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], rows: Clauses, page: Page) -> String {
     let indexed = || columns.iter().enumerate();
-    let inner: String = indexed().map(|(index, column)| format!(", {} AS c{index}", stored(column))).collect();
+    let inner: String = indexed().map(|(index, column)| format!(", {} AS c{index}", qualified(column))).collect();
     let outputs: String =
         indexed().map(|(index, column)| format!(", {}", D::output(column, &format!("p.c{index}")))).collect();
     let Clauses { from, condition, order, limit, .. } = rows;
@@ -71,7 +71,7 @@ fn page_per_input<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], r
 }
 
 /// Builds a query for each input's number and row count. Inputs that match no row are left out.
-pub fn count<D: Dialect>(rows: &Source) -> Query<D> {
+pub fn count<D: Dialect>(rows: &RowSource) -> Query<D> {
     let mut params = Vec::new();
     let [from, condition] = source::<D>(&mut params, rows);
     let text = match rows.matching {
@@ -83,7 +83,7 @@ pub fn count<D: Dialect>(rows: &Source) -> Query<D> {
 
 /// Returns the columns of `t` for a select list, each preceded by a comma.
 pub fn outputs<D: Dialect>(columns: &[&Column]) -> String {
-    columns.iter().fold(String::with_capacity(256), |list, column| list + ", " + &D::output(column, &stored(column)))
+    columns.iter().fold(String::with_capacity(256), |list, column| list + ", " + &D::output(column, &qualified(column)))
 }
 
 pub fn numbered_kinds(columns: &[&Column]) -> Vec<Kind> {
@@ -91,7 +91,7 @@ pub fn numbered_kinds(columns: &[&Column]) -> Vec<Kind> {
 }
 
 /// Returns the FROM and WHERE clauses, without their keywords.
-fn source<D: Dialect>(params: &mut Vec<D::Param>, source: &Source) -> [String; 2] {
+fn source<D: Dialect>(params: &mut Vec<D::Param>, source: &RowSource) -> [String; 2] {
     let table = D::table(&source.table.schema, &source.table.name);
     let filter = condition::<D>(params, source.table, source.filter);
     let Some(matching) = source.matching else { return [table + " t", filter] };
@@ -100,7 +100,11 @@ fn source<D: Dialect>(params: &mut Vec<D::Param>, source: &Source) -> [String; 2
         let referenced = parent.columns_at(referenced);
         let equal = |(index, (parent_column, child_column)): (usize, (&&Column, &&Column))| {
             let cell = format!("o.{}", quote(&parent_column.name));
-            format!("{} AND {cell} = {}", D::equals(parent_column, &cell, &format!("m.c{index}")), stored(child_column))
+            format!(
+                "{} AND {cell} = {}",
+                D::equals(parent_column, &cell, &format!("m.c{index}")),
+                qualified(child_column)
+            )
         };
         let inputs = D::rows(params, &referenced, matching.values);
         let parent = D::table(&parent.schema, &parent.name);
@@ -114,13 +118,13 @@ fn source<D: Dialect>(params: &mut Vec<D::Param>, source: &Source) -> [String; 2
 
 /// Returns the condition that `columns` of `t` equal the first columns of `m`.
 pub fn matches<D: Dialect>(columns: &[&Column]) -> String {
-    let equal = |(index, column): (usize, &&Column)| D::equals(column, &stored(column), &format!("m.c{index}"));
+    let equal = |(index, column): (usize, &&Column)| D::equals(column, &qualified(column), &format!("m.c{index}"));
     join(columns.iter().enumerate().map(equal), " AND ")
 }
 
 fn order<D: Dialect>(table: &Table, sort: &Sort) -> String {
     let column = &table.columns[sort.column];
-    let expression = D::comparable(column, &stored(column));
+    let expression = D::comparable(column, &qualified(column));
     match (column.is_nullable, sort.is_descending) {
         (true, is_descending) => D::sort_key(&expression, is_descending),
         (false, true) => expression + " DESC",
@@ -129,29 +133,31 @@ fn order<D: Dialect>(table: &Table, sort: &Sort) -> String {
 }
 
 pub fn condition<D: Dialect>(params: &mut Vec<D::Param>, table: &Table, filter: &Filter) -> String {
-    let left = |column: usize| D::comparable(&table.columns[column], &stored(&table.columns[column]));
+    let left = |column: usize| D::comparable(&table.columns[column], &qualified(&table.columns[column]));
     match filter {
         Filter::All(parts) => balanced::<D>(params, table, parts, "AND", "1 = 1"),
         Filter::Any(parts) => balanced::<D>(params, table, parts, "OR", "1 = 0"),
         Filter::Not(inner) => format!("NOT ({})", condition::<D>(params, table, inner)),
-        Filter::IsNull(column) => format!("{} IS NULL", stored(&table.columns[*column])),
-        Filter::HoldsInitial(position) => {
+        Filter::IsNull(column) => format!("{} IS NULL", qualified(&table.columns[*column])),
+        Filter::HasInitialValue(position) => {
             let column = &table.columns[*position];
-            D::holds_literal(column, &stored(column), column.initial_sql.as_deref().unwrap_or("NULL"))
+            D::equals_literal(column, &qualified(column), column.initial_sql.as_deref().unwrap_or("NULL"))
         }
         // Only PostgreSQL has inheritance.
         Filter::StoredIn(object_id) => format!("t.tableoid = {object_id}::oid"),
-        Filter::Member(column, name, value) => D::has_member(params, &stored(&table.columns[*column]), name, value),
-        Filter::PointedAt { column, from, by, filter } => format!(
+        Filter::JsonMember(column, name, value) => {
+            D::has_member(params, &qualified(&table.columns[*column]), name, value)
+        }
+        Filter::ReferencedBy { column, from, by, filter } => format!(
             "EXISTS (SELECT 1 FROM (SELECT {} AS pointer FROM {} t WHERE {}) p WHERE p.pointer = {})",
-            stored(&from.columns[*by]),
+            qualified(&from.columns[*by]),
             D::table(&from.schema, &from.name),
             condition::<D>(params, from, filter),
-            stored(&table.columns[*column]),
+            qualified(&table.columns[*column]),
         ),
-        Filter::PointsAt { columns, key, filter } => references::<D>(params, &table.columns_at(columns), key, filter),
+        Filter::References { columns, key, filter } => references::<D>(params, &table.columns_at(columns), key, filter),
         Filter::Folded { column, member, fold, text } => {
-            let whole = stored(&table.columns[*column]);
+            let whole = qualified(&table.columns[*column]);
             let actual = member.as_ref().map_or(whole.clone(), |name| D::member_text(&whole, name));
             let function = match fold {
                 Fold::TrailingSpaces => "rtrim",
@@ -161,7 +167,7 @@ pub fn condition<D: Dialect>(params: &mut Vec<D::Param>, table: &Table, filter: 
             D::identical(&Column::new("", Kind::Text, "text"), &actual, &given)
         }
         Filter::Like(column, pattern) => {
-            D::like(params, &table.columns[*column], &stored(&table.columns[*column]), pattern)
+            D::like(params, &table.columns[*column], &qualified(&table.columns[*column]), pattern)
         }
         Filter::Compare(position, comparison, value) => {
             let column = &table.columns[*position];
@@ -187,12 +193,12 @@ pub fn condition<D: Dialect>(params: &mut Vec<D::Param>, table: &Table, filter: 
 
 /// Builds `Filter::References`. The parent is also aliased `t`, inside a subquery that planners flatten into a join.
 fn references<D: Dialect>(params: &mut Vec<D::Param>, columns: &[&Column], key: &TenantKey, filter: &Filter) -> String {
-    let referenced = key.parent.columns_at(&key.link.referenced).into_iter().enumerate();
-    let outputs = join(referenced.map(|(index, column)| format!("{} AS c{index}", stored(column))), ", ");
+    let referenced = key.parent.columns_at(&key.fk.referenced).into_iter().enumerate();
+    let outputs = join(referenced.map(|(index, column)| format!("{} AS c{index}", qualified(column))), ", ");
     // Only PostgreSQL has inheritance.
     let only = if key.parent_has_descendants { "ONLY " } else { "" };
     // The parent's column goes on the left, so that it decides the collation, as it does for the foreign key.
-    let pairs = columns.iter().enumerate().map(|(index, column)| format!("p.c{index} = {}", stored(column)));
+    let pairs = columns.iter().enumerate().map(|(index, column)| format!("p.c{index} = {}", qualified(column)));
     format!(
         "EXISTS (SELECT 1 FROM (SELECT {outputs} FROM {only}{} t WHERE {}) p WHERE {})",
         D::table(&key.parent.schema, &key.parent.name),
@@ -213,7 +219,7 @@ fn balanced<D: Dialect>(
         [] => empty.to_owned(),
         [only] => condition::<D>(params, table, only),
         _ => {
-            let branches = parts.chunks(parts.len().div_ceil(D::LONGEST_CHAIN));
+            let branches = parts.chunks(parts.len().div_ceil(D::MAX_OPERANDS));
             let branches = branches.map(|parts| balanced::<D>(params, table, parts, operator, empty));
             format!("({})", join(branches, &format!(" {operator} ")))
         }

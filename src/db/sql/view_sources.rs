@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use crate::model::catalog::{Sources, Table};
+use crate::model::catalog::{RowOrigin, Table};
 
 pub struct SourceFinder {
     tables: Vec<Vec<String>>,
@@ -20,13 +20,13 @@ impl SourceFinder {
     }
 
     /// `definition` is empty if the database does not show it to this user.
-    pub fn sources(&self, definition: &str) -> Sources {
+    pub fn sources(&self, definition: &str) -> RowOrigin {
         let used_words: HashSet<_> = words(definition).collect();
         let is_mentioned = |name: &Vec<String>| name.iter().all(|word| used_words.contains(word));
         if definition.is_empty() || self.opaque.iter().any(is_mentioned) {
-            return Sources::Unknown;
+            return RowOrigin::Unknown;
         }
-        Sources::Tables((0..self.tables.len()).filter(|&position| is_mentioned(&self.tables[position])).collect())
+        RowOrigin::Tables((0..self.tables.len()).filter(|&position| is_mentioned(&self.tables[position])).collect())
     }
 }
 

@@ -7,7 +7,7 @@ use crate::db::expression::{Bracket, Expression};
 use crate::db::sql::SourceFinder;
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, Enforcement, Fingerprint, ForeignKey, GeneratedIds, KeyAction, ListedIndex, Sources, Table,
+    Catalog, Column, Enforcement, Fingerprint, ForeignKey, GeneratedIds, KeyAction, ListedIndex, RowOrigin, Table,
     ValueUse, is_literal,
 };
 
@@ -85,7 +85,7 @@ fn add_view_sources(connection: &Connection, tables: &mut [Table]) -> Result<()>
     let finder = SourceFinder::new(tables, copies.iter().map(String::as_str));
     for (name, definition) in rows(connection, VIEWS, "view", |row| <(String, String)>::try_from(row))? {
         if let Some(view) = tables.iter_mut().find(|table| table.name == name) {
-            view.sources = finder.sources(&definition);
+            view.row_origin = finder.sources(&definition);
         }
     }
     Ok(())
@@ -98,14 +98,18 @@ fn table(row: &Row) -> Result<(Table, bool)> {
         schema: SCHEMA.into(),
         name: row.get(0)?,
         is_view: row.get(1)?,
-        sources: if row.get(1)? { Sources::Unknown } else { Sources::Itself },
+        row_origin: if row.get(1)? { RowOrigin::Unknown } else { RowOrigin::Itself },
         root_page: row.get(5)?,
         fingerprint: Fingerprint { columns: row.get(6)?, dependents: 0 },
         triggered_by: if triggers.is_some() { Op::ALL.into() } else { Vec::new() },
         update_triggers: triggers.unwrap_or_default(),
         has_unlisted_collations: definition.contains("COLLATE"),
         resolves_conflicts: one_line(&definition).contains("ON CONFLICT"),
-        generated_ids: if definition.contains("AUTOINCREMENT") { GeneratedIds::Rising } else { GeneratedIds::Reused },
+        generated_ids: if definition.contains("AUTOINCREMENT") {
+            GeneratedIds::Increasing
+        } else {
+            GeneratedIds::Reused
+        },
         ..Table::default()
     };
     Ok((table, row.get(3)?))
@@ -173,8 +177,8 @@ fn column(row: &Row, unique: &[Option<String>]) -> Result<(Column, i64)> {
         value_use: row.get::<_, bool>(3)?.then_some(ValueUse::Default),
         is_writable: !is_generated,
         is_computed: is_generated,
-        has_native_forms: true,
-        is_contested: unique.iter().any(|unique| unique.as_ref().is_none_or(|unique| *unique == name)),
+        decodes_lossily: true,
+        is_in_unique_key: unique.iter().any(|unique| unique.as_ref().is_none_or(|unique| *unique == name)),
         ..Column::new(&name, values::kind(&declared), &declared)
     };
     Ok((column, row.get(4)?))
@@ -197,7 +201,7 @@ fn foreign_keys(connection: &Connection, child: &Table, tables: &[Table]) -> Res
                 "CASCADE" => KeyAction::Cascade,
                 "SET NULL" => KeyAction::SetNull,
                 "SET DEFAULT" => KeyAction::SetDefault,
-                _ => KeyAction::Refuse,
+                _ => KeyAction::Restrict,
             })
         };
         Ok(KeyPart {

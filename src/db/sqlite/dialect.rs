@@ -3,9 +3,9 @@
 use super::Sqlite;
 use super::values::{self, INSTANT, Param};
 use crate::db::Lock;
-use crate::db::sql::{Clauses, Dialect, Stretches, quote};
+use crate::db::sql::{Clauses, Dialect, IndexRanges, quote};
 use crate::model::catalog::{Column, Table};
-use crate::model::system_tables::{Holds, PENDING, SystemColumn};
+use crate::model::system_tables::{ColumnType, PENDING, SystemColumn};
 use crate::value::{Kind, Row, Value, json};
 
 fn bind(params: &mut Vec<Param>, param: Param) -> String {
@@ -66,17 +66,17 @@ impl Dialect for Sqlite {
     }
 
     fn system_column(column: SystemColumn, _: bool) -> &'static str {
-        match column.holds {
-            Holds::RisingId => "INTEGER PRIMARY KEY AUTOINCREMENT",
-            Holds::BigInt => "INTEGER NOT NULL",
-            Holds::OptionalBigInt => "INTEGER",
-            Holds::Counter => "INTEGER NOT NULL DEFAULT 0",
-            Holds::Flag => "BOOLEAN NOT NULL DEFAULT 0",
-            Holds::Text | Holds::Json => "TEXT NOT NULL",
-            Holds::OptionalText | Holds::OptionalJson => "TEXT",
-            Holds::Time => "TIMESTAMPTZ NOT NULL",
-            Holds::CreationTime => "TIMESTAMPTZ NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ', 'now'))",
-            Holds::OptionalTime => "TIMESTAMPTZ",
+        match column.column_type {
+            ColumnType::Serial => "INTEGER PRIMARY KEY AUTOINCREMENT",
+            ColumnType::BigInt => "INTEGER NOT NULL",
+            ColumnType::OptionalBigInt => "INTEGER",
+            ColumnType::Counter => "INTEGER NOT NULL DEFAULT 0",
+            ColumnType::Flag => "BOOLEAN NOT NULL DEFAULT 0",
+            ColumnType::Text | ColumnType::Json => "TEXT NOT NULL",
+            ColumnType::OptionalText | ColumnType::OptionalJson => "TEXT",
+            ColumnType::Time => "TIMESTAMPTZ NOT NULL",
+            ColumnType::CreationTime => "TIMESTAMPTZ NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ', 'now'))",
+            ColumnType::OptionalTime => "TIMESTAMPTZ",
         }
     }
 
@@ -104,14 +104,14 @@ impl Dialect for Sqlite {
         format!("(SELECT {cells}key + 1 AS n FROM json_each({}) LIMIT -1 OFFSET 0)", bind(params, Param::Text(list)))
     }
 
-    fn among(params: &mut Vec<Param>, expression: &str, numbers: &[i64]) -> String {
+    fn in_list(params: &mut Vec<Param>, expression: &str, numbers: &[i64]) -> String {
         let list = bind(params, Param::Text(serde_json::Value::from(numbers).to_string()));
         format!("{expression} IN (SELECT value FROM json_each({list}))")
     }
 
-    fn within(params: &mut Vec<Param>, table: &str, ranges: &Stretches, condition: &str) -> String {
+    fn in_ranges(params: &mut Vec<Param>, table: &str, ranges: &IndexRanges, condition: &str) -> String {
         let bounds = Self::integer_rows(params, ranges.bounds.iter().copied());
-        let in_range = (ranges.holds)("g.c0", "g.c1");
+        let in_range = (ranges.contains)("g.c0", "g.c1");
         format!("{bounds} g CROSS JOIN {table} WHERE {in_range} AND {condition}")
     }
 

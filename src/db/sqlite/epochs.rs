@@ -40,10 +40,10 @@ impl FileIdentity {
             format!("coalesce((SELECT seq FROM sqlite_sequence WHERE name = {}), 0)", Sqlite::literal(&table.name));
         Probe {
             server: Sqlite::literal(&format!("{}:{}", self.origin(), BOOT_ID.trim())),
-            started: self.created_at.map_or("NULL".into(), |time| time.to_string()),
+            started_at: self.created_at.map_or("NULL".into(), |time| time.to_string()),
             table: "''".into(),
-            generated: if is_serial { last } else { "NULL".into() },
-            row_security: "NULL".into(),
+            last_id: if is_serial { last } else { "NULL".into() },
+            row_security_fix: "NULL".into(),
         }
     }
 }

@@ -28,14 +28,14 @@ pub fn translate(error: &rusqlite::Error, deadline: Deadline) -> Error {
         // With a single writer, no insert can race an upsert's lookup, so a duplicate key is not worth a retry.
         ErrorCode::ConstraintViolation => Error::constraint(format!("the database refused the write: {message}")),
         ErrorCode::TypeMismatch => Error::bad_input("a key that is an INTEGER takes only whole numbers"),
-        ErrorCode::OperationInterrupted => deadline.passed(),
+        ErrorCode::OperationInterrupted => deadline.timeout_error(),
         ErrorCode::TooBig => Error::new(Code::TooLarge, format!("past a limit of the database: {message}")),
         ErrorCode::Unknown if message.contains("pattern too complex") => {
             Error::new(Code::TooLarge, "past a limit of the database: the pattern is too long")
         }
         ErrorCode::Unknown if message == "malformed JSON" || message == "integer overflow" => Error::bad_input(message),
         ErrorCode::Unknown if message.starts_with("bad JSON path") => Error::bad_input("bad JSON path"),
-        ErrorCode::DatabaseLocked => Error::unavailable(message).retried(Retry::Always),
+        ErrorCode::DatabaseLocked => Error::unavailable(message).with_retry(Retry::Always),
         ErrorCode::Unknown | ErrorCode::ApiMisuse | ErrorCode::ParameterOutOfRange => Error::internal(message),
         _ => Error::unavailable(message),
     }

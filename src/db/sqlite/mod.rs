@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::sql::{Driver, Growing, Probe, Workload, read_integer};
+use super::sql::{Driver, Probe, SerialTable, Workload, read_integer};
 use super::{Access, Deadline, HighWaterMark};
 use crate::error::Result;
 use crate::model::catalog::{Catalog, GeneratedIds, Table};
@@ -85,7 +85,7 @@ impl Driver for Sqlite {
     }
 
     /// With one writer at a time, ids become visible in order.
-    async fn high_water_mark(&self, _: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
+    async fn high_water_mark(&self, _: &SerialTable<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
         Ok(Some(HighWaterMark { max_id, writers: Vec::new() }))
     }
 }

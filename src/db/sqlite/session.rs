@@ -90,7 +90,7 @@ impl sql::Session<Sqlite> for Session {
     }
 
     /// Every table's fingerprint is the version of the whole schema.
-    async fn is_current(&mut self, tables: &[&Table], _: SchemaCheck) -> Result<bool> {
+    async fn is_schema_current(&mut self, tables: &[&Table], _: SchemaCheck) -> Result<bool> {
         let read = |connection: &Connection| connection.query_row("PRAGMA schema_version", [], |row| row.get(0));
         let version: i64 = self.run(read).await?;
         Ok(tables.iter().all(|table| table.fingerprint.columns == version))

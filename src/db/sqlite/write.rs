@@ -3,7 +3,7 @@
 use super::Sqlite;
 use super::values::{self, Param};
 use crate::db::Write;
-use crate::db::sql::{Dialect, Query, join, quote, select, stored};
+use crate::db::sql::{Dialect, Query, join, qualified, quote, select};
 use crate::event::Op;
 use crate::model::catalog::Column;
 use crate::value::Row;
@@ -20,7 +20,7 @@ pub fn statement(write: &Write) -> (Query<Sqlite>, Vec<Vec<Param>>) {
     let mut params = vec![Param::Null; inputs.len()];
     let mut condition = || {
         let equal =
-            |(index, column): (usize, &&Column)| Sqlite::equals(column, &stored(column), &format!("?{}", index + 1));
+            |(index, column): (usize, &&Column)| Sqlite::equals(column, &qualified(column), &format!("?{}", index + 1));
         let scope = select::condition::<Sqlite>(&mut params, write.table, write.scope);
         join(key.iter().enumerate().map(equal).chain([scope]), " AND ")
     };

@@ -99,7 +99,7 @@ impl WriteTransaction {
     pub async fn commit(self) -> Result<()> {
         let (reply, result) = oneshot::channel();
         self.steps.send(Step::Commit(reply)).await.map_err(|_| too_busy())?;
-        result.await.map_err(Error::unknown_outcome)?
+        result.await.map_err(Error::commit_in_doubt)?
     }
 }
 
@@ -156,12 +156,12 @@ fn run_group(mut connection: Connection, first: QueuedTransaction, queues: &mut 
     let mut next = Some(first);
     let outcome = loop {
         let Some(queued) = next else {
-            break execute(&connection, "COMMIT").map_err(Error::unknown_outcome);
+            break execute(&connection, "COMMIT").map_err(Error::commit_in_doubt);
         };
         match queued.run_steps(&mut connection) {
             Ok(reply) => replies.extend(reply),
             // Some failures, such as an interrupt, roll back the whole group, so the others must retry.
-            Err(error) => break Err(Error::unavailable(error).retried(Retry::Always)),
+            Err(error) => break Err(Error::unavailable(error).with_retry(Retry::Always)),
         }
         next = if started.elapsed() < GROUP_COMMIT_WINDOW { queues.try_next() } else { None };
     };

@@ -74,7 +74,7 @@ impl Address {
             }
         };
         let connected = tokio::time::timeout(CONNECT_TIMEOUT, Box::pin(connect)).await;
-        connected.map_err(|_| Error::unavailable("the server did not answer in time"))?.map_err(errors::lost)
+        connected.map_err(|_| Error::unavailable("the server did not answer in time"))?.map_err(errors::unavailable)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::db::expression::{Bracket, Expression};
 use crate::db::sql::SourceFinder;
 use crate::event::Op;
 use crate::model::catalog::{
-    Catalog, Column, Enforcement, Fingerprint, ForeignKey, KeyAction, ListedIndex, Sources, Table, UnseenCascade,
+    Catalog, Column, Enforcement, Fingerprint, ForeignKey, KeyAction, ListedIndex, RowOrigin, Table, UnseenCascade,
     ValueUse, digest, is_literal,
 };
 use crate::value::{Kind, Row, Value};
@@ -39,7 +39,7 @@ pub fn build(listing: &Listing) -> Catalog {
     builder.add_rows(&listing.triggers, Builder::add_trigger);
     builder.add_view_sources(&text(&database, 0));
     for table in &mut builder.tables {
-        table.spare_column = spare_column(table);
+        table.lock_column = spare_column(table);
     }
     Catalog {
         engine: "sqlserver",
@@ -67,8 +67,9 @@ fn names_another_database(definition: &str, local: &[String]) -> bool {
 }
 
 fn spare_column(table: &Table) -> Option<String> {
-    let update_has_effects = table.has_trigger(Op::Update) || table.columns.iter().any(|column| column.moves_by_itself);
-    let is_spare = |column: &&Column| column.is_writable && !column.is_contested && !update_has_effects;
+    let update_has_effects =
+        table.has_trigger(Op::Update) || table.columns.iter().any(|column| column.changes_on_write);
+    let is_spare = |column: &&Column| column.is_writable && !column.is_in_unique_key && !update_has_effects;
     Some(table.columns.iter().filter(is_spare).min_by_key(|column| column.is_unbounded)?.name.clone())
 }
 
@@ -115,10 +116,10 @@ impl Builder<'_> {
             fingerprint: Fingerprint { columns: digest(definition), dependents: 0 },
             refuses_inserts: (may_insert != 1).then_some("grant the user INSERT on it"),
             is_view: is_view == 1,
-            sources: if is_view == 1 { Sources::Unknown } else { Sources::Itself },
+            row_origin: if is_view == 1 { RowOrigin::Unknown } else { RowOrigin::Itself },
             has_row_security: is_filtered,
-            is_off_limits: !may_read && may_insert != 1,
-            blind_spot: match (may_read && may_update == 1, is_filtered) {
+            is_inaccessible: !may_read && may_insert != 1,
+            lacks_row_access: match (may_read && may_update == 1, is_filtered) {
                 (false, _) => Some("grant the user SELECT and UPDATE on it"),
                 (true, true) => Some("its security policy may hide rows: drop it, or guard the table by rules instead"),
                 (true, false) => None,
@@ -143,7 +144,7 @@ impl Builder<'_> {
                 && !names_another_database(&definition, &local)
                 && let Some(view) = self.table(row)
             {
-                view.sources = finder.sources(&definition);
+                view.row_origin = finder.sources(&definition);
             }
         }
     }
@@ -174,7 +175,7 @@ impl Builder<'_> {
             value_use: has_default.then_some(ValueUse::Default),
             is_serial: is_identity,
             is_computed,
-            moves_by_itself: is_period || typed.moves_by_itself,
+            changes_on_write: is_period || typed.changes_on_write,
             is_writable: !is_computed && !is_identity && !is_encrypted,
             // A masked column counts as unreadable, because an undo would store the mask in place of the value.
             is_readable: typed.is_readable && may_read && !is_encrypted && (self.may_unmask || !is_masked),
@@ -210,7 +211,7 @@ impl Builder<'_> {
     fn add_check(&mut self, row: &Row) -> Option<()> {
         let is_json = text(row, 2).to_lowercase().contains("isjson(");
         let column = self.column(row).filter(|column| is_json && column.kind == Kind::Text)?;
-        (column.kind, column.has_native_forms) = (Kind::Json, true);
+        (column.kind, column.decodes_lossily) = (Kind::Json, true);
         Some(())
     }
 
@@ -224,7 +225,7 @@ impl Builder<'_> {
         table.resolves_conflicts |= number(row, 6) == 1;
         let is_derived = filter.is_some() || columns.iter().any(|&at| table.columns[at].is_computed);
         for (position, column) in table.columns.iter_mut().enumerate() {
-            column.is_contested |= is_unique == 1 && (is_derived || columns.contains(&position));
+            column.is_in_unique_key |= is_unique == 1 && (is_derived || columns.contains(&position));
         }
         if is_unique == 1 {
             Expression::parse(filter.as_deref().unwrap_or_default(), Bracket::Name)
@@ -248,7 +249,7 @@ impl Builder<'_> {
             1 => KeyAction::Cascade,
             2 => KeyAction::SetNull,
             3 => KeyAction::SetDefault,
-            _ => KeyAction::Refuse,
+            _ => KeyAction::Restrict,
         });
         let parts = starting_with(&self.listing.key_columns, &[key]);
         let columns = |table: i64, at: usize| -> Option<Vec<_>> {
@@ -267,7 +268,7 @@ impl Builder<'_> {
         let table = self.table(row)?;
         table.triggered_by.push(op);
         if op == Op::Insert && number(row, 2) == 1 {
-            table.hides_inserts = true;
+            table.intercepts_inserts = true;
             table.refuses_inserts = Some("replace its `INSTEAD OF INSERT` trigger with an `AFTER` trigger");
         }
         Some(())
@@ -279,7 +280,7 @@ impl Builder<'_> {
 fn assume_all_sources(tables: &mut [Table]) {
     for table in tables {
         let all = 0..table.columns.len();
-        for column in table.columns.iter_mut().filter(|column| column.is_computed && !column.moves_by_itself) {
+        for column in table.columns.iter_mut().filter(|column| column.is_computed && !column.changes_on_write) {
             column.computed_from = all.clone().collect();
         }
     }

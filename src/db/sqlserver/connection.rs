@@ -56,7 +56,7 @@ impl Connection {
 
 async fn query_row(client: &mut Client, text: &str) -> Result<Option<tiberius::Row>> {
     let answer = tokio::time::timeout(CHECK_TIMEOUT, async { client.simple_query(text).await?.into_row().await }).await;
-    answer.map_err(|_| Error::unavailable("the server did not answer in time"))?.map_err(errors::lost)
+    answer.map_err(|_| Error::unavailable("the server did not answer in time"))?.map_err(errors::unavailable)
 }
 
 pub type Pool = managed::Pool<Address>;

@@ -6,10 +6,10 @@ use super::connection::OPTIONS;
 use super::input::{self, Param, bind, literal};
 use super::types::{is_incomparable, is_non_unicode, is_uuid};
 use super::{SqlServer, output, rows};
-use crate::db::sql::{Clauses, Dialect, Index, NewRows, Stretches, Upsert, join, quote};
+use crate::db::sql::{Clauses, Dialect, Index, IndexRanges, NewRows, Upsert, join, quote};
 use crate::db::{Lock, Savepoint};
 use crate::model::catalog::{Column, Table};
-use crate::model::system_tables::{Holds, SYSTEM_TABLE_PREFIX, SystemColumn};
+use crate::model::system_tables::{ColumnType, SYSTEM_TABLE_PREFIX, SystemColumn};
 use crate::value::{Kind, Row, Value};
 
 /// Inserts a binary collation, which compares by code point, between two optional literals.
@@ -46,11 +46,11 @@ impl Dialect for SqlServer {
     const NOW: &'static str = "SYSUTCDATETIME()";
     const NOW_MILLIS: &'static str = "DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME())";
 
-    const NEEDS_ARRIVAL: bool = true;
+    const NEEDS_ARRIVAL_COLUMN: bool = true;
     const HAS_BOOLEANS: bool = false;
     const ANY_ORDER: &'static str = "(SELECT NULL)";
     /// SQL Server limits the nesting of parentheses, not the length of a flat list.
-    const LONGEST_CHAIN: usize = usize::MAX;
+    const MAX_OPERANDS: usize = usize::MAX;
     const MATERIALIZED: &'static str = "";
 
     const BEFORE_MIGRATION: Option<&'static str> = Some(OPTIONS);
@@ -68,24 +68,24 @@ impl Dialect for SqlServer {
     }
 
     /// Indexed text has a maximum length, because an index key is limited to 1,700 bytes and a primary key to 900.
-    fn system_column(SystemColumn { name, holds }: SystemColumn, is_indexed: bool) -> &'static str {
+    fn system_column(SystemColumn { name, column_type: holds }: SystemColumn, is_indexed: bool) -> &'static str {
         match (holds, name) {
-            (Holds::RisingId, _) => "bigint IDENTITY NOT NULL PRIMARY KEY",
-            (Holds::BigInt, _) => "bigint NOT NULL",
-            (Holds::OptionalBigInt, _) => "bigint NULL",
-            (Holds::Counter, _) => "int NOT NULL DEFAULT 0",
-            (Holds::Flag, _) => "bit NOT NULL DEFAULT 0",
-            (Holds::Text, "op" | "state") => binary!("nvarchar(16)"; " NOT NULL"),
-            (Holds::OptionalText, "op" | "state") => binary!("nvarchar(16)"; " NULL"),
-            (Holds::OptionalText, "tenant") => binary!("nvarchar(128)"; " NULL"),
-            (Holds::Text, "aggregate" | "entity") => binary!("nvarchar(256)"; " NOT NULL"),
-            (Holds::Text, _) if is_indexed => binary!("nvarchar(450)"; " NOT NULL"),
-            (Holds::Json, _) if is_indexed => binary!("nvarchar(590)"; " NOT NULL"),
-            (Holds::Text | Holds::Json, _) => binary!("nvarchar(max)"; " NOT NULL"),
-            (Holds::OptionalText | Holds::OptionalJson, _) => binary!("nvarchar(max)"; " NULL"),
-            (Holds::Time, _) => "datetime2(6) NOT NULL",
-            (Holds::CreationTime, _) => "datetime2(6) NOT NULL DEFAULT SYSUTCDATETIME()",
-            (Holds::OptionalTime, _) => "datetime2(6) NULL",
+            (ColumnType::Serial, _) => "bigint IDENTITY NOT NULL PRIMARY KEY",
+            (ColumnType::BigInt, _) => "bigint NOT NULL",
+            (ColumnType::OptionalBigInt, _) => "bigint NULL",
+            (ColumnType::Counter, _) => "int NOT NULL DEFAULT 0",
+            (ColumnType::Flag, _) => "bit NOT NULL DEFAULT 0",
+            (ColumnType::Text, "op" | "state") => binary!("nvarchar(16)"; " NOT NULL"),
+            (ColumnType::OptionalText, "op" | "state") => binary!("nvarchar(16)"; " NULL"),
+            (ColumnType::OptionalText, "tenant") => binary!("nvarchar(128)"; " NULL"),
+            (ColumnType::Text, "aggregate" | "entity") => binary!("nvarchar(256)"; " NOT NULL"),
+            (ColumnType::Text, _) if is_indexed => binary!("nvarchar(450)"; " NOT NULL"),
+            (ColumnType::Json, _) if is_indexed => binary!("nvarchar(590)"; " NOT NULL"),
+            (ColumnType::Text | ColumnType::Json, _) => binary!("nvarchar(max)"; " NOT NULL"),
+            (ColumnType::OptionalText | ColumnType::OptionalJson, _) => binary!("nvarchar(max)"; " NULL"),
+            (ColumnType::Time, _) => "datetime2(6) NOT NULL",
+            (ColumnType::CreationTime, _) => "datetime2(6) NOT NULL DEFAULT SYSUTCDATETIME()",
+            (ColumnType::OptionalTime, _) => "datetime2(6) NULL",
         }
     }
 
@@ -96,7 +96,7 @@ impl Dialect for SqlServer {
     /// A user's table gets no filtered index, which would fail any writer with different SET options. Elsewhere, a
     /// filtered index must include the columns of its predicate for queries to use it.
     fn create_index(table: &str, index: &Index) -> String {
-        let Index { name, columns, predicate, whole, unbounded, is_applications } = index;
+        let Index { name, columns, predicate, full_columns: whole, unbounded, is_user_table: is_applications } = index;
         let indexable = |columns: &mut dyn Iterator<Item = &str>| {
             join(columns.filter(|column| !unbounded.contains(column)).map(quote), ", ")
         };
@@ -110,7 +110,7 @@ impl Dialect for SqlServer {
     }
 
     /// Uses a sequence. A table can have only one IDENTITY, and it would change the application's `SCOPE_IDENTITY()`.
-    fn add_arrival(table: &Table, column: &str) -> Vec<String> {
+    fn add_arrival_column(table: &Table, column: &str) -> Vec<String> {
         if table.column_named(column).is_some() {
             return Vec::new();
         }
@@ -134,7 +134,7 @@ impl Dialect for SqlServer {
         rows::many(params, columns, rows)
     }
 
-    fn among(params: &mut Vec<Param>, expression: &str, numbers: &[i64]) -> String {
+    fn in_list(params: &mut Vec<Param>, expression: &str, numbers: &[i64]) -> String {
         match numbers {
             [only] => format!("{expression} = {}", Self::integer(params, *only)),
             _ => {
@@ -144,17 +144,17 @@ impl Dialect for SqlServer {
         }
     }
 
-    fn not_among(params: &mut Vec<Param>, expression: &str, numbers: impl Iterator<Item = i64>) -> String {
+    fn not_in_list(params: &mut Vec<Param>, expression: &str, numbers: impl Iterator<Item = i64>) -> String {
         match &Vec::from_iter(numbers)[..] {
             [] => "1 = 1".into(),
-            numbers => format!("NOT ({})", Self::among(params, expression, numbers)),
+            numbers => format!("NOT ({})", Self::in_list(params, expression, numbers)),
         }
     }
 
-    fn within(params: &mut Vec<Param>, table: &str, ranges: &Stretches, condition: &str) -> String {
+    fn in_ranges(params: &mut Vec<Param>, table: &str, ranges: &IndexRanges, condition: &str) -> String {
         let bounds = Self::integer_rows(params, ranges.bounds.iter().copied());
-        let condition = &format!("{} AND {condition}", (ranges.holds)("g.c0", "g.c1"));
-        let (order, limit) = ranges.first.map_or(("", None), |[order, limit]| (order, Some(limit)));
+        let condition = &format!("{} AND {condition}", (ranges.contains)("g.c0", "g.c1"));
+        let (order, limit) = ranges.order_and_limit.map_or(("", None), |[order, limit]| (order, Some(limit)));
         let rows = Clauses { outputs: "t.*", from: table, condition, order, limit, offset: None };
         format!("{bounds} g CROSS APPLY ({}) t", rows.select::<Self>())
     }
@@ -209,7 +209,7 @@ impl Dialect for SqlServer {
         format!("{}{direction}, {expression}{direction}", Self::flag(&format!("{expression} IS NULL")))
     }
 
-    fn pinned(column: &str, value: &str) -> String {
+    fn sorted_equals(column: &str, value: &str) -> String {
         format!("{column} = {value}")
     }
 
@@ -221,11 +221,11 @@ impl Dialect for SqlServer {
         }
     }
 
-    fn first(limit: impl Display, query: &str) -> String {
+    fn select_first(limit: impl Display, query: &str) -> String {
         format!("SELECT TOP ({limit}) {query}")
     }
 
-    fn page(limit: &str, offset: &str, query: &str) -> String {
+    fn select_page(limit: &str, offset: &str, query: &str) -> String {
         format!("SELECT {query} OFFSET {offset} ROWS FETCH NEXT {limit} ROWS ONLY")
     }
 

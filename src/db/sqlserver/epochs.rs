@@ -21,10 +21,10 @@ pub fn probe(table: &Table, serial_column: Option<&str>, is_babelfish: bool) -> 
     let server = format!("CONCAT({ORIGIN}, CONVERT(nvarchar(30), {STARTED}, 126))");
     Probe {
         server: if is_babelfish { "N''".into() } else { server },
-        started: if is_babelfish { unknown() } else { format!("DATEDIFF_BIG(millisecond, '19700101', {in_utc})") },
+        started_at: if is_babelfish { unknown() } else { format!("DATEDIFF_BIG(millisecond, '19700101', {in_utc})") },
         table: format!("CAST(OBJECT_ID({name}) AS nvarchar(20))"),
-        generated: if has_identity { format!("CAST(IDENT_CURRENT({name}) AS bigint)") } else { unknown() },
-        row_security: "NULL".into(),
+        last_id: if has_identity { format!("CAST(IDENT_CURRENT({name}) AS bigint)") } else { unknown() },
+        row_security_fix: "NULL".into(),
     }
 }
 

@@ -20,7 +20,7 @@ pub fn describe(error: &DriverError) -> String {
     }
 }
 
-pub fn lost(error: DriverError) -> Error {
+pub fn unavailable(error: DriverError) -> Error {
     Error::unavailable(describe(&error))
 }
 
@@ -43,8 +43,8 @@ fn translate(code: u32, severity: u8, message: &str) -> Error {
     let broken = |what: &str| Error::constraint(format!("the write breaks the {what} `{}`", constraint(message)));
     match code {
         // A deadlock victim, or a read whose MVCC snapshot was invalidated by a schema change.
-        1205 | 3960 | 3961 | 539 => Error::unavailable(summary()).retried(Retry::Always),
-        2601 | 2627 => broken("unique constraint").retried(Retry::IfUpsert),
+        1205 | 3960 | 3961 | 539 => Error::unavailable(summary()).with_retry(Retry::Always),
+        2601 | 2627 => broken("unique constraint").with_retry(Retry::IfUpsert),
         547 if message.to_lowercase().contains("check constraint") => broken("check constraint"),
         547 => broken("foreign key"),
         515 => Error::constraint(format!("`{}` is NOT NULL: give it a value", first_quoted(message))),

@@ -22,7 +22,7 @@ use std::path::Path;
 
 use async_trait::async_trait;
 
-use super::sql::{Driver, Growing, Probe, Workload, connections};
+use super::sql::{Driver, Probe, SerialTable, Workload, connections};
 use super::{Access, Deadline, HighWaterMark};
 use crate::error::Result;
 use crate::model::catalog::{Catalog, Table};
@@ -88,7 +88,7 @@ impl Driver for SqlServer {
         Session::acquire(&self.pool, Some(access), workload, deadline).await
     }
 
-    async fn high_water_mark(&self, table: &Growing<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
+    async fn high_water_mark(&self, table: &SerialTable<'_>, max_id: i64) -> Result<Option<HighWaterMark>> {
         let writers = high_water_mark::open_writers(&mut self.autocommit().await?, table.name).await?;
         Ok(writers.map(|writers| HighWaterMark { max_id, writers }))
     }

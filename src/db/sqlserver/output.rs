@@ -42,7 +42,7 @@ pub fn decode(cell: ColumnData<'_>, kind: &Kind) -> Value {
         ColumnData::I64(cell) => cell.map(integer),
         // The server types an integer literal beyond 32 bits as a decimal.
         ColumnData::Numeric(cell) => cell.and_then(|it| it.int_part().try_into().ok()).map(integer),
-        ColumnData::F32(cell) => cell.map(Value::narrow_float),
+        ColumnData::F32(cell) => cell.map(Value::float32),
         ColumnData::F64(cell) => cell.map(Value::float),
         ColumnData::String(cell) => cell.map(|text| from_text(text.into_owned(), kind)),
         ColumnData::Guid(cell) => cell.map(|it| Value::text(it.to_string())),
@@ -75,8 +75,8 @@ pub fn decode(cell: ColumnData<'_>, kind: &Kind) -> Value {
 fn from_text(text: String, kind: &Kind) -> Value {
     match kind {
         Kind::Decimal => Value::Number(text.into()),
-        Kind::Json => json::on_one_line(&text).map_or_else(|| Value::text(text), |json| Value::Json(json.into())),
-        Kind::Native(_) if json::on_one_line(&text).is_some_and(|json| json == text) => Value::Null,
+        Kind::Json => json::to_single_line(&text).map_or_else(|| Value::text(text), |json| Value::Json(json.into())),
+        Kind::Native(_) if json::to_single_line(&text).is_some_and(|json| json == text) => Value::Null,
         Kind::Native(_) => Value::Native(text.into()),
         _ => Value::text(text),
     }

@@ -167,7 +167,7 @@ impl sql::Session<SqlServer> for Session {
         self.run(query).await
     }
 
-    async fn changes_any(&mut self, statement: Query<SqlServer>) -> Result<bool> {
+    async fn affects_rows(&mut self, statement: Query<SqlServer>) -> Result<bool> {
         let counted = self.run(Query::of_integers(statement.text + "; SELECT @@ROWCOUNT", statement.params, 1)).await?;
         Ok(counted.iter().flatten().any(|count| count.as_int() > Some(0)))
     }
@@ -176,7 +176,7 @@ impl sql::Session<SqlServer> for Session {
         write::run(self, write).await
     }
 
-    async fn is_current(&mut self, tables: &[&Table], _: SchemaCheck) -> Result<bool> {
+    async fn is_schema_current(&mut self, tables: &[&Table], _: SchemaCheck) -> Result<bool> {
         let id = |table: &Table| table.object_id.unwrap_or(0);
         let ids = sql::join(tables.iter().map(|table| id(table).to_string()), ", ");
         let rows = listing::definitions(self, &format!("id IN ({ids})")).await?;

@@ -7,9 +7,9 @@ use super::listing::Listing;
 use super::write::Writer;
 use super::{SqlServer, catalog};
 use crate::db::sql::{Dialect, Query, select};
-use crate::db::{Comparison, Filter, Lock, Matching, Page, Select, Sort, Source, Write};
+use crate::db::{Comparison, Filter, Lock, Matching, Page, RowSource, Select, Sort, Write};
 use crate::event::Op;
-use crate::model::catalog::{Catalog, Column, Sources, Table};
+use crate::model::catalog::{Catalog, Column, RowOrigin, Table};
 use crate::value::{Kind, Row, Value};
 
 /// Parses rows separated by semicolons or line breaks, with cells separated by `|`.
@@ -66,10 +66,12 @@ fn the_catalog_is_read_in_microsofts_terms() {
     let Catalog { tables, .. } = shop();
     let [id, code, _, _, stamp, card, extra] = &tables[0].columns[..] else { panic!("not seven columns") };
     assert!(id.is_serial && !id.is_writable && !id.is_computed);
-    assert!(stamp.kind == Kind::Bytes && stamp.moves_by_itself && !stamp.is_writable);
+    assert!(stamp.kind == Kind::Bytes && stamp.changes_on_write && !stamp.is_writable);
     assert!(code.sql_type == "varchar" && !card.is_readable && extra.kind == Kind::Json);
     assert_eq!(Vec::from_iter(tables[1].columns.iter().map(|it| it.is_serial)), [false, false, false, true]);
-    assert!(tables[1].foreign_keys[0].columns == [1] && tables[1].has_trigger(Op::Insert) && !tables[1].hides_inserts);
+    assert!(
+        tables[1].foreign_keys[0].columns == [1] && tables[1].has_trigger(Op::Insert) && !tables[1].intercepts_inserts
+    );
     assert!(tables[2].key == [0] && tables[2].indexes[0].predicate.contains("dispatched_at"));
 }
 
@@ -94,9 +96,9 @@ fn a_ledgers_history_and_view_are_left_out_and_views_have_their_sources() {
     };
     let Catalog { tables, .. } = catalog::build(&listing(1));
     assert_eq!(Vec::from_iter(tables.iter().map(|table| &*table.name)), ["Pay", "v4", "v5", "v6", "v7", "v8"]);
-    assert!(tables[0].columns[0].is_readable && tables[1].sources == Sources::Tables(vec![0]));
-    assert!(tables[2..].iter().all(|view| view.sources == Sources::Unknown));
-    assert!(catalog::build(&listing(0)).tables[1].sources == Sources::Unknown);
+    assert!(tables[0].columns[0].is_readable && tables[1].row_origin == RowOrigin::Tables(vec![0]));
+    assert!(tables[2..].iter().all(|view| view.row_origin == RowOrigin::Unknown));
+    assert!(catalog::build(&listing(0)).tables[1].row_origin == RowOrigin::Unknown);
 }
 
 #[test]
@@ -109,7 +111,7 @@ fn reads_match_golden_file() {
         Filter::Compare(2, Comparison::Less, Value::Number("1.005".into())),
         Filter::In(3, vec![Value::text("2024-01-01T10:00:00.003"), Value::text("2024-01-02")]),
         Filter::Like(1, r"[a]\%_".into()),
-        Filter::Member(6, "owner".into(), Value::Int(7)),
+        Filter::JsonMember(6, "owner".into(), Value::Int(7)),
     ]);
     let sort = &[1, 1, 0].map(|column| Sort { column, is_descending: true });
     let page = Some(Page { limit: 5, offset: 10 });
@@ -117,7 +119,7 @@ fn reads_match_golden_file() {
         |count| Select::matching(&tables[0], Matching::on(&[0], &keys[..count]), Filter::EVERYTHING, &[0, 1, 2, 5]);
     let children = || Select::matching(&tables[1], Matching::on(&[1], &keys), Filter::EVERYTHING, &[0]);
     let selects = [
-        Select { source: Source { table: &tables[0], matching: None, filter }, sort, page, ..by_key(1) },
+        Select { source: RowSource { table: &tables[0], matching: None, filter }, sort, page, ..by_key(1) },
         Select { lock: Some(Lock::Row), ..by_key(1) },
         Select { lock: Some(Lock::Key), ..by_key(2) },
         Select { lock: Some(Lock::RowAndKey), max_rows: Some(9), ..children() },

@@ -43,8 +43,8 @@ pub fn column(name: &str, sql_type: &str, length: i64, scale: i64) -> Column {
         },
         is_unbounded: length < 0 || is_incomparable(sql_type),
         is_computed: sql_type == "rowversion",
-        moves_by_itself: sql_type == "rowversion",
-        has_native_forms: matches!(sql_type, "datetimeoffset" | "json"),
+        changes_on_write: sql_type == "rowversion",
+        decodes_lossily: matches!(sql_type, "datetimeoffset" | "json"),
         // No single representation of a `sql_variant` preserves both its value and its type.
         is_readable: sql_type != "sql_variant",
         ..Column::new(name, kind, sql_type)

@@ -27,7 +27,7 @@ pub async fn run(session: &mut Session, write: &Write<'_>) -> Result<Vec<Numbere
         }
     }
     match op {
-        Op::Insert if table.hides_inserts && !returning.is_empty() => Err(Error::bad_input(format!(
+        Op::Insert if table.intercepts_inserts && !returning.is_empty() => Err(Error::bad_input(format!(
             "SQL Server does not say which row of `{}` was stored, since it has an INSTEAD OF trigger",
             table.full_name()
         ))),
@@ -108,7 +108,7 @@ impl<'a> Writer<'a> {
             let mut params = Vec::new();
             let texts = (!texts.is_empty()).then(|| SqlServer::rows(&mut params, &[column], &texts))?;
             let [stored, given] = ["CAST(m.c0 AS varchar(max))", "m.c0"].map(bytes_of);
-            let text = SqlServer::first(1, &format!("1 FROM {texts} m WHERE {stored} <> {given}"));
+            let text = SqlServer::select_first(1, &format!("1 FROM {texts} m WHERE {stored} <> {given}"));
             Some((&*column.name, Query::of_integers(text, params, 1)))
         };
         let written = self.inputs.iter().enumerate().skip(self.write.key().len());

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use crate::event::{Event, OrderKey, Scope, Supersession, Uncovered};
+use crate::event::{Event, OrderKey, SupersededScope, Supersession, UncoveredFields};
 use crate::store::Millis;
 
 /// From this many on, every key is taken to have a dead letter.
@@ -84,6 +84,10 @@ impl DeadKeys {
             .copied()
             .or_else(|| event.table_key().inspect(|&key| _ = self.table_keys.insert(event.aggregate.clone(), key)));
         let over_table_wide = table_key.filter(|&key| key != event.key && self.may_have(key));
-        [own, over_table_wide.map(|key| Supersession { event: event.id, scope: Scope::Key(key, Uncovered::new()) })]
+        [
+            own,
+            over_table_wide
+                .map(|key| Supersession { event: event.id, scope: SupersededScope::Key(key, UncoveredFields::new()) }),
+        ]
     }
 }

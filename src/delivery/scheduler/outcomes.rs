@@ -134,7 +134,7 @@ impl Scheduler {
             if origin == Origin::Fresh {
                 self.pending_acks.pass(now, event.id, key);
                 // A snapshot goes on only as its rows are acknowledged.
-                if event.is_of_snapshot() {
+                if event.is_snapshot() {
                     self.pending_acks.store_by(key, now);
                 }
             } else {

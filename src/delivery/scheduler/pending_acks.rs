@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::event::{OrderKey, Scope, Shards, Supersession};
+use crate::event::{OrderKey, Shards, SupersededScope, Supersession};
 use crate::store::{Delivery, Millis, Record};
 
 /// Acknowledgements wait this long for company. After a crash they are sent again.
@@ -76,7 +76,7 @@ impl PendingAcks {
     /// For an accepted event of `key`. Until it is stored, a load cannot tell whether a replay of the key is superseded.
     pub fn supersede(&mut self, key: OrderKey, supersession: Supersession) {
         self.advanced.insert(key, self.taken + 1);
-        if let Scope::Key(superseded, _) = supersession.scope {
+        if let SupersededScope::Key(superseded, _) = supersession.scope {
             self.superseded.insert(superseded, self.taken + 1);
         }
         self.supersessions.push(supersession);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::checker::Checker;
 use crate::db::HighWaterMark;
-use crate::event::{Event, OrderKey, Scope, Shards};
+use crate::event::{Event, OrderKey, Shards, SupersededScope};
 use crate::source::{Fresh, Parked, Read, Routed};
 use crate::store::{
     Acknowledgements, Delivery, DeliveryState, DueQuery, LeaseRequest, Millis, ShardAssignment, SinkSet, Unread,
@@ -142,7 +142,7 @@ impl Database {
         for record in sinks {
             let sink = record.sink;
             for later in &record.supersessions {
-                let Scope::Key(key, _) = later.scope else { continue };
+                let SupersededScope::Key(key, _) = later.scope else { continue };
                 let earlier = self.dead(sink).filter(|it| it.key == key && it.event < later.event).map(|it| it.event);
                 let earlier = Vec::from_iter(earlier);
                 self.superseded.entry(sink).or_default().extend(earlier);

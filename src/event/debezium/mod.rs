@@ -6,12 +6,12 @@ use std::fmt::Write;
 
 use jiff::Timestamp;
 
-use super::{Content, Event, EventSchema, Logged, READ, SchemaField, TRUNCATE};
+use super::{Event, EventSchema, LogDetails, PayloadKind, READ, SchemaField, TRUNCATE};
 use crate::value::json::{self, ObjectWriter, write_string};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Debezium {
-    pub spells_decimals: bool,
+    pub string_decimals: bool,
     pub expands_payload: bool,
 }
 
@@ -29,7 +29,7 @@ fn op_code(event: &Event) -> &'static str {
 impl Debezium {
     pub(super) fn write(self, event: &Event, out: &mut String) {
         match event.relayed.as_ref().map(|relayed| relayed.content) {
-            Some(Content::Json) if !self.expands_payload => write_string(out, &event.payload),
+            Some(PayloadKind::Json) if !self.expands_payload => write_string(out, &event.payload),
             Some(_) => out.push_str(&event.payload),
             None => self.write_change(event, out),
         }
@@ -47,7 +47,7 @@ impl Debezium {
         let rows = if row.is_deleted { [Some(row), None] } else { [before, Some(row)] };
         for (name, row) in ["before", "after"].into_iter().zip(rows) {
             match row {
-                Some(row) => self.write_row(event.shape.as_deref(), &row, object.member(name)),
+                Some(row) => self.write_row(event.schema.as_deref(), &row, object.member(name)),
                 None => object.member(name).push_str("null"),
             }
         }
@@ -89,7 +89,7 @@ impl Debezium {
     }
 
     fn key_from_row(self, event: &Event, row: &str) -> Option<String> {
-        let schema = event.shape.as_ref()?;
+        let schema = event.schema.as_ref()?;
         let members = json::members(row).ok()?;
         let mut key = String::new();
         let mut object = ObjectWriter::open(&mut key);
@@ -131,7 +131,7 @@ fn write_times(object: &mut ObjectWriter, time: Timestamp) {
 fn write_source(event: &Event, out: &mut String) {
     let (schema_name, table) = event.aggregate.split_once('.').unwrap_or(("", &event.aggregate));
     let fallback = EventSchema { schema: schema_name.into(), table: table.into(), ..EventSchema::default() };
-    let schema = event.shape.as_deref().unwrap_or(&fallback);
+    let schema = event.schema.as_deref().unwrap_or(&fallback);
     let logged = event.logged.as_ref();
     let mut object = ObjectWriter::open(out);
     object.string("version", env!("CARGO_PKG_VERSION"));
@@ -147,7 +147,7 @@ fn write_source(event: &Event, out: &mut String) {
     object.close();
 }
 
-fn write_binlog_source(schema: &EventSchema, logged: Option<&Logged>, object: &mut ObjectWriter) {
+fn write_binlog_source(schema: &EventSchema, logged: Option<&LogDetails>, object: &mut ObjectWriter) {
     let start = logged.and_then(|it| it.coordinates.as_deref());
     object.string("db", &schema.schema);
     object.string("table", &schema.table);
@@ -156,13 +156,13 @@ fn write_binlog_source(schema: &EventSchema, logged: Option<&Logged>, object: &m
     object.string("file", start.map_or("", |it| &it.file));
     _ = write!(object.member("pos"), "{}", start.map_or(0, |it| it.offset));
     // `row` increases within the transaction. Each change takes two ordinals, because a key change emits two events.
-    _ = write!(object.member("row"), "{}", logged.filter(|it| !it.is_snapshot).map_or(0, |it| it.position.place / 2));
+    _ = write!(object.member("row"), "{}", logged.filter(|it| !it.is_snapshot).map_or(0, |it| it.position.ordinal / 2));
     for name in ["sequence", "thread", "query"] {
         object.member(name).push_str("null");
     }
 }
 
-fn write_wal_source(schema: &EventSchema, logged: Option<&Logged>, object: &mut ObjectWriter) {
+fn write_wal_source(schema: &EventSchema, logged: Option<&LogDetails>, object: &mut ObjectWriter) {
     object.string("db", &schema.database);
     object.string("schema", &schema.schema);
     object.string("table", &schema.table);
@@ -225,7 +225,7 @@ mod tests {
             (Encoding::Array(Box::new(Encoding::Date)), r#"[["1970-01-02",null]]"#, "[[1,null]]"),
         ] {
             let mut out = String::new();
-            Debezium { spells_decimals: false, expands_payload: false }.write_value(&encoding, json, &mut out);
+            Debezium { string_decimals: false, expands_payload: false }.write_value(&encoding, json, &mut out);
             assert_eq!(out, expected, "{json}");
         }
     }

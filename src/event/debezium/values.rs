@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use super::Debezium;
 use crate::event::Encoding;
 use crate::value::json::{write_list, write_string};
-use crate::value::temporal::{self, DAY};
+use crate::value::temporal::{self, DAY_MICROS};
 use crate::value::without_exponent;
 
 const PLACEHOLDER: &str = "__debezium_unavailable_value";
@@ -17,7 +17,7 @@ const PLACEHOLDER: &str = "__debezium_unavailable_value";
 const INFINITIES: [(&str, i64); 2] =
     [("infinity", 9_223_372_036_825_200_000), ("-infinity", -9_223_372_036_832_400_000)];
 /// An average month of 30.4375 days.
-const MONTH_MICROS: i128 = DAY * 487 / 16;
+const MONTH_MICROS: i128 = DAY_MICROS * 487 / 16;
 
 impl Debezium {
     /// Writes one value. A value that the encoding cannot represent, such as a decimal NaN, is written unchanged.
@@ -39,15 +39,15 @@ impl Debezium {
                 }
                 Err(_) => None,
             },
-            (Encoding::Decimal(_), None) if self.spells_decimals => Some(format!("\"{}\"", without_exponent(json))),
+            (Encoding::Decimal(_), None) if self.string_decimals => Some(format!("\"{}\"", without_exponent(json))),
             (Encoding::Decimal(scale), None) => encode_decimal(&without_exponent(json), *scale),
             (Encoding::Timestamp(_), _) if infinity.is_some() => infinity.map(|number| number.to_string()),
             (Encoding::Date, _) if infinity.is_some() => {
                 infinity.map(|number| if number > 0 { i32::MAX } else { i32::MIN }.to_string())
             }
-            (Encoding::Date, Some(text)) => to_units(temporal::micros(text), DAY),
-            (Encoding::Timestamp(unit), Some(text)) => to_units(temporal::micros(text), (*unit).into()),
-            (Encoding::Time(unit), Some(text)) => to_units(temporal::micros_of_clock(text), (*unit).into()),
+            (Encoding::Date, Some(text)) => to_units(temporal::unix_micros(text), DAY_MICROS),
+            (Encoding::Timestamp(unit), Some(text)) => to_units(temporal::unix_micros(text), (*unit).into()),
+            (Encoding::Time(unit), Some(text)) => to_units(temporal::time_micros(text), (*unit).into()),
             (Encoding::Interval, Some(text)) => to_units(interval_micros(text), 1),
             (Encoding::Zoned, Some(text)) => encode_zoned(text, 6),
             (Encoding::ZonedTo(digits), Some(text)) => encode_zoned(text, *digits as usize),
@@ -114,10 +114,10 @@ fn interval_micros(text: &str) -> Option<i128> {
             Ok(count) => match words.next()?.trim_end_matches('s') {
                 "year" => count * 12 * MONTH_MICROS,
                 "mon" => count * MONTH_MICROS,
-                "day" => count * DAY,
+                "day" => count * DAY_MICROS,
                 _ => return None,
             },
-            Err(_) => temporal::micros_of_clock(word)?,
+            Err(_) => temporal::time_micros(word)?,
         };
     }
     Some(micros)

@@ -9,7 +9,7 @@ use super::similarity::has_word;
 use super::{ColumnSchema, SchemaHistory, TableHistory, TableSchema};
 
 /// A column of a copy that lacks a guard which the original column has, or once had, against callers or a sink.
-pub struct Copied<'a> {
+pub struct CopiedColumn<'a> {
     /// The last known version of the copy. The next two fields are last known versions too.
     pub copy: &'a TableSchema,
     pub original: &'a TableSchema,
@@ -23,7 +23,7 @@ type GuardedColumns<'a> = HashMap<&'a str, Vec<(&'a TableHistory, &'a ColumnSche
 
 impl SchemaHistory {
     /// Returns the copied columns of all tables, including dropped ones.
-    pub fn copied_columns(&self) -> Vec<Copied<'_>> {
+    pub fn copied_columns(&self) -> Vec<CopiedColumn<'_>> {
         let guarded = self.guarded_columns();
         let mut found = Vec::new();
         for copy in self.tables.iter().filter(|_| !guarded.is_empty()) {
@@ -44,7 +44,7 @@ impl SchemaHistory {
                         let added = latest.columns.iter().filter(|it| it.id >= first.schema.columns.len());
                         names.extend(added.map(|it| &*it.name));
                     }
-                    found.push(Copied { copy: latest, original: original.latest(), original_column, names });
+                    found.push(CopiedColumn { copy: latest, original: original.latest(), original_column, names });
                 }
             }
         }

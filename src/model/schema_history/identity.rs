@@ -8,13 +8,13 @@ use super::{ColumnSchema, SchemaHistory, TableHistory, TableSchema, TableVersion
 use crate::model::{Model, Table};
 
 #[derive(Default)]
-pub struct Past {
+pub struct TableIdentity {
     /// The table's id in the schema history.
     pub id: Option<usize>,
     hash_name: Option<String>,
     /// The table's former names, except those that another table has taken since.
-    pub names: Vec<String>,
-    pub columns: Vec<FormerName>,
+    pub former_names: Vec<String>,
+    pub former_columns: Vec<FormerName>,
 }
 
 /// A name that a column or its field no longer has, and that stored events and history entries may still use.
@@ -46,7 +46,7 @@ impl FormerName {
 }
 
 /// What a table name from an earlier revision refers to now.
-pub enum TableThen<'a> {
+pub enum ResolvedTable<'a> {
     /// The current table, and its version at that revision if the history goes back that far.
     Exists(&'a Table, Option<&'a TableSchema>),
     /// The table was renamed, and another table has taken its name. The application may be using either.
@@ -57,7 +57,7 @@ pub enum TableThen<'a> {
 
 /// What a column name from an earlier revision refers to now.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
+pub enum ResolvedColumn {
     /// The column's current position.
     Kept(usize),
     Dropped,
@@ -67,12 +67,12 @@ pub enum Fate {
 impl Table {
     /// Returns the table name that goes into key hashes. See `TableSchema::hash_name`.
     pub fn hash_name(&self) -> &str {
-        self.past.hash_name.as_deref().unwrap_or(&self.aggregate)
+        self.identity.hash_name.as_deref().unwrap_or(&self.aggregate)
     }
 
     /// Returns the table's current name, then its former names.
     pub fn all_names(&self) -> impl Iterator<Item = &str> {
-        [&self.aggregate].into_iter().chain(&self.past.names).map(String::as_str)
+        [&self.aggregate].into_iter().chain(&self.identity.former_names).map(String::as_str)
     }
 }
 
@@ -88,15 +88,16 @@ impl SchemaHistory {
         named.min_by_key(|table| table.dropped_in.is_some() || table.latest().name != name)
     }
 
-    fn identity(&self, table_history: &TableHistory) -> Past {
+    fn identity(&self, table_history: &TableHistory) -> TableIdentity {
         let now = table_history.latest();
-        let mut identity = Past { id: Some(now.id), hash_name: Some(now.hash_name.clone()), ..Past::default() };
+        let mut identity =
+            TableIdentity { id: Some(now.id), hash_name: Some(now.hash_name.clone()), ..TableIdentity::default() };
         for pair in table_history.versions.windows(2).rev() {
             let then = &pair[0].schema;
             let until = pair[1].time();
             let is_last_named = self.last_named(&then.name).is_some_and(|it| it.latest().id == now.id);
-            if then.name != now.name && is_last_named && !identity.names.contains(&then.name) {
-                identity.names.push(then.name.clone());
+            if then.name != now.name && is_last_named && !identity.former_names.contains(&then.name) {
+                identity.former_names.push(then.name.clone());
             }
             for column in &then.columns {
                 let position = now.columns.iter().position(|it| it.id == column.id);
@@ -106,15 +107,23 @@ impl SchemaHistory {
                 };
                 for name in column.fields.iter().chain([&column.name]) {
                     let is_current = position.is_some() && (latest.name == *name || latest.fields.contains(name));
-                    if !is_current && !identity.columns.iter().any(|it| it.name == *name && it.column.id == column.id) {
+                    if !is_current
+                        && !identity.former_columns.iter().any(|it| it.name == *name && it.column.id == column.id)
+                    {
                         let name = name.clone();
                         let candidates = (0..now.columns.len()).filter(is_candidate).collect();
-                        identity.columns.push(FormerName { name, position, candidates, column: latest.clone(), until });
+                        identity.former_columns.push(FormerName {
+                            name,
+                            position,
+                            candidates,
+                            column: latest.clone(),
+                            until,
+                        });
                     }
                 }
             }
         }
-        identity.columns.extend(self.secrets_of_predecessors(table_history));
+        identity.former_columns.extend(self.secrets_of_predecessors(table_history));
         identity
     }
 
@@ -144,20 +153,20 @@ impl Model {
     pub fn attach_history(&mut self, history: SchemaHistory) {
         for table in self.tables.iter_mut().filter(|table| table.history_of.is_none()) {
             if let Some(table_history) = history.last_named(&table.aggregate) {
-                table.past = history.identity(table_history);
+                table.identity = history.identity(table_history);
             }
         }
         self.schema_history = Arc::new(history);
     }
 
     /// Returns the table that has this `schema.table`, or else the last one that had it.
-    pub fn table_ever_named(&self, name: &str) -> Option<&Table> {
+    pub fn table_by_any_name(&self, name: &str) -> Option<&Table> {
         let renamed = || self.schema_history.last_named(name).filter(|table| table.dropped_in.is_none());
         self.table_named(name).or_else(|| self.table_named(&renamed()?.latest().name))
     }
 
     /// Resolves a table name as of `revision`. `None` is for a name that predates the history or another program wrote.
-    pub fn table_then(&self, name: &str, revision: Option<i64>) -> TableThen<'_> {
+    pub fn resolve_table(&self, name: &str, revision: Option<i64>) -> ResolvedTable<'_> {
         let history = &self.schema_history;
         let named = history.ids_by_name.get(name).into_iter().flatten().map(|&id| &history.tables[id]);
         let mut versions = named.filter_map(|table_history| {
@@ -169,31 +178,33 @@ impl Model {
         });
         let same_name = self.table_named(name);
         let Some((table_history, then)) = versions.next() else {
-            return self.table_ever_named(name).map_or(TableThen::Unknown, |table| TableThen::Exists(table, None));
+            return self
+                .table_by_any_name(name)
+                .map_or(ResolvedTable::Unknown, |table| ResolvedTable::Exists(table, None));
         };
-        let same_id = self.table_named(&table_history.latest().name).filter(|table| table.past.id == Some(then.id));
+        let same_id = self.table_named(&table_history.latest().name).filter(|table| table.identity.id == Some(then.id));
         match (same_id, same_name) {
-            (Some(same_id), Some(same_name)) if same_id.id != same_name.id => TableThen::Replaced(then),
-            (Some(table), _) | (None, Some(table)) => TableThen::Exists(table, Some(then)),
-            (None, None) => TableThen::Dropped(then),
+            (Some(same_id), Some(same_name)) if same_id.id != same_name.id => ResolvedTable::Replaced(then),
+            (Some(table), _) | (None, Some(table)) => ResolvedTable::Exists(table, Some(then)),
+            (None, None) => ResolvedTable::Dropped(then),
         }
     }
 
     /// Resolves a column name from `then`, an earlier version of `table`.
-    pub fn fate(&self, table: &Table, then: Option<&TableSchema>, name: &str) -> Fate {
+    pub fn resolve_column(&self, table: &Table, then: Option<&TableSchema>, name: &str) -> ResolvedColumn {
         let same_name = table.column_position(name);
         // A table that was dropped and recreated shares only names with its predecessor, not column ids.
-        let then = then.filter(|then| table.past.id == Some(then.id));
+        let then = then.filter(|then| table.identity.id == Some(then.id));
         let column = then.and_then(|then| then.columns.iter().find(|column| column.name == name));
-        let Some((column, now)) = column.zip(table.past.id.and_then(|id| self.schema_history.table(id))) else {
-            return same_name.map_or(Fate::Unknown, Fate::Kept);
+        let Some((column, now)) = column.zip(table.identity.id.and_then(|id| self.schema_history.table(id))) else {
+            return same_name.map_or(ResolvedColumn::Unknown, ResolvedColumn::Kept);
         };
         let is_new = |at: usize| then.is_some_and(|then| then.columns.iter().all(|it| it.id != now.columns[at].id));
         match now.columns.iter().position(|it| it.id == column.id) {
-            Some(position) => Fate::Kept(position),
+            Some(position) => ResolvedColumn::Kept(position),
             // A new column with the same name may contain the old values: migrations often copy, drop and rename.
-            None if now.maybe_renamed.contains(&column.id) || same_name.is_some_and(is_new) => Fate::Unknown,
-            None => Fate::Dropped,
+            None if now.maybe_renamed.contains(&column.id) || same_name.is_some_and(is_new) => ResolvedColumn::Unknown,
+            None => ResolvedColumn::Dropped,
         }
     }
 }

@@ -15,8 +15,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use copies::Copied;
-pub use identity::{Fate, FormerName, Past, TableThen};
+pub use copies::CopiedColumn;
+pub use identity::{FormerName, ResolvedColumn, ResolvedTable, TableIdentity};
 
 /// One version of a table. This type and the other serializable types below are stored as JSON.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -10,10 +10,10 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use jiff::Timestamp;
 
-use super::schema_history::Copied;
+use super::schema_history::CopiedColumn;
 use super::{Model, Table, catalog};
 use crate::config::{CelFilter, SinkFilter};
-use crate::event::{Audience, Event, Op, PURGE, READ, SchemaField, TRUNCATE, keeping};
+use crate::event::{Audience, Event, Op, PURGE, READ, SchemaField, TRUNCATE, retain_members};
 use crate::problem::Problems;
 use crate::rules::{Name, Rules, Setting};
 use crate::value::Equality;
@@ -91,9 +91,9 @@ impl Subscription {
     }
 
     /// Redacts in a table's copies what it redacts in the table. `follow_renames` must come after it.
-    pub fn follow_copies(&mut self, all: &[Copied]) {
+    pub fn follow_copies(&mut self, all: &[CopiedColumn]) {
         let mut added = Vec::new();
-        for Copied { copy, original, original_column, names } in all {
+        for CopiedColumn { copy, original, original_column, names } in all {
             let (schema, table) = original.name.split_once('.').unwrap_or_default();
             let is_by = |it: &&ColumnPattern| it.applies_to(schema, table) && it.column.matches(&original_column.name);
             if let Some((by, copy)) = self.redactions.iter().find(is_by).zip(copy.name.split_once('.')) {
@@ -107,7 +107,7 @@ impl Subscription {
     pub fn follow_renames(&mut self, model: &Model, sink: &str) {
         for table in names::user_tables(model) {
             let mut treatment = self.treatment_of(table);
-            for former in &table.past.columns {
+            for former in &table.identity.former_columns {
                 let was_redacted = [sink, ""].iter().any(|it| former.column.redacted_for.contains(*it));
                 let mut fields = table.events.iter().flat_map(|rule| &rule.fields);
                 let is_reused = table.column_named(&former.name).is_some() || fields.any(|it| it.name == former.name);
@@ -120,7 +120,7 @@ impl Subscription {
                     treatment.former.push((former.name.clone(), until));
                 }
             }
-            for name in &table.past.names {
+            for name in &table.identity.former_names {
                 let mut under_old_name = treatment.clone();
                 let by_old_name = self.treatment_for(name).into_owned();
                 under_old_name.is_listed |= by_old_name.is_listed;
@@ -190,7 +190,8 @@ impl Subscription {
             // To send it could leak another tenant's key, and to pass over it could leave a deleted row in a copy.
             let event = Arc::make_mut(event);
             treatment.redact(event);
-            event.fault = Some("the log does not say whose row this was, for want of REPLICA IDENTITY FULL".into());
+            event.send_error =
+                Some("the log does not say whose row this was, for want of REPLICA IDENTITY FULL".into());
             return true;
         }
         let is_of =
@@ -201,7 +202,7 @@ impl Subscription {
         // A compensation follows its original, whatever the filter would say of it.
         match self.filter.as_ref().filter(|_| event.compensates.is_none()).map(|filter| filter.passes(event)) {
             Some(Ok(false)) => return false,
-            Some(Err(fault)) => Arc::make_mut(event).fault = Some(fault),
+            Some(Err(fault)) => Arc::make_mut(event).send_error = Some(fault),
             Some(Ok(true)) | None => {}
         }
         if treatment.redacts() {
@@ -284,20 +285,20 @@ impl TableFilter {
         let was_redacted =
             |field: &str| self.former.iter().any(|(name, until)| name == field && time.is_none_or(|it| it <= *until));
         // A row from the log may be of a table, or have a key, that the model has not seen.
-        let shape = event.shape.iter().filter(|_| event.logged.is_some());
+        let shape = event.schema.iter().filter(|_| event.logged.is_some());
         let key = Vec::from_iter(shape.flat_map(|shape| shape.key.iter().filter_map(|&at| shape.fields.get(at))));
         let stays = |field: &str| {
             let mut kept = self.kept.iter().chain(key.iter().map(|SchemaField(name, _)| name));
             kept.any(|key| key == field) || !self.redacted.iter().any(|it| it.matches(field)) && !was_redacted(field)
         };
         if let Some(extras) = event.logged.as_mut().and_then(|logged| logged.extras.as_mut()) {
-            extras.before = extras.before.as_ref().and_then(|row| keeping(row, stays));
+            extras.before = extras.before.as_ref().and_then(|row| retain_members(row, stays));
             extras.missing.retain(|field| stays(field));
         }
         event.relayed.iter_mut().for_each(|relayed| relayed.headers.retain(|(name, _)| stays(name)));
         if event.payload.trim() != "null" {
-            event.payload = keeping(&event.payload, stays).unwrap_or_else(|| {
-                event.fault = Some("the payload is not a JSON object, so it cannot be redacted".into());
+            event.payload = retain_members(&event.payload, stays).unwrap_or_else(|| {
+                event.send_error = Some("the payload is not a JSON object, so it cannot be redacted".into());
                 "null".into()
             });
         }

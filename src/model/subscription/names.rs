@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use crate::model::{Model, Table};
-use crate::problem::{Problems, Scope, suggest};
+use crate::problem::{ErrorScope, Problems, suggest};
 use crate::rules::Name;
 
 #[derive(Clone)]
@@ -31,7 +31,7 @@ pub fn user_tables(model: &Model) -> impl Iterator<Item = &Table> + Clone {
 fn report(name: &Name, is_wildcard: bool, message: String, hint: String, problems: &mut Problems) {
     let report = if is_wildcard { Problems::warn } else { Problems::error };
     // After a rename, the schema history tells which table has left the subscription, and denies that one.
-    problems.scoped(|| Scope::Tables(Vec::new()), |problems| report(problems, name.span, message, hint));
+    problems.scoped(|| ErrorScope::Tables(Vec::new()), |problems| report(problems, name.span, message, hint));
 }
 
 impl TablePattern {

@@ -2,8 +2,8 @@
 //! default schema, so that no change of the rules moves them.
 
 use super::{
-    CASCADES, DELIVERIES, EVENT_SCHEMAS, FORMAT, Gap, JOURNAL, LEASES, LOGS, Place, RELAYS, RETRY_STORE, SCHEMAS,
-    SINKS, SystemTables,
+    CASCADES, DELIVERIES, EVENT_SCHEMAS, FORMAT, JOURNAL, LEASES, LOGS, Location, MissingObject, RELAYS, RETRY_STORE,
+    SCHEMAS, SINKS, SystemTables,
 };
 use crate::config::DEFAULT_SLOT;
 use crate::event::stable_hash;
@@ -14,7 +14,7 @@ use crate::problem::{Problems, Span};
 
 /// Something that `migrate` adds to a polled table.
 #[derive(Clone, Copy)]
-pub enum RelayGap {
+pub enum RelayObject {
     Number,
     Done,
     Index(RelayIndex),
@@ -24,34 +24,36 @@ pub enum RelayGap {
 
 /// A polled relay table, with the schema that contains its system tables.
 #[derive(Clone)]
-pub struct Polled {
+pub struct PolledTable {
     pub table: Table,
     pub relay: Relay,
-    pub home: String,
+    pub system_schema: String,
 }
 
-impl Polled {
+impl PolledTable {
     pub fn all(model: &Model) -> impl Iterator<Item = Self> {
         let home = &model.default_schema;
         model.polled_tables().map(|(table, relay)| Self {
             table: (**table).clone(),
             relay: relay.clone(),
-            home: home.clone(),
+            system_schema: home.clone(),
         })
     }
 
     /// Returns the name of the integer column that identifies a row.
-    pub fn number(&self) -> &str {
+    pub fn number_column(&self) -> &str {
         self.relay.numbering.as_ref().map_or("", |numbering| &numbering.column)
     }
 
-    pub(super) fn describe(&self, gap: RelayGap) -> String {
+    pub(super) fn describe(&self, gap: RelayObject) -> String {
         let name = self.table.full_name();
         match gap {
-            RelayGap::Number => format!("the column `{}` of `{name}`", self.number()),
-            RelayGap::Done => format!("the column `{}` of `{name}`", self.relay.done.column().unwrap_or_default()),
-            RelayGap::Index(index) => format!("the index `{}` of `{name}`", self.relay.index_name(&self.table, index)),
-            RelayGap::Start => format!("the start of relaying `{name}`"),
+            RelayObject::Number => format!("the column `{}` of `{name}`", self.number_column()),
+            RelayObject::Done => format!("the column `{}` of `{name}`", self.relay.done.column().unwrap_or_default()),
+            RelayObject::Index(index) => {
+                format!("the index `{}` of `{name}`", self.relay.index_name(&self.table, index))
+            }
+            RelayObject::Start => format!("the start of relaying `{name}`"),
         }
     }
 }
@@ -64,8 +66,8 @@ pub fn retry_store_name(slot: &str) -> String {
 }
 
 impl SystemTables {
-    fn require_common(&mut self, catalog: &Catalog, span: Span, problems: &mut Problems) -> Place {
-        let home = Place { schema: catalog.default_schema.clone(), name: FORMAT.name.to_owned(), span };
+    fn require_common(&mut self, catalog: &Catalog, span: Span, problems: &mut Problems) -> Location {
+        let home = Location { schema: catalog.default_schema.clone(), name: FORMAT.name.to_owned(), span };
         if self.format.is_none() {
             self.require(catalog, &home, &FORMAT, problems);
             self.schemas = self.require(catalog, &home.beside(SCHEMAS.name), &SCHEMAS, problems);
@@ -92,23 +94,24 @@ impl SystemTables {
 
     /// `started` lists the tables that have a row in `RELAYS`.
     pub fn require_relays(&mut self, catalog: &Catalog, model: &Model, started: &[String], problems: &mut Problems) {
-        for polled in Polled::all(model) {
-            let Polled { table, relay, .. } = &polled;
+        for polled in PolledTable::all(model) {
+            let PolledTable { table, relay, .. } = &polled;
             let home = self.require_common(catalog, relay.span, problems);
             self.require(catalog, &home.beside(RELAYS.name), &RELAYS, problems);
             let lacks = |name: &str| !table.column_names().any(|it| catalog.same_name(it, name));
             let lacks_index =
                 |index: &RelayIndex| !table.indexes.iter().any(|it| it.name == relay.index_name(table, *index));
             let gaps = [
-                (RelayGap::Number, lacks(polled.number())),
-                (RelayGap::Done, relay.done.column().is_some_and(lacks)),
-                (RelayGap::Start, !started.contains(&table.full_name())),
+                (RelayObject::Number, lacks(polled.number_column())),
+                (RelayObject::Done, relay.done.column().is_some_and(lacks)),
+                (RelayObject::Start, !started.contains(&table.full_name())),
             ];
             let gaps = gaps.into_iter().filter_map(|(gap, is_missing)| is_missing.then_some(gap));
-            let indexes = relay.indexes(table).into_iter().filter(lacks_index).map(RelayGap::Index);
-            let location = Place { schema: table.schema.clone(), name: table.name.clone(), span: relay.span };
-            self.gaps
-                .extend(gaps.chain(indexes).map(|gap| (location.clone(), Gap::Relay(Box::new(polled.clone()), gap))));
+            let indexes = relay.indexes(table).into_iter().filter(lacks_index).map(RelayObject::Index);
+            let location = Location { schema: table.schema.clone(), name: table.name.clone(), span: relay.span };
+            self.missing.extend(
+                gaps.chain(indexes).map(|gap| (location.clone(), MissingObject::Relay(Box::new(polled.clone()), gap))),
+            );
         }
     }
 }

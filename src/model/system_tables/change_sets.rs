@@ -1,6 +1,6 @@
 //! Defines the system tables of change sets. Each submodule has the column positions and stored values of one table.
 
-use super::definitions::{Holds, OUTBOX, PENDING, SystemColumn, SystemIndex, TableDefinition, column};
+use super::definitions::{ColumnType, OUTBOX, PENDING, SystemColumn, SystemIndex, TableDefinition, column};
 use crate::model::catalog::Table;
 
 /// Each table has its columns in the order defined in this file.
@@ -17,15 +17,15 @@ pub struct ChangeSetTables {
 pub const SETS: TableDefinition = TableDefinition {
     name: "change_sets",
     columns: &[
-        column("id", Holds::RisingId),
-        column("state", Holds::Text),
-        column("undo_window_expires_at", Holds::Time),
-        column("requester", Holds::OptionalText),
-        column("tenant", Holds::OptionalText),
-        column("tables", Holds::Json),
-        column("created_at", Holds::Time),
-        column("applied_at", Holds::Time),
-        column("reversed_at", Holds::OptionalTime),
+        column("id", ColumnType::Serial),
+        column("state", ColumnType::Text),
+        column("undo_window_expires_at", ColumnType::Time),
+        column("requester", ColumnType::OptionalText),
+        column("tenant", ColumnType::OptionalText),
+        column("tables", ColumnType::Json),
+        column("created_at", ColumnType::Time),
+        column("applied_at", ColumnType::Time),
+        column("reversed_at", ColumnType::OptionalTime),
     ],
     key: "id",
     indexes: &[SystemIndex {
@@ -59,15 +59,15 @@ pub mod sets {
 pub const DELTAS: TableDefinition = TableDefinition {
     name: "change_set_deltas",
     columns: &[
-        column("id", Holds::RisingId),
-        column("change_set_id", Holds::BigInt),
-        column("table", Holds::Text),
-        column("pk", Holds::Json),
-        column("op", Holds::Text),
-        column("inverse_op", Holds::Text),
-        column("before_image", Holds::OptionalJson),
-        column("after_image", Holds::OptionalJson),
-        column("created_at", Holds::Time),
+        column("id", ColumnType::Serial),
+        column("change_set_id", ColumnType::BigInt),
+        column("table", ColumnType::Text),
+        column("pk", ColumnType::Json),
+        column("op", ColumnType::Text),
+        column("inverse_op", ColumnType::Text),
+        column("before_image", ColumnType::OptionalJson),
+        column("after_image", ColumnType::OptionalJson),
+        column("created_at", ColumnType::Time),
     ],
     key: "id",
     indexes: &[SystemIndex { suffix: "by_set", columns: "change_set_id, id", predicate: "change_set_id IS NOT NULL" }],
@@ -90,16 +90,16 @@ pub mod deltas {
 pub const TERMS: TableDefinition = TableDefinition {
     name: "__afterword_terms",
     columns: &[
-        column("change_set_id", Holds::BigInt),
-        column("approver_roles", Holds::OptionalText),
-        column("bars_requester", Holds::Flag),
-        column("decision", Holds::OptionalText),
-        column("decided_by", Holds::OptionalText),
-        column("reason", Holds::OptionalText),
-        column("decided_at", Holds::OptionalTime),
-        column("on_conflict", Holds::OptionalText),
+        column("change_set_id", ColumnType::BigInt),
+        column("approver_roles", ColumnType::OptionalText),
+        column("bars_requester", ColumnType::Flag),
+        column("decision", ColumnType::OptionalText),
+        column("decided_by", ColumnType::OptionalText),
+        column("reason", ColumnType::OptionalText),
+        column("decided_at", ColumnType::OptionalTime),
+        column("on_conflict", ColumnType::OptionalText),
         // The revision of the schema history whose names the set uses.
-        column("schema_revision", Holds::OptionalBigInt),
+        column("schema_revision", ColumnType::OptionalBigInt),
     ],
     key: "change_set_id",
     indexes: &[],
@@ -122,12 +122,12 @@ pub mod terms {
 pub const REVERSALS: TableDefinition = TableDefinition {
     name: "__afterword_reversals",
     columns: &[
-        column("row_hash", Holds::BigInt),
-        column("delta_id", Holds::BigInt),
-        column("first_token", Holds::OptionalText),
-        column("left_token", Holds::OptionalText),
+        column("row_hash", ColumnType::BigInt),
+        column("delta_id", ColumnType::BigInt),
+        column("first_token", ColumnType::OptionalText),
+        column("left_token", ColumnType::OptionalText),
         // A JSON list of the timestamps with which the database overwrote restored values.
-        column("left_times", Holds::OptionalText),
+        column("left_times", ColumnType::OptionalText),
     ],
     key: "row_hash, delta_id",
     indexes: &[SystemIndex { suffix: "by_delta", columns: "delta_id", predicate: "delta_id IS NOT NULL" }],
@@ -146,10 +146,10 @@ pub mod reversals {
 pub const CLAIMS: TableDefinition = TableDefinition {
     name: "__afterword_claims",
     columns: &[
-        column("event_id", Holds::BigInt),
-        column("compensated_by", Holds::OptionalBigInt),
-        column("op", Holds::OptionalText),
-        column("sinks", Holds::OptionalText),
+        column("event_id", ColumnType::BigInt),
+        column("compensated_by", ColumnType::OptionalBigInt),
+        column("op", ColumnType::OptionalText),
+        column("sinks", ColumnType::OptionalText),
     ],
     key: "event_id",
     indexes: &[SystemIndex {
@@ -171,9 +171,9 @@ pub const BY_SET: SystemIndex =
     SystemIndex { suffix: "by_set", columns: "change_set_id", predicate: "change_set_id IS NOT NULL" };
 
 const WITH_SETS: [SystemColumn; 11] = {
-    let mut columns = [column("state", Holds::OptionalText); 11];
+    let mut columns = [column("state", ColumnType::OptionalText); 11];
     columns.split_at_mut(outbox::STATE).0.copy_from_slice(OUTBOX.columns);
-    columns[outbox::SET] = column("change_set_id", Holds::OptionalBigInt);
+    columns[outbox::SET] = column("change_set_id", ColumnType::OptionalBigInt);
     columns
 };
 

@@ -17,12 +17,12 @@ pub struct TableDefinition {
 #[derive(Clone, Copy)]
 pub struct SystemColumn {
     pub name: &'static str,
-    pub holds: Holds,
+    pub column_type: ColumnType,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Holds {
-    RisingId,
+pub enum ColumnType {
+    Serial,
     BigInt,
     OptionalBigInt,
     Counter,
@@ -44,8 +44,8 @@ pub struct SystemIndex {
     pub predicate: &'static str,
 }
 
-pub(super) const fn column(name: &'static str, holds: Holds) -> SystemColumn {
-    SystemColumn { name, holds }
+pub(super) const fn column(name: &'static str, holds: ColumnType) -> SystemColumn {
+    SystemColumn { name, column_type: holds }
 }
 
 pub const PENDING: SystemIndex =
@@ -54,15 +54,15 @@ pub const PENDING: SystemIndex =
 pub const OUTBOX: TableDefinition = TableDefinition {
     name: "__outbox",
     columns: &[
-        column("id", Holds::RisingId),
-        column("aggregate", Holds::Text),
-        column("op", Holds::Text),
-        column("payload", Holds::Json),
-        column("tenant", Holds::OptionalText),
-        column("created_at", Holds::CreationTime),
-        column("dispatched_at", Holds::OptionalTime),
-        column("attempts", Holds::Counter),
-        column("dead", Holds::Flag),
+        column("id", ColumnType::Serial),
+        column("aggregate", ColumnType::Text),
+        column("op", ColumnType::Text),
+        column("payload", ColumnType::Json),
+        column("tenant", ColumnType::OptionalText),
+        column("created_at", ColumnType::CreationTime),
+        column("dispatched_at", ColumnType::OptionalTime),
+        column("attempts", ColumnType::Counter),
+        column("dead", ColumnType::Flag),
     ],
     key: "id",
     indexes: &[PENDING],
@@ -74,16 +74,16 @@ pub const OUTBOX_WRITTEN: [usize; 4] = [1, 2, 3, 4];
 pub const HISTORY: TableDefinition = TableDefinition {
     name: "__history",
     columns: &[
-        column("id", Holds::RisingId),
-        column("entity", Holds::Text),
-        column("entity_id", Holds::Json),
-        column("op", Holds::Text),
-        column("actor", Holds::OptionalText),
-        column("changed_at", Holds::Time),
-        column("before", Holds::OptionalJson),
-        column("after", Holds::OptionalJson),
-        column("changed_columns", Holds::OptionalJson),
-        column("tenant", Holds::OptionalText),
+        column("id", ColumnType::Serial),
+        column("entity", ColumnType::Text),
+        column("entity_id", ColumnType::Json),
+        column("op", ColumnType::Text),
+        column("actor", ColumnType::OptionalText),
+        column("changed_at", ColumnType::Time),
+        column("before", ColumnType::OptionalJson),
+        column("after", ColumnType::OptionalJson),
+        column("changed_columns", ColumnType::OptionalJson),
+        column("tenant", ColumnType::OptionalText),
     ],
     key: "id",
     indexes: &[SystemIndex { suffix: "entity", columns: "entity, entity_id, id", predicate: "" }],
@@ -110,7 +110,7 @@ impl HistoryColumn {
 
 pub const FORMAT: TableDefinition = TableDefinition {
     name: "__afterword_format",
-    columns: &[column("version", Holds::BigInt)],
+    columns: &[column("version", ColumnType::BigInt)],
     key: "version",
     indexes: &[],
 };
@@ -118,7 +118,7 @@ pub const FORMAT: TableDefinition = TableDefinition {
 /// The schema history: each revision as JSON, by its number.
 pub const SCHEMAS: TableDefinition = TableDefinition {
     name: "__afterword_schemas",
-    columns: &[column("revision", Holds::BigInt), column("changes", Holds::Text)],
+    columns: &[column("revision", ColumnType::BigInt), column("changes", ColumnType::Text)],
     key: "revision",
     indexes: &[],
 };
@@ -126,20 +126,20 @@ pub const SCHEMAS: TableDefinition = TableDefinition {
 pub const SINKS: TableDefinition = TableDefinition {
     name: "__afterword_sinks",
     columns: &[
-        column("sink_id", Holds::BigInt),
-        column("outbox", Holds::Text),
-        column("deployment", Holds::Text),
-        column("name", Holds::Text),
-        column("state", Holds::Text),
-        column("dead_blocks", Holds::Flag),
+        column("sink_id", ColumnType::BigInt),
+        column("outbox", ColumnType::Text),
+        column("deployment", ColumnType::Text),
+        column("name", ColumnType::Text),
+        column("state", ColumnType::Text),
+        column("dead_blocks", ColumnType::Flag),
         // Since when the instances that run have not had it.
-        column("unserved_ms", Holds::OptionalBigInt),
+        column("unserved_ms", ColumnType::OptionalBigInt),
         // These three are an `Announcement`.
-        column("subscription", Holds::OptionalText),
-        column("emitting", Holds::OptionalText),
-        column("announced_ms", Holds::OptionalBigInt),
+        column("subscription", ColumnType::OptionalText),
+        column("emitting", ColumnType::OptionalText),
+        column("announced_ms", ColumnType::OptionalBigInt),
         // The sink's position in the `finished` bitmaps of the deliveries.
-        column("slot", Holds::OptionalBigInt),
+        column("slot", ColumnType::OptionalBigInt),
     ],
     key: "sink_id",
     indexes: &[],
@@ -149,14 +149,14 @@ pub const SINKS: TableDefinition = TableDefinition {
 pub const LEASES: TableDefinition = TableDefinition {
     name: "__afterword_leases",
     columns: &[
-        column("sink_id", Holds::BigInt),
-        column("lease_id", Holds::BigInt),
-        column("instance_id", Holds::BigInt),
-        column("instance", Holds::Text),
-        column("shards", Holds::BigInt),
-        column("leaving", Holds::Flag),
-        column("expires_ms", Holds::BigInt),
-        column("subscription", Holds::OptionalText),
+        column("sink_id", ColumnType::BigInt),
+        column("lease_id", ColumnType::BigInt),
+        column("instance_id", ColumnType::BigInt),
+        column("instance", ColumnType::Text),
+        column("shards", ColumnType::BigInt),
+        column("leaving", ColumnType::Flag),
+        column("expires_ms", ColumnType::BigInt),
+        column("subscription", ColumnType::OptionalText),
     ],
     key: "sink_id, lease_id",
     indexes: &[],
@@ -166,21 +166,21 @@ pub const LEASES: TableDefinition = TableDefinition {
 pub const DELIVERIES: TableDefinition = TableDefinition {
     name: "__afterword_deliveries",
     columns: &[
-        column("event_id", Holds::BigInt),
-        column("sink_id", Holds::BigInt),
-        column("key_hash", Holds::BigInt),
-        column("state", Holds::Text),
-        column("attempts", Holds::Counter),
-        column("failures", Holds::Counter),
-        column("due_ms", Holds::OptionalBigInt),
-        column("error", Holds::OptionalText),
-        column("replayed_ms", Holds::OptionalBigInt),
+        column("event_id", ColumnType::BigInt),
+        column("sink_id", ColumnType::BigInt),
+        column("key_hash", ColumnType::BigInt),
+        column("state", ColumnType::Text),
+        column("attempts", ColumnType::Counter),
+        column("failures", ColumnType::Counter),
+        column("due_ms", ColumnType::OptionalBigInt),
+        column("error", ColumnType::OptionalText),
+        column("replayed_ms", ColumnType::OptionalBigInt),
         // These three are `LaterEvents`.
-        column("uncovered", Holds::OptionalText),
-        column("tracked", Holds::Flag),
-        column("replays_whole", Holds::Flag),
+        column("uncovered", ColumnType::OptionalText),
+        column("tracked", ColumnType::Flag),
+        column("replays_whole", ColumnType::Flag),
         // Set only in an event's summary row: a `0` or `1` for each sink's slot.
-        column("finished", Holds::OptionalText),
+        column("finished", ColumnType::OptionalText),
     ],
     key: "event_id, sink_id",
     indexes: &[
@@ -194,11 +194,11 @@ pub const DELIVERIES: TableDefinition = TableDefinition {
 pub const RELAYS: TableDefinition = TableDefinition {
     name: "__afterword_relays",
     columns: &[
-        column("name", Holds::Text),
+        column("name", ColumnType::Text),
         // Rows up to this number are left alone.
-        column("skipped", Holds::OptionalBigInt),
+        column("skipped", ColumnType::OptionalBigInt),
         // The last number that Afterword gave a row.
-        column("numbered", Holds::BigInt),
+        column("numbered", ColumnType::BigInt),
     ],
     key: "name",
     indexes: &[],
@@ -208,17 +208,17 @@ pub const RELAYS: TableDefinition = TableDefinition {
 pub const LOGS: TableDefinition = TableDefinition {
     name: "__afterword_logs",
     columns: &[
-        column("slot", Holds::Text),
-        column("deployment", Holds::Text),
-        column("lease_id", Holds::BigInt),
-        column("instance_id", Holds::BigInt),
-        column("instance", Holds::Text),
-        column("expires_ms", Holds::BigInt),
-        column("bookmark", Holds::OptionalText),
-        column("trouble", Holds::OptionalText),
-        column("requests", Holds::OptionalText),
-        column("cursors", Holds::OptionalText),
-        column("partitions", Holds::OptionalText),
+        column("slot", ColumnType::Text),
+        column("deployment", ColumnType::Text),
+        column("lease_id", ColumnType::BigInt),
+        column("instance_id", ColumnType::BigInt),
+        column("instance", ColumnType::Text),
+        column("expires_ms", ColumnType::BigInt),
+        column("bookmark", ColumnType::OptionalText),
+        column("trouble", ColumnType::OptionalText),
+        column("requests", ColumnType::OptionalText),
+        column("cursors", ColumnType::OptionalText),
+        column("partitions", ColumnType::OptionalText),
     ],
     key: "slot",
     indexes: &[],
@@ -228,14 +228,14 @@ pub const LOGS: TableDefinition = TableDefinition {
 pub const RETRY_STORE: TableDefinition = TableDefinition {
     name: "__afterword_spool",
     columns: &[
-        column("id", Holds::BigInt),
-        column("lsn", Holds::BigInt),
-        column("place", Holds::BigInt),
-        column("name", Holds::Text),
-        column("aggregate", Holds::Text),
-        column("op", Holds::Text),
-        column("created_at", Holds::OptionalTime),
-        column("event", Holds::Text),
+        column("id", ColumnType::BigInt),
+        column("lsn", ColumnType::BigInt),
+        column("place", ColumnType::BigInt),
+        column("name", ColumnType::Text),
+        column("aggregate", ColumnType::Text),
+        column("op", ColumnType::Text),
+        column("created_at", ColumnType::OptionalTime),
+        column("event", ColumnType::Text),
     ],
     key: "id",
     indexes: &[
@@ -252,12 +252,12 @@ pub const IS_BARRIER: &str = "op IN ('truncate', 'purge', 'resync-begin', 'resyn
 pub const JOURNAL: TableDefinition = TableDefinition {
     name: "__afterword_journal",
     columns: &[
-        column("capture", Holds::BigInt),
-        column("last_id", Holds::BigInt),
-        column("part", Holds::BigInt),
-        column("first_id", Holds::BigInt),
-        column("created_at", Holds::OptionalTime),
-        column("events", Holds::Text),
+        column("capture", ColumnType::BigInt),
+        column("last_id", ColumnType::BigInt),
+        column("part", ColumnType::BigInt),
+        column("first_id", ColumnType::BigInt),
+        column("created_at", ColumnType::OptionalTime),
+        column("events", ColumnType::Text),
     ],
     key: "capture, last_id, part",
     indexes: &[],
@@ -266,7 +266,7 @@ pub const JOURNAL: TableDefinition = TableDefinition {
 /// The schemas that the events in the spool and the journal refer to, each as JSON under its hash.
 pub const EVENT_SCHEMAS: TableDefinition = TableDefinition {
     name: "__afterword_event_schemas",
-    columns: &[column("id", Holds::BigInt), column("definition", Holds::Text)],
+    columns: &[column("id", ColumnType::BigInt), column("definition", ColumnType::Text)],
     key: "id",
     indexes: &[],
 };
@@ -275,11 +275,11 @@ pub const EVENT_SCHEMAS: TableDefinition = TableDefinition {
 pub const CASCADES: TableDefinition = TableDefinition {
     name: "__afterword_cascades",
     columns: &[
-        column("capture", Holds::BigInt),
-        column("index_id", Holds::BigInt),
-        column("row_id", Holds::Text),
-        column("parent", Holds::BigInt),
-        column("cells", Holds::OptionalText),
+        column("capture", ColumnType::BigInt),
+        column("index_id", ColumnType::BigInt),
+        column("row_id", ColumnType::Text),
+        column("parent", ColumnType::BigInt),
+        column("cells", ColumnType::OptionalText),
     ],
     key: "capture, index_id, row_id, parent",
     indexes: &[SystemIndex {
@@ -296,7 +296,7 @@ impl SystemIndex {
 }
 
 /// The columns of an index of all rows that stands for a partial one. First come those that its predicate fixes.
-pub fn whole_columns<'a>(columns: &'a str, predicate: &'a str) -> Vec<&'a str> {
+pub fn full_index_columns<'a>(columns: &'a str, predicate: &'a str) -> Vec<&'a str> {
     let fixing =
         predicate.split(" AND ").filter(|it| !it.is_empty() && !it.ends_with("IS NOT NULL") && !it.contains('>'));
     let column = |test: &'a str| test.trim_start_matches("NOT ").split(' ').next();
@@ -309,9 +309,9 @@ pub fn with_numeric_flags(predicate: &str) -> String {
     Vec::from_iter(predicate.split(" AND ").map(test)).join(" AND ")
 }
 
-impl Holds {
+impl ColumnType {
     /// Whether rows that exist could not be given this column later.
-    pub(super) fn is_given_by_writer(self) -> bool {
-        matches!(self, Self::RisingId | Self::BigInt | Self::Text | Self::Json | Self::Time | Self::CreationTime)
+    pub(super) fn needs_value(self) -> bool {
+        matches!(self, Self::Serial | Self::BigInt | Self::Text | Self::Json | Self::Time | Self::CreationTime)
     }
 }

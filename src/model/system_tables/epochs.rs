@@ -2,7 +2,7 @@
 
 use super::change_sets::SETS;
 use super::definitions::column;
-use super::{Holds, Place, RELAYS, SystemTables, TableDefinition};
+use super::{ColumnType, Location, RELAYS, SystemTables, TableDefinition};
 use crate::model::catalog::Catalog;
 use crate::problem::Problems;
 
@@ -10,25 +10,25 @@ use crate::problem::Problems;
 pub const EPOCHS: TableDefinition = TableDefinition {
     name: "__afterword_epochs",
     columns: &[
-        column("name", Holds::Text),
-        column("epoch", Holds::BigInt),
-        column("began_ms", Holds::BigInt),
+        column("name", ColumnType::Text),
+        column("epoch", ColumnType::BigInt),
+        column("began_ms", ColumnType::BigInt),
         // Identifies one copy of the database during one run of one server.
-        column("server", Holds::Text),
+        column("server", ColumnType::Text),
         // An identity that survives a restart, but changes with a failover or a restore.
-        column("origin", Holds::Text),
-        column("table_id", Holds::Text),
-        column("id_column", Holds::Text),
-        column("after_id", Holds::BigInt),
-        column("max_id", Holds::BigInt),
+        column("origin", ColumnType::Text),
+        column("table_id", ColumnType::Text),
+        column("id_column", ColumnType::Text),
+        column("after_id", ColumnType::BigInt),
+        column("max_id", ColumnType::BigInt),
         // The highest id with a recorded delivery, and when it was recorded.
-        column("recorded_id", Holds::BigInt),
-        column("recorded_ms", Holds::BigInt),
+        column("recorded_id", ColumnType::BigInt),
+        column("recorded_ms", ColumnType::BigInt),
         // Distinguishes the row with `recorded_id` from a later row that reuses the id.
-        column("fingerprint", Holds::OptionalText),
-        column("diverged", Holds::Flag),
-        column("lost_id", Holds::OptionalBigInt),
-        column("error", Holds::OptionalText),
+        column("fingerprint", ColumnType::OptionalText),
+        column("diverged", ColumnType::Flag),
+        column("lost_id", ColumnType::OptionalBigInt),
+        column("error", ColumnType::OptionalText),
     ],
     key: "name, epoch",
     indexes: &[],
@@ -37,7 +37,7 @@ pub const EPOCHS: TableDefinition = TableDefinition {
 impl SystemTables {
     /// Call after `require_relays`, so that the relays' schema gets an epochs table too.
     pub fn require_epochs(&mut self, catalog: &Catalog, problems: &mut Problems) {
-        let needs_epochs = |location: &&Place| [SETS.name, RELAYS.name].contains(&&*location.name);
+        let needs_epochs = |location: &&Location| [SETS.name, RELAYS.name].contains(&&*location.name);
         let others = self.inspected.iter().map(|(location, _)| location).filter(needs_epochs);
         let locations = Vec::from_iter(self.outbox_place.iter().chain(others).map(|it| it.beside(EPOCHS.name)));
         for location in locations {

@@ -10,52 +10,52 @@ mod validation;
 use super::catalog::{Catalog, Table};
 use super::names;
 use crate::problem::{Problems, Span, quoted, suggest};
-use crate::rules::{Deferring, Rules, Setting, TableName};
+use crate::rules::{Rules, Setting, TableName, UndoSetting};
 use crate::value::Kind;
 use change_sets::{BY_SET, CLAIMS, ChangeSetTables, DELTAS, OUTBOX_WITH_SETS, REVERSALS, SETS, TERMS};
 
-pub use captures::{Polled, RelayGap, retry_store_name};
+pub use captures::{PolledTable, RelayObject, retry_store_name};
 pub use definitions::*;
 pub use epochs::EPOCHS;
 pub use stalls::STALLS;
 
 /// Where a system table is or will be created, and the span of the rule that requires it.
 #[derive(Clone)]
-pub struct Place {
+pub struct Location {
     pub schema: String,
     pub name: String,
     pub span: Span,
 }
 
 /// Something that the database lacks and that `migrate` adds.
-pub enum Gap {
+pub enum MissingObject {
     Table(&'static TableDefinition),
     Columns(Vec<&'static SystemColumn>),
     /// An index, and the existing table that lacks it.
     Index(&'static SystemIndex, Box<Table>),
     FormatVersion,
-    Relay(Box<Polled>, RelayGap),
+    Relay(Box<PolledTable>, RelayObject),
 }
 
 #[derive(Default)]
 pub struct SystemTables {
     /// Set once the outbox has all of its columns, which are then in the order of `OUTBOX`.
     pub outbox: Option<Table>,
-    outbox_place: Option<Place>,
-    pub changes: Option<ChangeSetTables>,
+    outbox_place: Option<Location>,
+    pub change_sets: Option<ChangeSetTables>,
     /// The table that stores the schema history.
     pub schemas: Option<Table>,
     pub stalls: Option<Table>,
     /// The location of the format version table, which is in the outbox's schema along with the other system tables.
-    format: Option<Place>,
+    format: Option<Location>,
     /// Each system table that the rules require, with the result of `find`.
-    inspected: Vec<(Place, Option<Table>)>,
-    pub gaps: Vec<(Place, Gap)>,
+    inspected: Vec<(Location, Option<Table>)>,
+    pub missing: Vec<(Location, MissingObject)>,
     has_newer_format: bool,
 }
 
 pub fn named_outbox(rules: &Rules) -> Option<&TableName> {
-    rules.root(|setting| match setting {
+    rules.root_setting(|setting| match setting {
         Setting::OutboxTable(name) => Some(name),
         _ => None,
     })
@@ -68,12 +68,12 @@ pub fn looks_like(catalog: &Catalog, table: &Table, definition: &TableDefinition
 }
 
 /// Returns whether this may be a system table. Those mix all tenants' rows, so even unused ones stay out of the API.
-pub fn looks_like_store(catalog: &Catalog, table: &Table) -> bool {
+pub fn looks_like_system_table(catalog: &Catalog, table: &Table) -> bool {
     table.name.starts_with(SYSTEM_TABLE_PREFIX)
         || [&OUTBOX, &HISTORY, &SETS, &DELTAS].iter().any(|definition| looks_like(catalog, table, definition))
 }
 
-impl Place {
+impl Location {
     /// Returns `None` if the schema does not exist.
     fn resolve(catalog: &Catalog, name: &TableName, problems: &mut Problems) -> Option<Self> {
         let schemas = || catalog.schemas.iter().map(String::as_str);
@@ -114,9 +114,9 @@ impl SystemTables {
     /// Inspects the outbox and the system tables for delivery and change sets. `require_history` adds history tables.
     pub fn inspect(catalog: &Catalog, rules: &Rules, problems: &mut Problems) -> Self {
         let mut system_tables = Self::default();
-        let outbox = named_outbox(rules).and_then(|name| Place::resolve(catalog, name, problems));
+        let outbox = named_outbox(rules).and_then(|name| Location::resolve(catalog, name, problems));
         let mut settings = rules.0.iter().flat_map(|rule| &rule.settings);
-        let deferrable = settings.find(|setting| matches!(setting.value, Setting::Deferring(Deferring::Enabled)));
+        let deferrable = settings.find(|setting| matches!(setting.value, Setting::Deferring(UndoSetting::Enabled)));
         // Held events must stay held, and later be released, even if no table is deferrable any more.
         let existing = outbox.as_ref().and_then(|location| catalog.table(&location.schema, &location.name));
         let has_sets =
@@ -125,7 +125,7 @@ impl SystemTables {
         let mut settings = rules.0.iter().flat_map(|rule| &rule.settings);
         let recorded = deferrable.or_else(|| settings.find(|setting| matches!(setting.value, Setting::History(_))));
         let by_default =
-            recorded.map(|it| Place { schema: catalog.default_schema.clone(), name: String::new(), span: it.span });
+            recorded.map(|it| Location { schema: catalog.default_schema.clone(), name: String::new(), span: it.span });
         let Some(home) = outbox.clone().or(by_default) else { return system_tables };
 
         if let Some(location) = &outbox {
@@ -152,7 +152,7 @@ impl SystemTables {
             if let [Some(sets), Some(deltas), Some(terms), Some(reversals)] =
                 [&SETS, &DELTAS, &TERMS, &REVERSALS].map(require)
             {
-                system_tables.changes = Some(ChangeSetTables { sets, deltas, terms, reversals, delivery });
+                system_tables.change_sets = Some(ChangeSetTables { sets, deltas, terms, reversals, delivery });
             }
         }
         system_tables.schemas = schemas;
@@ -164,7 +164,7 @@ impl SystemTables {
     fn require(
         &mut self,
         catalog: &Catalog,
-        location: &Place,
+        location: &Location,
         definition: &'static TableDefinition,
         problems: &mut Problems,
     ) -> Option<Table> {
@@ -177,11 +177,11 @@ impl SystemTables {
     }
 
     /// Records the indexes that an existing table lacks. A missing table is created together with its indexes.
-    fn require_indexes(&mut self, catalog: &Catalog, location: &Place, indexes: &'static [SystemIndex]) {
+    fn require_indexes(&mut self, catalog: &Catalog, location: &Location, indexes: &'static [SystemIndex]) {
         let Some(table) = catalog.table(&location.schema, &location.name) else { return };
         let is_missing = |index: &&SystemIndex| !table.indexes.iter().any(|it| it.name == index.name(&location.name));
         for index in indexes.iter().filter(is_missing) {
-            self.gaps.push((location.clone(), Gap::Index(index, Box::new(table.clone()))));
+            self.missing.push((location.clone(), MissingObject::Index(index, Box::new(table.clone()))));
         }
     }
 
@@ -193,8 +193,8 @@ impl SystemTables {
         problems: &mut Problems,
     ) -> Option<Table> {
         let location = match named {
-            Some(name) => Place::resolve(catalog, name, problems)?,
-            None => Place { schema: catalog.default_schema.clone(), name: HISTORY.name.to_owned(), span },
+            Some(name) => Location::resolve(catalog, name, problems)?,
+            None => Location { schema: catalog.default_schema.clone(), name: HISTORY.name.to_owned(), span },
         };
         let seen = self.inspected.iter().find(|(seen, _)| seen.is_at(&location.schema, &location.name));
         match seen.map(|(_, table)| table.clone()) {
@@ -209,7 +209,7 @@ impl SystemTables {
         }
     }
 
-    pub fn outbox_place(&self) -> Option<&Place> {
+    pub fn outbox_place(&self) -> Option<&Location> {
         self.outbox_place.as_ref()
     }
 
@@ -221,7 +221,7 @@ impl SystemTables {
     fn find(
         &mut self,
         catalog: &Catalog,
-        location: &Place,
+        location: &Location,
         definition: &'static TableDefinition,
         problems: &mut Problems,
     ) -> Option<Table> {
@@ -229,11 +229,11 @@ impl SystemTables {
         let table = match existing.map(|table| order_columns(catalog, table, definition, location.span, problems)) {
             Some(Ok(table)) => Some(table),
             Some(Err(gap)) => {
-                self.gaps.extend(gap.map(|gap| (location.clone(), gap)));
+                self.missing.extend(gap.map(|gap| (location.clone(), gap)));
                 None
             }
             None => {
-                self.gaps.push((location.clone(), Gap::Table(definition)));
+                self.missing.push((location.clone(), MissingObject::Table(definition)));
                 None
             }
         };
@@ -243,7 +243,7 @@ impl SystemTables {
 
     /// Returns the schema to read the format version from, if the format version table exists.
     pub fn format_schema(&self) -> Option<&str> {
-        let exists = |(location, table): &(Place, Option<Table>)| location.name == FORMAT.name && table.is_some();
+        let exists = |(location, table): &(Location, Option<Table>)| location.name == FORMAT.name && table.is_some();
         self.format.as_ref().filter(|_| self.inspected.iter().any(exists)).map(|location| location.schema.as_str())
     }
 
@@ -251,7 +251,9 @@ impl SystemTables {
         self.has_newer_format |= version.is_some_and(|version| version > FORMAT_VERSION);
         match (self.format.clone(), version) {
             (None, _) | (_, Some(FORMAT_VERSION)) => {}
-            (Some(location), None | Some(..FORMAT_VERSION)) => self.gaps.push((location, Gap::FormatVersion)),
+            (Some(location), None | Some(..FORMAT_VERSION)) => {
+                self.missing.push((location, MissingObject::FormatVersion))
+            }
             (Some(location), Some(other)) => problems.error(
                 location.span,
                 format!("the bookkeeping is in format {other}, and this build reads format {FORMAT_VERSION}"),
@@ -261,15 +263,15 @@ impl SystemTables {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.gaps.iter().all(|(_, gap)| gap.is_optional())
+        self.missing.iter().all(|(_, gap)| gap.is_optional())
             && !self.has_newer_format
             && self.inspected.iter().all(|(_, table)| table.is_some())
     }
 
     /// Reports one problem for each rule that requires something that is missing.
-    pub fn report_gaps(&self, problems: &mut Problems) {
-        for (Place { span, .. }, _) in &self.gaps {
-            let mut of_rule = self.gaps.iter().filter(|(location, _)| location.span == *span);
+    pub fn report_missing(&self, problems: &mut Problems) {
+        for (Location { span, .. }, _) in &self.missing {
+            let mut of_rule = self.missing.iter().filter(|(location, _)| location.span == *span);
             let gaps: Vec<_> = of_rule.clone().map(|(location, gap)| gap.describe(location)).collect();
             let hint = "run `afterword migrate`, or `afterword migrate --print` for the SQL";
             let message = format!("the database lacks {}", gaps.join(", "));
@@ -290,11 +292,11 @@ fn order_columns(
     definition: &'static TableDefinition,
     span: Span,
     problems: &mut Problems,
-) -> Result<Table, Option<Gap>> {
+) -> Result<Table, Option<MissingObject>> {
     let found = |wanted: &SystemColumn| table.columns.iter().find(|it| catalog.same_name(&it.name, wanted.name));
     let missing: Vec<_> = definition.columns.iter().filter(|wanted| found(wanted).is_none()).collect();
     // A mistyped name must not make `migrate` add columns to one of the user's own tables.
-    if table.is_view || missing.iter().any(|column| column.holds.is_given_by_writer()) {
+    if table.is_view || missing.iter().any(|column| column.column_type.needs_value()) {
         let message = if table.is_view {
             format!("`{}` is a view, and cannot serve as a store", table.full_name())
         } else {
@@ -310,11 +312,11 @@ fn order_columns(
         problems.error(span, message, "give it a default, or allow NULL in it");
     }
     if !missing.is_empty() {
-        return Err(Some(Gap::Columns(missing)));
+        return Err(Some(MissingObject::Columns(missing)));
     }
     let mut columns: Vec<_> = definition.columns.iter().filter_map(found).cloned().collect();
     for (column, wanted) in columns.iter_mut().zip(definition.columns) {
-        if catalog.is_loosely_typed && wanted.holds == Holds::Time {
+        if catalog.is_loosely_typed && wanted.column_type == ColumnType::Time {
             column.kind = Kind::TimestampTz;
         }
     }
@@ -323,17 +325,17 @@ fn order_columns(
     Ok(Table { columns, key, ..table.clone() })
 }
 
-impl Gap {
+impl MissingObject {
     /// Returns whether delivery works without this, only slower. Rebuilding a table may drop such an index.
     fn is_optional(&self) -> bool {
         match self {
             Self::Index(index, _) => index.suffix == BY_SET.suffix,
-            Self::Relay(_, gap) => matches!(gap, RelayGap::Index(_)),
+            Self::Relay(_, gap) => matches!(gap, RelayObject::Index(_)),
             _ => false,
         }
     }
 
-    pub fn describe(&self, Place { schema, name, .. }: &Place) -> String {
+    pub fn describe(&self, Location { schema, name, .. }: &Location) -> String {
         match self {
             Self::Table(_) => format!("the table `{schema}.{name}`"),
             Self::Columns(columns) => {

@@ -1,7 +1,7 @@
 //! The system table in which instances publish their stalls.
 
 use super::definitions::column;
-use super::{Holds, SINKS, SystemTables, TableDefinition};
+use super::{ColumnType, SINKS, SystemTables, TableDefinition};
 use crate::model::catalog::Catalog;
 use crate::problem::Problems;
 
@@ -9,10 +9,10 @@ use crate::problem::Problems;
 pub const STALLS: TableDefinition = TableDefinition {
     name: "__afterword_stalls",
     columns: &[
-        column("instance_id", Holds::BigInt),
-        column("deployment", Holds::Text),
-        column("stalls", Holds::Text),
-        column("expires_ms", Holds::BigInt),
+        column("instance_id", ColumnType::BigInt),
+        column("deployment", ColumnType::Text),
+        column("stalls", ColumnType::Text),
+        column("expires_ms", ColumnType::BigInt),
     ],
     key: "instance_id",
     indexes: &[],

@@ -1,7 +1,7 @@
 //! Validates the columns, keys and indexes of existing system tables, which the user may have created by hand.
 
 use super::change_sets::OUTBOX_WITH_SETS;
-use super::definitions::{Holds, PENDING, SystemIndex, TableDefinition, whole_columns, with_numeric_flags};
+use super::definitions::{ColumnType, PENDING, SystemIndex, TableDefinition, full_index_columns, with_numeric_flags};
 use super::looks_like;
 use crate::model::catalog::{Catalog, Column, GeneratedIds, Table};
 use crate::problem::{Problems, Span};
@@ -11,7 +11,7 @@ pub fn check(catalog: &Catalog, table: &Table, definition: &TableDefinition, spa
     let name = table.full_name();
     table.require_transactions(span, problems);
     for (wanted, column) in definition.columns.iter().zip(&table.columns) {
-        if let Some(objection) = column_problem(wanted.holds, column, catalog.is_loosely_typed) {
+        if let Some(objection) = column_problem(wanted.column_type, column, catalog.is_loosely_typed) {
             let hint = "alter it, or name a new table for `afterword migrate` to create";
             problems.error(span, format!("the column `{}` of `{name}` {objection}", column.name), hint);
         }
@@ -28,7 +28,7 @@ pub fn check_outbox(catalog: &Catalog, outbox: &Table, span: Span, problems: &mu
         problems.error(span, format!("row security may hide rows of `{name}`"), fix);
     }
     match outbox.generated_ids {
-        GeneratedIds::Rising => {}
+        GeneratedIds::Increasing => {}
         GeneratedIds::Cached => problems.error(
             span,
             format!("the sequence of `{name}` caches ids, which would deliver a key's events out of order"),
@@ -52,7 +52,7 @@ pub fn check_outbox(catalog: &Catalog, outbox: &Table, span: Span, problems: &mu
         let hint = if catalog.has_partial_indexes {
             format!("CREATE INDEX {index} ON {table} ({columns}) {filter};")
         } else {
-            format!("CREATE INDEX {index} ON {table} ({});", whole_columns(columns, predicate).join(", "))
+            format!("CREATE INDEX {index} ON {table} ({});", full_index_columns(columns, predicate).join(", "))
         };
         problems.warn(span, format!("`{name}` has no index of its pending rows, so each start reads all of it"), hint);
     }
@@ -68,21 +68,27 @@ pub fn check_sole_outbox_of_sets(catalog: &Catalog, outbox: &Table, span: Span, 
 }
 
 /// Returns the reason, if any, why an existing column cannot serve as this type.
-fn column_problem(wanted: Holds, column: &Column, is_loosely_typed: bool) -> Option<&'static str> {
+fn column_problem(wanted: ColumnType, column: &Column, is_loosely_typed: bool) -> Option<&'static str> {
     let kind = &column.kind;
     match wanted {
-        Holds::RisingId | Holds::Counter if !kind.is_integer() => Some("must be an integer"),
-        Holds::RisingId | Holds::Counter | Holds::Flag | Holds::CreationTime if !column.has_default => {
+        ColumnType::Serial | ColumnType::Counter if !kind.is_integer() => Some("must be an integer"),
+        ColumnType::Serial | ColumnType::Counter | ColumnType::Flag | ColumnType::CreationTime
+            if !column.has_default =>
+        {
             Some("needs a default")
         }
-        Holds::OptionalText | Holds::OptionalJson | Holds::OptionalTime if !column.is_nullable => {
+        ColumnType::OptionalText | ColumnType::OptionalJson | ColumnType::OptionalTime if !column.is_nullable => {
             Some("must allow NULL")
         }
-        Holds::OptionalTime if column.has_default => Some("must have no default, or new events would look delivered"),
+        ColumnType::OptionalTime if column.has_default => {
+            Some("must have no default, or new events would look delivered")
+        }
         _ if is_loosely_typed => None,
-        Holds::Flag if *kind != Kind::Bool => Some("must be a boolean"),
-        Holds::Json | Holds::OptionalJson if !matches!(kind, Kind::Json | Kind::Text) => Some("must hold JSON or text"),
-        Holds::Time | Holds::CreationTime | Holds::OptionalTime
+        ColumnType::Flag if *kind != Kind::Bool => Some("must be a boolean"),
+        ColumnType::Json | ColumnType::OptionalJson if !matches!(kind, Kind::Json | Kind::Text) => {
+            Some("must hold JSON or text")
+        }
+        ColumnType::Time | ColumnType::CreationTime | ColumnType::OptionalTime
             if !matches!(kind, Kind::Timestamp | Kind::TimestampTz) =>
         {
             Some("must be a timestamp")

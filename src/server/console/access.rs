@@ -49,7 +49,7 @@ pub async fn caller(
     check_host(deployment, headers)?;
     check_origin(headers)?;
     let authenticator = authenticator.ok_or_else(|| Error::denied("[auth] is not set"))?;
-    authenticator.caller(header_text(headers, header::AUTHORIZATION)).await
+    authenticator.authenticate(header_text(headers, header::AUTHORIZATION)).await
 }
 
 /// Guards the delivery pages. There a caller without a tenant sees all tenants, so an invalid token claim must fail.

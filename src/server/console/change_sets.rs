@@ -39,7 +39,7 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     let limit = limit.unwrap_or(usize::MAX).min(call.context.limits.page_rows);
     let request = match verb {
         "list" => Request::Recent { state, last: before.is_some().then(|| parse_id(before)).transpose()?, limit },
-        "queue" => Request::Queue { limit },
+        "queue" => Request::ReviewQueue { limit },
         "show" => Request::Show { id: parse_id(id)?, detail: Detail::Conflicts },
         "undo" => Request::Undo { ids, options },
         "approve" => Request::Approve { id: parse_id(id)?, reason },

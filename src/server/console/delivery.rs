@@ -44,7 +44,9 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     let deadline = call.context.deadline;
     match verb {
         "replay" | "discard" => replay_or_discard(call, verb, &selector).await,
-        _ => timeout_at(deadline.at, query(call, verb, &selector, before)).await.map_err(|_| deadline.passed())?,
+        _ => {
+            timeout_at(deadline.at, query(call, verb, &selector, before)).await.map_err(|_| deadline.timeout_error())?
+        }
     }
 }
 

@@ -150,7 +150,8 @@ impl Console {
             ReceiveError::CutShort(error) | ReceiveError::TimedOut(error) | ReceiveError::Busy(error) => error,
         })?;
         let permits = if name.starts_with("sets.") { &self.change_set_permits } else { &self.delivery_permits };
-        let permit = timeout_at(deadline.at, permits.clone().acquire_owned()).await.map_err(|_| deadline.passed())?;
+        let permit =
+            timeout_at(deadline.at, permits.clone().acquire_owned()).await.map_err(|_| deadline.timeout_error())?;
         let running = self.running.clone();
         let memory = client.response_memory(limits);
         // Spawn a task, so that the call runs to completion even if the caller disconnects.
@@ -219,7 +220,7 @@ impl Call<'_> {
         let config = &self.deployment.config;
         let caller = self.context.caller;
         let delivery = access::check_operator(self.deployment, caller).is_ok().then(|| {
-            let tables = model.tables.iter().filter(|table| table.gives_events());
+            let tables = model.tables.iter().filter(|table| table.has_events());
             json!({
                 "captures": Vec::from_iter(self.deployment.sources.event_tables().map(|capture| &capture.name)),
                 "sinks": Vec::from_iter(config.sinks.iter().map(|sink| &sink.name)),
@@ -232,7 +233,7 @@ impl Call<'_> {
             "tenant": caller.tenant,
             "delivery": delivery,
             "page_rows": config.limits.page_rows,
-            "has_sets": model.changes.is_some(),
+            "has_sets": model.change_sets.is_some(),
         }))
     }
 

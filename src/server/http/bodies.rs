@@ -13,7 +13,7 @@ use super::client::{Client, ExecutionPermit};
 use crate::config::Limits;
 use crate::error::{Code, Error};
 use crate::runtime::memory::{Reservation, UNIT};
-use crate::value::Chunks;
+use crate::value::JsonChunks;
 
 const LARGE_BODY: usize = 256 << 10;
 const MIN_BODY_BUDGET: usize = 64 << 20;
@@ -66,7 +66,7 @@ impl Client {
             }
             bytes.extend_from_slice(&data);
         }
-        memory.settle(bytes.len());
+        memory.reset_to(bytes.len());
         let permit = timeout_at(deadline, self.begin_execution()).await.ok().flatten();
         let permit =
             permit.ok_or_else(|| ReceiveError::Busy(Error::new(Code::Unavailable, "the server is too busy")))?;
@@ -80,13 +80,13 @@ impl Client {
 }
 
 /// Returns a body that releases `memory` as the response is sent.
-pub fn response_body(response: Chunks, memory: Reservation) -> Body {
+pub fn response_body(response: JsonChunks, memory: Reservation) -> Body {
     let remaining = response.len();
     let mut chunks = response.into_bytes();
     if remaining <= UNIT {
         return if chunks.len() == 1 { chunks.remove(0).into() } else { chunks.concat().into() };
     }
-    memory.settle(remaining);
+    memory.reset_to(remaining);
     Body::new(ResponseBody { chunks: chunks.into_iter(), remaining, memory })
 }
 
@@ -114,7 +114,7 @@ impl HttpBody for ResponseBody {
 
     fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let Some(mut bytes) = self.chunks.next() else { return Poll::Ready(None) };
-        self.memory.settle(self.remaining);
+        self.memory.reset_to(self.remaining);
         self.remaining -= bytes.len();
         if self.remaining == 0 {
             bytes = Bytes::from_owner(LastChunk { bytes, _memory: self.memory.clone() });

@@ -43,7 +43,7 @@ impl LogLag {
     fn of_slot(checkpoint: Option<&Checkpoint>, earlier: Option<Slot>, slot: Option<Slot>) -> Self {
         let gap_in = |slot: &Option<Slot>| checkpoint?.gap_reason(slot.as_ref());
         let gap = gap_in(&slot).filter(|why| gap_in(&earlier) == Some(why));
-        let position = checkpoint.map(Checkpoint::floor).or_else(|| slot.as_ref()?.confirmed);
+        let position = checkpoint.map(Checkpoint::min_needed_lsn).or_else(|| slot.as_ref()?.confirmed);
         Self {
             position: position.map(|lsn| lsn.to_string()),
             retained_bytes: slot.as_ref().map_or(0, |slot| slot.retained_bytes),
@@ -67,6 +67,13 @@ impl LogLag {
     }
 }
 
+/// Where `LogCapture::begin` has started the capture.
+pub enum Begun {
+    Already,
+    InSlot,
+    InBinlog(BinlogPosition),
+}
+
 impl LogCapture {
     pub async fn status(&self, settings: &CaptureSettings) -> Result<LogStatus> {
         let earlier = self.slot().await?;
@@ -83,7 +90,8 @@ impl LogCapture {
         let requests = leader.as_ref().map(|leader| leader.requests.clone()).unwrap_or_default();
         let pending = checkpoint.iter().flat_map(|checkpoint| checkpoint.tables.iter()).filter(|(table, record)| {
             let is_requested = requests.get(*table).is_some_and(|count| *count != record.requested);
-            (is_requested || !record.snapshots.is_empty()) && (record.index.is_some() || settings.model.logs(table))
+            (is_requested || !record.snapshots.is_empty())
+                && (record.index.is_some() || settings.model.is_logged(table))
         });
         let leader = leader.filter(|leader| leader.is_live);
         let error = leader.as_ref().and_then(|it| serde_json::from_str::<CaptureError>(it.trouble.as_ref()?).ok());
@@ -101,21 +109,20 @@ impl LogCapture {
         })
     }
 
-    /// Sets up the capture, or returns `None` if it has a checkpoint or a slot. A slot has no binlog position.
-    pub async fn begin(&self, settings: &CaptureSettings) -> Result<Option<Option<BinlogPosition>>> {
+    /// Starts the capture from now, unless it has a checkpoint or a slot.
+    pub async fn begin(&self, settings: &CaptureSettings) -> Result<Begun> {
         if self.checkpoint().await?.is_some() || self.slot().await?.is_some() {
-            return Ok(None);
+            return Ok(Begun::Already);
         }
         let checkpoint = self.start_from_now(settings, None).await?;
-        self.log_store.begin(&self.deployment, &checkpoint.to_json()).await.map(|()| Some(checkpoint.binlog_position))
+        self.log_store.begin(&self.deployment, &checkpoint.to_json()).await?;
+        Ok(checkpoint.binlog_position.map_or(Begun::InSlot, Begun::InBinlog))
     }
 
     async fn start_from_now(&self, settings: &CaptureSettings, earlier: Option<&Checkpoint>) -> Result<Checkpoint> {
         let (lsn, binlog_position) = match self.source.position_tracking() {
             PositionTracking::Slots(slots) => (slots.create_slot().await?, None),
-            PositionTracking::BinlogPositions(binlog) => {
-                binlog.binlog_position(None).await.map(|end| (end.lsn, Some(end)))?
-            }
+            PositionTracking::BinlogPositions(binlog) => binlog.resolve(None).await.map(|end| (end.lsn, Some(end)))?,
         };
         Ok(Checkpoint::new(lsn, binlog_position, true, settings, earlier))
     }
@@ -148,7 +155,7 @@ impl LogCapture {
     }
 
     async fn take_over(&self, lease: i64) -> Result<()> {
-        let owner = LeaseOwner { instance: lease, label: "afterword log".into(), departed: Vec::new() };
+        let owner = LeaseOwner { instance: lease, label: "afterword log".into(), known_dead: Vec::new() };
         self.log_store.acquire_leadership(lease, &owner, &self.deployment, true).await.map(drop)
     }
 
@@ -156,7 +163,7 @@ impl LogCapture {
     async fn take_over_and_drop_slot(&self, lease: i64) -> Result<bool> {
         self.require_ownership().await?;
         let slot = self.slot().await?;
-        if slot.as_ref().is_some_and(|slot| !slot.is_fit || slot.reader == Some(SlotReader::Other)) {
+        if slot.as_ref().is_some_and(|slot| !slot.is_compatible || slot.reader == Some(SlotReader::Other)) {
             return Err(Error::bad_input(format!("the slot `{}` is in use by another program", self.slot)));
         }
         if self.has_system_tables {
@@ -180,7 +187,7 @@ impl LogCapture {
                     "PostgreSQL's log cannot be read from a chosen position: name an existing slot instead",
                 ));
             }
-            (PositionTracking::BinlogPositions(binlog), _) => chosen = Some(binlog.binlog_position(at).await?),
+            (PositionTracking::BinlogPositions(binlog), _) => chosen = Some(binlog.resolve(at).await?),
         }
         self.take_over_and_drop_slot(lease).await?;
         // Keep the old checkpoint until it is replaced, so that a failed reset still knows what consumers have.

@@ -80,7 +80,7 @@ impl Barriers {
         Ok(events.iter().map(|event| &**event).filter(|it| it.is_barrier() || self.is_behind_barrier(it)).collect())
     }
 
-    pub fn note_recorded(&mut self, events: &[Arc<Event>], deliveries: &[Delivery]) {
+    pub fn mark_recorded(&mut self, events: &[Arc<Event>], deliveries: &[Delivery]) {
         for delivery in deliveries {
             self.unrecorded_blocked.remove(&delivery.event);
         }
@@ -121,7 +121,7 @@ impl Barriers {
     }
 
     /// Removes from `parked.events` those that may not be sent yet, and reschedules them or makes them dead letters.
-    pub async fn sift(
+    pub async fn retain_sendable(
         &mut self,
         log_store: &dyn LogStore,
         sink: &SinkScope,

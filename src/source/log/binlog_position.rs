@@ -11,15 +11,15 @@ use tokio::sync::watch;
 use super::LogCapture;
 use super::cascades::CascadeGraph;
 use super::checkpoint::{Checkpoint, DATABASE_REWOUND};
-use super::protocol::{BinlogPosition, BinlogPositions, Changes, Following, Image, Message, PositionTracking};
+use super::protocol::{BinlogPosition, BinlogPositions, ChangeStream, Image, Message, PositionTracking, StreamOptions};
 use crate::error::Result;
 use crate::event::Lsn;
 use crate::source::CaptureSettings;
 use crate::value::json;
 
 impl LogCapture {
-    async fn stream_of(&self, tables: Vec<String>, from: &BinlogPosition) -> Result<Box<dyn Changes>> {
-        let following = Following { tables, confirmed: watch::Sender::default().subscribe() };
+    async fn stream_of(&self, tables: Vec<String>, from: &BinlogPosition) -> Result<Box<dyn ChangeStream>> {
+        let following = StreamOptions { tables, confirmed: watch::Sender::default().subscribe() };
         self.source.stream(from.lsn, Some(from), following).await
     }
 
@@ -33,10 +33,12 @@ impl LogCapture {
         let Some(stored) = leader.and_then(|leader| leader.checkpoint) else { return Ok(()) };
         let mut checkpoint = Checkpoint::parse(&stored)?;
         let is_current = |start: &BinlogPosition| {
-            checkpoint.position == start.lsn.into() && checkpoint.floor() == start.lsn && !checkpoint.has_diverged
+            checkpoint.position == start.lsn.into()
+                && checkpoint.min_needed_lsn() == start.lsn
+                && !checkpoint.has_diverged
         };
         let Some(mut reached) = checkpoint.binlog_position.clone().filter(is_current) else { return Ok(()) };
-        let end = binlog.end(&reached).await?;
+        let end = binlog.end_of_log(&reached).await?;
         if reached.lsn >= end {
             return Ok(());
         }
@@ -47,7 +49,7 @@ impl LogCapture {
             stream.fill().await?;
             while let Some(message) = stream.next()? {
                 match message {
-                    Message::Anchored { binlog_position: next, is_passing: false } => reached = next,
+                    Message::ReachedBinlog { binlog_position: next, has_pending_xa: false } => reached = next,
                     _ => return Ok(()),
                 }
             }
@@ -71,11 +73,13 @@ impl LogCapture {
             return Ok(Err(DATABASE_REWOUND));
         }
         let later = latest.iter().chain(sent.commit.binlog_position.as_deref()).filter(|it| it.lsn > stored.lsn);
-        let found = binlog.find(stored, later.max_by_key(|it| it.lsn), position.lsn.max(sent.commit.lsn)).await?;
+        let found = binlog
+            .find_resume_position(stored, later.max_by_key(|it| it.lsn), position.lsn.max(sent.commit.lsn))
+            .await?;
         if found.is_err()
             && let Some(table) = &self.logged_bookkeeping
             && let Some(oldest) = binlog.after_one_purged(stored).await?
-            && self.was_stored_before(table, stored, &oldest, binlog.end(&oldest).await?).await?
+            && self.was_stored_before(table, stored, &oldest, binlog.end_of_log(&oldest).await?).await?
         {
             return Ok(Ok(oldest));
         }
@@ -103,7 +107,7 @@ impl LogCapture {
                     Message::Relation(relation) => {
                         columns = ["slot", "bookmark"].map(|it| relation.table.column_position(it))
                     }
-                    Message::Anchored { binlog_position, .. } => reached = binlog_position.lsn,
+                    Message::ReachedBinlog { binlog_position, .. } => reached = binlog_position.lsn,
                     Message::Reached(lsn) => reached = lsn,
                     Message::Change { old, new, .. }
                         if text(old.or(new), columns[0]).is_none_or(|slot| slot == self.slot) =>
@@ -111,7 +115,7 @@ impl LogCapture {
                         let earlier = text(old, columns[1]).and_then(|json| Checkpoint::parse(&json).ok());
                         return Ok(earlier.is_some_and(|earlier| earlier.binlog_position.as_ref() == Some(expected)));
                     }
-                    Message::Begin { .. } | Message::Place(_) | Message::Change { .. } => {}
+                    Message::Begin { .. } | Message::Ordinal(_) | Message::Change { .. } => {}
                     _ => return Ok(false),
                 }
             }

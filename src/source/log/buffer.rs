@@ -8,6 +8,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use slab::Slab;
+
 use super::sink_progress::SinkProgress;
 use crate::event::Event;
 use crate::store::{JournalCursor, JournalCursors};
@@ -22,7 +24,7 @@ pub struct Capacity {
     pub events: usize,
     pub bytes: usize,
     /// The limit for snapshot rows, which a crash repeats with new ids. They arrive in batches of an eighth of this.
-    pub reads: usize,
+    pub snapshot_rows: usize,
 }
 
 /// `C` is the type of the checkpoints.
@@ -31,15 +33,14 @@ pub struct Buffer<C> {
     first_id: i64,
     events: VecDeque<Arc<Event>>,
     bytes: usize,
-    reads: usize,
+    snapshot_rows: usize,
     checkpoints: VecDeque<PendingCheckpoint<C>>,
     /// The last checkpoint is being stored, so `push` must not overwrite it.
     is_sealed: bool,
     /// The checkpoints up to this event id are flushed without waiting for any sink.
     urgent_end: i64,
-    /// This instance's sinks in configuration order, followed by the sinks that only other instances have.
-    sinks: Vec<Sink>,
-    local_sinks: usize,
+    /// A sink keeps its position here until it is retired.
+    sinks: Slab<Sink>,
 }
 
 struct PendingCheckpoint<C> {
@@ -51,6 +52,8 @@ struct PendingCheckpoint<C> {
 
 struct Sink {
     id: i64,
+    /// This instance delivers to it. For any other sink, all events go to the journal.
+    is_local: bool,
     progress: SinkProgress,
     advanced_at: Instant,
     /// The sink made no progress for `STALL_TIME`, and has accepted nothing since.
@@ -73,7 +76,7 @@ pub struct Flush<C> {
 impl Sink {
     fn new(id: i64, cursor: JournalCursor, now: Instant) -> Self {
         let progress = SinkProgress::starting_at(cursor);
-        Self { id, progress, advanced_at: now, is_stalled: false, parked_since_accepting: 0 }
+        Self { id, is_local: false, progress, advanced_at: now, is_stalled: false, parked_since_accepting: 0 }
     }
 }
 
@@ -85,22 +88,26 @@ impl<C: Clone> Buffer<C> {
         for cursor in stored.sinks.values_mut().filter(|_| stored.end < first_id) {
             cursor.finished.push(stored.end..first_id);
         }
-        let mut sinks = Vec::new();
+        let mut sinks = Slab::new();
         for &id in local {
-            sinks.push(Sink::new(id, stored.sinks.remove(&id).unwrap_or(JournalCursor::at(first_id)), now));
+            sinks.insert(Sink {
+                is_local: true,
+                ..Sink::new(id, stored.sinks.remove(&id).unwrap_or(JournalCursor::at(first_id)), now)
+            });
         }
-        sinks.extend(stored.sinks.into_iter().map(|(id, cursor)| Sink::new(id, cursor, now)));
+        for (id, cursor) in stored.sinks {
+            sinks.insert(Sink::new(id, cursor, now));
+        }
         Self {
             capacity,
             first_id,
             events: VecDeque::new(),
             bytes: 0,
-            reads: 0,
+            snapshot_rows: 0,
             checkpoints: VecDeque::new(),
             is_sealed: false,
             urgent_end: 0,
             sinks,
-            local_sinks: local.len(),
         }
     }
 
@@ -108,8 +115,8 @@ impl<C: Clone> Buffer<C> {
         self.events.len() >= self.capacity.events || self.bytes >= self.capacity.bytes
     }
 
-    pub fn has_room_for_reads(&self) -> bool {
-        8 * self.reads <= 7 * self.capacity.reads
+    pub fn has_room_for_snapshot(&self) -> bool {
+        8 * self.snapshot_rows <= 7 * self.capacity.snapshot_rows
     }
 
     /// Returns whether every checkpoint is stored.
@@ -129,7 +136,7 @@ impl<C: Clone> Buffer<C> {
     /// Appends the events and assigns their ids. The checkpoint must follow all of them.
     pub fn push(&mut self, events: Vec<Event>, checkpoint: C, now: Instant) {
         let next = self.end_id();
-        for sink in self.sinks.iter_mut().filter(|sink| sink.progress.first_unfinished() == next) {
+        for (_, sink) in self.sinks.iter_mut().filter(|(_, sink)| sink.progress.first_unfinished() == next) {
             sink.advanced_at = now;
         }
         if events.is_empty()
@@ -142,18 +149,18 @@ impl<C: Clone> Buffer<C> {
         for (event, id) in events.into_iter().zip(next..) {
             has_barrier |= event.is_barrier();
             self.bytes += event.size();
-            self.reads += usize::from(event.is_of_snapshot());
+            self.snapshot_rows += usize::from(event.is_snapshot());
             self.events.push_back(Arc::new(Event { id, ..event }));
         }
         self.checkpoints.push_back(PendingCheckpoint { end: self.end_id(), checkpoint, pushed_at: now });
         self.is_sealed = false;
         if has_barrier {
-            self.hurry();
+            self.expedite_flush();
         }
     }
 
     /// Makes the next flush include everything pushed so far, without waiting for any sink.
-    pub fn hurry(&mut self) {
+    pub fn expedite_flush(&mut self) {
         self.urgent_end = self.end_id();
     }
 
@@ -163,7 +170,7 @@ impl<C: Clone> Buffer<C> {
 
     /// Returns the events that the sink has yet to be handed, or `None` if it has to read the journal first.
     pub fn unread(&self, sink: usize) -> Option<impl Iterator<Item = &Arc<Event>>> {
-        Some(self.events.range(usize::try_from(self.progress(sink).next() - self.first_id).ok()?..))
+        Some(self.events.range(usize::try_from(self.progress(sink).next_id() - self.first_id).ok()?..))
     }
 
     pub fn hand_out(&mut self, sink: usize, events: Vec<Arc<Event>>, last: i64, now: Instant) {
@@ -176,12 +183,12 @@ impl<C: Clone> Buffer<C> {
         if !are_accepted {
             self.sinks[sink].parked_since_accepting += count;
         } else if count > 0 {
-            self.note_recovery(sink);
+            self.end_stall(sink);
         }
     }
 
     /// Ends the sink's stall, because it has accepted an event.
-    pub fn note_recovery(&mut self, sink: usize) {
+    pub fn end_stall(&mut self, sink: usize) {
         self.sinks[sink].is_stalled = false;
         self.sinks[sink].parked_since_accepting = 0;
     }
@@ -196,35 +203,52 @@ impl<C: Clone> Buffer<C> {
         outcome
     }
 
+    /// Makes the sink one that this instance delivers to, and returns its position. Events that it had in flight are
+    /// unread again. No flush may be under way, since that would not keep its events for a new sink.
+    pub fn attach(&mut self, id: i64, now: Instant) -> usize {
+        let known = self.sinks.iter().find(|(_, sink)| sink.id == id).map(|(position, _)| position);
+        let position = known.unwrap_or_else(|| self.sinks.insert(Sink::new(id, JournalCursor::at(self.first_id), now)));
+        let progress = self.progress(position);
+        let cursor = progress.cursor(i64::MAX).unwrap_or(JournalCursor::at(self.first_id));
+        self.sinks[position] = Sink { is_local: true, ..Sink::new(id, cursor, now) };
+        position
+    }
+
+    /// The sink's events go to the journal from now on, until it is retired or attached again.
+    pub fn detach(&mut self, id: i64) {
+        for (_, sink) in self.sinks.iter_mut().filter(|(_, sink)| sink.id == id) {
+            sink.is_local = false;
+        }
+    }
+
     pub fn sink_ids(&self) -> Vec<i64> {
-        self.sinks.iter().map(|sink| sink.id).collect()
+        self.sinks.iter().map(|(_, sink)| sink.id).collect()
     }
 
     /// Updates the sinks that only other instances have: adds the `active` ones, and removes the rest.
     pub fn set_active_sinks(&mut self, active: &[i64], now: Instant) {
-        let retired = self.sinks.extract_if(self.local_sinks.., |sink| !active.contains(&sink.id));
-        retired.for_each(drop);
+        self.sinks.retain(|_, sink| sink.is_local || active.contains(&sink.id));
         for &id in active {
-            if self.sinks.iter().all(|sink| sink.id != id) {
-                self.sinks.push(Sink::new(id, JournalCursor::at(self.first_id), now));
+            if self.sinks.iter().all(|(_, sink)| sink.id != id) {
+                self.sinks.insert(Sink::new(id, JournalCursor::at(self.first_id), now));
             }
         }
     }
 
     /// Returns each sink's cursor in a journal that ends before the id `end`.
     pub fn cursors(&self, end: i64) -> JournalCursors {
-        let sinks = self.sinks.iter().filter_map(|sink| Some((sink.id, sink.progress.cursor(end)?)));
+        let sinks = self.sinks.iter().filter_map(|(_, sink)| Some((sink.id, sink.progress.cursor(end)?)));
         JournalCursors { end, sinks: sinks.collect() }
     }
 
     /// Returns whether a flush or a spill could become due just because time passes.
-    pub fn is_waiting(&self) -> bool {
-        !self.is_flushed() || self.sinks.iter().any(|sink| sink.progress.in_flight_count() > 0)
+    pub fn needs_polling(&self) -> bool {
+        !self.is_flushed() || self.sinks.iter().any(|(_, sink)| sink.progress.in_flight_count() > 0)
     }
 
-    pub fn note_stalls(&mut self, now: Instant) {
+    pub fn detect_stalls(&mut self, now: Instant) {
         let end = self.end_id();
-        for sink in self.sinks.iter_mut().filter(|sink| sink.progress.first_unfinished() < end) {
+        for (_, sink) in self.sinks.iter_mut().filter(|(_, sink)| sink.progress.first_unfinished() < end) {
             sink.is_stalled |= now - sink.advanced_at >= STALL_TIME;
         }
     }
@@ -239,12 +263,12 @@ impl<C: Clone> Buffer<C> {
     pub fn should_park(&self, sink: usize) -> bool {
         let Sink { progress, is_stalled, parked_since_accepting, .. } = &self.sinks[sink];
         let is_within_limit = parked_since_accepting + progress.in_flight_count() <= self.capacity.events / 4;
-        let span = (progress.next() - progress.first_unfinished()) as usize;
+        let span = (progress.next_id() - progress.first_unfinished()) as usize;
         progress.in_flight_count() > 0 && (*is_stalled && is_within_limit || span > 4 * self.capacity.events)
     }
 
     pub fn next_flush(&mut self, now: Instant) -> Option<Flush<C>> {
-        let finished = self.sinks.iter().map(|sink| sink.progress.first_unfinished()).min().unwrap_or(i64::MAX);
+        let finished = self.sinks.iter().map(|(_, sink)| sink.progress.first_unfinished()).min().unwrap_or(i64::MAX);
         let end = finished.max(self.first_id).max(self.urgent_end).max(self.spill_end(now).unwrap_or(0));
         let checkpoints = self.checkpoints.partition_point(|pending| pending.end <= end);
         let PendingCheckpoint { end, checkpoint, .. } = self.checkpoints.get(checkpoints.checked_sub(1)?)?;
@@ -260,21 +284,23 @@ impl<C: Clone> Buffer<C> {
         let end = self.end_id();
         // A sink is starved if it has nearly run out of events while the full buffer blocks the reader.
         let has_little_left =
-            |sink: &Sink| end - sink.progress.next() + sink.progress.in_flight_count() as i64 <= length / 8;
-        let blocks_reader = self.is_full() || !self.has_room_for_reads();
-        let is_any_starved = blocks_reader && self.sinks[..self.local_sinks].iter().any(has_little_left);
-        let is_inactive = |at: usize| at >= self.local_sinks || self.is_stalled(at) && !self.should_park(at);
+            |sink: &Sink| end - sink.progress.next_id() + sink.progress.in_flight_count() as i64 <= length / 8;
+        let blocks_reader = self.is_full() || !self.has_room_for_snapshot();
+        let is_any_starved = blocks_reader && self.sinks.iter().any(|(_, sink)| sink.is_local && has_little_left(sink));
+        let is_inactive = |at: usize| !self.sinks[at].is_local || self.is_stalled(at) && !self.should_park(at);
         let is_slow = |at: &usize| {
             let progress = self.progress(*at);
             let blocks_others = is_any_starved && progress.first_unfinished() - self.first_id <= length / 4;
-            progress.first_unfinished() < end && (is_inactive(*at) || progress.next() < self.first_id || blocks_others)
+            progress.first_unfinished() < end
+                && (is_inactive(*at) || progress.next_id() < self.first_id || blocks_others)
         };
-        let (slow, others): (Vec<_>, Vec<_>) = (0..self.sinks.len()).partition(is_slow);
+        let (slow, others): (Vec<_>, Vec<_>) = self.sinks.iter().map(|(at, _)| at).partition(is_slow);
         let fills_a_block = 4 * self.events.len() >= self.capacity.events || 4 * self.bytes >= self.capacity.bytes;
         let is_due = is_any_starved
             || now - self.checkpoints.front()?.pushed_at >= SPILL_DELAY
             || fills_a_block && slow.iter().all(|&at| is_inactive(at));
-        (is_due && !slow.is_empty()).then(|| others.into_iter().map(|at| self.progress(at).next()).fold(end, i64::min))
+        (is_due && !slow.is_empty())
+            .then(|| others.into_iter().map(|at| self.progress(at).next_id()).fold(end, i64::min))
     }
 
     /// Drops the events and checkpoints of a flush that has been stored.
@@ -283,7 +309,7 @@ impl<C: Clone> Buffer<C> {
         self.checkpoints.drain(..flush.checkpoints);
         for event in self.events.drain(..flush.events) {
             self.bytes -= event.size();
-            self.reads -= usize::from(event.is_of_snapshot());
+            self.snapshot_rows -= usize::from(event.is_snapshot());
         }
         self.first_id = flush.end;
     }

@@ -229,7 +229,7 @@ impl Checkpoint {
             let name = &table.aggregate;
             if !self.tables.contains_key(name) {
                 let is_former = |name: &String, record: &mut Arc<TableRecord>| {
-                    record.rename_history.is_same_object(table) && !model.logs(name)
+                    record.rename_history.is_same_object(table) && !model.is_logged(name)
                 };
                 let former = Arc::make_mut(&mut self.tables).extract_if(.., is_former).next();
                 // A renamed relay table needs no snapshot: its rows were sent under its former name.
@@ -237,7 +237,7 @@ impl Checkpoint {
                 let (former_name, former) = former.unzip();
                 let mut record = TableRecord { requested: 0, ..Arc::unwrap_or_clone(former.unwrap_or_default()) };
                 let was_captured = Arc::make_mut(&mut self.former_tables).remove(name);
-                if needs_snapshot && settings.config.log.snapshots {
+                if needs_snapshot && settings.config.log.initial_snapshot {
                     record.snapshots.clear();
                     let kind = if was_captured { SnapshotKind::RESYNC } else { SnapshotKind::WHOLE_TABLE };
                     record.snapshots.request(kind, false);
@@ -260,8 +260,8 @@ impl Checkpoint {
 
     /// Removes the tables that the rules no longer capture. Returns those that still had unsent changes.
     pub fn drop_uncaptured(&mut self, settings: &CaptureSettings) -> Vec<String> {
-        let dropped =
-            Arc::make_mut(&mut self.tables).extract_if(.., |name, it| it.index.is_none() && !settings.model.logs(name));
+        let dropped = Arc::make_mut(&mut self.tables)
+            .extract_if(.., |name, it| it.index.is_none() && !settings.model.is_logged(name));
         let mut unsent = Vec::new();
         for (table, record) in Vec::from_iter(dropped) {
             unsent.extend(record.behind.map(|_| table.clone()));
@@ -304,7 +304,7 @@ impl Checkpoint {
     }
 
     /// Returns the position before which no table needs the log.
-    pub fn floor(&self) -> Lsn {
+    pub fn min_needed_lsn(&self) -> Lsn {
         self.tables.values().filter_map(|record| record.behind).fold(self.position, Position::min).lsn
     }
 
@@ -313,7 +313,9 @@ impl Checkpoint {
         match slot {
             None => Some("the slot is gone"),
             Some(slot) if slot.is_lost => Some("the server has removed log that the slot needed"),
-            Some(slot) if !slot.is_fit || slot.confirmed.is_none_or(|confirmed| confirmed > self.floor()) => {
+            Some(slot)
+                if !slot.is_compatible || slot.confirmed.is_none_or(|confirmed| confirmed > self.min_needed_lsn()) =>
+            {
                 Some("the slot has been made anew, or read by another program")
             }
             Some(slot) if slot.end_of_log < self.sent.commit.end() || slot.confirmed < Some(self.slot_start) => {

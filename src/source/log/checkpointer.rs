@@ -55,7 +55,7 @@ impl Checkpointer {
             let has_stored = self.store(silence).await?;
             self.prune().await?;
             drop(storing);
-            let is_waiting = session.buffer.lock().is_waiting()
+            let is_waiting = session.buffer.lock().needs_polling()
                 || !self.stored_cursors.sinks.is_empty()
                 || !self.former_indexes.is_empty();
             let pause = if is_waiting { LOOK_INTERVAL.min(silence) } else { silence };
@@ -73,16 +73,15 @@ impl Checkpointer {
 
     /// Once nothing reads or sends any more, stores what is left, so that the next leader sends nothing twice.
     pub async fn hand_over(&mut self) -> Result<()> {
-        self.session.buffer.lock().hurry();
+        self.session.buffer.lock().expedite_flush();
         self.store(Duration::ZERO).await?;
         self.session.capture.log_store.resign(self.session.lease).await
     }
 
     fn ask_stalled_sinks_to_park(&self) {
         let mut buffer = self.session.buffer.lock();
-        buffer.note_stalls(Instant::now());
-        for (_, request) in self.session.park_requests.iter().enumerate().filter(|(sink, _)| buffer.should_park(*sink))
-        {
+        buffer.detect_stalls(Instant::now());
+        for (_, request) in self.session.park_requests.lock().iter().filter(|(sink, _)| buffer.should_park(**sink)) {
             request.notify_one();
         }
     }
@@ -91,6 +90,7 @@ impl Checkpointer {
     /// lies before the checkpoint. Says whether it stored anything.
     async fn store(&mut self, silence: Duration) -> Result<bool> {
         let session = &*self.session;
+        let _flushing = session.flushing.lock().await;
         let settings = self.session.settings();
         let waited = self.stored_at.map_or(Duration::MAX, |time| time.elapsed());
         loop {
@@ -117,7 +117,7 @@ impl Checkpointer {
                 partitions: partitions.and_then(|partitions| serde_json::to_string(partitions).ok()),
                 deployment: settings.config.name.as_deref().unwrap_or_default(),
                 checkpoint: flush.as_ref().map(|flush| flush.checkpoint.to_json()),
-                trouble: session.condition.borrow().trouble().and_then(|it| serde_json::to_string(it).ok()),
+                trouble: session.condition.borrow().error().and_then(|it| serde_json::to_string(it).ok()),
                 spilled: flush.as_ref().map_or(&[], |flush| &flush.spilled),
                 cursors: &cursors,
                 index_writes: &index_writes,
@@ -148,7 +148,7 @@ impl Checkpointer {
                 }
                 session.index_writes.lock().mark_stored(flush.checkpoint.index_writes);
                 session.buffer.lock().release(flush);
-                session.confirmed.send_replace(flush.checkpoint.floor());
+                session.confirmed.send_replace(flush.checkpoint.min_needed_lsn());
                 session.flushed.notify_one();
                 // A barrier may have been waiting for its checkpoint.
                 session.news.send_if_modified(|()| !flush.spilled.is_empty());

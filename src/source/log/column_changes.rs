@@ -55,7 +55,7 @@ impl KnownColumns {
             by_name: table.columns.iter().map(|column| (column.name.clone(), KnownColumn::new(column))).collect(),
             key: key.map(|&column| table.columns[column].name.clone()).collect(),
             object_id: table.object_id,
-            file: table.file,
+            file: table.relfilenode,
             only_logged: BTreeSet::new(),
         }
     }
@@ -106,7 +106,7 @@ impl StreamPosition {
     /// empty, but its values were sent under a name that only the log shows. A binlog needs no such check, because it
     /// contains the rename statement.
     pub fn check_logged_columns(&mut self, relation: &Relation, at: Position, settings: &CaptureSettings) {
-        let Relation { table: logged, present, .. } = relation;
+        let Relation { table: logged, current: present, .. } = relation;
         let Some(table) = settings.model.table_named(&logged.full_name()) else { return };
         let history = self.checkpoint.tables.get(&table.aggregate).map(|record| &record.rename_history);
         let Some(history) = history.filter(|history| history.is_same_object(logged)) else { return };
@@ -137,7 +137,10 @@ impl StreamPosition {
     }
 
     fn resync_altered(&mut self, table: &Table, settings: &CaptureSettings) {
-        if settings.config.log.snapshots && table.relay.is_none() && !self.is_covered_by_snapshot(&table.aggregate) {
+        if settings.config.log.initial_snapshot
+            && table.relay.is_none()
+            && !self.is_covered_by_snapshot(&table.aggregate)
+        {
             let name = without_controls(&table.aggregate);
             tracing::info!(table = name, "its columns have changed, so the table is read again");
             self.restart_as_resync(&table.aggregate);

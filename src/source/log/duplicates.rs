@@ -5,27 +5,21 @@
 
 use std::collections::HashMap;
 
-use super::checkpoint::Checkpoint;
 use crate::error::Result;
-use crate::event::{Event, OrderKey, Position};
+use crate::event::{Event, Lsn, OrderKey, Position};
 use crate::store::{JournalCursors, LogStore, SinkScope};
 
 /// For each key, the last event that an earlier leader parked for one sink.
-pub struct Repeats {
+pub struct DuplicateFilter {
     /// The positions of those after the checkpoint. The log repeats them under new ids.
     positions: HashMap<OrderKey, Position>,
     /// The ids of those after the sink's cursor. The journal repeats the same ids, and snapshot rows have no position.
     ids: HashMap<OrderKey, i64>,
 }
 
-impl Repeats {
-    pub async fn load(
-        log_store: &dyn LogStore,
-        sink: &SinkScope,
-        checkpoint: Option<&Checkpoint>,
-        cursors: &JournalCursors,
-    ) -> Result<Self> {
-        let positions = log_store.parked_since(sink, checkpoint.map(Checkpoint::floor).unwrap_or_default()).await?;
+impl DuplicateFilter {
+    pub async fn load(log_store: &dyn LogStore, sink: &SinkScope, from: Lsn, cursors: &JournalCursors) -> Result<Self> {
+        let positions = log_store.parked_since(sink, from).await?;
         let ids = match cursors.sinks.get(&sink.id) {
             Some(cursor) => log_store.parked_from_id(sink, cursor.next).await?,
             None => Vec::new(),
@@ -33,7 +27,7 @@ impl Repeats {
         Ok(Self { positions: last_of_each_key(positions), ids: last_of_each_key(ids) })
     }
 
-    pub fn contains(&self, event: &Event) -> bool {
+    pub fn is_duplicate(&self, event: &Event) -> bool {
         // Cascading foreign keys can produce several events for one row at one position.
         let may_share_position = || event.logged.as_ref().and_then(|it| it.cascaded).is_some_and(|it| it.number > 0);
         let is_parked = |(last, at): (&Position, Position)| at < *last || at == *last && !may_share_position();

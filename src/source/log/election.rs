@@ -7,14 +7,14 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{CaptureError, CaptureErrorKind, Checkpointer, CommitMemory, Health, LogCapture, Session};
+use super::{CaptureError, CaptureErrorKind, Checkpointer, Health, LogCapture, SentTracker, Session};
 use crate::error::Result;
 use crate::event::Shards;
 use crate::problem::without_controls;
 use crate::runtime::instance::Instance;
 use crate::runtime::stall::Task;
 use crate::source::CaptureSettings;
-use crate::store::{LeaseRequest, SinkLeaseRequest};
+use crate::store::{LeaseRequest, SinkLeaseRequest, SinkScope};
 
 const STANDBY_INTERVAL: Duration = Duration::from_millis(250);
 /// How long an instance that is stopping waits for the database to take its leases back.
@@ -24,7 +24,7 @@ const HAND_BACK_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Candidate<'a> {
     pub capture: &'a Arc<LogCapture>,
     pub instance: &'a Instance,
-    pub commits: &'a Arc<CommitMemory>,
+    pub commits: &'a Arc<SentTracker>,
     pub settings: watch::Receiver<Arc<CaptureSettings>>,
     pub health: &'a watch::Sender<Health>,
     pub task: Arc<Task>,
@@ -52,7 +52,7 @@ impl Candidate<'_> {
             while let Some(lease) = self.leave.run_until_cancelled(self.stand_by()).await {
                 is_leader.send_replace(true);
                 if let Err(error) = self.lead(lease, &deliver).await? {
-                    Health::Troubled(error.into()).publish(self.health);
+                    Health::Unhealthy(error.into()).publish(self.health);
                     sleep(STANDBY_INTERVAL).await;
                 }
                 is_leader.send_replace(false);
@@ -63,26 +63,41 @@ impl Candidate<'_> {
             ended = campaign => ended?,
             () = self.stay_present(presence, is_leader.subscribe()) => {}
         }
-        _ = timeout(HAND_BACK_TIMEOUT, self.request_for_each_sink(LeaseRequest::ending(presence))).await;
+        _ = timeout(HAND_BACK_TIMEOUT, self.request_leases(&self.sinks(), LeaseRequest::ending(presence))).await;
         Ok(())
     }
 
-    /// Returns whether the lease stands at every sink.
-    async fn request_for_each_sink(&self, request: LeaseRequest) -> Result<bool> {
-        let table = &self.capture.table;
-        let requests =
-            Vec::from_iter(table.sinks.iter().map(|sink| SinkLeaseRequest { sink, subscription: None, request }));
-        Ok(table.outbox.request_leases(&self.instance.owner(), &requests).await?.is_some())
+    fn sinks(&self) -> Vec<SinkScope> {
+        let config = self.settings.borrow().config.clone();
+        config.sinks.iter().map(|sink| self.capture.table.scope(&config, sink)).collect()
+    }
+
+    /// Returns whether the lease stands at every one of the sinks.
+    async fn request_leases(&self, sinks: &[SinkScope], request: LeaseRequest) -> Result<bool> {
+        let requests = Vec::from_iter(sinks.iter().map(|sink| SinkLeaseRequest { sink, subscription: None, request }));
+        Ok(self.capture.table.outbox.request_leases(&self.instance.owner(), &requests).await?.is_some())
     }
 
     /// Keeps a lease on each sink. That keeps the sink from being retired, so that any leader stores its events.
     async fn stay_present(&self, lease: i64, mut is_leader: watch::Receiver<bool>) {
-        let mut is_new = true;
+        let mut reloads = self.settings.clone();
+        let mut present = Vec::<SinkScope>::new();
         loop {
+            let sinks = self.sinks();
+            let is_new = present != sinks;
+            present.retain(|earlier| sinks.iter().all(|sink| sink.id != earlier.id));
+            if !present.is_empty() {
+                _ = self.request_leases(&present, LeaseRequest::ending(lease)).await;
+            }
             let keep = if *is_leader.borrow_and_update() { Shards::MAX } else { 0 };
             let request = LeaseRequest { lease, is_new, is_leaving: false, keep, take: 0, evicts: is_new };
-            is_new = !self.request_for_each_sink(request).await.unwrap_or(false);
-            _ = timeout(self.term() / 4, is_leader.changed()).await;
+            let stands = self.request_leases(&sinks, request).await.unwrap_or(false);
+            present = if stands { sinks } else { Vec::new() };
+            tokio::select! {
+                _ = is_leader.changed() => {}
+                Ok(()) = reloads.changed() => {}
+                () = sleep(self.term() / 4) => {}
+            }
         }
     }
 
@@ -93,7 +108,7 @@ impl Candidate<'_> {
             match self.try_to_lead(lease).await {
                 Ok(None) => return lease,
                 Ok(Some(condition)) => condition,
-                Err(error) => Health::Troubled(error.into()),
+                Err(error) => Health::Unhealthy(error.into()),
             }
             .publish(self.health);
             sleep(STANDBY_INTERVAL.min(self.term() / 4)).await;
@@ -108,20 +123,22 @@ impl Candidate<'_> {
                 let owner = without_controls(&lead.deployment);
                 let detail =
                     format!("the slot is that of the deployment `{owner}`: give this one its own `slot`, under [log]");
-                Ok(Some(Health::Troubled(CaptureError::failing(detail))))
+                Ok(Some(Health::Unhealthy(CaptureError::failing(detail))))
             }
             Some(lead)
                 if lead.is_live && lead.instance != self.instance.id && !self.instance.has_died(lead.instance) =>
             {
-                lead.checkpoint.iter().for_each(|checkpoint| self.commits.note_stored(checkpoint));
+                lead.checkpoint.iter().for_each(|checkpoint| self.commits.merge_stored(checkpoint));
                 // What another instance tries again may be its own trouble alone.
                 let trouble = lead.trouble.and_then(|json| serde_json::from_str::<CaptureError>(&json).ok());
                 Ok(Some(
-                    trouble.filter(|it| it.kind != CaptureErrorKind::Failing).map_or(Health::Well, Health::Troubled),
+                    trouble
+                        .filter(|it| it.kind != CaptureErrorKind::Failing)
+                        .map_or(Health::Healthy, Health::Unhealthy),
                 ))
             }
             _ => Ok((!log_store.acquire_leadership(lease, &self.instance.owner(), deployment, false).await?)
-                .then_some(Health::Well)),
+                .then_some(Health::Healthy)),
         }
     }
 

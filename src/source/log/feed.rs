@@ -6,32 +6,49 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use tokio::sync::Mutex;
+use tokio::sync::Notify;
 use tokio::sync::watch;
 
 use super::barriers::{self, Barriers};
+use super::duplicates::DuplicateFilter;
 use super::session::Session;
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
+use crate::model::subscription::Subscription;
 use crate::source::parking::Parking;
 use crate::source::{Feed, Fresh, Parked, ParkedSinks, Remainder};
-use crate::store::{BatchLimit, DeliveryState, DueQuery, Parkable, Record};
+use crate::store::{BatchLimit, DeliveryState, DueQuery, Parkable, Record, SinkScope};
 
 pub struct LogFeed {
     session: Arc<Session>,
     /// The sink's position in the buffer.
     sink: usize,
+    /// `SinkConfig::digest` of the settings that it was opened for.
+    digest: i64,
     parking: Parking,
+    duplicates: DuplicateFilter,
+    park_request: Arc<Notify>,
     barriers: Mutex<Barriers>,
     /// The block of the journal that is being handed out.
     block: Mutex<Vec<Arc<Event>>>,
 }
 
 impl LogFeed {
-    pub fn new(session: Arc<Session>, sink: usize) -> Self {
-        let table = &session.capture.table;
-        let parking = Parking::new(table.clone(), table.sinks[sink].clone());
+    pub fn new(session: Arc<Session>, scope: SinkScope, digest: i64, sink: usize, duplicates: DuplicateFilter) -> Self {
+        let park_request = Arc::<Notify>::default();
+        session.park_requests.lock().insert(sink, park_request.clone());
+        let parking = Parking::new(session.capture.table.clone(), scope);
         let barriers = Mutex::new(Barriers::new());
-        Self { session, sink, parking, barriers, block: Mutex::default() }
+        Self { session, sink, digest, parking, duplicates, park_request, barriers, block: Mutex::default() }
+    }
+
+    /// Returns the subscription under the present schema. `None` once a reload has changed or removed the sink, since
+    /// the old receiver must not get what a new subscription selects.
+    fn subscription(&self) -> Option<Arc<Subscription>> {
+        let settings = self.session.settings();
+        let name = &self.parking.sink.name;
+        let is_current = settings.config.sinks.iter().any(|sink| sink.digest == self.digest && sink.name == *name);
+        settings.subscriptions.get(name).filter(|_| is_current).cloned()
     }
 
     /// The next events that the sink has not been handed.
@@ -43,7 +60,7 @@ impl LogFeed {
                 block.clear();
                 return Ok(fitting(events, room));
             }
-            buffer.progress(self.sink).next()
+            buffer.progress(self.sink).next_id()
         };
         if block.last().is_none_or(|last| last.id < next) {
             block.clear();
@@ -52,7 +69,13 @@ impl LogFeed {
             block.extend(stored.into_iter().map(|event| Arc::new(super::revive(event, &origin))));
         }
         let buffer = self.session.buffer.lock();
-        Ok(fitting(block.iter().filter(|event| buffer.progress(self.sink).awaits(event.id)), room))
+        Ok(fitting(block.iter().filter(|event| buffer.progress(self.sink).is_unread(event.id)), room))
+    }
+}
+
+impl Drop for LogFeed {
+    fn drop(&mut self) {
+        self.session.park_requests.lock().retain(|_, request| !Arc::ptr_eq(request, &self.park_request));
     }
 }
 
@@ -77,7 +100,7 @@ impl Feed for LogFeed {
         let Session { buffer, capture, .. } = &*self.session;
         let unread = self.unread(limit).await?;
 
-        let settings = self.session.settings();
+        let Some(subscription) = self.subscription() else { return Ok((Fresh::default(), Remainder::Blocked)) };
         // The originals are what gets parked, since other sinks share the stored event.
         let mut originals = Vec::new();
         let mut events = Vec::new();
@@ -85,13 +108,13 @@ impl Feed for LogFeed {
         let mut last = None;
         for original in unread {
             let mut event = original.clone();
-            let is_repeat = self.session.repeats[self.sink].contains(&event);
-            let is_wanted = !is_repeat && settings.subscriptions[self.sink].admit(&mut event);
+            let is_repeat = self.duplicates.is_duplicate(&event);
+            let is_wanted = !is_repeat && subscription.admit(&mut event);
             if (last.is_none() || event.is_barrier())
                 && !barriers::may_hand_out(&buffer.lock(), self.sink, is_wanted.then_some(&event), last.is_some())
             {
                 if last.is_none() && buffer.lock().is_stalled(self.sink) {
-                    self.session.park_requests[self.sink].notify_one();
+                    self.park_request.notify_one();
                 }
                 break;
             }
@@ -109,7 +132,7 @@ impl Feed for LogFeed {
         }
         let Some(last) = last else {
             let buffer = buffer.lock();
-            let is_behind = buffer.progress(self.sink).next() < buffer.end_id();
+            let is_behind = buffer.progress(self.sink).next_id() < buffer.end_id();
             return Ok((Fresh::default(), if is_behind { Remainder::Blocked } else { Remainder::Nothing }));
         };
         let unsure = HashSet::<OrderKey>::from_iter(events.iter().filter(|_| may_have_parked).map(|event| event.key));
@@ -122,14 +145,15 @@ impl Feed for LogFeed {
         let mut buffer = buffer.lock();
         buffer.hand_out(self.sink, originals, last, Instant::now());
         self.session.buffer_changed.notify_one();
-        let has_more = buffer.progress(self.sink).next() < buffer.end_id();
+        let has_more = buffer.progress(self.sink).next_id() < buffer.end_id();
         Ok((Fresh { events, parked_keys, filtered }, if has_more { Remainder::Ready } else { Remainder::Nothing }))
     }
 
     async fn load(&self, query: &DueQuery) -> Result<Parked> {
-        let mut parked = self.parking.load(query, &self.session.settings().subscriptions[self.sink], None).await?;
+        let Some(subscription) = self.subscription() else { return Ok(Parked::default()) };
+        let mut parked = self.parking.load(query, &subscription, None).await?;
         let log_store = &*self.session.capture.log_store;
-        self.barriers.lock().await.sift(log_store, &self.parking.sink, query.now, &mut parked).await?;
+        self.barriers.lock().await.retain_sendable(log_store, &self.parking.sink, query.now, &mut parked).await?;
         Ok(parked)
     }
 
@@ -143,30 +167,30 @@ impl Feed for LogFeed {
         if !deliveries.is_empty() {
             let (events, journal_end) = {
                 let buffer = buffer.lock();
-                let in_hand = parked.iter().filter_map(|it| buffer.progress(self.sink).event_in_hand(it.event));
+                let in_hand = parked.iter().filter_map(|it| buffer.progress(self.sink).in_flight_event(it.event));
                 (Vec::from_iter(in_hand.cloned()), buffer.first_id())
             };
             let parkable = Parkable { events: &events, journal_end };
             if !capture.log_store.park(&self.parking.sink, *lease, parkable, deliveries).await? {
                 return self.session.lose_leadership().await;
             }
-            self.barriers.lock().await.note_recorded(&events, deliveries);
+            self.barriers.lock().await.mark_recorded(&events, deliveries);
         }
         let mut buffer = buffer.lock();
         let now = Instant::now();
         buffer.finish(self.sink, parked.iter().map(|it| it.event), false, now);
         buffer.finish(self.sink, passed.iter().copied().chain(accepted.iter().map(|it| it.event)), true, now);
         if !accepted.is_empty() {
-            buffer.note_recovery(self.sink);
+            buffer.end_stall(self.sink);
         }
         self.session.buffer_changed.notify_one();
         // A barrier may have been waiting for these.
-        self.session.news.send_if_modified(|()| buffer.progress(self.sink).next() < buffer.end_id());
+        self.session.news.send_if_modified(|()| buffer.progress(self.sink).next_id() < buffer.end_id());
         Ok(())
     }
 
     async fn spill_requested(&self) {
-        self.session.park_requests[self.sink].notified().await;
+        self.park_request.notified().await;
     }
 
     fn news(&self) -> watch::Receiver<()> {

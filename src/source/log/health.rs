@@ -9,8 +9,8 @@ pub enum Health {
     #[default]
     Starting,
     /// The instance is reading the log, is on standby for the leader, or has nothing to capture.
-    Well,
-    Troubled(CaptureError),
+    Healthy,
+    Unhealthy(CaptureError),
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -56,19 +56,19 @@ impl From<crate::error::Error> for CaptureError {
 }
 
 impl Health {
-    pub fn trouble(&self) -> Option<&CaptureError> {
+    pub fn error(&self) -> Option<&CaptureError> {
         match self {
-            Self::Troubled(error) => Some(error),
+            Self::Unhealthy(error) => Some(error),
             _ => None,
         }
     }
 
     /// Returns why the process is not ready, in words that are safe to show to anyone.
-    pub fn objection(&self) -> Option<&'static str> {
+    pub fn not_ready_reason(&self) -> Option<&'static str> {
         Some(match self {
-            Self::Well => return None,
+            Self::Healthy => return None,
             Self::Starting => "the log capture has not started",
-            Self::Troubled(error) => match error.kind {
+            Self::Unhealthy(error) => match error.kind {
                 CaptureErrorKind::Failing => "the log cannot be read",
                 CaptureErrorKind::Lost => "the log's slot is lost and changes were missed: run `afterword log reset`",
                 CaptureErrorKind::TableStopped => "the log capture of a table has stopped: see `afterword status`",
@@ -84,10 +84,10 @@ impl Health {
         to.send_if_modified(|earlier| {
             match (&self, &*earlier) {
                 _ if self == *earlier => return false,
-                (Self::Troubled(error), _) => {
+                (Self::Unhealthy(error), _) => {
                     tracing::error!(cause = without_controls(&error.detail), "the log capture is in trouble");
                 }
-                (Self::Well, Self::Troubled(_)) => tracing::info!("the log capture has recovered"),
+                (Self::Healthy, Self::Unhealthy(_)) => tracing::info!("the log capture has recovered"),
                 _ => {}
             }
             *earlier = self;

@@ -12,12 +12,12 @@ use crate::value::temporal;
 pub fn marker(settings: &CaptureSettings, table: &str, op: &str) -> Option<Event> {
     let rule = settings.model.table_named(table)?.events.as_ref().filter(|rule| rule.ops.contains(&Op::Delete))?;
     Some(Event {
-        key: OrderKey::of(table, None),
+        key: OrderKey::new(table, None),
         origin: settings.config.name.as_deref().map(Arc::from),
         aggregate: table.into(),
         op: op.into(),
         event_type: rule.type_of(&settings.config.dispatch.type_prefix, table, op).into(),
-        time: Some(temporal::utc_text(now_micros().into()).into()),
+        time: Some(temporal::format_utc(now_micros().into()).into()),
         payload: "null".into(),
         ..Event::default()
     })

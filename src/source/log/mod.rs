@@ -11,7 +11,6 @@ mod cascades;
 mod checkpoint;
 mod checkpointer;
 mod column_changes;
-mod commit_memory;
 mod decode;
 mod duplicates;
 mod election;
@@ -29,6 +28,7 @@ mod publishing;
 mod reader;
 mod rename_history;
 mod replica_identity;
+mod sent_tracker;
 mod session;
 #[cfg(test)]
 mod simulation;
@@ -43,7 +43,7 @@ use std::sync::Arc;
 
 use super::table::{Describe, EventTable, SourceKind};
 use crate::config::Config;
-use crate::db::{MYSQL, POSTGRES, address_for};
+use crate::db::{MYSQL_SCHEMES, POSTGRES_SCHEMES, strip_scheme};
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
 use crate::model::catalog::Catalog;
@@ -53,12 +53,12 @@ use checkpoint::Checkpoint;
 use checkpointer::Checkpointer;
 use protocol::{Log, PositionTracking, Slot, Slots};
 
-pub use admin::LogStatus;
-pub use commit_memory::CommitMemory;
+pub use admin::{Begun, LogStatus};
 pub use election::Candidate;
 pub use health::{CaptureError, CaptureErrorKind, Health};
 pub use preview::Preview;
-pub use publishing::{Published, publish};
+pub use publishing::{PublishOutcome, publish};
+pub use sent_tracker::SentTracker;
 pub use session::Session;
 
 /// What a reader of the log is known by on the server.
@@ -74,10 +74,10 @@ pub fn open(
     LogNames { slot, publication, server_id }: LogNames,
     directory: &Path,
 ) -> anyhow::Result<Option<Arc<dyn Log>>> {
-    if let Some(address) = address_for(url, MYSQL) {
+    if let Some(address) = strip_scheme(url, MYSQL_SCHEMES) {
         return Ok(Some(Arc::new(mysql::Binlog::open(address, server_id, directory)?)));
     }
-    let Some(address) = address_for(url, POSTGRES) else { return Ok(None) };
+    let Some(address) = strip_scheme(url, POSTGRES_SCHEMES) else { return Ok(None) };
     Ok(Some(Arc::new(postgres::PostgresLog::open(address, slot, publication, directory)?)))
 }
 
@@ -151,7 +151,7 @@ impl Describe for Unspooler {
             aggregate: aggregate.into(),
             op: op.into(),
             payload: "null".into(),
-            fault: Some("its row in the spool cannot be read".into()),
+            send_error: Some("its row in the spool cannot be read".into()),
             ..Event::default()
         };
         revive(stored.map_or_else(unreadable, |event| *event), &self.origin)
@@ -160,5 +160,5 @@ impl Describe for Unspooler {
 
 /// Gives a stored event what is not stored with it.
 fn revive(event: Event, origin: &Option<Arc<str>>) -> Event {
-    Event { key: OrderKey::of(&event.aggregate, event.subject.as_deref()), origin: origin.clone(), ..event }
+    Event { key: OrderKey::new(&event.aggregate, event.subject.as_deref()), origin: origin.clone(), ..event }
 }

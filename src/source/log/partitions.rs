@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::markers::marker;
 use super::protocol::{
-    Bound, BoundValue, BoundValues, Partition, PartitionChange, PartitionLook, PartitionStatement, Partitions, RowScope,
+    Bound, BoundValue, BoundValues, Partition, PartitionChange, PartitionPoll, PartitionStatement, Partitions, RowScope,
 };
 use super::snapshot::{SnapshotKind, now_micros};
 use super::stream_position::StreamPosition;
@@ -46,7 +46,7 @@ pub struct TablePartitions {
 pub struct PartitionReport {
     pub table: String,
     pub compared_with: Option<Arc<Partitions>>,
-    pub result: PartitionLook,
+    pub result: PartitionPoll,
 }
 
 /// By table, the polled change that waits for the stream to reach it, with the poll's oldest running transaction.
@@ -99,14 +99,14 @@ impl PendingPartitionChanges {
             if earlier.as_ref().is_some_and(|earlier| earlier.altered_at >= Some(change.between.0)) {
                 continue;
             }
-            let table_id = change.now.table_id;
+            let table_id = change.current.table_id;
             if let Some(earlier) = earlier.filter(|it| it.known.table_id == table_id && table_id != 0) {
                 emit_differences(&table, &earlier, &change, position, settings, &mut events);
             }
             let partitions = partitions_mut(position, &table);
-            let is_listed = |id: &i64| change.now.leaves.iter().any(|leaf| leaf.id == *id);
+            let is_listed = |id: &i64| change.current.leaves.iter().any(|leaf| leaf.id == *id);
             partitions.unlisted.retain(|id, first| *first >= change.between.0 && !is_listed(id));
-            (partitions.known, partitions.altered_at) = (Arc::new(change.now), None);
+            (partitions.known, partitions.altered_at) = (Arc::new(change.current), None);
         }
         events
     }
@@ -116,7 +116,7 @@ impl PendingPartitionChanges {
 fn emit_differences(
     table: &str,
     earlier: &TablePartitions,
-    PartitionChange { now, between, histories }: &PartitionChange,
+    PartitionChange { current: now, between, histories }: &PartitionChange,
     position: &mut StreamPosition,
     settings: &CaptureSettings,
     events: &mut Vec<Event>,
@@ -132,7 +132,7 @@ fn emit_differences(
         let known = before.get(&leaf.id).filter(|it| it.attachment == leaf.attachment);
         let has_sent_rows = known.is_some() || earlier.unlisted.contains_key(&leaf.id);
         let has_new_file = leaf.file != known.map_or(leaf.id, |known| known.file);
-        if has_sent_rows && has_new_file && !history.has_kept_rows && !earlier.truncates.contains(&history.txid) {
+        if has_sent_rows && has_new_file && !history.was_rewritten && !earlier.truncates.contains(&history.txid) {
             // A change of column types may have rewritten the file, which looks like a truncate.
             needs_resync |= now.column_types != earlier.known.column_types;
             emptied.push(leaf);
@@ -254,7 +254,7 @@ fn purge(
     let audience = if has_tenants { Audience::Unbound } else { Audience::All };
     position.assign_positions(name, &mut purges, audience, now_micros());
     events.extend(purges);
-    if has_tenants && settings.subscriptions.iter().any(|sink| sink.needs_tenant_of(table)) {
+    if has_tenants && settings.subscriptions.values().any(|sink| sink.needs_tenant_of(table)) {
         position.request_snapshot(name, SnapshotKind::Resync(Audience::BoundToTenant));
     }
     true

@@ -1,13 +1,13 @@
 //! The preflight checks of the log capture: whether the database, slot and tables can supply what the rules need.
 
-use super::protocol::{Finding, Inspection, TableLog};
+use super::protocol::{Finding, Inspection, TableInspection};
 use super::{LogCapture, cascades, replica_identity};
 use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::relay::Relay;
 use crate::model::system_tables::MissingTables;
 use crate::model::{Model, Table};
-use crate::problem::{Problems, Scope, Span, quoted};
+use crate::problem::{ErrorScope, Problems, Span, quoted};
 use crate::rules::PayloadMode;
 
 fn report_all<'a>(findings: impl IntoIterator<Item = &'a Finding>, span: Span, problems: &mut Problems) {
@@ -40,7 +40,7 @@ impl LogCapture {
         self.warn_of_unread_slots(span, problems).await;
         let Some(first) = tables.first().and_then(|table| table.logged()) else {
             // Ignore an error: a role that may not query slots has no slot of its own.
-            if self.slot().await.ok().flatten().is_some_and(|slot| slot.is_fit && slot.reader.is_none()) {
+            if self.slot().await.ok().flatten().is_some_and(|slot| slot.is_compatible && slot.reader.is_none()) {
                 let message = format!("no rule uses the slot `{slot}`, which keeps the server from removing its log");
                 problems.warn(span, message, "unless another deployment reads it, run `afterword log drop`");
             }
@@ -60,9 +60,10 @@ impl LogCapture {
         for (table, log) in tables.iter().zip(&inspection.tables) {
             // The watcher reports these problems too, and the capture resumes by itself once they are fixed.
             let is_readable =
-                problems.scoped(|| Scope::Tables(Vec::new()), |it| check_table(table, log, &inspection, it));
+                problems.scoped(|| ErrorScope::Tables(Vec::new()), |it| check_table(table, log, &inspection, it));
             if is_readable {
-                problems.scoped(|| Scope::Tables(vec![table.aggregate.clone()]), |it| check_columns(table, log, it));
+                problems
+                    .scoped(|| ErrorScope::Tables(vec![table.aggregate.clone()]), |it| check_columns(table, log, it));
             }
         }
         replica_identity::report(&missing_old_rows, missing, problems);
@@ -74,8 +75,8 @@ impl LogCapture {
             problems.warn(span, message, "give this deployment its own `slot`, under [log]");
         }
         let has_begun = self.has_system_tables && self.checkpoint().await?.is_some();
-        match (self.slot().await?, inspection.refusal) {
-            (Some(found), _) if !found.is_fit => {
+        match (self.slot().await?, inspection.missing_privilege) {
+            (Some(found), _) if !found.is_compatible => {
                 let message = format!("the slot `{slot}` is another database's, or does not use `pgoutput`");
                 problems.error(span, message, "name another in `slot`, under [log]");
             }
@@ -111,7 +112,7 @@ pub fn unpublished_op(table: &Table, published: &[Op]) -> Option<Op> {
 }
 
 /// Returns whether the table can be read from the log at all.
-fn check_table(table: &Table, log: &TableLog, inspection: &Inspection, problems: &mut Problems) -> bool {
+fn check_table(table: &Table, log: &TableInspection, inspection: &Inspection, problems: &mut Problems) -> bool {
     let (Some(span), name) = (table.logged(), &table.aggregate) else { return false };
     if let Some(op) = unpublished_op(table, &inspection.ops) {
         let hint = "name another in `publication`, or set this one's `publish = 'insert, update, delete, truncate'`";
@@ -121,7 +122,7 @@ fn check_table(table: &Table, log: &TableLog, inspection: &Inspection, problems:
     if table.events.as_ref().is_some_and(|rule| rule.key.is_empty()) {
         return false;
     }
-    if let Some(error) = &log.obstacle {
+    if let Some(error) = &log.error {
         report_all([error], span, problems);
         return false;
     }
@@ -129,25 +130,26 @@ fn check_table(table: &Table, log: &TableLog, inspection: &Inspection, problems:
     true
 }
 
-fn check_columns(table: &Table, log: &TableLog, problems: &mut Problems) {
+fn check_columns(table: &Table, log: &TableInspection, problems: &mut Problems) {
     let (Some(span), name) = (table.logged(), &table.aggregate) else { return };
     let column_name = |column: usize| &table.columns[column].name;
     let relayed = table.relay.iter().flat_map(Relay::columns).map(column_name);
-    for column in relayed.filter(|column| log.unlogged.contains(column)) {
+    for column in relayed.filter(|column| log.unlogged_columns.contains(column)) {
         let message = format!("the log does not carry the generated `{column}` of `{name}`");
         problems.error(span, message, "name another column, or use `relay: poll`");
     }
     let keys = table.events.iter().flat_map(|rule| rule.key.iter().copied());
     let needed =
         table.relay.iter().flat_map(Relay::columns).chain(keys).chain(table.tenant).chain(table.guards.soft_delete);
-    for column in needed.map(column_name).filter(|column| log.unlisted.contains(column)) {
+    for column in needed.map(column_name).filter(|column| log.unlisted_columns.contains(column)) {
         let message = format!("the publication leaves out `{column}` of `{name}`, which its events need");
         problems.error(span, message, "add it to the publication's column list");
     }
     let Some(rule) = &table.events else { return };
     let shown =
         rule.fields.iter().filter(|field| field.is_key || rule.mode != PayloadMode::Keys).map(|field| field.column);
-    let unlogged = Vec::from_iter(shown.chain(table.tenant).map(column_name).filter(|it| log.unlogged.contains(it)));
+    let unlogged =
+        Vec::from_iter(shown.chain(table.tenant).map(column_name).filter(|it| log.unlogged_columns.contains(it)));
     if !unlogged.is_empty() {
         let lacks_key = rule.key.iter().any(|&at| unlogged.contains(&column_name(at)));
         let report = if lacks_key { Problems::error } else { Problems::warn };

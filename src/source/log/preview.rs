@@ -4,14 +4,14 @@ use tokio::sync::watch;
 
 use super::LogCapture;
 use super::decode::ChangeDecoder;
-use super::protocol::{Changes, Following};
+use super::protocol::{ChangeStream, StreamOptions};
 use super::stream_position::StreamPosition;
 use crate::error::{Error, Result};
 use crate::event::{Event, Lsn};
 use crate::source::CaptureSettings;
 
 pub struct Preview {
-    stream: Box<dyn Changes>,
+    stream: Box<dyn ChangeStream>,
     confirmed: watch::Sender<Lsn>,
     position: StreamPosition,
     decoder: ChangeDecoder,
@@ -21,7 +21,7 @@ impl Preview {
     pub async fn start(capture: &LogCapture, settings: &CaptureSettings) -> Result<Self> {
         let confirmed = watch::Sender::default();
         let tables = settings.model.logged_tables().map(|table| table.aggregate.clone()).collect();
-        let stream = capture.source.preview(Following { tables, confirmed: confirmed.subscribe() }).await?;
+        let stream = capture.source.preview(StreamOptions { tables, confirmed: confirmed.subscribe() }).await?;
         let mut position = StreamPosition::default();
         if capture.has_system_tables {
             position.checkpoint.sent.epoch = capture.checkpoint().await?.map_or(0, |stored| stored.sent.epoch);

@@ -12,7 +12,7 @@ use super::checkpoint::{Checkpoint, DATABASE_REWOUND};
 use super::decode::ChangeDecoder;
 use super::health::{CaptureError, CaptureErrorKind, Health};
 use super::partitions::PendingPartitionChanges;
-use super::protocol::{BinlogPositions, Changes, Following, PositionTracking, SlotReader, Slots};
+use super::protocol::{BinlogPositions, ChangeStream, PositionTracking, SlotReader, Slots, StreamOptions};
 use super::publication_status::PublicationStatus;
 use super::session::Session;
 use super::snapshot::SnapshotCoordinator;
@@ -44,7 +44,7 @@ struct Reader {
     decoder: ChangeDecoder,
     /// `None` if the log itself contains the changes that foreign key actions make.
     cascades: Option<Cascades>,
-    stream: Option<Box<dyn Changes>>,
+    stream: Option<Box<dyn ChangeStream>>,
     /// Why the stream cannot be read. The next attempt is at `retry_at`.
     error: Option<CaptureError>,
     retry_at: Instant,
@@ -132,7 +132,7 @@ impl Reader {
             None => loop {
                 match session.capture.begin_or_adopt(&settings).await {
                     Ok(first) => break first,
-                    Err(error) => Health::Troubled(error.into()).publish(&session.condition),
+                    Err(error) => Health::Unhealthy(error.into()).publish(&session.condition),
                 }
                 sleep(RETRY_DELAY).await;
             },
@@ -142,7 +142,7 @@ impl Reader {
             tracing::warn!(table = without_controls(&table), "the table has left the rules, with changes unsent");
         }
         checkpoint.running_snapshot = None;
-        checkpoint.restore_sent(session.commits.note(checkpoint.id, &checkpoint.sent));
+        checkpoint.restore_sent(session.commits.merge(checkpoint.id, &checkpoint.sent));
         // The checkpoint's id and epoch may be new, and no event may carry them before they are stored.
         session.push(Vec::new(), checkpoint.clone()).await;
         session.flush().await;
@@ -255,8 +255,8 @@ impl Reader {
                 self.has_started |= self.snapshots.has_finished_startup();
             }
         }
-        let healthy = if self.has_started { Health::Well } else { Health::Starting };
-        self.first_error().map_or(healthy, Health::Troubled).publish(&self.session.condition);
+        let healthy = if self.has_started { Health::Healthy } else { Health::Starting };
+        self.first_error().map_or(healthy, Health::Unhealthy).publish(&self.session.condition);
     }
 
     fn first_error(&self) -> Option<CaptureError> {
@@ -281,7 +281,7 @@ impl Reader {
         self.partition_changes.clear();
     }
 
-    async fn connect(&mut self) -> Result<Box<dyn Changes>, CaptureError> {
+    async fn connect(&mut self) -> Result<Box<dyn ChangeStream>, CaptureError> {
         let source = self.session.capture.source.clone();
         let task = self.session.task.clone();
         let _connecting = task.begin("connect to the log");
@@ -300,7 +300,7 @@ impl Reader {
         let Checkpoint { tables, binlog_position, .. } = &self.position.checkpoint;
         let parents = self.cascades.iter().flat_map(|cascades| cascades.graph.nodes.keys());
         let captured = tables.iter().filter(|(_, record)| record.index.is_none()).map(|(table, _)| table);
-        let following = Following {
+        let following = StreamOptions {
             tables: captured.chain(parents).cloned().collect(),
             confirmed: self.session.confirmed.subscribe(),
         };
@@ -345,7 +345,7 @@ impl Reader {
             }
         }
         if self.position.checkpoint.is_fresh {
-            self.position.set_fresh_until(binlog.end(&found).await?);
+            self.position.set_fresh_until(binlog.end_of_log(&found).await?);
             self.store_checkpoint().await;
         }
         Ok(())
@@ -390,7 +390,7 @@ impl Reader {
         persistent.is_none_or(|last| self.position.checkpoint.position > last.position)
     }
 
-    async fn decode_messages(&mut self, stream: &mut dyn Changes) -> Result<()> {
+    async fn decode_messages(&mut self, stream: &mut dyn ChangeStream) -> Result<()> {
         while self.decoder.lost_reason.is_none()
             && let Some(message) = stream.next()?
         {

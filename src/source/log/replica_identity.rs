@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::iter::zip;
 use std::time::Duration;
 
-use super::protocol::{IdentityRefusal, ReplicaIdentity, Slots};
+use super::protocol::{IdentityBlocker, ReplicaIdentity, Slots};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::system_tables::MissingTables;
 use crate::model::{Model, Table};
-use crate::problem::{Problems, Scope, quoted};
+use crate::problem::{ErrorScope, Problems, quoted};
 use crate::rules::PayloadMode;
 use crate::value::Kind;
 
@@ -31,7 +31,7 @@ pub async fn find_missing<'a>(slots: &dyn Slots, model: &'a Model) -> Result<Vec
     if tables.is_empty() {
         return Ok(Vec::new());
     }
-    let identities = slots.identities(&Vec::from_iter(tables.iter().map(|table| &***table))).await?;
+    let identities = slots.replica_identities(&Vec::from_iter(tables.iter().map(|table| &***table))).await?;
     Ok(zip(tables, identities).filter_map(|(table, identity)| MissingOldRows::new(table, identity)).collect())
 }
 
@@ -75,14 +75,14 @@ impl<'a> MissingOldRows<'a> {
 
     /// Returns whether the table's owner could set REPLICA IDENTITY FULL without breaking the application's writes.
     pub fn is_safe(&self) -> bool {
-        !matches!(self.identity.refusal, Some(IdentityRefusal::BreaksWrites(_)))
+        !matches!(self.identity.blocker, Some(IdentityBlocker::BreaksWrites(_)))
     }
 
     pub async fn set_full(&self, slots: &dyn Slots, lock_timeout: Duration) -> Result<()> {
         let timeout = format!("SET LOCAL lock_timeout = {}", lock_timeout.as_millis());
         // Use one transaction for each partition, so that none stays locked while waiting for another.
         for statement in &self.identity.statements {
-            slots.publish(&[timeout.clone(), statement.clone()]).await?;
+            slots.run_ddl(&[timeout.clone(), statement.clone()]).await?;
         }
         Ok(())
     }
@@ -92,7 +92,7 @@ impl<'a> MissingOldRows<'a> {
     }
 
     pub fn suggested_fix(&self) -> String {
-        suggested_fix(self.identity.refusal.as_ref(), &self.identity.statements)
+        suggested_fix(self.identity.blocker.as_ref(), &self.identity.statements)
     }
 }
 
@@ -100,12 +100,12 @@ fn describe<'a>(tables: impl IntoIterator<Item = &'a str>, consequence: &str) ->
     format!("the log lacks the old rows of {}, so {consequence}", quoted(tables))
 }
 
-fn suggested_fix(refusal: Option<&IdentityRefusal>, statements: &[String]) -> String {
+fn suggested_fix(refusal: Option<&IdentityBlocker>, statements: &[String]) -> String {
     let sql = statements.join("; ");
     match refusal {
         None => format!("run `afterword migrate`, or `{sql};`"),
-        Some(IdentityRefusal::NotAllowed) => format!("have an owner run `{sql};`"),
-        Some(IdentityRefusal::BreaksWrites(first)) => format!("{first} first, or updates will fail; then run `{sql};`"),
+        Some(IdentityBlocker::NotAllowed) => format!("have an owner run `{sql};`"),
+        Some(IdentityBlocker::BreaksWrites(first)) => format!("{first} first, or updates will fail; then run `{sql};`"),
     }
 }
 
@@ -113,15 +113,15 @@ fn suggested_fix(refusal: Option<&IdentityRefusal>, statements: &[String]) -> St
 pub fn report(all: &[MissingOldRows], missing: MissingTables, problems: &mut Problems) {
     let is_migrating = missing == MissingTables::Allow;
     let mut groups = BTreeMap::<_, Vec<&MissingOldRows>>::new();
-    for it in all.iter().filter(|it| !is_migrating || it.identity.refusal.is_some()) {
+    for it in all.iter().filter(|it| !is_migrating || it.identity.blocker.is_some()) {
         let Some(span) = it.table.logged() else { continue };
         // `migrate --print` must work for a role that asks the owner to run the statements.
-        if it.is_required && it.identity.refusal.is_some() && !(is_migrating && it.is_safe()) {
+        if it.is_required && it.identity.blocker.is_some() && !(is_migrating && it.is_safe()) {
             // The empty scope keeps this error from disabling any table in the API.
             let fix = it.suggested_fix();
-            problems.scoped(|| Scope::Tables(Vec::new()), |problems| problems.error(span, it.describe(), fix));
+            problems.scoped(|| ErrorScope::Tables(Vec::new()), |problems| problems.error(span, it.describe(), fix));
         } else {
-            groups.entry((span, &it.consequence, &it.identity.refusal)).or_default().push(it);
+            groups.entry((span, &it.consequence, &it.identity.blocker)).or_default().push(it);
         }
     }
     for ((span, consequence, refusal), tables) in groups {

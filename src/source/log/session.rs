@@ -1,5 +1,6 @@
 //! What the tasks of one leader share, from taking the slot's lease to handing it back.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,28 +11,28 @@ use tokio::task::JoinSet;
 use super::buffer::{Buffer, Capacity};
 use super::cascades::PendingWrites;
 use super::checkpoint::Checkpoint;
-use super::duplicates::Repeats;
+use super::duplicates::DuplicateFilter;
 use super::feed::LogFeed;
 use super::health::Health;
 use super::snapshot::task::CHUNK;
 use super::stream_position::StreamPosition;
-use super::{CommitMemory, LogCapture, reader, watcher};
+use super::{LogCapture, SentTracker, reader, watcher};
 use crate::error::{Error, Result};
 use crate::event::{Event, Lsn};
 use crate::runtime::stall::Task;
 use crate::source::{CaptureSettings, Feed, PARKED_CHECK_INTERVAL, ParkedSinks};
-use crate::store::Requests;
+use crate::store::{JournalCursors, Requests, SinkScope};
 
 /// As much as a sink takes into its window.
-const BUFFER_CAPACITY: Capacity = Capacity { events: 16_384, bytes: 16 << 20, reads: CHUNK.events };
+const BUFFER_CAPACITY: Capacity = Capacity { events: 16_384, bytes: 16 << 20, snapshot_rows: CHUNK.events };
 
 pub struct Session {
     pub(super) capture: Arc<LogCapture>,
     pub(super) lease: i64,
-    pub(super) commits: Arc<CommitMemory>,
+    pub(super) commits: Arc<SentTracker>,
     /// Reports what hangs.
     pub(super) task: Arc<Task>,
-    /// The schema may change under it, but not the files.
+    /// The schema and the sinks may change during a session, but not the rules.
     pub(super) reloads: watch::Receiver<Arc<CaptureSettings>>,
     pub(super) condition: watch::Sender<Health>,
     pub(super) buffer: Mutex<Buffer<Checkpoint>>,
@@ -42,10 +43,13 @@ pub struct Session {
     pub(super) buffer_changed: Notify,
     /// Tells the reader that a checkpoint has been stored.
     pub(super) flushed: Notify,
-    /// For each sink, asks it to park the events that it has in hand.
-    pub(super) park_requests: Vec<Notify>,
-    /// For each sink.
-    pub(super) repeats: Vec<Repeats>,
+    /// By position in the buffer, asks a sink to park the events that it has in memory.
+    pub(super) park_requests: Mutex<HashMap<usize, Arc<Notify>>>,
+    /// Locked while the checkpointer stores a flush, which keeps events only for the sinks that it knew of.
+    pub(super) flushing: tokio::sync::Mutex<()>,
+    /// What was stored when the session began. The log and the journal may repeat events from there on.
+    first_lsn: Lsn,
+    first_cursors: JournalCursors,
     /// The last that the reader pushed.
     pub(super) checkpoint: watch::Sender<Option<Checkpoint>>,
     /// What the slot may forget.
@@ -63,7 +67,7 @@ impl Session {
     pub async fn start(
         capture: Arc<LogCapture>,
         lease: i64,
-        commits: Arc<CommitMemory>,
+        commits: Arc<SentTracker>,
         task: Arc<Task>,
         reloads: watch::Receiver<Arc<CaptureSettings>>,
         condition: watch::Sender<Health>,
@@ -74,13 +78,10 @@ impl Session {
             checkpoint.partitions =
                 serde_json::from_str(&json).map_err(|_| Error::internal("the stored partitions cannot be read"))?;
         }
-        let mut repeats = Vec::new();
-        for sink in &capture.table.sinks {
-            repeats.push(Repeats::load(&*capture.log_store, sink, checkpoint.as_ref(), &cursors).await?);
-        }
-        let sinks = Vec::from_iter(capture.table.sinks.iter().map(|sink| sink.id));
-        let buffer =
-            Buffer::new(BUFFER_CAPACITY, &sinks, cursors, capture.log_store.newest_stored_id().await?, Instant::now());
+        let config = reloads.borrow().config.clone();
+        let sinks = Vec::from_iter(config.sinks.iter().map(|sink| capture.table.scope(&config, sink).id));
+        let newest_stored = capture.log_store.newest_stored_id().await?;
+        let buffer = Buffer::new(BUFFER_CAPACITY, &sinks, cursors.clone(), newest_stored, Instant::now());
         let session = Arc::new(Self {
             capture,
             lease,
@@ -93,8 +94,10 @@ impl Session {
             news: watch::Sender::new(()),
             buffer_changed: Notify::new(),
             flushed: Notify::new(),
-            park_requests: sinks.iter().map(|_| Notify::new()).collect(),
-            repeats,
+            park_requests: Mutex::default(),
+            flushing: tokio::sync::Mutex::default(),
+            first_lsn: checkpoint.as_ref().map(Checkpoint::min_needed_lsn).unwrap_or_default(),
+            first_cursors: cursors,
             checkpoint: watch::Sender::default(),
             confirmed: watch::Sender::default(),
             requests: watch::Sender::default(),
@@ -114,9 +117,19 @@ impl Session {
         self.reloads.borrow().clone()
     }
 
-    /// `sink` is a position in the configuration's sinks.
-    pub fn feed(self: &Arc<Self>, sink: usize) -> Arc<dyn Feed> {
-        Arc::new(LogFeed::new(self.clone(), sink))
+    /// Opens the feed of a registered sink. Any earlier feed of the same sink must have been dropped.
+    pub async fn open_feed(self: &Arc<Self>, sink: &SinkScope, digest: i64) -> Result<Arc<dyn Feed>> {
+        let duplicates =
+            DuplicateFilter::load(&*self.capture.log_store, sink, self.first_lsn, &self.first_cursors).await?;
+        let _no_flush = self.flushing.lock().await;
+        let position = self.buffer.lock().attach(sink.id, Instant::now());
+        Ok(Arc::new(LogFeed::new(self.clone(), sink.clone(), digest, position, duplicates)))
+    }
+
+    /// For a sink whose feed has been dropped. Its events go to the journal until another is opened.
+    pub fn close_feed(&self, sink: i64) {
+        self.buffer.lock().detach(sink);
+        self.buffer_changed.notify_one();
     }
 
     /// Finds out for all sinks at once which of them have parked events, so that the others need not ask.
@@ -146,7 +159,7 @@ impl Session {
     /// The events must be all that the stream has given and that are not pushed yet.
     pub(super) async fn push_position(&self, events: Vec<Event>, position: &mut StreamPosition) {
         let checkpoint = position.current_checkpoint();
-        self.commits.note(checkpoint.id, &checkpoint.sent);
+        self.commits.merge(checkpoint.id, &checkpoint.sent);
         self.push(events, checkpoint).await;
     }
 
@@ -159,7 +172,7 @@ impl Session {
 
     /// Waits until the last checkpoint is stored, so that nothing before it will be read again.
     pub(super) async fn flush(&self) {
-        self.buffer.lock().hurry();
+        self.buffer.lock().expedite_flush();
         self.buffer_changed.notify_one();
         while !self.buffer.lock().is_flushed() {
             self.flushed.notified().await;

@@ -32,7 +32,7 @@ impl SinkProgress {
     }
 
     /// Returns the first id that the sink has not been handed.
-    pub fn next(&self) -> i64 {
+    pub fn next_id(&self) -> i64 {
         self.first + self.handed.len() as i64
     }
 
@@ -48,21 +48,21 @@ impl SinkProgress {
         self.in_flight
     }
 
-    pub fn event_in_hand(&self, id: i64) -> Option<&Arc<Event>> {
+    pub fn in_flight_event(&self, id: i64) -> Option<&Arc<Event>> {
         self.handed.get(usize::try_from(id - self.first).ok()?)?.as_ref()
     }
 
     /// Returns whether the event is still to be handed to the sink.
-    pub fn awaits(&self, id: i64) -> bool {
+    pub fn is_unread(&self, id: i64) -> bool {
         let at = self.finished_ahead.partition_point(|range| range.end <= id);
-        id >= self.next() && self.finished_ahead.get(at).is_none_or(|range| id < range.start)
+        id >= self.next_id() && self.finished_ahead.get(at).is_none_or(|range| id < range.start)
     }
 
     /// Marks the `events`, in ascending order, as in flight, and every other unread id up to `last` as finished.
     pub fn hand_out(&mut self, events: Vec<Arc<Event>>, last: i64) {
         self.in_flight += events.len();
         for event in events {
-            assert!(event.id >= self.next(), "an event is handed to a sink only once");
+            assert!(event.id >= self.next_id(), "an event is handed to a sink only once");
             self.finish_until(event.id);
             self.handed.push_back(Some(event));
         }
@@ -79,11 +79,11 @@ impl SinkProgress {
     }
 
     fn finish_until(&mut self, end: i64) {
-        self.handed.resize((end.max(self.next()) - self.first) as usize, None);
+        self.handed.resize((end.max(self.next_id()) - self.first) as usize, None);
     }
 
     fn skip_finished(&mut self) {
-        while let Some(range) = self.finished_ahead.front().filter(|range| range.start <= self.next()).cloned() {
+        while let Some(range) = self.finished_ahead.front().filter(|range| range.start <= self.next_id()).cloned() {
             self.finished_ahead.pop_front();
             self.finish_until(range.end);
         }

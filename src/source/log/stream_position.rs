@@ -215,7 +215,7 @@ impl StreamPosition {
         let last = &self.checkpoint.sent.commit;
         self.expected_commit = Some(last.clone()).filter(|last| last.micros.is_some() && last.lsn >= confirmed);
         let to = match &self.expected_commit {
-            Some(expected) => Position { lsn: expected.lsn, place: u64::MAX },
+            Some(expected) => Position { lsn: expected.lsn, ordinal: u64::MAX },
             None if last.lsn == self.checkpoint.position.lsn => return false,
             None => last.lsn.max(confirmed).into(),
         };

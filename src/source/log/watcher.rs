@@ -69,7 +69,7 @@ pub async fn run(session: Arc<Session>, reports: mpsc::Sender<WatcherReport>) {
             Err(error) if failures == Some(MAX_FAILED_CONNECTIONS) => return session.end(error),
             Err(error) => {
                 tracing::warn!(cause = error.to_string(), "cannot look at the publication");
-                operation.failed(error);
+                operation.record_failure(error);
                 failed_poll = Some(operation);
             }
         }
@@ -98,7 +98,7 @@ async fn poll_partitions(session: &Session, model: &Model) -> Result<Vec<Partiti
             table,
             known: known.map(|it| &*it.known),
             oldest_txid: checkpoint.tables.get(&table.aggregate).and_then(|record| record.oldest_txid),
-            is_in_doubt: known.is_some_and(|it| it.may_be_stale()),
+            may_be_stale: known.is_some_and(|it| it.may_be_stale()),
         });
     }
     let results = session.capture.source.partitions(&queries, checkpoint.binlog_position.as_ref()).await?;
@@ -126,7 +126,7 @@ async fn poll_publication(source: &dyn Log, settings: &CaptureSettings) -> Resul
         return Ok(PublicationReport { tables, missing_old_rows: None });
     };
     let captured: Vec<&Table> = model.logged_tables().map(|table| &**table).collect();
-    let found = slots.memberships(&captured).await?;
+    let found = slots.publication_entry_ids(&captured).await?;
     let unready = set_identities(slots, model, &found).await?;
     let missing_old_rows = unready.first().map(|it| format!("{}: {}", it.describe(), it.suggested_fix()));
     let all = found.into_iter().collect::<Option<Vec<_>>>();
@@ -139,17 +139,18 @@ async fn poll_publication(source: &dyn Log, settings: &CaptureSettings) -> Resul
     }
     let ready = ready_tables(model, &unready);
     let inspection = source.inspect(&ready).await?;
-    let refusal = match inspection.refusal {
+    let refusal = match inspection.missing_privilege {
         // Recreating it would not help: the slot cannot be read past a time when there was no publication.
         _ if !inspection.has_publication => {
             Some("the publication is gone, which takes `afterword log reset`".to_owned())
         }
         Some(refusal) => Some(refusal.to_owned()),
-        None => slots.publish(&inspection.statements).await.err().map(|error| error.to_string()),
+        None => slots.run_ddl(&inspection.statements).await.err().map(|error| error.to_string()),
     };
     let names = ready.iter().map(|table| table.full_name());
-    let found = names.zip(slots.memberships(&ready).await?).zip(inspection.tables).filter(|(_, log)| !log.is_gone);
-    let why = |log: super::protocol::TableLog| match log.obstacle {
+    let found =
+        names.zip(slots.publication_entry_ids(&ready).await?).zip(inspection.tables).filter(|(_, log)| !log.is_missing);
+    let why = |log: super::protocol::TableInspection| match log.error {
         Some(error) => format!("{}; {}", error.message, error.hint),
         None => format!(
             "it is not published, as {}: see `afterword check`",
@@ -173,7 +174,7 @@ async fn set_identities<'a>(
     for missing in replica_identity::find_missing(slots, model).await? {
         let is_due =
             missing.is_required || missing.identity.is_full_on_parent || unpublished.contains(&missing.table.id);
-        if is_due && missing.identity.refusal.is_none() {
+        if is_due && missing.identity.blocker.is_none() {
             let table = without_controls(&missing.table.aggregate);
             match missing.set_full(slots, LOCK_TIMEOUT).await {
                 Ok(()) => {

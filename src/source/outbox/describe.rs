@@ -35,7 +35,7 @@ impl Describer {
                 |rule: &EventRule| Op::ALL.map(Op::as_str).map(|op| [op.into(), rule.type_of(prefix, name, op).into()]);
             let shape = rule.map(|rule| event_schema::of(config, model, table, &rule.fields, &rule.key));
             let types = rule.into_iter().flat_map(named).collect();
-            Known { key: KeyFields::of(table), hash_name: table.hash_name().to_owned(), types, shape }
+            Known { key: KeyFields::new(table), hash_name: table.hash_name().to_owned(), types, shape }
         };
         let names = model.tables.iter().flat_map(|table| table.all_names().map(move |name| (table, name)));
         let tables = names.map(|(table, name)| (name.into(), known(table, name))).collect();
@@ -64,7 +64,7 @@ impl Describe for Describer {
             .unwrap_or_else(|| [op.as_str().into(), [&*self.type_prefix, &aggregate, &op].join(".").into()]);
         Event {
             id,
-            key: OrderKey::of(known.map_or(&*aggregate, |known| &known.hash_name), subject.as_deref()),
+            key: OrderKey::new(known.map_or(&*aggregate, |known| &known.hash_name), subject.as_deref()),
             event_type,
             time: created_at.filter(|time| time.ends_with('Z')).map(Arc::from),
             aggregate: shared.cloned().unwrap_or_else(|| aggregate.into()),
@@ -75,7 +75,7 @@ impl Describe for Describer {
             compensates,
             payload,
             origin: self.origin.clone(),
-            shape: known.and_then(|known| known.shape.clone()),
+            schema: known.and_then(|known| known.shape.clone()),
             ..Event::default()
         }
     }

@@ -2,7 +2,7 @@
 
 use super::PolledSource;
 use crate::error::Result;
-use crate::event::{Event, Relayed};
+use crate::event::{Event, RelayDetails};
 use crate::store::Epoch;
 
 #[derive(Default)]
@@ -33,7 +33,7 @@ impl PolledSource {
 /// Gives the event of a polled relay what its `sequence` and its message id take from its epoch.
 pub fn place_in_epoch(event: &mut Event, epochs: &[Epoch]) {
     let id = event.id;
-    let Some(Relayed { salt, epoch, .. }) = event.relayed.as_deref_mut() else { return };
+    let Some(RelayDetails { salt, epoch, .. }) = event.relayed.as_deref_mut() else { return };
     let latest = |is_in: &dyn Fn(&Epoch) -> bool| epochs.iter().rfind(|it| is_in(it)).map(|it| it.number);
     // A row that may be older than an epoch can take its higher `sequence`, but must keep its message id.
     let by_sequence = latest(&|it| it.after_id < id);

@@ -66,7 +66,7 @@ impl PolledSource {
 
     /// Returns whether a new row can get any id, even one that was just deleted.
     pub fn reuses_ids(&self) -> bool {
-        self.table.holding == SourceKind::Relay(Assigner::Anyone)
+        self.table.holding == SourceKind::Relay(Assigner::Application)
     }
 
     pub async fn load(&self, sink: &PolledSink, query: &DueQuery) -> Result<Option<Parked>> {

@@ -96,7 +96,14 @@ impl PolledSource {
         routed.apply_subscriptions(&sinks, &events);
         self.apply_rollouts(&mut routed, &sinks, &events).await?;
         if !routed.stuck.is_clear() {
-            return Ok(Some(Routed { position: read.position.clone(), has_more: false, events: Vec::new(), ..routed }));
+            let fresh = sinks.iter().map(|_| Fresh::default()).collect();
+            return Ok(Some(Routed {
+                position: read.position.clone(),
+                has_more: false,
+                events: Vec::new(),
+                fresh,
+                stuck: routed.stuck,
+            }));
         }
         self.find_parked_keys(&mut routed, read, &held).await?;
         self.claim_wanted(&mut routed, &sinks).await?;

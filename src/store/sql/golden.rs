@@ -7,9 +7,11 @@ use super::migration;
 use crate::db::sqlserver::SqlServer;
 use crate::db::sqlserver::snapshots::{script, shop};
 use crate::event::OrderKey;
-use crate::model::relay::{Assigner, Done, Numbering, Relay, RelayIndex};
+use crate::model::relay::{Assigner, DoneMarker, Numbering, Relay, RelayIndex};
 use crate::model::system_tables::change_sets::{CLAIMS, OUTBOX_WITH_SETS};
-use crate::model::system_tables::{DELIVERIES, Gap, HISTORY, Place, Polled, RelayGap, SCHEMAS, SystemTables};
+use crate::model::system_tables::{
+    DELIVERIES, HISTORY, Location, MissingObject, PolledTable, RelayObject, SCHEMAS, SystemTables,
+};
 use crate::problem::Problems;
 use crate::store::{Delivery, DeliveryState, SinkScope};
 
@@ -23,25 +25,26 @@ fn of_migrations() {
         key: 1,
         event_type: 1,
         payload: 2,
-        is_payload_loose: false,
+        is_payload_untyped: false,
         aggregate: None,
         tenant: None,
         time: None,
         headers: Vec::new(),
         order: None,
-        done: Done::Time("published_at".into()),
+        done: DoneMarker::Time("published_at".into()),
         starts_now: true,
         numbering: Some(Numbering { column: "afterword_order".into(), assigner: Assigner::Afterword }),
     };
-    let polled = Box::new(Polled { table, relay, home: "dbo".into() });
-    let place = |name: &str| Place { schema: "dbo".into(), name: name.into(), span };
+    let polled = Box::new(PolledTable { table, relay, system_schema: "dbo".into() });
+    let place = |name: &str| Location { schema: "dbo".into(), name: name.into(), span };
     let mut system_tables = SystemTables::default();
-    system_tables.gaps.extend(
-        [&OUTBOX_WITH_SETS, &DELIVERIES, &HISTORY, &CLAIMS, &SCHEMAS].map(|it| (place(it.name), Gap::Table(it))),
+    system_tables.missing.extend(
+        [&OUTBOX_WITH_SETS, &DELIVERIES, &HISTORY, &CLAIMS, &SCHEMAS]
+            .map(|it| (place(it.name), MissingObject::Table(it))),
     );
-    system_tables.gaps.push((place("__afterword_format"), Gap::FormatVersion));
-    let gaps = [RelayGap::Number, RelayGap::Done, RelayGap::Start, RelayGap::Index(RelayIndex::Unnumbered)];
-    system_tables.gaps.extend(gaps.map(|gap| (place("Lines"), Gap::Relay(polled.clone(), gap))));
+    system_tables.missing.push((place("__afterword_format"), MissingObject::FormatVersion));
+    let gaps = [RelayObject::Number, RelayObject::Done, RelayObject::Start, RelayObject::Index(RelayIndex::Unnumbered)];
+    system_tables.missing.extend(gaps.map(|gap| (place("Lines"), MissingObject::Relay(polled.clone(), gap))));
     expect_file!["golden/migrations.sql"]
         .assert_eq(&(migration::statements::<SqlServer>(&system_tables).join("\n\n") + "\n"));
 }

@@ -99,7 +99,7 @@ impl<D: Driver> Store for SqlStore<D> {
         if outbox.column_named("state").is_some() {
             rows += &format!(" AND coalesce(t.state, '') <> '{SUPPRESSED}'");
         }
-        let query = Query::of_integers(D::first(1, &rows), Vec::new(), 1);
+        let query = Query::of_integers(D::select_first(1, &rows), Vec::new(), 1);
         Ok(!self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?.is_empty())
     }
 

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::events::TableSql;
 use super::{SqlStore, integer, integers};
-use crate::db::sql::{Clauses, Dialect, Driver, MOST_LOCKS, Query, Session, Workload};
+use crate::db::sql::{Clauses, Dialect, Driver, MAX_ROW_LOCKS, Query, Session, Workload};
 use crate::db::{Access, Deadline, Lock};
 use crate::error::Result;
 use crate::model::catalog::{GeneratedIds, Table};
@@ -18,7 +18,7 @@ use crate::value::{Kind, Value};
 
 /// All that an idle pass reads.
 const FIRST_STEP: usize = 100;
-const EVENTS_PER_STEP: usize = MOST_LOCKS;
+const EVENTS_PER_STEP: usize = MAX_ROW_LOCKS;
 /// Each may have thousands of deltas.
 const SETS_PER_STEP: usize = 200;
 
@@ -29,7 +29,7 @@ pub async fn prune<D: Driver>(
     cutoff: Timestamp,
     from: i64,
 ) -> Result<Pruned> {
-    let (table, step) = match (store, &system_tables.outbox, &system_tables.changes) {
+    let (table, step) = match (store, &system_tables.outbox, &system_tables.change_sets) {
         (Prunable::Events, Some(outbox), _) => (outbox, EVENTS_PER_STEP),
         (Prunable::ChangeSets, _, Some(changes)) => (&changes.sets, SETS_PER_STEP),
         _ => return Ok(Pruned::default()),
@@ -38,7 +38,7 @@ pub async fn prune<D: Driver>(
     let name = name::<D>(table);
     let deadline = Deadline::distant();
     let is_expired = |params: &mut Vec<D::Param>| {
-        let is_done = match (store, &system_tables.changes) {
+        let is_done = match (store, &system_tables.change_sets) {
             (Prunable::ChangeSets, Some(changes)) => {
                 is_set_expired::<D>(params, changes, system_tables.outbox.as_ref(), cutoff)
             }
@@ -59,7 +59,7 @@ pub async fn prune<D: Driver>(
         D::flag(&D::is_before(&mut params, "t.created_at", cutoff)),
         D::integer(&mut params, from),
     );
-    let look = Query::new(D::first(step, &query), params, vec![Kind::BigInt, Kind::Bool, Kind::Bool]);
+    let look = Query::new(D::select_first(step, &query), params, vec![Kind::BigInt, Kind::Bool, Kind::Bool]);
     let rows = database.run(Access::ConsistentRead, Workload::Delivery, deadline, vec![look]).await?;
     let mut ids: Vec<_> = rows.iter().filter(|row| row[1] == Value::Bool(true)).map(|row| integer(&row[0])).collect();
     let last = rows.get(step - 1).filter(|last| !ids.is_empty() || last[2] != Value::Bool(false));
@@ -71,10 +71,10 @@ pub async fn prune<D: Driver>(
     let mut session = database.driver().session(Access::Write, Workload::Delivery, deadline).await?;
     // Asked again under their locks, since a replay may have come between.
     let mut params = Vec::new();
-    let condition = &format!("{} AND {}", D::among(&mut params, "t.id", &ids), is_expired(&mut params));
+    let condition = &format!("{} AND {}", D::in_list(&mut params, "t.id", &ids), is_expired(&mut params));
     let from = &format!("{name} t{}", D::index_hint_for(None));
     let clauses = Clauses { outputs: "t.id", from, condition, order: "t.id", ..Clauses::default() };
-    let text = D::locking(&mut params, clauses, Lock::RowAndKey, table.spare_column.as_deref());
+    let text = D::locking(&mut params, clauses, Lock::RowAndKey, table.lock_column.as_deref());
     ids = integers(session.query(Query::of_integers(text, params, 1)).await?);
     for query in deletions::<D>(system_tables, store, table, &ids) {
         session.query(query).await?;
@@ -126,14 +126,14 @@ fn is_set_expired<D: Dialect>(
     // With `undo-stack`, an older set is undone past the tokens that this one's reversal left.
     let older =
         format!("1 FROM {} s WHERE s.id + 0 < t.id AND {}", name::<D>(&changes.sets), is_open::<D>(changes, "s"));
-    let older = D::first(1, &older);
+    let older = D::select_first(1, &older);
     let mut condition = format!(
         "NOT ({}) AND {} AND (t.reversed_at IS NULL OR ({older}) IS NULL)",
         is_open::<D>(changes, "t"),
         D::is_before(params, &settled_at, cutoff),
     );
     if let Some(outbox) = outbox {
-        let event = D::first(1, &format!("1 FROM {} e WHERE e.change_set_id = t.id", name::<D>(outbox)));
+        let event = D::select_first(1, &format!("1 FROM {} e WHERE e.change_set_id = t.id", name::<D>(outbox)));
         condition += &format!(" AND ({event}) IS NULL");
     }
     condition
@@ -146,17 +146,18 @@ fn deletions<D: Dialect>(system_tables: &SystemTables, store: Prunable, table: &
         let is_key = matches!(column, "id" | "event_id");
         let delete =
             D::delete("d", &format!("{from} AS d{}", if is_key { D::index_hint_for(None) } else { String::new() }));
-        let text = format!("{delete} WHERE {}{}", D::among(&mut params, column, ids), rest(&mut params));
+        let text = format!("{delete} WHERE {}{}", D::in_list(&mut params, column, ids), rest(&mut params));
         Query::command(text, params)
     };
     let all = |table: &Table, column| delete(name::<D>(table), column, &|_| String::new());
     if let (Prunable::ChangeSets, Some(ChangeSetTables { deltas, terms, reversals, .. })) =
-        (store, &system_tables.changes)
+        (store, &system_tables.change_sets)
     {
         let mut params = Vec::new();
-        let own = format!("SELECT id FROM {} WHERE {}", name::<D>(deltas), D::among(&mut params, "change_set_id", ids));
+        let own =
+            format!("SELECT id FROM {} WHERE {}", name::<D>(deltas), D::in_list(&mut params, "change_set_id", ids));
         let text =
-            format!("DELETE FROM {} WHERE {}", name::<D>(reversals), D::among_selected(&mut params, "delta_id", &own));
+            format!("DELETE FROM {} WHERE {}", name::<D>(reversals), D::in_subquery(&mut params, "delta_id", &own));
         let reversals = Query::command(text, params);
         return vec![reversals, all(deltas, "change_set_id"), all(terms, "change_set_id"), all(table, "id")];
     }
@@ -165,7 +166,7 @@ fn deletions<D: Dialect>(system_tables: &SystemTables, store: Prunable, table: &
         format!(" AND state = 'accepted' AND {}", TableSql::<D>::of_outbox(table).is_own(params))
     });
     let mut queries = vec![all(table, "id"), finished];
-    if let Some((claims, _)) = system_tables.changes.as_ref().and_then(|changes| changes.delivery.as_ref()) {
+    if let Some((claims, _)) = system_tables.change_sets.as_ref().and_then(|changes| changes.delivery.as_ref()) {
         // A claim links an event with its compensation, and lasts as long as either.
         let [event, compensation] = ["event_id", "compensated_by"].map(|id| {
             format!(

@@ -6,7 +6,7 @@ use super::graph::{CascadeGraph, CascadeKey, Node};
 use super::indexes::index_name;
 use super::row::{Cell, IndexedRow, parent_hash};
 use crate::error::{Error, Result};
-use crate::event::{Cascaded, Event, Op, stable_hash};
+use crate::event::{CascadeId, Event, Op, stable_hash};
 use crate::model::Field;
 use crate::model::catalog::KeyAction;
 use crate::rules::PayloadMode;
@@ -55,7 +55,7 @@ impl ActionRunner<'_> {
     pub async fn cascade(&mut self, node: &Node, old: &IndexedRow, new: Option<&IndexedRow>) -> Result<()> {
         for key in &node.children {
             let action = if new.is_some() { key.on_update } else { key.on_delete };
-            if action == KeyAction::Refuse || new.is_some_and(|new| !new.differs_from(old, &key.referenced)) {
+            if action == KeyAction::Restrict || new.is_some_and(|new| !new.differs_from(old, &key.referenced)) {
                 continue;
             }
             let assigned = if action == KeyAction::Cascade {
@@ -231,10 +231,10 @@ impl ActionRunner<'_> {
         }
         let decoder = self.decoders.entry(node.table.clone()).or_insert_with(|| {
             let mut rename_history = self.position.checkpoint.tables.get(&node.table)?.rename_history.clone();
-            TableDecoder::new(self.settings, &Relation::of_whole_rows(0, (**table).clone(), None), &mut rename_history)
+            TableDecoder::new(self.settings, &Relation::with_full_rows(0, (**table).clone(), None), &mut rename_history)
         });
         let mut context = self.context.clone();
-        context.logged.cascaded = Some(Cascaded { row: stable_hash([&node.table, id]), number: old.updates });
+        context.logged.cascaded = Some(CascadeId { row: stable_hash([&node.table, id]), number: old.updates });
         let old = old.image(node, table);
         let new = new.map(|new| new.image(node, table));
         let op = if new.is_some() { Op::Update } else { Op::Delete };

@@ -60,7 +60,7 @@ pub struct CascadeKey {
 }
 
 fn has_action(fk: &ForeignKey) -> bool {
-    [fk.on_delete, fk.on_update] != [KeyAction::Refuse; 2]
+    [fk.on_delete, fk.on_update] != [KeyAction::Restrict; 2]
 }
 
 /// Returns whether the table is captured from the log, and emits more than inserts.
@@ -70,13 +70,13 @@ pub fn tracks_rows(table: &Table) -> bool {
 
 /// Returns the foreign keys that act on a captured table, or that can trigger or interfere with one that does.
 pub fn relevant_keys(model: &Model) -> Vec<&ForeignKey> {
-    let acting = model.links.iter().filter(|fk| has_action(fk));
+    let acting = model.foreign_keys.iter().filter(|fk| has_action(fk));
     let (mut found, mut others): (Vec<_>, Vec<_>) = acting.partition(|fk| tracks_rows(&model.tables[fk.child]));
     let mut next = 0;
     while let Some(&known) = found.get(next) {
         found.extend(others.extract_if(.., |fk| {
             let sets = |columns: &[usize]| columns.iter().any(|column| fk.columns.contains(column));
-            let passes_deletes_on = fk.on_delete == KeyAction::Cascade && known.on_delete != KeyAction::Refuse;
+            let passes_deletes_on = fk.on_delete == KeyAction::Cascade && known.on_delete != KeyAction::Restrict;
             fk.child == known.parent && (passes_deletes_on || sets(&known.referenced))
                 || fk.child == known.child && sets(&known.columns)
         }));
@@ -171,12 +171,12 @@ impl Node {
         required.extend(rule.and(table.guards.soft_delete));
 
         let sets_null = own.iter().any(|fk| fk.on_delete == KeyAction::SetNull);
-        let is_filtered = settings.subscriptions.iter().any(|it| it.filters_data_of(table));
+        let is_filtered = settings.subscriptions.values().any(|it| it.filters_data_of(table));
         let payload_rule = rule.filter(|rule| {
             rule.mode == PayloadMode::Full && (is_filtered || sets_null && rule.ops.contains(&Op::Update))
         });
         let is_shown =
-            |column: usize| rule.is_some() && !table.hidden_columns[column] && !table.unsent_copies.contains(&column);
+            |column: usize| rule.is_some() && !table.hidden_columns[column] && !table.unsent_columns.contains(&column);
         let payload = payload_rule.iter().flat_map(|rule| &rule.fields).map(|it| it.column).filter(|it| is_shown(*it));
         let kept = BTreeSet::from_iter(payload.chain(required.iter().copied()));
 
@@ -223,6 +223,6 @@ impl Node {
 impl CascadeKey {
     /// Returns false for a key with only an `ON UPDATE` action. Many schemas put one on every key and never use it.
     pub fn is_indexed(&self) -> bool {
-        self.on_delete != KeyAction::Refuse
+        self.on_delete != KeyAction::Restrict
     }
 }

@@ -155,7 +155,7 @@ impl Cascades {
                 }
             }
             // A foreign key follows its parent through a rename, so the children may now reference another table.
-            Message::Replaced(table) => {
+            Message::RowsReplaced(table) => {
                 actions.position.clear_index(table, true);
                 for key in children(table) {
                     actions.position.clear_index(&key.child, true);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::graph::{relevant_keys, tracks_rows};
 use crate::error::Result;
 use crate::model::Model;
-use crate::problem::{Problems, Scope, Span};
+use crate::problem::{ErrorScope, Problems, Span};
 use crate::source::log::protocol::Log;
 
 /// `span` is that of a rule that uses the log capture.
@@ -26,13 +26,13 @@ pub async fn check(source: &dyn Log, model: &Model, span: Span, problems: &mut P
     let uncaptured = Vec::from_iter(parents.iter().map(|&id| &model.tables[id]).filter(|it| it.logged().is_none()));
     if !uncaptured.is_empty() {
         let inspection = source.inspect(&Vec::from_iter(uncaptured.iter().map(|table| &***table))).await?;
-        for error in inspection.tables.into_iter().filter_map(|table| table.obstacle) {
+        for error in inspection.tables.into_iter().filter_map(|table| table.error) {
             errors.push((span, format!("{}, and its changes cascade to a captured table", error.message), error.hint));
         }
     }
     for (span, message, hint) in errors {
         // The empty scope keeps this error from disabling any table in the API.
-        problems.scoped(|| Scope::Tables(Vec::new()), |problems| problems.error(span, message, hint));
+        problems.scoped(|| ErrorScope::Tables(Vec::new()), |problems| problems.error(span, message, hint));
     }
     Ok(())
 }

@@ -179,6 +179,6 @@ impl IndexedRow {
     /// Converts this to a row of the table, omitting the values that are stored only as hashes.
     pub fn image(&self, node: &Node, table: &Table) -> Image {
         let json = |name: &str| self.cells[node.columns.iter().position(|it| it.name == name)?].as_ref()?.json();
-        Image::of(table.column_names().map(json))
+        Image::from_json(table.column_names().map(json))
     }
 }

@@ -82,11 +82,11 @@ impl DeferredKeys {
         op: Op,
     ) -> Option<Op> {
         let key_of = |row: &Image| (relation, Vec::from_iter(key.iter().map(|&at| row.json(at).map(str::to_owned))));
-        let new = new.map(|new| new.completed_by(old));
+        let new = new.map(|new| new.filled_from(old));
         let old_key = old.or(new.as_ref()).filter(|_| op != Op::Insert).map(key_of);
         let is_same_row = |number: &u64| {
             let last = self.rows.get(number).and_then(|buffered_row| buffered_row.versions.last());
-            last.is_some_and(|(_, row)| old.is_none_or(|old| old.is_part_of(row)))
+            last.is_some_and(|(_, row)| old.is_none_or(|old| old.is_subset_of(row)))
         };
         let buffered = old_key.as_ref().and_then(|key| self.by_key.get(key)?.iter().copied().find(is_same_row));
         let new_key = new.as_ref().map(key_of);

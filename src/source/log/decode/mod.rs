@@ -14,11 +14,11 @@ use foldhash::{HashMap, HashSet};
 use super::checkpoint::LastCommit;
 use super::markers::marker;
 use super::partitions;
-use super::protocol::{Changes, Image, LargeValues, Message, PartitionStatement, Relation};
+use super::protocol::{ChangeStream, Image, LargeValues, Message, PartitionStatement, Relation};
 use super::rename_history::RenameHistory;
 use super::snapshot::{SnapshotKind, now_micros};
 use super::stream_position::StreamPosition;
-use crate::event::{Audience, Event, Logged, Op, RESYNC_BEGIN, RESYNC_END};
+use crate::event::{Audience, Event, LogDetails, Op, RESYNC_BEGIN, RESYNC_END};
 use crate::model::system_tables::SYSTEM_TABLE_PREFIX;
 use crate::problem::without_controls;
 use crate::source::{CaptureSettings, Guarded};
@@ -59,32 +59,32 @@ impl ChangeDecoder {
     pub fn decode(&mut self, message: Message, position: &mut StreamPosition, settings: &CaptureSettings) {
         match message {
             Message::Begin { commit, txid, micros, coordinates, end } => {
-                let logged = Logged {
+                let logged = LogDetails {
                     position: commit.into(),
                     commit_micros: Some(micros),
                     epoch: position.checkpoint.sent.epoch,
                     txid: Some(txid),
                     coordinates,
-                    ..Logged::default()
+                    ..LogDetails::default()
                 };
-                self.context = ChangeContext { logged, time: Some(temporal::utc_text(micros.into()).into()) };
+                self.context = ChangeContext { logged, time: Some(temporal::format_utc(micros.into()).into()) };
                 position.begin(LastCommit { lsn: commit, micros: Some(micros), binlog_position: end });
             }
             Message::Reached(lsn) => {
                 self.commit(position);
                 position.advance(lsn.into());
             }
-            Message::Incomplete(relation) => {
+            Message::MissingLargeValue(relation) => {
                 self.request_snapshot(relation, SnapshotKind::WHOLE_TABLE, "a large value could not be read", position)
             }
             Message::Lost(why) => self.lost_reason = Some(why),
             Message::ForeignKeysAltered { .. } => {}
-            Message::Place(place) => self.context.logged.position.place = place,
-            Message::Anchored { binlog_position, is_passing } => {
+            Message::Ordinal(place) => self.context.logged.position.ordinal = place,
+            Message::ReachedBinlog { binlog_position, has_pending_xa: is_passing } => {
                 self.commit(position);
                 position.advance_binlog(binlog_position, is_passing);
             }
-            Message::Renamed { table, former, name, has_still } => {
+            Message::ColumnRenamed { table, old_name: former, new_name: name, still_exists: has_still } => {
                 let known = settings.model.table_named(&table);
                 let is_guarded = |column: &str| {
                     known.is_some_and(|it| settings.guarded_columns(it).any(|it| it.eq_ignore_ascii_case(column)))
@@ -102,7 +102,7 @@ impl ChangeDecoder {
                     position.handle_altered_column(&table, &column, settings);
                 }
             }
-            Message::Replaced(table) => {
+            Message::RowsReplaced(table) => {
                 if position.admits(&table, self.context.logged.position) {
                     let name = without_controls(&table);
                     tracing::warn!(table = name, "the table has been replaced, so it is read again");
@@ -112,7 +112,7 @@ impl ChangeDecoder {
             }
             Message::Repartitioned { table, statement } => {
                 if position.admits(&table, self.context.logged.position) {
-                    self.context.logged.position.place += PLACES_PER_CHANGE;
+                    self.context.logged.position.ordinal += PLACES_PER_CHANGE;
                     position.advance(self.context.logged.position);
                     self.repartition(&table, statement, position, settings);
                 }
@@ -192,7 +192,7 @@ impl ChangeDecoder {
     }
 
     /// Tells the stream which TOAST values to fetch. Call this after each message.
-    pub fn ask_for_large_values(&mut self, stream: &mut dyn Changes) {
+    pub fn ask_for_large_values(&mut self, stream: &mut dyn ChangeStream) {
         if let Some((relation, wanted)) = self.large_values.take() {
             stream.read_large_values(relation, wanted);
         }
@@ -210,7 +210,7 @@ impl ChangeDecoder {
             return;
         };
         position.check_logged_columns(&relation, self.context.logged.position, settings);
-        self.restarts_on_reload |= decoder.stop_reason().is_some() || !settings.model.logs(&decoder.aggregate);
+        self.restarts_on_reload |= decoder.stop_reason().is_some() || !settings.model.is_logged(&decoder.aggregate);
         if let Some(rows) = decoder.rows() {
             self.large_values = rows.large_values().map(|wanted| (relation.id, wanted));
             if rows.lacks_old_tenant {
@@ -232,7 +232,8 @@ impl ChangeDecoder {
         let Some(key) = decoder.and_then(|decoder| decoder.rows()?.deferred_key()) else {
             return self.emit_change(relation, op, (old, new), position);
         };
-        let written = ChangePosition { place: self.context.logged.position.place, lsn: self.context.logged.written_at };
+        let written =
+            ChangePosition { place: self.context.logged.position.ordinal, lsn: self.context.logged.written_at };
         let send_now = self.deferred_keys.push((relation, key), written, old, new, op);
         if op != Op::Insert && self.deferred_keys.take_overflow(relation) {
             let cause = "a transaction moved too many rows onto deferrable keys";
@@ -250,11 +251,11 @@ impl ChangeDecoder {
     /// so that its event id does not depend on which other tables are stopped.
     fn commit(&mut self, position: &mut StreamPosition) {
         let released = self.deferred_keys.commit();
-        let end = self.context.logged.position.place;
+        let end = self.context.logged.position.ordinal;
         let mut changes = Vec::from_iter(released.iter().flat_map(BufferedRow::changes));
         changes.sort_by_key(|change| change.written.place);
         for change in changes {
-            self.context.logged.position.place = end + change.written.place;
+            self.context.logged.position.ordinal = end + change.written.place;
             self.emit_buffered(change, position);
         }
     }
@@ -293,12 +294,12 @@ impl ChangeDecoder {
         let model = &settings.model;
         let name = relation.table.full_name();
         let at = self.context.logged.position.lsn;
-        let by_object = model.table_of_object(relation.table.object_id);
-        if let Some(known) = by_object.filter(|known| known.aggregate != name && !model.logs(&name)) {
+        let by_object = model.table_by_object_id(relation.table.object_id);
+        if let Some(known) = by_object.filter(|known| known.aggregate != name && !model.is_logged(&name)) {
             self.restarts_on_reload = true;
             let record = position.checkpoint.tables.get(&known.aggregate).filter(|_| known.logged().is_some());
             if record.is_some_and(|record| record.rename_history.was_this_table(&relation.table, at)) {
-                if relation.present.as_ref().is_none_or(|present| present.full_name() != known.aggregate) {
+                if relation.current.as_ref().is_none_or(|present| present.full_name() != known.aggregate) {
                     let why = format!("it has been renamed to `{name}`: correct the rules, and send SIGHUP");
                     return Some(TableDecoder::stopped(known, why));
                 }
@@ -339,7 +340,7 @@ impl ChangeDecoder {
             self.events.truncate(earlier);
             self.stop(&decoder.aggregate, why, position);
         }
-        self.context.logged.position.place += PLACES_PER_CHANGE;
+        self.context.logged.position.ordinal += PLACES_PER_CHANGE;
         outcome == Some(Ok(()))
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{ChangeContext, OldAndNew};
-use crate::event::{self, Event, EventSchema, Extras, Op, OrderKey, READ, TRUNCATE};
+use crate::event::{self, Event, EventSchema, LogExtras, Op, OrderKey, READ, TRUNCATE};
 use crate::model::{EventRule, Field, Table};
 use crate::rules::PayloadMode;
 use crate::source::log::protocol::{CommitId, Image, LargeValues, Relation};
@@ -189,7 +189,7 @@ impl RowEvents {
             if has_new_key || has_new_tenant {
                 let other = |row| (!has_new_tenant).then_some(row);
                 let mut second = context.clone();
-                second.logged.position.place += 1;
+                second.logged.position.ordinal += 1;
                 was_live.then(|| emit(Op::Delete, old, None, context, other(new))).transpose()?;
                 let is_insert = has_new_key || !was_live || self.ops.contains(&Op::Insert);
                 let op = if is_insert { Op::Insert } else { Op::Update };
@@ -227,7 +227,7 @@ impl RowEvents {
         let tenant = self.tenant.and_then(|column| json::scalar_text(row.json(column)?));
         event.tenant = tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned());
         let is_tenant_unknown = self.tenant.is_some_and(|column| row.json(column).is_none());
-        let mut extras = Extras { is_tenant_unknown, ..Extras::default() };
+        let mut extras = LogExtras { is_tenant_unknown, ..LogExtras::default() };
         (event.payload, extras.json_nulls[0]) = self.to_json(row, is_wanted)?;
         let missing = self.fields.iter().filter(|(field, _)| row.json(field.column).is_none() && is_wanted(field));
         extras.missing = missing.map(|(field, _)| field.name.clone()).collect();
@@ -235,21 +235,21 @@ impl RowEvents {
             let (json, nulls) = self.to_json(before, is_wanted)?;
             (extras.before, extras.json_nulls[1]) = (Some(json), nulls);
         }
-        event.logged.get_or_insert_default().extras = (extras != Extras::default()).then(|| Box::new(extras));
+        event.logged.get_or_insert_default().extras = (extras != LogExtras::default()).then(|| Box::new(extras));
         Ok(event)
     }
 
     fn envelope(&self, op: &str, subject: Option<String>, context: &ChangeContext) -> Event {
         let [op, event_type] = self.types.iter().find(|[named, _]| **named == *op).unwrap_or(&self.types[0]).clone();
         Event {
-            key: OrderKey::of(&self.aggregate, subject.as_deref()),
+            key: OrderKey::new(&self.aggregate, subject.as_deref()),
             origin: self.origin.clone(),
             aggregate: self.aggregate.clone(),
             op,
             event_type,
             subject,
             time: context.time.clone(),
-            shape: Some(self.schema.clone()),
+            schema: Some(self.schema.clone()),
             logged: Some(context.logged.clone()),
             // `..Event::default()` would contend on the reference counts of empty strings that all threads share.
             id: 0,
@@ -259,7 +259,7 @@ impl RowEvents {
             payload: String::new(),
             relayed: None,
             replay: None,
-            fault: None,
+            send_error: None,
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::OldAndNew;
 use super::rows::RowEvents;
-use crate::event::{Event, Logged, Op};
+use crate::event::{Event, LogDetails, Op};
 use crate::model::{Table, catalog};
 use crate::source::log::protocol::{Image, Relation};
 use crate::source::log::rename_history::RenameHistory;
@@ -29,7 +29,7 @@ enum Output {
 /// The log metadata and the time that the events of one change share.
 #[derive(Clone, Default)]
 pub struct ChangeContext {
-    pub logged: Logged,
+    pub logged: LogDetails,
     pub time: Option<Arc<str>>,
 }
 
@@ -51,7 +51,7 @@ impl TableDecoder {
             let position = |name: &String| names().position(|(now, then)| name == now || name == then);
             definition.key = rename_history.key.iter().map(position).collect::<Option<_>>().unwrap_or_default();
         }
-        let ancestors = || relation.ancestors.iter().filter_map(|id| model.table_of_object(Some(*id)));
+        let ancestors = || relation.ancestors.iter().filter_map(|id| model.table_by_object_id(Some(*id)));
         let guarded = match known {
             Some(known) => hide_secrets(settings, known, relation, rename_history, &mut definition),
             None => {
@@ -64,7 +64,7 @@ impl TableDecoder {
         for ancestor in ancestors().filter(|it| known.is_none_or(|known| !known.ancestors.contains(&it.id))) {
             hide_columns(&mut definition, |name| settings.secret_columns(ancestor).any(|secret| secret == name));
         }
-        let mut table = model.apply_to(&definition, &settings.rules, &settings.config.keyrings);
+        let mut table = model.apply_rules(&definition, &settings.rules, &settings.config.keyrings);
         for guarded in known.into_iter().chain(ancestors()) {
             inherit_guards(&mut table, guarded);
         }
@@ -147,7 +147,7 @@ fn hide_secrets(
     rename_history: &RenameHistory,
     definition: &mut catalog::Table,
 ) -> Result<(), String> {
-    let present = relation.present.as_ref().unwrap_or(known);
+    let present = relation.current.as_ref().unwrap_or(known);
     let is_in = |table: &catalog::Table, name: &str| table.column_named(name).is_some();
     let is_renamed = |name: &str| {
         let now = known.column_named(name).and_then(|column| present.column_numbered(column.number?));
@@ -164,7 +164,7 @@ fn hide_secrets(
     for (_, column) in definition.columns.iter_mut().enumerate().filter(|(at, _)| !definition.key.contains(at)) {
         let is_hidden = known
             .column_position(&column.name)
-            .is_some_and(|at| known.hidden_columns[at] || known.unsent_copies.contains(&at));
+            .is_some_and(|at| known.hidden_columns[at] || known.unsent_columns.contains(&at));
         // These changes predate a secret column or its current name, so an unknown column may be that one.
         let may_be_secret = lacks_a_secret && !is_in(present, &column.name);
         let was_secret =
@@ -224,7 +224,7 @@ fn relay_event(describer: &RelayDescriber, columns: &[(usize, Kind)], row: &Imag
     let mut event = describer.describe(columns.iter().map(cell).collect());
     let at = context.logged.position;
     if let Some(relayed) = event.relayed.as_mut().filter(|it| it.id.is_empty()) {
-        relayed.id = format!("{:016X}-{:08X}", at.lsn.0, at.place);
+        relayed.id = format!("{:016X}-{:08X}", at.lsn.0, at.ordinal);
     }
     Event { time: event.time.or(context.time.clone()), logged: Some(context.logged.clone()), ..event }
 }

@@ -54,8 +54,8 @@ impl Format {
         match *self {
             Self::Integer { width, is_unsigned: true } => _ = write!(out, "{}", row.uint_le(width)?),
             Self::Integer { width, .. } => _ = write!(out, "{}", row.int_le(width)?),
-            Self::Flag => values::flag(row.int_le(1)?).write_json(out),
-            Self::Float => Value::narrow_float(f32::from_bits(row.uint_le(4)? as u32)).write_json(out),
+            Self::Flag => values::bool_or_int(row.int_le(1)?).write_json(out),
+            Self::Float => Value::float32(f32::from_bits(row.uint_le(4)? as u32)).write_json(out),
             Self::Double => Value::float(f64::from_bits(row.uint_le(8)?)).write_json(out),
             Self::Decimal { whole, fraction } => write_decimal(row, whole, fraction, out)?,
             Self::Bits(count) => _ = write!(out, "\"{:0count$b}\"", row.uint_be(count.div_ceil(8))?),
@@ -65,9 +65,9 @@ impl Format {
                 _ = write!(out, "\"{:04}-{:02}-{:02}\"", date >> 9, date >> 5 & 15, date & 31);
             }
             Self::Timestamp(digits) => {
-                values::moment((row.uint_be(4)? * 1_000_000 + micros(row, digits)?).into()).write_json(out)
+                values::from_unix_micros((row.uint_be(4)? * 1_000_000 + micros(row, digits)?).into()).write_json(out)
             }
-            Self::OldTimestamp => values::moment((row.uint_le(4)? * 1_000_000).into()).write_json(out),
+            Self::OldTimestamp => values::from_unix_micros((row.uint_le(4)? * 1_000_000).into()).write_json(out),
             Self::Datetime { digits, suffix } => {
                 let packed = row.uint_be(5)? & !(1 << 39);
                 _ = write!(out, "\"{}T{}", date(packed >> 17), clock(packed & 0x1_ffff));
@@ -99,7 +99,7 @@ impl Format {
             Self::Text { width, ref decoder } => write_string(out, &decoder.decode(row.prefixed(width)?)),
             Self::TextJson { width, ref decoder } => {
                 let text = decoder.decode(row.prefixed(width)?);
-                match json::on_one_line(&text) {
+                match json::to_single_line(&text) {
                     Some(json) => out.push_str(&json),
                     None => write_string(out, &text),
                 }

@@ -11,7 +11,7 @@ use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
 use crate::db::mysql::Mysql;
-use crate::db::mysql::session::Reading;
+use crate::db::mysql::session::RowFormat;
 use crate::error::Result;
 use crate::value::CharacterMap;
 
@@ -70,7 +70,7 @@ impl Charsets {
         if matches!(&*charset, BINARY | UNKNOWN) || self.decoder(&charset).is_some() {
             return Ok(());
         }
-        let rows = database.autocommit().await?.rows(characters_query(&charset), Reading::TEXTS).await?;
+        let rows = database.autocommit().await?.rows(characters_query(&charset), RowFormat::TEXTS).await?;
         let pairs = rows.iter().filter_map(|row| {
             let [code, text] = [&row[0], &row[1]].map(|cell| hex::decode(&*cell.as_text()?).ok());
             Some((code?, String::from_utf8_lossy(&text?).into_owned()))

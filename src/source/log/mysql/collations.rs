@@ -1,7 +1,7 @@
 //! Queries the sort weight of each character in a collation. The binlog omits the changes made by foreign key actions
 //! such as ON DELETE CASCADE, so Afterword works them out itself, and must compare string keys as the server does.
 
-use crate::db::mysql::session::{Reading, Session};
+use crate::db::mysql::session::{RowFormat, Session};
 use crate::error::Result;
 use crate::source::log::protocol::CollationWeights;
 
@@ -15,7 +15,7 @@ pub async fn weights(session: &mut Session, collation: &str) -> Result<Collation
          codes AS (SELECT 256 * a.n + b.n AS n FROM bytes a, bytes b WHERE a.n NOT BETWEEN 216 AND 223) \
          SELECT HEX(n), HEX(WEIGHT_STRING({character})) FROM codes"
     );
-    let rows = session.rows(query, Reading::TEXTS).await?;
+    let rows = session.rows(query, RowFormat::TEXTS).await?;
     let weights = rows.iter().filter_map(|row| {
         let character = char::from_u32(u32::from_str_radix(&row[0].as_text()?, 16).ok()?)?;
         Some((character, row[1].as_text()?.into()))

@@ -63,7 +63,7 @@ impl Decoder {
         let unreadable =
             |table: &str, why: &str| Item::Other(Message::Unreadable { table: table.into(), why: why.into() });
         let Record { kind, ordinal, data } = record;
-        out.extend((kind != kind::TABLE_MAP).then_some(Item::Other(Message::Place(ordinal))));
+        out.extend((kind != kind::TABLE_MAP).then_some(Item::Other(Message::Ordinal(ordinal))));
         match kind {
             kind::TABLE_MAP => self.decode_table_map(&data, out).await?,
             kind::QUERY => {
@@ -97,21 +97,21 @@ impl Decoder {
         let message = match effect {
             Effect::Written => Message::Unreadable { table, why: NOT_ROW_LOGGED.into() },
             Effect::ColumnAltered(column) => Message::ColumnAltered { table, column },
-            Effect::Replaced => Message::Replaced(table),
+            Effect::Replaced => Message::RowsReplaced(table),
             Effect::ForeignKeysAltered { adds_action } => Message::ForeignKeysAltered { table, adds_action },
             Effect::Repartitioned(statement) => Message::Repartitioned { table, statement },
             Effect::Renamed(old_name, new_name) => {
                 let still_exists =
                     self.current_table(&table).await?.is_some_and(|it| it.column_named(&new_name).is_some());
                 out.push(Item::Other(Message::ColumnAltered { table: table.clone(), column: new_name.clone() }));
-                Message::Renamed { table, former: old_name, name: new_name, has_still: still_exists }
+                Message::ColumnRenamed { table, old_name, new_name, still_exists }
             }
             Effect::Truncated => {
                 let id = self.relation_id(&table);
                 if self.tables[id as usize].description.is_empty()
                     && let Some(current) = self.current_table(&table).await?
                 {
-                    let relation = Relation::of_whole_rows(id, current.clone(), Some(current));
+                    let relation = Relation::with_full_rows(id, current.clone(), Some(current));
                     out.push(Item::Other(Message::Relation(Box::new(relation))));
                 }
                 Message::Truncate { relations: vec![id], written_at: at }
@@ -123,7 +123,7 @@ impl Decoder {
 
     async fn current_table(&self, table: &str) -> Result<Option<Table>> {
         let (schema, name) = table.split_once('.').unwrap_or_default();
-        catalog::table(&mut self.database.autocommit().await?, schema, name).await
+        catalog::read_table(&mut self.database.autocommit().await?, schema, name).await
     }
 
     fn relation_id(&mut self, name: &str) -> u32 {
@@ -144,14 +144,14 @@ impl Decoder {
         let known = &mut self.tables[id as usize];
         // ALTER TABLE gives the table a new id, even if the TABLE_MAP event is otherwise the same.
         if std::mem::replace(&mut known.table_id, table_id) != table_id || known.description != description {
-            let query = async { catalog::table(&mut self.database.autocommit().await?, &schema, &name).await };
+            let query = async { catalog::read_table(&mut self.database.autocommit().await?, &schema, &name).await };
             let current = Box::pin(query).await?;
             for collation in TableMap::collations(Bytes(event)) {
                 Box::pin(self.charsets.learn(&self.database, collation)).await?;
             }
             known.description = description.to_vec();
             known.formats = TableMap::read(Bytes(event), self.flavour, &self.charsets, current.as_ref()).map(|map| {
-                out.push(Item::Other(Message::Relation(Box::new(Relation::of_whole_rows(id, map.table, current)))));
+                out.push(Item::Other(Message::Relation(Box::new(Relation::with_full_rows(id, map.table, current)))));
                 map.formats
             });
         }

@@ -24,7 +24,7 @@ use crate::db::mysql::connection::{Connection, Flavour};
 use crate::db::mysql::errors;
 use crate::db::mysql::values::quoted;
 use crate::error::{Code, Error, Result};
-use crate::event::{Coordinates, Lsn};
+use crate::event::{BinlogCoordinates, Lsn};
 use crate::source::log::protocol::BinlogPosition;
 
 pub mod kind {
@@ -139,15 +139,15 @@ pub fn corrupt() -> Error {
 fn dump_error(error: mysql_async::Error) -> Error {
     match errors::code(&error) {
         Some(NO_SUCH_POSITION) => Error::new(Code::NotFound, errors::describe(&error)),
-        _ => errors::lost(error),
+        _ => errors::unavailable(error),
     }
 }
 
 impl Transaction {
-    pub fn coordinates(&self) -> Coordinates {
+    pub fn coordinates(&self) -> BinlogCoordinates {
         let file = self.file.clone();
         let gtid = self.gtid.map(|gtid| gtid.to_string());
-        Coordinates { file, offset: self.offset, server_id: self.server_id, gtid }
+        BinlogCoordinates { file, offset: self.offset, server_id: self.server_id, gtid }
     }
 
     pub fn offset(&self) -> u32 {

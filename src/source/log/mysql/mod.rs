@@ -33,8 +33,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::protocol::{
-    BinlogPosition, Changes, CollationWeights, Following, Inspection, Log, PartitionLook, PartitionQuery,
-    PositionTracking, TableReader,
+    BinlogPosition, ChangeStream, CollationWeights, Inspection, Log, PartitionPoll, PartitionQuery, PositionTracking,
+    StreamOptions, TableReader,
 };
 use crate::db::mysql::Mysql;
 use crate::db::mysql::address::Address;
@@ -67,7 +67,7 @@ impl Binlog {
         self.database.pool.manager()
     }
 
-    async fn start_stream(&self, dump: Dump, tables: Vec<String>, from: Lsn) -> Result<Box<dyn Changes>> {
+    async fn start_stream(&self, dump: Dump, tables: Vec<String>, from: Lsn) -> Result<Box<dyn ChangeStream>> {
         let lower_case = self.database.autocommit().await?.integers("SELECT @@lower_case_table_names".into()).await?;
         let commits = CommitFilter::new(tables.into_iter().collect(), lower_case != [0]);
         let decoder = Decoder::new(self.database.clone(), &dump);
@@ -94,7 +94,12 @@ impl Log for Binlog {
         setup::inspect(&mut self.database.autocommit().await?, tables).await
     }
 
-    async fn stream(&self, from: Lsn, start: Option<&BinlogPosition>, options: Following) -> Result<Box<dyn Changes>> {
+    async fn stream(
+        &self,
+        from: Lsn,
+        start: Option<&BinlogPosition>,
+        options: StreamOptions,
+    ) -> Result<Box<dyn ChangeStream>> {
         let start = required(start)?;
         let dump = Dump::at(self.address(), start, Until::Dropped(self.server_id)).await?;
         if dump.binlog_position().is_none_or(|found| found.file_id != start.file_id) {
@@ -103,7 +108,7 @@ impl Log for Binlog {
         self.start_stream(dump, options.tables, from).await
     }
 
-    async fn preview(&self, options: Following) -> Result<Box<dyn Changes>> {
+    async fn preview(&self, options: StreamOptions) -> Result<Box<dyn ChangeStream>> {
         let (file, offset) = positions::end_of_log(&mut self.database.autocommit().await?).await?;
         let end = positions::bare_position(&file, offset, 0);
         self.start_stream(Dump::at(self.address(), &end, Until::Dropped(None)).await?, options.tables, end.lsn).await
@@ -113,7 +118,7 @@ impl Log for Binlog {
         &self,
         queries: &[PartitionQuery<'_>],
         binlog_position: Option<&BinlogPosition>,
-    ) -> Result<Vec<Option<PartitionLook>>> {
+    ) -> Result<Vec<Option<PartitionPoll>>> {
         self.poll_partitions(queries, required(binlog_position)?).await
     }
 

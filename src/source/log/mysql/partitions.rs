@@ -2,12 +2,12 @@
 //! partition is dropped or truncated, the binlog has only its name, which does not say which rows were removed.
 
 use super::Binlog;
-use crate::db::mysql::session::{Reading, Session};
+use crate::db::mysql::session::{RowFormat, Session};
 use crate::db::mysql::values::{self, quoted};
 use crate::error::Result;
 use crate::model::catalog::{Column, Table};
 use crate::source::log::protocol::{
-    BinlogPosition, BinlogPositions, Bound, BoundValue, Constant, Partition, PartitionChange, PartitionLook,
+    BinlogPosition, BinlogPositions, Bound, BoundValue, Constant, Partition, PartitionChange, PartitionPoll,
     PartitionQuery, Partitions, parse_constants,
 };
 use crate::value::Value;
@@ -17,22 +17,25 @@ impl Binlog {
         &self,
         queries: &[PartitionQuery<'_>],
         binlog_position: &BinlogPosition,
-    ) -> Result<Vec<Option<PartitionLook>>> {
-        let is_due = |query: &PartitionQuery| query.known.is_none() || query.is_in_doubt;
+    ) -> Result<Vec<Option<PartitionPoll>>> {
+        let is_due = |query: &PartitionQuery| query.known.is_none() || query.may_be_stale;
         if !queries.iter().any(is_due) {
             return Ok(queries.iter().map(|_| None).collect());
         }
-        let low = self.end(binlog_position).await?;
+        let low = self.end_of_log(binlog_position).await?;
         let mut session = self.database.autocommit().await?;
         let mut found = Vec::new();
         for query in queries {
             found.push(if is_due(query) { Some(read_partitions(&mut session, query.table).await?) } else { None });
         }
         drop(session);
-        let between = (low, self.end(binlog_position).await?);
+        let between = (low, self.end_of_log(binlog_position).await?);
         let poll = |leaves| {
             let now = Partitions { leaves, ..Partitions::default() };
-            PartitionLook { change: Some(PartitionChange { now, between, histories: Vec::new() }), oldest_txid: None }
+            PartitionPoll {
+                change: Some(PartitionChange { current: now, between, histories: Vec::new() }),
+                oldest_txid: None,
+            }
         };
         Ok(found.into_iter().map(|leaves| leaves.map(poll)).collect())
     }
@@ -48,7 +51,7 @@ async fn read_partitions(session: &mut Session, table: &Table) -> Result<Vec<Par
     );
     let mut leaves = Vec::new();
     let mut previous = Some(vec![Constant::MinValue]);
-    for row in session.rows(query, Reading::TEXTS).await? {
+    for row in session.rows(query, RowFormat::TEXTS).await? {
         let [name, method, expression, description] =
             [0, 1, 2, 3].map(|at| row[at].as_text().unwrap_or_default().into_owned());
         let column = |name: &str| table.column_named(name.strip_prefix(['`', '"'])?.strip_suffix(['`', '"'])?);
@@ -72,6 +75,6 @@ async fn read_partitions(session: &mut Session, table: &Table) -> Result<Vec<Par
 
 fn value(column: &Column, constant: &str) -> Option<BoundValue> {
     let given = Value::text(constant);
-    let text = values::plain(column, &given).ok()??;
+    let text = values::input_text(column, &given).ok()??;
     Some(BoundValue { json: values::decode(text.as_bytes(), &column.kind).to_json(), text: text.into_owned() })
 }

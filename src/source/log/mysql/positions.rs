@@ -9,7 +9,7 @@ use super::Binlog;
 use super::dump::{Dump, FIRST_OFFSET, Until, file_number, lsn, shift_of};
 use super::gtids::Gtids;
 use crate::db::mysql::connection::Flavour;
-use crate::db::mysql::session::{Reading, Session};
+use crate::db::mysql::session::{RowFormat, Session};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::event::Lsn;
 use crate::source::log::protocol::{BinlogPosition, BinlogPositions};
@@ -27,7 +27,7 @@ pub struct Files(Vec<(String, u64)>);
 
 impl Files {
     pub async fn list(session: &mut Session) -> Result<Self> {
-        let rows = session.rows("SHOW BINARY LOGS".into(), Reading::of(&[Kind::Text, Kind::BigInt])).await?;
+        let rows = session.rows("SHOW BINARY LOGS".into(), RowFormat::new(&[Kind::Text, Kind::BigInt])).await?;
         let file = |row: &Vec<Value>| Some((row[0].as_text()?.into_owned(), row[1].as_int()?.cast_unsigned()));
         let files = Vec::from_iter(rows.iter().filter_map(file));
         if files.is_empty() { Err(Error::unavailable("the server has no binlog")) } else { Ok(Self(files)) }
@@ -58,14 +58,14 @@ async fn status(session: &mut Session) -> Result<(String, u32, [String; 2])> {
     } else {
         "SHOW MASTER STATUS"
     };
-    let row = session.rows(statement.into(), Reading::of(&[Kind::Text, Kind::BigInt])).await?.pop();
+    let row = session.rows(statement.into(), RowFormat::new(&[Kind::Text, Kind::BigInt])).await?.pop();
     let row = row.ok_or_else(|| Error::unavailable("the server has no binlog"))?;
     let [file, logged, ignored] = [0, 2, 3].map(|at| row[at].clone().into_text().unwrap_or_default());
     Ok((file, row[1].as_int().unwrap_or(0) as u32, [logged, ignored]))
 }
 
 async fn variable(session: &mut Session, name: &str) -> Result<String> {
-    let rows = session.rows(format!("SELECT @@global.{name}"), Reading::TEXTS).await?;
+    let rows = session.rows(format!("SELECT @@global.{name}"), RowFormat::TEXTS).await?;
     Ok(rows.into_iter().flatten().find_map(Value::into_text).unwrap_or_default())
 }
 
@@ -128,7 +128,7 @@ impl Binlog {
 
 #[async_trait]
 impl BinlogPositions for Binlog {
-    async fn binlog_position(&self, at: Option<&str>) -> Result<BinlogPosition> {
+    async fn resolve(&self, at: Option<&str>) -> Result<BinlogPosition> {
         let mut session = self.database.autocommit().await?;
         let Some(at) = at else {
             let (file, offset) = end_of_log(&mut session).await?;
@@ -157,7 +157,7 @@ impl BinlogPositions for Binlog {
         self.position_at(&file, offset, 0).await
     }
 
-    async fn find(
+    async fn find_resume_position(
         &self,
         position: &BinlogPosition,
         latest: Option<&BinlogPosition>,
@@ -220,7 +220,7 @@ impl BinlogPositions for Binlog {
         Ok(read.zip(purged).is_some_and(is_one_more).then_some(start))
     }
 
-    async fn end(&self, position: &BinlogPosition) -> Result<Lsn> {
+    async fn end_of_log(&self, position: &BinlogPosition) -> Result<Lsn> {
         let (file, offset) = end_of_log(&mut self.database.autocommit().await?).await?;
         Ok(lsn(&file, offset, shift_of(position)))
     }

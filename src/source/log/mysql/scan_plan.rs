@@ -5,7 +5,7 @@
 use crate::db::mysql::Mysql;
 use crate::db::mysql::dialect::collated;
 use crate::db::mysql::values::{is_numeric, quoted};
-use crate::db::sql::{Dialect, join, stored};
+use crate::db::sql::{Dialect, join, qualified};
 use crate::model::catalog::{Column, Table};
 use crate::source::log::protocol::{KeyPosition, RowOrder, Scan};
 use crate::value::{Kind, Value};
@@ -49,7 +49,7 @@ impl KeyPart {
             name if OTHERS.contains(&name) => KeyFormat::Text,
             _ => return None,
         };
-        Some(Self { expression: stored(column), format })
+        Some(Self { expression: qualified(column), format })
     }
 
     fn output(&self) -> String {
@@ -80,25 +80,25 @@ impl ScanPlan {
             (RowOrder::Key(names), None) => {
                 // Sorting by a hash works for values of any type and length, and for NULL.
                 let parts =
-                    join(named(names).into_iter().map(|it| format!("HEX(CAST({} AS binary))", stored(it))), ", ");
+                    join(named(names).into_iter().map(|it| format!("HEX(CAST({} AS binary))", qualified(it))), ", ");
                 let expression = format!("CAST(SHA2(CONCAT_WS(',', '', {parts}), 256) AS binary(64))");
                 let format = KeyFormat::Bytes(Column::new("", Kind::Bytes, "binary").into());
                 (vec![KeyPart { expression, format }], named(names), false)
             }
-            (RowOrder::Age(names), _) => {
+            (RowOrder::WriteTime(names), _) => {
                 let counter = table.columns.iter().filter(|column| column.is_serial);
                 (Vec::new(), named(names).into_iter().chain(counter).collect(), false)
             }
         };
         let order = if key.is_empty() {
-            join(sorted_by.iter().map(|column| stored(column)), ", ")
+            join(sorted_by.iter().map(|column| qualified(column)), ", ")
         } else {
             join(key.iter().map(|part| part.expression.clone()), ", ")
         };
         let id = |column: &&Column| {
             format!("{}:{}:{}", column.name, column.sql_type, column.collation.as_deref().unwrap_or_default())
         };
-        let outputs = table.columns.iter().map(|column| Mysql::output(column, &stored(column)));
+        let outputs = table.columns.iter().map(|column| Mysql::output(column, &qualified(column)));
         let source = format!(
             "{} FROM {} t{}",
             join(outputs.chain(key.iter().map(KeyPart::output)), ", "),

@@ -4,15 +4,15 @@
 use std::collections::HashMap;
 
 use super::positions;
-use crate::db::mysql::catalog::for_people;
+use crate::db::mysql::catalog::portable_name;
 use crate::db::mysql::connection::Flavour;
 use crate::db::mysql::listing::is_granted;
-use crate::db::mysql::session::{Reading, Session};
+use crate::db::mysql::session::{RowFormat, Session};
 use crate::db::mysql::values::quoted;
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog::Table;
-use crate::source::log::protocol::{Finding, Inspection, TableLog};
+use crate::source::log::protocol::{Finding, Inspection, TableInspection};
 use crate::value::{Row, Value};
 
 const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('log_bin', 'binlog_format', 'binlog_row_image', \
@@ -32,7 +32,7 @@ const UNSUPPORTED_COLUMNS: &str = "SELECT TABLE_NAME, COLUMN_NAME FROM informati
 
 async fn text_rows(session: &mut Session, query: &str) -> Result<Vec<Vec<String>>> {
     let cells = |row: Row| row.into_iter().map(|cell| Value::into_text(cell).unwrap_or_default()).collect();
-    Ok(session.rows(query.into(), Reading::TEXTS).await?.into_iter().map(cells).collect())
+    Ok(session.rows(query.into(), RowFormat::TEXTS).await?.into_iter().map(cells).collect())
 }
 
 /// InnoDB does not log foreign key actions. From MySQL 9.6 on, the server can run them instead, and then logs them.
@@ -61,7 +61,10 @@ pub async fn inspect(session: &mut Session, tables: &[&Table]) -> Result<Inspect
             by_schema.insert(table.schema.clone(), rows);
         }
         let unsupported = by_schema.get(&table.schema).and_then(|rows| rows.iter().find(|row| row[0] == table.name));
-        results.push(TableLog { obstacle: table_error(table, unsupported, &filters, &user), ..TableLog::default() });
+        results.push(TableInspection {
+            error: table_error(table, unsupported, &filters, &user),
+            ..TableInspection::default()
+        });
     }
     Ok(Inspection { findings, ops: vec![Op::Insert, Op::Update, Op::Delete], tables: results, ..Inspection::default() })
 }
@@ -113,7 +116,7 @@ fn table_error(
     user: &str,
 ) -> Option<Finding> {
     let name = table.full_name();
-    let sql_name = for_people(&table.schema, &table.name);
+    let sql_name = portable_name(&table.schema, &table.name);
     let lists = |schemas: &str| schemas.split(',').any(|schema| schema == table.schema);
     Some(match unsupported.map(|row| row.get(1)) {
         _ if table.is_view => {

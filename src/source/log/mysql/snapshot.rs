@@ -17,14 +17,14 @@ use super::dump::{lsn, shift_of};
 use super::positions::end_of_log;
 use super::scan_plan::ScanPlan;
 use crate::db::mysql::connection::{Connection, Flavour};
-use crate::db::mysql::session::{Reading, Session};
+use crate::db::mysql::session::{RowFormat, Session};
 use crate::db::mysql::values::{self, quoted};
 use crate::db::mysql::{Mysql, catalog, errors};
 use crate::db::sql::Dialect;
 use crate::error::{Error, Result};
-use crate::event::{Coordinates, Lsn};
+use crate::event::{BinlogCoordinates, Lsn};
 use crate::source::log::protocol::{
-    BinlogPosition, Chunk, Image, KeyPosition, Opened, Relation, RowOrder, Scan, TableReader, Visibility,
+    BinlogPosition, Chunk, Image, KeyPosition, OpenOutcome, Relation, RowOrder, Scan, TableReader, Visibility,
 };
 use crate::value::{Row, Value};
 
@@ -59,7 +59,7 @@ pub struct Reader {
 impl Reader {
     pub async fn connect(binlog: &Binlog, binlog_position: &BinlogPosition) -> Result<Self> {
         let mut connection = Connection::open(binlog.address()).await?;
-        connection.conn.query_drop(SETTINGS).await.map_err(errors::lost)?;
+        connection.conn.query_drop(SETTINGS).await.map_err(errors::unavailable)?;
         if binlog.file_id(&binlog_position.file).await? != Some(binlog_position.file_id) {
             return Err(Error::unavailable("the server is not the one whose binlog is read"));
         }
@@ -79,15 +79,15 @@ impl Reader {
     }
 
     async fn run(&mut self, statement: &str) -> Result<()> {
-        self.connection.conn.query_drop(statement).await.map_err(errors::lost)
+        self.connection.conn.query_drop(statement).await.map_err(errors::unavailable)
     }
 
     /// Begins a transaction that sees every commit before the returned `Lsn`, and none from the `Coordinates` on.
-    async fn begin(&mut self) -> Result<(Lsn, Coordinates)> {
+    async fn begin(&mut self) -> Result<(Lsn, BinlogCoordinates)> {
         let (low, (file, offset)) = if self.connection.flavour == Flavour::Mariadb {
             self.run(BEGIN).await?;
             let rows: Vec<(String, String)> =
-                self.connection.conn.query(SNAPSHOT_POSITION).await.map_err(errors::lost)?;
+                self.connection.conn.query(SNAPSHOT_POSITION).await.map_err(errors::unavailable)?;
             let [(_, file), (_, offset)] = &rows[..] else {
                 return Err(Error::unavailable("the server has no binlog"));
             };
@@ -100,7 +100,7 @@ impl Reader {
             self.run(BEGIN).await?;
             (low, end_of_log(&mut session).await?)
         };
-        Ok((lsn(&low.0, low.1, self.shift), Coordinates { file: file.into(), offset, server_id: 0, gtid: None }))
+        Ok((lsn(&low.0, low.1, self.shift), BinlogCoordinates { file: file.into(), offset, server_id: 0, gtid: None }))
     }
 
     async fn estimate(&mut self, session: &mut Session) -> Result<u64> {
@@ -115,7 +115,7 @@ impl Reader {
     }
 
     /// Starts a chunk's query. Returns `None`, for a retry, if the table was rebuilt after the transaction began.
-    async fn open(&mut self, rows: usize) -> Result<Option<Opened>> {
+    async fn open(&mut self, rows: usize) -> Result<Option<OpenOutcome>> {
         let (low, coordinates) = self.begin().await?;
         // Takes a metadata lock, so that the table's definition cannot change until the commit.
         let lock = format!("SELECT 1 FROM {} LIMIT 0", Mysql::table(&self.scan.schema, &self.scan.name));
@@ -123,8 +123,8 @@ impl Reader {
             return classify_error(error);
         }
         let mut session = self.database.autocommit().await?;
-        let Some(table) = catalog::table(&mut session, &self.scan.schema, &self.scan.name).await? else {
-            return Ok(Some(Opened::Unreadable));
+        let Some(table) = catalog::read_table(&mut session, &self.scan.schema, &self.scan.name).await? else {
+            return Ok(Some(OpenOutcome::Unreadable));
         };
         let plan = ScanPlan::new(&table, &self.scan);
         let estimated_rows = self.estimate(&mut session).await?;
@@ -134,22 +134,22 @@ impl Reader {
         }
         (self.is_reading, self.high_watermark) = (true, lsn(&coordinates.file, coordinates.offset, self.shift));
         let chunk = Chunk {
-            relation: Arc::new(Relation::of_whole_rows(0, table.clone(), Some(table))),
+            relation: Arc::new(Relation::with_full_rows(0, table.clone(), Some(table))),
             estimated_rows,
             visibility: Arc::new(Visibility::Before(low)),
             coordinates: Some(Arc::new(coordinates)),
         };
         self.query = Some((plan, chunk.clone()));
-        Ok(Some(Opened::Chunk(chunk)))
+        Ok(Some(OpenOutcome::Chunk(chunk)))
     }
 }
 
-fn classify_error(error: mysql_async::Error) -> Result<Option<Opened>> {
+fn classify_error(error: mysql_async::Error) -> Result<Option<OpenOutcome>> {
     match errors::code(&error) {
-        Some(LOCK_TIMEOUT) => Ok(Some(Opened::Locked)),
-        Some(NO_SUCH_TABLE) => Ok(Some(Opened::Unreadable)),
+        Some(LOCK_TIMEOUT) => Ok(Some(OpenOutcome::Locked)),
+        Some(NO_SUCH_TABLE) => Ok(Some(OpenOutcome::Unreadable)),
         Some(TABLE_REBUILT) => Ok(None),
-        _ => Err(errors::lost(error)),
+        _ => Err(errors::unavailable(error)),
     }
 }
 
@@ -163,7 +163,7 @@ async fn await_commits(session: &mut Session) -> Result<()> {
     let started = Instant::now();
     let mut awaited = None::<HashSet<_>>;
     while started.elapsed() < COMMIT_TIMEOUT {
-        let threads = session.rows("SHOW PROCESSLIST".into(), Reading::TEXTS).await?;
+        let threads = session.rows("SHOW PROCESSLIST".into(), RowFormat::TEXTS).await?;
         let committing = HashSet::from_iter(threads.iter().filter(is_committing).map(|thread| thread[0].clone()));
         let left = awaited.get_or_insert_with(|| committing.clone());
         left.retain(|thread| committing.contains(thread));
@@ -181,17 +181,17 @@ impl TableReader for Reader {
         (self.scan, self.estimated_rows, self.query, self.last_key) = (scan, None, None, Vec::new());
     }
 
-    async fn earlier_writers(&mut self) -> Result<Option<(String, Visibility)>> {
+    async fn blocking_writer(&mut self) -> Result<Option<(String, Visibility)>> {
         let (low, _) = self.begin().await?;
         self.run("COMMIT").await?;
         Ok((low < self.scan.sent_before)
             .then(|| ("a commit that is in the binlog to end".into(), Visibility::Before(low))))
     }
 
-    async fn open_chunk(&mut self, rows: usize) -> Result<Opened> {
+    async fn open_chunk(&mut self, rows: usize) -> Result<OpenOutcome> {
         self.rows_left_in_chunk = rows;
         if let Some((_, chunk)) = self.query.as_ref().filter(|_| self.is_reading) {
-            return Ok(Opened::Chunk(chunk.clone()));
+            return Ok(OpenOutcome::Chunk(chunk.clone()));
         }
         self.scan.after = self.key_position();
         self.last_key.clear();
@@ -206,12 +206,13 @@ impl TableReader for Reader {
         }
     }
 
-    async fn row(&mut self) -> Result<Option<&Image>> {
+    async fn next_row(&mut self) -> Result<Option<&Image>> {
         let Some((plan, _)) = self.query.as_ref().filter(|(plan, _)| plan.uses_index || self.rows_left_in_chunk > 0)
         else {
             return Ok(None);
         };
-        let row = QueryResult::<TextProtocol>::new(&mut self.connection.conn).next().await.map_err(errors::lost)?;
+        let row =
+            QueryResult::<TextProtocol>::new(&mut self.connection.conn).next().await.map_err(errors::unavailable)?;
         let Some(row) = row else {
             self.is_reading = false;
             return self.run("COMMIT").await.map(|()| None);
@@ -238,7 +239,7 @@ impl TableReader for Reader {
     }
 
     async fn high_watermark(&mut self, _: bool) -> Result<Lsn> {
-        Ok(if matches!(self.scan.order, RowOrder::Age(_)) { Lsn(0) } else { self.high_watermark })
+        Ok(if matches!(self.scan.order, RowOrder::WriteTime(_)) { Lsn(0) } else { self.high_watermark })
     }
 }
 
@@ -248,7 +249,7 @@ impl Drop for Reader {
         if let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| self.is_reading) {
             let database = self.database.clone();
             let kill = format!("KILL {}", self.connection.conn.id());
-            runtime.spawn(async move { database.autocommit().await?.rows(kill, Reading::TEXTS).await });
+            runtime.spawn(async move { database.autocommit().await?.rows(kill, RowFormat::TEXTS).await });
         }
     }
 }

@@ -15,7 +15,7 @@ use super::earlier_prepares::EarlierPrepares;
 use super::transaction_buffer::TransactionBuffer;
 use crate::error::{Error, Result};
 use crate::event::Lsn;
-use crate::source::log::protocol::{Changes, Message};
+use crate::source::log::protocol::{ChangeStream, Message};
 
 /// A batch is sent once it reaches either limit.
 const ITEMS_PER_BATCH: usize = 1024;
@@ -46,7 +46,7 @@ impl Stream {
 }
 
 #[async_trait]
-impl Changes for Stream {
+impl ChangeStream for Stream {
     async fn fill(&mut self) -> Result<()> {
         if self.items.len() == 0 {
             let batch = self.batches.recv().await.ok_or_else(|| Error::internal("the binlog's reader has ended"))?;
@@ -137,7 +137,7 @@ impl Reader {
     fn report_position(&mut self) {
         if std::mem::replace(&mut self.reported, self.dump.lsn()) < self.dump.lsn() {
             let has_pending_xa = self.commits.has_pending_xa();
-            let reached = |binlog_position| Message::Anchored { binlog_position, is_passing: has_pending_xa };
+            let reached = |binlog_position| Message::ReachedBinlog { binlog_position, has_pending_xa };
             self.batch.push(Item::Other(self.dump.binlog_position().map_or(Message::Reached(self.reported), reached)));
         }
     }

@@ -105,7 +105,15 @@ pub async fn relation(database: &Postgres, declared: &RawRelation) -> Result<Rel
     let parent = present.as_ref().filter(|it| it.object_id != object_id);
     let own = Table { schema: declared.schema.clone(), name: declared.name.clone(), object_id, ..Table::default() };
     let table = Table { columns, key, ..parent.cloned().unwrap_or(own) };
-    Ok(Relation { id: declared.id, table, is_partition: parent.is_some(), ancestors, defers_key, in_old_rows, present })
+    Ok(Relation {
+        id: declared.id,
+        table,
+        is_partition: parent.is_some(),
+        ancestors,
+        defers_key,
+        in_old_rows,
+        current: present,
+    })
 }
 
 fn current_table(row: &Row) -> Table {

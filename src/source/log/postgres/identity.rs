@@ -6,7 +6,7 @@ use tokio_postgres::Row;
 use super::PostgresLog;
 use crate::error::Result;
 use crate::model::catalog::Table;
-use crate::source::log::protocol::{IdentityRefusal, ReplicaIdentity};
+use crate::source::log::protocol::{IdentityBlocker, ReplicaIdentity};
 
 /// Selects a row for each table, followed by a row for each of its leaf partitions. Servers before 15 lack `prattrs`.
 /// An unpublished generated column makes updates fail only from version 18 on.
@@ -55,13 +55,13 @@ fn combine(members: &[Row]) -> ReplicaIdentity {
     let first = |field: &str| partial.iter().find_map(|member| member.get::<_, Option<&str>>(field));
     let is_root_full = root.get::<_, bool>("is_full");
     let blocker = if let Some(publication) = first("lists_columns") {
-        Some(IdentityRefusal::BreaksWrites(format!("drop the column list of the publication `{publication}`")))
+        Some(IdentityBlocker::BreaksWrites(format!("drop the column list of the publication `{publication}`")))
     } else if let Some(column) = first("unpublished") {
-        Some(IdentityRefusal::BreaksWrites(format!("drop the generated `{column}` or have it published")))
+        Some(IdentityBlocker::BreaksWrites(format!("drop the generated `{column}` or have it published")))
     } else if root.get("is_partitioned") && !root.get::<_, bool>("has_immediate_key") && !is_root_full {
-        Some(IdentityRefusal::BreaksWrites("give it a primary key that is not deferrable".into()))
+        Some(IdentityBlocker::BreaksWrites("give it a primary key that is not deferrable".into()))
     } else {
-        partial.iter().any(|member| !member.get::<_, bool>("may_alter")).then_some(IdentityRefusal::NotAllowed)
+        partial.iter().any(|member| !member.get::<_, bool>("may_alter")).then_some(IdentityBlocker::NotAllowed)
     };
     let statement = |member: &&Row| format!("ALTER TABLE {} REPLICA IDENTITY FULL", member.get::<_, &str>("name"));
     ReplicaIdentity {
@@ -69,6 +69,6 @@ fn combine(members: &[Row]) -> ReplicaIdentity {
         is_absent: own_columns.iter().any(Vec::is_empty),
         is_full_on_parent: is_root_full,
         statements: partial.iter().map(statement).collect(),
-        refusal: blocker,
+        blocker,
     }
 }

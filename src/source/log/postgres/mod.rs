@@ -27,8 +27,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::protocol::{
-    BinlogPosition, Changes, Following, Inspection, Log, PartitionLook, PartitionQuery, PositionTracking,
-    ReplicaIdentity, Slot, SlotReader, Slots, TableReader,
+    BinlogPosition, ChangeStream, Inspection, Log, PartitionPoll, PartitionQuery, PositionTracking, ReplicaIdentity,
+    Slot, SlotReader, Slots, StreamOptions, TableReader,
 };
 use crate::db::postgres::Postgres;
 use crate::db::postgres::dialect::literal;
@@ -104,7 +104,7 @@ fn temporary_slot_name() -> String {
 
 #[async_trait]
 impl Slots for PostgresLog {
-    async fn identities(&self, tables: &[&Table]) -> Result<Vec<ReplicaIdentity>> {
+    async fn replica_identities(&self, tables: &[&Table]) -> Result<Vec<ReplicaIdentity>> {
         self.read_identities(tables).await
     }
 
@@ -112,7 +112,7 @@ impl Slots for PostgresLog {
         self.inspection(tables, full).await
     }
 
-    async fn publish(&self, statements: &[String]) -> Result<()> {
+    async fn run_ddl(&self, statements: &[String]) -> Result<()> {
         let mut session = self.database.session(Access::Write, Workload::Requests, Deadline::after(TIMEOUT)).await?;
         for statement in statements {
             session.query(Query::command(statement.clone(), Vec::new())).await?;
@@ -120,7 +120,7 @@ impl Slots for PostgresLog {
         session.commit().await
     }
 
-    async fn memberships(&self, tables: &[&Table]) -> Result<Vec<Option<i64>>> {
+    async fn publication_entry_ids(&self, tables: &[&Table]) -> Result<Vec<Option<i64>>> {
         let entries = self.entries(tables).await?.into_iter();
         Ok(entries.map(|entry| entry.id.or(entry.fallback_id).filter(|_| entry.is_published)).collect())
     }
@@ -130,7 +130,7 @@ impl Slots for PostgresLog {
     }
 
     async fn drop_publication(&self) -> Result<()> {
-        self.publish(&[format!("DROP PUBLICATION IF EXISTS {}", quote(&self.publication))]).await
+        self.run_ddl(&[format!("DROP PUBLICATION IF EXISTS {}", quote(&self.publication))]).await
     }
 
     async fn other_slots(&self) -> Result<Vec<(String, bool)>> {
@@ -141,7 +141,7 @@ impl Slots for PostgresLog {
     async fn slot(&self) -> Result<Option<Slot>> {
         let reader = |name| if name == APPLICATION_NAME { SlotReader::Afterword } else { SlotReader::Other };
         Ok(self.rows(&format!("{SLOT}{}", literal(&self.slot))).await?.first().map(|row| Slot {
-            is_fit: row.get(0),
+            is_compatible: row.get(0),
             is_lost: row.get(1),
             is_two_phase: row.get(6),
             confirmed: row.get::<_, Option<&str>>(2).and_then(Lsn::parse),
@@ -183,14 +183,19 @@ impl Log for PostgresLog {
         self.inspection(tables, &[]).await
     }
 
-    async fn stream(&self, from: Lsn, _: Option<&BinlogPosition>, options: Following) -> Result<Box<dyn Changes>> {
+    async fn stream(
+        &self,
+        from: Lsn,
+        _: Option<&BinlogPosition>,
+        options: StreamOptions,
+    ) -> Result<Box<dyn ChangeStream>> {
         let mut wire = self.connect().await?;
         let names = (&*self.slot, &*self.publication);
         self.allow_failover(&mut wire).await?;
         Ok(Box::new(Stream::start(self.database.clone(), wire, names, from, options.confirmed).await?))
     }
 
-    async fn preview(&self, Following { confirmed, .. }: Following) -> Result<Box<dyn Changes>> {
+    async fn preview(&self, StreamOptions { confirmed, .. }: StreamOptions) -> Result<Box<dyn ChangeStream>> {
         let mut wire = self.connect().await?;
         let slot = temporary_slot_name();
         let from = create_slot(&mut wire, &slot, "TEMPORARY LOGICAL pgoutput NOEXPORT_SNAPSHOT").await?;
@@ -201,7 +206,7 @@ impl Log for PostgresLog {
         &self,
         queries: &[PartitionQuery<'_>],
         _: Option<&BinlogPosition>,
-    ) -> Result<Vec<Option<PartitionLook>>> {
+    ) -> Result<Vec<Option<PartitionPoll>>> {
         self.poll_partitions(queries).await
     }
 

@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::event::Lsn;
 use crate::model::catalog::{Column, Table};
 use crate::source::log::protocol::{
-    Bound, BoundValue, BoundValues, Partition, PartitionChange, PartitionHistory, PartitionLook, PartitionQuery,
+    Bound, BoundValue, BoundValues, Partition, PartitionChange, PartitionHistory, PartitionPoll, PartitionQuery,
     Partitions, parse_constants,
 };
 use crate::value::Kind;
@@ -52,7 +52,7 @@ const BOUNDS: &str = "
     FROM tree JOIN pg_class c ON c.oid = id JOIN pg_partitioned_table ON partrelid = parent";
 
 impl PostgresLog {
-    pub(super) async fn poll_partitions(&self, queries: &[PartitionQuery<'_>]) -> Result<Vec<Option<PartitionLook>>> {
+    pub(super) async fn poll_partitions(&self, queries: &[PartitionQuery<'_>]) -> Result<Vec<Option<PartitionPoll>>> {
         let rows = self.query_tables(&Vec::from_iter(queries.iter().map(|query| query.table)), LEAVES).await?;
         let mut polls = Vec::from_iter(queries.iter().map(|_| None));
         for rows in rows.chunk_by(|a, b| a.get::<_, i64>(0) == b.get::<_, i64>(0)) {
@@ -66,17 +66,17 @@ impl PostgresLog {
                 let attachment = row.get(9);
                 now.leaves.push(Partition { name, bounds: None, id: row.get(5), file: row.get(8), attachment });
                 let txid = row.get::<_, i64>(10) as u32;
-                histories.push(PartitionHistory { was_attached: row.get(11), has_kept_rows: false, txid });
+                histories.push(PartitionHistory { was_attached: row.get(11), was_rewritten: false, txid });
             }
             let mut change = None;
-            if query.is_in_doubt || query.known.is_none_or(|known| !is_unchanged(known, &now, query.table)) {
+            if query.may_be_stale || query.known.is_none_or(|known| !is_unchanged(known, &now, query.table)) {
                 self.add_details(query, &mut now, &mut histories).await?;
                 // The first poll only sets a baseline, so nothing has to wait for the stream.
                 let high = if query.known.is_some() { end_of_log(&self.database).await? } else { Lsn(0) };
                 let low = Lsn::parse(table.get(4)).unwrap_or_default();
-                change = Some(PartitionChange { now, between: (low, high), histories });
+                change = Some(PartitionChange { current: now, between: (low, high), histories });
             }
-            polls[at] = Some(PartitionLook { change, oldest_txid: Some(table.get::<_, i64>(3).cast_unsigned()) });
+            polls[at] = Some(PartitionPoll { change, oldest_txid: Some(table.get::<_, i64>(3).cast_unsigned()) });
         }
         Ok(polls)
     }
@@ -105,7 +105,7 @@ impl PostgresLog {
                 let rows = partition_filter(&mut wire, leaf.id).await?;
                 let kept =
                     format!("SELECT FROM {table} WHERE {rows} AND age(xmin) > age('{}'::xid) LIMIT 1", oldest as u32);
-                history.has_kept_rows = !wire.query(&kept).await?.is_empty();
+                history.was_rewritten = !wire.query(&kept).await?.is_empty();
             }
         }
         Ok(())

@@ -19,7 +19,7 @@ impl PartitionIdentities {
     /// Records a Relation message. The server sends a partition's right after its parent's, whose id is then
     /// `previous`. Once the partition has been dropped from the catalog, that is the only way to find the parent.
     pub fn record(&mut self, relation: &Relation, previous: Option<u32>) {
-        let parent = match &relation.present {
+        let parent = match &relation.current {
             Some(parent) => parent.object_id.and_then(|id| u32::try_from(id).ok()).filter(|_| relation.is_partition),
             None => previous,
         };

@@ -143,9 +143,11 @@ impl ScanPlan {
             is_utf8: cell(&table, 3) == "t",
         };
         match &scan.order {
-            RowOrder::Age(columns) => {
-                plan.order =
-                    join(columns.iter().map(|it| quote(it)).chain(Postgres::ROUGH_ORDER.map(str::to_owned)), ", ");
+            RowOrder::WriteTime(columns) => {
+                plan.order = join(
+                    columns.iter().map(|it| quote(it)).chain(Postgres::ROUGH_INSERT_ORDER.map(str::to_owned)),
+                    ", ",
+                );
             }
             RowOrder::Key(event_key) => plan.order_by_key(&wire.query(&with_literals(KEY, &[id])).await?, event_key),
         }

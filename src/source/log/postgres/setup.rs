@@ -11,7 +11,7 @@ use crate::db::sql::{Dialect, join, quote};
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog::Table;
-use crate::source::log::protocol::{Finding, IdentityRefusal, Inspection, ReplicaIdentity, TableLog};
+use crate::source::log::protocol::{Finding, IdentityBlocker, Inspection, ReplicaIdentity, TableInspection};
 
 const SERVER: &str = "
     SELECT current_setting('server_version_num')::int AS version, current_setting('wal_level') = 'logical' AS is_logical,
@@ -98,7 +98,7 @@ impl PostgresLog {
         let Some(server) = self.rows(SERVER).await?.pop() else { return Ok(Inspection::default()) };
         let version = server.get("version");
         let mut findings = server_findings(&server);
-        if self.database.0.is_pooled.load(std::sync::atomic::Ordering::SeqCst) {
+        if self.database.0.is_behind_pooler.load(std::sync::atomic::Ordering::SeqCst) {
             let hint = "give `url` under [log] the address of the server itself";
             findings.push(Finding::warning("a pooler may not pass a replication connection on", hint));
         }
@@ -120,7 +120,7 @@ impl PostgresLog {
             let identity = if full.contains(&&*table.full_name()) { ReplicaIdentity::default() } else { identity };
             let members = Vec::from_iter(members.iter().filter(|row| row.get::<_, i64>("place") == index as i64 + 1));
             let log = inspect_table(table, &entry, &identity, &members, version, has_generated);
-            if let (None, false, [root, ..]) = (&log.obstacle, entry.is_published, &members[..]) {
+            if let (None, false, [root, ..]) = (&log.error, entry.is_published, &members[..]) {
                 needs_roots |= root.get::<_, bool>("is_partitioned");
                 owns_tables &= root.get::<_, bool>("is_own");
                 let qualified = Postgres::table(&table.schema, &table.name);
@@ -154,7 +154,7 @@ impl PostgresLog {
             has_publication: publication.is_some(),
             ops: publication.as_ref().map_or(Op::ALL.into(), ops),
             tables: inspections,
-            refusal: missing_privilege.filter(|_| !statements.is_empty()),
+            missing_privilege: missing_privilege.filter(|_| !statements.is_empty()),
             statements,
         })
     }
@@ -192,10 +192,10 @@ fn inspect_table(
     members: &[&Row],
     version: i32,
     has_generated: bool,
-) -> TableLog {
+) -> TableInspection {
     let name = table.full_name();
     let Some(root) = members.first() else {
-        return TableLog { is_gone: true, ..TableLog::default() };
+        return TableInspection { is_missing: true, ..TableInspection::default() };
     };
     let mut unlogged: Vec<String> = root.get("virtual");
     unlogged.extend(root.get::<_, Vec<String>>("stored").into_iter().filter(|_| !has_generated));
@@ -208,8 +208,8 @@ fn inspect_table(
     } else if root.get("is_partitioned") && table.key.is_empty() {
         Some(Finding::error(breaks("a new partition would have no replica identity"), "give it a primary key"))
     } else if identity.is_absent {
-        let hint = match &identity.refusal {
-            Some(IdentityRefusal::BreaksWrites(_)) => "give it a primary key that is not deferrable".to_owned(),
+        let hint = match &identity.blocker {
+            Some(IdentityBlocker::BreaksWrites(_)) => "give it a primary key that is not deferrable".to_owned(),
             _ => format!("give it a primary key that is not deferrable, or run `{};`", identity.statements.join("; ")),
         };
         Some(Finding::error(breaks("it has no replica identity"), hint))
@@ -221,5 +221,10 @@ fn inspect_table(
     } else {
         None
     };
-    TableLog { obstacle: error, unlogged, unlisted: entry.unlisted.clone(), ..TableLog::default() }
+    TableInspection {
+        error,
+        unlogged_columns: unlogged,
+        unlisted_columns: entry.unlisted.clone(),
+        ..TableInspection::default()
+    }
 }

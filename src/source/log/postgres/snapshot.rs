@@ -16,7 +16,7 @@ use crate::db::postgres::Postgres;
 use crate::db::sql::Dialect;
 use crate::error::Result;
 use crate::event::Lsn;
-use crate::source::log::protocol::{Chunk, Image, KeyPosition, Opened, RowOrder, Scan, TableReader, Visibility};
+use crate::source::log::protocol::{Chunk, Image, KeyPosition, OpenOutcome, RowOrder, Scan, TableReader, Visibility};
 
 const SETTINGS: &str = "SET lock_timeout = '1s'; SET jit = off; SET default_transaction_isolation = 'read committed'";
 /// Forces a chunk to be read through the key's index, however stale the table's statistics are.
@@ -71,10 +71,10 @@ impl Reader {
         })
     }
 
-    fn chunk(&self, visibility: Arc<Visibility>) -> Opened {
-        let Some(plan) = &self.plan else { return Opened::Unreadable };
+    fn chunk(&self, visibility: Arc<Visibility>) -> OpenOutcome {
+        let Some(plan) = &self.plan else { return OpenOutcome::Unreadable };
         let relation = plan.relation.clone();
-        Opened::Chunk(Chunk { relation, estimated_rows: plan.estimated_rows, visibility, coordinates: None })
+        OpenOutcome::Chunk(Chunk { relation, estimated_rows: plan.estimated_rows, visibility, coordinates: None })
     }
 
     /// Begins a transaction, locks the table against DDL, and rebuilds the plan if the table has changed. Returns what
@@ -95,7 +95,7 @@ impl Reader {
         Ok(Some(visibility(&mut self.wire).await?).filter(|_| self.plan.is_some()))
     }
 
-    async fn open(&mut self, rows: usize) -> Result<Opened> {
+    async fn open(&mut self, rows: usize) -> Result<OpenOutcome> {
         let fetch = format!("FETCH {rows} FROM afterword_rows");
         if let Some(visibility) = self.cursor.clone() {
             self.wire.send_query(&fetch).await?;
@@ -104,7 +104,7 @@ impl Reader {
         self.scan.after = self.key_position();
         self.last_row = None;
         let Some((visibility, plan)) = self.begin().await?.map(Arc::new).zip(self.plan.as_ref()) else {
-            return Ok(Opened::Unreadable);
+            return Ok(OpenOutcome::Unreadable);
         };
         self.watermarks.begin_read(&visibility);
         let select = plan.select(self.scan.after.as_ref());
@@ -127,7 +127,7 @@ impl TableReader for Reader {
         (self.plan, self.cursor, self.last_row) = (None, None, None);
     }
 
-    async fn earlier_writers(&mut self) -> Result<Option<(String, Visibility)>> {
+    async fn blocking_writer(&mut self) -> Result<Option<(String, Visibility)>> {
         let visibility = visibility(&mut self.wire).await?;
         if matches!(visibility, Visibility::Before(_)) {
             // A standby does not know which tables a transaction of its primary has written to.
@@ -144,17 +144,17 @@ impl TableReader for Reader {
         Ok(open.first().map(|row| (cell(row, 1).to_owned(), visibility)))
     }
 
-    async fn open_chunk(&mut self, rows: usize) -> Result<Opened> {
+    async fn open_chunk(&mut self, rows: usize) -> Result<OpenOutcome> {
         match self.open(rows).await {
             Err(error) if error.to_string().ends_with(LOCK_TIMEOUT) => {
                 while self.wire.incoming.next().await?.0 != b'Z' {}
-                self.wire.query("ROLLBACK").await.map(|_| Opened::Locked)
+                self.wire.query("ROLLBACK").await.map(|_| OpenOutcome::Locked)
             }
             opened => opened,
         }
     }
 
-    async fn row(&mut self) -> Result<Option<&Image>> {
+    async fn next_row(&mut self) -> Result<Option<&Image>> {
         let columns = &self.plan.as_ref().ok_or(Malformed)?.relation.table.columns;
         loop {
             match self.wire.incoming.next().await? {
@@ -181,7 +181,7 @@ impl TableReader for Reader {
 
     async fn high_watermark(&mut self, is_end_of_resync: bool) -> Result<Lsn> {
         match self.scan.order {
-            RowOrder::Age(_) => Ok(Lsn(0)),
+            RowOrder::WriteTime(_) => Ok(Lsn(0)),
             RowOrder::Key(_) => self.watermarks.high(&self.database, is_end_of_resync).await,
         }
     }

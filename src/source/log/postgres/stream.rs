@@ -23,7 +23,7 @@ use crate::db::sql::quote;
 use crate::error::{Error, Result};
 use crate::event::Lsn;
 use crate::model::catalog::Column;
-use crate::source::log::protocol::{Changes, Image, LargeValues, Message, Relation};
+use crate::source::log::protocol::{ChangeStream, Image, LargeValues, Message, Relation};
 
 /// How often the confirmed position is reported. Far below any practical `wal_sender_timeout`.
 const REPORT_INTERVAL: Duration = Duration::from_millis(500);
@@ -118,7 +118,7 @@ async fn report_position(mut socket: impl AsyncWrite + Unpin, confirmed: watch::
 }
 
 #[async_trait]
-impl Changes for Stream {
+impl ChangeStream for Stream {
     async fn fill(&mut self) -> Result<()> {
         if let Some(described) = self.describe_task.join_next().await {
             self.described = Some(described.map_err(Error::internal)??);
@@ -194,7 +194,7 @@ impl Changes for Stream {
                     let Fetched { values, is_incomplete } = fetched.unwrap_or_default();
                     if is_incomplete {
                         messages.put_back(body.clone(), Some(Fetched { values, is_incomplete: false }));
-                        return Ok(Some(Message::Incomplete(relation)));
+                        return Ok(Some(Message::MissingLargeValue(relation)));
                     }
                     self.just_declared = None;
                     if let Some(old) = old {

@@ -50,7 +50,7 @@ fn write(kind: &Kind, sql_type: &str, text: &str, out: &mut String) {
         Kind::Timestamp => write_string(out, &text.replacen(' ', "T", 1)),
         Kind::TimestampTz => match text.strip_suffix("+00").and_then(|utc| utc.split_once(' ')) {
             Some((date, time)) => out.extend(["\"", date, "T", time, "Z\""]),
-            None => write_string(out, temporal::micros(text).map(temporal::utc_text).as_deref().unwrap_or(text)),
+            None => write_string(out, temporal::unix_micros(text).map(temporal::format_utc).as_deref().unwrap_or(text)),
         },
         Kind::Bytes => {
             let bytes = text.strip_prefix("\\x").and_then(|digits| hex::decode(digits).ok());

@@ -17,7 +17,7 @@ use tokio_postgres::config::{ChannelBinding, Host, SslMode, SslNegotiation, Targ
 
 use super::pgoutput::{self, Cell, Fields, Malformed};
 use crate::db::Deadline;
-use crate::db::postgres::connection::{Connections, TEXT_FORMS};
+use crate::db::postgres::connection::{Connections, SET_TEXT_FORMATS};
 use crate::db::postgres::encoding::Encoding;
 use crate::db::postgres::session::Session;
 use crate::db::postgres::tls::binding_hash;
@@ -138,7 +138,7 @@ impl Wire {
         let incoming = Incoming { socket, buffer: BytesMut::new(), encoding: Arc::new(Encoding::Utf8) };
         let mut wire = Self { incoming, outgoing };
         wire.log_in(&connections.config, binding, purpose).await?;
-        let state = wire.query(&format!("{TEXT_FORMS}; {SETTINGS}; SELECT pg_is_in_recovery()")).await?;
+        let state = wire.query(&format!("{SET_TEXT_FORMATS}; {SETTINGS}; SELECT pg_is_in_recovery()")).await?;
         let encoding = match connections.encoding.get() {
             Some(known) => known.clone(),
             None => Session::acquire(connections, Deadline::distant()).await?.encoding(),

@@ -11,7 +11,7 @@ pub struct Image {
 
 impl Image {
     /// Builds an image from each column's JSON. `None` is a missing value, and `null` is SQL NULL.
-    pub fn of<'a>(values: impl Iterator<Item = Option<&'a str>>) -> Self {
+    pub fn from_json<'a>(values: impl Iterator<Item = Option<&'a str>>) -> Self {
         let mut image = Self::default();
         for value in values {
             match value {
@@ -32,7 +32,7 @@ impl Image {
     }
 
     /// Returns a copy whose missing values are taken from `old`.
-    pub fn completed_by(&self, old: Option<&Self>) -> Self {
+    pub fn filled_from(&self, old: Option<&Self>) -> Self {
         let mut whole = Self::with_capacity(self.cells.len());
         for at in 0..self.cells.len() {
             match self.raw(at).or_else(|| old?.raw(at)) {
@@ -57,7 +57,7 @@ impl Image {
     }
 
     /// Returns whether every value that is present in this image is the same in `other`.
-    pub fn is_part_of(&self, other: &Self) -> bool {
+    pub fn is_subset_of(&self, other: &Self) -> bool {
         (0..self.cells.len()).all(|at| self.raw(at).is_none_or(|raw| other.raw(at) == Some(raw)))
     }
 

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::error::Result;
-use crate::event::{Coordinates, Lsn, Op};
+use crate::event::{BinlogCoordinates, Lsn, Op};
 use crate::model::catalog::Table;
 
 pub use image::Image;
@@ -44,19 +44,24 @@ pub trait Log: Send + Sync {
     async fn inspect(&self, tables: &[&Table]) -> Result<Inspection>;
 
     /// Streams the transactions that commit at `from` or later. A binlog also needs a `start` at or before `from`.
-    async fn stream(&self, from: Lsn, start: Option<&BinlogPosition>, options: Following) -> Result<Box<dyn Changes>>;
+    async fn stream(
+        &self,
+        from: Lsn,
+        start: Option<&BinlogPosition>,
+        options: StreamOptions,
+    ) -> Result<Box<dyn ChangeStream>>;
     /// Streams the transactions that commit from now on, without using or moving the capture's position.
-    async fn preview(&self, options: Following) -> Result<Box<dyn Changes>>;
+    async fn preview(&self, options: StreamOptions) -> Result<Box<dyn ChangeStream>>;
     /// Returns one result per query: `None` if the table is not partitioned, or did not need to be polled.
     async fn partitions(
         &self,
         queries: &[PartitionQuery<'_>],
         binlog_position: Option<&BinlogPosition>,
-    ) -> Result<Vec<Option<PartitionLook>>>;
+    ) -> Result<Vec<Option<PartitionPoll>>>;
     async fn table_reader(&self, binlog_position: Option<&BinlogPosition>) -> Result<Box<dyn TableReader>>;
 }
 
-pub struct Following {
+pub struct StreamOptions {
     /// The tables to stream, as `schema.table`. PostgreSQL ignores this list and streams the publication's tables.
     pub tables: Vec<String>,
     /// The position before which the server may discard its log.
@@ -75,13 +80,13 @@ pub enum PositionTracking<'a> {
 /// Manages PostgreSQL's replication slot, publication and replica identities.
 #[async_trait]
 pub trait Slots: Send + Sync {
-    async fn identities(&self, tables: &[&Table]) -> Result<Vec<ReplicaIdentity>>;
+    async fn replica_identities(&self, tables: &[&Table]) -> Result<Vec<ReplicaIdentity>>;
     /// Returns what `Log::inspect` would return if the tables named in `full` had REPLICA IDENTITY FULL.
     async fn inspect_as_if_full(&self, tables: &[&Table], full: &[&str]) -> Result<Inspection>;
     /// Runs the `statements` of an `Inspection` or a `ReplicaIdentity` in one transaction.
-    async fn publish(&self, statements: &[String]) -> Result<()>;
+    async fn run_ddl(&self, statements: &[String]) -> Result<()>;
     /// Returns, for each published table, an id that stays the same while the table is published without interruption.
-    async fn memberships(&self, tables: &[&Table]) -> Result<Vec<Option<i64>>>;
+    async fn publication_entry_ids(&self, tables: &[&Table]) -> Result<Vec<Option<i64>>>;
     /// Returns the operations that are published, or `None` if the publication does not exist.
     async fn published_ops(&self) -> Result<Option<Vec<Op>>>;
     async fn drop_publication(&self) -> Result<()>;
@@ -100,12 +105,12 @@ pub trait Slots: Send + Sync {
 #[async_trait]
 pub trait BinlogPositions: Send + Sync {
     /// Resolves a `file:offset` or GTID set that the operator typed. With `None`, returns the end of the binlog.
-    async fn binlog_position(&self, at: Option<&str>) -> Result<BinlogPosition>;
+    async fn resolve(&self, at: Option<&str>) -> Result<BinlogPosition>;
     /// Returns where to resume on this server, or the reason why that is impossible. The result is `stored` itself if
     /// the server has that file and everything up to `reached`. Otherwise it is a position found by GTID, after which
     /// the same transactions follow, and which lies beyond `reached`. `latest` is the furthest position that was read,
     /// if that differs from `stored`.
-    async fn find(
+    async fn find_resume_position(
         &self,
         stored: &BinlogPosition,
         latest: Option<&BinlogPosition>,
@@ -115,7 +120,7 @@ pub trait BinlogPositions: Send + Sync {
     /// given position and logs all of its databases.
     async fn after_one_purged(&self, binlog_position: &BinlogPosition) -> Result<Option<BinlogPosition>>;
     /// Returns the end of the binlog, as an `Lsn` that is comparable with that of the given position.
-    async fn end(&self, binlog_position: &BinlogPosition) -> Result<Lsn>;
+    async fn end_of_log(&self, binlog_position: &BinlogPosition) -> Result<Lsn>;
     async fn bytes_after(&self, binlog_position: &BinlogPosition) -> Result<u64>;
 }
 
@@ -152,11 +157,11 @@ pub struct Inspection {
     /// The operations that are published, or will be once the publication is created.
     pub ops: Vec<Op>,
     /// One entry per inspected table, in the same order.
-    pub tables: Vec<TableLog>,
+    pub tables: Vec<TableInspection>,
     /// The SQL that publishes the tables that have no error.
     pub statements: Vec<String>,
     /// The reason why the role cannot run `statements`.
-    pub refusal: Option<&'static str>,
+    pub missing_privilege: Option<&'static str>,
 }
 
 /// An error or a warning for the operator. `hint` is the suggested fix.
@@ -177,15 +182,15 @@ impl Finding {
 }
 
 #[derive(Default)]
-pub struct TableLog {
-    pub is_gone: bool,
+pub struct TableInspection {
+    pub is_missing: bool,
     /// Why the table cannot be captured, or why publishing it would make the application's writes fail.
-    pub obstacle: Option<Finding>,
+    pub error: Option<Finding>,
     pub warnings: Vec<Finding>,
     /// Generated columns that are never in the log.
-    pub unlogged: Vec<String>,
+    pub unlogged_columns: Vec<String>,
     /// Columns that the publication's column list leaves out.
-    pub unlisted: Vec<String>,
+    pub unlisted_columns: Vec<String>,
 }
 
 /// Which columns of the old row PostgreSQL logs on an update or delete, for a table and all of its partitions.
@@ -200,11 +205,11 @@ pub struct ReplicaIdentity {
     /// The SQL that sets REPLICA IDENTITY FULL on the table and on each partition that lacks it.
     pub statements: Vec<String>,
     /// The reason why Afterword must not run `statements`.
-    pub refusal: Option<IdentityRefusal>,
+    pub blocker: Option<IdentityBlocker>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub enum IdentityRefusal {
+pub enum IdentityBlocker {
     /// The role does not own the table, or may only read.
     NotAllowed,
     /// The application's updates would fail. The string is the suggested fix, which must be applied first.
@@ -214,7 +219,7 @@ pub enum IdentityRefusal {
 /// The state of a replication slot, from `pg_replication_slots`.
 pub struct Slot {
     /// The slot belongs to this database and uses the `pgoutput` plugin.
-    pub is_fit: bool,
+    pub is_compatible: bool,
     /// The server has removed WAL that the slot still needed.
     pub is_lost: bool,
     /// The slot sends transactions at PREPARE, in messages that Afterword does not decode.
@@ -234,7 +239,7 @@ pub enum SlotReader {
 
 /// A stream of log messages. Call `next` until it returns `None`, then await `fill`, which is cancel safe.
 #[async_trait]
-pub trait Changes: Send {
+pub trait ChangeStream: Send {
     async fn fill(&mut self) -> Result<()>;
     fn next(&mut self) -> Result<Option<Message<'_>>>;
     /// Returns whether `fill` completes regularly even on an idle database, so that a long wait means a hung stream.
@@ -261,29 +266,29 @@ pub enum Message<'a> {
         commit: Lsn,
         txid: u64,
         micros: i64,
-        coordinates: Option<Arc<Coordinates>>,
+        coordinates: Option<Arc<BinlogCoordinates>>,
         /// The position just after the transaction. Binlog only.
         end: Option<Arc<BinlogPosition>>,
     },
     /// The ordinal of the next change in its transaction, from a stream that skips the changes of other tables.
-    Place(u64),
+    Ordinal(u64),
     /// Every transaction that commits before this position has been returned.
     Reached(Lsn),
     /// Like `Reached`, for a binlog. A new stream can start here unless `has_pending_xa`: it would then miss the
     /// changes of an XA transaction that is prepared but not yet committed.
-    Anchored { binlog_position: BinlogPosition, is_passing: bool },
+    ReachedBinlog { binlog_position: BinlogPosition, has_pending_xa: bool },
     /// A column of `table` (always `schema.table`) was renamed. `still_exists` is true if the catalog has the new name.
-    Renamed { table: String, former: String, name: String, has_still: bool },
+    ColumnRenamed { table: String, old_name: String, new_name: String, still_exists: bool },
     /// DDL may have changed this column's values without logging row changes.
     ColumnAltered { table: String, column: String },
     /// DDL replaced this table's rows without logging row changes, for example by renaming another table to its name.
-    Replaced(String),
+    RowsReplaced(String),
     /// The table may have gained or lost a foreign key. `adds_action` is true if one cascades or sets values.
     ForeignKeysAltered { table: String, adds_action: bool },
     /// DDL changed the table's partitions.
     Repartitioned { table: String, statement: PartitionStatement },
     /// The next change of this relation lacks a large value, and no later change is known to contain it.
-    Incomplete(u32),
+    MissingLargeValue(u32),
     /// The log cannot be read past this point, for this reason.
     Lost(&'static str),
     /// The table changed here, but the log does not say how.
@@ -317,12 +322,12 @@ pub struct Relation {
     /// For each column, whether the log includes it in old rows.
     pub in_old_rows: Vec<bool>,
     /// The table's current name, with its columns' current names and numbers. `None` if it has been dropped.
-    pub present: Option<Table>,
+    pub current: Option<Table>,
 }
 
 impl Relation {
     /// Returns a relation whose old rows include every column, as in a binlog.
-    pub fn of_whole_rows(id: u32, table: Table, present: Option<Table>) -> Self {
+    pub fn with_full_rows(id: u32, table: Table, present: Option<Table>) -> Self {
         Self {
             id,
             in_old_rows: vec![true; table.columns.len()],
@@ -330,7 +335,7 @@ impl Relation {
             table,
             is_partition: false,
             ancestors: Vec::new(),
-            present,
+            current: present,
         }
     }
 }

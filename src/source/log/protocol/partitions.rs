@@ -60,11 +60,11 @@ pub struct PartitionQuery<'a> {
     /// The `PartitionPoll::oldest_txid` of the last poll that found the `known` partitions.
     pub oldest_txid: Option<u64>,
     /// The stream has shown that `known` may be out of date.
-    pub is_in_doubt: bool,
+    pub may_be_stale: bool,
 }
 
 /// The result of polling the catalog for one table's partitions.
-pub struct PartitionLook {
+pub struct PartitionPoll {
     /// `None` if the partitions equal `PartitionQuery::known`.
     pub change: Option<PartitionChange>,
     /// On PostgreSQL, the oldest transaction that was running.
@@ -72,7 +72,7 @@ pub struct PartitionLook {
 }
 
 pub struct PartitionChange {
-    pub now: Partitions,
+    pub current: Partitions,
     /// The poll saw every commit before the first position, and none at or after the second.
     pub between: (Lsn, Lsn),
     /// On PostgreSQL, one entry per leaf partition.
@@ -84,7 +84,7 @@ pub struct PartitionHistory {
     /// The partition was a standalone table before it was attached, so it may have brought rows with it.
     pub was_attached: bool,
     /// The partition has a new file but contains rows older than the last poll, so it was rewritten, not truncated.
-    pub has_kept_rows: bool,
+    pub was_rewritten: bool,
     /// The transaction that last changed the partition's `pg_class` row.
     pub txid: u32,
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Bound, Image, Relation};
 use crate::error::Result;
-use crate::event::{Coordinates, Lsn};
+use crate::event::{BinlogCoordinates, Lsn};
 
 /// A connection that reads one table after another. It must be discarded after an error.
 #[async_trait]
@@ -18,11 +18,11 @@ pub trait TableReader: Send {
     fn start(&mut self, scan: Scan);
     /// Returns a description of a transaction that was writing to the table at the first call and is still invisible,
     /// together with what a read would see now. No chunk may be opened until this returns `None`.
-    async fn earlier_writers(&mut self) -> Result<Option<(String, Visibility)>>;
+    async fn blocking_writer(&mut self) -> Result<Option<(String, Visibility)>>;
     /// Requests the next `rows` rows. A chunk with fewer rows is the table's last.
-    async fn open_chunk(&mut self, rows: usize) -> Result<Opened>;
+    async fn open_chunk(&mut self, rows: usize) -> Result<OpenOutcome>;
     /// Returns the next row, or `None` at the end of the chunk.
-    async fn row(&mut self) -> Result<Option<&Image>>;
+    async fn next_row(&mut self) -> Result<Option<&Image>>;
     /// Returns the position from which a new reader could resume after the last row. `None` means the table's start.
     fn key_position(&self) -> Option<KeyPosition>;
     /// Returns a position after the commit of every change that the rows so far reflect. A change that removed a row
@@ -45,7 +45,7 @@ pub enum RowOrder {
     /// A resumable order: by the primary key, or if that cannot be used, by an expression over these columns.
     Key(Vec<String>),
     /// One consistent read, sorted by these columns and then by write time, as far as the database can tell it.
-    Age(Vec<String>),
+    WriteTime(Vec<String>),
 }
 
 impl Default for RowOrder {
@@ -71,7 +71,7 @@ pub struct KeyPosition {
     pub values: Vec<String>,
 }
 
-pub enum Opened {
+pub enum OpenOutcome {
     Chunk(Chunk),
     /// Another session has locked the table. The caller may retry.
     Locked,
@@ -85,7 +85,7 @@ pub struct Chunk {
     /// An estimate for the whole table, not for this chunk.
     pub estimated_rows: u64,
     pub visibility: Arc<Visibility>,
-    pub coordinates: Option<Arc<Coordinates>>,
+    pub coordinates: Option<Arc<BinlogCoordinates>>,
 }
 
 #[derive(Clone, Copy)]

@@ -107,7 +107,7 @@ impl Database {
 
     pub fn slot(&self) -> Slot {
         Slot {
-            is_fit: true,
+            is_compatible: true,
             is_lost: false,
             is_two_phase: false,
             confirmed: Some(self.confirmed),

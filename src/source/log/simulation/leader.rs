@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::database::{Change, Database, TABLES};
 use super::world::PlantedFault;
-use crate::event::{Event, Logged, Lsn, Position, READ, RESYNC_BEGIN, RESYNC_END, TRUNCATE};
+use crate::event::{Event, LogDetails, Lsn, Position, READ, RESYNC_BEGIN, RESYNC_END, TRUNCATE};
 use crate::source::log::buffer::{Buffer, Capacity};
 use crate::source::log::checkpoint::{Checkpoint, LastCommit};
 use crate::source::log::protocol::{CommitId, KeyPosition};
@@ -15,7 +15,7 @@ use crate::source::log::stream_position::StreamPosition;
 use crate::source::log::table_state::TableState;
 use crate::store::JournalCursors;
 
-const CAPACITY: Capacity = Capacity { events: 16, bytes: usize::MAX / 8, reads: 4 };
+const CAPACITY: Capacity = Capacity { events: 16, bytes: usize::MAX / 8, snapshot_rows: 4 };
 /// Room for only a few rows, so that the overlay sometimes overflows.
 const OVERLAY_BYTES: usize = 2000;
 
@@ -112,7 +112,7 @@ impl Leader {
             self.position.advance(Lsn(commit.lsn.0 + 1).into());
             return None;
         };
-        let at = Position { lsn: commit.lsn, place: 2 * place as u64 };
+        let at = Position { lsn: commit.lsn, ordinal: 2 * place as u64 };
         let is_sent = self.position.admits(TABLES[table], at);
         let (op, row, read) = match what {
             Change::Write { key, version } => {
@@ -132,9 +132,9 @@ impl Leader {
                 }
             }),
         }
-        self.position.advance(Position { place: at.place + 2, ..at });
+        self.position.advance(Position { ordinal: at.ordinal + 2, ..at });
         let epoch = self.position.checkpoint.sent.epoch;
-        let logged = Logged { position: at, commit_micros: Some(commit.micros), epoch, ..Logged::default() };
+        let logged = LogDetails { position: at, commit_micros: Some(commit.micros), epoch, ..LogDetails::default() };
         is_sent.then(|| Event { logged: Some(logged), ..event(table, op, row) })
     }
 
@@ -192,8 +192,9 @@ impl Leader {
         let task = self.task.as_mut().filter(|task| self.position.snapshotting() == Some(TABLES[task.table]))?;
         let batch = task.batches.front()?;
         self.position.expect_chunk(&batch.visibility, batch.high_watermark);
-        let batch =
-            task.batches.pop_front_if(|batch| self.buffer.has_room_for_reads() && self.position.has_reached(batch))?;
+        let batch = task
+            .batches
+            .pop_front_if(|batch| self.buffer.has_room_for_snapshot() && self.position.has_reached(batch))?;
         self.task.take_if(|_| batch.is_last);
         Some(self.position.merge(batch, clock))
     }

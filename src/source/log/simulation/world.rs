@@ -304,7 +304,7 @@ impl World {
 
     fn flush_all(&mut self) {
         let Some(leader) = &mut self.leader else { return };
-        leader.buffer.hurry();
+        leader.buffer.expedite_flush();
         while self.leader.as_ref().is_some_and(|leader| !leader.buffer.is_flushed()) {
             self.flush_one_step();
         }
@@ -314,10 +314,10 @@ impl World {
         let Some(Leader { buffer, confirmed, .. }) = &mut self.leader else { return };
         if let Some(flush) = self.flush.take() {
             buffer.release(&flush);
-            *confirmed = flush.checkpoint.floor();
+            *confirmed = flush.checkpoint.min_needed_lsn();
             return;
         }
-        buffer.note_stalls(self.now);
+        buffer.detect_stalls(self.now);
         self.flush = buffer.next_flush(self.now);
         self.stored.cursors = buffer.cursors(self.flush.as_ref().map_or(buffer.first_id(), |flush| flush.end));
         if let Some(flush) = &self.flush {
@@ -333,7 +333,7 @@ impl World {
     fn hand_out(&mut self, sink: usize) -> Result<(), String> {
         let Some(Leader { buffer, .. }) = &mut self.leader else { return Ok(()) };
         for _ in 0..self.random.u8(1..6) {
-            let next = buffer.progress(sink).next();
+            let next = buffer.progress(sink).next_id();
             let in_buffer = buffer.unread(sink).map(|mut it| it.next().cloned());
             let event = match in_buffer {
                 Some(event) => event,

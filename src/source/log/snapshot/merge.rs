@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::overlay::Overlay;
 use super::queue::{Snapshot, SnapshotKind, SnapshotProgress};
-use crate::event::{Audience, Event, Logged, Lsn, Position, RESYNC_BEGIN};
+use crate::event::{Audience, Event, LogDetails, Lsn, Position, RESYNC_BEGIN};
 use crate::source::log::checkpoint::SnapshotStatus;
 use crate::source::log::protocol::{KeyPosition, Visibility};
 use crate::source::log::stream_position::StreamPosition;
@@ -143,7 +143,7 @@ impl StreamPosition {
         self.checkpoint.running_snapshot =
             Some(SnapshotStatus { table: table.clone(), rows, estimated_rows, waits_for: None });
         reads.extend(end.map(|end| Event {
-            logged: Some(Logged { resync_start: Some(first_id), ..end.logged.unwrap_or_default() }),
+            logged: Some(LogDetails { resync_start: Some(first_id), ..end.logged.unwrap_or_default() }),
             ..end
         }));
         self.assign_positions(&table, &mut reads, kind.audience(), now);
@@ -158,21 +158,21 @@ impl StreamPosition {
         let at = self.table_position(table);
         // `resume_slot` may rewind the position as far as the last commit's highest place, which no change has.
         let next = at.min(self.checkpoint.sent.commit.end().into());
-        let follows = Some(if next.place == u64::MAX { next } else { next.previous() });
+        let follows = Some(if next.ordinal == u64::MAX { next } else { next.previous() });
         let first = now.max(self.checkpoint.last_number + 1);
         for (event, number) in events.iter_mut().zip(first..) {
-            let Logged { extras, coordinates, resync_start, .. } = event.logged.take().unwrap_or_default();
-            event.logged = Some(Logged {
-                position: Position { lsn: at.lsn, place: number },
+            let LogDetails { extras, coordinates, resync_start, .. } = event.logged.take().unwrap_or_default();
+            event.logged = Some(LogDetails {
+                position: Position { lsn: at.lsn, ordinal: number },
                 is_snapshot: true,
                 written_at: at.lsn,
                 epoch: self.checkpoint.sent.epoch,
-                follows,
+                sorts_after: follows,
                 audience,
                 resync_start,
                 extras,
                 coordinates,
-                ..Logged::default()
+                ..LogDetails::default()
             });
             self.checkpoint.last_number = number;
             if *event.op == *RESYNC_BEGIN {

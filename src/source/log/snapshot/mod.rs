@@ -181,7 +181,7 @@ impl SnapshotCoordinator {
         let running = self.running.as_mut().filter(|running| position.snapshotting() == Some(&running.table))?;
         let batch = running.batch.as_ref()?;
         position.expect_chunk(&batch.visibility, batch.high_watermark);
-        let has_room = session.buffer.lock().has_room_for_reads();
+        let has_room = session.buffer.lock().has_room_for_snapshot();
         let batch = running.batch.take_if(|batch| has_room && position.has_reached(batch))?;
         let earlier_rows = position.checkpoint.running_snapshot.as_ref().map_or(0, |status| status.rows);
         let rows = batch.reads.len();

@@ -9,13 +9,13 @@ use tokio::sync::mpsc;
 use super::merge::{Batch, now_micros};
 use super::queue::{Snapshot, SnapshotKind};
 use crate::error::{Error, Result};
-use crate::event::{Event, Logged, Lsn, Position, RESYNC_END};
+use crate::event::{Event, LogDetails, Lsn, Position, RESYNC_END};
 use crate::model::catalog::Column;
 use crate::source::log::cascades::{Node, RowReader};
 use crate::source::log::decode::{ChangeContext, TableDecoder};
 use crate::source::log::markers::marker;
 use crate::source::log::protocol::{
-    BinlogPosition, Chunk, Image, Opened, Relation, RowOrder, Scan, TableReader, Visibility,
+    BinlogPosition, Chunk, Image, OpenOutcome, Relation, RowOrder, Scan, TableReader, Visibility,
 };
 use crate::source::log::rename_history::RenameHistory;
 use crate::source::log::session::Session;
@@ -94,7 +94,7 @@ impl SnapshotTask {
         let names = |columns: Vec<&Column>| columns.iter().map(|it| it.name.clone()).collect();
         let order = match (node, &table.relay, &table.events) {
             (Some(node), ..) => RowOrder::Key(node.key.iter().map(|&at| node.columns[at].name.clone()).collect()),
-            (_, Some(relay), _) => RowOrder::Age(names(relay.sorting(table))),
+            (_, Some(relay), _) => RowOrder::WriteTime(names(relay.sort_columns(table))),
             (_, None, rule) => RowOrder::Key(names(table.columns_at(rule.as_ref().map_or(&[], |rule| &rule.key)))),
         };
         let idle = self.idle_reader.lock().take();
@@ -111,7 +111,7 @@ impl SnapshotTask {
             sent_before: self.sent_before,
         });
         let mut reported_at = Instant::now();
-        while let Some((cause, visibility)) = reader.earlier_writers().await? {
+        while let Some((cause, visibility)) = reader.blocking_writer().await? {
             if reported_at.elapsed() >= WAIT_REPORT {
                 _ = self.reports.send(TaskReport::Waiting(cause, Some(Arc::new(visibility)))).await;
                 reported_at = Instant::now();
@@ -143,9 +143,9 @@ impl SnapshotTask {
         let mut number = now_micros();
         loop {
             let Chunk { relation, estimated_rows, visibility, coordinates } = match reader.open_chunk(limit).await? {
-                Opened::Chunk(chunk) => chunk,
-                Opened::Unreadable => return Ok(TaskReport::Postponed),
-                Opened::Locked => {
+                OpenOutcome::Chunk(chunk) => chunk,
+                OpenOutcome::Unreadable => return Ok(TaskReport::Postponed),
+                OpenOutcome::Locked => {
                     _ = self.reports.send(TaskReport::Waiting("a lock on the table".into(), None)).await;
                     continue;
                 }
@@ -155,9 +155,9 @@ impl SnapshotTask {
                 Ok(converter) => converter,
                 Err(cause) => return Ok(TaskReport::Stopped(cause)),
             };
-            let time = Some(temporal::utc_text(now_micros().into()).into());
+            let time = Some(temporal::format_utc(now_micros().into()).into());
             let mut context =
-                ChangeContext { logged: Logged { is_snapshot: true, coordinates, ..Logged::default() }, time };
+                ChangeContext { logged: LogDetails { is_snapshot: true, coordinates, ..LogDetails::default() }, time };
             let mut rows = 0;
             let mut bytes = 0;
             let mut has_ended = false;
@@ -169,11 +169,11 @@ impl SnapshotTask {
                     let mut reads = Vec::with_capacity(BATCH.events.min(limit));
                     let end_of_batch = bytes + BATCH.bytes;
                     while reads.len() < BATCH.events && bytes < end_of_batch {
-                        let Some(row) = reader.row().await? else {
+                        let Some(row) = reader.next_row().await? else {
                             has_ended = true;
                             break;
                         };
-                        context.logged.position = Position { lsn: self.sent_before, place: number };
+                        context.logged.position = Position { lsn: self.sent_before, ordinal: number };
                         let earlier = reads.len();
                         if let Err(report) = converter.convert(row, &context, &mut reads) {
                             return Ok(report);

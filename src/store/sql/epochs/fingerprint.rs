@@ -6,7 +6,7 @@
 use jiff::civil::DateTime;
 
 use super::{Observation, SqlEpochs};
-use crate::db::sql::{Driver, Query, Session, join, stored};
+use crate::db::sql::{Driver, Query, Session, join, qualified};
 use crate::error::Result;
 use crate::event::stable_hash;
 use crate::model::catalog::Column;
@@ -60,7 +60,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
         };
         let mut params = Vec::new();
         let columns = fingerprint.columns();
-        let outputs = join(columns.iter().map(|column| D::output(column, &stored(column))), ", ");
+        let outputs = join(columns.iter().map(|column| D::output(column, &qualified(column))), ", ");
         let text = format!("SELECT {outputs} FROM {} WHERE {} = {}", sql.by_id, sql.id, D::integer(&mut params, id));
         let kinds = columns.iter().map(|column| column.kind.clone()).collect();
         Ok(session.query(Query::new(text, params, kinds)).await?.pop().map(|row| fingerprint.of(&row)))
@@ -86,7 +86,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
         let id = &sql.id;
         let is_pending = D::flag(&sql.is_pending);
         let query = format!("{is_pending} FROM {} WHERE {id} IS NOT NULL ORDER BY {id}", sql.by_id);
-        let rows = session.query(Query::new(D::first(1, &query), Vec::new(), vec![Kind::Bool])).await?;
+        let rows = session.query(Query::new(D::select_first(1, &query), Vec::new(), vec![Kind::Bool])).await?;
         Ok(rows.first().is_some_and(|row| row[0] != Value::Bool(true)))
     }
 }

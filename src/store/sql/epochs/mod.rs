@@ -12,7 +12,7 @@ use async_trait::async_trait;
 
 use super::events::TableSql;
 use super::{SqlStore, integer};
-use crate::db::sql::{Dialect, Driver, Probe, Query, Session, Workload, quote, stored};
+use crate::db::sql::{Dialect, Driver, Probe, Query, Session, Workload, qualified, quote};
 use crate::db::{Access, Deadline};
 use crate::error::{Error, Result};
 use crate::model::catalog::{GeneratedIds, Table};
@@ -135,8 +135,8 @@ impl<D: Dialect> Series<D> {
             }
             Queue::Relay(polled) => {
                 let created_at = polled.relay.time.map(|column| &polled.table.columns[column]);
-                let has_generator = super::relay::assigner(polled) == Some(Assigner::Series);
-                (&polled.table, &polled.home, TableSql::of_relay(polled), created_at, has_generator)
+                let has_generator = super::relay::assigner(polled) == Some(Assigner::Sequence);
+                (&polled.table, &polled.system_schema, TableSql::of_relay(polled), created_at, has_generator)
             }
         };
         let fingerprint = match (created_at, queue) {
@@ -156,7 +156,7 @@ impl<D: Dialect> Series<D> {
             id_column: sql.id_column.clone(),
             has_generator,
             // A time without a zone, or from the application's clock, cannot be compared with the server's.
-            stored_at: created_at.filter(|it| it.kind == Kind::TimestampTz && it.has_default).map(stored),
+            stored_at: created_at.filter(|it| it.kind == Kind::TimestampTz && it.has_default).map(qualified),
             checkpoint: checkpoints.of(&format!("{home}.{}", sql.name)),
             role: if matches!(queue, Queue::Outbox(_)) { Role::Outbox(sql) } else { Role::Relay(sql) },
         }
@@ -253,12 +253,12 @@ impl<D: Driver> SqlEpochs<'_, D> {
 
     /// `None` if the table has no epoch yet. It fails while the role may miss rows of the table.
     async fn observe(&self, session: &mut D::Session) -> Result<Option<Observation>> {
-        let Probe { started, generated, row_security, .. } = self.probe(session);
+        let Probe { started_at: started, last_id: generated, row_security_fix: row_security, .. } = self.probe(session);
         let series = self.series;
         // Nothing has been sent since the ids started again, so only a pending row can be a new one.
         let is_pending = series.sql().filter(|_| series.fingerprint.is_some()).map_or("NULL".into(), |sql| {
             let TableSql { by_id, id, is_pending, .. } = sql;
-            format!("({})", D::first(1, &format!("1 FROM {by_id} WHERE {id} = e.recorded_id AND {is_pending}")))
+            format!("({})", D::select_first(1, &format!("1 FROM {by_id} WHERE {id} = e.recorded_id AND {is_pending}")))
         });
         let text = format!(
             "SELECT {identity}, {started}, {generated}, {now}, e.epoch, e.server, e.origin, e.table_id, e.id_column, \

@@ -7,7 +7,7 @@
 use super::transition::Boundary;
 use super::{Role, SqlEpochs};
 use crate::db::Lock;
-use crate::db::sql::{Clauses, Driver, MOST_LOCKS, Query, Session, join, quote, stored};
+use crate::db::sql::{Clauses, Driver, MAX_ROW_LOCKS, Query, Session, join, qualified, quote};
 use crate::error::{Error, Result};
 use crate::model::catalog::Table;
 use crate::store::sql::events::TableSql;
@@ -70,7 +70,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
         let [after, before] = bounds.map(|id| D::integer(&mut params, id));
         let condition = &format!("t.id > {after} AND t.id < {before} AND {}", self.is_new(&mut params, sql, boundary));
         let from = &sql.by_id;
-        let limit = MOST_LOCKS.to_string();
+        let limit = MAX_ROW_LOCKS.to_string();
         let clauses = Clauses { outputs: "t.id", from, condition, order: "t.id", limit: Some(&limit), offset: None };
         Query::of_integers(D::locking(&mut params, clauses, Lock::RowAndKey, sql.spare.as_deref()), params, 1)
     }
@@ -94,14 +94,14 @@ fn moving<D: Driver>(sql: &TableSql<D>, outbox: &Table, moves: &[[i64; 2]]) -> V
     } else {
         // An identity cannot be updated.
         let columns = join(outbox.columns.iter().map(|column| quote(&column.name)), ", ");
-        let cells = join(outbox.columns[1..].iter().map(stored), ", ");
+        let cells = join(outbox.columns[1..].iter().map(qualified), ", ");
         queries.push(over_moves(&|source| {
             let rows = format!("SELECT m.c1, {cells} FROM {source} JOIN {} ON t.id = m.c0", sql.by_id);
             D::insert_with_identity(&sql.outbox, &columns, &rows)
         }));
         let mut params = Vec::new();
         let old = Vec::from_iter(moves.iter().map(|[old, _]| *old));
-        let text = format!("{} WHERE {}", D::delete("t", &sql.by_id), D::among(&mut params, "t.id", &old));
+        let text = format!("{} WHERE {}", D::delete("t", &sql.by_id), D::in_list(&mut params, "t.id", &old));
         queries.push(Query::command(text, params));
     }
     if sql.has_sets {

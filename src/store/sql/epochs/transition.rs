@@ -51,7 +51,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
     pub(super) async fn insert_first(&self, is_over: bool) -> Result<()> {
         let origin = &self.database.driver().origin().await?;
         let mut session = self.session(Access::Write).await?;
-        let text = format!("SELECT {}, {}, {}", self.identity(&session), self.probe(&session).generated, D::NOW_MILLIS);
+        let text = format!("SELECT {}, {}, {}", self.identity(&session), self.probe(&session).last_id, D::NOW_MILLIS);
         let kinds = vec![Kind::Text, Kind::Text, Kind::Text, Kind::BigInt, Kind::BigInt];
         for row in session.query(Query::new(text, Vec::new(), kinds)).await? {
             let identity = Identity::of(&row);
@@ -239,7 +239,7 @@ impl<D: Driver> SqlEpochs<'_, D> {
         let TableSql { id, pending, is_pending, .. } = sql;
         let first_pending = |condition: String, params| {
             let query = format!("{id} FROM {pending} WHERE {is_pending} AND {condition} ORDER BY {id}");
-            Query::<D>::of_integers(D::first(1, &query), params, 1)
+            Query::<D>::of_integers(D::select_first(1, &query), params, 1)
         };
         let is_new = |params: &mut Vec<D::Param>| {
             let is_unrecorded = format!("{id} > {}", D::integer(params, recorded));
@@ -280,12 +280,12 @@ impl<D: Driver> SqlEpochs<'_, D> {
     async fn last_restarted_id(&self, session: &mut D::Session) -> Result<i64> {
         let mut params = Vec::new();
         let id = self.series.id();
-        let generated = self.probe(session).generated;
+        let generated = self.probe(session).last_id;
         // MySQL reads the generator before the rows, so a new row could seem to be above it.
         let highest = D::integer(&mut params, self.highest_id_below(session, i64::MAX).await?);
         let table = self.series.quoted_table();
         let query = format!("{id} FROM {table} t WHERE {id} > {generated} AND {id} <= {highest} ORDER BY {id}");
-        let first_old = integers(session.query(Query::of_integers(D::first(1, &query), params, 1)).await?).pop();
+        let first_old = integers(session.query(Query::of_integers(D::select_first(1, &query), params, 1)).await?).pop();
         Ok(first_old.map_or(i64::MAX, |id| id - 1))
     }
 
@@ -298,14 +298,16 @@ impl<D: Driver> SqlEpochs<'_, D> {
     async fn highest_id(&self, session: &mut D::Session, condition: &str, params: Vec<D::Param>) -> Result<i64> {
         let id = self.series.id();
         let query = format!("{id} FROM {} t WHERE {condition} ORDER BY {id} DESC", self.series.quoted_table());
-        Ok(integers(session.query(Query::of_integers(D::first(1, &query), params, 1)).await?).pop().unwrap_or(NO_ID))
+        Ok(integers(session.query(Query::of_integers(D::select_first(1, &query), params, 1)).await?)
+            .pop()
+            .unwrap_or(NO_ID))
     }
 
     /// Deliveries are stored by the old column's numbers, which would now stand for other rows. A column that is
     /// gone has been renamed, and its numbers hold.
     async fn refuse_waiting_rows(&self, session: &mut D::Session, sql: &TableSql<D>, old_column: &str) -> Result<()> {
         let mut params = Vec::new();
-        let query = D::first(1, &format!("1 FROM {} d WHERE {}", sql.deliveries, sql.is_own(&mut params)));
+        let query = D::select_first(1, &format!("1 FROM {} d WHERE {}", sql.deliveries, sql.is_own(&mut params)));
         if self.series.table.column_named(old_column).is_none()
             || session.query(Query::of_integers(query, params, 1)).await?.is_empty()
         {

@@ -32,7 +32,7 @@ impl<D: Driver> SqlOutbox<D> {
             "SELECT {id}, {}, {attempts}, {} FROM {by_id} WHERE {} ORDER BY {id}",
             moment::<D>(&self.sql.dispatched_at),
             [is_dead, &is_held, &is_suppressed, &is_compensated, is_done].map(|it| D::flag(it)).join(", "),
-            D::among(&mut params, id, ids),
+            D::in_list(&mut params, id, ids),
         );
         let kinds = [Kind::BigInt, Kind::TimestampTz, Kind::BigInt].into_iter().chain(vec![Kind::Bool; 5]).collect();
         let progress = |row: Row| {
@@ -63,7 +63,7 @@ impl<D: Driver> SqlOutbox<D> {
         let mut params = Vec::new();
         let text = format!(
             "SELECT event_id, sink_id, key_hash, attempts, failures, due_ms, state, error, finished FROM {deliveries} d WHERE {} AND {}",
-            D::among(&mut params, "d.event_id", ids),
+            D::in_list(&mut params, "d.event_id", ids),
             self.sql.is_own(&mut params),
         );
         let kinds = [vec![Kind::BigInt; 6], vec![Kind::Text; 3]].concat();
@@ -110,7 +110,7 @@ impl<D: Driver> SqlOutbox<D> {
     /// `text` is given the condition that `column` is among the ids.
     fn of_events(column: &str, ids: &[i64], text: impl FnOnce(String) -> String) -> Query<D> {
         let mut params = Vec::new();
-        Query::command(text(D::among(&mut params, column, ids)), params)
+        Query::command(text(D::in_list(&mut params, column, ids)), params)
     }
 
     /// What a remedy stores for one sink. A finished event becomes pending again, so a sink that is
@@ -254,7 +254,7 @@ impl<D: Driver> AdminQueries for SqlOutbox<D> {
         let mut params = Vec::new();
         let TableSql { id, by_id, .. } = &self.sql;
         let ranges = Vec::from_iter(unread.gaps.iter().cloned().chain([unread.from..=i64::MAX]));
-        let condition = D::not_among(&mut params, id, unread.except.iter().copied());
+        let condition = D::not_in_list(&mut params, id, unread.except.iter().copied());
         let text = self.sql.first_in_ranges(&mut params, [id, by_id, &condition], &ranges, limit);
         self.read(Query::of_integers(text, params, 1)).await.map(integers)
     }

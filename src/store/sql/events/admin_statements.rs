@@ -46,7 +46,7 @@ impl<D: Dialect> TableSql<D> {
                WHERE {is_pending} AND NOT ({}) AND {is_owed}{of_row}) b",
             D::MATERIALIZED,
             moment::<D>(&self.created_at),
-            D::first(1, &format!("error {retrying} ORDER BY failures DESC")),
+            D::select_first(1, &format!("error {retrying} ORDER BY failures DESC")),
             self.has_state(columns::HELD),
         );
         Query::new(text, params, vec![Kind::BigInt, Kind::TimestampTz, Kind::BigInt, Kind::BigInt, Kind::Text])
@@ -76,7 +76,7 @@ impl<D: Dialect> TableSql<D> {
             self.deliveries_as("r", Some("dead")),
             D::integer(&mut params, through),
         );
-        Query::new(D::first(limit, &query), params, vec![Kind::BigInt, Kind::Text, Kind::BigInt, Kind::BigInt])
+        Query::new(D::select_first(limit, &query), params, vec![Kind::BigInt, Kind::Text, Kind::BigInt, Kind::BigInt])
     }
 
     /// The condition that `id` is still to come, and the order in which it does.
@@ -104,7 +104,11 @@ impl<D: Dialect> TableSql<D> {
                 D::text(&mut params, error),
             ),
         };
-        Query::of_integers(D::first(limit, &format!("{id} FROM {source} AND {beyond} ORDER BY {sort}")), params, 1)
+        Query::of_integers(
+            D::select_first(limit, &format!("{id} FROM {source} AND {beyond} ORDER BY {sort}")),
+            params,
+            1,
+        )
     }
 
     pub fn selected(&self, selection: &Selection, walk: Walk, room: BatchLimit) -> Query<D> {
@@ -112,7 +116,7 @@ impl<D: Dialect> TableSql<D> {
         let mut params = Vec::new();
         let (beyond, order) = Self::beyond(&mut params, id, walk);
         let mut conditions = vec![beyond];
-        conditions.extend(selection.ids.as_ref().map(|ids| D::among(&mut params, id, ids)));
+        conditions.extend(selection.ids.as_ref().map(|ids| D::in_list(&mut params, id, ids)));
         if let Some(names) = &selection.names {
             let names = Vec::from_iter(names.iter().map(|name| vec![Value::text(&**name)]));
             let names = D::many_rows(&mut params, &[&statements::text()], &names);
@@ -123,12 +127,13 @@ impl<D: Dialect> TableSql<D> {
         conditions.extend(selection.until.map(|it| D::is_before(&mut params, created_at, it)));
         conditions.extend(selection.tenant.as_ref().map(|tenant| self.is_of(&mut params, tenant)));
         if selection.is_dead {
-            let dead = D::first(1, &format!("1 FROM {deliveries} d WHERE d.event_id = {id} AND d.state = 'dead'"));
+            let dead =
+                D::select_first(1, &format!("1 FROM {deliveries} d WHERE d.event_id = {id} AND d.state = 'dead'"));
             conditions.push(format!("{} IS NULL AND ({is_dead} OR ({dead}) IS NOT NULL)", self.dispatched_at));
         }
         let conditions = conditions.join(" AND ");
         let limit = D::integer(&mut params, room.events as i64);
-        let text = D::first(limit, &format!("{row} FROM {outbox} t WHERE {conditions} ORDER BY {id} {order}"));
+        let text = D::select_first(limit, &format!("{row} FROM {outbox} t WHERE {conditions} ORDER BY {id} {order}"));
         Query { max_bytes: room.bytes, ..Query::new(text, params, kinds.clone()) }
     }
 }

@@ -82,7 +82,7 @@ impl<D: Driver> SqlOutbox<D> {
             self.is_index(&mut params, index),
             D::integer(&mut params, parent),
         );
-        let rows = self.read(Query::new(D::first(limit, &query), params, vec![Kind::Text; 2])).await?;
+        let rows = self.read(Query::new(D::select_first(limit, &query), params, vec![Kind::Text; 2])).await?;
         let text = |cell: &Value| cell.clone().into_text().unwrap_or_default();
         Ok(rows.iter().map(|row| (text(&row[0]), text(&row[1]))).collect())
     }
@@ -97,8 +97,9 @@ impl<D: Driver> SqlOutbox<D> {
              ORDER BY capture, index_id, row_id",
             self.capture_id(),
         );
-        let rows =
-            self.read(Query::new(D::first(ROWS_PER_DELETE, &query), params, vec![Kind::BigInt, Kind::Text])).await?;
+        let rows = self
+            .read(Query::new(D::select_first(ROWS_PER_DELETE, &query), params, vec![Kind::BigInt, Kind::Text]))
+            .await?;
         let mut deletions = Vec::new();
         for last in rows.chunk_by(|a, b| a[0] == b[0]).filter_map(<[Row]>::last) {
             let mut params = Vec::new();

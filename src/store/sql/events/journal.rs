@@ -65,7 +65,7 @@ impl<D: Driver> SqlOutbox<D> {
             for block in blocks(&events) {
                 let first = &block[0];
                 let last = &block[block.len() - 1];
-                for (bytes, part) in encoder.block(block)?.chunks(BYTES_PER_STATEMENT / 4 * 3).zip(0..) {
+                for (bytes, part) in encoder.encode_block(block)?.chunks(BYTES_PER_STATEMENT / 4 * 3).zip(0..) {
                     let numbers = [capture, last.id, part, first.id].map(Value::Int);
                     let rest =
                         [Value::optional_text(first.time.as_deref()), Value::text(BASE64_STANDARD.encode(bytes))];
@@ -115,13 +115,13 @@ impl<D: Driver> SqlOutbox<D> {
         let journal = &self.sql.journal;
         let capture = self.capture_id();
         let query = format!("last_id FROM {journal} b WHERE capture = {capture} ORDER BY capture DESC, last_id DESC");
-        Ok(integers(self.read(Query::of_integers(D::first(1, &query), Vec::new(), 1)).await?).pop().unwrap_or(0))
+        Ok(integers(self.read(Query::of_integers(D::select_first(1, &query), Vec::new(), 1)).await?).pop().unwrap_or(0))
     }
 
     /// The events of the block that has the id.
     pub(super) async fn read_block(&self, id: i64) -> Result<Option<Vec<StoredEvent>>> {
         let mut params = Vec::new();
-        let last_id = D::first(1, &self.first_block_from(&mut params, "last_id", id));
+        let last_id = D::select_first(1, &self.first_block_from(&mut params, "last_id", id));
         let journal = &self.sql.journal;
         let capture = self.capture_id();
         let text = format!(
@@ -150,21 +150,22 @@ impl<D: Driver> SqlOutbox<D> {
     }
 
     pub(super) async fn with_schemas(&self, events: Vec<StoredEvent>) -> Result<Vec<Event>> {
-        let ids = BTreeSet::from_iter(events.iter().filter_map(|it| it.schema));
+        let ids = BTreeSet::from_iter(events.iter().filter_map(|it| it.schema_id));
         let mut shapes = HashMap::new();
         if !ids.is_empty() {
             let mut params = Vec::new();
-            let among = D::among(&mut params, "id", &Vec::from_iter(ids));
+            let among = D::in_list(&mut params, "id", &Vec::from_iter(ids));
             let text = format!("SELECT id, definition FROM {} WHERE {among}", self.sql.event_schemas);
             for row in self.read(Query::new(text, params, vec![Kind::BigInt, Kind::Text])).await? {
                 let shape = serde_json::from_str(&row[1].as_text().unwrap_or_default()).ok();
                 shapes.extend(shape.map(|shape| (integer(&row[0]), Arc::new(shape))));
             }
         }
-        let complete = |StoredEvent { mut event, schema, .. }| {
+        let complete = |StoredEvent { mut event, schema_id: schema, .. }| {
             if let Some(id) = schema {
-                event.shape = shapes.get(&id).cloned();
-                event.fault = event.shape.is_none().then(|| "the stored schema of its table cannot be read".into());
+                event.schema = shapes.get(&id).cloned();
+                event.send_error =
+                    event.schema.is_none().then(|| "the stored schema of its table cannot be read".into());
             }
             event
         };
@@ -182,12 +183,13 @@ impl<D: Driver> SqlOutbox<D> {
             D::integer(&mut params, below),
             self.sql.outbox,
         );
-        let spent = integers(self.read(Query::of_integers(D::first(BLOCKS_PER_DELETE, &query), params, 1)).await?);
+        let spent =
+            integers(self.read(Query::of_integers(D::select_first(BLOCKS_PER_DELETE, &query), params, 1)).await?);
         if !spent.is_empty() {
             let mut params = Vec::new();
             let text = format!(
                 "DELETE FROM {journal} WHERE capture = {capture} AND {}",
-                D::among(&mut params, "last_id", &spent)
+                D::in_list(&mut params, "last_id", &spent)
             );
             commit_after::<D>(self.session(Access::Write).await?, vec![Query::command(text, params)]).await?;
         }
@@ -202,7 +204,8 @@ impl<D: Driver> SqlOutbox<D> {
         backlog.events += (cursors.end - cursor.next - finished).cast_unsigned();
         if backlog.oldest.is_none() {
             let mut params = Vec::new();
-            let text = D::first(1, &self.first_block_from(&mut params, &moment::<D>("b.created_at"), cursor.next));
+            let text =
+                D::select_first(1, &self.first_block_from(&mut params, &moment::<D>("b.created_at"), cursor.next));
             let row = self.read(Query::new(text, params, vec![Kind::TimestampTz])).await?.pop();
             backlog.oldest = row.and_then(|mut row| row.pop()?.into_text());
         }

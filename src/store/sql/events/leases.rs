@@ -38,23 +38,28 @@ impl<D: Driver> SqlOutbox<D> {
     /// Returns whether each lease, given after its sink, still stands. If so, it does until the transaction ends.
     pub(super) async fn fence(&self, session: &mut D::Session, leases: &[[i64; 2]]) -> Result<bool> {
         let standing = self.lock_leases(session, leases, Lock::Key).await?;
-        Ok(leases.iter().all(|[_, lease]| standing.contains(lease)))
+        Ok(leases.iter().all(|lease| standing.contains(lease)))
     }
 
-    /// Returns the ids of the leases that exist.
-    async fn lock_leases(&self, session: &mut D::Session, leases: &[[i64; 2]], lock: Lock) -> Result<HashSet<i64>> {
+    /// Returns those of the leases that exist.
+    async fn lock_leases(
+        &self,
+        session: &mut D::Session,
+        leases: &[[i64; 2]],
+        lock: Lock,
+    ) -> Result<HashSet<[i64; 2]>> {
         let mut params = Vec::new();
         let pairs = D::integer_rows(&mut params, BTreeSet::from_iter(leases).into_iter().copied());
         let from = format!("{pairs} k {} {} t{}", D::LOOP_JOIN, self.sql.leases, D::index_hint_for(None));
         let query = Self::locking_leases(params, &from, "t.sink_id = k.c0 AND t.lease_id = k.c1", lock);
-        Ok(integers(session.query(query).await?).into_iter().collect())
+        Ok(session.query(query).await?.iter().map(|row| [integer(&row[0]), integer(&row[1])]).collect())
     }
 
-    /// Selects the id of each.
+    /// Selects the sink and the id of each.
     fn locking_leases(mut params: Vec<D::Param>, from: &str, condition: &str, lock: Lock) -> Query<D> {
         let clauses =
-            Clauses { outputs: "lease_id", from, condition, order: "sink_id, lease_id", ..Clauses::default() };
-        Query::of_integers(D::locking(&mut params, clauses, lock, Some("leaving")), params, 1)
+            Clauses { outputs: "sink_id, lease_id", from, condition, order: "sink_id, lease_id", ..Clauses::default() };
+        Query::of_integers(D::locking(&mut params, clauses, lock, Some("leaving")), params, 2)
     }
 
     /// A transaction that has waited for every dispatcher's record, and keeps further ones waiting.
@@ -81,7 +86,7 @@ impl<D: Driver> SqlOutbox<D> {
     fn marking_unserved(&self, sinks: &[i64], is_unserved: bool) -> Query<D> {
         let mut params = Vec::new();
         let (since, is_due) = if is_unserved { (D::NOW_MILLIS, "IS NULL") } else { ("NULL", "IS NOT NULL") };
-        let among = D::among(&mut params, "sink_id", sinks);
+        let among = D::in_list(&mut params, "sink_id", sinks);
         let text =
             format!("UPDATE {} SET unserved_ms = {since} WHERE {among} AND unserved_ms {is_due}", self.sql.sinks);
         Query::command(text, params)
@@ -129,7 +134,7 @@ impl<D: Driver> SqlOutbox<D> {
         }
         let leases = &self.sql.leases;
         let mut params = Vec::new();
-        let is_active = format!("{} AND state = 'active'", D::among(&mut params, "sink_id", &contested));
+        let is_active = format!("{} AND state = 'active'", D::in_list(&mut params, "sink_id", &contested));
         if session.query(self.locking_sinks(params, &is_active)).await?.len() < contested.len() {
             return Ok(None);
         }
@@ -142,15 +147,15 @@ impl<D: Driver> SqlOutbox<D> {
             let mut params = Vec::new();
             let text = format!(
                 "DELETE FROM {leases} WHERE {} AND {} AND (expires_ms <= {} OR {})",
-                D::among(&mut params, "sink_id", &evicting),
-                D::not_among(&mut params, "lease_id", requests.iter().map(|it| it.request.lease)),
+                D::in_list(&mut params, "sink_id", &evicting),
+                D::not_in_list(&mut params, "lease_id", requests.iter().map(|it| it.request.lease)),
                 D::NOW_MILLIS,
-                D::among(&mut params, "instance_id", &owner.departed),
+                D::in_list(&mut params, "instance_id", &owner.known_dead),
             );
             session.query(Query::command(text, params)).await?;
         }
         let mut params = Vec::new();
-        let among = D::among(&mut params, "sink_id", &contested);
+        let among = D::in_list(&mut params, "sink_id", &contested);
         let text = format!("SELECT sink_id, lease_id, shards FROM {leases} WHERE {among}");
         let rows = session.query(Query::of_integers(text, params, 3)).await?;
         Ok(Some(rows.iter().map(|row| [0, 1, 2].map(|at| integer(&row[at]))).collect()))
@@ -175,7 +180,8 @@ impl<D: Driver> SqlOutbox<D> {
             D::NOW_MILLIS,
             self.lease.as_millis(),
         );
-        let changes = ["shards", "leaving", "expires_ms"].map(|column| format!("{column} = {}", D::proposed(column)));
+        let changes =
+            ["shards", "leaving", "expires_ms"].map(|column| format!("{column} = {}", D::proposed_value(column)));
         let text = D::upsert(&Upsert {
             table: &self.sql.leases,
             key: "sink_id, lease_id",
@@ -241,7 +247,7 @@ impl<D: Driver> Leases for SqlOutbox<D> {
             "SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - ({now}), ({now}) - s.announced_ms, s.sink_id, \
                l.leaving, l.subscription, s.subscription, s.emitting \
              FROM {sinks} s LEFT JOIN {leases} l ON l.sink_id = s.sink_id WHERE {}",
-            D::among(&mut params, "s.sink_id", ids),
+            D::in_list(&mut params, "s.sink_id", ids),
         );
         let kinds = [vec![Kind::BigInt; 6], vec![Kind::Bool], vec![Kind::Text; 3]].concat();
         let rows = self.lease_session(Access::SingleRead).await?.query(Query::new(text, params, kinds)).await?;
@@ -281,8 +287,9 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         let mut session = self.lease_session(Access::Write).await?;
         let others = self.contest(&mut session, owner, requests).await?;
         let standing = self.lock_leases(&mut session, &Vec::from_iter(requests.iter().map(pair)), Lock::Row).await?;
-        let is_lost = |it: &LeaseRequest| !it.is_new && !it.ends_lease() && !standing.contains(&it.lease);
-        let Some(others) = others.filter(|_| !requests.iter().any(|it| is_lost(&it.request))) else {
+        let is_lost =
+            |it: &SinkLeaseRequest| !it.request.is_new && !it.request.ends_lease() && !standing.contains(&pair(it));
+        let Some(others) = others.filter(|_| !requests.iter().any(is_lost)) else {
             session.rollback().await;
             return Ok(None);
         };
@@ -299,12 +306,12 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         if !ending.is_empty() {
             let mut params = Vec::new();
             let [sinks, leases] = [0, 1].map(|at| Vec::from_iter(ending.iter().map(|(it, _)| pair(it)[at])));
-            // A lease's id is unique by itself. The sinks' ids are there for the index.
+            // No sink has the id of another's lease, unless both are being ended.
             let text = format!(
                 "DELETE FROM {} WHERE {} AND {}",
                 self.sql.leases,
-                D::among(&mut params, "sink_id", &sinks),
-                D::among(&mut params, "lease_id", &leases)
+                D::in_list(&mut params, "sink_id", &sinks),
+                D::in_list(&mut params, "lease_id", &leases)
             );
             session.query(Query::command(text, params)).await?;
         }
@@ -340,7 +347,7 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         let mut session = self.exclusive().await?;
         let update = D::update("t", &format!("{sinks} AS t"), "state = 'retiring'");
         let text = format!("{update} WHERE sink_id = {sink} AND {is_unserved}");
-        let is_retired = session.changes_any(Query::command(text, Vec::new())).await?;
+        let is_retired = session.affects_rows(Query::command(text, Vec::new())).await?;
         let evict = || Query::<D>::command(format!("DELETE FROM {leases} WHERE sink_id = {sink}"), Vec::new());
         commit_after(session, Vec::from_iter(is_retired.then(evict))).await.map(|()| is_retired)
     }
@@ -352,7 +359,7 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         let in_summary =
             format!("d.sink_id + 0 = {} AND {}", self.sql.summary_id, TableSql::<D>::has_bit("d.finished", "t.slot"));
         let [dead, any] = ["AND d.state = 'dead'".to_owned(), format!("OR {in_summary}")]
-            .map(|rest| D::first(1, &format!("1 FROM {deliveries} d WHERE d.sink_id + 0 = t.sink_id {rest}")));
+            .map(|rest| D::select_first(1, &format!("1 FROM {deliveries} d WHERE d.sink_id + 0 = t.sink_id {rest}")));
         let is_spent = format!("CASE WHEN t.state = 'retired' AND ({dead}) IS NULL THEN ({any}) ELSE 1 END IS NULL");
         let text = |own: &str| format!("SELECT sink_id FROM {own} AND (t.state = 'retiring' OR {is_spent})");
         let found = integers(self.read(self.over_sinks(text, vec![Kind::BigInt])).await?);
@@ -365,7 +372,7 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         }
         let of_found = |text: &str| {
             let mut params = Vec::new();
-            Query::<D>::command(format!("{text} AND {}", D::among(&mut params, "sink_id", &found)), params)
+            Query::<D>::command(format!("{text} AND {}", D::in_list(&mut params, "sink_id", &found)), params)
         };
         let queries = vec![
             of_found(&format!("UPDATE {sinks} SET state = 'retired' WHERE state = 'retiring'")),

@@ -58,7 +58,7 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// Ends a checkpoint.
     async fn conclude(&self, mut session: D::Session, renewal: Query<D>) -> Result<CheckpointOutcome> {
-        let has_lease = session.changes_any(renewal).await?;
+        let has_lease = session.affects_rows(renewal).await?;
         let text = format!("SELECT requests FROM {} WHERE {}", self.sql.logs, self.is_slot());
         let row = session.query(Query::new(text, Vec::new(), vec![Kind::Text])).await?.pop();
         session.commit().await?;
@@ -180,15 +180,15 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
             self.lease.as_millis(),
             self.is_slot(),
             u8::from(is_forced),
-            D::among(&mut params, "instance_id", &[&owner.departed[..], &[owner.instance]].concat()),
+            D::in_list(&mut params, "instance_id", &[&owner.known_dead[..], &[owner.instance]].concat()),
         );
-        let is_taken = session.changes_any(Query::command(text, params)).await?;
+        let is_taken = session.affects_rows(Query::command(text, params)).await?;
         session.commit().await.map(|()| is_taken)
     }
 
     async fn renew(&self, lease: i64) -> Result<bool> {
         let mut session = self.lease_session(Access::Write).await?;
-        let has_lease = session.changes_any(self.renewal_of_lead(lease, "", Vec::new())).await?;
+        let has_lease = session.affects_rows(self.renewal_of_lead(lease, "", Vec::new())).await?;
         session.commit().await.map(|()| has_lease)
     }
 
@@ -341,11 +341,11 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
             D::integer(&mut params, from.0.cast_signed()),
         );
         let parked = |row: &Row| {
-            let [lsn, place] = [1, 2].map(|at| integer(&row[at]).cast_unsigned());
-            Some((OrderKey(row[0].as_int()?), Position { lsn: Lsn(lsn), place }))
+            let [lsn, ordinal] = [1, 2].map(|at| integer(&row[at]).cast_unsigned());
+            Some((OrderKey(row[0].as_int()?), Position { lsn: Lsn(lsn), ordinal }))
         };
         Ok(self
-            .read(Query::of_integers(D::first(MOST_PARKED_SINCE, &query), params, 3))
+            .read(Query::of_integers(D::select_first(MOST_PARKED_SINCE, &query), params, 3))
             .await?
             .iter()
             .filter_map(parked)
@@ -379,7 +379,7 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
             D::integer(&mut params, id),
             self.holds_up(sink, "t"),
         );
-        Ok(!self.read(Query::of_integers(D::first(1, &query), params, 1)).await?.is_empty())
+        Ok(!self.read(Query::of_integers(D::select_first(1, &query), params, 1)).await?.is_empty())
     }
 
     async fn first_dead(&self, sink: &SinkScope, table: &str, ids: Range<i64>) -> Result<Option<String>> {
@@ -387,7 +387,7 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
         let [start, end] = [ids.start, ids.end].map(|id| D::integer(&mut params, id));
         let table = D::text(&mut params, table);
         let query = format!("e.op FROM {} ORDER BY e.aggregate, e.id", self.dead_letters(sink, &table, [&start, &end]));
-        let row = self.read(Query::new(D::first(1, &query), params, vec![Kind::Text])).await?.pop();
+        let row = self.read(Query::new(D::select_first(1, &query), params, vec![Kind::Text])).await?.pop();
         Ok(row.and_then(|mut row| row.pop()?.into_text()))
     }
 
@@ -399,13 +399,14 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
             "event_id FROM {deliveries} d WHERE sink_id = {own} AND due_ms = {HELD} AND NOT EXISTS \
                (SELECT 1 FROM barriers g WHERE g.id < d.event_id AND g.aggregate = (SELECT aggregate FROM {outbox} WHERE id = d.event_id))",
         );
-        let free = format!("WITH barriers AS {} ({barriers}) {}", D::MATERIALIZED, D::first(EVENTS_PER_RELEASE, &free));
+        let free =
+            format!("WITH barriers AS {} ({barriers}) {}", D::MATERIALIZED, D::select_first(EVENTS_PER_RELEASE, &free));
         let mut session = self.session(Access::Write).await?;
         self.lock_sinks(&mut session).await?;
         loop {
             let mut params = Vec::new();
             let ids = integers(session.query(Query::of_integers(free.clone(), Vec::new(), 1)).await?);
-            let is_free = D::among(&mut params, "event_id", &ids);
+            let is_free = D::in_list(&mut params, "event_id", &ids);
             let text = format!("{} WHERE {is_free} AND sink_id + 0 = {own}", self.sql.making_due("u"));
             session.query(Query::command(text, params)).await?;
             if ids.len() < EVENTS_PER_RELEASE {

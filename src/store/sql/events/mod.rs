@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 
 use super::epochs::{Series, SqlEpochs};
 use super::{SqlStore, integer, integers};
-use crate::db::sql::{Driver, Growing, Query, Session, Workload};
+use crate::db::sql::{Driver, Query, SerialTable, Session, Workload};
 use crate::db::{Access, Deadline, HighWaterMark};
 use crate::error::{Error, Result};
 use crate::event::{Compensated, OrderKey};
@@ -88,7 +88,7 @@ impl<D: Driver> SqlOutbox<D> {
 impl<D: Driver> Outbox for SqlOutbox<D> {
     async fn high_water_mark(&self) -> Result<Option<HighWaterMark>> {
         let TableSql { outbox, id_column, pending, is_pending, .. } = &self.sql;
-        let table = Growing { name: outbox, id: id_column, pending: [pending, is_pending] };
+        let table = SerialTable { name: outbox, id: id_column, pending_rows: [pending, is_pending] };
         self.database.driver().high_water_mark(&table, self.newest_id().await?).await
     }
 
@@ -314,7 +314,7 @@ fn outbox_row(row: Row) -> OutboxRow {
         change_set: next().as_int(),
         compensates: next().as_int().zip(next().into_text()).map(|(id, op)| Compensated {
             id,
-            is_gone: op.ends_with(claims::GONE),
+            is_row_gone: op.ends_with(claims::GONE),
             op: op.trim_end_matches(claims::GONE).to_owned(),
         }),
         cells: cells.collect(),

@@ -2,11 +2,11 @@
 
 use super::{SqlOutbox, commit_after, statement};
 use crate::db::Access;
-use crate::db::sql::{Dialect, Driver, MOST_LOCKS, Query, Session, join, quote, select, stored};
+use crate::db::sql::{Dialect, Driver, MAX_ROW_LOCKS, Query, Session, join, qualified, quote, select};
 use crate::error::Result;
 use crate::model::catalog::Column;
 use crate::model::relay::{Assigner, RelayIndex};
-use crate::model::system_tables::{Polled, RELAYS};
+use crate::model::system_tables::{PolledTable, RELAYS};
 use crate::store::sql::{integers, relay};
 use crate::value::{Kind, Row};
 
@@ -28,10 +28,10 @@ pub struct Numberer {
 
 impl Numberer {
     /// `None` if the rows come with their numbers.
-    pub fn of<D: Dialect>(polled: &Polled) -> Option<Self> {
+    pub fn of<D: Dialect>(polled: &PolledTable) -> Option<Self> {
         relay::assigner(polled).filter(|assigner| *assigner == Assigner::Afterword)?;
         let table = relay::table::<D>(polled);
-        let number = quote(polled.number());
+        let number = quote(polled.number_column());
         let index = polled.relay.existing_index(&polled.table, RelayIndex::Unnumbered);
         let hint = index.map(|name| D::index_hint(&name)).unwrap_or_default();
         let unnumbered = format!("FROM {table} AS t{hint} WHERE {}", relay::is_unnumbered::<D>(polled));
@@ -39,16 +39,16 @@ impl Numberer {
             Some(hidden) => vec![Column::new(hidden, Kind::BigInt, "bigint")],
             None => polled.table.columns_at(&polled.table.key).into_iter().cloned().collect(),
         };
-        let ties = polled.table.insertion_order.or(D::ROUGH_ORDER).or(relay::arrival::<D>()).map(str::to_owned);
-        let order = join(polled.relay.sorting(&polled.table).into_iter().map(stored).chain(ties), ", ");
-        let outputs = join(key.iter().map(|column| D::output(column, &stored(column))), ", ");
-        let relays = format!("{} AS r", D::table(&polled.home, RELAYS.name));
+        let ties = polled.table.insertion_order.or(D::ROUGH_INSERT_ORDER).or(relay::arrival::<D>()).map(str::to_owned);
+        let order = join(polled.relay.sort_columns(&polled.table).into_iter().map(qualified).chain(ties), ", ");
+        let outputs = join(key.iter().map(|column| D::output(column, &qualified(column))), ", ");
+        let relays = format!("{} AS r", D::table(&polled.system_schema, RELAYS.name));
         let name = D::literal(&polled.table.full_name());
         let highest = format!("(SELECT max({number}) FROM {table} WHERE {number} > r.numbered)");
         let count = |to: &str| format!("{} WHERE name = {name}", D::update("r", &relays, &format!("numbered = {to}")));
         let last = format!("SELECT numbered FROM {}", relay::start::<D>(polled));
         Some(Self {
-            choice: D::first(ROWS_PER_NUMBERING, &format!("{outputs} {unnumbered} ORDER BY {order}")),
+            choice: D::select_first(ROWS_PER_NUMBERING, &format!("{outputs} {unnumbered} ORDER BY {order}")),
             turn: count("r.numbered"),
             count: count(&format!("coalesce({highest}, r.numbered)")),
             key,
@@ -92,10 +92,10 @@ impl<D: Driver> SqlOutbox<D> {
             let Some(last) = last else { return Ok(()) };
 
             let mut session = self.session(Access::Write).await?;
-            if session.changes_any(numberer.turn(last)).await? {
+            if session.affects_rows(numberer.turn(last)).await? {
                 let mut queries = Vec::from_iter(self.sql.courtesy.map(statement));
                 let step = |keys| [numberer.numbering(keys), statement(&numberer.count)];
-                queries.extend(keys.chunks(MOST_LOCKS).flat_map(step));
+                queries.extend(keys.chunks(MAX_ROW_LOCKS).flat_map(step));
                 return commit_after::<D>(session, queries).await;
             }
             session.rollback().await;

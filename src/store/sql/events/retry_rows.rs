@@ -23,12 +23,13 @@ impl<D: Driver> SqlOutbox<D> {
         for event in events {
             let is_large = event.size() > LARGE_EVENT;
             let is_in_journal = event.id < journal_end;
-            let json = if is_large { StoredEncoder::row_for_block(event) } else { encoder.row(event) };
+            let json = if is_large { StoredEncoder::placeholder_row(event) } else { encoder.encode_row(event) };
             for_journal.extend((is_large && !is_in_journal).then(|| event.clone()));
             // The position is stored only to recognise the event if the log gives it again.
             let at = event.position_in_log().filter(|_| !is_in_journal).unwrap_or_default();
             // A `resync-end` has none, and has the id of its begin there instead.
-            let place = event.logged.as_ref().and_then(|logged| logged.resync_start).unwrap_or(at.place.cast_signed());
+            let place =
+                event.logged.as_ref().and_then(|logged| logged.resync_start).unwrap_or(at.ordinal.cast_signed());
             let numbers = [event.id, at.lsn.0.cast_signed(), place].map(Value::Int);
             let texts = [&*event.public_id().to_string(), &event.aggregate, &event.op].map(Value::text);
             let rest = [Value::optional_text(event.time.as_deref()), Value::text(json.map_err(Error::internal)?)];

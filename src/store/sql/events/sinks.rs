@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::SqlOutbox;
-use crate::db::sql::{Clauses, Driver, MOST_LOCKS, Query, Session};
+use crate::db::sql::{Clauses, Driver, MAX_ROW_LOCKS, Query, Session};
 use crate::db::{Access, Lock};
 use crate::error::Result;
 use crate::store::RegisteredSink;
@@ -79,7 +79,8 @@ impl<D: Driver> SqlOutbox<D> {
             D::integer(&mut params, after),
             self.sql.is_own(&mut params),
         );
-        let events = integers(session.query(Query::of_integers(D::first(MOST_LOCKS, &query), params, 1)).await?);
+        let events =
+            integers(session.query(Query::of_integers(D::select_first(MAX_ROW_LOCKS, &query), params, 1)).await?);
         let events = Vec::from_iter(BTreeSet::from_iter(events));
         let pending = self.lock_events(&mut session, &events).await?;
         self.settle(&mut session, &sinks, [&events, &pending], &[]).await?;

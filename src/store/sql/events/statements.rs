@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use super::settlement::{self, SinkSlot};
 use super::table_sql::{Finish, TableSql};
 use crate::db::Lock;
-use crate::db::sql::{Clauses, Dialect, NewRows, Query, Stretches, Upsert, join};
+use crate::db::sql::{Clauses, Dialect, IndexRanges, NewRows, Query, Upsert, join};
 use crate::event::{OrderKey, Shards};
 use crate::model::catalog::Column;
 use crate::model::system_tables::change_sets::outbox as columns;
@@ -36,7 +36,10 @@ impl<D: Dialect> TableSql<D> {
 
     pub fn max_id(&self) -> Query<D> {
         Query::of_integers(
-            D::first(1, &format!("{0} FROM {1} t WHERE {0} IS NOT NULL ORDER BY {0} DESC", self.id, self.outbox)),
+            D::select_first(
+                1,
+                &format!("{0} FROM {1} t WHERE {0} IS NOT NULL ORDER BY {0} DESC", self.id, self.outbox),
+            ),
             Vec::new(),
             1,
         )
@@ -54,7 +57,7 @@ impl<D: Dialect> TableSql<D> {
         let id = &self.id;
         let mut condition = self.is_unread(sinks);
         if !except.is_empty() {
-            condition += &format!(" AND {}", D::not_among(&mut params, id, except.iter().copied()));
+            condition += &format!(" AND {}", D::not_in_list(&mut params, id, except.iter().copied()));
         }
         let text = self.first_in_ranges(&mut params, [row, &self.pending, &condition], gaps, limit);
         Query::new(text, params, kinds.clone())
@@ -72,8 +75,13 @@ impl<D: Dialect> TableSql<D> {
         let limit = D::integer(params, limit as i64);
         let bounds = ranges.iter().map(|range| [*range.start(), *range.end()]).collect();
         let holds = &|first: &str, last: &str| format!("{id} BETWEEN {first} AND {last}");
-        let found = D::within(params, table, &Stretches { bounds, holds, first: Some([id, &limit]) }, condition);
-        D::first(limit, &format!("{outputs} FROM {found} ORDER BY {id}"))
+        let found = D::in_ranges(
+            params,
+            table,
+            &IndexRanges { bounds, contains: holds, order_and_limit: Some([id, &limit]) },
+            condition,
+        );
+        D::select_first(limit, &format!("{outputs} FROM {found} ORDER BY {id}"))
     }
 
     pub fn unread_from(&self, sinks: &[SinkSlot], from: i64, limit: usize) -> Query<D> {
@@ -84,7 +92,8 @@ impl<D: Dialect> TableSql<D> {
         let id = &self.id;
         let pending = &self.pending;
         let is_unread = self.is_unread(sinks);
-        let text = D::first(limit, &format!("{row} FROM {pending} WHERE {id} >= {from} AND {is_unread} ORDER BY {id}"));
+        let text =
+            D::select_first(limit, &format!("{row} FROM {pending} WHERE {id} >= {from} AND {is_unread} ORDER BY {id}"));
         Query::new(text, params, kinds.clone())
     }
 
@@ -100,7 +109,7 @@ impl<D: Dialect> TableSql<D> {
         );
         // A scalar subquery stays one index lookup for each row, where NOT EXISTS could become a scan.
         match sinks.len() {
-            1 => format!("{is_pending} AND ({}) IS NULL", D::first(1, &format!("1 {records}"))),
+            1 => format!("{is_pending} AND ({}) IS NULL", D::select_first(1, &format!("1 {records}"))),
             count => format!(
                 "{is_pending} AND (SELECT coalesce(sum(CASE WHEN d.sink_id = {summary_id} THEN {count} ELSE 1 END), 0) \
                  {records}) < {count}"
@@ -114,7 +123,7 @@ impl<D: Dialect> TableSql<D> {
         let text = format!(
             "SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM {} WHERE {} AND {}",
             self.deliveries_as("d", None),
-            D::among(&mut params, "d.event_id", events),
+            D::in_list(&mut params, "d.event_id", events),
             self.is_own(&mut params),
         );
         Query::new(text, params, vec![Kind::BigInt, Kind::BigInt, Kind::Text, Kind::BigInt, Kind::Text])
@@ -123,7 +132,7 @@ impl<D: Dialect> TableSql<D> {
     pub fn rows(&self, ids: &[i64]) -> Query<D> {
         let mut params = Vec::new();
         let (row, kinds) = &self.row;
-        let among = D::among(&mut params, &self.id, ids);
+        let among = D::in_list(&mut params, &self.id, ids);
         let text =
             format!("SELECT {row} FROM {} WHERE {among} AND {} ORDER BY {}", self.pending, self.is_pending, self.id);
         Query::new(text, params, kinds.clone())
@@ -132,7 +141,7 @@ impl<D: Dialect> TableSql<D> {
     /// What follows FROM for the records of one key that are in a state, which has an index of its name.
     pub fn of_key(&self, alias: &str, state: &str, sink: impl Display, key: &str) -> String {
         let [key, sink] = [("key_hash", key), ("sink_id", &sink.to_string())]
-            .map(|(column, value)| D::pinned(&format!("{alias}.{column}"), value));
+            .map(|(column, value)| D::sorted_equals(&format!("{alias}.{column}"), value));
         format!("{} WHERE {key} AND {sink} AND {alias}.state = '{state}'", self.deliveries_as(alias, Some(state)))
     }
 
@@ -146,7 +155,7 @@ impl<D: Dialect> TableSql<D> {
     fn nth_waiting(&self, sink: impl Display, key: &str, condition: Option<&str>, offset: &str) -> String {
         let condition = condition.map_or(String::new(), |condition| format!(" AND {condition}"));
         let queue = format!("t.event_id FROM {}{condition} {QUEUE_ORDER}", self.of_key("t", "waiting", sink, key));
-        format!("({})", D::page("1", offset, &queue))
+        format!("({})", D::select_page("1", offset, &queue))
     }
 
     /// The condition that a dead event ahead of `event` holds up the `key`.
@@ -156,7 +165,7 @@ impl<D: Dialect> TableSql<D> {
         }
         let dead = self.of_key("b", "dead", sink, key);
         let ahead = format!("1 FROM {dead} AND b.event_id + 0 < {event} ORDER BY b.key_hash, b.sink_id");
-        format!("({}) IS NOT NULL", D::first(1, &ahead))
+        format!("({}) IS NOT NULL", D::select_first(1, &ahead))
     }
 
     /// Selects the sink and key of each pair that has a waiting event, or a dead letter that blocks it.
@@ -184,8 +193,8 @@ impl<D: Dialect> TableSql<D> {
             "SELECT s.sink_id, coalesce(({due}), \
                CASE WHEN {dead_blocks} THEN CASE WHEN ({dead}) IS NOT NULL THEN {HELD} END END) \
              FROM {sinks} s WHERE s.outbox = {outbox}",
-            due = D::first(1, &due),
-            dead = D::first(1, &dead),
+            due = D::select_first(1, &due),
+            dead = D::select_first(1, &dead),
             dead_blocks = D::is_set("s.dead_blocks"),
         );
         Query::of_integers(text, params, 2)
@@ -209,12 +218,12 @@ impl<D: Dialect> TableSql<D> {
             D::integer(&mut params, *within.end()),
             D::text(&mut params, &format!("{:064b}", shards.reverse_bits())),
             D::INTEGER,
-            D::not_among(&mut params, "key_hash", except.iter().map(|key| key.0)),
+            D::not_in_list(&mut params, "key_hash", except.iter().map(|key| key.0)),
             columns = QUEUED.replace("t.", "k."),
             first = self.first_waiting(sink, "k.key_hash"),
             is_blocked = self.is_blocked(sink, dead_blocks, "k.key_hash", "k.event_id"),
         );
-        Query::of_integers(D::first(D::integer(&mut params, limit as i64), &query), params, 6)
+        Query::of_integers(D::select_first(D::integer(&mut params, limit as i64), &query), params, 6)
     }
 
     /// Each key, with the id up to which it has no more than `each` waiting events.
@@ -251,7 +260,12 @@ impl<D: Dialect> TableSql<D> {
         let holds =
             &|key: &str, last: &str| format!("t.key_hash = {key} AND t.sink_id = {sink} AND t.event_id <= {last}");
         let condition = format!("t.state = 'waiting' AND {condition}");
-        let queues = D::within(&mut params, &table, &Stretches { bounds: ends, holds, first: None }, &condition);
+        let queues = D::in_ranges(
+            &mut params,
+            &table,
+            &IndexRanges { bounds: ends, contains: holds, order_and_limit: None },
+            &condition,
+        );
         Query::of_integers(format!("SELECT {QUEUED} FROM {queues}"), params, 6)
     }
 
@@ -260,12 +274,12 @@ impl<D: Dialect> TableSql<D> {
         let after = D::integer(&mut params, after);
         let query =
             format!("due_ms FROM {} WHERE sink_id = {sink} AND due_ms > {after} ORDER BY due_ms", self.deliveries);
-        Query::of_integers(D::first(1, &query), params, 1)
+        Query::of_integers(D::select_first(1, &query), params, 1)
     }
 
     pub fn mark_dispatched(&self, ids: &[i64]) -> Query<D> {
         let mut params = Vec::new();
-        let among = D::among(&mut params, &self.id, ids);
+        let among = D::in_list(&mut params, &self.id, ids);
         Query::command(format!("{} WHERE {among} AND {}", self.finishing(), self.is_pending), params)
     }
 
@@ -274,9 +288,9 @@ impl<D: Dialect> TableSql<D> {
     pub fn any_unmarked(&self, ids: &[i64]) -> Option<Query<D>> {
         matches!(self.finish, Finish::Mark(_) | Finish::Delete).then(|| {
             let mut params = Vec::new();
-            let among = D::among(&mut params, &self.id, ids);
+            let among = D::in_list(&mut params, &self.id, ids);
             let query = format!("1 FROM {} WHERE {among} AND {}", self.pending_by_id, self.is_pending);
-            Query::of_integers(D::first(1, &query), params, 1)
+            Query::of_integers(D::select_first(1, &query), params, 1)
         })
     }
 
@@ -297,7 +311,8 @@ impl<D: Dialect> TableSql<D> {
             Finish::Delete | Finish::Unstore => return None,
         };
         let mut params = Vec::new();
-        let text = format!("{} WHERE {}", D::update("t", &self.by_id, &changes), D::among(&mut params, &self.id, ids));
+        let text =
+            format!("{} WHERE {}", D::update("t", &self.by_id, &changes), D::in_list(&mut params, &self.id, ids));
         Some(Query::command(text, params))
     }
 
@@ -305,7 +320,7 @@ impl<D: Dialect> TableSql<D> {
     pub fn lock(&self, ids: &[i64]) -> Query<D> {
         let mut params = Vec::new();
         let outputs = &format!("{}, {}", self.id, D::flag(&self.is_pending));
-        let condition = &D::among(&mut params, &self.id, ids);
+        let condition = &D::in_list(&mut params, &self.id, ids);
         let clauses = Clauses { outputs, from: &self.by_id, condition, order: &self.id, ..Clauses::default() };
         let text = D::locking(&mut params, clauses, Lock::Row, self.spare.as_deref());
         Query::new(text, params, vec![Kind::BigInt, Kind::Bool])
@@ -314,7 +329,7 @@ impl<D: Dialect> TableSql<D> {
     /// Selects `column` and the list of sinks of the claims that have one of `ids` in that column.
     pub fn claims_by(&self, column: &str, ids: &[i64]) -> Query<D> {
         let mut params = Vec::new();
-        let among = D::among(&mut params, column, ids);
+        let among = D::in_list(&mut params, column, ids);
         let text = format!("SELECT {column}, sinks FROM {} WHERE {among} AND {column} IS NOT NULL", self.claims);
         Query::new(text, params, vec![Kind::BigInt, Kind::Text])
     }
@@ -328,7 +343,7 @@ impl<D: Dialect> TableSql<D> {
             key: "event_id",
             columns: "event_id, sinks",
             rows: NewRows::Selected(&format!("c0, c1 FROM {rows} m")),
-            changes: Some(&format!("sinks = {}", D::proposed("sinks"))),
+            changes: Some(&format!("sinks = {}", D::proposed_value("sinks"))),
         });
         Query::command(text, params)
     }
@@ -342,7 +357,7 @@ impl<D: Dialect> TableSql<D> {
             key: "event_id, sink_id",
             columns: "event_id, sink_id, key_hash, state, finished",
             rows: NewRows::Selected(&format!("c0, {}, 0, 'accepted', c1 FROM {rows} m", self.summary_id)),
-            changes: Some(&format!("finished = {}", D::proposed("finished"))),
+            changes: Some(&format!("finished = {}", D::proposed_value("finished"))),
         });
         Query::command(text, params)
     }
@@ -364,7 +379,7 @@ impl<D: Dialect> TableSql<D> {
             "{} WHERE {} AND d.due_ms + 0 = {HELD} \
              AND (SELECT 1 FROM {} WHERE t.id = d.event_id AND t.state = '{}') IS NULL",
             self.making_due("d"),
-            D::among(&mut params, "d.event_id", ids),
+            D::in_list(&mut params, "d.event_id", ids),
             self.by_id,
             columns::HELD,
         );
@@ -394,7 +409,7 @@ impl<D: Dialect> TableSql<D> {
         let rows: Vec<Row> = deliveries.iter().map(row).collect();
         let rows = D::many_rows(&mut params, &[integer, integer, integer, integer, integer, text, text], &rows);
         let columns = ["key_hash", "attempts", "failures", "due_ms", "state", "error"];
-        let changes = join(columns.map(|column| format!("{column} = {}", D::proposed(column))), ", ");
+        let changes = join(columns.map(|column| format!("{column} = {}", D::proposed_value(column))), ", ");
         let text = D::upsert(&Upsert {
             table: &self.deliveries,
             key: "event_id, sink_id",
@@ -412,7 +427,7 @@ impl<D: Dialect> TableSql<D> {
     /// Copies the highest number of attempts at any sink to the outbox's own column.
     pub fn raise_attempts(&self, events: &[i64]) -> Query<D> {
         let mut params = Vec::new();
-        let among = D::among(&mut params, &self.id, events);
+        let among = D::in_list(&mut params, &self.id, events);
         let deliveries = self.deliveries_as("d", None);
         let is_own = self.is_own(&mut params);
         let highest = format!("(SELECT max(d.attempts) FROM {deliveries} WHERE d.event_id = t.id AND {is_own})");
@@ -422,7 +437,7 @@ impl<D: Dialect> TableSql<D> {
 
     pub fn mark_dead(&self, events: &[i64]) -> Query<D> {
         let mut params = Vec::new();
-        let among = D::among(&mut params, &self.id, events);
+        let among = D::in_list(&mut params, &self.id, events);
         let update = D::update("t", &self.pending_by_id, &format!("dead = {}", D::boolean(true)));
         Query::command(format!("{update} WHERE {among} AND {}", self.is_pending), params)
     }
@@ -430,10 +445,13 @@ impl<D: Dialect> TableSql<D> {
     /// Deletes those events of the retry store for which no sink has a delivery row.
     pub fn delete_unparked(&self, events: &[i64]) -> Query<D> {
         let mut params = Vec::new();
-        let among = D::among(&mut params, &self.id, events);
+        let among = D::in_list(&mut params, &self.id, events);
         let deliveries = self.deliveries_as("d", None);
         let record = format!("1 FROM {deliveries} WHERE d.event_id = t.id AND {}", self.is_own(&mut params));
-        Query::command(format!("{} WHERE {among} AND ({}) IS NULL", self.finishing(), D::first(1, &record)), params)
+        Query::command(
+            format!("{} WHERE {among} AND ({}) IS NULL", self.finishing(), D::select_first(1, &record)),
+            params,
+        )
     }
 
     /// The condition that the delivery row `d` belongs to this table, written so that no index by sink is used for it.
@@ -441,7 +459,7 @@ impl<D: Dialect> TableSql<D> {
         let Self { sinks, summary_id, .. } = self;
         let name = D::text(params, &self.name);
         let own = format!("SELECT sink_id FROM {sinks} WHERE outbox = {name} UNION ALL SELECT {summary_id} AS sink_id");
-        D::among_selected(params, "d.sink_id + 0", &own)
+        D::in_subquery(params, "d.sink_id + 0", &own)
     }
 
     /// The condition that the summary row of the event `event` has the bit of the sink whose slot is `slot`.
@@ -470,7 +488,7 @@ impl<D: Dialect> TableSql<D> {
         let text = format!(
             "{} WHERE {} AND {} AND (d.state <> 'waiting' OR d.sink_id NOT IN ({})) AND {is_spent}",
             D::delete("d", &self.deliveries_as("d", None)),
-            D::among(&mut params, "d.event_id", events),
+            D::in_list(&mut params, "d.event_id", events),
             self.is_own(&mut params),
             ids(sinks),
         );
@@ -493,7 +511,8 @@ impl<D: Dialect> TableSql<D> {
     pub fn drop_records(&self, sink: i64, events: &[i64]) -> Query<D> {
         let mut params = Vec::new();
         let delete = D::delete("d", &self.deliveries_as("d", None));
-        let text = format!("{delete} WHERE {} AND d.sink_id + 0 = {sink}", D::among(&mut params, "d.event_id", events));
+        let text =
+            format!("{delete} WHERE {} AND d.sink_id + 0 = {sink}", D::in_list(&mut params, "d.event_id", events));
         Query::command(text, params)
     }
 
@@ -513,7 +532,7 @@ impl<D: Dialect> TableSql<D> {
         let text = format!(
             "{} WHERE {} AND sink_id = {sink} AND due_ms IS NULL",
             self.making_due("d"),
-            D::among_selected(&mut params, "event_id", &firsts),
+            D::in_subquery(&mut params, "event_id", &firsts),
         );
         Query::command(text, params)
     }

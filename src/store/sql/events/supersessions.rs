@@ -8,9 +8,9 @@ use async_trait::async_trait;
 
 use super::{SqlOutbox, TableSql, commit_after};
 use crate::db::Access;
-use crate::db::sql::{Dialect, Driver, MOST_LOCKS, Query, Session, Stretches};
+use crate::db::sql::{Dialect, Driver, IndexRanges, MAX_ROW_LOCKS, Query, Session};
 use crate::error::{Error, Result};
-use crate::event::{Event, OrderKey, PurgeBounds, Scope, Supersession, Uncovered};
+use crate::event::{Event, OrderKey, PurgeBounds, SupersededScope, Supersession, UncoveredFields};
 use crate::store::sql::{integer, integers};
 use crate::store::{LaterEvents, Outbox, Supersessions};
 use crate::value::{Kind, Row, Value};
@@ -25,7 +25,7 @@ const CANDIDATES: [(&str, &str); 2] = [
 const BYTES_PER_READ: usize = 4 << 20;
 
 /// A list that cannot be read counts as empty, so that no older state is sent.
-fn uncovered(cell: &Value) -> Option<Uncovered> {
+fn uncovered(cell: &Value) -> Option<UncoveredFields> {
     cell.as_text().map(|json| serde_json::from_str(&json).unwrap_or_default())
 }
 
@@ -36,8 +36,8 @@ impl<D: Dialect> TableSql<D> {
             let mut params = Vec::new();
             let holds =
                 &|key: &str, id: &str| format!("t.key_hash = {key} AND t.sink_id = {sink} AND t.event_id < {id}");
-            let stretches = Stretches { bounds: bounds.to_vec(), holds, first: None };
-            let found = D::within(&mut params, &self.deliveries_as("t", Some(state)), &stretches, condition);
+            let stretches = IndexRanges { bounds: bounds.to_vec(), contains: holds, order_and_limit: None };
+            let found = D::in_ranges(&mut params, &self.deliveries_as("t", Some(state)), &stretches, condition);
             let kinds = vec![Kind::BigInt, Kind::BigInt, Kind::Text];
             Query::new(format!("SELECT t.event_id, t.key_hash, t.uncovered FROM {found}"), params, kinds)
         })
@@ -71,7 +71,8 @@ impl<D: Dialect> TableSql<D> {
         let mut params = Vec::new();
         let change = format!("uncovered = {}", D::text(&mut params, json));
         let update = D::update("d", &self.deliveries_as("d", None), &change);
-        let text = format!("{update} WHERE {} AND d.sink_id + 0 = {sink}", D::among(&mut params, "d.event_id", events));
+        let text =
+            format!("{update} WHERE {} AND d.sink_id + 0 = {sink}", D::in_list(&mut params, "d.event_id", events));
         Query::command(text, params)
     }
 }
@@ -84,7 +85,7 @@ impl<D: Driver> SqlOutbox<D> {
         let mut purged = Vec::new();
         let is_spared = |event: &Event| event.is_barrier() || bounds.excludes(&event.payload);
         while !rest.is_empty() {
-            let asked = &rest[..rest.len().min(MOST_LOCKS)];
+            let asked = &rest[..rest.len().min(MAX_ROW_LOCKS)];
             let found = self.rows(asked, BYTES_PER_READ).await?;
             let last = found.rows.last().filter(|_| found.is_cut);
             rest = &rest[last.map_or(asked.len(), |last| asked.partition_point(|id| *id <= last.id))..];
@@ -96,25 +97,27 @@ impl<D: Driver> SqlOutbox<D> {
     }
 
     /// The new `uncovered` of each record that the supersessions change.
-    async fn changes_by(&self, sink: i64, supersessions: &[Supersession]) -> Result<BTreeMap<i64, Uncovered>> {
-        let (mut by_key, mut changes) = (BTreeMap::<i64, Vec<(i64, &Uncovered)>>::new(), BTreeMap::new());
+    async fn changes_by(&self, sink: i64, supersessions: &[Supersession]) -> Result<BTreeMap<i64, UncoveredFields>> {
+        let (mut by_key, mut changes) = (BTreeMap::<i64, Vec<(i64, &UncoveredFields)>>::new(), BTreeMap::new());
         for Supersession { event, scope } in supersessions {
             let earlier = async |table: &str| self.read(self.sql.supersedable_by_table(sink, table, *event)).await;
             let superseded = match scope {
-                Scope::Key(key, left_out) => {
+                SupersededScope::Key(key, left_out) => {
                     by_key.entry(key.0).or_default().push((*event, left_out));
                     continue;
                 }
-                Scope::Table(table) => integers(earlier(table).await?),
-                Scope::Partition(table, bounds) => self.purged(integers(earlier(table).await?), bounds).await?,
+                SupersededScope::Table(table) => integers(earlier(table).await?),
+                SupersededScope::Partition(table, bounds) => {
+                    self.purged(integers(earlier(table).await?), bounds).await?
+                }
             };
-            changes.extend(superseded.into_iter().map(|id| (id, Uncovered::new())));
+            changes.extend(superseded.into_iter().map(|id| (id, UncoveredFields::new())));
         }
         // One snapshot, since a replay moves a record from one index to the other.
         let mut session = self.session(Access::ConsistentRead).await?;
         let bound = |(key, later): (&i64, &Vec<(i64, _)>)| Some([*key, later.iter().map(|(id, _)| *id).max()?]);
         let bounds = Vec::from_iter(by_key.iter().filter_map(bound));
-        for query in bounds.chunks(MOST_LOCKS).flat_map(|bounds| self.sql.supersedable_by_key(sink, bounds)) {
+        for query in bounds.chunks(MAX_ROW_LOCKS).flat_map(|bounds| self.sql.supersedable_by_key(sink, bounds)) {
             for row in session.query(query).await? {
                 let id = integer(&row[0]);
                 let stored = uncovered(&row[2]);
@@ -143,7 +146,9 @@ impl<D: Driver> Supersessions for SqlOutbox<D> {
         let mut session = self.session(Access::ConsistentRead).await?;
         let mut keys = Vec::new();
         for source in sources {
-            keys.extend(integers(session.query(Query::of_integers(D::first(limit, &source), Vec::new(), 1)).await?));
+            keys.extend(integers(
+                session.query(Query::of_integers(D::select_first(limit, &source), Vec::new(), 1)).await?,
+            ));
         }
         session.commit().await.map(|()| keys.into_iter().take(limit).map(OrderKey).collect())
     }
@@ -152,7 +157,7 @@ impl<D: Driver> Supersessions for SqlOutbox<D> {
         if supersessions.is_empty() {
             return Ok(());
         }
-        let mut by_value = BTreeMap::<Uncovered, Vec<i64>>::new();
+        let mut by_value = BTreeMap::<UncoveredFields, Vec<i64>>::new();
         for (id, left) in self.changes_by(sink, supersessions).await? {
             by_value.entry(left).or_default().push(id);
         }
@@ -162,7 +167,7 @@ impl<D: Driver> Supersessions for SqlOutbox<D> {
         let mut queries = Vec::new();
         for (left, events) in by_value {
             let json = serde_json::to_string(&left).map_err(Error::internal)?;
-            queries.extend(events.chunks(MOST_LOCKS).map(|events| self.sql.noting_uncovered(sink, events, &json)));
+            queries.extend(events.chunks(MAX_ROW_LOCKS).map(|events| self.sql.noting_uncovered(sink, events, &json)));
         }
         // A replay locks the sinks too, so the two cannot deadlock over these records.
         let mut session = self.session(Access::Write).await?;
@@ -178,7 +183,7 @@ impl<D: Driver> Supersessions for SqlOutbox<D> {
         let text = format!(
             "SELECT event_id, uncovered, tracked, replays_whole FROM {} WHERE {} AND d.sink_id + 0 = {sink}",
             self.sql.deliveries_as("d", None),
-            D::among(&mut params, "d.event_id", events),
+            D::in_list(&mut params, "d.event_id", events),
         );
         let later_events = |row: &Row| LaterEvents {
             uncovered: uncovered(&row[1]),

@@ -4,13 +4,13 @@ use std::marker::PhantomData;
 
 use super::numbering::Numberer;
 use super::statements;
-use crate::db::sql::{Dialect, join, quote, stored};
+use crate::db::sql::{Dialect, join, qualified, quote};
 use crate::event::stable_hash;
 use crate::model::catalog::{Column, Table};
-use crate::model::relay::{Done, RelayIndex};
+use crate::model::relay::{DoneMarker, RelayIndex};
 use crate::model::system_tables::change_sets::{CLAIMS, OUTBOX_WITH_SETS, outbox as columns};
 use crate::model::system_tables::{
-    CASCADES, DELIVERIES, EVENT_SCHEMAS, JOURNAL, LEASES, LOG_PREFIX, LOGS, OUTBOX, PENDING, Polled, RELAY_PREFIX,
+    CASCADES, DELIVERIES, EVENT_SCHEMAS, JOURNAL, LEASES, LOG_PREFIX, LOGS, OUTBOX, PENDING, PolledTable, RELAY_PREFIX,
     SINKS, retry_store_name,
 };
 use crate::store::sql::relay;
@@ -156,7 +156,7 @@ impl<D: Dialect> TableSql<D> {
         match &self.tenant {
             Tenant::Nowhere => "1 = 0".into(),
             Tenant::Column(column) => {
-                D::identical(column, &D::as_text(column, &stored(column)), &D::text(params, tenant))
+                D::identical(column, &D::as_text(column, &qualified(column)), &D::text(params, tenant))
             }
             Tenant::InEvent => D::has_member(params, "t.event", "tenant", &Value::text(tenant)),
         }
@@ -165,7 +165,7 @@ impl<D: Dialect> TableSql<D> {
     pub fn of_outbox(outbox: &Table) -> Self {
         let mut sql = Self {
             is_pending: D::predicate(PENDING.predicate),
-            spare: outbox.spare_column.clone(),
+            spare: outbox.lock_column.clone(),
             dispatched_at: "t.dispatched_at".into(),
             is_done: "t.dispatched_at IS NOT NULL".into(),
             tenant: Tenant::Column(outbox.columns[columns::TENANT].clone().into()),
@@ -178,7 +178,7 @@ impl<D: Dialect> TableSql<D> {
         sql.hint_at_pending(&D::pending_hint(outbox));
         // Whatever types the user chose, these are read as an id, four texts and a moment.
         let output = |(column, kind): (&Column, &Kind)| {
-            D::output(&Column { kind: kind.clone(), ..column.clone() }, &stored(column))
+            D::output(&Column { kind: kind.clone(), ..column.clone() }, &qualified(column))
         };
         let own = join(outbox.columns.iter().zip(&ROW_KINDS[..6]).map(output), ", ");
         sql.row.0 = if sql.has_sets {
@@ -197,13 +197,13 @@ impl<D: Dialect> TableSql<D> {
         sql
     }
 
-    pub fn of_relay(polled: &Polled) -> Self {
-        let Polled { table, relay, home } = polled;
-        let id = format!("t.{}", quote(polled.number()));
+    pub fn of_relay(polled: &PolledTable) -> Self {
+        let PolledTable { table, relay, system_schema: home } = polled;
+        let id = format!("t.{}", quote(polled.number_column()));
         let is_pending = relay::is_pending::<D>(polled);
         let cells = table.columns_at(&relay.columns());
-        let outputs = join(cells.iter().map(|column| D::output(column, &stored(column))), ", ");
-        let kind = |column: usize| match relay.is_payload_loose && column == relay.payload {
+        let outputs = join(cells.iter().map(|column| D::output(column, &qualified(column))), ", ");
+        let kind = |column: usize| match relay.is_payload_untyped && column == relay.payload {
             true => Kind::Bytes,
             false => table.columns[column].kind.clone(),
         };
@@ -213,20 +213,20 @@ impl<D: Dialect> TableSql<D> {
                 ROW_KINDS.into_iter().chain(relay.columns().into_iter().map(kind)).collect(),
             ),
             id,
-            id_column: polled.number().to_owned(),
-            spare: table.spare_column.clone(),
-            public_id: D::as_text(&table.columns[relay.id], &stored(&table.columns[relay.id])),
+            id_column: polled.number_column().to_owned(),
+            spare: table.lock_column.clone(),
+            public_id: D::as_text(&table.columns[relay.id], &qualified(&table.columns[relay.id])),
             aggregate: D::literal(&table.full_name()),
-            created_at: relay.time.map_or("NULL".into(), |column| stored(&table.columns[column])),
+            created_at: relay.time.map_or("NULL".into(), |column| qualified(&table.columns[column])),
             is_done: format!("NOT ({is_pending})"),
             is_pending,
             tenant: relay.tenant.map_or(Tenant::Nowhere, |column| Tenant::Column(table.columns[column].clone().into())),
             finish: relay::mark::<D>(&relay.done).map_or(Finish::Delete, Finish::Mark),
             numberer: Numberer::of::<D>(polled),
-            courtesy: D::YIELD_TO_OTHERS,
+            courtesy: D::SET_LOCK_TIMEOUT,
             ..Self::new(format!("{RELAY_PREFIX}{}", table.full_name()), home, D::table(&table.schema, &table.name))
         };
-        if let Done::Time(column) = &relay.done {
+        if let DoneMarker::Time(column) = &relay.done {
             sql.dispatched_at = format!("t.{}", quote(column));
         }
         if relay.indexes(table).contains(&RelayIndex::Numbered) {

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::checkpoint::SentProgress;
 
 #[derive(Default)]
-pub struct CommitMemory(Mutex<Option<Remembered>>);
+pub struct SentTracker(Mutex<Option<Remembered>>);
 
 struct Remembered {
     /// The `Checkpoint::id` that this belongs to.
@@ -39,9 +39,9 @@ impl Remembered {
     }
 }
 
-impl CommitMemory {
+impl SentTracker {
     /// Merges `sent` into the record, and returns the result.
-    pub(super) fn note(&self, id: u64, sent: &SentProgress) -> SentProgress {
+    pub(super) fn merge(&self, id: u64, sent: &SentProgress) -> SentProgress {
         let mut remembered = self.0.lock();
         remembered.take_if(|it| it.id != id);
         let remembered = remembered.get_or_insert_with(|| Remembered::open(id));
@@ -56,9 +56,9 @@ impl CommitMemory {
     }
 
     /// Merges the leader's stored checkpoint into the record. A standby instance calls this.
-    pub fn note_stored(&self, checkpoint: &str) {
+    pub fn merge_stored(&self, checkpoint: &str) {
         if let Ok(StoredCheckpoint { id, sent }) = serde_json::from_str(checkpoint) {
-            self.note(id, &sent);
+            self.merge(id, &sent);
         }
     }
 }

@@ -115,7 +115,8 @@ impl Operator<'_> {
     pub async fn dead_causes(&self) -> Result<Vec<DeadCause>> {
         let mut causes = Vec::new();
         for admin in &self.admins {
-            for group in admin.capture.outbox.dead_groups(admin.tenant().as_deref(), i64::MAX, MAX_CAUSES).await? {
+            for group in admin.capture.stores.admin.dead_groups(admin.tenant().as_deref(), i64::MAX, MAX_CAUSES).await?
+            {
                 causes.extend(admin.sinks.iter().find(|sink| sink.id == group.sink).map(|sink| DeadCause {
                     capture: admin.capture.name.clone(),
                     sink: sink.name.clone(),
@@ -141,7 +142,7 @@ impl TableAdmin<'_> {
         for sink in &self.sinks {
             for is_dead in [false, true] {
                 let queue = Among::Queue { sink: sink.id, key, is_dead };
-                rows.extend(self.capture.outbox.stretch(&queue, start, limit).await?);
+                rows.extend(self.capture.stores.admin.stretch(&queue, start, limit).await?);
             }
         }
         let selector = Selector { rows: Some(rows), ..Selector::default() };

@@ -83,7 +83,7 @@ impl Operator<'_> {
         }
         for admin in &self.admins {
             let one = BatchLimit { events: 1, ..PAGE };
-            if !admin.capture.outbox.entries(&selection, Walk::Below(i64::MAX), one).await?.is_empty() {
+            if !admin.capture.stores.admin.entries(&selection, Walk::Below(i64::MAX), one).await?.is_empty() {
                 return Ok(());
             }
         }
@@ -123,7 +123,8 @@ impl TableAdmin<'_> {
             return Ok(None);
         }
         if let Some(seen) = selector.seen {
-            let groups = self.capture.outbox.dead_groups(self.tenant().as_deref(), seen.newest, MAX_CAUSES).await?;
+            let groups =
+                self.capture.stores.admin.dead_groups(self.tenant().as_deref(), seen.newest, MAX_CAUSES).await?;
             let mut named =
                 groups.iter().filter(|it| sinks.contains(&it.sink) && Some(&it.error) == selector.error.as_ref());
             if named.any(|group| group.events > seen.events) {
@@ -131,7 +132,8 @@ impl TableAdmin<'_> {
             }
         }
         // Fix the upper bound now, so that the loop ends however fast new events arrive.
-        let newest = self.capture.outbox.newest_id().await?.min(selector.seen.map_or(i64::MAX, |seen| seen.newest));
+        let newest =
+            self.capture.stores.admin.newest_id().await?.min(selector.seen.map_or(i64::MAX, |seen| seen.newest));
         let mut counts = Counts::default();
         while search.walk.at() < newest
             && let Some(mut page) = search.next_page().await?
@@ -146,12 +148,12 @@ impl TableAdmin<'_> {
             };
             let events: Vec<_> = page.iter().map(|(event, _)| (event.id, event.key)).collect();
             if !events.is_empty() {
-                counts.applied += self.capture.outbox.apply(action, &sinks, &events, &superseded).await?;
+                counts.applied += self.capture.stores.admin.apply(action, &sinks, &events, &superseded).await?;
             }
         }
         // A dead letter whose event row was deleted has no table, key, time or tenant, so it matches no such filter.
         if action == Remedy::Discard && !selector.filters_by_event() && self.tenant().is_none() {
-            counts.applied += self.capture.outbox.discard_orphans(&sinks, selector.error.as_deref()).await?;
+            counts.applied += self.capture.stores.admin.discard_orphans(&sinks, selector.error.as_deref()).await?;
         }
         Ok(Some(counts))
     }

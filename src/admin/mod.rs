@@ -87,7 +87,7 @@ impl<'a> TableAdmin<'a> {
             is_retired: !is_active,
             dead_blocks,
         };
-        let mut sinks: Vec<_> = capture.outbox.sinks().await?.into_iter().map(known).collect();
+        let mut sinks: Vec<_> = capture.stores.admin.sinks().await?.into_iter().map(known).collect();
         for scope in &capture.sinks {
             if !sinks.iter().any(|sink| sink.id == scope.id) {
                 let SinkScope { id, name, dead_blocks, .. } = scope.clone();

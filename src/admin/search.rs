@@ -130,9 +130,9 @@ impl Search<'_> {
     pub async fn next_page(&mut self) -> Result<Option<Vec<(Event, Progress)>>> {
         let capture = self.admin.capture;
         if let Some(among) = &self.among {
-            self.selection.ids = Some(capture.outbox.stretch(among, self.walk, PAGE.events).await?);
+            self.selection.ids = Some(capture.stores.admin.stretch(among, self.walk, PAGE.events).await?);
         }
-        let rows = capture.outbox.entries(&self.selection, self.walk, self.limit).await?;
+        let rows = capture.stores.admin.entries(&self.selection, self.walk, self.limit).await?;
         let batch = self.among.as_ref().and(self.selection.ids.as_deref()).unwrap_or_default();
         let Some(end) = rows.last().map(|(row, _)| row.id).or(batch.last().copied()) else { return Ok(None) };
         self.scanned += batch.iter().position(|id| *id == end).map_or(0, |at| at + 1);

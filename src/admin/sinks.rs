@@ -21,18 +21,18 @@ impl Operator<'_> {
             Error::new(Code::Conflict, format!("an instance still serves `{}`: {advice}", excerpt(name)))
         };
         for (admin, sink) in &named {
-            if admin.capture.outbox.live_leases().await?.iter().any(|lease| lease.sink == sink.id) {
+            if admin.capture.stores.admin.live_leases().await?.iter().any(|lease| lease.sink == sink.id) {
                 return Err(still_served());
             }
         }
         let mut events = 0;
         for (admin, sink) in named {
-            let outbox = &admin.capture.outbox;
-            events += outbox.backlog(sink.id, None).await?.events;
-            if !outbox.retire(sink.id).await? {
+            let stores = &admin.capture.stores;
+            events += stores.admin.backlog(sink.id, None).await?.events;
+            if !stores.registry.retire(sink.id).await? {
                 return Err(still_served());
             }
-            outbox.clear_retired().await?;
+            stores.registry.clear_retired().await?;
         }
         Ok(events)
     }

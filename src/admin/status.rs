@@ -74,7 +74,7 @@ impl Operator<'_> {
             admin.add_instances(&mut status.instances).await?;
             status.by_capture.push(admin.backlogs().await?);
             status.divergences.extend(admin.divergences().await?);
-            status.held += admin.capture.outbox.held_events(admin.tenant().as_deref()).await?;
+            status.held += admin.capture.stores.admin.held_events(admin.tenant().as_deref()).await?;
         }
         for sink in status.by_capture.iter_mut().flatten() {
             sink.instances = status.instances.iter().filter(|it| it.shards.contains_key(&sink.name)).count() as u64;
@@ -99,7 +99,7 @@ impl Operator<'_> {
 
 impl TableAdmin<'_> {
     async fn add_instances(&self, instances: &mut Vec<InstanceStatus>) -> Result<()> {
-        for leases in self.capture.outbox.live_leases().await?.chunk_by(|a, b| a.instance == b.instance) {
+        for leases in self.capture.stores.admin.live_leases().await?.chunk_by(|a, b| a.instance == b.instance) {
             let id = leases[0].instance;
             let name = leases[0].label.clone();
             let index = instances.iter().position(|instance| instance.id == id).unwrap_or_else(|| {
@@ -116,9 +116,9 @@ impl TableAdmin<'_> {
 
     async fn backlogs(&self) -> Result<Vec<SinkStatus>> {
         let mut backlogs = Vec::new();
-        let sink_presence = self.capture.outbox.sink_presence().await?;
+        let sink_presence = self.capture.stores.registry.sink_presence().await?;
         for sink in &self.sinks {
-            let backlog = self.capture.outbox.backlog(sink.id, self.tenant().as_deref()).await?;
+            let backlog = self.capture.stores.admin.backlog(sink.id, self.tenant().as_deref()).await?;
             let name = sink.name.clone();
             let removed = sink.is_retired;
             let mut status = SinkStatus { name, removed, dead: backlog.dead, ..SinkStatus::default() };

@@ -17,18 +17,18 @@ impl TableAdmin<'_> {
         page: &[(Event, Progress)],
         sinks: &[&KnownSink],
     ) -> Result<HashSet<(i64, i64)>> {
-        let outbox = &self.capture.outbox;
+        let stores = &self.capture.stores;
         let mut superseded = HashSet::new();
         for sink in sinks {
             let dead = page.iter().filter(|(_, progress)| progress.standing(sink.id) == DeliveryStatus::Dead);
             let dead = Vec::from_iter(dead.map(|(event, _)| event));
             let ids = Vec::from_iter(dead.iter().map(|event| event.id));
-            let mut later = outbox.later_events(sink.id, &ids).await?;
+            let mut later = stores.supersessions.later_events(sink.id, &ids).await?;
             let untracked = dead.iter().filter(|event| later.get(&event.id).is_some_and(|it| !it.is_tracked));
             let untracked = Vec::from_iter(untracked.copied());
             if !untracked.is_empty() && self.capture.holding == SourceKind::Outbox {
                 self.record_later_events(sink, &untracked).await?;
-                later = outbox.later_events(sink.id, &ids).await?;
+                later = stores.supersessions.later_events(sink.id, &ids).await?;
             }
             for event in dead {
                 let Some(uncovered) = later.get(&event.id).and_then(|it| it.uncovered.as_ref()) else { continue };
@@ -46,17 +46,17 @@ impl TableAdmin<'_> {
 
     /// Storage format 1 did not track what supersedes a dead letter, so scan the outbox for events delivered since.
     async fn record_later_events(&self, sink: &KnownSink, dead: &[&Event]) -> Result<()> {
-        let outbox = &self.capture.outbox;
+        let stores = &self.capture.stores;
         let mut first_by_table = HashMap::<&str, i64>::new();
         for event in dead {
             first_by_table.entry(&event.aggregate).or_insert(event.id);
         }
         let keys = HashSet::<OrderKey>::from_iter(dead.iter().map(|event| event.key));
-        let newest = outbox.newest_id().await?;
+        let newest = stores.admin.newest_id().await?;
         for (table, mut after) in first_by_table {
             let selection = Selection { aggregate: Some(table.to_owned()), ..Selection::default() };
             while after < newest {
-                let entries = outbox.entries(&selection, Walk::Above(after), PAGE).await?;
+                let entries = stores.admin.entries(&selection, Walk::Above(after), PAGE).await?;
                 after = entries.last().map_or(newest, |(row, _)| row.id);
                 let mut supersessions = Vec::new();
                 let is_delivered = |progress: &Progress| progress.standing(sink.id) == DeliveryStatus::Delivered;
@@ -66,7 +66,7 @@ impl TableAdmin<'_> {
                         supersessions.extend(event.supersession());
                     }
                 }
-                outbox.supersede(sink.id, &supersessions).await?;
+                stores.supersessions.supersede(sink.id, &supersessions).await?;
             }
         }
         Ok(())

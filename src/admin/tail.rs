@@ -37,7 +37,7 @@ fn is_delivered(progress: &Progress) -> bool {
 
 impl<'a> Tail<'a> {
     pub async fn start(capture: &'a EventTable) -> Result<Self> {
-        let newest = capture.outbox.newest_id().await?;
+        let newest = capture.stores.admin.newest_id().await?;
         let cursor = Cursor::starting_at(newest.saturating_add(1));
         let reached = (newest, Instant::now());
         Ok(Self {
@@ -59,7 +59,7 @@ impl<'a> Tail<'a> {
         }
         let capture = self.capture;
         let selection = Selection { ids: Some(self.ready.iter().copied().collect()), ..Selection::default() };
-        let rows = capture.outbox.entries(&selection, Walk::Above(i64::MIN), BATCH).await?;
+        let rows = capture.stores.admin.entries(&selection, Walk::Above(i64::MIN), BATCH).await?;
         let epochs = match &capture.epochs {
             Some(epochs) => epochs.list().await?,
             None => Vec::new(),
@@ -83,14 +83,14 @@ impl<'a> Tail<'a> {
 
     /// Reads new ids, and moves delivered ones from `awaited` to `ready`. Returns whether there may be more new ids.
     async fn poll(&mut self) -> Result<bool> {
-        let outbox = &self.capture.outbox;
+        let stores = &self.capture.stores;
         if self.cursor.has_gaps() {
-            let high_water_mark = outbox.high_water_mark().await?;
+            let high_water_mark = stores.pending.high_water_mark().await?;
             if let Some(high_water_mark) = high_water_mark.or_else(|| self.assumed_mark()) {
                 self.cursor.observe(high_water_mark);
             }
         }
-        let new = outbox.ids(&self.cursor.unread(self.seen.iter().copied()), BATCH.events).await?;
+        let new = stores.admin.ids(&self.cursor.unread(self.seen.iter().copied()), BATCH.events).await?;
         self.cursor.advance(&new, new.len() < BATCH.events);
         self.seen.extend(&new);
         self.seen = self.seen.split_off(&self.cursor.first_unread());
@@ -103,7 +103,7 @@ impl<'a> Tail<'a> {
         self.rotation = older.get(BATCH.events - 1).copied().unwrap_or(i64::MIN);
         let polled: BTreeSet<_> = self.awaited.iter().rev().take(BATCH.events).copied().chain(older).collect();
         if !polled.is_empty() {
-            let found = outbox.progress(&Vec::from_iter(polled.iter().copied())).await?;
+            let found = stores.admin.progress(&Vec::from_iter(polled.iter().copied())).await?;
             for id in &polled {
                 self.awaited.remove(id);
             }

@@ -98,7 +98,10 @@ async fn snapshot(deployment: &Deployment, name: &str) -> anyhow::Result<()> {
         let hint = suggest(&format!("{}.{name}", model.default_schema), model.logged_tables().map(|it| &*it.aggregate));
         bail!("`{name}` is not a table that is read from the log: {hint}");
     };
-    ensure!(log.log_store.request_snapshot(aggregate).await?, "the capture has not begun: run `afterword serve`");
+    ensure!(
+        log.stores.checkpoints.request_snapshot(aggregate).await?,
+        "the capture has not begun: run `afterword serve`"
+    );
     say(without_controls(&format!(
         "the instance that reads the log will read {aggregate}; `afterword status` shows how far it is"
     )))

@@ -62,11 +62,6 @@ impl Encrypted {
 pub type DeclaredGuard<'a> = (Option<usize>, Spanned<&'a Guard>);
 
 impl Guards {
-    /// Returns whether a write has to set or check columns beyond those that the caller supplies.
-    pub fn affects_writes(&self) -> bool {
-        !self.stamps.is_empty() || !self.frozen.is_empty() || self.token.is_some() || !self.encrypted.is_empty()
-    }
-
     /// Returns whether an undo sets the column to a new value instead of restoring the old one.
     pub fn advances_on_undo(&self, column: usize) -> bool {
         self.token == Some(column)

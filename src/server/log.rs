@@ -95,7 +95,9 @@ async fn deliver(
         }
         let new = Vec::from_iter(sinks.iter().filter(|(id, _)| !registry.contains_key(id)).map(|(_, sink)| *sink));
         let scopes = Vec::from_iter(new.iter().map(|sink| table.scope(config, sink)));
-        leave.run_until_cancelled(task.retry_forever("register the sinks", || table.outbox.register(&scopes))).await;
+        leave
+            .run_until_cancelled(task.retry_forever("register the sinks", || table.stores.registry.register(&scopes)))
+            .await;
         for (sink, scope) in new.into_iter().zip(scopes) {
             let stop = leave.child_token();
             registry.insert(scope.id, (deployment.files.clone(), stop.clone()));

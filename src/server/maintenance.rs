@@ -81,8 +81,8 @@ impl UnservedSinks {
     /// The database keeps the time for `retire-after`, which outlasts restarts. After an outage every lease has
     /// lapsed, so this instance must also have watched the sink for a whole lease before it retires it.
     async fn look(&mut self, capture: &EventTable, dispatch: &DispatchConfig) -> Result<()> {
-        let outbox = &capture.outbox;
-        let sink_presence = capture.outbox.sink_presence().await?;
+        let stores = &capture.stores;
+        let sink_presence = capture.stores.registry.sink_presence().await?;
         let now = Instant::now();
         let has_watched = self.last_look.replace(now).is_some_and(|last| now - last < dispatch.lease);
         let mut earlier = std::mem::take(&mut self.since);
@@ -91,30 +91,30 @@ impl UnservedSinks {
                 continue;
             }
             let name = async || -> Result<_> {
-                Ok(outbox.sinks().await?.into_iter().find(|sink| sink.id == id).map(|sink| sink.name))
+                Ok(stores.admin.sinks().await?.into_iter().find(|sink| sink.id == id).map(|sink| sink.name))
             };
             if is_served || capture.sinks.iter().any(|own| own.id == id) {
                 if unserved_for.is_some() {
-                    outbox.mark_unserved(id, false).await?;
+                    stores.registry.mark_unserved(id, false).await?;
                 }
                 continue;
             }
             let since = earlier.remove(&id).filter(|_| has_watched).unwrap_or(now);
             self.since.insert(id, since);
             if unserved_for.is_none() {
-                outbox.mark_unserved(id, true).await?;
+                stores.registry.mark_unserved(id, true).await?;
                 let sink = name().await?;
                 let time = humantime::format_duration(dispatch.retire_after);
                 tracing::warn!(sink, "no instance has this sink; its events wait for {time}, or until it is retired");
             } else if unserved_for >= Some(dispatch.retire_after) && now - since >= dispatch.lease {
                 let sink = name().await?;
-                let unsent = outbox.backlog(id, None).await?.events;
-                if outbox.retire(id).await? {
+                let unsent = stores.admin.backlog(id, None).await?.events;
+                if stores.registry.retire(id).await? {
                     tracing::warn!(sink, unsent, "no instance has this sink any more, so events no longer wait for it");
                 }
             }
         }
-        outbox.clear_retired().await
+        stores.registry.clear_retired().await
     }
 }
 

@@ -75,7 +75,7 @@ impl Current {
         for (table, registry) in &tables {
             let table = table.clone();
             let rollout = Arc::new(Rollout {
-                leases: table.outbox.clone(),
+                leases: table.stores.leases.clone(),
                 instance: instance.clone(),
                 known_fields: known_fields.clone(),
                 default_schema: deployment.model.default_schema.clone(),
@@ -113,7 +113,7 @@ async fn register(running: &Running, deployment: &Deployment, table: &Arc<EventT
     let settings = &deployment.sources.settings;
     let scopes: Vec<SinkScope> = config.sinks.iter().map(|sink| table.scope(config, sink)).collect();
     let task = running.metrics.tasks.task(&table.name, None);
-    task.retry_forever("register the sinks", || table.outbox.register(&scopes)).await;
+    task.retry_forever("register the sinks", || table.stores.registry.register(&scopes)).await;
     let renamed_fields = settings.renamed_fields();
     let mut registry = Registry::new();
     for (sink, scope) in config.sinks.iter().zip(scopes) {

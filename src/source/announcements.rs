@@ -53,12 +53,20 @@ impl Sources {
         for table in &self.polled {
             for sink in &table.sinks {
                 let subscription = &settings.subscriptions[&sink.name];
-                table.outbox.announce_subscription(sink, &subscription.coverage(settings.renamed_fields())).await?;
+                table
+                    .stores
+                    .registry
+                    .announce_subscription(sink, &subscription.coverage(settings.renamed_fields()))
+                    .await?;
             }
             if table.sinks.is_empty() && table.holding == SourceKind::Outbox {
                 let name = settings.config.name.as_deref().unwrap_or_default();
                 let tables = settings.emitting_tables().map(|(table, _)| table.aggregate.clone()).collect();
-                table.outbox.announce_emitting(name, &Emitting { tables, renamed: settings.renamed_fields() }).await?;
+                table
+                    .stores
+                    .registry
+                    .announce_emitting(name, &Emitting { tables, renamed: settings.renamed_fields() })
+                    .await?;
             }
         }
         Ok(())

@@ -49,7 +49,7 @@ impl Parking {
     pub async fn load(&self, query: &DueQuery, subscription: &Subscription, rollout: InRollout<'_>) -> Result<Parked> {
         let most = self.batch_size.lock().rows();
         let query = &DueQuery { untried: query.untried.min(most), retries: query.retries.min(most), ..query.clone() };
-        let due = self.table.outbox.due(&self.sink, query).await?;
+        let due = self.table.stores.parked.due(&self.sink, query).await?;
         let mut parked = Parked { next_due: due.next, ..Parked::default() };
         if !due.events.is_empty() {
             parked = self.fetch(due.events, query, subscription, rollout).await?;
@@ -61,7 +61,7 @@ impl Parking {
         parked.events.extend(instead.events);
         parked.unsendable.extend(instead.unsendable);
         if let Some(limit) = query.dead_keys {
-            parked.dead_keys = Some(self.table.outbox.keys_with_dead_letters(self.sink.id, limit).await?);
+            parked.dead_keys = Some(self.table.stores.supersessions.keys_with_dead_letters(self.sink.id, limit).await?);
         }
         Ok(parked)
     }
@@ -71,7 +71,7 @@ impl Parking {
     async fn drop_superseded(&self, parked: &mut Parked) -> Result<HashMap<i64, LaterEvents>> {
         let replays = parked.events.iter().filter(|(event, _)| event.replay.is_some());
         let ids = Vec::from_iter(replays.map(|(event, _)| event.id));
-        let known = self.table.outbox.later_events(self.sink.id, &ids).await?;
+        let known = self.table.stores.supersessions.later_events(self.sink.id, &ids).await?;
         let superseded = parked.events.extract_if(.., |(event, _)| {
             let uncovered = known.get(&event.id).filter(|it| !it.replays_whole).and_then(|it| it.uncovered.as_ref());
             uncovered.is_some_and(|uncovered| !Arc::make_mut(event).keep_uncovered(uncovered))
@@ -113,7 +113,7 @@ impl Parking {
         // A replay that has failed is among them itself.
         let each = (query.untried / keys.len()).max(2);
         let mut queues = HashMap::<_, Vec<_>>::new();
-        for queued in self.table.outbox.queued_behind_replays(&self.sink, &keys, each).await? {
+        for queued in self.table.stores.parked.queued_behind_replays(&self.sink, &keys, each).await? {
             queues.entry(queued.key).or_default().push(queued);
         }
         let mut ahead = Vec::new();
@@ -154,7 +154,8 @@ impl Parking {
         }
         // There may be more where these came from.
         let mut parked = Parked { next_due: Some(query.now), ..Parked::default() };
-        let found = self.table.outbox.rows(&Vec::from_iter(queued.iter().map(|it| it.event)), query.bytes).await?;
+        let found =
+            self.table.stores.parked.rows(&Vec::from_iter(queued.iter().map(|it| it.event)), query.bytes).await?;
         let is_cut = found.is_cut;
         self.batch_size.lock().fit(&found);
         let (mut events, held) = self.table.describe(found);

@@ -10,7 +10,7 @@ use crate::event::{Event, stable_hash};
 use crate::model::Model;
 use crate::model::relay::Assigner;
 use crate::model::system_tables::{PolledTable, RELAY_PREFIX};
-use crate::store::{Epochs, Outbox, OutboxRow, Queue, Rows, SinkScope, Store};
+use crate::store::{Epochs, EventStores, OutboxRow, Queue, Rows, SinkScope, Store};
 
 pub trait Describe: Send + Sync {
     fn event(&self, row: OutboxRow) -> Event;
@@ -28,7 +28,7 @@ pub struct EventTable {
     /// The outbox's own, `relay:` and a table's, or `log:` and a slot's.
     pub name: String,
     pub holding: SourceKind,
-    pub outbox: Arc<dyn Outbox>,
+    pub stores: EventStores,
     /// `None` for the spool.
     pub epochs: Option<Arc<dyn Epochs>>,
     pub describer: Box<dyn Describe>,
@@ -41,12 +41,12 @@ impl EventTable {
         config: &Config,
         kind: SourceKind,
         name: &str,
-        outbox: Arc<dyn Outbox>,
+        stores: EventStores,
         describer: impl Describe + 'static,
     ) -> Self {
         let describer = Box::new(describer);
         let mut table =
-            Self { name: name.to_owned(), holding: kind, outbox, epochs: None, describer, sinks: Vec::new() };
+            Self { name: name.to_owned(), holding: kind, stores, epochs: None, describer, sinks: Vec::new() };
         table.sinks = config.sinks.iter().map(|sink| table.scope(config, sink)).collect();
         table
     }

@@ -6,7 +6,6 @@ use std::ops::RangeInclusive;
 use async_trait::async_trait;
 use fixedbitset::FixedBitSet;
 
-use super::{AdminQueries, Leases};
 use crate::db::HighWaterMark;
 use crate::error::Result;
 use crate::event::{Compensated, Event, OrderKey, Shards, Supersession, UncoveredFields};
@@ -182,13 +181,26 @@ pub struct Due {
     pub next: Option<Millis>,
 }
 
+/// Reads the new events of a polled table, and records what the sinks have done with them.
 #[async_trait]
-pub trait Outbox: Leases + AdminQueries + Supersessions {
+pub trait PendingEvents: Send + Sync {
     /// `None` while the open writers cannot be followed.
     async fn high_water_mark(&self) -> Result<Option<HighWaterMark>>;
     /// Reads, in id order and from one MVCC snapshot, the pending rows that any of `sinks` has neither finished nor
     /// parked. Each sink comes with its index in a `SinkSet`, and must be registered.
     async fn unread(&self, sinks: &[(usize, i64)], unread: &Unread, limit: BatchLimit) -> Result<UnreadRows>;
+    /// Commits that each event of a change set may go to its sinks. Returns the events that no undo suppressed first.
+    async fn claim(&self, sinks_by_event: &BTreeMap<i64, Vec<i64>>) -> Result<HashSet<i64>>;
+    /// Returns, for each of these `compensate` events, the sinks that have claimed its original.
+    async fn claimants(&self, compensations: &[i64]) -> Result<HashMap<i64, Vec<i64>>>;
+    /// Stores all but the supersessions in one transaction, which is safe to repeat. Returns `false` and stores nothing
+    /// if a lease has been taken away, or if the epoch in which the events were read is over.
+    async fn record(&self, epoch: Option<i64>, acknowledgements: &Acknowledgements) -> Result<bool>;
+}
+
+/// Finds the events that wait in a sink's delivery rows.
+#[async_trait]
+pub trait ParkedEvents: Send + Sync {
     /// Returns the sink id and key of those pairs for which a new event has to wait behind a parked one.
     async fn parked_keys(&self, keys: &[(&SinkScope, OrderKey)]) -> Result<Vec<(i64, OrderKey)>>;
     /// Returns, for each sink that has a parked key, when the first is due. That is `HELD` if none ever is.
@@ -198,13 +210,6 @@ pub trait Outbox: Leases + AdminQueries + Supersessions {
     async fn queued_behind_replays(&self, sink: &SinkScope, keys: &[OrderKey], each: usize) -> Result<Vec<Queued>>;
     /// The rows with these ids that are still pending, by id.
     async fn rows(&self, ids: &[i64], bytes: usize) -> Result<Rows>;
-    /// Commits that each event of a change set may go to its sinks. Returns the events that no undo suppressed first.
-    async fn claim(&self, sinks_by_event: &BTreeMap<i64, Vec<i64>>) -> Result<HashSet<i64>>;
-    /// Returns, for each of these `compensate` events, the sinks that have claimed its original.
-    async fn claimants(&self, compensations: &[i64]) -> Result<HashMap<i64, Vec<i64>>>;
-    /// Stores all but the supersessions in one transaction, which is safe to repeat. Returns `false` and stores nothing
-    /// if a lease has been taken away, or if the epoch in which the events were read is over.
-    async fn record(&self, epoch: Option<i64>, acknowledgements: &Acknowledgements) -> Result<bool>;
 }
 
 /// Whether a sink has got anything newer than an event that it has a record of.

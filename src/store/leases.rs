@@ -92,13 +92,27 @@ pub struct SinkLeaseRequest<'a> {
     pub request: LeaseRequest,
 }
 
+/// The sinks for which the events of one table wait, in any deployment.
 #[async_trait]
-pub trait Leases: Send + Sync {
+pub trait SinkRegistry: Send + Sync {
     /// From when it returns, no instance finishes an event without these sinks.
     async fn register(&self, sinks: &[SinkScope]) -> Result<()>;
     /// These two write only what differs from the last announcement, and only for sinks that are registered.
     async fn announce_subscription(&self, sink: &SinkScope, subscription: &Coverage) -> Result<()>;
     async fn announce_emitting(&self, deployment: &str, emitting: &Emitting) -> Result<()>;
+    /// Of each sink that is not retired, in any deployment.
+    async fn sink_presence(&self) -> Result<Vec<SinkPresence>>;
+    /// Starts or ends the time that counts towards the sink's retirement. A new lease ends it too.
+    async fn mark_unserved(&self, sink: i64, is_unserved: bool) -> Result<()>;
+    /// Stops waiting for a sink, unless it is served again. Says whether it did.
+    async fn retire(&self, sink: i64) -> Result<bool>;
+    /// Finishes the events that waited only for retired sinks, and forgets those of which nothing is left.
+    async fn clear_retired(&self) -> Result<()>;
+}
+
+/// Which instance delivers which shards to each sink.
+#[async_trait]
+pub trait Leases: Send + Sync {
     /// Reads the leases and announcements of these sinks in one statement.
     async fn subscribers(&self, sinks: &[i64]) -> Result<HashMap<i64, Subscribers>>;
     /// Carries out the requests in one transaction, and returns the shards that each lease now owns. Returns `None` and
@@ -108,13 +122,4 @@ pub trait Leases: Send + Sync {
         owner: &LeaseOwner,
         requests: &[SinkLeaseRequest<'_>],
     ) -> Result<Option<Vec<Shards>>>;
-
-    /// Of each sink that is not retired, in any deployment.
-    async fn sink_presence(&self) -> Result<Vec<SinkPresence>>;
-    /// Starts or ends the time that counts towards the sink's retirement. A new lease ends it too.
-    async fn mark_unserved(&self, sink: i64, is_unserved: bool) -> Result<()>;
-    /// Stops waiting for a sink, unless it is served again. Says whether it did.
-    async fn retire(&self, sink: i64) -> Result<bool>;
-    /// Finishes the events that waited only for retired sinks, and forgets those of which nothing is left.
-    async fn clear_retired(&self) -> Result<()>;
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{Delivery, Outbox, SinkScope};
+use super::{Delivery, SinkScope};
 use crate::error::Result;
 use crate::event::{Event, Lsn, OrderKey, Position};
 use crate::runtime::instance::LeaseOwner;
@@ -110,9 +110,9 @@ pub struct Parkable<'a> {
     pub journal_end: i64,
 }
 
-/// Whatever takes a lease's id does nothing once that lease has been taken away, and says so.
+/// The lease of the one instance that reads the log. A write under a lease that has been taken away does nothing.
 #[async_trait]
-pub trait LogStore: Outbox {
+pub trait Leadership: Send + Sync {
     async fn lead(&self) -> Result<Option<LeaderRow>>;
     /// Unless it is forced, it waits for the present lease to lapse.
     async fn acquire_leadership(
@@ -124,24 +124,16 @@ pub trait LogStore: Outbox {
     ) -> Result<bool>;
     async fn renew(&self, lease: i64) -> Result<bool>;
     async fn resign(&self, lease: i64) -> Result<()>;
+}
+
+/// How far the log has been read, and which snapshots have been asked for.
+#[async_trait]
+pub trait Checkpoints: Send + Sync {
     /// Renews the lease too.
     async fn checkpoint(&self, lease: i64, write: &CheckpointWrite<'_>) -> Result<CheckpointOutcome>;
-
     /// The part of the checkpoint that is stored apart from the rest.
     async fn partitions(&self) -> Result<Option<String>>;
     async fn cursors(&self) -> Result<JournalCursors>;
-    /// The highest id in the spool or the journal, or 0.
-    async fn newest_stored_id(&self) -> Result<i64>;
-    /// The events of the block that has this id, without their keys.
-    async fn read_journal(&self, id: i64) -> Result<Vec<Event>>;
-    /// Deletes some of the blocks below the id, unless they hold a parked event. Says whether more may be left.
-    async fn prune_journal(&self, below: i64) -> Result<bool>;
-
-    /// The ids and texts of some entries of a cascade index that have this parent.
-    async fn indexed_children(&self, index: i64, parent: i64, limit: usize) -> Result<Vec<(String, String)>>;
-    /// Deletes some entries of the cascade indexes with these ids. Says whether more may be left.
-    async fn prune_indexes(&self, ids: RangeInclusive<i64>) -> Result<bool>;
-
     /// Stores the first checkpoint, unless there is one.
     async fn begin(&self, deployment: &str, checkpoint: &str) -> Result<()>;
     /// Changes the checkpoint in one transaction, if it is still the `earlier` one and no instance has the lease.
@@ -150,14 +142,37 @@ pub trait LogStore: Outbox {
     async fn replace(&self, checkpoint: Option<&str>) -> Result<()>;
     /// `false` if the capture has not begun.
     async fn request_snapshot(&self, table: &str) -> Result<bool>;
+}
 
+/// The events that lagging sinks have yet to get. `Checkpoints::checkpoint` writes them.
+#[async_trait]
+pub trait Journal: Send + Sync {
+    /// The highest id in the spool or the journal, or 0.
+    async fn newest_stored_id(&self) -> Result<i64>;
+    /// The events of the block that has this id, without their keys.
+    async fn read_journal(&self, id: i64) -> Result<Vec<Event>>;
+    /// Deletes some of the blocks below the id, unless they hold a parked event. Says whether more may be left.
+    async fn prune_journal(&self, below: i64) -> Result<bool>;
+}
+
+/// The child rows of each parent, for a binlog that omits cascades. `Checkpoints::checkpoint` writes them.
+#[async_trait]
+pub trait CascadeIndexes: Send + Sync {
+    /// The ids and texts of some entries of a cascade index that have this parent.
+    async fn indexed_children(&self, index: i64, parent: i64, limit: usize) -> Result<Vec<(String, String)>>;
+    /// Deletes some entries of the cascade indexes with these ids. Says whether more may be left.
+    async fn prune_indexes(&self, ids: RangeInclusive<i64>) -> Result<bool>;
+}
+
+/// The log's events that sinks have parked, and the barriers among them.
+#[async_trait]
+pub trait RetryStore: Send + Sync {
     /// Stores the events with the deliveries, which may also be of events that were stored before.
     async fn park(&self, sink: &SinkScope, lease: i64, events: Parkable<'_>, deliveries: &[Delivery]) -> Result<bool>;
     /// Some or all of the events that the sink has parked and that commit at `from` or later. Replays do not count.
     async fn parked_since(&self, sink: &SinkScope, from: Lsn) -> Result<Vec<(OrderKey, Position)>>;
     /// Likewise, those whose id is `first` or higher.
     async fn parked_from_id(&self, sink: &SinkScope, first: i64) -> Result<Vec<(OrderKey, i64)>>;
-
     /// The table and id of each barrier that holds the sink up.
     async fn barriers(&self, sink: &SinkScope) -> Result<Vec<(String, i64)>>;
     /// Whether an event of the table that comes before `id` holds the sink up.

@@ -28,6 +28,25 @@ pub use leases::*;
 pub use log::*;
 pub use stalls::*;
 
+/// The system tables of one table of events. Each user takes only the parts that it needs.
+pub struct EventStores {
+    pub pending: Arc<dyn PendingEvents>,
+    pub parked: Arc<dyn ParkedEvents>,
+    pub supersessions: Arc<dyn Supersessions>,
+    pub registry: Arc<dyn SinkRegistry>,
+    pub leases: Arc<dyn Leases>,
+    pub admin: Arc<dyn AdminQueries>,
+}
+
+/// The further system tables of a log capture.
+pub struct LogStores {
+    pub leadership: Arc<dyn Leadership>,
+    pub checkpoints: Arc<dyn Checkpoints>,
+    pub journal: Arc<dyn Journal>,
+    pub cascade_indexes: Arc<dyn CascadeIndexes>,
+    pub retry_store: Arc<dyn RetryStore>,
+}
+
 /// The system tables of one database, over one pool of connections.
 #[async_trait]
 pub trait Store: Send + Sync {
@@ -50,8 +69,8 @@ pub trait Store: Send + Sync {
     async fn migrate(&self, system_tables: &SystemTables) -> Result<()>;
 
     /// `lease` also bounds how long a process that freezes can keep the others from the outbox's rows.
-    fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> Arc<dyn Outbox>;
-    fn log_store(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn LogStore>;
+    fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> EventStores;
+    fn log_store(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> (EventStores, LogStores);
     fn epochs(self: Arc<Self>, queue: Queue) -> Arc<dyn Epochs>;
     fn epochs_of_sets(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs>;
     /// Call before a change set may be opened, so that it does not get the id of one that the database has lost.

@@ -77,7 +77,7 @@ pub enum Begun {
 impl LogCapture {
     pub async fn status(&self, settings: &CaptureSettings) -> Result<LogStatus> {
         let earlier = self.slot().await?;
-        let leader = self.log_store.lead().await?;
+        let leader = self.stores.leadership.lead().await?;
         let slot = self.slot().await?;
         let checkpoint =
             leader.as_ref().and_then(|leader| leader.checkpoint.as_deref()).map(Checkpoint::parse).transpose()?;
@@ -115,7 +115,7 @@ impl LogCapture {
             return Ok(Begun::Already);
         }
         let checkpoint = self.start_from_now(settings, None).await?;
-        self.log_store.begin(&self.deployment, &checkpoint.to_json()).await?;
+        self.stores.checkpoints.begin(&self.deployment, &checkpoint.to_json()).await?;
         Ok(checkpoint.binlog_position.map_or(Begun::InSlot, Begun::InBinlog))
     }
 
@@ -142,7 +142,7 @@ impl LogCapture {
     }
 
     async fn leader_row(&self) -> Result<Option<LeaderRow>> {
-        if self.has_system_tables { self.log_store.lead().await } else { Ok(None) }
+        if self.has_system_tables { self.stores.leadership.lead().await } else { Ok(None) }
     }
 
     pub(super) async fn require_ownership(&self) -> Result<()> {
@@ -156,7 +156,7 @@ impl LogCapture {
 
     async fn take_over(&self, lease: i64) -> Result<()> {
         let owner = LeaseOwner { instance: lease, label: "afterword log".into(), known_dead: Vec::new() };
-        self.log_store.acquire_leadership(lease, &owner, &self.deployment, true).await.map(drop)
+        self.stores.leadership.acquire_leadership(lease, &owner, &self.deployment, true).await.map(drop)
     }
 
     /// Takes the lease by force, and drops the slot. Returns whether there was a slot.
@@ -198,8 +198,8 @@ impl LogCapture {
         };
         // Creating a slot waits for open transactions, so the lease may have expired.
         self.take_over(lease).await?;
-        self.log_store.replace(Some(&checkpoint.to_json())).await?;
-        self.log_store.resign(lease).await
+        self.stores.checkpoints.replace(Some(&checkpoint.to_json())).await?;
+        self.stores.leadership.resign(lease).await
     }
 
     /// Drops the slot, the checkpoint and the cascade indexes. Returns whether there was a slot.
@@ -211,11 +211,11 @@ impl LogCapture {
         let had_slot = self.take_over_and_drop_slot(lease).await?;
         if self.has_system_tables {
             let has_indexes = self.checkpoint().await.is_ok_and(|it| it.is_some_and(|it| !it.index_ids().is_empty()));
-            self.log_store.replace(None).await?;
-            while has_indexes && self.log_store.prune_indexes(0..=i64::MAX).await? {
-                self.log_store.renew(lease).await?;
+            self.stores.checkpoints.replace(None).await?;
+            while has_indexes && self.stores.cascade_indexes.prune_indexes(0..=i64::MAX).await? {
+                self.stores.leadership.renew(lease).await?;
             }
-            self.log_store.resign(lease).await?;
+            self.stores.leadership.resign(lease).await?;
         }
         Ok(had_slot)
     }

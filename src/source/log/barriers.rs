@@ -12,7 +12,7 @@ use super::buffer::Buffer;
 use crate::error::Result;
 use crate::event::{Event, RESYNC_BEGIN};
 use crate::source::Parked;
-use crate::store::{Delivery, DeliveryState, HELD, LogStore, Millis, SinkScope};
+use crate::store::{Delivery, DeliveryState, HELD, Millis, RetryStore, SinkScope};
 
 /// How soon a barrier checks again whether earlier events of its table are still parked.
 const RECHECK_DELAY: Millis = 100;
@@ -56,8 +56,8 @@ impl Barriers {
         Self { may_unblock: true, ..Self::default() }
     }
 
-    async fn refresh(&mut self, log_store: &dyn LogStore, sink: &SinkScope) -> Result<()> {
-        let pending = log_store.barriers(sink).await?;
+    async fn refresh(&mut self, retry_store: &dyn RetryStore, sink: &SinkScope) -> Result<()> {
+        let pending = retry_store.barriers(sink).await?;
         self.may_unblock |= self.pending.as_ref().is_none_or(|earlier| earlier.iter().any(|it| !pending.contains(it)));
         self.pending = Some(pending);
         Ok(())
@@ -70,12 +70,12 @@ impl Barriers {
     /// Returns the new events that must be parked: barriers, and the events behind one.
     pub async fn blocked<'e>(
         &mut self,
-        log_store: &dyn LogStore,
+        retry_store: &dyn RetryStore,
         sink: &SinkScope,
         events: &'e [Arc<Event>],
     ) -> Result<Vec<&'e Event>> {
         if self.pending.is_none() {
-            self.refresh(log_store, sink).await?;
+            self.refresh(retry_store, sink).await?;
         }
         Ok(events.iter().map(|event| &**event).filter(|it| it.is_barrier() || self.is_behind_barrier(it)).collect())
     }
@@ -89,7 +89,7 @@ impl Barriers {
         }
     }
 
-    async fn decide(&self, log_store: &dyn LogStore, sink: &SinkScope, event: &Event) -> Result<Decision> {
+    async fn decide(&self, retry_store: &dyn RetryStore, sink: &SinkScope, event: &Event) -> Result<Decision> {
         if self.is_behind_barrier(event) {
             return Ok(Decision::AwaitBarrier);
         }
@@ -102,9 +102,9 @@ impl Barriers {
         }
         // An earlier event can become a dead letter, or be replayed, between two queries. So query the waiting events
         // both before and after the dead letters.
-        let had_earlier = log_store.has_earlier(sink, &event.aggregate, event.id).await?;
+        let had_earlier = retry_store.has_earlier(sink, &event.aggregate, event.id).await?;
         if let Some(start) = event.logged.as_ref().and_then(|logged| logged.resync_start)
-            && let Some(op) = log_store.first_dead(sink, &event.aggregate, start..event.id).await?
+            && let Some(op) = retry_store.first_dead(sink, &event.aggregate, start..event.id).await?
         {
             // The table's next barrier has the same ordering key, so it cannot overtake this one.
             let blocks_next_barrier =
@@ -116,23 +116,23 @@ impl Barriers {
                 Decision::RecheckAfter(DEAD_LETTER_RECHECK_DELAY)
             });
         }
-        let has_earlier = had_earlier || log_store.has_earlier(sink, &event.aggregate, event.id).await?;
+        let has_earlier = had_earlier || retry_store.has_earlier(sink, &event.aggregate, event.id).await?;
         Ok(if has_earlier { Decision::RecheckAfter(RECHECK_DELAY) } else { Decision::Send })
     }
 
     /// Removes from `parked.events` those that may not be sent yet, and reschedules them or makes them dead letters.
     pub async fn retain_sendable(
         &mut self,
-        log_store: &dyn LogStore,
+        retry_store: &dyn RetryStore,
         sink: &SinkScope,
         now: Millis,
         parked: &mut Parked,
     ) -> Result<()> {
         if !parked.events.is_empty() || self.pending.as_ref().is_none_or(|pending| !pending.is_empty()) {
-            self.refresh(log_store, sink).await?;
+            self.refresh(retry_store, sink).await?;
         }
         if self.may_unblock {
-            log_store.release_held(sink).await?;
+            retry_store.release_held(sink).await?;
             (self.may_unblock, parked.next_due) = (!self.unrecorded_blocked.is_empty(), Some(now));
         }
         let mut sending_keys = HashSet::new();
@@ -144,7 +144,7 @@ impl Barriers {
             }
             let waiting =
                 |due| Delivery { due: Some(due), tries, ..Delivery::new(event.id, event.key, DeliveryState::Waiting) };
-            let delivery = match self.decide(log_store, sink, &event).await? {
+            let delivery = match self.decide(retry_store, sink, &event).await? {
                 Decision::Send => {
                     sending_keys.insert(event.key);
                     parked.events.push((event, tries));

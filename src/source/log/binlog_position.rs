@@ -29,7 +29,7 @@ impl LogCapture {
         let PositionTracking::BinlogPositions(binlog) = self.source.position_tracking() else {
             return Ok(());
         };
-        let leader = self.log_store.lead().await?.filter(|it| !it.is_live && it.deployment == self.deployment);
+        let leader = self.stores.leadership.lead().await?.filter(|it| !it.is_live && it.deployment == self.deployment);
         let Some(stored) = leader.and_then(|leader| leader.checkpoint) else { return Ok(()) };
         let mut checkpoint = Checkpoint::parse(&stored)?;
         let is_current = |start: &BinlogPosition| {
@@ -57,7 +57,7 @@ impl LogCapture {
         checkpoint.position = reached.lsn.into();
         checkpoint.binlog_position = Some(reached);
         checkpoint.latest = None;
-        self.log_store.amend(&stored, &checkpoint.to_json()).await
+        self.stores.checkpoints.amend(&stored, &checkpoint.to_json()).await
     }
 
     /// Returns where the checkpoint's binlog position is on this server, or why the changes after it are lost.

@@ -75,7 +75,7 @@ impl Checkpointer {
     pub async fn hand_over(&mut self) -> Result<()> {
         self.session.buffer.lock().expedite_flush();
         self.store(Duration::ZERO).await?;
-        self.session.capture.log_store.resign(self.session.lease).await
+        self.session.capture.stores.leadership.resign(self.session.lease).await
     }
 
     fn ask_stalled_sinks_to_park(&self) {
@@ -125,7 +125,7 @@ impl Checkpointer {
             };
             let patience = settings.config.dispatch.lease.max(Duration::from_secs(30));
             let renewed_at = tokio::time::Instant::now();
-            let outcome = timeout(patience, session.capture.log_store.checkpoint(session.lease, &write)).await;
+            let outcome = timeout(patience, session.capture.stores.checkpoints.checkpoint(session.lease, &write)).await;
             match outcome.map_err(|_| Error::unavailable("the database did not answer in time"))?? {
                 CheckpointOutcome::LeaseLost => return Err(leadership_lost()),
                 CheckpointOutcome::OtherSinks(active) => {
@@ -163,11 +163,12 @@ impl Checkpointer {
 
     async fn prune(&mut self) -> Result<()> {
         if self.prune_at <= Instant::now() {
-            let has_more = self.session.capture.log_store.prune_journal(self.stored_cursors.first_needed()).await?;
+            let has_more =
+                self.session.capture.stores.journal.prune_journal(self.stored_cursors.first_needed()).await?;
             self.prune_at = Instant::now() + if has_more { Duration::ZERO } else { PRUNE_INTERVAL };
         }
         if let Some(ids) = self.former_indexes.last()
-            && !self.session.capture.log_store.prune_indexes(ids.clone()).await?
+            && !self.session.capture.stores.cascade_indexes.prune_indexes(ids.clone()).await?
         {
             self.former_indexes.pop();
         }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use crate::error::Result;
 use crate::event::{Event, Lsn, OrderKey, Position};
-use crate::store::{JournalCursors, LogStore, SinkScope};
+use crate::store::{JournalCursors, RetryStore, SinkScope};
 
 /// For each key, the last event that an earlier leader parked for one sink.
 pub struct DuplicateFilter {
@@ -18,10 +18,15 @@ pub struct DuplicateFilter {
 }
 
 impl DuplicateFilter {
-    pub async fn load(log_store: &dyn LogStore, sink: &SinkScope, from: Lsn, cursors: &JournalCursors) -> Result<Self> {
-        let positions = log_store.parked_since(sink, from).await?;
+    pub async fn load(
+        retry_store: &dyn RetryStore,
+        sink: &SinkScope,
+        from: Lsn,
+        cursors: &JournalCursors,
+    ) -> Result<Self> {
+        let positions = retry_store.parked_since(sink, from).await?;
         let ids = match cursors.sinks.get(&sink.id) {
-            Some(cursor) => log_store.parked_from_id(sink, cursor.next).await?,
+            Some(cursor) => retry_store.parked_from_id(sink, cursor.next).await?,
             None => Vec::new(),
         };
         Ok(Self { positions: last_of_each_key(positions), ids: last_of_each_key(ids) })

@@ -42,7 +42,7 @@ impl Candidate<'_> {
         deliver: impl Fn(Arc<Session>) -> F,
     ) -> anyhow::Result<()> {
         let table = &self.capture.table;
-        let register = self.task.retry_forever("register the sinks", || table.outbox.register(&table.sinks));
+        let register = self.task.retry_forever("register the sinks", || table.stores.registry.register(&table.sinks));
         if self.leave.run_until_cancelled(register).await.is_none() {
             return Ok(());
         }
@@ -75,7 +75,7 @@ impl Candidate<'_> {
     /// Returns whether the lease stands at every one of the sinks.
     async fn request_leases(&self, sinks: &[SinkScope], request: LeaseRequest) -> Result<bool> {
         let requests = Vec::from_iter(sinks.iter().map(|sink| SinkLeaseRequest { sink, subscription: None, request }));
-        Ok(self.capture.table.outbox.request_leases(&self.instance.owner(), &requests).await?.is_some())
+        Ok(self.capture.table.stores.leases.request_leases(&self.instance.owner(), &requests).await?.is_some())
     }
 
     /// Keeps a lease on each sink. That keeps the sink from being retired, so that any leader stores its events.
@@ -117,8 +117,8 @@ impl Candidate<'_> {
 
     /// Returns `None` if it has become the leader, and otherwise the health to report meanwhile.
     async fn try_to_lead(&self, lease: i64) -> Result<Option<Health>> {
-        let LogCapture { log_store, deployment, .. } = &**self.capture;
-        match log_store.lead().await? {
+        let LogCapture { stores, deployment, .. } = &**self.capture;
+        match stores.leadership.lead().await? {
             Some(lead) if lead.deployment != *deployment => {
                 let owner = without_controls(&lead.deployment);
                 let detail =
@@ -137,7 +137,7 @@ impl Candidate<'_> {
                         .map_or(Health::Healthy, Health::Unhealthy),
                 ))
             }
-            _ => Ok((!log_store.acquire_leadership(lease, &self.instance.owner(), deployment, false).await?)
+            _ => Ok((!stores.leadership.acquire_leadership(lease, &self.instance.owner(), deployment, false).await?)
                 .then_some(Health::Healthy)),
         }
     }

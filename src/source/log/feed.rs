@@ -64,7 +64,7 @@ impl LogFeed {
         };
         if block.last().is_none_or(|last| last.id < next) {
             block.clear();
-            let stored = self.session.capture.log_store.read_journal(next).await?;
+            let stored = self.session.capture.stores.journal.read_journal(next).await?;
             let origin = self.session.settings().config.name.as_deref().map(Arc::from);
             block.extend(stored.into_iter().map(|event| Arc::new(super::revive(event, &origin))));
         }
@@ -138,8 +138,9 @@ impl Feed for LogFeed {
         let unsure = HashSet::<OrderKey>::from_iter(events.iter().filter(|_| may_have_parked).map(|event| event.key));
         let unsure = Vec::from_iter(unsure.into_iter().map(|key| (&self.parking.sink, key)));
         let mut parked_keys =
-            HashSet::from_iter(capture.table.outbox.parked_keys(&unsure).await?.into_iter().map(|(_, key)| key));
-        let blocked = self.barriers.lock().await.blocked(&*capture.log_store, &self.parking.sink, &events).await?;
+            HashSet::from_iter(capture.table.stores.parked.parked_keys(&unsure).await?.into_iter().map(|(_, key)| key));
+        let blocked =
+            self.barriers.lock().await.blocked(&*capture.stores.retry_store, &self.parking.sink, &events).await?;
         parked_keys.extend(blocked.into_iter().map(|event| event.key));
 
         let mut buffer = buffer.lock();
@@ -152,8 +153,8 @@ impl Feed for LogFeed {
     async fn load(&self, query: &DueQuery) -> Result<Parked> {
         let Some(subscription) = self.subscription() else { return Ok(Parked::default()) };
         let mut parked = self.parking.load(query, &subscription, None).await?;
-        let log_store = &*self.session.capture.log_store;
-        self.barriers.lock().await.retain_sendable(log_store, &self.parking.sink, query.now, &mut parked).await?;
+        let retry_store = &*self.session.capture.stores.retry_store;
+        self.barriers.lock().await.retain_sendable(retry_store, &self.parking.sink, query.now, &mut parked).await?;
         Ok(parked)
     }
 
@@ -161,7 +162,7 @@ impl Feed for LogFeed {
         let Session { buffer, capture, lease, .. } = &*self.session;
         let Record { passed, deliveries, .. } = record;
         // These come first, since an accepted event is not sent again once it is recorded.
-        capture.table.outbox.supersede(self.parking.sink.id, &record.supersessions).await?;
+        capture.table.stores.supersessions.supersede(self.parking.sink.id, &record.supersessions).await?;
         let (accepted, parked): (Vec<_>, Vec<_>) =
             deliveries.iter().partition(|it| it.state == DeliveryState::Accepted);
         if !deliveries.is_empty() {
@@ -171,7 +172,7 @@ impl Feed for LogFeed {
                 (Vec::from_iter(in_hand.cloned()), buffer.first_id())
             };
             let parkable = Parkable { events: &events, journal_end };
-            if !capture.log_store.park(&self.parking.sink, *lease, parkable, deliveries).await? {
+            if !capture.stores.retry_store.park(&self.parking.sink, *lease, parkable, deliveries).await? {
                 return self.session.lose_leadership().await;
             }
             self.barriers.lock().await.mark_recorded(&events, deliveries);

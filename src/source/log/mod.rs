@@ -48,7 +48,7 @@ use crate::error::Result;
 use crate::event::{Event, OrderKey};
 use crate::model::catalog::Catalog;
 use crate::model::system_tables::{LOG_PREFIX, LOGS, retry_store_name};
-use crate::store::{LogStore, OutboxRow, Store};
+use crate::store::{LogStores, OutboxRow, Store};
 use checkpoint::Checkpoint;
 use checkpointer::Checkpointer;
 use protocol::{Log, PositionTracking, Slot, Slots};
@@ -83,7 +83,7 @@ pub fn open(
 
 pub struct LogCapture {
     pub source: Arc<dyn Log>,
-    pub log_store: Arc<dyn LogStore>,
+    pub stores: LogStores,
     /// The spool, as the operator and the sinks know it.
     pub table: Arc<EventTable>,
     slot: String,
@@ -99,7 +99,7 @@ impl LogCapture {
     pub fn new(config: &Config, source: Arc<dyn Log>, home: &Arc<dyn Store>, catalog: &Catalog) -> Self {
         let slot = &config.log.slot;
         let schema = &catalog.default_schema;
-        let log_store = home.clone().log_store(schema, slot, config.dispatch.lease);
+        let (event_stores, stores) = home.clone().log_store(schema, slot, config.dispatch.lease);
         let describer = Unspooler { origin: config.name.as_deref().map(Arc::from) };
         Self {
             source,
@@ -107,10 +107,10 @@ impl LogCapture {
                 config,
                 SourceKind::Log,
                 &format!("{LOG_PREFIX}{slot}"),
-                log_store.clone(),
+                event_stores,
                 describer,
             )),
-            log_store,
+            stores,
             slot: slot.clone(),
             deployment: config.name.clone().unwrap_or_default(),
             logged_bookkeeping: config.log.state_url.is_none().then(|| format!("{schema}.{}", LOGS.name)),
@@ -136,7 +136,14 @@ impl LogCapture {
     }
 
     async fn checkpoint(&self) -> Result<Option<Checkpoint>> {
-        self.log_store.lead().await?.and_then(|lead| lead.checkpoint).as_deref().map(Checkpoint::parse).transpose()
+        self.stores
+            .leadership
+            .lead()
+            .await?
+            .and_then(|lead| lead.checkpoint)
+            .as_deref()
+            .map(Checkpoint::parse)
+            .transpose()
     }
 }
 

@@ -73,14 +73,14 @@ impl Session {
         condition: watch::Sender<Health>,
     ) -> Result<(Arc<Self>, JoinSet<()>)> {
         let mut checkpoint = capture.checkpoint().await?;
-        let cursors = capture.log_store.cursors().await?;
-        if let Some((checkpoint, json)) = checkpoint.as_mut().zip(capture.log_store.partitions().await?) {
+        let cursors = capture.stores.checkpoints.cursors().await?;
+        if let Some((checkpoint, json)) = checkpoint.as_mut().zip(capture.stores.checkpoints.partitions().await?) {
             checkpoint.partitions =
                 serde_json::from_str(&json).map_err(|_| Error::internal("the stored partitions cannot be read"))?;
         }
         let config = reloads.borrow().config.clone();
         let sinks = Vec::from_iter(config.sinks.iter().map(|sink| capture.table.scope(&config, sink).id));
-        let newest_stored = capture.log_store.newest_stored_id().await?;
+        let newest_stored = capture.stores.journal.newest_stored_id().await?;
         let buffer = Buffer::new(BUFFER_CAPACITY, &sinks, cursors.clone(), newest_stored, Instant::now());
         let session = Arc::new(Self {
             capture,
@@ -120,7 +120,7 @@ impl Session {
     /// Opens the feed of a registered sink. Any earlier feed of the same sink must have been dropped.
     pub async fn open_feed(self: &Arc<Self>, sink: &SinkScope, digest: i64) -> Result<Arc<dyn Feed>> {
         let duplicates =
-            DuplicateFilter::load(&*self.capture.log_store, sink, self.first_lsn, &self.first_cursors).await?;
+            DuplicateFilter::load(&*self.capture.stores.retry_store, sink, self.first_lsn, &self.first_cursors).await?;
         let _no_flush = self.flushing.lock().await;
         let position = self.buffer.lock().attach(sink.id, Instant::now());
         Ok(Arc::new(LogFeed::new(self.clone(), sink.clone(), digest, position, duplicates)))
@@ -136,7 +136,7 @@ impl Session {
     async fn watch_parked_sinks(self: Arc<Self>) {
         loop {
             let checked_at = tokio::time::Instant::now();
-            let query = || self.capture.table.outbox.earliest_due();
+            let query = || self.capture.table.stores.parked.earliest_due();
             let earliest_due = self.task.retry_forever("load parked events", query).await;
             self.parked_sinks.send_replace(Some(Arc::new(ParkedSinks { checked_at, earliest_due })));
             tokio::time::sleep(PARKED_CHECK_INTERVAL).await;

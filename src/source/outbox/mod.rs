@@ -94,13 +94,14 @@ impl PolledSource {
         }
         let mut barred = HashSet::new();
         if !originals.is_empty() {
-            let claimed = self.table.outbox.claim(&originals).await?;
+            let claimed = self.table.stores.pending.claim(&originals).await?;
             for (event, sinks) in originals.into_iter().filter(|(event, _)| !claimed.contains(event)) {
                 barred.extend(sinks.into_iter().map(|sink| (sink, event)));
             }
         }
         if !compensations.is_empty() {
-            let mut claimants = self.table.outbox.claimants(&Vec::from_iter(compensations.keys().copied())).await?;
+            let mut claimants =
+                self.table.stores.pending.claimants(&Vec::from_iter(compensations.keys().copied())).await?;
             for (event, sinks) in compensations {
                 let owed = claimants.remove(&event).unwrap_or_default();
                 barred.extend(sinks.into_iter().filter(|sink| !owed.contains(sink)).map(|sink| (sink, event)));
@@ -112,14 +113,14 @@ impl PolledSource {
     pub async fn record(&self, acknowledgements: &Acknowledgements) -> Result<Option<()>> {
         // These come first, since an accepted event is not sent again once it is recorded.
         for record in &acknowledgements.sinks {
-            self.table.outbox.supersede(record.sink, &record.supersessions).await?;
+            self.table.stores.supersessions.supersede(record.sink, &record.supersessions).await?;
         }
         let epoch = self.epoch.get().map(|epoch| epoch.number);
-        Ok(self.table.outbox.record(epoch, acknowledgements).await?.then_some(()))
+        Ok(self.table.stores.pending.record(epoch, acknowledgements).await?.then_some(()))
     }
 
     pub async fn earliest_due(&self) -> Result<HashMap<i64, Millis>> {
-        self.table.outbox.earliest_due().await
+        self.table.stores.parked.earliest_due().await
     }
 
     /// Reads the leases of these sinks. This runs several times a second, so it is also what notices a new epoch whose
@@ -138,6 +139,6 @@ impl PolledSource {
             subscription: Some(&sink.coverage),
             request,
         }));
-        self.table.outbox.request_leases(&self.rollout.instance.owner(), &requests).await
+        self.table.stores.leases.request_leases(&self.rollout.instance.owner(), &requests).await
     }
 }

@@ -115,11 +115,11 @@ impl PolledSource {
 
     /// Returns the position after the rows, whether more may follow, and the rows.
     async fn fetch_rows<S: AsRef<PolledSink>>(&self, read: &Read<Arc<S>>) -> Result<(ReadPosition, bool, UnreadRows)> {
-        let outbox = &self.table.outbox;
+        let stores = &self.table.stores;
         let mut position = read.position.clone();
         if !self.reuses_ids() {
             if position.takes_high_water_mark(read.now)
-                && let Some(mark) = outbox.high_water_mark().await?
+                && let Some(mark) = stores.pending.high_water_mark().await?
             {
                 position.cursor.observe(mark);
             }
@@ -128,7 +128,7 @@ impl PolledSource {
         let sinks = Vec::from_iter(read.sinks.iter().map(|it| (it.index, (*it.sink).as_ref().scope().id)));
         let limit = BatchLimit { events: read.limit.events.min(position.batch_size.rows()), ..read.limit };
         let started = Instant::now();
-        let unread = outbox.unread(&sinks, &read.unread(&position), limit).await?;
+        let unread = stores.pending.unread(&sinks, &read.unread(&position), limit).await?;
         let ids = Vec::from_iter(unread.found.rows.iter().map(|row| row.id));
         let has_more = unread.found.is_cut || ids.len() == limit.events;
         position.advance(read.now, &ids, has_more, started.elapsed().as_micros() as i64);
@@ -191,7 +191,7 @@ impl PolledSource {
             asked.extend(HashSet::<OrderKey>::from_iter(unsure.map(|it| it.key)).into_iter().map(|key| (scope, key)));
             by_sink.insert(scope.id, fresh);
         }
-        for (sink, key) in self.table.outbox.parked_keys(&asked).await? {
+        for (sink, key) in self.table.stores.parked.parked_keys(&asked).await? {
             by_sink.entry(sink).and_modify(|fresh| _ = fresh.parked_keys.insert(key));
         }
         Ok(())

@@ -15,7 +15,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use super::{Epochs, LogStore, Outbox, Prunable, Pruned, Queue, StallStore, Store};
+use super::{Epochs, EventStores, LogStores, Prunable, Pruned, Queue, StallStore, Store};
 use crate::db::sql::{Driver, Query, SqlDatabase, Workload};
 use crate::db::{Access, Database, Deadline};
 use crate::error::Result;
@@ -113,17 +113,25 @@ impl<D: Driver> Store for SqlStore<D> {
         self.run(Access::Write, Workload::Requests, Deadline::distant(), queries).await.map(drop)
     }
 
-    fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> Arc<dyn Outbox> {
+    fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> EventStores {
         let sql = match queue {
             Queue::Outbox(table) => TableSql::of_outbox(table),
             Queue::Relay(polled) => TableSql::of_relay(polled),
         };
         let series = Series::of_queue(queue, &self.local);
-        Arc::new(SqlOutbox::new(self, sql, lease).with_epochs(series))
+        event_stores(Arc::new(SqlOutbox::new(self, sql, lease).with_epochs(series)))
     }
 
-    fn log_store(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> Arc<dyn LogStore> {
-        Arc::new(SqlOutbox::new(self, TableSql::of_retry_store(schema, slot), lease))
+    fn log_store(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> (EventStores, LogStores) {
+        let table = Arc::new(SqlOutbox::new(self, TableSql::of_retry_store(schema, slot), lease));
+        let log = LogStores {
+            leadership: table.clone(),
+            checkpoints: table.clone(),
+            journal: table.clone(),
+            cascade_indexes: table.clone(),
+            retry_store: table.clone(),
+        };
+        (event_stores(table), log)
     }
 
     fn epochs(self: Arc<Self>, queue: Queue) -> Arc<dyn Epochs> {
@@ -157,6 +165,17 @@ impl<D: Driver> Store for SqlStore<D> {
         from: i64,
     ) -> Result<Pruned> {
         retention::prune(self, system_tables, store, cutoff, from).await
+    }
+}
+
+fn event_stores<D: Driver>(table: Arc<SqlOutbox<D>>) -> EventStores {
+    EventStores {
+        pending: table.clone(),
+        parked: table.clone(),
+        supersessions: table.clone(),
+        registry: table.clone(),
+        leases: table.clone(),
+        admin: table,
     }
 }
 

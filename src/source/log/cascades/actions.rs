@@ -99,7 +99,7 @@ impl ActionRunner<'_> {
                 self.handle_unready_index(action);
                 return Ok(());
             };
-            let stored = self.session.capture.log_store.indexed_children(index, parent, limit).await?;
+            let stored = self.session.capture.stores.cascade_indexes.indexed_children(index, parent, limit).await?;
             let is_last = stored.len() < limit;
             let flushes = self.flushes;
             let mut page = BTreeMap::from_iter(stored);

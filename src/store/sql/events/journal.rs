@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::event::{Event, StoredEncoder, StoredEvent, stable_hash};
 use crate::model::catalog::Column;
 use crate::store::sql::{integer, integers};
-use crate::store::{Backlog, LogStore};
+use crate::store::{Backlog, Checkpoints};
 use crate::value::{Kind, Row, Value};
 
 /// Escaped, this is still well within the smallest `max_allowed_packet` that MySQL or MariaDB has by default.

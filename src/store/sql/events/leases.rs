@@ -17,7 +17,7 @@ use crate::runtime::instance::LeaseOwner;
 use crate::store::sql::{integer, integers};
 use crate::store::{
     AdminQueries, Announcement, Emitting, LeaseRequest, Leases, ShardAssignment, SinkLeaseRequest, SinkPresence,
-    SinkScope, Subscribers,
+    SinkRegistry, SinkScope, Subscribers,
 };
 use crate::value::{Kind, Row, Value};
 
@@ -194,7 +194,7 @@ impl<D: Driver> SqlOutbox<D> {
 }
 
 #[async_trait]
-impl<D: Driver> Leases for SqlOutbox<D> {
+impl<D: Driver> SinkRegistry for SqlOutbox<D> {
     async fn register(&self, sinks: &[SinkScope]) -> Result<()> {
         let mut known = self.sinks().await?;
         let is_news = |sink: &&SinkScope| {
@@ -239,6 +239,74 @@ impl<D: Driver> Leases for SqlOutbox<D> {
         self.announce("emitting", &to_json(emitting)?, of_deployment).await
     }
 
+    async fn sink_presence(&self) -> Result<Vec<SinkPresence>> {
+        let is_unserved = D::flag(&self.is_unserved());
+        let now = D::NOW_MILLIS;
+        let text = |own: &str| {
+            format!(
+                "SELECT sink_id, deployment, {is_unserved}, ({now}) - unserved_ms FROM {own} AND t.state = 'active'"
+            )
+        };
+        let query = self.over_sinks(text, vec![Kind::BigInt, Kind::Text, Kind::Bool, Kind::BigInt]);
+        let sink_presence = |row: Row| SinkPresence {
+            sink: integer(&row[0]),
+            deployment: row[1].clone().into_text().unwrap_or_default(),
+            is_served: row[2] != Value::Bool(true),
+            unserved_for: duration(&row[3]),
+        };
+        Ok(self.lease_session(Access::SingleRead).await?.query(query).await?.into_iter().map(sink_presence).collect())
+    }
+
+    async fn mark_unserved(&self, sink: i64, is_unserved: bool) -> Result<()> {
+        commit_after(self.lease_session(Access::Write).await?, vec![self.marking_unserved(&[sink], is_unserved)]).await
+    }
+
+    async fn retire(&self, sink: i64) -> Result<bool> {
+        let sinks = &self.sql.sinks;
+        let leases = &self.sql.leases;
+        let is_unserved = self.is_unserved();
+        let mut session = self.exclusive().await?;
+        let update = D::update("t", &format!("{sinks} AS t"), "state = 'retiring'");
+        let text = format!("{update} WHERE sink_id = {sink} AND {is_unserved}");
+        let is_retired = session.affects_rows(Query::command(text, Vec::new())).await?;
+        let evict = || Query::<D>::command(format!("DELETE FROM {leases} WHERE sink_id = {sink}"), Vec::new());
+        commit_after(session, Vec::from_iter(is_retired.then(evict))).await.map(|()| is_retired)
+    }
+
+    async fn clear_retired(&self) -> Result<()> {
+        let sinks = &self.sql.sinks;
+        let deliveries = &self.sql.deliveries;
+        // Only the dead letters have an index that makes the usual answer cheap.
+        let in_summary =
+            format!("d.sink_id + 0 = {} AND {}", self.sql.summary_id, TableSql::<D>::has_bit("d.finished", "t.slot"));
+        let [dead, any] = ["AND d.state = 'dead'".to_owned(), format!("OR {in_summary}")]
+            .map(|rest| D::select_first(1, &format!("1 FROM {deliveries} d WHERE d.sink_id + 0 = t.sink_id {rest}")));
+        let is_spent = format!("CASE WHEN t.state = 'retired' AND ({dead}) IS NULL THEN ({any}) ELSE 1 END IS NULL");
+        let text = |own: &str| format!("SELECT sink_id FROM {own} AND (t.state = 'retiring' OR {is_spent})");
+        let found = integers(self.read(self.over_sinks(text, vec![Kind::BigInt])).await?);
+        if found.is_empty() {
+            return Ok(());
+        }
+        let mut after = i64::MIN;
+        while let Some(last) = self.settle_recorded(after).await? {
+            after = last;
+        }
+        let of_found = |text: &str| {
+            let mut params = Vec::new();
+            Query::<D>::command(format!("{text} AND {}", D::in_list(&mut params, "sink_id", &found)), params)
+        };
+        let queries = vec![
+            of_found(&format!("UPDATE {sinks} SET state = 'retired' WHERE state = 'retiring'")),
+            of_found(&format!("{} WHERE {is_spent}", D::delete("t", &format!("{sinks} AS t")))),
+        ];
+        let mut session = self.session(Access::Write).await?;
+        self.lock_sinks(&mut session).await?;
+        commit_after(session, queries).await
+    }
+}
+
+#[async_trait]
+impl<D: Driver> Leases for SqlOutbox<D> {
     async fn subscribers(&self, ids: &[i64]) -> Result<HashMap<i64, Subscribers>> {
         let mut params = Vec::new();
         let TableSql { sinks, leases, .. } = &self.sql;
@@ -316,70 +384,5 @@ impl<D: Driver> Leases for SqlOutbox<D> {
             session.query(Query::command(text, params)).await?;
         }
         session.commit().await.map(|()| Some(granted))
-    }
-
-    async fn sink_presence(&self) -> Result<Vec<SinkPresence>> {
-        let is_unserved = D::flag(&self.is_unserved());
-        let now = D::NOW_MILLIS;
-        let text = |own: &str| {
-            format!(
-                "SELECT sink_id, deployment, {is_unserved}, ({now}) - unserved_ms FROM {own} AND t.state = 'active'"
-            )
-        };
-        let query = self.over_sinks(text, vec![Kind::BigInt, Kind::Text, Kind::Bool, Kind::BigInt]);
-        let sink_presence = |row: Row| SinkPresence {
-            sink: integer(&row[0]),
-            deployment: row[1].clone().into_text().unwrap_or_default(),
-            is_served: row[2] != Value::Bool(true),
-            unserved_for: duration(&row[3]),
-        };
-        Ok(self.lease_session(Access::SingleRead).await?.query(query).await?.into_iter().map(sink_presence).collect())
-    }
-
-    async fn mark_unserved(&self, sink: i64, is_unserved: bool) -> Result<()> {
-        commit_after(self.lease_session(Access::Write).await?, vec![self.marking_unserved(&[sink], is_unserved)]).await
-    }
-
-    async fn retire(&self, sink: i64) -> Result<bool> {
-        let sinks = &self.sql.sinks;
-        let leases = &self.sql.leases;
-        let is_unserved = self.is_unserved();
-        let mut session = self.exclusive().await?;
-        let update = D::update("t", &format!("{sinks} AS t"), "state = 'retiring'");
-        let text = format!("{update} WHERE sink_id = {sink} AND {is_unserved}");
-        let is_retired = session.affects_rows(Query::command(text, Vec::new())).await?;
-        let evict = || Query::<D>::command(format!("DELETE FROM {leases} WHERE sink_id = {sink}"), Vec::new());
-        commit_after(session, Vec::from_iter(is_retired.then(evict))).await.map(|()| is_retired)
-    }
-
-    async fn clear_retired(&self) -> Result<()> {
-        let sinks = &self.sql.sinks;
-        let deliveries = &self.sql.deliveries;
-        // Only the dead letters have an index that makes the usual answer cheap.
-        let in_summary =
-            format!("d.sink_id + 0 = {} AND {}", self.sql.summary_id, TableSql::<D>::has_bit("d.finished", "t.slot"));
-        let [dead, any] = ["AND d.state = 'dead'".to_owned(), format!("OR {in_summary}")]
-            .map(|rest| D::select_first(1, &format!("1 FROM {deliveries} d WHERE d.sink_id + 0 = t.sink_id {rest}")));
-        let is_spent = format!("CASE WHEN t.state = 'retired' AND ({dead}) IS NULL THEN ({any}) ELSE 1 END IS NULL");
-        let text = |own: &str| format!("SELECT sink_id FROM {own} AND (t.state = 'retiring' OR {is_spent})");
-        let found = integers(self.read(self.over_sinks(text, vec![Kind::BigInt])).await?);
-        if found.is_empty() {
-            return Ok(());
-        }
-        let mut after = i64::MIN;
-        while let Some(last) = self.settle_recorded(after).await? {
-            after = last;
-        }
-        let of_found = |text: &str| {
-            let mut params = Vec::new();
-            Query::<D>::command(format!("{text} AND {}", D::in_list(&mut params, "sink_id", &found)), params)
-        };
-        let queries = vec![
-            of_found(&format!("UPDATE {sinks} SET state = 'retired' WHERE state = 'retiring'")),
-            of_found(&format!("{} WHERE {is_spent}", D::delete("t", &format!("{sinks} AS t")))),
-        ];
-        let mut session = self.session(Access::Write).await?;
-        self.lock_sinks(&mut session).await?;
-        commit_after(session, queries).await
     }
 }

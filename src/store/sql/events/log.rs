@@ -19,8 +19,8 @@ use crate::model::system_tables::{IS_BARRIER, LOG_PREFIX};
 use crate::runtime::instance::LeaseOwner;
 use crate::store::sql::{integer, integers};
 use crate::store::{
-    AdminQueries, CheckpointOutcome, CheckpointWrite, Delivery, DeliveryState, HELD, JournalCursors, LeaderRow,
-    LogStore, Parkable, RegisteredSink, Requests, SinkScope,
+    AdminQueries, CascadeIndexes, CheckpointOutcome, CheckpointWrite, Checkpoints, Delivery, DeliveryState, HELD,
+    Journal, JournalCursors, LeaderRow, Leadership, Parkable, RegisteredSink, Requests, RetryStore, SinkScope,
 };
 use crate::value::{Kind, Row, Value};
 
@@ -137,7 +137,7 @@ impl<D: Driver> SqlOutbox<D> {
 }
 
 #[async_trait]
-impl<D: Driver> LogStore for SqlOutbox<D> {
+impl<D: Driver> Leadership for SqlOutbox<D> {
     async fn lead(&self) -> Result<Option<LeaderRow>> {
         let text = format!(
             "SELECT instance_id, {}, deployment, instance, bookmark, trouble, requests FROM {} WHERE {}",
@@ -200,7 +200,10 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
             format!("UPDATE {logs} SET lease_id = 0, expires_ms = 0 WHERE {} AND lease_id = {lease}", self.is_slot());
         self.write(vec![Query::command(text, params)]).await
     }
+}
 
+#[async_trait]
+impl<D: Driver> Checkpoints for SqlOutbox<D> {
     async fn checkpoint(&self, lease: i64, write: &CheckpointWrite<'_>) -> Result<CheckpointOutcome> {
         let mut params = Vec::new();
         let cursors = serde_json::to_string(write.cursors).map_err(Error::internal)?;
@@ -236,27 +239,6 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
 
     async fn cursors(&self) -> Result<JournalCursors> {
         Ok(self.cursors_in(&mut self.session(Access::SingleRead).await?).await?.unwrap_or_default())
-    }
-
-    async fn newest_stored_id(&self) -> Result<i64> {
-        Ok(self.newest_id().await?.max(self.newest_journal_id().await?))
-    }
-
-    async fn read_journal(&self, id: i64) -> Result<Vec<Event>> {
-        let missing = || Error::internal(format!("the journal lacks the event {id}, which a sink has yet to get"));
-        self.with_schemas(self.read_block(id).await?.ok_or_else(missing)?).await
-    }
-
-    async fn prune_journal(&self, below: i64) -> Result<bool> {
-        self.delete_blocks(below).await
-    }
-
-    async fn indexed_children(&self, index: i64, parent: i64, limit: usize) -> Result<Vec<(String, String)>> {
-        self.read_children(index, parent, limit).await
-    }
-
-    async fn prune_indexes(&self, ids: RangeInclusive<i64>) -> Result<bool> {
-        self.delete_entries(ids).await
     }
 
     async fn begin(&self, deployment: &str, checkpoint: &str) -> Result<()> {
@@ -316,7 +298,37 @@ impl<D: Driver> LogStore for SqlOutbox<D> {
         let update = Query::<D>::command(format!("UPDATE {logs} SET requests = {json} WHERE {is_slot}"), params);
         commit_after(session, vec![update]).await.map(|()| true)
     }
+}
 
+#[async_trait]
+impl<D: Driver> Journal for SqlOutbox<D> {
+    async fn newest_stored_id(&self) -> Result<i64> {
+        Ok(self.newest_id().await?.max(self.newest_journal_id().await?))
+    }
+
+    async fn read_journal(&self, id: i64) -> Result<Vec<Event>> {
+        let missing = || Error::internal(format!("the journal lacks the event {id}, which a sink has yet to get"));
+        self.with_schemas(self.read_block(id).await?.ok_or_else(missing)?).await
+    }
+
+    async fn prune_journal(&self, below: i64) -> Result<bool> {
+        self.delete_blocks(below).await
+    }
+}
+
+#[async_trait]
+impl<D: Driver> CascadeIndexes for SqlOutbox<D> {
+    async fn indexed_children(&self, index: i64, parent: i64, limit: usize) -> Result<Vec<(String, String)>> {
+        self.read_children(index, parent, limit).await
+    }
+
+    async fn prune_indexes(&self, ids: RangeInclusive<i64>) -> Result<bool> {
+        self.delete_entries(ids).await
+    }
+}
+
+#[async_trait]
+impl<D: Driver> RetryStore for SqlOutbox<D> {
     async fn park(&self, sink: &SinkScope, lease: i64, events: Parkable<'_>, deliveries: &[Delivery]) -> Result<bool> {
         let insertions = self.retry_store_insertions(events).await?;
         let Some((mut session, sinks)) = self.as_lead(lease).await? else { return Ok(false) };

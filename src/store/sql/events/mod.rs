@@ -31,8 +31,8 @@ use crate::error::{Error, Result};
 use crate::event::{Compensated, OrderKey};
 use crate::model::system_tables::change_sets::claims;
 use crate::store::{
-    Acknowledgements, AdminQueries, BatchLimit, Delivery, DeliveryState, Due, DueQuery, Finished, HELD, Millis, Outbox,
-    OutboxRow, Queued, Rows, SinkScope, SinkSet, Tries, UNTRIED, Unread, UnreadRows,
+    Acknowledgements, AdminQueries, BatchLimit, Delivery, DeliveryState, Due, DueQuery, Finished, HELD, Millis,
+    OutboxRow, ParkedEvents, PendingEvents, Queued, Rows, SinkScope, SinkSet, Tries, UNTRIED, Unread, UnreadRows,
 };
 use crate::value::{Row, Value, row_size};
 
@@ -85,7 +85,7 @@ impl<D: Driver> SqlOutbox<D> {
 }
 
 #[async_trait]
-impl<D: Driver> Outbox for SqlOutbox<D> {
+impl<D: Driver> PendingEvents for SqlOutbox<D> {
     async fn high_water_mark(&self) -> Result<Option<HighWaterMark>> {
         let TableSql { outbox, id_column, pending, is_pending, .. } = &self.sql;
         let table = SerialTable { name: outbox, id: id_column, pending_rows: [pending, is_pending] };
@@ -124,62 +124,6 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
         }
         session.commit().await?;
         Ok(UnreadRows { found: self.understood(found)?, recorded })
-    }
-
-    async fn parked_keys(&self, keys: &[(&SinkScope, OrderKey)]) -> Result<Vec<(i64, OrderKey)>> {
-        if keys.is_empty() {
-            return Ok(Vec::new());
-        }
-        let rows = self.read(self.sql.parked_keys(keys)).await?;
-        Ok(rows.iter().map(|row| (integer(&row[0]), OrderKey(integer(&row[1])))).collect())
-    }
-
-    async fn earliest_due(&self) -> Result<HashMap<i64, Millis>> {
-        let rows = self.read(self.sql.earliest_due()).await?;
-        Ok(rows.iter().filter_map(|row| Some((integer(&row[0]), row[1].as_int()?))).collect())
-    }
-
-    async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<Due> {
-        let DueQuery { now, untried, retries, shards, except, .. } = query;
-        let mut session = self.session(Access::ConsistentRead).await?;
-        let mut rows = session.query(self.sql.due(sink, UNTRIED..=UNTRIED, (*shards, except), *untried)).await?;
-        let each = untried.checked_div(rows.len()).unwrap_or(0).min(EVENTS_PER_KEY);
-        if each > 1 {
-            let keys: Vec<_> = rows.iter().map(|row| OrderKey(integer(&row[1]))).collect();
-            let ends = session.query(self.sql.queue_ends(sink.id, &keys, each)).await?;
-            let ends = ends.iter().map(|row| [integer(&row[0]), integer(&row[1])]).collect();
-            rows = session.query(self.sql.queues(sink, ends)).await?;
-        }
-        rows.extend(session.query(self.sql.due(sink, UNTRIED + 1..=*now, (*shards, except), *retries)).await?);
-        let next = session.query(self.sql.next_due(sink.id, *now)).await?;
-        session.commit().await?;
-
-        rows.sort_unstable_by_key(|row| integer(&row[0]));
-        // Behind a replay may stand an event with a time of its own, which must not be sent before that.
-        let mut begun = HashSet::new();
-        let mut ended = HashSet::new();
-        rows.retain(|row| {
-            let key = integer(&row[1]);
-            if !begun.insert(key) && integer(&row[5]) != UNTRIED {
-                ended.insert(key);
-            }
-            !ended.contains(&key)
-        });
-        Ok(Due { events: rows.iter().map(queued).collect(), next: integers(next).pop() })
-    }
-
-    async fn queued_behind_replays(&self, sink: &SinkScope, keys: &[OrderKey], each: usize) -> Result<Vec<Queued>> {
-        let mut session = self.session(Access::ConsistentRead).await?;
-        let ends = session.query(self.sql.ends_behind_replays(sink.id, keys, each.min(EVENTS_PER_KEY))).await?;
-        let ends = ends.iter().map(|row| [integer(&row[0]), integer(&row[1])]).collect();
-        let mut rows = session.query(self.sql.queues_behind_replays(sink.id, ends)).await?;
-        rows.sort_unstable_by_key(|row| integer(&row[0]));
-        session.commit().await.map(|()| rows.iter().map(queued).collect())
-    }
-
-    async fn rows(&self, ids: &[i64], bytes: usize) -> Result<Rows> {
-        let rows = self.read(Query { max_bytes: bytes, ..self.sql.rows(ids) }).await?;
-        self.with_stored_events(self.understood(outbox_rows(rows, bytes))?, bytes).await
     }
 
     async fn claim(&self, sinks_by_event: &BTreeMap<i64, Vec<i64>>) -> Result<HashSet<i64>> {
@@ -265,6 +209,65 @@ impl<D: Driver> Outbox for SqlOutbox<D> {
             epochs.finish_recording(recording);
         }
         Ok(true)
+    }
+}
+
+#[async_trait]
+impl<D: Driver> ParkedEvents for SqlOutbox<D> {
+    async fn parked_keys(&self, keys: &[(&SinkScope, OrderKey)]) -> Result<Vec<(i64, OrderKey)>> {
+        if keys.is_empty() {
+            return Ok(Vec::new());
+        }
+        let rows = self.read(self.sql.parked_keys(keys)).await?;
+        Ok(rows.iter().map(|row| (integer(&row[0]), OrderKey(integer(&row[1])))).collect())
+    }
+
+    async fn earliest_due(&self) -> Result<HashMap<i64, Millis>> {
+        let rows = self.read(self.sql.earliest_due()).await?;
+        Ok(rows.iter().filter_map(|row| Some((integer(&row[0]), row[1].as_int()?))).collect())
+    }
+
+    async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<Due> {
+        let DueQuery { now, untried, retries, shards, except, .. } = query;
+        let mut session = self.session(Access::ConsistentRead).await?;
+        let mut rows = session.query(self.sql.due(sink, UNTRIED..=UNTRIED, (*shards, except), *untried)).await?;
+        let each = untried.checked_div(rows.len()).unwrap_or(0).min(EVENTS_PER_KEY);
+        if each > 1 {
+            let keys: Vec<_> = rows.iter().map(|row| OrderKey(integer(&row[1]))).collect();
+            let ends = session.query(self.sql.queue_ends(sink.id, &keys, each)).await?;
+            let ends = ends.iter().map(|row| [integer(&row[0]), integer(&row[1])]).collect();
+            rows = session.query(self.sql.queues(sink, ends)).await?;
+        }
+        rows.extend(session.query(self.sql.due(sink, UNTRIED + 1..=*now, (*shards, except), *retries)).await?);
+        let next = session.query(self.sql.next_due(sink.id, *now)).await?;
+        session.commit().await?;
+
+        rows.sort_unstable_by_key(|row| integer(&row[0]));
+        // Behind a replay may stand an event with a time of its own, which must not be sent before that.
+        let mut begun = HashSet::new();
+        let mut ended = HashSet::new();
+        rows.retain(|row| {
+            let key = integer(&row[1]);
+            if !begun.insert(key) && integer(&row[5]) != UNTRIED {
+                ended.insert(key);
+            }
+            !ended.contains(&key)
+        });
+        Ok(Due { events: rows.iter().map(queued).collect(), next: integers(next).pop() })
+    }
+
+    async fn queued_behind_replays(&self, sink: &SinkScope, keys: &[OrderKey], each: usize) -> Result<Vec<Queued>> {
+        let mut session = self.session(Access::ConsistentRead).await?;
+        let ends = session.query(self.sql.ends_behind_replays(sink.id, keys, each.min(EVENTS_PER_KEY))).await?;
+        let ends = ends.iter().map(|row| [integer(&row[0]), integer(&row[1])]).collect();
+        let mut rows = session.query(self.sql.queues_behind_replays(sink.id, ends)).await?;
+        rows.sort_unstable_by_key(|row| integer(&row[0]));
+        session.commit().await.map(|()| rows.iter().map(queued).collect())
+    }
+
+    async fn rows(&self, ids: &[i64], bytes: usize) -> Result<Rows> {
+        let rows = self.read(Query { max_bytes: bytes, ..self.sql.rows(ids) }).await?;
+        self.with_stored_events(self.understood(outbox_rows(rows, bytes))?, bytes).await
     }
 }
 

@@ -12,7 +12,7 @@ use crate::db::sql::{Dialect, Driver, IndexRanges, MAX_ROW_LOCKS, Query, Session
 use crate::error::{Error, Result};
 use crate::event::{Event, OrderKey, PurgeBounds, SupersededScope, Supersession, UncoveredFields};
 use crate::store::sql::{integer, integers};
-use crate::store::{LaterEvents, Outbox, Supersessions};
+use crate::store::{LaterEvents, ParkedEvents, Supersessions};
 use crate::value::{Kind, Row, Value};
 
 /// The states that have an index by key, each with the condition that a record `t` in it can be superseded further.

@@ -61,7 +61,7 @@ impl Search<'_> {
             state: self.state(progress),
             sinks: self.relevant_sinks(progress).map(delivery).collect(),
             table: event.aggregate.to_string(),
-            op: event.op.to_string(),
+            op: event.op.as_str().to_owned(),
             key: event.subject,
             tenant: event.tenant,
             created_at: event.time.map(|time| time.to_string()),

@@ -166,7 +166,7 @@ impl CelFilter {
 
     fn context(&self, event: &Event) -> Result<Context<'static, 'static>, &'static str> {
         let mut context = Context::with_env(self.env.clone());
-        context.add_variable_from_value("op", &*event.op);
+        context.add_variable_from_value("op", event.op.as_str());
         context.add_variable_from_value("table", &*event.aggregate);
         context.add_variable_from_value("tenant", event.tenant.as_deref());
         if self.reads_data {

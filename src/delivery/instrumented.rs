@@ -52,7 +52,7 @@ impl InstrumentedSink {
         let Some(FailedAttempt { event, attempts, is_dead, cause }) = failures.first() else { return };
         let sink = &*self.name;
         let table = &*event.aggregate;
-        let op = &*event.op;
+        let op = event.op.as_str();
         let id = without_controls(&event.public_id().to_string());
         self.metrics.dead_letters.inc_by(failures.iter().filter(|failure| failure.is_dead).count() as u64);
         if *is_dead {

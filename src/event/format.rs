@@ -106,7 +106,7 @@ fn write_plain(event: &Event, object: &mut ObjectWriter) {
         _ => write_public_id(event, object),
     }
     write_string(object.const_member("aggregate"), &event.aggregate);
-    write_string(object.const_member("op"), &event.op);
+    write_string(object.const_member("op"), event.op.as_str());
     for (name, text) in [("tenant", event.tenant.as_deref()), ("created_at", event.time.as_deref())] {
         match text {
             Some(text) => write_string(object.member(name), text),

@@ -4,6 +4,7 @@ mod debezium;
 mod details;
 mod format;
 mod identity;
+mod op;
 mod purge;
 mod schema;
 mod stored;
@@ -21,36 +22,11 @@ pub use details::{
     attribute_name, is_reserved_header,
 };
 pub use format::Format;
+pub use op::{EventOp, Op};
 pub use purge::PurgeBounds;
 pub use schema::{Encoding, EventSchema, SchemaField};
 pub use stored::{StoredEncoder, StoredEvent};
 pub use supersession::{SupersededScope, Supersession, UncoveredFields, retain_members};
-
-/// Operations that only the log capture produces, in addition to those of `Op`.
-pub const READ: &str = "read";
-pub const TRUNCATE: &str = "truncate";
-pub const PURGE: &str = "purge";
-pub const RESYNC_BEGIN: &str = "resync-begin";
-pub const RESYNC_END: &str = "resync-end";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Op {
-    Insert,
-    Update,
-    Delete,
-}
-
-impl Op {
-    pub const ALL: [Self; 3] = [Self::Insert, Self::Update, Self::Delete];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Insert => "insert",
-            Self::Update => "update",
-            Self::Delete => "delete",
-        }
-    }
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Event {
@@ -61,7 +37,7 @@ pub struct Event {
     pub origin: Option<Arc<str>>,
     /// The event's table, as `schema.table`.
     pub aggregate: Arc<str>,
-    pub op: Arc<str>,
+    pub op: EventOp,
     pub event_type: Arc<str>,
     pub subject: Option<String>,
     /// RFC 3339, in UTC.
@@ -73,7 +49,9 @@ pub struct Event {
     pub payload: String,
     /// `None` unless the rules configure events for the event's table.
     pub schema: Option<Arc<EventSchema>>,
+    /// Set if the event comes from the log.
     pub logged: Option<LogDetails>,
+    /// Set if the event is a row of a relay, whether that is polled or read from the log.
     pub relayed: Option<Box<RelayDetails>>,
     /// Identifies an operator's replay, to distinguish it from the original delivery and from other replays.
     pub replay: Option<i64>,
@@ -90,7 +68,8 @@ impl Event {
 
     /// Returns whether the event concerns a whole table, and so is ordered against all of that table's keys.
     pub fn is_barrier(&self) -> bool {
-        self.logged.is_some() && matches!(&*self.op, TRUNCATE | PURGE | RESYNC_BEGIN | RESYNC_END)
+        self.logged.is_some()
+            && matches!(&self.op, EventOp::Truncate | EventOp::Purge | EventOp::ResyncBegin | EventOp::ResyncEnd)
     }
 
     /// Returns whether the event is a row or a marker of a snapshot.

@@ -84,7 +84,7 @@ impl StoredEncoder {
         Ok(Record {
             version: FORMAT_VERSION,
             aggregate: Cow::Borrowed(&event.aggregate),
-            op: Cow::Borrowed(&event.op),
+            op: Cow::Borrowed(event.op.as_str()),
             event_type: Cow::Borrowed(&event.event_type),
             subject: event.subject.as_deref().map(Cow::Borrowed),
             time: event.time.as_deref().map(Cow::Borrowed),
@@ -129,7 +129,7 @@ impl StoredEvent {
         }
         let event = Event {
             aggregate: record.aggregate.into(),
-            op: record.op.into(),
+            op: (*record.op).into(),
             event_type: record.event_type.into(),
             subject: record.subject.map(Cow::into_owned),
             time: record.time.map(Arc::from),

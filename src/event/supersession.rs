@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Event, OrderKey, PURGE, PurgeBounds, READ, SchemaField};
+use super::{Event, EventOp, OrderKey, PurgeBounds, SchemaField};
 use crate::value::json::{self, ObjectWriter};
 
 /// The fields of a row that no later event has included. Empty if later events contained the row's whole state.
@@ -45,17 +45,17 @@ impl Event {
         if self.relayed.is_some() || self.subject.is_none() {
             return None;
         }
-        match (&*self.op, self.undone_op()) {
-            ("insert" | READ, _) | (_, Some("delete")) => Some(RowChange::Insert),
-            ("delete", _) | (_, Some("insert")) => Some(RowChange::Delete),
-            ("update", _) | (_, Some(_)) => Some(RowChange::Update),
+        match (&self.op, self.undone_op()) {
+            (EventOp::Insert | EventOp::Read, _) | (_, Some("delete")) => Some(RowChange::Insert),
+            (EventOp::Delete, _) | (_, Some("insert")) => Some(RowChange::Delete),
+            (EventOp::Update, _) | (_, Some(_)) => Some(RowChange::Update),
             _ => None,
         }
     }
 
     /// Returns what this event supersedes once a sink has accepted it, if anything.
     pub fn supersession(&self) -> Option<Supersession> {
-        let scope = if self.is_barrier() && *self.op == *PURGE {
+        let scope = if self.is_barrier() && self.op == EventOp::Purge {
             SupersededScope::Partition(self.aggregate.clone(), PurgeBounds::from_payload(&self.payload))
         } else if self.is_barrier() {
             SupersededScope::Table(self.aggregate.clone())

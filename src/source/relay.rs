@@ -55,7 +55,7 @@ impl RelayDescriber {
             key: OrderKey::new(&self.aggregate, subject.as_deref()),
             origin: self.origin.clone(),
             aggregate: self.aggregate.clone(),
-            op: Op::Insert.as_str().into(),
+            op: Op::Insert.into(),
             event_type: event_type
                 .into_text()
                 .filter(|it| !it.is_empty())

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Delivery, SinkScope};
 use crate::error::Result;
-use crate::event::{Event, Lsn, OrderKey, Position};
+use crate::event::{Event, EventOp, Lsn, OrderKey, Position};
 use crate::runtime::instance::LeaseOwner;
 
 /// How many snapshots of each table have been asked for.
@@ -178,7 +178,7 @@ pub trait RetryStore: Send + Sync {
     /// Whether an event of the table that comes before `id` holds the sink up.
     async fn has_earlier(&self, sink: &SinkScope, table: &str, id: i64) -> Result<bool>;
     /// The operation of the table's first event among these ids that is dead for the sink.
-    async fn first_dead(&self, sink: &SinkScope, table: &str, ids: Range<i64>) -> Result<Option<String>>;
+    async fn first_dead(&self, sink: &SinkScope, table: &str, ids: Range<i64>) -> Result<Option<EventOp>>;
     /// Makes due the held events that no barrier is ahead of any more.
     async fn release_held(&self, sink: &SinkScope) -> Result<()>;
 }

@@ -7,14 +7,14 @@ mod connection;
 mod dialect;
 mod epochs;
 mod errors;
+#[cfg(test)]
+pub mod golden;
 mod high_water_mark;
 mod input;
 mod listing;
 mod output;
 mod rows;
 mod session;
-#[cfg(test)]
-pub mod snapshots;
 mod types;
 mod write;
 

@@ -6,7 +6,7 @@ use std::fmt::Write;
 
 use jiff::Timestamp;
 
-use super::{Event, EventSchema, LogDetails, PayloadKind, READ, SchemaField, TRUNCATE};
+use super::{Event, EventOp, EventSchema, LogDetails, PayloadKind, SchemaField};
 use crate::value::json::{self, ObjectWriter, write_string};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,11 +17,11 @@ pub struct Debezium {
 
 /// Returns Debezium's `op`. A compensation is reported as the change that the undo made, such as `d` for an insert.
 fn op_code(event: &Event) -> &'static str {
-    match (&*event.op, event.undone_op()) {
-        ("insert", _) | (_, Some("delete")) => "c",
-        ("delete", _) | (_, Some("insert")) => "d",
-        (READ, _) => "r",
-        (TRUNCATE, _) => "t",
+    match (&event.op, event.undone_op()) {
+        (EventOp::Insert, _) | (_, Some("delete")) => "c",
+        (EventOp::Delete, _) | (_, Some("insert")) => "d",
+        (EventOp::Read, _) => "r",
+        (EventOp::Truncate, _) => "t",
         _ => "u",
     }
 }
@@ -138,7 +138,7 @@ fn write_source(event: &Event, out: &mut String) {
     object.string("connector", &schema.engine);
     object.string("name", &schema.prefix);
     write_times(&mut object, event.time.as_ref().and_then(|time| time.parse().ok()).unwrap_or_default());
-    object.string("snapshot", if *event.op == *READ { "true" } else { "false" });
+    object.string("snapshot", if event.op == EventOp::Read { "true" } else { "false" });
     if schema.engine == "mysql" {
         write_binlog_source(schema, logged, &mut object)
     } else {

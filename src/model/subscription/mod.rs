@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use super::schema_history::CopiedColumn;
 use super::{Model, Table, catalog};
 use crate::config::{CelFilter, SinkFilter};
-use crate::event::{Audience, Event, Op, PURGE, READ, SchemaField, TRUNCATE, retain_members};
+use crate::event::{Audience, Event, EventOp, SchemaField, retain_members};
 use crate::problem::Problems;
 use crate::rules::{Name, Rules, Setting};
 use crate::value::Equality;
@@ -213,17 +213,16 @@ impl Subscription {
 
     /// A barrier has no row for a filter to read, so it goes unless the filter would refuse it whatever the row.
     fn admit_barrier(&self, event: &mut Arc<Event>, treatment: &TableFilter) -> bool {
-        let delete = Op::Delete.as_str();
         let tenant = self.tenants.first();
         // A sink that gets no reads would take all of its rows for gone at the end of a resync.
-        let (ops, is_resync) = match &*event.op {
-            TRUNCATE => (&[TRUNCATE][..], false),
+        let (ops, is_resync) = match &event.op {
+            EventOp::Truncate => (&[EventOp::Truncate][..], false),
             _ if self.omits_markers => return false,
-            PURGE => (&[delete][..], false),
-            _ => (&[delete, READ][..], true),
+            EventOp::Purge => (&[EventOp::Delete][..], false),
+            _ => (&[EventOp::Delete, EventOp::Read][..], true),
         };
         let passes = |filter: &Arc<CelFilter>| {
-            ops.iter().all(|op| filter.may_pass(op, &event.aggregate, tenant.map(String::as_str)))
+            ops.iter().all(|op| filter.may_pass(op.as_str(), &event.aggregate, tenant.map(String::as_str)))
         };
         if !self.filter.iter().all(passes) {
             return false;

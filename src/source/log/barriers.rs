@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::buffer::Buffer;
 use crate::error::Result;
-use crate::event::{Event, RESYNC_BEGIN};
+use crate::event::{Event, EventOp};
 use crate::source::Parked;
 use crate::store::{Delivery, DeliveryState, HELD, Millis, RetryStore, SinkScope};
 
@@ -97,7 +97,7 @@ impl Barriers {
             return Ok(Decision::Send);
         }
         // A replayed `resync-begin` would follow the resync's rows, so `resync-end` would delete them all.
-        if *event.op == *RESYNC_BEGIN && event.replay.is_some() {
+        if event.op == EventOp::ResyncBegin && event.replay.is_some() {
             return Ok(Decision::DeadLetter(BROKEN_RESYNC));
         }
         // An earlier event can become a dead letter, or be replayed, between two queries. So query the waiting events
@@ -109,7 +109,7 @@ impl Barriers {
             // The table's next barrier has the same ordering key, so it cannot overtake this one.
             let blocks_next_barrier =
                 self.pending.iter().flatten().any(|(table, id)| **table == *event.aggregate && *id > event.id);
-            let is_broken = op == RESYNC_BEGIN || blocks_next_barrier;
+            let is_broken = op == EventOp::ResyncBegin || blocks_next_barrier;
             return Ok(if is_broken {
                 Decision::DeadLetter(BROKEN_RESYNC)
             } else {

@@ -156,7 +156,7 @@ impl Describe for Unspooler {
         let unreadable = || Event {
             id,
             aggregate: aggregate.into(),
-            op: op.into(),
+            op: op.as_str().into(),
             payload: "null".into(),
             send_error: Some("its row in the spool cannot be read".into()),
             ..Event::default()

@@ -16,7 +16,7 @@ use super::protocol::{
 };
 use super::snapshot::{SnapshotKind, now_micros};
 use super::stream_position::StreamPosition;
-use crate::event::{Audience, Event, Lsn, PURGE};
+use crate::event::{Audience, Event, EventOp, Lsn};
 use crate::model::{EventRule, Table};
 use crate::source::CaptureSettings;
 use crate::value::json::ObjectWriter;
@@ -244,7 +244,7 @@ fn purge(
     };
     // A snapshot chunk that is read but unsent may contain the purged rows.
     position.interrupt_snapshot(name);
-    let Some((rule, marker)) = table.events.as_ref().zip(marker(settings, name, PURGE)) else { return false };
+    let Some((rule, marker)) = table.events.as_ref().zip(marker(settings, name, EventOp::Purge)) else { return false };
     let event = |leaf: &&Partition| Some(Event { payload: purge_payload(table, rule, leaf)?, ..marker.clone() });
     let Some(mut purges) = emptied.and_then(|emptied| emptied.iter().map(event).collect::<Option<Vec<_>>>()) else {
         position.request_snapshot(name, SnapshotKind::RESYNC);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::config::Config;
-use crate::event::{Event, EventSchema, Op, OrderKey};
+use crate::event::{Event, EventOp, EventSchema, Op, OrderKey};
 use crate::model::{EventRule, KeyFields, Model, Table};
 use crate::source::event_schema;
 use crate::source::table::Describe;
@@ -22,7 +22,7 @@ struct Known {
     key: KeyFields,
     hash_name: String,
     /// Each operation with the type of its events.
-    types: Vec<[Arc<str>; 2]>,
+    types: Vec<(EventOp, Arc<str>)>,
     shape: Option<Arc<EventSchema>>,
 }
 
@@ -32,7 +32,7 @@ impl Describer {
             let rule = table.events.as_ref();
             let prefix = &config.dispatch.type_prefix;
             let named =
-                |rule: &EventRule| Op::ALL.map(Op::as_str).map(|op| [op.into(), rule.type_of(prefix, name, op).into()]);
+                |rule: &EventRule| Op::ALL.map(|op| (op.into(), rule.type_of(prefix, name, op.as_str()).into()));
             let shape = rule.map(|rule| event_schema::of(config, model, table, &rule.fields, &rule.key));
             let types = rule.into_iter().flat_map(named).collect();
             Known { key: KeyFields::new(table), hash_name: table.hash_name().to_owned(), types, shape }
@@ -58,10 +58,10 @@ impl Describe for Describer {
             true if payload.contains('\n') || payload.contains('\r') => payload.replace(['\n', '\r'], " "),
             true => payload,
         };
-        let named = known.and_then(|known| known.types.iter().find(|[named, _]| **named == op));
-        let [op, event_type] = named
+        let named = known.and_then(|known| known.types.iter().find(|(named, _)| named.as_str() == op));
+        let (op, event_type) = named
             .cloned()
-            .unwrap_or_else(|| [op.as_str().into(), [&*self.type_prefix, &aggregate, &op].join(".").into()]);
+            .unwrap_or_else(|| (op.as_str().into(), [&*self.type_prefix, &aggregate, &op].join(".").into()));
         Event {
             id,
             key: OrderKey::new(known.map_or(&*aggregate, |known| &known.hash_name), subject.as_deref()),

@@ -5,7 +5,7 @@ use expect_test::expect_file;
 use super::events::{SinkSlot, TableSql};
 use super::migration;
 use crate::db::sqlserver::SqlServer;
-use crate::db::sqlserver::snapshots::{script, shop};
+use crate::db::sqlserver::golden::{script, shop};
 use crate::event::OrderKey;
 use crate::model::relay::{Assigner, DoneMarker, Numbering, Relay, RelayIndex};
 use crate::model::system_tables::change_sets::{CLAIMS, OUTBOX_WITH_SETS};

@@ -18,7 +18,7 @@ use super::protocol::{ChangeStream, Image, LargeValues, Message, PartitionStatem
 use super::rename_history::RenameHistory;
 use super::snapshot::{SnapshotKind, now_micros};
 use super::stream_position::StreamPosition;
-use crate::event::{Audience, Event, LogDetails, Op, RESYNC_BEGIN, RESYNC_END};
+use crate::event::{Audience, Event, EventOp, LogDetails, Op};
 use crate::model::system_tables::SYSTEM_TABLE_PREFIX;
 use crate::problem::without_controls;
 use crate::source::{CaptureSettings, Guarded};
@@ -180,7 +180,7 @@ impl ChangeDecoder {
         {
             truncate.audience = Audience::Unbound;
             position.advance(self.context.logged.position);
-            let markers = [RESYNC_BEGIN, RESYNC_END].map(|op| marker(settings, &decoder.aggregate, op));
+            let markers = [EventOp::ResyncBegin, EventOp::ResyncEnd].map(|op| marker(settings, &decoder.aggregate, op));
             let mut markers = Vec::from_iter(markers.into_iter().flatten());
             position.assign_positions(&decoder.aggregate, &mut markers, Audience::BoundToTenant, now_micros());
             self.events.extend(markers);

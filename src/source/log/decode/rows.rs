@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{ChangeContext, OldAndNew};
-use crate::event::{self, Event, EventSchema, LogExtras, Op, OrderKey, READ, TRUNCATE};
+use crate::event::{self, Event, EventOp, EventSchema, LogExtras, Op, OrderKey};
 use crate::model::{EventRule, Field, Table};
 use crate::rules::PayloadMode;
 use crate::source::log::protocol::{CommitId, Image, LargeValues, Relation};
@@ -21,7 +21,7 @@ pub struct RowEvents {
     ops: Vec<Op>,
     mode: PayloadMode,
     /// Pairs of an operation and its event type.
-    types: [[Arc<str>; 2]; 5],
+    types: [(EventOp, Arc<str>); 5],
     /// Each field with its keyring, if its column is encrypted.
     fields: Vec<(Field, Option<Arc<Keyring>>)>,
     key: Vec<usize>,
@@ -68,15 +68,16 @@ impl RowEvents {
             is_key: true,
         }));
         let config = &settings.config;
-        let [insert, update, delete] = Op::ALL.map(Op::as_str);
-        let ops = [insert, update, delete, READ, TRUNCATE];
+        let ops = [EventOp::Insert, EventOp::Update, EventOp::Delete, EventOp::Read, EventOp::Truncate];
         let keys = |field: &Field| table.guards.encrypted.get(&field.column).map(|encrypted| encrypted.keys.clone());
         Ok(Self {
             aggregate: table.aggregate.as_str().into(),
             origin: config.name.as_deref().map(Arc::from),
             ops: rule.ops.clone(),
             mode: rule.mode,
-            types: ops.map(|op| [op.into(), rule.type_of(&config.dispatch.type_prefix, &table.aggregate, op).into()]),
+            types: ops.map(|op| {
+                (op.clone(), rule.type_of(&config.dispatch.type_prefix, &table.aggregate, op.as_str()).into())
+            }),
             schema: event_schema::of(config, &settings.model, table, &fields, &key),
             fields: fields.iter().map(|field| (field.clone(), keys(field))).collect(),
             tenant: table.tenant,
@@ -118,14 +119,14 @@ impl RowEvents {
 
     pub fn read(&self, row: &Image, context: &ChangeContext, out: &mut Vec<Event>) -> Result<(), String> {
         let row = Some(Row(row, None)).filter(|row| self.is_live(row));
-        out.extend(row.map(|row| self.event(READ, row, None, context)).transpose()?);
+        out.extend(row.map(|row| self.event(EventOp::Read, row, None, context)).transpose()?);
         Ok(())
     }
 
     pub fn truncate(&self, context: &ChangeContext) -> Option<Event> {
         self.ops
             .contains(&Op::Delete)
-            .then(|| Event { payload: "null".into(), ..self.envelope(TRUNCATE, None, context) })
+            .then(|| Event { payload: "null".into(), ..self.envelope(EventOp::Truncate, None, context) })
     }
 
     pub fn has_tenants(&self) -> bool {
@@ -146,7 +147,7 @@ impl RowEvents {
             overlay.record(vacated, commit, None, true);
         }
         if let Some((subject, row)) = subject.zip(after) {
-            let read = self.is_live(&row).then(|| self.event(READ, row, None, context).ok()).flatten();
+            let read = self.is_live(&row).then(|| self.event(EventOp::Read, row, None, context).ok()).flatten();
             overlay.record(subject, commit, read, is_new);
         }
     }
@@ -173,7 +174,7 @@ impl RowEvents {
         }
         let mut emit = |op: Op, row, before, context: &ChangeContext, other: Option<Row>| {
             if self.ops.contains(&op) {
-                let mut event = self.event(op.as_str(), row, before, context)?;
+                let mut event = self.event(op.into(), row, before, context)?;
                 if let (Some(logged), Some(other)) = (&mut event.logged, other) {
                     logged.extras.get_or_insert_default().other_key = Some(self.to_json(other, |it| it.is_key)?.0);
                 }
@@ -214,16 +215,16 @@ impl RowEvents {
         old != new && !json::scalar_text(old).zip(json::scalar_text(new)).is_some_and(is_equivalent)
     }
 
-    fn event(&self, op: &'static str, row: Row, before: Option<Row>, context: &ChangeContext) -> Result<Event, String> {
+    fn event(&self, op: EventOp, row: Row, before: Option<Row>, context: &ChangeContext) -> Result<Event, String> {
         let has_changed =
             |column| row.json(column).is_some_and(|new| before.and_then(|old| old.json(column)) != Some(new));
-        let is_wanted = |field: &Field| match (self.mode, op) {
+        let is_wanted = |field: &Field| match (self.mode, &op) {
             _ if field.is_key => true,
-            (PayloadMode::Changed, "update") => has_changed(field.column),
-            (PayloadMode::Keys, _) | (PayloadMode::Changed, "delete") => false,
+            (PayloadMode::Changed, EventOp::Update) => has_changed(field.column),
+            (PayloadMode::Keys, _) | (PayloadMode::Changed, EventOp::Delete) => false,
             _ => true,
         };
-        let mut event = self.envelope(op, self.subject(row), context);
+        let mut event = self.envelope(op.clone(), self.subject(row), context);
         let tenant = self.tenant.and_then(|column| json::scalar_text(row.json(column)?));
         event.tenant = tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned());
         let is_tenant_unknown = self.tenant.is_some_and(|column| row.json(column).is_none());
@@ -239,8 +240,8 @@ impl RowEvents {
         Ok(event)
     }
 
-    fn envelope(&self, op: &str, subject: Option<String>, context: &ChangeContext) -> Event {
-        let [op, event_type] = self.types.iter().find(|[named, _]| **named == *op).unwrap_or(&self.types[0]).clone();
+    fn envelope(&self, op: EventOp, subject: Option<String>, context: &ChangeContext) -> Event {
+        let (op, event_type) = self.types.iter().find(|(named, _)| *named == op).unwrap_or(&self.types[0]).clone();
         Event {
             key: OrderKey::new(&self.aggregate, subject.as_deref()),
             origin: self.origin.clone(),

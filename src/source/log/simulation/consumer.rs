@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::database::TABLES;
-use crate::event::{Event, RESYNC_BEGIN, RESYNC_END, TRUNCATE};
+use crate::event::{Event, EventOp};
 
 #[derive(Default)]
 pub struct Consumer {
@@ -41,15 +41,15 @@ impl Consumer {
         }
         let rows = &mut self.rows[table];
         let resync = &mut self.resyncs[table];
-        match (&*event.op, event.subject.as_ref().map(|key| key.parse().unwrap())) {
-            (TRUNCATE, _) => rows.clear(),
-            (RESYNC_BEGIN, _) => *resync = Some(BTreeSet::new()),
-            (RESYNC_END, _) => {
+        match (&event.op, event.subject.as_ref().map(|key| key.parse().unwrap())) {
+            (EventOp::Truncate, _) => rows.clear(),
+            (EventOp::ResyncBegin, _) => *resync = Some(BTreeSet::new()),
+            (EventOp::ResyncEnd, _) => {
                 if let Some(present) = resync.take() {
                     rows.retain(|key, _| present.contains(key));
                 }
             }
-            ("delete", Some(key)) => _ = rows.remove(&key),
+            (EventOp::Delete, Some(key)) => _ = rows.remove(&key),
             (_, key) => {
                 rows.insert(key.unwrap(), version);
                 if let Some(present) = resync {

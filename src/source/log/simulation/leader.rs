@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::database::{Change, Database, TABLES};
 use super::world::PlantedFault;
-use crate::event::{Event, LogDetails, Lsn, Position, READ, RESYNC_BEGIN, RESYNC_END, TRUNCATE};
+use crate::event::{Event, EventOp, LogDetails, Lsn, Position};
 use crate::source::log::buffer::{Buffer, Capacity};
 use crate::source::log::checkpoint::{Checkpoint, LastCommit};
 use crate::source::log::protocol::{CommitId, KeyPosition};
@@ -41,10 +41,10 @@ struct SnapshotTask {
     batches: VecDeque<Batch>,
 }
 
-fn event(table: usize, op: &str, row: Option<(u8, u64)>) -> Event {
+fn event(table: usize, op: EventOp, row: Option<(u8, u64)>) -> Event {
     Event {
         aggregate: TABLES[table].into(),
-        op: op.into(),
+        op,
         subject: row.map(|(key, _)| key.to_string()),
         payload: row.map_or("null".into(), |(_, version)| version.to_string()),
         ..Event::default()
@@ -116,10 +116,10 @@ impl Leader {
         let is_sent = self.position.admits(TABLES[table], at);
         let (op, row, read) = match what {
             Change::Write { key, version } => {
-                ("update", Some((key, version)), Some(event(table, READ, Some((key, version)))))
+                (EventOp::Update, Some((key, version)), Some(event(table, EventOp::Read, Some((key, version)))))
             }
-            Change::Delete { key, version } => ("delete", Some((key, version)), None),
-            Change::Truncate => (TRUNCATE, None, None),
+            Change::Delete { key, version } => (EventOp::Delete, Some((key, version)), None),
+            Change::Truncate => (EventOp::Truncate, None, None),
         };
         let id = CommitId { lsn: commit.lsn, txid: commit.txid.into() };
         match row {
@@ -157,8 +157,11 @@ impl Leader {
         (task.after, task.has_ended) = (rows.last().map(|(key, _)| **key).or(task.after), rows.len() < limit);
         let has_end = task.has_ended && task.is_resync;
         task.batches.push_back(Batch {
-            end: has_end.then(|| event(task.table, RESYNC_END, None)),
-            reads: rows.iter().map(|(key, version)| event(task.table, READ, Some((**key, **version)))).collect(),
+            end: has_end.then(|| event(task.table, EventOp::ResyncEnd, None)),
+            reads: rows
+                .iter()
+                .map(|(key, version)| event(task.table, EventOp::Read, Some((**key, **version))))
+                .collect(),
             high_watermark: Lsn(database.end),
             visibility,
             after: task.after.map(|key| KeyPosition { order: String::new(), values: vec![key.to_string()] }),
@@ -182,7 +185,11 @@ impl Leader {
                 has_ended: false,
                 batches: VecDeque::new(),
             });
-            return self.position.begin_resync(Some(event(table, RESYNC_BEGIN, None)), self.buffer.end_id(), clock);
+            return self.position.begin_resync(
+                Some(event(table, EventOp::ResyncBegin, None)),
+                self.buffer.end_id(),
+                clock,
+            );
         }
         Vec::new()
     }

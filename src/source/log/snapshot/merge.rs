@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::overlay::Overlay;
 use super::queue::{Snapshot, SnapshotKind, SnapshotProgress};
-use crate::event::{Audience, Event, LogDetails, Lsn, Position, RESYNC_BEGIN};
+use crate::event::{Audience, Event, EventOp, LogDetails, Lsn, Position};
 use crate::source::log::checkpoint::SnapshotStatus;
 use crate::source::log::protocol::{KeyPosition, Visibility};
 use crate::source::log::stream_position::StreamPosition;
@@ -175,7 +175,7 @@ impl StreamPosition {
                 ..LogDetails::default()
             });
             self.checkpoint.last_number = number;
-            if *event.op == *RESYNC_BEGIN {
+            if event.op == EventOp::ResyncBegin {
                 self.checkpoint.sent.resync = number;
             }
         }

@@ -25,7 +25,7 @@ use super::session::Session;
 use super::stream_position::StreamPosition;
 use super::table_state::TableState;
 use crate::error::Error;
-use crate::event::{Event, Lsn, RESYNC_BEGIN};
+use crate::event::{Event, EventOp, Lsn};
 use crate::source::CaptureSettings;
 use progress_bar::ProgressReporter;
 use task::{CHUNK, SnapshotTask, TaskReport};
@@ -127,7 +127,7 @@ impl SnapshotCoordinator {
         };
         tasks.spawn(task.run());
         let progress = ProgressReporter::new(&table);
-        let begin = marker(&session.settings(), &table, RESYNC_BEGIN);
+        let begin = marker(&session.settings(), &table, EventOp::ResyncBegin);
         self.running = Some(RunningTask { table, reports, batch: None, waiting_since: None, progress, _task: tasks });
         position.begin_resync(begin, session.buffer.lock().end_id(), now_micros())
     }

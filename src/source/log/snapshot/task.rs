@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use super::merge::{Batch, now_micros};
 use super::queue::{Snapshot, SnapshotKind};
 use crate::error::{Error, Result};
-use crate::event::{Event, LogDetails, Lsn, Position, RESYNC_END};
+use crate::event::{Event, EventOp, LogDetails, Lsn, Position};
 use crate::model::catalog::Column;
 use crate::source::log::cascades::{Node, RowReader};
 use crate::source::log::decode::{ChangeContext, TableDecoder};
@@ -202,7 +202,7 @@ impl SnapshotTask {
                 }
                 if let Some(last) = last {
                     *self.idle_reader.lock() = Some(reader);
-                    let end = marker(&settings, &self.table, RESYNC_END).filter(|_| is_resync);
+                    let end = marker(&settings, &self.table, EventOp::ResyncEnd).filter(|_| is_resync);
                     return Ok(TaskReport::Batch(Box::new(Batch { end, is_last, ..last })));
                 }
             }

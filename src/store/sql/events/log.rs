@@ -14,7 +14,7 @@ use super::{SqlOutbox, commit_after};
 use crate::db::sql::{Clauses, Driver, NewRows, Query, Session, Upsert};
 use crate::db::{Access, Lock};
 use crate::error::{Error, Result};
-use crate::event::{Event, Lsn, OrderKey, Position, RESYNC_END};
+use crate::event::{Event, EventOp, Lsn, OrderKey, Position};
 use crate::model::system_tables::{IS_BARRIER, LOG_PREFIX};
 use crate::runtime::instance::LeaseOwner;
 use crate::store::sql::{integer, integers};
@@ -115,7 +115,8 @@ impl<D: Driver> SqlOutbox<D> {
         let dead = self.dead_letters(sink, "b.aggregate", ["b.place", "b.id"]);
         format!(
             "SELECT aggregate, id FROM {outbox} b WHERE {IS_BARRIER} AND {holds_up} \
-             AND NOT (op = '{RESYNC_END}' AND EXISTS (SELECT 1 FROM {dead}))"
+             AND NOT (op = '{}' AND EXISTS (SELECT 1 FROM {dead}))",
+            EventOp::ResyncEnd.as_str()
         )
     }
 
@@ -394,13 +395,13 @@ impl<D: Driver> RetryStore for SqlOutbox<D> {
         Ok(!self.read(Query::of_integers(D::select_first(1, &query), params, 1)).await?.is_empty())
     }
 
-    async fn first_dead(&self, sink: &SinkScope, table: &str, ids: Range<i64>) -> Result<Option<String>> {
+    async fn first_dead(&self, sink: &SinkScope, table: &str, ids: Range<i64>) -> Result<Option<EventOp>> {
         let mut params = Vec::new();
         let [start, end] = [ids.start, ids.end].map(|id| D::integer(&mut params, id));
         let table = D::text(&mut params, table);
         let query = format!("e.op FROM {} ORDER BY e.aggregate, e.id", self.dead_letters(sink, &table, [&start, &end]));
         let row = self.read(Query::new(D::select_first(1, &query), params, vec![Kind::Text])).await?.pop();
-        Ok(row.and_then(|mut row| row.pop()?.into_text()))
+        Ok(row.and_then(|mut row| Some((*row.pop()?.as_text()?).into())))
     }
 
     async fn release_held(&self, sink: &SinkScope) -> Result<()> {

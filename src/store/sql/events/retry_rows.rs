@@ -31,7 +31,7 @@ impl<D: Driver> SqlOutbox<D> {
             let place =
                 event.logged.as_ref().and_then(|logged| logged.resync_start).unwrap_or(at.ordinal.cast_signed());
             let numbers = [event.id, at.lsn.0.cast_signed(), place].map(Value::Int);
-            let texts = [&*event.public_id().to_string(), &event.aggregate, &event.op].map(Value::text);
+            let texts = [&*event.public_id().to_string(), &event.aggregate, event.op.as_str()].map(Value::text);
             let rest = [Value::optional_text(event.time.as_deref()), Value::text(json.map_err(Error::internal)?)];
             rows.push(numbers.into_iter().chain(texts).chain(rest).collect());
         }

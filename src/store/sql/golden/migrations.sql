@@ -31,6 +31,7 @@ IF OBJECT_ID(N'"dbo"."__afterword_deliveries"', N'U') IS NULL CREATE TABLE "dbo"
     "uncovered" nvarchar(max) COLLATE Latin1_General_BIN2 NULL,
     "tracked" bit NOT NULL DEFAULT 0,
     "replays_whole" bit NOT NULL DEFAULT 0,
+    "finished" nvarchar(max) COLLATE Latin1_General_BIN2 NULL,
     PRIMARY KEY (event_id, sink_id)
 )
 

@@ -125,7 +125,7 @@ fn reads_match_golden_file() {
         Select { lock: Some(Lock::RowAndKey), max_rows: Some(9), ..children() },
         Select { page, ..children() },
     ];
-    expect_file!["snapshots/reads.sql"].assert_eq(&script(selects.iter().map(select::rows)));
+    expect_file!["golden/reads.sql"].assert_eq(&script(selects.iter().map(select::rows)));
 }
 
 #[test]
@@ -159,7 +159,7 @@ fn writes_match_golden_file() {
             Op::Delete => writer.delete().into(),
         });
     }
-    expect_file!["snapshots/writes.sql"].assert_eq(&script(queries));
+    expect_file!["golden/writes.sql"].assert_eq(&script(queries));
 }
 
 #[test]

@@ -16,6 +16,7 @@ mod inherited_guards;
 mod instances;
 mod leaks;
 mod limits;
+mod many_sinks;
 mod migrations;
 mod operating;
 mod orphans;

@@ -15,6 +15,7 @@ mod moved_secrets;
 mod partitions;
 mod recovery;
 mod relaying;
+mod reloading;
 mod resyncs;
 mod schemas;
 mod setup;

@@ -109,7 +109,8 @@ async fn a_new_sink_does_not_inherit_what_a_retired_one_finished(engine: Engine)
     app.db.add_events(20, "n % 5", 0).await;
     await_backlogs(&app, |sink| if sink == "hook" { 20 } else { 0 }).await;
     app.configure("sinks.old = {}");
-    app.restart().await;
+    assert!(app.reload().await);
+    app.db.await_count("__afterword_leases", 1).await;
     app.succeed(&["sinks", "retire", "old"]);
 
     app.configure(&file_sink("new", ""));

@@ -1,9 +1,9 @@
-# Example Prometheus rules, for a scrape job called "afterword". Fit the thresholds to your traffic.
+# Example Prometheus rules, for a scrape job called "afterword". Adjust the thresholds to your traffic.
 # The metrics are described in operations.md.
 groups:
   - name: afterword
     rules:
-      # With no instance up, none of the other alerts has anything to look at.
+      # While no instance is up, the other alerts have no metrics and cannot fire.
       - alert: AfterwordDown
         expr: absent(up{job="afterword"} == 1)
         for: 2m

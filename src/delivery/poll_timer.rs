@@ -10,7 +10,7 @@ const READ_SPACING: Millis = 2;
 pub struct PollTimer {
     /// `Millis::MAX` while only a commit can call for a read.
     pub read_at: Millis,
-    last_read: Millis,
+    pub last_read: Millis,
     spacing: Millis,
 }
 

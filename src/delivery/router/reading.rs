@@ -13,6 +13,9 @@ use crate::store::{Millis, SinkSet};
 /// that a single stalled sink cannot reach it.
 const UNSTORED_CHUNKS: usize = 8;
 
+/// How long a reader waits for another's read in order to merge with it. That read may be failing for its own sinks.
+const REJOIN_WAIT: Millis = 250;
+
 pub type ReaderId = u64;
 
 #[derive(Clone)]
@@ -73,22 +76,24 @@ impl<S: Clone> Router<S> {
         let mut next = 0;
         while let Some((&id, _)) = self.readers.range(next..).find(|(_, reader)| is_due(reader)) {
             next = id + 1;
-            if self.rejoin(id) {
+            if self.rejoin(now, id) {
                 commands.extend(self.start_read(now, id));
             }
         }
     }
 
     /// Merges the readers that are at the end of the table. Returns `false` if this one has to wait for another's read.
-    fn rejoin(&mut self, id: ReaderId) -> bool {
+    fn rejoin(&mut self, now: Millis, id: ReaderId) -> bool {
         let is_partner = |other: &ReaderId, reader: &Reader| *other != id && reader.is_at_end;
         if !self.readers[&id].is_at_end {
             return true;
         }
-        if self.readers.iter().any(|(other, reader)| is_partner(other, reader) && reader.is_reading()) {
+        let is_about_to_return = |reader: &Reader| reader.is_reading() && now - reader.timer.last_read < REJOIN_WAIT;
+        if self.readers.iter().any(|(other, reader)| is_partner(other, reader) && is_about_to_return(reader)) {
             return false;
         }
-        for (_, other) in Vec::from_iter(self.readers.extract_if(.., |other, reader| is_partner(other, reader))) {
+        let idle = self.readers.extract_if(.., |other, reader| is_partner(other, reader) && !reader.is_reading());
+        for (_, other) in Vec::from_iter(idle) {
             let reader = self.reader(id);
             reader.members.extend(other.members);
             reader.position.cursor.merge(&other.position.cursor);

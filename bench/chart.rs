@@ -1,4 +1,4 @@
-//! Draws the manual's chart from the manual's table, so that the two cannot differ.
+//! Draws `docs/performance.svg` from the results table in `docs/performance.md`, so that the two cannot differ.
 
 use std::fmt::Write;
 
@@ -13,34 +13,35 @@ const STYLE: &str = "text { font: 13px system-ui, sans-serif; fill: #1f2328 } .w
 const WIDTH: usize = 720;
 const LONGEST_BAR: f64 = 460.0;
 const BARS_LEFT: f64 = 130.0;
-const LINE: usize = 22;
+const LINE_HEIGHT: usize = 22;
 
 pub fn draw() -> Result<()> {
     let page = std::fs::read_to_string(PAGE)?;
-    let (mut shapes, mut top) = (String::new(), 0);
+    let mut shapes = String::new();
+    let mut top = 0;
     for line in page.lines() {
         let cells = Vec::from_iter(line.split('|').map(str::trim));
-        let [_, work, own, _, _, peer, other, _, _, ratio, ..] = cells[..] else { continue };
+        let [_, workload, our_rate, _, _, peer, peer_rate, _, _, ratio, ..] = cells[..] else { continue };
         if !PEERS.contains(&peer) {
             continue;
         }
-        let (own, other): (f64, f64) = (own.parse()?, other.parse()?);
+        let our_rate: f64 = our_rate.parse()?;
+        let peer_rate: f64 = peer_rate.parse()?;
         let ratio = ratio.split(' ').next().context("a row has no ratio")?;
-        top += LINE + 10;
-        writeln!(shapes, r#"<text class="work" x="16" y="{top}">{work}: {ratio} ×</text>"#)?;
-        for (name, class, rate) in [("Afterword", "own", own), (peer, "peer", other)] {
-            top += LINE;
-            let (length, bar_top) = (LONGEST_BAR * rate / own.max(other), top - 13);
+        top += LINE_HEIGHT + 10;
+        writeln!(shapes, r#"<text class="work" x="16" y="{top}">{workload}: {ratio} ×</text>"#)?;
+        for (name, class, rate) in [("Afterword", "own", our_rate), (peer, "peer", peer_rate)] {
+            top += LINE_HEIGHT;
+            let length = LONGEST_BAR * rate / our_rate.max(peer_rate);
+            let bar_top = top - 13;
             let label_left = BARS_LEFT + length + 8.0;
             writeln!(shapes, r#"<text x="16" y="{top}">{name}</text>"#)?;
-            writeln!(
-                shapes,
-                r#"<rect class="{class}" x="{BARS_LEFT}" y="{bar_top}" width="{length:.0}" height="16" rx="2"/>"#
-            )?;
+            let bar = format!(r#"x="{BARS_LEFT}" y="{bar_top}" width="{length:.0}" height="16" rx="2""#);
+            writeln!(shapes, r#"<rect class="{class}" {bar}/>"#)?;
             writeln!(shapes, r#"<text x="{label_left:.0}" y="{top}">{rate} a second</text>"#)?;
         }
     }
-    let height = top + LINE;
+    let height = top + LINE_HEIGHT;
     let chart = format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 {WIDTH} {height}\" width=\"{WIDTH}\" role=\"img\">\n\
          <title>Afterword beside its peers, on PostgreSQL</title>\n<style>{STYLE}</style>\n\

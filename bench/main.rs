@@ -1,46 +1,48 @@
-//! Afterword beside the databases' own tools and its peers, on the same work in the same run. Start it with `bench/run`.
+//! Benchmarks Afterword against baselines: the databases' own tools, and peer products. Start it with `bench/run`.
 
 mod chart;
+mod harness;
 mod report;
-mod rig;
-mod works;
+mod workloads;
 
 use anyhow::{Result, ensure};
 
-use rig::{Engine, Setup};
-use works::{
+use harness::{self as rig, Engine, Setup};
+use workloads::{
     aged, batch, binlog, brokers, change_sets, console, delivery, drain, growth, latency, log, outage, reads, sinks,
     snapshot, writes,
 };
 
-const WORKS: &str = "writes batch reads drain webhook nats kafka log snapshot latency growth aged sets faults outage wide \
+const WORKLOADS: &str = "writes batch reads drain webhook nats kafka log snapshot latency growth aged sets faults outage wide \
     instances sinks large console idle";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let named = Vec::from_iter(std::env::args().skip(1).filter(|argument| !argument.starts_with('-')));
-    if named == ["chart"] {
+    let arguments = Vec::from_iter(std::env::args().skip(1).filter(|argument| !argument.starts_with('-')));
+    if arguments == ["chart"] {
         return chart::draw();
     }
-    let (works, engines) = (Vec::from_iter(WORKS.split(' ')), Engine::ALL.map(Engine::name));
-    let is_known = |name: &String| works.contains(&&**name) || engines.contains(&&**name);
-    ensure!(named.iter().all(is_known), "name some of {works:?} and of {engines:?}, or none");
+    let workloads = Vec::from_iter(WORKLOADS.split(' '));
+    let engines = Engine::ALL.map(Engine::name);
+    let is_known = |name: &String| workloads.contains(&&**name) || engines.contains(&&**name);
+    ensure!(arguments.iter().all(is_known), "name some of {workloads:?} and of {engines:?}, or none");
+    // If no argument names a workload, all workloads run. The same goes for the engines.
     let is_wanted = |name: &str, among: &[&str]| {
-        named.iter().any(|it| it == name) || !named.iter().any(|it| among.contains(&&**it))
+        arguments.iter().any(|it| it == name) || !arguments.iter().any(|it| among.contains(&&**it))
     };
     for engine in Engine::ALL.into_iter().filter(|engine| is_wanted(engine.name(), &engines)) {
         let setup = Setup::emitting(engine, "events").await?;
         report::begin(&setup.sql.version().await?)?;
-        for work in works.iter().filter(|work| is_wanted(work, &works)) {
-            measure(work, &setup).await?;
+        for workload in workloads.iter().filter(|workload| is_wanted(workload, &workloads)) {
+            measure(workload, &setup).await?;
         }
         report::end();
     }
     Ok(())
 }
 
-async fn measure(work: &str, setup: &Setup) -> Result<()> {
-    match (work, setup.engine) {
+async fn measure(workload: &str, setup: &Setup) -> Result<()> {
+    match (workload, setup.engine) {
         ("writes", _) => writes::measure(setup).await,
         ("batch", _) => batch::measure(setup).await,
         ("reads", _) => reads::measure(setup).await,

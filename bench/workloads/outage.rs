@@ -1,13 +1,13 @@
-//! What the log's events cost while they wait for a sink that is down.
+//! The disk space and throughput that log events cost while they wait for a sink that is down.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::log::{end_of_log, restart};
-use crate::report::{self, Rival, compare};
-use crate::rig::{Engine, Meter, NO_SNAPSHOT, Receiver, Sample, Setup};
+use super::log::{end_of_log, start_empty};
+use crate::harness::{Engine, Meter, NO_SNAPSHOT, Receiver, Sample, Setup};
+use crate::report::{self, Baseline, compare};
 
 const EVENTS: usize = 1_000_000;
 const OUTAGE: Duration = Duration::from_mins(1);
@@ -20,15 +20,14 @@ const PAYLOAD_BYTES: &str = "SELECT sum(octet_length(row_to_json(orders)::text))
 
 pub async fn disk() -> Result<()> {
     let setup = &Setup::logging(Engine::Postgres, "outage").await?;
-    wait_on_disk(setup, "refused connections", Receiver::down()?).await?;
-    wait_on_disk(setup, "answered 503", Receiver::unavailable()?).await?;
+    disk_during_outage(setup, "refused connections", Receiver::down()?).await?;
+    disk_during_outage(setup, "answered 503", Receiver::unavailable()?).await?;
     setup.drop_slots().await
 }
 
-/// The rows have random values, so that they compress no better than real ones.
-async fn wait_on_disk(setup: &Setup, fault: &str, mut receiver: Receiver) -> Result<()> {
-    setup.reset("").await?;
-    restart(setup, NO_SNAPSHOT).await?;
+/// Measures the disk used during an outage. The rows have random values, so they compress no better than real ones.
+async fn disk_during_outage(setup: &Setup, fault: &str, mut receiver: Receiver) -> Result<()> {
+    start_empty(setup).await?;
     let rows = format!(
         "INSERT INTO orders (customer_id, status, total, created_at)
          SELECT n, md5(n::text), random() * 1000, now() - random() * interval '1 year' FROM generate_series(1, {EVENTS}) AS n"
@@ -38,15 +37,16 @@ async fn wait_on_disk(setup: &Setup, fault: &str, mut receiver: Receiver) -> Res
 
     let server = setup.serve(&format!("{NO_SNAPSHOT}\n{}", receiver.sink("hook", "")))?;
     tokio::time::sleep(OUTAGE).await;
-    await_slot(setup, &end).await?;
+    setup.await_count(&format!("pg_replication_slots WHERE confirmed_flush_lsn >= '{end}'"), 1).await?;
     let stored = setup.sql.text(SYSTEM_TABLES_BYTES).await?.parse::<f64>()? / 1e6;
     let payloads = setup.sql.text(PAYLOAD_BYTES).await?.parse::<f64>()? / 1e6;
     let parked = setup.sql.count("__afterword_spool").await?;
 
     receiver.recover()?;
-    let meter = Meter::start_on(&server)?;
+    let meter = Meter::start_on(&server.process)?;
     let arrived = receiver.await_events(EVENTS).await?;
-    let (took, Sample { process, .. }) = (meter.elapsed(), meter.sample_of(&server, EVENTS)?);
+    let took = meter.elapsed();
+    let Sample { process, .. } = meter.sample_of(&server.process, EVENTS)?;
     let customers = HashSet::<_>::from_iter(arrived.into_iter().map(|(customer, _)| customer));
     ensure!(customers.len() == EVENTS, "some events came twice, and others never");
     report::note(format!(
@@ -58,10 +58,6 @@ async fn wait_on_disk(setup: &Setup, fault: &str, mut receiver: Receiver) -> Res
     Ok(())
 }
 
-async fn await_slot(setup: &Setup, end: &str) -> Result<()> {
-    setup.await_count(&format!("pg_replication_slots WHERE confirmed_flush_lsn >= '{end}'"), 1).await
-}
-
 pub async fn wide_rows() -> Result<()> {
     let setup = &Setup::logging(Engine::Postgres, "wide").await?;
     let repetitive = format!("SELECT repeat('x', {WIDE_BYTES})");
@@ -69,9 +65,9 @@ pub async fn wide_rows() -> Result<()> {
     for (kind, text) in [("one letter", repetitive), ("random digits", random)] {
         setup.sql.run(&format!("CREATE TABLE source (text) AS {text}")).await?;
         compare(&format!("Twenty 50 MB rows of {kind}, while a second sink is down"), async || {
-            let alone = Rival::new("No second sink", wide_beside(setup, "").await?, 0.7);
+            let baseline = Baseline::new("No second sink", deliver_wide_rows(setup, "").await?, 0.7);
             let down = Receiver::down()?;
-            Ok((vec![alone], wide_beside(setup, &down.sink("second", "")).await?))
+            Ok((vec![baseline], deliver_wide_rows(setup, &down.sink("second", "")).await?))
         })
         .await?;
         setup.sql.run("DROP TABLE source").await?;
@@ -79,17 +75,17 @@ pub async fn wide_rows() -> Result<()> {
     setup.drop_slots().await
 }
 
-/// From before the process starts until the healthy sink has the last row.
-async fn wide_beside(setup: &Setup, second_sink: &str) -> Result<Sample> {
-    setup.reset("").await?;
-    restart(setup, NO_SNAPSHOT).await?;
+/// Measures from before the process starts until the healthy sink has received the last row.
+async fn deliver_wide_rows(setup: &Setup, second_sink: &str) -> Result<Sample> {
+    start_empty(setup).await?;
     for customer in 0..WIDE_ROWS {
         let row = format!("INSERT INTO orders (customer_id, status, total) SELECT {customer}, text, 0 FROM source");
         setup.sql.run(&row).await?;
     }
     setup.settle().await?;
-    let (receiver, meter) = (Receiver::answering_after(Duration::ZERO)?, Meter::start()?);
+    let receiver = Receiver::answering_after(Duration::ZERO)?;
+    let meter = Meter::start()?;
     let server = setup.serve(&format!("{NO_SNAPSHOT}\n{}{second_sink}", receiver.sink("first", "")))?;
     receiver.await_events(WIDE_ROWS).await?;
-    meter.sample_of(&server, WIDE_ROWS)
+    meter.sample_of(&server.process, WIDE_ROWS)
 }

@@ -1,4 +1,4 @@
-//! A NATS server, or Tansu, a Kafka broker, with its store on disk.
+//! A message broker that stores its data on disk: a NATS server, or Tansu for Kafka.
 
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::process::Command;
@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
-use super::{PATIENCE, Process};
+use super::{Process, TIMEOUT};
 
 pub struct Broker {
     pub address: String,
     _process: Process,
-    _store: TempDir,
+    _directory: TempDir,
 }
 
 impl Broker {
@@ -28,15 +28,16 @@ impl Broker {
     }
 
     fn start(line: &str) -> Result<Self> {
-        let (address, store) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?, tempfile::tempdir()?);
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        let directory = tempfile::tempdir()?;
         let line = line.replace("{port}", &address.port().to_string());
         let words = Vec::from_iter(line.split(' '));
-        let (process, started) =
-            (Process::start(Command::new(words[0]).args(&words[1..]).current_dir(&store))?, Instant::now());
+        let process = Process::start(Command::new(words[0]).args(&words[1..]).current_dir(&directory))?;
+        let started = Instant::now();
         while TcpStream::connect(address).is_err() {
-            ensure!(started.elapsed() < PATIENCE, "{} did not start", words[0]);
+            ensure!(started.elapsed() < TIMEOUT, "{} did not start", words[0]);
             std::thread::sleep(Duration::from_millis(20));
         }
-        Ok(Self { address: address.to_string(), _process: process, _store: store })
+        Ok(Self { address: address.to_string(), _process: process, _directory: directory })
     }
 }

@@ -35,12 +35,12 @@ impl Engine {
         }
     }
 
-    /// Most targets are set for PostgreSQL alone.
+    /// Returns `ratio` on PostgreSQL and `None` otherwise, because most targets are set only for PostgreSQL.
     pub fn target(self, ratio: f64) -> Option<f64> {
         self.pick(Some(ratio), None, None)
     }
 
-    /// A table of `n`, from 1 to `count`.
+    /// Returns a FROM clause whose column `n` counts from 1 to `count`.
     pub fn numbers(self, count: usize) -> String {
         self.pick(
             format!("generate_series(1, {count}) AS n"),
@@ -78,7 +78,7 @@ impl Sql {
         Ok(())
     }
 
-    /// Prepared once, and run with one parameter or none. Gives the number of rows that came back.
+    /// Runs a statement that is prepared once and has at most one parameter. Returns the number of result rows.
     pub async fn run_prepared(&self, statement: &str, parameter: Option<u32>) -> Result<usize> {
         Ok(match self {
             Self::Postgres(_) => anyhow::bail!("pgbench is PostgreSQL's plain client"),
@@ -95,7 +95,7 @@ impl Sql {
         })
     }
 
-    /// The first column, as text.
+    /// Returns the first column of each row, as text.
     pub async fn texts(&self, query: &str) -> Result<Vec<String>> {
         Ok(match self {
             Self::Postgres(client) => {

@@ -1,12 +1,12 @@
-//! What waiting costs, and how soon the next event arrives, with an outbox that is empty or long in use.
+//! Idle CPU use and write-to-delivery time, with an outbox that contains millions of dispatched events.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
 use super::writes::{INSERT, order};
-use crate::report::{self, Rival, compare};
-use crate::rig::{Client, EVENTS_FILE, FILE_SINK, Meter, Sample, Server, Setup, processor_time};
+use crate::harness::{Client, EVENTS_FILE, FILE_SINK, Meter, Sample, Server, Setup, processor_time};
+use crate::report::{self, Baseline, compare};
 
 pub const AGED_ROWS: usize = 5_000_000;
 const EVENTS: usize = 1000;
@@ -26,7 +26,7 @@ pub async fn measure(aged: &Setup) -> Result<()> {
     age(aged).await?;
     let servers = [new.serve(FILE_SINK)?, aged.serve(FILE_SINK)?];
     compare("Write to arrival, after five million events", async || {
-        let empty = Rival::new("An empty outbox", round_trips(&new, &servers[0]).await?, None);
+        let empty = Baseline::new("An empty outbox", round_trips(&new, &servers[0]).await?, None);
         Ok((vec![empty], round_trips(aged, &servers[1]).await?))
     })
     .await
@@ -45,17 +45,17 @@ pub async fn idle(setup: &Setup) -> Result<()> {
     tokio::time::sleep(IDLE_TIME).await;
     let after = spent()?;
     let [own, database] = [0, 1].map(|at| 100.0 * (after[at] - before[at]).div_duration_f64(IDLE_TIME));
-    report::note(format!(
-        "Idle, Afterword takes {own:.2}% of a core, and its connections in PostgreSQL {database:.2}%."
-    ));
+    let note = format!("Idle, Afterword takes {own:.2}% of a core, and its connections in PostgreSQL {database:.2}%.");
+    report::note(note);
     Ok(())
 }
 
-/// The inverse of the mean time from a write's request to its line in the file.
+/// Writes one row at a time. The rate is the inverse of the mean time from a request to its line in the file.
 async fn round_trips(setup: &Setup, server: &Server) -> Result<Sample> {
     std::fs::write(setup.path(EVENTS_FILE), "")?;
     let length = || std::fs::metadata(setup.path(EVENTS_FILE)).map(|file| file.len());
-    let (mut client, meter) = (Client::connect(server).await?, Meter::start_on(server)?);
+    let mut client = Client::connect(server).await?;
+    let meter = Meter::start_on(&server.process)?;
     for _ in 0..EVENTS {
         let before = length()?;
         client.send(INSERT.query, &order(1)).await?;
@@ -64,7 +64,7 @@ async fn round_trips(setup: &Setup, server: &Server) -> Result<Sample> {
             std::thread::sleep(Duration::from_micros(100));
         }
     }
-    let sample = meter.sample_of(server, EVENTS)?;
+    let sample = meter.sample_of(&server.process, EVENTS)?;
     setup.await_delivery().await?;
     setup.check_delivered(EVENTS, "/id").map(|()| sample)
 }

@@ -1,12 +1,12 @@
-//! One row by its key, from many connections.
+//! Reads of one row by its key, from many connections.
 
 use std::future::ready;
 
 use anyhow::{Result, ensure};
 
 use super::load::{self, Request};
-use crate::report::{Rival, compare};
-use crate::rig::{Engine, NO_SINK, Setup, Sql};
+use crate::harness::{Engine, NO_SINK, Setup, Sql};
+use crate::report::{Baseline, compare};
 
 const ROWS: u32 = 100_000;
 const SELECT: &str = "SELECT id, customer_id, status, total, created_at FROM orders WHERE id =";
@@ -37,11 +37,11 @@ pub async fn measure(setup: &Setup) -> Result<()> {
     compare("Reads by key", async || {
         let (own, _) = load::over_http(&setup.serve(NO_SINK)?, &READ, ready(Ok(()))).await?;
         let Some(peer) = &peer else {
-            return Ok((vec![Rival::new("A plain client", load::plain_client(setup, select).await?.0, None)], own));
+            return Ok((vec![Baseline::new("A plain client", load::plain_client(setup, select).await?.0, None)], own));
         };
         let (plain, _) = load::pgbench(setup, &format!("\\set id random(1, {ROWS})\n{SELECT} :id;"))?;
         let (peer, _) = load::over_http(peer, &PEER_READ, ready(Ok(()))).await?;
-        Ok((vec![Rival::new("`pgbench`", plain, 0.5), Rival::new("PostGraphile", peer, 5.0)], own))
+        Ok((vec![Baseline::new("`pgbench`", plain, 0.5), Baseline::new("PostGraphile", peer, 5.0)], own))
     })
     .await
 }

@@ -1,4 +1,4 @@
-//! Time, processor time and memory, as Linux counts them.
+//! Measures elapsed time, CPU time and peak memory, using Linux's `/proc`.
 
 use std::time::{Duration, Instant};
 
@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 
 use super::Process;
 
-/// One turn at a work. Processor time is for each row, request or event.
+/// The result of one run of a workload. CPU times are in microseconds per row, request or event.
 #[derive(Clone, Copy)]
 pub struct Sample {
     pub per_second: f64,
-    /// Of everything on the machine: the database and the load too.
+    /// The CPU time of the whole machine, including the database and the load generator.
     pub machine_micros: f64,
     pub process: Option<Usage>,
 }
@@ -28,7 +28,7 @@ pub struct Meter {
 }
 
 impl Meter {
-    /// Before the process starts, if there is one.
+    /// Starts measuring. For a process that is already running, use `start_on`.
     pub fn start() -> Result<Self> {
         Ok(Self { machine: machine_time()?, process: Duration::ZERO, started: Instant::now() })
     }
@@ -43,7 +43,7 @@ impl Meter {
 
     pub fn sample(&self, count: usize) -> Result<Sample> {
         let per_second = count as f64 / self.elapsed().as_secs_f64();
-        Ok(Sample { per_second, machine_micros: each(machine_time()? - self.machine, count), process: None })
+        Ok(Sample { per_second, machine_micros: micros_per_item(machine_time()? - self.machine, count), process: None })
     }
 
     pub fn sample_of(&self, process: &Process, count: usize) -> Result<Sample> {
@@ -51,27 +51,27 @@ impl Meter {
         let status = std::fs::read_to_string(format!("/proc/{}/status", process.id()))?;
         let kibibytes = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
         let peak_mebibytes = kibibytes.context("the process has ended")?.parse::<f64>()? / 1024.0;
-        let micros = each(processor_time(process.id())? - self.process, count);
+        let micros = micros_per_item(processor_time(process.id())? - self.process, count);
         Ok(Sample { process: Some(Usage { micros, peak_mebibytes }), ..sample })
     }
 }
 
-fn each(time: Duration, count: usize) -> f64 {
+fn micros_per_item(time: Duration, count: usize) -> f64 {
     time.as_micros() as f64 / count as f64
 }
 
 pub fn processor_time(process: u32) -> Result<Duration> {
     let line = std::fs::read_to_string(format!("/proc/{process}/stat"))?;
-    ticks(line.rsplit_once(") ").context("the process has no name")?.1, &[11, 12])
+    sum_ticks(line.rsplit_once(") ").context("the process has no name")?.1, &[11, 12])
 }
 
-/// All but what was idle, waiting for the disk, or taken by another virtual machine.
+/// Returns the machine's CPU time, excluding idle, I/O wait and steal time.
 fn machine_time() -> Result<Duration> {
-    ticks(&std::fs::read_to_string("/proc/stat").context("the benchmark runs on Linux only")?, &[1, 2, 3, 6, 7])
+    sum_ticks(&std::fs::read_to_string("/proc/stat").context("the benchmark runs on Linux only")?, &[1, 2, 3, 6, 7])
 }
 
-/// The sum of some of a line's fields, which are hundredths of a second.
-fn ticks(line: &str, places: &[usize]) -> Result<Duration> {
-    let fields = line.split_whitespace().enumerate().filter(|(place, _)| places.contains(place));
+/// Sums the fields of `line` at `indexes`, which count ticks of 10 ms.
+fn sum_ticks(line: &str, indexes: &[usize]) -> Result<Duration> {
+    let fields = line.split_whitespace().enumerate().filter(|(index, _)| indexes.contains(index));
     Ok(Duration::from_millis(10 * fields.map(|(_, field)| field.parse::<u64>()).sum::<Result<u64, _>>()?))
 }

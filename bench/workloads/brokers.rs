@@ -1,4 +1,4 @@
-//! A backlog, from the outbox to NATS and to Kafka.
+//! Draining a backlog from the outbox to NATS and to Kafka.
 
 use std::future::ready;
 use std::time::Duration;
@@ -13,18 +13,18 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 
 use super::drain::{EVENTS, drain, into_the_file};
-use crate::report::{Rival, compare};
-use crate::rig::{Broker, EVENTS_FILE, Meter, Sample, Setup};
+use crate::harness::{Broker, EVENTS_FILE, Meter, Sample, Setup};
+use crate::report::{Baseline, compare};
 
-/// Fewer, since the broker is slow.
+/// The Kafka workload has fewer events than the others, because Tansu is slow.
 const RECORDS: usize = 50_000;
-/// The most that a sink's `concurrency` can be.
+/// The maximum of a sink's `concurrency`.
 const IN_FLIGHT: usize = 1024;
 const CONTENT_TYPE: &str = "application/cloudevents+json";
 const STREAM: &str = "events";
 
 pub async fn nats(setup: &Setup) -> Result<()> {
-    beside_its_client("Draining to NATS JetStream", setup, EVENTS, ("`async-nats`", publish), async || {
+    against_client("Draining to NATS JetStream", setup, EVENTS, ("`async-nats`", publish), async || {
         let (broker, jetstream) = new_stream().await?;
         let sink =
             format!("sinks.bus = {{ type = 'nats', url = 'nats://{}', concurrency = {IN_FLIGHT} }}", broker.address);
@@ -35,11 +35,11 @@ pub async fn nats(setup: &Setup) -> Result<()> {
 }
 
 pub async fn kafka(setup: &Setup) -> Result<()> {
-    beside_its_client("Draining to Kafka", setup, RECORDS, ("librdkafka", produce), async || {
+    against_client("Draining to Kafka", setup, RECORDS, ("librdkafka", produce), async || {
         let (broker, config) = new_topic().await?;
+        let address = &broker.address;
         let sink = format!(
-            "sinks.bus = {{ type = 'kafka', brokers = '{}', topic = '{STREAM}', concurrency = {IN_FLIGHT} }}",
-            broker.address
+            "sinks.bus = {{ type = 'kafka', brokers = '{address}', topic = '{STREAM}', concurrency = {IN_FLIGHT} }}"
         );
         let sample = drain(setup, &sink, RECORDS, ready(Ok(()))).await?;
         check_topic(&config).map(|()| sample)
@@ -47,27 +47,27 @@ pub async fn kafka(setup: &Setup) -> Result<()> {
     .await
 }
 
-/// The client sends the lines that Afterword wrote to a file. The target is set against the slower of those two.
-async fn beside_its_client(
-    work: &str,
+/// The baselines are the file sink, and the broker's client sending that file's lines. The slower one has the target.
+async fn against_client(
+    workload: &str,
     setup: &Setup,
     count: usize,
     (name, client): (&'static str, impl AsyncFn(Vec<Bytes>) -> Result<Sample>),
     afterword: impl AsyncFn() -> Result<Sample>,
 ) -> Result<()> {
     let events = setup.events(count, "n");
-    compare(work, async || {
+    compare(workload, async || {
         let file = into_the_file(setup, &events, count).await?;
         let lines = Bytes::from(std::fs::read(setup.path(EVENTS_FILE))?);
         let bodies = lines.trim_ascii_end().split(|byte| *byte == b'\n').map(|line| lines.slice_ref(line)).collect();
         let client = client(bodies).await?;
         let target = |is_slower| setup.engine.target(0.5).filter(|_| is_slower);
-        let rivals = vec![
-            Rival::new(name, client, target(client.per_second <= file.per_second)),
-            Rival::new("Afterword to a file", file, target(client.per_second > file.per_second)),
+        let baselines = vec![
+            Baseline::new(name, client, target(client.per_second <= file.per_second)),
+            Baseline::new("Afterword to a file", file, target(client.per_second > file.per_second)),
         ];
         setup.backlog(&events).await?;
-        Ok((rivals, afterword().await?))
+        Ok((baselines, afterword().await?))
     })
     .await
 }
@@ -101,7 +101,8 @@ async fn publish(bodies: Vec<Bytes>) -> Result<Sample> {
 }
 
 async fn new_topic() -> Result<(Broker, ClientConfig)> {
-    let (broker, mut config) = (Broker::kafka()?, ClientConfig::new());
+    let broker = Broker::kafka()?;
+    let mut config = ClientConfig::new();
     let admin: AdminClient<_> = config.set("bootstrap.servers", &broker.address).create()?;
     let topic = NewTopic::new(STREAM, 1, TopicReplication::Fixed(1));
     ensure!(admin.create_topics([&topic], &AdminOptions::new()).await?.iter().all(Result::is_ok), "there is no topic");
@@ -115,12 +116,13 @@ fn check_topic(config: &ClientConfig) -> Result<()> {
     Ok(())
 }
 
-/// Idempotent, and otherwise as the library comes: it queues all of the records, and batches as it likes.
+/// An idempotent producer with otherwise default settings. It queues all records, and librdkafka batches them.
 async fn produce(bodies: Vec<Bytes>) -> Result<Sample> {
     let (_broker, config) = new_topic().await?;
     let producer: FutureProducer = config.clone().set("enable.idempotence", "true").create()?;
     let queue = |(id, body): (usize, &Bytes)| {
-        let (key, header) = (id.to_string(), Header { key: "content-type", value: Some(CONTENT_TYPE) });
+        let key = id.to_string();
+        let header = Header { key: "content-type", value: Some(CONTENT_TYPE) };
         let record = FutureRecord::to(STREAM).key(&key).payload(&body[..]).headers(OwnedHeaders::new().insert(header));
         producer.send_result(record).map_err(|(error, _)| error)
     };

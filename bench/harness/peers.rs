@@ -1,4 +1,4 @@
-//! The programs under `bench/peers`, each ready for work when it is given back.
+//! Starts the peer products under `bench/peers`. Each function returns once its program is ready.
 
 use std::process::Command;
 
@@ -19,16 +19,16 @@ pub fn postgraphile(workspace: &Workspace) -> Result<Server> {
 
 /// `sink` is `file`, or a URL.
 pub fn graphile_worker(workspace: &Workspace, sink: &str) -> Result<Process> {
-    ready(command("worker", workspace).env("SINK", sink))
+    launch(command("worker", workspace).env("SINK", sink))
 }
 
-/// It starts at the end of the log. To a URL it delivers with a poll of a millisecond.
+/// Starts Debezium at the end of the log. When `sink` is a URL, Debezium polls every millisecond.
 pub fn debezium(workspace: &Workspace, sink: &str) -> Result<Process> {
     std::fs::write(workspace.path("offsets"), "")?;
-    ready(command("debezium", workspace).env("SINK", sink).envs((sink != "file").then_some(("POLL_MS", "1"))))
+    launch(command("debezium", workspace).env("SINK", sink).envs((sink != "file").then_some(("POLL_MS", "1"))))
 }
 
-fn ready(command: &mut Command) -> Result<Process> {
+fn launch(command: &mut Command) -> Result<Process> {
     let mut process = Process::start(command)?;
-    process.logged_after("ready").map(|_| process)
+    process.await_log("ready").map(|_| process)
 }

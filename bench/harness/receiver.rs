@@ -1,4 +1,4 @@
-//! A webhook receiver that only counts, or notes when each order came.
+//! A webhook receiver that records only when each order's event arrived.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -13,18 +13,18 @@ use tokio::net::TcpSocket;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
-/// Events with this key are always refused.
+/// Events with this key always get HTTP 500.
 pub const STUCK_KEY: &str = "-1";
 
 pub struct Receiver {
     port: u16,
     /// The `customer_id` of each event that was accepted, and when.
     accepted: watch::Sender<Vec<(u32, Instant)>>,
-    /// Holds the port while connections to it are refused.
+    /// Bound but not listening: reserves the port while connections to it are refused.
     socket: Option<TcpSocket>,
-    /// While it is set, every answer is 503.
+    /// While true, every request gets HTTP 503.
     is_unavailable: Arc<AtomicBool>,
     server: JoinSet<std::io::Result<()>>,
 }
@@ -38,13 +38,8 @@ impl Receiver {
         let socket = TcpSocket::new_v4()?;
         socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
         let port = socket.local_addr()?.port();
-        Ok(Self {
-            port,
-            accepted: watch::Sender::default(),
-            socket: Some(socket),
-            is_unavailable: Arc::default(),
-            server: JoinSet::new(),
-        })
+        let accepted = watch::Sender::default();
+        Ok(Self { port, accepted, socket: Some(socket), is_unavailable: Arc::default(), server: JoinSet::new() })
     }
 
     pub fn unavailable() -> Result<Self> {
@@ -58,14 +53,15 @@ impl Receiver {
         receiver.listen(delay).map(|()| receiver)
     }
 
-    /// For one that was down or unavailable.
+    /// Makes a receiver that was `down` or `unavailable` accept events.
     pub fn recover(&mut self) -> Result<()> {
         self.is_unavailable.store(false, Ordering::Relaxed);
         if self.socket.is_some() { self.listen(Duration::ZERO) } else { Ok(()) }
     }
 
     fn listen(&mut self, delay: Duration) -> Result<()> {
-        let (accepted, stuck) = (self.accepted.clone(), format!(r#""subject":"{STUCK_KEY}""#));
+        let accepted = self.accepted.clone();
+        let stuck = format!(r#""subject":"{STUCK_KEY}""#);
         let is_unavailable = self.is_unavailable.clone();
         let receive = async move |body: String| {
             if is_unavailable.load(Ordering::Relaxed) {
@@ -96,10 +92,11 @@ impl Receiver {
         format!("[sinks.{name}]\ntype = 'webhook'\nurl = '{url}'\nsecrets = ['bench']\nmax-attempts = 1000\n{more}\n")
     }
 
-    /// Waits for exactly so many events since the last call, and gives them.
+    /// Waits for `count` events since the last call, and returns them. Fails if more have arrived.
     pub async fn await_events(&self, count: usize) -> Result<Vec<(u32, Instant)>> {
-        let (mut accepted, mut arrived) = (self.accepted.subscribe(), Vec::new());
-        drop(tokio::time::timeout(PATIENCE, accepted.wait_for(|so_far| so_far.len() >= count)).await??);
+        let mut accepted = self.accepted.subscribe();
+        let mut arrived = Vec::new();
+        drop(tokio::time::timeout(TIMEOUT, accepted.wait_for(|so_far| so_far.len() >= count)).await??);
         self.accepted.send_modify(|all| arrived = std::mem::take(all));
         ensure!(arrived.len() == count, "{} events arrived for {count}", arrived.len());
         Ok(arrived)

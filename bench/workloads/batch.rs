@@ -1,24 +1,24 @@
-//! Many rows and their events in one transaction.
+//! Batch writes: many rows and their events in one transaction.
 
 use anyhow::Result;
 use serde_json::json;
 
 use super::writes::PAYLOAD;
-use crate::report::{Rival, compare};
-use crate::rig::{Client, Engine, Meter, NO_SINK, Sample, Setup};
+use crate::harness::{Client, Engine, Meter, NO_SINK, Sample, Setup};
+use crate::report::{Baseline, compare};
 
 const ROWS: usize = 10_000;
 const BATCHES: usize = 10;
 
 pub async fn measure(setup: &Setup) -> Result<()> {
     compare("Batches of 10,000 rows with events", async || {
-        let plain = Rival::new("Set-based SQL", set_based(setup).await?, setup.engine.target(0.5));
+        let plain = Baseline::new("Set-based SQL", set_based(setup).await?, setup.engine.target(0.5));
         Ok((vec![plain], through_the_api(setup).await?))
     })
     .await
 }
 
-/// The server makes up the rows itself, so nothing is sent or parsed.
+/// The baseline. The database generates the rows itself, so nothing is sent or parsed.
 async fn set_based(setup: &Setup) -> Result<Sample> {
     setup.reset("").await?;
     let insert = setup.orders(ROWS);
@@ -45,10 +45,11 @@ async fn through_the_api(setup: &Setup) -> Result<Sample> {
     let server = setup.serve(NO_SINK)?;
     let action = |customer| json!({"insert": {"customer_id": customer, "status": "placed", "total": 19.99}});
     let variables = json!({ "actions": Vec::from_iter((1..=ROWS).map(action)) }).to_string();
-    let (mut client, meter) = (Client::connect(&server).await?, Meter::start_on(&server)?);
+    let mut client = Client::connect(&server).await?;
+    let meter = Meter::start_on(&server.process)?;
     for _ in 0..BATCHES {
         client.send("mutation($actions: [batch_orders!]!) { orders_batch(actions: $actions) }", &variables).await?;
     }
-    let sample = meter.sample_of(&server, BATCHES * ROWS)?;
+    let sample = meter.sample_of(&server.process, BATCHES * ROWS)?;
     setup.check_written(BATCHES * ROWS).await.map(|()| sample)
 }

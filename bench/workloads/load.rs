@@ -1,4 +1,4 @@
-//! Many connections, each sending its next request as soon as the last is answered.
+//! A closed-loop load generator: many connections, each sending its next request as soon as the last is answered.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -6,61 +6,58 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 
-use crate::rig::{CONNECTIONS, Client, Meter, Sample, Server, Setup, Sql, output_of, peers};
+use crate::harness::{CONNECTIONS, Client, Meter, Sample, Server, Setup, Sql, output_of, peers};
 
-pub const TURN: Duration = Duration::from_secs(5);
+pub const RUN_TIME: Duration = Duration::from_secs(5);
 /// Long enough to open the connections to the database.
 pub const WARM_UP: Duration = Duration::from_millis(500);
-/// Long enough for Node.js to compile what is hot.
+/// Long enough for Node.js to compile its hot paths.
 const PEER_WARM_UP: Duration = Duration::from_secs(25);
 
 pub struct Request {
     pub query: &'static str,
     pub variables: fn() -> String,
-    /// A part of every answer.
+    /// Text that every response must contain.
     pub expected: &'static str,
 }
 
 impl Request {
     async fn repeat(&self, clients: &mut [Client], time: Duration) -> Result<usize> {
-        repeat(clients, time, async |client| {
+        let send = async |client: &mut Client| {
             let answer = client.send(self.query, &(self.variables)()).await?;
             ensure!(answer.contains(self.expected), "{answer}");
             Ok(())
-        })
-        .await
+        };
+        repeat(clients, time, send).await
     }
 }
 
-/// Gives how many times `work` was done.
-pub async fn repeat<C>(
-    connections: &mut [C],
-    time: Duration,
-    work: impl AsyncFn(&mut C) -> Result<()>,
-) -> Result<usize> {
+/// Runs `work` in a loop on every connection for `time`. Returns the total number of calls.
+pub async fn repeat<C>(clients: &mut [C], time: Duration, work: impl AsyncFn(&mut C) -> Result<()>) -> Result<usize> {
     let until = Instant::now() + time;
-    let one = async |connection| {
-        let (connection, mut count): (&mut C, _) = (connection, 0);
+    let run_connection = async |connection: &mut C| {
+        let mut count = 0;
         while Instant::now() < until {
             work(connection).await?;
             count += 1;
         }
         anyhow::Ok(count)
     };
-    Ok(try_join_all(connections.iter_mut().map(one)).await?.iter().sum())
+    Ok(try_join_all(clients.iter_mut().map(run_connection)).await?.iter().sum())
 }
 
-/// Gives the sample, which ends with `finish`, and the number of requests with those of the warm-up.
+/// Returns the sample, whose time includes `finish`, and the number of requests including the warm-up.
 pub async fn over_http(
     server: &Server,
     request: &Request,
     finish: impl Future<Output = Result<()>>,
 ) -> Result<(Sample, usize)> {
     let mut clients = connect(server).await?;
-    let (early, meter) = (request.repeat(&mut clients, WARM_UP).await?, Meter::start_on(server)?);
-    let count = request.repeat(&mut clients, TURN).await?;
+    let warm_up_count = request.repeat(&mut clients, WARM_UP).await?;
+    let meter = Meter::start_on(&server.process)?;
+    let count = request.repeat(&mut clients, RUN_TIME).await?;
     finish.await?;
-    Ok((meter.sample_of(server, count)?, early + count))
+    Ok((meter.sample_of(&server.process, count)?, warm_up_count + count))
 }
 
 pub async fn warm_postgraphile(setup: &Setup, request: &Request) -> Result<Server> {
@@ -72,26 +69,25 @@ pub async fn connect(server: &Server) -> Result<Vec<Client>> {
     try_join_all((0..CONNECTIONS).map(|_| Client::connect(server))).await
 }
 
-/// SQLite runs in the caller's thread, and so has one connection.
+/// Runs the load over plain SQL connections. SQLite runs in the caller's thread, so it gets only one.
 pub async fn plain_client(setup: &Setup, work: impl AsyncFn(&mut Sql) -> Result<()>) -> Result<(Sample, usize)> {
     let connect = |_| Sql::connect(&setup.url);
     let mut connections = try_join_all((0..setup.engine.pick(CONNECTIONS, CONNECTIONS, 1)).map(connect)).await?;
     let meter = Meter::start()?;
-    let count = repeat(&mut connections, TURN, work).await?;
+    let count = repeat(&mut connections, RUN_TIME, work).await?;
     Ok((meter.sample(count)?, count))
 }
 
-/// By its own account, which leaves out the time to connect.
+/// Runs `pgbench`, and uses the rate that it reports, which excludes the time to connect.
 pub fn pgbench(setup: &Setup, script: &str) -> Result<(Sample, usize)> {
-    let (path, seconds) = (setup.path("script.sql"), TURN.as_secs());
+    let path = setup.path("script.sql");
+    let seconds = RUN_TIME.as_secs();
     std::fs::write(&path, script)?;
     let options = format!("--no-vacuum --protocol=prepared --jobs=2 --client={CONNECTIONS} --time={seconds} --file");
     let meter = Meter::start()?;
     let report = output_of(Command::new("pgbench").args(options.split(' ')).arg(path).arg(&setup.url))?;
     let after = |words| report.split_once(words).and_then(|(_, rest)| rest.split_whitespace().next());
     let count = after("actually processed: ").context("pgbench gave no count")?.parse()?;
-    Ok((
-        Sample { per_second: after("tps = ").context("pgbench gave no rate")?.parse()?, ..meter.sample(count)? },
-        count,
-    ))
+    let per_second = after("tps = ").context("pgbench gave no rate")?.parse()?;
+    Ok((Sample { per_second, ..meter.sample(count)? }, count))
 }

@@ -1,4 +1,4 @@
-//! From a snapshot of a table to a file on disk, in one run and across restarts.
+//! A snapshot of a table to a file, both uninterrupted and across restarts.
 
 use std::fs::File;
 use std::process::Command;
@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 
 use super::binlog;
 use super::log::restart;
-use crate::report::{self, Rival, compare};
-use crate::rig::{EVENTS_FILE, Engine, FILE_SINK, Meter, Sample, Setup, output_of};
+use crate::harness::{EVENTS_FILE, Engine, FILE_SINK, Meter, Sample, Setup, output_of};
+use crate::report::{self, Baseline, compare};
 
 const ROWS: usize = 1_000_000;
 const RESTARTS: usize = 6;
@@ -18,7 +18,7 @@ pub async fn measure(engine: Engine) -> Result<()> {
     setup.reset(&setup.orders(ROWS)).await?;
     setup.sql.run(engine.pick("VACUUM orders", "", "")).await?;
     compare("A snapshot of a million rows", async || {
-        let plain = Rival::new(engine.pick("`COPY`", "`mariadb`", ""), export(setup)?, engine.target(0.3));
+        let plain = Baseline::new(engine.pick("`COPY`", "`mariadb`", ""), export(setup)?, engine.target(0.3));
         restart(setup, "").await?;
         Ok((vec![plain], setup.capture_to_the_file("", ROWS)?))
     })
@@ -38,7 +38,8 @@ fn export(setup: &Setup) -> Result<Sample> {
         tool = binlog::client("mariadb", setup)?;
         tool.args(["--batch", "--quick", "--skip-column-names", "--execute=SELECT * FROM orders", &setup.schema]);
     }
-    let (file, meter) = (File::create(setup.path(EVENTS_FILE))?, Meter::start()?);
+    let file = File::create(setup.path(EVENTS_FILE))?;
+    let meter = Meter::start()?;
     output_of(tool.stdout(file.try_clone()?))?;
     file.sync_data()?;
     let sample = meter.sample(ROWS)?;
@@ -46,21 +47,22 @@ fn export(setup: &Setup) -> Result<Sample> {
     Ok(sample)
 }
 
-/// The process is ended at even intervals of the table.
+/// Counts the events that are repeated when `signal` stops the process at even intervals during the snapshot.
 async fn across_restarts(setup: &Setup, signal: &str) -> Result<()> {
     restart(setup, "").await?;
     for part in 1..=RESTARTS {
         let mut server = setup.serve(FILE_SINK)?;
         setup.await_lines(ROWS * part / (RESTARTS + 1))?;
-        server.end_with(signal)?;
+        server.process.stop_with(signal)?;
         setup.sql.run("UPDATE __afterword_logs SET expires_ms = 0").await?;
     }
     let mut server = setup.serve(FILE_SINK)?;
-    // The checkpoint passes an event only once the file has it.
+    // The checkpoint moves past an event only once that event is in the file.
     setup.await_count("__afterword_logs WHERE bookmark LIKE '%\"snapshots\":[{%'", 0).await?;
-    server.end_with("TERM")?;
+    server.process.stop_with("TERM")?;
 
-    let ((lines, rows), (_, ids)) = (setup.count_delivered("/data/id")?, setup.count_delivered("/id")?);
+    let (lines, rows) = setup.count_delivered("/data/id")?;
+    let (_, ids) = setup.count_delivered("/id")?;
     ensure!(rows == ROWS, "{rows} of {ROWS} rows arrived");
     let repeated = 100.0 * (lines - ROWS) as f64 / ROWS as f64;
     report::note(format!(

@@ -1,4 +1,4 @@
-//! What the works are measured with.
+//! The benchmark harness: databases, processes, clients and meters that the workloads share.
 
 mod brokers;
 mod client;
@@ -21,4 +21,4 @@ pub use workspace::{CONNECTIONS, EVENTS_FILE, FILE_SINK, NO_SINK, NO_SNAPSHOT, W
 
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_mins(5);
+const TIMEOUT: Duration = Duration::from_mins(5);

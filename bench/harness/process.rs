@@ -1,13 +1,12 @@
-//! The processes that the benchmark starts, which end with their handles.
+//! Child processes of the benchmark. Each is killed when its handle is dropped.
 
-use std::ops::{Deref, DerefMut};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 pub struct Process {
     child: Child,
@@ -18,10 +17,10 @@ pub struct Process {
 pub struct Server {
     pub address: String,
     pub token: String,
-    process: Process,
+    pub process: Process,
 }
 
-/// Standard output of a command that must succeed.
+/// Runs a command that must succeed, and returns its standard output.
 pub fn output_of(command: &mut Command) -> Result<String> {
     let output = command.output().with_context(|| format!("cannot run {:?}", command.get_program()))?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -40,28 +39,28 @@ impl Process {
         self.child.id()
     }
 
-    /// Waits for a line of the log with these words, and gives the rest of it.
-    pub fn logged_after(&mut self, words: &str) -> Result<String> {
+    /// Waits for a log line that contains `words`, and returns the rest of that line.
+    pub fn await_log(&mut self, words: &str) -> Result<String> {
         let started = Instant::now();
         loop {
             let log = std::fs::read_to_string(&self.log)?;
             if let Some((rest, _)) = log.split_once(words).and_then(|(_, rest)| rest.split_once('\n')) {
                 return Ok(rest.to_owned());
             }
-            ensure!(self.child.try_wait()?.is_none() && started.elapsed() < PATIENCE, "no {words:?} in:\n{log}");
+            ensure!(self.child.try_wait()?.is_none() && started.elapsed() < TIMEOUT, "no {words:?} in:\n{log}");
             std::thread::sleep(Duration::from_millis(2));
         }
     }
 
-    /// Lets a backlog build up before a process that is warm.
+    /// Suspends the process while `work` runs, so that a backlog can build up for a process that is already warm.
     pub async fn frozen_during<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.signal("STOP")?;
         let outcome = work.await;
         self.signal("CONT").and(outcome)
     }
 
-    /// Waits until the signal has ended it.
-    pub fn end_with(&mut self, signal: &str) -> Result<()> {
+    /// Sends the signal, and waits for the process to exit.
+    pub fn stop_with(&mut self, signal: &str) -> Result<()> {
         self.signal(signal)?;
         Ok(self.child.wait().map(drop)?)
     }
@@ -81,20 +80,10 @@ impl Drop for Process {
 impl Server {
     pub fn start(command: &mut Command, token: String) -> Result<Self> {
         let mut process = Process::start(command)?;
-        Ok(Self { address: process.logged_after("listening on http://")?, token, process })
+        Ok(Self { address: process.await_log("listening on http://")?, token, process })
     }
-}
 
-impl Deref for Server {
-    type Target = Process;
-
-    fn deref(&self) -> &Process {
-        &self.process
-    }
-}
-
-impl DerefMut for Server {
-    fn deref_mut(&mut self) -> &mut Process {
-        &mut self.process
+    pub fn id(&self) -> u32 {
+        self.process.id()
     }
 }

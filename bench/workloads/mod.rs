@@ -1,4 +1,4 @@
-//! What is measured. The manual's page on performance gives each method.
+//! The workloads. `docs/performance.md` describes the method of each.
 
 pub mod aged;
 pub mod batch;
@@ -14,6 +14,7 @@ mod load;
 pub mod log;
 pub mod outage;
 pub mod reads;
+#[path = "../works/sinks.rs"]
 pub mod sinks;
 pub mod snapshot;
 pub mod writes;

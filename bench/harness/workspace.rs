@@ -1,4 +1,4 @@
-//! A directory with the two files, in which the binary is run.
+//! A temporary directory with `afterword.toml` and `afterword.rules`, in which the binary runs.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use super::{Meter, PATIENCE, Sample, Server, output_of};
+use super::{Meter, Sample, Server, TIMEOUT, output_of};
 
 pub const CONNECTIONS: usize = 32;
 pub const JWT_SECRET: &str = "a secret that only this benchmark uses";
@@ -48,12 +48,8 @@ impl Workspace {
 
     fn afterword(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_afterword"));
-        command
-            .args(arguments)
-            .current_dir(&self.directory)
-            .env("AFTERWORD_LOG", "info")
-            .env("TMPDIR", self.directory.path())
-            .env_remove("AFTERWORD_CONFIG");
+        command.args(arguments).current_dir(&self.directory);
+        command.env("AFTERWORD_LOG", "info").env("TMPDIR", self.directory.path()).env_remove("AFTERWORD_CONFIG");
         command
     }
 
@@ -71,31 +67,33 @@ impl Workspace {
         Server::start(&mut self.afterword(&["serve"]), token()?)
     }
 
-    /// From before the process starts until the last line is on disk.
+    /// Measures the log capture from before the process starts until the file sink has `rows` lines on disk.
     pub fn capture_to_the_file(&self, settings: &str, rows: usize) -> Result<Sample> {
         let meter = Meter::start()?;
         let server = self.serve(&format!("{settings}\n{FILE_SINK}"))?;
         self.await_lines(rows)?;
-        let sample = meter.sample_of(&server, rows)?;
+        let sample = meter.sample_of(&server.process, rows)?;
         self.check_delivered(rows, "/id").map(|()| sample)
     }
 
-    /// Until they are on disk.
+    /// Waits until the events file has `expected` lines, and syncs it to disk.
     pub fn await_lines(&self, expected: usize) -> Result<()> {
-        let (mut file, mut chunk, mut lines) = (File::open(self.path(EVENTS_FILE))?, vec![0; 1 << 18], 0);
+        let mut file = File::open(self.path(EVENTS_FILE))?;
+        let mut chunk = vec![0; 1 << 18];
+        let mut lines = 0;
         let started = Instant::now();
         while lines < expected {
             let count = file.read(&mut chunk)?;
             lines += std::str::from_utf8(&chunk[..count])?.matches('\n').count();
             if count < chunk.len() && lines < expected {
-                ensure!(started.elapsed() < PATIENCE, "{lines} of {expected} events arrived");
+                ensure!(started.elapsed() < TIMEOUT, "{lines} of {expected} events arrived");
                 std::thread::sleep(Duration::from_millis(5));
             }
         }
         Ok(file.sync_data()?)
     }
 
-    /// The file's lines, and how many different values they have at `id`, which is a JSON pointer.
+    /// Returns the number of lines in the events file, and of distinct values at the JSON pointer `id`.
     pub fn count_delivered(&self, id: &str) -> Result<(usize, usize)> {
         let id_of = |line: std::io::Result<String>| {
             let event: serde_json::Value = serde_json::from_str(&line?)?;
@@ -106,7 +104,7 @@ impl Workspace {
         Ok((ids.len(), HashSet::<_>::from_iter(&ids).len()))
     }
 
-    /// Fails unless the file holds each of `expected` events exactly once.
+    /// Fails unless the events file contains exactly `expected` events, with no duplicates.
     pub fn check_delivered(&self, expected: usize, id: &str) -> Result<()> {
         let (all, distinct) = self.count_delivered(id)?;
         ensure!([all, distinct] == [expected; 2], "{distinct} of {expected} events arrived, in {all} lines");

@@ -1,4 +1,4 @@
-//! What the console's pages cost with an outbox that is new, and with one that is long in use.
+//! The cost of the console's pages with a large outbox, compared with a small one.
 
 use std::time::Duration;
 
@@ -6,13 +6,13 @@ use anyhow::{Result, ensure};
 
 use super::aged::AGED_ROWS;
 use super::change_sets::{RULES, SCHEMA};
-use crate::report::{Rival, compare};
-use crate::rig::{Client, Engine, FILE_SINK, Meter, Sample, Server, Setup};
+use crate::harness::{Client, Engine, FILE_SINK, Meter, Sample, Server, Setup};
+use crate::report::{Baseline, compare};
 
 const FEW_ROWS: usize = 1000;
 const STUCK: usize = 100;
 
-/// A call, its input, and what its answer must hold.
+/// A console call's name, its input, and text that its response must contain.
 type Call = [&'static str; 3];
 
 const PAGES: [(&str, &[Call]); 9] = [
@@ -34,17 +34,18 @@ const PAGES: [(&str, &[Call]); 9] = [
 ];
 
 pub async fn measure() -> Result<()> {
-    let (few, many) = (serve("console_new", FEW_ROWS).await?, serve("console_aged", AGED_ROWS).await?);
+    let (_few_setup, few) = serve("console_new", FEW_ROWS).await?;
+    let (_many_setup, many) = serve("console_aged", AGED_ROWS).await?;
     for (page, calls) in PAGES {
         compare(&format!("The console with five million events: {page}"), async || {
-            Ok((vec![Rival::new("A thousand", load(&few.1, calls).await?, None)], load(&many.1, calls).await?))
+            Ok((vec![Baseline::new("A thousand", load(&few, calls).await?, None)], load(&many, calls).await?))
         })
         .await?;
     }
     Ok(())
 }
 
-/// The oldest events are dead and the oldest sets wait, which a search from the newest would find last.
+/// The dead events and held change sets are the oldest rows: the worst case for a search that starts at the newest.
 async fn serve(database: &str, rows: usize) -> Result<(Setup, Server)> {
     let setup = Setup::new(Engine::Postgres, database, SCHEMA, RULES).await?;
     let fill = format!(
@@ -58,19 +59,21 @@ async fn serve(database: &str, rows: usize) -> Result<(Setup, Server)> {
     setup.reset(&fill).await?;
     let server = setup.serve(FILE_SINK)?;
     setup.await_count("__afterword_leases", 1).await?;
-    let letters = format!(
+    let dead_letters = format!(
         r"INSERT INTO __afterword_deliveries (event_id, sink_id, key_hash, state, attempts, error)
           SELECT n, sink_id, ('x' || left(encode(sha256('public.orders\377'::bytea || n::text::bytea || '\377'::bytea), 'hex'), 16))::bit(64)::int8,
             'dead', 5, 'HTTP 500' FROM generate_series(1, {STUCK}) n, __afterword_sinks"
     );
-    for statement in [&letters, "VACUUM ANALYZE", "CHECKPOINT"] {
+    for statement in [&dead_letters, "VACUUM ANALYZE", "CHECKPOINT"] {
         setup.sql.run(statement).await?;
     }
     Ok((setup, server))
 }
 
 async fn load(server: &Server, calls: &[Call]) -> Result<Sample> {
-    let (mut client, meter, mut loads) = (Client::connect(server).await?, Meter::start_on(server)?, 0);
+    let mut client = Client::connect(server).await?;
+    let meter = Meter::start_on(&server.process)?;
+    let mut loads = 0;
     while meter.elapsed() < Duration::from_secs(1) {
         for [call, input, expected] in calls {
             let answer = client.post(&format!("/console/api/{call}"), input).await?;
@@ -78,5 +81,5 @@ async fn load(server: &Server, calls: &[Call]) -> Result<Sample> {
         }
         loads += 1;
     }
-    meter.sample_of(server, loads)
+    meter.sample_of(&server.process, loads)
 }

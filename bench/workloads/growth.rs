@@ -1,11 +1,11 @@
-//! Afterword beside itself, with ten times as much of one thing.
+//! Scaling: Afterword compared with itself, with ten times the backlog, keys, tables or transaction size.
 
 use anyhow::Result;
 
 use super::drain::{EVENTS, into_the_file};
-use super::log::{insert, restart};
-use crate::report::{Rival, compare};
-use crate::rig::{Engine, NO_SNAPSHOT, Sample, Setup};
+use super::log::{insert, start_empty};
+use crate::harness::{Engine, NO_SNAPSHOT, Sample, Setup};
+use crate::report::{Baseline, compare};
 
 const TABLES: usize = 50;
 const BACKLOG: usize = 100_000;
@@ -22,7 +22,8 @@ pub async fn measure(setup: &Setup) -> Result<()> {
     })
     .await?;
 
-    let (few, many) = (with_tables(engine, TABLES).await?, with_tables(engine, 10 * TABLES).await?);
+    let few = with_tables(engine, TABLES).await?;
+    let many = with_tables(engine, 10 * TABLES).await?;
     tenfold(engine, "500 tables", async |times| {
         let setup = if times == 1 { &few } else { &many };
         let table = format!("concat('orders', n % {})", times * TABLES);
@@ -35,8 +36,7 @@ pub async fn measure(setup: &Setup) -> Result<()> {
     }
     let setup = Setup::logging(engine, "growth").await?;
     tenfold(engine, "A transaction of 300,000 rows in the log", async |times| {
-        setup.reset("").await?;
-        restart(&setup, NO_SNAPSHOT).await?;
+        start_empty(&setup).await?;
         insert(&setup, 10 * TRANSACTION, times * TRANSACTION).await?;
         setup.capture_to_the_file(NO_SNAPSHOT, 10 * TRANSACTION)
     })
@@ -44,11 +44,10 @@ pub async fn measure(setup: &Setup) -> Result<()> {
     setup.drop_slots().await
 }
 
-async fn tenfold(engine: Engine, work: &str, turn: impl AsyncFn(usize) -> Result<Sample>) -> Result<()> {
-    compare(work, async || {
-        Ok((vec![Rival::new("A tenth of that", turn(1).await?, engine.target(0.8))], turn(10).await?))
-    })
-    .await
+async fn tenfold(engine: Engine, workload: &str, run: impl AsyncFn(usize) -> Result<Sample>) -> Result<()> {
+    let round =
+        async || Ok((vec![Baseline::new("A tenth of that", run(1).await?, engine.target(0.8))], run(10).await?));
+    compare(workload, round).await
 }
 
 async fn with_tables(engine: Engine, count: usize) -> Result<Setup> {

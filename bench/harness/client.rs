@@ -1,4 +1,4 @@
-//! Bare HTTP, as lean as pgbench's client, since the two share the cores with what they measure.
+//! A minimal HTTP client. It shares the cores with the server under test, so it has to be as cheap as pgbench's client.
 
 use anyhow::{Result, ensure};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -9,7 +9,7 @@ use super::Server;
 pub struct Client {
     stream: BufReader<TcpStream>,
     head: String,
-    answer: Vec<u8>,
+    response: Vec<u8>,
 }
 
 impl Client {
@@ -20,10 +20,10 @@ impl Client {
             "HTTP/1.1\r\nhost: {0}\r\norigin: http://{0}\r\nauthorization: Bearer {1}\r\ncontent-type: application/json\r\n",
             server.address, server.token
         );
-        Ok(Self { stream: BufReader::new(stream), head, answer: Vec::new() })
+        Ok(Self { stream: BufReader::new(stream), head, response: Vec::new() })
     }
 
-    /// `query` needs no escaping, and `variables` is JSON. Fails on an error in the answer.
+    /// Sends a GraphQL request, and fails on an error response. `query` must need no escaping, and `variables` is JSON.
     pub async fn send(&mut self, query: &str, variables: &str) -> Result<&str> {
         let answer = self.post("/graphql", &format!(r#"{{"query":"{query}","variables":{variables}}}"#)).await?;
         ensure!(answer.starts_with(r#"{"data":"#), "{answer}");
@@ -38,10 +38,10 @@ impl Client {
             line.clear();
             ensure!(self.stream.read_line(&mut line).await? > 0, "the server hung up");
             if let Some(length) = line.strip_prefix("content-length: ") {
-                self.answer.resize(length.trim().parse()?, 0);
+                self.response.resize(length.trim().parse()?, 0);
             }
         }
-        self.stream.read_exact(&mut self.answer).await?;
-        Ok(std::str::from_utf8(&self.answer)?)
+        self.stream.read_exact(&mut self.response).await?;
+        Ok(std::str::from_utf8(&self.response)?)
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{EVENTS_FILE, Engine, PATIENCE, Sql, Workspace};
+use super::{EVENTS_FILE, Engine, Sql, TIMEOUT, Workspace};
 
 pub struct Setup {
     pub engine: Engine,
@@ -24,38 +24,38 @@ impl Deref for Setup {
 }
 
 impl Setup {
-    /// The URL of the server, with no database.
+    /// Returns the server's URL, without a database name.
     pub fn server(engine: Engine) -> Result<String> {
         std::env::var(engine.pick("AFTERWORD_TEST_POSTGRES", "AFTERWORD_TEST_MYSQL", ""))
             .context("run the benchmark with bench/run")
     }
 
-    /// The statement that makes a table like `orders`.
+    /// Returns the CREATE TABLE for a table with the columns of `orders`.
     pub fn table(engine: Engine, name: &str) -> String {
-        let [key, text, moment] = engine.pick(
+        let [key, text, timestamp] = engine.pick(
             ["bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "text", "timestamptz NOT NULL DEFAULT now()"],
             ["bigint AUTO_INCREMENT PRIMARY KEY", "varchar(20)", "timestamp(6) NOT NULL DEFAULT now(6)"],
             ["integer PRIMARY KEY", "text", "timestamp NOT NULL DEFAULT current_timestamp"],
         );
         format!(
             "CREATE TABLE {name} (id {key}, customer_id integer NOT NULL, status {text} NOT NULL,
-               total numeric(12, 2) NOT NULL, created_at {moment});"
+               total numeric(12, 2) NOT NULL, created_at {timestamp});"
         )
     }
 
-    /// With `orders`, whose inserts through the API emit events.
+    /// Creates a database with `orders`, whose inserts through the API emit events to the outbox.
     pub async fn emitting(engine: Engine, database: &str) -> Result<Self> {
         let rules = ":root { outbox-table: __outbox } orders { emit-events: insert }";
         Self::new(engine, database, &Self::table(engine, "orders"), rules).await
     }
 
-    /// With `orders`, whose inserts are read from the log.
+    /// Creates a database with `orders`, whose inserts are captured from the log.
     pub async fn logging(engine: Engine, database: &str) -> Result<Self> {
         let rules = ":root { outbox-table: __outbox } orders { capture: log; emit-events: insert }";
         Self::new(engine, database, &Self::table(engine, "orders"), rules).await
     }
 
-    /// One of the `tables` is called `orders`.
+    /// Creates a database and runs the script `tables`, which must create a table called `orders`.
     pub async fn new(engine: Engine, database: &str, tables: &str, rules: &str) -> Result<Self> {
         let directory = tempfile::tempdir()?;
         let url = if engine == Engine::Sqlite {
@@ -71,7 +71,7 @@ impl Setup {
         Ok(Self { engine, sql, schema, workspace: Workspace::migrated(directory, url, rules)? })
     }
 
-    /// A slot's name is taken on the whole server, and a slot keeps the log.
+    /// Drops all replication slots, because their names are server-wide and each one retains WAL.
     pub async fn drop_slots(&self) -> Result<()> {
         if self.engine == Engine::Postgres {
             self.await_count("pg_replication_slots WHERE active", 0).await?;
@@ -80,7 +80,7 @@ impl Setup {
         Ok(())
     }
 
-    /// Empties the tables and the file, and runs `fill`.
+    /// Empties the tables and the events file, then runs the script `fill`.
     pub async fn reset(&self, fill: &str) -> Result<()> {
         std::fs::write(self.path(EVENTS_FILE), "")?;
         let tables = ["orders", "__outbox", "__afterword_deliveries", "__afterword_leases", "__afterword_sinks"];
@@ -90,26 +90,26 @@ impl Setup {
             tables.map(|table| format!("DELETE FROM {table}")).join(";"),
         );
         self.sql.run(&empty).await?;
-        // Ids that start again within an epoch would be taken for a restore, and each pending row would get a new one.
+        // Ids that restart within an epoch would look like a restore, and every pending row would get a new id.
         self.sql.run("DELETE FROM __afterword_epochs").await?;
         self.migrate()?;
         self.sql.run(fill).await?;
         self.settle().await
     }
 
-    /// Leaves no writing for the next turn to pay for.
+    /// Flushes dirty pages, so that the next run does not pay for earlier writes.
     pub async fn settle(&self) -> Result<()> {
         let flush = "FLUSH TABLES orders, __outbox FOR EXPORT; UNLOCK TABLES";
         self.sql.run(self.engine.pick("CHECKPOINT", flush, "PRAGMA wal_checkpoint(TRUNCATE)")).await
     }
 
-    /// The statement that inserts so many orders.
+    /// Returns an INSERT of `count` orders.
     pub fn orders(&self, count: usize) -> String {
         let numbers = self.engine.numbers(count);
         format!("INSERT INTO orders (customer_id, status, total) SELECT n % 100000, 'placed', 19.99 FROM {numbers}")
     }
 
-    /// The statement that adds events. `table` and `key` are SQL over `n`, which counts from 1.
+    /// Returns an INSERT of `count` outbox events. `table` and `key` are SQL expressions over `n`, which counts from 1.
     pub fn events_of(&self, table: &str, count: usize, key: &str) -> String {
         format!(
             "INSERT INTO __outbox (aggregate, op, payload)
@@ -125,7 +125,7 @@ impl Setup {
         self.events_of("'orders'", count, key)
     }
 
-    /// Leaves the outbox with only what this statement adds.
+    /// Resets the tables, and fills the outbox by running the statement `events`.
     pub async fn backlog(&self, events: &str) -> Result<()> {
         let analyze = self.engine.pick("; ANALYZE __outbox", "; ANALYZE TABLE __outbox", "");
         self.reset(&format!("{events}{analyze}")).await
@@ -134,13 +134,14 @@ impl Setup {
     pub async fn await_count(&self, rows: &str, expected: usize) -> Result<()> {
         let started = Instant::now();
         while self.sql.count(rows).await? != expected {
-            ensure!(started.elapsed() < PATIENCE, "there never were {expected} of {rows}");
+            ensure!(started.elapsed() < TIMEOUT, "there never were {expected} of {rows}");
             tokio::time::sleep(Duration::from_millis(200).min(started.elapsed())).await;
         }
         Ok(())
     }
 
-    /// Waits on the last row by its key, which costs the server next to nothing, and then on all.
+    /// Waits until the outbox is drained. Polls the newest row first, which is a cheap lookup by key, and then all
+    /// rows.
     pub async fn await_delivery(&self) -> Result<()> {
         const LAST: &str = "(SELECT * FROM __outbox ORDER BY id DESC LIMIT 1) AS newest WHERE dispatched_at IS NULL";
         let pending = self.engine.pick("NOT dead", "dead = 0", "dead = 0");
@@ -148,11 +149,11 @@ impl Setup {
         self.await_none(&format!("__outbox WHERE dispatched_at IS NULL AND {pending}")).await
     }
 
-    /// Looks often, since it ends a timed turn.
+    /// Waits until the FROM clause `rows` has no rows. Polls often, because this wait ends a timed run.
     pub async fn await_none(&self, rows: &str) -> Result<()> {
         let started = Instant::now();
         while self.sql.count(rows).await? > 0 {
-            ensure!(started.elapsed() < PATIENCE, "there are still rows of {rows}");
+            ensure!(started.elapsed() < TIMEOUT, "there are still rows of {rows}");
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! From a commit to its event's arrival at a webhook, under a steady load.
+//! Latency from a commit to its event's arrival at a webhook, under a steady load.
 
 use std::fmt::Write;
 use std::time::{Duration, Instant};
@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 
-use super::log::{insert, restart};
+use super::log::{insert, start_empty};
 use super::writes::{INSERT, order};
+use crate::harness::{Client, Engine, NO_SNAPSHOT, Receiver, Setup, Sql, peers};
 use crate::report::{self, ROUNDS};
-use crate::rig::{Client, Engine, NO_SNAPSHOT, Receiver, Setup, Sql, peers};
 
 const PER_SECOND: u32 = 500;
 const WRITES: u32 = 5 * PER_SECOND;
 const WRITERS: u32 = 8;
-/// The JVM compiles a method well only once it has run some thousands of times.
+/// Debezium's warm-up, in rows. The JVM optimizes a method only after it has run some thousands of times.
 const PEER_WARM_UP: usize = 20_000;
 
 /// The median and the 99th percentile.
@@ -30,8 +30,7 @@ pub async fn measure(setup: &Setup) -> Result<()> {
     for _ in 0..ROUNDS {
         routes[0].1.push(by_api(setup, receiver).await?);
         let Some(setup) = &logging else { continue };
-        setup.reset("").await?;
-        restart(setup, NO_SNAPSHOT).await?;
+        start_empty(setup).await?;
         let server = setup.serve(&format!("{NO_SNAPSHOT}\n{}", receiver.sink("hook", "")))?;
         routes[1].1.push(by_log(setup, receiver, 1).await?);
         drop(server);
@@ -72,14 +71,15 @@ async fn by_log(setup: &Setup, receiver: &Receiver, warm_up: usize) -> Result<De
     .await
 }
 
-/// Counted from when a writer hears of its commit, after a second that is not counted.
+/// Measures from when a writer sees its commit succeed. The first second is a warm-up, and is not counted.
 async fn delays<W>(
     mut writers: Vec<W>,
     receiver: &Receiver,
     write: impl AsyncFn(&mut W, u32) -> Result<()>,
 ) -> Result<Delays> {
-    let (count, started) = (PER_SECOND + WRITES, tokio::time::Instant::now());
-    let one = async |(first, writer): (u32, &mut W)| {
+    let count = PER_SECOND + WRITES;
+    let started = tokio::time::Instant::now();
+    let run_writer = async |(first, writer): (u32, &mut W)| {
         let mut commits = Vec::new();
         for customer in (first..count).step_by(WRITERS as usize) {
             tokio::time::sleep_until(started + Duration::from_secs(customer.into()) / PER_SECOND).await;
@@ -88,7 +88,7 @@ async fn delays<W>(
         }
         anyhow::Ok(commits)
     };
-    let mut commits = try_join_all((0..).zip(&mut writers).map(one)).await?.concat();
+    let mut commits = try_join_all((0..).zip(&mut writers).map(run_writer)).await?.concat();
     let mut arrivals = receiver.await_events(count as usize).await?;
     commits.sort_unstable();
     arrivals.sort_unstable();

@@ -1,12 +1,12 @@
-//! One row and its event in each transaction, from many connections.
+//! Single-row writes: one row and its event in each transaction, from many connections.
 
 use std::future::ready;
 
 use anyhow::Result;
 
 use super::load::{self, Request};
-use crate::report::{Rival, compare};
-use crate::rig::{Engine, FILE_SINK, NO_SINK, Sample, Server, Setup, Sql};
+use crate::harness::{Engine, FILE_SINK, NO_SINK, Sample, Server, Setup, Sql};
+use crate::report::{Baseline, compare};
 
 const BOTH_INSERTS: &str = r"\set customer random(1, 100000)
 WITH written AS (INSERT INTO orders (customer_id, status, total) VALUES (:customer, 'placed', 19.99) RETURNING *),
@@ -42,23 +42,23 @@ pub fn order(customer: u32) -> String {
 pub async fn measure(setup: &Setup) -> Result<()> {
     let mut peer = None;
     if setup.engine == Engine::Postgres {
-        let own = Setup::emitting(Engine::Postgres, "triggered").await?;
-        own.sql.run(OUTBOX_TRIGGER).await?;
-        peer = Some((load::warm_postgraphile(&own, &PEER_INSERT).await?, own));
+        let triggered = Setup::emitting(Engine::Postgres, "triggered").await?;
+        triggered.sql.run(OUTBOX_TRIGGER).await?;
+        peer = Some((load::warm_postgraphile(&triggered, &PEER_INSERT).await?, triggered));
     }
     let name = setup.engine.pick("`pgbench`", "A plain client", "A plain client");
     compare("One-row writes with an event", async || {
         let target = setup.engine.pick(Some(0.5), Some(0.5), None);
-        let mut rivals = vec![Rival::new(name, plain(setup).await?, target)];
-        let own = through(setup, &setup.serve(NO_SINK)?, &INSERT).await?;
+        let mut baselines = vec![Baseline::new(name, plain(setup).await?, target)];
+        let own = through_api(setup, &setup.serve(NO_SINK)?, &INSERT).await?;
         if let Some((server, setup)) = &peer {
-            rivals.push(Rival::new("PostGraphile", through(setup, server, &PEER_INSERT).await?, 3.0));
+            baselines.push(Baseline::new("PostGraphile", through_api(setup, server, &PEER_INSERT).await?, 3.0));
         }
-        Ok((rivals, own))
+        Ok((baselines, own))
     })
     .await?;
     compare("The same, while delivering to a file", async || {
-        Ok((vec![Rival::new(name, plain(setup).await?, None)], while_delivering(setup).await?))
+        Ok((vec![Baseline::new(name, plain(setup).await?, None)], while_delivering(setup).await?))
     })
     .await
 }
@@ -84,7 +84,7 @@ async fn plain(setup: &Setup) -> Result<Sample> {
     setup.check_written(written).await.map(|()| sample)
 }
 
-async fn through(setup: &Setup, server: &Server, insert: &Request) -> Result<Sample> {
+async fn through_api(setup: &Setup, server: &Server, insert: &Request) -> Result<Sample> {
     setup.reset("").await?;
     let (sample, written) = load::over_http(server, insert, ready(Ok(()))).await?;
     setup.check_written(written).await.map(|()| sample)

@@ -21,7 +21,7 @@ install_packages() {
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
 }
 
-# The directory of initdb: the one on the PATH, or else Debian's newest.
+# Prints the directory of initdb: the one on the PATH, or else Debian's newest.
 postgres_bin() {
   local initdb
   initdb=$(command -v initdb || find /usr/lib/postgresql -name initdb 2>/dev/null | sort -V | tail -n 1)
@@ -33,7 +33,7 @@ as_server_user() {
   if [[ $EUID -eq 0 ]]; then (cd / && runuser -u nobody -- "$@"); else "$@"; fi
 }
 
-# A certificate for "localhost" from an authority of its own, and a second authority that signed nothing.
+# Creates a CA, a certificate for "localhost" that it signs, and a second CA that signs nothing.
 make_certificates() {
   local dir=$1 key=(-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes)
   command -v openssl >/dev/null || install_packages OpenSSL openssl
@@ -73,7 +73,7 @@ start_postgres() {
 }
 
 # start_mysql [OPTION...]: exports AFTERWORD_TEST_MYSQL (a URL). It starts MariaDB, unless AFTERWORD_TEST_MYSQLD names
-# the `mysqld` of a MySQL. It has the certificates of PostgreSQL, which must be started first.
+# the `mysqld` of a MySQL. It reuses PostgreSQL's certificates, so call start_postgres first.
 start_mysql() {
   local dir=$servers_dir/mysql certificates=$AFTERWORD_TEST_CERTIFICATES password port pid
   PATH=$PATH:/usr/sbin
@@ -124,7 +124,7 @@ build_tansu() {
   fi
 }
 
-# The tools that back up and restore a database, beside those that come with its server.
+# Installs the backup and restore tools that do not come with the database servers.
 install_backup_tools() {
   command -v mariadb-backup >/dev/null || install_packages "MariaDB's backup tool" mariadb-backup
   command -v mariadb-dump >/dev/null || install_packages "MariaDB's clients" mariadb-client

@@ -1,4 +1,4 @@
-//! Who gets in.
+//! Authentication: tokens, signing keys and roles.
 
 use std::sync::{Arc, Mutex};
 
@@ -33,7 +33,7 @@ async fn only_a_current_and_rightly_signed_token_passes() {
     let app = App::start(Sqlite, COUNTERS, "").await;
     let now = get_current_timestamp();
     app.with_token(&App::sign(&json!({"exp": now + 600, "nbf": now + 5})), QUERY).await.data();
-    assert_refused(Reply::to(app.post(r#"{"query": "{ __typename }"}"#)).await);
+    assert_refused(Reply::fetch(app.post(r#"{"query": "{ __typename }"}"#)).await);
     let unsigned =
         format!("{}.{}.", BASE64_URL_SAFE_NO_PAD.encode(r#"{"alg":"none"}"#), BASE64_URL_SAFE_NO_PAD.encode("{}"));
     for token in [
@@ -86,12 +86,12 @@ async fn with_auth_disabled_every_caller_is_anonymous() {
     let schema = [COUNTERS, "; CREATE TABLE notes (id {key}, org text)"].concat();
     let project = Project::new(Sqlite, &schema, "notes { tenant-filter: org } counters { tenant-filter: none }").await;
     let app = project.with("auth = { jwt-secret = {}, disabled = true }").serve().await;
-    Reply::to(app.post(json!({"query": QUERY}).to_string())).await.data();
+    Reply::fetch(app.post(json!({"query": QUERY}).to_string())).await.data();
     app.as_tenant("acme", "{ notes { total } }").await.error("ACCESS_DENIED");
     assert_contains(&app.fail(&["token", "--sub", "u"]), &["jwt-secret"]);
 }
 
-fn public(id: &str, algorithm: Algorithm, key: &EncodingKey) -> Value {
+fn public_jwk(id: &str, algorithm: Algorithm, key: &EncodingKey) -> Value {
     let mut jwk = serde_json::to_value(Jwk::from_encoding_key(key, algorithm).unwrap()).unwrap();
     jwk["kid"] = json!(id);
     jwk
@@ -106,7 +106,7 @@ async fn keys_come_from_the_issuer_and_are_fetched_again_on_an_unknown_id() {
     let curve = signature::EcdsaKeyPair::generate(&signature::ECDSA_P256_SHA256_FIXED_SIGNING).unwrap();
     let curve = EncodingKey::from_ec_der(curve.to_pkcs8v1().unwrap().as_ref());
     let shared = EncodingKey::from_secret(b"listed for all to see").unwrap();
-    let listed = json!({"keys": [{"kty": "strange"}, public("old", Algorithm::RS256, &rsa), public("shared", Algorithm::HS256, &shared)]});
+    let listed = json!({"keys": [{"kty": "strange"}, public_jwk("old", Algorithm::RS256, &rsa), public_jwk("shared", Algorithm::HS256, &shared)]});
 
     let issuer = Arc::new(Mutex::new((listed, 0)));
     let served = issuer.clone();
@@ -136,7 +136,7 @@ async fn keys_come_from_the_issuer_and_are_fetched_again_on_an_unknown_id() {
     futures_util::future::join_all(attempts).await.into_iter().for_each(assert_refused);
     assert!(issuer.lock().unwrap().1 < 10);
 
-    issuer.lock().unwrap().0 = json!({"keys": [public("new", Algorithm::ES256, &curve)]});
+    issuer.lock().unwrap().0 = json!({"keys": [public_jwk("new", Algorithm::ES256, &curve)]});
     ask(Algorithm::ES256, "new", &curve).await.data();
     assert_refused(ask(Algorithm::RS256, "old", &rsa).await);
 
@@ -161,7 +161,7 @@ async fn a_token_for_an_audience_needs_that_audience_in_the_configuration() {
 
 #[tokio::test]
 async fn roles_match_in_any_letter_case_and_a_look_alike_gains_nothing() {
-    // A rule's role, a token's, and whether that gets the rule's rights and its restrictions.
+    // Each case: the role in a rule, the role in a token, whether the rule's rights apply, and its restrictions.
     let cases = [
         ("étudiant", "Étudiant", true, true),
         ("étudiant", "E\u{301}TUDIANT", true, true),

@@ -28,7 +28,7 @@ enum Fault {
 #[derive(Default)]
 struct Load {
     urls: Mutex<Vec<String>>,
-    /// Each write stores a number of its own.
+    /// The next number to write. Each write stores a unique one.
     numbers: AtomicUsize,
     acknowledged: Mutex<Vec<usize>>,
     is_over: AtomicBool,
@@ -36,7 +36,7 @@ struct Load {
 
 impl Load {
     async fn write(self: Arc<Self>, seed: u64) {
-        // A frozen instance would keep a writer for good.
+        // Without a timeout, a frozen instance would block a writer forever.
         let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(Duration::from_millis(500));
         let (client, mut random) = (client.build().unwrap(), fastrand::Rng::with_seed(seed));
         while !self.is_over.load(Ordering::Relaxed) {
@@ -51,7 +51,7 @@ impl Load {
         }
     }
 
-    fn aim_at<'a>(&self, instances: impl IntoIterator<Item = &'a Instance>) {
+    fn target<'a>(&self, instances: impl IntoIterator<Item = &'a Instance>) {
         *self.urls.lock().unwrap() = instances.into_iter().map(|instance| instance.url.clone()).collect();
     }
 
@@ -77,7 +77,7 @@ async fn run_on(cluster: Cluster) {
     run(Project::on(&cluster, COUNTERS, EMIT_ALL).await, Some(cluster), &faults).await;
 }
 
-/// It has no server, and a process that freezes with its write lock stops all others.
+/// SQLite has no server to kill, and a process that froze while holding the write lock would block all others.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn nothing_is_lost_or_reordered_on_sqlite() {
     run(Project::new(Engine::Sqlite, COUNTERS, EMIT_ALL).await, None, &[Fault::Kill, Fault::Kill, Fault::Broker]).await;
@@ -93,7 +93,7 @@ async fn run(project: Project, mut cluster: Option<Cluster>, faults: &[Fault]) {
         instances.push(Instance::start(&project, name).await);
     }
     let (load, mut random) = (Arc::new(Load::default()), fastrand::Rng::with_seed(1));
-    load.aim_at(&instances);
+    load.target(&instances);
     let writers = Vec::from_iter((0..WRITERS as u64).map(|seed| tokio::spawn(load.clone().write(seed))));
 
     let mut counts = BTreeMap::from([(Fault::Kill, 0)]);
@@ -106,14 +106,14 @@ async fn run(project: Project, mut cluster: Option<Cluster>, faults: &[Fault]) {
         let victim = random.usize(..NAMES.len());
         match fault {
             Fault::Kill => {
-                // Its port may pass to another process, so no new request goes there.
-                load.aim_at(instances.iter().enumerate().filter(|(at, _)| *at != victim).map(|(_, instance)| instance));
+                // Another process may get the victim's port, so stop sending requests there.
+                load.target(instances.iter().enumerate().filter(|(at, _)| *at != victim).map(|(_, instance)| instance));
                 instances[victim].process.assert_running();
                 instances[victim].process.kill();
-                // Its successor starts on its machine, or on another.
+                // The replacement starts on the same machine or on a new one.
                 let machine = if random.bool() { NAMES[victim].into() } else { format!("machine {}", counts[&fault]) };
                 instances[victim] = Instance::start(&project, &machine).await;
-                load.aim_at(&instances);
+                load.target(&instances);
             }
             Fault::Freeze => {
                 instances[victim].process.signal("STOP");
@@ -124,7 +124,7 @@ async fn run(project: Project, mut cluster: Option<Cluster>, faults: &[Fault]) {
             }
             Fault::Database => {
                 let cluster = cluster.as_mut().unwrap();
-                cluster.0.crash();
+                cluster.server.crash();
                 cluster.start().await;
                 project.db = cluster.connect().await;
             }
@@ -145,11 +145,11 @@ async fn run(project: Project, mut cluster: Option<Cluster>, faults: &[Fault]) {
         let count = arrivals.len();
         let events = first_deliveries(arrivals);
         println!("{sink}: {} events, {} repeats", events.len(), count - events.len());
-        judge(&project, &events, &acknowledged).await;
+        assert_no_loss_or_reordering(&project, &events, &acknowledged).await;
     }
 }
 
-async fn judge(project: &Project, events: &[Value], acknowledged: &[usize]) {
+async fn assert_no_loss_or_reordering(project: &Project, events: &[Value], acknowledged: &[usize]) {
     assert_ordered(events);
     let stored = project.db.rows("SELECT id FROM __outbox").await;
     let (stored, arrived) =

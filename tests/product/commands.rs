@@ -1,4 +1,4 @@
-//! The commands, as a newcomer meets them.
+//! The command line, as a new user meets it.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use serde_json::json;
 use standardwebhooks::Webhook;
 
-use crate::conformance::stores::hand_made_outbox;
+use crate::conformance::system_tables::hand_made_outbox;
 use crate::support::Engine::Sqlite;
 use crate::support::{App, Engine, Project, Reply, SHOP, assert_contains, client};
 
@@ -110,7 +110,7 @@ async fn the_demo_goes_on_serving() {
     let (url, token) = link.trim().split_once("#token=").unwrap();
     let body = json!({"query": r#"mutation { customers(insert: {name: "Later"}) }"#}).to_string();
     let reply =
-        Reply::to(client().post(url).bearer_auth(token).header("content-type", "application/json").body(body)).await;
+        Reply::fetch(client().post(url).bearer_auth(token).header("content-type", "application/json").body(body)).await;
     let shown = reply.json["errors"].is_null().then(|| lines.find(|line| line.contains("Later")));
     demo.kill().unwrap();
     demo.wait().unwrap();

@@ -1,4 +1,4 @@
-//! The examples, as a reader runs them.
+//! Runs the scripts in `examples/` as a reader would.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::kafka::{PARTITIONS, records};
 use crate::support::{Engine, Project, assert_contains};
 
-/// Gives its standard output.
+/// Runs an example, and returns its standard output.
 async fn run(example: &str, variables: &[(&str, &str)]) -> String {
     let project = Project::without_files(Engine::Postgres, "").await;
     let binaries = Path::new(env!("CARGO_BIN_EXE_afterword")).parent().unwrap();

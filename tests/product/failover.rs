@@ -1,4 +1,4 @@
-//! The outbox and relayed tables when the database goes back in time.
+//! The outbox and relayed tables after a failover or restore that loses committed transactions.
 
 mod table_changes;
 
@@ -20,7 +20,7 @@ fn rules() -> String {
     format!("counters {{ emit-events: insert, update }} outbox {{ relay: poll }} orders {{ {DEFERRABLE} }}")
 }
 
-/// Another program's events for one key, in the outbox and in the relayed table. Each has a number of its own.
+/// Adds uniquely numbered events for one key to the outbox and the relayed table, as another program would.
 async fn add_events(app: &App, numbers: std::ops::Range<usize>) {
     let rows = |start: &str| Vec::from_iter(numbers.clone().map(|n| format!(r#"({start}, '{{"id": 1, "n": {n}}}')"#)));
     let (own, relayed) = (rows("'{schema}.counters', 'update'").join(", "), rows("'1', 'Counted'").join(", "));
@@ -37,7 +37,7 @@ fn number(event: &Value) -> usize {
     event["data"]["n"].as_u64().unwrap() as usize
 }
 
-/// Each source has sent `0..count`. A consumer that drops duplicates gets all of them once and in order.
+/// Asserts that a consumer that drops duplicates gets `0..count` from each source, once and in order.
 #[track_caller]
 fn assert_delivered(app: &App, count: usize) {
     let (mut by_message_id, mut by_id) = (HashMap::new(), HashMap::new());
@@ -64,13 +64,13 @@ fn divergences(app: &App) -> Vec<Value> {
     app.json("status")["divergences"].as_array().unwrap().clone()
 }
 
-/// The events that a round loses, and those that follow them. The latter pass the lost ids.
+/// The number of events that a round loses, and the number written afterwards, whose ids go past the lost ones.
 const LOST: usize = 3;
 const NEW: usize = 5;
 
 /// The process is frozen or dead while another program writes to the restored database. One event of each table is
 /// pending in each backup, and so is sent twice.
-async fn go_back(mut cluster: Cluster, is_restarted: bool) {
+async fn restore_in_every_way(mut cluster: Cluster, is_restarted: bool) {
     let mut app = Project::on(&cluster, SCHEMA, &rules()).await.with("dispatch.lease = '1s'").serve().await;
     let (mut sent, mut sets) = (0, HashSet::new());
     // MySQL's own server comes without MariaDB's tools.
@@ -110,26 +110,26 @@ async fn go_back(mut cluster: Cluster, is_restarted: bool) {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn postgres_goes_back_under_a_running_process() {
-    go_back(Cluster::create().await, false).await;
+async fn postgres_is_restored_under_a_running_process() {
+    restore_in_every_way(Cluster::create().await, false).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn postgres_goes_back_between_two_runs() {
-    go_back(Cluster::create().await, true).await;
+async fn postgres_is_restored_between_two_runs() {
+    restore_in_every_way(Cluster::create().await, true).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn mariadb_goes_back_under_a_running_process() {
-    go_back(Cluster::mysql("").await, false).await;
+async fn mariadb_is_restored_under_a_running_process() {
+    restore_in_every_way(Cluster::mysql("").await, false).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn mariadb_goes_back_between_two_runs() {
-    go_back(Cluster::mysql("").await, true).await;
+async fn mariadb_is_restored_between_two_runs() {
+    restore_in_every_way(Cluster::mysql("").await, true).await;
 }
 
-/// What the process keeps outside the database.
+/// Returns the files in which the process keeps state outside the database.
 fn checkpoints(app: &App) -> impl Iterator<Item = PathBuf> {
     let paths = app.directory.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
     paths.filter(|path| path.extension().is_some_and(|it| it.len() == 16))
@@ -197,7 +197,7 @@ async fn a_machine_that_stopped_before_the_dump_does_not_vouch_for_what_others_s
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn delivery_waits_while_a_dump_has_replaced_the_stores_and_not_yet_the_table() {
+async fn delivery_waits_while_a_dump_has_replaced_the_system_tables_and_not_yet_the_relay() {
     let schema = "CREATE TABLE outbox (id {key}, aggregate_id text, type text, payload text)";
     let project = Project::new(Engine::Mysql, schema, "outbox { relay: poll }").await;
     project.receiver.refuse(400, |request| request.events[0]["data"] == 1);
@@ -262,7 +262,7 @@ async fn a_sqlite_file_is_overwritten_before_what_was_sent_is_recorded() {
     app.receiver.answer(|_| Answer::Hang);
     add_events(&app, 0..1).await;
     app.receiver.await_requests(2, |_| true).await;
-    // A mere crash is no divergence.
+    // A crash without a restore is not a divergence.
     app.restart().await;
     app.receiver.await_requests(4, |_| true).await;
     assert_eq!(divergences(&app).len(), 0);
@@ -299,7 +299,7 @@ async fn jetstream_stores_every_event_after_a_failover() {
     assert!(relayed.all(|event| event["id"].as_str().unwrap().parse() == Ok(number(event) % EACH + 1)));
     assert_contains(&app.succeed(&["status"]), &["went back in time", "lost the events of __outbox up to 100"]);
     let overview =
-        app.console(&json!({"sub": "operator", "roles": ["operator"]}), "delivery.overview", json!({})).await.answer();
+        app.console(&json!({"sub": "operator", "roles": ["operator"]}), "delivery.overview", json!({})).await.ok_json();
     assert_eq!(overview["findings"][0]["health"], "diverged", "{overview}");
 
     let last = app.receiver.requests().into_iter().rfind(|request| request.events[0]["type"] == "Counted").unwrap();
@@ -315,7 +315,7 @@ async fn a_restart_is_no_divergence_and_events_in_flight_keep_their_ids() {
         app.receiver.answer(|_| Answer::Hang);
         add_events(&app, 0..3).await;
         app.receiver.await_requests(2, |_| true).await;
-        cluster.0.crash();
+        cluster.server.crash();
         app.receiver.accept_all();
         cluster.start().await;
         app.db = cluster.connect().await;
@@ -381,7 +381,7 @@ async fn a_write_that_is_open_while_the_ids_move_keeps_its_place() {
 
 /// Restarts Afterword, and adds events just before the statement with `parts` reaches the database.
 async fn add_events_before(app: &mut App, parts: &'static [&'static str], numbers: std::ops::Range<usize>) -> Proxy {
-    let proxy = Proxy::holding(&app.db, parts).await;
+    let proxy = Proxy::pausing(&app.db, parts).await;
     app.configure(&format!("database.url = '{}'", proxy.url));
     app.restart().await;
     proxy.await_statement().await;
@@ -401,7 +401,7 @@ async fn a_write_that_commits_while_a_restore_is_examined_gets_a_new_id() {
     cluster.restore(backup).await;
     app.db = cluster.connect().await;
 
-    // This statement finds the last row of the old epoch, after another has found no new one.
+    // This statement finds the last row of the old epoch, after an earlier statement found no new row.
     let _proxy = add_events_before(&mut app, &[r#""__outbox" t"#, r#"ORDER BY t."id" DESC"#], 2..4).await;
     await_delivery(&app).await;
     assert_delivered(&app, 4);

@@ -1,4 +1,4 @@
-//! The routes, and requests that must be refused without harm.
+//! The HTTP routes, and bad requests that must be rejected without harming the server.
 
 mod fairness;
 
@@ -12,19 +12,15 @@ use crate::support::{App, Project, Reply, SHOP, assert_contains, client};
 
 async fn open_shop(settings: &str) -> App {
     let schema = [SHOP, "CREATE TABLE docs (id {key}, body json)"].concat();
-    Project::new(Sqlite, &schema, "")
-        .await
-        .with("auth = { jwt-secret = {}, disabled = true }")
-        .with(settings)
-        .serve()
-        .await
+    let project = Project::new(Sqlite, &schema, "").await;
+    project.with("auth = { jwt-secret = {}, disabled = true }").with(settings).serve().await
 }
 
 #[tokio::test]
 async fn malformed_requests_get_their_code_and_the_server_goes_on() {
     let app = open_shop("").await;
     for body in [&b""[..], b"{", b"null", b"[]", b"{}", br#"{"query": 1}"#, b"{\"query\": \"\xff\"}"] {
-        let reply = Reply::to(app.post(body)).await;
+        let reply = Reply::fetch(app.post(body)).await;
         assert_eq!(reply.status, 400);
         reply.error("BAD_INPUT");
     }
@@ -61,7 +57,7 @@ async fn malformed_requests_get_their_code_and_the_server_goes_on() {
         .post(format!("{}/graphql", app.url))
         .header("content-type", "text/plain")
         .body(r#"{"query": "{ __typename }"}"#);
-    assert_eq!(Reply::to(as_form).await.status, 415);
+    assert_eq!(Reply::fetch(as_form).await.status, 415);
     assert_eq!(app.query("{ orders { total } }").await.data()["orders"]["total"], 0);
     assert!(!app.log().contains("panic"));
 }
@@ -109,7 +105,7 @@ async fn a_request_that_is_or_grows_too_large_is_refused() {
     let app = open_shop(r#"limits.body = "64KiB""#).await;
     let body = json!({"query": format!("{{ __typename }} #{}", "x".repeat(70_000))}).to_string();
     let unsized_body = reqwest::Body::wrap_stream(futures_util::stream::iter([std::io::Result::Ok(body.clone())]));
-    for reply in [Reply::to(app.post(body)).await, Reply::to(app.post(unsized_body)).await] {
+    for reply in [Reply::fetch(app.post(body)).await, Reply::fetch(app.post(unsized_body)).await] {
         assert_eq!(reply.status, 413);
         assert_contains(&reply.error("TOO_LARGE"), &["`body`"]);
     }
@@ -163,7 +159,7 @@ async fn a_connection_outlasts_an_answer_that_needed_no_body() {
 async fn the_status_of_an_invalid_query_follows_the_media_type() {
     let app = open_shop("").await;
     let ask = async |accept, query| {
-        Reply::to(app.post(json!({"query": query, "operationName": "B"}).to_string()).header("accept", accept)).await
+        Reply::fetch(app.post(json!({"query": query, "operationName": "B"}).to_string()).header("accept", accept)).await
     };
     assert_eq!(ask("application/json", "{ nothing }").await.status, 200);
     for query in ["{ nothing }", "query A { __typename }", "query B($n: Int!) { orders(limit: $n) { total } }"] {

@@ -1,4 +1,4 @@
-//! The whole path against a real broker, and faults against the client library's mock cluster.
+//! The Kafka sink: end to end against a real broker, and under faults against librdkafka's mock cluster.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ async fn serve(engine: Engine, brokers: &str, more: &str) -> App {
     counters(engine, &format!("sinks.hook = {{}}\n[sinks.bus]\ntype = 'kafka'\nbrokers = '{brokers}'\n{more}")).await
 }
 
-/// Each partition's, in its order.
+/// Returns the topic's records, in order within each partition.
 pub async fn records(brokers: &str, topic: &str) -> Vec<OwnedMessage> {
     let settings = [
         ("bootstrap.servers", brokers),
@@ -57,21 +57,19 @@ fn mock_cluster() -> MockCluster<'static, DefaultProducerContext> {
 }
 
 async fn await_failure(app: &App) {
-    eventually("a failure", async || {
-        (app.db.count("__afterword_deliveries WHERE failures > 0").await > 0).then_some(())
-    })
-    .await;
+    let failures = async || app.db.count("__afterword_deliveries WHERE failures > 0").await;
+    eventually("a failure", async || (failures().await > 0).then_some(())).await;
 }
 
 async fn records_reach_a_real_broker_in_order_through_its_restart(engine: Engine) {
     let topic = "counters";
     let mut broker = Tansu::with_topic(topic, PARTITIONS).await;
     // After a timeout the client raises its epoch, which crashes Tansu. The mock cluster covers that.
-    let app = serve(engine, &broker.0.address(), "topic = 'counters'\nmax-attempts = 1\ntimeout = '2m'").await;
+    let app = serve(engine, &broker.server.address(), "topic = 'counters'\nmax-attempts = 1\ntimeout = '2m'").await;
     app.write_one("counters(insert: {id: 1})").await;
     app.db.add_events(99, "n % 10", 0).await;
     app.await_delivery().await;
-    broker.0.crash();
+    broker.server.crash();
     app.db.add_events(100, "n % 10", 0).await;
     broker.start().await;
     app.db.add_events(1, "1", 3_000_000).await;
@@ -81,7 +79,7 @@ async fn records_reach_a_real_broker_in_order_through_its_restart(engine: Engine
         ["201"]
     );
 
-    let records = records(&broker.0.address(), topic).await;
+    let records = records(&broker.server.address(), topic).await;
     for (record, event) in records.iter().zip(events(&records)) {
         let header = record.headers().unwrap().get(0);
         assert_eq!(record.key(), event["subject"].as_str().map(str::as_bytes));
@@ -118,7 +116,7 @@ async fn keys_are_partitioned_as_java_clients_do() {
 }
 
 #[tokio::test]
-async fn passing_faults_of_a_cluster_cost_no_attempt_and_no_order() {
+async fn transient_faults_of_a_cluster_cost_no_attempt_and_no_order() {
     let cluster = mock_cluster();
     let app = serve(Sqlite, &cluster.bootstrap_servers(), "max-attempts = 1\ntimeout = '2s'").await;
     let faults = [
@@ -126,7 +124,7 @@ async fn passing_faults_of_a_cluster_cost_no_attempt_and_no_order() {
         Error::RD_KAFKA_RESP_ERR__TRANSPORT,
         Error::RD_KAFKA_RESP_ERR_NOT_ENOUGH_REPLICAS,
         Error::RD_KAFKA_RESP_ERR_REQUEST_TIMED_OUT,
-        // Fatal to an idempotent producer, which must be made anew.
+        // These errors are fatal to an idempotent producer, which must then be recreated.
         Error::RD_KAFKA_RESP_ERR_CLUSTER_AUTHORIZATION_FAILED,
         Error::RD_KAFKA_RESP_ERR_OUT_OF_ORDER_SEQUENCE_NUMBER,
     ];
@@ -152,7 +150,7 @@ async fn a_record_that_timed_out_is_sent_again_though_the_next_one_was_taken() {
         serve(Sqlite, &cluster.bootstrap_servers(), "max-attempts = 1\nproperties.batch.num.messages = '1'").await;
     app.db.add_events(30, "n", 0).await;
     app.await_delivery().await;
-    // Several requests for a partition are then in flight at once.
+    // With this latency, several requests for one partition are in flight at once.
     (1..=3).for_each(|broker| cluster.broker_round_trip_time(broker, Duration::from_millis(200)).unwrap());
     cluster.request_errors(RDKafkaApiKey::Produce, &[Error::RD_KAFKA_RESP_ERR_REQUEST_TIMED_OUT]);
     app.db.add_events(30, "n", 0).await;
@@ -164,7 +162,7 @@ async fn a_record_that_timed_out_is_sent_again_though_the_next_one_was_taken() {
 async fn a_record_that_a_broker_refuses_is_dead_and_its_key_goes_on() {
     let cluster = mock_cluster();
     let app = serve(Sqlite, &cluster.bootstrap_servers(), "max-attempts = 2").await;
-    // Each try is made twice, the second time in a batch of its own.
+    // Each attempt sends the record twice, the second time in a batch of its own.
     for (fault, times) in
         [(Error::RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE, 2), (Error::RD_KAFKA_RESP_ERR_INVALID_RECORD, 4)]
     {

@@ -1,4 +1,4 @@
-//! Every key against every kind of table: it takes effect, or it is refused at load.
+//! Every rule key on every kind of table either takes effect or is rejected at load.
 
 use std::collections::BTreeSet;
 
@@ -24,7 +24,7 @@ enum Kind {
     LoggedKeyless,
     Polled,
     RelayedByLog,
-    Store,
+    SystemTable,
 }
 
 const KINDS: [Kind; 9] = [
@@ -36,7 +36,7 @@ const KINDS: [Kind; 9] = [
     Kind::LoggedKeyless,
     Kind::Polled,
     Kind::RelayedByLog,
-    Kind::Store,
+    Kind::SystemTable,
 ];
 
 const EMIT: &str = "@ { emit-events: insert, update, delete }";
@@ -123,7 +123,7 @@ impl Kind {
 
     fn schema(self, engine: Engine, name: &str) -> String {
         let sql = match self {
-            Self::Store => String::new(),
+            Self::SystemTable => String::new(),
             Self::View => format!("CREATE VIEW {name} AS SELECT * FROM behind_views;"),
             Self::Keyless | Self::LoggedKeyless => format!("CREATE TABLE {name} (id integer, {COLUMNS});"),
             _ => format!("CREATE TABLE {name} (id integer NOT NULL PRIMARY KEY, {COLUMNS});"),
@@ -132,17 +132,17 @@ impl Kind {
         if needs_old_rows { format!("{sql} ALTER TABLE {name} REPLICA IDENTITY FULL;") } else { sql }
     }
 
-    /// On one line: the rules that make the table of this kind, and then these.
+    /// Returns, on one line, the rules that make the table this kind, followed by `rules`.
     fn rules(self, name: &str, rules: &[&str]) -> String {
         let own = match self {
-            Self::Ordinary | Self::Keyless | Self::View | Self::Store => "",
+            Self::Ordinary | Self::Keyless | Self::View | Self::SystemTable => "",
             Self::Hidden => "@ { visibility: hidden }",
             Self::Logged => "@ { capture: log; emit-events: insert, delete }",
             Self::LoggedKeyless => "@ { capture: log; emit-events: insert, delete; event-key: id }",
             Self::Polled => "@ { relay: poll }",
             Self::RelayedByLog => "@ { relay: log }",
         };
-        let name = if self == Self::Store { "__outbox" } else { name };
+        let name = if self == Self::SystemTable { "__outbox" } else { name };
         format!("{own} {}\n", rules.join(" ")).replace('@', &format!("{{schema}}.{name}"))
     }
 }
@@ -158,7 +158,7 @@ async fn project(engine: Engine, schema: &str, rules: &str) -> Project {
     if engine == Engine::Sqlite { project } else { project.with_own_slot() }
 }
 
-/// The errors of a report that are about the rules' line at `place`, counted after `:root`.
+/// Returns the report's errors for the rule at index `place`, counted from the line after `:root`.
 fn errors_at(report: &str, place: usize) -> Vec<&str> {
     let line = format!("afterword.rules:{}:", place + 2);
     report.split("\n\n").filter(|problem| problem.starts_with("error") && problem.contains(&line)).collect()
@@ -186,7 +186,7 @@ async fn each_key_loads_only_where_it_can_apply(engine: Engine) {
         let report = project.fail(&["migrate", "--print"]);
         for (place, (rule, _, cells)) in CELLS.iter().enumerate() {
             let errors = errors_at(&report, place);
-            // A table of SQLite's has a key all the same: its rowid.
+            // A keyless SQLite table still has a key: its rowid.
             let has_rowid = engine == Engine::Sqlite && kind == Kind::Keyless && rule.contains("relay: poll");
             if errors.is_empty() == (&cells[at..=at] == "-" && !has_rowid) {
                 wrong.push(format!("{kind:?}: {rule}: {errors:?}"));
@@ -196,7 +196,7 @@ async fn each_key_loads_only_where_it_can_apply(engine: Engine) {
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
 
-/// What a clerk is answered about the table, with its name and all that varies by itself taken out.
+/// Returns the API's responses to a clerk, without the table's name and values that differ between runs.
 async fn observe(app: &App, table: &str) -> String {
     let mut answers = String::new();
     for call in [
@@ -216,11 +216,11 @@ async fn observe(app: &App, table: &str) -> String {
     (answers + &stored.concat()).replace(table, "@")
 }
 
-/// Each rule has a table `with` it and one `sans` it, which are alike otherwise.
+/// Each rule gets two tables that are otherwise identical: one `with` the rule, and one `sans` (without) it.
 async fn each_key_that_loads_changes_what_the_api_or_the_events_show(engine: Engine) {
     let mut ignored = Vec::new();
     let varying = Regex::new(r#"aw1:[^"]*|20\d\d-[^"]*"#).unwrap();
-    for (at, kind) in kinds(engine).filter(|(_, kind)| *kind != Kind::Store) {
+    for (at, kind) in kinds(engine).filter(|(_, kind)| *kind != Kind::SystemTable) {
         let cells = Vec::from_iter(CELLS.iter().filter(|(_, _, cells)| &cells[at..=at] == "+").enumerate());
         let (mut schema, mut rules, mut tables) = (String::new(), String::new(), Vec::new());
         for (place, (rule, base, _)) in &cells {

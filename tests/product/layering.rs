@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use regex::Regex;
 
-/// Each module with those that it may import. It may also import whatever they may.
+/// Each module, with the modules that it may import directly. It may also import whatever those may.
 const LAYERS: [(&str, &[&str]); 19] = [
     ("error", &[]),
     ("problem", &[]),

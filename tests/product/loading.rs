@@ -1,4 +1,4 @@
-//! What `check` says of the two files.
+//! The errors and warnings that `check` reports for the configuration and the rules.
 
 use serde_json::json;
 
@@ -16,7 +16,7 @@ async fn files_saved_on_windows_load_as_clean_ones(engine: Engine) {
     let rules = format!(
         ":ROOT {{\n\tOUTBOX-TABLE: {}.__outbox\n\tWEBHOOK-SECRET: {WEBHOOK_SECRET}\n}}\n\n/* é */\n\
          ORDERS,\nCustomers\n{{\n\tEMIT-EVENTS: INSERT,\n\t\tUPDATE\n\tEvent-Payload : KEYS ;\n\tCAPTURE: API; EVENT-SINK: OUTBOX\n}}\n",
-        project.db.spell("{schema}").to_uppercase()
+        project.db.expand_schema("{schema}").to_uppercase()
     );
     project.write("afterword.rules", &windows(&rules));
     let config = project

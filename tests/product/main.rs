@@ -1,6 +1,7 @@
 //! Tests of the real binary against real databases. `scripts/test` starts the servers.
 
-/// Defines a test once for each of the databases, and for SQL Server if a condition for that follows.
+/// Defines a test once for each listed database. With `; condition`, also for SQL Server, where it runs if that is
+/// true.
 macro_rules! on {
     ($test:ident, $($name:ident $engine:ident),* $(; $applies:expr)?) => {
         mod $test {
@@ -25,14 +26,14 @@ macro_rules! on_every_database {
     };
 }
 
-/// For a schema that Microsoft's server refuses and Babelfish does not: one whose cascades meet or form a cycle.
+/// For schemas with multiple or cyclic cascade paths, which Microsoft SQL Server rejects and Babelfish accepts.
 macro_rules! wherever_cascades_may_meet {
     ($($test:ident),* $(,)?) => {
         $(on!($test, sqlite Sqlite, postgres Postgres, mysql Mysql; crate::support::tsql::is_babelfish().await);)*
     };
 }
 
-/// For a schema that neither MySQL nor SQL Server can have.
+/// For schemas that neither MySQL nor SQL Server supports.
 macro_rules! on_sqlite_and_postgres {
     ($($test:ident),* $(,)?) => {
         $(on!($test, sqlite Sqlite, postgres Postgres);)*

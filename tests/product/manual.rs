@@ -22,7 +22,7 @@ const SCHEMA: &str = "
     CREATE TABLE cards (id {key}, number text);
     CREATE TABLE outbox (id uuid PRIMARY KEY, aggregate_id text, type text, payload jsonb)";
 
-/// What an example may take for granted.
+/// Configuration that an example may assume.
 const SETTINGS: &str = "
     encryption.keys.main = '${KEY}'
     sinks.billing = { type = 'webhook', url = 'http://127.0.0.1:1' }";
@@ -69,7 +69,7 @@ async fn every_example_of_configuration_loads() {
     for example in examples {
         project.settings = base.clone();
         project.configure(&example);
-        // Of the commands that read the files, only this connects to nothing.
+        // `token` is the only command that reads the files and connects to nothing.
         assert_loads(&project, &["token", "--sub", "reader"], &example);
         project.configure(&format!("database.url = '{}'", project.db.url));
         assert_loads(&project, &["migrate", "--print"], &example);

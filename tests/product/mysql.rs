@@ -1,4 +1,4 @@
-//! What only MySQL and MariaDB have.
+//! Behaviour specific to MySQL and MariaDB.
 
 use futures_util::future::join_all;
 use serde_json::json;
@@ -94,7 +94,7 @@ async fn a_write_that_loses_a_deadlock_is_run_again_whole() {
     let schema = format!("{COUNTERS}; INSERT INTO counters (n) VALUES (0), (0); CREATE TABLE ballast (n integer)");
     let app = App::start(Mysql, &schema, "counters { emit-events: update }").await;
     let other = app.db.second_connection().await;
-    // The server gives up the transaction that has changed less.
+    // The server rolls back the transaction that has changed fewer rows.
     other
         .run(&format!("BEGIN; {} UPDATE counters SET n = 7 WHERE id = 2", "INSERT INTO ballast VALUES (1);".repeat(50)))
         .await;
@@ -115,7 +115,7 @@ async fn a_write_that_loses_a_deadlock_is_run_again_whole() {
 async fn after_one_lost_connection_no_request_gets_another_that_was_closed() {
     let cluster = Cluster::mysql("").await;
     let app = Project::on(&cluster, COUNTERS, EMIT_ALL).await.serve().await;
-    // Writes that wait together leave a connection each in the pool.
+    // Writes that wait at the same time each leave a connection in the pool.
     app.db.run("INSERT INTO counters (n) VALUES (0); BEGIN; UPDATE counters SET n = 1").await;
     let release = async {
         app.db.await_count("information_schema.processlist WHERE info LIKE '%counters%FOR UPDATE'", 4).await;
@@ -134,7 +134,7 @@ async fn after_one_lost_connection_no_request_gets_another_that_was_closed() {
     }
 }
 
-/// An insert that stalls after it has taken its id is, to a reader, one that gives that id by hand much later.
+/// Simulates an insert that stalls after taking its id, by inserting that id explicitly much later.
 #[tokio::test]
 async fn without_process_an_insert_that_stalls_keeps_its_place() {
     let mut project = Project::new(Mysql, COUNTERS, EMIT_ALL).await.migrated();
@@ -148,7 +148,7 @@ async fn without_process_an_insert_that_stalls_keeps_its_place() {
     project.db.run(&insert([1, 3])).await;
     let app = project.serve().await;
     app.receiver.await_accepted(2).await;
-    // Long enough for a gap to close, were it not held open.
+    // Wait long enough for the id gap to close, if nothing kept it open.
     app.db.await_count("__outbox WHERE dispatched_at < utc_timestamp() - INTERVAL 5 SECOND", 2).await;
     app.db.run(&insert([2, 4])).await;
     assert_eq!(ids(&app.receiver.await_accepted(2).await), [2, 4]);
@@ -162,7 +162,7 @@ async fn an_event_that_commits_late_is_sent_and_holds_up_no_other() {
     late.add_events(1, "0", 0).await;
     app.db.add_events(2, "n", 0).await;
     assert_eq!(app.receiver.await_accepted(2).await.len(), 2);
-    // Long enough for a gap to close, were it not held open.
+    // Wait long enough for the id gap to close, if nothing kept it open.
     app.db.await_count("__outbox WHERE dispatched_at < utc_timestamp() - INTERVAL 5 SECOND", 2).await;
     late.run("COMMIT").await;
     app.db.add_events(1, "0", 0).await;
@@ -189,8 +189,8 @@ async fn another_database_is_served_only_if_a_rule_names_it() {
     assert!(!app.query(fields).await.text.contains("far"));
     app.set_rules("{schema}_B.far { emit-events: insert }");
     assert!(app.reload().await);
-    app.write_one(&app.db.spell("{schema}_b_far(insert: {})")).await;
-    assert_eq!(app.events().await[0]["source"], app.db.spell("{schema}_b.far"));
+    app.write_one(&app.db.expand_schema("{schema}_b_far(insert: {})")).await;
+    assert_eq!(app.events().await[0]["source"], app.db.expand_schema("{schema}_b.far"));
 }
 
 #[tokio::test]

@@ -1,3 +1,5 @@
+//! The NATS sink, with and without JetStream.
+
 use async_nats::jetstream::{self, stream};
 use futures_util::StreamExt;
 use serde_json::{Value, json};
@@ -13,12 +15,8 @@ async fn serve(engine: Engine, nats: &Nats, more: &str) -> App {
 }
 
 async fn await_cause(app: &App, cause: &str) {
-    app.db
-        .await_count(
-            &format!("(SELECT DISTINCT 1 AS n FROM __afterword_deliveries WHERE error LIKE '%{cause}%') AS one"),
-            1,
-        )
-        .await;
+    let rows = format!("(SELECT DISTINCT 1 AS n FROM __afterword_deliveries WHERE error LIKE '%{cause}%') AS one");
+    app.db.await_count(&rows, 1).await;
 }
 
 async fn the_stream_drops_a_redelivery_and_keeps_a_replay(engine: Engine) {
@@ -26,7 +24,7 @@ async fn the_stream_drops_a_redelivery_and_keeps_a_replay(engine: Engine) {
     let mut app = serve(engine, &nats, "stream = 'EVENTS'").await;
     app.db.add_events(300, "n % 7", 0).await;
     app.await_delivery().await;
-    // As a crash between the acknowledgement and its record would leave it.
+    // Simulate a crash after the broker's acknowledgement and before the row is marked dispatched.
     app.db.run("UPDATE __outbox SET dispatched_at = NULL").await;
     app.restart().await;
     app.await_delivery().await;
@@ -94,7 +92,7 @@ async fn a_subscribers_reply_is_not_taken_for_an_acknowledgement() {
     let nats = Nats::create("").await;
     let client = nats.client().await;
     let mut subscription = client.subscribe("afterword.>").await.unwrap();
-    // The answer shows that the server has the subscription.
+    // This round trip ensures that the server has registered the subscription.
     client.request("$JS.API.INFO", "".into()).await.unwrap();
     let app = serve(Sqlite, &nats, "").await;
     app.db.add_events(1, "1", 0).await;
@@ -109,7 +107,7 @@ async fn core_nats_needs_no_stream() {
     let nats = Nats::create("").await;
     let client = nats.client().await;
     let subscription = client.subscribe("afterword.main.counters.*").await.unwrap();
-    // The answer shows that the server has the subscription.
+    // This round trip ensures that the server has registered the subscription.
     client.request("$JS.API.INFO", "".into()).await.unwrap();
     let app = serve(Sqlite, &nats, "jetstream = false").await;
     app.db.add_events(1, "1", 3_000_000).await;

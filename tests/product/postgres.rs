@@ -1,4 +1,4 @@
-//! What only PostgreSQL has.
+//! Behaviour specific to PostgreSQL.
 
 use futures_util::StreamExt;
 use futures_util::future::join_all;
@@ -157,7 +157,7 @@ async fn a_transaction_that_commits_late_is_delivered_in_its_keys_order() {
         (format!("PREPARE TRANSACTION {prepared}"), format!("COMMIT PREPARED {prepared}")),
     ] {
         late.run(&format!("BEGIN; {insert} {open}")).await;
-        // Each of these rounds outlasts a look at the open writers.
+        // Each of these rounds lasts longer than one poll of the open write transactions.
         for _ in 0..25 {
             app.db.run(&format!("BEGIN; {insert} ROLLBACK")).await;
             app.write_one("counters(insert: {})").await;
@@ -332,12 +332,12 @@ async fn tls_is_as_the_url_asks() {
     }
 }
 
-/// Has the project connect as a new role, which may use the stores and what `grants` gives `{role}`.
+/// Makes the project connect as a new role, with access to the system tables and whatever `grants` gives `{role}`.
 pub async fn as_role(project: Project, grants: &str) -> (Project, String) {
     let role = format!("role_{:x}", fastrand::u64(..));
-    let stores = "__outbox, __outbox_id_seq, __afterword_format, __afterword_schemas,
+    let system_tables = "__outbox, __outbox_id_seq, __afterword_format, __afterword_schemas,
         __afterword_sinks, __afterword_leases, __afterword_deliveries, __afterword_epochs, __afterword_stalls";
-    let script = format!("CREATE ROLE {role} LOGIN PASSWORD 'p'; GRANT ALL ON {stores} TO {role}; {grants}");
+    let script = format!("CREATE ROLE {role} LOGIN PASSWORD 'p'; GRANT ALL ON {system_tables} TO {role}; {grants}");
     project.db.run(&script.replace("{role}", &role)).await;
     let url = format!("postgres://{role}:p@{}", project.db.url.split_once('@').unwrap().1);
     (project.with(&format!("database.url = '{url}'")), role)

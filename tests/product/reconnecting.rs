@@ -45,7 +45,7 @@ async fn a_server_that_rounds_floats_is_refused_behind_a_pooler() {
     assert_contains(&project.with(&format!("database.url = '{url}'")).fail(&["check"]), &["extra_float_digits = 1"]);
 }
 
-/// SQLite has no such test: a process that freezes with its write lock stops all others.
+/// Not tested on SQLite, where a process that froze while holding the write lock would block all others.
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_frozen_instance_strands_nothing_and_records_nothing_when_it_wakes() {
     let mut app = counters(Postgres, "dispatch = { lease = '1s', max-attempts = 1 }").await;
@@ -58,7 +58,7 @@ async fn a_frozen_instance_strands_nothing_and_records_nothing_when_it_wakes() {
     other.process.signal("STOP");
     app.await_delivery().await;
 
-    // It wakes to refusals, which would make dead letters of delivered events.
+    // On waking it gets rejections. Recording them would turn delivered events into dead letters.
     app.receiver.refuse(400, |request| ids(&request.events)[0] <= 200);
     other.process.signal("CONT");
     other.process.await_log("the lease lapsed").await;
@@ -76,7 +76,7 @@ async fn a_restart_of_the_database_is_waited_out() {
     app.receiver.answer(|_| Answer::Hang);
     app.db.add_events(100, "n % 10", 0).await;
     app.receiver.await_requests(10, |_| true).await;
-    cluster.0.crash();
+    cluster.server.crash();
     app.receiver.accept_all();
     app.mutate("counters(insert: {})").await.error("UNAVAILABLE");
     assert_eq!([app.get("/healthz").await.status, app.get("/readyz").await.status], [200, 503]);
@@ -95,15 +95,18 @@ async fn of_the_listed_hosts_the_writable_one_is_used() {
     let mut primary = Cluster::create().await;
     let project = Project::on(&primary, COUNTERS, EMIT_ALL).await.migrated();
     let standby = primary.standby().await;
-    let hosts =
-        format!("database.url = 'postgres://postgres@{},{}/postgres'", standby.0.address(), primary.0.address());
+    let hosts = format!(
+        "database.url = 'postgres://postgres@{},{}/postgres'",
+        standby.server.address(),
+        primary.server.address()
+    );
     let mut app = project.with(&hosts).serve().await;
     app.receiver.refuse(503, |_| true);
     app.write_one("counters(insert: {n: 1})").await;
     app.db = standby.connect().await;
     app.db.await_count("__afterword_deliveries", 1).await;
 
-    primary.0.crash();
+    primary.server.crash();
     app.db.run("SELECT pg_promote()").await;
     app.receiver.accept_all();
     await_write(&app).await;

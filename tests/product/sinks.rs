@@ -1,4 +1,4 @@
-//! What each sink sends, and what it makes of each answer.
+//! What each sink sends, and how it handles each kind of response.
 
 use std::time::Duration;
 
@@ -93,7 +93,7 @@ async fn only_refusals_spend_attempts_and_redirects_are_not_followed() {
     assert!(app.receiver.requests().iter().all(|request| request.path == "/events"));
 }
 
-/// Starts a proxy that drops the connection on meeting a padded event, and gives its URL.
+/// Starts a proxy that drops the connection when it sees a padded event, and returns its URL.
 async fn proxy_that_resets_padding(url: &str) -> String {
     let behind = url.split('/').nth(2).unwrap().to_owned();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -127,7 +127,7 @@ async fn a_body_that_is_reset_spends_attempts_once_another_is_accepted() {
     let app = project.with(&format!("sinks.hook.url = '{url}'")).serve().await;
     app.db.add_events(1, "1", 200_000).await;
     app.db.add_events(1, "1", 0).await;
-    // So far it looks like an outage.
+    // So far the sink looks unavailable, so no attempt is spent.
     app.db.await_count("__afterword_deliveries WHERE failures > 6 AND attempts = 0", 1).await;
     app.db.add_events(1, "2", 0).await;
     app.await_delivery().await;

@@ -1,4 +1,4 @@
-//! What only SQLite has.
+//! Behaviour specific to SQLite.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! What is particular to SQL Server.
+//! Behaviour specific to SQL Server.
 
 use serde_json::json;
 
@@ -81,7 +81,7 @@ async fn values_that_do_not_fit_are_refused(engine: Engine) {
         r#"d: "NaN""#,
         r#"e: "1700-01-01""#,
     ];
-    // A `varchar` of Babelfish's has every character.
+    // On Babelfish, a `varchar` accepts every character.
     let foreign = (!tsql::is_babelfish().await).then_some(r#"a: "名""#);
     for value in unfit.into_iter().chain([&*digits]).chain(foreign) {
         app.mutate(&format!("odd(insert: {{{value}}})")).await.error("BAD_INPUT");
@@ -212,7 +212,7 @@ async fn the_log_is_refused_with_the_reason(engine: Engine) {
 async fn it_keeps_the_state_of_another_database_s_log(engine: Engine) {
     let home = Project::without_files(engine, "").await;
     let rules = "items { capture: log; emit-events: insert, delete }";
-    // There the slot can have its default name. Babelfish cuts the index names of any other short.
+    // On its own server the slot can have the default name. With any other, Babelfish truncates the index names.
     let cluster = Cluster::create().await;
     let project = Project::on(&cluster, "CREATE TABLE items (id integer PRIMARY KEY)", "").await;
     project.set_rules_without_outbox(rules);

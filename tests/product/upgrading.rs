@@ -19,7 +19,7 @@ async fn load(project: &Project, dump: &str) {
     project.write("afterword.rules", &fixture("afterword.rules"));
 }
 
-/// `from_the_log` are the events that the log has parked, or has yet to read.
+/// `from_the_log` lists the log events that are parked or not yet read.
 async fn finish(project: Project, from_the_log: &[&str]) -> App {
     for command in ["check", "serve"] {
         assert_contains(&project.fail(&[command]), &["__afterword_schemas", "format version 2", "afterword migrate"]);
@@ -59,7 +59,7 @@ async fn format_1_opens_on_sqlite() {
     finish(project, &[]).await;
 }
 
-/// Format 1 may have sent such a row, and a broker must know it again.
+/// Format 1 may already have sent such a row, and a broker must recognize the duplicate.
 #[tokio::test]
 async fn a_relayed_row_that_was_pending_in_format_1_keeps_its_message_id() {
     for key in ["{key}", "integer PRIMARY KEY"] {
@@ -81,13 +81,13 @@ async fn a_relayed_row_that_was_pending_in_format_1_keeps_its_message_id() {
     }
 }
 
-/// The tables take the object ids that they had, since the server is as new as the fixture's was.
+/// The tables get the same OIDs as in the fixture, because both servers were newly initialized.
 #[tokio::test]
 async fn format_1_opens_on_postgres_and_its_log_goes_on_from_its_position() {
     let cluster = Cluster::create().await;
     let project = Project::on(&cluster, "", "").await;
     load(&project, "postgres.sql").await;
-    // From 18 on, a key takes one more id before the publication's entry gets its own.
+    // Since PostgreSQL 18, a key uses one more OID before the publication's entry gets its own.
     project.db.run("UPDATE __afterword_logs SET bookmark = replace(bookmark, ':16390,', ':' || oid || ',') FROM pg_publication_rel").await;
     project.db.run("SELECT pg_create_logical_replication_slot('afterword', 'pgoutput')").await;
     project.db.run("INSERT INTO logged_items VALUES (8)").await;
@@ -102,7 +102,7 @@ async fn format_1_opens_on_postgres_and_its_log_goes_on_from_its_position() {
     assert_eq!(crate::log::summaries(app.receiver.await_accepted(1).await), ["insert 9 {id:9}"]);
 }
 
-/// The server takes the place of the fixture's, as one restored from its backup would, so the log goes on by GTID.
+/// The server replaces the fixture's server, as a restored backup would, so the capture resumes by GTID.
 #[tokio::test]
 async fn format_1_opens_on_mariadb_and_its_binlog_goes_on_from_its_position() {
     let server = Cluster::mysql("").await;

@@ -1,4 +1,4 @@
-//! What foreign keys do to captured tables, which MariaDB leaves out of its binlog.
+//! Foreign key cascades into captured tables, which MariaDB does not write to its binlog.
 
 use serde_json::Value;
 
@@ -23,14 +23,11 @@ const SHOP: &str = "CREATE TABLE customers (id integer PRIMARY KEY);
     INSERT INTO notes VALUES (1, 'hi', 'classified', 1, 1), (2, 'ho', 'classified', 3, 2)";
 
 async fn omits_cascades(project: &Project) -> bool {
-    project
-        .db
-        .rows("SHOW VARIABLES WHERE variable_name = 'innodb_native_foreign_keys' AND value = 'OFF'")
-        .await
-        .is_empty()
+    let query = "SHOW VARIABLES WHERE variable_name = 'innodb_native_foreign_keys' AND value = 'OFF'";
+    project.db.rows(query).await.is_empty()
 }
 
-/// Runs the script, and gives the events that the consumer has not had.
+/// Runs the script, and returns the events that are new to the consumer.
 async fn run(app: &App, consumer: &mut Consumer, script: &str) -> Vec<Value> {
     app.db.run(script).await;
     consumer.apply(app.logged_events().await)
@@ -120,7 +117,7 @@ async fn a_wide_and_cyclic_cascade_sends_each_delete_through_a_kill() {
 }
 
 #[tokio::test]
-async fn what_the_index_cannot_tell_is_put_right_by_a_resync() {
+async fn a_cascade_that_the_index_cannot_resolve_causes_a_resync() {
     let schema = "CREATE TABLE tags (name varchar(20) COLLATE utf8mb4_general_ci PRIMARY KEY);
         CREATE TABLE uses (tag varchar(20) COLLATE utf8mb4_general_ci, n integer, note text, PRIMARY KEY (tag, n),
             CONSTRAINT of_tag FOREIGN KEY (tag) REFERENCES tags (name) ON DELETE CASCADE ON UPDATE CASCADE);
@@ -138,7 +135,7 @@ async fn what_the_index_cannot_tell_is_put_right_by_a_resync() {
         assert_copied(&app, &mut consumer, "uses", &["tag", "n", "note"]).await;
     }
 
-    // A key that is gone deletes nothing, however soon its parent goes.
+    // A dropped foreign key cascades nothing, even if the parent row is deleted right afterwards.
     let dropped =
         run(&app, &mut consumer, "ALTER TABLE uses DROP FOREIGN KEY of_tag; DELETE FROM tags WHERE name = 'milk'")
             .await;

@@ -1,4 +1,4 @@
-//! What transactions of each kind become.
+//! The events that each kind of transaction produces.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,7 +10,7 @@ use crate::log::{ITEMS, LOG_ALL, after, op, resynced, summaries, summary};
 use crate::support::{Process, Project, assert_contains, eventually};
 
 #[tokio::test]
-async fn each_change_is_an_event_with_its_place() {
+async fn each_change_is_an_event_with_its_position() {
     let app = items("").await;
     app.db
         .run(
@@ -36,7 +36,7 @@ async fn each_change_is_an_event_with_its_place() {
     assert_eq!(summaries(events), expected);
 }
 
-/// A table without transactions makes the server log what it then rolls back.
+/// A write to a non-transactional table makes the server log changes that it then rolls back.
 #[tokio::test]
 async fn what_was_rolled_back_is_not_sent() {
     let app = items("CREATE TABLE loose (n integer) ENGINE = MyISAM; CREATE TABLE unread (n integer)").await;
@@ -44,7 +44,7 @@ async fn what_was_rolled_back_is_not_sent() {
              ROLLBACK TO \"A B\"; INSERT INTO items VALUES (3, 3); COMMIT;
              BEGIN; SAVEPOINT s; INSERT INTO items VALUES (4, 4); INSERT INTO loose VALUES (1); ROLLBACK TO s; INSERT INTO items VALUES (5, 5); COMMIT;
              BEGIN; INSERT INTO items VALUES (6, 6); CREATE TEMPORARY TABLE passing (n integer); INSERT INTO loose VALUES (1); ROLLBACK";
-    // With GTIDs, MySQL refuses such a mixture.
+    // With GTIDs, MySQL rejects a transaction that mixes transactional and non-transactional tables.
     let loose = if app.db.is_mariadb().await { "INTO loose" } else { "INTO unread" };
     app.db.run(&script.replace("INTO loose", loose)).await;
     assert_eq!(
@@ -98,7 +98,7 @@ async fn a_large_transaction_takes_little_memory() {
     let numbers = "WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n WHERE id < 15000)";
     app.db.run(&format!("INSERT INTO docs {numbers} SELECT id, repeat('x', 10000) FROM n")).await;
     assert_eq!(app.logged_events().await.len(), 15_000);
-    app.process.assert_never_held(15_000 * 10_000);
+    app.process.assert_peak_memory_below(15_000 * 10_000);
 }
 
 #[tokio::test]

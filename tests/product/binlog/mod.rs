@@ -10,7 +10,7 @@ mod values;
 use crate::log::{ITEMS, LOG_ALL};
 use crate::support::{App, Cluster, Project};
 
-/// It has read its snapshots, which were empty.
+/// Serves `items` and `others`, and waits until their empty snapshots are complete.
 async fn items(more: &str) -> App {
     let app =
         Project::binlogged(&format!("{ITEMS}; {more}"), &LOG_ALL.replace('*', "items, others")).await.serve().await;

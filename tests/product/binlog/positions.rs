@@ -1,4 +1,4 @@
-//! Keeping a place in a binlog that rotates, is purged, or gives way to another server's.
+//! The binlog position across rotation, purging and failover.
 
 use super::items_on;
 use crate::log::{after, restart_unready, resynced, summaries};
@@ -24,12 +24,12 @@ async fn a_position_outlasts_rotation_and_crashes_but_not_a_purge() {
     let script =
         "INSERT INTO items VALUES (1, 1); FLUSH BINARY LOGS; FLUSH BINARY LOGS; INSERT INTO items VALUES (2, 2)";
     assert_eq!(after(&app, script, 2).await.len(), 2);
-    server.0.crash();
+    server.server.crash();
     server.start().await;
     app.db = server.connect().await;
     assert_eq!(after(&app, "INSERT INTO items VALUES (3, 3)", 1).await, ["insert 3 {id:3,n:3}"]);
 
-    // Files without a transaction that is unread can go.
+    // Files that contain no unread transaction can be purged safely.
     app.await_log_read().await;
     app.process.stop("TERM");
     purge_all_but_the_last(&app.db).await;
@@ -68,7 +68,7 @@ async fn a_purge_of_nothing_but_afterwords_own_writes_misses_nothing() {
     app.restart().await;
     assert_eq!(summaries(app.logged_events().await), ["insert 2 {id:2,n:2}"]);
 
-    // The one transaction that is purged is the application's, and the checkpoint's write follows it.
+    // The only purged transaction is the application's, and the write of the checkpoint comes after it.
     app.process.stop("TERM");
     let stored = app.db.rows("SELECT bookmark FROM __afterword_logs").await.concat();
     let mut checkpoint: serde_json::Value = serde_json::from_str(&stored).unwrap();
@@ -82,7 +82,7 @@ async fn a_purge_of_nothing_but_afterwords_own_writes_misses_nothing() {
 
 #[tokio::test]
 async fn a_reset_starts_at_a_position_or_after_gtids() {
-    // Compressed events too.
+    // Compression is on, so that compressed binlog events are covered too.
     let server = Cluster::mysql(
         "--loose-log-bin-compress --loose-log-bin-compress-min-len=10 --loose-binlog-transaction-compression",
     )
@@ -133,8 +133,8 @@ async fn after_a_failover_the_position_is_found_by_its_gtids() {
             "CHANGE REPLICATION SOURCE TO source_host = '127.0.0.1', source_user = 'root', source_ssl = 1, source_auto_position = 1, source_port"
         }
     };
-    replica.run(&format!("{follow} = {}; START REPLICA", first.0.port)).await;
-    // The replica's files then have lower numbers.
+    replica.run(&format!("{follow} = {}; START REPLICA", first.server.port)).await;
+    // Rotate, so that the replica's files have lower numbers than the primary's.
     first.connect().await.run("FLUSH BINARY LOGS; FLUSH BINARY LOGS").await;
     let mut app = items_on(&first).await.serve().await;
     app.await_log_read().await;
@@ -144,7 +144,7 @@ async fn after_a_failover_the_position_is_found_by_its_gtids() {
     app.db.run("UPDATE items SET n = 2").await;
     eventually("the replica", async || replica.rows("SHOW TABLES LIKE 'items'").await.pop()).await;
     replica.await_count("items WHERE n = 2", 1).await;
-    first.0.crash();
+    first.server.crash();
     replica.run("STOP REPLICA; UPDATE items SET n = 3").await;
 
     app.configure(&format!("database.url = '{}'", replica.url));

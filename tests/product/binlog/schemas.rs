@@ -1,4 +1,4 @@
-//! Changes of the schema under a capture.
+//! Schema changes while the binlog is being captured.
 
 use crate::log::{ITEMS, LOG_ALL, after, summaries};
 use crate::support::{App, Project, assert_contains};

@@ -1,14 +1,14 @@
-//! What `check` says of the server, the user and the tables.
+//! The preflight checks of the server, the user and the tables.
 
 use super::items_on;
 use crate::log::{LOG_ALL, after};
 use crate::support::{Cluster, Project, assert_contains};
 
 #[tokio::test]
-async fn each_wrong_setting_and_missing_grant_comes_with_the_statement_that_mends_it() {
+async fn each_wrong_setting_and_missing_grant_comes_with_the_sql_that_fixes_it() {
     let mut server =
         Cluster::mysql("--binlog-format=MIXED --binlog-row-image=MINIMAL --binlog-row-metadata=MINIMAL").await;
-    let url = format!("mysql://reader:p%40ss@{}/shop", server.0.address());
+    let url = format!("mysql://reader:p%40ss@{}/shop", server.server.address());
     let project = items_on(&server).await.with(&format!("database.url = '{url}'\nlog.state-url = 'sqlite:state.db'"));
     project
         .db
@@ -41,7 +41,7 @@ async fn each_wrong_setting_and_missing_grant_comes_with_the_statement_that_mend
         ("--binlog-ignore-db=shop", "out of its binlog"),
         ("--skip-log-bin --skip-log-slave-updates", "keeps no binlog"),
     ] {
-        server.0.crash();
+        server.server.crash();
         server.start_with(option).await;
         assert_contains(&app.fail(&["check"]), &[words]);
     }

@@ -1,4 +1,4 @@
-//! Each type has one JSON, from the API, a snapshot and the binlog.
+//! Each column type has the same JSON form in the API, in a snapshot and in the binlog.
 
 use serde_json::{Value, json};
 
@@ -77,7 +77,7 @@ async fn every_type_is_exact() {
     assert_round_trips(Mysql, "", &cases).await;
 }
 
-/// What only SQL can store, as each of the three shows it.
+/// Values that only plain SQL can store look the same in the API, a snapshot and the binlog.
 #[tokio::test]
 async fn odd_values_are_the_same_from_each_source() {
     let document = r#"json_array(1.50, 1e15, 1e14, 123456.789e0, 1e-7, 1.5e-20, -70000, 18446744073709551615, date '2024-01-02',
@@ -100,7 +100,7 @@ async fn odd_values_are_the_same_from_each_source() {
     assert!(read == deleted, "{read:.400}\n{deleted:.400}");
 }
 
-/// The expected encodings are those that Debezium 3.6 gives on MySQL 9.6.
+/// The expected encodings are those that Debezium 3.6 produces on MySQL 9.6.
 #[tokio::test]
 async fn each_type_has_debeziums_encoding() {
     let cases = [
@@ -122,7 +122,7 @@ async fn each_type_has_debeziums_encoding() {
         ("blob", "(x'deadbeef00')", json!("3q2+7wA=")),
         ("enum('new','paid')", "'new'", json!("new")),
         ("set('gift','express','insured')", "'gift,insured'", json!("gift,insured")),
-        // Debezium wraps this one round to -1.
+        // Debezium overflows this value to -1.
         ("bigint unsigned", "18446744073709551615", json!(u64::MAX)),
     ];
     let columns: String =
@@ -153,7 +153,7 @@ async fn each_type_has_debeziums_encoding() {
     );
 }
 
-/// Each column holds every code of up to two bytes that its character set has, and some longer ones.
+/// Each column contains every one- and two-byte code of its character set, and some longer codes.
 #[tokio::test]
 async fn every_character_set_gives_what_select_gives() {
     let project = Project::binlogged("", "* { capture: log; emit-events: insert }").await;
@@ -183,7 +183,7 @@ async fn every_character_set_gives_what_select_gives() {
     }
     let label = "label enum('〜') CHARACTER SET sjis DEFAULT '〜'";
     project.db.run(&format!("CREATE TABLE words (id integer PRIMARY KEY, {}, {label})", columns.join(", "))).await;
-    // MySQL converts to bytes that it will not store, as those past 127 in `ascii`.
+    // MySQL's conversion can produce bytes that it refuses to store, such as those above 127 in `ascii`.
     let insert = |id| format!("INSERT IGNORE INTO words VALUES ({id}, {}, DEFAULT)", values.join(", "));
     project.db.run(&insert(1)).await;
     let app = project.serve().await;

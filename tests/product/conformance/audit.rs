@@ -1,4 +1,4 @@
-//! Columns that Afterword fills or freezes.
+//! Audit columns, frozen columns and concurrency tokens.
 
 use futures_util::future::join_all;
 use serde_json::{Value, json};
@@ -10,7 +10,7 @@ on_every_database!(
     audit_columns_are_never_the_callers,
     a_soft_deleted_row_is_gone_for_the_api,
     a_frozen_column_keeps_its_first_value,
-    an_undo_restores_a_frozen_column_and_clears_the_stamps_of_a_delete,
+    an_undo_restores_a_frozen_column_and_clears_the_audit_columns_of_a_delete,
     a_stale_token_conflicts_on_every_path,
     of_racing_updates_one_wins,
     a_timestamp_token_always_moves_on,
@@ -25,11 +25,12 @@ fn is_recent(time: &Value) -> bool {
 async fn audit_columns_are_never_the_callers(engine: Engine) {
     let schema =
         "CREATE TABLE notes (id {key}, body text, made timestamptz, maker text, changed timestamp, changer text)";
-    let stamps =
+    let audit_rules =
         [("made", "created-on"), ("maker", "created-by"), ("changed", "updated-on"), ("changer", "updated-by")];
-    let stamps = stamps.map(|(column, stamp)| format!("*.*.{column} {{ populate: {stamp} }}")).concat();
+    let audit_rules = audit_rules.map(|(column, kind)| format!("*.*.{column} {{ populate: {kind} }}")).concat();
     let app =
-        App::start(engine, schema, &format!("{EMIT_ALL} {stamps} :root {{ user-audit-key: /profile/name }}")).await;
+        App::start(engine, schema, &format!("{EMIT_ALL} {audit_rules} :root {{ user-audit-key: /profile/name }}"))
+            .await;
     let forged = r#"made: "2000-01-01T00:00:00Z", maker: "forged", changed: "2000-01-01T00:00:00", changer: "forged""#;
     for (user, verb) in [("ann", "insert"), ("bob", "update"), ("cy", "upsert"), ("di", "sync")] {
         let token = app.succeed(&["token", "--sub", user]);
@@ -93,13 +94,14 @@ async fn a_frozen_column_keeps_its_first_value(engine: Engine) {
     assert_eq!(app.db.rows("SELECT code, body FROM notes").await, ["first|sync"]);
 }
 
-async fn an_undo_restores_a_frozen_column_and_clears_the_stamps_of_a_delete(engine: Engine) {
+async fn an_undo_restores_a_frozen_column_and_clears_the_audit_columns_of_a_delete(engine: Engine) {
     let columns = "id {key}, code text, version integer";
     let schema = format!(
         "CREATE TABLE hard ({columns}); CREATE TABLE soft ({columns}, gone boolean, ended timestamptz, ender text)"
     );
-    let stamps = "*.*.code { update: none } *.*.ended { populate: deleted-on } *.*.ender { populate: deleted-by }";
-    let app = App::start(engine, &schema, &format!("* {{ {DEFERRABLE} }} soft {{ soft-delete: gone }} {stamps}")).await;
+    let audit_rules = "*.*.code { update: none } *.*.ended { populate: deleted-on } *.*.ender { populate: deleted-by }";
+    let app =
+        App::start(engine, &schema, &format!("* {{ {DEFERRABLE} }} soft {{ soft-delete: gone }} {audit_rules}")).await;
     write(&app, r#"hard(insert: {code: "first"}) soft(insert: {code: "first"})"#).await;
     let set = write(&app, "hard(delete: {id: 1}) soft(delete: {id: 1})").await;
     assert_eq!(app.db.rows("SELECT ender FROM soft WHERE ended IS NOT NULL").await, ["tester"]);
@@ -108,12 +110,8 @@ async fn an_undo_restores_a_frozen_column_and_clears_the_stamps_of_a_delete(engi
 }
 
 async fn accounts(engine: Engine) -> App {
-    let app = App::start(
-        engine,
-        "CREATE TABLE accounts (id {key}, n integer, version integer)",
-        "accounts { concurrency-token: version }",
-    )
-    .await;
+    let schema = "CREATE TABLE accounts (id {key}, n integer, version integer)";
+    let app = App::start(engine, schema, "accounts { concurrency-token: version }").await;
     assert_eq!(app.write_one("accounts_returning(insert: {n: 0}) { version }").await, json!({"version": 1}));
     app
 }

@@ -1,4 +1,4 @@
-//! Delivery when much is waiting, or much has gone before.
+//! Delivery with a large backlog, or with many rows that are already dispatched.
 
 use futures_util::future::join_all;
 
@@ -20,10 +20,10 @@ async fn fifty_thousand_events_behind_a_failing_key_cost_disk_and_hold_up_no_oth
     app.db.add_events(50_000, "0", 2400).await;
     app.db.add_events(100, "n", 0).await;
     assert_eq!(app.receiver.await_accepted(100).await.len(), 100);
-    app.process.assert_never_held(50_000 * 2400);
+    app.process.assert_peak_memory_below(50_000 * 2400);
     app.receiver.accept_all();
     assert_eq!(ids(&app.receiver.await_accepted(50_000).await), Vec::from_iter(1..=50_000));
-    app.process.assert_never_held(50_000 * 2400);
+    app.process.assert_peak_memory_below(50_000 * 2400);
 }
 
 async fn a_key_whose_receiver_hangs_does_not_fill_the_window(engine: Engine) {
@@ -42,7 +42,7 @@ async fn large_rows_are_read_a_few_at_a_time(engine: Engine) {
     app.db.add_events(150, "n", 1 << 20).await;
     app.await_delivery().await;
     assert_eq!(app.read("events.jsonl").lines().count(), 150);
-    app.process.assert_never_held(150 << 20);
+    app.process.assert_peak_memory_below(150 << 20);
 }
 
 async fn delivered_rows_are_not_read_again(engine: Engine) {
@@ -68,10 +68,10 @@ async fn delivered_rows_are_not_read_again(engine: Engine) {
         return assert!(rows_read < 1000, "{rows_read} rows");
     }
     if engine == Engine::SqlServer {
-        // Its plans are not Babelfish's, which is all that this could measure.
+        // This could only measure Babelfish's query plans, which are not SQL Server's.
         return;
     }
-    // Each connection reports what it read as it closes. Filling the table read each row once.
+    // A connection reports its read counts when it closes. Filling the table read each row once.
     app.process.kill();
     app.db
         .await_count("pg_stat_activity WHERE datname = current_database() AND application_name = 'afterword'", 0)

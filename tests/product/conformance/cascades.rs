@@ -1,3 +1,5 @@
+//! Events for rows that a foreign key cascade deletes or updates.
+
 use serde_json::json;
 
 use crate::support::{App, EMIT_ALL, Engine, SHOP};

@@ -6,7 +6,7 @@ use super::undo::DEFERRABLE;
 use crate::support::{App, EMIT_ALL, Engine, Project, Reply, assert_contains, eventually};
 
 on_every_database!(
-    reads_and_links_follow_a_chain_of_keys,
+    reads_and_relationships_follow_a_chain_of_keys,
     writes_stay_with_the_parents_tenant,
     events_and_history_have_the_parents_tenant_after_it_is_gone,
     an_undo_restores_children_for_their_tenant_alone,
@@ -22,7 +22,7 @@ on_every_database!(
 );
 on!(logged_children_reach_no_tenants_sink, postgres Postgres, mysql Mysql);
 
-/// Rows 1 are tenant `a`'s, rows 2 are `b`'s, and rows 3 are nobody's.
+/// In each table, row 1 belongs to tenant `a`, row 2 to `b`, and row 3 to no tenant.
 const SCHEMA: &str = "
     CREATE TABLE orders (id {key}, org text, version integer);
     CREATE TABLE items (id {key}, order_id integer NOT NULL REFERENCES orders ON DELETE CASCADE, sku text);
@@ -33,7 +33,7 @@ const SCHEMA: &str = "
 const ORDERS: &str = "orders { tenant-filter: org }";
 const EXPLICIT: &str = "items { tenant-filter: via order_id } serials { tenant-filter: VIA \"item_id\" }";
 
-async fn write(app: &App, tenant: &str, field: &str) -> Reply {
+pub async fn write(app: &App, tenant: &str, field: &str) -> Reply {
     app.as_tenant(tenant, &format!("mutation {{ it: {field} }}")).await
 }
 
@@ -46,7 +46,7 @@ pub async fn is_served(app: &App, table: &str) -> bool {
     schema["__schema"]["queryType"]["fields"].as_array().unwrap().contains(&json!({"name": table}))
 }
 
-async fn reads_and_links_follow_a_chain_of_keys(engine: Engine) {
+async fn reads_and_relationships_follow_a_chain_of_keys(engine: Engine) {
     for rules in ["", EXPLICIT] {
         let app = App::start(engine, SCHEMA, &[ORDERS, rules].concat()).await;
         let query = r#"{ serials { total data { code items { sku orders { org } } } }
@@ -232,7 +232,7 @@ async fn a_new_table_is_left_out_until_a_rule_decides(engine: Engine) {
     app.db.run(migration).await;
     eventually("the new child table", async || is_served(&app, "parcels").await.then_some(())).await;
     assert!(!is_served(&app, "invoices").await);
-    let warning = app.db.spell("`{schema}.invoices` has no `tenant-filter`, so it is left out");
+    let warning = app.db.expand_schema("`{schema}.invoices` has no `tenant-filter`, so it is left out");
     assert_contains(&app.run(&["check"]).stderr, &[&warning]);
 
     app.set_rules(&format!("{ORDERS} invoices {{ tenant-filter: none }}"));
@@ -304,7 +304,7 @@ async fn logged_children_reach_no_tenants_sink(engine: Engine) {
     assert!(event.await.get("tenant").is_none());
 }
 
-/// InnoDB takes a foreign key to any index, so one row can have parents of two tenants.
+/// InnoDB lets a foreign key reference a non-unique index, so one row can have parents in two tenants.
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_row_with_parents_of_two_tenants_is_nobodys() {
     let schema = "SET @unused = 0 /*!80400 , restrict_fk_on_non_standard_key = 0 */;

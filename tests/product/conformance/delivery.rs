@@ -1,3 +1,5 @@
+//! Delivery guarantees of the outbox: order, retries, dead letters and restarts.
+
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde_json::Value;
@@ -26,7 +28,7 @@ pub fn ids(events: &[Value]) -> Vec<i64> {
     events.iter().map(|event| event["id"].as_str().unwrap().parse().unwrap()).collect()
 }
 
-/// Each key's events came once and in order.
+/// Asserts that each key's events arrived once and in order.
 #[track_caller]
 pub fn assert_ordered(events: &[Value]) {
     let mut last = HashMap::new();
@@ -43,7 +45,7 @@ pub fn first_deliveries(mut events: Vec<Value>) -> Vec<Value> {
     events
 }
 
-/// The first deliveries are those of the ids from 1 to `count`, each key's in order.
+/// Asserts that, without duplicates, the events have the ids 1 to `count` and are in order for each key.
 #[track_caller]
 pub fn assert_complete(events: Vec<Value>, count: i64) {
     let events = first_deliveries(events);
@@ -201,7 +203,7 @@ async fn a_row_with_an_earlier_id_is_delivered(engine: Engine) {
             .await;
         assert_eq!(ids(&app.events().await), [id]);
         if id == 11 {
-            // A start closes every gap that no open transaction can fill.
+            // On startup, every id gap that no open transaction can fill is closed.
             app.restart().await;
         }
     }

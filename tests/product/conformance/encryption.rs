@@ -1,3 +1,5 @@
+//! Encrypted and masked columns.
+
 use serde_json::{Value, json};
 
 use super::undo::DEFERRABLE;
@@ -9,7 +11,7 @@ on_every_database!(
     a_padded_column_decrypts_and_is_restored,
     a_mask_that_is_written_back_keeps_the_stored_value,
     a_column_whose_plaintext_the_database_needs_is_refused,
-    plaintext_from_before_the_rule_reaches_no_store
+    plaintext_from_before_the_rule_reaches_no_system_table
 );
 on!(an_encrypted_event_key_is_refused, postgres Postgres, mysql Mysql);
 
@@ -23,11 +25,8 @@ async fn wallets(engine: Engine) -> App {
     let rules = "wallets { history: enabled }
         *.*.card, *.*.mail, *.*.note { encrypt: aes-256-gcm; key-ref: main; unmask-role: auditor }
         *.*.card { mask: last4 } *.*.mail { mask: email }";
-    Project::new(engine, schema, &[EMIT_ALL, rules].concat())
-        .await
-        .with(&format!("encryption.keys.main = '{OLD_KEY}'"))
-        .serve()
-        .await
+    let project = Project::new(engine, schema, &[EMIT_ALL, rules].concat()).await;
+    project.with(&format!("encryption.keys.main = '{OLD_KEY}'")).serve().await
 }
 
 async fn assert_no_plaintext(app: &App, tables: &[&str]) {
@@ -37,10 +36,8 @@ async fn assert_no_plaintext(app: &App, tables: &[&str]) {
     for table in tables {
         texts.extend(app.db.rows(&format!("SELECT * FROM {table}")).await);
     }
-    assert!(
-        texts.iter().any(|text| text.contains("aw1:")) && !texts.iter().any(|text| text.contains("secret")),
-        "{texts:?}"
-    );
+    let any_contains = |part| texts.iter().any(|text| text.contains(part));
+    assert!(any_contains("aw1:") && !any_contains("secret"), "{texts:?}");
 }
 
 async fn card(app: &App) -> Value {
@@ -100,7 +97,7 @@ async fn keys_rotate(engine: Engine) {
     assert_eq!(card(&app).await, "kept");
 }
 
-async fn plaintext_from_before_the_rule_reaches_no_store(engine: Engine) {
+async fn plaintext_from_before_the_rule_reaches_no_system_table(engine: Engine) {
     let app = wallets(engine).await;
     app.db.run("INSERT INTO wallets (card) VALUES ('old secret 9876')").await;
     assert_eq!(card(&app).await, "old secret 9876");
@@ -124,7 +121,7 @@ async fn a_mask_that_is_written_back_keeps_the_stored_value(engine: Engine) {
         "wallets(sync: {id: 1, n: #, @})",
         "owners(sync: {id: 1, wallets: [{id: 1, n: #, @}]})",
         r#"wallets_batch(actions: [{update: {id: 1, n: #, @}}, {update: {id: 2, n: 0, card: "new-5678", mail: null, note: null}}])"#,
-        // This one was read before somebody else changed the card.
+        // This mask was read before somebody else changed the card.
         r#"wallets(update: {id: 1, n: #, card: "••••0000"})"#,
     ];
     for (n, form) in forms.iter().enumerate() {
@@ -166,7 +163,7 @@ async fn a_column_whose_plaintext_the_database_needs_is_refused(engine: Engine) 
         _ => format!("CREATE TABLE @ ($, g varchar(200) GENERATED ALWAYS AS ({sql}) STORED)"),
     };
     let indexed = |index: &str| format!("CREATE TABLE @ ($); CREATE UNIQUE INDEX @_card ON @ {index}");
-    // With `@` for the table and `$` for its usual columns; and a word of the refusal, if there is one.
+    // Each case: DDL, with `@` for the table and `$` for its usual columns, and a word of the expected error if any.
     let mut cases = vec![
         ("CREATE TABLE @ (id {key}, card varchar(200) UNIQUE)".to_owned(), unique),
         (indexed("(other, card)"), unique),

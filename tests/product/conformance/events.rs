@@ -1,3 +1,5 @@
+//! The envelope, signature and payload of outbox events.
+
 use cloudevents::AttributesReader;
 use serde_json::{Value, json};
 use standardwebhooks::Webhook;
@@ -28,8 +30,8 @@ async fn outside_libraries_accept_the_signature_and_the_envelope(engine: Engine)
     }
     let mut event = requests[0].events[0].clone();
     assert!(event["time"].take().as_str().unwrap().ends_with('Z'));
-    let expected = json!({"specversion": "1.0", "id": "1", "source": app.db.spell("{schema}.counters"),
-        "type": app.db.spell("afterword.{schema}.counters.insert"), "subject": "1", "time": null,
+    let expected = json!({"specversion": "1.0", "id": "1", "source": app.db.expand_schema("{schema}.counters"),
+        "type": app.db.expand_schema("afterword.{schema}.counters.insert"), "subject": "1", "time": null,
         "datacontenttype": "application/json", "tenant": "acme", "sequence": "0000000000000001",
         "data": {"id": 1, "n": 7}});
     assert_eq!(event, expected);
@@ -76,7 +78,7 @@ async fn types_and_fields_can_be_renamed(engine: Engine) {
     app.mutate(r#"a: orders(update: {id: 1, status: "paid"}) b: orders(delete: {id: 1})"#).await.data();
     let seen: Value =
         app.events().await.iter().map(|event| json!([event["type"], event["subject"], event["data"]])).collect();
-    let updated = app.db.spell("shop.{schema}.orders.update");
+    let updated = app.db.expand_schema("shop.{schema}.orders.update");
     assert_eq!(
         seen,
         json!([["OrderPlaced", "1", {"order_id": 1, "status": "placed"}], [updated, "1", {"order_id": 1, "status": "paid"}]])

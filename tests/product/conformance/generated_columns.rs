@@ -20,7 +20,7 @@ async fn it_follows_its_source_unless_a_rule_shows_it(engine: Engine) {
         assert_eq!(select.json["data"].is_null(), sort.json["data"].is_null());
         !select.json["data"].is_null()
     };
-    // With whether the API, and then the sink, loses the source.
+    // The two flags say whether the source column is hidden in the API, and in the sink's events.
     for (guard, redact, in_api, in_events) in [
         ("*.t.pin { visibility: hidden }", "[]", true, true),
         ("t { policy-actions: read, create; policy-read-deny: pin }", "[]", true, false),

@@ -1,18 +1,18 @@
-//! A hidden value does not come out by way of an error, or of the record of who wrote a row.
+//! A hidden value does not leak through an error message, or through the record of who wrote a row.
 
 use serde_json::json;
 
 use super::undo::DEFERRABLE;
 use crate::support::{App, Engine, Project, assert_contains};
 
-on_every_database!(a_hidden_stamp_hides_the_actor_and_the_requester, no_error_carries_a_stored_value);
+on_every_database!(a_hidden_audit_column_hides_the_actor_and_the_requester, no_error_carries_a_stored_value);
 
-async fn a_hidden_stamp_hides_the_actor_and_the_requester(engine: Engine) {
+async fn a_hidden_audit_column_hides_the_actor_and_the_requester(engine: Engine) {
     let schema = "CREATE TABLE notes (id {key}, who text, gone timestamptz, version integer)";
-    for stamp in
+    for rule in
         ["*.*.who { populate: created-by }", "*.*.who { populate: updated-by }", "notes { soft-delete-by: who }"]
     {
-        let rules = format!("notes {{ {DEFERRABLE}; soft-delete: gone }} {stamp}");
+        let rules = format!("notes {{ {DEFERRABLE}; soft-delete: gone }} {rule}");
         let mut app = App::start(engine, schema, &rules).await;
         app.as_user("wanda", &[], "mutation { a: notes(insert: {id: 1}) b: notes(delete: {id: 1}) }").await.data();
         let reader = json!({"sub": "ann", "tenant_id": "acme", "roles": ["admin", "operator"]});
@@ -32,20 +32,20 @@ async fn a_hidden_stamp_hides_the_actor_and_the_requester(engine: Engine) {
             }
             for query in queries {
                 let reply = app.with_token(&App::sign(&reader), query).await;
-                assert_eq!(reply.text.contains("wanda"), !is_hidden, "{stamp}: {}", reply.text);
+                assert_eq!(reply.text.contains("wanda"), !is_hidden, "{rule}: {}", reply.text);
             }
             for query in comparisons {
                 let reply = app.with_token(&App::sign(&reader), query).await;
-                assert_eq!(reply.json["data"].is_null(), is_hidden, "{stamp}: {}", reply.text);
+                assert_eq!(reply.json["data"].is_null(), is_hidden, "{rule}: {}", reply.text);
             }
-            let in_console = app.console(&reader, "sets.show", json!({"id": "1"})).await.answer();
-            assert_eq!(in_console.to_string().contains("wanda"), !is_hidden, "{stamp}: {in_console}");
+            let in_console = app.console(&reader, "sets.show", json!({"id": "1"})).await.ok_json();
+            assert_eq!(in_console.to_string().contains("wanda"), !is_hidden, "{rule}: {in_console}");
         }
         assert_contains(&app.as_user("wanda", &[], queries[2]).await.text, &["wanda"]);
     }
 }
 
-/// Each expression fails on the hidden `word` or `number` once a row's `fault` is its place in the list.
+/// Each expression fails on the hidden `word` or `number` when a row's `fault` equals its index in the list.
 async fn no_error_carries_a_stored_value(engine: Engine) {
     let expressions: &[&str] = engine.pick(
         &["json_extract('{}', word)", "json(word)"],
@@ -75,7 +75,7 @@ async fn no_error_carries_a_stored_value(engine: Engine) {
     let text = engine.pick("text", "text", "char(99)", "varchar(99)");
     let arms = expressions.iter().enumerate().map(|(at, sql)| format!("WHEN {at} THEN CAST(({sql}) AS {text})"));
     let choice = format!("CASE fault {} END", Vec::from_iter(arms).join(" "));
-    // Not all of them may be in a generated column of PostgreSQL or MySQL.
+    // PostgreSQL and MySQL do not allow all of these expressions in a generated column.
     let failing = match engine {
         Engine::Postgres => format!("ALTER TABLE t ADD CHECK (({choice}) <> '')"),
         Engine::Mysql => {

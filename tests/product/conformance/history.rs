@@ -1,3 +1,5 @@
+//! The history of changes, and who may read it.
+
 use serde_json::{Value, json};
 
 use crate::support::{App, Engine, Project, SHOP, assert_contains};
@@ -6,7 +8,7 @@ on_every_database!(
     each_change_leaves_an_entry_in_its_transaction,
     only_chosen_operations_and_columns_are_tracked,
     entries_answer_to_their_tables_guards,
-    a_hand_made_store_gains_only_the_tenant,
+    a_hand_made_history_table_gains_only_the_tenant,
 );
 
 async fn entries(app: &App, page: &str, fields: &str) -> Value {
@@ -29,7 +31,7 @@ async fn each_change_leaves_an_entry_in_its_transaction(engine: Engine) {
     ]);
     assert_eq!(entries(&app, "ordersHistory", "op before after changed_columns").await, expected);
     let last = r#"order_itemsHistory(filter: {entity_id: {_eq: {id: 1}}, changed_at: {_gt: "2020-01-01T00:00:00Z"}}, sort: [id_desc], limit: 1)"#;
-    let cascaded = json!([{"entity": app.db.spell("{schema}.order_items"), "entity_id": {"id": 1}, "op": "delete", "actor": "tester"}]);
+    let cascaded = json!([{"entity": app.db.expand_schema("{schema}.order_items"), "entity_id": {"id": 1}, "op": "delete", "actor": "tester"}]);
     assert_eq!(entries(&app, last, "entity entity_id op actor").await, cascaded);
     for query in
         ["{ customersHistory { total } }", "{ _history { total } }", "mutation { ordersHistory(delete: {id: 1}) }"]
@@ -79,10 +81,10 @@ async fn entries_answer_to_their_tables_guards(engine: Engine) {
     app.with_token(&App::sign(&json!({"roles": ["admin"]})), history).await.error("ACCESS_DENIED");
     let by_image = "query($v: TableFiltercasesHistoryInput = {}) { casesHistory(filter: $v) { total } }";
     let body = json!({"query": by_image, "variables": {"v": {"after": {"_gt": {"salary": 1}}}}}).to_string();
-    crate::support::Reply::to(app.post(body).bearer_auth(other_tenant)).await.error("BAD_INPUT");
+    crate::support::Reply::fetch(app.post(body).bearer_auth(other_tenant)).await.error("BAD_INPUT");
 }
 
-async fn a_hand_made_store_gains_only_the_tenant(engine: Engine) {
+async fn a_hand_made_history_table_gains_only_the_tenant(engine: Engine) {
     let store =
         "CREATE TABLE trail (id {key}, entity text NOT NULL, entity_id text NOT NULL, op text NOT NULL, actor text,
         changed_at timestamptz NOT NULL, before text, after text, changed_columns text);";

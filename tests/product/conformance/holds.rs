@@ -1,4 +1,4 @@
-//! Held events, and the review that frees or suppresses them.
+//! Held events, and the review that releases or suppresses them.
 
 use std::collections::HashMap;
 
@@ -11,7 +11,7 @@ on_every_database!(
     held_events_and_those_behind_them_wait_for_the_window,
     an_undo_suppresses_held_events_and_frees_their_key,
     a_set_keeps_the_strictest_terms_that_it_was_made_with,
-    only_a_fit_reviewer_decides,
+    only_an_eligible_reviewer_decides,
     an_unknown_requester_may_be_the_reviewer,
     a_partly_rejected_set_waits_until_it_is_forced,
     views_of_a_set_obey_its_tables_guards,
@@ -27,12 +27,12 @@ fn rules(refunds: &str, notes: &str) -> String {
     format!("{EMIT_ALL} refunds, notes {{ {DEFERRABLE} }} refunds {{ {refunds} }} notes {{ {notes} }}")
 }
 
-async fn by(app: &App, user: &str, roles: &[&str], fields: &str) -> Reply {
+async fn run_as(app: &App, user: &str, roles: &[&str], fields: &str) -> Reply {
     app.as_user(user, roles, &format!("mutation {{ {fields} }}")).await
 }
 
 async fn request(app: &App, fields: &str) -> Value {
-    by(app, "ann", &["admin"], &format!("{fields} changeSetId")).await.data()["changeSetId"].take()
+    run_as(app, "ann", &["admin"], &format!("{fields} changeSetId")).await.data()["changeSetId"].take()
 }
 
 async fn queue(app: &App, roles: &[&str]) -> Vec<Value> {
@@ -80,13 +80,13 @@ async fn a_set_keeps_the_strictest_terms_that_it_was_made_with(engine: Engine) {
 
     app.set_rules(&rules("hold-events: until-approved; approver-role: other", ""));
     app.restart().await;
-    by(&app, "ann", &[], &format!("undo(changeSetId: {reviewed}) {UNDO_RESULT}")).await.error("EXPIRED");
+    run_as(&app, "ann", &[], &format!("undo(changeSetId: {reviewed}) {UNDO_RESULT}")).await.error("EXPIRED");
     let reject = format!("rejectDeferredChangeSet(changeSetId: {reviewed}) {UNDO_RESULT}");
-    by(&app, "rev", &["other"], &reject).await.error("ACCESS_DENIED");
-    assert_eq!(by(&app, "rev", &["finance"], &reject).await.data()["rejectDeferredChangeSet"]["undoneRows"], 2);
+    run_as(&app, "rev", &["other"], &reject).await.error("ACCESS_DENIED");
+    assert_eq!(run_as(&app, "rev", &["finance"], &reject).await.data()["rejectDeferredChangeSet"]["undoneRows"], 2);
 }
 
-async fn only_a_fit_reviewer_decides(engine: Engine) {
+async fn only_an_eligible_reviewer_decides(engine: Engine) {
     let refunds = format!("{REVIEWED}; self-approve: false; policy-actions: read(staff)");
     let app = App::start(engine, SCHEMA, &rules(&refunds, "hold-events: until-approved; approver-role: legal")).await;
     let (both, other) =
@@ -100,7 +100,7 @@ async fn only_a_fit_reviewer_decides(engine: Engine) {
     let approve = format!(r#"approveDeferredChangeSet(changeSetId: {both}, reason: "fine")"#);
     for field in [&approve, &format!("rejectDeferredChangeSet(changeSetId: {both}) {UNDO_RESULT}")] {
         for (user, roles) in [("rev", &fit[1..]), ("rev", &fit[..2]), ("rev", &["admin"]), ("ann", &fit), ("", &fit)] {
-            by(&app, user, roles, field).await.error("ACCESS_DENIED");
+            run_as(&app, user, roles, field).await.error("ACCESS_DENIED");
         }
         let elsewhere = App::sign(&json!({"sub": "rev", "tenant_id": "other", "roles": fit}));
         for query in [
@@ -111,12 +111,14 @@ async fn only_a_fit_reviewer_decides(engine: Engine) {
             app.with_token(&elsewhere, &query).await.error("NOT_FOUND");
         }
     }
-    by(&app, "rev", &["admin"], &format!("undo(changeSetId: {both}) {UNDO_RESULT}")).await.error("ACCESS_DENIED");
+    run_as(&app, "rev", &["admin"], &format!("undo(changeSetId: {both}) {UNDO_RESULT}")).await.error("ACCESS_DENIED");
     assert_eq!(app.db.count("__outbox WHERE state = 'pending_hold'").await, 3);
 
-    assert_eq!(by(&app, "rev", &fit, &approve).await.data()["approveDeferredChangeSet"], true);
-    by(&app, "rev", &fit, &approve).await.error("CONFLICT");
-    by(&app, "rev", &fit[..2], &format!("rejectDeferredChangeSet(changeSetId: {other}) {UNDO_RESULT}")).await.data();
+    assert_eq!(run_as(&app, "rev", &fit, &approve).await.data()["approveDeferredChangeSet"], true);
+    run_as(&app, "rev", &fit, &approve).await.error("CONFLICT");
+    run_as(&app, "rev", &fit[..2], &format!("rejectDeferredChangeSet(changeSetId: {other}) {UNDO_RESULT}"))
+        .await
+        .data();
     assert_eq!((app.receiver.await_accepted(2).await.len(), app.db.count("refunds").await), (2, 1));
     let decided =
         app.as_user("rev", &["staff"], "{ changeSets { data { state decision decidedBy reason } } }").await.data();
@@ -135,13 +137,13 @@ async fn a_partly_rejected_set_waits_until_it_is_forced(engine: Engine) {
         [(false, ["pending_hold", "suppressed"], 1), (true, ["suppressed", "suppressed"], 0)]
     {
         let reject = format!("it: rejectDeferredChangeSet(changeSetId: {set}, force: {force}) {{ conflictRows }}");
-        assert_eq!(by(&app, "rev", &["finance"], &reject).await.data()["it"]["conflictRows"], 1);
+        assert_eq!(run_as(&app, "rev", &["finance"], &reject).await.data()["it"]["conflictRows"], 1);
         assert_eq!(
             (app.db.rows("SELECT state FROM __outbox ORDER BY id").await, queue(&app, &[]).await.len()),
             (states.map(String::from).into(), waiting)
         );
     }
-    by(&app, "rev", &["finance"], &format!("approveDeferredChangeSet(changeSetId: {set})")).await.error("CONFLICT");
+    run_as(&app, "rev", &["finance"], &format!("approveDeferredChangeSet(changeSetId: {set})")).await.error("CONFLICT");
     assert_eq!(app.db.rows("SELECT id FROM refunds").await, ["1"]);
 }
 
@@ -155,9 +157,9 @@ async fn views_of_a_set_obey_its_tables_guards(engine: Engine) {
     )
     .await;
     let shown = app.as_user("bob", &[], "{ changeSets { data { tables deltas { after } } } }").await.data();
-    let own = json!({"tables": [app.db.spell("{schema}.refunds")], "deltas": [{"after": {"id": 1, "owner": "bob", "version": 1}}]});
+    let own = json!({"tables": [app.db.expand_schema("{schema}.refunds")], "deltas": [{"after": {"id": 1, "owner": "bob", "version": 1}}]});
     assert_eq!(shown["changeSets"]["data"], json!([own]));
-    by(&app, "bob", &[], &format!("undo(changeSetId: {set}) {UNDO_RESULT}")).await.error("ACCESS_DENIED");
+    run_as(&app, "bob", &[], &format!("undo(changeSetId: {set}) {UNDO_RESULT}")).await.error("ACCESS_DENIED");
     assert_eq!(app.query("{ changeSets { total } }").await.data()["changeSets"]["total"], 0);
     for store in ["change_sets", "change_set_deltas"] {
         app.query(&format!("{{ {store} {{ total }} }}")).await.error("BAD_INPUT");
@@ -193,7 +195,7 @@ async fn of_racing_outcomes_and_crashes_exactly_one_wins(engine: Engine) {
             app.restart().await;
         }
         futures_util::future::join_all(racing).await;
-        by(&app, "ann", &["finance"], &format!("approveDeferredChangeSet(changeSetId: {reviewed})")).await;
+        run_as(&app, "ann", &["finance"], &format!("approveDeferredChangeSet(changeSetId: {reviewed})")).await;
     }
     app.db.run(CLOSE_WINDOWS).await;
     app.db.await_count("change_sets WHERE state NOT IN ('undone', 'released')", 0).await;
@@ -225,7 +227,7 @@ async fn of_racing_outcomes_and_crashes_exactly_one_wins(engine: Engine) {
 async fn an_unknown_requester_may_be_the_reviewer(engine: Engine) {
     let app = App::start(engine, SCHEMA, &rules(&format!("{REVIEWED}; self-approve: false"), "")).await;
     app.with_token(&App::sign(&json!({"tenant_id": "acme"})), "mutation { refunds(insert: {}) }").await.data();
-    by(&app, "rev", &["finance"], "approveDeferredChangeSet(changeSetId: 1)").await.error("ACCESS_DENIED");
+    run_as(&app, "rev", &["finance"], "approveDeferredChangeSet(changeSetId: 1)").await.error("ACCESS_DENIED");
 }
 
 async fn the_commands_follow_the_same_rules(engine: Engine) {

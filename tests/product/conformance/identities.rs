@@ -11,10 +11,10 @@ on_every_database!(
     a_key_may_carry_a_padded_tenant,
     an_update_of_denied_columns_alone_is_not_in_the_history,
 );
-// MySQL does not tell a renamed column from a new one.
+// MySQL's catalog cannot distinguish a renamed column from a new one.
 on!(a_row_scope_finds_entries_from_before_its_column_was_renamed, sqlite Sqlite, postgres Postgres; true);
 
-/// A type, two claims that it takes for the same value, and that value in an event.
+/// Each case: a column type, two token claims that are equal in that type, and the value as an event shows it.
 fn types(engine: Engine) -> Vec<[&'static str; 4]> {
     let (upper, lower) = ("6F9619FF-8B86-D011-B42D-00C04FC964FF", "6f9619ff-8b86-d011-b42d-00c04fc964ff");
     let mut types =
@@ -49,7 +49,7 @@ async fn every_spelling_of_a_tenant_and_an_owner_finds_its_records(engine: Engin
             if kind == "bigint" || kind.starts_with("decimal") { first.to_owned() } else { format!("{first:?}") };
         run(first, &format!("mutation {{ docs(sync: {{id: 1, owner: {owner}, pages: [{{}}]}}) }}")).await;
         run(first, "mutation { notes(insert: {}) }").await;
-        // A form sends back what it read, padding and all.
+        // A form sends back what it read, including the padding.
         let row = run(second, "{ docs { data { org owner } } }").await["docs"]["data"][0].take();
         let (org, owner) = (&row["org"], &row["owner"]);
         run(second, &format!("mutation {{ docs(update: {{id: 1, org: {org}, owner: {owner}, n: 1, version: 1}}) }}"))
@@ -61,7 +61,7 @@ async fn every_spelling_of_a_tenant_and_an_owner_finds_its_records(engine: Engin
         let totals = json!({"docsHistory": {"total": 2}, "pagesHistory": {"total": 1}, "changeSets": {"total": 2}});
         for id in [first, second] {
             assert_eq!(run(id, query).await, totals, "{kind}");
-            let found = app.console(&claims(id), "delivery.events", json!({})).await.answer();
+            let found = app.console(&claims(id), "delivery.events", json!({})).await.ok_json();
             assert_eq!(found["events"].as_array().unwrap().len(), 4, "{kind}");
         }
         assert_eq!(run(first, "mutation { undo(changeSetId: 2) { undoneRows } }").await["undo"]["undoneRows"], 1);

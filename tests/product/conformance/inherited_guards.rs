@@ -1,4 +1,4 @@
-//! PostgreSQL's other routes to a row: inheritance, and keys that ignore row security.
+//! Guards on PostgreSQL's indirect routes to a row: table inheritance, and foreign keys, which ignore row security.
 
 use serde_json::{Value, json};
 
@@ -28,7 +28,7 @@ async fn a_tenant_filter_holds_in_every_table_that_shows_the_row() {
     let mut app = App::start(Postgres, SCHEMA, &format!("{shared} docs {{ tenant-filter: org }}")).await;
     assert_eq!(column(&app, &[], "memos", "id").await, json!([2]));
     assert_eq!(column(&app, &[], "drafts", "id").await, json!([]));
-    // It has no tenant column to filter them by.
+    // `priced` has no tenant column by which to filter its children's rows.
     assert_eq!(column(&app, &[], "priced", "pay").await, json!([]));
     app.as_tenant("acme", r#"mutation { drafts(insert: {id: 5, org: "other"}) }"#).await.error("ACCESS_DENIED");
 
@@ -115,7 +115,7 @@ async fn equal_keys_in_parent_and_child_stay_with_their_tenants() {
     assert_eq!(app.db.rows("SELECT * FROM docs ORDER BY id").await, ["1|b|of b", "2|b|of b"]);
     assert_eq!(Vec::from_iter(app.events().await.iter().map(|event| event["data"]["org"].clone())), ["a"; 8]);
 
-    // The child has no constraint to keep its own rows' keys apart.
+    // The child table has no constraint that makes its keys unique.
     let fields = r#"a: memos(insert: {id: 1}) b: memos(update: {id: 1, body: "x"}) c: memos(delete: {id: 1})"#;
     assert_eq!(app.as_tenant("a", &format!("mutation {{ {fields} }}")).await.data(), json!({"a": 1, "b": 1, "c": 1}));
     assert_eq!(app.db.rows("SELECT * FROM memos").await, ["1|b|of b"]);
@@ -210,7 +210,7 @@ async fn an_undo_keeps_to_its_tenants_row_where_keys_repeat() {
         assert_eq!(app.as_tenant("a", &undo).await.data()["undo"]["undoneRows"], 1, "{field}");
         assert_eq!(app.db.rows(rows).await, stored, "{field}");
     }
-    // A key that two tenants hold in one table is a conflict for the undo.
+    // A key that two tenants share in one table is a conflict for the undo.
     app.as_tenant("a", "mutation { docs(delete: {id: 3}) }").await.data();
     let undone = app.as_tenant("a", "mutation { undo(changeSetId: 5) { undoneRows } }").await.data();
     assert_eq!(undone["undo"]["undoneRows"], 0);

@@ -8,15 +8,15 @@ use crate::support::{Answer, App, EMIT_ALL, Engine, Instance, Project, Receiver}
 
 on_every_database!(
     instances_share_the_keys_and_send_each_event_once,
-    sigterm_hands_a_share_over_at_once,
-    a_dead_instance_s_share_passes_on_when_its_lease_lapses,
+    sigterm_hands_shards_over_at_once,
+    a_dead_instances_shards_are_reassigned_when_its_lease_expires,
     an_old_instance_cannot_finish_what_a_new_sink_needs,
     an_instance_that_knows_nothing_of_holds_sends_no_held_event,
     a_suppressed_event_strands_no_sink_s_queue,
     deployments_with_names_each_get_every_event,
 );
 
-/// Its requests say who sent them.
+/// Starts another instance, whose webhook requests carry `name` in the `Sender` header.
 async fn join(app: &mut App, name: &str) -> Instance {
     app.configure(&format!("sinks.hook.headers.Sender = '{name}'"));
     Instance::start(app, name).await
@@ -38,7 +38,7 @@ async fn instances_share_the_keys_and_send_each_event_once(engine: Engine) {
     );
 }
 
-async fn sigterm_hands_a_share_over_at_once(engine: Engine) {
+async fn sigterm_hands_shards_over_at_once(engine: Engine) {
     let mut app = counters(engine, "dispatch.lease = '1h'").await;
     let mut other = join(&mut app, "b").await;
     app.await_instances(2).await;
@@ -55,7 +55,7 @@ async fn sigterm_hands_a_share_over_at_once(engine: Engine) {
     assert_eq!(events.len(), 200);
 }
 
-async fn a_dead_instance_s_share_passes_on_when_its_lease_lapses(engine: Engine) {
+async fn a_dead_instances_shards_are_reassigned_when_its_lease_expires(engine: Engine) {
     let mut app = counters(engine, "dispatch.lease = '2s'").await;
     let mut other = join(&mut app, "b").await;
     app.await_instances(2).await;
@@ -84,7 +84,7 @@ async fn an_old_instance_cannot_finish_what_a_new_sink_needs(engine: Engine) {
 async fn an_instance_that_knows_nothing_of_holds_sends_no_held_event(engine: Engine) {
     let schema = "CREATE TABLE refunds (id {key}, version integer, former text)";
     let mut app = App::start(engine, schema, &format!("{EMIT_ALL} refunds {{ policy-write-deny: former }}")).await;
-    // Its rules no longer fit, so it keeps its old model.
+    // The running instance's rules no longer match the schema, so it keeps its old model.
     app.db.run("ALTER TABLE refunds DROP COLUMN former").await;
     app.set_rules(&format!("{EMIT_ALL} refunds {{ {DEFERRABLE}; hold-events: enabled }}"));
     app.succeed(&["migrate"]);
@@ -108,7 +108,7 @@ async fn a_suppressed_event_strands_no_sink_s_queue(engine: Engine) {
         .await;
     app.db.await_count("__afterword_deliveries", 4).await;
 
-    // One sink passes the suppressed event while the other is away.
+    // One sink moves past the suppressed event while the other is missing from the configuration.
     app.configure("sinks.second = {}\ndispatch.lease = '1h'");
     app.restart().await;
     assert_eq!(undo(&app, &set).await, [1, 0]);
@@ -127,7 +127,7 @@ async fn deployments_with_names_each_get_every_event(engine: Engine) {
     for (name, receiver) in [("billing", &app.receiver), ("search", &second)] {
         assert_eq!(ids(&receiver.take_accepted()), Vec::from_iter(1..=20));
         let first = &receiver.requests()[0];
-        assert_eq!(first.events[0]["source"], app.db.spell(&format!("{name}/{{schema}}.counters")));
+        assert_eq!(first.events[0]["source"], app.db.expand_schema(&format!("{name}/{{schema}}.counters")));
         assert_eq!([first.header("webhook-id"), first.header("idempotency-key")], [&format!("{name}:1"); 2]);
     }
     let status = app.json("status");

@@ -1,4 +1,4 @@
-//! Every guard against every path.
+//! Checks every guard against every API path that could leak what it protects.
 
 use futures_util::{StreamExt, stream};
 use serde_json::json;
@@ -11,7 +11,7 @@ on_every_database!(
     no_view_or_child_table_gets_around_a_guard,
     no_rename_lifts_a_guard,
     a_denied_value_cannot_be_guessed_or_copied,
-    a_claim_finds_its_history_however_it_spells_a_uuid,
+    a_token_claim_finds_its_history_however_it_spells_a_uuid,
 );
 
 on!(no_relative_by_inheritance_gets_around_a_guard, postgres Postgres);
@@ -26,9 +26,9 @@ const SECRET: &str = "s3cret";
 
 struct Guard {
     rules: String,
-    /// Whether the whole row is out of reach, rather than one of its values.
+    /// Whether the guard hides the whole row, rather than one of its values.
     hides_row: bool,
-    /// Brings the row out of reach, if the rules alone do not.
+    /// SQL that makes the guard apply to the row, if the rules alone do not.
     then: &'static str,
 }
 
@@ -47,7 +47,7 @@ fn guards() -> Vec<Guard> {
     ]
 }
 
-/// With `$` for the columns asked for, and `@` for the row's token.
+/// `$` stands for the selected columns, and `@` for the row's concurrency token.
 const READS: [&str; 4] = [
     "{ people { data { $ } } }",
     "{ teams { data { people { data { $ } } } } }",
@@ -77,7 +77,7 @@ async fn no_path_shows_or_changes_what_a_guard_protects(engine: Engine) {
     let unguarded = Guard { rules: String::new(), hides_row: false, then: "" };
     for Guard { rules, hides_row, then } in [unguarded].into_iter().chain(guards()) {
         let mut app = Project::new(engine, SCHEMA, &base).await.with(KEY).serve().await;
-        // The row belongs to another tenant and owner, and its sets to the reader's tenant.
+        // The row belongs to another tenant and owner, but its change sets belong to the reader's tenant.
         let insert = format!(r#"people(insert: {{id: 1, team: 1, org: "other", owner: "bob", pay: "{SECRET}"}})"#);
         for fields in [&format!("{insert} badges(insert: {{person: 1}})"), "people(update: {id: 1, n: 1, version: 1})"]
         {
@@ -88,7 +88,7 @@ async fn no_path_shows_or_changes_what_a_guard_protects(engine: Engine) {
         app.restart().await;
 
         let stored = app.db.rows("SELECT * FROM people").await;
-        // What a deleted row once held stays on record.
+        // The earlier values of a deleted row stay in the records.
         let records = if then.is_empty() { &RECORDS[..] } else { &[] };
         let mut leaking = 0;
         for path in READS.iter().chain(records).chain(&WRITES) {
@@ -124,7 +124,7 @@ fn guards_by_name() -> impl Iterator<Item = Guard> {
     [unguarded].into_iter().chain(guards().into_iter().map(by_name))
 }
 
-/// Whether the reply shows a value that the guard protects.
+/// Returns whether the reply shows a value that the guard protects.
 async fn leaks(app: &App, path: &str, hides_row: bool) -> bool {
     let reply = app.as_user("ann", &[], path).await;
     reply.text.contains(SECRET) || hides_row && reply.text.contains("bob")
@@ -191,7 +191,7 @@ async fn no_rename_lifts_a_guard(engine: Engine) {
                 ("staff", "pay")
             }
         };
-        // Once this is served, so is the rename.
+        // Once this new table is served, the rename has been noticed too.
         app.db.run("CREATE TABLE later (id {key})").await;
         eventually("the new schema", async || {
             app.query("{ later { total } }").await.json.get("errors").is_none().then_some(())
@@ -206,7 +206,7 @@ async fn no_rename_lifts_a_guard(engine: Engine) {
         assert!(!hides_row || app.db.rows(&format!("SELECT * FROM {table}")).await == stored, "{rules}");
         assert_eq!(leaking > 0, !rules.contains("people"), "{rules}: {column:?}");
     };
-    // Each guard loses its table, and the column that it names.
+    // For each guard, rename its table in one case, and the column that it names in another.
     let column = |guard: &Guard| ["org", "owner", "gone", "pay"].into_iter().find(|it| guard.rules.contains(it));
     let of_columns = guards_by_name().filter_map(|guard| column(&guard).map(|column| renames(guard, Some(column))));
     let all = of_columns.chain(guards_by_name().map(|guard| renames(guard, None)));
@@ -264,7 +264,7 @@ async fn a_denied_value_cannot_be_guessed_or_copied(engine: Engine) {
     }
 }
 
-async fn a_claim_finds_its_history_however_it_spells_a_uuid(engine: Engine) {
+async fn a_token_claim_finds_its_history_however_it_spells_a_uuid(engine: Engine) {
     let rules =
         format!("docs {{ {ALL}; tenant-filter: org; policy-row-scope: owner = {{user_id}}; history: enabled }}");
     let app = App::start(engine, "CREATE TABLE docs (id {key}, org uuid, owner uuid)", &rules).await;

@@ -1,3 +1,5 @@
+//! Limits on rows, time and connections, and fairness between callers.
+
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -42,9 +44,9 @@ async fn each_limit_on_rows_is_named(engine: Engine) {
 async fn a_slow_read_is_stopped(engine: Engine) {
     let endless =
         "CREATE VIEW endless AS WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT i FROM n; ";
-    // MySQL ends a recursion by itself.
+    // MySQL limits recursion, so its view sleeps instead.
     let sleepy = "CREATE VIEW endless AS SELECT 1 AS i WHERE sleep(100) + sleep(100) = 0; ";
-    // So does SQL Server.
+    // SQL Server limits recursion too, so its view is a huge cross join.
     let digits = Vec::from_iter(
         (0..12).map(|at| format!("(VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8), (9)) d{at} (i{at})")),
     );
@@ -85,7 +87,7 @@ async fn a_full_size_batch_works(engine: Engine) {
 
 async fn requests_that_fill_the_pool_stop_neither_delivery_nor_readyz(engine: Engine) {
     let schema = [COUNTERS, "; INSERT INTO counters (n) VALUES (0)"].concat();
-    // SQLite locks no single row, so reads without end fill its pool.
+    // SQLite has no row locks, so endless reads fill its pool instead.
     let endless =
         "; CREATE VIEW endless AS WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT i FROM n";
     let (pool, update) = (1, "mutation { counters(update: {id: 1, n: 2}) }");
@@ -122,7 +124,7 @@ async fn mutations_that_wait_for_locks_leave_connections_to_other_callers(engine
         "",
     );
     let other = app.db.second_connection().await;
-    // First all wait for one row, and then each for its own.
+    // In the first case all mutations wait for one row, and in the second each waits for its own.
     for (locked, waiters, unrelated) in
         [(1, 4, "counters(update: {id: 21, n: 1})"), (20, 12, r#"customers(insert: {name: "Ann"})"#)]
     {

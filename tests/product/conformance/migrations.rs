@@ -1,4 +1,4 @@
-//! No change of the schema and no restart widens access, and a routine change denies nothing.
+//! No schema change or restart widens access, and a routine schema change denies no table.
 
 use super::renames::{OTHERS, assert_denied, migrate, serve, total};
 use crate::support::{App, EMIT_ALL, Engine, Project, assert_contains};
@@ -31,7 +31,7 @@ async fn assert_unreadable(app: &App, table: &str) {
 }
 
 async fn a_table_that_takes_over_a_name_needs_the_guards_of_that_name(engine: Engine) {
-    // Each with its column before and after the swap.
+    // Each case: a table, and its column's name before and after the swap.
     let swaps = [("docs", "owner_id", "user_id"), ("cards", "pin", "code"), ("people", "email", "mail")];
     let all = [&swaps[..], &[("plain", "pin", "pin")]].concat();
     let each = |script: &dyn Fn(&str, &str, &str) -> String| {
@@ -72,7 +72,7 @@ async fn a_table_that_is_renamed_over_another_keeps_needing_its_guards(engine: E
 
 async fn a_denial_outlasts_new_rules_until_they_give_the_guard_back(engine: Engine) {
     let schema = [table("docs", &["owner_id", "user_id"]), table("notes", &["owner_id"]), table("pay", &["amount"])];
-    // A wider guard of the same kind makes up for nothing.
+    // A more permissive guard of the same kind does not replace the lost one.
     let rules = format!("pay* {{ policy-actions: read }} pay {{ policy-actions: read(staff) }} {SCOPED}");
     let mut app = serve(engine, &schema.join(";"), &rules).await;
     migrate(&app, &format!("ALTER TABLE docs DROP COLUMN owner_id; {}", table("pay_old", &["amount"]))).await;

@@ -1,4 +1,4 @@
-//! What every database must do alike. A new one is added in `on_every_database!` and `Engine`.
+//! Behaviour that must be the same on every database. Add a new database in `on_every_database!` and `Engine`.
 
 mod audit;
 mod backlogs;
@@ -31,10 +31,10 @@ mod reversal;
 mod reversal_with_triggers;
 mod rollouts;
 mod stalls;
-pub mod stores;
 mod subscriptions;
 mod superseded;
 mod sync;
+pub mod system_tables;
 mod tenants;
 mod triggers;
 pub mod undo;

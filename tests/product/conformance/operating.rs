@@ -25,7 +25,7 @@ fn listed(app: &App, selector: &str) -> Vec<i64> {
     events.as_array().unwrap().iter().map(|event| event["id"].as_i64().unwrap()).collect()
 }
 
-fn replay(app: &App, selector: &str) -> String {
+pub fn replay(app: &App, selector: &str) -> String {
     app.succeed(&Vec::from_iter(["events", "replay"].into_iter().chain(selector.split(' '))))
 }
 
@@ -73,7 +73,7 @@ async fn events_are_found_by_each_selector(engine: Engine) {
         ("--limit 1", &[4]),
         ("--id 1,3 --id 9", &[3, 1]),
         ("--table ORDERS --key 1", &[3, 2]),
-        (&app.db.spell("--table {schema}.customers --sink hook"), &[1]),
+        (&app.db.expand_schema("--table {schema}.customers --sink hook"), &[1]),
         ("--since 1h", &[4, 3, 2]),
         ("--since 2019-12-31", &[4, 3, 2, 1]),
         ("--dead", &[]),
@@ -100,7 +100,7 @@ async fn a_dead_letter_is_replayed_to_its_sink_alone(engine: Engine) {
     assert_eq!((app.events().await.len(), ids(&second.take_accepted())), (4, vec![2, 4]));
     assert_eq!((listed(&app, "--dead --sink second"), listed(&app, "--dead --sink hook")), (vec![3, 1], vec![]));
 
-    // A replay has all its attempts anew, and may die again.
+    // A replay resets the attempts, and the event may die again.
     assert_eq!(replay(&app, "--dead --id 3"), "replayed 1 event\n");
     app.await_delivery().await;
     assert_eq!(second.requests().iter().filter(|request| request.has_id("3")).count(), 4);

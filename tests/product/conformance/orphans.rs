@@ -2,18 +2,15 @@
 
 use serde_json::json;
 
+use super::child_tables::write;
 use super::undo::DEFERRABLE;
-use crate::support::{App, Engine, Reply, assert_contains};
+use crate::support::{App, Engine, assert_contains};
 
 on_every_database!(no_write_adopts_orphans);
 on!(a_trigger_may_add_children_and_adopts_none, sqlite Sqlite, postgres Postgres, mysql Mysql);
 on!(no_write_leaves_orphans_where_a_key_is_missing, postgres Postgres);
 
 const RULES: &str = "orders { tenant-filter: org }";
-
-async fn write(app: &App, tenant: &str, field: &str) -> Reply {
-    app.as_tenant(tenant, &format!("mutation {{ it: {field} }}")).await
-}
 
 /// `items` and `tags` each have an orphan of order 2, whose code was 20.
 fn schema(engine: Engine) -> String {

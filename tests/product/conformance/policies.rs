@@ -1,3 +1,5 @@
+//! Access policies: actions by role, denied columns and row scopes.
+
 use serde_json::json;
 
 use crate::support::{App, Engine};

@@ -1,3 +1,5 @@
+//! GraphQL reads: filters, pages and relationships.
+
 use serde_json::{Value, json};
 
 use crate::support::{App, Engine, SHOP, assert_contains};
@@ -5,7 +7,7 @@ use crate::support::{App, Engine, SHOP, assert_contains};
 on_every_database!(
     filters_select_the_same_rows,
     pages_are_sorted_and_counted,
-    links_lead_to_parents_and_pages_of_children,
+    relationships_return_parents_and_pages_of_children,
     fragments_aliases_and_directives_shape_the_response,
     awkward_names_change_in_the_api_alone,
     hidden_tables_and_columns_are_absent,
@@ -87,7 +89,7 @@ async fn pages_are_sorted_and_counted(engine: Engine) {
     app.query("{ words(limit: -1) { total } }").await.error("BAD_INPUT");
 }
 
-async fn links_lead_to_parents_and_pages_of_children(engine: Engine) {
+async fn relationships_return_parents_and_pages_of_children(engine: Engine) {
     let rows = "INSERT INTO customers (name) VALUES ('a'), ('b');
         INSERT INTO orders (customer_id) VALUES (1), (1), (NULL);
         INSERT INTO order_items (order_id, sku) VALUES (1, 'x'), (2, 'p'), (1, 'y'), (2, 'q'), (1, 'z'), (1, NULL);";
@@ -145,7 +147,7 @@ async fn awkward_names_change_in_the_api_alone(engine: Engine) {
     let events = app.events().await;
     assert_eq!(events.len(), 2);
     for (event, key) in events.iter().zip(1..) {
-        assert_eq!(event["source"], app.db.spell("{schema}.odd%20%22table%27"));
+        assert_eq!(event["source"], app.db.expand_schema("{schema}.odd%20%22table%27"));
         assert_eq!(
             event["data"],
             json!({"1st key": key, "unit price": 1, "unit_price": 2, "or": "x", "__é'\\x": "y", "名前": "z"})

@@ -1,4 +1,4 @@
-//! `relay: poll`.
+//! Relaying an application's own outbox table by polling it (`relay: poll`).
 
 use std::collections::{HashMap, HashSet};
 
@@ -8,7 +8,7 @@ use super::delivery::{first_deliveries, second_sink};
 use crate::support::{Answer, Engine, Instance, Project, Receiver, Request, assert_contains, eventually};
 
 on_every_database!(
-    a_row_is_relayed_as_it_is_and_stamped,
+    a_row_is_relayed_as_it_is_and_marked_dispatched,
     every_column_can_be_named_and_bytes_pass_through,
     random_ids_keep_their_order_among_instances_that_die,
     rows_go_in_the_order_of_a_named_column,
@@ -44,7 +44,7 @@ pub fn numbers(events: &[Value]) -> Vec<u64> {
     events.iter().map(|event| event["data"].as_u64().unwrap()).collect()
 }
 
-/// The first deliveries count from 1 to `count`, and rise for each key.
+/// Asserts that, without duplicates, the payloads are 1 to `count` and increase for each key.
 #[track_caller]
 pub fn assert_counted(events: Vec<Value>, count: u64) {
     let (events, mut last) = (first_deliveries(events), HashMap::new());
@@ -55,7 +55,7 @@ pub fn assert_counted(events: Vec<Value>, count: u64) {
     assert_eq!(HashSet::<u64>::from_iter(numbers(&events)), HashSet::from_iter(1..=count));
 }
 
-async fn a_row_is_relayed_as_it_is_and_stamped(engine: Engine) {
+async fn a_row_is_relayed_as_it_is_and_marked_dispatched(engine: Engine) {
     let schema = format!("CREATE TABLE outbox (id {{key}}, {COLUMNS}); CREATE TABLE orders (id {{key}})");
     let project = Project::new(engine, &schema, "* { emit-events: insert } outbox { relay: poll }").await;
     assert_contains(&project.fail(&["check"]), &["the column `published_at`", "afterword migrate"]);
@@ -64,7 +64,7 @@ async fn a_row_is_relayed_as_it_is_and_stamped(engine: Engine) {
     app.db
         .run(r#"INSERT INTO outbox (aggregate_id, type, payload) VALUES ('7', 'OrderPaid', '{"total": 1.50}')"#)
         .await;
-    let source = app.db.spell("{schema}.outbox");
+    let source = app.db.expand_schema("{schema}.outbox");
     let events = app.receiver.await_accepted(1).await;
     let expected = json!({"specversion": "1.0", "id": "1", "source": source, "type": "OrderPaid", "subject": "7",
         "datacontenttype": "application/json", "sequence": events[0]["sequence"], "data": {"total": 1.5}});
@@ -101,12 +101,12 @@ async fn every_column_can_be_named_and_bytes_pass_through(engine: Engine) {
     );
     app.db.run(&insert).await;
     let events = app.receiver.await_accepted(3).await;
-    let expected = json!({"specversion": "1.0", "id": "é\n1", "source": app.db.spell("{schema}.messages"), "type": "Opened",
+    let expected = json!({"specversion": "1.0", "id": "é\n1", "source": app.db.expand_schema("{schema}.messages"), "type": "Opened",
         "subject": "5", "tenant": "acme", "datacontenttype": "application/octet-stream", "data_base64": "AP8=",
         "traceparent": "00-ab-01", "correlationid": "a\nb", "sequence": events[0]["sequence"]});
     assert_eq!(events[0], expected);
     assert_eq!([&events[1]["data"], &events[2]["data"]], [&json!({}), &Value::Null]);
-    assert_eq!(events[1]["type"], app.db.spell("afterword.{schema}.messages.insert"));
+    assert_eq!(events[1]["type"], app.db.expand_schema("afterword.{schema}.messages.insert"));
     let first = &app.receiver.requests()[0];
     assert_eq!([first.header("traceparent"), first.header("correlation_id")], ["00-ab-01", ""]);
     app.db.await_count("messages WHERE sent", 3).await;

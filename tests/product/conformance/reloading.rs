@@ -1,4 +1,4 @@
-//! SIGHUP, and changes of the schema.
+//! Reloading on SIGHUP and on schema changes.
 
 use serde_json::json;
 
@@ -123,7 +123,7 @@ async fn sighup_while_the_process_starts_is_a_reload() {
         text.split_once(name).unwrap().1.split_whitespace().next().unwrap().to_owned()
     };
     let catches_sighup = || u64::from_str_radix(&status("SigCgt:"), 16).unwrap() & 1 == 1;
-    // The handler comes before the runtime's threads, and so before anything slow.
+    // The SIGHUP handler is installed before the runtime's threads start, and so before anything slow.
     loop {
         let has_threads = status("Threads:") != "1";
         if catches_sighup() {

@@ -1,4 +1,4 @@
-//! Guards hold when a table or a column is renamed, for rows and for what was recorded of them.
+//! Guards still apply after a table or column is renamed, both to its rows and to their history and events.
 
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ on_every_database!(
     a_copy_of_a_guarded_table_is_denied,
     changes_that_lift_no_guard_deny_nothing,
     new_rules_do_not_excuse_a_guard_that_a_rename_lifted,
-    guards_hold_without_any_store,
+    guards_apply_without_any_system_table,
     pending_events_stay_redacted,
     pending_events_stay_redacted_when_a_column_is_dropped_or_its_field_or_table_renamed,
     an_encrypted_column_that_is_renamed_denies_only_its_table,
@@ -33,7 +33,7 @@ pub async fn serve(engine: Engine, schema: &str, rules: &str) -> App {
     Project::new(engine, &[OTHERS, schema].concat(), rules).await.with(KEY).serve().await
 }
 
-/// Changes the schema in one transaction where the database can, and waits until the server has all of it.
+/// Changes the schema, in one transaction if the database can, and waits until the server has loaded the change.
 pub async fn migrate(app: &App, script: &str) {
     let marker = format!("marker{}", fastrand::u32(..));
     app.db.run(&format!("BEGIN; {script}; ALTER TABLE others ADD {marker} integer; COMMIT")).await;
@@ -66,7 +66,7 @@ pub async fn total(app: &App, table: &str) -> Value {
 }
 
 async fn a_table_that_loses_a_guard_is_denied_until_sighup(engine: Engine) {
-    // With `@` for the table and `$` for the column that is renamed.
+    // `@` stands for the table, and `$` for the column that is renamed.
     let guards = [
         "@*|has($) { policy-actions: read, delete; policy-row-scope: $ = {user_id} }",
         "@*|has($) { policy-actions: read(staff) }",
@@ -261,7 +261,7 @@ async fn new_rules_do_not_excuse_a_guard_that_a_rename_lifted(engine: Engine) {
     assert_eq!(total(&app, "notes").await, 1);
 }
 
-async fn guards_hold_without_any_store(engine: Engine) {
+async fn guards_apply_without_any_system_table(engine: Engine) {
     let schema = "CREATE TABLE notes (id {key}, owner_id text); INSERT INTO notes (owner_id) VALUES ('bob')";
     let project = Project::new(engine, &[OTHERS, schema].concat(), "").await.with("sinks = {}");
     project.write("afterword.rules", "*|has(owner_id) { policy-actions: read(staff) }");
@@ -295,7 +295,7 @@ async fn pending_events_stay_redacted(engine: Engine) {
         }
         app.receiver.await_requests(1, |request| !request.body.contains(r#""pin""#)).await;
         app.write_one(r#"people(update: {id: 1, mail: "new@example.com"})"#).await;
-        // Deliveries under way end with the old rules, and may arrive at any time.
+        // Deliveries in flight finish under the old rules, and may arrive at any time.
         app.receiver.refuse(503, |request| request.body.contains(r#""pin""#));
         let expected = json!([{"id": 1, "name": "Ann"}, {"id": 1, "name": "Ann"}]);
         assert_eq!(app.payloads().await, expected);
@@ -350,7 +350,7 @@ async fn an_encrypted_column_that_is_renamed_denies_only_its_table(engine: Engin
     assert_eq!(app.query("{ cards { data { pan } } }").await.data()["cards"]["data"], json!([{"pan": "••••1234"}]));
 }
 
-/// Rules by which a caller without roles cannot read the column.
+/// Returns three rules, each of which stops a caller without roles from reading the column.
 fn column_guards(table: &str, column: &str) -> [String; 3] {
     [
         format!("*.{table}.{column} {{ visibility: hidden }}"),
@@ -359,12 +359,12 @@ fn column_guards(table: &str, column: &str) -> [String; 3] {
     ]
 }
 
-/// The table's history, and its first event as the console shows it.
+/// Returns the table's history, and its first event as the console shows it.
 async fn records(app: &App, table: &str, role: &str) -> [String; 2] {
     let reader = json!({"sub": "ann", "roles": ["operator", role]});
     let query = format!("{{ {table}History(sort: [id_asc]) {{ data {{ before after changed_columns }} }} }}");
     let history = app.with_token(&App::sign(&reader), &query).await.data();
-    let event = app.console(&reader, "delivery.event", json!({"rows": [1]})).await.answer();
+    let event = app.console(&reader, "delivery.event", json!({"rows": [1]})).await.ok_json();
     [history.to_string(), event.to_string()]
 }
 
@@ -378,7 +378,7 @@ fn assert_secret_is_kept(records: &[String; 2], guard: &str) {
 const RECORDED: &str = "*|has(name) { emit-events: insert; history: enabled }";
 const PEOPLE: &str = "CREATE TABLE people (id {key}, pin text, name text)";
 
-/// The history and the outbox hold the secret, and the guard is on it.
+/// Returns a stopped app whose history and outbox contain the secret, with `guard` in its rules.
 async fn stopped_with_records(engine: Engine, guard: &str) -> App {
     let rules = format!("{RECORDED} {guard}");
     let mut app = serve(engine, PEOPLE, if guard.contains("hidden") { RECORDED } else { &rules }).await;
@@ -396,7 +396,7 @@ async fn records_answer_to_the_guards_of_a_renamed_column(engine: Engine) {
         app.set_rules(&format!("{RECORDED} {after}"));
         app.restart().await;
         assert_secret_is_kept(&records(&app, "people", "clerk").await, before);
-        // MySQL does not tell a renamed column from a new one.
+        // MySQL's catalog cannot distinguish a renamed column from a new one.
         if before.contains("encrypt") && engine != Engine::Mysql {
             assert_contains(&records(&app, "people", "auditor").await[0], &[SECRET]);
         }

@@ -36,7 +36,7 @@ const TABLES: [Table; 3] = [
     Table { name: "awards", key: &["player", "year"], written: &["sponsor"], generated: &[] },
 ];
 
-/// Few values, so that writes meet each other and the constraints.
+/// Generates a row's fields from few values, so that writes collide with each other and with the constraints.
 fn members(key: &'static [&str], written: &'static [&str]) -> impl Strategy<Value = String> + use<> {
     let value = prop_oneof![2 => Just("null".to_owned()), 6 => (1..4).prop_map(|n: i32| n.to_string()), 1 => Just("4".to_owned())];
     (vec(1..4, key.len()), vec(option::weighted(0.4, value), written.len())).prop_map(move |(keys, values)| {
@@ -54,10 +54,10 @@ fn action(table: &'static Table) -> impl Strategy<Value = String> {
     ]
 }
 
-fn children(link: &'static str, row: impl Strategy<Value = String>) -> impl Strategy<Value = String> {
+fn children(relationship: &'static str, row: impl Strategy<Value = String>) -> impl Strategy<Value = String> {
     option::weighted(0.7, vec(row, 0..3)).prop_map(move |rows| {
         rows.map_or(String::new(), |rows| {
-            format!("{link}: [{}]", rows.iter().map(|row| format!("{{{row}}}")).collect::<String>())
+            format!("{relationship}: [{}]", rows.iter().map(|row| format!("{{{row}}}")).collect::<String>())
         })
     })
 }
@@ -84,7 +84,7 @@ fn operation() -> impl Strategy<Value = String> {
     prop_oneof![3 => field(), 1 => vec(field(), 2..4).prop_map(aliased)]
 }
 
-/// Strict, so that an invented or repeated event shows as well as a lost one.
+/// Rebuilds a table from events. It is strict, so that it detects a spurious or repeated event as well as a lost one.
 fn replay(events: &[Value], table: &Table) -> Vec<String> {
     let mut rows: BTreeMap<String, Map<String, Value>> = BTreeMap::new();
     for event in events.iter().filter(|event| event["source"].as_str().unwrap().ends_with(table.name)) {
@@ -95,16 +95,15 @@ fn replay(events: &[Value], table: &Table) -> Vec<String> {
             _ => assert!(rows.remove(key).is_some(), "deletes nothing: {event}"),
         }
     }
-    rows.values()
-        .map(|row| Vec::from_iter(columns(table).iter().map(|name| row[*name].to_string())).join("|"))
-        .collect()
+    let line = |row: &Map<_, _>| Vec::from_iter(columns(table).iter().map(|name| row[*name].to_string())).join("|");
+    rows.values().map(line).collect()
 }
 
 fn columns(table: &Table) -> Vec<&str> {
     [table.key, table.written, table.generated].concat()
 }
 
-/// Gives how many of the operations succeeded.
+/// Runs the operations, checks the copy, and returns how many operations succeeded.
 async fn check(app: &App, operations: &[String]) -> usize {
     app.await_delivery().await;
     app.receiver.take_accepted();
@@ -136,7 +135,7 @@ async fn check(app: &App, operations: &[String]) -> usize {
 }
 
 async fn replaying_the_events_rebuilds_the_tables(engine: Engine) {
-    let app = Project::new(engine, &engine.untangled(SCHEMA).await, RULES)
+    let app = Project::new(engine, &engine.simplify_cascades(SCHEMA).await, RULES)
         .await
         .with("dispatch.max-attempts = 100")
         .serve()

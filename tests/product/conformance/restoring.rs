@@ -1,4 +1,4 @@
-//! Undo where the way back is not plain.
+//! Undo where restoring the rows is hard: exact values, reused keys, cycles and deferred constraints.
 
 use super::undo::{DEFERRABLE, undo, write};
 use crate::support::{App, Engine};
@@ -15,7 +15,7 @@ wherever_cascades_may_meet!(
     rows_that_pointed_at_each_other_come_back,
     a_write_outside_the_set_is_kept_even_in_its_transaction
 );
-// The others defer no constraint.
+// MySQL and SQL Server have no deferred constraints.
 on_sqlite_and_postgres!(a_deferred_constraint_is_a_conflict_of_its_own_row);
 
 async fn start(engine: Engine, schema: &str, deferrable: &str) -> App {
@@ -164,7 +164,7 @@ async fn a_soft_deleted_parent_is_gone(engine: Engine) {
 async fn a_json_text_that_was_respaced_has_changed(engine: Engine) {
     let app = start(engine, "CREATE TABLE docs (id {key}, body json, version integer)", "docs").await;
     if engine == Engine::Mysql && !app.db.is_mariadb().await {
-        // Its JSON keeps no spacing.
+        // This database does not keep the whitespace of JSON.
         return;
     }
     let set = write(&app, "docs(insert: {body: [1, 2]})").await;

@@ -1,3 +1,5 @@
+//! Pruning of old events and change sets.
+
 use super::delivery::{counters, ids};
 use super::undo::{DEFERRABLE, undo, write};
 use crate::support::{Answer, App, EMIT_ALL, Engine, Project};
@@ -10,7 +12,7 @@ on_every_database!(
 
 const LONG_AGO: &str = "'2020-01-01T00:00:00Z'";
 
-/// A reload begins a pass.
+/// Sets the retention and reloads, which starts a pruning pass.
 async fn prune(app: &mut App, retention: &str) {
     app.configure(&format!("dispatch.retention = '{retention}'"));
     assert!(app.reload().await);
@@ -64,7 +66,7 @@ async fn a_set_and_its_events_stay_until_it_has_settled(engine: Engine) {
     assert_eq!([undo(&app, &compensated).await, undo(&app, &suppressed).await], [[1, 0]; 2]);
     app.db.run(&format!("UPDATE change_sets SET undo_window_expires_at = {LONG_AGO} WHERE id IN (3, 5)")).await;
     app.db.await_count("change_sets", 2).await;
-    assert_eq!(app.receiver.take_accepted()[0]["type"], app.db.spell("afterword.{schema}.sent.compensate"));
+    assert_eq!(app.receiver.take_accepted()[0]["type"], app.db.expand_schema("afterword.{schema}.sent.compensate"));
     for store in ["__outbox", "change_set_deltas", "__afterword_terms"] {
         let sets = app.db.rows(&format!("SELECT change_set_id FROM {store} ORDER BY 1")).await;
         assert_eq!(sets, ["4", "5"], "{store}");

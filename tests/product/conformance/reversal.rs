@@ -12,7 +12,7 @@ on_every_database!(an_undo_restores_every_row_and_overwrites_no_later_write);
 const TABLES: [&str; 3] = ["teams", "players", "awards"];
 
 /// Rows by table and subject.
-type Copy = BTreeMap<(String, String), Map<String, Value>>;
+type Rows = BTreeMap<(String, String), Map<String, Value>>;
 
 fn schema(engine: Engine) -> String {
     format!(
@@ -26,7 +26,7 @@ fn schema(engine: Engine) -> String {
     )
 }
 
-async fn tables(app: &App) -> Copy {
+async fn tables(app: &App) -> Rows {
     let query = "{ teams { data { id code price ratio doc at raw flag label version } }
         players { data { id team coach label version } } awards { data { player year label sponsor } } }";
     let data = app.query(query).await.data();
@@ -38,13 +38,13 @@ async fn tables(app: &App) -> Copy {
     rows.map(|(table, row)| ((table.to_owned(), subject(row)), row.as_object().unwrap().clone())).collect()
 }
 
-fn without_tokens(mut copy: Copy) -> Copy {
+fn without_tokens(mut copy: Rows) -> Rows {
     copy.values_mut().for_each(|row| _ = row.remove("version"));
     copy
 }
 
-/// Mostly valid against `now`, whose tokens it advances as the server will.
-fn field(random: &mut fastrand::Rng, table: &str, now: &mut Copy) -> String {
+/// Returns a random mutation field that is usually valid against `now`, and advances the tokens in `now` to match.
+fn field(random: &mut fastrand::Rng, table: &str, now: &mut Rows) -> String {
     let (id, small) = (random.u8(1..4), ["null", "1", "2", "3"]);
     let columns: &[(&str, &[&str])] = match table {
         "teams" => &[
@@ -81,7 +81,7 @@ fn field(random: &mut fastrand::Rng, table: &str, now: &mut Copy) -> String {
     format!("{table}(update: {{id: {id}, version: {version}, {values}}})")
 }
 
-/// Gives the set, if the operation succeeded and opened one.
+/// Runs a random operation. Returns its change set's id, if it succeeded and opened one.
 async fn operate(app: &App, random: &mut fastrand::Rng, choices: &[&str]) -> Option<Value> {
     let (mut now, mut fields) = (tables(app).await, String::new());
     for at in 0..random.u8(1..5) {
@@ -89,15 +89,12 @@ async fn operate(app: &App, random: &mut fastrand::Rng, choices: &[&str]) -> Opt
         fields += &format!("f{at}: {} ", field(random, table, &mut now));
     }
     let mut reply = app.mutate(&format!("{fields} changeSetId")).await.json;
-    assert!(
-        ["CONSTRAINT", "CONFLICT", "BAD_INPUT"].iter().any(|code| reply["errors"][0]["extensions"]["code"] == *code)
-            || reply["errors"].is_null(),
-        "{reply}"
-    );
+    let has_code = |code: &&str| reply["errors"][0]["extensions"]["code"] == *code;
+    assert!(["CONSTRAINT", "CONFLICT", "BAD_INPUT"].iter().any(has_code) || reply["errors"].is_null(), "{reply}");
     reply["data"].get_mut("changeSetId").map(Value::take).filter(|set| !set.is_null())
 }
 
-async fn follow(app: &App, copy: &mut Copy) {
+async fn apply_events(app: &App, copy: &mut Rows) {
     app.db.await_count("__outbox WHERE dispatched_at IS NULL AND coalesce(state, '') <> 'suppressed'", 0).await;
     for event in app.receiver.take_accepted() {
         let (table, data) =
@@ -115,11 +112,11 @@ async fn follow(app: &App, copy: &mut Copy) {
 async fn an_undo_restores_every_row_and_overwrites_no_later_write(engine: Engine) {
     let app = App::start(
         engine,
-        &engine.untangled(&schema(engine)).await,
+        &engine.simplify_cascades(&schema(engine)).await,
         &format!("{EMIT_ALL} teams, players {{ {DEFERRABLE} }} teams {{ event-payload: changed }}"),
     )
     .await;
-    let (mut random, mut copy, mut undone) = (fastrand::Rng::with_seed(1), Copy::new(), [0, 0]);
+    let (mut random, mut copy, mut undone) = (fastrand::Rng::with_seed(1), Rows::new(), [0, 0]);
     for turn in 0..200 {
         operate(&app, &mut random, &TABLES).await;
         let before = tables(&app).await;
@@ -142,7 +139,7 @@ async fn an_undo_restores_every_row_and_overwrites_no_later_write(engine: Engine
             app.db.run("UPDATE awards SET label = NULL").await;
         }
         if turn % 8 < 2 {
-            follow(&app, &mut copy).await;
+            apply_events(&app, &mut copy).await;
             assert_eq!(without_tokens(copy.clone()), without_tokens(tables(&app).await), "turn {turn}");
         }
     }

@@ -13,10 +13,10 @@ use crate::support::{App, Engine};
 on_every_database!(an_undo_is_exact_or_says_so);
 
 /// Rows by table and id, each with its cells by column.
-type Snapshot = BTreeMap<(String, String), BTreeMap<&'static str, String>>;
+type Rows = BTreeMap<(String, String), BTreeMap<&'static str, String>>;
 
-/// One random schema, and the server on it.
-struct World {
+/// One random schema, and the app that serves it.
+struct Scenario {
     app: App,
     random: Rng,
     restamps: bool,
@@ -28,7 +28,7 @@ struct World {
     added_columns: usize,
 }
 
-impl World {
+impl Scenario {
     async fn new(engine: Engine, seed: u64) -> Self {
         let columns = "stamp timestamp, label integer, version integer";
         let parent = "integer NOT NULL REFERENCES orders ON DELETE CASCADE";
@@ -44,7 +44,7 @@ impl World {
             item_tables.push("gifts");
         }
         let mut random = Rng::with_seed(seed);
-        // The first world has every trigger.
+        // Seed 0 has every trigger.
         let [stamps, restamps, rewrites, freezes, keeps_totals, adds_children] =
             [(); 6].map(|()| random.bool() || seed == 0);
         let for_items = |make: &dyn Fn(&str) -> String| String::from_iter(item_tables.iter().map(|table| make(table)));
@@ -69,8 +69,8 @@ impl World {
         Self { app, random, restamps, keeps_totals, label: "label".into(), item_tables, added_columns: 0 }
     }
 
-    async fn snapshot(&self) -> Snapshot {
-        let mut snapshot = Snapshot::new();
+    async fn snapshot(&self) -> Rows {
+        let mut snapshot = Rows::new();
         for table in ["orders", "wallets"].iter().chain(&self.item_tables) {
             let columns: &[&str] = match *table {
                 "orders" => &["id", "state", "total", "stamp", "label", "version"],
@@ -108,8 +108,8 @@ impl World {
         self.app.db.run(&statement).await;
     }
 
-    /// One to three writes of different rows. Gives the set, if the operation succeeded and opened one.
-    async fn write_by_api(&mut self, now: &Snapshot) -> Option<Value> {
+    /// Writes one to three different rows. Returns the change set's id, if the operation succeeded and opened one.
+    async fn write_by_api(&mut self, now: &Rows) -> Option<Value> {
         let (mut fields, mut written) = (String::new(), BTreeSet::new());
         for at in 0..self.random.u8(1..4) {
             let (order, n, label) = (self.random.u8(1..4), self.random.u8(1..5), &self.label);
@@ -134,7 +134,7 @@ impl World {
         reply["data"].get_mut("changeSetId").map(Value::take).filter(|set| !set.is_null())
     }
 
-    /// Says whether it changed anything.
+    /// Sometimes changes the schema. Returns whether it did.
     async fn maybe_migrate(&mut self) -> bool {
         match self.random.u8(..10) {
             0 => {
@@ -157,9 +157,9 @@ impl World {
         true
     }
 
-    /// The row without the columns that an undo lets move on.
-    fn comparable(&self, snapshot: &Snapshot, name: &(String, String), is_undone: bool) -> Option<Vec<String>> {
-        // The total of an order that stays follows its items, and is checked against them.
+    /// Returns the row without the columns that an undo is not expected to restore.
+    fn comparable(&self, snapshot: &Rows, name: &(String, String), is_undone: bool) -> Option<Vec<String>> {
+        // The total of an order that is not undone follows its items, and is checked against them instead.
         let moves = |column: &str| match column {
             "version" => is_undone,
             "stamp" => self.restamps && (is_undone || self.keeps_totals && name.0 == "orders"),
@@ -169,8 +169,8 @@ impl World {
         Some(snapshot.get(name)?.iter().filter(|(column, _)| !moves(column)).map(|(_, cell)| cell.clone()).collect())
     }
 
-    /// Gives the counts of rows undone and in conflict.
-    async fn take_turn(&mut self, turn: &str) -> [usize; 2] {
+    /// Writes and undoes once. Returns the numbers of rows undone and in conflict.
+    async fn run_round(&mut self, turn: &str) -> [usize; 2] {
         for _ in 0..2 {
             self.write_by_hand().await;
         }
@@ -194,7 +194,7 @@ impl World {
         let conflicting = names(&result["conflicts"]);
         let undone = &names(&deltas["changeSet"]["deltas"]) - &conflicting;
         assert_eq!(result["undoneRows"], undone.len(), "{turn}");
-        for name in BTreeSet::from_iter([&before, &later, &after].into_iter().flat_map(Snapshot::keys)) {
+        for name in BTreeSet::from_iter([&before, &later, &after].into_iter().flat_map(Rows::keys)) {
             let is_undone = undone.contains(name);
             let row = |snapshot| self.comparable(snapshot, name, is_undone);
             assert_eq!(row(&after), row(if is_undone { &before } else { &later }), "{turn}: {name:?} {result}");
@@ -220,9 +220,9 @@ async fn an_undo_is_exact_or_says_so(engine: Engine) {
     let worlds = std::env::var("AFTERWORD_TEST_WORLDS").map_or(5, |count| count.parse().unwrap());
     let (mut undone, mut conflicting) = (0, 0);
     for seed in 0..worlds {
-        let mut world = World::new(engine, seed).await;
+        let mut world = Scenario::new(engine, seed).await;
         for turn in 0..30 {
-            let counts = world.take_turn(&format!("seed {seed}, turn {turn}")).await;
+            let counts = world.run_round(&format!("seed {seed}, turn {turn}")).await;
             (undone, conflicting) = (undone + counts[0], conflicting + counts[1]);
         }
     }

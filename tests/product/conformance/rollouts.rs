@@ -1,4 +1,4 @@
-//! Files that change while events flow: sinks that go missing, and subscriptions that differ between instances.
+//! Rolling updates while events flow: sinks that go missing, and subscriptions that differ between instances.
 
 use serde_json::{Value, json};
 
@@ -13,26 +13,26 @@ on_every_database!(
     a_table_that_an_update_adds_reaches_the_sink_also_in_a_rollback,
 );
 
-async fn await_second(app: &App, is_wanted: impl Fn(&Value) -> bool) {
+async fn await_second_sink(app: &App, is_wanted: impl Fn(&Value) -> bool) {
     eventually("the sink's status", async || is_wanted(&app.json("status")["sinks"][1]).then_some(())).await;
 }
 
 async fn a_missing_sink_keeps_its_events_until_it_is_retired(engine: Engine) {
     let second = Receiver::start();
     let mut app = counters(engine, &format!("dispatch.lease = '1s'\n{}", second_sink(&second))).await;
-    await_second(&app, |sink| sink["instances"] == 1).await;
+    await_second_sink(&app, |sink| sink["instances"] == 1).await;
     assert_contains(&app.fail(&["sinks", "retire", "second"]), &["still serves"]);
     assert_contains(&app.fail(&["sinks", "retire", "secnd"]), &["no sink `secnd`", "second"]);
 
     app.configure("sinks.second = {}");
     assert!(app.reload().await);
-    await_second(&app, |sink| sink["unserved"] == true).await;
+    await_second_sink(&app, |sink| sink["unserved"] == true).await;
     app.db.add_events(3, "1", 0).await;
-    // Three leases have passed.
-    await_second(&app, |sink| sink["retires_in_seconds"].as_u64().is_some_and(|left| left < 86_400 - 3)).await;
+    // Wait until three lease periods have passed.
+    await_second_sink(&app, |sink| sink["retires_in_seconds"].as_u64().is_some_and(|left| left < 86_400 - 3)).await;
     assert_contains(&app.succeed(&["status"]), &["second (unserved)  3", "retired in 23h"]);
     let overview = app.console(&json!({"sub": "olga", "roles": ["operator"]}), "delivery.overview", json!({})).await;
-    assert_eq!(overview.answer()["sinks"][1]["health"], "unserved");
+    assert_eq!(overview.ok_json()["sinks"][1]["health"], "unserved");
     app.configure(&second_sink(&second));
     assert!(app.reload().await);
     assert_eq!(ids(&second.await_accepted(3).await), [1, 2, 3]);
@@ -41,7 +41,7 @@ async fn a_missing_sink_keeps_its_events_until_it_is_retired(engine: Engine) {
 
     app.configure("sinks.second = {}");
     assert!(app.reload().await);
-    await_second(&app, |sink| sink["unserved"] == true).await;
+    await_second_sink(&app, |sink| sink["unserved"] == true).await;
     app.db.add_events(2, "1", 0).await;
     assert_eq!(app.succeed(&["sinks", "retire", "second"]), "retired second, with 2 events unsent\n");
     app.await_delivery().await;
@@ -64,7 +64,7 @@ async fn another_deployment_clears_up_after_one_that_is_gone() {
     app.db.await_count("__afterword_sinks", 1).await;
 }
 
-/// With the files from before the update, under which `extras` emits nothing and is not subscribed to.
+/// Serves the files from before the update, in which `extras` emits nothing and no sink subscribes to it.
 async fn before_update(engine: Engine) -> App {
     let mut project = Project::new(engine, &format!("{COUNTERS}; CREATE TABLE extras (id {{key}})"), "").await;
     use_tables(&mut project, &["counters"]);
@@ -113,7 +113,7 @@ async fn events_of_an_added_table_wait_while_no_instance_that_delivers_has_it() 
         new.process.exit_status().await;
         app.db.run("UPDATE __afterword_sinks SET announced_ms = announced_ms - 60000").await;
         app.receiver.accept_all();
-        // The old instance has looked at each, and put it off by seconds.
+        // Wait until the old instance has read each event, and postponed it by some seconds.
         let later = "__afterword_deliveries WHERE due_ms > 1000 * (unixepoch() + 1)";
         app.db.await_count(later, 40).await;
 
@@ -162,9 +162,9 @@ async fn a_missing_sink_keeps_its_place_in_the_log() {
     app.await_log_read().await;
     app.configure("sinks.second = {}");
     assert!(app.reload().await);
-    await_second(&app, |sink| sink["unserved"] == true).await;
+    await_second_sink(&app, |sink| sink["unserved"] == true).await;
     app.db.run("INSERT INTO counters (n) VALUES (1), (2)").await;
-    await_second(&app, |sink| sink["retires_in_seconds"].as_u64().is_some_and(|left| left < 86_400 - 3)).await;
+    await_second_sink(&app, |sink| sink["retires_in_seconds"].as_u64().is_some_and(|left| left < 86_400 - 3)).await;
     app.await_log_read().await;
     app.configure(&second_sink(&second));
     assert!(app.reload().await);
@@ -175,7 +175,7 @@ async fn a_missing_sink_keeps_its_place_in_the_log() {
 async fn an_instance_without_sinks_starts_on_a_database_that_it_cannot_write() {
     let mut app = before_update(Engine::Postgres).await;
     let url = format!("{}?options=-c%20default_transaction_read_only%3Don", app.db.url);
-    // Its first start adds to the schema history, and it has announced nothing since the database was copied.
+    // The first start writes the schema history. Clearing `emitting` then mimics a copy from before any announcement.
     app.configure("sinks = {}");
     app.restart().await;
     app.db.run("UPDATE __afterword_sinks SET emitting = NULL").await;

@@ -1,4 +1,4 @@
-//! Delivery that the database holds up shows in `/readyz`, `status`, the console and the metrics.
+//! Delivery that the database blocks is reported in `/readyz`, `status`, the console and the metrics.
 
 use serde_json::{Value, json};
 
@@ -17,13 +17,13 @@ async fn serve(engine: Engine) -> App {
     Project::new(engine, &schema, "").await.with("dispatch.stall-after = '1s'").serve().await
 }
 
-/// Gives the stall as `status` has it.
+/// Waits until the stall is reported everywhere, and returns its entry in `status`.
 async fn await_stall(app: &App) -> Value {
     eventually("a 503", async || (app.get("/readyz").await.status == 503).then_some(())).await;
     let ask_status = async || app.json("status")["stalls"].as_array()?.first().cloned();
     let stall = eventually("a stall", ask_status).await;
     let (ready, metrics, overview) = tokio::join!(app.get("/readyz"), app.get("/metrics"), async {
-        app.console(&json!({"sub": "olga", "roles": ["operator"]}), "delivery.overview", json!({})).await.answer()
+        app.console(&json!({"sub": "olga", "roles": ["operator"]}), "delivery.overview", json!({})).await.ok_json()
     });
     assert_eq!((ready.status, &*ready.text), (503, "delivery from __outbox to hook is stalled\n"));
     assert_contains(&metrics.text, &[&format!("{METRIC} 1")]);

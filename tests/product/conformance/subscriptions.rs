@@ -1,3 +1,5 @@
+//! Which events and fields each sink gets: subscriptions, filters and redaction.
+
 use serde_json::json;
 
 use super::delivery::{ids, second_sink};
@@ -18,7 +20,7 @@ const SCHEMA: &str = "
     CREATE TABLE orders (id {key}, tenant_id text, total integer, card text DEFAULT 'card number', note text, version integer);
     CREATE TABLE notes (id {key}, tenant_id text, note text); CREATE TABLE secrets (id {key}, tenant_id text)";
 
-/// With a second sink, whose receiver is given.
+/// Serves with a second sink, and also returns that sink's receiver.
 async fn serve(engine: Engine, rules: &str, settings: &str) -> (App, Receiver) {
     let (project, second) = (Project::new(engine, SCHEMA, &format!("{EMIT_ALL} {rules}")).await, Receiver::start());
     (project.with(&second_sink(&second)).with(settings).serve().await, second)

@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 
 use super::delivery::{counters, ids, second_sink};
+use super::operating::replay;
 use crate::support::Engine::Sqlite;
-use crate::support::{Answer, App, COUNTERS, EMIT_ALL, Engine, Project, Receiver, Request, assert_contains};
+use crate::support::{Answer, COUNTERS, EMIT_ALL, Engine, Project, Receiver, Request, assert_contains};
 
 on_every_database!(
     a_superseded_dead_letter_is_sent_only_on_request,
@@ -16,14 +17,6 @@ on!(a_later_event_from_the_log_supersedes_though_it_is_never_stored, postgres Po
 const PAIRS: &str = "CREATE TABLE pairs (id integer PRIMARY KEY, a integer, b integer)";
 const DIE_AT_ONCE: &str = "dispatch.max-attempts = 1";
 
-fn replay(app: &App, selector: &str) -> String {
-    app.succeed(&Vec::from_iter(["events", "replay"].into_iter().chain(selector.split(' '))))
-}
-
-async fn await_dead(app: &App, count: usize) {
-    app.db.await_count("__afterword_deliveries WHERE state = 'dead'", count).await;
-}
-
 async fn a_superseded_dead_letter_is_sent_only_on_request(engine: Engine) {
     let second = Receiver::start();
     let mut app =
@@ -31,10 +24,10 @@ async fn a_superseded_dead_letter_is_sent_only_on_request(engine: Engine) {
     app.receiver.refuse(400, |_| true);
     second.refuse(400, |request| request.has_id("1"));
     app.db.add_events(3, "n", 0).await;
-    await_dead(&app, 4).await;
+    app.await_dead(4).await;
     app.receiver.accept_all();
     second.refuse(400, |request| request.has_subject("1"));
-    // The dispatcher that gets the later events has not seen the deaths.
+    // Restart, so that the dispatcher that gets the later events has not seen the earlier ones die.
     app.restart().await;
     app.db.add_events(1, "1", 0).await;
     app.db
@@ -45,13 +38,13 @@ async fn a_superseded_dead_letter_is_sent_only_on_request(engine: Engine) {
 
     let operator = json!({"sub": "olga", "roles": ["operator"]});
     let target = json!({"capture": "__outbox", "sink": "hook", "rows": [1, 2]});
-    assert_eq!(app.console(&operator, "delivery.replay", target).await.answer(), 0);
+    assert_eq!(app.console(&operator, "delivery.replay", target).await.ok_json(), 0);
     second.accept_all();
     second.take_accepted();
     assert_contains(&replay(&app, "--dead"), &["replayed 3 events\n", "2 superseded", "--superseded"]);
     assert_eq!((ids(&app.events().await), ids(&second.take_accepted())), (vec![3], vec![1, 4]));
 
-    // One that is forced and dies again is still superseded.
+    // A dead letter that is force-replayed and dies again is still superseded.
     app.receiver.refuse(400, |request| request.has_id("2"));
     assert_eq!(replay(&app, "--dead --superseded"), "replayed 2 events\n");
     assert_eq!(ids(&app.events().await), [1]);
@@ -78,7 +71,7 @@ async fn a_replay_waits_for_later_events_whose_answer_was_lost(engine: Engine) {
     let app = Project::new(engine, PAIRS, &rules).await.with(DIE_AT_ONCE).serve().await;
     app.receiver.refuse(400, |_| true);
     app.mutate("a: pairs(insert: {id: 1, a: 1, b: 1}) b: pairs(insert: {id: 2, a: 1, b: 1})").await.data();
-    await_dead(&app, 2).await;
+    app.await_dead(2).await;
     let is_replay = |request: &Request| request.has_id("1") || request.has_id("2");
     app.receiver.refuse(504, move |request| !is_replay(request));
     for change in ["delete: {id: 1}", "update: {id: 2, a: 2}", "update: {id: 2, a: 3}"] {
@@ -102,7 +95,7 @@ async fn a_replay_is_not_sent_behind_a_later_event_that_was_in_flight() {
     let app = counters(Sqlite, DIE_AT_ONCE).await;
     app.receiver.answer(|request| if request.has_id("1") { Answer::Status(400) } else { Answer::Hang });
     app.db.add_events(1, "1", 0).await;
-    await_dead(&app, 1).await;
+    app.await_dead(1).await;
     app.db.add_events(1, "1", 0).await;
     app.receiver.await_requests(1, |request| request.has_id("2")).await;
     assert_eq!(replay(&app, "--dead"), "replayed 1 event\n");
@@ -151,7 +144,7 @@ async fn a_later_event_from_the_log_supersedes_though_it_is_never_stored(engine:
     app.receiver.refuse(400, move |request| is_doomed(&request.events[0]));
     app.db.run("INSERT INTO pairs VALUES (1, 1, 1), (2, 1, 1), (3, 1, 1); INSERT INTO emptied VALUES (1, 1, 1)").await;
     app.db.run("TRUNCATE refilled").await;
-    await_dead(&app, 5).await;
+    app.await_dead(5).await;
     app.db.run("UPDATE pairs SET a = 2 WHERE id = 1; DELETE FROM pairs WHERE id = 2").await;
     app.db.run("TRUNCATE emptied; INSERT INTO refilled VALUES (1, 2, 2)").await;
     app.receiver.await_accepted(4).await;
@@ -173,12 +166,12 @@ async fn a_replayed_truncate_is_not_sent_behind_a_later_row_that_was_in_flight()
     let is_of = |request: &Request, kind: &str| request.events[0]["type"].as_str().unwrap().ends_with(kind);
     app.receiver.refuse(400, |_| true);
     app.db.run("TRUNCATE pairs; INSERT INTO counters VALUES (1, 1)").await;
-    await_dead(&app, 2).await;
+    app.await_dead(2).await;
     app.receiver.answer(move |request| if is_of(request, "pairs.insert") { Answer::Hang } else { Answer::Status(200) });
     app.db.run("INSERT INTO pairs VALUES (1, 1, 1)").await;
     app.receiver.await_requests(1, |request| is_of(request, "pairs.insert")).await;
     assert_eq!(replay(&app, "--dead"), "replayed 2 events\n");
-    // The other table's replay shows that both have been loaded.
+    // The other table's replay shows that both replayed events have been loaded.
     app.receiver.await_requests(2, |request| is_of(request, "counters.insert")).await;
     app.receiver.accept_all();
     app.db.await_count("__afterword_deliveries WHERE state <> 'dead'", 0).await;

@@ -1,3 +1,5 @@
+//! The `sync` mutation, which writes a tree of rows.
+
 use serde_json::json;
 
 use crate::support::{App, EMIT_ALL, Engine, SHOP};

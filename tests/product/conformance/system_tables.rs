@@ -1,3 +1,5 @@
+//! Creating, checking and migrating the system tables.
+
 use super::delivery::ids;
 use crate::support::{App, COUNTERS, EMIT_ALL, Engine, Project, assert_contains};
 
@@ -103,7 +105,7 @@ async fn a_hand_made_outbox_works_and_is_left_alone(engine: Engine) {
 async fn missing_columns_are_named_and_added(engine: Engine) {
     let shrink = "ALTER TABLE __outbox DROP COLUMN dead; ALTER TABLE __outbox DROP COLUMN tenant;
         INSERT INTO __outbox (aggregate, op, payload) VALUES ('old', 'insert', '{}');";
-    // SQL Server drops no column that has a default.
+    // SQL Server cannot drop a column that has a default.
     let outbox = hand_made_outbox(engine).replace(" CONSTRAINT __outbox_alive DEFAULT 0", "");
     let project = Project::new(engine, &[&outbox, shrink].concat(), "").await;
     assert_contains(&project.fail(&["check"]), &["`tenant`, `dead`", "afterword migrate"]);
@@ -172,7 +174,7 @@ async fn a_new_outbox_waits_for_the_old_ones_events_and_repeats_none_of_its_ids(
     app.restart().await;
     app.write_one("counters(insert: {})").await;
     assert!(ids(&app.receiver.await_accepted(1).await)[0] > 1 << 50);
-    // Another program still writes to the old one.
+    // Another program still writes to the old outbox.
     app.db.add_events(1, "1", 0).await;
     assert_contains(&app.run(&["status"]).stderr, &["warning", "__outbox` has pending or dead events"]);
 }

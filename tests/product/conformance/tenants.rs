@@ -1,9 +1,11 @@
+//! Tenant isolation in reads and writes.
+
 use serde_json::json;
 
 use crate::support::{App, Engine};
 
 on_every_database!(
-    reads_and_links_see_one_tenant,
+    reads_and_relationships_see_one_tenant,
     writes_cannot_touch_or_name_another_tenant,
     a_caller_without_a_tenant_is_denied,
     a_hidden_numeric_tenant_column_still_guards,
@@ -22,7 +24,7 @@ const SCHEMA: &str = "
 const RULES: &str =
     "* { emit-events: insert, update, delete; tenant-filter: none } *|has(tenant_id) { tenant-filter: tenant_id }";
 
-async fn reads_and_links_see_one_tenant(engine: Engine) {
+async fn reads_and_relationships_see_one_tenant(engine: Engine) {
     let app = App::start(engine, SCHEMA, RULES).await;
     let query = r#"{ tasks { total data { projects { name } } }
         plans { data { projects { total data { tasks { data { id } } } } } }

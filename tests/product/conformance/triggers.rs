@@ -1,3 +1,5 @@
+//! Writes to tables that have triggers.
+
 use serde_json::json;
 
 use crate::support::triggers::trigger;

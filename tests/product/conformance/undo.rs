@@ -1,3 +1,5 @@
+//! Change sets and their undo.
+
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
@@ -18,7 +20,7 @@ on_every_database!(
     an_undo_takes_what_its_inverses_take,
     soft_deletes_and_ciphertext_go_back,
     only_deferrable_writes_are_in_the_set,
-    hand_made_stores_work,
+    hand_made_system_tables_work,
 );
 
 pub const DEFERRABLE: &str = "deferrable: enabled; undo-window: 1h; concurrency-token: version; history: enabled";
@@ -49,19 +51,19 @@ async fn orders(engine: Engine, more: &str) -> App {
     project(engine, more).await.serve().await
 }
 
-/// Gives the change set's id.
+/// Runs the mutation fields, and returns the change set's id.
 pub async fn write(app: &App, fields: &str) -> Value {
     app.mutate(&format!("{fields} changeSetId")).await.data()["changeSetId"].take()
 }
 
-/// Gives the rows undone and the rows in conflict.
+/// Returns the numbers of rows undone and in conflict.
 pub async fn undo(app: &App, set: &Value) -> [i64; 2] {
     let result = app.write_one(&format!("undo(changeSetId: {set}) {UNDO_RESULT}")).await;
     ["undoneRows", "conflictRows"].map(|count| result[count].as_i64().unwrap())
 }
 
-/// Runs a field that undoes. Gives the rows undone, and each conflict as `table id REASON columns`.
-pub async fn explained(app: &App, field: &str) -> (i64, Vec<String>) {
+/// Runs an undoing field. Returns the number of rows undone, and each conflict as `table id REASON columns`.
+pub async fn run_undo(app: &App, field: &str) -> (i64, Vec<String>) {
     let fields = format!("mutation {{ result: {field} {{ undoneRows conflicts {{ table key reason columns }} }} }}");
     let result = app.with_token(&App::sign(&json!({"sub": "tester", "roles": ["finance"]})), &fields).await.data();
     let line = |conflict: &Value| {
@@ -76,7 +78,7 @@ pub async fn explained(app: &App, field: &str) -> (i64, Vec<String>) {
 
 /// Asserts that an undo restores no row, and has just these conflicts.
 pub async fn assert_conflicts(app: &App, set: &Value, expected: &[&str]) {
-    let (undone, conflicts) = explained(app, &format!("undo(changeSetId: {set})")).await;
+    let (undone, conflicts) = run_undo(app, &format!("undo(changeSetId: {set})")).await;
     assert_eq!((undone, Vec::from_iter(conflicts.iter().map(String::as_str))), (0, expected.to_vec()));
 }
 
@@ -109,7 +111,7 @@ async fn a_delete_comes_back_with_its_id_children_and_pointers(engine: Engine) {
     let first = &compensations[0];
     assert_eq!(
         json!([first["type"], first["compensatedop"], first["subject"]]),
-        json!([app.db.spell("afterword.{schema}.orders.compensate"), "delete", "1"])
+        json!([app.db.expand_schema("afterword.{schema}.orders.compensate"), "delete", "1"])
     );
     assert_eq!(first["data"], json!({"id": 1, "shop": 1, "code": "a", "n": 1, "twice": 2, "version": 2}));
     assert_eq!(app.db.rows("SELECT op FROM __history ORDER BY id").await, ["delete", "insert"]);
@@ -178,7 +180,7 @@ async fn a_partial_undo_tries_only_the_rest_again(engine: Engine) {
     let result = app.write_one(&format!("undo(changeSetId: {set}) {{ undoneRows conflicts {{ table key }} }}")).await;
     assert_eq!(
         result,
-        json!({"undoneRows": 1, "conflicts": [{"table": app.db.spell("{schema}.orders"), "key": {"id": 1}}]})
+        json!({"undoneRows": 1, "conflicts": [{"table": app.db.expand_schema("{schema}.orders"), "key": {"id": 1}}]})
     );
     assert_eq!(app.query(r#"{ changeSets(state: "partial") { total } }"#).await.data()["changeSets"]["total"], 1);
 
@@ -343,17 +345,17 @@ async fn only_deferrable_writes_are_in_the_set(engine: Engine) {
     assert_eq!(stored(&app).await, AT_FIRST);
 }
 
-async fn hand_made_stores_work(engine: Engine) {
+async fn hand_made_system_tables_work(engine: Engine) {
     let project = project(engine, "").await;
     let time = engine.pick("text", "timestamp", "timestamp", "timestamp");
-    let stores = format!(
+    let system_tables = format!(
         r#"{} CREATE TABLE change_sets (id {{key}}, state text NOT NULL, undo_window_expires_at {time} NOT NULL, requester text,
             tenant text, tables text NOT NULL, created_at {time} NOT NULL, applied_at {time}, reversed_at {time});
         CREATE TABLE change_set_deltas (id {{key}}, change_set_id integer NOT NULL REFERENCES change_sets, "table" text NOT NULL, pk text NOT NULL,
             op text NOT NULL, inverse_op text NOT NULL, before_image text, after_image text, created_at {time} NOT NULL)"#,
-        super::stores::hand_made_outbox(engine)
+        super::system_tables::hand_made_outbox(engine)
     );
-    project.db.run(&stores).await;
+    project.db.run(&system_tables).await;
     assert_contains(&project.fail(&["check"]), &["`state`, `change_set_id`", "afterword migrate"]);
     let app = project.serve().await;
     let set = write(&app, "orders(delete: {id: 1})").await;

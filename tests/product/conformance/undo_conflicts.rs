@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::undo::{DEFERRABLE, REVIEWED, assert_conflicts, explained, undo, write};
+use super::undo::{DEFERRABLE, REVIEWED, assert_conflicts, run_undo, undo, write};
 use crate::support::{App, EMIT_ALL, Engine, Project, assert_contains};
 
 on_every_database!(
@@ -17,7 +17,7 @@ on_every_database!(
     a_conflict_shows_only_what_the_caller_may_read,
     a_reviewer_decides_only_within_their_row_scope,
 );
-// PostgreSQL's keys are exact by default.
+// PostgreSQL compares keys exactly by default.
 on!(rows_are_related_as_their_collation_says, sqlite Sqlite, mysql Mysql; true);
 
 const SHOP: &str = "CREATE TABLE orders (id {key}, status text, version integer);
@@ -41,7 +41,7 @@ async fn balances(app: &App) -> Vec<String> {
     app.db.rows("SELECT cents FROM accounts ORDER BY id").await
 }
 
-/// All that an undo could write.
+/// Returns the rows of every table that an undo could write.
 async fn everything(app: &App) -> Vec<Vec<String>> {
     let mut tables = Vec::new();
     for table in ["accounts", "change_sets", "__history", "__afterword_reversals", "__afterword_terms"] {
@@ -89,7 +89,7 @@ async fn an_undo_that_refuses_conflicts_changes_nothing(engine: Engine) {
             json!({"undoneRows": 0, "conflictRows": 1, "refused": true, "conflicts": [conflict]})
         );
         assert_eq!(everything(&app).await, before);
-        assert_eq!(explained(&app, &format!("undo(changeSetId: {set}, onConflict: SKIP)")).await.0, 1);
+        assert_eq!(run_undo(&app, &format!("undo(changeSetId: {set}, onConflict: SKIP)")).await.0, 1);
         assert_eq!(balances(&app).await, ["100", "5"]);
     }
 }
@@ -102,12 +102,12 @@ async fn a_dry_run_gives_the_result_and_changes_nothing(engine: Engine) {
     let before = everything(&app).await;
     let expected = (1, vec!["accounts 2 CONSTRAINT".to_owned()]);
     for field in ["undo(", "rejectDeferredChangeSet(force: true, "] {
-        assert_eq!(explained(&app, &format!("{field}changeSetId: {set}, dryRun: true)")).await, expected);
+        assert_eq!(run_undo(&app, &format!("{field}changeSetId: {set}, dryRun: true)")).await, expected);
         assert_eq!(everything(&app).await, before);
     }
     let mistyped = format!("mutation($dry: Boolean) {{ undo(changeSetId: {set}, dryRun: $dry) {{ refused }} }}");
     app.with_variables(&mistyped, r#"{"dry": "true"}"#).await.error("BAD_INPUT");
-    assert_eq!(explained(&app, &format!("undo(changeSetId: {set})")).await, expected);
+    assert_eq!(run_undo(&app, &format!("undo(changeSetId: {set})")).await, expected);
 }
 
 async fn refund_and_correction(app: &App) -> [Value; 2] {
@@ -120,7 +120,7 @@ async fn several_sets_go_back_as_one(engine: Engine) {
     for field in ["undoAll", "rejectAll"] {
         let [refund, correction] = refund_and_correction(&app).await;
         let all = format!("{field}(changeSetIds: [{refund}, {correction}, {refund}])");
-        assert_eq!(explained(&app, &all).await, (1, Vec::new()));
+        assert_eq!(run_undo(&app, &all).await, (1, Vec::new()));
         assert_eq!(balances(&app).await, ["100", "0"]);
     }
     assert_eq!(app.db.count("__outbox WHERE state = 'suppressed'").await, 4);
@@ -129,7 +129,7 @@ async fn several_sets_go_back_as_one(engine: Engine) {
     let [refund, correction] = refund_and_correction(&app).await;
     app.db.run("UPDATE accounts SET cents = 5 WHERE id = 2").await;
     let (before, ids) = (everything(&app).await, json!([transfer, refund, correction]));
-    let refused = explained(&app, &format!("rejectAll(changeSetIds: {ids}, onConflict: REFUSE)")).await;
+    let refused = run_undo(&app, &format!("rejectAll(changeSetIds: {ids}, onConflict: REFUSE)")).await;
     assert_eq!(refused, (0, vec!["accounts 2 CHANGED cents".into()]));
     app.mutate(&format!("undoAll(changeSetIds: [{correction}, 0]) {RESULT}")).await.error("NOT_FOUND");
     app.mutate(&format!("undoAll(changeSetIds: []) {RESULT}")).await.error("BAD_INPUT");
@@ -198,7 +198,7 @@ async fn a_row_or_a_tree_that_several_sets_hold_conflicts_as_a_whole(engine: Eng
     let tree =
         [write(&app, "orders(insert: {})").await, write(&app, "orders(sync: {id: 1, version: 1, items: [{}]})").await];
     app.db.run("UPDATE orders SET status = 'paid'").await;
-    let result = explained(&app, &format!("undoAll(changeSetIds: {})", json!(tree))).await;
+    let result = run_undo(&app, &format!("undoAll(changeSetIds: {})", json!(tree))).await;
     assert_eq!(result, (0, vec!["items 1 RELATED_ROW".into(), "orders 1 CHANGED status".into()]));
 
     let app = accounts(engine, "undo-stack: enabled").await;
@@ -210,12 +210,12 @@ async fn a_row_or_a_tree_that_several_sets_hold_conflicts_as_a_whole(engine: Eng
     app.db.run("UPDATE accounts SET pin = '0' WHERE id = 1").await;
     let [second, third, fourth, fifth] = [update(2).await, update(3).await, update(4).await, update(5).await];
     let all = json!([first, second, third, fourth, fifth]);
-    assert_eq!(explained(&app, &format!("undoAll(changeSetIds: {all})")).await, (0, vec!["accounts 1 CHANGED".into()]));
+    assert_eq!(run_undo(&app, &format!("undoAll(changeSetIds: {all})")).await, (0, vec!["accounts 1 CHANGED".into()]));
     assert_eq!(balances(&app).await[0], "5");
-    assert_eq!(explained(&app, &format!("undoAll(changeSetIds: [{fourth}, {fifth}])")).await, (1, Vec::new()));
+    assert_eq!(run_undo(&app, &format!("undoAll(changeSetIds: [{fourth}, {fifth}])")).await, (1, Vec::new()));
     assert_eq!(undo(&app, &third).await, [1, 0]);
     let sixth = update(6).await;
-    assert_eq!(explained(&app, &format!("undoAll(changeSetIds: [{second}, {sixth}])")).await, (1, Vec::new()));
+    assert_eq!(run_undo(&app, &format!("undoAll(changeSetIds: [{second}, {sixth}])")).await, (1, Vec::new()));
     assert_eq!(balances(&app).await[0], "1");
 }
 

@@ -1,8 +1,8 @@
-//! The schema and the rules may change while a set is open.
+//! Undo and review after the schema or the rules have changed while the change set was open.
 
 use serde_json::{Value, json};
 
-use super::undo::{DEFERRABLE, REVIEWED, assert_conflicts, explained, undo, write};
+use super::undo::{DEFERRABLE, REVIEWED, assert_conflicts, run_undo, undo, write};
 use crate::support::{App, EMIT_ALL, Engine, Project, assert_contains};
 
 on_every_database!(
@@ -48,7 +48,7 @@ async fn a_value_comes_back_under_its_columns_new_name(engine: Engine) {
     let updated = write(&app, r#"orders(update: {id: 2, coupon: "B", version: 1})"#).await;
     app.db.rename_column("orders", "coupon", "code").await;
     if engine == Engine::Mysql {
-        // Its catalog looks the same after `DROP coupon, ADD code … AFTER id`.
+        // This database's catalog looks the same after `DROP coupon, ADD code … AFTER id`.
         let result = app.write_one(&format!("undo(changeSetId: {deleted}) {{ conflicts {{ reason message }} }}")).await;
         assert_contains(&result.to_string(), &["SCHEMA", "`coupon`"]);
         app.db.rename_column("orders", "code", "coupon").await;
@@ -84,10 +84,13 @@ async fn a_set_can_be_decided_after_its_table_and_key_are_renamed(engine: Engine
     app.set_rules(&rules("sales", REVIEWED));
     assert!(app.reload().await);
     let queue = as_reviewer(&app, "{ deferredReviewQueue { tables } }").await;
-    assert_eq!(queue["deferredReviewQueue"], json!(vec![json!({"tables": [app.db.spell("{schema}.sales")]}); 3]));
+    assert_eq!(
+        queue["deferredReviewQueue"],
+        json!(vec![json!({"tables": [app.db.expand_schema("{schema}.sales")]}); 3])
+    );
 
     as_reviewer(&app, &format!("mutation {{ approveDeferredChangeSet(changeSetId: {}) }}", sets[0])).await;
-    assert_eq!(explained(&app, &format!("rejectDeferredChangeSet(changeSetId: {})", sets[1])).await, (1, Vec::new()));
+    assert_eq!(run_undo(&app, &format!("rejectDeferredChangeSet(changeSetId: {})", sets[1])).await, (1, Vec::new()));
     assert_eq!(undo(&app, &sets[2]).await, [1, 0]);
     assert_eq!(app.db.rows("SELECT number, n FROM sales ORDER BY number").await, ["1|1", "2|2", "3|3"]);
     app.receiver.await_requests(1, |request| request.events[0]["subject"] == "3").await;
@@ -113,7 +116,7 @@ async fn a_set_can_be_decided_after_its_table_is_dropped(engine: Engine) {
     app.db.run("DROP TABLE orders").await;
     app.set_rules(&rules("refunds", REVIEWED));
     assert!(app.reload().await);
-    let result = explained(&app, &format!("rejectDeferredChangeSet(changeSetId: {set}, force: true)")).await;
+    let result = run_undo(&app, &format!("rejectDeferredChangeSet(changeSetId: {set}, force: true)")).await;
     assert_eq!(result, (0, vec!["orders null SCHEMA".into()]));
     assert_eq!(app.db.rows("SELECT state FROM __outbox").await, ["suppressed"]);
 }
@@ -190,7 +193,7 @@ async fn a_value_that_no_longer_fits_is_a_conflict_of_its_own_row(engine: Engine
         _ => "ALTER TABLE orders ALTER coupon TYPE varchar(2), ALTER price TYPE decimal(6, 1)",
     };
     app.db.run(narrow).await;
-    let result = explained(&app, &format!("rejectDeferredChangeSet(changeSetId: {set}, force: true)")).await;
+    let result = run_undo(&app, &format!("rejectDeferredChangeSet(changeSetId: {set}, force: true)")).await;
     assert_eq!(result, (1, vec!["orders 1 SCHEMA".into(), "orders 3 SCHEMA price".into()]));
     assert_eq!(app.db.rows("SELECT coupon FROM orders").await, ["A"]);
 }
@@ -202,7 +205,7 @@ async fn a_text_is_never_restored_into_a_json_column(engine: Engine) {
     let change =
         if engine == Engine::Mysql { "MODIFY coupon json" } else { "ALTER coupon TYPE jsonb USING coupon::jsonb" };
     app.db.run(&format!("ALTER TABLE orders {change}")).await;
-    assert_eq!(explained(&app, &format!("undo(changeSetId: {set})")).await, (1, vec!["orders 1 SCHEMA coupon".into()]));
+    assert_eq!(run_undo(&app, &format!("undo(changeSetId: {set})")).await, (1, vec!["orders 1 SCHEMA coupon".into()]));
 }
 
 async fn a_default_that_came_later_hides_no_change(engine: Engine) {
@@ -222,7 +225,7 @@ async fn a_key_that_no_longer_fits_is_a_conflict_of_its_own_row(engine: Engine) 
     let app = App::start(engine, &schema, &rules("tags", "")).await;
     let set = write(&app, &format!(r#"a: tags(delete: {{id: "x"}}) b: tags(delete: {{id: "{uuid}"}})"#)).await;
     app.db.run("ALTER TABLE tags ALTER id TYPE uuid USING id::uuid").await;
-    assert_eq!(explained(&app, &format!("undo(changeSetId: {set})")).await, (1, vec!["tags null SCHEMA".into()]));
+    assert_eq!(run_undo(&app, &format!("undo(changeSetId: {set})")).await, (1, vec!["tags null SCHEMA".into()]));
 }
 
 async fn an_undo_sees_a_new_foreign_key_to_a_partition(engine: Engine) {

@@ -1,6 +1,6 @@
-//! An undo verifies its result, whatever triggers make of its writes.
+//! An undo verifies its result, even when triggers change its writes.
 
-use super::undo::{DEFERRABLE, REVIEWED, assert_conflicts, explained, undo, write};
+use super::undo::{DEFERRABLE, REVIEWED, assert_conflicts, run_undo, undo, write};
 use crate::support::triggers::{keeping_totals, now, rewriting, trigger};
 use crate::support::{App, EMIT_ALL, Engine};
 
@@ -66,7 +66,7 @@ async fn a_value_that_a_trigger_keeps_is_a_conflict_and_its_event_stays_held(eng
     let schema = [PRODUCTS, &rewriting(engine, "UPDATE", "products", "status", keep)].concat();
     let app = App::start(engine, &schema, &format!("{EMIT_ALL} products {{ {DEFERRABLE}; {REVIEWED} }}")).await;
     let set = write(&app, r#"products(update: {id: 1, status: "closed", price: 6, version: 1})"#).await;
-    let result = explained(&app, &format!("rejectDeferredChangeSet(changeSetId: {set})")).await;
+    let result = run_undo(&app, &format!("rejectDeferredChangeSet(changeSetId: {set})")).await;
     assert_eq!(result, (0, vec!["products 1 TRIGGER status".into()]));
     assert_eq!(app.db.rows("SELECT price, status, version FROM products").await, ["6|closed|2"]);
     assert_eq!(app.db.rows("SELECT state FROM __outbox").await, ["pending_hold"]);

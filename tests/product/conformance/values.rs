@@ -1,3 +1,5 @@
+//! Values of each column type survive a round trip through writes, reads and events.
+
 use serde_json::value::RawValue;
 
 use crate::support::{App, EMIT_ALL, Engine, assert_contains};
@@ -5,7 +7,7 @@ use crate::support::{App, EMIT_ALL, Engine, assert_contains};
 on_every_database!(
     every_digit_is_kept,
     common_types_have_one_json,
-    timestamps_compare_as_moments,
+    timestamps_compare_as_instants,
     any_type_can_be_a_key
 );
 
@@ -37,8 +39,8 @@ async fn every_digit_is_kept(engine: Engine) {
     assert_eq!(app.db.rows("SELECT DISTINCT big, exact FROM sums").await, [format!("{big}|{exact}")]);
 }
 
-/// Each case is a column's type, the JSON sent, and the JSON that must come out, if that differs.
-/// Checks a single write, a batch, a read, the log, and that what comes out is taken back as the same value.
+/// Each case is a column type, the JSON sent, and the JSON expected back (empty if it is the same). Checks a single
+/// write, a batch, a read and the log, and that the output is accepted again as the same value.
 pub async fn assert_round_trips(engine: Engine, setup: &str, cases: &[(&str, &str, &str)]) {
     let columns: String = cases.iter().enumerate().map(|(at, (sql_type, ..))| format!(", c{at} {sql_type}")).collect();
     let mut app = App::start(engine, &format!("{setup} CREATE TABLE samples (id {{key}}{columns})"), EMIT_ALL).await;
@@ -52,9 +54,8 @@ pub async fn assert_round_trips(engine: Engine, setup: &str, cases: &[(&str, &st
     let single = format!("mutation($row: Insert_samples) {{ it: samples_returning(insert: $row) {{ {names} }} }}");
     let returned = app.with_variables(&single, &format!(r#"{{"row": {{{sent}}}}}"#)).await;
     let batch = "mutation($a: Insert_samples, $b: Insert_samples) { samples_batch(actions: [{insert: $a}, {insert: $b}]) samples(insert: {}) }";
-    app.with_variables(batch, &format!(r#"{{"a": {{{sent}}}, "b": {{{}}}}}"#, row(&mut shown.iter().copied())))
-        .await
-        .data();
+    let variables = format!(r#"{{"a": {{{sent}}}, "b": {{{}}}}}"#, row(&mut shown.iter().copied()));
+    app.with_variables(batch, &variables).await.data();
     let read = app.query(&format!("{{ samples(limit: 1, offset: 2) {{ data {{ {names} }} }} }}")).await;
     app.write_one("samples(delete: {id: 4})").await;
     let events = app.events().await;
@@ -79,7 +80,7 @@ pub async fn assert_round_trips(engine: Engine, setup: &str, cases: &[(&str, &st
     }
 }
 
-/// The three samples as a snapshot gives them, and then as the stream does.
+/// Returns the three sample rows as a snapshot reads them, and then as the stream does.
 async fn rows_from_the_log(app: &mut App) -> Vec<String> {
     let slot = format!("log.slot = '{}'", app.slot());
     app.configure(&slot);
@@ -96,11 +97,8 @@ async fn rows_from_the_log(app: &mut App) -> Vec<String> {
 
 fn member(object: &str, name: &str) -> String {
     let members: std::collections::HashMap<String, Box<RawValue>> = serde_json::from_str(object).unwrap();
-    members
-        .get(name)
-        .filter(|_| !members.contains_key("errors"))
-        .unwrap_or_else(|| panic!("no {name} in {object}"))
-        .to_string()
+    let member = members.get(name).filter(|_| !members.contains_key("errors"));
+    member.unwrap_or_else(|| panic!("no {name} in {object}")).to_string()
 }
 
 fn compact(json: &str) -> String {
@@ -159,7 +157,7 @@ async fn common_types_have_one_json(engine: Engine) {
     assert_round_trips(engine, "", &Vec::from_iter(cases)).await;
 }
 
-async fn timestamps_compare_as_moments(engine: Engine) {
+async fn timestamps_compare_as_instants(engine: Engine) {
     let schema = "CREATE TABLE times (id {key}, local timestamp, zoned timestamptz);
         INSERT INTO times (local, zoned) VALUES ('2024-01-01 12:00:00', '2024-01-01 12:00:00+05:00'), ('2024-01-01T09:00:00.50', '2024-01-01T09:00:00Z')";
     let in_utc = schema.replace("12:00:00+05:00", "07:00:00").replace("Z'", "'");

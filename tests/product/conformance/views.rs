@@ -51,7 +51,8 @@ async fn a_view_over_a_guarded_table_needs_a_rule_that_names_it(engine: Engine) 
         assert!(app.reload().await);
         assert_eq!(served(&app).await, expected, "{rules}");
     }
-    let warning = app.db.spell("`{schema}.payroll` reads `{schema}.staff` without its guards, so it is left out");
+    let warning =
+        app.db.expand_schema("`{schema}.payroll` reads `{schema}.staff` without its guards, so it is left out");
     assert_contains(&app.run(&["check"]).stderr, &[&warning]);
 }
 

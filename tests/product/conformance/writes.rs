@@ -1,3 +1,5 @@
+//! GraphQL mutations: their results, atomicity and constraint errors.
+
 use futures_util::future::join_all;
 use serde_json::json;
 
@@ -12,13 +14,13 @@ on_every_database!(
     a_failure_anywhere_leaves_nothing,
     a_failure_leaves_no_history_and_no_change_set,
     constraints_are_named,
-    returning_gives_the_stored_row_and_its_links,
+    returning_gives_the_stored_row_and_its_relationships,
     racing_upserts_insert_once,
     opposed_operations_are_retried,
     a_table_without_a_key_takes_only_inserts,
 );
 wherever_cascades_may_meet!(actions_take_effect_in_the_order_written);
-// The others defer no constraint.
+// MySQL and SQL Server have no deferred constraints.
 on_sqlite_and_postgres!(a_deferred_constraint_fails_only_its_own_operation);
 
 async fn each_write_answers_as_documented(engine: Engine) {
@@ -218,7 +220,7 @@ async fn actions_take_effect_in_the_order_written(engine: Engine) {
     assert_eq!(app.changes().await, ["seats.delete 10", "seats.delete 11"]);
 }
 
-async fn returning_gives_the_stored_row_and_its_links(engine: Engine) {
+async fn returning_gives_the_stored_row_and_its_relationships(engine: Engine) {
     let app = App::start(engine, SHOP, EMIT_ALL).await;
     assert_eq!(
         app.write_one("orders_returning(insert: {}) { status __typename id }").await,

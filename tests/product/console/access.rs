@@ -1,6 +1,8 @@
+//! Who may use the console, and from which origin.
+
 use serde_json::json;
 
-use super::{add_note, await_dead, operator, project, write};
+use super::{add_note, operator, project, write};
 use crate::support::Engine::Sqlite;
 use crate::support::{App, Reply, assert_contains, client};
 
@@ -11,7 +13,7 @@ async fn delivery_takes_the_role_and_a_tenant_that_can_be_read() {
     let app = project(Sqlite).await.serve().await;
     app.receiver.refuse(400, |_| true);
     add_note(&app, "acme", "a").await;
-    await_dead(&app, 1).await;
+    app.await_dead(1).await;
     let input = json!({"capture": "__outbox", "sink": "hook", "rows": [1], "table": "notes", "key": "a"});
     let odd_tenant = |tenant| json!({"sub": "olga", "roles": "operator", "tenant_id": tenant});
     let clerk = json!({"sub": "carl", "tenant_id": "acme", "roles": ["admin", "finance"]});
@@ -26,7 +28,7 @@ async fn delivery_takes_the_role_and_a_tenant_that_can_be_read() {
         }
         assert!(app.console(&claims, "session", json!({})).await.json["delivery"].is_null());
     }
-    await_dead(&app, 1).await;
+    app.await_dead(1).await;
 }
 
 #[tokio::test]
@@ -66,7 +68,7 @@ async fn without_tokens_it_answers_only_under_a_loopback_name() {
         let call = client().post(format!("{}/console/api/delivery.overview", app.url)).body("{}");
         for request in [page, call] {
             let request = request.header("host", host).header("origin", format!("http://{host}"));
-            assert_eq!(Reply::to(request).await.status, status, "{host}");
+            assert_eq!(Reply::fetch(request).await.status, status, "{host}");
         }
     }
     let mut app = app;

@@ -1,12 +1,14 @@
+//! The console's API calls.
+
 use serde_json::{Value, json};
 
-use super::{add_note, await_answer, await_dead, each, operator, project, write};
+use super::{add_note, await_answer, operator, pluck, project, write};
 use crate::support::{Answer, App, COUNTERS, EMIT_ALL, Engine, Project};
 
 on_every_database!(
     a_tenant_sees_and_touches_only_its_own,
-    dead_letters_are_grouped_and_remedied_by_cause,
-    a_timeline_says_what_holds_each_event_up,
+    dead_letters_are_grouped_and_resolved_by_cause,
+    a_timeline_says_what_blocks_each_event,
     a_search_goes_in_bounded_steps_and_misses_nothing,
     relayed_events_keep_to_their_tenant,
     change_sets_come_a_page_at_a_time,
@@ -17,31 +19,31 @@ on!(logged_events_keep_to_their_tenant, postgres Postgres, mysql Mysql);
 async fn assert_tenants_are_apart(app: &App) {
     let ask =
         async |tenant, call: &str, input| app.console(&operator(tenant), &format!("delivery.{call}"), input).await;
-    let cause = ask(None, "causes", json!({})).await.answer()[0].take();
+    let cause = ask(None, "causes", json!({})).await.ok_json()[0].take();
     assert_eq!(cause["events"], 2);
     let whole = json!({"capture": cause["capture"], "sink": "hook", "error": cause["error"]});
-    let all = ask(None, "events", whole.clone()).await.answer()["events"].take();
+    let all = ask(None, "events", whole.clone()).await.ok_json()["events"].take();
     let theirs = all.as_array().unwrap().iter().find(|event| event["key"] == "2").unwrap();
     let by_row = json!({"capture": cause["capture"], "sink": "hook", "rows": [theirs["row"]]});
 
     let acme = Some("acme");
-    assert_eq!(each(&ask(acme, "causes", json!({})).await.answer(), "events"), json!([1]));
-    assert_eq!(each(&ask(acme, "events", whole.clone()).await.answer()["events"], "key"), json!(["1"]));
+    assert_eq!(pluck(&ask(acme, "causes", json!({})).await.ok_json(), "events"), json!([1]));
+    assert_eq!(pluck(&ask(acme, "events", whole.clone()).await.ok_json()["events"], "key"), json!(["1"]));
     assert_eq!(
-        ask(acme, "timeline", json!({"table": theirs["table"], "key": "2"})).await.answer()["events"],
+        ask(acme, "timeline", json!({"table": theirs["table"], "key": "2"})).await.ok_json()["events"],
         json!([])
     );
     assert_eq!(ask(acme, "event", by_row.clone()).await.status, 404);
-    let overview = ask(acme, "overview", json!({})).await.answer();
-    assert_eq!(each(&overview["sinks"], "dead"), json!([1]));
+    let overview = ask(acme, "overview", json!({})).await.ok_json();
+    assert_eq!(pluck(&overview["sinks"], "dead"), json!([1]));
     assert!(
         [&overview["instances"], &overview["log"], &overview["sinks"][0]["activity"]].iter().all(|it| it.is_null())
     );
-    for remedy in ["replay", "discard"] {
-        assert_eq!(ask(acme, remedy, by_row.clone()).await.answer(), 0);
+    for action in ["replay", "discard"] {
+        assert_eq!(ask(acme, action, by_row.clone()).await.ok_json(), 0);
     }
-    assert_eq!(ask(acme, "discard", whole.clone()).await.answer(), 1);
-    assert_eq!(each(&ask(None, "events", whole).await.answer()["events"], "key"), json!(["2"]));
+    assert_eq!(ask(acme, "discard", whole.clone()).await.ok_json(), 1);
+    assert_eq!(pluck(&ask(None, "events", whole).await.ok_json()["events"], "key"), json!(["2"]));
 }
 
 async fn a_tenant_sees_and_touches_only_its_own(engine: Engine) {
@@ -50,14 +52,14 @@ async fn a_tenant_sees_and_touches_only_its_own(engine: Engine) {
     add_note(&app, "acme", "1").await;
     add_note(&app, "ACME", "2").await;
     write(&app, "ACME", "refunds(insert: {cents: 1})").await;
-    await_dead(&app, 2).await;
+    app.await_dead(2).await;
     assert_tenants_are_apart(&app).await;
 
     for (tenant, count) in [("acme", 0), ("ACME", 1)] {
         let ask = async |call, input| app.console(&operator(Some(tenant)), call, input).await;
-        assert_eq!(ask("delivery.overview", json!({})).await.answer()["held"], count);
+        assert_eq!(ask("delivery.overview", json!({})).await.ok_json()["held"], count);
         for call in ["sets.list", "sets.queue"] {
-            assert_eq!(ask(call, json!({})).await.answer().as_array().unwrap().len(), count);
+            assert_eq!(ask(call, json!({})).await.ok_json().as_array().unwrap().len(), count);
         }
     }
     for call in ["sets.show", "sets.undo", "sets.approve", "sets.reject"] {
@@ -71,7 +73,7 @@ async fn relayed_events_keep_to_their_tenant(engine: Engine) {
     let app = project.with("dispatch.max-attempts = 1").serve().await;
     app.receiver.refuse(400, |_| true);
     app.db.run("INSERT INTO outbox (aggregate_id, payload, org) VALUES ('1', '{}', 'acme'), ('2', '{}', 'ACME')").await;
-    await_dead(&app, 2).await;
+    app.await_dead(2).await;
     assert_tenants_are_apart(&app).await;
 }
 
@@ -86,32 +88,32 @@ async fn logged_events_keep_to_their_tenant(engine: Engine) {
     let app = project.with("dispatch.max-attempts = 1").serve().await;
     app.receiver.refuse(400, |_| true);
     app.db.run("INSERT INTO items VALUES (1, 'acme'), (2, 'ACME')").await;
-    await_dead(&app, 2).await;
+    app.await_dead(2).await;
     assert_tenants_are_apart(&app).await;
-    let overview = app.console(&operator(None), "delivery.overview", json!({})).await.answer();
+    let overview = app.console(&operator(None), "delivery.overview", json!({})).await.ok_json();
     assert!(overview["log"]["lag_bytes"].is_u64() && overview["log"]["reader"].is_string(), "{overview}");
 }
 
-async fn dead_letters_are_grouped_and_remedied_by_cause(engine: Engine) {
+async fn dead_letters_are_grouped_and_resolved_by_cause(engine: Engine) {
     let app = project(engine).await.serve().await;
     app.receiver.answer(|request| Answer::Status(if request.has_subject("b") { 500 } else { 400 }));
     for id in ["a", "b", "c"] {
         add_note(&app, "acme", id).await;
     }
-    await_dead(&app, 3).await;
-    let ask = async |call, input| app.console(&operator(None), call, input).await.answer();
+    app.await_dead(3).await;
+    let ask = async |call, input| app.console(&operator(None), call, input).await.ok_json();
     let causes = ask("delivery.causes", json!({})).await;
-    assert_eq!(each(&causes, "events"), json!([2, 1]));
-    assert_eq!(each(&causes, "error"), json!(["HTTP 400 Bad Request", "HTTP 500 Internal Server Error"]));
+    assert_eq!(pluck(&causes, "events"), json!([2, 1]));
+    assert_eq!(pluck(&causes, "error"), json!(["HTTP 400 Bad Request", "HTTP 500 Internal Server Error"]));
     let overview = ask("delivery.overview", json!({})).await;
-    assert_eq!(each(&overview["findings"], "what"), json!(["3 events died at hook"]));
+    assert_eq!(pluck(&overview["findings"], "what"), json!(["3 events died at hook"]));
     let failed =
         |part: &Value| part["activity"]["failed"].as_array().unwrap().iter().filter_map(Value::as_u64).sum::<u64>();
     assert_eq!([&overview["sinks"][0], &overview["captures"][0]].map(failed), [3, 3]);
 
-    // One that dies after the page was shown is spared.
+    // An event that dies after the page was shown is not affected.
     add_note(&app, "acme", "d").await;
-    await_dead(&app, 4).await;
+    app.await_dead(4).await;
     app.receiver.accept_all();
     let whole = |it: &Value| json!({"capture": it["capture"], "sink": it["sink"], "error": it["error"], "seen": it});
     let mut stale = causes[0].clone();
@@ -120,15 +122,15 @@ async fn dead_letters_are_grouped_and_remedied_by_cause(engine: Engine) {
     assert_eq!(ask("delivery.discard", whole(&causes[0])).await, 2);
     assert_eq!(ask("delivery.replay", whole(&causes[1])).await, 1);
     assert_eq!(app.changes().await, ["notes.insert b"]);
-    assert_eq!(each(&ask("delivery.events", json!({"state": "dead"})).await["events"], "key"), json!(["d"]));
+    assert_eq!(pluck(&ask("delivery.events", json!({"state": "dead"})).await["events"], "key"), json!(["d"]));
 
-    // A dead letter whose row is gone goes only with its own cause.
+    // A dead letter whose outbox row is gone is discarded only with its own cause.
     app.db.run("DELETE FROM __outbox WHERE dead").await;
     assert_eq!(ask("delivery.discard", whole(&causes[1])).await, 0);
     assert_eq!(ask("delivery.discard", whole(&ask("delivery.causes", json!({})).await[0])).await, 1);
 }
 
-async fn a_timeline_says_what_holds_each_event_up(engine: Engine) {
+async fn a_timeline_says_what_blocks_each_event(engine: Engine) {
     let project = project(engine).await;
     let url = &project.receiver.url;
     let sinks = format!(
@@ -141,9 +143,9 @@ async fn a_timeline_says_what_holds_each_event_up(engine: Engine) {
     add_note(&app, "acme", "a").await;
     write(&app, "acme", r#"notes(update: {id: "a", body: "more"})"#).await;
     write(&app, "acme", "refunds(insert: {cents: 1})").await;
-    await_dead(&app, 1).await;
+    app.await_dead(1).await;
     app.db.await_count("__afterword_deliveries WHERE event_id = 2", 3).await;
-    // More than a first step looks at.
+    // Add more rows than the first step of a search examines.
     let delivered = ["('other.things', 'insert', '{}', CURRENT_TIMESTAMP)"; 750].join(", ");
     app.db
         .run(&format!("INSERT INTO __outbox (aggregate, op, payload, dispatched_at) VALUES {delivered};").repeat(2))
@@ -153,12 +155,12 @@ async fn a_timeline_says_what_holds_each_event_up(engine: Engine) {
     let events =
         await_answer(&app, "delivery.timeline", key, |it| it.to_string().contains("HTTP 503")).await["events"].take();
     let behind = |state| json!({"kind": "behind", "id": 1, "row": 1, "state": state});
-    let hindrances = json!({"hook": behind("dead"), "down": behind("retrying"), "picky": {"kind": "filtered"}});
-    assert_eq!(each(&events, "hindrances"), json!([hindrances, {"picky": {"kind": "filtered"}}]));
-    let ask = async |call, input| app.console(&operator(None), call, input).await.answer();
-    assert_eq!(ask("delivery.event", json!({"rows": [2]})).await["events"][0]["hindrances"], hindrances);
+    let blocked_reasons = json!({"hook": behind("dead"), "down": behind("retrying"), "picky": {"kind": "filtered"}});
+    assert_eq!(pluck(&events, "hindrances"), json!([blocked_reasons, {"picky": {"kind": "filtered"}}]));
+    let ask = async |call, input| app.console(&operator(None), call, input).await.ok_json();
+    assert_eq!(ask("delivery.event", json!({"rows": [2]})).await["events"][0]["hindrances"], blocked_reasons);
     let held = ask("delivery.events", json!({"state": "held"})).await["events"].take();
-    assert_eq!((each(&held, "id"), each(&held, "change_set")), (json!([3]), json!([1])));
+    assert_eq!((pluck(&held, "id"), pluck(&held, "change_set")), (json!([3]), json!([1])));
 
     let failing = ask("delivery.overview", json!({})).await["findings"][0].take();
     assert_eq!([&failing["what"], &failing["error"]], ["down is failing on 1 event", "HTTP 503 Service Unavailable"]);
@@ -173,7 +175,7 @@ async fn a_search_goes_in_bounded_steps_and_misses_nothing(engine: Engine) {
     let search = async |mut input: Value| {
         let (mut ids, mut steps) = (Vec::new(), Vec::new());
         while steps.is_empty() || !input["before"].is_null() {
-            let mut found = app.console(&operator(None), "delivery.events", input.clone()).await.answer();
+            let mut found = app.console(&operator(None), "delivery.events", input.clone()).await.ok_json();
             ids.extend(found["events"].as_array().unwrap().iter().map(|event| event["id"].as_i64().unwrap()));
             steps.push(found["looked_at"].as_u64().unwrap());
             input["before"] = found["next"].take();
@@ -194,11 +196,11 @@ async fn change_sets_come_a_page_at_a_time(engine: Engine) {
     for _ in 0..4 {
         write(&app, "acme", "prices(insert: {cents: 1})").await;
     }
-    let ask = async |call, input| app.console(&operator(Some("acme")), call, input).await.answer();
+    let ask = async |call, input| app.console(&operator(Some("acme")), call, input).await.ok_json();
     ask("sets.undo", json!({"id": "2"})).await;
     for (state, pages) in [(None, json!([["4", "3"], ["2", "1"]])), (Some("held"), json!([["4", "3"], ["1"]]))] {
-        let first = each(&ask("sets.list", json!({"state": state, "limit": 2})).await, "id");
-        let second = each(&ask("sets.list", json!({"state": state, "limit": 2, "before": first[1]})).await, "id");
+        let first = pluck(&ask("sets.list", json!({"state": state, "limit": 2})).await, "id");
+        let second = pluck(&ask("sets.list", json!({"state": state, "limit": 2, "before": first[1]})).await, "id");
         assert_eq!(json!([first, second]), pages);
     }
 }

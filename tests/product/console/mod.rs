@@ -1,4 +1,4 @@
-//! The console: its pages in a browser, who gets in, and its calls on every database.
+//! The console: its pages in a browser, its access control, and its API calls on every database.
 
 mod access;
 mod calls;
@@ -15,7 +15,7 @@ const RULES: &str = "* { tenant-filter: org }
     prices, refunds { deferrable: enabled; undo-window: 1d; concurrency-token: version; history: enabled }
     refunds { hold-events: until-approved; approver-role: finance }";
 
-/// An event dies at its first refusal.
+/// Returns a project in which an event becomes a dead letter at its first rejection.
 async fn project(engine: Engine) -> Project {
     Project::new(engine, SCHEMA, &[EMIT_ALL, RULES].concat()).await.with("dispatch.max-attempts = 1")
 }
@@ -32,17 +32,13 @@ async fn add_note(app: &App, tenant: &str, id: &str) {
     write(app, tenant, &format!("notes(insert: {{id: {}}})", json!(id))).await;
 }
 
-async fn await_dead(app: &App, count: usize) {
-    app.db.await_count("__afterword_deliveries WHERE state = 'dead'", count).await;
-}
-
-/// Calls until the answer is as wanted.
+/// Repeats a console call until `is_wanted` accepts the response.
 async fn await_answer(app: &App, call: &str, input: Value, is_wanted: impl Fn(&Value) -> bool) -> Value {
-    let ask = async || Some(app.console(&operator(None), call, input.clone()).await.answer()).filter(&is_wanted);
+    let ask = async || Some(app.console(&operator(None), call, input.clone()).await.ok_json()).filter(&is_wanted);
     eventually(&format!("an answer to {call}"), ask).await
 }
 
-/// One member of each object in a list.
-fn each(list: &Value, member: &str) -> Value {
+/// Returns the given member of each object in a list.
+fn pluck(list: &Value, member: &str) -> Value {
     list.as_array().unwrap().iter().map(|item| item[member].clone()).collect()
 }

@@ -1,6 +1,8 @@
+//! The console's pages, in a browser.
+
 use serde_json::{Value, json};
 
-use super::{add_note, await_dead, operator, project, write};
+use super::{add_note, operator, project, write};
 use crate::support::Engine::{Postgres, Sqlite};
 use crate::support::{App, Browser, EMIT_ALL, Process, Project, eventually};
 
@@ -57,7 +59,7 @@ async fn an_operator_signs_in_finds_what_is_stuck_and_replays_it() {
     assert!(app.changes().await.is_empty());
     browser.press("Sign out").await;
     browser.await_text(&["Paste the token"]).await;
-    assert_eq!(browser.complaints().await, [""; 0]);
+    assert_eq!(browser.page_errors().await, [""; 0]);
 }
 
 #[tokio::test]
@@ -84,11 +86,11 @@ async fn a_reviewer_rejects_two_sets_and_approves_a_third() {
     browser.await_text(&["Approve change set 3?"]).await;
     browser.press("Approve").await;
     browser.await_text(&["Its events are released", "Nothing waits for review"]).await;
-    assert_eq!(super::each(&json!(app.receiver.await_accepted(2).await), "subject"), json!(["4", "3"]));
+    assert_eq!(super::pluck(&json!(app.receiver.await_accepted(2).await), "subject"), json!(["4", "3"]));
     assert_eq!(app.db.rows("SELECT cents FROM refunds ORDER BY id").await, ["333", "444"]);
     visit(&browser, &app, "set?id=2", &["rejected by rita", "paid twice"]).await;
     visit(&browser, &app, "dead", &["takes the role operator"]).await;
-    assert_eq!(browser.complaints().await, [""; 0]);
+    assert_eq!(browser.page_errors().await, [""; 0]);
 }
 
 #[tokio::test]
@@ -129,8 +131,8 @@ async fn markup_stays_text_and_another_origin_gets_nothing() {
     app.receiver.refuse(400, |request| request.has_subject(MARKUP));
     add_note(&app, "acme", MARKUP).await;
     write(&app, "acme", &format!(r#"prices(insert: {{label: "{MARKUP}"}})"#)).await;
-    await_dead(&app, 1).await;
-    // A broker's errors are in its own words.
+    app.await_dead(1).await;
+    // A broker chooses its own error text, so that may contain markup.
     app.db.run(&format!("UPDATE __afterword_deliveries SET error = 'said {MARKUP}'")).await;
     let browser = signed_in(&app, &json!({"sub": "<i>", "tenant_id": "acme", "roles": "operator"})).await;
     let said = format!("said {MARKUP}");
@@ -145,14 +147,14 @@ async fn markup_stays_text_and_another_origin_gets_nothing() {
     }
     browser.press(MARKUP).await;
     browser.await_text(&["Timeline", &said]).await;
-    assert_eq!(browser.complaints().await, [""; 0]);
+    assert_eq!(browser.page_errors().await, [""; 0]);
     let parsing = "Promise.resolve().then(() => { document.body.innerHTML = '<b>' }).catch((error) => error.message)";
     assert!(browser.evaluate(parsing).await.to_string().contains("TrustedHTML"));
 
     let open = project(Sqlite).await.with("auth = { jwt-secret = {}, disabled = true }").serve().await;
     open.receiver.refuse(400, |_| true);
     open.db.run("INSERT INTO __outbox (aggregate, op, payload) VALUES ('main.notes', 'insert', '{}')").await;
-    await_dead(&open, 1).await;
+    open.await_dead(1).await;
     let discard = format!(
         "fetch('{}/console/api/delivery.discard', {{method: 'POST', mode: 'no-cors', \
            body: JSON.stringify({{capture: '__outbox', sink: 'hook', rows: [1]}})}}).then((it) => it.type)",
@@ -200,7 +202,7 @@ async fn masks_redactions_and_tenants_hold_on_the_pages() {
         !app.console(&json!({ "roles": roles }), "delivery.event", json!({"rows": [1]})).await.text.contains("secret")
     );
     let auditor = json!({"tenant_id": "acme", "roles": roles});
-    let event = app.console(&auditor, "delivery.event", json!({"rows": [1]})).await.answer();
+    let event = app.console(&auditor, "delivery.event", json!({"rows": [1]})).await.ok_json();
     assert_eq!(
         event["events"][0]["payload"],
         json!({"id": 1, "org": "acme", "name": "Ann", "card": "secret-1234", "version": 1})
@@ -228,5 +230,5 @@ async fn the_demo_links_to_a_console_with_something_on_each_page_that_fits_a_pho
         browser.await_text(&[shown]).await;
         assert_eq!(browser.evaluate("document.documentElement.scrollWidth").await, 360, "{page}");
     }
-    assert_eq!(browser.complaints().await, [""; 0]);
+    assert_eq!(browser.page_errors().await, [""; 0]);
 }

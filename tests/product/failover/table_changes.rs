@@ -41,7 +41,7 @@ async fn a_row_that_commits_while_a_truncation_is_examined_is_not_taken_for_a_de
 
 on!(tables_that_count_from_one_again_lose_nothing, sqlite Sqlite, postgres Postgres, mysql Mysql);
 
-/// The new rows stay below the old ones' ids, and then pass them. One of the old ones is dead.
+/// The new rows' ids stay below the old ones in one round, and pass them in the other. One old row is dead.
 async fn tables_that_count_from_one_again_lose_nothing(engine: Engine) {
     for count in [LOST, NEW + 1] {
         let mut app = Project::new(engine, SCHEMA, &rules()).await.serve().await;

@@ -15,7 +15,7 @@ use crate::support::{
 
 on_every_database!(large_responses_share_a_budget);
 
-/// So that no test passes because something timed out.
+/// Long timeouts, so that no test passes only because something timed out.
 const NO_TIMEOUTS: &str = "server.client-timeout = '1h'\nlimits.request-time = '1h'";
 const MIB: usize = 1 << 20;
 
@@ -43,18 +43,18 @@ async fn read_until_closed(mut stream: TcpStream) -> String {
     String::from_utf8(bytes).unwrap()
 }
 
-/// In bytes. `None` off Linux.
-fn peak(app: &App) -> Option<usize> {
+/// Returns the process's peak memory in bytes, or `None` on systems other than Linux.
+fn peak_memory(app: &App) -> Option<usize> {
     app.process.statistic("status", "VmHWM:").map(|kibibytes| kibibytes << 10)
 }
 
 #[track_caller]
 fn assert_grew_by_less_than(app: &App, before: Option<usize>, bytes: usize) {
-    let growth = peak(app).zip(before).map(|(peak, before)| peak - before);
+    let growth = peak_memory(app).zip(before).map(|(peak_memory, before)| peak_memory - before);
     assert!(growth < Some(bytes), "grew by {} MiB", growth.unwrap() / MIB);
 }
 
-/// `{ pages { data { body } } }` gives about `megabytes`.
+/// Serves a table for which `{ pages { data { body } } }` returns about `megabytes`.
 async fn pages(engine: Engine, megabytes: usize, settings: &str) -> App {
     let column = engine.pick("text", "text", "text", "nvarchar(max)");
     let project = Project::new(engine, &format!("CREATE TABLE pages (id {{key}}, body {column})"), "").await;
@@ -76,7 +76,7 @@ async fn stalled_uploads_hold_up_nobody() {
     stalled.push(send(&app, &(head(&app, "/graphql", "content-length: 16000000") + "{")).await);
     app.query("{ counters { total } }").await.data();
     app.with_variables("{ __typename }", &json!({ "unused": "x".repeat(MIB) }).to_string()).await.data();
-    app.console(&json!({"sub": "tester"}), "session", json!({})).await.answer();
+    app.console(&json!({"sub": "tester"}), "session", json!({})).await.ok_json();
 }
 
 #[tokio::test]
@@ -138,7 +138,7 @@ async fn requests_that_wait_for_a_lock_keep_their_connections_and_leave_some_fre
 async fn large_responses_share_a_budget(engine: Engine) {
     let app = pages(engine, 20, &format!("{NO_TIMEOUTS}\nlimits.response-size = '21MiB'")).await;
     app.query("{ pages(limit: 1) { data { body } } }").await.data();
-    let before = peak(&app);
+    let before = peak_memory(&app);
     let token = App::sign(&json!({"sub": "tester"}));
     let fetch = async |_| {
         let request = client().post(format!("{}/graphql", app.url)).header("content-type", "application/json");
@@ -156,12 +156,12 @@ async fn large_responses_share_a_budget(engine: Engine) {
 async fn clients_that_never_read_are_dropped_and_their_memory_is_used_again() {
     let settings = "server.client-timeout = '500ms'\nlimits = { response-size = '21MiB', request-time = '1h' }";
     let app = pages(Sqlite, 20, settings).await;
-    let (before, text) = (peak(&app), request(&app, ALL_PAGES));
+    let (before, text) = (peak_memory(&app), request(&app, ALL_PAGES));
     let deaf = join_all((0..8).map(|_| send(&app, &text))).await;
     for stream in &deaf {
         stream.readable().await.unwrap();
     }
-    // It is answered only once an earlier one has made room.
+    // This query is answered only once an earlier response has freed its memory.
     assert!(app.query(ALL_PAGES).await.text.len() > 20_000_000);
     for stream in deaf {
         // A write to a connection that the server has closed fails, the second time at the latest.
@@ -201,7 +201,7 @@ async fn a_list_of_tiny_values_takes_at_most_ten_times_its_size() {
         ),
     ] {
         app.with_variables(query, r#"{"v": []}"#).await;
-        let before = peak(&app);
+        let before = peak_memory(&app);
         let items = format!("{item},").repeat(SIZE / (item.len() + 1));
         let reply = app.with_variables(query, &format!(r#"{{"v": [{items}{item}]}}"#)).await;
         match limit {

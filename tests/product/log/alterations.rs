@@ -1,4 +1,4 @@
-//! Statements that give rows other values or remove them, with no rows in the log.
+//! DDL that changes or removes rows without writing row changes to the log.
 
 use super::consumer::Consumer;
 use super::{ITEMS, logged, summaries};
@@ -51,7 +51,7 @@ async fn a_copy_follows_each_alteration(engine: Engine) {
         ON_BOTH.iter().chain(if engine == Engine::Mysql { &ON_MYSQL[..] } else { &ON_POSTGRES }).enumerate()
     {
         consumer.apply(app.logged_events().await);
-        // The first meets a running instance, and the others its start.
+        // The first alteration happens under a running instance, and the others while it is stopped.
         if step > 0 {
             app.process.stop("TERM");
         }

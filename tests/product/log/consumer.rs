@@ -9,9 +9,9 @@ use super::op;
 
 #[derive(Default)]
 pub struct Consumer {
-    /// What it got under each id.
+    /// The subject of each event id received.
     seen: HashMap<String, Value>,
-    /// By table and subject.
+    /// The rows, by table and subject.
     pub tables: HashMap<String, BTreeMap<String, Map<String, Value>>>,
     sequences: HashMap<(String, String), String>,
     /// For each table in a resync, the subjects that were read or changed since its begin.
@@ -19,7 +19,7 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    /// Gives the events that were no duplicates.
+    /// Applies the events, and returns those that were not duplicates.
     pub fn apply(&mut self, mut events: Vec<Value>) -> Vec<Value> {
         events.retain(|event| self.apply_one(event));
         events
@@ -56,7 +56,7 @@ impl Consumer {
         true
     }
 
-    /// Each row as some of its values joined by `|`, sorted.
+    /// Returns the sorted rows, each as the values of `columns` joined by `|`.
     pub fn rows(&self, table: &str, columns: &[&str]) -> Vec<String> {
         let cell = |value: &Value| value.as_str().map_or(value.to_string(), str::to_owned);
         let row = |row: &Map<_, _>| {

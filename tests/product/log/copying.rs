@@ -6,12 +6,12 @@ use serde_json::Value;
 
 use super::consumer::Consumer;
 use super::{LOG_ALL, op};
-use crate::support::{Answer, App, Engine, Process, Project, Request, eventually};
+use crate::support::{Answer, App, Engine, Project, Request, eventually};
 
 on!(a_copy_equals_its_table_under_random_sql_schema_changes_cascades_and_kills, postgres Postgres, mysql Mysql);
 
 const TABLES: [&str; 2] = ["wide", "narrow"];
-/// Foreign keys lead from it to `wide`, directly and through a table that is not captured.
+/// `leaves` has foreign keys to `wide`, both directly and through a table that is not captured.
 const LEAVES: &str = "CREATE TABLE twigs (id integer PRIMARY KEY, wide integer,
         FOREIGN KEY (wide) REFERENCES wide (id) ON DELETE CASCADE ON UPDATE CASCADE);
     CREATE TABLE leaves (id integer PRIMARY KEY, version bigint, twig integer, wide integer,
@@ -19,7 +19,7 @@ const LEAVES: &str = "CREATE TABLE twigs (id integer PRIMARY KEY, wide integer,
         FOREIGN KEY (wide) REFERENCES wide (id) ON DELETE SET NULL ON UPDATE CASCADE)";
 const ROWS: usize = 1500;
 
-/// Every write gives its rows a higher `version`. `wide` has values that are stored apart from their rows.
+/// Every write raises its rows' `version`. `wide` has values that are stored out of line (TOAST).
 const SCHEMA: &str = "CREATE SEQUENCE versions;
     CREATE TABLE wide (id integer PRIMARY KEY, version bigint DEFAULT nextval('versions'), doc text);
     CREATE TABLE narrow (LIKE wide INCLUDING ALL) PARTITION BY RANGE (id);
@@ -34,7 +34,7 @@ const MYSQL_SCHEMA: &str = "CREATE TABLE wide (id integer PRIMARY KEY, version b
     CREATE TABLE numbers (id integer PRIMARY KEY); INSERT INTO numbers
     WITH RECURSIVE n(id) AS (SELECT 0 UNION ALL SELECT id + 1 FROM n WHERE id < 2000) SELECT id FROM n";
 
-/// The same in MySQL's words, with the number of the step for a version.
+/// Translates a statement for MySQL, using the step number as the version.
 fn for_mysql(statement: &str, step: usize) -> String {
     let series = regex::Regex::new(r"\(id\) SELECT generate_series\((\d+), (\d+)[^)]*\)").unwrap();
     let numbers = format!("(id, version) SELECT id, {step} FROM numbers WHERE id BETWEEN $1 AND $2");
@@ -46,12 +46,11 @@ fn for_mysql(statement: &str, step: usize) -> String {
         (" ALTER c", " MODIFY c"),
         (" TYPE numeric(9, 1)", " numeric(9, 1) DEFAULT 0"),
     ];
-    words
-        .iter()
-        .fold(series.replace(statement, numbers).into(), |text: String, (theirs, own)| text.replace(theirs, own))
+    let statement = series.replace(statement, numbers).into_owned();
+    words.iter().fold(statement, |text, (from, to)| text.replace(from, to))
 }
 
-/// Gives a statement, and keeps `extra` as the name of the column that comes and goes.
+/// Returns a random statement. `extra` tracks the name of the column that is added and dropped.
 fn statement(random: &mut fastrand::Rng, table: &str, extra: &mut Option<String>) -> String {
     let (from, fresh) = (random.usize(..ROWS), format!("c{}", random.u32(..)));
     let (to, bump) = (from + [0, 3, 60][random.usize(..3)], "version = nextval('versions')");
@@ -91,7 +90,7 @@ fn leaves_statement(from: usize, step: usize) -> String {
     )
 }
 
-/// Empties the table's second partition in one of the ways that the log has no rows for.
+/// Empties the table's second partition in one of the ways that write no row changes to the log.
 fn partition_statement(engine: Engine, random: &mut fastrand::Rng, step: usize) -> String {
     let rows = format!(
         "(id, version) VALUES (500, {0}), (777, {0})",
@@ -103,7 +102,7 @@ fn partition_statement(engine: Engine, random: &mut fastrand::Rng, step: usize) 
         (Engine::Mysql, 1) => "ALTER TABLE narrow DROP PARTITION p1; ALTER TABLE narrow REORGANIZE PARTITION p2 INTO \
             (PARTITION p1 VALUES LESS THAN (1000), PARTITION p2 VALUES LESS THAN MAXVALUE)"
             .into(),
-        // MySQL exchanges no partition that has had a column added in place.
+        // MySQL cannot exchange a partition after a column has been added in place.
         (Engine::Mysql, _) => format!(
             "ALTER TABLE narrow /*!80000 FORCE */; CREATE TABLE spare LIKE narrow;
              ALTER TABLE spare REMOVE PARTITIONING; INSERT INTO spare {rows};
@@ -180,7 +179,7 @@ async fn run(engine: Engine, seed: u64) {
     for (table, columns) in TABLES.into_iter().zip(columns).chain([("leaves", vec!["id", "version", "twig", "wide"])]) {
         let mut stored = app.db.rows(&format!("SELECT {} FROM {table}", columns.join(", "))).await;
         stored.sort();
-        // PostgreSQL's partitions are looked at only now and then.
+        // On PostgreSQL, partitions are only polled periodically.
         eventually(&format!("the copy of {table}, with seed {seed}"), async || {
             events.extend(consumer.apply(app.logged_events().await));
             (consumer.rows(table, &columns) == stored).then_some(())
@@ -191,10 +190,10 @@ async fn run(engine: Engine, seed: u64) {
     assert_no_key_went_back(&events);
 }
 
-/// Does not wait for the new process, so that writes and faults meet its start too.
+/// Does not wait for the new process, so that writes and faults also hit its startup.
 fn respawn(app: &mut App, signal: &str) {
     app.process.stop(signal);
-    app.process = Process::spawn(&mut app.command(&["serve"]), app.path("serve.log"));
+    app.process = app.spawn();
 }
 
 async fn a_copy_equals_its_table_under_random_sql_schema_changes_cascades_and_kills(engine: Engine) {

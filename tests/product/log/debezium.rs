@@ -12,7 +12,7 @@ use crate::support::{App, Engine, Project};
 const DEBEZIUM: &str = "sinks.hook.format = 'debezium'\ndispatch.type-prefix = 'shop'";
 const UNAVAILABLE: &str = "__debezium_unavailable_value";
 
-/// Each is a column's type, a value, and its encoding.
+/// Each case is a column type, a value, and its encoding.
 fn encodings() -> Vec<(&'static str, &'static str, Value)> {
     vec![
         ("bigint", "9007199254740993", json!(9_007_199_254_740_993_i64)),
@@ -44,7 +44,7 @@ fn encodings() -> Vec<(&'static str, &'static str, Value)> {
         ("bytea", r"\xdeadbeef00", json!("3q2+7wA=")),
         ("integer[]", "{1,NULL}", json!([1, null])),
         ("text[]", r#"{"a b",NULL}"#, json!(["a b", null])),
-        // Debezium loses this one.
+        // Debezium loses this value.
         ("numeric", "NaN", json!("NaN")),
     ]
 }
@@ -84,18 +84,15 @@ async fn each_type_has_debeziums_encoding_from_every_capture() {
     }
 }
 
-/// Each record as its key, its headers but the content type, and its value, in the order of each key.
+/// Returns each record's key, its headers except the content type, and its value, in order within each key.
 async fn kafka_records(app: &App, brokers: &str, topic: &str) -> Vec<(String, String, Value)> {
     app.logged_events().await;
     let text = |bytes: Option<&[u8]>| String::from_utf8(bytes.unwrap_or(b"none").to_vec()).unwrap();
     let mut found = Vec::from_iter(records(brokers, topic).await.iter().map(|record| {
         let headers =
             record.headers().unwrap().iter().skip(1).map(|header| format!("{}={}", header.key, text(header.value)));
-        (
-            text(record.key()),
-            headers.collect(),
-            record.payload().map_or(json!("tombstone"), |it| serde_json::from_slice(it).unwrap()),
-        )
+        let value = record.payload().map_or(json!("tombstone"), |it| serde_json::from_slice(it).unwrap());
+        (text(record.key()), headers.collect(), value)
     }));
     found.sort_by(|a, b| a.0.cmp(&b.0));
     found

@@ -9,7 +9,7 @@ use crate::support::{App, Engine, Project};
 
 const DEFERRED: &str = "PRIMARY KEY DEFERRABLE INITIALLY DEFERRED";
 
-/// The rows that a consumer has after these events, as `id|org|n`.
+/// Returns the rows that a consumer has after these events, as `id|org|n`.
 fn copy(events: Vec<Value>) -> Vec<String> {
     let mut consumer = Consumer::default();
     consumer.apply(events);

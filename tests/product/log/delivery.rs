@@ -1,4 +1,4 @@
-//! The promises of delivery, for events that are in no table.
+//! Delivery guarantees for log events, which have no outbox row.
 
 use serde_json::Value;
 
@@ -6,7 +6,7 @@ use super::{ITEMS, LOG_ALL, after, items, op, summaries, summary};
 use crate::conformance::delivery::{first_deliveries, second_sink};
 use crate::support::{Answer, App, Engine, Instance, Project, Receiver, eventually};
 
-/// Counts each of the first `keys` rows up from 0 to `last`.
+/// Returns SQL that inserts `keys` rows, and counts each up from 0 to `last`.
 fn counting(keys: usize, last: usize) -> String {
     format!(
         "INSERT INTO items SELECT id, 0 FROM generate_series(1, {keys}) id;
@@ -49,7 +49,7 @@ async fn the_slot_advances_while_a_sink_is_down_and_the_other_does_not_wait() {
     down.listen();
     assert_counted(&down.await_accepted(30_000).await, 10_000, 2);
     assert_eq!(app.logged_events().await.len(), 0);
-    assert_eq!(app.db.count(&spool(&app).await).await, 0);
+    assert_eq!(app.db.count(&retry_store(&app).await).await, 0);
     app.db.await_count("__afterword_journal", 0).await;
 }
 
@@ -81,7 +81,7 @@ async fn wide_and_large_events_wait_for_one_sink_and_reach_the_other(engine: Eng
     assert_eq!((events.len(), large["data"]["b"].as_str().unwrap().len()), (40_001, 9_000_000));
 }
 
-async fn spool(app: &App) -> String {
+async fn retry_store(app: &App) -> String {
     app.db.rows("SELECT tablename FROM pg_tables WHERE tablename LIKE '__afterword_spool%'").await.remove(0)
 }
 
@@ -110,7 +110,7 @@ async fn an_event_has_the_same_id_after_a_kill() {
 #[tokio::test]
 async fn a_dead_event_is_kept_once_and_can_be_replayed_or_discarded() {
     let mut app = items("sinks.hook.max-attempts = 1").await;
-    // The hanging event keeps the checkpoint behind the dead ones, so the log gives them again.
+    // The hanging event keeps the checkpoint behind the dead events, so they are read from the log again.
     app.receiver.answer(|request| if request.has_subject("1") { Answer::Hang } else { Answer::Status(400) });
     app.db.run("INSERT INTO items VALUES (1, 1), (2, 2), (3, 3)").await;
     app.db.await_count("__afterword_deliveries WHERE state = 'dead'", 2).await;
@@ -124,7 +124,7 @@ async fn a_dead_event_is_kept_once_and_can_be_replayed_or_discarded() {
     app.succeed(&["events", "replay", "--id", dead[0]["id"].as_str().unwrap()]);
     assert_eq!(app.receiver.await_accepted(1).await[0]["id"], dead[0]["id"]);
     assert_eq!(app.succeed(&["events", "discard", "--dead"]), "discarded 1 event\n");
-    app.db.await_count(&spool(&app).await, 0).await;
+    app.db.await_count(&retry_store(&app).await, 0).await;
 }
 
 #[tokio::test]
@@ -157,9 +157,9 @@ async fn a_huge_transaction_reaches_a_slow_sink_once_in_flat_memory() {
     let (connection, mut count) = (format!("SELECT active_pid FROM {}", app.slot_row()), 0);
     app.await_log_read().await;
     let first = app.db.rows(&connection).await;
-    // The reader cannot park its events either, so it has to stand still for longer than the server would wait.
+    // The lock stops the reader from spilling events, so it has to pause for longer than the server's timeout.
     let holder = app.db.second_connection().await;
-    holder.run(&format!("BEGIN; LOCK TABLE {}, __afterword_journal IN EXCLUSIVE MODE", spool(&app).await)).await;
+    holder.run(&format!("BEGIN; LOCK TABLE {}, __afterword_journal IN EXCLUSIVE MODE", retry_store(&app).await)).await;
     app.receiver.answer(|_| Answer::Hang);
     app.db.run(&format!("INSERT INTO items SELECT id, repeat('x', 900) FROM generate_series(1, {ROWS}) id")).await;
     let waiting = "pg_stat_activity WHERE datname = current_database() AND wait_event = 'relation' AND now() - query_start > '3s'";
@@ -174,7 +174,7 @@ async fn a_huge_transaction_reaches_a_slow_sink_once_in_flat_memory() {
     }
     assert_eq!((ids.len(), app.logged_events().await.len()), (ROWS, 0));
     assert_eq!(app.db.rows(&connection).await, first);
-    // The process peaks near 200 MiB whatever the size. Holding these rows would add 215 MiB to its idle 60.
+    // The process peaks near 200 MiB whatever the size. Buffering these rows would add 215 MiB to its idle 60.
     let peak = app.process.statistic("status", "VmHWM:");
     assert!(peak.is_none_or(|kibibytes| kibibytes < 250 << 10), "{peak:?}");
 }
@@ -204,7 +204,7 @@ async fn a_standby_takes_over_from_one_that_stops_dies_or_freezes() {
         assert!(round > 0 || events.len() == 20 * 21, "a handover repeated events");
         if signal == "STOP" {
             reader.process.signal("CONT");
-            // It finds its lease gone, or the transaction ended in which it froze.
+            // The old leader finds that its lease is gone, or that the transaction in which it froze was ended.
             reader.process.await_log("the log capture is in trouble").await;
             assert!(is_reader(&standby));
         }

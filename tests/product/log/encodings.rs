@@ -32,7 +32,7 @@ async fn a_character_that_unicode_lacks_stops_neither_a_snapshot_nor_the_stream(
         let data = |events: Vec<Value>| Vec::from_iter(events.into_iter().map(|mut event| event["data"].take()));
         assert_eq!(data(app.logged_events().await), [row(1)], "{encoding}");
 
-        // An event that is refused is stored in the same database, and sent again from there.
+        // A rejected event is stored in the same database, and sent again from there.
         app.receiver.refuse(400, |_| true);
         app.db.run(&insert(2)).await;
         eventually("a dead letter", async || (app.json("status")["sinks"][0]["dead"] == 1).then_some(())).await;

@@ -1,4 +1,4 @@
-//! What the log's events say.
+//! The contents of log events.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! REPLICA IDENTITY FULL: where it is set, and what holds where it is not.
+//! REPLICA IDENTITY FULL: when `migrate` sets it, and what happens on tables without it.
 
 use super::leaks::{sent_to, sink};
 use super::setup::as_role;
@@ -129,17 +129,17 @@ async fn a_role_that_only_reads_is_refused_until_an_owner_has_set_it() {
 
 #[tokio::test]
 async fn it_is_never_set_where_updates_would_then_fail() {
-    let mut obstacles = vec![(15, "CREATE PUBLICATION theirs FOR TABLE docs (id, org)", "the publication `theirs`")];
-    obstacles.push((18, "ALTER TABLE docs ADD g integer GENERATED ALWAYS AS (id) VIRTUAL", "the generated `g`"));
+    let mut cases = vec![(15, "CREATE PUBLICATION theirs FOR TABLE docs (id, org)", "the publication `theirs`")];
+    cases.push((18, "ALTER TABLE docs ADD g integer GENERATED ALWAYS AS (id) VIRTUAL", "the generated `g`"));
     let stored =
         "ALTER TABLE docs ADD g integer GENERATED ALWAYS AS (id) STORED; CREATE PUBLICATION theirs FOR ALL TABLES";
-    obstacles.push((18, stored, "the generated `g`"));
-    for (version, obstacle, words) in obstacles {
+    cases.push((18, stored, "the generated `g`"));
+    for (version, statement, words) in cases {
         let project = Project::logged(DOCS, LOG_ALL).await.with(OF_A);
         if !is_at_least(&project, version).await {
             continue;
         }
-        project.db.run(obstacle).await;
+        project.db.run(statement).await;
         assert_contains(&project.succeed(&["migrate"]), &[words, "ALTER TABLE docs REPLICA IDENTITY FULL;"]);
         assert!(!project.succeed(&["migrate", "--print"]).contains("IDENTITY FULL"));
         project.set_rules_without_outbox(TENANTS);
@@ -157,7 +157,7 @@ async fn it_is_never_set_where_updates_would_then_fail() {
 }
 
 #[tokio::test]
-async fn a_stored_generated_column_is_no_obstacle_where_it_is_published() {
+async fn a_stored_generated_column_is_allowed_where_it_is_published() {
     let schema = format!("{DOCS}; ALTER TABLE docs ADD g integer GENERATED ALWAYS AS (id) STORED");
     let app = Project::logged(&schema, TENANTS).await.with("sinks.hook.tenant = 'a'").serve().await;
     let row = if is_at_least(&app, 18).await { "{g:1,id:1,org:a}" } else { "{id:1,org:a}" };

@@ -1,4 +1,4 @@
-//! Large values that an update leaves alone, in a table without REPLICA IDENTITY FULL.
+//! Large (TOAST) values that an update leaves unchanged, in a table without REPLICA IDENTITY FULL.
 
 use serde_json::Value;
 
@@ -16,7 +16,7 @@ async fn start(rules: &str) -> App {
     App::launch(project).await
 }
 
-/// Each as `op subject letter`, with the letter of which its body is made.
+/// Formats each event as `op subject letter`, where `letter` is the one that its body repeats.
 fn bodies(mut events: Vec<Value>) -> Vec<String> {
     events.sort_by_key(|event| event["subject"].to_string());
     let body = |event: &Value| {

@@ -1,4 +1,4 @@
-//! Every guard against every path of the log.
+//! Checks every guard against every path by which the log capture could leak what it protects.
 
 use serde_json::{Value, json};
 
@@ -18,7 +18,7 @@ const SCHEMA: &str =
     INSERT INTO people (id, pay) VALUES (1, 's3cret snapshot'), (3, ''), (4, 's3cret old row'), (5, 's3cret delete'),
         (6, 's3cret key change'), (7, 's3cret tenant change')";
 
-/// Each with its statement, and whether only Debezium's `before` has its secret.
+/// Each path's name, its statement, and whether only Debezium's `before` contains its secret.
 const PATHS: [(&str, &str, bool); 6] = [
     ("insert", "INSERT INTO people (id, pay) VALUES (2, 's3cret insert')", false),
     ("update", "UPDATE people SET pay = 's3cret update' WHERE id = 3", false),
@@ -28,7 +28,7 @@ const PATHS: [(&str, &str, bool); 6] = [
     ("tenant change", "UPDATE people SET pay = '', org = 'mine', gone = 0 WHERE id = 7", true),
 ];
 
-/// Each with whether it also keeps the secret out of the spool.
+/// Each guard, and whether it also keeps the secret out of the retry store.
 const GUARDS: [(&str, bool); 6] = [
     ("", false),
     ("*.people.pay { visibility: hidden }", true),
@@ -38,26 +38,26 @@ const GUARDS: [(&str, bool); 6] = [
     ("people { soft-delete: gone }", true),
 ];
 
-/// A webhook to the project's receiver, with its name for a path.
+/// Returns the configuration of a webhook sink that posts to `url/name`.
 pub fn sink(url: &str, name: &str, settings: &str) -> String {
     format!("sinks.{name} = {{ type = 'webhook', url = '{url}/{name}', {settings} }}\n")
 }
 
-/// The events that were sent to that webhook, in their order of arrival.
+/// Returns the events that were sent to the sink `name`, in order of arrival.
 pub fn sent_to(app: &App, name: &str) -> Vec<Value> {
     let requests = app.receiver.requests().into_iter().filter(|it| it.path.ends_with(&format!("/{name}")));
     requests.flat_map(|request| request.events).collect()
 }
 
 async fn no_path_of_the_log_shows_what_a_guard_protects(engine: Engine) {
-    for (guard, guards_the_spool) in GUARDS {
+    for (guard, guards_retry_store) in GUARDS {
         let mut project = logged(engine, SCHEMA, &format!("{LOG_ALL} {guard}")).await;
         let url = project.receiver.url.clone();
         project.configure(&FORMATS.map(|format| sink(&url, format, &format!("format = '{format}'"))).concat());
         project.configure(
             "encryption.keys.main = 'AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE='\nsinks.hook.max-attempts = 1",
         );
-        // So that each event is stored, as a dead letter.
+        // Reject every event, so that each is stored as a dead letter.
         project.receiver.refuse(400, |request| request.path == "/events");
         let app = project.serve().await;
         app.logged_events().await;
@@ -87,10 +87,10 @@ async fn no_path_of_the_log_shows_what_a_guard_protects(engine: Engine) {
         }
         let shown = app.succeed(&["events", "show", "--dead"]) + &app.json("events show --dead").to_string();
         assert!(shown.contains("777") && shown.contains(SECRET) == guard.is_empty(), "{guard}: {shown}");
-        let spool = "SELECT table_name FROM information_schema.tables WHERE table_schema = '{schema}' AND table_name LIKE '%spool%'";
-        let spool = app.db.rows(spool).await.remove(0);
-        let stored = app.db.rows(&format!("SELECT event FROM {spool}")).await.concat();
-        assert_eq!(stored.contains(SECRET), !guards_the_spool, "{guard}: {stored}");
+        let retry_store = "SELECT table_name FROM information_schema.tables WHERE table_schema = '{schema}' AND table_name LIKE '%spool%'";
+        let retry_store = app.db.rows(retry_store).await.remove(0);
+        let stored = app.db.rows(&format!("SELECT event FROM {retry_store}")).await.concat();
+        assert_eq!(stored.contains(SECRET), !guards_retry_store, "{guard}: {stored}");
         assert!(!app.log().contains(SECRET), "{guard}");
     }
 }

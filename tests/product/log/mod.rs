@@ -23,7 +23,7 @@ mod snapshots;
 
 use serde_json::Value;
 
-use crate::support::{App, Engine, Process, Project};
+use crate::support::{App, Engine, Project};
 
 pub const ITEMS: &str =
     "CREATE TABLE items (id integer PRIMARY KEY, n integer); CREATE TABLE others (id integer PRIMARY KEY, n integer)";
@@ -45,7 +45,7 @@ pub fn op(event: &Value) -> &str {
     event["type"].as_str().unwrap().rsplit('.').next().unwrap()
 }
 
-/// Each as `op subject data`, by table and key, and within a key in their order of arrival.
+/// Formats each event as `op subject data`. Sorts by table and key, and keeps the order of arrival within a key.
 pub fn summaries(mut events: Vec<Value>) -> Vec<String> {
     events.sort_by_key(|event| (event["source"].to_string(), event["subject"].to_string()));
     events.iter().map(summary).collect()
@@ -55,14 +55,14 @@ pub fn summary(event: &Value) -> String {
     format!("{} {} {}", op(event), event["subject"].as_str().unwrap_or("-"), event["data"]).replace('"', "")
 }
 
-/// What `summaries` gives for a resync of one table, with that of another table that is empty if `beside_empty`.
+/// Returns the `summaries` of a resync of one table, plus those of a second, empty table if `beside_empty`.
 pub fn resynced(reads: &[&str], beside_empty: bool) -> Vec<String> {
     let markers = ["resync-begin - null", "resync-end - null"];
     let all = reads.iter().chain(&markers).chain(markers.iter().filter(|_| beside_empty));
     all.map(|summary| summary.to_string()).collect()
 }
 
-/// Runs the script, and gives the summaries of the next `count` events.
+/// Runs the script, and returns the summaries of the next `count` events.
 pub async fn after(app: &App, script: &str, count: usize) -> Vec<String> {
     app.db.run(script).await;
     summaries(app.receiver.await_accepted(count).await)
@@ -70,6 +70,6 @@ pub async fn after(app: &App, script: &str, count: usize) -> Vec<String> {
 
 pub async fn restart_unready(app: &mut App) {
     app.process.kill();
-    app.process = Process::spawn(&mut app.command(&["serve"]), app.path("serve.log"));
+    app.process = app.spawn();
     app.url = app.process.await_log("listening on ").await;
 }

@@ -1,4 +1,4 @@
-//! Guards against the changes of a schema that take a secret to another name: copies, renames and inheritance.
+//! Guards under schema changes that move a secret to another name: copies, renames and inheritance.
 
 use serde_json::{Value, json};
 
@@ -40,7 +40,7 @@ fn sent(app: &App, table: &str) -> Vec<Value> {
     events.filter(|event| event["source"].as_str().unwrap().ends_with(&format!(".{table}"))).collect()
 }
 
-/// Waits for an event of the table whose type ends so, and whose row has this id.
+/// Waits for an event whose type ends with `table_and_op`, and whose row has this id.
 async fn await_event(app: &App, table_and_op: &str, id: u32) {
     let is_it = |it: &Value| it["type"].as_str().unwrap().ends_with(table_and_op) && it["data"]["id"] == id;
     app.receiver.await_requests(1, |request| request.events.iter().any(is_it)).await;

@@ -1,9 +1,9 @@
-//! Rows that come and go with a whole partition.
+//! Rows that are added or removed with a whole partition.
 
 use serde_json::{Value, json};
 
 use super::consumer::Consumer;
-use super::resyncs::further_sinks;
+use super::resyncs::add_sinks;
 use super::{logged, op, summaries};
 use crate::support::{App, Engine, assert_contains, eventually};
 
@@ -27,15 +27,11 @@ fn by_year(engine: Engine) -> String {
 }
 
 fn on_partition(engine: Engine, verb: &str, name: &str) -> String {
-    engine.pick(
-        String::new(),
-        format!("{verb} TABLE {name}"),
-        format!("ALTER TABLE sales {verb} PARTITION {name}"),
-        String::new(),
-    )
+    let mysql = format!("ALTER TABLE sales {verb} PARTITION {name}");
+    engine.pick(String::new(), format!("{verb} TABLE {name}"), mysql, String::new())
 }
 
-/// Runs the script, and gives the events up to and with the first that has this operation.
+/// Runs the script, waits for an event with the operation `last`, and returns all events so far.
 async fn until(app: &App, script: &str, last: &str) -> Vec<Value> {
     app.db.run(script).await;
     let mut events = Vec::new();
@@ -49,10 +45,8 @@ async fn until(app: &App, script: &str, last: &str) -> Vec<Value> {
 }
 
 async fn assert_copied(consumer: &Consumer, app: &App) {
-    assert_eq!(
-        consumer.rows("sales", &["id", "day"]),
-        app.db.rows("SELECT id, day || '' FROM sales ORDER BY id").await
-    );
+    let stored = app.db.rows("SELECT id, day || '' FROM sales ORDER BY id").await;
+    assert_eq!(consumer.rows("sales", &["id", "day"]), stored);
 }
 
 async fn serve(engine: Engine, schema: &str) -> (App, Consumer) {
@@ -86,7 +80,7 @@ async fn a_partition_that_is_emptied_or_removed_is_one_purge(engine: Engine) {
 
 async fn bounds_that_cannot_be_stated_and_tenants_get_a_resync(engine: Engine) {
     let mut project = logged(engine, &by_year(engine), &format!("{RULES} sales {{ tenant-filter: org }}")).await;
-    let [acme] = further_sinks(&mut project, ["tenant = 'acme'"]);
+    let [acme] = add_sinks(&mut project, ["tenant = 'acme'"]);
     let app = project.serve().await;
     app.logged_events().await;
     acme.take_accepted();
@@ -127,7 +121,7 @@ async fn an_attached_partition_is_read_and_a_rewritten_or_new_one_is_not() {
     assert_eq!(events.iter().filter(|event| op(event) == "purge").count(), 1);
     assert_copied(&consumer, &app).await;
 
-    // No look at the catalog sees this one.
+    // This partition exists too briefly for any catalog poll to see it.
     app.process.stop("TERM");
     app.db.run("CREATE TABLE brief PARTITION OF sales FOR VALUES FROM ('2024-01-01') TO ('2025-01-01')").await;
     app.db.run("INSERT INTO sales VALUES (8, '2024-08-08', 'acme'); DROP TABLE brief").await;

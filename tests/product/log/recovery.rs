@@ -1,4 +1,4 @@
-//! A database that goes back in time under the log capture.
+//! The log capture after a failover or restore that loses committed transactions.
 
 use super::consumer::Consumer;
 use super::{ITEMS, LOG_ALL, op, restart_unready};
@@ -20,7 +20,7 @@ async fn insert(app: &App, ids: std::ops::Range<usize>) {
     }
 }
 
-/// Each way of going back comes with one of the four settings, or with all under `AFTERWORD_TEST_SEEDS`.
+/// Runs four combinations of recovery method and settings, or all of them if `AFTERWORD_TEST_SEEDS` is set.
 async fn commits_that_were_sent_and_are_lost_stop_the_capture_until_a_reset(engine: Engine) {
     use Recovery::*;
     let mut cases =
@@ -107,7 +107,7 @@ async fn a_slot_follows_a_failover_to_a_standby_that_synchronises_it() {
     app.db.run("SELECT pg_create_physical_replication_slot('standby', true)").await;
     let standby = primary.standby().await;
     let replica = standby.connect().await;
-    let source = format!("host=127.0.0.1 port={} user=postgres dbname=postgres", primary.0.port);
+    let source = format!("host=127.0.0.1 port={} user=postgres dbname=postgres", primary.server.port);
     for setting in
         [&*format!("primary_conninfo = '{source}'"), "primary_slot_name = standby", "hot_standby_feedback = on"]
     {

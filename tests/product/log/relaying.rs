@@ -1,4 +1,4 @@
-//! `relay: log`.
+//! Relaying an application's own outbox table from the log (`relay: log`).
 
 use serde_json::json;
 

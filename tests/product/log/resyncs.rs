@@ -1,4 +1,4 @@
-//! The markers around a table that is read again, and which sinks get them.
+//! Resyncs: the begin and end markers around a table that is read again, and which sinks get them.
 
 use serde_json::Value;
 
@@ -50,7 +50,7 @@ async fn two_snapshots_at_one_position_have_distinct_ids(engine: Engine) {
 }
 
 /// Adds a webhook for each of the settings.
-pub fn further_sinks<const N: usize>(project: &mut Project, settings: [&str; N]) -> [Receiver; N] {
+pub fn add_sinks<const N: usize>(project: &mut Project, settings: [&str; N]) -> [Receiver; N] {
     let mut names = 0..;
     settings.map(|setting| {
         let (receiver, name) = (Receiver::start(), names.next().unwrap());
@@ -65,7 +65,7 @@ async fn markers_go_only_to_sinks_that_get_deletes_and_carry_a_bound_sinks_tenan
         "CREATE TABLE notes (id integer PRIMARY KEY, org text); INSERT INTO notes VALUES (1, 'acme'), (2, 'rival')";
     let mut project = Project::logged(schema, &format!("{LOG_ALL} notes {{ tenant-filter: org }}")).await;
     let settings = ["tenant = 'acme'", "filter = 'data.id > 1'", r#"filter = "op != 'delete'""#, "format = 'debezium'"];
-    let [acme, by_data, without_deletes, debezium] = further_sinks(&mut project, settings);
+    let [acme, by_data, without_deletes, debezium] = add_sinks(&mut project, settings);
     let app = project.serve().await;
     app.await_log_read().await;
     app.succeed(&["log", "snapshot", "notes"]);
@@ -84,7 +84,7 @@ async fn markers_go_only_to_sinks_that_get_deletes_and_carry_a_bound_sinks_tenan
     assert_eq!(ops(debezium.take_accepted()), "r r r r t");
 }
 
-async fn with_a_dead(refused: &'static str) -> App {
+async fn with_a_dead_letter(refused: &'static str) -> App {
     let project = Project::logged(&format!("{ITEMS}; INSERT INTO items VALUES (1, 1), (2, 2)"), LOG_ALL).await;
     let app = project.with("sinks.hook.max-attempts = 1").serve().await;
     app.logged_events().await;
@@ -97,7 +97,7 @@ async fn with_a_dead(refused: &'static str) -> App {
 
 #[tokio::test]
 async fn the_end_waits_for_a_dead_read_and_holds_up_no_change() {
-    let app = with_a_dead("read 1").await;
+    let app = with_a_dead_letter("read 1").await;
     app.db.run("UPDATE items SET n = 3 WHERE id = 2").await;
     let events = app.receiver.await_accepted(3).await;
     assert_eq!(in_order(&events), ["resync-begin - null", "read 2 {id:2,n:2}", "update 2 {id:2,n:3}"]);
@@ -106,10 +106,10 @@ async fn the_end_waits_for_a_dead_read_and_holds_up_no_change() {
     assert_eq!(in_order(&app.logged_events().await), ["read 1 {id:1,n:1}", "resync-end - null"]);
 }
 
-/// A begin that came after the reads would make the end delete them all.
+/// If the begin marker arrived after the reads, the end marker would make a consumer delete all of those rows.
 #[tokio::test]
 async fn a_resync_whose_begin_died_never_ends() {
-    let app = with_a_dead("resync-begin").await;
+    let app = with_a_dead_letter("resync-begin").await;
     assert_eq!(app.logged_events().await.len(), 2);
     app.receiver.accept_all();
     app.succeed(&["events", "replay", "--dead", "--superseded"]);

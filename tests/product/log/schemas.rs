@@ -1,4 +1,4 @@
-//! Changes of the schema under a running capture.
+//! Schema changes while the WAL is being captured.
 
 use super::{ITEMS, LOG_ALL, after, items, restart_unready, summaries};
 use crate::support::{Project, assert_contains};

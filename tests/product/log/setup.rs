@@ -1,9 +1,9 @@
-//! What the log takes of the server, the role and the tables.
+//! What the log capture requires of the server, the role and the tables.
 
 use super::{ITEMS, LOG_ALL, after, summaries};
 use crate::support::{Cluster, Engine, Project, assert_contains, pooler};
 
-/// Has the project connect as a new role that is no superuser. Gives the role's name.
+/// Makes the project connect as a new role that is not a superuser. Returns the role's name.
 pub async fn as_role(project: &mut Project, attributes: &str, options: &str) -> String {
     let (role, address) = (project.slot(), project.db.url.split_once("@127.0.0.1").unwrap().1.to_owned());
     project.db.run(&format!("CREATE ROLE {role} LOGIN {attributes} PASSWORD 'p:w'")).await;
@@ -28,9 +28,9 @@ async fn a_role_that_owns_its_tables_needs_only_replication_and_can_use_tls() {
          ALTER TABLE items OWNER TO {role}; ALTER TABLE others OWNER TO {role}"
     );
     project.db.run(&grants).await;
-    let remedy = format!("ALTER ROLE {role} REPLICATION;");
-    assert_contains(&project.fail(&["check"]), &[&remedy, "`max_slot_wal_keep_size` is unlimited"]);
-    project.db.run(&remedy).await;
+    let fix = format!("ALTER ROLE {role} REPLICATION;");
+    assert_contains(&project.fail(&["check"]), &[&fix, "`max_slot_wal_keep_size` is unlimited"]);
+    project.db.run(&fix).await;
     let app = project.serve().await;
     assert_eq!(after(&app, "DELETE FROM items", 2).await, ["read 1 {id:1,n:1}", "delete 1 {id:1,n:1}"]);
     let encrypted = format!("pg_stat_ssl WHERE ssl AND pid = (SELECT active_pid FROM {})", app.slot_row());
@@ -133,9 +133,9 @@ async fn check_says_what_a_table_does_not_log() {
     let schema = "CREATE TABLE items (id integer PRIMARY KEY, org text, n integer)";
     let project = Project::logged(schema, &format!("{LOG_ALL} items {{ event-payload: changed }}")).await.migrated();
     project.db.run("ALTER TABLE items REPLICA IDENTITY DEFAULT").await;
-    let remedy = "ALTER TABLE items REPLICA IDENTITY FULL;";
-    assert_contains(&project.run(&["check"]).stderr, &["its unchanged columns too", remedy]);
-    project.db.run(remedy).await;
+    let fix = "ALTER TABLE items REPLICA IDENTITY FULL;";
+    assert_contains(&project.run(&["check"]).stderr, &["its unchanged columns too", fix]);
+    project.db.run(fix).await;
     assert!(!project.run(&["check"]).stderr.contains("old rows"));
 }
 
@@ -143,7 +143,7 @@ async fn check_says_what_a_table_does_not_log() {
 async fn a_database_without_a_readable_log_refuses_the_rule() {
     assert_contains(&Project::new(Engine::Sqlite, ITEMS, LOG_ALL).await.fail(&["migrate"]), &["has no log to read"]);
     let mut cluster = Cluster::create().await;
-    cluster.0.crash();
+    cluster.server.crash();
     cluster.start_with("-c wal_level=replica").await;
     assert_contains(
         &Project::on(&cluster, ITEMS, LOG_ALL).await.fail(&["migrate"]),
@@ -157,8 +157,8 @@ async fn a_publication_that_ceases_to_carry_deletes_is_loud_and_its_tables_are_r
     app.logged_events().await;
     app.db.run("ALTER PUBLICATION afterword SET (publish = 'insert, update')").await;
     app.await_unready("has stopped").await;
-    let mend = "ALTER PUBLICATION afterword SET (publish = 'insert, update, delete, truncate')";
-    assert_eq!(after(&app, mend, 5).await, super::resynced(&["read 1 {id:1,n:1}"], true));
+    let fix = "ALTER PUBLICATION afterword SET (publish = 'insert, update, delete, truncate')";
+    assert_eq!(after(&app, fix, 5).await, super::resynced(&["read 1 {id:1,n:1}"], true));
 }
 
 #[tokio::test]

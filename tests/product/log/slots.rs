@@ -1,9 +1,9 @@
-//! The slot: that it advances, that its loss is loud, and taking one over.
+//! The replication slot: advancing it, reporting its loss, and adopting an existing one.
 
 use super::{ITEMS, LOG_ALL, after, items, restart_unready, resynced, summaries};
 use crate::support::{App, Cluster, Database, Engine, Project, assert_contains, eventually};
 
-/// For a process that will not be ready.
+/// Kills the process and drops its slot, so that the next process will not become ready.
 async fn drop_slot(app: &mut App) {
     app.process.kill();
     app.db.await_count(&format!("{} AND active", app.slot_row()), 0).await;
@@ -38,7 +38,7 @@ async fn lag_shows_in_status_and_past_the_limit_in_a_warning() {
 }
 
 #[tokio::test]
-async fn a_slot_that_was_dropped_is_loud_until_a_reset() {
+async fn a_slot_that_was_dropped_is_reported_until_a_reset() {
     let mut app = items("").await;
     app.await_log_read().await;
     drop_slot(&mut app).await;
@@ -60,7 +60,7 @@ async fn a_slot_that_was_dropped_is_loud_until_a_reset() {
 }
 
 #[tokio::test]
-async fn a_slot_that_the_server_gave_up_is_loud() {
+async fn a_slot_that_the_server_invalidated_is_reported() {
     let cluster = Cluster::create().await;
     let mut app = Project::on(&cluster, ITEMS, LOG_ALL).await.with_own_slot().serve().await;
     app.process.kill();
@@ -81,7 +81,7 @@ async fn the_capture_outlives_its_server_and_does_not_hold_up_its_shutdown() {
     app.await_log_read().await;
     for (id, signal) in [(1, "QUIT"), (2, "INT")] {
         app.db.run(&format!("INSERT INTO items VALUES ({id}, 1)")).await;
-        cluster.0.stop(signal);
+        cluster.server.stop(signal);
         cluster.start().await;
         app.db = cluster.connect().await;
         app.db.run(&format!("UPDATE items SET n = 2 WHERE id = {id}")).await;
@@ -103,8 +103,8 @@ async fn a_stopped_table_does_not_hold_up_the_shutdown_of_a_server_that_is_only_
     app.receiver.await_accepted(1).await;
     app.db.run("ALTER TABLE items RENAME TO away; INSERT INTO away VALUES (2, 2)").await;
     app.await_unready("has stopped").await;
-    cluster.0.signal("INT");
-    eventually("the shutdown", async || (!cluster.0.path("data/postmaster.pid").exists()).then_some(())).await;
+    cluster.server.signal("INT");
+    eventually("the shutdown", async || (!cluster.server.path("data/postmaster.pid").exists()).then_some(())).await;
 
     cluster.start_with("-c wal_level=logical -c synchronous_standby_names=* -c synchronous_commit=local").await;
     app.db = cluster.connect().await;

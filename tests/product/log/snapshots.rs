@@ -1,4 +1,4 @@
-//! Reading the rows that exist.
+//! Snapshots: reading a table's existing rows.
 
 use std::collections::HashMap;
 
@@ -60,7 +60,7 @@ async fn a_table_that_joins_is_read_while_the_others_stream_and_its_writers_go_o
 
 on!(a_snapshot_resumes_and_no_key_goes_back, postgres Postgres, mysql Mysql);
 
-/// `keyless` has no index to be read by, and the key of `named` is one whose order depends on a collation.
+/// `keyless` has no index to read it by, and the order of `named`'s key depends on a collation.
 async fn a_snapshot_resumes_and_no_key_goes_back(engine: Engine) {
     const ROWS: usize = 20_000;
     const CHUNK: usize = 8000;
@@ -128,7 +128,7 @@ async fn a_snapshot_waits_only_for_its_tables_writers_and_says_so() {
     assert_eq!(summaries(app.logged_events().await), ["read 1 {id:1}"]);
 }
 
-/// The stream has the commit, and other sessions do not see it yet.
+/// The commit is already in the stream, but is not yet visible to other sessions.
 #[tokio::test]
 async fn a_read_never_follows_a_newer_change_that_waits_for_a_standby() {
     let cluster = Cluster::with_synchronous_standbys("absent").await;

@@ -17,7 +17,7 @@ pub struct App {
 
 pub struct Reply {
     pub status: u16,
-    /// For checking digits, which parsing would round.
+    /// The raw body, for checking digits that JSON parsing would round.
     pub text: String,
     pub json: Value,
 }
@@ -27,9 +27,10 @@ pub fn client() -> Client {
 }
 
 impl Reply {
-    pub async fn to(request: RequestBuilder) -> Self {
+    pub async fn fetch(request: RequestBuilder) -> Self {
         let response = request.send().await.unwrap();
-        let (status, text) = (response.status().as_u16(), response.text().await.unwrap());
+        let status = response.status().as_u16();
+        let text = response.text().await.unwrap();
         Self { status, json: serde_json::from_str(&text).unwrap_or_default(), text }
     }
 
@@ -39,22 +40,19 @@ impl Reply {
         self.json["data"].take()
     }
 
-    /// Of a call of the console's that must succeed.
+    /// Asserts HTTP 200 and returns the body. For console calls, which have no GraphQL envelope.
     #[track_caller]
-    pub fn answer(self) -> Value {
+    pub fn ok_json(self) -> Value {
         assert_eq!(self.status, 200, "{}", self.text);
         self.json
     }
 
-    /// Asserts the error's code, and gives its message.
+    /// Asserts that the response is a GraphQL error with this code, and returns its message.
     #[track_caller]
     pub fn error(self, code: &str) -> String {
-        assert!(
-            self.json["errors"][0]["extensions"]["code"] == code && self.json["data"].is_null(),
-            "not {code}: {}",
-            self.text
-        );
-        self.json["errors"][0]["message"].as_str().unwrap().to_owned()
+        let error = &self.json["errors"][0];
+        assert!(error["extensions"]["code"] == code && self.json["data"].is_null(), "not {code}: {}", self.text);
+        error["message"].as_str().unwrap().to_owned()
     }
 }
 
@@ -64,17 +62,17 @@ impl App {
     }
 
     pub async fn launch(project: Project) -> Self {
-        let Instance { process, url } = spawn(&project).await;
+        let Instance { process, url } = Instance::ready(project.spawn()).await;
         Self { process, project, url, client: client() }
     }
 
-    /// After a `kill -9`, on the same machine.
+    /// Kills the process with SIGKILL and starts another with the same temporary directory, as on the same machine.
     pub async fn restart(&mut self) {
         self.process.kill();
-        Instance { process: self.process, url: self.url } = spawn(&self.project).await;
+        Instance { process: self.process, url: self.url } = Instance::ready(self.spawn()).await;
     }
 
-    /// Sends SIGHUP, and says whether the files were taken.
+    /// Sends SIGHUP. Returns whether the new configuration and rules were loaded.
     pub async fn reload(&mut self) -> bool {
         let outcomes = |log: String| {
             let lines = log.lines().filter(|line| line.contains(" the configuration and the rules"));
@@ -90,10 +88,10 @@ impl App {
     }
 
     pub async fn get(&self, path: &str) -> Reply {
-        Reply::to(self.client.get(format!("{}{path}", self.url))).await
+        Reply::fetch(self.client.get(format!("{}{path}", self.url))).await
     }
 
-    /// A POST of JSON that has no token yet.
+    /// Builds a JSON POST to `/graphql`, without a token.
     pub fn post(&self, body: impl Into<reqwest::Body>) -> RequestBuilder {
         self.client.post(format!("{}/graphql", self.url)).header("content-type", "application/json").body(body)
     }
@@ -104,28 +102,28 @@ impl App {
     }
 
     pub async fn with_token(&self, token: &str, query: &str) -> Reply {
-        Reply::to(self.post(json!({ "query": query }).to_string()).bearer_auth(token.trim())).await
+        Reply::fetch(self.post(json!({ "query": query }).to_string()).bearer_auth(token.trim())).await
     }
 
     pub async fn as_tenant(&self, tenant: &str, query: &str) -> Reply {
         self.with_token(&Self::sign(&json!({ "sub": "tester", "tenant_id": tenant })), query).await
     }
 
-    /// Of the tenant `acme`.
+    /// Runs the query as a user of the tenant `acme`.
     pub async fn as_user(&self, user: &str, roles: &[&str], query: &str) -> Reply {
         self.with_token(&Self::sign(&json!({ "sub": user, "tenant_id": "acme", "roles": roles })), query).await
     }
 
-    /// A call of the console's, as its own pages make it.
+    /// Calls the console's API in the way that its own pages do.
     pub async fn console(&self, claims: &Value, call: &str, input: Value) -> Reply {
         let request = self.client.post(format!("{}/console/api/{call}", self.url)).header("origin", &self.url);
-        Reply::to(request.bearer_auth(Self::sign(claims)).body(input.to_string())).await
+        Reply::fetch(request.bearer_auth(Self::sign(claims)).body(input.to_string())).await
     }
 
     /// `variables` is JSON text.
     pub async fn with_variables(&self, query: &str, variables: &str) -> Reply {
         let body = format!(r#"{{"query":{},"variables":{variables}}}"#, json!(query));
-        Reply::to(self.post(body).bearer_auth(Self::sign(&json!({ "sub": "tester" })))).await
+        Reply::fetch(self.post(body).bearer_auth(Self::sign(&json!({ "sub": "tester" })))).await
     }
 
     pub async fn query(&self, query: &str) -> Reply {
@@ -136,7 +134,7 @@ impl App {
         self.query(&format!("mutation {{ {fields} }}")).await
     }
 
-    /// The result of one mutation field that must succeed.
+    /// Runs one mutation field that must succeed, and returns its result.
     pub async fn write_one(&self, field: &str) -> Value {
         self.mutate(&format!("result: {field}")).await.data()["result"].take()
     }
@@ -145,7 +143,11 @@ impl App {
         self.db.await_count("__outbox WHERE dispatched_at IS NULL AND NOT dead", 0).await;
     }
 
-    /// Once the outbox is empty, the events accepted since the last call, by id.
+    pub async fn await_dead(&self, count: usize) {
+        self.db.await_count("__afterword_deliveries WHERE state = 'dead'", count).await;
+    }
+
+    /// Waits until no outbox event is pending. Returns the events accepted since the last call, sorted by id.
     pub async fn events(&self) -> Vec<Value> {
         self.await_delivery().await;
         let mut events = self.receiver.take_accepted();
@@ -153,27 +155,20 @@ impl App {
         events
     }
 
-    /// As `events`, each as `table.op subject`.
+    /// Like `events`, but formats each as `table.op subject`.
     pub async fn changes(&self) -> Vec<String> {
-        let prefix = self.db.spell("afterword.{schema}.");
+        let prefix = self.db.expand_schema("afterword.{schema}.");
         let change = |event: &Value| {
-            format!(
-                "{} {}",
-                event["type"].as_str().unwrap().trim_start_matches(&prefix),
-                event["subject"].as_str().unwrap_or("-")
-            )
+            let table_and_op = event["type"].as_str().unwrap().trim_start_matches(&prefix);
+            format!("{table_and_op} {}", event["subject"].as_str().unwrap_or("-"))
         };
         self.events().await.iter().map(change).collect()
     }
 
-    /// As `events`, their `data` alone.
+    /// Like `events`, but returns only the `data` of each.
     pub async fn payloads(&self) -> Value {
         self.events().await.iter().map(|event| event["data"].clone()).collect()
     }
-}
-
-async fn spawn(project: &Project) -> Instance {
-    Instance::ready(Process::spawn(&mut project.command(&["serve"]), project.path("serve.log"))).await
 }
 
 impl Deref for App {

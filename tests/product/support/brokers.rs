@@ -1,4 +1,4 @@
-//! A NATS server, and Tansu, a Kafka broker.
+//! Message brokers that one test owns: a NATS server, and Tansu for Kafka.
 
 use async_nats::jetstream;
 use rdkafka::ClientConfig;
@@ -26,7 +26,7 @@ impl Nats {
         self.server.start(command).await.await_log("Server is ready").await;
     }
 
-    /// A sink called `bus`, with `more` keys.
+    /// Returns the configuration of a sink called `bus`, followed by the keys in `more`.
     pub fn sink(&self, more: &str) -> String {
         format!("[sinks.bus]\ntype = 'nats'\nurl = 'nats://{}'\n{more}", self.server.address())
     }
@@ -49,27 +49,28 @@ impl Nats {
     }
 }
 
-pub struct Tansu(pub Server);
+pub struct Tansu {
+    pub server: Server,
+}
 
 impl Tansu {
     pub async fn with_topic(topic: &str, partitions: i32) -> Self {
-        let mut tansu = Self(Server::new("KILL"));
+        let mut tansu = Self { server: Server::new("KILL") };
         tansu.start().await;
-        let admin: AdminClient<_> = ClientConfig::new().set("bootstrap.servers", tansu.0.address()).create().unwrap();
-        let (topic, options) = (
-            NewTopic::new(topic, partitions, TopicReplication::Fixed(1)),
-            AdminOptions::new().request_timeout(Some(PATIENCE)),
-        );
+        let admin: AdminClient<_> =
+            ClientConfig::new().set("bootstrap.servers", tansu.server.address()).create().unwrap();
+        let topic = NewTopic::new(topic, partitions, TopicReplication::Fixed(1));
+        let options = AdminOptions::new().request_timeout(Some(PATIENCE));
         admin.create_topics([&topic], &options).await.unwrap().remove(0).unwrap();
         tansu
     }
 
-    /// Its storage in memory skips records.
+    /// Uses SQLite storage, because Tansu's in-memory storage skips records.
     pub async fn start(&mut self) {
-        let url = format!("tcp://{}", self.0.address());
-        let command = self.0.command(&format!(
+        let url = format!("tcp://{}", self.server.address());
+        let command = self.server.command(&format!(
             "tansu broker --listener-url {url} --advertised-listener-url {url} --storage-engine sqlite://tansu.db"
         ));
-        self.0.start(command).await;
+        self.server.start(command).await;
     }
 }

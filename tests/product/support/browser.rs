@@ -13,7 +13,7 @@ const ELEMENT: &str = "element-6066-11e4-a52e-4f735466cecf";
 
 pub struct Browser {
     session: String,
-    /// Chromium ends with it, since their pipe closes.
+    /// Chromium exits when the driver does, because the pipe between them closes.
     _driver: Process,
     _directory: TempDir,
 }
@@ -37,16 +37,16 @@ impl Browser {
         let is_root = directory.path().metadata().unwrap().uid() == 0;
         let offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1";
         let args = Vec::from_iter(flags.split(' ').chain([offline]).chain(is_root.then_some("--no-sandbox")));
-        let wanted = json!({"goog:chromeOptions": {"args": args}, "goog:loggingPrefs": {"browser": "SEVERE"}});
+        let capabilities = json!({"goog:chromeOptions": {"args": args}, "goog:loggingPrefs": {"browser": "SEVERE"}});
         let mut browser =
             Self { session: format!("http://127.0.0.1:{port}/session"), _driver: driver, _directory: directory };
-        let started = browser.send("", json!({"capabilities": {"alwaysMatch": wanted}})).await.unwrap();
+        let started = browser.send("", json!({"capabilities": {"alwaysMatch": capabilities}})).await.unwrap();
         browser.session += &format!("/{}", started["sessionId"].as_str().unwrap());
         browser
     }
 
     async fn send(&self, path: &str, body: Value) -> Result<Value, String> {
-        let mut reply = Reply::to(client().post(format!("{}{path}", self.session)).body(body.to_string())).await;
+        let mut reply = Reply::fetch(client().post(format!("{}{path}", self.session)).body(body.to_string())).await;
         if reply.status == 200 { Ok(reply.json["value"].take()) } else { Err(reply.text) }
     }
 
@@ -54,12 +54,12 @@ impl Browser {
         self.send("/url", json!({ "url": url })).await.unwrap();
     }
 
-    /// The value of an expression, once it has settled if it is a promise.
+    /// Returns the value of a JavaScript expression, awaiting it if it is a promise.
     pub async fn evaluate(&self, expression: &str) -> Value {
         self.send("/execute/sync", json!({"script": format!("return {expression}"), "args": []})).await.unwrap()
     }
 
-    /// Waits until the page shows all of the parts, and gives all that it shows.
+    /// Waits until the page's text contains all of `parts`, and returns that text.
     pub async fn await_text(&self, parts: &[&str]) -> String {
         let mut shown = String::new();
         eventually(&format!("{parts:?} on the page"), async || {
@@ -72,7 +72,7 @@ impl Browser {
         .await
     }
 
-    /// Waits until the element is there and takes the action.
+    /// Retries until the element exists and accepts the action.
     async fn act(&self, xpath: &str, action: &str, body: Value) {
         eventually(&format!("{xpath} to take a {action}"), async || {
             let found = self.send("/element", json!({"using": "xpath", "value": xpath})).await.ok()?;
@@ -85,25 +85,24 @@ impl Browser {
         self.act(xpath, "click", json!({})).await;
     }
 
-    /// The first link or button with this text, which is the dialog's while one is open.
+    /// Clicks the first link or button with this text. While a dialog is open, only the dialog is searched.
     pub async fn press(&self, text: &str) {
         self.click(&format!("//*[self::a or self::button][ancestor::dialog or not(//dialog)][. = '{text}']")).await;
     }
 
-    /// A line break is the Enter key.
+    /// Types `text` into the element. A line break presses Enter.
     pub async fn type_into(&self, xpath: &str, text: &str) {
         self.act(xpath, "value", json!({ "text": text })).await;
     }
 
     pub async fn emulate_a_phone(&self) {
         let metrics = json!({"width": 360, "height": 740, "deviceScaleFactor": 1, "mobile": true});
-        self.send("/goog/cdp/execute", json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": metrics}))
-            .await
-            .unwrap();
+        let command = json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": metrics});
+        self.send("/goog/cdp/execute", command).await.unwrap();
     }
 
-    /// Uncaught errors and breaches of the content security policy, since the last call.
-    pub async fn complaints(&self) -> Vec<String> {
+    /// Returns the uncaught errors and Content Security Policy violations since the last call.
+    pub async fn page_errors(&self) -> Vec<String> {
         let log = self.send("/se/log", json!({"type": "browser"})).await.unwrap();
         let entries = log.as_array().unwrap().iter().filter(|entry| entry["source"] != "network");
         entries.map(|entry| entry["message"].to_string()).collect()

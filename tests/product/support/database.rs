@@ -1,4 +1,4 @@
-//! A database of the test's own, reached by plain SQL as another program would.
+//! A database that one test owns. The test accesses it with plain SQL, as another program would.
 
 use std::path::Path;
 use std::sync::Mutex;
@@ -9,7 +9,7 @@ use tokio_postgres::{NoTls, SimpleQueryMessage};
 
 use super::{Engine, PATIENCE, eventually, tsql};
 
-/// The standard meaning of quotes, `||` and backslashes, and room for a long series.
+/// Makes quotes, `||` and backslashes follow standard SQL, and allows long recursive queries.
 const MYSQL_SESSION: &str = "SET sql_mode = 'ANSI_QUOTES,PIPES_AS_CONCAT,NO_BACKSLASH_ESCAPES,STRICT_ALL_TABLES', \
     time_zone = '+00:00' /*M! , max_recursive_iterations = 1000000 */ /*!80000 , cte_max_recursion_depth = 1000000 */";
 
@@ -17,7 +17,7 @@ pub struct Database {
     pub engine: Engine,
     pub url: String,
     connection: Connection,
-    is_first: bool,
+    owns_database: bool,
 }
 
 enum Connection {
@@ -27,11 +27,11 @@ enum Connection {
     SqlServer(Box<tokio::sync::Mutex<tsql::Connection>>),
 }
 
-/// The other servers are thrown away whole.
+/// Queues a SQL Server database to be dropped. The other engines' servers are deleted whole after the suite.
 impl Drop for Database {
     fn drop(&mut self) {
-        if self.engine == Engine::SqlServer && self.is_first {
-            tsql::SPENT.lock().unwrap().push(self.name().to_owned());
+        if self.engine == Engine::SqlServer && self.owns_database {
+            tsql::TO_DROP.lock().unwrap().push(self.name().to_owned());
         }
     }
 }
@@ -46,8 +46,8 @@ impl Database {
         self.url.split('?').next().unwrap().rsplit('/').next().unwrap()
     }
 
-    /// Fills in `{schema}`, the default schema.
-    pub fn spell(&self, text: &str) -> String {
+    /// Replaces `{schema}` with the name of the default schema.
+    pub fn expand_schema(&self, text: &str) -> String {
         text.replace("{schema}", self.engine.pick("main", "public", self.name(), "dbo"))
     }
 
@@ -57,13 +57,14 @@ impl Database {
         }
         if engine == Engine::SqlServer {
             let mut database = Self::connect(engine, tsql::create_database().await).await;
-            database.is_first = true;
+            database.owns_database = true;
             return database;
         }
 
-        let (name, server) = (format!("test_{:x}", fastrand::u64(..)), Self::server_url(engine));
-        let first = Self::connect(engine, format!("{server}/{}", engine.pick("", "postgres", "mysql", ""))).await;
-        first.run(&format!("CREATE DATABASE {name}")).await;
+        let name = format!("test_{:x}", fastrand::u64(..));
+        let server = Self::server_url(engine);
+        let admin = Self::connect(engine, format!("{server}/{}", engine.pick("", "postgres", "mysql", ""))).await;
+        admin.run(&format!("CREATE DATABASE {name}")).await;
         Self::connect(engine, format!("{server}/{name}")).await
     }
 
@@ -88,16 +89,16 @@ impl Database {
                 Connection::Postgres(client)
             }
         };
-        Self { engine, url, connection, is_first: false }
+        Self { engine, url, connection, owns_database: false }
     }
 
-    /// For a transaction that stays open beside the test's other statements.
+    /// Opens another connection, for a transaction that stays open while the test runs other statements.
     pub async fn second_connection(&self) -> Self {
         Self::connect(self.engine, self.url.clone()).await
     }
 
     pub async fn run(&self, script: &str) {
-        let script = self.engine.translate(&self.spell(script));
+        let script = self.engine.translate(&self.expand_schema(script));
         match &self.connection {
             Connection::Sqlite(connection) => connection.lock().unwrap().execute_batch(&script).unwrap(),
             Connection::Postgres(client) => client.batch_execute(&script).await.unwrap(),
@@ -110,16 +111,16 @@ impl Database {
         }
     }
 
-    /// Each row as its cells joined by `|`, with `null` for NULL.
+    /// Returns each row as its cells joined by `|`, with `null` for NULL.
     pub async fn rows(&self, query: &str) -> Vec<String> {
-        let query = self.engine.translate(&self.spell(query));
+        let query = self.engine.translate(&self.expand_schema(query));
         match &self.connection {
             Connection::Sqlite(connection) => {
                 let connection = connection.lock().unwrap();
                 let mut statement = connection.prepare(&query).unwrap();
                 let width = statement.column_count();
                 let row = |row: &rusqlite::Row| {
-                    Ok(Vec::from_iter((0..width).map(|at| spell(row.get_ref_unwrap(at)))).join("|"))
+                    Ok(Vec::from_iter((0..width).map(|at| cell_text(row.get_ref_unwrap(at)))).join("|"))
                 };
                 statement.query_map([], row).unwrap().map(Result::unwrap).collect()
             }
@@ -153,7 +154,7 @@ impl Database {
         eventually(&format!("{expected} of {rows}"), async || (self.count(rows).await == expected).then_some(())).await;
     }
 
-    /// MySQL tells a table from one that replaces it by `CREATE_TIME`, which counts whole seconds.
+    /// On MySQL, waits for the next second: a replaced table is detected by `CREATE_TIME`, which is in whole seconds.
     pub async fn await_later_second_than_creation(&self) {
         if self.engine == Engine::Mysql {
             self.await_count("information_schema.tables WHERE table_schema = database() AND create_time >= now()", 0)
@@ -162,43 +163,38 @@ impl Database {
     }
 
     pub async fn rename_column(&self, table: &str, from: &str, to: &str) {
-        self.run(&match self.engine {
-            Engine::SqlServer => format!("EXEC sp_rename '{table}.{from}', '{to}', 'COLUMN'"),
-            _ => format!("ALTER TABLE {table} RENAME COLUMN {from} TO {to}"),
-        })
-        .await;
+        let standard = format!("ALTER TABLE {table} RENAME COLUMN {from} TO {to}");
+        let tsql = format!("EXEC sp_rename '{table}.{from}', '{to}', 'COLUMN'");
+        self.run(if self.engine == Engine::SqlServer { &tsql } else { &standard }).await;
     }
 
     pub async fn rename_table(&self, from: &str, to: &str) {
-        self.run(&match self.engine {
-            Engine::SqlServer => format!("EXEC sp_rename '{from}', '{to}'"),
-            _ => format!("ALTER TABLE {from} RENAME TO {to}"),
-        })
-        .await;
+        let standard = format!("ALTER TABLE {from} RENAME TO {to}");
+        let tsql = format!("EXEC sp_rename '{from}', '{to}'");
+        self.run(if self.engine == Engine::SqlServer { &tsql } else { &standard }).await;
     }
 
     pub async fn is_mariadb(&self) -> bool {
         self.rows("SELECT version()").await[0].contains("MariaDB")
     }
 
-    /// As `file:offset`.
+    /// Returns the end of the binlog as `file:offset`.
     pub async fn binlog_position(&self) -> String {
         let last = self.rows("SHOW BINARY LOGS").await.pop().unwrap();
         Vec::from_iter(last.split('|').take(2)).join(":")
     }
 
-    /// By all connections so far.
+    /// Returns how many of the table's rows all connections have read so far.
     pub async fn mysql_rows_read(&self, table: &str) -> usize {
-        let counts = match self.is_mariadb().await {
-            true => "rows_read FROM information_schema.table_statistics WHERE (table_schema, table_name)",
-            false => {
-                "count_fetch FROM performance_schema.table_io_waits_summary_by_table WHERE (object_schema, object_name)"
-            }
+        let counts = if self.is_mariadb().await {
+            "rows_read FROM information_schema.table_statistics WHERE (table_schema, table_name)"
+        } else {
+            "count_fetch FROM performance_schema.table_io_waits_summary_by_table WHERE (object_schema, object_name)"
         };
         self.rows(&format!("SELECT {counts} = (database(), '{table}')")).await[0].parse().unwrap()
     }
 
-    /// Adds events of `counters` to the outbox. `key` is SQL over `n`, which counts from 1.
+    /// Adds `count` events for `counters` to the outbox. `key` is a SQL expression over `n`, which counts from 1.
     pub async fn add_events(&self, count: usize, key: &str, padding: usize) {
         let numbers =
             format!("WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})");
@@ -213,7 +209,7 @@ impl Database {
             return self.run(&insert).await;
         }
         if self.engine == Engine::Mysql {
-            // An INSERT from a SELECT would leave ids unused.
+            // On MySQL, INSERT … SELECT would leave gaps in the ids.
             let starts =
                 self.rows(&format!(r#"{numbers} SELECT '{{"id":' || ({key}) || ',"n":' || n FROM numbers"#)).await;
             let rows =
@@ -231,7 +227,7 @@ impl Database {
     }
 }
 
-fn spell(cell: ValueRef) -> String {
+fn cell_text(cell: ValueRef) -> String {
     match cell {
         ValueRef::Null => "null".into(),
         ValueRef::Integer(number) => number.to_string(),

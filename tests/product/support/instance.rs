@@ -1,4 +1,4 @@
-//! A further `afterword serve` of a project, as if on a machine of its own.
+//! An additional `afterword serve` for a project, which behaves as if it ran on another machine.
 
 use serde_json::json;
 
@@ -10,7 +10,7 @@ pub struct Instance {
 }
 
 impl Instance {
-    /// Its temporary directory is its own, so that others learn of its death from its lease alone.
+    /// The instance gets its own temporary directory, so other instances can detect its death only by its lease.
     pub async fn start(project: &Project, name: &str) -> Self {
         let temporary = project.path(name);
         std::fs::create_dir_all(&temporary).unwrap();
@@ -18,7 +18,7 @@ impl Instance {
         Self::ready(Process::spawn(project.command(&["serve"]).env("TMPDIR", temporary), log)).await
     }
 
-    /// From a shell that first runs `script`, such as a `ulimit`.
+    /// Starts the instance from a shell that first runs `script`, such as a `ulimit`.
     pub async fn start_after(project: &Project, script: &str) -> Self {
         let mut shell = std::process::Command::new("bash");
         shell.args(["-c", &format!("{script}; exec \"$0\" serve"), env!("CARGO_BIN_EXE_afterword")]);
@@ -27,15 +27,15 @@ impl Instance {
     }
 
     pub async fn ready(mut process: Process) -> Self {
-        let (url, client) = (process.await_log("listening on ").await, client());
-        let url = url.trim_end_matches(['"', '}']).to_owned();
+        let client = client();
+        let url = process.await_log("listening on ").await.trim_end_matches(['"', '}']).to_owned();
         let status = async || client.get(format!("{url}/readyz")).send().await.unwrap().status();
         eventually("/readyz", async || status().await.is_success().then_some(())).await;
         Self { process, url }
     }
 }
 
-/// Says whether the server at `url` answered that it made the write.
+/// Returns whether the server at `url` confirmed the write.
 pub async fn try_mutation(client: &reqwest::Client, url: &str, fields: &str) -> bool {
     let request = client.post(format!("{url}/graphql")).header("content-type", "application/json");
     let body = json!({ "query": format!("mutation {{ {fields} }}") }).to_string();

@@ -1,11 +1,11 @@
-//! Projects that read the database's log.
+//! Helpers for projects that capture PostgreSQL's WAL or MySQL's binlog.
 
 use serde_json::Value;
 
 use super::{App, Engine, Project, WEBHOOK_SECRET, eventually};
 
 impl Project {
-    /// With no outbox.
+    /// Creates a PostgreSQL project with its own slot and no outbox. `binlogged` is the counterpart for MySQL.
     pub async fn logged(schema: &str, rules: &str) -> Self {
         let project = Self::new(Engine::Postgres, schema, "").await.with_own_slot();
         project.set_rules_without_outbox(rules);
@@ -18,7 +18,7 @@ impl Project {
         project
     }
 
-    /// Slots are the server's, which tests share.
+    /// Names the slot after the database, because slot names are server-wide and the tests share a server.
     pub fn with_own_slot(self) -> Self {
         let slot = self.slot();
         self.with(&format!("log.slot = '{slot}'"))
@@ -29,18 +29,16 @@ impl Project {
     }
 
     pub fn set_rules_without_outbox(&self, rules: &str) {
-        self.write(
-            "afterword.rules",
-            &format!(":root {{ webhook-secret: {WEBHOOK_SECRET} }}\n{}\n", self.db.spell(rules)),
-        );
+        let rules = format!(":root {{ webhook-secret: {WEBHOOK_SECRET} }}\n{}\n", self.db.expand_schema(rules));
+        self.write("afterword.rules", &rules);
     }
 
-    /// The slot's row of `pg_replication_slots`, for a FROM clause.
+    /// Returns a FROM clause that selects the slot's row of `pg_replication_slots`.
     pub fn slot_row(&self) -> String {
         format!("pg_replication_slots WHERE slot_name = '{}'", self.slot())
     }
 
-    /// Waits until all that is committed has been accepted or parked, and no snapshot is owed. Gives the status.
+    /// Waits until every committed change is accepted or parked, and no snapshot is pending. Returns the status.
     pub async fn await_log_read(&self) -> Value {
         if self.db.engine == Engine::Mysql {
             let parts = |position: &str| {
@@ -59,7 +57,7 @@ impl Project {
         .await
     }
 
-    /// Once none is left to send, the events accepted since the last call, in their order of arrival.
+    /// Waits until no sink has a backlog. Returns the events accepted since the last call, in order of arrival.
     pub async fn logged_events(&self) -> Vec<Value> {
         self.await_log_read().await;
         let is_idle = |status: Value| status["sinks"].as_array().unwrap().iter().all(|sink| sink["backlog"] == 0);
@@ -69,7 +67,7 @@ impl Project {
 }
 
 impl App {
-    /// Waits for `/readyz` to refuse with these words.
+    /// Waits until `/readyz` returns 503 with a body that contains `words`.
     pub async fn await_unready(&self, words: &str) {
         eventually(words, async || {
             let reply = self.get("/readyz").await;

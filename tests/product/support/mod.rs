@@ -1,3 +1,5 @@
+//! Shared test support. A test creates a `Project` (files, database, webhook `Receiver`) and serves it to get an `App`.
+
 mod app;
 mod backups;
 mod brokers;
@@ -33,33 +35,33 @@ pub use proxy::Proxy;
 pub use receiver::{Answer, Receiver, Request};
 pub use server::Server;
 
-/// Long enough for a loaded machine; only a failing test waits it out.
+/// The timeout of every wait. It is long enough for a loaded machine, and only a failing test reaches it.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
-/// Asks until there is an answer. A costly question is asked less often, or it would slow what it waits for.
-/// `AFTERWORD_TEST_PATIENCE`, in seconds, makes a failing test give up sooner.
-pub async fn eventually<T>(what: &str, mut ask: impl AsyncFnMut() -> Option<T>) -> T {
+/// Polls until `poll` returns `Some`. A slow poll is repeated less often, so that it does not delay what it waits for.
+/// Set `AFTERWORD_TEST_PATIENCE` to a number of seconds to make a failing test give up sooner.
+pub async fn eventually<T>(what: &str, mut poll: impl AsyncFnMut() -> Option<T>) -> T {
     let started = Instant::now();
     let patience =
         std::env::var("AFTERWORD_TEST_PATIENCE").map_or(PATIENCE, |it| Duration::from_secs(it.parse().unwrap()));
     loop {
-        let asked = Instant::now();
-        if let Some(answer) = ask().await {
-            return answer;
+        let poll_started = Instant::now();
+        if let Some(value) = poll().await {
+            return value;
         }
         assert!(started.elapsed() < patience, "gave up waiting for {what}");
-        let rest = (2 * asked.elapsed()).min(Duration::from_secs(1));
-        tokio::time::sleep(Duration::from_millis(5) + started.elapsed() / 20 + rest).await;
+        let pause = (2 * poll_started.elapsed()).min(Duration::from_secs(1));
+        tokio::time::sleep(Duration::from_millis(5) + started.elapsed() / 20 + pause).await;
     }
 }
 
-/// Prints the start of a failure's message beside the test's name. The harness alone would keep it until the suite ends.
+/// Prints the start of a panic's message immediately. The test harness would buffer it until the suite ends.
 fn report_panics_at_once() {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         let default_hook = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
-            // The harness captures `println!`, but not the stream itself.
+            // The harness captures `println!`, but not direct writes to standard output.
             _ = writeln!(std::io::stdout(), "{:.1500}", panic.to_string());
             default_hook(panic);
         }));
@@ -83,5 +85,5 @@ pub const SHOP: &str = "
 
 pub const EMIT_ALL: &str = "* { emit-events: insert, update, delete }";
 
-/// One table of a key and a number.
+/// One table, with a key and a number.
 pub const COUNTERS: &str = "CREATE TABLE counters (id {key}, n integer)";

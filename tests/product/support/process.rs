@@ -1,4 +1,4 @@
-//! A child process with its log, which ends with the test.
+//! A child process and its log file. The process is killed when this handle is dropped.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// Standard output goes beside the log, with `.out` for its extension.
+    /// Standard error goes to `log`, and standard output to the same path with the extension `.out`.
     pub fn spawn(command: &mut Command, log: PathBuf) -> Self {
         let [output, errors] = [&log.with_extension("out"), &log].map(|path| File::create(path).unwrap());
         let spawned = command.stdout(output).stderr(errors).spawn();
@@ -25,13 +25,13 @@ impl Process {
         self.child.id()
     }
 
-    /// `name` is such as `TERM`.
+    /// Sends the signal with this name, such as `TERM`.
     pub fn signal(&mut self, name: &str) {
         self.assert_running();
         assert!(Command::new("kill").args(["-s", name, &self.id().to_string()]).status().unwrap().success());
     }
 
-    /// `kill -9`.
+    /// Sends SIGKILL, and waits for the process to exit.
     pub fn kill(&mut self) {
         _ = self.child.kill();
         self.child.wait().unwrap();
@@ -45,7 +45,7 @@ impl Process {
         assert!(self.is_running(), "the process has ended:\n{}", self.log());
     }
 
-    /// Blocks, so that it can be used on drop.
+    /// Sends the signal, and waits for the process to exit. Blocks the thread, so that `drop` can call it.
     pub fn stop(&mut self, signal: &str) {
         if self.is_running() {
             self.signal(signal);
@@ -65,7 +65,7 @@ impl Process {
         std::fs::read_to_string(self.log.with_extension("out")).unwrap()
     }
 
-    /// Gives the rest of the line.
+    /// Waits for a log line that contains `words`, and returns the rest of that line.
     pub async fn await_log(&mut self, words: &str) -> String {
         eventually(&format!("{words:?} in the log"), async || {
             let rest = || Some(self.log().split_once(words)?.1.split_once('\n')?.0.to_owned());
@@ -77,16 +77,16 @@ impl Process {
         .await
     }
 
-    /// A number from one of Linux's files on the process; `None` on other systems.
+    /// Returns the number after `name` in `/proc/<pid>/<file>`, or `None` on systems other than Linux.
     pub fn statistic(&self, file: &str, name: &str) -> Option<usize> {
         let text = cfg!(target_os = "linux")
             .then(|| std::fs::read_to_string(format!("/proc/{}/{file}", self.id())).unwrap())?;
         Some(text.split_once(name).unwrap().1.split_whitespace().next().unwrap().parse().unwrap())
     }
 
-    /// The allowance is half of what the program takes when it holds nothing.
+    /// Asserts that peak memory stayed below `bytes` plus 16 MiB, which is half of what the idle program uses.
     #[track_caller]
-    pub fn assert_never_held(&self, bytes: usize) {
+    pub fn assert_peak_memory_below(&self, bytes: usize) {
         let peak = self.statistic("status", "VmHWM:");
         assert!(peak.is_none_or(|kibibytes| kibibytes < (bytes >> 10) + (16 << 10)), "{peak:?} KiB for {bytes} bytes");
     }

@@ -1,4 +1,4 @@
-//! A directory with the two files, a database and a receiver, on which the binary is run.
+//! What the binary runs on: a directory with `afterword.toml` and `afterword.rules`, a database and a webhook receiver.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{App, Cluster, Database, Engine, Receiver};
+use super::{App, Cluster, Database, Engine, Process, Receiver};
 
 pub const JWT_SECRET: &str = "a secret for tests, at least 32 bytes long";
 pub const WEBHOOK_SECRET: &str = "whsec_dGhlIHRlc3RzJyBvd24gd2ViaG9vayBzZWNyZXQh";
@@ -25,12 +25,12 @@ pub struct Outcome {
 }
 
 impl Project {
-    /// With an outbox, a webhook sink called `hook`, and quick retries.
+    /// Creates a project with an outbox, a webhook sink called `hook`, and short retry delays.
     pub async fn new(engine: Engine, schema: &str, rules: &str) -> Self {
         Self::without_files(engine, schema).await.with_files(rules)
     }
 
-    /// As `new`, on a server of the test's own.
+    /// Like `new`, but on a database server that the test owns.
     pub async fn on(cluster: &Cluster, schema: &str, rules: &str) -> Self {
         let db = cluster.connect().await;
         db.run(schema).await;
@@ -57,20 +57,20 @@ impl Project {
         Self { directory, db, receiver: Receiver::start(), settings: toml::Table::new() }
     }
 
-    /// Lays TOML over the configuration. A key set to `{}` is removed.
+    /// Merges TOML into the configuration. A key set to `{}` is removed.
     pub fn with(mut self, settings: &str) -> Self {
         self.configure(settings);
         self
     }
 
     pub fn configure(&mut self, settings: &str) {
-        merge(&mut self.settings, self.db.spell(settings).parse().unwrap());
+        merge(&mut self.settings, self.db.expand_schema(settings).parse().unwrap());
         self.write("afterword.toml", &self.settings.to_string());
     }
 
     pub fn set_rules(&self, rules: &str) {
         let root = format!(":root {{ outbox-table: __outbox; webhook-secret: {WEBHOOK_SECRET} }}");
-        self.write("afterword.rules", &format!("{root}\n{}\n", self.db.spell(rules)));
+        self.write("afterword.rules", &format!("{root}\n{}\n", self.db.expand_schema(rules)));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -88,11 +88,8 @@ impl Project {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_afterword"));
         command.args(arguments).current_dir(self.directory.path()).env_remove("AFTERWORD_CONFIG");
-        command
-            .env("AFTERWORD_LOG", "trace")
-            .env("TMPDIR", self.directory.path())
-            .env("TZ", "America/St_Johns")
-            .env("TEST_VARIABLE", "from-the-environment");
+        command.env("AFTERWORD_LOG", "trace").env("TMPDIR", self.directory.path());
+        command.env("TZ", "America/St_Johns").env("TEST_VARIABLE", "from-the-environment");
         command
     }
 
@@ -102,7 +99,7 @@ impl Project {
         Outcome { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
     }
 
-    /// Standard output of a command that must succeed.
+    /// Runs a command that must succeed, and returns its standard output.
     #[track_caller]
     pub fn succeed(&self, arguments: &[&str]) -> String {
         let outcome = self.run(arguments);
@@ -110,17 +107,17 @@ impl Project {
         outcome.stdout
     }
 
-    /// What a command prints with `--json`. Its arguments have no spaces.
+    /// Runs a command with `--json`, and returns the parsed output. `command` is split at spaces.
     #[track_caller]
     pub fn json(&self, command: &str) -> Value {
         serde_json::from_str(&self.succeed(&Vec::from_iter(command.split(' ').chain(["--json"])))).unwrap()
     }
 
-    /// Waits until `count` live instances hold equal shares of each sink.
+    /// Waits until `count` instances are alive, and each sink's shards are divided evenly among them.
     pub async fn await_instances(&self, count: usize) {
         let is_even = |instance: &Value| {
-            let mut shares = instance["shards"].as_object().unwrap().values().map(|it| it.as_u64().unwrap() as usize);
-            shares.all(|share| share == 64 / count || share == 64_usize.div_ceil(count))
+            let mut counts = instance["shards"].as_object().unwrap().values().map(|it| it.as_u64().unwrap() as usize);
+            counts.all(|owned| owned == 64 / count || owned == 64_usize.div_ceil(count))
         };
         super::eventually(&format!("{count} instances"), async || {
             let status = self.json("status");
@@ -129,7 +126,7 @@ impl Project {
         .await;
     }
 
-    /// Standard error of a command that must fail.
+    /// Runs a command that must fail, and returns its standard error.
     #[track_caller]
     pub fn fail(&self, arguments: &[&str]) -> String {
         let outcome = self.run(arguments);
@@ -140,6 +137,11 @@ impl Project {
     pub fn migrated(self) -> Self {
         self.succeed(&["migrate"]);
         self
+    }
+
+    /// Starts `afterword serve`, without waiting for it to be ready.
+    pub fn spawn(&self) -> Process {
+        Process::spawn(&mut self.command(&["serve"]), self.path("serve.log"))
     }
 
     pub async fn serve(self) -> App {

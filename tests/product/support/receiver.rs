@@ -1,13 +1,15 @@
-//! A webhook receiver that keeps what it is sent, and answers as the test tells it to.
+//! A webhook receiver that records every request, and responds as the test tells it to.
 
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use axum::Router;
+use axum::body::Body;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
+use futures_util::stream;
 use serde_json::Value;
 use tokio::net::TcpSocket;
 use tokio::sync::watch;
@@ -19,7 +21,7 @@ pub struct Request {
     pub path: String,
     pub headers: HeaderMap,
     pub body: String,
-    /// One, or those of a batch.
+    /// The request's one event, or all events of a batch.
     pub events: Vec<Value>,
     pub at: Instant,
     pub is_accepted: bool,
@@ -28,7 +30,7 @@ pub struct Request {
 pub enum Answer {
     Status(u16),
     WithHeader(u16, &'static str, &'static str),
-    /// Says nothing until the receiver gets a rule that answers otherwise.
+    /// Does not respond until the test sets a rule that returns another answer.
     Hang,
     /// Sends 200, and a body that never ends.
     Stall,
@@ -45,8 +47,8 @@ struct Shared {
 pub struct Receiver {
     pub url: String,
     shared: Arc<Shared>,
-    /// Holds the port while connections to it are refused.
-    closed: Mutex<Option<TcpSocket>>,
+    /// Bound but not listening: reserves the port while connections to it are refused.
+    socket: Mutex<Option<TcpSocket>>,
 }
 
 impl Request {
@@ -77,12 +79,12 @@ impl Receiver {
         Self {
             url: format!("http://{}/events", socket.local_addr().unwrap()),
             shared: Arc::new(Shared { rule, requests: Mutex::default(), accepted: Mutex::default() }),
-            closed: Mutex::new(Some(socket)),
+            socket: Mutex::new(Some(socket)),
         }
     }
 
     pub fn listen(&self) {
-        let listener = self.closed.lock().unwrap().take().unwrap().listen(1024).unwrap();
+        let listener = self.socket.lock().unwrap().take().unwrap().listen(1024).unwrap();
         let router = Router::new().fallback(receive).layer(DefaultBodyLimit::disable()).with_state(self.shared.clone());
         tokio::spawn(axum::serve(listener, router).into_future());
     }
@@ -91,7 +93,7 @@ impl Receiver {
         self.shared.rule.send_modify(|current| *current = Box::new(rule));
     }
 
-    /// Answers with `status` where `matches`, and otherwise accepts.
+    /// Responds with `status` to requests that match, and accepts all others.
     pub fn refuse(&self, status: u16, matches: impl Fn(&Request) -> bool + Send + Sync + 'static) {
         self.answer(move |request| Answer::Status(if matches(request) { status } else { 200 }));
     }
@@ -112,16 +114,14 @@ impl Receiver {
         eventually(&format!("{count} requests"), async || (self.count(&matches) >= count).then_some(())).await;
     }
 
-    /// The events accepted since the last call, in their order of arrival.
+    /// Returns the events accepted since the last call, in order of arrival.
     pub fn take_accepted(&self) -> Vec<Value> {
         std::mem::take(&mut self.shared.accepted.lock().unwrap())
     }
 
     pub async fn await_accepted(&self, count: usize) -> Vec<Value> {
-        eventually(&format!("{count} events"), async || {
-            (self.shared.accepted.lock().unwrap().len() >= count).then_some(())
-        })
-        .await;
+        let accepted = || self.shared.accepted.lock().unwrap().len();
+        eventually(&format!("{count} events"), async || (accepted() >= count).then_some(())).await;
         self.take_accepted()
     }
 }
@@ -132,7 +132,7 @@ async fn receive(State(shared): State<Arc<Shared>>, uri: Uri, headers: HeaderMap
         event => vec![event],
     };
     let request = Request { path: uri.path().into(), headers, body, events, at: Instant::now(), is_accepted: false };
-    let place = {
+    let index = {
         let mut requests = shared.requests.lock().unwrap();
         requests.push(request.clone());
         requests.len() - 1
@@ -142,19 +142,16 @@ async fn receive(State(shared): State<Arc<Shared>>, uri: Uri, headers: HeaderMap
         let answer = rule.borrow_and_update()(&request);
         match answer {
             Answer::Hang => rule.changed().await.unwrap(),
-            Answer::Stall => {
-                return axum::body::Body::from_stream(futures_util::stream::pending::<std::io::Result<String>>())
-                    .into_response();
-            }
+            Answer::Stall => return Body::from_stream(stream::pending::<std::io::Result<String>>()).into_response(),
             Answer::WithHeader(status, name, value) => {
                 break (StatusCode::from_u16(status).unwrap(), [(name, value)]).into_response();
             }
-            // Echoing the payload shows whether an answer's body can reach the log.
+            // Echo the payload, so that tests can check that a response body never reaches Afterword's log.
             Answer::Status(status) => break (StatusCode::from_u16(status).unwrap(), request.body).into_response(),
         }
     };
     if response.status().is_success() {
-        shared.requests.lock().unwrap()[place].is_accepted = true;
+        shared.requests.lock().unwrap()[index].is_accepted = true;
         shared.accepted.lock().unwrap().extend(request.events);
     }
     response

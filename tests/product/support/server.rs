@@ -1,4 +1,4 @@
-//! A server of the test's own, on a loopback port that it keeps through restarts.
+//! A server process that one test owns, on a loopback port that stays the same across restarts.
 
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::unix::fs::MetadataExt;
@@ -16,12 +16,12 @@ const NOBODY: u32 = 65534;
 pub struct Server {
     pub port: u16,
     process: Option<Process>,
-    /// The signal that ends it at once, with any children.
-    crash: &'static str,
+    /// The signal that ends the server and its children immediately.
+    crash_signal: &'static str,
     directory: TempDir,
 }
 
-/// Below the ports that the system gives out, and never the same twice, so that nothing takes a stopped server's.
+/// Returns a port below the ephemeral range, and never the same one twice, so a stopped server's port stays free.
 pub(super) fn free_port() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
     let next = || 10_000 + (std::process::id() % 90) as u16 * 100 + TAKEN.fetch_add(1, Ordering::Relaxed);
@@ -35,12 +35,12 @@ fn succeed(mut command: Command) {
 }
 
 impl Server {
-    pub fn new(crash: &'static str) -> Self {
+    pub fn new(crash_signal: &'static str) -> Self {
         let directory = tempfile::tempdir().unwrap();
         if directory.path().metadata().unwrap().uid() == 0 {
             std::os::unix::fs::chown(&directory, Some(NOBODY), None).unwrap();
         }
-        Self { port: free_port(), process: None, crash, directory }
+        Self { port: free_port(), process: None, crash_signal, directory }
     }
 
     pub fn is_run_by_root(&self) -> bool {
@@ -55,7 +55,7 @@ impl Server {
         self.directory.path().join(name)
     }
 
-    /// To be run in the server's directory. No argument has a space.
+    /// Builds a command that runs in the server's directory. `line` is split at whitespace.
     pub fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
         let mut command = Command::new(words.next().unwrap());
@@ -63,7 +63,7 @@ impl Server {
         command
     }
 
-    /// For programs that refuse to run as root.
+    /// Like `command`, for programs that refuse to run as root.
     pub fn unprivileged_command(&self, line: &str) -> Command {
         let mut command = self.command(line);
         command.uid(self.directory.path().metadata().unwrap().uid());
@@ -80,7 +80,7 @@ impl Server {
         succeed(self.unprivileged_command(line));
     }
 
-    /// Runs `work` while neither the server nor its children can change a file.
+    /// Runs `work` while the server and its children are suspended, so that they cannot change a file.
     pub fn while_frozen(&mut self, work: impl FnOnce()) {
         self.signal("STOP");
         let parent = self.process.as_ref().unwrap().id();
@@ -97,7 +97,8 @@ impl Server {
     }
 
     pub async fn start(&mut self, mut command: Command) -> &mut Process {
-        let (address, log) = (self.address(), self.path("server.log"));
+        let address = self.address();
+        let log = self.path("server.log");
         let process = self.process.insert(Process::spawn(&mut command, log));
         eventually("the server to listen", async || {
             process.assert_running();
@@ -112,11 +113,13 @@ impl Server {
     }
 
     pub fn crash(&mut self) {
-        self.stop(self.crash);
+        self.stop(self.crash_signal);
     }
 
     pub fn stop(&mut self, signal: &str) {
-        self.process.iter_mut().for_each(|process| process.stop(signal));
+        if let Some(process) = &mut self.process {
+            process.stop(signal);
+        }
     }
 }
 

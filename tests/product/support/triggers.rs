@@ -1,4 +1,4 @@
-//! Row triggers in the words of each database.
+//! Builds row triggers in each database's dialect.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -7,11 +7,11 @@ use regex::Regex;
 use super::Engine;
 
 fn unique_name() -> String {
-    static MADE: AtomicUsize = AtomicUsize::new(0);
-    format!("trigger_{:05}", MADE.fetch_add(1, Ordering::Relaxed))
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    format!("trigger_{:05}", NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
-/// `when` is such as `AFTER INSERT ON t`. A BEFORE trigger stops the write that fired it.
+/// Returns a trigger that runs `work`. `when` is such as `AFTER INSERT ON t`. A BEFORE trigger cancels the write.
 pub fn trigger(engine: Engine, when: &str, work: &str) -> String {
     let name = unique_name();
     let stop = if when.starts_with("BEFORE") { "SELECT RAISE(IGNORE);" } else { "" };
@@ -26,7 +26,7 @@ pub fn trigger(engine: Engine, when: &str, work: &str) -> String {
     )
 }
 
-/// For a statement that writes one row. Babelfish would let it set itself off.
+/// Emulates a row trigger on SQL Server, for one-row writes. The nesting check stops Babelfish from recursing.
 fn statement_trigger(name: &str, when: &str, work: &str) -> String {
     let (event, table) = when.split_once(" ON ").unwrap();
     let (event, column) = event.split_once(" OF ").map_or((event, None), |(event, column)| (event, Some(column)));
@@ -37,7 +37,7 @@ fn statement_trigger(name: &str, when: &str, work: &str) -> String {
     format!("CREATE TRIGGER {name} ON {table} {event} AS IF TRIGGER_NESTLEVEL() = 1{of_column} {work};")
 }
 
-/// A trigger that stores `value` in a column of the row that an INSERT or an UPDATE writes. The table's key is `id`.
+/// Returns a trigger that sets `column` to `value` in the inserted or updated row. The table's key must be `id`.
 pub fn rewriting(engine: Engine, op: &str, table: &str, column: &str, value: &str) -> String {
     let name = unique_name();
     let head = format!("CREATE TRIGGER {name} BEFORE {op} ON {table} FOR EACH ROW");
@@ -54,12 +54,12 @@ pub fn rewriting(engine: Engine, op: &str, table: &str, column: &str, value: &st
     }
 }
 
-/// The present time, to less than a second.
+/// Returns SQL for the current time, with sub-second precision.
 pub fn now(engine: Engine) -> &'static str {
     engine.pick("strftime('%Y-%m-%d %H:%M:%f', 'now')", "now()", "now(6)", "sysutcdatetime()")
 }
 
-/// Triggers by which `items.n` adds up in `orders.total`.
+/// Returns triggers that keep `orders.total` equal to the sum of `n` in the table `items`.
 pub fn keeping_totals(engine: Engine, items: &str) -> String {
     let changes = [("INSERT", "NEW.n", "NEW"), ("UPDATE", "NEW.n - OLD.n", "NEW"), ("DELETE", "0 - OLD.n", "OLD")];
     let keep = |(op, change, row)| {

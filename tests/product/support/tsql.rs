@@ -1,4 +1,4 @@
-//! The tests' SQL as T-SQL, and a connection to the server in `AFTERWORD_TEST_SQLSERVER`.
+//! Translates the tests' SQL into T-SQL, and connects to the server in `AFTERWORD_TEST_SQLSERVER`.
 
 use std::sync::{LazyLock, Mutex};
 
@@ -9,8 +9,8 @@ use tiberius::{AuthMethod, ColumnData, Config, EncryptionLevel};
 use tokio::net::TcpStream;
 use tokio_util::compat::{Compat, TokioAsyncWriteCompatExt};
 
-/// For a statement that makes or alters a table, in the order in which they are applied.
-const DEFINITIONS: [(&str, &str); 16] = [
+/// Regex replacements for a CREATE TABLE or ALTER TABLE. They are applied in order.
+const DDL_REWRITES: [(&str, &str); 16] = [
     // A unique constraint would allow only one NULL.
     (
         r"text CONSTRAINT (\w+) UNIQUE\)",
@@ -24,7 +24,7 @@ const DEFINITIONS: [(&str, &str); 16] = [
     (r"\btimestamp\b", "datetime2(6)"),
     (r"\btimestamptz\b", "datetimeoffset(6)"),
     (r"\bCURRENT_TIMESTAMP\b", "SYSUTCDATETIME()"),
-    // Before SQL Server 2022, ISJSON gives 0 for a scalar.
+    // Before SQL Server 2022, ISJSON returns 0 for a scalar.
     (r"(\w+) jsonb?\b", "$1 nvarchar(max) CHECK (ISJSON($1) >= 0)"),
     (r"\buuid\b", "uniqueidentifier"),
     (r"GENERATED ALWAYS AS IDENTITY", "IDENTITY"),
@@ -33,8 +33,8 @@ const DEFINITIONS: [(&str, &str); 16] = [
     (r"ALTER TABLE (\w+) RENAME COLUMN (\w+) TO (\w+)", "EXEC sp_rename '$1.$2', '$3', 'COLUMN'"),
     (r"ALTER TABLE (\w+) RENAME TO (\w+)", "EXEC sp_rename '$1', '$2', 'OBJECT'"),
 ];
-/// For any statement.
-const WORDS: [(&str, &str); 8] = [
+/// Regex replacements for every statement.
+const REWRITES: [(&str, &str); 8] = [
     (r"^\s*BEGIN\s*$", "BEGIN TRANSACTION"),
     (r"\bNOT dead\b", "dead = 0"),
     (r"\b(WHERE|AND) (dead|sent)$", "$1 $2 = 1"),
@@ -48,11 +48,11 @@ const WORDS: [(&str, &str); 8] = [
     ),
 ];
 
-/// Each statement as a batch, since a view or a trigger must begin one. A script that has `GO` is T-SQL already.
+/// Makes each statement its own batch, as CREATE VIEW and CREATE TRIGGER require. A script with `GO` is already T-SQL.
 pub fn batches(script: &str) -> Vec<String> {
     type Rules<const N: usize> = LazyLock<[(Regex, &'static str); N]>;
-    static OF_TABLES: Rules<16> = LazyLock::new(|| DEFINITIONS.map(|(from, to)| (Regex::new(from).unwrap(), to)));
-    static OF_ALL: Rules<8> = LazyLock::new(|| WORDS.map(|(from, to)| (Regex::new(from).unwrap(), to)));
+    static FOR_DDL: Rules<16> = LazyLock::new(|| DDL_REWRITES.map(|(from, to)| (Regex::new(from).unwrap(), to)));
+    static FOR_ALL: Rules<8> = LazyLock::new(|| REWRITES.map(|(from, to)| (Regex::new(from).unwrap(), to)));
 
     if script.contains("\nGO") {
         return script.split("\nGO").filter(|batch| !batch.trim().is_empty()).map(str::to_owned).collect();
@@ -61,22 +61,22 @@ pub fn batches(script: &str) -> Vec<String> {
     for statement in script.split(';').filter(|statement| !statement.trim().is_empty()) {
         let mut text = statement.to_owned();
         if text.contains("{key}") {
-            // Unlike an IDENTITY, it also takes a key that is given.
+            // Unlike an IDENTITY column, a sequence default also accepts explicit keys.
             let series = format!("series_{:x}", fastrand::u64(..));
             batches.push(format!("CREATE SEQUENCE {series} AS int START WITH 1"));
             text = text.replace("{key}", &format!("int DEFAULT (NEXT VALUE FOR {series}) PRIMARY KEY"));
         }
-        let is_definition = text.contains("CREATE TABLE") || text.contains("ALTER TABLE");
-        for (pattern, words) in OF_TABLES.iter().filter(|_| is_definition).chain(&*OF_ALL) {
-            text = pattern.replace_all(&text, *words).into_owned();
+        let is_ddl = text.contains("CREATE TABLE") || text.contains("ALTER TABLE");
+        for (pattern, replacement) in FOR_DDL.iter().filter(|_| is_ddl).chain(&*FOR_ALL) {
+            text = pattern.replace_all(&text, *replacement).into_owned();
         }
         batches.push(text);
     }
     batches
 }
 
-/// The databases of the tests that have ended.
-pub static SPENT: Mutex<Vec<String>> = Mutex::new(Vec::new());
+/// The databases of finished tests, which the next `create_database` drops.
+pub static TO_DROP: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 pub struct Connection {
     client: tiberius::Client<Compat<TcpStream>>,
@@ -90,17 +90,17 @@ pub fn url_of(database: &str) -> String {
     url.into()
 }
 
-/// Gives its URL.
+/// Creates a database, and returns its URL.
 pub async fn create_database() -> String {
-    // Babelfish fails one of two at once.
-    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    let _turn = TURN.lock().await;
-    let (mut master, name) =
-        (Connection::open(&url_of("master")).await, format!("afterword_test_{:x}", fastrand::u64(..)));
-    let all_spent = std::mem::take(&mut *SPENT.lock().unwrap());
-    for spent in all_spent {
-        if master.try_rows(&format!("DROP DATABASE {spent}")).await.is_err() {
-            SPENT.lock().unwrap().push(spent);
+    // Babelfish fails one of two concurrent CREATE DATABASE statements.
+    static LOCK: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let _guard = LOCK.lock().await;
+    let mut master = Connection::open(&url_of("master")).await;
+    let name = format!("afterword_test_{:x}", fastrand::u64(..));
+    let finished = std::mem::take(&mut *TO_DROP.lock().unwrap());
+    for old in finished {
+        if master.try_rows(&format!("DROP DATABASE {old}")).await.is_err() {
+            TO_DROP.lock().unwrap().push(old);
         }
     }
     master.try_rows(&format!("CREATE DATABASE {name}")).await.unwrap();
@@ -116,7 +116,8 @@ pub async fn is_babelfish() -> bool {
 
 impl Connection {
     pub async fn open(url: &str) -> Self {
-        let (url, mut config) = (Url::parse(url).unwrap(), Config::new());
+        let url = Url::parse(url).unwrap();
+        let mut config = Config::new();
         let decoded = |text| percent_decode_str(text).decode_utf8_lossy();
         config.host(url.host_str().unwrap());
         config.port(url.port().unwrap_or(1433));
@@ -135,7 +136,7 @@ impl Connection {
         self.try_rows("SELECT @@VERSION").await.unwrap()[0].contains("Babelfish")
     }
 
-    /// Gives the rows of its last statement.
+    /// Runs the script, and returns the rows of its last statement.
     pub async fn run(&mut self, script: &str, isolation: &'static str) -> Vec<String> {
         let is_new = std::mem::replace(&mut self.isolation, isolation) != isolation;
         let setting =
@@ -149,11 +150,11 @@ impl Connection {
 
     async fn try_rows(&mut self, batch: &str) -> tiberius::Result<Vec<String>> {
         let rows = self.client.simple_query(batch).await?.into_results().await?.pop().unwrap_or_default();
-        Ok(rows.into_iter().map(|row| Vec::from_iter(row.into_iter().map(spell)).join("|")).collect())
+        Ok(rows.into_iter().map(|row| Vec::from_iter(row.into_iter().map(cell_text)).join("|")).collect())
     }
 }
 
-fn spell(cell: ColumnData) -> String {
+fn cell_text(cell: ColumnData) -> String {
     let text = match cell {
         ColumnData::Bit(cell) => cell.map(|it| u8::from(it).to_string()),
         ColumnData::I32(cell) => cell.map(|it| it.to_string()),

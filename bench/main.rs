@@ -7,7 +7,7 @@ mod workloads;
 
 use anyhow::{Result, ensure};
 
-use harness::{self as rig, Engine, Setup};
+use harness::{Engine, Setup};
 use workloads::{
     aged, batch, binlog, brokers, change_sets, console, delivery, drain, growth, latency, log, outage, reads, sinks,
     snapshot, writes,

@@ -5,7 +5,6 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::Result;
 
 use crate::harness::Sample;
-pub use Baseline as Rival;
 
 pub const ROUNDS: usize = 3;
 const HEADINGS: &str = "| Work | Afterword, /s | µs | MiB | Beside | /s | µs | MiB | Ratio (range) | Target |";

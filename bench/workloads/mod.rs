@@ -14,7 +14,6 @@ mod load;
 pub mod log;
 pub mod outage;
 pub mod reads;
-#[path = "../works/sinks.rs"]
 pub mod sinks;
 pub mod snapshot;
 pub mod writes;

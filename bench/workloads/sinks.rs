@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::drain::{EVENTS, drain};
-use crate::report::{self, ROUNDS, Rival, compare};
-use crate::rig::{Engine, Sample, Setup, processor_time};
+use crate::harness::{Engine, Sample, Setup, processor_time};
+use crate::report::{self, Baseline, ROUNDS, compare};
 
 const IDLE_TIME: Duration = Duration::from_secs(20);
 const SELECTIVE_SINKS: usize = 100;
@@ -56,7 +56,7 @@ async fn selective(setup: &Setup, how: &str, keys: fn(usize) -> String) -> Resul
         let many = drain_to(setup, &file_sinks(SELECTIVE_SINKS, keys), SELECTIVE_SINKS).await?;
         let size = setup.sql.texts("SELECT pg_relation_size('__afterword_deliveries')::text").await?;
         ensure!(size == ["0"], "delivery rows were written");
-        Ok((vec![Rival::new("One file for all", one, 0.7)], many))
+        Ok((vec![Baseline::new("One file for all", one, 0.7)], many))
     })
     .await
 }

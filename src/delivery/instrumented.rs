@@ -1,4 +1,4 @@
-//! A sink together with its metrics, its log lines and the settings of its scheduler.
+//! Wraps a sink to update its metrics and log its failures, and carries the settings for its scheduler.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,7 +8,7 @@ use crate::config::SinkConfig;
 use crate::event::Event;
 use crate::problem::without_controls;
 use crate::runtime::metrics::SinkMetrics;
-use crate::sink::{Failure, FailureKind, Outcome, Sink};
+use crate::sink::{Failure, Outcome, Sink};
 
 pub struct InstrumentedSink {
     name: String,
@@ -25,24 +25,22 @@ impl InstrumentedSink {
     }
 
     pub(super) async fn send(&self, events: Vec<Arc<Event>>) -> Outcome {
-        if let Some(fault) = events.iter().find_map(|event| event.send_error.as_ref()) {
-            return Outcome::All(Err(Failure::permanent(fault)));
+        if let Some(error) = events.iter().find_map(|event| event.send_error.as_ref()) {
+            return Outcome::All(Err(Failure::permanent(error)));
         }
         let count = events.len();
         let started = Instant::now();
         let outcome = self.sink.send(events).await;
         self.metrics.request_seconds.observe(started.elapsed().as_secs_f64());
-        let accepted = outcome.accepted(count) as u64;
+        let accepted = outcome.accepted_count(count) as u64;
         if accepted > 0 {
             self.metrics.activity.record(accepted, true);
             self.metrics.delivered.inc_by(accepted);
         }
         if let Some(failure) = outcome.first_failure() {
             self.metrics.activity.record(count as u64 - accepted, false);
-            match failure.kind {
-                FailureKind::Outage | FailureKind::Reset | FailureKind::Timeout => self.metrics.unavailable.inc(),
-                FailureKind::Refused | FailureKind::Permanent => self.metrics.rejected.inc(),
-            };
+            let counter = if failure.is_rejection() { &self.metrics.rejected } else { &self.metrics.unavailable };
+            counter.inc();
         }
         outcome
     }

@@ -1,4 +1,4 @@
-//! One record for each event, keyed by its subject.
+//! The Kafka sink, which produces one record for each event, keyed by the event's subject.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use rdkafka::{ClientConfig, ClientContext, Offset};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::RwLock;
 
-use super::template::{Template, legalize};
+use super::template::{Template, sanitize};
 use super::{BuildContext, Builder, Capacity, Failure, Outcome, Sink, builder};
 use crate::config::{Section, SinkConfig};
 use crate::event::{Debezium, Event, Format};
@@ -21,9 +21,9 @@ use crate::problem::{Problems, Spanned};
 
 const DEFAULT_TOPIC: &str = "{prefix}.{schema}.{table}";
 const RELAYED_TOPIC_PREFIX: &str = "outbox.event.";
-const LONGEST_TOPIC: usize = 249;
+const MAX_TOPIC_LENGTH: usize = 249;
 const BROKERS: &str = "bootstrap.servers";
-/// The order and durability of events rest on these.
+/// Ordering and durability depend on these properties, so users cannot change them.
 const FIXED: [(&str, &str); 2] = [("enable.idempotence", "true"), ("acks", "all")];
 const RESERVED: [&str; 7] = [
     BROKERS,
@@ -36,15 +36,15 @@ const RESERVED: [&str; 7] = [
 ];
 const DEFAULTS: [(&str, &str); 4] = [
     ("client.id", "afterword"),
-    // As Java clients do.
+    // Partitions keys as Java clients do.
     ("partitioner", "murmur2_random"),
     // A key's next event waits for this one's acknowledgement.
     ("linger.ms", "0"),
-    // Records for a missing topic would otherwise keep all places in flight for their whole timeout.
+    // Records for a missing topic would otherwise occupy all of the sink's concurrency until they time out.
     ("topic.metadata.propagation.max.ms", "500"),
 ];
 
-type Producer = FutureProducer<Complaints>;
+type Producer = FutureProducer<LastError>;
 
 struct KafkaConfig {
     brokers: String,
@@ -65,7 +65,7 @@ pub fn read_keys(section: &mut Section, _: &Path) -> Option<Builder> {
     builder(move |context| Kafka::new(&config, context))
 }
 
-/// To TOML a name with dots, unless it is quoted, is a table within a table.
+/// Flattens the nested tables that TOML makes of unquoted names with dots.
 fn properties(section: &mut Section, prefix: &str) -> Vec<(Spanned<String>, SecretString)> {
     let mut found = Vec::new();
     for key in section.keys() {
@@ -82,22 +82,22 @@ fn properties(section: &mut Section, prefix: &str) -> Vec<(Spanned<String>, Secr
 struct Kafka {
     config: ClientConfig,
     topic: Template,
-    /// The sink names it, so it holds for relayed events too.
-    is_topic_chosen: bool,
+    /// Whether `topic` was set in the configuration, in which case it applies to relayed events too.
+    has_explicit_topic: bool,
     format: Format,
     concurrency: usize,
-    /// Made on demand, and again after a fatal error.
+    /// Created on demand, and again after a fatal error.
     producer: Mutex<Option<Arc<Producer>>>,
-    complaints: Complaints,
-    /// Held alone by a record that must not share a batch.
-    company: RwLock<()>,
+    last_error: LastError,
+    /// Every send takes this lock shared. A record that must be in a batch of its own takes it exclusively.
+    batch_lock: RwLock<()>,
 }
 
-/// The client's latest word on its connections, which says why a record timed out.
+/// The client's most recent connection error, which explains why a record timed out.
 #[derive(Clone, Default)]
-struct Complaints(Arc<Mutex<Option<String>>>);
+struct LastError(Arc<Mutex<Option<String>>>);
 
-impl ClientContext for Complaints {
+impl ClientContext for LastError {
     fn error(&self, error: KafkaError, reason: &str) {
         if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {
             *self.0.lock() = Some(reason.to_owned());
@@ -120,21 +120,21 @@ fn topic_template(topic: Option<&Spanned<String>>, type_prefix: &str, problems: 
     template
 }
 
-/// Without the brokers, so that it can be tried with no connection made. The client's own
-/// messages quote values, which may be secret.
+/// Leaves out the brokers, so that the configuration can be validated without connecting. The client's own error
+/// messages are not shown for properties, because they quote values that may be secret.
 fn client_config(sink: &SinkConfig, kafka: &KafkaConfig, problems: &mut Problems) -> Option<ClientConfig> {
     let mut config = ClientConfig::from_iter(
         DEFAULTS.iter().chain(&FIXED).map(|(name, value)| (name.to_string(), value.to_string())),
     );
     config.set("message.timeout.ms", sink.timeout.min(Duration::from_hours(24)).as_millis().to_string());
     if !kafka.properties.iter().any(|(name, _)| name.value.starts_with("ssl.ca.")) {
-        // The OpenSSL that is built in does not know where this system keeps its authorities.
+        // The bundled OpenSSL does not know where this system keeps its CA certificates.
         config.set("ssl.ca.location", "probe");
     }
     let errors = problems.error_count();
     for (Spanned { value: name, span }, value) in &kafka.properties {
         let value = value.expose_secret();
-        // The client takes a topic's properties with this prefix too.
+        // The client also accepts topic properties with this prefix.
         let bare = name.strip_prefix("topic.").unwrap_or(name);
         if RESERVED.contains(&bare) || FIXED.iter().any(|fixed| fixed.0 == bare && !fixed.1.eq_ignore_ascii_case(value))
         {
@@ -144,18 +144,15 @@ fn client_config(sink: &SinkConfig, kafka: &KafkaConfig, problems: &mut Problems
             let hint = "use the names and values of librdkafka's CONFIGURATION.md";
             problems.error(*span, format!("the Kafka client has no property `{name}`, or refuses its value"), hint);
         }
-        // Of two names for one property, either might win.
+        // Remove the property's alias, since it is undefined which of the two would apply.
         config.remove(if name == "queue.buffering.max.ms" { "linger.ms" } else { bare }).set(name, value);
     }
     if problems.error_count() > errors {
         return None;
     }
-    if let Err(error) = config.create_with_context::<_, Producer>(Complaints::default()) {
-        problems.error(
-            sink.span,
-            format!("the Kafka client cannot start: {}", describe(&error)),
-            "correct `properties`",
-        );
+    if let Err(error) = config.create_with_context::<_, Producer>(LastError::default()) {
+        let message = format!("the Kafka client cannot start: {}", describe(&error));
+        problems.error(sink.span, message, "correct `properties`");
         return None;
     }
     Some(config)
@@ -177,12 +174,12 @@ impl Kafka {
         Some(Self {
             config,
             topic: topic?,
-            is_topic_chosen: kafka.topic.is_some(),
+            has_explicit_topic: kafka.topic.is_some(),
             format: sink.format,
             concurrency: sink.concurrency,
             producer: Mutex::default(),
-            complaints: Complaints::default(),
-            company: RwLock::default(),
+            last_error: LastError::default(),
+            batch_lock: RwLock::default(),
         })
     }
 
@@ -190,7 +187,7 @@ impl Kafka {
         let mut current = self.producer.lock();
         let producer = match current.take().filter(|producer| producer.client().fatal_error().is_none()) {
             Some(producer) => producer,
-            None => Arc::new(self.config.create_with_context(self.complaints.clone())?),
+            None => Arc::new(self.config.create_with_context(self.last_error.clone())?),
         };
         Ok(current.insert(producer).clone())
     }
@@ -213,8 +210,8 @@ impl Kafka {
             let record =
                 FutureRecord { key: key.as_ref(), payload, ..FutureRecord::to(topic).headers(headers.clone()) };
             let delivery = self.producer()?.send(record, Duration::ZERO).await.map_err(|(error, _)| error)?;
-            // The client takes a later batch's success as proof that one which timed out was stored. That is
-            // false if the broker has not checked sequence numbers, so only a record with an offset counts.
+            // The client treats a later batch's success as proof that a timed-out batch was stored. That is wrong if
+            // the broker has not checked sequence numbers, so only a record with an offset counts as stored.
             if Offset::from_raw(delivery.offset) == Offset::Invalid {
                 return Err(KafkaError::MessageProduction(Code::RequestTimedOut));
             }
@@ -223,50 +220,45 @@ impl Kafka {
     }
 
     fn topic(&self, event: &Event) -> String {
-        if let Some(relayed) = event.relayed.as_ref().filter(|_| !self.is_topic_chosen) {
+        if let Some(relayed) = event.relayed.as_ref().filter(|_| !self.has_explicit_topic) {
             return RELAYED_TOPIC_PREFIX.to_owned()
-                + &legalize(relayed.aggregate_type.as_deref().unwrap_or(&event.event_type), is_legal);
+                + &sanitize(relayed.aggregate_type.as_deref().unwrap_or(&event.event_type), is_legal);
         }
         self.topic.render(event)
     }
 
     async fn deliver(&self, event: &Event) -> Result<(), Failure> {
         let topic = self.topic(event);
-        if topic.len() > LONGEST_TOPIC {
+        if topic.len() > MAX_TOPIC_LENGTH {
             return Err(Failure::permanent("the name of the event's topic is too long"));
         }
-        let shared = self.company.read().await;
+        let shared = self.batch_lock.read().await;
         let mut outcome = self.produce(&topic, event).await;
         drop(shared);
-        // A broker refuses a whole batch for its size or for one bad record.
-        if outcome
-            .as_ref()
-            .is_err_and(|error| is_too_large(error) || error.rdkafka_error_code() == Some(Code::InvalidRecord))
+        // A broker rejects a whole batch for its size or for one bad record, so retry this record on its own.
+        if let Err(error) = &outcome
+            && (is_too_large(error) || error.rdkafka_error_code() == Some(Code::InvalidRecord))
         {
-            let _alone = self.company.write().await;
+            let _exclusive = self.batch_lock.write().await;
             outcome = self.produce(&topic, event).await;
         }
-        match outcome {
-            Ok(()) => {
-                *self.complaints.0.lock() = None;
-                Ok(())
-            }
-            Err(error) => Err(self.judge(&error, &topic)),
-        }
+        outcome.map_err(|error| self.classify(&error, &topic))?;
+        *self.last_error.0.lock() = None;
+        Ok(())
     }
 
-    fn judge(&self, error: &KafkaError, topic: &str) -> Failure {
+    fn classify(&self, error: &KafkaError, topic: &str) -> Failure {
         let cause = format!("{}, for the topic {topic}", describe(error));
         match error.rdkafka_error_code() {
             _ if is_too_large(error) => {
                 Failure::permanent(format!("the event is larger than the client or the topic {topic} takes"))
             }
             Some(Code::InvalidRecord | Code::InvalidMessage | Code::InvalidTopic | Code::InvalidTimestamp)
-            | Some(Code::PolicyViolation | Code::TopicAuthorizationFailed) => Failure::refused(cause),
-            // The client retries whatever may pass, so its timeout means that no broker could take the record.
-            _ => match self.complaints.0.lock().as_ref() {
+            | Some(Code::PolicyViolation | Code::TopicAuthorizationFailed) => Failure::rejected(cause),
+            // The client retries transient errors, so its timeout means that no broker could accept the record.
+            _ => match self.last_error.0.lock().as_ref() {
                 Some(why) => Failure::down(format!("{cause}: {why}")),
-                None => Failure::outage(cause),
+                None => Failure::unavailable(cause),
             },
         }
     }
@@ -278,8 +270,8 @@ fn is_too_large(error: &KafkaError) -> bool {
 
 #[async_trait]
 impl Sink for Kafka {
-    /// A broker can refuse one record and take the next, so a key's next event waits for the answer.
-    /// The client itself batches the records of different keys.
+    /// A broker can reject one record and accept the next, so a key's next event must wait for the response. The client
+    /// itself batches the records of different keys.
     fn capacity(&self) -> Capacity {
         Capacity { concurrency: self.concurrency, batch: 1 }
     }

@@ -1,4 +1,4 @@
-//! One line of JSON for each event, to a file or to standard output.
+//! The file and stdout sinks, which write one line of JSON for each event.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -16,7 +16,7 @@ use crate::event::{Event, Format};
 const LINES_PER_SYNC: usize = 8192;
 
 pub struct Lines {
-    /// `None` is standard output. Locked for the length of a write, which can outlast its timeout.
+    /// `None` means standard output. The lock is held for a whole write, which can continue after its timeout.
     path: Arc<Mutex<Option<PathBuf>>>,
     format: Format,
     timeout: Duration,
@@ -93,7 +93,7 @@ fn append(path: &Path, text: &str) -> io::Result<()> {
     let mut file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
     // Another sink or process may share the file.
     file.lock()?;
-    let length = end_last_line(&mut file)?;
+    let length = repair_last_line(&mut file)?;
     file.write_all(text.as_bytes())?;
     file.sync_data()?;
     if length == 0 && cfg!(unix) {
@@ -102,9 +102,9 @@ fn append(path: &Path, text: &str) -> io::Result<()> {
     Ok(())
 }
 
-/// Removes the part of an event that a crash or a full disk left, which was never accepted and will
-/// come again. Any other unfinished line is kept. Gives the length before that line.
-fn end_last_line(file: &mut File) -> io::Result<u64> {
+/// Makes the file end with a complete line. A partial event, left by a crash or a full disk, is removed: it was never
+/// acknowledged and will be sent again. Any other partial line gets a newline. Returns the length before that line.
+fn repair_last_line(file: &mut File) -> io::Result<u64> {
     let length = file.metadata()?.len();
     let mut start = length;
     let mut step = 1;
@@ -116,14 +116,14 @@ fn end_last_line(file: &mut File) -> io::Result<u64> {
         file.read_to_end(&mut tail)?;
     }
     let line = tail.rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
-    let whole = length - line.len() as u64;
-    let is_cut_short = serde_json::from_slice::<serde::de::IgnoredAny>(line).is_err_and(|error| error.is_eof());
-    if line.starts_with(b"{") && is_cut_short {
-        file.set_len(whole)?;
+    let line_start = length - line.len() as u64;
+    let is_truncated = serde_json::from_slice::<serde::de::IgnoredAny>(line).is_err_and(|error| error.is_eof());
+    if line.starts_with(b"{") && is_truncated {
+        file.set_len(line_start)?;
     } else if !line.is_empty() {
         file.write_all(b"\n")?;
     }
-    Ok(whole)
+    Ok(line_start)
 }
 
 #[cfg(test)]

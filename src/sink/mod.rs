@@ -1,6 +1,6 @@
-//! Where events go. A sink sends them and classifies what failed. It never retries, since `delivery` does.
+//! The destinations of events. A sink sends requests and classifies their failures. Retrying is left to `delivery`.
 //!
-//! Each kind of sink is one file, which also reads its own keys of `[sinks.NAME]`, and one line of `KINDS`.
+//! Each kind of sink has one entry in `KINDS`, and a file that also parses its own keys of `[sinks.NAME]`.
 
 #[cfg(feature = "kafka")]
 mod kafka;
@@ -41,16 +41,16 @@ pub const KINDS: &[SinkKind<Builder>] = &[
 #[async_trait]
 pub trait Sink: Send + Sync {
     fn capacity(&self) -> Capacity;
-    /// Sends one request. A key's events come in their order, and none may take effect unless those before it have.
+    /// Sends one request. A key's events are in order, and none may take effect unless the earlier ones have.
     async fn send(&self, events: Vec<Arc<Event>>) -> Outcome;
-    /// Returns whether it has read files, such as credentials, that may change while its keys do not. A reload then
-    /// restarts it.
+    /// Returns whether the sink uses files, such as credentials, that can change while its configuration stays the
+    /// same. A reload always restarts such a sink.
     fn reads_files(&self) -> bool {
         false
     }
 }
 
-/// Makes the sink once the rules are known. It opens nothing yet, so that `check` can call it.
+/// Creates the sink once the rules are known. It opens no connection, so that the `check` command can call it.
 pub type Builder = Box<dyn FnOnce(BuildContext) -> Option<Arc<dyn Sink>>>;
 
 pub struct BuildContext<'a> {
@@ -64,11 +64,11 @@ fn builder<S: Sink + 'static>(build: impl FnOnce(BuildContext) -> Option<S> + 's
     Some(Box::new(|context| Some(Arc::new(build(context)?))))
 }
 
-/// What became of the events of one request.
+/// The result of one request.
 pub enum Outcome {
-    /// The receiver has accepted all of them, or none.
+    /// One result for all events of the request.
     All(Result<(), Failure>),
-    /// The receiver has answered for each event, in the order of the request.
+    /// One result for each event, in the order of the request.
     Each(Vec<Result<(), Failure>>),
 }
 
@@ -80,8 +80,7 @@ impl Outcome {
         }
     }
 
-    /// How many of the request's `count` events were accepted.
-    pub fn accepted(&self, count: usize) -> usize {
+    pub fn accepted_count(&self, count: usize) -> usize {
         match self {
             Self::All(result) => result.as_ref().map_or(0, |()| count),
             Self::Each(results) => results.iter().flatten().count(),
@@ -91,59 +90,67 @@ impl Outcome {
 
 #[derive(Clone, Copy)]
 pub struct Capacity {
-    /// Requests in flight.
+    /// The maximum number of requests in flight.
     pub concurrency: usize,
-    /// Events in one request.
+    /// The maximum number of events in one request.
     pub batch: usize,
 }
 
 #[derive(Debug)]
 pub struct Failure {
     pub kind: FailureKind,
-    /// Logged and stored, so it holds nothing of the payload, the answer's body or the URL.
+    /// Logged and stored, so it must not contain the payload, the response body or the URL.
     pub cause: String,
     pub retry_after: Option<Duration>,
-    /// It would have met any event, where a missing topic, say, meets only some.
-    pub is_of_whole_sink: bool,
+    /// Whether any event would have failed. A missing topic, for example, affects only some events.
+    pub is_sink_wide: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureKind {
-    /// The event may be at fault.
-    Refused,
+    /// The receiver answered with an error that the event may have caused.
+    Rejected,
     /// The sink is down or overloaded.
-    Outage,
-    /// The connection broke before an answer, which the sink or the event may have caused.
+    Unavailable,
+    /// The connection broke before a response arrived. Either the sink or the event may be the cause.
     Reset,
-    /// No complete answer came in time, which likewise either may have caused.
+    /// No complete response arrived in time. Either the sink or the event may be the cause.
     Timeout,
     /// No attempt at this event can succeed.
     Permanent,
 }
 
 impl Failure {
-    pub fn refused(cause: impl Into<String>) -> Self {
-        Self { kind: FailureKind::Refused, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
+    fn new(kind: FailureKind, cause: impl Into<String>) -> Self {
+        Self { kind, cause: cause.into(), retry_after: None, is_sink_wide: false }
+    }
+
+    pub fn is_rejection(&self) -> bool {
+        matches!(self.kind, FailureKind::Rejected | FailureKind::Permanent)
+    }
+
+    pub fn rejected(cause: impl Into<String>) -> Self {
+        Self::new(FailureKind::Rejected, cause)
     }
 
     pub fn permanent(cause: impl Into<String>) -> Self {
-        Self { kind: FailureKind::Permanent, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
+        Self::new(FailureKind::Permanent, cause)
     }
 
     pub fn reset(cause: impl Into<String>) -> Self {
-        Self { kind: FailureKind::Reset, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
+        Self::new(FailureKind::Reset, cause)
     }
 
     pub fn timeout() -> Self {
-        Self { kind: FailureKind::Timeout, cause: "timed out".into(), retry_after: None, is_of_whole_sink: false }
+        Self::new(FailureKind::Timeout, "timed out")
     }
 
-    /// An outage of the whole sink.
+    /// The sink is unavailable for all events.
     pub fn down(cause: impl Into<String>) -> Self {
-        Self { is_of_whole_sink: true, ..Self::outage(cause) }
+        Self { is_sink_wide: true, ..Self::unavailable(cause) }
     }
 
-    pub fn outage(cause: impl Into<String>) -> Self {
-        Self { kind: FailureKind::Outage, cause: cause.into(), retry_after: None, is_of_whole_sink: false }
+    pub fn unavailable(cause: impl Into<String>) -> Self {
+        Self::new(FailureKind::Unavailable, cause)
     }
 }

@@ -1,4 +1,4 @@
-//! One message for each event, to JetStream or to core NATS.
+//! The NATS sink, which publishes one message for each event to JetStream or to core NATS.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -26,18 +26,18 @@ use crate::event::{Event, Format};
 use crate::problem::{Problems, Spanned};
 use crate::rules::{Rules, Setting};
 
-/// A server drops a connection whose control line passes 4,096 bytes.
-const LONGEST_SUBJECT: usize = 3900;
+/// A server drops a connection whose control line exceeds 4,096 bytes.
+const MAX_SUBJECT_LENGTH: usize = 3900;
 const TOO_LARGE: &str = "the event is larger than the NATS server or its stream takes";
 const FORBIDDEN: &str = "the NATS user may not publish to the event's subject";
-/// How long the first message on a subject of core NATS waits for a refusal.
-const OBJECTION_TIME: Duration = Duration::from_millis(500);
-const REMEMBERED_SUBJECTS: usize = 10_000;
+/// Core NATS has no acknowledgements, so the first message on a subject waits this long for a permission error.
+const ERROR_WAIT: Duration = Duration::from_millis(500);
+const MAX_CACHED_SUBJECTS: usize = 10_000;
 const CONTENT_TYPE: HeaderName = HeaderName::from_static("Content-Type");
 const NO_STREAM: &str = "no JetStream stream takes the event's subject";
 
 struct NatsConfig {
-    /// Each may list several servers, and hold a password or a token.
+    /// Each URL may list several servers, and may contain a password or a token.
     urls: Vec<Spanned<SecretString>>,
     credentials: Option<Spanned<PathBuf>>,
     stream: Option<String>,
@@ -67,27 +67,27 @@ pub fn read_keys(section: &mut Section, directory: &Path) -> Option<Builder> {
 struct Nats {
     servers: Vec<ServerAddr>,
     options: ConnectOptions,
-    /// To be created if it is missing.
+    /// The stream to create if it is missing.
     stream: Option<stream::Config>,
     is_jetstream: bool,
     has_credentials_file: bool,
     format: Format,
     timeout: Duration,
     concurrency: usize,
-    /// Made on demand. The client's own reconnecting would keep every unanswered request.
+    /// Opened on demand and replaced when broken. The client's own reconnect would keep every unanswered request.
     connection: RwLock<Option<Arc<Connection>>>,
 }
 
 struct Connection {
     client: Client,
     jetstream: jetstream::Context,
-    /// The server's `-ERR` lines, which answer no request.
-    complaints: broadcast::Sender<String>,
-    /// Subjects on which a message of core NATS has drawn none, or that a stream is known to take.
+    /// The server's `-ERR` lines, which are not tied to a request.
+    errors: broadcast::Sender<String>,
+    /// Subjects that a core NATS message has used without a permission error, or that a stream is known to capture.
     permitted: Mutex<HashSet<String>>,
 }
 
-/// The type with what NATS forbids in a subject replaced.
+/// Returns the event type, with the characters that NATS forbids in a subject replaced.
 fn subject(event_type: &str) -> String {
     let is_forbidden =
         |character: char| character.is_whitespace() || character.is_control() || "*>".contains(character);
@@ -100,7 +100,7 @@ fn subject(event_type: &str) -> String {
     Vec::from_iter(event_type.split('.').map(token)).join(".")
 }
 
-/// A stream's subjects may not overlap.
+/// Returns the subjects for the sink's stream. NATS does not allow them to overlap.
 fn subjects(type_prefix: &str, rules: &Rules) -> Vec<String> {
     let prefix = format!("{}.", subject(type_prefix));
     let mut subjects = vec![format!("{prefix}>")];
@@ -122,11 +122,11 @@ fn options(config: &NatsConfig, servers: &[ServerAddr], problems: &mut Problems)
         None => ConnectOptions::new(),
     };
     let Some(path) = &config.credentials else { return Some(options) };
-    let refuse = |error: std::io::Error| {
+    let report = |error: std::io::Error| {
         let message = format!("cannot use this as a credentials file: {}", error.kind());
         problems.error(path.span, message, "`credentials` names a .creds file, relative to this one");
     };
-    std::fs::read_to_string(&path.value).and_then(|text| options.credentials(&text)).map_err(refuse).ok()
+    std::fs::read_to_string(&path.value).and_then(|text| options.credentials(&text)).map_err(report).ok()
 }
 
 impl Nats {
@@ -136,20 +136,14 @@ impl Nats {
             |url: &str| url.trim().parse().ok().filter(|it: &ServerAddr| !it.is_websocket() && !it.host().is_empty());
         let Some(servers) = urls.map(server).collect::<Option<Vec<_>>>().filter(|servers| !servers.is_empty()) else {
             let span = config.urls.first().map_or(sink.span, |url| url.span);
-            problems.error(
-                span,
-                "`url` is not a NATS URL",
-                "begin it with nats:// or tls://, and percent-encode a password",
-            );
+            let hint = "begin it with nats:// or tls://, and percent-encode a password";
+            problems.error(span, "`url` is not a NATS URL", hint);
             return None;
         };
         let logins = HashSet::<_>::from_iter(servers.iter().filter_map(|it| Some((it.username()?, it.password()))));
         if logins.len() > 1 {
-            problems.error(
-                config.urls[0].span,
-                "the servers in `url` have different logins",
-                "one is used for all: give it once",
-            );
+            let hint = "one is used for all: give it once";
+            problems.error(config.urls[0].span, "the servers in `url` have different logins", hint);
         }
         let stream = |name| stream::Config { name, subjects: subjects(type_prefix, rules), ..Default::default() };
         Some(Self {
@@ -170,7 +164,7 @@ impl Nats {
 
     async fn connection(&self) -> Result<Arc<Connection>, Failure> {
         let current = self.connection.read().await.clone();
-        match current.filter(|it| it.is_unbroken()) {
+        match current.filter(|it| it.is_intact()) {
             Some(connection) => Ok(connection),
             None => Box::pin(self.connect()).await,
         }
@@ -178,31 +172,31 @@ impl Nats {
 
     async fn connect(&self) -> Result<Arc<Connection>, Failure> {
         let mut current = self.connection.write().await;
-        if let Some(connection) = current.take().filter(|it| it.is_unbroken()) {
+        if let Some(connection) = current.take().filter(|it| it.is_intact()) {
             return Ok(current.insert(connection).clone());
         }
-        let complaints = broadcast::Sender::new(2 * self.concurrency);
-        let told = complaints.clone();
-        let tell = move |event| {
+        let errors = broadcast::Sender::new(2 * self.concurrency);
+        let sender = errors.clone();
+        let forward_error = move |event| {
             if let async_nats::Event::ServerError(error) = event {
-                _ = told.send(error.to_string().to_lowercase());
+                _ = sender.send(error.to_string().to_lowercase());
             }
             std::future::ready(())
         };
-        let connecting = self.options.clone().event_callback(tell).connect(&self.servers[..]);
+        let connecting = self.options.clone().event_callback(forward_error).connect(&self.servers[..]);
         let client = connecting.await.map_err(|error| Failure::down(format!("cannot connect: {error}")))?;
         let mut jetstream = jetstream::new(client.clone());
         jetstream.set_timeout(self.timeout);
         if let Some(stream) = &self.stream {
             let created = jetstream.get_or_create_stream(stream.clone()).await;
-            created.map_err(|error| Failure::outage(format!("cannot create the stream: {error}")))?;
+            created.map_err(|error| Failure::unavailable(format!("cannot create the stream: {error}")))?;
         }
-        Ok(current.insert(Arc::new(Connection { client, jetstream, complaints, permitted: Mutex::default() })).clone())
+        Ok(current.insert(Arc::new(Connection { client, jetstream, errors, permitted: Mutex::default() })).clone())
     }
 
     async fn publish(&self, connection: &Connection, event: &Event) -> Result<(), Failure> {
         let subject = subject(&event.event_type);
-        if subject.len() > LONGEST_SUBJECT {
+        if subject.len() > MAX_SUBJECT_LENGTH {
             return Err(Failure::permanent("the event's type is too long for a subject"));
         }
         let id =
@@ -210,89 +204,91 @@ impl Nats {
         let mut headers = HeaderMap::new();
         headers.insert(header::NATS_MESSAGE_ID, id);
         headers.insert(CONTENT_TYPE, self.format.content_type(false));
-        event.headers().for_each(|(name, value)| headers.insert(name, value));
+        for (name, value) in event.headers() {
+            headers.insert(name, value);
+        }
         if let Some(stream) = self.stream.as_ref().filter(|_| event.relayed.is_some()) {
-            Box::pin(connection.make_room_for(&subject, &stream.name)).await?;
+            Box::pin(connection.ensure_subject(&subject, &stream.name)).await?;
         }
         let body = self.format.encode(event).into();
-        let refusal = connection.refusal_of(event);
+        let forbidden = connection.permission_error(event);
         let accepted = async {
             if self.is_jetstream {
-                // The sink's own timeout is running.
+                // The sink's timeout in `send` already covers this request.
                 let request = Request::new().headers(headers).payload(body).timeout(None);
-                return judge(connection.client.send_request(subject, request).await);
+                return check_response(connection.client.send_request(subject, request).await);
             }
             Box::pin(connection.publish_to_core(subject, headers, body)).await
         };
         tokio::select! {
             biased;
-            () = refusal => Err(Failure::outage(FORBIDDEN)),
+            () = forbidden => Err(Failure::unavailable(FORBIDDEN)),
             outcome = accepted => outcome,
         }
     }
 }
 
 impl Connection {
-    /// Ends once the server says, after this call, that the event's subject is forbidden.
-    fn refusal_of(&self, event: &Event) -> impl Future<Output = ()> {
-        let mut complaints = self.complaints.subscribe();
+    /// Completes when the server reports, after this call, that publishing to the event's subject is forbidden.
+    fn permission_error(&self, event: &Event) -> impl Future<Output = ()> {
+        let mut errors = self.errors.subscribe();
         let quoted = || format!("\"{}\"", subject(&event.event_type).to_lowercase());
-        // With so many complaints that some were dropped, this subject's may be among them.
-        async move { while complaints.recv().await.is_ok_and(|complaint| !complaint.contains(&quoted())) {} }
+        // Also complete if the channel overflowed, since this subject's error may be among the lost ones.
+        async move { while errors.recv().await.is_ok_and(|error| !error.contains(&quoted())) {} }
     }
 
-    /// The types of relayed events are not known ahead, so the sink's own stream gains them as they come.
-    async fn make_room_for(&self, subject: &str, stream: &str) -> Result<(), Failure> {
+    /// Adds the subject to the sink's stream unless a stream captures it. Relayed event types are not known in advance.
+    async fn ensure_subject(&self, subject: &str, stream: &str) -> Result<(), Failure> {
         let mut permitted = self.permitted.lock().await;
         if !permitted.contains(subject) && self.jetstream.stream_by_subject(subject).await.is_err() {
-            let mut config = self.manage("INFO", stream, &()).await?;
+            let mut config = self.stream_api("INFO", stream, &()).await?;
             config.subjects.push(subject.to_owned());
-            self.manage("UPDATE", stream, &config).await?;
+            self.stream_api("UPDATE", stream, &config).await?;
         }
-        if permitted.len() < REMEMBERED_SUBJECTS {
+        if permitted.len() < MAX_CACHED_SUBJECTS {
             permitted.insert(subject.to_owned());
         }
         Ok(())
     }
 
-    async fn manage(&self, action: &str, stream: &str, body: &impl Serialize) -> Result<StreamSettings, Failure> {
+    async fn stream_api(&self, action: &str, stream: &str, body: &impl Serialize) -> Result<StreamSettings, Failure> {
         #[derive(Deserialize)]
         struct Info {
             config: StreamSettings,
         }
 
-        let why = match self.jetstream.request(format!("STREAM.{action}.{stream}"), body).await {
+        let reason = match self.jetstream.request(format!("STREAM.{action}.{stream}"), body).await {
             Ok(Response::Ok(Info { config })) => return Ok(config),
             Ok(Response::Err { error }) => error.to_string(),
             Err(error) => error.to_string(),
         };
-        Err(Failure::outage(format!("cannot add the event's subject to the stream: {why}")))
+        Err(Failure::unavailable(format!("cannot add the event's subject to the stream: {reason}")))
     }
 
     async fn publish_to_core(&self, subject: String, headers: HeaderMap, body: Bytes) -> Result<(), Failure> {
-        let broke = || Failure::down("the connection broke");
+        let broken = || Failure::down("the connection broke");
         self.client.publish_with_headers(subject.clone(), headers, body).await.map_err(|error| match error.kind() {
             PublishErrorKind::MaxPayloadExceeded => Failure::permanent(TOO_LARGE),
-            _ => broke(),
+            _ => broken(),
         })?;
-        self.client.flush().await.map_err(|_| broke())?;
+        self.client.flush().await.map_err(|_| broken())?;
         if !self.permitted.lock().await.contains(&subject) {
-            tokio::time::sleep(OBJECTION_TIME.min(self.client.timeout().unwrap_or(OBJECTION_TIME))).await;
+            tokio::time::sleep(ERROR_WAIT.min(self.client.timeout().unwrap_or(ERROR_WAIT))).await;
             let mut permitted = self.permitted.lock().await;
-            if permitted.len() < REMEMBERED_SUBJECTS {
+            if permitted.len() < MAX_CACHED_SUBJECTS {
                 permitted.insert(subject);
             }
         }
-        self.is_unbroken().then_some(()).ok_or_else(broke)
+        self.is_intact().then_some(()).ok_or_else(broken)
     }
 
-    fn is_unbroken(&self) -> bool {
+    fn is_intact(&self) -> bool {
         self.client.connection_state() != State::Disconnected
             && self.client.statistics().connects.load(Ordering::Relaxed) <= 1
     }
 }
 
-/// The client's own type would drop the settings that are newer than it, and an update would reset those.
+/// A stream's configuration. The client's own type drops settings that it does not know, so an update would reset them.
 #[derive(Deserialize, Serialize)]
 struct StreamSettings {
     #[serde(default)]
@@ -301,43 +297,45 @@ struct StreamSettings {
     others: serde_json::Map<String, serde_json::Value>,
 }
 
-/// Of JetStream's answer to a message. The client's own type for it takes several times as long to parse.
+/// The fields of JetStream's publish response that matter here. The client's own type is several times slower to parse.
 #[derive(Deserialize)]
 struct Acknowledgement {
     error: Option<jetstream::Error>,
     seq: Option<u64>,
 }
 
-fn judge(answer: Result<Message, RequestError>) -> Result<(), Failure> {
+fn check_response(answer: Result<Message, RequestError>) -> Result<(), Failure> {
     let answer = answer.map_err(|error| match error.kind() {
         RequestErrorKind::MaxPayloadExceeded => Failure::permanent(TOO_LARGE),
-        RequestErrorKind::NoResponders => Failure::outage(NO_STREAM),
-        kind => Failure::outage(format!("no acknowledgement: {kind}")),
+        RequestErrorKind::NoResponders => Failure::unavailable(NO_STREAM),
+        kind => Failure::unavailable(format!("no acknowledgement: {kind}")),
     })?;
-    judge_acknowledgement(&answer.payload)
+    check_acknowledgement(&answer.payload)
 }
 
-fn judge_acknowledgement(answer: &[u8]) -> Result<(), Failure> {
-    let passing = [ErrorCode::ACCOUNT_RESOURCES_EXCEEDED, ErrorCode::STREAM_DUPLICATE_MESSAGE_CONFLICT];
+fn check_acknowledgement(answer: &[u8]) -> Result<(), Failure> {
+    let transient = [ErrorCode::ACCOUNT_RESOURCES_EXCEEDED, ErrorCode::STREAM_DUPLICATE_MESSAGE_CONFLICT];
     let too_large = [ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM, ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM];
     match serde_json::from_slice(answer) {
-        // A replicated stream notes an id before it stores the message, which may yet fail.
-        Ok(Acknowledgement { error: None, seq: Some(0) }) => Err(Failure::outage("JetStream has not stored it yet")),
+        // A replicated stream registers a message id before it stores the message, and storing may still fail.
+        Ok(Acknowledgement { error: None, seq: Some(0) }) => {
+            Err(Failure::unavailable("JetStream has not stored it yet"))
+        }
         Ok(Acknowledgement { error: None, seq: Some(_) }) => Ok(()),
         Ok(Acknowledgement { error: Some(error), .. }) => Err(match error.code() {
             _ if too_large.contains(&error.error_code()) => Failure::permanent(TOO_LARGE),
-            code if matches!(code, 429 | 503) || passing.contains(&error.error_code()) => {
-                Failure::outage(format!("JetStream: {error}"))
+            code if matches!(code, 429 | 503) || transient.contains(&error.error_code()) => {
+                Failure::unavailable(format!("JetStream: {error}"))
             }
-            _ => Failure::refused(format!("JetStream: {error}")),
+            _ => Failure::rejected(format!("JetStream: {error}")),
         }),
-        _ => Err(Failure::outage("no acknowledgement: something other than JetStream answered")),
+        _ => Err(Failure::unavailable("no acknowledgement: something other than JetStream answered")),
     }
 }
 
 #[async_trait]
 impl Sink for Nats {
-    /// A stream can refuse one message and take the next, so a key's next event waits for the answer.
+    /// A stream can reject one message and accept the next, so a key's next event must wait for the response.
     fn capacity(&self) -> Capacity {
         Capacity { concurrency: self.concurrency, batch: 1 }
     }
@@ -351,16 +349,16 @@ impl Sink for Nats {
             }
             Ok(())
         };
-        // A broker that says nothing is down, or has lost its quorum: no event can cause that.
+        // A broker that does not respond is down or has lost its quorum. No event can cause that.
         let outcome =
             tokio::time::timeout(self.timeout, exchange).await.unwrap_or_else(|_| Err(Failure::down("timed out")));
         if let (Err(failure), Some(used)) = (&outcome, used)
-            && failure.kind == FailureKind::Outage
+            && failure.kind == FailureKind::Unavailable
             && failure.cause != FORBIDDEN
             && (failure.cause != NO_STREAM || self.stream.is_some())
             && let Ok(mut current) = self.connection.try_write()
         {
-            // The next one may reach another server, and makes the stream again if it has gone.
+            // A new connection may reach another server, and recreates the stream if it was deleted.
             current.take_if(|current| Arc::ptr_eq(current, &used));
         }
         Outcome::All(outcome)
@@ -384,12 +382,12 @@ mod tests {
     fn only_a_stored_message_is_accepted_and_only_its_own_fault_costs_an_attempt() {
         for (answer, expected) in [
             (r#"{"stream":"A","seq":7,"duplicate":true}"#, None),
-            (r#"{"stream":"A","seq":0,"duplicate":true}"#, Some(FailureKind::Outage)),
-            (r#"{"error":{"code":409,"err_code":10158},"seq":0}"#, Some(FailureKind::Outage)),
-            (r#"{"error":{"code":400,"err_code":10002},"seq":0}"#, Some(FailureKind::Outage)),
-            (r#"{"error":{"code":400,"err_code":10109},"seq":0}"#, Some(FailureKind::Refused)),
+            (r#"{"stream":"A","seq":0,"duplicate":true}"#, Some(FailureKind::Unavailable)),
+            (r#"{"error":{"code":409,"err_code":10158},"seq":0}"#, Some(FailureKind::Unavailable)),
+            (r#"{"error":{"code":400,"err_code":10002},"seq":0}"#, Some(FailureKind::Unavailable)),
+            (r#"{"error":{"code":400,"err_code":10109},"seq":0}"#, Some(FailureKind::Rejected)),
         ] {
-            assert_eq!(judge_acknowledgement(answer.as_bytes()).err().map(|it| it.kind), expected, "{answer}");
+            assert_eq!(check_acknowledgement(answer.as_bytes()).err().map(|it| it.kind), expected, "{answer}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Signs a webhook's body with every secret, so that secrets rotate without downtime.
+//! Signs a webhook's body once with each secret, so that secrets can be rotated without downtime.
 
 use aws_lc_rs::hmac;
 use base64::Engine;
@@ -35,13 +35,15 @@ impl Signer {
         Self { scheme, keys: secrets.iter().filter_map(key).collect() }
     }
 
-    /// A header's name and value.
+    /// Returns the name and value of the signature header, or `None` if signing is off.
     pub fn sign(&self, id: &str, timestamp: &str, body: &str) -> Option<(&'static str, String)> {
-        let tags = |parts: &[&str], spell: fn(hmac::Tag) -> String| {
+        let tags = |parts: &[&str], encode: fn(hmac::Tag) -> String| {
             let tag = |key| {
                 let mut context = hmac::Context::with_key(key);
-                parts.iter().for_each(|part| context.update(part.as_bytes()));
-                spell(context.sign())
+                for part in parts {
+                    context.update(part.as_bytes());
+                }
+                encode(context.sign())
             };
             self.keys.iter().map(tag).collect::<Vec<_>>()
         };

@@ -1,4 +1,4 @@
-//! One signed POST for each event or batch.
+//! The webhook sink, which sends one signed HTTP POST for each event or batch.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::value::json::write_list;
 
 struct WebhookConfig {
     url: Url,
-    /// `None` leaves the choice to the rules' `webhook-secret`.
+    /// `None` means that the rules' `webhook-secret` is used.
     secrets: Option<Vec<Spanned<SecretString>>>,
     signature: Signature,
     headers: HeaderMap,
@@ -46,7 +46,7 @@ pub fn read_keys(section: &mut Section, _: &Path) -> Option<Builder> {
     builder(move |context| Webhook::new(&config, context))
 }
 
-const OWN_HEADERS: [&str; 8] = [
+const RESERVED_HEADERS: [&str; 8] = [
     "content-length",
     "content-type",
     "idempotency-key",
@@ -62,7 +62,7 @@ fn headers(section: &mut Section) -> HeaderMap {
     for key in section.keys() {
         let Some(text) = section.secret(key.value) else { continue };
         match (HeaderName::try_from(key.value), HeaderValue::try_from(text.value.expose_secret())) {
-            (Ok(name), _) if OWN_HEADERS.contains(&name.as_str()) => {
+            (Ok(name), _) if RESERVED_HEADERS.contains(&name.as_str()) => {
                 section.problems.error(key.span, format!("the header `{name}` is set by Afterword"), "remove it");
             }
             (Ok(name), Ok(mut value)) => {
@@ -96,11 +96,8 @@ impl Webhook {
             problems.error(sink.span, format!("the webhook `{}` has no secret to sign with", sink.name), hint);
         }
         let client = http_client::build(&config.url, sink.timeout).inspect_err(|error| {
-            problems.error(
-                sink.span,
-                format!("no HTTPS client: {}", error_chain(error)),
-                "install the system's root certificates",
-            );
+            let hint = "install the system's root certificates";
+            problems.error(sink.span, format!("no HTTPS client: {}", error_chain(error)), hint);
         });
         Some(Self {
             signer: Signer::new(config.signature, secrets, problems),
@@ -119,10 +116,10 @@ impl Webhook {
         let timestamp = jiff::Timestamp::now().as_second().to_string();
         let mut request = self.client.post(self.url.clone());
         if self.batch.is_none() {
-            let passed_on = events.iter().flat_map(|event| event.headers());
-            request = passed_on.fold(request, |request, (name, value)| request.header(name, value.as_bytes()));
+            let event_headers = events.iter().flat_map(|event| event.headers());
+            request = event_headers.fold(request, |request, (name, value)| request.header(name, value.as_bytes()));
         }
-        // The sink's own replace those of the same name.
+        // The sink's configured headers replace event headers of the same name.
         request = request.headers(self.headers.clone());
         if let Some((name, signature)) = self.signer.sign(&id, &timestamp, &body) {
             request = request.header(name, signature);
@@ -132,34 +129,36 @@ impl Webhook {
             .header("idempotency-key", &id)
             .header("webhook-id", id)
             .header("webhook-timestamp", timestamp);
-        let mut response = request.body(body).send().await.map_err(unanswered)?;
-        let verdict = judge(&response);
-        // Read to its end so that the connection can be used again, and dropped unseen.
+        let mut response = request.body(body).send().await.map_err(transport_failure)?;
+        let result = check_status(&response);
+        // Read and discard the response body, so that the connection can be reused.
         let read = async {
             while response.chunk().await?.is_some() {}
             Ok(())
         };
-        verdict.and(read.await.map_err(unanswered))
+        result.and(read.await.map_err(transport_failure))
     }
 
     fn body(&self, events: &[Arc<Event>]) -> String {
         let mut body = String::with_capacity(events.iter().map(|event| Format::capacity_for(event)).sum());
-        match self.batch {
-            Some(_) => write_list(&mut body, events, |out, event| self.format.write(event, out)),
-            None => events.iter().for_each(|event| self.format.write(event, &mut body)),
+        match events {
+            [only] if self.batch.is_none() => self.format.write(only, &mut body),
+            _ => write_list(&mut body, events, |out, event| self.format.write(event, out)),
         }
         body
     }
 }
 
-/// The same for the same events, and for no others: a receiver that drops a message whose id it has
-/// seen must not lose part of a batch that was put together differently.
+/// Returns an id that is equal only for the same list of events. A receiver that deduplicates by id must not lose
+/// events when a retry batches them differently.
 fn message_id(events: &[Arc<Event>]) -> String {
     if let [only] = events {
         return only.message_id();
     }
     let mut hash = digest::Context::new(&digest::SHA256);
-    events.iter().for_each(|event| hash.update(format!("{},", event.message_id()).as_bytes()));
+    for event in events {
+        hash.update(format!("{},", event.message_id()).as_bytes());
+    }
     format!("batch-{}", hex::encode(&hash.finish().as_ref()[..16]))
 }
 
@@ -174,7 +173,7 @@ impl Sink for Webhook {
     }
 }
 
-fn unanswered(error: reqwest::Error) -> Failure {
+fn transport_failure(error: reqwest::Error) -> Failure {
     if error.is_connect() {
         Failure::down(error_chain(&error.without_url()))
     } else if error.is_timeout() {
@@ -184,13 +183,13 @@ fn unanswered(error: reqwest::Error) -> Failure {
     }
 }
 
-fn judge(response: &Response) -> Result<(), Failure> {
+fn check_status(response: &Response) -> Result<(), Failure> {
     let status = response.status();
     let failure = match status.as_u16() {
         200..300 => return Ok(()),
-        300..400 => Failure::refused(format!("HTTP {status}, and redirects are not followed")),
+        300..400 => Failure::rejected(format!("HTTP {status}, and redirects are not followed")),
         408 | 429 | 502..=504 => Failure::down(format!("HTTP {status}")),
-        _ => Failure::refused(format!("HTTP {status}")),
+        _ => Failure::rejected(format!("HTTP {status}")),
     };
     let retry_after = response.headers().get(RETRY_AFTER).and_then(|value| {
         let text = value.to_str().ok()?;

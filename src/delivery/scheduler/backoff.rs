@@ -1,4 +1,4 @@
-//! How long to wait after a failure.
+//! Computes the delays before retries and circuit breaker probes: exponential backoff with jitter.
 
 use std::time::Duration;
 
@@ -6,10 +6,11 @@ use crate::config::Retries;
 use crate::delivery::clock::millis;
 use crate::store::Millis;
 
-/// Probes stop spreading out at this many doublings, so that a sink is missed soon after it is back.
+/// The delay between probes doubles at most this many times, so that a sink's recovery is noticed soon.
 const PROBE_DOUBLINGS: u32 = 3;
-pub const FIRST_TRIES_PER_FLOOR: u32 = 16;
-const SHORTEST_GAP: Millis = 25;
+/// How many fast probes are sent within the shortest retry delay (`floor`).
+pub const FAST_PROBES_PER_FLOOR: u32 = 16;
+const MIN_PROBE_DELAY: Millis = 25;
 
 pub struct Backoff {
     floor: Millis,
@@ -22,21 +23,21 @@ impl Backoff {
         Self { floor: millis(retries.floor), ceiling: millis(retries.ceiling), random: fastrand::Rng::with_seed(seed) }
     }
 
-    /// Half fixed and half random, and no shorter than the sink `asked`, up to the ceiling.
-    pub fn after(&mut self, failures: u32, asked: Option<Duration>) -> Millis {
-        let whole = self.floor.saturating_mul(2_i64.saturating_pow(failures.saturating_sub(1))).min(self.ceiling);
-        let jittered = whole - self.random.i64(0..=whole / 2);
-        jittered.max(asked.map_or(0, millis).min(self.ceiling))
+    /// Returns a delay that is half fixed and half random. The sink's `retry_after` is a minimum, up to the ceiling.
+    pub fn after(&mut self, failures: u32, retry_after: Option<Duration>) -> Millis {
+        let full = self.floor.saturating_mul(2_i64.saturating_pow(failures.saturating_sub(1))).min(self.ceiling);
+        let jittered = full - self.random.i64(0..=full / 2);
+        jittered.max(retry_after.map_or(0, millis).min(self.ceiling))
     }
 
-    pub fn before_probe(&mut self, failed_probes: u32, asked: Option<Duration>) -> Millis {
-        self.after(1 + failed_probes.min(PROBE_DOUBLINGS), asked)
+    pub fn before_probe(&mut self, failed_probes: u32, retry_after: Option<Duration>) -> Millis {
+        self.after(1 + failed_probes.min(PROBE_DOUBLINGS), retry_after)
     }
 
-    /// For events that have never been tried, at a sink that answers but refuses. Each may be the
-    /// first good one after a run of bad ones, so they go at a steady trickle.
-    pub fn before_first_try(&self) -> Millis {
-        (self.floor / Millis::from(FIRST_TRIES_PER_FLOOR)).max(SHORTEST_GAP)
+    /// Returns a short, constant delay for probing with untried events when the sink is up but rejects them. Any of
+    /// them may be the first good event after a run of bad ones.
+    pub fn before_fast_probe(&self) -> Millis {
+        (self.floor / Millis::from(FAST_PROBES_PER_FLOOR)).max(MIN_PROBE_DELAY)
     }
 }
 
@@ -44,11 +45,11 @@ impl Backoff {
 mod tests {
     use super::*;
 
-    fn range_of(failures: u32, asked: Option<Duration>) -> (Millis, Millis) {
+    fn range_of(failures: u32, retry_after: Option<Duration>) -> (Millis, Millis) {
         let retries =
             Retries { max_attempts: 5, floor: Duration::from_millis(10), ceiling: Duration::from_millis(100) };
         let mut backoff = Backoff::new(&retries, 1);
-        let delays: Vec<_> = (0..2000).map(|_| backoff.after(failures, asked)).collect();
+        let delays: Vec<_> = (0..2000).map(|_| backoff.after(failures, retry_after)).collect();
         (*delays.iter().min().unwrap(), *delays.iter().max().unwrap())
     }
 

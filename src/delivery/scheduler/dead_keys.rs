@@ -1,7 +1,8 @@
-//! The keys of one sink that may have dead letters. No I/O.
+//! Tracks which keys may have dead letters at one sink.
 //!
-//! Only an accepted event of such a key has anything to supersede, so the others cost no query. The set
-//! may hold too many keys, and never too few: a dead letter arises only where its shard is served.
+//! When the sink accepts an event, the earlier dead letters of its key are marked as superseded, so that a replay
+//! cannot overwrite newer data. This set saves that query for all other keys. It may contain too many keys but never
+//! too few, because only the scheduler that owns a shard creates dead letters in it.
 
 use std::sync::Arc;
 
@@ -10,20 +11,20 @@ use foldhash::{HashMap, HashSet};
 use crate::event::{Event, OrderKey, SupersededScope, Supersession, UncoveredFields};
 use crate::store::Millis;
 
-/// From this many on, every key is taken to have a dead letter.
-pub const MOST_KEYS: usize = 100_000;
-/// How soon keys whose dead letters have been replayed or discarded are forgotten.
+/// Once there are this many keys, every key is assumed to have a dead letter.
+pub const MAX_KEYS: usize = 100_000;
+/// How often the set is reloaded, to drop the keys whose dead letters were replayed or discarded.
 const REFRESH_INTERVAL: Millis = 60_000;
 
 #[derive(Default)]
 pub struct DeadKeys {
     keys: HashSet<OrderKey>,
-    /// `keys` has all of them.
+    /// Whether `keys` contains every key that has a dead letter.
     is_complete: bool,
     /// Shards have been gained since the last refresh began.
     is_stale: bool,
     refresh_at: Millis,
-    /// Spares each event from the log a hash.
+    /// Caches `Event::table_key` by table, which saves computing a hash for each event from the log.
     table_keys: HashMap<Arc<str>, OrderKey>,
 }
 
@@ -32,8 +33,8 @@ impl DeadKeys {
         (self.is_complete, self.is_stale) = (false, true);
     }
 
-    pub fn on_death(&mut self, key: OrderKey) {
-        if self.keys.len() < MOST_KEYS {
+    pub fn on_dead_letter(&mut self, key: OrderKey) {
+        if self.keys.len() < MAX_KEYS {
             self.keys.insert(key);
         } else {
             self.is_complete = false;
@@ -52,7 +53,7 @@ impl DeadKeys {
         self.is_stale || !self.is_empty() && now >= self.refresh_at
     }
 
-    /// Says whether the load that begins now is to fetch the keys.
+    /// Returns whether the load that is about to start should also fetch the keys with dead letters.
     pub fn begin_refresh(&mut self, now: Millis) -> bool {
         let is_due = self.is_refresh_due(now);
         self.is_stale = false;
@@ -62,17 +63,17 @@ impl DeadKeys {
         is_due
     }
 
-    /// `may_be_unrecorded` tells the keys whose deaths the load may not have seen.
+    /// Replaces the set with `stored`, but keeps the keys whose dead letters the load may not have seen.
     pub fn on_refreshed(&mut self, stored: Vec<OrderKey>, may_be_unrecorded: impl Fn(OrderKey) -> bool) {
-        // A full set has not taken the latest deaths. The next refresh sees those.
-        let was_full = self.keys.len() >= MOST_KEYS;
-        self.is_complete = !self.is_stale && !was_full && stored.len() < MOST_KEYS;
+        // A full set may have missed the latest dead letters. The next refresh finds them.
+        let was_full = self.keys.len() >= MAX_KEYS;
+        self.is_complete = !self.is_stale && !was_full && stored.len() < MAX_KEYS;
         self.keys.retain(|&key| may_be_unrecorded(key));
         self.keys.extend(stored);
         self.table_keys.clear();
     }
 
-    /// What is to be noted on dead letters now that the sink has accepted the event.
+    /// Returns what an accepted event supersedes: dead letters in its own scope, and its table's table-wide ones.
     pub fn supersessions(&mut self, event: &Event) -> [Option<Supersession>; 2] {
         if self.is_empty() {
             return [None, None];
@@ -83,11 +84,8 @@ impl DeadKeys {
             .get(&event.aggregate)
             .copied()
             .or_else(|| event.table_key().inspect(|&key| _ = self.table_keys.insert(event.aggregate.clone(), key)));
-        let over_table_wide = table_key.filter(|&key| key != event.key && self.may_have(key));
-        [
-            own,
-            over_table_wide
-                .map(|key| Supersession { event: event.id, scope: SupersededScope::Key(key, UncoveredFields::new()) }),
-        ]
+        let table_key = table_key.filter(|&key| key != event.key && self.may_have(key));
+        let scope = table_key.map(|key| SupersededScope::Key(key, UncoveredFields::new()));
+        [own, scope.map(|scope| Supersession { event: event.id, scope })]
     }
 }

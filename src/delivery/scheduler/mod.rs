@@ -1,20 +1,37 @@
-//! Decides what one sink is sent, and what is read and recorded for it. No I/O.
+//! The state machine that decides, for one sink, which events are sent, retried, parked or made dead letters.
 //!
-//! Each key has at most one request in flight. A key's unfinished events are either all parked in
-//! the database or none is, so their order holds whenever the process dies.
+//! A `Scheduler` does no I/O and reads no clock. Its caller asks it what to do next, does that, and reports the result
+//! to an `on_*` method. Events with the same key (`OrderKey`, usually one row) are delivered in order. The keys are
+//! divided into shards, and a scheduler handles only the shards that its caller assigns to it.
+//!
+//! # The cycle of a key
+//!
+//! 1. `fetching` *reads* new events from the source, and *loads* parked events: those that were stored in the database
+//!    to wait for this sink. Both go into the key's queue in `key_queues`, and the key joins a `ready_queue`.
+//! 2. `sending` puts ready keys into requests. `priority_slots` saves some concurrency for new events.
+//! 3. `outcomes` acknowledges the accepted events. After a failure it parks the key for a `backoff` delay, or makes the
+//!    event a dead letter. `attribution` decides whether a reset or a timeout counts against the event.
+//! 4. `pending_acks` collects these results until the caller *records* them, which means writes them to the database.
+//!
+//! `spilling` parks events to free memory, and `dead_keys` tracks which keys have dead letters.
+//!
+//! # Invariants
+//!
+//! - A key has at most one request in flight.
+//! - A key's unfinished events are either all parked or none is, so their order survives a crash.
+//! - At most one read, one load and one record are in progress at a time.
 
+mod attribution;
 mod backoff;
 mod dead_keys;
 mod fetching;
-mod outage;
+mod key_queues;
 mod outcomes;
 mod pending_acks;
-pub mod queue;
-mod reserve;
-mod resets;
+mod priority_slots;
+pub mod ready_queue;
 mod sending;
 mod spilling;
-mod window;
 
 use std::sync::Arc;
 
@@ -24,14 +41,14 @@ use crate::config::{OnOutage, Retries};
 use crate::event::{Event, OrderKey, Shards};
 use crate::sink::Capacity;
 use crate::store::{BatchLimit, DueQuery, Millis, Record};
+use attribution::Attribution;
 use backoff::Backoff;
 use dead_keys::DeadKeys;
-use outage::Outage;
+use key_queues::KeyQueues;
 use pending_acks::PendingAcks;
-use queue::Queue;
-use reserve::Reserve;
-use resets::Resets;
-use window::Window;
+use priority_slots::PrioritySlots;
+use ready_queue::ReadyQueue;
+use spilling::ParkingBudget;
 
 pub use pending_acks::ACKNOWLEDGE_AFTER;
 
@@ -40,7 +57,7 @@ pub struct Settings {
     pub capacity: Capacity,
     pub retries: Retries,
     pub on_outage: OnOutage,
-    /// The most that is read or recorded at once. Memory holds a fixed multiple of it.
+    /// The most that is read or recorded at once. The events in memory are limited to a fixed multiple of this.
     pub chunk: BatchLimit,
     /// Whether unread events wait in the journal, where they take far less disk than parked ones.
     pub has_journal: bool,
@@ -48,7 +65,6 @@ pub struct Settings {
 
 pub const CHUNK: BatchLimit = BatchLimit { events: 4096, bytes: 4 << 20 };
 
-/// Identifies a request.
 pub type Ticket = u64;
 
 pub enum Command {
@@ -56,7 +72,7 @@ pub enum Command {
     Load(DueQuery),
 }
 
-/// An event that failed, for the log.
+/// A failed attempt to deliver an event, for the caller to log.
 pub struct FailedAttempt {
     pub event: Arc<Event>,
     pub attempts: u32,
@@ -64,23 +80,24 @@ pub struct FailedAttempt {
     pub cause: String,
 }
 
-/// Each has its own breaker, so that keys which keep failing do not slow the first tries of others.
+/// Each kind has its own ready queue and circuit breaker, so that keys that keep failing do not slow down other keys.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Class {
-    FirstTry,
+enum TryKind {
+    First,
     Retry,
 }
 
 struct Request {
-    class: Class,
+    id: Ticket,
+    kind: TryKind,
     is_probe: bool,
-    is_reserved: bool,
+    /// Whether the request uses one of the `PrioritySlots`.
+    is_priority: bool,
     /// The latest `KeyQueue::ready_at` of its keys.
     ready_at: Millis,
     keys: Vec<OrderKey>,
-    size: usize,
-    /// The size of its largest event.
-    largest: usize,
+    event_count: usize,
+    largest_bytes: usize,
     sent_at: Millis,
 }
 
@@ -88,59 +105,54 @@ struct Request {
 #[derive(Clone, Copy)]
 struct Fetch {
     shards: Shards,
-    /// How many records were stored when it began. It may not see later ones.
+    /// How many records had been stored when the fetch began. Its result may not reflect later ones.
     records_seen: u64,
 }
 
 pub struct Scheduler {
     settings: Settings,
     backoff: Backoff,
-    window: Window,
+    queues: KeyQueues,
     pending_acks: PendingAcks,
-    resets: Resets,
-    reserve: Reserve,
-    /// Only where the feed has a journal.
-    outage: Option<Outage>,
+    attribution: Attribution,
+    priority: PrioritySlots,
+    /// Set while the whole sink is down, if the source has a journal.
+    parking_budget: Option<ParkingBudget>,
     dead_keys: DeadKeys,
-    queues: [Queue; 2],
+    /// Indexed by `TryKind`.
+    ready: [ReadyQueue; 2],
     requests: HashMap<Ticket, Request>,
-    tickets: Ticket,
+    last_request: Ticket,
     load_at: Millis,
     shards: Shards,
-    /// New events that were let go unsent with their shards, and that the caller has not taken yet.
+    /// The ids of new events that were dropped unsent because their shard was unassigned. See `take_dropped`.
     dropped: Vec<i64>,
     reading: Option<Fetch>,
     loading: Option<Fetch>,
     /// `false` once a check has found no parked key, and nothing can have been parked since it began.
     may_have_parked: bool,
-    /// When it last stored a delivery row, or gained shards that may have some.
+    /// When parked events were last recorded, or shards were gained that may have some.
     last_parked_at: Millis,
-    /// The two classes take turns.
+    /// Makes first tries and retries take turns.
     sent_retry_last: bool,
-    /// The record being stored may make parked events due.
+    /// Whether the record in progress changes parked events, which may make some of them due.
     is_storing_parked: bool,
 }
 
 impl Scheduler {
     pub fn new(settings: Settings, seed: u64) -> Self {
-        let BatchLimit { events, bytes } = settings.chunk;
-        let window = Window::new([
-            BatchLimit { events: 4 * events, bytes: 4 * bytes },
-            BatchLimit { events: 2 * events, bytes: 2 * bytes },
-            BatchLimit { events: events.div_ceil(2), bytes },
-        ]);
         Self {
             settings,
             backoff: Backoff::new(&settings.retries, seed),
-            window,
+            queues: KeyQueues::new(settings.chunk),
             pending_acks: PendingAcks::default(),
-            resets: Resets::default(),
-            reserve: Reserve::new(settings.capacity.concurrency),
-            outage: None,
+            attribution: Attribution::default(),
+            priority: PrioritySlots::new(settings.capacity.concurrency),
+            parking_budget: None,
             dead_keys: DeadKeys::default(),
-            queues: Default::default(),
+            ready: Default::default(),
             requests: HashMap::default(),
-            tickets: 0,
+            last_request: 0,
             load_at: Millis::MAX,
             shards: 0,
             dropped: Vec::new(),
@@ -157,9 +169,9 @@ impl Scheduler {
         self.send(now).or_else(|| self.load(now))
     }
 
-    /// The next time after `now` at which `next` may have a command.
+    /// Returns the first time after `now` at which `next_command` may return a command.
     pub fn wake_at(&self, now: Millis) -> Option<Millis> {
-        let probes = self.queues.iter().filter_map(Queue::next_probe);
+        let probes = self.ready.iter().filter_map(ReadyQueue::next_probe);
         probes.chain([self.load_at]).filter(|&time| now < time && time < Millis::MAX).min()
     }
 
@@ -167,7 +179,7 @@ impl Scheduler {
         self.shards
     }
 
-    /// From now on only these shards' events are read and sent. Requests in flight go on.
+    /// Restricts reading and sending to `shards`. Requests that are already in flight continue.
     pub fn serve(&mut self, now: Millis, shards: Shards) {
         let before = std::mem::replace(&mut self.shards, shards);
         if shards & !before != 0 {
@@ -177,26 +189,31 @@ impl Scheduler {
             self.dead_keys.on_shards_gained();
         }
         if before & !shards != 0 {
-            self.window.keys(|lane| lane.in_flight == 0).into_iter().for_each(|key| _ = self.drop_if_foreign(key));
-            self.queues.iter_mut().for_each(|queue| queue.keys.retain(|key| key.is_in(shards)));
-            self.resets.keep_only(shards);
+            for key in self.queues.keys(|queue| queue.in_flight == 0) {
+                self.drop_if_unassigned(key);
+            }
+            for ready in &mut self.ready {
+                ready.keys.retain(|key| key.is_in(shards));
+            }
+            self.attribution.retain_shards(shards);
         }
     }
 
-    /// Says whether the key's shard is no longer served. Its unsent events stay pending for the next holder.
-    fn drop_if_foreign(&mut self, key: OrderKey) -> bool {
-        let is_foreign = !key.is_in(self.shards);
-        if is_foreign && let Some(lane) = self.window.remove(key) {
-            self.dropped.extend(lane.events.iter().map(|event| event.id));
+    /// Drops the key's queue if its shard is no longer assigned, and returns whether that is so. The unsent events
+    /// remain in the database for the shard's next owner.
+    fn drop_if_unassigned(&mut self, key: OrderKey) -> bool {
+        let is_unassigned = !key.is_in(self.shards);
+        if is_unassigned && let Some(queue) = self.queues.remove(key) {
+            self.dropped.extend(queue.events.iter().map(|event| event.id));
         }
-        is_foreign
+        is_unassigned
     }
 
     pub fn take_dropped(&mut self) -> Vec<i64> {
         std::mem::take(&mut self.dropped)
     }
 
-    /// The shards of which something is in flight or unrecorded.
+    /// Returns the shards that have a request in flight or a result that is not yet recorded.
     pub fn busy_shards(&self) -> Shards {
         let in_flight = self.requests.values().flat_map(|request| &request.keys).fold(0, |all, key| all | key.shard());
         in_flight | self.unrecorded_shards()
@@ -206,7 +223,7 @@ impl Scheduler {
         self.pending_acks.shards()
     }
 
-    /// The shards of which a read or a load may be about to give events.
+    /// Returns the shards for which a read or a load is in progress.
     pub fn fetched_shards(&self) -> Shards {
         self.reading.iter().chain(&self.loading).fold(0, |all, fetch| all | fetch.shards)
     }
@@ -215,13 +232,13 @@ impl Scheduler {
         !self.requests.is_empty()
     }
 
-    /// When its pending acknowledgements should be recorded. With no shard to serve, they wait for no others.
+    /// Returns when the pending results should be recorded: at once if they fill a batch, or if no shard is assigned.
     pub fn record_at(&self) -> Option<Millis> {
         let is_urgent = self.shards == 0 || self.pending_acks.len() >= self.settings.chunk.events;
         self.pending_acks.due().map(|due| if is_urgent { 0 } else { due })
     }
 
-    /// `on_recorded` must follow before the next call.
+    /// Returns the results to write to the database. `on_recorded` must be called before the next call.
     pub fn take_record(&mut self) -> Record {
         let record = self.pending_acks.take();
         self.is_storing_parked = !record.deliveries.is_empty();

@@ -1,86 +1,83 @@
-//! Acts on the outcome of a request: acknowledges its events, splits its batch, or schedules a retry.
+//! Handles the outcome of a request: acknowledges its events, splits its batch, schedules a retry, or makes an event a
+//! dead letter. Only a failure that is the event's fault counts towards `max-attempts`, unless `on-outage` is `spend`.
 
-use super::backoff::FIRST_TRIES_PER_FLOOR;
-use super::outage::Outage;
-use super::queue::Queue;
-use super::resets::{Blame, Unanswered};
-use super::window::Origin;
-use super::{Class, FailedAttempt, Request, Scheduler, Ticket};
+use super::attribution::Fault;
+use super::backoff::FAST_PROBES_PER_FLOOR;
+use super::key_queues::Origin;
+use super::spilling::ParkingBudget;
+use super::{FailedAttempt, Request, Scheduler, Ticket, TryKind};
 use crate::config::OnOutage;
 use crate::event::OrderKey;
 use crate::sink::{Failure, FailureKind, Outcome};
 use crate::store::{Delivery, DeliveryState, Millis, Tries};
 
 impl Scheduler {
-    pub fn on_sent(&mut self, now: Millis, ticket: Ticket, answer: &Outcome) -> Vec<FailedAttempt> {
-        let Some(request) = self.requests.remove(&ticket) else { return Vec::new() };
-        self.queues[request.class as usize].in_flight -= 1;
-        self.reserve.in_flight -= usize::from(request.is_reserved);
-        let failure = answer.first_failure();
+    pub fn on_sent(&mut self, now: Millis, id: Ticket, outcome: &Outcome) -> Vec<FailedAttempt> {
+        let Some(request) = self.requests.remove(&id) else { return Vec::new() };
+        self.ready[request.kind as usize].in_flight -= 1;
+        self.priority.in_flight -= usize::from(request.is_priority);
+        let failure = outcome.first_failure();
         // The sink is up if it has accepted anything.
-        let outcome = failure.filter(|_| answer.accepted(request.size) == 0).map_or(Ok(()), Err);
-        match outcome.map_err(|failure| failure.kind) {
-            Ok(()) if request.is_reserved => {}
-            Ok(()) => self.reserve.on_backlog_accepted(now),
-            Err(FailureKind::Timeout) => self.reserve.on_timeout(now, request.sent_at, request.ready_at),
-            Err(_) => self.reserve.on_other_failure(),
+        let result = failure.filter(|_| outcome.accepted_count(request.event_count) == 0).map_or(Ok(()), Err);
+        match result.map_err(|failure| failure.kind) {
+            Ok(()) if request.is_priority => {}
+            Ok(()) => self.priority.on_backlog_accepted(now),
+            Err(FailureKind::Timeout) => self.priority.on_timeout(now, request.sent_at, request.ready_at),
+            Err(_) => self.priority.on_other_failure(),
         }
-        let is_down = self.settings.has_journal && outcome.is_err_and(|failure| failure.is_of_whole_sink);
-        self.outage = is_down.then(|| self.outage.take().unwrap_or(Outage::starting(now)));
-        let Err(failure) = outcome else {
-            self.queues.iter_mut().for_each(Queue::recover);
-            for suspect in self.resets.on_accepted(now, ticket, &request.keys, request.largest) {
+        let is_down = self.settings.has_journal && result.is_err_and(|failure| failure.is_sink_wide);
+        self.parking_budget =
+            is_down.then(|| self.parking_budget.take().unwrap_or(ParkingBudget { down_since: now, parked: 0 }));
+        let Err(failure) = result else {
+            for ready in &mut self.ready {
+                ready.close_breaker();
+            }
+            for suspect in self.attribution.on_accepted(now, &request) {
                 self.pending_acks.update(now, Delivery { due: Some(now), ..suspect });
             }
-            if let Outcome::Each(results) = answer {
-                return self.settle_each(now, &request, results);
+            if let Outcome::Each(results) = outcome {
+                return self.on_results(now, &request, results);
             }
             for key in request.keys {
                 self.accept(now, key);
             }
             return Vec::new();
         };
-        let blame = self.blame(now, ticket, &request, failure);
-        if failure.kind == FailureKind::Permanent || blame == Blame::Undecided {
-            self.queues[request.class as usize].passed_over(now, request.is_probe);
+        let fault = self.attribute(now, &request, failure);
+        if failure.kind == FailureKind::Permanent || fault == Fault::Undecided {
+            self.ready[request.kind as usize].on_inconclusive(now, request.is_probe);
         } else {
-            self.note_failure(now, &request, failure);
+            self.update_breaker(now, &request, failure);
         }
-        let spends = blame == Blame::Event;
-        if let (Outcome::Each(results), true) = (answer, spends) {
-            return self.settle_each(now, &request, results);
+        if let (Outcome::Each(results), Fault::Event) = (outcome, fault) {
+            return self.on_results(now, &request, results);
         }
-        if blame == Blame::Undecided || spends && request.size > 1 && failure.retry_after.is_none() {
+        let is_batch = request.event_count > 1;
+        if fault == Fault::Undecided || fault == Fault::Event && is_batch && failure.retry_after.is_none() {
             self.split(&request);
             return Vec::new();
         }
-        let spends = spends && request.size == 1;
-        request.keys.into_iter().filter_map(|key| self.fail(now, key, failure, spends)).collect()
+        let is_attempt = fault == Fault::Event && !is_batch;
+        request.keys.into_iter().filter_map(|key| self.fail(now, key, failure, is_attempt)).collect()
     }
 
-    /// Accepts each key's events up to the first that failed, and parks the key there. The sink has said which event
-    /// that was, so the batch need not be split to find out.
-    fn settle_each(
+    /// Acknowledges each key's events up to the first that failed, and parks the key from there. The sink has reported
+    /// a result for each event, so the batch need not be split to find the bad one.
+    fn on_results(
         &mut self,
         now: Millis,
         request: &Request,
         mut results: &[Result<(), Failure>],
     ) -> Vec<FailedAttempt> {
-        assert_eq!(results.len(), request.size, "a sink answers for each event of a request");
+        assert_eq!(results.len(), request.event_count, "a sink answers for each event of a request");
         let mut failures = Vec::new();
         for &key in &request.keys {
-            let Some(lane) = self.window.lane(key) else { continue };
-            let own = results.split_off(..lane.in_flight).unwrap_or_default();
-            lane.in_flight = own.iter().take_while(|result| result.is_ok()).count();
-            if let Some(Err(failure)) = own.get(lane.in_flight) {
-                let is_own_fault = matches!(failure.kind, FailureKind::Refused | FailureKind::Permanent);
+            let Some(queue) = self.queues.get_mut(key) else { continue };
+            let key_results = results.split_off(..queue.in_flight).unwrap_or_default();
+            queue.in_flight = key_results.iter().take_while(|result| result.is_ok()).count();
+            if let Some(Err(failure)) = key_results.get(queue.in_flight) {
                 self.acknowledge(now, key);
-                failures.extend(self.fail(
-                    now,
-                    key,
-                    failure,
-                    is_own_fault || self.settings.on_outage == OnOutage::Spend,
-                ));
+                failures.extend(self.fail(now, key, failure, self.always_counts(failure)));
             } else {
                 self.accept(now, key);
             }
@@ -88,104 +85,105 @@ impl Scheduler {
         failures
     }
 
-    fn blame(&mut self, now: Millis, ticket: Ticket, request: &Request, failure: &Failure) -> Blame {
-        let first = self.window.lane(request.keys[0]).and_then(|lane| lane.events.front());
+    /// Returns whether the failure counts as an attempt regardless of what `Attribution` would decide.
+    fn always_counts(&self, failure: &Failure) -> bool {
+        failure.is_rejection() || self.settings.on_outage == OnOutage::Spend
+    }
+
+    fn attribute(&mut self, now: Millis, request: &Request, failure: &Failure) -> Fault {
+        let always_counts = self.always_counts(failure);
+        let first = self.queues.get_mut(request.keys[0]).and_then(|queue| queue.events.front());
         match (failure.kind, first) {
-            _ if self.settings.on_outage == OnOutage::Spend => Blame::Event,
-            (FailureKind::Refused | FailureKind::Permanent, _) => Blame::Event,
+            _ if always_counts => Fault::Event,
             (FailureKind::Reset | FailureKind::Timeout, Some(event)) => {
-                let sent_at = request.sent_at;
-                let is_alone = request.size == 1;
-                let is_timeout = failure.kind == FailureKind::Timeout;
-                self.resets.on_reset(now, Unanswered { ticket, sent_at, event, is_alone, is_timeout }, self.tickets)
+                self.attribution.on_reset(now, request, event, failure.kind, self.last_request)
             }
-            (FailureKind::Outage | FailureKind::Reset | FailureKind::Timeout, _) => {
-                self.resets.on_outage();
-                Blame::Sink
+            _ => {
+                self.attribution.on_unavailable();
+                Fault::Sink
             }
         }
     }
 
-    /// Tells the breaker.
-    fn note_failure(&mut self, now: Millis, request: &Request, failure: &Failure) {
-        let trickles =
-            request.class == Class::FirstTry && failure.kind == FailureKind::Refused && failure.retry_after.is_none();
-        let queue = &mut self.queues[request.class as usize];
-        let failed_probes = queue.failed(now, request.keys[0], request.is_probe, |failed| match trickles {
-            true => self.backoff.before_first_try(),
-            false => self.backoff.before_probe(failed, failure.retry_after),
+    /// Reports a failure to the circuit breaker. If probes keep failing while memory is full, parks the unsent events.
+    fn update_breaker(&mut self, now: Millis, request: &Request, failure: &Failure) {
+        let is_retry = request.kind == TryKind::Retry;
+        let retry_after = failure.retry_after;
+        let is_fast = !is_retry && failure.kind == FailureKind::Rejected && retry_after.is_none();
+        let ready = &mut self.ready[request.kind as usize];
+        let failed_probes = ready.on_failure(now, request.keys[0], request.is_probe, |failed| {
+            if is_fast { self.backoff.before_fast_probe() } else { self.backoff.before_probe(failed, retry_after) }
         });
-        // Each retry of a very large event reads it from the database again, which would slow the other sinks.
-        if request.class == Class::Retry && failure.is_of_whole_sink && request.largest >= self.settings.chunk.bytes {
-            queue.probe_from(now + self.backoff.before_probe(0, failure.retry_after));
+        // Each retry reloads a very large event from the database, which would slow the other sinks. So only probe.
+        if is_retry && failure.is_sink_wide && request.largest_bytes >= self.settings.chunk.bytes {
+            ready.open_breaker(now + self.backoff.before_probe(0, retry_after));
         }
-        let has_probed_enough = failed_probes.is_some_and(|failed| !trickles || failed % FIRST_TRIES_PER_FLOOR == 0);
-        if has_probed_enough && request.class == Class::FirstTry && self.window.room(Origin::Fresh).is_none() {
-            self.shed(now);
+        let has_probed_enough = failed_probes.is_some_and(|failed| !is_fast || failed % FAST_PROBES_PER_FLOOR == 0);
+        if has_probed_enough && !is_retry && self.queues.free_capacity(Origin::Fresh).is_none() {
+            self.park_unsent(now);
         }
     }
 
-    /// Acknowledges the key's events in flight. Returns whether it has further events in memory.
+    /// Acknowledges the key's events in flight. Returns whether the key has more events in memory.
     fn acknowledge(&mut self, now: Millis, key: OrderKey) -> bool {
-        self.window.finish(key, |event, origin, tries| {
+        self.queues.remove_in_flight(key, |event, origin, tries| {
             for supersession in self.dead_keys.supersessions(event).into_iter().flatten() {
                 self.pending_acks.supersede(key, supersession);
             }
             if origin == Origin::Fresh {
-                self.pending_acks.pass(now, event.id, key);
-                // A snapshot goes on only as its rows are acknowledged.
+                self.pending_acks.acknowledge(now, event.id, key);
+                // A snapshot advances only as its rows are acknowledged, so record them without delay.
                 if event.is_snapshot() {
                     self.pending_acks.store_by(key, now);
                 }
             } else {
-                self.pending_acks
-                    .update(now, Delivery { tries, ..Delivery::new(event.id, key, DeliveryState::Accepted) });
+                let accepted = Delivery::new(event.id, key, DeliveryState::Accepted);
+                self.pending_acks.update(now, Delivery { tries, ..accepted });
             }
         })
     }
 
     fn accept(&mut self, now: Millis, key: OrderKey) {
         if self.acknowledge(now, key)
-            && !self.drop_if_foreign(key)
-            && let Some(lane) = self.window.lane(key)
+            && !self.drop_if_unassigned(key)
+            && let Some(queue) = self.queues.get_mut(key)
         {
-            lane.batch_limit = (2 * lane.batch_limit).min(self.settings.capacity.batch);
-            lane.ready_at = now;
+            queue.max_batch = (2 * queue.max_batch).min(self.settings.capacity.batch);
+            queue.ready_at = now;
             self.enqueue(key);
         }
     }
 
-    /// Tries a request again at once, a batch in halves, at no cost to its events.
+    /// Requeues a request's keys for an immediate retry in batches of half the size. No attempt is counted.
     fn split(&mut self, request: &Request) {
         for &key in request.keys.iter().rev() {
-            if !self.drop_if_foreign(key)
-                && let Some(lane) = self.window.lane(key)
+            if !self.drop_if_unassigned(key)
+                && let Some(queue) = self.queues.get_mut(key)
             {
-                (lane.in_flight, lane.batch_limit) = (0, (request.size / 2).max(1));
-                self.queues[request.class as usize].keys.push_front(key);
+                (queue.in_flight, queue.max_batch) = (0, (request.event_count / 2).max(1));
+                self.ready[request.kind as usize].keys.push_front(key);
             }
         }
     }
 
-    /// Parks the key. Even past a dead event it goes on only once that death is recorded.
+    /// Parks the key after its first event has failed. That event is scheduled for a retry or becomes a dead letter. In
+    /// the latter case the key's next event is sent only after the dead letter is recorded.
     pub(super) fn fail(
         &mut self,
         now: Millis,
         key: OrderKey,
         failure: &Failure,
-        spends: bool,
+        is_attempt: bool,
     ) -> Option<FailedAttempt> {
-        let lane = self.window.remove(key)?;
-        let event = lane.events.front()?.clone();
-        let tries = Tries {
-            attempts: lane.tries.attempts + u32::from(spends),
-            failures: lane.tries.failures.saturating_add(1),
-        };
+        let queue = self.queues.remove(key)?;
+        let event = queue.events.front()?.clone();
+        let attempts = queue.tries.attempts + u32::from(is_attempt);
+        let tries = Tries { attempts, failures: queue.tries.failures.saturating_add(1) };
         let is_dead =
-            spends && (failure.kind == FailureKind::Permanent || tries.attempts >= self.settings.retries.max_attempts);
+            is_attempt && (failure.kind == FailureKind::Permanent || attempts >= self.settings.retries.max_attempts);
         let is_reset = matches!(failure.kind, FailureKind::Reset | FailureKind::Timeout);
-        // The resets that it took to blame the event do not lengthen its waits.
-        let steps = if is_reset && spends { tries.attempts } else { tries.failures };
+        // The resets that were needed to attribute the fault to the event do not lengthen its backoff.
+        let steps = if is_reset && is_attempt { attempts } else { tries.failures };
         let first = Delivery {
             tries,
             due: (!is_dead).then(|| now + self.backoff.after(steps, failure.retry_after)),
@@ -193,19 +191,19 @@ impl Scheduler {
             ..Delivery::new(event.id, key, if is_dead { DeliveryState::Dead } else { DeliveryState::Waiting })
         };
         if is_dead {
-            self.dead_keys.on_death(key);
+            self.dead_keys.on_dead_letter(key);
         }
         if is_dead || !key.is_in(self.shards) {
-            self.resets.forget(key);
-        } else if is_reset && !spends {
-            self.resets.await_proof(now, &first);
+            self.attribution.forget(key);
+        } else if is_reset && !is_attempt {
+            self.attribution.await_evidence(now, &first);
         }
-        if lane.origin == Origin::Fresh {
-            self.park(now, &lane);
+        if queue.origin == Origin::Fresh {
+            self.park(now, &queue.events);
             self.pending_acks.park(now, first);
         } else {
             self.pending_acks.update(now, first);
         }
-        Some(FailedAttempt { event, attempts: tries.attempts, is_dead, cause: failure.cause.clone() })
+        Some(FailedAttempt { event, attempts, is_dead, cause: failure.cause.clone() })
     }
 }

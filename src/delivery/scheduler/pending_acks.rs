@@ -1,43 +1,45 @@
-//! What has happened and is not yet in the database, and the keys about which the database is
-//! therefore out of date.
+//! Collects delivery results (accepted, parked, dead) until they are written to the database as one `Record`.
+//!
+//! A read or a load can miss the results that are pending or that were recorded while it ran. So this module also
+//! tracks the keys for which what was fetched may be out of date.
 
 use std::collections::{BTreeMap, HashMap};
 
 use crate::event::{OrderKey, Shards, SupersededScope, Supersession};
 use crate::store::{Delivery, Millis, Record};
 
-/// Acknowledgements wait this long for company. After a crash they are sent again.
+/// How long acknowledgements wait, to be recorded in batches. After a crash, unrecorded events are sent again.
 pub const ACKNOWLEDGE_AFTER: Millis = 25;
-/// A key stands still until its parked events are recorded, so those wait less.
-const PARK_AFTER: Millis = 2;
+/// Shorter than `ACK_DELAY`, because a key is blocked until its parked events are recorded.
+const PARK_DELAY: Millis = 2;
 
 #[derive(Default)]
 pub struct PendingAcks {
-    passed: Vec<i64>,
-    /// By event; a later word on one replaces the earlier.
+    /// Events that were accepted without ever being parked.
+    accepted: Vec<i64>,
+    /// The new states of parked events, by event id. A later state replaces an earlier one.
     deliveries: BTreeMap<i64, Delivery>,
     supersessions: Vec<Supersession>,
     due: Option<Millis>,
-    /// Those that its entries are of, and those of the record being stored.
+    /// The shards of the pending results, and those of the record that is being stored.
     shards: Shards,
     storing_shards: Shards,
     /// How many records have been taken, and how many of those are stored.
     taken: u64,
     stored: u64,
-    /// Keys that have gained parked events, each with the number of the record that says so.
-    extended: HashMap<OrderKey, u64>,
-    /// Likewise, keys whose parked events have been tried.
+    /// Keys with parked events that are new or changed. These maps give the number of the record with the change.
+    parked_keys: HashMap<OrderKey, u64>,
+    /// Keys with an attempt at a parked event, or with an accepted event that supersedes dead letters.
     advanced: HashMap<OrderKey, u64>,
-    /// Likewise, keys whose dead letters have been superseded.
+    /// Keys whose dead letters have been superseded.
     superseded: HashMap<OrderKey, u64>,
 }
 
 impl PendingAcks {
     pub fn len(&self) -> usize {
-        self.passed.len() + self.deliveries.len()
+        self.accepted.len() + self.deliveries.len()
     }
 
-    /// How many records have been stored.
     pub fn stored(&self) -> u64 {
         self.stored
     }
@@ -55,25 +57,26 @@ impl PendingAcks {
         self.due = Some(self.due.map_or(time, |due| due.min(time)));
     }
 
-    pub fn pass(&mut self, now: Millis, event: i64, key: OrderKey) {
-        self.passed.push(event);
+    pub fn acknowledge(&mut self, now: Millis, event: i64, key: OrderKey) {
+        self.accepted.push(event);
         self.store_by(key, now + ACKNOWLEDGE_AFTER);
     }
 
-    /// For an event that was not parked before.
+    /// Parks an event that was not parked before.
     pub fn park(&mut self, now: Millis, delivery: Delivery) {
-        self.extended.insert(delivery.key, self.taken + 1);
-        self.store_by(delivery.key, now + PARK_AFTER);
+        self.parked_keys.insert(delivery.key, self.taken + 1);
+        self.store_by(delivery.key, now + PARK_DELAY);
         self.deliveries.insert(delivery.event, delivery);
     }
 
-    /// For an event that is parked.
+    /// Changes the state of an event that is already parked.
     pub fn update(&mut self, now: Millis, delivery: Delivery) {
         self.advanced.insert(delivery.key, self.taken + 1);
         self.park(now, delivery);
     }
 
-    /// For an accepted event of `key`. Until it is stored, a load cannot tell whether a replay of the key is superseded.
+    /// Adds the effect that an accepted event of `key` has on dead letters. Until that is stored, a load cannot tell
+    /// whether a replay of the key is superseded.
     pub fn supersede(&mut self, key: OrderKey, supersession: Supersession) {
         self.advanced.insert(key, self.taken + 1);
         if let SupersededScope::Key(superseded, _) = supersession.scope {
@@ -82,17 +85,17 @@ impl PendingAcks {
         self.supersessions.push(supersession);
     }
 
-    /// Whether a load may give a replay of the key that has been superseded since.
+    /// Returns whether a load may return a replay of the key that has since been superseded.
     pub fn has_superseded(&self, key: OrderKey) -> bool {
         self.superseded.contains_key(&key)
     }
 
-    /// Whether the key may have parked events that a read did not see.
+    /// Returns whether the key may have parked events that a read did not see.
     pub fn has_parked(&self, key: OrderKey) -> bool {
-        self.extended.contains_key(&key)
+        self.parked_keys.contains_key(&key)
     }
 
-    /// Whether a load may give events of the key that have been tried since.
+    /// Returns whether a load may return events of the key that have since been tried.
     pub fn has_advanced(&self, key: OrderKey) -> bool {
         self.advanced.contains_key(&key)
     }
@@ -101,9 +104,9 @@ impl PendingAcks {
         self.advanced.keys().copied()
     }
 
-    /// Forgets the keys of the first `stored` records, which every read and load that is under way has seen.
+    /// Forgets the keys of the first `stored` records, which all reads and loads in progress have seen.
     pub fn forget_through(&mut self, stored: u64) {
-        self.extended.retain(|_, record| *record > stored);
+        self.parked_keys.retain(|_, record| *record > stored);
         self.advanced.retain(|_, record| *record > stored);
         self.superseded.retain(|_, record| *record > stored);
     }
@@ -113,9 +116,9 @@ impl PendingAcks {
         (self.due, self.taken) = (None, self.taken + 1);
         self.storing_shards = std::mem::take(&mut self.shards);
         // In id order, the database visits each page once.
-        self.passed.sort_unstable();
+        self.accepted.sort_unstable();
         Record {
-            passed: std::mem::take(&mut self.passed),
+            passed: std::mem::take(&mut self.accepted),
             deliveries: std::mem::take(&mut self.deliveries).into_values().collect(),
             supersessions: std::mem::take(&mut self.supersessions),
         }

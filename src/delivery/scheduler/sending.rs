@@ -1,14 +1,14 @@
-//! Chooses the keys that get a sink's free request slots, and assembles their requests.
+//! Chooses which ready keys to send while the sink has free slots for concurrent requests, and builds the requests.
 
-use super::{Class, Command, Request, Scheduler};
+use super::{Command, Request, Scheduler, TryKind};
 use crate::event::OrderKey;
 use crate::store::Millis;
 
 impl Scheduler {
-    /// Queues a key that has just become ready, and is not known to fail.
+    /// Adds a key that has just become ready, and whose first event has not failed, to the ready queue.
     pub(super) fn enqueue(&mut self, key: OrderKey) {
-        self.queues[Class::FirstTry as usize].keys.push_back(key);
-        self.reserve.on_ready(key);
+        self.ready[TryKind::First as usize].keys.push_back(key);
+        self.priority.on_ready(key);
     }
 
     pub(super) fn send(&mut self, now: Millis) -> Option<Command> {
@@ -17,46 +17,47 @@ impl Scheduler {
             return None;
         }
         let turns =
-            if self.sent_retry_last { [Class::FirstTry, Class::Retry] } else { [Class::Retry, Class::FirstTry] };
-        let has_ordinary_slot = self.requests.len() + self.reserve.kept_free() < concurrency;
-        let in_turn = turns.into_iter().filter(|_| has_ordinary_slot).find_map(|class| {
-            let queue = &self.queues[class as usize];
-            // Retries that hang until their timeout must leave room for the rest.
-            let has_slot = class == Class::FirstTry || queue.in_flight < concurrency.div_ceil(2);
-            if has_slot && queue.may_send(now) { self.request(now, class, None) } else { None }
+            if self.sent_retry_last { [TryKind::First, TryKind::Retry] } else { [TryKind::Retry, TryKind::First] };
+        let has_ordinary_slot = self.requests.len() + self.priority.kept_free() < concurrency;
+        let in_turn = turns.into_iter().filter(|_| has_ordinary_slot).find_map(|kind| {
+            let ready = &self.ready[kind as usize];
+            // Retries may hang until their timeout, so they get at most half of the slots.
+            let has_slot = kind == TryKind::First || ready.in_flight < concurrency.div_ceil(2);
+            if has_slot && ready.may_send(now) { self.build_request(now, kind, None) } else { None }
         });
-        in_turn.or_else(|| self.send_in_reserved_slot(now))
+        in_turn.or_else(|| self.send_in_priority_slot(now))
     }
 
-    fn send_in_reserved_slot(&mut self, now: Millis) -> Option<Command> {
-        let queue = &self.queues[Class::FirstTry as usize];
-        if queue.keys.is_empty() || !self.reserve.has_slot(queue.is_probing()) {
+    fn send_in_priority_slot(&mut self, now: Millis) -> Option<Command> {
+        let ready = &self.ready[TryKind::First as usize];
+        if ready.keys.is_empty() || !self.priority.has_slot(ready.is_probing()) {
             return None;
         }
-        let backlog = self.requests.values().filter(|request| !request.is_reserved).map(|request| request.ready_at);
-        self.request(now, Class::FirstTry, Some(self.reserve.admits_after(backlog.max().unwrap_or(0))))
+        let backlog = self.requests.values().filter(|request| !request.is_priority).map(|request| request.ready_at);
+        self.build_request(now, TryKind::First, Some(self.priority.admits_after(backlog.max().unwrap_or(0))))
     }
 
-    /// Takes the newest key out of the queue, if it became ready after a time.
+    /// Removes and returns the newest ready key, if it became ready later than `after`.
     fn pop_recent(&mut self, after: Millis) -> Option<OrderKey> {
         loop {
-            let key = *self.reserve.recent.back()?;
-            let lane = self.window.lane(key).filter(|lane| lane.in_flight == 0 && lane.ready_at > 0);
-            if lane.as_ref().is_some_and(|lane| lane.ready_at <= after) {
+            let key = *self.priority.recent.back()?;
+            let queue = self.queues.get_mut(key).filter(|queue| queue.in_flight == 0 && queue.ready_at > 0);
+            if queue.as_ref().is_some_and(|queue| queue.ready_at <= after) {
                 return None;
             }
-            self.reserve.recent.pop_back();
-            if lane.is_some() {
-                self.queues[Class::FirstTry as usize].remove(key);
+            self.priority.recent.pop_back();
+            if queue.is_some() {
+                self.ready[TryKind::First as usize].remove(key);
                 return Some(key);
             }
         }
     }
 
-    /// Takes what is ready, up to a batch, and never waits for more. With `ready_after` it uses a reserved slot.
-    fn request(&mut self, now: Millis, class: Class, ready_after: Option<Millis>) -> Option<Command> {
-        let is_reserved = ready_after.is_some();
-        let is_probe = self.queues[class as usize].is_probing() && !is_reserved;
+    /// Builds a request of up to one batch, without waiting for more events. With `ready_after` it uses a priority
+    /// slot, and includes only keys that became ready after that time.
+    fn build_request(&mut self, now: Millis, kind: TryKind, ready_after: Option<Millis>) -> Option<Command> {
+        let is_priority = ready_after.is_some();
+        let is_probe = self.ready[kind as usize].is_probing() && !is_priority;
         let mut limit = if is_probe { 1 } else { self.settings.capacity.batch };
         let mut events = Vec::new();
         let mut keys = Vec::new();
@@ -66,20 +67,20 @@ impl Scheduler {
             && bytes < self.settings.chunk.bytes
             && let Some(key) = match ready_after {
                 Some(time) => self.pop_recent(time),
-                None => self.queues[class as usize].pop(),
+                None => self.ready[kind as usize].pop(),
             }
         {
-            // A key stays in the queue when its lane is spilled.
-            let Some(lane) = self.window.lane(key).filter(|lane| lane.in_flight == 0) else { continue };
-            if lane.batch_limit <= events.len() {
-                self.queues[class as usize].keys.push_front(key);
+            // A key can remain in the ready queue after its events were spilled.
+            let Some(queue) = self.queues.get_mut(key).filter(|queue| queue.in_flight == 0) else { continue };
+            if queue.max_batch <= events.len() {
+                self.ready[kind as usize].keys.push_front(key);
                 break;
             }
-            limit = limit.min(lane.batch_limit);
-            ready_at = ready_at.max(lane.ready_at);
-            for event in lane.events.iter().take(limit - events.len()) {
+            limit = limit.min(queue.max_batch);
+            ready_at = ready_at.max(queue.ready_at);
+            for event in queue.events.iter().take(limit - events.len()) {
                 events.push(event.clone());
-                lane.in_flight += 1;
+                queue.in_flight += 1;
                 bytes += event.size();
                 if bytes >= self.settings.chunk.bytes {
                     break;
@@ -90,14 +91,16 @@ impl Scheduler {
         if events.is_empty() {
             return None;
         }
-        self.queues[class as usize].sent(is_probe);
-        self.reserve.in_flight += usize::from(is_reserved);
-        self.sent_retry_last = class == Class::Retry;
-        self.tickets += 1;
-        let largest = events.iter().map(|event| event.size()).max().unwrap_or(0);
+        self.ready[kind as usize].on_sent(is_probe);
+        self.priority.in_flight += usize::from(is_priority);
+        self.sent_retry_last = kind == TryKind::Retry;
+        self.last_request += 1;
+        let largest_bytes = events.iter().map(|event| event.size()).max().unwrap_or(0);
+        let id = self.last_request;
+        let event_count = events.len();
         let request =
-            Request { class, is_probe, is_reserved, ready_at, keys, size: events.len(), largest, sent_at: now };
-        self.requests.insert(self.tickets, request);
-        Some(Command::Send(self.tickets, events))
+            Request { id, kind, is_probe, is_priority, ready_at, keys, event_count, largest_bytes, sent_at: now };
+        self.requests.insert(id, request);
+        Some(Command::Send(id, events))
     }
 }

@@ -1,65 +1,80 @@
-//! Parks events that are in memory, to make room for others or to let their capture advance.
+//! Spills events: parks ones that are in memory, to free memory for others or to let the log capture advance.
 
-use super::window::{KeyQueue, Origin};
-use super::{Class, Scheduler, Settings};
+use std::sync::Arc;
+
+use super::key_queues::Origin;
+use super::{Scheduler, TryKind};
 use crate::delivery::clock::millis;
-use crate::event::OrderKey;
+use crate::event::{Event, OrderKey};
 use crate::sink::Failure;
 use crate::store::{Delivery, DeliveryState, Millis};
 
+/// Limits how many events are parked while the whole sink is down. Parking gets a sink past a run of failing events,
+/// but a parked event takes far more disk than one left in the log's journal. So the budget grows by only one step each
+/// time that the downtime doubles.
+pub struct ParkingBudget {
+    pub down_since: Millis,
+    pub parked: usize,
+}
+
 impl Scheduler {
     pub(super) fn may_park(&self, now: Millis) -> bool {
-        let Settings { retries, chunk, .. } = self.settings;
-        self.outage.as_ref().is_none_or(|outage| outage.allows_parking(now, millis(retries.floor), 2 * chunk.events))
+        let Some(budget) = &self.parking_budget else { return true };
+        let doublings = (1 + (now - budget.down_since).max(0) / millis(self.settings.retries.floor).max(1)).ilog2();
+        budget.parked < 2 * self.settings.chunk.events * (1 + doublings as usize)
     }
 
-    pub(super) fn park(&mut self, now: Millis, lane: &KeyQueue) {
-        self.outage.iter_mut().for_each(|outage| outage.note_parked(lane.events.len()));
-        for event in &lane.events {
+    pub(super) fn park<'a>(&mut self, now: Millis, events: impl IntoIterator<Item = &'a Arc<Event>>) {
+        for event in events {
+            if let Some(budget) = &mut self.parking_budget {
+                budget.parked += 1;
+            }
             self.pending_acks.park(now, Delivery::new(event.id, event.key, DeliveryState::Waiting));
         }
     }
 
-    /// Moves a fresh lane to the database, and keeps in memory only what is in flight.
+    /// Parks the key's queue if it is not parked yet, and keeps only its events in flight in memory.
     pub(super) fn spill(&mut self, now: Millis, key: OrderKey) {
-        if self.window.origin_of(key) == Some(Origin::Fresh)
-            && let Some(lane) = self.window.remove(key)
+        if self.queues.origin_of(key) == Some(Origin::Fresh)
+            && let Some(queue) = self.queues.remove(key)
         {
-            self.park(now, &lane);
-            self.window.keep_in_flight(key, lane);
+            self.park(now, &queue.events);
+            self.queues.keep_in_flight(key, queue);
         }
     }
 
-    /// When the sink could take more, and all that fills the window waits behind requests in flight.
+    /// Spills if memory is full and the sink has free slots, but every event waits behind its key's request in flight.
     pub(super) fn spill_if_stuck(&mut self, now: Millis) {
-        if self.window.room(Origin::Fresh).is_none()
-            && self.queues[Class::FirstTry as usize].keys.is_empty()
+        if self.queues.free_capacity(Origin::Fresh).is_none()
+            && self.ready[TryKind::First as usize].keys.is_empty()
             && self.requests.len() < self.settings.capacity.concurrency
         {
             self.spill_all(now);
         }
     }
 
-    /// Parks every event that is not, so that its capture can let go of it.
+    /// Parks all events that are not parked yet, so that their source no longer has to buffer them.
     pub fn spill_all(&mut self, now: Millis) {
-        self.window.keys(|lane| lane.origin == Origin::Fresh).into_iter().for_each(|key| self.spill(now, key));
-        self.drop_keys_without_lanes();
+        for key in self.queues.keys(|queue| queue.origin == Origin::Fresh) {
+            self.spill(now, key);
+        }
+        self.prune_ready_keys();
     }
 
-    fn drop_keys_without_lanes(&mut self) {
-        self.queues[Class::FirstTry as usize].keys.retain(|&key| self.window.origin_of(key).is_some());
+    fn prune_ready_keys(&mut self) {
+        self.ready[TryKind::First as usize].keys.retain(|&key| self.queues.origin_of(key).is_some());
     }
 
-    /// Even the newest event of a full window has failed. The fault may lie with this run of events
-    /// rather than the sink, so they make way for those behind them, at no cost in attempts.
-    pub(super) fn shed(&mut self, now: Millis) {
+    /// Parks the unsent new events as failed, without counting an attempt. Used when memory is full and even the newest
+    /// event has failed: these events may be at fault rather than the sink, and the unread ones may succeed.
+    pub(super) fn park_unsent(&mut self, now: Millis) {
         if !self.may_park(now) {
             return;
         }
-        let unsent = Failure::outage("not sent while the sink was failing everything");
-        for key in self.window.keys(|lane| lane.origin == Origin::Fresh && lane.in_flight == 0) {
+        let unsent = Failure::unavailable("not sent while the sink was failing everything");
+        for key in self.queues.keys(|queue| queue.origin == Origin::Fresh && queue.in_flight == 0) {
             self.fail(now, key, &unsent, false);
         }
-        self.drop_keys_without_lanes();
+        self.prune_ready_keys();
     }
 }

@@ -1,4 +1,4 @@
-//! The outbox and the system tables, in memory. A sink's id is its position in `Database::wants`.
+//! An in-memory model of the outbox and the system tables. A sink's id is its index in `Database::wants`.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -20,19 +20,20 @@ pub struct Database {
     /// The key of each event whose transaction is open.
     pub open: BTreeMap<i64, i64>,
     pub newest_committed: i64,
-    /// By sink and event, as are the next two.
+    /// Keyed by sink and event id, as is `finished`.
     pub parked: BTreeMap<(i64, i64), Delivery>,
     finished: HashSet<(i64, i64)>,
-    /// The dead letters that are noted as superseded, by sink.
+    /// The dead letters that are marked as superseded, by sink.
     superseded: HashMap<i64, HashSet<i64>>,
-    /// Each with its expiry and its sink.
+    /// By lease id: the assignment, its expiry time and its sink.
     pub leases: BTreeMap<i64, (ShardAssignment, Millis, i64)>,
-    /// The leases that have to yield to one with a wider subscription.
-    pub overtaken: HashSet<i64>,
+    /// The leases that must give up their shards to an instance with a wider subscription.
+    pub yielding: HashSet<i64>,
     /// The events that were ever stored as finished by only some of the sinks.
-    pub summarized: BTreeSet<i64>,
+    pub partly_finished: BTreeSet<i64>,
     pub rows_read: usize,
-    /// Sweeps would hide a gap that the cursor closed too soon, so not every run has them.
+    /// Whether reads periodically rescan the table. That would hide a gap in the ids that the cursor closed too soon,
+    /// so not every run does.
     pub has_sweeps: bool,
 }
 
@@ -62,7 +63,7 @@ impl Database {
         self.parked.contains_key(&(sink, id)) || self.finished.contains(&(sink, id))
     }
 
-    /// Returns whether every sink has finished every event, or has it as a dead letter.
+    /// Returns whether, at every sink, every event is finished or is a dead letter.
     pub fn is_settled(&self) -> bool {
         self.open.is_empty()
             && self.parked.values().all(|it| it.state == DeliveryState::Dead)
@@ -130,11 +131,8 @@ impl Database {
     }
 
     /// Returns `false` if a lease is gone.
-    pub fn record(
-        &mut self,
-        Acknowledgements { sinks, finished }: &Acknowledgements,
-        checkers: &mut [Checker],
-    ) -> bool {
+    pub fn record(&mut self, acks: &Acknowledgements, checkers: &mut [Checker]) -> bool {
+        let Acknowledgements { sinks, finished } = acks;
         if !sinks.iter().all(|record| self.leases.contains_key(&record.lease)) {
             return false;
         }
@@ -171,7 +169,7 @@ impl Database {
             if self.sinks().all(|sink| self.finished.contains(&(sink, id))) {
                 self.pending.remove(&id);
             } else {
-                self.summarized.insert(id);
+                self.partly_finished.insert(id);
             }
         }
         for record in sinks {
@@ -186,17 +184,14 @@ impl Database {
     pub fn assignments(&self, now: Millis) -> HashMap<i64, Vec<ShardAssignment>> {
         let mut by_sink = HashMap::<_, Vec<_>>::new();
         for (lease, expiry, sink) in self.leases.values() {
-            let is_leaving = lease.is_leaving || self.overtaken.contains(&lease.lease);
-            by_sink.entry(*sink).or_default().push(ShardAssignment {
-                is_live: *expiry > now,
-                is_leaving,
-                ..lease.clone()
-            });
+            let is_leaving = lease.is_leaving || self.yielding.contains(&lease.lease);
+            let assignment = ShardAssignment { is_live: *expiry > now, is_leaving, ..lease.clone() };
+            by_sink.entry(*sink).or_default().push(assignment);
         }
         by_sink
     }
 
-    /// The leases last from `now` until `expiry`.
+    /// Returns the shards granted for each request, or `None` if a lease is gone. The leases last until `expiry`.
     pub fn request_leases(
         &mut self,
         instance: i64,
@@ -212,13 +207,11 @@ impl Database {
                 request.evicts && *of_sink == sink && *expiry <= now && other.instance != instance
             };
             self.leases.retain(|id, other| *id != lease && !is_evicted(other));
-            let rivals = self.leases.values().filter(|(.., of_sink)| *of_sink == sink);
-            let shards = request.keep | rivals.fold(request.take, |free, (other, ..)| free & !other.shards);
+            let others = self.leases.values().filter(|(.., of_sink)| *of_sink == sink);
+            let shards = request.keep | others.fold(request.take, |free, (other, ..)| free & !other.shards);
             if !request.ends_lease() {
-                self.leases.insert(
-                    lease,
-                    (ShardAssignment { lease, instance, shards, is_leaving, is_live: true }, expiry, sink),
-                );
+                let assignment = ShardAssignment { lease, instance, shards, is_leaving, is_live: true };
+                self.leases.insert(lease, (assignment, expiry, sink));
             }
             granted.push(shards);
         }

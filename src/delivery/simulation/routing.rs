@@ -1,4 +1,4 @@
-//! Several sinks behind one router: what they share, and what happens when some stall, fall behind and rejoin.
+//! Tests of one router with several sinks: they share queries, and one that stalls or lags does not delay the others.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -13,18 +13,14 @@ fn accept(_: Millis, _: &[Arc<Event>]) -> Result<(), Failure> {
     Ok(())
 }
 
-/// With a first sink that accepts everything at once.
+/// Returns a world whose first sink accepts everything at once.
 fn world() -> World {
     World::new(1, Capacity { concurrency: 4, batch: 1 }, accept)
 }
 
 /// Writes an event every 10 ms, and returns the longest that one took to reach the first sink.
 fn write_steadily(world: &mut World, duration: Millis) -> Millis {
-    let mut written = Vec::new();
-    for key in 0..duration / 10 {
-        written.push((world.write(key % 50), world.now));
-        world.run_for(10);
-    }
+    let written = world.write_paced((0..duration / 10).map(|key| key % 50), 10);
     world.run_for(500);
     written.iter().map(|(id, at)| world.accepted_at[id] - at).max().unwrap()
 }
@@ -57,9 +53,9 @@ fn healthy_sinks_share_each_read_and_leave_no_rows_on_any_instance() {
         }
         world.run_for(2000);
         write_steadily(&mut world, 5000);
-        world.assert_sound();
+        world.assert_no_violations();
         assert_eq!(world.requests, 6 * 500);
-        assert!(world.database.summarized.is_empty() && world.database.pending.is_empty());
+        assert!(world.database.partly_finished.is_empty() && world.database.pending.is_empty());
         assert!(world.database.rows_read < instances * 550, "{} rows", world.database.rows_read);
     }
 }
@@ -81,10 +77,10 @@ fn sinks_that_stall_or_lag_delay_no_other_and_rejoin() {
 
     assert!(write_steadily(&mut world, 60_000) < 400);
     assert_eq!(world.readers(instance), 1);
-    let before = (world.database.summarized.len(), world.database.rows_read);
+    let before = (world.database.partly_finished.len(), world.database.rows_read);
     write_steadily(&mut world, 5000);
-    world.assert_sound();
-    assert_eq!(world.database.summarized.len(), before.0);
+    world.assert_no_violations();
+    assert_eq!(world.database.partly_finished.len(), before.0);
     assert!(world.database.rows_read < before.1 + 550);
 }
 
@@ -95,7 +91,11 @@ fn after_a_crash_a_sink_neither_waits_for_the_backlog_of_another_nor_gets_it_aga
     let hangs = is_down.clone();
     world.add_sink(
         |_| true,
-        move |_, _| Answer { delay: if hangs.get() { 600_000 } else { 0 }, accepts: true, says: Outcome::All(Ok(())) },
+        move |_, _| Answer {
+            delay: if hangs.get() { 600_000 } else { 0 },
+            applies_all: true,
+            outcome: Outcome::All(Ok(())),
+        },
     );
     let instance = world.start();
     write_steadily(&mut world, 30_000);
@@ -107,7 +107,7 @@ fn after_a_crash_a_sink_neither_waits_for_the_backlog_of_another_nor_gets_it_aga
     world.start();
     assert!(write_steadily(&mut world, 1000) < 400);
     world.run_for(60_000);
-    world.assert_sound();
+    world.assert_no_violations();
     assert_eq!(world.requests - requests, 3000 + 2 * 100);
 }
 
@@ -126,7 +126,7 @@ fn restarting_one_sink_repeats_nothing_and_does_not_delay_another() {
         assert!(write_steadily(&mut world, 500) < 300);
     }
     world.run_for(10_000);
-    world.assert_sound();
+    world.assert_no_violations();
     assert_eq!((world.requests, world.readers(instance)), (2 * 700, 1));
 }
 
@@ -134,8 +134,8 @@ fn restarting_one_sink_repeats_nothing_and_does_not_delay_another() {
 fn a_sink_that_answers_for_each_event_is_sent_none_twice_to_find_a_bad_one() {
     let result = |event: &Arc<Event>| if event.id == 5 { Err(Failure::permanent("too large")) } else { Ok(()) };
     let sink = move |_, events: &[Arc<Event>]| Answer {
-        accepts: false,
-        says: Outcome::Each(events.iter().map(result).collect()),
+        applies_all: false,
+        outcome: Outcome::Each(events.iter().map(result).collect()),
         delay: 0,
     };
     let mut world = World::new(1, Capacity { concurrency: 1, batch: 8 }, sink);
@@ -144,6 +144,6 @@ fn a_sink_that_answers_for_each_event_is_sent_none_twice_to_find_a_bad_one() {
     }
     world.start();
     world.run_for(1000);
-    world.assert_sound();
+    world.assert_no_violations();
     assert_eq!((world.dead(), world.requests), (vec![5], 1));
 }

@@ -1,4 +1,5 @@
-//! Instances, a database and sinks, in simulated time.
+//! The simulation harness: a discrete-event loop that runs Afterword instances (one router each) against a database and
+//! sinks. Tests use it to write events, and to start, stop, freeze and crash instances.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -15,35 +16,35 @@ use crate::store::{BatchLimit, Millis};
 
 pub const START: Millis = 1_000_000;
 
-/// What a sink does with a request.
+/// How a simulated sink responds to a request.
 pub struct Answer {
-    /// Whether it applies all of the events. With `Outcome::Each`, it applies those that it says it has accepted.
-    pub accepts: bool,
-    pub says: Outcome,
+    /// Whether the sink applies all events, whatever it reports. If not, it applies those that `Outcome::Each` accepts.
+    pub applies_all: bool,
+    pub outcome: Outcome,
     pub delay: Millis,
 }
 
 impl From<Result<(), Failure>> for Answer {
-    fn from(says: Result<(), Failure>) -> Self {
-        Self { accepts: says.is_ok(), says: Outcome::All(says), delay: 0 }
+    fn from(outcome: Result<(), Failure>) -> Self {
+        Self { applies_all: outcome.is_ok(), outcome: Outcome::All(outcome), delay: 0 }
     }
 }
 
-/// A defect, for the checker to find.
+/// A bug that is planted on purpose, to prove that the checker detects it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Defect {
     ReadsIgnoreParkedKeys,
-    OpenWritersAreOverlooked,
-    RefusalsCountAsAccepted,
+    ReadsIgnoreOpenTransactions,
+    FailuresCountAsAccepted,
     LeasesLapseEarly,
     LoadsForgetDeadKeys,
 }
 
-/// A command takes effect at one moment, and its instance hears of that at a later one.
+/// Something scheduled. A command takes effect in one step, and its instance receives the result in a later one.
 enum Step {
-    Act(Command<i64>),
-    /// `None` tells the instance that it has been evicted.
-    Hear(Option<Report>),
+    Execute(Command<i64>),
+    /// `None` tells the instance that it has lost its leases.
+    Receive(Option<Report>),
     Commit(i64),
     RollBack(i64),
 }
@@ -66,7 +67,7 @@ pub struct World {
     /// One for each sink.
     checkers: Vec<Checker>,
     pub now: Millis,
-    /// For the first sink.
+    /// When the first sink first accepted each event.
     pub accepted_at: HashMap<i64, Millis>,
     pub requests: usize,
     /// How many commands have needed the database.
@@ -75,12 +76,12 @@ pub struct World {
     instances: BTreeMap<i64, Instance>,
     sinks: Vec<Sink>,
     random: fastrand::Rng,
-    agenda: BTreeMap<(Millis, u64), (i64, Step)>,
+    steps: BTreeMap<(Millis, u64), (i64, Step)>,
     next_id: i64,
 }
 
 impl World {
-    /// With no instance yet.
+    /// Creates a world with one sink and no running instance.
     pub fn new<A: Into<Answer>>(
         seed: u64,
         capacity: Capacity,
@@ -108,14 +109,14 @@ impl World {
             instances: BTreeMap::new(),
             sinks: Vec::new(),
             random: fastrand::Rng::with_seed(seed),
-            agenda: BTreeMap::new(),
+            steps: BTreeMap::new(),
             next_id: 1,
         };
         world.add_sink(|_| true, sink);
         world
     }
 
-    /// Call it before any instance starts. `wants` is given an event's id.
+    /// Must be called before any instance starts. `wants` is the sink filter, and is given an event's id.
     pub fn add_sink<A: Into<Answer>>(
         &mut self,
         wants: impl Fn(i64) -> bool + 'static,
@@ -127,7 +128,7 @@ impl World {
     }
 
     pub fn instances(&self) -> Vec<i64> {
-        self.instances.iter().filter(|(_, instance)| !instance.is_leaving).map(|(lease, _)| *lease).collect()
+        self.instances.iter().filter(|(_, instance)| !instance.is_leaving).map(|(id, _)| *id).collect()
     }
 
     pub fn start(&mut self) -> i64 {
@@ -140,19 +141,19 @@ impl World {
         id
     }
 
-    /// What it had sent may still arrive.
-    pub fn crash(&mut self, lease: i64) {
-        self.instances.remove(&lease);
+    /// The commands that the instance had already issued may still take effect.
+    pub fn crash(&mut self, id: i64) {
+        self.instances.remove(&id);
     }
 
-    pub fn stop(&mut self, lease: i64) {
-        let instance = self.instances.get_mut(&lease).unwrap();
+    pub fn stop(&mut self, id: i64) {
+        let instance = self.instances.get_mut(&id).unwrap();
         instance.is_leaving = true;
         instance.router.stop();
     }
 
-    pub fn force_spill(&mut self, lease: i64) {
-        self.instances.get_mut(&lease).unwrap().router.spill_all(self.now);
+    pub fn force_spill(&mut self, id: i64) {
+        self.instances.get_mut(&id).unwrap().router.spill_all(self.now);
     }
 
     /// Restarts one sink of an instance, as a reload that changes it does.
@@ -166,14 +167,28 @@ impl World {
         self.instances[&instance].router.reader_count()
     }
 
-    pub fn freeze(&mut self, lease: i64, duration: Millis) {
-        self.instances.get_mut(&lease).unwrap().frozen_until = self.now + duration;
+    pub fn freeze(&mut self, id: i64, duration: Millis) {
+        self.instances.get_mut(&id).unwrap().frozen_until = self.now + duration;
     }
 
     pub fn write(&mut self, key: i64) -> i64 {
         let id = self.begin(key).unwrap();
         self.commit(id);
         id
+    }
+
+    pub fn write_all(&mut self, keys: impl IntoIterator<Item = i64>) -> Vec<i64> {
+        keys.into_iter().map(|key| self.write(key)).collect()
+    }
+
+    /// Writes an event for each key, and runs for `pause` after each. Returns each event's id and time of writing.
+    pub fn write_paced(&mut self, keys: impl IntoIterator<Item = i64>, pause: Millis) -> Vec<(i64, Millis)> {
+        let mut written = Vec::new();
+        for key in keys {
+            written.push((self.write(key), self.now));
+            self.run_for(pause);
+        }
+        written
     }
 
     /// Does nothing while another transaction has the key locked.
@@ -203,29 +218,29 @@ impl World {
         }
     }
 
-    fn schedule(&mut self, lease: i64, delay: Millis, step: Step) {
+    fn schedule(&mut self, id: i64, delay: Millis, step: Step) {
         let longest = if self.random.u8(..10) == 0 { 40 } else { 4 };
-        self.agenda.insert((self.now + delay + self.random.i64(0..longest), self.random.u64(..)), (lease, step));
+        self.steps.insert((self.now + delay + self.random.i64(0..longest), self.random.u64(..)), (id, step));
     }
 
     pub fn run_for(&mut self, duration: Millis) {
         let end = self.now + duration;
         while self.now < end {
             let wake_at =
-                Vec::from_iter(self.instances.keys().copied()).into_iter().filter_map(|lease| self.poll(lease)).min();
-            let next_step = self.agenda.keys().next().map(|(time, _)| *time);
+                Vec::from_iter(self.instances.keys().copied()).into_iter().filter_map(|id| self.poll(id)).min();
+            let next_step = self.steps.keys().next().map(|(time, _)| *time);
             self.now = [next_step, wake_at].into_iter().flatten().fold(end, Millis::min);
-            if let Some(first) = self.agenda.first_entry().filter(|first| first.key().0 <= self.now) {
-                let (lease, step) = first.remove();
-                self.take(lease, step);
+            if let Some(first) = self.steps.first_entry().filter(|first| first.key().0 <= self.now) {
+                let (id, step) = first.remove();
+                self.run_step(id, step);
             }
         }
     }
 
-    /// Takes an instance's commands, and says when to ask again.
-    fn poll(&mut self, lease: i64) -> Option<Millis> {
+    /// Schedules an instance's commands, and returns when to poll it again.
+    fn poll(&mut self, id: i64) -> Option<Millis> {
         let now = self.now;
-        let instance = self.instances.get_mut(&lease)?;
+        let instance = self.instances.get_mut(&id)?;
         if instance.frozen_until > now {
             return Some(instance.frozen_until);
         }
@@ -233,47 +248,48 @@ impl World {
         instance.router.poll(now, &mut commands);
         let wake_at = instance.router.wake_at(now);
         if instance.router.has_stopped(now) {
-            self.instances.remove(&lease);
+            self.instances.remove(&id);
         }
         for command in commands {
             if let Command::Send(_, sink, _, events) = &command {
-                self.checkers[*sink as usize].began(&ids(events));
+                self.checkers[*sink as usize].began(&Vec::from_iter(events.iter().map(|event| event.id)));
             }
-            self.schedule(lease, 0, Step::Act(command));
+            self.schedule(id, 0, Step::Execute(command));
         }
         wake_at
     }
 
-    fn take(&mut self, lease: i64, step: Step) {
-        let needs_database = !matches!(step, Step::Hear(_) | Step::Act(Command::Send(..)));
-        let frozen_until = self.instances.get(&lease).map_or(0, |instance| instance.frozen_until);
+    fn run_step(&mut self, id: i64, step: Step) {
+        let needs_database = !matches!(step, Step::Receive(_) | Step::Execute(Command::Send(..)));
+        let frozen_until = self.instances.get(&id).map_or(0, |instance| instance.frozen_until);
         let waits_until = frozen_until.max(if needs_database { self.database_down_until } else { 0 });
         match step {
-            _ if waits_until > self.now => self.schedule(lease, waits_until - self.now, step),
-            Step::Act(command) => self.act(lease, command),
-            Step::Hear(Some(report)) => _ = self.instances.get_mut(&lease).map(|it| it.router.on(self.now, report)),
-            Step::Hear(None) => {
-                let Some(evicted) = self.instances.remove(&lease) else { return };
-                self.schedule(lease, 0, Step::Act(Command::RequestLeases(evicted.router.abandon())));
+            _ if waits_until > self.now => self.schedule(id, waits_until - self.now, step),
+            Step::Execute(command) => self.execute(id, command),
+            Step::Receive(Some(report)) => _ = self.instances.get_mut(&id).map(|it| it.router.on(self.now, report)),
+            Step::Receive(None) => {
+                let Some(evicted) = self.instances.remove(&id) else { return };
+                self.schedule(id, 0, Step::Execute(Command::RequestLeases(evicted.router.abandon())));
                 if !evicted.is_leaving {
                     self.start();
                 }
             }
-            Step::Commit(id) => self.commit(id),
-            Step::RollBack(id) => _ = self.database.open.remove(&id),
+            Step::Commit(event) => self.commit(event),
+            Step::RollBack(event) => _ = self.database.open.remove(&event),
         }
     }
 
-    fn act(&mut self, instance: i64, command: Command<i64>) {
+    fn execute(&mut self, instance: i64, command: Command<i64>) {
         let now = self.now;
         let mut delay = 0;
         let has = |defect| self.defect == Some(defect);
-        // A write whose answer is lost is made again.
+        // Simulates a write that is repeated because its response was lost.
         let times = if self.random.u8(..20) == 0 { 2 } else { 1 };
         self.queries += usize::from(!matches!(command, Command::Send(..)));
         let report = match command {
             Command::Read(reader, read) => {
-                let overlooked = has(Defect::OpenWritersAreOverlooked).then(|| std::mem::take(&mut self.database.open));
+                let overlooked =
+                    has(Defect::ReadsIgnoreOpenTransactions).then(|| std::mem::take(&mut self.database.open));
                 let mut routed = self.database.read(&read);
                 self.database.open.extend(overlooked.into_iter().flatten());
                 for fresh in routed.fresh.iter_mut().filter(|_| has(Defect::ReadsIgnoreParkedKeys)) {
@@ -291,19 +307,19 @@ impl World {
             Command::Record(_, record) => {
                 (0..times).all(|_| self.database.record(&record, &mut self.checkers)).then_some(Report::Recorded)
             }
-            Command::Send(member, sink, ticket, events) => {
+            Command::Send(member, sink, request_id, events) => {
                 self.requests += 1;
                 let answer = self.sinks[sink as usize](now, &events);
                 let is_applied =
-                    |at: &usize| answer.accepts || matches!(&answer.says, Outcome::Each(it) if it[*at].is_ok());
+                    |at: &usize| answer.applies_all || matches!(&answer.outcome, Outcome::Each(it) if it[*at].is_ok());
                 let applied = Vec::from_iter((0..events.len()).filter(is_applied).map(|at| events[at].id));
                 self.checkers[sink as usize].accepted(&applied);
                 for &id in applied.iter().filter(|_| sink == 0) {
                     self.accepted_at.entry(id).or_insert(now);
                 }
                 delay = answer.delay;
-                let says = if has(Defect::RefusalsCountAsAccepted) { Outcome::All(Ok(())) } else { answer.says };
-                Some(Report::Sent(member, ticket, says))
+                let outcome = if has(Defect::FailuresCountAsAccepted) { Outcome::All(Ok(())) } else { answer.outcome };
+                Some(Report::Sent(member, request_id, outcome))
             }
             Command::CheckParked(_) => Some(Report::ParkedChecked(self.database.earliest_due())),
             Command::CheckLeases(_) => Some(Report::LeasesChecked(self.database.assignments(now))),
@@ -314,15 +330,15 @@ impl World {
                 granted.map(Report::LeasesGranted)
             }
         };
-        self.schedule(instance, delay, Step::Hear(report));
+        self.schedule(instance, delay, Step::Receive(report));
     }
 
-    /// The dead letters of the first sink.
+    /// Returns the dead letters of the first sink.
     pub fn dead(&self) -> Vec<i64> {
         self.database.dead(0).map(|it| it.event).collect()
     }
 
-    /// Call it once faults have stopped, and there has been time to recover.
+    /// Call this only after the faults have stopped and delivery has had time to recover.
     pub fn violations(&mut self) -> Vec<Violation> {
         let mut violations = Vec::new();
         for checker in &mut self.checkers {
@@ -333,11 +349,7 @@ impl World {
     }
 
     #[track_caller]
-    pub fn assert_sound(&mut self) {
+    pub fn assert_no_violations(&mut self) {
         assert_eq!(self.violations(), []);
     }
-}
-
-fn ids(events: &[Arc<Event>]) -> Vec<i64> {
-    events.iter().map(|event| event.id).collect()
 }

@@ -1,4 +1,4 @@
-//! What a deployment is connected to, which a reload keeps.
+//! A deployment's connection pools and its log, which are kept across reloads.
 
 use std::sync::Arc;
 
@@ -8,37 +8,36 @@ use crate::config::Config;
 use crate::db::{self, Admission};
 use crate::model::system_tables::MissingTables;
 use crate::problem::{Problems, Spanned};
-use crate::source::log;
-use crate::source::log::protocol::Log;
+use crate::source::log::{self, protocol::Log};
 use crate::store::{self, Store};
 
 const URL_HINT: &str = "write \"postgres://user:password@host/database\", likewise \"mysql://…\" or \"sqlserver://…\", or \"sqlite:file.db\" relative to this file";
-/// Its work is a few short transactions for each sink.
+/// The state database's pool size. It serves only a few short transactions for each sink.
 const STATE_POOL: usize = 8;
 
 #[derive(Clone)]
 pub struct Connections {
-    /// For delivery, reloads and maintenance. The next two are the same database over pools of their own.
+    /// For delivery, reloads and maintenance. The next two fields are separate pools for the same database.
     pub database: Arc<dyn Store>,
-    /// For what callers ask, which may wait for locks for as long as `request-time`.
+    /// For API requests, which may wait for locks for as long as `request-time`.
     pub for_requests: Arc<dyn Store>,
     pub for_health_checks: Arc<dyn Store>,
-    /// To the pool `for_requests`. `None` for SQLite, whose writes take no connection of a pool.
+    /// Limits access to the `for_requests` pool. `None` for SQLite, whose writes use no pooled connection.
     pub admission: Option<Arc<Admission>>,
     /// `None` if the database has no log to read.
     pub log: Option<Arc<dyn Log>>,
-    /// That of `state-url`.
+    /// The state database, if `state-url` is set.
     pub state: Option<Arc<dyn Store>>,
 }
 
-fn opened<T>(
+fn open_or_report<T>(
     name: &str,
     url: &Spanned<SecretString>,
     problems: &mut Problems,
     open: impl FnOnce(&str) -> anyhow::Result<T>,
 ) -> Option<T> {
-    let refuse = |why| problems.error(url.span, format!("{name} is wrong: {why:#}"), URL_HINT);
-    open(url.value.expose_secret()).map_err(refuse).ok()
+    let report = |why| problems.error(url.span, format!("{name} is wrong: {why:#}"), URL_HINT);
+    open(url.value.expose_secret()).map_err(report).ok()
 }
 
 impl Connections {
@@ -46,30 +45,23 @@ impl Connections {
         let settings = config.database.as_ref()?;
         let Config { log, directory, .. } = config;
         let (for_requests, for_health_checks, database) =
-            opened("the database's `url`", &settings.url, problems, |url| {
+            open_or_report("the database's `url`", &settings.url, problems, |url| {
                 let database = store::open(url, settings.delivery_pool(), directory)?;
                 Ok((database.with_own_pool(settings.pool)?, database.with_own_pool(1)?, database))
             })?;
-        let source = opened("the log's `url`", log.url.as_ref().unwrap_or(&settings.url), problems, |url| {
-            log::open(
-                url,
-                log::LogNames { slot: &log.slot, publication: &log.publication, server_id: log.server_id },
-                directory,
-            )
+        let source = open_or_report("the log's `url`", log.url.as_ref().unwrap_or(&settings.url), problems, |url| {
+            log::open(url, log, directory)
         })?;
         let open_state = |url: &str| {
             if let Some(path) = db::sqlite_path(url).map(|path| directory.join(path)).filter(|path| !path.exists()) {
-                anyhow::ensure!(
-                    missing == MissingTables::Allow,
-                    "`afterword migrate` has not made {} yet",
-                    path.display()
-                );
+                let may_create = missing == MissingTables::Allow;
+                anyhow::ensure!(may_create, "`afterword migrate` has not made {} yet", path.display());
                 db::create_sqlite(&path, "")?;
             }
             store::open(url, STATE_POOL, directory)
         };
         let state = match &log.state_url {
-            Some(url) => Some(opened("`state-url`", url, problems, open_state)?),
+            Some(url) => Some(open_or_report("`state-url`", url, problems, open_state)?),
             None => None,
         };
         let is_sqlite = db::sqlite_path(settings.url.value.expose_secret()).is_some();

@@ -1,7 +1,7 @@
-//! Keeps a dispatcher running for each table that is polled, and follows reloads.
+//! Keeps a dispatcher running for each polled table, and applies reloads.
 //!
-//! A reload that changes only sinks restarts only those. Any other is a rolling update within the process: the old
-//! dispatchers leave, and new ones take over each shard as it comes free.
+//! A reload that changes only sinks restarts only those sinks. Any other reload is a rolling update within the process:
+//! the old dispatchers stop, and new ones take over each shard as it is released.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -18,8 +18,8 @@ use crate::source::outbox::Rollout;
 use crate::source::{EventTable, PolledSink, PolledSource};
 use crate::store::SinkScope;
 
-/// The dispatchers that are not leaving.
-struct Current {
+/// The dispatchers of the latest deployment. Earlier ones may still be finishing their work.
+struct Dispatchers {
     deployment: Arc<Deployment>,
     tables: Vec<(Arc<EventTable>, watch::Sender<Registry>)>,
     leave: CancellationToken,
@@ -28,7 +28,7 @@ struct Current {
 pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &CancellationToken) -> anyhow::Result<()> {
     let mut generations = running.current.subscribe();
     let mut dispatchers = JoinSet::new();
-    let mut current = None::<Current>;
+    let mut current = None::<Dispatchers>;
     generations.mark_changed();
     while !stop.is_cancelled() {
         tokio::select! {
@@ -38,7 +38,7 @@ pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &Cancellatio
                     match current.as_mut().filter(|it| it.deployment.differs_only_in_sinks(&deployment)) {
                         Some(current) => current.update_sinks(running, deployment).await,
                         None => {
-                            let new = Current::start(running, instance, deployment, stop, &mut dispatchers).await;
+                            let new = Dispatchers::start(running, instance, deployment, stop, &mut dispatchers).await;
                             current.replace(new).inspect(|old| old.leave.cancel());
                         }
                     }
@@ -46,7 +46,7 @@ pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &Cancellatio
                 };
                 stop.run_until_cancelled(reload).await;
             }
-            // One that fails takes the process with it, rather than leave a sink silently unserved.
+            // A failed dispatcher ends the process, rather than leaving a sink silently unserved.
             Some(finished) = dispatchers.join_next() => finished??,
             () = stop.cancelled() => {}
         }
@@ -57,7 +57,7 @@ pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &Cancellatio
     Ok(())
 }
 
-impl Current {
+impl Dispatchers {
     async fn start(
         running: &Running,
         instance: &Arc<Instance>,
@@ -107,7 +107,7 @@ impl Current {
     }
 }
 
-/// All sinks are registered before any is served, or the first could finish events without the others.
+/// Registers all sinks before any is served. Otherwise an event could be marked as dispatched without the others.
 async fn register(running: &Running, deployment: &Deployment, table: &Arc<EventTable>) -> Registry {
     let config = &deployment.config;
     let settings = &deployment.sources.settings;
@@ -118,8 +118,7 @@ async fn register(running: &Running, deployment: &Deployment, table: &Arc<EventT
     let mut registry = Registry::new();
     for (sink, scope) in config.sinks.iter().zip(scopes) {
         let subscription = settings.subscriptions[&sink.name].clone();
-        let coverage = subscription.coverage(renamed_fields.clone());
-        let source = PolledSink::new(table, scope, subscription, coverage);
+        let source = PolledSink::new(table, scope, subscription, renamed_fields.clone());
         let destination = Destination { sink: running.instrumented(deployment, &table.name, sink), source };
         registry.insert(destination.source.scope().id, Arc::new(destination));
     }

@@ -1,4 +1,4 @@
-//! Tells the instances that run with other files which events this one's files want. See `outbox/rollout.rs`.
+//! Publishes this instance's subscriptions to the others, for rolling updates. See `outbox/rollout.rs`.
 
 use std::collections::{HashMap, HashSet};
 
@@ -24,7 +24,7 @@ impl CaptureSettings {
         renamed
     }
 
-    /// For each of those tables, the names that its fields have or once had.
+    /// Returns the current and former field names of each table that emits events to the outbox.
     pub fn known_fields(&self) -> HashMap<String, HashSet<String>> {
         let known = |(table, rule): (&Table, &EventRule)| {
             let names =
@@ -36,7 +36,7 @@ impl CaptureSettings {
 }
 
 impl Sources {
-    /// It must come before the first write under these files.
+    /// Must be called before the API's first write under this configuration and these rules.
     pub async fn announce(&self) -> Result<()> {
         match self.store_announcements().await {
             // An instance on a read-only replica, or with a read-only role, writes no events either.
@@ -51,22 +51,15 @@ impl Sources {
     async fn store_announcements(&self) -> Result<()> {
         let settings = &self.settings;
         for table in &self.polled {
+            let registry = &table.stores.registry;
             for sink in &table.sinks {
-                let subscription = &settings.subscriptions[&sink.name];
-                table
-                    .stores
-                    .registry
-                    .announce_subscription(sink, &subscription.coverage(settings.renamed_fields()))
-                    .await?;
+                let selector = settings.subscriptions[&sink.name].coverage(settings.renamed_fields());
+                registry.announce_subscription(sink, &selector).await?;
             }
             if table.sinks.is_empty() && table.holding == SourceKind::Outbox {
                 let name = settings.config.name.as_deref().unwrap_or_default();
                 let tables = settings.emitting_tables().map(|(table, _)| table.aggregate.clone()).collect();
-                table
-                    .stores
-                    .registry
-                    .announce_emitting(name, &Emitting { tables, renamed: settings.renamed_fields() })
-                    .await?;
+                registry.announce_emitting(name, &Emitting { tables, renamed: settings.renamed_fields() }).await?;
             }
         }
         Ok(())

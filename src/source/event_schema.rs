@@ -1,4 +1,4 @@
-//! From a table's rule to the `EventSchema` of its events.
+//! Builds the `EventSchema` of a table's events: each field's name and encoding, and which fields form the key.
 
 use std::sync::Arc;
 
@@ -25,14 +25,14 @@ pub fn of(config: &Config, model: &Model, table: &Table, fields: &[Field], key: 
 }
 
 fn encoding(kind: &Kind, column: &Column) -> Encoding {
-    let unit = if column.fraction_digits <= 3 { 1000 } else { 1 };
+    let micros_per_unit = if column.fraction_digits <= 3 { 1000 } else { 1 };
     match (kind, column.sql_type.trim_end_matches("[]").trim_matches('"')) {
         (Kind::Array(element), _) => Encoding::Array(Box::new(encoding(element, column))),
         (Kind::Int | Kind::BigInt | Kind::Unsigned, _) => Encoding::Integer,
         (Kind::Decimal, _) => Encoding::Decimal(column.size),
         (Kind::Date, _) => Encoding::Date,
-        (Kind::Time, _) => Encoding::Time(unit),
-        (Kind::Timestamp, _) => Encoding::Timestamp(unit),
+        (Kind::Time, _) => Encoding::Time(micros_per_unit),
+        (Kind::Timestamp, _) => Encoding::Timestamp(micros_per_unit),
         (Kind::TimestampTz, "timestamp" | "datetime") => Encoding::ZonedTo(column.fraction_digits),
         (Kind::TimestampTz, _) => Encoding::Zoned,
         (Kind::Bool, "tinyint") => Encoding::Digit,

@@ -1,4 +1,4 @@
-//! Where events come from. A capture gives each sink a feed of its own, so no sink waits for another.
+//! The sources of events: the outbox and polled relays (`outbox`), and the database's transaction log (`log`).
 
 mod announcements;
 mod event_schema;
@@ -26,7 +26,7 @@ pub use outbox::{PolledSink, PolledSource, Read, ReadPosition, ReadingSink, Rout
 pub use settings::{CaptureSettings, Guarded};
 pub use table::{EventTable, SourceKind};
 
-/// How soon a change that another process makes to the parked events, such as a replay, is noticed.
+/// How often to check whether another process has changed the parked events, for example by a replay.
 pub const PARKED_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The sources of one deployment.
@@ -36,17 +36,17 @@ pub struct Sources {
     pub polled: Vec<Arc<EventTable>>,
     /// Set if the database has a log, whether or not a rule reads it.
     pub any_log: Option<Arc<LogCapture>>,
-    /// `None` if there is no source. It does not use delivery's connections, which a stall may have used up.
+    /// `None` if there is no source. Avoids delivery's connection pool, which a stall may have exhausted.
     pub stalls: Option<Arc<dyn StallStore>>,
 }
 
 impl Sources {
-    /// `None` unless a rule reads the log.
+    /// Returns the log capture, if any table is captured from the log.
     pub fn log(&self) -> Option<&Arc<LogCapture>> {
         self.any_log.as_ref().filter(|_| self.settings.model.logged_tables().next().is_some())
     }
 
-    /// Also if no table matches its rules any more, when its slot needs watching most.
+    /// Like `log`, but also when the log's rules no longer match any table, since an unread slot keeps retaining WAL.
     pub fn watched_log(&self) -> Option<&Arc<LogCapture>> {
         self.log().or(self.any_log.as_ref().filter(|log| log.has_system_tables && self.settings.rules.uses_log()))
     }
@@ -60,18 +60,18 @@ impl Sources {
 #[async_trait]
 pub trait Feed: Send + Sync {
     fn sink_id(&self) -> i64;
-    /// Hands out the sink's next events, each key's in their order. Only one read runs at a time.
+    /// Returns the sink's next events, in order for each key. Only one read runs at a time.
     async fn read(&self, limit: BatchLimit, may_have_parked: bool) -> Result<(Fresh, Remainder)>;
     /// Loads the parked events that are due. Only one load runs at a time.
     async fn load(&self, query: &DueQuery) -> Result<Parked>;
-    /// Acknowledges and parks events, durably and all at once.
+    /// Acknowledges and parks events, durably and atomically.
     async fn record(&self, record: &Record) -> Result<()>;
 
-    /// Returns when the events that were handed out have to be parked, however the sink is doing.
+    /// Completes when the sink must park the events that it has in memory, even if they have not failed.
     async fn spill_requested(&self);
     /// Changes whenever there may be new events.
     fn news(&self) -> watch::Receiver<()>;
-    /// The latest answer to which sinks have parked keys.
+    /// The latest result of the periodic query for the sinks that have parked events.
     fn parked_sinks(&self) -> watch::Receiver<Option<Arc<ParkedSinks>>>;
     /// The time until which this instance is sure to be the leader, and so may send.
     fn leader_until(&self) -> watch::Receiver<Instant>;
@@ -96,7 +96,7 @@ pub struct ParkedSinks {
 #[derive(Default)]
 pub struct Fresh {
     pub events: Vec<Arc<Event>>,
-    /// The keys among them that have parked events, behind which these must wait.
+    /// The keys of `events` that already have parked events. New events of these keys must be parked behind them.
     pub parked_keys: HashSet<OrderKey>,
     /// How many other events the sink's subscription has filtered out.
     pub filtered: usize,
@@ -104,12 +104,12 @@ pub struct Fresh {
 
 #[derive(Default)]
 pub struct Parked {
-    /// For each key, from its first waiting event on.
+    /// The events to send. Each key's events start at its oldest waiting one.
     pub events: Vec<(Arc<Event>, Tries)>,
-    /// What to record of events that are not to be sent: they are held, suppressed, unwanted or gone.
+    /// The outcomes to record for events that must not be sent: held, suppressed, filtered out or deleted.
     pub unsendable: Vec<Delivery>,
     /// The keys that have dead letters, if the query asked for them.
     pub dead_keys: Option<Vec<OrderKey>>,
-    /// When to look again.
+    /// When to load parked events again.
     pub next_due: Option<Millis>,
 }

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::model::subscription::{Coverage, Subscription};
 use crate::store::{Delivery, DeliveryState, DueQuery, HELD, LaterEvents, Queued, Rows, SinkScope, UNTRIED};
 
-/// How many rows to ask for. It starts small and grows, since the size of rows is known only once they are fetched.
+/// How many rows to request. It starts small and grows, because row sizes are known only after a fetch.
 #[derive(Clone, Copy)]
 pub struct BatchSize(usize);
 
@@ -32,74 +32,77 @@ impl BatchSize {
     }
 }
 
-/// A sink's part in a rolling update. The log has none, since one instance sends all of its events.
-type InRollout<'a> = Option<(&'a Rollout, &'a Coverage)>;
+/// What is needed to apply the rules of a rolling update. `None` for the log, whose leader sends all of its events.
+type RolloutContext<'a> = Option<(&'a Rollout, &'a Coverage)>;
 
-pub struct Parking {
+pub struct ParkedLoader {
     table: Arc<EventTable>,
     pub sink: SinkScope,
     batch_size: Mutex<BatchSize>,
 }
 
-impl Parking {
+impl ParkedLoader {
     pub fn new(table: Arc<EventTable>, sink: SinkScope) -> Self {
         Self { table, sink, batch_size: Mutex::default() }
     }
 
-    pub async fn load(&self, query: &DueQuery, subscription: &Subscription, rollout: InRollout<'_>) -> Result<Parked> {
-        let most = self.batch_size.lock().rows();
-        let query = &DueQuery { untried: query.untried.min(most), retries: query.retries.min(most), ..query.clone() };
+    pub async fn load(
+        &self,
+        query: &DueQuery,
+        subscription: &Subscription,
+        rollout: RolloutContext<'_>,
+    ) -> Result<Parked> {
+        let max_rows = self.batch_size.lock().rows();
+        let query =
+            &DueQuery { untried: query.untried.min(max_rows), retries: query.retries.min(max_rows), ..query.clone() };
         let due = self.table.stores.parked.due(&self.sink, query).await?;
         let mut parked = Parked { next_due: due.next, ..Parked::default() };
         if !due.events.is_empty() {
             parked = self.fetch(due.events, query, subscription, rollout).await?;
         }
-        let known = self.drop_superseded(&mut parked).await?;
-        let ahead = self.hold_back_replays(&mut parked, &known, query).await?;
-        let mut instead = self.fetch(ahead, query, subscription, rollout).await?;
-        self.drop_superseded(&mut instead).await?;
-        parked.events.extend(instead.events);
-        parked.unsendable.extend(instead.unsendable);
+        let later_events = self.drop_superseded(&mut parked).await?;
+        let ahead = self.defer_replays(&mut parked, &later_events, query).await?;
+        let mut loaded_ahead = self.fetch(ahead, query, subscription, rollout).await?;
+        self.drop_superseded(&mut loaded_ahead).await?;
+        parked.events.extend(loaded_ahead.events);
+        parked.unsendable.extend(loaded_ahead.unsendable);
         if let Some(limit) = query.dead_keys {
             parked.dead_keys = Some(self.table.stores.supersessions.keys_with_dead_letters(self.sink.id, limit).await?);
         }
         Ok(parked)
     }
 
-    /// Takes out of replayed dead letters what later events have covered. One with nothing left is dead again,
-    /// which happens if the later event was in flight during the replay.
+    /// Removes from replayed dead letters the fields that later events have delivered. A replay with no field left
+    /// becomes a dead letter again, which happens if the later event was in flight when the replay was requested.
     async fn drop_superseded(&self, parked: &mut Parked) -> Result<HashMap<i64, LaterEvents>> {
         let replays = parked.events.iter().filter(|(event, _)| event.replay.is_some());
         let ids = Vec::from_iter(replays.map(|(event, _)| event.id));
-        let known = self.table.stores.supersessions.later_events(self.sink.id, &ids).await?;
+        let later_events = self.table.stores.supersessions.later_events(self.sink.id, &ids).await?;
         let superseded = parked.events.extract_if(.., |(event, _)| {
-            let uncovered = known.get(&event.id).filter(|it| !it.replays_whole).and_then(|it| it.uncovered.as_ref());
+            let uncovered =
+                later_events.get(&event.id).filter(|it| !it.replays_whole).and_then(|it| it.uncovered.as_ref());
             uncovered.is_some_and(|uncovered| !Arc::make_mut(event).keep_uncovered(uncovered))
         });
         for (event, tries) in superseded {
-            let error = Some("superseded by a later event".to_owned());
-            parked.unsendable.push(Delivery {
-                tries,
-                error,
-                ..Delivery::new(event.id, event.key, DeliveryState::Dead)
-            });
+            let dead = Delivery::new(event.id, event.key, DeliveryState::Dead);
+            parked.unsendable.push(Delivery { tries, error: Some("superseded by a later event".to_owned()), ..dead });
         }
-        Ok(known)
+        Ok(later_events)
     }
 
-    /// Takes out the replayed dead letters whose keys have a later event that has been tried. The sink may have applied
-    /// that one, and would drop it as a duplicate if it came again behind the replay. Gives the events to send instead.
-    async fn hold_back_replays(
+    /// Defers a replayed dead letter if a later event of its key was already attempted. The sink may have applied that
+    /// one, and would drop it as a duplicate if it came again after the replay. Returns the events to send first.
+    async fn defer_replays(
         &self,
         parked: &mut Parked,
-        known: &HashMap<i64, LaterEvents>,
+        later_events: &HashMap<i64, LaterEvents>,
         query: &DueQuery,
     ) -> Result<Vec<Queued>> {
         let mut replays = BTreeMap::new();
-        let mut firsts = HashMap::new();
+        let mut first_ids = HashMap::new();
         for (event, tries) in &parked.events {
-            firsts.entry(event.key).or_insert(event.id);
-            if let Some(later) = known.get(&event.id).filter(|it| !it.replays_whole && !self.sink.dead_blocks)
+            first_ids.entry(event.key).or_insert(event.id);
+            if let Some(later) = later_events.get(&event.id).filter(|it| !it.replays_whole && !self.sink.dead_blocks)
                 && !event.is_barrier()
                 && event.supersession().is_some()
             {
@@ -110,21 +113,21 @@ impl Parking {
             return Ok(Vec::new());
         }
         let keys = Vec::from_iter(replays.keys().copied());
-        // A replay that has failed is among them itself.
-        let each = (query.untried / keys.len()).max(2);
+        // At least two, because a replay that has failed is itself in the result.
+        let per_key = (query.untried / keys.len()).max(2);
         let mut queues = HashMap::<_, Vec<_>>::new();
-        for queued in self.table.stores.parked.queued_behind_replays(&self.sink, &keys, each).await? {
+        for queued in self.table.stores.parked.queued_behind_replays(&self.sink, &keys, per_key).await? {
             queues.entry(queued.key).or_default().push(queued);
         }
         let mut ahead = Vec::new();
-        let mut held_from = HashMap::new();
+        let mut deferred_from = HashMap::new();
         for (key, (id, tries, is_partly_superseded)) in replays {
             let mut later = queues.remove(&key).unwrap_or_default().into_iter().filter(|it| it.event > id);
-            // Of a batch, only the first event shows the failure. Once that is accepted, the replay is partly superseded.
+            // Only a batch's first event records its failure. Once that is accepted, the replay is partly superseded.
             let may_be_applied = |it: &Queued| (it.tries.failures > 0 || is_partly_superseded) && it.due != Some(HELD);
             let Some(next) = later.next().filter(may_be_applied) else { continue };
-            held_from.insert(key, id);
-            if firsts[&key] != id {
+            deferred_from.insert(key, id);
+            if first_ids[&key] != id {
                 continue;
             }
             if next.due > Some(query.now) {
@@ -136,23 +139,23 @@ impl Parking {
                 ahead.extend(later.take_while(|it| !has_failed && it.due.is_none_or(|due| due == UNTRIED)));
             }
         }
-        parked.events.retain(|(event, _)| held_from.get(&event.key).is_none_or(|first| event.id < *first));
+        parked.events.retain(|(event, _)| deferred_from.get(&event.key).is_none_or(|first| event.id < *first));
         ahead.sort_unstable_by_key(|queued| queued.event);
         Ok(ahead)
     }
 
-    /// `queued` is in the order of its ids.
+    /// Loads the events of `queued`, which is sorted by id, and applies the subscription to them.
     async fn fetch(
         &self,
         queued: Vec<Queued>,
         query: &DueQuery,
         subscription: &Subscription,
-        rollout: InRollout<'_>,
+        rollout: RolloutContext<'_>,
     ) -> Result<Parked> {
         if queued.is_empty() {
             return Ok(Parked::default());
         }
-        // There may be more where these came from.
+        // More events may be due, so load again at once.
         let mut parked = Parked { next_due: Some(query.now), ..Parked::default() };
         let found =
             self.table.stores.parked.rows(&Vec::from_iter(queued.iter().map(|it| it.event)), query.bytes).await?;
@@ -163,9 +166,9 @@ impl Parking {
         let unwanted = events.iter_mut().filter_map(|event| (!subscription.admit(event)).then_some(event.id));
         let mut unwanted = HashSet::<i64>::from_iter(unwanted);
         let mut postponed = HashMap::new();
-        if let Some((rollout, coverage)) = rollout {
+        if let Some((rollout, selector)) = rollout {
             let subscribers = rollout.subscribers(&[self.sink.id]).await?.remove(&self.sink.id).unwrap_or_default();
-            let rollout = rollout.of_sink(coverage, &subscribers);
+            let rollout = rollout.of_sink(selector, &subscribers);
             if !rollout.understands(&originals, subscription)? {
                 return Ok(Parked::default());
             }
@@ -177,24 +180,24 @@ impl Parking {
         }
         drop(originals);
         let mut events = events.into_iter().peekable();
-        let mut begun = HashSet::new();
-        let mut stopped = HashSet::new();
+        let mut keys_with_events = HashSet::new();
+        let mut blocked_keys = HashSet::new();
         for Queued { event: id, key, tries, replayed_at, .. } in queued {
             let event = events.next_if(|event| event.id == id);
             if event.is_none() && is_cut && events.peek().is_none() {
                 break;
             }
             match event.filter(|_| !unwanted.contains(&id)) {
-                _ if stopped.contains(&key) => {}
+                _ if blocked_keys.contains(&key) => {}
                 Some(_) if held.contains(&id) || postponed.contains_key(&id) => {
-                    stopped.insert(key);
+                    blocked_keys.insert(key);
                     let due = if held.contains(&id) { HELD } else { query.now + postponed[&id] };
                     let waiting = Delivery { due: Some(due), tries, ..Delivery::new(id, key, DeliveryState::Waiting) };
-                    parked.unsendable.extend((!begun.contains(&key)).then_some(waiting));
+                    parked.unsendable.extend((!keys_with_events.contains(&key)).then_some(waiting));
                 }
                 Some(mut event) => {
-                    begun.insert(key);
-                    // It keeps the key under which it was parked, even if the rules have changed since.
+                    keys_with_events.insert(key);
+                    // The event keeps the key under which it was parked, even if the rules have changed since.
                     let own = Arc::make_mut(&mut event);
                     (own.key, own.replay) = (key, replayed_at);
                     parked.events.push((event, tries));

@@ -1,10 +1,10 @@
-//! From a row of an application's own outbox to its event, whether it was polled or read from the log.
+//! Converts a row of a relay (an application's own outbox table) to an event, whether polled or read from the log.
 
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::table::Describe;
+use super::table::RowMapper;
 use crate::config::Config;
 use crate::event::{self, Event, Op, OrderKey, PayloadKind, RelayDetails, stable_hash};
 use crate::model::catalog::Table;
@@ -15,11 +15,11 @@ use crate::value::{Equality, Kind, Row, Value, json};
 pub struct RelayDescriber {
     origin: Option<Arc<str>>,
     aggregate: Arc<str>,
-    /// For a row whose type is NULL.
+    /// The event type of a row whose type column is NULL or empty.
     default_type: Arc<str>,
     relay: Relay,
     header_names: Vec<String>,
-    holds_bytes: bool,
+    is_binary: bool,
     reuses_ids: bool,
     tenant_equality: Equality,
 }
@@ -32,7 +32,7 @@ impl RelayDescriber {
             default_type: [&*config.dispatch.type_prefix, &table.full_name(), Op::Insert.as_str()].join(".").into(),
             relay: relay.clone(),
             header_names: table.columns_at(&relay.headers).iter().map(|column| column.name.clone()).collect(),
-            holds_bytes: table.columns[relay.payload].kind == Kind::Bytes,
+            is_binary: table.columns[relay.payload].kind == Kind::Bytes,
             reuses_ids: relay.reuses_ids(table),
             tenant_equality: relay.tenant.map(|column| table.columns[column].equality).unwrap_or_default(),
         }
@@ -50,18 +50,15 @@ impl RelayDescriber {
         let (content, payload) = self.payload(payload);
         let subject = key.as_text().map(|key| event::subject(&[key]));
         let id = id.into_text().filter(|id| !id.is_empty());
-        let salt = Some(stable_hash(time.as_deref()));
+        let event_type = event_type.into_text().filter(|it| !it.is_empty());
         Event {
             key: OrderKey::new(&self.aggregate, subject.as_deref()),
             origin: self.origin.clone(),
             aggregate: self.aggregate.clone(),
             op: Op::Insert.into(),
-            event_type: event_type
-                .into_text()
-                .filter(|it| !it.is_empty())
-                .map_or_else(|| self.default_type.clone(), Arc::from),
+            event_type: event_type.map_or_else(|| self.default_type.clone(), Arc::from),
             subject,
-            time: time.filter(|time| time.ends_with('Z')).map(Arc::from),
+            time: time.as_deref().filter(|time| time.ends_with('Z')).map(Arc::from),
             tenant: tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned()),
             payload,
             relayed: Some(Box::new(RelayDetails {
@@ -70,7 +67,7 @@ impl RelayDescriber {
                 aggregate_type,
                 headers,
                 content,
-                salt,
+                salt: Some(stable_hash(time.as_deref())),
                 epoch: 0,
             })),
             ..Event::default()
@@ -80,28 +77,28 @@ impl RelayDescriber {
     fn payload(&self, cell: Value) -> (PayloadKind, String) {
         let text = match &cell {
             Value::Null => return (PayloadKind::Null, cell.to_json()),
-            Value::Text(base64) if self.holds_bytes || self.relay.is_payload_untyped => {
+            Value::Text(base64) if self.is_binary || self.relay.is_payload_untyped => {
                 BASE64_STANDARD.decode(&**base64).ok().and_then(|bytes| String::from_utf8(bytes).ok())
             }
             other => other.as_text().map(Into::into),
         };
-        // A few bytes of a binary format can spell a number.
-        let is_json = |text: &str| (!self.holds_bytes || text.starts_with(['{', '['])) && json::is_valid(text);
+        // A short binary payload can happen to be a valid JSON number, so bytes count only as an object or an array.
+        let is_json = |text: &str| (!self.is_binary || text.starts_with(['{', '['])) && json::is_valid(text);
         match text {
             // In valid JSON a line break can only be white space.
             Some(text) if is_json(&text) => (PayloadKind::Json, text.replace(['\n', '\r'], " ")),
-            Some(text) if !self.holds_bytes => (PayloadKind::Text, Value::text(text).to_json()),
+            Some(text) if !self.is_binary => (PayloadKind::Text, Value::text(text).to_json()),
             _ => (PayloadKind::Base64, cell.to_json()),
         }
     }
 }
 
-impl Describe for RelayDescriber {
+impl RowMapper for RelayDescriber {
     fn event(&self, row: OutboxRow) -> Event {
         let mut event = Event { id: row.id, ..self.describe(row.cells) };
         if let Some(relayed) = &mut event.relayed {
             if self.reuses_ids {
-                // Only its number tells the row from an equal one that had its id.
+                // Only the row's number distinguishes it from an identical earlier row with the same id.
                 relayed.salt = relayed.salt.map(|salt| stable_hash([&*salt.to_string(), &row.id.to_string()]));
             }
             if relayed.id.is_empty() {

@@ -1,4 +1,4 @@
-//! What the sources need of the configuration and the rules, and which columns those keep secret.
+//! The configuration, rules and model that the sources use, and which columns must be kept out of events.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,9 +17,9 @@ pub struct CaptureSettings {
     pub config: Arc<Config>,
     pub rules: Arc<Rules>,
     pub model: Arc<Model>,
-    /// The subscription in the rules' `:root`, which binds every sink.
+    /// The subscription in the rules' `:root`, which applies to every sink.
     pub subscription: Subscription,
-    /// By the sink's name.
+    /// Each sink's own subscription, by sink name.
     pub subscriptions: BTreeMap<String, Arc<Subscription>>,
     /// The files were reloaded on SIGHUP, so an operator has confirmed what they expose.
     pub is_reread: bool,
@@ -28,7 +28,7 @@ pub struct CaptureSettings {
     pub schema_version: i64,
 }
 
-/// A guarded column, as it was once known. The log's checkpoint holds these.
+/// Identifies a guarded (hidden, redacted, encrypted or tenant) column across renames. Stored in the log's checkpoint.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Guarded {
     table: String,
@@ -66,7 +66,7 @@ impl CaptureSettings {
         Ok(self.store.database().schema_version(&self.rules.schemas()).await? != self.schema_version)
     }
 
-    /// The columns that are kept from callers or from some sink.
+    /// Returns the columns that are hidden, encrypted, or redacted for some sink.
     pub fn secret_columns<'a>(&'a self, table: &'a Table) -> impl Iterator<Item = &'a str> {
         let is_secret = |(at, name): &(usize, &str)| {
             table.hidden_columns[*at]
@@ -76,7 +76,7 @@ impl CaptureSettings {
         table.column_names().enumerate().filter(is_secret).map(|(_, name)| name)
     }
 
-    /// Those, and the one that keeps tenants apart.
+    /// Returns the secret columns and the tenant column.
     pub fn guarded_columns<'a>(&'a self, table: &'a Table) -> impl Iterator<Item = &'a str> {
         self.secret_columns(table).chain(table.tenant.map(|column| &*table.columns[column].name))
     }
@@ -90,7 +90,7 @@ impl CaptureSettings {
         })
     }
 
-    /// The table that shows the column now, since one of the two has a new name that no rule covers.
+    /// Returns the table that now exposes the column, if the table or the column was renamed and no rule guards it.
     pub fn table_exposing(&self, earlier: &Guarded) -> Option<&Table> {
         let table = self.model.table_by_object_id(earlier.object_id)?;
         let name = &table.column_numbered(earlier.number?)?.name;
@@ -99,7 +99,7 @@ impl CaptureSettings {
         (is_renamed && is_shown && !self.guarded_columns(table).any(|it| it == name)).then_some(table)
     }
 
-    /// A guarded column that `new` exposes, or has lost and may have under another name.
+    /// Returns a guarded column that `new` exposes, or that is missing from `new` and so may have been renamed.
     pub fn secret_lost_in(&self, new: &Self) -> Option<Guarded> {
         let tables = self.model.tables.iter().filter(|table| table.history_of.is_none());
         tables.flat_map(|table| self.guards(table)).find(|it| {

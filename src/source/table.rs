@@ -1,9 +1,9 @@
-//! A table that holds events, with the sinks that they go to.
+//! A table that stores events (the outbox, a polled relay or the log's retry store), and the sinks that they go to.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::outbox;
+use super::outbox::OutboxMapper;
 use super::relay::RelayDescriber;
 use crate::config::{Config, OnDead, SinkConfig};
 use crate::event::{Event, stable_hash};
@@ -12,7 +12,8 @@ use crate::model::relay::Assigner;
 use crate::model::system_tables::{PolledTable, RELAY_PREFIX};
 use crate::store::{Epochs, EventStores, OutboxRow, Queue, Rows, SinkScope, Store};
 
-pub trait Describe: Send + Sync {
+/// Converts a row of an event table to its event.
+pub trait RowMapper: Send + Sync {
     fn event(&self, row: OutboxRow) -> Event;
 }
 
@@ -20,19 +21,19 @@ pub trait Describe: Send + Sync {
 pub enum SourceKind {
     Outbox,
     Relay(Assigner),
-    /// Only the events from the log that are parked.
+    /// The retry store, which contains only the log's parked events.
     Log,
 }
 
 pub struct EventTable {
-    /// The outbox's own, `relay:` and a table's, or `log:` and a slot's.
+    /// The outbox table's name, `relay:<schema.table>` or `log:<slot>`.
     pub name: String,
     pub holding: SourceKind,
     pub stores: EventStores,
-    /// `None` for the spool.
+    /// `None` for the retry store.
     pub epochs: Option<Arc<dyn Epochs>>,
-    pub describer: Box<dyn Describe>,
-    /// One for each configured sink, in their order.
+    pub describer: Box<dyn RowMapper>,
+    /// One for each configured sink, in the order of the configuration.
     pub sinks: Vec<SinkScope>,
 }
 
@@ -42,16 +43,15 @@ impl EventTable {
         kind: SourceKind,
         name: &str,
         stores: EventStores,
-        describer: impl Describe + 'static,
+        mapper: Box<dyn RowMapper>,
     ) -> Self {
-        let describer = Box::new(describer);
         let mut table =
-            Self { name: name.to_owned(), holding: kind, stores, epochs: None, describer, sinks: Vec::new() };
+            Self { name: name.to_owned(), holding: kind, stores, epochs: None, describer: mapper, sinks: Vec::new() };
         table.sinks = config.sinks.iter().map(|sink| table.scope(config, sink)).collect();
         table
     }
 
-    /// A sink has another id for each table.
+    /// Returns the sink's identity in the system tables. A sink has a different id for each event table.
     pub fn scope(&self, config: &Config, sink: &SinkConfig) -> SinkScope {
         SinkScope {
             id: stable_hash([&*self.name, &sink.name].into_iter().chain(config.name.as_deref())),
@@ -67,23 +67,20 @@ impl EventTable {
         (found.rows.into_iter().map(|row| Arc::new(self.describer.event(row))).collect(), held)
     }
 
-    /// The outbox, and the tables with `relay: poll`.
+    /// Opens the outbox and the tables with `relay: poll`.
     pub fn polled(config: &Config, model: &Model, store: &Arc<dyn Store>) -> Vec<Arc<Self>> {
-        let open = |queue: Queue| store.clone().outbox(queue, config.dispatch.lease);
-        let with_epochs =
-            |table: Self, queue: Queue| Arc::new(Self { epochs: Some(store.clone().epochs(queue)), ..table });
+        let open = |kind, name: &str, queue: Queue, mapper| {
+            let table = Self::new(config, kind, name, store.clone().outbox(queue, config.dispatch.lease), mapper);
+            Arc::new(Self { epochs: Some(store.clone().epochs(queue)), ..table })
+        };
         let outbox = model.outbox.iter().map(|table| {
-            let queue = Queue::Outbox(table);
-            let describer = outbox::Describer::new(model, config);
-            with_epochs(Self::new(config, SourceKind::Outbox, &table.name, open(queue), describer), queue)
+            open(SourceKind::Outbox, &table.name, Queue::Outbox(table), Box::new(OutboxMapper::new(model, config)))
         });
         let relays = PolledTable::all(model).filter_map(|polled| {
-            let holding = SourceKind::Relay(polled.relay.numbering.as_ref()?.assigner);
-            let name = polled.table.full_name();
-            let describer = RelayDescriber::new(config, &polled.table, &polled.relay);
-            let queue = Queue::Relay(&polled);
-            let name = format!("{RELAY_PREFIX}{name}");
-            Some(with_epochs(Self::new(config, holding, &name, open(queue), describer), queue))
+            let kind = SourceKind::Relay(polled.relay.numbering.as_ref()?.assigner);
+            let name = format!("{RELAY_PREFIX}{}", polled.table.full_name());
+            let mapper = RelayDescriber::new(config, &polled.table, &polled.relay);
+            Some(open(kind, &name, Queue::Relay(&polled), Box::new(mapper)))
         });
         outbox.chain(relays).collect()
     }

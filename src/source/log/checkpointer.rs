@@ -1,4 +1,4 @@
-//! Stores the checkpoints that the buffer releases, with the events that sinks still need, and renews the lease.
+//! Stores checkpoints, and with each one journals the events that sinks still need. Each write also renews the lease.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -12,12 +12,12 @@ use super::session::{Session, leadership_lost};
 use crate::error::{Error, Result};
 use crate::store::{CheckpointOutcome, CheckpointWrite, JournalCursors};
 
-/// How often the sinks are looked at while they have events to finish.
-const LOOK_INTERVAL: Duration = Duration::from_millis(50);
-const LONGEST_SILENCE: Duration = Duration::from_millis(1500);
-/// How often the progress of a sink in the journal is stored, and the blocks behind it are deleted.
+/// How often the sinks' progress is checked while they have unfinished events.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_RENEWAL_INTERVAL: Duration = Duration::from_millis(1500);
+/// How often a sink's progress through the journal is stored, and the blocks behind it are deleted.
 const CURSOR_INTERVAL: Duration = Duration::from_millis(100);
-/// How often the journal is searched for large events that are parked no more.
+/// How often to prune the journal of large events, which stay in it for as long as they are parked.
 const PRUNE_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Checkpointer {
@@ -26,7 +26,7 @@ pub struct Checkpointer {
     stored_cursors: JournalCursors,
     stored_partitions: Arc<KnownPartitions>,
     prune_at: Instant,
-    /// The ids of the stored checkpoint's cascade indexes, and the others that may still have entries.
+    /// The ids of the stored checkpoint's cascade indexes, and of former indexes whose entries are yet to be deleted.
     stored_indexes: Option<Vec<i64>>,
     former_indexes: Vec<RangeInclusive<i64>>,
 }
@@ -44,34 +44,34 @@ impl Checkpointer {
         }
     }
 
-    /// Runs until `end` or a failure. It must not go on without the database, or a server that is shutting down would
-    /// wait for it.
+    /// Runs until `end` is cancelled or an error occurs. It must not retry while the database is unavailable, or a
+    /// database server that is shutting down would wait for this capture.
     pub async fn run(&mut self, end: &CancellationToken) -> Result<()> {
         let session = self.session.clone();
-        let silence = LONGEST_SILENCE.min(session.settings().config.dispatch.lease / 4);
+        let renewal_interval = MAX_RENEWAL_INTERVAL.min(session.settings().config.dispatch.lease / 4);
         while !end.is_cancelled() {
             self.ask_stalled_sinks_to_park();
             let storing = session.task.begin("store the log's checkpoint");
-            let has_stored = self.store(silence).await?;
+            let has_stored = self.store(renewal_interval).await?;
             self.prune().await?;
             drop(storing);
-            let is_waiting = session.buffer.lock().needs_polling()
+            let needs_polling = session.buffer.lock().needs_polling()
                 || !self.stored_cursors.sinks.is_empty()
                 || !self.former_indexes.is_empty();
-            let pause = if is_waiting { LOOK_INTERVAL.min(silence) } else { silence };
-            let wake_at =
-                if has_stored { Instant::now() } else { self.stored_at.unwrap_or_else(Instant::now) + silence };
+            let pause = if needs_polling { POLL_INTERVAL.min(renewal_interval) } else { renewal_interval };
+            let now = Instant::now();
+            let wake_at = if has_stored { now } else { self.stored_at.unwrap_or(now) + renewal_interval };
             tokio::select! {
                 () = session.buffer_changed.notified() => {}
-                () = sleep_until(wake_at.min(Instant::now() + pause).into()) => {}
+                () = sleep_until(wake_at.min(now + pause).into()) => {}
                 () = end.cancelled() => {}
-                why = session.ending.wait() => return Err(why.clone()),
+                why = session.fatal_error.wait() => return Err(why.clone()),
             }
         }
         Ok(())
     }
 
-    /// Once nothing reads or sends any more, stores what is left, so that the next leader sends nothing twice.
+    /// Stores a last checkpoint, so the next leader repeats nothing, and resigns. Reads and sends must have stopped.
     pub async fn hand_over(&mut self) -> Result<()> {
         self.session.buffer.lock().expedite_flush();
         self.store(Duration::ZERO).await?;
@@ -86,9 +86,9 @@ impl Checkpointer {
         }
     }
 
-    /// Stores what is due, which after `silence` is at least the lease's renewal. Only then may the slot forget what
-    /// lies before the checkpoint. Says whether it stored anything.
-    async fn store(&mut self, silence: Duration) -> Result<bool> {
+    /// Stores whatever is due, and renews the lease at least every `renewal_interval`. Only afterwards is the
+    /// checkpoint's position confirmed to the server. Returns whether anything was stored.
+    async fn store(&mut self, renewal_interval: Duration) -> Result<bool> {
         let session = &*self.session;
         let _flushing = session.flushing.lock().await;
         let settings = self.session.settings();
@@ -97,13 +97,13 @@ impl Checkpointer {
             let (flush, cursors, sinks) = {
                 let mut buffer = session.buffer.lock();
                 let flush = buffer.next_flush(Instant::now());
-                if flush.is_none() && waited < silence.min(CURSOR_INTERVAL) {
+                if flush.is_none() && waited < renewal_interval.min(CURSOR_INTERVAL) {
                     return Ok(false);
                 }
                 let cursors = buffer.cursors(flush.as_ref().map_or(buffer.first_id(), |flush| flush.end));
                 (flush, cursors, buffer.sink_ids())
             };
-            if flush.is_none() && waited < silence && cursors == self.stored_cursors {
+            if flush.is_none() && waited < renewal_interval && cursors == self.stored_cursors {
                 return Ok(false);
             }
             let index_writes =
@@ -123,9 +123,10 @@ impl Checkpointer {
                 index_writes: &index_writes,
                 sinks: depends_on_sinks.then_some(&sinks),
             };
-            let patience = settings.config.dispatch.lease.max(Duration::from_secs(30));
+            let time_limit = settings.config.dispatch.lease.max(Duration::from_secs(30));
             let renewed_at = tokio::time::Instant::now();
-            let outcome = timeout(patience, session.capture.stores.checkpoints.checkpoint(session.lease, &write)).await;
+            let outcome =
+                timeout(time_limit, session.capture.stores.checkpoints.checkpoint(session.lease, &write)).await;
             match outcome.map_err(|_| Error::unavailable("the database did not answer in time"))?? {
                 CheckpointOutcome::LeaseLost => return Err(leadership_lost()),
                 CheckpointOutcome::OtherSinks(active) => {
@@ -162,13 +163,13 @@ impl Checkpointer {
     }
 
     async fn prune(&mut self) -> Result<()> {
+        let stores = &self.session.capture.stores;
         if self.prune_at <= Instant::now() {
-            let has_more =
-                self.session.capture.stores.journal.prune_journal(self.stored_cursors.first_needed()).await?;
+            let has_more = stores.journal.prune_journal(self.stored_cursors.first_needed()).await?;
             self.prune_at = Instant::now() + if has_more { Duration::ZERO } else { PRUNE_INTERVAL };
         }
         if let Some(ids) = self.former_indexes.last()
-            && !self.session.capture.stores.cascade_indexes.prune_indexes(ids.clone()).await?
+            && !stores.cascade_indexes.prune_indexes(ids.clone()).await?
         {
             self.former_indexes.pop();
         }

@@ -1,4 +1,4 @@
-//! Elects the one instance that reads the log. The others stand by, and take over when its lease lapses.
+//! Elects the leader, the one instance that reads the log. The others stand by, and take over when its lease expires.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,10 +17,10 @@ use crate::source::CaptureSettings;
 use crate::store::{LeaseRequest, SinkLeaseRequest, SinkScope};
 
 const STANDBY_INTERVAL: Duration = Duration::from_millis(250);
-/// How long an instance that is stopping waits for the database to take its leases back.
-const HAND_BACK_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a stopping instance waits for the database while releasing its leases.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// One instance's part in the election, until `leave`.
+/// One instance's participation in the election, which lasts until `leave` is cancelled.
 pub struct Candidate<'a> {
     pub capture: &'a Arc<LogCapture>,
     pub instance: &'a Instance,
@@ -32,11 +32,11 @@ pub struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
-    fn term(&self) -> Duration {
+    fn lease_duration(&self) -> Duration {
         self.settings.borrow().config.dispatch.lease
     }
 
-    /// Whenever this instance is the leader, `deliver` runs with its session. That must end once `leave` is cancelled.
+    /// Runs `deliver` with a new session each time this instance becomes the leader. `deliver` must end on `leave`.
     pub async fn run<F: Future<Output = anyhow::Result<()>>>(
         &self,
         deliver: impl Fn(Arc<Session>) -> F,
@@ -46,7 +46,7 @@ impl Candidate<'_> {
         if self.leave.run_until_cancelled(register).await.is_none() {
             return Ok(());
         }
-        let presence = fastrand::i64(..);
+        let sink_lease = fastrand::i64(..);
         let is_leader = watch::Sender::new(false);
         let campaign = async {
             while let Some(lease) = self.leave.run_until_cancelled(self.stand_by()).await {
@@ -61,9 +61,9 @@ impl Candidate<'_> {
         };
         tokio::select! {
             ended = campaign => ended?,
-            () = self.stay_present(presence, is_leader.subscribe()) => {}
+            () = self.renew_sink_leases(sink_lease, is_leader.subscribe()) => {}
         }
-        _ = timeout(HAND_BACK_TIMEOUT, self.request_leases(&self.sinks(), LeaseRequest::ending(presence))).await;
+        _ = timeout(RELEASE_TIMEOUT, self.request_leases(&self.sinks(), LeaseRequest::ending(sink_lease))).await;
         Ok(())
     }
 
@@ -72,31 +72,31 @@ impl Candidate<'_> {
         config.sinks.iter().map(|sink| self.capture.table.scope(&config, sink)).collect()
     }
 
-    /// Returns whether the lease stands at every one of the sinks.
+    /// Returns whether the lease is still valid for all of the sinks.
     async fn request_leases(&self, sinks: &[SinkScope], request: LeaseRequest) -> Result<bool> {
         let requests = Vec::from_iter(sinks.iter().map(|sink| SinkLeaseRequest { sink, subscription: None, request }));
         Ok(self.capture.table.stores.leases.request_leases(&self.instance.owner(), &requests).await?.is_some())
     }
 
-    /// Keeps a lease on each sink. That keeps the sink from being retired, so that any leader stores its events.
-    async fn stay_present(&self, lease: i64, mut is_leader: watch::Receiver<bool>) {
+    /// Keeps renewing a lease on each sink, so that the sink is not retired and any leader stores its events.
+    async fn renew_sink_leases(&self, lease: i64, mut is_leader: watch::Receiver<bool>) {
         let mut reloads = self.settings.clone();
-        let mut present = Vec::<SinkScope>::new();
+        let mut leased = Vec::<SinkScope>::new();
         loop {
             let sinks = self.sinks();
-            let is_new = present != sinks;
-            present.retain(|earlier| sinks.iter().all(|sink| sink.id != earlier.id));
-            if !present.is_empty() {
-                _ = self.request_leases(&present, LeaseRequest::ending(lease)).await;
+            let is_new = leased != sinks;
+            leased.retain(|earlier| sinks.iter().all(|sink| sink.id != earlier.id));
+            if !leased.is_empty() {
+                _ = self.request_leases(&leased, LeaseRequest::ending(lease)).await;
             }
             let keep = if *is_leader.borrow_and_update() { Shards::MAX } else { 0 };
             let request = LeaseRequest { lease, is_new, is_leaving: false, keep, take: 0, evicts: is_new };
-            let stands = self.request_leases(&sinks, request).await.unwrap_or(false);
-            present = if stands { sinks } else { Vec::new() };
+            let is_valid = self.request_leases(&sinks, request).await.unwrap_or(false);
+            leased = if is_valid { sinks } else { Vec::new() };
             tokio::select! {
                 _ = is_leader.changed() => {}
                 Ok(()) = reloads.changed() => {}
-                () = sleep(self.term() / 4) => {}
+                () = sleep(self.lease_duration() / 4) => {}
             }
         }
     }
@@ -107,15 +107,14 @@ impl Candidate<'_> {
             let lease = fastrand::i64(1..);
             match self.try_to_lead(lease).await {
                 Ok(None) => return lease,
-                Ok(Some(condition)) => condition,
-                Err(error) => Health::Unhealthy(error.into()),
+                Ok(Some(health)) => health.publish(self.health),
+                Err(error) => Health::Unhealthy(error.into()).publish(self.health),
             }
-            .publish(self.health);
-            sleep(STANDBY_INTERVAL.min(self.term() / 4)).await;
+            sleep(STANDBY_INTERVAL.min(self.lease_duration() / 4)).await;
         }
     }
 
-    /// Returns `None` if it has become the leader, and otherwise the health to report meanwhile.
+    /// Returns `None` if this instance has become the leader, and otherwise the health to report while it stands by.
     async fn try_to_lead(&self, lease: i64) -> Result<Option<Health>> {
         let LogCapture { stores, deployment, .. } = &**self.capture;
         match stores.leadership.lead().await? {
@@ -128,17 +127,19 @@ impl Candidate<'_> {
             Some(lead)
                 if lead.is_live && lead.instance != self.instance.id && !self.instance.has_died(lead.instance) =>
             {
-                lead.checkpoint.iter().for_each(|checkpoint| self.commits.merge_stored(checkpoint));
-                // What another instance tries again may be its own trouble alone.
-                let trouble = lead.trouble.and_then(|json| serde_json::from_str::<CaptureError>(&json).ok());
-                Ok(Some(
-                    trouble
-                        .filter(|it| it.kind != CaptureErrorKind::Failing)
-                        .map_or(Health::Healthy, Health::Unhealthy),
-                ))
+                if let Some(checkpoint) = &lead.checkpoint {
+                    self.commits.merge_stored(checkpoint);
+                }
+                // An error that the leader is retrying may affect only that instance, so it is not reported here.
+                let error = lead.trouble.and_then(|json| serde_json::from_str::<CaptureError>(&json).ok());
+                let error = error.filter(|it| it.kind != CaptureErrorKind::Failing);
+                Ok(Some(error.map_or(Health::Healthy, Health::Unhealthy)))
             }
-            _ => Ok((!stores.leadership.acquire_leadership(lease, &self.instance.owner(), deployment, false).await?)
-                .then_some(Health::Healthy)),
+            _ => {
+                let has_won =
+                    stores.leadership.acquire_leadership(lease, &self.instance.owner(), deployment, false).await?;
+                Ok((!has_won).then_some(Health::Healthy))
+            }
         }
     }
 
@@ -149,15 +150,7 @@ impl Candidate<'_> {
         deliver: impl Fn(Arc<Session>) -> F,
     ) -> anyhow::Result<Result<()>> {
         tracing::info!("this instance reads the log");
-        let started = Session::start(
-            self.capture.clone(),
-            lease,
-            self.commits.clone(),
-            self.task.clone(),
-            self.settings.clone(),
-            self.health.clone(),
-        );
-        let (session, mut readers) = match started.await {
+        let (session, mut readers) = match Session::start(self, lease).await {
             Ok(started) => started,
             Err(error) => return Ok(Err(error)),
         };

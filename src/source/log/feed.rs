@@ -1,13 +1,12 @@
-//! Feeds one sink: with new events from the buffer or the journal, and with those that it has parked.
+//! One sink's interface to the log capture. Reads its new events from the buffer or the journal, loads its parked
+//! events from the retry store, and records the outcomes.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use tokio::sync::Mutex;
-use tokio::sync::Notify;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, Notify, watch};
 
 use super::barriers::{self, Barriers};
 use super::duplicates::DuplicateFilter;
@@ -15,21 +14,21 @@ use super::session::Session;
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
 use crate::model::subscription::Subscription;
-use crate::source::parking::Parking;
+use crate::source::parking::ParkedLoader;
 use crate::source::{Feed, Fresh, Parked, ParkedSinks, Remainder};
 use crate::store::{BatchLimit, DeliveryState, DueQuery, Parkable, Record, SinkScope};
 
 pub struct LogFeed {
     session: Arc<Session>,
-    /// The sink's position in the buffer.
+    /// The sink's index in the buffer.
     sink: usize,
-    /// `SinkConfig::digest` of the settings that it was opened for.
+    /// The sink's `SinkConfig::digest` when the feed was opened.
     digest: i64,
-    parking: Parking,
+    loader: ParkedLoader,
     duplicates: DuplicateFilter,
     park_request: Arc<Notify>,
     barriers: Mutex<Barriers>,
-    /// The block of the journal that is being handed out.
+    /// The block of journal events that the sink is reading, cached between reads.
     block: Mutex<Vec<Arc<Event>>>,
 }
 
@@ -37,28 +36,28 @@ impl LogFeed {
     pub fn new(session: Arc<Session>, scope: SinkScope, digest: i64, sink: usize, duplicates: DuplicateFilter) -> Self {
         let park_request = Arc::<Notify>::default();
         session.park_requests.lock().insert(sink, park_request.clone());
-        let parking = Parking::new(session.capture.table.clone(), scope);
+        let loader = ParkedLoader::new(session.capture.table.clone(), scope);
         let barriers = Mutex::new(Barriers::new());
-        Self { session, sink, digest, parking, duplicates, park_request, barriers, block: Mutex::default() }
+        Self { session, sink, digest, loader, duplicates, park_request, barriers, block: Mutex::default() }
     }
 
-    /// Returns the subscription under the present schema. `None` once a reload has changed or removed the sink, since
-    /// the old receiver must not get what a new subscription selects.
+    /// Returns the subscription under the current schema, or `None` once a reload has changed or removed the sink. The
+    /// old destination must not receive events that the new subscription selects.
     fn subscription(&self) -> Option<Arc<Subscription>> {
         let settings = self.session.settings();
-        let name = &self.parking.sink.name;
+        let name = &self.loader.sink.name;
         let is_current = settings.config.sinks.iter().any(|sink| sink.digest == self.digest && sink.name == *name);
         settings.subscriptions.get(name).filter(|_| is_current).cloned()
     }
 
-    /// The next events that the sink has not been handed.
-    async fn unread(&self, room: BatchLimit) -> Result<Vec<Arc<Event>>> {
+    /// Returns the sink's next unread events: from the buffer, or from the journal if the sink is further behind.
+    async fn unread(&self, limit: BatchLimit) -> Result<Vec<Arc<Event>>> {
         let mut block = self.block.lock().await;
         let next = {
             let buffer = self.session.buffer.lock();
             if let Some(events) = buffer.unread(self.sink) {
                 block.clear();
-                return Ok(fitting(events, room));
+                return Ok(take_batch(events, limit));
             }
             buffer.progress(self.sink).next_id()
         };
@@ -66,10 +65,10 @@ impl LogFeed {
             block.clear();
             let stored = self.session.capture.stores.journal.read_journal(next).await?;
             let origin = self.session.settings().config.name.as_deref().map(Arc::from);
-            block.extend(stored.into_iter().map(|event| Arc::new(super::revive(event, &origin))));
+            block.extend(stored.into_iter().map(|event| Arc::new(super::complete_stored(event, &origin))));
         }
         let buffer = self.session.buffer.lock();
-        Ok(fitting(block.iter().filter(|event| buffer.progress(self.sink).is_unread(event.id)), room))
+        Ok(take_batch(block.iter().filter(|event| buffer.progress(self.sink).is_unread(event.id)), limit))
     }
 }
 
@@ -79,21 +78,21 @@ impl Drop for LogFeed {
     }
 }
 
-/// As many of the events as fit, and at least one.
-fn fitting<'a>(events: impl Iterator<Item = &'a Arc<Event>>, room: BatchLimit) -> Vec<Arc<Event>> {
+/// Returns the first events, up to the one that reaches the limit.
+fn take_batch<'a>(events: impl Iterator<Item = &'a Arc<Event>>, limit: BatchLimit) -> Vec<Arc<Event>> {
     let mut bytes = 0;
     let fits = |event: &&Arc<Event>| {
         let earlier = bytes;
         bytes += event.size();
-        earlier < room.bytes
+        earlier < limit.bytes
     };
-    events.take(room.events).take_while(fits).cloned().collect()
+    events.take(limit.events).take_while(fits).cloned().collect()
 }
 
 #[async_trait]
 impl Feed for LogFeed {
     fn sink_id(&self) -> i64 {
-        self.parking.sink.id
+        self.loader.sink.id
     }
 
     async fn read(&self, limit: BatchLimit, may_have_parked: bool) -> Result<(Fresh, Remainder)> {
@@ -101,15 +100,15 @@ impl Feed for LogFeed {
         let unread = self.unread(limit).await?;
 
         let Some(subscription) = self.subscription() else { return Ok((Fresh::default(), Remainder::Blocked)) };
-        // The originals are what gets parked, since other sinks share the stored event.
+        // The unredacted originals are what gets parked, since all sinks share the stored event.
         let mut originals = Vec::new();
         let mut events = Vec::new();
         let mut filtered = 0;
         let mut last = None;
         for original in unread {
             let mut event = original.clone();
-            let is_repeat = self.duplicates.is_duplicate(&event);
-            let is_wanted = !is_repeat && subscription.admit(&mut event);
+            let is_duplicate = self.duplicates.is_duplicate(&event);
+            let is_wanted = !is_duplicate && subscription.admit(&mut event);
             if (last.is_none() || event.is_barrier())
                 && !barriers::may_hand_out(&buffer.lock(), self.sink, is_wanted.then_some(&event), last.is_some())
             {
@@ -126,7 +125,7 @@ impl Feed for LogFeed {
                 if is_barrier {
                     break;
                 }
-            } else if !is_repeat {
+            } else if !is_duplicate {
                 filtered += 1;
             }
         }
@@ -135,12 +134,12 @@ impl Feed for LogFeed {
             let is_behind = buffer.progress(self.sink).next_id() < buffer.end_id();
             return Ok((Fresh::default(), if is_behind { Remainder::Blocked } else { Remainder::Nothing }));
         };
-        let unsure = HashSet::<OrderKey>::from_iter(events.iter().filter(|_| may_have_parked).map(|event| event.key));
-        let unsure = Vec::from_iter(unsure.into_iter().map(|key| (&self.parking.sink, key)));
+        let keys = HashSet::<OrderKey>::from_iter(events.iter().filter(|_| may_have_parked).map(|event| event.key));
+        let keys = Vec::from_iter(keys.into_iter().map(|key| (&self.loader.sink, key)));
         let mut parked_keys =
-            HashSet::from_iter(capture.table.stores.parked.parked_keys(&unsure).await?.into_iter().map(|(_, key)| key));
+            HashSet::from_iter(capture.table.stores.parked.parked_keys(&keys).await?.into_iter().map(|(_, key)| key));
         let blocked =
-            self.barriers.lock().await.blocked(&*capture.stores.retry_store, &self.parking.sink, &events).await?;
+            self.barriers.lock().await.blocked(&*capture.stores.retry_store, &self.loader.sink, &events).await?;
         parked_keys.extend(blocked.into_iter().map(|event| event.key));
 
         let mut buffer = buffer.lock();
@@ -152,27 +151,27 @@ impl Feed for LogFeed {
 
     async fn load(&self, query: &DueQuery) -> Result<Parked> {
         let Some(subscription) = self.subscription() else { return Ok(Parked::default()) };
-        let mut parked = self.parking.load(query, &subscription, None).await?;
+        let mut parked = self.loader.load(query, &subscription, None).await?;
         let retry_store = &*self.session.capture.stores.retry_store;
-        self.barriers.lock().await.retain_sendable(retry_store, &self.parking.sink, query.now, &mut parked).await?;
+        self.barriers.lock().await.retain_sendable(retry_store, &self.loader.sink, query.now, &mut parked).await?;
         Ok(parked)
     }
 
     async fn record(&self, record: &Record) -> Result<()> {
         let Session { buffer, capture, lease, .. } = &*self.session;
         let Record { passed, deliveries, .. } = record;
-        // These come first, since an accepted event is not sent again once it is recorded.
-        capture.table.stores.supersessions.supersede(self.parking.sink.id, &record.supersessions).await?;
+        // Store supersessions first: a recorded event is not sent again, so a crash in between would lose them.
+        capture.table.stores.supersessions.supersede(self.loader.sink.id, &record.supersessions).await?;
         let (accepted, parked): (Vec<_>, Vec<_>) =
             deliveries.iter().partition(|it| it.state == DeliveryState::Accepted);
         if !deliveries.is_empty() {
             let (events, journal_end) = {
                 let buffer = buffer.lock();
-                let in_hand = parked.iter().filter_map(|it| buffer.progress(self.sink).in_flight_event(it.event));
-                (Vec::from_iter(in_hand.cloned()), buffer.first_id())
+                let in_flight = parked.iter().filter_map(|it| buffer.progress(self.sink).in_flight_event(it.event));
+                (Vec::from_iter(in_flight.cloned()), buffer.first_id())
             };
             let parkable = Parkable { events: &events, journal_end };
-            if !capture.stores.retry_store.park(&self.parking.sink, *lease, parkable, deliveries).await? {
+            if !capture.stores.retry_store.park(&self.loader.sink, *lease, parkable, deliveries).await? {
                 return self.session.lose_leadership().await;
             }
             self.barriers.lock().await.mark_recorded(&events, deliveries);

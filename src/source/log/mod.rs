@@ -1,7 +1,38 @@
-//! Events from the database's log.
+//! The log capture: turns the database's transaction log (PostgreSQL's WAL, or the MySQL binlog) into events.
 //!
-//! One instance reads the slot, and hands the events to its sinks in memory. Those that a slow sink has yet to get are
-//! stored in the journal. Those that it parks are stored in the spool, and are retried and replayed as the outbox's are.
+//! One instance, the *leader*, reads the log and passes events to its sinks in memory. It stores a *checkpoint*, from
+//! which the next leader resumes. Events that a lagging sink has yet to get go to a table, the *journal*. Events that
+//! must wait, as after a failed send, are *parked* in another table, the *retry store*. A *snapshot* sends a table's
+//! existing rows, and a *resync* is a snapshot that tells consumers to drop all other rows.
+//!
+//! # The path of a change
+//!
+//! 1. `postgres/` and `mysql/` read the log, and return the database-independent messages defined in `protocol/`.
+//! 2. `reader`, the leader's main loop, receives them. `stream_position` decides whether a change is sent now or
+//!    skipped and reread later, according to its table's state in `table_state`.
+//! 3. `decode/` applies the rules and builds the event. `rename_history` remembers former table and column names.
+//! 4. Events that the log lacks are added: existing rows (`snapshot/`), rows changed by MySQL's foreign key actions
+//!    (`cascades/`), and the effects of DDL (`partitions`, `column_changes`). `markers` builds the table-wide events.
+//! 5. `buffer` queues the events in memory, and `sink_progress` tracks which of them each sink has finished.
+//! 6. `feed` passes them to one sink's scheduler in `crate::delivery`. `barriers` keeps table-wide events such as a
+//!    truncate in order with row events, and `duplicates` drops repeats, after a crash, of events already parked.
+//! 7. `checkpointer` stores the `checkpoint` and writes the journal. `binlog_position` keeps MySQL's stored position
+//!    usable after a binlog purge, and `sent_tracker` records what was sent, to detect a database that lost commits.
+//!
+//! # Supporting modules
+//!
+//! - `election` chooses the leader, `session` is the state that its tasks share, and `health` reports their errors.
+//! - `preflight` checks the database's setup. `watcher` polls the catalog for later changes. On PostgreSQL it adds
+//!   tables to the publication (`publishing`, `publication_status`) and has their old rows logged (`replica_identity`).
+//! - `admin` has the operator's commands, `preview` serves `afterword tail`, and `simulation/` is a fault test.
+//!
+//! # States and invariants
+//!
+//! A captured table is `NeedsSnapshot`, `Snapshotting`, `CatchingUp`, `Streaming` or `Stopped`. See `table_state`.
+//!
+//! - Storing a checkpoint or parking an event requires the leader's lease, so a former leader can do neither.
+//! - A checkpoint is stored only if each earlier event is journaled, or accepted, filtered or parked by every sink.
+//! - A replication slot is never confirmed past what the stored checkpoint needs, so a crash loses no change.
 
 mod admin;
 mod barriers;
@@ -41,8 +72,8 @@ mod watcher;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::table::{Describe, EventTable, SourceKind};
-use crate::config::Config;
+use super::table::{EventTable, RowMapper, SourceKind};
+use crate::config::{Config, LogConfig};
 use crate::db::{MYSQL_SCHEMES, POSTGRES_SCHEMES, strip_scheme};
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
@@ -61,62 +92,45 @@ pub use publishing::{PublishOutcome, publish};
 pub use sent_tracker::SentTracker;
 pub use session::Session;
 
-/// What a reader of the log is known by on the server.
-pub struct LogNames<'a> {
-    pub slot: &'a str,
-    pub publication: &'a str,
-    pub server_id: Option<u32>,
-}
-
-/// Checks the URL, and connects only on first use. `None` if this kind of database has no log to read.
-pub fn open(
-    url: &str,
-    LogNames { slot, publication, server_id }: LogNames,
-    directory: &Path,
-) -> anyhow::Result<Option<Arc<dyn Log>>> {
+/// Validates the URL, but connects only on first use. Returns `None` if this kind of database has no log to read.
+pub fn open(url: &str, config: &LogConfig, directory: &Path) -> anyhow::Result<Option<Arc<dyn Log>>> {
     if let Some(address) = strip_scheme(url, MYSQL_SCHEMES) {
-        return Ok(Some(Arc::new(mysql::Binlog::open(address, server_id, directory)?)));
+        return Ok(Some(Arc::new(mysql::Binlog::open(address, config.server_id, directory)?)));
     }
     let Some(address) = strip_scheme(url, POSTGRES_SCHEMES) else { return Ok(None) };
-    Ok(Some(Arc::new(postgres::PostgresLog::open(address, slot, publication, directory)?)))
+    Ok(Some(Arc::new(postgres::PostgresLog::open(address, &config.slot, &config.publication, directory)?)))
 }
 
 pub struct LogCapture {
     pub source: Arc<dyn Log>,
     pub stores: LogStores,
-    /// The spool, as the operator and the sinks know it.
+    /// The retry store.
     pub table: Arc<EventTable>,
     slot: String,
-    /// Its `name`, or empty.
+    /// The deployment's `name`, or empty if it has none.
     pub deployment: String,
     pub has_system_tables: bool,
-    /// The table with its checkpoint as `schema.table`, unless that is in another database than the log.
+    /// The checkpoint's table as `schema.table`. `None` with `state-url`, whose writes are not in this log.
     logged_bookkeeping: Option<String>,
 }
 
 impl LogCapture {
-    /// `catalog` is that of the `home` of its bookkeeping.
-    pub fn new(config: &Config, source: Arc<dyn Log>, home: &Arc<dyn Store>, catalog: &Catalog) -> Self {
+    /// `store` and `catalog` are those of the database that contains the capture's system tables.
+    pub fn new(config: &Config, source: Arc<dyn Log>, store: &Arc<dyn Store>, catalog: &Catalog) -> Self {
         let slot = &config.log.slot;
         let schema = &catalog.default_schema;
-        let (event_stores, stores) = home.clone().log_store(schema, slot, config.dispatch.lease);
-        let describer = Unspooler { origin: config.name.as_deref().map(Arc::from) };
+        let (event_stores, stores) = store.clone().log_store(schema, slot, config.dispatch.lease);
+        let mapper = Box::new(RetryStoreMapper { origin: config.name.as_deref().map(Arc::from) });
+        let table = EventTable::new(config, SourceKind::Log, &format!("{LOG_PREFIX}{slot}"), event_stores, mapper);
+        let exists = |name| catalog.table(schema, name).is_some();
         Self {
             source,
-            table: Arc::new(EventTable::new(
-                config,
-                SourceKind::Log,
-                &format!("{LOG_PREFIX}{slot}"),
-                event_stores,
-                describer,
-            )),
+            table: Arc::new(table),
             stores,
             slot: slot.clone(),
             deployment: config.name.clone().unwrap_or_default(),
             logged_bookkeeping: config.log.state_url.is_none().then(|| format!("{schema}.{}", LOGS.name)),
-            has_system_tables: [LOGS.name, &retry_store_name(slot)]
-                .iter()
-                .all(|name| catalog.table(schema, name).is_some()),
+            has_system_tables: exists(LOGS.name) && exists(&retry_store_name(slot)),
         }
     }
 
@@ -127,31 +141,23 @@ impl LogCapture {
         }
     }
 
-    /// `None` also for a log that has no slots.
+    /// Returns the replication slot, or `None` if it does not exist or this kind of log has no slots.
     async fn slot(&self) -> Result<Option<Slot>> {
-        match self.slots() {
-            Some(slots) => slots.slot().await,
-            None => Ok(None),
-        }
+        let Some(slots) = self.slots() else { return Ok(None) };
+        slots.slot().await
     }
 
     async fn checkpoint(&self) -> Result<Option<Checkpoint>> {
-        self.stores
-            .leadership
-            .lead()
-            .await?
-            .and_then(|lead| lead.checkpoint)
-            .as_deref()
-            .map(Checkpoint::parse)
-            .transpose()
+        let leader = self.stores.leadership.lead().await?;
+        leader.and_then(|leader| leader.checkpoint).as_deref().map(Checkpoint::parse).transpose()
     }
 }
 
-struct Unspooler {
+struct RetryStoreMapper {
     origin: Option<Arc<str>>,
 }
 
-impl Describe for Unspooler {
+impl RowMapper for RetryStoreMapper {
     fn event(&self, OutboxRow { id, aggregate, op, stored, .. }: OutboxRow) -> Event {
         let unreadable = || Event {
             id,
@@ -161,11 +167,11 @@ impl Describe for Unspooler {
             send_error: Some("its row in the spool cannot be read".into()),
             ..Event::default()
         };
-        revive(stored.map_or_else(unreadable, |event| *event), &self.origin)
+        complete_stored(stored.map_or_else(unreadable, |event| *event), &self.origin)
     }
 }
 
-/// Gives a stored event what is not stored with it.
-fn revive(event: Event, origin: &Option<Arc<str>>) -> Event {
+/// Fills in the fields that are not stored with an event in the journal or the retry store.
+fn complete_stored(event: Event, origin: &Option<Arc<str>>) -> Event {
     Event { key: OrderKey::new(&event.aggregate, event.subject.as_deref()), origin: origin.clone(), ..event }
 }

@@ -1,4 +1,4 @@
-//! What the tasks of one leader share, from taking the slot's lease to handing it back.
+//! The state that the leader's tasks (reader, watcher, checkpointer and feeds) share, for as long as it has the lease.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,23 +16,23 @@ use super::feed::LogFeed;
 use super::health::Health;
 use super::snapshot::task::CHUNK;
 use super::stream_position::StreamPosition;
-use super::{LogCapture, SentTracker, reader, watcher};
+use super::{Candidate, LogCapture, SentTracker, reader, watcher};
 use crate::error::{Error, Result};
 use crate::event::{Event, Lsn};
 use crate::runtime::stall::Task;
 use crate::source::{CaptureSettings, Feed, PARKED_CHECK_INTERVAL, ParkedSinks};
 use crate::store::{JournalCursors, Requests, SinkScope};
 
-/// As much as a sink takes into its window.
+/// The same as the capacity of a sink's in-memory window.
 const BUFFER_CAPACITY: Capacity = Capacity { events: 16_384, bytes: 16 << 20, snapshot_rows: CHUNK.events };
 
 pub struct Session {
     pub(super) capture: Arc<LogCapture>,
     pub(super) lease: i64,
     pub(super) commits: Arc<SentTracker>,
-    /// Reports what hangs.
+    /// Tracks the operation in progress, so that a stall can be reported.
     pub(super) task: Arc<Task>,
-    /// The schema and the sinks may change during a session, but not the rules.
+    /// The current settings. The schema and the sinks may change during a session, but the rules may not.
     pub(super) reloads: watch::Receiver<Arc<CaptureSettings>>,
     pub(super) condition: watch::Sender<Health>,
     pub(super) buffer: Mutex<Buffer<Checkpoint>>,
@@ -43,52 +43,46 @@ pub struct Session {
     pub(super) buffer_changed: Notify,
     /// Tells the reader that a checkpoint has been stored.
     pub(super) flushed: Notify,
-    /// By position in the buffer, asks a sink to park the events that it has in memory.
+    /// Asks a sink to park the events that it has in memory. Keyed by the sink's index in the buffer.
     pub(super) park_requests: Mutex<HashMap<usize, Arc<Notify>>>,
-    /// Locked while the checkpointer stores a flush, which keeps events only for the sinks that it knew of.
+    /// Locked while a checkpoint is being stored. No sink may attach meanwhile, as its events would not be journaled.
     pub(super) flushing: tokio::sync::Mutex<()>,
-    /// What was stored when the session began. The log and the journal may repeat events from there on.
-    first_lsn: Lsn,
-    first_cursors: JournalCursors,
-    /// The last that the reader pushed.
+    /// The stored positions when the session began. The log and the journal may repeat events from there on.
+    initial_lsn: Lsn,
+    initial_cursors: JournalCursors,
+    /// The last checkpoint that the reader pushed, which may not be stored yet.
     pub(super) checkpoint: watch::Sender<Option<Checkpoint>>,
-    /// What the slot may forget.
+    /// The position before which the server may discard its log.
     pub(super) confirmed: watch::Sender<Lsn>,
     pub(super) requests: watch::Sender<Requests>,
     pub(super) parked_sinks: watch::Sender<Option<Arc<ParkedSinks>>>,
-    /// The end of the lease, counted from before its last renewal was sent.
+    /// When the lease expires, measured from just before its last renewal was sent.
     pub(super) leader_until: watch::Sender<tokio::time::Instant>,
-    /// Why it cannot go on.
-    pub(super) ending: SetOnce<Error>,
+    /// The error that ends the session.
+    pub(super) fatal_error: SetOnce<Error>,
 }
 
 impl Session {
-    /// For one that has just taken the lease. It reads for as long as the tasks are kept.
-    pub async fn start(
-        capture: Arc<LogCapture>,
-        lease: i64,
-        commits: Arc<SentTracker>,
-        task: Arc<Task>,
-        reloads: watch::Receiver<Arc<CaptureSettings>>,
-        condition: watch::Sender<Health>,
-    ) -> Result<(Arc<Self>, JoinSet<()>)> {
+    /// Starts reading the log, for an instance that has just taken the lease. Dropping the returned tasks stops that.
+    pub(super) async fn start(candidate: &Candidate<'_>, lease: i64) -> Result<(Arc<Self>, JoinSet<()>)> {
+        let capture = candidate.capture;
         let mut checkpoint = capture.checkpoint().await?;
         let cursors = capture.stores.checkpoints.cursors().await?;
         if let Some((checkpoint, json)) = checkpoint.as_mut().zip(capture.stores.checkpoints.partitions().await?) {
             checkpoint.partitions =
                 serde_json::from_str(&json).map_err(|_| Error::internal("the stored partitions cannot be read"))?;
         }
-        let config = reloads.borrow().config.clone();
+        let config = candidate.settings.borrow().config.clone();
         let sinks = Vec::from_iter(config.sinks.iter().map(|sink| capture.table.scope(&config, sink).id));
         let newest_stored = capture.stores.journal.newest_stored_id().await?;
         let buffer = Buffer::new(BUFFER_CAPACITY, &sinks, cursors.clone(), newest_stored, Instant::now());
         let session = Arc::new(Self {
-            capture,
+            capture: capture.clone(),
             lease,
-            commits,
-            task,
-            reloads,
-            condition,
+            commits: candidate.commits.clone(),
+            task: candidate.task.clone(),
+            reloads: candidate.settings.clone(),
+            condition: candidate.health.clone(),
             buffer: Mutex::new(buffer),
             index_writes: Mutex::default(),
             news: watch::Sender::new(()),
@@ -96,20 +90,20 @@ impl Session {
             flushed: Notify::new(),
             park_requests: Mutex::default(),
             flushing: tokio::sync::Mutex::default(),
-            first_lsn: checkpoint.as_ref().map(Checkpoint::min_needed_lsn).unwrap_or_default(),
-            first_cursors: cursors,
+            initial_lsn: checkpoint.as_ref().map(Checkpoint::min_needed_lsn).unwrap_or_default(),
+            initial_cursors: cursors,
             checkpoint: watch::Sender::default(),
             confirmed: watch::Sender::default(),
             requests: watch::Sender::default(),
             parked_sinks: watch::Sender::default(),
             leader_until: watch::Sender::new(tokio::time::Instant::now()),
-            ending: SetOnce::new(),
+            fatal_error: SetOnce::new(),
         });
         let mut tasks = JoinSet::new();
-        let (reports, watched) = mpsc::channel(1);
+        let (reports, report_receiver) = mpsc::channel(1);
         tasks.spawn(session.clone().watch_parked_sinks());
         tasks.spawn(watcher::run(session.clone(), reports));
-        tasks.spawn(reader::run(session.clone(), checkpoint, watched));
+        tasks.spawn(reader::run(session.clone(), checkpoint, report_receiver));
         Ok((session, tasks))
     }
 
@@ -120,19 +114,20 @@ impl Session {
     /// Opens the feed of a registered sink. Any earlier feed of the same sink must have been dropped.
     pub async fn open_feed(self: &Arc<Self>, sink: &SinkScope, digest: i64) -> Result<Arc<dyn Feed>> {
         let duplicates =
-            DuplicateFilter::load(&*self.capture.stores.retry_store, sink, self.first_lsn, &self.first_cursors).await?;
+            DuplicateFilter::load(&*self.capture.stores.retry_store, sink, self.initial_lsn, &self.initial_cursors)
+                .await?;
         let _no_flush = self.flushing.lock().await;
         let position = self.buffer.lock().attach(sink.id, Instant::now());
         Ok(Arc::new(LogFeed::new(self.clone(), sink.clone(), digest, position, duplicates)))
     }
 
-    /// For a sink whose feed has been dropped. Its events go to the journal until another is opened.
+    /// Call this after dropping a sink's feed. The sink's events go to the journal until another feed is opened.
     pub fn close_feed(&self, sink: i64) {
         self.buffer.lock().detach(sink);
         self.buffer_changed.notify_one();
     }
 
-    /// Finds out for all sinks at once which of them have parked events, so that the others need not ask.
+    /// Polls which sinks have parked events, in one query, so that the other sinks need no queries of their own.
     async fn watch_parked_sinks(self: Arc<Self>) {
         loop {
             let checked_at = tokio::time::Instant::now();
@@ -143,7 +138,7 @@ impl Session {
         }
     }
 
-    /// Waits for room in the buffer.
+    /// Appends events and the checkpoint that follows them to the buffer, waiting for room if necessary.
     pub(super) async fn push(&self, events: Vec<Event>, mut checkpoint: Checkpoint) {
         checkpoint.index_writes = self.index_writes.lock().count();
         let has_events = !events.is_empty();
@@ -156,14 +151,14 @@ impl Session {
         self.buffer_changed.notify_one();
     }
 
-    /// The events must be all that the stream has given and that are not pushed yet.
+    /// Pushes `events` with the stream's current checkpoint, so they must include every event not yet pushed.
     pub(super) async fn push_position(&self, events: Vec<Event>, position: &mut StreamPosition) {
         let checkpoint = position.current_checkpoint();
         self.commits.merge(checkpoint.id, &checkpoint.sent);
         self.push(events, checkpoint).await;
     }
 
-    /// Likewise, and waits until no write to a cascade index is pending.
+    /// Calls `push_position`, and then waits until all pending writes to the cascade indexes are stored.
     pub(super) async fn store_index_writes(&self, events: Vec<Event>, position: &mut StreamPosition) {
         self.push_position(events, position).await;
         self.flush().await;
@@ -180,10 +175,10 @@ impl Session {
     }
 
     pub(super) fn end(&self, why: Error) {
-        _ = self.ending.set(why);
+        _ = self.fatal_error.set(why);
     }
 
-    /// For a feed that finds the lease gone. All that the session knows is void, so it never returns.
+    /// Ends the session because a feed found the lease lost. Never returns, since the session's state is now invalid.
     pub(super) async fn lose_leadership<T>(&self) -> T {
         self.end(leadership_lost());
         std::future::pending().await

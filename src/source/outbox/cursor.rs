@@ -1,14 +1,14 @@
-//! Which outbox ids may still hold an event that has not been read. No I/O.
+//! Tracks which outbox ids may still belong to an unread event. No I/O.
 //!
-//! Ids commit out of order, so the ids that a read passes over stay as gaps, and are read again
-//! with the new ones. A gap closes only once no transaction that could fill it is open.
+//! Ids commit out of order, so the ids that a read skips remain as gaps, and are queried again with the new ids. A gap
+//! closes only once no transaction that could fill it is open.
 
 use std::ops::RangeInclusive;
 
 use crate::db::HighWaterMark;
 use crate::store::Unread;
 
-/// Beyond this, near gaps are joined, which costs a little reading and loses nothing.
+/// Beyond this many gaps, the closest ones are joined. That rereads a few ids, and loses nothing.
 const MAX_GAPS: usize = 64;
 
 #[derive(Clone)]
@@ -17,8 +17,8 @@ pub struct Cursor {
     from: i64,
     /// No row up to this id is still uncommitted.
     settled: Option<i64>,
-    awaited: Option<HighWaterMark>,
-    /// While ids are read once more with none settled: the last of them, and the gaps that remain among them.
+    pending_mark: Option<HighWaterMark>,
+    /// During a sweep that began while `settled` was `None`: its last id, and the gaps to restore when it ends.
     sweep: Option<(i64, Vec<RangeInclusive<i64>>)>,
 }
 
@@ -28,30 +28,29 @@ impl Cursor {
     }
 
     pub fn starting_at(from: i64) -> Self {
-        Self { gaps: Vec::new(), from, settled: None, awaited: None, sweep: None }
+        Self { gaps: Vec::new(), from, settled: None, pending_mark: None, sweep: None }
     }
 
     pub fn has_gaps(&self) -> bool {
         !self.gaps.is_empty()
     }
 
-    /// Takes effect for the reads that begin after it.
+    /// Applies a high-water mark, which lets the reads that begin after this call close gaps.
     pub fn observe(&mut self, now: HighWaterMark) {
-        if let Some(earlier) = &mut self.awaited {
+        if let Some(earlier) = &mut self.pending_mark {
             earlier.writers.retain(|writer| now.writers.contains(writer));
         }
-        if let Some(earlier) = self.awaited.take_if(|earlier| earlier.writers.is_empty()) {
+        if let Some(earlier) = self.pending_mark.take_if(|earlier| earlier.writers.is_empty()) {
             self.settled = Some(earlier.max_id);
         }
         if now.writers.is_empty() {
             self.settled = Some(now.max_id);
         } else {
-            self.awaited.get_or_insert(now);
+            self.pending_mark.get_or_insert(now);
         }
     }
 
-    /// Has the closed ids read once more, for rows that were given their id by hand or made
-    /// pending again. Gives the last of them.
+    /// Starts a sweep, by marking the ids behind the cursor as unread. Returns the last id of the sweep.
     pub fn reopen(&mut self) -> Option<i64> {
         let last = self.from.checked_sub(1)?;
         let Some(settled) = self.settled else {
@@ -65,13 +64,13 @@ impl Cursor {
         Some(end)
     }
 
-    /// Has every id read once more.
+    /// Marks every id as unread.
     pub fn rewind(&mut self) {
         self.sweep = None;
         self.gaps = Vec::from_iter(self.from.checked_sub(1).map(|last| i64::MIN..=last));
     }
 
-    /// Has the ids that are unread for `other` read too.
+    /// Also marks as unread the ids that are unread in `other`.
     pub fn merge(&mut self, other: &Self) {
         let mut ranges = Vec::from_iter(self.ranges().chain(other.ranges()));
         ranges.sort_unstable_by_key(|range| *range.start());
@@ -83,7 +82,7 @@ impl Cursor {
             overlaps
         });
         self.from = ranges.pop().map_or(i64::MAX, |tail| *tail.start());
-        self.gaps = joined(ranges);
+        self.gaps = join_closest(ranges);
         // The end of a sweep would restore the gaps from before it, without those of `other`.
         self.sweep = None;
     }
@@ -97,13 +96,13 @@ impl Cursor {
         self.gaps.iter().cloned().chain([self.from..=i64::MAX])
     }
 
-    /// `known` are ids that the caller has already. A gap may contain such ids, since near gaps are joined.
+    /// Returns the ids to query, except the `known` ones that the caller already has. A joined gap may contain those.
     pub fn unread(&self, known: impl Iterator<Item = i64>) -> Unread {
         let except = known.filter(|id| self.gaps.iter().any(|gap| gap.contains(id))).collect();
         Unread { gaps: self.gaps.clone(), from: self.from, except }
     }
 
-    /// `ids` ascend. Unless the read `is_complete`, it saw nothing beyond the last of them.
+    /// Moves past a read's `ids`, which ascend. Unless the read `is_complete`, it saw nothing beyond the last of them.
     pub fn advance(&mut self, ids: &[i64], is_complete: bool) {
         let seen_through = if is_complete { Some(i64::MAX) } else { ids.last().copied() };
         let first_open = seen_through.min(self.settled).map_or(i64::MIN, |closed| closed.saturating_add(1));
@@ -123,11 +122,11 @@ impl Cursor {
                 ranges.iter().filter(|gap| *gap.end() > end).map(|gap| *gap.start().max(&(end + 1))..=*gap.end());
             ranges = gaps.into_iter().chain(later).collect();
         }
-        self.gaps = joined(ranges);
+        self.gaps = join_closest(ranges);
     }
 }
 
-fn joined(gaps: Vec<RangeInclusive<i64>>) -> Vec<RangeInclusive<i64>> {
+fn join_closest(gaps: Vec<RangeInclusive<i64>>) -> Vec<RangeInclusive<i64>> {
     if gaps.len() <= MAX_GAPS {
         return gaps;
     }
@@ -153,7 +152,7 @@ mod tests {
         ids
     }
 
-    /// Without `reopen`, which would hide a gap that closed too soon.
+    /// Runs no sweep, which would hide a gap that closed too soon.
     #[test]
     fn every_committed_id_is_read_once_and_all_gaps_close() {
         for seed in 0..200 {

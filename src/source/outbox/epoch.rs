@@ -1,4 +1,4 @@
-//! Ties a polled source to the epoch in which it began, since the same id may stand for another row in the next.
+//! Ties a polled source to the epoch in which it began. After a restore or failover, an id may denote another row.
 
 use super::PolledSource;
 use crate::error::Result;
@@ -21,7 +21,7 @@ impl PolledSource {
         self.epoch.get_or_try_init(enter).await
     }
 
-    /// Returns whether the epoch is still current, and so was when the ids up to `read_through` were read.
+    /// Returns whether the epoch is still current, and thus was current when the ids up to `read_through` were read.
     pub(super) async fn confirm_epoch(&self, read_through: Option<i64>) -> Result<bool> {
         match self.table.epochs.as_ref().zip(self.epoch.get()) {
             Some((epochs, entered)) => epochs.confirm(entered.number, read_through).await,
@@ -30,12 +30,12 @@ impl PolledSource {
     }
 }
 
-/// Gives the event of a polled relay what its `sequence` and its message id take from its epoch.
+/// Sets the epoch number and salt of a polled relay's event, which go into its `sequence` and its message id.
 pub fn place_in_epoch(event: &mut Event, epochs: &[Epoch]) {
     let id = event.id;
     let Some(RelayDetails { salt, epoch, .. }) = event.relayed.as_deref_mut() else { return };
     let latest = |is_in: &dyn Fn(&Epoch) -> bool| epochs.iter().rfind(|it| is_in(it)).map(|it| it.number);
-    // A row that may be older than an epoch can take its higher `sequence`, but must keep its message id.
+    // A row that may predate an epoch can take that epoch's higher `sequence`, but must keep its message id.
     let by_sequence = latest(&|it| it.after_id < id);
     let by_message_id = latest(&|it| it.max_id < id);
     *epoch = by_sequence.unwrap_or(0);

@@ -4,8 +4,8 @@
 //! `delivery::router` decides what it reads and records.
 
 mod cursor;
-mod describe;
 mod epoch;
+mod mapper;
 mod position;
 mod read;
 mod rollout;
@@ -15,12 +15,12 @@ use std::sync::Arc;
 
 use tokio::sync::OnceCell;
 
-use super::parking::Parking;
+use super::parking::ParkedLoader;
 use super::{EventTable, Parked, SourceKind};
 use crate::error::Result;
 use crate::event::{Event, Shards};
 use crate::model::relay::Assigner;
-use crate::model::subscription::{Coverage, Subscription};
+use crate::model::subscription::{Coverage, RenamedFields, Subscription};
 use crate::store::{
     Acknowledgements, Delivery, DeliveryState, DueQuery, LeaseRequest, Millis, ShardAssignment, SinkLeaseRequest,
     SinkScope,
@@ -28,31 +28,35 @@ use crate::store::{
 use epoch::EnteredEpoch;
 
 pub use cursor::Cursor;
-pub use describe::Describer;
 pub use epoch::place_in_epoch;
+pub use mapper::OutboxMapper;
 pub use position::ReadPosition;
 pub use read::{Read, ReadingSink, Routed, RoutedEvent};
 pub use rollout::Rollout;
 
-/// What a polled source knows of one sink.
 pub struct PolledSink {
     subscription: Arc<Subscription>,
     coverage: Coverage,
-    parking: Parking,
+    loader: ParkedLoader,
 }
 
 impl PolledSink {
-    pub fn new(table: &Arc<EventTable>, scope: SinkScope, subscription: Arc<Subscription>, coverage: Coverage) -> Self {
-        Self { subscription, coverage, parking: Parking::new(table.clone(), scope) }
+    pub fn new(
+        table: &Arc<EventTable>,
+        scope: SinkScope,
+        subscription: Arc<Subscription>,
+        renamed: RenamedFields,
+    ) -> Self {
+        Self { coverage: subscription.coverage(renamed), subscription, loader: ParkedLoader::new(table.clone(), scope) }
     }
 
     pub fn scope(&self) -> &SinkScope {
-        &self.parking.sink
+        &self.loader.sink
     }
 }
 
-/// One table, within one epoch. A method that returns `None` has found the epoch over or a lease taken away. All that
-/// the caller knows of ids is then void, and it has to start again with a new `PolledSource`.
+/// Reads and updates one polled table within one epoch. A method returns `None` if the epoch has ended or a lease was
+/// lost. The ids that the caller knows are then invalid, and it must start again with a new `PolledSource`.
 pub struct PolledSource {
     table: Arc<EventTable>,
     rollout: Arc<Rollout>,
@@ -71,10 +75,10 @@ impl PolledSource {
 
     pub async fn load(&self, sink: &PolledSink, query: &DueQuery) -> Result<Option<Parked>> {
         let epoch = self.enter_epoch().await?;
-        let mut parked = sink.parking.load(query, &sink.subscription, Some((&self.rollout, &sink.coverage))).await?;
+        let mut parked = sink.loader.load(query, &sink.subscription, Some((&self.rollout, &sink.coverage))).await?;
         let id = sink.scope().id;
-        let barred = self.claim(parked.events.iter().map(|(event, _)| (id, &**event))).await?;
-        let dropped = parked.events.extract_if(.., |(event, _)| barred.contains(&(id, event.id)));
+        let forbidden = self.claim(parked.events.iter().map(|(event, _)| (id, &**event))).await?;
+        let dropped = parked.events.extract_if(.., |(event, _)| forbidden.contains(&(id, event.id)));
         parked.unsendable.extend(dropped.map(|(event, _)| Delivery::new(event.id, event.key, DeliveryState::Accepted)));
         for (event, _) in parked.events.iter_mut().filter(|(event, _)| event.relayed.is_some()) {
             place_in_epoch(Arc::make_mut(event), &epoch.all);
@@ -83,8 +87,8 @@ impl PolledSource {
         Ok((highest.is_none() || self.confirm_epoch(highest).await?).then_some(parked))
     }
 
-    /// Claims, for each sink, its events that belong to change sets. Returns the pairs of sink and event that must not be
-    /// sent after all: events that an undo suppressed first, and compensations of what that sink never got.
+    /// Claims each sink's events that belong to change sets. Returns the (sink, event) pairs that must not be sent:
+    /// events that an undo suppressed first, and compensations of events that the sink never claimed.
     async fn claim(&self, events: impl Iterator<Item = (i64, &Event)>) -> Result<HashSet<(i64, i64)>> {
         let mut originals = BTreeMap::<i64, Vec<i64>>::new();
         let mut compensations = BTreeMap::<i64, Vec<i64>>::new();
@@ -92,26 +96,26 @@ impl PolledSource {
             let group = if event.compensates.is_some() { &mut compensations } else { &mut originals };
             group.entry(event.id).or_default().push(sink);
         }
-        let mut barred = HashSet::new();
+        let pending = &self.table.stores.pending;
+        let mut forbidden = HashSet::new();
         if !originals.is_empty() {
-            let claimed = self.table.stores.pending.claim(&originals).await?;
+            let claimed = pending.claim(&originals).await?;
             for (event, sinks) in originals.into_iter().filter(|(event, _)| !claimed.contains(event)) {
-                barred.extend(sinks.into_iter().map(|sink| (sink, event)));
+                forbidden.extend(sinks.into_iter().map(|sink| (sink, event)));
             }
         }
         if !compensations.is_empty() {
-            let mut claimants =
-                self.table.stores.pending.claimants(&Vec::from_iter(compensations.keys().copied())).await?;
+            let mut claimants = pending.claimants(&Vec::from_iter(compensations.keys().copied())).await?;
             for (event, sinks) in compensations {
-                let owed = claimants.remove(&event).unwrap_or_default();
-                barred.extend(sinks.into_iter().filter(|sink| !owed.contains(sink)).map(|sink| (sink, event)));
+                let claimed_by = claimants.remove(&event).unwrap_or_default();
+                forbidden.extend(sinks.into_iter().filter(|sink| !claimed_by.contains(sink)).map(|sink| (sink, event)));
             }
         }
-        Ok(barred)
+        Ok(forbidden)
     }
 
     pub async fn record(&self, acknowledgements: &Acknowledgements) -> Result<Option<()>> {
-        // These come first, since an accepted event is not sent again once it is recorded.
+        // Store supersessions first: a recorded event is not sent again, so a crash in between would lose them.
         for record in &acknowledgements.sinks {
             self.table.stores.supersessions.supersede(record.sink, &record.supersessions).await?;
         }
@@ -123,8 +127,8 @@ impl PolledSource {
         self.table.stores.parked.earliest_due().await
     }
 
-    /// Reads the leases of these sinks. This runs several times a second, so it is also what notices a new epoch whose
-    /// rows a stale cursor would not find.
+    /// Reads the leases of these sinks. Since this runs several times a second, it also checks for a new epoch, whose
+    /// rows a stale cursor would never find.
     pub async fn assignments(&self, sinks: &[i64]) -> Result<Option<HashMap<i64, Vec<ShardAssignment>>>> {
         if !self.confirm_epoch(None).await? {
             return Ok(None);

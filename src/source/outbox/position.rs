@@ -1,7 +1,6 @@
-//! Where one reader of a polled table stands: its cursor, and the timers that keep the cursor complete. No I/O.
+//! The position of one reader of a polled table: its cursor, and the timers for high-water marks and sweeps. No I/O.
 //!
-//! A sweep reads the ids behind the cursor once more. It finds rows that were given their id by hand, or that somebody
-//! made pending again.
+//! A sweep rereads the ids behind the cursor, to find rows inserted with an explicit id or set back to pending.
 
 use std::ops::RangeInclusive;
 
@@ -9,7 +8,7 @@ use super::Cursor;
 use crate::source::parking::BatchSize;
 use crate::store::Millis;
 
-/// How often to ask which writers are open, while the cursor has gaps to close.
+/// How often to query which writing transactions are open, while the cursor has gaps to close.
 const HIGH_WATER_MARK_INTERVAL: Millis = 250;
 const SWEEP_INTERVALS: RangeInclusive<Millis> = 2000..=600_000;
 
@@ -36,7 +35,7 @@ impl ReadPosition {
         matches!(self.sweep, Sweep::DueAt(due) if due <= now)
     }
 
-    /// The ids that a read which begins at `now` may return.
+    /// Returns the ids that a read which begins at `now` may return.
     pub fn reachable(&self, now: Millis) -> Vec<RangeInclusive<i64>> {
         if self.is_sweep_due(now) { vec![i64::MIN..=i64::MAX] } else { self.cursor.ranges().collect() }
     }
@@ -65,7 +64,7 @@ impl ReadPosition {
         self.sweep = if reached < through {
             Sweep::Running { through, micros_spent }
         } else {
-            // A millisecond of rest for each microsecond of work gives sweeps a thousandth of the time.
+            // Wait a millisecond for each microsecond spent, so that sweeps take a thousandth of the time.
             Sweep::DueAt(now + micros_spent.clamp(*SWEEP_INTERVALS.start(), *SWEEP_INTERVALS.end()))
         };
     }

@@ -1,14 +1,11 @@
-//! Keeps a sink's events from being passed over while its instances have different subscriptions.
+//! Prevents events from being skipped during a rolling update, while instances have different subscriptions for a sink.
 //!
-//! Each lease carries its instance's subscription, and an instance announces its subscription before it takes
-//! any write. Three rules follow from those:
+//! Each lease stores its instance's subscription, and an instance announces its own before it accepts any write.
 //!
-//! - An instance gives up its shards to a live one whose subscription includes its own. Where neither
-//!   includes the other, the one that was announced last takes them. So the wider one delivers for as long
-//!   as it runs, whether the update goes forward or is rolled back.
-//! - An instance postpones an event that it does not want, and that another instance may want.
-//! - An instance does not go past an event with a field that only another's rules name, if that may be its key
-//!   or be redacted.
+//! - An instance gives up its shards to a live one whose subscription includes its own, or, if neither includes the
+//!   other, to the one announced last. So the wider one delivers while it runs, even if the update is rolled back.
+//! - An instance postpones an event that it does not want, if another instance may want it.
+//! - An instance stops at an event with a field that only another's rules name, if that may be a key or redacted field.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -21,11 +18,11 @@ use crate::runtime::instance::Instance;
 use crate::store::{Announcement, Leases, Millis, ShardAssignment, Subscribers};
 use crate::value::json;
 
-/// How soon a postponed event is looked at again.
-const WHILE_OTHER_RUNS: Millis = 500;
-const WHILE_OTHER_IS_AWAY: Millis = 5000;
+/// How long an event is postponed, depending on whether the instance that may want it is running.
+const DELAY_IF_RUNNING: Millis = 500;
+const DELAY_IF_ABSENT: Millis = 5000;
 
-/// What one instance's files say about one table.
+/// One instance's view of a rolling update, for one polled table.
 pub struct Rollout {
     pub leases: Arc<dyn Leases>,
     pub instance: Arc<Instance>,
@@ -34,11 +31,11 @@ pub struct Rollout {
     pub default_schema: String,
     /// How long after its announcement an instance counts as running without a lease.
     pub lease: Duration,
-    /// How long after that the events of its tables still wait for it.
+    /// How long after its announcement the events of its tables still wait for an instance that is not running.
     pub retire_after: Duration,
 }
 
-/// This instance's subscription for one sink, beside those of the other instances.
+/// This instance's subscription for one sink, together with those of the other instances.
 #[derive(Clone, Copy)]
 pub struct SinkRollout<'a> {
     rollout: &'a Rollout,
@@ -46,17 +43,17 @@ pub struct SinkRollout<'a> {
     subscribers: &'a Subscribers,
 }
 
-fn yields(own: &Coverage, other: &Coverage, announced: Option<&Announcement>) -> bool {
+fn must_yield(own: &Coverage, other: &Coverage, announced: Option<&Announcement>) -> bool {
     let is_latest = announced.is_some_and(|it| it.subscription.as_ref() == Some(other));
     own != other && !own.includes(other) && (other.includes(own) || is_latest)
 }
 
-/// A sink's leases. One that has to give up its shards counts as leaving.
+/// Returns a sink's leases. A lease that must give up its shards to another subscription is marked as leaving.
 pub fn assignments(Subscribers { leases, announced }: &Subscribers) -> Vec<ShardAssignment> {
     let staying = || leases.iter().filter(|(lease, _)| lease.is_live && !lease.is_leaving).flat_map(|(_, it)| it);
-    let has_to_yield = |own: &Coverage| staying().any(|other| yields(own, other, announced.as_ref()));
-    let assignment = |(lease, coverage): &(ShardAssignment, Option<Coverage>)| ShardAssignment {
-        is_leaving: lease.is_leaving || coverage.as_ref().is_some_and(has_to_yield),
+    let has_to_yield = |own: &Coverage| staying().any(|other| must_yield(own, other, announced.as_ref()));
+    let assignment = |(lease, selector): &(ShardAssignment, Option<Coverage>)| ShardAssignment {
+        is_leaving: lease.is_leaving || selector.as_ref().is_some_and(has_to_yield),
         ..lease.clone()
     };
     leases.iter().map(assignment).collect()
@@ -68,7 +65,7 @@ pub fn depends_on_field_names(event: &Event, redacts: bool) -> bool {
 }
 
 impl Rollout {
-    /// Call this after reading events, so that it sees the announcement of whoever wrote them.
+    /// Call this after reading events, so that the result includes the announcement of the instance that wrote them.
     pub async fn subscribers(&self, sinks: &[i64]) -> Result<HashMap<i64, Subscribers>> {
         let mut by_sink = self.leases.subscribers(sinks).await?;
         let mut has_died = HashMap::new();
@@ -85,7 +82,7 @@ impl Rollout {
 
 impl<'a> SinkRollout<'a> {
     fn live(self) -> impl Iterator<Item = &'a Coverage> {
-        self.subscribers.leases.iter().filter(|(lease, _)| lease.is_live).flat_map(|(_, coverage)| coverage)
+        self.subscribers.leases.iter().filter(|(lease, _)| lease.is_live).flat_map(|(_, selector)| selector)
     }
 
     fn announced_within(self, time: Duration) -> Option<&'a Announcement> {
@@ -93,15 +90,15 @@ impl<'a> SinkRollout<'a> {
     }
 
     fn yields_to(self, other: &Coverage) -> bool {
-        yields(self.own, other, self.subscribers.announced.as_ref())
+        must_yield(self.own, other, self.subscribers.announced.as_ref())
     }
 
-    /// Returns `false` if the events are to be left for an instance that is taking over. Fails if this instance cannot
-    /// handle them and none is.
+    /// Returns whether this instance's rules know the events' fields well enough to send them. `false` leaves the
+    /// events to an instance that is taking over. Fails if a field is unknown and no instance is taking over.
     pub fn understands(self, events: &[Arc<Event>], subscription: &Subscription) -> Result<bool> {
-        let away = self.announced_within(self.rollout.retire_after);
-        let others = self.live().chain(away.and_then(|it| it.subscription.as_ref()));
-        let renamed = others.map(|other| &other.renamed).chain(away.map(|it| &it.emitting.renamed)).flatten();
+        let announced = self.announced_within(self.rollout.retire_after);
+        let others = self.live().chain(announced.and_then(|it| it.subscription.as_ref()));
+        let renamed = others.map(|other| &other.renamed).chain(announced.map(|it| &it.emitting.renamed)).flatten();
         let is_known = |table, name| self.rollout.known_fields.get(table).is_some_and(|known| known.contains(name));
         let has_field = |event: &Event, table: &str, name: &str| {
             *event.aggregate == *table
@@ -118,16 +115,16 @@ impl<'a> SinkRollout<'a> {
         }
     }
 
-    /// Returns a function that says for how long an event which this instance does not want must wait for another
-    /// instance, if at all. Returns `None` if no event must.
+    /// Returns a function that tells how long an event which this instance does not want must wait for another
+    /// instance, if at all. Returns `None` if no event has to wait.
     pub fn postponement(self) -> Option<impl Fn(&Event) -> Option<Millis>> {
         let Rollout { known_fields, default_schema, lease, retire_after, .. } = self.rollout;
-        let is_wider = |other: &&Coverage| self.own != *other && !self.own.includes(other);
+        let selects_more = |other: &&Coverage| self.own != *other && !self.own.includes(other);
         let starting = self.announced_within(*lease).and_then(|it| it.subscription.as_ref());
-        let running = Vec::from_iter(self.live().chain(starting).filter(is_wider));
-        let away = self.announced_within(*retire_after);
-        let absent = away.and_then(|it| it.subscription.as_ref()).filter(is_wider);
-        let emitted = away.iter().flat_map(|it| &it.emitting.tables);
+        let running = Vec::from_iter(self.live().chain(starting).filter(selects_more));
+        let announced = self.announced_within(*retire_after);
+        let absent = announced.and_then(|it| it.subscription.as_ref()).filter(selects_more);
+        let emitted = announced.iter().flat_map(|it| &it.emitting.tables);
         let emitted = Vec::from_iter(emitted.filter(|table| !known_fields.contains_key(*table)));
         if running.is_empty() && absent.is_none() && emitted.is_empty() {
             return None;
@@ -136,12 +133,12 @@ impl<'a> SinkRollout<'a> {
             let name = &*event.aggregate;
             let table = if name.contains('.') { name.to_owned() } else { format!("{default_schema}.{name}") };
             let is_own = self.own.has_table(&table);
-            // Of two filters, only the one that is taking over counts, or the other's events would hold up their keys.
+            // If both select the table, wait only for one that is taking over, or its events would block their keys.
             if running.iter().any(|other| other.has_table(&table) && (!is_own || self.yields_to(other))) {
-                return Some(WHILE_OTHER_RUNS);
+                return Some(DELAY_IF_RUNNING);
             }
             let is_awaited = absent.is_some_and(|other| other.has_table(&table)) || emitted.contains(&&table);
-            (is_awaited && !is_own).then_some(WHILE_OTHER_IS_AWAY)
+            (is_awaited && !is_own).then_some(DELAY_IF_ABSENT)
         })
     }
 }

@@ -1,4 +1,4 @@
-//! From an outbox row to its event.
+//! Converts an outbox row to its event.
 
 use std::sync::Arc;
 
@@ -8,34 +8,34 @@ use crate::config::Config;
 use crate::event::{Event, EventOp, EventSchema, Op, OrderKey};
 use crate::model::{EventRule, KeyFields, Model, Table};
 use crate::source::event_schema;
-use crate::source::table::Describe;
+use crate::source::table::RowMapper;
 use crate::store::OutboxRow;
 use crate::value::{Value, json};
 
-pub struct Describer {
+pub struct OutboxMapper {
     origin: Option<Arc<str>>,
     type_prefix: String,
-    tables: HashMap<Arc<str>, Known>,
+    tables: HashMap<Arc<str>, TableInfo>,
 }
 
-struct Known {
+struct TableInfo {
     key: KeyFields,
     hash_name: String,
     /// Each operation with the type of its events.
     types: Vec<(EventOp, Arc<str>)>,
-    shape: Option<Arc<EventSchema>>,
+    schema: Option<Arc<EventSchema>>,
 }
 
-impl Describer {
+impl OutboxMapper {
     pub fn new(model: &Model, config: &Config) -> Self {
         let known = |table: &Table, name: &str| {
             let rule = table.events.as_ref();
             let prefix = &config.dispatch.type_prefix;
             let named =
                 |rule: &EventRule| Op::ALL.map(|op| (op.into(), rule.type_of(prefix, name, op.as_str()).into()));
-            let shape = rule.map(|rule| event_schema::of(config, model, table, &rule.fields, &rule.key));
+            let schema = rule.map(|rule| event_schema::of(config, model, table, &rule.fields, &rule.key));
             let types = rule.into_iter().flat_map(named).collect();
-            Known { key: KeyFields::new(table), hash_name: table.hash_name().to_owned(), types, shape }
+            TableInfo { key: KeyFields::new(table), hash_name: table.hash_name().to_owned(), types, schema }
         };
         let names = model.tables.iter().flat_map(|table| table.all_names().map(move |name| (table, name)));
         let tables = names.map(|(table, name)| (name.into(), known(table, name))).collect();
@@ -43,7 +43,7 @@ impl Describer {
     }
 }
 
-impl Describe for Describer {
+impl RowMapper for OutboxMapper {
     fn event(&self, row: OutboxRow) -> Event {
         let OutboxRow { id, aggregate, op, payload, tenant, created_at, change_set, compensates, .. } = row;
         let (shared, known) = self.tables.get_key_value(&*aggregate).unzip();
@@ -52,16 +52,15 @@ impl Describe for Describer {
             Ok(members) => (true, known.and_then(|known| known.key.subject(&members))),
             Err(_) => (json::is_valid(&payload), None),
         };
-        let payload = match is_json {
-            false => Value::text(payload).to_json(),
+        let payload = match payload {
+            text if !is_json => Value::text(text).to_json(),
             // In valid JSON a line break can only be white space.
-            true if payload.contains('\n') || payload.contains('\r') => payload.replace(['\n', '\r'], " "),
-            true => payload,
+            json if json.contains('\n') || json.contains('\r') => json.replace(['\n', '\r'], " "),
+            json => json,
         };
         let named = known.and_then(|known| known.types.iter().find(|(named, _)| named.as_str() == op));
-        let (op, event_type) = named
-            .cloned()
-            .unwrap_or_else(|| (op.as_str().into(), [&*self.type_prefix, &aggregate, &op].join(".").into()));
+        let default = || (op.as_str().into(), [&*self.type_prefix, &aggregate, &op].join(".").into());
+        let (op, event_type) = named.cloned().unwrap_or_else(default);
         Event {
             id,
             key: OrderKey::new(known.map_or(&*aggregate, |known| &known.hash_name), subject.as_deref()),
@@ -75,7 +74,7 @@ impl Describe for Describer {
             compensates,
             payload,
             origin: self.origin.clone(),
-            schema: known.and_then(|known| known.shape.clone()),
+            schema: known.and_then(|known| known.schema.clone()),
             ..Event::default()
         }
     }

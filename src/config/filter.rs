@@ -12,7 +12,7 @@ use crate::value::Json;
 use crate::value::json::MAX_DEPTH;
 
 const VARIABLES: [&str; 4] = ["op", "table", "tenant", "data"];
-/// Parsing and evaluating recurse, as deep as a chain of operators is long.
+/// Bounds the recursion of parsing and evaluation, which is as deep as a chain of operators is long.
 const MAX_LENGTH: usize = 2000;
 
 pub struct CelFilter {
@@ -43,7 +43,7 @@ impl PartialEq for Operand<'_> {
 }
 
 impl Operand<'_> {
-    /// Returns `None` if the evaluation fails, or gives another kind of value than a `Literal` has.
+    /// Returns `None` if the evaluation fails, or its result is neither an integer nor a string.
     pub fn evaluate(self, event: &Event) -> Option<Literal> {
         match Value::resolve(self.expression, &self.filter.context(event).ok()?).ok()? {
             Value::Int(number) => Some(Literal::Integer(number)),
@@ -54,7 +54,7 @@ impl Operand<'_> {
 }
 
 impl CelFilter {
-    /// Finds a test `operand == literal` without which the filter is false: the whole filter, or a term of its `&&`.
+    /// Returns a test `operand == literal` that the filter requires: the whole filter, or one term of its `&&`.
     pub fn required_equality(&self) -> Option<(Operand<'_>, Literal)> {
         let mut terms = vec![self.program.expression()];
         while let Some(term) = terms.pop() {
@@ -77,13 +77,13 @@ impl CelFilter {
 
     pub fn compile(text: &Spanned<String>, problems: &mut Problems) -> Option<Self> {
         let hint = "write a CEL condition, such as `op != 'delete' && data.total > 100`";
-        Self::checked(&text.value)
+        Self::parse(&text.value)
             .map_err(|(message, advice)| problems.error(text.span, message, advice.unwrap_or(hint.into())))
             .ok()
     }
 
-    /// Fails with a message, and perhaps a hint.
-    fn checked(text: &str) -> Result<Self, (String, Option<String>)> {
+    /// Compiles and validates the filter. The error is a message and an optional hint.
+    fn parse(text: &str) -> Result<Self, (String, Option<String>)> {
         if text.len() > MAX_LENGTH {
             return Err((format!("the filter is longer than {MAX_LENGTH} bytes"), Some("shorten it".into())));
         }
@@ -97,10 +97,8 @@ impl CelFilter {
         if let Some(name) = filter.first_unknown(filter.program.expression(), &VARIABLES) {
             return Err((format!("the filter knows nothing called `{name}`"), Some(suggest(name, VARIABLES))));
         }
-        let aggregate = "schema.table".into();
-        let op = "insert".into();
-        let payload = "{}".into();
-        let sample = Event { aggregate, op, payload, tenant: Some(String::new()), ..Event::default() };
+        let sample = Event { aggregate: "schema.table".into(), op: "insert".into(), ..Event::default() };
+        let sample = Event { payload: "{}".into(), tenant: Some(String::new()), ..sample };
         match filter.evaluate(&sample) {
             Err(why) if !filter.reads_data && !filter.reads_tenant => {
                 Err((format!("the filter fails on any event: {why}"), None))
@@ -110,9 +108,9 @@ impl CelFilter {
         }
     }
 
-    /// The library finds an unknown name only when it gets there, which would be at some event.
+    /// Returns the first undefined variable or function. The CEL library would report it only when an event reaches it.
     fn first_unknown<'a>(&self, node: &'a IdedExpr, bound: &[&str]) -> Option<&'a str> {
-        let among =
+        let search =
             |nodes: Vec<&'a IdedExpr>, bound: &[&str]| nodes.into_iter().find_map(|it| self.first_unknown(it, bound));
         let is_undeclared = |text: &str| {
             let value = self.env.compile(text).map(|program| program.execute(&Context::with_env(self.env.clone())));
@@ -127,24 +125,24 @@ impl CelFilter {
         match &node.expr {
             Expr::Ident(name) => (!bound.contains(&&**name) && is_undeclared(name)).then_some(name),
             Expr::Call(call) if is_unknown_function(&call.func_name) => Some(&call.func_name),
-            Expr::Call(call) => among(call.target.as_deref().into_iter().chain(&call.args).collect(), bound),
+            Expr::Call(call) => search(call.target.as_deref().into_iter().chain(&call.args).collect(), bound),
             Expr::Comprehension(it) => {
                 let inner =
                     [bound, &[&it.iter_var, &it.accu_var, it.iter_var2.as_deref().unwrap_or_default()]].concat();
-                among(vec![&it.iter_range], bound).or_else(|| among(vec![&it.loop_step, &it.result], &inner))
+                search(vec![&it.iter_range], bound).or_else(|| search(vec![&it.loop_step, &it.result], &inner))
             }
-            Expr::List(list) => among(list.elements.iter().collect(), bound),
+            Expr::List(list) => search(list.elements.iter().collect(), bound),
             Expr::Map(map) => map.entries.iter().find_map(|entry| match &entry.expr {
-                EntryExpr::MapEntry(entry) => among(vec![&entry.key, &entry.value], bound),
-                EntryExpr::StructField(field) => among(vec![&field.value], bound),
+                EntryExpr::MapEntry(entry) => search(vec![&entry.key, &entry.value], bound),
+                EntryExpr::StructField(field) => search(vec![&field.value], bound),
             }),
-            Expr::Select(select) => among(vec![&select.operand], bound),
+            Expr::Select(select) => search(vec![&select.operand], bound),
             Expr::Struct(literal) => Some(&literal.type_name),
             Expr::Literal(_) | Expr::Unspecified => None,
         }
     }
 
-    /// An error is stored and logged, so it quotes nothing of the event.
+    /// Returns whether the event passes. The error is stored and logged, so it must not quote the event's data.
     pub fn passes(&self, event: &Event) -> Result<bool, String> {
         let why = match self.evaluate(event) {
             Ok(Value::Bool(passes)) => return Ok(passes),
@@ -154,13 +152,15 @@ impl CelFilter {
         Err(format!("the filter failed: {why}"))
     }
 
-    /// `false` only if it refuses this operation on the table whatever the data is, and whatever the tenant if none is
-    /// given. What is left undeclared makes an error, which `&&` and `||` pass over where the other side decides.
+    /// Returns `false` only if the filter rejects this operation on the table for any data, and for any tenant if none
+    /// is given. An undeclared variable evaluates to an error, which `&&` and `||` ignore if their other side decides.
     pub fn may_pass(&self, op: &str, table: &str, tenant: Option<&str>) -> bool {
         let mut context = Context::with_env(self.env.clone());
         context.add_variable_from_value("op", op);
         context.add_variable_from_value("table", table);
-        tenant.into_iter().for_each(|tenant| context.add_variable_from_value("tenant", tenant));
+        if let Some(tenant) = tenant {
+            context.add_variable_from_value("tenant", tenant);
+        }
         !matches!(self.program.execute(&context), Ok(Value::Bool(false)))
     }
 
@@ -211,7 +211,7 @@ mod tests {
 
     fn passes(filter: &str, payload: &str) -> Result<bool, String> {
         let event = Event { op: "update".into(), aggregate: "a.b".into(), payload: payload.into(), ..Event::default() };
-        CelFilter::checked(filter).map_err(|(message, _)| message)?.passes(&event)
+        CelFilter::parse(filter).map_err(|(message, _)| message)?.passes(&event)
     }
 
     #[test]
@@ -236,7 +236,7 @@ mod tests {
             ("op == 'insert' && data.n > 1", false),
             ("data.n > 1 && table == 'a.c'", false),
         ] {
-            assert_eq!(CelFilter::checked(filter).ok().unwrap().may_pass("delete", "a.b", None), may_pass, "{filter}");
+            assert_eq!(CelFilter::parse(filter).ok().unwrap().may_pass("delete", "a.b", None), may_pass, "{filter}");
         }
     }
 

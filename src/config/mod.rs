@@ -1,4 +1,4 @@
-//! `afterword.toml`.
+//! Parses and validates the configuration file, `afterword.toml`.
 
 mod auth;
 mod filter;
@@ -25,11 +25,11 @@ pub use section::{DURATION_FORM, Section, parse_duration};
 pub use sinks::{OnDead, OnOutage, Retries, SinkConfig, SinkFilter, SinkKind};
 
 pub struct Config {
-    /// What relative paths start from.
+    /// The configuration file's directory, against which relative paths are resolved.
     pub directory: PathBuf,
     pub rules: Spanned<PathBuf>,
     pub name: Option<String>,
-    /// `None` after an error that has been reported, as is `auth` while the API or the console is on.
+    /// `None` only after a reported error. The same is true of `auth` if the API or the console is enabled.
     pub database: Option<DatabaseConfig>,
     pub auth: Option<AuthConfig>,
     pub server: ServerConfig,
@@ -44,12 +44,12 @@ pub struct Config {
 
 pub struct DatabaseConfig {
     pub url: Spanned<SecretString>,
-    /// The most connections for the API's requests.
+    /// The maximum number of connections for API requests.
     pub pool: usize,
 }
 
 impl DatabaseConfig {
-    /// The most connections for delivery and the rest of the work that no caller asks for.
+    /// Returns the maximum number of connections for delivery and other background work.
     pub fn delivery_pool(&self) -> usize {
         (self.pool / 2).max(2)
     }
@@ -76,7 +76,7 @@ pub struct DispatchConfig {
     pub retire_after: Duration,
     /// How long a capture or a sink may make no progress before it counts as stalled.
     pub stall_after: Duration,
-    /// `None` is for ever.
+    /// `None` keeps events forever.
     pub retention: Option<Duration>,
     pub type_prefix: String,
 }
@@ -98,8 +98,8 @@ const LONGEST_RETENTION: Duration = Duration::from_hours(36_500 * 24);
 pub const DEFAULT_POOL: usize = 16;
 
 impl Config {
-    /// Goes on after an error, with the default in its place, so that all are reported at once.
-    /// Also returns, for each of its sinks, what the sink's kind has made of its own keys.
+    /// Continues with the default value after an error, so that all errors are reported at once. Also returns, for each
+    /// sink, what its `SinkKind` parsed from the keys specific to that kind.
     pub fn parse<T>(path: &Path, text: &str, kinds: &[SinkKind<T>], problems: &mut Problems) -> Option<(Self, Vec<T>)> {
         let file = problems.add_file(path, text);
         let directory = path.parent().unwrap_or(Path::new("")).to_owned();
@@ -129,16 +129,13 @@ impl Config {
         })
     }
 
-    /// Names the first such part.
+    /// Returns the name of the first changed setting that cannot be reloaded without a restart.
     pub fn differs_in_what_needs_a_restart(&self, other: &Self) -> Option<&'static str> {
         let [ours, theirs] =
             [self, other].map(|it| it.database.as_ref().map(|it| (it.url.value.expose_secret(), it.pool)));
         let [our_log, their_log] = [&self.log, &other.log].map(|it| {
-            (
-                &it.slot,
-                &it.publication,
-                [&it.url, &it.state_url].map(|url| url.as_ref().map(|it| it.value.expose_secret())),
-            )
+            let urls = [&it.url, &it.state_url].map(|url| url.as_ref().map(|it| it.value.expose_secret()));
+            (&it.slot, &it.publication, urls)
         });
         let parts = [
             ("`name`", self.name != other.name),
@@ -150,7 +147,7 @@ impl Config {
     }
 }
 
-/// It becomes part of URIs and headers as it is.
+/// Validates the deployment's name, which is used unescaped in URIs and headers.
 fn name(text: &str) -> Option<String> {
     let is_plain = text.chars().all(|character| character.is_ascii_alphanumeric() || "-_".contains(character));
     (is_plain && text.len() <= 64).then(|| text.to_owned())
@@ -170,7 +167,7 @@ fn server(section: &mut Section, has_auth: bool) -> ServerConfig {
     ServerConfig {
         listen: listen.unwrap_or(([127, 0, 0, 1], 8080).into()),
         graphql,
-        // A process that only delivers need not be told how to check callers.
+        // Off by default in a process that only delivers, so that it needs no [auth].
         console: section.boolean("console").unwrap_or(graphql || has_auth),
         max_connections: section.count("max-connections", 4..=1_000_000).unwrap_or(4096),
         client_timeout: section.duration("client-timeout").unwrap_or(Duration::from_secs(10)),
@@ -180,7 +177,7 @@ fn server(section: &mut Section, has_auth: bool) -> ServerConfig {
     }
 }
 
-/// The origin as browsers send it.
+/// Normalizes a CORS origin to the form that browsers send.
 fn origin(text: Spanned<String>, problems: &mut Problems) -> Option<String> {
     if text.value == "*" {
         return Some(text.value);
@@ -200,9 +197,9 @@ pub fn http_url(text: &str) -> Option<Url> {
 fn dispatch(section: &mut Section) -> (DispatchConfig, Retries) {
     let lease =
         |text: &str| parse_duration(text).filter(|lease| (SHORTEST_LEASE..=Duration::from_hours(1)).contains(lease));
-    let retention = |text: &str| match text.eq_ignore_ascii_case("forever") {
-        true => Some(None),
-        false => humantime::parse_duration(&text.to_lowercase()).ok().filter(|it| *it <= LONGEST_RETENTION).map(Some),
+    let retention = |text: &str| match &*text.to_lowercase() {
+        "forever" => Some(None),
+        duration => humantime::parse_duration(duration).ok().filter(|it| *it <= LONGEST_RETENTION).map(Some),
     };
     let config = DispatchConfig {
         lease: section
@@ -226,11 +223,8 @@ fn keyrings(section: &mut Section) -> Vec<Arc<Keyring>> {
         let key = |text: &Spanned<SecretString>| {
             let key = Key::from_base64(text.value.expose_secret());
             if key.is_none() {
-                section.problems.error(
-                    text.span,
-                    "this key is not 32 bytes in base64",
-                    "make one with `openssl rand -base64 32`",
-                );
+                let hint = "make one with `openssl rand -base64 32`";
+                section.problems.error(text.span, "this key is not 32 bytes in base64", hint);
             }
             key
         };

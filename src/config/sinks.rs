@@ -13,7 +13,7 @@ use crate::rules::Name;
 pub struct SinkConfig {
     pub name: String,
     pub span: Span,
-    /// A hash of its table in the file, by which a reload tells whether it has changed.
+    /// A hash of the sink's section of the file, which a reload compares to detect a change.
     pub digest: i64,
     pub format: Format,
     pub timeout: Duration,
@@ -24,19 +24,19 @@ pub struct SinkConfig {
     pub sink_filter: SinkFilter,
 }
 
-/// What a sink's own keys say. Each name is given as its parts.
+/// The keys of a sink that narrow its subscription. Each dotted name is split into its parts.
 #[derive(Default)]
 pub struct SinkFilter {
     pub tables: Option<Vec<Vec<Name>>>,
     pub tenant: Option<String>,
     pub redact: Vec<Vec<Name>>,
     pub filter: Option<Arc<CelFilter>>,
-    /// Its format has no form for a `purge`, nor for the markers of a resync.
+    /// The sink's format cannot represent `purge`, `resync-begin` or `resync-end` events.
     pub omits_markers: bool,
 }
 
 impl SinkFilter {
-    /// The parts of the names of its tables and its redacted columns.
+    /// Returns every part of the names in `tables` and `redact`.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tables.iter().flatten().chain(&self.redact).flatten().map(|name| &*name.text)
     }
@@ -83,7 +83,7 @@ impl Retries {
     }
 }
 
-/// A value of `type`, with the function that reads the keys of such a sink. Relative paths start from the directory.
+/// A value of `type`, and the function that parses that kind's own keys, given the base directory for relative paths.
 pub type SinkKind<T> = (&'static str, fn(&mut Section, &Path) -> Option<T>);
 
 pub fn read_all<T>(
@@ -95,7 +95,7 @@ pub fn read_all<T>(
 ) -> Vec<SinkConfig> {
     let mut configs = Vec::new();
     for Spanned { value: name, .. } in sinks.keys() {
-        // A name that differs from an earlier one by case alone has been reported with it.
+        // Skip a name that differs from an earlier one only by letter case, which has already been reported.
         if sinks.has(name)
             && let Some((config, target)) =
                 sinks.section(name, |section| sink(section, name, kinds, retries, directory))

@@ -1,4 +1,4 @@
-//! The two files, read and checked without a database.
+//! Reads and validates the configuration file and the rules file, without a database.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -14,18 +14,18 @@ use crate::rules::Rules;
 use crate::runtime::environment;
 use crate::sink::{self, BuildContext, Builder, Sink};
 
-/// What the two files say, which a change of the schema leaves as it is.
+/// The parsed configuration and rules, which a schema change does not affect.
 pub struct Files {
     pub(super) path: PathBuf,
     pub config: Arc<Config>,
     pub rules: Arc<Rules>,
-    /// By name.
+    /// Keyed by sink name.
     pub sinks: HashMap<String, Arc<dyn Sink>>,
-    /// An operator has had them read again, and so vouches for them.
+    /// The files were reloaded on SIGHUP, so an operator has confirmed what they expose.
     pub is_reread: bool,
-    /// Of the rules and of the tables and columns that sinks name, which decide what is guarded.
+    /// A hash of the rules and of the tables and columns that sinks name, which together decide what is guarded.
     pub(super) digest: i64,
-    /// Their texts, for the problems that a later schema may have with them.
+    /// The files' texts and the problems found in them alone. Each check against a new schema starts from a copy.
     pub texts: Problems,
 }
 
@@ -45,13 +45,15 @@ impl Files {
             sinks.extend(built.map(|built| (sink.name.clone(), built)));
         }
         if problems.error_count() == 0 {
-            warn_of_loose_ends(&config, &rules, problems);
+            warn_of_undelivered_events(&config, &rules, problems);
         }
         let digest = digest(&config, problems);
+        let config = Arc::new(config);
+        let rules = Arc::new(rules);
         Ok(Some(Self {
             path: path.to_owned(),
-            config: Arc::new(config),
-            rules: Arc::new(rules),
+            config,
+            rules,
             sinks,
             digest,
             is_reread: false,
@@ -60,7 +62,7 @@ impl Files {
     }
 }
 
-/// `problems` has the rules as its last file. Their secrets are left out, and their other variables filled in.
+/// The rules must be the last file in `problems`. They are hashed without secrets, and with other variables expanded.
 fn digest(config: &Config, problems: &Problems) -> i64 {
     let rules = problems.redacted_last_file();
     let rules = environment::expand(&rules, config.rules.span, &mut Problems::default()).unwrap_or(rules);
@@ -68,12 +70,10 @@ fn digest(config: &Config, problems: &Problems) -> i64 {
     stable_hash(of_sinks.chain([&*rules]))
 }
 
-/// Parses the two files alone, for what needs no database.
+/// Parses the configuration and the rules, without building the sinks.
 pub fn parse_files(path: &Path, problems: &mut Problems) -> anyhow::Result<Option<(Config, Rules, Vec<Builder>)>> {
-    let text = read(path).with_context(|| match path.exists() {
-        true => format!("cannot read {}", path.display()),
-        false => format!("cannot read {} (`afterword init` writes one)", path.display()),
-    })?;
+    let hint = || if path.exists() { "" } else { " (`afterword init` writes one)" };
+    let text = read(path).with_context(|| format!("cannot read {}{}", path.display(), hint()))?;
     let Some((mut config, builders)) = Config::parse(path, &text, sink::KINDS, problems) else { return Ok(None) };
     let rules = match read(&config.rules.value) {
         Ok(text) => {
@@ -94,7 +94,7 @@ fn read(path: &Path) -> std::io::Result<String> {
         .map(|text| text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-fn warn_of_loose_ends(config: &Config, rules: &Rules, problems: &mut Problems) {
+fn warn_of_undelivered_events(config: &Config, rules: &Rules, problems: &mut Problems) {
     if let (Some(outbox), Some(_)) = (system_tables::named_outbox(rules), &config.log.state_url) {
         let hint = "remove `outbox-table` if the database is only to be read: the log needs none";
         problems.warn(outbox.table.span, "the outbox is in the database itself, whatever `state-url` says", hint);
@@ -105,11 +105,8 @@ fn warn_of_loose_ends(config: &Config, rules: &Rules, problems: &mut Problems) {
             problems.warn(outbox.table.span, "there is no sink, so events will wait in the outbox", hint);
         }
         (None, Some(sink)) if !rules.uses_relay_or_log() => {
-            problems.warn(
-                sink.span,
-                "no event will reach this sink",
-                "set `outbox-table` and `emit-events` in the rules",
-            );
+            let hint = "set `outbox-table` and `emit-events` in the rules";
+            problems.warn(sink.span, "no event will reach this sink", hint);
         }
         (None, None) if rules.uses_relay_or_log() => {
             let hint = "add a `[sinks.NAME]` table to the configuration";

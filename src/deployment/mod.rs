@@ -1,4 +1,4 @@
-//! Loads both files and checks them against the database, gathering every problem on the way.
+//! Loads a deployment: the configuration and rules files, checked against the database. Collects all problems found.
 
 mod connections;
 mod epochs;
@@ -39,20 +39,20 @@ pub struct Deployment {
     pub files: Arc<Files>,
     pub store: Arc<dyn Store>,
     connections: Connections,
-    /// What `Database::schema_version` gave before the catalog was read.
+    /// `Database::schema_version` from just before the catalog was read.
     pub schema_version: i64,
     catalog: Catalog,
     pub model: Arc<Model>,
     pub system_tables: SystemTables,
-    /// Those in the database of `state-url`, with that database.
+    /// The system tables in the state database (`state-url`), and that database.
     pub state: Option<(SystemTables, Arc<dyn Store>)>,
     pub sources: Sources,
     pub former_outboxes: FormerOutboxes,
-    /// The statements that publish the tables which are read from the log.
+    /// The SQL statements that add the captured tables to the PostgreSQL publication.
     pub publishing: Vec<String>,
-    /// The tables that errors in the rules concern, as `schema.table`, each with the first of its errors.
-    pub misfits: BTreeMap<String, String>,
-    /// It has no errors, or only such as deny single tables on this occasion.
+    /// The first error in the rules for each table that has one, by `schema.table`.
+    pub table_errors: BTreeMap<String, String>,
+    /// There are no errors, or only ones that the `LoadReason` tolerates by denying access to single tables.
     pub is_usable: bool,
 }
 
@@ -67,15 +67,15 @@ impl Deref for Deployment {
 /// Why a deployment is being loaded. That decides which errors it tolerates, and whether it adds to the schema history.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Occasion {
-    /// Any error is fatal.
+    /// A CLI command. Any error is fatal.
     Command(MissingTables),
     /// A command about change sets, which must work whenever a running server would.
     Changes,
-    /// Rules that have been served before may no longer fit a table. That table is denied.
+    /// Server startup. If rules that were served before no longer match a table, only that table is denied.
     Start,
     /// SIGHUP. Any error is fatal, and the operator confirms what the rules now allow.
     Signal,
-    /// The tables that no longer fit their rules are denied.
+    /// The schema changed under a running server. Tables that no longer match their rules are denied.
     SchemaChange,
 }
 
@@ -88,7 +88,7 @@ impl Occasion {
         matches!(self, Self::Start | Self::Signal | Self::SchemaChange)
     }
 
-    /// `are_rules_known` is `None` without a stored history to tell by.
+    /// `are_rules_known` says whether these rules were served before, and is `None` if no schema history is stored.
     fn tolerates(self, error: &ErrorScope, are_rules_known: Option<bool>) -> bool {
         match (self, error) {
             (Self::Command(_) | Self::Signal, _) | (_, ErrorScope::Everything) => false,
@@ -99,53 +99,49 @@ impl Occasion {
     }
 }
 
-/// How often loading starts over because the schema or its history changed meanwhile.
-const ATTEMPTS: u32 = 8;
+/// How many times to try loading while the schema or its history keeps changing.
+const MAX_ATTEMPTS: u32 = 8;
 
 impl Deployment {
-    /// Returns the deployment, unless the files cannot be parsed or the database cannot be read, with every problem found.
-    pub async fn load(path: &Path, occasion: Occasion) -> anyhow::Result<(Option<Self>, Problems)> {
+    /// Returns the deployment and all problems found. It is `None` if the files or the database cannot be read.
+    pub async fn load(path: &Path, reason: Occasion) -> anyhow::Result<(Option<Self>, Problems)> {
         let mut problems = Problems::default();
         let loaded = match Files::read(path, &mut problems)? {
-            Some(files) => Self::connect(files, occasion, &mut problems).await,
+            Some(files) => Self::connect(files, reason, &mut problems).await,
             None => None,
         };
         Ok((loaded, problems))
     }
 
-    async fn connect(files: Files, occasion: Occasion, problems: &mut Problems) -> Option<Self> {
+    async fn connect(files: Files, reason: Occasion, problems: &mut Problems) -> Option<Self> {
         let url = files.config.database.as_ref()?.url.span;
-        let connections = Connections::open(&files.config, occasion.missing_tables(), problems)?;
+        let connections = Connections::open(&files.config, reason.missing_tables(), problems)?;
         let hint = "check that it is running, and that `url` is right";
-        let loaded = Self::assemble(Arc::new(files), connections, occasion, None, problems).await;
+        let loaded = Self::assemble(Arc::new(files), connections, reason, None, problems).await;
         loaded.map_err(|error| problems.error(url, format!("cannot read the database: {error}"), hint)).ok()
     }
 
-    /// `earlier` supplies the schema history where no store holds it.
+    /// Loads, and stores any new revision of the schema history. `earlier` supplies the history if no table stores it.
     async fn assemble(
         files: Arc<Files>,
         connections: Connections,
-        occasion: Occasion,
+        reason: Occasion,
         earlier: Option<&Self>,
         problems: &mut Problems,
     ) -> Result<Self> {
-        let of_files = problems.clone();
-        for attempt in 1..=ATTEMPTS {
-            *problems = of_files.clone();
-            let (new, unstored) =
-                Self::inspect(files.clone(), connections.clone(), occasion, earlier, problems).await?;
-            if new.is_usable && matches!(occasion, Occasion::Start | Occasion::Signal) {
-                new.follow_former_outboxes().await?;
+        let file_problems = problems.clone();
+        for attempt in 1..=MAX_ATTEMPTS {
+            *problems = file_problems.clone();
+            let (new, unstored) = Self::inspect(files.clone(), connections.clone(), reason, earlier, problems).await?;
+            if new.is_usable && matches!(reason, Occasion::Start | Occasion::Signal) {
+                new.succeed_former_outboxes().await?;
                 new.sources.announce().await?;
             }
-            let unstored = unstored.filter(|_| new.is_usable && occasion.is_serving());
-            let Some((revision, store)) =
-                unstored.zip(history_store(&new.system_tables, &new.store, new.state.as_ref()))
-            else {
-                return Ok(new);
-            };
-            // The history was read after the catalog, and may hold a newer schema that another instance has seen.
-            let is_current = attempt > ATTEMPTS / 2
+            let unstored = unstored.filter(|_| new.is_usable && reason.is_serving());
+            let store = history_table(&new.system_tables, &new.store, new.state.as_ref());
+            let Some((revision, store)) = unstored.zip(store) else { return Ok(new) };
+            // The history was read after the catalog, and may contain a newer schema that another instance has seen.
+            let is_current = attempt > MAX_ATTEMPTS / 2
                 || new.store.database().schema_version(&new.rules.schemas()).await? == new.schema_version;
             if is_current && store.insert(new.model.schema_history.revision(), &revision).await? {
                 return Ok(new);
@@ -154,20 +150,20 @@ impl Deployment {
         Err(Error::unavailable("other instances keep adding to the schema history"))
     }
 
-    /// Changes nothing. Also gives the revision that the schema history lacks, as JSON.
+    /// Builds the deployment without writing anything. Also returns the schema history's new revision, if any, as JSON.
     async fn inspect(
         files: Arc<Files>,
         connections: Connections,
-        occasion: Occasion,
+        reason: Occasion,
         earlier: Option<&Self>,
         problems: &mut Problems,
     ) -> Result<(Self, Option<String>)> {
-        let missing = occasion.missing_tables();
+        let missing = reason.missing_tables();
         let Files { config, rules, .. } = &*files;
         let database = connections.database.clone();
-        let named = rules.schemas();
-        let schema_version = database.database().schema_version(&named).await?;
-        let catalog = database.database().catalog(&named).await?;
+        let schemas = rules.schemas();
+        let schema_version = database.database().schema_version(&schemas).await?;
+        let catalog = database.database().catalog(&schemas).await?;
         let mut system_tables = SystemTables::inspect(&catalog, rules, problems);
         let mut model = Model::build(&catalog, rules, &config.keyrings, &mut system_tables, problems);
         let has_relays =
@@ -176,18 +172,18 @@ impl Deployment {
         system_tables.require_relays(&catalog, &model, &started, problems);
 
         let mut state = match &connections.state {
-            Some(home) => Some((SystemTables::default(), home.clone(), home.database().catalog(&[]).await?)),
+            Some(store) => Some((SystemTables::default(), store.clone(), store.database().catalog(&[]).await?)),
             None => None,
         };
-        let (log_stores, home, home_catalog) =
+        let (log_tables, log_store, log_catalog) =
             state.as_mut().map_or((&mut system_tables, &database, &catalog), |it| (&mut it.0, &it.1, &it.2));
         let any_log =
-            connections.log.clone().map(|source| Arc::new(LogCapture::new(config, source, home, home_catalog)));
+            connections.log.clone().map(|source| Arc::new(LogCapture::new(config, source, log_store, log_catalog)));
         match (model.tables.iter().find_map(Table::logged), &any_log) {
             (Some(span), Some(log)) => {
-                log_stores.require_log(home_catalog, &config.log.slot, span, problems);
+                log_tables.require_log(log_catalog, &config.log.slot, span, problems);
                 if log.slots().is_none() {
-                    log_stores.require_binlog(home_catalog, span, problems);
+                    log_tables.require_binlog(log_catalog, span, problems);
                 }
             }
             (Some(span), None) => {
@@ -205,19 +201,19 @@ impl Deployment {
         };
         system_tables.require_epochs(&catalog, problems);
         system_tables.require_stalls(&catalog, problems);
-        if let Some((state_stores, _, catalog)) = &mut state {
-            state_stores.require_stalls(catalog, problems);
+        if let Some((tables, _, catalog)) = &mut state {
+            tables.require_stalls(catalog, problems);
         }
-        let mut state = state.map(|(system_tables, home, _)| (system_tables, home));
-        review(&mut system_tables, &*database, missing, problems).await?;
-        if let Some((system_tables, home)) = &mut state {
-            review(system_tables, &**home, missing, problems).await?;
+        let mut state = state.map(|(tables, store, _)| (tables, store));
+        check_system_tables(&mut system_tables, &*database, missing, problems).await?;
+        if let Some((tables, store)) = &mut state {
+            check_system_tables(tables, &**store, missing, problems).await?;
         }
 
         let former_outboxes = match system_tables.outbox_place() {
             Some(place) => {
                 let present = (place, config.name.as_deref().unwrap_or_default());
-                former_outboxes::inspect(&database, &catalog, present, occasion, problems).await?
+                former_outboxes::inspect(&database, &catalog, present, reason, problems).await?
             }
             None => FormerOutboxes::default(),
         };
@@ -226,14 +222,14 @@ impl Deployment {
         let mut subscriptions =
             Vec::from_iter(config.sinks.iter().map(|sink| subscription.narrowed(&sink.sink_filter, &model, problems)));
         model.check_logged_tenants(|table| subscriptions.iter().any(|it| it.needs_tenant_of(table)), problems);
-        let misfits = misfits(problems);
-        for (name, error) in &misfits {
+        let table_errors = table_errors(problems);
+        for (name, error) in &table_errors {
             if let Some(id) = model.table_named(name).map(|table| table.id) {
                 model.deny(id, &format!("a rule no longer fits it: {error}; update the rules, then send SIGHUP"));
             }
         }
 
-        let store = history_store(&system_tables, &database, state.as_ref());
+        let store = history_table(&system_tables, &database, state.as_ref());
         let history = match store {
             Some(store) => store.load().await?,
             None => earlier.map(|it| (*it.model.schema_history).clone()).unwrap_or_default(),
@@ -246,27 +242,26 @@ impl Deployment {
             has_own_names: sink.sink_filter.names().next().is_some(),
         });
         let root = Subscriber { sink: "", subscription: &subscription, has_own_names: true };
-        let comparing = SchemaComparison {
+        let comparison = SchemaComparison {
             history,
             history_oid: store.and_then(|store| store.table.object_id),
             rules,
             digest: files.digest,
             subscriptions: &Vec::from_iter(subscribers.chain([root])),
-            is_confirmed: occasion == Occasion::Signal,
+            is_confirmed: reason == Occasion::Signal,
         };
-        let compared = comparing.apply_to(&mut model)?;
+        let compared = comparison.apply_to(&mut model)?;
         let history = model.schema_history.clone();
         let copied = model.guard_copies(&history, rules, problems);
-        for (sink, subscription) in sink_names.zip(&mut subscriptions).chain([("", &mut subscription)]) {
+        for (sink, subscription) in sink_names.clone().zip(&mut subscriptions).chain([("", &mut subscription)]) {
             subscription.follow_copies(&copied);
             subscription.follow_renames(&model, sink);
         }
 
-        // Without its table in the model, a relay would stop unnoticed.
+        // A relay whose table is missing or denied would stop unnoticed, so no error is tolerated then.
         let breaks_a_relay =
             compared.has_lost_a_relay || model.tables.iter().any(|it| it.relay.is_some() && it.denial.is_some());
-        let is_usable =
-            problems.errors().all(|(error, _)| !breaks_a_relay && occasion.tolerates(error, are_rules_known));
+        let is_usable = problems.errors().all(|(error, _)| !breaks_a_relay && reason.tolerates(error, are_rules_known));
         let model = Arc::new(model);
         let sources = Sources {
             polled: EventTable::polled(config, &model, &database),
@@ -277,12 +272,7 @@ impl Deployment {
                 rules: rules.clone(),
                 model: model.clone(),
                 subscription,
-                subscriptions: config
-                    .sinks
-                    .iter()
-                    .map(|it| it.name.clone())
-                    .zip(subscriptions.into_iter().map(Arc::new))
-                    .collect(),
+                subscriptions: sink_names.map(str::to_owned).zip(subscriptions.into_iter().map(Arc::new)).collect(),
                 is_reread: files.is_reread,
                 store: database.clone(),
                 schema_version,
@@ -300,7 +290,7 @@ impl Deployment {
             sources,
             former_outboxes,
             publishing,
-            misfits,
+            table_errors,
             is_usable,
         };
         Ok((deployment, compared.new_revision))
@@ -321,24 +311,21 @@ impl Deployment {
         }
     }
 
-    /// Uses a connection of its own, so that a busy pool is not taken for a database that is down.
+    /// Uses a dedicated connection, so that a busy pool is not mistaken for a database that is down.
     pub async fn ping(&self, deadline: Deadline) -> Result<()> {
         self.connections.for_health_checks.database().ping(deadline).await
     }
 
-    /// Each with its database.
+    /// Returns the system tables of the main database and of the state database, each with its store.
     pub fn all_system_tables(&self) -> impl Iterator<Item = (&SystemTables, &Arc<dyn Store>)> {
-        [(&self.system_tables, &self.store)]
-            .into_iter()
-            .chain(self.state.iter().map(|(system_tables, home)| (system_tables, home)))
+        [(&self.system_tables, &self.store)].into_iter().chain(self.state.iter().map(|(tables, store)| (tables, store)))
     }
 
-    /// What the files say now, over the same connections. It may not be usable.
+    /// Reloads the files over the same connections. The caller must check `is_usable`.
     pub async fn with_new_files(&self, problems: &mut Problems) -> anyhow::Result<Option<Self>> {
         let Some(files) = Files::read(&self.path, problems)? else { return Ok(None) };
-        if let Some(part) =
-            self.config.differs_in_what_needs_a_restart(&files.config).filter(|_| problems.error_count() == 0)
-        {
+        let changed = self.config.differs_in_what_needs_a_restart(&files.config);
+        if let Some(part) = changed.filter(|_| problems.error_count() == 0) {
             bail!("a change of {part} takes a restart");
         }
         let files = Arc::new(Files { is_reread: true, ..files });
@@ -350,19 +337,19 @@ impl Deployment {
         Ok(Some(new))
     }
 
-    /// Likewise, the same files over the schema as it is now.
+    /// Loads the same files against the current schema. The caller must check `is_usable`.
     pub async fn with_new_schema(&self, problems: &mut Problems) -> Result<Self> {
         *problems = self.texts.clone();
         Self::assemble(self.files.clone(), self.connections.clone(), Occasion::SchemaChange, Some(self), problems).await
     }
 
-    /// A line for each table that is denied, with the cause and the fix.
+    /// Returns a line for each denied table, with the cause and the fix.
     pub fn denials(&self) -> impl Iterator<Item = String> {
         let line = |table: &Table| Some(format!("`{}` is denied: {}", table.aggregate, table.denial.as_ref()?));
         self.model.tables.iter().filter_map(line).map(|line| without_controls(&line))
     }
 
-    /// Returns whether all that `other` may have changed is sinks, so that delivery to the other sinks can go on as it is.
+    /// Returns whether `other` differs at most in its sinks, so that delivery to unchanged sinks can continue.
     pub fn differs_only_in_sinks(&self, other: &Self) -> bool {
         let denies_tables = self.denials().chain(other.denials()).next().is_some();
         self.config.digest == other.config.digest && self.has_schema_of(other) && !denies_tables
@@ -373,33 +360,32 @@ impl Deployment {
     }
 }
 
-/// The one beside the outbox, or else the one in the database of `state-url`.
-fn history_store<'a>(
+/// Returns the schema history's table: the one next to the outbox, or else the one in the state database.
+fn history_table<'a>(
     system_tables: &'a SystemTables,
     database: &'a Arc<dyn Store>,
     state: Option<&'a (SystemTables, Arc<dyn Store>)>,
 ) -> Option<SchemaHistoryTable<'a>> {
-    let mut homes =
-        [(system_tables, database)].into_iter().chain(state.map(|(system_tables, home)| (system_tables, home)));
-    homes.find_map(|(system_tables, database)| {
-        Some(SchemaHistoryTable { database: database.database(), table: system_tables.schemas.as_ref()? })
+    let mut candidates = [(system_tables, database)].into_iter().chain(state.map(|(tables, store)| (tables, store)));
+    candidates.find_map(|(tables, store)| {
+        Some(SchemaHistoryTable { database: store.database(), table: tables.schemas.as_ref()? })
     })
 }
 
-fn misfits(problems: &Problems) -> BTreeMap<String, String> {
-    let mut misfits = BTreeMap::new();
+fn table_errors(problems: &Problems) -> BTreeMap<String, String> {
+    let mut table_errors = BTreeMap::new();
     for (scope, error) in problems.errors() {
         if let ErrorScope::MissingColumn(tables) | ErrorScope::Tables(tables) = scope {
             for table in tables {
-                misfits.entry(table.clone()).or_insert_with(|| error.clone());
+                table_errors.entry(table.clone()).or_insert_with(|| error.clone());
             }
         }
     }
-    misfits
+    table_errors
 }
 
-/// Looks at the format of the bookkeeping, and at what is missing of the stores.
-async fn review(
+/// Checks the format version of the system tables, and reports missing ones unless those are allowed.
+async fn check_system_tables(
     system_tables: &mut SystemTables,
     database: &dyn Store,
     missing: MissingTables,

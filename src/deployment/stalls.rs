@@ -1,4 +1,4 @@
-//! Finds the store of a deployment's stalls.
+//! Finds the table in which a deployment's instances report stalled work.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -19,20 +19,20 @@ pub fn store(
 ) -> Option<Arc<dyn StallStore>> {
     let (table, store) = match &system_tables.stalls {
         Some(table) => (table, &connections.for_health_checks),
-        None => state.and_then(|(system_tables, home)| Some((system_tables.stalls.as_ref()?, home)))?,
+        None => state.and_then(|(tables, store)| Some((tables.stalls.as_ref()?, store)))?,
     };
     Some(store.clone().stall_store(Some(&table.schema), config.name.as_deref().unwrap_or_default()))
 }
 
 impl Deployment {
-    /// Where the store may be, going by the files alone. A lock on any table can keep the catalog from being read.
+    /// Returns each place where stalls may be stored, without reading the catalog, which a lock on any table can block.
     pub fn possible_stall_stores(path: &Path) -> Vec<Arc<dyn StallStore>> {
         let problems = &mut Problems::default();
         let Ok(Some((config, rules, _))) = parse_files(path, problems) else { return Vec::new() };
         let Some(connections) = Connections::open(&config, MissingTables::Refuse, problems) else { return Vec::new() };
         let name = config.name.as_deref().unwrap_or_default();
         let schema = named_outbox(&rules).and_then(|outbox| outbox.schema.as_ref()).map(|schema| &*schema.text);
-        let in_state = connections.state.map(|home| home.stall_store(None, name));
+        let in_state = connections.state.map(|store| store.stall_store(None, name));
         [connections.database.stall_store(schema, name)].into_iter().chain(in_state).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Wires the log's leader election to delivery, and follows reloads.
+//! Runs the log capture: takes part in the leader election, delivers while this instance leads, and applies reloads.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,17 +19,17 @@ use crate::source::log::{Candidate, Health, LogCapture, Session};
 
 const SKIP_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A new schema keeps the session, so that it interrupts no snapshot. So does a reload that changes only sinks. Any
-/// other hands the leadership back, and takes a new candidate.
+/// A schema change keeps the session, so that no snapshot is interrupted, and so does a reload that changes only sinks.
+/// After any other reload, this instance resigns and enters the election again.
 pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToken) -> anyhow::Result<()> {
     let mut generations = running.current.subscribe();
-    let commits = &Arc::default();
+    let sent_tracker = &Arc::default();
     while !stop.is_cancelled() {
         let first = generations.borrow_and_update().for_log.clone();
         let deployments = watch::Sender::new(first.clone());
         let settings = watch::Sender::new(first.sources.settings.clone());
         let leave = &stop.child_token();
-        let follow = async {
+        let follow_reloads = async {
             while leave.run_until_cancelled(generations.changed()).await.is_some() {
                 let new = generations.borrow().for_log.clone();
                 let current = deployments.borrow().clone();
@@ -44,25 +44,26 @@ pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToke
         };
         let Some(capture) = capture_of(&first) else {
             Health::Healthy.publish(&running.log);
-            follow.await?;
+            follow_reloads.await?;
             continue;
         };
         let task = running.metrics.tasks.task(&capture.table.name, None);
+        let health = &running.log;
         let candidate =
-            Candidate { capture, instance, commits, settings: settings.subscribe(), health: &running.log, task, leave };
+            Candidate { capture, instance, commits: sent_tracker, settings: settings.subscribe(), health, task, leave };
         let deliver = |session| deliver(running, deployments.subscribe(), &capture.table, session, leave);
-        tokio::try_join!(candidate.run(deliver), follow)?;
+        tokio::try_join!(candidate.run(deliver), follow_reloads)?;
     }
     Ok(())
 }
 
-/// Without a sink, events wait in the log.
+/// Returns `None` if there is no sink, so that the changes wait in the log.
 fn capture_of(deployment: &Deployment) -> Option<&Arc<LogCapture>> {
     deployment.sources.log().filter(|_| !deployment.sinks.is_empty())
 }
 
 fn keeps_session(old: &Deployment, new: &Deployment) -> bool {
-    // A reload that changes nothing is how an operator has the capture look at its stopped tables again.
+    // A reload without changes must restart the session: that is how an operator retries stopped tables.
     let changes_sinks =
         old.sinks.len() != new.sinks.len() || !new.config.sinks.iter().all(|it| new.shares_sink_with(old, it));
     let changes_only_sinks =
@@ -80,7 +81,7 @@ async fn deliver(
     leave: &CancellationToken,
 ) -> anyhow::Result<()> {
     let task = running.metrics.tasks.task(&table.name, None);
-    // By sink id: the files under which its dispatcher was started, and what stops it.
+    // For each sink id: the files with which its dispatcher was started, and the token that stops it.
     let mut registry = HashMap::<i64, (Arc<Files>, CancellationToken)>::new();
     let mut dispatchers = JoinSet::new();
     while !leave.is_cancelled() {
@@ -95,21 +96,21 @@ async fn deliver(
         }
         let new = Vec::from_iter(sinks.iter().filter(|(id, _)| !registry.contains_key(id)).map(|(_, sink)| *sink));
         let scopes = Vec::from_iter(new.iter().map(|sink| table.scope(config, sink)));
-        leave
-            .run_until_cancelled(task.retry_forever("register the sinks", || table.stores.registry.register(&scopes)))
-            .await;
+        let register = task.retry_forever("register the sinks", || table.stores.registry.register(&scopes));
+        leave.run_until_cancelled(register).await;
         for (sink, scope) in new.into_iter().zip(scopes) {
             let stop = leave.child_token();
             registry.insert(scope.id, (deployment.files.clone(), stop.clone()));
             let instrumented = running.instrumented(&deployment, &table.name, sink);
-            let [digest, id] = [sink.digest, scope.id];
+            let digest = sink.digest;
+            let id = scope.id;
             let session = session.clone();
             let open_feed = move || {
                 let (session, scope) = (session.clone(), scope.clone());
                 async move { session.open_feed(&scope, digest).await }
             };
-            dispatchers
-                .spawn(delivery::log::run(open_feed, instrumented, config.dispatch.poll, stop).map_ok(move |()| id));
+            let dispatcher = delivery::log::run(open_feed, instrumented, config.dispatch.poll, stop);
+            dispatchers.spawn(dispatcher.map_ok(move |()| id));
         }
         tokio::select! {
             Ok(()) = deployments.changed() => {}
@@ -129,7 +130,7 @@ async fn deliver(
     Ok(())
 }
 
-/// For after the process's last write. Without it, the next start only needs more of the binlog.
+/// Call this after the process's last write. If it fails, the next start merely needs more of the binlog.
 pub async fn skip_own_writes(running: &Running) {
     let deployment = running.current.borrow().for_log.clone();
     if let Some(capture) = deployment.sources.log() {

@@ -1,5 +1,4 @@
-//! The chores that every instance does, none of which minds being done twice: releasing change
-//! sets, retiring sinks, and retention.
+//! Idempotent background jobs that every instance runs: releasing change sets, retiring sinks, and retention.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -16,32 +15,31 @@ use crate::store::{Prunable, SinkPresence};
 use crate::undo::release;
 
 const SECOND: Duration = Duration::from_secs(1);
-/// Looking at old rows that have to stay gets one part in this many of the time.
-const FRUITLESS_SHARE: u32 = 1000;
+/// Retention pauses for this many times as long as it spent scanning old rows that it could not delete.
+const WASTED_SCAN_BACKOFF: u32 = 1000;
 
 pub async fn run(running: &Running) {
-    tokio::join!(release_sets(running), retire_sinks(running), retain(running));
+    tokio::join!(release_sets(running), retire_sinks(running), apply_retention(running));
 }
 
-fn warn(chore: &str, error: impl ToString) {
-    tracing::warn!(cause = error.to_string(), "{chore} failed, and will be tried again");
+fn warn(job: &str, error: impl ToString) {
+    tracing::warn!(cause = error.to_string(), "{job} failed, and will be tried again");
 }
 
-/// Held events wait for this, so it counts as the work of the outbox's capture.
+/// Releases expired change sets. Held events wait for this, so a stall here is reported under the outbox's capture.
 async fn release_sets(running: &Running) {
     let pass = || async {
         let deployment = running.deployment();
         if deployment.model.change_sets.is_none() {
-            Ok(0)
-        } else {
-            release::release_expired(&deployment.model, deployment.store.database()).await
+            return Ok(0);
         }
+        release::release_expired(&deployment.model, deployment.store.database()).await
     };
     loop {
         let deployment = running.deployment();
         let started = Instant::now();
-        if let Some(system_tables) = &deployment.model.change_sets {
-            let capture = deployment.model.outbox.as_ref().map_or(&system_tables.sets.name, |outbox| &outbox.name);
+        if let Some(tables) = &deployment.model.change_sets {
+            let capture = deployment.model.outbox.as_ref().map_or(&tables.sets.name, |outbox| &outbox.name);
             let task = running.metrics.tasks.task(capture, None);
             let sets = task.retry_forever("release change sets", pass).await;
             if sets > 0 {
@@ -53,11 +51,11 @@ async fn release_sets(running: &Running) {
     }
 }
 
-/// Since when this instance has seen each sink of one capture without an instance.
+/// For one capture, when this instance first saw each sink that no instance serves.
 #[derive(Default)]
 struct UnservedSinks {
     since: HashMap<i64, Instant>,
-    last_look: Option<Instant>,
+    last_check: Option<Instant>,
 }
 
 async fn retire_sinks(running: &Running) {
@@ -65,10 +63,10 @@ async fn retire_sinks(running: &Running) {
     loop {
         let deployment = running.deployment();
         let mut earlier = std::mem::take(&mut by_capture);
-        // An instance that only serves the API has no say in which sinks there are.
+        // An instance without sinks only serves the API, and must not retire the sinks of others.
         for table in deployment.sources.event_tables().filter(|table| !table.sinks.is_empty()) {
             let mut unserved = earlier.remove(&table.name).unwrap_or_default();
-            match unserved.look(table, &deployment.config.dispatch).await {
+            match unserved.check(table, &deployment.config.dispatch).await {
                 Ok(()) => _ = by_capture.insert(table.name.clone(), unserved),
                 Err(error) => warn("looking for removed sinks", error),
             }
@@ -78,13 +76,13 @@ async fn retire_sinks(running: &Running) {
 }
 
 impl UnservedSinks {
-    /// The database keeps the time for `retire-after`, which outlasts restarts. After an outage every lease has
-    /// lapsed, so this instance must also have watched the sink for a whole lease before it retires it.
-    async fn look(&mut self, capture: &EventTable, dispatch: &DispatchConfig) -> Result<()> {
+    /// Retires the sinks that have been unserved for `retire-after`, as timed by the database so that restarts do not
+    /// matter. An outage expires every lease, so this instance must also have seen the sink unserved for a whole lease.
+    async fn check(&mut self, capture: &EventTable, dispatch: &DispatchConfig) -> Result<()> {
         let stores = &capture.stores;
-        let sink_presence = capture.stores.registry.sink_presence().await?;
+        let sink_presence = stores.registry.sink_presence().await?;
         let now = Instant::now();
-        let has_watched = self.last_look.replace(now).is_some_and(|last| now - last < dispatch.lease);
+        let has_watched = self.last_check.replace(now).is_some_and(|last| now - last < dispatch.lease);
         let mut earlier = std::mem::take(&mut self.since);
         for SinkPresence { sink: id, deployment, is_served, unserved_for } in sink_presence {
             if deployment != capture.sinks[0].deployment {
@@ -118,24 +116,24 @@ impl UnservedSinks {
     }
 }
 
-async fn retain(running: &Running) {
+async fn apply_retention(running: &Running) {
     let mut generations = running.current.subscribe();
     loop {
         let deployment = generations.borrow_and_update().deployment.clone();
         let mut pause = Duration::MAX;
         if let Some(retention) = deployment.config.dispatch.retention {
-            let fruitless = prune(running, &deployment, retention).await.map_err(|error| warn("retention", error));
-            let rest = (fruitless.unwrap_or_default() * FRUITLESS_SHARE).min(Duration::from_hours(1));
-            pause = (retention / 10).clamp(SECOND, 60 * SECOND).max(rest);
+            let wasted = prune(running, &deployment, retention).await.map_err(|error| warn("retention", error));
+            let backoff = (wasted.unwrap_or_default() * WASTED_SCAN_BACKOFF).min(Duration::from_hours(1));
+            pause = (retention / 10).clamp(SECOND, 60 * SECOND).max(backoff);
         }
         _ = tokio::time::timeout(pause, generations.changed()).await;
     }
 }
 
-/// Gives the time spent on whole stretches of old rows that had to stay. A set goes after its events.
+/// Deletes old events, then old change sets. Returns the time spent on batches in which no row could be deleted.
 async fn prune(running: &Running, deployment: &Deployment, retention: Duration) -> Result<Duration> {
     let cutoff = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
-    let mut fruitless = Duration::ZERO;
+    let mut wasted = Duration::ZERO;
     let metrics = &running.metrics;
     for (store, counter) in [(Prunable::Events, &metrics.pruned_events), (Prunable::ChangeSets, &metrics.pruned_sets)] {
         let mut next = Some(i64::MIN);
@@ -145,12 +143,12 @@ async fn prune(running: &Running, deployment: &Deployment, retention: Duration) 
             counter.inc_by(pruned.deleted as u64);
             next = pruned.next;
             match pruned.deleted {
-                0 if next.is_some() => fruitless += started.elapsed(),
+                0 if next.is_some() => wasted += started.elapsed(),
                 0 => {}
-                // Writers and dispatchers get their turns.
+                // Pause, so that writers and dispatchers get their turn.
                 _ => sleep(started.elapsed()).await,
             }
         }
     }
-    Ok(fruitless)
+    Ok(wasted)
 }

@@ -1,4 +1,4 @@
-//! Wires a loaded deployment into a running process: HTTP in front, delivery behind.
+//! Runs a loaded deployment: the HTTP server, delivery, reloads and maintenance.
 
 mod assets;
 mod console;
@@ -37,7 +37,7 @@ use graphql::Endpoint;
 
 pub use signals::Signals;
 
-/// On top of the longest that work in flight may take.
+/// Added to the longest request or sink timeout, to give the time limit for a graceful shutdown.
 const STOP_GRACE: Duration = Duration::from_secs(5);
 
 pub struct Server {
@@ -56,11 +56,11 @@ struct Running {
     metrics: Metrics,
 }
 
-/// What a reload replaces, all at once. Work under way finishes with the one that it began with.
+/// Everything that a reload replaces, atomically. Work in progress finishes with the generation that it began with.
 #[derive(Clone)]
 struct Generation {
     deployment: Arc<Deployment>,
-    /// The same, or an earlier one while the rules do not fit the schema.
+    /// What the log capture uses: `deployment`, or an earlier one while the rules do not match the schema.
     for_log: Arc<Deployment>,
     /// `None` without `[auth]`.
     authenticator: Option<Arc<Authenticator>>,
@@ -68,7 +68,7 @@ struct Generation {
 }
 
 impl Generation {
-    /// While the files are the same, it keeps the signing keys that the `earlier` one has fetched.
+    /// If the files are unchanged, reuses the `earlier` authenticator, with the signing keys that it has fetched.
     fn new(deployment: Arc<Deployment>, commits: &watch::Sender<()>, earlier: Option<&Self>) -> anyhow::Result<Self> {
         let earlier = earlier.filter(|it| Arc::ptr_eq(&it.deployment.files, &deployment.files));
         let authenticator = match earlier {
@@ -108,7 +108,7 @@ impl Server {
         self.listener.local_addr()
     }
 
-    /// Serves until it is told to stop, then lets requests and deliveries in flight finish.
+    /// Serves until a stop signal arrives, then lets requests and deliveries in flight finish.
     pub async fn run(self, signals: &Signals) -> anyhow::Result<()> {
         let Self { deployment, listener } = self;
         let stop = &signals.stop;
@@ -127,7 +127,7 @@ impl Server {
             router = router.merge(graphql::routes(running.clone())).merge(editor::routes());
         }
         router = with_cors(router, &settings.cors_origins)?;
-        // No other origin has any business with it.
+        // Added after the CORS layer, since no other origin may call the console.
         if settings.console {
             router = router.merge(console::routes(running.clone()));
         }
@@ -147,7 +147,7 @@ impl Server {
         let captures =
             async { tokio::try_join!(polled::run(&running, &instance, stop), log::run(&running, &instance, stop)) };
 
-        let overdue = async {
+        let shutdown_timeout = async {
             stop.cancelled().await;
             tracing::info!("finishing the work in flight");
             let config = &running.deployment().config;
@@ -157,7 +157,7 @@ impl Server {
         };
         tokio::select! {
             finished = async { tokio::try_join!(http, captures, background) } => finished.map(drop)?,
-            () = overdue => return Ok(()),
+            () = shutdown_timeout => return Ok(()),
         }
         log::skip_own_writes(&running).await;
         Ok(())

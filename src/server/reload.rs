@@ -1,4 +1,4 @@
-//! Replaces the running deployment when the files are to be read again, or the schema has changed.
+//! Replaces the running deployment on SIGHUP, which rereads the files, or when the schema has changed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ const SCHEMA_INTERVAL: Duration = Duration::from_secs(3);
 
 /// One reload runs at a time, under the lock of this state.
 pub struct ReloadState {
-    /// The stamp of the latest schema that was looked at, whether or not it could be loaded.
+    /// The latest schema version that was checked, whether or not it could be loaded.
     seen_version: i64,
     files_failed: bool,
     /// The model is older than the schema, or has errors.
@@ -25,12 +25,8 @@ pub struct ReloadState {
 
 impl ReloadState {
     pub fn new(deployment: &Deployment) -> Self {
-        Self {
-            seen_version: deployment.schema_version,
-            files_failed: false,
-            read_failed: false,
-            schema_failed: !deployment.misfits.is_empty(),
-        }
+        let schema_failed = !deployment.table_errors.is_empty();
+        Self { seen_version: deployment.schema_version, files_failed: false, read_failed: false, schema_failed }
     }
 
     fn publish(&self, running: &Running) {
@@ -40,13 +36,13 @@ impl ReloadState {
     }
 }
 
-pub async fn run(running: &Running, asked: &Notify) {
+pub async fn run(running: &Running, reload_requested: &Notify) {
     log_denials(&running.deployment());
     running.reloads.lock().await.publish(running);
     loop {
-        let is_asked = tokio::time::timeout(SCHEMA_INTERVAL, asked.notified()).await.is_ok();
+        let is_requested = tokio::time::timeout(SCHEMA_INTERVAL, reload_requested.notified()).await.is_ok();
         let mut state = running.reloads.lock().await;
-        if is_asked {
+        if is_requested {
             reload_files(running, &mut state).await;
         } else {
             reload_schema(running, &mut state).await;
@@ -54,8 +50,8 @@ pub async fn run(running: &Running, asked: &Notify) {
     }
 }
 
-/// For a deferrable write or an undo that failed under the deployment `used`. Says whether there is now a newer
-/// one to try again with.
+/// Reloads the schema if a deferrable write or an undo may have failed because the deployment `used` is out of date.
+/// Returns whether there is now a newer deployment with which to retry.
 pub async fn catch_up(running: &Running, used: &Arc<Deployment>, error: &Error) -> bool {
     // A statement over a table or column that is gone fails before its transaction can check the schema.
     let may_be_stale = error.cause.is_some() && matches!(error.code, Code::Internal | Code::BadInput);
@@ -87,11 +83,11 @@ async fn reload_files(running: &Running, state: &mut ReloadState) {
     state.publish(running);
     match installed {
         Ok(()) => tracing::info!("reloaded {WHAT}"),
-        Err(why) => report_refusal(running, WHAT, &why),
+        Err(why) => report_failure(running, WHAT, &why),
     }
 }
 
-/// `None` if the schema is the one that was last looked at.
+/// Returns `None` if the schema version is still `seen_version`.
 async fn load_if_changed(old: &Deployment, seen_version: i64, problems: &mut Problems) -> Result<Option<Deployment>> {
     if old.store.database().schema_version(&old.rules.schemas()).await? == seen_version {
         return Ok(None);
@@ -126,7 +122,7 @@ async fn reload_schema(running: &Running, state: &mut ReloadState) {
     }
     log_problems(&problems);
     let installed = usable(Some(new)).and_then(|new| {
-        // The log capture stops a table by comparing its changes with the last model that fitted.
+        // The log capture keeps the last model that matched the rules, and stops a table whose changes differ from it.
         let lost_secret =
             for_log.sources.settings.secret_lost_in(&new.sources.settings).filter(|_| for_log.sources.log().is_some());
         if let Some(column) = &lost_secret {
@@ -140,7 +136,7 @@ async fn reload_schema(running: &Running, state: &mut ReloadState) {
     match installed {
         Ok(()) if log_denials(&running.deployment()) || state.schema_failed => report_partial_reload(running),
         Ok(()) => tracing::info!("reloaded the schema"),
-        Err(why) => report_refusal(running, "the schema", &why),
+        Err(why) => report_failure(running, "the schema", &why),
     }
 }
 
@@ -154,17 +150,15 @@ fn log_problems(problems: &Problems) {
     }
 }
 
-/// Says whether any table is denied.
+/// Logs each denied table, and returns whether there is any.
 fn log_denials(deployment: &Deployment) -> bool {
-    let mut denies_any = false;
     for denial in deployment.denials() {
         tracing::error!("{denial}");
-        denies_any = true;
     }
-    denies_any
+    deployment.denials().next().is_some()
 }
 
-fn report_refusal(running: &Running, what: &str, why: &anyhow::Error) {
+fn report_failure(running: &Running, what: &str, why: &anyhow::Error) {
     running.metrics.reload_failures.inc();
     tracing::error!(cause = without_controls(&format!("{why:#}")), "could not reload {what}, so the old model stays");
 }

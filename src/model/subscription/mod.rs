@@ -1,8 +1,8 @@
-//! Which events a sink gets, and what is taken out of them first.
+//! A sink's subscription: which events it gets (by table, tenant and CEL filter), and which fields are redacted.
 
-mod coverage;
 mod index;
 mod names;
+mod selector;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -19,21 +19,21 @@ use crate::rules::{Name, Rules, Setting};
 use crate::value::Equality;
 use names::{ColumnPattern, TablePattern};
 
-pub use coverage::{Coverage, RenamedFields};
 pub use index::SubscriptionIndex;
+pub use selector::{Coverage, RenamedFields};
 
 #[derive(Clone, Default)]
 pub struct Subscription {
-    /// An event's table must be in each list, and its tenant must be each of `tenants`.
+    /// An event's table must be in every list, and its tenant must equal every one of `tenants`.
     lists: Vec<Vec<TablePattern>>,
     tenants: Vec<String>,
     redactions: Vec<ColumnPattern>,
     filter: Option<Arc<CelFilter>>,
     omits_markers: bool,
-    /// Worked out ahead for the model's tables. Any other aggregate is matched by its name.
+    /// Precomputed for the model's tables. Any other table is matched against the patterns for each event.
     known: HashMap<String, TableFilter>,
     default_schema: String,
-    /// For the events of a table that has no tenant column.
+    /// How tenants are compared for a table that has no tenant column.
     tenant_equality: Equality,
 }
 
@@ -42,15 +42,15 @@ struct TableFilter {
     is_listed: bool,
     has_tenants: bool,
     tenant_equality: Equality,
-    /// The fields to remove, but for those that are `kept`.
+    /// The fields to remove, except for the `key_fields`.
     redacted: Vec<Name>,
-    kept: Vec<String>,
-    /// Names that redacted columns used to have. Where a name is in use again, with the time until which it counts.
+    key_fields: Vec<String>,
+    /// Former names of redacted columns, each with the time until which it is redacted, in case the name was reused.
     former: Vec<(String, Timestamp)>,
 }
 
 impl Subscription {
-    /// The one that binds every sink.
+    /// Builds the subscription of the rules' `:root`, which applies to every sink.
     pub fn root(rules: &Rules, model: &Model, problems: &mut Problems) -> Self {
         let mut root = SinkFilter::default();
         let mut place = None;
@@ -77,36 +77,36 @@ impl Subscription {
     pub fn narrowed(&self, by: &SinkFilter, model: &Model, problems: &mut Problems) -> Self {
         let mut narrowed = Self { filter: by.filter.clone(), omits_markers: by.omits_markers, ..self.clone() };
         if let Some(tables) = &by.tables {
-            narrowed
-                .lists
-                .push(tables.iter().filter_map(|path| TablePattern::checked(path, model, problems)).collect());
+            let patterns = tables.iter().filter_map(|path| TablePattern::checked(path, model, problems));
+            narrowed.lists.push(patterns.collect());
         }
         narrowed.tenants.extend(by.tenant.clone());
         let redactions = by.redact.iter().filter_map(|path| ColumnPattern::checked(path, model, problems));
         let redactions = redactions.flat_map(|pattern| pattern.across_inheritance(model));
         narrowed.redactions.extend(redactions.flat_map(|pattern| pattern.with_generated_columns(model)));
-        let known = |table: &Table| (table.aggregate.clone(), narrowed.treatment_of(table));
+        let known = |table: &Table| (table.aggregate.clone(), narrowed.build_filter(table));
         narrowed.known = names::user_tables(model).map(known).collect();
         narrowed
     }
 
-    /// Redacts in a table's copies what it redacts in the table. `follow_renames` must come after it.
+    /// Extends each redaction to the copies of its table. Must be called before `follow_renames`.
     pub fn follow_copies(&mut self, all: &[CopiedColumn]) {
         let mut added = Vec::new();
         for CopiedColumn { copy, original, original_column, names } in all {
             let (schema, table) = original.name.split_once('.').unwrap_or_default();
-            let is_by = |it: &&ColumnPattern| it.applies_to(schema, table) && it.column.matches(&original_column.name);
-            if let Some((by, copy)) = self.redactions.iter().find(is_by).zip(copy.name.split_once('.')) {
+            let is_match =
+                |it: &&ColumnPattern| it.applies_to(schema, table) && it.column.matches(&original_column.name);
+            if let Some((by, copy)) = self.redactions.iter().find(is_match).zip(copy.name.split_once('.')) {
                 added.extend(names.iter().map(|name| by.moved_to(copy, name)));
             }
         }
         self.redactions.extend(added);
     }
 
-    /// Extends the subscription to stored events that use former names. `sink` is empty for that of `:root`.
+    /// Extends the subscription to stored events that use former names. `sink` is empty for the `:root` subscription.
     pub fn follow_renames(&mut self, model: &Model, sink: &str) {
         for table in names::user_tables(model) {
-            let mut treatment = self.treatment_of(table);
+            let mut table_filter = self.build_filter(table);
             for former in &table.identity.former_columns {
                 let was_redacted = [sink, ""].iter().any(|it| former.column.redacted_for.contains(*it));
                 let mut fields = table.events.iter().flat_map(|rule| &rule.fields);
@@ -114,107 +114,105 @@ impl Subscription {
                 let is_withheld =
                     |at: usize| table.hidden_columns[at] && !is_reused || self.redacts(table, &table.columns[at].name);
                 if former.position.is_some_and(|at| table.key.contains(&at)) && !is_reused {
-                    treatment.kept.push(former.name.clone());
+                    table_filter.key_fields.push(former.name.clone());
                 } else if was_redacted || former.possible_positions().any(is_withheld) {
                     let until = if is_reused { former.last_use() } else { Timestamp::MAX };
-                    treatment.former.push((former.name.clone(), until));
+                    table_filter.former.push((former.name.clone(), until));
                 }
             }
             for name in &table.identity.former_names {
-                let mut under_old_name = treatment.clone();
+                let mut under_old_name = table_filter.clone();
                 let by_old_name = self.treatment_for(name).into_owned();
                 under_old_name.is_listed |= by_old_name.is_listed;
                 under_old_name.redacted.extend(by_old_name.redacted);
                 self.known.insert(name.clone(), under_old_name);
             }
-            self.known.insert(table.aggregate.clone(), treatment);
+            self.known.insert(table.aggregate.clone(), table_filter);
         }
     }
 
-    fn treatment(&self, schema: &str, table: &str) -> TableFilter {
+    fn filter_by_name(&self, schema: &str, table: &str) -> TableFilter {
         let redactions = self.redactions.iter().filter(|pattern| pattern.applies_to(schema, table));
         TableFilter {
             is_listed: self.lists.iter().all(|list| list.iter().any(|pattern| pattern.matches(schema, table))),
             redacted: redactions.map(|pattern| pattern.column.clone()).collect(),
             has_tenants: false,
             tenant_equality: self.tenant_equality,
-            kept: Vec::new(),
+            key_fields: Vec::new(),
             former: Vec::new(),
         }
     }
 
-    /// A column goes under its own name, and under any that `event-fields` gives it.
-    fn treatment_of(&self, table: &Table) -> TableFilter {
-        let mut treatment = self.treatment(&table.schema, &table.name);
+    /// Builds a table's filter. A column is redacted under its own name, and under any that `event-fields` gives it.
+    fn build_filter(&self, table: &Table) -> TableFilter {
+        let mut table_filter = self.filter_by_name(&table.schema, &table.name);
         let fields = table.events.iter().flat_map(|rule| &rule.fields);
-        treatment.tenant_equality = table.tenant_equality().unwrap_or(self.tenant_equality);
-        treatment.has_tenants = table.tenant.is_some();
+        table_filter.tenant_equality = table.tenant_equality().unwrap_or(self.tenant_equality);
+        table_filter.has_tenants = table.tenant.is_some();
         let mut renamed = Vec::new();
         for field in fields.clone() {
-            let by = treatment.redacted.iter().find(|name| name.matches(&table.columns[field.column].name));
+            let by = table_filter.redacted.iter().find(|name| name.matches(&table.columns[field.column].name));
             let by = by.filter(|name| !name.matches(&field.name));
             renamed.extend(by.map(|name| Name { text: field.name.clone(), span: name.span, is_quoted: true }));
         }
-        treatment.redacted.extend(renamed);
+        table_filter.redacted.extend(renamed);
         let is_taken = |name: &String| fields.clone().any(|field| field.name == *name);
         let own_names = table.key.iter().map(|&column| table.columns[column].name.clone());
         // A relayed payload's fields have nothing to do with the table's key.
         let own_names = own_names.filter(|name| table.relay.is_none() && !is_taken(name));
-        treatment.kept =
+        table_filter.key_fields =
             fields.clone().filter(|field| field.is_key).map(|field| field.name.clone()).chain(own_names).collect();
-        treatment
+        table_filter
     }
 
     fn treatment_for(&self, aggregate: &str) -> Cow<'_, TableFilter> {
-        self.known.get(aggregate).map_or_else(
-            || {
-                let (schema, table) = aggregate.split_once('.').unwrap_or((&self.default_schema, aggregate));
-                Cow::Owned(self.treatment(schema, table))
-            },
-            Cow::Borrowed,
-        )
+        let by_name = || {
+            let (schema, table) = aggregate.split_once('.').unwrap_or((&self.default_schema, aggregate));
+            Cow::Owned(self.filter_by_name(schema, table))
+        };
+        self.known.get(aggregate).map_or_else(by_name, Cow::Borrowed)
     }
 
-    /// Says whether the event is for the sink, and if so makes it fit to send, or gives it a fault.
-    /// An event that is shared is copied only if it has to change.
+    /// Returns whether the sink gets the event. If so, redacts it, and sets its `send_error` if it cannot be sent. A
+    /// shared event is copied only if it has to change.
     pub fn admit(&self, event: &mut Arc<Event>) -> bool {
-        let treatment = self.treatment_for(&event.aggregate);
+        let table_filter = self.treatment_for(&event.aggregate);
         let is_bound = self.selects_by_tenant() && !self.omits_markers;
         match event.logged.as_ref().map(|logged| logged.audience) {
             Some(Audience::BoundToTenant) if !is_bound => return false,
             Some(Audience::Unbound) if is_bound => return false,
-            _ if event.is_barrier() => return treatment.is_listed && self.admit_barrier(event, &treatment),
+            _ if event.is_barrier() => return table_filter.is_listed && self.admit_barrier(event, &table_filter),
             _ => {}
         }
-        if treatment.is_listed && self.lacks_tenant_of(event) {
-            // To send it could leak another tenant's key, and to pass over it could leave a deleted row in a copy.
+        if table_filter.is_listed && self.lacks_tenant_of(event) {
+            // Sending it could leak another tenant's key, and skipping it could leave a deleted row at the consumer.
             let event = Arc::make_mut(event);
-            treatment.redact(event);
+            table_filter.redact(event);
             event.send_error =
                 Some("the log does not say whose row this was, for want of REPLICA IDENTITY FULL".into());
             return true;
         }
-        let is_of =
-            |tenant: &String| event.tenant.as_ref().is_some_and(|it| treatment.tenant_equality.same_text(it, tenant));
-        if !treatment.is_listed || !self.tenants.iter().all(is_of) {
+        let equality = table_filter.tenant_equality;
+        let is_tenant = |tenant: &String| event.tenant.as_ref().is_some_and(|it| equality.same_text(it, tenant));
+        if !table_filter.is_listed || !self.tenants.iter().all(is_tenant) {
             return false;
         }
-        // A compensation follows its original, whatever the filter would say of it.
+        // A compensation goes wherever its original went, so the CEL filter does not apply to it.
         match self.filter.as_ref().filter(|_| event.compensates.is_none()).map(|filter| filter.passes(event)) {
             Some(Ok(false)) => return false,
-            Some(Err(fault)) => Arc::make_mut(event).send_error = Some(fault),
+            Some(Err(error)) => Arc::make_mut(event).send_error = Some(error),
             Some(Ok(true)) | None => {}
         }
-        if treatment.redacts() {
-            treatment.redact(Arc::make_mut(event));
+        if table_filter.redacts() {
+            table_filter.redact(Arc::make_mut(event));
         }
         true
     }
 
-    /// A barrier has no row for a filter to read, so it goes unless the filter would refuse it whatever the row.
-    fn admit_barrier(&self, event: &mut Arc<Event>, treatment: &TableFilter) -> bool {
+    /// A barrier (table-wide event) has no row, so it passes unless the CEL filter would reject every row.
+    fn admit_barrier(&self, event: &mut Arc<Event>, table_filter: &TableFilter) -> bool {
         let tenant = self.tenants.first();
-        // A sink that gets no reads would take all of its rows for gone at the end of a resync.
+        // A sink that filters out `read` events would delete all of its rows at the end of a resync.
         let (ops, is_resync) = match &event.op {
             EventOp::Truncate => (&[EventOp::Truncate][..], false),
             _ if self.omits_markers => return false,
@@ -228,25 +226,24 @@ impl Subscription {
             return false;
         }
         let Some(tenant) = tenant else { return true };
-        Arc::make_mut(event).tenant = Some(treatment.tenant_equality.canonical(tenant).into_owned());
-        is_resync
-            && treatment.has_tenants
-            && self.tenants.iter().all(|it| treatment.tenant_equality.same_text(it, tenant))
+        let equality = table_filter.tenant_equality;
+        Arc::make_mut(event).tenant = Some(equality.canonical(tenant).into_owned());
+        is_resync && table_filter.has_tenants && self.tenants.iter().all(|it| equality.same_text(it, tenant))
     }
 
-    /// Whether it chooses among the table's events by their tenant.
+    /// Returns whether the subscription selects among the table's events by their tenant.
     pub fn needs_tenant_of(&self, table: &Table) -> bool {
         self.treatment_for(&table.aggregate).is_listed && self.selects_by_tenant()
     }
 
-    /// Whether it goes by the tenant, which the event should have and does not.
+    /// Returns whether the subscription selects by tenant, and the log omitted this event's tenant.
     pub fn lacks_tenant_of(&self, event: &Event) -> bool {
         event.extras().is_some_and(|extras| extras.is_tenant_unknown) && self.selects_by_tenant()
     }
 
-    /// Whether the payload decides which of the table's events it passes.
+    /// Returns whether the payload decides which of the table's events pass the CEL filter.
     pub fn filters_data_of(&self, table: &Table) -> bool {
-        self.filter.as_ref().is_some_and(|filter| filter.reads_data) && self.treatment_of(table).is_listed
+        self.filter.as_ref().is_some_and(|filter| filter.reads_data) && self.build_filter(table).is_listed
     }
 
     fn selects_by_tenant(&self) -> bool {
@@ -261,9 +258,9 @@ impl Subscription {
         !self.redactions.is_empty()
     }
 
-    /// Whether it has lists of tables, and this one is in them.
+    /// Returns whether the subscription has lists of tables, and this table is in all of them.
     pub fn names_table(&self, table: &catalog::Table) -> bool {
-        !self.lists.is_empty() && self.treatment(&table.schema, &table.name).is_listed
+        !self.lists.is_empty() && self.filter_by_name(&table.schema, &table.name).is_listed
     }
 
     pub fn redact(&self, event: &mut Event) {
@@ -284,17 +281,19 @@ impl TableFilter {
         let was_redacted =
             |field: &str| self.former.iter().any(|(name, until)| name == field && time.is_none_or(|it| it <= *until));
         // A row from the log may be of a table, or have a key, that the model has not seen.
-        let shape = event.schema.iter().filter(|_| event.logged.is_some());
-        let key = Vec::from_iter(shape.flat_map(|shape| shape.key.iter().filter_map(|&at| shape.fields.get(at))));
+        let schema = event.schema.iter().filter(|_| event.logged.is_some());
+        let key = Vec::from_iter(schema.flat_map(|schema| schema.key.iter().filter_map(|&at| schema.fields.get(at))));
         let stays = |field: &str| {
-            let mut kept = self.kept.iter().chain(key.iter().map(|SchemaField(name, _)| name));
-            kept.any(|key| key == field) || !self.redacted.iter().any(|it| it.matches(field)) && !was_redacted(field)
+            let mut keys = self.key_fields.iter().chain(key.iter().map(|SchemaField(name, _)| name));
+            keys.any(|key| key == field) || !self.redacted.iter().any(|it| it.matches(field)) && !was_redacted(field)
         };
         if let Some(extras) = event.logged.as_mut().and_then(|logged| logged.extras.as_mut()) {
             extras.before = extras.before.as_ref().and_then(|row| retain_members(row, stays));
             extras.missing.retain(|field| stays(field));
         }
-        event.relayed.iter_mut().for_each(|relayed| relayed.headers.retain(|(name, _)| stays(name)));
+        if let Some(relayed) = &mut event.relayed {
+            relayed.headers.retain(|(name, _)| stays(name));
+        }
         if event.payload.trim() != "null" {
             event.payload = retain_members(&event.payload, stays).unwrap_or_else(|| {
                 event.send_error = Some("the payload is not a JSON object, so it cannot be redacted".into());

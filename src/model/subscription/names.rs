@@ -1,6 +1,5 @@
-//! The tables and columns that a subscription names, checked against the model.
-//!
-//! They are kept as patterns, so that they also hold for a table that the model has not seen yet.
+//! The table and column names in a subscription, checked against the model. They are kept as patterns, so that they
+//! also apply to tables that are created later.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -13,7 +12,7 @@ use crate::rules::Name;
 pub struct TablePattern {
     schema: Name,
     table: Name,
-    /// Some table is spelled just so, which rules out those that differ by letter case.
+    /// A table has exactly this name, so tables whose names differ only by letter case do not match.
     is_exact: bool,
 }
 
@@ -30,7 +29,7 @@ pub fn user_tables(model: &Model) -> impl Iterator<Item = &Table> + Clone {
 
 fn report(name: &Name, is_wildcard: bool, message: String, hint: String, problems: &mut Problems) {
     let report = if is_wildcard { Problems::warn } else { Problems::error };
-    // After a rename, the schema history tells which table has left the subscription, and denies that one.
+    // This error denies no table. After a rename, the schema history denies the one that left the subscription.
     problems.scoped(|| ErrorScope::Tables(Vec::new()), |problems| report(problems, name.span, message, hint));
 }
 
@@ -59,9 +58,10 @@ impl TablePattern {
     }
 
     pub fn matches(&self, schema: &str, table: &str) -> bool {
-        match self.is_exact {
-            true => self.schema.text == schema && self.table.text == table,
-            false => self.schema.matches(schema) && self.table.matches(table),
+        if self.is_exact {
+            self.schema.text == schema && self.table.text == table
+        } else {
+            self.schema.matches(schema) && self.table.matches(table)
         }
     }
 }
@@ -87,7 +87,7 @@ impl ColumnPattern {
         let tables = user_tables(model).filter(|table| pattern.applies_to(&table.schema, &table.name));
         let mut columns: Vec<_> = tables.clone().flat_map(|table| table.column_names()).collect();
         let has_tables = pattern.table.is_none() || !columns.is_empty();
-        // The fields of a relayed payload are not known ahead.
+        // The fields of a relayed payload are not known in advance.
         if has_tables
             && !tables.clone().any(|table| pattern.table.is_some() && table.relay.is_some())
             && !columns.iter().any(|name| column.matches(name))
@@ -102,11 +102,11 @@ impl ColumnPattern {
             report(column, column.is_wildcard(), message, hint, problems);
         }
         let is_in_key = |table: &&Table| table.key.iter().any(|&at| column.matches(&table.columns[at].name));
-        let relays_it = |table: &&Table| {
+        let is_relayed_whole = |table: &&Table| {
             let whole = table.relay.iter().flat_map(|it| [Some(it.key), Some(it.payload), it.tenant]).flatten();
             whole.into_iter().any(|at| column.matches(&table.columns[at].name))
         };
-        if let Some(table) = tables.clone().filter(|_| !column.is_wildcard()).find(relays_it) {
+        if let Some(table) = tables.clone().filter(|_| !column.is_wildcard()).find(is_relayed_whole) {
             let message = format!("`{}` of `{}` stays in its events", column.text, table.aggregate);
             problems.warn(column.span, message, "of a relayed event, only headers and the payload's own fields go");
         }
@@ -117,21 +117,17 @@ impl ColumnPattern {
         Some(pattern)
     }
 
-    /// Itself, and the same column of each ancestor and descendant, whose events can be of the same rows.
+    /// Returns this pattern, and the same column in each ancestor and descendant table, since those can share rows.
     pub fn across_inheritance(self, model: &Model) -> Vec<Self> {
         let named = user_tables(model).filter(|table| self.applies_to(&table.schema, &table.name));
         let relatives = named.flat_map(|table| table.ancestors.iter().chain(&table.descendants));
         let relatives = BTreeSet::from_iter(relatives).into_iter().map(|&id| &model.tables[id]);
-        let name = |text: &str| Name { text: text.to_owned(), span: self.column.span, is_quoted: true };
-        let in_table = |table: &Table| Self {
-            table: Some(TablePattern { schema: name(&table.schema), table: name(&table.name), is_exact: true }),
-            column: self.column.clone(),
-        };
+        let in_table = |it: &Table| Self { column: self.column.clone(), ..self.moved_to((&it.schema, &it.name), "") };
         let uncovered = relatives.filter(|table| !self.applies_to(&table.schema, &table.name));
         uncovered.map(in_table).chain([self.clone()]).collect()
     }
 
-    /// Itself, and the generated columns that would give its values away.
+    /// Returns this pattern, and the generated columns that would reveal its values.
     pub fn with_generated_columns(self, model: &Model) -> Vec<Self> {
         let mut all = Vec::new();
         for table in user_tables(model).filter(|table| self.applies_to(&table.schema, &table.name)) {
@@ -145,16 +141,14 @@ impl ColumnPattern {
         all
     }
 
-    /// For exactly this column of another table.
+    /// Returns a pattern for exactly the given table and column, with this pattern's place in the file.
     pub fn moved_to(&self, (schema, table): (&str, &str), column: &str) -> Self {
         let name = |text: &str| Name { text: text.to_owned(), span: self.column.span, is_quoted: true };
-        Self {
-            table: Some(TablePattern { schema: name(schema), table: name(table), is_exact: true }),
-            column: name(column),
-        }
+        let table = TablePattern { schema: name(schema), table: name(table), is_exact: true };
+        Self { table: Some(table), column: name(column) }
     }
 
-    /// In any letter case, as another program may spell the table.
+    /// Returns whether the pattern covers the table in any letter case, as another program may spell it differently.
     pub fn applies_to(&self, schema: &str, table: &str) -> bool {
         self.table.as_ref().is_none_or(|pattern| pattern.schema.matches(schema) && pattern.table.matches(table))
     }

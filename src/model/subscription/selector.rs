@@ -1,4 +1,4 @@
-//! Which events a subscription selects, in a form that instances with different files can exchange and compare.
+//! Describes which events a subscription selects, in a form that instances can exchange and compare.
 
 use std::collections::BTreeSet;
 
@@ -8,17 +8,17 @@ use wildmatch::WildMatchPattern;
 use super::Subscription;
 use crate::event::stable_hash;
 
-/// The names that `event-fields` gives to columns, each after its `schema.table`.
+/// The names that `event-fields` gives to columns, as pairs of `schema.table` and field name.
 pub type RenamedFields = BTreeSet<(String, String)>;
 
-/// The system tables hold it as JSON.
+/// Stored as JSON in the system tables, so the field names must not change.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Coverage {
     /// Patterns of `schema.table`. An event's table must match one in each list.
     tables: Vec<Vec<String>>,
     /// A hash of the tenants and the filter, if there are any.
     condition: Option<i64>,
-    /// Those of the instance's rules. Without them, no other can find such a key or redact such a field.
+    /// The fields that the instance's rules rename. Other instances cannot find a key or redact a field by such a name.
     pub renamed: RenamedFields,
 }
 
@@ -39,14 +39,15 @@ fn is_listed(list: &[String], name: &str) -> bool {
 }
 
 impl Coverage {
-    /// `table` is `schema.table`.
+    /// Returns whether the events of `table`, given as `schema.table`, are selected.
     pub fn has_table(&self, table: &str) -> bool {
         self.tables.iter().all(|list| is_listed(list, table))
     }
 
-    /// Whether it is sure to select and understand all that `other` does. Two different filters never include each other.
+    /// Returns whether this certainly selects every event that `other` does, and knows its renamed fields. Two
+    /// different CEL filters never include each other.
     pub fn includes(&self, other: &Self) -> bool {
-        // A pattern that matches the text of another matches all that the other does.
+        // A pattern that matches the text of another pattern also matches every table that the other does.
         let is_implied =
             |own: &Vec<String>| other.tables.iter().any(|list| list.iter().all(|pattern| is_listed(own, pattern)));
         let has_tables = self.tables.iter().all(|own| is_listed(own, "*.*") || is_implied(own));
@@ -59,26 +60,26 @@ impl Coverage {
 mod tests {
     use super::*;
 
-    fn of(lists: &[&str], condition: Option<i64>) -> Coverage {
+    fn selector(lists: &[&str], condition: Option<i64>) -> Coverage {
         let tables = lists.iter().map(|list| list.split(' ').map(String::from).collect()).collect();
         Coverage { tables, condition, renamed: RenamedFields::new() }
     }
 
     #[test]
     fn each_includes_only_those_after_it() {
-        let sink_filter = [
-            of(&[], None),
-            of(&["s.*"], None),
-            of(&["s.*", "s.a* s.b"], None),
-            of(&["s.ab s.b"], None),
-            of(&["s.B"], None),
-            of(&["s.b"], Some(1)),
+        let widest_first = [
+            selector(&[], None),
+            selector(&["s.*"], None),
+            selector(&["s.*", "s.a* s.b"], None),
+            selector(&["s.ab s.b"], None),
+            selector(&["s.B"], None),
+            selector(&["s.b"], Some(1)),
         ];
-        for (place, one) in sink_filter.iter().enumerate() {
-            for (other_place, other) in sink_filter.iter().enumerate() {
+        for (place, one) in widest_first.iter().enumerate() {
+            for (other_place, other) in widest_first.iter().enumerate() {
                 assert_eq!(one.includes(other), place <= other_place, "{place} and {other_place}");
             }
         }
-        assert!(!of(&[], Some(1)).includes(&of(&[], Some(2))));
+        assert!(!selector(&[], Some(1)).includes(&selector(&[], Some(2))));
     }
 }

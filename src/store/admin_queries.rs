@@ -1,4 +1,4 @@
-//! What an operator asks of the outbox.
+//! The queries behind an operator's status, search, replay and discard commands.
 
 use std::collections::HashSet;
 
@@ -10,7 +10,7 @@ use super::{BatchLimit, Delivery, DeliveryState, OutboxRow, Unread};
 use crate::error::Result;
 use crate::event::OrderKey;
 
-/// Each part narrows it.
+/// An event must match every part that is set.
 #[derive(Clone, Default)]
 pub struct Selection {
     pub ids: Option<Vec<i64>>,
@@ -24,12 +24,12 @@ pub struct Selection {
     pub tenant: Option<String>,
 }
 
-/// Events whose ids an index gives, so that a search can take them a stretch at a time.
+/// A set of events whose ids an index provides, so that a search can page through them.
 #[derive(Clone)]
 pub enum Among {
     All,
     Pending,
-    /// Those of one key that wait at a sink, or are dead there.
+    /// The events of one key that wait at a sink, or are dead there.
     Queue {
         sink: i64,
         key: OrderKey,
@@ -41,6 +41,7 @@ pub enum Among {
     },
 }
 
+/// A position in a scan by id, and its direction.
 #[derive(Clone, Copy)]
 pub enum Walk {
     Above(i64),
@@ -59,20 +60,20 @@ impl Walk {
     }
 }
 
-/// How far an event has got.
+/// How far the delivery of an event has got.
 #[derive(Default)]
 pub struct Progress {
     pub dispatched_at: Option<String>,
-    /// No sink needs it but those that have a record of it, and the `lagging_sinks`.
+    /// No sink needs the event, except those that have a delivery row for it and the `lagging_sinks`.
     pub is_done: bool,
-    /// The sinks whose stored place in a log has not passed it.
+    /// The sinks whose journal cursor has not passed the event.
     pub lagging_sinks: Vec<i64>,
     pub attempts: u32,
     pub is_dead: bool,
     pub is_held: bool,
     pub is_suppressed: bool,
     pub is_compensated: bool,
-    /// By sink.
+    /// Each delivery with its sink's id.
     pub deliveries: Vec<(i64, Delivery)>,
 }
 
@@ -111,7 +112,7 @@ impl Progress {
             _ if self.is_held => DeliveryStatus::Held,
             Some(delivery) if delivery.state == DeliveryState::Accepted => DeliveryStatus::Delivered,
             Some(delivery) if delivery.tries.failures > 0 => DeliveryStatus::Retrying,
-            // Another program gave up on it, and did not say for which sink.
+            // Another program marked the event as dead, without saying for which sink.
             None if self.is_dead && !self.deliveries.iter().any(|(_, it)| is_dead(it)) => DeliveryStatus::Dead,
             None if self.is_finished() && !self.lagging_sinks.contains(&sink) => DeliveryStatus::Delivered,
             _ => DeliveryStatus::Pending,
@@ -140,13 +141,13 @@ impl Remedy {
 /// What a replay does with the dead letters that later events have superseded.
 pub enum Superseded {
     Send,
-    /// Each is an event and a sink.
+    /// Skips these pairs of an event and a sink.
     Leave(HashSet<(i64, i64)>),
 }
 
 impl Superseded {
     pub fn is_left(&self, event: i64, sink: i64) -> bool {
-        matches!(self, Self::Leave(left) if left.contains(&(event, sink)))
+        matches!(self, Self::Leave(skipped) if skipped.contains(&(event, sink)))
     }
 }
 
@@ -156,17 +157,18 @@ pub struct RegisteredSink {
     pub name: String,
     pub is_active: bool,
     pub dead_blocks: bool,
-    /// Its position in the bitmaps of summary rows. `None` until an instance of this version has registered it.
+    /// The sink's position in the bitmaps of summary rows. `None` until an instance of this version has registered it.
     pub slot: Option<usize>,
 }
 
+#[derive(Default)]
 pub struct Backlog {
-    /// Without the events that are held, or wait behind one that is.
+    /// Excludes the events that are held, or wait behind a held one.
     pub events: u64,
     pub oldest: Option<String>,
     pub retrying: u64,
     pub dead: u64,
-    /// That of the retrying event which has failed most often.
+    /// The error of the retrying event that has failed most often.
     pub error: Option<String>,
 }
 
@@ -192,26 +194,26 @@ pub trait AdminQueries: Send + Sync {
     async fn live_leases(&self) -> Result<Vec<LiveLease>>;
     async fn backlog(&self, sink: i64, tenant: Option<&str>) -> Result<Backlog>;
     async fn held_events(&self, tenant: Option<&str>) -> Result<u64>;
-    /// Of the events up to an id, the largest first.
+    /// Groups the dead letters up to the id `through`, and returns the largest groups first.
     async fn dead_groups(&self, tenant: Option<&str>, through: i64, limit: usize) -> Result<Vec<DeadGroup>>;
 
-    /// 0 if there is none.
+    /// Returns 0 if the table is empty.
     async fn newest_id(&self) -> Result<i64>;
-    /// The next ids of a walk; none at its end.
-    async fn stretch(&self, among: &Among, walk: Walk, limit: usize) -> Result<Vec<i64>>;
-    /// The next rows of a walk over the ids; none at its end.
-    async fn entries(&self, selection: &Selection, walk: Walk, room: BatchLimit) -> Result<Vec<(OutboxRow, Progress)>>;
-    /// Of those ids that exist, ascending.
+    /// Returns the set's next ids beyond the cursor, or none at the end.
+    async fn stretch(&self, set: &Among, cursor: Walk, limit: usize) -> Result<Vec<i64>>;
+    /// Returns the next matching rows beyond the cursor, or none at the end.
+    async fn entries(&self, filter: &Selection, cursor: Walk, limit: BatchLimit) -> Result<Vec<(OutboxRow, Progress)>>;
+    /// Returns the progress of those of the events that exist, sorted by id.
     async fn progress(&self, ids: &[i64]) -> Result<Vec<(i64, Progress)>>;
-    /// Ids in any state, ascending and from one snapshot.
+    /// Returns the ids of events in any state, ascending and from one consistent read.
     async fn ids(&self, unread: &Unread, limit: usize) -> Result<Vec<i64>>;
 
-    /// Discards the dead letters whose rows somebody has deleted, or those of them with this error. Gives how many.
+    /// Discards the dead letters whose event rows have been deleted, or only those with this error. Returns how many.
     async fn discard_orphans(&self, sinks: &[i64], error: Option<&str>) -> Result<usize>;
-    /// Gives the number of events to which it applied at any of the sinks.
+    /// Returns the number of events to which the action applied at any of the sinks.
     async fn apply(
         &self,
-        remedy: Remedy,
+        action: Remedy,
         sinks: &[i64],
         events: &[(i64, OrderKey)],
         superseded: &Superseded,

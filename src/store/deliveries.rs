@@ -1,4 +1,4 @@
-//! What delivery asks of a table of events and of its bookkeeping.
+//! The traits by which delivery reads events from an event table, and records what each sink has done with them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::RangeInclusive;
@@ -16,45 +16,45 @@ use crate::value::Row;
 /// Milliseconds since 1970.
 pub type Millis = i64;
 
-/// The due time of a first event that has not failed, which sorts it ahead of all retries.
+/// The due time of a key's first waiting event if it has not failed, which sorts it ahead of all retries.
 pub const UNTRIED: Millis = 0;
-/// That of a first event which is held: never, until its change set says otherwise.
+/// The due time of a key's first waiting event if it is held, or behind a barrier: never, until it is released.
 pub const HELD: Millis = Millis::MAX;
 
-/// A table whose rows are events that wait to be read.
+/// A polled table whose rows are events.
 #[derive(Clone, Copy)]
 pub enum Queue<'a> {
     Outbox(&'a Table),
     Relay(&'a PolledTable),
 }
 
-/// Only the outbox itself gives all of these.
+/// A row of any event table. Only the outbox fills in all the fields up to `compensates`.
 pub struct OutboxRow {
     pub id: i64,
     pub aggregate: String,
     pub op: String,
-    /// Other programs write it too, so it need not be JSON.
+    /// Other programs write to the outbox too, so this may not be valid JSON.
     pub payload: Option<String>,
     pub tenant: Option<String>,
     pub created_at: Option<String>,
     pub is_held: bool,
     pub change_set: Option<i64>,
-    /// The id and the operation of the event that this one takes back.
+    /// The id and the operation of the event that this one compensates.
     pub compensates: Option<Compensated>,
-    /// Of a relayed table, in the order of `Relay::columns`.
+    /// A relay's cells, in the order of `Relay::columns`.
     pub cells: Row,
-    /// Of the spool, unless the row cannot be read.
+    /// The decoded event of a row of the retry store, unless it cannot be decoded.
     pub stored: Option<Box<Event>>,
 }
 
-/// Where one sink stands with one event.
+/// The state of one event at one sink.
 #[derive(Clone, Debug)]
 pub struct Delivery {
     pub event: i64,
     pub key: OrderKey,
     pub state: DeliveryState,
     pub tries: Tries,
-    /// Set on the first waiting event of a key: when it may be sent.
+    /// When the event may be sent. Set only on the first waiting event of a key.
     pub due: Option<Millis>,
     pub error: Option<String>,
 }
@@ -80,7 +80,7 @@ pub struct Tries {
     pub failures: u32,
 }
 
-/// What became of some events at one sink. No event is in it twice.
+/// The outcomes of some events at one sink. No event appears twice.
 #[derive(Debug, Default)]
 pub struct Record {
     /// The events that the sink accepted without ever parking them.
@@ -90,10 +90,10 @@ pub struct Record {
     pub supersessions: Vec<Supersession>,
 }
 
-/// What became of some events at several sinks, to be stored in one transaction.
+/// The outcomes of some events at several sinks, to be stored in one transaction.
 #[derive(Default)]
 pub struct Acknowledgements {
-    /// Every sink that `finished` names is among these, so that its lease fences the write.
+    /// Includes every sink that `finished` names, so that each one's lease fences the write.
     pub sinks: Vec<SinkRecord>,
     pub finished: Vec<Finished>,
 }
@@ -111,21 +111,21 @@ pub struct Finished {
     pub events: Vec<i64>,
 }
 
-/// A set of sinks, each by an index that the caller has given it.
+/// A set of sinks, each identified by an index that the caller has assigned.
 pub type SinkSet = FixedBitSet;
 
-/// One sink among those that share the outbox.
+/// One of the sinks that share an event table.
 #[derive(Clone, PartialEq)]
 pub struct SinkScope {
     pub id: i64,
     /// The deployment's `name`, or empty.
     pub deployment: String,
     pub name: String,
-    /// Whether a dead event holds up its key.
+    /// Whether a dead letter blocks the later events of its key.
     pub dead_blocks: bool,
 }
 
-/// A read ends at whichever is reached first, but never before its first row.
+/// A read stops at whichever limit it reaches first, but the byte limit never cuts off the first row.
 #[derive(Clone, Copy, Debug)]
 pub struct BatchLimit {
     pub events: usize,
@@ -134,7 +134,7 @@ pub struct BatchLimit {
 
 pub struct Rows {
     pub rows: Vec<OutboxRow>,
-    /// The bytes ran out, so more rows may follow these.
+    /// The byte limit was reached, so more rows may follow these.
     pub is_cut: bool,
 }
 
@@ -146,9 +146,9 @@ pub struct UnreadRows {
 
 /// The ids that a read is to visit.
 pub struct Unread {
-    /// Ascending and apart.
+    /// Ascending and disjoint.
     pub gaps: Vec<RangeInclusive<i64>>,
-    /// Above the gaps.
+    /// The start of the open range above the gaps.
     pub from: i64,
     pub except: Vec<i64>,
 }
@@ -156,9 +156,9 @@ pub struct Unread {
 #[derive(Clone, Debug)]
 pub struct DueQuery {
     pub now: Millis,
-    /// How many events to fetch of keys whose first has not failed.
+    /// How many events to fetch from keys whose first event has not failed.
     pub untried: usize,
-    /// How many first events to fetch that have failed before.
+    /// How many failed events to fetch, each of which is first in its key's queue.
     pub retries: usize,
     pub bytes: usize,
     pub shards: Shards,
@@ -176,7 +176,7 @@ pub struct Queued {
 }
 
 pub struct Due {
-    /// By id, and for each key from its first waiting event on.
+    /// Sorted by id. Each key's events start from its first waiting one.
     pub events: Vec<Queued>,
     pub next: Option<Millis>,
 }
@@ -184,12 +184,13 @@ pub struct Due {
 /// Reads the new events of a polled table, and records what the sinks have done with them.
 #[async_trait]
 pub trait PendingEvents: Send + Sync {
-    /// `None` while the open writers cannot be followed.
+    /// Returns `None` while it is unknown which lower ids may still commit.
     async fn high_water_mark(&self) -> Result<Option<HighWaterMark>>;
     /// Reads, in id order and from one MVCC snapshot, the pending rows that any of `sinks` has neither finished nor
     /// parked. Each sink comes with its index in a `SinkSet`, and must be registered.
     async fn unread(&self, sinks: &[(usize, i64)], unread: &Unread, limit: BatchLimit) -> Result<UnreadRows>;
-    /// Commits that each event of a change set may go to its sinks. Returns the events that no undo suppressed first.
+    /// Commits the claims that let each event of a change set go to its sinks. Returns the events that were claimed,
+    /// which are those that no undo suppressed first.
     async fn claim(&self, sinks_by_event: &BTreeMap<i64, Vec<i64>>) -> Result<HashSet<i64>>;
     /// Returns, for each of these `compensate` events, the sinks that have claimed its original.
     async fn claimants(&self, compensations: &[i64]) -> Result<HashMap<i64, Vec<i64>>>;
@@ -205,30 +206,31 @@ pub trait ParkedEvents: Send + Sync {
     async fn parked_keys(&self, keys: &[(&SinkScope, OrderKey)]) -> Result<Vec<(i64, OrderKey)>>;
     /// Returns, for each sink that has a parked key, when the first is due. That is `HELD` if none ever is.
     async fn earliest_due(&self) -> Result<HashMap<i64, Millis>>;
+    /// Returns the sink's parked events that may be sent now.
     async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<Due>;
-    /// The first `each` waiting events of each key, by id, but for the replays that have not been tried.
+    /// Returns the first `each` waiting events of each key, sorted by id, without the untried replays.
     async fn queued_behind_replays(&self, sink: &SinkScope, keys: &[OrderKey], each: usize) -> Result<Vec<Queued>>;
-    /// The rows with these ids that are still pending, by id.
+    /// Returns the rows with these ids that are still pending, sorted by id.
     async fn rows(&self, ids: &[i64], bytes: usize) -> Result<Rows>;
 }
 
-/// Whether a sink has got anything newer than an event that it has a record of.
+/// Whether a sink has accepted anything newer than an event for which it has a delivery row.
 pub struct LaterEvents {
-    /// `None` while it has not.
+    /// The fields that no later event has covered, or `None` while there is no later event.
     pub uncovered: Option<UncoveredFields>,
-    /// `false` for a record from format 1, which did not note later events.
+    /// `false` for a delivery row from format 1, which did not track later events.
     pub is_tracked: bool,
-    /// The event's last replay sends it as it is, superseded or not.
+    /// The event's last replay sends it unchanged, even if it is superseded.
     pub replays_whole: bool,
 }
 
-/// A later event may never be stored, or be deleted long before a replay. So its effect is noted on the dead
-/// letter's own record when the sink accepts it.
+/// A later event may never be stored, or be deleted long before a replay. So when a sink accepts it, its effect is
+/// recorded in the delivery rows of the earlier dead letters.
 #[async_trait]
 pub trait Supersessions: Send + Sync {
-    /// At most `limit` keys that have a dead letter, or a replay that may be of one.
+    /// Returns at most `limit` keys that have a dead letter, or a replay that may be of a dead letter.
     async fn keys_with_dead_letters(&self, sink: i64, limit: usize) -> Result<Vec<OrderKey>>;
-    /// Notes them on the earlier dead letters and replays. It needs no lease, and is safe to repeat.
+    /// Records the supersessions on the earlier dead letters and replays. Needs no lease, and is safe to repeat.
     async fn supersede(&self, sink: i64, supersessions: &[Supersession]) -> Result<()>;
     async fn later_events(&self, sink: i64, events: &[i64]) -> Result<HashMap<i64, LaterEvents>>;
 }

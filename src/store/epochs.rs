@@ -1,16 +1,15 @@
-//! What keeps ids unique when the database goes back in time, through a failover or a restore.
+//! Epochs keep ids unique when the database goes back in time, through a failover or a restore.
 //!
-//! An epoch is a span in which a table's ids are known to have only risen. A new one begins whenever the server is
-//! another one or has restarted, since a copy of its disk cannot be told from the original. One also begins when the
-//! ids or the bookkeeping are seen to have gone back. An event is sent and recorded only in the epoch in which it
-//! was read.
+//! An epoch is a period in which a table's ids are known to have only increased. A new one begins whenever the server
+//! is replaced or restarts, since a copy of its disk cannot be told from the original. One also begins when the ids or
+//! the system tables are seen to have gone back. An event is sent and recorded only in the epoch in which it was read.
 
 use async_trait::async_trait;
 
 use super::Millis;
 use crate::error::Result;
 
-/// Below every id. The negation of `i64::MAX` is a literal that every database takes.
+/// Lower than every id. It is not `i64::MIN`, because not every database accepts that as a literal.
 pub const NO_ID: i64 = -i64::MAX;
 
 #[derive(Clone, Debug)]
@@ -20,19 +19,19 @@ pub struct Epoch {
     pub began_at: Millis,
     /// Rows up to this id belong to earlier epochs.
     pub after_id: i64,
-    /// The highest id when it began. Rows up to it may be older than the epoch, and rows above it are not.
+    /// The highest id when the epoch began. Rows up to it may be older than the epoch, and rows above it are not.
     pub max_id: i64,
     pub divergence: Option<Divergence>,
-    /// Why the next epoch cannot begin, with the fix. Delivery has stopped meanwhile.
+    /// Why the next epoch cannot begin, with the suggested fix. Delivery is stopped meanwhile.
     pub error: Option<String>,
 }
 
-/// Consumers may hold events of commits that the database no longer has.
+/// Consumers may have received events of commits that the database no longer has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Divergence {
     /// Events up to this id were read, and are gone.
     LostThrough(i64),
-    /// The server or the table is another one, and nothing says how far the old one had come.
+    /// The server or the table was replaced, and it is unknown how far the old one had got.
     Possible,
 }
 
@@ -40,14 +39,14 @@ pub enum Divergence {
 pub trait Epochs: Send + Sync {
     /// Begins the table's first epoch, unless it has one.
     async fn begin_first(&self) -> Result<()>;
-    /// For an outbox that takes another's place, whether it is new or was used before. Its epoch is over at once, so the
-    /// ids move before any is sent.
+    /// For an outbox that replaces another, whether it is new or was used before. Its epoch ends at once, so that its
+    /// ids are moved before any event is sent.
     async fn begin_as_successor(&self) -> Result<()>;
-    /// Begins a new epoch if one is due, and gives the number of the current one.
+    /// Begins a new epoch if one is needed, and returns the number of the current one.
     async fn enter(&self) -> Result<i64>;
-    /// Whether the epoch is still current, and so was when ids up to `read_through` were read. Without ids, a recent
-    /// answer will do.
+    /// Returns whether the epoch is still current, and therefore was when the ids up to `read_through` were read.
+    /// Without `read_through`, the answer may be a recent one from the cache.
     async fn confirm(&self, epoch: i64, read_through: Option<i64>) -> Result<bool>;
-    /// Oldest first.
+    /// Returns the table's epochs, oldest first.
     async fn list(&self) -> Result<Vec<Epoch>>;
 }

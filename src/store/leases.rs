@@ -12,15 +12,15 @@ use crate::event::Shards;
 use crate::model::subscription::{Coverage, RenamedFields};
 use crate::runtime::instance::LeaseOwner;
 
-/// One dispatcher's lease, as the others see it.
+/// One instance's lease on a sink, as the other instances see it.
 #[derive(Clone, Debug)]
 pub struct ShardAssignment {
     pub lease: i64,
     pub instance: i64,
     pub shards: Shards,
-    /// It takes no shards, and gives up those that it has.
+    /// The instance takes no more shards, and is giving up those that it has.
     pub is_leaving: bool,
-    /// By the database's clock.
+    /// The lease has not expired, by the database's clock.
     pub is_live: bool,
 }
 
@@ -31,14 +31,14 @@ pub struct Subscribers {
     pub announced: Option<Announcement>,
 }
 
-/// What the instances that last started, or reloaded, with changed files have said of a sink.
+/// What was published about a sink by the instances that last started, or reloaded, with changed files.
 pub struct Announcement {
     pub subscription: Option<Coverage>,
     pub emitting: Emitting,
     pub age: Duration,
 }
 
-/// What an instance without sinks writes to the outbox. It cannot know their subscriptions.
+/// What an instance without sinks writes to the outbox. Such an instance cannot know the sinks' subscriptions.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Emitting {
     pub tables: Vec<String>,
@@ -49,9 +49,9 @@ pub struct Emitting {
 pub struct SinkPresence {
     pub sink: i64,
     pub deployment: String,
-    /// Somebody has a live lease on it.
+    /// Some instance has a live lease on the sink.
     pub is_served: bool,
-    /// How long ago it was marked as unserved.
+    /// How long ago the sink was marked as unserved.
     pub unserved_for: Option<Duration>,
 }
 
@@ -59,14 +59,14 @@ pub struct SinkPresence {
 #[derive(Clone, Copy, Debug)]
 pub struct LeaseRequest {
     pub lease: i64,
-    /// The lease is still to be made.
+    /// The lease has yet to be created.
     pub is_new: bool,
-    /// With no shard to keep, the lease ends.
+    /// If `keep` is also empty, the lease ends.
     pub is_leaving: bool,
     pub keep: Shards,
-    /// Granted as far as nobody else holds them.
+    /// Shards to add, which are granted only if no other lease owns them.
     pub take: Shards,
-    /// First ends the leases that have lapsed.
+    /// Whether to delete the sink's expired leases first.
     pub evicts: bool,
 }
 
@@ -79,7 +79,7 @@ impl LeaseRequest {
         self.is_leaving && self.keep == 0
     }
 
-    /// Whether it must have the sink's leases to itself.
+    /// Returns whether the request must lock the sink against other instances' requests.
     pub fn is_contested(&self) -> bool {
         !self.ends_lease() && (self.is_new || self.take != 0 || self.evicts)
     }
@@ -95,18 +95,18 @@ pub struct SinkLeaseRequest<'a> {
 /// The sinks for which the events of one table wait, in any deployment.
 #[async_trait]
 pub trait SinkRegistry: Send + Sync {
-    /// From when it returns, no instance finishes an event without these sinks.
+    /// Once this returns, no instance marks an event as dispatched before these sinks have finished it.
     async fn register(&self, sinks: &[SinkScope]) -> Result<()>;
-    /// These two write only what differs from the last announcement, and only for sinks that are registered.
+    /// This and `announce_emitting` write only if the announcement has changed, and only for registered sinks.
     async fn announce_subscription(&self, sink: &SinkScope, subscription: &Coverage) -> Result<()>;
     async fn announce_emitting(&self, deployment: &str, emitting: &Emitting) -> Result<()>;
-    /// Of each sink that is not retired, in any deployment.
+    /// Returns the presence of each active sink, in any deployment.
     async fn sink_presence(&self) -> Result<Vec<SinkPresence>>;
-    /// Starts or ends the time that counts towards the sink's retirement. A new lease ends it too.
+    /// Starts or clears the timer that leads to the sink's retirement. A new lease clears it too.
     async fn mark_unserved(&self, sink: i64, is_unserved: bool) -> Result<()>;
-    /// Stops waiting for a sink, unless it is served again. Says whether it did.
+    /// Stops events from waiting for the sink, unless it is served again. Returns whether it was retired.
     async fn retire(&self, sink: i64) -> Result<bool>;
-    /// Finishes the events that waited only for retired sinks, and forgets those of which nothing is left.
+    /// Finishes the events that waited only for retired sinks, and deletes the retired sinks that nothing refers to.
     async fn clear_retired(&self) -> Result<()>;
 }
 

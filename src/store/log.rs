@@ -1,4 +1,4 @@
-//! The bookkeeping of a log capture: who reads the slot, how far it has got, and the events that wait for sinks.
+//! The system tables of a log capture: who reads the slot, how far it has read, and the events that wait for sinks.
 
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
@@ -12,10 +12,10 @@ use crate::error::Result;
 use crate::event::{Event, EventOp, Lsn, OrderKey, Position};
 use crate::runtime::instance::LeaseOwner;
 
-/// How many snapshots of each table have been asked for.
+/// How many snapshots of each table have been requested.
 pub type Requests = BTreeMap<String, u64>;
 
-/// A slot's row. The two texts are the capture's own.
+/// A slot's row. The checkpoint and the error are JSON that only the capture interprets.
 pub struct LeaderRow {
     pub deployment: String,
     pub instance: i64,
@@ -26,12 +26,12 @@ pub struct LeaderRow {
     pub requests: Requests,
 }
 
-/// What the sinks still need of the journal. Its JSON may change only with the format version.
+/// What the sinks still need from the journal. Its JSON may change only with the format version.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct JournalCursors {
     /// The id that follows the stored checkpoint.
     pub end: i64,
-    /// By sink. One that is not listed needs nothing.
+    /// By sink id. A sink that is not listed needs nothing.
     pub sinks: BTreeMap<i64, JournalCursor>,
 }
 
@@ -39,7 +39,7 @@ pub struct JournalCursors {
 pub struct JournalCursor {
     /// The first event that the sink needs.
     pub next: i64,
-    /// Later ids that it does not need, ascending.
+    /// Later ids that the sink does not need, ascending.
     pub finished: Vec<Range<i64>>,
 }
 
@@ -68,37 +68,37 @@ pub struct IndexKey {
 
 #[derive(Serialize, Deserialize)]
 pub struct IndexEntry {
-    /// A hash for each foreign key by which it has a parent.
+    /// A hash for each foreign key by which the row has a parent.
     pub parents: Vec<i64>,
-    /// The capture's own text.
+    /// The row's values, in a text that only the capture interprets.
     pub row: String,
 }
 
 pub struct IndexWrite {
     pub key: IndexKey,
-    /// `None` deletes it.
+    /// `None` deletes the entry.
     pub entry: Option<IndexEntry>,
 }
 
 pub struct CheckpointWrite<'a> {
     pub deployment: &'a str,
-    /// `None` leaves either as it is.
+    /// For this and `partitions`, `None` keeps the stored value.
     pub checkpoint: Option<String>,
     pub partitions: Option<String>,
     pub trouble: Option<String>,
-    /// For the journal, with consecutive ids.
+    /// Events for the journal, with consecutive ids. They are written only if `sinks` is set.
     pub spilled: &'a [Arc<Event>],
     pub cursors: &'a JournalCursors,
-    /// In the order of their keys, with none twice. They need `sinks`, as `spilled` does.
+    /// Sorted by key, without duplicates. They are written only if `sinks` is set.
     pub index_writes: &'a [Arc<IndexWrite>],
-    /// If given, the write is made only while these are the deployment's active sinks.
+    /// If set, nothing is written unless these are exactly the deployment's active sinks.
     pub sinks: Option<&'a [i64]>,
 }
 
 pub enum CheckpointOutcome {
     Stored(Requests),
     LeaseLost,
-    /// Nothing was stored, since these are the active sinks.
+    /// Nothing was stored, because the active sinks are these instead.
     OtherSinks(Vec<i64>),
 }
 
@@ -106,7 +106,7 @@ pub enum CheckpointOutcome {
 #[derive(Clone, Copy)]
 pub struct Parkable<'a> {
     pub events: &'a [Arc<Event>],
-    /// Those below this id are in the journal, and the log will not give them again.
+    /// The events below this id are in the journal, and the log will not send them again.
     pub journal_end: i64,
 }
 
@@ -114,71 +114,66 @@ pub struct Parkable<'a> {
 #[async_trait]
 pub trait Leadership: Send + Sync {
     async fn lead(&self) -> Result<Option<LeaderRow>>;
-    /// Unless it is forced, it waits for the present lease to lapse.
-    async fn acquire_leadership(
-        &self,
-        lease: i64,
-        owner: &LeaseOwner,
-        deployment: &str,
-        is_forced: bool,
-    ) -> Result<bool>;
+    /// Returns whether the lease was acquired. Without `force`, another instance's live lease is left alone.
+    async fn acquire_leadership(&self, lease: i64, owner: &LeaseOwner, deployment: &str, force: bool) -> Result<bool>;
     async fn renew(&self, lease: i64) -> Result<bool>;
     async fn resign(&self, lease: i64) -> Result<()>;
 }
 
-/// How far the log has been read, and which snapshots have been asked for.
+/// How far the log has been read, and which snapshots have been requested.
 #[async_trait]
 pub trait Checkpoints: Send + Sync {
     /// Renews the lease too.
     async fn checkpoint(&self, lease: i64, write: &CheckpointWrite<'_>) -> Result<CheckpointOutcome>;
-    /// The part of the checkpoint that is stored apart from the rest.
+    /// Returns the part of the checkpoint that is stored separately from the rest.
     async fn partitions(&self) -> Result<Option<String>>;
     async fn cursors(&self) -> Result<JournalCursors>;
     /// Stores the first checkpoint, unless there is one.
     async fn begin(&self, deployment: &str, checkpoint: &str) -> Result<()>;
-    /// Changes the checkpoint in one transaction, if it is still the `earlier` one and no instance has the lease.
+    /// Replaces the checkpoint, but only if it is still `earlier` and no instance has the lease.
     async fn amend(&self, earlier: &str, checkpoint: &str) -> Result<()>;
-    /// Gives up the checkpoint, for another or for none. Stored events stay.
+    /// Discards the checkpoint, and stores this one instead, if any. Stored events are kept.
     async fn replace(&self, checkpoint: Option<&str>) -> Result<()>;
-    /// `false` if the capture has not begun.
+    /// Returns `false` if the capture has no checkpoint yet.
     async fn request_snapshot(&self, table: &str) -> Result<bool>;
 }
 
 /// The events that lagging sinks have yet to get. `Checkpoints::checkpoint` writes them.
 #[async_trait]
 pub trait Journal: Send + Sync {
-    /// The highest id in the spool or the journal, or 0.
+    /// Returns the highest id in the retry store or the journal, or 0.
     async fn newest_stored_id(&self) -> Result<i64>;
-    /// The events of the block that has this id, without their keys.
+    /// Returns the events of the block that contains this id, without their keys.
     async fn read_journal(&self, id: i64) -> Result<Vec<Event>>;
-    /// Deletes some of the blocks below the id, unless they hold a parked event. Says whether more may be left.
+    /// Deletes some blocks below the id, except those of parked events. Returns whether more may be left.
     async fn prune_journal(&self, below: i64) -> Result<bool>;
 }
 
 /// The child rows of each parent, for a binlog that omits cascades. `Checkpoints::checkpoint` writes them.
 #[async_trait]
 pub trait CascadeIndexes: Send + Sync {
-    /// The ids and texts of some entries of a cascade index that have this parent.
+    /// Returns the row ids and values of at most `limit` entries of a cascade index that have this parent.
     async fn indexed_children(&self, index: i64, parent: i64, limit: usize) -> Result<Vec<(String, String)>>;
-    /// Deletes some entries of the cascade indexes with these ids. Says whether more may be left.
+    /// Deletes some entries of the cascade indexes with these ids. Returns whether more may be left.
     async fn prune_indexes(&self, ids: RangeInclusive<i64>) -> Result<bool>;
 }
 
 /// The log's events that sinks have parked, and the barriers among them.
 #[async_trait]
 pub trait RetryStore: Send + Sync {
-    /// Stores the events with the deliveries, which may also be of events that were stored before.
+    /// Stores the events and the deliveries, which may also be of events that were stored before. Returns `false` if
+    /// the lease is lost or the sink is retired.
     async fn park(&self, sink: &SinkScope, lease: i64, events: Parkable<'_>, deliveries: &[Delivery]) -> Result<bool>;
-    /// Some or all of the events that the sink has parked and that commit at `from` or later. Replays do not count.
+    /// Returns some or all of the events that the sink has parked and that commit at `from` or later, except replays.
     async fn parked_since(&self, sink: &SinkScope, from: Lsn) -> Result<Vec<(OrderKey, Position)>>;
-    /// Likewise, those whose id is `first` or higher.
+    /// Like `parked_since`, for the events whose id is `first` or higher.
     async fn parked_from_id(&self, sink: &SinkScope, first: i64) -> Result<Vec<(OrderKey, i64)>>;
-    /// The table and id of each barrier that holds the sink up.
+    /// Returns the table and id of each barrier that blocks the sink.
     async fn barriers(&self, sink: &SinkScope) -> Result<Vec<(String, i64)>>;
-    /// Whether an event of the table that comes before `id` holds the sink up.
+    /// Returns whether an event of the table before `id` blocks the sink.
     async fn has_earlier(&self, sink: &SinkScope, table: &str, id: i64) -> Result<bool>;
-    /// The operation of the table's first event among these ids that is dead for the sink.
+    /// Returns the operation of the table's first event among these ids that is dead for the sink.
     async fn first_dead(&self, sink: &SinkScope, table: &str, ids: Range<i64>) -> Result<Option<EventOp>>;
-    /// Makes due the held events that no barrier is ahead of any more.
+    /// Makes due the events that were parked behind a barrier, and have none ahead of them any more.
     async fn release_held(&self, sink: &SinkScope) -> Result<()>;
 }

@@ -28,7 +28,7 @@ pub use leases::*;
 pub use log::*;
 pub use stalls::*;
 
-/// The system tables of one table of events. Each user takes only the parts that it needs.
+/// The system tables of one event table. Each caller takes only the parts that it needs.
 pub struct EventStores {
     pub pending: Arc<dyn PendingEvents>,
     pub parked: Arc<dyn ParkedEvents>,
@@ -38,7 +38,7 @@ pub struct EventStores {
     pub admin: Arc<dyn AdminQueries>,
 }
 
-/// The further system tables of a log capture.
+/// The additional system tables of a log capture.
 pub struct LogStores {
     pub leadership: Arc<dyn Leadership>,
     pub checkpoints: Arc<dyn Checkpoints>,
@@ -55,39 +55,33 @@ pub trait Store: Send + Sync {
     /// The same database over a separate pool of `size` connections, so that neither's users can starve the other's.
     fn with_own_pool(&self, size: usize) -> anyhow::Result<Arc<dyn Store>>;
 
-    /// The format version of the bookkeeping in `schema`, if one is recorded.
+    /// Returns the format version of the system tables in `schema`, if one is recorded.
     async fn format_version(&self, schema: &str) -> Result<Option<i64>>;
-    /// The polled tables that `migrate` has prepared, by the bookkeeping in `schema`.
+    /// Returns the polled tables that `migrate` has prepared, according to the system tables in `schema`.
     async fn started_relays(&self, schema: &str) -> Result<Vec<String>>;
-    /// The captures for which the bookkeeping in `schema` has sinks of the deployment, each with whether an instance
-    /// delivers from it.
+    /// Returns the sources for which the deployment has sinks registered in `schema`, each with whether an instance is
+    /// delivering from it.
     async fn registered_outboxes(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>>;
-    /// Whether the outbox has events that are pending, held or dead.
+    /// Returns whether the outbox has events that are pending, held or dead.
     async fn has_undelivered_events(&self, outbox: &Table) -> Result<bool>;
-    /// The statements that close the stores' gaps, as a script has them.
+    /// Returns the statements that add what the system tables lack, with terminators for a script.
     fn migration(&self, system_tables: &SystemTables) -> Vec<String>;
     async fn migrate(&self, system_tables: &SystemTables) -> Result<()>;
 
-    /// `lease` also bounds how long a process that freezes can keep the others from the outbox's rows.
-    fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> EventStores;
-    fn log_store(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> (EventStores, LogStores);
-    fn epochs(self: Arc<Self>, queue: Queue) -> Arc<dyn Epochs>;
+    /// `lease_ttl` also bounds how long a frozen process can keep the event table's rows locked.
+    fn outbox(self: Arc<Self>, source: Queue, lease_ttl: Duration) -> EventStores;
+    fn log_store(self: Arc<Self>, schema: &str, slot: &str, lease_ttl: Duration) -> (EventStores, LogStores);
+    fn epochs(self: Arc<Self>, source: Queue) -> Arc<dyn Epochs>;
     fn epochs_of_sets(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs>;
-    /// Call before a change set may be opened, so that it does not get the id of one that the database has lost.
+    /// Call before a change set may be opened, so that it does not reuse the id of one that the database has lost.
     async fn prepare_set_id(&self, sets: &Table) -> Result<()>;
     /// Call once a change set has committed.
     fn note_set_id(&self, sets: &Table, id: i64);
-    /// Without a `schema`, it is in the default one.
+    /// Without a `schema`, the table of stalls is in the default schema.
     fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore>;
 
-    /// Deletes what was finished with before `cutoff`, among the next rows of one store from `from` on.
-    async fn prune(
-        &self,
-        system_tables: &SystemTables,
-        store: Prunable,
-        cutoff: Timestamp,
-        from: i64,
-    ) -> Result<Pruned>;
+    /// Deletes the rows that were finished before `cutoff`, among the next batch of rows from the id `from` on.
+    async fn prune(&self, tables: &SystemTables, kind: Prunable, cutoff: Timestamp, from: i64) -> Result<Pruned>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +93,7 @@ pub enum Prunable {
 #[derive(Default)]
 pub struct Pruned {
     pub deleted: usize,
-    /// Where to go on, unless the rest is too young.
+    /// The id to continue from, or `None` if the remaining rows are too recent.
     pub next: Option<i64>,
 }
 

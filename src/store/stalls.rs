@@ -9,8 +9,8 @@ use crate::runtime::stall::Stall;
 
 #[async_trait]
 pub trait StallStore: Send + Sync {
-    /// Replaces what the instance has published. It lapses after `lifetime`, in case the instance dies.
-    async fn publish(&self, instance: i64, stalls: &[Stall], lifetime: Duration) -> Result<()>;
-    /// Those of all of the deployment's instances.
+    /// Replaces the stalls that the instance has published. They expire after `ttl`, in case the instance dies.
+    async fn publish(&self, instance: i64, stalls: &[Stall], ttl: Duration) -> Result<()>;
+    /// Returns the stalls of all of the deployment's instances.
     async fn stalls(&self) -> Result<Vec<Stall>>;
 }

@@ -6,6 +6,7 @@ mod database;
 mod dialect;
 mod id_generator;
 pub mod select;
+pub mod typed;
 mod view_sources;
 
 use async_trait::async_trait;

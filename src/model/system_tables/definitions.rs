@@ -1,8 +1,8 @@
-//! The columns and indexes of each store. Changing the bookkeeping here takes a new format version.
+//! The columns and indexes of the system tables. A change to their layout requires a new format version.
 
-/// The layout of the bookkeeping that this build reads and writes.
+/// The layout of the system tables that this build reads and writes.
 pub const FORMAT_VERSION: i64 = 2;
-/// How the bookkeeping's names of captures begin. The console's pages know them too.
+/// The prefixes of the names under which sources are stored. The console's pages rely on them too.
 pub const RELAY_PREFIX: &str = "relay:";
 pub const LOG_PREFIX: &str = "log:";
 pub const SYSTEM_TABLE_PREFIX: &str = "__afterword_";
@@ -31,21 +31,21 @@ pub enum ColumnType {
     OptionalText,
     Json,
     OptionalJson,
-    /// Given by the writer, where a `CreationTime` is the column's default.
+    /// Set by the writer, whereas a `CreationTime` comes from the column's default.
     Time,
     CreationTime,
     OptionalTime,
 }
 
-/// Named after its table, and partial unless the predicate is empty.
+/// An index whose name is its table's name and `suffix`. It is partial unless the predicate is empty.
 pub struct SystemIndex {
     pub suffix: &'static str,
     pub columns: &'static str,
     pub predicate: &'static str,
 }
 
-pub(super) const fn column(name: &'static str, holds: ColumnType) -> SystemColumn {
-    SystemColumn { name, column_type: holds }
+pub(super) const fn column(name: &'static str, column_type: ColumnType) -> SystemColumn {
+    SystemColumn { name, column_type }
 }
 
 pub const PENDING: SystemIndex =
@@ -68,7 +68,7 @@ pub const OUTBOX: TableDefinition = TableDefinition {
     indexes: &[PENDING],
 };
 
-/// The positions in `OUTBOX` of aggregate, op, payload and tenant: what a writer gives.
+/// The positions in `OUTBOX` of the columns that a writer sets: aggregate, op, payload and tenant.
 pub const OUTBOX_WRITTEN: [usize; 4] = [1, 2, 3, 4];
 
 pub const HISTORY: TableDefinition = TableDefinition {
@@ -132,7 +132,7 @@ pub const SINKS: TableDefinition = TableDefinition {
         column("name", ColumnType::Text),
         column("state", ColumnType::Text),
         column("dead_blocks", ColumnType::Flag),
-        // Since when the instances that run have not had it.
+        // Since when no running instance has served the sink.
         column("unserved_ms", ColumnType::OptionalBigInt),
         // These three are an `Announcement`.
         column("subscription", ColumnType::OptionalText),
@@ -145,7 +145,7 @@ pub const SINKS: TableDefinition = TableDefinition {
     indexes: &[],
 };
 
-/// The shards of a sink that each of its dispatchers holds. An id is never used again, so it fences too.
+/// The shards of a sink that each instance owns. A lease's id is never reused, so it also serves as a fence.
 pub const LEASES: TableDefinition = TableDefinition {
     name: "__afterword_leases",
     columns: &[
@@ -162,7 +162,7 @@ pub const LEASES: TableDefinition = TableDefinition {
     indexes: &[],
 };
 
-/// Where each sink stands with the events that did not pass straight through.
+/// Each sink's state for the events that not every sink finished at once.
 pub const DELIVERIES: TableDefinition = TableDefinition {
     name: "__afterword_deliveries",
     columns: &[
@@ -195,7 +195,7 @@ pub const RELAYS: TableDefinition = TableDefinition {
     name: "__afterword_relays",
     columns: &[
         column("name", ColumnType::Text),
-        // Rows up to this number are left alone.
+        // Rows up to this number are not relayed.
         column("skipped", ColumnType::OptionalBigInt),
         // The last number that Afterword gave a row.
         column("numbered", ColumnType::BigInt),
@@ -204,7 +204,7 @@ pub const RELAYS: TableDefinition = TableDefinition {
     indexes: &[],
 };
 
-/// For each slot, who reads it and how far.
+/// For each slot, the leader's lease and the checkpoint.
 pub const LOGS: TableDefinition = TableDefinition {
     name: "__afterword_logs",
     columns: &[
@@ -214,6 +214,7 @@ pub const LOGS: TableDefinition = TableDefinition {
         column("instance_id", ColumnType::BigInt),
         column("instance", ColumnType::Text),
         column("expires_ms", ColumnType::BigInt),
+        // The checkpoint, and the capture's last error.
         column("bookmark", ColumnType::OptionalText),
         column("trouble", ColumnType::OptionalText),
         column("requests", ColumnType::OptionalText),
@@ -245,7 +246,7 @@ pub const RETRY_STORE: TableDefinition = TableDefinition {
     ],
 };
 
-/// The condition that a row of the spool is an event for which `Event::is_barrier` holds.
+/// The condition that a row of the retry store is an event for which `Event::is_barrier` is true.
 pub const IS_BARRIER: &str = "op IN ('truncate', 'purge', 'resync-begin', 'resync-end')";
 
 /// Compressed blocks of the log's events, for the sinks that lag.
@@ -263,7 +264,7 @@ pub const JOURNAL: TableDefinition = TableDefinition {
     indexes: &[],
 };
 
-/// The schemas that the events in the spool and the journal refer to, each as JSON under its hash.
+/// The schemas that the events in the retry store and the journal refer to, each as JSON under its hash.
 pub const EVENT_SCHEMAS: TableDefinition = TableDefinition {
     name: "__afterword_event_schemas",
     columns: &[column("id", ColumnType::BigInt), column("definition", ColumnType::Text)],
@@ -271,7 +272,7 @@ pub const EVENT_SCHEMAS: TableDefinition = TableDefinition {
     indexes: &[],
 };
 
-/// For a binlog that leaves out what foreign keys do: each child row under a hash of each key by which it has a parent.
+/// For a binlog that omits cascades: each child row, under a hash of each foreign key by which it has a parent.
 pub const CASCADES: TableDefinition = TableDefinition {
     name: "__afterword_cascades",
     columns: &[
@@ -295,22 +296,22 @@ impl SystemIndex {
     }
 }
 
-/// The columns of an index of all rows that stands for a partial one. First come those that its predicate fixes.
+/// Returns the columns of a full index that replaces a partial one. Those whose values the predicate fixes come first.
 pub fn full_index_columns<'a>(columns: &'a str, predicate: &'a str) -> Vec<&'a str> {
-    let fixing =
+    let fixed =
         predicate.split(" AND ").filter(|it| !it.is_empty() && !it.ends_with("IS NOT NULL") && !it.contains('>'));
     let column = |test: &'a str| test.trim_start_matches("NOT ").split(' ').next();
-    fixing.filter_map(column).chain(columns.split(", ")).collect()
+    fixed.filter_map(column).chain(columns.split(", ")).collect()
 }
 
-/// A predicate for a database without booleans.
+/// Rewrites a predicate for a database without booleans.
 pub fn with_numeric_flags(predicate: &str) -> String {
     let test = |test: &str| test.strip_prefix("NOT ").map_or(test.to_owned(), |flag| format!("{flag} = 0"));
     Vec::from_iter(predicate.split(" AND ").map(test)).join(" AND ")
 }
 
 impl ColumnType {
-    /// Whether rows that exist could not be given this column later.
+    /// Returns whether the type needs a value in each row, so that such a column cannot be added to a table with rows.
     pub(super) fn needs_value(self) -> bool {
         matches!(self, Self::Serial | Self::BigInt | Self::Text | Self::Json | Self::Time | Self::CreationTime)
     }

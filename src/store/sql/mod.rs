@@ -1,13 +1,13 @@
-//! The store's traits in standard SQL, over each database's dialect and driver.
+//! Implements the store's traits for any `Driver`. `statements` builds the SQL, and the other modules decide which
+//! statements share a transaction.
 
 mod epochs;
 mod events;
-#[cfg(all(test, feature = "sqlserver"))]
+#[cfg(test)]
 mod golden;
-mod migration;
-mod relay;
 mod retention;
 mod stalls;
+mod statements;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,91 +16,63 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 
 use super::{Epochs, EventStores, LogStores, Prunable, Pruned, Queue, StallStore, Store};
-use crate::db::sql::{Driver, Query, SqlDatabase, Workload};
+use crate::db::sql::typed::{FromRow, Typed};
+use crate::db::sql::{Driver, Query, SqlDatabase, Workload, quote};
 use crate::db::{Access, Database, Deadline};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::catalog::Table;
-use crate::model::system_tables::change_sets::outbox::SUPPRESSED;
-use crate::model::system_tables::{FORMAT, LEASES, RELAYS, SINKS, SystemTables};
-use crate::value::{Kind, Row, Value};
-use epochs::{Series, SqlEpochs, TableEpochs};
-use events::{SqlOutbox, TableSql};
+use crate::model::system_tables::{STALLS, SystemTables};
+use epochs::{SqlEpochs, TrackedTable};
+use events::SqlEvents;
 use stalls::SqlStallStore;
+use statements::{TableSql, migration};
 
 pub use epochs::LocalStates;
 
 pub struct SqlStore<D> {
-    database: SqlDatabase<D>,
+    database: Arc<SqlDatabase<D>>,
     local: Arc<LocalStates>,
 }
 
 impl<D: Driver> SqlStore<D> {
     pub fn open(driver: D, local: Arc<LocalStates>) -> Arc<dyn Store> {
-        Arc::new(Self { database: SqlDatabase(driver), local })
+        Arc::new(Self { database: Arc::new(SqlDatabase(driver)), local })
     }
 
-    fn driver(&self) -> &D {
-        &self.database.0
+    async fn read<R: FromRow>(&self, query: Typed<D, R>) -> Result<Vec<R>> {
+        self.database.fetch(Access::SingleRead, Workload::Requests, Deadline::distant(), query).await
     }
 
-    async fn run(
-        &self,
-        access: Access,
-        workload: Workload,
-        deadline: Deadline,
-        queries: Vec<Query<D>>,
-    ) -> Result<Vec<Row>> {
-        self.database.run(access, workload, deadline, queries).await
+    fn epochs_for(&self, tracked: TrackedTable<D>) -> SqlEpochs<D> {
+        SqlEpochs { database: self.database.clone(), tracked }
     }
 }
 
 #[async_trait]
 impl<D: Driver> Store for SqlStore<D> {
     fn database(&self) -> &dyn Database {
-        &self.database
+        &*self.database
     }
 
     fn with_own_pool(&self, size: usize) -> anyhow::Result<Arc<dyn Store>> {
-        Ok(Self::open(self.driver().with_own_pool(size)?, self.local.clone()))
+        Ok(Self::open(self.database.0.with_own_pool(size)?, self.local.clone()))
     }
 
     async fn format_version(&self, schema: &str) -> Result<Option<i64>> {
-        let query =
-            Query::of_integers(format!("SELECT max(version) FROM {}", D::table(schema, FORMAT.name)), Vec::new(), 1);
-        let rows = self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?;
-        Ok(rows.first().and_then(|row| row[0].as_int()))
+        Ok(self.read(statements::format_version(schema)).await?.pop().flatten())
     }
 
     async fn started_relays(&self, schema: &str) -> Result<Vec<String>> {
-        let query =
-            Query::new(format!("SELECT name FROM {}", D::table(schema, RELAYS.name)), Vec::new(), vec![Kind::Text]);
-        let rows = self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?;
-        Ok(rows.into_iter().flatten().filter_map(Value::into_text).collect())
+        self.read(statements::started_relays(schema)).await
     }
 
     async fn registered_outboxes(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>> {
-        let mut params = Vec::new();
-        let [sinks, leases] = [SINKS.name, LEASES.name].map(|name| D::table(schema, name));
-        let text = format!(
-            "SELECT s.outbox, count(l.lease_id) FROM {sinks} s \
-             LEFT JOIN {leases} l ON l.sink_id = s.sink_id AND l.expires_ms > {} \
-             WHERE s.deployment = {} GROUP BY s.outbox",
-            D::NOW_MILLIS,
-            D::text(&mut params, deployment),
-        );
-        let query = Query::new(text, params, vec![Kind::Text, Kind::BigInt]);
-        let rows = self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?;
-        Ok(rows.iter().filter_map(|row| Some((row[0].as_text()?.into_owned(), row[1].as_int()? > 0))).collect())
+        let sources = self.read(statements::count_live_leases_by_source(schema, deployment)).await?;
+        Ok(sources.into_iter().map(|(name, leases)| (name, leases > 0)).collect())
     }
 
     async fn has_undelivered_events(&self, outbox: &Table) -> Result<bool> {
-        let table = D::table(&outbox.schema, &outbox.name);
-        let mut rows = format!("1 FROM {table} t WHERE t.dispatched_at IS NULL");
-        if outbox.column_named("state").is_some() {
-            rows += &format!(" AND coalesce(t.state, '') <> '{SUPPRESSED}'");
-        }
-        let query = Query::of_integers(D::select_first(1, &rows), Vec::new(), 1);
-        Ok(!self.run(Access::SingleRead, Workload::Requests, Deadline::distant(), vec![query]).await?.is_empty())
+        Ok(!self.read(statements::any_undelivered_event(outbox)).await?.is_empty())
     }
 
     fn migration(&self, system_tables: &SystemTables) -> Vec<String> {
@@ -110,20 +82,20 @@ impl<D: Driver> Store for SqlStore<D> {
     async fn migrate(&self, system_tables: &SystemTables) -> Result<()> {
         let statements = migration::statements::<D>(system_tables);
         let queries = statements.into_iter().map(|text| Query::command(text, Vec::new())).collect();
-        self.run(Access::Write, Workload::Requests, Deadline::distant(), queries).await.map(drop)
+        self.database.run(Access::Write, Workload::Requests, Deadline::distant(), queries).await.map(drop)
     }
 
-    fn outbox(self: Arc<Self>, queue: Queue, lease: Duration) -> EventStores {
-        let sql = match queue {
-            Queue::Outbox(table) => TableSql::of_outbox(table),
-            Queue::Relay(polled) => TableSql::of_relay(polled),
+    fn outbox(self: Arc<Self>, source: Queue, lease_ttl: Duration) -> EventStores {
+        let sql = match source {
+            Queue::Outbox(table) => TableSql::for_outbox(table),
+            Queue::Relay(polled) => TableSql::for_relay(polled),
         };
-        let series = Series::of_queue(queue, &self.local);
-        event_stores(Arc::new(SqlOutbox::new(self, sql, lease).with_epochs(series)))
+        let epochs = self.epochs_for(TrackedTable::for_events(source, &self.local));
+        event_stores(SqlEvents::new(self.database.clone(), sql, lease_ttl, Some(epochs)))
     }
 
-    fn log_store(self: Arc<Self>, schema: &str, slot: &str, lease: Duration) -> (EventStores, LogStores) {
-        let table = Arc::new(SqlOutbox::new(self, TableSql::of_retry_store(schema, slot), lease));
+    fn log_store(self: Arc<Self>, schema: &str, slot: &str, lease_ttl: Duration) -> (EventStores, LogStores) {
+        let table = SqlEvents::new(self.database.clone(), TableSql::for_retry_store(schema, slot), lease_ttl, None);
         let log = LogStores {
             leadership: table.clone(),
             checkpoints: table.clone(),
@@ -134,41 +106,36 @@ impl<D: Driver> Store for SqlStore<D> {
         (event_stores(table), log)
     }
 
-    fn epochs(self: Arc<Self>, queue: Queue) -> Arc<dyn Epochs> {
-        Arc::new(TableEpochs { series: Series::of_queue(queue, &self.local), database: self })
+    fn epochs(self: Arc<Self>, source: Queue) -> Arc<dyn Epochs> {
+        Arc::new(self.epochs_for(TrackedTable::for_events(source, &self.local)))
     }
 
     fn epochs_of_sets(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs> {
-        Arc::new(TableEpochs { series: Series::of_change_sets(sets, &self.local), database: self })
+        Arc::new(self.epochs_for(TrackedTable::for_change_sets(sets, &self.local)))
     }
 
     async fn prepare_set_id(&self, sets: &Table) -> Result<()> {
-        if !self.local.of(&sets.full_name()).is_fresh() {
-            SqlEpochs { database: self, series: &Series::of_change_sets(sets, &self.local) }.enter().await?;
+        if !self.local.for_table(&sets.full_name()).is_fresh() {
+            self.epochs_for(TrackedTable::for_change_sets(sets, &self.local)).enter().await?;
         }
         Ok(())
     }
 
     fn note_set_id(&self, sets: &Table, id: i64) {
-        self.local.of(&sets.full_name()).note_generated(id);
+        self.local.for_table(&sets.full_name()).record_generated(id);
     }
 
     fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore> {
-        Arc::new(SqlStallStore::new(self, schema, deployment))
+        let table = schema.map_or_else(|| quote(STALLS.name), |schema| D::table(schema, STALLS.name));
+        Arc::new(SqlStallStore { database: self.database.clone(), table, deployment: deployment.to_owned() })
     }
 
-    async fn prune(
-        &self,
-        system_tables: &SystemTables,
-        store: Prunable,
-        cutoff: Timestamp,
-        from: i64,
-    ) -> Result<Pruned> {
-        retention::prune(self, system_tables, store, cutoff, from).await
+    async fn prune(&self, tables: &SystemTables, kind: Prunable, cutoff: Timestamp, from: i64) -> Result<Pruned> {
+        retention::prune(&self.database, tables, kind, cutoff, from).await
     }
 }
 
-fn event_stores<D: Driver>(table: Arc<SqlOutbox<D>>) -> EventStores {
+fn event_stores<D: Driver>(table: Arc<SqlEvents<D>>) -> EventStores {
     EventStores {
         pending: table.clone(),
         parked: table.clone(),
@@ -179,12 +146,6 @@ fn event_stores<D: Driver>(table: Arc<SqlOutbox<D>>) -> EventStores {
     }
 }
 
-/// A cell that is known to hold an integer.
-fn integer(value: &Value) -> i64 {
-    value.as_int().unwrap_or(0)
-}
-
-/// The first cell of each row.
-fn integers(rows: Vec<Row>) -> Vec<i64> {
-    rows.iter().map(|row| integer(&row[0])).collect()
+fn to_json(value: &impl serde::Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(Error::internal)
 }

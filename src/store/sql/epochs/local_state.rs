@@ -1,4 +1,4 @@
-//! How far this machine has seen a table go, kept outside the database so that it does not go back with it.
+//! How far this machine has seen a table's ids advance. It is kept outside the database, so a restore cannot undo it.
 //!
 //! A small file carries it across restarts. The file is not synced, and may be missing: it is then not known whether
 //! events were lost, but a new server still begins a new epoch.
@@ -21,11 +21,11 @@ pub struct LocalState {
     pub epoch: i64,
     /// The highest id that was read or recorded.
     pub highest: i64,
-    /// The last id that the table's generator had given out.
+    /// The last id that the table's generator had issued.
     pub generated: i64,
-    /// The highest id of which the bookkeeping had a record.
+    /// The highest id with a recorded delivery.
     pub recorded: i64,
-    /// By the database's clock. Every row that was read is older.
+    /// When this was observed, by the database's clock. Every row that was read is older.
     pub at: Millis,
 }
 
@@ -39,9 +39,9 @@ pub struct LastRead {
 /// Room for any fingerprint, so that each save overwrites the whole file.
 const FINGERPRINT_WIDTH: usize = 64;
 
-/// One for each table, shared by all pools and reloads of a process.
+/// The local state of each table, shared by all pools and reloads of a process.
 pub struct LocalStates {
-    /// What the path of each file begins with.
+    /// The start of each file's path.
     prefix: PathBuf,
     /// A SQLite file that is overwritten keeps its identity, so only its rows show that it went back.
     keeps_last_read: bool,
@@ -52,13 +52,13 @@ pub struct LocalStateCell {
     prefix: PathBuf,
     keeps_last_read: bool,
     state: Mutex<State>,
-    /// Held while an epoch is entered.
-    pub entering: tokio::sync::Mutex<()>,
+    /// Locked while a task enters an epoch.
+    pub entry_lock: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
 struct State {
-    checkpoint: Option<LocalState>,
+    seen: Option<LocalState>,
     last_read: Option<LastRead>,
     confirmed_at: Option<Instant>,
     /// `None` until this process has itself been in an epoch.
@@ -67,7 +67,7 @@ struct State {
 }
 
 impl LocalStates {
-    /// For a SQLite file. The name is hidden, so that it is not restored along with `shop.db*`.
+    /// For a SQLite database. The files are hidden, so that they are not restored along with `shop.db*`.
     pub fn beside(database: &Path) -> Arc<Self> {
         let name = database.file_name().unwrap_or_default().to_string_lossy();
         Self::at(database.with_file_name(format!(".{name}.afterword")), true)
@@ -84,13 +84,13 @@ impl LocalStates {
         Arc::new(Self { prefix, keeps_last_read, tables: Mutex::default() })
     }
 
-    pub fn of(&self, table: &str) -> Arc<LocalStateCell> {
+    pub fn for_table(&self, table: &str) -> Arc<LocalStateCell> {
         let new = || {
             Arc::new(LocalStateCell {
                 prefix: self.prefix.clone(),
                 keeps_last_read: self.keeps_last_read,
                 state: Mutex::default(),
-                entering: Default::default(),
+                entry_lock: Default::default(),
             })
         };
         self.tables.lock().entry(table.to_owned()).or_insert_with(new).clone()
@@ -99,33 +99,33 @@ impl LocalStates {
 
 impl LocalStateCell {
     pub fn get(&self) -> Option<LocalState> {
-        self.state.lock().checkpoint
+        self.state.lock().seen
     }
 
     pub(super) fn identity(&self) -> Option<Identity> {
         self.state.lock().identity.clone()
     }
 
-    pub(super) fn note_identity(&self, identity: Identity) {
+    pub(super) fn set_identity(&self, identity: Identity) {
         self.state.lock().identity = Some(identity);
     }
 
-    /// The epoch, if it was found to be current no longer ago than `age`.
+    /// Returns the epoch, if it was confirmed to be current no longer ago than `age`.
     pub fn epoch_confirmed_within(&self, age: Duration) -> Option<i64> {
         let state = self.state.lock();
-        state.checkpoint.filter(|_| state.confirmed_at.is_some_and(|at| at.elapsed() < age)).map(|it| it.epoch)
+        state.seen.filter(|_| state.confirmed_at.is_some_and(|at| at.elapsed() < age)).map(|it| it.epoch)
     }
 
-    /// Whether the epoch was confirmed too recently for a failover or a restore to have come between.
+    /// Returns whether the epoch was confirmed too recently for a failover or a restore to have happened since.
     pub fn is_fresh(&self) -> bool {
         self.epoch_confirmed_within(Duration::from_millis(50)).is_some()
     }
 
-    /// Opens the file and gives its content, unless there is a checkpoint already. The time at which the table's first
-    /// epoch began tells one database from the next.
+    /// Opens the file and returns its content, unless the state is already loaded. The time at which the table's first
+    /// epoch began distinguishes one database from another.
     pub fn open(&self, table: &str, first_began_at: Millis) -> Option<(LocalState, Option<LastRead>)> {
         let mut state = self.state.lock();
-        if state.checkpoint.is_some() {
+        if state.seen.is_some() {
             return None;
         }
         let name = format!("{:016x}", stable_hash([table, &first_began_at.to_string()]));
@@ -133,38 +133,38 @@ impl LocalStateCell {
         state.file.as_ref().and_then(read)
     }
 
-    /// Starts from what `open` gave, unless another task has been quicker.
-    pub fn resume(&self, checkpoint: LocalState, last_read: Option<LastRead>) {
+    /// Starts from what `open` returned, unless another task has already set the state.
+    pub fn resume(&self, seen: LocalState, last_read: Option<LastRead>) {
         let mut state = self.state.lock();
-        if state.checkpoint.is_none() {
-            (state.checkpoint, state.last_read) = (Some(checkpoint), last_read);
+        if state.seen.is_none() {
+            (state.seen, state.last_read) = (Some(seen), last_read);
         }
     }
 
-    /// Whether `note_read` would keep a row with this id.
+    /// Returns whether `record_read` would keep a row with this id.
     pub fn wants_read(&self, id: i64) -> bool {
         self.keeps_last_read && self.state.lock().is_beyond_last_read(id)
     }
 
-    pub fn note_read(&self, epoch: i64, row: LastRead) {
+    pub fn record_read(&self, epoch: i64, row: LastRead) {
         let mut state = self.state.lock();
-        if state.checkpoint.is_some_and(|known| known.epoch == epoch) && state.is_beyond_last_read(row.id) {
+        if state.seen.is_some_and(|known| known.epoch == epoch) && state.is_beyond_last_read(row.id) {
             state.last_read = Some(row);
             state.save();
         }
     }
 
-    /// For the first sight of an epoch, which may be an earlier one than the last.
-    pub fn replace(&self, checkpoint: LocalState) {
+    /// Stores the first observation of an epoch, which may be an earlier epoch than the last one seen.
+    pub fn replace(&self, seen: LocalState) {
         let mut state = self.state.lock();
-        (state.checkpoint, state.confirmed_at) = (Some(checkpoint), Some(Instant::now()));
+        (state.seen, state.confirmed_at) = (Some(seen), Some(Instant::now()));
         state.last_read = None;
         state.save();
     }
 
-    /// For a later sight of the same epoch.
+    /// Merges in a later observation of the same epoch.
     pub fn advance(&self, seen: LocalState) {
-        self.change(|state, known| {
+        self.update(|state, known| {
             if known.epoch == seen.epoch {
                 known.highest = known.highest.max(seen.highest);
                 known.generated = known.generated.max(seen.generated);
@@ -175,21 +175,21 @@ impl LocalStateCell {
         });
     }
 
-    /// For an id that this process was given.
-    pub fn note_generated(&self, id: i64) {
-        self.change(|_, known| (known.highest, known.generated) = (known.highest.max(id), known.generated.max(id)));
+    /// Records an id that the generator issued to this process.
+    pub fn record_generated(&self, id: i64) {
+        self.update(|_, known| (known.highest, known.generated) = (known.highest.max(id), known.generated.max(id)));
     }
 
     pub fn expire(&self) {
         self.state.lock().confirmed_at = None;
     }
 
-    fn change(&self, change: impl FnOnce(&mut State, &mut LocalState)) {
+    fn update(&self, change: impl FnOnce(&mut State, &mut LocalState)) {
         let mut state = self.state.lock();
-        let Some(before) = state.checkpoint else { return };
+        let Some(before) = state.seen else { return };
         let mut after = before;
         change(&mut state, &mut after);
-        state.checkpoint = Some(after);
+        state.seen = Some(after);
         // An idle table writes nothing.
         if after != (LocalState { at: after.at, ..before }) {
             state.save();
@@ -204,7 +204,7 @@ impl State {
 
     fn save(&self) {
         if let (Some(mut file), Some(LocalState { epoch, highest, generated, recorded, at })) =
-            (self.file.as_ref(), self.checkpoint)
+            (self.file.as_ref(), self.seen)
         {
             let (id, fingerprint) = self.last_read.as_ref().map_or((0, ""), |last| (last.id, &last.fingerprint));
             let numbers = [epoch, highest, generated, recorded, at, id].map(i64::to_be_bytes);
@@ -223,7 +223,7 @@ fn read(mut file: &File) -> Option<(LocalState, Option<LastRead>)> {
     Some((LocalState { epoch, highest, generated, recorded, at }, last_read))
 }
 
-/// Other users can write to the temporary directory, so a link, or a file that they could change, is not used.
+/// Other users can write to the temporary directory, so a symlink, or a file that they could change, is not used.
 fn open_private(path: &Path) -> Option<File> {
     let mut options = OpenOptions::new();
     options.read(true).write(true);

@@ -1,20 +1,18 @@
-//! `Outbox` for any driver: which statements share a transaction.
+//! The transactions on one event table and its system tables. `SqlEvents` implements `PendingEvents` and
+//! `ParkedEvents` here, and each of its other traits in a submodule.
 //!
-//! Locks are taken in one order: sinks, leases, outbox rows, deliveries.
+//! Locks are always taken in this order: sinks, leases, events, deliveries.
 
 mod admin_queries;
-mod admin_statements;
 mod cascade_index;
+mod checkpoints;
 mod journal;
+mod leadership;
 mod leases;
-mod log;
-mod numbering;
-mod retry_rows;
+mod retry_store;
 mod settlement;
 mod sinks;
-mod statements;
 mod supersessions;
-mod table_sql;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -23,73 +21,129 @@ use std::time::Duration;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::epochs::{Series, SqlEpochs};
-use super::{SqlStore, integer, integers};
-use crate::db::sql::{Driver, Query, SerialTable, Session, Workload};
+use super::epochs::SqlEpochs;
+use super::statements::TableSql;
+use super::statements::delivery::SinkSlot;
+use super::to_json;
+use crate::db::sql::typed::{FromRow, Typed};
+use crate::db::sql::{Driver, MAX_ROW_LOCKS, Query, SerialTable, Session, SqlDatabase, Workload};
 use crate::db::{Access, Deadline, HighWaterMark};
 use crate::error::{Error, Result};
-use crate::event::{Compensated, OrderKey};
-use crate::model::system_tables::change_sets::claims;
+use crate::event::OrderKey;
 use crate::store::{
     Acknowledgements, AdminQueries, BatchLimit, Delivery, DeliveryState, Due, DueQuery, Finished, HELD, Millis,
-    OutboxRow, ParkedEvents, PendingEvents, Queued, Rows, SinkScope, SinkSet, Tries, UNTRIED, Unread, UnreadRows,
+    OutboxRow, ParkedEvents, PendingEvents, Queued, RegisteredSink, Rows, SinkScope, SinkSet, UNTRIED, Unread,
+    UnreadRows,
 };
-use crate::value::{Row, Value, row_size};
+use crate::value::{Row, row_size};
 
-pub use settlement::SinkSlot;
-pub use table_sql::TableSql;
-
-/// The most that is fetched of one key's queue at a time, so that keys take turns.
+/// The most events that are fetched from one key's queue at a time, so that keys take turns.
 const EVENTS_PER_KEY: usize = 512;
+/// Even when escaped, this is well within the smallest default `max_allowed_packet` of MySQL and MariaDB.
+const BYTES_PER_STATEMENT: usize = 1 << 20;
 
-pub struct SqlOutbox<D> {
-    database: Arc<SqlStore<D>>,
+pub struct SqlEvents<D> {
+    database: Arc<SqlDatabase<D>>,
     sql: TableSql<D>,
-    lease: Duration,
-    /// `None` for the spool.
-    series: Option<Series<D>>,
+    lease_ttl: Duration,
+    /// `None` for the retry store.
+    epochs: Option<SqlEpochs<D>>,
     /// The slot of each sink, as of the last registration. A slot stays the same while its sink has a lease.
     slots: Mutex<HashMap<i64, usize>>,
 }
 
-impl<D: Driver> SqlOutbox<D> {
-    pub fn new(database: Arc<SqlStore<D>>, sql: TableSql<D>, lease: Duration) -> Self {
-        Self { database, sql, lease, series: None, slots: Mutex::default() }
-    }
-
-    pub fn with_epochs(self, series: Series<D>) -> Self {
-        Self { series: Some(series), ..self }
+impl<D: Driver> SqlEvents<D> {
+    pub fn new(
+        database: Arc<SqlDatabase<D>>,
+        sql: TableSql<D>,
+        ttl: Duration,
+        epochs: Option<SqlEpochs<D>>,
+    ) -> Arc<Self> {
+        Arc::new(Self { database, sql, lease_ttl: ttl, epochs, slots: Mutex::default() })
     }
 
     async fn session(&self, access: Access) -> Result<D::Session> {
         self.session_until(access, Deadline::distant()).await
     }
 
-    /// The locks of a frozen process go well before the leases of those that wait for them.
+    /// A session for lease traffic, which gives up a hung connection in time to try another.
+    async fn lease_session(&self, access: Access) -> Result<D::Session> {
+        self.session_until(access, Deadline::after(self.lease_ttl.max(Duration::from_secs(5)))).await
+    }
+
+    /// The idle timeout frees a frozen process's locks well before the leases of those that wait for them expire.
     async fn session_until(&self, access: Access, deadline: Deadline) -> Result<D::Session> {
-        let idle = if access == Access::Write { self.lease / 2 } else { deadline.idle };
-        self.database.driver().session(access, Workload::Delivery, Deadline { idle, ..deadline }).await
+        let idle = if access == Access::Write { self.lease_ttl / 2 } else { deadline.idle };
+        self.database.0.session(access, Workload::Delivery, Deadline { idle, ..deadline }).await
     }
 
-    /// A process that knows nothing of holds yet must not send what others write as held.
-    fn understood(&self, found: Rows) -> Result<Rows> {
-        match !self.sql.has_sets && found.rows.iter().any(|row| row.is_held) {
-            true => Err(Error::unavailable("the outbox has gained change sets, which takes a reload of the schema")),
-            false => Ok(found),
+    async fn sinks_locked_session(&self) -> Result<D::Session> {
+        let mut session = self.session(Access::Write).await?;
+        session.query(self.sql.lock_sinks()).await?;
+        Ok(session)
+    }
+
+    /// Begins a transaction that waits for every `record` in progress, and blocks later ones.
+    async fn exclusive_session(&self) -> Result<D::Session> {
+        let mut session = self.sinks_locked_session().await?;
+        session.query(self.sql.lock_all_leases()).await?;
+        Ok(session)
+    }
+
+    async fn read<R: FromRow>(&self, query: Typed<D, R>) -> Result<Vec<R>> {
+        self.database.fetch(Access::ConsistentRead, Workload::Delivery, Deadline::distant(), query).await
+    }
+
+    /// Fails on a held row if this process does not know of change sets yet, because it would send the row.
+    fn decode_rows(&self, rows: Vec<Row>, max_bytes: usize) -> Result<Rows> {
+        let is_cut = rows.iter().map(row_size).sum::<usize>() >= max_bytes;
+        let rows = OutboxRow::from_rows(rows)?;
+        if !self.sql.has_change_sets && rows.iter().any(|row| row.is_held) {
+            return Err(Error::unavailable("the outbox has gained change sets, which takes a reload of the schema"));
         }
+        Ok(Rows { rows, is_cut })
     }
 
-    async fn read(&self, query: Query<D>) -> Result<Vec<Row>> {
-        self.database.run(Access::ConsistentRead, Workload::Delivery, Deadline::distant(), vec![query]).await
+    /// Returns the statement that makes due the next event of each key in `deliveries`, once those are stored.
+    fn advance_queues(&self, sink: &RegisteredSink, deliveries: &[Delivery]) -> Query<D> {
+        let keys = Vec::from_iter(BTreeSet::from_iter(deliveries.iter().map(|delivery| delivery.key)));
+        self.sql.make_queue_heads_due(sink.id, sink.dead_blocks, Some(&keys))
+    }
+
+    /// Numbers a relay's new rows. They are chosen in a consistent read, because a read inside a write transaction may
+    /// wait for uncommitted rows, or see a later commit but not an earlier one. The choice is made again if another
+    /// instance has numbered rows in the meantime.
+    async fn number_new_rows(&self) -> Result<()> {
+        let Some(numberer) = &self.sql.numberer else { return Ok(()) };
+        loop {
+            let mut session = self.session(Access::ConsistentRead).await?;
+            let keys = session.query(numberer.unnumbered_keys()).await?;
+            if keys.is_empty() {
+                return session.commit().await;
+            }
+            let last = numberer.last_number().fetch_optional(&mut session).await?;
+            session.commit().await?;
+            let Some(last) = last else { return Ok(()) };
+
+            let mut session = self.session(Access::Write).await?;
+            if session.affects_rows(numberer.lock_last_number(last)).await? {
+                let mut queries = Vec::from_iter(self.sql.set_lock_timeout());
+                for keys in keys.chunks(MAX_ROW_LOCKS) {
+                    queries.extend([numberer.assign_numbers(keys), numberer.advance_last_number()]);
+                }
+                return commit_after(session, queries).await;
+            }
+            session.rollback().await;
+        }
     }
 }
 
 #[async_trait]
-impl<D: Driver> PendingEvents for SqlOutbox<D> {
+impl<D: Driver> PendingEvents for SqlEvents<D> {
     async fn high_water_mark(&self) -> Result<Option<HighWaterMark>> {
-        let TableSql { outbox, id_column, pending, is_pending, .. } = &self.sql;
-        let table = SerialTable { name: outbox, id: id_column, pending_rows: [pending, is_pending] };
-        self.database.driver().high_water_mark(&table, self.newest_id().await?).await
+        let TableSql { table: name, id_column, pending, is_pending, .. } = &self.sql;
+        let table = SerialTable { name, id: id_column, pending_rows: [pending, is_pending] };
+        self.database.0.high_water_mark(&table, self.newest_id().await?).await
     }
 
     async fn unread(&self, sinks: &[(usize, i64)], unread: &Unread, limit: BatchLimit) -> Result<UnreadRows> {
@@ -102,17 +156,16 @@ impl<D: Driver> PendingEvents for SqlOutbox<D> {
         let mut session = self.session(Access::ConsistentRead).await?;
         let mut rows = Vec::new();
         if !unread.gaps.is_empty() {
-            let query = self.sql.unread_in_gaps(&slots, &unread.gaps, &unread.except, limit.events);
-            rows = session.query(Query { max_bytes: limit.bytes, ..query }).await?;
+            rows = session.query(self.sql.unread_in_gaps(&slots, unread, limit)).await?;
         }
         let bytes = limit.bytes.saturating_sub(rows.iter().map(row_size).sum());
         if rows.len() < limit.events && bytes > 0 {
-            let query = self.sql.unread_from(&slots, unread.from, limit.events - rows.len());
-            rows.extend(session.query(Query { max_bytes: bytes, ..query }).await?);
+            let rest = BatchLimit { events: limit.events - rows.len(), bytes };
+            rows.extend(session.query(self.sql.unread_from(&slots, unread.from, rest)).await?);
         }
-        let found = outbox_rows(rows, limit.bytes);
+        let found = self.decode_rows(rows, limit.bytes)?;
         let mut recorded = HashMap::new();
-        // For one sink, the condition of the read has already left out all that is recorded.
+        // With one sink, the query's own condition has already excluded every recorded event.
         if sinks.len() > 1 && !found.rows.is_empty() {
             let ids = Vec::from_iter(found.rows.iter().map(|row| row.id));
             let indexes: HashMap<_, _> = sinks.iter().map(|&(index, id)| (id, index)).collect();
@@ -122,14 +175,13 @@ impl<D: Driver> PendingEvents for SqlOutbox<D> {
                 recorded.insert(event, SinkSet::from_iter(in_summary.map(|((index, _), _)| *index).chain(with_rows)));
             }
         }
-        session.commit().await?;
-        Ok(UnreadRows { found: self.understood(found)?, recorded })
+        session.commit().await.map(|()| UnreadRows { found, recorded })
     }
 
     async fn claim(&self, sinks_by_event: &BTreeMap<i64, Vec<i64>>) -> Result<HashSet<i64>> {
         let mut session = self.session(Access::Write).await?;
         let pending = self.lock_events(&mut session, &Vec::from_iter(sinks_by_event.keys().copied())).await?;
-        let mut earlier = parse_claims(session.query(self.sql.claims_by("event_id", &pending)).await?);
+        let mut earlier = parse_claims(self.sql.claims_by("event_id", &pending).fetch(&mut session).await?);
         let mut claims = Vec::new();
         for event in &pending {
             let mut sinks = BTreeSet::from_iter(earlier.remove(event).unwrap_or_default());
@@ -147,19 +199,18 @@ impl<D: Driver> PendingEvents for SqlOutbox<D> {
     async fn record(&self, epoch: Option<i64>, acknowledgements: &Acknowledgements) -> Result<bool> {
         let Acknowledgements { sinks: records, finished } = acknowledgements;
         let mut session = self.session(Access::Write).await?;
-        // The fence comes first: whoever changes the sinks waits for it, so they stay as they are read.
-        let leases = Vec::from_iter(records.iter().map(|record| [record.sink, record.lease]));
+        // The fence comes first: any change to the sinks waits for it, so they stay as they are read below.
+        let leases = Vec::from_iter(records.iter().map(|record| (record.sink, record.lease)));
         let has_leases = self.fence(&mut session, &leases).await?;
-        let sinks = self.registered(&mut session).await?;
+        let sinks = self.sql.registered_sinks().fetch(&mut session).await?;
         let active: HashMap<_, _> = sinks.iter().filter(|it| it.is_active).map(|it| (it.id, it)).collect();
         if !has_leases || !records.iter().all(|record| active.contains_key(&record.sink)) {
             session.rollback().await;
             return Ok(false);
         }
         let deliveries = || records.iter().flat_map(|record| &record.deliveries);
-        let epochs = self.series.as_ref().map(|series| SqlEpochs { database: &self.database, series });
         let mut recording = None;
-        if let Some((epochs, epoch)) = epochs.as_ref().zip(epoch) {
+        if let Some((epochs, epoch)) = self.epochs.as_ref().zip(epoch) {
             let highest = finished.iter().flat_map(|it| &it.events).chain(deliveries().map(|it| &it.event)).max();
             recording = epochs.begin_recording(&mut session, epoch, highest.copied()).await?;
             if recording.is_none() {
@@ -167,11 +218,11 @@ impl<D: Driver> PendingEvents for SqlOutbox<D> {
                 return Ok(false);
             }
         }
-        if let Some(lock_timeout) = self.sql.courtesy {
-            session.query(statement(lock_timeout)).await?;
+        if let Some(lock_timeout) = self.sql.set_lock_timeout() {
+            session.query(lock_timeout).await?;
         }
 
-        // An event that every registered sink has finished at once has no delivery row, and only needs its mark.
+        // An event that every registered sink has finished at once has no delivery row, and is only marked as dispatched.
         let is_by_all = |it: &&Finished| HashSet::<&i64>::from_iter(&it.sinks).len() == sinks.len();
         let (by_all, by_some): (Vec<_>, Vec<_>) = finished.iter().partition(is_by_all);
         let complete = Vec::from_iter(by_all.iter().flat_map(|it| &it.events).copied());
@@ -191,21 +242,20 @@ impl<D: Driver> PendingEvents for SqlOutbox<D> {
 
         let with_deliveries = || records.iter().filter(|record| !record.deliveries.is_empty());
         for record in with_deliveries() {
-            session.query(self.sql.store(record.sink, &record.deliveries)).await?;
+            session.query(self.sql.store_deliveries(record.sink, &record.deliveries)).await?;
         }
         self.settle(&mut session, &sinks, [&unsettled, &pending], &by_some).await?;
         for record in with_deliveries() {
-            let keys = Vec::from_iter(BTreeSet::from_iter(record.deliveries.iter().map(|delivery| delivery.key)));
-            session.query(self.sql.promote(record.sink, active[&record.sink].dead_blocks, Some(&keys))).await?;
+            session.query(self.advance_queues(active[&record.sink], &record.deliveries)).await?;
         }
-        // An event's hold may have ended after it was read. Its lock keeps that from happening between here and the commit.
+        // A hold may have ended since its event was read. The event's lock keeps it from ending before the commit.
         let held = Vec::from_iter(deliveries().filter(|it| it.due == Some(HELD)).map(|delivery| delivery.event));
         if !held.is_empty() {
             session.query(self.sql.recheck_holds(&held)).await?;
         }
         // All instances share the epoch's row, so it is locked last.
-        commit_after(session, Vec::from_iter(recording.as_mut().and_then(|recording| recording.mark.take()))).await?;
-        if let Some((epochs, recording)) = epochs.zip(recording) {
+        commit_after(session, Vec::from_iter(recording.as_mut().and_then(|recording| recording.update.take()))).await?;
+        if let Some((epochs, recording)) = self.epochs.as_ref().zip(recording) {
             epochs.finish_recording(recording);
         }
         Ok(true)
@@ -213,72 +263,67 @@ impl<D: Driver> PendingEvents for SqlOutbox<D> {
 }
 
 #[async_trait]
-impl<D: Driver> ParkedEvents for SqlOutbox<D> {
+impl<D: Driver> ParkedEvents for SqlEvents<D> {
     async fn parked_keys(&self, keys: &[(&SinkScope, OrderKey)]) -> Result<Vec<(i64, OrderKey)>> {
         if keys.is_empty() {
             return Ok(Vec::new());
         }
-        let rows = self.read(self.sql.parked_keys(keys)).await?;
-        Ok(rows.iter().map(|row| (integer(&row[0]), OrderKey(integer(&row[1])))).collect())
+        self.read(self.sql.parked_keys(keys)).await
     }
 
     async fn earliest_due(&self) -> Result<HashMap<i64, Millis>> {
         let rows = self.read(self.sql.earliest_due()).await?;
-        Ok(rows.iter().filter_map(|row| Some((integer(&row[0]), row[1].as_int()?))).collect())
+        Ok(rows.into_iter().filter_map(|(sink, due)| Some((sink, due?))).collect())
     }
 
     async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<Due> {
         let DueQuery { now, untried, retries, shards, except, .. } = query;
         let mut session = self.session(Access::ConsistentRead).await?;
-        let mut rows = session.query(self.sql.due(sink, UNTRIED..=UNTRIED, (*shards, except), *untried)).await?;
-        let each = untried.checked_div(rows.len()).unwrap_or(0).min(EVENTS_PER_KEY);
+        let heads = |within, limit| self.sql.due_queue_heads(sink, within, (*shards, except), limit);
+        let mut events = heads(UNTRIED..=UNTRIED, *untried).fetch(&mut session).await?;
+        let each = untried.checked_div(events.len()).unwrap_or(0).min(EVENTS_PER_KEY);
         if each > 1 {
-            let keys: Vec<_> = rows.iter().map(|row| OrderKey(integer(&row[1]))).collect();
-            let ends = session.query(self.sql.queue_ends(sink.id, &keys, each)).await?;
-            let ends = ends.iter().map(|row| [integer(&row[0]), integer(&row[1])]).collect();
-            rows = session.query(self.sql.queues(sink, ends)).await?;
+            let keys = Vec::from_iter(events.iter().map(|event| event.key));
+            let ends = self.sql.queue_ends(sink.id, &keys, each).fetch(&mut session).await?;
+            events = self.sql.queues(sink, &ends).fetch(&mut session).await?;
         }
-        rows.extend(session.query(self.sql.due(sink, UNTRIED + 1..=*now, (*shards, except), *retries)).await?);
-        let next = session.query(self.sql.next_due(sink.id, *now)).await?;
+        events.extend(heads(UNTRIED + 1..=*now, *retries).fetch(&mut session).await?);
+        let next = self.sql.next_due_time(sink.id, *now).fetch_optional(&mut session).await?;
         session.commit().await?;
 
-        rows.sort_unstable_by_key(|row| integer(&row[0]));
-        // Behind a replay may stand an event with a time of its own, which must not be sent before that.
+        events.sort_unstable_by_key(|queued| queued.event);
+        // An event behind a replay may have a due time of its own. It must wait for that, and so must those behind it.
         let mut begun = HashSet::new();
         let mut ended = HashSet::new();
-        rows.retain(|row| {
-            let key = integer(&row[1]);
-            if !begun.insert(key) && integer(&row[5]) != UNTRIED {
+        events.retain(|&Queued { key, due, .. }| {
+            if !begun.insert(key) && due.is_some_and(|due| due != UNTRIED) {
                 ended.insert(key);
             }
             !ended.contains(&key)
         });
-        Ok(Due { events: rows.iter().map(queued).collect(), next: integers(next).pop() })
+        Ok(Due { events, next })
     }
 
     async fn queued_behind_replays(&self, sink: &SinkScope, keys: &[OrderKey], each: usize) -> Result<Vec<Queued>> {
         let mut session = self.session(Access::ConsistentRead).await?;
-        let ends = session.query(self.sql.ends_behind_replays(sink.id, keys, each.min(EVENTS_PER_KEY))).await?;
-        let ends = ends.iter().map(|row| [integer(&row[0]), integer(&row[1])]).collect();
-        let mut rows = session.query(self.sql.queues_behind_replays(sink.id, ends)).await?;
-        rows.sort_unstable_by_key(|row| integer(&row[0]));
-        session.commit().await.map(|()| rows.iter().map(queued).collect())
+        let ends =
+            self.sql.queue_ends_behind_replays(sink.id, keys, each.min(EVENTS_PER_KEY)).fetch(&mut session).await?;
+        let mut events = self.sql.queues_behind_replays(sink.id, &ends).fetch(&mut session).await?;
+        events.sort_unstable_by_key(|queued| queued.event);
+        session.commit().await.map(|()| events)
     }
 
     async fn rows(&self, ids: &[i64], bytes: usize) -> Result<Rows> {
-        let rows = self.read(Query { max_bytes: bytes, ..self.sql.rows(ids) }).await?;
-        self.with_stored_events(self.understood(outbox_rows(rows, bytes))?, bytes).await
+        let queries = vec![self.sql.pending_rows(ids, bytes)];
+        let rows = self.database.run(Access::ConsistentRead, Workload::Delivery, Deadline::distant(), queries).await?;
+        self.with_stored_events(self.decode_rows(rows, bytes)?, bytes).await
     }
 }
 
 /// Each row has an event and its sinks' ids between commas.
-fn parse_claims(rows: Vec<Row>) -> HashMap<i64, Vec<i64>> {
-    let sinks = |cell: &Value| cell.as_text().unwrap_or_default().split(',').filter_map(|id| id.parse().ok()).collect();
-    rows.iter().map(|row| (integer(&row[0]), sinks(&row[1]))).collect()
-}
-
-fn statement<D: Driver>(text: &str) -> Query<D> {
-    Query::command(text.to_owned(), Vec::new())
+fn parse_claims(rows: Vec<(i64, Option<String>)>) -> HashMap<i64, Vec<i64>> {
+    let parse = |sinks: String| sinks.split(',').filter_map(|id| id.parse().ok()).collect();
+    rows.into_iter().map(|(event, sinks)| (event, sinks.map(parse).unwrap_or_default())).collect()
 }
 
 async fn commit_after<D: Driver>(mut session: D::Session, queries: Vec<Query<D>>) -> Result<()> {
@@ -288,39 +333,14 @@ async fn commit_after<D: Driver>(mut session: D::Session, queries: Vec<Query<D>>
     session.commit().await
 }
 
-fn queued(row: &Row) -> Queued {
-    Queued {
-        event: integer(&row[0]),
-        key: OrderKey(integer(&row[1])),
-        tries: Tries { attempts: integer(&row[2]) as u32, failures: integer(&row[3]) as u32 },
-        replayed_at: row[4].as_int(),
-        due: row[5].as_int(),
-    }
-}
-
-fn outbox_rows(rows: Vec<Row>, max_bytes: usize) -> Rows {
-    let is_cut = rows.iter().map(row_size).sum::<usize>() >= max_bytes;
-    Rows { rows: rows.into_iter().map(outbox_row).collect(), is_cut }
-}
-
-fn outbox_row(row: Row) -> OutboxRow {
-    let mut cells = row.into_iter();
-    let mut next = || cells.next().unwrap_or(Value::Null);
-    OutboxRow {
-        id: integer(&next()),
-        aggregate: next().into_text().unwrap_or_default(),
-        op: next().into_text().unwrap_or_default(),
-        payload: next().into_text(),
-        tenant: next().into_text(),
-        created_at: next().into_text(),
-        is_held: next() == Value::Bool(true),
-        change_set: next().as_int(),
-        compensates: next().as_int().zip(next().into_text()).map(|(id, op)| Compensated {
-            id,
-            is_row_gone: op.ends_with(claims::GONE),
-            op: op.trim_end_matches(claims::GONE).to_owned(),
-        }),
-        cells: cells.collect(),
-        stored: None,
-    }
+/// Splits `items` into batches within both limits. An item that exceeds `bytes` by itself is a batch of its own.
+fn batches<T>(mut items: &[T], count: usize, bytes: usize, size: fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
+    std::iter::from_fn(move || {
+        let mut total = 0;
+        let fits = |item: &&T| {
+            total += size(item);
+            total <= bytes
+        };
+        items.split_off(..items.iter().take(count).take_while(fits).count().max(1))
+    })
 }

@@ -1,4 +1,4 @@
-//! Decides when every sink is done with an event, and stores how far the others are until then.
+//! Decides when every sink is done with an event, and until then stores which sinks are.
 //!
 //! An event that all sinks finish in one transaction is only marked as dispatched. A sink that parks an event has a
 //! delivery row of its own. The sinks that have finished an event which is still pending share one *summary row*, a
@@ -12,19 +12,12 @@ use std::collections::HashMap;
 
 use fixedbitset::FixedBitSet;
 
-use super::SqlOutbox;
-use super::table_sql::Finish;
+use super::SqlEvents;
 use crate::db::sql::{Driver, Session};
 use crate::error::{Error, Result};
-use crate::store::sql::integer;
+use crate::store::sql::statements::OnFinish;
+use crate::store::sql::statements::delivery::bitmap_text;
 use crate::store::{DeliveryState, Finished, RegisteredSink};
-use crate::value::{Row, Value};
-
-#[derive(Clone, Copy)]
-pub struct SinkSlot {
-    pub id: i64,
-    pub slot: usize,
-}
 
 /// The delivery rows of one event.
 #[derive(Default)]
@@ -35,41 +28,19 @@ pub struct DeliveryRows {
     has_attempts: bool,
 }
 
-pub fn parse_bitmap(text: &str) -> FixedBitSet {
-    text.bytes().enumerate().filter(|(_, bit)| *bit == b'1').map(|(slot, _)| slot).collect()
-}
-
-fn bitmap_text(slots: &FixedBitSet, unset: char) -> String {
-    let length = slots.maximum().map_or(0, |last| last + 1);
-    (0..length).map(|slot| if slots.contains(slot) { '1' } else { unset }).collect()
-}
-
-/// A LIKE pattern for the bitmaps that have all of these slots.
-pub fn like_pattern(slots: impl Iterator<Item = usize>) -> String {
-    bitmap_text(&slots.collect(), '_') + "%"
-}
-
-pub fn parse_state(cell: &Value) -> DeliveryState {
-    match cell.as_text().as_deref() {
-        Some("accepted") => DeliveryState::Accepted,
-        Some("dead") => DeliveryState::Dead,
-        _ => DeliveryState::Waiting,
-    }
-}
-
-impl<D: Driver> SqlOutbox<D> {
+impl<D: Driver> SqlEvents<D> {
     pub(super) async fn delivery_rows(
         &self,
         session: &mut D::Session,
         events: &[i64],
     ) -> Result<HashMap<i64, DeliveryRows>> {
         let mut by_event = HashMap::<i64, DeliveryRows>::new();
-        for row in session.query(self.sql.delivery_rows(events)).await? {
-            let rows = by_event.entry(integer(&row[0])).or_default();
-            rows.has_attempts |= integer(&row[3]) > 0;
-            match row[4].as_text() {
-                Some(bitmap) => rows.summary = parse_bitmap(&bitmap),
-                None => rows.own.push((integer(&row[1]), parse_state(&row[2]))),
+        for row in self.sql.delivery_rows(events).fetch(session).await? {
+            let rows = by_event.entry(row.event).or_default();
+            rows.has_attempts |= row.attempts > 0;
+            match row.finished {
+                Some(bitmap) => rows.summary = bitmap,
+                None => rows.own.push((row.sink, row.state)),
             }
         }
         Ok(by_event)
@@ -77,16 +48,15 @@ impl<D: Driver> SqlOutbox<D> {
 
     /// Locks the events in id order, and returns those that are still pending.
     pub(super) async fn lock_events(&self, session: &mut D::Session, events: &[i64]) -> Result<Vec<i64>> {
-        let is_pending = |row: &Row| row[1] == Value::Bool(true);
-        let rows = session.query(self.sql.lock(events)).await?;
-        Ok(rows.into_iter().filter(is_pending).map(|row| integer(&row[0])).collect())
+        let rows = self.sql.lock_events(events).fetch(session).await?;
+        Ok(rows.into_iter().filter(|(_, is_pending)| *is_pending == Some(true)).map(|(id, _)| id).collect())
     }
 
     /// Adds `finished` to what is stored for `events`, marks those that no active sink needs any more, and deletes the
-    /// delivery rows that are spent. With no active sink, events wait.
+    /// delivery rows that are obsolete. With no active sink, events wait.
     ///
     /// The caller must have locked `events`, or two instances that finish one at once would each leave it to the other.
-    /// `pending` are those of them that are still pending.
+    /// `pending` are those of `events` that are still pending.
     pub(super) async fn settle(
         &self,
         session: &mut D::Session,
@@ -98,8 +68,8 @@ impl<D: Driver> SqlOutbox<D> {
         if active.is_empty() || events.is_empty() {
             return Ok(());
         }
-        if matches!(self.sql.finish, Finish::Unstore) {
-            session.query(self.sql.drop_spent(&active, events)).await?;
+        if self.sql.is_retry_store() {
+            session.query(self.sql.delete_obsolete_deliveries(&active, events)).await?;
             return session.query(self.sql.delete_unparked(events)).await.map(drop);
         }
         let slots: HashMap<_, _> = sinks.iter().filter_map(|sink| Some((sink.id, sink.slot?))).collect();
@@ -137,16 +107,16 @@ impl<D: Driver> SqlOutbox<D> {
         if !summaries.is_empty() {
             session.query(self.sql.store_summaries(&summaries)).await?;
         }
-        // Only the outbox has columns for these two. A relayed row with a dead letter stays pending.
-        if matches!(self.sql.finish, Finish::Settle) && !attempted.is_empty() {
+        // Only the outbox has the columns `attempts` and `dead`. A relayed row with a dead letter stays pending.
+        if matches!(self.sql.on_finish, OnFinish::SetOutcome) && !attempted.is_empty() {
             session.query(self.sql.raise_attempts(&attempted)).await?;
         }
-        if matches!(self.sql.finish, Finish::Settle) && !dead.is_empty() {
+        if matches!(self.sql.on_finish, OnFinish::SetOutcome) && !dead.is_empty() {
             session.query(self.sql.mark_dead(&dead)).await?;
         }
         self.mark_dispatched(session, &dispatched).await?;
         if !dispatched.is_empty() || pending.len() < events.len() {
-            session.query(self.sql.drop_spent(&active, events)).await?;
+            session.query(self.sql.delete_obsolete_deliveries(&active, events)).await?;
         }
         Ok(())
     }
@@ -156,10 +126,10 @@ impl<D: Driver> SqlOutbox<D> {
             return Ok(());
         }
         session.query(self.sql.mark_dispatched(events)).await?;
-        if let Some(check) = self.sql.any_unmarked(events)
-            && !session.query(check).await?.is_empty()
+        if let Some(check) = self.sql.any_still_pending(events)
+            && !check.fetch(session).await?.is_empty()
         {
-            let table = &self.sql.outbox;
+            let table = &self.sql.table;
             return Err(Error::constraint(format!("a trigger or a rule of {table} keeps delivered rows pending")));
         }
         Ok(())

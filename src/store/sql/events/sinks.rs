@@ -1,89 +1,112 @@
-//! The sinks that are registered for an outbox, and the events that they have all finished with.
+//! Implements `SinkRegistry`: registers an event table's sinks, and retires those that no instance serves.
 
 use std::collections::BTreeSet;
 
-use super::SqlOutbox;
-use crate::db::sql::{Clauses, Driver, MAX_ROW_LOCKS, Query, Session};
-use crate::db::{Access, Lock};
+use async_trait::async_trait;
+
+use super::{SqlEvents, commit_after, to_json};
+use crate::db::Access;
+use crate::db::sql::{Driver, Session};
 use crate::error::Result;
-use crate::store::RegisteredSink;
-use crate::store::sql::{integer, integers};
-use crate::value::{Kind, Row, Value};
+use crate::model::subscription::Coverage;
+use crate::store::sql::statements::leases::Announced;
+use crate::store::{AdminQueries, Emitting, RegisteredSink, SinkPresence, SinkRegistry, SinkScope};
 
-impl<D: Driver> SqlOutbox<D> {
-    /// A statement over the rows `t` of this outbox's sinks. `text` is given the FROM clause and its condition.
-    pub(super) fn over_sinks(&self, text: impl FnOnce(&str) -> String, kinds: Vec<Kind>) -> Query<D> {
-        let mut params = Vec::new();
-        let own = format!("{} AS t WHERE t.outbox = {}", self.sql.sinks, D::text(&mut params, &self.sql.name));
-        Query::new(text(&own), params, kinds)
-    }
-
-    pub(super) async fn registered(&self, session: &mut D::Session) -> Result<Vec<RegisteredSink>> {
-        let text = |own: &str| {
-            let is_active = D::flag("state = 'active'");
-            format!(
-                "SELECT sink_id, deployment, name, {is_active}, dead_blocks, slot FROM {own} ORDER BY deployment, name"
-            )
-        };
-        let query =
-            self.over_sinks(text, vec![Kind::BigInt, Kind::Text, Kind::Text, Kind::Bool, Kind::Bool, Kind::BigInt]);
-        let sink = |row: Row| RegisteredSink {
-            id: integer(&row[0]),
-            deployment: row[1].clone().into_text().unwrap_or_default(),
-            name: row[2].clone().into_text().unwrap_or_default(),
-            is_active: row[3] == Value::Bool(true),
-            dead_blocks: row[4] == Value::Bool(true),
-            slot: row[5].as_int().and_then(|slot| slot.try_into().ok()),
-        };
-        Ok(session.query(query).await?.into_iter().map(sink).collect())
-    }
-
-    /// Gives a row for each.
-    pub(super) fn locking_sinks(&self, mut params: Vec<D::Param>, condition: &str) -> Query<D> {
-        let from = &format!("{} t", self.sql.sinks);
-        let clauses = Clauses { outputs: "1", from, condition, order: "sink_id", ..Clauses::default() };
-        Query::of_integers(D::locking(&mut params, clauses, Lock::Row, Some("dead_blocks")), params, 1)
-    }
-
-    pub(super) async fn lock_sinks(&self, session: &mut D::Session) -> Result<()> {
-        let mut params = Vec::new();
-        let condition = format!("outbox = {}", D::text(&mut params, &self.sql.name));
-        session.query(self.locking_sinks(params, &condition)).await.map(drop)
-    }
-
-    /// Gives each sink that has no slot the lowest free one. A sink's row is deleted only once no bitmap has its bit.
-    ///
-    /// The sinks' rows must have been committed before, since their locks are what keeps two callers apart.
-    pub(super) async fn assign_slots(&self) -> Result<Vec<RegisteredSink>> {
-        let mut session = self.exclusive().await?;
-        let mut sinks = self.registered(&mut session).await?;
+impl<D: Driver> SqlEvents<D> {
+    /// Assigns the lowest free slot to each sink that has none. A sink's row is deleted only once no bitmap has its bit.
+    /// The sinks' rows must already be committed, because their locks are what serializes two callers.
+    async fn assign_slots(&self) -> Result<Vec<RegisteredSink>> {
+        let mut session = self.exclusive_session().await?;
+        let mut sinks = self.sql.registered_sinks().fetch(&mut session).await?;
         let taken = BTreeSet::from_iter(sinks.iter().filter_map(|sink| sink.slot));
         let free = (0..).filter(|slot| !taken.contains(slot));
         for (sink, slot) in sinks.iter_mut().filter(|sink| sink.slot.is_none()).zip(free) {
             sink.slot = Some(slot);
-            let text = format!("UPDATE {} SET slot = {slot} WHERE sink_id = {}", self.sql.sinks, sink.id);
-            session.query(Query::command(text, Vec::new())).await?;
+            session.query(self.sql.assign_slot(sink.id, slot)).await?;
         }
         session.commit().await.map(|()| sinks)
     }
 
-    /// Settles the next events of which any sink has a record, and gives the last of them.
-    pub(super) async fn settle_recorded(&self, after: i64) -> Result<Option<i64>> {
-        let mut session = self.session(Access::Write).await?;
-        self.lock_sinks(&mut session).await?;
-        let sinks = self.registered(&mut session).await?;
-        let mut params = Vec::new();
-        let query = format!(
-            "event_id FROM {} d WHERE event_id > {} AND {} ORDER BY event_id",
-            self.sql.deliveries,
-            D::integer(&mut params, after),
-            self.sql.is_own(&mut params),
-        );
-        let events =
-            integers(session.query(Query::of_integers(D::select_first(MAX_ROW_LOCKS, &query), params, 1)).await?);
-        let events = Vec::from_iter(BTreeSet::from_iter(events));
+    /// Stores the announcement, unless all of its sinks already have it.
+    async fn announce(&self, announced: Announced<'_>, json: &str) -> Result<()> {
+        if self.read(self.sql.announcements(announced)).await?.iter().all(|it| it.as_deref() == Some(json)) {
+            return Ok(());
+        }
+        commit_after(self.sinks_locked_session().await?, vec![self.sql.store_announcement(announced, json)]).await
+    }
+
+    /// Settles the next batch of events that have delivery rows. Returns the last of them, or `None` at the end.
+    async fn settle_batch(&self, after: i64) -> Result<Option<i64>> {
+        let mut session = self.sinks_locked_session().await?;
+        let sinks = self.sql.registered_sinks().fetch(&mut session).await?;
+        let mut events = self.sql.recorded_events_after(after).fetch(&mut session).await?;
+        events.dedup();
         let pending = self.lock_events(&mut session, &events).await?;
         self.settle(&mut session, &sinks, [&events, &pending], &[]).await?;
         session.commit().await.map(|()| events.last().copied())
+    }
+}
+
+#[async_trait]
+impl<D: Driver> SinkRegistry for SqlEvents<D> {
+    async fn register(&self, sinks: &[SinkScope]) -> Result<()> {
+        let mut known = self.sinks().await?;
+        let is_changed = |sink: &&SinkScope| {
+            !known.iter().any(|it| it.id == sink.id && it.is_active && it.dead_blocks == sink.dead_blocks)
+        };
+        let mut changed = Vec::from_iter(sinks.iter().filter(is_changed));
+        changed.sort_unstable_by_key(|sink| sink.id);
+        if !changed.is_empty() {
+            let mut session = self.exclusive_session().await?;
+            for sink in &changed {
+                session.query(self.sql.register_sink(sink)).await?;
+                // A key can be left without a due event when `on-dead` changes, or a retired sink comes back.
+                session.query(self.sql.make_queue_heads_due(sink.id, sink.dead_blocks, None)).await?;
+            }
+            session.commit().await?;
+        }
+        if !changed.is_empty() || known.iter().any(|sink| sink.slot.is_none()) {
+            known = self.assign_slots().await?;
+        }
+        self.slots.lock().extend(known.iter().filter_map(|sink| Some((sink.id, sink.slot?))));
+        Ok(())
+    }
+
+    async fn announce_subscription(&self, sink: &SinkScope, subscription: &Coverage) -> Result<()> {
+        self.announce(Announced::Subscription { sink: sink.id }, &to_json(subscription)?).await
+    }
+
+    async fn announce_emitting(&self, deployment: &str, emitting: &Emitting) -> Result<()> {
+        self.announce(Announced::Emitting { deployment }, &to_json(emitting)?).await
+    }
+
+    async fn sink_presence(&self) -> Result<Vec<SinkPresence>> {
+        self.sql.sink_presence().fetch(&mut self.lease_session(Access::SingleRead).await?).await
+    }
+
+    async fn mark_unserved(&self, sink: i64, is_unserved: bool) -> Result<()> {
+        commit_after(self.lease_session(Access::Write).await?, vec![self.sql.mark_unserved(&[sink], is_unserved)]).await
+    }
+
+    async fn retire(&self, sink: i64) -> Result<bool> {
+        let mut session = self.exclusive_session().await?;
+        let is_retired = session.affects_rows(self.sql.mark_retiring(sink)).await?;
+        if is_retired {
+            session.query(self.sql.delete_leases_of_sink(sink)).await?;
+        }
+        session.commit().await.map(|()| is_retired)
+    }
+
+    async fn clear_retired(&self) -> Result<()> {
+        let sinks = self.read(self.sql.retiring_or_removable_sinks()).await?;
+        if sinks.is_empty() {
+            return Ok(());
+        }
+        let mut after = i64::MIN;
+        while let Some(last) = self.settle_batch(after).await? {
+            after = last;
+        }
+        let queries = vec![self.sql.mark_retired(&sinks), self.sql.delete_removable_sinks(&sinks)];
+        commit_after(self.sinks_locked_session().await?, queries).await
     }
 }

@@ -1,0 +1,90 @@
+//! Implements `Checkpoints`: how far the log has been read, and which snapshots have been requested.
+
+use std::collections::BTreeSet;
+
+use async_trait::async_trait;
+
+use super::{SqlEvents, commit_after, to_json};
+use crate::db::Access;
+use crate::db::sql::{Driver, Query, Session};
+use crate::error::{Error, Result};
+use crate::store::sql::statements::log::parse_requests;
+use crate::store::{CheckpointOutcome, CheckpointWrite, Checkpoints, JournalCursors};
+
+impl<D: Driver> SqlEvents<D> {
+    async fn commit_checkpoint(&self, mut session: D::Session, update: Query<D>) -> Result<CheckpointOutcome> {
+        let has_lease = session.affects_rows(update).await?;
+        let requests = self.sql.slot_column("requests").fetch_optional(&mut session).await?;
+        session.commit().await?;
+        Ok(requests
+            .filter(|_| has_lease)
+            .map(parse_requests)
+            .map_or(CheckpointOutcome::LeaseLost, CheckpointOutcome::Stored))
+    }
+
+    /// Returns `None` before the first checkpoint.
+    pub(super) async fn read_cursors(&self, session: &mut D::Session) -> Result<Option<JournalCursors>> {
+        let json = self.sql.slot_column("cursors").fetch_optional(session).await?.flatten();
+        let cursors = json.map(|json| serde_json::from_str(&json));
+        cursors.transpose().map_err(|_| Error::internal("the sinks' places in the journal cannot be read"))
+    }
+}
+
+#[async_trait]
+impl<D: Driver> Checkpoints for SqlEvents<D> {
+    async fn checkpoint(&self, lease: i64, write: &CheckpointWrite<'_>) -> Result<CheckpointOutcome> {
+        let update = self.sql.store_checkpoint(lease, write, &to_json(write.cursors)?, self.lease_ttl);
+        let Some(expected) = write.sinks else {
+            return self.commit_checkpoint(self.lease_session(Access::Write).await?, update).await;
+        };
+        let blocks = self.journal_inserts(write.spilled).await?;
+        let Some((mut session, sinks)) = self.leader_session(lease).await? else {
+            return Ok(CheckpointOutcome::LeaseLost);
+        };
+        let active = sinks.iter().filter(|sink| sink.is_active && sink.deployment == write.deployment);
+        let active = Vec::from_iter(active.map(|sink| sink.id));
+        if BTreeSet::from_iter(&active) != BTreeSet::from_iter(expected) {
+            session.rollback().await;
+            return Ok(CheckpointOutcome::OtherSinks(active));
+        }
+        for query in blocks.into_iter().chain(self.cascade_index_writes(write.index_writes)) {
+            session.query(query).await?;
+        }
+        self.commit_checkpoint(session, update).await
+    }
+
+    async fn partitions(&self) -> Result<Option<String>> {
+        let mut session = self.session(Access::SingleRead).await?;
+        Ok(self.sql.slot_column("partitions").fetch_optional(&mut session).await?.flatten())
+    }
+
+    async fn cursors(&self) -> Result<JournalCursors> {
+        Ok(self.read_cursors(&mut self.session(Access::SingleRead).await?).await?.unwrap_or_default())
+    }
+
+    async fn begin(&self, deployment: &str, checkpoint: &str) -> Result<()> {
+        let mut session = self.lease_session(Access::Write).await?;
+        session.query(self.sql.insert_slot_if_missing(deployment)).await?;
+        commit_after(session, vec![self.sql.store_first_checkpoint(deployment, checkpoint)]).await
+    }
+
+    async fn amend(&self, earlier: &str, new: &str) -> Result<()> {
+        commit_after(self.lease_session(Access::Write).await?, vec![self.sql.amend_checkpoint(earlier, new)]).await
+    }
+
+    async fn replace(&self, checkpoint: Option<&str>) -> Result<()> {
+        // A log that starts again may reuse positions, as after a restore.
+        let queries = vec![self.sql.forget_log_positions(), self.sql.replace_checkpoint(checkpoint)];
+        commit_after(self.session(Access::Write).await?, queries).await
+    }
+
+    async fn request_snapshot(&self, table: &str) -> Result<bool> {
+        let mut session = self.session(Access::Write).await?;
+        let Some(json) = self.sql.lock_snapshot_requests().fetch_optional(&mut session).await? else {
+            return Ok(false);
+        };
+        let mut requests = parse_requests(json);
+        *requests.entry(table.to_owned()).or_default() += 1;
+        commit_after(session, vec![self.sql.store_snapshot_requests(&to_json(&requests)?)]).await.map(|()| true)
+    }
+}

@@ -214,7 +214,6 @@ pub const LOGS: TableDefinition = TableDefinition {
         column("instance_id", ColumnType::BigInt),
         column("instance", ColumnType::Text),
         column("expires_ms", ColumnType::BigInt),
-        // The checkpoint, and the capture's last error.
         column("bookmark", ColumnType::OptionalText),
         column("trouble", ColumnType::OptionalText),
         column("requests", ColumnType::OptionalText),

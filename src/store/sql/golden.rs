@@ -187,12 +187,12 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!("checkpoints", sql: store_checkpoint(4, checkpoint, "{}", ttl), store_first_checkpoint("", "{}"),
         slot_column("cursors"), amend_checkpoint("old", "new"), replace_checkpoint(None), lock_snapshot_requests(),
         store_snapshot_requests("{}"));
-    show!("journal", sql: insert_block_part(1..=9, 0, None, "AA".into()), block_parts(1), block_time(1), event_schemas(ids),
-        max_journal_id(), prunable_blocks(9, 100), delete_blocks(ids), insert_event_schema(1, "{}"));
-    show!("retry store", sql: insert_parked_events(&[]), pending_rows(ids, 1000), forget_log_positions(), barriers(sink),
+    show!("journal", sql: insert_block_part(1..=9, 0, None, "AA".into()), block_parts(1), block_time(1),
+        event_schemas(ids), max_journal_id(), prunable_blocks(9, 100), delete_blocks(ids), insert_event_schema(1, "{}"));
+    show!("retry store", sql: insert_parked_events(&[]), pending_rows(ids, 1000), forget_log_positions(),
         parked_since(5, Lsn(9)), parked_from_id(5, 9), any_blocking_event_before(sink, "orders", 9), make_due(5, ids),
         first_dead_op(5, "orders", 1..9), unblocked_events(sink, 100), supersedable_by_table(5, "orders", 9),
-        delete_obsolete_deliveries(&[5], ids), delete_unparked(ids), backlog(5, tenant));
+        delete_obsolete_deliveries(&[5], ids), delete_unparked(ids), barriers(sink), backlog(5, tenant));
     show!(* "cascade indexes", sql: insert_index_entries(writes));
     show!("cascade indexes", sql: delete_index_entries(writes), indexed_children(1, 3, 100),
         first_index_entries(1..=2, 100), delete_index_entries_through(1, "a"));

@@ -13,13 +13,17 @@ use crate::store::{Divergence, Epoch, Millis};
 
 from_row!(Identity { server => AnyText::or_empty, epochs_table => AnyText::or_empty, table => AnyText::or_empty });
 from_row!(Observation {
-    identity, started_at => |Lenient(time)| time, generated => |Lenient(id)| id, now, latest, has_reused_id => |()| false,
+    identity, started_at => |Lenient(time)| time, generated => |Lenient(id)| id, now, latest,
+    has_reused_id => |()| false,
 });
 from_row!(LatestEpoch {
     number, server, origin, table, id_column, recorded, recorded_at, fingerprint,
     is_blocked => |error: Option<String>| error.is_some(),
 });
 from_row!(Epoch { number, began_at, after_id, max_id, divergence => divergence, error });
+
+/// Selects an id that an application may have chosen, and that on SQLite need not be an integer.
+type IdQuery<D> = Typed<D, Lenient<i64>>;
 
 fn divergence((lost_id, has_diverged): (Option<i64>, bool)) -> Option<Divergence> {
     has_diverged.then(|| lost_id.map_or(Divergence::Possible, Divergence::LostThrough))
@@ -134,13 +138,13 @@ impl<D: Dialect> TrackedTable<D> {
         D::is_before(params, self.stored_at.as_deref().unwrap_or("NULL"), timestamp(time))
     }
 
-    fn highest_id_where(&self, condition: &str, params: Vec<D::Param>) -> Typed<D, i64> {
+    fn highest_id_where(&self, condition: &str, params: Vec<D::Param>) -> IdQuery<D> {
         let id = self.id();
         let table = table_name::<D>(&self.table);
         Typed::first(1, format!("{id} FROM {table} t WHERE {condition} ORDER BY {id} DESC"), params)
     }
 
-    pub fn highest_id_below(&self, limit: i64) -> Typed<D, i64> {
+    pub fn highest_id_below(&self, limit: i64) -> IdQuery<D> {
         let mut params = Vec::new();
         self.highest_id_where(&format!("{} < {}", self.id(), D::integer(&mut params, limit)), params)
     }
@@ -169,12 +173,12 @@ impl<D: Dialect> TrackedTable<D> {
         )
     }
 
-    pub fn first_new_id(&self, sql: &TableSql<D>, recorded: i64, ended_at: Millis) -> Typed<D, i64> {
+    pub fn first_new_id(&self, sql: &TableSql<D>, recorded: i64, ended_at: Millis) -> IdQuery<D> {
         let mut params = Vec::new();
         sql.first_pending_id_where(&self.is_new(&mut params, sql, recorded, ended_at), params)
     }
 
-    pub fn highest_old_id(&self, sql: &TableSql<D>, below: i64, recorded: i64, ended_at: Millis) -> Typed<D, i64> {
+    pub fn highest_old_id(&self, sql: &TableSql<D>, below: i64, recorded: i64, ended_at: Millis) -> IdQuery<D> {
         let mut params = Vec::new();
         let below = D::integer(&mut params, below);
         let is_new = self.is_new(&mut params, sql, recorded, ended_at);
@@ -190,7 +194,7 @@ impl<D: Dialect> TrackedTable<D> {
         }
     }
 
-    pub fn first_restarted_id(&self, sql: &TableSql<D>, recorded: i64, restarted: Restarted) -> Typed<D, i64> {
+    pub fn first_restarted_id(&self, sql: &TableSql<D>, recorded: i64, restarted: Restarted) -> IdQuery<D> {
         let mut params = Vec::new();
         let recorded = D::integer(&mut params, recorded);
         let is_restarted = self.is_restarted(&mut params, restarted);
@@ -256,7 +260,7 @@ impl<D: Dialect> TrackedTable<D> {
 }
 
 impl<D: Dialect> TableSql<D> {
-    fn first_pending_id_where(&self, condition: &str, params: Vec<D::Param>) -> Typed<D, i64> {
+    fn first_pending_id_where(&self, condition: &str, params: Vec<D::Param>) -> IdQuery<D> {
         let Self { id, pending, is_pending, .. } = self;
         Typed::first(1, format!("{id} FROM {pending} WHERE {is_pending} AND {condition} ORDER BY {id}"), params)
     }

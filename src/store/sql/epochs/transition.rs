@@ -4,6 +4,7 @@
 
 use super::{Identity, LocalState, Observation, Role, SqlEpochs};
 use crate::db::Access;
+use crate::db::sql::typed::Lenient;
 use crate::db::sql::{Driver, Session};
 use crate::error::{Error, Result};
 use crate::store::sql::statements::TableSql;
@@ -231,8 +232,9 @@ impl<D: Driver> SqlEpochs<D> {
         };
         let first_new = tracked.first_new_id(sql, recorded, ended_at).fetch_optional(session).await?;
         // A new row with a lower id may have committed since, so this query excludes new rows too.
-        let highest_old = tracked.highest_old_id(sql, first_new.unwrap_or(i64::MAX), recorded, ended_at);
-        let last_old_id = highest_old.fetch_optional(session).await?.unwrap_or(NO_ID).max(recorded);
+        let highest_old =
+            tracked.highest_old_id(sql, first_new.map_or(i64::MAX, Lenient::or_default), recorded, ended_at);
+        let last_old_id = highest_old.fetch_optional(session).await?.map_or(NO_ID, Lenient::or_default).max(recorded);
 
         // Ids that restarted may have passed the recorded one by now.
         let since = Restarted::StoredBetween(ended_at, now.now + 1);
@@ -241,8 +243,8 @@ impl<D: Driver> SqlEpochs<D> {
         Ok(Boundary { last_old_id, restarted: restarted.or(has_low_ids.then_some(since)) })
     }
 
-    /// Returns the highest id that a restarted generator can issue before it reaches an old row. The generator's present
-    /// value would leave out the rows that are written next.
+    /// Returns the highest id that a restarted generator can issue before it reaches an old row. The generator's
+    /// present value would leave out the rows that are written next.
     async fn last_restarted_id(&self, session: &mut D::Session) -> Result<i64> {
         let [probe, _] = self.probes(session);
         // MySQL reads the generator before the rows, so without this bound a new row could seem to be above it.
@@ -252,7 +254,7 @@ impl<D: Driver> SqlEpochs<D> {
     }
 
     async fn highest_id_below(&self, session: &mut D::Session, limit: i64) -> Result<i64> {
-        Ok(self.tracked.highest_id_below(limit).fetch_optional(session).await?.unwrap_or(NO_ID))
+        Ok(self.tracked.highest_id_below(limit).fetch_optional(session).await?.map_or(NO_ID, Lenient::or_default))
     }
 
     /// Fails if there are delivery rows, because they are keyed by the old column's numbers, which would now refer to

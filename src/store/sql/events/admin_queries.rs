@@ -50,8 +50,7 @@ impl<D: Driver> SqlEvents<D> {
     }
 
     /// Returns the statements that apply an action, or none, for one sink. A finished event becomes pending again, so a
-    /// sink that is not to get it again needs its status recorded. If the sink had finished it, that goes into
-    /// `finished`.
+    /// sink that is not to get it needs its status recorded: in `finished`, if that sink had finished the event.
     fn action_queries(
         &self,
         sink: &RegisteredSink,
@@ -162,9 +161,8 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
     async fn discard_orphans(&self, targets: &[i64], error: Option<&str>) -> Result<usize> {
         let mut session = self.exclusive_session().await?;
         let mut count = 0;
-        for sink in
-            self.sql.registered_sinks().fetch(&mut session).await?.iter().filter(|sink| targets.contains(&sink.id))
-        {
+        let sinks = self.sql.registered_sinks().fetch(&mut session).await?;
+        for sink in sinks.iter().filter(|sink| targets.contains(&sink.id)) {
             let orphans = self.sql.orphans(sink.id, error).fetch(&mut session).await?;
             let (events, keys): (Vec<_>, Vec<_>) = orphans.into_iter().unzip();
             session.query(self.sql.delete_deliveries(sink.id, &events)).await?;

@@ -222,7 +222,7 @@ impl<D: Driver> PendingEvents for SqlEvents<D> {
             session.query(lock_timeout).await?;
         }
 
-        // An event that every registered sink has finished at once has no delivery row, and is only marked as dispatched.
+        // An event that all registered sinks finish at once needs no delivery row, and is only marked as dispatched.
         let is_by_all = |it: &&Finished| HashSet::<&i64>::from_iter(&it.sinks).len() == sinks.len();
         let (by_all, by_some): (Vec<_>, Vec<_>) = finished.iter().partition(is_by_all);
         let complete = Vec::from_iter(by_all.iter().flat_map(|it| &it.events).copied());

@@ -13,7 +13,7 @@ use crate::store::sql::statements::leases::Announced;
 use crate::store::{AdminQueries, Emitting, RegisteredSink, SinkPresence, SinkRegistry, SinkScope};
 
 impl<D: Driver> SqlEvents<D> {
-    /// Assigns the lowest free slot to each sink that has none. A sink's row is deleted only once no bitmap has its bit.
+    /// Assigns the lowest free slot to each sink without one. A sink's row is deleted only once no bitmap has its bit.
     /// The sinks' rows must already be committed, because their locks are what serializes two callers.
     async fn assign_slots(&self) -> Result<Vec<RegisteredSink>> {
         let mut session = self.exclusive_session().await?;

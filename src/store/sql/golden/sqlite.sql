@@ -1,0 +1,465 @@
+-- read: max_id
+SELECT t.id FROM "__outbox" t WHERE t.id IS NOT NULL ORDER BY t.id DESC LIMIT 1
+
+-- read: unread_from
+SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "__outbox" AS t WHERE t.id >= ?1 AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND (SELECT 1 FROM "__afterword_deliveries" AS d WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1%') LIMIT 1) IS NULL ORDER BY t.id LIMIT ?2
+
+-- read: unread_in_gaps
+SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?3) LIMIT -1 OFFSET 0) g CROSS JOIN "__outbox" AS t WHERE t.id BETWEEN g.c0 AND g.c1 AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -4450840375673487157 THEN 2 ELSE 1 END), 0) FROM "__afterword_deliveries" AS d WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1_1%')) < 2 AND t.id NOT IN (SELECT c0 FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) x) ORDER BY t.id LIMIT ?2
+
+-- read: pending_rows
+SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "__outbox" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' ORDER BY t.id
+
+-- read: delivery_rows
+SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM "__afterword_deliveries" AS d WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -4450840375673487157 AS sink_id)
+
+-- read: claims_by
+SELECT event_id, sinks FROM "__afterword_claims" WHERE event_id IN (SELECT value FROM json_each(?1)) AND event_id IS NOT NULL
+
+-- read: store_claims
+INSERT INTO "__afterword_claims" (event_id, sinks) SELECT c0, c1 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (event_id) DO UPDATE SET sinks = excluded.sinks
+
+-- record: lock_events
+SELECT t.id, dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' FROM "__outbox" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) ORDER BY t.id
+
+-- record: store_deliveries
+INSERT INTO "__afterword_deliveries" (sink_id, tracked, event_id, key_hash, attempts, failures, due_ms, state, error) SELECT ?2, TRUE, c0, c1, c2, c3, c4, c5, c6 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, value ->> 5 AS c5, value ->> 6 AS c6, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (event_id, sink_id) DO UPDATE SET key_hash = excluded.key_hash, attempts = excluded.attempts, failures = excluded.failures, due_ms = excluded.due_ms, state = excluded.state, error = excluded.error
+
+-- record: store_summaries
+INSERT INTO "__afterword_deliveries" (event_id, sink_id, key_hash, state, finished) SELECT c0, -4450840375673487157, 0, 'accepted', c1 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (event_id, sink_id) DO UPDATE SET finished = excluded.finished
+
+-- record: mark_dispatched
+UPDATE "__outbox" AS t SET dispatched_at = strftime('%Y-%m-%dT%H:%M:%fZ', 'now') WHERE t.id IN (SELECT value FROM json_each(?1)) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed'
+
+-- record: mark_dead
+UPDATE "__outbox" AS t SET dead = TRUE WHERE t.id IN (SELECT value FROM json_each(?1)) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed'
+
+-- record: raise_attempts
+UPDATE "__outbox" AS t SET attempts = (SELECT max(d.attempts) FROM "__afterword_deliveries" AS d WHERE d.event_id = t.id AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -4450840375673487157 AS sink_id)) WHERE t.id IN (SELECT value FROM json_each(?1)) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND t.attempts < (SELECT max(d.attempts) FROM "__afterword_deliveries" AS d WHERE d.event_id = t.id AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -4450840375673487157 AS sink_id))
+
+-- record: delete_obsolete_deliveries
+DELETE FROM "__afterword_deliveries" AS d WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -4450840375673487157 AS sink_id) AND (d.state <> 'waiting' OR d.sink_id NOT IN (5)) AND (SELECT 1 FROM "__outbox" AS t WHERE t.id = d.event_id AND (t.dead OR dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed')) IS NULL
+
+-- record: recorded_events_after
+SELECT event_id FROM "__afterword_deliveries" d WHERE event_id > ?1 AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -4450840375673487157 AS sink_id) ORDER BY event_id LIMIT 4096
+
+-- parking: parked_keys
+SELECT k.c0, k.c1 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) k WHERE (SELECT t.event_id FROM "__afterword_deliveries" AS t WHERE t.key_hash BETWEEN k.c1 AND k.c1 AND t.sink_id BETWEEN k.c0 AND k.c0 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 0) IS NOT NULL OR k.c2 = 1 AND (SELECT 1 FROM "__afterword_deliveries" AS b WHERE b.key_hash BETWEEN k.c1 AND k.c1 AND b.sink_id BETWEEN k.c0 AND k.c0 AND b.state = 'dead' AND b.event_id + 0 < 9223372036854775807 ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL
+
+-- parking: earliest_due
+SELECT s.sink_id, coalesce((SELECT d.due_ms FROM "__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.due_ms IS NOT NULL ORDER BY d.due_ms LIMIT 1), CASE WHEN s.dead_blocks THEN CASE WHEN (SELECT 1 FROM "__afterword_deliveries" d WHERE d.sink_id = s.sink_id AND d.state = 'dead' LIMIT 1) IS NOT NULL THEN 9223372036854775807 END END) FROM "__afterword_sinks" s WHERE s.outbox = ?1
+
+-- parking: due_queue_heads
+SELECT k.event_id, k.key_hash, k.attempts, k.failures, k.replayed_ms, k.due_ms FROM "__afterword_deliveries" AS k WHERE sink_id = 5 AND due_ms BETWEEN ?1 AND ?2 AND substring(?3, CAST(key_hash & 63 AS integer) + 1, 1) = '1' AND key_hash NOT IN (SELECT c0 FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?4) LIMIT -1 OFFSET 0) x) AND event_id + 0 = (SELECT t.event_id FROM "__afterword_deliveries" AS t WHERE t.key_hash BETWEEN k.key_hash AND k.key_hash AND t.sink_id BETWEEN 5 AND 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 0) AND NOT ((SELECT 1 FROM "__afterword_deliveries" AS b WHERE b.key_hash BETWEEN k.key_hash AND k.key_hash AND b.sink_id BETWEEN 5 AND 5 AND b.state = 'dead' AND b.event_id + 0 < k.event_id ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL) ORDER BY due_ms, event_id LIMIT ?5
+
+-- parking: queue_ends
+SELECT k.c0, coalesce((SELECT t.event_id FROM "__afterword_deliveries" AS t WHERE t.key_hash BETWEEN k.c0 AND k.c0 AND t.sink_id BETWEEN 5 AND 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET ?1), 9223372036854775807) FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?2) LIMIT -1 OFFSET 0) k
+
+-- parking: queues
+SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.replayed_ms, t.due_ms FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) g CROSS JOIN "__afterword_deliveries" AS t WHERE t.key_hash = g.c0 AND t.sink_id = 5 AND t.event_id <= g.c1 AND t.state = 'waiting' AND NOT ((SELECT 1 FROM "__afterword_deliveries" AS b WHERE b.key_hash BETWEEN t.key_hash AND t.key_hash AND b.sink_id BETWEEN 5 AND 5 AND b.state = 'dead' AND b.event_id + 0 < t.event_id ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL)
+
+-- parking: queue_ends_behind_replays
+SELECT k.c0, coalesce((SELECT t.event_id FROM "__afterword_deliveries" AS t WHERE t.key_hash BETWEEN k.c0 AND k.c0 AND t.sink_id BETWEEN 5 AND 5 AND t.state = 'waiting' AND (t.replayed_ms IS NULL OR t.failures > 0) ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET ?1), 9223372036854775807) FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?2) LIMIT -1 OFFSET 0) k
+
+-- parking: queues_behind_replays
+SELECT t.event_id, t.key_hash, t.attempts, t.failures, t.replayed_ms, t.due_ms FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) g CROSS JOIN "__afterword_deliveries" AS t WHERE t.key_hash = g.c0 AND t.sink_id = 5 AND t.event_id <= g.c1 AND t.state = 'waiting' AND (t.replayed_ms IS NULL OR t.failures > 0)
+
+-- parking: next_due_time
+SELECT due_ms FROM "__afterword_deliveries" WHERE sink_id = 5 AND due_ms > ?1 ORDER BY due_ms LIMIT 1
+
+-- parking: make_queue_heads_due
+UPDATE "__afterword_deliveries" AS d SET due_ms = 0 WHERE event_id IN (SELECT (SELECT t.event_id FROM "__afterword_deliveries" AS t WHERE t.key_hash BETWEEN k.c0 AND k.c0 AND t.sink_id BETWEEN 5 AND 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 0) FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) k WHERE NOT ((SELECT 1 FROM "__afterword_deliveries" AS b WHERE b.key_hash BETWEEN k.c0 AND k.c0 AND b.sink_id BETWEEN 5 AND 5 AND b.state = 'dead' AND b.event_id + 0 < (SELECT t.event_id FROM "__afterword_deliveries" AS t WHERE t.key_hash BETWEEN k.c0 AND k.c0 AND t.sink_id BETWEEN 5 AND 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 0) ORDER BY b.key_hash, b.sink_id LIMIT 1) IS NOT NULL)) AND sink_id = 5 AND due_ms IS NULL
+
+-- parking: make_queue_heads_due
+UPDATE "__afterword_deliveries" AS d SET due_ms = 0 WHERE event_id IN (SELECT (SELECT t.event_id FROM "__afterword_deliveries" AS t WHERE t.key_hash BETWEEN k.c0 AND k.c0 AND t.sink_id BETWEEN 5 AND 5 AND t.state = 'waiting' ORDER BY t.key_hash, t.sink_id, t.event_id LIMIT 1 OFFSET 0) FROM (SELECT DISTINCT key_hash AS c0 FROM "__afterword_deliveries" WHERE sink_id = 5 AND state = 'waiting') k WHERE NOT (1 = 0)) AND sink_id = 5 AND due_ms IS NULL
+
+-- parking: recheck_holds
+UPDATE "__afterword_deliveries" AS d SET due_ms = 0 WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.due_ms + 0 = 9223372036854775807 AND (SELECT 1 FROM "__outbox" AS t WHERE t.id = d.event_id AND t.state = 'pending_hold') IS NULL
+
+-- supersessions: keys_with_dead_letters
+SELECT t.key_hash FROM "__afterword_deliveries" AS t WHERE t.state = 'dead' AND t.sink_id + 0 = 5 LIMIT 100
+
+-- supersessions: keys_with_dead_letters
+SELECT t.key_hash FROM "__afterword_deliveries" AS t WHERE t.sink_id = 5 AND t.due_ms IS NOT NULL AND t.replayed_ms IS NOT NULL LIMIT 100
+
+-- supersessions: supersedable_by_key
+SELECT t.event_id, t.key_hash, t.uncovered FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) g CROSS JOIN "__afterword_deliveries" AS t WHERE t.key_hash = g.c0 AND t.sink_id = 5 AND t.event_id < g.c1 AND t.state = 'dead' AND coalesce(t.uncovered, '') <> '[]'
+
+-- supersessions: supersedable_by_key
+SELECT t.event_id, t.key_hash, t.uncovered FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) g CROSS JOIN "__afterword_deliveries" AS t WHERE t.key_hash = g.c0 AND t.sink_id = 5 AND t.event_id < g.c1 AND t.state = 'waiting' AND t.replayed_ms IS NOT NULL AND coalesce(t.uncovered, '') <> '[]'
+
+-- supersessions: supersede_all_dead_letters
+UPDATE "__afterword_deliveries" AS d SET uncovered = '[]' WHERE (d.state = 'dead' AND coalesce(d.uncovered, '') <> '[]' OR d.state = 'waiting' AND d.replayed_ms IS NOT NULL AND coalesce(d.uncovered, '') <> '[]') AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?1 UNION ALL SELECT -4450840375673487157 AS sink_id)
+
+-- supersessions: store_uncovered
+UPDATE "__afterword_deliveries" AS d SET uncovered = ?1 WHERE d.event_id IN (SELECT value FROM json_each(?2)) AND d.sink_id + 0 = 5
+
+-- supersessions: later_events
+SELECT event_id, uncovered, tracked, replays_whole FROM "__afterword_deliveries" AS d WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.sink_id + 0 = 5
+
+-- sinks: registered_sinks
+SELECT sink_id, deployment, name, state = 'active', dead_blocks, slot FROM "__afterword_sinks" AS t WHERE t.outbox = ?1 ORDER BY deployment, name
+
+-- sinks: sink_presence
+SELECT sink_id, deployment, t.state = 'active' AND NOT EXISTS (SELECT 1 FROM "__afterword_leases" l WHERE l.sink_id = t.sink_id AND l.expires_ms > CAST(unixepoch('subsec') * 1000 AS INTEGER)), (CAST(unixepoch('subsec') * 1000 AS INTEGER)) - unserved_ms FROM "__afterword_sinks" AS t WHERE t.outbox = ?1 AND t.state = 'active'
+
+-- sinks: lock_sinks
+SELECT 1 FROM "__afterword_sinks" t WHERE outbox = ?1 ORDER BY sink_id
+
+-- sinks: lock_active_sinks
+SELECT 1 FROM "__afterword_sinks" t WHERE sink_id IN (SELECT value FROM json_each(?1)) AND state = 'active' ORDER BY sink_id
+
+-- sinks: register_sink
+INSERT INTO "__afterword_sinks" (sink_id, outbox, deployment, name, state, dead_blocks) VALUES (5, ?1, ?2, ?3, 'active', TRUE) ON CONFLICT (sink_id) DO UPDATE SET state = 'active', dead_blocks = TRUE
+
+-- sinks: assign_slot
+UPDATE "__afterword_sinks" SET slot = 0 WHERE sink_id = 5
+
+-- sinks: announcements
+SELECT subscription FROM "__afterword_sinks" WHERE sink_id = 5
+
+-- sinks: mark_unserved
+UPDATE "__afterword_sinks" SET unserved_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER) WHERE sink_id IN (SELECT value FROM json_each(?1)) AND unserved_ms IS NULL
+
+-- sinks: store_announcement
+UPDATE "__afterword_sinks" SET emitting = ?1, announced_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER) WHERE outbox = ?2 AND deployment = ?3
+
+-- sinks: mark_retiring
+UPDATE "__afterword_sinks" AS t SET state = 'retiring' WHERE sink_id = 5 AND t.state = 'active' AND NOT EXISTS (SELECT 1 FROM "__afterword_leases" l WHERE l.sink_id = t.sink_id AND l.expires_ms > CAST(unixepoch('subsec') * 1000 AS INTEGER))
+
+-- sinks: mark_retired
+UPDATE "__afterword_sinks" SET state = 'retired' WHERE state = 'retiring' AND sink_id IN (SELECT value FROM json_each(?1))
+
+-- sinks: retiring_or_removable_sinks
+SELECT sink_id FROM "__afterword_sinks" AS t WHERE t.outbox = ?1 AND (t.state = 'retiring' OR CASE WHEN t.state = 'retired' AND (SELECT 1 FROM "__afterword_deliveries" d WHERE d.sink_id + 0 = t.sink_id AND d.state = 'dead' LIMIT 1) IS NULL THEN (SELECT 1 FROM "__afterword_deliveries" d WHERE d.sink_id + 0 = t.sink_id OR d.sink_id + 0 = -4450840375673487157 AND substring(d.finished, CAST(t.slot AS integer) + 1, 1) = '1' LIMIT 1) ELSE 1 END IS NULL)
+
+-- sinks: delete_removable_sinks
+DELETE FROM "__afterword_sinks" AS t WHERE CASE WHEN t.state = 'retired' AND (SELECT 1 FROM "__afterword_deliveries" d WHERE d.sink_id + 0 = t.sink_id AND d.state = 'dead' LIMIT 1) IS NULL THEN (SELECT 1 FROM "__afterword_deliveries" d WHERE d.sink_id + 0 = t.sink_id OR d.sink_id + 0 = -4450840375673487157 AND substring(d.finished, CAST(t.slot AS integer) + 1, 1) = '1' LIMIT 1) ELSE 1 END IS NULL AND sink_id IN (SELECT value FROM json_each(?1))
+
+-- leases: subscribers
+SELECT l.lease_id, l.instance_id, l.shards, l.expires_ms - (CAST(unixepoch('subsec') * 1000 AS INTEGER)), (CAST(unixepoch('subsec') * 1000 AS INTEGER)) - s.announced_ms, s.sink_id, l.leaving, l.subscription, s.subscription, s.emitting FROM "__afterword_sinks" s LEFT JOIN "__afterword_leases" l ON l.sink_id = s.sink_id WHERE s.sink_id IN (SELECT value FROM json_each(?1))
+
+-- leases: live_leases
+SELECT sink_id, instance_id, shards, instance FROM "__afterword_leases" WHERE expires_ms > CAST(unixepoch('subsec') * 1000 AS INTEGER) AND sink_id IN (SELECT sink_id FROM "__afterword_sinks" AS t WHERE t.outbox = ?1) ORDER BY instance, instance_id
+
+-- leases: leased_shards
+SELECT sink_id, lease_id, shards FROM "__afterword_leases" WHERE sink_id IN (SELECT value FROM json_each(?1))
+
+-- leases: lock_leases
+SELECT sink_id, lease_id FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) k CROSS JOIN "__afterword_leases" t WHERE t.sink_id = k.c0 AND t.lease_id = k.c1 ORDER BY sink_id, lease_id
+
+-- leases: store_leases
+INSERT INTO "__afterword_leases" (sink_id, lease_id, shards, leaving, subscription, instance_id, instance, expires_ms) SELECT c0, c1, c2, c3 = 1, c4, ?2, ?3, CAST(unixepoch('subsec') * 1000 AS INTEGER) + 10000 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (sink_id, lease_id) DO UPDATE SET shards = excluded.shards, leaving = excluded.leaving, expires_ms = excluded.expires_ms
+
+-- leases: lock_all_leases
+SELECT sink_id, lease_id FROM "__afterword_leases" t WHERE sink_id IN (SELECT sink_id FROM "__afterword_sinks" s WHERE s.outbox = ?1) ORDER BY sink_id, lease_id
+
+-- leases: evict_leases
+DELETE FROM "__afterword_leases" WHERE sink_id IN (SELECT value FROM json_each(?1)) AND lease_id NOT IN (SELECT c0 FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?2) LIMIT -1 OFFSET 0) x) AND (expires_ms <= CAST(unixepoch('subsec') * 1000 AS INTEGER) OR instance_id IN (SELECT value FROM json_each(?3)))
+
+-- leases: delete_leases
+DELETE FROM "__afterword_leases" WHERE sink_id IN (SELECT value FROM json_each(?1)) AND lease_id IN (SELECT value FROM json_each(?2))
+
+-- leases: delete_leases_of_sink
+DELETE FROM "__afterword_leases" WHERE sink_id = 5
+
+-- admin: backlog
+WITH held AS MATERIALIZED (SELECT key_hash AS c0 FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms = 9223372036854775807) SELECT b.events, (SELECT t.created_at FROM "__outbox" t WHERE t.id = b.oldest), (SELECT count(*) FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS text) = ?1 AND CAST(t."tenant" AS text) = ?1 COLLATE BINARY)) IS NOT NULL), (SELECT count(*) FROM "__afterword_deliveries" r WHERE sink_id = 5 AND state = 'dead' AND (SELECT 1 FROM "__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS text) = ?1 AND CAST(t."tenant" AS text) = ?1 COLLATE BINARY)) IS NOT NULL), (SELECT error FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS text) = ?1 AND CAST(t."tenant" AS text) = ?1 COLLATE BINARY)) IS NOT NULL ORDER BY failures DESC LIMIT 1) FROM (SELECT count(*) AS events, min(t.id) AS oldest FROM "__outbox" AS t WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND NOT (coalesce(t.state, '') = 'pending_hold') AND CASE WHEN (SELECT 1 FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5) IS NULL THEN CASE WHEN (SELECT 1 FROM "__afterword_deliveries" f WHERE f.event_id = t.id AND f.sink_id = -4450840375673487157 AND substring(f.finished, CAST((SELECT slot FROM "__afterword_sinks" WHERE sink_id = 5) AS integer) + 1, 1) = '1') IS NOT NULL THEN 0 ELSE 1 END ELSE (SELECT 1 FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5 AND d.state = 'waiting' AND d.key_hash NOT IN (SELECT c0 FROM held)) END = 1 AND (CAST(t."tenant" AS text) = ?1 AND CAST(t."tenant" AS text) = ?1 COLLATE BINARY)) b
+
+-- admin: count_held
+SELECT count(*) FROM "__outbox" AS t WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND coalesce(t.state, '') = 'pending_hold'
+
+-- admin: dead_groups
+SELECT sink_id, coalesce(error, ''), count(*), max(event_id) FROM "__afterword_deliveries" AS r WHERE r.state = 'dead' AND sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?1) AND event_id + 0 <= ?2 GROUP BY sink_id, coalesce(error, '') ORDER BY 3 DESC, 4 DESC LIMIT 20
+
+-- admin: unread_ids
+SELECT t.id FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?3) LIMIT -1 OFFSET 0) g CROSS JOIN "__outbox" AS t WHERE t.id BETWEEN g.c0 AND g.c1 AND t.id NOT IN (SELECT c0 FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) x) ORDER BY t.id LIMIT ?2
+
+-- admin: next_ids
+SELECT r.event_id FROM "__afterword_deliveries" AS r WHERE r.key_hash BETWEEN ?2 AND ?2 AND r.sink_id BETWEEN 5 AND 5 AND r.state = 'waiting' AND r.event_id > ?1 ORDER BY r.key_hash ASC, r.sink_id ASC, r.event_id ASC LIMIT 100
+
+-- admin: filtered_rows
+SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "__outbox" t WHERE t.id < ?1 AND t.dispatched_at IS NULL AND (t.dead OR (SELECT 1 FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.state = 'dead' LIMIT 1) IS NOT NULL) ORDER BY t.id DESC LIMIT ?2
+
+-- admin: event_progress
+SELECT t.id, t.dispatched_at, t.attempts, t.dead, coalesce(t.state, '') = 'pending_hold', coalesce(t.state, '') = 'suppressed', (SELECT compensated_by FROM "__afterword_claims" c WHERE c.event_id = t.id) IS NOT NULL, t.dispatched_at IS NOT NULL FROM "__outbox" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) ORDER BY t.id
+
+-- admin: full_delivery_rows
+SELECT event_id, sink_id, key_hash, attempts, failures, due_ms, state, error, finished FROM "__afterword_deliveries" d WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -4450840375673487157 AS sink_id)
+
+-- admin: mark_replayed
+UPDATE "__afterword_deliveries" AS d SET replayed_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER), replays_whole = TRUE WHERE event_id IN (SELECT value FROM json_each(?1)) AND sink_id = 5
+
+-- admin: orphans
+SELECT event_id, key_hash FROM "__afterword_deliveries" AS d WHERE d.state = 'dead' AND d.sink_id + 0 = 5 AND coalesce(d.error, '') = ?1 AND (SELECT 1 FROM "__outbox" AS t WHERE t.id = d.event_id) IS NULL
+
+-- admin: delete_deliveries
+DELETE FROM "__afterword_deliveries" AS d WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.sink_id + 0 = 5
+
+-- admin: reopen_events
+UPDATE "__outbox" AS t SET dispatched_at = NULL, dead = FALSE WHERE t.id IN (SELECT value FROM json_each(?1))
+
+-- epochs: identify
+SELECT <server>, <epochs>, <table>, <last_id>, CAST(unixepoch('subsec') * 1000 AS INTEGER)
+
+-- epochs: observe
+SELECT <server>, <epochs>, <table>, <started_at>, <last_id>, CAST(unixepoch('subsec') * 1000 AS INTEGER), e.epoch, e.server, e.origin, e.table_id, e.id_column, e.recorded_id, e.recorded_ms, e.fingerprint, e.error, (SELECT 1 FROM "__outbox" AS t WHERE t.id = e.recorded_id AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' LIMIT 1), <row_security_fix> FROM "__afterword_epochs" e WHERE name = '__outbox' AND e.epoch = (SELECT max(epoch) FROM "__afterword_epochs" WHERE name = '__outbox')
+
+-- epochs: list_epochs
+SELECT epoch, began_ms, after_id, max_id, lost_id, diverged, error FROM "__afterword_epochs" WHERE name = '__outbox' ORDER BY epoch
+
+-- epochs: lock_epochs
+SELECT 1 FROM "__afterword_epochs" t WHERE name = '__outbox' ORDER BY epoch
+
+-- epochs: highest_id_below
+SELECT t."id" FROM "__outbox" t WHERE t."id" < ?1 ORDER BY t."id" DESC LIMIT 1
+
+-- epochs: insert_epoch
+INSERT INTO "__afterword_epochs" (name, server, origin, table_id, id_column, epoch, began_ms, after_id, max_id, recorded_id, recorded_ms, lost_id, fingerprint, diverged) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, NULL, NULL, FALSE) ON CONFLICT DO NOTHING
+
+-- epochs: update_epoch
+UPDATE "__afterword_epochs" SET server = ?1, recorded_ms = ?2 WHERE name = '__outbox' AND epoch = ?3
+
+-- epochs: raise_recorded_id
+UPDATE "__afterword_epochs" SET recorded_id = ?2, recorded_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER), fingerprint = ?3 WHERE name = '__outbox' AND epoch = ?1 AND recorded_id < ?2
+
+-- epochs: first_id_above_generator
+SELECT t."id" FROM "__outbox" t WHERE t."id" > <last_id> AND t."id" <= ?1 ORDER BY t."id" LIMIT 1
+
+-- epochs: first_new_id
+SELECT t.id FROM "__outbox" AS t WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND t.id > ?1 AND (t."created_at" IS NULL OR NOT (afterword_instant(t."created_at") < afterword_instant(?2))) ORDER BY t.id LIMIT 1
+
+-- epochs: highest_old_id
+SELECT t."id" FROM "__outbox" t WHERE t.id < ?1 AND NOT (dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND t.id > ?2 AND (t."created_at" IS NULL OR NOT (afterword_instant(t."created_at") < afterword_instant(?3)))) ORDER BY t."id" DESC LIMIT 1
+
+-- epochs: first_restarted_id
+SELECT t.id FROM "__outbox" AS t WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND t.id <= ?1 AND NOT (afterword_instant(t."created_at") < afterword_instant(?2)) AND afterword_instant(t."created_at") < afterword_instant(?3) ORDER BY t.id LIMIT 1
+
+-- epochs: count_rows_to_move
+SELECT count(*) FROM "__outbox" AS t WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND (t.id > ?1 OR t."id" <= ?2)
+
+-- epochs: lock_rows_to_move
+SELECT t.id FROM "__outbox" AS t WHERE t.id > ?1 AND t.id < ?2 AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND (t.id > ?3 OR t."id" <= ?4) ORDER BY t.id LIMIT 4096
+
+-- epochs: move_rows
+UPDATE "__outbox" AS t SET id = m.c1 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE t.id = m.c0
+
+-- epochs: move_rows
+UPDATE "__afterword_claims" AS t SET compensated_by = m.c1 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE t.compensated_by = m.c0
+
+-- epochs: fingerprint_cells
+SELECT t."created_at" FROM "__outbox" AS t WHERE t.id = ?1
+
+-- epochs: is_first_row_pending
+SELECT dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' FROM "__outbox" AS t WHERE t.id IS NOT NULL ORDER BY t.id LIMIT 1
+
+-- epochs: any_delivery
+SELECT 1 FROM "__afterword_deliveries" d WHERE d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?1 UNION ALL SELECT -4450840375673487157 AS sink_id) LIMIT 1
+
+-- epochs: delete_stale_deliveries
+DELETE FROM "__afterword_deliveries" AS d WHERE d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?1 UNION ALL SELECT -4450840375673487157 AS sink_id) AND (d.event_id <= ?2 OR (SELECT 1 FROM "__outbox" AS t WHERE t.id = d.event_id) IS NULL)
+
+-- relay: unread_from
+SELECT t."afterword_order", NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, t."id", t."aggregate", t."aggregate", t."op" FROM "events" AS t WHERE t."afterword_order" >= ?1 AND t."published_at" IS NULL AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -7842489710974885609 THEN 2 ELSE 1 END), 0) FROM "__afterword_deliveries" AS d WHERE d.event_id = t."afterword_order" AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -7842489710974885609 AND d.finished LIKE '1_1%')) < 2 ORDER BY t."afterword_order" LIMIT ?2
+
+-- relay: mark_dispatched
+UPDATE "events" AS t SET "published_at" = strftime('%Y-%m-%dT%H:%M:%fZ', 'now') WHERE t."afterword_order" IN (SELECT value FROM json_each(?1)) AND t."published_at" IS NULL
+
+-- relay: any_still_pending
+SELECT 1 FROM "events" AS t WHERE t."afterword_order" IN (SELECT value FROM json_each(?1)) AND t."published_at" IS NULL LIMIT 1
+
+-- relay: reopen_events
+UPDATE "events" AS t SET "published_at" = NULL WHERE t."afterword_order" IN (SELECT value FROM json_each(?1))
+
+-- relay: unnumbered_keys
+SELECT t."id" FROM "events" AS t WHERE "afterword_order" IS NULL AND "published_at" IS NULL ORDER BY t."id" LIMIT 8192
+
+-- relay: last_number
+SELECT numbered FROM "__afterword_relays" AS r WHERE r.name = 'app.events'
+
+-- relay: lock_last_number
+UPDATE "__afterword_relays" AS r SET numbered = r.numbered WHERE name = 'app.events' AND r.numbered = ?1
+
+-- relay: assign_numbers
+UPDATE "events" AS t SET "afterword_order" = (SELECT numbered FROM "__afterword_relays" AS r WHERE r.name = 'app.events') + m.n FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE t."id" = m.c0
+
+-- relay: advance_last_number
+UPDATE "__afterword_relays" AS r SET numbered = coalesce((SELECT max("afterword_order") FROM "events" WHERE "afterword_order" > r.numbered), r.numbered) WHERE name = 'app.events'
+
+-- leadership: insert_slot_if_missing
+INSERT INTO "__afterword_logs" (slot, deployment, lease_id, instance_id, instance, expires_ms) VALUES ('afterword', '', 0, 0, '', 0) ON CONFLICT DO NOTHING
+
+-- leadership: leader
+SELECT instance_id, expires_ms > CAST(unixepoch('subsec') * 1000 AS INTEGER), deployment, instance, bookmark, trouble, requests FROM "__afterword_logs" WHERE slot = 'afterword'
+
+-- leadership: check_leadership
+SELECT 1 FROM "__afterword_logs" WHERE slot = 'afterword' AND lease_id = ?1
+
+-- leadership: renew_leadership
+UPDATE "__afterword_logs" SET expires_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER) + 10000 WHERE slot = 'afterword' AND lease_id = ?1
+
+-- leadership: acquire_leadership
+UPDATE "__afterword_logs" SET deployment = '', lease_id = ?1, instance_id = ?2, instance = ?3, expires_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER) + 10000 WHERE slot = 'afterword' AND (1 = 0 OR deployment = '' AND (expires_ms <= CAST(unixepoch('subsec') * 1000 AS INTEGER) OR instance_id IN (SELECT value FROM json_each(?4))))
+
+-- leadership: resign_leadership
+UPDATE "__afterword_logs" SET lease_id = 0, expires_ms = 0 WHERE slot = 'afterword' AND lease_id = ?1
+
+-- checkpoints: store_checkpoint
+UPDATE "__afterword_logs" SET bookmark = coalesce(?1, bookmark), partitions = coalesce(?2, partitions), trouble = ?3, cursors = ?4, expires_ms = CAST(unixepoch('subsec') * 1000 AS INTEGER) + 10000 WHERE slot = 'afterword' AND lease_id = ?5
+
+-- checkpoints: store_first_checkpoint
+UPDATE "__afterword_logs" SET bookmark = ?1, deployment = ?2 WHERE slot = 'afterword' AND bookmark IS NULL
+
+-- checkpoints: slot_column
+SELECT cursors FROM "__afterword_logs" WHERE slot = 'afterword'
+
+-- checkpoints: amend_checkpoint
+UPDATE "__afterword_logs" SET bookmark = ?1 WHERE slot = 'afterword' AND lease_id = 0 AND bookmark = ?2
+
+-- checkpoints: replace_checkpoint
+UPDATE "__afterword_logs" SET bookmark = ?1, partitions = NULL, trouble = NULL, requests = NULL WHERE slot = 'afterword'
+
+-- checkpoints: lock_snapshot_requests
+SELECT requests FROM "__afterword_logs" t WHERE slot = 'afterword' AND bookmark IS NOT NULL
+
+-- checkpoints: store_snapshot_requests
+UPDATE "__afterword_logs" SET requests = ?1 WHERE slot = 'afterword'
+
+-- journal: insert_block_part
+INSERT INTO "__afterword_journal" (capture, last_id, part, first_id, created_at, events) SELECT c0, c1, c2, c3, c4, c5 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, value ->> 5 AS c5, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT DO NOTHING
+
+-- journal: block_parts
+SELECT first_id, last_id, events FROM "__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id = (SELECT last_id FROM "__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= ?1 ORDER BY capture, last_id, part LIMIT 1) ORDER BY part
+
+-- journal: block_time
+SELECT b.created_at FROM "__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= ?1 ORDER BY capture, last_id, part LIMIT 1
+
+-- journal: event_schemas
+SELECT id, definition FROM "__afterword_event_schemas" WHERE id IN (SELECT value FROM json_each(?1))
+
+-- journal: max_journal_id
+SELECT last_id FROM "__afterword_journal" b WHERE capture = -3265937679168596351 ORDER BY capture DESC, last_id DESC LIMIT 1
+
+-- journal: prunable_blocks
+SELECT last_id FROM "__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id < ?1 AND (first_id < last_id OR (SELECT 1 FROM "__afterword_spool" t WHERE t.id = b.last_id) IS NULL) ORDER BY capture, last_id LIMIT 100
+
+-- journal: delete_blocks
+DELETE FROM "__afterword_journal" WHERE capture = -3265937679168596351 AND last_id IN (SELECT value FROM json_each(?1))
+
+-- journal: insert_event_schema
+INSERT INTO "__afterword_event_schemas" (id, definition) SELECT c0, c1 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT DO NOTHING
+
+-- retry store: insert_parked_events
+INSERT INTO "__afterword_spool" (id, lsn, place, name, aggregate, op, created_at, event) SELECT c0, c1, c2, c3, c4, c5, c6, c7 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, value ->> 5 AS c5, value ->> 6 AS c6, value ->> 7 AS c7, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT DO NOTHING
+
+-- retry store: pending_rows
+SELECT t.id, t.aggregate, t.op, t.event, NULL, NULL, NULL, NULL, NULL, NULL FROM "__afterword_spool" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) AND 1 = 1 ORDER BY t.id
+
+-- retry store: forget_log_positions
+UPDATE "__afterword_spool" SET lsn = 0 WHERE lsn > 0
+
+-- retry store: barriers
+SELECT aggregate, id FROM "__afterword_spool" b WHERE op IN ('truncate', 'purge', 'resync-begin', 'resync-end') AND (SELECT w.state FROM "__afterword_deliveries" w WHERE w.event_id = b.id AND w.sink_id = 5) IN ('waiting', 'dead') AND NOT (op = 'resync-end' AND EXISTS (SELECT 1 FROM "__afterword_spool" e WHERE e.aggregate = b.aggregate AND e.id >= b.place AND e.id < b.id AND (SELECT x.state FROM "__afterword_deliveries" x WHERE x.event_id = e.id AND x.sink_id = 5) = 'dead')) ORDER BY id
+
+-- retry store: parked_since
+SELECT (SELECT key_hash FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5 AND d.state <> 'accepted' AND d.replayed_ms IS NULL), lsn, place FROM "__afterword_spool" t WHERE lsn > 0 AND lsn >= ?1 ORDER BY lsn DESC, place DESC LIMIT 100000
+
+-- retry store: parked_from_id
+SELECT key_hash, event_id FROM "__afterword_deliveries" d WHERE event_id BETWEEN ?1 AND ?2 AND sink_id + 0 = 5 AND d.state <> 'accepted' AND d.replayed_ms IS NULL
+
+-- retry store: any_blocking_event_before
+SELECT 1 FROM "__afterword_spool" t WHERE aggregate = ?1 AND id < ?2 AND (SELECT w.state FROM "__afterword_deliveries" w WHERE w.event_id = t.id AND w.sink_id = 5) IN ('waiting', 'dead') ORDER BY aggregate, id LIMIT 1
+
+-- retry store: make_due
+UPDATE "__afterword_deliveries" AS u SET due_ms = 0 WHERE event_id IN (SELECT value FROM json_each(?1)) AND sink_id + 0 = 5
+
+-- retry store: first_dead_op
+SELECT e.op FROM "__afterword_spool" e WHERE e.aggregate = ?3 AND e.id >= ?1 AND e.id < ?2 AND (SELECT x.state FROM "__afterword_deliveries" x WHERE x.event_id = e.id AND x.sink_id = 5) = 'dead' ORDER BY e.aggregate, e.id LIMIT 1
+
+-- retry store: unblocked_events
+WITH barriers AS MATERIALIZED (SELECT aggregate, id FROM "__afterword_spool" b WHERE op IN ('truncate', 'purge', 'resync-begin', 'resync-end') AND (SELECT w.state FROM "__afterword_deliveries" w WHERE w.event_id = b.id AND w.sink_id = 5) IN ('waiting', 'dead') AND NOT (op = 'resync-end' AND EXISTS (SELECT 1 FROM "__afterword_spool" e WHERE e.aggregate = b.aggregate AND e.id >= b.place AND e.id < b.id AND (SELECT x.state FROM "__afterword_deliveries" x WHERE x.event_id = e.id AND x.sink_id = 5) = 'dead'))) SELECT event_id FROM "__afterword_deliveries" d WHERE sink_id = 5 AND due_ms = 9223372036854775807 AND NOT EXISTS (SELECT 1 FROM barriers g WHERE g.id < d.event_id AND g.aggregate = (SELECT aggregate FROM "__afterword_spool" WHERE id = d.event_id)) LIMIT 100
+
+-- retry store: supersedable_by_table
+SELECT e.id FROM "__afterword_spool" e WHERE e.aggregate = ?1 AND e.id < ?2 AND (SELECT 1 FROM "__afterword_deliveries" AS t WHERE t.event_id = e.id AND t.sink_id = 5 AND (t.state = 'dead' AND coalesce(t.uncovered, '') <> '[]' OR t.state = 'waiting' AND t.replayed_ms IS NOT NULL AND coalesce(t.uncovered, '') <> '[]')) IS NOT NULL
+
+-- retry store: delete_obsolete_deliveries
+DELETE FROM "__afterword_deliveries" AS d WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -3265937679168596351 AS sink_id) AND (d.state <> 'waiting' OR d.sink_id NOT IN (5)) AND d.state <> 'dead'
+
+-- retry store: delete_unparked
+DELETE FROM "__afterword_spool" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) AND (SELECT 1 FROM "__afterword_deliveries" AS d WHERE d.event_id = t.id AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -3265937679168596351 AS sink_id) LIMIT 1) IS NULL
+
+-- retry store: backlog
+WITH held AS MATERIALIZED (SELECT key_hash AS c0 FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms = 9223372036854775807) SELECT b.events, (SELECT t.created_at FROM "__afterword_spool" t WHERE t.id = b.oldest), (SELECT count(*) FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "__afterword_spool" t WHERE t.id = r.event_id AND EXISTS (SELECT 1 FROM json_each(t.event) j WHERE j.key = ?1 AND j.value = ?2 ->> '$')) IS NOT NULL), (SELECT count(*) FROM "__afterword_deliveries" r WHERE sink_id = 5 AND state = 'dead' AND (SELECT 1 FROM "__afterword_spool" t WHERE t.id = r.event_id AND EXISTS (SELECT 1 FROM json_each(t.event) j WHERE j.key = ?1 AND j.value = ?2 ->> '$')) IS NOT NULL), (SELECT error FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "__afterword_spool" t WHERE t.id = r.event_id AND EXISTS (SELECT 1 FROM json_each(t.event) j WHERE j.key = ?1 AND j.value = ?2 ->> '$')) IS NOT NULL ORDER BY failures DESC LIMIT 1) FROM (SELECT count(*) AS events, min(t.id) AS oldest FROM "__afterword_spool" AS t WHERE 1 = 1 AND NOT (1 = 0) AND (SELECT 1 FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5 AND d.state = 'waiting') IS NOT NULL AND EXISTS (SELECT 1 FROM json_each(t.event) j WHERE j.key = ?1 AND j.value = ?2 ->> '$')) b
+
+-- cascade indexes: insert_index_entries
+INSERT INTO "__afterword_cascades" (capture, index_id, row_id, parent, cells) SELECT c0, c1, c2, c3, c4 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT DO NOTHING
+
+-- cascade indexes: delete_index_entries
+DELETE FROM "__afterword_cascades" WHERE capture = -3265937679168596351 AND index_id = ?1 AND row_id IN (?2)
+
+-- cascade indexes: indexed_children
+SELECT t.row_id, coalesce(t.cells, (SELECT e.cells FROM "__afterword_cascades" e WHERE e.capture = t.capture AND e.index_id = t.index_id AND e.row_id = t.row_id AND e.cells IS NOT NULL)) FROM "__afterword_cascades" AS t WHERE capture = -3265937679168596351 AND index_id = ?1 AND parent = ?2 ORDER BY t.row_id LIMIT 100
+
+-- cascade indexes: first_index_entries
+SELECT index_id, row_id FROM "__afterword_cascades" t WHERE capture = -3265937679168596351 AND index_id BETWEEN ?1 AND ?2 ORDER BY capture, index_id, row_id LIMIT 100
+
+-- cascade indexes: delete_index_entries_through
+DELETE FROM "__afterword_cascades" WHERE capture = -3265937679168596351 AND index_id = ?1 AND row_id <= ?2
+
+-- retention: scan
+SELECT t.id, (NOT t.dead AND afterword_instant(t.dispatched_at) < afterword_instant(?1) OR NOT t.dead AND t.state = 'suppressed' AND afterword_instant(t.created_at) < afterword_instant(?2)) AND (SELECT 1 FROM "change_sets" s WHERE s.id = t.change_set_id AND s.state IN ('held', 'partial', 'undoing') AND coalesce((SELECT decision FROM "__afterword_terms" WHERE change_set_id = s.id), '') <> 'force-rejected') IS NULL, afterword_instant(t.created_at) < afterword_instant(?3) FROM "__outbox" t WHERE t.id >= ?4 ORDER BY t.id LIMIT 100
+
+-- retention: lock_expired
+SELECT t.id FROM "__outbox" t WHERE t.id IN (SELECT value FROM json_each(?1)) AND (NOT t.dead AND afterword_instant(t.dispatched_at) < afterword_instant(?2) OR NOT t.dead AND t.state = 'suppressed' AND afterword_instant(t.created_at) < afterword_instant(?3)) AND (SELECT 1 FROM "change_sets" s WHERE s.id = t.change_set_id AND s.state IN ('held', 'partial', 'undoing') AND coalesce((SELECT decision FROM "__afterword_terms" WHERE change_set_id = s.id), '') <> 'force-rejected') IS NULL ORDER BY t.id
+
+-- retention: delete_expired
+DELETE FROM "__outbox" AS d WHERE id IN (SELECT value FROM json_each(?1))
+
+-- retention: delete_expired
+DELETE FROM "__afterword_deliveries" AS d WHERE event_id IN (SELECT value FROM json_each(?1)) AND state = 'accepted' AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -4450840375673487157 AS sink_id)
+
+-- retention: delete_expired
+DELETE FROM "__afterword_claims" AS d WHERE event_id IN (SELECT value FROM json_each(?1)) AND (SELECT 1 FROM "__outbox" t WHERE t.id = d.event_id) IS NULL AND (SELECT 1 FROM "__outbox" t WHERE t.id = d.compensated_by) IS NULL
+
+-- retention: delete_expired
+DELETE FROM "__afterword_claims" AS d WHERE compensated_by IN (SELECT value FROM json_each(?1)) AND (SELECT 1 FROM "__outbox" t WHERE t.id = d.event_id) IS NULL AND (SELECT 1 FROM "__outbox" t WHERE t.id = d.compensated_by) IS NULL
+
+-- retention: scan
+SELECT t.id, NOT (t.state IN ('held', 'partial', 'undoing') AND coalesce((SELECT decision FROM "__afterword_terms" WHERE change_set_id = t.id), '') <> 'force-rejected') AND afterword_instant(coalesce(CASE WHEN t.state = 'undone' THEN t.reversed_at END, (SELECT decided_at FROM "__afterword_terms" WHERE change_set_id = t.id), t.undo_window_expires_at)) < afterword_instant(?1) AND (t.reversed_at IS NULL OR (SELECT 1 FROM "change_sets" s WHERE s.id + 0 < t.id AND s.state IN ('held', 'partial', 'undoing') AND coalesce((SELECT decision FROM "__afterword_terms" WHERE change_set_id = s.id), '') <> 'force-rejected' LIMIT 1) IS NULL) AND (SELECT 1 FROM "__outbox" e WHERE e.change_set_id = t.id LIMIT 1) IS NULL, afterword_instant(t.created_at) < afterword_instant(?2) FROM "change_sets" t WHERE t.id >= ?3 ORDER BY t.id LIMIT 100
+
+-- retention: lock_expired
+SELECT t.id FROM "change_sets" t WHERE t.id IN (SELECT value FROM json_each(?1)) AND NOT (t.state IN ('held', 'partial', 'undoing') AND coalesce((SELECT decision FROM "__afterword_terms" WHERE change_set_id = t.id), '') <> 'force-rejected') AND afterword_instant(coalesce(CASE WHEN t.state = 'undone' THEN t.reversed_at END, (SELECT decided_at FROM "__afterword_terms" WHERE change_set_id = t.id), t.undo_window_expires_at)) < afterword_instant(?2) AND (t.reversed_at IS NULL OR (SELECT 1 FROM "change_sets" s WHERE s.id + 0 < t.id AND s.state IN ('held', 'partial', 'undoing') AND coalesce((SELECT decision FROM "__afterword_terms" WHERE change_set_id = s.id), '') <> 'force-rejected' LIMIT 1) IS NULL) AND (SELECT 1 FROM "__outbox" e WHERE e.change_set_id = t.id LIMIT 1) IS NULL ORDER BY t.id
+
+-- retention: delete_expired
+DELETE FROM "__afterword_reversals" WHERE delta_id IN (SELECT id FROM "change_set_deltas" WHERE change_set_id IN (SELECT value FROM json_each(?1)))
+
+-- retention: delete_expired
+DELETE FROM "change_set_deltas" AS d WHERE change_set_id IN (SELECT value FROM json_each(?1))
+
+-- retention: delete_expired
+DELETE FROM "__afterword_terms" AS d WHERE change_set_id IN (SELECT value FROM json_each(?1))
+
+-- retention: delete_expired
+DELETE FROM "change_sets" AS d WHERE id IN (SELECT value FROM json_each(?1))
+
+-- store: format_version
+SELECT max(version) FROM "__afterword_format"
+
+-- store: started_relays
+SELECT name FROM "__afterword_relays"
+
+-- store: count_live_leases_by_source
+SELECT s.outbox, count(l.lease_id) FROM "__afterword_sinks" s LEFT JOIN "__afterword_leases" l ON l.sink_id = s.sink_id AND l.expires_ms > CAST(unixepoch('subsec') * 1000 AS INTEGER) WHERE s.deployment = ?1 GROUP BY s.outbox
+
+-- store: any_undelivered_event
+SELECT 1 FROM "__outbox" t WHERE t.dispatched_at IS NULL AND coalesce(t.state, '') <> 'suppressed' LIMIT 1
+
+-- store: delete_stalls
+DELETE FROM stalls WHERE instance_id = ?1 OR expires_ms <= CAST(unixepoch('subsec') * 1000 AS INTEGER)
+
+-- store: insert_stalls
+INSERT INTO stalls (instance_id, deployment, stalls, expires_ms) VALUES (?1, ?2, ?3, CAST(unixepoch('subsec') * 1000 AS INTEGER) + 10000)
+
+-- store: live_stalls
+SELECT stalls FROM stalls WHERE deployment = ?1 AND expires_ms > CAST(unixepoch('subsec') * 1000 AS INTEGER) ORDER BY instance_id
+

@@ -71,8 +71,8 @@ impl<D: Dialect> TableSql<D> {
         };
         let text = format!(
             "WITH held AS {materialized} (SELECT key_hash AS c0 {own} AND due_ms = {HELD}) \
-             SELECT b.events, (SELECT {created_at} FROM {table} t WHERE {id} = b.oldest), (SELECT count(*) {retrying}), \
-               (SELECT count(*) {own} AND state = 'dead'{delivery_filter}), ({error}) \
+             SELECT b.events, (SELECT {created_at} FROM {table} t WHERE {id} = b.oldest), \
+               (SELECT count(*) {retrying}), (SELECT count(*) {own} AND state = 'dead'{delivery_filter}), ({error}) \
              FROM (SELECT count(*) AS events, min({id}) AS oldest FROM {pending} \
                WHERE {is_pending} AND NOT ({is_held}) AND {is_outstanding}{event_filter}) b",
             materialized = D::MATERIALIZED,
@@ -220,7 +220,8 @@ impl<D: Dialect> TableSql<D> {
         let Self { deliveries, by_id, id, .. } = self;
         let filter = error.map(|error| format!(" AND coalesce(d.error, '') = {}", D::text(&mut params, error)));
         let text = format!(
-            "SELECT event_id, key_hash FROM {deliveries} AS d WHERE d.state = 'dead' AND d.sink_id + 0 = {sink}{filter} \
+            "SELECT event_id, key_hash FROM {deliveries} AS d \
+             WHERE d.state = 'dead' AND d.sink_id + 0 = {sink}{filter} \
              AND (SELECT 1 FROM {by_id} WHERE {id} = d.event_id) IS NULL",
             filter = filter.unwrap_or_default(),
         );

@@ -102,7 +102,7 @@ pub enum OnFinish {
     SetMarker([String; 3]),
     /// A relay without a marker column.
     Delete,
-    /// The retry store: the row exists only for the sinks that have a delivery row for it, and is deleted with the last.
+    /// The retry store: the row is deleted along with the last delivery row that refers to it.
     DeleteUnparked,
 }
 

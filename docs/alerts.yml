@@ -37,7 +37,7 @@ groups:
           severity: critical
         annotations:
           summary: Events wait for {{ $labels.sink }}, and no instance delivers to it.
-          description: "If it is missing from the files, `afterword status` shows when it will be retired."
+          description: "If it is missing from the configuration, `afterword status` shows when it will be retired."
 
       - alert: AfterwordDeliveryLate
         expr: max by (job, sink) (afterword_oldest_event_seconds) > 300

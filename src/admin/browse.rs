@@ -11,7 +11,7 @@ use crate::error::{Code, Error, Result};
 use crate::event::{Event, OrderKey};
 use crate::model::system_tables::RELAY_PREFIX;
 use crate::source::SourceKind;
-use crate::store::{Among, DeliveryStatus, Progress, Walk};
+use crate::store::{DeliveryStatus, EventProgress, IdCursor, IdSet};
 
 const MAX_RESULTS: usize = 50;
 /// No index finds events by table, key or time, so a search scans. The first step is short, to answer quickly.
@@ -19,7 +19,7 @@ const FIRST_SCAN_LIMIT: usize = 1000;
 const SCAN_LIMIT: usize = 50_000;
 
 /// Keyed by event id.
-type Events = BTreeMap<i64, (Event, Progress)>;
+type Events = BTreeMap<i64, (Event, EventProgress)>;
 
 /// One step of a search, newest first.
 #[derive(Serialize)]
@@ -71,7 +71,7 @@ impl Operator<'_> {
         let admins = self.admins_for(selector)?;
         let model = &self.sources.settings.model;
         let name = selector.table.as_deref().map(|name| aggregate(model, name)).unwrap_or_default();
-        let emits_table = |admin: &&&TableAdmin| match admin.capture.holding {
+        let emits_table = |admin: &&&TableAdmin| match admin.capture.kind {
             SourceKind::Outbox => false,
             SourceKind::Relay(_) => admin.capture.name.strip_prefix(RELAY_PREFIX) == Some(&name),
             SourceKind::Log => model.is_logged(&name),
@@ -80,7 +80,7 @@ impl Operator<'_> {
     }
 
     pub async fn browse(&self, selector: &Selector, before: Option<i64>) -> Result<SearchResult> {
-        let mut search = self.admin_for(selector)?.search(selector, Walk::Below(before.unwrap_or(i64::MAX)));
+        let mut search = self.admin_for(selector)?.search(selector, IdCursor::Below(before.unwrap_or(i64::MAX)));
         let (events, next) = search.step(before.is_none()).await?;
         Ok(search.render(&events, &Events::new(), next, false))
     }
@@ -91,7 +91,7 @@ impl Operator<'_> {
             return Err(Error::bad_input("a timeline needs a table and a key"));
         };
         let admin = self.admin_for(selector)?;
-        let mut search = admin.search(selector, Walk::Below(before.unwrap_or(i64::MAX)));
+        let mut search = admin.search(selector, IdCursor::Below(before.unwrap_or(i64::MAX)));
         let (mut events, next) = search.step(before.is_none()).await?;
         let model = &self.sources.settings.model;
         let from_outbox = model.find_table(table).filter(|it| it.logged().is_none() && it.relay.is_none());
@@ -103,7 +103,7 @@ impl Operator<'_> {
     /// Returns the single event that the selector names, with its payload.
     pub async fn event(&self, selector: &Selector) -> Result<SearchResult> {
         let admin = self.admin_for(selector)?;
-        let mut search = admin.search(selector, Walk::Below(i64::MAX));
+        let mut search = admin.search(selector, IdCursor::Below(i64::MAX));
         let Some((event, progress)) = search.next_page().await?.and_then(|page| page.into_iter().next()) else {
             return Err(Error::new(Code::NotFound, "there is no such event, or no longer"));
         };
@@ -137,12 +137,12 @@ impl Operator<'_> {
 impl TableAdmin<'_> {
     /// Returns the key's first `limit` waiting events and its first `limit` dead letters at each sink.
     async fn parked_events(&self, key: OrderKey, limit: usize) -> Result<Events> {
-        let start = Walk::Above(i64::MIN);
+        let start = IdCursor::Above(i64::MIN);
         let mut rows = Vec::new();
         for sink in &self.sinks {
             for is_dead in [false, true] {
-                let queue = Among::Queue { sink: sink.id, key, is_dead };
-                rows.extend(self.capture.stores.admin.stretch(&queue, start, limit).await?);
+                let queue = IdSet::Queue { sink: sink.id, key, is_dead };
+                rows.extend(self.capture.stores.admin.next_ids(&queue, start, limit).await?);
             }
         }
         let selector = Selector { rows: Some(rows), ..Selector::default() };
@@ -155,14 +155,20 @@ impl TableAdmin<'_> {
     }
 
     /// Returns why the sink does not get the event, if it is filtered out or waits for an earlier event in `of_key`.
-    fn blocker(&self, sink: &KnownSink, event: &Event, progress: &Progress, of_key: &Events) -> Option<BlockedReason> {
-        let status = progress.standing(sink.id);
+    fn blocker(
+        &self,
+        sink: &KnownSink,
+        event: &Event,
+        progress: &EventProgress,
+        of_key: &Events,
+    ) -> Option<BlockedReason> {
+        let status = progress.status(sink.id);
         if matches!(status, DeliveryStatus::Delivered | DeliveryStatus::Pending | DeliveryStatus::Held)
             && self.filters_out(sink, event)
         {
             return Some(BlockedReason::Filtered);
         }
-        let is_blocking = |(ahead, progress): &&(Event, Progress)| match progress.standing(sink.id) {
+        let is_blocking = |(ahead, progress): &&(Event, EventProgress)| match progress.status(sink.id) {
             DeliveryStatus::Delivered | DeliveryStatus::Suppressed => false,
             DeliveryStatus::Dead => sink.dead_blocks,
             DeliveryStatus::Retrying => true,
@@ -170,7 +176,7 @@ impl TableAdmin<'_> {
         };
         let earlier = of_key.range(..event.id).map(|(_, found)| found);
         let (ahead, progress) = earlier.filter(|_| status == DeliveryStatus::Pending).find(is_blocking)?;
-        Some(BlockedReason::Behind { id: self.public_id(ahead), row: ahead.id, state: progress.standing(sink.id) })
+        Some(BlockedReason::Behind { id: self.public_id(ahead), row: ahead.id, state: progress.status(sink.id) })
     }
 }
 
@@ -181,7 +187,7 @@ impl Search<'_> {
         if self.among.is_none() && self.selection.ids.is_none() {
             let is_pending =
                 matches!(state, Some(DeliveryStatus::Pending | DeliveryStatus::Held | DeliveryStatus::Retrying));
-            self.among = Some(if is_pending { Among::Pending } else { Among::All });
+            self.among = Some(if is_pending { IdSet::Pending } else { IdSet::All });
         }
         // Fetch one more event than is shown, to learn whether there are more.
         self.limit.events = if state.is_none() && key.is_none() { MAX_RESULTS + 1 } else { PAGE.events };
@@ -196,11 +202,11 @@ impl Search<'_> {
                 events.insert(event.id, (event, progress));
             }
         }
-        Ok((events, Some(self.walk.at())))
+        Ok((events, Some(self.walk.position())))
     }
 
     fn render(&self, events: &Events, of_key: &Events, next: Option<i64>, with_payloads: bool) -> SearchResult {
-        let entry = |(event, progress): &(Event, Progress)| {
+        let entry = |(event, progress): &(Event, EventProgress)| {
             let reason = |sink: &KnownSink| self.admin.blocker(sink, event, progress, of_key);
             let reasons = self.relevant_sinks(progress).filter_map(|sink| Some((sink.name.clone(), reason(sink)?)));
             Entry {

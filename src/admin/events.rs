@@ -8,7 +8,7 @@ use super::search::{MAX_CAUSES, PAGE, Selector, aggregate};
 use super::{EventView, KnownSink, Operator, TableAdmin};
 use crate::error::{Code, Error, Result, excerpt};
 use crate::problem::suggest;
-use crate::store::{BatchLimit, Remedy, Selection, Superseded, Walk};
+use crate::store::{AdminAction, BatchLimit, EventFilter, IdCursor, SupersededPolicy};
 
 /// How many events a replay or a discard affected.
 #[derive(Default)]
@@ -40,16 +40,16 @@ impl Operator<'_> {
 
     /// Queues dead or delivered events again, oldest first.
     pub async fn replay(&self, selector: &Selector) -> Result<Counts> {
-        let action = if selector.wants_dead() { Remedy::ReplayDead } else { Remedy::ReplayDeadOrDelivered };
+        let action = if selector.wants_dead() { AdminAction::ReplayDead } else { AdminAction::ReplayDeadOrDelivered };
         self.apply(action, selector).await
     }
 
     /// Discards dead letters permanently.
     pub async fn discard(&self, selector: &Selector) -> Result<Counts> {
-        self.apply(Remedy::Discard, selector).await
+        self.apply(AdminAction::Discard, selector).await
     }
 
-    async fn apply(&self, action: Remedy, selector: &Selector) -> Result<Counts> {
+    async fn apply(&self, action: AdminAction, selector: &Selector) -> Result<Counts> {
         let admins = self.admins_for(selector)?;
         let mut counts = Vec::new();
         let mut captures_with_id = 0;
@@ -77,13 +77,13 @@ impl Operator<'_> {
     async fn check_table(&self, selector: &Selector) -> Result<()> {
         let Some(name) = &selector.table else { return Ok(()) };
         let model = &self.sources.settings.model;
-        let selection = Selection { aggregate: Some(aggregate(model, name)), ..Selection::default() };
+        let selection = EventFilter { aggregate: Some(aggregate(model, name)), ..EventFilter::default() };
         if model.table_named(&aggregate(model, name)).is_some() {
             return Ok(());
         }
         for admin in &self.admins {
             let one = BatchLimit { events: 1, ..PAGE };
-            if !admin.capture.stores.admin.entries(&selection, Walk::Below(i64::MAX), one).await?.is_empty() {
+            if !admin.capture.stores.admin.next_rows(&selection, IdCursor::Below(i64::MAX), one).await?.is_empty() {
                 return Ok(());
             }
         }
@@ -94,7 +94,7 @@ impl Operator<'_> {
 
 impl TableAdmin<'_> {
     async fn list(&self, selector: &Selector, limit: usize, with_payloads: bool) -> Result<Vec<EventView>> {
-        let mut search = self.search(selector, Walk::Below(i64::MAX));
+        let mut search = self.search(selector, IdCursor::Below(i64::MAX));
         let mut views = Vec::new();
         while views.len() < limit
             && let Some(page) = search.next_page().await?
@@ -106,17 +106,18 @@ impl TableAdmin<'_> {
     }
 
     /// Returns `None` if this capture has no sink that the action could apply to.
-    async fn apply(&self, action: Remedy, selector: &Selector) -> Result<Option<Counts>> {
-        let mut search = self.search(selector, Walk::Above(i64::MIN));
-        search.selection.is_dead |= action == Remedy::Discard;
+    async fn apply(&self, action: AdminAction, selector: &Selector) -> Result<Option<Counts>> {
+        let mut search = self.search(selector, IdCursor::Above(i64::MIN));
+        search.selection.is_dead |= action == AdminAction::Discard;
         // A deployment that no longer runs cannot discard its own dead letters, so another one may.
-        let is_abandoned = |sink: &KnownSink| selector.sink.is_some() && sink.is_retired && action == Remedy::Discard;
+        let is_abandoned =
+            |sink: &KnownSink| selector.sink.is_some() && sink.is_retired && action == AdminAction::Discard;
         let may_touch = |sink: &KnownSink| sink.is_own || is_abandoned(sink);
         if let Some(sink) = search.sinks.iter().find(|sink| selector.sink.is_some() && !may_touch(sink)) {
             let message = format!("`{}` is another deployment's sink: use its configuration", sink.name);
             return Err(Error::bad_input(message));
         }
-        let is_usable = |sink: &KnownSink| sink.is_registered && (!sink.is_retired || action == Remedy::Discard);
+        let is_usable = |sink: &KnownSink| sink.is_registered && (!sink.is_retired || action == AdminAction::Discard);
         search.sinks.retain(|sink| may_touch(sink) && is_usable(sink));
         let sinks: Vec<_> = search.sinks.iter().map(|sink| sink.id).collect();
         if sinks.is_empty() {
@@ -135,16 +136,16 @@ impl TableAdmin<'_> {
         let newest =
             self.capture.stores.admin.newest_id().await?.min(selector.seen.map_or(i64::MAX, |seen| seen.newest));
         let mut counts = Counts::default();
-        while search.walk.at() < newest
+        while search.walk.position() < newest
             && let Some(mut page) = search.next_page().await?
         {
             page.retain(|(event, progress)| event.id <= newest && sinks.iter().any(|&it| action.applies(progress, it)));
-            let superseded = if selector.superseded || action == Remedy::Discard {
-                Superseded::Send
+            let superseded = if selector.superseded || action == AdminAction::Discard {
+                SupersededPolicy::Send
             } else {
                 let skipped = self.superseded(&page, &search.sinks).await?;
                 counts.superseded += HashSet::<i64>::from_iter(skipped.iter().map(|(event, _)| *event)).len();
-                Superseded::Leave(skipped)
+                SupersededPolicy::Skip(skipped)
             };
             let events: Vec<_> = page.iter().map(|(event, _)| (event.id, event.key)).collect();
             if !events.is_empty() {
@@ -152,7 +153,7 @@ impl TableAdmin<'_> {
             }
         }
         // A dead letter whose event row was deleted has no table, key, time or tenant, so it matches no such filter.
-        if action == Remedy::Discard && !selector.filters_by_event() && self.tenant().is_none() {
+        if action == AdminAction::Discard && !selector.filters_by_event() && self.tenant().is_none() {
             counts.applied += self.capture.stores.admin.discard_orphans(&sinks, selector.error.as_deref()).await?;
         }
         Ok(Some(counts))

@@ -16,7 +16,7 @@ pub fn register_status(registry: &mut Registry, status: &Status) {
             ("log_retained_bytes", "Log that the server keeps for the slot", log.retained_bytes),
             ("log_lag_bytes", "Log written since the capture's position", log.lag_bytes),
             ("log_past_warn_lag", "Whether more is retained than warn-lag", log.is_past_warn_lag.into()),
-            ("log_up", "Whether an instance reads the log without trouble", is_up.into()),
+            ("log_up", "Whether an instance reads the log without errors", is_up.into()),
             ("log_snapshots_owed", "Tables that are still to be read", log.snapshots_owed.len() as u64),
         ] {
             registry.register(name, help, ConstGauge::new(value.cast_signed()));
@@ -29,7 +29,7 @@ pub fn register_status(registry: &mut Registry, status: &Status) {
         }
         registry.register(name, help, family);
     };
-    gauge("backlog_events", "Events that the sink is still to get, holds aside", |it| it.backlog);
+    gauge("backlog_events", "Events that the sink is still to get, without held events", |it| it.backlog);
     gauge("oldest_event_seconds", "The age of the first of them", |it| it.oldest_age_seconds.unwrap_or(0));
     gauge("retrying_events", "Events that have failed and will be tried again", |it| it.retrying);
     gauge("dead_events", "Dead letters", |it| it.dead);

@@ -121,10 +121,10 @@ fn sink_health(sink: &SinkStatus) -> Health {
 fn log_findings(log: &LogStatus) -> Vec<Finding> {
     let reading = if log.is_lost {
         let advice = "Run `afterword log reset`. It takes new snapshots, but rows deleted in the gap get no event.";
-        Some(Finding::new(Health::Stopped, "The log has moved on without the capture", advice))
+        Some(Finding::new(Health::Stopped, "The server has discarded log that the capture had not read", advice))
     } else if log.problem.is_some() {
         let advice = "Run `afterword check`, and fix what it names.";
-        Some(Finding::new(Health::Failing, "The log capture is in trouble", advice))
+        Some(Finding::new(Health::Failing, "The log capture has an error", advice))
     } else {
         let advice = "Start `afterword serve` with a sink. The server keeps its log until then.";
         log.reader.is_none().then(|| Finding::new(Health::Stopped, "No instance reads the log", advice))
@@ -158,7 +158,7 @@ fn stall_finding(stall: &Stall, sees_all: bool) -> Finding {
         return Finding::new(Health::Stalled, format!("Stalled: {}", stall.task), advice);
     }
     let advice = if stall.permanent {
-        "This error will not pass by itself. Remove its cause, and delivery goes on where it stopped."
+        "This error will not pass by itself. Remove its cause, and delivery continues where it stopped."
     } else {
         "Check the database, and look for a transaction that holds a lock. Delivery goes on where it stopped."
     };
@@ -227,7 +227,7 @@ impl Operator<'_> {
             for sink in sinks {
                 stats.add(sink);
             }
-            let own = log_health.filter(|_| admin.capture.holding == SourceKind::Log);
+            let own = log_health.filter(|_| admin.capture.kind == SourceKind::Log);
             let health = sinks.iter().filter(|sink| !sink.removed).map(sink_health).chain(own).max();
             let health = health.max(stalls.iter().any(|stall| stall.task.capture == *name).then_some(Health::Stalled));
             let activity = sees_all.then(|| metrics.activity.series(|capture, _| capture == name));

@@ -9,7 +9,7 @@ use crate::event::Event;
 use crate::model::Model;
 use crate::problem::suggest;
 use crate::source::SourceKind;
-use crate::store::{Among, BatchLimit, DeliveryStatus, Progress, Selection, Walk};
+use crate::store::{BatchLimit, DeliveryStatus, EventFilter, EventProgress, IdCursor, IdSet};
 
 /// Kept small, because replaying a page also blocks the dispatchers from recording deliveries.
 pub(super) const PAGE: BatchLimit = BatchLimit { events: 1000, bytes: 4 << 20 };
@@ -68,12 +68,12 @@ pub(super) fn aggregate(model: &Model, name: &str) -> String {
 pub(super) struct Search<'a> {
     pub admin: &'a TableAdmin<'a>,
     pub selector: &'a Selector,
-    pub selection: Selection,
+    pub selection: EventFilter,
     pub sinks: Vec<&'a KnownSink>,
-    pub walk: Walk,
+    pub walk: IdCursor,
     pub limit: BatchLimit,
     /// If set, each page scans only the next batch of these events, however few of them match.
-    pub among: Option<Among>,
+    pub among: Option<IdSet>,
     /// How many events of `among` have been scanned.
     pub scanned: usize,
 }
@@ -103,14 +103,14 @@ impl Operator<'_> {
 }
 
 impl TableAdmin<'_> {
-    pub(super) fn search<'a>(&'a self, selector: &'a Selector, walk: Walk) -> Search<'a> {
+    pub(super) fn search<'a>(&'a self, selector: &'a Selector, walk: IdCursor) -> Search<'a> {
         let is_named =
             |sink: &&KnownSink| selector.sink.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&sink.name));
         let sinks: Vec<_> = self.sinks.iter().filter(is_named).collect();
         let ids = Some(&selector.ids).filter(|ids| !ids.is_empty());
-        let is_outbox = self.capture.holding == SourceKind::Outbox;
+        let is_outbox = self.capture.kind == SourceKind::Outbox;
         let numbers = ids.filter(|_| is_outbox).map(|ids| ids.iter().filter_map(|id| id.parse().ok()).collect());
-        let selection = Selection {
+        let selection = EventFilter {
             ids: selector.rows.clone().or(numbers),
             names: ids.filter(|_| !is_outbox).cloned(),
             is_dead: selector.wants_dead(),
@@ -120,29 +120,29 @@ impl TableAdmin<'_> {
             tenant: self.tenant().map(String::from),
         };
         let cause = selector.error.clone().zip(sinks.first()).filter(|_| selection.ids.is_none());
-        let among = cause.map(|(error, sink)| Among::DeadOf { sink: sink.id, error });
+        let among = cause.map(|(error, sink)| IdSet::DeadWithError { sink: sink.id, error });
         Search { admin: self, selector, selection, sinks, walk, limit: PAGE, among, scanned: 0 }
     }
 }
 
 impl Search<'_> {
     /// Returns the next page, which may be empty, or `None` at the end.
-    pub async fn next_page(&mut self) -> Result<Option<Vec<(Event, Progress)>>> {
+    pub async fn next_page(&mut self) -> Result<Option<Vec<(Event, EventProgress)>>> {
         let capture = self.admin.capture;
         if let Some(among) = &self.among {
-            self.selection.ids = Some(capture.stores.admin.stretch(among, self.walk, PAGE.events).await?);
+            self.selection.ids = Some(capture.stores.admin.next_ids(among, self.walk, PAGE.events).await?);
         }
-        let rows = capture.stores.admin.entries(&self.selection, self.walk, self.limit).await?;
+        let rows = capture.stores.admin.next_rows(&self.selection, self.walk, self.limit).await?;
         let batch = self.among.as_ref().and(self.selection.ids.as_deref()).unwrap_or_default();
         let Some(end) = rows.last().map(|(row, _)| row.id).or(batch.last().copied()) else { return Ok(None) };
         self.scanned += batch.iter().position(|id| *id == end).map_or(0, |at| at + 1);
-        self.walk.go_to(end);
-        let events = rows.into_iter().map(|(row, progress)| (capture.describer.event(row), progress));
+        self.walk.advance_to(end);
+        let events = rows.into_iter().map(|(row, progress)| (capture.mapper.to_event(row), progress));
         Ok(Some(events.filter(|(event, progress)| self.matches(event, progress)).collect()))
     }
 
-    fn matches(&self, event: &Event, progress: &Progress) -> bool {
-        let has = |state| self.relevant_sinks(progress).any(|sink| progress.standing(sink.id) == state);
+    fn matches(&self, event: &Event, progress: &EventProgress) -> bool {
+        let has = |state| self.relevant_sinks(progress).any(|sink| progress.status(sink.id) == state);
         let is_in = |state| self.state(progress) == state || state != DeliveryStatus::Delivered && has(state);
         (!self.selection.is_dead || has(DeliveryStatus::Dead) || self.sinks.is_empty())
             && self.selector.state.is_none_or(is_in)
@@ -151,12 +151,12 @@ impl Search<'_> {
     }
 
     /// Returns the sinks that the event is relevant to. A retired sink counts only for its dead letters.
-    pub fn relevant_sinks(&self, progress: &Progress) -> impl Iterator<Item = &KnownSink> {
-        self.sinks.iter().copied().filter(|sink| !sink.is_retired || progress.standing(sink.id) == DeliveryStatus::Dead)
+    pub fn relevant_sinks(&self, progress: &EventProgress) -> impl Iterator<Item = &KnownSink> {
+        self.sinks.iter().copied().filter(|sink| !sink.is_retired || progress.status(sink.id) == DeliveryStatus::Dead)
     }
 
     /// Returns the worst status at any relevant sink. If there is none, returns the status that a new sink would have.
-    pub fn state(&self, progress: &Progress) -> DeliveryStatus {
-        self.relevant_sinks(progress).map(|sink| progress.standing(sink.id)).max().unwrap_or(progress.standing(0))
+    pub fn state(&self, progress: &EventProgress) -> DeliveryStatus {
+        self.relevant_sinks(progress).map(|sink| progress.status(sink.id)).max().unwrap_or(progress.status(0))
     }
 }

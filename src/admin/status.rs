@@ -86,7 +86,7 @@ impl Operator<'_> {
         for sink in &mut status.sinks {
             sink.unserved = sink.instances == 0 && !sink.removed;
         }
-        if let Some(log) = self.sources.watched_log() {
+        if let Some(log) = self.sources.monitored_log() {
             status.log = Some(log.status(&self.sources.settings).await?);
         }
         if let Some(store) = self.sources.stalls.clone() {

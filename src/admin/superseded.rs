@@ -8,25 +8,25 @@ use super::{KnownSink, TableAdmin};
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
 use crate::source::SourceKind;
-use crate::store::{DeliveryStatus, Progress, Selection, Walk};
+use crate::store::{DeliveryStatus, EventFilter, EventProgress, IdCursor};
 
 impl TableAdmin<'_> {
     /// Returns the superseded dead letters in `page`, as (event id, sink id).
     pub(super) async fn superseded(
         &self,
-        page: &[(Event, Progress)],
+        page: &[(Event, EventProgress)],
         sinks: &[&KnownSink],
     ) -> Result<HashSet<(i64, i64)>> {
         let stores = &self.capture.stores;
         let mut superseded = HashSet::new();
         for sink in sinks {
-            let dead = page.iter().filter(|(_, progress)| progress.standing(sink.id) == DeliveryStatus::Dead);
+            let dead = page.iter().filter(|(_, progress)| progress.status(sink.id) == DeliveryStatus::Dead);
             let dead = Vec::from_iter(dead.map(|(event, _)| event));
             let ids = Vec::from_iter(dead.iter().map(|event| event.id));
             let mut later = stores.supersessions.later_events(sink.id, &ids).await?;
             let untracked = dead.iter().filter(|event| later.get(&event.id).is_some_and(|it| !it.is_tracked));
             let untracked = Vec::from_iter(untracked.copied());
-            if !untracked.is_empty() && self.capture.holding == SourceKind::Outbox {
+            if !untracked.is_empty() && self.capture.kind == SourceKind::Outbox {
                 self.record_later_events(sink, &untracked).await?;
                 later = stores.supersessions.later_events(sink.id, &ids).await?;
             }
@@ -54,14 +54,14 @@ impl TableAdmin<'_> {
         let keys = HashSet::<OrderKey>::from_iter(dead.iter().map(|event| event.key));
         let newest = stores.admin.newest_id().await?;
         for (table, mut after) in first_by_table {
-            let selection = Selection { aggregate: Some(table.to_owned()), ..Selection::default() };
+            let selection = EventFilter { aggregate: Some(table.to_owned()), ..EventFilter::default() };
             while after < newest {
-                let entries = stores.admin.entries(&selection, Walk::Above(after), PAGE).await?;
+                let entries = stores.admin.next_rows(&selection, IdCursor::Above(after), PAGE).await?;
                 after = entries.last().map_or(newest, |(row, _)| row.id);
                 let mut supersessions = Vec::new();
-                let is_delivered = |progress: &Progress| progress.standing(sink.id) == DeliveryStatus::Delivered;
+                let is_delivered = |progress: &EventProgress| progress.status(sink.id) == DeliveryStatus::Delivered;
                 for (row, _) in entries.into_iter().filter(|(_, progress)| is_delivered(progress)) {
-                    let mut event = Arc::new(self.capture.describer.event(row));
+                    let mut event = Arc::new(self.capture.mapper.to_event(row));
                     if keys.contains(&event.key) && self.subscription(sink).is_none_or(|it| it.admit(&mut event)) {
                         supersessions.extend(event.supersession());
                     }

@@ -7,8 +7,8 @@ use crate::db::HighWaterMark;
 use crate::error::Result;
 use crate::event::Event;
 use crate::source::EventTable;
-use crate::source::outbox::{Cursor, place_in_epoch};
-use crate::store::{BatchLimit, DeliveryState, Progress, Selection, Walk};
+use crate::source::outbox::{Cursor, apply_epoch};
+use crate::store::{BatchLimit, DeliveryState, EventFilter, EventProgress, IdCursor};
 
 const BATCH: BatchLimit = BatchLimit { events: 2000, bytes: 4 << 20 };
 /// Beyond this many undelivered events, the oldest are no longer followed.
@@ -30,7 +30,7 @@ pub struct Tail<'a> {
     reached: (i64, Instant),
 }
 
-fn is_delivered(progress: &Progress) -> bool {
+fn is_delivered(progress: &EventProgress) -> bool {
     let is_accepted = progress.deliveries.iter().any(|(_, it)| it.state == DeliveryState::Accepted);
     (is_accepted || progress.is_done) && !progress.is_held && !progress.is_suppressed
 }
@@ -58,16 +58,16 @@ impl<'a> Tail<'a> {
             return Ok((Vec::new(), has_more));
         }
         let capture = self.capture;
-        let selection = Selection { ids: Some(self.ready.iter().copied().collect()), ..Selection::default() };
-        let rows = capture.stores.admin.entries(&selection, Walk::Above(i64::MIN), BATCH).await?;
+        let selection = EventFilter { ids: Some(self.ready.iter().copied().collect()), ..EventFilter::default() };
+        let rows = capture.stores.admin.next_rows(&selection, IdCursor::Above(i64::MIN), BATCH).await?;
         let epochs = match &capture.epochs {
             Some(epochs) => epochs.list().await?,
             None => Vec::new(),
         };
         self.ready.retain(|id| rows.last().is_some_and(|(last, _)| last.id < *id));
-        let mut events = Vec::from_iter(rows.into_iter().map(|(row, _)| capture.describer.event(row)));
+        let mut events = Vec::from_iter(rows.into_iter().map(|(row, _)| capture.mapper.to_event(row)));
         for event in &mut events {
-            place_in_epoch(event, &epochs);
+            apply_epoch(event, &epochs);
         }
         Ok((events, true))
     }

@@ -9,7 +9,7 @@ use super::{KnownSink, TableAdmin};
 use crate::api::caller::Reveal;
 use crate::event::Event;
 use crate::source::SourceKind;
-use crate::store::{DeliveryStatus, HELD, Progress, UNTRIED};
+use crate::store::{DeliveryStatus, EventProgress, HELD, UNTRIED};
 use crate::value::Value;
 
 #[derive(Serialize)]
@@ -43,13 +43,13 @@ pub struct DeliveryView {
 }
 
 impl Search<'_> {
-    pub fn view(&self, mut event: Event, progress: &Progress, with_payload: bool) -> EventView {
+    pub fn view(&self, mut event: Event, progress: &EventProgress, with_payload: bool) -> EventView {
         let delivery = |sink: &KnownSink| {
             let record = progress.delivery(sink.id);
             let due = record.and_then(|it| it.due).filter(|due| ![UNTRIED, HELD].contains(due));
             DeliveryView {
                 name: sink.name.clone(),
-                state: progress.standing(sink.id),
+                state: progress.status(sink.id),
                 attempts: record.map(|it| it.tries.attempts),
                 error: record.and_then(|it| it.error.clone()),
                 next_try: due.and_then(|due| Timestamp::from_millisecond(due).ok()).map(|time| time.to_string()),
@@ -95,6 +95,6 @@ impl Search<'_> {
 
 impl TableAdmin<'_> {
     pub(super) fn public_id(&self, event: &Event) -> serde_json::Value {
-        if self.capture.holding == SourceKind::Outbox { event.id.into() } else { event.public_id().to_string().into() }
+        if self.capture.kind == SourceKind::Outbox { event.id.into() } else { event.public_id().to_string().into() }
     }
 }

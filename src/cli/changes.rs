@@ -44,7 +44,7 @@ enum Action {
     },
     /// Show a set with its deltas, and which of them conflict
     Show { id: i64 },
-    /// Take back one set, or several as one
+    /// Undo one set, or several as one
     Undo(UndoArgs),
     /// Release the events of a set that waits for review
     Approve {
@@ -52,7 +52,7 @@ enum Action {
         #[arg(long)]
         reason: Option<String>,
     },
-    /// Take back one set that waits for review, or several as one
+    /// Undo one set that waits for review, or several as one
     Reject {
         #[command(flatten)]
         undoing: UndoArgs,

@@ -5,14 +5,14 @@ use std::path::Path;
 use anyhow::{Result, bail};
 
 use crate::config::Config;
-use crate::deployment::{self, Deployment, Occasion};
+use crate::deployment::{self, Deployment, LoadReason};
 use crate::model::system_tables::MissingTables;
 use crate::problem::Problems;
 use crate::rules::Rules;
 
 /// Fails on any error. Changes nothing.
 pub async fn load(path: &Path, missing: MissingTables) -> Result<Deployment> {
-    let (loaded, problems) = Deployment::load(path, Occasion::Command(missing)).await?;
+    let (loaded, problems) = Deployment::load(path, LoadReason::Command(missing)).await?;
     let loaded = unless_errors(loaded, &problems)?;
     for denial in loaded.denials() {
         eprintln!("warning: {denial}");
@@ -22,29 +22,30 @@ pub async fn load(path: &Path, missing: MissingTables) -> Result<Deployment> {
 
 /// A table that no longer fits its rules is denied, and the others are served.
 pub async fn load_to_serve(path: &Path) -> Result<Deployment> {
-    let (loaded, problems) = Deployment::load(path, Occasion::Start).await?;
+    let (loaded, problems) = Deployment::load(path, LoadReason::Startup).await?;
     if_usable(loaded, &problems, |deployment| deployment.is_usable)
 }
 
 pub async fn load_for_change_sets(path: &Path) -> Result<Deployment> {
-    let (loaded, mut problems) = Deployment::load(path, Occasion::Changes).await?;
+    let (loaded, mut problems) = Deployment::load(path, LoadReason::ChangeSetCommand).await?;
     problems.clear_warnings();
     if_usable(loaded, &problems, |deployment| deployment.is_usable)
 }
 
 /// Prints no warnings, which would bury the answer of a command that is not about the files.
 pub async fn load_quietly(path: &Path) -> Result<Deployment> {
-    let (loaded, mut problems) = Deployment::load(path, Occasion::Command(MissingTables::Refuse)).await?;
+    let (loaded, mut problems) = Deployment::load(path, LoadReason::Command(MissingTables::Refuse)).await?;
     problems.clear_warnings();
     unless_errors(loaded, &problems)
 }
 
 /// For a command about delivery that shows no payload, which must work while the rules do not fit the schema.
 pub async fn load_despite_problems(path: &Path) -> Result<Deployment> {
-    let (loaded, mut problems) = Deployment::load(path, Occasion::Command(MissingTables::Refuse)).await?;
+    let (loaded, mut problems) = Deployment::load(path, LoadReason::Command(MissingTables::Refuse)).await?;
     problems.clear_warnings();
     if_usable(loaded, &problems, |deployment| {
-        deployment.texts.error_count() == 0 && deployment.all_system_tables().all(|(tables, _)| tables.is_complete())
+        deployment.file_problems.error_count() == 0
+            && deployment.all_system_tables().all(|(tables, _)| tables.is_complete())
     })
 }
 

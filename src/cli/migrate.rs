@@ -60,7 +60,7 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
 /// Prints the migration's SQL. No statement creates the slot, because `serve` creates a missing one.
 pub fn print(deployment: &Deployment) -> anyhow::Result<()> {
     let mut statements = deployment.store.migration(&deployment.system_tables);
-    statements.extend(deployment.publishing.iter().map(|statement| format!("{statement};")));
+    statements.extend(deployment.publication_sql.iter().map(|statement| format!("{statement};")));
     let state_sql = deployment.state.as_ref().map(|(tables, store)| store.migration(tables)).unwrap_or_default();
     if statements.is_empty() && state_sql.is_empty() {
         return say("-- nothing to add");

@@ -62,7 +62,7 @@ enum Command {
     },
     /// Report every problem with the configuration, and change nothing
     Check(ConfigFile),
-    /// Create the outbox, the bookkeeping, the publication and the slot that the rules need
+    /// Create the outbox, the system tables, the publication and the slot that the rules need
     Migrate {
         #[command(flatten)]
         file: ConfigFile,

@@ -16,7 +16,7 @@ use crate::source::log::LogStatus;
 pub async fn run(path: &Path, is_json: bool) -> anyhow::Result<()> {
     let stats = async {
         let deployment = loading::load_despite_problems(path).await?;
-        for warning in &deployment.former_outboxes.stranded {
+        for warning in &deployment.former_outboxes.warnings {
             eprintln!("warning: {}", without_controls(warning));
         }
         anyhow::Ok(Operator::new(&deployment.sources).await?.status().await?)
@@ -91,7 +91,7 @@ fn log_lines(log: &LogStatus) -> Vec<String> {
             .as_ref()
             .map(|it| format!("  snapshot of {}: {} of about {} rows", it.table, it.rows, it.estimated_rows)),
         log.snapshot.as_ref().and_then(|it| Some(format!("    waits for {}", it.waits_for.as_ref()?))),
-        (!log.snapshots_owed.is_empty()).then(|| format!("  snapshots owed: {}", log.snapshots_owed.join(", "))),
+        (!log.snapshots_owed.is_empty()).then(|| format!("  snapshots pending: {}", log.snapshots_owed.join(", "))),
         log.problem.as_ref().map(|problem| format!("  error: {problem}")),
     ];
     lines.into_iter().flatten().collect()

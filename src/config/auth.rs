@@ -40,7 +40,11 @@ pub fn read(section: &mut Section, server: &ServerConfig, is_present: bool) -> O
     }
     if is_disabled && server.console && !server.listen.ip().is_loopback() {
         let hint = "set `jwt-secret` or `jwks-url`, listen on 127.0.0.1, or set `console = false` under [server]";
-        section.problems.warn(section.span, "with no tokens, the console is closed off loopback", hint);
+        section.problems.warn(
+            section.span,
+            "with authentication disabled, the console is available only on loopback",
+            hint,
+        );
     }
     let secret = read_secret(section);
     let jwks = read_jwks(section);
@@ -69,7 +73,7 @@ fn read_jwks(section: &mut Section) -> Option<AuthKeys> {
     let text = section.secret("jwks-url")?;
     let url = http_url(text.value.expose_secret()).filter(|url| url.scheme() == "https" || is_loopback(url));
     if url.is_none() {
-        let hint = "keys fetched in the clear could be replaced: http:// is for loopback alone";
+        let hint = "keys fetched in the clear could be replaced: http:// is allowed only for loopback";
         section.problems.error(text.span, "`jwks-url` is not an https:// URL", hint);
     }
     url.map(AuthKeys::Jwks)

@@ -130,7 +130,7 @@ impl Config {
     }
 
     /// Returns the name of the first changed setting that cannot be reloaded without a restart.
-    pub fn differs_in_what_needs_a_restart(&self, other: &Self) -> Option<&'static str> {
+    pub fn change_needing_restart(&self, other: &Self) -> Option<&'static str> {
         let [ours, theirs] =
             [self, other].map(|it| it.database.as_ref().map(|it| (it.url.value.expose_secret(), it.pool)));
         let [our_log, their_log] = [&self.log, &other.log].map(|it| {

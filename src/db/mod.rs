@@ -171,6 +171,7 @@ pub fn sqlite_path(url: &str) -> Option<PathBuf> {
 }
 
 /// The driver for one kind of database, with its pool of connections.
+#[expect(clippy::large_enum_variant, reason = "it is taken apart as soon as it is made")]
 pub enum AnyDriver {
     Sqlite(sqlite::Sqlite),
     Postgres(postgres::Postgres),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::scheduler::{CHUNK, FailedAttempt, Settings};
+use super::scheduler::{FailedAttempt, READ_LIMIT, Settings};
 use crate::config::SinkConfig;
 use crate::event::Event;
 use crate::problem::without_controls;
@@ -20,7 +20,8 @@ pub struct InstrumentedSink {
 impl InstrumentedSink {
     pub fn new(config: &SinkConfig, sink: Arc<dyn Sink>, metrics: SinkMetrics) -> Self {
         let SinkConfig { retries, on_outage, .. } = *config;
-        let settings = Settings { capacity: sink.capacity(), retries, on_outage, chunk: CHUNK, has_journal: false };
+        let settings =
+            Settings { capacity: sink.capacity(), retries, on_outage, read_limit: READ_LIMIT, has_journal: false };
         Self { name: config.name.clone(), sink, metrics, settings }
     }
 

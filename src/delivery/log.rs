@@ -11,19 +11,19 @@ use tokio_util::sync::CancellationToken;
 use super::InstrumentedSink;
 use super::clock::{Clock, millis};
 use super::poll_timer::PollTimer;
-use super::scheduler::{Command, Scheduler, Settings, Ticket};
+use super::scheduler::{Command, RequestId, Scheduler, Settings};
 use crate::error::Result;
 use crate::event::Shards;
 use crate::sink::Outcome;
-use crate::source::{Feed, Fresh, Parked, Remainder};
+use crate::source::{Feed, NewEvents, Parked, Remainder};
 use crate::store::Millis;
 
 /// How many reports that are ready are taken before the timers and signals get a turn, which costs more than a report.
 const REPORTS_AT_ONCE: usize = 64;
 
 enum Report {
-    Sent(Ticket, Outcome),
-    Read(Fresh, Remainder),
+    Sent(RequestId, Outcome),
+    Read(NewEvents, Remainder),
     Loaded(Parked),
     Recorded,
 }
@@ -70,11 +70,11 @@ impl Dispatcher {
     async fn run(mut self, stop: CancellationToken) -> anyhow::Result<()> {
         let clock = Clock::start();
         let feed = self.feed.clone();
-        let mut news = feed.news();
+        let mut news = feed.events_available();
         let mut parked_sinks = feed.parked_sinks();
         let mut leader_until = feed.leader_until();
         let mut is_stopping = false;
-        self.scheduler.serve(clock.now(), Shards::MAX);
+        self.scheduler.set_shards(clock.now(), Shards::MAX);
         loop {
             let now = clock.now();
             let is_leader = now < clock.time_of(*leader_until.borrow_and_update());
@@ -105,7 +105,7 @@ impl Dispatcher {
                 }
                 () = stop.cancelled(), if !is_stopping => {
                     is_stopping = true;
-                    self.scheduler.serve(clock.now(), 0);
+                    self.scheduler.set_shards(clock.now(), 0);
                 }
             }
             let now = clock.now();
@@ -124,7 +124,7 @@ impl Dispatcher {
     }
 
     fn start_requests(&mut self, now: Millis) {
-        while let Some(command) = self.scheduler.next(now) {
+        while let Some(command) = self.scheduler.next_command(now) {
             match command {
                 Command::Send(ticket, events) => {
                     self.spawn(async move |_, sink| Report::Sent(ticket, sink.send(events).await));
@@ -134,12 +134,12 @@ impl Dispatcher {
                 }),
             }
         }
-        if !self.is_reading && self.timer.read_at <= now && self.scheduler.make_room_for_read(now) {
+        if !self.is_reading && self.timer.read_at <= now && self.scheduler.prepare_read(now) {
             self.is_reading = true;
             self.timer.begin_read(now);
             let may_have_parked = self.scheduler.begin_read();
             self.spawn(async move |feed, sink| {
-                let read = || feed.read(sink.settings.chunk, may_have_parked);
+                let read = || feed.read(sink.settings.read_limit, may_have_parked);
                 let (fresh, remainder) = sink.metrics.task.retry_forever("read events", read).await;
                 Report::Read(fresh, remainder)
             });

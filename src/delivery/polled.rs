@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::InstrumentedSink;
 use super::clock::{Clock, millis};
 use super::router::{Command, Report, Router, Settings};
-use super::scheduler::CHUNK;
+use super::scheduler::READ_LIMIT;
 use crate::config::DispatchConfig;
 use crate::error::Result;
 use crate::runtime::stall;
@@ -59,7 +59,7 @@ impl<F: Fn() -> PolledSource> Dispatcher<F> {
                 instance: self.instance,
                 term: millis(self.config.lease),
                 poll: millis(self.config.poll),
-                chunk: CHUNK,
+                read_limit: READ_LIMIT,
                 reuses_ids: source.reuses_ids(),
             });
             if self.drive(&mut router, &source, &stop).await? {

@@ -22,11 +22,11 @@ pub struct Files {
     /// Keyed by sink name.
     pub sinks: HashMap<String, Arc<dyn Sink>>,
     /// The files were reloaded on SIGHUP, so an operator has confirmed what they expose.
-    pub is_reread: bool,
+    pub is_reloaded: bool,
     /// A hash of the rules and of the tables and columns that sinks name, which together decide what is guarded.
     pub(super) digest: i64,
     /// The files' texts and the problems found in them alone. Each check against a new schema starts from a copy.
-    pub texts: Problems,
+    pub file_problems: Problems,
 }
 
 impl Files {
@@ -56,8 +56,8 @@ impl Files {
             rules,
             sinks,
             digest,
-            is_reread: false,
-            texts: problems.clone(),
+            is_reloaded: false,
+            file_problems: problems.clone(),
         }))
     }
 }

@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use super::{Deployment, Occasion};
+use super::{Deployment, LoadReason};
 use crate::error::{Code, Result};
 use crate::model::catalog::{Catalog, Table};
 use crate::model::system_tables::{EPOCHS, LOG_PREFIX, Location, OUTBOX, RELAY_PREFIX, SINKS, looks_like};
 use crate::problem::Problems;
-use crate::store::{Millis, Queue, Store};
+use crate::store::{Millis, SourceTable, Store};
 
 #[derive(Default)]
 pub struct FormerOutboxes {
     /// Another outbox was in use more recently than the current one, so consumers may have seen higher ids.
     pub needs_new_epoch: bool,
     /// A warning for each former outbox whose pending or dead events no instance delivers.
-    pub stranded: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 const FIX: &str = "serve with that `outbox-table` until `afterword status` shows no backlog and no held or dead events; \
@@ -25,14 +25,14 @@ pub(super) async fn inspect(
     store: &Arc<dyn Store>,
     catalog: &Catalog,
     (current, deployment): (&Location, &str),
-    reason: Occasion,
+    reason: LoadReason,
     problems: &mut Problems,
 ) -> Result<FormerOutboxes> {
     let mut others = Vec::new();
     let mut is_new = true;
     let mut is_in_use = false;
     for sinks in catalog.tables.iter().filter(|table| table.name == SINKS.name) {
-        for (name, is_served) in empty_if_denied(store.registered_outboxes(&sinks.schema, deployment).await)? {
+        for (name, is_served) in empty_if_denied(store.registered_sources(&sinks.schema, deployment).await)? {
             if sinks.schema == current.schema && name == current.name {
                 (is_new, is_in_use) = (false, is_served);
             } else if !name.starts_with(RELAY_PREFIX) && !name.starts_with(LOG_PREFIX) {
@@ -40,7 +40,7 @@ pub(super) async fn inspect(
             }
         }
     }
-    let mut former = FormerOutboxes { needs_new_epoch: is_new && !others.is_empty(), stranded: Vec::new() };
+    let mut former = FormerOutboxes { needs_new_epoch: is_new && !others.is_empty(), warnings: Vec::new() };
     for (table, is_served) in others {
         let Some(table) = table.filter(|table| looks_like(catalog, table, &OUTBOX)) else { continue };
         if let Some(own) = catalog.table(&current.schema, &current.name).filter(|_| !is_new && !is_in_use) {
@@ -54,10 +54,10 @@ pub(super) async fn inspect(
             format!("the outbox `{}` has pending or dead events, which these rules do not deliver", table.full_name());
         if is_served {
             problems.warn(current.span, message, FIX);
-        } else if is_new && matches!(reason, Occasion::Command(_) | Occasion::Start) {
+        } else if is_new && matches!(reason, LoadReason::Command(_) | LoadReason::Startup) {
             problems.error(current.span, message, FIX);
         } else {
-            former.stranded.push(format!("{message}: {FIX}"));
+            former.warnings.push(format!("{message}: {FIX}"));
             problems.warn(current.span, message, FIX);
         }
     }
@@ -69,7 +69,7 @@ async fn last_epoch_start(store: &Arc<dyn Store>, catalog: &Catalog, outbox: &Ta
     if catalog.table(&outbox.schema, EPOCHS.name).is_none() || !looks_like(catalog, outbox, &OUTBOX) {
         return Ok(None);
     }
-    let epochs = empty_if_denied(store.clone().epochs(Queue::Outbox(outbox)).list().await)?;
+    let epochs = empty_if_denied(store.clone().epochs(SourceTable::Outbox(outbox)).list().await)?;
     Ok(epochs.last().map(|epoch| epoch.began_at))
 }
 
@@ -82,7 +82,7 @@ impl Deployment {
     /// Must be called before anything else begins an epoch of the current outbox.
     pub(super) async fn succeed_former_outboxes(&self) -> Result<()> {
         match self.model.outbox.as_ref().filter(|_| self.former_outboxes.needs_new_epoch) {
-            Some(outbox) => self.store.clone().epochs(Queue::Outbox(outbox)).begin_as_successor().await,
+            Some(outbox) => self.store.clone().epochs(SourceTable::Outbox(outbox)).begin_as_successor().await,
             None => Ok(()),
         }
     }

@@ -124,7 +124,7 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
         add(HISTORY, None, op.as_str().to_owned());
     }
     let subscribers = subscriptions.iter().filter(|it| it.has_own_names && table.has_events());
-    for subscriber in subscribers.clone().filter(|it| it.subscription.names_table(table)) {
+    for subscriber in subscribers.clone().filter(|it| it.subscription.lists_table(table)) {
         add(SUBSCRIBED, None, subscriber.sink.to_owned());
     }
     if let Some(rule) = &table.deferral

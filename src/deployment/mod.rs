@@ -49,7 +49,7 @@ pub struct Deployment {
     pub sources: Sources,
     pub former_outboxes: FormerOutboxes,
     /// The SQL statements that add the captured tables to the PostgreSQL publication.
-    pub publishing: Vec<String>,
+    pub publication_sql: Vec<String>,
     /// The first error in the rules for each table that has one, by `schema.table`.
     pub table_errors: BTreeMap<String, String>,
     /// There are no errors, or only ones that the `LoadReason` tolerates by denying access to single tables.
@@ -66,35 +66,35 @@ impl Deref for Deployment {
 
 /// Why a deployment is being loaded. That decides which errors it tolerates, and whether it adds to the schema history.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Occasion {
+pub enum LoadReason {
     /// A CLI command. Any error is fatal.
     Command(MissingTables),
     /// A command about change sets, which must work whenever a running server would.
-    Changes,
+    ChangeSetCommand,
     /// Server startup. If rules that were served before no longer match a table, only that table is denied.
-    Start,
+    Startup,
     /// SIGHUP. Any error is fatal, and the operator confirms what the rules now allow.
-    Signal,
+    Sighup,
     /// The schema changed under a running server. Tables that no longer match their rules are denied.
     SchemaChange,
 }
 
-impl Occasion {
+impl LoadReason {
     fn missing_tables(self) -> MissingTables {
         if let Self::Command(missing) = self { missing } else { MissingTables::Refuse }
     }
 
     fn is_serving(self) -> bool {
-        matches!(self, Self::Start | Self::Signal | Self::SchemaChange)
+        matches!(self, Self::Startup | Self::Sighup | Self::SchemaChange)
     }
 
     /// `are_rules_known` says whether these rules were served before, and is `None` if no schema history is stored.
     fn tolerates(self, error: &ErrorScope, are_rules_known: Option<bool>) -> bool {
         match (self, error) {
-            (Self::Command(_) | Self::Signal, _) | (_, ErrorScope::Everything) => false,
+            (Self::Command(_) | Self::Sighup, _) | (_, ErrorScope::Everything) => false,
             (Self::SchemaChange, _) => true,
-            (Self::Start, ErrorScope::MissingColumn(_)) => are_rules_known != Some(false),
-            (Self::Changes | Self::Start, _) => are_rules_known == Some(true),
+            (Self::Startup, ErrorScope::MissingColumn(_)) => are_rules_known != Some(false),
+            (Self::ChangeSetCommand | Self::Startup, _) => are_rules_known == Some(true),
         }
     }
 }
@@ -104,7 +104,7 @@ const MAX_ATTEMPTS: u32 = 8;
 
 impl Deployment {
     /// Returns the deployment and all problems found. It is `None` if the files or the database cannot be read.
-    pub async fn load(path: &Path, reason: Occasion) -> anyhow::Result<(Option<Self>, Problems)> {
+    pub async fn load(path: &Path, reason: LoadReason) -> anyhow::Result<(Option<Self>, Problems)> {
         let mut problems = Problems::default();
         let loaded = match Files::read(path, &mut problems)? {
             Some(files) => Self::connect(files, reason, &mut problems).await,
@@ -113,7 +113,7 @@ impl Deployment {
         Ok((loaded, problems))
     }
 
-    async fn connect(files: Files, reason: Occasion, problems: &mut Problems) -> Option<Self> {
+    async fn connect(files: Files, reason: LoadReason, problems: &mut Problems) -> Option<Self> {
         let url = files.config.database.as_ref()?.url.span;
         let connections = Connections::open(&files.config, reason.missing_tables(), problems)?;
         let hint = "check that it is running, and that `url` is right";
@@ -125,7 +125,7 @@ impl Deployment {
     async fn assemble(
         files: Arc<Files>,
         connections: Connections,
-        reason: Occasion,
+        reason: LoadReason,
         earlier: Option<&Self>,
         problems: &mut Problems,
     ) -> Result<Self> {
@@ -133,7 +133,7 @@ impl Deployment {
         for attempt in 1..=MAX_ATTEMPTS {
             *problems = file_problems.clone();
             let (new, unstored) = Self::inspect(files.clone(), connections.clone(), reason, earlier, problems).await?;
-            if new.is_usable && matches!(reason, Occasion::Start | Occasion::Signal) {
+            if new.is_usable && matches!(reason, LoadReason::Startup | LoadReason::Sighup) {
                 new.succeed_former_outboxes().await?;
                 new.sources.announce().await?;
             }
@@ -154,7 +154,7 @@ impl Deployment {
     async fn inspect(
         files: Arc<Files>,
         connections: Connections,
-        reason: Occasion,
+        reason: LoadReason,
         earlier: Option<&Self>,
         problems: &mut Problems,
     ) -> Result<(Self, Option<String>)> {
@@ -248,7 +248,7 @@ impl Deployment {
             rules,
             digest: files.digest,
             subscriptions: &Vec::from_iter(subscribers.chain([root])),
-            is_confirmed: reason == Occasion::Signal,
+            is_confirmed: reason == LoadReason::Sighup,
         };
         let compared = comparison.apply_to(&mut model)?;
         let history = model.schema_history.clone();
@@ -273,7 +273,7 @@ impl Deployment {
                 model: model.clone(),
                 subscription,
                 subscriptions: sink_names.map(str::to_owned).zip(subscriptions.into_iter().map(Arc::new)).collect(),
-                is_reread: files.is_reread,
+                is_reloaded: files.is_reloaded,
                 store: database.clone(),
                 schema_version,
             }),
@@ -289,7 +289,7 @@ impl Deployment {
             state,
             sources,
             former_outboxes,
-            publishing,
+            publication_sql: publishing,
             table_errors,
             is_usable,
         };
@@ -324,12 +324,12 @@ impl Deployment {
     /// Reloads the files over the same connections. The caller must check `is_usable`.
     pub async fn with_new_files(&self, problems: &mut Problems) -> anyhow::Result<Option<Self>> {
         let Some(files) = Files::read(&self.path, problems)? else { return Ok(None) };
-        let changed = self.config.differs_in_what_needs_a_restart(&files.config);
+        let changed = self.config.change_needing_restart(&files.config);
         if let Some(part) = changed.filter(|_| problems.error_count() == 0) {
             bail!("a change of {part} takes a restart");
         }
-        let files = Arc::new(Files { is_reread: true, ..files });
-        let new = Self::assemble(files, self.connections.clone(), Occasion::Signal, Some(self), problems).await?;
+        let files = Arc::new(Files { is_reloaded: true, ..files });
+        let new = Self::assemble(files, self.connections.clone(), LoadReason::Sighup, Some(self), problems).await?;
         let outbox = |it: &Self| it.model.outbox.as_ref().map(|table| table.full_name());
         if outbox(self).is_some() && outbox(self) != outbox(&new) && problems.error_count() == 0 {
             bail!("a change of `outbox-table` takes a restart, once the old one has no pending events");
@@ -339,8 +339,9 @@ impl Deployment {
 
     /// Loads the same files against the current schema. The caller must check `is_usable`.
     pub async fn with_new_schema(&self, problems: &mut Problems) -> Result<Self> {
-        *problems = self.texts.clone();
-        Self::assemble(self.files.clone(), self.connections.clone(), Occasion::SchemaChange, Some(self), problems).await
+        *problems = self.file_problems.clone();
+        Self::assemble(self.files.clone(), self.connections.clone(), LoadReason::SchemaChange, Some(self), problems)
+            .await
     }
 
     /// Returns a line for each denied table, with the cause and the fix.

@@ -248,7 +248,7 @@ impl Builder<'_> {
             (key_ref.is_none(), "add `key-ref`, with a name from [encryption.keys]"),
             self.reserved_objection(column),
             (table.columns[column].kind != Kind::Text, "ciphertext needs a text column"),
-            (needs_plaintext, "a foreign key, a row scope or a stamp needs it in the clear"),
+            (needs_plaintext, "a foreign key, a row scope, `populate` or `soft-delete` needs it in the clear"),
             (
                 value_use == Some(ValueUse::Unique),
                 "a unique or exclusion constraint cannot compare ciphertext: drop it",

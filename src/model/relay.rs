@@ -195,7 +195,7 @@ pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, proble
         problems.error(span, format!("the role cannot see and mark every row of `{}`", table.full_name()), hint);
     }
     if deletes && table.columns[id].is_serial && table.generated_ids == GeneratedIds::Reused {
-        let message = format!("`{}` gives an id out again once its newest row is deleted", table.full_name());
+        let message = format!("`{}` reuses an id once its newest row is deleted", table.full_name());
         let hint = "declare the id with AUTOINCREMENT, or have consumers drop duplicates by the message id";
         problems.warn(span, message, hint);
     }

@@ -67,7 +67,7 @@ pub fn apply<'a>(
                     let is_by_wildcard = selector.is_wildcard();
                     all[position].declarations.push(Declaration { setting, column, is_by_wildcard });
                     if is_system_table(table) && !matches!(setting.value, Setting::Hidden(true)) {
-                        let message = format!("`{}` is one of Afterword's own stores", table.full_name());
+                        let message = format!("`{}` is one of Afterword's system tables", table.full_name());
                         problems.error(selector.span, message, "rules do not apply to it: remove it from this one");
                     } else if applies(setting, selector, table, problems) {
                         all[position].set(setting, column);

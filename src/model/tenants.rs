@@ -115,7 +115,8 @@ impl Model {
             let Some(span) = table.logged() else { continue };
             let message = format!("the events of `{}` have no tenant, since the log lacks its parent", table.aggregate);
             if needs_tenant(table) {
-                let hint = "give it a tenant column, use `capture: api`, or keep it from the sinks that go by tenant";
+                let hint =
+                    "give it a tenant column, use `capture: api`, or keep it from the sinks that filter by tenant";
                 problems
                     .scoped(|| ErrorScope::Tables(vec![table.aggregate.clone()]), |it| it.error(span, message, hint));
             } else {

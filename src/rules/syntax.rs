@@ -157,7 +157,8 @@ fn parse_declarations<'a>(rest: &mut Text<'a>, opening: Span, problems: &mut Pro
         if let Some(pair) = declaration.split_once(':').filter(|(key, _)| !key.text.contains([' ', '='])) {
             declarations.push(pair);
         } else {
-            let hint = "write `key: value`; a list goes on only after a comma, and each rule ends with `}`";
+            let hint =
+                "write `key: value`; a list continues on the next line only after a comma, and each rule ends with `}`";
             problems.error(declaration.span, "this is not a declaration", hint);
         }
     }

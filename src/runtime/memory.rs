@@ -58,7 +58,7 @@ pub fn add_row_size(bytes: usize, row: &Row, memory: Option<&Reservation>) -> us
 }
 
 fn too_busy() -> Error {
-    Error::new(Code::Unavailable, "the server is too busy: other requests hold its memory")
+    Error::new(Code::Unavailable, "the server is too busy: other requests are using its memory")
         .with_retry(Retry::WithMemory)
 }
 

@@ -16,7 +16,7 @@ pub type Labels = Vec<(&'static str, String)>;
 /// The name and help text of each sink counter, in the order of the fields of `SinkMetrics`.
 const COUNTERS: [(&str, &str); 5] = [
     ("delivered_events", "Events that the sink accepted"),
-    ("filtered_events", "Events passed over unsent"),
+    ("filtered_events", "Events skipped without being sent"),
     ("refused_requests", "Requests that the sink refused"),
     ("outage_requests", "Requests that found the sink down or overloaded"),
     ("died_events", "Events that became dead letters"),

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::http::{Client, ReceiveError, Received, response_body};
-use super::{Running, header_text, reload};
+use super::{ServerState, header_text, reload};
 use crate::api::auth::Authenticator;
 use crate::api::caller::Caller;
 use crate::api::graphql::{self, Api};
@@ -45,12 +45,12 @@ enum Failure {
     Retryable(Error),
 }
 
-pub fn routes(running: Arc<Running>) -> Router {
+pub fn routes(running: Arc<ServerState>) -> Router {
     Router::new().route("/graphql", post(handle)).with_state(running)
 }
 
 async fn handle(
-    State(running): State<Arc<Running>>,
+    State(running): State<Arc<ServerState>>,
     Extension(client): Extension<Arc<Client>>,
     request: Request,
 ) -> Response {
@@ -79,7 +79,7 @@ async fn handle(
 /// Logs only the error's cause, because its message may quote what the caller sent.
 pub fn log_failure(error: &Error) {
     match (&error.cause, error.code) {
-        (Some(cause), Code::Internal) => tracing::error!(cause, "a request met a bug"),
+        (Some(cause), Code::Internal) => tracing::error!(cause, "a request failed with an internal error"),
         (Some(cause), code) => tracing::warn!(cause, code = code.as_str(), "a request failed"),
         (None, _) => {}
     }
@@ -101,7 +101,7 @@ impl Endpoint {
 
     async fn answer(
         self: Arc<Self>,
-        running: Arc<Running>,
+        running: Arc<ServerState>,
         client: &Client,
         headers: &HeaderMap,
         body: Body,
@@ -130,7 +130,7 @@ impl Endpoint {
                     outcome => return outcome.map(|response| response_body(response, memory)),
                 };
                 if Instant::now() >= deadline.at
-                    || !Box::pin(reload::catch_up(&running, &endpoint.deployment, &error)).await
+                    || !Box::pin(reload::reload_if_stale(&running, &endpoint.deployment, &error)).await
                 {
                     return Err(Failure::Execution(error));
                 }

@@ -11,7 +11,7 @@ use axum::routing::get;
 use prometheus_client::encoding::prometheus_text;
 use tokio::sync::Mutex;
 
-use super::Running;
+use super::ServerState;
 use crate::admin::{Operator, Status, register_status};
 use crate::db::Deadline;
 use crate::deployment::Deployment;
@@ -32,7 +32,7 @@ struct StatusCache {
     fresh_until: Mutex<Option<Instant>>,
 }
 
-pub fn routes(running: Arc<Running>) -> Router {
+pub fn routes(running: Arc<ServerState>) -> Router {
     let for_metrics = running.clone();
     let cache = Arc::new(StatusCache::default());
     Router::new()
@@ -41,7 +41,7 @@ pub fn routes(running: Arc<Running>) -> Router {
         .route("/metrics", get(move || scrape(for_metrics, cache)))
 }
 
-async fn ready(running: Arc<Running>) -> impl IntoResponse {
+async fn ready(running: Arc<ServerState>) -> impl IntoResponse {
     if let Err(error) = running.deployment().ping(Deadline::after(PING_TIMEOUT)).await {
         tracing::warn!(cause = error.to_string(), "the database does not answer");
         return (StatusCode::SERVICE_UNAVAILABLE, "the database does not answer\n".into());
@@ -50,13 +50,14 @@ async fn ready(running: Arc<Running>) -> impl IntoResponse {
         return (StatusCode::SERVICE_UNAVAILABLE, without_controls(&format!("{} is stalled", stall.task)) + "\n");
     }
     let is_starting = !running.has_started.load(Ordering::Relaxed);
-    match is_starting.then_some("the outbox capture has not started").or(running.log.borrow().not_ready_reason()) {
+    match is_starting.then_some("the outbox capture has not started").or(running.log_health.borrow().not_ready_reason())
+    {
         Some(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
         None => (StatusCode::OK, "ready\n".into()),
     }
 }
 
-async fn scrape(running: Arc<Running>, cache: Arc<StatusCache>) -> impl IntoResponse {
+async fn scrape(running: Arc<ServerState>, cache: Arc<StatusCache>) -> impl IntoResponse {
     let deployment = running.deployment();
     let is_up = deployment.ping(Deadline::after(PING_TIMEOUT)).await.is_ok();
     if is_up {

@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::Running;
+use super::ServerState;
 use crate::delivery;
 use crate::deployment::{Deployment, Files};
 use crate::runtime::instance::Instance;
@@ -21,7 +21,7 @@ const SKIP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A schema change keeps the session, so that no snapshot is interrupted, and so does a reload that changes only sinks.
 /// After any other reload, this instance resigns and enters the election again.
-pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToken) -> anyhow::Result<()> {
+pub async fn run(running: &ServerState, instance: &Instance, stop: &CancellationToken) -> anyhow::Result<()> {
     let mut generations = running.current.subscribe();
     let sent_tracker = &Arc::default();
     while !stop.is_cancelled() {
@@ -43,14 +43,14 @@ pub async fn run(running: &Running, instance: &Instance, stop: &CancellationToke
             Ok(())
         };
         let Some(capture) = capture_of(&first) else {
-            Health::Healthy.publish(&running.log);
+            Health::Healthy.publish(&running.log_health);
             follow_reloads.await?;
             continue;
         };
         let task = running.metrics.tasks.task(&capture.table.name, None);
-        let health = &running.log;
+        let health = &running.log_health;
         let candidate =
-            Candidate { capture, instance, commits: sent_tracker, settings: settings.subscribe(), health, task, leave };
+            Candidate { capture, instance, sent_tracker, settings: settings.subscribe(), health, task, leave };
         let deliver = |session| deliver(running, deployments.subscribe(), &capture.table, session, leave);
         tokio::try_join!(candidate.run(deliver), follow_reloads)?;
     }
@@ -74,7 +74,7 @@ fn keeps_session(old: &Deployment, new: &Deployment) -> bool {
 
 /// Keeps a dispatcher running for each sink of the latest deployment, until `leave`.
 async fn deliver(
-    running: &Running,
+    running: &ServerState,
     mut deployments: watch::Receiver<Arc<Deployment>>,
     table: &EventTable,
     session: Arc<Session>,
@@ -131,7 +131,7 @@ async fn deliver(
 }
 
 /// Call this after the process's last write. If it fails, the next start merely needs more of the binlog.
-pub async fn skip_own_writes(running: &Running) {
+pub async fn skip_own_writes(running: &ServerState) {
     let deployment = running.current.borrow().for_log.clone();
     if let Some(capture) = deployment.sources.log() {
         _ = timeout(SKIP_TIMEOUT, capture.skip_own_writes(&deployment.sources.settings)).await;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use tokio::time::sleep;
 
-use super::Running;
+use super::ServerState;
 use crate::config::DispatchConfig;
 use crate::deployment::Deployment;
 use crate::error::Result;
@@ -18,7 +18,7 @@ const SECOND: Duration = Duration::from_secs(1);
 /// Retention pauses for this many times as long as it spent scanning old rows that it could not delete.
 const WASTED_SCAN_BACKOFF: u32 = 1000;
 
-pub async fn run(running: &Running) {
+pub async fn run(running: &ServerState) {
     tokio::join!(release_sets(running), retire_sinks(running), apply_retention(running));
 }
 
@@ -27,7 +27,7 @@ fn warn(job: &str, error: impl ToString) {
 }
 
 /// Releases expired change sets. Held events wait for this, so a stall here is reported under the outbox's capture.
-async fn release_sets(running: &Running) {
+async fn release_sets(running: &ServerState) {
     let pass = || async {
         let deployment = running.deployment();
         if deployment.model.change_sets.is_none() {
@@ -58,7 +58,7 @@ struct UnservedSinks {
     last_check: Option<Instant>,
 }
 
-async fn retire_sinks(running: &Running) {
+async fn retire_sinks(running: &ServerState) {
     let mut by_capture = HashMap::<String, UnservedSinks>::new();
     loop {
         let deployment = running.deployment();
@@ -116,7 +116,7 @@ impl UnservedSinks {
     }
 }
 
-async fn apply_retention(running: &Running) {
+async fn apply_retention(running: &ServerState) {
     let mut generations = running.current.subscribe();
     loop {
         let deployment = generations.borrow_and_update().deployment.clone();
@@ -131,7 +131,7 @@ async fn apply_retention(running: &Running) {
 }
 
 /// Deletes old events, then old change sets. Returns the time spent on batches in which no row could be deleted.
-async fn prune(running: &Running, deployment: &Deployment, retention: Duration) -> Result<Duration> {
+async fn prune(running: &ServerState, deployment: &Deployment, retention: Duration) -> Result<Duration> {
     let cutoff = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
     let mut wasted = Duration::ZERO;
     let metrics = &running.metrics;

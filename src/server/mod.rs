@@ -46,13 +46,13 @@ pub struct Server {
 }
 
 /// What the parts of a running server share.
-struct Running {
+struct ServerState {
     current: watch::Sender<Generation>,
     /// Tells the dispatchers of writes in this process.
     commits: watch::Sender<()>,
     reloads: Mutex<reload::ReloadState>,
     has_started: AtomicBool,
-    log: watch::Sender<Health>,
+    log_health: watch::Sender<Health>,
     metrics: Metrics,
 }
 
@@ -87,7 +87,7 @@ impl Generation {
     }
 }
 
-impl Running {
+impl ServerState {
     fn instrumented(&self, deployment: &Deployment, capture: &str, sink: &SinkConfig) -> InstrumentedSink {
         InstrumentedSink::new(sink, deployment.sinks[&sink.name].clone(), self.metrics.sink(capture, &sink.name))
     }
@@ -114,12 +114,12 @@ impl Server {
         let stop = &signals.stop;
         let settings = deployment.config.server.clone();
         let commits = watch::Sender::new(());
-        let running = Arc::new(Running {
+        let running = Arc::new(ServerState {
             reloads: Mutex::new(reload::ReloadState::new(&deployment)),
             current: watch::Sender::new(Generation::new(deployment, &commits, None)?),
             commits,
             has_started: AtomicBool::new(false),
-            log: watch::Sender::default(),
+            log_health: watch::Sender::default(),
             metrics: Metrics::new(),
         });
         let mut router = health::routes(running.clone());

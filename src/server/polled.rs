@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::Running;
+use super::ServerState;
 use crate::delivery::polled::{Destination, Dispatcher, Registry};
 use crate::deployment::Deployment;
 use crate::runtime::instance::Instance;
@@ -25,7 +25,7 @@ struct Dispatchers {
     leave: CancellationToken,
 }
 
-pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &CancellationToken) -> anyhow::Result<()> {
+pub async fn run(running: &ServerState, instance: &Arc<Instance>, stop: &CancellationToken) -> anyhow::Result<()> {
     let mut generations = running.current.subscribe();
     let mut dispatchers = JoinSet::new();
     let mut current = None::<Dispatchers>;
@@ -59,7 +59,7 @@ pub async fn run(running: &Running, instance: &Arc<Instance>, stop: &Cancellatio
 
 impl Dispatchers {
     async fn start(
-        running: &Running,
+        running: &ServerState,
         instance: &Arc<Instance>,
         deployment: Arc<Deployment>,
         stop: &CancellationToken,
@@ -94,7 +94,7 @@ impl Dispatchers {
         Self { deployment, tables, leave }
     }
 
-    async fn update_sinks(&mut self, running: &Running, deployment: Arc<Deployment>) {
+    async fn update_sinks(&mut self, running: &ServerState, deployment: Arc<Deployment>) {
         for (table, registry) in &self.tables {
             let mut sinks = register(running, &deployment, table).await;
             for sink in deployment.config.sinks.iter().filter(|it| deployment.shares_sink_with(&self.deployment, it)) {
@@ -108,7 +108,7 @@ impl Dispatchers {
 }
 
 /// Registers all sinks before any is served. Otherwise an event could be marked as dispatched without the others.
-async fn register(running: &Running, deployment: &Deployment, table: &Arc<EventTable>) -> Registry {
+async fn register(running: &ServerState, deployment: &Deployment, table: &Arc<EventTable>) -> Registry {
     let config = &deployment.config;
     let settings = &deployment.sources.settings;
     let scopes: Vec<SinkScope> = config.sinks.iter().map(|sink| table.scope(config, sink)).collect();

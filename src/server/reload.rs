@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use super::{Generation, Running};
+use super::{Generation, ServerState};
 use crate::deployment::Deployment;
 use crate::error::{Code, Error, Result, Retry};
 use crate::problem::{Problems, without_controls};
@@ -29,14 +29,14 @@ impl ReloadState {
         Self { seen_version: deployment.schema_version, files_failed: false, read_failed: false, schema_failed }
     }
 
-    fn publish(&self, running: &Running) {
+    fn publish(&self, running: &ServerState) {
         let denies_tables = running.deployment().model.tables.iter().any(|table| table.denial.is_some());
         let has_failed = self.files_failed || self.schema_failed || self.read_failed || denies_tables;
         running.metrics.reload_failed.set(has_failed.into());
     }
 }
 
-pub async fn run(running: &Running, reload_requested: &Notify) {
+pub async fn run(running: &ServerState, reload_requested: &Notify) {
     log_denials(&running.deployment());
     running.reloads.lock().await.publish(running);
     loop {
@@ -52,7 +52,7 @@ pub async fn run(running: &Running, reload_requested: &Notify) {
 
 /// Reloads the schema if a deferrable write or an undo may have failed because the deployment `used` is out of date.
 /// Returns whether there is now a newer deployment with which to retry.
-pub async fn catch_up(running: &Running, used: &Arc<Deployment>, error: &Error) -> bool {
+pub async fn reload_if_stale(running: &ServerState, used: &Arc<Deployment>, error: &Error) -> bool {
     // A statement over a table or column that is gone fails before its transaction can check the schema.
     let may_be_stale = error.cause.is_some() && matches!(error.code, Code::Internal | Code::BadInput);
     if error.retry != Retry::AfterReload && !may_be_stale {
@@ -65,7 +65,7 @@ pub async fn catch_up(running: &Running, used: &Arc<Deployment>, error: &Error) 
     !Arc::ptr_eq(&running.deployment(), used)
 }
 
-async fn reload_files(running: &Running, state: &mut ReloadState) {
+async fn reload_files(running: &ServerState, state: &mut ReloadState) {
     const WHAT: &str = "the configuration and the rules";
     let mut problems = Problems::default();
     let loaded = running.deployment().with_new_files(&mut problems).await;
@@ -95,7 +95,7 @@ async fn load_if_changed(old: &Deployment, seen_version: i64, problems: &mut Pro
     old.with_new_schema(problems).await.map(Some)
 }
 
-async fn reload_schema(running: &Running, state: &mut ReloadState) {
+async fn reload_schema(running: &ServerState, state: &mut ReloadState) {
     let Generation { deployment: old, for_log, .. } = running.current.borrow().clone();
     let mut problems = Problems::default();
     let loaded = load_if_changed(&old, state.seen_version, &mut problems).await;
@@ -126,7 +126,7 @@ async fn reload_schema(running: &Running, state: &mut ReloadState) {
         let lost_secret =
             for_log.sources.settings.secret_lost_in(&new.sources.settings).filter(|_| for_log.sources.log().is_some());
         if let Some(column) = &lost_secret {
-            tracing::error!("{}", without_controls(&column.why_it_stops()));
+            tracing::error!("{}", without_controls(&column.stop_reason()));
         }
         state.schema_failed |= lost_secret.is_some();
         install(running, new.clone(), if state.schema_failed { for_log } else { new })
@@ -158,17 +158,17 @@ fn log_denials(deployment: &Deployment) -> bool {
     deployment.denials().next().is_some()
 }
 
-fn report_failure(running: &Running, what: &str, why: &anyhow::Error) {
+fn report_failure(running: &ServerState, what: &str, why: &anyhow::Error) {
     running.metrics.reload_failures.inc();
     tracing::error!(cause = without_controls(&format!("{why:#}")), "could not reload {what}, so the old model stays");
 }
 
-fn report_partial_reload(running: &Running) {
+fn report_partial_reload(running: &ServerState) {
     running.metrics.reload_failures.inc();
     tracing::error!("could not reload the schema whole: the rest is in use, and the problems above remain");
 }
 
-fn install(running: &Running, deployment: Arc<Deployment>, for_log: Arc<Deployment>) -> anyhow::Result<()> {
+fn install(running: &ServerState, deployment: Arc<Deployment>, for_log: Arc<Deployment>) -> anyhow::Result<()> {
     let old = running.current.borrow().clone();
     running.current.send_replace(Generation { for_log, ..Generation::new(deployment, &running.commits, Some(&old))? });
     Ok(())

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::Running;
+use super::ServerState;
 use crate::runtime::instance::Instance;
 use crate::runtime::stall::Stall;
 
@@ -13,7 +13,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const LIFETIME: Duration = Duration::from_secs(5);
 
 /// Runs forever. Does not touch the database while nothing is stalled.
-pub async fn publish(running: &Running, instance: &Instance) {
+pub async fn publish(running: &ServerState, instance: &Instance) {
     let mut previous = Vec::<Stall>::new();
     loop {
         let deployment = running.deployment();
@@ -36,7 +36,7 @@ pub async fn publish(running: &Running, instance: &Instance) {
     }
 }
 
-impl Running {
+impl ServerState {
     pub(super) fn stalls(&self) -> Vec<Stall> {
         self.metrics.tasks.stalls(self.deployment().config.dispatch.stall_after)
     }

@@ -142,7 +142,7 @@ impl Nats {
         };
         let logins = HashSet::<_>::from_iter(servers.iter().filter_map(|it| Some((it.username()?, it.password()))));
         if logins.len() > 1 {
-            let hint = "one is used for all: give it once";
+            let hint = "all servers share one login: give it once";
             problems.error(config.urls[0].span, "the servers in `url` have different logins", hint);
         }
         let stream = |name| stream::Config { name, subjects: subjects(type_prefix, rules), ..Default::default() };

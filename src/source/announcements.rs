@@ -6,7 +6,7 @@ use super::{CaptureSettings, SourceKind, Sources};
 use crate::error::{Code, Result};
 use crate::model::subscription::RenamedFields;
 use crate::model::{EventRule, Table};
-use crate::store::Emitting;
+use crate::store::EmittedTables;
 
 impl CaptureSettings {
     /// The tables whose changes the API writes to the outbox.
@@ -53,13 +53,13 @@ impl Sources {
         for table in &self.polled {
             let registry = &table.stores.registry;
             for sink in &table.sinks {
-                let selector = settings.subscriptions[&sink.name].coverage(settings.renamed_fields());
+                let selector = settings.subscriptions[&sink.name].selector(settings.renamed_fields());
                 registry.announce_subscription(sink, &selector).await?;
             }
-            if table.sinks.is_empty() && table.holding == SourceKind::Outbox {
+            if table.sinks.is_empty() && table.kind == SourceKind::Outbox {
                 let name = settings.config.name.as_deref().unwrap_or_default();
                 let tables = settings.emitting_tables().map(|(table, _)| table.aggregate.clone()).collect();
-                registry.announce_emitting(name, &Emitting { tables, renamed: settings.renamed_fields() }).await?;
+                registry.announce_emitting(name, &EmittedTables { tables, renamed: settings.renamed_fields() }).await?;
             }
         }
         Ok(())

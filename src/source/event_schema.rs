@@ -8,7 +8,7 @@ use crate::model::catalog::{Column, Table};
 use crate::model::{Field, Model};
 use crate::value::Kind;
 
-pub fn of(config: &Config, model: &Model, table: &Table, fields: &[Field], key: &[usize]) -> Arc<EventSchema> {
+pub fn build(config: &Config, model: &Model, table: &Table, fields: &[Field], key: &[usize]) -> Arc<EventSchema> {
     let field = |field: &Field| {
         let column = &table.columns[field.column];
         SchemaField(field.name.clone(), encoding(&column.kind, column))

@@ -19,11 +19,11 @@ use tokio::time::Instant;
 
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
-use crate::store::{BatchLimit, Delivery, DueQuery, Millis, Record, StallStore, Tries};
+use crate::store::{BatchLimit, Delivery, DueQuery, Millis, SinkOutcomes, StallStore, Tries};
 use log::LogCapture;
 
 pub use outbox::{PolledSink, PolledSource, Read, ReadPosition, ReadingSink, Routed, RoutedEvent};
-pub use settings::{CaptureSettings, Guarded};
+pub use settings::{CaptureSettings, GuardedColumn};
 pub use table::{EventTable, SourceKind};
 
 /// How often to check whether another process has changed the parked events, for example by a replay.
@@ -47,12 +47,12 @@ impl Sources {
     }
 
     /// Like `log`, but also when the log's rules no longer match any table, since an unread slot keeps retaining WAL.
-    pub fn watched_log(&self) -> Option<&Arc<LogCapture>> {
+    pub fn monitored_log(&self) -> Option<&Arc<LogCapture>> {
         self.log().or(self.any_log.as_ref().filter(|log| log.has_system_tables && self.settings.rules.uses_log()))
     }
 
     pub fn event_tables(&self) -> impl Iterator<Item = &Arc<EventTable>> {
-        self.polled.iter().chain(self.watched_log().map(|log| &log.table))
+        self.polled.iter().chain(self.monitored_log().map(|log| &log.table))
     }
 }
 
@@ -61,16 +61,16 @@ impl Sources {
 pub trait Feed: Send + Sync {
     fn sink_id(&self) -> i64;
     /// Returns the sink's next events, in order for each key. Only one read runs at a time.
-    async fn read(&self, limit: BatchLimit, may_have_parked: bool) -> Result<(Fresh, Remainder)>;
+    async fn read(&self, limit: BatchLimit, may_have_parked: bool) -> Result<(NewEvents, Remainder)>;
     /// Loads the parked events that are due. Only one load runs at a time.
     async fn load(&self, query: &DueQuery) -> Result<Parked>;
     /// Acknowledges and parks events, durably and atomically.
-    async fn record(&self, record: &Record) -> Result<()>;
+    async fn record(&self, record: &SinkOutcomes) -> Result<()>;
 
     /// Completes when the sink must park the events that it has in memory, even if they have not failed.
     async fn spill_requested(&self);
     /// Changes whenever there may be new events.
-    fn news(&self) -> watch::Receiver<()>;
+    fn events_available(&self) -> watch::Receiver<()>;
     /// The latest result of the periodic query for the sinks that have parked events.
     fn parked_sinks(&self) -> watch::Receiver<Option<Arc<ParkedSinks>>>;
     /// The time until which this instance is sure to be the leader, and so may send.
@@ -94,7 +94,7 @@ pub struct ParkedSinks {
 
 /// New events for one sink.
 #[derive(Default)]
-pub struct Fresh {
+pub struct NewEvents {
     pub events: Vec<Arc<Event>>,
     /// The keys of `events` that already have parked events. New events of these keys must be parked behind them.
     pub parked_keys: HashSet<OrderKey>,

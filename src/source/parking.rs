@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use super::outbox::Rollout;
 use super::{EventTable, Parked};
 use crate::error::Result;
-use crate::model::subscription::{Coverage, Subscription};
-use crate::store::{Delivery, DeliveryState, DueQuery, HELD, LaterEvents, Queued, Rows, SinkScope, UNTRIED};
+use crate::model::subscription::{EventSelector, Subscription};
+use crate::store::{Delivery, DeliveryState, DueQuery, HELD, LaterEvents, RowBatch, SinkScope, UNTRIED, WaitingEvent};
 
 /// How many rows to request. It starts small and grows, because row sizes are known only after a fetch.
 #[derive(Clone, Copy)]
@@ -26,14 +26,14 @@ impl BatchSize {
         self.0
     }
 
-    pub fn fit(&mut self, found: &Rows) {
+    pub fn adjust(&mut self, found: &RowBatch) {
         let count = found.rows.len();
-        self.0 = if found.is_cut { count.max(1) } else { self.0.max(4 * count) };
+        self.0 = if found.is_truncated { count.max(1) } else { self.0.max(4 * count) };
     }
 }
 
 /// What is needed to apply the rules of a rolling update. `None` for the log, whose leader sends all of its events.
-type RolloutContext<'a> = Option<(&'a Rollout, &'a Coverage)>;
+type RolloutContext<'a> = Option<(&'a Rollout, &'a EventSelector)>;
 
 pub struct ParkedLoader {
     table: Arc<EventTable>,
@@ -97,7 +97,7 @@ impl ParkedLoader {
         parked: &mut Parked,
         later_events: &HashMap<i64, LaterEvents>,
         query: &DueQuery,
-    ) -> Result<Vec<Queued>> {
+    ) -> Result<Vec<WaitingEvent>> {
         let mut replays = BTreeMap::new();
         let mut first_ids = HashMap::new();
         for (event, tries) in &parked.events {
@@ -124,7 +124,8 @@ impl ParkedLoader {
         for (key, (id, tries, is_partly_superseded)) in replays {
             let mut later = queues.remove(&key).unwrap_or_default().into_iter().filter(|it| it.event > id);
             // Only a batch's first event records its failure. Once that is accepted, the replay is partly superseded.
-            let may_be_applied = |it: &Queued| (it.tries.failures > 0 || is_partly_superseded) && it.due != Some(HELD);
+            let may_be_applied =
+                |it: &WaitingEvent| (it.tries.failures > 0 || is_partly_superseded) && it.due != Some(HELD);
             let Some(next) = later.next().filter(may_be_applied) else { continue };
             deferred_from.insert(key, id);
             if first_ids[&key] != id {
@@ -147,7 +148,7 @@ impl ParkedLoader {
     /// Loads the events of `queued`, which is sorted by id, and applies the subscription to them.
     async fn fetch(
         &self,
-        queued: Vec<Queued>,
+        queued: Vec<WaitingEvent>,
         query: &DueQuery,
         subscription: &Subscription,
         rollout: RolloutContext<'_>,
@@ -159,17 +160,17 @@ impl ParkedLoader {
         let mut parked = Parked { next_due: Some(query.now), ..Parked::default() };
         let found =
             self.table.stores.parked.rows(&Vec::from_iter(queued.iter().map(|it| it.event)), query.bytes).await?;
-        let is_cut = found.is_cut;
-        self.batch_size.lock().fit(&found);
-        let (mut events, held) = self.table.describe(found);
+        let is_cut = found.is_truncated;
+        self.batch_size.lock().adjust(&found);
+        let (mut events, held) = self.table.to_events(found);
         let originals = events.clone();
         let unwanted = events.iter_mut().filter_map(|event| (!subscription.admit(event)).then_some(event.id));
         let mut unwanted = HashSet::<i64>::from_iter(unwanted);
         let mut postponed = HashMap::new();
         if let Some((rollout, selector)) = rollout {
             let subscribers = rollout.subscribers(&[self.sink.id]).await?.remove(&self.sink.id).unwrap_or_default();
-            let rollout = rollout.of_sink(selector, &subscribers);
-            if !rollout.understands(&originals, subscription)? {
+            let rollout = rollout.for_sink(selector, &subscribers);
+            if !rollout.knows_fields_of(&originals, subscription)? {
                 return Ok(Parked::default());
             }
             if let Some(postponement) = rollout.postponement() {
@@ -182,7 +183,7 @@ impl ParkedLoader {
         let mut events = events.into_iter().peekable();
         let mut keys_with_events = HashSet::new();
         let mut blocked_keys = HashSet::new();
-        for Queued { event: id, key, tries, replayed_at, .. } in queued {
+        for WaitingEvent { event: id, key, tries, replayed_at, .. } in queued {
             let event = events.next_if(|event| event.id == id);
             if event.is_none() && is_cut && events.peek().is_none() {
                 break;

@@ -12,7 +12,7 @@ use crate::model::relay::Relay;
 use crate::store::OutboxRow;
 use crate::value::{Equality, Kind, Row, Value, json};
 
-pub struct RelayDescriber {
+pub struct RelayMapper {
     origin: Option<Arc<str>>,
     aggregate: Arc<str>,
     /// The event type of a row whose type column is NULL or empty.
@@ -24,7 +24,7 @@ pub struct RelayDescriber {
     tenant_equality: Equality,
 }
 
-impl RelayDescriber {
+impl RelayMapper {
     pub fn new(config: &Config, table: &Table, relay: &Relay) -> Self {
         Self {
             origin: config.name.as_deref().map(Arc::from),
@@ -39,7 +39,7 @@ impl RelayDescriber {
     }
 
     /// `cells` are in the order of `Relay::columns`.
-    pub fn describe(&self, cells: Row) -> Event {
+    pub fn map_cells(&self, cells: Row) -> Event {
         let mut cells = cells.into_iter();
         let [id, key, event_type, payload] = std::array::from_fn(|_| cells.next().unwrap_or(Value::Null));
         let Relay { aggregate, tenant, time, .. } = self.relay;
@@ -93,9 +93,9 @@ impl RelayDescriber {
     }
 }
 
-impl RowMapper for RelayDescriber {
-    fn event(&self, row: OutboxRow) -> Event {
-        let mut event = Event { id: row.id, ..self.describe(row.cells) };
+impl RowMapper for RelayMapper {
+    fn to_event(&self, row: OutboxRow) -> Event {
+        let mut event = Event { id: row.id, ..self.map_cells(row.cells) };
         if let Some(relayed) = &mut event.relayed {
             if self.reuses_ids {
                 // Only the row's number distinguishes it from an identical earlier row with the same id.

@@ -22,7 +22,7 @@ pub struct CaptureSettings {
     /// Each sink's own subscription, by sink name.
     pub subscriptions: BTreeMap<String, Arc<Subscription>>,
     /// The files were reloaded on SIGHUP, so an operator has confirmed what they expose.
-    pub is_reread: bool,
+    pub is_reloaded: bool,
     /// The database that `model` describes, with its `Database::schema_version` from before the catalog was read.
     pub store: Arc<dyn Store>,
     pub schema_version: i64,
@@ -30,23 +30,23 @@ pub struct CaptureSettings {
 
 /// Identifies a guarded (hidden, redacted, encrypted or tenant) column across renames. Stored in the log's checkpoint.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Guarded {
+pub struct GuardedColumn {
     table: String,
     column: String,
     object_id: Option<i64>,
     number: Option<i16>,
 }
 
-impl Guarded {
-    pub fn vanished(column: &str) -> String {
+impl GuardedColumn {
+    pub fn missing_message(column: &str) -> String {
         format!(
             "the hidden, redacted, encrypted or tenant column `{column}` is gone: \
-             if it was renamed, cover the new name; then send SIGHUP"
+             if it was renamed, add the new name to the rule; then send SIGHUP"
         )
     }
 
-    pub fn why_it_stops(&self) -> String {
-        Self::vanished(&format!("{}.{}", self.table, self.column))
+    pub fn stop_reason(&self) -> String {
+        Self::missing_message(&format!("{}.{}", self.table, self.column))
     }
 }
 
@@ -81,8 +81,8 @@ impl CaptureSettings {
         self.secret_columns(table).chain(table.tenant.map(|column| &*table.columns[column].name))
     }
 
-    pub fn guards<'a>(&'a self, table: &'a Table) -> impl Iterator<Item = Guarded> {
-        self.guarded_columns(table).map(|name| Guarded {
+    pub fn guarded_identities<'a>(&'a self, table: &'a Table) -> impl Iterator<Item = GuardedColumn> {
+        self.guarded_columns(table).map(|name| GuardedColumn {
             table: table.aggregate.clone(),
             column: name.to_owned(),
             object_id: table.object_id,
@@ -91,7 +91,7 @@ impl CaptureSettings {
     }
 
     /// Returns the table that now exposes the column, if the table or the column was renamed and no rule guards it.
-    pub fn table_exposing(&self, earlier: &Guarded) -> Option<&Table> {
+    pub fn table_exposing(&self, earlier: &GuardedColumn) -> Option<&Table> {
         let table = self.model.table_by_object_id(earlier.object_id)?;
         let name = &table.column_numbered(earlier.number?)?.name;
         let is_renamed = (&table.aggregate, name) != (&earlier.table, &earlier.column);
@@ -100,9 +100,9 @@ impl CaptureSettings {
     }
 
     /// Returns a guarded column that `new` exposes, or that is missing from `new` and so may have been renamed.
-    pub fn secret_lost_in(&self, new: &Self) -> Option<Guarded> {
+    pub fn secret_lost_in(&self, new: &Self) -> Option<GuardedColumn> {
         let tables = self.model.tables.iter().filter(|table| table.history_of.is_none());
-        tables.flat_map(|table| self.guards(table)).find(|it| {
+        tables.flat_map(|table| self.guarded_identities(table)).find(|it| {
             let is_gone = new.model.table_named(&it.table).is_some_and(|now| now.column_named(&it.column).is_none());
             is_gone || new.table_exposing(it).is_some()
         })

@@ -4,17 +4,17 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::outbox::OutboxMapper;
-use super::relay::RelayDescriber;
+use super::relay::RelayMapper;
 use crate::config::{Config, OnDead, SinkConfig};
 use crate::event::{Event, stable_hash};
 use crate::model::Model;
 use crate::model::relay::Assigner;
 use crate::model::system_tables::{PolledTable, RELAY_PREFIX};
-use crate::store::{Epochs, EventStores, OutboxRow, Queue, Rows, SinkScope, Store};
+use crate::store::{Epochs, EventStores, OutboxRow, RowBatch, SinkScope, SourceTable, Store};
 
 /// Converts a row of an event table to its event.
 pub trait RowMapper: Send + Sync {
-    fn event(&self, row: OutboxRow) -> Event;
+    fn to_event(&self, row: OutboxRow) -> Event;
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,11 +28,11 @@ pub enum SourceKind {
 pub struct EventTable {
     /// The outbox table's name, `relay:<schema.table>` or `log:<slot>`.
     pub name: String,
-    pub holding: SourceKind,
+    pub kind: SourceKind,
     pub stores: EventStores,
     /// `None` for the retry store.
     pub epochs: Option<Arc<dyn Epochs>>,
-    pub describer: Box<dyn RowMapper>,
+    pub mapper: Box<dyn RowMapper>,
     /// One for each configured sink, in the order of the configuration.
     pub sinks: Vec<SinkScope>,
 }
@@ -45,8 +45,7 @@ impl EventTable {
         stores: EventStores,
         mapper: Box<dyn RowMapper>,
     ) -> Self {
-        let mut table =
-            Self { name: name.to_owned(), holding: kind, stores, epochs: None, describer: mapper, sinks: Vec::new() };
+        let mut table = Self { name: name.to_owned(), kind, stores, epochs: None, mapper, sinks: Vec::new() };
         table.sinks = config.sinks.iter().map(|sink| table.scope(config, sink)).collect();
         table
     }
@@ -62,25 +61,30 @@ impl EventTable {
     }
 
     /// Returns the rows' events, and the ids of those that are held.
-    pub(super) fn describe(&self, found: Rows) -> (Vec<Arc<Event>>, HashSet<i64>) {
+    pub(super) fn to_events(&self, found: RowBatch) -> (Vec<Arc<Event>>, HashSet<i64>) {
         let held = found.rows.iter().filter(|row| row.is_held).map(|row| row.id).collect();
-        (found.rows.into_iter().map(|row| Arc::new(self.describer.event(row))).collect(), held)
+        (found.rows.into_iter().map(|row| Arc::new(self.mapper.to_event(row))).collect(), held)
     }
 
     /// Opens the outbox and the tables with `relay: poll`.
     pub fn polled(config: &Config, model: &Model, store: &Arc<dyn Store>) -> Vec<Arc<Self>> {
-        let open = |kind, name: &str, queue: Queue, mapper| {
-            let table = Self::new(config, kind, name, store.clone().outbox(queue, config.dispatch.lease), mapper);
+        let open = |kind, name: &str, queue: SourceTable, mapper| {
+            let table = Self::new(config, kind, name, store.clone().event_stores(queue, config.dispatch.lease), mapper);
             Arc::new(Self { epochs: Some(store.clone().epochs(queue)), ..table })
         };
         let outbox = model.outbox.iter().map(|table| {
-            open(SourceKind::Outbox, &table.name, Queue::Outbox(table), Box::new(OutboxMapper::new(model, config)))
+            open(
+                SourceKind::Outbox,
+                &table.name,
+                SourceTable::Outbox(table),
+                Box::new(OutboxMapper::new(model, config)),
+            )
         });
         let relays = PolledTable::all(model).filter_map(|polled| {
             let kind = SourceKind::Relay(polled.relay.numbering.as_ref()?.assigner);
             let name = format!("{RELAY_PREFIX}{}", polled.table.full_name());
-            let mapper = RelayDescriber::new(config, &polled.table, &polled.relay);
-            Some(open(kind, &name, Queue::Relay(&polled), Box::new(mapper)))
+            let mapper = RelayMapper::new(config, &polled.table, &polled.relay);
+            Some(open(kind, &name, SourceTable::Relay(&polled), Box::new(mapper)))
         });
         outbox.chain(relays).collect()
     }

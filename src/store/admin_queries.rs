@@ -6,13 +6,13 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{BatchLimit, Delivery, DeliveryState, OutboxRow, Unread};
+use super::{BatchLimit, Delivery, DeliveryState, OutboxRow, UnreadIds};
 use crate::error::Result;
 use crate::event::OrderKey;
 
 /// An event must match every part that is set.
 #[derive(Clone, Default)]
-pub struct Selection {
+pub struct EventFilter {
     pub ids: Option<Vec<i64>>,
     /// Ids as consumers see them.
     pub names: Option<Vec<String>>,
@@ -26,7 +26,7 @@ pub struct Selection {
 
 /// A set of events whose ids an index provides, so that a search can page through them.
 #[derive(Clone)]
-pub enum Among {
+pub enum IdSet {
     All,
     Pending,
     /// The events of one key that wait at a sink, or are dead there.
@@ -35,7 +35,7 @@ pub enum Among {
         key: OrderKey,
         is_dead: bool,
     },
-    DeadOf {
+    DeadWithError {
         sink: i64,
         error: String,
     },
@@ -43,18 +43,18 @@ pub enum Among {
 
 /// A position in a scan by id, and its direction.
 #[derive(Clone, Copy)]
-pub enum Walk {
+pub enum IdCursor {
     Above(i64),
     Below(i64),
 }
 
-impl Walk {
-    pub fn at(self) -> i64 {
+impl IdCursor {
+    pub fn position(self) -> i64 {
         let (Self::Above(at) | Self::Below(at)) = self;
         at
     }
 
-    pub fn go_to(&mut self, id: i64) {
+    pub fn advance_to(&mut self, id: i64) {
         let (Self::Above(at) | Self::Below(at)) = self;
         *at = id;
     }
@@ -62,7 +62,7 @@ impl Walk {
 
 /// How far the delivery of an event has got.
 #[derive(Default)]
-pub struct Progress {
+pub struct EventProgress {
     pub dispatched_at: Option<String>,
     /// No sink needs the event, except those that have a delivery row for it and the `lagging_sinks`.
     pub is_done: bool,
@@ -95,7 +95,7 @@ impl std::fmt::Display for DeliveryStatus {
     }
 }
 
-impl Progress {
+impl EventProgress {
     pub fn delivery(&self, sink: i64) -> Option<&Delivery> {
         self.deliveries.iter().find(|(id, _)| *id == sink).map(|(_, delivery)| delivery)
     }
@@ -104,7 +104,7 @@ impl Progress {
         self.is_dead || self.is_done
     }
 
-    pub fn standing(&self, sink: i64) -> DeliveryStatus {
+    pub fn status(&self, sink: i64) -> DeliveryStatus {
         let is_dead = |delivery: &Delivery| delivery.state == DeliveryState::Dead;
         match self.delivery(sink) {
             Some(delivery) if is_dead(delivery) => DeliveryStatus::Dead,
@@ -121,16 +121,16 @@ impl Progress {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Remedy {
+pub enum AdminAction {
     ReplayDead,
     ReplayDeadOrDelivered,
     Discard,
 }
 
-impl Remedy {
-    pub fn applies(self, progress: &Progress, sink: i64) -> bool {
+impl AdminAction {
+    pub fn applies(self, progress: &EventProgress, sink: i64) -> bool {
         let may_send = !(progress.is_held || progress.is_suppressed || progress.is_compensated);
-        match (self, progress.standing(sink)) {
+        match (self, progress.status(sink)) {
             (Self::Discard, DeliveryStatus::Dead) => true,
             (_, DeliveryStatus::Dead) | (Self::ReplayDeadOrDelivered, DeliveryStatus::Delivered) => may_send,
             _ => false,
@@ -139,15 +139,15 @@ impl Remedy {
 }
 
 /// What a replay does with the dead letters that later events have superseded.
-pub enum Superseded {
+pub enum SupersededPolicy {
     Send,
     /// Skips these pairs of an event and a sink.
-    Leave(HashSet<(i64, i64)>),
+    Skip(HashSet<(i64, i64)>),
 }
 
-impl Superseded {
-    pub fn is_left(&self, event: i64, sink: i64) -> bool {
-        matches!(self, Self::Leave(skipped) if skipped.contains(&(event, sink)))
+impl SupersededPolicy {
+    pub fn skips(&self, event: i64, sink: i64) -> bool {
+        matches!(self, Self::Skip(skipped) if skipped.contains(&(event, sink)))
     }
 }
 
@@ -200,22 +200,27 @@ pub trait AdminQueries: Send + Sync {
     /// Returns 0 if the table is empty.
     async fn newest_id(&self) -> Result<i64>;
     /// Returns the set's next ids beyond the cursor, or none at the end.
-    async fn stretch(&self, set: &Among, cursor: Walk, limit: usize) -> Result<Vec<i64>>;
+    async fn next_ids(&self, set: &IdSet, cursor: IdCursor, limit: usize) -> Result<Vec<i64>>;
     /// Returns the next matching rows beyond the cursor, or none at the end.
-    async fn entries(&self, filter: &Selection, cursor: Walk, limit: BatchLimit) -> Result<Vec<(OutboxRow, Progress)>>;
+    async fn next_rows(
+        &self,
+        filter: &EventFilter,
+        cursor: IdCursor,
+        limit: BatchLimit,
+    ) -> Result<Vec<(OutboxRow, EventProgress)>>;
     /// Returns the progress of those of the events that exist, sorted by id.
-    async fn progress(&self, ids: &[i64]) -> Result<Vec<(i64, Progress)>>;
+    async fn progress(&self, ids: &[i64]) -> Result<Vec<(i64, EventProgress)>>;
     /// Returns the ids of events in any state, ascending and from one consistent read.
-    async fn ids(&self, unread: &Unread, limit: usize) -> Result<Vec<i64>>;
+    async fn ids(&self, unread: &UnreadIds, limit: usize) -> Result<Vec<i64>>;
 
     /// Discards the dead letters whose event rows have been deleted, or only those with this error. Returns how many.
     async fn discard_orphans(&self, sinks: &[i64], error: Option<&str>) -> Result<usize>;
     /// Returns the number of events to which the action applied at any of the sinks.
     async fn apply(
         &self,
-        action: Remedy,
+        action: AdminAction,
         sinks: &[i64],
         events: &[(i64, OrderKey)],
-        superseded: &Superseded,
+        superseded: &SupersededPolicy,
     ) -> Result<usize>;
 }

@@ -23,7 +23,7 @@ pub const HELD: Millis = Millis::MAX;
 
 /// A polled table whose rows are events.
 #[derive(Clone, Copy)]
-pub enum Queue<'a> {
+pub enum SourceTable<'a> {
     Outbox(&'a Table),
     Relay(&'a PolledTable),
 }
@@ -82,9 +82,9 @@ pub struct Tries {
 
 /// The outcomes of some events at one sink. No event appears twice.
 #[derive(Debug, Default)]
-pub struct Record {
+pub struct SinkOutcomes {
     /// The events that the sink accepted without ever parking them.
-    pub passed: Vec<i64>,
+    pub accepted: Vec<i64>,
     pub deliveries: Vec<Delivery>,
     /// The effect of accepted events on earlier dead letters. These must be stored no later than the events.
     pub supersessions: Vec<Supersession>,
@@ -132,20 +132,20 @@ pub struct BatchLimit {
     pub bytes: usize,
 }
 
-pub struct Rows {
+pub struct RowBatch {
     pub rows: Vec<OutboxRow>,
     /// The byte limit was reached, so more rows may follow these.
-    pub is_cut: bool,
+    pub is_truncated: bool,
 }
 
 pub struct UnreadRows {
-    pub found: Rows,
+    pub batch: RowBatch,
     /// For the events that some of the sinks have already finished or parked, those sinks.
     pub recorded: HashMap<i64, SinkSet>,
 }
 
 /// The ids that a read is to visit.
-pub struct Unread {
+pub struct UnreadIds {
     /// Ascending and disjoint.
     pub gaps: Vec<RangeInclusive<i64>>,
     /// The start of the open range above the gaps.
@@ -167,7 +167,7 @@ pub struct DueQuery {
     pub dead_keys: Option<usize>,
 }
 
-pub struct Queued {
+pub struct WaitingEvent {
     pub event: i64,
     pub key: OrderKey,
     pub tries: Tries,
@@ -175,9 +175,9 @@ pub struct Queued {
     pub due: Option<Millis>,
 }
 
-pub struct Due {
+pub struct DueEvents {
     /// Sorted by id. Each key's events start from its first waiting one.
-    pub events: Vec<Queued>,
+    pub events: Vec<WaitingEvent>,
     pub next: Option<Millis>,
 }
 
@@ -188,7 +188,7 @@ pub trait PendingEvents: Send + Sync {
     async fn high_water_mark(&self) -> Result<Option<HighWaterMark>>;
     /// Reads, in id order and from one MVCC snapshot, the pending rows that any of `sinks` has neither finished nor
     /// parked. Each sink comes with its index in a `SinkSet`, and must be registered.
-    async fn unread(&self, sinks: &[(usize, i64)], unread: &Unread, limit: BatchLimit) -> Result<UnreadRows>;
+    async fn unread(&self, sinks: &[(usize, i64)], unread: &UnreadIds, limit: BatchLimit) -> Result<UnreadRows>;
     /// Commits the claims that let each event of a change set go to its sinks. Returns the events that were claimed,
     /// which are those that no undo suppressed first.
     async fn claim(&self, sinks_by_event: &BTreeMap<i64, Vec<i64>>) -> Result<HashSet<i64>>;
@@ -207,11 +207,16 @@ pub trait ParkedEvents: Send + Sync {
     /// Returns, for each sink that has a parked key, when the first is due. That is `HELD` if none ever is.
     async fn earliest_due(&self) -> Result<HashMap<i64, Millis>>;
     /// Returns the sink's parked events that may be sent now.
-    async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<Due>;
+    async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<DueEvents>;
     /// Returns the first `each` waiting events of each key, sorted by id, without the untried replays.
-    async fn queued_behind_replays(&self, sink: &SinkScope, keys: &[OrderKey], each: usize) -> Result<Vec<Queued>>;
+    async fn queued_behind_replays(
+        &self,
+        sink: &SinkScope,
+        keys: &[OrderKey],
+        each: usize,
+    ) -> Result<Vec<WaitingEvent>>;
     /// Returns the rows with these ids that are still pending, sorted by id.
-    async fn rows(&self, ids: &[i64], bytes: usize) -> Result<Rows>;
+    async fn rows(&self, ids: &[i64], bytes: usize) -> Result<RowBatch>;
 }
 
 /// Whether a sink has accepted anything newer than an event for which it has a delivery row.

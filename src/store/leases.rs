@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::SinkScope;
 use crate::error::Result;
 use crate::event::Shards;
-use crate::model::subscription::{Coverage, RenamedFields};
+use crate::model::subscription::{EventSelector, RenamedFields};
 use crate::runtime::instance::LeaseOwner;
 
 /// One instance's lease on a sink, as the other instances see it.
@@ -27,20 +27,20 @@ pub struct ShardAssignment {
 /// The instances that deliver to a sink, or are about to.
 #[derive(Default)]
 pub struct Subscribers {
-    pub leases: Vec<(ShardAssignment, Option<Coverage>)>,
+    pub leases: Vec<(ShardAssignment, Option<EventSelector>)>,
     pub announced: Option<Announcement>,
 }
 
 /// What was published about a sink by the instances that last started, or reloaded, with changed files.
 pub struct Announcement {
-    pub subscription: Option<Coverage>,
-    pub emitting: Emitting,
+    pub subscription: Option<EventSelector>,
+    pub emitting: EmittedTables,
     pub age: Duration,
 }
 
 /// What an instance without sinks writes to the outbox. Such an instance cannot know the sinks' subscriptions.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Emitting {
+pub struct EmittedTables {
     pub tables: Vec<String>,
     pub renamed: RenamedFields,
 }
@@ -88,7 +88,7 @@ impl LeaseRequest {
 pub struct SinkLeaseRequest<'a> {
     pub sink: &'a SinkScope,
     /// What a new lease shows to the other instances.
-    pub subscription: Option<&'a Coverage>,
+    pub subscription: Option<&'a EventSelector>,
     pub request: LeaseRequest,
 }
 
@@ -98,8 +98,8 @@ pub trait SinkRegistry: Send + Sync {
     /// Once this returns, no instance marks an event as dispatched before these sinks have finished it.
     async fn register(&self, sinks: &[SinkScope]) -> Result<()>;
     /// This and `announce_emitting` write only if the announcement has changed, and only for registered sinks.
-    async fn announce_subscription(&self, sink: &SinkScope, subscription: &Coverage) -> Result<()>;
-    async fn announce_emitting(&self, deployment: &str, emitting: &Emitting) -> Result<()>;
+    async fn announce_subscription(&self, sink: &SinkScope, subscription: &EventSelector) -> Result<()>;
+    async fn announce_emitting(&self, deployment: &str, emitting: &EmittedTables) -> Result<()>;
     /// Returns the presence of each active sink, in any deployment.
     async fn sink_presence(&self) -> Result<Vec<SinkPresence>>;
     /// Starts or clears the timer that leads to the sink's retirement. A new lease clears it too.

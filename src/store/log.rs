@@ -13,7 +13,7 @@ use crate::event::{Event, EventOp, Lsn, OrderKey, Position};
 use crate::runtime::instance::LeaseOwner;
 
 /// How many snapshots of each table have been requested.
-pub type Requests = BTreeMap<String, u64>;
+pub type SnapshotRequests = BTreeMap<String, u64>;
 
 /// A slot's row. The checkpoint and the error are JSON that only the capture interprets.
 pub struct LeaderRow {
@@ -22,8 +22,8 @@ pub struct LeaderRow {
     pub label: String,
     pub is_live: bool,
     pub checkpoint: Option<String>,
-    pub trouble: Option<String>,
-    pub requests: Requests,
+    pub error: Option<String>,
+    pub requests: SnapshotRequests,
 }
 
 /// What the sinks still need from the journal. Its JSON may change only with the format version.
@@ -85,7 +85,7 @@ pub struct CheckpointWrite<'a> {
     /// For this and `partitions`, `None` keeps the stored value.
     pub checkpoint: Option<String>,
     pub partitions: Option<String>,
-    pub trouble: Option<String>,
+    pub error: Option<String>,
     /// Events for the journal, with consecutive ids. They are written only if `sinks` is set.
     pub spilled: &'a [Arc<Event>],
     pub cursors: &'a JournalCursors,
@@ -96,7 +96,7 @@ pub struct CheckpointWrite<'a> {
 }
 
 pub enum CheckpointOutcome {
-    Stored(Requests),
+    Stored(SnapshotRequests),
     LeaseLost,
     /// Nothing was stored, because the active sinks are these instead.
     OtherSinks(Vec<i64>),
@@ -104,7 +104,7 @@ pub enum CheckpointOutcome {
 
 /// Events that a sink parks for the first time.
 #[derive(Clone, Copy)]
-pub struct Parkable<'a> {
+pub struct EventsToPark<'a> {
     pub events: &'a [Arc<Event>],
     /// The events below this id are in the journal, and the log will not send them again.
     pub journal_end: i64,
@@ -113,10 +113,10 @@ pub struct Parkable<'a> {
 /// The lease of the one instance that reads the log. A write under a lease that has been taken away does nothing.
 #[async_trait]
 pub trait Leadership: Send + Sync {
-    async fn lead(&self) -> Result<Option<LeaderRow>>;
+    async fn leader(&self) -> Result<Option<LeaderRow>>;
     /// Returns whether the lease was acquired. Without `force`, another instance's live lease is left alone.
     async fn acquire_leadership(&self, lease: i64, owner: &LeaseOwner, deployment: &str, force: bool) -> Result<bool>;
-    async fn renew(&self, lease: i64) -> Result<bool>;
+    async fn renew_leadership(&self, lease: i64) -> Result<bool>;
     async fn resign(&self, lease: i64) -> Result<()>;
 }
 
@@ -129,7 +129,7 @@ pub trait Checkpoints: Send + Sync {
     async fn partitions(&self) -> Result<Option<String>>;
     async fn cursors(&self) -> Result<JournalCursors>;
     /// Stores the first checkpoint, unless there is one.
-    async fn begin(&self, deployment: &str, checkpoint: &str) -> Result<()>;
+    async fn store_first(&self, deployment: &str, checkpoint: &str) -> Result<()>;
     /// Replaces the checkpoint, but only if it is still `earlier` and no instance has the lease.
     async fn amend(&self, earlier: &str, checkpoint: &str) -> Result<()>;
     /// Discards the checkpoint, and stores this one instead, if any. Stored events are kept.
@@ -163,7 +163,13 @@ pub trait CascadeIndexes: Send + Sync {
 pub trait RetryStore: Send + Sync {
     /// Stores the events and the deliveries, which may also be of events that were stored before. Returns `false` if
     /// the lease is lost or the sink is retired.
-    async fn park(&self, sink: &SinkScope, lease: i64, events: Parkable<'_>, deliveries: &[Delivery]) -> Result<bool>;
+    async fn park(
+        &self,
+        sink: &SinkScope,
+        lease: i64,
+        events: EventsToPark<'_>,
+        deliveries: &[Delivery],
+    ) -> Result<bool>;
     /// Returns some or all of the events that the sink has parked and that commit at `from` or later, except replays.
     async fn parked_since(&self, sink: &SinkScope, from: Lsn) -> Result<Vec<(OrderKey, Position)>>;
     /// Like `parked_since`, for the events whose id is `first` or higher.
@@ -171,9 +177,9 @@ pub trait RetryStore: Send + Sync {
     /// Returns the table and id of each barrier that blocks the sink.
     async fn barriers(&self, sink: &SinkScope) -> Result<Vec<(String, i64)>>;
     /// Returns whether an event of the table before `id` blocks the sink.
-    async fn has_earlier(&self, sink: &SinkScope, table: &str, id: i64) -> Result<bool>;
+    async fn has_earlier_blocker(&self, sink: &SinkScope, table: &str, id: i64) -> Result<bool>;
     /// Returns the operation of the table's first event among these ids that is dead for the sink.
     async fn first_dead(&self, sink: &SinkScope, table: &str, ids: Range<i64>) -> Result<Option<EventOp>>;
     /// Makes due the events that were parked behind a barrier, and have none ahead of them any more.
-    async fn release_held(&self, sink: &SinkScope) -> Result<()>;
+    async fn release_unblocked(&self, sink: &SinkScope) -> Result<()>;
 }

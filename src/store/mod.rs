@@ -61,7 +61,7 @@ pub trait Store: Send + Sync {
     async fn started_relays(&self, schema: &str) -> Result<Vec<String>>;
     /// Returns the sources for which the deployment has sinks registered in `schema`, each with whether an instance is
     /// delivering from it.
-    async fn registered_outboxes(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>>;
+    async fn registered_sources(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>>;
     /// Returns whether the outbox has events that are pending, held or dead.
     async fn has_undelivered_events(&self, outbox: &Table) -> Result<bool>;
     /// Returns the statements that add what the system tables lack, with terminators for a script.
@@ -69,14 +69,14 @@ pub trait Store: Send + Sync {
     async fn migrate(&self, system_tables: &SystemTables) -> Result<()>;
 
     /// `lease_ttl` also bounds how long a frozen process can keep the event table's rows locked.
-    fn outbox(self: Arc<Self>, source: Queue, lease_ttl: Duration) -> EventStores;
-    fn log_store(self: Arc<Self>, schema: &str, slot: &str, lease_ttl: Duration) -> (EventStores, LogStores);
-    fn epochs(self: Arc<Self>, source: Queue) -> Arc<dyn Epochs>;
-    fn epochs_of_sets(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs>;
+    fn event_stores(self: Arc<Self>, source: SourceTable, lease_ttl: Duration) -> EventStores;
+    fn log_stores(self: Arc<Self>, schema: &str, slot: &str, lease_ttl: Duration) -> (EventStores, LogStores);
+    fn epochs(self: Arc<Self>, source: SourceTable) -> Arc<dyn Epochs>;
+    fn change_set_epochs(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs>;
     /// Call before a change set may be opened, so that it does not reuse the id of one that the database has lost.
-    async fn prepare_set_id(&self, sets: &Table) -> Result<()>;
+    async fn prepare_change_set_id(&self, sets: &Table) -> Result<()>;
     /// Call once a change set has committed.
-    fn note_set_id(&self, sets: &Table, id: i64);
+    fn record_change_set_id(&self, sets: &Table, id: i64);
     /// Without a `schema`, the table of stalls is in the default schema.
     fn stall_store(self: Arc<Self>, schema: Option<&str>, deployment: &str) -> Arc<dyn StallStore>;
 

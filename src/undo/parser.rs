@@ -119,7 +119,7 @@ fn unresolved_conflict(
     };
     let shown = Vec::from_iter(names.iter().filter(|name| !is_secret(name)));
     let what = if shown.is_empty() { "a column".to_owned() } else { crate::problem::quoted(shown) };
-    let message = format!("it cannot be told whether {what} was renamed or dropped");
+    let message = format!("cannot tell whether {what} was renamed or dropped");
     (!names.is_empty()).then(|| Conflict::new(Reason::Schema, message))
 }
 

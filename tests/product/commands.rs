@@ -26,9 +26,8 @@ async fn from_init_to_a_signed_event(engine: Engine) {
     assert_eq!(project.read("afterword.toml"), config);
     assert_contains(&project.fail(&["check"]), &["there is 1 problem", "afterword migrate"]);
 
-    let uncomment = |line: &str| match line.contains(".customers ") {
-        true => line.trim_matches(['/', '*']).to_owned(),
-        false => line.to_owned(),
+    let uncomment = |line: &str| {
+        if line.contains(".customers ") { line.trim_matches(['/', '*']).to_owned() } else { line.to_owned() }
     };
     project.write("afterword.rules", &Vec::from_iter(rules.lines().map(uncomment)).join("\n"));
     let (before, sink) = config.split_once("# [sinks.app]").unwrap();

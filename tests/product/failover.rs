@@ -214,7 +214,7 @@ async fn delivery_waits_while_a_dump_has_replaced_the_system_tables_and_not_yet_
     app.db.await_count("outbox WHERE published_at IS NULL", 1).await;
 
     app.db.run("RENAME TABLE __afterword_epochs TO lost_epochs, dumped_epochs TO __afterword_epochs").await;
-    app.process.await_log("the stores have been restored").await;
+    app.process.await_log("the system tables have been restored").await;
     app.receiver.accept_all();
     app.db.run(&format!("RENAME TABLE outbox TO lost, dumped TO outbox; {add} ('k', '5')")).await;
     let events = app.receiver.await_accepted(4).await;

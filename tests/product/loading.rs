@@ -67,7 +67,7 @@ const MISTAKES: &[(&str, &[&str])] = &[
     ("{schema}.customers.name { encrypt: aes-256-gcm; key-ref: main }", &["[encryption.keys] has no `main`"]),
     ("{schema}.order_items.qty { encrypt: aes-256-gcm; key-ref: main }", &["needs a text column"]),
     ("keyless { history: enabled }", &["keeps history and has no primary key"]),
-    ("__outbox { visibility: visible }", &["own stores"]),
+    ("__outbox { visibility: visible }", &["system tables"]),
     (":root { tenant-context-key: ${AFTERWORD_UNSET} }", &["`AFTERWORD_UNSET` is not set"]),
     ("orders { visibility hidden }", &["`key: value`"]),
     ("orders { visibility: hidden", &["never closed"]),

@@ -127,7 +127,7 @@ impl Authenticator {
 fn invalid_token(error: jsonwebtoken::errors::Error) -> Error {
     auth_error(match error.kind() {
         ErrorKind::ExpiredSignature => "the token has expired",
-        ErrorKind::InvalidSignature | ErrorKind::InvalidAlgorithm => "the token is wrongly signed",
+        ErrorKind::InvalidSignature | ErrorKind::InvalidAlgorithm => "the token's signature is invalid",
         ErrorKind::InvalidIssuer | ErrorKind::InvalidAudience | ErrorKind::MissingRequiredClaim(_) => {
             "the token is from another issuer, or for another audience"
         }

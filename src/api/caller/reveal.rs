@@ -103,7 +103,7 @@ impl<'a> Context<'a> {
                 if then.is_restricted || then.columns.iter().any(|column| column.is_secret));
             // The unknown name may be a former name of a table that has a policy.
             if was_guarded || self.model.tables.iter().any(|table| self.caller.policy(table).is_some()) {
-                return Err(Error::denied("it cannot be told which policy applies"));
+                return Err(Error::denied("cannot tell which policy applies"));
             }
             return Ok(Reveal::AsStored);
         };

@@ -44,14 +44,14 @@ type Written = (Vec<String>, Option<i64>);
 pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Written> {
     let sets = context.model.change_sets.as_ref().filter(|_| may_open_a_set(context, mutations)).map(|it| &it.sets);
     if let Some(sets) = sets {
-        let prepared = timeout_at(context.deadline.at, context.store.prepare_set_id(sets)).await;
+        let prepared = timeout_at(context.deadline.at, context.store.prepare_change_set_id(sets)).await;
         prepared.map_err(|_| context.deadline.timeout_error())??;
     }
     let row = mutations.iter().find_map(|it| Some((&it.table.aggregate, first_key(it)?)));
     let target = mutations.first().map(|it| db::Target::table(&it.table.aggregate)).unwrap_or_default().with_row(row);
     let (results, set) = retrying(context, target, |attempt| attempt_once(context, mutations, attempt)).await?;
     if let Some((sets, id)) = sets.zip(set) {
-        context.store.note_set_id(sets, id);
+        context.store.record_change_set_id(sets, id);
     }
     Ok((results, set))
 }

@@ -118,7 +118,7 @@ impl<'a> Writer<'a> {
         };
         let payload = row_json(table, change.row, fields.iter().map(|field| (&*field.name, field.column)))?;
         let tenant = self.context.tenant_of(table, change.row);
-        let missing = || Error::internal("an event is due, and there is no outbox");
+        let missing = || Error::internal("cannot emit an event: there is no outbox");
         let outbox = self.context.model.outbox.as_ref().ok_or_else(missing)?;
         let row = vec![
             Value::text(&*table.aggregate),

@@ -66,7 +66,7 @@ impl Session {
             Ok(Err(PoolError::Backend(error))) => return Err(Error::unavailable(errors::describe(&error))),
             Ok(Err(PoolError::PostCreateHook(HookError::Message(why)))) => return Err(Error::unavailable(why)),
             Ok(Err(error)) => return Err(Error::unavailable(error_chain(&error))),
-            Err(_) => return Err(Error::unavailable("no connection came free in time")),
+            Err(_) => return Err(Error::unavailable("timed out waiting for a pooled connection")),
         };
         Ok(Self::new(PooledConnection::new(client), connections, deadline))
     }

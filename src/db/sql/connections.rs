@@ -41,7 +41,7 @@ pub async fn check_out<M: Manager<Error = Error>>(pool: &Pool<M>, deadline: Dead
         Ok(Ok(connection)) => Ok(connection),
         Ok(Err(PoolError::Backend(error))) => Err(error),
         Ok(Err(error)) => Err(Error::unavailable(error)),
-        Err(_) => Err(Error::unavailable("no connection came free in time")),
+        Err(_) => Err(Error::unavailable("timed out waiting for a pooled connection")),
     }
 }
 

@@ -24,7 +24,7 @@ pub async fn insert_and_delete<D: Driver>(session: &mut D::Session, table: &Tabl
         _ => Value::text("{}"),
     };
     let rows = &[columns.iter().map(cell).collect()];
-    let write = Write { table: table, op: Op::Insert, columns, rows, scope: Filter::EVERYTHING, returning: &[] };
+    let write = Write { table, op: Op::Insert, columns, rows, scope: Filter::EVERYTHING, returning: &[] };
     session.write(&write).await?;
     let mut params = Vec::new();
     let text =

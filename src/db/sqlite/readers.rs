@@ -33,7 +33,7 @@ impl Readers {
 
     pub async fn acquire(self: &Arc<Self>, deadline: Deadline) -> Result<Reader> {
         let Ok(Ok(permit)) = timeout_at(deadline.at, self.permits.clone().acquire_owned()).await else {
-            return Err(Error::unavailable("no connection came free in time"));
+            return Err(Error::unavailable("timed out waiting for a pooled connection"));
         };
         let connection = self.idle.lock().pop();
         Ok(Reader { pool: self.clone(), connection, deadline, _permit: permit })

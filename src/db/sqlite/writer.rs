@@ -53,7 +53,7 @@ pub struct WriteTransaction {
 }
 
 fn too_busy() -> Error {
-    Error::unavailable("SQLite's writer did not come free in time")
+    Error::unavailable("timed out waiting for SQLite's writer")
 }
 
 impl Writer {

@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 
 use foldhash::{HashMap, HashSet};
 
-use crate::delivery::scheduler::ACKNOWLEDGE_AFTER;
+use crate::delivery::scheduler::ACK_DELAY;
 use crate::event::OrderKey;
 use crate::source::RoutedEvent;
 use crate::store::{Millis, SinkSet};
@@ -78,7 +78,7 @@ impl Acks {
             }
         };
         if let Some(filtered) = filtered {
-            let waits = if tracked.in_memory.is_clear() { ACKNOWLEDGE_AFTER } else { FILTERING_WAITS };
+            let waits = if tracked.in_memory.is_clear() { ACK_DELAY } else { FILTERING_WAITS };
             self.unstored(id, key, now + waits).finished.union_with(&filtered);
         }
     }

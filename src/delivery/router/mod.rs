@@ -16,7 +16,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::clock::millis;
-use super::scheduler::{self, FailedAttempt, Scheduler, Ticket};
+use super::scheduler::{self, FailedAttempt, RequestId, Scheduler};
 use crate::event::{Event, Shards};
 use crate::sink::Outcome;
 use crate::source::{PARKED_CHECK_INTERVAL, Parked, Read, Routed};
@@ -34,14 +34,14 @@ pub struct Settings {
     /// How long a lease lasts.
     pub term: Millis,
     pub poll: Millis,
-    pub chunk: BatchLimit,
+    pub read_limit: BatchLimit,
     /// A new row can get the id of one that was just deleted, so no read may overlap a record.
     pub reuses_ids: bool,
 }
 
 /// `S` is the caller's handle on a sink, and a `usize` is the index of a member.
 pub enum Command<S> {
-    Send(usize, S, Ticket, Vec<Arc<Event>>),
+    Send(usize, S, RequestId, Vec<Arc<Event>>),
     Load(usize, S, DueQuery),
     Read(ReaderId, Read<S>),
     Record(Vec<S>, Acknowledgements),
@@ -53,7 +53,7 @@ pub enum Command<S> {
 
 /// The result of each `Command`, in the same order. The maps are by sink id.
 pub enum Report {
-    Sent(usize, Ticket, Outcome),
+    Sent(usize, RequestId, Outcome),
     Loaded(usize, Parked),
     Read(ReaderId, Routed),
     Recorded,
@@ -109,7 +109,7 @@ enum ParkedCheck {
 impl<S> Member<S> {
     /// The shards that it cannot release yet. A router that is stopping does not wait for what it is fetching.
     fn busy_shards(&self, is_stopping: bool) -> Shards {
-        let fetched = if is_stopping { 0 } else { self.scheduler.fetched_shards() };
+        let fetched = if is_stopping { 0 } else { self.scheduler.fetching_shards() };
         self.scheduler.busy_shards() | self.unstored_shards | self.storing_shards | fetched
     }
 }
@@ -225,12 +225,12 @@ impl<S: Clone> Router<S> {
                 reader.timer.read_at = 0;
             }
         }
-        member.scheduler.serve(now, served);
+        member.scheduler.set_shards(now, served);
         for event in member.scheduler.take_dropped() {
             self.acks.on_dropped(now, index, event);
         }
         while self.lease_timer.is_valid(now)
-            && let Some(command) = member.scheduler.next(now)
+            && let Some(command) = member.scheduler.next_command(now)
         {
             commands.push(match command {
                 scheduler::Command::Send(ticket, events) => Command::Send(index, member.sink.clone(), ticket, events),

@@ -66,7 +66,7 @@ impl<S: Clone> Router<S> {
     }
 
     pub(super) fn start_reads(&mut self, now: Millis, commands: &mut Vec<Command<S>>) {
-        let is_behind_on_acks = self.acks.len() >= UNSTORED_CHUNKS * self.settings.chunk.events;
+        let is_behind_on_acks = self.acks.len() >= UNSTORED_CHUNKS * self.settings.read_limit.events;
         let waits_for_record = self.settings.reuses_ids && (self.recording.is_some() || self.is_record_due(now));
         if is_behind_on_acks || waits_for_record || !self.lease_timer.is_valid(now) {
             return;
@@ -113,7 +113,7 @@ impl<S: Clone> Router<S> {
         let serving = self.members_where(id, |member| member.scheduler.shards() != 0);
         let (ready, full): (Vec<_>, Vec<_>) = serving.into_iter().partition(|&index| {
             let scheduler = &mut self.members[index].scheduler;
-            let has_room = scheduler.make_room_for_read(now);
+            let has_room = scheduler.prepare_read(now);
             // Making room may have parked events.
             self.record_at = self.record_at.into_iter().chain(scheduler.record_at()).min();
             has_room
@@ -133,11 +133,11 @@ impl<S: Clone> Router<S> {
             sinks.push(ReadingSink { index, sink: sink.clone(), shards: scheduler.shards(), may_have_parked });
         }
         let position = self.readers[&id].position.clone();
-        let in_memory = self.acks.had_by(&SinkSet::from_iter(ready.iter().copied()), position.reachable(now));
+        let in_memory = self.acks.had_by(&SinkSet::from_iter(ready.iter().copied()), position.readable_ids(now));
         let reader = self.reader(id);
         reader.timer.begin_read(now);
         reader.reading = Some(ready);
-        Some(Command::Read(id, Read { position, now, limit: self.settings.chunk, sinks, in_memory }))
+        Some(Command::Read(id, Read { position, now, limit: self.settings.read_limit, sinks, in_memory }))
     }
 
     pub(super) fn on_read(&mut self, now: Millis, id: ReaderId, routed: Routed) {
@@ -156,7 +156,7 @@ impl<S: Clone> Router<S> {
         for (index, fresh) in members.into_iter().zip(fresh) {
             let member = &mut self.members[index];
             if fresh.filtered > 0 {
-                member.unstored_shards |= member.scheduler.fetched_shards();
+                member.unstored_shards |= member.scheduler.fetching_shards();
             } else if fresh.events.is_empty() && has_more && has_events {
                 ahead.push(index);
             }

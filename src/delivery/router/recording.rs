@@ -3,7 +3,7 @@
 use foldhash::HashSet;
 
 use super::{Command, Router};
-use crate::store::{Acknowledgements, Finished, Millis, Record, SinkRecord, SinkSet};
+use crate::store::{Acknowledgements, Finished, Millis, SinkOutcomes, SinkRecord, SinkSet};
 
 /// A record takes the outcomes of no further sinks once it has this many chunks of events.
 const CHUNKS_PER_RECORD: usize = 16;
@@ -63,13 +63,13 @@ impl<S: Clone> Router<S> {
         let mut rows = 0;
         let mut records = Vec::new();
         for (due, index) in waiting {
-            if rows >= CHUNKS_PER_RECORD * self.settings.chunk.events {
+            if rows >= CHUNKS_PER_RECORD * self.settings.read_limit.events {
                 self.record_at = Some(due);
                 break;
             }
             let member = &mut self.members[index];
             member.unstored_shards |= member.scheduler.unrecorded_shards();
-            let Record { passed, deliveries, supersessions } = member.scheduler.take_record();
+            let SinkOutcomes { accepted: passed, deliveries, supersessions } = member.scheduler.take_record();
             rows += deliveries.len();
             for event in passed {
                 self.acks.on_accepted(now, index, event);

@@ -10,7 +10,7 @@
 
 use foldhash::HashMap;
 
-use super::{Request, Ticket};
+use super::{Request, RequestId};
 use crate::event::{Event, OrderKey, Shards};
 use crate::sink::FailureKind;
 use crate::store::{Delivery, Millis};
@@ -49,7 +49,7 @@ enum Failing {
 pub struct Attribution {
     suspects: HashMap<OrderKey, Suspect>,
     /// The highest id of an accepted request, or 0 if the sink has been unavailable since.
-    accepted: Ticket,
+    accepted: RequestId,
     accepted_at: Millis,
     largest_accepted: usize,
     failing: Failing,
@@ -62,10 +62,10 @@ pub struct Attribution {
 struct Suspect {
     event: i64,
     resets: u32,
-    first_request: Ticket,
+    first_request: RequestId,
     first_sent_at: Millis,
     /// The last request that had been sent when the event was last parked.
-    parked_after: Ticket,
+    parked_after: RequestId,
 }
 
 impl Attribution {
@@ -76,7 +76,7 @@ impl Attribution {
         request: &Request,
         event: &Event,
         kind: FailureKind,
-        last: Ticket,
+        last: RequestId,
     ) -> Fault {
         let Request { id, sent_at, .. } = *request;
         let is_timeout = kind == FailureKind::Timeout;

@@ -5,14 +5,14 @@ use std::collections::HashSet;
 use super::key_queues::Origin;
 use super::{Command, Fetch, Scheduler, TryKind, dead_keys};
 use crate::event::Event;
-use crate::source::{Fresh, Parked};
+use crate::source::{NewEvents, Parked};
 use crate::store::{DueQuery, Millis, Tries};
 
 const MIN_LOAD_INTERVAL: Millis = 2;
 
 impl Scheduler {
     fn may_fetch(&self) -> bool {
-        self.shards != 0 && self.pending_acks.len() < 4 * self.settings.chunk.events
+        self.shards != 0 && self.pending_acks.len() < 4 * self.settings.read_limit.events
     }
 
     fn begin_fetch(&mut self) -> Option<Fetch> {
@@ -23,7 +23,7 @@ impl Scheduler {
     }
 
     /// Returns whether there is memory for a read of new events. If all those in memory are blocked, spills them first.
-    pub fn make_room_for_read(&mut self, now: Millis) -> bool {
+    pub fn prepare_read(&mut self, now: Millis) -> bool {
         if !self.may_fetch() || !self.may_park(now) {
             return false;
         }
@@ -34,7 +34,7 @@ impl Scheduler {
     /// Returns whether the sink is about to run out of new events.
     pub fn is_starved(&self) -> bool {
         self.ready[TryKind::First as usize].keys.is_empty()
-            || self.queues.len(Origin::Fresh) <= self.settings.chunk.events / 4
+            || self.queues.len(Origin::Fresh) <= self.settings.read_limit.events / 4
     }
 
     /// Returns whether the read has to look up its keys among the parked events.
@@ -44,7 +44,7 @@ impl Scheduler {
         self.may_have_parked
     }
 
-    pub fn on_read(&mut self, now: Millis, fresh: Fresh) {
+    pub fn on_read(&mut self, now: Millis, fresh: NewEvents) {
         self.reading = None;
         if self.ready[TryKind::First as usize].keys.is_empty() {
             self.priority.on_backlog_cleared();

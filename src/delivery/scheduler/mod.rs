@@ -40,7 +40,7 @@ use foldhash::HashMap;
 use crate::config::{OnOutage, Retries};
 use crate::event::{Event, OrderKey, Shards};
 use crate::sink::Capacity;
-use crate::store::{BatchLimit, DueQuery, Millis, Record};
+use crate::store::{BatchLimit, DueQuery, Millis, SinkOutcomes};
 use attribution::Attribution;
 use backoff::Backoff;
 use dead_keys::DeadKeys;
@@ -50,7 +50,7 @@ use priority_slots::PrioritySlots;
 use ready_queue::ReadyQueue;
 use spilling::ParkingBudget;
 
-pub use pending_acks::ACKNOWLEDGE_AFTER;
+pub use pending_acks::ACK_DELAY;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -58,17 +58,17 @@ pub struct Settings {
     pub retries: Retries,
     pub on_outage: OnOutage,
     /// The most that is read or recorded at once. The events in memory are limited to a fixed multiple of this.
-    pub chunk: BatchLimit,
+    pub read_limit: BatchLimit,
     /// Whether unread events wait in the journal, where they take far less disk than parked ones.
     pub has_journal: bool,
 }
 
-pub const CHUNK: BatchLimit = BatchLimit { events: 4096, bytes: 4 << 20 };
+pub const READ_LIMIT: BatchLimit = BatchLimit { events: 4096, bytes: 4 << 20 };
 
-pub type Ticket = u64;
+pub type RequestId = u64;
 
 pub enum Command {
-    Send(Ticket, Vec<Arc<Event>>),
+    Send(RequestId, Vec<Arc<Event>>),
     Load(DueQuery),
 }
 
@@ -88,7 +88,7 @@ enum TryKind {
 }
 
 struct Request {
-    id: Ticket,
+    id: RequestId,
     kind: TryKind,
     is_probe: bool,
     /// Whether the request uses one of the `PrioritySlots`.
@@ -121,8 +121,8 @@ pub struct Scheduler {
     dead_keys: DeadKeys,
     /// Indexed by `TryKind`.
     ready: [ReadyQueue; 2],
-    requests: HashMap<Ticket, Request>,
-    last_request: Ticket,
+    requests: HashMap<RequestId, Request>,
+    last_request: RequestId,
     load_at: Millis,
     shards: Shards,
     /// The ids of new events that were dropped unsent because their shard was unassigned. See `take_dropped`.
@@ -144,7 +144,7 @@ impl Scheduler {
         Self {
             settings,
             backoff: Backoff::new(&settings.retries, seed),
-            queues: KeyQueues::new(settings.chunk),
+            queues: KeyQueues::new(settings.read_limit),
             pending_acks: PendingAcks::default(),
             attribution: Attribution::default(),
             priority: PrioritySlots::new(settings.capacity.concurrency),
@@ -165,7 +165,7 @@ impl Scheduler {
         }
     }
 
-    pub fn next(&mut self, now: Millis) -> Option<Command> {
+    pub fn next_command(&mut self, now: Millis) -> Option<Command> {
         self.send(now).or_else(|| self.load(now))
     }
 
@@ -180,7 +180,7 @@ impl Scheduler {
     }
 
     /// Restricts reading and sending to `shards`. Requests that are already in flight continue.
-    pub fn serve(&mut self, now: Millis, shards: Shards) {
+    pub fn set_shards(&mut self, now: Millis, shards: Shards) {
         let before = std::mem::replace(&mut self.shards, shards);
         if shards & !before != 0 {
             self.load_at = 0;
@@ -224,7 +224,7 @@ impl Scheduler {
     }
 
     /// Returns the shards for which a read or a load is in progress.
-    pub fn fetched_shards(&self) -> Shards {
+    pub fn fetching_shards(&self) -> Shards {
         self.reading.iter().chain(&self.loading).fold(0, |all, fetch| all | fetch.shards)
     }
 
@@ -234,12 +234,12 @@ impl Scheduler {
 
     /// Returns when the pending results should be recorded: at once if they fill a batch, or if no shard is assigned.
     pub fn record_at(&self) -> Option<Millis> {
-        let is_urgent = self.shards == 0 || self.pending_acks.len() >= self.settings.chunk.events;
+        let is_urgent = self.shards == 0 || self.pending_acks.len() >= self.settings.read_limit.events;
         self.pending_acks.due().map(|due| if is_urgent { 0 } else { due })
     }
 
     /// Returns the results to write to the database. `on_recorded` must be called before the next call.
-    pub fn take_record(&mut self) -> Record {
+    pub fn take_record(&mut self) -> SinkOutcomes {
         let record = self.pending_acks.take();
         self.is_storing_parked = !record.deliveries.is_empty();
         self.may_have_parked |= self.is_storing_parked;

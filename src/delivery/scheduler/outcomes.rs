@@ -5,14 +5,14 @@ use super::attribution::Fault;
 use super::backoff::FAST_PROBES_PER_FLOOR;
 use super::key_queues::Origin;
 use super::spilling::ParkingBudget;
-use super::{FailedAttempt, Request, Scheduler, Ticket, TryKind};
+use super::{FailedAttempt, Request, RequestId, Scheduler, TryKind};
 use crate::config::OnOutage;
 use crate::event::OrderKey;
 use crate::sink::{Failure, FailureKind, Outcome};
 use crate::store::{Delivery, DeliveryState, Millis, Tries};
 
 impl Scheduler {
-    pub fn on_sent(&mut self, now: Millis, id: Ticket, outcome: &Outcome) -> Vec<FailedAttempt> {
+    pub fn on_sent(&mut self, now: Millis, id: RequestId, outcome: &Outcome) -> Vec<FailedAttempt> {
         let Some(request) = self.requests.remove(&id) else { return Vec::new() };
         self.ready[request.kind as usize].in_flight -= 1;
         self.priority.in_flight -= usize::from(request.is_priority);
@@ -115,7 +115,7 @@ impl Scheduler {
             if is_fast { self.backoff.before_fast_probe() } else { self.backoff.before_probe(failed, retry_after) }
         });
         // Each retry reloads a very large event from the database, which would slow the other sinks. So only probe.
-        if is_retry && failure.is_sink_wide && request.largest_bytes >= self.settings.chunk.bytes {
+        if is_retry && failure.is_sink_wide && request.largest_bytes >= self.settings.read_limit.bytes {
             ready.open_breaker(now + self.backoff.before_probe(0, retry_after));
         }
         let has_probed_enough = failed_probes.is_some_and(|failed| !is_fast || failed % FAST_PROBES_PER_FLOOR == 0);

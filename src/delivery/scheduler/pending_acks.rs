@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::event::{OrderKey, Shards, SupersededScope, Supersession};
-use crate::store::{Delivery, Millis, Record};
+use crate::store::{Delivery, Millis, SinkOutcomes};
 
 /// How long acknowledgements wait, to be recorded in batches. After a crash, unrecorded events are sent again.
-pub const ACKNOWLEDGE_AFTER: Millis = 25;
+pub const ACK_DELAY: Millis = 25;
 /// Shorter than `ACK_DELAY`, because a key is blocked until its parked events are recorded.
 const PARK_DELAY: Millis = 2;
 
@@ -59,7 +59,7 @@ impl PendingAcks {
 
     pub fn acknowledge(&mut self, now: Millis, event: i64, key: OrderKey) {
         self.accepted.push(event);
-        self.store_by(key, now + ACKNOWLEDGE_AFTER);
+        self.store_by(key, now + ACK_DELAY);
     }
 
     /// Parks an event that was not parked before.
@@ -111,14 +111,14 @@ impl PendingAcks {
         self.superseded.retain(|_, record| *record > stored);
     }
 
-    pub fn take(&mut self) -> Record {
+    pub fn take(&mut self) -> SinkOutcomes {
         debug_assert_eq!(self.stored, self.taken, "one record is stored at a time");
         (self.due, self.taken) = (None, self.taken + 1);
         self.storing_shards = std::mem::take(&mut self.shards);
         // In id order, the database visits each page once.
         self.accepted.sort_unstable();
-        Record {
-            passed: std::mem::take(&mut self.accepted),
+        SinkOutcomes {
+            accepted: std::mem::take(&mut self.accepted),
             deliveries: std::mem::take(&mut self.deliveries).into_values().collect(),
             supersessions: std::mem::take(&mut self.supersessions),
         }

@@ -64,7 +64,7 @@ impl Scheduler {
         let mut bytes = 0;
         let mut ready_at = 0;
         while events.len() < limit
-            && bytes < self.settings.chunk.bytes
+            && bytes < self.settings.read_limit.bytes
             && let Some(key) = match ready_after {
                 Some(time) => self.pop_recent(time),
                 None => self.ready[kind as usize].pop(),
@@ -82,7 +82,7 @@ impl Scheduler {
                 events.push(event.clone());
                 queue.in_flight += 1;
                 bytes += event.size();
-                if bytes >= self.settings.chunk.bytes {
+                if bytes >= self.settings.read_limit.bytes {
                     break;
                 }
             }

@@ -21,7 +21,7 @@ impl Scheduler {
     pub(super) fn may_park(&self, now: Millis) -> bool {
         let Some(budget) = &self.parking_budget else { return true };
         let doublings = (1 + (now - budget.down_since).max(0) / millis(self.settings.retries.floor).max(1)).ilog2();
-        budget.parked < 2 * self.settings.chunk.events * (1 + doublings as usize)
+        budget.parked < 2 * self.settings.read_limit.events * (1 + doublings as usize)
     }
 
     pub(super) fn park<'a>(&mut self, now: Millis, events: impl IntoIterator<Item = &'a Arc<Event>>) {
@@ -71,7 +71,7 @@ impl Scheduler {
         if !self.may_park(now) {
             return;
         }
-        let unsent = Failure::unavailable("not sent while the sink was failing everything");
+        let unsent = Failure::unavailable("postponed because all requests to the sink were failing");
         for key in self.queues.keys(|queue| queue.origin == Origin::Fresh && queue.in_flight == 0) {
             self.fail(now, key, &unsent, false);
         }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::checker::Checker;
 use crate::db::HighWaterMark;
 use crate::event::{Event, OrderKey, Shards, SupersededScope};
-use crate::source::{Fresh, Parked, Read, Routed};
+use crate::source::{NewEvents, Parked, Read, Routed};
 use crate::store::{
-    Acknowledgements, Delivery, DeliveryState, DueQuery, LeaseRequest, Millis, ShardAssignment, SinkSet, Unread,
+    Acknowledgements, Delivery, DeliveryState, DueQuery, LeaseRequest, Millis, ShardAssignment, SinkSet, UnreadIds,
 };
 
 #[derive(Default)]
@@ -77,7 +77,7 @@ impl Database {
         if self.has_sweeps {
             position.start_sweep_if_due(read.now);
         }
-        let Unread { gaps, from, except } = read.unread(&position);
+        let UnreadIds { gaps, from, except } = read.unread(&position);
         let recorded_by =
             |id| SinkSet::from_iter(read.sinks.iter().filter(|it| self.is_recorded(it.sink, id)).map(|it| it.index));
         let is_unread = |id: &i64| {
@@ -93,7 +93,7 @@ impl Database {
         let mut routed = read.offer(&events, &ids.iter().map(|&id| (id, recorded_by(id))).collect());
         let mut fresh = Vec::new();
         for reading in &read.sinks {
-            let mut own = Fresh::default();
+            let mut own = NewEvents::default();
             for (event, route) in events.iter().zip(&mut routed).filter(|(_, it)| it.offered.contains(reading.index)) {
                 if !self.wants[reading.sink as usize](event.id) {
                     own.filtered += 1;

@@ -79,7 +79,7 @@ fn more_bad_events_than_fit_in_memory_do_not_block_later_ones() {
 fn good_events_between_bad_ones_arrive_soon_and_one_bad_key_opens_no_breaker() {
     for (bad_keys, deadline) in [(1, 500), (50, 5000)] {
         let mut world = world_with_bad_keys(|| Failure::rejected("not these"));
-        (world.settings.chunk.events, world.settings.retries.max_attempts) = (100, 1);
+        (world.settings.read_limit.events, world.settings.retries.max_attempts) = (100, 1);
         world.start();
         world.write_all((0..50).map(|key| key % bad_keys));
         let healthy = world.write_all((1..10).map(|key| -key));
@@ -189,7 +189,7 @@ fn events_that_cause_timeouts_become_dead_letters_and_their_keys_continue() {
 fn keys_that_hang_do_not_delay_healthy_ones() {
     for (batch, events_per_key, pause) in [(1, 1, 2500), (1, 1, 30), (1, 3, 700), (4, 1, 700)] {
         let mut world = world(batch, 64, |_, events| hanging(events.iter().any(|it| it.key.0 >= 0)));
-        world.settings.chunk = BatchLimit { events: 4096, bytes: 4 << 20 };
+        world.settings.read_limit = BatchLimit { events: 4096, bytes: 4 << 20 };
         world.start();
         world.run_for(1000);
         world.write_all((0..300 * events_per_key).map(|id| id % 300));
@@ -210,7 +210,7 @@ fn keys_that_hang_do_not_delay_healthy_ones() {
 #[test]
 fn a_backlog_that_is_accepted_gets_every_slot() {
     let mut world = world(1, 64, |_, _| Answer { delay: 1000, ..Ok(()).into() });
-    world.settings.chunk = BatchLimit { events: 4096, bytes: 4 << 20 };
+    world.settings.read_limit = BatchLimit { events: 4096, bytes: 4 << 20 };
     world.start();
     world.write_all(0..2000);
     world.run_for(20_800);
@@ -277,7 +277,7 @@ fn a_request_that_hangs_keeps_only_its_own_shard_from_being_handed_over() {
 fn the_retries_of_a_few_large_events_are_probes_while_the_sink_is_down() {
     let sink = |now, _: &[Arc<Event>]| if now < START + MINUTE { Err(Failure::down("refused")) } else { Ok(()) };
     let mut world = world(1, 4, sink);
-    world.settings.chunk.bytes = 2;
+    world.settings.read_limit.bytes = 2;
     world.start();
     world.write_all(0..10);
     world.run_for(MINUTE);

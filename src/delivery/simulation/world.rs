@@ -92,7 +92,7 @@ impl World {
             retries: Retries { max_attempts: 5, floor: Duration::from_secs(1), ceiling: Duration::from_mins(5) },
             on_outage: OnOutage::Wait,
             has_journal: false,
-            chunk: BatchLimit { events: 8, bytes: 1000 },
+            read_limit: BatchLimit { events: 8, bytes: 1000 },
         };
         let mut world = Self {
             settings,
@@ -134,8 +134,13 @@ impl World {
     pub fn start(&mut self) -> i64 {
         let id = self.random.i64(..i64::MAX / 2);
         let Self { term, reuses_ids, settings, .. } = *self;
-        let mut router =
-            Router::new(router::Settings { instance: id, term, poll: 100, chunk: settings.chunk, reuses_ids });
+        let mut router = Router::new(router::Settings {
+            instance: id,
+            term,
+            poll: 100,
+            read_limit: settings.read_limit,
+            reuses_ids,
+        });
         router.add((0..self.sinks.len() as i64).map(|sink| (sink, sink, id + sink, settings)));
         self.instances.insert(id, Instance { router, frozen_until: 0, is_leaving: false });
         id

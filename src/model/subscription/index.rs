@@ -70,7 +70,7 @@ impl<'a> TableIndex<'a> {
     fn new(subscriptions: &[&'a Subscription], aggregate: &str) -> Self {
         let mut index = Self::default();
         for (position, subscription) in subscriptions.iter().enumerate() {
-            let table = subscription.treatment_for(aggregate);
+            let table = subscription.filter_for(aggregate);
             if !table.is_listed {
                 continue;
             }

@@ -20,7 +20,7 @@ use crate::value::Equality;
 use names::{ColumnPattern, TablePattern};
 
 pub use index::SubscriptionIndex;
-pub use selector::{Coverage, RenamedFields};
+pub use selector::{EventSelector, RenamedFields};
 
 #[derive(Clone, Default)]
 pub struct Subscription {
@@ -67,7 +67,7 @@ impl Subscription {
             && root.tables.get_or_insert_default().is_empty()
         {
             let hint = "list the tables in `subscription-tables`, or write `*.*` for all";
-            problems.warn(span, "the subscription has no tables, so every event is passed over unsent", hint);
+            problems.warn(span, "the subscription has no tables, so every event is skipped", hint);
         }
         let default_schema = model.default_schema.clone();
         let tenant_equality = model.tenant_equality;
@@ -77,11 +77,11 @@ impl Subscription {
     pub fn narrowed(&self, by: &SinkFilter, model: &Model, problems: &mut Problems) -> Self {
         let mut narrowed = Self { filter: by.filter.clone(), omits_markers: by.omits_markers, ..self.clone() };
         if let Some(tables) = &by.tables {
-            let patterns = tables.iter().filter_map(|path| TablePattern::checked(path, model, problems));
+            let patterns = tables.iter().filter_map(|path| TablePattern::resolve(path, model, problems));
             narrowed.lists.push(patterns.collect());
         }
         narrowed.tenants.extend(by.tenant.clone());
-        let redactions = by.redact.iter().filter_map(|path| ColumnPattern::checked(path, model, problems));
+        let redactions = by.redact.iter().filter_map(|path| ColumnPattern::resolve(path, model, problems));
         let redactions = redactions.flat_map(|pattern| pattern.across_inheritance(model));
         narrowed.redactions.extend(redactions.flat_map(|pattern| pattern.with_generated_columns(model)));
         let known = |table: &Table| (table.aggregate.clone(), narrowed.build_filter(table));
@@ -122,7 +122,7 @@ impl Subscription {
             }
             for name in &table.identity.former_names {
                 let mut under_old_name = table_filter.clone();
-                let by_old_name = self.treatment_for(name).into_owned();
+                let by_old_name = self.filter_for(name).into_owned();
                 under_old_name.is_listed |= by_old_name.is_listed;
                 under_old_name.redacted.extend(by_old_name.redacted);
                 self.known.insert(name.clone(), under_old_name);
@@ -165,7 +165,7 @@ impl Subscription {
         table_filter
     }
 
-    fn treatment_for(&self, aggregate: &str) -> Cow<'_, TableFilter> {
+    fn filter_for(&self, aggregate: &str) -> Cow<'_, TableFilter> {
         let by_name = || {
             let (schema, table) = aggregate.split_once('.').unwrap_or((&self.default_schema, aggregate));
             Cow::Owned(self.filter_by_name(schema, table))
@@ -176,7 +176,7 @@ impl Subscription {
     /// Returns whether the sink gets the event. If so, redacts it, and sets its `send_error` if it cannot be sent. A
     /// shared event is copied only if it has to change.
     pub fn admit(&self, event: &mut Arc<Event>) -> bool {
-        let table_filter = self.treatment_for(&event.aggregate);
+        let table_filter = self.filter_for(&event.aggregate);
         let is_bound = self.selects_by_tenant() && !self.omits_markers;
         match event.logged.as_ref().map(|logged| logged.audience) {
             Some(Audience::BoundToTenant) if !is_bound => return false,
@@ -189,7 +189,7 @@ impl Subscription {
             let event = Arc::make_mut(event);
             table_filter.redact(event);
             event.send_error =
-                Some("the log does not say whose row this was, for want of REPLICA IDENTITY FULL".into());
+                Some("the log does not say whose row this was, since the table lacked REPLICA IDENTITY FULL".into());
             return true;
         }
         let equality = table_filter.tenant_equality;
@@ -233,7 +233,7 @@ impl Subscription {
 
     /// Returns whether the subscription selects among the table's events by their tenant.
     pub fn needs_tenant_of(&self, table: &Table) -> bool {
-        self.treatment_for(&table.aggregate).is_listed && self.selects_by_tenant()
+        self.filter_for(&table.aggregate).is_listed && self.selects_by_tenant()
     }
 
     /// Returns whether the subscription selects by tenant, and the log omitted this event's tenant.
@@ -259,12 +259,12 @@ impl Subscription {
     }
 
     /// Returns whether the subscription has lists of tables, and this table is in all of them.
-    pub fn names_table(&self, table: &catalog::Table) -> bool {
+    pub fn lists_table(&self, table: &catalog::Table) -> bool {
         !self.lists.is_empty() && self.filter_by_name(&table.schema, &table.name).is_listed
     }
 
     pub fn redact(&self, event: &mut Event) {
-        self.treatment_for(&event.aggregate).redact(event);
+        self.filter_for(&event.aggregate).redact(event);
     }
 }
 

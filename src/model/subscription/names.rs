@@ -34,7 +34,7 @@ fn report(name: &Name, is_wildcard: bool, message: String, hint: String, problem
 }
 
 impl TablePattern {
-    pub fn checked(path: &[Name], model: &Model, problems: &mut Problems) -> Option<Self> {
+    pub fn resolve(path: &[Name], model: &Model, problems: &mut Problems) -> Option<Self> {
         let (schema, table) = match path {
             [table] => (Name { text: model.default_schema.clone(), span: table.span, is_quoted: true }, table.clone()),
             [schema, table] => (schema.clone(), table.clone()),
@@ -73,11 +73,11 @@ impl fmt::Display for TablePattern {
 }
 
 impl ColumnPattern {
-    pub fn checked(path: &[Name], model: &Model, problems: &mut Problems) -> Option<Self> {
+    pub fn resolve(path: &[Name], model: &Model, problems: &mut Problems) -> Option<Self> {
         let (column, table) = path.split_last()?;
         let table = match table {
             [] => None,
-            [_, _] => Some(TablePattern::checked(table, model, problems)?),
+            [_, _] => Some(TablePattern::resolve(table, model, problems)?),
             _ => {
                 problems.error(column.span, "this is not a column's name", "write `column` or `schema.table.column`");
                 return None;
@@ -108,7 +108,11 @@ impl ColumnPattern {
         };
         if let Some(table) = tables.clone().filter(|_| !column.is_wildcard()).find(is_relayed_whole) {
             let message = format!("`{}` of `{}` stays in its events", column.text, table.aggregate);
-            problems.warn(column.span, message, "of a relayed event, only headers and the payload's own fields go");
+            problems.warn(
+                column.span,
+                message,
+                "only the headers and payload fields of a relayed event can be redacted",
+            );
         }
         if let Some(table) = tables.filter(|table| table.events.is_some() && !column.is_wildcard()).find(is_in_key) {
             let message = format!("`{}` is in the key of `{}`, and stays in its events", column.text, table.aggregate);

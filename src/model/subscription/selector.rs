@@ -13,7 +13,7 @@ pub type RenamedFields = BTreeSet<(String, String)>;
 
 /// Stored as JSON in the system tables, so the field names must not change.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Coverage {
+pub struct EventSelector {
     /// Patterns of `schema.table`. An event's table must match one in each list.
     tables: Vec<Vec<String>>,
     /// A hash of the tenants and the filter, if there are any.
@@ -23,10 +23,10 @@ pub struct Coverage {
 }
 
 impl Subscription {
-    pub fn coverage(&self, renamed: RenamedFields) -> Coverage {
+    pub fn selector(&self, renamed: RenamedFields) -> EventSelector {
         let filter = self.filter.iter().map(|filter| &*filter.source);
         let parts = Vec::from_iter(self.tenants.iter().map(String::as_str).chain(filter));
-        Coverage {
+        EventSelector {
             tables: self.lists.iter().map(|list| list.iter().map(ToString::to_string).collect()).collect(),
             condition: (!parts.is_empty()).then(|| stable_hash(parts)),
             renamed,
@@ -38,7 +38,7 @@ fn is_listed(list: &[String], name: &str) -> bool {
     list.iter().any(|pattern| WildMatchPattern::<'*', '\0'>::new_case_insensitive(pattern).matches(name))
 }
 
-impl Coverage {
+impl EventSelector {
     /// Returns whether the events of `table`, given as `schema.table`, are selected.
     pub fn has_table(&self, table: &str) -> bool {
         self.tables.iter().all(|list| is_listed(list, table))
@@ -60,9 +60,9 @@ impl Coverage {
 mod tests {
     use super::*;
 
-    fn selector(lists: &[&str], condition: Option<i64>) -> Coverage {
+    fn selector(lists: &[&str], condition: Option<i64>) -> EventSelector {
         let tables = lists.iter().map(|list| list.split(' ').map(String::from).collect()).collect();
-        Coverage { tables, condition, renamed: RenamedFields::new() }
+        EventSelector { tables, condition, renamed: RenamedFields::new() }
     }
 
     #[test]

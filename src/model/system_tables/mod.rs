@@ -202,7 +202,7 @@ impl SystemTables {
                 .find(catalog, &location, &HISTORY, problems)
                 .inspect(|it| validation::check(catalog, it, &HISTORY, location.span, problems)),
             Some(Some(other)) if !looks_like(catalog, &other, &HISTORY) => {
-                problems.error(location.span, "this store cannot hold history too", "name another table");
+                problems.error(location.span, "this table is already another system table", "name another table");
                 None
             }
             Some(table) => table,
@@ -256,7 +256,7 @@ impl SystemTables {
             }
             (Some(location), Some(other)) => problems.error(
                 location.span,
-                format!("the bookkeeping is in format {other}, and this build reads format {FORMAT_VERSION}"),
+                format!("the system tables are in format {other}, and this build reads format {FORMAT_VERSION}"),
                 "run the version of Afterword that wrote it, or a later one",
             ),
         }
@@ -298,7 +298,7 @@ fn order_columns(
     // A mistyped name must not make `migrate` add columns to one of the user's own tables.
     if table.is_view || missing.iter().any(|column| column.column_type.needs_value()) {
         let message = if table.is_view {
-            format!("`{}` is a view, and cannot serve as a store", table.full_name())
+            format!("`{}` is a view, and cannot be a system table", table.full_name())
         } else {
             format!("`{}` lacks the columns {}", table.full_name(), quoted(missing.iter().map(|it| it.name)))
         };
@@ -343,7 +343,7 @@ impl MissingObject {
             }
             Self::Index(index, _) => format!("the index `{}`", index.name(name)),
             Self::Relay(polled, gap) => polled.describe(*gap),
-            Self::FormatVersion => format!("the format version {FORMAT_VERSION} of the bookkeeping"),
+            Self::FormatVersion => format!("the format version {FORMAT_VERSION} of the system tables"),
         }
     }
 }

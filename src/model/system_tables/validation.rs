@@ -36,7 +36,7 @@ pub fn check_outbox(catalog: &Catalog, outbox: &Table, span: Span, problems: &mu
         ),
         GeneratedIds::Reused => problems.warn(
             span,
-            format!("`{name}` gives an id out again once its newest row is deleted"),
+            format!("`{name}` reuses an id once its newest row is deleted"),
             "consumers would drop such an event as a duplicate: declare `id INTEGER PRIMARY KEY AUTOINCREMENT`",
         ),
     }

@@ -23,7 +23,7 @@ use tokio::time::{Instant, timeout_at};
 use super::assets::{CSS, HTML, SCRIPT, asset};
 use super::graphql::log_failure;
 use super::http::{Client, ReceiveError, response_body};
-use super::{Generation, Running, reload};
+use super::{Generation, ServerState, reload};
 use crate::api::caller::Context;
 use crate::config::DatabaseConfig;
 use crate::db::Deadline;
@@ -56,7 +56,7 @@ const FILES: [(&str, &str); 13] = files![
 ];
 
 struct Console {
-    running: Arc<Running>,
+    running: Arc<ServerState>,
     /// Limits the `delivery.*` calls, which use delivery's database connections.
     delivery_permits: Arc<Semaphore>,
     /// Limits the `sets.*` calls, which use the API's database connections and may wait for locks.
@@ -67,14 +67,14 @@ struct Console {
 struct Call<'a> {
     name: &'a str,
     body: &'a [u8],
-    running: &'a Running,
+    running: &'a ServerState,
     deployment: &'a Deployment,
     context: Context<'a>,
     memory: &'a Reservation,
     has_acted: AtomicBool,
 }
 
-pub fn routes(running: Arc<Running>) -> Router {
+pub fn routes(running: Arc<ServerState>) -> Router {
     let delivery_pool = running.deployment().config.database.as_ref().map_or(2, DatabaseConfig::delivery_pool);
     let delivery_permits = Arc::new(Semaphore::new(MAX_CONCURRENT_CALLS.min(delivery_pool / 2)));
     let change_set_permits = Arc::new(Semaphore::new(MAX_CONCURRENT_CALLS));
@@ -176,7 +176,7 @@ impl Console {
                 // A failed `sets.*` call has committed nothing, so retry it if the cause may be a newer schema.
                 if !name.starts_with("sets.")
                     || Instant::now() >= deadline.at
-                    || !Box::pin(reload::catch_up(&running, &deployment, &error)).await
+                    || !Box::pin(reload::reload_if_stale(&running, &deployment, &error)).await
                 {
                     return Err(error);
                 }

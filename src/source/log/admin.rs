@@ -77,7 +77,7 @@ pub enum Begun {
 impl LogCapture {
     pub async fn status(&self, settings: &CaptureSettings) -> Result<LogStatus> {
         let earlier = self.slot().await?;
-        let leader = self.stores.leadership.lead().await?;
+        let leader = self.stores.leadership.leader().await?;
         let slot = self.slot().await?;
         let checkpoint =
             leader.as_ref().and_then(|leader| leader.checkpoint.as_deref()).map(Checkpoint::parse).transpose()?;
@@ -94,7 +94,7 @@ impl LogCapture {
                 && (record.index.is_some() || settings.model.is_logged(table))
         });
         let leader = leader.filter(|leader| leader.is_live);
-        let error = leader.as_ref().and_then(|it| serde_json::from_str::<CaptureError>(it.trouble.as_ref()?).ok());
+        let error = leader.as_ref().and_then(|it| serde_json::from_str::<CaptureError>(it.error.as_ref()?).ok());
         Ok(LogStatus {
             slot: self.slot.clone(),
             position,
@@ -115,7 +115,7 @@ impl LogCapture {
             return Ok(Begun::Already);
         }
         let checkpoint = self.start_from_now(settings, None).await?;
-        self.stores.checkpoints.begin(&self.deployment, &checkpoint.to_json()).await?;
+        self.stores.checkpoints.store_first(&self.deployment, &checkpoint.to_json()).await?;
         Ok(checkpoint.binlog_position.map_or(Begun::InSlot, Begun::InBinlog))
     }
 
@@ -142,7 +142,7 @@ impl LogCapture {
     }
 
     async fn leader_row(&self) -> Result<Option<LeaderRow>> {
-        if self.has_system_tables { self.stores.leadership.lead().await } else { Ok(None) }
+        if self.has_system_tables { self.stores.leadership.leader().await } else { Ok(None) }
     }
 
     pub(super) async fn require_ownership(&self) -> Result<()> {
@@ -213,7 +213,7 @@ impl LogCapture {
             let has_indexes = self.checkpoint().await.is_ok_and(|it| it.is_some_and(|it| !it.index_ids().is_empty()));
             self.stores.checkpoints.replace(None).await?;
             while has_indexes && self.stores.cascade_indexes.prune_indexes(0..=i64::MAX).await? {
-                self.stores.leadership.renew(lease).await?;
+                self.stores.leadership.renew_leadership(lease).await?;
             }
             self.stores.leadership.resign(lease).await?;
         }

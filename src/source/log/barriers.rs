@@ -102,7 +102,7 @@ impl Barriers {
         }
         // An earlier event can become a dead letter, or be replayed, between two queries. So query the waiting events
         // both before and after the dead letters.
-        let had_earlier = retry_store.has_earlier(sink, &event.aggregate, event.id).await?;
+        let had_earlier = retry_store.has_earlier_blocker(sink, &event.aggregate, event.id).await?;
         if let Some(start) = event.logged.as_ref().and_then(|logged| logged.resync_start)
             && let Some(op) = retry_store.first_dead(sink, &event.aggregate, start..event.id).await?
         {
@@ -116,7 +116,7 @@ impl Barriers {
                 Decision::RecheckAfter(DEAD_LETTER_RECHECK_DELAY)
             });
         }
-        let has_earlier = had_earlier || retry_store.has_earlier(sink, &event.aggregate, event.id).await?;
+        let has_earlier = had_earlier || retry_store.has_earlier_blocker(sink, &event.aggregate, event.id).await?;
         Ok(if has_earlier { Decision::RecheckAfter(RECHECK_DELAY) } else { Decision::Send })
     }
 
@@ -132,7 +132,7 @@ impl Barriers {
             self.refresh(retry_store, sink).await?;
         }
         if self.may_unblock {
-            retry_store.release_held(sink).await?;
+            retry_store.release_unblocked(sink).await?;
             (self.may_unblock, parked.next_due) = (!self.unrecorded_blocked.is_empty(), Some(now));
         }
         let mut sending_keys = HashSet::new();

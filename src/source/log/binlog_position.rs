@@ -29,7 +29,8 @@ impl LogCapture {
         let PositionTracking::BinlogPositions(binlog) = self.source.position_tracking() else {
             return Ok(());
         };
-        let leader = self.stores.leadership.lead().await?.filter(|it| !it.is_live && it.deployment == self.deployment);
+        let leader =
+            self.stores.leadership.leader().await?.filter(|it| !it.is_live && it.deployment == self.deployment);
         let Some(stored) = leader.and_then(|leader| leader.checkpoint) else { return Ok(()) };
         let mut checkpoint = Checkpoint::parse(&stored)?;
         let is_current = |start: &BinlogPosition| {
@@ -77,7 +78,7 @@ impl LogCapture {
             .find_resume_position(stored, later.max_by_key(|it| it.lsn), position.lsn.max(sent.commit.lsn))
             .await?;
         if found.is_err()
-            && let Some(table) = &self.logged_bookkeeping
+            && let Some(table) = &self.checkpoint_table
             && let Some(oldest) = binlog.after_one_purged(stored).await?
             && self.was_stored_before(table, stored, &oldest, binlog.end_of_log(&oldest).await?).await?
         {

@@ -15,7 +15,7 @@ use super::rename_history::RenameHistory;
 use super::snapshot::{SnapshotKind, SnapshotQueue};
 use crate::error::{Error, Result};
 use crate::event::{Lsn, Position};
-use crate::source::{CaptureSettings, Guarded};
+use crate::source::{CaptureSettings, GuardedColumn};
 
 pub const DATABASE_REWOUND: &str = "the database has gone back to an earlier time";
 /// Bounds `Checkpoint::former_tables`, since a wildcard rule can match a new table every day.
@@ -51,7 +51,7 @@ pub struct Checkpoint {
     /// Tables that are no longer captured. Consumers may still have their rows, so one that returns is resynced.
     pub former_tables: Arc<BTreeSet<String>>,
     /// The last model's secret and tenant columns, so that a rename is detected even across a restart.
-    pub guarded: Arc<Vec<Guarded>>,
+    pub guarded: Arc<Vec<GuardedColumn>>,
     #[serde(rename = "reading")]
     pub running_snapshot: Option<SnapshotStatus>,
     /// The last binlog position at or before `min_needed_lsn`. `None` on PostgreSQL.
@@ -253,8 +253,8 @@ impl Checkpoint {
             }
         }
         let guarded = Arc::make_mut(&mut self.guarded);
-        guarded.retain(|earlier| !settings.is_reread && settings.table_exposing(earlier).is_some());
-        guarded.extend(model.logged_tables().flat_map(|table| settings.guards(table)));
+        guarded.retain(|earlier| !settings.is_reloaded && settings.table_exposing(earlier).is_some());
+        guarded.extend(model.logged_tables().flat_map(|table| settings.guarded_identities(table)));
         renamed
     }
 

@@ -117,7 +117,7 @@ impl Checkpointer {
                 partitions: partitions.and_then(|partitions| serde_json::to_string(partitions).ok()),
                 deployment: settings.config.name.as_deref().unwrap_or_default(),
                 checkpoint: flush.as_ref().map(|flush| flush.checkpoint.to_json()),
-                trouble: session.condition.borrow().error().and_then(|it| serde_json::to_string(it).ok()),
+                error: session.health.borrow().error().and_then(|it| serde_json::to_string(it).ok()),
                 spilled: flush.as_ref().map_or(&[], |flush| &flush.spilled),
                 cursors: &cursors,
                 index_writes: &index_writes,
@@ -152,7 +152,7 @@ impl Checkpointer {
                 session.confirmed.send_replace(flush.checkpoint.min_needed_lsn());
                 session.flushed.notify_one();
                 // A barrier may have been waiting for its checkpoint.
-                session.news.send_if_modified(|()| !flush.spilled.is_empty());
+                session.events_available.send_if_modified(|()| !flush.spilled.is_empty());
             }
             if cursors.first_needed() > self.stored_cursors.first_needed() && !self.stored_cursors.sinks.is_empty() {
                 self.prune_at = Instant::now();

@@ -24,7 +24,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Candidate<'a> {
     pub capture: &'a Arc<LogCapture>,
     pub instance: &'a Instance,
-    pub commits: &'a Arc<SentTracker>,
+    pub sent_tracker: &'a Arc<SentTracker>,
     pub settings: watch::Receiver<Arc<CaptureSettings>>,
     pub health: &'a watch::Sender<Health>,
     pub task: Arc<Task>,
@@ -117,7 +117,7 @@ impl Candidate<'_> {
     /// Returns `None` if this instance has become the leader, and otherwise the health to report while it stands by.
     async fn try_to_lead(&self, lease: i64) -> Result<Option<Health>> {
         let LogCapture { stores, deployment, .. } = &**self.capture;
-        match stores.leadership.lead().await? {
+        match stores.leadership.leader().await? {
             Some(lead) if lead.deployment != *deployment => {
                 let owner = without_controls(&lead.deployment);
                 let detail =
@@ -128,10 +128,10 @@ impl Candidate<'_> {
                 if lead.is_live && lead.instance != self.instance.id && !self.instance.has_died(lead.instance) =>
             {
                 if let Some(checkpoint) = &lead.checkpoint {
-                    self.commits.merge_stored(checkpoint);
+                    self.sent_tracker.merge_stored(checkpoint);
                 }
                 // An error that the leader is retrying may affect only that instance, so it is not reported here.
-                let error = lead.trouble.and_then(|json| serde_json::from_str::<CaptureError>(&json).ok());
+                let error = lead.error.and_then(|json| serde_json::from_str::<CaptureError>(&json).ok());
                 let error = error.filter(|it| it.kind != CaptureErrorKind::Failing);
                 Ok(Some(error.map_or(Health::Healthy, Health::Unhealthy)))
             }

@@ -15,8 +15,8 @@ use crate::error::Result;
 use crate::event::{Event, OrderKey};
 use crate::model::subscription::Subscription;
 use crate::source::parking::ParkedLoader;
-use crate::source::{Feed, Fresh, Parked, ParkedSinks, Remainder};
-use crate::store::{BatchLimit, DeliveryState, DueQuery, Parkable, Record, SinkScope};
+use crate::source::{Feed, NewEvents, Parked, ParkedSinks, Remainder};
+use crate::store::{BatchLimit, DeliveryState, DueQuery, EventsToPark, SinkOutcomes, SinkScope};
 
 pub struct LogFeed {
     session: Arc<Session>,
@@ -95,11 +95,11 @@ impl Feed for LogFeed {
         self.loader.sink.id
     }
 
-    async fn read(&self, limit: BatchLimit, may_have_parked: bool) -> Result<(Fresh, Remainder)> {
+    async fn read(&self, limit: BatchLimit, may_have_parked: bool) -> Result<(NewEvents, Remainder)> {
         let Session { buffer, capture, .. } = &*self.session;
         let unread = self.unread(limit).await?;
 
-        let Some(subscription) = self.subscription() else { return Ok((Fresh::default(), Remainder::Blocked)) };
+        let Some(subscription) = self.subscription() else { return Ok((NewEvents::default(), Remainder::Blocked)) };
         // The unredacted originals are what gets parked, since all sinks share the stored event.
         let mut originals = Vec::new();
         let mut events = Vec::new();
@@ -132,7 +132,7 @@ impl Feed for LogFeed {
         let Some(last) = last else {
             let buffer = buffer.lock();
             let is_behind = buffer.progress(self.sink).next_id() < buffer.end_id();
-            return Ok((Fresh::default(), if is_behind { Remainder::Blocked } else { Remainder::Nothing }));
+            return Ok((NewEvents::default(), if is_behind { Remainder::Blocked } else { Remainder::Nothing }));
         };
         let keys = HashSet::<OrderKey>::from_iter(events.iter().filter(|_| may_have_parked).map(|event| event.key));
         let keys = Vec::from_iter(keys.into_iter().map(|key| (&self.loader.sink, key)));
@@ -146,7 +146,7 @@ impl Feed for LogFeed {
         buffer.hand_out(self.sink, originals, last, Instant::now());
         self.session.buffer_changed.notify_one();
         let has_more = buffer.progress(self.sink).next_id() < buffer.end_id();
-        Ok((Fresh { events, parked_keys, filtered }, if has_more { Remainder::Ready } else { Remainder::Nothing }))
+        Ok((NewEvents { events, parked_keys, filtered }, if has_more { Remainder::Ready } else { Remainder::Nothing }))
     }
 
     async fn load(&self, query: &DueQuery) -> Result<Parked> {
@@ -157,9 +157,9 @@ impl Feed for LogFeed {
         Ok(parked)
     }
 
-    async fn record(&self, record: &Record) -> Result<()> {
+    async fn record(&self, record: &SinkOutcomes) -> Result<()> {
         let Session { buffer, capture, lease, .. } = &*self.session;
-        let Record { passed, deliveries, .. } = record;
+        let deliveries = &record.deliveries;
         // Store supersessions first: a recorded event is not sent again, so a crash in between would lose them.
         capture.table.stores.supersessions.supersede(self.loader.sink.id, &record.supersessions).await?;
         let (accepted, parked): (Vec<_>, Vec<_>) =
@@ -170,7 +170,7 @@ impl Feed for LogFeed {
                 let in_flight = parked.iter().filter_map(|it| buffer.progress(self.sink).in_flight_event(it.event));
                 (Vec::from_iter(in_flight.cloned()), buffer.first_id())
             };
-            let parkable = Parkable { events: &events, journal_end };
+            let parkable = EventsToPark { events: &events, journal_end };
             if !capture.stores.retry_store.park(&self.loader.sink, *lease, parkable, deliveries).await? {
                 return self.session.lose_leadership().await;
             }
@@ -179,13 +179,13 @@ impl Feed for LogFeed {
         let mut buffer = buffer.lock();
         let now = Instant::now();
         buffer.finish(self.sink, parked.iter().map(|it| it.event), false, now);
-        buffer.finish(self.sink, passed.iter().copied().chain(accepted.iter().map(|it| it.event)), true, now);
+        buffer.finish(self.sink, record.accepted.iter().copied().chain(accepted.iter().map(|it| it.event)), true, now);
         if !accepted.is_empty() {
             buffer.end_stall(self.sink);
         }
         self.session.buffer_changed.notify_one();
         // A barrier may have been waiting for these.
-        self.session.news.send_if_modified(|()| buffer.progress(self.sink).next_id() < buffer.end_id());
+        self.session.events_available.send_if_modified(|()| buffer.progress(self.sink).next_id() < buffer.end_id());
         Ok(())
     }
 
@@ -193,8 +193,8 @@ impl Feed for LogFeed {
         self.park_request.notified().await;
     }
 
-    fn news(&self) -> watch::Receiver<()> {
-        self.session.news.subscribe()
+    fn events_available(&self) -> watch::Receiver<()> {
+        self.session.events_available.subscribe()
     }
 
     fn parked_sinks(&self) -> watch::Receiver<Option<Arc<ParkedSinks>>> {

@@ -85,7 +85,7 @@ impl Health {
             match (&self, &*earlier) {
                 _ if self == *earlier => return false,
                 (Self::Unhealthy(error), _) => {
-                    tracing::error!(cause = without_controls(&error.detail), "the log capture is in trouble");
+                    tracing::error!(cause = without_controls(&error.detail), "the log capture has an error");
                 }
                 (Self::Healthy, Self::Unhealthy(_)) => tracing::info!("the log capture has recovered"),
                 _ => {}

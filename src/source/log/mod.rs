@@ -111,7 +111,7 @@ pub struct LogCapture {
     pub deployment: String,
     pub has_system_tables: bool,
     /// The checkpoint's table as `schema.table`. `None` with `state-url`, whose writes are not in this log.
-    logged_bookkeeping: Option<String>,
+    checkpoint_table: Option<String>,
 }
 
 impl LogCapture {
@@ -119,7 +119,7 @@ impl LogCapture {
     pub fn new(config: &Config, source: Arc<dyn Log>, store: &Arc<dyn Store>, catalog: &Catalog) -> Self {
         let slot = &config.log.slot;
         let schema = &catalog.default_schema;
-        let (event_stores, stores) = store.clone().log_store(schema, slot, config.dispatch.lease);
+        let (event_stores, stores) = store.clone().log_stores(schema, slot, config.dispatch.lease);
         let mapper = Box::new(RetryStoreMapper { origin: config.name.as_deref().map(Arc::from) });
         let table = EventTable::new(config, SourceKind::Log, &format!("{LOG_PREFIX}{slot}"), event_stores, mapper);
         let exists = |name| catalog.table(schema, name).is_some();
@@ -129,7 +129,7 @@ impl LogCapture {
             stores,
             slot: slot.clone(),
             deployment: config.name.clone().unwrap_or_default(),
-            logged_bookkeeping: config.log.state_url.is_none().then(|| format!("{schema}.{}", LOGS.name)),
+            checkpoint_table: config.log.state_url.is_none().then(|| format!("{schema}.{}", LOGS.name)),
             has_system_tables: exists(LOGS.name) && exists(&retry_store_name(slot)),
         }
     }
@@ -148,7 +148,7 @@ impl LogCapture {
     }
 
     async fn checkpoint(&self) -> Result<Option<Checkpoint>> {
-        let leader = self.stores.leadership.lead().await?;
+        let leader = self.stores.leadership.leader().await?;
         leader.and_then(|leader| leader.checkpoint).as_deref().map(Checkpoint::parse).transpose()
     }
 }
@@ -158,13 +158,13 @@ struct RetryStoreMapper {
 }
 
 impl RowMapper for RetryStoreMapper {
-    fn event(&self, OutboxRow { id, aggregate, op, stored, .. }: OutboxRow) -> Event {
+    fn to_event(&self, OutboxRow { id, aggregate, op, stored, .. }: OutboxRow) -> Event {
         let unreadable = || Event {
             id,
             aggregate: aggregate.into(),
             op: op.as_str().into(),
             payload: "null".into(),
-            send_error: Some("its row in the spool cannot be read".into()),
+            send_error: Some("its row in the retry store cannot be read".into()),
             ..Event::default()
         };
         complete_stored(stored.map_or_else(unreadable, |event| *event), &self.origin)

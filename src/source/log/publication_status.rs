@@ -34,7 +34,7 @@ impl PublicationStatus {
             match id {
                 Ok(_) if earlier.is_some() && now != earlier => {
                     let name = without_controls(&table);
-                    tracing::warn!(table = name, "the table has been replaced or published anew, so it is read again");
+                    tracing::warn!(table = name, "the table has been replaced or republished, so it is read again");
                     position.restart_as_resync(&table);
                     published.insert(table);
                 }

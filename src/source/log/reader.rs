@@ -23,7 +23,7 @@ use crate::error::Result;
 use crate::event::{Event, Position};
 use crate::problem::without_controls;
 use crate::source::CaptureSettings;
-use crate::store::Requests;
+use crate::store::SnapshotRequests;
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// How often the checkpoint advances while the log contains no change of a captured table.
@@ -109,7 +109,7 @@ pub async fn run(session: Arc<Session>, checkpoint: Option<Checkpoint>, mut repo
 }
 
 /// Starts a resync of each table for which the operator has requested a new snapshot.
-fn apply_requests(requests: &Requests, position: &mut StreamPosition) {
+fn apply_requests(requests: &SnapshotRequests, position: &mut StreamPosition) {
     for (table, &count) in requests {
         if position.checkpoint.tables.get(table).is_some_and(|record| record.requested != count)
             && let Some(record) = position.checkpoint.record_mut(table)
@@ -132,7 +132,7 @@ impl Reader {
             None => loop {
                 match session.capture.begin_or_adopt(&settings).await {
                     Ok(first) => break first,
-                    Err(error) => Health::Unhealthy(error.into()).publish(&session.condition),
+                    Err(error) => Health::Unhealthy(error.into()).publish(&session.health),
                 }
                 sleep(RETRY_DELAY).await;
             },
@@ -142,7 +142,7 @@ impl Reader {
             tracing::warn!(table = without_controls(&table), "the table has left the rules, with changes unsent");
         }
         checkpoint.running_snapshot = None;
-        checkpoint.restore_sent(session.commits.merge(checkpoint.id, &checkpoint.sent));
+        checkpoint.restore_sent(session.sent_tracker.merge(checkpoint.id, &checkpoint.sent));
         // The checkpoint's id and epoch may be new, and no event may carry them before they are stored.
         session.push(Vec::new(), checkpoint.clone()).await;
         session.flush().await;
@@ -211,7 +211,7 @@ impl Reader {
         }
         for earlier in self.position.checkpoint.guarded.clone().iter() {
             if let Some(table) = self.settings.table_exposing(earlier).filter(|table| table.logged().is_some()) {
-                self.position.stop(&table.aggregate, earlier.why_it_stops());
+                self.position.stop(&table.aggregate, earlier.stop_reason());
             }
         }
     }
@@ -256,7 +256,7 @@ impl Reader {
             }
         }
         let healthy = if self.has_started { Health::Healthy } else { Health::Starting };
-        self.first_error().map_or(healthy, Health::Unhealthy).publish(&self.session.condition);
+        self.first_error().map_or(healthy, Health::Unhealthy).publish(&self.session.health);
     }
 
     fn first_error(&self) -> Option<CaptureError> {

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::event::{Event, Lsn};
 use crate::runtime::stall::Task;
 use crate::source::{CaptureSettings, Feed, PARKED_CHECK_INTERVAL, ParkedSinks};
-use crate::store::{JournalCursors, Requests, SinkScope};
+use crate::store::{JournalCursors, SinkScope, SnapshotRequests};
 
 /// The same as the capacity of a sink's in-memory window.
 const BUFFER_CAPACITY: Capacity = Capacity { events: 16_384, bytes: 16 << 20, snapshot_rows: CHUNK.events };
@@ -29,16 +29,16 @@ const BUFFER_CAPACITY: Capacity = Capacity { events: 16_384, bytes: 16 << 20, sn
 pub struct Session {
     pub(super) capture: Arc<LogCapture>,
     pub(super) lease: i64,
-    pub(super) commits: Arc<SentTracker>,
+    pub(super) sent_tracker: Arc<SentTracker>,
     /// Tracks the operation in progress, so that a stall can be reported.
     pub(super) task: Arc<Task>,
     /// The current settings. The schema and the sinks may change during a session, but the rules may not.
     pub(super) reloads: watch::Receiver<Arc<CaptureSettings>>,
-    pub(super) condition: watch::Sender<Health>,
+    pub(super) health: watch::Sender<Health>,
     pub(super) buffer: Mutex<Buffer<Checkpoint>>,
     pub(super) index_writes: Mutex<PendingWrites>,
     /// Tells the sinks that there may be events for them.
-    pub(super) news: watch::Sender<()>,
+    pub(super) events_available: watch::Sender<()>,
     /// Tells the checkpointer that there may be something to store.
     pub(super) buffer_changed: Notify,
     /// Tells the reader that a checkpoint has been stored.
@@ -54,7 +54,7 @@ pub struct Session {
     pub(super) checkpoint: watch::Sender<Option<Checkpoint>>,
     /// The position before which the server may discard its log.
     pub(super) confirmed: watch::Sender<Lsn>,
-    pub(super) requests: watch::Sender<Requests>,
+    pub(super) requests: watch::Sender<SnapshotRequests>,
     pub(super) parked_sinks: watch::Sender<Option<Arc<ParkedSinks>>>,
     /// When the lease expires, measured from just before its last renewal was sent.
     pub(super) leader_until: watch::Sender<tokio::time::Instant>,
@@ -79,13 +79,13 @@ impl Session {
         let session = Arc::new(Self {
             capture: capture.clone(),
             lease,
-            commits: candidate.commits.clone(),
+            sent_tracker: candidate.sent_tracker.clone(),
             task: candidate.task.clone(),
             reloads: candidate.settings.clone(),
-            condition: candidate.health.clone(),
+            health: candidate.health.clone(),
             buffer: Mutex::new(buffer),
             index_writes: Mutex::default(),
-            news: watch::Sender::new(()),
+            events_available: watch::Sender::new(()),
             buffer_changed: Notify::new(),
             flushed: Notify::new(),
             park_requests: Mutex::default(),
@@ -147,14 +147,14 @@ impl Session {
         }
         self.checkpoint.send_replace(Some(checkpoint.clone()));
         self.buffer.lock().push(events, checkpoint, Instant::now());
-        self.news.send_if_modified(|()| has_events);
+        self.events_available.send_if_modified(|()| has_events);
         self.buffer_changed.notify_one();
     }
 
     /// Pushes `events` with the stream's current checkpoint, so they must include every event not yet pushed.
     pub(super) async fn push_position(&self, events: Vec<Event>, position: &mut StreamPosition) {
         let checkpoint = position.current_checkpoint();
-        self.commits.merge(checkpoint.id, &checkpoint.sent);
+        self.sent_tracker.merge(checkpoint.id, &checkpoint.sent);
         self.push(events, checkpoint).await;
     }
 

@@ -50,7 +50,7 @@ pub async fn run(session: Arc<Session>, reports: mpsc::Sender<WatcherReport>) {
     let mut failures = None;
     let mut failed_poll = None;
     loop {
-        let operation = failed_poll.take().unwrap_or_else(|| session.task.begin("look at the publication"));
+        let operation = failed_poll.take().unwrap_or_else(|| session.task.begin("query the publication"));
         let settings = reloads.borrow_and_update().clone();
         let found = async {
             Ok(WatcherReport {

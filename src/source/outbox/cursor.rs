@@ -6,7 +6,7 @@
 use std::ops::RangeInclusive;
 
 use crate::db::HighWaterMark;
-use crate::store::Unread;
+use crate::store::UnreadIds;
 
 /// Beyond this many gaps, the closest ones are joined. That rereads a few ids, and loses nothing.
 const MAX_GAPS: usize = 64;
@@ -51,7 +51,7 @@ impl Cursor {
     }
 
     /// Starts a sweep, by marking the ids behind the cursor as unread. Returns the last id of the sweep.
-    pub fn reopen(&mut self) -> Option<i64> {
+    pub fn start_sweep(&mut self) -> Option<i64> {
         let last = self.from.checked_sub(1)?;
         let Some(settled) = self.settled else {
             let gaps = std::mem::replace(&mut self.gaps, vec![i64::MIN..=last]);
@@ -97,9 +97,9 @@ impl Cursor {
     }
 
     /// Returns the ids to query, except the `known` ones that the caller already has. A joined gap may contain those.
-    pub fn unread(&self, known: impl Iterator<Item = i64>) -> Unread {
+    pub fn unread(&self, known: impl Iterator<Item = i64>) -> UnreadIds {
         let except = known.filter(|id| self.gaps.iter().any(|gap| gap.contains(id))).collect();
-        Unread { gaps: self.gaps.clone(), from: self.from, except }
+        UnreadIds { gaps: self.gaps.clone(), from: self.from, except }
     }
 
     /// Moves past a read's `ids`, which ascend. Unless the read `is_complete`, it saw nothing beyond the last of them.
@@ -145,7 +145,7 @@ mod tests {
     use super::*;
 
     fn read(cursor: &mut Cursor, pending: &BTreeSet<i64>, known: &[i64], limit: usize) -> Vec<i64> {
-        let Unread { gaps, from, except } = cursor.unread(known.iter().copied());
+        let UnreadIds { gaps, from, except } = cursor.unread(known.iter().copied());
         let is_unread = |id: &i64| (*id >= from || gaps.iter().any(|gap| gap.contains(id))) && !except.contains(id);
         let ids: Vec<_> = pending.iter().copied().filter(is_unread).take(limit).collect();
         cursor.advance(&ids, ids.len() < limit);
@@ -205,7 +205,7 @@ mod tests {
         assert_eq!(read(&mut cursor, &BTreeSet::from([20]), &[], 9), [20]);
         let pending = BTreeSet::from([10, 20]);
         assert!(read(&mut cursor, &pending, &[20], 9).is_empty());
-        cursor.reopen();
+        cursor.start_sweep();
         assert_eq!(read(&mut cursor, &pending, &[20], 9), [10]);
         assert!(!cursor.has_gaps());
     }
@@ -214,7 +214,7 @@ mod tests {
     fn without_a_high_water_mark_a_gap_stays_open_through_a_sweep() {
         let mut cursor = Cursor::new();
         assert_eq!(read(&mut cursor, &BTreeSet::from([1, 2, 4]), &[], 9), [1, 2, 4]);
-        cursor.reopen();
+        cursor.start_sweep();
         assert_eq!(read(&mut cursor, &BTreeSet::from([1, 6]), &[], 9), [1, 6]);
         assert_eq!(cursor.gaps, [i64::MIN..=0, 3..=3, 5..=5]);
     }

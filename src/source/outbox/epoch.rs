@@ -31,7 +31,7 @@ impl PolledSource {
 }
 
 /// Sets the epoch number and salt of a polled relay's event, which go into its `sequence` and its message id.
-pub fn place_in_epoch(event: &mut Event, epochs: &[Epoch]) {
+pub fn apply_epoch(event: &mut Event, epochs: &[Epoch]) {
     let id = event.id;
     let Some(RelayDetails { salt, epoch, .. }) = event.relayed.as_deref_mut() else { return };
     let latest = |is_in: &dyn Fn(&Epoch) -> bool| epochs.iter().rfind(|it| is_in(it)).map(|it| it.number);

@@ -33,7 +33,7 @@ impl OutboxMapper {
             let prefix = &config.dispatch.type_prefix;
             let named =
                 |rule: &EventRule| Op::ALL.map(|op| (op.into(), rule.type_of(prefix, name, op.as_str()).into()));
-            let schema = rule.map(|rule| event_schema::of(config, model, table, &rule.fields, &rule.key));
+            let schema = rule.map(|rule| event_schema::build(config, model, table, &rule.fields, &rule.key));
             let types = rule.into_iter().flat_map(named).collect();
             TableInfo { key: KeyFields::new(table), hash_name: table.hash_name().to_owned(), types, schema }
         };
@@ -44,7 +44,7 @@ impl OutboxMapper {
 }
 
 impl RowMapper for OutboxMapper {
-    fn event(&self, row: OutboxRow) -> Event {
+    fn to_event(&self, row: OutboxRow) -> Event {
         let OutboxRow { id, aggregate, op, payload, tenant, created_at, change_set, compensates, .. } = row;
         let (shared, known) = self.tables.get_key_value(&*aggregate).unzip();
         let payload = payload.unwrap_or_else(|| "null".into());

@@ -20,7 +20,7 @@ use super::{EventTable, Parked, SourceKind};
 use crate::error::Result;
 use crate::event::{Event, Shards};
 use crate::model::relay::Assigner;
-use crate::model::subscription::{Coverage, RenamedFields, Subscription};
+use crate::model::subscription::{EventSelector, RenamedFields, Subscription};
 use crate::store::{
     Acknowledgements, Delivery, DeliveryState, DueQuery, LeaseRequest, Millis, ShardAssignment, SinkLeaseRequest,
     SinkScope,
@@ -28,7 +28,7 @@ use crate::store::{
 use epoch::EnteredEpoch;
 
 pub use cursor::Cursor;
-pub use epoch::place_in_epoch;
+pub use epoch::apply_epoch;
 pub use mapper::OutboxMapper;
 pub use position::ReadPosition;
 pub use read::{Read, ReadingSink, Routed, RoutedEvent};
@@ -36,7 +36,7 @@ pub use rollout::Rollout;
 
 pub struct PolledSink {
     subscription: Arc<Subscription>,
-    coverage: Coverage,
+    selector: EventSelector,
     loader: ParkedLoader,
 }
 
@@ -47,7 +47,7 @@ impl PolledSink {
         subscription: Arc<Subscription>,
         renamed: RenamedFields,
     ) -> Self {
-        Self { coverage: subscription.coverage(renamed), subscription, loader: ParkedLoader::new(table.clone(), scope) }
+        Self { selector: subscription.selector(renamed), subscription, loader: ParkedLoader::new(table.clone(), scope) }
     }
 
     pub fn scope(&self) -> &SinkScope {
@@ -70,18 +70,18 @@ impl PolledSource {
 
     /// Returns whether a new row can get any id, even one that was just deleted.
     pub fn reuses_ids(&self) -> bool {
-        self.table.holding == SourceKind::Relay(Assigner::Application)
+        self.table.kind == SourceKind::Relay(Assigner::Application)
     }
 
     pub async fn load(&self, sink: &PolledSink, query: &DueQuery) -> Result<Option<Parked>> {
         let epoch = self.enter_epoch().await?;
-        let mut parked = sink.loader.load(query, &sink.subscription, Some((&self.rollout, &sink.coverage))).await?;
+        let mut parked = sink.loader.load(query, &sink.subscription, Some((&self.rollout, &sink.selector))).await?;
         let id = sink.scope().id;
         let forbidden = self.claim(parked.events.iter().map(|(event, _)| (id, &**event))).await?;
         let dropped = parked.events.extract_if(.., |(event, _)| forbidden.contains(&(id, event.id)));
         parked.unsendable.extend(dropped.map(|(event, _)| Delivery::new(event.id, event.key, DeliveryState::Accepted)));
         for (event, _) in parked.events.iter_mut().filter(|(event, _)| event.relayed.is_some()) {
-            place_in_epoch(Arc::make_mut(event), &epoch.all);
+            apply_epoch(Arc::make_mut(event), &epoch.all);
         }
         let highest = parked.events.iter().map(|(event, _)| event.id).max();
         Ok((highest.is_none() || self.confirm_epoch(highest).await?).then_some(parked))
@@ -140,7 +140,7 @@ impl PolledSource {
     pub async fn request_leases(&self, requests: &[(&PolledSink, LeaseRequest)]) -> Result<Option<Vec<Shards>>> {
         let requests = Vec::from_iter(requests.iter().map(|&(sink, request)| SinkLeaseRequest {
             sink: sink.scope(),
-            subscription: Some(&sink.coverage),
+            subscription: Some(&sink.selector),
             request,
         }));
         self.table.stores.leases.request_leases(&self.rollout.instance.owner(), &requests).await

@@ -36,12 +36,12 @@ impl ReadPosition {
     }
 
     /// Returns the ids that a read which begins at `now` may return.
-    pub fn reachable(&self, now: Millis) -> Vec<RangeInclusive<i64>> {
+    pub fn readable_ids(&self, now: Millis) -> Vec<RangeInclusive<i64>> {
         if self.is_sweep_due(now) { vec![i64::MIN..=i64::MAX] } else { self.cursor.ranges().collect() }
     }
 
     /// Returns whether the read that begins now should fetch a high-water mark first.
-    pub(super) fn takes_high_water_mark(&mut self, now: Millis) -> bool {
+    pub(super) fn needs_high_water_mark(&mut self, now: Millis) -> bool {
         let is_due = self.is_sweep_due(now) || self.cursor.has_gaps() && now >= self.high_water_mark_at;
         if is_due {
             self.high_water_mark_at = now + HIGH_WATER_MARK_INTERVAL;
@@ -51,7 +51,7 @@ impl ReadPosition {
 
     pub fn start_sweep_if_due(&mut self, now: Millis) {
         if self.is_sweep_due(now) {
-            self.sweep = Sweep::Running { through: self.cursor.reopen().unwrap_or(i64::MIN), micros_spent: 0 };
+            self.sweep = Sweep::Running { through: self.cursor.start_sweep().unwrap_or(i64::MIN), micros_spent: 0 };
         }
     }
 

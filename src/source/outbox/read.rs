@@ -6,12 +6,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{PolledSink, PolledSource, ReadPosition, place_in_epoch};
+use super::{PolledSink, PolledSource, ReadPosition, apply_epoch};
 use crate::error::Result;
 use crate::event::{Event, OrderKey, Shards};
 use crate::model::subscription::SubscriptionIndex;
-use crate::source::Fresh;
-use crate::store::{BatchLimit, Millis, SinkSet, Unread, UnreadRows};
+use crate::source::NewEvents;
+use crate::store::{BatchLimit, Millis, SinkSet, UnreadIds, UnreadRows};
 
 /// A request for one read. `S` is the caller's handle on a sink.
 pub struct Read<S> {
@@ -39,7 +39,7 @@ pub struct Routed {
     /// The events that are new to any of the sinks, in id order.
     pub events: Vec<RoutedEvent>,
     /// One for each of `Read::sinks`.
-    pub fresh: Vec<Fresh>,
+    pub fresh: Vec<NewEvents>,
     /// If any sinks are here, nothing was read, because they cannot go past an event. They have to read apart from the
     /// others.
     pub stuck: SinkSet,
@@ -56,7 +56,7 @@ pub struct RoutedEvent {
 
 impl<S> Read<S> {
     /// The cursor's unread ids, without those that every sink has in memory.
-    pub fn unread(&self, position: &ReadPosition) -> Unread {
+    pub fn unread(&self, position: &ReadPosition) -> UnreadIds {
         let all = SinkSet::from_iter(self.sinks.iter().map(|sink| sink.index));
         let had_by_all = self.in_memory.iter().filter(|(_, sinks)| sinks.is_superset(&all));
         position.cursor.unread(had_by_all.map(|(id, _)| *id))
@@ -80,23 +80,23 @@ impl<S> Read<S> {
 impl PolledSource {
     pub async fn read<S: AsRef<PolledSink> + Sync>(&self, read: &Read<Arc<S>>) -> Result<Option<Routed>> {
         let epoch = self.enter_epoch().await?;
-        let (position, has_more, UnreadRows { found, recorded }) = self.fetch_rows(read).await?;
-        let (mut events, held) = self.table.describe(found);
+        let (position, has_more, UnreadRows { batch: found, recorded }) = self.fetch_rows(read).await?;
+        let (mut events, held) = self.table.to_events(found);
         for event in events.iter_mut().filter(|event| event.relayed.is_some()) {
-            place_in_epoch(Arc::make_mut(event), &epoch.all);
+            apply_epoch(Arc::make_mut(event), &epoch.all);
         }
         let sinks = Vec::from_iter(read.sinks.iter().map(|it| (it.index, (*it.sink).as_ref())));
         let mut routed = Routed {
             position,
             has_more,
             events: read.offer(&events, &recorded),
-            fresh: sinks.iter().map(|_| Fresh::default()).collect(),
+            fresh: sinks.iter().map(|_| NewEvents::default()).collect(),
             stuck: SinkSet::new(),
         };
         routed.apply_subscriptions(&sinks, &events);
         self.apply_rollouts(&mut routed, &sinks, &events).await?;
         if !routed.stuck.is_clear() {
-            let fresh = sinks.iter().map(|_| Fresh::default()).collect();
+            let fresh = sinks.iter().map(|_| NewEvents::default()).collect();
             return Ok(Some(Routed {
                 position: read.position.clone(),
                 has_more: false,
@@ -118,7 +118,7 @@ impl PolledSource {
         let stores = &self.table.stores;
         let mut position = read.position.clone();
         if !self.reuses_ids() {
-            if position.takes_high_water_mark(read.now)
+            if position.needs_high_water_mark(read.now)
                 && let Some(mark) = stores.pending.high_water_mark().await?
             {
                 position.cursor.observe(mark);
@@ -129,10 +129,10 @@ impl PolledSource {
         let limit = BatchLimit { events: read.limit.events.min(position.batch_size.rows()), ..read.limit };
         let started = Instant::now();
         let unread = stores.pending.unread(&sinks, &read.unread(&position), limit).await?;
-        let ids = Vec::from_iter(unread.found.rows.iter().map(|row| row.id));
-        let has_more = unread.found.is_cut || ids.len() == limit.events;
+        let ids = Vec::from_iter(unread.batch.rows.iter().map(|row| row.id));
+        let has_more = unread.batch.is_truncated || ids.len() == limit.events;
         position.advance(read.now, &ids, has_more, started.elapsed().as_micros() as i64);
-        position.batch_size.fit(&unread.found);
+        position.batch_size.adjust(&unread.batch);
         if self.reuses_ids() && !has_more {
             position.cursor.rewind();
         }
@@ -155,8 +155,8 @@ impl PolledSource {
         let mut failure = None;
         for (&(index, sink), fresh) in sinks.iter().zip(&mut routed.fresh) {
             let Some(subscribers) = subscribers.get(&sink.scope().id) else { continue };
-            let rollout = self.rollout.of_sink(&sink.coverage, subscribers);
-            let understands = rollout.understands(events, &sink.subscription);
+            let rollout = self.rollout.for_sink(&sink.selector, subscribers);
+            let understands = rollout.knows_fields_of(events, &sink.subscription);
             if !matches!(understands, Ok(true)) {
                 routed.stuck.grow_and_insert(index);
                 failure = failure.or(understands.err());

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::event::Event;
-use crate::model::subscription::{Coverage, Subscription};
+use crate::model::subscription::{EventSelector, Subscription};
 use crate::runtime::instance::Instance;
 use crate::store::{Announcement, Leases, Millis, ShardAssignment, Subscribers};
 use crate::value::json;
@@ -39,11 +39,11 @@ pub struct Rollout {
 #[derive(Clone, Copy)]
 pub struct SinkRollout<'a> {
     rollout: &'a Rollout,
-    own: &'a Coverage,
+    own: &'a EventSelector,
     subscribers: &'a Subscribers,
 }
 
-fn must_yield(own: &Coverage, other: &Coverage, announced: Option<&Announcement>) -> bool {
+fn must_yield(own: &EventSelector, other: &EventSelector, announced: Option<&Announcement>) -> bool {
     let is_latest = announced.is_some_and(|it| it.subscription.as_ref() == Some(other));
     own != other && !own.includes(other) && (other.includes(own) || is_latest)
 }
@@ -51,8 +51,8 @@ fn must_yield(own: &Coverage, other: &Coverage, announced: Option<&Announcement>
 /// Returns a sink's leases. A lease that must give up its shards to another subscription is marked as leaving.
 pub fn assignments(Subscribers { leases, announced }: &Subscribers) -> Vec<ShardAssignment> {
     let staying = || leases.iter().filter(|(lease, _)| lease.is_live && !lease.is_leaving).flat_map(|(_, it)| it);
-    let has_to_yield = |own: &Coverage| staying().any(|other| must_yield(own, other, announced.as_ref()));
-    let assignment = |(lease, selector): &(ShardAssignment, Option<Coverage>)| ShardAssignment {
+    let has_to_yield = |own: &EventSelector| staying().any(|other| must_yield(own, other, announced.as_ref()));
+    let assignment = |(lease, selector): &(ShardAssignment, Option<EventSelector>)| ShardAssignment {
         is_leaving: lease.is_leaving || selector.as_ref().is_some_and(has_to_yield),
         ..lease.clone()
     };
@@ -75,13 +75,13 @@ impl Rollout {
         Ok(by_sink)
     }
 
-    pub fn of_sink<'a>(&'a self, own: &'a Coverage, subscribers: &'a Subscribers) -> SinkRollout<'a> {
+    pub fn for_sink<'a>(&'a self, own: &'a EventSelector, subscribers: &'a Subscribers) -> SinkRollout<'a> {
         SinkRollout { rollout: self, own, subscribers }
     }
 }
 
 impl<'a> SinkRollout<'a> {
-    fn live(self) -> impl Iterator<Item = &'a Coverage> {
+    fn live(self) -> impl Iterator<Item = &'a EventSelector> {
         self.subscribers.leases.iter().filter(|(lease, _)| lease.is_live).flat_map(|(_, selector)| selector)
     }
 
@@ -89,13 +89,13 @@ impl<'a> SinkRollout<'a> {
         self.subscribers.announced.as_ref().filter(|announcement| announcement.age < time)
     }
 
-    fn yields_to(self, other: &Coverage) -> bool {
+    fn yields_to(self, other: &EventSelector) -> bool {
         must_yield(self.own, other, self.subscribers.announced.as_ref())
     }
 
     /// Returns whether this instance's rules know the events' fields well enough to send them. `false` leaves the
     /// events to an instance that is taking over. Fails if a field is unknown and no instance is taking over.
-    pub fn understands(self, events: &[Arc<Event>], subscription: &Subscription) -> Result<bool> {
+    pub fn knows_fields_of(self, events: &[Arc<Event>], subscription: &Subscription) -> Result<bool> {
         let announced = self.announced_within(self.rollout.retire_after);
         let others = self.live().chain(announced.and_then(|it| it.subscription.as_ref()));
         let renamed = others.map(|other| &other.renamed).chain(announced.map(|it| &it.emitting.renamed)).flatten();
@@ -119,7 +119,7 @@ impl<'a> SinkRollout<'a> {
     /// instance, if at all. Returns `None` if no event has to wait.
     pub fn postponement(self) -> Option<impl Fn(&Event) -> Option<Millis>> {
         let Rollout { known_fields, default_schema, lease, retire_after, .. } = self.rollout;
-        let selects_more = |other: &&Coverage| self.own != *other && !self.own.includes(other);
+        let selects_more = |other: &&EventSelector| self.own != *other && !self.own.includes(other);
         let starting = self.announced_within(*lease).and_then(|it| it.subscription.as_ref());
         let running = Vec::from_iter(self.live().chain(starting).filter(selects_more));
         let announced = self.announced_within(*retire_after);

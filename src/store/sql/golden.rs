@@ -116,7 +116,7 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     let sink = &SinkScope { id: 5, deployment: String::new(), name: "hook".into(), dead_blocks: true };
     let owner = &LeaseOwner { instance: 7, label: "host:1".into(), known_dead: vec![8] };
     let slots = [SinkSlot { id: 5, slot: 0 }, SinkSlot { id: 6, slot: 2 }];
-    let unread = &Unread { gaps: vec![1..=9], from: 10, except: vec![2] };
+    let unread = &UnreadIds { gaps: vec![1..=9], from: 10, except: vec![2] };
     let limit = BatchLimit { events: 100, bytes: 1000 };
     let (ids, keys, ttl, tenant) = (&[1, 2], &[OrderKey(-3)], Duration::from_secs(10), Some("acme"));
 
@@ -141,12 +141,12 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
         store_leases(owner, &[LeaseWrite { key: (5, 4), shards: 1, is_leaving: false, subscription: None }], ttl),
         lock_all_leases(), evict_leases(&[5], &[4], &[8]), delete_leases(&[(5, 4)]), delete_leases_of_sink(5));
     show!("admin", sql: backlog(5, tenant), count_held(None), dead_groups(None, 9, 20), unread_ids(unread, 100),
-        next_ids(&Among::Queue { sink: 5, key: keys[0], is_dead: false }, Walk::Above(1), 100),
-        filtered_rows(&Selection { is_dead: true, ..Selection::default() }, Walk::Below(9), limit), event_progress(ids),
+        next_ids(&IdSet::Queue { sink: 5, key: keys[0], is_dead: false }, IdCursor::Above(1), 100),
+        filtered_rows(&EventFilter { is_dead: true, ..EventFilter::default() }, IdCursor::Below(9), limit), event_progress(ids),
         full_delivery_rows(ids), mark_replayed(5, ids, true), orphans(5, Some("gone")), delete_deliveries(5, ids));
     show!(* "admin", sql: reopen_events(ids));
 
-    let tracked = TrackedTable::<D>::for_events(Queue::Outbox(&outbox), &LocalStates::beside("".as_ref()));
+    let tracked = TrackedTable::<D>::for_events(SourceTable::Outbox(&outbox), &LocalStates::beside("".as_ref()));
     let probes = &["table", "epochs"].map(|name| {
         let [server, started_at, table, last_id, row_security_fix] =
             ["server", "started_at", name, "last_id", "row_security_fix"].map(|part| format!("<{part}>"));
@@ -174,7 +174,7 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
         deployment: "",
         checkpoint: Some("{}".into()),
         partitions: None,
-        trouble: None,
+        error: None,
         spilled: &[],
         cursors: &JournalCursors::default(),
         index_writes: &[],

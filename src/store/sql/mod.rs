@@ -15,7 +15,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use super::{Epochs, EventStores, LogStores, Prunable, Pruned, Queue, StallStore, Store};
+use super::{Epochs, EventStores, LogStores, Prunable, Pruned, SourceTable, StallStore, Store};
 use crate::db::sql::typed::{FromRow, Typed};
 use crate::db::sql::{Driver, Query, SqlDatabase, Workload, quote};
 use crate::db::{Access, Database, Deadline};
@@ -66,7 +66,7 @@ impl<D: Driver> Store for SqlStore<D> {
         self.read(statements::started_relays(schema)).await
     }
 
-    async fn registered_outboxes(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>> {
+    async fn registered_sources(&self, schema: &str, deployment: &str) -> Result<Vec<(String, bool)>> {
         let sources = self.read(statements::count_live_leases_by_source(schema, deployment)).await?;
         Ok(sources.into_iter().map(|(name, leases)| (name, leases > 0)).collect())
     }
@@ -85,16 +85,16 @@ impl<D: Driver> Store for SqlStore<D> {
         self.database.run(Access::Write, Workload::Requests, Deadline::distant(), queries).await.map(drop)
     }
 
-    fn outbox(self: Arc<Self>, source: Queue, lease_ttl: Duration) -> EventStores {
+    fn event_stores(self: Arc<Self>, source: SourceTable, lease_ttl: Duration) -> EventStores {
         let sql = match source {
-            Queue::Outbox(table) => TableSql::for_outbox(table),
-            Queue::Relay(polled) => TableSql::for_relay(polled),
+            SourceTable::Outbox(table) => TableSql::for_outbox(table),
+            SourceTable::Relay(polled) => TableSql::for_relay(polled),
         };
         let epochs = self.epochs_for(TrackedTable::for_events(source, &self.local));
         event_stores(SqlEvents::new(self.database.clone(), sql, lease_ttl, Some(epochs)))
     }
 
-    fn log_store(self: Arc<Self>, schema: &str, slot: &str, lease_ttl: Duration) -> (EventStores, LogStores) {
+    fn log_stores(self: Arc<Self>, schema: &str, slot: &str, lease_ttl: Duration) -> (EventStores, LogStores) {
         let table = SqlEvents::new(self.database.clone(), TableSql::for_retry_store(schema, slot), lease_ttl, None);
         let log = LogStores {
             leadership: table.clone(),
@@ -106,22 +106,22 @@ impl<D: Driver> Store for SqlStore<D> {
         (event_stores(table), log)
     }
 
-    fn epochs(self: Arc<Self>, source: Queue) -> Arc<dyn Epochs> {
+    fn epochs(self: Arc<Self>, source: SourceTable) -> Arc<dyn Epochs> {
         Arc::new(self.epochs_for(TrackedTable::for_events(source, &self.local)))
     }
 
-    fn epochs_of_sets(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs> {
+    fn change_set_epochs(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs> {
         Arc::new(self.epochs_for(TrackedTable::for_change_sets(sets, &self.local)))
     }
 
-    async fn prepare_set_id(&self, sets: &Table) -> Result<()> {
+    async fn prepare_change_set_id(&self, sets: &Table) -> Result<()> {
         if !self.local.for_table(&sets.full_name()).is_fresh() {
             self.epochs_for(TrackedTable::for_change_sets(sets, &self.local)).enter().await?;
         }
         Ok(())
     }
 
-    fn note_set_id(&self, sets: &Table, id: i64) {
+    fn record_change_set_id(&self, sets: &Table, id: i64) {
         self.local.for_table(&sets.full_name()).record_generated(id);
     }
 

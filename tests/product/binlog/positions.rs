@@ -125,13 +125,10 @@ async fn a_reset_starts_at_a_position_or_after_gtids() {
 async fn after_a_failover_the_position_is_found_by_its_gtids() {
     let (mut first, second) = tokio::join!(Cluster::mysql(""), Cluster::mysql(""));
     let replica = second.connect().await;
-    let follow = match replica.is_mariadb().await {
-        true => {
-            "CHANGE MASTER TO master_host = '127.0.0.1', master_user = 'root', master_use_gtid = slave_pos, master_port"
-        }
-        false => {
-            "CHANGE REPLICATION SOURCE TO source_host = '127.0.0.1', source_user = 'root', source_ssl = 1, source_auto_position = 1, source_port"
-        }
+    let follow = if replica.is_mariadb().await {
+        "CHANGE MASTER TO master_host = '127.0.0.1', master_user = 'root', master_use_gtid = slave_pos, master_port"
+    } else {
+        "CHANGE REPLICATION SOURCE TO source_host = '127.0.0.1', source_user = 'root', source_ssl = 1, source_auto_position = 1, source_port"
     };
     replica.run(&format!("{follow} = {}; START REPLICA", first.server.port)).await;
     // Rotate, so that the replica's files have lower numbers than the primary's.

@@ -113,9 +113,10 @@ impl Scenario {
         let (mut fields, mut written) = (String::new(), BTreeSet::new());
         for at in 0..self.random.u8(1..4) {
             let (order, n, label) = (self.random.u8(1..4), self.random.u8(1..5), &self.label);
-            let (table, id, values) = match self.random.bool() {
-                true => ("orders", order, format!("state: {n}, {label}: {order}")),
-                false => ("items", self.random.u8(1..7), format!("n: {n}, {label}: {order}")),
+            let (table, id, values) = if self.random.bool() {
+                ("orders", order, format!("state: {n}, {label}: {order}"))
+            } else {
+                ("items", self.random.u8(1..7), format!("n: {n}, {label}: {order}"))
             };
             let storing = if table == "items" { &self.item_tables[..] } else { &["orders"] };
             let stored = storing.iter().find_map(|table| now.get(&(table.to_string(), id.to_string())));

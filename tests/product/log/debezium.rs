@@ -118,9 +118,10 @@ async fn kafka_gets_debeziums_keys_headers_and_tombstones() {
               UPDATE lines SET attrs = NULL; DELETE FROM lines; TRUNCATE lines")
         .await;
     let found = kafka_records(&app, &brokers, "shop.public.lines").await.into_iter().map(|(key, headers, value)| {
-        match value.is_object() {
-            true => json!([key, headers, value["op"], value["before"], value["after"]]),
-            false => json!([key, headers, value]),
+        if value.is_object() {
+            json!([key, headers, value["op"], value["before"], value["after"]])
+        } else {
+            json!([key, headers, value])
         }
     });
     let [first, second] = [1, 2].map(|line| format!(r#"{{"cart":"\uD83D\uDE80","line":{line}}}"#));

@@ -205,7 +205,7 @@ async fn a_standby_takes_over_from_one_that_stops_dies_or_freezes() {
         if signal == "STOP" {
             reader.process.signal("CONT");
             // The old leader finds that its lease is gone, or that the transaction in which it froze was ended.
-            reader.process.await_log("the log capture is in trouble").await;
+            reader.process.await_log("the log capture has an error").await;
             assert!(is_reader(&standby));
         }
         reader = standby;

@@ -32,7 +32,7 @@ async fn lag_shows_in_status_and_past_the_limit_in_a_warning() {
     assert!(project.json("status")["log"]["lag_bytes"].as_u64().unwrap() > 500_000);
     assert_contains(
         &project.succeed(&["status"]),
-        &["read by no instance", "retains more than `warn-lag`", "snapshots owed: public.items"],
+        &["read by no instance", "retains more than `warn-lag`", "snapshots pending: public.items"],
     );
     project.serve().await.process.await_log("retains more log than `warn-lag`").await;
 }

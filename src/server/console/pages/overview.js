@@ -106,7 +106,7 @@ function logFacts({ slot, position, lag_bytes, retained_bytes, reader, snapshot,
     ["Position", position && code(position)],
     ["Read by", reader],
     ["Snapshot", snapshot && `${snapshot.table}: ${count(snapshot.rows, "row")} of about ${snapshot.estimated_rows}`],
-    ["Snapshots owed", snapshots_owed.join(", ")],
+    ["Snapshots pending", snapshots_owed.join(", ")],
   ]);
 }
 

@@ -243,7 +243,7 @@ impl ActionRunner<'_> {
             Some(rows) if rows.change(op, images, &context, self.events).is_ok() => {
                 self.position.update_overlay(&node.table, |overlay| rows.update_overlay(op, images, &context, overlay));
             }
-            _ => self.position.resync_after_cascade(&node.table, "its rules do not fit it"),
+            _ => self.position.resync_after_cascade(&node.table, "the rules do not match the table"),
         }
     }
 }

@@ -21,7 +21,7 @@ use super::stream_position::StreamPosition;
 use crate::event::{Audience, Event, EventOp, LogDetails, Op};
 use crate::model::system_tables::SYSTEM_TABLE_PREFIX;
 use crate::problem::without_controls;
-use crate::source::{CaptureSettings, Guarded};
+use crate::source::{CaptureSettings, GuardedColumn};
 use crate::value::temporal;
 use deferred_keys::{BufferedChange, BufferedRow, ChangePosition, DeferredKeys};
 use recent_tenants::RecentTenants;
@@ -93,7 +93,7 @@ impl ChangeDecoder {
                 if is_guarded(&former) || record.rename_history.secrets.contains(&former) {
                     record.rename_history.secrets.insert(name.clone());
                     if has_still && !is_guarded(&name) && position.admits(&table, self.context.logged.position) {
-                        self.stop(&table, Guarded::vanished(&former), position);
+                        self.stop(&table, GuardedColumn::missing_message(&former), position);
                     }
                 }
             }
@@ -119,7 +119,7 @@ impl ChangeDecoder {
             }
             Message::Unreadable { table, why } => {
                 if position.admits(&table, self.context.logged.position) {
-                    self.stop(&table, format!("{why}: mend that, then take the table out of the rules and put it back, each time with SIGHUP"), position);
+                    self.stop(&table, format!("{why}: fix that, remove the table from the rules, send SIGHUP, add it back, and send SIGHUP again"), position);
                 }
             }
             Message::Relation(relation) => self.add_relation(relation, position, settings),

@@ -78,7 +78,7 @@ impl RowEvents {
             types: ops.map(|op| {
                 (op.clone(), rule.type_of(&config.dispatch.type_prefix, &table.aggregate, op.as_str()).into())
             }),
-            schema: event_schema::of(config, &settings.model, table, &fields, &key),
+            schema: event_schema::build(config, &settings.model, table, &fields, &key),
             fields: fields.iter().map(|field| (field.clone(), keys(field))).collect(),
             tenant: table.tenant,
             tenant_equality: table.tenant_equality().unwrap_or_default(),
@@ -169,7 +169,7 @@ impl RowEvents {
         let after = new.map(|new| Row(new, old));
         if op != Op::Insert && !self.has_old_key && self.ops != [Op::Insert] {
             return Err("its replica identity did not cover its key, so the log does not say which row changed: \
-                 mend that, then take the table out of the rules and put it back, each time with SIGHUP"
+                 fix that, remove the table from the rules, send SIGHUP, add it back, and send SIGHUP again"
                 .into());
         }
         let mut emit = |op: Op, row, before, context: &ChangeContext, other: Option<Row>| {

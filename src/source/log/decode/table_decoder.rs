@@ -9,8 +9,8 @@ use crate::event::{Event, LogDetails, Op};
 use crate::model::{Table, catalog};
 use crate::source::log::protocol::{Image, Relation};
 use crate::source::log::rename_history::RenameHistory;
-use crate::source::relay::RelayDescriber;
-use crate::source::{CaptureSettings, Guarded};
+use crate::source::relay::RelayMapper;
+use crate::source::{CaptureSettings, GuardedColumn};
 use crate::value::{Kind, Value, json};
 
 pub struct TableDecoder {
@@ -23,7 +23,7 @@ pub struct TableDecoder {
 
 enum Output {
     Rows(Box<RowEvents>),
-    Relay { describer: Box<RelayDescriber>, columns: Vec<(usize, Kind)>, done: Option<usize> },
+    Relay { describer: Box<RelayMapper>, columns: Vec<(usize, Kind)>, done: Option<usize> },
 }
 
 /// The log metadata and the time that the events of one change share.
@@ -155,7 +155,7 @@ fn hide_secrets(
     };
     let has_vanished = |name: &&str| is_renamed(name) || !is_in(definition, name) && !is_in(present, name);
     if let Some(name) = settings.guarded_columns(known).find(has_vanished) {
-        return Err(Guarded::vanished(name));
+        return Err(GuardedColumn::missing_message(name));
     }
     if let Some(cause) = known.denial.as_ref().filter(|_| known.is_capture_denied) {
         return Err(cause.clone());
@@ -201,7 +201,7 @@ fn build_output(
 ) -> Result<Option<Output>, String> {
     if let Some(relay) = table.relay.as_ref().filter(|_| table.logged().is_some()) {
         return Ok(Some(Output::Relay {
-            describer: Box::new(RelayDescriber::new(&settings.config, table, relay)),
+            describer: Box::new(RelayMapper::new(&settings.config, table, relay)),
             columns: relay.columns().into_iter().map(|column| (column, table.columns[column].kind.clone())).collect(),
             done: table.column_names().position(|name| Some(name) == relay.done.column()),
         }));
@@ -215,13 +215,13 @@ fn build_output(
     }
 }
 
-fn relay_event(describer: &RelayDescriber, columns: &[(usize, Kind)], row: &Image, context: &ChangeContext) -> Event {
+fn relay_event(describer: &RelayMapper, columns: &[(usize, Kind)], row: &Image, context: &ChangeContext) -> Event {
     let cell = |(column, kind): &(usize, Kind)| match row.json(*column) {
         None | Some("null") if !row.is_json_null(*column) => Value::Null,
         Some(json) if *kind != Kind::Json && json.starts_with('"') => Value::optional_text(json::scalar_text(json)),
         json => Value::Json(json.unwrap_or_default().into()),
     };
-    let mut event = describer.describe(columns.iter().map(cell).collect());
+    let mut event = describer.map_cells(columns.iter().map(cell).collect());
     let at = context.logged.position;
     if let Some(relayed) = event.relayed.as_mut().filter(|it| it.id.is_empty()) {
         relayed.id = format!("{:016X}-{:08X}", at.lsn.0, at.ordinal);

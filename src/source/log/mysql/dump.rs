@@ -267,7 +267,7 @@ impl Dump {
         let file = String::from_utf8_lossy(event.0);
         if *file != *self.file {
             if file_number(&file) <= file_number(&self.file) {
-                return Err(Error::unavailable("the binlog's files have been numbered anew"));
+                return Err(Error::unavailable("the binlog's file numbering has restarted"));
             }
             // A transaction that a crash cut short did not commit.
             (self.current, self.file_id, self.has_wrapped) = (None, None, false);
@@ -300,7 +300,7 @@ impl Dump {
         }
         let Some(current) = &mut self.current else {
             if step.statement.is_some() || step.kind == kind::TABLE_MAP || kind::has_rows(step.kind) {
-                return Err(Error::internal("the binlog was entered within a transaction"));
+                return Err(Error::internal("the binlog position is inside a transaction"));
             }
             return Ok(None);
         };

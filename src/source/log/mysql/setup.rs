@@ -120,7 +120,7 @@ fn table_error(
     let lists = |schemas: &str| schemas.split(',').any(|schema| schema == table.schema);
     Some(match unsupported.map(|row| row.get(1)) {
         _ if table.is_view => {
-            Finding::error(format!("`{name}` is a view, of which the binlog has nothing"), "capture its tables")
+            Finding::error(format!("`{name}` is a view, so the binlog has no changes for it"), "capture its tables")
         }
         _ if table.has_unlisted_columns || table.columns.iter().any(|column| !column.is_readable) => Finding::error(
             format!("the user may not read all of `{name}`"),
@@ -138,7 +138,7 @@ fn table_error(
             format!(
                 "`{column}` of `{name}` is compressed or in the format of MariaDB 5.3, which cannot be read from the binlog"
             ),
-            format!("declare it anew with `ALTER TABLE {sql_name} MODIFY …`"),
+            format!("redefine it with `ALTER TABLE {sql_name} MODIFY …`"),
         ),
         None => return None,
     })

@@ -172,7 +172,7 @@ async fn await_commits(session: &mut Session) -> Result<()> {
         }
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
-    Err(Error::unavailable("a commit on the server does not end"))
+    Err(Error::unavailable("timed out waiting for a commit to become visible"))
 }
 
 #[async_trait]

@@ -180,7 +180,11 @@ impl Wire {
             let request = match kind {
                 b'R' => fields.u32()?,
                 b'Z' if scram.is_none() && !must_bind => return Ok(()),
-                b'Z' => return Err(Error::unavailable("the server did not prove who it is")),
+                b'Z' => {
+                    return Err(Error::unavailable(
+                        "the server did not complete SCRAM authentication or channel binding",
+                    ));
+                }
                 _ => continue,
             };
             // Authentication requests: 0 is success, 3 a cleartext password, 5 MD5, and 10 to 12 the steps of SASL.

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::model::catalog::{GeneratedIds, Table};
 use crate::model::relay::Assigner;
 use crate::model::system_tables::EPOCHS;
-use crate::store::{Epoch, Epochs, Millis, NO_ID, Queue};
+use crate::store::{Epoch, Epochs, Millis, NO_ID, SourceTable};
 use crate::value::Kind;
 use fingerprint::Fingerprint;
 use local_state::{LastRead, LocalState, LocalStateCell};
@@ -124,13 +124,13 @@ impl Observation {
 }
 
 impl<D: Dialect> TrackedTable<D> {
-    pub fn for_events(source: Queue, local: &LocalStates) -> Self {
+    pub fn for_events(source: SourceTable, local: &LocalStates) -> Self {
         let (table, schema, sql, created_at, has_generator) = match source {
-            Queue::Outbox(table) => {
+            SourceTable::Outbox(table) => {
                 let has_generator = table.generated_ids != GeneratedIds::Reused;
                 (table, &table.schema, TableSql::for_outbox(table), table.column_named("created_at"), has_generator)
             }
-            Queue::Relay(polled) => {
+            SourceTable::Relay(polled) => {
                 let created_at = polled.relay.time.map(|column| &polled.table.columns[column]);
                 let has_generator = relay::assigner(polled) == Some(Assigner::Sequence);
                 (&polled.table, &polled.system_schema, TableSql::for_relay(polled), created_at, has_generator)
@@ -139,10 +139,10 @@ impl<D: Dialect> TrackedTable<D> {
         let fingerprint = match (created_at, source) {
             _ if !has_generator => None,
             (Some(column), _) if column.has_default => Some(Fingerprint::CreationTime(column.clone().into())),
-            (_, Queue::Relay(polled)) => {
+            (_, SourceTable::Relay(polled)) => {
                 Some(Fingerprint::Content(table.columns_at(&polled.relay.columns()).into_iter().cloned().collect()))
             }
-            (_, Queue::Outbox(_)) => None,
+            (_, SourceTable::Outbox(_)) => None,
         };
         Self {
             name: sql.name.clone(),
@@ -155,7 +155,7 @@ impl<D: Dialect> TrackedTable<D> {
             // A time without a zone, or from the application's clock, cannot be compared with the server's.
             stored_at: created_at.filter(|it| it.kind == Kind::TimestampTz && it.has_default).map(qualified),
             local: local.for_table(&format!("{schema}.{}", sql.name)),
-            role: if matches!(source, Queue::Outbox(_)) { Role::Outbox(sql) } else { Role::Relay(sql) },
+            role: if matches!(source, SourceTable::Outbox(_)) { Role::Outbox(sql) } else { Role::Relay(sql) },
         }
     }
 

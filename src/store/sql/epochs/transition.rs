@@ -201,7 +201,7 @@ impl<D: Driver> SqlEpochs<D> {
             |known: Identity| known.server == *server && known.epochs_table != *epochs_table && known.table == *table;
         if seen.is_some_and(|seen| now.is_behind(&seen)) && self.tracked.local.identity().is_some_and(is_partial) {
             return Err(Error::unavailable(format!(
-                "the stores have been restored, and `{}` not yet: if it is not going to be, restart Afterword",
+                "the system tables have been restored, and `{}` not yet: if it is not going to be, restart Afterword",
                 self.tracked.table.full_name()
             )));
         }

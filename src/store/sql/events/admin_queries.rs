@@ -11,12 +11,13 @@ use crate::db::sql::{Driver, Query, Session};
 use crate::error::Result;
 use crate::event::OrderKey;
 use crate::store::{
-    AdminQueries, Among, Backlog, BatchLimit, DeadGroup, Delivery, DeliveryState, DeliveryStatus, Finished, LiveLease,
-    OutboxRow, Progress, RegisteredSink, Remedy, Rows, Selection, Superseded, Unread, Walk,
+    AdminAction, AdminQueries, Backlog, BatchLimit, DeadGroup, Delivery, DeliveryState, DeliveryStatus, EventFilter,
+    EventProgress, Finished, IdCursor, IdSet, LiveLease, OutboxRow, RegisteredSink, RowBatch, SupersededPolicy,
+    UnreadIds,
 };
 
 impl<D: Driver> SqlEvents<D> {
-    async fn read_progress(&self, session: &mut D::Session, ids: &[i64]) -> Result<Vec<(i64, Progress)>> {
+    async fn read_progress(&self, session: &mut D::Session, ids: &[i64]) -> Result<Vec<(i64, EventProgress)>> {
         let mut found = self.sql.event_progress(ids).fetch(session).await?;
         let mut summaries = Vec::new();
         for row in self.sql.full_delivery_rows(ids).fetch(session).await? {
@@ -54,9 +55,9 @@ impl<D: Driver> SqlEvents<D> {
     fn action_queries(
         &self,
         sink: &RegisteredSink,
-        action: Option<Remedy>,
-        events: &[(i64, OrderKey, Progress)],
-        superseded: &Superseded,
+        action: Option<AdminAction>,
+        events: &[(i64, OrderKey, EventProgress)],
+        superseded: &SupersededPolicy,
         finished: &mut BTreeMap<i64, Vec<i64>>,
     ) -> Vec<Query<D>> {
         let mut deliveries = Vec::new();
@@ -68,12 +69,12 @@ impl<D: Driver> SqlEvents<D> {
             // A dead event blocks the key under which it died, whatever the rules say now.
             let key = delivery.filter(|it| it.state == DeliveryState::Dead).map_or(*key, |dead| dead.key);
             let state =
-                match action.filter(|action| action.applies(progress, sink.id) && !superseded.is_left(*id, sink.id)) {
-                    Some(Remedy::Discard) => DeliveryState::Accepted,
+                match action.filter(|action| action.applies(progress, sink.id) && !superseded.skips(*id, sink.id)) {
+                    Some(AdminAction::Discard) => DeliveryState::Accepted,
                     Some(_) => DeliveryState::Waiting,
                     None if delivery.is_some() || !progress.is_finished() || !sink.is_active => continue,
                     None if progress.lagging_sinks.contains(&sink.id) => continue,
-                    None if progress.standing(sink.id) == DeliveryStatus::Dead => DeliveryState::Dead,
+                    None if progress.status(sink.id) == DeliveryStatus::Dead => DeliveryState::Dead,
                     None => {
                         finished.entry(*id).or_default().push(sink.id);
                         continue;
@@ -81,7 +82,7 @@ impl<D: Driver> SqlEvents<D> {
                 };
             if state == DeliveryState::Waiting {
                 let is_whole =
-                    matches!(superseded, Superseded::Send) || progress.standing(sink.id) != DeliveryStatus::Dead;
+                    matches!(superseded, SupersededPolicy::Send) || progress.status(sink.id) != DeliveryStatus::Dead;
                 if is_whole { &mut whole } else { &mut checked }.push(*id);
             }
             deliveries.push(Delivery::new(*id, key, state));
@@ -128,7 +129,7 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
         self.read(self.sql.dead_groups(tenant, through, limit)).await
     }
 
-    async fn stretch(&self, set: &Among, cursor: Walk, limit: usize) -> Result<Vec<i64>> {
+    async fn next_ids(&self, set: &IdSet, cursor: IdCursor, limit: usize) -> Result<Vec<i64>> {
         Ok(self.read(self.sql.next_ids(set, cursor, limit)).await?.into_iter().map(Lenient::or_default).collect())
     }
 
@@ -136,25 +137,31 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
         Ok(self.read(self.sql.max_id()).await?.pop().map_or(0, Lenient::or_default))
     }
 
-    async fn entries(&self, filter: &Selection, cursor: Walk, limit: BatchLimit) -> Result<Vec<(OutboxRow, Progress)>> {
+    async fn next_rows(
+        &self,
+        filter: &EventFilter,
+        cursor: IdCursor,
+        limit: BatchLimit,
+    ) -> Result<Vec<(OutboxRow, EventProgress)>> {
         let mut session = self.session(Access::ConsistentRead).await?;
         let rows = OutboxRow::from_rows(session.query(self.sql.filtered_rows(filter, cursor, limit)).await?)?;
         let mut progress = self.read_progress(&mut session, &Vec::from_iter(rows.iter().map(|row| row.id))).await?;
         session.commit().await?;
-        if matches!(cursor, Walk::Below(_)) {
+        if matches!(cursor, IdCursor::Below(_)) {
             progress.reverse();
         }
-        let Rows { rows, .. } = self.with_stored_events(Rows { rows, is_cut: false }, limit.bytes).await?;
+        let RowBatch { rows, .. } =
+            self.with_stored_events(RowBatch { rows, is_truncated: false }, limit.bytes).await?;
         Ok(rows.into_iter().zip(progress).map(|(row, (_, progress))| (row, progress)).collect())
     }
 
-    async fn progress(&self, ids: &[i64]) -> Result<Vec<(i64, Progress)>> {
+    async fn progress(&self, ids: &[i64]) -> Result<Vec<(i64, EventProgress)>> {
         let mut session = self.session(Access::ConsistentRead).await?;
         let found = self.read_progress(&mut session, ids).await?;
         session.commit().await.map(|()| found)
     }
 
-    async fn ids(&self, unread: &Unread, limit: usize) -> Result<Vec<i64>> {
+    async fn ids(&self, unread: &UnreadIds, limit: usize) -> Result<Vec<i64>> {
         self.read(self.sql.unread_ids(unread, limit)).await
     }
 
@@ -174,22 +181,22 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
 
     async fn apply(
         &self,
-        action: Remedy,
+        action: AdminAction,
         targets: &[i64],
         events: &[(i64, OrderKey)],
-        superseded: &Superseded,
+        superseded: &SupersededPolicy,
     ) -> Result<usize> {
         let mut session = self.exclusive_session().await?;
         let sinks = self.sql.registered_sinks().fetch(&mut session).await?;
         let is_target =
-            |sink: &RegisteredSink| targets.contains(&sink.id) && (sink.is_active || action == Remedy::Discard);
+            |sink: &RegisteredSink| targets.contains(&sink.id) && (sink.is_active || action == AdminAction::Discard);
         // While the events are locked, an undo cannot compensate them and retention cannot delete them.
         let ids: Vec<_> = events.iter().map(|(id, _)| *id).collect();
         session.query(self.sql.lock_events(&ids).query).await?;
 
         let mut chosen = Vec::new();
         for (id, progress) in self.read_progress(&mut session, &ids).await? {
-            let applies = |sink| action.applies(&progress, sink) && !superseded.is_left(id, sink);
+            let applies = |sink| action.applies(&progress, sink) && !superseded.skips(id, sink);
             let is_chosen = sinks.iter().any(|sink| is_target(sink) && applies(sink.id));
             let key = events.iter().find(|(given, _)| is_chosen && *given == id);
             chosen.extend(key.map(|(_, key)| (id, *key, progress)));

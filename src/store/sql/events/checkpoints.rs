@@ -62,7 +62,7 @@ impl<D: Driver> Checkpoints for SqlEvents<D> {
         Ok(self.read_cursors(&mut self.session(Access::SingleRead).await?).await?.unwrap_or_default())
     }
 
-    async fn begin(&self, deployment: &str, checkpoint: &str) -> Result<()> {
+    async fn store_first(&self, deployment: &str, checkpoint: &str) -> Result<()> {
         let mut session = self.lease_session(Access::Write).await?;
         session.query(self.sql.insert_slot_if_missing(deployment)).await?;
         commit_after(session, vec![self.sql.store_first_checkpoint(deployment, checkpoint)]).await

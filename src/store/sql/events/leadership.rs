@@ -27,7 +27,7 @@ impl<D: Driver> SqlEvents<D> {
 
 #[async_trait]
 impl<D: Driver> Leadership for SqlEvents<D> {
-    async fn lead(&self) -> Result<Option<LeaderRow>> {
+    async fn leader(&self) -> Result<Option<LeaderRow>> {
         self.sql.leader().fetch_optional(&mut self.lease_session(Access::SingleRead).await?).await
     }
 
@@ -40,7 +40,7 @@ impl<D: Driver> Leadership for SqlEvents<D> {
         session.commit().await.map(|()| is_acquired)
     }
 
-    async fn renew(&self, lease: i64) -> Result<bool> {
+    async fn renew_leadership(&self, lease: i64) -> Result<bool> {
         let mut session = self.lease_session(Access::Write).await?;
         let has_lease = session.affects_rows(self.sql.renew_leadership(lease, self.lease_ttl)).await?;
         session.commit().await.map(|()| has_lease)

@@ -31,9 +31,9 @@ use crate::db::{Access, Deadline, HighWaterMark};
 use crate::error::{Error, Result};
 use crate::event::OrderKey;
 use crate::store::{
-    Acknowledgements, AdminQueries, BatchLimit, Delivery, DeliveryState, Due, DueQuery, Finished, HELD, Millis,
-    OutboxRow, ParkedEvents, PendingEvents, Queued, RegisteredSink, Rows, SinkScope, SinkSet, UNTRIED, Unread,
-    UnreadRows,
+    Acknowledgements, AdminQueries, BatchLimit, Delivery, DeliveryState, DueEvents, DueQuery, Finished, HELD, Millis,
+    OutboxRow, ParkedEvents, PendingEvents, RegisteredSink, RowBatch, SinkScope, SinkSet, UNTRIED, UnreadIds,
+    UnreadRows, WaitingEvent,
 };
 use crate::value::{Row, row_size};
 
@@ -95,13 +95,13 @@ impl<D: Driver> SqlEvents<D> {
     }
 
     /// Fails on a held row if this process does not know of change sets yet, because it would send the row.
-    fn decode_rows(&self, rows: Vec<Row>, max_bytes: usize) -> Result<Rows> {
+    fn decode_rows(&self, rows: Vec<Row>, max_bytes: usize) -> Result<RowBatch> {
         let is_cut = rows.iter().map(row_size).sum::<usize>() >= max_bytes;
         let rows = OutboxRow::from_rows(rows)?;
         if !self.sql.has_change_sets && rows.iter().any(|row| row.is_held) {
             return Err(Error::unavailable("the outbox has gained change sets, which takes a reload of the schema"));
         }
-        Ok(Rows { rows, is_cut })
+        Ok(RowBatch { rows, is_truncated: is_cut })
     }
 
     /// Returns the statement that makes due the next event of each key in `deliveries`, once those are stored.
@@ -146,7 +146,7 @@ impl<D: Driver> PendingEvents for SqlEvents<D> {
         self.database.0.high_water_mark(&table, self.newest_id().await?).await
     }
 
-    async fn unread(&self, sinks: &[(usize, i64)], unread: &Unread, limit: BatchLimit) -> Result<UnreadRows> {
+    async fn unread(&self, sinks: &[(usize, i64)], unread: &UnreadIds, limit: BatchLimit) -> Result<UnreadRows> {
         let slots: Option<Vec<_>> = {
             let known = self.slots.lock();
             sinks.iter().map(|&(_, id)| Some(SinkSlot { id, slot: *known.get(&id)? })).collect()
@@ -163,11 +163,11 @@ impl<D: Driver> PendingEvents for SqlEvents<D> {
             let rest = BatchLimit { events: limit.events - rows.len(), bytes };
             rows.extend(session.query(self.sql.unread_from(&slots, unread.from, rest)).await?);
         }
-        let found = self.decode_rows(rows, limit.bytes)?;
+        let batch = self.decode_rows(rows, limit.bytes)?;
         let mut recorded = HashMap::new();
         // With one sink, the query's own condition has already excluded every recorded event.
-        if sinks.len() > 1 && !found.rows.is_empty() {
-            let ids = Vec::from_iter(found.rows.iter().map(|row| row.id));
+        if sinks.len() > 1 && !batch.rows.is_empty() {
+            let ids = Vec::from_iter(batch.rows.iter().map(|row| row.id));
             let indexes: HashMap<_, _> = sinks.iter().map(|&(index, id)| (id, index)).collect();
             for (event, rows) in self.delivery_rows(&mut session, &ids).await? {
                 let in_summary = sinks.iter().zip(&slots).filter(|(_, sink)| rows.summary.contains(sink.slot));
@@ -175,7 +175,7 @@ impl<D: Driver> PendingEvents for SqlEvents<D> {
                 recorded.insert(event, SinkSet::from_iter(in_summary.map(|((index, _), _)| *index).chain(with_rows)));
             }
         }
-        session.commit().await.map(|()| UnreadRows { found, recorded })
+        session.commit().await.map(|()| UnreadRows { batch, recorded })
     }
 
     async fn claim(&self, sinks_by_event: &BTreeMap<i64, Vec<i64>>) -> Result<HashSet<i64>> {
@@ -276,7 +276,7 @@ impl<D: Driver> ParkedEvents for SqlEvents<D> {
         Ok(rows.into_iter().filter_map(|(sink, due)| Some((sink, due?))).collect())
     }
 
-    async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<Due> {
+    async fn due(&self, sink: &SinkScope, query: &DueQuery) -> Result<DueEvents> {
         let DueQuery { now, untried, retries, shards, except, .. } = query;
         let mut session = self.session(Access::ConsistentRead).await?;
         let heads = |within, limit| self.sql.due_queue_heads(sink, within, (*shards, except), limit);
@@ -295,16 +295,21 @@ impl<D: Driver> ParkedEvents for SqlEvents<D> {
         // An event behind a replay may have a due time of its own. It must wait for that, and so must those behind it.
         let mut begun = HashSet::new();
         let mut ended = HashSet::new();
-        events.retain(|&Queued { key, due, .. }| {
+        events.retain(|&WaitingEvent { key, due, .. }| {
             if !begun.insert(key) && due.is_some_and(|due| due != UNTRIED) {
                 ended.insert(key);
             }
             !ended.contains(&key)
         });
-        Ok(Due { events, next })
+        Ok(DueEvents { events, next })
     }
 
-    async fn queued_behind_replays(&self, sink: &SinkScope, keys: &[OrderKey], each: usize) -> Result<Vec<Queued>> {
+    async fn queued_behind_replays(
+        &self,
+        sink: &SinkScope,
+        keys: &[OrderKey],
+        each: usize,
+    ) -> Result<Vec<WaitingEvent>> {
         let mut session = self.session(Access::ConsistentRead).await?;
         let ends =
             self.sql.queue_ends_behind_replays(sink.id, keys, each.min(EVENTS_PER_KEY)).fetch(&mut session).await?;
@@ -313,7 +318,7 @@ impl<D: Driver> ParkedEvents for SqlEvents<D> {
         session.commit().await.map(|()| events)
     }
 
-    async fn rows(&self, ids: &[i64], bytes: usize) -> Result<Rows> {
+    async fn rows(&self, ids: &[i64], bytes: usize) -> Result<RowBatch> {
         let queries = vec![self.sql.pending_rows(ids, bytes)];
         let rows = self.database.run(Access::ConsistentRead, Workload::Delivery, Deadline::distant(), queries).await?;
         self.with_stored_events(self.decode_rows(rows, bytes)?, bytes).await

@@ -9,14 +9,17 @@ use super::{BYTES_PER_STATEMENT, SqlEvents, batches, commit_after};
 use crate::db::sql::{Driver, Query, Session};
 use crate::error::{Error, Result};
 use crate::event::{EventOp, Lsn, OrderKey, Position, StoredEncoder, StoredEvent};
-use crate::store::{Delivery, DeliveryState, Parkable, RetryStore, Rows, SinkScope};
+use crate::store::{Delivery, DeliveryState, EventsToPark, RetryStore, RowBatch, SinkScope};
 use crate::value::{Row, Value, row_size};
 
 const EVENTS_PER_RELEASE: usize = 10_000;
 const EVENTS_PER_STATEMENT: usize = 4096;
 
 impl<D: Driver> SqlEvents<D> {
-    async fn retry_store_inserts(&self, Parkable { events, journal_end }: Parkable<'_>) -> Result<Vec<Query<D>>> {
+    async fn retry_store_inserts(
+        &self,
+        EventsToPark { events, journal_end }: EventsToPark<'_>,
+    ) -> Result<Vec<Query<D>>> {
         let mut encoder = StoredEncoder::default();
         let mut rows = Vec::<Row>::new();
         let mut for_journal = Vec::new();
@@ -43,7 +46,7 @@ impl<D: Driver> SqlEvents<D> {
     }
 
     /// Decodes the retry store's rows, and returns any other table's unchanged. Large events count towards `max_bytes`.
-    pub(super) async fn with_stored_events(&self, mut batch: Rows, max_bytes: usize) -> Result<Rows> {
+    pub(super) async fn with_stored_events(&self, mut batch: RowBatch, max_bytes: usize) -> Result<RowBatch> {
         if !self.sql.is_retry_store() {
             return Ok(batch);
         }
@@ -53,7 +56,7 @@ impl<D: Driver> SqlEvents<D> {
         for at in 0..batch.rows.len() {
             if at > 0 && bytes >= max_bytes {
                 batch.rows.truncate(at);
-                batch.is_cut = true;
+                batch.is_truncated = true;
                 break;
             }
             let row = &mut batch.rows[at];
@@ -77,7 +80,13 @@ impl<D: Driver> SqlEvents<D> {
 
 #[async_trait]
 impl<D: Driver> RetryStore for SqlEvents<D> {
-    async fn park(&self, sink: &SinkScope, lease: i64, events: Parkable<'_>, deliveries: &[Delivery]) -> Result<bool> {
+    async fn park(
+        &self,
+        sink: &SinkScope,
+        lease: i64,
+        events: EventsToPark<'_>,
+        deliveries: &[Delivery],
+    ) -> Result<bool> {
         let inserts = self.retry_store_inserts(events).await?;
         let Some((mut session, sinks)) = self.leader_session(lease).await? else { return Ok(false) };
         let Some(sink) = sinks.iter().find(|it| it.id == sink.id && it.is_active) else { return Ok(false) };
@@ -103,7 +112,7 @@ impl<D: Driver> RetryStore for SqlEvents<D> {
         self.read(self.sql.barriers(sink)).await
     }
 
-    async fn has_earlier(&self, sink: &SinkScope, table: &str, id: i64) -> Result<bool> {
+    async fn has_earlier_blocker(&self, sink: &SinkScope, table: &str, id: i64) -> Result<bool> {
         Ok(!self.read(self.sql.any_blocking_event_before(sink, table, id)).await?.is_empty())
     }
 
@@ -111,7 +120,7 @@ impl<D: Driver> RetryStore for SqlEvents<D> {
         Ok(self.read(self.sql.first_dead_op(sink.id, table, ids)).await?.pop().map(|op| op.as_str().into()))
     }
 
-    async fn release_held(&self, sink: &SinkScope) -> Result<()> {
+    async fn release_unblocked(&self, sink: &SinkScope) -> Result<()> {
         let mut session = self.sinks_locked_session().await?;
         loop {
             let events = self.sql.unblocked_events(sink, EVENTS_PER_RELEASE).fetch(&mut session).await?;

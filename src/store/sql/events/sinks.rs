@@ -8,9 +8,9 @@ use super::{SqlEvents, commit_after, to_json};
 use crate::db::Access;
 use crate::db::sql::{Driver, Session};
 use crate::error::Result;
-use crate::model::subscription::Coverage;
+use crate::model::subscription::EventSelector;
 use crate::store::sql::statements::leases::Announced;
-use crate::store::{AdminQueries, Emitting, RegisteredSink, SinkPresence, SinkRegistry, SinkScope};
+use crate::store::{AdminQueries, EmittedTables, RegisteredSink, SinkPresence, SinkRegistry, SinkScope};
 
 impl<D: Driver> SqlEvents<D> {
     /// Assigns the lowest free slot to each sink without one. A sink's row is deleted only once no bitmap has its bit.
@@ -72,11 +72,11 @@ impl<D: Driver> SinkRegistry for SqlEvents<D> {
         Ok(())
     }
 
-    async fn announce_subscription(&self, sink: &SinkScope, subscription: &Coverage) -> Result<()> {
+    async fn announce_subscription(&self, sink: &SinkScope, subscription: &EventSelector) -> Result<()> {
         self.announce(Announced::Subscription { sink: sink.id }, &to_json(subscription)?).await
     }
 
-    async fn announce_emitting(&self, deployment: &str, emitting: &Emitting) -> Result<()> {
+    async fn announce_emitting(&self, deployment: &str, emitting: &EmittedTables) -> Result<()> {
         self.announce(Announced::Emitting { deployment }, &to_json(emitting)?).await
     }
 

@@ -25,7 +25,7 @@ impl<D: Driver> SqlEvents<D> {
         while !rest.is_empty() {
             let ids = &rest[..rest.len().min(MAX_ROW_LOCKS)];
             let batch = self.rows(ids, BYTES_PER_READ).await?;
-            let last = batch.rows.last().filter(|_| batch.is_cut);
+            let last = batch.rows.last().filter(|_| batch.is_truncated);
             rest = &rest[last.map_or(ids.len(), |last| ids.partition_point(|id| *id <= last.id))..];
             purged.extend(
                 batch.rows.iter().filter(|row| !row.stored.as_deref().is_some_and(is_spared)).map(|row| row.id),

@@ -7,8 +7,10 @@ use crate::db::sql::typed::{Lenient, TimeText, Typed, from_row};
 use crate::db::sql::{Dialect, Query};
 use crate::event::OrderKey;
 use crate::model::system_tables::change_sets::outbox as states;
-use crate::store::{Among, Backlog, BatchLimit, DeadGroup, Delivery, DeliveryState, HELD, Progress, Selection};
-use crate::store::{Tries, Unread, Walk};
+use crate::store::{
+    Backlog, BatchLimit, DeadGroup, Delivery, DeliveryState, EventFilter, EventProgress, HELD, IdCursor, IdSet, Tries,
+    UnreadIds,
+};
 use crate::value::Value;
 
 pub struct FullDeliveryRow {
@@ -32,7 +34,7 @@ impl From<FullDeliveryRow> for Delivery {
 from_row!(FullDeliveryRow { event, sink, key, tries, due, state, error, finished });
 from_row!(Backlog { events, oldest => |TimeText(time)| time, retrying, dead, error });
 from_row!(DeadGroup { sink, error, events, newest });
-from_row!(Progress {
+from_row!(EventProgress {
     dispatched_at => |TimeText(time)| time, attempts => Lenient::or_default, is_dead => Lenient::or_default,
     is_held, is_suppressed, is_compensated, is_done => |is_done: Option<bool>| is_done == Some(true),
     lagging_sinks => |()| Vec::new(), deliveries => |()| Vec::new(),
@@ -108,25 +110,25 @@ impl<D: Dialect> TableSql<D> {
     }
 
     /// Returns the condition that `id` is beyond the cursor, and the cursor's sort direction.
-    fn beyond(params: &mut Vec<D::Param>, id: &str, cursor: Walk) -> (String, &'static str) {
-        let (operator, direction) = if matches!(cursor, Walk::Above(_)) { (">", "ASC") } else { ("<", "DESC") };
-        (format!("{id} {operator} {}", D::integer(params, cursor.at())), direction)
+    fn beyond(params: &mut Vec<D::Param>, id: &str, cursor: IdCursor) -> (String, &'static str) {
+        let (operator, direction) = if matches!(cursor, IdCursor::Above(_)) { (">", "ASC") } else { ("<", "DESC") };
+        (format!("{id} {operator} {}", D::integer(params, cursor.position())), direction)
     }
 
-    pub fn next_ids(&self, set: &Among, cursor: Walk, limit: usize) -> Typed<D, Lenient<i64>> {
+    pub fn next_ids(&self, set: &IdSet, cursor: IdCursor, limit: usize) -> Typed<D, Lenient<i64>> {
         let mut params = Vec::new();
-        let id = if matches!(set, Among::All | Among::Pending) { &*self.id } else { "r.event_id" };
+        let id = if matches!(set, IdSet::All | IdSet::Pending) { &*self.id } else { "r.event_id" };
         let (is_beyond, direction) = Self::beyond(&mut params, id, cursor);
         let mut order = format!("{id} {direction}");
         let rows = match set {
-            Among::All => format!("{} WHERE 1 = 1", self.by_id),
-            Among::Pending => format!("{} WHERE {}", self.pending, self.is_pending),
-            Among::Queue { sink, key, is_dead } => {
+            IdSet::All => format!("{} WHERE 1 = 1", self.by_id),
+            IdSet::Pending => format!("{} WHERE {}", self.pending, self.is_pending),
+            IdSet::Queue { sink, key, is_dead } => {
                 order = format!("r.key_hash {direction}, r.sink_id {direction}, {order}");
                 self.key_rows("r", if *is_dead { "dead" } else { "waiting" }, *sink, &D::integer(&mut params, key.0))
             }
             // Uses the primary key, so that paging through the whole set is one pass.
-            Among::DeadOf { sink, error } => format!(
+            IdSet::DeadWithError { sink, error } => format!(
                 "{deliveries} WHERE r.state = 'dead' AND r.sink_id + 0 = {sink} AND coalesce(r.error, '') = {error}",
                 deliveries = self.deliveries_as("r", None),
                 error = D::text(&mut params, error),
@@ -136,14 +138,14 @@ impl<D: Dialect> TableSql<D> {
     }
 
     /// Selects ids whatever the state of their rows.
-    pub fn unread_ids(&self, unread: &Unread, limit: usize) -> Typed<D, i64> {
+    pub fn unread_ids(&self, unread: &UnreadIds, limit: usize) -> Typed<D, i64> {
         let mut params = Vec::new();
         let ranges = Vec::from_iter(unread.gaps.iter().cloned().chain([unread.from..=i64::MAX]));
         let condition = D::not_in_list(&mut params, &self.id, unread.except.iter().copied());
         Typed::new(self.first_in_ranges(&mut params, [&self.id, &self.by_id, &condition], &ranges, limit), params)
     }
 
-    pub fn filtered_rows(&self, filter: &Selection, cursor: Walk, limit: BatchLimit) -> Query<D> {
+    pub fn filtered_rows(&self, filter: &EventFilter, cursor: IdCursor, limit: BatchLimit) -> Query<D> {
         let Self { id, table, deliveries, aggregate, created_at, is_dead, row, .. } = self;
         let mut params = Vec::new();
         let (is_beyond, direction) = Self::beyond(&mut params, id, cursor);
@@ -168,7 +170,7 @@ impl<D: Dialect> TableSql<D> {
     }
 
     /// Selects the part of each event's progress that its own row shows.
-    pub fn event_progress(&self, ids: &[i64]) -> Typed<D, (i64, Progress)> {
+    pub fn event_progress(&self, ids: &[i64]) -> Typed<D, (i64, EventProgress)> {
         let mut params = Vec::new();
         let Self { id, by_id, claims, attempts, is_dead, is_done, .. } = self;
         let compensation = format!("(SELECT compensated_by FROM {claims} c WHERE c.event_id = t.id) IS NOT NULL");

@@ -11,7 +11,9 @@ use crate::db::sql::typed::{FromCell, Lenient, Typed, from_row};
 use crate::db::sql::{Clauses, Dialect, IndexRanges, MAX_ROW_LOCKS, NewRows, Query, Upsert, join};
 use crate::event::{OrderKey, Shards};
 use crate::model::system_tables::change_sets::outbox::HELD as HELD_STATE;
-use crate::store::{BatchLimit, Delivery, DeliveryState, HELD, Millis, Queued, SinkScope, Tries, UNTRIED, Unread};
+use crate::store::{
+    BatchLimit, Delivery, DeliveryState, HELD, Millis, SinkScope, Tries, UNTRIED, UnreadIds, WaitingEvent,
+};
 use crate::value::{Kind, Value};
 
 /// Excludes the replays that have not been tried yet.
@@ -34,7 +36,7 @@ pub struct DeliveryRow {
 }
 
 from_row!(DeliveryRow { event, sink, state, attempts, finished });
-from_row!(Queued { event, key, tries, replayed_at, due });
+from_row!(WaitingEvent { event, key, tries, replayed_at, due });
 from_row!(Tries { attempts, failures });
 
 fn state_name(state: DeliveryState) -> &'static str {
@@ -73,7 +75,7 @@ impl<D: Dialect> TableSql<D> {
         Typed::first(1, format!("{id} FROM {table} t WHERE {id} IS NOT NULL ORDER BY {id} DESC"), Vec::new())
     }
 
-    pub fn unread_in_gaps(&self, sinks: &[SinkSlot], unread: &Unread, limit: BatchLimit) -> Query<D> {
+    pub fn unread_in_gaps(&self, sinks: &[SinkSlot], unread: &UnreadIds, limit: BatchLimit) -> Query<D> {
         let mut params = Vec::new();
         let mut condition = self.is_unread(sinks);
         if !unread.except.is_empty() {
@@ -371,7 +373,7 @@ impl<D: Dialect> TableSql<D> {
         within: RangeInclusive<Millis>,
         (shards, except): (Shards, &[OrderKey]),
         limit: usize,
-    ) -> Typed<D, Queued> {
+    ) -> Typed<D, WaitingEvent> {
         let mut params = Vec::new();
         let [from, until] = [within.start(), within.end()].map(|time| D::integer(&mut params, *time));
         let shards = D::text(&mut params, &format!("{:064b}", shards.reverse_bits()));
@@ -406,17 +408,17 @@ impl<D: Dialect> TableSql<D> {
     }
 
     /// Selects the waiting events of each key up to its end from `queue_ends`, except those that a dead letter blocks.
-    pub fn queues(&self, sink: &SinkScope, ends: &[(i64, i64)]) -> Typed<D, Queued> {
+    pub fn queues(&self, sink: &SinkScope, ends: &[(i64, i64)]) -> Typed<D, WaitingEvent> {
         let is_blocked = self.is_blocked(sink.id, sink.dead_blocks, "t.key_hash", "t.event_id");
         self.queues_where(sink.id, ends, &format!("NOT ({is_blocked})"))
     }
 
     /// Selects the waiting events of each key up to its end, except untried replays.
-    pub fn queues_behind_replays(&self, sink: i64, ends: &[(i64, i64)]) -> Typed<D, Queued> {
+    pub fn queues_behind_replays(&self, sink: i64, ends: &[(i64, i64)]) -> Typed<D, WaitingEvent> {
         self.queues_where(sink, ends, IS_NO_UNTRIED_REPLAY)
     }
 
-    fn queues_where(&self, sink: i64, ends: &[(i64, i64)], condition: &str) -> Typed<D, Queued> {
+    fn queues_where(&self, sink: i64, ends: &[(i64, i64)], condition: &str) -> Typed<D, WaitingEvent> {
         let mut params = Vec::new();
         let table = self.deliveries_as("t", Some("waiting"));
         let bounds = ends.iter().map(|&end| end.into()).collect();

@@ -10,9 +10,9 @@ use crate::db::Lock;
 use crate::db::sql::typed::{Typed, from_row};
 use crate::db::sql::{Clauses, Dialect, NewRows, Query, Upsert};
 use crate::event::Shards;
-use crate::model::subscription::Coverage;
+use crate::model::subscription::EventSelector;
 use crate::runtime::instance::LeaseOwner;
-use crate::store::{Emitting, LiveLease, RegisteredSink, SinkPresence, SinkScope};
+use crate::store::{EmittedTables, LiveLease, RegisteredSink, SinkPresence, SinkScope};
 use crate::value::Value;
 
 /// A sink's id and a lease's id.
@@ -35,9 +35,9 @@ pub struct SubscriberRow {
     pub announcement_age: Option<Duration>,
     pub sink: i64,
     pub is_leaving: Option<bool>,
-    pub lease_subscription: Option<Coverage>,
-    pub subscription: Option<Coverage>,
-    pub emitting: Option<Emitting>,
+    pub lease_subscription: Option<EventSelector>,
+    pub subscription: Option<EventSelector>,
+    pub emitting: Option<EmittedTables>,
 }
 
 from_row!(SubscriberRow {

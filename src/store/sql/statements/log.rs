@@ -12,7 +12,7 @@ use crate::event::{EventOp, Lsn, OrderKey, Position};
 use crate::model::catalog::Column;
 use crate::model::system_tables::{CASCADES, IS_BARRIER, LOG_PREFIX};
 use crate::runtime::instance::LeaseOwner;
-use crate::store::{CheckpointWrite, HELD, IndexWrite, LeaderRow, Requests, SinkScope, UNTRIED};
+use crate::store::{CheckpointWrite, HELD, IndexWrite, LeaderRow, SinkScope, SnapshotRequests, UNTRIED};
 use crate::value::{Row, Value};
 
 /// More events than a reader can have beyond its checkpoint, or a sink beyond its cursor.
@@ -20,10 +20,10 @@ const MAX_PARKED_AHEAD: i64 = 100_000;
 /// The condition that the sink itself parked the delivery `d`. A replay also writes rows for sinks that never had it.
 const IS_PARKED_BY_SINK: &str = "d.state <> 'accepted' AND d.replayed_ms IS NULL";
 
-from_row!(LeaderRow { instance, is_live, deployment, label, checkpoint, trouble, requests => parse_requests });
+from_row!(LeaderRow { instance, is_live, deployment, label, checkpoint, error, requests => parse_requests });
 from_row!(Position { lsn => Lsn, ordinal });
 
-pub fn parse_requests(json: Option<String>) -> Requests {
+pub fn parse_requests(json: Option<String>) -> SnapshotRequests {
     json.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
 }
 
@@ -120,7 +120,7 @@ impl<D: Dialect> TableSql<D> {
     /// Also renews the lease. `cursors` is `write.cursors` as JSON.
     pub fn store_checkpoint(&self, lease: i64, write: &CheckpointWrite, cursors: &str, ttl: Duration) -> Query<D> {
         let mut params = Vec::new();
-        let texts = [write.checkpoint.as_deref(), write.partitions.as_deref(), write.trouble.as_deref(), Some(cursors)];
+        let texts = [write.checkpoint.as_deref(), write.partitions.as_deref(), write.error.as_deref(), Some(cursors)];
         let [checkpoint, partitions, error, cursors] =
             texts.map(|text| D::value(&mut params, &text_column(), &Value::optional_text(text)));
         let changes = format!(

@@ -9,7 +9,7 @@ use cel::{Context, Env, ExecutionError, Program, Value};
 use crate::event::Event;
 use crate::problem::{Problems, Spanned, suggest};
 use crate::value::Json;
-use crate::value::json::MAX_DEPTH;
+use crate::value::json::{self, MAX_DEPTH, ParseError};
 
 const VARIABLES: [&str; 4] = ["op", "table", "tenant", "data"];
 /// Bounds the recursion of parsing and evaluation, which is as deep as a chain of operators is long.
@@ -21,6 +21,8 @@ pub struct CelFilter {
     env: Arc<Env>,
     pub reads_data: bool,
     pub reads_tenant: bool,
+    /// The payload's fields that it reads, if it reads them only as `data.name`. The others need not be converted.
+    fields: Option<Vec<String>>,
 }
 
 /// A part of a filter that the filter compares with a literal, such as `data.region` in `data.region == 'eu'`.
@@ -43,6 +45,11 @@ impl PartialEq for Operand<'_> {
 }
 
 impl Operand<'_> {
+    /// Returns whether the comparison of this operand is all that its filter does.
+    pub fn is_whole_filter(self) -> bool {
+        matches!(&self.filter.program.expression().expr, Expr::Call(call) if call.func_name == operators::EQUALS)
+    }
+
     /// Returns `None` if the evaluation fails, or its result is neither an integer nor a string.
     pub fn evaluate(self, event: &Event) -> Option<Literal> {
         match Value::resolve(self.expression, &self.filter.context(event).ok()?).ok()? {
@@ -93,7 +100,8 @@ impl CelFilter {
             (format!("the filter is not valid CEL{}", first.unwrap_or_default()), None)
         })?;
         let [reads_data, reads_tenant] = ["data", "tenant"].map(|name| program.references().has_variable(name));
-        let filter = Self { source: text.to_owned(), program, env, reads_data, reads_tenant };
+        let fields = fields_read(program.expression());
+        let filter = Self { source: text.to_owned(), program, env, reads_data, reads_tenant, fields };
         if let Some(name) = filter.first_unknown(filter.program.expression(), &VARIABLES) {
             return Err((format!("the filter knows nothing called `{name}`"), Some(suggest(name, VARIABLES))));
         }
@@ -125,20 +133,13 @@ impl CelFilter {
         match &node.expr {
             Expr::Ident(name) => (!bound.contains(&&**name) && is_undeclared(name)).then_some(name),
             Expr::Call(call) if is_unknown_function(&call.func_name) => Some(&call.func_name),
-            Expr::Call(call) => search(call.target.as_deref().into_iter().chain(&call.args).collect(), bound),
             Expr::Comprehension(it) => {
                 let inner =
                     [bound, &[&it.iter_var, &it.accu_var, it.iter_var2.as_deref().unwrap_or_default()]].concat();
                 search(vec![&it.iter_range], bound).or_else(|| search(vec![&it.loop_step, &it.result], &inner))
             }
-            Expr::List(list) => search(list.elements.iter().collect(), bound),
-            Expr::Map(map) => map.entries.iter().find_map(|entry| match &entry.expr {
-                EntryExpr::MapEntry(entry) => search(vec![&entry.key, &entry.value], bound),
-                EntryExpr::StructField(field) => search(vec![&field.value], bound),
-            }),
-            Expr::Select(select) => search(vec![&select.operand], bound),
             Expr::Struct(literal) => Some(&literal.type_name),
-            Expr::Literal(_) | Expr::Unspecified => None,
+            _ => search(children(node), bound),
         }
     }
 
@@ -164,13 +165,24 @@ impl CelFilter {
         !matches!(self.program.execute(&context), Ok(Value::Bool(false)))
     }
 
+    fn parse_payload(&self, payload: &str) -> Result<Json, ParseError> {
+        let Some((fields, members)) = self.fields.as_ref().and_then(|it| Some((it, json::members(payload).ok()?)))
+        else {
+            return Json::parse(payload, MAX_DEPTH);
+        };
+        let read = members.into_iter().filter(|(name, _)| fields.iter().any(|field| field == name));
+        let parsed = read.map(|(name, raw)| Ok((name.into_owned(), Json::from_raw(raw, MAX_DEPTH - 1)?)));
+        parsed.collect::<Result<_, _>>().map(Json::Object)
+    }
+
     fn context(&self, event: &Event) -> Result<Context<'static, 'static>, &'static str> {
         let mut context = Context::with_env(self.env.clone());
         context.add_variable_from_value("op", event.op.as_str());
         context.add_variable_from_value("table", &*event.aggregate);
         context.add_variable_from_value("tenant", event.tenant.as_deref());
         if self.reads_data {
-            let data = Json::parse(&event.payload, MAX_DEPTH)
+            let data = self
+                .parse_payload(&event.payload)
                 .map_err(|_| "the payload is nested too deep, or is not valid text")?;
             context.add_variable_from_value("data", value(data));
         }
@@ -188,6 +200,34 @@ impl CelFilter {
             | ExecutionError::UnexpectedType { .. } => "a value is null, or of another type than it expects",
             _ => "an operation or a function could not be carried out on the event's values",
         })
+    }
+}
+
+fn children(node: &IdedExpr) -> Vec<&IdedExpr> {
+    fn parts(entry: &EntryExpr) -> Vec<&IdedExpr> {
+        match entry {
+            EntryExpr::MapEntry(entry) => vec![&entry.key, &entry.value],
+            EntryExpr::StructField(field) => vec![&field.value],
+        }
+    }
+    match &node.expr {
+        Expr::Call(call) => call.target.as_deref().into_iter().chain(&call.args).collect(),
+        Expr::Comprehension(it) => vec![&it.iter_range, &it.accu_init, &it.loop_cond, &it.loop_step, &it.result],
+        Expr::List(list) => list.elements.iter().collect(),
+        Expr::Map(map) => map.entries.iter().flat_map(|entry| parts(&entry.expr)).collect(),
+        Expr::Struct(literal) => literal.entries.iter().flat_map(|entry| parts(&entry.expr)).collect(),
+        Expr::Select(select) => vec![&select.operand],
+        Expr::Ident(_) | Expr::Literal(_) | Expr::Unspecified => Vec::new(),
+    }
+}
+
+/// Returns `None` if `data` is used in any other way than `data.name`.
+fn fields_read(node: &IdedExpr) -> Option<Vec<String>> {
+    let is_data = |node: &IdedExpr| matches!(&node.expr, Expr::Ident(name) if name == "data");
+    match &node.expr {
+        Expr::Select(select) if is_data(&select.operand) => Some(vec![select.field.clone()]),
+        _ if is_data(node) => None,
+        _ => children(node).into_iter().map(fields_read).collect::<Option<Vec<_>>>().map(|fields| fields.concat()),
     }
 }
 
@@ -223,6 +263,7 @@ mod tests {
             "data.tags.exists(tag, tag.startsWith('a')) && size(data.tags) == 1 && type(data.n) == int",
             "tenant == null && op in ['update'] && table.matches('^a[.]') && data.none == null",
             "!has(data.missing) || data.missing > 1",
+            "data.n > 1 && size(data) == 4 && data['total'] > 100 && 'tags' in data",
         ] {
             assert_eq!(passes(filter, payload), Ok(true), "{filter}");
         }

@@ -15,26 +15,34 @@ use crate::value::Equality;
 /// Below this many subscriptions, evaluating their common operand first costs more than it saves.
 const SMALLEST_GROUP: usize = 3;
 
+#[derive(Clone, Copy)]
+pub struct Candidate {
+    /// The subscription's position in the index.
+    pub position: usize,
+    /// The index has already evaluated all of its CEL filter.
+    pub has_passed_filter: bool,
+}
+
 pub struct SubscriptionIndex<'a> {
     subscriptions: Vec<&'a Subscription>,
     tables: HashMap<Arc<str>, TableIndex<'a>>,
 }
 
-/// The positions of the subscriptions that list one table. Each is in exactly one of the three parts.
+/// The subscriptions that list one table. Each is in exactly one of the three parts.
 #[derive(Default)]
 struct TableIndex<'a> {
     tenant_equality: Equality,
-    by_tenant: HashMap<String, Vec<usize>>,
+    by_tenant: HashMap<String, Vec<Candidate>>,
     by_operand: Vec<OperandGroup<'a>>,
-    others: Vec<usize>,
+    others: Vec<Candidate>,
 }
 
 /// Subscriptions whose filters compare the same operand, each with its own literal of the same type.
 struct OperandGroup<'a> {
     operand: Operand<'a>,
     is_text: bool,
-    by_literal: HashMap<Literal, Vec<usize>>,
-    all: Vec<usize>,
+    by_literal: HashMap<Literal, Vec<Candidate>>,
+    all: Vec<Candidate>,
 }
 
 impl<'a> SubscriptionIndex<'a> {
@@ -42,8 +50,8 @@ impl<'a> SubscriptionIndex<'a> {
         Self { subscriptions, tables: HashMap::default() }
     }
 
-    /// Fills `candidates` with the positions of the subscriptions that may select an event of a polled table.
-    pub fn find(&mut self, event: &Event, candidates: &mut Vec<usize>) {
+    /// Fills `candidates` with the subscriptions that may select an event of a polled table.
+    pub fn find(&mut self, event: &Event, candidates: &mut Vec<Candidate>) {
         debug_assert!(event.logged.is_none(), "the log has events that go to a sink whatever their tenant");
         if !self.tables.contains_key(&event.aggregate) {
             self.tables.insert(event.aggregate.clone(), TableIndex::new(&self.subscriptions, &event.aggregate));
@@ -71,6 +79,7 @@ impl<'a> TableIndex<'a> {
         let mut index = Self::default();
         for (position, subscription) in subscriptions.iter().enumerate() {
             let table = subscription.filter_for(aggregate);
+            let candidate = Candidate { position, has_passed_filter: false };
             if !table.is_listed {
                 continue;
             }
@@ -79,14 +88,22 @@ impl<'a> TableIndex<'a> {
             }
             if let Some(tenant) = subscription.tenants.last().filter(|_| table.tenant_equality == index.tenant_equality)
             {
-                index.by_tenant.entry(table.tenant_equality.canonical(tenant).into_owned()).or_default().push(position);
+                index
+                    .by_tenant
+                    .entry(table.tenant_equality.canonical(tenant).into_owned())
+                    .or_default()
+                    .push(candidate);
             } else if let Some((operand, literal)) = subscription.filter.as_ref().and_then(|it| it.required_equality())
             {
                 let group = index.group(operand, matches!(literal, Literal::Text(_)));
-                group.by_literal.entry(literal).or_default().push(position);
-                group.all.push(position);
+                group
+                    .by_literal
+                    .entry(literal)
+                    .or_default()
+                    .push(Candidate { position, has_passed_filter: operand.is_whole_filter() });
+                group.all.push(candidate);
             } else {
-                index.others.push(position);
+                index.others.push(candidate);
             }
         }
         index

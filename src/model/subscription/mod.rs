@@ -176,6 +176,11 @@ impl Subscription {
     /// Returns whether the sink gets the event. If so, redacts it, and sets its `send_error` if it cannot be sent. A
     /// shared event is copied only if it has to change.
     pub fn admit(&self, event: &mut Arc<Event>) -> bool {
+        self.admit_candidate(event, false)
+    }
+
+    /// As `admit`. If the event `has_passed_filter`, the CEL filter is not evaluated again.
+    pub fn admit_candidate(&self, event: &mut Arc<Event>, has_passed_filter: bool) -> bool {
         let table_filter = self.filter_for(&event.aggregate);
         let is_bound = self.selects_by_tenant() && !self.omits_markers;
         match event.logged.as_ref().map(|logged| logged.audience) {
@@ -198,7 +203,12 @@ impl Subscription {
             return false;
         }
         // A compensation goes wherever its original went, so the CEL filter does not apply to it.
-        match self.filter.as_ref().filter(|_| event.compensates.is_none()).map(|filter| filter.passes(event)) {
+        match self
+            .filter
+            .as_ref()
+            .filter(|_| event.compensates.is_none() && !has_passed_filter)
+            .map(|filter| filter.passes(event))
+        {
             Some(Ok(false)) => return false,
             Some(Err(error)) => Arc::make_mut(event).send_error = Some(error),
             Some(Ok(true)) | None => {}

@@ -223,12 +223,14 @@ impl Routed {
         let mut candidates = Vec::new();
         for (event, route) in events.iter().zip(&mut self.events).filter(|(_, route)| !route.offered.is_clear()) {
             subscriptions.find(event, &mut candidates);
-            for &position in &candidates {
-                let (index, sink) = sinks[position];
+            for candidate in &candidates {
+                let (index, sink) = sinks[candidate.position];
                 let mut event = event.clone();
-                if route.offered.contains(index) && sink.subscription.admit(&mut event) {
+                if route.offered.contains(index)
+                    && sink.subscription.admit_candidate(&mut event, candidate.has_passed_filter)
+                {
                     route.wanted.insert(index);
-                    self.fresh[position].events.push(event);
+                    self.fresh[candidate.position].events.push(event);
                 }
             }
         }

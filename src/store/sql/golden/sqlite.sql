@@ -358,9 +358,6 @@ SELECT t.id, t.aggregate, t.op, t.event, NULL, NULL, NULL, NULL, NULL, NULL FROM
 -- retry store: forget_log_positions
 UPDATE "__afterword_spool" SET lsn = 0 WHERE lsn > 0
 
--- retry store: barriers
-SELECT aggregate, id FROM "__afterword_spool" b WHERE op IN ('truncate', 'purge', 'resync-begin', 'resync-end') AND (SELECT w.state FROM "__afterword_deliveries" w WHERE w.event_id = b.id AND w.sink_id = 5) IN ('waiting', 'dead') AND NOT (op = 'resync-end' AND EXISTS (SELECT 1 FROM "__afterword_spool" e WHERE e.aggregate = b.aggregate AND e.id >= b.place AND e.id < b.id AND (SELECT x.state FROM "__afterword_deliveries" x WHERE x.event_id = e.id AND x.sink_id = 5) = 'dead')) ORDER BY id
-
 -- retry store: parked_since
 SELECT (SELECT key_hash FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5 AND d.state <> 'accepted' AND d.replayed_ms IS NULL), lsn, place FROM "__afterword_spool" t WHERE lsn > 0 AND lsn >= ?1 ORDER BY lsn DESC, place DESC LIMIT 100000
 
@@ -387,6 +384,9 @@ DELETE FROM "__afterword_deliveries" AS d WHERE d.event_id IN (SELECT value FROM
 
 -- retry store: delete_unparked
 DELETE FROM "__afterword_spool" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) AND (SELECT 1 FROM "__afterword_deliveries" AS d WHERE d.event_id = t.id AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -3265937679168596351 AS sink_id) LIMIT 1) IS NULL
+
+-- retry store: barriers
+SELECT aggregate, id FROM "__afterword_spool" b WHERE op IN ('truncate', 'purge', 'resync-begin', 'resync-end') AND (SELECT w.state FROM "__afterword_deliveries" w WHERE w.event_id = b.id AND w.sink_id = 5) IN ('waiting', 'dead') AND NOT (op = 'resync-end' AND EXISTS (SELECT 1 FROM "__afterword_spool" e WHERE e.aggregate = b.aggregate AND e.id >= b.place AND e.id < b.id AND (SELECT x.state FROM "__afterword_deliveries" x WHERE x.event_id = e.id AND x.sink_id = 5) = 'dead')) ORDER BY id
 
 -- retry store: backlog
 WITH held AS MATERIALIZED (SELECT key_hash AS c0 FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms = 9223372036854775807) SELECT b.events, (SELECT t.created_at FROM "__afterword_spool" t WHERE t.id = b.oldest), (SELECT count(*) FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "__afterword_spool" t WHERE t.id = r.event_id AND EXISTS (SELECT 1 FROM json_each(t.event) j WHERE j.key = ?1 AND j.value = ?2 ->> '$')) IS NOT NULL), (SELECT count(*) FROM "__afterword_deliveries" r WHERE sink_id = 5 AND state = 'dead' AND (SELECT 1 FROM "__afterword_spool" t WHERE t.id = r.event_id AND EXISTS (SELECT 1 FROM json_each(t.event) j WHERE j.key = ?1 AND j.value = ?2 ->> '$')) IS NOT NULL), (SELECT error FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "__afterword_spool" t WHERE t.id = r.event_id AND EXISTS (SELECT 1 FROM json_each(t.event) j WHERE j.key = ?1 AND j.value = ?2 ->> '$')) IS NOT NULL ORDER BY failures DESC LIMIT 1) FROM (SELECT count(*) AS events, min(t.id) AS oldest FROM "__afterword_spool" AS t WHERE 1 = 1 AND NOT (1 = 0) AND (SELECT 1 FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5 AND d.state = 'waiting') IS NOT NULL AND EXISTS (SELECT 1 FROM json_each(t.event) j WHERE j.key = ?1 AND j.value = ?2 ->> '$')) b

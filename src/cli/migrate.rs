@@ -6,7 +6,7 @@ use super::log::with_slot_notice;
 use super::say;
 use crate::deployment::Deployment;
 use crate::problem::{quoted, without_controls};
-use crate::source::log::{Begun, PublishOutcome, publish};
+use crate::source::log::{PublishOutcome, StartOutcome, publish};
 
 pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
     let mut has_added = false;
@@ -40,14 +40,14 @@ pub async fn run(deployment: &Deployment) -> anyhow::Result<()> {
         }
         let begun = with_slot_notice(log, log.begin(&deployment.sources.settings)).await;
         match begun.context("the capture could not be begun")? {
-            Begun::InBinlog(binlog_position) => {
+            StartOutcome::StartedAtBinlog(binlog_position) => {
                 report_added(&format!("the position {binlog_position}, from which `afterword serve` reads the binlog"))?
             }
-            Begun::InSlot => report_added(&format!(
+            StartOutcome::StartedAtSlot => report_added(&format!(
                 "the slot `{}`, which keeps the log from now until `afterword serve` reads it",
                 names.slot
             ))?,
-            Begun::Already => {}
+            StartOutcome::AlreadyStarted => {}
         }
     }
     for fix in &published.suggested_fixes {

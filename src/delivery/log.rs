@@ -126,8 +126,8 @@ impl Dispatcher {
     fn start_requests(&mut self, now: Millis) {
         while let Some(command) = self.scheduler.next_command(now) {
             match command {
-                Command::Send(ticket, events) => {
-                    self.spawn(async move |_, sink| Report::Sent(ticket, sink.send(events).await));
+                Command::Send(request_id, events) => {
+                    self.spawn(async move |_, sink| Report::Sent(request_id, sink.send(events).await));
                 }
                 Command::Load(query) => self.spawn(async move |feed, sink| {
                     Report::Loaded(sink.metrics.task.retry_forever("load parked events", || feed.load(&query)).await)
@@ -140,8 +140,8 @@ impl Dispatcher {
             let may_have_parked = self.scheduler.begin_read();
             self.spawn(async move |feed, sink| {
                 let read = || feed.read(sink.settings.read_limit, may_have_parked);
-                let (fresh, remainder) = sink.metrics.task.retry_forever("read events", read).await;
-                Report::Read(fresh, remainder)
+                let (new_events, remainder) = sink.metrics.task.retry_forever("read events", read).await;
+                Report::Read(new_events, remainder)
             });
         }
     }
@@ -159,19 +159,19 @@ impl Dispatcher {
 
     fn on(&mut self, now: Millis, report: Report) {
         match report {
-            Report::Sent(ticket, outcome) => {
-                self.sink.log_failures(&self.scheduler.on_sent(now, ticket, &outcome));
+            Report::Sent(request_id, outcome) => {
+                self.sink.log_failures(&self.scheduler.on_sent(now, request_id, &outcome));
             }
-            Report::Read(fresh, remainder) => {
+            Report::Read(new_events, remainder) => {
                 let next_read = match remainder {
                     Remainder::Ready => now,
                     Remainder::Blocked => now + self.poll,
                     Remainder::Nothing => Millis::MAX,
                 };
                 self.is_reading = false;
-                self.timer.on_read(fresh.events.len() + fresh.filtered, next_read);
-                self.sink.metrics.filtered.inc_by(fresh.filtered as u64);
-                self.scheduler.on_read(now, fresh);
+                self.timer.on_read(new_events.events.len() + new_events.filtered, next_read);
+                self.sink.metrics.filtered.inc_by(new_events.filtered as u64);
+                self.scheduler.on_read(now, new_events);
             }
             Report::Loaded(parked) => self.scheduler.on_loaded(now, parked),
             Report::Recorded => {

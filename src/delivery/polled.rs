@@ -69,7 +69,10 @@ impl<F: Fn() -> PolledSource> Dispatcher<F> {
             let ending = router.abandon();
             for (destination, _) in &ending {
                 let sink = &destination.source.scope().name;
-                tracing::warn!(sink, "the lease lapsed; unrecorded events will be sent again");
+                tracing::warn!(
+                    sink,
+                    "the lease lapsed, or the database was replaced or restarted; unrecorded events will be sent again"
+                );
             }
             stop.run_until_cancelled(carry_out(Command::RequestLeases(ending), source)).await;
         }
@@ -146,14 +149,14 @@ async fn retry_forever<'a, T, W: Future<Output = Result<T>>>(
 }
 
 async fn carry_out(command: Command<Arc<Destination>>, source: Arc<PolledSource>) -> Completion {
-    let Command::Send(index, destination, ticket, events) = command else {
+    let Command::Send(index, destination, request_id, events) = command else {
         // Boxed, so that the task of each request stays small.
         return Completion { report: Box::pin(query(command, &source)).await, failed: None };
     };
     let outcome = destination.sink.send(events).await;
     Completion {
         failed: outcome.first_failure().is_some().then_some(destination),
-        report: Some(Report::Sent(index, ticket, outcome)),
+        report: Some(Report::Sent(index, request_id, outcome)),
     }
 }
 
@@ -168,8 +171,8 @@ async fn query(command: Command<Arc<Destination>>, source: &PolledSource) -> Opt
         Command::Read(reader, read) => {
             let sinks = Vec::from_iter(read.sinks.iter().map(|it| &it.sink));
             let routed = retry_forever(sinks, "read events", || source.read(&read)).await?;
-            for (reading, fresh) in read.sinks.iter().zip(&routed.fresh) {
-                reading.sink.sink.metrics.filtered.inc_by(fresh.filtered as u64);
+            for (reading, new_events) in read.sinks.iter().zip(&routed.new_events) {
+                reading.sink.sink.metrics.filtered.inc_by(new_events.filtered as u64);
             }
             Some(Report::Read(reader, routed))
         }

@@ -35,6 +35,7 @@ use revision::{SchemaComparison, SchemaHistoryTable};
 
 pub use files::{Files, parse_files};
 
+/// One instance's loaded configuration, model and connections. A reload makes a new one.
 pub struct Deployment {
     pub files: Arc<Files>,
     pub store: Arc<dyn Store>,
@@ -195,7 +196,7 @@ impl Deployment {
             }
             (None, _) => {}
         }
-        let publishing = match &any_log {
+        let publication_sql = match &any_log {
             Some(log) => log.check(&model, config.log.span, missing, problems).await?,
             None => Vec::new(),
         };
@@ -289,7 +290,7 @@ impl Deployment {
             state,
             sources,
             former_outboxes,
-            publication_sql: publishing,
+            publication_sql,
             table_errors,
             is_usable,
         };

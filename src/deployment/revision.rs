@@ -117,9 +117,9 @@ impl SchemaComparison<'_> {
             }
         }
 
-        let mut unstored = None;
+        let mut new_revision = None;
         if !self.history.is_redundant(&revision) {
-            unstored = Some(serde_json::to_string(&revision).map_err(Error::internal)?);
+            new_revision = Some(serde_json::to_string(&revision).map_err(Error::internal)?);
             self.history.push(revision).ok_or_else(|| Error::internal("a revision does not fit the schema history"))?;
         }
         for (id, guard) in losses {
@@ -127,7 +127,7 @@ impl SchemaComparison<'_> {
             deny(model, id, &guard_records::explain(&guard, &schemas[id], &self.history));
         }
         model.attach_history(self.history);
-        Ok(ComparisonOutcome { new_revision: unstored, has_lost_a_relay })
+        Ok(ComparisonOutcome { new_revision, has_lost_a_relay })
     }
 }
 

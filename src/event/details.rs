@@ -36,7 +36,7 @@ pub struct Position {
 impl Position {
     pub fn previous(self) -> Self {
         match (self.ordinal.checked_sub(1), self.lsn.0.checked_sub(1)) {
-            (Some(place), _) => Self { ordinal: place, ..self },
+            (Some(ordinal), _) => Self { ordinal, ..self },
             (None, Some(lsn)) => Self { lsn: Lsn(lsn), ordinal: u64::MAX },
             (None, None) => self,
         }

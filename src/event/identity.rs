@@ -14,16 +14,10 @@ impl Event {
             (Some(relayed), _) => f.write_str(&relayed.id),
             (
                 None,
-                Some(LogDetails {
-                    position: Position { lsn, ordinal: place },
-                    is_snapshot,
-                    commit_micros,
-                    cascaded,
-                    ..
-                }),
+                Some(LogDetails { position: Position { lsn, ordinal }, is_snapshot, commit_micros, cascaded, .. }),
             ) => {
                 write_hex(f, "", lsn.0, 16)?;
-                write_hex(f, if *is_snapshot { "-R" } else { "-" }, *place, 8)?;
+                write_hex(f, if *is_snapshot { "-R" } else { "-" }, *ordinal, 8)?;
                 commit_micros.map_or(Ok(()), |micros| write_hex(f, "-", micros.cast_unsigned(), 1))?;
                 let row = cascaded.map(|it| it.row.wrapping_add(it.number.into()));
                 row.map_or(Ok(()), |row| write_hex(f, "-", row.cast_unsigned(), 1))
@@ -35,12 +29,12 @@ impl Event {
     /// Returns the CloudEvents `sequence`. It increases for each key when compared as a string, and needs no escaping.
     pub fn sequence(&self) -> impl fmt::Display {
         fmt::from_fn(|f| match (&self.logged, &self.relayed) {
-            (Some(LogDetails { epoch, position, sorts_after: follows, cascaded, .. }), _) => {
-                let Position { lsn, ordinal: place } = follows.unwrap_or(*position);
+            (Some(LogDetails { epoch, position, sorts_after, cascaded, .. }), _) => {
+                let Position { lsn, ordinal } = sorts_after.unwrap_or(*position);
                 write_hex(f, "", *epoch, 8)?;
                 write_hex(f, "-", lsn.0, 16)?;
-                write_hex(f, "-", place, 16)?;
-                let suffix = follows.map(|_| position.ordinal).or(cascaded.map(|it| it.number.into()));
+                write_hex(f, "-", ordinal, 16)?;
+                let suffix = sorts_after.map(|_| position.ordinal).or(cascaded.map(|it| it.number.into()));
                 suffix.map_or(Ok(()), |suffix| write_hex(f, "-", suffix, 16))
             }
             // The application's numbers may be negative. Flipping the sign bit makes those sort first.

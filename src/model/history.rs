@@ -38,9 +38,9 @@ pub(super) fn rule(
     };
     let scope = table.guards.policy.as_ref().and_then(|policy| policy.row_scope.as_ref()).map(|(column, _)| *column);
     let is_imaged = |column: &usize| tracked.contains(column) || table.key.contains(column) || scope == Some(*column);
-    let imaged = table.all_columns.iter().copied().filter(is_imaged).collect();
+    let image_columns = table.all_columns.iter().copied().filter(is_imaged).collect();
     let store = system_tables.require_history(catalog, settings.history_table, history.span, problems)?;
-    Some(HistoryRule { ops: history.value.to_vec(), tracked, image_columns: imaged, table: store })
+    Some(HistoryRule { ops: history.value.to_vec(), tracked, image_columns, table: store })
 }
 
 /// Returns the history table as a view. At query time, the caller's guards limit it to the entries of `subject`.

@@ -59,8 +59,8 @@ impl Instance {
     }
 
     pub fn owner(&self) -> LeaseOwner {
-        let departed = self.known_dead.lock().clone();
-        LeaseOwner { instance: self.id, label: self.label.clone(), known_dead: departed }
+        let known_dead = self.known_dead.lock().clone();
+        LeaseOwner { instance: self.id, label: self.label.clone(), known_dead }
     }
 }
 

@@ -61,21 +61,12 @@ impl Metrics {
 
     pub fn sink(&self, capture: &str, name: &str) -> SinkMetrics {
         let labels = vec![("sink", name.to_owned())];
-        let [delivered, filtered, refusals, outages, deaths] =
+        let [delivered, filtered, rejected, unavailable, dead_letters] =
             self.counters.each_ref().map(|it| it.get_or_create_owned(&labels));
         let request_seconds = self.request_seconds.get_or_create_owned(&labels);
-        let tally = self.activity.ring(capture, name);
+        let activity = self.activity.ring(capture, name);
         let task = self.tasks.task(capture, Some(name));
-        SinkMetrics {
-            delivered,
-            filtered,
-            rejected: refusals,
-            unavailable: outages,
-            dead_letters: deaths,
-            request_seconds,
-            activity: tally,
-            task,
-        }
+        SinkMetrics { delivered, filtered, rejected, unavailable, dead_letters, request_seconds, activity, task }
     }
 
     pub fn registry(&self, is_database_up: bool, stalls: &[Stall]) -> Registry {

@@ -286,8 +286,8 @@ impl<'a> Context<'a> {
         let is_denied = |column: usize| self.caller.is_read_denied(subject, column);
         subject.all_columns.iter().find(|&&column| is_denied(column))?;
         let is_relevant = |&&column: &&usize| {
-            let Column { changes_on_write: moves_by_itself, has_update_default, .. } = subject.columns[column];
-            let always_moves = moves_by_itself || has_update_default || subject.guards.advances_on_undo(column);
+            let Column { changes_on_write, has_update_default, .. } = subject.columns[column];
+            let always_moves = changes_on_write || has_update_default || subject.guards.advances_on_undo(column);
             !is_denied(column) && !subject.hidden_columns[column] && !always_moves
         };
         let names = subject.all_columns.iter().filter(is_relevant).flat_map(|&column| recorded_names(subject, column));

@@ -142,11 +142,11 @@ impl Dialect for Mysql {
         if table.column_named(name).is_none() { vec![add, set_default] } else { vec![set_default] }
     }
 
-    fn create_index(table: &str, Index { name, full_columns: whole, unbounded, .. }: &Index) -> String {
+    fn create_index(table: &str, Index { name, full_columns, unbounded, .. }: &Index) -> String {
         let part = |column: &&str| {
             if unbounded.contains(column) { format!("{}({INDEX_PREFIX_LENGTH})", quote(column)) } else { quote(column) }
         };
-        format!("CREATE INDEX {} ON {table} ({})", quote(name), join(whole.iter().map(part), ", "))
+        format!("CREATE INDEX {} ON {table} ({})", quote(name), join(full_columns.iter().map(part), ", "))
     }
 
     fn integer(_: &mut Vec<Param>, number: i64) -> String {

@@ -85,9 +85,9 @@ pub fn open(address: &str, size: usize, directory: &Path) -> anyhow::Result<Conn
     let tls_config = options.client_config()?;
     let tls = MakeRustlsConnect::new(tls_config.clone());
     let tls_config = Arc::new(tls_config);
-    let is_pooled = Arc::default();
+    let is_behind_pooler = Arc::default();
     let encoding = Arc::default();
-    let pool = pool(&config, &tls, &is_pooled, &encoding, size)?;
+    let pool = pool(&config, &tls, &is_behind_pooler, &encoding, size)?;
     let pools = Arc::new(Mutex::new(vec![pool.clone()]));
     Ok(Connections {
         pool,
@@ -95,7 +95,7 @@ pub fn open(address: &str, size: usize, directory: &Path) -> anyhow::Result<Conn
         config,
         tls_config,
         tls,
-        is_behind_pooler: is_pooled,
+        is_behind_pooler,
         encoding,
         pools,
     })

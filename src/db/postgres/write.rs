@@ -44,13 +44,10 @@ pub fn statement(write: &Write, events: Option<&EventTemplate>) -> Query<Postgre
 pub fn insert_all(inserts: &[SystemInsert]) -> Query<Postgres> {
     let mut params = Vec::new();
     let needs_parent_id = inserts.iter().any(|it| it.ends_in_parent_id);
-    let insert = |(position, SystemInsert { table, columns, rows, ends_in_parent_id: ends_in_head_id }): (
-        usize,
-        &SystemInsert,
-    )| {
+    let insert = |(position, SystemInsert { table, columns, rows, ends_in_parent_id }): (usize, &SystemInsert)| {
         let written = table.columns_at(columns);
         let value = |index: usize| {
-            if *ends_in_head_id && index + 1 == written.len() {
+            if *ends_in_parent_id && index + 1 == written.len() {
                 format!("CASE WHEN m.c{index} IS NOT NULL THEN (SELECT * FROM added0) END")
             } else {
                 format!("m.c{index}")

@@ -68,8 +68,8 @@ impl Dialect for SqlServer {
     }
 
     /// Indexed text has a maximum length, because an index key is limited to 1,700 bytes and a primary key to 900.
-    fn system_column(SystemColumn { name, column_type: holds }: SystemColumn, is_indexed: bool) -> &'static str {
-        match (holds, name) {
+    fn system_column(SystemColumn { name, column_type }: SystemColumn, is_indexed: bool) -> &'static str {
+        match (column_type, name) {
             (ColumnType::Serial, _) => "bigint IDENTITY NOT NULL PRIMARY KEY",
             (ColumnType::BigInt, _) => "bigint NOT NULL",
             (ColumnType::OptionalBigInt, _) => "bigint NULL",
@@ -96,14 +96,19 @@ impl Dialect for SqlServer {
     /// A user's table gets no filtered index, which would fail any writer with different SET options. Elsewhere, a
     /// filtered index must include the columns of its predicate for queries to use it.
     fn create_index(table: &str, index: &Index) -> String {
-        let Index { name, columns, predicate, full_columns: whole, unbounded, is_user_table: is_applications } = index;
+        let Index { name, columns, predicate, full_columns, unbounded, is_user_table } = index;
         let indexable = |columns: &mut dyn Iterator<Item = &str>| {
             join(columns.filter(|column| !unbounded.contains(column)).map(quote), ", ")
         };
-        if *is_applications || predicate.is_empty() || unbounded.iter().any(|column| predicate.starts_with(column)) {
-            return format!("CREATE INDEX {} ON {table} ({})", quote(name), indexable(&mut whole.iter().copied()));
+        if *is_user_table || predicate.is_empty() || unbounded.iter().any(|column| predicate.starts_with(column)) {
+            return format!(
+                "CREATE INDEX {} ON {table} ({})",
+                quote(name),
+                indexable(&mut full_columns.iter().copied())
+            );
         }
-        let tested = indexable(&mut whole.iter().copied().filter(|column| columns.split(", ").all(|it| it != *column)));
+        let tested =
+            indexable(&mut full_columns.iter().copied().filter(|column| columns.split(", ").all(|it| it != *column)));
         let include = if tested.is_empty() { tested } else { format!(" INCLUDE ({tested})") };
         let keys = indexable(&mut columns.split(", "));
         format!("CREATE INDEX {} ON {table} ({keys}){include} WHERE {predicate}", quote(name))

@@ -15,9 +15,9 @@ use crate::source::RoutedEvent;
 use crate::store::{Millis, SinkSet};
 
 /// How long a sink's acceptance of an event waits for the other sinks. After a crash, the event is sent to it again.
-const ACCEPTANCE_WAITS: Millis = 2000;
-/// How long it waits to be stored that sinks have filtered an event out. A crash then repeats no request.
-const FILTERING_WAITS: Millis = 5000;
+const MAX_ACCEPTANCE_DELAY: Millis = 2000;
+/// How long to put off storing that a sink has filtered an event out. A crash then repeats no request.
+const MAX_FILTERED_DELAY: Millis = 5000;
 
 /// An event about which the database is out of date.
 struct Tracked {
@@ -78,7 +78,7 @@ impl Acks {
             }
         };
         if let Some(filtered) = filtered {
-            let waits = if tracked.in_memory.is_clear() { ACK_DELAY } else { FILTERING_WAITS };
+            let waits = if tracked.in_memory.is_clear() { ACK_DELAY } else { MAX_FILTERED_DELAY };
             self.unstored(id, key, now + waits).finished.union_with(&filtered);
         }
     }
@@ -109,7 +109,7 @@ impl Acks {
             return debug_assert!(false, "event {id} was never routed");
         };
         tracked.in_memory.remove(sink);
-        let due = if tracked.in_memory.is_clear() { now } else { now + ACCEPTANCE_WAITS };
+        let due = if tracked.in_memory.is_clear() { now } else { now + MAX_ACCEPTANCE_DELAY };
         let key = tracked.key;
         let unstored = self.unstored(id, key, due);
         unstored.finished.grow_and_insert(sink);

@@ -99,9 +99,9 @@ impl Lease {
         let others = || leases.iter().filter(|lease| lease.lease != self.id);
         let staying = || others().filter(|lease| lease.is_live && !lease.is_leaving);
         let rank = staying().filter(|lease| (lease.instance, lease.lease) < (instance, self.id)).count();
-        // An instance whose subscription has been overtaken keeps its lease, and leaves the shards to the others.
-        let is_overtaken = own.is_some_and(|own| own.is_leaving);
-        let target = if is_overtaken || self.is_leaving { 0 } else { range(rank, staying().count() + 1) };
+        // An instance that must yield to another subscription (see `source::outbox::rollout`) keeps only its lease.
+        let must_yield = own.is_some_and(|own| own.is_leaving);
+        let target = if must_yield || self.is_leaving { 0 } else { range(rank, staying().count() + 1) };
 
         let free = others().filter(|lease| lease.is_live).fold(!self.owned, |free, lease| free & !lease.shards);
         self.take = free & target;

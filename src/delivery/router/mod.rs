@@ -233,7 +233,9 @@ impl<S: Clone> Router<S> {
             && let Some(command) = member.scheduler.next_command(now)
         {
             commands.push(match command {
-                scheduler::Command::Send(ticket, events) => Command::Send(index, member.sink.clone(), ticket, events),
+                scheduler::Command::Send(request_id, events) => {
+                    Command::Send(index, member.sink.clone(), request_id, events)
+                }
                 scheduler::Command::Load(query) => Command::Load(index, member.sink.clone(), query),
             });
         }
@@ -249,7 +251,7 @@ impl<S: Clone> Router<S> {
 
     /// The next time at which `poll` may have a command, without any report.
     pub fn wake_at(&self, now: Millis) -> Option<Millis> {
-        let reads = self.readers.values().map(|reader| reader.timer.read_at);
+        let reads = self.readers.values().map(Reader::wake_at);
         let parked_check = if let ParkedCheck::DueAt(time) = self.parked_check { Some(time) } else { None };
         let others = [
             self.members_wake_at,
@@ -265,9 +267,9 @@ impl<S: Clone> Router<S> {
     /// Returns the events that a failed request has set back.
     pub fn on(&mut self, now: Millis, report: Report) -> Vec<FailedAttempt> {
         match report {
-            Report::Sent(index, ticket, outcome) => {
+            Report::Sent(index, request_id, outcome) => {
                 self.changed.push(index);
-                return self.members[index].scheduler.on_sent(now, ticket, &outcome);
+                return self.members[index].scheduler.on_sent(now, request_id, &outcome);
             }
             // Their members may be gone, and the next owners of their shards will fetch the events again.
             Report::Loaded(..) | Report::Read(..) if self.is_stopping => {}

@@ -9,9 +9,9 @@ use crate::delivery::poll_timer::PollTimer;
 use crate::source::{Read, ReadPosition, ReadingSink, Routed};
 use crate::store::{Millis, SinkSet};
 
-/// Reads wait while this many chunks of events have unstored acknowledgements. It is more than one scheduler holds, so
-/// that a single stalled sink cannot reach it.
-const UNSTORED_CHUNKS: usize = 8;
+/// Reads wait while this many full reads of events have unstored acknowledgements. That is more than one scheduler
+/// keeps in memory, so a single stalled sink cannot reach it.
+const MAX_UNSTORED_READS: usize = 8;
 
 /// How long a reader waits for another's read in order to merge with it. That read may be failing for its own sinks.
 const REJOIN_WAIT: Millis = 250;
@@ -33,6 +33,11 @@ pub struct Reader {
 impl Reader {
     pub fn new(members: Vec<usize>) -> Self {
         Self { members, position: ReadPosition::new(), timer: PollTimer::default(), reading: None, is_at_end: false }
+    }
+
+    /// When its next read is due, or when others stop waiting for the one that is under way.
+    pub fn wake_at(&self) -> Millis {
+        if self.is_reading() { self.timer.last_read + REJOIN_WAIT } else { self.timer.read_at }
     }
 
     pub fn is_reading(&self) -> bool {
@@ -66,7 +71,7 @@ impl<S: Clone> Router<S> {
     }
 
     pub(super) fn start_reads(&mut self, now: Millis, commands: &mut Vec<Command<S>>) {
-        let is_behind_on_acks = self.acks.len() >= UNSTORED_CHUNKS * self.settings.read_limit.events;
+        let is_behind_on_acks = self.acks.len() >= MAX_UNSTORED_READS * self.settings.read_limit.events;
         let waits_for_record = self.settings.reuses_ids && (self.recording.is_some() || self.is_record_due(now));
         if is_behind_on_acks || waits_for_record || !self.lease_timer.is_valid(now) {
             return;
@@ -141,32 +146,32 @@ impl<S: Clone> Router<S> {
     }
 
     pub(super) fn on_read(&mut self, now: Millis, id: ReaderId, routed: Routed) {
-        let Routed { position, has_more, events, fresh, stuck } = routed;
+        let Routed { position, has_more, events, new_events, blocked_by_rollout } = routed;
         let next_read = if has_more { now } else { now + self.settings.poll };
         let reader = self.reader(id);
         let members = reader.reading.take().unwrap_or_default();
         reader.position = position;
-        reader.is_at_end = !has_more && stuck.is_clear();
+        reader.is_at_end = !has_more && blocked_by_rollout.is_clear();
         reader.timer.on_read(events.len(), next_read);
         let has_events = !events.is_empty();
         for event in events {
             self.acks.on_routed(now, event);
         }
         let mut ahead = Vec::new();
-        for (index, fresh) in members.into_iter().zip(fresh) {
+        for (index, new_events) in members.into_iter().zip(new_events) {
             let member = &mut self.members[index];
-            if fresh.filtered > 0 {
+            if new_events.filtered > 0 {
                 member.unstored_shards |= member.scheduler.fetching_shards();
-            } else if fresh.events.is_empty() && has_more && has_events {
+            } else if new_events.events.is_empty() && has_more && has_events {
                 ahead.push(index);
             }
-            if !fresh.events.is_empty() || member.lease.releasing() != 0 {
+            if !new_events.events.is_empty() || member.lease.releasing() != 0 {
                 self.changed.push(index);
             }
-            member.scheduler.on_read(now, fresh);
+            member.scheduler.on_read(now, new_events);
         }
         // Members that had all of these events already would otherwise wait while the others read their backlog.
         self.split(id, ahead);
-        self.split(id, stuck.ones().collect());
+        self.split(id, blocked_by_rollout.ones().collect());
     }
 }

@@ -5,8 +5,8 @@ use foldhash::HashSet;
 use super::{Command, Router};
 use crate::store::{Acknowledgements, Finished, Millis, SinkOutcomes, SinkRecord, SinkSet};
 
-/// A record takes the outcomes of no further sinks once it has this many chunks of events.
-const CHUNKS_PER_RECORD: usize = 16;
+/// A record takes the outcomes of no further sinks once it has this many full reads of events.
+const MAX_READS_PER_RECORD: usize = 16;
 
 impl<S: Clone> Router<S> {
     pub(super) fn is_record_due(&self, now: Millis) -> bool {
@@ -63,15 +63,15 @@ impl<S: Clone> Router<S> {
         let mut rows = 0;
         let mut records = Vec::new();
         for (due, index) in waiting {
-            if rows >= CHUNKS_PER_RECORD * self.settings.read_limit.events {
+            if rows >= MAX_READS_PER_RECORD * self.settings.read_limit.events {
                 self.record_at = Some(due);
                 break;
             }
             let member = &mut self.members[index];
             member.unstored_shards |= member.scheduler.unrecorded_shards();
-            let SinkOutcomes { accepted: passed, deliveries, supersessions } = member.scheduler.take_record();
+            let SinkOutcomes { accepted, deliveries, supersessions } = member.scheduler.take_record();
             rows += deliveries.len();
-            for event in passed {
+            for event in accepted {
                 self.acks.on_accepted(now, index, event);
             }
             for delivery in &deliveries {

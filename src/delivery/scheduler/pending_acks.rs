@@ -1,4 +1,4 @@
-//! Collects delivery results (accepted, parked, dead) until they are written to the database as one `Record`.
+//! Collects delivery results (accepted, parked, dead) until they are written to the database as one `SinkOutcomes`.
 //!
 //! A read or a load can miss the results that are pending or that were recorded while it ran. So this module also
 //! tracks the keys for which what was fetched may be out of date.

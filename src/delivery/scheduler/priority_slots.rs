@@ -1,9 +1,9 @@
 //! Saves a fraction of a sink's concurrent requests (slots) for new events, so that they still get through while the
 //! requests for a backlog of older events hang.
 //!
-//! A request that hangs occupies its slot until it times out, and there is no way to predict which ones will. So the
-//! backlog gains the use of one priority slot with each accepted request, and loses them all after a timeout. The other
-//! priority slots are only for keys that became ready later than the keys that may be hanging.
+//! The saved slots are called priority slots. A request that hangs occupies its slot until it times out, and there is no
+//! way to predict which ones will. So each accepted backlog request lends one priority slot to the backlog, and a
+//! timeout takes them all back. The rest serve only keys that became ready after those that may be hanging.
 
 use std::collections::VecDeque;
 

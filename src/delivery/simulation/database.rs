@@ -91,7 +91,7 @@ impl Database {
         position.advance(read.now, &ids, has_more, 0);
 
         let mut routed = read.offer(&events, &ids.iter().map(|&id| (id, recorded_by(id))).collect());
-        let mut fresh = Vec::new();
+        let mut new_events = Vec::new();
         for reading in &read.sinks {
             let mut own = NewEvents::default();
             for (event, route) in events.iter().zip(&mut routed).filter(|(_, it)| it.offered.contains(reading.index)) {
@@ -105,11 +105,11 @@ impl Database {
                     own.parked_keys.insert(event.key);
                 }
             }
-            fresh.push(own);
+            new_events.push(own);
         }
         routed.retain(|route| !route.offered.is_clear());
         self.rows_read += ids.len();
-        Routed { position, has_more, events: routed, fresh, stuck: SinkSet::new() }
+        Routed { position, has_more, events: routed, new_events, blocked_by_rollout: SinkSet::new() }
     }
 
     pub fn load(&self, sink: i64, query: &DueQuery) -> Parked {

@@ -297,8 +297,8 @@ impl World {
                     has(Defect::ReadsIgnoreOpenTransactions).then(|| std::mem::take(&mut self.database.open));
                 let mut routed = self.database.read(&read);
                 self.database.open.extend(overlooked.into_iter().flatten());
-                for fresh in routed.fresh.iter_mut().filter(|_| has(Defect::ReadsIgnoreParkedKeys)) {
-                    fresh.parked_keys.clear();
+                for new_events in routed.new_events.iter_mut().filter(|_| has(Defect::ReadsIgnoreParkedKeys)) {
+                    new_events.parked_keys.clear();
                 }
                 Some(Report::Read(reader, routed))
             }

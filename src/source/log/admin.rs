@@ -68,10 +68,10 @@ impl LogLag {
 }
 
 /// Where `LogCapture::begin` has started the capture.
-pub enum Begun {
-    Already,
-    InSlot,
-    InBinlog(BinlogPosition),
+pub enum StartOutcome {
+    AlreadyStarted,
+    StartedAtSlot,
+    StartedAtBinlog(BinlogPosition),
 }
 
 impl LogCapture {
@@ -110,13 +110,13 @@ impl LogCapture {
     }
 
     /// Starts the capture from now, unless it has a checkpoint or a slot.
-    pub async fn begin(&self, settings: &CaptureSettings) -> Result<Begun> {
+    pub async fn begin(&self, settings: &CaptureSettings) -> Result<StartOutcome> {
         if self.checkpoint().await?.is_some() || self.slot().await?.is_some() {
-            return Ok(Begun::Already);
+            return Ok(StartOutcome::AlreadyStarted);
         }
         let checkpoint = self.start_from_now(settings, None).await?;
         self.stores.checkpoints.store_first(&self.deployment, &checkpoint.to_json()).await?;
-        Ok(checkpoint.binlog_position.map_or(Begun::InSlot, Begun::InBinlog))
+        Ok(checkpoint.binlog_position.map_or(StartOutcome::StartedAtSlot, StartOutcome::StartedAtBinlog))
     }
 
     async fn start_from_now(&self, settings: &CaptureSettings, earlier: Option<&Checkpoint>) -> Result<Checkpoint> {

@@ -31,13 +31,13 @@ enum Decision {
 /// repeat it, it could come after later events that were parked.
 pub fn may_hand_out<C: Clone>(buffer: &Buffer<C>, sink: usize, wanted: Option<&Event>, follows_others: bool) -> bool {
     let progress = buffer.progress(sink);
-    if progress.last_in_flight().is_some_and(|event| event.is_barrier()) {
+    if progress.last_handed_out().is_some_and(|event| event.is_barrier()) {
         return false;
     }
     wanted.filter(|event| event.is_barrier()).is_none_or(|barrier| {
         !follows_others
             && barrier.id < buffer.first_id()
-            && progress.in_flight().all(|earlier| earlier.aggregate != barrier.aggregate)
+            && progress.handed_out().all(|earlier| earlier.aggregate != barrier.aggregate)
     })
 }
 

@@ -14,8 +14,8 @@ use super::sink_progress::SinkProgress;
 use crate::event::Event;
 use crate::store::{JournalCursor, JournalCursors};
 
-/// How long a sink may make no progress before it counts as stalled.
-const STALL_TIME: Duration = Duration::from_secs(1);
+/// How long a sink may make no progress before it counts as stuck.
+const NO_PROGRESS_TIME: Duration = Duration::from_secs(1);
 /// How long events wait for a slow sink before they are spilled, so that the journal's blocks are not tiny.
 const SPILL_DELAY: Duration = Duration::from_millis(250);
 
@@ -56,8 +56,8 @@ struct Sink {
     is_local: bool,
     progress: SinkProgress,
     advanced_at: Instant,
-    /// The sink made no progress for `STALL_TIME`, and has accepted nothing since.
-    is_stalled: bool,
+    /// The sink made no progress for `NO_PROGRESS_TIME`, and has accepted nothing since.
+    makes_no_progress: bool,
     parked_since_accepting: usize,
 }
 
@@ -76,7 +76,7 @@ pub struct Flush<C> {
 impl Sink {
     fn new(id: i64, cursor: JournalCursor, now: Instant) -> Self {
         let progress = SinkProgress::starting_at(cursor);
-        Self { id, is_local: false, progress, advanced_at: now, is_stalled: false, parked_since_accepting: 0 }
+        Self { id, is_local: false, progress, advanced_at: now, makes_no_progress: false, parked_since_accepting: 0 }
     }
 }
 
@@ -136,7 +136,7 @@ impl<C: Clone> Buffer<C> {
     /// Appends the events and assigns their ids. The checkpoint must follow all of them.
     pub fn push(&mut self, events: Vec<Event>, checkpoint: C, now: Instant) {
         let next = self.end_id();
-        for (_, sink) in self.sinks.iter_mut().filter(|(_, sink)| sink.progress.first_unfinished() == next) {
+        for (_, sink) in self.sinks.iter_mut().filter(|(_, sink)| sink.progress.first_unhandled() == next) {
             sink.advanced_at = now;
         }
         if events.is_empty()
@@ -178,32 +178,32 @@ impl<C: Clone> Buffer<C> {
     }
 
     /// Records that the sink has accepted the events, or else has parked them.
-    pub fn finish(&mut self, sink: usize, ids: impl Iterator<Item = i64>, are_accepted: bool, now: Instant) {
-        let count = self.advance(sink, now, |progress| ids.filter(|&id| progress.finish(id)).count());
+    pub fn mark_handled(&mut self, sink: usize, ids: impl Iterator<Item = i64>, are_accepted: bool, now: Instant) {
+        let count = self.advance(sink, now, |progress| ids.filter(|&id| progress.mark_handled(id)).count());
         if !are_accepted {
             self.sinks[sink].parked_since_accepting += count;
         } else if count > 0 {
-            self.end_stall(sink);
+            self.mark_progressing(sink);
         }
     }
 
     /// Ends the sink's stall, because it has accepted an event.
-    pub fn end_stall(&mut self, sink: usize) {
-        self.sinks[sink].is_stalled = false;
+    pub fn mark_progressing(&mut self, sink: usize) {
+        self.sinks[sink].makes_no_progress = false;
         self.sinks[sink].parked_since_accepting = 0;
     }
 
     fn advance<T>(&mut self, sink: usize, now: Instant, change: impl FnOnce(&mut SinkProgress) -> T) -> T {
         let sink = &mut self.sinks[sink];
-        let before = sink.progress.first_unfinished();
+        let before = sink.progress.first_unhandled();
         let outcome = change(&mut sink.progress);
-        if sink.progress.first_unfinished() > before {
+        if sink.progress.first_unhandled() > before {
             sink.advanced_at = now;
         }
         outcome
     }
 
-    /// Makes the sink one that this instance delivers to, and returns its position. Events that it had in flight are
+    /// Makes the sink one that this instance delivers to, and returns its position. Events that it had handed out are
     /// unread again. No flush may be under way, since that would not keep its events for a new sink.
     pub fn attach(&mut self, id: i64, now: Instant) -> usize {
         let known = self.sinks.iter().find(|(_, sink)| sink.id == id).map(|(position, _)| position);
@@ -243,32 +243,32 @@ impl<C: Clone> Buffer<C> {
 
     /// Returns whether a flush or a spill could become due just because time passes.
     pub fn needs_polling(&self) -> bool {
-        !self.is_flushed() || self.sinks.iter().any(|(_, sink)| sink.progress.in_flight_count() > 0)
+        !self.is_flushed() || self.sinks.iter().any(|(_, sink)| sink.progress.handed_out_count() > 0)
     }
 
-    pub fn detect_stalls(&mut self, now: Instant) {
+    pub fn detect_lack_of_progress(&mut self, now: Instant) {
         let end = self.end_id();
-        for (_, sink) in self.sinks.iter_mut().filter(|(_, sink)| sink.progress.first_unfinished() < end) {
-            sink.is_stalled |= now - sink.advanced_at >= STALL_TIME;
+        for (_, sink) in self.sinks.iter_mut().filter(|(_, sink)| sink.progress.first_unhandled() < end) {
+            sink.makes_no_progress |= now - sink.advanced_at >= NO_PROGRESS_TIME;
         }
     }
 
-    pub fn is_stalled(&self, sink: usize) -> bool {
-        self.sinks[sink].is_stalled
+    pub fn makes_no_progress(&self, sink: usize) -> bool {
+        self.sinks[sink].makes_no_progress
     }
 
-    /// Returns whether the sink should park its in-flight events. That lets it get past a key that hangs, and shows the
+    /// Returns whether the sink should park its handed-out events. That lets it get past a key that hangs, and shows the
     /// operator what is waiting. A parked event takes far more disk than one in the journal, so a sink that accepts
     /// nothing parks only its first few this way.
     pub fn should_park(&self, sink: usize) -> bool {
-        let Sink { progress, is_stalled, parked_since_accepting, .. } = &self.sinks[sink];
-        let is_within_limit = parked_since_accepting + progress.in_flight_count() <= self.capacity.events / 4;
-        let span = (progress.next_id() - progress.first_unfinished()) as usize;
-        progress.in_flight_count() > 0 && (*is_stalled && is_within_limit || span > 4 * self.capacity.events)
+        let Sink { progress, makes_no_progress, parked_since_accepting, .. } = &self.sinks[sink];
+        let is_within_limit = parked_since_accepting + progress.handed_out_count() <= self.capacity.events / 4;
+        let span = (progress.next_id() - progress.first_unhandled()) as usize;
+        progress.handed_out_count() > 0 && (*makes_no_progress && is_within_limit || span > 4 * self.capacity.events)
     }
 
     pub fn next_flush(&mut self, now: Instant) -> Option<Flush<C>> {
-        let finished = self.sinks.iter().map(|(_, sink)| sink.progress.first_unfinished()).min().unwrap_or(i64::MAX);
+        let finished = self.sinks.iter().map(|(_, sink)| sink.progress.first_unhandled()).min().unwrap_or(i64::MAX);
         let end = finished.max(self.first_id).max(self.urgent_end).max(self.spill_end(now).unwrap_or(0));
         let checkpoints = self.checkpoints.partition_point(|pending| pending.end <= end);
         let PendingCheckpoint { end, checkpoint, .. } = self.checkpoints.get(checkpoints.checked_sub(1)?)?;
@@ -284,14 +284,14 @@ impl<C: Clone> Buffer<C> {
         let end = self.end_id();
         // A sink is starved if it has nearly run out of events while the full buffer blocks the reader.
         let has_little_left =
-            |sink: &Sink| end - sink.progress.next_id() + sink.progress.in_flight_count() as i64 <= length / 8;
+            |sink: &Sink| end - sink.progress.next_id() + sink.progress.handed_out_count() as i64 <= length / 8;
         let blocks_reader = self.is_full() || !self.has_room_for_snapshot();
         let is_any_starved = blocks_reader && self.sinks.iter().any(|(_, sink)| sink.is_local && has_little_left(sink));
-        let is_inactive = |at: usize| !self.sinks[at].is_local || self.is_stalled(at) && !self.should_park(at);
+        let is_inactive = |at: usize| !self.sinks[at].is_local || self.makes_no_progress(at) && !self.should_park(at);
         let is_slow = |at: &usize| {
             let progress = self.progress(*at);
-            let blocks_others = is_any_starved && progress.first_unfinished() - self.first_id <= length / 4;
-            progress.first_unfinished() < end
+            let blocks_others = is_any_starved && progress.first_unhandled() - self.first_id <= length / 4;
+            progress.first_unhandled() < end
                 && (is_inactive(*at) || progress.next_id() < self.first_id || blocks_others)
         };
         let (slow, others): (Vec<_>, Vec<_>) = self.sinks.iter().map(|(at, _)| at).partition(is_slow);

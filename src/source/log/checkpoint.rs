@@ -34,10 +34,11 @@ pub struct Checkpoint {
     /// The log no longer contains a commit that was sent, as after a restore or a failover.
     pub has_diverged: bool,
     /// The capture has just begun, so changes are skipped that a table's first snapshot will include.
-    pub is_fresh: bool,
-    /// The end of the log when a fresh capture first connected. Every later change is sent, even after a crash.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub fresh_until: Option<Lsn>,
+    #[serde(rename = "is_fresh")]
+    pub is_starting: bool,
+    /// The end of the log when a new capture first connected. Every later change is sent, even after a crash.
+    #[serde(rename = "fresh_until", skip_serializing_if = "Option::is_none")]
+    pub skip_until: Option<Lsn>,
     /// The last number assigned to a snapshot row, a marker or a cascade index. At least the time in microseconds.
     pub last_number: u64,
     /// Keyed by `schema.table`. Each cascade index has an entry too, under its `index_name`.
@@ -72,7 +73,7 @@ pub struct SentProgress {
     pub commit: LastCommit,
     /// The number of the latest `resync-begin`.
     pub resync: u64,
-    /// Consumers may have rows of this epoch, because the stream has passed `Checkpoint::fresh_until`.
+    /// Consumers may have rows of this epoch, because the stream has passed `Checkpoint::skip_until`.
     pub may_have_rows: bool,
 }
 
@@ -158,7 +159,7 @@ impl Checkpoint {
     pub fn new(
         lsn: Lsn,
         binlog_position: Option<BinlogPosition>,
-        is_fresh: bool,
+        is_starting: bool,
         settings: &CaptureSettings,
         earlier: Option<&Self>,
     ) -> Self {
@@ -173,8 +174,8 @@ impl Checkpoint {
                 resync: earlier.map_or(0, |it| it.sent.resync),
                 may_have_rows: false,
             },
-            slot_start: if is_fresh { lsn } else { Lsn(0) },
-            is_fresh,
+            slot_start: if is_starting { lsn } else { Lsn(0) },
+            is_starting,
             last_number: earlier.map_or(0, |earlier| earlier.last_number),
             former_tables: Arc::new(earlier.map(Self::tables_with_events).unwrap_or_default()),
             binlog_position,
@@ -187,8 +188,8 @@ impl Checkpoint {
     /// Returns the tables of which a consumer may have rows.
     fn tables_with_events(&self) -> BTreeSet<String> {
         let has_events = |record: &TableRecord| {
-            !self.is_fresh
-                || self.fresh_until.is_some()
+            !self.is_starting
+                || self.skip_until.is_some()
                 || record.snapshots.first().is_none_or(|first| first.kind != SnapshotKind::WHOLE_TABLE)
         };
         let present = self.tables.iter().filter(|(_, it)| it.index.is_none() && has_events(it)).map(|(table, _)| table);

@@ -80,7 +80,7 @@ impl Checkpointer {
 
     fn ask_stalled_sinks_to_park(&self) {
         let mut buffer = self.session.buffer.lock();
-        buffer.detect_stalls(Instant::now());
+        buffer.detect_lack_of_progress(Instant::now());
         for (_, request) in self.session.park_requests.lock().iter().filter(|(sink, _)| buffer.should_park(**sink)) {
             request.notify_one();
         }

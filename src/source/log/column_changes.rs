@@ -106,7 +106,7 @@ impl StreamPosition {
     /// empty, but its values were sent under a name that only the log shows. A binlog needs no such check, because it
     /// contains the rename statement.
     pub fn check_logged_columns(&mut self, relation: &Relation, at: Position, settings: &CaptureSettings) {
-        let Relation { table: logged, current: present, .. } = relation;
+        let Relation { table: logged, current, .. } = relation;
         let Some(table) = settings.model.table_named(&logged.full_name()) else { return };
         let history = self.checkpoint.tables.get(&table.aggregate).map(|record| &record.rename_history);
         let Some(history) = history.filter(|history| history.is_same_object(logged)) else { return };
@@ -115,7 +115,7 @@ impl StreamPosition {
             return;
         }
         let is_model_outdated =
-            present.iter().flat_map(|it| it.column_names()).any(|it| table.column_named(it).is_none());
+            current.iter().flat_map(|it| it.column_names()).any(|it| table.column_named(it).is_none());
         if is_model_outdated && let Some(record) = self.checkpoint.record_mut(&table.aggregate) {
             record.columns.only_logged.extend(unknown.into_iter().map(str::to_owned));
         } else if sent_columns(table).any(|column| logged.column_named(&column.name).is_none()) {

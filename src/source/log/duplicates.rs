@@ -1,7 +1,7 @@
 //! Recognises events that the log or the journal repeats after a crash although a sink has already parked them.
 //!
-//! A key's events are accepted or parked in order, so every event up to a parked one is done with. If those were handed
-//! out again, an older event could be the last that the sink receives for the key.
+//! A key's events are accepted or parked in order. So if a sink has parked an event, it has accepted or parked all
+//! earlier events of that key. Sending those again could leave the sink with an older state.
 
 use std::collections::HashMap;
 

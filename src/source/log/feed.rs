@@ -112,7 +112,7 @@ impl Feed for LogFeed {
             if (last.is_none() || event.is_barrier())
                 && !barriers::may_hand_out(&buffer.lock(), self.sink, is_wanted.then_some(&event), last.is_some())
             {
-                if last.is_none() && buffer.lock().is_stalled(self.sink) {
+                if last.is_none() && buffer.lock().makes_no_progress(self.sink) {
                     self.park_request.notify_one();
                 }
                 break;
@@ -167,8 +167,8 @@ impl Feed for LogFeed {
         if !deliveries.is_empty() {
             let (events, journal_end) = {
                 let buffer = buffer.lock();
-                let in_flight = parked.iter().filter_map(|it| buffer.progress(self.sink).in_flight_event(it.event));
-                (Vec::from_iter(in_flight.cloned()), buffer.first_id())
+                let handed_out = parked.iter().filter_map(|it| buffer.progress(self.sink).handed_out_event(it.event));
+                (Vec::from_iter(handed_out.cloned()), buffer.first_id())
             };
             let parkable = EventsToPark { events: &events, journal_end };
             if !capture.stores.retry_store.park(&self.loader.sink, *lease, parkable, deliveries).await? {
@@ -178,10 +178,15 @@ impl Feed for LogFeed {
         }
         let mut buffer = buffer.lock();
         let now = Instant::now();
-        buffer.finish(self.sink, parked.iter().map(|it| it.event), false, now);
-        buffer.finish(self.sink, record.accepted.iter().copied().chain(accepted.iter().map(|it| it.event)), true, now);
+        buffer.mark_handled(self.sink, parked.iter().map(|it| it.event), false, now);
+        buffer.mark_handled(
+            self.sink,
+            record.accepted.iter().copied().chain(accepted.iter().map(|it| it.event)),
+            true,
+            now,
+        );
         if !accepted.is_empty() {
-            buffer.end_stall(self.sink);
+            buffer.mark_progressing(self.sink);
         }
         self.session.buffer_changed.notify_one();
         // A barrier may have been waiting for these.

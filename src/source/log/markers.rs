@@ -1,5 +1,6 @@
-//! Builds markers: the table-wide events that Afterword adds to those from the log. `purge` says that a partition's
-//! rows are gone. `resync-begin` and `resync-end` enclose a full resend of a table, so consumers can drop other rows.
+//! Builds markers: the barriers that Afterword makes itself, as opposed to a logged `truncate`. `purge` says that a
+//! partition's rows are gone. `resync-begin` and `resync-end` enclose a full resend of a table, so consumers can drop
+//! other rows.
 
 use std::sync::Arc;
 

@@ -13,10 +13,10 @@
 //! 3. `decode/` applies the rules and builds the event. `rename_history` remembers former table and column names.
 //! 4. Events that the log lacks are added: existing rows (`snapshot/`), rows changed by MySQL's foreign key actions
 //!    (`cascades/`), and the effects of DDL (`partitions`, `column_changes`). `markers` builds the table-wide events.
-//! 5. `buffer` queues the events in memory, and `sink_progress` tracks which of them each sink has finished.
+//! 5. `buffer` queues the events in memory, and `sink_progress` tracks which of them each sink has handled.
 //! 6. `feed` passes them to one sink's scheduler in `crate::delivery`. `barriers` keeps table-wide events such as a
 //!    truncate in order with row events, and `duplicates` drops repeats, after a crash, of events already parked.
-//! 7. `checkpointer` stores the `checkpoint` and writes the journal. `binlog_position` keeps MySQL's stored position
+//! 7. `checkpointer` stores the `checkpoint` and writes the journal. `binlog_resume` keeps MySQL's stored position
 //!    usable after a binlog purge, and `sent_tracker` records what was sent, to detect a database that lost commits.
 //!
 //! # Supporting modules
@@ -36,7 +36,7 @@
 
 mod admin;
 mod barriers;
-mod binlog_position;
+mod binlog_resume;
 mod buffer;
 mod cascades;
 mod checkpoint;
@@ -84,7 +84,7 @@ use checkpoint::Checkpoint;
 use checkpointer::Checkpointer;
 use protocol::{Log, PositionTracking, Slot, Slots};
 
-pub use admin::{Begun, LogStatus};
+pub use admin::{LogStatus, StartOutcome};
 pub use election::Candidate;
 pub use health::{CaptureError, CaptureErrorKind, Health};
 pub use preview::Preview;

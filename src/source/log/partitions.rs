@@ -116,25 +116,25 @@ impl PendingPartitionChanges {
 fn emit_differences(
     table: &str,
     earlier: &TablePartitions,
-    PartitionChange { current: now, between, histories }: &PartitionChange,
+    PartitionChange { current, between, histories }: &PartitionChange,
     position: &mut StreamPosition,
     settings: &CaptureSettings,
     events: &mut Vec<Event>,
 ) {
     let before = HashMap::<i64, &Partition>::from_iter(earlier.known.leaves.iter().map(|leaf| (leaf.id, leaf)));
-    let after = HashMap::<i64, &Partition>::from_iter(now.leaves.iter().map(|leaf| (leaf.id, leaf)));
+    let after = HashMap::<i64, &Partition>::from_iter(current.leaves.iter().map(|leaf| (leaf.id, leaf)));
     let is_gone = |leaf: &&Partition| after.get(&leaf.id).is_none_or(|it| it.attachment != leaf.attachment);
     let mut emptied = Vec::from_iter(earlier.known.leaves.iter().filter(is_gone));
     let mut attached = Vec::new();
     // A partition had rows sent, and was gone again before any poll saw its bounds.
     let mut needs_resync = earlier.unlisted.iter().any(|(id, first)| *first < between.0 && !after.contains_key(id));
-    for (leaf, history) in now.leaves.iter().zip(histories) {
+    for (leaf, history) in current.leaves.iter().zip(histories) {
         let known = before.get(&leaf.id).filter(|it| it.attachment == leaf.attachment);
         let has_sent_rows = known.is_some() || earlier.unlisted.contains_key(&leaf.id);
         let has_new_file = leaf.file != known.map_or(leaf.id, |known| known.file);
         if has_sent_rows && has_new_file && !history.was_rewritten && !earlier.truncates.contains(&history.txid) {
             // A change of column types may have rewritten the file, which looks like a truncate.
-            needs_resync |= now.column_types != earlier.known.column_types;
+            needs_resync |= current.column_types != earlier.known.column_types;
             emptied.push(leaf);
         }
         if known.is_none() && (history.was_attached || before.contains_key(&leaf.id)) {

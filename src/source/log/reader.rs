@@ -244,7 +244,7 @@ impl Reader {
             if !purges.is_empty() {
                 self.push(purges).await;
             }
-            if let Some(publication) = self.publication.as_ref().filter(|_| !self.position.checkpoint.is_fresh) {
+            if let Some(publication) = self.publication.as_ref().filter(|_| !self.position.checkpoint.is_starting) {
                 let graph = self.cascades.as_ref().map(|it| &it.graph);
                 let position = &mut self.position;
                 let begin =
@@ -318,7 +318,7 @@ impl Reader {
                     // Store the rewind first, or the old position could be confirmed to a log with other commits there.
                     self.store_checkpoint().await;
                 }
-                if self.position.checkpoint.is_fresh {
+                if self.position.checkpoint.is_starting {
                     self.position.set_fresh_until(slot.end_of_log);
                     self.store_checkpoint().await;
                 }
@@ -344,7 +344,7 @@ impl Reader {
                 cascades.clear_indexes(&mut self.position);
             }
         }
-        if self.position.checkpoint.is_fresh {
+        if self.position.checkpoint.is_starting {
             self.position.set_fresh_until(binlog.end_of_log(&found).await?);
             self.store_checkpoint().await;
         }

@@ -23,7 +23,7 @@ use crate::runtime::stall::Task;
 use crate::source::{CaptureSettings, Feed, PARKED_CHECK_INTERVAL, ParkedSinks};
 use crate::store::{JournalCursors, SinkScope, SnapshotRequests};
 
-/// The same as the capacity of a sink's in-memory window.
+/// The same as a scheduler's limit for new events in memory.
 const BUFFER_CAPACITY: Capacity = Capacity { events: 16_384, bytes: 16 << 20, snapshot_rows: CHUNK.events };
 
 pub struct Session {

@@ -1,7 +1,7 @@
 //! Tracks one sink's progress through the log's events. No I/O.
 //!
-//! An event is unread until it is handed to the sink, then in flight, and finished once the sink has accepted it,
-//! filtered it out, or parked it in the retry store.
+//! An event is *unread* at first, and then *handed out*: in the scheduler's memory. It is *handled* once the sink has
+//! accepted it, filtered it out, or parked it in the retry store. The stored cursors call handled events `finished`.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -15,19 +15,20 @@ pub struct SinkProgress {
     first: i64,
     /// The events handed to the sink, from `first` on. `None` marks a finished one.
     handed: VecDeque<Option<Arc<Event>>>,
-    in_flight: usize,
+    handed_out: usize,
     /// Ascending ids after `handed` that the sink finished under an earlier leader, or that no event has.
     finished_ahead: VecDeque<Range<i64>>,
 }
 
 impl SinkProgress {
     pub fn starting_at(JournalCursor { next, finished }: JournalCursor) -> Self {
-        let mut progress = Self { first: next, handed: VecDeque::new(), in_flight: 0, finished_ahead: finished.into() };
-        progress.skip_finished();
+        let mut progress =
+            Self { first: next, handed: VecDeque::new(), handed_out: 0, finished_ahead: finished.into() };
+        progress.skip_handled();
         progress
     }
 
-    pub fn first_unfinished(&self) -> i64 {
+    pub fn first_unhandled(&self) -> i64 {
         self.first
     }
 
@@ -36,19 +37,19 @@ impl SinkProgress {
         self.first + self.handed.len() as i64
     }
 
-    pub fn in_flight(&self) -> impl Iterator<Item = &Arc<Event>> {
+    pub fn handed_out(&self) -> impl Iterator<Item = &Arc<Event>> {
         self.handed.iter().flatten()
     }
 
-    pub fn last_in_flight(&self) -> Option<&Arc<Event>> {
+    pub fn last_handed_out(&self) -> Option<&Arc<Event>> {
         self.handed.iter().flatten().next_back()
     }
 
-    pub fn in_flight_count(&self) -> usize {
-        self.in_flight
+    pub fn handed_out_count(&self) -> usize {
+        self.handed_out
     }
 
-    pub fn in_flight_event(&self, id: i64) -> Option<&Arc<Event>> {
+    pub fn handed_out_event(&self, id: i64) -> Option<&Arc<Event>> {
         self.handed.get(usize::try_from(id - self.first).ok()?)?.as_ref()
     }
 
@@ -58,39 +59,39 @@ impl SinkProgress {
         id >= self.next_id() && self.finished_ahead.get(at).is_none_or(|range| id < range.start)
     }
 
-    /// Marks the `events`, in ascending order, as in flight, and every other unread id up to `last` as finished.
+    /// Marks the `events`, in ascending order, as handed out, and every other unread id up to `last` as finished.
     pub fn hand_out(&mut self, events: Vec<Arc<Event>>, last: i64) {
-        self.in_flight += events.len();
+        self.handed_out += events.len();
         for event in events {
             assert!(event.id >= self.next_id(), "an event is handed to a sink only once");
-            self.finish_until(event.id);
+            self.mark_handled_until(event.id);
             self.handed.push_back(Some(event));
         }
-        self.finish_until(last + 1);
-        self.skip_finished();
+        self.mark_handled_until(last + 1);
+        self.skip_handled();
     }
 
-    /// Marks the event as finished. Returns whether it was in flight.
-    pub fn finish(&mut self, id: i64) -> bool {
+    /// Marks the event as finished. Returns whether it was handed out.
+    pub fn mark_handled(&mut self, id: i64) -> bool {
         let event = usize::try_from(id - self.first).ok().and_then(|at| self.handed.get_mut(at)?.take());
-        self.in_flight -= usize::from(event.is_some());
-        self.drop_finished();
+        self.handed_out -= usize::from(event.is_some());
+        self.drop_handled();
         event.is_some()
     }
 
-    fn finish_until(&mut self, end: i64) {
+    fn mark_handled_until(&mut self, end: i64) {
         self.handed.resize((end.max(self.next_id()) - self.first) as usize, None);
     }
 
-    fn skip_finished(&mut self) {
+    fn skip_handled(&mut self) {
         while let Some(range) = self.finished_ahead.front().filter(|range| range.start <= self.next_id()).cloned() {
             self.finished_ahead.pop_front();
-            self.finish_until(range.end);
+            self.mark_handled_until(range.end);
         }
-        self.drop_finished();
+        self.drop_handled();
     }
 
-    fn drop_finished(&mut self) {
+    fn drop_handled(&mut self) {
         while self.handed.pop_front_if(|event| event.is_none()).is_some() {
             self.first += 1;
         }

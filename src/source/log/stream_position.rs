@@ -36,7 +36,7 @@ impl StreamPosition {
     pub fn new(checkpoint: Checkpoint, relayed: Vec<String>) -> Self {
         let mut position = Self { checkpoint, ..Self::default() };
         position.sync_tables(relayed, &[]);
-        if position.checkpoint.is_fresh && position.checkpoint.sent.may_have_rows {
+        if position.checkpoint.is_starting && position.checkpoint.sent.may_have_rows {
             // Consumers are ahead of the checkpoint, and only a resync makes them delete rows that are gone.
             for table in position.checkpoint.tables.clone().keys() {
                 if position.is_covered_by_snapshot(table) && position.index_id(table).is_none() {
@@ -158,7 +158,7 @@ impl StreamPosition {
     /// Returns whether the table's changes are skipped because its first snapshot will include them. That applies to a
     /// stopped table too: if it caught up on some, consumers would have rows whose deletes were skipped.
     pub fn is_covered_by_snapshot(&self, table: &str) -> bool {
-        self.checkpoint.is_fresh && self.context(table).has_pending_snapshot && !self.is_relayed(table)
+        self.checkpoint.is_starting && self.context(table).has_pending_snapshot && !self.is_relayed(table)
     }
 
     /// Returns whether no stream has passed this position before.
@@ -196,7 +196,7 @@ impl StreamPosition {
         if !self.checkpoint.has_diverged {
             self.cursor = self.cursor.max(to);
             self.checkpoint.position = self.checkpoint.position.max(to);
-            if self.checkpoint.fresh_until.is_some_and(|end| to.lsn >= end) {
+            if self.checkpoint.skip_until.is_some_and(|end| to.lsn >= end) {
                 self.end_fresh_phase();
             }
         }
@@ -228,11 +228,11 @@ impl StreamPosition {
     }
 
     /// Advances to a binlog position, and makes it the restart point unless a table has unsent changes before it.
-    pub fn advance_binlog(&mut self, to: BinlogPosition, is_passing: bool) {
+    pub fn advance_binlog(&mut self, to: BinlogPosition, has_pending_xa: bool) {
         self.advance(to.lsn.into());
         self.update_catch_up();
         self.checkpoint.latest.take_if(|latest| latest.lsn <= to.lsn);
-        if !is_passing && self.states.values().filter_map(TableState::unsent).all(|unsent| unsent.lsn >= to.lsn) {
+        if !has_pending_xa && self.states.values().filter_map(TableState::unsent).all(|unsent| unsent.lsn >= to.lsn) {
             self.checkpoint.binlog_position = Some(to);
         } else {
             self.checkpoint.latest.get_or_insert(to);
@@ -241,7 +241,7 @@ impl StreamPosition {
 
     /// Continues at `to`, where this server's binlog has what followed the stored position. No stream may be open.
     pub fn relocate(&mut self, to: BinlogPosition) {
-        if self.checkpoint.fresh_until.is_some() {
+        if self.checkpoint.skip_until.is_some() {
             self.end_fresh_phase();
         }
         let checkpoint = &mut self.checkpoint;
@@ -289,14 +289,14 @@ impl StreamPosition {
     /// Makes a fresh capture skip the changes before `end_of_log`, or before an earlier known end, since the pending
     /// snapshots will include them. The checkpoint must be stored before the stream is opened.
     pub fn set_fresh_until(&mut self, end_of_log: Lsn) {
-        self.checkpoint.fresh_until = Some(self.checkpoint.fresh_until.map_or(end_of_log, |end| end.min(end_of_log)));
+        self.checkpoint.skip_until = Some(self.checkpoint.skip_until.map_or(end_of_log, |end| end.min(end_of_log)));
         if !self.states.keys().any(|table| self.is_covered_by_snapshot(table)) {
             self.end_fresh_phase();
         }
     }
 
     fn end_fresh_phase(&mut self) {
-        let Checkpoint { is_fresh, fresh_until, sent, .. } = &mut self.checkpoint;
-        (*is_fresh, *fresh_until, sent.may_have_rows) = (false, None, true);
+        let Checkpoint { is_starting, skip_until, sent, .. } = &mut self.checkpoint;
+        (*is_starting, *skip_until, sent.may_have_rows) = (false, None, true);
     }
 }

@@ -31,7 +31,7 @@ pub enum TableState {
 pub enum ChangeFlow {
     Sent,
     /// The changes wait for the snapshot. Contains the position of the first, once one has arrived.
-    Deferred(Option<Position>),
+    Waiting(Option<Position>),
 }
 
 pub enum Transition {
@@ -68,7 +68,7 @@ impl TableState {
     /// Returns the state of a table that is neither stopped nor snapshotting.
     pub fn idle(unsent: Option<Position>, context: TableContext) -> Self {
         match (unsent, context.has_pending_snapshot) {
-            (_, true) if context.is_relayed => Self::NeedsSnapshot(ChangeFlow::Deferred(unsent)),
+            (_, true) if context.is_relayed => Self::NeedsSnapshot(ChangeFlow::Waiting(unsent)),
             (Some(from), _) => Self::CatchingUp { from, is_in_stream: false },
             (None, true) => Self::NeedsSnapshot(ChangeFlow::Sent),
             (None, false) => Self::Streaming,
@@ -77,12 +77,12 @@ impl TableState {
 
     /// Returns the state after the transition.
     pub fn after(mut self, transition: Transition, context: TableContext) -> Self {
-        use ChangeFlow::{Deferred, Sent};
+        use ChangeFlow::{Sent, Waiting};
         use Transition::*;
 
         let unsent = self.unsent();
         match (transition, &mut self) {
-            (ChangeSkipped(at), Self::NeedsSnapshot(Deferred(first)) | Self::Snapshotting(Deferred(first)))
+            (ChangeSkipped(at), Self::NeedsSnapshot(Waiting(first)) | Self::Snapshotting(Waiting(first)))
             | (ChangeSkipped(at), Self::Stopped { unsent: first, .. }) => _ = first.get_or_insert(at),
             (ChangeSkipped(_), state) => assert!(state.unsent().is_some(), "a change would be lost"),
 
@@ -91,7 +91,7 @@ impl TableState {
             }
             (SnapshotStarted, Self::NeedsSnapshot(flow)) => return Self::Snapshotting(*flow),
             (SnapshotStarted, state) => unreachable!("a snapshot starts for a table that is {state:?}"),
-            (SnapshotOverflowed, Self::Snapshotting(flow @ Sent)) => *flow = Deferred(None),
+            (SnapshotOverflowed, Self::Snapshotting(flow @ Sent)) => *flow = Waiting(None),
 
             (Stop(cause), _) => return Self::Stopped { unsent, cause },
             (Resume, Self::Stopped { .. }) => return Self::idle(unsent, context),
@@ -104,7 +104,7 @@ impl TableState {
                 }
             }
             (Rewound(to), Self::CatchingUp { from, .. } | Self::Stopped { unsent: Some(from), .. })
-            | (Rewound(to), Self::NeedsSnapshot(Deferred(Some(from))) | Self::Snapshotting(Deferred(Some(from)))) => {
+            | (Rewound(to), Self::NeedsSnapshot(Waiting(Some(from))) | Self::Snapshotting(Waiting(Some(from)))) => {
                 *from = to.min(*from);
             }
 
@@ -118,8 +118,8 @@ impl TableState {
     pub fn unsent(&self) -> Option<Position> {
         match self {
             Self::Streaming | Self::NeedsSnapshot(ChangeFlow::Sent) | Self::Snapshotting(ChangeFlow::Sent) => None,
-            Self::NeedsSnapshot(ChangeFlow::Deferred(unsent))
-            | Self::Snapshotting(ChangeFlow::Deferred(unsent))
+            Self::NeedsSnapshot(ChangeFlow::Waiting(unsent))
+            | Self::Snapshotting(ChangeFlow::Waiting(unsent))
             | Self::Stopped { unsent, .. } => *unsent,
             Self::CatchingUp { from, .. } => Some(*from),
         }

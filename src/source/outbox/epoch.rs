@@ -30,7 +30,8 @@ impl PolledSource {
     }
 }
 
-/// Sets the epoch number and salt of a polled relay's event, which go into its `sequence` and its message id.
+/// Sets the epoch number and salt of a polled relay's event, which go into its `sequence` and its message id. The
+/// salt keeps an id that is reused after a restore from being dropped as a duplicate.
 pub fn apply_epoch(event: &mut Event, epochs: &[Epoch]) {
     let id = event.id;
     let Some(RelayDetails { salt, epoch, .. }) = event.relayed.as_deref_mut() else { return };

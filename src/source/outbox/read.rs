@@ -39,10 +39,10 @@ pub struct Routed {
     /// The events that are new to any of the sinks, in id order.
     pub events: Vec<RoutedEvent>,
     /// One for each of `Read::sinks`.
-    pub fresh: Vec<NewEvents>,
-    /// If any sinks are here, nothing was read, because they cannot go past an event. They have to read apart from the
-    /// others.
-    pub stuck: SinkSet,
+    pub new_events: Vec<NewEvents>,
+    /// The sinks for which this instance's rules do not know an event's fields (see `rollout`). If there are any, the
+    /// read is discarded, and they get a reader of their own.
+    pub blocked_by_rollout: SinkSet,
 }
 
 pub struct RoutedEvent {
@@ -50,7 +50,7 @@ pub struct RoutedEvent {
     pub key: OrderKey,
     /// The sinks to which the event is new.
     pub offered: SinkSet,
-    /// Those of them that have it in their `Fresh`. The others have filtered it out.
+    /// Those of them that have it in their `NewEvents`. The others have filtered it out.
     pub wanted: SinkSet,
 }
 
@@ -80,8 +80,8 @@ impl<S> Read<S> {
 impl PolledSource {
     pub async fn read<S: AsRef<PolledSink> + Sync>(&self, read: &Read<Arc<S>>) -> Result<Option<Routed>> {
         let epoch = self.enter_epoch().await?;
-        let (position, has_more, UnreadRows { batch: found, recorded }) = self.fetch_rows(read).await?;
-        let (mut events, held) = self.table.to_events(found);
+        let (position, has_more, UnreadRows { batch, recorded }) = self.fetch_rows(read).await?;
+        let (mut events, held) = self.table.to_events(batch);
         for event in events.iter_mut().filter(|event| event.relayed.is_some()) {
             apply_epoch(Arc::make_mut(event), &epoch.all);
         }
@@ -90,19 +90,19 @@ impl PolledSource {
             position,
             has_more,
             events: read.offer(&events, &recorded),
-            fresh: sinks.iter().map(|_| NewEvents::default()).collect(),
-            stuck: SinkSet::new(),
+            new_events: sinks.iter().map(|_| NewEvents::default()).collect(),
+            blocked_by_rollout: SinkSet::new(),
         };
         routed.apply_subscriptions(&sinks, &events);
         self.apply_rollouts(&mut routed, &sinks, &events).await?;
-        if !routed.stuck.is_clear() {
-            let fresh = sinks.iter().map(|_| NewEvents::default()).collect();
+        if !routed.blocked_by_rollout.is_clear() {
+            let new_events = sinks.iter().map(|_| NewEvents::default()).collect();
             return Ok(Some(Routed {
                 position: read.position.clone(),
                 has_more: false,
                 events: Vec::new(),
-                fresh,
-                stuck: routed.stuck,
+                new_events,
+                blocked_by_rollout: routed.blocked_by_rollout,
             }));
         }
         self.find_parked_keys(&mut routed, read, &held).await?;
@@ -153,25 +153,25 @@ impl PolledSource {
         }
         let subscribers = self.rollout.subscribers(&Vec::from_iter(sinks.iter().map(|(_, it)| it.scope().id))).await?;
         let mut failure = None;
-        for (&(index, sink), fresh) in sinks.iter().zip(&mut routed.fresh) {
+        for (&(index, sink), new_events) in sinks.iter().zip(&mut routed.new_events) {
             let Some(subscribers) = subscribers.get(&sink.scope().id) else { continue };
             let rollout = self.rollout.for_sink(&sink.selector, subscribers);
             let understands = rollout.knows_fields_of(events, &sink.subscription);
             if !matches!(understands, Ok(true)) {
-                routed.stuck.grow_and_insert(index);
+                routed.blocked_by_rollout.grow_and_insert(index);
                 failure = failure.or(understands.err());
             }
             let Some(postponement) = rollout.postponement() else { continue };
             for (event, route) in events.iter().zip(&mut routed.events) {
                 if route.offered.contains(index) && !route.wanted.contains(index) && postponement(event).is_some() {
                     route.wanted.insert(index);
-                    fresh.events.push(event.clone());
-                    fresh.parked_keys.insert(event.key);
+                    new_events.events.push(event.clone());
+                    new_events.parked_keys.insert(event.key);
                 }
             }
-            fresh.events.sort_by_key(|event| event.id);
+            new_events.events.sort_by_key(|event| event.id);
         }
-        failure.filter(|_| routed.stuck.count_ones(..) == sinks.len()).map_or(Ok(()), Err)
+        failure.filter(|_| routed.blocked_by_rollout.count_ones(..) == sinks.len()).map_or(Ok(()), Err)
     }
 
     /// Finds the keys whose new events have to be parked, because they are held or come behind parked ones.
@@ -183,16 +183,18 @@ impl PolledSource {
     ) -> Result<()> {
         let mut asked = Vec::new();
         let mut by_sink = HashMap::new();
-        for (sink, fresh) in read.sinks.iter().zip(&mut routed.fresh).filter(|(_, fresh)| !fresh.events.is_empty()) {
+        for (sink, new_events) in
+            read.sinks.iter().zip(&mut routed.new_events).filter(|(_, new_events)| !new_events.events.is_empty())
+        {
             let scope = (*sink.sink).as_ref().scope();
-            fresh.parked_keys.extend(fresh.events.iter().filter(|it| held.contains(&it.id)).map(|it| it.key));
+            new_events.parked_keys.extend(new_events.events.iter().filter(|it| held.contains(&it.id)).map(|it| it.key));
             // A compensation must not pass a replay of its original, which the sink may not have noticed yet.
-            let unsure = fresh.events.iter().filter(|it| sink.may_have_parked || it.compensates.is_some());
+            let unsure = new_events.events.iter().filter(|it| sink.may_have_parked || it.compensates.is_some());
             asked.extend(HashSet::<OrderKey>::from_iter(unsure.map(|it| it.key)).into_iter().map(|key| (scope, key)));
-            by_sink.insert(scope.id, fresh);
+            by_sink.insert(scope.id, new_events);
         }
         for (sink, key) in self.table.stores.parked.parked_keys(&asked).await? {
-            by_sink.entry(sink).and_modify(|fresh| _ = fresh.parked_keys.insert(key));
+            by_sink.entry(sink).and_modify(|new_events| _ = new_events.parked_keys.insert(key));
         }
         Ok(())
     }
@@ -200,14 +202,16 @@ impl PolledSource {
     /// Claims the events that are about to be sent. A parked event is claimed when it is loaded.
     async fn claim_wanted(&self, routed: &mut Routed, sinks: &[(usize, &PolledSink)]) -> Result<()> {
         let mut sendable = Vec::new();
-        for ((_, sink), fresh) in sinks.iter().zip(&routed.fresh) {
-            let events =
-                fresh.events.iter().filter(|it| it.change_set.is_some() && !fresh.parked_keys.contains(&it.key));
+        for ((_, sink), new_events) in sinks.iter().zip(&routed.new_events) {
+            let events = new_events
+                .events
+                .iter()
+                .filter(|it| it.change_set.is_some() && !new_events.parked_keys.contains(&it.key));
             sendable.extend(events.map(|event| (sink.scope().id, &**event)));
         }
-        let barred = self.claim(sendable.into_iter()).await?;
-        for (&(index, sink), fresh) in sinks.iter().zip(&mut routed.fresh).filter(|_| !barred.is_empty()) {
-            for event in fresh.events.extract_if(.., |event| barred.contains(&(sink.scope().id, event.id))) {
+        let forbidden = self.claim(sendable.into_iter()).await?;
+        for (&(index, sink), new_events) in sinks.iter().zip(&mut routed.new_events).filter(|_| !forbidden.is_empty()) {
+            for event in new_events.events.extract_if(.., |event| forbidden.contains(&(sink.scope().id, event.id))) {
                 let at = routed.events.partition_point(|route| route.id < event.id);
                 routed.events[at].wanted.remove(index);
             }
@@ -230,7 +234,7 @@ impl Routed {
                     && sink.subscription.admit_candidate(&mut event, candidate.has_passed_filter)
                 {
                     route.wanted.insert(index);
-                    self.fresh[candidate.position].events.push(event);
+                    self.new_events[candidate.position].events.push(event);
                 }
             }
         }
@@ -239,12 +243,12 @@ impl Routed {
     fn count_filtered(&mut self, sinks: &[(usize, &PolledSink)]) {
         // Most events are offered to the same sinks as the one before, which spares a count for each sink and event.
         for run in self.events.chunk_by(|a, b| a.offered == b.offered) {
-            for ((index, _), fresh) in sinks.iter().zip(&mut self.fresh) {
-                fresh.filtered += if run[0].offered.contains(*index) { run.len() } else { 0 };
+            for ((index, _), new_events) in sinks.iter().zip(&mut self.new_events) {
+                new_events.filtered += if run[0].offered.contains(*index) { run.len() } else { 0 };
             }
         }
-        for fresh in &mut self.fresh {
-            fresh.filtered -= fresh.events.len();
+        for new_events in &mut self.new_events {
+            new_events.filtered -= new_events.events.len();
         }
     }
 }

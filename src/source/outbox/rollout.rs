@@ -2,10 +2,12 @@
 //!
 //! Each lease stores its instance's subscription, and an instance announces its own before it accepts any write.
 //!
-//! - An instance gives up its shards to a live one whose subscription includes its own, or, if neither includes the
-//!   other, to the one announced last. So the wider one delivers while it runs, even if the update is rolled back.
+//! - When two instances have different subscriptions for a sink, the one with the wider subscription takes the shards,
+//!   and the other *yields*. That also holds if the update is rolled back. If neither is wider, the one announced last
+//!   takes them.
 //! - An instance postpones an event that it does not want, if another instance may want it.
-//! - An instance stops at an event with a field that only another's rules name, if that may be a key or redacted field.
+//! - An instance does not read past an event that has a field which only another instance's rules know, if that field
+//!   could be the key or need redaction.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;

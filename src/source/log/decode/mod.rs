@@ -32,8 +32,8 @@ pub use table_decoder::{ChangeContext, TableDecoder};
 /// The row before and after a change.
 type OldAndNew<'a> = (Option<&'a Image>, Option<&'a Image>);
 
-/// Each change takes two values of `Position::place`, because a change of key or tenant produces two events.
-const PLACES_PER_CHANGE: u64 = 2;
+/// Each change takes two values of `Position::ordinal`, because a change of key or tenant produces two events.
+const ORDINALS_PER_CHANGE: u64 = 2;
 
 #[derive(Default)]
 pub struct ChangeDecoder {
@@ -79,21 +79,21 @@ impl ChangeDecoder {
             }
             Message::Lost(why) => self.lost_reason = Some(why),
             Message::ForeignKeysAltered { .. } => {}
-            Message::Ordinal(place) => self.context.logged.position.ordinal = place,
-            Message::ReachedBinlog { binlog_position, has_pending_xa: is_passing } => {
+            Message::Ordinal(ordinal) => self.context.logged.position.ordinal = ordinal,
+            Message::ReachedBinlog { binlog_position, has_pending_xa } => {
                 self.commit(position);
-                position.advance_binlog(binlog_position, is_passing);
+                position.advance_binlog(binlog_position, has_pending_xa);
             }
-            Message::ColumnRenamed { table, old_name: former, new_name: name, still_exists: has_still } => {
+            Message::ColumnRenamed { table, old_name, new_name, still_exists } => {
                 let known = settings.model.table_named(&table);
                 let is_guarded = |column: &str| {
                     known.is_some_and(|it| settings.guarded_columns(it).any(|it| it.eq_ignore_ascii_case(column)))
                 };
                 let Some(record) = position.checkpoint.record_mut(&table) else { return };
-                if is_guarded(&former) || record.rename_history.secrets.contains(&former) {
-                    record.rename_history.secrets.insert(name.clone());
-                    if has_still && !is_guarded(&name) && position.admits(&table, self.context.logged.position) {
-                        self.stop(&table, GuardedColumn::missing_message(&former), position);
+                if is_guarded(&old_name) || record.rename_history.secrets.contains(&old_name) {
+                    record.rename_history.secrets.insert(new_name.clone());
+                    if still_exists && !is_guarded(&new_name) && position.admits(&table, self.context.logged.position) {
+                        self.stop(&table, GuardedColumn::missing_message(&old_name), position);
                     }
                 }
             }
@@ -104,15 +104,15 @@ impl ChangeDecoder {
             }
             Message::RowsReplaced(table) => {
                 if position.admits(&table, self.context.logged.position) {
-                    let name = without_controls(&table);
-                    tracing::warn!(table = name, "the table has been replaced, so it is read again");
+                    let new_name = without_controls(&table);
+                    tracing::warn!(table = new_name, "the table has been replaced, so it is read again");
                     position.restart_as_resync(&table);
                     self.repartition(&table, PartitionStatement::Redefine, position, settings);
                 }
             }
             Message::Repartitioned { table, statement } => {
                 if position.admits(&table, self.context.logged.position) {
-                    self.context.logged.position.ordinal += PLACES_PER_CHANGE;
+                    self.context.logged.position.ordinal += ORDINALS_PER_CHANGE;
                     position.advance(self.context.logged.position);
                     self.repartition(&table, statement, position, settings);
                 }
@@ -340,7 +340,7 @@ impl ChangeDecoder {
             self.events.truncate(earlier);
             self.stop(&decoder.aggregate, why, position);
         }
-        self.context.logged.position.ordinal += PLACES_PER_CHANGE;
+        self.context.logged.position.ordinal += ORDINALS_PER_CHANGE;
         outcome == Some(Ok(()))
     }
 

@@ -31,9 +31,9 @@ impl Binlog {
         drop(session);
         let between = (low, self.end_of_log(binlog_position).await?);
         let poll = |leaves| {
-            let now = Partitions { leaves, ..Partitions::default() };
+            let current = Partitions { leaves, ..Partitions::default() };
             PartitionPoll {
-                change: Some(PartitionChange { current: now, between, histories: Vec::new() }),
+                change: Some(PartitionChange { current, between, histories: Vec::new() }),
                 oldest_txid: None,
             }
         };

@@ -78,7 +78,7 @@ pub async fn relation(database: &Postgres, declared: &RawRelation) -> Result<Rel
     );
     let types = session.raw_rows(&types).await?;
     let types = types.iter().map(|row| (row.get(0), row)).collect();
-    let present = session.raw_rows(&CURRENT_TABLE.replace("{id}", &format!("{}::oid", declared.id))).await?.pop();
+    let current = session.raw_rows(&CURRENT_TABLE.replace("{id}", &format!("{}::oid", declared.id))).await?.pop();
 
     // A type that is no longer in the catalog cannot have been a built-in type.
     let columns = Vec::from_iter(declared.columns.iter().map(|it| {
@@ -87,7 +87,7 @@ pub async fn relation(database: &Postgres, declared: &RawRelation) -> Result<Rel
     }));
     let identity = Vec::from_iter((0..columns.len()).filter(|&at| declared.columns[at].is_in_identity));
     let (names, ranks): (Vec<&str>, Vec<i64>) =
-        present.as_ref().map(|row| (row.get(5), row.get(6))).unwrap_or_default();
+        current.as_ref().map(|row| (row.get(5), row.get(6))).unwrap_or_default();
     let key = match declared.identity {
         // The log flags the key's columns, even if they were renamed since, but only the catalog has their order.
         b'd' if ranks.len() == identity.len() => {
@@ -97,23 +97,15 @@ pub async fn relation(database: &Postgres, declared: &RawRelation) -> Result<Rel
         _ => names.iter().map(|name| columns.iter().position(|column| column.name == *name)).collect(),
     };
     let key: Vec<_> = key.unwrap_or_default();
-    let defers_key = declared.identity == b'f' && key.is_empty() || present.as_ref().is_some_and(|row| row.get(7));
+    let defers_key = declared.identity == b'f' && key.is_empty() || current.as_ref().is_some_and(|row| row.get(7));
     let in_old_rows = declared.columns.iter().map(|column| column.is_in_identity).collect();
-    let ancestors = present.as_ref().map(|row| row.get(8)).unwrap_or_default();
-    let present = present.as_ref().map(current_table);
+    let ancestors = current.as_ref().map(|row| row.get(8)).unwrap_or_default();
+    let current = current.as_ref().map(current_table);
     let object_id = Some(declared.id.into());
-    let parent = present.as_ref().filter(|it| it.object_id != object_id);
+    let parent = current.as_ref().filter(|it| it.object_id != object_id);
     let own = Table { schema: declared.schema.clone(), name: declared.name.clone(), object_id, ..Table::default() };
     let table = Table { columns, key, ..parent.cloned().unwrap_or(own) };
-    Ok(Relation {
-        id: declared.id,
-        table,
-        is_partition: parent.is_some(),
-        ancestors,
-        defers_key,
-        in_old_rows,
-        current: present,
-    })
+    Ok(Relation { id: declared.id, table, is_partition: parent.is_some(), ancestors, defers_key, in_old_rows, current })
 }
 
 fn current_table(row: &Row) -> Table {

@@ -59,22 +59,22 @@ impl PostgresLog {
             let table = &rows[0];
             let at = table.get::<_, i64>(0) as usize - 1;
             let query = &queries[at];
-            let mut now = Partitions { table_id: table.get(1), column_types: table.get(2), leaves: Vec::new() };
+            let mut current = Partitions { table_id: table.get(1), column_types: table.get(2), leaves: Vec::new() };
             let mut histories = Vec::new();
             for row in rows.iter().filter(|row| row.get::<_, Option<i64>>(5).is_some()) {
                 let name = [row.get::<_, &str>(6).trim_matches('"'), row.get(7)].join(".");
                 let attachment = row.get(9);
-                now.leaves.push(Partition { name, bounds: None, id: row.get(5), file: row.get(8), attachment });
+                current.leaves.push(Partition { name, bounds: None, id: row.get(5), file: row.get(8), attachment });
                 let txid = row.get::<_, i64>(10) as u32;
                 histories.push(PartitionHistory { was_attached: row.get(11), was_rewritten: false, txid });
             }
             let mut change = None;
-            if query.may_be_stale || query.known.is_none_or(|known| !is_unchanged(known, &now, query.table)) {
-                self.add_details(query, &mut now, &mut histories).await?;
+            if query.may_be_stale || query.known.is_none_or(|known| !is_unchanged(known, &current, query.table)) {
+                self.add_details(query, &mut current, &mut histories).await?;
                 // The first poll only sets a baseline, so nothing has to wait for the stream.
                 let high = if query.known.is_some() { end_of_log(&self.database).await? } else { Lsn(0) };
                 let low = Lsn::parse(table.get(4)).unwrap_or_default();
-                change = Some(PartitionChange { current: now, between: (low, high), histories });
+                change = Some(PartitionChange { current, between: (low, high), histories });
             }
             polls[at] = Some(PartitionPoll { change, oldest_txid: Some(table.get::<_, i64>(3).cast_unsigned()) });
         }

@@ -197,8 +197,8 @@ fn inspect_table(
     let Some(root) = members.first() else {
         return TableInspection { is_missing: true, ..TableInspection::default() };
     };
-    let mut unlogged: Vec<String> = root.get("virtual");
-    unlogged.extend(root.get::<_, Vec<String>>("stored").into_iter().filter(|_| !has_generated));
+    let mut unlogged_columns: Vec<String> = root.get("virtual");
+    unlogged_columns.extend(root.get::<_, Vec<String>>("stored").into_iter().filter(|_| !has_generated));
     let is_in_identity = |column: &String| identity.old_columns.as_ref().is_none_or(|old| old.contains(column));
 
     let breaks = |why| format!("publishing `{name}` would make its updates and deletes fail, since {why}");
@@ -213,7 +213,7 @@ fn inspect_table(
             _ => format!("give it a primary key that is not deferrable, or run `{};`", identity.statements.join("; ")),
         };
         Some(Finding::error(breaks("it has no replica identity"), hint))
-    } else if version >= PUBLISHES_GENERATED && unlogged.iter().any(is_in_identity) {
+    } else if version >= PUBLISHES_GENERATED && unlogged_columns.iter().any(is_in_identity) {
         let hint = "use another replica identity, or for a stored column set `publish_generated_columns = stored` on the publication";
         Some(Finding::error(breaks("its replica identity has a generated column that is not published"), hint))
     } else if root.get("has_row_security") {
@@ -221,10 +221,5 @@ fn inspect_table(
     } else {
         None
     };
-    TableInspection {
-        error,
-        unlogged_columns: unlogged,
-        unlisted_columns: entry.unlisted.clone(),
-        ..TableInspection::default()
-    }
+    TableInspection { error, unlogged_columns, unlisted_columns: entry.unlisted.clone(), ..TableInspection::default() }
 }

@@ -233,7 +233,7 @@ impl Lookahead {
         }
         let mut batch = self.batch(&lookup, txid, self.batch_size)?;
         let (wire, rows) = loop {
-            let is_fresh = self.connection.is_none();
+            let is_starting = self.connection.is_none();
             let mut wire = match self.connection.take() {
                 Some(wire) => wire,
                 None => Wire::connect(&database.0, Purpose::Queries).await?,
@@ -242,7 +242,7 @@ impl Lookahead {
             match read_rows(&mut wire, &lookup, &batch, budget).await {
                 Ok(rows) => break (wire, rows),
                 // The server may have closed a connection that was idle.
-                Err(_) if !is_fresh => {}
+                Err(_) if !is_starting => {}
                 Err(error) => {
                     tracing::warn!(cause = error.to_string(), "cannot read a large value from its table");
                     return Ok(self.mark_incomplete(&batch));

@@ -327,7 +327,7 @@ pub struct Relation {
 
 impl Relation {
     /// Returns a relation whose old rows include every column, as in a binlog.
-    pub fn with_full_rows(id: u32, table: Table, present: Option<Table>) -> Self {
+    pub fn with_full_rows(id: u32, table: Table, current: Option<Table>) -> Self {
         Self {
             id,
             in_old_rows: vec![true; table.columns.len()],
@@ -335,7 +335,7 @@ impl Relation {
             table,
             is_partition: false,
             ancestors: Vec::new(),
-            current: present,
+            current,
         }
     }
 }

@@ -75,13 +75,13 @@ impl Leader {
 
     /// Returns whether the checkpoint must be stored before the stream is opened.
     pub fn resume_slot(&mut self, database: &Database) -> bool {
-        let is_fresh = self.position.checkpoint.is_fresh;
+        let is_starting = self.position.checkpoint.is_starting;
         let has_moved_back =
             self.planted != Some(PlantedFault::SlotIsTrusted) && self.position.resume_slot(database.confirmed);
-        if is_fresh {
+        if is_starting {
             self.position.set_fresh_until(Lsn(database.end));
         }
-        has_moved_back || is_fresh
+        has_moved_back || is_starting
     }
 
     pub fn open_stream(&mut self, database: &Database) {
@@ -112,8 +112,8 @@ impl Leader {
             self.position.advance(Lsn(commit.lsn.0 + 1).into());
             return None;
         };
-        let at = Position { lsn: commit.lsn, ordinal: 2 * place as u64 };
-        let is_sent = self.position.admits(TABLES[table], at);
+        let position = Position { lsn: commit.lsn, ordinal: 2 * place as u64 };
+        let is_sent = self.position.admits(TABLES[table], position);
         let (op, row, read) = match what {
             Change::Write { key, version } => {
                 (EventOp::Update, Some((key, version)), Some(event(table, EventOp::Read, Some((key, version)))))
@@ -132,9 +132,9 @@ impl Leader {
                 }
             }),
         }
-        self.position.advance(Position { ordinal: at.ordinal + 2, ..at });
+        self.position.advance(Position { ordinal: position.ordinal + 2, ..position });
         let epoch = self.position.checkpoint.sent.epoch;
-        let logged = LogDetails { position: at, commit_micros: Some(commit.micros), epoch, ..LogDetails::default() };
+        let logged = LogDetails { position, commit_micros: Some(commit.micros), epoch, ..LogDetails::default() };
         is_sent.then(|| Event { logged: Some(logged), ..event(table, op, row) })
     }
 
@@ -174,7 +174,7 @@ impl Leader {
     pub fn start_snapshot(&mut self, database: &Database, table: usize, clock: u64) -> Vec<Event> {
         let is_due = self.position.snapshotting().is_none()
             && matches!(self.position.state(TABLES[table]), TableState::NeedsSnapshot(_));
-        if is_due && self.stream.is_some() && self.position.is_verified() && !self.position.checkpoint.is_fresh {
+        if is_due && self.stream.is_some() && self.position.is_verified() && !self.position.checkpoint.is_starting {
             let snapshot = self.position.start_snapshot(TABLES[table], OVERLAY_BYTES);
             let is_resync = matches!(snapshot.kind, SnapshotKind::Resync(_));
             self.task = Some(SnapshotTask {

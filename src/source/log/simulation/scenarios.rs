@@ -13,7 +13,8 @@ fn fresh() -> StreamPosition {
     let mut record = TableRecord::default();
     record.snapshots.request(SnapshotKind::WHOLE_TABLE, false);
     let tables = Arc::new([("a".to_owned(), Arc::new(record))].into());
-    let mut position = StreamPosition::new(Checkpoint { is_fresh: true, tables, ..Checkpoint::default() }, Vec::new());
+    let mut position =
+        StreamPosition::new(Checkpoint { is_starting: true, tables, ..Checkpoint::default() }, Vec::new());
     position.set_fresh_until(Lsn(10));
     position
 }

@@ -129,7 +129,7 @@ impl World {
         let is_idle = |leader: &Leader| {
             let has_read_all = leader.position.checkpoint.position.lsn == Lsn(self.database.end);
             let has_sent_all =
-                (0..SINKS.len()).all(|sink| leader.buffer.progress(sink).first_unfinished() == leader.buffer.end_id());
+                (0..SINKS.len()).all(|sink| leader.buffer.progress(sink).first_unhandled() == leader.buffer.end_id());
             leader.stream.is_some() && leader.position.is_verified() && has_read_all && has_sent_all
         };
         self.leader.as_ref().is_some_and(|leader| is_idle(leader) && leader.position.states().next().is_none())
@@ -223,7 +223,7 @@ impl World {
                 ..self.stored.checkpoint.sent
             },
             slot_start: start,
-            is_fresh: true,
+            is_starting: true,
             tables: Arc::new(TABLES.map(|table| (table.to_owned(), Arc::new(record.clone()))).into()),
             ..Checkpoint::default()
         };
@@ -266,7 +266,7 @@ impl World {
             12 if leader.stream.is_some() => self.database.confirmed = self.database.confirmed.max(leader.confirmed),
             13 | 14 => self.hand_out(sink)?,
             15..18 => self.send(sink)?,
-            18 => leader.buffer.finish(sink, self.sinks[sink].accepted.drain(..), true, self.now),
+            18 => leader.buffer.mark_handled(sink, self.sinks[sink].accepted.drain(..), true, self.now),
             _ => self.send_parked(sink)?,
         }
         Ok(())
@@ -317,7 +317,7 @@ impl World {
             *confirmed = flush.checkpoint.min_needed_lsn();
             return;
         }
-        buffer.detect_stalls(self.now);
+        buffer.detect_lack_of_progress(self.now);
         self.flush = buffer.next_flush(self.now);
         self.stored.cursors = buffer.cursors(self.flush.as_ref().map_or(buffer.first_id(), |flush| flush.end));
         if let Some(flush) = &self.flush {
@@ -325,8 +325,7 @@ impl World {
             self.stored.journal.extend(flush.spilled.iter().map(|event| (event.id, event.clone())));
         }
         let is_planted = self.planted == Some(PlantedFault::JournalIsPrunedEarly);
-        let needed =
-            if is_planted { buffer.progress(0).first_unfinished() } else { self.stored.cursors.first_needed() };
+        let needed = if is_planted { buffer.progress(0).first_unhandled() } else { self.stored.cursors.first_needed() };
         self.stored.journal = self.stored.journal.split_off(&needed);
     }
 
@@ -350,14 +349,15 @@ impl World {
         let Some(Leader { buffer, .. }) = &mut self.leader else { return Ok(()) };
         let Sink { consumer, accepted, is_down } = &mut self.sinks[sink];
         let parked = &mut self.stored.parked[sink];
-        let unsent = Vec::from_iter(buffer.progress(sink).in_flight().filter(|it| !accepted.contains(&it.id)).cloned());
+        let unsent =
+            Vec::from_iter(buffer.progress(sink).handed_out().filter(|it| !accepted.contains(&it.id)).cloned());
         let Some(chosen) = self.random.choice(&unsent) else { return Ok(()) };
         let of_key = Vec::from_iter(unsent.iter().filter(|event| are_ordered(event, chosen)));
         let must_wait = chosen.is_barrier() || parked.values().any(|earlier| are_ordered(earlier, chosen));
         if must_wait || buffer.should_park(sink) || self.random.u8(..10) == 0 {
             parked.extend(of_key.iter().map(|&event| (event.id, event.clone())));
-            buffer.finish(sink, accepted.drain(..), true, self.now);
-            buffer.finish(sink, of_key.iter().map(|event| event.id), false, self.now);
+            buffer.mark_handled(sink, accepted.drain(..), true, self.now);
+            buffer.mark_handled(sink, of_key.iter().map(|event| event.id), false, self.now);
         } else if !*is_down {
             accepted.push(of_key[0].id);
             consumer.receive(of_key[0])?;

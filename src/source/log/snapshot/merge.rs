@@ -64,7 +64,7 @@ impl StreamPosition {
     /// Starts and returns the first snapshot of a table that is `NeedsSnapshot`. No other may be running.
     pub fn start_snapshot(&mut self, table: &str, overlay_bytes: usize) -> Snapshot {
         assert!(self.snapshot.is_none(), "one table is read at a time");
-        assert!(!self.checkpoint.is_fresh, "a snapshot would miss the changes that are left to it");
+        assert!(!self.checkpoint.is_starting, "a snapshot would miss the changes that are left to it");
         self.apply(table, Transition::SnapshotStarted);
         self.snapshot = Some(RunningSnapshot { table: table.to_owned(), overlay: Overlay::new(overlay_bytes) });
         let snapshot = self.checkpoint.tables[table].snapshots.first().expect("the state says so").clone();
@@ -110,7 +110,7 @@ impl StreamPosition {
         snapshot.overlay.set_visibility(visibility);
         let table = snapshot.table.clone();
         let has_room = !snapshot.overlay.is_full();
-        if let TableState::Snapshotting(ChangeFlow::Deferred(unsent)) = *self.state(&table)
+        if let TableState::Snapshotting(ChangeFlow::Waiting(unsent)) = *self.state(&table)
             && !self.is_relayed(&table)
             && (has_room || unsent.is_some_and(|unsent| unsent.lsn < high_watermark))
         {
@@ -158,7 +158,7 @@ impl StreamPosition {
         let at = self.table_position(table);
         // `resume_slot` may rewind the position as far as the last commit's highest place, which no change has.
         let next = at.min(self.checkpoint.sent.commit.end().into());
-        let follows = Some(if next.ordinal == u64::MAX { next } else { next.previous() });
+        let sorts_after = Some(if next.ordinal == u64::MAX { next } else { next.previous() });
         let first = now.max(self.checkpoint.last_number + 1);
         for (event, number) in events.iter_mut().zip(first..) {
             let LogDetails { extras, coordinates, resync_start, .. } = event.logged.take().unwrap_or_default();
@@ -167,7 +167,7 @@ impl StreamPosition {
                 is_snapshot: true,
                 written_at: at.lsn,
                 epoch: self.checkpoint.sent.epoch,
-                sorts_after: follows,
+                sorts_after,
                 audience,
                 resync_start,
                 extras,

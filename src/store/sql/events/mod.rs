@@ -96,12 +96,12 @@ impl<D: Driver> SqlEvents<D> {
 
     /// Fails on a held row if this process does not know of change sets yet, because it would send the row.
     fn decode_rows(&self, rows: Vec<Row>, max_bytes: usize) -> Result<RowBatch> {
-        let is_cut = rows.iter().map(row_size).sum::<usize>() >= max_bytes;
+        let is_truncated = rows.iter().map(row_size).sum::<usize>() >= max_bytes;
         let rows = OutboxRow::from_rows(rows)?;
         if !self.sql.has_change_sets && rows.iter().any(|row| row.is_held) {
             return Err(Error::unavailable("the outbox has gained change sets, which takes a reload of the schema"));
         }
-        Ok(RowBatch { rows, is_truncated: is_cut })
+        Ok(RowBatch { rows, is_truncated })
     }
 
     /// Returns the statement that makes due the next event of each key in `deliveries`, once those are stored.

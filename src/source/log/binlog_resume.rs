@@ -1,8 +1,9 @@
 //! Keeps the stored binlog position usable if the server purges its binlog while the capture is stopped, provided that
 //! only Afterword has written since that position.
 //!
-//! Without `state-url`, the write that stores a position is itself in the binlog, after that position. A shutdown thus
-//! leaves exactly that one transaction unread, and a restart continues if it can prove that no other was purged.
+//! Unless `state-url` puts the checkpoint in another database, the write that stores a position is itself in the
+//! binlog, after that position. A shutdown thus leaves exactly that one transaction unread, and a restart continues if
+//! it can prove that no other was purged.
 
 use std::collections::HashMap;
 

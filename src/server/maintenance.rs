@@ -1,4 +1,5 @@
-//! Idempotent background jobs that every instance runs: releasing change sets, retiring sinks, and retention.
+//! Idempotent background jobs that every instance runs: releasing change sets, retiring sinks, forgetting deleted
+//! events, and retention.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -15,15 +16,32 @@ use crate::store::{Prunable, SinkPresence};
 use crate::undo::release;
 
 const SECOND: Duration = Duration::from_secs(1);
-/// Retention pauses for this many times as long as it spent scanning old rows that it could not delete.
+/// A job pauses for this many times as long as it spent scanning rows that it could not delete.
 const WASTED_SCAN_BACKOFF: u32 = 1000;
 
 pub async fn run(running: &ServerState) {
-    tokio::join!(release_sets(running), retire_sinks(running), apply_retention(running));
+    tokio::join!(
+        release_sets(running),
+        retire_sinks(running),
+        forget_deleted_events(running),
+        apply_retention(running)
+    );
 }
 
 fn warn(job: &str, error: impl ToString) {
     tracing::warn!(cause = error.to_string(), "{job} failed, and will be tried again");
+}
+
+async fn forget_deleted_events(running: &ServerState) {
+    loop {
+        let started = Instant::now();
+        for table in running.deployment().sources.polled.iter().filter(|table| !table.sinks.is_empty()) {
+            if let Err(error) = table.stores.registry.forget_deleted_events().await {
+                warn("looking for deleted events", error);
+            }
+        }
+        sleep((started.elapsed() * WASTED_SCAN_BACKOFF).clamp(2 * SECOND, 600 * SECOND)).await;
+    }
 }
 
 /// Releases expired change sets. Held events wait for this, so a stall here is reported under the outbox's capture.

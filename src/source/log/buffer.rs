@@ -170,7 +170,10 @@ impl<C: Clone> Buffer<C> {
 
     /// Returns the events that the sink has yet to be handed, or `None` if it has to read the journal first.
     pub fn unread(&self, sink: usize) -> Option<impl Iterator<Item = &Arc<Event>>> {
-        Some(self.events.range(usize::try_from(self.progress(sink).next_id() - self.first_id).ok()?..))
+        let progress = self.progress(sink);
+        let later = self.events.range(usize::try_from(progress.next_id() - self.first_id).ok()?..);
+        // A sink that was attached again may have handled some of these out of order.
+        Some(later.filter(|event| progress.is_unread(event.id)))
     }
 
     pub fn hand_out(&mut self, sink: usize, events: Vec<Arc<Event>>, last: i64, now: Instant) {
@@ -312,5 +315,23 @@ impl<C: Clone> Buffer<C> {
             self.snapshot_rows -= usize::from(event.is_snapshot());
         }
         self.first_id = flush.end;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sink_that_is_attached_again_gets_only_what_it_has_not_handled() {
+        let now = Instant::now();
+        let capacity = Capacity { events: 100, bytes: 100, snapshot_rows: 100 };
+        let mut buffer = Buffer::new(capacity, &[7], JournalCursors::default(), 0, now);
+        buffer.push(vec![Event::default(); 6], (), now);
+        let first_five = Vec::from_iter(buffer.unread(0).unwrap().take(5).cloned());
+        buffer.hand_out(0, first_five, 5, now);
+        buffer.mark_handled(0, [1, 3, 5].into_iter(), true, now);
+        let sink = buffer.attach(7, now);
+        assert_eq!(Vec::from_iter(buffer.unread(sink).unwrap().map(|event| event.id)), [2, 4, 6]);
     }
 }

@@ -143,7 +143,8 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!("admin", sql: backlog(5, tenant), count_held(None), dead_groups(None, 9, 20), unread_ids(unread, 100),
         next_ids(&IdSet::Queue { sink: 5, key: keys[0], is_dead: false }, IdCursor::Above(1), 100),
         filtered_rows(&EventFilter { is_dead: true, ..EventFilter::default() }, IdCursor::Below(9), limit), event_progress(ids),
-        full_delivery_rows(ids), mark_replayed(5, ids, true), orphans(5, Some("gone")), delete_deliveries(5, ids));
+        full_delivery_rows(ids), mark_replayed(5, ids, true), orphans(5, Some("gone")), delete_deliveries(5, ids),
+        accepted_orphans(9), delete_accepted_orphans(ids));
     show!(* "admin", sql: reopen_events(ids));
 
     let tracked = TrackedTable::<D>::for_events(SourceTable::Outbox(&outbox), &LocalStates::beside("".as_ref()));

@@ -10,6 +10,7 @@ on_every_database!(
     a_sink_that_hangs_delays_no_other_and_costs_one_row_for_each_event,
     a_reload_restarts_only_the_sinks_that_changed,
     a_new_sink_does_not_inherit_what_a_retired_one_finished,
+    a_deleted_event_leaves_nothing_that_would_hide_another_with_its_id,
 );
 
 fn file_sink(name: &str, more: &str) -> String {
@@ -119,4 +120,24 @@ async fn a_new_sink_does_not_inherit_what_a_retired_one_finished(engine: Engine)
     app.receiver.accept_all();
     app.await_delivery().await;
     app.db.await_count("__afterword_sinks", 2).await;
+}
+
+async fn a_deleted_event_leaves_nothing_that_would_hide_another_with_its_id(engine: Engine) {
+    let mut app = counters(engine, &format!("sinks.hook.max-attempts = 1\n{}", file_sink("file", ""))).await;
+    app.receiver.refuse(400, |_| true);
+    app.db.add_events(1, "1", 0).await;
+    app.db.await_count("__outbox WHERE dead", 1).await;
+    app.process.stop("TERM");
+    app.db.run("DELETE FROM __outbox").await;
+    app.succeed(&["events", "discard", "--dead"]);
+    assert_eq!(app.db.count("__afterword_deliveries").await, 0);
+
+    // This one waits for a sink that no instance serves.
+    app.configure("sinks.hook = {}");
+    app.restart().await;
+    app.db.add_events(1, "1", 0).await;
+    app.db.await_count("__afterword_deliveries", 1).await;
+    app.db.run("DELETE FROM __outbox").await;
+    app.restart().await;
+    app.db.await_count("__afterword_deliveries", 0).await;
 }

@@ -173,6 +173,7 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
             let orphans = self.sql.orphans(sink.id, error).fetch(&mut session).await?;
             let (events, keys): (Vec<_>, Vec<_>) = orphans.into_iter().unzip();
             session.query(self.sql.delete_deliveries(sink.id, &events)).await?;
+            session.query(self.sql.delete_accepted_orphans(&events)).await?;
             session.query(self.sql.make_queue_heads_due(sink.id, sink.dead_blocks, Some(&keys))).await?;
             count += keys.len();
         }

@@ -230,6 +230,28 @@ impl<D: Dialect> TableSql<D> {
         Typed::new(text, params)
     }
 
+    /// Selects some of the deleted events that still have a summary row, or the row of a sink that accepted them.
+    pub fn accepted_orphans(&self, limit: usize) -> Typed<D, i64> {
+        let mut params = Vec::new();
+        let condition = self.is_accepted_orphan(&mut params);
+        Typed::new(D::select_first(limit, &format!("d.event_id FROM {} d WHERE {condition}", self.deliveries)), params)
+    }
+
+    pub fn delete_accepted_orphans(&self, events: &[i64]) -> Query<D> {
+        let mut params = Vec::new();
+        let delete = D::delete("d", &self.deliveries_as("d", None));
+        let is_listed = D::in_list(&mut params, "d.event_id", events);
+        Query::command(format!("{delete} WHERE {is_listed} AND {}", self.is_accepted_orphan(&mut params)), params)
+    }
+
+    fn is_accepted_orphan(&self, params: &mut Vec<D::Param>) -> String {
+        let Self { by_id, id, .. } = self;
+        format!(
+            "d.state = 'accepted' AND {} AND (SELECT 1 FROM {by_id} WHERE {id} = d.event_id) IS NULL",
+            self.is_own_delivery(params)
+        )
+    }
+
     pub fn delete_deliveries(&self, sink: i64, events: &[i64]) -> Query<D> {
         let mut params = Vec::new();
         let delete = D::delete("d", &self.deliveries_as("d", None));

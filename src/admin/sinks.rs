@@ -14,7 +14,7 @@ impl Operator<'_> {
         let named: Vec<(&TableAdmin, &KnownSink)> = active().filter(|(_, sink)| sink.name == name).collect();
         if named.is_empty() {
             let hint = suggest(name, active().map(|(_, sink)| &*sink.name));
-            return Err(Error::new(Code::NotFound, format!("there is no active sink `{}`: {hint}", excerpt(name))));
+            return Err(Error::new(Code::NotFound, format!("events wait for no sink `{}`: {hint}", excerpt(name))));
         }
         let still_served = || {
             let advice = "remove it from every instance's files, or stop those instances, and wait for their leases";

@@ -40,11 +40,7 @@ pub fn read(section: &mut Section, server: &ServerConfig, is_present: bool) -> O
     }
     if is_disabled && server.console && !server.listen.ip().is_loopback() {
         let hint = "set `jwt-secret` or `jwks-url`, listen on 127.0.0.1, or set `console = false` under [server]";
-        section.problems.warn(
-            section.span,
-            "with authentication disabled, the console is available only on loopback",
-            hint,
-        );
+        section.problems.warn(section.span, "with no tokens, the console is closed off loopback", hint);
     }
     let secret = read_secret(section);
     let jwks = read_jwks(section);

@@ -14,7 +14,7 @@
 //! 4. Events that the log lacks are added: existing rows (`snapshot/`), rows changed by MySQL's foreign key actions
 //!    (`cascades/`), and the effects of DDL (`partitions`, `column_changes`). `markers` builds the table-wide events.
 //! 5. `buffer` queues the events in memory, and `sink_progress` tracks which of them each sink has handled.
-//! 6. `feed` passes them to one sink's scheduler in `crate::delivery`. `barriers` keeps table-wide events such as a
+//! 6. `feed` passes them to one sink's scheduler in the `delivery` module. `barriers` keeps table-wide events such as a
 //!    truncate in order with row events, and `duplicates` drops repeats, after a crash, of events already parked.
 //! 7. `checkpointer` stores the `checkpoint` and writes the journal. `binlog_resume` keeps MySQL's stored position
 //!    usable after a binlog purge, and `sent_tracker` records what was sent, to detect a database that lost commits.

@@ -196,6 +196,12 @@ SELECT event_id, key_hash FROM "app"."__afterword_deliveries" AS d WHERE d.state
 -- admin: delete_deliveries
 DELETE d FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id IN (1,2) AND d.sink_id + 0 = 5
 
+-- admin: accepted_orphans
+SELECT d.event_id FROM "app"."__afterword_deliveries" d WHERE d.state = 'accepted' AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = '__outbox' UNION ALL SELECT -4450840375673487157 AS sink_id) AND (SELECT 1 FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE t.id = d.event_id) IS NULL LIMIT 9
+
+-- admin: delete_accepted_orphans
+DELETE d FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id IN (1,2) AND d.state = 'accepted' AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = '__outbox' UNION ALL SELECT -4450840375673487157 AS sink_id) AND (SELECT 1 FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE t.id = d.event_id) IS NULL
+
 -- admin: reopen_events
 UPDATE "app"."__outbox" AS t FORCE INDEX (PRIMARY) SET dispatched_at = NULL, dead = FALSE WHERE t.id IN (1,2)
 

@@ -196,6 +196,12 @@ SELECT event_id, key_hash FROM "app"."__afterword_deliveries" AS d WHERE d.state
 -- admin: delete_deliveries
 DELETE FROM "app"."__afterword_deliveries" AS d WHERE d.event_id = ANY($1) AND d.sink_id + 0 = 5
 
+-- admin: accepted_orphans
+SELECT d.event_id FROM "app"."__afterword_deliveries" d WHERE d.state = 'accepted' AND d.sink_id + 0 = ANY(ARRAY(SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = $1::text UNION ALL SELECT -4450840375673487157 AS sink_id)) AND (SELECT 1 FROM "app"."__outbox" AS t WHERE t.id = d.event_id) IS NULL LIMIT 9
+
+-- admin: delete_accepted_orphans
+DELETE FROM "app"."__afterword_deliveries" AS d WHERE d.event_id = ANY($1) AND d.state = 'accepted' AND d.sink_id + 0 = ANY(ARRAY(SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = $2::text UNION ALL SELECT -4450840375673487157 AS sink_id)) AND (SELECT 1 FROM "app"."__outbox" AS t WHERE t.id = d.event_id) IS NULL
+
 -- admin: reopen_events
 UPDATE "app"."__outbox" AS t SET dispatched_at = NULL, dead = FALSE WHERE t.id = ANY($1)
 

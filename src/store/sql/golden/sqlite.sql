@@ -196,6 +196,12 @@ SELECT event_id, key_hash FROM "__afterword_deliveries" AS d WHERE d.state = 'de
 -- admin: delete_deliveries
 DELETE FROM "__afterword_deliveries" AS d WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.sink_id + 0 = 5
 
+-- admin: accepted_orphans
+SELECT d.event_id FROM "__afterword_deliveries" d WHERE d.state = 'accepted' AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?1 UNION ALL SELECT -4450840375673487157 AS sink_id) AND (SELECT 1 FROM "__outbox" AS t WHERE t.id = d.event_id) IS NULL LIMIT 9
+
+-- admin: delete_accepted_orphans
+DELETE FROM "__afterword_deliveries" AS d WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.state = 'accepted' AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -4450840375673487157 AS sink_id) AND (SELECT 1 FROM "__outbox" AS t WHERE t.id = d.event_id) IS NULL
+
 -- admin: reopen_events
 UPDATE "__outbox" AS t SET dispatched_at = NULL, dead = FALSE WHERE t.id IN (SELECT value FROM json_each(?1))
 

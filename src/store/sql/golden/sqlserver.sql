@@ -286,6 +286,15 @@ SELECT event_id, key_hash FROM "app"."__afterword_deliveries" AS d WHERE d.state
 DELETE d FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE d.event_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND d.sink_id + 0 = 5
 -- @P1: Text("[1,2]")
 
+-- admin: accepted_orphans
+SELECT TOP (9) d.event_id FROM "app"."__afterword_deliveries" d WHERE d.state = 'accepted' AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = CAST(@P1 AS nvarchar(4000)) UNION ALL SELECT -4450840375673487157 AS sink_id) AND (SELECT 1 FROM "app"."__outbox" AS t WITH (FORCESEEK) WHERE t.id = d.event_id) IS NULL
+-- @P1: Text("__outbox")
+
+-- admin: delete_accepted_orphans
+DELETE d FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE d.event_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND d.state = 'accepted' AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = CAST(@P2 AS nvarchar(4000)) UNION ALL SELECT -4450840375673487157 AS sink_id) AND (SELECT 1 FROM "app"."__outbox" AS t WITH (FORCESEEK) WHERE t.id = d.event_id) IS NULL
+-- @P1: Text("[1,2]")
+-- @P2: Text("__outbox")
+
 -- admin: reopen_events
 UPDATE t SET dispatched_at = NULL, dead = 0 FROM "app"."__outbox" AS t WITH (FORCESEEK) WHERE t.id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j)
 -- @P1: Text("[1,2]")

@@ -25,19 +25,34 @@ async fn existing_rows_come_first_and_only_once() {
     assert_contains(&app.fail(&["log", "snapshot", "itmes"]), &["did you mean `public.items`?"]);
 }
 
-/// `items` joins the rules with more rows than the buffer has room for, and `zones` after it. The sink hangs.
+/// Makes every write to the journal but the first wait for an advisory lock.
+const BLOCK_THE_JOURNAL: &str = "
+    CREATE FUNCTION block() RETURNS trigger LANGUAGE plpgsql AS
+      'BEGIN PERFORM pg_advisory_xact_lock(1) FROM __afterword_journal WHERE age(xmin) > 0; RETURN NULL; END';
+    CREATE TRIGGER block BEFORE INSERT ON __afterword_journal EXECUTE FUNCTION block();
+    SELECT pg_advisory_lock(1)";
+
+/// `items` joins the rules with more rows than the buffer has room for, and `zones` after it. Until `resume`, the sink
+/// hangs and the journal is blocked, so the snapshot cannot end.
 async fn in_the_middle_of_a_snapshot() -> App {
     let schema = format!(
         "{ITEMS}; INSERT INTO items SELECT id, 0 FROM generate_series(1, {ROWS}) id; ANALYZE items;
          CREATE TABLE zones (id integer PRIMARY KEY); INSERT INTO zones VALUES (1)"
     );
     let project = Project::logged(&schema, "others { capture: log; emit-events: insert }").await;
-    let mut app = project.with("sinks.hook = { batch = 500, concurrency = 1 }").serve().await;
+    let project = project.with("sinks.hook = { batch = 500, concurrency = 1 }\ndispatch.lease = '10m'").migrated();
+    project.db.run(BLOCK_THE_JOURNAL).await;
+    let mut app = project.serve().await;
     app.receiver.answer(|_| Answer::Hang);
     app.set_rules_without_outbox(LOG_ALL);
     assert!(app.reload().await);
     app.receiver.await_requests(1, |_| true).await;
     app
+}
+
+async fn resume(app: &App) {
+    app.db.run("SELECT pg_advisory_unlock(1)").await;
+    app.receiver.accept_all();
 }
 
 #[tokio::test]
@@ -49,7 +64,7 @@ async fn a_table_that_joins_is_read_while_the_others_stream_and_its_writers_go_o
     })
     .await;
     assert_eq!((&reading["table"], &reading["estimated_rows"]), (&"public.items".into(), &ROWS.into()));
-    app.receiver.accept_all();
+    resume(&app).await;
     let events = app.logged_events().await;
     assert_eq!(events.iter().filter(|event| op(event) == "read").count(), ROWS + 1);
     let last_place = |of: &str| events.iter().rposition(|event| op(event) == of).unwrap();
@@ -161,7 +176,7 @@ async fn a_read_never_follows_a_newer_change_that_waits_for_a_standby() {
 async fn a_table_that_is_rewritten_under_a_snapshot_is_not_taken_for_empty() {
     let app = in_the_middle_of_a_snapshot().await;
     app.db.run("ALTER TABLE zones ALTER id TYPE bigint").await;
-    app.receiver.accept_all();
+    resume(&app).await;
     let zones = app.logged_events().await.into_iter().filter(|event| event["source"] == "public.zones");
     // The new type also causes a resync, whenever it is noticed.
     let mut consumer = Consumer::default();

@@ -73,7 +73,7 @@ impl Operator<'_> {
         let name = selector.table.as_deref().map(|name| aggregate(model, name)).unwrap_or_default();
         let emits_table = |admin: &&&TableAdmin| match admin.capture.kind {
             SourceKind::Outbox => false,
-            SourceKind::Relay(_) => admin.capture.name.strip_prefix(RELAY_PREFIX) == Some(&name),
+            SourceKind::Relay => admin.capture.name.strip_prefix(RELAY_PREFIX) == Some(&name),
             SourceKind::Log => model.is_logged(&name),
         };
         Ok(admins.iter().find(emits_table).unwrap_or(&admins[0]))

@@ -8,18 +8,15 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::InstrumentedSink;
 use super::clock::{Clock, millis};
 use super::poll_timer::PollTimer;
 use super::scheduler::{Command, RequestId, Scheduler, Settings};
+use super::{InstrumentedSink, ready_reports};
 use crate::error::Result;
 use crate::event::Shards;
 use crate::sink::Outcome;
 use crate::source::{Feed, NewEvents, Parked, Remainder};
 use crate::store::Millis;
-
-/// How many reports that are ready are taken before the timers and signals get a turn, which costs more than a report.
-const REPORTS_AT_ONCE: usize = 64;
 
 enum Report {
     Sent(RequestId, Outcome),
@@ -109,8 +106,7 @@ impl Dispatcher {
                 }
             }
             let now = clock.now();
-            for _ in 0..REPORTS_AT_ONCE {
-                let Some(report) = ready.take().or_else(|| self.tasks.try_join_next()) else { break };
+            for report in ready_reports(ready, &mut self.tasks) {
                 self.on(now, report?);
             }
         }

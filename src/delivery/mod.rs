@@ -37,4 +37,14 @@ mod scheduler;
 #[cfg(test)]
 mod simulation;
 
+use tokio::task::{JoinError, JoinSet};
+
 pub use instrumented::InstrumentedSink;
+
+/// How many reports are handled before the timers and signals get a turn, which costs more than a report.
+const REPORTS_AT_ONCE: usize = 64;
+
+/// Returns `first`, and then the reports of the other tasks that have ended.
+fn ready_reports<T: 'static>(first: Option<Result<T, JoinError>>, tasks: &mut JoinSet<T>) -> Vec<Result<T, JoinError>> {
+    first.into_iter().chain(std::iter::from_fn(|| tasks.try_join_next())).take(REPORTS_AT_ONCE).collect()
+}

@@ -7,17 +7,15 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::InstrumentedSink;
 use super::clock::{Clock, millis};
-use super::router::{Command, Report, Router, Settings};
+use super::router::{Command, Query, Report, Router, Settings};
 use super::scheduler::READ_LIMIT;
+use super::{InstrumentedSink, ready_reports};
 use crate::config::DispatchConfig;
 use crate::error::Result;
 use crate::runtime::stall;
-use crate::source::{PolledSink, PolledSource};
-
-/// How many reports that are ready are taken before the timers and signals get a turn, which costs more than a report.
-const REPORTS_AT_ONCE: usize = 64;
+use crate::source::outbox::Rollout;
+use crate::source::{EventTable, PolledSink, PolledSource};
 
 /// A sink as one polled table delivers to it.
 pub struct Destination {
@@ -34,33 +32,25 @@ impl AsRef<PolledSink> for Destination {
 /// The sinks by id. One that is replaced by another `Arc` is restarted, and the others go on undisturbed.
 pub type Registry = HashMap<i64, Arc<Destination>>;
 
-pub struct Dispatcher<F> {
-    pub open_source: F,
-    pub instance: i64,
+pub struct Dispatcher {
+    pub table: Arc<EventTable>,
+    pub rollout: Arc<Rollout>,
     pub config: DispatchConfig,
     pub registry: watch::Receiver<Registry>,
     /// Changes when this process has written events.
     pub commits: watch::Receiver<()>,
 }
 
-/// The result of a command. `report` is `None` if the leases or the epoch are gone.
-struct Completion {
-    report: Option<Report>,
-    /// The sink, if the command was a request that failed.
-    failed: Option<Arc<Destination>>,
-}
-
-impl<F: Fn() -> PolledSource> Dispatcher<F> {
+impl Dispatcher {
     /// Runs until `stop`, and then finishes the requests in flight.
     pub async fn run(mut self, stop: CancellationToken) -> anyhow::Result<()> {
         while !stop.is_cancelled() {
-            let source = Arc::new((self.open_source)());
+            let source = Arc::new(PolledSource::new(self.table.clone(), self.rollout.clone()));
             let mut router = Router::new(Settings {
-                instance: self.instance,
+                instance: self.rollout.instance.id,
                 term: millis(self.config.lease),
                 poll: millis(self.config.poll),
                 read_limit: READ_LIMIT,
-                reuses_ids: source.reuses_ids(),
             });
             if self.drive(&mut router, &source, &stop).await? {
                 break;
@@ -74,7 +64,7 @@ impl<F: Fn() -> PolledSource> Dispatcher<F> {
                     "the lease lapsed, or the database was replaced or restarted; unrecorded events will be sent again"
                 );
             }
-            stop.run_until_cancelled(carry_out(Command::RequestLeases(ending), source)).await;
+            stop.run_until_cancelled(run_query(Query::RequestLeases(ending), &source)).await;
         }
         Ok(())
     }
@@ -103,7 +93,7 @@ impl<F: Fn() -> PolledSource> Dispatcher<F> {
             }
             let mut ready = None;
             tokio::select! {
-                Some(outcome) = tasks.join_next() => ready = Some(outcome),
+                Some(report) = tasks.join_next() => ready = Some(report),
                 Ok(()) = self.commits.changed(), if router.awaits_commit() => router.on_commit(),
                 () = clock.sleep_until(router.wake_at(now)) => {}
                 Ok(()) = self.registry.changed(), if !is_stopping => self.follow_registry(router, &mut running)?,
@@ -113,10 +103,9 @@ impl<F: Fn() -> PolledSource> Dispatcher<F> {
                 }
             }
             let now = clock.now();
-            for outcome in ready.into_iter().chain(std::iter::from_fn(|| tasks.try_join_next())).take(REPORTS_AT_ONCE) {
-                let Completion { report: Some(report), failed } = outcome? else { return Ok(false) };
-                let failures = router.on(now, report);
-                if let Some(destination) = failed {
+            for report in ready_reports(ready, &mut tasks) {
+                let Some(report) = report? else { return Ok(false) };
+                if let Some((destination, failures)) = router.on(now, report) {
                     destination.sink.log_failures(&failures);
                 }
             }
@@ -148,27 +137,25 @@ async fn retry_forever<'a, T, W: Future<Output = Result<T>>>(
     stall::retry_forever(&Vec::from_iter(sinks.into_iter().map(|it| &*it.sink.metrics.task)), action, work).await
 }
 
-async fn carry_out(command: Command<Arc<Destination>>, source: Arc<PolledSource>) -> Completion {
-    let Command::Send(index, destination, request_id, events) = command else {
+/// Returns `None` if the leases or the epoch are gone.
+async fn carry_out(command: Command<Arc<Destination>>, source: Arc<PolledSource>) -> Option<Report> {
+    match command {
+        Command::Send(index, destination, request_id, events) => {
+            Some(Report::Sent(index, request_id, destination.sink.send(events).await))
+        }
         // Boxed, so that the task of each request stays small.
-        return Completion { report: Box::pin(query(command, &source)).await, failed: None };
-    };
-    let outcome = destination.sink.send(events).await;
-    Completion {
-        failed: outcome.first_failure().is_some().then_some(destination),
-        report: Some(Report::Sent(index, request_id, outcome)),
+        Command::Query(query) => Box::pin(run_query(query, &source)).await,
     }
 }
 
-async fn query(command: Command<Arc<Destination>>, source: &PolledSource) -> Option<Report> {
-    match command {
-        Command::Send(..) => unreachable!("a request is not a query"),
-        Command::Load(index, destination, query) => {
+async fn run_query(query: Query<Arc<Destination>>, source: &PolledSource) -> Option<Report> {
+    match query {
+        Query::Load(index, destination, query) => {
             let parked =
                 retry_forever([&destination], "load parked events", || source.load(&destination.source, &query));
             Some(Report::Loaded(index, parked.await?))
         }
-        Command::Read(reader, read) => {
+        Query::Read(reader, read) => {
             let sinks = Vec::from_iter(read.sinks.iter().map(|it| &it.sink));
             let routed = retry_forever(sinks, "read events", || source.read(&read)).await?;
             for (reading, new_events) in read.sinks.iter().zip(&routed.new_events) {
@@ -176,17 +163,17 @@ async fn query(command: Command<Arc<Destination>>, source: &PolledSource) -> Opt
             }
             Some(Report::Read(reader, routed))
         }
-        Command::Record(sinks, record) => {
+        Query::Record(sinks, record) => {
             retry_forever(&sinks, "record deliveries", || source.record(&record)).await.map(|()| Report::Recorded)
         }
-        Command::CheckParked(sinks) => {
+        Query::CheckParked(sinks) => {
             Some(Report::ParkedChecked(retry_forever(&sinks, "load parked events", || source.earliest_due()).await))
         }
-        Command::CheckLeases(sinks) => {
+        Query::CheckLeases(sinks) => {
             let ids = Vec::from_iter(sinks.iter().map(|it| it.source.scope().id));
             retry_forever(&sinks, "read the leases", || source.assignments(&ids)).await.map(Report::LeasesChecked)
         }
-        Command::RequestLeases(requests) => {
+        Query::RequestLeases(requests) => {
             let sinks = Vec::from_iter(requests.iter().map(|(sink, _)| sink));
             let requests = Vec::from_iter(requests.iter().map(|(sink, request)| (&sink.source, *request)));
             retry_forever(sinks, "renew the lease", || source.request_leases(&requests))

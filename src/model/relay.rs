@@ -52,8 +52,6 @@ pub struct Numbering {
 pub enum Assigner {
     /// The database gives each row a higher number than all earlier rows.
     Sequence,
-    /// The application chooses the numbers, so a new row can appear anywhere in the order.
-    Application,
     /// Afterword numbers the rows as it finds them, in the relay's sort order.
     Afterword,
 }
@@ -92,9 +90,9 @@ impl Relay {
         self.order.into_iter().chain(id).map(|column| &table.columns[column]).collect()
     }
 
-    /// Returns whether the database may assign a deleted row's id to a later row, which only SQLite does.
+    /// Returns whether the id is an integer that the application, or SQLite, may give to a later row once it is free.
     pub fn reuses_ids(&self, table: &Table) -> bool {
-        table.columns[self.id].is_serial && table.generated_ids == GeneratedIds::Reused
+        table.columns[self.id].kind.is_integer() && !never_repeats(table, self.id)
     }
 
     pub fn indexes(&self, table: &Table) -> Vec<RelayIndex> {
@@ -125,6 +123,11 @@ impl Relay {
         };
         format!("{INDEX_PREFIX}{:08x}_{suffix}", hash as u32)
     }
+}
+
+fn never_repeats(table: &Table, column: usize) -> bool {
+    let Column { kind, is_serial, .. } = &table.columns[column];
+    kind.is_integer() && *is_serial && table.generated_ids != GeneratedIds::Reused
 }
 
 /// Returns whether the table has relay indexes, which shows that it was relayed before, possibly under another name.
@@ -182,7 +185,7 @@ pub(super) fn rule(catalog: &Catalog, table: &Table, settings: &Settings, proble
     let [Some(id), Some(key), Some(event_type), Some(payload)] = required else { return None };
     let order = order.or(table.columns[id].kind.is_integer().then_some(id));
     let time = builder.find_column(&["created_at"]).filter(|&column| table.columns[column].kind == Kind::TimestampTz);
-    let numbering = (mode == RelayMode::Poll).then(|| builder.numbering(order, id, deletes && starts_now));
+    let numbering = (mode == RelayMode::Poll).then(|| builder.numbering(order, deletes && starts_now));
     let is_numbered = table.columns.iter().any(|column| column.name == ADDED_NUMBER);
     if table.is_clustered && order.is_none() && !starts_now && !is_numbered {
         let message = format!(
@@ -287,31 +290,19 @@ impl Builder<'_> {
     }
 
     /// With `leaves_rows`, skipped rows stay unmarked, so only their numbers can distinguish them from later rows.
-    fn numbering(&mut self, order: Option<usize>, id: usize, leaves_rows: bool) -> Numbering {
+    fn numbering(&mut self, order: Option<usize>, leaves_rows: bool) -> Numbering {
         let table = self.table;
         let added = self.find_column(&[ADDED_NUMBER]);
-        let is_unique = |&column: &usize| {
-            let Column { kind, is_serial, is_nullable, .. } = &table.columns[column];
-            kind.is_integer() && (*is_serial || table.key == [column] && !is_nullable)
-        };
-        // A reused number would pass the old row's delivery records and `sequence` on to another event.
-        let is_never_reused = |&column: &usize| {
-            if table.columns[column].is_serial { table.generated_ids != GeneratedIds::Reused } else { column == id }
-        };
         let is_set_by_afterword = added.is_some_and(|column| !table.columns[column].is_serial);
-        let existing = order.filter(|column| is_never_reused(column) && !leaves_rows && !is_set_by_afterword);
-        let existing = existing.or(added.filter(|_| order.is_none())).filter(is_unique);
-        let assigner = match existing.map(|column| (column, table.columns[column].is_serial, table.generated_ids)) {
-            Some((column, true, GeneratedIds::Cached)) => {
-                let fault = "comes from a sequence that caches ids, which would deliver a key's events out of order";
-                self.column_error(column, fault, "run `ALTER SEQUENCE … CACHE 1` on it");
-                Assigner::Sequence
-            }
-            Some((_, true, GeneratedIds::Increasing)) => Assigner::Sequence,
-            Some(_) => Assigner::Application,
-            None if order.is_some() || table.insertion_order.is_some() || table.is_clustered => Assigner::Afterword,
-            None => Assigner::Sequence,
-        };
+        // A reused number would pass the old row's delivery records and `sequence` on to another event.
+        let existing = order.filter(|_| !leaves_rows && !is_set_by_afterword).or(added.filter(|_| order.is_none()));
+        let existing = existing.filter(|&column| never_repeats(table, column));
+        if let Some(column) = existing.filter(|_| table.generated_ids == GeneratedIds::Cached) {
+            let fault = "comes from a sequence that caches ids, which would deliver a key's events out of order";
+            self.column_error(column, fault, "run `ALTER SEQUENCE … CACHE 1` on it");
+        }
+        let has_order = order.is_some() || table.insertion_order.is_some() || table.is_clustered;
+        let assigner = if existing.is_none() && has_order { Assigner::Afterword } else { Assigner::Sequence };
         let name = table.full_name();
         let added_serial = added.map(|column| table.columns[column].is_serial);
         if existing.is_none() && added_serial.is_some_and(|is_serial| is_serial != (assigner == Assigner::Sequence)) {

@@ -36,7 +36,7 @@ async fn forget_deleted_events(running: &ServerState) {
     loop {
         let started = Instant::now();
         for table in running.deployment().sources.polled.iter().filter(|table| !table.sinks.is_empty()) {
-            if let Err(error) = table.stores.registry.forget_deleted_events().await {
+            if let Err(error) = table.stores.pending.forget_deleted_events().await {
                 warn("looking for deleted events", error);
             }
         }

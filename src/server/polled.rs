@@ -11,11 +11,12 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::ServerState;
+use crate::config::SinkConfig;
 use crate::delivery::polled::{Destination, Dispatcher, Registry};
 use crate::deployment::Deployment;
 use crate::runtime::instance::Instance;
 use crate::source::outbox::Rollout;
-use crate::source::{EventTable, PolledSink, PolledSource};
+use crate::source::{EventTable, PolledSink};
 use crate::store::SinkScope;
 
 /// The dispatchers of the latest deployment. Earlier ones may still be finishing their work.
@@ -67,13 +68,12 @@ impl Dispatchers {
     ) -> Self {
         let mut tables = Vec::new();
         for table in &deployment.sources.polled {
-            tables.push((table.clone(), watch::Sender::new(register(running, &deployment, table).await)));
+            tables.push((table.clone(), watch::Sender::new(register(running, &deployment, table, |_, _| None).await)));
         }
         let leave = stop.child_token();
         let config = &deployment.config.dispatch;
         let known_fields = Arc::new(deployment.sources.settings.known_fields());
         for (table, registry) in &tables {
-            let table = table.clone();
             let rollout = Arc::new(Rollout {
                 leases: table.stores.leases.clone(),
                 instance: instance.clone(),
@@ -83,8 +83,8 @@ impl Dispatchers {
                 retire_after: config.retire_after,
             });
             let dispatcher = Dispatcher {
-                open_source: move || PolledSource::new(table.clone(), rollout.clone()),
-                instance: instance.id,
+                table: table.clone(),
+                rollout,
                 config: config.clone(),
                 registry: registry.subscribe(),
                 commits: running.commits.subscribe(),
@@ -96,11 +96,10 @@ impl Dispatchers {
 
     async fn update_sinks(&mut self, running: &ServerState, deployment: Arc<Deployment>) {
         for (table, registry) in &self.tables {
-            let mut sinks = register(running, &deployment, table).await;
-            for sink in deployment.config.sinks.iter().filter(|it| deployment.shares_sink_with(&self.deployment, it)) {
-                let id = table.scope(&deployment.config, sink).id;
-                sinks.extend(registry.borrow().get(&id).map(|unchanged| (id, unchanged.clone())));
-            }
+            let unchanged = |sink: &SinkConfig, id| {
+                registry.borrow().get(&id).filter(|_| deployment.shares_sink_with(&self.deployment, sink)).cloned()
+            };
+            let sinks = register(running, &deployment, table, unchanged).await;
             registry.send_replace(sinks);
         }
         self.deployment = deployment;
@@ -108,7 +107,13 @@ impl Dispatchers {
 }
 
 /// Registers all sinks before any is served. Otherwise an event could be marked as dispatched without the others.
-async fn register(running: &ServerState, deployment: &Deployment, table: &Arc<EventTable>) -> Registry {
+/// `unchanged` returns the running destination of a sink, given with its id, that needs no restart.
+async fn register(
+    running: &ServerState,
+    deployment: &Deployment,
+    table: &Arc<EventTable>,
+    unchanged: impl Fn(&SinkConfig, i64) -> Option<Arc<Destination>>,
+) -> Registry {
     let config = &deployment.config;
     let settings = &deployment.sources.settings;
     let scopes: Vec<SinkScope> = config.sinks.iter().map(|sink| table.scope(config, sink)).collect();
@@ -117,10 +122,13 @@ async fn register(running: &ServerState, deployment: &Deployment, table: &Arc<Ev
     let renamed_fields = settings.renamed_fields();
     let mut registry = Registry::new();
     for (sink, scope) in config.sinks.iter().zip(scopes) {
-        let subscription = settings.subscriptions[&sink.name].clone();
-        let source = PolledSink::new(table, scope, subscription, renamed_fields.clone());
-        let destination = Destination { sink: running.instrumented(deployment, &table.name, sink), source };
-        registry.insert(destination.source.scope().id, Arc::new(destination));
+        let id = scope.id;
+        let new = || {
+            let source =
+                PolledSink::new(table, scope, settings.subscriptions[&sink.name].clone(), renamed_fields.clone());
+            Arc::new(Destination { sink: running.instrumented(deployment, &table.name, sink), source })
+        };
+        registry.insert(id, unchanged(sink, id).unwrap_or_else(new));
     }
     registry
 }

@@ -8,7 +8,6 @@ use super::relay::RelayMapper;
 use crate::config::{Config, OnDead, SinkConfig};
 use crate::event::{Event, stable_hash};
 use crate::model::Model;
-use crate::model::relay::Assigner;
 use crate::model::system_tables::{PolledTable, RELAY_PREFIX};
 use crate::store::{Epochs, EventStores, OutboxRow, RowBatch, SinkScope, SourceTable, Store};
 
@@ -20,7 +19,7 @@ pub trait RowMapper: Send + Sync {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SourceKind {
     Outbox,
-    Relay(Assigner),
+    Relay,
     /// The retry store, which contains only the log's parked events.
     Log,
 }
@@ -80,11 +79,10 @@ impl EventTable {
                 Box::new(OutboxMapper::new(model, config)),
             )
         });
-        let relays = PolledTable::all(model).filter_map(|polled| {
-            let kind = SourceKind::Relay(polled.relay.numbering.as_ref()?.assigner);
+        let relays = PolledTable::all(model).map(|polled| {
             let name = format!("{RELAY_PREFIX}{}", polled.table.full_name());
             let mapper = RelayMapper::new(config, &polled.table, &polled.relay);
-            Some(open(kind, &name, SourceTable::Relay(&polled), Box::new(mapper)))
+            open(SourceKind::Relay, &name, SourceTable::Relay(&polled), Box::new(mapper))
         });
         outbox.chain(relays).collect()
     }

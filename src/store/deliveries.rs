@@ -197,6 +197,8 @@ pub trait PendingEvents: Send + Sync {
     /// Stores all but the supersessions in one transaction, which is safe to repeat. Returns `false` and stores nothing
     /// if a lease has been taken away, or if the epoch in which the events were read is over.
     async fn record(&self, epoch: Option<i64>, acknowledgements: &Acknowledgements) -> Result<bool>;
+    /// Deletes the summary rows of pending events that another program has deleted. It scans all delivery rows.
+    async fn forget_deleted_events(&self) -> Result<()>;
 }
 
 /// Finds the events that wait in a sink's delivery rows.

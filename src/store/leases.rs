@@ -108,9 +108,6 @@ pub trait SinkRegistry: Send + Sync {
     async fn retire(&self, sink: i64) -> Result<bool>;
     /// Finishes the events that waited only for retired sinks, and deletes the retired sinks that nothing refers to.
     async fn clear_retired(&self) -> Result<()>;
-    /// Forgets which sinks had finished the pending events that somebody has deleted, so that a new event with the same
-    /// id is not taken for delivered. It scans all delivery rows.
-    async fn forget_deleted_events(&self) -> Result<()>;
 }
 
 /// Which instance delivers which shards to each sink.

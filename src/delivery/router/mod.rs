@@ -2,8 +2,8 @@
 //! commands, and answers with further commands.
 //!
 //! Each sink has a `Member`, with its own scheduler and lease. The members share everything else, so that the
-//! database's work does not grow with their number: `reading` shares the reads, `recording` and `acks` the acknowledgements, and `leases`
-//! the statements that check and renew the leases.
+//! database's work does not grow with their number: `reading` shares the reads, `recording` and `acks` the
+//! acknowledgements, and `leases` the statements that check and renew the leases.
 
 mod acks;
 mod leases;
@@ -35,13 +35,16 @@ pub struct Settings {
     pub term: Millis,
     pub poll: Millis,
     pub read_limit: BatchLimit,
-    /// A new row can get the id of one that was just deleted, so no read may overlap a record.
-    pub reuses_ids: bool,
 }
 
 /// `S` is the caller's handle on a sink, and a `usize` is the index of a member.
 pub enum Command<S> {
     Send(usize, S, RequestId, Vec<Arc<Event>>),
+    Query(Query<S>),
+}
+
+/// A command that needs the database.
+pub enum Query<S> {
     Load(usize, S, DueQuery),
     Read(ReaderId, Read<S>),
     Record(Vec<S>, Acknowledgements),
@@ -51,7 +54,7 @@ pub enum Command<S> {
     RequestLeases(Vec<(S, LeaseRequest)>),
 }
 
-/// The result of each `Command`, in the same order. The maps are by sink id.
+/// The result of a request, and of each `Query` in the same order. The maps are by sink id.
 pub enum Report {
     Sent(usize, RequestId, Outcome),
     Loaded(usize, Parked),
@@ -194,7 +197,7 @@ impl<S: Clone> Router<S> {
             while let Some(index) = self.changed.pop() {
                 self.poll_member(now, index, commands);
             }
-            commands.extend(self.start_record(now));
+            commands.extend(self.start_record(now).map(Command::Query));
             self.start_reads(now, commands);
             if self.changed.is_empty() {
                 break;
@@ -203,10 +206,10 @@ impl<S: Clone> Router<S> {
         if self.members.is_empty() {
             return;
         }
-        commands.extend(self.start_lease_step(now));
+        commands.extend(self.start_lease_step(now).map(Command::Query));
         if !self.is_stopping && matches!(self.parked_check, ParkedCheck::DueAt(time) if time <= now) {
             self.parked_check = ParkedCheck::BeganAt(now);
-            commands.push(Command::CheckParked(self.sinks()));
+            commands.push(Command::Query(Query::CheckParked(self.sinks())));
         }
         if self.is_stopping && !self.members.iter().any(|(_, member)| member.scheduler.is_sending()) {
             // After a whole term without the database, the leases have lapsed and a record may be void.
@@ -236,7 +239,7 @@ impl<S: Clone> Router<S> {
                 scheduler::Command::Send(request_id, events) => {
                     Command::Send(index, member.sink.clone(), request_id, events)
                 }
-                scheduler::Command::Load(query) => Command::Load(index, member.sink.clone(), query),
+                scheduler::Command::Load(query) => Command::Query(Query::Load(index, member.sink.clone(), query)),
             });
         }
         member.wake_at = member.scheduler.wake_at(now);
@@ -264,12 +267,13 @@ impl<S: Clone> Router<S> {
         reads.chain(others.into_iter().flatten()).filter(|&time| now < time && time < Millis::MAX).min()
     }
 
-    /// Returns the events that a failed request has set back.
-    pub fn on(&mut self, now: Millis, report: Report) -> Vec<FailedAttempt> {
+    /// If the report is of a request, returns its sink and the attempts that failed.
+    pub fn on(&mut self, now: Millis, report: Report) -> Option<(&S, Vec<FailedAttempt>)> {
         match report {
             Report::Sent(index, request_id, outcome) => {
                 self.changed.push(index);
-                return self.members[index].scheduler.on_sent(now, request_id, &outcome);
+                let member = &mut self.members[index];
+                return Some((&member.sink, member.scheduler.on_sent(now, request_id, &outcome)));
             }
             // Their members may be gone, and the next owners of their shards will fetch the events again.
             Report::Loaded(..) | Report::Read(..) if self.is_stopping => {}
@@ -283,7 +287,7 @@ impl<S: Clone> Router<S> {
             Report::LeasesChecked(assignments) => self.on_leases_checked(now, &assignments),
             Report::LeasesGranted(shards) => self.on_leases_granted(shards),
         }
-        Vec::new()
+        None
     }
 
     /// Returns whether `on_commit` would change anything.
@@ -320,17 +324,17 @@ impl<S: Clone> Router<S> {
         }
     }
 
-    fn start_lease_step(&mut self, now: Millis) -> Option<Command<S>> {
+    fn start_lease_step(&mut self, now: Millis) -> Option<Query<S>> {
         let step = self.lease_timer.next(now)?;
         self.leasing = self.members.iter().map(|(index, _)| index).collect();
         if step == LeaseStep::Check {
-            return Some(Command::CheckLeases(self.sinks()));
+            return Some(Query::CheckLeases(self.sinks()));
         }
         let request = |(_, member): (usize, &mut Member<S>)| {
             let busy = if member.lease.releasing() == 0 { 0 } else { member.busy_shards(self.is_stopping) };
             (member.sink.clone(), member.lease.request(busy))
         };
-        Some(Command::RequestLeases(self.members.iter_mut().map(request).collect()))
+        Some(Query::RequestLeases(self.members.iter_mut().map(request).collect()))
     }
 
     fn on_leases_checked(&mut self, now: Millis, assignments: &HashMap<i64, Vec<ShardAssignment>>) {

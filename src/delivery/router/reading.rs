@@ -4,7 +4,7 @@
 //! for more events leaves with a copy of the position as soon as another would have to wait for it. It catches up with
 //! reads of its own, and rejoins once both readers are at the end of the table.
 
-use super::{Command, Member, Router};
+use super::{Command, Member, Query, Router};
 use crate::delivery::poll_timer::PollTimer;
 use crate::source::{Read, ReadPosition, ReadingSink, Routed};
 use crate::store::{Millis, SinkSet};
@@ -40,7 +40,7 @@ impl Reader {
         if self.is_reading() { self.timer.last_read + REJOIN_WAIT } else { self.timer.read_at }
     }
 
-    pub fn is_reading(&self) -> bool {
+    fn is_reading(&self) -> bool {
         self.reading.is_some()
     }
 }
@@ -72,8 +72,7 @@ impl<S: Clone> Router<S> {
 
     pub(super) fn start_reads(&mut self, now: Millis, commands: &mut Vec<Command<S>>) {
         let is_behind_on_acks = self.acks.len() >= MAX_UNSTORED_READS * self.settings.read_limit.events;
-        let waits_for_record = self.settings.reuses_ids && (self.recording.is_some() || self.is_record_due(now));
-        if is_behind_on_acks || waits_for_record || !self.lease_timer.is_valid(now) {
+        if is_behind_on_acks || !self.lease_timer.is_valid(now) {
             return;
         }
         // A reader that splits off gets a higher id, and so its turn in the same pass.
@@ -82,7 +81,7 @@ impl<S: Clone> Router<S> {
         while let Some((&id, _)) = self.readers.range(next..).find(|(_, reader)| is_due(reader)) {
             next = id + 1;
             if self.rejoin(now, id) {
-                commands.extend(self.start_read(now, id));
+                commands.extend(self.start_read(now, id).map(Command::Query));
             }
         }
     }
@@ -106,7 +105,7 @@ impl<S: Clone> Router<S> {
         true
     }
 
-    fn start_read(&mut self, now: Millis, id: ReaderId) -> Option<Command<S>> {
+    fn start_read(&mut self, now: Millis, id: ReaderId) -> Option<Query<S>> {
         // A member that has gained shards needs the events that were passed over for it, from the start of the table.
         let gained = self.members_where(id, |member| std::mem::take(&mut member.has_gained_shards));
         if !gained.is_empty() {
@@ -142,7 +141,7 @@ impl<S: Clone> Router<S> {
         let reader = self.reader(id);
         reader.timer.begin_read(now);
         reader.reading = Some(ready);
-        Some(Command::Read(id, Read { position, now, limit: self.settings.read_limit, sinks, in_memory }))
+        Some(Query::Read(id, Read { position, now, limit: self.settings.read_limit, sinks, in_memory }))
     }
 
     pub(super) fn on_read(&mut self, now: Millis, id: ReaderId, routed: Routed) {
@@ -165,7 +164,8 @@ impl<S: Clone> Router<S> {
             } else if new_events.events.is_empty() && has_more && has_events {
                 ahead.push(index);
             }
-            if !new_events.events.is_empty() || member.lease.releasing() != 0 {
+            let was_lingering = member.scheduler.linger_while(now, has_more && new_events.filtered > 0);
+            if !new_events.events.is_empty() || was_lingering || member.lease.releasing() != 0 {
                 self.changed.push(index);
             }
             member.scheduler.on_read(now, new_events);

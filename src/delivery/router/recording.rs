@@ -2,21 +2,19 @@
 
 use foldhash::HashSet;
 
-use super::{Command, Router};
+use super::{Query, Router};
 use crate::store::{Acknowledgements, Finished, Millis, SinkOutcomes, SinkRecord, SinkSet};
 
 /// A record takes the outcomes of no further sinks once it has this many full reads of events.
 const MAX_READS_PER_RECORD: usize = 16;
 
 impl<S: Clone> Router<S> {
-    pub(super) fn is_record_due(&self, now: Millis) -> bool {
+    fn is_record_due(&self, now: Millis) -> bool {
         self.records_all || self.record_at.into_iter().chain(self.acks.due()).any(|time| time <= now)
     }
 
-    pub(super) fn start_record(&mut self, now: Millis) -> Option<Command<S>> {
-        let waits_for_read =
-            self.settings.reuses_ids && !self.is_stopping && self.readers.values().any(|it| it.is_reading());
-        if self.recording.is_some() || !self.is_record_due(now) || waits_for_read {
+    pub(super) fn start_record(&mut self, now: Millis) -> Option<Query<S>> {
+        if self.recording.is_some() || !self.is_record_due(now) {
             return None;
         }
         let mut records = self.take_records(now);
@@ -46,7 +44,7 @@ impl<S: Clone> Router<S> {
             events,
         });
         let (handles, sinks) = records.into_iter().map(|(index, it)| (self.members[index].sink.clone(), it)).unzip();
-        Some(Command::Record(handles, Acknowledgements { sinks, finished: finished.collect() }))
+        Some(Query::Record(handles, Acknowledgements { sinks, finished: finished.collect() }))
     }
 
     fn empty_record(&self, index: usize) -> SinkRecord {

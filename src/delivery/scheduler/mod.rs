@@ -124,6 +124,8 @@ pub struct Scheduler {
     requests: HashMap<RequestId, Request>,
     last_request: RequestId,
     load_at: Millis,
+    /// Until this time a batch of new events is sent only if it is full, because more are about to be read.
+    lingers_until: Option<Millis>,
     shards: Shards,
     /// The ids of new events that were dropped unsent because their shard was unassigned. See `take_dropped`.
     dropped: Vec<i64>,
@@ -154,6 +156,7 @@ impl Scheduler {
             requests: HashMap::default(),
             last_request: 0,
             load_at: Millis::MAX,
+            lingers_until: None,
             shards: 0,
             dropped: Vec::new(),
             reading: None,
@@ -172,7 +175,7 @@ impl Scheduler {
     /// Returns the first time after `now` at which `next_command` may return a command.
     pub fn wake_at(&self, now: Millis) -> Option<Millis> {
         let probes = self.ready.iter().filter_map(ReadyQueue::next_probe);
-        probes.chain([self.load_at]).filter(|&time| now < time && time < Millis::MAX).min()
+        probes.chain([self.load_at]).chain(self.lingers_until).filter(|&time| now < time && time < Millis::MAX).min()
     }
 
     pub fn shards(&self) -> Shards {

@@ -1,10 +1,30 @@
 //! Chooses which ready keys to send while the sink has free slots for concurrent requests, and builds the requests.
 
+use super::key_queues::Origin;
 use super::{Command, Request, Scheduler, TryKind};
 use crate::event::OrderKey;
 use crate::store::Millis;
 
+/// How long a small batch waits for further reads of a backlog.
+const MAX_LINGER: Millis = 120;
+const SMALL_BATCH: usize = 128;
+
 impl Scheduler {
+    /// Call this after a read. While the source `has_more`, a sink that wants few of its events lingers: it collects
+    /// those of several reads, so that a hundred such sinks do not each make a request for every read.
+    /// Returns whether the sink has been lingering.
+    pub fn linger_while(&mut self, now: Millis, has_more: bool) -> bool {
+        let earlier = self.lingers_until;
+        self.lingers_until = has_more.then(|| earlier.unwrap_or(now + MAX_LINGER));
+        earlier.is_some()
+    }
+
+    fn is_lingering(&self, now: Millis) -> bool {
+        self.lingers_until.is_some_and(|time| now < time)
+            && (1..self.settings.capacity.batch.min(SMALL_BATCH)).contains(&self.queues.len(Origin::Fresh))
+            && self.queues.free_capacity(Origin::Fresh).is_some()
+    }
+
     /// Adds a key that has just become ready, and whose first event has not failed, to the ready queue.
     pub(super) fn enqueue(&mut self, key: OrderKey) {
         self.ready[TryKind::First as usize].keys.push_back(key);
@@ -13,7 +33,7 @@ impl Scheduler {
 
     pub(super) fn send(&mut self, now: Millis) -> Option<Command> {
         let concurrency = self.settings.capacity.concurrency;
-        if self.requests.len() >= concurrency {
+        if self.requests.len() >= concurrency || self.is_lingering(now) {
             return None;
         }
         let turns =
@@ -94,6 +114,7 @@ impl Scheduler {
         self.ready[kind as usize].on_sent(is_probe);
         self.priority.in_flight += usize::from(is_priority);
         self.sent_retry_last = kind == TryKind::Retry;
+        self.lingers_until = None;
         self.last_request += 1;
         let largest_bytes = events.iter().map(|event| event.size()).max().unwrap_or(0);
         let id = self.last_request;

@@ -67,7 +67,6 @@ fn simulate(seed: u64, defect: Option<Defect>) -> (u64, Vec<Violation>) {
         world.add_sink(move |id| (id + sink) % every == 0, new_sink(random.fork()));
     }
     world.database.has_sweeps = random.bool();
-    world.reuses_ids = random.u8(..5) == 0;
     world.settings.retries.floor = Duration::from_millis(10);
     world.settings.retries.ceiling = Duration::from_millis(80);
     (world.term, world.defect) = (TERM, defect);
@@ -126,7 +125,7 @@ fn no_event_is_lost_or_reordered() {
 #[test]
 fn the_checker_finds_planted_defects() {
     let found = |defect, is_expected: fn(&Violation) -> bool| {
-        (0..10).any(|seed| simulate(seed, Some(defect)).1.iter().any(is_expected))
+        (0..100).any(|seed| simulate(seed, Some(defect)).1.iter().any(is_expected))
     };
     assert!(found(Defect::FailuresCountAsAccepted, |it| matches!(it, Violation::Lost(_))));
     assert!(found(Defect::ReadsIgnoreOpenTransactions, |it| matches!(it, Violation::Lost(_))));

@@ -61,6 +61,17 @@ fn healthy_sinks_share_each_read_and_leave_no_rows_on_any_instance() {
 }
 
 #[test]
+fn a_sink_that_wants_little_of_a_backlog_gets_several_reads_in_one_request() {
+    let mut world = World::new(1, Capacity { concurrency: 1, batch: 1000 }, accept);
+    world.database.wants[0] = Box::new(|id| id % 8 == 0);
+    world.write_all(0..20 * world.settings.read_limit.events as i64);
+    world.start();
+    world.run_for(10_000);
+    assert!(world.database.pending.is_empty());
+    assert!(world.requests <= 10, "{} requests", world.requests);
+}
+
+#[test]
 fn sinks_that_stall_or_lag_delay_no_other_and_rejoin() {
     let mut world = world();
     let recovery = START + 20_000;

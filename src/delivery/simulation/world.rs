@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::checker::{Checker, Violation};
 use super::database::Database;
 use crate::config::{OnOutage, Retries};
-use crate::delivery::router::{self, Command, Report, Router};
+use crate::delivery::router::{self, Command, Query, Report, Router};
 use crate::delivery::scheduler::Settings;
 use crate::event::Event;
 use crate::sink::{Capacity, Failure, Outcome};
@@ -63,7 +63,6 @@ pub struct World {
     pub defect: Option<Defect>,
     pub database: Database,
     pub database_down_until: Millis,
-    pub reuses_ids: bool,
     /// One for each sink.
     checkers: Vec<Checker>,
     pub now: Millis,
@@ -101,7 +100,6 @@ impl World {
             database: Database::default(),
             database_down_until: 0,
             checkers: Vec::new(),
-            reuses_ids: false,
             queries: 0,
             now: START,
             accepted_at: HashMap::new(),
@@ -133,14 +131,9 @@ impl World {
 
     pub fn start(&mut self) -> i64 {
         let id = self.random.i64(..i64::MAX / 2);
-        let Self { term, reuses_ids, settings, .. } = *self;
-        let mut router = Router::new(router::Settings {
-            instance: id,
-            term,
-            poll: 100,
-            read_limit: settings.read_limit,
-            reuses_ids,
-        });
+        let Self { term, settings, .. } = *self;
+        let mut router =
+            Router::new(router::Settings { instance: id, term, poll: 100, read_limit: settings.read_limit });
         router.add((0..self.sinks.len() as i64).map(|sink| (sink, sink, id + sink, settings)));
         self.instances.insert(id, Instance { router, frozen_until: 0, is_leaving: false });
         id
@@ -274,7 +267,7 @@ impl World {
             Step::Receive(Some(report)) => _ = self.instances.get_mut(&id).map(|it| it.router.on(self.now, report)),
             Step::Receive(None) => {
                 let Some(evicted) = self.instances.remove(&id) else { return };
-                self.schedule(id, 0, Step::Execute(Command::RequestLeases(evicted.router.abandon())));
+                self.schedule(id, 0, Step::Execute(Command::Query(Query::RequestLeases(evicted.router.abandon()))));
                 if !evicted.is_leaving {
                     self.start();
                 }
@@ -292,7 +285,7 @@ impl World {
         let times = if self.random.u8(..20) == 0 { 2 } else { 1 };
         self.queries += usize::from(!matches!(command, Command::Send(..)));
         let report = match command {
-            Command::Read(reader, read) => {
+            Command::Query(Query::Read(reader, read)) => {
                 let overlooked =
                     has(Defect::ReadsIgnoreOpenTransactions).then(|| std::mem::take(&mut self.database.open));
                 let mut routed = self.database.read(&read);
@@ -302,14 +295,14 @@ impl World {
                 }
                 Some(Report::Read(reader, routed))
             }
-            Command::Load(member, sink, query) => {
+            Command::Query(Query::Load(member, sink, query)) => {
                 let mut parked = self.database.load(sink, &query);
                 if let Some(keys) = parked.dead_keys.as_mut().filter(|_| has(Defect::LoadsForgetDeadKeys)) {
                     keys.clear();
                 }
                 Some(Report::Loaded(member, parked))
             }
-            Command::Record(_, record) => {
+            Command::Query(Query::Record(_, record)) => {
                 (0..times).all(|_| self.database.record(&record, &mut self.checkers)).then_some(Report::Recorded)
             }
             Command::Send(member, sink, request_id, events) => {
@@ -326,9 +319,9 @@ impl World {
                 let outcome = if has(Defect::FailuresCountAsAccepted) { Outcome::All(Ok(())) } else { answer.outcome };
                 Some(Report::Sent(member, request_id, outcome))
             }
-            Command::CheckParked(_) => Some(Report::ParkedChecked(self.database.earliest_due())),
-            Command::CheckLeases(_) => Some(Report::LeasesChecked(self.database.assignments(now))),
-            Command::RequestLeases(requests) => {
+            Command::Query(Query::CheckParked(_)) => Some(Report::ParkedChecked(self.database.earliest_due())),
+            Command::Query(Query::CheckLeases(_)) => Some(Report::LeasesChecked(self.database.assignments(now))),
+            Command::Query(Query::RequestLeases(requests)) => {
                 let expiry = now + if has(Defect::LeasesLapseEarly) { self.term / 10 } else { self.term };
                 let granted =
                     (0..times).fold(None, |_, _| self.database.request_leases(instance, [now, expiry], &requests));

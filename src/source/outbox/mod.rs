@@ -16,10 +16,9 @@ use std::sync::Arc;
 use tokio::sync::OnceCell;
 
 use super::parking::ParkedLoader;
-use super::{EventTable, Parked, SourceKind};
+use super::{EventTable, Parked};
 use crate::error::Result;
 use crate::event::{Event, Shards};
-use crate::model::relay::Assigner;
 use crate::model::subscription::{EventSelector, RenamedFields, Subscription};
 use crate::store::{
     Acknowledgements, Delivery, DeliveryState, DueQuery, LeaseRequest, Millis, ShardAssignment, SinkLeaseRequest,
@@ -66,11 +65,6 @@ pub struct PolledSource {
 impl PolledSource {
     pub fn new(table: Arc<EventTable>, rollout: Arc<Rollout>) -> Self {
         Self { table, rollout, epoch: OnceCell::new() }
-    }
-
-    /// Returns whether a new row can get any id, even one that was just deleted.
-    pub fn reuses_ids(&self) -> bool {
-        self.table.kind == SourceKind::Relay(Assigner::Application)
     }
 
     pub async fn load(&self, sink: &PolledSink, query: &DueQuery) -> Result<Option<Parked>> {

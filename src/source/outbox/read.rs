@@ -117,14 +117,12 @@ impl PolledSource {
     async fn fetch_rows<S: AsRef<PolledSink>>(&self, read: &Read<Arc<S>>) -> Result<(ReadPosition, bool, UnreadRows)> {
         let stores = &self.table.stores;
         let mut position = read.position.clone();
-        if !self.reuses_ids() {
-            if position.needs_high_water_mark(read.now)
-                && let Some(mark) = stores.pending.high_water_mark().await?
-            {
-                position.cursor.observe(mark);
-            }
-            position.start_sweep_if_due(read.now);
+        if position.needs_high_water_mark(read.now)
+            && let Some(mark) = stores.pending.high_water_mark().await?
+        {
+            position.cursor.observe(mark);
         }
+        position.start_sweep_if_due(read.now);
         let sinks = Vec::from_iter(read.sinks.iter().map(|it| (it.index, (*it.sink).as_ref().scope().id)));
         let limit = BatchLimit { events: read.limit.events.min(position.batch_size.rows()), ..read.limit };
         let started = Instant::now();
@@ -133,9 +131,6 @@ impl PolledSource {
         let has_more = unread.batch.is_truncated || ids.len() == limit.events;
         position.advance(read.now, &ids, has_more, started.elapsed().as_micros() as i64);
         position.batch_size.adjust(&unread.batch);
-        if self.reuses_ids() && !has_more {
-            position.cursor.rewind();
-        }
         Ok((position, has_more, unread))
     }
 

@@ -19,6 +19,7 @@ on_every_database!(
     a_row_is_deleted_only_once_every_sink_has_it,
     an_integer_id_settles_ties,
     a_new_row_is_not_taken_for_a_dead_or_skipped_one_that_had_its_number,
+    a_row_that_replaces_a_partly_delivered_one_reaches_every_sink,
     a_renamed_table_keeps_its_pending_rows,
     redaction_reaches_the_fields_of_a_payload,
 );
@@ -152,7 +153,7 @@ async fn ids_that_the_application_chooses_are_found_wherever_they_fall(engine: E
     let app = Project::new(engine, &schema, "outbox { relay: poll; relay-done: delete }").await.serve().await;
     for ids in [[50, 60], [10, 70], [60, 80]] {
         let rows = ids.map(|id| format!("({id}, 'k', 'T', '{id}')")).join(", ");
-        app.db.run(&format!("INSERT INTO outbox VALUES {rows}")).await;
+        app.db.run(&format!("INSERT INTO outbox (id, aggregate_id, type, payload) VALUES {rows}")).await;
         assert_eq!(numbers(&app.receiver.await_accepted(2).await), ids);
         app.db.await_count("outbox", 0).await;
     }
@@ -250,6 +251,24 @@ async fn a_new_row_is_not_taken_for_a_dead_or_skipped_one_that_had_its_number(en
         app.db.run(&format!("BEGIN; {}; COMMIT", row(2))).await;
         assert_eq!(numbers(&app.receiver.await_accepted(1).await), [2]);
     }
+}
+
+async fn a_row_that_replaces_a_partly_delivered_one_reaches_every_sink(engine: Engine) {
+    let schema = format!("CREATE TABLE outbox (id bigint NOT NULL PRIMARY KEY, {COLUMNS})");
+    let other = Receiver::start();
+    let project = Project::new(engine, &schema, "outbox { relay: poll }").await;
+    let app = project.with(&second_sink(&other)).serve().await;
+    let replace = |n| format!("BEGIN; DELETE FROM outbox; INSERT INTO outbox (id, payload) VALUES (1, '{n}'); COMMIT");
+    app.receiver.answer(|_| Answer::Hang);
+    app.db.run(&replace(1)).await;
+    app.receiver.await_requests(1, |_| true).await;
+    app.db.await_count("__afterword_deliveries WHERE finished IS NOT NULL", 1).await;
+    app.db.run(&replace(2)).await;
+    assert_eq!(numbers(&other.await_accepted(2).await), [1, 2]);
+    app.receiver.accept_all();
+    assert_eq!(numbers(&app.receiver.await_accepted(2).await), [1, 2]);
+    app.db.await_count("outbox WHERE published_at IS NULL", 0).await;
+    app.db.await_count("__afterword_deliveries", 0).await;
 }
 
 async fn a_renamed_table_keeps_its_pending_rows(engine: Engine) {

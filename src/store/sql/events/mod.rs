@@ -41,6 +41,8 @@ use crate::value::{Row, row_size};
 const EVENTS_PER_KEY: usize = 512;
 /// Even when escaped, this is well within the smallest default `max_allowed_packet` of MySQL and MariaDB.
 const BYTES_PER_STATEMENT: usize = 1 << 20;
+/// How many deleted events' rows one transaction deletes.
+const MAX_ORPHANS: usize = 4096;
 
 pub struct SqlEvents<D> {
     database: Arc<SqlDatabase<D>>,
@@ -259,6 +261,19 @@ impl<D: Driver> PendingEvents for SqlEvents<D> {
             epochs.finish_recording(recording);
         }
         Ok(true)
+    }
+
+    async fn forget_deleted_events(&self) -> Result<()> {
+        loop {
+            let events = self.read(self.sql.accepted_orphans(MAX_ORPHANS)).await?;
+            if !events.is_empty() {
+                commit_after(self.session(Access::Write).await?, vec![self.sql.delete_accepted_orphans(&events)])
+                    .await?;
+            }
+            if events.len() < MAX_ORPHANS {
+                return Ok(());
+            }
+        }
     }
 }
 

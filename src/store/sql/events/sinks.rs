@@ -12,9 +12,6 @@ use crate::model::subscription::EventSelector;
 use crate::store::sql::statements::leases::Announced;
 use crate::store::{AdminQueries, EmittedTables, RegisteredSink, SinkPresence, SinkRegistry, SinkScope};
 
-/// How many deleted events' rows one transaction deletes.
-const MAX_ORPHANS: usize = 4096;
-
 impl<D: Driver> SqlEvents<D> {
     /// Assigns the lowest free slot to each sink without one. A sink's row is deleted only once no bitmap has its bit.
     /// The sinks' rows must already be committed, because their locks are what serializes two callers.
@@ -98,19 +95,6 @@ impl<D: Driver> SinkRegistry for SqlEvents<D> {
             session.query(self.sql.delete_leases_of_sink(sink)).await?;
         }
         session.commit().await.map(|()| is_retired)
-    }
-
-    async fn forget_deleted_events(&self) -> Result<()> {
-        loop {
-            let events = self.read(self.sql.accepted_orphans(MAX_ORPHANS)).await?;
-            if !events.is_empty() {
-                commit_after(self.session(Access::Write).await?, vec![self.sql.delete_accepted_orphans(&events)])
-                    .await?;
-            }
-            if events.len() < MAX_ORPHANS {
-                return Ok(());
-            }
-        }
     }
 
     async fn clear_retired(&self) -> Result<()> {

@@ -7,7 +7,7 @@ use crate::db::sql::typed::Typed;
 use crate::db::sql::{Dialect, Index, NewRows, Query, Upsert, join, qualified, quote, select};
 use crate::model::catalog::Column;
 use crate::model::relay::{Assigner, DoneMarker, RelayIndex, was_relayed};
-use crate::model::system_tables::{ColumnType, PolledTable, RELAYS, RelayObject, SystemColumn};
+use crate::model::system_tables::{ColumnType, DELIVERIES, PolledTable, RELAYS, RelayObject, SystemColumn};
 use crate::store::NO_ID;
 use crate::value::{Kind, Row};
 
@@ -74,7 +74,7 @@ pub fn create<D: Dialect>(polled: &PolledTable, object: RelayObject) -> Vec<Stri
         }
         RelayObject::Number => {
             let added = add_typed(number, ColumnType::OptionalBigInt);
-            [D::add_arrival_column(&polled.table, ARRIVAL_COLUMN), added, keep_ids_as_numbers::<D>(polled)].concat()
+            keep_ids_as_numbers::<D>(polled, [D::add_arrival_column(&polled.table, ARRIVAL_COLUMN), added].concat())
         }
         RelayObject::Done => add_typed(relay.done.column().unwrap_or_default(), ColumnType::OptionalTime),
         RelayObject::Index(index) => {
@@ -102,21 +102,28 @@ pub fn create<D: Dialect>(polled: &PolledTable, object: RelayObject) -> Vec<Stri
 }
 
 /// In a table that reuses ids, format 1 identified rows by those ids, so the existing rows keep them as their numbers.
-/// `skipped` is NULL only if Afterword has never numbered the table.
-fn keep_ids_as_numbers<D: Dialect>(polled: &PolledTable) -> Vec<String> {
+/// `add_columns` is returned with the statements for that around it.
+fn keep_ids_as_numbers<D: Dialect>(polled: &PolledTable, add_columns: Vec<String>) -> Vec<String> {
     let relay = &polled.relay;
     if !relay.reuses_ids(&polled.table) || relay.order != Some(relay.id) {
-        return Vec::new();
+        return add_columns;
     }
     let table = table_name::<D>(&polled.table);
     let [number, id] = [polled.number_column(), &polled.table.columns[relay.id].name].map(quote);
-    let relays = D::table(&polled.system_schema, RELAYS.name);
+    let [relays, deliveries] = [RELAYS.name, DELIVERIES.name].map(|name| D::table(&polled.system_schema, name));
+    // `skipped` is NULL only if Afterword has never numbered the table.
     let used_ids = format!("name = {} AND skipped IS NULL", D::literal(&polled.table.full_name()));
-    let highest = format!("coalesce((SELECT max({id}) FROM {table}), 0)");
-    vec![
+    // A row that the application has deleted may have left a delivery row, which no new row must inherit.
+    let ids = format!("SELECT max({id}) AS id FROM {table} UNION ALL SELECT max(event_id) AS id FROM {deliveries}");
+    let highest = format!("coalesce((SELECT max(id) FROM ({ids}) m), 0)");
+    // MySQL commits each DDL statement, so the ids are reserved first in case the migration is interrupted.
+    let mut statements = vec![format!("UPDATE {relays} SET numbered = {highest} WHERE {used_ids}")];
+    statements.extend(add_columns);
+    statements.extend([
         format!("UPDATE {table} SET {number} = {id} WHERE EXISTS (SELECT 1 FROM {relays} WHERE {used_ids})"),
         format!("UPDATE {relays} SET skipped = {NO_ID}, numbered = {highest} WHERE {used_ids}"),
-    ]
+    ]);
+    statements
 }
 
 /// Applies `relay-start`. Skipped rows are marked as delivered or, where that would delete them, noted in `RELAYS`.

@@ -158,7 +158,7 @@ fn stall_finding(stall: &Stall, sees_all: bool) -> Finding {
         return Finding::new(Health::Stalled, format!("Stalled: {}", stall.task), advice);
     }
     let advice = if stall.permanent {
-        "This error will not pass by itself. Remove its cause, and delivery continues where it stopped."
+        "Retrying will not fix this error. Remove its cause, and delivery continues where it stopped."
     } else {
         "Check the database, and look for a transaction that holds a lock. Delivery goes on where it stopped."
     };

@@ -58,7 +58,7 @@ enum Action {
         undoing: UndoArgs,
         #[arg(long)]
         reason: Option<String>,
-        /// Also suppress the events of rows that conflict, and leave those rows standing
+        /// Also suppress the events of rows that conflict, and leave those rows as they are
         #[arg(long)]
         force: bool,
     },

@@ -37,7 +37,7 @@ fn print_stalls(stalls: &[Stall]) -> anyhow::Result<()> {
         say(without_controls(&format!("stalled: {stall}")))?;
         say(without_controls(&format!("  {}", stall.cause())))?;
         if stall.permanent {
-            say("  this will not pass by itself")?;
+            say("  an operator has to remove the cause")?;
         }
     }
     Ok(())

@@ -40,8 +40,6 @@ pub struct Deployment {
     pub files: Arc<Files>,
     pub store: Arc<dyn Store>,
     connections: Connections,
-    /// `Database::schema_version` from just before the catalog was read.
-    pub schema_version: i64,
     catalog: Catalog,
     pub model: Arc<Model>,
     pub system_tables: SystemTables,
@@ -142,8 +140,7 @@ impl Deployment {
             let store = history_table(&new.system_tables, &new.store, new.state.as_ref());
             let Some((revision, store)) = unstored.zip(store) else { return Ok(new) };
             // The history was read after the catalog, and may contain a newer schema that another instance has seen.
-            let is_current = attempt > MAX_ATTEMPTS / 2
-                || new.store.database().schema_version(&new.rules.schemas()).await? == new.schema_version;
+            let is_current = attempt > MAX_ATTEMPTS / 2 || !new.sources.settings.has_schema_changed().await?;
             if is_current && store.insert(new.model.schema_history.revision(), &revision).await? {
                 return Ok(new);
             }
@@ -283,7 +280,6 @@ impl Deployment {
             files,
             store: database,
             connections,
-            schema_version,
             catalog,
             model,
             system_tables,

@@ -101,7 +101,7 @@ pub async fn retry_forever<T, F: Future<Output = Result<T>>>(
         if error.is_transient() {
             tracing::warn!(capture, sink, cause, "cannot {action}; retrying");
         } else {
-            tracing::error!(capture, sink, cause, "cannot {action}; retrying, but this will not pass by itself");
+            tracing::error!(capture, sink, cause, "cannot {action}; retrying, but an operator has to remove the cause");
         }
         for operation in &operations {
             operation.record_failure(error.clone());

@@ -87,17 +87,21 @@ async fn deliver(
     while !leave.is_cancelled() {
         let deployment = deployments.borrow_and_update().clone();
         let config = &deployment.config;
-        let sinks: HashMap<_, _> = config.sinks.iter().map(|sink| (table.scope(config, sink).id, sink)).collect();
+        let sinks = Vec::from_iter(config.sinks.iter().map(|sink| (sink, table.scope(config, sink))));
+        let by_id: HashMap<_, _> = sinks.iter().map(|(sink, scope)| (scope.id, *sink)).collect();
         for (id, (files, stop)) in &registry {
             let is_unchanged = |sink| Arc::ptr_eq(files, &deployment.files) || deployment.shares_sink_with(files, sink);
-            if !sinks.get(id).copied().is_some_and(is_unchanged) {
+            if !by_id.get(id).copied().is_some_and(is_unchanged) {
                 stop.cancel();
             }
         }
-        let new = Vec::from_iter(sinks.iter().filter(|(id, _)| !registry.contains_key(id)).map(|(_, sink)| *sink));
-        let scopes = Vec::from_iter(new.iter().map(|sink| table.scope(config, sink)));
-        let register = task.retry_forever("register the sinks", || table.stores.registry.register(&scopes));
-        leave.run_until_cancelled(register).await;
+        let (new, scopes): (Vec<_>, Vec<_>) =
+            sinks.into_iter().filter(|(_, scope)| !registry.contains_key(&scope.id)).unzip();
+        if !scopes.is_empty() {
+            // A reload may have added sinks since this instance entered the election.
+            let register = task.retry_forever("register the sinks", || table.stores.registry.register(&scopes));
+            leave.run_until_cancelled(register).await;
+        }
         for (sink, scope) in new.into_iter().zip(scopes) {
             let stop = leave.child_token();
             registry.insert(scope.id, (deployment.files.clone(), stop.clone()));

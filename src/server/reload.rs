@@ -26,7 +26,12 @@ pub struct ReloadState {
 impl ReloadState {
     pub fn new(deployment: &Deployment) -> Self {
         let schema_failed = !deployment.table_errors.is_empty();
-        Self { seen_version: deployment.schema_version, files_failed: false, read_failed: false, schema_failed }
+        Self {
+            seen_version: deployment.sources.settings.schema_version,
+            files_failed: false,
+            read_failed: false,
+            schema_failed,
+        }
     }
 
     fn publish(&self, running: &ServerState) {
@@ -76,7 +81,7 @@ async fn reload_files(running: &ServerState, state: &mut ReloadState) {
     });
     state.files_failed = installed.is_err();
     if installed.is_ok() {
-        state.seen_version = running.deployment().schema_version;
+        state.seen_version = running.deployment().sources.settings.schema_version;
         state.schema_failed = false;
         state.read_failed = false;
     }
@@ -89,7 +94,7 @@ async fn reload_files(running: &ServerState, state: &mut ReloadState) {
 
 /// Returns `None` if the schema version is still `seen_version`.
 async fn load_if_changed(old: &Deployment, seen_version: i64, problems: &mut Problems) -> Result<Option<Deployment>> {
-    if old.store.database().schema_version(&old.rules.schemas()).await? == seen_version {
+    if old.sources.settings.current_schema_version().await? == seen_version {
         return Ok(None);
     }
     old.with_new_schema(problems).await.map(Some)
@@ -110,7 +115,7 @@ async fn reload_schema(running: &ServerState, state: &mut ReloadState) {
             return tracing::warn!(cause, "cannot read the schema, so the old model stays until the next attempt");
         }
     };
-    state.seen_version = new.schema_version;
+    state.seen_version = new.sources.settings.schema_version;
     state.schema_failed = problems.error_count() > 0;
     if new.has_schema_of(&old) {
         // Errors can also come from outside the catalog, such as from a publication.

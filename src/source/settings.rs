@@ -62,8 +62,12 @@ impl CaptureSettings {
         self.model.tables.iter().all(|table| needs(self, table) == needs(other, table))
     }
 
+    pub async fn current_schema_version(&self) -> Result<i64> {
+        self.store.database().schema_version(&self.rules.schemas()).await
+    }
+
     pub async fn has_schema_changed(&self) -> Result<bool> {
-        Ok(self.store.database().schema_version(&self.rules.schemas()).await? != self.schema_version)
+        Ok(self.current_schema_version().await? != self.schema_version)
     }
 
     /// Returns the columns that are hidden, encrypted, or redacted for some sink.

@@ -317,7 +317,7 @@ impl Checkpoint {
             Some(slot)
                 if !slot.is_compatible || slot.confirmed.is_none_or(|confirmed| confirmed > self.min_needed_lsn()) =>
             {
-                Some("the slot has been made anew, or read by another program")
+                Some("the slot has been dropped and created again, or read by another program")
             }
             Some(slot) if slot.end_of_log < self.sent.commit.end() || slot.confirmed < Some(self.slot_start) => {
                 Some(DATABASE_REWOUND)

@@ -24,7 +24,7 @@ impl PublicationStatus {
                 unpublished.extend(id.err().map(|cause| (table, cause)));
                 continue;
             };
-            // No real id is 0, so storing 0 makes the table count as published anew when it returns.
+            // No real id is 0, so storing 0 makes the table count as newly published when it returns.
             let now = id.as_ref().map_or(earlier.and(Some(0)), |id| Some(*id));
             if now != earlier
                 && let Some(record) = position.checkpoint.record_mut(&table)

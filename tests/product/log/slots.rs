@@ -52,7 +52,7 @@ async fn a_slot_that_was_dropped_is_reported_until_a_reset() {
     assert_eq!(app.db.count(&app.slot_row()).await, 0);
 
     app.db.run(&format!("SELECT pg_create_logical_replication_slot('{}', 'pgoutput')", app.slot())).await;
-    app.process.await_log("made anew").await;
+    app.process.await_log("dropped and created again").await;
     assert_contains(&app.fail(&["log", "reset", "--at", "0/1"]), &["chosen position"]);
     app.succeed(&["log", "reset"]);
     assert_eq!(summaries(app.logged_events().await), resynced(&["read 1 {id:1,n:1}"], true));

@@ -31,7 +31,7 @@ import { captureName, count, plain, sentence } from "./words.js";
  * Asks for confirmation, replays or discards the events, and reports the result.
  * @param {"replay" | "discard"} verb @param {Target[]} targets @param {number} expected @param {() => Promise<void>} refresh
  */
-export async function remedy(verb, targets, expected, refresh) {
+export async function replayOrDiscard(verb, targets, expected, refresh) {
   const [what, sinks] = [count(expected, "event"), [...new Set(targets.map((it) => it.sink))].join(", ")];
   const isAgreed =
     verb === "replay"
@@ -73,7 +73,7 @@ const whole = ({ capture, sink, error, events, newest }) => ({ capture, sink, er
 /** @param {Cause} cause @param {Visit} visit */
 async function letters({ capture, sink, error, is_own, is_removed }, { signal, refresh }) {
   /** @param {"replay" | "discard"} verb @param {Exact[]} rows */
-  const act = (verb, rows) => remedy(verb, [{ capture, sink, error, rows }], rows.length, refresh);
+  const act = (verb, rows) => replayOrDiscard(verb, [{ capture, sink, error, rows }], rows.length, refresh);
   /** @type {Selection<Exact>} */
   const selection = new Selection([
     ["Replay selected", (rows) => act("replay", rows), ""],
@@ -110,7 +110,7 @@ async function letters({ capture, sink, error, is_own, is_removed }, { signal, r
 /** @param {Cause} cause @param {Visit} visit @param {boolean} isOpen */
 async function group(cause, visit, isOpen) {
   const act = (/** @type {"replay" | "discard"} */ verb) => () =>
-    remedy(verb, [whole(cause)], cause.events, visit.refresh);
+    replayOrDiscard(verb, [whole(cause)], cause.events, visit.refresh);
   const source = (visit.session.delivery?.captures.length ?? 0) > 1 ? ` · ${captureName(cause.capture)}` : "";
   const about = h(
     "div",
@@ -145,7 +145,8 @@ export async function deadLetters(visit) {
   const live = causes.filter((cause) => cause.is_own && !cause.is_removed);
   const total = live.reduce((sum, cause) => sum + cause.events, 0);
   const all =
-    live.length > 1 && button("Replay every cause", () => remedy("replay", live.map(whole), total, visit.refresh));
+    live.length > 1 &&
+    button("Replay every cause", () => replayOrDiscard("replay", live.map(whole), total, visit.refresh));
   return [
     heading("Dead letters", "Events that ran out of attempts, grouped by their last error.", all),
     causes.length === 0 &&

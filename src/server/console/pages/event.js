@@ -1,7 +1,7 @@
 // The pages for one event and for one key's timeline. Both show the delivery status at each sink, and its reason.
 
 import { call, exact } from "./api.js";
-import { remedy } from "./dead.js";
+import { replayOrDiscard } from "./dead.js";
 import { badge, button, code, empty, facts, h, heading, link, muted, relative, table } from "./dom.js";
 import { eventLink, keyLink, search } from "./events.js";
 import { EVENT_STATES, calendar, captureName, count, plain } from "./words.js";
@@ -50,7 +50,7 @@ export async function event({ query, signal, refresh }) {
   for (const sink of event.sinks) {
     const [state, reason] = statusAt(capture, event, sink);
     const act = (/** @type {"replay" | "discard"} */ verb) => () =>
-      remedy(verb, [{ capture, sink: sink.name, state: sink.state, rows: [event.row] }], 1, refresh);
+      replayOrDiscard(verb, [{ capture, sink: sink.name, state: sink.state, rows: [event.row] }], 1, refresh);
     const actions = h(
       "div",
       { class: "actions" },

@@ -21,6 +21,8 @@ pub struct CelFilter {
     env: Arc<Env>,
     pub reads_data: bool,
     pub reads_tenant: bool,
+    reads_op: bool,
+    reads_table: bool,
     /// The payload's fields that it reads, if it reads them only as `data.name`. The others need not be converted.
     fields: Option<Vec<String>>,
 }
@@ -99,9 +101,11 @@ impl CelFilter {
             let first = failure.errors.first().map(|it| format!(" at {}:{}: {}", it.pos.0, it.pos.1, it.msg));
             (format!("the filter is not valid CEL{}", first.unwrap_or_default()), None)
         })?;
-        let [reads_data, reads_tenant] = ["data", "tenant"].map(|name| program.references().has_variable(name));
+        let [reads_op, reads_table, reads_tenant, reads_data] =
+            VARIABLES.map(|name| program.references().has_variable(name));
         let fields = fields_read(program.expression());
-        let filter = Self { source: text.to_owned(), program, env, reads_data, reads_tenant, fields };
+        let filter =
+            Self { source: text.to_owned(), program, env, reads_data, reads_tenant, reads_op, reads_table, fields };
         if let Some(name) = filter.first_unknown(filter.program.expression(), &VARIABLES) {
             return Err((format!("the filter knows nothing called `{name}`"), Some(suggest(name, VARIABLES))));
         }
@@ -175,11 +179,18 @@ impl CelFilter {
         parsed.collect::<Result<_, _>>().map(Json::Object)
     }
 
+    /// Binds only the variables that the filter reads, since each costs several allocations for every event.
     fn context(&self, event: &Event) -> Result<Context<'static, 'static>, &'static str> {
         let mut context = Context::with_env(self.env.clone());
-        context.add_variable_from_value("op", event.op.as_str());
-        context.add_variable_from_value("table", &*event.aggregate);
-        context.add_variable_from_value("tenant", event.tenant.as_deref());
+        if self.reads_op {
+            context.add_variable_from_value("op", event.op.as_str());
+        }
+        if self.reads_table {
+            context.add_variable_from_value("table", &*event.aggregate);
+        }
+        if self.reads_tenant {
+            context.add_variable_from_value("tenant", event.tenant.as_deref());
+        }
         if self.reads_data {
             let data = self
                 .parse_payload(&event.payload)

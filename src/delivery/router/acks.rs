@@ -77,9 +77,12 @@ impl Acks {
                 tracked
             }
         };
-        if let Some(filtered) = filtered {
+        if let Some(mut filtered) = filtered {
             let waits = if tracked.in_memory.is_clear() { ACK_DELAY } else { MAX_FILTERED_DELAY };
-            self.unstored(id, key, now + waits).finished.union_with(&filtered);
+            // Merging into `filtered` spares a new entry the allocation of a set of its own.
+            let finished = &mut self.unstored(id, key, now + waits).finished;
+            filtered.union_with(finished);
+            *finished = filtered;
         }
     }
 

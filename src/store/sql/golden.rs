@@ -123,7 +123,8 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     let outbox = table(&OUTBOX_WITH_SETS);
     let sql = TableSql::<D>::for_outbox(&outbox);
     show!("read", sql: max_id(), unread_from(&slots[..1], 1, limit), unread_in_gaps(&slots, unread, limit),
-        pending_rows(ids, 1000), delivery_rows(ids), claims_by("event_id", ids), store_claims(&[(1, ",5,".into())]));
+        pending_rows(ids, 1000), delivery_rows(ids), delivery_rows(&[1, 3]), claims_by("event_id", ids),
+        store_claims(&[(1, ",5,".into())]));
     show!("record", sql: lock_events(ids), store_deliveries(5, &[Delivery::new(1, keys[0], DeliveryState::Waiting)]),
         store_summaries(&[(1, "101".into())]), mark_dispatched(ids), mark_dead(ids), raise_attempts(ids),
         delete_obsolete_deliveries(&[5], ids), recorded_events_after(9));

@@ -46,7 +46,10 @@ async fn a_statement_that_keeps_failing_shows_as_a_stall(engine: Engine) {
     app.db.add_events(1, "1", 0).await;
     let stall = await_stall(&app).await;
     assert_eq!([&stall["action"], &stall["permanent"]], [&json!("record deliveries"), &json!(true)]);
-    assert_contains(&app.succeed(&["status"]), &["BACKLOG", "stalled: delivery from __outbox to hook", "an operator has to remove the cause"]);
+    assert_contains(
+        &app.succeed(&["status"]),
+        &["BACKLOG", "stalled: delivery from __outbox to hook", "an operator has to remove the cause"],
+    );
     app.db.run("DELETE FROM traps").await;
     await_recovery(&app).await;
 }

@@ -142,11 +142,18 @@ impl<D: Dialect> TableSql<D> {
 
     pub fn delivery_rows(&self, events: &[i64]) -> Typed<D, DeliveryRow> {
         let mut params = Vec::new();
+        let is_listed = match *events {
+            // The ids of a backlog are consecutive, and one range costs far less than a lookup for each.
+            [first, .., last] if events.iter().copied().eq(first..=last) => {
+                let [first, last] = [first, last].map(|id| D::integer(&mut params, id));
+                format!("d.event_id BETWEEN {first} AND {last}")
+            }
+            _ => D::in_list(&mut params, "d.event_id", events),
+        };
         let text = format!(
             "SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM {deliveries} \
              WHERE {is_listed} AND {is_own}",
             deliveries = self.deliveries_as("d", None),
-            is_listed = D::in_list(&mut params, "d.event_id", events),
             is_own = self.is_own_delivery(&mut params),
         );
         Typed::new(text, params)

@@ -11,7 +11,10 @@ SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t
 SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE t.id IN (1,2) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' ORDER BY t.id
 
 -- read: delivery_rows
-SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id IN (1,2) AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = '__outbox' UNION ALL SELECT -4450840375673487157 AS sink_id)
+SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id BETWEEN 1 AND 2 AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = '__outbox' UNION ALL SELECT -4450840375673487157 AS sink_id)
+
+-- read: delivery_rows
+SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id IN (1,3) AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = '__outbox' UNION ALL SELECT -4450840375673487157 AS sink_id)
 
 -- read: claims_by
 SELECT event_id, sinks FROM "app"."__afterword_claims" WHERE event_id IN (1,2) AND event_id IS NOT NULL

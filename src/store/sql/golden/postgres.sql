@@ -11,6 +11,9 @@ SELECT t."id", (t."aggregate")::text, (t."op")::text, (t."payload")::text, (t."t
 SELECT t."id", (t."aggregate")::text, (t."op")::text, (t."payload")::text, (t."tenant")::text, (t."created_at")::timestamptz, t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" AS t WHERE t.id = ANY($1) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' ORDER BY t.id
 
 -- read: delivery_rows
+SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM "app"."__afterword_deliveries" AS d WHERE d.event_id BETWEEN $1 AND $2 AND d.sink_id + 0 = ANY(ARRAY(SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = $3::text UNION ALL SELECT -4450840375673487157 AS sink_id))
+
+-- read: delivery_rows
 SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM "app"."__afterword_deliveries" AS d WHERE d.event_id = ANY($1) AND d.sink_id + 0 = ANY(ARRAY(SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = $2::text UNION ALL SELECT -4450840375673487157 AS sink_id))
 
 -- read: claims_by

@@ -11,6 +11,9 @@ SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t
 SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "__outbox" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' ORDER BY t.id
 
 -- read: delivery_rows
+SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM "__afterword_deliveries" AS d WHERE d.event_id BETWEEN ?1 AND ?2 AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?3 UNION ALL SELECT -4450840375673487157 AS sink_id)
+
+-- read: delivery_rows
 SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM "__afterword_deliveries" AS d WHERE d.event_id IN (SELECT value FROM json_each(?1)) AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?2 UNION ALL SELECT -4450840375673487157 AS sink_id)
 
 -- read: claims_by

@@ -17,8 +17,14 @@ SELECT t."id", CAST(t."aggregate" AS nvarchar(max)), CAST(t."op" AS nvarchar(max
 -- @P1: Text("[1,2]")
 
 -- read: delivery_rows
+SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE d.event_id BETWEEN @P1 AND @P2 AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = CAST(@P3 AS nvarchar(4000)) UNION ALL SELECT -4450840375673487157 AS sink_id)
+-- @P1: Integer(1)
+-- @P2: Integer(2)
+-- @P3: Text("__outbox")
+
+-- read: delivery_rows
 SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE d.event_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = CAST(@P2 AS nvarchar(4000)) UNION ALL SELECT -4450840375673487157 AS sink_id)
--- @P1: Text("[1,2]")
+-- @P1: Text("[1,3]")
 -- @P2: Text("__outbox")
 
 -- read: claims_by

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::RangeInclusive;
 
 use async_trait::async_trait;
-use fixedbitset::FixedBitSet;
 
+use super::SinkSet;
 use crate::db::HighWaterMark;
 use crate::error::Result;
 use crate::event::{Compensated, Event, OrderKey, Shards, Supersession, UncoveredFields};
@@ -110,9 +110,6 @@ pub struct Finished {
     pub sinks: Vec<i64>,
     pub events: Vec<i64>,
 }
-
-/// A set of sinks, each identified by an index that the caller has assigned.
-pub type SinkSet = FixedBitSet;
 
 /// One of the sinks that share an event table.
 #[derive(Clone, PartialEq)]

@@ -5,6 +5,7 @@ mod deliveries;
 mod epochs;
 mod leases;
 mod log;
+mod sink_set;
 mod sql;
 mod stalls;
 
@@ -26,6 +27,7 @@ pub use deliveries::*;
 pub use epochs::*;
 pub use leases::*;
 pub use log::*;
+pub use sink_set::SinkSet;
 pub use stalls::*;
 
 /// The system tables of one event table. Each caller takes only the parts that it needs.

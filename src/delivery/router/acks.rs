@@ -66,29 +66,27 @@ impl Acks {
     }
 
     pub fn on_routed(&mut self, now: Millis, RoutedEvent { id, key, offered, wanted }: RoutedEvent) {
-        let filtered = (offered != wanted).then(|| &offered ^ &wanted).filter(|filtered| !filtered.is_clear());
+        let mut filtered = offered.clone();
+        filtered.remove_all(&wanted);
         let tracked = match self.tracked.entry(id) {
             Entry::Vacant(entry) => entry.insert(Tracked { key, sinks: offered, in_memory: wanted }),
             Entry::Occupied(entry) => {
                 let tracked = entry.into_mut();
                 debug_assert!(tracked.sinks.is_disjoint(&offered), "event {id} was offered to a sink twice");
-                tracked.sinks.union_with(&offered);
-                tracked.in_memory.union_with(&wanted);
+                tracked.sinks.insert_all(&offered);
+                tracked.in_memory.insert_all(&wanted);
                 tracked
             }
         };
-        if let Some(mut filtered) = filtered {
-            let waits = if tracked.in_memory.is_clear() { ACK_DELAY } else { MAX_FILTERED_DELAY };
-            // Merging into `filtered` spares a new entry the allocation of a set of its own.
-            let finished = &mut self.unstored(id, key, now + waits).finished;
-            filtered.union_with(finished);
-            *finished = filtered;
+        if !filtered.is_empty() {
+            let waits = if tracked.in_memory.is_empty() { ACK_DELAY } else { MAX_FILTERED_DELAY };
+            self.unstored(id, key, now + waits).finished.insert_all(&filtered);
         }
     }
 
     fn unstored(&mut self, id: i64, key: OrderKey, due: Millis) -> &mut Unstored {
         self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
-        let new = || Unstored { key, finished: SinkSet::new(), has_acceptance: false, due };
+        let new = || Unstored { key, finished: SinkSet::default(), has_acceptance: false, due };
         let unstored = self.unstored.entry(id).or_insert_with(new);
         unstored.due = unstored.due.min(due);
         unstored
@@ -98,7 +96,7 @@ impl Acks {
     fn release(&mut self, now: Millis, sink: usize, id: i64) -> bool {
         let Some(tracked) = self.tracked.get_mut(&id).filter(|it| it.in_memory.contains(sink)) else { return false };
         tracked.in_memory.remove(sink);
-        if tracked.in_memory.is_clear()
+        if tracked.in_memory.is_empty()
             && let Some(unstored) = self.unstored.get_mut(&id)
         {
             unstored.due = now;
@@ -112,10 +110,10 @@ impl Acks {
             return debug_assert!(false, "event {id} was never routed");
         };
         tracked.in_memory.remove(sink);
-        let due = if tracked.in_memory.is_clear() { now } else { now + MAX_ACCEPTANCE_DELAY };
+        let due = if tracked.in_memory.is_empty() { now } else { now + MAX_ACCEPTANCE_DELAY };
         let key = tracked.key;
         let unstored = self.unstored(id, key, due);
-        unstored.finished.grow_and_insert(sink);
+        unstored.finished.insert(sink);
         unstored.has_acceptance = true;
     }
 
@@ -136,7 +134,7 @@ impl Acks {
     fn forget(&mut self, id: i64, remove: impl FnOnce(&mut SinkSet)) {
         if let Entry::Occupied(mut tracked) = self.tracked.entry(id) {
             remove(&mut tracked.get_mut().sinks);
-            if tracked.get().sinks.is_clear() {
+            if tracked.get().sinks.is_empty() {
                 tracked.remove();
             }
         }
@@ -162,19 +160,20 @@ impl Acks {
 
         let mut groups = Vec::<(SinkSet, Vec<i64>)>::new();
         let mut positions = HashMap::default();
-        for (id, sinks) in &self.storing {
+        for run in self.storing.chunk_by(|(_, a), (_, b)| a == b) {
+            let (_, sinks) = &run[0];
             let position = *positions.entry(sinks).or_insert_with(|| {
                 groups.push((sinks.clone(), Vec::new()));
                 groups.len() - 1
             });
-            groups[position].1.push(*id);
+            groups[position].1.extend(run.iter().map(|(id, _)| id));
         }
         groups
     }
 
     pub fn on_stored(&mut self) {
         for (id, finished) in std::mem::take(&mut self.storing) {
-            self.forget(id, |sinks| sinks.difference_with(&finished));
+            self.forget(id, |sinks| sinks.remove_all(&finished));
         }
         for (id, sink) in std::mem::take(&mut self.parking) {
             self.forget(id, |sinks| sinks.remove(sink));

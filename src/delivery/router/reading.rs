@@ -150,7 +150,7 @@ impl<S: Clone> Router<S> {
         let reader = self.reader(id);
         let members = reader.reading.take().unwrap_or_default();
         reader.position = position;
-        reader.is_at_end = !has_more && blocked_by_rollout.is_clear();
+        reader.is_at_end = !has_more && blocked_by_rollout.is_empty();
         reader.timer.on_read(events.len(), next_read);
         let has_events = !events.is_empty();
         for event in events {
@@ -172,6 +172,6 @@ impl<S: Clone> Router<S> {
         }
         // Members that had all of these events already would otherwise wait while the others read their backlog.
         self.split(id, ahead);
-        self.split(id, blocked_by_rollout.ones().collect());
+        self.split(id, blocked_by_rollout.iter().collect());
     }
 }

@@ -28,19 +28,19 @@ impl<S: Clone> Router<S> {
             }
         }
 
-        let mut others = SinkSet::new();
+        let mut others = SinkSet::default();
         for (sinks, _) in &finished {
-            others.union_with(sinks);
+            others.insert_all(sinks);
         }
         records.retain(|(_, record)| !record.deliveries.is_empty() || !record.supersessions.is_empty());
-        others.difference_with(&records.iter().map(|(index, _)| *index).collect());
-        records.extend(others.ones().map(|index| (index, self.empty_record(index))));
+        others.remove_all(&records.iter().map(|(index, _)| *index).collect());
+        records.extend(others.iter().map(|index| (index, self.empty_record(index))));
         if records.is_empty() {
             self.on_recorded(now);
             return None;
         }
         let finished = finished.into_iter().map(|(sinks, events)| Finished {
-            sinks: sinks.ones().map(|index| self.members[index].sink_id).collect(),
+            sinks: sinks.iter().map(|index| self.members[index].sink_id).collect(),
             events,
         });
         let (handles, sinks) = records.into_iter().map(|(index, it)| (self.members[index].sink.clone(), it)).unzip();

@@ -107,9 +107,9 @@ impl Database {
             }
             new_events.push(own);
         }
-        routed.retain(|route| !route.offered.is_clear());
+        routed.retain(|route| !route.offered.is_empty());
         self.rows_read += ids.len();
-        Routed { position, has_more, events: routed, new_events, blocked_by_rollout: SinkSet::new() }
+        Routed { position, has_more, events: routed, new_events, blocked_by_rollout: SinkSet::default() }
     }
 
     pub fn load(&self, sink: i64, query: &DueQuery) -> Parked {

@@ -64,14 +64,16 @@ impl<S> Read<S> {
 
     /// Offers each event to the sinks that own its shard and have not had it. None wants it yet.
     pub fn offer(&self, events: &[Arc<Event>], recorded: &HashMap<i64, SinkSet>) -> Vec<RoutedEvent> {
-        let mut owners = HashMap::<Shards, SinkSet>::new();
+        let owning =
+            |shard: u32| self.sinks.iter().filter(|it| it.shards >> shard & 1 == 1).map(|it| it.index).collect();
+        let mut owners = [const { None::<SinkSet> }; Shards::BITS as usize];
         let offer = |event: &Arc<Event>| {
-            let owning = || self.sinks.iter().filter(|it| event.key.is_in(it.shards)).map(|it| it.index).collect();
-            let mut offered = owners.entry(event.key.shard()).or_insert_with(owning).clone();
+            let shard = event.key.shard().trailing_zeros();
+            let mut offered = owners[shard as usize].get_or_insert_with(|| owning(shard)).clone();
             for had in self.in_memory.get(&event.id).into_iter().chain(recorded.get(&event.id)) {
-                offered.difference_with(had);
+                offered.remove_all(had);
             }
-            RoutedEvent { id: event.id, key: event.key, wanted: SinkSet::with_capacity(offered.len()), offered }
+            RoutedEvent { id: event.id, key: event.key, wanted: SinkSet::default(), offered }
         };
         events.iter().map(offer).collect()
     }
@@ -91,11 +93,11 @@ impl PolledSource {
             has_more,
             events: read.offer(&events, &recorded),
             new_events: sinks.iter().map(|_| NewEvents::default()).collect(),
-            blocked_by_rollout: SinkSet::new(),
+            blocked_by_rollout: SinkSet::default(),
         };
         routed.apply_subscriptions(&sinks, &events);
         self.apply_rollouts(&mut routed, &sinks, &events).await?;
-        if !routed.blocked_by_rollout.is_clear() {
+        if !routed.blocked_by_rollout.is_empty() {
             let new_events = sinks.iter().map(|_| NewEvents::default()).collect();
             return Ok(Some(Routed {
                 position: read.position.clone(),
@@ -107,7 +109,7 @@ impl PolledSource {
         }
         self.find_parked_keys(&mut routed, read, &held).await?;
         self.claim_wanted(&mut routed, &sinks).await?;
-        routed.events.retain(|event| !event.offered.is_clear());
+        routed.events.retain(|event| !event.offered.is_empty());
         routed.count_filtered(&sinks);
         let highest = routed.events.last().map(|event| event.id);
         Ok((highest.is_none() || self.confirm_epoch(highest).await?).then_some(routed))
@@ -153,7 +155,7 @@ impl PolledSource {
             let rollout = self.rollout.for_sink(&sink.selector, subscribers);
             let understands = rollout.knows_fields_of(events, &sink.subscription);
             if !matches!(understands, Ok(true)) {
-                routed.blocked_by_rollout.grow_and_insert(index);
+                routed.blocked_by_rollout.insert(index);
                 failure = failure.or(understands.err());
             }
             let Some(postponement) = rollout.postponement() else { continue };
@@ -166,7 +168,7 @@ impl PolledSource {
             }
             new_events.events.sort_by_key(|event| event.id);
         }
-        failure.filter(|_| routed.blocked_by_rollout.count_ones(..) == sinks.len()).map_or(Ok(()), Err)
+        failure.filter(|_| routed.blocked_by_rollout.iter().count() == sinks.len()).map_or(Ok(()), Err)
     }
 
     /// Finds the keys whose new events have to be parked, because they are held or come behind parked ones.
@@ -220,7 +222,7 @@ impl Routed {
     fn apply_subscriptions(&mut self, sinks: &[(usize, &PolledSink)], events: &[Arc<Event>]) {
         let mut subscriptions = SubscriptionIndex::new(sinks.iter().map(|(_, sink)| &*sink.subscription).collect());
         let mut candidates = Vec::new();
-        for (event, route) in events.iter().zip(&mut self.events).filter(|(_, route)| !route.offered.is_clear()) {
+        for (event, route) in events.iter().zip(&mut self.events).filter(|(_, route)| !route.offered.is_empty()) {
             subscriptions.find(event, &mut candidates);
             for candidate in &candidates {
                 let (index, sink) = sinks[candidate.position];

@@ -10,21 +10,19 @@
 
 use std::collections::HashMap;
 
-use fixedbitset::FixedBitSet;
-
 use super::SqlEvents;
 use crate::db::sql::{Driver, Session};
 use crate::error::{Error, Result};
 use crate::store::sql::statements::OnFinish;
 use crate::store::sql::statements::delivery::bitmap_text;
-use crate::store::{DeliveryState, Finished, RegisteredSink};
+use crate::store::{DeliveryState, Finished, RegisteredSink, SinkSet};
 
 /// The delivery rows of one event.
 #[derive(Default)]
 pub struct DeliveryRows {
     pub own: Vec<(i64, DeliveryState)>,
-    /// Empty without a summary row.
-    pub summary: FixedBitSet,
+    /// The slots in the summary row, if there is one.
+    pub summary: SinkSet,
     has_attempts: bool,
 }
 
@@ -73,7 +71,7 @@ impl<D: Driver> SqlEvents<D> {
             return session.query(self.sql.delete_unparked(events)).await.map(drop);
         }
         let slots: HashMap<_, _> = sinks.iter().filter_map(|sink| Some((sink.id, sink.slot?))).collect();
-        let slots_of = |sinks: &[i64]| FixedBitSet::from_iter(sinks.iter().filter_map(|id| slots.get(id).copied()));
+        let slots_of = |sinks: &[i64]| SinkSet::from_iter(sinks.iter().filter_map(|id| slots.get(id).copied()));
         let new_bits = Vec::from_iter(finished.iter().map(|it| slots_of(&it.sinks)));
         let new_bits: HashMap<_, _> =
             finished.iter().zip(&new_bits).flat_map(|(it, bits)| it.events.iter().map(move |id| (*id, bits))).collect();
@@ -86,9 +84,11 @@ impl<D: Driver> SqlEvents<D> {
         for &event in pending {
             let DeliveryRows { own, summary, has_attempts } = stored.remove(&event).unwrap_or_default();
             let mut bits = summary.clone();
-            bits.extend(new_bits.get(&event).into_iter().flat_map(|new| new.ones()));
-            let needs_summary = !bits.is_clear();
-            bits.extend(own.iter().filter_map(|(sink, _)| slots.get(sink).copied()));
+            if let Some(new) = new_bits.get(&event) {
+                bits.insert_all(new);
+            }
+            let needs_summary = !bits.is_empty();
+            bits.insert_all(&own.iter().filter_map(|(sink, _)| slots.get(sink).copied()).collect());
             let is_finished = bits.is_superset(&active_slots)
                 && unslotted.iter().all(|id| own.iter().any(|(sink, _)| sink == *id))
                 && !own.iter().any(|(sink, state)| *state == DeliveryState::Waiting && active.contains(sink));

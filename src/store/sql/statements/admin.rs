@@ -1,15 +1,13 @@
 //! The statements by which an operator counts, finds, replays and discards events.
 
-use fixedbitset::FixedBitSet;
-
 use super::{OnFinish, TableSql, text_column, time_column};
 use crate::db::sql::typed::{Lenient, TimeText, Typed, from_row};
 use crate::db::sql::{Dialect, Query};
 use crate::event::OrderKey;
 use crate::model::system_tables::change_sets::outbox as states;
 use crate::store::{
-    Backlog, BatchLimit, DeadGroup, Delivery, DeliveryState, EventFilter, EventProgress, HELD, IdCursor, IdSet, Tries,
-    UnreadIds,
+    Backlog, BatchLimit, DeadGroup, Delivery, DeliveryState, EventFilter, EventProgress, HELD, IdCursor, IdSet,
+    SinkSet, Tries, UnreadIds,
 };
 use crate::value::Value;
 
@@ -22,7 +20,7 @@ pub struct FullDeliveryRow {
     state: DeliveryState,
     error: Option<String>,
     /// Set only in a summary row.
-    pub finished: Option<FixedBitSet>,
+    pub finished: Option<SinkSet>,
 }
 
 impl From<FullDeliveryRow> for Delivery {

@@ -3,8 +3,6 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use fixedbitset::FixedBitSet;
-
 use super::{OnFinish, TableSql, bigint_column, overwrite, text_column};
 use crate::db::Lock;
 use crate::db::sql::typed::{FromCell, Lenient, Typed, from_row};
@@ -12,7 +10,7 @@ use crate::db::sql::{Clauses, Dialect, IndexRanges, MAX_ROW_LOCKS, NewRows, Quer
 use crate::event::{OrderKey, Shards};
 use crate::model::system_tables::change_sets::outbox::HELD as HELD_STATE;
 use crate::store::{
-    BatchLimit, Delivery, DeliveryState, HELD, Millis, SinkScope, Tries, UNTRIED, UnreadIds, WaitingEvent,
+    BatchLimit, Delivery, DeliveryState, HELD, Millis, SinkScope, SinkSet, Tries, UNTRIED, UnreadIds, WaitingEvent,
 };
 use crate::value::{Kind, Value};
 
@@ -32,7 +30,7 @@ pub struct DeliveryRow {
     pub state: DeliveryState,
     pub attempts: u32,
     /// Set only in a summary row.
-    pub finished: Option<FixedBitSet>,
+    pub finished: Option<SinkSet>,
 }
 
 from_row!(DeliveryRow { event, sink, state, attempts, finished });
@@ -56,15 +54,15 @@ impl FromCell for DeliveryState {
 }
 
 /// The bitmap of a summary row.
-impl FromCell for FixedBitSet {
+impl FromCell for SinkSet {
     const KIND: Kind = Kind::Text;
     fn from_cell(cell: Value) -> Option<Self> {
         Some(cell.as_text()?.bytes().enumerate().filter(|(_, bit)| *bit == b'1').map(|(slot, _)| slot).collect())
     }
 }
 
-pub fn bitmap_text(slots: &FixedBitSet, unset: char) -> String {
-    let length = slots.maximum().map_or(0, |last| last + 1);
+pub fn bitmap_text(slots: &SinkSet, unset: char) -> String {
+    let length = slots.iter().last().map_or(0, |last| last + 1);
     (0..length).map(|slot| if slots.contains(slot) { '1' } else { unset }).collect()
 }
 

@@ -4,7 +4,6 @@
 //! is only marked as dispatched. Otherwise the sinks that have finished it are stored in a summary row.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::ops::RangeInclusive;
 
 use foldhash::{HashMap, HashSet};
@@ -21,122 +20,146 @@ const MAX_FILTERED_DELAY: Millis = 5000;
 
 /// An event about which the database is out of date.
 struct Tracked {
+    id: i64,
     key: OrderKey,
     /// The sinks that have it in memory, and those whose outcome for it is not stored yet.
     sinks: SinkSet,
     in_memory: SinkSet,
-}
-
-struct Unstored {
-    key: OrderKey,
-    finished: SinkSet,
+    /// The sinks that have finished it, and are in no record yet. The next two fields apply while there are any.
+    unstored: SinkSet,
     has_acceptance: bool,
     due: Millis,
 }
 
 #[derive(Default)]
 pub struct Acks {
-    tracked: BTreeMap<i64, Tracked>,
-    unstored: BTreeMap<i64, Unstored>,
-    /// No later than the earliest `Unstored::due`.
+    /// Sorted by id. Events come and go in batches of nearly consecutive ids, for which a tree is several times slower.
+    events: Vec<Tracked>,
+    /// Where the last lookup ended.
+    last_found: usize,
+    /// How many of the events have `unstored` sinks.
+    unstored_count: usize,
+    /// No later than the earliest `Tracked::due`.
     due: Option<Millis>,
-    /// The events in the record that is being stored, each with the sinks that have finished it or with one that parks it.
-    storing: Vec<(i64, SinkSet)>,
+    /// The events in the record that is being stored, with the sinks that have finished them or with one that parks them.
+    storing: Vec<(SinkSet, Vec<i64>)>,
     parking: Vec<(i64, usize)>,
+}
+
+impl Tracked {
+    fn new(id: i64, key: OrderKey) -> Self {
+        let [sinks, in_memory, unstored] = Default::default();
+        Self { id, key, sinks, in_memory, unstored, has_acceptance: false, due: Millis::MAX }
+    }
+
+    fn is_due(&self, time: Millis) -> bool {
+        self.due <= time && !self.unstored.is_empty()
+    }
 }
 
 impl Acks {
     /// How many events have acknowledgements that are not stored yet.
     pub fn len(&self) -> usize {
-        self.unstored.len() + self.storing.len()
+        self.unstored_count + self.storing.iter().map(|(_, events)| events.len()).sum::<usize>()
     }
 
     pub fn has_unstored(&self) -> bool {
-        !self.unstored.is_empty()
+        self.unstored_count > 0
     }
 
     pub fn due(&self) -> Option<Millis> {
         self.due
     }
 
+    /// Returns the position of the first event whose id is at least `id`.
+    fn lower_bound(&self, id: i64) -> usize {
+        self.events.partition_point(|event| event.id < id)
+    }
+
+    /// Tries first where the event would be if the ids since the last lookup were consecutive.
+    fn find(&mut self, id: i64) -> Option<usize> {
+        let has_id = |at: &usize| self.events.get(*at).is_some_and(|event| event.id == id);
+        let distance = self.events.get(self.last_found).map_or(0, |last| id.wrapping_sub(last.id));
+        let guess = self.last_found.wrapping_add_signed(distance as isize);
+        self.last_found = Some(guess).filter(has_id).or_else(|| Some(self.lower_bound(id)).filter(has_id))?;
+        Some(self.last_found)
+    }
+
     /// The events in `ranges` that any of `sinks` has had, although the database may not say so.
     pub fn had_by(&self, sinks: &SinkSet, ranges: Vec<RangeInclusive<i64>>) -> BTreeMap<i64, SinkSet> {
-        let events = ranges.into_iter().flat_map(|range| self.tracked.range(range));
-        events.filter(|(_, it)| !it.sinks.is_disjoint(sinks)).map(|(id, it)| (*id, it.sinks.clone())).collect()
+        let events = ranges.into_iter().flat_map(|range| {
+            self.events[self.lower_bound(*range.start())..].iter().take_while(move |it| range.contains(&it.id))
+        });
+        events.filter(|it| !it.sinks.is_disjoint(sinks)).map(|it| (it.id, it.sinks.clone())).collect()
     }
 
-    pub fn on_routed(&mut self, now: Millis, RoutedEvent { id, key, offered, wanted }: RoutedEvent) {
-        let mut filtered = offered.clone();
-        filtered.remove_all(&wanted);
-        let tracked = match self.tracked.entry(id) {
-            Entry::Vacant(entry) => entry.insert(Tracked { key, sinks: offered, in_memory: wanted }),
-            Entry::Occupied(entry) => {
-                let tracked = entry.into_mut();
-                debug_assert!(tracked.sinks.is_disjoint(&offered), "event {id} was offered to a sink twice");
-                tracked.sinks.insert_all(&offered);
-                tracked.in_memory.insert_all(&wanted);
-                tracked
+    /// Takes the events of one read, in id order.
+    pub fn on_routed(&mut self, now: Millis, events: Vec<RoutedEvent>) {
+        let Some(first) = events.first().map(|event| self.lower_bound(event.id)) else { return };
+        let known = first..self.events.len();
+        for RoutedEvent { id, key, mut offered, wanted } in events {
+            let found = self.events[known.clone()].binary_search_by_key(&id, |it| it.id);
+            let at = found.map_or(self.events.len(), |offset| first + offset);
+            if found.is_err() {
+                self.events.push(Tracked::new(id, key));
             }
-        };
-        if !filtered.is_empty() {
-            let waits = if tracked.in_memory.is_empty() { ACK_DELAY } else { MAX_FILTERED_DELAY };
-            self.unstored(id, key, now + waits).finished.insert_all(&filtered);
+            let event = &mut self.events[at];
+            debug_assert!(event.sinks.is_disjoint(&offered), "event {id} was offered to a sink twice");
+            event.sinks.insert_all(&offered);
+            event.in_memory.insert_all(&wanted);
+            offered.remove_all(&wanted);
+            if !offered.is_empty() {
+                let waits = if event.in_memory.is_empty() { ACK_DELAY } else { MAX_FILTERED_DELAY };
+                self.store_by(at, now + waits).insert_all(&offered);
+            }
+        }
+        if !known.is_empty() {
+            self.events[first..].sort_by_key(|event| event.id);
         }
     }
 
-    fn unstored(&mut self, id: i64, key: OrderKey, due: Millis) -> &mut Unstored {
+    /// Returns the event's unstored sinks, to which the caller must add some if there are none.
+    fn store_by(&mut self, at: usize, due: Millis) -> &mut SinkSet {
+        let event = &mut self.events[at];
         self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
-        let new = || Unstored { key, finished: SinkSet::default(), has_acceptance: false, due };
-        let unstored = self.unstored.entry(id).or_insert_with(new);
-        unstored.due = unstored.due.min(due);
-        unstored
+        self.unstored_count += usize::from(event.unstored.is_empty());
+        event.due = event.due.min(due);
+        &mut event.unstored
     }
 
-    /// Notes that the sink no longer has the event in memory. Returns whether it had.
-    fn release(&mut self, now: Millis, sink: usize, id: i64) -> bool {
-        let Some(tracked) = self.tracked.get_mut(&id).filter(|it| it.in_memory.contains(sink)) else { return false };
-        tracked.in_memory.remove(sink);
-        if tracked.in_memory.is_empty()
-            && let Some(unstored) = self.unstored.get_mut(&id)
-        {
-            unstored.due = now;
-            self.due = self.due.min(Some(now));
+    /// Notes that the sink no longer has the event in memory. Returns the event's position if it had.
+    fn release(&mut self, now: Millis, sink: usize, id: i64) -> Option<usize> {
+        let at = self.find(id).filter(|&at| self.events[at].in_memory.contains(sink))?;
+        let event = &mut self.events[at];
+        event.in_memory.remove(sink);
+        if event.in_memory.is_empty() && !event.unstored.is_empty() {
+            self.store_by(at, now);
         }
-        true
+        Some(at)
     }
 
     pub fn on_accepted(&mut self, now: Millis, sink: usize, id: i64) {
-        let Some(tracked) = self.tracked.get_mut(&id) else {
-            return debug_assert!(false, "event {id} was never routed");
-        };
-        tracked.in_memory.remove(sink);
-        let due = if tracked.in_memory.is_empty() { now } else { now + MAX_ACCEPTANCE_DELAY };
-        let key = tracked.key;
-        let unstored = self.unstored(id, key, due);
-        unstored.finished.insert(sink);
-        unstored.has_acceptance = true;
+        let Some(at) = self.find(id) else { return debug_assert!(false, "event {id} was never routed") };
+        let event = &mut self.events[at];
+        event.in_memory.remove(sink);
+        event.has_acceptance = true;
+        let due = if event.in_memory.is_empty() { now } else { now + MAX_ACCEPTANCE_DELAY };
+        self.store_by(at, due).insert(sink);
     }
 
     /// The next record has a delivery row of the sink for this event, which may have been parked before.
     pub fn on_parked(&mut self, now: Millis, sink: usize, id: i64) {
-        if self.release(now, sink, id) {
+        if self.release(now, sink, id).is_some() {
             self.parking.push((id, sink));
         }
     }
 
     /// The sink has let go of the event with its shard, so a later read may offer it again.
     pub fn on_dropped(&mut self, now: Millis, sink: usize, id: i64) {
-        if self.release(now, sink, id) {
-            self.forget(id, |sinks| sinks.remove(sink));
-        }
-    }
-
-    fn forget(&mut self, id: i64, remove: impl FnOnce(&mut SinkSet)) {
-        if let Entry::Occupied(mut tracked) = self.tracked.entry(id) {
-            remove(&mut tracked.get_mut().sinks);
-            if tracked.get().sinks.is_empty() {
-                tracked.remove();
-            }
+        if let Some(at) = self.release(now, sink, id) {
+            self.events[at].sinks.remove(sink);
+            // Its entry is removed when a record ends, even an empty one.
+            self.due.get_or_insert(now + ACK_DELAY);
         }
     }
 
@@ -144,39 +167,47 @@ impl Acks {
     ///
     /// With any event goes each earlier acceptance of its key, and `parked_keys` are those of the delivery rows in the
     /// same record. Otherwise a crash could have a sink get the earlier event again, and not the later one after it.
-    pub fn take(&mut self, time: Millis, mut parked_keys: HashSet<OrderKey>) -> Vec<(SinkSet, Vec<i64>)> {
+    pub fn take(&mut self, time: Millis, mut parked_keys: HashSet<OrderKey>) -> &[(SinkSet, Vec<i64>)] {
         debug_assert!(self.storing.is_empty(), "one record is stored at a time");
-        if self.unstored.values().any(|it| it.due > time && it.has_acceptance) {
-            for unstored in self.unstored.values_mut().rev() {
-                if unstored.due <= time {
-                    parked_keys.insert(unstored.key);
-                } else if unstored.has_acceptance && parked_keys.contains(&unstored.key) {
-                    unstored.due = time;
+        if self.events.iter().any(|event| event.has_acceptance && event.due > time) {
+            for event in self.events.iter_mut().rev() {
+                if event.is_due(time) {
+                    parked_keys.insert(event.key);
+                } else if event.has_acceptance && parked_keys.contains(&event.key) {
+                    event.due = time;
                 }
             }
         }
-        self.storing.extend(self.unstored.extract_if(.., |_, it| it.due <= time).map(|(id, it)| (id, it.finished)));
-        self.due = self.unstored.values().map(|it| it.due).min();
-
-        let mut groups = Vec::<(SinkSet, Vec<i64>)>::new();
-        let mut positions = HashMap::default();
-        for run in self.storing.chunk_by(|(_, a), (_, b)| a == b) {
-            let (_, sinks) = &run[0];
-            let position = *positions.entry(sinks).or_insert_with(|| {
-                groups.push((sinks.clone(), Vec::new()));
-                groups.len() - 1
+        self.due = None;
+        let mut groups = HashMap::default();
+        for event in self.events.iter_mut().filter(|event| !event.unstored.is_empty()) {
+            if event.due > time {
+                self.due = Some(self.due.map_or(event.due, |earlier| earlier.min(event.due)));
+                continue;
+            }
+            let group = *groups.entry(std::mem::take(&mut event.unstored)).or_insert_with_key(|sinks| {
+                self.storing.push((sinks.clone(), Vec::new()));
+                self.storing.len() - 1
             });
-            groups[position].1.extend(run.iter().map(|(id, _)| id));
+            self.storing[group].1.push(event.id);
+            self.unstored_count -= 1;
+            event.has_acceptance = false;
+            event.due = Millis::MAX;
         }
-        groups
+        &self.storing
     }
 
     pub fn on_stored(&mut self) {
-        for (id, finished) in std::mem::take(&mut self.storing) {
-            self.forget(id, |sinks| sinks.remove_all(&finished));
+        for (sinks, events) in std::mem::take(&mut self.storing) {
+            for id in events {
+                let at = self.find(id).expect("an event is tracked until it is stored");
+                self.events[at].sinks.remove_all(&sinks);
+            }
         }
         for (id, sink) in std::mem::take(&mut self.parking) {
-            self.forget(id, |sinks| sinks.remove(sink));
+            let at = self.find(id).expect("an event is tracked until it is stored");
+            self.events[at].sinks.remove(sink);
         }
+        self.events.retain(|event| !event.sinks.is_empty());
     }
 }

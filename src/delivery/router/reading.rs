@@ -153,9 +153,7 @@ impl<S: Clone> Router<S> {
         reader.is_at_end = !has_more && blocked_by_rollout.is_empty();
         reader.timer.on_read(events.len(), next_read);
         let has_events = !events.is_empty();
-        for event in events {
-            self.acks.on_routed(now, event);
-        }
+        self.acks.on_routed(now, events);
         let mut ahead = Vec::new();
         for (index, new_events) in members.into_iter().zip(new_events) {
             let member = &mut self.members[index];

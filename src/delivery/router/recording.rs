@@ -20,7 +20,7 @@ impl<S: Clone> Router<S> {
         let mut records = self.take_records(now);
         let parked_keys = HashSet::from_iter(records.iter().flat_map(|(_, it)| &it.deliveries).map(|it| it.key));
         let finished =
-            self.acks.take(if std::mem::take(&mut self.records_all) { Millis::MAX } else { now }, parked_keys);
+            self.acks.take(if std::mem::take(&mut self.records_all) { Millis::MAX } else { now }, parked_keys).to_vec();
         self.recording = Some(records.iter().map(|(index, _)| *index).collect());
         if !self.acks.has_unstored() {
             for (_, member) in &mut self.members {

@@ -350,7 +350,9 @@ impl Deployment {
     /// Returns whether `other` differs at most in its sinks, so that delivery to unchanged sinks can continue.
     pub fn differs_only_in_sinks(&self, other: &Self) -> bool {
         let denies_tables = self.denials().chain(other.denials()).next().is_some();
-        self.config.digest == other.config.digest && self.has_schema_of(other) && !denies_tables
+        // The rest of the catalog can change with databases that have nothing to do with this one.
+        let has_same_tables = self.catalog.tables == other.catalog.tables;
+        self.config.digest == other.config.digest && has_same_tables && !denies_tables
     }
 
     pub fn has_schema_of(&self, other: &Self) -> bool {

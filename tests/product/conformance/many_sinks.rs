@@ -87,6 +87,9 @@ async fn a_reload_restarts_only_the_sinks_that_changed(engine: Engine) {
         app.db.rows(&format!("SELECT s.name, l.lease_id FROM {from} WHERE shards = -1 ORDER BY s.name")).await
     };
     let before = leases(&app, 2).await;
+    if matches!(engine, Engine::Postgres | Engine::Mysql) {
+        app.db.run("CREATE SCHEMA IF NOT EXISTS unrelated_to_any_sink").await;
+    }
     app.db.add_events(100, "n % 10", 0).await;
     app.configure(&format!("sinks.second.headers.Version = '2'\n{}", file_sink("third", "")));
     assert!(app.reload().await);

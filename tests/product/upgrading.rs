@@ -61,29 +61,32 @@ async fn format_1_opens_on_sqlite() {
 
 /// Format 1 identified such rows by their ids. Row 7 is dead, and so was row 9 until the application deleted it.
 async fn keeps_dead_letters_of_ids_that_the_application_chose(engine: Engine) {
-    let schema = "CREATE TABLE outbox (id {key}, aggregate_id text, type text, payload text)";
-    let insert = |id, n| format!("INSERT INTO outbox (id, aggregate_id, payload) VALUES ({id}, 'k{n}', '{n}')");
-    let project = Project::new(engine, schema, "outbox { relay: poll }").await.with("sinks.hook.max-attempts = 1");
-    project.receiver.refuse(400, |request| request.events[0]["data"] == 0);
-    project.db.run(&format!("{}; {}", insert(7, 0), insert(9, 0))).await;
-    let mut app = project.serve().await;
-    app.db.await_count("__afterword_deliveries WHERE state = 'dead'", 2).await;
-    app.process.stop("TERM");
-    let drop_generator = match engine {
-        Engine::Postgres => "ALTER id DROP IDENTITY IF EXISTS, ALTER id DROP DEFAULT",
-        _ => "MODIFY id bigint NOT NULL",
-    };
-    app.db.run(&format!("ALTER TABLE outbox {drop_generator}; DELETE FROM __afterword_epochs")).await;
-    app.db.run(&format!("DELETE FROM outbox WHERE id = 9; {}", insert(3, 1))).await;
+    // Format 1 had no epochs.
+    for forget_epochs in ["; DELETE FROM __afterword_epochs", ""] {
+        let schema = "CREATE TABLE outbox (id {key}, aggregate_id text, type text, payload text)";
+        let insert = |id, n| format!("INSERT INTO outbox (id, aggregate_id, payload) VALUES ({id}, 'k{n}', '{n}')");
+        let project = Project::new(engine, schema, "outbox { relay: poll }").await.with("sinks.hook.max-attempts = 1");
+        project.receiver.refuse(400, |request| request.events[0]["data"] == 0);
+        project.db.run(&format!("{}; {}", insert(7, 0), insert(9, 0))).await;
+        let mut app = project.serve().await;
+        app.db.await_count("__afterword_deliveries WHERE state = 'dead'", 2).await;
+        app.process.stop("TERM");
+        let drop_generator = match engine {
+            Engine::Postgres => "ALTER id DROP IDENTITY IF EXISTS, ALTER id DROP DEFAULT",
+            _ => "MODIFY id bigint NOT NULL",
+        };
+        app.db.run(&format!("ALTER TABLE outbox {drop_generator}{forget_epochs}")).await;
+        app.db.run(&format!("DELETE FROM outbox WHERE id = 9; {}", insert(3, 1))).await;
 
-    app.succeed(&["migrate"]);
-    app.restart().await;
-    app.db.run(&format!("{}; {}", insert(8, 2), insert(9, 3))).await;
-    app.db.await_count("outbox WHERE published_at IS NULL", 1).await;
-    assert_eq!(app.receiver.take_accepted().len(), 3);
-    app.receiver.accept_all();
-    app.succeed(&["events", "replay", "--dead"]);
-    assert_eq!(app.receiver.await_accepted(1).await[0]["id"], "7");
+        app.succeed(&["migrate"]);
+        app.restart().await;
+        app.db.run(&format!("{}; {}", insert(8, 2), insert(9, 3))).await;
+        app.db.await_count("outbox WHERE published_at IS NULL", 1).await;
+        assert_eq!(app.receiver.take_accepted().len(), 3);
+        app.receiver.accept_all();
+        app.succeed(&["events", "replay", "--dead"]);
+        assert_eq!(app.receiver.await_accepted(1).await[0]["id"], "7");
+    }
 }
 
 on!(keeps_dead_letters_of_ids_that_the_application_chose, postgres Postgres, mysql Mysql);

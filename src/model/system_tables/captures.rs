@@ -1,6 +1,7 @@
 //! The system tables, columns and indexes that relays and the log capture require. Their system tables are in the
 //! default schema, so that no change of the rules moves them.
 
+use super::epochs::EPOCHS;
 use super::{
     CASCADES, DELIVERIES, EVENT_SCHEMAS, FORMAT, JOURNAL, LEASES, LOGS, Location, MissingObject, RELAYS, RETRY_STORE,
     SCHEMAS, SINKS, SystemTables,
@@ -97,7 +98,9 @@ impl SystemTables {
         for polled in PolledTable::all(model) {
             let PolledTable { table, relay, .. } = &polled;
             let home = self.require_common(catalog, relay.span, problems);
-            self.require(catalog, &home.beside(RELAYS.name), &RELAYS, problems);
+            for definition in [&RELAYS, &EPOCHS] {
+                self.require(catalog, &home.beside(definition.name), definition, problems);
+            }
             let lacks = |name: &str| !table.column_names().any(|it| catalog.same_name(it, name));
             let lacks_index =
                 |index: &RelayIndex| !table.indexes.iter().any(|it| it.name == relay.index_name(table, *index));

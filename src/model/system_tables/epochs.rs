@@ -2,7 +2,7 @@
 
 use super::change_sets::SETS;
 use super::definitions::column;
-use super::{ColumnType, Location, RELAYS, SystemTables, TableDefinition};
+use super::{ColumnType, Location, SystemTables, TableDefinition};
 use crate::model::catalog::Catalog;
 use crate::problem::Problems;
 
@@ -35,9 +35,9 @@ pub const EPOCHS: TableDefinition = TableDefinition {
 };
 
 impl SystemTables {
-    /// Call after `require_relays`, so that the relays' schema gets an epochs table too.
+    /// Requires an epochs table beside the outbox and beside the change sets.
     pub fn require_epochs(&mut self, catalog: &Catalog, problems: &mut Problems) {
-        let needs_epochs = |location: &&Location| [SETS.name, RELAYS.name].contains(&&*location.name);
+        let needs_epochs = |location: &&Location| location.name == SETS.name;
         let others = self.inspected.iter().map(|(location, _)| location).filter(needs_epochs);
         let locations = Vec::from_iter(self.outbox_place.iter().chain(others).map(|it| it.beside(EPOCHS.name)));
         for location in locations {

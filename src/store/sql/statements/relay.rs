@@ -7,7 +7,9 @@ use crate::db::sql::typed::Typed;
 use crate::db::sql::{Dialect, Index, NewRows, Query, Upsert, join, qualified, quote, select};
 use crate::model::catalog::Column;
 use crate::model::relay::{Assigner, DoneMarker, RelayIndex, was_relayed};
-use crate::model::system_tables::{ColumnType, DELIVERIES, PolledTable, RELAYS, RelayObject, SystemColumn};
+use crate::model::system_tables::{
+    ColumnType, DELIVERIES, EPOCHS, PolledTable, RELAY_PREFIX, RELAYS, RelayObject, SystemColumn,
+};
 use crate::store::NO_ID;
 use crate::value::{Kind, Row};
 
@@ -101,8 +103,8 @@ pub fn create<D: Dialect>(polled: &PolledTable, object: RelayObject) -> Vec<Stri
     }
 }
 
-/// In a table that reuses ids, format 1 identified rows by those ids, so the existing rows keep them as their numbers.
-/// `add_columns` is returned with the statements for that around it.
+/// A table whose ids can be reused may have had its rows identified by them: in format 1, or while they were serial.
+/// The existing rows then keep their ids as their numbers. Returns `add_columns` with the statements for that around it.
 fn keep_ids_as_numbers<D: Dialect>(polled: &PolledTable, add_columns: Vec<String>) -> Vec<String> {
     let relay = &polled.relay;
     if !relay.reuses_ids(&polled.table) || relay.order != Some(relay.id) {
@@ -110,18 +112,27 @@ fn keep_ids_as_numbers<D: Dialect>(polled: &PolledTable, add_columns: Vec<String
     }
     let table = table_name::<D>(&polled.table);
     let [number, id] = [polled.number_column(), &polled.table.columns[relay.id].name].map(quote);
-    let [relays, deliveries] = [RELAYS.name, DELIVERIES.name].map(|name| D::table(&polled.system_schema, name));
+    let [relays, deliveries, epochs] =
+        [RELAYS.name, DELIVERIES.name, EPOCHS.name].map(|name| D::table(&polled.system_schema, name));
     // `skipped` is NULL only if Afterword has never numbered the table.
     let used_ids = format!("name = {} AND skipped IS NULL", D::literal(&polled.table.full_name()));
     // A row that the application has deleted may have left a delivery row, which no new row must inherit.
     let ids = format!("SELECT max({id}) AS id FROM {table} UNION ALL SELECT max(event_id) AS id FROM {deliveries}");
     let highest = format!("coalesce((SELECT max(id) FROM ({ids}) m), 0)");
+    let [name, old_column, new_column] = [
+        &*format!("{RELAY_PREFIX}{}", polled.table.full_name()),
+        &polled.table.columns[relay.id].name,
+        polled.number_column(),
+    ]
+    .map(D::literal);
     // MySQL commits each DDL statement, so the ids are reserved first in case the migration is interrupted.
     let mut statements = vec![format!("UPDATE {relays} SET numbered = {highest} WHERE {used_ids}")];
     statements.extend(add_columns);
     statements.extend([
         format!("UPDATE {table} SET {number} = {id} WHERE EXISTS (SELECT 1 FROM {relays} WHERE {used_ids})"),
         format!("UPDATE {relays} SET skipped = {NO_ID}, numbered = {highest} WHERE {used_ids}"),
+        // The numbers have not changed, so the table's epoch goes on.
+        format!("UPDATE {epochs} SET id_column = {new_column} WHERE name = {name} AND id_column = {old_column}"),
     ]);
     statements
 }

@@ -36,7 +36,7 @@ struct Entry {
     row: i64,
     #[serde(rename = "type")]
     event_type: Arc<str>,
-    compensates: Option<i64>,
+    compensates: Option<String>,
     #[serde(flatten)]
     view: EventView,
     /// Keyed by sink name, for the sinks at which the event's own status does not explain what happens to it.
@@ -212,7 +212,7 @@ impl Search<'_> {
             Entry {
                 row: event.id,
                 event_type: event.event_type.clone(),
-                compensates: event.compensates.as_ref().map(|original| original.id),
+                compensates: event.compensates.as_ref().map(|original| original.id.clone()),
                 view: self.view(event.clone(), progress, with_payloads),
                 blocked_reasons: reasons.collect(),
             }

@@ -1,33 +1,44 @@
 //! The change set requests of the API and the CLI. The `undo` module serves them through the `ChangeSets` trait.
 
 use async_trait::async_trait;
+use jiff::Timestamp;
+use jiff::tz::Offset;
 
 use super::caller::Context;
 use crate::db::Page;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::event::Op;
 use crate::rules::OnConflict;
 use crate::runtime::memory::Reservation;
-use crate::value::Json;
+use crate::store::MarkToken;
+use crate::value::{Json, temporal};
 
 #[async_trait]
 pub trait ChangeSets: Send + Sync {
     /// Runs the request in its own transaction. Each object in the result has a `__typename`.
     async fn run(&self, request: &Request, context: Context<'_>) -> Result<Json>;
+
+    /// Stores the mark that makes a write's change set from the log the caller's own. The mark's id is the set's.
+    async fn reserve_log_set(&self, context: Context<'_>) -> Result<MarkToken>;
 }
 
 pub enum Request {
     Show {
         id: i64,
         detail: Detail,
+        /// Shows only the first deltas. Without this, a set that exceeds `response-rows` is an error.
+        max_deltas: Option<usize>,
     },
     List {
-        state: Option<String>,
+        selector: SetSelector,
+        /// Waits until every transaction that has committed has its set.
+        catches_up: bool,
         page: Page,
         detail: Detail,
     },
     /// Like a `List` of summaries without the total, so its cost does not grow with the number of change sets.
     Recent {
-        state: Option<String>,
+        selector: SetSelector,
         last: Option<i64>,
         limit: usize,
     },
@@ -37,6 +48,8 @@ pub enum Request {
     /// Undoes the change sets as one unit, newest first.
     Undo {
         ids: Vec<i64>,
+        /// A table and a key: only this row is restored.
+        row: Option<(String, String)>,
         options: UndoOptions,
     },
     Approve {
@@ -49,6 +62,34 @@ pub enum Request {
         reason: Option<String>,
         is_forced: bool,
     },
+}
+
+/// A change set must match every field that is set.
+#[derive(Clone, Default, PartialEq)]
+pub struct SetSelector {
+    pub state: Option<String>,
+    /// `table` or `schema.table`.
+    pub table: Option<String>,
+    /// A row's key in that table, as in an event's subject.
+    pub key: Option<String>,
+    pub op: Option<Op>,
+    pub actor: Option<String>,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+    pub txid: Option<String>,
+    pub min_rows: Option<u64>,
+}
+
+impl SetSelector {
+    pub fn parse_op(name: &str) -> Result<Op> {
+        let op = Op::ALL.into_iter().find(|op| op.as_str().eq_ignore_ascii_case(name));
+        op.ok_or_else(|| Error::bad_input("`op` is `insert`, `update` or `delete`"))
+    }
+
+    pub fn parse_time(text: &str) -> Result<Timestamp> {
+        let time = temporal::to_utc(text).and_then(|time| Offset::UTC.to_timestamp(time).ok());
+        time.ok_or_else(|| Error::bad_input("`since` and `until` take a time such as 2026-07-11T22:00:00Z"))
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -1,13 +1,27 @@
 //! `afterword changes`: lists, undoes and reviews change sets, under the same rules as the API.
 
-use clap::{Args, Subcommand};
+use std::convert::Infallible;
+use std::io::IsTerminal;
+use std::time::Duration;
 
+use anyhow::ensure;
+use clap::ArgGroup;
+use clap::{Args, Subcommand};
+use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+use jiff::Timestamp;
+use tokio::sync::watch;
+
+use super::events::parse_time;
+use super::table::{self, or_dash};
 use super::{ConfigFile, loading, say};
 use crate::api::caller::{Caller, claims};
-use crate::api::change_sets::{Detail, Request, UndoOptions};
+use crate::api::change_sets::{Detail, Request, SetSelector, UndoOptions};
 use crate::db::{Deadline, Page};
+use crate::deployment::Deployment;
+use crate::event::Op;
 use crate::problem::without_controls;
 use crate::rules::OnConflict;
+use crate::undo::Progress;
 use crate::value::Json;
 
 #[derive(Args)]
@@ -37,15 +51,33 @@ enum Action {
         /// Only those in this state
         #[arg(long, value_parser = ["held", "undoing", "undone", "partial", "released"])]
         state: Option<String>,
+        #[command(flatten)]
+        selectors: Selectors,
         #[arg(long, default_value_t = 100)]
         limit: u32,
         #[arg(long, default_value_t = 0)]
         offset: u32,
     },
     /// Show a set with its deltas, and which of them conflict
-    Show { id: i64 },
-    /// Undo one set, or several as one
-    Undo(UndoArgs),
+    Show {
+        id: i64,
+        /// The most deltas to show
+        #[arg(long, default_value_t = 100_000)]
+        limit: u32,
+    },
+    /// Undo one set, or several as one. With --table and --key, only that row is restored
+    #[command(group = ArgGroup::new("sets").required(true).multiple(true).args(SELECTING))]
+    Undo {
+        #[arg(value_name = "ID", conflicts_with = "Selectors")]
+        ids: Vec<i64>,
+        #[command(flatten)]
+        selectors: Selectors,
+        /// Undo the sets that the selectors match without asking
+        #[arg(long)]
+        yes: bool,
+        #[command(flatten)]
+        undoing: UndoArgs,
+    },
     /// Release the events of a set that waits for review
     Approve {
         id: i64,
@@ -54,6 +86,8 @@ enum Action {
     },
     /// Undo one set that waits for review, or several as one
     Reject {
+        #[arg(value_name = "ID", required = true)]
+        ids: Vec<i64>,
         #[command(flatten)]
         undoing: UndoArgs,
         #[arg(long)]
@@ -64,10 +98,47 @@ enum Action {
     },
 }
 
+const SELECTING: [&str; 9] = ["ids", "table", "key", "op", "actor", "since", "until", "txid", "min_rows"];
+/// A set from the log can have any size, and the operator sees the progress and can interrupt.
+const LOG_REQUEST_TIME: Duration = Duration::from_hours(24);
+const SHOWN_MATCHES: usize = 20;
+
+#[derive(Args)]
+struct Selectors {
+    /// Only sets that changed this `table` or `schema.table`
+    #[arg(long)]
+    table: Option<String>,
+    /// Only sets that changed the row with this key, written as in an event's subject
+    #[arg(long, requires = "table", allow_negative_numbers = true)]
+    key: Option<String>,
+    /// Only sets with an insert, an update or a delete
+    #[arg(long, value_parser = |name: &str| SetSelector::parse_op(name).map_err(|error| error.message))]
+    op: Option<Op>,
+    /// Only sets with this requester
+    #[arg(long)]
+    actor: Option<String>,
+    /// Only sets made since a time, such as 2026-07-11T22:00:00Z, or within a duration, such as 2h
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    since: Option<Timestamp>,
+    /// Only sets made before a time, written in the same ways
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    until: Option<Timestamp>,
+    /// Only the set of this transaction
+    #[arg(long)]
+    txid: Option<String>,
+    /// Only sets with at least this many row changes
+    #[arg(long, value_name = "N")]
+    min_rows: Option<u64>,
+}
+
+impl From<Selectors> for SetSelector {
+    fn from(Selectors { table, key, op, actor, since, until, txid, min_rows }: Selectors) -> Self {
+        Self { state: None, table, key, op, actor, since, until, txid, min_rows }
+    }
+}
+
 #[derive(Args)]
 struct UndoArgs {
-    #[arg(value_name = "ID", required = true)]
-    ids: Vec<i64>,
     /// With `refuse`, change nothing if any row conflicts [default: the rule `undo-conflicts`]
     #[arg(long, value_parser = OnConflict::NAMED.map(|(name, _)| name), ignore_case = true)]
     on_conflict: Option<String>,
@@ -88,34 +159,195 @@ pub async fn run(args: Changes) -> anyhow::Result<()> {
     let mut token = serde_json::json!({ "sub": args.sub });
     claims::set(&mut token, rules.user_claim(), args.sub.clone().into());
     claims::set(&mut token, rules.tenant_claim(), args.tenant.clone().into());
-    let user = claims::text(&token, rules.user_claim());
-    let tenant = claims::text(&token, rules.tenant_claim());
-    let caller = &Caller { user, tenant, roles: args.role, claims: token };
-    let context = deployment.context(caller, Deadline::after(deployment.config.limits.request_time));
-    let request = match args.action {
-        Action::List { state, limit, offset } => Request::List {
-            state,
-            page: Page { limit: limit as usize, offset: offset as usize },
-            detail: Detail::Summary,
-        },
-        Action::Show { id } => Request::Show { id, detail: Detail::Conflicts },
-        Action::Undo(undoing) => Request::Undo { options: undoing.options(), ids: undoing.ids },
-        Action::Approve { id, reason } => Request::Approve { id, reason },
-        Action::Reject { undoing, reason, force } => {
-            Request::Reject { options: undoing.options(), ids: undoing.ids, reason, is_forced: force }
+    let caller = &Caller::new(token, [rules.user_claim(), rules.tenant_claim()], args.role);
+    let client = Client { deployment: &deployment, caller, is_json: args.json };
+    match args.action {
+        Action::List { state, selectors, limit, offset } => {
+            let selector = SetSelector { state, ..selectors.into() };
+            let page = Page { limit: limit as usize, offset: offset as usize };
+            let answer =
+                client.run(&Request::List { selector, catches_up: false, page, detail: Detail::Summary }).await?;
+            client.show(answer, |answer| print_sets(items(answer, "data")))
         }
-    };
-    let answer = context.change_sets.run(&request, context).await;
-    let answer = answer.map_err(|error| anyhow::anyhow!("{}: {error}", error.code.as_str()))?;
-    let is_refusal = |(name, value): &(String, Json)| name == "refused" && *value == Json::Bool(true);
-    let is_refused = matches!(&answer, Json::Object(members) if members.iter().any(is_refusal));
-    match answer {
-        _ if args.json => say(strip_typenames(answer))?,
-        Json::Object(members) => print(&members, "")?,
-        _ => say("approved")?,
+        Action::Show { id, limit } => {
+            let answer =
+                client.run(&Request::Show { id, detail: Detail::Conflicts, max_deltas: Some(limit as usize) }).await?;
+            client.show(answer, |answer| print(answer, ""))
+        }
+        Action::Undo { ids, selectors, yes, undoing } if ids.is_empty() => {
+            client.undo_matching(selectors.into(), undoing.options(), yes).await
+        }
+        Action::Undo { ids, undoing, .. } => {
+            client.undo(&Request::Undo { ids, row: None, options: undoing.options() }, undoing.dry_run).await
+        }
+        Action::Approve { id, reason } => {
+            client.show(client.run(&Request::Approve { id, reason }).await?, |_| say("approved"))
+        }
+        Action::Reject { ids, undoing, reason, force } => {
+            client
+                .undo(&Request::Reject { options: undoing.options(), ids, reason, is_forced: force }, undoing.dry_run)
+                .await
+        }
     }
-    anyhow::ensure!(!is_refused, "nothing was undone, because rows conflict");
-    Ok(())
+}
+
+struct Client<'a> {
+    deployment: &'a Deployment,
+    caller: &'a Caller,
+    is_json: bool,
+}
+
+impl Client<'_> {
+    async fn run(&self, request: &Request) -> anyhow::Result<Json> {
+        let deployment = self.deployment;
+        let log = deployment.undo.log.as_ref();
+        let time = if log.is_some() { LOG_REQUEST_TIME } else { deployment.config.limits.request_time };
+        let context = deployment.context(self.caller, Deadline::after(time));
+        let answer = tokio::select! {
+            answer = context.change_sets.run(request, context) => answer,
+            never = show_progress(log.map(|log| log.progress.subscribe())) => match never {},
+        };
+        answer.map_err(|error| anyhow::anyhow!("{}: {error}", error.code.as_str()))
+    }
+
+    fn show(&self, answer: Json, as_text: impl FnOnce(&Json) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        if self.is_json { say(strip_typenames(answer)) } else { as_text(&answer) }
+    }
+
+    async fn undo(&self, request: &Request, is_dry_run: bool) -> anyhow::Result<()> {
+        let answer = self.run(request).await?;
+        let is_refused = is_set(&answer, "refused");
+        self.show(answer, |answer| print_result(answer, is_dry_run))?;
+        ensure!(!is_refused, "nothing was undone, because rows conflict; `--on-conflict skip` undoes the other rows");
+        Ok(())
+    }
+
+    /// Undoes exactly the sets that it has shown, even if more match by the time of the confirmation.
+    async fn undo_matching(
+        &self,
+        selector: SetSelector,
+        options: UndoOptions,
+        is_confirmed: bool,
+    ) -> anyhow::Result<()> {
+        let row = selector.table.clone().zip(selector.key.clone());
+        let limit = self.deployment.config.limits.page_rows;
+        let list =
+            Request::List { selector, catches_up: true, page: Page { limit, offset: 0 }, detail: Detail::Summary };
+        let found = self.run(&list).await?;
+        ensure!(
+            count(&found, "total") <= limit as u64,
+            "more than {limit} sets match, the limit `page-rows`: undo the newest first, with `--since`"
+        );
+        let sets = Vec::from_iter(items(&found, "data").iter().filter(|set| text(set, "state") != "undone").cloned());
+        ensure!(!sets.is_empty(), "no change set matches that is not undone already");
+        let ids = sets.iter().map(|set| text(set, "id").parse()).collect::<Result<Vec<_>, _>>()?;
+        let request = |is_dry_run| Request::Undo {
+            ids: ids.clone(),
+            row: row.clone(),
+            options: UndoOptions { is_dry_run, ..options },
+        };
+        if !self.is_json {
+            print_sets(&sets[..sets.len().min(SHOWN_MATCHES)])?;
+            if sets.len() > SHOWN_MATCHES {
+                say(format!("and {} more", HumanCount((sets.len() - SHOWN_MATCHES) as u64)))?;
+            }
+        }
+        if options.is_dry_run || !is_confirmed {
+            self.undo(&request(true), true).await?;
+            if options.is_dry_run {
+                return Ok(());
+            }
+            ensure!(std::io::stdin().is_terminal(), "nothing was undone: add `--yes` to undo these sets");
+            eprint!("Undo these sets? [y/N] ");
+            let answer =
+                tokio::task::spawn_blocking(|| std::io::stdin().lines().next().transpose()).await??.unwrap_or_default();
+            ensure!(matches!(&*answer.trim().to_lowercase(), "y" | "yes"), "nothing was undone");
+        }
+        self.undo(&request(false), false).await
+    }
+}
+
+/// Draws a bar on a terminal until it is dropped.
+async fn show_progress(progress: Option<watch::Receiver<Progress>>) -> Infallible {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {human_pos}/{human_len}");
+    let bar = ProgressBar::new(0)
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+        .with_finish(ProgressFinish::AndClear);
+    if let Some(mut progress) = progress {
+        while progress.changed().await.is_ok() {
+            let Progress { step, done, total } = *progress.borrow_and_update();
+            bar.set_message(step);
+            bar.set_length(total);
+            bar.set_position(done);
+        }
+    }
+    std::future::pending().await
+}
+
+fn member<'a>(object: &'a Json, name: &str) -> &'a Json {
+    let Json::Object(members) = object else { return &Json::Null };
+    members.iter().find(|(known, _)| known == name).map_or(&Json::Null, |(_, value)| value)
+}
+
+fn text<'a>(object: &'a Json, name: &str) -> &'a str {
+    if let Json::String(text) | Json::Number(text) = member(object, name) { text } else { "" }
+}
+
+fn count(object: &Json, name: &str) -> u64 {
+    text(object, name).parse().unwrap_or(0)
+}
+
+fn is_set(object: &Json, name: &str) -> bool {
+    *member(object, name) == Json::Bool(true)
+}
+
+fn items<'a>(object: &'a Json, name: &str) -> &'a [Json] {
+    if let Json::List(items) = member(object, name) { items } else { &[] }
+}
+
+/// Returns the time since `time` in its largest unit, such as `12s ago`.
+fn age(time: Timestamp) -> String {
+    let seconds = Timestamp::now().duration_since(time).as_secs().max(0);
+    let (length, unit) = [(86_400, "d"), (3600, "h"), (60, "min")]
+        .into_iter()
+        .find(|(length, _)| seconds >= *length)
+        .unwrap_or((1, "s"));
+    format!("{}{unit} ago", seconds / length)
+}
+
+fn print_sets(sets: &[Json]) -> anyhow::Result<()> {
+    let row = |set: &Json| {
+        let remarks = [
+            (is_set(set, "awaitsReview"), "; awaits review"),
+            (!text(set, "refusal").is_empty(), "; cannot be undone"),
+        ];
+        let remarks = remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark));
+        [
+            text(set, "id").to_owned(),
+            text(set, "state").to_owned(),
+            or_dash(text(set, "createdAt").parse().ok().map(age)),
+            or_dash(Some(text(set, "requester")).filter(|it| !it.is_empty())),
+            [text(set, "summary")].into_iter().chain(remarks).collect(),
+        ]
+    };
+    table::print(["ID", "STATE", "WHEN", "BY", "WHAT"], sets.iter().map(row))
+}
+
+fn print_result(result: &Json, is_dry_run: bool) -> anyhow::Result<()> {
+    if is_set(result, "alreadyUndone") {
+        return say("already undone");
+    }
+    let rows = |count: u64| format!("{} row{}", HumanCount(count), if count == 1 { "" } else { "s" });
+    let [undone, conflicts] = ["undoneRows", "conflictRows"].map(|name| count(result, name));
+    let mut line = format!("{} {}", if is_dry_run { "would undo" } else { "undone" }, rows(undone));
+    if conflicts > 0 {
+        line += &format!("; {} in conflict", rows(conflicts));
+    }
+    if undone > 0 && is_set(result, "wasHeld") {
+        line += "; no subscriber was told";
+    }
+    say(line)?;
+    items(result, "conflicts").iter().try_for_each(|conflict| print(conflict, "  "))
 }
 
 fn has_typename(members: &[(String, Json)]) -> bool {
@@ -133,7 +365,8 @@ fn strip_typenames(answer: Json) -> Json {
 }
 
 /// Prints an object's own fields on one line, then each object in its lists on an indented line.
-fn print(members: &[(String, Json)], indent: &str) -> anyhow::Result<()> {
+fn print(object: &Json, indent: &str) -> anyhow::Result<()> {
+    let Json::Object(members) = object else { return Ok(()) };
     let mut line = Vec::new();
     let mut nested = Vec::new();
     for (name, value) in members.iter().skip(1).filter(|(name, _)| name != "id") {
@@ -145,10 +378,5 @@ fn print(members: &[(String, Json)], indent: &str) -> anyhow::Result<()> {
         }
     }
     say(format!("{indent}{}", without_controls(&line.join("  "))))?;
-    for item in nested {
-        if let Json::Object(inner) = item {
-            print(inner, &format!("{indent}  "))?;
-        }
-    }
-    Ok(())
+    nested.into_iter().try_for_each(|item| print(item, &format!("{indent}  ")))
 }

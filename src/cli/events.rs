@@ -70,11 +70,11 @@ struct Selection {
     #[arg(long, allow_negative_numbers = true)]
     key: Option<String>,
     /// Only those written since a time, such as 2026-07-11T22:00:00Z, or within a duration, such as 2h
-    #[arg(long, value_name = "TIME", value_parser = parse_since)]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<Timestamp>,
 }
 
-fn parse_since(text: &str) -> Result<Timestamp, &'static str> {
+pub fn parse_time(text: &str) -> Result<Timestamp, &'static str> {
     let time = || Offset::UTC.to_timestamp(temporal::to_utc(text)?).ok();
     (parse_duration(text).map(|ago| Timestamp::now() - ago).or_else(time))
         .ok_or("write a duration such as 2h, or a date or time such as 2026-07-11T22:00:00Z")

@@ -1,5 +1,7 @@
 //! The `[log]` section of the configuration: settings for capturing the PostgreSQL WAL or the MySQL binlog.
 
+use std::time::Duration;
+
 use secrecy::SecretString;
 
 use super::section::Section;
@@ -19,6 +21,8 @@ pub struct LogConfig {
     pub initial_snapshot: bool,
     /// The lag, in bytes of log, above which to warn.
     pub warn_lag: u64,
+    /// How long delivered events are kept for replays.
+    pub retain: Option<Duration>,
     pub url: Option<Spanned<SecretString>>,
     pub state_url: Option<Spanned<SecretString>>,
 }
@@ -41,6 +45,7 @@ pub fn read(section: &mut Section) -> LogConfig {
         publication: publication.unwrap_or("afterword".into()),
         initial_snapshot: section.keyword("snapshot", &[("initial", true), ("never", false)]).unwrap_or(true),
         warn_lag: section.parsed("warn-lag", "a size, such as \"1GB\"", parse_size).unwrap_or(1_000_000_000),
+        retain: section.duration("retain"),
         url: section.secret("url"),
         state_url: section.secret("state-url"),
     }

@@ -82,6 +82,13 @@ pub trait Transaction: Send {
     /// Returns how many INSERT, UPDATE and DELETE statements the connection has run, including those in triggers. Only
     /// a database whose cascades fire no triggers (MySQL) needs the count; the others return `None`.
     async fn write_statement_count(&mut self) -> Result<Option<i64>>;
+    /// Puts a context message into the log, where it applies to the transaction's later changes. On MySQL it goes
+    /// through `table`, the context table, and is dropped if there is none.
+    async fn write_context(&mut self, table: Option<&Table>, json: &str) -> Result<()>;
+
+    /// Waits until no other transaction is undoing or deciding change sets from the log, and keeps others waiting.
+    async fn lock_log_sets(&mut self, context_table: Option<&Table>) -> Result<()>;
+
     async fn savepoint(&mut self, step: Savepoint) -> Result<()>;
     async fn commit(self: Box<Self>) -> Result<()>;
     async fn rollback(self: Box<Self>);

@@ -32,7 +32,7 @@ pub const NOT_SHOWN: &str = "does-not-show";
 /// Losing one of these rules widens no access, but leaves writes unrecorded.
 pub const RECORDING_RULES: [&str; 5] = [EMIT, HISTORY, DEFERRABLE, RELAY, SUBSCRIBED];
 /// These rules withhold values from sinks, so they stop mattering when the table has no events.
-pub const EVENT_RULES: [&str; 3] = ["event-payload", "event-fields", "hold-events"];
+pub const EVENT_RULES: [&str; 4] = ["event-payload", "event-fields", "hold-events", "hold-over"];
 /// These rules protect a column's own values, so they stop mattering when the column is dropped.
 pub const VALUE_RULES: [&str; 7] =
     ["visibility", "encrypt", REDACT, "policy-read-deny", "policy-write-deny", "populate", "update"];
@@ -79,7 +79,7 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
     };
     let guards = &table.guards;
     let table_rules = [
-        (DEFERRABLE, table.deferral.is_some()),
+        (DEFERRABLE, table.undo_rule().is_some()),
         (RELAY, table.relay.is_some()),
         ("visibility", table.is_hidden_by_rule),
         (TENANT, isolates_tenants(table)),
@@ -112,8 +112,11 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
         if rule.are_fields_named {
             add("event-fields", None, Vec::from_iter(rule.fields.iter().map(|field| &*field.name)).join(", "));
         }
-        if table.deferral.as_ref().is_some_and(|deferral| deferral.hold != Hold::None) {
+        if table.undo_rule().is_some_and(|deferral| deferral.hold != Hold::None) {
             add("hold-events", None, String::new());
+        }
+        if let Some(rows) = table.undo_rule().and_then(|deferral| deferral.hold_over) {
+            add("hold-over", None, rows.to_string());
         }
         for op in &rule.ops {
             let capture = if rule.logged.is_some() { "log" } else { "api" };
@@ -127,7 +130,7 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
     for subscriber in subscribers.clone().filter(|it| it.subscription.lists_table(table)) {
         add(SUBSCRIBED, None, subscriber.sink.to_owned());
     }
-    if let Some(rule) = &table.deferral
+    if let Some(rule) = table.undo_rule()
         && let Some(role) = &rule.approver_role
     {
         add("approver-role", None, format!("{role} {}", rule.self_approve));

@@ -27,7 +27,7 @@ use crate::problem::{ErrorScope, Problems, without_controls};
 use crate::source::log::LogCapture;
 use crate::source::{CaptureSettings, EventTable, Sources};
 use crate::store::Store;
-use crate::undo::Undo;
+use crate::undo::{LogUndo, Undo};
 use connections::Connections;
 use former_outboxes::FormerOutboxes;
 use guard_records::Subscriber;
@@ -46,6 +46,7 @@ pub struct Deployment {
     /// The system tables in the state database (`state-url`), and that database.
     pub state: Option<(SystemTables, Arc<dyn Store>)>,
     pub sources: Sources,
+    pub undo: Undo,
     pub former_outboxes: FormerOutboxes,
     /// The SQL statements that add the captured tables to the PostgreSQL publication.
     pub publication_sql: Vec<String>,
@@ -183,6 +184,22 @@ impl Deployment {
                 if log.slots().is_none() {
                     log_tables.require_binlog(log_catalog, span, problems);
                 }
+                let deferrable = model.log_deferrals().find_map(|(_, rule)| rule.span());
+                if let Some(span) = deferrable {
+                    log_tables.require_log_sets(log_catalog, span, problems);
+                }
+                // With `state-url`, nothing is created in the captured database unless an undo needs it.
+                if let Some(span) =
+                    deferrable.or(config.log.state_url.is_none().then_some(span)).filter(|_| log.slots().is_none())
+                {
+                    system_tables.require_context(&catalog, span, problems);
+                }
+                let mut with_history =
+                    model.logged_tables().filter(|it| it.is_recorded_from_log() && it.history.is_some());
+                if let Some(span) = with_history.find_map(Table::logged).filter(|_| config.log.state_url.is_some()) {
+                    let hint = "entries are stored together with the log's checkpoint: drop `history`, or `state-url`";
+                    problems.error(span, "a table keeps history from the log, and `state-url` is set", hint);
+                }
             }
             (Some(span), None) => {
                 let message = match catalog.engine {
@@ -261,6 +278,8 @@ impl Deployment {
             compared.has_lost_a_relay || model.tables.iter().any(|it| it.relay.is_some() && it.denial.is_some());
         let is_usable = problems.errors().all(|(error, _)| !breaks_a_relay && reason.tolerates(error, are_rules_known));
         let model = Arc::new(model);
+        let with_sets = any_log.as_ref().filter(|log| log.has_sets);
+        let undo = Undo { log: with_sets.map(|log| LogUndo::new(log.stores.clone(), database.clone())) };
         let sources = Sources {
             polled: EventTable::polled(config, &model, &database),
             any_log,
@@ -285,6 +304,7 @@ impl Deployment {
             system_tables,
             state,
             sources,
+            undo,
             former_outboxes,
             publication_sql,
             table_errors,
@@ -299,7 +319,7 @@ impl Deployment {
             model: &self.model,
             database: store.database(),
             store,
-            change_sets: &Undo,
+            change_sets: &self.undo,
             admission: self.connections.admission.as_deref(),
             limits: &self.config.limits,
             caller,

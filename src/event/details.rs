@@ -80,6 +80,39 @@ pub struct LogDetails {
     pub extras: Option<Box<LogExtras>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub coordinates: Option<Arc<BinlogCoordinates>>,
+    /// The event was held, or behind a held one, when it was read. Sinks get a copy of it once it is released.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_held: bool,
+    /// For such a copy, the `Event::id` of the held event.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub copy_of: Option<i64>,
+    /// The row's images, if its table is deferrable. Only the journal stores them, and no sink sends them.
+    #[serde(skip)]
+    pub delta: Option<Box<LogDelta>>,
+    /// The event stays in the journal after it has been delivered.
+    #[serde(skip)]
+    pub is_kept: bool,
+    /// The id of the undo whose transaction made the change.
+    #[serde(skip)]
+    pub undo: Option<i64>,
+}
+
+/// One row change of a change set. An image is a JSON object on one line, or empty if the row does not exist.
+#[derive(Clone, Debug)]
+pub struct LogDelta {
+    /// The revision of the schema history whose names the images use.
+    pub revision: i64,
+    pub before: String,
+    /// After an update, only the columns that changed.
+    pub after: String,
+}
+
+/// What a sink's filter needs of a compensated event, to decide whether the sink got that event.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OriginalEvent {
+    pub payload: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub before: Option<String>,
 }
 
 /// Distinguishes the cascaded events that share a position.
@@ -103,6 +136,8 @@ pub enum Audience {
     All,
     BoundToTenant,
     Unbound,
+    /// The entry is no event, and only carries a delta.
+    Nobody,
 }
 
 /// Where a transaction begins in the MySQL binlog, in the server's own terms.
@@ -129,6 +164,9 @@ pub struct LogExtras {
     /// The table is divided by tenant, but the log does not say which tenant this row belonged to.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_tenant_unknown: bool,
+    /// Set on a compensation. It is never redacted, and never sent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub original: Option<OriginalEvent>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

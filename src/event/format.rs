@@ -149,7 +149,7 @@ fn write_extensions(event: &Event, object: &mut ObjectWriter) {
         write_string(object.const_member("changeset"), &id.to_string());
     }
     if let Some(Compensated { id, op, .. }) = &event.compensates {
-        write_string(object.const_member("compensates"), &id.to_string());
+        write_string(object.const_member("compensates"), id);
         write_string(object.const_member("compensatedop"), op);
     }
 }

@@ -1,5 +1,6 @@
 //! The change event that sources produce and sinks receive, with its ordering key and its output formats.
 
+mod context;
 mod debezium;
 mod details;
 mod format;
@@ -15,17 +16,19 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use aws_lc_rs::digest;
+use serde::{Deserialize, Serialize};
 
+pub use context::WriteContext;
 pub use debezium::Debezium;
 pub use details::{
-    Audience, BinlogCoordinates, CascadeId, LogDetails, LogExtras, Lsn, PayloadKind, Position, RelayDetails,
-    attribute_name, is_reserved_header,
+    Audience, BinlogCoordinates, CascadeId, LogDelta, LogDetails, LogExtras, Lsn, OriginalEvent, PayloadKind, Position,
+    RelayDetails, attribute_name, is_reserved_header,
 };
 pub use format::Format;
-pub use op::{EventOp, Op};
+pub use op::{COMPENSATE, EventOp, Op};
 pub use purge::PurgeBounds;
 pub use schema::{Encoding, EventSchema, SchemaField};
-pub use stored::{StoredEncoder, StoredEvent};
+pub use stored::{StoredEncoder, StoredEvent, ZSTD_LEVEL};
 pub use supersession::{SupersededScope, Supersession, UncoveredFields, retain_members};
 
 #[derive(Clone, Debug, Default)]
@@ -45,6 +48,8 @@ pub struct Event {
     pub tenant: Option<String>,
     pub change_set: Option<i64>,
     pub compensates: Option<Compensated>,
+    /// What the writer has declared about the change.
+    pub context: Option<Arc<WriteContext>>,
     /// Valid JSON on one line.
     pub payload: String,
     /// `None` unless the rules configure events for the event's table.
@@ -87,6 +92,34 @@ impl Event {
         self.compensates.as_ref().map(|original| if original.is_row_gone { "insert" } else { &*original.op })
     }
 
+    /// Returns whether sinks are handed the event where it is in the log's stream. A held event is copied to the end of
+    /// the stream once it is released, and some entries only carry a delta.
+    pub fn is_for_sinks(&self) -> bool {
+        self.logged.as_ref().is_none_or(|logged| !logged.is_held && logged.audience != Audience::Nobody)
+    }
+
+    /// For a compensation from the log, rebuilds as much of the compensated event as a filter can read.
+    pub fn original(&self) -> Option<Self> {
+        let OriginalEvent { payload, before } = self.extras()?.original.clone()?;
+        let extras = Some(Box::new(LogExtras { before, ..LogExtras::default() }));
+        Some(Self {
+            aggregate: self.aggregate.clone(),
+            op: self.compensates.as_ref()?.op.as_str().into(),
+            tenant: self.tenant.clone(),
+            payload,
+            logged: Some(LogDetails { extras, ..LogDetails::default() }),
+            ..Self::default()
+        })
+    }
+
+    pub fn is_kept(&self) -> bool {
+        self.logged.as_ref().is_some_and(|logged| logged.is_kept)
+    }
+
+    pub fn delta(&self) -> Option<&LogDelta> {
+        self.logged.as_ref()?.delta.as_deref()
+    }
+
     pub fn extras(&self) -> Option<&LogExtras> {
         self.logged.as_ref()?.extras.as_deref()
     }
@@ -95,14 +128,18 @@ impl Event {
     pub fn size(&self) -> usize {
         let before = self.extras().and_then(|extras| extras.before.as_ref());
         let headers = self.relayed.iter().flat_map(|relayed| &relayed.headers).map(|(_, value)| value);
-        self.payload.len() + self.subject.iter().chain(before).chain(headers).map(String::len).sum::<usize>()
+        let images = self.delta().into_iter().flat_map(|delta| [&delta.before, &delta.after]);
+        let original = self.extras().and_then(|extras| extras.original.as_ref()).map(|original| &original.payload);
+        let texts = self.subject.iter().chain(before).chain(headers).chain(images).chain(original);
+        self.payload.len() + texts.map(String::len).sum::<usize>()
     }
 }
 
 /// The original event that a compensation reverses.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Compensated {
-    pub id: i64,
+    /// The id that consumers see.
+    pub id: String,
     pub op: String,
     /// The row no longer exists after the undo, although the original event was not an insert.
     pub is_row_gone: bool,

@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+/// The operation of an event that reverses an earlier one.
+pub const COMPENSATE: &str = "compensate";
+
 /// A write to a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {

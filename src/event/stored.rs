@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Event, EventSchema, LogDetails, RelayDetails, stable_hash};
+use super::{Compensated, Event, EventSchema, LogDelta, LogDetails, RelayDetails, WriteContext, stable_hash};
 
 const FORMAT_VERSION: u8 = 2;
 /// The fastest of zstd's regular levels, because the log reader waits while a block is compressed.
-const ZSTD_LEVEL: i32 = 1;
+pub const ZSTD_LEVEL: i32 = 1;
 
 /// The JSON of a stored event. Format 1 has no `version`, and embeds the schema as `shape` rather than an id.
 #[derive(Default, Serialize, Deserialize)]
@@ -41,6 +41,15 @@ struct Record<'a> {
     logged: Option<Cow<'a, LogDetails>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     relayed: Option<Cow<'a, RelayDetails>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    change_set: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    compensates: Option<Cow<'a, Compensated>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    context: Option<Arc<WriteContext>>,
+    /// In a block, the revision of the event's delta. Its two images then follow the payload, each on a line.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    revision: Option<i64>,
     /// Set if the event is too large for a row. It is then stored alone in the journal block that has its id.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     is_in_journal: bool,
@@ -92,6 +101,9 @@ impl StoredEncoder {
             schema: event.schema.as_ref().map(|schema| self.schema_id(schema)).transpose()?,
             logged: event.logged.as_ref().map(Cow::Borrowed),
             relayed: event.relayed.as_deref().map(Cow::Borrowed),
+            change_set: event.change_set,
+            compensates: event.compensates.as_ref().map(Cow::Borrowed),
+            context: event.context.clone(),
             ..Record::default()
         })
     }
@@ -112,10 +124,14 @@ impl StoredEncoder {
         compressor.include_checksum(true)?;
         let mut out = BufWriter::with_capacity(64 << 10, compressor);
         for event in events {
-            serde_json::to_writer(&mut out, &self.record(event)?)?;
-            for part in ["\n", &event.payload, "\n"] {
-                out.write_all(part.as_bytes())?;
+            let revision = event.delta().map(|delta| delta.revision);
+            serde_json::to_writer(&mut out, &Record { revision, ..self.record(event)? })?;
+            let images = event.delta().into_iter().flat_map(|delta| [&delta.before, &delta.after]);
+            for line in [&event.payload].into_iter().chain(images) {
+                out.write_all(b"\n")?;
+                out.write_all(line.as_bytes())?;
             }
+            out.write_all(b"\n")?;
         }
         out.into_inner()?.finish()
     }
@@ -127,7 +143,11 @@ impl StoredEvent {
         if record.version > FORMAT_VERSION {
             return Err(io::Error::other("a later version of Afterword stored it"));
         }
+        let delta = record.revision.map(|revision| LogDelta { revision, before: String::new(), after: String::new() });
         let event = Event {
+            change_set: record.change_set,
+            compensates: record.compensates.map(Cow::into_owned),
+            context: record.context,
             aggregate: record.aggregate.into(),
             op: (*record.op).into(),
             event_type: record.event_type.into(),
@@ -136,7 +156,7 @@ impl StoredEvent {
             tenant: record.tenant.map(Cow::into_owned),
             payload: record.payload.into_owned(),
             schema: record.inline_schema,
-            logged: record.logged.map(Cow::into_owned),
+            logged: record.logged.map(|it| LogDetails { delta: delta.map(Box::new), ..it.into_owned() }),
             relayed: record.relayed.map(|relayed| Box::new(relayed.into_owned())),
             ..Event::default()
         };
@@ -148,7 +168,11 @@ impl StoredEvent {
         let mut events = Vec::new();
         while let Some(record) = lines.next() {
             let mut stored = Self::from_row(&record?)?;
-            stored.event.payload = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
+            let mut next_line = || lines.next().ok_or(io::ErrorKind::UnexpectedEof)?;
+            stored.event.payload = next_line()?;
+            if let Some(delta) = stored.event.logged.as_mut().and_then(|logged| logged.delta.as_mut()) {
+                (delta.before, delta.after) = (next_line()?, next_line()?);
+            }
             events.push(stored);
         }
         Ok(events)

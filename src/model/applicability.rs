@@ -1,7 +1,7 @@
 //! Checks that each rule key can take effect on the tables that it selects, so that no rule is silently ignored.
 //!
 //! A key that a rule sets on a table by name is an error unless the table meets all of the key's requirements. A
-//! wildcard skips such a table, except where that would leak a value or miss writes. A restriction on something that
+//! wildcard skips such a table, except where that would leak a value. A restriction on something that
 //! cannot happen, such as `policy-write-deny` on a view, is trivially satisfied and is not an error.
 
 use std::collections::{BTreeMap, HashSet};
@@ -30,15 +30,16 @@ enum Requirement<'a> {
     Events,
     History,
     Deferrable,
-    /// Some table has `hold-events: until-approved`. Any will do: a change set combines the terms of all its tables.
+    /// Some table has `hold-events: until-approved` or `hold-over`. Any will do: a change set combines the terms of all
+    /// its tables.
     Reviews,
     ReadDeny,
     RowScope,
     SoftDelete,
     /// The table's events go through the outbox.
     Outbox,
-    /// The table's events describe only writes through the API: it does not have `capture: log`.
-    ApiCapture,
+    /// The table emits events, keeps history or is deferrable.
+    Recorded,
     Polled,
     /// If the table is relayed, its events do not contain the column.
     NotSent,
@@ -61,7 +62,7 @@ fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
         Setting::EventFields(_) => ("event-fields", vec![NotRelayed, NotView, Events]),
         Setting::EventKey(names) => ("event-key", vec![NotRelayed, NotView, Events, EventKey(names)]),
         Setting::NoOp => ("event-sink", vec![NotRelayed, NotView, Events, Outbox]),
-        Setting::CaptureLog(true) => ("capture", vec![NotRelayed, NotView, Events]),
+        Setting::CaptureLog(true) => ("capture", vec![NotRelayed, NotView, Recorded]),
         Setting::CaptureLog(false) => ("capture", vec![NotRelayed]),
         Setting::Relaying(RelaySetting::Mode(_)) => ("relay", vec![NotView]),
         Setting::Relaying(RelaySetting::Column(part, _)) => (relay_key(*part), vec![NotView]),
@@ -95,14 +96,17 @@ fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
             Guard::Mask(_) => ("mask", vec![NotRelayed]),
             Guard::UnmaskRole(_) => ("unmask-role", vec![NotRelayed]),
         },
-        Setting::History(_) => ("history", vec![NotRelayed, NotView, ApiCapture]),
+        Setting::History(_) => ("history", vec![NotRelayed, NotView]),
         Setting::HistoryColumns(_) => ("history-columns", vec![NotRelayed, NotView, History]),
         Setting::HistoryTable(_) => ("history-table", vec![NotRelayed, NotView, History]),
         Setting::Deferring(deferring) => match deferring {
-            UndoSetting::Enabled => ("deferrable", vec![NotRelayed, NotView, ApiCapture]),
+            UndoSetting::Enabled => ("deferrable", vec![NotRelayed, NotView]),
             UndoSetting::Window(_) => ("undo-window", vec![NotRelayed, NotView, Deferrable]),
             UndoSetting::Stack => ("undo-stack", vec![NotRelayed, NotView, Deferrable]),
             UndoSetting::Conflicts(_) => ("undo-conflicts", vec![NotRelayed, NotView, Deferrable]),
+            UndoSetting::Compare(_) => ("undo-compare", vec![NotRelayed, NotView, Deferrable]),
+            UndoSetting::UndoRole(_) => ("undo-role", vec![NotRelayed, NotView, Deferrable]),
+            UndoSetting::HoldOver(_) => ("hold-over", vec![NotRelayed, NotView, Deferrable]),
             UndoSetting::Hold(_) => ("hold-events", vec![NotRelayed, NotView]),
             UndoSetting::ApproverRole(_) => ("approver-role", vec![NotRelayed, NotView, Deferrable, Reviews]),
             UndoSetting::SelfApprove(_) => ("self-approve", vec![NotRelayed, NotView, Deferrable, Reviews]),
@@ -158,7 +162,8 @@ impl Target<'_> {
             Requirement::ReadDeny => has_guard(|guard| matches!(guard, Guard::ReadDeny(_))),
             Requirement::RowScope => has_guard(|guard| matches!(guard, Guard::RowScope(..))),
             Requirement::SoftDelete => has_guard(|guard| matches!(guard, Guard::SoftDelete(_))),
-            Requirement::Outbox | Requirement::ApiCapture => settings.logged.is_none() || settings.emit.is_none(),
+            Requirement::Recorded => settings.emit.is_some() || settings.recording().is_some(),
+            Requirement::Outbox => settings.logged.is_none() || settings.emit.is_none(),
             Requirement::Polled => relay.is_none_or(|relay| relay.numbering.is_some()),
             // The tenant and time columns are exempt: every event has both, even if those columns are hidden.
             Requirement::NotSent => relay.zip(column).is_none_or(|(relay, column)| {
@@ -180,9 +185,9 @@ impl Target<'_> {
 }
 
 impl Requirement<'_> {
-    /// Returns whether failing this is an error even under a wildcard, as skipping would leak a value or miss writes.
+    /// Returns whether failing this is an error even under a wildcard, as skipping would leak a value.
     fn applies_to_wildcards(self) -> bool {
-        matches!(self, Self::NotSent | Self::ApiCapture)
+        matches!(self, Self::NotSent)
     }
 
     /// Returns the message for a table that does not meet the requirement, and a suggested fix.
@@ -198,15 +203,14 @@ impl Requirement<'_> {
             Self::Events => ("emits no events", "add `emit-events`, or drop this key"),
             Self::History => ("keeps no history", "add `history`, or drop this key"),
             Self::Deferrable => ("is not deferrable", "add `deferrable: enabled`, or drop this key"),
-            Self::Reviews => ("never waits for a reviewer", "add `hold-events: until-approved`, or drop this key"),
+            Self::Reviews => {
+                ("never waits for a reviewer", "add `hold-events: until-approved` or `hold-over`, or drop this key")
+            }
             Self::ReadDeny => ("denies no columns", "add `policy-read-deny`, or drop this key"),
             Self::RowScope => ("has no row scope", "add `policy-row-scope`, or drop this key"),
             Self::SoftDelete => ("has no soft delete", "add `soft-delete`, or drop this key"),
             Self::Outbox => ("has `capture: log`, whose events pass through no outbox", LEAVE_OUT),
-            Self::ApiCapture => (
-                "has `capture: log`",
-                "it would miss every write but the API's: use `capture: api`, or leave the table out of this rule",
-            ),
+            Self::Recorded => ("emits no events", "add `emit-events`, `deferrable` or `history`, or drop this key"),
             Self::Polled => ("has `relay: log`, which deletes no rows", "use `relay: poll`, or drop this key"),
             Self::NotSent => (
                 "is relayed, and sends that column in its events",
@@ -222,7 +226,8 @@ impl Requirement<'_> {
 /// Reports the declarations that cannot apply. `ids` and `settings` are indexed by catalog position.
 pub(super) fn check(tables: &[Table], ids: &[Option<TableId>], settings: &[Settings], problems: &mut Problems) {
     let mut deferring = settings.iter().flat_map(|it| &it.deferring);
-    let has_reviews = deferring.any(|it| matches!(it.value, UndoSetting::Hold(Hold::UntilApproved)));
+    let has_reviews =
+        deferring.any(|it| matches!(it.value, UndoSetting::Hold(Hold::UntilApproved) | UndoSetting::HoldOver(_)));
     let mut skipped = BTreeMap::<Span, _>::new();
     let mut in_use = HashSet::new();
     for (table, settings) in ids.iter().zip(settings).filter_map(|(id, settings)| Some((&tables[(*id)?], settings))) {

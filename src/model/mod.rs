@@ -20,6 +20,7 @@ mod single_statement;
 pub mod subscription;
 pub mod system_tables;
 mod tenants;
+mod terms;
 mod views;
 
 use std::collections::{BTreeSet, HashMap};
@@ -38,13 +39,14 @@ use settings::Settings;
 use system_tables::change_sets::ChangeSetTables;
 use system_tables::{HistoryColumn, SystemTables};
 
-pub use deferral::Deferral;
+pub use deferral::{Deferral, UnrecordedCascade};
 pub use events::{EventRule, Field};
 pub use guards::{Encrypted, Guards, Policy};
 pub use history::HistoryRule;
 pub use inheritance::Strictness;
 pub use key_fields::KeyFields;
 pub use tenants::{TenantKey, TenantSource};
+pub use terms::{CombinedRules, TableChanges};
 
 pub type TableId = usize;
 pub type ForeignKeyId = usize;
@@ -60,6 +62,10 @@ pub struct Model {
     /// The outbox table, with its columns in the order of `system_tables::OUTBOX`.
     pub outbox: Option<catalog::Table>,
     pub change_sets: Option<ChangeSetTables>,
+    /// Some table `is_recorded_from_log`.
+    pub records_from_log: bool,
+    /// On MySQL, the table through which a transaction puts its context into the binlog, if it exists.
+    pub context_table: Option<catalog::Table>,
     pub schema_history: Arc<SchemaHistory>,
     /// How tenant values are compared where several tables are involved, as in a change set.
     pub tenant_equality: Equality,
@@ -111,7 +117,12 @@ pub struct Table {
     pub history: Option<HistoryRule>,
     /// For a history view, the table whose history it shows.
     pub history_of: Option<TableId>,
+    /// The `capture: log` declaration, if the table has events, history or change sets to take from the log.
+    log_capture: Option<Span>,
+    /// The `deferrable` rule, if the API's writes create the table's change sets.
     pub deferral: Option<Deferral>,
+    /// The `deferrable` rule, if the log capture creates them.
+    pub log_deferral: Option<Arc<Deferral>>,
     /// Writes can be undone: the table is deferrable, or a deferrable table's writes can cascade to it.
     pub is_reversible: bool,
     pub batch_max_size: usize,
@@ -166,13 +177,14 @@ impl Table {
         }
     }
 
+    /// Returns the history rule, if an `op` through the API adds the entry itself.
     pub fn keeps_history(&self, op: Op) -> Option<&HistoryRule> {
-        self.history.as_ref().filter(|rule| rule.ops.contains(&op))
+        self.history.as_ref().filter(|rule| rule.ops.contains(&op) && self.log_capture.is_none())
     }
 
     /// Returns whether changes to the table's rows can produce an outbox event, a history entry or an undo delta.
     pub fn is_recorded(&self) -> bool {
-        self.outbox_events().is_some() || self.history.is_some() || self.is_reversible
+        self.outbox_events().is_some() || self.history.is_some() || self.is_reversible || self.log_deferral.is_some()
     }
 
     /// Returns whether callers may filter and sort by the column. Ciphertext has no order, and the row images in a
@@ -199,7 +211,7 @@ impl Table {
     /// Returns the declaration (`capture: log` or `relay: log`) that has the table read from the database's log.
     pub fn logged(&self) -> Option<Span> {
         let relayed = self.relay.as_ref().filter(|relay| relay.numbering.is_none()).map(|relay| relay.span);
-        relayed.or(self.events.as_ref().and_then(|rule| rule.logged))
+        relayed.or(self.log_capture)
     }
 
     /// Returns whether joining or matching on the column could reveal a hidden value. The tenant column cannot, because
@@ -248,6 +260,11 @@ impl Model {
         self.tables.iter().filter(|table| table.logged().is_some())
     }
 
+    /// Returns the tables whose change sets come from the log, each with its rule.
+    pub fn log_deferrals(&self) -> impl Iterator<Item = (&Table, &Deferral)> {
+        self.tables.iter().filter_map(|table| Some((table, table.log_deferral.as_deref()?)))
+    }
+
     pub fn is_logged(&self, aggregate: &str) -> bool {
         self.table_named(aggregate).is_some_and(|table| table.logged().is_some())
     }
@@ -282,7 +299,9 @@ impl Model {
         let is_system_table = |it: &_| system_tables::looks_like_system_table(&catalog, it);
         let ignored = &mut Problems::default();
         let settings = settings::apply(&catalog, rules, &is_system_table, ignored);
-        build_table(0, &catalog, raw, &settings[0], keyrings, ignored)
+        let mut table = build_table(0, &catalog, raw, &settings[0], keyrings, ignored);
+        table.set_undo_rule(deferral::rule(&table, &settings[0], ignored));
+        table
     }
 
     /// Returns the table whose history `table` shows, if `table` is a history view.
@@ -310,7 +329,7 @@ impl Model {
             let build = |problems: &mut Problems| {
                 let mut table = build_table(tables.len(), catalog, raw, &settings[position], keyrings, problems);
                 table.history = history::rule(catalog, &table, &settings[position], system_tables, problems);
-                table.deferral = deferral::rule(&table, &settings[position], problems);
+                table.set_undo_rule(deferral::rule(&table, &settings[position], problems));
                 if let Some(span) = settings[position].recording() {
                     raw.require_transactions(span, problems);
                 }
@@ -361,11 +380,13 @@ impl Model {
             database: catalog.name.clone(),
             default_schema: catalog.default_schema.clone(),
             schema_history: Arc::default(),
+            records_from_log: tables.iter().any(Table::is_recorded_from_log),
             tenant_equality: tenants::common_equality(&tables),
             tables,
             foreign_keys: fks,
             outbox: system_tables.outbox.clone(),
             change_sets: system_tables.change_sets.clone(),
+            context_table: catalog.table(&catalog.default_schema, system_tables::CONTEXT.name).cloned(),
             by_name,
         }
     }
@@ -400,6 +421,7 @@ fn build_table(
         is_named: settings.is_named,
         shown_columns: settings.shown_columns.clone(),
         tenant,
+        log_capture: settings.logged.filter(|_| settings.emit.is_some() || settings.recording().is_some()),
         events: events::rule(raw, settings, problems),
         relay: relay::rule(catalog, raw, settings, problems),
         batch_max_size: settings.batch_max_size,

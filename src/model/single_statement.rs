@@ -12,9 +12,11 @@ impl Table {
         let Self {
             guards: Guards { stamps, frozen, token, encrypted, soft_delete, policy: _ },
             deferral,
+            log_deferral,
             descendants,
             // `keeps_history` and `emits` read these.
             history: _,
+            log_capture: _,
             events: _,
             // `api::write::single_statement` checks these for each request, since they depend on its caller or columns.
             tenant: _,
@@ -50,7 +52,7 @@ impl Table {
             stricter_descendants: _,
             is_in_cycle: _,
         } = self;
-        let is_recorded_apart = self.keeps_history(op).is_some() || deferral.is_some();
+        let is_recorded_apart = self.keeps_history(op).is_some() || deferral.is_some() || log_deferral.is_some();
         let has_fixed_event = self.emits(op).is_none_or(|rule| rule.fixed_fields(op).is_some());
         let needs_stored_row = op != Op::Insert
             && (!stamps.is_empty()

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::keys::Reader;
 
 pub enum UndoSetting {
@@ -9,13 +11,16 @@ pub enum UndoSetting {
     Window(Duration),
     Stack,
     Conflicts(OnConflict),
+    Compare(UndoCompare),
+    UndoRole(String),
     Hold(Hold),
+    HoldOver(usize),
     ApproverRole(String),
     SelfApprove(bool),
 }
 
 /// What an undo does with the remaining rows when some rows conflict.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OnConflict {
     /// The rows without a conflict are reverted.
     Skip,
@@ -32,9 +37,18 @@ impl OnConflict {
     }
 }
 
+/// Which later changes of a row keep an update from being undone.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum UndoCompare {
+    /// Only changes of the columns that the update changed.
+    Columns,
+    Row,
+}
+
 /// How long a change set's events are held. Ordered from least to most strict.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Hold {
+    #[default]
     None,
     Window,
     UntilApproved,

@@ -2,12 +2,12 @@
 
 use secrecy::SecretString;
 
-use super::MAX_ROWS;
 use super::deferring::{Hold, OnConflict, UndoSetting};
 use super::guards::{AuditValue, Guard, Mask};
 use super::relaying::{RelayField, RelayMode, RelaySetting};
 use super::selector::{Level, Name};
 use super::syntax::Text;
+use super::{MAX_ROWS, UndoCompare};
 use crate::event::Op;
 use crate::problem::{Problems, Spanned};
 use crate::runtime::environment;
@@ -152,6 +152,11 @@ pub const KEYS: &[Key] = &[
             UndoSetting::Hold,
         )
     }),
+    key("undo-compare", TABLE, |value| {
+        deferring(value.keyword(&[("columns", UndoCompare::Columns), ("row", UndoCompare::Row)]), UndoSetting::Compare)
+    }),
+    key("undo-role", TABLE, |value| deferring(value.role(), UndoSetting::UndoRole)),
+    key("hold-over", TABLE, |value| deferring(value.count(), UndoSetting::HoldOver)),
     key("approver-role", TABLE, |value| deferring(value.role(), UndoSetting::ApproverRole)),
     key("self-approve", TABLE, |value| {
         deferring(value.keyword(&[("true", true), ("false", false)]), UndoSetting::SelfApprove)

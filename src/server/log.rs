@@ -57,9 +57,9 @@ pub async fn run(running: &ServerState, instance: &Instance, stop: &Cancellation
     Ok(())
 }
 
-/// Returns `None` if there is no sink, so that the changes wait in the log.
+/// Returns `None` if there is no sink, change set or history to read them for, so that the changes wait in the log.
 fn capture_of(deployment: &Deployment) -> Option<&Arc<LogCapture>> {
-    deployment.sources.log().filter(|_| !deployment.sinks.is_empty())
+    deployment.sources.log().filter(|_| deployment.model.records_from_log || !deployment.sinks.is_empty())
 }
 
 fn keeps_session(old: &Deployment, new: &Deployment) -> bool {

@@ -1,5 +1,5 @@
 //! Idempotent background jobs that every instance runs: releasing change sets, retiring sinks, forgetting deleted
-//! events, and retention.
+//! events, emptying the context table, and retention.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -9,8 +9,12 @@ use tokio::time::sleep;
 
 use super::ServerState;
 use crate::config::DispatchConfig;
+use crate::db::sql::MAX_ROW_LOCKS;
+use crate::db::{Access, Database, Deadline, Filter, Page, RowSource, Select, Write};
 use crate::deployment::Deployment;
 use crate::error::Result;
+use crate::event::Op;
+use crate::model::catalog;
 use crate::source::EventTable;
 use crate::store::{Prunable, SinkPresence};
 use crate::undo::release;
@@ -22,6 +26,8 @@ const WASTED_SCAN_BACKOFF: u32 = 1000;
 pub async fn run(running: &ServerState) {
     tokio::join!(
         release_sets(running),
+        release_log_sets(running),
+        empty_context_table(running),
         retire_sinks(running),
         forget_deleted_events(running),
         apply_retention(running)
@@ -67,6 +73,69 @@ async fn release_sets(running: &ServerState) {
         }
         sleep(SECOND).await;
     }
+}
+
+async fn release_log_sets(running: &ServerState) {
+    let pass = || async {
+        let deployment = running.deployment();
+        let Some(log) = &deployment.undo.log else { return Ok(0) };
+        log.release_expired(&deployment.model).await
+    };
+    loop {
+        if let Some(capture) = running.deployment().sources.log().filter(|it| it.has_sets) {
+            let sets =
+                running.metrics.tasks.task(&capture.table.name, None).retry_forever("release change sets", pass).await;
+            if sets > 0 {
+                tracing::info!(sets, "released change sets");
+            }
+        }
+        sleep(SECOND).await;
+    }
+}
+
+/// On MySQL, deletes the rows that applications have inserted to declare their context. The binlog has them by then.
+async fn empty_context_table(running: &ServerState) {
+    loop {
+        let deployment = running.deployment();
+        let mut pause = 2 * SECOND;
+        if let Some(table) = deployment.model.context_table.as_ref().filter(|_| deployment.sources.log().is_some()) {
+            match delete_some_rows(deployment.store.database(), table).await {
+                Ok(MAX_ROW_LOCKS) => pause = Duration::ZERO,
+                Ok(_) => {}
+                Err(error) => {
+                    warn("emptying the context table", error);
+                    pause = 60 * SECOND;
+                }
+            }
+        }
+        sleep(pause).await;
+    }
+}
+
+/// Reads the keys first, since a DELETE of the whole table would wait for every open transaction that has a row in it.
+async fn delete_some_rows(database: &dyn Database, table: &catalog::Table) -> Result<usize> {
+    let source = RowSource { table, matching: None, filter: Filter::EVERYTHING };
+    let page = Some(Page { limit: MAX_ROW_LOCKS, offset: 0 });
+    let select =
+        Select { source, columns: &table.key, sort: &[], page, max_rows: None, max_bytes: usize::MAX, lock: None };
+    let mut reading = database.begin(Access::SingleRead, Deadline::distant()).await?;
+    let found = reading.select(&select).await;
+    let keys = Vec::from_iter(reading.finish(found).await?.into_iter().map(|(_, key)| key));
+    if !keys.is_empty() {
+        let mut writing = database.begin(Access::Write, Deadline::distant()).await?;
+        let deleted = writing
+            .write(&Write {
+                table,
+                op: Op::Delete,
+                columns: &[],
+                rows: &keys,
+                scope: Filter::EVERYTHING,
+                returning: &[],
+            })
+            .await;
+        writing.finish(deleted).await?;
+    }
+    Ok(keys.len())
 }
 
 /// For one capture, when this instance first saw each sink that no instance serves.
@@ -153,11 +222,17 @@ async fn prune(running: &ServerState, deployment: &Deployment, retention: Durati
     let cutoff = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
     let mut wasted = Duration::ZERO;
     let metrics = &running.metrics;
-    for (store, counter) in [(Prunable::Events, &metrics.pruned_events), (Prunable::ChangeSets, &metrics.pruned_sets)] {
+    let log = deployment.sources.any_log.as_ref().filter(|log| log.has_sets);
+    let kinds = [(Prunable::Events, None, &metrics.pruned_events), (Prunable::ChangeSets, None, &metrics.pruned_sets)];
+    for (kind, log, counter) in kinds.into_iter().chain(log.map(|_| (Prunable::ChangeSets, log, &metrics.pruned_sets)))
+    {
         let mut next = Some(i64::MIN);
         while let Some(from) = next {
             let started = Instant::now();
-            let pruned = deployment.store.prune(&deployment.system_tables, store, cutoff, from).await?;
+            let pruned = match log {
+                Some(log) => log.stores.sets.prune_sets(cutoff.as_microsecond(), from).await?,
+                None => deployment.store.prune(&deployment.system_tables, kind, cutoff, from).await?,
+            };
             counter.inc_by(pruned.deleted as u64);
             next = pruned.next;
             match pruned.deleted {

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{Delivery, SinkScope};
+use super::{Delivery, SetWrites, SinkScope};
 use crate::error::Result;
 use crate::event::{Event, EventOp, Lsn, OrderKey, Position};
 use crate::runtime::instance::LeaseOwner;
@@ -91,6 +92,8 @@ pub struct CheckpointWrite<'a> {
     pub cursors: &'a JournalCursors,
     /// Sorted by key, without duplicates. They are written only if `sinks` is set.
     pub index_writes: &'a [Arc<IndexWrite>],
+    /// Oldest first. They are written only if `sinks` is set.
+    pub set_writes: &'a [Arc<SetWrites>],
     /// If set, nothing is written unless these are exactly the deployment's active sinks.
     pub sinks: Option<&'a [i64]>,
 }
@@ -138,15 +141,24 @@ pub trait Checkpoints: Send + Sync {
     async fn request_snapshot(&self, table: &str) -> Result<bool>;
 }
 
-/// The events that lagging sinks have yet to get. `Checkpoints::checkpoint` writes them.
+/// The events that lagging sinks have yet to get, and those that are kept for replays, holds and undos.
+/// `Checkpoints::checkpoint` writes them.
 #[async_trait]
 pub trait Journal: Send + Sync {
     /// Returns the highest id in the retry store or the journal, or 0.
     async fn newest_stored_id(&self) -> Result<i64>;
     /// Returns the events of the block that contains this id, without their keys.
     async fn read_journal(&self, id: i64) -> Result<Vec<Event>>;
-    /// Deletes some blocks below the id, except those of parked events. Returns whether more may be left.
-    async fn prune_journal(&self, below: i64) -> Result<bool>;
+    /// Returns the events of the first kept block that ends at the id or later, without their keys.
+    async fn read_kept(&self, from: i64) -> Result<Vec<Event>>;
+
+    /// Deletes some of the blocks that end among `ids` and are not kept, except those of parked events. Returns the id
+    /// to continue from, if more may be left.
+    async fn prune_journal(&self, ids: Range<i64>) -> Result<Option<i64>>;
+
+    /// Like `prune_journal`, for the oldest kept blocks below the id, if they were stored at least `age` ago. Returns
+    /// whether more may be left.
+    async fn prune_kept(&self, below: i64, age: Duration) -> Result<bool>;
 }
 
 /// The child rows of each parent, for a binlog that omits cascades. `Checkpoints::checkpoint` writes them.

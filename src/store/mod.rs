@@ -1,10 +1,13 @@
 //! Afterword's system tables, behind one small trait for each concern. `sql` implements the traits for every database.
 
 mod admin_queries;
+mod bitmaps;
 mod deliveries;
 mod epochs;
 mod leases;
 mod log;
+mod log_sets;
+mod marks;
 mod sink_set;
 mod sql;
 mod stalls;
@@ -23,10 +26,13 @@ use crate::model::system_tables::SystemTables;
 use sql::{LocalStates, SqlStore};
 
 pub use admin_queries::*;
+pub use bitmaps::*;
 pub use deliveries::*;
 pub use epochs::*;
 pub use leases::*;
 pub use log::*;
+pub use log_sets::*;
+pub use marks::*;
 pub use sink_set::SinkSet;
 pub use stalls::*;
 
@@ -41,12 +47,16 @@ pub struct EventStores {
 }
 
 /// The additional system tables of a log capture.
+#[derive(Clone)]
 pub struct LogStores {
     pub leadership: Arc<dyn Leadership>,
     pub checkpoints: Arc<dyn Checkpoints>,
     pub journal: Arc<dyn Journal>,
     pub cascade_indexes: Arc<dyn CascadeIndexes>,
     pub retry_store: Arc<dyn RetryStore>,
+    /// These two need the tables of `SystemTables::require_log_sets`.
+    pub sets: Arc<dyn LogSets>,
+    pub marks: Arc<dyn Marks>,
 }
 
 /// The system tables of one database, over one pool of connections.
@@ -72,7 +82,14 @@ pub trait Store: Send + Sync {
 
     /// `lease_ttl` also bounds how long a frozen process can keep the event table's rows locked.
     fn event_stores(self: Arc<Self>, source: SourceTable, lease_ttl: Duration) -> EventStores;
-    fn log_stores(self: Arc<Self>, schema: &str, slot: &str, lease_ttl: Duration) -> (EventStores, LogStores);
+    /// `has_sets` says whether the tables of the log's change sets exist.
+    fn log_stores(
+        self: Arc<Self>,
+        schema: &str,
+        slot: &str,
+        has_sets: bool,
+        lease_ttl: Duration,
+    ) -> (EventStores, LogStores);
     fn epochs(self: Arc<Self>, source: SourceTable) -> Arc<dyn Epochs>;
     fn change_set_epochs(self: Arc<Self>, sets: &Table) -> Arc<dyn Epochs>;
     /// Call before a change set may be opened, so that it does not reuse the id of one that the database has lost.

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::columns;
 use super::rows::{ChangedRow, Contents, Delta, RowState};
 use super::sets::{self, ChangeSet};
 use crate::api::caller::Context;
@@ -29,9 +30,13 @@ pub async fn compare(
     for (row, stored) in contents.rows.iter_mut().zip(stored) {
         row.stored = stored;
     }
-    let by_row = load_reversals(model, transaction, contents).await?;
+    let mut by_row = vec![Vec::new(); contents.rows.len()];
+    if !contents.is_from_log {
+        by_row = load_reversals(model, transaction, contents).await?;
+    }
+    let spans_tenants = contents.spans_tenants;
     let mut filled = filled_new_columns(model, transaction, contents).await?;
-    for (table, indexes) in contents.by_table() {
+    for (table, indexes) in contents.by_table().into_iter().filter(|_| !spans_tenants) {
         // A row that the set left without a parent has no tenant, so it must not count as another tenant's.
         let via_parent = table.tenant_via.as_ref().map(|key| context.caller.pointing_at_others(table, key));
         if let Some(other_tenants) = via_parent.or_else(|| context.caller.other_tenants(table)) {
@@ -49,7 +54,7 @@ pub async fn compare(
         let check = RowCheck { model, contents, row, reversals };
         contents.rows[index].state = check.state(is_undoing, stacks, filled.remove(&index).unwrap_or_default());
     }
-    Ok(())
+    columns::compare(context, transaction, contents, sets.len() > 1, lock.is_some()).await
 }
 
 /// Marks the rows that an earlier undo has already restored. `contents` must come from a single set.
@@ -131,10 +136,16 @@ impl RowCheck<'_> {
     /// `is_undoing` means that another program began the undo. `filled` comes from `filled_new_columns`.
     fn state(&self, is_undoing: bool, stacks: bool, filled: Vec<usize>) -> RowState {
         let row = self.row;
-        if self.is_reversed() {
+        if self.is_reversed() || matches!(row.state, RowState::Reversed) {
             return RowState::Reversed;
         }
-        let change = || self.intervening_write().or_else(|| self.later_change(stacks, filled));
+        let change = || {
+            if !columns::applies_to(self.contents, row) {
+                return self.intervening_write().or_else(|| self.later_change(stacks, filled));
+            }
+            (row.is_other_tenant || !filled.is_empty())
+                .then(|| Conflict::new(Reason::Changed, "the row has changed since").in_columns(filled))
+        };
         match row.schema_conflict.clone().or_else(change) {
             None => self.unreadable_ciphertext().map_or(RowState::Intact, RowState::Conflicting),
             Some(_) if is_undoing && self.matches_before_image() => RowState::FoundReversed,

@@ -8,14 +8,13 @@ use crate::api::write::image::{self, Image};
 use crate::api::write::{inheritance, row_json};
 use crate::db::{Filter, Lock, Matching, Select, Sort, Transaction};
 use crate::error::{Code, Error, Result};
+use crate::event::{COMPENSATE, Op};
 use crate::model::schema_history::ResolvedTable;
 use crate::model::system_tables::change_sets::{claims, deliveries, outbox};
 use crate::model::{KeyFields, Model, Table};
 use crate::rules::PayloadMode;
 use crate::store::{HELD, UNTRIED};
 use crate::value::{Row, Value, json};
-
-const COMPENSATE: &str = "compensate";
 
 /// Locks and returns the sets' events. While they are locked, the dispatcher can neither claim them nor park them.
 async fn lock_events(
@@ -110,7 +109,7 @@ async fn retract_in_set(
     for &(event, named, index) in claimed.iter().map(|&at| &retracted[at]) {
         let payload = payloads
             .entry((named.id, index))
-            .or_insert_with(|| build_payload(named, contents, &contents.rows[index], stored[index].as_ref()))
+            .or_insert_with(|| build_payload(named, contents, &contents.rows[index], stored[index].as_ref(), false))
             .clone()?;
         let aggregate = event[outbox::AGGREGATE].clone();
         let tenant = event[outbox::TENANT].clone();
@@ -165,7 +164,14 @@ fn events_of_undone_rows<'a>(
 }
 
 /// Builds a compensation's payload by the rules of `named`, the row's table or an ancestor. A gone row has only a key.
-fn build_payload(named: &Table, contents: &Contents, row: &ChangedRow, stored: Option<&Row>) -> Result<Value> {
+/// With `is_new`, a consumer may not have the row, so every field counts as changed.
+pub fn build_payload(
+    named: &Table,
+    contents: &Contents,
+    row: &ChangedRow,
+    stored: Option<&Row>,
+    is_new: bool,
+) -> Result<Value> {
     let table = row.table;
     let live = stored.filter(|stored| !table.guards.is_soft_deleted(stored));
     // A consumer may have seen any intermediate state of the row, so compare with every after-image.
@@ -174,7 +180,7 @@ fn build_payload(named: &Table, contents: &Contents, row: &ChangedRow, stored: O
         let is_current = |image: &Image| {
             image[column].as_ref().is_none_or(|then| image::same_value(table, column, then, &now[column]))
         };
-        contents.deltas_of(row).any(|delta| delta.op != "update" || !delta.after.as_ref().is_some_and(is_current))
+        contents.deltas_of(row).any(|delta| delta.op != Op::Update || !delta.after.as_ref().is_some_and(is_current))
     };
     let mut key_only = vec![Value::Null; table.columns.len()];
     for (&column, value) in table.key.iter().zip(&row.key) {
@@ -187,7 +193,7 @@ fn build_payload(named: &Table, contents: &Contents, row: &ChangedRow, stored: O
     let fields = rule.fields.iter().filter(|field| match (live, rule.mode) {
         (None, _) | (_, PayloadMode::Keys) => field.is_key,
         (Some(_), PayloadMode::Full) => true,
-        (Some(now), PayloadMode::Changed) => field.is_key || has_differed(field.column, now),
+        (Some(now), PayloadMode::Changed) => field.is_key || is_new || has_differed(field.column, now),
     });
     row_json(named, &values, fields.map(|field| (&*field.name, field.column)))
 }

@@ -8,14 +8,15 @@ use super::rows::{ChangedRow, Contents, Delta, RowState};
 use crate::api::caller::Context;
 use crate::api::write::conflict::{Conflict, Reason};
 use crate::api::write::image::{self, Cause, Image};
-use crate::api::write::{RestoreTarget, Restorer};
+use crate::api::write::{RestoreTarget, Restorer, Strategy};
 use crate::db::{Savepoint, Transaction};
 use crate::error::{Code, Result};
+use crate::event::Op;
 use crate::model::Model;
 use crate::value::{Row, Value, temporal};
 
 /// A corrective write can fire triggers that make another one necessary, as with totals of totals.
-const CORRECTION_ROUNDS: usize = 8;
+pub const CORRECTION_ROUNDS: usize = 8;
 
 /// Writes in execution order, each with its row's index in `Contents::rows`.
 type Plan<'a> = Vec<(usize, RestoreTarget<'a>)>;
@@ -85,7 +86,8 @@ async fn try_plan<'a>(
     is_strict: bool,
 ) -> Result<Attempt> {
     let own_rows = direct.iter().map(|(_, target)| (target.table.id, target.key.clone())).collect();
-    let mut restorer = Restorer::new(context, transaction, own_rows, is_strict);
+    let mut restorer =
+        Restorer::new(context, transaction, own_rows, Strategy { is_strict, prefers_batches: contents.is_from_log });
     let mut mismatches = Conflicts::new();
     for _ in 0..=CORRECTION_ROUNDS {
         let (indexes, targets): (Vec<_>, Vec<_>) = plan.into_iter().unzip();
@@ -171,10 +173,13 @@ fn direct_plan<'a>(contents: &'a Contents, tokens: &'a [Value]) -> Plan<'a> {
     let lasts = intact_deltas(contents).filter(|delta| delta.id == contents.last(&contents.rows[delta.row]).id);
     let firsts = lasts.map(|delta| contents.first(&contents.rows[delta.row]));
     let mut plan: Plan = firsts.map(|delta| inverse_of(contents, tokens, delta)).collect();
+    if contents.is_from_log {
+        plan.sort_by_key(|(index, _)| *index);
+    }
     // Restore a total after its items, or their triggers would adjust it again, perhaps violating a constraint.
     plan.sort_by_cached_key(|(index, target)| {
         let row = &contents.rows[*index];
-        row.stored.is_some() && target.image.is_some() && contents.deltas_of(row).any(|it| it.cause == Cause::Trigger)
+        row.stored.is_some() && target.image.is_some() && contents.deltas_of(row).any(|it| it.cause.may_be_trigger())
     });
     plan
 }
@@ -184,8 +189,13 @@ fn candidate_plans<'a>(model: &Model, contents: &'a Contents, tokens: &'a [Value
     let mut plans = vec![direct.clone()];
     // Rows that swapped a unique value can be restored only by reversing each delta in turn.
     if intact_deltas(contents).count() > direct.len() {
-        let written = intact_deltas(contents).filter(|delta| delta.cause != Cause::Trigger || delta.op != "update");
-        plans.push(written.map(|delta| inverse_of(contents, tokens, delta)).collect());
+        let mut written = Vec::from_iter(
+            intact_deltas(contents).filter(|delta| delta.cause != Cause::Trigger || delta.op != Op::Update),
+        );
+        if contents.is_from_log {
+            written.sort_by_key(|delta| std::cmp::Reverse(delta.id));
+        }
+        plans.push(written.into_iter().map(|delta| inverse_of(contents, tokens, delta)).collect());
     }
     // Deleted rows that referenced each other are inserted with NULL foreign keys, which a correction then restores.
     let needs_detaching =

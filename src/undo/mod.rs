@@ -1,6 +1,8 @@
 //! Undo, review and release of change sets.
 //!
 //! A write to a deferrable table commits at once, and creates a change set with one delta for each row change.
+//! The API stores the set in its own transaction. For a table with `capture: log`, the log capture does, and `log` has
+//! what differs for such sets.
 //!
 //! # States
 //!
@@ -19,15 +21,18 @@
 //! - An undone row's event is suppressed if no sink has claimed it, and otherwise gets exactly one compensation.
 //! - The closing of the undo window never releases a set that awaits review.
 
+mod columns;
 mod compare;
 mod events;
 mod inverses;
+mod log;
 mod parser;
 mod related;
 pub mod release;
 mod revert;
 mod review;
 mod rows;
+mod search;
 mod sets;
 mod view;
 
@@ -36,17 +41,57 @@ use async_trait::async_trait;
 use crate::api::caller::Context;
 use crate::api::change_sets::{ChangeSets, Request};
 use crate::api::write;
-use crate::db::{Access, Page, Target, Transaction};
+use crate::db::{Access, Deadline, Page, Target, Transaction};
 use crate::error::{Error, Result};
+use crate::store::{LOG_SET_IDS, MarkToken};
 use crate::value::Json;
+use log::PreparedUndo;
+use revert::Rejection;
+use rows::Contents;
+use sets::ChangeSet;
+use view::DeltaLimit;
+
+pub use log::{LogUndo, Progress};
 
 struct Answer {
     json: Json,
     /// `false` rolls the transaction back, as for a dry run or a refused undo.
     should_commit: bool,
+    log_undo: Option<PreparedUndo>,
 }
 
-pub struct Undo;
+pub struct Undo {
+    /// `None` unless the system tables of the log's change sets exist.
+    pub log: Option<LogUndo>,
+}
+
+impl Undo {
+    /// Returns `None` unless the set with this id comes from the log.
+    fn log_of(&self, id: i64) -> Option<&LogUndo> {
+        self.log.as_ref().filter(|_| LOG_SET_IDS.contains(&id))
+    }
+
+    /// Without any kind of set, this is true, so that a request fails with the reason.
+    fn has_api_sets(&self, context: Context) -> bool {
+        context.model.change_sets.is_some() || self.log.is_none()
+    }
+
+    /// Of a set from the log, which can have any size, loads at most `max_deltas`.
+    async fn load<'a>(
+        &self,
+        context: Context<'a>,
+        transaction: &mut dyn Transaction,
+        set: &ChangeSet,
+        max_deltas: usize,
+    ) -> Result<Contents<'a>> {
+        let mut contents = match self.log_of(set.id) {
+            Some(log) => log.load(context, set, max_deltas).await?,
+            None => Contents::load(context.model, transaction, set).await?,
+        };
+        contents.spans_tenants = set.spans_tenants_for(context.caller);
+        Ok(contents)
+    }
+}
 
 #[async_trait]
 impl ChangeSets for Undo {
@@ -58,18 +103,38 @@ impl ChangeSets for Undo {
         {
             return Err(Error::too_large("page-rows", context.limits.page_rows, "ask for fewer sets"));
         }
+        if let (Request::List { catches_up: true, .. }, Some(log)) = (request, &self.log) {
+            log.catch_up(context.model, context.deadline).await?;
+        }
+        // A transaction is idle while the capture catches up, and while the journal is read.
+        let deadline = context.deadline;
+        let deadline = Deadline {
+            idle: if self.log.is_some() { deadline.idle.max(deadline.allowed) } else { deadline.idle },
+            ..deadline
+        };
         write::retrying(context, admission_target(request), |_| async move {
             let access = if request.writes() { Access::Write } else { Access::ConsistentRead };
-            let mut transaction = context.database.begin(access, context.deadline).await?;
-            match dispatch(request, context, &mut *transaction).await {
-                Ok(Answer { json, should_commit: true }) => transaction.commit().await.map(|()| json),
-                outcome => {
-                    transaction.rollback().await;
-                    outcome.map(|answer| answer.json)
-                }
+            let mut transaction = context.database.begin(access, deadline).await?;
+            let answer = match dispatch(self, request, context, &mut *transaction).await {
+                Ok(answer) => answer,
+                Err(error) => return transaction.finish(Err(error)).await,
+            };
+            if answer.should_commit {
+                transaction.commit().await?;
+            } else {
+                transaction.rollback().await;
             }
+            if let Some((log, prepared)) = self.log.as_ref().zip(answer.log_undo) {
+                log.conclude(prepared, answer.should_commit).await;
+            }
+            Ok(answer.json)
         })
         .await
+    }
+
+    async fn reserve_log_set(&self, context: Context<'_>) -> Result<MarkToken> {
+        let missing = || Error::unavailable("the database lacks the tables of change sets: run `afterword migrate`");
+        self.log.as_ref().ok_or_else(missing)?.reserve_set(context).await
     }
 }
 
@@ -82,21 +147,33 @@ fn admission_target(request: &Request) -> Target {
     Target::table("change sets").with_row(locked_set)
 }
 
-async fn dispatch(request: &Request, context: Context<'_>, transaction: &mut dyn Transaction) -> Result<Answer> {
+async fn dispatch(
+    undo: &Undo,
+    request: &Request,
+    context: Context<'_>,
+    transaction: &mut dyn Transaction,
+) -> Result<Answer> {
     let json = match request {
-        Request::Show { id, detail } => view::show(context, transaction, *id, *detail).await,
-        Request::List { state, page, detail } => {
-            view::list(context, transaction, state.as_deref(), *page, *detail).await
+        Request::Show { id, detail, max_deltas } => {
+            let set = search::find(undo, context, transaction, *id).await?;
+            let mut limit = max_deltas.map_or(DeltaLimit::Counted(0), DeltaLimit::First);
+            view::describe(undo, context, transaction, (&set, *detail), &mut limit).await
         }
-        Request::Recent { state, last, limit } => {
-            view::recent(context, transaction, state.as_deref(), *last, *limit).await
+        Request::List { selector, page, detail, .. } => {
+            search::list(undo, context, transaction, selector, (*page, *detail)).await
         }
-        Request::ReviewQueue { limit } => review::queue(context, transaction, *limit).await,
-        Request::Undo { ids, options } => return revert::undo(context, transaction, ids, *options).await,
-        Request::Approve { id, reason } => review::approve(context, transaction, *id, reason.as_deref()).await,
+        Request::Recent { selector, last, limit } => {
+            search::recent(undo, context, transaction, selector, (*last, *limit)).await
+        }
+        Request::ReviewQueue { limit } => review::queue(undo, context, transaction, *limit).await,
+        Request::Undo { ids, row, options } => {
+            return revert::undo(undo, context, transaction, (ids, row.as_ref()), *options).await;
+        }
+        Request::Approve { id, reason } => review::approve(undo, context, transaction, *id, reason.as_deref()).await,
         Request::Reject { ids, options, reason, is_forced } => {
-            return review::reject(context, transaction, ids, *options, reason.as_deref(), *is_forced).await;
+            let rejection = Rejection { reason: reason.as_deref(), is_forced: *is_forced };
+            return review::reject(undo, context, transaction, ids, *options, rejection).await;
         }
     };
-    json.map(|json| Answer { json, should_commit: true })
+    json.map(|json| Answer { json, should_commit: true, log_undo: None })
 }

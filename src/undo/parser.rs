@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 
 use super::rows::Delta;
-use super::sets::ChangeSet;
 use crate::api::write::conflict::{Conflict, Reason};
 use crate::api::write::image::{self, Cause};
+use crate::event::Op;
 use crate::model::catalog::Column;
 use crate::model::schema_history::{ResolvedColumn, ResolvedTable, TableSchema};
-use crate::model::system_tables::change_sets::deltas;
 use crate::model::{Model, Table, TableId};
 use crate::value::{Equality, LazyJson, Row, Value};
 
@@ -20,10 +19,21 @@ pub struct Parsed<'a> {
     pub schema_conflict: Option<Conflict>,
 }
 
-/// Turns the stored deltas of one set into images.
+/// A delta as the table of deltas or the journal stores it.
+pub struct StoredDelta<'s> {
+    pub id: i64,
+    pub set: i64,
+    pub table: &'s str,
+    pub op: &'s str,
+    /// `None` in the journal. The key is then taken from an image, and `after` has only the changed columns.
+    pub key: Option<&'s str>,
+    pub before: Option<&'s str>,
+    pub after: Option<&'s str>,
+}
+
+/// Turns the stored deltas of one schema revision into images.
 pub struct Parser<'a> {
     model: &'a Model,
-    set: i64,
     revision: Option<i64>,
     /// Caches what became of each column, by table and then by the column's name in the images.
     mappings: HashMap<TableId, foldhash::HashMap<String, ResolvedColumn>>,
@@ -31,14 +41,14 @@ pub struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
-    pub fn new(model: &'a Model, set: &ChangeSet) -> Self {
-        Self { model, set: set.id, revision: set.terms.revision, mappings: HashMap::new(), retyped: HashMap::new() }
+    pub fn new(model: &'a Model, revision: Option<i64>) -> Self {
+        Self { model, revision, mappings: HashMap::new(), retyped: HashMap::new() }
     }
 
     /// Returns a conflict if the row cannot be identified.
-    pub fn parse(&mut self, name: &str, stored: &Row) -> Result<Parsed<'a>, Conflict> {
+    pub fn parse(&mut self, stored: &StoredDelta) -> Result<Parsed<'a>, Conflict> {
         let conflict = |message: &str| Conflict::new(Reason::Schema, message);
-        let (table, schema) = match self.model.resolve_table(name, self.revision) {
+        let (table, schema) = match self.model.resolve_table(stored.table, self.revision) {
             ResolvedTable::Exists(table, schema) => (table, schema),
             ResolvedTable::Replaced(_) => {
                 return Err(conflict("its table was renamed, and another table has taken the name"));
@@ -54,16 +64,24 @@ impl<'a> Parser<'a> {
             None => *mappings.entry(column.to_owned()).or_insert(model.resolve_column(table, schema, column)),
         };
         let malformed = || conflict("its delta is malformed");
-        let mut decode = |column: usize| {
-            let text = stored[column].as_text();
-            text.map(|text| image::decode(table, &text, &mut map_column).ok_or_else(malformed)).transpose()
+        let mut decode = |text: Option<&str>| {
+            text.map(|text| image::decode(table, text, &mut map_column).ok_or_else(malformed)).transpose()
         };
-        let stored_pk = decode(deltas::KEY)?.ok_or_else(malformed)?;
-        let mut before = decode(deltas::BEFORE)?;
-        let after = decode(deltas::AFTER)?;
+        let stored_pk = decode(stored.key)?;
+        let mut before = decode(stored.before)?;
+        let mut after = decode(stored.after)?;
+        let has_same_key = match &stored_pk {
+            Some(key) => table.key.len() == key.image.iter().flatten().count(),
+            None => schema.is_none_or(|then| {
+                then.key
+                    .iter()
+                    .map(|&at| map_column(&then.columns[at].name))
+                    .eq(table.key.iter().map(|&at| ResolvedColumn::Kept(at)))
+            }),
+        };
+        let stored_pk = stored_pk.as_ref().or(before.as_ref()).or(after.as_ref()).ok_or_else(malformed)?;
         let key = table.key.iter().map(|&column| stored_pk.image[column].clone()).collect::<Option<Row>>();
-        let Some(key) = key.filter(|key| !key.is_empty() && key.len() == stored_pk.image.iter().flatten().count())
-        else {
+        let Some(key) = key.filter(|key| !key.is_empty() && has_same_key) else {
             let renamed = unresolved_conflict(model, table, schema, &stored_pk.unresolved);
             return Err(renamed.unwrap_or_else(|| conflict("its table has another primary key now")));
         };
@@ -71,12 +89,12 @@ impl<'a> Parser<'a> {
         let is_unusable = |&(column, old_type): &(usize, &str)| {
             let current = &table.columns[column];
             let fits = |value| is_encoded_alike(old_type, &current.sql_type) && is_valid_for(current, value);
-            stored_pk.image[column].as_ref().is_some_and(|value| !fits(value))
+            table.key.contains(&column) && stored_pk.image[column].as_ref().is_some_and(|value| !fits(value))
         };
         if retyped.iter().any(is_unusable) {
             return Err(conflict("its key no longer fits the key's column"));
         }
-        let op = stored[deltas::OP].clone().into_text().unwrap_or_default();
+        let op = stored.op;
         // An update without a before-image is malformed: its inverse would be mistaken for a delete.
         let any_image = before.as_ref().or(after.as_ref()).filter(|_| before.is_none() == (op == "insert"));
         let any_image = any_image.ok_or_else(malformed)?;
@@ -90,11 +108,28 @@ impl<'a> Parser<'a> {
         let schema_conflict = unresolved_conflict(model, table, schema, &any_image.unresolved).or(type_conflict);
         // Storage format 1 records no cause. In its sets, only a cascade could change a table that is not deferrable.
         let cause = if self.revision.is_none() && table.deferral.is_none() { Cause::Cascade } else { any_image.cause };
+        let mut changed = Vec::new();
+        if let Some((before, after)) = before.as_ref().zip(after.as_mut()) {
+            for (column, (old, new)) in before.image.iter().zip(&mut after.image).enumerate() {
+                changed.extend((new.is_some() && (stored.key.is_none() || old != new)).then_some(column));
+                if stored.key.is_none() && new.is_none() {
+                    new.clone_from(old);
+                }
+            }
+        }
         let delta = Delta {
-            id: stored[deltas::ID].as_int().unwrap_or(0),
-            set: self.set,
+            id: stored.id,
+            set: stored.set,
             row: 0,
-            op,
+            op: if op == "insert" {
+                Op::Insert
+            } else if op == "update" {
+                Op::Update
+            } else {
+                Op::Delete
+            },
+            changed,
+            is_external: false,
             cause,
             native: before.as_mut().map(|it| std::mem::take(&mut it.native)).unwrap_or_default(),
             before: before.map(|it| it.image),

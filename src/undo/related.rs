@@ -7,7 +7,7 @@ use unicode_normalization::char::is_combining_mark;
 
 use super::rows::{ChangedRow, Contents, RowState, UnlocatedRow};
 use crate::api::write::conflict::{Conflict, Reason};
-use crate::api::write::image::{Cause, Image};
+use crate::api::write::image::Image;
 use crate::event::Op;
 use crate::model::{ForeignKeyId, Model};
 
@@ -43,59 +43,77 @@ fn is_deleted(contents: &Contents, row: &ChangedRow) -> bool {
     contents.first(row).before.is_some() && contents.last(row).after.is_none()
 }
 
-/// Marks as conflicting the intact rows that depend on a conflicting row:
-///
-/// - its children, such as the lines of an order that is not restored;
-/// - its deleted parent, if the row was deleted too and has an insert trigger: a total in the parent may include it;
-/// - for the same reason, the rows that the set's triggers changed, if the row's table has any trigger.
-pub fn spread_conflicts(model: &Model, contents: &mut Contents) {
-    let mut queue = Vec::from_iter((0..contents.rows.len()).filter(|&index| contents.rows[index].conflict().is_some()));
-    // There is no way to tell which rows are related to an unlocated row, so all of them conflict.
-    if contents.unlocated.iter().any(UnlocatedRow::may_have_related_rows) {
-        let all = Vec::from_iter(0..contents.rows.len());
-        return mark(contents, &all, "another row of the set cannot be found since a change of the schema", &mut queue);
-    }
-    if queue.is_empty() {
-        return;
-    }
-    let (mut children, mut deleted_parents) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
-    let mut changed_by_triggers = Vec::new();
-    for (index, row) in contents.rows.iter().enumerate().filter(|(_, row)| row.is_intact()) {
-        for reference in as_child(model, contents, row) {
-            children.entry(reference).or_default().push(index);
-        }
-        if is_deleted(contents, row) {
-            for reference in as_parent(model, contents, row) {
-                deleted_parents.entry(reference).or_default().push(index);
-            }
-        }
-        if contents.first(row).before.is_some() && contents.deltas_of(row).any(|delta| delta.cause == Cause::Trigger) {
-            changed_by_triggers.push(index);
-        }
-    }
-    while let Some(index) = queue.pop() {
-        let row = &contents.rows[index];
-        let remove_all = |rows: &mut HashMap<Reference, Vec<usize>>, references: Vec<Reference>| {
-            Vec::from_iter(references.iter().filter_map(|reference| rows.remove(reference)).flatten())
+/// How a conflicting row keeps other rows from being restored.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Tie {
+    /// Its children, such as the lines of an order that is not restored.
+    Child(Reference),
+    /// Its deleted parent, if the row was deleted too and has an insert trigger: a total in the parent may include it.
+    DeletedParent(Reference),
+    /// For the same reason, the rows that the set's triggers changed, if the row's table has any trigger.
+    ChangedByTrigger,
+    /// Every row, since there is no way to tell which are related to an unlocated one.
+    Any,
+}
+
+impl Tie {
+    pub fn conflict(&self) -> Conflict {
+        let message = match self {
+            Self::Child(_) => "its parent conflicts, and it stays with its parent",
+            Self::DeletedParent(_) | Self::ChangedByTrigger => "a trigger may tie it to a row that conflicts",
+            Self::Any => "another row of the set cannot be found since a change of the schema",
         };
-        let its_children = remove_all(&mut children, as_parent(model, contents, row));
-        let mut totals = Vec::new();
-        if is_deleted(contents, row) && row.table.has_trigger(Op::Insert) {
-            totals = remove_all(&mut deleted_parents, as_child(model, contents, row));
-        }
-        if !row.table.triggered_by.is_empty() {
-            totals.append(&mut changed_by_triggers);
-        }
-        mark(contents, &its_children, "its parent conflicts, and it stays with its parent", &mut queue);
-        mark(contents, &totals, "a trigger may tie it to a row that conflicts", &mut queue);
+        Conflict::new(Reason::RelatedRow, message)
     }
 }
 
-fn mark(contents: &mut Contents, indexes: &[usize], message: &str, marked: &mut Vec<usize>) {
-    for &index in indexes {
-        if contents.rows[index].is_intact() {
-            contents.rows[index].state = RowState::Conflicting(Conflict::new(Reason::RelatedRow, message));
-            marked.push(index);
+/// Returns the ties by which a conflict of this row spreads.
+pub fn ties_from(model: &Model, contents: &Contents, row: &ChangedRow) -> Vec<Tie> {
+    let mut ties = Vec::from_iter(as_parent(model, contents, row).into_iter().map(Tie::Child));
+    if is_deleted(contents, row) && row.table.has_trigger(Op::Insert) {
+        ties.extend(as_child(model, contents, row).into_iter().map(Tie::DeletedParent));
+    }
+    ties.extend((!row.table.triggered_by.is_empty()).then_some(Tie::ChangedByTrigger));
+    ties
+}
+
+/// Returns the ties by which a conflict reaches this row.
+pub fn ties_to(model: &Model, contents: &Contents, row: &ChangedRow) -> Vec<Tie> {
+    let mut ties = Vec::from_iter(as_child(model, contents, row).into_iter().map(Tie::Child));
+    if is_deleted(contents, row) {
+        ties.extend(as_parent(model, contents, row).into_iter().map(Tie::DeletedParent));
+    }
+    let is_changed_by_trigger =
+        contents.first(row).before.is_some() && contents.deltas_of(row).any(|it| it.cause.may_be_trigger());
+    ties.extend(is_changed_by_trigger.then_some(Tie::ChangedByTrigger));
+    ties.push(Tie::Any);
+    ties
+}
+
+pub fn ties_from_unlocated(contents: &Contents) -> Option<Tie> {
+    contents.unlocated.iter().any(UnlocatedRow::may_have_related_rows).then_some(Tie::Any)
+}
+
+/// Marks as conflicting the intact rows that are tied to a conflicting row, directly or indirectly.
+pub fn spread_conflicts(model: &Model, contents: &mut Contents) {
+    let conflicting = contents.rows.iter().filter(|row| row.conflict().is_some());
+    let mut queue = Vec::from_iter(conflicting.flat_map(|row| ties_from(model, contents, row)));
+    queue.extend(ties_from_unlocated(contents));
+    if queue.is_empty() {
+        return;
+    }
+    let mut tied = HashMap::<_, Vec<_>>::new();
+    for (index, row) in contents.rows.iter().enumerate().filter(|(_, row)| row.is_intact()) {
+        for tie in ties_to(model, contents, row) {
+            tied.entry(tie).or_default().push(index);
+        }
+    }
+    while let Some(tie) = queue.pop() {
+        for index in tied.remove(&tie).unwrap_or_default() {
+            if contents.rows[index].is_intact() {
+                contents.rows[index].state = RowState::Conflicting(tie.conflict());
+                queue.extend(ties_from(model, contents, &contents.rows[index]));
+            }
         }
     }
 }

@@ -9,15 +9,17 @@ use std::collections::HashSet;
 
 use super::compare::{compare, mark_reversed};
 use super::inverses::{self, Restored};
+use super::log::PreparedUndo;
 use super::rows::{ChangedRow, Contents, RowState};
 use super::sets::{self, ChangeSet};
-use super::{Answer, events, view};
-use crate::api::caller::Context;
+use super::{Answer, Undo, events, search, view};
+use crate::api::caller::{Caller, Context};
 use crate::api::change_sets::UndoOptions;
 use crate::api::write::Writer;
 use crate::api::write::image::{self, Cause};
 use crate::db::{Lock, Transaction};
 use crate::error::{Code, Error, Result};
+use crate::event::Op;
 use crate::model::system_tables::change_sets::{reversals, sets::REVERSED_AT, sets::STATE};
 use crate::model::{Model, Table, TableId};
 use crate::rules::{OnConflict, Permission};
@@ -32,49 +34,108 @@ pub struct Outcome {
     pub visible: Vec<Json>,
     /// The sets that still have conflicting rows.
     pub partial: HashSet<i64>,
+    /// The sets with rows that the undo was to leave alone.
+    pub unfinished: HashSet<i64>,
+    /// What is to happen to the sets from the log once the transaction has committed.
+    pub log_undo: Option<PreparedUndo>,
+}
+
+/// How to undo.
+#[derive(Clone, Copy)]
+pub struct Method<'a> {
+    /// A table and the subject of the only row to restore.
+    pub row: Option<(&'a Table, &'a str)>,
+    pub refuses_conflicts: bool,
+    pub is_dry_run: bool,
+    /// For a rejection, which skips policy checks since the reviewer's role suffices.
+    pub rejection: Option<Rejection<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Rejection<'a> {
+    pub reason: Option<&'a str>,
+    pub is_forced: bool,
+}
+
+impl Method<'_> {
+    pub fn new(sets: &[ChangeSet], UndoOptions { on_conflict, is_dry_run }: UndoOptions) -> Self {
+        let by_rule = sets.iter().any(|set| set.terms.refuses_conflicts);
+        let refuses_conflicts = on_conflict.map_or(by_rule, |choice| choice == OnConflict::Refuse);
+        Self { row: None, refuses_conflicts, is_dry_run, rejection: None }
+    }
 }
 
 impl Outcome {
-    fn new(context: Context, contents: &Contents) -> Self {
+    pub fn new(context: Context, contents: &Contents) -> Self {
         let conflicting = || contents.rows.iter().filter(|row| row.conflict().is_some());
         let visible = conflicting().filter_map(|row| view::conflict(context, contents, row));
-        let unlocated = contents.unlocated.iter().filter_map(|row| view::unlocated_conflict(context, row));
+        let unlocated = contents.unlocated.iter().filter_map(|row| view::unlocated_conflict(context, contents, row));
         let sets = conflicting().flat_map(|row| contents.deltas_of(row)).map(|delta| delta.set);
         Self {
             undone: contents.rows.iter().filter(|row| row.is_intact()).count(),
             conflicts: conflicting().count() + contents.unlocated.len(),
             visible: visible.chain(unlocated).take(context.limits.response_rows).collect(),
             partial: sets.chain(contents.unlocated.iter().map(|row| row.set)).collect(),
+            ..Self::default()
         }
     }
 
+    /// Adds the outcome for other rows.
+    pub fn add(&mut self, other: Self, max_visible: usize) {
+        self.undone += other.undone;
+        self.conflicts += other.conflicts;
+        self.visible.extend(other.visible.into_iter().take(max_visible.saturating_sub(self.visible.len())));
+        self.partial.extend(other.partial);
+        self.unfinished.extend(other.unfinished);
+        self.log_undo = self.log_undo.take().or(other.log_undo);
+    }
+
+    pub fn state_of(&self, set: i64) -> &'static str {
+        if self.partial.contains(&set) || self.unfinished.contains(&set) { sets::PARTIAL } else { sets::UNDONE }
+    }
+
     /// Decides whether the undo commits, and renders its result. `sets` are as they were before the undo.
-    pub fn into_answer(self, sets: &[ChangeSet], options: UndoOptions) -> Answer {
-        let by_rule = sets.iter().any(|set| set.terms.refuses_conflicts);
-        let refuses = options.on_conflict.map_or(by_rule, |choice| choice == OnConflict::Refuse);
-        let is_refused = refuses && self.conflicts > 0;
-        Answer { json: view::undo_result(sets, self, is_refused), should_commit: !is_refused && !options.is_dry_run }
+    pub fn into_answer(mut self, sets: &[ChangeSet], method: Method) -> Answer {
+        let is_refused = method.refuses_conflicts && self.conflicts > 0;
+        let log_undo = self.log_undo.take();
+        Answer {
+            json: view::undo_result(sets, self, is_refused),
+            should_commit: !is_refused && !method.is_dry_run,
+            log_undo,
+        }
     }
 }
 
 pub async fn undo(
+    undo: &Undo,
     context: Context<'_>,
     transaction: &mut dyn Transaction,
-    ids: &[i64],
+    (ids, row): (&[i64], Option<&(String, String)>),
     options: UndoOptions,
 ) -> Result<Answer> {
-    let sets = sets::lock_all(context, transaction, ids).await?;
+    let sets = sets::lock_all(undo, context, transaction, ids).await?;
     for set in &sets {
         check_may_undo(context, set)?;
     }
-    Ok(undo_locked(context, transaction, &sets, true).await?.into_answer(&sets, options))
+    let row = row.map(|(table, key)| search::find_table(context, table).map(|table| (table, &**key))).transpose()?;
+    let method = Method { row, ..Method::new(&sets, options) };
+    Ok(undo_locked(undo, context, transaction, &sets, method).await?.into_answer(&sets, method))
 }
 
 fn check_may_undo(context: Context, set: &ChangeSet) -> Result<()> {
-    if set.terms.approver_roles.is_some() && (set.requester.is_none() || set.requester != context.caller.user) {
+    if !set.is_within_reach(context) {
+        return Err(Error::denied("as its reviewer, the caller can only approve or reject this set"));
+    }
+    if !set.is_external()
+        && set.terms.approver_roles.is_some()
+        && (set.requester.is_none() || set.requester != context.caller.user)
+    {
         return Err(Error::denied("only its requester can undo a set that awaits review: a reviewer can reject it"));
     }
-    if set.requester != context.caller.user && set.existing_tables(context.model).all(|table| table.is_hidden) {
+    if !set.is_external()
+        && set.requester != context.caller.user
+        && set.existing_tables(context.model).all(|table| table.is_hidden)
+    {
         return Err(Error::denied("only its requester can undo a set whose tables are all hidden"));
     }
     let is_in_window = set.expires_at.is_some_and(|end| context.now < end);
@@ -84,46 +145,87 @@ fn check_may_undo(context: Context, set: &ChangeSet) -> Result<()> {
     Ok(())
 }
 
-/// Undoes `sets`, which are locked and newest first. A rejection skips policy checks: the reviewer's role suffices.
+/// Undoes `sets`, which are locked and newest first.
 pub async fn undo_locked(
+    undo: &Undo,
     context: Context<'_>,
     transaction: &mut dyn Transaction,
     sets: &[ChangeSet],
-    checks_policies: bool,
+    method: Method<'_>,
 ) -> Result<Outcome> {
-    debug_assert!(sets.is_sorted_by(|newer, older| newer.id >= older.id));
     let sets = Vec::from_iter(sets.iter().filter(|set| set.state != sets::UNDONE));
     if let Some(set) = sets.iter().find(|set| ![sets::HELD, sets::PARTIAL, sets::UNDOING].contains(&&*set.state)) {
         return Err(Error::new(Code::Conflict, format!("change set {} cannot be undone in its state", set.id)));
     }
-    if sets.is_empty() {
-        return Ok(Outcome::default());
+    let (of_log, of_api): (Vec<_>, Vec<_>) = sets.into_iter().partition(|set| set.log.is_some());
+    let mut outcome = Outcome::default();
+    if !of_api.is_empty() {
+        outcome = undo_api_sets(context, transaction, &of_api, method).await?;
     }
-    let privileged = context.caller.with_policy_bypass();
+    if let Some(log) = undo.log.as_ref().filter(|_| !of_log.is_empty()) {
+        outcome.add(log.undo(context, transaction, &of_log, method).await?, context.limits.response_rows);
+    }
+    Ok(outcome)
+}
+
+/// Returns the caller who writes the restored rows, once the real caller's permissions have been checked.
+pub fn writing_caller(caller: &Caller, sets: &[&ChangeSet]) -> Caller {
+    Caller { is_unguarded: sets.iter().any(|set| set.spans_tenants_for(caller)), ..caller.with_policy_bypass() }
+}
+
+/// Checks the permissions for each row that is still to be undone. `writing` is for `writing_caller`.
+pub fn check_all_permissions(context: Context, writing: Context, contents: &Contents, method: Method) -> Result<()> {
+    if method.rejection.is_some() && writing.caller.is_unguarded {
+        return Ok(());
+    }
+    let checked = if method.rejection.is_some() { writing } else { context };
+    let mut rows = contents.rows.iter().filter(|row| !matches!(row.state, RowState::Reversed | RowState::Skipped));
+    rows.try_for_each(|row| check_permissions(checked, contents, row))
+}
+
+async fn undo_api_sets(
+    context: Context<'_>,
+    transaction: &mut dyn Transaction,
+    sets: &[&ChangeSet],
+    method: Method<'_>,
+) -> Result<Outcome> {
+    debug_assert!(sets.is_sorted_by(|newer, older| newer.id >= older.id));
+    let privileged = writing_caller(context.caller, sets);
     let writing = Context { caller: &privileged, ..context };
-    let mut contents = load(context.model, transaction, &sets).await?;
+    let mut contents = load(context.model, transaction, sets).await?;
+    contents.spans_tenants = privileged.is_unguarded;
     contents.check_model_is_current(transaction).await?;
     for row in &contents.rows {
         row.table.check_not_denied()?;
     }
-    compare(context, transaction, &sets, &mut contents, Some(Lock::RowAndKey)).await?;
-    for row in contents.rows.iter().filter(|row| !matches!(row.state, RowState::Reversed)) {
-        check_permissions(if checks_policies { context } else { writing }, &contents, row)?;
-    }
+    compare(context, transaction, sets, &mut contents, Some(Lock::RowAndKey)).await?;
+    let unfinished = method.row.map(|row| skip_other_rows(&mut contents, row)).unwrap_or_default();
+    check_all_permissions(context, writing, &contents, method)?;
     let restored = inverses::apply(writing, transaction, &mut contents).await?;
     contents.check_model_is_current(transaction).await?;
 
-    let outcome = Outcome::new(context, &contents);
-    record_history(writing, transaction, &sets, &contents, &restored).await?;
+    let outcome = Outcome { unfinished, ..Outcome::new(context, &contents) };
+    record_history(writing, transaction, sets, &contents, &restored).await?;
     record_reversals(context.model, transaction, &contents, &restored).await?;
-    events::retract(context.model, transaction, &sets, &contents, &restored.stored).await?;
+    events::retract(context.model, transaction, sets, &contents, &restored.stored).await?;
     let state = |set: &&ChangeSet| {
-        let state = if outcome.partial.contains(&set.id) { sets::PARTIAL } else { sets::UNDONE };
-        vec![Value::Int(set.id), Value::text(state), Value::timestamp(context.now)]
+        vec![Value::Int(set.id), Value::text(outcome.state_of(set.id)), Value::timestamp(context.now)]
     };
     let table = &sets::system_tables(context.model)?.sets;
     transaction.update(table, &[STATE, REVERSED_AT], &Vec::from_iter(sets.iter().map(state))).await?;
     Ok(outcome)
+}
+
+/// Returns the sets that have such rows.
+fn skip_other_rows(contents: &mut Contents, (table, subject): (&Table, &str)) -> HashSet<i64> {
+    let mut unfinished = HashSet::from_iter(contents.unlocated.drain(..).map(|row| row.set));
+    for row in contents.rows.iter_mut().filter(|row| !matches!(row.state, RowState::Reversed)) {
+        if row.table.id != table.id || row.subject() != subject {
+            row.state = RowState::Skipped;
+            unfinished.extend(row.deltas.iter().map(|&at| contents.deltas[at].set));
+        }
+    }
+    unfinished
 }
 
 /// Loads several sets as if they were one, so that each row either conflicts or is restored as a whole.
@@ -152,7 +254,7 @@ async fn record_history(
     let mut writer = Writer::new(context, transaction, false);
     for (row, now) in contents.rows.iter().zip(&restored.stored).rev().filter(|(row, _)| row.is_intact()) {
         // A row that a trigger inserted has no history entry, so its removal gets none.
-        if contents.deltas_of(row).any(|delta| delta.cause != Cause::Trigger || delta.op == "update") {
+        if contents.deltas_of(row).any(|delta| delta.cause != Cause::Trigger || delta.op == Op::Update) {
             let owner = history_owner(model, row.table, &named);
             writer.record_undone(owner, row.table, row.stored.as_ref(), now.as_ref()).await?;
         }
@@ -199,7 +301,7 @@ fn history_owner<'a>(model: &'a Model, table: &'a Table, named: &HashSet<TableId
 fn check_permissions(context: Context, contents: &Contents, row: &ChangedRow) -> Result<()> {
     let table = row.table;
     let caller = context.caller;
-    let written = || contents.deltas_of(row).filter(|delta| delta.cause != Cause::Trigger);
+    let written = || contents.deltas_of(row).filter(|delta| delta.cause != Cause::Trigger && !delta.is_external);
     if written().next().is_none() {
         return Ok(());
     }

@@ -1,29 +1,31 @@
 //! The review queue, and the approval or rejection of the change sets in it.
 
-use super::rows::Contents;
+use super::revert::{Method, Rejection};
 use super::sets::{self, ChangeSet};
-use super::{Answer, events, revert, view};
+use super::{Answer, Undo, events, revert, view};
 use crate::api::caller::Context;
 use crate::api::change_sets::UndoOptions;
-use crate::db::Transaction;
+use crate::db::{Page, Transaction};
 use crate::error::{Code, Error, Result};
 use crate::model::Table;
 use crate::model::schema_history::ResolvedTable;
 use crate::model::system_tables::change_sets::{outbox, terms};
 use crate::rules::{OnConflict, Permission};
+use crate::store::{LogSetQuery, Visibility};
 use crate::value::{Json, Value};
 
 /// Returns whether the caller may read all of the set's tables. A dropped or denied table has no rules to apply, so it
 /// counts as readable if it never had a policy.
 fn may_read_all(context: Context, set: &ChangeSet) -> bool {
     let caller = context.caller;
-    set.resolve_tables(context.model).all(|then| match then {
-        ResolvedTable::Exists(table, _) if table.denial.is_none() => caller.may(table, Permission::Read).is_ok(),
-        ResolvedTable::Exists(_, Some(then)) | ResolvedTable::Replaced(then) | ResolvedTable::Dropped(then) => {
-            !then.is_restricted || caller.bypasses_policies()
-        }
-        ResolvedTable::Exists(_, None) | ResolvedTable::Unknown => caller.bypasses_policies(),
-    })
+    set.spans_tenants_for(caller)
+        || set.resolve_tables(context.model).all(|then| match then {
+            ResolvedTable::Exists(table, _) if table.denial.is_none() => caller.may(table, Permission::Read).is_ok(),
+            ResolvedTable::Exists(_, Some(then)) | ResolvedTable::Replaced(then) | ResolvedTable::Dropped(then) => {
+                !then.is_restricted || caller.bypasses_policies()
+            }
+            ResolvedTable::Exists(_, None) | ResolvedTable::Unknown => caller.bypasses_policies(),
+        })
 }
 
 /// How many of a set's rows are within the caller's row scopes.
@@ -35,12 +37,20 @@ enum InScope {
 }
 
 /// Counts only the tables in which the caller has a row scope, or cascaded rows elsewhere would put any set in scope.
-async fn in_scope(context: Context<'_>, transaction: &mut dyn Transaction, set: &ChangeSet) -> Result<InScope> {
+async fn in_scope(
+    undo: &Undo,
+    context: Context<'_>,
+    transaction: &mut dyn Transaction,
+    set: &ChangeSet,
+) -> Result<InScope> {
     let is_scoped = |table: &Table| !matches!(context.caller.row_scope_in(table), Ok(None));
-    if !set.existing_tables(context.model).any(is_scoped) {
+    if set.spans_tenants_for(context.caller) || !set.existing_tables(context.model).any(is_scoped) {
         return Ok(InScope::All);
     }
-    let contents = Contents::load(context.model, transaction, set).await?;
+    let contents = undo.load(context, transaction, set, context.limits.response_rows + 1).await?;
+    if contents.deltas.len() > context.limits.response_rows && set.log.is_some() {
+        return Ok(InScope::Some);
+    }
     let scoped = contents.rows.iter().filter(|row| is_scoped(row.table));
     let owned = Vec::from_iter(scoped.map(|row| contents.images_of(row).all(|it| context.caller.owns(row.table, it))));
     Ok(if contents.unlocated.is_empty() && !owned.contains(&false) {
@@ -53,31 +63,64 @@ async fn in_scope(context: Context<'_>, transaction: &mut dyn Transaction, set: 
 }
 
 /// Lists the sets that await the caller's review, oldest first. If over `limit`, prefers those that expire soonest.
-pub async fn queue(context: Context<'_>, transaction: &mut dyn Transaction, limit: usize) -> Result<Json> {
+pub async fn queue(undo: &Undo, context: Context<'_>, transaction: &mut dyn Transaction, limit: usize) -> Result<Json> {
     let mut waiting = Vec::new();
-    let of_tenant = sets::tenant_filter(context);
-    for state in [sets::HELD, sets::PARTIAL] {
-        let mut last = None;
-        let enough = waiting.len() + limit;
-        while waiting.len() < enough {
-            let found = sets::next_page(context.model, transaction, state, &of_tenant, last.as_ref()).await?;
-            let Some(set) = found.last() else { break };
-            last = Some(set.clone());
-            for set in found.into_iter().filter(|set| set.awaits_review() && may_read_all(context, set)) {
-                if waiting.len() < enough && in_scope(context, transaction, &set).await? != InScope::None {
-                    waiting.push(set);
-                }
+    if undo.has_api_sets(context) {
+        let reviewable = sets::reviewable_filter(context)?;
+        for state in [sets::HELD, sets::PARTIAL] {
+            let mut last = None;
+            let enough = waiting.len() + limit;
+            while waiting.len() < enough {
+                let found = sets::next_page(context.model, transaction, state, &reviewable, last.as_ref()).await?;
+                let Some(set) = found.last() else { break };
+                last = Some(set.clone());
+                add_reviewable(undo, context, transaction, found, (&mut waiting, enough)).await?;
             }
         }
+        waiting.sort_by_key(|set| set.id);
     }
-    waiting.sort_by_key(|set| set.id);
+    if let Some(log) = &undo.log {
+        let query = LogSetQuery { visible: vec![Visibility::All], awaits_review: true, ..LogSetQuery::default() };
+        let enough = waiting.len() + limit;
+        let mut page = Page { limit: 1000, offset: 0 };
+        while waiting.len() < enough {
+            let found = log.find(context, &query, page).await?;
+            if found.is_empty() {
+                break;
+            }
+            page.offset += found.len();
+            add_reviewable(undo, context, transaction, found, (&mut waiting, enough)).await?;
+        }
+        waiting.sort_by_key(|set| set.created_at);
+    }
     Ok(Json::List(waiting.iter().take(limit).map(|set| view::summary(context, set, None)).collect()))
 }
 
-async fn check_may_decide(context: Context<'_>, transaction: &mut dyn Transaction, set: &ChangeSet) -> Result<()> {
+async fn add_reviewable(
+    undo: &Undo,
+    context: Context<'_>,
+    transaction: &mut dyn Transaction,
+    found: Vec<ChangeSet>,
+    (waiting, enough): (&mut Vec<ChangeSet>, usize),
+) -> Result<()> {
+    let is_reachable = |set: &ChangeSet| set.is_within_reach(context) || set.is_reviewed_by(context.caller);
+    for set in found.into_iter().filter(|set| set.awaits_review() && is_reachable(set) && may_read_all(context, set)) {
+        if waiting.len() < enough && in_scope(undo, context, transaction, &set).await? != InScope::None {
+            waiting.push(set);
+        }
+    }
+    Ok(())
+}
+
+async fn check_may_decide(
+    undo: &Undo,
+    context: Context<'_>,
+    transaction: &mut dyn Transaction,
+    set: &ChangeSet,
+) -> Result<()> {
     set.check_tables_are_known(context.model)?;
     let caller = context.caller;
-    let in_scope = in_scope(context, transaction, set).await?;
+    let in_scope = in_scope(undo, context, transaction, set).await?;
     if in_scope == InScope::None {
         return Err(sets::not_found(set.id));
     }
@@ -102,49 +145,55 @@ fn already_decided(set: &ChangeSet) -> Error {
 }
 
 pub async fn approve(
+    undo: &Undo,
     context: Context<'_>,
     transaction: &mut dyn Transaction,
     id: i64,
     reason: Option<&str>,
 ) -> Result<Json> {
-    let set = sets::lock(context, transaction, id).await?;
-    check_may_decide(context, transaction, &set).await?;
+    let set = sets::lock_all(undo, context, transaction, &[id]).await?.remove(0);
+    check_may_decide(undo, context, transaction, &set).await?;
     if !set.is_open() {
         return Err(already_decided(&set));
     }
+    if let Some(log) = undo.log_of(id) {
+        return log.approve(context, id, reason).await.map(|()| Json::Bool(true));
+    }
     super::release::release_locked(context.model, transaction, &[id]).await?;
-    record_decision(context, transaction, &set, "approved", reason).await.map(|()| Json::Bool(true))
+    record_decision(context, transaction, &set, sets::APPROVED, reason).await.map(|()| Json::Bool(true))
 }
 
 pub async fn reject(
+    undo: &Undo,
     context: Context<'_>,
     transaction: &mut dyn Transaction,
     ids: &[i64],
     mut options: UndoOptions,
-    reason: Option<&str>,
-    is_forced: bool,
+    rejection: Rejection<'_>,
 ) -> Result<Answer> {
+    let Rejection { reason, is_forced } = rejection;
     if is_forced && options.on_conflict.replace(OnConflict::Skip) == Some(OnConflict::Refuse) {
         let message = "a forced rejection leaves conflicting rows behind, so it cannot also refuse them";
         return Err(Error::bad_input(message));
     }
-    let sets = sets::lock_all(context, transaction, ids).await?;
+    let sets = sets::lock_all(undo, context, transaction, ids).await?;
     for set in &sets {
-        check_may_decide(context, transaction, set).await?;
+        check_may_decide(undo, context, transaction, set).await?;
         if !set.is_open() && ![sets::UNDONE, sets::UNDOING].contains(&&*set.state) {
             return Err(already_decided(set));
         }
     }
-    let outcome = revert::undo_locked(context, transaction, &sets, false).await?;
-    for set in sets.iter().filter(|set| set.state != sets::UNDONE) {
+    let method = Method { rejection: Some(rejection), ..Method::new(&sets, options) };
+    let outcome = revert::undo_locked(undo, context, transaction, &sets, method).await?;
+    for set in sets.iter().filter(|set| set.state != sets::UNDONE && set.log.is_none()) {
         if is_forced && outcome.partial.contains(&set.id) {
             events::end_hold(context.model, transaction, &[set.id], outbox::SUPPRESSED).await?;
             record_decision(context, transaction, set, sets::FORCED, reason).await?;
         } else {
-            record_decision(context, transaction, set, "rejected", reason).await?;
+            record_decision(context, transaction, set, sets::REJECTED, reason).await?;
         }
     }
-    Ok(outcome.into_answer(&sets, options))
+    Ok(outcome.into_answer(&sets, method))
 }
 
 async fn record_decision(
@@ -162,6 +211,9 @@ async fn record_decision(
             Value::Bool(set.terms.bars_requester),
             Value::optional_text(set.terms.refuses_conflicts.then_some("refuse")),
             Value::Null,
+            Value::Null,
+            Value::Null,
+            Value::Bool(false),
             Value::Int(set.id),
         ];
         transaction.insert(table, &terms::AGREED, &[row], &[]).await?;

@@ -1,15 +1,15 @@
 //! Loads the deltas of one or more change sets, and groups them by row.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
-use super::parser::{Parsed, Parser};
+use super::parser::{Parsed, Parser, StoredDelta};
 use super::sets::{self, ChangeSet, equal};
 use crate::api::write::conflict::Conflict;
 use crate::api::write::image::{Cause, Image, NativeCells};
 use crate::api::write::inheritance::stored_in;
 use crate::db::{Filter, Lock, Matching, RowSource, SchemaCheck, Select, Sort, Transaction};
 use crate::error::{Error, Result};
-use crate::event::{self, OrderKey};
+use crate::event::{self, Op, OrderKey};
 use crate::model::schema_history::ResolvedTable;
 use crate::model::system_tables::change_sets::deltas;
 use crate::model::{Model, Table, TableId};
@@ -20,8 +20,13 @@ pub struct Delta {
     pub set: i64,
     /// An index into `Contents::rows`.
     pub row: usize,
-    pub op: String,
+    /// A soft delete counts as a delete.
+    pub op: Op,
+    /// The columns that differ between the two images, if there are two.
+    pub changed: Vec<usize>,
     pub cause: Cause,
+    /// Another program made the change, with its own authority.
+    pub is_external: bool,
     pub before: Option<Image>,
     pub after: Option<Image>,
     /// The cells of `before` that are also stored in the database's own format.
@@ -40,6 +45,12 @@ pub struct ChangedRow<'a> {
     pub stored: Option<Row>,
     /// The row now stored under this key belongs to another tenant.
     pub is_other_tenant: bool,
+    /// The time columns that differ only because the database sets them again at every update.
+    pub restamped: Vec<usize>,
+    /// Later changes of other columns are in the row, and stay.
+    pub has_later_changes: bool,
+    /// For a conflict, the later change set that caused it, if that is known.
+    pub later_set: Option<i64>,
 }
 
 pub enum RowState {
@@ -48,6 +59,8 @@ pub enum RowState {
     Conflicting(Conflict),
     /// An earlier undo restored the row.
     Reversed,
+    /// The undo is to leave the row alone.
+    Skipped,
     /// Another program's unfinished undo restored the row, but did not retract its events.
     FoundReversed,
 }
@@ -66,6 +79,29 @@ pub struct Contents<'a> {
     pub deltas: Vec<Delta>,
     pub rows: Vec<ChangedRow<'a>>,
     pub unlocated: Vec<UnlocatedRow<'a>>,
+    /// The deltas are from the journal. The rows are then in the order in which to restore them.
+    pub is_from_log: bool,
+    /// The caller has been found entitled to the sets as a whole, whoever owns their rows.
+    pub spans_tenants: bool,
+    /// By table and key, an index into `rows`.
+    indexes: foldhash::HashMap<(TableId, Row), usize>,
+}
+
+/// A set's further changes of one row are merged, so that the memory for a row has a bound.
+const MAX_SEPARATE_DELTAS: usize = 64;
+
+impl Delta {
+    /// Makes this the combined change of itself and of the row's next.
+    fn absorb(&mut self, next: Self) {
+        self.after = next.after;
+        (self.op, self.changed) = match (&self.before, &self.after) {
+            (Some(before), Some(after)) => {
+                (Op::Update, (0..before.len()).filter(|&at| before[at] != after[at]).collect())
+            }
+            (Some(_), None) => (Op::Delete, Vec::new()),
+            (None, _) => (Op::Insert, Vec::new()),
+        };
+    }
 }
 
 impl UnlocatedRow<'_> {
@@ -104,6 +140,10 @@ impl ChangedRow<'_> {
 }
 
 impl<'a> Contents<'a> {
+    pub fn from_log(spans_tenants: bool) -> Self {
+        Self { is_from_log: true, spans_tenants, ..Self::default() }
+    }
+
     pub async fn load(model: &'a Model, transaction: &mut dyn Transaction, set: &ChangeSet) -> Result<Self> {
         set.check_tables_are_known(model)?;
         let filter = &equal(deltas::SET, Value::Int(set.id));
@@ -116,14 +156,24 @@ impl<'a> Contents<'a> {
             max_bytes: usize::MAX,
             lock: None,
         };
-        let mut parser = Parser::new(model, set);
+        let mut parser = Parser::new(model, set.terms.revision);
         let mut contents = Self::default();
-        let mut indexes = HashMap::new();
         let mut unlocated = HashSet::new();
         for (_, stored) in transaction.select(&select).await? {
             let name = stored[deltas::TABLE].as_text().unwrap_or_default();
-            match parser.parse(&name, &stored) {
-                Ok(parsed) => contents.add(parsed, &mut indexes),
+            let [op, key, before, after] =
+                [deltas::OP, deltas::KEY, deltas::BEFORE, deltas::AFTER].map(|it| stored[it].as_text());
+            let delta = StoredDelta {
+                id: stored[deltas::ID].as_int().unwrap_or(0),
+                set: set.id,
+                table: &name,
+                op: op.as_deref().unwrap_or_default(),
+                key: Some(key.as_deref().unwrap_or_default()),
+                before: before.as_deref(),
+                after: after.as_deref(),
+            };
+            match parser.parse(&delta) {
+                Ok(parsed) => _ = contents.add(parsed),
                 Err(conflict) => {
                     if unlocated.insert((name.to_string(), stored[deltas::KEY].clone())) {
                         let then = model.resolve_table(&name, set.terms.revision);
@@ -138,21 +188,21 @@ impl<'a> Contents<'a> {
     /// Merges the contents of several sets, given oldest first, leaving out the rows that are already reversed.
     pub fn merged(parts: Vec<Self>) -> Self {
         let mut all = Self::default();
-        let mut indexes = HashMap::new();
-        for Self { deltas, rows, unlocated } in parts {
+        for Self { deltas, rows, unlocated, .. } in parts {
             for delta in deltas.into_iter().filter(|delta| !matches!(rows[delta.row].state, RowState::Reversed)) {
                 let ChangedRow { table, key, schema_conflict, .. } = &rows[delta.row];
                 let parsed = Parsed { table, key: key.clone(), delta, schema_conflict: schema_conflict.clone() };
-                all.add(parsed, &mut indexes);
+                all.add(parsed);
             }
             all.unlocated.extend(unlocated);
         }
         all
     }
 
-    fn add(&mut self, parsed: Parsed<'a>, indexes: &mut HashMap<(TableId, Row), usize>) {
+    /// Returns the index of the delta's row.
+    pub fn add(&mut self, parsed: Parsed<'a>) -> usize {
         let Parsed { table, key, delta, schema_conflict } = parsed;
-        let index = *indexes.entry((table.id, key.clone())).or_insert(self.rows.len());
+        let index = *self.indexes.entry((table.id, key.clone())).or_insert(self.rows.len());
         if index == self.rows.len() {
             self.rows.push(ChangedRow {
                 table,
@@ -162,12 +212,23 @@ impl<'a> Contents<'a> {
                 state: RowState::Intact,
                 stored: None,
                 is_other_tenant: false,
+                restamped: Vec::new(),
+                has_later_changes: false,
+                later_set: None,
             });
         }
         let row = &mut self.rows[index];
         row.schema_conflict = row.schema_conflict.take().or(schema_conflict);
-        row.deltas.push(self.deltas.len());
-        self.deltas.push(Delta { row: index, ..delta });
+        match row.deltas.last().map(|&at| &mut self.deltas[at]) {
+            Some(last) if self.is_from_log && row.deltas.len() >= MAX_SEPARATE_DELTAS && last.set == delta.set => {
+                last.absorb(delta)
+            }
+            _ => {
+                row.deltas.push(self.deltas.len());
+                self.deltas.push(Delta { row: index, ..delta });
+            }
+        }
+        index
     }
 
     pub fn deltas_of<'s>(&'s self, row: &'s ChangedRow) -> impl Iterator<Item = &'s Delta> + Clone {
@@ -237,9 +298,13 @@ impl<'a> Contents<'a> {
             ResolvedTable::Exists(table, _) => Some(table),
             _ => None,
         });
-        let tables = self.rows.iter().map(|row| row.table).chain(unlocated).map(|table| (table.id, &**table));
-        let tables = Vec::from_iter(BTreeMap::from_iter(tables).into_values());
-        let is_current = transaction.is_schema_current(&tables, SchemaCheck::ColumnsAndDependents).await?;
-        if is_current { Ok(()) } else { Err(Error::stale_model()) }
+        let tables = Vec::from_iter(self.rows.iter().map(|row| row.table).chain(unlocated));
+        check_model_is_current(transaction, &tables).await
     }
+}
+
+pub async fn check_model_is_current(transaction: &mut dyn Transaction, tables: &[&Table]) -> Result<()> {
+    let tables = Vec::from_iter(BTreeMap::from_iter(tables.iter().map(|table| (table.id, &***table))).into_values());
+    let is_current = transaction.is_schema_current(&tables, SchemaCheck::ColumnsAndDependents).await?;
+    if is_current { Ok(()) } else { Err(Error::stale_model()) }
 }

@@ -5,17 +5,20 @@ use std::collections::{BTreeSet, HashMap};
 use jiff::Timestamp;
 use jiff::tz::Offset;
 
-use crate::api::caller::Context;
+use super::Undo;
+use crate::api::caller::{Caller, Context};
 use crate::db::{Comparison, Filter, Lock, Matching, Page, RowSource, Select, Sort, Transaction};
 use crate::error::{Code, Error, Result};
 use crate::model::schema_history::ResolvedTable;
 use crate::model::system_tables::change_sets::{ChangeSetTables, sets, terms};
-use crate::model::{Model, Table};
+use crate::model::{Model, Table, TableChanges};
 use crate::rules::{Hold, OnConflict};
+use crate::store::{LogSet, SetDetails};
 use crate::value::{Row, Value, temporal};
 
 pub use crate::model::system_tables::change_sets::{
-    sets::FORCED, sets::HELD, sets::PARTIAL, sets::RELEASED, sets::UNDOING, sets::UNDONE,
+    sets::APPROVED, sets::FORCED, sets::HELD, sets::PARTIAL, sets::REJECTED, sets::RELEASED, sets::UNDOING,
+    sets::UNDONE,
 };
 
 #[derive(Clone)]
@@ -31,6 +34,11 @@ pub struct ChangeSet {
     /// `None` if the stored value is not a JSON list of names.
     pub tables: Option<Vec<String>>,
     pub terms: Terms,
+    /// Empty for a set of storage format 1 or of another program.
+    pub changes: Vec<TableChanges>,
+    pub row_count: Option<u64>,
+    /// Set if it comes from the log.
+    pub log: Option<Box<LogSet>>,
 }
 
 /// The rules in force when the set was created, and the reviewer's decision.
@@ -47,6 +55,8 @@ pub struct Terms {
     pub refuses_conflicts: bool,
     /// The schema history revision whose names the set uses. `None` for sets of storage format 1 or another program.
     pub revision: Option<i64>,
+    /// The set awaits review because of `hold-over`.
+    pub is_over_limit: bool,
     pub is_stored: bool,
 }
 
@@ -76,9 +86,72 @@ fn parse_time(value: &Value) -> Option<Timestamp> {
 }
 
 impl ChangeSet {
+    pub fn from_log(set: LogSet, now: Timestamp) -> Self {
+        let SetDetails { tables, rules, revision, .. } = &set.details;
+        let decision = set.decision.as_ref();
+        let mut converted = Self {
+            id: set.id,
+            state: set.state.clone(),
+            expires_at: Timestamp::from_microsecond(set.expires_at).ok(),
+            stored_expiry: Value::Null,
+            created_at: Timestamp::from_microsecond(set.created_at).ok(),
+            requester: set.requester.clone(),
+            tenant: set.tenant.clone(),
+            tables: Some(tables.iter().map(|table| table.name.clone()).collect()),
+            terms: Terms {
+                approver_roles: (rules.hold == Hold::UntilApproved).then(|| rules.approver_roles.clone()),
+                bars_requester: false,
+                decision: decision.map(|it| it.name.clone()),
+                decided_by: decision.and_then(|it| it.by.clone()),
+                reason: decision.and_then(|it| it.reason.clone()).or_else(|| set.details.reason.clone()),
+                refuses_conflicts: rules.refuses_conflicts,
+                revision: Some(*revision),
+                is_over_limit: rules.is_over_limit,
+                is_stored: true,
+            },
+            changes: tables.clone(),
+            row_count: Some(set.row_count()),
+            log: None,
+        };
+        if converted.is_open() && set.release_at.is_none() && set.expires_at <= now.as_microsecond() {
+            converted.state = RELEASED.into();
+        }
+        Self { log: Some(Box::new(set)), ..converted }
+    }
+
+    /// Returns whether another program made the set, so that it can span tenants and belongs to no caller.
+    pub fn is_external(&self) -> bool {
+        self.log.as_ref().is_some_and(|set| !set.details.is_owned)
+    }
+
+    /// Returns whether the caller may decide the set whoever made it, as a reviewer of mass changes may.
+    pub fn is_reviewed_by(&self, caller: &Caller) -> bool {
+        let has_roles = |roles: &BTreeSet<String>| !roles.is_empty() && roles.iter().all(|role| caller.has_role(role));
+        self.terms.is_over_limit && caller.is_tenantless && self.terms.approver_roles.as_ref().is_some_and(has_roles)
+    }
+
+    /// Returns whether the caller deals with the set as a whole, without regard to who owns its rows.
+    pub fn spans_tenants_for(&self, caller: &Caller) -> bool {
+        self.is_external() || self.is_reviewed_by(caller)
+    }
+
+    /// Returns whether the set is of the caller's tenant, or is another program's and the caller has its undo roles.
+    pub fn is_within_reach(&self, context: Context) -> bool {
+        let caller = context.caller;
+        match self.log.as_ref().filter(|_| self.is_external()) {
+            Some(set) => caller.is_tenantless && set.details.rules.undo_roles.iter().all(|role| caller.has_role(role)),
+            None => self.tenant == caller.tenant || self.tenant.as_deref() == context.tenant().as_deref(),
+        }
+    }
+
     /// Returns whether the set has yet to be fully undone, released or force-rejected.
     pub fn is_open(&self) -> bool {
         [HELD, PARTIAL].contains(&&*self.state) && self.terms.decision.as_deref() != Some(FORCED)
+    }
+
+    /// Returns whether it is certain that no sink has had an event of the set.
+    pub fn holds_events(&self) -> bool {
+        self.awaits_review() || self.log.as_ref().is_some_and(|set| set.release_at.is_some())
     }
 
     pub fn awaits_review(&self) -> bool {
@@ -111,28 +184,53 @@ impl ChangeSet {
         Terms {
             approver_roles: is_reviewed.then(|| rules.iter().filter_map(|rule| rule.approver_role.clone()).collect()),
             bars_requester: rules.iter().any(|rule| !rule.self_approve),
-            refuses_conflicts: rules.iter().any(|rule| rule.on_conflict == OnConflict::Refuse),
+            refuses_conflicts: rules.iter().any(|rule| rule.on_conflict == Some(OnConflict::Refuse)),
             ..Terms::default()
         }
     }
 }
 
-/// Locks and returns a set of the caller's tenant.
-pub async fn lock(context: Context<'_>, transaction: &mut dyn Transaction, id: i64) -> Result<ChangeSet> {
-    find(context.model, transaction, id, tenant_filter(context), Some(Lock::Row)).await
+/// Matches the sets of the caller's tenant and, if the caller has none, those of any that exceed a `hold-over`.
+pub fn reviewable_filter(context: Context) -> Result<Filter> {
+    let own = tenant_filter(context);
+    if !context.caller.is_tenantless {
+        return Ok(own);
+    }
+    let from = Box::new(system_tables(context.model)?.terms.clone());
+    let filter = Box::new(equal(terms::IS_OVER_LIMIT, Value::Bool(true)));
+    Ok(Filter::Any(vec![own, Filter::ReferencedBy { column: sets::ID, from, by: terms::SET, filter }]))
 }
 
-/// Locks and returns sets of the caller's tenant, newest first. The fixed order keeps two undos from deadlocking.
-pub async fn lock_all(context: Context<'_>, transaction: &mut dyn Transaction, ids: &[i64]) -> Result<Vec<ChangeSet>> {
+/// Locks and returns the sets, newest first. The fixed order keeps two undos from deadlocking. Each is within the
+/// caller's reach, or else one that the caller reviews.
+pub async fn lock_all(
+    undo: &Undo,
+    context: Context<'_>,
+    transaction: &mut dyn Transaction,
+    ids: &[i64],
+) -> Result<Vec<ChangeSet>> {
     if ids.is_empty() {
         return Err(Error::bad_input("give the id of at least one change set"));
     }
     if ids.len() > context.limits.page_rows {
         return Err(Error::too_large("page-rows", context.limits.page_rows, "undo fewer sets at once"));
     }
+    let (of_log, of_api): (Vec<i64>, Vec<i64>) =
+        BTreeSet::from_iter(ids).into_iter().rev().partition(|id| undo.log_of(**id).is_some());
     let mut sets = Vec::new();
-    for &id in BTreeSet::from_iter(ids).into_iter().rev() {
-        sets.push(lock(context, transaction, id).await?);
+    if let Some(log) = undo.log.as_ref().filter(|_| !of_log.is_empty()) {
+        sets = log.lock_sets(context, transaction, &of_log).await?;
+    }
+    for id in of_api {
+        if context.model.change_sets.is_none() && undo.log.is_some() {
+            return Err(not_found(id));
+        }
+        let set = find(context.model, transaction, id, reviewable_filter(context)?, Some(Lock::Row)).await?;
+        sets.push(
+            Some(set)
+                .filter(|set| set.is_within_reach(context) || set.is_reviewed_by(context.caller))
+                .ok_or_else(|| not_found(id))?,
+        );
     }
     Ok(sets)
 }
@@ -173,7 +271,7 @@ pub async fn select(
     };
     let rows = transaction.select(&select).await?;
     let ids: Vec<Row> = rows.iter().map(|(_, row)| vec![row[sets::ID].clone()]).collect();
-    let columns = Vec::from_iter(0..=terms::SCHEMA_REVISION);
+    let columns = Vec::from_iter(0..=terms::IS_OVER_LIMIT);
     let select =
         Select::matching(&system_tables.terms, Matching::on(&[terms::SET], &ids), Filter::EVERYTHING, &columns);
     let stored_terms: HashMap<_, _> = transaction.select(&select).await?.into_iter().collect();
@@ -190,6 +288,12 @@ pub async fn select(
             tenant: text(row, sets::TENANT),
             tables: text(row, sets::TABLES).and_then(|json| serde_json::from_str(&json).ok()),
             terms: Terms::default(),
+            changes: stored_terms
+                .get(&index)
+                .and_then(|row| serde_json::from_str(&text(row, terms::CHANGES)?).ok())
+                .unwrap_or_default(),
+            row_count: stored_terms.get(&index).and_then(|row| row[terms::ROW_COUNT].as_int()).map(i64::cast_unsigned),
+            log: None,
         };
         set.terms = stored_terms.get(&index).map_or_else(
             || set.terms_from_rules(model),
@@ -203,6 +307,7 @@ pub async fn select(
                 refuses_conflicts: text(row, terms::ON_CONFLICT).as_deref().and_then(OnConflict::named)
                     == Some(OnConflict::Refuse),
                 revision: row[terms::SCHEMA_REVISION].as_int(),
+                is_over_limit: row[terms::IS_OVER_LIMIT] == Value::Bool(true),
                 is_stored: true,
             },
         );

@@ -1,23 +1,25 @@
 //! Renders change sets as the JSON of the API's types, leaving out whatever the caller may not see.
 
+use indicatif::HumanCount;
+
+use super::Undo;
 use super::compare::compare;
 use super::related::spread_conflicts;
 use super::revert::Outcome;
-use super::rows::{ChangedRow, Contents, UnlocatedRow};
+use super::rows::{ChangedRow, Contents, Delta, UnlocatedRow};
 use super::sets::{self, ChangeSet};
 use crate::api::caller::Context;
 use crate::api::change_sets::Detail;
 use crate::api::write::conflict::Conflict;
-use crate::api::write::image::Image;
-use crate::db::{Comparison, Filter, Page, RowSource, Transaction};
+use crate::db::Transaction;
 use crate::error::{Error, Result};
+use crate::event::Op;
 use crate::model::Table;
-use crate::model::schema_history::ResolvedTable;
-use crate::model::system_tables::change_sets::{deltas, sets::ID, sets::REQUESTER, sets::STATE};
+use crate::model::schema_history::{ResolvedColumn, ResolvedTable};
 use crate::value::json::MAX_DEPTH;
 use crate::value::{Json, Value};
 
-fn object(type_name: &str, members: impl IntoIterator<Item = (&'static str, Json)>) -> Json {
+pub fn object(type_name: &str, members: impl IntoIterator<Item = (&'static str, Json)>) -> Json {
     let members = [("__typename", string(Some(type_name)))].into_iter().chain(members);
     Json::Object(members.map(|(name, value)| (name.to_owned(), value)).collect())
 }
@@ -26,63 +28,50 @@ fn string(text: Option<impl ToString>) -> Json {
     text.map_or(Json::Null, |text| Json::String(text.to_string()))
 }
 
-fn number(count: impl ToString) -> Json {
+pub fn number(count: impl ToString) -> Json {
     Json::Number(count.to_string())
 }
 
-fn can_see_table(context: Context, table: &Table) -> bool {
+pub fn can_see_table(context: Context, table: &Table) -> bool {
     !table.is_hidden && context.may_read(table).is_ok()
 }
 
-/// Matches the sets of the caller's tenant that they requested, or that contain a row which they may read.
-fn visibility_filter(context: Context) -> Result<Filter> {
-    let mut unscoped = Vec::new();
-    let mut scoped = Vec::new();
-    let mut is_restricted = false;
-    for table in context.model.tables.iter().filter(|table| table.history_of.is_none()) {
-        let names = Vec::from_iter(table.all_names().map(Value::text));
-        match context.caller.images_in_row_scope(table, [deltas::BEFORE, deltas::AFTER]) {
-            Ok(scope) if can_see_table(context, table) && scope.is_empty() => {
-                unscoped.extend(names);
-                continue;
-            }
-            Ok(scope) if can_see_table(context, table) => {
-                scoped.push(Filter::All([Filter::In(deltas::TABLE, names)].into_iter().chain(scope).collect()));
-            }
-            _ => {}
-        }
-        is_restricted = true;
+/// Returns whether the caller may read the row's table and owns every image of the row in the set. In a set that spans
+/// tenants, nobody owns a row, and a table that the API hides is shown too.
+pub fn can_see_row(context: Context, contents: &Contents, row: &ChangedRow) -> bool {
+    if contents.spans_tenants {
+        return context.may_read(row.table).is_ok() && matches!(context.caller.row_scope_in(row.table), Ok(None));
     }
-    let mut all = vec![sets::tenant_filter(context)];
-    if is_restricted {
-        scoped.push(Filter::In(deltas::TABLE, unscoped));
-        let from = Box::new(sets::system_tables(context.model)?.deltas.clone());
-        let has_row = Filter::ReferencedBy { column: ID, from, by: deltas::SET, filter: Box::new(Filter::Any(scoped)) };
-        let is_own = context.caller.user.as_deref().map(|user| sets::equal(REQUESTER, Value::text(user)));
-        all.push(Filter::Any(is_own.into_iter().chain([has_row]).collect()));
-    }
-    Ok(Filter::All(all))
-}
-
-/// Returns whether the caller may read the row's table and owns every image of the row in the set.
-fn can_see_row(context: Context, contents: &Contents, row: &ChangedRow) -> bool {
     can_see_table(context, row.table) && contents.images_of(row).all(|image| context.caller.owns(row.table, image))
 }
 
+fn can_see_column(context: Context, contents: &Contents, table: &Table, column: usize) -> bool {
+    let is_secret =
+        table.hidden_columns[column] || contents.spans_tenants && table.guards.encrypted.contains_key(&column);
+    !is_secret && context.reveal(table, column).is_ok()
+}
+
 /// Omits values that cannot be rendered (a lost encryption key, too deep nesting), so that the set stays usable.
-fn cells<'v>(context: Context, table: &Table, cells: impl Iterator<Item = (usize, &'v Value)>) -> Json {
+fn cells<'v>(
+    context: Context,
+    contents: &Contents,
+    table: &Table,
+    cells: impl Iterator<Item = (usize, &'v Value)>,
+) -> Json {
     let shown = |(column, value): (usize, &Value)| {
         let mut text = String::new();
         context.reveal(table, column).ok()?.write_json(value, &mut text).ok()?;
         Some((table.columns[column].name.clone(), Json::parse(&text, MAX_DEPTH - 1).ok()?))
     };
-    Json::Object(cells.filter(|(column, _)| !table.hidden_columns[*column]).filter_map(shown).collect())
+    Json::Object(
+        cells.filter(|(column, _)| can_see_column(context, contents, table, *column)).filter_map(shown).collect(),
+    )
 }
 
-fn table_and_key(context: Context, row: &ChangedRow) -> [(&'static str, Json); 2] {
+fn table_and_key(context: Context, contents: &Contents, row: &ChangedRow) -> [(&'static str, Json); 2] {
     [
         ("table", string(Some(&row.table.aggregate))),
-        ("key", cells(context, row.table, row.table.key.iter().copied().zip(&row.key))),
+        ("key", cells(context, contents, row.table, row.table.key.iter().copied().zip(&row.key))),
     ]
 }
 
@@ -100,28 +89,29 @@ pub fn conflict(context: Context, contents: &Contents, row: &ChangedRow) -> Opti
     let conflict = row.conflict().filter(|_| can_see_row(context, contents, row))?;
     let is_shown = |stored: &&Vec<Value>| {
         let image = Vec::from_iter(stored.iter().cloned().map(Some));
-        !row.is_other_tenant && !table.guards.is_soft_deleted(stored) && context.caller.owns(table, &image)
+        contents.spans_tenants
+            || !row.is_other_tenant && !table.guards.is_soft_deleted(stored) && context.caller.owns(table, &image)
     };
     let current = row.stored.as_ref().filter(is_shown);
     // The names of the differing columns reveal something about the stored row, so they are hidden whenever it is.
     let is_named = |&&column: &&usize| {
-        (current.is_some() || row.stored.is_none())
-            && !table.hidden_columns[column]
-            && context.reveal(table, column).is_ok()
+        (current.is_some() || row.stored.is_none()) && can_see_column(context, contents, table, column)
     };
     let columns = conflict.columns.iter().filter(is_named).map(|&column| string(Some(&table.columns[column].name)));
     let values = [
         ("columns", Json::List(columns.collect())),
-        ("current", current.map_or(Json::Null, |row| cells(context, table, row.iter().enumerate()))),
+        ("current", current.map_or(Json::Null, |row| cells(context, contents, table, row.iter().enumerate()))),
+        ("laterChangeSetId", string(row.later_set)),
     ];
-    let members = table_and_key(context, row).into_iter().chain(explanation(contents.last(row).set, conflict));
+    let members =
+        table_and_key(context, contents, row).into_iter().chain(explanation(contents.last(row).set, conflict));
     Some(object("ChangeSetConflict", members.chain(values)))
 }
 
 /// Renders the conflict without the row's key, since no rule says any longer which of its values the caller may see.
-pub fn unlocated_conflict(context: Context, row: &UnlocatedRow) -> Option<Json> {
+pub fn unlocated_conflict(context: Context, contents: &Contents, row: &UnlocatedRow) -> Option<Json> {
     let members = [
-        ("table", string(Some(visible_name(context, &row.name, &row.then)?))),
+        ("table", string(Some(visible_name(context, &row.name, &row.then, contents.spans_tenants)?))),
         ("key", Json::Object(Vec::new())),
         ("columns", Json::List(Vec::new())),
         ("current", Json::Null),
@@ -130,8 +120,10 @@ pub fn unlocated_conflict(context: Context, row: &UnlocatedRow) -> Option<Json> 
 }
 
 /// Returns the current or last known name of a set's table, or `None` if the table is hidden from the caller.
-fn visible_name<'a>(context: Context, name: &'a str, then: &ResolvedTable<'a>) -> Option<&'a str> {
+fn visible_name<'a>(context: Context, name: &'a str, then: &ResolvedTable<'a>, spans_tenants: bool) -> Option<&'a str> {
     match then {
+        ResolvedTable::Exists(table, _) if spans_tenants => Some(&table.aggregate),
+        _ if spans_tenants => Some(name),
         ResolvedTable::Exists(table, _) if table.denial.is_none() => {
             can_see_table(context, table).then_some(&table.aggregate)
         }
@@ -151,6 +143,7 @@ pub fn undo_result(sets: &[ChangeSet], outcome: Outcome, is_refused: bool) -> Js
         ("conflictRows", number(outcome.conflicts)),
         ("alreadyUndone", Json::Bool(sets.iter().all(|set| set.state == sets::UNDONE))),
         ("refused", Json::Bool(is_refused)),
+        ("wasHeld", Json::Bool(sets.iter().all(ChangeSet::holds_events))),
         ("conflictingChangeSetIds", Json::List(conflicting.map(|set| string(Some(set.id))).collect())),
         ("conflicts", Json::List(outcome.visible)),
     ];
@@ -160,13 +153,18 @@ pub fn undo_result(sets: &[ChangeSet], outcome: Outcome, is_refused: bool) -> Js
 /// Renders a `ChangeSet`, or an entry of the review queue if `deltas` is `None`.
 pub fn summary(context: Context, set: &ChangeSet, deltas: Option<Vec<Json>>) -> Json {
     let named = set.tables.iter().flatten().zip(set.resolve_tables(context.model));
-    let tables = named.filter_map(|(name, then)| visible_name(context, name, &then));
+    let spans_tenants = set.spans_tenants_for(context.caller);
+    let tables = named.filter_map(|(name, then)| visible_name(context, name, &then, spans_tenants));
+    let (row_count, description) = describe_changes(context, set);
+    let refusal = set.log.as_ref().and_then(|it| it.details.refusal.as_ref());
+    let refusal = refusal.map(|reason| visible_refusal(context, set, reason));
     let may_know_writers = |then| {
         let ResolvedTable::Exists(table, _) = then else { return false };
         table.denial.is_none() && context.caller.may_know_writers(table).is_ok()
     };
-    let shows_requester =
-        set.requester == context.caller.user || set.resolve_tables(context.model).all(may_know_writers);
+    let shows_requester = set.is_external()
+        || set.requester == context.caller.user
+        || set.resolve_tables(context.model).all(may_know_writers);
     let members = [
         ("id", string(Some(set.id))),
         ("changeSetId", string(Some(set.id))),
@@ -180,106 +178,104 @@ pub fn summary(context: Context, set: &ChangeSet, deltas: Option<Vec<Json>>) -> 
         ("decision", string(set.terms.decision.as_ref())),
         ("decidedBy", string(set.terms.decided_by.as_ref())),
         ("reason", string(set.terms.reason.as_ref())),
+        ("txid", string(set.log.as_ref().and_then(|it| it.txid.as_ref()))),
+        ("rowCount", number(row_count)),
+        ("summary", Json::String(description)),
+        ("refusal", string(refusal)),
     ];
     let type_name = if deltas.is_some() { "ChangeSet" } else { "DeferredReviewItem" };
     object(type_name, members.into_iter().chain(deltas.map(|deltas| ("deltas", Json::List(deltas)))))
 }
 
-async fn describe(
-    context: Context<'_>,
-    transaction: &mut dyn Transaction,
-    set: &ChangeSet,
-    detail: Detail,
-    delta_count: &mut usize,
-) -> Result<Json> {
-    let mut deltas = Vec::new();
-    if detail > Detail::Summary && set.check_tables_are_known(context.model).is_ok() {
-        let mut contents = Contents::load(context.model, transaction, set).await?;
-        *delta_count += contents.deltas.len();
-        if *delta_count > context.limits.response_rows {
-            let limit = context.limits.response_rows;
-            return Err(Error::too_large("response-rows", limit, "ask for the deltas of fewer sets"));
-        }
-        if detail == Detail::Conflicts {
-            compare(context, transaction, &[set], &mut contents, None).await?;
-            spread_conflicts(context.model, &mut contents);
-        }
-        let is_shown: Vec<_> = contents.rows.iter().map(|row| can_see_row(context, &contents, row)).collect();
-        for delta in contents.deltas.iter().filter(|delta| is_shown[delta.row]) {
-            let row = &contents.rows[delta.row];
-            let image = |image: &Option<Image>| {
-                let Some(image) = image else { return Json::Null };
-                cells(
-                    context,
-                    row.table,
-                    (0..).zip(image).filter_map(|(column, value)| Some((column, value.as_ref()?))),
-                )
-            };
-            let conflicts = Json::Bool(row.conflict().is_some() && set.state != sets::UNDONE);
-            let change = [
-                ("op", string(Some(&delta.op))),
-                ("before", image(&delta.before)),
-                ("after", image(&delta.after)),
-                ("conflicts", conflicts),
-            ];
-            deltas.push(object("ChangeSetDelta", table_and_key(context, row).into_iter().chain(change)));
-        }
-    }
-    Ok(summary(context, set, Some(deltas)))
-}
-
-pub async fn show(context: Context<'_>, transaction: &mut dyn Transaction, id: i64, detail: Detail) -> Result<Json> {
-    let set = sets::find(context.model, transaction, id, visibility_filter(context)?, None).await?;
-    describe(context, transaction, &set, detail, &mut 0).await
-}
-
-/// Lists the sets that follow `last` (keyset paging): newest first, or with a `state`, latest undo window first.
-pub async fn recent(
-    context: Context<'_>,
-    transaction: &mut dyn Transaction,
-    state: Option<&str>,
-    last: Option<i64>,
-    limit: usize,
-) -> Result<Json> {
-    let model = context.model;
-    let visible = visibility_filter(context)?;
-    let (filter, sort) = if let Some(state) = state {
-        let last = match last {
-            Some(id) => Some(sets::find(model, transaction, id, visible.clone(), None).await?),
-            None => None,
-        };
-        let (filter, sort) = sets::by_expiry(state, &visible, last.as_ref(), true);
-        (filter, sort.to_vec())
+/// The reason names tables, which the caller of an API write may not be allowed to know.
+pub fn visible_refusal<'a>(context: Context, set: &ChangeSet, reason: &'a str) -> &'a str {
+    if set.spans_tenants_for(context.caller) || context.caller.bypasses_policies() {
+        reason
     } else {
-        let is_older = last.map(|id| Filter::Compare(ID, Comparison::Less, Value::Int(id)));
-        (Filter::All(is_older.into_iter().chain([visible]).collect()), sets::NEWEST_FIRST.to_vec())
-    };
-    let found = sets::select(model, transaction, &filter, &sort, Some(Page { limit, offset: 0 }), None).await?;
-    Ok(Json::List(found.iter().map(|set| summary(context, set, Some(Vec::new()))).collect()))
+        "the log does not contain all of its changes"
+    }
 }
 
-/// Lists the sets by offset, newest first, with their total count.
-pub async fn list(
+/// Returns how many row changes the caller may know of, and a line such as `updated 48,210 orders (status)`.
+fn describe_changes(context: Context, set: &ChangeSet) -> (u64, String) {
+    let model = context.model;
+    let spans_tenants = set.spans_tenants_for(context.caller);
+    let mut parts = Vec::new();
+    let mut total = 0;
+    for changes in &set.changes {
+        let resolved = model.resolve_table(&changes.name, set.terms.revision);
+        let Some(name) = visible_name(context, &changes.name, &resolved, spans_tenants) else { continue };
+        let name = name.strip_prefix(&model.default_schema).and_then(|it| it.strip_prefix('.')).unwrap_or(name);
+        let visible_column = |column: &String| {
+            let ResolvedTable::Exists(table, then) = resolved else { return None };
+            let ResolvedColumn::Kept(at) = model.resolve_column(table, then, column) else { return None };
+            (!table.hidden_columns[at] && context.reveal(table, at).is_ok()).then_some(&*table.columns[at].name)
+        };
+        let columns = Vec::from_iter(changes.columns.iter().filter_map(visible_column)).join(", ");
+        for (op, verb) in
+            Op::ALL.into_iter().zip(["inserted", "updated", "deleted"]).filter(|(op, _)| changes.count(*op) > 0)
+        {
+            let detail = if op == Op::Update && !columns.is_empty() { format!(" ({columns})") } else { String::new() };
+            parts.push(format!("{verb} {} {name}{detail}", HumanCount(changes.count(op))));
+        }
+        parts.extend(changes.is_truncated.then(|| format!("truncated {name}")));
+        total += changes.rows();
+    }
+    if let Some(rows) = set.row_count.filter(|_| set.changes.is_empty()) {
+        return (rows, format!("changed {} row{}", HumanCount(rows), if rows == 1 { "" } else { "s" }));
+    }
+    (total, parts.join(", "))
+}
+
+/// How many deltas an answer may have.
+pub enum DeltaLimit {
+    /// Each set shows at most this many.
+    First(usize),
+    /// The answer fails once it has more than `response-rows`. Contains the number so far.
+    Counted(usize),
+}
+
+pub async fn describe(
+    undo: &Undo,
     context: Context<'_>,
     transaction: &mut dyn Transaction,
-    state: Option<&str>,
-    page: Page,
-    detail: Detail,
+    (set, detail): (&ChangeSet, Detail),
+    limit: &mut DeltaLimit,
 ) -> Result<Json> {
-    let in_state = state.map(|state| sets::equal(STATE, Value::text(state)));
-    let filter = Filter::All(in_state.into_iter().chain([visibility_filter(context)?]).collect());
-    let table = &sets::system_tables(context.model)?.sets;
-    let total = transaction.count(&RowSource { table, matching: None, filter: &filter }).await?;
-    let mut data = Vec::new();
-    let mut delta_count = 0;
-    for set in sets::select(context.model, transaction, &filter, sets::NEWEST_FIRST, Some(page), None).await? {
-        data.push(describe(context, transaction, &set, detail, &mut delta_count).await?);
+    if detail == Detail::Summary || set.check_tables_are_known(context.model).is_err() {
+        return Ok(summary(context, set, Some(Vec::new())));
     }
-    let members = [
-        ("total", number(total[0])),
-        ("offset", number(page.offset)),
-        ("limit", number(page.limit)),
-        ("data", Json::List(data)),
-    ];
-    Ok(object("ChangeSet_paged", members))
+    let max_rows = context.limits.response_rows;
+    let wanted = if let DeltaLimit::First(count) = limit { *count } else { max_rows };
+    let mut contents = undo.load(context, transaction, set, wanted + 1).await?;
+    if let DeltaLimit::Counted(count) = limit {
+        *count += contents.deltas.len();
+        if *count > max_rows {
+            return Err(Error::too_large("response-rows", max_rows, "ask for the deltas of fewer sets"));
+        }
+    }
+    // A comparison rebases the images, and the answer is to have them as they were.
+    let images = Vec::from_iter(contents.deltas.iter().take(wanted).map(|delta| {
+        let table = contents.rows[delta.row].table;
+        [&delta.before, &delta.after].map(|image| {
+            let known = image
+                .as_ref()
+                .map(|image| (0..).zip(image).filter_map(|(column, value)| Some((column, value.as_ref()?))));
+            known.map_or(Json::Null, |known| cells(context, &contents, table, known))
+        })
+    }));
+    let is_shown = Vec::from_iter(contents.rows.iter().map(|row| can_see_row(context, &contents, row)));
+    if detail == Detail::Conflicts {
+        compare(context, transaction, &[set], &mut contents, None).await?;
+        spread_conflicts(context.model, &mut contents);
+    }
+    let delta = |(delta, [before, after]): (&Delta, [Json; 2])| {
+        let row = &contents.rows[delta.row];
+        let conflicts = Json::Bool(row.conflict().is_some() && set.state != sets::UNDONE);
+        let change =
+            [("op", string(Some(delta.op.as_str()))), ("before", before), ("after", after), ("conflicts", conflicts)];
+        object("ChangeSetDelta", table_and_key(context, &contents, row).into_iter().chain(change))
+    };
+    let deltas = contents.deltas.iter().zip(images).filter(|(delta, _)| is_shown[delta.row]).map(delta);
+    Ok(summary(context, set, Some(deltas.collect())))
 }

@@ -55,7 +55,7 @@ impl Kind {
 }
 
 /// One column value, in the form that the API and events show. Bytes are base64 `Text`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Value {
     Null,
     Bool(bool),

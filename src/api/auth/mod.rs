@@ -115,12 +115,7 @@ impl Authenticator {
         let roles = roles::parse(roles_claim, &self.restricted_roles).ok_or_else(|| {
             auth_error(&format!("the token's `{}` is neither a list of strings nor one role", self.roles_claim))
         })?;
-        Ok(Caller {
-            user: claims::text(&claims, &self.user_claim),
-            tenant: claims::text(&claims, &self.tenant_claim),
-            roles,
-            claims,
-        })
+        Ok(Caller::new(claims, [&self.user_claim, &self.tenant_claim], roles))
     }
 }
 

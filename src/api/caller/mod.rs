@@ -8,10 +8,11 @@ mod scope;
 
 use super::change_sets::ChangeSets;
 use crate::config::Limits;
-use crate::db::{Admission, Database, Deadline, Target};
-use crate::error::Result;
+use crate::db::{Admission, Database, Deadline, Target, Transaction};
+use crate::error::{Error, Result};
+use crate::event::WriteContext;
 use crate::model::Model;
-use crate::store::Store;
+use crate::store::{ContextMessage, Store};
 
 pub use reveal::Reveal;
 
@@ -19,6 +20,10 @@ pub use reveal::Reveal;
 pub struct Caller {
     pub user: Option<String>,
     pub tenant: Option<String>,
+    /// The token has no tenant claim at all. An invalid one also leaves `tenant` empty, but must grant nothing.
+    pub is_tenantless: bool,
+    /// No guard applies to the caller's writes. Only an undo sets this, after checks of its own.
+    pub is_unguarded: bool,
     pub roles: Vec<String>,
     /// All token claims, since a row scope can refer to any of them.
     pub claims: serde_json::Value,
@@ -41,6 +46,18 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
+    /// Returns the request's context for the log. It leaves out what would make the message invalid.
+    pub fn write_context(&self, reason: Option<&str>) -> WriteContext {
+        let fits = |text: &&str| text.len() <= WriteContext::MAX_BYTES / 8 && !text.contains(char::is_control);
+        let [actor, reason] = [self.caller.user.as_deref(), reason].map(|text| text.filter(fits).map(str::to_owned));
+        WriteContext { actor, reason, traceparent: None }
+    }
+
+    pub async fn send_to_log(&self, transaction: &mut dyn Transaction, message: &ContextMessage) -> Result<()> {
+        let json = serde_json::to_string(message).map_err(Error::internal)?;
+        transaction.write_context(self.model.context_table.as_ref(), &json).await
+    }
+
     /// Runs `work` through `Admission::run`, or directly if the database has no admission control.
     pub async fn admit<T, F: Future<Output = Result<T>>>(self, target: Target, work: impl Fn() -> F) -> Result<T> {
         let Some(admission) = self.admission else { return Box::pin(work()).await };
@@ -49,6 +66,17 @@ impl Context<'_> {
 }
 
 impl Caller {
+    pub fn new(claims: serde_json::Value, [user_claim, tenant_claim]: [&str; 2], roles: Vec<String>) -> Self {
+        Self {
+            user: claims::text(&claims, user_claim),
+            tenant: claims::text(&claims, tenant_claim),
+            is_tenantless: claims::find(&claims, tenant_claim).is_none_or(serde_json::Value::is_null),
+            is_unguarded: false,
+            roles,
+            claims,
+        }
+    }
+
     pub fn has_role(&self, role: &str) -> bool {
         self.roles.iter().any(|own| roles::grants(own, role))
     }

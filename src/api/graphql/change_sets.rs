@@ -4,12 +4,13 @@ use std::borrow::Cow;
 
 use super::operation::{Argument, Operation, Selected};
 use super::query::parse_count;
+use crate::api::change_sets::SetSelector;
 use crate::api::write::conflict::Reason;
 use crate::api::{change_sets::Detail, change_sets::Request, change_sets::UndoOptions};
 use crate::db::Page;
 use crate::error::{Error, Result};
-use crate::model::Model;
-use crate::rules::{Hold, OnConflict};
+use crate::model::{Deferral, Model};
+use crate::rules::OnConflict;
 use crate::value::json::ObjectWriter;
 use crate::value::{Json, LazyJson};
 
@@ -17,12 +18,13 @@ pub const CHANGE_SET_ID: &str = "changeSetId";
 const DEFAULT_LIMIT: usize = 100;
 
 const SUMMARY: &str = "id: ID! changeSetId: ID! state: String! requester: String tenant: String tables: [String!]! \
-    createdAt: DateTimeOffset expiresAt: DateTimeOffset decision: String decidedBy: String reason: String";
+    createdAt: DateTimeOffset expiresAt: DateTimeOffset decision: String decidedBy: String reason: String \
+                       txid: String rowCount: Int! summary: String! refusal: String";
 
 const CONFLICT: &str = "changeSetId: ID! table: String! key: JSON! reason: ChangeSetConflictReason! message: String! \
-    columns: [String!]! current: JSON";
+    columns: [String!]! current: JSON laterChangeSetId: ID";
 const UNDO_RESULT: &str = "changeSetId: ID! undoneRows: Int! conflictRows: Int! alreadyUndone: Boolean! \
-    refused: Boolean! conflictingChangeSetIds: [ID!]! conflicts: [ChangeSetConflict!]!";
+    refused: Boolean! wasHeld: Boolean! conflictingChangeSetIds: [ID!]! conflicts: [ChangeSetConflict!]!";
 
 /// The definitions that change sets add to the schema. Each entry is a name and the rest of its SDL.
 #[derive(Default)]
@@ -36,10 +38,10 @@ pub struct Additions {
 impl Additions {
     pub fn for_model(model: &Model) -> Self {
         let mut all = Self { mutations: vec![(CHANGE_SET_ID, ": ID")], ..Self::default() };
-        let holds = || model.tables.iter().filter_map(|table| table.deferral.as_ref()).map(|rule| rule.hold);
+        let rules = || model.tables.iter().filter_map(|table| table.undo_rule());
         // A table that is denied after a schema change may have lost its rules, but still have held change sets.
         let has_lost_rules = model.change_sets.is_some() && model.tables.iter().any(|table| table.denial.is_some());
-        if holds().next().is_some() || has_lost_rules {
+        if rules().next().is_some() || has_lost_rules {
             all.enums = vec![
                 ("UndoOnConflict", OnConflict::NAMED.map(|(name, _)| name.to_uppercase()).join(" ")),
                 ("ChangeSetConflictReason", Reason::ALL.map(Reason::as_str).join(" ")),
@@ -56,14 +58,18 @@ impl Additions {
             ];
             all.queries = vec![
                 ("changeSet", "(id: ID!): ChangeSet"),
-                ("changeSets", "(state: String limit: Int offset: Int): ChangeSet_paged!"),
+                (
+                    "changeSets",
+                    "(state: String table: String key: ID op: String actor: String since: DateTimeOffset until: DateTimeOffset \
+                     txid: String minRows: Int limit: Int offset: Int): ChangeSet_paged!",
+                ),
             ];
             all.mutations.extend([
                 ("undo", "(changeSetId: ID! onConflict: UndoOnConflict dryRun: Boolean): DeferredUndoResult"),
                 ("undoAll", "(changeSetIds: [ID!]! onConflict: UndoOnConflict dryRun: Boolean): DeferredUndoResult"),
             ]);
         }
-        if holds().any(|hold| hold == Hold::UntilApproved) || has_lost_rules {
+        if rules().any(Deferral::may_need_review) || has_lost_rules {
             all.types.push(("DeferredReviewItem", SUMMARY.into()));
             all.queries.push(("deferredReviewQueue", "(limit: Int): [DeferredReviewItem!]!"));
             all.mutations.push(("approveDeferredChangeSet", "(changeSetId: ID! reason: String): Boolean"));
@@ -199,13 +205,25 @@ impl<'a> Operation<'a> {
             Result::<_>::Ok(if projection.selects("conflicts") { Detail::Conflicts } else { detail })
         };
         let request = match selected.field.name.as_str() {
-            "changeSet" => Request::Show { id: id("id")?, detail: detail()? },
+            "changeSet" => Request::Show { id: id("id")?, detail: detail()?, max_deltas: None },
             "changeSets" => {
                 let page = Page { limit: number("limit", DEFAULT_LIMIT.min(page_rows))?, offset: number("offset", 0)? };
-                Request::List { state: text("state")?, page, detail: detail()? }
+                let time = |name| text(name)?.as_deref().map(SetSelector::parse_time).transpose();
+                let selector = SetSelector {
+                    state: text("state")?,
+                    table: text("table")?,
+                    key: text("key")?,
+                    op: text("op")?.as_deref().map(SetSelector::parse_op).transpose()?,
+                    actor: text("actor")?,
+                    since: time("since")?,
+                    until: time("until")?,
+                    txid: text("txid")?,
+                    min_rows: Some(number("minRows", 0)? as u64).filter(|rows| *rows > 0),
+                };
+                Request::List { selector, catches_up: false, page, detail: detail()? }
             }
             "deferredReviewQueue" => Request::ReviewQueue { limit: number("limit", page_rows)? },
-            "undo" | "undoAll" => Request::Undo { ids: ids()?, options: options()? },
+            "undo" | "undoAll" => Request::Undo { ids: ids()?, row: None, options: options()? },
             "approveDeferredChangeSet" => Request::Approve { id: id(CHANGE_SET_ID)?, reason: text("reason")? },
             "rejectDeferredChangeSet" | "rejectAll" => {
                 Request::Reject { ids: ids()?, options: options()?, reason: text("reason")?, is_forced: flag("force")? }

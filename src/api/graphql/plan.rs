@@ -39,8 +39,8 @@ impl Plan<'_> {
 
     /// Returns whether the operation can open or decide a change set. If such a plan fails, it has committed nothing.
     pub fn may_touch_change_set(&self) -> bool {
-        self.context.model.change_sets.is_some()
-            && (self.has_decision() || write::may_open_a_set(self.context, &self.mutations))
+        self.has_decision()
+            || self.context.model.change_sets.is_some() && write::may_open_a_set(self.context, &self.mutations)
     }
 
     /// Returns the whole response body.

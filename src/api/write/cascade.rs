@@ -165,6 +165,9 @@ impl<'a> Writer<'a> {
         let model = self.context.model;
         let child = &model.tables[fk.child];
         child.check_not_denied()?;
+        if self.context.caller.is_unguarded {
+            return Ok(());
+        }
         self.check_tenant_is_decided(fk, values).await?;
         if self.matches_other_tenant(child, Matching::children(model, fk, values)).await? {
             let message = format!("this would change rows of `{}` that are not the caller's", child.aggregate);

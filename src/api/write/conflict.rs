@@ -1,8 +1,10 @@
 //! Undo conflicts: the reasons why a row cannot be restored.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::{Code, Error};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reason {
     /// Somebody has changed the row since.
     Changed,
@@ -44,7 +46,7 @@ impl Reason {
     }
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Conflict {
     pub reason: Reason,
     /// Shown to the caller, so it must not contain a stored value.

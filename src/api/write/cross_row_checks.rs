@@ -125,6 +125,9 @@ impl Writer<'_> {
         before: &[&Row],
         after: &[Option<Row>],
     ) -> Result<()> {
+        if self.context.caller.is_unguarded {
+            return Ok(());
+        }
         let model = self.context.model;
         for fk in soft_deleting_parents(model, table).collect::<Vec<_>>() {
             let parent = &model.tables[fk.parent];
@@ -160,6 +163,9 @@ impl Writer<'_> {
         written: &[usize],
         rows: &[Option<Row>],
     ) -> Result<()> {
+        if self.context.caller.is_unguarded {
+            return Ok(());
+        }
         let model = self.context.model;
         if table.has_trigger(op) && !table.key.is_empty() {
             let keys: Vec<_> = rows.iter().flatten().map(|row| pick(row, &table.key)).collect();

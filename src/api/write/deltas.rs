@@ -1,5 +1,6 @@
 //! Builds the change set that a transaction opens by writing to a deferrable table: one delta for each row change.
 
+use std::collections::BTreeMap;
 use std::collections::{BTreeSet, HashMap};
 
 use super::image::{self, Cause, NativeCells};
@@ -10,7 +11,7 @@ use crate::db::{Matching, SchemaCheck, Select, SystemInsert};
 use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::system_tables::change_sets::{deltas, outbox, sets, terms};
-use crate::model::{Model, Table, TableId, catalog};
+use crate::model::{CombinedRules, Model, Table, TableChanges, TableId, catalog};
 use crate::rules::{Hold, OnConflict};
 use crate::value::{Kind, Row, Value, pick};
 
@@ -19,7 +20,7 @@ pub struct OpenSet {
     /// The tables that the caller wrote to, or through (an ancestor or a `sync` root), and those of their cascades.
     tables: BTreeSet<TableId>,
     /// The tables that have deltas.
-    tables_with_deltas: BTreeSet<TableId>,
+    changes: BTreeMap<TableId, TableChanges>,
     /// Whether a delta deletes a row or changes a unique value, either of which can fire a foreign key action.
     may_cascade: bool,
     deltas: Vec<Row>,
@@ -40,7 +41,7 @@ impl OpenSet {
         } else {
             SchemaCheck::Columns
         };
-        (self.tables_with_deltas.iter().map(|&table| &*model.tables[table]).collect(), check)
+        (self.changes.keys().map(|&table| &*model.tables[table]).collect(), check)
     }
 }
 
@@ -145,7 +146,16 @@ impl<'a> Writer<'a> {
                 return Err(unrestorable(table, "it cascades to a table that Afterword's role cannot see"));
             }
         }
-        self.set.tables_with_deltas.insert(table.id);
+        let changed = table.column_names().zip(0..).filter(|&(_, at)| {
+            op == Op::Update
+                && before.zip(after).is_some_and(|(old, new)| old[at] != new[at])
+                && !image::changes_on_write(table, at)
+        });
+        self.set
+            .changes
+            .entry(table.id)
+            .or_insert_with(|| TableChanges::new(&table.aggregate))
+            .add(op, changed.map(|(name, _)| name));
         if cause != Cause::Trigger {
             let through = [self.named_ancestor(table), self.tree_root].into_iter().flatten();
             self.set.tables.extend(through.chain([table]).map(|table| table.id));
@@ -165,16 +175,23 @@ impl<'a> Writer<'a> {
 
     /// Ends the change set, if one is open. Returns the rows to insert, the set's own first, and its events' state.
     pub(super) fn close_set(&mut self) -> Result<Option<([SystemInsert<'a>; 3], &'static str)>> {
-        let OpenSet { tables, deltas: rows, .. } = std::mem::take(&mut self.set);
+        let OpenSet { tables, changes, deltas: rows, .. } = std::mem::take(&mut self.set);
         let model = self.context.model;
         let caller = self.context.caller;
         let now = self.context.now;
-        let rules: Vec<_> = tables.iter().filter_map(|&table| model.tables[table].deferral.as_ref()).collect();
-        let (Some(system_tables), Some(window)) = (&model.change_sets, rules.iter().map(|rule| rule.window).min())
-        else {
-            return Ok(None);
-        };
-        let hold = rules.iter().map(|rule| rule.hold).max().unwrap_or(Hold::None);
+        let mut rules = CombinedRules::default();
+        for table in tables.iter().map(|&table| &model.tables[table]) {
+            if let Some(rule) = &table.deferral {
+                let mut own = TableChanges::default();
+                // A write through an inheritance parent changes rows that its descendants store.
+                for stored in [&table.id].into_iter().chain(&table.descendants).filter_map(|id| changes.get(id)) {
+                    own.counts = std::array::from_fn(|op| own.counts[op] + stored.counts[op]);
+                }
+                rules.add(rule, &own, OnConflict::Skip);
+            }
+        }
+        let (Some(system_tables), Some(window)) = (&model.change_sets, rules.window) else { return Ok(None) };
+        let hold = rules.hold;
         let json = |names: BTreeSet<&str>| serde_json::Value::from_iter(names).to_string();
 
         let set = vec![
@@ -186,13 +203,16 @@ impl<'a> Writer<'a> {
             Value::timestamp(now),
             Value::timestamp(now),
         ];
-        let roles = (hold == Hold::UntilApproved)
-            .then(|| json(rules.iter().filter_map(|rule| rule.approver_role.as_deref()).collect()));
+        let roles =
+            (hold == Hold::UntilApproved).then(|| json(rules.approver_roles.iter().map(String::as_str).collect()));
         let terms_row = vec![
             Value::optional_text(roles),
-            Value::Bool(rules.iter().any(|rule| !rule.self_approve)),
-            Value::optional_text(rules.iter().any(|rule| rule.on_conflict == OnConflict::Refuse).then_some("refuse")),
+            Value::Bool(rules.bars_requester),
+            Value::optional_text(rules.refuses_conflicts.then_some("refuse")),
             Value::Int(model.schema_history.revision()),
+            Value::Int(rows.len() as i64),
+            Value::text(serde_json::to_string(&Vec::from_iter(changes.into_values())).map_err(Error::internal)?),
+            Value::Bool(rules.is_over_limit),
             SystemInsert::PARENT_ID,
         ];
         let additions = [

@@ -8,16 +8,10 @@ use super::records::row_json;
 use crate::error::Result;
 use crate::model::Table;
 use crate::model::schema_history::ResolvedColumn;
+use crate::model::system_tables::change_sets::deltas::{EXACT, NATIVE};
 use crate::value::cipher::is_ciphertext;
 use crate::value::json::{self, ObjectWriter};
 use crate::value::{Kind, Row, Value};
-
-/// The image member that repeats JSON columns as text where embedding them would be lossy: JSON null looks like SQL
-/// NULL, and storing the image as `jsonb` reorders members.
-const EXACT: &str = "__afterword_exact";
-
-/// The image member that contains the row's `NativeCells`.
-const NATIVE: &str = "__afterword_native";
 
 /// The image member that contains the delta's `Cause`. It is omitted for `Write`.
 const CAUSE: &str = "__afterword_cause";
@@ -35,9 +29,15 @@ pub enum Cause {
     Cascade,
     /// A trigger that fired for another row of the change set.
     Trigger,
+    /// The log does not say, and a trigger of a child table may have.
+    PossiblyTrigger,
 }
 
 impl Cause {
+    pub fn may_be_trigger(self) -> bool {
+        matches!(self, Self::Trigger | Self::PossiblyTrigger)
+    }
+
     const NAMED: [(&str, Self); 2] = [("cascade", Self::Cascade), ("trigger", Self::Trigger)];
 }
 

@@ -27,12 +27,13 @@ use super::read::{self, Budget};
 use crate::db::{self, Access, Transaction};
 use crate::error::{Result, Retry};
 use crate::model::{Model, Table};
+use crate::store::{ContextMessage, LOG_SET_IDS};
 use crate::value::Value;
 use plan::Work;
 
 pub use plan::{Action, Mutation, Output, SyncNode, Values, Verb, check_size};
 pub use records::row_json;
-pub use restore::{RestoreTarget, Restorer};
+pub use restore::{RestoreTarget, Restorer, Strategy};
 pub use writer::Writer;
 
 const ATTEMPTS: u32 = 8;
@@ -49,11 +50,30 @@ pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Wri
     }
     let row = mutations.iter().find_map(|it| Some((&it.table.aggregate, first_key(it)?)));
     let target = mutations.first().map(|it| db::Target::table(&it.table.aggregate)).unwrap_or_default().with_row(row);
-    let (results, set) = retrying(context, target, |attempt| attempt_once(context, mutations, attempt)).await?;
-    if let Some((sets, id)) = sets.zip(set) {
+    let message = context_message(context, mutations).await?;
+    let attempt = |attempt| attempt_once(context, mutations, message.as_ref(), attempt);
+    let (results, set) = retrying(context, target, attempt).await?;
+    if let Some((sets, id)) = sets.zip(set.filter(|id| !LOG_SET_IDS.contains(id))) {
         context.store.record_change_set_id(sets, id);
     }
     Ok((results, set))
+}
+
+/// Returns what the log capture has to be told about the mutations, if they can change a table that it records.
+async fn context_message(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Option<ContextMessage>> {
+    if !context.model.records_from_log {
+        return Ok(None);
+    }
+    let tables = reachable_tables(context.model, mutations);
+    if !tables.iter().any(|table| table.is_recorded_from_log()) {
+        return Ok(None);
+    }
+    let mut message = ContextMessage { context: context.write_context(None), mark: None };
+    if tables.iter().any(|table| table.log_deferral.is_some()) {
+        let reserved = timeout_at(context.deadline.at, context.change_sets.reserve_log_set(context)).await;
+        message.mark = Some(reserved.map_err(|_| context.deadline.timeout_error())??);
+    }
+    Ok(Some(message))
 }
 
 /// Returns the key of the first row that the mutation names and that may already exist.
@@ -118,14 +138,19 @@ where
     context.admit(target, attempts).await
 }
 
-async fn attempt_once(context: Context<'_>, mutations: &[Mutation<'_>], attempt: u32) -> Result<Written> {
-    if let [only] = mutations
+async fn attempt_once(
+    context: Context<'_>,
+    mutations: &[Mutation<'_>],
+    message: Option<&ContextMessage>,
+    attempt: u32,
+) -> Result<Written> {
+    if let ([only], None) = (mutations, message)
         && let Some(output) = single_statement::run(context, only).await?
     {
         return Ok((vec![output], None));
     }
     let mut transaction = context.database.begin(Access::Write, context.deadline).await?;
-    let written = Box::pin(write_all(context, &mut *transaction, mutations, attempt)).await;
+    let written = Box::pin(write_all(context, &mut *transaction, mutations, message, attempt)).await;
     transaction.finish(written).await
 }
 
@@ -133,8 +158,12 @@ async fn write_all<'a>(
     context: Context<'a>,
     transaction: &'a mut dyn Transaction,
     mutations: &[Mutation<'a>],
+    message: Option<&ContextMessage>,
     attempt: u32,
 ) -> Result<Written> {
+    if let Some(message) = message {
+        context.send_to_log(transaction, message).await?;
+    }
     // The last attempt goes row by row: two spellings of one new key always collide within a single statement.
     let mut writer = Writer::new(context, transaction, attempt == ATTEMPTS);
     if has_triggers_between_writes(context, mutations) {
@@ -168,5 +197,6 @@ async fn write_all<'a>(
             (_, None) => "null".to_owned(),
         });
     }
-    Ok((results, writer.flush().await?))
+    let log_set = message.and_then(|it| it.mark.as_ref()).filter(|_| writer.has_changed_log_set).map(|mark| mark.id);
+    Ok((results, writer.flush().await?.or(log_set)))
 }

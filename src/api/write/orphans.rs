@@ -55,6 +55,9 @@ impl<'a> Writer<'a> {
         table: &'a Table,
         batch: &Batch<'_>,
     ) -> Result<Vec<PostInsertCheck<'a>>> {
+        if self.context.caller.is_unguarded {
+            return Ok(Default::default());
+        }
         let mut checks = Vec::new();
         for key in Vec::from_iter(keys_at_risk(table, &batch.columns)) {
             let fk = &key.fk;
@@ -107,6 +110,9 @@ impl<'a> Writer<'a> {
         before: &[&Row],
         changed: &[usize],
     ) -> Result<()> {
+        if self.context.caller.is_unguarded {
+            return Ok(());
+        }
         for (key, _) in table.orphan_keys.iter().filter(|(key, _)| is_written(&key.fk, changed)) {
             let updated = |(at, row): (usize, &&Row)| {
                 let cell = |&column: &usize| batch.value(at, column).unwrap_or(&row[column]).clone();
@@ -124,6 +130,9 @@ impl<'a> Writer<'a> {
         before: &[&Row],
         closure: &Closure<'a>,
     ) -> Result<()> {
+        if self.context.caller.is_unguarded {
+            return Ok(());
+        }
         let mut by_table: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
         for (table, row) in before.iter().map(|&row| (table, row)).chain(closure.cascaded_rows()) {
             if table.may_leave_orphans() {

@@ -19,7 +19,7 @@ const BUFFERED_ROWS: usize = 10_000;
 pub struct RecordBuffer<'a> {
     table: &'a catalog::Table,
     columns: &'static [usize],
-    /// Each row with whether it is an event of the open change set.
+    /// Each row with whether it belongs to the open change set.
     rows: Vec<(Row, bool)>,
 }
 
@@ -72,6 +72,7 @@ impl<'a> Writer<'a> {
             self.has_changed_other_rows |= after.or(before).is_some_and(is_other);
             return Ok(());
         }
+        self.has_changed_log_set |= table.log_deferral.is_some() && before != after;
         if let Some(known) = self.watch.track(table, before, after, cause.is_some()) {
             self.add_records(table, Some(&known), before, Some(Cause::Trigger))?;
         }
@@ -92,7 +93,7 @@ impl<'a> Writer<'a> {
         let [before, after] = [before, after].map(|row| row.map(|row| project_row(named, table, row)));
         let Some(change) = Change::between(named, before.as_deref(), after.as_deref()) else { return Ok(()) };
         self.add_event(named, &change, cause.is_some())?;
-        self.add_history(named, &change)
+        self.add_history(named, &change, cause.is_some())
     }
 
     /// Adds the history entry for an undone row of `table`. `named` is the table that the original write named.
@@ -105,7 +106,7 @@ impl<'a> Writer<'a> {
     ) -> Result<()> {
         let [before, after] = [before, after].map(|row| row.map(|row| project_row(named, table, row)));
         if let Some(change) = Change::between(named, before.as_deref(), after.as_deref()) {
-            self.add_history(named, &change)?;
+            self.add_history(named, &change, false)?;
         }
         self.flush_if_many().await
     }
@@ -130,7 +131,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    fn add_history(&mut self, table: &'a Table, change: &Change) -> Result<()> {
+    fn add_history(&mut self, table: &'a Table, change: &Change, is_in_set: bool) -> Result<()> {
         let Some(rule) = table.keeps_history(change.op) else { return Ok(()) };
         let changed: Vec<_> = rule.tracked.iter().filter(|&&column| change.has_changed(column)).collect();
         if changed.is_empty() {
@@ -153,7 +154,7 @@ impl<'a> Writer<'a> {
             Value::Json(names.into()),
             Value::optional_text(table.tenant_column().and_then(|_| self.context.tenant_of(table, change.row))),
         ];
-        self.buffer(&rule.table, &HistoryColumn::WRITTEN, row, false);
+        self.buffer(&rule.table, &HistoryColumn::WRITTEN, row, is_in_set);
         Ok(())
     }
 
@@ -175,6 +176,10 @@ impl<'a> Writer<'a> {
     /// Inserts the buffered records, and returns the change set's id if there is one. The user's rows are locked before
     /// their records get ids, so for any one key, id order is commit order.
     pub async fn flush(&mut self) -> Result<Option<i64>> {
+        if !self.set.is_empty() && self.has_changed_log_set {
+            let message = "one change set cannot span deferrable tables with `capture: api` and with `capture: log`: write them in separate operations";
+            return Err(Error::constraint(message));
+        }
         if !self.set.is_empty() {
             self.record_last_trigger_effects().await?;
         }
@@ -183,16 +188,18 @@ impl<'a> Writer<'a> {
         let mut additions = Vec::from_iter(set_rows.into_iter().flatten());
         for RecordBuffer { table, columns, rows } in std::mem::take(&mut self.buffers) {
             let state = state.filter(|_| rows.iter().any(|(_, is_in_set)| *is_in_set));
+            let is_outbox = columns == OUTBOX_WRITTEN;
+            let with_set: &[usize] = if is_outbox { &outbox::WRITTEN } else { &HistoryColumn::WRITTEN_WITH_SET };
             let with_state = |(mut row, is_in_set): (Row, bool)| {
                 if let Some(state) = state {
-                    row.push(if is_in_set { Value::text(state) } else { Value::Null });
+                    row.extend(is_outbox.then(|| if is_in_set { Value::text(state) } else { Value::Null }));
                     row.push(if is_in_set { SystemInsert::PARENT_ID } else { Value::Null });
                 }
                 row
             };
             additions.push(SystemInsert {
                 table,
-                columns: if state.is_some() { &outbox::WRITTEN } else { columns },
+                columns: if state.is_some() { with_set } else { columns },
                 rows: rows.into_iter().map(with_state).collect(),
                 ends_in_parent_id: state.is_some(),
             });

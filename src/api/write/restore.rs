@@ -33,7 +33,7 @@ pub struct RestoreTarget<'a> {
 pub type RowSet = HashSet<(TableId, Row)>;
 
 /// The statement that restores a row, with its columns. Adjacent rows with equal inverses share one statement.
-#[derive(PartialEq)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Inverse {
     Nothing,
     Remove,
@@ -90,20 +90,28 @@ impl RestoreTarget<'_> {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Strategy {
+    /// Whether to check deferred constraints after each run of rows, so that a violation becomes a row's conflict.
+    pub is_strict: bool,
+    /// Whether rows share a statement even where triggers or a cycle of foreign keys could make their order matter. If
+    /// it does, the statement fails and is split, or the verification finds a row to correct.
+    pub prefers_batches: bool,
+}
+
 pub struct Restorer<'a> {
     pub(super) writer: Writer<'a>,
-    /// Whether to check deferred constraints after each run of rows, so that a violation becomes a row's conflict.
-    is_strict: bool,
+    strategy: Strategy,
     /// For each row, the timestamp columns that the database overwrote when they were restored.
     restamped: HashMap<(TableId, Row), BTreeSet<usize>>,
 }
 
 impl<'a> Restorer<'a> {
     /// The restorer changes only `rows`. Changing any other row is a conflict.
-    pub fn new(context: Context<'a>, transaction: &'a mut dyn Transaction, rows: RowSet, is_strict: bool) -> Self {
+    pub fn new(context: Context<'a>, transaction: &'a mut dyn Transaction, rows: RowSet, strategy: Strategy) -> Self {
         let mut writer = Writer::new(context, transaction, false);
         writer.undoing = Some(rows);
-        Self { writer, is_strict, restamped: HashMap::new() }
+        Self { writer, strategy, restamped: HashMap::new() }
     }
 
     pub fn transaction(&mut self) -> &mut dyn Transaction {
@@ -155,8 +163,8 @@ impl<'a> Restorer<'a> {
     async fn restore_run(&mut self, run: &[&RestoreTarget<'a>]) -> Result<(), Failure> {
         let table = run[0].table;
         // A single statement would not apply these rows in order.
-        let is_order_sensitive = table.is_in_cycle
-            || !table.triggered_by.is_empty()
+        let is_order_sensitive = (table.is_in_cycle || !table.triggered_by.is_empty())
+            && !self.strategy.prefers_batches
             || HashSet::<&Row>::from_iter(run.iter().map(|target| target.key)).len() < run.len();
         for targets in run.chunks(if is_order_sensitive { 1 } else { run.len() }) {
             self.restore_together(table, targets).await?;
@@ -164,7 +172,7 @@ impl<'a> Restorer<'a> {
                 return Err(Conflict::with_dependents().into());
             }
         }
-        if self.is_strict {
+        if self.strategy.is_strict {
             self.transaction().check_deferred().await?;
         }
         Ok(())
@@ -177,8 +185,14 @@ impl<'a> Restorer<'a> {
         if stored.iter().zip(targets).any(|(row, target)| row.as_ref().is_some_and(|row| !target.has_key_of(row))) {
             return Err(Conflict::new(Reason::Changed, "another row has its key now").into());
         }
-        let planned: Vec<_> =
+        let mut planned: Vec<_> =
             targets.iter().zip(&stored).map(|(target, row)| (inverse(target, row.as_ref()), *target, row)).collect();
+        if self.strategy.prefers_batches {
+            for updates in planned.chunk_by_mut(|a, b| matches!((&a.0, &b.0), (Inverse::Update(_), Inverse::Update(_))))
+            {
+                updates.sort_by(|a, b| a.0.cmp(&b.0));
+            }
+        }
         for alike in planned.chunk_by(|a, b| a.0 == b.0) {
             let targets = Vec::from_iter(alike.iter().map(|(_, target, _)| *target));
             let before = Vec::from_iter(alike.iter().filter_map(|(.., row)| row.as_ref()));

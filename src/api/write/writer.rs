@@ -33,6 +33,8 @@ pub struct Writer<'a> {
     pub(super) undoing: Option<RowSet>,
     /// Whether the undo has changed a row outside `undoing`, and so must roll back to its savepoint.
     pub(super) has_changed_other_rows: bool,
+    /// Whether a table has changed whose change sets come from the log.
+    pub(super) has_changed_log_set: bool,
     /// The remaining `cascade-rows` allowance: how many more rows may change that the caller did not name.
     pub cascade_rows: usize,
     goes_row_by_row: bool,
@@ -50,6 +52,7 @@ impl<'a> Writer<'a> {
             watch: TriggerWatch::default(),
             undoing: None,
             has_changed_other_rows: false,
+            has_changed_log_set: false,
             cascade_rows: context.limits.cascade_rows,
             goes_row_by_row,
         }

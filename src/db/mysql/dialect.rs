@@ -5,7 +5,7 @@ use super::connection::MODES;
 use super::types::is_utc;
 use super::values::{self, OFFSET, quoted};
 use crate::db::Lock;
-use crate::db::sql::{Clauses, Dialect, Index, IndexRanges, Upsert, join, quote};
+use crate::db::sql::{Clauses, Dialect, Index, IndexRanges, Query, Upsert, join, quote};
 use crate::model::catalog::{Column, Table};
 use crate::model::system_tables::{ColumnType, SystemColumn};
 use crate::value::json::{self, ObjectWriter};
@@ -99,6 +99,20 @@ impl Dialect for Mysql {
 
     fn literal(text: &str) -> String {
         quoted(text)
+    }
+
+    fn write_context(table: Option<&Table>, json: &str) -> Vec<Query<Self>> {
+        let Some(table) = table.map(|it| Self::table(&it.schema, &it.name)) else { return Vec::new() };
+        let insert = format!("INSERT INTO {table} (context) VALUES ({})", Self::literal(json));
+        let delete = format!("DELETE FROM {table} WHERE id = LAST_INSERT_ID()");
+        [insert, delete].map(|text| Query::command(text, Vec::new())).into()
+    }
+
+    /// Locks a row of the context table, since a lock from `GET_LOCK` would outlast the transaction.
+    fn lock_log_sets(context_table: Option<&Table>) -> Option<Vec<String>> {
+        let table = context_table.map(|it| Self::table(&it.schema, &it.name))?;
+        let insert = format!("INSERT INTO {table} (id) VALUES (-1) ON DUPLICATE KEY UPDATE id = id");
+        Some(vec![insert, format!("DELETE FROM {table} WHERE id = -1")])
     }
 
     fn has_column(table: &Table, name: &str) -> String {

@@ -1,11 +1,12 @@
 //! The `Dialect` for PostgreSQL.
 
-use super::Postgres;
 use super::values::{self, Param};
+use super::{CONTEXT_PREFIX, Postgres};
 use crate::db::Lock;
-use crate::db::sql::{Clauses, Dialect, IndexRanges, join};
+use crate::db::sql::{Clauses, Dialect, IndexRanges, Query, join};
+use crate::event::stable_hash;
 use crate::model::catalog::{Column, Table};
-use crate::model::system_tables::{ColumnType, SystemColumn};
+use crate::model::system_tables::{ColumnType, LOG_SETS, SystemColumn};
 use crate::value::{Kind, Row, Value};
 
 pub fn bind(params: &mut Vec<Param>, param: Param) -> String {
@@ -38,6 +39,15 @@ impl Dialect for Postgres {
 
     fn literal(text: &str) -> String {
         literal(text)
+    }
+
+    fn write_context(_: Option<&Table>, json: &str) -> Vec<Query<Self>> {
+        let text = format!("SELECT FROM pg_logical_emit_message(true, '{CONTEXT_PREFIX}', $1::text)");
+        vec![Query::command(text, vec![Param::Text(Some(json.to_owned()))])]
+    }
+
+    fn lock_log_sets(_: Option<&Table>) -> Option<Vec<String>> {
+        Some(vec![format!("SELECT FROM pg_advisory_xact_lock({})", stable_hash([LOG_SETS.name]))])
     }
 
     fn has_column(table: &Table, name: &str) -> String {

@@ -25,6 +25,9 @@ use connection::Connections;
 use session::Session;
 use values::Param;
 
+/// The prefix of the logical messages that carry a transaction's context.
+pub const CONTEXT_PREFIX: &str = "afterword";
+
 pub struct Postgres(pub Connections);
 
 impl Postgres {

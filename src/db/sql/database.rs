@@ -7,7 +7,7 @@ use crate::db::{
     Access, Database, Deadline, EventTemplate, Numbered, RowSource, Savepoint, SchemaCheck, Select, SystemInsert,
     Transaction, Write,
 };
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::catalog::{Catalog, Table};
 use crate::value::Row;
 
@@ -107,6 +107,21 @@ impl<D: Driver> Transaction for SqlTransaction<D> {
 
     async fn write_statement_count(&mut self) -> Result<Option<i64>> {
         self.session.write_statement_count().await
+    }
+
+    async fn write_context(&mut self, table: Option<&Table>, json: &str) -> Result<()> {
+        for query in D::write_context(table, json) {
+            self.session.query(query).await?;
+        }
+        Ok(())
+    }
+
+    async fn lock_log_sets(&mut self, context_table: Option<&Table>) -> Result<()> {
+        let missing = || Error::unavailable("the database lacks the context table: run `afterword migrate`");
+        for text in D::lock_log_sets(context_table).ok_or_else(missing)? {
+            self.session.query(Query::command(text, Vec::new())).await?;
+        }
+        Ok(())
     }
 
     async fn savepoint(&mut self, step: Savepoint) -> Result<()> {

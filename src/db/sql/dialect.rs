@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{Clauses, Index, IndexRanges, Upsert, quote};
+use super::{Clauses, Index, IndexRanges, Query, Upsert, quote};
 use crate::db::{Lock, Savepoint};
 use crate::model::catalog::{Column, Table};
 use crate::model::system_tables::{SystemColumn, with_numeric_flags};
@@ -133,6 +133,19 @@ pub trait Dialect: Send + Sync + 'static {
             Savepoint::RollBack => &["ROLLBACK TO ", "RELEASE "],
         };
         commands.iter().map(|command| format!("{command}SAVEPOINT {name}")).collect()
+    }
+
+    /// The statements of `Transaction::write_context`. A database without a log has none.
+    fn write_context(_table: Option<&Table>, _json: &str) -> Vec<Query<Self>>
+    where
+        Self: Sized,
+    {
+        Vec::new()
+    }
+
+    /// The statements of `Transaction::lock_log_sets`.
+    fn lock_log_sets(_context_table: Option<&Table>) -> Option<Vec<String>> {
+        None
     }
 
     fn boolean(value: bool) -> &'static str {

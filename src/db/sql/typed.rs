@@ -154,6 +154,20 @@ macro_rules! from_row {
 }
 pub(crate) use from_row;
 
+/// Implements `FromCell` for types that are stored as JSON text.
+macro_rules! from_json_cell {
+    ($($type:ty),+) => {$(
+        impl $crate::db::sql::typed::FromCell for $type {
+            const KIND: $crate::value::Kind = $crate::value::Kind::Text;
+
+            fn from_cell(cell: $crate::value::Value) -> Option<Self> {
+                serde_json::from_str(&cell.as_text()?).ok()
+            }
+        }
+    )+};
+}
+pub(crate) use from_json_cell;
+
 /// Lets `from_row!` infer the type `R` that a field is read as.
 pub fn push_field_kinds<S, R: FromRow, F>(_field: fn(&S) -> &F, _convert: fn(R) -> F, kinds: &mut Vec<Kind>) {
     R::push_kinds(kinds);

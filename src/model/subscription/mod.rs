@@ -202,13 +202,7 @@ impl Subscription {
         if !table_filter.is_listed || !self.tenants.iter().all(is_tenant) {
             return false;
         }
-        // A compensation goes wherever its original went, so the CEL filter does not apply to it.
-        match self
-            .filter
-            .as_ref()
-            .filter(|_| event.compensates.is_none() && !has_passed_filter)
-            .map(|filter| filter.passes(event))
-        {
+        match self.filter.as_ref().filter(|_| !has_passed_filter).map(|filter| passes(filter, event)) {
             Some(Ok(false)) => return false,
             Some(Err(error)) => Arc::make_mut(event).send_error = Some(error),
             Some(Ok(true)) | None => {}
@@ -276,6 +270,15 @@ impl Subscription {
     pub fn redact(&self, event: &mut Event) {
         self.filter_for(&event.aggregate).redact(event);
     }
+}
+
+/// A compensation goes wherever its original went. The outbox records where that was, and one from the log carries its
+/// original for the filter to decide on again.
+fn passes(filter: &CelFilter, event: &Event) -> Result<bool, String> {
+    if event.compensates.is_none() {
+        return filter.passes(event);
+    }
+    Ok(event.original().is_none_or(|original| filter.passes(&original) != Ok(false)))
 }
 
 impl TableFilter {

@@ -67,7 +67,7 @@ pub fn retry_store_name(slot: &str) -> String {
 }
 
 impl SystemTables {
-    fn require_common(&mut self, catalog: &Catalog, span: Span, problems: &mut Problems) -> Location {
+    pub(super) fn require_common(&mut self, catalog: &Catalog, span: Span, problems: &mut Problems) -> Location {
         let home = Location { schema: catalog.default_schema.clone(), name: FORMAT.name.to_owned(), span };
         if self.format.is_none() {
             self.require(catalog, &home, &FORMAT, problems);

@@ -52,7 +52,10 @@ pub mod sets {
     pub const UNDONE: &str = "undone";
     pub const PARTIAL: &str = "partial";
     pub const RELEASED: &str = "released";
-    /// A reviewer's decision, not a state. It removes a partly undone set from the review queue.
+    /// A reviewer's decisions, which are not states.
+    pub const APPROVED: &str = "approved";
+    pub const REJECTED: &str = "rejected";
+    /// This decision removes a partly undone set from the review queue.
     pub const FORCED: &str = "force-rejected";
 }
 
@@ -84,6 +87,12 @@ pub mod deltas {
     pub const AFTER: usize = 7;
     pub const CREATED_AT: usize = 8;
     pub const WRITTEN: [usize; 8] = [TABLE, KEY, OP, INVERSE_OP, BEFORE, AFTER, CREATED_AT, SET];
+
+    /// The member of an image that repeats JSON columns as text where embedding them would be lossy: JSON null looks
+    /// like SQL NULL, and storing the image as `jsonb` reorders members.
+    pub const EXACT: &str = "__afterword_exact";
+    /// The member of an image that repeats other values in the database's own format, where their JSON is lossy.
+    pub const NATIVE: &str = "__afterword_native";
 }
 
 /// The review and conflict rules that applied when a change set was made, and its reviewer's decision.
@@ -100,9 +109,14 @@ pub const TERMS: TableDefinition = TableDefinition {
         column("on_conflict", ColumnType::OptionalText),
         // The revision of the schema history whose names the set uses.
         column("schema_revision", ColumnType::OptionalBigInt),
+        column("row_count", ColumnType::OptionalBigInt),
+        // A JSON list of `TableChanges`.
+        column("changes", ColumnType::OptionalText),
+        // The set awaits review because of `hold-over`.
+        column("is_over_limit", ColumnType::Flag),
     ],
     key: "change_set_id",
-    indexes: &[],
+    indexes: &[SystemIndex { suffix: "size", columns: "row_count", predicate: "row_count > 1" }],
 };
 
 pub mod terms {
@@ -115,7 +129,11 @@ pub mod terms {
     pub const DECIDED_AT: usize = 6;
     pub const ON_CONFLICT: usize = 7;
     pub const SCHEMA_REVISION: usize = 8;
-    pub const AGREED: [usize; 5] = [APPROVER_ROLES, BARS_REQUESTER, ON_CONFLICT, SCHEMA_REVISION, SET];
+    pub const ROW_COUNT: usize = 9;
+    pub const CHANGES: usize = 10;
+    pub const IS_OVER_LIMIT: usize = 11;
+    pub const AGREED: [usize; 8] =
+        [APPROVER_ROLES, BARS_REQUESTER, ON_CONFLICT, SCHEMA_REVISION, ROW_COUNT, CHANGES, IS_OVER_LIMIT, SET];
 }
 
 /// Each row that an undo has reversed, with its concurrency token from before the change set and from after the undo.

@@ -84,6 +84,7 @@ pub const HISTORY: TableDefinition = TableDefinition {
         column("after", ColumnType::OptionalJson),
         column("changed_columns", ColumnType::OptionalJson),
         column("tenant", ColumnType::OptionalText),
+        column("change_set_id", ColumnType::OptionalBigInt),
     ],
     key: "id",
     indexes: &[SystemIndex { suffix: "entity", columns: "entity, entity_id, id", predicate: "" }],
@@ -105,6 +106,8 @@ pub enum HistoryColumn {
 
 impl HistoryColumn {
     pub const WRITTEN: [usize; 9] = [1, 2, 3, 4, 5, 6, 7, 8, 9];
+    /// `WRITTEN`, and then the id of the entry's change set.
+    pub const WRITTEN_WITH_SET: [usize; 10] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10];
     pub const JSON: [Self; 4] = [Self::EntityId, Self::Before, Self::After, Self::ChangedColumns];
 }
 
@@ -248,7 +251,7 @@ pub const RETRY_STORE: TableDefinition = TableDefinition {
 /// The condition that a row of the retry store is an event for which `Event::is_barrier` is true.
 pub const IS_BARRIER: &str = "op IN ('truncate', 'purge', 'resync-begin', 'resync-end')";
 
-/// Compressed blocks of the log's events, for the sinks that lag.
+/// Compressed blocks of the log's events and row images, for the sinks that lag, for replays and for undos.
 pub const JOURNAL: TableDefinition = TableDefinition {
     name: "__afterword_journal",
     columns: &[
@@ -258,6 +261,8 @@ pub const JOURNAL: TableDefinition = TableDefinition {
         column("first_id", ColumnType::BigInt),
         column("created_at", ColumnType::OptionalTime),
         column("events", ColumnType::Text),
+        // When the block was stored, if it is kept after delivery: for `retain`, an undo or a hold.
+        column("kept_ms", ColumnType::OptionalBigInt),
     ],
     key: "capture, last_id, part",
     indexes: &[],

@@ -4,11 +4,12 @@ mod captures;
 pub mod change_sets;
 mod definitions;
 mod epochs;
+mod log_sets;
 mod stalls;
 mod validation;
 
 use super::catalog::{Catalog, Table};
-use super::names;
+use super::{names, settings};
 use crate::problem::{Problems, Span, quoted, suggest};
 use crate::rules::{Rules, Setting, TableName, UndoSetting};
 use crate::value::Kind;
@@ -17,6 +18,7 @@ use change_sets::{BY_SET, CLAIMS, ChangeSetTables, DELTAS, OUTBOX_WITH_SETS, REV
 pub use captures::{PolledTable, RelayObject, retry_store_name};
 pub use definitions::*;
 pub use epochs::EPOCHS;
+pub use log_sets::{BITMAPS, CONTEXT, HOLDS, LOG_SETS, MARKS};
 pub use stalls::STALLS;
 
 /// Where a system table is or will be created, and the span of the rule that requires it.
@@ -61,10 +63,22 @@ pub fn named_outbox(rules: &Rules) -> Option<&TableName> {
     })
 }
 
+/// Returns the first such declaration, unless all of them select only tables that have `capture: log`.
+fn first_for_api(catalog: &Catalog, rules: &Rules, is_wanted: fn(&Setting) -> bool) -> Option<Span> {
+    let first = rules.0.iter().flat_map(|rule| &rule.settings).find(|it| is_wanted(&it.value))?;
+    if !rules.uses_log() {
+        return Some(first.span);
+    }
+    let all = settings::apply(catalog, rules, &|it| looks_like_system_table(catalog, it), &mut Problems::default());
+    let of_api = all.iter().filter(|it| it.logged.is_none()).flat_map(|it| &it.declarations);
+    of_api.map(|it| it.setting).find(|it| is_wanted(&it.value)).map(|it| it.span)
+}
+
 pub fn looks_like(catalog: &Catalog, table: &Table, definition: &TableDefinition) -> bool {
     let has = |wanted: &SystemColumn| table.column_names().any(|name| catalog.same_name(name, wanted.name));
-    // The tenant column is optional here, because `migrate` adds it to a history table that lacks it.
-    !table.is_view && definition.columns.iter().filter(|column| column.name != "tenant").all(has)
+    // `migrate` adds these columns to a history table that lacks them.
+    let is_optional = |name| name == "tenant" || name == "change_set_id" && definition.name == HISTORY.name;
+    !table.is_view && definition.columns.iter().filter(|column| !is_optional(column.name)).all(has)
 }
 
 /// Returns whether this may be a system table. Those mix all tenants' rows, so even unused ones stay out of the API.
@@ -115,17 +129,15 @@ impl SystemTables {
     pub fn inspect(catalog: &Catalog, rules: &Rules, problems: &mut Problems) -> Self {
         let mut system_tables = Self::default();
         let outbox = named_outbox(rules).and_then(|name| Location::resolve(catalog, name, problems));
-        let mut settings = rules.0.iter().flat_map(|rule| &rule.settings);
-        let deferrable = settings.find(|setting| matches!(setting.value, Setting::Deferring(UndoSetting::Enabled)));
+        let deferrable = first_for_api(catalog, rules, |it| matches!(it, Setting::Deferring(UndoSetting::Enabled)));
         // Held events must stay held, and later be released, even if no table is deferrable any more.
         let existing = outbox.as_ref().and_then(|location| catalog.table(&location.schema, &location.name));
         let has_sets =
             deferrable.is_some() || existing.is_some_and(|table| looks_like(catalog, table, &OUTBOX_WITH_SETS));
         // History entries need the schema history, so that they stay guarded after a rename.
-        let mut settings = rules.0.iter().flat_map(|rule| &rule.settings);
-        let recorded = deferrable.or_else(|| settings.find(|setting| matches!(setting.value, Setting::History(_))));
+        let recorded = deferrable.or_else(|| first_for_api(catalog, rules, |it| matches!(it, Setting::History(_))));
         let by_default =
-            recorded.map(|it| Location { schema: catalog.default_schema.clone(), name: String::new(), span: it.span });
+            recorded.map(|span| Location { schema: catalog.default_schema.clone(), name: String::new(), span });
         let Some(home) = outbox.clone().or(by_default) else { return system_tables };
 
         if let Some(location) = &outbox {
@@ -171,8 +183,9 @@ impl SystemTables {
         if let Some((_, table)) = self.inspected.iter().find(|(seen, _)| seen.is_at(&location.schema, &location.name)) {
             return table.clone();
         }
-        self.require_indexes(catalog, location, definition.indexes);
+        // An index may be on a column that is missing too.
         let table = self.find(catalog, location, definition, problems);
+        self.require_indexes(catalog, location, definition.indexes);
         table.inspect(|table| validation::check(catalog, table, definition, location.span, problems))
     }
 

@@ -6,7 +6,7 @@ use axum::http::{HeaderMap, header};
 use reqwest::Url;
 
 use crate::api::auth::Authenticator;
-use crate::api::caller::{Caller, claims};
+use crate::api::caller::Caller;
 use crate::config::AuthKeys;
 use crate::deployment::Deployment;
 use crate::error::{Error, Result};
@@ -57,10 +57,8 @@ pub fn check_operator(deployment: &Deployment, caller: &Caller) -> Result<()> {
     if !is_auth_disabled(deployment) && !caller.has_role(OPERATOR) {
         return Err(Error::denied(format!("this takes the role `{OPERATOR}`")));
     }
-    match claims::find(&caller.claims, deployment.rules.tenant_claim()) {
-        Some(claim) if !claim.is_null() && caller.tenant.is_none() => {
-            Err(Error::denied("the token's tenant is empty, or neither a string nor a whole number"))
-        }
-        _ => Ok(()),
+    if caller.tenant.is_none() && !caller.is_tenantless {
+        return Err(Error::denied("the token's tenant is empty, or neither a string nor a whole number"));
     }
+    Ok(())
 }

@@ -3,9 +3,11 @@
 use serde::Deserialize;
 
 use super::Call;
-use crate::api::change_sets::{Detail, Request, UndoOptions};
+use crate::api::change_sets::{Detail, Request, SetSelector, UndoOptions};
 use crate::error::{Error, Result};
 use crate::rules::OnConflict;
+
+const SHOWN_DELTAS: usize = 1000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -15,6 +17,14 @@ struct Input {
     #[serde(default)]
     ids: Vec<String>,
     state: Option<String>,
+    table: Option<String>,
+    key: Option<String>,
+    op: Option<String>,
+    actor: Option<String>,
+    since: Option<String>,
+    until: Option<String>,
+    txid: Option<String>,
+    min_rows: Option<u64>,
     before: Option<String>,
     limit: Option<usize>,
     reason: Option<String>,
@@ -30,7 +40,29 @@ fn parse_id(text: Option<String>) -> Result<i64> {
 }
 
 pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
-    let Input { id, ids, state, before, limit, reason, force, on_conflict, dry_run } = call.input()?;
+    let Input {
+        id,
+        ids,
+        state,
+        table,
+        key,
+        op,
+        actor,
+        since,
+        until,
+        txid,
+        min_rows,
+        before,
+        limit,
+        reason,
+        force,
+        on_conflict,
+        dry_run,
+    } = call.input()?;
+    let op = op.as_deref().map(SetSelector::parse_op).transpose()?;
+    let [since, until] = [since, until].map(|time| time.as_deref().map(SetSelector::parse_time).transpose());
+    let row = table.clone().zip(key.clone());
+    let selector = SetSelector { state, table, key, op, actor, since: since?, until: until?, txid, min_rows };
     let ids = id.iter().chain(&ids).map(|id| parse_id(Some(id.clone()))).collect::<Result<Vec<_>>>()?;
     let unknown = || Error::bad_input("`on_conflict` is `skip` or `refuse`");
     let on_conflict = on_conflict.map(|word| OnConflict::named(&word).ok_or_else(unknown)).transpose()?;
@@ -38,10 +70,10 @@ pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     let id_list = Vec::from_iter(ids.iter().map(i64::to_string)).join(", ");
     let limit = limit.unwrap_or(usize::MAX).min(call.context.limits.page_rows);
     let request = match verb {
-        "list" => Request::Recent { state, last: before.is_some().then(|| parse_id(before)).transpose()?, limit },
+        "list" => Request::Recent { selector, last: before.is_some().then(|| parse_id(before)).transpose()?, limit },
         "queue" => Request::ReviewQueue { limit },
-        "show" => Request::Show { id: parse_id(id)?, detail: Detail::Conflicts },
-        "undo" => Request::Undo { ids, options },
+        "show" => Request::Show { id: parse_id(id)?, detail: Detail::Conflicts, max_deltas: Some(SHOWN_DELTAS) },
+        "undo" => Request::Undo { ids, row, options },
         "approve" => Request::Approve { id: parse_id(id)?, reason },
         "reject" => Request::Reject { ids, options, reason, is_forced: force },
         _ => return Err(call.unknown()),

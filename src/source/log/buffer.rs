@@ -19,6 +19,9 @@ const NO_PROGRESS_TIME: Duration = Duration::from_secs(1);
 /// How long events wait for a slow sink before they are spilled, so that the journal's blocks are not tiny.
 const SPILL_DELAY: Duration = Duration::from_millis(250);
 
+/// How long an event that the journal keeps anyway waits for a slow sink, so that its change set can soon be found.
+const KEEP_DELAY: Duration = Duration::from_millis(500);
+
 #[derive(Clone, Copy)]
 pub struct Capacity {
     pub events: usize,
@@ -39,6 +42,8 @@ pub struct Buffer<C> {
     is_sealed: bool,
     /// The checkpoints up to this event id are flushed without waiting for any sink.
     urgent_end: i64,
+    /// The id after the last event that the journal keeps.
+    kept_end: i64,
     /// A sink keeps its position here until it is retired.
     sinks: Slab<Sink>,
 }
@@ -64,7 +69,7 @@ struct Sink {
 /// What to store in one transaction, after which `release` drops the front of the buffer.
 pub struct Flush<C> {
     pub checkpoint: C,
-    /// The events to write to the journal, because some sink has not finished with them.
+    /// The events to write to the journal, because some sink has not finished with them or they are kept.
     pub spilled: Vec<Arc<Event>>,
     /// The id of the first event after the checkpoint.
     pub end: i64,
@@ -107,6 +112,7 @@ impl<C: Clone> Buffer<C> {
             checkpoints: VecDeque::new(),
             is_sealed: false,
             urgent_end: 0,
+            kept_end: 0,
             sinks,
         }
     }
@@ -148,6 +154,9 @@ impl<C: Clone> Buffer<C> {
         let mut has_barrier = false;
         for (event, id) in events.into_iter().zip(next..) {
             has_barrier |= event.is_barrier();
+            if event.is_kept() {
+                self.kept_end = id + 1;
+            }
             self.bytes += event.size();
             self.snapshot_rows += usize::from(event.is_snapshot());
             self.events.push_back(Arc::new(Event { id, ..event }));
@@ -272,12 +281,15 @@ impl<C: Clone> Buffer<C> {
 
     pub fn next_flush(&mut self, now: Instant) -> Option<Flush<C>> {
         let finished = self.sinks.iter().map(|(_, sink)| sink.progress.first_unhandled()).min().unwrap_or(i64::MAX);
-        let end = finished.max(self.first_id).max(self.urgent_end).max(self.spill_end(now).unwrap_or(0));
+        let overdue = self.checkpoints.iter().take_while(|pending| now - pending.pushed_at >= KEEP_DELAY).last();
+        let kept_end = overdue.filter(|_| self.kept_end > self.first_id).map_or(0, |pending| pending.end);
+        let end = finished.max(self.first_id).max(self.urgent_end).max(kept_end).max(self.spill_end(now).unwrap_or(0));
         let checkpoints = self.checkpoints.partition_point(|pending| pending.end <= end);
         let PendingCheckpoint { end, checkpoint, .. } = self.checkpoints.get(checkpoints.checked_sub(1)?)?;
         self.is_sealed |= checkpoints == self.checkpoints.len();
         let [from, events] = [finished.clamp(self.first_id, *end), *end].map(|id| (id - self.first_id) as usize);
-        let spilled = self.events.range(from..events).cloned().collect();
+        let first_kept = (self.kept_end > self.first_id).then(|| self.events.range(..from).position(|it| it.is_kept()));
+        let spilled = self.events.range(first_kept.flatten().unwrap_or(from)..events).cloned().collect();
         Some(Flush { checkpoint: checkpoint.clone(), spilled, end: *end, events, checkpoints })
     }
 

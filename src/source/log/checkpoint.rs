@@ -9,8 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::cascades::IndexRecord;
 use super::column_changes::KnownColumns;
+use super::open_sets::OpenSet;
 use super::partitions::KnownPartitions;
 use super::protocol::{BinlogPosition, Slot};
+use super::release::Release;
 use super::rename_history::RenameHistory;
 use super::snapshot::{SnapshotKind, SnapshotQueue};
 use crate::error::{Error, Result};
@@ -49,6 +51,14 @@ pub struct Checkpoint {
     /// How many of the leader's cascade index writes precede this checkpoint.
     #[serde(skip)]
     pub index_writes: u64,
+    /// How many of the leader's `SetWrites` precede this checkpoint.
+    #[serde(skip)]
+    pub set_writes: u64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub open_sets: Arc<Vec<OpenSet>>,
+    pub last_set_id: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub release: Option<Release>,
     /// Tables that are no longer captured. Consumers may still have their rows, so one that returns is resynced.
     pub former_tables: Arc<BTreeSet<String>>,
     /// The last model's secret and tenant columns, so that a rename is detected even across a restart.
@@ -109,6 +119,18 @@ pub struct TableRecord {
     /// For a binlog, the table's last value in `CascadeGraph::closure_signatures`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub foreign_keys: Option<i64>,
+    /// The table has no events, and so needs no snapshot.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_silent: bool,
+    /// The table is deferrable or keeps history, so a snapshot is no substitute for its changes.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_recorded: bool,
+    /// For such a table, the time since which the log has had each change with whole rows. `None` if the last lacked one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub undoable_since: Option<i64>,
+    /// For such a table, the id of the last snapshot row.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_read: Option<i64>,
     /// Set if this record describes a cascade index rather than a table.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub index: Option<IndexRecord>,
@@ -179,8 +201,12 @@ impl Checkpoint {
             last_number: earlier.map_or(0, |earlier| earlier.last_number),
             former_tables: Arc::new(earlier.map(Self::tables_with_events).unwrap_or_default()),
             binlog_position,
+            open_sets: earlier.map(|it| it.open_sets.clone()).unwrap_or_default(),
+            last_set_id: earlier.map_or(0, |it| it.last_set_id),
+            release: earlier.and_then(|it| it.release.clone()),
             ..Self::default()
         };
+        checkpoint.abandon_open_sets();
         checkpoint.register_tables(settings);
         checkpoint
     }
@@ -192,7 +218,11 @@ impl Checkpoint {
                 || self.skip_until.is_some()
                 || record.snapshots.first().is_none_or(|first| first.kind != SnapshotKind::WHOLE_TABLE)
         };
-        let present = self.tables.iter().filter(|(_, it)| it.index.is_none() && has_events(it)).map(|(table, _)| table);
+        let present = self
+            .tables
+            .iter()
+            .filter(|(_, it)| it.index.is_none() && !it.is_silent && has_events(it))
+            .map(|(table, _)| table);
         present.chain(&*self.former_tables).cloned().collect()
     }
 
@@ -234,9 +264,14 @@ impl Checkpoint {
                 };
                 let former = Arc::make_mut(&mut self.tables).extract_if(.., is_former).next();
                 // A renamed relay table needs no snapshot: its rows were sent under its former name.
-                let needs_snapshot = table.relay.as_ref().is_none_or(|relay| !relay.starts_now && former.is_none());
+                let needs_snapshot = table.has_events()
+                    && table.relay.as_ref().is_none_or(|relay| !relay.starts_now && former.is_none());
                 let (former_name, former) = former.unzip();
-                let mut record = TableRecord { requested: 0, ..Arc::unwrap_or_clone(former.unwrap_or_default()) };
+                let mut record = TableRecord {
+                    requested: 0,
+                    is_silent: !table.has_events(),
+                    ..Arc::unwrap_or_clone(former.unwrap_or_default())
+                };
                 let was_captured = Arc::make_mut(&mut self.former_tables).remove(name);
                 if needs_snapshot && settings.config.log.initial_snapshot {
                     record.snapshots.clear();
@@ -251,6 +286,16 @@ impl Checkpoint {
             }
             if let Some(record) = self.record_mut(name) {
                 record.rename_history.update_from_model(settings, table);
+                if std::mem::replace(&mut record.is_silent, !table.has_events())
+                    && table.has_events()
+                    && settings.config.log.initial_snapshot
+                {
+                    // Consumers may have rows from an earlier time when the table had events.
+                    record.snapshots.request(SnapshotKind::RESYNC, false);
+                }
+                if !std::mem::replace(&mut record.is_recorded, table.is_recorded_from_log()) {
+                    record.undoable_since = record.is_recorded.then(|| jiff::Timestamp::now().as_microsecond());
+                }
             }
         }
         let guarded = Arc::make_mut(&mut self.guarded);
@@ -259,8 +304,12 @@ impl Checkpoint {
         renamed
     }
 
-    /// Removes the tables that the rules no longer capture. Returns those that still had unsent changes.
+    /// Removes the tables that the rules no longer capture, and the snapshots that no event needs. Returns the tables
+    /// that still had unsent changes.
     pub fn drop_uncaptured(&mut self, settings: &CaptureSettings) -> Vec<String> {
+        for record in Arc::make_mut(&mut self.tables).values_mut().filter(|record| record.is_silent) {
+            Arc::make_mut(record).snapshots.clear();
+        }
         let dropped = Arc::make_mut(&mut self.tables)
             .extract_if(.., |name, it| it.index.is_none() && !settings.model.is_logged(name));
         let mut unsent = Vec::new();

@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 use tokio::time::{sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::LogCapture;
+use super::checkpoint::Checkpoint;
 use super::partitions::KnownPartitions;
 use super::session::{Session, leadership_lost};
 use crate::error::{Error, Result};
-use crate::store::{CheckpointOutcome, CheckpointWrite, JournalCursors};
+use crate::event::Lsn;
+use crate::store::{CheckpointOutcome, CheckpointWrite, JournalCursors, Millis};
 
 /// How often the sinks' progress is checked while they have unfinished events.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -19,16 +22,43 @@ const MAX_RENEWAL_INTERVAL: Duration = Duration::from_millis(1500);
 const CURSOR_INTERVAL: Duration = Duration::from_millis(100);
 /// How often to prune the journal of large events, which stay in it for as long as they are parked.
 const PRUNE_INTERVAL: Duration = Duration::from_secs(10);
+/// How often to look for such events among blocks that are kept, of which there can be millions.
+const FULL_PRUNE_INTERVAL: Duration = Duration::from_mins(10);
+/// A mark that has not come by after this much more of the log belongs to a transaction that failed.
+const MARK_LIFETIME: Duration = Duration::from_hours(24);
 
 pub struct Checkpointer {
     session: Arc<Session>,
     stored_at: Option<Instant>,
     stored_cursors: JournalCursors,
     stored_partitions: Arc<KnownPartitions>,
+    /// The parts of the stored checkpoint that pruning must respect.
+    stored_progress: StoredProgress,
     prune_at: Instant,
+    /// The id below which only kept blocks and those of parked events are left, and when the scan to there began.
+    pruned: (i64, Instant),
+    prune_kept_at: Instant,
     /// The ids of the stored checkpoint's cascade indexes, and of former indexes whose entries are yet to be deleted.
     stored_indexes: Option<Vec<i64>>,
     former_indexes: Vec<RangeInclusive<i64>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct StoredProgress {
+    position: Lsn,
+    /// The time of the last commit, if no table is behind.
+    time: Millis,
+    /// The first journal entry of a change set that is still open.
+    first_open: Option<i64>,
+}
+
+impl StoredProgress {
+    fn new(checkpoint: &Checkpoint) -> Self {
+        let position = checkpoint.min_needed_lsn();
+        let micros = checkpoint.sent.commit.micros.filter(|_| position == checkpoint.position.lsn);
+        let first_open = checkpoint.open_sets.iter().map(|open| open.set.first_event).min();
+        Self { position, time: micros.unwrap_or(0) / 1000, first_open }
+    }
 }
 
 impl Checkpointer {
@@ -38,7 +68,10 @@ impl Checkpointer {
             stored_at: None,
             stored_cursors: JournalCursors::default(),
             stored_partitions: Arc::default(),
+            stored_progress: StoredProgress::default(),
             prune_at: Instant::now(),
+            pruned: (0, Instant::now()),
+            prune_kept_at: Instant::now(),
             stored_indexes: None,
             former_indexes: Vec::new(),
         }
@@ -108,9 +141,11 @@ impl Checkpointer {
             }
             let index_writes =
                 session.index_writes.lock().unstored(flush.as_ref().map_or(0, |it| it.checkpoint.index_writes));
+            let set_writes = session.set_writes.lock().up_to(flush.as_ref().map_or(0, |it| it.checkpoint.set_writes));
             let depends_on_sinks = flush.as_ref().is_some_and(|flush| flush.events > 0)
                 || !cursors.sinks.is_empty()
-                || !index_writes.is_empty();
+                || !index_writes.is_empty()
+                || !set_writes.is_empty();
             let partitions = flush.as_ref().map(|flush| &flush.checkpoint.partitions);
             let partitions = partitions.filter(|partitions| !Arc::ptr_eq(partitions, &self.stored_partitions));
             let write = CheckpointWrite {
@@ -121,6 +156,7 @@ impl Checkpointer {
                 spilled: flush.as_ref().map_or(&[], |flush| &flush.spilled),
                 cursors: &cursors,
                 index_writes: &index_writes,
+                set_writes: &set_writes,
                 sinks: depends_on_sinks.then_some(&sinks),
             };
             let time_limit = settings.config.dispatch.lease.max(Duration::from_secs(30));
@@ -148,6 +184,8 @@ impl Checkpointer {
                     (self.stored_indexes, self.former_indexes) = (indexes, flush.checkpoint.former_index_ids());
                 }
                 session.index_writes.lock().mark_stored(flush.checkpoint.index_writes);
+                session.set_writes.lock().mark_stored(flush.checkpoint.set_writes);
+                self.stored_progress = StoredProgress::new(&flush.checkpoint);
                 session.buffer.lock().release(flush);
                 session.confirmed.send_replace(flush.checkpoint.min_needed_lsn());
                 session.flushed.notify_one();
@@ -162,11 +200,37 @@ impl Checkpointer {
         }
     }
 
+    /// Deletes some of the blocks and marks that no sink, change set or replay needs. Returns whether more may be left.
+    async fn prune_kept(&self) -> Result<bool> {
+        let LogCapture { stores, has_sets, .. } = &*self.session.capture;
+        let StoredProgress { position, time, first_open } = self.stored_progress;
+        let mut first_needed = self.stored_cursors.first_needed();
+        let mut has_more = false;
+        if *has_sets {
+            first_needed =
+                stores.sets.first_needed_event().await?.into_iter().chain(first_open).fold(first_needed, i64::min);
+            has_more =
+                stores.marks.prune_marks(position, time - MARK_LIFETIME.as_millis() as i64, first_needed).await?;
+        }
+        let retain = self.session.settings().config.log.retain.unwrap_or_default();
+        Ok(stores.journal.prune_kept(first_needed, retain).await? || has_more)
+    }
+
     async fn prune(&mut self) -> Result<()> {
         let stores = &self.session.capture.stores;
         if self.prune_at <= Instant::now() {
-            let has_more = stores.journal.prune_journal(self.stored_cursors.first_needed()).await?;
-            self.prune_at = Instant::now() + if has_more { Duration::ZERO } else { PRUNE_INTERVAL };
+            let keeps_blocks = self.session.capture.has_sets || self.session.settings().config.log.retain.is_some();
+            if !keeps_blocks || self.pruned.1.elapsed() >= FULL_PRUNE_INTERVAL {
+                self.pruned = (0, Instant::now());
+            }
+            let below = self.stored_cursors.first_needed();
+            let next = stores.journal.prune_journal(self.pruned.0..below).await?;
+            self.pruned.0 = next.unwrap_or(below);
+            self.prune_at = Instant::now() + if next.is_some() { Duration::ZERO } else { PRUNE_INTERVAL };
+        }
+        if self.prune_kept_at <= Instant::now() && self.stored_progress.position > Lsn(0) {
+            let has_more = self.prune_kept().await?;
+            self.prune_kept_at = Instant::now() + if has_more { Duration::ZERO } else { PRUNE_INTERVAL };
         }
         if let Some(ids) = self.former_indexes.last()
             && !stores.cascade_indexes.prune_indexes(ids.clone()).await?

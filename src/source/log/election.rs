@@ -135,12 +135,22 @@ impl Candidate<'_> {
                 let error = error.filter(|it| it.kind != CaptureErrorKind::Failing);
                 Ok(Some(error.map_or(Health::Healthy, Health::Unhealthy)))
             }
+            _ if self.should_yield().await? => Ok(Some(Health::Healthy)),
             _ => {
                 let has_won =
                     stores.leadership.acquire_leadership(lease, &self.instance.owner(), deployment, false).await?;
                 Ok((!has_won).then_some(Health::Healthy))
             }
         }
+    }
+
+    /// An instance without sinks reads the log, for change sets and history, only while no instance with sinks runs.
+    async fn should_yield(&self) -> Result<bool> {
+        if !self.settings.borrow().config.sinks.is_empty() {
+            return Ok(false);
+        }
+        let presence = self.capture.table.stores.registry.sink_presence().await?;
+        Ok(presence.iter().any(|sink| sink.is_served && sink.deployment == self.capture.deployment))
     }
 
     /// The inner error ends this leadership, and the outer one ends the process.
@@ -168,8 +178,14 @@ impl Candidate<'_> {
             std::future::pending().await
         };
         let mut checkpointer = Checkpointer::new(session.clone());
+        let is_replaced = async {
+            while !self.should_yield().await.unwrap_or(false) {
+                sleep(self.lease_duration() / 4).await;
+            }
+        };
         tokio::select! {
             failed = work => failed,
+            () = is_replaced => Ok(self.capture.stores.leadership.resign(lease).await),
             stored = checkpointer.run(&has_finished) => Ok(if stored.is_ok() { checkpointer.hand_over().await } else { stored }),
         }
     }

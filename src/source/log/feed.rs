@@ -106,9 +106,15 @@ impl Feed for LogFeed {
         let mut filtered = 0;
         let mut last = None;
         for original in unread {
+            // A released event waits for its checkpoint, since `DuplicateFilter` would not recognise a second copy.
+            if original.logged.as_ref().is_some_and(|it| it.copy_of.is_some())
+                && original.id >= buffer.lock().first_id()
+            {
+                break;
+            }
             let mut event = original.clone();
-            let is_duplicate = self.duplicates.is_duplicate(&event);
-            let is_wanted = !is_duplicate && subscription.admit(&mut event);
+            let is_skipped = !event.is_for_sinks() || self.duplicates.is_duplicate(&event);
+            let is_wanted = !is_skipped && subscription.admit(&mut event);
             if (last.is_none() || event.is_barrier())
                 && !barriers::may_hand_out(&buffer.lock(), self.sink, is_wanted.then_some(&event), last.is_some())
             {
@@ -125,7 +131,7 @@ impl Feed for LogFeed {
                 if is_barrier {
                     break;
                 }
-            } else if !is_duplicate {
+            } else if !is_skipped {
                 filtered += 1;
             }
         }

@@ -19,6 +19,12 @@
 //! 7. `checkpointer` stores the `checkpoint` and writes the journal. `binlog_resume` keeps MySQL's stored position
 //!    usable after a binlog purge, and `sent_tracker` records what was sent, to detect a database that lost commits.
 //!
+//! # Change sets
+//!
+//! `open_sets` makes a change set of each transaction that changes deferrable tables, and `decode/recorder` puts its
+//! rows' images into the journal. `holds` keeps held events from the sinks, until `release` lets them go. `marks`
+//! recognises Afterword's own transactions, and suppresses or compensates the events of an undo.
+//!
 //! # Supporting modules
 //!
 //! - `election` chooses the leader, `session` is the state that its tasks share, and `health` reports their errors.
@@ -47,8 +53,11 @@ mod duplicates;
 mod election;
 mod feed;
 mod health;
+mod holds;
 mod markers;
+mod marks;
 mod mysql;
+mod open_sets;
 mod partitions;
 mod postgres;
 mod preflight;
@@ -57,6 +66,7 @@ pub mod protocol;
 mod publication_status;
 mod publishing;
 mod reader;
+mod release;
 mod rename_history;
 mod replica_identity;
 mod sent_tracker;
@@ -78,7 +88,7 @@ use crate::db::{MYSQL_SCHEMES, POSTGRES_SCHEMES, strip_scheme};
 use crate::error::Result;
 use crate::event::{Event, OrderKey};
 use crate::model::catalog::Catalog;
-use crate::model::system_tables::{LOG_PREFIX, LOGS, retry_store_name};
+use crate::model::system_tables::{BITMAPS, HOLDS, LOG_PREFIX, LOG_SETS, LOGS, MARKS, retry_store_name};
 use crate::store::{LogStores, OutboxRow, Store};
 use checkpoint::Checkpoint;
 use checkpointer::Checkpointer;
@@ -110,6 +120,8 @@ pub struct LogCapture {
     /// The deployment's `name`, or empty if it has none.
     pub deployment: String,
     pub has_system_tables: bool,
+    /// The system tables of change sets exist. They are used even if no table is deferrable any more.
+    pub has_sets: bool,
     /// The checkpoint's table as `schema.table`. `None` with `state-url`, whose writes are not in this log.
     checkpoint_table: Option<String>,
 }
@@ -119,11 +131,13 @@ impl LogCapture {
     pub fn new(config: &Config, source: Arc<dyn Log>, store: &Arc<dyn Store>, catalog: &Catalog) -> Self {
         let slot = &config.log.slot;
         let schema = &catalog.default_schema;
-        let (event_stores, stores) = store.clone().log_stores(schema, slot, config.dispatch.lease);
+        let exists = |name| catalog.table(schema, name).is_some();
+        let has_sets = [&LOG_SETS, &BITMAPS, &HOLDS, &MARKS].iter().all(|it| exists(it.name));
+        let (event_stores, stores) = store.clone().log_stores(schema, slot, has_sets, config.dispatch.lease);
         let mapper = Box::new(RetryStoreMapper { origin: config.name.as_deref().map(Arc::from) });
         let table = EventTable::new(config, SourceKind::Log, &format!("{LOG_PREFIX}{slot}"), event_stores, mapper);
-        let exists = |name| catalog.table(schema, name).is_some();
         Self {
+            has_sets,
             source,
             table: Arc::new(table),
             stores,

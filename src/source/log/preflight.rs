@@ -4,9 +4,10 @@ use super::protocol::{Finding, Inspection, TableInspection};
 use super::{LogCapture, cascades, replica_identity};
 use crate::error::{Error, Result};
 use crate::event::Op;
+use crate::model::catalog::KeyAction;
 use crate::model::relay::Relay;
 use crate::model::system_tables::MissingTables;
-use crate::model::{Model, Table};
+use crate::model::{Model, Table, UnrecordedCascade};
 use crate::problem::{ErrorScope, Problems, Span, quoted};
 use crate::rules::PayloadMode;
 
@@ -68,6 +69,18 @@ impl LogCapture {
         }
         replica_identity::report(&missing_old_rows, missing, problems);
         cascades::check(&*self.source, model, first, problems).await?;
+        let omits_cascades = model.log_deferrals().next().is_some() && self.source.omits_cascades().await?;
+        for (table, log) in tables.iter().zip(&inspection.tables) {
+            let Some(span) = table.log_deferral.as_ref().and_then(|rule| rule.span()) else { continue };
+            if inspection.lacks_messages {
+                problems.error(
+                    span,
+                    format!("`{}` is deferrable, and this server is too old for that", table.aggregate),
+                    "use PostgreSQL 14 or later",
+                );
+            }
+            check_undoable(model, (table, log), span, omits_cascades, problems);
+        }
 
         let script = replica_identity::script(&missing_old_rows, inspection.statements);
         let statements = Vec::from_iter(script.iter().map(|statement| format!("{statement};"))).join(" ");
@@ -105,9 +118,10 @@ impl LogCapture {
     }
 }
 
-/// Returns an operation that the table's events need but that is not `published`.
+/// Returns an operation that the table's events or change sets need but that is not `published`.
 pub fn unpublished_op(table: &Table, published: &[Op]) -> Option<Op> {
-    let ops = table.events.as_ref().map_or(&[Op::Insert][..], |rule| &rule.ops);
+    let emitted = table.events.as_ref().map_or(&[Op::Insert][..], |rule| &rule.ops);
+    let ops = if table.is_recorded_from_log() { &Op::ALL } else { emitted };
     ops.iter().copied().find(|op| !published.contains(op))
 }
 
@@ -145,6 +159,11 @@ fn check_columns(table: &Table, log: &TableInspection, problems: &mut Problems) 
         let message = format!("the publication leaves out `{column}` of `{name}`, which its events need");
         problems.error(span, message, "add it to the publication's column list");
     }
+    if table.is_recorded_from_log() && (log.has_row_filter || !log.unlisted_columns.is_empty()) {
+        let message =
+            format!("the publication leaves out rows or columns of `{name}`, which its change sets or history need");
+        problems.error(span, message, "publish the whole table, or name another publication in `publication`");
+    }
     let Some(rule) = &table.events else { return };
     let shown =
         rule.fields.iter().filter(|field| field.is_key || rule.mode != PayloadMode::Keys).map(|field| field.column);
@@ -155,5 +174,47 @@ fn check_columns(table: &Table, log: &TableInspection, problems: &mut Problems) 
         let report = if lacks_key { Problems::error } else { Problems::warn };
         let message = format!("the log does not carry the generated {} of `{name}`", quoted(unlogged));
         report(problems, span, message, "events go without; PostgreSQL 18 can publish stored ones".to_owned());
+    }
+}
+
+/// Reports what would keep a deferrable table's change sets from being undone.
+fn check_undoable(
+    model: &Model,
+    (table, log): (&Table, &TableInspection),
+    span: Span,
+    omits_cascades: bool,
+    problems: &mut Problems,
+) {
+    let name = &table.aggregate;
+    let unreadable =
+        (!table.key.is_empty() && !table.has_full_images()).then_some("grant the role SELECT on all of its columns");
+    for fix in [
+        unreadable,
+        table.lacks_row_access,
+        table.refuses_inserts,
+        log.refuses_deletes.then_some("grant the role DELETE on it"),
+    ]
+    .into_iter()
+    .flatten()
+    {
+        problems.warn(span, format!("an undo could not restore rows of `{name}`"), fix);
+    }
+    for UnrecordedCascade { child, follows_deletes, .. } in model.unrecorded_cascades(table) {
+        let change = if follows_deletes { "a delete from" } else { "a change of a key of" };
+        let message =
+            format!("{change} `{name}` cannot be undone, since it cascades to `{child}`, which is not recorded");
+        problems.warn(span, message, format!("make `{child}` deferrable too, with `capture: log`"));
+    }
+    let acting = table
+        .parents
+        .iter()
+        .map(|&id| &model.foreign_keys[id])
+        .filter(|fk| [fk.on_delete, fk.on_update] != [KeyAction::Restrict; 2]);
+    for fk in acting.filter(|_| omits_cascades) {
+        let parent = &model.tables[fk.parent].aggregate;
+        let message = format!(
+            "a change of `{parent}` that cascades to rows of `{name}` cannot be undone, since the binlog leaves those out"
+        );
+        problems.warn(span, message, "have the application change the child rows first, or use MySQL 9.6 or later");
     }
 }

@@ -4,7 +4,9 @@ use tokio::sync::watch;
 
 use super::LogCapture;
 use super::decode::ChangeDecoder;
+use super::open_sets::PendingSets;
 use super::protocol::{ChangeStream, StreamOptions};
+use super::reader::context_table;
 use super::stream_position::StreamPosition;
 use crate::error::{Error, Result};
 use crate::event::{Event, Lsn};
@@ -20,7 +22,12 @@ pub struct Preview {
 impl Preview {
     pub async fn start(capture: &LogCapture, settings: &CaptureSettings) -> Result<Self> {
         let confirmed = watch::Sender::default();
-        let tables = settings.model.logged_tables().map(|table| table.aggregate.clone()).collect();
+        let tables = settings
+            .model
+            .logged_tables()
+            .map(|table| table.aggregate.clone())
+            .chain([context_table(&settings.model)])
+            .collect();
         let stream = capture.source.preview(StreamOptions { tables, confirmed: confirmed.subscribe() }).await?;
         let mut position = StreamPosition::default();
         if capture.has_system_tables {
@@ -43,6 +50,9 @@ impl Preview {
         if let Some((table, why)) = self.position.first_stopped() {
             return Err(Error::bad_input(super::CaptureError::stopped(table, why).detail));
         }
-        Ok(std::mem::take(&mut self.decoder.events))
+        // Only the leader knows the ids of change sets.
+        self.position.sets = PendingSets::default();
+        let events = std::mem::take(&mut self.decoder.events).into_iter().filter(Event::is_for_sinks);
+        Ok(events.map(|event| Event { change_set: None, ..event }).collect())
     }
 }

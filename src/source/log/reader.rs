@@ -2,17 +2,20 @@
 //! the events to the buffer that feeds the sinks. It also reconnects, applies reloads and publishes the health.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
+use tokio::time::timeout_at;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::cascades::{self, Cascades};
 use super::checkpoint::{Checkpoint, DATABASE_REWOUND};
 use super::decode::ChangeDecoder;
 use super::health::{CaptureError, CaptureErrorKind, Health};
+use super::marks::ReadMarks;
 use super::partitions::PendingPartitionChanges;
-use super::protocol::{BinlogPositions, ChangeStream, PositionTracking, SlotReader, Slots, StreamOptions};
+use super::protocol::{BinlogPositions, ChangeStream, Message, PositionTracking, SlotReader, Slots, StreamOptions};
 use super::publication_status::PublicationStatus;
 use super::session::Session;
 use super::snapshot::SnapshotCoordinator;
@@ -20,10 +23,12 @@ use super::snapshot::task::BATCH;
 use super::stream_position::StreamPosition;
 use super::watcher::WatcherReport;
 use crate::error::Result;
-use crate::event::{Event, Position};
+use crate::event::{Event, LogDetails, Position};
+use crate::model::Model;
+use crate::model::system_tables::CONTEXT;
 use crate::problem::without_controls;
 use crate::source::CaptureSettings;
-use crate::store::SnapshotRequests;
+use crate::store::{BatchLimit, SnapshotRequests};
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// How often the checkpoint advances while the log contains no change of a captured table.
@@ -31,6 +36,9 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a repeated failure stays reported, unless the stream gets past it.
 const REPEATED_FAILURE_TIME: Duration = Duration::from_secs(10);
 const EVICTION_ATTEMPTS: u32 = 100;
+/// While a change set may yet be held, its events stay in memory up to these limits. That saves it a hold.
+const UNDECIDED: BatchLimit = BatchLimit { events: 4 * BATCH.events, bytes: 4 << 20 };
+const UNDECIDED_TIME: Duration = Duration::from_millis(250);
 
 struct Reader {
     session: Arc<Session>,
@@ -42,6 +50,7 @@ struct Reader {
     partition_changes: PendingPartitionChanges,
     snapshots: SnapshotCoordinator,
     decoder: ChangeDecoder,
+    read_marks: ReadMarks,
     /// `None` if the log itself contains the changes that foreign key actions make.
     cascades: Option<Cascades>,
     stream: Option<Box<dyn ChangeStream>>,
@@ -103,6 +112,9 @@ pub async fn run(session: Arc<Session>, checkpoint: Option<Checkpoint>, mut repo
                 idle_at = Instant::now() + IDLE_INTERVAL;
                 reader.report_wait_for_stream();
                 reader.push(Vec::new()).await;
+                if session.has_holds.load(Relaxed) {
+                    session.release_ended_holds(&mut reader.position).await;
+                }
             }
         }
     }
@@ -118,6 +130,10 @@ fn apply_requests(requests: &SnapshotRequests, position: &mut StreamPosition) {
             position.restart_as_resync(table);
         }
     }
+}
+
+pub fn context_table(model: &Model) -> String {
+    format!("{}.{}", model.default_schema, CONTEXT.name)
 }
 
 fn relayed_tables(settings: &CaptureSettings) -> Vec<String> {
@@ -154,6 +170,7 @@ impl Reader {
             partition_changes: PendingPartitionChanges::default(),
             snapshots: SnapshotCoordinator::default(),
             decoder: ChangeDecoder::default(),
+            read_marks: ReadMarks::default(),
             cascades: None,
             stream: None,
             error: None,
@@ -218,6 +235,9 @@ impl Reader {
 
     /// Does the work that is due before the loop waits again.
     async fn prepare(&mut self) {
+        if self.session.has_ended_holds.load(Relaxed) {
+            self.session.release_ended_holds(&mut self.position).await;
+        }
         self.apply_reload();
         let index = self.position.snapshotting().and_then(|name| self.position.index_id(name));
         if let Some(mut reads) = self.snapshots.next_events(&mut self.position, &self.session) {
@@ -296,12 +316,16 @@ impl Reader {
             PositionTracking::Slots(slots) => self.resume_slot(slots).await?,
             PositionTracking::BinlogPositions(binlog) => self.resume_binlog(binlog).await?,
         }
+        if self.position.has_skipped_recorded_changes() {
+            // The stream will look up the sets of the transactions that it reads again.
+            self.store_checkpoint().await;
+        }
         let from = self.position.start_stream();
         let Checkpoint { tables, binlog_position, .. } = &self.position.checkpoint;
         let parents = self.cascades.iter().flat_map(|cascades| cascades.graph.nodes.keys());
         let captured = tables.iter().filter(|(_, record)| record.index.is_none()).map(|(table, _)| table);
         let following = StreamOptions {
-            tables: captured.chain(parents).cloned().collect(),
+            tables: captured.chain(parents).cloned().chain([context_table(&self.settings.model)]).collect(),
             confirmed: self.session.confirmed.subscribe(),
         };
         Ok(source.stream(from, binlog_position.as_ref(), following).await?)
@@ -359,8 +383,19 @@ impl Reader {
     /// Decodes and pushes the messages that the stream has received. Drops the stream if it has failed.
     async fn drain(&mut self, filled: Result<()>) {
         let Some(mut stream) = self.stream.take() else { return };
-        let outcome = if filled.is_ok() { self.decode_messages(&mut *stream).await } else { filled };
-        if !self.decoder.events.is_empty() || self.position.checkpoint.has_diverged {
+        let mut outcome = if filled.is_ok() { self.decode_messages(&mut *stream).await } else { filled };
+        // The rest of a transaction is sure to come, since it has committed.
+        let deadline = Instant::now() + UNDECIDED_TIME;
+        while outcome.is_ok()
+            && self.decoder.lost_reason.is_none()
+            && self.is_undecided()
+            && self.decoder.events.iter().map(Event::size).sum::<usize>() < UNDECIDED.bytes
+            && Instant::now() < deadline
+            && let Ok(filled) = timeout_at(deadline, stream.fill()).await
+        {
+            outcome = if filled.is_ok() { self.decode_messages(&mut *stream).await } else { filled };
+        }
+        if !self.decoder.events.is_empty() || !self.position.sets.is_empty() || self.position.checkpoint.has_diverged {
             self.push(Vec::new()).await;
         }
         match outcome {
@@ -399,12 +434,38 @@ impl Reader {
                     .process(&message, &mut self.decoder, &mut self.position, &self.session, &self.settings)
                     .await?;
             }
+            let begins = matches!(message, Message::Begin { .. });
             self.decoder.decode(message, &mut self.position, &self.settings);
+            if begins {
+                self.find_stored_set().await?;
+            }
+            if let Some(token) = self.decoder.mark.take() {
+                self.session.handle_mark(token, &mut self.read_marks, &mut self.decoder, &mut self.position).await;
+            }
             self.limit_index_writes().await;
-            if self.decoder.events.len() >= BATCH.events {
+            if self.decoder.events.len() >= BATCH.events && !self.is_undecided()
+                || self.position.sets.history_bytes >= BATCH.bytes
+            {
                 self.push(Vec::new()).await;
             }
             self.decoder.ask_for_large_values(stream);
+        }
+        Ok(())
+    }
+
+    /// Returns whether the events decoded so far should wait in memory for the commit of their change set.
+    fn is_undecided(&self) -> bool {
+        self.decoder.events.len() < UNDECIDED.events
+            && self.position.checkpoint.current_set(&self.decoder.context).is_some_and(|open| open.hold.is_none())
+            && self.settings.model.log_deferrals().any(|(_, rule)| rule.may_hold())
+    }
+
+    /// A transaction that is read again, for a table that was behind, adds to the set that it already has.
+    async fn find_stored_set(&mut self) -> Result<()> {
+        let LogDetails { position: at, commit_micros, .. } = self.decoder.context.logged;
+        if self.session.capture.has_sets && at.lsn < self.position.checkpoint.position.lsn {
+            let stored = self.session.capture.stores.sets.set_of_commit(at.lsn, commit_micros.unwrap_or(0)).await?;
+            self.decoder.context.known_set = stored.map(Arc::new);
         }
         Ok(())
     }
@@ -425,7 +486,7 @@ impl Reader {
         }
         self.session.index_writes.lock().release_stored();
         if self.session.index_writes.lock().is_full() {
-            self.session.store_index_writes(std::mem::take(&mut self.decoder.events), &mut self.position).await;
+            self.session.store_position(std::mem::take(&mut self.decoder.events), &mut self.position).await;
         }
     }
 }

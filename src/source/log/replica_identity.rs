@@ -26,7 +26,9 @@ pub struct MissingOldRows<'a> {
 }
 
 pub async fn find_missing<'a>(slots: &dyn Slots, model: &'a Model) -> Result<Vec<MissingOldRows<'a>>> {
-    let has_key = |table: &&Table| table.events.as_ref().is_some_and(|rule| !rule.key.is_empty());
+    let has_key = |table: &&Table| {
+        table.events.as_ref().map_or(table.relay.is_none() && !table.key.is_empty(), |rule| !rule.key.is_empty())
+    };
     let tables = Vec::from_iter(model.logged_tables().filter(has_key));
     if tables.is_empty() {
         return Ok(Vec::new());
@@ -38,8 +40,13 @@ pub async fn find_missing<'a>(slots: &dyn Slots, model: &'a Model) -> Result<Vec
 impl<'a> MissingOldRows<'a> {
     /// Returns `None` if the table's replica identity covers everything that its rules need.
     fn new(table: &'a Table, identity: ReplicaIdentity) -> Option<Self> {
-        let rule = table.events.as_ref()?;
         let old = identity.old_columns.as_ref()?;
+        if table.is_recorded_from_log() {
+            let consequence =
+                if table.log_deferral.is_some() { "its changes cannot be undone" } else { "its history lacks them" };
+            return Some(Self { table, identity, is_required: true, consequence: consequence.into() });
+        }
+        let rule = table.events.as_ref()?;
         let is_unknown = |column: usize| !old.contains(&table.columns[column].name);
         let emits_updates = rule.ops.contains(&Op::Update);
         let emits_deletes = rule.ops.contains(&Op::Delete);

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -14,6 +15,7 @@ use super::checkpoint::Checkpoint;
 use super::duplicates::DuplicateFilter;
 use super::feed::LogFeed;
 use super::health::Health;
+use super::holds::UnstoredWrites;
 use super::snapshot::task::CHUNK;
 use super::stream_position::StreamPosition;
 use super::{Candidate, LogCapture, SentTracker, reader, watcher};
@@ -37,6 +39,11 @@ pub struct Session {
     pub(super) health: watch::Sender<Health>,
     pub(super) buffer: Mutex<Buffer<Checkpoint>>,
     pub(super) index_writes: Mutex<PendingWrites>,
+    pub(super) set_writes: Mutex<UnstoredWrites>,
+    /// Some hold may exist, so an event may have to wait behind it.
+    pub(super) has_holds: AtomicBool,
+    /// A hold may have ended. Otherwise the reader checks for that only now and then.
+    pub(super) has_ended_holds: AtomicBool,
     /// Tells the sinks that there may be events for them.
     pub(super) events_available: watch::Sender<()>,
     /// Tells the checkpointer that there may be something to store.
@@ -76,6 +83,7 @@ impl Session {
         let sinks = Vec::from_iter(config.sinks.iter().map(|sink| capture.table.scope(&config, sink).id));
         let newest_stored = capture.stores.journal.newest_stored_id().await?;
         let buffer = Buffer::new(BUFFER_CAPACITY, &sinks, cursors.clone(), newest_stored, Instant::now());
+        let has_holds = capture.has_sets && capture.stores.sets.has_holds().await?;
         let session = Arc::new(Self {
             capture: capture.clone(),
             lease,
@@ -85,6 +93,9 @@ impl Session {
             health: candidate.health.clone(),
             buffer: Mutex::new(buffer),
             index_writes: Mutex::default(),
+            set_writes: Mutex::default(),
+            has_holds: has_holds.into(),
+            has_ended_holds: has_holds.into(),
             events_available: watch::Sender::new(()),
             buffer_changed: Notify::new(),
             flushed: Notify::new(),
@@ -141,6 +152,7 @@ impl Session {
     /// Appends events and the checkpoint that follows them to the buffer, waiting for room if necessary.
     pub(super) async fn push(&self, events: Vec<Event>, mut checkpoint: Checkpoint) {
         checkpoint.index_writes = self.index_writes.lock().count();
+        checkpoint.set_writes = self.set_writes.lock().count();
         let has_events = !events.is_empty();
         while has_events && self.buffer.lock().is_full() {
             self.flushed.notified().await;
@@ -152,14 +164,24 @@ impl Session {
     }
 
     /// Pushes `events` with the stream's current checkpoint, so they must include every event not yet pushed.
-    pub(super) async fn push_position(&self, events: Vec<Event>, position: &mut StreamPosition) {
+    pub(super) async fn push_position(&self, mut events: Vec<Event>, position: &mut StreamPosition) {
+        self.admit(&mut events, position).await;
+        self.push_admitted(events, position).await;
+        if self.set_writes.lock().history_bytes() > BUFFER_CAPACITY.bytes {
+            self.flush().await;
+        }
+    }
+
+    /// Like `push_position`, for events that need not wait behind any hold.
+    pub(super) async fn push_admitted(&self, events: Vec<Event>, position: &mut StreamPosition) {
+        self.queue_set_writes(position);
         let checkpoint = position.current_checkpoint();
         self.sent_tracker.merge(checkpoint.id, &checkpoint.sent);
         self.push(events, checkpoint).await;
     }
 
-    /// Calls `push_position`, and then waits until all pending writes to the cascade indexes are stored.
-    pub(super) async fn store_index_writes(&self, events: Vec<Event>, position: &mut StreamPosition) {
+    /// Calls `push_position`, and then waits until the checkpoint and all pending writes are stored.
+    pub(super) async fn store_position(&self, events: Vec<Event>, position: &mut StreamPosition) {
         self.push_position(events, position).await;
         self.flush().await;
         self.index_writes.lock().release_stored();
@@ -167,11 +189,16 @@ impl Session {
 
     /// Waits until the last checkpoint is stored, so that nothing before it will be read again.
     pub(super) async fn flush(&self) {
-        self.buffer.lock().expedite_flush();
-        self.buffer_changed.notify_one();
+        self.expedite_flush();
         while !self.buffer.lock().is_flushed() {
             self.flushed.notified().await;
         }
+    }
+
+    /// Has the last checkpoint stored without waiting for any sink.
+    pub(super) fn expedite_flush(&self) {
+        self.buffer.lock().expedite_flush();
+        self.buffer_changed.notify_one();
     }
 
     pub(super) fn end(&self, why: Error) {

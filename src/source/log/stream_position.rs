@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::checkpoint::{Checkpoint, LastCommit, TableRecord};
+use super::open_sets::PendingSets;
 use super::protocol::BinlogPosition;
 use super::snapshot::RunningSnapshot;
 use super::table_state::{TableContext, TableState, Transition};
@@ -29,6 +30,7 @@ pub struct StreamPosition {
     expected_commit: Option<LastCommit>,
     /// The snapshot of the table that is `Snapshotting`.
     pub(super) snapshot: Option<RunningSnapshot>,
+    pub sets: PendingSets,
 }
 
 impl StreamPosition {
@@ -158,7 +160,9 @@ impl StreamPosition {
     /// Returns whether the table's changes are skipped because its first snapshot will include them. That applies to a
     /// stopped table too: if it caught up on some, consumers would have rows whose deletes were skipped.
     pub fn is_covered_by_snapshot(&self, table: &str) -> bool {
-        self.checkpoint.is_starting && self.context(table).has_pending_snapshot && !self.is_relayed(table)
+        let needs_changes =
+            || self.is_relayed(table) || self.checkpoint.tables.get(table).is_some_and(|it| it.is_recorded);
+        self.checkpoint.is_starting && self.context(table).has_pending_snapshot && !needs_changes()
     }
 
     /// Returns whether no stream has passed this position before.
@@ -245,6 +249,7 @@ impl StreamPosition {
             self.end_fresh_phase();
         }
         let checkpoint = &mut self.checkpoint;
+        checkpoint.abandon_open_sets();
         checkpoint.position = to.lsn.into();
         checkpoint.sent.commit = LastCommit::unknown_before(to.lsn);
         (checkpoint.binlog_position, checkpoint.latest) = (Some(to), None);

@@ -9,6 +9,7 @@ use super::epochs::transition::{Boundary, NewEpoch, Restarted};
 use super::epochs::{LocalStates, TrackedTable};
 use super::statements::delivery::SinkSlot;
 use super::statements::leases::{Announced, LeaseWrite};
+use super::statements::log::BlockHeader;
 use super::statements::retention::Retention;
 use super::statements::*;
 use crate::db::sql::typed::Typed;
@@ -171,7 +172,7 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!("relay", numberer: unnumbered_keys(), last_number(), lock_last_number(9),
         assign_numbers(&[vec![Value::Int(1)]]), advance_last_number());
 
-    let sql = TableSql::<D>::for_retry_store("app", "afterword");
+    let sql = TableSql::<D>::for_retry_store("app", "afterword", true);
     let checkpoint = &CheckpointWrite {
         deployment: "",
         checkpoint: Some("{}".into()),
@@ -180,6 +181,7 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
         spilled: &[],
         cursors: &JournalCursors::default(),
         index_writes: &[],
+        set_writes: &[],
         sinks: None,
     };
     let entry = Some(IndexEntry { parents: vec![3], row: "[]".into() });
@@ -189,8 +191,10 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!("checkpoints", sql: store_checkpoint(4, checkpoint, "{}", ttl), store_first_checkpoint("", "{}"),
         slot_column("cursors"), amend_checkpoint("old", "new"), replace_checkpoint(None), lock_snapshot_requests(),
         store_snapshot_requests("{}"));
-    show!("journal", sql: insert_block_part(1..=9, 0, None, "AA".into()), block_parts(1), block_time(1),
-        event_schemas(ids), max_journal_id(), prunable_blocks(9, 100), delete_blocks(ids), insert_event_schema(1, "{}"));
+    let header = &BlockHeader { ids: 1..=9, time: None, kept_at: None };
+    show!("journal", sql: insert_block_part(3, header, 0, "AA".into()), block_parts(3, 1, true), block_time(1),
+        kept_blocks(IdCursor::Below(9), Some(1), 100), event_schemas(ids), max_journal_id(),
+        prunable_blocks(1..9, false, 100), delete_blocks(ids), insert_event_schema(1, "{}"));
     show!("retry store", sql: insert_parked_events(&[]), pending_rows(ids, 1000), forget_log_positions(),
         parked_since(5, Lsn(9)), parked_from_id(5, 9), any_blocking_event_before(sink, "orders", 9), make_due(5, ids),
         first_dead_op(5, "orders", 1..9), unblocked_events(sink, 100), supersedable_by_table(5, "orders", 9),
@@ -198,6 +202,28 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!(* "cascade indexes", sql: insert_index_entries(writes));
     show!("cascade indexes", sql: delete_index_entries(writes), indexed_children(1, 3, 100),
         first_index_entries(1..=2, 100), delete_index_entries_through(1, "a"));
+
+    let page = crate::db::Page { limit: 20, offset: 0 };
+    let visible = vec![
+        Visibility::UndoRoles(vec!["operator".into()]),
+        Visibility::Owned { tenant: None, requester: Some("ann".into()), tables: vec!["app.orders".into()] },
+    ];
+    let all = &LogSetQuery { visible, state: Some(("held".into(), 9)), ..LogSetQuery::default() };
+    let by_key = &LogSetQuery { key: Some(Member::event(1)), table: Some("app.orders".into()), ..all.clone() };
+    let by_size = &LogSetQuery { min_rows: Some(100), ..all.clone() };
+    let settlement =
+        &Settlement { sets: vec![], state: "undone".into(), decision: None, outcome: Some(HoldOutcome::Released) };
+    show!(* "log sets", sql: store_sets(&[&LogSet::default()]), settle_sets(ids, settlement));
+    show!("log sets", sql: find_sets(by_key, page), find_sets(by_size, page), count_sets(all), set_of_commit(Lsn(9), 1),
+        due_for_release(9, 100), held_totals(None), scan_sets(1, 9, 100), first_needed_events(100));
+    show!("holds", sql: store_holds(&[(&Hold { id: 1, set: 2, outcome: None }, 3)]), count_queued(1, 2),
+        end_holds(ids, HoldOutcome::Released), any_hold(), ended_holds(100), delete_by_id(&sql.holds, ids));
+    show!("bitmaps", sql: add_bits(&[(&(Bitmap::Queue, 1, 2), &3)]), bitmap_words(Bitmap::Queue, ids, &(1..=9)),
+        queued_words(ids, 1, 100), delete_bitmaps([Bitmap::Queue, Bitmap::HeldKeys], ids),
+        delete_bitmaps_between([Bitmap::RestoredKeys, Bitmap::Reversed], &(1..=9)));
+    show!("marks", sql: insert_mark(&MarkToken::new(1).unwrap(), "{}"), update_mark(1, "{}"), mark(1), unsettled_undos(),
+        record_mark_read(1, Lsn(9), 2), set_mark_flag(1, "is_applied"), prunable_marks(Lsn(9), 1, 2, 100),
+        delete_restored_blocks(&(1..=9)));
 
     let [sets, deltas, terms, reversals, claims] = {
         use change_sets::*;

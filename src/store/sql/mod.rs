@@ -94,14 +94,23 @@ impl<D: Driver> Store for SqlStore<D> {
         event_stores(SqlEvents::new(self.database.clone(), sql, lease_ttl, Some(epochs)))
     }
 
-    fn log_stores(self: Arc<Self>, schema: &str, slot: &str, lease_ttl: Duration) -> (EventStores, LogStores) {
-        let table = SqlEvents::new(self.database.clone(), TableSql::for_retry_store(schema, slot), lease_ttl, None);
+    fn log_stores(
+        self: Arc<Self>,
+        schema: &str,
+        slot: &str,
+        has_sets: bool,
+        lease_ttl: Duration,
+    ) -> (EventStores, LogStores) {
+        let table =
+            SqlEvents::new(self.database.clone(), TableSql::for_retry_store(schema, slot, has_sets), lease_ttl, None);
         let log = LogStores {
             leadership: table.clone(),
             checkpoints: table.clone(),
             journal: table.clone(),
             cascade_indexes: table.clone(),
             retry_store: table.clone(),
+            sets: table.clone(),
+            marks: table.clone(),
         };
         (event_stores(table), log)
     }

@@ -65,7 +65,7 @@ impl ActionRunner<'_> {
             };
             let lacks_new_values = new.is_some() && assigned.is_none();
             let Some(referenced) = old.values(&key.referenced).filter(|_| !lacks_new_values) else {
-                self.resync_closure(&key.child, "the binlog lacks part of a parent row");
+                self.handle_unknown_rows(&key.child, "the binlog lacks part of a parent row");
                 continue;
             };
             self.path.push((node.table.clone(), old.id(node)));
@@ -83,13 +83,43 @@ impl ActionRunner<'_> {
         }
     }
 
+    fn handle_unknown_rows(&mut self, table: &str, cause: &str) {
+        self.refuse_undo_of_closure(table);
+        self.resync_closure(table, cause);
+    }
+
+    fn refuse_undo_of_closure(&mut self, table: &str) {
+        for table in self.graph.closure(table) {
+            self.refuse_undo(table, None);
+        }
+    }
+
+    /// If the table is deferrable, records that the transaction's change set lacks the rows that an action changed in
+    /// it, and counts one row if `op` is given. Returns the set's id.
+    fn refuse_undo(&mut self, table: &str, op: Option<Op>) -> Option<i64> {
+        let rule = self
+            .settings
+            .model
+            .table_named(table)?
+            .log_deferral
+            .as_ref()
+            .filter(|_| self.context.logged.undo.is_none())?;
+        let open = self.position.open_set(self.context);
+        open.refuse(|| format!("the binlog leaves out what a foreign key's action did to `{table}`"));
+        let changes = open.changes_of(table, rule);
+        if let Some(op) = op {
+            changes.add(op, []);
+        }
+        Some(open.set.id)
+    }
+
     async fn apply(&mut self, action: &Action<'_>) -> Result<()> {
         let graph = self.graph;
         let table = &action.key.child;
         let child = &graph.nodes[table];
         let Some(parent) = parent_hash(action.key, child, &action.referenced) else { return Ok(()) };
         if !action.key.is_indexed() || self.path.len() > MAX_DEPTH {
-            self.resync_closure(table, "a key that it references has changed");
+            self.handle_unknown_rows(table, "a key that it references has changed");
             return Ok(());
         }
         let limit = if child.stores_payload { PAGE_ROWS_WITH_PAYLOAD } else { PAGE_ROWS };
@@ -123,7 +153,7 @@ impl ActionRunner<'_> {
                 let own = row.values(&action.key.columns).unwrap_or_default();
                 if own.is_empty() || own.iter().zip(&action.referenced).any(|(own, theirs)| !own.is_same(theirs)) {
                     let cause = "only the server can tell whether its collation takes two keys for equal";
-                    self.resync_closure(table, cause);
+                    self.handle_unknown_rows(table, cause);
                     return Ok(());
                 }
                 self.apply_to_row(action, child, key, row).await?;
@@ -141,6 +171,7 @@ impl ActionRunner<'_> {
     /// duplicate event, whereas restarting its build at each delete might never finish.
     fn handle_unready_index(&mut self, action: &Action) {
         let cause = "a parent row changed while the cascade index was being built";
+        self.refuse_undo_of_closure(&action.key.child);
         if action.assigned.as_ref().is_some_and(|values| !values.iter().all(Cell::is_null)) {
             return self.resync_closure(&action.key.child, cause);
         }
@@ -164,7 +195,12 @@ impl ActionRunner<'_> {
             new
         });
         self.cascade(node, &old, new.as_ref()).await?;
+        let first = self.events.len();
         self.emit_events(node, &key.row, &old, new.as_ref());
+        let set = self.refuse_undo(&node.table, Some(if new.is_some() { Op::Update } else { Op::Delete }));
+        for event in &mut self.events[first..] {
+            event.change_set = set;
+        }
         self.update_index(node, Some(&old), new.as_ref());
         if self.session.index_writes.lock().is_full() {
             self.flush().await;
@@ -175,7 +211,7 @@ impl ActionRunner<'_> {
     }
 
     async fn flush(&mut self) {
-        self.session.store_index_writes(std::mem::take(self.events), self.position).await;
+        self.session.store_position(std::mem::take(self.events), self.position).await;
         self.flushes += 1;
     }
 

@@ -63,9 +63,10 @@ fn has_action(fk: &ForeignKey) -> bool {
     [fk.on_delete, fk.on_update] != [KeyAction::Restrict; 2]
 }
 
-/// Returns whether the table is captured from the log, and emits more than inserts.
+/// Returns whether the table is captured from the log, and is deferrable or emits more than inserts.
 pub fn tracks_rows(table: &Table) -> bool {
-    table.logged().is_some() && table.events.as_ref().is_some_and(|rule| rule.ops != [Op::Insert])
+    table.log_deferral.is_some()
+        || table.logged().is_some() && table.events.as_ref().is_some_and(|rule| rule.ops != [Op::Insert])
 }
 
 /// Returns the foreign keys that act on a captured table, or that can trigger or interfere with one that does.

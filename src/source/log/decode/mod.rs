@@ -3,11 +3,18 @@
 //! `ChangeDecoder`, in this file, tracks the current transaction and passes each change that is due to be sent to its
 //! table's decoder. `table_decoder` applies the rules to a table, and `rows` builds the events. `deferred_keys`
 //! reorders changes under non-unique keys, and `recent_tenants` supplies old tenant values that the log omits.
+//! `recorder` and `history` build deltas and history entries, and `context` parses what a writer declares.
 
+mod context;
 mod deferred_keys;
+mod history;
 mod recent_tenants;
+mod recorder;
 mod rows;
 mod table_decoder;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 
@@ -18,10 +25,11 @@ use super::protocol::{ChangeStream, Image, LargeValues, Message, PartitionStatem
 use super::rename_history::RenameHistory;
 use super::snapshot::{SnapshotKind, now_micros};
 use super::stream_position::StreamPosition;
-use crate::event::{Audience, Event, EventOp, LogDetails, Op};
+use crate::event::{Audience, Event, EventOp, LogDetails, Op, Position, WriteContext};
 use crate::model::system_tables::SYSTEM_TABLE_PREFIX;
 use crate::problem::without_controls;
 use crate::source::{CaptureSettings, GuardedColumn};
+use crate::store::{ContextMessage, MarkToken};
 use crate::value::temporal;
 use deferred_keys::{BufferedChange, BufferedRow, ChangePosition, DeferredKeys};
 use recent_tenants::RecentTenants;
@@ -34,6 +42,8 @@ type OldAndNew<'a> = (Option<&'a Image>, Option<&'a Image>);
 
 /// Each change takes two values of `Position::ordinal`, because a change of key or tenant produces two events.
 const ORDINALS_PER_CHANGE: u64 = 2;
+
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct ChangeDecoder {
@@ -53,6 +63,11 @@ pub struct ChangeDecoder {
     pub restarts_on_reload: bool,
     /// Why this stream cannot continue, if the log has reported that.
     pub lost_reason: Option<&'static str>,
+    /// The mark in the last message, for the reader to verify.
+    pub mark: Option<MarkToken>,
+    /// How many ordinals of this transaction have gone to compensations, which the binlog's own ordinals do not count.
+    extra_ordinals: u64,
+    warned_at: Option<Instant>,
 }
 
 impl ChangeDecoder {
@@ -67,7 +82,12 @@ impl ChangeDecoder {
                     coordinates,
                     ..LogDetails::default()
                 };
-                self.context = ChangeContext { logged, time: Some(temporal::format_utc(micros.into()).into()) };
+                self.context = ChangeContext {
+                    logged,
+                    time: Some(temporal::format_utc(micros.into()).into()),
+                    ..ChangeContext::default()
+                };
+                self.extra_ordinals = 0;
                 position.begin(LastCommit { lsn: commit, micros: Some(micros), binlog_position: end });
             }
             Message::Reached(lsn) => {
@@ -79,7 +99,8 @@ impl ChangeDecoder {
             }
             Message::Lost(why) => self.lost_reason = Some(why),
             Message::ForeignKeysAltered { .. } => {}
-            Message::Ordinal(ordinal) => self.context.logged.position.ordinal = ordinal,
+            Message::Ordinal(ordinal) => self.context.logged.position.ordinal = ordinal + self.extra_ordinals,
+            Message::Context(bytes) => self.set_context(&bytes),
             Message::ReachedBinlog { binlog_position, has_pending_xa } => {
                 self.commit(position);
                 position.advance_binlog(binlog_position, has_pending_xa);
@@ -142,6 +163,28 @@ impl ChangeDecoder {
         }
     }
 
+    fn set_context(&mut self, bytes: &[u8]) {
+        match context::parse(bytes) {
+            Ok(ContextMessage { context, mark }) => {
+                self.context.writer = (context != WriteContext::default()).then(|| Arc::new(context));
+                self.mark = mark;
+            }
+            Err(cause) if self.warned_at.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL) => {
+                tracing::warn!(txid = self.context.logged.txid, cause, "a context message is ignored");
+                self.warned_at = Some(Instant::now());
+            }
+            Err(_) => {}
+        }
+    }
+
+    /// Takes the positions of events that are not in the log, as if they were changes. Returns the first.
+    pub fn take_positions(&mut self, events: u64) -> Position {
+        let first = self.context.logged.position;
+        self.context.logged.position.ordinal += events;
+        self.extra_ordinals += events;
+        first
+    }
+
     fn repartition(
         &mut self,
         table: &str,
@@ -166,13 +209,26 @@ impl ChangeDecoder {
         }
     }
 
-    /// A sink that is bound to a tenant gets an empty resync instead of the `truncate`.
     fn truncate(&mut self, relation: u32, position: &mut StreamPosition, settings: &CaptureSettings) {
         let earlier = self.events.len();
-        let is_sent = self.emit(relation, position, |decoder, context, out| decoder.truncate(context, out));
-        let Some(decoder) = self.decoders.get(&relation).filter(|decoder| is_sent && !decoder.is_partition) else {
-            return;
-        };
+        let is_sent = self.emit(relation, position, |decoder, context, out, _| decoder.truncate(context, out));
+        if is_sent {
+            self.add_truncate_markers(relation, earlier, position, settings);
+        }
+        if let Some(recorder) = self.decoders.get(&relation).and_then(|it| it.recorder.as_ref()).filter(|_| is_sent) {
+            recorder.truncate(&self.context, &mut self.events[earlier..], position);
+        }
+    }
+
+    /// A sink that is bound to a tenant gets an empty resync instead of the `truncate`, which is at `earlier`.
+    fn add_truncate_markers(
+        &mut self,
+        relation: u32,
+        earlier: usize,
+        position: &mut StreamPosition,
+        settings: &CaptureSettings,
+    ) {
+        let Some(decoder) = self.decoders.get(&relation).filter(|decoder| !decoder.is_partition) else { return };
         position.interrupt_snapshot(&decoder.aggregate);
         partitions::track_truncate(&decoder.aggregate, self.context.logged.txid.unwrap_or(0), position);
         if decoder.rows().is_some_and(RowEvents::has_tenants)
@@ -210,7 +266,9 @@ impl ChangeDecoder {
             return;
         };
         position.check_logged_columns(&relation, self.context.logged.position, settings);
-        self.restarts_on_reload |= decoder.stop_reason().is_some() || !settings.model.is_logged(&decoder.aggregate);
+        self.restarts_on_reload |= decoder.stop_reason().is_some()
+            || decoder.recorder.is_some()
+            || !settings.model.is_logged(&decoder.aggregate);
         if let Some(rows) = decoder.rows() {
             self.large_values = rows.large_values().map(|wanted| (relation.id, wanted));
             if rows.lacks_old_tenant {
@@ -229,7 +287,7 @@ impl ChangeDecoder {
         let columns = watched.and_then(|it| it.rows()?.key_and_tenant());
         let completed = columns.and_then(|it| self.recent_tenants.restore_old_tenant(relation, it, op, (old, new)));
         let old = completed.as_ref().or(old);
-        let Some(key) = decoder.and_then(|decoder| decoder.rows()?.deferred_key()) else {
+        let Some(key) = decoder.and_then(TableDecoder::deferred_key) else {
             return self.emit_change(relation, op, (old, new), position);
         };
         let written =
@@ -241,7 +299,7 @@ impl ChangeDecoder {
         }
         match send_now {
             Some(op) => self.emit_change(relation, op, (old, new.filter(|_| op == Op::Update)), position),
-            None => _ = self.emit(relation, position, |_, _, _| Ok(())),
+            None => _ = self.emit(relation, position, |_, _, _, _| Ok(())),
         }
         let released = self.deferred_keys.release_if_full();
         self.emit_buffered_rows(released, position);
@@ -258,6 +316,7 @@ impl ChangeDecoder {
             self.context.logged.position.ordinal = end + change.written.place;
             self.emit_buffered(change, position);
         }
+        position.finish_set(&self.context);
     }
 
     fn emit_buffered_rows(&mut self, released: Vec<BufferedRow>, position: &mut StreamPosition) {
@@ -316,7 +375,11 @@ impl ChangeDecoder {
     }
 
     fn emit_change(&mut self, relation: u32, op: Op, rows: OldAndNew, position: &mut StreamPosition) {
-        let is_sent = self.emit(relation, position, |decoder, context, out| decoder.change(op, rows, context, out));
+        let is_sent = self.emit(relation, position, |decoder, context, out, position| {
+            let first = out.len();
+            decoder.change(op, rows, context, out)?;
+            decoder.recorder.as_ref().map_or(Ok(()), |it| it.change(op, rows, context, (out, first), position))
+        });
         if is_sent
             && position.snapshotting().is_some()
             && let Some((decoder, events)) = self.decoders.get(&relation).and_then(|it| Some((it, it.rows()?)))
@@ -330,12 +393,12 @@ impl ChangeDecoder {
         &mut self,
         relation: u32,
         position: &mut StreamPosition,
-        write: impl FnOnce(&TableDecoder, &ChangeContext, &mut Vec<Event>) -> Result<(), String>,
+        write: impl FnOnce(&TableDecoder, &ChangeContext, &mut Vec<Event>, &mut StreamPosition) -> Result<(), String>,
     ) -> bool {
         let at = self.context.logged.position;
         let earlier = self.events.len();
         let decoder = self.decoders.get(&relation).filter(|decoder| position.admits(&decoder.aggregate, at));
-        let outcome = decoder.map(|decoder| write(decoder, &self.context, &mut self.events));
+        let outcome = decoder.map(|decoder| write(decoder, &self.context, &mut self.events, position));
         if let Some((decoder, Err(why))) = decoder.zip(outcome.clone()) {
             self.events.truncate(earlier);
             self.stop(&decoder.aggregate, why, position);

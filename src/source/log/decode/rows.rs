@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::recorder::Row;
 use super::{ChangeContext, OldAndNew};
 use crate::event::{self, Event, EventOp, EventSchema, LogExtras, Op, OrderKey};
 use crate::model::{EventRule, Field, Table};
@@ -35,14 +36,9 @@ pub struct RowEvents {
     defers_key: bool,
 }
 
-/// A row image, and the old row as a fallback for values that an update did not change and the log omits.
-#[derive(Clone, Copy)]
-struct Row<'a>(&'a Image, Option<&'a Image>);
-
-impl<'a> Row<'a> {
-    fn json(self, column: usize) -> Option<&'a str> {
-        self.0.json(column).or_else(|| self.1?.json(column))
-    }
+/// Returns whether the row is not soft-deleted. A row counts as live if the log lacks that column.
+pub fn is_live(soft_delete: Option<usize>, row: Row) -> bool {
+    soft_delete.and_then(|column| row.json(column)).is_none_or(|mark| matches!(mark, "null" | "false" | "0"))
 }
 
 impl RowEvents {
@@ -112,9 +108,8 @@ impl RowEvents {
         })
     }
 
-    /// Returns whether the row is not soft-deleted. A row counts as live if the log lacks that column.
     fn is_live(&self, row: &Row) -> bool {
-        self.soft_delete.and_then(|column| row.json(column)).is_none_or(|mark| matches!(mark, "null" | "false" | "0"))
+        is_live(self.soft_delete, *row)
     }
 
     pub fn read(&self, row: &Image, context: &ChangeContext, out: &mut Vec<Event>) -> Result<(), String> {
@@ -257,6 +252,7 @@ impl RowEvents {
             tenant: None,
             change_set: None,
             compensates: None,
+            context: context.writer.clone(),
             payload: String::new(),
             relayed: None,
             replay: None,

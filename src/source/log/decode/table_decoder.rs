@@ -4,13 +4,15 @@
 use std::sync::Arc;
 
 use super::OldAndNew;
+use super::recorder::Recorder;
 use super::rows::RowEvents;
-use crate::event::{Event, LogDetails, Op};
+use crate::event::{Event, LogDetails, Op, WriteContext};
 use crate::model::{Table, catalog};
 use crate::source::log::protocol::{Image, Relation};
 use crate::source::log::rename_history::RenameHistory;
 use crate::source::relay::RelayMapper;
 use crate::source::{CaptureSettings, GuardedColumn};
+use crate::store::LogSet;
 use crate::value::{Kind, Value, json};
 
 pub struct TableDecoder {
@@ -19,11 +21,20 @@ pub struct TableDecoder {
     pub is_partition: bool,
     /// What the changes are turned into, or why the table's capture has to stop.
     output: Result<Output, String>,
+    pub recorder: Option<Box<Recorder>>,
+    /// Two rows can share a primary key within a transaction.
+    defers_key: bool,
 }
 
 enum Output {
+    /// The table has only change sets or history.
+    Nothing,
     Rows(Box<RowEvents>),
-    Relay { describer: Box<RelayMapper>, columns: Vec<(usize, Kind)>, done: Option<usize> },
+    Relay {
+        describer: Box<RelayMapper>,
+        columns: Vec<(usize, Kind)>,
+        done: Option<usize>,
+    },
 }
 
 /// The log metadata and the time that the events of one change share.
@@ -31,6 +42,10 @@ enum Output {
 pub struct ChangeContext {
     pub logged: LogDetails,
     pub time: Option<Arc<str>>,
+    pub writer: Option<Arc<WriteContext>>,
+    /// What the transaction's change set starts from: the id and owner of a write through the API, or the stored set
+    /// of a transaction that is read again for a table that was behind.
+    pub known_set: Option<Arc<LogSet>>,
 }
 
 impl TableDecoder {
@@ -68,6 +83,7 @@ impl TableDecoder {
         for guarded in known.into_iter().chain(ancestors()) {
             inherit_guards(&mut table, guarded);
         }
+        let recorder = Recorder::new(model, &table, known).map(Box::new);
         // Restore the column names as logged, except for secret columns, which sinks redact by their current names.
         let secrets = Vec::from_iter(known.iter().flat_map(|known| settings.secret_columns(known)));
         for field in table.events.iter_mut().flat_map(|rule| &mut rule.fields) {
@@ -76,7 +92,7 @@ impl TableDecoder {
             }
         }
         let output = match guarded.and_then(|()| build_output(settings, &table, known, relation)) {
-            Ok(output) => Ok(output?),
+            Ok(output) => Ok(output.or(recorder.is_some().then_some(Output::Nothing))?),
             // Do not stop for a table that the model lacks: the rules may match it only by accident.
             Err(_) if known.is_none() => return None,
             Err(why) => Err(why),
@@ -84,11 +100,17 @@ impl TableDecoder {
         if output.is_ok() {
             rename_history.set_key(&definition);
         }
-        Some(Self { aggregate, is_partition: relation.is_partition, output })
+        Some(Self { aggregate, is_partition: relation.is_partition, output, recorder, defers_key: relation.defers_key })
     }
 
     pub fn stopped(table: &Table, why: String) -> Self {
-        Self { aggregate: table.aggregate.clone(), is_partition: false, output: Err(why) }
+        Self {
+            aggregate: table.aggregate.clone(),
+            is_partition: false,
+            output: Err(why),
+            recorder: None,
+            defers_key: false,
+        }
     }
 
     pub fn stop_reason(&self) -> Option<&str> {
@@ -103,6 +125,12 @@ impl TableDecoder {
         }
     }
 
+    /// Returns the key columns, if two rows can share a key within a transaction and their changes' order matters.
+    pub fn deferred_key(&self) -> Option<&[usize]> {
+        let recorded = self.recorder.as_ref().filter(|_| self.defers_key).map(|it| &it.table.key[..]);
+        self.rows().and_then(RowEvents::deferred_key).or(recorded.filter(|key| !key.is_empty()))
+    }
+
     /// Fails with the reason why the table's capture has to stop, as do `read` and `truncate`.
     pub fn change(
         &self,
@@ -112,6 +140,7 @@ impl TableDecoder {
         out: &mut Vec<Event>,
     ) -> Result<(), String> {
         match self.output.as_ref()? {
+            Output::Nothing => {}
             Output::Rows(rows) => return rows.change(op, (old, new), context, out),
             Output::Relay { describer, columns, .. } => {
                 out.extend(new.filter(|_| op == Op::Insert).map(|row| relay_event(describer, columns, row, context)));
@@ -122,6 +151,7 @@ impl TableDecoder {
 
     pub fn read(&self, row: &Image, context: &ChangeContext, out: &mut Vec<Event>) -> Result<(), String> {
         match self.output.as_ref()? {
+            Output::Nothing => {}
             Output::Rows(rows) => return rows.read(row, context, out),
             Output::Relay { done: Some(done), .. } if !matches!(row.json(*done), Some("null" | "false")) => {}
             Output::Relay { describer, columns, .. } => out.push(relay_event(describer, columns, row, context)),
@@ -226,5 +256,10 @@ fn relay_event(describer: &RelayMapper, columns: &[(usize, Kind)], row: &Image, 
     if let Some(relayed) = event.relayed.as_mut().filter(|it| it.id.is_empty()) {
         relayed.id = format!("{:016X}-{:08X}", at.lsn.0, at.ordinal);
     }
-    Event { time: event.time.or(context.time.clone()), logged: Some(context.logged.clone()), ..event }
+    Event {
+        time: event.time.or(context.time.clone()),
+        logged: Some(context.logged.clone()),
+        context: context.writer.clone(),
+        ..event
+    }
 }

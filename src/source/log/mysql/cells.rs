@@ -9,6 +9,7 @@ use super::bytes::Bytes;
 use super::charsets::TextDecoder;
 use super::{binary_json, gtids};
 use crate::db::mysql::values;
+use crate::source::log::protocol::Verbatim;
 use crate::value::Value;
 use crate::value::json::{self, write_string};
 
@@ -50,6 +51,17 @@ pub enum Rendering {
 }
 
 impl Format {
+    /// Returns the bytes of the value at the start of `row`, if its JSON may not convert back to them: several codes of
+    /// a character set can mean one character, and JSON in an event has no line breaks.
+    pub fn verbatim(&self, mut row: Bytes) -> Option<Verbatim> {
+        let (Self::Text { width, decoder } | Self::TextJson { width, decoder }) = self else { return None };
+        let bytes = row.prefixed(*width)?;
+        let is_padded = || bytes.trim_ascii() != bytes || bytes.iter().any(|it| b"\n\r".contains(it));
+        let is_lossy = !matches!(decoder, TextDecoder::Standard(_)) && !bytes.is_ascii()
+            || matches!(self, Self::TextJson { .. }) && is_padded();
+        is_lossy.then(|| Verbatim::Native(hex::encode(bytes)))
+    }
+
     pub fn write(&self, row: &mut Bytes, out: &mut String) -> Option<()> {
         match *self {
             Self::Integer { width, is_unsigned: true } => _ = write!(out, "{}", row.uint_le(width)?),

@@ -18,10 +18,19 @@ use crate::db::mysql::{Mysql, catalog};
 use crate::error::Result;
 use crate::event::{Lsn, Op};
 use crate::model::catalog::Table;
+use crate::model::system_tables::CONTEXT;
 use crate::source::log::protocol::{Image, Message, Relation};
+use crate::value::json;
 
 const NOT_ROW_LOGGED: &str = "a change of it is missing from the binlog, or was logged as a statement";
 const PARTIAL_JSON: &str = "a change of it was logged under `binlog_row_value_options = PARTIAL_JSON`";
+
+/// The position of `context` among the columns of the context table.
+const CONTEXT_COLUMN: usize = 1;
+
+fn is_context_table(table: &str) -> bool {
+    table.strip_suffix(CONTEXT.name).is_some_and(|schema| schema.ends_with('.'))
+}
 
 /// A `Message` that owns its rows.
 pub enum Item {
@@ -67,14 +76,28 @@ impl Decoder {
         match kind {
             kind::TABLE_MAP => self.decode_table_map(&data, out).await?,
             kind::QUERY => {
-                let (effect, table) = serde_json::from_slice(&data).map_err(|_| corrupt())?;
-                Box::pin(self.decode_effect(effect, table, at, out)).await?;
+                let (effect, table): (_, String) = serde_json::from_slice(&data).map_err(|_| corrupt())?;
+                if !is_context_table(&table) {
+                    Box::pin(self.decode_effect(effect, table, at, out)).await?;
+                }
             }
             _ => {
                 let relation =
                     Bytes(&data).uint_le(6).and_then(|id| self.mapped.get(&id).copied()).ok_or_else(corrupt)?;
                 let KnownTable { name, formats, .. } = &self.tables[relation as usize];
                 match formats {
+                    Ok(formats) if is_context_table(name) => {
+                        let each = |op, _, new: Option<Image>| {
+                            let json =
+                                new.as_ref().filter(|_| op == Op::Insert).and_then(|row| row.json(CONTEXT_COLUMN));
+                            out.extend(
+                                json.and_then(json::scalar_text)
+                                    .map(|it| Item::Other(Message::Context(it.as_bytes().into()))),
+                            );
+                        };
+                        rows::read(kind, Bytes(&data), formats, each);
+                    }
+                    Err(_) if is_context_table(name) => {}
                     Err(why) => out.push(unreadable(name, why)),
                     Ok(_) if kind == kind::PARTIAL_UPDATE => out.push(unreadable(name, PARTIAL_JSON)),
                     Ok(formats) => {

@@ -53,11 +53,15 @@ fn read_image(row: &mut Bytes, columns: &[u8], formats: &[(Format, bool)]) -> Op
     for (at, (format, is_visible)) in formats.iter().enumerate() {
         let is_present = has_bit(columns, at);
         let has_value = is_present && !has_bit(nulls, null_bits.next()?);
+        let verbatim = (has_value && *is_visible).then(|| format.verbatim(Bytes(row.0))).flatten();
         let mut write = |out: &mut String| is_valid &= !has_value || format.write(row, out).is_some();
         match (is_visible, is_present) {
             (true, true) => image.push(write),
             (true, false) => image.push_missing(),
             (false, _) => write(&mut String::new()),
+        }
+        if let Some(verbatim) = verbatim {
+            image.set_verbatim(verbatim);
         }
     }
     is_valid.then_some(image)

@@ -9,7 +9,7 @@ use crate::db::mysql::connection::Flavour;
 use crate::db::mysql::listing::is_granted;
 use crate::db::mysql::session::{RowFormat, Session};
 use crate::db::mysql::values::quoted;
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::event::Op;
 use crate::model::catalog::Table;
 use crate::source::log::protocol::{Finding, Inspection, TableInspection};
@@ -61,7 +61,10 @@ pub async fn inspect(session: &mut Session, tables: &[&Table]) -> Result<Inspect
             by_schema.insert(table.schema.clone(), rows);
         }
         let unsupported = by_schema.get(&table.schema).and_then(|rows| rows.iter().find(|row| row[0] == table.name));
+        // No catalog table shows the privileges that come from roles.
+        let explain = format!("EXPLAIN DELETE FROM {} WHERE 1 = 0", portable_name(&table.schema, &table.name));
         results.push(TableInspection {
+            refuses_deletes: text_rows(session, &explain).await.is_err_and(|error| error.code == Code::AccessDenied),
             error: table_error(table, unsupported, &filters, &user),
             ..TableInspection::default()
         });

@@ -3,6 +3,7 @@
 
 use std::borrow::Cow;
 
+use crate::db::postgres::CONTEXT_PREFIX;
 use crate::db::postgres::encoding::Encoding;
 use crate::db::postgres::values::EPOCH_MICROS;
 use crate::event::{Lsn, Op};
@@ -11,7 +12,7 @@ use crate::event::{Lsn, Op};
 pub struct Malformed;
 
 /// One message of the stream. `micros` is the commit time and `sent_at` the send time, both by the server's clock.
-/// `Other` is a Type or an Origin message, which the capture does not need.
+/// `Other` is a Type or an Origin message, or a logical message that is not a transaction's context.
 pub enum Decoded<'a> {
     Keepalive(Lsn),
     Begin { commit: Lsn, micros: i64, txid: u32, sent_at: i64 },
@@ -19,6 +20,7 @@ pub enum Decoded<'a> {
     Relation(RawRelation),
     Change { written_at: Lsn, relation: u32, op: Op, old: Option<Fields<'a>>, new: Option<Fields<'a>> },
     Truncate { written_at: Lsn, relations: Vec<u32> },
+    Context(&'a [u8]),
     Other,
 }
 
@@ -181,6 +183,15 @@ pub fn decode(body: &[u8]) -> Result<Decoded<'_>, Malformed> {
             let relations = (0..count).map(|_| fields.u32()).collect::<Result<_, _>>()?;
             return Ok(Decoded::Truncate { written_at, relations });
         }
+        b'M' => {
+            let is_transactional = fields.u8()? & 1 == 1;
+            fields.lsn()?;
+            let is_context = fields.string()? == CONTEXT_PREFIX && is_transactional;
+            return Ok(match fields.text()? {
+                Cell::Text(content) if is_context => Decoded::Context(content),
+                _ => Decoded::Other,
+            });
+        }
         b'Y' | b'O' => return Ok(Decoded::Other),
         _ => return Err(Malformed),
     };
@@ -263,6 +274,11 @@ pub fn message_in_utf8(body: &[u8], encoding: &Encoding) -> Result<Vec<u8>, Malf
                     }
                 }
             }
+        }
+        Ok([b'w', .., b'M']) => {
+            message.copy::<9>()?;
+            message.name()?;
+            message.text()?;
         }
         _ => return Ok(body.to_vec()),
     }

@@ -33,6 +33,7 @@ const TABLES_AND_LEAVES: &str = "
     SELECT place, c.relkind = 'p' AS is_partitioned,
       c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AS is_logged,
       pg_has_role(c.relowner, 'USAGE') AS is_own, row_security_active(c.oid) AS has_row_security,
+      has_table_privilege(c.oid, 'DELETE') AS may_delete,
       ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 's' AND NOT attisdropped) AS stored,
       ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped) AS virtual
     FROM given JOIN pg_class c ON c.oid = ANY(id || ARRAY(SELECT relid::oid FROM pg_partition_tree(id) WHERE isleaf))
@@ -49,7 +50,8 @@ const PUBLICATION_ENTRIES: &str = "
       coalesce(id IN (SELECT format('%I.%I', schemaname, tablename)::regclass::oid FROM pg_publication_tables
         WHERE pubname = (TABLE publication) AND has_schema_privilege(schemaname, 'USAGE'))
         AND id NOT IN (SELECT coalesce(pg_partition_root(oid)::oid, 0) FROM pg_class
-          WHERE relispartition AND (relkind = 'f' OR relkind = 'r' AND relpersistence = 'u')), false)
+          WHERE relispartition AND (relkind = 'f' OR relkind = 'r' AND relpersistence = 'u')), false),
+      to_jsonb(r) ->> 'prqual' IS NOT NULL
     FROM given LEFT JOIN pg_publication_rel r
       ON r.prrelid = id AND r.prpubid = (SELECT oid FROM pg_publication WHERE pubname = (TABLE publication))
     ORDER BY place";
@@ -64,8 +66,11 @@ pub struct Entry {
     unlisted: Vec<String>,
     /// The table is published in any of these ways, and has no foreign or unlogged partition.
     pub is_published: bool,
+    has_row_filter: bool,
 }
 
+/// From this version on, `pgoutput` can stream logical messages.
+pub const STREAMS_MESSAGES: i32 = 140_000;
 /// From this version on, generated columns can be published, and must be if they are in the replica identity.
 const PUBLISHES_GENERATED: i32 = 180_000;
 
@@ -85,8 +90,13 @@ impl PostgresLog {
     }
 
     pub(super) async fn entries(&self, tables: &[&Table]) -> Result<Vec<Entry>> {
-        let entry =
-            |it: &Row| Entry { fallback_id: it.get(0), id: it.get(1), unlisted: it.get(2), is_published: it.get(3) };
+        let entry = |it: &Row| Entry {
+            fallback_id: it.get(0),
+            id: it.get(1),
+            unlisted: it.get(2),
+            is_published: it.get(3),
+            has_row_filter: it.get(4),
+        };
         Ok(self.query_tables(tables, PUBLICATION_ENTRIES).await?.iter().map(entry).collect())
     }
 
@@ -152,6 +162,7 @@ impl PostgresLog {
         Ok(Inspection {
             findings,
             has_publication: publication.is_some(),
+            lacks_messages: version < STREAMS_MESSAGES,
             ops: publication.as_ref().map_or(Op::ALL.into(), ops),
             tables: inspections,
             missing_privilege: missing_privilege.filter(|_| !statements.is_empty()),
@@ -221,5 +232,12 @@ fn inspect_table(
     } else {
         None
     };
-    TableInspection { error, unlogged_columns, unlisted_columns: entry.unlisted.clone(), ..TableInspection::default() }
+    TableInspection {
+        error,
+        unlogged_columns,
+        unlisted_columns: entry.unlisted.clone(),
+        has_row_filter: entry.has_row_filter,
+        refuses_deletes: !root.get::<_, bool>("may_delete"),
+        ..TableInspection::default()
+    }
 }

@@ -15,13 +15,14 @@ use tokio::task::JoinSet;
 
 use super::partition_identity::PartitionIdentities;
 use super::pgoutput::{self, Cell, Decoded, Malformed};
+use super::setup::STREAMS_MESSAGES;
 use super::toast::{Fetched, Lookahead, Lookup};
 use super::wire::Wire;
 use super::{describe, text};
 use crate::db::postgres::Postgres;
 use crate::db::sql::quote;
 use crate::error::{Error, Result};
-use crate::event::Lsn;
+use crate::event::{Lsn, WriteContext};
 use crate::model::catalog::Column;
 use crate::source::log::protocol::{ChangeStream, Image, LargeValues, Message, Relation};
 
@@ -80,7 +81,10 @@ impl Stream {
         confirmed: watch::Receiver<Lsn>,
     ) -> Result<Self> {
         let names = quote(publication).replace('\'', "''");
-        let options = format!("proto_version '1', publication_names '{names}'");
+        let version = wire.query("SELECT current_setting('server_version_num')").await?.concat().pop().flatten();
+        let has_messages = version.and_then(|it| it.parse().ok()) >= Some(STREAMS_MESSAGES);
+        let messages = if has_messages { ", messages 'true'" } else { "" };
+        let options = format!("proto_version '1', publication_names '{names}'{messages}");
         wire.send_query(&format!("START_REPLICATION SLOT {} LOGICAL {from} ({options})", quote(slot))).await?;
         while wire.incoming.next().await?.0 != b'W' {}
         let mut reporter = JoinSet::new();
@@ -179,6 +183,10 @@ impl ChangeStream for Stream {
                         describe::relation(&database, &declared).await
                     });
                     break;
+                }
+                // One byte more than the limit is enough to show that a message is too long.
+                Decoded::Context(content) => {
+                    Message::Context(content[..content.len().min(WriteContext::MAX_BYTES + 1)].to_vec())
                 }
                 Decoded::Truncate { written_at, relations } => Message::Truncate { relations, written_at },
                 Decoded::Change { written_at, relation, op, old, new } => {

@@ -5,7 +5,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::pgoutput::{Cell, Malformed};
 use crate::db::postgres::values::delimiter;
 use crate::model::catalog::Column;
-use crate::source::log::protocol::Image;
+use crate::source::log::protocol::{Image, Verbatim};
 use crate::value::json::write_string;
 use crate::value::{Kind, temporal, without_exponent};
 
@@ -25,11 +25,26 @@ pub fn read_row<'a>(
             image.push_missing();
         } else if let Some(text) = cell.text() {
             image.push(|out| write(&column.kind, &column.sql_type, &text, out));
+            if let Some(verbatim) = verbatim(&column.kind, &text) {
+                image.set_verbatim(verbatim);
+            }
         } else {
             image.push(|_| {});
         }
     }
     Ok(())
+}
+
+/// JSON loses negative zero, array bounds, the difference between SQL NULL and JSON null in an array, and line breaks.
+fn verbatim(kind: &Kind, text: &str) -> Option<Verbatim> {
+    match kind {
+        Kind::Json if text.contains(['\n', '\r']) || text.trim() != text => Some(Verbatim::Json(text.to_owned())),
+        Kind::Float if text == "-0" => Some(Verbatim::Native(text.to_owned())),
+        Kind::Array(element) if matches!(**element, Kind::Json | Kind::Float) || text.starts_with('[') => {
+            Some(Verbatim::Native(text.to_owned()))
+        }
+        _ => None,
+    }
 }
 
 pub fn json(column: &Column, text: &str) -> String {

@@ -7,6 +7,16 @@ pub struct Image {
     json: String,
     /// Each column's byte range in `json`: empty for SQL NULL, `None` if the value is missing.
     cells: Vec<Option<(usize, usize)>>,
+    /// By column, the few values that an undo could not restore from their JSON.
+    verbatim: Vec<(usize, Verbatim)>,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Verbatim {
+    /// A JSON column's text, with its white space.
+    Json(String),
+    /// As in `Value::Native`.
+    Native(String),
 }
 
 impl Image {
@@ -39,6 +49,8 @@ impl Image {
                 Some(raw) => whole.push(|out| out.push_str(raw)),
                 None => whole.push_missing(),
             }
+            let source = if self.raw(at).is_some() { Some(self) } else { old };
+            whole.verbatim.extend(source.and_then(|it| it.verbatim(at)).map(|it| (at, it.clone())));
         }
         whole
     }
@@ -67,7 +79,7 @@ impl Image {
     }
 
     pub fn with_capacity(cells: usize) -> Self {
-        Self { json: String::with_capacity(16 * cells), cells: Vec::with_capacity(cells) }
+        Self { json: String::with_capacity(16 * cells), cells: Vec::with_capacity(cells), verbatim: Vec::new() }
     }
 
     pub fn size(&self) -> usize {
@@ -77,6 +89,7 @@ impl Image {
     pub fn clear(&mut self) {
         self.json.clear();
         self.cells.clear();
+        self.verbatim.clear();
     }
 
     /// Appends a column whose JSON `write` produces. Writing nothing means SQL NULL.
@@ -84,6 +97,15 @@ impl Image {
         let start = self.json.len();
         write(&mut self.json);
         self.cells.push(Some((start, self.json.len())));
+    }
+
+    /// Adds the exact form of the column that was pushed last.
+    pub fn set_verbatim(&mut self, verbatim: Verbatim) {
+        self.verbatim.push((self.cells.len() - 1, verbatim));
+    }
+
+    pub fn verbatim(&self, column: usize) -> Option<&Verbatim> {
+        self.verbatim.iter().find(|(at, _)| *at == column).map(|(_, verbatim)| verbatim)
     }
 
     pub fn push_missing(&mut self) {

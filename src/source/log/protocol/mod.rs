@@ -22,7 +22,7 @@ use crate::error::Result;
 use crate::event::{BinlogCoordinates, Lsn, Op};
 use crate::model::catalog::Table;
 
-pub use image::Image;
+pub use image::{Image, Verbatim};
 pub use partitions::*;
 pub use snapshot::*;
 
@@ -154,6 +154,8 @@ pub struct Inspection {
     /// Problems with the server or the role, as opposed to a single table.
     pub findings: Vec<Finding>,
     pub has_publication: bool,
+    /// The server cannot stream context messages, as before PostgreSQL 14.
+    pub lacks_messages: bool,
     /// The operations that are published, or will be once the publication is created.
     pub ops: Vec<Op>,
     /// One entry per inspected table, in the same order.
@@ -191,6 +193,10 @@ pub struct TableInspection {
     pub unlogged_columns: Vec<String>,
     /// Columns that the publication's column list leaves out.
     pub unlisted_columns: Vec<String>,
+    /// The publication has a `WHERE` clause for the table.
+    pub has_row_filter: bool,
+    /// The role may not delete rows, as the undo of an insert has to.
+    pub refuses_deletes: bool,
 }
 
 /// Which columns of the old row PostgreSQL logs on an update or delete, for a table and all of its partitions.
@@ -293,6 +299,8 @@ pub enum Message<'a> {
     Lost(&'static str),
     /// The table changed here, but the log does not say how.
     Unreadable { table: String, why: String },
+    /// What the writer has declared about its transaction's later changes. It should be JSON, but can be anything.
+    Context(Vec<u8>),
     /// Describes a table. Sent before the table's first change, and again after the table has been altered.
     Relation(Box<Relation>),
     /// One inserted, updated or deleted row. `relation` is the id from an earlier `Relation` message.

@@ -44,7 +44,11 @@ impl StreamPosition {
     /// Queues a snapshot, unless a pending one covers it. Returns whether it was queued.
     pub fn request_snapshot(&mut self, table: &str, kind: SnapshotKind) -> bool {
         let is_running = self.snapshotting() == Some(table);
-        let is_needed = self.checkpoint.tables.get(table).is_some_and(|it| !it.snapshots.covers(&kind, is_running));
+        let is_needed = self
+            .checkpoint
+            .tables
+            .get(table)
+            .is_some_and(|it| !it.is_silent && !it.snapshots.covers(&kind, is_running));
         if is_needed && let Some(record) = self.checkpoint.record_mut(table) {
             record.snapshots.request(kind, is_running);
             self.apply(table, Transition::SnapshotRequested);

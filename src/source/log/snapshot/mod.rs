@@ -97,9 +97,11 @@ impl SnapshotCoordinator {
         }
         let retry_at = |table: &str| self.failed_attempts.get(table).map(|attempt| attempt.retry_at);
         let indexed = |name: &str| graph?.nodes.get(&position.checkpoint.tables.get(name)?.index.as_ref()?.table);
+        // An instance without sinks reads the log only for change sets and history. The first sink is to get the rows.
+        let has_sinks = !settings.config.sinks.is_empty();
         let pending = position.states().filter(|(table, state)| {
             matches!(state, TableState::NeedsSnapshot(_))
-                && (published.contains(*table) || indexed(table).is_some())
+                && (has_sinks && published.contains(*table) || indexed(table).is_some())
                 && retry_at(table).is_none_or(|time| time <= Instant::now())
         });
         // Cascade indexes win ties: until one is built, each delete of a parent row costs a resync.

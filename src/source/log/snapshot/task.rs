@@ -156,8 +156,8 @@ impl SnapshotTask {
                 Err(cause) => return Ok(TaskReport::Stopped(cause)),
             };
             let time = Some(temporal::format_utc(now_micros().into()).into());
-            let mut context =
-                ChangeContext { logged: LogDetails { is_snapshot: true, coordinates, ..LogDetails::default() }, time };
+            let logged = LogDetails { is_snapshot: true, coordinates, ..LogDetails::default() };
+            let mut context = ChangeContext { logged, time, ..ChangeContext::default() };
             let mut rows = 0;
             let mut bytes = 0;
             let mut has_ended = false;

@@ -1,13 +1,16 @@
 //! Implements `Checkpoints`: how far the log has been read, and which snapshots have been requested.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::journal::LARGE_EVENT;
 use super::{SqlEvents, commit_after, to_json};
 use crate::db::Access;
 use crate::db::sql::{Driver, Query, Session};
 use crate::error::{Error, Result};
+use crate::event::Event;
 use crate::store::sql::statements::log::parse_requests;
 use crate::store::{CheckpointOutcome, CheckpointWrite, Checkpoints, JournalCursors};
 
@@ -37,7 +40,11 @@ impl<D: Driver> Checkpoints for SqlEvents<D> {
         let Some(expected) = write.sinks else {
             return self.commit_checkpoint(self.lease_session(Access::Write).await?, update).await;
         };
-        let blocks = self.journal_inserts(write.spilled).await?;
+        // A sink that has parked a large event has stored its block too, but not as one that is kept.
+        let is_replaced = |event: &&Arc<Event>| event.size() > LARGE_EVENT && event.is_kept();
+        let replaced = Vec::from_iter(write.spilled.iter().filter(is_replaced).map(|event| event.id));
+        let mut blocks = Vec::from_iter((!replaced.is_empty()).then(|| self.sql.delete_blocks(&replaced)));
+        blocks.extend(self.journal_inserts(write.spilled).await?);
         let Some((mut session, sinks)) = self.leader_session(lease).await? else {
             return Ok(CheckpointOutcome::LeaseLost);
         };
@@ -50,6 +57,7 @@ impl<D: Driver> Checkpoints for SqlEvents<D> {
         for query in blocks.into_iter().chain(self.cascade_index_writes(write.index_writes)) {
             session.query(query).await?;
         }
+        self.store_set_writes(&mut session, write.set_writes).await?;
         self.commit_checkpoint(session, update).await
     }
 

@@ -1,9 +1,11 @@
-//! Implements `Journal`: the log's events that a sink has yet to get, in compressed blocks of consecutive ids.
+//! Implements `Journal`: the log's events, in compressed blocks of consecutive ids.
 //!
 //! A block is stored as base64, which every database accepts, and in parts that each fit one statement.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -13,6 +15,7 @@ use crate::db::Access;
 use crate::db::sql::{Driver, Query};
 use crate::error::{Error, Result};
 use crate::event::{Event, StoredEncoder, StoredEvent};
+use crate::store::sql::statements::log::BlockHeader;
 use crate::store::{AdminQueries, Backlog, Checkpoints, Journal};
 
 /// An event larger than this gets a block of its own, so that a row of the retry store can refer to it.
@@ -21,8 +24,22 @@ const EVENTS_PER_BLOCK: usize = 4096;
 const BYTES_PER_BLOCK: usize = 1 << 20;
 const BLOCKS_PER_DELETE: usize = 256;
 
-fn unreadable(cause: impl std::fmt::Display) -> Error {
+pub(super) fn unreadable(cause: impl std::fmt::Display) -> Error {
     Error::internal(format!("a block of the journal cannot be read: {cause}"))
+}
+
+async fn decode_block((ids, block): (RangeInclusive<i64>, Vec<u8>)) -> Result<Vec<StoredEvent>> {
+    let decoded = tokio::task::spawn_blocking(move || {
+        let mut events = StoredEvent::from_block(&block).map_err(|error| unreadable(error.kind()))?;
+        if events.len() != ids.clone().count() {
+            return Err(unreadable("it has the wrong number of events"));
+        }
+        for (stored, id) in events.iter_mut().zip(ids) {
+            stored.event.id = id;
+        }
+        Ok(events)
+    });
+    decoded.await.map_err(Error::internal)?
 }
 
 impl<D: Driver> SqlEvents<D> {
@@ -34,23 +51,33 @@ impl<D: Driver> SqlEvents<D> {
         let events = events.to_vec();
         let encoded = tokio::task::spawn_blocking(move || {
             let mut encoder = StoredEncoder::default();
-            let mut parts = Vec::new();
+            let mut blocks = Vec::new();
             // A large event counts as more than a block, so that it shares its block with no other.
             let size = |event: &Arc<Event>| if event.size() > LARGE_EVENT { BYTES_PER_BLOCK + 1 } else { event.size() };
             for block in batches(&events, EVENTS_PER_BLOCK, BYTES_PER_BLOCK, size) {
-                let ids = block[0].id..=block[block.len() - 1].id;
-                for (bytes, part) in encoder.encode_block(block)?.chunks(BYTES_PER_STATEMENT / 4 * 3).zip(0..) {
-                    parts.push((ids.clone(), part, block[0].time.clone(), BASE64_STANDARD.encode(bytes)));
-                }
+                let is_kept = block.iter().any(|event| event.is_kept());
+                let header = BlockHeader {
+                    ids: block[0].id..=block[block.len() - 1].id,
+                    time: block[0].time.clone(),
+                    kept_at: is_kept.then(|| jiff::Timestamp::now().as_millisecond()),
+                };
+                blocks.push((header, encoder.encode_block(block)?));
             }
-            std::io::Result::Ok((encoder, parts))
+            std::io::Result::Ok((encoder, blocks))
         });
-        let (encoder, parts) = encoded.await.map_err(Error::internal)?.map_err(Error::internal)?;
+        let (encoder, blocks) = encoded.await.map_err(Error::internal)?.map_err(Error::internal)?;
         let mut queries = self.schema_inserts(encoder);
-        for (ids, part, time, base64) in parts {
-            queries.push(self.sql.insert_block_part(ids, part, time.as_deref(), base64));
+        for (header, bytes) in blocks {
+            queries.extend(self.block_inserts(self.sql.capture_id(), &header, &bytes));
         }
         Ok(queries)
+    }
+
+    pub(super) fn block_inserts(&self, capture: i64, header: &BlockHeader, bytes: &[u8]) -> Vec<Query<D>> {
+        let parts = bytes.chunks(BYTES_PER_STATEMENT / 4 * 3).zip(0..);
+        parts
+            .map(|(bytes, part)| self.sql.insert_block_part(capture, header, part, BASE64_STANDARD.encode(bytes)))
+            .collect()
     }
 
     pub(super) fn schema_inserts(&self, encoder: StoredEncoder) -> Vec<Query<D>> {
@@ -60,27 +87,35 @@ impl<D: Driver> SqlEvents<D> {
         schemas.iter().map(|schema| self.sql.insert_event_schema(schema.id, &schema.json)).collect()
     }
 
+    /// Returns the ids and the bytes of the first block that ends at the id or later.
+    pub(super) async fn next_block(
+        &self,
+        capture: i64,
+        id: i64,
+        is_kept: bool,
+    ) -> Result<Option<(RangeInclusive<i64>, Vec<u8>)>> {
+        let parts = self.read(self.sql.block_parts(capture, id, is_kept)).await?;
+        let ids = parts.first().map(|&(first, last, _)| first..=last);
+        let mut block = Vec::new();
+        for (.., base64) in parts {
+            BASE64_STANDARD.decode_vec(base64, &mut block).map_err(unreadable)?;
+        }
+        Ok(ids.map(|ids| (ids, block)))
+    }
+
     /// Returns the events of the block that contains the id, if there is one.
     pub(super) async fn read_block(&self, id: i64) -> Result<Option<Vec<StoredEvent>>> {
-        let parts = self.read(self.sql.block_parts(id)).await?;
-        let Some(ids) = parts.first().map(|&(first, last, _)| first..=last).filter(|ids| ids.contains(&id)) else {
-            return Ok(None);
-        };
-        let decoded = tokio::task::spawn_blocking(move || {
-            let mut block = Vec::new();
-            for (.., base64) in parts {
-                BASE64_STANDARD.decode_vec(base64, &mut block).map_err(unreadable)?;
-            }
-            let mut events = StoredEvent::from_block(&block).map_err(|error| unreadable(error.kind()))?;
-            if events.len() != ids.clone().count() {
-                return Err(unreadable("it has the wrong number of events"));
-            }
-            for (stored, id) in events.iter_mut().zip(ids) {
-                stored.event.id = id;
-            }
-            Ok(Some(events))
-        });
-        decoded.await.map_err(Error::internal)?
+        match self.next_block(self.sql.capture_id(), id, false).await?.filter(|(ids, _)| ids.contains(&id)) {
+            Some(block) => decode_block(block).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    async fn delete_blocks(&self, last_ids: &[i64]) -> Result<()> {
+        if last_ids.is_empty() {
+            return Ok(());
+        }
+        commit_after(self.session(Access::Write).await?, vec![self.sql.delete_blocks(last_ids)]).await
     }
 
     pub(super) async fn with_schemas(&self, events: Vec<StoredEvent>) -> Result<Vec<Event>> {
@@ -126,11 +161,22 @@ impl<D: Driver> Journal for SqlEvents<D> {
         self.with_schemas(self.read_block(id).await?.ok_or_else(missing)?).await
     }
 
-    async fn prune_journal(&self, below: i64) -> Result<bool> {
-        let blocks = self.read(self.sql.prunable_blocks(below, BLOCKS_PER_DELETE)).await?;
-        if !blocks.is_empty() {
-            commit_after(self.session(Access::Write).await?, vec![self.sql.delete_blocks(&blocks)]).await?;
-        }
-        Ok(blocks.len() == BLOCKS_PER_DELETE)
+    async fn read_kept(&self, from: i64) -> Result<Vec<Event>> {
+        let Some(block) = self.next_block(self.sql.capture_id(), from, true).await? else { return Ok(Vec::new()) };
+        self.with_schemas(decode_block(block).await?).await
+    }
+
+    async fn prune_journal(&self, ids: Range<i64>) -> Result<Option<i64>> {
+        let blocks = self.read(self.sql.prunable_blocks(ids, false, BLOCKS_PER_DELETE)).await?;
+        self.delete_blocks(&Vec::from_iter(blocks.iter().map(|(id, _)| *id))).await?;
+        Ok(blocks.get(BLOCKS_PER_DELETE - 1).map(|(id, _)| *id))
+    }
+
+    async fn prune_kept(&self, below: i64, age: Duration) -> Result<bool> {
+        let blocks = self.read(self.sql.prunable_blocks(0..below, true, BLOCKS_PER_DELETE)).await?;
+        let cutoff = jiff::Timestamp::now().as_millisecond() - age.as_millis() as i64;
+        let old = Vec::from_iter(blocks.iter().filter(|(_, kept_at)| *kept_at <= Some(cutoff)).map(|(id, _)| *id));
+        self.delete_blocks(&old).await?;
+        Ok(old.len() == BLOCKS_PER_DELETE)
     }
 }

@@ -1,6 +1,7 @@
 //! Implements `RetryStore`: writes the log's parked events as rows, reads them back, and finds the barriers among them.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 
@@ -8,15 +9,21 @@ use super::journal::LARGE_EVENT;
 use super::{BYTES_PER_STATEMENT, SqlEvents, batches, commit_after};
 use crate::db::sql::{Driver, Query, Session};
 use crate::error::{Error, Result};
-use crate::event::{EventOp, Lsn, OrderKey, Position, StoredEncoder, StoredEvent};
+use crate::event::{Event, EventOp, LogDetails, Lsn, OrderKey, Position, StoredEncoder, StoredEvent};
 use crate::store::{Delivery, DeliveryState, EventsToPark, RetryStore, RowBatch, SinkScope};
 use crate::value::{Row, Value, row_size};
 
 const EVENTS_PER_RELEASE: usize = 10_000;
 const EVENTS_PER_STATEMENT: usize = 4096;
 
+/// Only a checkpoint may store a delta. After a crash the log repeats the change, and its set would have it twice.
+fn without_delta(event: &Event) -> Arc<Event> {
+    let logged = event.logged.clone().map(|logged| LogDetails { delta: None, is_kept: false, ..logged });
+    Arc::new(Event { logged, ..event.clone() })
+}
+
 impl<D: Driver> SqlEvents<D> {
-    async fn retry_store_inserts(
+    pub(super) async fn retry_store_inserts(
         &self,
         EventsToPark { events, journal_end }: EventsToPark<'_>,
     ) -> Result<Vec<Query<D>>> {
@@ -27,7 +34,7 @@ impl<D: Driver> SqlEvents<D> {
             let is_large = event.size() > LARGE_EVENT;
             let is_in_journal = event.id < journal_end;
             let json = if is_large { StoredEncoder::placeholder_row(event) } else { encoder.encode_row(event) };
-            for_journal.extend((is_large && !is_in_journal).then(|| event.clone()));
+            for_journal.extend((is_large && !is_in_journal).then(|| without_delta(event)));
             // The position is stored only to recognise the event if the log sends it again.
             let at = event.position_in_log().filter(|_| !is_in_journal).unwrap_or_default();
             // A `resync-end` has no position, so `place` stores the id of its `resync-begin` instead.

@@ -12,13 +12,26 @@ use crate::event::{EventOp, Lsn, OrderKey, Position};
 use crate::model::catalog::Column;
 use crate::model::system_tables::{CASCADES, IS_BARRIER, LOG_PREFIX};
 use crate::runtime::instance::LeaseOwner;
-use crate::store::{CheckpointWrite, HELD, IndexWrite, LeaderRow, SinkScope, SnapshotRequests, UNTRIED};
+use crate::store::{
+    CheckpointWrite, HELD, IdCursor, IndexWrite, LeaderRow, Millis, SinkScope, SnapshotRequests, UNTRIED,
+};
 use crate::value::{Row, Value};
 
 /// More events than a reader can have beyond its checkpoint, or a sink beyond its cursor.
 const MAX_PARKED_AHEAD: i64 = 100_000;
 /// The condition that the sink itself parked the delivery `d`. A replay also writes rows for sinks that never had it.
 const IS_PARKED_BY_SINK: &str = "d.state <> 'accepted' AND d.replayed_ms IS NULL";
+
+/// How far the clocks of the database and of an instance may differ without a search missing events.
+const CLOCK_SKEW: Millis = 3_600_000;
+
+pub struct BlockHeader {
+    pub ids: RangeInclusive<i64>,
+    /// The time of the block's first event.
+    pub time: Option<Arc<str>>,
+    /// When the block was stored, if it is kept after delivery.
+    pub kept_at: Option<Millis>,
+}
 
 from_row!(LeaderRow { instance, is_live, deployment, label, checkpoint, error, requests => parse_requests });
 from_row!(Position { lsn => Lsn, ordinal });
@@ -28,7 +41,13 @@ pub fn parse_requests(json: Option<String>) -> SnapshotRequests {
 }
 
 /// Inserts those of the rows whose `key` is not in the table yet.
-fn insert_missing<D: Dialect>(table: &str, key: &str, columns: &str, types: &[&Column], rows: &[Row]) -> Query<D> {
+pub(super) fn insert_missing<D: Dialect>(
+    table: &str,
+    key: &str,
+    columns: &str,
+    types: &[&Column],
+    rows: &[Row],
+) -> Query<D> {
     let mut params = Vec::new();
     let outputs = join((0..types.len()).map(|at| format!("c{at}")), ", ");
     let rows = format!("{outputs} FROM {} m", D::many_rows(&mut params, types, rows));
@@ -171,24 +190,28 @@ impl<D: Dialect> TableSql<D> {
 // The journal and the event schemas.
 impl<D: Dialect> TableSql<D> {
     /// Identifies the capture in the journal and the cascade indexes, which all slots share.
-    fn capture_id(&self) -> i64 {
+    pub fn capture_id(&self) -> i64 {
         self.summary_id
     }
 
-    /// `time` is that of the block's first event.
-    pub fn insert_block_part(
-        &self,
-        ids: RangeInclusive<i64>,
-        part: i64,
-        time: Option<&str>,
-        base64: String,
-    ) -> Query<D> {
-        let numbers = [self.capture_id(), *ids.end(), part, *ids.start()].map(Value::Int);
-        let row = numbers.into_iter().chain([Value::optional_text(time), Value::text(base64)]).collect();
+    /// `capture` is `capture_id` for events, and `undo_capture_id` for the rows that undos have restored.
+    pub fn insert_block_part(&self, capture: i64, block: &BlockHeader, part: i64, base64: String) -> Query<D> {
+        let numbers = [capture, *block.ids.end(), part, *block.ids.start()].map(Value::Int);
+        let rest = [
+            Value::optional_text(block.time.as_deref()),
+            block.kept_at.map_or(Value::Null, Value::Int),
+            Value::text(base64),
+        ];
         let bigint = &bigint_column();
-        let types = [bigint, bigint, bigint, bigint, &time_column(), &text_column()];
-        let columns = "capture, last_id, part, first_id, created_at, events";
-        insert_missing(&self.journal, "capture, last_id, part", columns, &types, &[row])
+        let types = [bigint, bigint, bigint, bigint, &time_column(), bigint, &text_column()];
+        let columns = "capture, last_id, part, first_id, created_at, kept_ms, events";
+        insert_missing(
+            &self.journal,
+            "capture, last_id, part",
+            columns,
+            &types,
+            &[numbers.into_iter().chain(rest).collect()],
+        )
     }
 
     /// Selects `outputs` of the block that contains the id, or else of the next block.
@@ -199,16 +222,41 @@ impl<D: Dialect> TableSql<D> {
     }
 
     /// Selects the first id, the last id and the text of each part of the block that contains the id, or of the next.
-    pub fn block_parts(&self, id: i64) -> Typed<D, (i64, i64, String)> {
+    pub fn block_parts(&self, capture: i64, id: i64, is_kept: bool) -> Typed<D, (i64, i64, String)> {
         let mut params = Vec::new();
+        let journal = &self.journal;
+        let first = format!(
+            "last_id FROM {journal} b WHERE capture = {capture} AND last_id >= {id}{is_kept} ORDER BY capture, last_id, part",
+            id = D::integer(&mut params, id),
+            is_kept = if is_kept { " AND kept_ms IS NOT NULL" } else { "" },
+        );
         let text = format!(
-            "SELECT first_id, last_id, events FROM {journal} t \
-             WHERE capture = {capture} AND last_id = ({last_id}) ORDER BY part",
-            journal = self.journal,
-            capture = self.capture_id(),
-            last_id = self.first_block_from(&mut params, "last_id", id),
+            "SELECT first_id, last_id, events FROM {journal} t WHERE capture = {capture} AND last_id = ({}) ORDER BY part",
+            D::select_first(1, &first),
         );
         Typed::new(text, params)
+    }
+
+    /// Selects the first and the last id of the next kept blocks that may have events beyond the cursor, written at
+    /// `since` or later. A block is stored after its events, though by another clock.
+    pub fn kept_blocks(&self, cursor: IdCursor, since: Option<Millis>, limit: usize) -> Typed<D, (i64, i64)> {
+        let mut params = Vec::new();
+        let (is_beyond, direction) = match cursor {
+            IdCursor::Above(id) => (format!("last_id > {}", D::integer(&mut params, id)), "ASC"),
+            IdCursor::Below(id) => {
+                let containing = self.first_block_from(&mut params, "last_id", id);
+                let id = D::integer(&mut params, id);
+                (format!("last_id <= coalesce(({containing}), {id}) AND first_id < {id}"), "DESC")
+            }
+        };
+        let query = format!(
+            "first_id, last_id FROM {journal} t WHERE capture = {capture} AND {is_beyond} AND part = 0 \
+             AND kept_ms >= {since} ORDER BY capture {direction}, last_id {direction}",
+            journal = self.journal,
+            capture = self.capture_id(),
+            since = D::integer(&mut params, since.map_or(0, |since| since - CLOCK_SKEW)),
+        );
+        Typed::first(limit, query, params)
     }
 
     pub fn block_time(&self, id: i64) -> Typed<D, TimeText> {
@@ -221,16 +269,19 @@ impl<D: Dialect> TableSql<D> {
         Typed::first(1, format!("last_id FROM {blocks} ORDER BY capture DESC, last_id DESC"), Vec::new())
     }
 
-    /// Selects the last ids of blocks below the id, except the single-event blocks that the retry store refers to.
-    pub fn prunable_blocks(&self, below: i64, limit: usize) -> Typed<D, i64> {
+    /// Selects the last id and `kept_ms` of the first blocks that end among `ids`, except the single-event blocks that
+    /// the retry store refers to.
+    pub fn prunable_blocks(&self, ids: Range<i64>, is_kept: bool, limit: usize) -> Typed<D, (i64, Option<Millis>)> {
         let mut params = Vec::new();
         let Self { journal, table, .. } = self;
+        let [from, below] = [ids.start, ids.end].map(|id| D::integer(&mut params, id));
         let query = format!(
-            "last_id FROM {journal} b WHERE capture = {capture} AND last_id < {below} \
+            "last_id, kept_ms FROM {journal} b WHERE capture = {capture} AND last_id >= {from} AND last_id < {below} \
+             AND kept_ms IS {not}NULL \
              AND (first_id < last_id OR (SELECT 1 FROM {table} t WHERE t.id = b.last_id) IS NULL) \
              ORDER BY capture, last_id",
             capture = self.capture_id(),
-            below = D::integer(&mut params, below),
+            not = if is_kept { "NOT " } else { "" },
         );
         Typed::first(limit, query, params)
     }

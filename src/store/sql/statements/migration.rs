@@ -2,6 +2,7 @@
 
 use super::relay;
 use crate::db::sql::{Dialect, Index, NewRows, Upsert, join, quote};
+use crate::model::system_tables::change_sets::{DELTAS, TERMS};
 use crate::model::system_tables::{
     ColumnType, FORMAT_VERSION, Location, MissingObject, SystemColumn, SystemIndex, SystemTables, full_index_columns,
 };
@@ -35,7 +36,13 @@ fn create<D: Dialect>(location: &Location, object: &MissingObject) -> Vec<String
             [create].into_iter().chain(new.indexes.iter().map(|index| create_index(index, unbounded()))).collect()
         }
         MissingObject::Columns(new) => {
-            new.iter().map(|it| format!("ALTER TABLE {table} {} {}", D::ADD_COLUMN, column(it, false))).collect()
+            let added = new.iter().map(|it| format!("ALTER TABLE {table} {} {}", D::ADD_COLUMN, column(it, false)));
+            let counts_rows = location.name == TERMS.name && new.iter().any(|it| it.name == "row_count");
+            let deltas = D::table(&location.schema, DELTAS.name);
+            let count = format!("SELECT count(*) FROM {deltas} d WHERE d.change_set_id = t.change_set_id");
+            added
+                .chain(counts_rows.then(|| D::update("t", &format!("{table} AS t"), &format!("row_count = ({count})"))))
+                .collect()
         }
         MissingObject::Index(index, existing) => vec![create_index(index, existing.unbounded_columns())],
         MissingObject::Relay(polled, object) => relay::create::<D>(polled, *object),

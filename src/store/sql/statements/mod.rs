@@ -9,6 +9,8 @@ pub mod admin;
 pub mod delivery;
 pub mod leases;
 pub mod log;
+mod log_sets;
+mod marks;
 pub mod migration;
 pub mod relay;
 pub mod retention;

@@ -12,8 +12,8 @@ use crate::model::catalog::{Column, Table};
 use crate::model::relay::{DoneMarker, RelayIndex};
 use crate::model::system_tables::change_sets::{CLAIMS, OUTBOX_WITH_SETS, claims, outbox as columns};
 use crate::model::system_tables::{
-    CASCADES, DELIVERIES, EVENT_SCHEMAS, JOURNAL, LEASES, LOG_PREFIX, LOGS, OUTBOX, PENDING, PolledTable, RELAY_PREFIX,
-    SINKS, retry_store_name,
+    BITMAPS, CASCADES, DELIVERIES, EVENT_SCHEMAS, HOLDS, JOURNAL, LEASES, LOG_PREFIX, LOG_SETS, LOGS, MARKS, OUTBOX,
+    PENDING, PolledTable, RELAY_PREFIX, SINKS, retry_store_name,
 };
 use crate::store::OutboxRow;
 use crate::value::{Kind, Value};
@@ -35,7 +35,11 @@ from_row!(OutboxRow {
 
 fn compensated((Lenient(id), AnyText(op)): (Lenient<i64>, AnyText)) -> Option<Compensated> {
     let (id, op) = id.zip(op)?;
-    Some(Compensated { id, is_row_gone: op.ends_with(claims::GONE), op: op.trim_end_matches(claims::GONE).to_owned() })
+    Some(Compensated {
+        id: id.to_string(),
+        is_row_gone: op.ends_with(claims::GONE),
+        op: op.trim_end_matches(claims::GONE).to_owned(),
+    })
 }
 
 /// The select list for `is_held`, `change_set` and `compensates`, in a table without change sets.
@@ -85,6 +89,12 @@ pub struct TableSql<D> {
     pub journal: String,
     pub event_schemas: String,
     pub cascades: String,
+    pub log_sets: String,
+    pub bitmaps: String,
+    pub holds: String,
+    pub marks: String,
+    /// The last four exist.
+    pub has_log_sets: bool,
 }
 
 enum TenantSource {
@@ -143,6 +153,11 @@ impl<D: Dialect> TableSql<D> {
             journal: D::table(system_schema, JOURNAL.name),
             event_schemas: D::table(system_schema, EVENT_SCHEMAS.name),
             cascades: D::table(system_schema, CASCADES.name),
+            log_sets: D::table(system_schema, LOG_SETS.name),
+            bitmaps: D::table(system_schema, BITMAPS.name),
+            holds: D::table(system_schema, HOLDS.name),
+            marks: D::table(system_schema, MARKS.name),
+            has_log_sets: false,
         }
     }
 
@@ -223,8 +238,9 @@ impl<D: Dialect> TableSql<D> {
         sql
     }
 
-    pub fn for_retry_store(schema: &str, slot: &str) -> Self {
+    pub fn for_retry_store(schema: &str, slot: &str, has_log_sets: bool) -> Self {
         Self {
+            has_log_sets,
             public_id: D::as_text(&text_column(), "t.name"),
             tenant: TenantSource::StoredEvent,
             row: format!("t.id, t.aggregate, t.op, t.event, NULL, NULL, {NO_CHANGE_SET}"),

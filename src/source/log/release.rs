@@ -1,0 +1,175 @@
+//! Empties the queues of holds that have ended. See `holds` for how events come to be in them.
+//!
+//! Each event is dropped if it was suppressed, moved to an earlier hold that still blocks it, or else copied to the end
+//! of the stream, where the sinks get it. The reader reads nothing else meanwhile, also after a crash.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+
+use super::holds::EventKey;
+use super::session::Session;
+use super::stream_position::StreamPosition;
+use crate::error::Error;
+use crate::event::{Event, LogDetails};
+use crate::store::{Bitmap, Hold, HoldOutcome, Member, RestoredRow, undo_of_block};
+use crate::value::json::{self, ObjectWriter};
+
+/// The progress of a release, which the checkpoint stores.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Release {
+    /// Ascending.
+    holds: Arc<Vec<Hold>>,
+    /// The first event that is still to be taken from their queues.
+    next: i64,
+}
+
+impl Session {
+    /// Every event that has been decoded must have been pushed.
+    pub(super) async fn release_ended_holds(&self, position: &mut StreamPosition) {
+        let sets = &self.capture.stores.sets;
+        if self.has_ended_holds.swap(false, Relaxed) {
+            self.flush().await;
+        }
+        loop {
+            if position.checkpoint.release.is_none() {
+                let holds = self.task.retry_forever("read the holds", || sets.ended_holds()).await;
+                position.checkpoint.release = (!holds.is_empty()).then(|| Release { holds: holds.into(), next: 0 });
+                if position.checkpoint.release.is_some() {
+                    // The queues are read from the database, so they must be whole there.
+                    self.flush().await;
+                }
+            }
+            let Some(Release { holds, next }) = position.checkpoint.release.clone() else { return };
+            self.empty_queues(&holds, next, position).await;
+            position.sets.writes.emptied.extend(holds.iter().map(|hold| hold.id));
+            position.checkpoint.release = None;
+            self.push_admitted(Vec::new(), position).await;
+            self.flush().await;
+            self.has_holds.store(self.task.retry_forever("read the holds", || sets.has_holds()).await, Relaxed);
+        }
+    }
+
+    async fn empty_queues(&self, holds: &Arc<Vec<Hold>>, mut next: i64, position: &mut StreamPosition) {
+        let hold_ids = Vec::from_iter(holds.iter().map(|hold| hold.id));
+        loop {
+            let query = || self.capture.stores.sets.queued_events(&hold_ids, next);
+            let queued = self.task.retry_forever("read the holds", query).await;
+            let mut ids = Vec::from_iter(queued.events().map(|(id, _)| id).filter(|id| *id >= next));
+            ids.sort_unstable();
+            let Some(&last) = ids.last() else { return };
+            let members = Vec::from_iter(ids.iter().map(|&id| Member::event(id)));
+            let suppressed = self.bitmap_words(Bitmap::Suppressed, &members, i64::MIN..=i64::MAX).await;
+            ids.retain(|&id| !suppressed.contains(Bitmap::Suppressed, Member::event(id)));
+
+            let mut rest = &ids[..];
+            while let Some(&first) = rest.first() {
+                let mut events = self.task.retry_forever("read held events", || self.read_held(first)).await;
+                let end = events.last().map_or(first, |event| event.id) + 1;
+                events.retain(|event| rest.binary_search(&event.id).is_ok());
+                rest = &rest[rest.partition_point(|id| *id < end)..];
+                let copies = self.release(events, holds, position).await;
+                position.checkpoint.release = Some(Release { holds: holds.clone(), next: end.min(last + 1) });
+                self.push_admitted(copies, position).await;
+                self.expedite_flush();
+            }
+            next = last + 1;
+        }
+    }
+
+    async fn read_held(&self, id: i64) -> Result<Vec<Event>, Error> {
+        let origin = self.settings().config.name.as_deref().map(Arc::from);
+        let block = self.capture.stores.journal.read_journal(id).await?;
+        Ok(block.into_iter().map(|event| super::complete_stored(event, &origin)).collect())
+    }
+
+    /// Returns the copies that are to be sent now.
+    async fn release(&self, mut events: Vec<Event>, ended: &[Hold], position: &mut StreamPosition) -> Vec<Event> {
+        let keys = EventKey::of_each(&self.settings().model, &events);
+        let mut dropped = self.apply_undos(&mut events, &keys).await;
+        let rejected =
+            Vec::from_iter(ended.iter().filter(|it| it.outcome == Some(HoldOutcome::Suppressed)).map(|it| it.set));
+        let members = Vec::from_iter(keys.iter().flat_map(|key| key.blockers()));
+        let last = events.last().map_or(0, |event| event.id);
+        let held_keys = self.bitmap_words(Bitmap::HeldKeys, &members, i64::MIN..=last).await;
+
+        let writes = &mut position.sets.writes;
+        let mut copies = Vec::new();
+        for (event, key) in events.into_iter().zip(keys) {
+            let is_rejected = |set: &i64| rejected.contains(set) && event.compensates.is_none();
+            if let Some(set) = event.change_set.filter(is_rejected).or(dropped.remove(&event.id)) {
+                writes.bitmaps.insert(Bitmap::Suppressed, set, Member::event(event.id));
+            } else if let Some(hold) = key.blocking_hold(event.id, [&held_keys, &writes.bitmaps], ended) {
+                key.enqueue(event.id, hold, writes);
+            } else {
+                let copy =
+                    |held| LogDetails { is_held: false, copy_of: Some(event.id), delta: None, is_kept: true, ..held };
+                copies.push(Event { logged: event.logged.map(copy), ..event });
+            }
+        }
+        copies
+    }
+
+    /// Corrects the events that show a change which has been undone since. Returns those whose row should never have
+    /// existed, each with the undone set.
+    async fn apply_undos(&self, events: &mut [Event], keys: &[EventKey]) -> HashMap<i64, i64> {
+        let marks = &self.capture.stores.marks;
+        let members = Vec::from_iter(keys.iter().filter_map(|key| key.key));
+        let restored = self.bitmap_words(Bitmap::RestoredKeys, &members, i64::MIN..=i64::MAX).await;
+        let mut by_block = BTreeMap::<i64, Vec<usize>>::new();
+        for (at, key) in keys.iter().enumerate().filter_map(|(at, key)| Some((at, key.key?))) {
+            for block in restored.owners(Bitmap::RestoredKeys, key) {
+                by_block.entry(block).or_default().push(at);
+            }
+        }
+        let model = &self.settings().model;
+        let mut dropped = HashMap::new();
+        for (block, candidates) in by_block {
+            // An undo that the stream has not reached may yet fail.
+            let mark = self.task.retry_forever("read an undo", || marks.mark(undo_of_block(block))).await;
+            let Some(end) = mark.and_then(|it| it.event).filter(|end| events[candidates[0]].id < *end) else {
+                continue;
+            };
+            let rows = self.task.retry_forever("read an undo", || marks.restored_rows(block)).await;
+            let rows: HashMap<_, _> =
+                rows.iter().map(|row| ((model.hash_name_of(&row.table), &*row.subject), row)).collect();
+            for at in candidates {
+                let event = &mut events[at];
+                let row = rows
+                    .get(&(model.hash_name_of(&event.aggregate), event.subject.as_deref().unwrap_or_default()))
+                    .copied();
+                match row.filter(|row| row.first_entry < event.id && event.id < end) {
+                    Some(row) if row.payload.is_none() => _ = dropped.insert(event.id, row.set),
+                    Some(row) => show_restored_values(event, row),
+                    None => {}
+                }
+            }
+        }
+        dropped
+    }
+}
+
+fn show_restored_values(event: &mut Event, row: &RestoredRow) {
+    let restored = json::members(row.payload.as_deref().unwrap_or_default()).unwrap_or_default();
+    let correct = |payload: &mut String| {
+        let Ok(members) = json::members(payload) else { return };
+        let mut text = String::with_capacity(payload.len());
+        let mut object = ObjectWriter::open(&mut text);
+        for (name, value) in members {
+            let replacement =
+                restored.iter().find(|(field, _)| *field == name && row.fields.iter().any(|it| *it == name));
+            object.member(&name).push_str(replacement.map_or(value, |(_, value)| value).get());
+        }
+        object.close();
+        *payload = text;
+    };
+    correct(&mut event.payload);
+    if let Some(before) = event.logged.as_mut().and_then(|it| it.extras.as_mut()?.before.as_mut()) {
+        correct(before);
+    }
+    if row.has_changed_tenant {
+        event.tenant.clone_from(&row.tenant);
+    }
+}

@@ -1,0 +1,528 @@
+//! Undoes change sets from the log in one transaction, a chunk of rows at a time.
+//!
+//! Each chunk goes through the same steps as a set of the API: `compare`, `related` and `inverses`. What crosses chunks
+//! is handled here:
+//!
+//! - A row that a constraint blocks is tried again once the other chunks are done.
+//! - A trigger can change the rows of any chunk. So if there are triggers, all rows are compared before the first
+//!   write, and are checked again after the last.
+//! - If a conflict spreads to rows of other chunks, everything is rolled back and done again without those.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::entries::{EntryParser, EntryReader};
+use super::work_file::{Chunk, Compared, RowState as FileState, WorkFile};
+use super::{LogUndo, PreparedUndo, Progress};
+use crate::api::caller::Context;
+use crate::api::write::conflict::{Conflict, Reason};
+use crate::db::{Lock, Page, Savepoint, Transaction};
+use crate::error::{Code, Error, Result};
+use crate::event::Op;
+use crate::model::{Model, Table, TableId};
+use crate::store::{
+    Bitmap, ContextMessage, Decision, HoldOutcome, KeyHasher, LogSetQuery, MarkToken, Member, Purpose, Settlement,
+};
+use crate::undo::compare::compare;
+use crate::undo::inverses::{self, CORRECTION_ROUNDS};
+use crate::undo::related::{Tie, ties_from, ties_from_unlocated, ties_to};
+use crate::undo::revert::{Method, Outcome, check_all_permissions, writing_caller};
+use crate::undo::rows::{Contents, RowState};
+use crate::undo::sets::{self, ChangeSet};
+use crate::undo::{columns, search, view};
+
+/// How many of the latest sets of a conflicting row are candidates for having caused the conflict.
+const LATER_SETS: usize = 8;
+
+/// The rows of a chunk. `places` and `subjects` are indexed like `Contents::rows`.
+pub struct Loaded<'a> {
+    pub chunk: Chunk,
+    pub contents: Contents<'a>,
+    pub places: Vec<i64>,
+    pub subjects: Vec<String>,
+    unlocated_places: Vec<i64>,
+}
+
+struct Run<'a> {
+    log: &'a LogUndo,
+    context: Context<'a>,
+    writing: Context<'a>,
+    sets: &'a [&'a ChangeSet],
+    method: Method<'a>,
+    file: WorkFile,
+    parser: EntryParser<'a>,
+    /// The tables' names as the entries have them.
+    names: Vec<std::sync::Arc<str>>,
+    tables: BTreeMap<TableId, &'a Table>,
+    rows: usize,
+    is_chunked: bool,
+    /// A trigger may change the rows of another chunk.
+    has_triggers: bool,
+    has_ties: bool,
+    /// The id of the next block of restored rows. `None` in a dry run.
+    next_block: Option<i64>,
+}
+
+impl LogUndo {
+    /// The caller must have locked the sets, which are newest first.
+    pub(in crate::undo) async fn undo(
+        &self,
+        context: Context<'_>,
+        transaction: &mut dyn Transaction,
+        all: &[&ChangeSet],
+        method: Method<'_>,
+    ) -> Result<Outcome> {
+        let mut outcome = Outcome::default();
+        let mut sets = Vec::new();
+        for &set in all {
+            set.check_tables_are_known(context.model)?;
+            match set.log.as_ref().and_then(|it| it.details.refusal.as_ref()) {
+                None => sets.push(set),
+                Some(_) if method.rejection.is_some_and(|it| it.is_forced) => {
+                    outcome.conflicts += set.row_count.unwrap_or(0) as usize;
+                    outcome.partial.insert(set.id);
+                }
+                Some(reason) => {
+                    let reason = view::visible_refusal(context, set, reason);
+                    return Err(Error::new(
+                        Code::Constraint,
+                        format!("change set {} cannot be undone: {reason}", set.id),
+                    ));
+                }
+            }
+        }
+        let mut mark = None;
+        if !method.is_dry_run {
+            let token = MarkToken::for_undo()?;
+            if !self.stores.marks.insert_mark(&token, &Purpose::Undo { blocks: 0, settlements: Vec::new() }).await? {
+                return Err(Error::unavailable("the clock has gone back").with_retry(crate::error::Retry::Always));
+            }
+            mark = Some(token.id);
+            let context_of_undo = context.write_context(method.rejection.and_then(|it| it.reason));
+            context.send_to_log(transaction, &ContextMessage { context: context_of_undo, mark: Some(token) }).await?;
+        }
+
+        let privileged = writing_caller(context.caller, &sets);
+        let mut run = Run::new(self, [context, Context { caller: &privileged, ..context }], &sets, method)?;
+        outcome.unfinished = run.read_journal().await?;
+        outcome.add(run.restore_all(transaction, mark).await?, context.limits.response_rows);
+        if let Some((id, next_block)) = mark.zip(run.next_block) {
+            let settlements = settlements(context, all, method, &outcome);
+            self.stores
+                .marks
+                .update_mark(id, &Purpose::Undo { blocks: next_block - id, settlements: settlements.clone() })
+                .await?;
+            outcome.log_undo = Some(PreparedUndo { id, settlements });
+        }
+        Ok(outcome)
+    }
+}
+
+fn settlements(context: Context, all: &[&ChangeSet], method: Method, outcome: &Outcome) -> Vec<Settlement> {
+    let settlement = |state: &str| {
+        let is_forced = state == sets::PARTIAL && method.rejection.is_some_and(|it| it.is_forced);
+        let decision = method.rejection.map(|rejection| Decision {
+            name: if is_forced { sets::FORCED } else { sets::REJECTED }.into(),
+            by: context.caller.user.clone(),
+            reason: rejection.reason.map(str::to_owned),
+        });
+        Settlement {
+            sets: all.iter().map(|set| set.id).filter(|id| outcome.state_of(*id) == state).collect(),
+            state: state.into(),
+            decision,
+            outcome: (is_forced || state == sets::UNDONE).then_some(HoldOutcome::Suppressed),
+        }
+    };
+    [sets::UNDONE, sets::PARTIAL].map(settlement).into_iter().filter(|it| !it.sets.is_empty()).collect()
+}
+
+/// Returns, for each table, a number that is greater than its parents', unless their foreign keys form a cycle.
+fn depths(model: &Model, tables: &BTreeMap<TableId, &Table>) -> HashMap<TableId, usize> {
+    fn visit(model: &Model, id: TableId, depths: &mut HashMap<TableId, Option<usize>>, next: &mut usize) {
+        if depths.insert(id, depths.get(&id).copied().flatten()).is_none() {
+            for &fk in &model.tables[id].parents {
+                visit(model, model.foreign_keys[fk].parent, depths, next);
+            }
+            depths.insert(id, Some(*next));
+            *next += 1;
+        }
+    }
+    let (mut depths, mut next) = (HashMap::new(), 0);
+    for &id in tables.keys() {
+        visit(model, id, &mut depths, &mut next);
+    }
+    depths.into_iter().filter_map(|(id, depth)| Some((id, depth?))).collect()
+}
+
+impl<'a> Run<'a> {
+    fn new(
+        log: &'a LogUndo,
+        [context, writing]: [Context<'a>; 2],
+        sets: &'a [&'a ChangeSet],
+        method: Method<'a>,
+    ) -> Result<Self> {
+        let tables =
+            BTreeMap::from_iter(sets.iter().flat_map(|set| set.existing_tables(context.model)).map(|it| (it.id, it)));
+        Ok(Self {
+            log,
+            context,
+            writing,
+            sets,
+            method,
+            file: WorkFile::new()?,
+            parser: EntryParser::new(context.model, sets),
+            names: Vec::new(),
+            tables,
+            rows: 0,
+            is_chunked: false,
+            has_triggers: false,
+            has_ties: false,
+            next_block: None,
+        })
+    }
+
+    fn report(&self, step: &'static str, done: u64, total: u64) {
+        self.log.progress.send_replace(Progress { step, done, total });
+    }
+
+    /// Fills the work file. Returns the sets that have other rows than the one to restore.
+    async fn read_journal(&mut self) -> Result<HashSet<i64>> {
+        let model = self.context.model;
+        let depths = depths(model, &self.tables);
+        let total = self.sets.iter().filter_map(|set| set.row_count).sum();
+        let mut reader = EntryReader::new(self.log, self.sets);
+        let mut hasher = KeyHasher::default();
+        let mut known = Vec::<(String, Option<TableId>)>::new();
+        let mut unfinished = HashSet::new();
+        let mut done = 0;
+        let mut added = Vec::new();
+        // The next block is read and decoded while the last is written to the file.
+        while let ((), Some(entries)) = tokio::try_join!(self.file.add(std::mem::take(&mut added)), reader.next())? {
+            done += entries.len() as u64;
+            self.report("reading the journal", done.min(total), total);
+            for (entry, _) in entries.into_iter().filter(|(_, is_reversed)| !is_reversed) {
+                let index = self.names.iter().position(|name| *name == entry.aggregate).unwrap_or_else(|| {
+                    let id = model.table_by_any_name(&entry.aggregate).map(|table| table.id);
+                    known.push((model.hash_name_of(&entry.aggregate).to_owned(), id));
+                    self.names.push(entry.aggregate.clone());
+                    known.len() - 1
+                });
+                let (hash_name, id) = &known[index];
+                let subject = entry.subject.as_deref().unwrap_or_default();
+                if self.method.row.is_some_and(|(table, key)| *id != Some(table.id) || subject != key) {
+                    unfinished.extend(entry.change_set);
+                    continue;
+                }
+                let key = hasher.member(hash_name, subject);
+                added.push((entry, (index, id.and_then(|id| depths.get(&id).copied()).unwrap_or(0)), key));
+            }
+        }
+        // Rows that replaced others may have taken their unique values.
+        let changes = || self.sets.iter().flat_map(|set| &set.changes);
+        let with_deletes = HashSet::<_>::from_iter(changes().filter(|it| it.count(Op::Delete) > 0).map(|it| &it.name));
+        self.rows = self
+            .file
+            .order_rows(changes().any(|it| it.count(Op::Insert) > 0 && with_deletes.contains(&it.name)))
+            .await?;
+        self.is_chunked =
+            self.file.next_chunk(FileState::Intact, 0)?.is_some_and(|chunk| chunk.last < self.rows as i64);
+        self.has_triggers = self.is_chunked && self.tables.values().any(|table| !table.triggered_by.is_empty());
+        Ok(unfinished)
+    }
+
+    /// Loads the next chunk of the rows in `state`, and moves `place` past it.
+    fn next_chunk(&mut self, state: FileState, place: &mut i64, step: &'static str) -> Result<Option<Loaded<'a>>> {
+        self.report(step, *place as u64, self.rows as u64);
+        let Some(chunk) = self.file.next_chunk(state, *place)? else { return Ok(None) };
+        *place = chunk.last;
+        let contents = Contents::from_log(self.writing.caller.is_unguarded);
+        let mut loaded =
+            Loaded { chunk, contents, places: Vec::new(), subjects: Vec::new(), unlocated_places: Vec::new() };
+        self.file.for_each_delta(chunk, |entry| {
+            match self.parser.add(&mut loaded.contents, (entry.id, entry.set), &self.names[entry.table], entry.delta) {
+                Ok(index) if index == loaded.places.len() => {
+                    loaded.places.push(entry.place);
+                    loaded.subjects.push(entry.subject.to_owned());
+                }
+                Err(row) if loaded.unlocated_places.last() != Some(&entry.place) => {
+                    loaded.unlocated_places.push(entry.place);
+                    loaded.contents.unlocated.push(row);
+                }
+                _ => {}
+            }
+        })?;
+        // A row is restored through all of its deltas or not at all.
+        for (row, place) in loaded.contents.rows.iter_mut().zip(&loaded.places) {
+            if let Ok(at) = loaded.unlocated_places.binary_search(place) {
+                row.schema_conflict = Some(loaded.contents.unlocated[at].conflict.clone());
+            }
+        }
+        Ok(Some(loaded))
+    }
+
+    async fn restore_all(&mut self, transaction: &mut dyn Transaction, mark: Option<i64>) -> Result<Outcome> {
+        for table in self.tables.values() {
+            table.check_not_denied()?;
+        }
+        self.check_model_is_current(transaction).await?;
+        loop {
+            self.next_block = mark;
+            transaction.savepoint(Savepoint::Set).await?;
+            if self.has_triggers {
+                self.compare_all(transaction).await?;
+            }
+            let mut state = FileState::Intact;
+            while self.restore_pass(transaction, state).await? {
+                state = FileState::Blocked;
+            }
+            self.file.give_up_blocked_rows().await?;
+            let is_exact = !self.has_triggers || self.correct_all(transaction).await?;
+            let (mut outcome, has_new_ties) = self.collect_conflicts(transaction).await?;
+            let is_refused = self.method.refuses_conflicts && outcome.conflicts > 0;
+            if is_refused || is_exact && !has_new_ties {
+                if self.has_triggers && !is_refused {
+                    self.store_all().await?;
+                }
+                transaction.savepoint(Savepoint::Release).await?;
+                self.check_model_is_current(transaction).await?;
+                outcome.undone = self.rows.saturating_sub(outcome.conflicts);
+                return Ok(outcome);
+            }
+            transaction.savepoint(Savepoint::RollBack).await?;
+            self.has_ties = true;
+            if let Some(mark) = mark {
+                self.log.stores.marks.delete_restored_rows(mark).await?;
+            }
+        }
+    }
+
+    async fn check_model_is_current(&self, transaction: &mut dyn Transaction) -> Result<()> {
+        crate::undo::rows::check_model_is_current(transaction, &Vec::from_iter(self.tables.values().copied())).await
+    }
+
+    /// Locks and compares the rows, and marks those that are tied to a conflict of an earlier attempt.
+    async fn compare(&self, transaction: &mut dyn Transaction, contents: &mut Contents<'_>) -> Result<()> {
+        compare(self.context, transaction, self.sets, contents, Some(Lock::RowAndKey)).await?;
+        check_all_permissions(self.context, self.writing, contents, self.method)?;
+        for index in (0..contents.rows.len()).filter(|_| self.has_ties) {
+            for tie in ties_to(self.context.model, contents, &contents.rows[index]) {
+                if contents.rows[index].is_intact() && self.file.has_tie(&tie)? {
+                    contents.rows[index].state = RowState::Conflicting(tie.conflict());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn compare_all(&mut self, transaction: &mut dyn Transaction) -> Result<()> {
+        let mut place = 0;
+        while let Some(mut loaded) = self.next_chunk(FileState::Intact, &mut place, "comparing rows")? {
+            self.compare(transaction, &mut loaded.contents).await?;
+            self.save_conflicts(&loaded, false)?;
+            for (row, place) in loaded.contents.rows.into_iter().zip(loaded.places) {
+                self.file.save_compared(place, &Compared { stored: row.stored, restamped: row.restamped })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Rebases the rows as `compare_all` found them. Returns each as the undo left it, if it has been restored.
+    fn recall(&self, Loaded { contents, places, .. }: &mut Loaded) -> Result<Vec<Option<crate::value::Row>>> {
+        let mut restored = Vec::new();
+        for (index, &place) in places.iter().enumerate() {
+            let saved = self.file.saved(place)?;
+            let row = &mut contents.rows[index];
+            (row.stored, row.restamped) = saved.compared.map(|it| (it.stored, it.restamped)).unwrap_or_default();
+            columns::rebase(contents, index, self.sets.len() > 1)
+                .map_err(|_| Error::internal("a row compares differently the second time"))?;
+            restored.push(saved.restored);
+        }
+        Ok(restored)
+    }
+
+    /// Returns whether any row is blocked.
+    fn save_conflicts(&self, loaded: &Loaded, may_retry: bool) -> Result<bool> {
+        let mut is_any_blocked = false;
+        for (conflict, &place) in
+            loaded.contents.rows.iter().zip(&loaded.places).filter_map(|(row, place)| Some((row.conflict()?, place)))
+        {
+            let is_blocked =
+                may_retry && matches!(conflict.reason, Reason::Constraint | Reason::Dependents | Reason::RelatedRow);
+            self.file.set_state(
+                place,
+                if is_blocked { FileState::Blocked } else { FileState::Conflicting },
+                Some(conflict),
+            )?;
+            is_any_blocked |= is_blocked;
+        }
+        for &place in &loaded.unlocated_places {
+            self.file.set_state(place, FileState::Conflicting, None)?;
+        }
+        Ok(is_any_blocked)
+    }
+
+    /// Restores the rows in `state`. Returns whether some are blocked, and another pass could help them.
+    async fn restore_pass(&mut self, transaction: &mut dyn Transaction, state: FileState) -> Result<bool> {
+        let (mut is_any_blocked, mut is_any_restored) = (false, false);
+        let mut place = 0;
+        while let Some(mut loaded) = self.next_chunk(state, &mut place, "restoring rows")? {
+            if self.has_triggers {
+                self.recall(&mut loaded)?;
+            } else {
+                self.compare(transaction, &mut loaded.contents).await?;
+            }
+            let restored = inverses::apply(self.writing, transaction, &mut loaded.contents).await?;
+            is_any_blocked |= self.save_conflicts(&loaded, self.is_chunked)?;
+            for (index, &place) in
+                loaded.places.iter().enumerate().filter(|(index, _)| loaded.contents.rows[*index].is_intact())
+            {
+                is_any_restored = true;
+                if state == FileState::Blocked {
+                    self.file.set_state(place, FileState::Intact, None)?;
+                }
+                if self.has_triggers {
+                    self.file.save_restored(place, restored.stored[index].as_ref())?;
+                }
+            }
+            if let Some(next_block) = self.next_block.as_mut().filter(|_| !self.has_triggers) {
+                self.log.store_restored(&self.file, &loaded, &restored.stored, next_block).await?;
+            }
+        }
+        Ok(is_any_blocked && is_any_restored)
+    }
+
+    /// Restores again the rows that the triggers of later chunks have changed. Returns `false` if some stay wrong,
+    /// which are then conflicts.
+    async fn correct_all(&mut self, transaction: &mut dyn Transaction) -> Result<bool> {
+        for round in 0..=CORRECTION_ROUNDS {
+            let (mut is_any_wrong, mut has_conflicts) = (false, false);
+            let mut place = 0;
+            while let Some(mut loaded) = self.next_chunk(FileState::Intact, &mut place, "verifying rows")? {
+                let left = self.recall(&mut loaded)?;
+                let now = loaded.contents.read_stored(transaction, None).await?;
+                for (row, (left, now)) in loaded.contents.rows.iter_mut().zip(left.iter().zip(&now)) {
+                    if left == now {
+                        row.state = RowState::Skipped;
+                    } else if round == CORRECTION_ROUNDS {
+                        row.state = RowState::Conflicting(Conflict::new(
+                            Reason::Trigger,
+                            "a trigger keeps changing the restored row",
+                        ));
+                    }
+                }
+                if left == now {
+                    continue;
+                }
+                is_any_wrong = true;
+                let restored = inverses::apply(self.writing, transaction, &mut loaded.contents).await?;
+                has_conflicts |= loaded.contents.rows.iter().any(|row| row.conflict().is_some());
+                self.save_conflicts(&loaded, false)?;
+                for (index, &place) in
+                    loaded.places.iter().enumerate().filter(|(index, _)| loaded.contents.rows[*index].is_intact())
+                {
+                    self.file.save_restored(place, restored.stored[index].as_ref())?;
+                }
+            }
+            if has_conflicts || !is_any_wrong {
+                return Ok(!has_conflicts);
+            }
+        }
+        Ok(false)
+    }
+
+    async fn store_all(&mut self) -> Result<()> {
+        let Some(mut next_block) = self.next_block else { return Ok(()) };
+        let mut place = 0;
+        while let Some(mut loaded) = self.next_chunk(FileState::Intact, &mut place, "recording the undo")? {
+            let restored = self.recall(&mut loaded)?;
+            self.log.store_restored(&self.file, &loaded, &restored, &mut next_block).await?;
+        }
+        self.next_block = Some(next_block);
+        Ok(())
+    }
+
+    /// Returns the conflicts, and whether they may spread to rows of other chunks that have been restored.
+    async fn collect_conflicts(&mut self, transaction: &mut dyn Transaction) -> Result<(Outcome, bool)> {
+        let Context { model, limits, .. } = self.context;
+        let mut outcome = Outcome::default();
+        let mut has_new_ties = false;
+        let mut place = 0;
+        while let Some(mut loaded) = self.next_chunk(FileState::Conflicting, &mut place, "listing conflicts")? {
+            let contents = &mut loaded.contents;
+            if outcome.visible.len() < limits.page_rows {
+                // The comparison finds the rows as they are now, and whose they are.
+                compare(self.context, transaction, self.sets, contents, None).await?;
+            }
+            for (row, &place) in contents.rows.iter_mut().zip(&loaded.places) {
+                row.state = self.file.saved(place)?.conflict.map_or(RowState::Skipped, RowState::Conflicting);
+            }
+            if self.is_chunked {
+                let ties = contents
+                    .rows
+                    .iter()
+                    .flat_map(|row| ties_from(model, contents, row))
+                    .chain(ties_from_unlocated(contents));
+                for tie in ties.filter(|tie| self.may_reach_a_row(tie)) {
+                    has_new_ties |= self.file.add_tie(&tie)?;
+                }
+            }
+            if outcome.visible.len() < limits.page_rows {
+                self.name_later_sets(&mut loaded).await?;
+            }
+            outcome.add(Outcome::new(self.context, &loaded.contents), limits.page_rows);
+        }
+        Ok((outcome, has_new_ties))
+    }
+
+    fn may_reach_a_row(&self, tie: &Tie) -> bool {
+        let fks = &self.context.model.foreign_keys;
+        match tie {
+            Tie::Child((fk, _)) => self.tables.contains_key(&fks[*fk].child),
+            Tie::DeletedParent((fk, _)) => self.tables.contains_key(&fks[*fk].parent),
+            Tie::ChangedByTrigger => self.tables.len() > 1,
+            Tie::Any => true,
+        }
+    }
+
+    /// For each row that has changed since, finds the latest set that the caller may see and that can be the cause.
+    async fn name_later_sets(&self, Loaded { contents, subjects, .. }: &mut Loaded<'_>) -> Result<()> {
+        let has_changed =
+            |index: &usize| contents.rows[*index].conflict().is_some_and(|it| it.reason == Reason::Changed);
+        let changed = Vec::from_iter((0..contents.rows.len()).filter(has_changed));
+        let keys = Vec::from_iter(
+            changed.iter().map(|&index| Member::key(contents.rows[index].table.hash_name(), &subjects[index])),
+        );
+        let own = HashSet::<i64>::from_iter(self.sets.iter().map(|set| set.id));
+        // The API picks a set's id before it commits, so a later set can have a slightly lower one.
+        let oldest = own.iter().min().map_or(0, |id| id - 60_000_000);
+        let index = self.log.stores.sets.bitmap_words(Bitmap::SetKeys, &keys, oldest..=i64::MAX).await?;
+        let candidates =
+            |key: Member| index.owners(Bitmap::SetKeys, key).rev().filter(|id| !own.contains(id)).take(LATER_SETS);
+        let ids = Vec::from_iter(HashSet::<i64>::from_iter(keys.iter().flat_map(|&key| candidates(key))));
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let page = Page { limit: ids.len(), offset: 0 };
+        let query = LogSetQuery {
+            visible: search::log_visibility(self.context, true),
+            ids: Some(ids),
+            ..LogSetQuery::default()
+        };
+        let found = self.log.stores.sets.find_sets(&query, page).await?;
+        let found: HashMap<_, _> =
+            found.iter().filter(|set| set.state != sets::UNDONE).map(|set| (set.id, set)).collect();
+        for (index, key) in changed.into_iter().zip(keys) {
+            let row = &contents.rows[index];
+            let columns = row.conflict().map_or(&[][..], |it| &it.columns);
+            let is_cause = |set: &&&crate::store::LogSet| {
+                let has_column = |name: &String| columns.iter().any(|&at| row.table.columns[at].name == *name);
+                let explains = |it: &crate::model::TableChanges| {
+                    columns.is_empty() || it.count(Op::Insert) > 0 || it.columns.iter().any(has_column)
+                };
+                set.first_event > contents.first(row).id && set.details.tables.iter().any(explains)
+            };
+            let later_set = candidates(key).filter_map(|id| found.get(&id)).find(is_cause).map(|set| set.id);
+            contents.rows[index].later_set = later_set;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,268 @@
+//! A temporary SQLite database in which an undo groups the journal's entries by row, and keeps each row's progress.
+//!
+//! SQLite keeps it in memory while it is small, and deletes the file when the connection closes or the process dies.
+
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rusqlite::{Connection, params};
+use serde::{Deserialize, Serialize};
+
+use super::entries::op_of;
+use crate::api::write::conflict::Conflict;
+use crate::error::{Error, Result};
+use crate::event::{Audience, Event, LogDelta, OriginalEvent};
+use crate::store::{Member, UndoneEvent};
+use crate::value::Row;
+
+const ROWS_PER_CHUNK: usize = 10_000;
+const BYTES_PER_CHUNK: i64 = 4 << 20;
+
+const SCHEMA: &str = "
+    PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32768; PRAGMA temp_store = FILE; BEGIN;
+    CREATE TABLE entries (id INTEGER PRIMARY KEY, set_id, table_index, subject, revision, before, after,
+      public_id, op, tenant, payload, previous);
+    CREATE TABLE keys (row INTEGER, id INTEGER, depth, op, size, PRIMARY KEY (row, id)) WITHOUT ROWID;
+    CREATE TABLE rows (place INTEGER PRIMARY KEY, row, size, state DEFAULT 0, conflict, compared, restored);
+    CREATE TABLE ties (hash INTEGER PRIMARY KEY)";
+
+/// Lists the rows in an order that their foreign keys usually allow: inserted again parents first, then updated newest
+/// first, then deleted children first. `?1` puts the deletes first instead. `op` counts from 1 in the order of `Op`.
+const ORDER_ROWS: &str = "
+    INSERT INTO rows (row, size)
+    SELECT row, size FROM (
+      SELECT row, sum(size) AS size, max(depth) AS depth, min(id) AS first, max(id) AS last,
+        CASE WHEN min(nullif(op, 0) + 4 * id) % 4 = 1 THEN 3 - 3 * ?1 WHEN max(nullif(op, 0) + 4 * id) % 4 = 3 THEN 1 ELSE 2 END AS step
+      FROM keys GROUP BY row)
+    ORDER BY step, CASE step WHEN 1 THEN depth ELSE -depth END, CASE step WHEN 1 THEN first ELSE -last END";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RowState {
+    /// The row is yet to be restored, or has been.
+    Intact = 0,
+    /// The row conflicts, but may not once the rows of other chunks are restored.
+    Blocked = 1,
+    Conflicting = 2,
+}
+
+/// The rows in one state among some consecutive places.
+#[derive(Clone, Copy)]
+pub struct Chunk {
+    first: i64,
+    pub last: i64,
+    state: RowState,
+}
+
+pub struct Entry<'a> {
+    /// The row's place in the order of restoring.
+    pub place: i64,
+    pub id: i64,
+    pub set: i64,
+    /// An index into the names that were given to `add`.
+    pub table: usize,
+    pub subject: &'a str,
+    pub delta: &'a LogDelta,
+}
+
+/// What has been saved about a row.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Saved {
+    pub conflict: Option<Conflict>,
+    pub compared: Option<Compared>,
+    /// The row as the undo left it.
+    pub restored: Option<Row>,
+}
+
+/// The row before the undo wrote anything, and its `ChangedRow::restamped`.
+#[derive(Serialize, Deserialize)]
+pub struct Compared {
+    pub stored: Option<Row>,
+    pub restamped: Vec<usize>,
+}
+
+/// An entry to add, with the index and the foreign key depth of its table, and its key.
+pub type NewEntry = (Event, (usize, usize), Member);
+
+pub struct WorkFile(Arc<Mutex<Connection>>);
+
+fn failed(error: rusqlite::Error) -> Error {
+    Error::unavailable(format!("the undo cannot use its temporary file: {error}"))
+}
+
+fn tie_hash(tie: &impl Hash) -> i64 {
+    foldhash::quality::FixedState::default().hash_one(tie).cast_signed()
+}
+
+impl WorkFile {
+    pub fn new() -> Result<Self> {
+        let connection = Connection::open("").map_err(failed)?;
+        connection.execute_batch(SCHEMA).map_err(failed)?;
+        Ok(Self(Arc::new(Mutex::new(connection))))
+    }
+
+    /// Runs work that takes too long for an async task.
+    async fn in_background<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let connection = self.0.clone();
+        tokio::task::spawn_blocking(move || work(&connection.lock())).await.map_err(Error::internal)?.map_err(failed)
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
+        work(&self.0.lock()).map_err(failed)
+    }
+
+    pub async fn add(&self, entries: Vec<NewEntry>) -> Result<()> {
+        self.in_background(move |connection| {
+            let mut add_entry =
+                connection.prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
+            let mut add_key = connection.prepare_cached("INSERT INTO keys VALUES (?, ?, ?, ?, ?)")?;
+            for (entry, (table, depth), key) in &entries {
+                let delta = entry.delta();
+                let event =
+                    Some(entry).filter(|it| it.logged.as_ref().is_some_and(|it| it.audience != Audience::Nobody));
+                add_entry.execute(params![
+                    entry.id,
+                    entry.change_set,
+                    *table as i64,
+                    entry.subject,
+                    delta.map(|it| it.revision),
+                    delta.map(|it| &it.before),
+                    delta.map(|it| &it.after),
+                    event.map(|it| it.public_id().to_string()),
+                    event.map(|it| it.op.as_str()),
+                    entry.tenant,
+                    entry.payload,
+                    entry.extras().and_then(|it| it.before.as_ref()),
+                ])?;
+                // Keys of one word get adjacent numbers, so that the index is written and read mostly in order.
+                let row = key.word << 6 | i64::from(key.mask.trailing_zeros());
+                let size = delta.map_or(0, |it| it.before.len() + it.after.len()) as i64;
+                add_key.execute(params![
+                    row,
+                    entry.id,
+                    *depth as i64,
+                    delta.map_or(0, |it| op_of(it) as i64 + 1),
+                    size
+                ])?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Call this once all entries are added. Returns the number of rows.
+    pub async fn order_rows(&self, deletes_first: bool) -> Result<usize> {
+        self.in_background(move |connection| connection.execute(ORDER_ROWS, [deletes_first])).await
+    }
+
+    /// Returns the next chunk of the rows that are in `state`, beyond the place `after`.
+    pub fn next_chunk(&self, state: RowState, after: i64) -> Result<Option<Chunk>> {
+        self.with(|connection| {
+            let mut select = connection
+                .prepare_cached("SELECT place, size FROM rows WHERE place > ? AND state = ? ORDER BY place LIMIT ?")?;
+            let mut rows = select.query([after, state as i64, ROWS_PER_CHUNK as i64])?;
+            let (mut chunk, mut bytes) = (None, 0);
+            while let Some(row) = rows.next()?.filter(|_| bytes < BYTES_PER_CHUNK) {
+                chunk = Some(Chunk { first: after + 1, last: row.get(0)?, state });
+                bytes += row.get::<_, i64>(1)?;
+            }
+            Ok(chunk)
+        })
+    }
+
+    /// Visits the chunk's deltas by place, and within a row oldest first.
+    pub fn for_each_delta(&self, Chunk { first, last, state }: Chunk, mut visit: impl FnMut(Entry)) -> Result<()> {
+        self.with(|connection| {
+            let mut select = connection.prepare_cached(
+                "SELECT place, e.id, set_id, table_index, subject, revision, before, after
+                 FROM rows r CROSS JOIN keys k ON k.row = r.row CROSS JOIN entries e ON e.id = k.id
+                 WHERE place BETWEEN ? AND ? AND state = ? AND k.op > 0 ORDER BY place, k.id",
+            )?;
+            let mut rows = select.query([first, last, state as i64])?;
+            while let Some(row) = rows.next()? {
+                let delta = &LogDelta { revision: row.get(5)?, before: row.get(6)?, after: row.get(7)? };
+                let table = row.get::<_, i64>(3)? as usize;
+                visit(Entry {
+                    place: row.get(0)?,
+                    id: row.get(1)?,
+                    set: row.get(2)?,
+                    table,
+                    subject: row.get_ref(4)?.as_str()?,
+                    delta,
+                });
+            }
+            Ok(())
+        })
+    }
+
+    /// Returns the ids of the chunk's next entries, each with its row's place and its event. They are ordered by place,
+    /// and within a row newest first. `from` is the place and the id of the first to return.
+    pub fn events(&self, chunk: Chunk, (place, id): (i64, i64)) -> Result<Vec<(i64, i64, Option<UndoneEvent>)>> {
+        self.with(|connection| {
+            let mut select = connection.prepare_cached(
+                "SELECT place, e.id, set_id, public_id, e.op, tenant, payload, previous
+                 FROM rows r CROSS JOIN keys k ON k.row = r.row CROSS JOIN entries e ON e.id = k.id
+                 WHERE place BETWEEN ?1 AND ?2 AND state = 0 AND k.id <= iif(place = ?1, ?3, 1 << 62) ORDER BY place, k.id DESC",
+            )?;
+            let mut rows = select.query([place.max(chunk.first), chunk.last, id])?;
+            let (mut found, mut bytes) = (Vec::new(), 0);
+            while let Some(row) = rows.next()?.filter(|_| bytes < BYTES_PER_CHUNK as usize && found.len() < ROWS_PER_CHUNK) {
+                let id = row.get(1)?;
+                let event = row.get::<_, Option<String>>(3)?.map(|public_id| -> rusqlite::Result<_> {
+                    let original = OriginalEvent { payload: row.get(6)?, before: row.get(7)? };
+                    bytes += original.payload.len() + original.before.as_ref().map_or(0, String::len);
+                    Ok(UndoneEvent { id, public_id, set: row.get(2)?, op: row.get(4)?, tenant: row.get(5)?, original })
+                });
+                found.push((row.get(0)?, id, event.transpose()?));
+            }
+            Ok(found)
+        })
+    }
+
+    pub fn saved(&self, place: i64) -> Result<Saved> {
+        let select = "SELECT json_object('conflict', json(conflict), 'compared', json(compared), 'restored', json(restored)) FROM rows WHERE place = ?";
+        let json: String =
+            self.with(|connection| connection.prepare_cached(select)?.query_one([place], |row| row.get(0)))?;
+        serde_json::from_str(&json).map_err(Error::internal)
+    }
+
+    fn update(&self, statement: &str, place: i64, value: &impl Serialize) -> Result<()> {
+        let json = serde_json::to_string(value).map_err(Error::internal)?;
+        self.with(|connection| connection.prepare_cached(statement)?.execute(params![json, place]).map(drop))
+    }
+
+    pub fn save_compared(&self, place: i64, compared: &Compared) -> Result<()> {
+        self.update("UPDATE rows SET compared = ? WHERE place = ?", place, compared)
+    }
+
+    pub fn save_restored(&self, place: i64, row: Option<&Row>) -> Result<()> {
+        self.update("UPDATE rows SET restored = ? WHERE place = ?", place, &row)
+    }
+
+    pub fn set_state(&self, place: i64, state: RowState, conflict: Option<&Conflict>) -> Result<()> {
+        self.update(
+            &format!("UPDATE rows SET state = {}, conflict = ? WHERE place = ?", state as i64),
+            place,
+            &conflict,
+        )
+    }
+
+    pub async fn give_up_blocked_rows(&self) -> Result<()> {
+        self.in_background(|connection| connection.execute("UPDATE rows SET state = 2 WHERE state = 1", []).map(drop))
+            .await
+    }
+
+    /// Returns whether the tie is new.
+    pub fn add_tie(&self, tie: &impl Hash) -> Result<bool> {
+        self.with(|connection| {
+            Ok(connection.prepare_cached("INSERT OR IGNORE INTO ties VALUES (?)")?.execute([tie_hash(tie)])? > 0)
+        })
+    }
+
+    pub fn has_tie(&self, tie: &impl Hash) -> Result<bool> {
+        self.with(|connection| connection.prepare_cached("SELECT 1 FROM ties WHERE hash = ?")?.exists([tie_hash(tie)]))
+    }
+}

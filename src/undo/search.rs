@@ -1,0 +1,311 @@
+//! Finds the change sets that a caller may see, among those of the API and those from the log.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use percent_encoding::percent_decode_str;
+
+use super::Undo;
+use super::sets::{self, ChangeSet};
+use super::view::{self, DeltaLimit, can_see_table};
+use crate::api::caller::Context;
+use crate::api::change_sets::{Detail, SetSelector};
+use crate::db::{Comparison, Filter, Fold, Page, RowSource, Transaction};
+use crate::error::{Code, Error, Result, excerpt};
+use crate::model::Table;
+use crate::model::system_tables::change_sets::sets::{CREATED_AT, ID, REQUESTER, STATE};
+use crate::model::system_tables::change_sets::{deltas, terms};
+use crate::store::{LogSetQuery, Member, Visibility};
+use crate::value::{Json, Value};
+
+/// Where both kinds of set exist, a page is merged in memory from all the sets up to its end.
+const MAX_MERGED: usize = 100_000;
+/// Each role nests the SQL of a search one level deeper.
+const MAX_ROLES: usize = 32;
+
+/// Matches the sets of the caller's tenant that they requested, or that contain a row which they may read.
+fn visibility_filter(context: Context) -> Result<Filter> {
+    let mut unscoped = Vec::new();
+    let mut scoped = Vec::new();
+    let mut is_restricted = false;
+    for table in context.model.tables.iter().filter(|table| table.history_of.is_none()) {
+        let names = Vec::from_iter(table.all_names().map(Value::text));
+        match context.caller.images_in_row_scope(table, [deltas::BEFORE, deltas::AFTER]) {
+            Ok(scope) if can_see_table(context, table) && scope.is_empty() => {
+                unscoped.extend(names);
+                continue;
+            }
+            Ok(scope) if can_see_table(context, table) => {
+                scoped.push(Filter::All([Filter::In(deltas::TABLE, names)].into_iter().chain(scope).collect()));
+            }
+            _ => {}
+        }
+        is_restricted = true;
+    }
+    let mut all = vec![sets::tenant_filter(context)];
+    if is_restricted {
+        scoped.push(Filter::In(deltas::TABLE, unscoped));
+        let from = Box::new(sets::system_tables(context.model)?.deltas.clone());
+        let has_row = Filter::ReferencedBy { column: ID, from, by: deltas::SET, filter: Box::new(Filter::Any(scoped)) };
+        let is_own = context.caller.user.as_deref().map(|user| sets::equal(REQUESTER, Value::text(user)));
+        all.push(Filter::Any(is_own.into_iter().chain([has_row]).collect()));
+    }
+    Ok(Filter::All(all))
+}
+
+/// Returns the table that a user named. One that the caller may not know of gets the same error as an unknown one.
+pub fn find_table<'a>(context: Context<'a>, name: &str) -> Result<&'a Table> {
+    let caller = context.caller;
+    let may_undo = |table: &Table| {
+        table.log_deferral.as_ref().is_some_and(|it| caller.is_tenantless && caller.has_role(&it.undo_role))
+    };
+    let table = context.model.find_table(name).filter(|table| can_see_table(context, table) || may_undo(table));
+    table.ok_or_else(|| Error::bad_input(format!("the caller has no table `{}`", excerpt(name))))
+}
+
+/// A selector, checked and translated for each kind of set. A kind is `None` if no set of it can match.
+struct Search {
+    api: Option<Filter>,
+    log: Option<LogSetQuery>,
+}
+
+impl Search {
+    fn new(undo: &Undo, context: Context, selector: &SetSelector) -> Result<Self> {
+        let table = selector.table.as_deref().map(|name| find_table(context, name)).transpose()?;
+        if selector.key.is_some() && table.is_none() {
+            return Err(Error::bad_input("a search by key also needs its table"));
+        }
+        // A search must not confirm a guess at what the caller may not read.
+        let caller = context.caller;
+        let mut visible =
+            context.model.tables.iter().filter(|it| it.undo_rule().is_some() && can_see_table(context, it));
+        let may_know_actor = selector.actor.is_none()
+            || selector.actor == caller.user
+            || visible.all(|it| caller.may_know_writers(it).is_ok());
+        let may_know_row = table.is_none_or(|table| {
+            let is_readable =
+                |&column: &usize| !table.would_reveal(column) && caller.may_read_column(table, column).is_ok();
+            can_see_table(context, table) && (selector.key.is_none() || table.key.iter().all(is_readable))
+        });
+        let includes_own = may_know_actor && may_know_row;
+        let has_api = undo.has_api_sets(context) && includes_own && selector.txid.is_none();
+        Ok(Self {
+            api: has_api.then(|| api_filter(context, selector, table)).transpose()?,
+            log: undo.log.as_ref().map(|_| log_query(context, selector, table, includes_own)),
+        })
+    }
+}
+
+fn api_filter(context: Context, selector: &SetSelector, table: Option<&Table>) -> Result<Filter> {
+    let system_tables = sets::system_tables(context.model)?;
+    let mut all = vec![visibility_filter(context)?];
+    all.extend(selector.state.as_deref().map(|state| sets::equal(STATE, Value::text(state))));
+    all.extend(selector.actor.as_deref().map(|actor| sets::equal(REQUESTER, Value::text(actor))));
+    all.extend(selector.since.map(|time| Filter::Compare(CREATED_AT, Comparison::AtLeast, Value::timestamp(time))));
+    all.extend(selector.until.map(|time| Filter::Compare(CREATED_AT, Comparison::Less, Value::timestamp(time))));
+    if let Some(rows) = selector.min_rows.filter(|rows| *rows > 1) {
+        let bounds = [(Comparison::Greater, 1), (Comparison::AtLeast, rows.min(i64::MAX as u64).cast_signed())];
+        let filter = Box::new(Filter::All(
+            bounds.map(|(test, rows)| Filter::Compare(terms::ROW_COUNT, test, Value::Int(rows))).into(),
+        ));
+        all.push(Filter::ReferencedBy {
+            column: ID,
+            from: Box::new(system_tables.terms.clone()),
+            by: terms::SET,
+            filter,
+        });
+    }
+    let mut of_delta = Vec::from_iter(selector.op.map(|op| sets::equal(deltas::OP, Value::text(op.as_str()))));
+    if let Some(table) = table {
+        of_delta.push(Filter::In(deltas::TABLE, table.all_names().map(Value::text).collect()));
+        of_delta.extend(context.caller.images_in_row_scope(table, [deltas::BEFORE, deltas::AFTER])?);
+        of_delta.extend(selector.key.as_deref().map(|subject| key_filter(table, subject)));
+    }
+    if !of_delta.is_empty() {
+        let filter = Box::new(Filter::All(of_delta));
+        all.push(Filter::ReferencedBy {
+            column: ID,
+            from: Box::new(system_tables.deltas.clone()),
+            by: deltas::SET,
+            filter,
+        });
+    }
+    Ok(Filter::All(all))
+}
+
+/// Matches the deltas of the row that has this subject.
+fn key_filter(table: &Table, subject: &str) -> Filter {
+    let values = match table.key.len() {
+        1 => vec![subject.to_owned()],
+        _ => subject.split(':').map(|it| percent_decode_str(it).decode_utf8_lossy().into_owned()).collect(),
+    };
+    if values.len() != table.key.len() {
+        return Filter::EVERYTHING.clone().negated();
+    }
+    let equals = |(&column, text): (&usize, String)| {
+        let member = Some(table.columns[column].name.clone());
+        Filter::Folded { column: deltas::KEY, member, fold: Fold::TrailingSpaces, text }
+    };
+    Filter::All(table.key.iter().zip(values).map(equals).collect())
+}
+
+/// Returns the ways in which the caller may see sets from the log.
+pub fn log_visibility(context: Context, includes_own: bool) -> Vec<Visibility> {
+    let Context { model, caller, .. } = context;
+    let is_unscoped = |table: &&Table| can_see_table(context, table) && matches!(caller.row_scope_in(table), Ok(None));
+    let own = includes_own.then(|| Visibility::Owned {
+        tenant: context.tenant().map(String::from),
+        requester: caller.user.clone(),
+        tables: model.logged_tables().filter(is_unscoped).map(|table| table.hash_name().to_owned()).collect(),
+    });
+    // A set stores its roles as the rules spelled them.
+    let spelled = model
+        .log_deferrals()
+        .map(|(_, rule)| &rule.undo_role)
+        .chain(&caller.roles)
+        .filter(|role| caller.has_role(role));
+    let mut seen = HashSet::new();
+    let roles = spelled.filter(|role| seen.insert(*role)).take(MAX_ROLES).cloned().collect();
+    own.into_iter().chain(caller.is_tenantless.then_some(Visibility::UndoRoles(roles))).collect()
+}
+
+fn log_query(context: Context, selector: &SetSelector, table: Option<&Table>, includes_own: bool) -> LogSetQuery {
+    LogSetQuery {
+        visible: log_visibility(context, includes_own),
+        state: selector.state.clone().map(|state| (state, context.now.as_microsecond())),
+        table: table.map(|table| table.hash_name().to_owned()),
+        op: selector.op,
+        key: table.zip(selector.key.as_deref()).map(|(table, key)| Member::key(table.hash_name(), key)),
+        requester: selector.actor.clone(),
+        txid: selector.txid.clone(),
+        since: selector.since.map(|time| time.as_microsecond()),
+        until: selector.until.map(|time| time.as_microsecond()),
+        min_rows: selector.min_rows,
+        ..LogSetQuery::default()
+    }
+}
+
+/// Returns a set that the caller could list, or reviews.
+pub async fn find(undo: &Undo, context: Context<'_>, transaction: &mut dyn Transaction, id: i64) -> Result<ChangeSet> {
+    let caller = context.caller;
+    let Some(log) = undo.log_of(id) else {
+        if !undo.has_api_sets(context) {
+            return Err(sets::not_found(id));
+        }
+        return match sets::find(context.model, transaction, id, visibility_filter(context)?, None).await {
+            Err(error) if error.code == Code::NotFound && caller.is_tenantless => {
+                let set = sets::find(context.model, transaction, id, sets::reviewable_filter(context)?, None).await?;
+                if set.is_reviewed_by(caller) { Ok(set) } else { Err(error) }
+            }
+            found => found,
+        };
+    };
+    let set = log.reachable_sets(context, &[id]).await?.remove(0);
+    if set.spans_tenants_for(caller) || set.requester.is_some() && set.requester == caller.user {
+        return Ok(set);
+    }
+    let contents = undo.load(context, transaction, &set, context.limits.page_rows).await?;
+    if contents.rows.iter().any(|row| view::can_see_row(context, &contents, row)) {
+        Ok(set)
+    } else {
+        Err(sets::not_found(id))
+    }
+}
+
+/// Lists the sets that follow `last` (keyset paging), newest first. Those of the API in one `state` come latest undo
+/// window first, unless there are also sets from the log.
+pub async fn recent(
+    undo: &Undo,
+    context: Context<'_>,
+    transaction: &mut dyn Transaction,
+    selector: &SetSelector,
+    (last_id, limit): (Option<i64>, usize),
+) -> Result<Json> {
+    let search = Search::new(undo, context, selector)?;
+    let page = Page { limit, offset: 0 };
+    let last = match last_id {
+        Some(id) if selector.state.is_some() || undo.log.is_some() => Some(find(undo, context, transaction, id).await?),
+        _ => None,
+    };
+    let last_time = last.as_ref().and_then(|set| set.created_at);
+    let is_last_from_log = last.as_ref().is_some_and(|set| set.log.is_some());
+    let mut found = Vec::new();
+    if let Some(matching) = search.api {
+        let (filter, sort) = if let Some(state) = selector.state.as_deref().filter(|_| undo.log.is_none()) {
+            let (filter, sort) = sets::by_expiry(state, &matching, last.as_ref(), true);
+            (filter, sort.to_vec())
+        } else {
+            let by_time = last_time.map(|time| Filter::Compare(CREATED_AT, Comparison::AtMost, Value::timestamp(time)));
+            let by_id = last_id.map(|id| Filter::Compare(ID, Comparison::Less, Value::Int(id)));
+            let is_older = if is_last_from_log { by_time } else { by_id };
+            (Filter::All(is_older.into_iter().chain([matching]).collect()), sets::NEWEST_FIRST.to_vec())
+        };
+        found = sets::select(context.model, transaction, &filter, &sort, Some(page), None).await?;
+    }
+    if let Some((log, mut query)) = undo.log.as_ref().zip(search.log) {
+        query.below_id = last_id.filter(|_| is_last_from_log);
+        // Of sets with the same time, `merge` puts those from the log first.
+        let before_last = last_time.filter(|_| !is_last_from_log).map(|time| time.as_microsecond());
+        query.until = query.until.into_iter().chain(before_last).min();
+        found = merge(log.find(context, &query, page).await?, found);
+    }
+    Ok(Json::List(found.iter().take(limit).map(|set| view::summary(context, set, Some(Vec::new()))).collect()))
+}
+
+/// Merges two lists that are newest first, keeping the order within each.
+fn merge(of_log: Vec<ChangeSet>, of_api: Vec<ChangeSet>) -> Vec<ChangeSet> {
+    let mut lists = [of_log, of_api].map(|list| list.into_iter().peekable());
+    let newest = || {
+        lists
+            .iter_mut()
+            .filter_map(|list| Some((list.peek()?.created_at, list)))
+            .min_by_key(|(time, _)| Reverse(*time))?
+            .1
+            .next()
+    };
+    std::iter::from_fn(newest).collect()
+}
+
+/// Lists the sets by offset, newest first, with their total count.
+pub async fn list(
+    undo: &Undo,
+    context: Context<'_>,
+    transaction: &mut dyn Transaction,
+    selector: &SetSelector,
+    (page, detail): (Page, Detail),
+) -> Result<Json> {
+    let Search { api, log: query } = Search::new(undo, context, selector)?;
+    let log = undo.log.as_ref().zip(query.as_ref());
+    let mut totals = [0, 0];
+    if let Some(filter) = &api {
+        let table = &sets::system_tables(context.model)?.sets;
+        totals[0] = transaction.count(&RowSource { table, matching: None, filter }).await?[0].cast_unsigned();
+    }
+    if let Some((log, query)) = log {
+        totals[1] = log.count(query).await?;
+    }
+    let is_merged = !totals.contains(&0);
+    let read = if is_merged { Page { limit: page.offset + page.limit, offset: 0 } } else { page };
+    if is_merged && read.limit > MAX_MERGED {
+        return Err(Error::too_large("offset", MAX_MERGED, "narrow the search, for example with `until`"));
+    }
+    let mut found = Vec::new();
+    if let Some(filter) = api.as_ref().filter(|_| totals[0] > 0) {
+        found = sets::select(context.model, transaction, filter, sets::NEWEST_FIRST, Some(read), None).await?;
+    }
+    if let Some((log, query)) = log.filter(|_| totals[1] > 0) {
+        found = merge(log.find(context, query, read).await?, found);
+    }
+    let mut data = Vec::new();
+    let mut limit = DeltaLimit::Counted(0);
+    for set in found.iter().skip(page.offset - read.offset).take(page.limit) {
+        data.push(view::describe(undo, context, transaction, (set, detail), &mut limit).await?);
+    }
+    let members = [
+        ("total", view::number(totals[0] + totals[1])),
+        ("offset", view::number(page.offset)),
+        ("limit", view::number(page.limit)),
+        ("data", Json::List(data)),
+    ];
+    Ok(view::object("ChangeSet_paged", members))
+}

@@ -9,12 +9,12 @@ use anyhow::{Result, ensure};
 
 use harness::{Engine, Setup};
 use workloads::{
-    aged, batch, binlog, brokers, change_sets, console, delivery, drain, growth, latency, log, outage, reads, sinks,
-    snapshot, writes,
+    aged, any_writer, batch, binlog, brokers, change_sets, console, delivery, drain, growth, latency, log, outage,
+    reads, sinks, snapshot, writes,
 };
 
 const WORKLOADS: &str = "writes batch reads drain webhook nats kafka log snapshot latency growth aged sets faults outage wide \
-    instances sinks large console idle";
+    instances sinks large console idle journal undo hold find";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -65,6 +65,10 @@ async fn measure(workload: &str, setup: &Setup) -> Result<()> {
         ("instances", Engine::Postgres) => delivery::instances(setup).await,
         ("sinks", Engine::Postgres) => sinks::measure().await,
         ("console", Engine::Postgres) => console::measure().await,
+        ("journal", Engine::Postgres) => any_writer::journal().await,
+        ("undo", Engine::Postgres) => any_writer::undo().await,
+        ("hold", Engine::Postgres) => any_writer::hold_over().await,
+        ("find", Engine::Postgres) => any_writer::find().await,
         ("idle", Engine::Postgres) => aged::idle(setup).await,
         _ => Ok(()),
     }

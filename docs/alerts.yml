@@ -66,6 +66,14 @@ groups:
           summary: "Dead letters for {{ $labels.sink }}: {{ $value }}."
           description: "`afterword events list --dead --sink {{ $labels.sink }}` shows them. Replay or discard them."
 
+      - alert: AfterwordReviewWaiting
+        expr: max by (job) (afterword_oldest_review_seconds) > 300
+        labels:
+          severity: warning
+        annotations:
+          summary: A change set awaits review, and its events are held.
+          description: "`afterword changes list --state held` shows it."
+
       - alert: AfterwordLogStopped
         expr: max by (job) (afterword_log_up) == 0
         for: 2m

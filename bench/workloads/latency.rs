@@ -61,7 +61,7 @@ async fn by_api(setup: &Setup, receiver: &Receiver) -> Result<Delays> {
         .await
 }
 
-async fn by_log(setup: &Setup, receiver: &Receiver, warm_up: usize) -> Result<Delays> {
+pub async fn by_log(setup: &Setup, receiver: &Receiver, warm_up: usize) -> Result<Delays> {
     insert(setup, warm_up, 1).await?;
     receiver.await_events(warm_up).await?;
     let writers = try_join_all((0..WRITERS).map(|_| Sql::connect(&setup.url))).await?;

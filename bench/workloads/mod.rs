@@ -1,6 +1,7 @@
 //! The workloads. `docs/performance.md` describes the method of each.
 
 pub mod aged;
+pub mod any_writer;
 pub mod batch;
 pub mod binlog;
 pub mod brokers;

@@ -74,7 +74,7 @@ impl Operator<'_> {
         let emits_table = |admin: &&&TableAdmin| match admin.capture.kind {
             SourceKind::Outbox => false,
             SourceKind::Relay => admin.capture.name.strip_prefix(RELAY_PREFIX) == Some(&name),
-            SourceKind::Log => model.is_logged(&name),
+            SourceKind::Log => model.is_logged(&name) || selector.txid.is_some(),
         };
         Ok(admins.iter().find(emits_table).unwrap_or(&admins[0]))
     }
@@ -183,14 +183,15 @@ impl TableAdmin<'_> {
 impl Search<'_> {
     /// Returns the next matching events, and the id to continue from unless the search is finished.
     async fn step(&mut self, is_first: bool) -> Result<(Events, Option<i64>)> {
-        let Selector { state, key, .. } = self.selector;
+        let Selector { state, key, txid, .. } = self.selector;
         if self.among.is_none() && self.selection.ids.is_none() {
             let is_pending =
                 matches!(state, Some(DeliveryStatus::Pending | DeliveryStatus::Held | DeliveryStatus::Retrying));
             self.among = Some(if is_pending { IdSet::Pending } else { IdSet::All });
         }
         // Fetch one more event than is shown, to learn whether there are more.
-        self.limit.events = if state.is_none() && key.is_none() { MAX_RESULTS + 1 } else { PAGE.events };
+        self.limit.events =
+            if state.is_none() && key.is_none() && txid.is_none() { MAX_RESULTS + 1 } else { PAGE.events };
         let mut events = Events::new();
         while self.scanned < if is_first { FIRST_SCAN_LIMIT } else { SCAN_LIMIT } {
             let Some(page) = self.next_page().await? else { return Ok((events, None)) };

@@ -7,8 +7,9 @@ use jiff::Timestamp;
 use super::search::{MAX_CAUSES, PAGE, Selector, aggregate};
 use super::{EventView, KnownSink, Operator, TableAdmin};
 use crate::error::{Code, Error, Result, excerpt};
+use crate::event::{Event, EventOp};
 use crate::problem::suggest;
-use crate::store::{AdminAction, BatchLimit, EventFilter, IdCursor, SupersededPolicy};
+use crate::store::{AdminAction, BatchLimit, EventFilter, EventProgress, IdCursor, SupersededPolicy};
 
 /// How many events a replay or a discard affected.
 #[derive(Default)]
@@ -147,8 +148,16 @@ impl TableAdmin<'_> {
                 counts.superseded += HashSet::<i64>::from_iter(skipped.iter().map(|(event, _)| *event)).len();
                 SupersededPolicy::Skip(skipped)
             };
-            let events: Vec<_> = page.iter().map(|(event, _)| (event.id, event.key)).collect();
-            if !events.is_empty() {
+            let applies = |(event, progress): &(Event, EventProgress)| {
+                // A resync's markers are right only around its own rows, so they are sent again only if they are dead.
+                let is_marker = matches!(event.op, EventOp::ResyncBegin | EventOp::ResyncEnd) && event.is_barrier();
+                let action = if is_marker && action != AdminAction::Discard { AdminAction::ReplayDead } else { action };
+                sinks.iter().any(|&sink| action.applies(progress, sink) && !superseded.skips(event.id, sink))
+            };
+            let events = Vec::from_iter(page.into_iter().filter(applies).map(|(event, _)| event));
+            if selector.is_dry_run {
+                counts.applied += events.len();
+            } else if !events.is_empty() {
                 counts.applied += self.capture.stores.admin.apply(action, &sinks, &events, &superseded).await?;
             }
         }

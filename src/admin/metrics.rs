@@ -9,6 +9,12 @@ use crate::runtime::metrics::Labels;
 
 pub fn register_status(registry: &mut Registry, status: &Status) {
     registry.register("held_events", "Events held by change sets", ConstGauge::new(status.held.cast_signed()));
+    for (name, help, value) in [
+        ("sets_awaiting_review", "Change sets that wait for a reviewer", status.awaiting_review),
+        ("oldest_review_seconds", "The age of the first of them", status.oldest_review_seconds.unwrap_or(0)),
+    ] {
+        registry.register(name, help, ConstGauge::new(value.cast_signed()));
+    }
     registry.register("instances", "Instances that deliver", ConstGauge::new(status.instances.len() as i64));
     if let Some(log) = &status.log {
         let is_up = log.reader.is_some() && log.problem.is_none();

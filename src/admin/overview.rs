@@ -25,6 +25,7 @@ pub struct Overview {
     captures: Vec<Component>,
     sinks: Vec<Component>,
     held: u64,
+    awaiting_review: u64,
     /// `instances` and `log` concern all tenants, so they are `None` for a viewer with a tenant.
     instances: Option<Vec<InstanceStatus>>,
     log: Option<LogStatus>,
@@ -244,6 +245,7 @@ impl Operator<'_> {
             captures,
             sinks: status.sinks.into_iter().map(component).collect(),
             held: status.held,
+            awaiting_review: status.awaiting_review,
             instances: sees_all.then_some(status.instances),
             log: status.log.filter(|_| sees_all),
         })

@@ -38,6 +38,10 @@ pub struct Selector {
     pub key: Option<String>,
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
+    /// A transaction in the log, as in an event's `txid`.
+    pub txid: Option<String>,
+    /// A replay only counts the events.
+    pub is_dry_run: bool,
     /// Whether a replay also sends the dead letters that later events have superseded.
     pub superseded: bool,
 }
@@ -54,8 +58,13 @@ impl Selector {
     }
 
     pub(super) fn filters_by_event(&self) -> bool {
-        let Self { ids, rows, table, key, since, until, .. } = self;
-        !ids.is_empty() || rows.is_some() || table.is_some() || key.is_some() || since.or(*until).is_some()
+        let Self { ids, rows, table, key, since, until, txid, .. } = self;
+        !ids.is_empty()
+            || rows.is_some()
+            || table.is_some()
+            || key.is_some()
+            || txid.is_some()
+            || since.or(*until).is_some()
     }
 }
 
@@ -118,6 +127,7 @@ impl TableAdmin<'_> {
             since: selector.since,
             until: selector.until,
             tenant: self.tenant().map(String::from),
+            retain: self.sources.settings.config.log.retain,
         };
         let cause = selector.error.clone().zip(sinks.first()).filter(|_| selection.ids.is_none());
         let among = cause.map(|(error, sink)| IdSet::DeadWithError { sink: sink.id, error });
@@ -147,6 +157,7 @@ impl Search<'_> {
         (!self.selection.is_dead || has(DeliveryStatus::Dead) || self.sinks.is_empty())
             && self.selector.state.is_none_or(is_in)
             && (self.selector.key.is_none() || event.subject == self.selector.key)
+            && (self.selector.txid.is_none() || event.txid() == self.selector.txid)
             && (self.selection.tenant.is_none() || event.tenant == self.selection.tenant)
     }
 

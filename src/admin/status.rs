@@ -15,6 +15,9 @@ use crate::source::log::LogStatus;
 pub struct Status {
     pub sinks: Vec<SinkStatus>,
     pub held: u64,
+    /// How many change sets await review, and for how long the oldest has.
+    pub awaiting_review: u64,
+    pub oldest_review_seconds: Option<u64>,
     pub instances: Vec<InstanceStatus>,
     /// `None` unless a rule reads the log.
     pub log: Option<LogStatus>,
@@ -67,6 +70,10 @@ pub struct InstanceStatus {
     id: i64,
 }
 
+fn age(time: Timestamp) -> u64 {
+    Timestamp::now().duration_since(time).as_secs().max(0).cast_unsigned()
+}
+
 impl Operator<'_> {
     pub async fn status(&self) -> Result<Status> {
         let mut status = Status::default();
@@ -74,7 +81,10 @@ impl Operator<'_> {
             admin.add_instances(&mut status.instances).await?;
             status.by_capture.push(admin.backlogs().await?);
             status.divergences.extend(admin.divergences().await?);
-            status.held += admin.capture.stores.admin.held_events(admin.tenant().as_deref()).await?;
+            let held = admin.capture.stores.admin.held_totals(admin.tenant().as_deref()).await?;
+            status.held += held.events;
+            status.awaiting_review += held.awaiting_review;
+            status.oldest_review_seconds = status.oldest_review_seconds.max(held.oldest.map(age));
         }
         for sink in status.by_capture.iter_mut().flatten() {
             sink.instances = status.instances.iter().filter(|it| it.shards.contains_key(&sink.name)).count() as u64;
@@ -124,7 +134,6 @@ impl TableAdmin<'_> {
             let mut status = SinkStatus { name, removed, dead: backlog.dead, ..SinkStatus::default() };
             if !removed {
                 let oldest = backlog.oldest.and_then(|time| time.parse::<Timestamp>().ok());
-                let age = |time| Timestamp::now().duration_since(time).as_secs().max(0).cast_unsigned();
                 status.backlog = backlog.events;
                 status.oldest_age_seconds = oldest.map(age);
                 status.retrying = backlog.retrying;

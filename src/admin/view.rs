@@ -23,6 +23,7 @@ pub struct EventView {
     pub created_at: Option<String>,
     pub dispatched_at: Option<String>,
     pub change_set: Option<i64>,
+    pub txid: Option<String>,
     /// The worst status at any of the event's sinks.
     pub state: DeliveryStatus,
     pub attempts: u32,
@@ -58,6 +59,7 @@ impl Search<'_> {
         let payload = with_payload.then(|| self.payload(&mut event)).flatten();
         EventView {
             id: self.admin.public_id(&event),
+            txid: event.txid(),
             state: self.state(progress),
             sinks: self.relevant_sinks(progress).map(delivery).collect(),
             table: event.aggregate.to_string(),

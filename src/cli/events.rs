@@ -34,6 +34,9 @@ enum Action {
         /// Also send the dead letters that later events have superseded, though that puts back an older state
         #[arg(long)]
         superseded: bool,
+        /// Print how many events it would send, and change nothing
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Give up on dead events
     #[command(mut_group("Selection", |group| group.required(true)))]
@@ -72,6 +75,12 @@ struct Selection {
     /// Only those written since a time, such as 2026-07-11T22:00:00Z, or within a duration, such as 2h
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<Timestamp>,
+    /// Only those written before a time, given in the same ways
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    until: Option<Timestamp>,
+    /// Only those of this transaction in the log
+    #[arg(long)]
+    txid: Option<String>,
 }
 
 pub fn parse_time(text: &str) -> Result<Timestamp, &'static str> {
@@ -81,8 +90,8 @@ pub fn parse_time(text: &str) -> Result<Timestamp, &'static str> {
 }
 
 impl From<Selection> for Selector {
-    fn from(Selection { id, dead, sink, table, key, since }: Selection) -> Self {
-        Self { ids: id, is_dead: dead, sink, table, key, since, ..Self::default() }
+    fn from(Selection { id, dead, sink, table, key, since, until, txid }: Selection) -> Self {
+        Self { ids: id, is_dead: dead, sink, table, key, since, until, txid, ..Self::default() }
     }
 }
 
@@ -105,8 +114,8 @@ pub async fn run(args: Events) -> anyhow::Result<()> {
                 list(&events)
             }
         }
-        Action::Replay { selection, superseded } => {
-            let selector = Selector { superseded, ..selection.into() };
+        Action::Replay { selection, superseded, dry_run } => {
+            let selector = Selector { superseded, is_dry_run: dry_run, ..selection.into() };
             let reason = "only dead and delivered events can be, and none that is held, suppressed or compensated, \
                        or dead only for a removed sink or another deployment's";
             report(&operator, operator.replay(&selector).await?, &selector, "replayed", reason).await
@@ -131,6 +140,7 @@ async fn report(
         ensure!(operator.list(selector, 1, false).await?.is_empty(), "nothing was {verb}: {reason}");
         ensure!(selector.ids.is_empty(), "nothing was {verb}: no event matches");
     }
+    let verb = if selector.is_dry_run { "would replay" } else { verb };
     say(format!("{verb} {count} event{}", if count == 1 { "" } else { "s" }))?;
     if superseded > 0 {
         say(format!(
@@ -168,6 +178,7 @@ fn show(event: &EventView) -> anyhow::Result<()> {
     line("event", Some(format!("{} {} {}", event.table, event.op, or_dash(event.key.as_ref()))))?;
     line("tenant", event.tenant.clone())?;
     line("change set", event.change_set.map(|id| id.to_string()))?;
+    line("txid", event.txid.clone())?;
     line("written", event.created_at.clone())?;
     line("dispatched", event.dispatched_at.clone())?;
     line("state", Some(event.state.to_string()))?;

@@ -65,7 +65,12 @@ fn print_stats(status: &Status) -> anyhow::Result<()> {
             say(without_controls(&format!("{name} is in no instance's files, and will be retired in {time}")))?;
         }
     }
-    say(format!("\nheld events: {}\nlive instances: {}", status.held, status.instances.len()))?;
+    say(format!("\nheld events: {}", status.held))?;
+    if status.awaiting_review > 0 {
+        let age = humantime::format_duration(Duration::from_secs(status.oldest_review_seconds.unwrap_or(0)));
+        say(format!("change sets that await review: {}, the oldest for {age}", status.awaiting_review))?;
+    }
+    say(format!("live instances: {}", status.instances.len()))?;
     for instance in &status.instances {
         let shards: Vec<_> = instance.shards.iter().map(|(sink, count)| format!("{sink} {count}/64")).collect();
         say(without_controls(&format!("  {}  {}", instance.name, shards.join(", "))))?;
@@ -94,5 +99,9 @@ fn log_lines(log: &LogStatus) -> Vec<String> {
         (!log.snapshots_owed.is_empty()).then(|| format!("  snapshots pending: {}", log.snapshots_owed.join(", "))),
         log.problem.as_ref().map(|problem| format!("  error: {problem}")),
     ];
-    lines.into_iter().flatten().collect()
+    let undoable = log.undoable_since.iter().map(|(table, since)| match since {
+        Some(time) => format!("  {table} can be undone since {time}"),
+        None => format!("  {table} cannot be undone: the log lacks its old rows"),
+    });
+    lines.into_iter().flatten().chain(undoable).collect()
 }

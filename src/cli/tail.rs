@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::say;
 use crate::admin::{Operator, Tail};
 use crate::deployment::Deployment;
-use crate::event::{Event, Format};
+use crate::event::{Additions, Event, Format};
 use crate::server::Signals;
 use crate::source::log::Preview;
 
@@ -22,7 +22,7 @@ fn print(deployment: &Deployment, events: Vec<Event>) -> anyhow::Result<()> {
     let subscription = &deployment.sources.settings.subscription;
     for mut event in events.into_iter().filter(|event| !subscription.lacks_tenant_of(event)).map(Arc::new) {
         if subscription.admit(&mut event) {
-            say(escape_controls(&Format::CloudEvents.encode(&event)))?;
+            say(escape_controls(&Format::CloudEvents(Additions::default()).encode(&event)))?;
         }
     }
     Ok(())

@@ -11,7 +11,7 @@ use crate::problem::{Problems, Spanned, suggest};
 use crate::value::Json;
 use crate::value::json::{self, MAX_DEPTH, ParseError};
 
-const VARIABLES: [&str; 4] = ["op", "table", "tenant", "data"];
+const VARIABLES: [&str; 6] = ["op", "table", "tenant", "data", "old", "changed"];
 /// Bounds the recursion of parsing and evaluation, which is as deep as a chain of operators is long.
 const MAX_LENGTH: usize = 2000;
 
@@ -19,11 +19,13 @@ pub struct CelFilter {
     pub source: String,
     program: Program,
     env: Arc<Env>,
-    pub reads_data: bool,
+    reads_data: bool,
+    reads_old: bool,
+    reads_changed: bool,
     pub reads_tenant: bool,
     reads_op: bool,
     reads_table: bool,
-    /// The payload's fields that it reads, if it reads them only as `data.name`. The others need not be converted.
+    /// The payload's fields that it reads, if it reads them only as `data.name` or `old.name`.
     fields: Option<Vec<String>>,
 }
 
@@ -101,18 +103,28 @@ impl CelFilter {
             let first = failure.errors.first().map(|it| format!(" at {}:{}: {}", it.pos.0, it.pos.1, it.msg));
             (format!("the filter is not valid CEL{}", first.unwrap_or_default()), None)
         })?;
-        let [reads_op, reads_table, reads_tenant, reads_data] =
+        let [reads_op, reads_table, reads_tenant, reads_data, reads_old, reads_changed] =
             VARIABLES.map(|name| program.references().has_variable(name));
         let fields = fields_read(program.expression());
-        let filter =
-            Self { source: text.to_owned(), program, env, reads_data, reads_tenant, reads_op, reads_table, fields };
+        let filter = Self {
+            source: text.to_owned(),
+            program,
+            env,
+            reads_data,
+            reads_old,
+            reads_changed,
+            reads_tenant,
+            reads_op,
+            reads_table,
+            fields,
+        };
         if let Some(name) = filter.first_unknown(filter.program.expression(), &VARIABLES) {
             return Err((format!("the filter knows nothing called `{name}`"), Some(suggest(name, VARIABLES))));
         }
         let sample = Event { aggregate: "schema.table".into(), op: "insert".into(), ..Event::default() };
         let sample = Event { payload: "{}".into(), tenant: Some(String::new()), ..sample };
         match filter.evaluate(&sample) {
-            Err(why) if !filter.reads_data && !filter.reads_tenant => {
+            Err(why) if !filter.reads_row() && !filter.reads_tenant => {
                 Err((format!("the filter fails on any event: {why}"), None))
             }
             Ok(Value::Bool(_)) | Err(_) => Ok(filter),
@@ -160,13 +172,26 @@ impl CelFilter {
     /// Returns `false` only if the filter rejects this operation on the table for any data, and for any tenant if none
     /// is given. An undeclared variable evaluates to an error, which `&&` and `||` ignore if their other side decides.
     pub fn may_pass(&self, op: &str, table: &str, tenant: Option<&str>) -> bool {
+        self.decision_without_row(op, table, tenant) != Some(false)
+    }
+
+    pub fn reads_row(&self) -> bool {
+        self.reads_data || self.reads_old || self.reads_changed
+    }
+
+    /// Returns whether `old` or `changed` may decide on this operation on the table.
+    pub fn needs_previous(&self, op: &str, table: &str) -> bool {
+        (self.reads_old || self.reads_changed) && self.decision_without_row(op, table, None).is_none()
+    }
+
+    fn decision_without_row(&self, op: &str, table: &str, tenant: Option<&str>) -> Option<bool> {
         let mut context = Context::with_env(self.env.clone());
         context.add_variable_from_value("op", op);
         context.add_variable_from_value("table", table);
         if let Some(tenant) = tenant {
             context.add_variable_from_value("tenant", tenant);
         }
-        !matches!(self.program.execute(&context), Ok(Value::Bool(false)))
+        if let Ok(Value::Bool(passes)) = self.program.execute(&context) { Some(passes) } else { None }
     }
 
     fn parse_payload(&self, payload: &str) -> Result<Json, ParseError> {
@@ -191,11 +216,18 @@ impl CelFilter {
         if self.reads_tenant {
             context.add_variable_from_value("tenant", event.tenant.as_deref());
         }
+        let parse = |row| self.parse_payload(row).map_err(|_| "the payload is nested too deep, or is not valid text");
         if self.reads_data {
-            let data = self
-                .parse_payload(&event.payload)
-                .map_err(|_| "the payload is nested too deep, or is not valid text")?;
-            context.add_variable_from_value("data", value(data));
+            context.add_variable_from_value("data", value(parse(&event.payload)?));
+        }
+        if self.reads_old {
+            context.add_variable_from_value("old", value(parse(event.old_row().unwrap_or("null"))?));
+        }
+        if self.reads_changed {
+            context.add_variable_from_value(
+                "changed",
+                Vec::from_iter(event.changed_fields().iter().map(|it| it.to_string())),
+            );
         }
         Ok(context)
     }
@@ -232,9 +264,9 @@ fn children(node: &IdedExpr) -> Vec<&IdedExpr> {
     }
 }
 
-/// Returns `None` if `data` is used in any other way than `data.name`.
+/// Returns `None` if `data` or `old` is used in any other way than `data.name`.
 fn fields_read(node: &IdedExpr) -> Option<Vec<String>> {
-    let is_data = |node: &IdedExpr| matches!(&node.expr, Expr::Ident(name) if name == "data");
+    let is_data = |node: &IdedExpr| matches!(&node.expr, Expr::Ident(name) if name == "data" || name == "old");
     match &node.expr {
         Expr::Select(select) if is_data(&select.operand) => Some(vec![select.field.clone()]),
         _ if is_data(node) => None,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::CelFilter;
 use super::section::Section;
-use crate::event::{Debezium, Format};
+use crate::event::{Additions, Debezium, Format};
 use crate::problem::{Span, Spanned};
 use crate::rules::Name;
 
@@ -149,9 +149,18 @@ fn format(section: &mut Section) -> Format {
         string_decimals: section.keyword("decimals", &[("precise", false), ("string", true)]).unwrap_or(false),
         expands_payload: section.boolean("expand-payload").unwrap_or(false),
     };
-    let formats =
-        [("cloudevents", Format::CloudEvents), ("plain", Format::Plain), ("debezium", Format::Debezium(debezium))];
-    let format = section.keyword("format", &formats).unwrap_or(Format::CloudEvents);
+    let [actor, previous] = ["actor", "previous"].map(|key| section.boolean(key).unwrap_or(false));
+    let additions = Additions { actor, previous };
+    let formats = [
+        ("cloudevents", Format::CloudEvents(additions)),
+        ("plain", Format::Plain(additions)),
+        ("debezium", Format::Debezium(debezium)),
+    ];
+    let format = section.keyword("format", &formats).unwrap_or(formats[0].1);
+    if format.additions() != additions {
+        let hint = "remove them, or choose another `format`";
+        section.problems.error(section.span, "Debezium's format has no place for `actor` or `previous`", hint);
+    }
     if has_options && !matches!(format, Format::Debezium(_)) {
         let hint = "add `format = \"debezium\"`, or remove them";
         section.problems.error(section.span, "`decimals` and `expand-payload` belong to another format", hint);

@@ -223,6 +223,7 @@ pub struct EventTemplate<'a> {
     pub aggregate: &'a str,
     pub fields: Vec<(&'a str, usize)>,
     pub tenant: EventTenant<'a>,
+    pub details: Value,
 }
 
 pub enum EventTenant<'a> {

@@ -236,6 +236,9 @@ impl Deployment {
         let mut subscription = Subscription::root(rules, &model, problems);
         let mut subscriptions =
             Vec::from_iter(config.sinks.iter().map(|sink| subscription.narrowed(&sink.sink_filter, &model, problems)));
+        for (sink, subscription) in config.sinks.iter().zip(&subscriptions) {
+            subscription.check_previous(sink, &model, problems);
+        }
         model.check_logged_tenants(|table| subscriptions.iter().any(|it| it.needs_tenant_of(table)), problems);
         let table_errors = table_errors(problems);
         for (name, error) in &table_errors {
@@ -325,6 +328,8 @@ impl Deployment {
             caller,
             deadline,
             now: jiff::Timestamp::now(),
+            traceparent: None,
+            sends_actor: self.config.sinks.iter().any(|sink| sink.format.additions().actor),
         }
     }
 

@@ -14,6 +14,20 @@ pub struct WriteContext {
     pub traceparent: Option<String>,
 }
 
+/// The JSON in the outbox's column `afterword_details`. It may change only with the format version.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OutboxDetails {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub actor: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traceparent: Option<String>,
+    /// A JSON object of the old values, without those that the payload has unchanged. The database may respell a
+    /// payload, so equal values could not be recognised otherwise.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub previous: Option<String>,
+}
+
 impl WriteContext {
     /// The most bytes of JSON in which a transaction can declare its context.
     pub const MAX_BYTES: usize = 4096;

@@ -112,7 +112,7 @@ pub struct LogDelta {
 pub struct OriginalEvent {
     pub payload: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub before: Option<String>,
+    pub previous: Option<String>,
 }
 
 /// Distinguishes the cascaded events that share a position.

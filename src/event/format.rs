@@ -14,22 +14,49 @@ pub(super) const URI_SEGMENT_ESCAPES: &AsciiSet =
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
-    CloudEvents,
-    Plain,
+    CloudEvents(Additions),
+    Plain(Additions),
     Debezium(Debezium),
+}
+
+/// What a sink gets only if it asks for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Additions {
+    pub actor: bool,
+    pub previous: bool,
+}
+
+impl Additions {
+    fn write_context(self, event: &Event, object: &mut ObjectWriter) {
+        let actor = event.declared("actor", |it| &it.actor).filter(|_| self.actor);
+        for (name, value) in event.declared("traceparent", |it| &it.traceparent).into_iter().chain(actor) {
+            object.string(name, value);
+        }
+    }
+
+    fn write_payload(self, event: &Event, out: &mut String) {
+        if self.previous { event.write_with_previous(out) } else { out.push_str(&event.payload) }
+    }
 }
 
 impl Format {
     /// Appends the event as one line of JSON, without a trailing newline.
     pub fn write(self, event: &Event, out: &mut String) {
-        let write_envelope = match self {
-            Self::CloudEvents => write_cloud_event,
-            Self::Plain => write_plain,
+        let (write_envelope, additions): (fn(&Event, Additions, &mut ObjectWriter), _) = match self {
+            Self::CloudEvents(additions) => (write_cloud_event, additions),
+            Self::Plain(additions) => (write_plain, additions),
             Self::Debezium(debezium) => return debezium.write(event, out),
         };
         let mut object = ObjectWriter::open(out);
-        write_envelope(event, &mut object);
+        write_envelope(event, additions, &mut object);
         object.close();
+    }
+
+    pub fn additions(self) -> Additions {
+        match self {
+            Self::CloudEvents(additions) | Self::Plain(additions) => additions,
+            Self::Debezium(_) => Additions::default(),
+        }
     }
 
     /// Returns a buffer capacity that is enough to encode a typical event.
@@ -45,14 +72,14 @@ impl Format {
 
     pub fn content_type(self, is_batch: bool) -> &'static str {
         match (self, is_batch) {
-            (Self::CloudEvents, false) => "application/cloudevents+json",
-            (Self::CloudEvents, true) => "application/cloudevents-batch+json",
-            (Self::Plain | Self::Debezium(_), _) => "application/json",
+            (Self::CloudEvents(_), false) => "application/cloudevents+json",
+            (Self::CloudEvents(_), true) => "application/cloudevents-batch+json",
+            (Self::Plain(_) | Self::Debezium(_), _) => "application/json",
         }
     }
 }
 
-fn write_cloud_event(event: &Event, object: &mut ObjectWriter) {
+fn write_cloud_event(event: &Event, additions: Additions, object: &mut ObjectWriter) {
     object.const_member("specversion").push_str("\"1.0\"");
     write_public_id(event, object);
     let source =
@@ -74,12 +101,13 @@ fn write_cloud_event(event: &Event, object: &mut ObjectWriter) {
         write_string(object.const_member("tenant"), tenant);
     }
     write_extensions(event, object);
+    additions.write_context(event, object);
     for (name, value) in event.relayed.iter().flat_map(|relayed| &relayed.headers) {
         object.string(&attribute_name(name), value);
     }
     match binary {
         Some(base64) => write_string(object.const_member("data_base64"), &base64),
-        None => object.const_member("data").push_str(&event.payload),
+        None => additions.write_payload(event, object.const_member("data")),
     }
 }
 
@@ -100,7 +128,7 @@ fn base64_payload(event: &Event) -> Option<String> {
     }
 }
 
-fn write_plain(event: &Event, object: &mut ObjectWriter) {
+fn write_plain(event: &Event, additions: Additions, object: &mut ObjectWriter) {
     match (&event.relayed, &event.logged) {
         (None, None) => _ = write!(object.const_member("id"), "{}", event.id),
         _ => write_public_id(event, object),
@@ -114,6 +142,7 @@ fn write_plain(event: &Event, object: &mut ObjectWriter) {
         }
     }
     write_extensions(event, object);
+    additions.write_context(event, object);
     if let Some(relayed) = &event.relayed {
         write_string(object.const_member("type"), &event.event_type);
         object.const_member("key").push_str(&relayed.key);
@@ -125,7 +154,7 @@ fn write_plain(event: &Event, object: &mut ObjectWriter) {
     }
     match base64_payload(event) {
         Some(base64) => write_string(object.const_member("payload_base64"), &base64),
-        None => object.const_member("payload").push_str(&event.payload),
+        None => additions.write_payload(event, object.const_member("payload")),
     }
 }
 

@@ -6,6 +6,7 @@ mod details;
 mod format;
 mod identity;
 mod op;
+mod previous;
 mod purge;
 mod schema;
 mod stored;
@@ -18,18 +19,18 @@ use std::sync::Arc;
 use aws_lc_rs::digest;
 use serde::{Deserialize, Serialize};
 
-pub use context::WriteContext;
+pub use context::{OutboxDetails, WriteContext};
 pub use debezium::Debezium;
 pub use details::{
     Audience, BinlogCoordinates, CascadeId, LogDelta, LogDetails, LogExtras, Lsn, OriginalEvent, PayloadKind, Position,
     RelayDetails, attribute_name, is_reserved_header,
 };
-pub use format::Format;
+pub use format::{Additions, Format};
 pub use op::{COMPENSATE, EventOp, Op};
 pub use purge::PurgeBounds;
 pub use schema::{Encoding, EventSchema, SchemaField};
 pub use stored::{StoredEncoder, StoredEvent, ZSTD_LEVEL};
-pub use supersession::{SupersededScope, Supersession, UncoveredFields, retain_members};
+pub use supersession::{SupersededScope, Supersession, UncoveredFields, replace_members, retain_members};
 
 #[derive(Clone, Debug, Default)]
 pub struct Event {
@@ -52,6 +53,8 @@ pub struct Event {
     pub context: Option<Arc<WriteContext>>,
     /// Valid JSON on one line.
     pub payload: String,
+    /// With `event-previous`, the row before an update or a delete, as a JSON object on one line.
+    pub previous: Option<String>,
     /// `None` unless the rules configure events for the event's table.
     pub schema: Option<Arc<EventSchema>>,
     /// Set if the event comes from the log.
@@ -65,10 +68,19 @@ pub struct Event {
 }
 
 impl Event {
-    /// Returns the `relay-headers` whose values have no control characters, so that any protocol can carry them.
+    /// Returns the trace context, and those `relay-headers` that any protocol can carry: with no control characters.
     pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
         let all = self.relayed.iter().flat_map(|relayed| &relayed.headers);
-        all.filter(|(_, value)| !value.contains(char::is_control)).map(|(name, value)| (&**name, &**value))
+        let relayed =
+            all.filter(|(_, value)| !value.contains(char::is_control)).map(|(name, value)| (&**name, &**value));
+        relayed.chain(self.declared("traceparent", |it| &it.traceparent))
+    }
+
+    /// Returns a part of the writer's context under its name, unless a relayed header has that name.
+    fn declared(&self, name: &'static str, part: fn(&WriteContext) -> &Option<String>) -> Option<(&str, &str)> {
+        let value = part(self.context.as_ref()?).as_deref()?;
+        let mut relayed = self.relayed.iter().flat_map(|relayed| &relayed.headers);
+        relayed.all(|(header, _)| attribute_name(header) != name).then_some((name, value))
     }
 
     /// Returns whether the event concerns a whole table, and so is ordered against all of that table's keys.
@@ -100,16 +112,22 @@ impl Event {
 
     /// For a compensation from the log, rebuilds as much of the compensated event as a filter can read.
     pub fn original(&self) -> Option<Self> {
-        let OriginalEvent { payload, before } = self.extras()?.original.clone()?;
-        let extras = Some(Box::new(LogExtras { before, ..LogExtras::default() }));
+        let OriginalEvent { payload, previous } = self.extras()?.original.clone()?;
         Some(Self {
             aggregate: self.aggregate.clone(),
             op: self.compensates.as_ref()?.op.as_str().into(),
             tenant: self.tenant.clone(),
             payload,
-            logged: Some(LogDetails { extras, ..LogDetails::default() }),
+            previous,
+            subject: self.subject.clone(),
             ..Self::default()
         })
+    }
+
+    /// Returns the transaction's id: its GTID, where the binlog has one.
+    pub fn txid(&self) -> Option<String> {
+        let logged = self.logged.as_ref()?;
+        logged.coordinates.as_ref().and_then(|it| it.gtid.clone()).or(logged.txid.map(|txid| txid.to_string()))
     }
 
     pub fn is_kept(&self) -> bool {
@@ -130,7 +148,8 @@ impl Event {
         let headers = self.relayed.iter().flat_map(|relayed| &relayed.headers).map(|(_, value)| value);
         let images = self.delta().into_iter().flat_map(|delta| [&delta.before, &delta.after]);
         let original = self.extras().and_then(|extras| extras.original.as_ref()).map(|original| &original.payload);
-        let texts = self.subject.iter().chain(before).chain(headers).chain(images).chain(original);
+        let texts =
+            self.subject.iter().chain(&self.previous).chain(before).chain(headers).chain(images).chain(original);
         self.payload.len() + texts.map(String::len).sum::<usize>()
     }
 }

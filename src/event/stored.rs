@@ -34,6 +34,8 @@ struct Record<'a> {
     #[serde(skip_serializing_if = "str::is_empty")]
     payload: Cow<'a, str>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    previous: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     schema: Option<i64>,
     #[serde(skip_serializing, rename = "shape")]
     inline_schema: Option<Arc<EventSchema>>,
@@ -101,6 +103,7 @@ impl StoredEncoder {
             schema: event.schema.as_ref().map(|schema| self.schema_id(schema)).transpose()?,
             logged: event.logged.as_ref().map(Cow::Borrowed),
             relayed: event.relayed.as_deref().map(Cow::Borrowed),
+            previous: event.previous.as_deref().map(Cow::Borrowed),
             change_set: event.change_set,
             compensates: event.compensates.as_ref().map(Cow::Borrowed),
             context: event.context.clone(),
@@ -155,6 +158,7 @@ impl StoredEvent {
             time: record.time.map(Arc::from),
             tenant: record.tenant.map(Cow::into_owned),
             payload: record.payload.into_owned(),
+            previous: record.previous.map(Cow::into_owned),
             schema: record.inline_schema,
             logged: record.logged.map(|it| LogDetails { delta: delta.map(Box::new), ..it.into_owned() }),
             relayed: record.relayed.map(|relayed| Box::new(relayed.into_owned())),

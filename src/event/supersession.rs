@@ -27,7 +27,7 @@ pub enum SupersededScope {
 }
 
 /// An event's effect on its row. `Insert` and `Delete` determine the row's whole state, while `Update` may omit fields.
-enum RowChange {
+pub(super) enum RowChange {
     Insert,
     Update,
     Delete,
@@ -41,7 +41,7 @@ impl Event {
     }
 
     /// Returns `None` for an event that does not describe the state of a row, such as a relayed event.
-    fn row_change(&self) -> Option<RowChange> {
+    pub(super) fn row_change(&self) -> Option<RowChange> {
         if self.relayed.is_some() || self.subject.is_none() {
             return None;
         }
@@ -88,11 +88,25 @@ impl Event {
         }
         let keep = |name: &str| key.contains(&name) || uncovered.contains(name);
         self.payload = retain_members(&self.payload, keep).unwrap_or_default();
+        self.previous = self.previous.as_ref().and_then(|row| retain_members(row, keep));
         if let Some(extras) = self.logged.as_mut().and_then(|logged| logged.extras.as_mut()) {
             extras.before = extras.before.as_ref().and_then(|row| retain_members(row, keep));
         }
         true
     }
+}
+
+/// Gives those of the `fields` that the JSON object `row` has their values in the object `restored`.
+pub fn replace_members(row: &mut String, fields: &[String], restored: &str) {
+    let (Ok(members), Ok(restored)) = (json::members(row), json::members(restored)) else { return };
+    let mut text = String::with_capacity(row.len());
+    let mut object = ObjectWriter::open(&mut text);
+    for (name, value) in members {
+        let replacement = restored.iter().find(|(field, _)| *field == name && fields.iter().any(|it| *it == name));
+        object.member(&name).push_str(replacement.map_or(value, |(_, value)| value).get());
+    }
+    object.close();
+    *row = text;
 }
 
 /// Returns the JSON object `row` with only the members that `keep` accepts, or `None` if `row` is not an object.

@@ -58,6 +58,7 @@ fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
     match setting {
         Setting::EmitEvents(_) => ("emit-events", vec![NotRelayed, NotView]),
         Setting::EventPayload(_) => ("event-payload", vec![NotRelayed, NotView, Events]),
+        Setting::EventPrevious => ("event-previous", vec![NotRelayed, NotView, Events]),
         Setting::EventType(_) => ("event-type", vec![NotRelayed, NotView, Events]),
         Setting::EventFields(_) => ("event-fields", vec![NotRelayed, NotView, Events]),
         Setting::EventKey(names) => ("event-key", vec![NotRelayed, NotView, Events, EventKey(names)]),

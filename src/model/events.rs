@@ -11,6 +11,8 @@ use crate::rules::{Guard, Name, PayloadMode};
 pub struct EventRule {
     pub ops: Vec<Op>,
     pub mode: PayloadMode,
+    /// An update or a delete also has the old values of all `fields`.
+    pub keeps_previous: bool,
     pub types: Vec<(Op, String)>,
     pub fields: Vec<Field>,
     /// The fields are listed in `event-fields`, instead of being all visible columns.
@@ -60,10 +62,24 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
     for field in &mut fields {
         field.is_key = key.contains(&field.column);
     }
+    if let Some(span) = settings.previous.filter(|_| settings.payload == PayloadMode::Keys) {
+        let message = format!("`{}` has `event-previous`, but its events have only keys", table.full_name());
+        problems.error(span, message, "drop this, or `event-payload: keys`");
+    }
+    let keeps_previous = settings.previous.is_some() && settings.payload != PayloadMode::Keys;
     let ops = emit.value.to_vec();
     let types = settings.event_types.to_vec();
     let are_fields_named = settings.event_fields.is_some();
-    Some(EventRule { ops, mode: settings.payload, types, fields, are_fields_named, key, logged: settings.logged })
+    Some(EventRule {
+        ops,
+        mode: settings.payload,
+        keeps_previous,
+        types,
+        fields,
+        are_fields_named,
+        key,
+        logged: settings.logged,
+    })
 }
 
 fn field(name: &str, column: usize) -> Field {

@@ -18,6 +18,7 @@ pub struct Settings<'a> {
     pub declarations: Vec<Declaration<'a>>,
     pub emit: Option<Spanned<&'a [Op]>>,
     pub payload: PayloadMode,
+    pub previous: Option<Span>,
     pub event_types: &'a [(Op, String)],
     pub event_fields: Option<Spanned<&'a [(Name, Name)]>>,
     pub event_key: Option<Spanned<&'a [Name]>>,
@@ -113,6 +114,7 @@ fn defaults(rules: &Rules) -> Settings<'_> {
         declarations: Vec::new(),
         emit: None,
         payload: PayloadMode::Full,
+        previous: None,
         event_types: &[],
         event_fields: None,
         event_key: None,
@@ -213,6 +215,7 @@ impl<'a> Settings<'a> {
         match &setting.value {
             Setting::EmitEvents(ops) => self.emit = Some(Spanned { value: ops, span }),
             Setting::EventPayload(mode) => self.payload = *mode,
+            Setting::EventPrevious => self.previous = Some(span),
             Setting::EventType(types) => self.event_types = types,
             Setting::EventFields(fields) => self.event_fields = Some(Spanned { value: fields, span }),
             Setting::EventKey(names) => self.event_key = Some(Spanned { value: names, span }),

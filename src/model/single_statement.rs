@@ -53,7 +53,9 @@ impl Table {
             is_in_cycle: _,
         } = self;
         let is_recorded_apart = self.keeps_history(op).is_some() || deferral.is_some() || log_deferral.is_some();
-        let has_fixed_event = self.emits(op).is_none_or(|rule| rule.fixed_fields(op).is_some());
+        let has_fixed_event = self
+            .emits(op)
+            .is_none_or(|rule| rule.fixed_fields(op).is_some() && (op == Op::Insert || !rule.keeps_previous));
         let needs_stored_row = op != Op::Insert
             && (!stamps.is_empty()
                 || !frozen.is_empty()

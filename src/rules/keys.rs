@@ -22,6 +22,7 @@ pub enum PayloadMode {
 pub enum Setting {
     EmitEvents(Vec<Op>),
     EventPayload(PayloadMode),
+    EventPrevious,
     EventType(Vec<(Op, String)>),
     /// Pairs of a payload field and the column that it comes from.
     EventFields(Vec<(Name, Name)>),
@@ -99,6 +100,7 @@ pub const KEYS: &[Key] = &[
         let modes = [("full", PayloadMode::Full), ("changed", PayloadMode::Changed), ("keys", PayloadMode::Keys)];
         value.keyword(&modes).map(Setting::EventPayload)
     }),
+    key("event-previous", TABLE, |value| value.keyword(&[("enabled", ())]).map(|()| Setting::EventPrevious)),
     key("event-type", TABLE, |value| value.event_types().map(Setting::EventType)),
     key("event-fields", TABLE, |value| value.list(Reader::event_field).map(Setting::EventFields)),
     key("event-key", TABLE, |value| value.list(Reader::name).map(Setting::EventKey)),

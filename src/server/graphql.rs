@@ -15,11 +15,12 @@ use tokio::time::Instant;
 use super::http::{Client, ReceiveError, Received, response_body};
 use super::{ServerState, header_text, reload};
 use crate::api::auth::Authenticator;
-use crate::api::caller::Caller;
+use crate::api::caller::{Caller, Context};
 use crate::api::graphql::{self, Api};
 use crate::db::Deadline;
 use crate::deployment::Deployment;
 use crate::error::{Code, Error, excerpt};
+use crate::event::WriteContext;
 use crate::runtime::memory::Reservation;
 use crate::value::JsonChunks;
 
@@ -120,15 +121,18 @@ impl Endpoint {
         }
         let received = self.receive(client, body, deadline).await?;
         let memory = client.response_memory(&self.deployment.config.limits);
+        let traceparent =
+            header_text(headers, "traceparent").filter(|it| WriteContext::is_traceparent(it)).map(str::to_owned);
         // Spawn a task, so that the request runs to its end or its deadline even if the caller disconnects.
         let task = tokio::spawn(async move {
             let mut endpoint = self;
             let received = received;
             loop {
-                let error = match endpoint.execute(&caller, &received.body, &memory, deadline).await {
-                    Err(Failure::Retryable(error)) => error,
-                    outcome => return outcome.map(|response| response_body(response, memory)),
-                };
+                let error =
+                    match endpoint.execute(&caller, traceparent.as_deref(), &received.body, &memory, deadline).await {
+                        Err(Failure::Retryable(error)) => error,
+                        outcome => return outcome.map(|response| response_body(response, memory)),
+                    };
                 if Instant::now() >= deadline.at
                     || !Box::pin(reload::reload_if_stale(&running, &endpoint.deployment, &error)).await
                 {
@@ -159,11 +163,12 @@ impl Endpoint {
     async fn execute(
         &self,
         caller: &Caller,
+        traceparent: Option<&str>,
         body: &[u8],
         memory: &Reservation,
         deadline: Deadline,
     ) -> Result<JsonChunks, Failure> {
-        let context = self.deployment.context(caller, deadline);
+        let context = Context { traceparent, ..self.deployment.context(caller, deadline) };
         let config = &self.deployment.config;
         let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         let request: graphql::Request = serde_json::from_slice(json).map_err(|error| {

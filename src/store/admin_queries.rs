@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{BatchLimit, Delivery, DeliveryState, OutboxRow, UnreadIds};
 use crate::error::Result;
-use crate::event::OrderKey;
+use crate::event::{Event, OrderKey};
 
 /// An event must match every part that is set.
 #[derive(Clone, Default)]
@@ -22,6 +22,8 @@ pub struct EventFilter {
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
     pub tenant: Option<String>,
+    /// The log's delivered events match too, for this long.
+    pub retain: Option<std::time::Duration>,
 }
 
 /// A set of events whose ids an index provides, so that a search can page through them.
@@ -52,6 +54,15 @@ impl IdCursor {
     pub fn position(self) -> i64 {
         let (Self::Above(at) | Self::Below(at)) = self;
         at
+    }
+
+    pub fn ascends(self) -> bool {
+        matches!(self, Self::Above(_))
+    }
+
+    pub fn at(mut self, id: i64) -> Self {
+        self.advance_to(id);
+        self
     }
 
     pub fn advance_to(&mut self, id: i64) {
@@ -172,6 +183,14 @@ pub struct Backlog {
     pub error: Option<String>,
 }
 
+#[derive(Default)]
+pub struct HeldTotals {
+    pub events: u64,
+    /// How many change sets await review, and when the oldest of them was made.
+    pub awaiting_review: u64,
+    pub oldest: Option<Timestamp>,
+}
+
 /// The dead letters of one sink that have the same last error.
 pub struct DeadGroup {
     pub sink: i64,
@@ -193,11 +212,11 @@ pub trait AdminQueries: Send + Sync {
     async fn sinks(&self) -> Result<Vec<RegisteredSink>>;
     async fn live_leases(&self) -> Result<Vec<LiveLease>>;
     async fn backlog(&self, sink: i64, tenant: Option<&str>) -> Result<Backlog>;
-    async fn held_events(&self, tenant: Option<&str>) -> Result<u64>;
+    async fn held_totals(&self, tenant: Option<&str>) -> Result<HeldTotals>;
     /// Groups the dead letters up to the id `through`, and returns the largest groups first.
     async fn dead_groups(&self, tenant: Option<&str>, through: i64, limit: usize) -> Result<Vec<DeadGroup>>;
 
-    /// Returns 0 if the table is empty.
+    /// Returns 0 if no event is stored.
     async fn newest_id(&self) -> Result<i64>;
     /// Returns the set's next ids beyond the cursor, or none at the end.
     async fn next_ids(&self, set: &IdSet, cursor: IdCursor, limit: usize) -> Result<Vec<i64>>;
@@ -220,7 +239,7 @@ pub trait AdminQueries: Send + Sync {
         &self,
         action: AdminAction,
         sinks: &[i64],
-        events: &[(i64, OrderKey)],
+        events: &[Event],
         superseded: &SupersededPolicy,
     ) -> Result<usize>;
 }

@@ -29,6 +29,7 @@ pub enum SourceTable<'a> {
 }
 
 /// A row of any event table. Only the outbox fills in all the fields up to `compensates`.
+#[derive(Default)]
 pub struct OutboxRow {
     pub id: i64,
     pub aggregate: String,
@@ -37,6 +38,8 @@ pub struct OutboxRow {
     pub payload: Option<String>,
     pub tenant: Option<String>,
     pub created_at: Option<String>,
+    /// The JSON of `OutboxDetails`.
+    pub details: Option<String>,
     pub is_held: bool,
     pub change_set: Option<i64>,
     /// The id and the operation of the event that this one compensates.

@@ -145,8 +145,7 @@ pub trait Checkpoints: Send + Sync {
 /// `Checkpoints::checkpoint` writes them.
 #[async_trait]
 pub trait Journal: Send + Sync {
-    /// Returns the highest id in the retry store or the journal, or 0.
-    async fn newest_stored_id(&self) -> Result<i64>;
+    async fn first_kept_id(&self) -> Result<Option<i64>>;
     /// Returns the events of the block that contains this id, without their keys.
     async fn read_journal(&self, id: i64) -> Result<Vec<Event>>;
     /// Returns the events of the first kept block that ends at the id or later, without their keys.

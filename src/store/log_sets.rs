@@ -172,14 +172,6 @@ pub enum Visibility {
     },
 }
 
-#[derive(Default)]
-pub struct HeldTotals {
-    pub events: u64,
-    pub awaiting_review: u64,
-    /// When the oldest set that awaits review was created.
-    pub oldest: Option<i64>,
-}
-
 #[async_trait]
 pub trait LogSets: Send + Sync {
     /// Returns a page of the matching sets, newest first, or oldest first if they await review.
@@ -194,8 +186,6 @@ pub trait LogSets: Send + Sync {
     async fn due_for_release(&self, now: i64) -> Result<Vec<i64>>;
 
     async fn settle_sets(&self, settlement: &Settlement) -> Result<()>;
-
-    async fn held_totals(&self, tenant: Option<&str>) -> Result<HeldTotals>;
 
     /// Deletes some of the sets that were settled before `cutoff`, from the id `from` on.
     async fn prune_sets(&self, cutoff: i64, from: i64) -> Result<super::Pruned>;

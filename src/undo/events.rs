@@ -2,8 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::corrections;
 use super::rows::{ChangedRow, Contents};
 use super::sets::{self, ChangeSet, equal};
+use crate::api::caller::Context;
 use crate::api::write::image::{self, Image};
 use crate::api::write::{inheritance, row_json};
 use crate::db::{Filter, Lock, Matching, Select, Sort, Transaction};
@@ -60,7 +62,7 @@ async fn set_state(model: &Model, transaction: &mut dyn Transaction, ids: &[Row]
 /// Suppresses the unclaimed events of the undone rows, and compensates the claimed ones, newest first (the order of
 /// `sets`). `stored` contains each row as the undo left it.
 pub async fn retract(
-    model: &Model,
+    context: Context<'_>,
     transaction: &mut dyn Transaction,
     sets: &[&ChangeSet],
     contents: &Contents<'_>,
@@ -72,20 +74,21 @@ pub async fn retract(
     }
     for set in sets {
         let indexes = indexes.remove(&set.id).unwrap_or_default();
-        retract_in_set(model, transaction, set, contents, &indexes, stored).await?;
+        retract_in_set(context, transaction, set, contents, &indexes, stored).await?;
     }
-    Ok(())
+    corrections::correct_later_events(context, transaction, contents, stored).await
 }
 
 /// `indexes` locate this set's rows in `contents`.
 async fn retract_in_set(
-    model: &Model,
+    context: Context<'_>,
     transaction: &mut dyn Transaction,
     set: &ChangeSet,
     contents: &Contents<'_>,
     indexes: &[usize],
     stored: &[Option<Row>],
 ) -> Result<()> {
+    let model = context.model;
     let (Some(table), Some((claims_table, _))) = (&model.outbox, &sets::system_tables(model)?.delivery) else {
         return Ok(());
     };
@@ -114,7 +117,15 @@ async fn retract_in_set(
         let aggregate = event[outbox::AGGREGATE].clone();
         let tenant = event[outbox::TENANT].clone();
         let state = Value::text(outbox::PENDING);
-        compensations.push(vec![aggregate, Value::text(COMPENSATE), payload, tenant, state, Value::Int(set.id)]);
+        compensations.push(vec![
+            aggregate,
+            Value::text(COMPENSATE),
+            payload,
+            tenant,
+            context.outbox_details(None),
+            state,
+            Value::Int(set.id),
+        ]);
     }
     let added = transaction.insert(table, &outbox::WRITTEN, &compensations, &[outbox::ID]).await?;
     let claim_update = |(at, id): &(usize, Row)| {

@@ -23,6 +23,7 @@
 
 mod columns;
 mod compare;
+mod corrections;
 mod events;
 mod inverses;
 mod log;

@@ -207,7 +207,7 @@ async fn undo_api_sets(
     let outcome = Outcome { unfinished, ..Outcome::new(context, &contents) };
     record_history(writing, transaction, sets, &contents, &restored).await?;
     record_reversals(context.model, transaction, &contents, &restored).await?;
-    events::retract(context.model, transaction, sets, &contents, &restored.stored).await?;
+    events::retract(context, transaction, sets, &contents, &restored.stored).await?;
     let state = |set: &&ChangeSet| {
         vec![Value::Int(set.id), Value::text(outcome.state_of(set.id)), Value::timestamp(context.now)]
     };

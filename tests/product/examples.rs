@@ -27,6 +27,18 @@ async fn run(example: &str, variables: &[(&str, &str)]) -> String {
 }
 
 #[tokio::test]
+async fn a_mass_update_by_plain_sql_is_held_and_rejected() {
+    let shown = run("undo", &[]).await;
+    let steps = ["updated 2,000 orders (status); awaits review", "undone 2,000 rows; no subscriber was told"];
+    assert_contains(&shown, &[steps[0], steps[1], "paid|1\nplaced|1999\n"]);
+    let events = Vec::from_iter(shown.lines().filter_map(|line| line.strip_prefix(r#""data":"#)));
+    assert_eq!(
+        events,
+        [r#"{"id":1,"status":"paid","note":null}}"#, r#"{"id":2,"status":"placed","note":"ring twice"}}"#]
+    );
+}
+
+#[tokio::test]
 async fn webhooks_with_an_undo_and_a_review() {
     let shown = run("webhooks", &[]).await;
     let types = shown.lines().filter_map(|line| line.strip_prefix("verified afterword.public.")?.split(' ').next());

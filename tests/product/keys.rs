@@ -56,6 +56,7 @@ const CELLS: &[(&str, &str, &str)] = &[
     ("@ { emit-events: insert }", "", "+=--++---"),
     ("@ { event-sink: outbox }", EMIT, "==-------"),
     ("@ { event-payload: keys }", EMIT, "+=--++---"),
+    ("@ { event-previous: enabled }", EMIT, "==--==---"),
     ("@ { event-type: insert = Made }", EMIT, "+=--++---"),
     ("@ { event-fields: id, b = a }", EMIT, "+=--++---"),
     ("@ { event-key: a }", EMIT, "-----+---"),
@@ -94,15 +95,18 @@ const CELLS: &[(&str, &str, &str)] = &[
     ("@.a { key-ref: main }", ENCRYPT, "======---"),
     ("@.a { mask: last4 }", ENCRYPT, "+=++++---"),
     ("@.a { unmask-role: clerk }", ENCRYPT, "+=++++---"),
-    ("@ { history: enabled }", "", "+=-------"),
-    ("@ { history-columns: version }", HISTORY, "+=-------"),
-    ("@ { history-table: audit }", HISTORY, "==-------"),
-    ("@ { deferrable: enabled; undo-window: 1h }", "@ { concurrency-token: version; history: enabled }", "+=-------"),
-    ("@ { undo-window: 2h }", UNDO, "==-------"),
-    ("@ { undo-stack: enabled }", UNDO, "==-------"),
-    ("@ { undo-conflicts: refuse }", UNDO, "==-------"),
-    ("@ { hold-events: enabled }", UNDO, "==-------"),
-    ("@ { approver-role: other }", REVIEW, "==-------"),
+    ("@ { history: enabled }", "", "+=--=----"),
+    ("@ { history-columns: version }", HISTORY, "+=--=----"),
+    ("@ { history-table: audit }", HISTORY, "==--=----"),
+    ("@ { deferrable: enabled; undo-window: 1h }", "@ { concurrency-token: version; history: enabled }", "+=--=----"),
+    ("@ { undo-window: 2h }", UNDO, "==--=----"),
+    ("@ { undo-stack: enabled }", UNDO, "==--=----"),
+    ("@ { undo-conflicts: refuse }", UNDO, "==--=----"),
+    ("@ { hold-events: enabled }", UNDO, "==--=----"),
+    ("@ { hold-over: 100 }", UNDO, "==--=----"),
+    ("@ { undo-compare: columns }", UNDO, "==--=----"),
+    ("@ { undo-role: dba }", UNDO, "==--=----"),
+    ("@ { approver-role: other }", REVIEW, "==--=----"),
     ("@ { self-approve: false }", REVIEW, "==-------"),
     ("@ { user-audit-key: name }", "", "---------"),
     ("@ { outbox-table: other }", "", "---------"),
@@ -280,6 +284,7 @@ async fn a_key_is_refused_without_the_key_that_it_depends_on(engine: Engine) {
     let cases = [
         ("@ { event-sink: outbox }", "", "emits no events"),
         ("@ { event-payload: keys }", "", "emits no events"),
+        ("@ { event-previous: enabled }", EMIT, "==--==---"),
         ("@ { event-type: insert = Made }", "", "emits no events"),
         ("@ { event-fields: id }", "", "emits no events"),
         ("@ { history-columns: a }", "", "keeps no history"),
@@ -331,14 +336,4 @@ async fn a_wildcard_passes_over_a_relay_unless_that_would_leak(engine: Engine) {
         .await;
     let event = &app.receiver.await_accepted(1).await[0];
     assert_eq!(json!([event["tenant"], event["data"]]), json!(["acme", 2]));
-}
-
-#[tokio::test]
-async fn history_and_undo_are_refused_on_a_logged_table_even_by_a_wildcard() {
-    let rules = format!("{} t {{ capture: log; emit-events: insert }}", UNDO.replace('@', "t*"));
-    let project = project(Engine::Postgres, &Kind::Logged.schema(Engine::Postgres, "t"), &rules).await;
-    assert_contains(
-        &project.fail(&["migrate"]),
-        &["`history` cannot apply to `public.t`", "`deferrable` cannot apply", "every write but the API's"],
-    );
 }

@@ -40,6 +40,14 @@ macro_rules! on_sqlite_and_postgres {
     };
 }
 
+/// For the databases whose log can be read.
+macro_rules! on_every_log {
+    ($($test:ident),* $(,)?) => {
+        $(on!($test, postgres Postgres, mysql Mysql);)*
+    };
+}
+
+mod any_writer;
 mod auth;
 mod binlog;
 mod chaos;

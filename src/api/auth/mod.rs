@@ -82,7 +82,7 @@ impl Authenticator {
             bearer.map(|(_, token)| token.trim()).ok_or_else(missing)
         };
         match &self.keys {
-            Keys::Disabled => Ok(Arc::default()),
+            Keys::Disabled => Ok(Arc::new(Caller { is_tenantless: true, ..Caller::default() })),
             Keys::Secret(key) => {
                 let token = token()?;
                 self.cache.get_or_verify(token, key, || self.verify(token, key, &self.validation))

@@ -10,9 +10,10 @@ use super::change_sets::ChangeSets;
 use crate::config::Limits;
 use crate::db::{Admission, Database, Deadline, Target, Transaction};
 use crate::error::{Error, Result};
-use crate::event::WriteContext;
+use crate::event::{OutboxDetails, WriteContext};
 use crate::model::Model;
 use crate::store::{ContextMessage, Store};
+use crate::value::Value;
 
 pub use reveal::Reveal;
 
@@ -43,6 +44,10 @@ pub struct Context<'a> {
     pub deadline: Deadline,
     /// The timestamp that all of the request's writes share.
     pub now: jiff::Timestamp,
+    /// The request's W3C Trace Context header, if it is valid.
+    pub traceparent: Option<&'a str>,
+    /// Some sink has `actor = true`.
+    pub sends_actor: bool,
 }
 
 impl Context<'_> {
@@ -50,7 +55,14 @@ impl Context<'_> {
     pub fn write_context(&self, reason: Option<&str>) -> WriteContext {
         let fits = |text: &&str| text.len() <= WriteContext::MAX_BYTES / 8 && !text.contains(char::is_control);
         let [actor, reason] = [self.caller.user.as_deref(), reason].map(|text| text.filter(fits).map(str::to_owned));
-        WriteContext { actor, reason, traceparent: None }
+        WriteContext { actor, reason, traceparent: self.traceparent.map(str::to_owned) }
+    }
+
+    /// Returns the `afterword_details` of an event that the request adds to the outbox.
+    pub fn outbox_details(&self, previous: Option<String>) -> Value {
+        let WriteContext { actor, traceparent, .. } = self.write_context(None);
+        let details = Some(OutboxDetails { actor, traceparent, previous }).filter(|it| *it != OutboxDetails::default());
+        Value::optional_text(details.and_then(|details| serde_json::to_string(&details).ok()))
     }
 
     pub async fn send_to_log(&self, transaction: &mut dyn Transaction, message: &ContextMessage) -> Result<()> {

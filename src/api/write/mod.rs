@@ -59,13 +59,15 @@ pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Wri
     Ok((results, set))
 }
 
-/// Returns what the log capture has to be told about the mutations, if they can change a table that it records.
+/// Returns what the log capture has to be told about the mutations, if it has a use for that.
 async fn context_message(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Option<ContextMessage>> {
-    if !context.model.records_from_log {
+    let model = context.model;
+    let is_for_events = context.traceparent.is_some() || context.sends_actor && context.caller.user.is_some();
+    if !model.records_from_log && !is_for_events {
         return Ok(None);
     }
-    let tables = reachable_tables(context.model, mutations);
-    if !tables.iter().any(|table| table.is_recorded_from_log()) {
+    let tables = reachable_tables(model, mutations);
+    if !tables.iter().any(|table| table.is_recorded_from_log() || is_for_events && table.logged().is_some()) {
         return Ok(None);
     }
     let mut message = ContextMessage { context: context.write_context(None), mark: None };

@@ -9,6 +9,7 @@ use crate::event::Op;
 use crate::model::system_tables::change_sets::outbox;
 use crate::model::system_tables::{HistoryColumn, OUTBOX_WRITTEN};
 use crate::model::{Table, catalog};
+use crate::rules::PayloadMode;
 use crate::value::cipher::is_ciphertext;
 use crate::value::json::{ObjectWriter, write_list, write_string};
 use crate::value::{Row, Value, pick};
@@ -119,6 +120,14 @@ impl<'a> Writer<'a> {
         };
         let payload = row_json(table, change.row, fields.iter().map(|field| (&*field.name, field.column)))?;
         let tenant = self.context.tenant_of(table, change.row);
+        // One tenant must not see the values that a row had while it was another's.
+        let previous = change.before.filter(|row| rule.keeps_previous && self.context.tenant_of(table, row) == tenant);
+        let old = rule
+            .fields
+            .iter()
+            .filter(|it| change.has_changed(it.column) || rule.mode != PayloadMode::Full && !it.is_key);
+        let previous = previous.map(|row| row_json(table, row, old.map(|it| (&*it.name, it.column)))).transpose()?;
+        let details = self.context.outbox_details(previous.and_then(Value::into_text));
         let missing = || Error::internal("cannot emit an event: there is no outbox");
         let outbox = self.context.model.outbox.as_ref().ok_or_else(missing)?;
         let row = vec![
@@ -126,6 +135,7 @@ impl<'a> Writer<'a> {
             Value::text(change.op.as_str()),
             payload,
             Value::optional_text(tenant),
+            details,
         ];
         self.buffer(outbox, &OUTBOX_WRITTEN, row, is_in_set);
         Ok(())

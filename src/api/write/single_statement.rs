@@ -57,6 +57,7 @@ pub async fn run(context: Context<'_>, mutation: &Mutation<'_>) -> Result<Option
             aggregate: &table.aggregate,
             fields: fields.map(|field| (&*field.name, field.column)).collect(),
             tenant: tenant_column.map_or(EventTenant::Caller(tenant.as_deref()), EventTenant::Column),
+            details: context.outbox_details(None),
         });
     }
 

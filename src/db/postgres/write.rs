@@ -6,7 +6,7 @@ use super::values::{self, Param};
 use crate::db::sql::{Dialect, Query, join, numbered, qualified, quote, select};
 use crate::db::{EventTemplate, EventTenant, Numbered, SystemInsert, Write};
 use crate::event::Op;
-use crate::model::system_tables::OUTBOX_WRITTEN;
+use crate::model::system_tables::{OUTBOX_DETAILS, OUTBOX_WRITTEN};
 use crate::value::{Row, Value};
 
 pub fn statement(write: &Write, events: Option<&EventTemplate>) -> Query<Postgres> {
@@ -29,13 +29,15 @@ pub fn statement(write: &Write, events: Option<&EventTemplate>) -> Query<Postgre
     // The outbox insert reads the written row, so it takes its id only after that row is locked.
     let text = format!(
         "WITH written(payload, tenant, n{names}) AS ({change} RETURNING {payload}, {tenant}, {number}{outputs}), \
-         emitted AS (INSERT INTO {} (aggregate, op, payload, tenant) SELECT {}, {}, payload::{}, tenant::{} FROM written) \
+         emitted AS (INSERT INTO {} (aggregate, op, payload, tenant, {OUTBOX_DETAILS}) \
+         SELECT {}, {}, payload::{}, tenant::{}, {} FROM written) \
          SELECT n{names} FROM written",
         Postgres::table(&events.outbox.schema, &events.outbox.name),
         Postgres::value(&mut params, outbox[0], &Value::text(events.aggregate)),
         Postgres::value(&mut params, outbox[1], &Value::text(write.op.as_str())),
         outbox[2].sql_type,
         outbox[3].sql_type,
+        Postgres::value(&mut params, outbox[4], &events.details),
     );
     Query::new(text, params, kinds)
 }

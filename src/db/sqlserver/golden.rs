@@ -41,7 +41,8 @@ pub fn shop() -> Catalog {
              3|1|id|127|8|0||0|1|0|0|0|0|; 3|2|aggregate|231|512|0|Latin1_General_BIN2|0|0|0|0|0|0|
              3|3|op|231|32|0|Latin1_General_BIN2|0|0|0|0|0|0|; 3|4|payload|231|-1|0|Latin1_General_BIN2|0|0|0|0|0|0|
              3|5|tenant|231|256|0|Latin1_General_BIN2|1|0|0|0|0|0|; 3|6|created_at|42|8|6||0|0|0|0|9|0|
-             3|7|dispatched_at|42|8|6||1|0|0|0|0|0|; 3|8|attempts|56|4|0||0|0|0|0|10|0|; 3|9|dead|104|1|0||0|0|0|0|11|0|",
+             3|7|dispatched_at|42|8|6||1|0|0|0|0|0|; 3|8|attempts|56|4|0||0|0|0|0|10|0|; 3|9|dead|104|1|0||0|0|0|0|11|0|
+             3|10|afterword_details|231|-1|0|Latin1_General_BIN2|1|0|0|0|0|0|",
         ),
         defaults: rows("2|1|(newid()); 2|4|(NEXT VALUE FOR [dbo].[places])"),
         checks: rows("1|7|(isjson([Extra])=(1))"),

@@ -12,9 +12,9 @@ use jiff::Timestamp;
 
 use super::schema_history::CopiedColumn;
 use super::{Model, Table, catalog};
-use crate::config::{CelFilter, SinkFilter};
-use crate::event::{Audience, Event, EventOp, SchemaField, retain_members};
-use crate::problem::Problems;
+use crate::config::{CelFilter, SinkConfig, SinkFilter};
+use crate::event::{Audience, Event, EventOp, Op, SchemaField, retain_members};
+use crate::problem::{ErrorScope, Problems, quoted};
 use crate::rules::{Name, Rules, Setting};
 use crate::value::Equality;
 use names::{ColumnPattern, TablePattern};
@@ -247,7 +247,29 @@ impl Subscription {
 
     /// Returns whether the payload decides which of the table's events pass the CEL filter.
     pub fn filters_data_of(&self, table: &Table) -> bool {
-        self.filter.as_ref().is_some_and(|filter| filter.reads_data) && self.build_filter(table).is_listed
+        self.filter.as_ref().is_some_and(|filter| filter.reads_row()) && self.build_filter(table).is_listed
+    }
+
+    /// Reports the sink's tables that lack `event-previous` although the sink uses old values.
+    pub fn check_previous(&self, sink: &SinkConfig, model: &Model, problems: &mut Problems) {
+        let lacks_previous = |table: &&Table| {
+            let Some(rule) = table.events.as_ref().filter(|it| !it.keeps_previous) else { return false };
+            let uses_previous = |op: &Op| match &self.filter {
+                Some(filter) if sink.format.additions().previous => {
+                    filter.may_pass(op.as_str(), &table.aggregate, None)
+                }
+                Some(filter) => filter.needs_previous(op.as_str(), &table.aggregate),
+                None => sink.format.additions().previous,
+            };
+            rule.ops.iter().any(uses_previous) && self.filter_for(&table.aggregate).is_listed
+        };
+        let tables = Vec::from_iter(names::user_tables(model).filter(lacks_previous).map(|it| &*it.aggregate));
+        if !tables.is_empty() {
+            let message =
+                format!("the sink `{}` uses old values, which are not kept for {}", sink.name, quoted(tables));
+            let hint = "add the rule `event-previous: enabled`, or leave those tables out of the sink's `tables`";
+            problems.scoped(|| ErrorScope::Tables(Vec::new()), |problems| problems.error(sink.span, message, hint));
+        }
     }
 
     fn selects_by_tenant(&self) -> bool {
@@ -304,6 +326,7 @@ impl TableFilter {
             extras.before = extras.before.as_ref().and_then(|row| retain_members(row, stays));
             extras.missing.retain(|field| stays(field));
         }
+        event.previous = event.previous.as_ref().and_then(|row| retain_members(row, stays));
         if let Some(relayed) = &mut event.relayed {
             relayed.headers.retain(|(name, _)| stays(name));
         }

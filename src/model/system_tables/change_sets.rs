@@ -188,8 +188,8 @@ pub mod claims {
 pub const BY_SET: SystemIndex =
     SystemIndex { suffix: "by_set", columns: "change_set_id", predicate: "change_set_id IS NOT NULL" };
 
-const WITH_SETS: [SystemColumn; 11] = {
-    let mut columns = [column("state", ColumnType::OptionalText); 11];
+const WITH_SETS: [SystemColumn; 12] = {
+    let mut columns = [column("state", ColumnType::OptionalText); 12];
     columns.split_at_mut(outbox::STATE).0.copy_from_slice(OUTBOX.columns);
     columns[outbox::SET] = column("change_set_id", ColumnType::OptionalBigInt);
     columns
@@ -204,9 +204,11 @@ pub mod outbox {
     pub const OP: usize = 2;
     pub const PAYLOAD: usize = 3;
     pub const TENANT: usize = 4;
-    pub const STATE: usize = 9;
-    pub const SET: usize = 10;
-    pub const WRITTEN: [usize; 6] = [AGGREGATE, OP, PAYLOAD, TENANT, STATE, SET];
+    pub const DISPATCHED_AT: usize = 6;
+    pub const DETAILS: usize = 9;
+    pub const STATE: usize = 10;
+    pub const SET: usize = 11;
+    pub const WRITTEN: [usize; 7] = [AGGREGATE, OP, PAYLOAD, TENANT, DETAILS, STATE, SET];
 
     pub const PENDING: &str = "pending";
     pub const HELD: &str = "pending_hold";

@@ -51,6 +51,9 @@ pub(super) const fn column(name: &'static str, column_type: ColumnType) -> Syste
 pub const PENDING: SystemIndex =
     SystemIndex { suffix: "pending", columns: "id", predicate: "dispatched_at IS NULL AND NOT dead" };
 
+/// The column for `event::OutboxDetails`.
+pub const OUTBOX_DETAILS: &str = "afterword_details";
+
 pub const OUTBOX: TableDefinition = TableDefinition {
     name: "__outbox",
     columns: &[
@@ -63,13 +66,14 @@ pub const OUTBOX: TableDefinition = TableDefinition {
         column("dispatched_at", ColumnType::OptionalTime),
         column("attempts", ColumnType::Counter),
         column("dead", ColumnType::Flag),
+        column(OUTBOX_DETAILS, ColumnType::OptionalText),
     ],
     key: "id",
     indexes: &[PENDING],
 };
 
-/// The positions in `OUTBOX` of the columns that a writer sets: aggregate, op, payload and tenant.
-pub const OUTBOX_WRITTEN: [usize; 4] = [1, 2, 3, 4];
+/// The positions in `OUTBOX` of the columns that a writer sets: aggregate, op, payload, tenant and details.
+pub const OUTBOX_WRITTEN: [usize; 5] = [1, 2, 3, 4, 9];
 
 pub const HISTORY: TableDefinition = TableDefinition {
     name: "__history",

@@ -24,6 +24,7 @@ struct Input {
     key: Option<String>,
     since: Option<String>,
     until: Option<String>,
+    txid: Option<String>,
 }
 
 fn parse_time(text: Option<String>) -> Result<Option<Timestamp>> {
@@ -34,13 +35,27 @@ fn parse_time(text: Option<String>) -> Result<Option<Timestamp>> {
 
 pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {
     access::check_operator(call.deployment, call.context.caller)?;
-    let Input { capture, id, rows, seen, before, sink, error, state, table, key, since, until } = call.input()?;
+    let Input { capture, id, rows, seen, before, sink, error, state, table, key, since, until, txid } = call.input()?;
     let ids = Vec::from_iter(id);
     let since = parse_time(since)?;
     let until = parse_time(until)?;
     let is_dead = error.is_some();
-    let selector =
-        Selector { ids, capture, rows, is_dead, error, seen, state, sink, table, key, since, until, superseded: false };
+    let selector = Selector {
+        ids,
+        capture,
+        rows,
+        is_dead,
+        error,
+        seen,
+        state,
+        sink,
+        table,
+        key,
+        since,
+        until,
+        txid,
+        ..Selector::default()
+    };
     let deadline = call.context.deadline;
     match verb {
         "replay" | "discard" => replay_or_discard(call, verb, &selector).await,

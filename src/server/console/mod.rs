@@ -39,12 +39,13 @@ macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("pages/", $name)))),*] };
 }
 
-const FILES: [(&str, &str); 13] = files![
+const FILES: [(&str, &str); 14] = files![
     "console.css",
     "main.js",
     "api.js",
     "dom.js",
     "words.js",
+    "filters.js",
     "overview.js",
     "events.js",
     "event.js",
@@ -223,6 +224,7 @@ impl Call<'_> {
             let tables = model.tables.iter().filter(|table| table.has_events());
             json!({
                 "captures": Vec::from_iter(self.deployment.sources.event_tables().map(|capture| &capture.name)),
+                "retains_log": config.log.retain.is_some(),
                 "sinks": Vec::from_iter(config.sinks.iter().map(|sink| &sink.name)),
                 "tables": Vec::from_iter(tables.map(|table| &table.aggregate)),
             })
@@ -233,7 +235,7 @@ impl Call<'_> {
             "tenant": caller.tenant,
             "delivery": delivery,
             "page_rows": config.limits.page_rows,
-            "has_sets": model.change_sets.is_some(),
+            "has_sets": model.change_sets.is_some() || self.deployment.undo.log.is_some(),
         }))
     }
 

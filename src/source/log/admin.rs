@@ -1,5 +1,7 @@
 //! The operator's commands for the log capture: show its status, set it up, reset it and remove it.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use super::LogCapture;
@@ -7,6 +9,7 @@ use super::checkpoint::{Checkpoint, SnapshotStatus};
 use super::health::CaptureError;
 use super::protocol::{BinlogPosition, BinlogPositions, PositionTracking, Slot, SlotReader};
 use crate::error::{Error, Result};
+use crate::model::Table;
 use crate::runtime::instance::LeaseOwner;
 use crate::source::CaptureSettings;
 use crate::store::LeaderRow;
@@ -25,6 +28,8 @@ pub struct LogStatus {
     pub reader: Option<String>,
     pub snapshots_owed: Vec<String>,
     pub snapshot: Option<SnapshotStatus>,
+    /// For each deferrable table, the time since which the log has had all of its changes with whole rows.
+    pub undoable_since: BTreeMap<String, Option<String>>,
     pub is_lost: bool,
     pub problem: Option<String>,
 }
@@ -93,6 +98,11 @@ impl LogCapture {
             (is_requested || !record.snapshots.is_empty())
                 && (record.index.is_some() || settings.model.is_logged(table))
         });
+        let undoable_since = |(table, _): (&Table, _)| {
+            let micros = checkpoint.as_ref()?.tables.get(&table.aggregate)?.undoable_since;
+            let time = micros.and_then(|micros| jiff::Timestamp::from_microsecond(micros).ok());
+            Some((table.aggregate.clone(), time.map(|time| format!("{time:.0}"))))
+        };
         let leader = leader.filter(|leader| leader.is_live);
         let error = leader.as_ref().and_then(|it| serde_json::from_str::<CaptureError>(it.error.as_ref()?).ok());
         Ok(LogStatus {
@@ -102,6 +112,7 @@ impl LogCapture {
             retained_bytes,
             is_past_warn_lag: retained_bytes > settings.config.log.warn_lag,
             snapshots_owed: pending.map(|(table, _)| table.clone()).collect(),
+            undoable_since: settings.model.log_deferrals().filter_map(undoable_since).collect(),
             snapshot: checkpoint.and_then(|checkpoint| checkpoint.running_snapshot).filter(|_| leader.is_some()),
             reader: leader.map(|leader| leader.label),
             is_lost: gap.is_some(),

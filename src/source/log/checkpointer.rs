@@ -209,8 +209,9 @@ impl Checkpointer {
         if *has_sets {
             first_needed =
                 stores.sets.first_needed_event().await?.into_iter().chain(first_open).fold(first_needed, i64::min);
-            has_more =
-                stores.marks.prune_marks(position, time - MARK_LIFETIME.as_millis() as i64, first_needed).await?;
+            // A replay needs an undo's record of the events that it compensated.
+            let first_kept = stores.journal.first_kept_id().await?.map_or(first_needed, |id| id.min(first_needed));
+            has_more = stores.marks.prune_marks(position, time - MARK_LIFETIME.as_millis() as i64, first_kept).await?;
         }
         let retain = self.session.settings().config.log.retain.unwrap_or_default();
         Ok(stores.journal.prune_kept(first_needed, retain).await? || has_more)

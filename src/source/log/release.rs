@@ -13,9 +13,8 @@ use super::holds::EventKey;
 use super::session::Session;
 use super::stream_position::StreamPosition;
 use crate::error::Error;
-use crate::event::{Event, LogDetails};
+use crate::event::{Event, LogDetails, replace_members};
 use crate::store::{Bitmap, Hold, HoldOutcome, Member, RestoredRow, undo_of_block};
-use crate::value::json::{self, ObjectWriter};
 
 /// The progress of a release, which the checkpoint stores.
 #[derive(Clone, Serialize, Deserialize)]
@@ -152,22 +151,9 @@ impl Session {
 }
 
 fn show_restored_values(event: &mut Event, row: &RestoredRow) {
-    let restored = json::members(row.payload.as_deref().unwrap_or_default()).unwrap_or_default();
-    let correct = |payload: &mut String| {
-        let Ok(members) = json::members(payload) else { return };
-        let mut text = String::with_capacity(payload.len());
-        let mut object = ObjectWriter::open(&mut text);
-        for (name, value) in members {
-            let replacement =
-                restored.iter().find(|(field, _)| *field == name && row.fields.iter().any(|it| *it == name));
-            object.member(&name).push_str(replacement.map_or(value, |(_, value)| value).get());
-        }
-        object.close();
-        *payload = text;
-    };
-    correct(&mut event.payload);
-    if let Some(before) = event.logged.as_mut().and_then(|it| it.extras.as_mut()?.before.as_mut()) {
-        correct(before);
+    let before = event.logged.as_mut().and_then(|it| it.extras.as_mut()?.before.as_mut());
+    for image in [Some(&mut event.payload), event.previous.as_mut(), before].into_iter().flatten() {
+        replace_members(image, &row.fields, row.payload.as_deref().unwrap_or_default());
     }
     if row.has_changed_tenant {
         event.tenant.clone_from(&row.tenant);

@@ -55,6 +55,7 @@ impl<'a> MissingOldRows<'a> {
         let required = [
             (identity.is_absent, "publishing it would make its updates and deletes fail"),
             (tracks_rows && rule.key.iter().copied().any(is_unknown), "its replica identity does not cover its key"),
+            (tracks_rows && rule.keeps_previous, "its events have no old values"),
             (emits_deletes && lacks_tenant, "a delete has no tenant, and cannot reach that tenant's sinks"),
         ];
         if let Some((_, consequence)) = required.into_iter().find(|(applies, _)| *applies) {

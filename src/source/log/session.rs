@@ -81,7 +81,7 @@ impl Session {
         }
         let config = candidate.settings.borrow().config.clone();
         let sinks = Vec::from_iter(config.sinks.iter().map(|sink| capture.table.scope(&config, sink).id));
-        let newest_stored = capture.stores.journal.newest_stored_id().await?;
+        let newest_stored = capture.table.stores.admin.newest_id().await?;
         let buffer = Buffer::new(BUFFER_CAPACITY, &sinks, cursors.clone(), newest_stored, Instant::now());
         let has_holds = capture.has_sets && capture.stores.sets.has_holds().await?;
         let session = Arc::new(Self {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::config::Config;
-use crate::event::{Event, EventOp, EventSchema, Op, OrderKey};
+use crate::event::{Event, EventOp, EventSchema, Op, OrderKey, OutboxDetails, WriteContext};
 use crate::model::{EventRule, KeyFields, Model, Table};
 use crate::source::event_schema;
 use crate::source::table::RowMapper;
@@ -43,9 +43,25 @@ impl OutboxMapper {
     }
 }
 
+/// Completes the stored old values with the payload's unchanged ones.
+fn whole_old_row(stored: &str, payload: &str) -> Option<String> {
+    let mut old = json::members(stored).ok()?;
+    let mut row = String::with_capacity(stored.len() + payload.len());
+    let mut object = json::ObjectWriter::open(&mut row);
+    for (name, value) in json::members(payload).ok()? {
+        let stored = old.iter().position(|(field, _)| *field == name).map(|at| old.remove(at).1);
+        object.member(&name).push_str(stored.unwrap_or(value).get());
+    }
+    for (name, value) in old {
+        object.member(&name).push_str(value.get());
+    }
+    object.close();
+    Some(row.replace(['\n', '\r'], " "))
+}
+
 impl RowMapper for OutboxMapper {
     fn to_event(&self, row: OutboxRow) -> Event {
-        let OutboxRow { id, aggregate, op, payload, tenant, created_at, change_set, compensates, .. } = row;
+        let OutboxRow { id, aggregate, op, payload, tenant, created_at, details, change_set, compensates, .. } = row;
         let (shared, known) = self.tables.get_key_value(&*aggregate).unzip();
         let payload = payload.unwrap_or_else(|| "null".into());
         let (is_json, subject) = match json::members(&payload) {
@@ -61,7 +77,15 @@ impl RowMapper for OutboxMapper {
         let named = known.and_then(|known| known.types.iter().find(|(named, _)| named.as_str() == op));
         let default = || (op.as_str().into(), [&*self.type_prefix, &aggregate, &op].join(".").into());
         let (op, event_type) = named.cloned().unwrap_or_else(default);
+        // Other programs can write this column too, and a line break or a bad header must not reach a sink.
+        let OutboxDetails { actor, traceparent, previous } =
+            details.and_then(|it| serde_json::from_str(&it).ok()).unwrap_or_default();
+        let traceparent = traceparent.filter(|it| WriteContext::is_traceparent(it));
+        let context =
+            Some(WriteContext { actor, traceparent, reason: None }).filter(|it| *it != WriteContext::default());
         Event {
+            context: context.map(Arc::new),
+            previous: previous.and_then(|changed| whole_old_row(&changed, &payload)),
             id,
             key: OrderKey::new(known.map_or(&*aggregate, |known| &known.hash_name), subject.as_deref()),
             event_type,

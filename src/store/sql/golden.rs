@@ -142,7 +142,7 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!("leases", sql: subscribers(ids), live_leases(), leased_shards(ids), lock_leases(&[(5, 4)], Lock::Key),
         store_leases(owner, &[LeaseWrite { key: (5, 4), shards: 1, is_leaving: false, subscription: None }], ttl),
         lock_all_leases(), evict_leases(&[5], &[4], &[8]), delete_leases(&[(5, 4)]), delete_leases_of_sink(5));
-    show!("admin", sql: backlog(5, tenant), count_held(None), dead_groups(None, 9, 20), unread_ids(unread, 100),
+    show!("admin", sql: backlog(5, tenant), held_totals(None), dead_groups(None, 9, 20), unread_ids(unread, 100),
         next_ids(&IdSet::Queue { sink: 5, key: keys[0], is_dead: false }, IdCursor::Above(1), 100),
         filtered_rows(&EventFilter { is_dead: true, ..EventFilter::default() }, IdCursor::Below(9), limit), event_progress(ids),
         full_delivery_rows(ids), mark_replayed(5, ids, true), orphans(5, Some("gone")), delete_deliveries(5, ids),
@@ -215,7 +215,7 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
         &Settlement { sets: vec![], state: "undone".into(), decision: None, outcome: Some(HoldOutcome::Released) };
     show!(* "log sets", sql: store_sets(&[&LogSet::default()]), settle_sets(ids, settlement));
     show!("log sets", sql: find_sets(by_key, page), find_sets(by_size, page), count_sets(all), set_of_commit(Lsn(9), 1),
-        due_for_release(9, 100), held_totals(None), scan_sets(1, 9, 100), first_needed_events(100));
+        due_for_release(9, 100), held_log_totals(None), scan_sets(1, 9, 100), first_needed_events(100));
     show!("holds", sql: store_holds(&[(&Hold { id: 1, set: 2, outcome: None }, 3)]), count_queued(1, 2),
         end_holds(ids, HoldOutcome::Released), any_hold(), ended_holds(100), delete_by_id(&sql.holds, ids));
     show!("bitmaps", sql: add_bits(&[(&(Bitmap::Queue, 1, 2), &3)]), bitmap_words(Bitmap::Queue, ids, &(1..=9)),

@@ -135,7 +135,7 @@ impl WorkFile {
                     event.map(|it| it.op.as_str()),
                     entry.tenant,
                     entry.payload,
-                    entry.extras().and_then(|it| it.before.as_ref()),
+                    entry.previous,
                 ])?;
                 // Keys of one word get adjacent numbers, so that the index is written and read mostly in order.
                 let row = key.word << 6 | i64::from(key.mask.trailing_zeros());
@@ -212,8 +212,8 @@ impl WorkFile {
             while let Some(row) = rows.next()?.filter(|_| bytes < BYTES_PER_CHUNK as usize && found.len() < ROWS_PER_CHUNK) {
                 let id = row.get(1)?;
                 let event = row.get::<_, Option<String>>(3)?.map(|public_id| -> rusqlite::Result<_> {
-                    let original = OriginalEvent { payload: row.get(6)?, before: row.get(7)? };
-                    bytes += original.payload.len() + original.before.as_ref().map_or(0, String::len);
+                    let original = OriginalEvent { payload: row.get(6)?, previous: row.get(7)? };
+                    bytes += original.payload.len() + original.previous.as_ref().map_or(0, String::len);
                     Ok(UndoneEvent { id, public_id, set: row.get(2)?, op: row.get(4)?, tenant: row.get(5)?, original })
                 });
                 found.push((row.get(0)?, id, event.transpose()?));

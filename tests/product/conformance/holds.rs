@@ -248,7 +248,7 @@ async fn the_commands_follow_the_same_rules(engine: Engine) {
     assert_contains(&app.succeed(&words("show 2 --tenant acme")), &["state: partial"]);
     app.succeed(&words("reject 2 --tenant acme --sub rev --role finance --force"));
     assert_eq!(app.db.count("__outbox WHERE state = 'suppressed'").await, 1);
-    assert_contains(&app.succeed(&words("undo 3 --tenant acme --sub ann")), &["undoneRows: 1"]);
+    assert_contains(&app.succeed(&words("undo 3 --tenant acme --sub ann")), &["undone 1 row"]);
     assert_eq!(
         (app.receiver.await_accepted(1).await[0]["changeset"].clone(), app.db.count("refunds").await),
         (json!("1"), 2)

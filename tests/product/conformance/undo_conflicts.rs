@@ -144,7 +144,7 @@ async fn the_commands_take_several_sets_and_the_same_options(engine: Engine) {
     assert_eq!(app.json("changes undo 1 2 3 --dry-run")["undoneRows"], 2);
     let refused = app.run(&["changes", "undo", "1", "2", "3", "--on-conflict", "refuse"]);
     assert_eq!(refused.status, Some(1));
-    assert_contains(&refused.stdout, &["refused: true", "reason: CHANGED"]);
+    assert_contains(&refused.stdout, &["undone 0 rows; 1 row in conflict", "reason: CHANGED"]);
     assert_eq!(balances(&app).await, ["70", "5", "50"]);
     assert_eq!(app.json("changes undo 2 3")["undoneRows"], 1);
     assert_eq!(balances(&app).await, ["70", "5"]);

@@ -46,10 +46,11 @@ impl Consumer {
                 rows.retain(|subject, _| present.contains(subject));
             }
             "delete" => _ = rows.remove(&subject),
+            "compensate" if event["compensatedop"] == "insert" => _ = rows.remove(&subject),
             other => {
                 self.resyncs.get_mut(&table).into_iter().for_each(|present| _ = present.insert(subject.clone()));
                 let row = rows.entry(subject).or_default();
-                row.retain(|_, _| other == "update");
+                row.retain(|_, _| other == "update" || event["compensatedop"] == "update");
                 row.extend(event["data"].as_object().unwrap().clone());
             }
         }

@@ -34,7 +34,7 @@ async fn items(settings: &str) -> App {
     Project::logged(ITEMS, LOG_ALL).await.with(settings).serve().await
 }
 
-async fn logged(engine: Engine, schema: &str, rules: &str) -> Project {
+pub async fn logged(engine: Engine, schema: &str, rules: &str) -> Project {
     if engine == Engine::Mysql { Project::binlogged(schema, rules).await } else { Project::logged(schema, rules).await }
 }
 

@@ -111,6 +111,27 @@ impl Database {
         }
     }
 
+    /// Runs the statements in one transaction. Returns `false` if one fails, and then rolls back.
+    pub async fn try_transaction(&self, script: &str) -> bool {
+        let script = self.engine.translate(&format!("BEGIN; {script}; COMMIT"));
+        let has_committed = match &self.connection {
+            Connection::Postgres(client) => client.batch_execute(&script).await.is_ok(),
+            Connection::Mysql(connection) => {
+                let mut connection = connection.lock().await;
+                let mut is_ok = true;
+                for statement in script.split(';') {
+                    is_ok = is_ok && connection.query_drop(statement).await.is_ok();
+                }
+                is_ok
+            }
+            _ => unimplemented!("only the log's tests need this"),
+        };
+        if !has_committed {
+            self.run("ROLLBACK").await;
+        }
+        has_committed
+    }
+
     /// Returns each row as its cells joined by `|`, with `null` for NULL.
     pub async fn rows(&self, query: &str) -> Vec<String> {
         let query = self.engine.translate(&self.expand_schema(query));

@@ -2,21 +2,23 @@
 
 /**
  * @typedef {number | { rawJSON: string }} Exact A number that keeps every digit, even beyond a double's precision.
- * @typedef {{ captures: string[], sinks: string[], tables: string[] }} Choices
+ * @typedef {{ captures: string[], sinks: string[], tables: string[], retains_log: boolean }} Choices
  * @typedef {{ deployment: ?string, user: ?string, tenant: ?string, delivery: ?Choices, has_sets: boolean,
  *   page_rows: number }} Session
  * @typedef {{ session: Session, query: Record<string, string>, signal: AbortSignal, refresh: () => Promise<void> }} Visit
  * @typedef {{ name: string, state: string, attempts: ?number, error: ?string, next_try: ?string }} Delivery
  * @typedef {{ kind: "filtered" } | { kind: "behind", id: string | Exact, row: Exact, state: string }} BlockedReason
  * @typedef {{ row: Exact, id: string | Exact, type: string, table: string, op: string, key: ?string, tenant: ?string,
- *   created_at: ?string, dispatched_at: ?string, change_set: ?Exact, compensates: ?Exact, state: string,
+ *   created_at: ?string, dispatched_at: ?string, change_set: ?Exact, compensates: ?string, state: string,
  *   attempts: number, sinks: Delivery[], hindrances: Record<string, BlockedReason>, payload?: unknown }} Entry
  * @typedef {{ capture: string, events: Entry[], looked_at: number, next: ?Exact }} Found
  * @typedef {Record<string, unknown>} Row
  * @typedef {{ table: string, key: Row, op: string, before: ?Row, after: ?Row, conflicts: boolean }} Delta
  * @typedef {{ id: string, state: string, requester: ?string, tables: string[], createdAt: ?string, expiresAt: ?string,
- *   awaitsReview: boolean, decision: ?string, decidedBy: ?string, reason: ?string, deltas: Delta[] }} ChangeSet
- * @typedef {{ table: string, key: Row, message?: string, columns?: string[], current?: ?Row }} Conflict
+ *   awaitsReview: boolean, decision: ?string, decidedBy: ?string, reason: ?string, txid: ?string, rowCount: number,
+ *   summary: string, refusal: ?string, deltas: Delta[] }} ChangeSet
+ * @typedef {{ table: string, key: Row, message?: string, columns?: string[], current?: ?Row,
+ *   laterChangeSetId?: ?string }} Conflict
  * @typedef {{ undoneRows: number, conflictRows: number, alreadyUndone: boolean, refused: boolean,
  *   conflictingChangeSetIds: string[], conflicts: Conflict[] }} Undone
  */

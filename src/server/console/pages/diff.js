@@ -6,6 +6,8 @@ import { count, plain } from "./words.js";
 /** @import { Delta, Row } from "./api.js" */
 
 const PAGE = 200;
+/** The most deltas that the server sends of one set. */
+const LOADED = 1000;
 
 /** @type {Record<string, string>} */
 const VERBS = { insert: "Inserted", update: "Updated", delete: "Deleted" };
@@ -54,20 +56,21 @@ function diff(delta) {
   return h("div", { class: "delta" }, h("div", { class: "title" }, name, toggle), body);
 }
 
-/** @param {Delta[]} deltas @param {number} first How many to show at first. */
-export function diffs(deltas, first) {
+/**
+ * @param {Delta[]} deltas @param {number} first How many to show at first.
+ * @param {number} total How many the set has. Those of a large set are not all loaded.
+ */
+export function diffs(deltas, first, total) {
   const list = h("div", {}, deltas.slice(0, first).map(diff));
   const [left, isWhole] = [muted(), () => list.childElementCount === deltas.length];
   const more = () => list.append(...deltas.slice(list.childElementCount, list.childElementCount + PAGE).map(diff));
-  const footer = h(
-    "div",
-    { class: "bar footer" },
-    left,
-    button("Show more", () => (more(), update())),
-  );
+  const showMore = button("Show more", () => (more(), update()));
+  const footer = h("div", { class: "bar footer" }, left, showMore);
+  const all = deltas.length < LOADED ? deltas.length : Math.max(total, deltas.length);
   const update = () => {
-    left.textContent = `${count(deltas.length - list.childElementCount, "more change")}.`;
-    footer.hidden = isWhole();
+    left.textContent = `${count(all - list.childElementCount, "more change")}.`;
+    showMore.hidden = isWhole();
+    footer.hidden = list.childElementCount === all;
   };
   update();
   return h(

@@ -1,7 +1,8 @@
 // The page that lists events, and the stepwise search that fills every list of events.
 
 import { call } from "./api.js";
-import { address, badge, button, code, empty, h, heading, link, muted, relative, table } from "./dom.js";
+import { badge, button, code, empty, h, heading, link, muted, relative, table } from "./dom.js";
+import { controls, filterForm, withUtcTimes } from "./filters.js";
 import { EVENT_STATES, captureName, count, plain, sentence } from "./words.js";
 
 /** @import { Entry, Found, Visit } from "./api.js" */
@@ -57,56 +58,30 @@ export async function search(name, input, signal, onPage, maxScan = MAX_SCAN) {
 /** @param {Visit} visit */
 function filters({ session, query }) {
   const { captures = [], sinks = [], tables = [] } = session.delivery ?? {};
-  /** @param {string} label @param {string} name @param {Record<string, string>} [more] */
-  const field = (label, name, more) => h("label", {}, label, h("input", { name, value: query[name] ?? "", ...more }));
-  /** @param {string} label @param {string} name @param {string[][]} choices */
-  const choice = (label, name, choices) => {
-    const options = choices.map(([value, text]) => h("option", { value, selected: value === query[name] }, text));
-    return h("label", {}, label, h("select", { name }, options));
-  };
-  const onsubmit = (/** @type {SubmitEvent} */ submission) => {
-    submission.preventDefault();
-    const fields = [...new FormData(form)].map(([name, value]) => [
-      name,
-      name === "key" ? value : String(value).trim(),
-    ]);
-    const target = address("events", Object.fromEntries(fields));
-    if (target === location.hash) dispatchEvent(new HashChangeEvent("hashchange"));
-    location.hash = target;
-  };
+  const { field, choice } = controls(query);
   const sinkNames = [...new Set([...sinks, query.sink].filter(Boolean))];
-  const form = h(
-    "form",
-    { class: "card filters", role: "search", onsubmit },
+  return filterForm("events", query, [
     captures.length > 1 &&
       choice("Capture", "capture", [["", "By table"], ...captures.map((it) => [it, captureName(it)])]),
-    field("Table", "table", { list: "tables", autocomplete: "off" }),
+    field("Table", "table", { list: "tables" }),
     h(
       "datalist",
       { id: "tables" },
       tables.map((value) => h("option", { value })),
     ),
-    field("Key", "key", { autocomplete: "off" }),
-    field("Event id", "id", { autocomplete: "off" }),
+    field("Key", "key"),
+    field("Event id", "id"),
     choice("Sink", "sink", [["", "Any"], ...sinkNames.map((it) => [it, it])]),
     choice("State", "state", [["", "Any"], ...Object.entries(EVENT_STATES).map(([state, [label]]) => [state, label])]),
     field("From", "since", { type: "datetime-local" }),
     field("Until", "until", { type: "datetime-local" }),
-    h(
-      "div",
-      { class: "actions" },
-      h("button", { class: "solid primary" }, "Search"),
-      Object.keys(query).length > 0 && link("events", {}, "Clear"),
-    ),
-  );
-  return form;
+    captures.some((it) => it.startsWith("log:")) && field("Transaction", "txid"),
+  ]);
 }
 
 /** @param {Visit} visit */
 export async function events(visit) {
   const { query, session, signal } = visit;
-  const toUtc = (/** @type {string | undefined} */ local) => local && (new Date(local).toJSON() ?? local);
-  const input = { ...query, since: toUtc(query.since), until: toUtc(query.until) };
   const list = table(["Event", "Written", "Table", "Operation", "Key", "State"]);
   const [results, note] = [h("div", { class: "card" }, list.element), h("p", { class: "muted" })];
   /** @type {Child} */
@@ -127,8 +102,8 @@ export async function events(visit) {
     }
     list.element.hidden = list.body.rows.length === 0;
     const source = (session.delivery?.captures.length ?? 0) > 1 ? `Capture: ${captureName(capture)}. ` : "";
-    note.textContent =
-      source + (capture.startsWith("log:") ? "An event from the log is stored only while it waits or is dead." : "");
+    const isPartial = capture.startsWith("log:") && !session.delivery?.retains_log;
+    note.textContent = source + (isPartial ? "An event from the log is stored only while it waits or is dead." : "");
     if (isDone && list.element.hidden) {
       nothing =
         Object.keys(query).length > 0
@@ -141,7 +116,7 @@ export async function events(visit) {
     }
     return events.length;
   };
-  const footer = await search("delivery.events", input, signal, onPage).catch((error) => {
+  const footer = await search("delivery.events", withUtcTimes(query), signal, onPage).catch((error) => {
     if (!["BAD_INPUT", "NOT_FOUND"].includes(error.code)) throw error;
     nothing = empty("These filters cannot be used", sentence(error));
   });

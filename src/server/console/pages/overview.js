@@ -14,7 +14,8 @@ import { bytes, captureName, count, duration, sentence } from "./words.js";
  * @typedef {{ slot: string, position: ?string, lag_bytes: number, retained_bytes: number, reader: ?string,
  *   snapshots_owed: string[], snapshot: ?{ table: string, rows: number, estimated_rows: number } }} Log
  * @typedef {{ name: string, shards: Record<string, number> }} Instance
- * @typedef {{ findings: Finding[], captures: Part[], sinks: Part[], held: number, instances: ?Instance[],
+ * @typedef {{ findings: Finding[], captures: Part[], sinks: Part[], held: number, awaiting_review: number,
+ *   instances: ?Instance[],
  *   log: ?Log }} Overview
  */
 
@@ -127,7 +128,7 @@ function instanceList(instances) {
 }
 
 /** @param {Overview} overview */
-function sections({ findings, captures, sinks, held, instances, log }) {
+function sections({ findings, captures, sinks, held, awaiting_review, instances, log }) {
   if (captures.length === 0) {
     // A stall can block the status queries, and then only the findings are present.
     if (findings.some(({ health }) => health === "stalled"))
@@ -146,6 +147,7 @@ function sections({ findings, captures, sinks, held, instances, log }) {
     h("div", {}, h("strong", {}, "All is well"), h("p", {}, "Nothing is failing, late or dead.")),
   );
   const holds = `${count(held, "event")} ${held === 1 ? "is" : "are"} held by change sets.`;
+  const reviews = `${count(awaiting_review, "change set")} ${awaiting_review === 1 ? "awaits" : "await"} review.`;
   const capture = (/** @type {Part} */ part) =>
     card(
       link("events", { capture: part.name }, captureName(part.name)),
@@ -155,7 +157,12 @@ function sections({ findings, captures, sinks, held, instances, log }) {
   const sink = (/** @type {Part} */ part) => card(link("events", { sink: part.name }, part.name), part);
   return [
     h("div", { class: "stack" }, findings.length > 0 ? findings.map(advice) : calm),
-    h("div", {}, held > 0 && notice("wait", h("div", {}, holds), link("events", { state: "held" }, "See them"))),
+    h(
+      "div",
+      { class: "stack" },
+      awaiting_review > 0 && notice("warn", h("div", {}, reviews), link("review", {}, "Review them")),
+      held > 0 && notice("wait", h("div", {}, holds), link("events", { state: "held" }, "See them")),
+    ),
     sinks.length > 0 ? section("Sinks", h("div", { class: "grid" }, sinks.map(sink))) : h("div"),
     section("Captures", h("div", { class: "grid" }, captures.map(capture))),
     instances ? section("Instances", instanceList(instances)) : h("div"),

@@ -3,7 +3,7 @@
 import { call } from "./api.js";
 import { diffs } from "./diff.js";
 import { Selection, badge, button, confirm, empty, h, heading, link, muted, notice, relative, toast } from "./dom.js";
-import { preview, setsName, undoOutcome } from "./undo.js";
+import { preview, refusalNotice, setsName, undoOutcome } from "./undo.js";
 import { count, sentence } from "./words.js";
 
 /**
@@ -41,17 +41,18 @@ async function approve(ids) {
   return outcomes;
 }
 
-/** Shows a dry run, then rejects the sets as one. @param {string[]} ids @returns {Promise<Outcome[]>} */
-async function reject(ids) {
+/** Shows a dry run, then rejects the sets as one. @param {ChangeSet[]} sets @returns {Promise<Outcome[]>} */
+async function reject(sets) {
+  const ids = sets.map((set) => set.id);
   /** @type {Undone} */
-  const dryRun = await call("sets.reject", { ids, dry_run: true });
+  const dryRun = await call("sets.reject", { ids, dry_run: true, force: sets.some((set) => set.refusal) });
   const { field, reason } = reasonField();
   const force = h("input", { type: "checkbox" });
   const forcing =
-    dryRun.conflictRows > 0 &&
+    (dryRun.conflictRows > 0 || sets.some((set) => set.refusal)) &&
     h("label", { class: "check" }, force, "Reject the rest, leave the rows that conflict, and never send their events");
   const effect = h("p", {}, "The rows go back to how they were, and the held events are never sent.");
-  if (!(await confirm(`Reject ${setsName(ids)}?`, [effect, preview(dryRun), field, forcing], "Reject", "danger"))) {
+  if (!(await confirm(`Reject ${setsName(ids)}?`, [effect, ...sets.map(refusalNotice), preview(dryRun), field, forcing], "Reject", "danger"))) {
     return [];
   }
   /** @type {Undone} */
@@ -70,7 +71,7 @@ async function reject(ids) {
  */
 export function decide(verb, sets) {
   const ids = sets.map((set) => set.id);
-  return verb === "approve" ? approve(ids) : reject(ids).catch((error) => [failure(ids, error)]);
+  return verb === "approve" ? approve(ids) : reject(sets).catch((error) => [failure(ids, error)]);
 }
 
 /** @param {Outcome[]} outcomes */
@@ -126,7 +127,7 @@ export async function review({ session, signal }) {
     const changes = h("p", { class: "delta muted unfilled" }, "Loading its changes…");
     loaders.set(changes, async () => {
       observer.unobserve(changes);
-      const loaded = call("sets.show", { id: set.id }, signal).then((it) => diffs(it.deltas, PREVIEW));
+      const loaded = call("sets.show", { id: set.id }, signal).then((it) => diffs(it.deltas, PREVIEW, it.rowCount));
       changes.replaceWith(await loaded.catch((error) => h("p", { class: "delta muted" }, sentence(error))));
     });
     observer.observe(changes);
@@ -150,6 +151,7 @@ export async function review({ session, signal }) {
       "article",
       { class: "card waiting" },
       h("div", { class: "bar" }, about, h("div", { class: "actions" }, actions)),
+      h("p", { class: "delta" }, sentence(set.summary)),
       changes,
     );
   };
@@ -165,7 +167,7 @@ export async function review({ session, signal }) {
     selection.bar.classList.add("card", "sticky");
     const none = empty(
       "Nothing waits for review",
-      "A write to a table whose events are held until approved appears here.",
+      "A write appears here if its events are held until approved, or if it changes more rows than hold-over allows.",
     );
     const others =
       sets.length === limit ? notice("calm", `These are ${limit} sets. Any others appear as you decide on them.`) : "";

@@ -2,8 +2,8 @@
 
 import { call } from "./api.js";
 import { rowName } from "./diff.js";
-import { confirm, h, muted, notice, toast } from "./dom.js";
-import { count, plain } from "./words.js";
+import { confirm, h, link, muted, notice, toast } from "./dom.js";
+import { count, plain, sentence } from "./words.js";
 
 /** @import { Conflict, Undone } from "./api.js" */
 
@@ -15,10 +15,11 @@ export const setsName = (ids) => (ids.length === 1 ? `change set ${ids[0]}` : co
 
 /** @param {Conflict} conflict */
 function conflictLine(conflict) {
-  const { message, columns = [], current } = conflict;
+  const { message, columns = [], current, laterChangeSetId: id } = conflict;
   const values = columns.map((name) => (current && name in current ? `${name} is ${plain(current[name])}` : name));
   const detail = values.length > 0 ? ` (${values.join(", ")})` : "";
-  return h("li", {}, rowName(conflict), message && muted(`: ${message}${detail}`));
+  const cause = id ? [muted(", in "), link("set", { id }, `set ${id}`)] : [];
+  return h("li", {}, rowName(conflict), message && muted(`: ${message}${detail}`), cause);
 }
 
 /** @param {Conflict[]} listed @param {number} total @param {string} consequence */
@@ -29,10 +30,16 @@ export function conflictNotice(listed, total, consequence) {
   return total > 0 && notice("warn", h("div", {}, title, h("p", {}, consequence), h("ul", {}, named, others)));
 }
 
+/** @param {import("./api.js").ChangeSet} set */
+export function refusalNotice({ id, refusal }) {
+  const title = h("strong", {}, `Change set ${id} cannot be undone`);
+  return refusal && notice("bad", h("div", {}, title, h("p", {}, sentence(refusal))));
+}
+
 /** @param {Undone} dryRun */
 export function preview({ undoneRows, conflictRows, refused, conflicts }) {
   const consequence = refused
-    ? "The rules let no row go back unless all do, so nothing would change."
+    ? "By the rules, no row goes back unless all do."
     : `A row that conflicts stays as it is, while ${count(undoneRows, "row")} would go back.`;
   return conflictNotice(conflicts, conflictRows, consequence);
 }
@@ -45,13 +52,20 @@ export function undoOutcome({ undoneRows, conflictRows, alreadyUndone, refused, 
   return h("span", {}, refused ? "Nothing changed." : `${count(undoneRows, "row")} went back.`, left);
 }
 
-/** Asks for confirmation, then undoes the sets as one. @param {string[]} ids @param {import("./api.js").Visit} visit */
-export async function undo(ids, { signal, refresh }) {
+/**
+ * Asks for confirmation, then undoes the sets as one.
+ * @param {string[]} ids @param {import("./api.js").Visit} visit
+ * @param {{ table: string, key: string }} [row] The only row to restore.
+ */
+export async function undo(ids, { signal, refresh }, row) {
   /** @type {Undone} */
-  const dryRun = await call("sets.undo", { ids, dry_run: true }, signal);
-  const effect = "The rows go back to how they were. Events that have gone out are followed by compensations.";
-  if (!(await confirm(`Undo ${setsName(ids)}?`, [h("p", {}, effect), preview(dryRun)], "Undo", "danger"))) return;
+  const dryRun = await call("sets.undo", { ids, ...row, dry_run: true }, signal);
+  const rows = row ? `Only ${row.table} ${row.key} goes back to how it was.` : "The rows go back to how they were.";
+  const effect = h("p", {}, `${rows} Events that have gone out are followed by compensations.`);
+  const skip = h("input", { type: "checkbox" });
+  const skipping = dryRun.refused && h("label", { class: "check" }, skip, "Undo the other rows all the same");
+  if (!(await confirm(`Undo ${setsName(ids)}?`, [effect, preview(dryRun), skipping], "Undo", "danger"))) return;
   /** @type {Undone} */
-  const result = await call("sets.undo", { ids }).finally(refresh);
+  const result = await call("sets.undo", { ids, ...row, on_conflict: skip.checked ? "skip" : undefined }).finally(refresh);
   toast(undoOutcome(result), result.conflictRows > 0 ? "warn" : "good");
 }

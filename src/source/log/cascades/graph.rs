@@ -174,7 +174,8 @@ impl Node {
         let sets_null = own.iter().any(|fk| fk.on_delete == KeyAction::SetNull);
         let is_filtered = settings.subscriptions.values().any(|it| it.filters_data_of(table));
         let payload_rule = rule.filter(|rule| {
-            rule.mode == PayloadMode::Full && (is_filtered || sets_null && rule.ops.contains(&Op::Update))
+            rule.keeps_previous
+                || rule.mode == PayloadMode::Full && (is_filtered || sets_null && rule.ops.contains(&Op::Update))
         });
         let is_shown =
             |column: usize| rule.is_some() && !table.hidden_columns[column] && !table.unsent_columns.contains(&column);

@@ -21,6 +21,7 @@ pub struct RowEvents {
     origin: Option<Arc<str>>,
     ops: Vec<Op>,
     mode: PayloadMode,
+    keeps_previous: bool,
     /// Pairs of an operation and its event type.
     types: [(EventOp, Arc<str>); 5],
     /// Each field with its keyring, if its column is encrypted.
@@ -71,6 +72,7 @@ impl RowEvents {
             origin: config.name.as_deref().map(Arc::from),
             ops: rule.ops.clone(),
             mode: rule.mode,
+            keeps_previous: rule.keeps_previous,
             types: ops.map(|op| {
                 (op.clone(), rule.type_of(&config.dispatch.type_prefix, &table.aggregate, op.as_str()).into())
             }),
@@ -170,6 +172,10 @@ impl RowEvents {
         let mut emit = |op: Op, row, before, context: &ChangeContext, other: Option<Row>| {
             if self.ops.contains(&op) {
                 let mut event = self.event(op.into(), row, before, context)?;
+                let previous = if op == Op::Delete { old.map(|old| Row(old, None)) } else { before };
+                if let Some(previous) = previous.filter(|_| self.keeps_previous && self.has_old_row) {
+                    event.previous = Some(self.to_json(previous, |_| true)?.0);
+                }
                 if let (Some(logged), Some(other)) = (&mut event.logged, other) {
                     logged.extras.get_or_insert_default().other_key = Some(self.to_json(other, |it| it.is_key)?.0);
                 }
@@ -254,6 +260,7 @@ impl RowEvents {
             compensates: None,
             context: context.writer.clone(),
             payload: String::new(),
+            previous: None,
             relayed: None,
             replay: None,
             send_error: None,

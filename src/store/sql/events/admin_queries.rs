@@ -9,11 +9,11 @@ use crate::db::Access;
 use crate::db::sql::typed::{FromRow, Lenient};
 use crate::db::sql::{Driver, Query, Session};
 use crate::error::Result;
-use crate::event::OrderKey;
+use crate::event::{Event, OrderKey};
 use crate::store::{
     AdminAction, AdminQueries, Backlog, BatchLimit, DeadGroup, Delivery, DeliveryState, DeliveryStatus, EventFilter,
-    EventProgress, Finished, IdCursor, IdSet, LiveLease, OutboxRow, RegisteredSink, RowBatch, SupersededPolicy,
-    UnreadIds,
+    EventProgress, Finished, HeldTotals, IdCursor, IdSet, LiveLease, OutboxRow, RegisteredSink, RowBatch,
+    SupersededPolicy, UnreadIds,
 };
 
 impl<D: Driver> SqlEvents<D> {
@@ -118,11 +118,20 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
         Ok(backlog)
     }
 
-    async fn held_events(&self, tenant: Option<&str>) -> Result<u64> {
-        if !self.sql.has_change_sets {
-            return Ok(0);
+    async fn held_totals(&self, tenant: Option<&str>) -> Result<HeldTotals> {
+        let mut totals = HeldTotals::default();
+        if self.sql.has_change_sets
+            && let Some((events, awaiting_review, time)) = self.read(self.sql.held_totals(tenant)).await?.pop()
+        {
+            totals = HeldTotals { events, awaiting_review, oldest: time.0.and_then(|time| time.parse().ok()) };
         }
-        Ok(self.read(self.sql.count_held(tenant)).await?.pop().unwrap_or(0))
+        if self.sql.has_log_sets
+            && let Some((events, awaiting_review, micros)) = self.read(self.sql.held_log_totals(tenant)).await?.pop()
+        {
+            let oldest = micros.and_then(|micros| jiff::Timestamp::from_microsecond(micros).ok());
+            totals = HeldTotals { events: events.unwrap_or(0), awaiting_review, oldest };
+        }
+        Ok(totals)
     }
 
     async fn dead_groups(&self, tenant: Option<&str>, through: i64, limit: usize) -> Result<Vec<DeadGroup>> {
@@ -130,11 +139,20 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
     }
 
     async fn next_ids(&self, set: &IdSet, cursor: IdCursor, limit: usize) -> Result<Vec<i64>> {
-        Ok(self.read(self.sql.next_ids(set, cursor, limit)).await?.into_iter().map(Lenient::or_default).collect())
+        let ids =
+            self.read(self.sql.next_ids(set, cursor, limit)).await?.into_iter().map(Lenient::or_default).collect();
+        if self.sql.is_retry_store() && matches!(set, IdSet::All | IdSet::Pending) {
+            return self.add_kept_ids(ids, cursor, limit).await;
+        }
+        Ok(ids)
     }
 
     async fn newest_id(&self) -> Result<i64> {
-        Ok(self.read(self.sql.max_id()).await?.pop().map_or(0, Lenient::or_default))
+        let newest = self.read(self.sql.max_id()).await?.pop().map_or(0, Lenient::or_default);
+        if self.sql.is_retry_store() {
+            return Ok(newest.max(self.read(self.sql.max_journal_id()).await?.pop().unwrap_or(0)));
+        }
+        Ok(newest)
     }
 
     async fn next_rows(
@@ -152,7 +170,11 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
         }
         let RowBatch { rows, .. } =
             self.with_stored_events(RowBatch { rows, is_truncated: false }, limit.bytes).await?;
-        Ok(rows.into_iter().zip(progress).map(|(row, (_, progress))| (row, progress)).collect())
+        let rows = rows.into_iter().zip(progress).map(|(row, (_, progress))| (row, progress)).collect();
+        if self.sql.is_retry_store() && !filter.is_dead {
+            return self.add_kept_rows(rows, filter, cursor, limit).await;
+        }
+        Ok(rows)
     }
 
     async fn progress(&self, ids: &[i64]) -> Result<Vec<(i64, EventProgress)>> {
@@ -184,7 +206,7 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
         &self,
         action: AdminAction,
         targets: &[i64],
-        events: &[(i64, OrderKey)],
+        events: &[Event],
         superseded: &SupersededPolicy,
     ) -> Result<usize> {
         let mut session = self.exclusive_session().await?;
@@ -192,17 +214,24 @@ impl<D: Driver> AdminQueries for SqlEvents<D> {
         let is_target =
             |sink: &RegisteredSink| targets.contains(&sink.id) && (sink.is_active || action == AdminAction::Discard);
         // While the events are locked, an undo cannot compensate them and retention cannot delete them.
-        let ids: Vec<_> = events.iter().map(|(id, _)| *id).collect();
+        let ids: Vec<_> = events.iter().map(|event| event.id).collect();
         session.query(self.sql.lock_events(&ids).query).await?;
 
+        let mut found = self.read_progress(&mut session, &ids).await?;
+        let mut unstored = Vec::new();
+        if self.sql.is_retry_store() {
+            unstored = self.add_kept_progress(&mut session, events, &mut found).await?;
+        }
         let mut chosen = Vec::new();
-        for (id, progress) in self.read_progress(&mut session, &ids).await? {
+        for (id, progress) in found {
             let applies = |sink| action.applies(&progress, sink) && !superseded.skips(id, sink);
             let is_chosen = sinks.iter().any(|sink| is_target(sink) && applies(sink.id));
-            let key = events.iter().find(|(given, _)| is_chosen && *given == id);
-            chosen.extend(key.map(|(_, key)| (id, *key, progress)));
+            let event = events.iter().find(|event| is_chosen && event.id == id);
+            chosen.extend(event.map(|event| (id, event.key, progress)));
         }
         let ids: Vec<_> = chosen.iter().map(|(id, ..)| *id).collect();
+        unstored.retain(|event| ids.binary_search(&event.id).is_ok());
+        self.insert_kept(&mut session, unstored).await?;
         let mut queries = Vec::from_iter(self.sql.reopen_events(&ids));
         let mut finished = BTreeMap::new();
         for sink in &sinks {

@@ -16,7 +16,7 @@ use crate::db::sql::{Driver, Query};
 use crate::error::{Error, Result};
 use crate::event::{Event, StoredEncoder, StoredEvent};
 use crate::store::sql::statements::log::BlockHeader;
-use crate::store::{AdminQueries, Backlog, Checkpoints, Journal};
+use crate::store::{Backlog, Checkpoints, IdCursor, Journal};
 
 /// An event larger than this gets a block of its own, so that a row of the retry store can refer to it.
 pub(super) const LARGE_EVENT: usize = 128 << 10;
@@ -152,8 +152,8 @@ impl<D: Driver> SqlEvents<D> {
 
 #[async_trait]
 impl<D: Driver> Journal for SqlEvents<D> {
-    async fn newest_stored_id(&self) -> Result<i64> {
-        Ok(self.newest_id().await?.max(self.read(self.sql.max_journal_id()).await?.pop().unwrap_or(0)))
+    async fn first_kept_id(&self) -> Result<Option<i64>> {
+        Ok(self.read(self.sql.kept_blocks(IdCursor::Above(0), None, 1)).await?.pop().map(|(first, ..)| first))
     }
 
     async fn read_journal(&self, id: i64) -> Result<Vec<Event>> {

@@ -12,9 +12,7 @@ use crate::db::{Access, Filter, Page, Write};
 use crate::error::Result;
 use crate::event::{Lsn, Op};
 use crate::model::system_tables::HistoryColumn;
-use crate::store::{
-    Bitmap, Bitmaps, HeldTotals, Hold, LogSet, LogSetQuery, LogSets, Member, Pruned, SetWrites, Settlement,
-};
+use crate::store::{Bitmap, Bitmaps, Hold, LogSet, LogSetQuery, LogSets, Member, Pruned, SetWrites, Settlement};
 use crate::value::{Row, row_size};
 
 const SETS_PER_STATEMENT: usize = 1000;
@@ -116,10 +114,6 @@ impl<D: Driver> LogSets for SqlEvents<D> {
         let mut queries = self.state_updates(settlement)?;
         queries.extend(self.hold_updates(settlement));
         commit_after(self.sinks_locked_session().await?, queries).await
-    }
-
-    async fn held_totals(&self, tenant: Option<&str>) -> Result<HeldTotals> {
-        Ok(self.read(self.sql.held_totals(tenant)).await?.pop().unwrap_or_default())
     }
 
     async fn prune_sets(&self, cutoff: i64, from: i64) -> Result<Pruned> {

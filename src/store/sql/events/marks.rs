@@ -62,7 +62,8 @@ impl<D: Driver> Marks for SqlEvents<D> {
     }
 
     async fn update_mark(&self, id: i64, purpose: &Purpose) -> Result<()> {
-        let mut session = self.session(Access::Write).await?;
+        // The lock waits for any replay that began before the undo had stored which events it reverses.
+        let mut session = self.sinks_locked_session().await?;
         if !session.affects_rows(self.sql.update_mark(id, &to_json(purpose)?)).await? {
             return Err(Error::unavailable("another undo has taken this one for failed, so nothing was undone"));
         }

@@ -10,6 +10,7 @@ IF OBJECT_ID(N'"dbo"."__outbox"', N'U') IS NULL CREATE TABLE "dbo"."__outbox" (
     "dispatched_at" datetime2(6) NULL,
     "attempts" int NOT NULL DEFAULT 0,
     "dead" bit NOT NULL DEFAULT 0,
+    "afterword_details" nvarchar(max) COLLATE Latin1_General_BIN2 NULL,
     "state" nvarchar(16) COLLATE Latin1_General_BIN2 NULL,
     "change_set_id" bigint NULL
 )
@@ -51,7 +52,8 @@ IF OBJECT_ID(N'"dbo"."__history"', N'U') IS NULL CREATE TABLE "dbo"."__history" 
     "before" nvarchar(max) COLLATE Latin1_General_BIN2 NULL,
     "after" nvarchar(max) COLLATE Latin1_General_BIN2 NULL,
     "changed_columns" nvarchar(max) COLLATE Latin1_General_BIN2 NULL,
-    "tenant" nvarchar(128) COLLATE Latin1_General_BIN2 NULL
+    "tenant" nvarchar(128) COLLATE Latin1_General_BIN2 NULL,
+    "change_set_id" bigint NULL
 )
 
 CREATE INDEX "__history_entity" ON "dbo"."__history" ("entity", "entity_id", "id")

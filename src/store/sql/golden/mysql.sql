@@ -2,13 +2,13 @@
 SELECT t.id FROM "app"."__outbox" t WHERE t.id IS NOT NULL ORDER BY t.id DESC LIMIT 1
 
 -- read: unread_from
-SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE t.id >= 1 AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND (SELECT 1 FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1%') LIMIT 1) IS NULL ORDER BY t.id LIMIT 100
+SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t."afterword_details", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE t.id >= 1 AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND (SELECT 1 FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1%') LIMIT 1) IS NULL ORDER BY t.id LIMIT 100
 
 -- read: unread_in_gaps
-SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE (1 = 0 OR t.id BETWEEN 1 AND 9) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -4450840375673487157 THEN 2 ELSE 1 END), 0) FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1_1%')) < 2 AND NOT (t.id + 0 IN (2)) ORDER BY t.id LIMIT 100
+SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t."afterword_details", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE (1 = 0 OR t.id BETWEEN 1 AND 9) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -4450840375673487157 THEN 2 ELSE 1 END), 0) FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1_1%')) < 2 AND NOT (t.id + 0 IN (2)) ORDER BY t.id LIMIT 100
 
 -- read: pending_rows
-SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE t.id IN (1,2) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' ORDER BY t.id
+SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t."afterword_details", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE t.id IN (1,2) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' ORDER BY t.id
 
 -- read: delivery_rows
 SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id BETWEEN 1 AND 2 AND d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = '__outbox' UNION ALL SELECT -4450840375673487157 AS sink_id)
@@ -169,8 +169,8 @@ DELETE FROM "app"."__afterword_leases" WHERE sink_id = 5
 -- admin: backlog
 WITH held AS  (SELECT key_hash AS c0 FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND due_ms = 9223372036854775807) SELECT b.events, (SELECT t.created_at FROM "app"."__outbox" t WHERE t.id = b.oldest), (SELECT count(*) FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "app"."__outbox" t WHERE t.id = r.event_id AND CAST(t."tenant" AS char) = 'acme') IS NOT NULL), (SELECT count(*) FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND state = 'dead' AND (SELECT 1 FROM "app"."__outbox" t WHERE t.id = r.event_id AND CAST(t."tenant" AS char) = 'acme') IS NOT NULL), (SELECT error FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "app"."__outbox" t WHERE t.id = r.event_id AND CAST(t."tenant" AS char) = 'acme') IS NOT NULL ORDER BY failures DESC LIMIT 1) FROM (SELECT count(*) AS events, min(t.id) AS oldest FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND NOT (coalesce(t.state, '') = 'pending_hold') AND CASE WHEN (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5) IS NULL THEN CASE WHEN (SELECT 1 FROM "app"."__afterword_deliveries" f WHERE f.event_id = t.id AND f.sink_id = -4450840375673487157 AND substring(f.finished, CAST((SELECT slot FROM "app"."__afterword_sinks" WHERE sink_id = 5) AS signed) + 1, 1) = '1') IS NOT NULL THEN 0 ELSE 1 END ELSE (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5 AND d.state = 'waiting' AND d.key_hash NOT IN (SELECT c0 FROM held)) END = 1 AND CAST(t."tenant" AS char) = 'acme') b
 
--- admin: count_held
-SELECT count(*) FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND coalesce(t.state, '') = 'pending_hold'
+-- admin: held_totals
+SELECT b.events, b.sets, (SELECT t.created_at FROM "app"."__outbox" t WHERE t.id = b.oldest) FROM (SELECT count(*) AS events, count(DISTINCT m.change_set_id) AS sets, min(CASE WHEN m.change_set_id IS NOT NULL THEN t.id END) AS oldest FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) LEFT JOIN "app"."__afterword_terms" m ON m.change_set_id = t.change_set_id AND m.approver_roles IS NOT NULL WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND coalesce(t.state, '') = 'pending_hold') b
 
 -- admin: dead_groups
 SELECT sink_id, coalesce(error, ''), count(*), max(event_id) FROM "app"."__afterword_deliveries" AS r FORCE INDEX ("__afterword_deliveries_dead") WHERE r.state = 'dead' AND sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = '__outbox') AND event_id + 0 <= 9 GROUP BY sink_id, coalesce(error, '') ORDER BY 3 DESC, 4 DESC LIMIT 20
@@ -182,7 +182,7 @@ SELECT t.id FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE (1 = 0 OR t.i
 SELECT r.event_id FROM "app"."__afterword_deliveries" AS r FORCE INDEX ("__afterword_deliveries_waiting") WHERE r.key_hash = -3 AND r.sink_id = 5 AND r.state = 'waiting' AND r.event_id > 1 ORDER BY r.key_hash ASC, r.sink_id ASC, r.event_id ASC LIMIT 100
 
 -- admin: filtered_rows
-SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" t WHERE t.id < 9 AND t.dispatched_at IS NULL AND (t.dead OR (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.event_id = t.id AND d.state = 'dead' LIMIT 1) IS NOT NULL) ORDER BY t.id DESC LIMIT 100
+SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t."afterword_details", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" t WHERE t.id < 9 AND t.dispatched_at IS NULL AND (t.dead OR (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.event_id = t.id AND d.state = 'dead' LIMIT 1) IS NOT NULL) ORDER BY t.id DESC LIMIT 100
 
 -- admin: event_progress
 SELECT t.id, t.dispatched_at, t.attempts, t.dead, coalesce(t.state, '') = 'pending_hold', coalesce(t.state, '') = 'suppressed', (SELECT compensated_by FROM "app"."__afterword_claims" c WHERE c.event_id = t.id) IS NOT NULL, t.dispatched_at IS NOT NULL FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE t.id IN (1,2) ORDER BY t.id
@@ -269,7 +269,7 @@ SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.sink_id + 0 IN (SELECT si
 DELETE d FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = '__outbox' UNION ALL SELECT -4450840375673487157 AS sink_id) AND (d.event_id <= 9 OR (SELECT 1 FROM "app"."__outbox" AS t FORCE INDEX (PRIMARY) WHERE t.id = d.event_id) IS NULL)
 
 -- relay: unread_from
-SELECT t."afterword_order", NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, t."id", t."aggregate", t."aggregate", t."op" FROM "app"."events" AS t WHERE t."afterword_order" >= 1 AND t."published_at" IS NULL AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -7842489710974885609 THEN 2 ELSE 1 END), 0) FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id = t."afterword_order" AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -7842489710974885609 AND d.finished LIKE '1_1%')) < 2 ORDER BY t."afterword_order" LIMIT 100
+SELECT t."afterword_order", NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, t."id", t."aggregate", t."aggregate", t."op" FROM "app"."events" AS t WHERE t."afterword_order" >= 1 AND t."published_at" IS NULL AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -7842489710974885609 THEN 2 ELSE 1 END), 0) FROM "app"."__afterword_deliveries" AS d FORCE INDEX (PRIMARY) WHERE d.event_id = t."afterword_order" AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -7842489710974885609 AND d.finished LIKE '1_1%')) < 2 ORDER BY t."afterword_order" LIMIT 100
 
 -- relay: mark_dispatched
 UPDATE "app"."events" AS t SET "published_at" = UTC_TIMESTAMP(6) WHERE t."afterword_order" IN (1,2) AND t."published_at" IS NULL
@@ -335,13 +335,16 @@ SELECT requests FROM "app"."__afterword_logs" t WHERE slot = 'afterword' AND boo
 UPDATE "app"."__afterword_logs" SET requests = '{}' WHERE slot = 'afterword'
 
 -- journal: insert_block_part
-INSERT INTO "app"."__afterword_journal" (capture, last_id, part, first_id, created_at, events) SELECT c0, c1, c2, c3, c4, c5 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.c4 AS c4, j.c5 AS c5, j.n FROM (SELECT c0, c1, c2, c3, c4, c5, n FROM JSON_TABLE('[{"c0":"-3265937679168596351","c1":"9","c2":"0","c3":"1","c5":"AA"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 bigint PATH '$.c1', c2 bigint PATH '$.c2', c3 bigint PATH '$.c3', c4 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c4', c5 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c5')) u WHERE 1 = 1) j WHERE 1 = 1) m WHERE 1 = 1 ON DUPLICATE KEY UPDATE capture = capture
+INSERT INTO "app"."__afterword_journal" (capture, last_id, part, first_id, created_at, kept_ms, events) SELECT c0, c1, c2, c3, c4, c5, c6 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.c4 AS c4, j.c5 AS c5, j.c6 AS c6, j.n FROM (SELECT c0, c1, c2, c3, c4, c5, c6, n FROM JSON_TABLE('[{"c0":"3","c1":"9","c2":"0","c3":"1","c6":"AA"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 bigint PATH '$.c1', c2 bigint PATH '$.c2', c3 bigint PATH '$.c3', c4 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c4', c5 bigint PATH '$.c5', c6 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c6')) u WHERE 1 = 1) j WHERE 1 = 1) m WHERE 1 = 1 ON DUPLICATE KEY UPDATE capture = capture
 
 -- journal: block_parts
-SELECT first_id, last_id, events FROM "app"."__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id = (SELECT last_id FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= 1 ORDER BY capture, last_id, part LIMIT 1) ORDER BY part
+SELECT first_id, last_id, events FROM "app"."__afterword_journal" t WHERE capture = 3 AND last_id = (SELECT last_id FROM "app"."__afterword_journal" b WHERE capture = 3 AND last_id >= 1 AND kept_ms IS NOT NULL ORDER BY capture, last_id, part LIMIT 1) ORDER BY part
 
 -- journal: block_time
 SELECT b.created_at FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= 1 ORDER BY capture, last_id, part LIMIT 1
+
+-- journal: kept_blocks
+SELECT first_id, last_id, kept_ms FROM "app"."__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id <= coalesce((SELECT last_id FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= 9 ORDER BY capture, last_id, part LIMIT 1), 9) AND first_id < 9 AND part = 0 AND kept_ms >= 1 ORDER BY capture DESC, last_id DESC LIMIT 100
 
 -- journal: event_schemas
 SELECT id, definition FROM "app"."__afterword_event_schemas" WHERE id IN (1,2)
@@ -350,7 +353,7 @@ SELECT id, definition FROM "app"."__afterword_event_schemas" WHERE id IN (1,2)
 SELECT last_id FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 ORDER BY capture DESC, last_id DESC LIMIT 1
 
 -- journal: prunable_blocks
-SELECT last_id FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id < 9 AND (first_id < last_id OR (SELECT 1 FROM "app"."__afterword_spool" t WHERE t.id = b.last_id) IS NULL) ORDER BY capture, last_id LIMIT 100
+SELECT last_id, kept_ms FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= 1 AND last_id < 9 AND kept_ms IS NULL AND (first_id < last_id OR (SELECT 1 FROM "app"."__afterword_spool" t WHERE t.id = b.last_id) IS NULL) ORDER BY capture, last_id LIMIT 100
 
 -- journal: delete_blocks
 DELETE FROM "app"."__afterword_journal" WHERE capture = -3265937679168596351 AND last_id IN (1,2)
@@ -362,7 +365,7 @@ INSERT INTO "app"."__afterword_event_schemas" (id, definition) SELECT c0, c1 FRO
 INSERT INTO "app"."__afterword_spool" (id, lsn, place, name, aggregate, op, created_at, event) SELECT c0, c1, c2, c3, c4, c5, c6, c7 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.c4 AS c4, j.c5 AS c5, j.c6 AS c6, j.c7 AS c7, j.n FROM (SELECT c0, c1, c2, c3, c4, c5, c6, c7, n FROM JSON_TABLE('[]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 bigint PATH '$.c1', c2 bigint PATH '$.c2', c3 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c3', c4 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c4', c5 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c5', c6 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c6', c7 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c7')) u WHERE 1 = 1) j WHERE 1 = 1) m WHERE 1 = 1 ON DUPLICATE KEY UPDATE id = id
 
 -- retry store: pending_rows
-SELECT t.id, t.aggregate, t.op, t.event, NULL, NULL, NULL, NULL, NULL, NULL FROM "app"."__afterword_spool" AS t WHERE t.id IN (1,2) AND 1 = 1 ORDER BY t.id
+SELECT t.id, t.aggregate, t.op, t.event, NULL, NULL, NULL, NULL, NULL, NULL, NULL FROM "app"."__afterword_spool" AS t WHERE t.id IN (1,2) AND 1 = 1 ORDER BY t.id
 
 -- retry store: forget_log_positions
 UPDATE "app"."__afterword_spool" SET lsn = 0 WHERE lsn > 0
@@ -414,6 +417,93 @@ SELECT index_id, row_id FROM "app"."__afterword_cascades" t WHERE capture = -326
 
 -- cascade indexes: delete_index_entries_through
 DELETE FROM "app"."__afterword_cascades" WHERE capture = -3265937679168596351 AND index_id = 1 AND row_id <= 'a'
+
+-- log sets: store_sets
+INSERT INTO "app"."__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, state, requester, tenant, txid, tags, roles, details) SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.c4 AS c4, j.c5 AS c5, j.c6 AS c6, j.c7 AS c7, j.c8 AS c8, j.c9 AS c9, j.c10 AS c10, j.c11 AS c11, j.c12 AS c12, j.c13 AS c13, j.c14 AS c14, j.c15 AS c15, j.n FROM (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, n FROM JSON_TABLE('[{"c0":"-3265937679168596351","c1":"0","c2":"0","c3":"0","c4":"0","c5":"0","c6":"0","c7":"0","c9":"","c13":"","c14":"","c15":"{\\"revision\\":0,\\"tables\\":[],\\"rules\\":{\\"undo_roles\\":[]}}"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 bigint PATH '$.c1', c2 bigint PATH '$.c2', c3 bigint PATH '$.c3', c4 bigint PATH '$.c4', c5 bigint PATH '$.c5', c6 bigint PATH '$.c6', c7 bigint PATH '$.c7', c8 bigint PATH '$.c8', c9 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c9', c10 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c10', c11 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c11', c12 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c12', c13 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c13', c14 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c14', c15 longtext CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$.c15')) u WHERE 1 = 1) j WHERE 1 = 1) m WHERE 1 = 1 ON DUPLICATE KEY UPDATE last_event = VALUES(last_event), row_count = VALUES(row_count), expires_us = VALUES(expires_us), release_us = VALUES(release_us), state = VALUES(state), tags = VALUES(tags), roles = VALUES(roles), details = VALUES(details)
+
+-- log sets: settle_sets
+UPDATE "app"."__afterword_log_sets" SET state = 'undone', release_us = NULL, settled_us = 1000 * CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed) WHERE capture = -3265937679168596351 AND id IN (1,2)
+
+-- log sets: find_sets
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND (requester = 'ann' OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= 9 THEN 'released' ELSE state END = 'held' AND id IN (SELECT owner FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word = 0 AND bits & 2 <> 0) ORDER BY id + 0 DESC LIMIT 20 OFFSET 0
+
+-- log sets: find_sets
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture + 0 = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND (requester = 'ann' OR tags LIKE '%<0b4cf541687a1148>%')) AND row_count >= 100 AND row_count > 1 AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= 9 THEN 'released' ELSE state END = 'held' ORDER BY id + 0 DESC LIMIT 20 OFFSET 0
+
+-- log sets: count_sets
+SELECT count(*) FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND (requester = 'ann' OR tags LIKE '%<0b4cf541687a1148>%')) AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= 9 THEN 'released' ELSE state END = 'held'
+
+-- log sets: set_of_commit
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" WHERE commit_lsn = 9 AND created_us = 1 AND capture + 0 = -3265937679168596351
+
+-- log sets: due_for_release
+SELECT id FROM "app"."__afterword_log_sets" WHERE release_us <= 9 AND capture + 0 = -3265937679168596351 ORDER BY release_us LIMIT 100
+
+-- log sets: held_log_totals
+SELECT (SELECT CAST(sum(events) AS signed) FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351 AND outcome IS NULL), count(*), min(created_us) FROM "app"."__afterword_log_sets" WHERE release_us = 9223372036854775807 AND capture + 0 = -3265937679168596351
+
+-- log sets: scan_sets
+SELECT id, created_us, release_us IS NULL AND coalesce(settled_us, expires_us) < 9 AND (SELECT 1 FROM "app"."__afterword_holds" h WHERE h.set_id = t.id LIMIT 1) IS NULL FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND id >= 1 ORDER BY capture, id LIMIT 100
+
+-- log sets: first_needed_events
+SELECT min(first_event), (SELECT min(id) FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351) FROM (SELECT first_event FROM "app"."__afterword_log_sets" WHERE capture = -3265937679168596351 ORDER BY capture, id LIMIT 100) s
+
+-- holds: store_holds
+INSERT INTO "app"."__afterword_holds" (capture, id, set_id, events, outcome) SELECT c0, c1, c2, c3, c4 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.c4 AS c4, j.n FROM (SELECT c0, c1, c2, c3, c4, n FROM JSON_TABLE('[{"c0":"-3265937679168596351","c1":"1","c2":"2","c3":"3"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 bigint PATH '$.c1', c2 bigint PATH '$.c2', c3 bigint PATH '$.c3', c4 bigint PATH '$.c4')) u WHERE 1 = 1) j WHERE 1 = 1) m WHERE 1 = 1 ON DUPLICATE KEY UPDATE outcome = VALUES(outcome)
+
+-- holds: count_queued
+UPDATE "app"."__afterword_holds" SET events = events + 2 WHERE capture = -3265937679168596351 AND id = 1
+
+-- holds: end_holds
+UPDATE "app"."__afterword_holds" SET outcome = 1 WHERE set_id IN (1,2) AND capture + 0 = -3265937679168596351 AND outcome + 0 IS NULL
+
+-- holds: any_hold
+SELECT id FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351 LIMIT 1
+
+-- holds: ended_holds
+SELECT id, set_id, outcome FROM "app"."__afterword_holds" WHERE outcome IS NOT NULL AND capture + 0 = -3265937679168596351 ORDER BY id + 0 LIMIT 100
+
+-- holds: delete_by_id
+DELETE FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351 AND id IN (1,2)
+
+-- bitmaps: add_bits
+INSERT INTO "app"."__afterword_bitmaps" (kind, word, owner, bits) SELECT c0, c1, c2, c3 FROM (SELECT j.c0 AS c0, j.c1 AS c1, j.c2 AS c2, j.c3 AS c3, j.n FROM (SELECT c0, c1, c2, c3, n FROM JSON_TABLE('[{"c0":"-3265937679168596350","c1":"1","c2":"2","c3":"3"}]', '$[*]' COLUMNS (n FOR ORDINALITY, c0 bigint PATH '$.c0', c1 bigint PATH '$.c1', c2 bigint PATH '$.c2', c3 bigint PATH '$.c3')) u WHERE 1 = 1) j WHERE 1 = 1) m WHERE 1 = 1 ON DUPLICATE KEY UPDATE bits = "app"."__afterword_bitmaps".bits | VALUES(bits)
+
+-- bitmaps: bitmap_words
+SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596350 AND word IN (1,2) AND owner + 0 BETWEEN 1 AND 9
+
+-- bitmaps: queued_words
+SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE owner IN (1,2) AND kind + 0 = -3265937679168596350 AND word >= 1 ORDER BY word LIMIT 100
+
+-- bitmaps: delete_bitmaps
+DELETE FROM "app"."__afterword_bitmaps" WHERE owner IN (1,2) AND kind + 0 IN (-3265937679168596350, -3265937679168596349)
+
+-- bitmaps: delete_bitmaps_between
+DELETE FROM "app"."__afterword_bitmaps" WHERE owner BETWEEN 1 AND 9 AND kind + 0 IN (-3265937679168596348, -3265937679168596345)
+
+-- marks: insert_mark
+INSERT INTO "app"."__afterword_marks" (capture, id, token_hash, created_ms, purpose) VALUES (-3265937679168596351, 1, -3619962344522486475, CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed), '{}')
+
+-- marks: update_mark
+UPDATE "app"."__afterword_marks" SET purpose = '{}' WHERE capture = -3265937679168596351 AND id = 1
+
+-- marks: mark
+SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id = 1
+
+-- marks: unsettled_undos
+SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled)
+
+-- marks: record_mark_read
+UPDATE "app"."__afterword_marks" SET commit_lsn = 9, event_id = 2 WHERE capture = -3265937679168596351 AND id = 1 AND commit_lsn IS NULL
+
+-- marks: set_mark_flag
+UPDATE "app"."__afterword_marks" SET is_applied = TRUE WHERE capture = -3265937679168596351 AND id = 1 AND NOT (is_applied)
+
+-- marks: prunable_marks
+SELECT id FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND (commit_lsn < 9 OR created_ms < 1) AND (id < 72057594037927936 OR is_settled AND coalesce(event_id, 0) <= 2) ORDER BY capture, id LIMIT 100
+
+-- marks: delete_restored_blocks
+DELETE FROM "app"."__afterword_journal" WHERE capture = 3265937679168596350 AND last_id BETWEEN 1 AND 9
 
 -- retention: scan
 SELECT t.id, (NOT t.dead AND t.dispatched_at < '1970-01-01 00:00:00.000000' OR NOT t.dead AND t.state = 'suppressed' AND t.created_at < '1970-01-01 00:00:00.000000') AND (SELECT 1 FROM "app"."change_sets" s WHERE s.id = t.change_set_id AND s.state IN ('held', 'partial', 'undoing') AND coalesce((SELECT decision FROM "app"."__afterword_terms" WHERE change_set_id = s.id), '') <> 'force-rejected') IS NULL, t.created_at < '1970-01-01 00:00:00.000000' FROM "app"."__outbox" t WHERE t.id >= 1 ORDER BY t.id LIMIT 100

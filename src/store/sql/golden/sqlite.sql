@@ -2,13 +2,13 @@
 SELECT t.id FROM "__outbox" t WHERE t.id IS NOT NULL ORDER BY t.id DESC LIMIT 1
 
 -- read: unread_from
-SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "__outbox" AS t WHERE t.id >= ?1 AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND (SELECT 1 FROM "__afterword_deliveries" AS d WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1%') LIMIT 1) IS NULL ORDER BY t.id LIMIT ?2
+SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t."afterword_details", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "__outbox" AS t WHERE t.id >= ?1 AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND (SELECT 1 FROM "__afterword_deliveries" AS d WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1%') LIMIT 1) IS NULL ORDER BY t.id LIMIT ?2
 
 -- read: unread_in_gaps
-SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?3) LIMIT -1 OFFSET 0) g CROSS JOIN "__outbox" AS t WHERE t.id BETWEEN g.c0 AND g.c1 AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -4450840375673487157 THEN 2 ELSE 1 END), 0) FROM "__afterword_deliveries" AS d WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1_1%')) < 2 AND t.id NOT IN (SELECT c0 FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) x) ORDER BY t.id LIMIT ?2
+SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t."afterword_details", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM json_each(?3) LIMIT -1 OFFSET 0) g CROSS JOIN "__outbox" AS t WHERE t.id BETWEEN g.c0 AND g.c1 AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -4450840375673487157 THEN 2 ELSE 1 END), 0) FROM "__afterword_deliveries" AS d WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1_1%')) < 2 AND t.id NOT IN (SELECT c0 FROM (SELECT value ->> 0 AS c0, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) x) ORDER BY t.id LIMIT ?2
 
 -- read: pending_rows
-SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "__outbox" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' ORDER BY t.id
+SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t."afterword_details", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "__outbox" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) AND dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' ORDER BY t.id
 
 -- read: delivery_rows
 SELECT d.event_id, d.sink_id, d.state, d.attempts, d.finished FROM "__afterword_deliveries" AS d WHERE d.event_id BETWEEN ?1 AND ?2 AND d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?3 UNION ALL SELECT -4450840375673487157 AS sink_id)
@@ -169,8 +169,8 @@ DELETE FROM "__afterword_leases" WHERE sink_id = 5
 -- admin: backlog
 WITH held AS MATERIALIZED (SELECT key_hash AS c0 FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms = 9223372036854775807) SELECT b.events, (SELECT t.created_at FROM "__outbox" t WHERE t.id = b.oldest), (SELECT count(*) FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS text) = ?1 AND CAST(t."tenant" AS text) = ?1 COLLATE BINARY)) IS NOT NULL), (SELECT count(*) FROM "__afterword_deliveries" r WHERE sink_id = 5 AND state = 'dead' AND (SELECT 1 FROM "__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS text) = ?1 AND CAST(t."tenant" AS text) = ?1 COLLATE BINARY)) IS NOT NULL), (SELECT error FROM "__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS text) = ?1 AND CAST(t."tenant" AS text) = ?1 COLLATE BINARY)) IS NOT NULL ORDER BY failures DESC LIMIT 1) FROM (SELECT count(*) AS events, min(t.id) AS oldest FROM "__outbox" AS t WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND NOT (coalesce(t.state, '') = 'pending_hold') AND CASE WHEN (SELECT 1 FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5) IS NULL THEN CASE WHEN (SELECT 1 FROM "__afterword_deliveries" f WHERE f.event_id = t.id AND f.sink_id = -4450840375673487157 AND substring(f.finished, CAST((SELECT slot FROM "__afterword_sinks" WHERE sink_id = 5) AS integer) + 1, 1) = '1') IS NOT NULL THEN 0 ELSE 1 END ELSE (SELECT 1 FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5 AND d.state = 'waiting' AND d.key_hash NOT IN (SELECT c0 FROM held)) END = 1 AND (CAST(t."tenant" AS text) = ?1 AND CAST(t."tenant" AS text) = ?1 COLLATE BINARY)) b
 
--- admin: count_held
-SELECT count(*) FROM "__outbox" AS t WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND coalesce(t.state, '') = 'pending_hold'
+-- admin: held_totals
+SELECT b.events, b.sets, (SELECT t.created_at FROM "__outbox" t WHERE t.id = b.oldest) FROM (SELECT count(*) AS events, count(DISTINCT m.change_set_id) AS sets, min(CASE WHEN m.change_set_id IS NOT NULL THEN t.id END) AS oldest FROM "__outbox" AS t LEFT JOIN "__afterword_terms" m ON m.change_set_id = t.change_set_id AND m.approver_roles IS NOT NULL WHERE dispatched_at IS NULL AND NOT dead AND coalesce(t.state, '') <> 'suppressed' AND coalesce(t.state, '') = 'pending_hold') b
 
 -- admin: dead_groups
 SELECT sink_id, coalesce(error, ''), count(*), max(event_id) FROM "__afterword_deliveries" AS r WHERE r.state = 'dead' AND sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?1) AND event_id + 0 <= ?2 GROUP BY sink_id, coalesce(error, '') ORDER BY 3 DESC, 4 DESC LIMIT 20
@@ -182,7 +182,7 @@ SELECT t.id FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, key + 1 AS n FROM
 SELECT r.event_id FROM "__afterword_deliveries" AS r WHERE r.key_hash BETWEEN ?2 AND ?2 AND r.sink_id BETWEEN 5 AND 5 AND r.state = 'waiting' AND r.event_id > ?1 ORDER BY r.key_hash ASC, r.sink_id ASC, r.event_id ASC LIMIT 100
 
 -- admin: filtered_rows
-SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "__outbox" t WHERE t.id < ?1 AND t.dispatched_at IS NULL AND (t.dead OR (SELECT 1 FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.state = 'dead' LIMIT 1) IS NOT NULL) ORDER BY t.id DESC LIMIT ?2
+SELECT t."id", t."aggregate", t."op", t."payload", t."tenant", t."created_at", t."afterword_details", t.state = 'pending_hold', t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "__outbox" t WHERE t.id < ?1 AND t.dispatched_at IS NULL AND (t.dead OR (SELECT 1 FROM "__afterword_deliveries" d WHERE d.event_id = t.id AND d.state = 'dead' LIMIT 1) IS NOT NULL) ORDER BY t.id DESC LIMIT ?2
 
 -- admin: event_progress
 SELECT t.id, t.dispatched_at, t.attempts, t.dead, coalesce(t.state, '') = 'pending_hold', coalesce(t.state, '') = 'suppressed', (SELECT compensated_by FROM "__afterword_claims" c WHERE c.event_id = t.id) IS NOT NULL, t.dispatched_at IS NOT NULL FROM "__outbox" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) ORDER BY t.id
@@ -269,7 +269,7 @@ SELECT 1 FROM "__afterword_deliveries" d WHERE d.sink_id + 0 IN (SELECT sink_id 
 DELETE FROM "__afterword_deliveries" AS d WHERE d.sink_id + 0 IN (SELECT sink_id FROM "__afterword_sinks" WHERE outbox = ?1 UNION ALL SELECT -4450840375673487157 AS sink_id) AND (d.event_id <= ?2 OR (SELECT 1 FROM "__outbox" AS t WHERE t.id = d.event_id) IS NULL)
 
 -- relay: unread_from
-SELECT t."afterword_order", NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, t."id", t."aggregate", t."aggregate", t."op" FROM "events" AS t WHERE t."afterword_order" >= ?1 AND t."published_at" IS NULL AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -7842489710974885609 THEN 2 ELSE 1 END), 0) FROM "__afterword_deliveries" AS d WHERE d.event_id = t."afterword_order" AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -7842489710974885609 AND d.finished LIKE '1_1%')) < 2 ORDER BY t."afterword_order" LIMIT ?2
+SELECT t."afterword_order", NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, t."id", t."aggregate", t."aggregate", t."op" FROM "events" AS t WHERE t."afterword_order" >= ?1 AND t."published_at" IS NULL AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -7842489710974885609 THEN 2 ELSE 1 END), 0) FROM "__afterword_deliveries" AS d WHERE d.event_id = t."afterword_order" AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -7842489710974885609 AND d.finished LIKE '1_1%')) < 2 ORDER BY t."afterword_order" LIMIT ?2
 
 -- relay: mark_dispatched
 UPDATE "events" AS t SET "published_at" = strftime('%Y-%m-%dT%H:%M:%fZ', 'now') WHERE t."afterword_order" IN (SELECT value FROM json_each(?1)) AND t."published_at" IS NULL
@@ -335,13 +335,16 @@ SELECT requests FROM "__afterword_logs" t WHERE slot = 'afterword' AND bookmark 
 UPDATE "__afterword_logs" SET requests = ?1 WHERE slot = 'afterword'
 
 -- journal: insert_block_part
-INSERT INTO "__afterword_journal" (capture, last_id, part, first_id, created_at, events) SELECT c0, c1, c2, c3, c4, c5 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, value ->> 5 AS c5, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT DO NOTHING
+INSERT INTO "__afterword_journal" (capture, last_id, part, first_id, created_at, kept_ms, events) SELECT c0, c1, c2, c3, c4, c5, c6 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, value ->> 5 AS c5, value ->> 6 AS c6, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT DO NOTHING
 
 -- journal: block_parts
-SELECT first_id, last_id, events FROM "__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id = (SELECT last_id FROM "__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= ?1 ORDER BY capture, last_id, part LIMIT 1) ORDER BY part
+SELECT first_id, last_id, events FROM "__afterword_journal" t WHERE capture = 3 AND last_id = (SELECT last_id FROM "__afterword_journal" b WHERE capture = 3 AND last_id >= ?1 AND kept_ms IS NOT NULL ORDER BY capture, last_id, part LIMIT 1) ORDER BY part
 
 -- journal: block_time
 SELECT b.created_at FROM "__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= ?1 ORDER BY capture, last_id, part LIMIT 1
+
+-- journal: kept_blocks
+SELECT first_id, last_id, kept_ms FROM "__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id <= coalesce((SELECT last_id FROM "__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= ?1 ORDER BY capture, last_id, part LIMIT 1), ?2) AND first_id < ?2 AND part = 0 AND kept_ms >= ?3 ORDER BY capture DESC, last_id DESC LIMIT 100
 
 -- journal: event_schemas
 SELECT id, definition FROM "__afterword_event_schemas" WHERE id IN (SELECT value FROM json_each(?1))
@@ -350,7 +353,7 @@ SELECT id, definition FROM "__afterword_event_schemas" WHERE id IN (SELECT value
 SELECT last_id FROM "__afterword_journal" b WHERE capture = -3265937679168596351 ORDER BY capture DESC, last_id DESC LIMIT 1
 
 -- journal: prunable_blocks
-SELECT last_id FROM "__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id < ?1 AND (first_id < last_id OR (SELECT 1 FROM "__afterword_spool" t WHERE t.id = b.last_id) IS NULL) ORDER BY capture, last_id LIMIT 100
+SELECT last_id, kept_ms FROM "__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= ?1 AND last_id < ?2 AND kept_ms IS NULL AND (first_id < last_id OR (SELECT 1 FROM "__afterword_spool" t WHERE t.id = b.last_id) IS NULL) ORDER BY capture, last_id LIMIT 100
 
 -- journal: delete_blocks
 DELETE FROM "__afterword_journal" WHERE capture = -3265937679168596351 AND last_id IN (SELECT value FROM json_each(?1))
@@ -362,7 +365,7 @@ INSERT INTO "__afterword_event_schemas" (id, definition) SELECT c0, c1 FROM (SEL
 INSERT INTO "__afterword_spool" (id, lsn, place, name, aggregate, op, created_at, event) SELECT c0, c1, c2, c3, c4, c5, c6, c7 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, value ->> 5 AS c5, value ->> 6 AS c6, value ->> 7 AS c7, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT DO NOTHING
 
 -- retry store: pending_rows
-SELECT t.id, t.aggregate, t.op, t.event, NULL, NULL, NULL, NULL, NULL, NULL FROM "__afterword_spool" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) AND 1 = 1 ORDER BY t.id
+SELECT t.id, t.aggregate, t.op, t.event, NULL, NULL, NULL, NULL, NULL, NULL, NULL FROM "__afterword_spool" AS t WHERE t.id IN (SELECT value FROM json_each(?1)) AND 1 = 1 ORDER BY t.id
 
 -- retry store: forget_log_positions
 UPDATE "__afterword_spool" SET lsn = 0 WHERE lsn > 0
@@ -414,6 +417,93 @@ SELECT index_id, row_id FROM "__afterword_cascades" t WHERE capture = -326593767
 
 -- cascade indexes: delete_index_entries_through
 DELETE FROM "__afterword_cascades" WHERE capture = -3265937679168596351 AND index_id = ?1 AND row_id <= ?2
+
+-- log sets: store_sets
+INSERT INTO "__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, state, requester, tenant, txid, tags, roles, details) SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, value ->> 5 AS c5, value ->> 6 AS c6, value ->> 7 AS c7, value ->> 8 AS c8, value ->> 9 AS c9, value ->> 10 AS c10, value ->> 11 AS c11, value ->> 12 AS c12, value ->> 13 AS c13, value ->> 14 AS c14, value ->> 15 AS c15, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (capture, id) DO UPDATE SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details
+
+-- log sets: settle_sets
+UPDATE "__afterword_log_sets" SET state = ?1, release_us = NULL, settled_us = 1000 * CAST(unixepoch('subsec') * 1000 AS INTEGER) WHERE capture = -3265937679168596351 AND id IN (SELECT value FROM json_each(?2))
+
+-- log sets: find_sets
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = ?1 AND requester = ?1 COLLATE BINARY) OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= ?2 THEN 'released' ELSE state END = ?3 AND id IN (SELECT owner FROM "__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word = ?4 AND bits & ?5 <> 0) ORDER BY id + 0 DESC LIMIT ?6 OFFSET ?7
+
+-- log sets: find_sets
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "__afterword_log_sets" t WHERE capture + 0 = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = ?1 AND requester = ?1 COLLATE BINARY) OR tags LIKE '%<0b4cf541687a1148>%')) AND row_count >= ?2 AND row_count > 1 AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= ?3 THEN 'released' ELSE state END = ?4 ORDER BY id + 0 DESC LIMIT ?5 OFFSET ?6
+
+-- log sets: count_sets
+SELECT count(*) FROM "__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = ?1 AND requester = ?1 COLLATE BINARY) OR tags LIKE '%<0b4cf541687a1148>%')) AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= ?2 THEN 'released' ELSE state END = ?3
+
+-- log sets: set_of_commit
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "__afterword_log_sets" WHERE commit_lsn = ?1 AND created_us = ?2 AND capture + 0 = -3265937679168596351
+
+-- log sets: due_for_release
+SELECT id FROM "__afterword_log_sets" WHERE release_us <= ?1 AND capture + 0 = -3265937679168596351 ORDER BY release_us LIMIT 100
+
+-- log sets: held_log_totals
+SELECT (SELECT CAST(sum(events) AS integer) FROM "__afterword_holds" WHERE capture = -3265937679168596351 AND outcome IS NULL), count(*), min(created_us) FROM "__afterword_log_sets" WHERE release_us = 9223372036854775807 AND capture + 0 = -3265937679168596351
+
+-- log sets: scan_sets
+SELECT id, created_us, release_us IS NULL AND coalesce(settled_us, expires_us) < ?1 AND (SELECT 1 FROM "__afterword_holds" h WHERE h.set_id = t.id LIMIT 1) IS NULL FROM "__afterword_log_sets" t WHERE capture = -3265937679168596351 AND id >= ?2 ORDER BY capture, id LIMIT 100
+
+-- log sets: first_needed_events
+SELECT min(first_event), (SELECT min(id) FROM "__afterword_holds" WHERE capture = -3265937679168596351) FROM (SELECT first_event FROM "__afterword_log_sets" WHERE capture = -3265937679168596351 ORDER BY capture, id LIMIT 100) s
+
+-- holds: store_holds
+INSERT INTO "__afterword_holds" (capture, id, set_id, events, outcome) SELECT c0, c1, c2, c3, c4 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (capture, id) DO UPDATE SET outcome = excluded.outcome
+
+-- holds: count_queued
+UPDATE "__afterword_holds" SET events = events + ?1 WHERE capture = -3265937679168596351 AND id = ?2
+
+-- holds: end_holds
+UPDATE "__afterword_holds" SET outcome = 1 WHERE set_id IN (SELECT value FROM json_each(?1)) AND capture + 0 = -3265937679168596351 AND outcome + 0 IS NULL
+
+-- holds: any_hold
+SELECT id FROM "__afterword_holds" WHERE capture = -3265937679168596351 LIMIT 1
+
+-- holds: ended_holds
+SELECT id, set_id, outcome FROM "__afterword_holds" WHERE outcome IS NOT NULL AND capture + 0 = -3265937679168596351 ORDER BY id + 0 LIMIT 100
+
+-- holds: delete_by_id
+DELETE FROM "__afterword_holds" WHERE capture = -3265937679168596351 AND id IN (SELECT value FROM json_each(?1))
+
+-- bitmaps: add_bits
+INSERT INTO "__afterword_bitmaps" (kind, word, owner, bits) SELECT c0, c1, c2, c3 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (kind, word, owner) DO UPDATE SET bits = "__afterword_bitmaps".bits | excluded.bits
+
+-- bitmaps: bitmap_words
+SELECT word, owner, bits FROM "__afterword_bitmaps" WHERE kind = -3265937679168596350 AND word IN (SELECT value FROM json_each(?3)) AND owner + 0 BETWEEN ?1 AND ?2
+
+-- bitmaps: queued_words
+SELECT word, owner, bits FROM "__afterword_bitmaps" WHERE owner IN (SELECT value FROM json_each(?1)) AND kind + 0 = -3265937679168596350 AND word >= ?2 ORDER BY word LIMIT 100
+
+-- bitmaps: delete_bitmaps
+DELETE FROM "__afterword_bitmaps" WHERE owner IN (SELECT value FROM json_each(?1)) AND kind + 0 IN (-3265937679168596350, -3265937679168596349)
+
+-- bitmaps: delete_bitmaps_between
+DELETE FROM "__afterword_bitmaps" WHERE owner BETWEEN ?1 AND ?2 AND kind + 0 IN (-3265937679168596348, -3265937679168596345)
+
+-- marks: insert_mark
+INSERT INTO "__afterword_marks" (capture, id, token_hash, created_ms, purpose) VALUES (-3265937679168596351, ?1, ?2, CAST(unixepoch('subsec') * 1000 AS INTEGER), ?3)
+
+-- marks: update_mark
+UPDATE "__afterword_marks" SET purpose = ?1 WHERE capture = -3265937679168596351 AND id = ?2
+
+-- marks: mark
+SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "__afterword_marks" WHERE capture = -3265937679168596351 AND id = ?1
+
+-- marks: unsettled_undos
+SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled)
+
+-- marks: record_mark_read
+UPDATE "__afterword_marks" SET commit_lsn = ?1, event_id = ?2 WHERE capture = -3265937679168596351 AND id = ?3 AND commit_lsn IS NULL
+
+-- marks: set_mark_flag
+UPDATE "__afterword_marks" SET is_applied = TRUE WHERE capture = -3265937679168596351 AND id = ?1 AND NOT (is_applied)
+
+-- marks: prunable_marks
+SELECT id FROM "__afterword_marks" WHERE capture = -3265937679168596351 AND (commit_lsn < ?1 OR created_ms < ?2) AND (id < 72057594037927936 OR is_settled AND coalesce(event_id, 0) <= ?3) ORDER BY capture, id LIMIT 100
+
+-- marks: delete_restored_blocks
+DELETE FROM "__afterword_journal" WHERE capture = 3265937679168596350 AND last_id BETWEEN ?1 AND ?2
 
 -- retention: scan
 SELECT t.id, (NOT t.dead AND afterword_instant(t.dispatched_at) < afterword_instant(?1) OR NOT t.dead AND t.state = 'suppressed' AND afterword_instant(t.created_at) < afterword_instant(?2)) AND (SELECT 1 FROM "change_sets" s WHERE s.id = t.change_set_id AND s.state IN ('held', 'partial', 'undoing') AND coalesce((SELECT decision FROM "__afterword_terms" WHERE change_set_id = s.id), '') <> 'force-rejected') IS NULL, afterword_instant(t.created_at) < afterword_instant(?3) FROM "__outbox" t WHERE t.id >= ?4 ORDER BY t.id LIMIT 100

@@ -2,18 +2,18 @@
 SELECT TOP (1) t.id FROM "app"."__outbox" t WHERE t.id IS NOT NULL ORDER BY t.id DESC
 
 -- read: unread_from
-SELECT TOP (@P2) t."id", CAST(t."aggregate" AS nvarchar(max)), CAST(t."op" AS nvarchar(max)), CAST(t."payload" AS nvarchar(max)), CAST(t."tenant" AS nvarchar(max)), t."created_at", CASE WHEN t.state = 'pending_hold' THEN 1 ELSE 0 END, t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" AS t WHERE t.id >= @P1 AND dispatched_at IS NULL AND dead = 0 AND coalesce(t.state, '') <> 'suppressed' AND (SELECT TOP (1) 1 FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1%')) IS NULL ORDER BY t.id
+SELECT TOP (@P2) t."id", CAST(t."aggregate" AS nvarchar(max)), CAST(t."op" AS nvarchar(max)), CAST(t."payload" AS nvarchar(max)), CAST(t."tenant" AS nvarchar(max)), t."created_at", CAST(t."afterword_details" AS nvarchar(max)), CASE WHEN t.state = 'pending_hold' THEN 1 ELSE 0 END, t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" AS t WHERE t.id >= @P1 AND dispatched_at IS NULL AND dead = 0 AND coalesce(t.state, '') <> 'suppressed' AND (SELECT TOP (1) 1 FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1%')) IS NULL ORDER BY t.id
 -- @P1: Integer(1)
 -- @P2: Integer(100)
 
 -- read: unread_in_gaps
-SELECT TOP (@P2) t."id", CAST(t."aggregate" AS nvarchar(max)), CAST(t."op" AS nvarchar(max)), CAST(t."payload" AS nvarchar(max)), CAST(t."tenant" AS nvarchar(max)), t."created_at", CASE WHEN t.state = 'pending_hold' THEN 1 ELSE 0 END, t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, j.n FROM OPENJSON(@P3) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000)) j) g CROSS APPLY (SELECT TOP (@P2) t.* FROM "app"."__outbox" AS t WHERE t.id BETWEEN g.c0 AND g.c1 AND dispatched_at IS NULL AND dead = 0 AND coalesce(t.state, '') <> 'suppressed' AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -4450840375673487157 THEN 2 ELSE 1 END), 0) FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1_1%')) < 2 AND NOT (t.id = @P1) ORDER BY t.id) t ORDER BY t.id
+SELECT TOP (@P2) t."id", CAST(t."aggregate" AS nvarchar(max)), CAST(t."op" AS nvarchar(max)), CAST(t."payload" AS nvarchar(max)), CAST(t."tenant" AS nvarchar(max)), t."created_at", CAST(t."afterword_details" AS nvarchar(max)), CASE WHEN t.state = 'pending_hold' THEN 1 ELSE 0 END, t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, j.n FROM OPENJSON(@P3) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000)) j) g CROSS APPLY (SELECT TOP (@P2) t.* FROM "app"."__outbox" AS t WHERE t.id BETWEEN g.c0 AND g.c1 AND dispatched_at IS NULL AND dead = 0 AND coalesce(t.state, '') <> 'suppressed' AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -4450840375673487157 THEN 2 ELSE 1 END), 0) FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE d.event_id = t.id AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -4450840375673487157 AND d.finished LIKE '1_1%')) < 2 AND NOT (t.id = @P1) ORDER BY t.id) t ORDER BY t.id
 -- @P1: Integer(2)
 -- @P2: Integer(100)
 -- @P3: Text("[{\"n\":\"1\",\"c0\":\"1\",\"c1\":\"9\"}]")
 
 -- read: pending_rows
-SELECT t."id", CAST(t."aggregate" AS nvarchar(max)), CAST(t."op" AS nvarchar(max)), CAST(t."payload" AS nvarchar(max)), CAST(t."tenant" AS nvarchar(max)), t."created_at", CASE WHEN t.state = 'pending_hold' THEN 1 ELSE 0 END, t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" AS t WHERE t.id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND dispatched_at IS NULL AND dead = 0 AND coalesce(t.state, '') <> 'suppressed' ORDER BY t.id
+SELECT t."id", CAST(t."aggregate" AS nvarchar(max)), CAST(t."op" AS nvarchar(max)), CAST(t."payload" AS nvarchar(max)), CAST(t."tenant" AS nvarchar(max)), t."created_at", CAST(t."afterword_details" AS nvarchar(max)), CASE WHEN t.state = 'pending_hold' THEN 1 ELSE 0 END, t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" AS t WHERE t.id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND dispatched_at IS NULL AND dead = 0 AND coalesce(t.state, '') <> 'suppressed' ORDER BY t.id
 -- @P1: Text("[1,2]")
 
 -- read: delivery_rows
@@ -247,8 +247,8 @@ DELETE FROM "app"."__afterword_leases" WHERE sink_id = 5
 WITH held AS  (SELECT key_hash AS c0 FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND due_ms = 9223372036854775807) SELECT b.events, (SELECT t.created_at FROM "app"."__outbox" t WHERE t.id = b.oldest), (SELECT count(*) FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "app"."__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max)))) IS NOT NULL), (SELECT count(*) FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND state = 'dead' AND (SELECT 1 FROM "app"."__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max)))) IS NOT NULL), (SELECT TOP (1) error FROM "app"."__afterword_deliveries" r WHERE sink_id = 5 AND due_ms < 9223372036854775807 AND failures > 0 AND (SELECT 1 FROM "app"."__outbox" t WHERE t.id = r.event_id AND (CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max)))) IS NOT NULL ORDER BY failures DESC) FROM (SELECT count(*) AS events, min(t.id) AS oldest FROM "app"."__outbox" AS t WHERE dispatched_at IS NULL AND dead = 0 AND coalesce(t.state, '') <> 'suppressed' AND NOT (coalesce(t.state, '') = 'pending_hold') AND CASE WHEN (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5) IS NULL THEN CASE WHEN (SELECT 1 FROM "app"."__afterword_deliveries" f WHERE f.event_id = t.id AND f.sink_id = -4450840375673487157 AND substring(f.finished, CAST((SELECT slot FROM "app"."__afterword_sinks" WHERE sink_id = 5) AS integer) + 1, 1) = '1') IS NOT NULL THEN 0 ELSE 1 END ELSE (SELECT 1 FROM "app"."__afterword_deliveries" d WHERE d.event_id = t.id AND d.sink_id = 5 AND d.state = 'waiting' AND d.key_hash NOT IN (SELECT c0 FROM held)) END = 1 AND (CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(CAST(t."tenant" AS nvarchar(max)) COLLATE Latin1_General_BIN2 AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max)))) b
 -- @P1: Text("acme")
 
--- admin: count_held
-SELECT count(*) FROM "app"."__outbox" AS t WHERE dispatched_at IS NULL AND dead = 0 AND coalesce(t.state, '') <> 'suppressed' AND coalesce(t.state, '') = 'pending_hold'
+-- admin: held_totals
+SELECT b.events, b.sets, (SELECT t.created_at FROM "app"."__outbox" t WHERE t.id = b.oldest) FROM (SELECT count(*) AS events, count(DISTINCT m.change_set_id) AS sets, min(CASE WHEN m.change_set_id IS NOT NULL THEN t.id END) AS oldest FROM "app"."__outbox" AS t LEFT JOIN "app"."__afterword_terms" m ON m.change_set_id = t.change_set_id AND m.approver_roles IS NOT NULL WHERE dispatched_at IS NULL AND dead = 0 AND coalesce(t.state, '') <> 'suppressed' AND coalesce(t.state, '') = 'pending_hold') b
 
 -- admin: dead_groups
 SELECT TOP (20) sink_id, coalesce(error, ''), count(*), max(event_id) FROM "app"."__afterword_deliveries" AS r WHERE r.state = 'dead' AND sink_id + 0 IN (SELECT sink_id FROM "app"."__afterword_sinks" WHERE outbox = CAST(@P1 AS nvarchar(4000))) AND event_id + 0 <= @P2 GROUP BY sink_id, coalesce(error, '') ORDER BY 3 DESC, 4 DESC
@@ -267,7 +267,7 @@ SELECT TOP (100) r.event_id FROM "app"."__afterword_deliveries" AS r WHERE r.key
 -- @P2: Integer(-3)
 
 -- admin: filtered_rows
-SELECT TOP (@P2) t."id", CAST(t."aggregate" AS nvarchar(max)), CAST(t."op" AS nvarchar(max)), CAST(t."payload" AS nvarchar(max)), CAST(t."tenant" AS nvarchar(max)), t."created_at", CASE WHEN t.state = 'pending_hold' THEN 1 ELSE 0 END, t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" t WHERE t.id < @P1 AND t.dispatched_at IS NULL AND (t.dead = 1 OR (SELECT TOP (1) 1 FROM "app"."__afterword_deliveries" d WHERE d.event_id = t.id AND d.state = 'dead') IS NOT NULL) ORDER BY t.id DESC
+SELECT TOP (@P2) t."id", CAST(t."aggregate" AS nvarchar(max)), CAST(t."op" AS nvarchar(max)), CAST(t."payload" AS nvarchar(max)), CAST(t."tenant" AS nvarchar(max)), t."created_at", CAST(t."afterword_details" AS nvarchar(max)), CASE WHEN t.state = 'pending_hold' THEN 1 ELSE 0 END, t.change_set_id, CASE WHEN t.op = 'compensate' THEN (SELECT c.event_id FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END, CASE WHEN t.op = 'compensate' THEN (SELECT c.op FROM "app"."__afterword_claims" c WHERE c.compensated_by = t.id) END FROM "app"."__outbox" t WHERE t.id < @P1 AND t.dispatched_at IS NULL AND (t.dead = 1 OR (SELECT TOP (1) 1 FROM "app"."__afterword_deliveries" d WHERE d.event_id = t.id AND d.state = 'dead') IS NOT NULL) ORDER BY t.id DESC
 -- @P1: Integer(9)
 -- @P2: Integer(100)
 
@@ -406,7 +406,7 @@ DELETE d FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE d.sink_
 -- @P2: Integer(9)
 
 -- relay: unread_from
-SELECT TOP (@P2) t."afterword_order", NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, t."id", CAST(t."aggregate" AS nvarchar(max)), CAST(t."aggregate" AS nvarchar(max)), CAST(t."op" AS nvarchar(max)) FROM "app"."events" AS t WHERE t."afterword_order" >= @P1 AND t."published_at" IS NULL AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -7842489710974885609 THEN 2 ELSE 1 END), 0) FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE d.event_id = t."afterword_order" AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -7842489710974885609 AND d.finished LIKE '1_1%')) < 2 ORDER BY t."afterword_order"
+SELECT TOP (@P2) t."afterword_order", NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, t."id", CAST(t."aggregate" AS nvarchar(max)), CAST(t."aggregate" AS nvarchar(max)), CAST(t."op" AS nvarchar(max)) FROM "app"."events" AS t WHERE t."afterword_order" >= @P1 AND t."published_at" IS NULL AND (SELECT coalesce(sum(CASE WHEN d.sink_id = -7842489710974885609 THEN 2 ELSE 1 END), 0) FROM "app"."__afterword_deliveries" AS d WITH (FORCESEEK) WHERE d.event_id = t."afterword_order" AND (d.sink_id + 0 IN (5, 6) OR d.sink_id + 0 = -7842489710974885609 AND d.finished LIKE '1_1%')) < 2 ORDER BY t."afterword_order"
 -- @P1: Integer(1)
 -- @P2: Integer(100)
 
@@ -495,16 +495,22 @@ UPDATE "app"."__afterword_logs" SET requests = CAST(@P1 AS nvarchar(4000)) WHERE
 -- @P1: Text("{}")
 
 -- journal: insert_block_part
-INSERT INTO "app"."__afterword_journal" (capture, last_id, part, first_id, created_at, events) SELECT capture, last_id, part, first_id, created_at, events FROM (SELECT c0, c1, c2, c3, c4, c5 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS datetime2) AS c4, CAST(j.c5 AS nvarchar(4000)) AS c5, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000)) j) m) AS excluded (capture, last_id, part, first_id, created_at, events) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_journal" AS t WITH (FORCESEEK) WHERE t.capture = excluded.capture AND t.last_id = excluded.last_id AND t.part = excluded.part)
--- @P1: Text("[{\"n\":\"1\",\"c0\":\"-3265937679168596351\",\"c1\":\"9\",\"c2\":\"0\",\"c3\":\"1\",\"c5\":\"AA\"}]")
+INSERT INTO "app"."__afterword_journal" (capture, last_id, part, first_id, created_at, kept_ms, events) SELECT capture, last_id, part, first_id, created_at, kept_ms, events FROM (SELECT c0, c1, c2, c3, c4, c5, c6 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS datetime2) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS nvarchar(4000)) AS c6, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000)) j) m) AS excluded (capture, last_id, part, first_id, created_at, kept_ms, events) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_journal" AS t WITH (FORCESEEK) WHERE t.capture = excluded.capture AND t.last_id = excluded.last_id AND t.part = excluded.part)
+-- @P1: Text("[{\"n\":\"1\",\"c0\":\"3\",\"c1\":\"9\",\"c2\":\"0\",\"c3\":\"1\",\"c6\":\"AA\"}]")
 
 -- journal: block_parts
-SELECT first_id, last_id, events FROM "app"."__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id = (SELECT TOP (1) last_id FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= @P1 ORDER BY capture, last_id, part) ORDER BY part
+SELECT first_id, last_id, events FROM "app"."__afterword_journal" t WHERE capture = 3 AND last_id = (SELECT TOP (1) last_id FROM "app"."__afterword_journal" b WHERE capture = 3 AND last_id >= @P1 AND kept_ms IS NOT NULL ORDER BY capture, last_id, part) ORDER BY part
 -- @P1: Integer(1)
 
 -- journal: block_time
 SELECT TOP (1) b.created_at FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= @P1 ORDER BY capture, last_id, part
 -- @P1: Integer(1)
+
+-- journal: kept_blocks
+SELECT TOP (100) first_id, last_id, kept_ms FROM "app"."__afterword_journal" t WHERE capture = -3265937679168596351 AND last_id <= coalesce((SELECT TOP (1) last_id FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= @P1 ORDER BY capture, last_id, part), @P2) AND first_id < @P2 AND part = 0 AND kept_ms >= @P3 ORDER BY capture DESC, last_id DESC
+-- @P1: Integer(9)
+-- @P2: Integer(9)
+-- @P3: Integer(1)
 
 -- journal: event_schemas
 SELECT id, definition FROM "app"."__afterword_event_schemas" WHERE id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j)
@@ -514,8 +520,9 @@ SELECT id, definition FROM "app"."__afterword_event_schemas" WHERE id IN (SELECT
 SELECT TOP (1) last_id FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 ORDER BY capture DESC, last_id DESC
 
 -- journal: prunable_blocks
-SELECT TOP (100) last_id FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id < @P1 AND (first_id < last_id OR (SELECT 1 FROM "app"."__afterword_spool" t WHERE t.id = b.last_id) IS NULL) ORDER BY capture, last_id
--- @P1: Integer(9)
+SELECT TOP (100) last_id, kept_ms FROM "app"."__afterword_journal" b WHERE capture = -3265937679168596351 AND last_id >= @P1 AND last_id < @P2 AND kept_ms IS NULL AND (first_id < last_id OR (SELECT 1 FROM "app"."__afterword_spool" t WHERE t.id = b.last_id) IS NULL) ORDER BY capture, last_id
+-- @P1: Integer(1)
+-- @P2: Integer(9)
 
 -- journal: delete_blocks
 DELETE FROM "app"."__afterword_journal" WHERE capture = -3265937679168596351 AND last_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j)
@@ -530,7 +537,7 @@ INSERT INTO "app"."__afterword_spool" (id, lsn, place, name, aggregate, op, crea
 -- @P1: Text("[]")
 
 -- retry store: pending_rows
-SELECT t.id, t.aggregate, t.op, t.event, NULL, NULL, NULL, NULL, NULL, NULL FROM "app"."__afterword_spool" AS t WHERE t.id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND 1 = 1 ORDER BY t.id
+SELECT t.id, t.aggregate, t.op, t.event, NULL, NULL, NULL, NULL, NULL, NULL, NULL FROM "app"."__afterword_spool" AS t WHERE t.id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND 1 = 1 ORDER BY t.id
 -- @P1: Text("[1,2]")
 
 -- retry store: forget_log_positions
@@ -609,6 +616,146 @@ SELECT TOP (100) index_id, row_id FROM "app"."__afterword_cascades" t WHERE capt
 DELETE FROM "app"."__afterword_cascades" WHERE capture = -3265937679168596351 AND index_id = @P1 AND row_id <= CAST(@P2 AS nvarchar(4000))
 -- @P1: Integer(1)
 -- @P2: Text("a")
+
+-- log sets: store_sets
+UPDATE t SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details FROM "app"."__afterword_log_sets" AS t WITH (FORCESEEK), (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS bigint) AS c6, CAST(j.c7 AS bigint) AS c7, CAST(j.c8 AS bigint) AS c8, CAST(j.c9 AS nvarchar(4000)) AS c9, CAST(j.c10 AS nvarchar(4000)) AS c10, CAST(j.c11 AS nvarchar(4000)) AS c11, CAST(j.c12 AS nvarchar(4000)) AS c12, CAST(j.c13 AS nvarchar(4000)) AS c13, CAST(j.c14 AS nvarchar(4000)) AS c14, CAST(REPLACE(j.c15 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)) AS nvarchar(4000)) AS c15, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000), c8 nvarchar(4000), c9 nvarchar(4000), c10 nvarchar(4000), c11 nvarchar(4000), c12 nvarchar(4000), c13 nvarchar(4000), c14 nvarchar(4000), c15 nvarchar(4000)) j) m) AS excluded (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, state, requester, tenant, txid, tags, roles, details) WHERE t.capture = excluded.capture AND t.id = excluded.id; INSERT INTO "app"."__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, state, requester, tenant, txid, tags, roles, details) SELECT capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, state, requester, tenant, txid, tags, roles, details FROM (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS bigint) AS c6, CAST(j.c7 AS bigint) AS c7, CAST(j.c8 AS bigint) AS c8, CAST(j.c9 AS nvarchar(4000)) AS c9, CAST(j.c10 AS nvarchar(4000)) AS c10, CAST(j.c11 AS nvarchar(4000)) AS c11, CAST(j.c12 AS nvarchar(4000)) AS c12, CAST(j.c13 AS nvarchar(4000)) AS c13, CAST(j.c14 AS nvarchar(4000)) AS c14, CAST(REPLACE(j.c15 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)) AS nvarchar(4000)) AS c15, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000), c8 nvarchar(4000), c9 nvarchar(4000), c10 nvarchar(4000), c11 nvarchar(4000), c12 nvarchar(4000), c13 nvarchar(4000), c14 nvarchar(4000), c15 nvarchar(4000)) j) m) AS excluded (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, state, requester, tenant, txid, tags, roles, details) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_log_sets" AS t WITH (FORCESEEK) WHERE t.capture = excluded.capture AND t.id = excluded.id)
+-- @P1: Text("[{\"n\":\"1\",\"c0\":\"-3265937679168596351\",\"c1\":\"0\",\"c2\":\"0\",\"c3\":\"0\",\"c4\":\"0\",\"c5\":\"0\",\"c6\":\"0\",\"c7\":\"0\",\"c9\":\"\",\"c13\":\"\",\"c14\":\"\",\"c15\":\"{~qrevision~q:0,~qtables~q:[],~qrules~q:{~qundo_roles~q:[]}}\"}]")
+
+-- log sets: settle_sets
+UPDATE "app"."__afterword_log_sets" SET state = CAST(@P1 AS nvarchar(4000)), release_us = NULL, settled_us = 1000 * DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()) WHERE capture = -3265937679168596351 AND id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P2) j)
+-- @P1: Text("undone")
+-- @P2: Text("[1,2]")
+
+-- log sets: find_sets
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(requester AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max))) OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= @P2 THEN 'released' ELSE state END = CAST(@P3 AS nvarchar(4000)) AND id IN (SELECT owner FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word = @P4 AND bits & @P5 <> 0) ORDER BY id + 0 DESC OFFSET @P7 ROWS FETCH NEXT @P6 ROWS ONLY
+-- @P1: Text("ann")
+-- @P2: Integer(9)
+-- @P3: Text("held")
+-- @P4: Integer(0)
+-- @P5: Integer(2)
+-- @P6: Integer(20)
+-- @P7: Integer(0)
+
+-- log sets: find_sets
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture + 0 = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(requester AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max))) OR tags LIKE '%<0b4cf541687a1148>%')) AND row_count >= @P2 AND row_count > 1 AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= @P3 THEN 'released' ELSE state END = CAST(@P4 AS nvarchar(4000)) ORDER BY id + 0 DESC OFFSET @P6 ROWS FETCH NEXT @P5 ROWS ONLY
+-- @P1: Text("ann")
+-- @P2: Integer(100)
+-- @P3: Integer(9)
+-- @P4: Text("held")
+-- @P5: Integer(20)
+-- @P6: Integer(0)
+
+-- log sets: count_sets
+SELECT count(*) FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(requester AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max))) OR tags LIKE '%<0b4cf541687a1148>%')) AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= @P2 THEN 'released' ELSE state END = CAST(@P3 AS nvarchar(4000))
+-- @P1: Text("ann")
+-- @P2: Integer(9)
+-- @P3: Text("held")
+
+-- log sets: set_of_commit
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" WHERE commit_lsn = @P1 AND created_us = @P2 AND capture + 0 = -3265937679168596351
+-- @P1: Integer(9)
+-- @P2: Integer(1)
+
+-- log sets: due_for_release
+SELECT TOP (100) id FROM "app"."__afterword_log_sets" WHERE release_us <= @P1 AND capture + 0 = -3265937679168596351 ORDER BY release_us
+-- @P1: Integer(9)
+
+-- log sets: held_log_totals
+SELECT (SELECT CAST(sum(events) AS integer) FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351 AND outcome IS NULL), count(*), min(created_us) FROM "app"."__afterword_log_sets" WHERE release_us = 9223372036854775807 AND capture + 0 = -3265937679168596351
+
+-- log sets: scan_sets
+SELECT TOP (100) id, created_us, CASE WHEN release_us IS NULL AND coalesce(settled_us, expires_us) < @P1 AND (SELECT TOP (1) 1 FROM "app"."__afterword_holds" h WHERE h.set_id = t.id) IS NULL THEN 1 ELSE 0 END FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND id >= @P2 ORDER BY capture, id
+-- @P1: Integer(9)
+-- @P2: Integer(1)
+
+-- log sets: first_needed_events
+SELECT min(first_event), (SELECT min(id) FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351) FROM (SELECT TOP (100) first_event FROM "app"."__afterword_log_sets" WHERE capture = -3265937679168596351 ORDER BY capture, id) s
+
+-- holds: store_holds
+UPDATE t SET outcome = excluded.outcome FROM "app"."__afterword_holds" AS t WITH (FORCESEEK), (SELECT c0, c1, c2, c3, c4 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000)) j) m) AS excluded (capture, id, set_id, events, outcome) WHERE t.capture = excluded.capture AND t.id = excluded.id; INSERT INTO "app"."__afterword_holds" (capture, id, set_id, events, outcome) SELECT capture, id, set_id, events, outcome FROM (SELECT c0, c1, c2, c3, c4 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000)) j) m) AS excluded (capture, id, set_id, events, outcome) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_holds" AS t WITH (FORCESEEK) WHERE t.capture = excluded.capture AND t.id = excluded.id)
+-- @P1: Text("[{\"n\":\"1\",\"c0\":\"-3265937679168596351\",\"c1\":\"1\",\"c2\":\"2\",\"c3\":\"3\"}]")
+
+-- holds: count_queued
+UPDATE "app"."__afterword_holds" SET events = events + @P1 WHERE capture = -3265937679168596351 AND id = @P2
+-- @P1: Integer(2)
+-- @P2: Integer(1)
+
+-- holds: end_holds
+UPDATE "app"."__afterword_holds" SET outcome = 1 WHERE set_id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND capture + 0 = -3265937679168596351 AND outcome + 0 IS NULL
+-- @P1: Text("[1,2]")
+
+-- holds: any_hold
+SELECT TOP (1) id FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351
+
+-- holds: ended_holds
+SELECT TOP (100) id, set_id, outcome FROM "app"."__afterword_holds" WHERE outcome IS NOT NULL AND capture + 0 = -3265937679168596351 ORDER BY id + 0
+
+-- holds: delete_by_id
+DELETE FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351 AND id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j)
+-- @P1: Text("[1,2]")
+
+-- bitmaps: add_bits
+UPDATE t SET bits = "app"."__afterword_bitmaps".bits | excluded.bits FROM "app"."__afterword_bitmaps" AS t WITH (FORCESEEK), (SELECT c0, c1, c2, c3 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000)) j) m) AS excluded (kind, word, owner, bits) WHERE t.kind = excluded.kind AND t.word = excluded.word AND t.owner = excluded.owner; INSERT INTO "app"."__afterword_bitmaps" (kind, word, owner, bits) SELECT kind, word, owner, bits FROM (SELECT c0, c1, c2, c3 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000)) j) m) AS excluded (kind, word, owner, bits) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_bitmaps" AS t WITH (FORCESEEK) WHERE t.kind = excluded.kind AND t.word = excluded.word AND t.owner = excluded.owner)
+-- @P1: Text("[{\"n\":\"1\",\"c0\":\"-3265937679168596350\",\"c1\":\"1\",\"c2\":\"2\",\"c3\":\"3\"}]")
+
+-- bitmaps: bitmap_words
+SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596350 AND word IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P3) j) AND owner + 0 BETWEEN @P1 AND @P2
+-- @P1: Integer(1)
+-- @P2: Integer(9)
+-- @P3: Text("[1,2]")
+
+-- bitmaps: queued_words
+SELECT TOP (100) word, owner, bits FROM "app"."__afterword_bitmaps" WHERE owner IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND kind + 0 = -3265937679168596350 AND word >= @P2 ORDER BY word
+-- @P1: Text("[1,2]")
+-- @P2: Integer(1)
+
+-- bitmaps: delete_bitmaps
+DELETE FROM "app"."__afterword_bitmaps" WHERE owner IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND kind + 0 IN (-3265937679168596350, -3265937679168596349)
+-- @P1: Text("[1,2]")
+
+-- bitmaps: delete_bitmaps_between
+DELETE FROM "app"."__afterword_bitmaps" WHERE owner BETWEEN @P1 AND @P2 AND kind + 0 IN (-3265937679168596348, -3265937679168596345)
+-- @P1: Integer(1)
+-- @P2: Integer(9)
+
+-- marks: insert_mark
+INSERT INTO "app"."__afterword_marks" (capture, id, token_hash, created_ms, purpose) VALUES (-3265937679168596351, @P1, @P2, DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()), CAST(@P3 AS nvarchar(4000)))
+-- @P1: Integer(1)
+-- @P2: Integer(3525161466887567064)
+-- @P3: Text("{}")
+
+-- marks: update_mark
+UPDATE "app"."__afterword_marks" SET purpose = CAST(@P1 AS nvarchar(4000)) WHERE capture = -3265937679168596351 AND id = @P2
+-- @P1: Text("{}")
+-- @P2: Integer(1)
+
+-- marks: mark
+SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id = @P1
+-- @P1: Integer(1)
+
+-- marks: unsettled_undos
+SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled = 1)
+
+-- marks: record_mark_read
+UPDATE "app"."__afterword_marks" SET commit_lsn = @P1, event_id = @P2 WHERE capture = -3265937679168596351 AND id = @P3 AND commit_lsn IS NULL
+-- @P1: Integer(9)
+-- @P2: Integer(2)
+-- @P3: Integer(1)
+
+-- marks: set_mark_flag
+UPDATE "app"."__afterword_marks" SET is_applied = 1 WHERE capture = -3265937679168596351 AND id = @P1 AND NOT (is_applied = 1)
+-- @P1: Integer(1)
+
+-- marks: prunable_marks
+SELECT TOP (100) id FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND (commit_lsn < @P1 OR created_ms < @P2) AND (id < 72057594037927936 OR is_settled = 1 AND coalesce(event_id, 0) <= @P3) ORDER BY capture, id
+-- @P1: Integer(9)
+-- @P2: Integer(1)
+-- @P3: Integer(2)
+
+-- marks: delete_restored_blocks
+DELETE FROM "app"."__afterword_journal" WHERE capture = 3265937679168596350 AND last_id BETWEEN @P1 AND @P2
+-- @P1: Integer(1)
+-- @P2: Integer(9)
 
 -- retention: scan
 SELECT TOP (100) t.id, CASE WHEN (NOT t.dead = 1 AND t.dispatched_at < CAST(@P1 AS datetime2) OR NOT t.dead = 1 AND t.state = 'suppressed' AND t.created_at < CAST(@P2 AS datetime2)) AND (SELECT 1 FROM "app"."change_sets" s WHERE s.id = t.change_set_id AND s.state IN ('held', 'partial', 'undoing') AND coalesce((SELECT decision FROM "app"."__afterword_terms" WHERE change_set_id = s.id), '') <> 'force-rejected') IS NULL THEN 1 ELSE 0 END, CASE WHEN t.created_at < CAST(@P3 AS datetime2) THEN 1 ELSE 0 END FROM "app"."__outbox" t WHERE t.id >= @P4 ORDER BY t.id

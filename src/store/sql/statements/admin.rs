@@ -83,12 +83,21 @@ impl<D: Dialect> TableSql<D> {
         Typed::new(text, params)
     }
 
-    pub fn count_held(&self, tenant: Option<&str>) -> Typed<D, u64> {
+    /// Selects the number of held events, that of their sets which await review, and the time of the oldest such event.
+    pub fn held_totals(&self, tenant: Option<&str>) -> Typed<D, (u64, u64, TimeText)> {
         let mut params = Vec::new();
-        let Self { pending, is_pending, .. } = self;
+        let Self { table, pending, is_pending, terms, .. } = self;
         let [event_filter, _] = self.tenant_filters(&mut params, tenant);
-        let is_held = self.has_state(states::HELD);
-        Typed::new(format!("SELECT count(*) FROM {pending} WHERE {is_pending} AND {is_held}{event_filter}"), params)
+        let text = format!(
+            "SELECT b.events, b.sets, (SELECT {created_at} FROM {table} t WHERE t.id = b.oldest) \
+             FROM (SELECT count(*) AS events, count(DISTINCT m.change_set_id) AS sets, \
+             min(CASE WHEN m.change_set_id IS NOT NULL THEN t.id END) AS oldest FROM {pending} \
+             LEFT JOIN {terms} m ON m.change_set_id = t.change_set_id AND m.approver_roles IS NOT NULL \
+             WHERE {is_pending} AND {is_held}{event_filter}) b",
+            created_at = D::output(&time_column(), &self.created_at),
+            is_held = self.has_state(states::HELD),
+        );
+        Typed::new(text, params)
     }
 
     pub fn dead_groups(&self, tenant: Option<&str>, through: i64, limit: usize) -> Typed<D, DeadGroup> {

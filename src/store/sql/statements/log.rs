@@ -22,9 +22,6 @@ const MAX_PARKED_AHEAD: i64 = 100_000;
 /// The condition that the sink itself parked the delivery `d`. A replay also writes rows for sinks that never had it.
 const IS_PARKED_BY_SINK: &str = "d.state <> 'accepted' AND d.replayed_ms IS NULL";
 
-/// How far the clocks of the database and of an instance may differ without a search missing events.
-const CLOCK_SKEW: Millis = 3_600_000;
-
 pub struct BlockHeader {
     pub ids: RangeInclusive<i64>,
     /// The time of the block's first event.
@@ -239,7 +236,7 @@ impl<D: Dialect> TableSql<D> {
 
     /// Selects the first and the last id of the next kept blocks that may have events beyond the cursor, written at
     /// `since` or later. A block is stored after its events, though by another clock.
-    pub fn kept_blocks(&self, cursor: IdCursor, since: Option<Millis>, limit: usize) -> Typed<D, (i64, i64)> {
+    pub fn kept_blocks(&self, cursor: IdCursor, since: Option<Millis>, limit: usize) -> Typed<D, (i64, i64, Millis)> {
         let mut params = Vec::new();
         let (is_beyond, direction) = match cursor {
             IdCursor::Above(id) => (format!("last_id > {}", D::integer(&mut params, id)), "ASC"),
@@ -250,11 +247,11 @@ impl<D: Dialect> TableSql<D> {
             }
         };
         let query = format!(
-            "first_id, last_id FROM {journal} t WHERE capture = {capture} AND {is_beyond} AND part = 0 \
+            "first_id, last_id, kept_ms FROM {journal} t WHERE capture = {capture} AND {is_beyond} AND part = 0 \
              AND kept_ms >= {since} ORDER BY capture {direction}, last_id {direction}",
             journal = self.journal,
             capture = self.capture_id(),
-            since = D::integer(&mut params, since.map_or(0, |since| since - CLOCK_SKEW)),
+            since = D::integer(&mut params, since.unwrap_or(0)),
         );
         Typed::first(limit, query, params)
     }

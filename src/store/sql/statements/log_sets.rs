@@ -12,8 +12,7 @@ use crate::model::system_tables::change_sets::sets::{HELD, PARTIAL, RELEASED};
 use crate::model::system_tables::{BITMAPS, HOLDS, LOG_SETS};
 use crate::store::sql::to_json;
 use crate::store::{
-    AFTER_REVIEW, Bitmap, Decision, HeldTotals, Hold, HoldOutcome, LogSet, LogSetQuery, SetDetails, Settlement,
-    Visibility,
+    AFTER_REVIEW, Bitmap, Decision, Hold, HoldOutcome, LogSet, LogSetQuery, SetDetails, Settlement, Visibility,
 };
 use crate::value::{Kind, Row, Value};
 
@@ -29,7 +28,6 @@ from_row!(LogSet {
     details, decision,
 });
 from_row!(Hold { id, set, outcome });
-from_row!(HeldTotals { events => |it: Option<u64>| it.unwrap_or(0), awaiting_review, oldest });
 
 from_json_cell!(SetDetails, Decision);
 
@@ -225,7 +223,8 @@ impl<D: Dialect> TableSql<D> {
         Ok(Query::command(text, params))
     }
 
-    pub fn held_totals(&self, tenant: Option<&str>) -> Typed<D, HeldTotals> {
+    /// Selects the number of held events, that of the sets which await review, and the creation time of the oldest.
+    pub fn held_log_totals(&self, tenant: Option<&str>) -> Typed<D, (Option<u64>, u64, Option<i64>)> {
         let mut params = Vec::new();
         let Self { log_sets, holds, .. } = self;
         let capture = self.capture_id();

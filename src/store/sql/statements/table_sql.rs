@@ -26,6 +26,7 @@ from_row!(OutboxRow {
     payload => |AnyText(text)| text,
     tenant => |AnyText(text)| text,
     created_at => |TimeText(time)| time,
+    details => |AnyText(text)| text,
     is_held => Lenient::or_default,
     change_set => |Lenient(id)| id,
     compensates => compensated,
@@ -82,6 +83,7 @@ pub struct TableSql<D> {
     pub has_change_sets: bool,
     /// The quoted names of the system tables.
     pub claims: String,
+    pub terms: String,
     pub sinks: String,
     pub leases: String,
     pub deliveries: String,
@@ -146,6 +148,7 @@ impl<D: Dialect> TableSql<D> {
             lock_timeout: None,
             has_change_sets: false,
             claims: D::table(system_schema, CLAIMS.name),
+            terms: D::table(system_schema, crate::model::system_tables::change_sets::TERMS.name),
             sinks: D::table(system_schema, SINKS.name),
             leases: D::table(system_schema, LEASES.name),
             deliveries: D::table(system_schema, DELIVERIES.name),
@@ -175,11 +178,14 @@ impl<D: Dialect> TableSql<D> {
             ..Self::new(outbox.name.clone(), &outbox.schema, table_name::<D>(outbox))
         };
         sql.add_pending_hint(&D::pending_hint(outbox));
-        // Whatever types the user chose, the first six columns are read as an id, four texts and a timestamp.
+        // Whatever types the user chose, the columns are read as the kinds of an `OutboxRow`.
         let output = |(column, kind): (&Column, &Kind)| {
             D::output(&Column { kind: kind.clone(), ..column.clone() }, &qualified(column))
         };
-        let own = join(outbox.columns.iter().zip(&sql.row_kinds[..6]).map(output), ", ");
+        let own = join(
+            outbox.columns[..6].iter().chain([&outbox.columns[columns::DETAILS]]).zip(&sql.row_kinds).map(output),
+            ", ",
+        );
         sql.row = if sql.has_change_sets {
             sql.is_pending += &format!(" AND coalesce(t.state, '') <> '{}'", columns::SUPPRESSED);
             let [id, op] = ["event_id", "op"].map(|column| {
@@ -203,7 +209,7 @@ impl<D: Dialect> TableSql<D> {
         let cells = table.columns_at(&relay.columns());
         let outputs = join(cells.iter().map(|column| D::output(column, &qualified(column))), ", ");
         let mut sql = Self {
-            row: format!("{id}, NULL, NULL, NULL, NULL, NULL, {NO_CHANGE_SET}, {outputs}"),
+            row: format!("{id}, NULL, NULL, NULL, NULL, NULL, NULL, {NO_CHANGE_SET}, {outputs}"),
             id,
             id_column: polled.number_column().to_owned(),
             lock_column: table.lock_column.clone(),
@@ -243,7 +249,7 @@ impl<D: Dialect> TableSql<D> {
             has_log_sets,
             public_id: D::as_text(&text_column(), "t.name"),
             tenant: TenantSource::StoredEvent,
-            row: format!("t.id, t.aggregate, t.op, t.event, NULL, NULL, {NO_CHANGE_SET}"),
+            row: format!("t.id, t.aggregate, t.op, t.event, NULL, NULL, NULL, {NO_CHANGE_SET}"),
             ..Self::new(format!("{LOG_PREFIX}{slot}"), schema, D::table(schema, &retry_store_name(slot)))
         }
     }

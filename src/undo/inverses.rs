@@ -48,6 +48,9 @@ pub async fn apply(
     loop {
         spread_conflicts(context.model, contents);
         let direct = direct_plan(contents, &tokens);
+        if !is_strict && let Some(restored) = try_independent(context, transaction, contents, &direct).await? {
+            return Ok(restored);
+        }
         let mut failures = Vec::new();
         for plan in candidate_plans(context.model, contents, &tokens, &direct) {
             transaction.savepoint(Savepoint::Set).await?;
@@ -74,6 +77,40 @@ pub async fn apply(
             contents.rows[index].state = RowState::Conflicting(conflict);
         }
     }
+}
+
+/// The short way for a mass update from the log: see `Restorer::restore_independent`.
+async fn try_independent<'a>(
+    context: Context<'a>,
+    transaction: &'a mut dyn Transaction,
+    contents: &Contents<'_>,
+    direct: &Plan<'a>,
+) -> Result<Option<Restored>> {
+    let has_triggers = contents.rows.iter().any(|row| !row.table.triggered_by.is_empty());
+    let rows = direct.iter().map(|(index, target)| Some((target, contents.rows[*index].stored.as_ref()?)));
+    let Some(rows) = rows.collect::<Option<Vec<_>>>().filter(|_| contents.is_freshly_read && !has_triggers) else {
+        return Ok(None);
+    };
+    transaction.savepoint(Savepoint::Set).await?;
+    let mut restorer = Restorer::new(context, transaction, Default::default(), Strategy::default());
+    let mut written = restorer.restore_independent(&rows).await?;
+    written.take_if(|written| {
+        rows.iter().zip(written).any(|((target, _), row)| verify(&restorer, target, row.as_ref()).is_err())
+    });
+    if written.is_some() {
+        match restorer.transaction().check_deferred().await {
+            Err(error) if error.code == Code::Constraint => written = None,
+            outcome => outcome?,
+        }
+    }
+    restorer.transaction().savepoint(if written.is_some() { Savepoint::Release } else { Savepoint::RollBack }).await?;
+    Ok(written.map(|written| {
+        let mut stored = vec![None; contents.rows.len()];
+        for ((index, _), row) in direct.iter().zip(written) {
+            stored[*index] = row;
+        }
+        Restored { restamped: vec![Vec::new(); stored.len()], stored }
+    }))
 }
 
 /// Executes `plan`, then reads every row back and corrects those that differ from their targets in `direct`.

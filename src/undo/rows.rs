@@ -81,6 +81,8 @@ pub struct Contents<'a> {
     pub unlocated: Vec<UnlocatedRow<'a>>,
     /// The deltas are from the journal. The rows are then in the order in which to restore them.
     pub is_from_log: bool,
+    /// The rows from the log were locked and read after the undo's last write, so their `stored` is current.
+    pub is_freshly_read: bool,
     /// The caller has been found entitled to the sets as a whole, whoever owns their rows.
     pub spans_tenants: bool,
     /// By table and key, an index into `rows`.

@@ -1,6 +1,8 @@
 //! Restores rows to an earlier state for an undo, through the same `Writer` as any other write.
 
+use crate::value::Kind;
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::conflict::{Conflict, Failure, Reason};
@@ -57,9 +59,10 @@ fn inverse(target: &RestoreTarget, stored: Option<&Row>) -> Inverse {
             let columns = known(image, &|column, value| {
                 let is_exact = value.as_text() == row[column].as_text()
                     && (target.is_correction || !target.native.contains_key(&column));
-                let is_same = is_exact
-                    || table.guards.encrypted.contains_key(&column)
-                        && image::same_value(table, column, value, &row[column]);
+                // The log and a query spell the JSON of an array differently.
+                let has_spellings = table.guards.encrypted.contains_key(&column)
+                    || target.is_correction && matches!(table.columns[column].kind, Kind::Array(_) | Kind::Json);
+                let is_same = is_exact || has_spellings && image::same_value(table, column, value, &row[column]);
                 table.columns[column].is_writable
                     && !table.key.contains(&column)
                     && !table.guards.advances_on_undo(column)
@@ -145,6 +148,42 @@ impl<'a> Restorer<'a> {
         }
     }
 
+    /// Restores rows that the caller has locked and read, and returns them as the statements did. That saves reading
+    /// them before and after. Returns `None` if one write could affect another row, or if one fails; the caller must
+    /// then roll back.
+    pub async fn restore_independent(
+        &mut self,
+        rows: &[(&RestoreTarget<'a>, &Row)],
+    ) -> Result<Option<Vec<Option<Row>>>> {
+        let model = self.writer.context.model;
+        let mut groups = BTreeMap::<_, Vec<usize>>::new();
+        for (at, (target, stored)) in rows.iter().enumerate() {
+            let table = target.table;
+            let Inverse::Update(columns) = inverse(target, Some(stored)) else { return Ok(None) };
+            let is_shared = |column: &usize| {
+                table.columns[*column].is_in_unique_key
+                    || table.children.iter().any(|&id| model.foreign_keys[id].referenced.contains(column))
+            };
+            if !table.triggered_by.is_empty() || !target.has_key_of(stored) || columns.iter().any(is_shared) {
+                return Ok(None);
+            }
+            groups.entry((table.id, columns)).or_default().push(at);
+        }
+        let mut written = vec![None; rows.len()];
+        for ((_, columns), positions) in groups {
+            let (targets, before): (Vec<_>, Vec<_>) = positions.iter().map(|&at| rows[at]).unzip();
+            let after = match self.update(targets[0].table, &columns, &targets, &before).await {
+                Ok(after) => after,
+                Err(Failure::Conflict(_)) => return Ok(None),
+                Err(Failure::Error(error)) => return Err(error),
+            };
+            for (at, row) in positions.into_iter().zip(after) {
+                written[at] = row;
+            }
+        }
+        Ok(Some(written))
+    }
+
     /// Restores the whole run under a savepoint. If a row conflicts, rolls back and returns that conflict.
     async fn try_restore_run(&mut self, run: &[&RestoreTarget<'a>]) -> Result<Option<Conflict>> {
         self.transaction().savepoint(Savepoint::Set).await?;
@@ -201,7 +240,7 @@ impl<'a> Restorer<'a> {
                 Inverse::Nothing => {}
                 Inverse::Remove => self.remove(table, &before).await?,
                 Inverse::Insert(columns) => self.insert(table, columns, &targets).await?,
-                Inverse::Update(columns) => self.update(table, columns, &targets, &before).await?,
+                Inverse::Update(columns) => _ = self.update(table, columns, &targets, &before).await?,
             }
             if let Some(audit) = audit {
                 self.finish_trigger_audit(audit).await?;
@@ -241,7 +280,7 @@ impl<'a> Restorer<'a> {
         columns: &[usize],
         targets: &[&RestoreTarget<'a>],
         before: &[&Row],
-    ) -> Result<(), Failure> {
+    ) -> Result<Vec<Option<Row>>, Failure> {
         if columns.iter().any(|&column| table.columns[column].is_in_unique_key) {
             check_cascades_are_seen(table)?;
         }
@@ -250,7 +289,7 @@ impl<'a> Restorer<'a> {
         let rows = targets.iter().map(keyed).collect::<Result<Vec<_>>>()?;
         let batch = guard::restore(context, table, Batch::new(columns, &rows), guard::tokens(table, before))?;
         if batch.columns.is_empty() {
-            return Ok(());
+            return Ok(before.iter().map(|&row| Some(row.clone())).collect());
         }
         let written = self.writer.update(table, &batch, before, true).await?;
         for ((target, before), after) in targets.iter().zip(before).zip(&written) {
@@ -266,7 +305,7 @@ impl<'a> Restorer<'a> {
                 self.restamped.entry((table.id, target.key.clone())).or_default().extend(columns);
             }
         }
-        Ok(())
+        Ok(written)
     }
 
     /// Children in the change set are undone before their parent, so any that remains would be deleted or orphaned.

@@ -118,7 +118,9 @@ impl<C: Clone> Buffer<C> {
     }
 
     pub fn is_full(&self) -> bool {
-        self.events.len() >= self.capacity.events || self.bytes >= self.capacity.bytes
+        // A kept event also takes memory for its change set, and for the block in which it is stored.
+        let weight = if self.kept_end > self.first_id { 2 } else { 1 };
+        weight * self.events.len() >= self.capacity.events || self.bytes >= self.capacity.bytes
     }
 
     pub fn has_room_for_snapshot(&self) -> bool {

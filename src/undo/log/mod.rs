@@ -10,6 +10,7 @@
 //! - A set can have any size, so it is undone in chunks (`revert`), from a temporary file (`work_file`).
 
 mod entries;
+mod order;
 mod restored;
 mod revert;
 mod work_file;

@@ -8,7 +8,12 @@
 //!   write, and are checked again after the last.
 //! - If a conflict spreads to rows of other chunks, everything is rolled back and done again without those.
 
+use super::order::{depths, self_link};
+use super::work_file::NewEntry;
+use crate::undo::inverses::Restored;
+use parking_lot::Mutex;
 use std::collections::{BTreeMap, HashMap, HashSet};
+use tokio::task::yield_now;
 
 use super::entries::{EntryParser, EntryReader};
 use super::work_file::{Chunk, Compared, RowState as FileState, WorkFile};
@@ -18,7 +23,7 @@ use crate::api::write::conflict::{Conflict, Reason};
 use crate::db::{Lock, Page, Savepoint, Transaction};
 use crate::error::{Code, Error, Result};
 use crate::event::Op;
-use crate::model::{Model, Table, TableId};
+use crate::model::{Table, TableId};
 use crate::store::{
     Bitmap, ContextMessage, Decision, HoldOutcome, KeyHasher, LogSetQuery, MarkToken, Member, Purpose, Settlement,
 };
@@ -49,7 +54,7 @@ struct Run<'a> {
     sets: &'a [&'a ChangeSet],
     method: Method<'a>,
     file: WorkFile,
-    parser: EntryParser<'a>,
+    parser: Mutex<EntryParser<'a>>,
     /// The tables' names as the entries have them.
     names: Vec<std::sync::Arc<str>>,
     tables: BTreeMap<TableId, &'a Table>,
@@ -135,24 +140,6 @@ fn settlements(context: Context, all: &[&ChangeSet], method: Method, outcome: &O
     [sets::UNDONE, sets::PARTIAL].map(settlement).into_iter().filter(|it| !it.sets.is_empty()).collect()
 }
 
-/// Returns, for each table, a number that is greater than its parents', unless their foreign keys form a cycle.
-fn depths(model: &Model, tables: &BTreeMap<TableId, &Table>) -> HashMap<TableId, usize> {
-    fn visit(model: &Model, id: TableId, depths: &mut HashMap<TableId, Option<usize>>, next: &mut usize) {
-        if depths.insert(id, depths.get(&id).copied().flatten()).is_none() {
-            for &fk in &model.tables[id].parents {
-                visit(model, model.foreign_keys[fk].parent, depths, next);
-            }
-            depths.insert(id, Some(*next));
-            *next += 1;
-        }
-    }
-    let (mut depths, mut next) = (HashMap::new(), 0);
-    for &id in tables.keys() {
-        visit(model, id, &mut depths, &mut next);
-    }
-    depths.into_iter().filter_map(|(id, depth)| Some((id, depth?))).collect()
-}
-
 impl<'a> Run<'a> {
     fn new(
         log: &'a LogUndo,
@@ -169,7 +156,7 @@ impl<'a> Run<'a> {
             sets,
             method,
             file: WorkFile::new()?,
-            parser: EntryParser::new(context.model, sets),
+            parser: EntryParser::new(context.model, sets).into(),
             names: Vec::new(),
             tables,
             rows: 0,
@@ -193,6 +180,8 @@ impl<'a> Run<'a> {
         let mut hasher = KeyHasher::default();
         let mut known = Vec::<(String, Option<TableId>)>::new();
         let mut unfinished = HashSet::new();
+        let has_only_updates =
+            self.sets.iter().flat_map(|set| &set.changes).all(|it| it.rows() == it.count(Op::Update));
         let mut done = 0;
         let mut added = Vec::new();
         // The next block is read and decoded while the last is written to the file.
@@ -213,7 +202,10 @@ impl<'a> Run<'a> {
                     continue;
                 }
                 let key = hasher.member(hash_name, subject);
-                added.push((entry, (index, id.and_then(|id| depths.get(&id).copied()).unwrap_or(0)), key));
+                let depth = id.and_then(|id| depths.get(&id).copied()).unwrap_or(0);
+                let link =
+                    id.filter(|_| !has_only_updates).and_then(|id| self_link(model, &model.tables[id], entry.delta()?));
+                added.push(NewEntry { entry, table: index, depth, key, link });
             }
         }
         // Rows that replaced others may have taken their unique values.
@@ -230,15 +222,16 @@ impl<'a> Run<'a> {
     }
 
     /// Loads the next chunk of the rows in `state`, and moves `place` past it.
-    fn next_chunk(&mut self, state: FileState, place: &mut i64, step: &'static str) -> Result<Option<Loaded<'a>>> {
+    fn next_chunk(&self, state: FileState, place: &mut i64, step: &'static str) -> Result<Option<Loaded<'a>>> {
         self.report(step, *place as u64, self.rows as u64);
         let Some(chunk) = self.file.next_chunk(state, *place)? else { return Ok(None) };
         *place = chunk.last;
         let contents = Contents::from_log(self.writing.caller.is_unguarded);
         let mut loaded =
             Loaded { chunk, contents, places: Vec::new(), subjects: Vec::new(), unlocated_places: Vec::new() };
+        let mut parser = self.parser.lock();
         self.file.for_each_delta(chunk, |entry| {
-            match self.parser.add(&mut loaded.contents, (entry.id, entry.set), &self.names[entry.table], entry.delta) {
+            match parser.add(&mut loaded.contents, (entry.id, entry.set), &self.names[entry.table], entry.delta) {
                 Ok(index) if index == loaded.places.len() => {
                     loaded.places.push(entry.place);
                     loaded.subjects.push(entry.subject.to_owned());
@@ -360,17 +353,35 @@ impl<'a> Run<'a> {
         Ok(is_any_blocked)
     }
 
+    async fn restore_chunk(&self, transaction: &mut dyn Transaction, loaded: &mut Loaded<'_>) -> Result<Restored> {
+        if self.has_triggers {
+            self.recall(loaded)?;
+        } else {
+            self.compare(transaction, &mut loaded.contents).await?;
+            loaded.contents.is_freshly_read = true;
+        }
+        inverses::apply(self.writing, transaction, &mut loaded.contents).await
+    }
+
     /// Restores the rows in `state`. Returns whether some are blocked, and another pass could help them.
     async fn restore_pass(&mut self, transaction: &mut dyn Transaction, state: FileState) -> Result<bool> {
         let (mut is_any_blocked, mut is_any_restored) = (false, false);
-        let mut place = 0;
-        while let Some(mut loaded) = self.next_chunk(state, &mut place, "restoring rows")? {
-            if self.has_triggers {
-                self.recall(&mut loaded)?;
-            } else {
-                self.compare(transaction, &mut loaded.contents).await?;
-            }
-            let restored = inverses::apply(self.writing, transaction, &mut loaded.contents).await?;
+        let (mut place, mut next_block) = (0, self.next_block.filter(|_| !self.has_triggers));
+        let mut next = self.next_chunk(state, &mut place, "restoring rows")?;
+        let mut last: Option<(Loaded, Restored)> = None;
+        while let Some(mut loaded) = next {
+            // While the database works on this chunk, the last is recorded and the next is loaded.
+            let meanwhile = async {
+                yield_now().await;
+                if let Some(((loaded, restored), block)) = last.take().zip(next_block.as_mut()) {
+                    self.log.store_restored(&self.file, &loaded, &restored.stored, block).await?;
+                }
+                yield_now().await;
+                self.next_chunk(state, &mut place, "restoring rows")
+            };
+            let (restored, following) = tokio::join!(biased; self.restore_chunk(transaction, &mut loaded), meanwhile);
+            let restored = restored?;
+            next = following?;
             is_any_blocked |= self.save_conflicts(&loaded, self.is_chunked)?;
             for (index, &place) in
                 loaded.places.iter().enumerate().filter(|(index, _)| loaded.contents.rows[*index].is_intact())
@@ -383,10 +394,12 @@ impl<'a> Run<'a> {
                     self.file.save_restored(place, restored.stored[index].as_ref())?;
                 }
             }
-            if let Some(next_block) = self.next_block.as_mut().filter(|_| !self.has_triggers) {
-                self.log.store_restored(&self.file, &loaded, &restored.stored, next_block).await?;
-            }
+            last = Some((loaded, restored));
         }
+        if let Some(((loaded, restored), block)) = last.zip(next_block.as_mut()) {
+            self.log.store_restored(&self.file, &loaded, &restored.stored, block).await?;
+        }
+        self.next_block = next_block.or(self.next_block);
         Ok(is_any_blocked && is_any_restored)
     }
 

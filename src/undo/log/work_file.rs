@@ -16,16 +16,27 @@ use crate::event::{Audience, Event, LogDelta, OriginalEvent};
 use crate::store::{Member, UndoneEvent};
 use crate::value::Row;
 
-const ROWS_PER_CHUNK: usize = 10_000;
+const ROWS_PER_CHUNK: usize = 4096;
 const BYTES_PER_CHUNK: i64 = 4 << 20;
 
 const SCHEMA: &str = "
-    PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32768; PRAGMA temp_store = FILE; BEGIN;
+    PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -16384; PRAGMA temp_store = FILE; BEGIN;
     CREATE TABLE entries (id INTEGER PRIMARY KEY, set_id, table_index, subject, revision, before, after,
       public_id, op, tenant, payload, previous);
     CREATE TABLE keys (row INTEGER, id INTEGER, depth, op, size, PRIMARY KEY (row, id)) WITHOUT ROWID;
     CREATE TABLE rows (place INTEGER PRIMARY KEY, row, size, state DEFAULT 0, conflict, compared, restored);
+    CREATE TABLE links (row INTEGER PRIMARY KEY, own, parent);
     CREATE TABLE ties (hash INTEGER PRIMARY KEY)";
+
+/// Gives each row of a table that references itself the number of its ancestors among the rows. A cycle gets none.
+const FIND_LEVELS: &str = "
+    CREATE INDEX links_own ON links (own); CREATE INDEX links_parent ON links (parent);
+    CREATE TABLE levels (row INTEGER PRIMARY KEY, level);
+    INSERT OR IGNORE INTO levels WITH RECURSIVE tree (row, own, level) AS (
+        SELECT row, own, 0 FROM links c WHERE NOT EXISTS (SELECT 1 FROM links p WHERE p.own = c.parent AND p.row <> c.row)
+        UNION ALL SELECT c.row, c.own, level + 1 FROM tree JOIN links c ON c.parent = tree.own AND c.row <> tree.row
+        LIMIT (SELECT count(*) FROM links))
+    SELECT row, level FROM tree";
 
 /// Lists the rows in an order that their foreign keys usually allow: inserted again parents first, then updated newest
 /// first, then deleted children first. `?1` puts the deletes first instead. `op` counts from 1 in the order of `Op`.
@@ -34,8 +45,10 @@ const ORDER_ROWS: &str = "
     SELECT row, size FROM (
       SELECT row, sum(size) AS size, max(depth) AS depth, min(id) AS first, max(id) AS last,
         CASE WHEN min(nullif(op, 0) + 4 * id) % 4 = 1 THEN 3 - 3 * ?1 WHEN max(nullif(op, 0) + 4 * id) % 4 = 3 THEN 1 ELSE 2 END AS step
-      FROM keys GROUP BY row)
-    ORDER BY step, CASE step WHEN 1 THEN depth ELSE -depth END, CASE step WHEN 1 THEN first ELSE -last END";
+      FROM keys GROUP BY row) r
+    ORDER BY step, CASE step WHEN 1 THEN depth ELSE -depth END,
+             CASE WHEN step <> 2 THEN iif(step = 1, 1, -1) * (SELECT level FROM levels l WHERE l.row = r.row) END,
+             CASE step WHEN 1 THEN first ELSE -last END";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RowState {
@@ -81,8 +94,15 @@ pub struct Compared {
     pub restamped: Vec<usize>,
 }
 
-/// An entry to add, with the index and the foreign key depth of its table, and its key.
-pub type NewEntry = (Event, (usize, usize), Member);
+pub struct NewEntry {
+    pub entry: Event,
+    /// An index into the names of the tables, and the table's depth by its foreign keys.
+    pub table: usize,
+    pub depth: usize,
+    pub key: Member,
+    /// If the table references itself, hashes of the values by which the row is referenced, and references its parent.
+    pub link: Option<[i64; 2]>,
+}
 
 pub struct WorkFile(Arc<Mutex<Connection>>);
 
@@ -119,7 +139,7 @@ impl WorkFile {
             let mut add_entry =
                 connection.prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
             let mut add_key = connection.prepare_cached("INSERT INTO keys VALUES (?, ?, ?, ?, ?)")?;
-            for (entry, (table, depth), key) in &entries {
+            for NewEntry { entry, table, depth, key, link } in &entries {
                 let delta = entry.delta();
                 let event =
                     Some(entry).filter(|it| it.logged.as_ref().is_some_and(|it| it.audience != Audience::Nobody));
@@ -139,6 +159,11 @@ impl WorkFile {
                 ])?;
                 // Keys of one word get adjacent numbers, so that the index is written and read mostly in order.
                 let row = key.word << 6 | i64::from(key.mask.trailing_zeros());
+                if let Some([own, parent]) = *link {
+                    connection
+                        .prepare_cached("INSERT OR IGNORE INTO links VALUES (?, ?, ?)")?
+                        .execute([row, own, parent])?;
+                }
                 let size = delta.map_or(0, |it| it.before.len() + it.after.len()) as i64;
                 add_key.execute(params![
                     row,
@@ -155,7 +180,11 @@ impl WorkFile {
 
     /// Call this once all entries are added. Returns the number of rows.
     pub async fn order_rows(&self, deletes_first: bool) -> Result<usize> {
-        self.in_background(move |connection| connection.execute(ORDER_ROWS, [deletes_first])).await
+        self.in_background(move |connection| {
+            connection.execute_batch(FIND_LEVELS)?;
+            connection.execute(ORDER_ROWS, [deletes_first])
+        })
+        .await
     }
 
     /// Returns the next chunk of the rows that are in `state`, beyond the place `after`.

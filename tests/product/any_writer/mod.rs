@@ -4,6 +4,7 @@ mod access;
 mod context;
 mod holds;
 mod kills;
+mod pages;
 mod previous;
 mod properties;
 mod replay;

@@ -192,6 +192,19 @@ async fn a_set_with_a_cascade_that_the_binlog_omits_is_refused() {
     assert_eq!(undo(&app, &childless).await["undoneRows"], 1);
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_row_with_an_array_is_restored_although_a_trigger_stamps_it() {
+    let stamp = triggers::rewriting(Engine::Postgres, "UPDATE", "films", "updated_at", "now()");
+    let schema = format!(
+        "CREATE TABLE films (id integer PRIMARY KEY, tags text[], doc jsonb, updated_at timestamptz); {stamp}
+        INSERT INTO films VALUES (1, '{{a,b}}', '[1, {{\"a\": 2}}]', '2020-01-01')"
+    );
+    let app = project(Engine::Postgres, &schema, UNDOABLE).await.serve().await;
+    let id = commit(&app, "UPDATE films SET tags = '{}', doc = NULL").await;
+    assert_eq!(undo(&app, &id).await["undoneRows"], 1);
+    assert_eq!(app.db.rows("SELECT tags, doc FROM films").await, [r#"{a,b}|[1, {"a": 2}]"#]);
+}
+
 /// Each row takes the unique value that the next had, and refers to the one before, so the order matters across chunks.
 async fn a_set_larger_than_a_chunk_is_undone_whole(engine: Engine) {
     let schema =

@@ -52,7 +52,14 @@ async function reject(sets) {
     (dryRun.conflictRows > 0 || sets.some((set) => set.refusal)) &&
     h("label", { class: "check" }, force, "Reject the rest, leave the rows that conflict, and never send their events");
   const effect = h("p", {}, "The rows go back to how they were, and the held events are never sent.");
-  if (!(await confirm(`Reject ${setsName(ids)}?`, [effect, ...sets.map(refusalNotice), preview(dryRun), field, forcing], "Reject", "danger"))) {
+  if (
+    !(await confirm(
+      `Reject ${setsName(ids)}?`,
+      [effect, ...sets.map(refusalNotice), preview(dryRun), field, forcing],
+      "Reject",
+      "danger",
+    ))
+  ) {
     return [];
   }
   /** @type {Undone} */

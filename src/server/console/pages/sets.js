@@ -36,7 +36,8 @@ function state(set) {
 const isOpen = (set) => ["held", "partial", "undoing"].includes(set.state);
 
 /** @param {ChangeSet} set @param {Visit["session"]} session */
-const offersUndo = (set, session) => isOpen(set) && !set.refusal && (!set.awaitsReview || set.requester === session.user);
+const offersUndo = (set, session) =>
+  isOpen(set) && !set.refusal && (!set.awaitsReview || set.requester === session.user);
 
 /** @param {Visit} visit */
 function filters({ query }) {
@@ -93,7 +94,11 @@ export async function changeSets(visit) {
     return empty("These filters cannot be used", sentence(error));
   });
   const tab = (/** @type {string} */ state, /** @type {string} */ label) =>
-    h("a", { href: address("sets", { ...query, state }), "aria-current": state === (query.state ?? "") && "true" }, label);
+    h(
+      "a",
+      { href: address("sets", { ...query, state }), "aria-current": state === (query.state ?? "") && "true" },
+      label,
+    );
   const states = Object.entries(SET_STATES).filter(([state]) => state !== "undoing");
   return [
     heading("Change sets", "Who changed what, and whether it can still be taken back."),

@@ -66,6 +66,8 @@ export async function undo(ids, { signal, refresh }, row) {
   const skipping = dryRun.refused && h("label", { class: "check" }, skip, "Undo the other rows all the same");
   if (!(await confirm(`Undo ${setsName(ids)}?`, [effect, preview(dryRun), skipping], "Undo", "danger"))) return;
   /** @type {Undone} */
-  const result = await call("sets.undo", { ids, ...row, on_conflict: skip.checked ? "skip" : undefined }).finally(refresh);
+  const result = await call("sets.undo", { ids, ...row, on_conflict: skip.checked ? "skip" : undefined }).finally(
+    refresh,
+  );
   toast(undoOutcome(result), result.conflictRows > 0 ? "warn" : "good");
 }

@@ -13,8 +13,8 @@ use workloads::{
     reads, sinks, snapshot, writes,
 };
 
-const WORKLOADS: &str = "writes batch reads drain webhook nats kafka log snapshot latency growth aged sets faults outage wide \
-    instances sinks large console idle journal undo hold find";
+const WORKLOADS: &str = "writes batch reads drain webhook nats kafka log snapshot latency growth aged sets faults \
+    outage wide instances sinks large console idle journal undo hold find";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {

@@ -51,7 +51,8 @@ pub async fn journal() -> Result<()> {
     start(setup, DEFERRABLE, "").await?;
     let rows = format!(
         "INSERT INTO orders (customer_id, status, total, created_at)
-         SELECT n, md5(n::text), random() * 1000, now() - random() * interval '1 year' FROM generate_series(1, {MILLION}) AS n"
+         SELECT n, md5(n::text), random() * 1000, now() - random() * interval '1 year'
+         FROM generate_series(1, {MILLION}) AS n"
     );
     setup.sql.run(&rows).await?;
     let server = setup.serve(&format!("{NO_SNAPSHOT}\n{FILE_SINK}"))?;
@@ -126,7 +127,8 @@ pub async fn hold_over() -> Result<()> {
         format!("{:.1} ms ({:.1}–{:.1})", tails[ROUNDS / 2], tails[0], tails[ROUNDS - 1])
     });
     report::note(format!(
-        "The 99th percentile from commit to webhook is {limited} with `deferrable` and `hold-over`, and {plain} without."
+        "The 99th percentile from commit to webhook is {limited} with `deferrable` and `hold-over`, \
+         and {plain} without."
     ));
     setup.drop_slots().await
 }

@@ -1,7 +1,7 @@
 //! Compact sets of row keys and of event ids, by which the log's change sets and holds are indexed.
 //!
-//! A member is one bit of a 63-bit word. Consecutive event ids share a word, and so do keys that differ only in the last
-//! digits of a number, so a statement that changes a million rows of a table with a serial key takes 16,000 words.
+//! A member is one bit of a 63-bit word. Consecutive event ids share a word, and so do keys that differ only in the
+//! last digits of a number, so a statement that changes a million rows with serial keys takes 16,000 words.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;

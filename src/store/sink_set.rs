@@ -4,8 +4,8 @@ use smallvec::SmallVec;
 
 const BITS: usize = u64::BITS as usize;
 
-/// Each sink is an index that the caller has assigned. Every event in memory has several of these sets, so the first
-/// 128 sinks are stored inline: allocating the sets slows delivery.
+/// Each sink is its index in the router, or its slot in a summary row. Every event in memory has several of these sets,
+/// so the first 128 sinks are stored inline: allocating the sets slows delivery.
 ///
 /// The last word is never zero, so equal sets have equal words.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

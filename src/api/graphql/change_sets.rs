@@ -19,7 +19,7 @@ const DEFAULT_LIMIT: usize = 100;
 
 const SUMMARY: &str = "id: ID! changeSetId: ID! state: String! requester: String tenant: String tables: [String!]! \
     createdAt: DateTimeOffset expiresAt: DateTimeOffset decision: String decidedBy: String reason: String \
-                       txid: String rowCount: Int! summary: String! refusal: String";
+    txid: String rowCount: Int! summary: String! refusal: String";
 
 const CONFLICT: &str = "changeSetId: ID! table: String! key: JSON! reason: ChangeSetConflictReason! message: String! \
     columns: [String!]! current: JSON laterChangeSetId: ID";
@@ -60,8 +60,8 @@ impl Additions {
                 ("changeSet", "(id: ID!): ChangeSet"),
                 (
                     "changeSets",
-                    "(state: String table: String key: ID op: String actor: String since: DateTimeOffset until: DateTimeOffset \
-                     txid: String minRows: Int limit: Int offset: Int): ChangeSet_paged!",
+                    "(state: String table: String key: ID op: String actor: String since: DateTimeOffset \
+                     until: DateTimeOffset txid: String minRows: Int limit: Int offset: Int): ChangeSet_paged!",
                 ),
             ];
             all.mutations.extend([

@@ -187,7 +187,8 @@ impl<'a> Writer<'a> {
     /// their records get ids, so for any one key, id order is commit order.
     pub async fn flush(&mut self) -> Result<Option<i64>> {
         if !self.set.is_empty() && self.has_changed_log_set {
-            let message = "one change set cannot span deferrable tables with `capture: api` and with `capture: log`: write them in separate operations";
+            let message = "one change set cannot span deferrable tables with `capture: api` and with \
+                           `capture: log`: write them in separate operations";
             return Err(Error::constraint(message));
         }
         if !self.set.is_empty() {

@@ -1,6 +1,5 @@
 //! Restores rows to an earlier state for an undo, through the same `Writer` as any other write.
 
-use crate::value::Kind;
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -15,7 +14,7 @@ use crate::db::{Filter, Lock, Matching, Savepoint, Select, Transaction};
 use crate::error::Result;
 use crate::model::catalog::{KeyAction, UnseenCascade};
 use crate::model::{Table, TableId};
-use crate::value::{Row, Value, pick};
+use crate::value::{Kind, Row, Value, pick};
 
 /// A row and the state to restore it to: `image`, or deleted if that is `None`.
 #[derive(Clone)]

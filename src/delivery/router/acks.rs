@@ -33,7 +33,7 @@ struct Tracked {
 
 #[derive(Default)]
 pub struct Acks {
-    /// Sorted by id. Events come and go in batches of nearly consecutive ids, for which a tree is several times slower.
+    /// Sorted by id. Events come and go in batches of nearly consecutive ids, which suits a vector better than a tree.
     events: Vec<Tracked>,
     /// Where the last lookup ended.
     last_found: usize,

@@ -7,6 +7,7 @@ use crate::store::Millis;
 
 /// How long a small batch waits for further reads of a backlog.
 const MAX_LINGER: Millis = 120;
+/// A batch of this many events is sent without lingering.
 const SMALL_BATCH: usize = 128;
 
 impl Scheduler {

@@ -125,7 +125,7 @@ pub struct TableRecord {
     /// The table is deferrable or keeps history, so a snapshot is no substitute for its changes.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_recorded: bool,
-    /// For such a table, the time since which the log has had each change with whole rows. `None` if the last lacked one.
+    /// For such a table, since when the log has had whole rows for each change. `None` if the last change lacked one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub undoable_since: Option<i64>,
     /// For such a table, the id of the last snapshot row.

@@ -213,7 +213,8 @@ fn check_undoable(
     for fk in acting.filter(|_| omits_cascades) {
         let parent = &model.tables[fk.parent].aggregate;
         let message = format!(
-            "a change of `{parent}` that cascades to rows of `{name}` cannot be undone, since the binlog leaves those out"
+            "a change of `{parent}` that cascades to rows of `{name}` cannot be undone, \
+             since the binlog leaves those out"
         );
         problems.warn(span, message, "have the application change the child rows first, or use MySQL 9.6 or later");
     }

@@ -33,7 +33,8 @@ const FIND_LEVELS: &str = "
     CREATE INDEX links_own ON links (own); CREATE INDEX links_parent ON links (parent);
     CREATE TABLE levels (row INTEGER PRIMARY KEY, level);
     INSERT OR IGNORE INTO levels WITH RECURSIVE tree (row, own, level) AS (
-        SELECT row, own, 0 FROM links c WHERE NOT EXISTS (SELECT 1 FROM links p WHERE p.own = c.parent AND p.row <> c.row)
+        SELECT row, own, 0 FROM links c
+        WHERE NOT EXISTS (SELECT 1 FROM links p WHERE p.own = c.parent AND p.row <> c.row)
         UNION ALL SELECT c.row, c.own, level + 1 FROM tree JOIN links c ON c.parent = tree.own AND c.row <> tree.row
         LIMIT (SELECT count(*) FROM links))
     SELECT row, level FROM tree";
@@ -44,7 +45,8 @@ const ORDER_ROWS: &str = "
     INSERT INTO rows (row, size)
     SELECT row, size FROM (
       SELECT row, sum(size) AS size, max(depth) AS depth, min(id) AS first, max(id) AS last,
-        CASE WHEN min(nullif(op, 0) + 4 * id) % 4 = 1 THEN 3 - 3 * ?1 WHEN max(nullif(op, 0) + 4 * id) % 4 = 3 THEN 1 ELSE 2 END AS step
+        CASE WHEN min(nullif(op, 0) + 4 * id) % 4 = 1 THEN 3 - 3 * ?1
+             WHEN max(nullif(op, 0) + 4 * id) % 4 = 3 THEN 1 ELSE 2 END AS step
       FROM keys GROUP BY row) r
     ORDER BY step, CASE step WHEN 1 THEN depth ELSE -depth END,
              CASE WHEN step <> 2 THEN iif(step = 1, 1, -1) * (SELECT level FROM levels l WHERE l.row = r.row) END,
@@ -234,11 +236,15 @@ impl WorkFile {
             let mut select = connection.prepare_cached(
                 "SELECT place, e.id, set_id, public_id, e.op, tenant, payload, previous
                  FROM rows r CROSS JOIN keys k ON k.row = r.row CROSS JOIN entries e ON e.id = k.id
-                 WHERE place BETWEEN ?1 AND ?2 AND state = 0 AND k.id <= iif(place = ?1, ?3, 1 << 62) ORDER BY place, k.id DESC",
+                 WHERE place BETWEEN ?1 AND ?2 AND state = 0 AND k.id <= iif(place = ?1, ?3, 1 << 62)
+                 ORDER BY place, k.id DESC",
             )?;
             let mut rows = select.query([place.max(chunk.first), chunk.last, id])?;
             let (mut found, mut bytes) = (Vec::new(), 0);
-            while let Some(row) = rows.next()?.filter(|_| bytes < BYTES_PER_CHUNK as usize && found.len() < ROWS_PER_CHUNK) {
+            while bytes < BYTES_PER_CHUNK as usize
+                && found.len() < ROWS_PER_CHUNK
+                && let Some(row) = rows.next()?
+            {
                 let id = row.get(1)?;
                 let event = row.get::<_, Option<String>>(3)?.map(|public_id| -> rusqlite::Result<_> {
                     let original = OriginalEvent { payload: row.get(6)?, previous: row.get(7)? };
@@ -252,7 +258,8 @@ impl WorkFile {
     }
 
     pub fn saved(&self, place: i64) -> Result<Saved> {
-        let select = "SELECT json_object('conflict', json(conflict), 'compared', json(compared), 'restored', json(restored)) FROM rows WHERE place = ?";
+        let select = "SELECT json_object('conflict', json(conflict), 'compared', json(compared),
+                      'restored', json(restored)) FROM rows WHERE place = ?";
         let json: String =
             self.with(|connection| connection.prepare_cached(select)?.query_one([place], |row| row.get(0)))?;
         serde_json::from_str(&json).map_err(Error::internal)

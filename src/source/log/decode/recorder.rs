@@ -203,7 +203,10 @@ impl Recorder {
         let table = &self.table.name;
         if !is_complete {
             set.refuse(|| {
-                format!("the log lacks values of `{table}`, which needs a primary key and REPLICA IDENTITY FULL or `binlog_row_image = FULL`")
+                format!(
+                    "the log lacks values of `{table}`, which needs a primary key and \
+                     REPLICA IDENTITY FULL or `binlog_row_image = FULL`"
+                )
             });
         }
         let fires = |it: &&UnrecordedCascade| {

@@ -223,12 +223,14 @@ impl<D: Dialect> TableSql<D> {
         let mut params = Vec::new();
         let journal = &self.journal;
         let first = format!(
-            "last_id FROM {journal} b WHERE capture = {capture} AND last_id >= {id}{is_kept} ORDER BY capture, last_id, part",
+            "last_id FROM {journal} b WHERE capture = {capture} AND last_id >= {id}{is_kept} \
+             ORDER BY capture, last_id, part",
             id = D::integer(&mut params, id),
             is_kept = if is_kept { " AND kept_ms IS NOT NULL" } else { "" },
         );
         let text = format!(
-            "SELECT first_id, last_id, events FROM {journal} t WHERE capture = {capture} AND last_id = ({}) ORDER BY part",
+            "SELECT first_id, last_id, events FROM {journal} t WHERE capture = {capture} AND last_id = ({}) \
+             ORDER BY part",
             D::select_first(1, &first),
         );
         Typed::new(text, params)

@@ -251,7 +251,8 @@ impl<D: Dialect> TableSql<D> {
             hold = D::select_first(1, &format!("1 FROM {holds} h WHERE h.set_id = t.id")),
         );
         let query = format!(
-            "id, created_us, {is_expired} FROM {log_sets} t WHERE capture = {capture} AND id >= {from} ORDER BY capture, id",
+            "id, created_us, {is_expired} FROM {log_sets} t WHERE capture = {capture} AND id >= {from} \
+             ORDER BY capture, id",
             is_expired = D::flag(&is_expired),
             capture = self.capture_id(),
             from = D::integer(&mut params, from),

@@ -27,7 +27,8 @@ impl<D: Dialect> TableSql<D> {
         let mut params = Vec::new();
         let [id, hash] = [token.id, token.hash()].map(|it| D::integer(&mut params, it));
         let text = format!(
-            "INSERT INTO {marks} (capture, id, token_hash, created_ms, purpose) VALUES ({capture}, {id}, {hash}, {now}, {purpose})",
+            "INSERT INTO {marks} (capture, id, token_hash, created_ms, purpose) \
+             VALUES ({capture}, {id}, {hash}, {now}, {purpose})",
             marks = self.marks,
             capture = self.capture_id(),
             now = D::NOW_MILLIS,
@@ -79,7 +80,8 @@ impl<D: Dialect> TableSql<D> {
             [position.0.cast_signed(), time, first_needed].map(|it| D::integer(&mut params, it));
         let query = format!(
             "id FROM {marks} WHERE capture = {capture} AND (commit_lsn < {position} OR created_ms < {time}) \
-             AND (id < {FIRST_UNDO_ID} OR {is_settled} AND coalesce(event_id, 0) <= {first_needed}) ORDER BY capture, id",
+             AND (id < {FIRST_UNDO_ID} OR {is_settled} AND coalesce(event_id, 0) <= {first_needed}) \
+             ORDER BY capture, id",
             marks = self.marks,
             capture = self.capture_id(),
             is_settled = D::is_set("is_settled"),

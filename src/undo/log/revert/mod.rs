@@ -8,35 +8,32 @@
 //!   write, and are checked again after the last.
 //! - If a conflict spreads to rows of other chunks, everything is rolled back and done again without those.
 
-use super::order::{depths, self_link};
-use super::work_file::NewEntry;
-use crate::undo::inverses::Restored;
+mod conflicts;
+mod triggers;
+
+use std::collections::{BTreeMap, HashSet};
+
 use parking_lot::Mutex;
-use std::collections::{BTreeMap, HashMap, HashSet};
 use tokio::task::yield_now;
 
 use super::entries::{EntryParser, EntryReader};
-use super::work_file::{Chunk, Compared, RowState as FileState, WorkFile};
+use super::order::{depths, self_link};
+use super::work_file::{Chunk, NewEntry, RowState as FileState, WorkFile};
 use super::{LogUndo, PreparedUndo, Progress};
 use crate::api::caller::Context;
-use crate::api::write::conflict::{Conflict, Reason};
-use crate::db::{Lock, Page, Savepoint, Transaction};
+use crate::api::write::conflict::Reason;
+use crate::db::{Lock, Savepoint, Transaction};
 use crate::error::{Code, Error, Result};
 use crate::event::Op;
 use crate::model::{Table, TableId};
-use crate::store::{
-    Bitmap, ContextMessage, Decision, HoldOutcome, KeyHasher, LogSetQuery, MarkToken, Member, Purpose, Settlement,
-};
+use crate::store::{ContextMessage, Decision, HoldOutcome, KeyHasher, MarkToken, Purpose, Settlement};
 use crate::undo::compare::compare;
-use crate::undo::inverses::{self, CORRECTION_ROUNDS};
-use crate::undo::related::{Tie, ties_from, ties_from_unlocated, ties_to};
+use crate::undo::inverses::{self, Restored};
+use crate::undo::related::ties_to;
 use crate::undo::revert::{Method, Outcome, check_all_permissions, writing_caller};
 use crate::undo::rows::{Contents, RowState};
 use crate::undo::sets::{self, ChangeSet};
-use crate::undo::{columns, search, view};
-
-/// How many of the latest sets of a conflicting row are candidates for having caused the conflict.
-const LATER_SETS: usize = 8;
+use crate::undo::view;
 
 /// The rows of a chunk. `places` and `subjects` are indexed like `Contents::rows`.
 pub struct Loaded<'a> {
@@ -306,32 +303,6 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    async fn compare_all(&mut self, transaction: &mut dyn Transaction) -> Result<()> {
-        let mut place = 0;
-        while let Some(mut loaded) = self.next_chunk(FileState::Intact, &mut place, "comparing rows")? {
-            self.compare(transaction, &mut loaded.contents).await?;
-            self.save_conflicts(&loaded, false)?;
-            for (row, place) in loaded.contents.rows.into_iter().zip(loaded.places) {
-                self.file.save_compared(place, &Compared { stored: row.stored, restamped: row.restamped })?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Rebases the rows as `compare_all` found them. Returns each as the undo left it, if it has been restored.
-    fn recall(&self, Loaded { contents, places, .. }: &mut Loaded) -> Result<Vec<Option<crate::value::Row>>> {
-        let mut restored = Vec::new();
-        for (index, &place) in places.iter().enumerate() {
-            let saved = self.file.saved(place)?;
-            let row = &mut contents.rows[index];
-            (row.stored, row.restamped) = saved.compared.map(|it| (it.stored, it.restamped)).unwrap_or_default();
-            columns::rebase(contents, index, self.sets.len() > 1)
-                .map_err(|_| Error::internal("a row compares differently the second time"))?;
-            restored.push(saved.restored);
-        }
-        Ok(restored)
-    }
-
     /// Returns whether any row is blocked.
     fn save_conflicts(&self, loaded: &Loaded, may_retry: bool) -> Result<bool> {
         let mut is_any_blocked = false;
@@ -401,141 +372,5 @@ impl<'a> Run<'a> {
         }
         self.next_block = next_block.or(self.next_block);
         Ok(is_any_blocked && is_any_restored)
-    }
-
-    /// Restores again the rows that the triggers of later chunks have changed. Returns `false` if some stay wrong,
-    /// which are then conflicts.
-    async fn correct_all(&mut self, transaction: &mut dyn Transaction) -> Result<bool> {
-        for round in 0..=CORRECTION_ROUNDS {
-            let (mut is_any_wrong, mut has_conflicts) = (false, false);
-            let mut place = 0;
-            while let Some(mut loaded) = self.next_chunk(FileState::Intact, &mut place, "verifying rows")? {
-                let left = self.recall(&mut loaded)?;
-                let now = loaded.contents.read_stored(transaction, None).await?;
-                for (row, (left, now)) in loaded.contents.rows.iter_mut().zip(left.iter().zip(&now)) {
-                    if left == now {
-                        row.state = RowState::Skipped;
-                    } else if round == CORRECTION_ROUNDS {
-                        row.state = RowState::Conflicting(Conflict::new(
-                            Reason::Trigger,
-                            "a trigger keeps changing the restored row",
-                        ));
-                    }
-                }
-                if left == now {
-                    continue;
-                }
-                is_any_wrong = true;
-                let restored = inverses::apply(self.writing, transaction, &mut loaded.contents).await?;
-                has_conflicts |= loaded.contents.rows.iter().any(|row| row.conflict().is_some());
-                self.save_conflicts(&loaded, false)?;
-                for (index, &place) in
-                    loaded.places.iter().enumerate().filter(|(index, _)| loaded.contents.rows[*index].is_intact())
-                {
-                    self.file.save_restored(place, restored.stored[index].as_ref())?;
-                }
-            }
-            if has_conflicts || !is_any_wrong {
-                return Ok(!has_conflicts);
-            }
-        }
-        Ok(false)
-    }
-
-    async fn store_all(&mut self) -> Result<()> {
-        let Some(mut next_block) = self.next_block else { return Ok(()) };
-        let mut place = 0;
-        while let Some(mut loaded) = self.next_chunk(FileState::Intact, &mut place, "recording the undo")? {
-            let restored = self.recall(&mut loaded)?;
-            self.log.store_restored(&self.file, &loaded, &restored, &mut next_block).await?;
-        }
-        self.next_block = Some(next_block);
-        Ok(())
-    }
-
-    /// Returns the conflicts, and whether they may spread to rows of other chunks that have been restored.
-    async fn collect_conflicts(&mut self, transaction: &mut dyn Transaction) -> Result<(Outcome, bool)> {
-        let Context { model, limits, .. } = self.context;
-        let mut outcome = Outcome::default();
-        let mut has_new_ties = false;
-        let mut place = 0;
-        while let Some(mut loaded) = self.next_chunk(FileState::Conflicting, &mut place, "listing conflicts")? {
-            let contents = &mut loaded.contents;
-            if outcome.visible.len() < limits.page_rows {
-                // The comparison finds the rows as they are now, and whose they are.
-                compare(self.context, transaction, self.sets, contents, None).await?;
-            }
-            for (row, &place) in contents.rows.iter_mut().zip(&loaded.places) {
-                row.state = self.file.saved(place)?.conflict.map_or(RowState::Skipped, RowState::Conflicting);
-            }
-            if self.is_chunked {
-                let ties = contents
-                    .rows
-                    .iter()
-                    .flat_map(|row| ties_from(model, contents, row))
-                    .chain(ties_from_unlocated(contents));
-                for tie in ties.filter(|tie| self.may_reach_a_row(tie)) {
-                    has_new_ties |= self.file.add_tie(&tie)?;
-                }
-            }
-            if outcome.visible.len() < limits.page_rows {
-                self.name_later_sets(&mut loaded).await?;
-            }
-            outcome.add(Outcome::new(self.context, &loaded.contents), limits.page_rows);
-        }
-        Ok((outcome, has_new_ties))
-    }
-
-    fn may_reach_a_row(&self, tie: &Tie) -> bool {
-        let fks = &self.context.model.foreign_keys;
-        match tie {
-            Tie::Child((fk, _)) => self.tables.contains_key(&fks[*fk].child),
-            Tie::DeletedParent((fk, _)) => self.tables.contains_key(&fks[*fk].parent),
-            Tie::ChangedByTrigger => self.tables.len() > 1,
-            Tie::Any => true,
-        }
-    }
-
-    /// For each row that has changed since, finds the latest set that the caller may see and that can be the cause.
-    async fn name_later_sets(&self, Loaded { contents, subjects, .. }: &mut Loaded<'_>) -> Result<()> {
-        let has_changed =
-            |index: &usize| contents.rows[*index].conflict().is_some_and(|it| it.reason == Reason::Changed);
-        let changed = Vec::from_iter((0..contents.rows.len()).filter(has_changed));
-        let keys = Vec::from_iter(
-            changed.iter().map(|&index| Member::key(contents.rows[index].table.hash_name(), &subjects[index])),
-        );
-        let own = HashSet::<i64>::from_iter(self.sets.iter().map(|set| set.id));
-        // The API picks a set's id before it commits, so a later set can have a slightly lower one.
-        let oldest = own.iter().min().map_or(0, |id| id - 60_000_000);
-        let index = self.log.stores.sets.bitmap_words(Bitmap::SetKeys, &keys, oldest..=i64::MAX).await?;
-        let candidates =
-            |key: Member| index.owners(Bitmap::SetKeys, key).rev().filter(|id| !own.contains(id)).take(LATER_SETS);
-        let ids = Vec::from_iter(HashSet::<i64>::from_iter(keys.iter().flat_map(|&key| candidates(key))));
-        if ids.is_empty() {
-            return Ok(());
-        }
-        let page = Page { limit: ids.len(), offset: 0 };
-        let query = LogSetQuery {
-            visible: search::log_visibility(self.context, true),
-            ids: Some(ids),
-            ..LogSetQuery::default()
-        };
-        let found = self.log.stores.sets.find_sets(&query, page).await?;
-        let found: HashMap<_, _> =
-            found.iter().filter(|set| set.state != sets::UNDONE).map(|set| (set.id, set)).collect();
-        for (index, key) in changed.into_iter().zip(keys) {
-            let row = &contents.rows[index];
-            let columns = row.conflict().map_or(&[][..], |it| &it.columns);
-            let is_cause = |set: &&&crate::store::LogSet| {
-                let has_column = |name: &String| columns.iter().any(|&at| row.table.columns[at].name == *name);
-                let explains = |it: &crate::model::TableChanges| {
-                    columns.is_empty() || it.count(Op::Insert) > 0 || it.columns.iter().any(has_column)
-                };
-                set.first_event > contents.first(row).id && set.details.tables.iter().any(explains)
-            };
-            let later_set = candidates(key).filter_map(|id| found.get(&id)).find(is_cause).map(|set| set.id);
-            contents.rows[index].later_set = later_set;
-        }
-        Ok(())
     }
 }

@@ -161,6 +161,9 @@ pub struct LogExtras {
     pub json_nulls: [Vec<String>; 2],
     /// A key change within one tenant becomes a delete and an insert. Each has the other's key here, in payload form.
     pub other_key: Option<String>,
+    /// For the insert that a change of key becomes, the old key's subject. The insert waits behind its held events.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub former_subject: Option<String>,
     /// The table is divided by tenant, but the log does not say which tenant this row belonged to.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_tenant_unknown: bool,

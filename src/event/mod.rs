@@ -1,6 +1,7 @@
 //! The change event that sources produce and sinks receive, with its ordering key and its output formats.
 
 mod context;
+mod correction;
 mod debezium;
 mod details;
 mod format;
@@ -20,6 +21,7 @@ use aws_lc_rs::digest;
 use serde::{Deserialize, Serialize};
 
 pub use context::{OutboxDetails, WriteContext};
+pub use correction::replace_members;
 pub use debezium::Debezium;
 pub use details::{
     Audience, BinlogCoordinates, CascadeId, LogDelta, LogDetails, LogExtras, Lsn, OriginalEvent, PayloadKind, Position,
@@ -30,7 +32,7 @@ pub use op::{COMPENSATE, EventOp, Op};
 pub use purge::PurgeBounds;
 pub use schema::{Encoding, EventSchema, SchemaField};
 pub use stored::{StoredEncoder, StoredEvent, ZSTD_LEVEL};
-pub use supersession::{SupersededScope, Supersession, UncoveredFields, replace_members, retain_members};
+pub use supersession::{SupersededScope, Supersession, UncoveredFields, retain_members};
 
 #[derive(Clone, Debug, Default)]
 pub struct Event {

@@ -96,19 +96,6 @@ impl Event {
     }
 }
 
-/// Gives those of the `fields` that the JSON object `row` has their values in the object `restored`.
-pub fn replace_members(row: &mut String, fields: &[String], restored: &str) {
-    let (Ok(members), Ok(restored)) = (json::members(row), json::members(restored)) else { return };
-    let mut text = String::with_capacity(row.len());
-    let mut object = ObjectWriter::open(&mut text);
-    for (name, value) in members {
-        let replacement = restored.iter().find(|(field, _)| *field == name && fields.iter().any(|it| *it == name));
-        object.member(&name).push_str(replacement.map_or(value, |(_, value)| value).get());
-    }
-    object.close();
-    *row = text;
-}
-
 /// Returns the JSON object `row` with only the members that `keep` accepts, or `None` if `row` is not an object.
 pub fn retain_members(row: &str, keep: impl Fn(&str) -> bool) -> Option<String> {
     let members = json::members(row).ok()?;

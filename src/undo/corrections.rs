@@ -22,8 +22,8 @@ const BYTES_PER_PAGE: usize = 4 << 20;
 struct Correction {
     payload: String,
     fields: Vec<String>,
-    /// The oldest of the undone sets that changed the row.
-    set: i64,
+    /// The undone sets that changed the row.
+    sets: Vec<i64>,
 }
 
 /// Gives unsent events the restored values, and adds an `update` for the sinks that may have had one already. `stored`
@@ -51,12 +51,14 @@ pub async fn correct_later_events(
         let correction = Correction {
             payload: payload.as_text().unwrap_or_default().into_owned(),
             fields,
-            set: contents.first(row).set,
+            sets: contents.deltas_of(row).map(|delta| delta.set).collect(),
         };
         by_table.entry(table.id).or_default().insert(row.subject(), correction);
         let [aggregate, op] = [&*table.aggregate, Op::Update.as_str()].map(Value::text);
         let tenant = Value::optional_text(context.tenant_of(table, now));
-        updates.push(vec![aggregate, op, payload, tenant, context.outbox_details(None)]);
+        // The update only repeats the row, so none of its old values differs.
+        let details = context.outbox_details(rule.keeps_previous.then(|| "{}".into()));
+        updates.push(vec![aggregate, op, payload, tenant, details]);
     }
     for (table, corrections) in by_table {
         rewrite_unsent(transaction, outbox, &context.model.tables[table], &corrections).await?;
@@ -72,7 +74,7 @@ async fn rewrite_unsent(
     corrections: &HashMap<String, Correction>,
 ) -> Result<()> {
     let key = KeyFields::new(table);
-    let mut begun = std::collections::HashSet::new();
+    let mut undone = HashMap::<_, Vec<String>>::new();
     let mut last = Value::Int(i64::MIN);
     loop {
         let filter = Filter::All(vec![
@@ -97,14 +99,15 @@ async fn rewrite_unsent(
             let mut payload = event[1].as_text().unwrap_or_default().into_owned();
             let subject = json::members(&payload).ok().and_then(|members| key.subject(&members));
             let Some((subject, correction)) = subject.and_then(|it| corrections.get_key_value(&it)) else { continue };
-            if event[3].as_int() == Some(correction.set) {
-                begun.insert(subject);
-            } else if begun.contains(subject) {
-                replace_members(&mut payload, &correction.fields, &correction.payload);
+            if event[3].as_int().is_some_and(|set| correction.sets.contains(&set)) {
+                undone.entry(subject).or_default().push(payload);
+            } else if let Some(undone) = undone.get(subject) {
+                let undone = Vec::from_iter(undone.iter().map(String::as_str));
+                replace_members(&mut payload, &correction.fields, &correction.payload, &undone);
                 let mut details: Option<OutboxDetails> =
                     event[2].as_text().and_then(|it| serde_json::from_str(&it).ok());
                 if let Some(previous) = details.as_mut().and_then(|it| it.previous.as_mut()) {
-                    replace_members(previous, &correction.fields, &correction.payload);
+                    replace_members(previous, &correction.fields, &correction.payload, &undone);
                 }
                 let details = Value::optional_text(details.and_then(|it| serde_json::to_string(&it).ok()));
                 rewritten.push(vec![event[0].clone(), Value::Json(payload.into()), details]);

@@ -8,7 +8,7 @@ use super::rows::{ChangedRow, Contents, Delta, RowState};
 use crate::api::caller::Context;
 use crate::api::write::conflict::{Conflict, Reason};
 use crate::api::write::image::{self, Cause, Image};
-use crate::api::write::{RestoreTarget, Restorer, Strategy};
+use crate::api::write::{RestoreTarget, Restorer, RowSet, Strategy};
 use crate::db::{Savepoint, Transaction};
 use crate::error::{Code, Result};
 use crate::event::Op;
@@ -63,6 +63,9 @@ pub async fn apply(
             }
             transaction.savepoint(Savepoint::RollBack).await?;
         }
+        if let Some(restored) = try_key_changes(context, transaction, contents, &direct, is_strict).await? {
+            return Ok(restored);
+        }
         failures.sort_by_key(Conflicts::len);
         let Some(mut fewest) = failures.first().cloned() else {
             is_strict = true;
@@ -92,7 +95,7 @@ async fn try_independent<'a>(
         return Ok(None);
     };
     transaction.savepoint(Savepoint::Set).await?;
-    let mut restorer = Restorer::new(context, transaction, Default::default(), Strategy::default());
+    let mut restorer = Restorer::new(context, transaction, RowSet::new(), Strategy::default());
     let mut written = restorer.restore_independent(&rows).await?;
     written.take_if(|written| {
         rows.iter().zip(written).any(|((target, _), row)| verify(&restorer, target, row.as_ref()).is_err())
@@ -113,6 +116,52 @@ async fn try_independent<'a>(
     }))
 }
 
+/// The last resort for a set from the log, which has a change of key as a delete and an insert in adjacent entries:
+/// changes those keys back first.
+async fn try_key_changes<'a>(
+    context: Context<'a>,
+    transaction: &'a mut dyn Transaction,
+    contents: &Contents<'a>,
+    direct: &Plan<'a>,
+    is_strict: bool,
+) -> Result<Option<Restored>> {
+    let mut deltas = Vec::from_iter(intact_deltas(contents).filter(|it| contents.is_from_log && it.op != Op::Update));
+    deltas.sort_by_key(|delta| delta.id);
+    let mut changes = Vec::new();
+    let mut rest = deltas.iter().peekable();
+    while let Some(first) = rest.next() {
+        let is_pair = |it: &&&Delta| {
+            it.id == first.id + 1
+                && it.op != first.op
+                && contents.rows[it.row].table.id == contents.rows[first.row].table.id
+        };
+        changes.extend(
+            rest.next_if(is_pair).map(|second| if first.op == Op::Insert { [first, second] } else { [second, first] }),
+        );
+    }
+    if changes.is_empty() {
+        return Ok(None);
+    }
+    transaction.savepoint(Savepoint::Set).await?;
+    let mut restorer = Restorer::new(context, transaction, own_rows(direct), Strategy::default());
+    let mut has_changed_all = true;
+    for [new, old] in changes.into_iter().map(|pair| pair.map(|delta| &contents.rows[delta.row])) {
+        has_changed_all = has_changed_all && restorer.change_key(new.table, &new.key, &old.key).await?;
+    }
+    drop(restorer);
+    if has_changed_all
+        && let Attempt::Restored(restored) =
+            try_plan(context, transaction, contents, direct.clone(), direct, is_strict).await?
+    {
+        return transaction.savepoint(Savepoint::Release).await.map(|()| Some(restored));
+    }
+    transaction.savepoint(Savepoint::RollBack).await.map(|()| None)
+}
+
+fn own_rows(plan: &Plan) -> RowSet {
+    plan.iter().map(|(_, target)| (target.table.id, target.key.clone())).collect()
+}
+
 /// Executes `plan`, then reads every row back and corrects those that differ from their targets in `direct`.
 async fn try_plan<'a>(
     context: Context<'a>,
@@ -122,9 +171,12 @@ async fn try_plan<'a>(
     direct: &Plan<'a>,
     is_strict: bool,
 ) -> Result<Attempt> {
-    let own_rows = direct.iter().map(|(_, target)| (target.table.id, target.key.clone())).collect();
-    let mut restorer =
-        Restorer::new(context, transaction, own_rows, Strategy { is_strict, prefers_batches: contents.is_from_log });
+    let mut restorer = Restorer::new(
+        context,
+        transaction,
+        own_rows(direct),
+        Strategy { is_strict, prefers_batches: contents.is_from_log },
+    );
     let mut mismatches = Conflicts::new();
     for _ in 0..=CORRECTION_ROUNDS {
         let (indexes, targets): (Vec<_>, Vec<_>) = plan.into_iter().unzip();

@@ -23,7 +23,7 @@ pub enum Effect<'a> {
 }
 
 /// Returns whether the foreign key's ON DELETE or ON UPDATE action fires when `effect` happens to a parent row.
-fn has_action(fk: &ForeignKey, effect: Effect) -> bool {
+pub(super) fn has_action(fk: &ForeignKey, effect: Effect) -> bool {
     match effect {
         Effect::Delete => fk.on_delete != KeyAction::Restrict,
         Effect::SoftDelete => false,

@@ -33,7 +33,7 @@ use plan::Work;
 
 pub use plan::{Action, Mutation, Output, SyncNode, Values, Verb, check_size};
 pub use records::row_json;
-pub use restore::{RestoreTarget, Restorer, Strategy};
+pub use restore::{RestoreTarget, Restorer, RowSet, Strategy};
 pub use writer::Writer;
 
 const ATTEMPTS: u32 = 8;

@@ -4,14 +4,17 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use super::cascade::{Effect, has_action};
 use super::conflict::{Conflict, Failure, Reason};
 use super::guard::{self, Batch};
 use super::image::{self, Image, NativeCells};
+use super::inheritance::stored_in;
 use super::restore_triggers::is_restamped;
 use super::writer::Writer;
 use crate::api::caller::Context;
-use crate::db::{Filter, Lock, Matching, Savepoint, Select, Transaction};
-use crate::error::Result;
+use crate::db::{Filter, Lock, Matching, Savepoint, Select, Transaction, Write};
+use crate::error::{Code, Result};
+use crate::event::Op;
 use crate::model::catalog::{KeyAction, UnseenCascade};
 use crate::model::{Table, TableId};
 use crate::value::{Kind, Row, Value, pick};
@@ -183,6 +186,35 @@ impl<'a> Restorer<'a> {
         Ok(Some(written))
     }
 
+    /// Changes a row's key in one statement, so that ON UPDATE CASCADE takes its children along, and its unique values
+    /// are never in two rows. Returns `false` if that fails or reaches another row; the caller must then roll back.
+    pub async fn change_key(&mut self, table: &'a Table, from: &Row, to: &Row) -> Result<bool> {
+        let cascade_rows = self.writer.cascade_rows;
+        let change = async {
+            let keys = std::slice::from_ref(from);
+            // The cascade of an earlier call may have changed it already.
+            let Some(row) = self.writer.read_stored(table, keys, Some(Lock::RowAndKey)).await?.pop().flatten() else {
+                return Ok(());
+            };
+            self.check_cascades_are_seen(table, Effect::Update(&table.key))?;
+            let closure = self.writer.lock_closure(table, &[&row], Effect::Update(&table.key)).await?;
+            if !closure.cascaded_rows().all(|(child, row)| self.owns(child, row)) {
+                return Err(Conflict::with_dependents().into());
+            }
+            let (rows, scope) = (&[[&from[..], to].concat()], &stored_in(table));
+            self.transaction()
+                .write(&Write { table, op: Op::Update, columns: &table.key, rows, scope, returning: &[] })
+                .await?;
+            Ok(())
+        };
+        let outcome = change.await;
+        self.writer.cascade_rows = cascade_rows;
+        match outcome {
+            Err(Failure::Error(error)) if error.code != Code::TooLarge => Err(error),
+            outcome => Ok(outcome.is_ok()),
+        }
+    }
+
     /// Restores the whole run under a savepoint. If a row conflicts, rolls back and returns that conflict.
     async fn try_restore_run(&mut self, run: &[&RestoreTarget<'a>]) -> Result<Option<Conflict>> {
         self.transaction().savepoint(Savepoint::Set).await?;
@@ -249,7 +281,8 @@ impl<'a> Restorer<'a> {
     }
 
     async fn remove(&mut self, table: &'a Table, rows: &[&Row]) -> Result<(), Failure> {
-        check_cascades_are_seen(table)?;
+        let effect = if table.guards.soft_delete.is_some() { Effect::SoftDelete } else { Effect::Delete };
+        self.check_cascades_are_seen(table, effect)?;
         self.check_childless(table, rows).await?;
         let keys = Vec::from_iter(rows.iter().map(|row| pick(row, &table.key)));
         self.writer.delete(table, Batch::new(&[], &keys), rows).await?;
@@ -281,7 +314,7 @@ impl<'a> Restorer<'a> {
         before: &[&Row],
     ) -> Result<Vec<Option<Row>>, Failure> {
         if columns.iter().any(|&column| table.columns[column].is_in_unique_key) {
-            check_cascades_are_seen(table)?;
+            self.check_cascades_are_seen(table, Effect::Update(columns))?;
         }
         let context = self.writer.context;
         let keyed = |target: &&RestoreTarget| Ok([&target.key[..], &target.values(columns)?].concat());
@@ -338,10 +371,19 @@ impl<'a> Restorer<'a> {
     pub(super) fn owns(&self, table: &Table, row: &Row) -> bool {
         self.writer.undoing.as_ref().is_some_and(|set_rows| set_rows.contains(&(table.id, pick(row, &table.key))))
     }
-}
 
-/// Loading the rules rejects a table that cascades to an invisible one, but the foreign key may be newer than the set.
-fn check_cascades_are_seen(table: &Table) -> Result<(), Conflict> {
-    let Some(UnseenCascade::To(_)) = table.unseen_cascade else { return Ok(()) };
-    Err(Conflict::new(Reason::Dependents, "going back could cascade to a table that Afterword's role cannot see"))
+    /// Fails if the write could cascade to rows that Afterword's role cannot see, and so cannot check.
+    fn check_cascades_are_seen(&self, table: &'a Table, effect: Effect) -> Result<(), Conflict> {
+        let model = self.writer.context.model;
+        let mut acting = table.children.iter().map(|&id| &model.foreign_keys[id]).filter(|fk| has_action(fk, effect));
+        if matches!(table.unseen_cascade, Some(UnseenCascade::To(_)))
+            || acting.any(|fk| model.tables[fk.child].lacks_row_access.is_some())
+        {
+            return Err(Conflict::new(
+                Reason::Dependents,
+                "going back could cascade to a table that Afterword's role cannot see in full",
+            ));
+        }
+        Ok(())
+    }
 }

@@ -88,7 +88,7 @@ pub fn print_result(result: &Json, is_dry_run: bool) -> anyhow::Result<()> {
     if conflicts > 0 {
         line += &format!("; {} in conflict", rows(conflicts));
     }
-    if undone > 0 && is_set(result, "wasHeld") {
+    if undone > 0 && conflicts == 0 && is_set(result, "wasHeld") {
         line += "; no subscriber was told";
     }
     say(line)?;

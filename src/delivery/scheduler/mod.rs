@@ -124,7 +124,7 @@ pub struct Scheduler {
     requests: HashMap<RequestId, Request>,
     last_request: RequestId,
     load_at: Millis,
-    /// Until this time a batch of new events is sent only if it is full, because more are about to be read.
+    /// Until this time a small batch of new events is not sent, because more are about to be read.
     lingers_until: Option<Millis>,
     shards: Shards,
     /// The ids of new events that were dropped unsent because their shard was unassigned. See `take_dropped`.

@@ -128,9 +128,15 @@ pub struct TableRecord {
     /// For such a table, since when the log has had whole rows for each change. `None` if the last change lacked one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub undoable_since: Option<i64>,
-    /// For such a table, the id of the last snapshot row.
+    /// For such a table, the event id up to which a snapshot or a barrier may have told consumers of its rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_read: Option<i64>,
+    /// For such a table, the id of its last `resync-end`; and the id below which those that still wait are dropped,
+    /// since their resyncs lack rows that an undo has put back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_resync: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub obsolete_resyncs: Option<i64>,
     /// Set if this record describes a cascade index rather than a table.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub index: Option<IndexRecord>,

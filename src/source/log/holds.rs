@@ -56,6 +56,8 @@ impl UnstoredWrites {
 pub struct EventKey {
     /// `None` for a barrier.
     pub key: Option<Member>,
+    /// The key that the row had before this event. The event's payload may show a change that is held under it.
+    former: Option<Member>,
     has_event: Member,
     has_barrier: Member,
 }
@@ -70,15 +72,17 @@ impl EventKey {
             keys.extend(run.iter().map(|event| {
                 let key =
                     (!event.is_barrier()).then(|| hasher.member(table, event.subject.as_deref().unwrap_or_default()));
-                Self { key, has_event, has_barrier }
+                let former =
+                    event.extras().and_then(|it| it.former_subject.as_deref()).map(|it| Member::key(table, it));
+                Self { key, former, has_event, has_barrier }
             }));
         }
         keys
     }
 
     /// Returns the members of `Bitmap::HeldKeys` that block the event.
-    pub fn blockers(self) -> [Member; 2] {
-        [self.key.unwrap_or(self.has_event), self.has_barrier]
+    pub fn blockers(self) -> impl Iterator<Item = Member> {
+        [self.key.unwrap_or(self.has_event), self.has_barrier].into_iter().chain(self.former)
     }
 
     /// Returns the latest hold before the event `id` that blocks it, according to any of the bitmaps.
@@ -87,7 +91,7 @@ impl EventKey {
             let mut holds = bitmaps.owners_among(Bitmap::HeldKeys, member, i64::MIN..=id);
             holds.rfind(|hold| ignored.binary_search_by_key(hold, |it| it.id).is_err())
         };
-        bitmaps.into_iter().flat_map(|it| self.blockers().map(|member| (it, member))).filter_map(latest).max()
+        bitmaps.into_iter().flat_map(|it| self.blockers().map(move |member| (it, member))).filter_map(latest).max()
     }
 
     pub fn enqueue(self, id: i64, hold: i64, writes: &mut SetWrites) {
@@ -95,6 +99,9 @@ impl EventKey {
         *writes.queued.entry(hold).or_default() += 1;
         if self.key.is_none() {
             writes.bitmaps.insert(Bitmap::HeldKeys, hold, self.has_barrier);
+        }
+        if let Some(key) = self.former.and(self.key) {
+            writes.bitmaps.insert(Bitmap::HeldKeys, hold, key);
         }
     }
 }
@@ -170,7 +177,7 @@ impl Session {
         }
 
         let writes = &mut pending.writes;
-        let mut last_reads = HashMap::new();
+        let mut barriers = Vec::new();
         for ((event, key), id) in events.iter_mut().zip(keys).zip(first_id..) {
             let mut hold = None;
             if let Some((is_held, open)) = own_set(event).and_then(|id| sets.get_mut(&id)) {
@@ -182,17 +189,18 @@ impl Session {
             if let Some(hold) = hold {
                 key.enqueue(id, hold, writes);
             }
-            if event.op == EventOp::Read {
-                last_reads.insert(event.aggregate.clone(), id);
+            if event.is_barrier() {
+                barriers.push((event.aggregate.clone(), id, event.op == EventOp::ResyncEnd));
             }
             if let Some(logged) = &mut event.logged {
                 logged.is_held = hold.is_some();
                 logged.is_kept |= hold.is_some() || event.change_set.is_some();
             }
         }
-        for (table, id) in last_reads {
+        for (table, id, ends_resync) in barriers {
             if let Some(record) = checkpoint.record_mut(&table).filter(|record| record.is_recorded) {
                 record.last_read = Some(id);
+                record.last_resync = ends_resync.then_some(id).or(record.last_resync);
             }
         }
         self.has_holds.fetch_or(!writes.holds.is_empty(), Relaxed);

@@ -90,12 +90,17 @@ impl Session {
             let table = settings.model.table_by_any_name(&rows[0].table);
             let name = table.map_or(&rows[0].table, |table| &table.aggregate);
             let builder = table.and_then(|table| EventBuilder::new(&settings, table));
-            let last_read = position.checkpoint.tables.get(name).and_then(|record| record.last_read);
+            let record = position.checkpoint.tables.get(name);
+            let (last_read, last_resync) = record.map(|it| (it.last_read, it.last_resync)).unwrap_or_default();
+            let is_being_read = position.snapshotting() == Some(name);
+            let mut outdates_resync = false;
             for row in rows {
                 let at = decoder.take_positions(row.events.len() as u64 + 1);
                 if position.admits(name, at) {
                     let has_later_events = row.has_later_changes || last_read > Some(row.first_entry);
                     let is_waiting = suppress(row, &unsent, position);
+                    let is_put_back = is_waiting && row.has_changed_existence && row.payload.is_some();
+                    outdates_resync |= is_put_back && (is_being_read || last_resync > Some(row.first_entry));
                     if let Some(builder) = &builder {
                         builder.retract(
                             row,
@@ -109,6 +114,13 @@ impl Session {
                     is_whole &= at < position.table_position(name);
                 }
                 position.advance(decoder.context.logged.position);
+            }
+            // The end of that resync would make consumers delete the rows, although they never heard of the delete.
+            if outdates_resync {
+                position.restart_as_resync(name);
+                if let Some(record) = position.checkpoint.record_mut(name) {
+                    record.obsolete_resyncs = Some(self.buffer.lock().end_id());
+                }
             }
         }
         is_whole
@@ -200,15 +212,17 @@ impl<'a> EventBuilder<'a> {
         // the changes made while the row was soft-deleted or another tenant's.
         let was_hidden = row.payload.is_some() && (row.has_changed_existence || row.has_changed_tenant);
         let was_shown = !is_waiting && (row.payload.is_none() || !row.fields.is_empty());
-        let op = if row.payload.is_some() { Op::Update } else { Op::Delete };
+        let op = match row.payload {
+            Some(_) if was_hidden && self.rule.ops.contains(&Op::Insert) => Op::Insert,
+            Some(_) => Op::Update,
+            None => Op::Delete,
+        };
         if has_later_events && (was_hidden || was_shown) && self.rule.ops.contains(&op) {
             let event_type = self.rule.type_of(self.type_prefix, &self.template.aggregate, op.as_str());
-            out.push(event(
-                row.events.len(),
-                (op.into(), event_type.into()),
-                row.payload.as_ref().unwrap_or(&row.key),
-                None,
-            ));
+            let payload = row.payload.as_ref().unwrap_or(&row.key);
+            // The compensation has reported the change, and this only repeats the row.
+            let previous = (self.rule.keeps_previous && op == Op::Update).then(|| payload.clone());
+            out.push(Event { previous, ..event(row.events.len(), (op.into(), event_type.into()), payload, None) });
         }
     }
 }

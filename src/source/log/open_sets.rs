@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::checkpoint::Checkpoint;
 use super::decode::ChangeContext;
 use super::stream_position::StreamPosition;
+use crate::event::{Event, LogDetails};
 use crate::model::system_tables::change_sets::sets::HELD;
-use crate::model::{Deferral, TableChanges, catalog};
+use crate::model::{Deferral, Table, TableChanges, catalog};
 use crate::rules::{Hold, OnConflict};
 use crate::store::{AFTER_REVIEW, LogSet, SetWrites, log_set_id};
 use crate::value::{Row, Value, row_size};
@@ -158,6 +159,23 @@ impl StreamPosition {
             open.apply_rules();
             self.sets.finished.push(open);
         }
+    }
+
+    /// Makes a set of the `purge` events of emptied partitions, so that they are held as a truncate would be.
+    pub fn record_purges(&mut self, table: &Table, purges: &mut [Event]) {
+        let (Some(rule), Some(logged)) = (&table.log_deferral, purges.first().and_then(|it| it.logged.clone())) else {
+            return;
+        };
+        let logged = LogDetails { commit_micros: Some(jiff::Timestamp::now().as_microsecond()), ..logged };
+        let set = self.checkpoint.new_set(&ChangeContext { logged, ..ChangeContext::default() });
+        let mut open = OpenSet { set, rules: Vec::new(), hold: None, is_abandoned: false };
+        open.changes_of(&table.aggregate, rule).is_truncated = true;
+        open.refuse(|| format!("the log does not contain the rows of the partitions that left `{}`", table.aggregate));
+        open.apply_rules();
+        for event in purges {
+            event.change_set = Some(open.set.id);
+        }
+        self.sets.finished.push(open);
     }
 
     /// Tracks since when the log has had whole rows of a deferrable table.

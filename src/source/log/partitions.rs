@@ -253,6 +253,7 @@ fn purge(
     let has_tenants = table.tenant.is_some();
     let audience = if has_tenants { Audience::Unbound } else { Audience::All };
     position.assign_positions(name, &mut purges, audience, now_micros());
+    position.record_purges(table, &mut purges);
     events.extend(purges);
     if has_tenants && settings.subscriptions.values().any(|sink| sink.needs_tenant_of(table)) {
         position.request_snapshot(name, SnapshotKind::Resync(Audience::BoundToTenant));

@@ -205,6 +205,17 @@ fn check_undoable(
             format!("{change} `{name}` cannot be undone, since it cascades to `{child}`, which is not recorded");
         problems.warn(span, message, format!("make `{child}` deferrable too, with `capture: log`"));
     }
+    for fk in table.children.iter().map(|&id| &model.foreign_keys[id]).filter(|fk| fk.on_delete != KeyAction::Restrict)
+    {
+        let child = &model.tables[fk.child];
+        if let Some(fix) = child.lacks_row_access {
+            let message = format!(
+                "an insert into `{name}` cannot be undone, since its child `{}` cannot be checked",
+                child.aggregate
+            );
+            problems.warn(span, message, fix);
+        }
+    }
     let acting = table
         .parents
         .iter()

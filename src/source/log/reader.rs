@@ -240,7 +240,13 @@ impl Reader {
         }
         self.apply_reload();
         let index = self.position.snapshotting().and_then(|name| self.position.index_id(name));
+        let table = self.position.snapshotting().map(str::to_owned);
         if let Some(mut reads) = self.snapshots.next_events(&mut self.position, &self.session) {
+            if let Some(record) =
+                table.and_then(|it| self.position.checkpoint.record_mut(&it)).filter(|it| it.is_recorded)
+            {
+                record.last_read = Some(self.session.buffer.lock().end_id() + reads.len() as i64);
+            }
             if let Some(index) = index {
                 cascades::write_snapshot_rows(index, std::mem::take(&mut reads), &mut self.session.index_writes.lock());
             }

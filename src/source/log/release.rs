@@ -13,7 +13,7 @@ use super::holds::EventKey;
 use super::session::Session;
 use super::stream_position::StreamPosition;
 use crate::error::Error;
-use crate::event::{Event, LogDetails, replace_members};
+use crate::event::{Event, EventOp, LogDetails, replace_members};
 use crate::store::{Bitmap, Hold, HoldOutcome, Member, RestoredRow, undo_of_block};
 
 /// The progress of a release, which the checkpoint stores.
@@ -94,9 +94,14 @@ impl Session {
         let last = events.last().map_or(0, |event| event.id);
         let held_keys = self.bitmap_words(Bitmap::HeldKeys, &members, i64::MIN..=last).await;
 
-        let writes = &mut position.sets.writes;
+        let StreamPosition { checkpoint, sets: pending, .. } = position;
+        let writes = &mut pending.writes;
+        let is_obsolete = |event: &Event| {
+            let record = checkpoint.tables.get(&*event.aggregate);
+            event.op == EventOp::ResyncEnd && record.is_some_and(|it| Some(event.id) < it.obsolete_resyncs)
+        };
         let mut copies = Vec::new();
-        for (event, key) in events.into_iter().zip(keys) {
+        for (event, key) in events.into_iter().zip(keys).filter(|(event, _)| !is_obsolete(event)) {
             let is_rejected = |set: &i64| rejected.contains(set) && event.compensates.is_none();
             if let Some(set) = event.change_set.filter(is_rejected).or(dropped.remove(&event.id)) {
                 writes.bitmaps.insert(Bitmap::Suppressed, set, Member::event(event.id));
@@ -151,9 +156,12 @@ impl Session {
 }
 
 fn show_restored_values(event: &mut Event, row: &RestoredRow) {
+    let restored = row.payload.as_deref().unwrap_or_default();
+    let undone =
+        Vec::from_iter(row.events.iter().filter(|_| event.op != EventOp::Read).map(|it| &*it.original.payload));
     let before = event.logged.as_mut().and_then(|it| it.extras.as_mut()?.before.as_mut());
     for image in [Some(&mut event.payload), event.previous.as_mut(), before].into_iter().flatten() {
-        replace_members(image, &row.fields, row.payload.as_deref().unwrap_or_default());
+        replace_members(image, &row.fields, restored, &undone);
     }
     if row.has_changed_tenant {
         event.tenant.clone_from(&row.tenant);

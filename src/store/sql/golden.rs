@@ -221,7 +221,8 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     show!("bitmaps", sql: add_bits(&[(&(Bitmap::Queue, 1, 2), &3)]), bitmap_words(Bitmap::Queue, ids, &(1..=9)),
         queued_words(ids, 1, 100), delete_bitmaps([Bitmap::Queue, Bitmap::HeldKeys], ids),
         delete_bitmaps_between([Bitmap::RestoredKeys, Bitmap::Reversed], &(1..=9)));
-    show!("marks", sql: insert_mark(&MarkToken::new(1).unwrap(), "{}"), update_mark(1, "{}"), mark(1), unsettled_undos(),
+    let token = &serde_json::from_str(r#"{"id": 1, "secret": ""}"#).unwrap();
+    show!("marks", sql: insert_mark(token, "{}"), update_mark(1, "{}"), mark(1), unsettled_undos(),
         record_mark_read(1, Lsn(9), 2), set_mark_flag(1, "is_applied"), prunable_marks(Lsn(9), 1, 2, 100),
         delete_restored_blocks(&(1..=9)));
 

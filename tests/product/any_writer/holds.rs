@@ -1,6 +1,7 @@
 //! Holding the log's events: for a window, for a reviewer, and over a limit.
 
 use super::*;
+use crate::log::consumer::Consumer;
 use crate::support::assert_contains;
 
 on_every_log!(
@@ -8,6 +9,10 @@ on_every_log!(
     an_approval_sends_the_held_events_in_order,
     held_events_go_when_the_window_closes,
     a_held_truncate_blocks_its_table_until_it_is_decided,
+    a_resync_behind_a_rejected_delete_removes_no_row,
+    a_new_key_waits_behind_the_held_events_of_the_old,
+    a_later_value_of_the_same_column_is_not_rewritten,
+    an_emptied_partition_is_held_like_a_truncate,
 );
 
 fn statuses(mut events: Vec<Value>) -> Vec<String> {
@@ -67,6 +72,63 @@ async fn a_held_truncate_blocks_its_table_until_it_is_decided(engine: Engine) {
     call(&app, "approve", json!({ "id": id })).await.ok_json();
     let events = app.receiver.await_accepted(2).await;
     assert_eq!(Vec::from_iter(events.iter().map(crate::log::op)), ["truncate", "insert"]);
+}
+
+async fn a_resync_behind_a_rejected_delete_removes_no_row(engine: Engine) {
+    let app = logged(engine, ORDERS, &format!("{UNDOABLE} orders {{ hold-over: 1 }}")).await.serve().await;
+    let mut consumer = Consumer::default();
+    consumer.apply(app.logged_events().await);
+    let id = commit(&app, "DELETE FROM orders").await;
+    app.succeed(&["log", "snapshot", "orders"]);
+    eventually("the resync", async || (app.json("status")["held"] == 5).then_some(())).await;
+    changes(&app, &format!("reject {id}"));
+    app.db.await_count("__afterword_holds", 0).await;
+    let events = app.logged_events().await;
+    assert_eq!(events.last().map(crate::log::op), Some("resync-end"));
+    for event in events {
+        consumer.apply(vec![event]);
+        assert_eq!(consumer.rows("orders", &["id", "status", "note"]), PLACED);
+    }
+}
+
+async fn a_new_key_waits_behind_the_held_events_of_the_old(engine: Engine) {
+    let app = orders(engine, "orders { hold-over: 2 }").await;
+    let id = commit(&app, "UPDATE orders SET status = 'paid'").await;
+    commit(&app, "UPDATE orders SET id = 9 WHERE id = 3").await;
+    commit(&app, "UPDATE orders SET note = 'later' WHERE id = 9").await;
+    assert!(sent(&app).await.is_empty());
+    changes(&app, &format!("approve {id}"));
+    let expected = ["update 3 paid c", "delete 3 paid c", "insert 9 paid c", "update 9 paid later"];
+    assert_eq!(statuses(app.receiver.await_accepted(6).await)[2..], expected);
+}
+
+async fn a_later_value_of_the_same_column_is_not_rewritten(engine: Engine) {
+    let app = orders(engine, "orders { hold-over: 2 }").await;
+    let id = commit(&app, "UPDATE orders SET status = 'cancelled'").await;
+    commit(&app, "UPDATE orders SET status = 'shipped', note = 'x' WHERE id = 1").await;
+    commit(&app, "UPDATE orders SET status = 'cancelled' WHERE id = 1").await;
+    changes(&app, &format!("reject {id}"));
+    assert_eq!(statuses(app.receiver.await_accepted(2).await), ["update 1 shipped x", "update 1 placed x"]);
+}
+
+async fn an_emptied_partition_is_held_like_a_truncate(engine: Engine) {
+    let (partitions, truncate) = match engine {
+        Engine::Mysql => ("(PARTITION early VALUES LESS THAN (10))", "ALTER TABLE sales TRUNCATE PARTITION early"),
+        _ => ("; CREATE TABLE early PARTITION OF sales FOR VALUES FROM (0) TO (10)", "TRUNCATE early"),
+    };
+    let schema = format!("CREATE TABLE sales (id integer PRIMARY KEY) PARTITION BY RANGE (id) {partitions}");
+    let app = logged(engine, &schema, &format!("{} sales {{ hold-over: 5 }}", UNDOABLE.replace('*', "sales")))
+        .await
+        .serve()
+        .await;
+    app.await_log_read().await;
+    commit(&app, "INSERT INTO sales VALUES (1)").await;
+    sent(&app).await;
+    app.db.run(truncate).await;
+    let set = eventually("the set", async || call(&app, "queue", json!({})).await.ok_json().get(0).cloned()).await;
+    assert!(set["refusal"].is_string() && sent(&app).await.is_empty(), "{set}");
+    call(&app, "approve", json!({ "id": set["id"] })).await.ok_json();
+    assert_eq!(crate::log::op(&app.receiver.await_accepted(1).await[0]), "purge");
 }
 
 #[tokio::test]

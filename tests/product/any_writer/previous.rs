@@ -3,7 +3,7 @@
 use super::*;
 use crate::support::{EMIT_ALL, Receiver, assert_contains};
 
-on_every_log!(the_log_has_old_values, a_row_takes_no_old_values_to_another_tenant);
+on_every_log!(the_log_has_old_values, a_row_takes_no_old_values_to_another_tenant, a_correction_changes_no_field);
 on_every_database!(the_outbox_has_old_values);
 
 async fn check_old_values(project: Project) {
@@ -62,6 +62,18 @@ async fn a_row_takes_no_old_values_to_another_tenant(engine: Engine) {
     app.db.run("UPDATE orders SET note = 'z', status = 'moved' WHERE id = 1").await;
     let events = app.logged_events().await;
     assert_eq!((events.len(), &events[0]["data"]["before"]), (1, &Value::Null));
+}
+
+async fn a_correction_changes_no_field(engine: Engine) {
+    let rules = format!("{UNDOABLE} orders {{ event-previous: enabled }}");
+    let sink = r#"sinks.hook = { previous = true, filter = "op == 'update' && old.note != 'x'" }"#;
+    let app = project(engine, ORDERS, &rules).await.with(sink).serve().await;
+    let id = commit(&app, "UPDATE orders SET status = 'lost' WHERE id = 1").await;
+    commit(&app, "UPDATE orders SET note = 'later' WHERE id = 1").await;
+    undo(&app, &id).await;
+    let events = app.receiver.await_accepted(4).await;
+    let row = json!({ "id": 1, "status": "placed", "note": "later" });
+    assert_eq!(events[3]["data"], json!({ "before": row, "after": row, "changed": [] }));
 }
 
 #[tokio::test]

@@ -205,6 +205,41 @@ async fn a_row_with_an_array_is_restored_although_a_trigger_stamps_it() {
     assert_eq!(app.db.rows("SELECT tags, doc FROM films").await, [r#"{a,b}|[1, {"a": 2}]"#]);
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_key_goes_back_with_its_unique_values_and_its_children() {
+    let schema = "CREATE TABLE users (id integer PRIMARY KEY, email text UNIQUE); INSERT INTO users VALUES (1, 'a');
+        CREATE TABLE posts (id integer PRIMARY KEY, user_id integer REFERENCES users ON UPDATE CASCADE);
+        INSERT INTO posts VALUES (1, 1)";
+    let app = project(Engine::Postgres, schema, UNDOABLE).await.serve().await;
+    let id = commit(&app, "UPDATE users SET id = 5").await;
+    let later = commit(&app, "INSERT INTO posts VALUES (2, 5)").await;
+    assert_eq!(undo(&app, &id).await["refused"], true);
+    undo(&app, &later).await;
+    assert_eq!(undo(&app, &id).await["undoneRows"], 3);
+    assert_eq!(app.db.rows("SELECT * FROM users u LEFT JOIN posts p ON p.user_id = u.id").await, ["1|a|1|1"]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn an_undo_deletes_no_child_that_row_security_hides() {
+    let mut project = project(Engine::Postgres, ORDERS, &UNDOABLE.replace('*', "orders")).await;
+    let role = project.slot();
+    let script = format!(
+        "CREATE ROLE {role} LOGIN REPLICATION PASSWORD 'secret'; ALTER DATABASE {role} OWNER TO {role};
+        ALTER TABLE orders OWNER TO {role};
+        CREATE TABLE parts (id integer PRIMARY KEY, order_id integer REFERENCES orders ON DELETE CASCADE);
+        ALTER TABLE parts ENABLE ROW LEVEL SECURITY; GRANT ALL ON parts TO {role}"
+    );
+    project.db.run(&script).await;
+    let address = project.db.url.split_once('@').unwrap().1.to_owned();
+    project.configure(&format!("database.url = 'postgres://{role}:secret@{address}'"));
+    let app = project.serve().await;
+    assert_contains(&app.run(&["check"]).stderr, &["its child `public.parts` cannot be checked"]);
+    let id = commit(&app, "INSERT INTO orders (id) VALUES (4)").await;
+    app.db.run("INSERT INTO parts VALUES (1, 4)").await;
+    assert_eq!(undo(&app, &id).await["conflicts"][0]["reason"], "DEPENDENTS");
+    assert_eq!(app.db.count("parts").await, 1);
+}
+
 /// Each row takes the unique value that the next had, and refers to the one before, so the order matters across chunks.
 async fn a_set_larger_than_a_chunk_is_undone_whole(engine: Engine) {
     let schema =

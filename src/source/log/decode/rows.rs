@@ -179,6 +179,12 @@ impl RowEvents {
                 if let (Some(logged), Some(other)) = (&mut event.logged, other) {
                     logged.extras.get_or_insert_default().other_key = Some(self.to_json(other, |it| it.is_key)?.0);
                 }
+                if op == Op::Insert
+                    && let Some((logged, old)) = event.logged.as_mut().zip(old)
+                    && let Some(former) = self.subject(Row(old, None)).filter(|it| Some(it) != event.subject.as_ref())
+                {
+                    logged.extras.get_or_insert_default().former_subject = Some(former);
+                }
                 out.push(event);
             }
             Ok::<_, String>(())

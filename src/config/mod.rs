@@ -98,6 +98,10 @@ const LONGEST_RETENTION: Duration = Duration::from_hours(36_500 * 24);
 pub const DEFAULT_POOL: usize = 16;
 
 impl Config {
+    pub fn sends_actor(&self) -> bool {
+        self.sinks.iter().any(|sink| sink.format.additions().actor)
+    }
+
     /// Continues with the default value after an error, so that all errors are reported at once. Also returns, for each
     /// sink, what its `SinkKind` parsed from the keys specific to that kind.
     pub fn parse<T>(path: &Path, text: &str, kinds: &[SinkKind<T>], problems: &mut Problems) -> Option<(Self, Vec<T>)> {

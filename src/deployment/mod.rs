@@ -163,7 +163,7 @@ impl Deployment {
         let schemas = rules.schemas();
         let schema_version = database.database().schema_version(&schemas).await?;
         let catalog = database.database().catalog(&schemas).await?;
-        let mut system_tables = SystemTables::inspect(&catalog, rules, problems);
+        let mut system_tables = SystemTables::inspect(&catalog, rules, config.sends_actor(), problems);
         let mut model = Model::build(&catalog, rules, &config.keyrings, &mut system_tables, problems);
         let has_relays =
             model.polled_tables().next().is_some() && catalog.table(&catalog.default_schema, RELAYS.name).is_some();
@@ -329,7 +329,7 @@ impl Deployment {
             deadline,
             now: jiff::Timestamp::now(),
             traceparent: None,
-            sends_actor: self.config.sinks.iter().any(|sink| sink.format.additions().actor),
+            sends_actor: self.config.sends_actor(),
         }
     }
 

@@ -10,8 +10,8 @@ use crate::api::caller::Context;
 use crate::db::{Comparison, Filter, Page, RowSource, Select, Sort, Transaction};
 use crate::error::Result;
 use crate::event::{Op, OutboxDetails, replace_members};
-use crate::model::system_tables::OUTBOX_WRITTEN;
 use crate::model::system_tables::change_sets::outbox;
+use crate::model::system_tables::outbox_written;
 use crate::model::{KeyFields, Table};
 use crate::value::{Row, Value, json};
 
@@ -63,7 +63,7 @@ pub async fn correct_later_events(
     for (table, corrections) in by_table {
         rewrite_unsent(transaction, outbox, &context.model.tables[table], &corrections).await?;
     }
-    transaction.insert(outbox, &OUTBOX_WRITTEN, &updates, &[]).await.map(drop)
+    transaction.insert(outbox, outbox_written(outbox), &updates, &[]).await.map(drop)
 }
 
 /// Rewrites the rows' events that are not dispatched and that wait behind one of the undone set.

@@ -284,7 +284,7 @@ async fn a_key_is_refused_without_the_key_that_it_depends_on(engine: Engine) {
     let cases = [
         ("@ { event-sink: outbox }", "", "emits no events"),
         ("@ { event-payload: keys }", "", "emits no events"),
-        ("@ { event-previous: enabled }", EMIT, "==--==---"),
+        ("@ { event-previous: enabled }", "", "emits no events"),
         ("@ { event-type: insert = Made }", "", "emits no events"),
         ("@ { event-fields: id }", "", "emits no events"),
         ("@ { history-columns: a }", "", "keeps no history"),

@@ -93,7 +93,7 @@ impl Api {
                 plan.pages.push(operation.page(&context.model.tables[table], &selected)?);
                 RootField::Table
             } else if let Some((request, projection)) = operation.change_set_request(&selected)? {
-                RootField::ChangeSet(request, projection)
+                RootField::ChangeSet(Box::new(request), projection)
             } else if name == CHANGE_SET_ID {
                 RootField::OpenedSetId
             } else if name == "__typename" {

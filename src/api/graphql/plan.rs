@@ -24,7 +24,7 @@ pub(super) enum RootField<'a> {
     /// The next result from `Plan::pages` or `Plan::mutations`.
     Table,
     OpenedSetId,
-    ChangeSet(Request, Projection<'a>),
+    ChangeSet(Box<Request>, Projection<'a>),
 }
 
 impl Plan<'_> {

@@ -7,7 +7,7 @@ use crate::db::SystemInsert;
 use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::system_tables::change_sets::outbox;
-use crate::model::system_tables::{HistoryColumn, OUTBOX_WRITTEN};
+use crate::model::system_tables::{HistoryColumn, outbox_written};
 use crate::model::{Table, catalog};
 use crate::rules::PayloadMode;
 use crate::value::cipher::is_ciphertext;
@@ -130,14 +130,16 @@ impl<'a> Writer<'a> {
         let details = self.context.outbox_details(previous.and_then(Value::into_text));
         let missing = || Error::internal("cannot emit an event: there is no outbox");
         let outbox = self.context.model.outbox.as_ref().ok_or_else(missing)?;
-        let row = vec![
+        let mut row = vec![
             Value::text(&*table.aggregate),
             Value::text(change.op.as_str()),
             payload,
             Value::optional_text(tenant),
             details,
         ];
-        self.buffer(outbox, &OUTBOX_WRITTEN, row, is_in_set);
+        let columns = outbox_written(outbox);
+        row.truncate(columns.len());
+        self.buffer(outbox, columns, row, is_in_set);
         Ok(())
     }
 
@@ -199,7 +201,7 @@ impl<'a> Writer<'a> {
         let mut additions = Vec::from_iter(set_rows.into_iter().flatten());
         for RecordBuffer { table, columns, rows } in std::mem::take(&mut self.buffers) {
             let state = state.filter(|_| rows.iter().any(|(_, is_in_set)| *is_in_set));
-            let is_outbox = columns == OUTBOX_WRITTEN;
+            let is_outbox = columns != HistoryColumn::WRITTEN;
             let with_set: &[usize] = if is_outbox { &outbox::WRITTEN } else { &HistoryColumn::WRITTEN_WITH_SET };
             let with_state = |(mut row, is_in_set): (Row, bool)| {
                 if let Some(state) = state {

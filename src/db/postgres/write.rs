@@ -6,7 +6,7 @@ use super::values::{self, Param};
 use crate::db::sql::{Dialect, Query, join, numbered, qualified, quote, select};
 use crate::db::{EventTemplate, EventTenant, Numbered, SystemInsert, Write};
 use crate::event::Op;
-use crate::model::system_tables::{OUTBOX_DETAILS, OUTBOX_WRITTEN};
+use crate::model::system_tables::{OUTBOX_DETAILS, outbox_written};
 use crate::value::{Row, Value};
 
 pub fn statement(write: &Write, events: Option<&EventTemplate>) -> Query<Postgres> {
@@ -23,21 +23,23 @@ pub fn statement(write: &Write, events: Option<&EventTemplate>) -> Query<Postgre
         return Query::new(format!("{change} RETURNING {number}{outputs}"), params, kinds);
     };
     let names: String = (0..returned.len()).map(|index| format!(", c{index}")).collect();
-    let outbox = events.outbox.columns_at(&OUTBOX_WRITTEN);
+    let outbox = events.outbox.columns_at(outbox_written(events.outbox));
     let payload = payload(write, events);
     let tenant = tenant(&mut params, write, events);
+    let details =
+        outbox.get(4).map(|it| [OUTBOX_DETAILS.to_owned(), Postgres::value(&mut params, it, &events.details)]);
+    let [details_column, details] = details.map(|parts| parts.map(|it| format!(", {it}"))).unwrap_or_default();
     // The outbox insert reads the written row, so it takes its id only after that row is locked.
     let text = format!(
         "WITH written(payload, tenant, n{names}) AS ({change} RETURNING {payload}, {tenant}, {number}{outputs}), \
-         emitted AS (INSERT INTO {} (aggregate, op, payload, tenant, {OUTBOX_DETAILS}) \
-         SELECT {}, {}, payload::{}, tenant::{}, {} FROM written) \
+         emitted AS (INSERT INTO {} (aggregate, op, payload, tenant{details_column}) \
+         SELECT {}, {}, payload::{}, tenant::{}{details} FROM written) \
          SELECT n{names} FROM written",
         Postgres::table(&events.outbox.schema, &events.outbox.name),
         Postgres::value(&mut params, outbox[0], &Value::text(events.aggregate)),
         Postgres::value(&mut params, outbox[1], &Value::text(write.op.as_str())),
         outbox[2].sql_type,
         outbox[3].sql_type,
-        Postgres::value(&mut params, outbox[4], &events.details),
     );
     Query::new(text, params, kinds)
 }

@@ -72,8 +72,13 @@ pub const OUTBOX: TableDefinition = TableDefinition {
     indexes: &[PENDING],
 };
 
-/// The positions in `OUTBOX` of the columns that a writer sets: aggregate, op, payload, tenant and details.
-pub const OUTBOX_WRITTEN: [usize; 5] = [1, 2, 3, 4, 9];
+/// An existing outbox is left without its last column until a rule or a sink needs that.
+pub const OUTBOX_WITHOUT_DETAILS: TableDefinition = TableDefinition { columns: OUTBOX.columns.split_at(9).0, ..OUTBOX };
+
+/// Returns the positions of the columns that a writer sets: aggregate, op, payload, tenant, and any details.
+pub fn outbox_written(outbox: &super::Table) -> &'static [usize] {
+    if outbox.columns.len() > OUTBOX_WITHOUT_DETAILS.columns.len() { &[1, 2, 3, 4, 9] } else { &[1, 2, 3, 4] }
+}
 
 pub const HISTORY: TableDefinition = TableDefinition {
     name: "__history",

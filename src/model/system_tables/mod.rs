@@ -127,7 +127,8 @@ pub enum MissingTables {
 
 impl SystemTables {
     /// Inspects the outbox and the system tables for delivery and change sets. `require_history` adds history tables.
-    pub fn inspect(catalog: &Catalog, rules: &Rules, problems: &mut Problems) -> Self {
+    /// `sends_actor` says whether a sink has `actor = true`.
+    pub fn inspect(catalog: &Catalog, rules: &Rules, sends_actor: bool, problems: &mut Problems) -> Self {
         let mut system_tables = Self::default();
         let outbox = named_outbox(rules).and_then(|name| Location::resolve(catalog, name, problems));
         let deferrable = first_for_api(catalog, rules, |it| matches!(it, Setting::Deferring(UndoSetting::Enabled)));
@@ -142,7 +143,15 @@ impl SystemTables {
         let Some(home) = outbox.clone().or(by_default) else { return system_tables };
 
         if let Some(location) = &outbox {
-            let definition = if has_sets { &OUTBOX_WITH_SETS } else { &OUTBOX };
+            let has_details = sends_actor
+                || existing
+                    .is_none_or(|table| table.column_names().any(|name| catalog.same_name(name, OUTBOX_DETAILS)))
+                || first_for_api(catalog, rules, |it| matches!(it, Setting::EventPrevious)).is_some();
+            let definition = match (has_sets, has_details) {
+                (true, _) => &OUTBOX_WITH_SETS,
+                (false, true) => &OUTBOX,
+                (false, false) => &OUTBOX_WITHOUT_DETAILS,
+            };
             system_tables.outbox = system_tables.find(catalog, location, definition, problems);
             system_tables.require_indexes(catalog, location, if has_sets { &[BY_SET] } else { &[] });
             if let Some(outbox) = &system_tables.outbox {

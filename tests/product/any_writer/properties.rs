@@ -59,7 +59,7 @@ fn assignment(engine: Engine, rng: &mut Rng) -> String {
         4 => ("ratio", format!("{n}e-7")),
         5 => ("seen", format!("'2026-03-29 02:30:00.{n:06}'")),
         6 => ("raw", engine.bytes_literal(&format!("00ff{n:04x}"))),
-        _ => ("flag", (n % 2 == 0).to_string()),
+        _ => ("flag", n.is_multiple_of(2).to_string()),
     };
     format!("{column} = {}", if rng.u8(..6) == 0 { "NULL" } else { &value })
 }

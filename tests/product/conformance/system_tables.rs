@@ -102,6 +102,17 @@ async fn a_hand_made_outbox_works_and_is_left_alone(engine: Engine) {
     assert_eq!(app.db.rows("SELECT id, attempts FROM __outbox WHERE dead").await, ["1|2"]);
 }
 
+#[tokio::test]
+async fn a_hand_made_outbox_gets_the_details_column_once_a_rule_needs_it() {
+    let schema = [hand_made_outbox(Engine::Sqlite), COUNTERS].concat();
+    let project = Project::new(Engine::Sqlite, &schema, EMIT_ALL).await.migrated();
+    project.set_rules(&format!("{EMIT_ALL} counters {{ event-previous: enabled }}"));
+    assert_contains(&project.fail(&["check"]), &["`afterword_details`", "afterword migrate"]);
+    let app = project.with("sinks.hook.previous = true").serve().await;
+    app.write_one("counters_batch(actions: [{insert: {n: 1}}, {update: {id: 1, n: 2}}])").await;
+    assert_eq!(app.payloads().await[1]["before"]["n"], 1);
+}
+
 async fn missing_columns_are_named_and_added(engine: Engine) {
     let shrink = "ALTER TABLE __outbox DROP COLUMN dead; ALTER TABLE __outbox DROP COLUMN tenant;
         INSERT INTO __outbox (aggregate, op, payload) VALUES ('old', 'insert', '{}');";

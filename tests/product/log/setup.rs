@@ -102,7 +102,7 @@ async fn a_table_is_never_published_so_that_its_writes_fail() {
         (
             "CREATE TABLE bare (id integer PRIMARY KEY)",
             "bare { hold-events: enabled }",
-            "holds events and is captured from the log",
+            "holds events and is not deferrable",
         ),
         ("CREATE UNLOGGED TABLE bare (id integer PRIMARY KEY)", "", "is not written to the log"),
     ] {

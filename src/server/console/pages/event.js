@@ -75,7 +75,10 @@ export async function event({ query, signal, refresh }) {
     ["Finished", event.dispatched_at && calendar(event.dispatched_at)],
     ["Capture", captureName(capture)],
     ["Part of", setLink(event)],
-    ["Takes back", event.compensates !== null && link("events", { capture, id: event.compensates }, code(event.compensates))],
+    [
+      "Takes back",
+      event.compensates !== null && link("events", { capture, id: event.compensates }, code(event.compensates)),
+    ],
   ]);
   const payload =
     "payload" in event

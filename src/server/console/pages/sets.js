@@ -48,7 +48,7 @@ function filters({ query }) {
     field("Key", "key"),
     choice("Operation", "op", [["", "Any"], ...["insert", "update", "delete"].map((op) => [op, op])]),
     field("By", "actor"),
-    field("Least rows", "min_rows", { type: "number", min: "1" }),
+    field("Rows, at least", "min_rows", { type: "number", min: "1" }),
     field("Transaction", "txid"),
     field("From", "since", { type: "datetime-local" }),
     field("Until", "until", { type: "datetime-local" }),

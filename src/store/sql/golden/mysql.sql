@@ -482,7 +482,7 @@ DELETE FROM "app"."__afterword_bitmaps" WHERE owner IN (1,2) AND kind + 0 IN (-3
 DELETE FROM "app"."__afterword_bitmaps" WHERE owner BETWEEN 1 AND 9 AND kind + 0 IN (-3265937679168596348, -3265937679168596345)
 
 -- marks: insert_mark
-INSERT INTO "app"."__afterword_marks" (capture, id, token_hash, created_ms, purpose) VALUES (-3265937679168596351, 1, -3619962344522486475, CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed), '{}')
+INSERT INTO "app"."__afterword_marks" (capture, id, token_hash, created_ms, purpose) VALUES (-3265937679168596351, 1, -6336552689897750320, CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS signed), '{}')
 
 -- marks: update_mark
 UPDATE "app"."__afterword_marks" SET purpose = '{}' WHERE capture = -3265937679168596351 AND id = 1

@@ -721,7 +721,7 @@ DELETE FROM "app"."__afterword_bitmaps" WHERE owner BETWEEN @P1 AND @P2 AND kind
 -- marks: insert_mark
 INSERT INTO "app"."__afterword_marks" (capture, id, token_hash, created_ms, purpose) VALUES (-3265937679168596351, @P1, @P2, DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()), CAST(@P3 AS nvarchar(4000)))
 -- @P1: Integer(1)
--- @P2: Integer(3525161466887567064)
+-- @P2: Integer(-6336552689897750320)
 -- @P3: Text("{}")
 
 -- marks: update_mark

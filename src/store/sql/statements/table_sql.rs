@@ -182,10 +182,8 @@ impl<D: Dialect> TableSql<D> {
         let output = |(column, kind): (&Column, &Kind)| {
             D::output(&Column { kind: kind.clone(), ..column.clone() }, &qualified(column))
         };
-        let own = join(
-            outbox.columns[..6].iter().chain([&outbox.columns[columns::DETAILS]]).zip(&sql.row_kinds).map(output),
-            ", ",
-        );
+        let details = outbox.columns.get(columns::DETAILS).map_or("NULL".into(), |it| output((it, &Kind::Text)));
+        let own = join(outbox.columns.iter().zip(&sql.row_kinds[..6]).map(output).chain([details]), ", ");
         sql.row = if sql.has_change_sets {
             sql.is_pending += &format!(" AND coalesce(t.state, '') <> '{}'", columns::SUPPRESSED);
             let [id, op] = ["event_id", "op"].map(|column| {

@@ -3,14 +3,13 @@
 use anyhow::ensure;
 use clap::{Args, Subcommand};
 use jiff::Timestamp;
-use jiff::tz::Offset;
 
 use super::table::{self, or_dash};
 use super::{ConfigFile, loading, say};
 use crate::admin::{Counts, EventView, Operator, Selector};
+use crate::api::change_sets::SetSelector;
 use crate::config::parse_duration;
 use crate::problem::without_controls;
-use crate::value::temporal;
 
 #[derive(Args)]
 pub struct Events {
@@ -84,7 +83,7 @@ struct Selection {
 }
 
 pub fn parse_time(text: &str) -> Result<Timestamp, &'static str> {
-    let time = || Offset::UTC.to_timestamp(temporal::to_utc(text)?).ok();
+    let time = || SetSelector::parse_time(text).ok();
     (parse_duration(text).map(|ago| Timestamp::now() - ago).or_else(time))
         .ok_or("write a duration such as 2h, or a date or time such as 2026-07-11T22:00:00Z")
 }

@@ -3,7 +3,7 @@
 use crate::model::Table;
 use crate::model::schema_history::{ColumnSchema, GuardRecord, GuardRecords, SchemaHistory, TableSchema};
 use crate::model::subscription::Subscription;
-use crate::rules::{Hold, Mask, PayloadMode};
+use crate::rules::{HoldRule, Mask, PayloadMode};
 
 /// The subscription of `:root` and that of each sink.
 pub type Subscriptions<'a> = [Subscriber<'a>];
@@ -112,7 +112,7 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
         if rule.are_fields_named {
             add("event-fields", None, Vec::from_iter(rule.fields.iter().map(|field| &*field.name)).join(", "));
         }
-        if table.undo_rule().is_some_and(|deferral| deferral.hold != Hold::None) {
+        if table.undo_rule().is_some_and(|deferral| deferral.hold != HoldRule::None) {
             add("hold-events", None, String::new());
         }
         if let Some(rows) = table.undo_rule().and_then(|deferral| deferral.hold_over) {

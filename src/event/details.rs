@@ -97,6 +97,13 @@ pub struct LogDetails {
     pub undo: Option<i64>,
 }
 
+impl LogDetails {
+    /// Returns the transaction's id: its GTID, where the binlog has one.
+    pub fn transaction_id(&self) -> Option<String> {
+        self.coordinates.as_ref().and_then(|it| it.gtid.clone()).or(self.txid.map(|txid| txid.to_string()))
+    }
+}
+
 /// One row change of a change set. An image is a JSON object on one line, or empty if the row does not exist.
 #[derive(Clone, Debug)]
 pub struct LogDelta {
@@ -124,7 +131,8 @@ pub struct CascadeId {
     pub number: u32,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+/// For `skip_serializing_if`.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 

@@ -25,7 +25,7 @@ pub use correction::replace_members;
 pub use debezium::Debezium;
 pub use details::{
     Audience, BinlogCoordinates, CascadeId, LogDelta, LogDetails, LogExtras, Lsn, OriginalEvent, PayloadKind, Position,
-    RelayDetails, attribute_name, is_reserved_header,
+    RelayDetails, attribute_name, is_default, is_reserved_header,
 };
 pub use format::{Additions, Format};
 pub use op::{COMPENSATE, EventOp, Op};
@@ -109,7 +109,17 @@ impl Event {
     /// Returns whether sinks are handed the event where it is in the log's stream. A held event is copied to the end of
     /// the stream once it is released, and some entries only carry a delta.
     pub fn is_for_sinks(&self) -> bool {
-        self.logged.as_ref().is_none_or(|logged| !logged.is_held && logged.audience != Audience::Nobody)
+        self.is_sendable() && self.logged.as_ref().is_none_or(|logged| !logged.is_held)
+    }
+
+    /// Returns `false` for a journal entry that only carries a delta.
+    pub fn is_sendable(&self) -> bool {
+        self.logged.as_ref().is_none_or(|logged| logged.audience != Audience::Nobody)
+    }
+
+    /// Returns the id by which a change set knows the event. For the copy of a held event, that is the original's.
+    pub fn entry_id(&self) -> i64 {
+        self.logged.as_ref().and_then(|logged| logged.copy_of).unwrap_or(self.id)
     }
 
     /// For a compensation from the log, rebuilds as much of the compensated event as a filter can read.
@@ -126,10 +136,8 @@ impl Event {
         })
     }
 
-    /// Returns the transaction's id: its GTID, where the binlog has one.
     pub fn txid(&self) -> Option<String> {
-        let logged = self.logged.as_ref()?;
-        logged.coordinates.as_ref().and_then(|it| it.gtid.clone()).or(logged.txid.map(|txid| txid.to_string()))
+        self.logged.as_ref()?.transaction_id()
     }
 
     pub fn is_kept(&self) -> bool {

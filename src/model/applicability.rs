@@ -10,7 +10,7 @@ use super::settings::Settings;
 use super::{Table, TableId};
 use crate::problem::{ErrorScope, Problems, Span, Spanned};
 use crate::rules::{
-    AuditValue, Guard, Hold, Name, Permission, RelayField, RelaySetting, Setting, TenantFilter, UndoSetting,
+    AuditValue, Guard, HoldRule, Name, Permission, RelayField, RelaySetting, Setting, TenantFilter, UndoSetting,
 };
 
 /// A setting that a rule gives to a table, or to one of its columns.
@@ -228,7 +228,7 @@ impl Requirement<'_> {
 pub(super) fn check(tables: &[Table], ids: &[Option<TableId>], settings: &[Settings], problems: &mut Problems) {
     let mut deferring = settings.iter().flat_map(|it| &it.deferring);
     let has_reviews =
-        deferring.any(|it| matches!(it.value, UndoSetting::Hold(Hold::UntilApproved) | UndoSetting::HoldOver(_)));
+        deferring.any(|it| matches!(it.value, UndoSetting::Hold(HoldRule::UntilApproved) | UndoSetting::HoldOver(_)));
     let mut skipped = BTreeMap::<Span, _>::new();
     let mut in_use = HashSet::new();
     for (table, settings) in ids.iter().zip(settings).filter_map(|(id, settings)| Some((&tables[(*id)?], settings))) {

@@ -11,13 +11,13 @@ use super::settings::Settings;
 use super::{ForeignKey, Model, Table};
 use crate::event::Op;
 use crate::problem::{ErrorScope, Problems, Span};
-use crate::rules::{Hold, OnConflict, UndoCompare, UndoSetting};
+use crate::rules::{HoldRule, OnConflict, UndoCompare, UndoSetting};
 
 /// A checkpoint stores the rules of a transaction that it interrupts, so this JSON may change only with the format.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Deferral {
     pub window: Duration,
-    pub hold: Hold,
+    pub hold: HoldRule,
     /// A change set awaits review if it updates or deletes more rows of the table than this.
     pub hold_over: Option<u64>,
     pub approver_role: Option<String>,
@@ -36,11 +36,11 @@ const DEFAULT_UNDO_ROLE: &str = "operator";
 
 impl Deferral {
     pub fn may_hold(&self) -> bool {
-        self.hold != Hold::None || self.hold_over.is_some()
+        self.hold != HoldRule::None || self.hold_over.is_some()
     }
 
     pub fn may_need_review(&self) -> bool {
-        self.hold == Hold::UntilApproved || self.hold_over.is_some()
+        self.hold == HoldRule::UntilApproved || self.hold_over.is_some()
     }
 
     /// Returns the `deferrable` declaration.
@@ -52,7 +52,7 @@ impl Deferral {
 pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) -> Option<Deferral> {
     let mut rule = Deferral {
         window: Duration::ZERO,
-        hold: Hold::None,
+        hold: HoldRule::None,
         hold_over: None,
         approver_role: None,
         undo_role: DEFAULT_UNDO_ROLE.into(),
@@ -89,7 +89,7 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
         if rule.span.is_none() {
             problems.error(span, format!("`{name}` holds events and is not deferrable"), "add `deferrable: enabled`");
         }
-        if rule.hold == Hold::UntilApproved && rule.approver_role.is_none() {
+        if rule.hold == HoldRule::UntilApproved && rule.approver_role.is_none() {
             let message = format!("`{name}` waits for approval and has no `approver-role`");
             problems.error(span, message, "name the role that decides");
         }

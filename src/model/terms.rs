@@ -8,8 +8,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Deferral;
-use crate::event::Op;
-use crate::rules::{Hold, OnConflict};
+use crate::event::{Op, is_default};
+use crate::rules::{HoldRule, OnConflict};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -55,7 +55,7 @@ pub struct CombinedRules {
     #[serde(skip)]
     pub window: Option<Duration>,
     #[serde(skip_serializing_if = "is_default")]
-    pub hold: Hold,
+    pub hold: HoldRule,
     /// The set exceeds a table's `hold-over`.
     #[serde(skip_serializing_if = "is_default")]
     pub is_over_limit: bool,
@@ -68,10 +68,6 @@ pub struct CombinedRules {
     pub refuses_conflicts: bool,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
-
 impl CombinedRules {
     /// `on_conflict` applies unless the rule has `undo-conflicts`. A truncate exceeds any `hold-over`, since the log
     /// does not say how many rows it deleted.
@@ -79,7 +75,7 @@ impl CombinedRules {
         let rows = changes.count(Op::Update) + changes.count(Op::Delete);
         let is_over_limit = rule.hold_over.is_some_and(|limit| rows > limit || changes.is_truncated);
         self.window = Some(self.window.map_or(rule.window, |window| window.min(rule.window)));
-        self.hold = self.hold.max(if is_over_limit { Hold::UntilApproved } else { rule.hold });
+        self.hold = self.hold.max(if is_over_limit { HoldRule::UntilApproved } else { rule.hold });
         self.is_over_limit |= is_over_limit;
         self.approver_roles.extend(rule.approver_role.clone().or(is_over_limit.then(|| rule.undo_role.clone())));
         self.undo_roles.insert(rule.undo_role.clone());

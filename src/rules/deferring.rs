@@ -13,7 +13,7 @@ pub enum UndoSetting {
     Conflicts(OnConflict),
     Compare(UndoCompare),
     UndoRole(String),
-    Hold(Hold),
+    Hold(HoldRule),
     HoldOver(usize),
     ApproverRole(String),
     SelfApprove(bool),
@@ -47,7 +47,7 @@ pub enum UndoCompare {
 
 /// How long a change set's events are held. Ordered from least to most strict.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Hold {
+pub enum HoldRule {
     #[default]
     None,
     Window,

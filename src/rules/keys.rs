@@ -2,7 +2,7 @@
 
 use secrecy::SecretString;
 
-use super::deferring::{Hold, OnConflict, UndoSetting};
+use super::deferring::{HoldRule, OnConflict, UndoSetting};
 use super::guards::{AuditValue, Guard, Mask};
 use super::relaying::{RelayField, RelayMode, RelaySetting};
 use super::selector::{Level, Name};
@@ -150,7 +150,7 @@ pub const KEYS: &[Key] = &[
     key("undo-conflicts", TABLE, |value| deferring(value.keyword(&OnConflict::NAMED), UndoSetting::Conflicts)),
     key("hold-events", TABLE, |value| {
         deferring(
-            value.keyword(&[("enabled", Hold::Window), ("until-approved", Hold::UntilApproved)]),
+            value.keyword(&[("enabled", HoldRule::Window), ("until-approved", HoldRule::UntilApproved)]),
             UndoSetting::Hold,
         )
     }),

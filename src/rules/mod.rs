@@ -16,7 +16,7 @@ use keys::KEYS;
 use selector::Level;
 use syntax::{Block, Text};
 
-pub use deferring::{Hold, OnConflict, UndoCompare, UndoSetting};
+pub use deferring::{HoldRule, OnConflict, UndoCompare, UndoSetting};
 pub use guards::{AuditValue, Guard, Mask, Permission};
 pub use keys::{PayloadMode, Setting, TableName, TenantFilter};
 pub use relaying::{RelayField, RelayMode, RelaySetting};

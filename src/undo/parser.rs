@@ -94,9 +94,9 @@ impl<'a> Parser<'a> {
         if retyped.iter().any(is_unusable) {
             return Err(conflict("its key no longer fits the key's column"));
         }
-        let op = stored.op;
+        let op = Op::ALL.into_iter().find(|op| op.as_str() == stored.op).unwrap_or(Op::Delete);
         // An update without a before-image is malformed: its inverse would be mistaken for a delete.
-        let any_image = before.as_ref().or(after.as_ref()).filter(|_| before.is_none() == (op == "insert"));
+        let any_image = before.as_ref().or(after.as_ref()).filter(|_| before.is_none() == (op == Op::Insert));
         let any_image = any_image.ok_or_else(malformed)?;
         let is_unconverted = |&&(column, old_type): &&(usize, &str)| {
             !is_encoded_alike(old_type, &table.columns[column].sql_type)
@@ -121,13 +121,7 @@ impl<'a> Parser<'a> {
             id: stored.id,
             set: stored.set,
             row: 0,
-            op: if op == "insert" {
-                Op::Insert
-            } else if op == "update" {
-                Op::Update
-            } else {
-                Op::Delete
-            },
+            op,
             changed,
             is_external: false,
             cause,

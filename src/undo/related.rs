@@ -45,7 +45,7 @@ fn is_deleted(contents: &Contents, row: &ChangedRow) -> bool {
 
 /// How a conflicting row keeps other rows from being restored.
 #[derive(PartialEq, Eq, Hash)]
-pub enum Tie {
+pub enum Dependency {
     /// Its children, such as the lines of an order that is not restored.
     Child(Reference),
     /// Its deleted parent, if the row was deleted too and has an insert trigger: a total in the parent may include it.
@@ -56,63 +56,63 @@ pub enum Tie {
     Any,
 }
 
-impl Tie {
+impl Dependency {
     pub fn conflict(&self) -> Conflict {
         let message = match self {
             Self::Child(_) => "its parent conflicts, and it stays with its parent",
-            Self::DeletedParent(_) | Self::ChangedByTrigger => "a trigger may tie it to a row that conflicts",
+            Self::DeletedParent(_) | Self::ChangedByTrigger => "a trigger may dependency it to a row that conflicts",
             Self::Any => "another row of the set cannot be found since a change of the schema",
         };
         Conflict::new(Reason::RelatedRow, message)
     }
 }
 
-/// Returns the ties by which a conflict of this row spreads.
-pub fn ties_from(model: &Model, contents: &Contents, row: &ChangedRow) -> Vec<Tie> {
-    let mut ties = Vec::from_iter(as_parent(model, contents, row).into_iter().map(Tie::Child));
+/// Returns the dependencies by which a conflict of this row spreads.
+pub fn dependencies_from(model: &Model, contents: &Contents, row: &ChangedRow) -> Vec<Dependency> {
+    let mut dependencies = Vec::from_iter(as_parent(model, contents, row).into_iter().map(Dependency::Child));
     if is_deleted(contents, row) && row.table.has_trigger(Op::Insert) {
-        ties.extend(as_child(model, contents, row).into_iter().map(Tie::DeletedParent));
+        dependencies.extend(as_child(model, contents, row).into_iter().map(Dependency::DeletedParent));
     }
-    ties.extend((!row.table.triggered_by.is_empty()).then_some(Tie::ChangedByTrigger));
-    ties
+    dependencies.extend((!row.table.triggered_by.is_empty()).then_some(Dependency::ChangedByTrigger));
+    dependencies
 }
 
-/// Returns the ties by which a conflict reaches this row.
-pub fn ties_to(model: &Model, contents: &Contents, row: &ChangedRow) -> Vec<Tie> {
-    let mut ties = Vec::from_iter(as_child(model, contents, row).into_iter().map(Tie::Child));
+/// Returns the dependencies by which a conflict reaches this row.
+pub fn dependencies_to(model: &Model, contents: &Contents, row: &ChangedRow) -> Vec<Dependency> {
+    let mut dependencies = Vec::from_iter(as_child(model, contents, row).into_iter().map(Dependency::Child));
     if is_deleted(contents, row) {
-        ties.extend(as_parent(model, contents, row).into_iter().map(Tie::DeletedParent));
+        dependencies.extend(as_parent(model, contents, row).into_iter().map(Dependency::DeletedParent));
     }
     let is_changed_by_trigger =
         contents.first(row).before.is_some() && contents.deltas_of(row).any(|it| it.cause.may_be_trigger());
-    ties.extend(is_changed_by_trigger.then_some(Tie::ChangedByTrigger));
-    ties.push(Tie::Any);
-    ties
+    dependencies.extend(is_changed_by_trigger.then_some(Dependency::ChangedByTrigger));
+    dependencies.push(Dependency::Any);
+    dependencies
 }
 
-pub fn ties_from_unlocated(contents: &Contents) -> Option<Tie> {
-    contents.unlocated.iter().any(UnlocatedRow::may_have_related_rows).then_some(Tie::Any)
+pub fn dependencies_from_unlocated(contents: &Contents) -> Option<Dependency> {
+    contents.unlocated.iter().any(UnlocatedRow::may_have_related_rows).then_some(Dependency::Any)
 }
 
 /// Marks as conflicting the intact rows that are tied to a conflicting row, directly or indirectly.
 pub fn spread_conflicts(model: &Model, contents: &mut Contents) {
     let conflicting = contents.rows.iter().filter(|row| row.conflict().is_some());
-    let mut queue = Vec::from_iter(conflicting.flat_map(|row| ties_from(model, contents, row)));
-    queue.extend(ties_from_unlocated(contents));
+    let mut queue = Vec::from_iter(conflicting.flat_map(|row| dependencies_from(model, contents, row)));
+    queue.extend(dependencies_from_unlocated(contents));
     if queue.is_empty() {
         return;
     }
     let mut tied = HashMap::<_, Vec<_>>::new();
     for (index, row) in contents.rows.iter().enumerate().filter(|(_, row)| row.is_intact()) {
-        for tie in ties_to(model, contents, row) {
-            tied.entry(tie).or_default().push(index);
+        for dependency in dependencies_to(model, contents, row) {
+            tied.entry(dependency).or_default().push(index);
         }
     }
-    while let Some(tie) = queue.pop() {
-        for index in tied.remove(&tie).unwrap_or_default() {
+    while let Some(dependency) = queue.pop() {
+        for index in tied.remove(&dependency).unwrap_or_default() {
             if contents.rows[index].is_intact() {
-                contents.rows[index].state = RowState::Conflicting(tie.conflict());
-                queue.extend(ties_from(model, contents, &contents.rows[index]));
+                contents.rows[index].state = RowState::Conflicting(dependency.conflict());
+                queue.extend(dependencies_from(model, contents, &contents.rows[index]));
             }
         }
     }

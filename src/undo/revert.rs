@@ -42,7 +42,7 @@ pub struct Outcome {
 
 /// How to undo.
 #[derive(Clone, Copy)]
-pub struct Method<'a> {
+pub struct UndoMode<'a> {
     /// A table and the subject of the only row to restore.
     pub row: Option<(&'a Table, &'a str)>,
     pub refuses_conflicts: bool,
@@ -57,7 +57,7 @@ pub struct Rejection<'a> {
     pub is_forced: bool,
 }
 
-impl Method<'_> {
+impl UndoMode<'_> {
     pub fn new(sets: &[ChangeSet], UndoOptions { on_conflict, is_dry_run }: UndoOptions) -> Self {
         let by_rule = sets.iter().any(|set| set.terms.refuses_conflicts);
         let refuses_conflicts = on_conflict.map_or(by_rule, |choice| choice == OnConflict::Refuse);
@@ -95,12 +95,12 @@ impl Outcome {
     }
 
     /// Decides whether the undo commits, and renders its result. `sets` are as they were before the undo.
-    pub fn into_answer(mut self, sets: &[ChangeSet], method: Method) -> Answer {
-        let is_refused = method.refuses_conflicts && self.conflicts > 0;
+    pub fn into_answer(mut self, sets: &[ChangeSet], mode: UndoMode) -> Answer {
+        let is_refused = mode.refuses_conflicts && self.conflicts > 0;
         let log_undo = self.log_undo.take();
         Answer {
             json: view::undo_result(sets, self, is_refused),
-            should_commit: !is_refused && !method.is_dry_run,
+            should_commit: !is_refused && !mode.is_dry_run,
             log_undo,
         }
     }
@@ -118,8 +118,8 @@ pub async fn undo(
         check_may_undo(context, set)?;
     }
     let row = row.map(|(table, key)| search::find_table(context, table).map(|table| (table, &**key))).transpose()?;
-    let method = Method { row, ..Method::new(&sets, options) };
-    Ok(undo_locked(undo, context, transaction, &sets, method).await?.into_answer(&sets, method))
+    let mode = UndoMode { row, ..UndoMode::new(&sets, options) };
+    Ok(undo_locked(undo, context, transaction, &sets, mode).await?.into_answer(&sets, mode))
 }
 
 fn check_may_undo(context: Context, set: &ChangeSet) -> Result<()> {
@@ -151,7 +151,7 @@ pub async fn undo_locked(
     context: Context<'_>,
     transaction: &mut dyn Transaction,
     sets: &[ChangeSet],
-    method: Method<'_>,
+    mode: UndoMode<'_>,
 ) -> Result<Outcome> {
     let sets = Vec::from_iter(sets.iter().filter(|set| set.state != sets::UNDONE));
     if let Some(set) = sets.iter().find(|set| ![sets::HELD, sets::PARTIAL, sets::UNDOING].contains(&&*set.state)) {
@@ -160,10 +160,10 @@ pub async fn undo_locked(
     let (of_log, of_api): (Vec<_>, Vec<_>) = sets.into_iter().partition(|set| set.log.is_some());
     let mut outcome = Outcome::default();
     if !of_api.is_empty() {
-        outcome = undo_api_sets(context, transaction, &of_api, method).await?;
+        outcome = undo_api_sets(context, transaction, &of_api, mode).await?;
     }
     if let Some(log) = undo.log.as_ref().filter(|_| !of_log.is_empty()) {
-        outcome.add(log.undo(context, transaction, &of_log, method).await?, context.limits.response_rows);
+        outcome.add(log.undo(context, transaction, &of_log, mode).await?, context.limits.response_rows);
     }
     Ok(outcome)
 }
@@ -174,11 +174,11 @@ pub fn writing_caller(caller: &Caller, sets: &[&ChangeSet]) -> Caller {
 }
 
 /// Checks the permissions for each row that is still to be undone. `writing` is for `writing_caller`.
-pub fn check_all_permissions(context: Context, writing: Context, contents: &Contents, method: Method) -> Result<()> {
-    if method.rejection.is_some() && writing.caller.is_unguarded {
+pub fn check_all_permissions(context: Context, writing: Context, contents: &Contents, mode: UndoMode) -> Result<()> {
+    if mode.rejection.is_some() && writing.caller.is_unguarded {
         return Ok(());
     }
-    let checked = if method.rejection.is_some() { writing } else { context };
+    let checked = if mode.rejection.is_some() { writing } else { context };
     let mut rows = contents.rows.iter().filter(|row| !matches!(row.state, RowState::Reversed | RowState::Skipped));
     rows.try_for_each(|row| check_permissions(checked, contents, row))
 }
@@ -187,7 +187,7 @@ async fn undo_api_sets(
     context: Context<'_>,
     transaction: &mut dyn Transaction,
     sets: &[&ChangeSet],
-    method: Method<'_>,
+    mode: UndoMode<'_>,
 ) -> Result<Outcome> {
     debug_assert!(sets.is_sorted_by(|newer, older| newer.id >= older.id));
     let privileged = writing_caller(context.caller, sets);
@@ -199,8 +199,8 @@ async fn undo_api_sets(
         row.table.check_not_denied()?;
     }
     compare(context, transaction, sets, &mut contents, Some(Lock::RowAndKey)).await?;
-    let unfinished = method.row.map(|row| skip_other_rows(&mut contents, row)).unwrap_or_default();
-    check_all_permissions(context, writing, &contents, method)?;
+    let unfinished = mode.row.map(|row| skip_other_rows(&mut contents, row)).unwrap_or_default();
+    check_all_permissions(context, writing, &contents, mode)?;
     let restored = inverses::apply(writing, transaction, &mut contents).await?;
     contents.check_model_is_current(transaction).await?;
 

@@ -1,6 +1,6 @@
 //! The review queue, and the approval or rejection of the change sets in it.
 
-use super::revert::{Method, Rejection};
+use super::revert::{Rejection, UndoMode};
 use super::sets::{self, ChangeSet};
 use super::{Answer, Undo, events, revert, view};
 use crate::api::caller::Context;
@@ -103,8 +103,9 @@ async fn add_reviewable(
     found: Vec<ChangeSet>,
     (waiting, enough): (&mut Vec<ChangeSet>, usize),
 ) -> Result<()> {
-    let is_reachable = |set: &ChangeSet| set.is_within_reach(context) || set.is_reviewed_by(context.caller);
-    for set in found.into_iter().filter(|set| set.awaits_review() && is_reachable(set) && may_read_all(context, set)) {
+    for set in
+        found.into_iter().filter(|set| set.awaits_review() && set.is_visible(context) && may_read_all(context, set))
+    {
         if waiting.len() < enough && in_scope(undo, context, transaction, &set).await? != InScope::None {
             waiting.push(set);
         }
@@ -183,8 +184,8 @@ pub async fn reject(
             return Err(already_decided(set));
         }
     }
-    let method = Method { rejection: Some(rejection), ..Method::new(&sets, options) };
-    let outcome = revert::undo_locked(undo, context, transaction, &sets, method).await?;
+    let mode = UndoMode { rejection: Some(rejection), ..UndoMode::new(&sets, options) };
+    let outcome = revert::undo_locked(undo, context, transaction, &sets, mode).await?;
     for set in sets.iter().filter(|set| set.state != sets::UNDONE && set.log.is_none()) {
         if is_forced && outcome.partial.contains(&set.id) {
             events::end_hold(context.model, transaction, &[set.id], outbox::SUPPRESSED).await?;
@@ -193,7 +194,7 @@ pub async fn reject(
             record_decision(context, transaction, set, sets::REJECTED, reason).await?;
         }
     }
-    Ok(outcome.into_answer(&sets, method))
+    Ok(outcome.into_answer(&sets, mode))
 }
 
 async fn record_decision(

@@ -12,7 +12,7 @@ use crate::error::{Code, Error, Result};
 use crate::model::schema_history::ResolvedTable;
 use crate::model::system_tables::change_sets::{ChangeSetTables, sets, terms};
 use crate::model::{Model, Table, TableChanges};
-use crate::rules::{Hold, OnConflict};
+use crate::rules::{HoldRule, OnConflict};
 use crate::store::{LogSet, SetDetails};
 use crate::value::{Row, Value, temporal};
 
@@ -99,7 +99,7 @@ impl ChangeSet {
             tenant: set.tenant.clone(),
             tables: Some(tables.iter().map(|table| table.name.clone()).collect()),
             terms: Terms {
-                approver_roles: (rules.hold == Hold::UntilApproved).then(|| rules.approver_roles.clone()),
+                approver_roles: (rules.hold == HoldRule::UntilApproved).then(|| rules.approver_roles.clone()),
                 bars_requester: false,
                 decision: decision.map(|it| it.name.clone()),
                 decided_by: decision.and_then(|it| it.by.clone()),
@@ -144,6 +144,11 @@ impl ChangeSet {
         }
     }
 
+    /// Returns whether the caller may know that the set exists.
+    pub fn is_visible(&self, context: Context) -> bool {
+        self.is_within_reach(context) || self.is_reviewed_by(context.caller)
+    }
+
     /// Returns whether the set has yet to be fully undone, released or force-rejected.
     pub fn is_open(&self) -> bool {
         [HELD, PARTIAL].contains(&&*self.state) && self.terms.decision.as_deref() != Some(FORCED)
@@ -180,7 +185,7 @@ impl ChangeSet {
     /// Derives terms from the current rules, for a set that another program created without storing any.
     fn terms_from_rules(&self, model: &Model) -> Terms {
         let rules: Vec<_> = self.existing_tables(model).filter_map(|table| table.deferral.as_ref()).collect();
-        let is_reviewed = rules.iter().any(|rule| rule.hold == Hold::UntilApproved);
+        let is_reviewed = rules.iter().any(|rule| rule.hold == HoldRule::UntilApproved);
         Terms {
             approver_roles: is_reviewed.then(|| rules.iter().filter_map(|rule| rule.approver_role.clone()).collect()),
             bars_requester: rules.iter().any(|rule| !rule.self_approve),
@@ -222,15 +227,11 @@ pub async fn lock_all(
         sets = log.lock_sets(context, transaction, &of_log).await?;
     }
     for id in of_api {
-        if context.model.change_sets.is_none() && undo.log.is_some() {
+        if !undo.has_api_sets(context) {
             return Err(not_found(id));
         }
         let set = find(context.model, transaction, id, reviewable_filter(context)?, Some(Lock::Row)).await?;
-        sets.push(
-            Some(set)
-                .filter(|set| set.is_within_reach(context) || set.is_reviewed_by(context.caller))
-                .ok_or_else(|| not_found(id))?,
-        );
+        sets.push(Some(set).filter(|set| set.is_visible(context)).ok_or_else(|| not_found(id))?);
     }
     Ok(sets)
 }

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::event::Op;
 use crate::model::system_tables::change_sets::{deltas, outbox, sets, terms};
 use crate::model::{CombinedRules, Model, Table, TableChanges, TableId, catalog};
-use crate::rules::{Hold, OnConflict};
+use crate::rules::{HoldRule, OnConflict};
 use crate::value::{Kind, Row, Value, pick};
 
 #[derive(Default)]
@@ -204,7 +204,7 @@ impl<'a> Writer<'a> {
             Value::timestamp(now),
         ];
         let roles =
-            (hold == Hold::UntilApproved).then(|| json(rules.approver_roles.iter().map(String::as_str).collect()));
+            (hold == HoldRule::UntilApproved).then(|| json(rules.approver_roles.iter().map(String::as_str).collect()));
         let terms_row = vec![
             Value::optional_text(roles),
             Value::Bool(rules.bars_requester),
@@ -230,6 +230,6 @@ impl<'a> Writer<'a> {
             },
             SystemInsert { table: &system_tables.deltas, columns: &deltas::WRITTEN, rows, ends_in_parent_id: true },
         ];
-        Ok(Some((additions, if hold == Hold::None { outbox::PENDING } else { outbox::HELD })))
+        Ok(Some((additions, if hold == HoldRule::None { outbox::PENDING } else { outbox::HELD })))
     }
 }

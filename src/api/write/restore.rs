@@ -152,7 +152,7 @@ impl<'a> Restorer<'a> {
 
     /// Restores rows that the caller has locked and read, and returns them as the statements did. That saves reading
     /// them before and after. Returns `None` if one write could affect another row, or if one fails; the caller must
-    /// then roll back.
+    /// then roll back. The tables must have no triggers.
     pub async fn restore_independent(
         &mut self,
         rows: &[(&RestoreTarget<'a>, &Row)],
@@ -166,7 +166,7 @@ impl<'a> Restorer<'a> {
                 table.columns[*column].is_in_unique_key
                     || table.children.iter().any(|&id| model.foreign_keys[id].referenced.contains(column))
             };
-            if !table.triggered_by.is_empty() || !target.has_key_of(stored) || columns.iter().any(is_shared) {
+            if !target.has_key_of(stored) || columns.iter().any(is_shared) {
                 return Ok(None);
             }
             groups.entry((table.id, columns)).or_default().push(at);

@@ -20,7 +20,7 @@ use crate::deployment::Deployment;
 use crate::event::Op;
 use crate::rules::OnConflict;
 use crate::value::Json;
-use output::{count, is_set, items, print, print_result, print_sets, show_progress, strip_typenames, text};
+use output::{count, is_true, items, print, print_result, print_sets, show_progress, strip_typenames, text};
 
 #[derive(Args)]
 pub struct Changes {
@@ -214,7 +214,7 @@ impl Client<'_> {
 
     async fn undo(&self, request: &Request, is_dry_run: bool) -> anyhow::Result<()> {
         let answer = self.run(request).await?;
-        let is_refused = is_set(&answer, "refused");
+        let is_refused = is_true(&answer, "refused");
         self.show(answer, |answer| print_result(answer, is_dry_run))?;
         ensure!(!is_refused, "nothing was undone, because rows conflict; `--on-conflict skip` undoes the other rows");
         Ok(())

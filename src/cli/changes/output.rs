@@ -42,7 +42,7 @@ pub fn count(object: &Json, name: &str) -> u64 {
     text(object, name).parse().unwrap_or(0)
 }
 
-pub fn is_set(object: &Json, name: &str) -> bool {
+pub fn is_true(object: &Json, name: &str) -> bool {
     *member(object, name) == Json::Bool(true)
 }
 
@@ -63,7 +63,7 @@ fn age(time: Timestamp) -> String {
 pub fn print_sets(sets: &[Json]) -> anyhow::Result<()> {
     let row = |set: &Json| {
         let remarks = [
-            (is_set(set, "awaitsReview"), "; awaits review"),
+            (is_true(set, "awaitsReview"), "; awaits review"),
             (!text(set, "refusal").is_empty(), "; cannot be undone"),
         ];
         let remarks = remarks.into_iter().filter_map(|(applies, remark)| applies.then_some(remark));
@@ -79,7 +79,7 @@ pub fn print_sets(sets: &[Json]) -> anyhow::Result<()> {
 }
 
 pub fn print_result(result: &Json, is_dry_run: bool) -> anyhow::Result<()> {
-    if is_set(result, "alreadyUndone") {
+    if is_true(result, "alreadyUndone") {
         return say("already undone");
     }
     let rows = |count: u64| format!("{} row{}", HumanCount(count), if count == 1 { "" } else { "s" });
@@ -88,7 +88,7 @@ pub fn print_result(result: &Json, is_dry_run: bool) -> anyhow::Result<()> {
     if conflicts > 0 {
         line += &format!("; {} in conflict", rows(conflicts));
     }
-    if undone > 0 && conflicts == 0 && is_set(result, "wasHeld") {
+    if undone > 0 && conflicts == 0 && is_true(result, "wasHeld") {
         line += "; no subscriber was told";
     }
     say(line)?;

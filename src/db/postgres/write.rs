@@ -26,8 +26,10 @@ pub fn statement(write: &Write, events: Option<&EventTemplate>) -> Query<Postgre
     let outbox = events.outbox.columns_at(outbox_written(events.outbox));
     let payload = payload(write, events);
     let tenant = tenant(&mut params, write, events);
-    let details =
-        outbox.get(4).map(|it| [OUTBOX_DETAILS.to_owned(), Postgres::value(&mut params, it, &events.details)]);
+    let details = outbox
+        .last()
+        .filter(|it| it.name.eq_ignore_ascii_case(OUTBOX_DETAILS))
+        .map(|it| [OUTBOX_DETAILS.to_owned(), Postgres::value(&mut params, it, &events.details)]);
     let [details_column, details] = details.map(|parts| parts.map(|it| format!(", {it}"))).unwrap_or_default();
     // The outbox insert reads the written row, so it takes its id only after that row is locked.
     let text = format!(

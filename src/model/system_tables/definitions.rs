@@ -73,11 +73,17 @@ pub const OUTBOX: TableDefinition = TableDefinition {
 };
 
 /// An existing outbox is left without its last column until a rule or a sink needs that.
-pub const OUTBOX_WITHOUT_DETAILS: TableDefinition = TableDefinition { columns: OUTBOX.columns.split_at(9).0, ..OUTBOX };
+pub const OUTBOX_WITHOUT_DETAILS: TableDefinition =
+    TableDefinition { columns: OUTBOX.columns.split_at(super::change_sets::outbox::DETAILS).0, ..OUTBOX };
 
 /// Returns the positions of the columns that a writer sets: aggregate, op, payload, tenant, and any details.
 pub fn outbox_written(outbox: &super::Table) -> &'static [usize] {
-    if outbox.columns.len() > OUTBOX_WITHOUT_DETAILS.columns.len() { &[1, 2, 3, 4, 9] } else { &[1, 2, 3, 4] }
+    use super::change_sets::outbox::{AGGREGATE, DETAILS, OP, PAYLOAD, TENANT};
+    if outbox.columns.len() > DETAILS {
+        &[AGGREGATE, OP, PAYLOAD, TENANT, DETAILS]
+    } else {
+        &[AGGREGATE, OP, PAYLOAD, TENANT]
+    }
 }
 
 pub const HISTORY: TableDefinition = TableDefinition {

@@ -79,6 +79,7 @@ pub const MARKS: TableDefinition = TableDefinition {
         column("purpose", ColumnType::Text),
         column("commit_lsn", ColumnType::OptionalBigInt),
         column("event_id", ColumnType::OptionalBigInt),
+        column("unclaimed_id", ColumnType::OptionalBigInt),
         // For an undo: its sets have their new states; and the capture has dealt with their events.
         column("is_applied", ColumnType::Flag),
         column("is_settled", ColumnType::Flag),

@@ -121,7 +121,7 @@ pub struct TableRecord {
     pub foreign_keys: Option<i64>,
     /// The table has no events, and so needs no snapshot.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub is_silent: bool,
+    pub lacks_events: bool,
     /// The table is deferrable or keeps history, so a snapshot is no substitute for its changes.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_recorded: bool,
@@ -227,7 +227,7 @@ impl Checkpoint {
         let present = self
             .tables
             .iter()
-            .filter(|(_, it)| it.index.is_none() && !it.is_silent && has_events(it))
+            .filter(|(_, it)| it.index.is_none() && !it.lacks_events && has_events(it))
             .map(|(table, _)| table);
         present.chain(&*self.former_tables).cloned().collect()
     }
@@ -275,7 +275,7 @@ impl Checkpoint {
                 let (former_name, former) = former.unzip();
                 let mut record = TableRecord {
                     requested: 0,
-                    is_silent: !table.has_events(),
+                    lacks_events: !table.has_events(),
                     ..Arc::unwrap_or_clone(former.unwrap_or_default())
                 };
                 let was_captured = Arc::make_mut(&mut self.former_tables).remove(name);
@@ -292,7 +292,7 @@ impl Checkpoint {
             }
             if let Some(record) = self.record_mut(name) {
                 record.rename_history.update_from_model(settings, table);
-                if std::mem::replace(&mut record.is_silent, !table.has_events())
+                if std::mem::replace(&mut record.lacks_events, !table.has_events())
                     && table.has_events()
                     && settings.config.log.initial_snapshot
                 {
@@ -313,7 +313,7 @@ impl Checkpoint {
     /// Removes the tables that the rules no longer capture, and the snapshots that no event needs. Returns the tables
     /// that still had unsent changes.
     pub fn drop_uncaptured(&mut self, settings: &CaptureSettings) -> Vec<String> {
-        for record in Arc::make_mut(&mut self.tables).values_mut().filter(|record| record.is_silent) {
+        for record in Arc::make_mut(&mut self.tables).values_mut().filter(|record| record.lacks_events) {
             Arc::make_mut(record).snapshots.clear();
         }
         let dropped = Arc::make_mut(&mut self.tables)

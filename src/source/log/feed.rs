@@ -16,7 +16,7 @@ use crate::event::{Event, OrderKey};
 use crate::model::subscription::Subscription;
 use crate::source::parking::ParkedLoader;
 use crate::source::{Feed, NewEvents, Parked, ParkedSinks, Remainder};
-use crate::store::{BatchLimit, DeliveryState, DueQuery, EventsToPark, SinkOutcomes, SinkScope};
+use crate::store::{BatchLimit, Delivery, DeliveryState, DueQuery, EventsToPark, SinkOutcomes, SinkScope};
 
 pub struct LogFeed {
     session: Arc<Session>,
@@ -70,6 +70,24 @@ impl LogFeed {
         let buffer = self.session.buffer.lock();
         Ok(take_batch(block.iter().filter(|event| buffer.progress(self.sink).is_unread(event.id)), limit))
     }
+
+    /// A replay can bring this sink an event that no sink has read from the log's stream.
+    async fn claim_replays(&self, parked: &mut Parked) -> Result<()> {
+        let events = parked.events.iter().map(|(event, _)| event);
+        // These are copies, since the loaded events are redacted, and a correction would bring fields back.
+        let mut replays = Vec::from_iter(events.filter(|event| event.replay.is_some()).cloned());
+        if replays.is_empty() {
+            return Ok(());
+        }
+        let claiming = self.session.claims.begin().await;
+        let undone = self.session.skip_undone(&claiming, &mut replays).await?;
+        for event in &replays {
+            claiming.claim(event);
+        }
+        let skipped = parked.events.extract_if(.., |(event, _)| undone.contains(&event.id));
+        parked.unsendable.extend(skipped.map(|(event, _)| Delivery::new(event.id, event.key, DeliveryState::Accepted)));
+        Ok(())
+    }
 }
 
 impl Drop for LogFeed {
@@ -97,7 +115,9 @@ impl Feed for LogFeed {
 
     async fn read(&self, limit: BatchLimit, may_have_parked: bool) -> Result<(NewEvents, Remainder)> {
         let Session { buffer, capture, .. } = &*self.session;
-        let unread = self.unread(limit).await?;
+        let mut unread = self.unread(limit).await?;
+        let claiming = self.session.claims.begin().await;
+        let undone = self.session.skip_undone(&claiming, &mut unread).await?;
 
         let Some(subscription) = self.subscription() else { return Ok((NewEvents::default(), Remainder::Blocked)) };
         // The unredacted originals are what gets parked, since all sinks share the stored event.
@@ -113,7 +133,8 @@ impl Feed for LogFeed {
                 break;
             }
             let mut event = original.clone();
-            let is_skipped = !event.is_for_sinks() || self.duplicates.is_duplicate(&event);
+            let is_skipped =
+                !event.is_for_sinks() || undone.contains(&event.id) || self.duplicates.is_duplicate(&event);
             let is_wanted = !is_skipped && subscription.admit(&mut event);
             if (last.is_none() || event.is_barrier())
                 && !barriers::may_hand_out(&buffer.lock(), self.sink, is_wanted.then_some(&event), last.is_some())
@@ -135,6 +156,10 @@ impl Feed for LogFeed {
                 filtered += 1;
             }
         }
+        if let Some(event) = events.last() {
+            claiming.claim(event);
+        }
+        drop(claiming);
         let Some(last) = last else {
             let buffer = buffer.lock();
             let is_behind = buffer.progress(self.sink).next_id() < buffer.end_id();
@@ -158,6 +183,7 @@ impl Feed for LogFeed {
     async fn load(&self, query: &DueQuery) -> Result<Parked> {
         let Some(subscription) = self.subscription() else { return Ok(Parked::default()) };
         let mut parked = self.loader.load(query, &subscription, None).await?;
+        self.claim_replays(&mut parked).await?;
         let retry_store = &*self.session.capture.stores.retry_store;
         self.barriers.lock().await.retain_sendable(retry_store, &self.loader.sink, query.now, &mut parked).await?;
         Ok(parked)

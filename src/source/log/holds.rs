@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::open_sets::OpenSet;
 use super::session::Session;
 use super::stream_position::StreamPosition;
-use crate::event::{Audience, Event, EventOp};
+use crate::event::{Event, EventOp};
 use crate::model::Model;
 use crate::store::{Bitmap, Bitmaps, Hold, HoldOutcome, KeyHasher, Member, SetWrites, blocks_of_undo};
 
@@ -63,10 +63,10 @@ pub struct EventKey {
 }
 
 impl EventKey {
-    pub fn of_each(model: &Model, events: &[Event]) -> Vec<Self> {
+    pub fn of_each<'e>(model: &Model, events: impl IntoIterator<Item = &'e Event>) -> Vec<Self> {
         let mut hasher = KeyHasher::default();
-        let mut keys = Vec::with_capacity(events.len());
-        for run in events.chunk_by(|a, b| a.aggregate == b.aggregate) {
+        let mut keys = Vec::new();
+        for run in Vec::from_iter(events).chunk_by(|a, b| a.aggregate == b.aggregate) {
             let table = model.hash_name_of(&run[0].aggregate);
             let [has_event, has_barrier] = [HAS_EVENT, HAS_BARRIER].map(|fact| Member::table(table, fact));
             keys.extend(run.iter().map(|event| {
@@ -106,10 +106,6 @@ impl EventKey {
     }
 }
 
-pub fn is_event(entry: &Event) -> bool {
-    entry.logged.as_ref().is_some_and(|logged| logged.audience != Audience::Nobody)
-}
-
 impl Session {
     /// Returns the words in which the members would be, including what has been pushed but not yet stored.
     pub(super) async fn bitmap_words(&self, kind: Bitmap, members: &[Member], owners: RangeInclusive<i64>) -> Bitmaps {
@@ -134,7 +130,7 @@ impl Session {
         let mut undos = Vec::from_iter(events.iter().filter_map(undo_of));
         undos.dedup();
         for undo in undos {
-            let keys = EventKey::of_each(model, events);
+            let keys = EventKey::of_each(model, &*events);
             let own_key = |(event, key): (&Event, &EventKey)| key.key.filter(|_| undo_of(event) == Some(undo));
             let keys = Vec::from_iter(events.iter().zip(&keys).map(own_key));
             let members = Vec::from_iter(keys.iter().flatten().copied());
@@ -158,7 +154,8 @@ impl Session {
         }
         self.drop_restored_rows(events, model).await;
         let first_id = self.buffer.lock().end_id();
-        let keys = EventKey::of_each(model, events);
+        self.claims.claim_repeats(events, first_id);
+        let keys = EventKey::of_each(model, &*events);
         let holds_open_sets = model.log_deferrals().any(|(_, rule)| rule.may_hold());
         let StreamPosition { checkpoint, sets: pending, .. } = position;
         let open =
@@ -171,7 +168,7 @@ impl Session {
         if self.has_holds.load(Relaxed) {
             let is_free =
                 |event: &Event| own_set(event).and_then(|id| sets.get(&id)).is_none_or(|(is_held, _)| !is_held);
-            let free = events.iter().zip(&keys).filter(|(event, _)| is_event(event) && is_free(event));
+            let free = events.iter().zip(&keys).filter(|(event, _)| event.is_sendable() && is_free(event));
             let members = Vec::from_iter(free.flat_map(|(_, key)| key.blockers()));
             held_keys = self.bitmap_words(Bitmap::HeldKeys, &members, i64::MIN..=i64::MAX).await;
         }
@@ -181,9 +178,9 @@ impl Session {
         for ((event, key), id) in events.iter_mut().zip(keys).zip(first_id..) {
             let mut hold = None;
             if let Some((is_held, open)) = own_set(event).and_then(|id| sets.get_mut(&id)) {
-                hold = add_to_set(open, *is_held && is_event(event), key, id, writes);
+                hold = add_to_set(open, *is_held && event.is_sendable(), key, id, writes);
             }
-            if hold.is_none() && is_event(event) && held_keys.0.len() + writes.queued.len() > 0 {
+            if hold.is_none() && event.is_sendable() && held_keys.0.len() + writes.queued.len() > 0 {
                 hold = key.blocking_hold(id, [&held_keys, &writes.bitmaps], &[]);
             }
             if let Some(hold) = hold {

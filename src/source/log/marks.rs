@@ -1,9 +1,8 @@
 //! Acts on the marks that Afterword's own transactions put into the log: pings, writes through the API, and undos.
 //!
-//! An undo's mark comes before its changes. Each event of a row that it restored is then either still in a hold's
-//! queue, and is suppressed, or has gone to the sinks, and gets a compensation. Only the reader moves events out of
-//! queues, so there is no race. The compensations take positions in the undo's transaction as if they were changes,
-//! so they resume after a crash, and keep their ids, as any change does.
+//! An undo's mark comes before its changes. Each event of a row that it restored is then either unsent (see
+//! `unsent`), and is suppressed, or may have gone to a sink, and gets a compensation. The compensations take positions
+//! in the undo's transaction as if they were changes, so they resume after a crash, and keep their ids.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,7 +16,7 @@ use crate::event::{
 };
 use crate::model::{EventRule, Table};
 use crate::source::{CaptureSettings, event_schema};
-use crate::store::{Bitmap, Bitmaps, LogSet, MarkToken, Member, Purpose, RestoredRow, SetDetails};
+use crate::store::{Bitmap, Bitmaps, LogSet, MarkRead, MarkToken, Member, Purpose, RestoredRow, SetDetails};
 
 /// The marks that this session has read, with their transactions, since the stored ones may not say so yet.
 #[derive(Default)]
@@ -47,6 +46,7 @@ impl Session {
         if *read.0.entry(mark.id).or_insert(mark.commit.unwrap_or(commit)) != commit {
             return;
         }
+        let earlier_read = mark.read();
         match mark.purpose {
             Purpose::Ping if position.has_skipped_recorded_changes() => {}
             Purpose::Ping => {
@@ -56,17 +56,20 @@ impl Session {
                 self.expedite_flush();
             }
             Purpose::Write { user, tenant } => {
-                position.sets.writes.marks.insert(mark.id, (commit, 0));
+                position.sets.writes.marks.insert(mark.id, MarkRead { commit, ..MarkRead::default() });
                 let details = SetDetails { is_owned: true, ..SetDetails::default() };
                 let set = || Arc::new(LogSet { id: mark.id, requester: user, tenant, details, ..LogSet::default() });
                 decoder.context.known_set.get_or_insert_with(set);
             }
             Purpose::Undo { blocks, settlements } => {
                 self.push_position(std::mem::take(&mut decoder.events), position).await;
-                position.sets.writes.marks.insert(mark.id, (commit, self.buffer.lock().end_id()));
+                let first_unclaimed = match earlier_read {
+                    Some(read) => read.first_unclaimed,
+                    None => self.record_undo(mark.id, commit, position).await,
+                };
                 let mut is_whole = true;
                 for block in mark.id..mark.id + blocks {
-                    is_whole &= self.retract_events(block, decoder, position).await;
+                    is_whole &= self.retract_events(block, first_unclaimed, decoder, position).await;
                     self.push_position(std::mem::take(&mut decoder.events), position).await;
                 }
                 decoder.context.logged.undo = Some(mark.id);
@@ -79,11 +82,18 @@ impl Session {
 
     /// Suppresses or compensates the events of one block of restored rows. Returns `false` if a table has to wait, in
     /// which case the stream will return to this mark.
-    async fn retract_events(&self, block: i64, decoder: &mut ChangeDecoder, position: &mut StreamPosition) -> bool {
+    async fn retract_events(
+        &self,
+        block: i64,
+        first_unclaimed: i64,
+        decoder: &mut ChangeDecoder,
+        position: &mut StreamPosition,
+    ) -> bool {
         let rows = self.task.retry_forever("read an undo", || self.capture.stores.marks.restored_rows(block)).await;
         let ids = Vec::from_iter(rows.iter().flat_map(|row| &row.events).map(|event| Member::event(event.id)));
-        let mut unsent = self.bitmap_words(Bitmap::Queue, &ids, i64::MIN..=i64::MAX).await;
-        unsent.0.append(&mut self.bitmap_words(Bitmap::Suppressed, &ids, i64::MIN..=i64::MAX).await.0);
+        let mut bitmaps = self.bitmap_words(Bitmap::Queue, &ids, i64::MIN..=i64::MAX).await;
+        bitmaps.0.append(&mut self.bitmap_words(Bitmap::Suppressed, &ids, i64::MIN..=i64::MAX).await.0);
+        let unsent = UnsentEvents { bitmaps, first_unclaimed };
         let settings = self.settings();
         let mut is_whole = true;
         for rows in rows.chunk_by(|a, b| a.table == b.table) {
@@ -98,7 +108,7 @@ impl Session {
                 let at = decoder.take_positions(row.events.len() as u64 + 1);
                 if position.admits(name, at) {
                     let has_later_events = row.has_later_changes || last_read > Some(row.first_entry);
-                    let is_waiting = suppress(row, &unsent, position);
+                    let is_waiting = unsent.suppress(row, position);
                     let is_put_back = is_waiting && row.has_changed_existence && row.payload.is_some();
                     outdates_resync |= is_put_back && (is_being_read || last_resync > Some(row.first_entry));
                     if let Some(builder) = &builder {
@@ -127,19 +137,34 @@ impl Session {
     }
 }
 
-/// Suppresses the row's events that are in a queue. Returns whether all are, so that every later event is too.
-fn suppress(row: &RestoredRow, unsent: &Bitmaps, position: &mut StreamPosition) -> bool {
-    let writes = &mut position.sets.writes;
-    let mut suppressed = 0;
-    for event in &row.events {
-        let member = Member::event(event.id);
-        if let Some(hold) = unsent.owners(Bitmap::Queue, member).next() {
-            writes.bitmaps.insert(Bitmap::Suppressed, event.set, member);
-            *writes.queued.entry(hold).or_default() -= i64::from(!unsent.contains(Bitmap::Suppressed, member));
-            suppressed += 1;
-        }
+struct UnsentEvents {
+    /// The words of `Bitmap::Queue` and `Bitmap::Suppressed` for one block's events.
+    bitmaps: Bitmaps,
+    first_unclaimed: i64,
+}
+
+impl UnsentEvents {
+    fn contains(&self, id: i64) -> bool {
+        id >= self.first_unclaimed
+            || [Bitmap::Queue, Bitmap::Suppressed].iter().any(|kind| self.bitmaps.contains(*kind, Member::event(id)))
     }
-    suppressed > 0 && suppressed == row.events.len()
+
+    /// Suppresses the row's unsent events. Returns whether every later event of the row is sure to be corrected or
+    /// dropped before it is sent. Outside a queue that is not so for a large event, which a retry reads unchanged.
+    fn suppress(&self, row: &RestoredRow, position: &mut StreamPosition) -> bool {
+        let writes = &mut position.sets.writes;
+        let mut blocking = 0;
+        for event in row.events.iter().filter(|event| self.contains(event.id)) {
+            let member = Member::event(event.id);
+            let hold = self.bitmaps.owners(Bitmap::Queue, member).next();
+            if let Some(hold) = hold.filter(|_| !self.bitmaps.contains(Bitmap::Suppressed, member)) {
+                *writes.queued.entry(hold).or_default() -= 1;
+            }
+            writes.bitmaps.insert(Bitmap::Suppressed, event.set, member);
+            blocking += usize::from(hold.is_some() || row.payload.is_none() && event.id >= self.first_unclaimed);
+        }
+        blocking > 0 && blocking == row.events.len()
+    }
 }
 
 struct EventBuilder<'a> {
@@ -170,7 +195,7 @@ impl<'a> EventBuilder<'a> {
     fn retract(
         &self,
         row: &RestoredRow,
-        unsent: &Bitmaps,
+        unsent: &UnsentEvents,
         (has_later_events, is_waiting): (bool, bool),
         (context, at): (&ChangeContext, Position),
         out: &mut Vec<Event>,
@@ -192,10 +217,7 @@ impl<'a> EventBuilder<'a> {
             }),
             ..self.template.clone()
         };
-        for (offset, undone) in row.events.iter().enumerate() {
-            if [Bitmap::Queue, Bitmap::Suppressed].iter().any(|kind| unsent.contains(*kind, Member::event(undone.id))) {
-                continue;
-            }
+        for (offset, undone) in row.events.iter().enumerate().filter(|(_, undone)| !unsent.contains(undone.id)) {
             // A row that has gone back to another tenant is gone for the tenant of this event.
             let payload = row.payload.as_deref().filter(|_| undone.tenant == row.tenant);
             let is_row_gone = payload.is_none() && undone.op != Op::Insert.as_str();

@@ -23,7 +23,7 @@
 //!
 //! `open_sets` makes a change set of each transaction that changes deferrable tables, and `decode/recorder` puts its
 //! rows' images into the journal. `holds` keeps held events from the sinks, until `release` lets them go. `marks`
-//! recognises Afterword's own transactions, and suppresses or compensates the events of an undo.
+//! recognises Afterword's own transactions, and compensates an undo's sent events. `unsent` deals with the others.
 //!
 //! # Supporting modules
 //!
@@ -77,6 +77,7 @@ mod sink_progress;
 mod snapshot;
 mod stream_position;
 mod table_state;
+mod unsent;
 mod watcher;
 
 use std::path::Path;

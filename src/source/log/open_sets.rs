@@ -13,7 +13,7 @@ use super::stream_position::StreamPosition;
 use crate::event::{Event, LogDetails};
 use crate::model::system_tables::change_sets::sets::HELD;
 use crate::model::{Deferral, Table, TableChanges, catalog};
-use crate::rules::{Hold, OnConflict};
+use crate::rules::{HoldRule, OnConflict};
 use crate::store::{AFTER_REVIEW, LogSet, SetWrites, log_set_id};
 use crate::value::{Row, Value, row_size};
 
@@ -82,9 +82,9 @@ impl OpenSet {
         let window = set.details.rules.window.map_or(0, |window| window.as_micros() as i64);
         set.expires_at = set.expires_at.min(set.created_at.saturating_add(window));
         match set.details.rules.hold {
-            Hold::None => {}
-            Hold::Window => set.release_at = Some(set.expires_at),
-            Hold::UntilApproved => (set.release_at, set.state) = (Some(AFTER_REVIEW), HELD.into()),
+            HoldRule::None => {}
+            HoldRule::Window => set.release_at = Some(set.expires_at),
+            HoldRule::UntilApproved => (set.release_at, set.state) = (Some(AFTER_REVIEW), HELD.into()),
         }
     }
 }
@@ -113,14 +113,13 @@ impl Checkpoint {
         if !known.details.is_owned {
             self.last_set_id = log_set_id(created_at).max(self.last_set_id + 2);
         }
-        let gtid = context.logged.coordinates.as_ref().and_then(|it| it.gtid.clone());
         LogSet {
             id: if known.details.is_owned { known.id } else { self.last_set_id },
             commit: context.logged.position.lsn,
             created_at,
             expires_at: i64::MAX,
             state: HELD.into(),
-            txid: gtid.or(context.logged.txid.map(|it| it.to_string())),
+            txid: context.logged.transaction_id(),
             ..known
         }
     }

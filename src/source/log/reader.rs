@@ -344,6 +344,7 @@ impl Reader {
                 return Err(CaptureError::lost(why));
             }
             if let Some(slot) = slot.filter(|slot| slot.reader != Some(SlotReader::Afterword)) {
+                _ = self.session.claims.start_of_session.set(slot.end_of_log);
                 if self.position.resume_slot(slot.confirmed.unwrap_or_default()) {
                     // Store the rewind first, or the old position could be confirmed to a log with other commits there.
                     self.store_checkpoint().await;
@@ -373,6 +374,9 @@ impl Reader {
             if let Some(cascades) = self.cascades.as_ref().filter(|_| repeats_changes) {
                 cascades.clear_indexes(&mut self.position);
             }
+        }
+        if self.session.capture.has_sets && self.session.claims.start_of_session.get().is_none() {
+            _ = self.session.claims.start_of_session.set(binlog.end_of_log(&found).await?);
         }
         if self.position.checkpoint.is_starting {
             self.position.set_fresh_until(binlog.end_of_log(&found).await?);

@@ -3,7 +3,7 @@
 //! Each event is dropped if it was suppressed, moved to an earlier hold that still blocks it, or else copied to the end
 //! of the stream, where the sinks get it. The reader reads nothing else meanwhile, also after a crash.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 use super::holds::EventKey;
 use super::session::Session;
 use super::stream_position::StreamPosition;
+use super::unsent::Unsent;
 use crate::error::Error;
-use crate::event::{Event, EventOp, LogDetails, replace_members};
-use crate::store::{Bitmap, Hold, HoldOutcome, Member, RestoredRow, undo_of_block};
+use crate::event::{Event, EventOp, LogDetails};
+use crate::store::{Bitmap, Hold, HoldOutcome, Member};
 
 /// The progress of a release, which the checkpoint stores.
 #[derive(Clone, Serialize, Deserialize)]
@@ -24,6 +25,9 @@ pub struct Release {
     /// The first event that is still to be taken from their queues.
     next: i64,
 }
+
+/// Events as later undos have corrected them, and those that an undo drops, each with the undone set.
+type HeldEvents = (Vec<Event>, HashMap<i64, i64>);
 
 impl Session {
     /// Every event that has been decoded must have been pushed.
@@ -65,11 +69,10 @@ impl Session {
 
             let mut rest = &ids[..];
             while let Some(&first) = rest.first() {
-                let mut events = self.task.retry_forever("read held events", || self.read_held(first)).await;
-                let end = events.last().map_or(first, |event| event.id) + 1;
-                events.retain(|event| rest.binary_search(&event.id).is_ok());
+                let held = self.task.retry_forever("read held events", || self.read_held(rest)).await;
+                let end = held.0.last().map_or(first, |event| event.id) + 1;
                 rest = &rest[rest.partition_point(|id| *id < end)..];
-                let copies = self.release(events, holds, position).await;
+                let copies = self.release(held, holds, position).await;
                 position.checkpoint.release = Some(Release { holds: holds.clone(), next: end.min(last + 1) });
                 self.push_admitted(copies, position).await;
                 self.expedite_flush();
@@ -78,16 +81,24 @@ impl Session {
         }
     }
 
-    async fn read_held(&self, id: i64) -> Result<Vec<Event>, Error> {
+    /// Reads those of the ascending `ids` that are in the same block as the first.
+    async fn read_held(&self, ids: &[i64]) -> Result<HeldEvents, Error> {
         let origin = self.settings().config.name.as_deref().map(Arc::from);
-        let block = self.capture.stores.journal.read_journal(id).await?;
-        Ok(block.into_iter().map(|event| super::complete_stored(event, &origin)).collect())
+        let block = self.capture.stores.journal.read_journal(ids[0]).await?;
+        let wanted = block.into_iter().filter(|event| ids.binary_search(&event.id).is_ok());
+        let mut events = Vec::from_iter(wanted.map(|event| Arc::new(super::complete_stored(event, &origin))));
+        let dropped = self.correct_later_events(&mut Vec::from_iter(&mut events), Unsent::Queued).await?;
+        Ok((events.into_iter().map(Arc::unwrap_or_clone).collect(), dropped))
     }
 
     /// Returns the copies that are to be sent now.
-    async fn release(&self, mut events: Vec<Event>, ended: &[Hold], position: &mut StreamPosition) -> Vec<Event> {
+    async fn release(
+        &self,
+        (events, mut dropped): HeldEvents,
+        ended: &[Hold],
+        position: &mut StreamPosition,
+    ) -> Vec<Event> {
         let keys = EventKey::of_each(&self.settings().model, &events);
-        let mut dropped = self.apply_undos(&mut events, &keys).await;
         let rejected =
             Vec::from_iter(ended.iter().filter(|it| it.outcome == Some(HoldOutcome::Suppressed)).map(|it| it.set));
         let members = Vec::from_iter(keys.iter().flat_map(|key| key.blockers()));
@@ -114,56 +125,5 @@ impl Session {
             }
         }
         copies
-    }
-
-    /// Corrects the events that show a change which has been undone since. Returns those whose row should never have
-    /// existed, each with the undone set.
-    async fn apply_undos(&self, events: &mut [Event], keys: &[EventKey]) -> HashMap<i64, i64> {
-        let marks = &self.capture.stores.marks;
-        let members = Vec::from_iter(keys.iter().filter_map(|key| key.key));
-        let restored = self.bitmap_words(Bitmap::RestoredKeys, &members, i64::MIN..=i64::MAX).await;
-        let mut by_block = BTreeMap::<i64, Vec<usize>>::new();
-        for (at, key) in keys.iter().enumerate().filter_map(|(at, key)| Some((at, key.key?))) {
-            for block in restored.owners(Bitmap::RestoredKeys, key) {
-                by_block.entry(block).or_default().push(at);
-            }
-        }
-        let model = &self.settings().model;
-        let mut dropped = HashMap::new();
-        for (block, candidates) in by_block {
-            // An undo that the stream has not reached may yet fail.
-            let mark = self.task.retry_forever("read an undo", || marks.mark(undo_of_block(block))).await;
-            let Some(end) = mark.and_then(|it| it.event).filter(|end| events[candidates[0]].id < *end) else {
-                continue;
-            };
-            let rows = self.task.retry_forever("read an undo", || marks.restored_rows(block)).await;
-            let rows: HashMap<_, _> =
-                rows.iter().map(|row| ((model.hash_name_of(&row.table), &*row.subject), row)).collect();
-            for at in candidates {
-                let event = &mut events[at];
-                let row = rows
-                    .get(&(model.hash_name_of(&event.aggregate), event.subject.as_deref().unwrap_or_default()))
-                    .copied();
-                match row.filter(|row| row.first_entry < event.id && event.id < end) {
-                    Some(row) if row.payload.is_none() => _ = dropped.insert(event.id, row.set),
-                    Some(row) => show_restored_values(event, row),
-                    None => {}
-                }
-            }
-        }
-        dropped
-    }
-}
-
-fn show_restored_values(event: &mut Event, row: &RestoredRow) {
-    let restored = row.payload.as_deref().unwrap_or_default();
-    let undone =
-        Vec::from_iter(row.events.iter().filter(|_| event.op != EventOp::Read).map(|it| &*it.original.payload));
-    let before = event.logged.as_mut().and_then(|it| it.extras.as_mut()?.before.as_mut());
-    for image in [Some(&mut event.payload), event.previous.as_mut(), before].into_iter().flatten() {
-        replace_members(image, &row.fields, restored, &undone);
-    }
-    if row.has_changed_tenant {
-        event.tenant.clone_from(&row.tenant);
     }
 }

@@ -18,6 +18,7 @@ use super::health::Health;
 use super::holds::UnstoredWrites;
 use super::snapshot::task::CHUNK;
 use super::stream_position::StreamPosition;
+use super::unsent::Claims;
 use super::{Candidate, LogCapture, SentTracker, reader, watcher};
 use crate::error::{Error, Result};
 use crate::event::{Event, Lsn};
@@ -40,6 +41,7 @@ pub struct Session {
     pub(super) buffer: Mutex<Buffer<Checkpoint>>,
     pub(super) index_writes: Mutex<PendingWrites>,
     pub(super) set_writes: Mutex<UnstoredWrites>,
+    pub(super) claims: Claims,
     /// Some hold may exist, so an event may have to wait behind it.
     pub(super) has_holds: AtomicBool,
     /// A hold may have ended. Otherwise the reader checks for that only now and then.
@@ -91,6 +93,7 @@ impl Session {
             task: candidate.task.clone(),
             reloads: candidate.settings.clone(),
             health: candidate.health.clone(),
+            claims: Claims::new(buffer.first_id()),
             buffer: Mutex::new(buffer),
             index_writes: Mutex::default(),
             set_writes: Mutex::default(),

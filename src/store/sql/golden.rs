@@ -223,7 +223,7 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
         delete_bitmaps_between([Bitmap::RestoredKeys, Bitmap::Reversed], &(1..=9)));
     let token = &serde_json::from_str(r#"{"id": 1, "secret": ""}"#).unwrap();
     show!("marks", sql: insert_mark(token, "{}"), update_mark(1, "{}"), mark(1), unsettled_undos(),
-        record_mark_read(1, Lsn(9), 2), set_mark_flag(1, "is_applied"), prunable_marks(Lsn(9), 1, 2, 100),
+        record_mark_read(1, crate::store::MarkRead::default()), set_mark_flag(1, "is_applied"), prunable_marks(Lsn(9), 1, 2, 100),
         delete_restored_blocks(&(1..=9)));
 
     let [sets, deltas, terms, reversals, claims] = {

@@ -89,7 +89,7 @@ impl LogUndo {
             }
             sets = self.find(context, &query, page).await?;
         }
-        sets.retain(|set| set.is_within_reach(context) || set.is_reviewed_by(context.caller));
+        sets.retain(|set| set.is_visible(context));
         if let Some(id) = first_missing(&sets) {
             return Err(sets::not_found(id));
         }

@@ -21,28 +21,28 @@ impl LogUndo {
         stored: &[Option<Row>],
         next_block: &mut i64,
     ) -> Result<()> {
-        let Loaded { chunk, contents, places, subjects, .. } = loaded;
+        let Loaded { chunk, contents, ranks, subjects, .. } = loaded;
         let mut hasher = KeyHasher::default();
         let mut from = (0, i64::MAX);
         loop {
             let entries = file.events(*chunk, from)?;
-            let Some(&(place, id, _)) = entries.last() else { return Ok(()) };
-            from = (place, id - 1);
+            let Some(&(rank, id, _)) = entries.last() else { return Ok(()) };
+            from = (rank, id - 1);
             let mut rows = Vec::<(i64, RestoredRow)>::new();
             let mut bitmaps = Bitmaps::default();
-            for (place, id, event) in entries {
-                let Some(index) = places.binary_search(&place).ok().filter(|&index| contents.rows[index].is_intact())
+            for (rank, id, event) in entries {
+                let Some(index) = ranks.binary_search(&rank).ok().filter(|&index| contents.rows[index].is_intact())
                 else {
                     continue;
                 };
                 let row = &contents.rows[index];
-                if rows.last().is_none_or(|(last, _)| *last != place) {
+                if rows.last().is_none_or(|(last, _)| *last != rank) {
                     bitmaps.insert(
                         Bitmap::RestoredKeys,
                         *next_block,
                         hasher.member(row.table.hash_name(), &subjects[index]),
                     );
-                    rows.push((place, describe(contents, row, &subjects[index], stored[index].as_ref())?));
+                    rows.push((rank, describe(contents, row, &subjects[index], stored[index].as_ref())?));
                 }
                 bitmaps.insert(Bitmap::Reversed, *next_block, Member::event(id));
                 if let Some((_, row)) = rows.last_mut() {

@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use super::entries::op_of;
 use crate::api::write::conflict::Conflict;
+use crate::api::write::image::{Image, NativeCells};
 use crate::error::{Error, Result};
-use crate::event::{Audience, Event, LogDelta, OriginalEvent};
+use crate::event::{Event, LogDelta, OriginalEvent};
+use crate::model::TableId;
 use crate::store::{Member, UndoneEvent};
 use crate::value::Row;
 
@@ -24,9 +26,10 @@ const SCHEMA: &str = "
     CREATE TABLE entries (id INTEGER PRIMARY KEY, set_id, table_index, subject, revision, before, after,
       public_id, op, tenant, payload, previous);
     CREATE TABLE keys (row INTEGER, id INTEGER, depth, op, size, PRIMARY KEY (row, id)) WITHOUT ROWID;
-    CREATE TABLE rows (place INTEGER PRIMARY KEY, row, size, state DEFAULT 0, conflict, compared, restored);
+    CREATE TABLE rows (rank INTEGER PRIMARY KEY, row, size, state DEFAULT 0, conflict, compared, restored);
+    CREATE TABLE steps (id INTEGER PRIMARY KEY, step);
     CREATE TABLE links (row INTEGER PRIMARY KEY, own, parent);
-    CREATE TABLE ties (hash INTEGER PRIMARY KEY)";
+    CREATE TABLE dependencies (hash INTEGER PRIMARY KEY)";
 
 /// Gives each row of a table that references itself the number of its ancestors among the rows. A cycle gets none.
 const FIND_LEVELS: &str = "
@@ -53,7 +56,7 @@ const ORDER_ROWS: &str = "
              CASE step WHEN 1 THEN first ELSE -last END";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum RowState {
+pub enum Stage {
     /// The row is yet to be restored, or has been.
     Intact = 0,
     /// The row conflicts, but may not once the rows of other chunks are restored.
@@ -61,17 +64,17 @@ pub enum RowState {
     Conflicting = 2,
 }
 
-/// The rows in one state among some consecutive places.
+/// The rows in one state among some consecutive ranks.
 #[derive(Clone, Copy)]
 pub struct Chunk {
     first: i64,
     pub last: i64,
-    state: RowState,
+    state: Stage,
 }
 
 pub struct Entry<'a> {
-    /// The row's place in the order of restoring.
-    pub place: i64,
+    /// The row's position in the order of restoring.
+    pub rank: i64,
     pub id: i64,
     pub set: i64,
     /// An index into the names that were given to `add`.
@@ -96,6 +99,15 @@ pub struct Compared {
     pub restamped: Vec<usize>,
 }
 
+/// A row as it was before one of its updates.
+#[derive(Serialize, Deserialize)]
+pub struct Step {
+    pub table: TableId,
+    pub key: Row,
+    pub image: Image,
+    pub native: NativeCells,
+}
+
 pub struct NewEntry {
     pub entry: Event,
     /// An index into the names of the tables, and the table's depth by its foreign keys.
@@ -112,8 +124,8 @@ fn failed(error: rusqlite::Error) -> Error {
     Error::unavailable(format!("the undo cannot use its temporary file: {error}"))
 }
 
-fn tie_hash(tie: &impl Hash) -> i64 {
-    foldhash::quality::FixedState::default().hash_one(tie).cast_signed()
+fn dependency_hash(dependency: &impl Hash) -> i64 {
+    foldhash::quality::FixedState::default().hash_one(dependency).cast_signed()
 }
 
 impl WorkFile {
@@ -143,8 +155,7 @@ impl WorkFile {
             let mut add_key = connection.prepare_cached("INSERT INTO keys VALUES (?, ?, ?, ?, ?)")?;
             for NewEntry { entry, table, depth, key, link } in &entries {
                 let delta = entry.delta();
-                let event =
-                    Some(entry).filter(|it| it.logged.as_ref().is_some_and(|it| it.audience != Audience::Nobody));
+                let event = Some(entry).filter(|it| it.is_sendable());
                 add_entry.execute(params![
                     entry.id,
                     entry.change_set,
@@ -189,11 +200,11 @@ impl WorkFile {
         .await
     }
 
-    /// Returns the next chunk of the rows that are in `state`, beyond the place `after`.
-    pub fn next_chunk(&self, state: RowState, after: i64) -> Result<Option<Chunk>> {
+    /// Returns the next chunk of the rows that are in `state`, beyond the rank `after`.
+    pub fn next_chunk(&self, state: Stage, after: i64) -> Result<Option<Chunk>> {
         self.with(|connection| {
             let mut select = connection
-                .prepare_cached("SELECT place, size FROM rows WHERE place > ? AND state = ? ORDER BY place LIMIT ?")?;
+                .prepare_cached("SELECT rank, size FROM rows WHERE rank > ? AND state = ? ORDER BY rank LIMIT ?")?;
             let mut rows = select.query([after, state as i64, ROWS_PER_CHUNK as i64])?;
             let (mut chunk, mut bytes) = (None, 0);
             while let Some(row) = rows.next()?.filter(|_| bytes < BYTES_PER_CHUNK) {
@@ -204,20 +215,20 @@ impl WorkFile {
         })
     }
 
-    /// Visits the chunk's deltas by place, and within a row oldest first.
+    /// Visits the chunk's deltas by rank, and within a row oldest first.
     pub fn for_each_delta(&self, Chunk { first, last, state }: Chunk, mut visit: impl FnMut(Entry)) -> Result<()> {
         self.with(|connection| {
             let mut select = connection.prepare_cached(
-                "SELECT place, e.id, set_id, table_index, subject, revision, before, after
+                "SELECT rank, e.id, set_id, table_index, subject, revision, before, after
                  FROM rows r CROSS JOIN keys k ON k.row = r.row CROSS JOIN entries e ON e.id = k.id
-                 WHERE place BETWEEN ? AND ? AND state = ? AND k.op > 0 ORDER BY place, k.id",
+                 WHERE rank BETWEEN ? AND ? AND state = ? AND k.op > 0 ORDER BY rank, k.id",
             )?;
             let mut rows = select.query([first, last, state as i64])?;
             while let Some(row) = rows.next()? {
                 let delta = &LogDelta { revision: row.get(5)?, before: row.get(6)?, after: row.get(7)? };
                 let table = row.get::<_, i64>(3)? as usize;
                 visit(Entry {
-                    place: row.get(0)?,
+                    rank: row.get(0)?,
                     id: row.get(1)?,
                     set: row.get(2)?,
                     table,
@@ -229,17 +240,17 @@ impl WorkFile {
         })
     }
 
-    /// Returns the ids of the chunk's next entries, each with its row's place and its event. They are ordered by place,
-    /// and within a row newest first. `from` is the place and the id of the first to return.
-    pub fn events(&self, chunk: Chunk, (place, id): (i64, i64)) -> Result<Vec<(i64, i64, Option<UndoneEvent>)>> {
+    /// Returns the ids of the chunk's next entries, each with its row's rank and its event. They are ordered by rank,
+    /// and within a row newest first. `from` is the rank and the id of the first to return.
+    pub fn events(&self, chunk: Chunk, (rank, id): (i64, i64)) -> Result<Vec<(i64, i64, Option<UndoneEvent>)>> {
         self.with(|connection| {
             let mut select = connection.prepare_cached(
-                "SELECT place, e.id, set_id, public_id, e.op, tenant, payload, previous
+                "SELECT rank, e.id, set_id, public_id, e.op, tenant, payload, previous
                  FROM rows r CROSS JOIN keys k ON k.row = r.row CROSS JOIN entries e ON e.id = k.id
-                 WHERE place BETWEEN ?1 AND ?2 AND state = 0 AND k.id <= iif(place = ?1, ?3, 1 << 62)
-                 ORDER BY place, k.id DESC",
+                 WHERE rank BETWEEN ?1 AND ?2 AND state = 0 AND k.id <= iif(rank = ?1, ?3, 1 << 62)
+                 ORDER BY rank, k.id DESC",
             )?;
-            let mut rows = select.query([place.max(chunk.first), chunk.last, id])?;
+            let mut rows = select.query([rank.max(chunk.first), chunk.last, id])?;
             let (mut found, mut bytes) = (Vec::new(), 0);
             while bytes < BYTES_PER_CHUNK as usize
                 && found.len() < ROWS_PER_CHUNK
@@ -257,33 +268,61 @@ impl WorkFile {
         })
     }
 
-    pub fn saved(&self, place: i64) -> Result<Saved> {
+    pub fn saved(&self, rank: i64) -> Result<Saved> {
         let select = "SELECT json_object('conflict', json(conflict), 'compared', json(compared),
-                      'restored', json(restored)) FROM rows WHERE place = ?";
+                      'restored', json(restored)) FROM rows WHERE rank = ?";
         let json: String =
-            self.with(|connection| connection.prepare_cached(select)?.query_one([place], |row| row.get(0)))?;
+            self.with(|connection| connection.prepare_cached(select)?.query_one([rank], |row| row.get(0)))?;
         serde_json::from_str(&json).map_err(Error::internal)
     }
 
-    fn update(&self, statement: &str, place: i64, value: &impl Serialize) -> Result<()> {
+    fn update(&self, statement: &str, rank: i64, value: &impl Serialize) -> Result<()> {
         let json = serde_json::to_string(value).map_err(Error::internal)?;
-        self.with(|connection| connection.prepare_cached(statement)?.execute(params![json, place]).map(drop))
+        self.with(|connection| connection.prepare_cached(statement)?.execute(params![json, rank]).map(drop))
     }
 
-    pub fn save_compared(&self, place: i64, compared: &Compared) -> Result<()> {
-        self.update("UPDATE rows SET compared = ? WHERE place = ?", place, compared)
+    pub fn save_compared(&self, rank: i64, compared: &Compared) -> Result<()> {
+        self.update("UPDATE rows SET compared = ? WHERE rank = ?", rank, compared)
     }
 
-    pub fn save_restored(&self, place: i64, row: Option<&Row>) -> Result<()> {
-        self.update("UPDATE rows SET restored = ? WHERE place = ?", place, &row)
+    pub fn save_restored(&self, rank: i64, row: Option<&Row>) -> Result<()> {
+        self.update("UPDATE rows SET restored = ? WHERE rank = ?", rank, &row)
     }
 
-    pub fn set_state(&self, place: i64, state: RowState, conflict: Option<&Conflict>) -> Result<()> {
-        self.update(
-            &format!("UPDATE rows SET state = {}, conflict = ? WHERE place = ?", state as i64),
-            place,
-            &conflict,
-        )
+    pub fn set_state(&self, rank: i64, state: Stage, conflict: Option<&Conflict>) -> Result<()> {
+        self.update(&format!("UPDATE rows SET state = {}, conflict = ? WHERE rank = ?", state as i64), rank, &conflict)
+    }
+
+    /// `id` is that of the update's entry.
+    pub fn add_step(&self, id: i64, step: &Step) -> Result<()> {
+        self.update("INSERT INTO steps (step, id) VALUES (?, ?)", id, step)
+    }
+
+    /// Returns the next steps with their ids, newest first, up to a chunk's size and while they are `wanted`.
+    pub fn steps_below(&self, id: i64, mut wanted: impl FnMut(&Step) -> bool) -> Result<Vec<(i64, Step)>> {
+        let connection = self.0.lock();
+        let select = "SELECT id, step FROM steps WHERE id < ? ORDER BY id DESC LIMIT ?";
+        let mut select = connection.prepare_cached(select).map_err(failed)?;
+        let rows = select.query_map([id, ROWS_PER_CHUNK as i64], |row| <(i64, String)>::try_from(row));
+        let (mut steps, mut bytes) = (Vec::new(), 0);
+        for row in rows.map_err(failed)? {
+            let (id, json) = row.map_err(failed)?;
+            let step = serde_json::from_str(&json).map_err(Error::internal)?;
+            if bytes >= BYTES_PER_CHUNK as usize || !wanted(&step) {
+                break;
+            }
+            bytes += json.len();
+            steps.push((id, step));
+        }
+        Ok(steps)
+    }
+
+    pub fn clear_steps(&self) -> Result<()> {
+        self.with(|connection| connection.execute_batch("DELETE FROM steps"))
+    }
+
+    pub fn count_conflicts(&self) -> Result<i64> {
+        self.with(|connection| connection.query_one("SELECT count(*) FROM rows WHERE state = 2", [], |row| row.get(0)))
     }
 
     pub async fn give_up_blocked_rows(&self) -> Result<()> {
@@ -291,14 +330,21 @@ impl WorkFile {
             .await
     }
 
-    /// Returns whether the tie is new.
-    pub fn add_tie(&self, tie: &impl Hash) -> Result<bool> {
+    /// Returns whether the dependency is new.
+    pub fn add_dependency(&self, dependency: &impl Hash) -> Result<bool> {
         self.with(|connection| {
-            Ok(connection.prepare_cached("INSERT OR IGNORE INTO ties VALUES (?)")?.execute([tie_hash(tie)])? > 0)
+            Ok(connection
+                .prepare_cached("INSERT OR IGNORE INTO dependencies VALUES (?)")?
+                .execute([dependency_hash(dependency)])?
+                > 0)
         })
     }
 
-    pub fn has_tie(&self, tie: &impl Hash) -> Result<bool> {
-        self.with(|connection| connection.prepare_cached("SELECT 1 FROM ties WHERE hash = ?")?.exists([tie_hash(tie)]))
+    pub fn has_dependency(&self, dependency: &impl Hash) -> Result<bool> {
+        self.with(|connection| {
+            connection
+                .prepare_cached("SELECT 1 FROM dependencies WHERE hash = ?")?
+                .exists([dependency_hash(dependency)])
+        })
     }
 }

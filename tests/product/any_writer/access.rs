@@ -3,7 +3,11 @@
 use super::*;
 use crate::support::assert_contains;
 
-on_every_log!(only_a_caller_with_the_role_and_no_tenant_reaches_a_set, hidden_columns_are_restored_and_never_shown);
+on_every_log!(
+    only_a_caller_with_the_role_and_no_tenant_reaches_a_set,
+    hidden_columns_are_restored_and_never_shown,
+    encrypted_columns_are_restored_and_never_shown,
+);
 
 async fn only_a_caller_with_the_role_and_no_tenant_reaches_a_set(engine: Engine) {
     let schema = "CREATE TABLE orders (id integer PRIMARY KEY, tenant_id text, status text);
@@ -50,5 +54,32 @@ async fn hidden_columns_are_restored_and_never_shown(engine: Engine) {
     changes(&app, "undo --since 1h --yes");
     assert_eq!((all_orders(&app).await, app.db.count("vault").await), (PLACED.map(String::from).into(), 1));
     let everything = format!("{shown:?} {:?} {}", app.logged_events().await, app.log());
+    assert!(!everything.contains("classified"), "{everything}");
+}
+
+async fn encrypted_columns_are_restored_and_never_shown(engine: Engine) {
+    let rules = format!(
+        "{UNDOABLE} orders {{ history: enabled; event-previous: enabled }}
+         {{schema}}.orders.note {{ encrypt: aes-256-gcm; key-ref: main; unmask-role: payments }}"
+    );
+    let schema = format!("{ORDERS}; UPDATE orders SET note = concat('classified ', note)");
+    let keys = "encryption.keys.main = 'AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE='\nsinks.hook.previous = true";
+    let app = project(engine, &schema, &rules).await.with(keys).serve().await;
+    app.write_one(r#"orders(update: {id: 3, note: "classified by the API"})"#).await;
+    let notes = async || app.as_user("pat", &["payments"], "{ orders { data { id status note } } }").await.data();
+    let before = notes().await;
+
+    let writes = "UPDATE orders SET note = 'classified anew', status = 'lost' WHERE id <> 2; \
+        DELETE FROM orders WHERE id = 2; INSERT INTO orders VALUES (4, 'new', 'classified d')";
+    let id = commit(&app, writes).await;
+    let later = commit(&app, "UPDATE orders SET note = 'classified later' WHERE id = 1").await;
+    let mut shown = vec![show(&app, &id).await, undo(&app, &id).await];
+    assert_eq!(shown[1]["refused"], true);
+    shown.extend([undo(&app, &later).await, undo(&app, &id).await]);
+    assert_eq!((&shown[3]["undoneRows"], notes().await), (&json!(4), before));
+
+    let events = app.logged_events().await;
+    let history = app.db.rows("SELECT * FROM __history").await;
+    let everything = format!("{shown:?} {events:?} {history:?} {}", app.log());
     assert!(!everything.contains("classified"), "{everything}");
 }

@@ -102,6 +102,18 @@ async fn a_new_key_waits_behind_the_held_events_of_the_old(engine: Engine) {
     assert_eq!(statuses(app.receiver.await_accepted(6).await)[2..], expected);
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_new_deferrable_key_waits_behind_the_held_events_of_the_old() {
+    let schema = ORDERS.replace("PRIMARY KEY", "PRIMARY KEY DEFERRABLE");
+    let app = project(Engine::Postgres, &schema, &format!("{UNDOABLE} orders {{ hold-over: 2 }}")).await.serve().await;
+    let id = commit(&app, "UPDATE orders SET status = 'paid'").await;
+    commit(&app, "UPDATE orders SET id = 8 WHERE id = 3; UPDATE orders SET id = 9 WHERE id = 8").await;
+    assert!(sent(&app).await.is_empty());
+    changes(&app, &format!("approve {id}"));
+    let expected = ["update 3 paid c", "delete 3 paid c", "insert 9 paid c"];
+    assert_eq!(statuses(app.receiver.await_accepted(5).await)[2..], expected);
+}
+
 async fn a_later_value_of_the_same_column_is_not_rewritten(engine: Engine) {
     let app = orders(engine, "orders { hold-over: 2 }").await;
     let id = commit(&app, "UPDATE orders SET status = 'cancelled'").await;

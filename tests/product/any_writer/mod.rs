@@ -9,6 +9,7 @@ mod previous;
 mod properties;
 mod replay;
 mod undoing;
+mod unsent;
 
 use serde_json::{Value, json};
 

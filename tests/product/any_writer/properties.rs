@@ -24,11 +24,12 @@ async fn start(engine: Engine, rules: &str) -> App {
     let schema = format!(
         "CREATE TABLE orders (id integer PRIMARY KEY, code text UNIQUE, total integer NOT NULL DEFAULT 0, big text,
             doc json, amount decimal(30, 10), ratio double precision, seen timestamp, raw {bytes}, flag boolean);
-        CREATE TABLE items (id integer PRIMARY KEY, order_id integer NOT NULL REFERENCES orders ON DELETE CASCADE,
-            n integer NOT NULL);
-        CREATE TABLE nodes (id integer PRIMARY KEY, parent_id integer REFERENCES nodes, name text UNIQUE);
-        CREATE TABLE tags (name text, n integer, order_id integer REFERENCES orders ON DELETE SET NULL,
-            PRIMARY KEY (name, n));
+        CREATE TABLE items (id integer PRIMARY KEY, order_id integer NOT NULL,
+            n integer NOT NULL, FOREIGN KEY (order_id) REFERENCES orders ON DELETE CASCADE);
+        CREATE TABLE nodes (id integer PRIMARY KEY, parent_id integer, name text UNIQUE,
+             FOREIGN KEY (parent_id) REFERENCES nodes);
+        CREATE TABLE tags (name text, n integer, order_id integer,
+            PRIMARY KEY (name, n), FOREIGN KEY (order_id) REFERENCES orders ON DELETE SET NULL);
         CREATE TABLE steps (id {{key}}, n integer); {totals}",
         bytes = engine.bytes(),
         totals = triggers::keeping_totals(engine, "items"),

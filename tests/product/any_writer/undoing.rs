@@ -13,10 +13,15 @@ on_every_log!(
     a_write_through_the_api_is_one_set_of_its_caller,
     what_cannot_be_put_back_whole_is_refused_by_name,
     a_set_larger_than_a_chunk_is_undone_whole,
+    rows_of_different_chunks_get_their_exchanged_unique_values_back,
     what_triggers_change_besides_makes_events,
     a_mark_cannot_be_forged,
     history_comes_from_the_log_and_names_its_set,
 );
+
+/// MySQL 8 ignores a `REFERENCES` within a column's definition.
+const PARTS: &str = "CREATE TABLE parts (id integer PRIMARY KEY, order_id integer,
+    FOREIGN KEY (order_id) REFERENCES orders ON DELETE CASCADE)";
 
 async fn a_transaction_is_one_set_and_its_undo_compensates_each_event(engine: Engine) {
     let app = orders(engine, "").await;
@@ -149,7 +154,7 @@ async fn a_write_through_the_api_is_one_set_of_its_caller(engine: Engine) {
 
 async fn what_cannot_be_put_back_whole_is_refused_by_name(engine: Engine) {
     let schema = format!(
-        "{ORDERS}; CREATE TABLE parts (id integer PRIMARY KEY, order_id integer REFERENCES orders ON DELETE CASCADE);
+        "{ORDERS}; {PARTS};
         CREATE TABLE others (id integer PRIMARY KEY); INSERT INTO parts VALUES (1, 1); INSERT INTO others VALUES (1)"
     );
     let app = project(engine, &schema, &UNDOABLE.replace('*', "orders, others")).await.serve().await;
@@ -181,7 +186,7 @@ async fn a_set_with_incomplete_images_is_refused() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_set_with_a_cascade_that_the_binlog_omits_is_refused() {
     let schema = format!(
-        "{ORDERS}; CREATE TABLE parts (id integer PRIMARY KEY, order_id integer REFERENCES orders ON DELETE CASCADE);
+        "{ORDERS}; {PARTS};
         INSERT INTO parts VALUES (1, 1)"
     );
     let app = project(Engine::Mysql, &schema, UNDOABLE).await.serve().await;
@@ -242,8 +247,8 @@ async fn an_undo_deletes_no_child_that_row_security_hides() {
 
 /// Each row takes the unique value that the next had, and refers to the one before, so the order matters across chunks.
 async fn a_set_larger_than_a_chunk_is_undone_whole(engine: Engine) {
-    let schema =
-        "CREATE TABLE links (id integer PRIMARY KEY, place integer UNIQUE, prior integer REFERENCES links, pad text);
+    let schema = "CREATE TABLE links (id integer PRIMARY KEY, place integer UNIQUE, prior integer, pad text);
+        ALTER TABLE links ADD FOREIGN KEY (prior) REFERENCES links (id);
         INSERT INTO links WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 300)
         SELECT n, n, nullif(n - 1, 0), repeat('x', 30000) FROM numbers";
     let app =
@@ -257,6 +262,30 @@ async fn a_set_larger_than_a_chunk_is_undone_whole(engine: Engine) {
         assert_eq!(changes(&app, &format!("undo {id}")), "undone 300 rows\n");
         assert_eq!(all().await, before);
     }
+}
+
+async fn rows_of_different_chunks_get_their_exchanged_unique_values_back(engine: Engine) {
+    let deferrable = engine.pick("", " DEFERRABLE", "", "");
+    let schema = format!(
+        "CREATE TABLE seats (id integer PRIMARY KEY, place integer UNIQUE, code integer UNIQUE{deferrable}, pad text);
+         INSERT INTO seats WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 300)
+         SELECT n, n, n, repeat('x', 30000) FROM numbers"
+    );
+    let app =
+        project(engine, &schema, "seats { capture: log; deferrable: enabled; undo-window: 1h }").await.serve().await;
+    let restored = async || app.db.count("seats WHERE place = id AND code = id").await;
+    let in_two_steps = "UPDATE seats SET place = -place; UPDATE seats SET place = 301 + place";
+    let at_once = (engine == Engine::Postgres).then_some("UPDATE seats SET code = 301 - code");
+    for writes in at_once.into_iter().chain([in_two_steps]) {
+        let id = commit(&app, writes).await;
+        assert_eq!(changes(&app, &format!("undo {id}")), "undone 300 rows\n");
+        assert_eq!(restored().await, 300);
+    }
+
+    let id = commit(&app, in_two_steps).await;
+    commit(&app, "UPDATE seats SET place = 1000 WHERE id = 7").await;
+    assert_contains(&changes(&app, &format!("undo {id} --on-conflict skip")), &["undone 299 rows; 1 row in conflict"]);
+    assert_eq!((restored().await, app.db.count("seats WHERE id = 7 AND place = 1000").await), (299, 1));
 }
 
 async fn what_triggers_change_besides_makes_events(engine: Engine) {

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
 
+use super::recorder::Row;
 use crate::event::{Lsn, Op};
 use crate::source::log::protocol::{Image, Relation};
 
@@ -34,6 +35,8 @@ pub struct BufferedRow {
     pub relation: u32,
     /// The row as it arrived at its key, and after each update.
     pub versions: Vec<(ChangePosition, Image)>,
+    /// If the row came from another key, the subject under which consumers knew it.
+    former_subject: Option<String>,
 }
 
 /// A change's place in its transaction, and its position in the log.
@@ -49,6 +52,7 @@ pub struct BufferedChange<'a> {
     pub written: ChangePosition,
     pub old: Option<&'a Image>,
     pub new: &'a Image,
+    pub former_subject: Option<&'a str>,
 }
 
 impl BufferedRow {
@@ -56,7 +60,10 @@ impl BufferedRow {
         let olds = [None].into_iter().chain(self.versions.iter().map(|(_, row)| Some(row)));
         let relation = self.relation;
         let versions = self.versions.iter().zip(olds);
-        versions.map(move |(&(written, ref new), old)| BufferedChange { relation, written, old, new })
+        versions.map(move |(&(written, ref new), old)| {
+            let former_subject = self.former_subject.as_deref().filter(|_| old.is_none());
+            BufferedChange { relation, written, old, new, former_subject }
+        })
     }
 
     fn size(&self) -> usize {
@@ -97,14 +104,18 @@ impl DeferredKeys {
             self.bytes += size;
             return None;
         }
-        if let Some((key, number)) = old_key.as_ref().zip(buffered) {
-            self.bytes -= self.rows.remove(&number).map_or(0, |buffered_row| buffered_row.size());
+        let mut former_subject = old.and_then(|old| Row(old, None).subject(key));
+        if let Some((key, number)) = old_key.as_ref().zip(buffered)
+            && let Some(buffered_row) = self.rows.remove(&number)
+        {
+            self.bytes -= buffered_row.size();
+            former_subject = buffered_row.former_subject;
             self.remove_from_key(key, number);
         }
         if let Some((key, row)) = new_key.zip(new) {
             (self.count, self.bytes) = (self.count + 1, self.bytes + size);
             self.by_key.entry(key).or_default().push(self.count);
-            self.rows.insert(self.count, BufferedRow { relation, versions: vec![(written, row)] });
+            self.rows.insert(self.count, BufferedRow { relation, versions: vec![(written, row)], former_subject });
         }
         (old_key.is_some() && buffered.is_none()).then_some(Op::Delete)
     }

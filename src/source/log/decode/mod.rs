@@ -326,10 +326,15 @@ impl ChangeDecoder {
     }
 
     fn emit_buffered(&mut self, change: BufferedChange, position: &mut StreamPosition) {
-        let BufferedChange { relation, written, old, new } = change;
+        let BufferedChange { relation, written, old, new, former_subject } = change;
         let op = if old.is_some() { Op::Update } else { Op::Insert };
         self.context.logged.written_at = written.lsn;
+        let first = self.events.len();
         self.emit_change(relation, op, (old, Some(new)), position);
+        let sendable = self.events[first..].iter_mut().filter(|event| event.is_sendable());
+        for (logged, former) in sendable.filter_map(|event| event.logged.as_mut().zip(former_subject)) {
+            logged.extras.get_or_insert_default().former_subject = Some(former.to_owned());
+        }
         position.advance(self.context.logged.position);
     }
 

@@ -45,6 +45,12 @@ impl<'a> Row<'a> {
         self.0.json(column).or_else(|| self.1?.json(column))
     }
 
+    /// Returns `None` if the log lacks a column of the key.
+    pub fn subject(self, key: &[usize]) -> Option<String> {
+        let key = key.iter().map(|&column| json::scalar_text(self.json(column)?)).collect::<Option<Vec<_>>>();
+        key.map(|key| event::subject(&key))
+    }
+
     fn image_with(self, column: usize) -> &'a Image {
         self.1.filter(|_| self.0.json(column).is_none()).unwrap_or(self.0)
     }
@@ -58,11 +64,6 @@ impl<'a> Row<'a> {
 }
 
 impl RecordedTable {
-    fn subject(&self, row: Row) -> Option<String> {
-        let key = self.key.iter().map(|&column| json::scalar_text(row.json(column)?)).collect::<Option<Vec<_>>>();
-        key.map(|key| event::subject(&key))
-    }
-
     /// Returns those of the columns that the log has, as a JSON object. Plaintext in an encrypted column is encrypted.
     pub fn to_json(&self, row: Row, columns: impl Iterator<Item = usize>) -> Result<String, String> {
         let mut text = String::with_capacity(row.0.size() + 16 * self.columns.len());
@@ -162,10 +163,11 @@ impl Recorder {
             _ if rule.is_none() || !is_complete => Vec::new(),
             (Some(before), Some(after)) if !has_new_key => {
                 let after = self.table.image(after, changed.iter().copied())?;
-                vec![(self.table.subject(before), self.table.image(before, all)?, after)]
+                vec![(before.subject(&self.table.key), self.table.image(before, all)?, after)]
             }
             _ => {
-                let image = |row: Row| Ok::<_, String>((self.table.subject(row), self.table.image(row, all.clone())?));
+                let image =
+                    |row: Row| Ok::<_, String>((row.subject(&self.table.key), self.table.image(row, all.clone())?));
                 let delete = before.map(image).transpose()?.map(|(subject, row)| (subject, row, String::new()));
                 let insert = after.map(image).transpose()?.map(|(subject, row)| (subject, String::new(), row));
                 delete.into_iter().chain(insert).collect()

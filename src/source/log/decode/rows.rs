@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::recorder::Row;
 use super::{ChangeContext, OldAndNew};
-use crate::event::{self, Event, EventOp, EventSchema, LogExtras, Op, OrderKey};
+use crate::event::{Event, EventOp, EventSchema, LogExtras, Op, OrderKey};
 use crate::model::{EventRule, Field, Table};
 use crate::rules::PayloadMode;
 use crate::source::log::protocol::{CommitId, Image, LargeValues, Relation};
@@ -137,8 +137,8 @@ impl RowEvents {
             return;
         }
         let after = new.map(|new| Row(new, old));
-        let subject = after.and_then(|row| self.subject(row));
-        let vacated = old.and_then(|old| self.subject(Row(old, None))).filter(|it| Some(it) != subject.as_ref());
+        let subject = after.and_then(|row| row.subject(&self.key));
+        let vacated = old.and_then(|old| Row(old, None).subject(&self.key)).filter(|it| Some(it) != subject.as_ref());
         let is_new = op == Op::Insert || vacated.is_some();
         if let Some(vacated) = vacated {
             overlay.record(vacated, commit, None, true);
@@ -147,11 +147,6 @@ impl RowEvents {
             let read = self.is_live(&row).then(|| self.event(EventOp::Read, row, None, context).ok()).flatten();
             overlay.record(subject, commit, read, is_new);
         }
-    }
-
-    fn subject(&self, row: Row) -> Option<String> {
-        let key = self.key.iter().map(|&column| json::scalar_text(row.json(column)?)).collect::<Option<Vec<_>>>();
-        key.map(|key| event::subject(&key))
     }
 
     /// An update has no `old` if it kept its key and the table's replica identity is only the key.
@@ -181,7 +176,8 @@ impl RowEvents {
                 }
                 if op == Op::Insert
                     && let Some((logged, old)) = event.logged.as_mut().zip(old)
-                    && let Some(former) = self.subject(Row(old, None)).filter(|it| Some(it) != event.subject.as_ref())
+                    && let Some(former) =
+                        Row(old, None).subject(&self.key).filter(|it| Some(it) != event.subject.as_ref())
                 {
                     logged.extras.get_or_insert_default().former_subject = Some(former);
                 }
@@ -231,7 +227,7 @@ impl RowEvents {
             (PayloadMode::Keys, _) | (PayloadMode::Changed, EventOp::Delete) => false,
             _ => true,
         };
-        let mut event = self.envelope(op.clone(), self.subject(row), context);
+        let mut event = self.envelope(op.clone(), row.subject(&self.key), context);
         let tenant = self.tenant.and_then(|column| json::scalar_text(row.json(column)?));
         event.tenant = tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned());
         let is_tenant_unknown = self.tenant.is_some_and(|column| row.json(column).is_none());

@@ -48,7 +48,7 @@ impl StreamPosition {
             .checkpoint
             .tables
             .get(table)
-            .is_some_and(|it| !it.is_silent && !it.snapshots.covers(&kind, is_running));
+            .is_some_and(|it| !it.lacks_events && !it.snapshots.covers(&kind, is_running));
         if is_needed && let Some(record) = self.checkpoint.record_mut(table) {
             record.snapshots.request(kind, is_running);
             self.apply(table, Transition::SnapshotRequested);

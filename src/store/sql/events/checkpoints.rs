@@ -1,6 +1,7 @@
 //! Implements `Checkpoints`: how far the log has been read, and which snapshots have been requested.
 
 use std::collections::BTreeSet;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -15,6 +16,26 @@ use crate::store::sql::statements::log::parse_requests;
 use crate::store::{CheckpointOutcome, CheckpointWrite, Checkpoints, JournalCursors};
 
 impl<D: Driver> SqlEvents<D> {
+    /// Begins the checkpoint's transaction with its change sets, unless the lease is lost or the sinks have changed.
+    async fn begin_checkpoint(
+        &self,
+        lease: i64,
+        write: &CheckpointWrite<'_>,
+        expected_sinks: &[i64],
+    ) -> Result<ControlFlow<CheckpointOutcome, D::Session>> {
+        let Some((mut session, sinks)) = self.leader_session(lease).await? else {
+            return Ok(Break(CheckpointOutcome::LeaseLost));
+        };
+        let active = sinks.iter().filter(|sink| sink.is_active && sink.deployment == write.deployment);
+        let active = Vec::from_iter(active.map(|sink| sink.id));
+        if BTreeSet::from_iter(&active) != BTreeSet::from_iter(expected_sinks) {
+            session.rollback().await;
+            return Ok(Break(CheckpointOutcome::OtherSinks(active)));
+        }
+        self.store_set_writes(&mut session, write.set_writes).await?;
+        Ok(Continue(session))
+    }
+
     async fn commit_checkpoint(&self, mut session: D::Session, update: Query<D>) -> Result<CheckpointOutcome> {
         let has_lease = session.affects_rows(update).await?;
         let requests = self.sql.slot_column("requests").fetch_optional(&mut session).await?;
@@ -40,24 +61,20 @@ impl<D: Driver> Checkpoints for SqlEvents<D> {
         let Some(expected) = write.sinks else {
             return self.commit_checkpoint(self.lease_session(Access::Write).await?, update).await;
         };
+        // The blocks are compressed while the change sets are stored.
+        let (blocks, begun) =
+            tokio::join!(self.journal_inserts(write.spilled), self.begin_checkpoint(lease, write, expected));
+        let mut session = match begun? {
+            Continue(session) => session,
+            Break(outcome) => return Ok(outcome),
+        };
         // A sink that has parked a large event has stored its block too, but not as one that is kept.
         let is_replaced = |event: &&Arc<Event>| event.size() > LARGE_EVENT && event.is_kept();
         let replaced = Vec::from_iter(write.spilled.iter().filter(is_replaced).map(|event| event.id));
-        let mut blocks = Vec::from_iter((!replaced.is_empty()).then(|| self.sql.delete_blocks(&replaced)));
-        blocks.extend(self.journal_inserts(write.spilled).await?);
-        let Some((mut session, sinks)) = self.leader_session(lease).await? else {
-            return Ok(CheckpointOutcome::LeaseLost);
-        };
-        let active = sinks.iter().filter(|sink| sink.is_active && sink.deployment == write.deployment);
-        let active = Vec::from_iter(active.map(|sink| sink.id));
-        if BTreeSet::from_iter(&active) != BTreeSet::from_iter(expected) {
-            session.rollback().await;
-            return Ok(CheckpointOutcome::OtherSinks(active));
-        }
-        for query in blocks.into_iter().chain(self.cascade_index_writes(write.index_writes)) {
+        let delete = (!replaced.is_empty()).then(|| self.sql.delete_blocks(&replaced));
+        for query in delete.into_iter().chain(blocks?).chain(self.cascade_index_writes(write.index_writes)) {
             session.query(query).await?;
         }
-        self.store_set_writes(&mut session, write.set_writes).await?;
         self.commit_checkpoint(session, update).await
     }
 

@@ -27,6 +27,24 @@ fn into_bitmaps(kind: Bitmap, words: Vec<(i64, i64, i64)>) -> Bitmaps {
     Bitmaps(words.into_iter().map(|(word, owner, bits)| ((kind, word, owner), bits)).collect())
 }
 
+/// Runs the statements in order, and builds each while the database runs the one before.
+async fn run_pipelined<D: Driver>(
+    session: &mut D::Session,
+    mut queries: impl Iterator<Item = Result<Query<D>>> + Send,
+) -> Result<()> {
+    let mut next = queries.next();
+    while let Some(query) = next {
+        let build = async {
+            tokio::task::yield_now().await;
+            queries.next()
+        };
+        let outcome;
+        (outcome, next) = tokio::join!(biased; session.query(query?), build);
+        outcome?;
+    }
+    Ok(())
+}
+
 impl<D: Driver> SqlEvents<D> {
     pub(super) fn bit_inserts(&self, bitmaps: &Bitmaps) -> Vec<Query<D>> {
         Vec::from_iter(&bitmaps.0).chunks(MAX_ROW_LOCKS).map(|words| self.sql.add_bits(words)).collect()
@@ -43,17 +61,16 @@ impl<D: Driver> SqlEvents<D> {
     /// Merges the writes, so that the number of statements does not grow with the number of batches.
     pub(super) async fn store_set_writes(&self, session: &mut D::Session, writes: &[Arc<SetWrites>]) -> Result<()> {
         let sets = Vec::from_iter(BTreeMap::from_iter(writes.iter().flat_map(|it| &it.sets)).into_values());
-        let mut queries =
-            sets.chunks(SETS_PER_STATEMENT).map(|it| self.sql.store_sets(it)).collect::<Result<Vec<_>>>()?;
+        run_pipelined(session, sets.chunks(SETS_PER_STATEMENT).map(|it| self.sql.store_sets(it))).await?;
         let mut bitmaps = Bitmaps::default();
         for (&key, &bits) in writes.iter().flat_map(|it| &it.bitmaps.0) {
             bitmaps.insert_word(key, bits);
         }
-        queries.extend(self.bit_inserts(&bitmaps));
-        queries.extend(self.hold_writes(writes));
-        for (&id, &(commit, event)) in writes.iter().flat_map(|it| &it.marks) {
-            queries.push(self.sql.record_mark_read(id, commit, event));
-        }
+        let words = Vec::from_iter(&bitmaps.0);
+        run_pipelined(session, words.chunks(MAX_ROW_LOCKS).map(|words| Ok(self.sql.add_bits(words)))).await?;
+
+        let mut queries = self.hold_writes(writes);
+        queries.extend(writes.iter().flat_map(|it| &it.marks).map(|(&id, &read)| self.sql.record_mark_read(id, read)));
         let pings = Vec::from_iter(writes.iter().flat_map(|it| &it.answered_pings).copied());
         queries.extend((!pings.is_empty()).then(|| self.sql.delete_by_id(&self.sql.marks, &pings)));
         for query in queries {

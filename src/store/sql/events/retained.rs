@@ -150,7 +150,7 @@ impl<D: Driver> SqlEvents<D> {
         session: &mut D::Session,
         events: &[&Event],
     ) -> Result<Vec<Option<EventProgress>>> {
-        let entry = |event: &Event| Member::event(event.logged.as_ref().and_then(|it| it.copy_of).unwrap_or(event.id));
+        let entry = |event: &Event| Member::event(event.entry_id());
         let mut words = Vec::from_iter(events.iter().map(|event| entry(event).word).filter(|_| self.sql.has_log_sets));
         words.dedup();
         let mut bitmaps = Bitmaps::default();
@@ -166,8 +166,8 @@ impl<D: Driver> SqlEvents<D> {
         let cursors = self.read_cursors(session).await?.unwrap_or_default();
         let progress = |event: &&Event| {
             let was_held = event.logged.as_ref().is_some_and(|logged| logged.is_held);
-            let [is_queued, is_suppressed] =
-                [Bitmap::Queue, Bitmap::Suppressed].map(|kind| was_held && bitmaps.contains(kind, entry(event)));
+            let is_queued = was_held && bitmaps.contains(Bitmap::Queue, entry(event));
+            let is_suppressed = bitmaps.contains(Bitmap::Suppressed, entry(event));
             let lagging = cursors.sinks.iter().filter(|(_, cursor)| cursor.next <= event.id);
             (!was_held || is_queued || is_suppressed).then(|| EventProgress {
                 is_done: true,

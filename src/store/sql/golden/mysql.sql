@@ -488,13 +488,13 @@ INSERT INTO "app"."__afterword_marks" (capture, id, token_hash, created_ms, purp
 UPDATE "app"."__afterword_marks" SET purpose = '{}' WHERE capture = -3265937679168596351 AND id = 1
 
 -- marks: mark
-SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id = 1
+SELECT id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id = 1
 
 -- marks: unsettled_undos
-SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled)
+SELECT id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled)
 
 -- marks: record_mark_read
-UPDATE "app"."__afterword_marks" SET commit_lsn = 9, event_id = 2 WHERE capture = -3265937679168596351 AND id = 1 AND commit_lsn IS NULL
+UPDATE "app"."__afterword_marks" SET commit_lsn = 0, event_id = 0, unclaimed_id = 0 WHERE capture = -3265937679168596351 AND id = 1 AND commit_lsn IS NULL
 
 -- marks: set_mark_flag
 UPDATE "app"."__afterword_marks" SET is_applied = TRUE WHERE capture = -3265937679168596351 AND id = 1 AND NOT (is_applied)

@@ -488,13 +488,13 @@ INSERT INTO "__afterword_marks" (capture, id, token_hash, created_ms, purpose) V
 UPDATE "__afterword_marks" SET purpose = ?1 WHERE capture = -3265937679168596351 AND id = ?2
 
 -- marks: mark
-SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "__afterword_marks" WHERE capture = -3265937679168596351 AND id = ?1
+SELECT id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied FROM "__afterword_marks" WHERE capture = -3265937679168596351 AND id = ?1
 
 -- marks: unsettled_undos
-SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled)
+SELECT id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied FROM "__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled)
 
 -- marks: record_mark_read
-UPDATE "__afterword_marks" SET commit_lsn = ?1, event_id = ?2 WHERE capture = -3265937679168596351 AND id = ?3 AND commit_lsn IS NULL
+UPDATE "__afterword_marks" SET commit_lsn = ?1, event_id = ?2, unclaimed_id = ?3 WHERE capture = -3265937679168596351 AND id = ?4 AND commit_lsn IS NULL
 
 -- marks: set_mark_flag
 UPDATE "__afterword_marks" SET is_applied = TRUE WHERE capture = -3265937679168596351 AND id = ?1 AND NOT (is_applied)

@@ -730,17 +730,18 @@ UPDATE "app"."__afterword_marks" SET purpose = CAST(@P1 AS nvarchar(4000)) WHERE
 -- @P2: Integer(1)
 
 -- marks: mark
-SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id = @P1
+SELECT id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id = @P1
 -- @P1: Integer(1)
 
 -- marks: unsettled_undos
-SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled = 1)
+SELECT id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled = 1)
 
 -- marks: record_mark_read
-UPDATE "app"."__afterword_marks" SET commit_lsn = @P1, event_id = @P2 WHERE capture = -3265937679168596351 AND id = @P3 AND commit_lsn IS NULL
--- @P1: Integer(9)
--- @P2: Integer(2)
--- @P3: Integer(1)
+UPDATE "app"."__afterword_marks" SET commit_lsn = @P1, event_id = @P2, unclaimed_id = @P3 WHERE capture = -3265937679168596351 AND id = @P4 AND commit_lsn IS NULL
+-- @P1: Integer(0)
+-- @P2: Integer(0)
+-- @P3: Integer(0)
+-- @P4: Integer(1)
 
 -- marks: set_mark_flag
 UPDATE "app"."__afterword_marks" SET is_applied = 1 WHERE capture = -3265937679168596351 AND id = @P1 AND NOT (is_applied = 1)

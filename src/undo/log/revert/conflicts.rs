@@ -1,4 +1,4 @@
-//! Collects the conflicts of all chunks, with the later sets that caused them and the ties by which they spread.
+//! Collects the conflicts of all chunks, the later sets that caused them, and the dependencies that spread them.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,8 +10,8 @@ use crate::error::Result;
 use crate::event::Op;
 use crate::store::{Bitmap, LogSetQuery, Member};
 use crate::undo::compare::compare;
-use crate::undo::log::work_file::RowState as FileState;
-use crate::undo::related::{Tie, ties_from, ties_from_unlocated};
+use crate::undo::log::work_file::Stage;
+use crate::undo::related::{Dependency, dependencies_from, dependencies_from_unlocated};
 use crate::undo::revert::Outcome;
 use crate::undo::rows::RowState;
 use crate::undo::search;
@@ -25,25 +25,25 @@ impl Run<'_> {
     pub(super) async fn collect_conflicts(&mut self, transaction: &mut dyn Transaction) -> Result<(Outcome, bool)> {
         let Context { model, limits, .. } = self.context;
         let mut outcome = Outcome::default();
-        let mut has_new_ties = false;
-        let mut place = 0;
-        while let Some(mut loaded) = self.next_chunk(FileState::Conflicting, &mut place, "listing conflicts")? {
+        let mut has_new_dependencies = false;
+        let mut rank = 0;
+        while let Some(mut loaded) = self.next_chunk(Stage::Conflicting, &mut rank, "listing conflicts")? {
             let contents = &mut loaded.contents;
             if outcome.visible.len() < limits.page_rows {
                 // The comparison finds the rows as they are now, and whose they are.
                 compare(self.context, transaction, self.sets, contents, None).await?;
             }
-            for (row, &place) in contents.rows.iter_mut().zip(&loaded.places) {
-                row.state = self.file.saved(place)?.conflict.map_or(RowState::Skipped, RowState::Conflicting);
+            for (row, &rank) in contents.rows.iter_mut().zip(&loaded.ranks) {
+                row.state = self.file.saved(rank)?.conflict.map_or(RowState::Skipped, RowState::Conflicting);
             }
             if self.is_chunked {
-                let ties = contents
+                let dependencies = contents
                     .rows
                     .iter()
-                    .flat_map(|row| ties_from(model, contents, row))
-                    .chain(ties_from_unlocated(contents));
-                for tie in ties.filter(|tie| self.may_reach_a_row(tie)) {
-                    has_new_ties |= self.file.add_tie(&tie)?;
+                    .flat_map(|row| dependencies_from(model, contents, row))
+                    .chain(dependencies_from_unlocated(contents));
+                for dependency in dependencies.filter(|dependency| self.may_reach_a_row(dependency)) {
+                    has_new_dependencies |= self.file.add_dependency(&dependency)?;
                 }
             }
             if outcome.visible.len() < limits.page_rows {
@@ -51,16 +51,16 @@ impl Run<'_> {
             }
             outcome.add(Outcome::new(self.context, &loaded.contents), limits.page_rows);
         }
-        Ok((outcome, has_new_ties))
+        Ok((outcome, has_new_dependencies))
     }
 
-    fn may_reach_a_row(&self, tie: &Tie) -> bool {
+    fn may_reach_a_row(&self, dependency: &Dependency) -> bool {
         let fks = &self.context.model.foreign_keys;
-        match tie {
-            Tie::Child((fk, _)) => self.tables.contains_key(&fks[*fk].child),
-            Tie::DeletedParent((fk, _)) => self.tables.contains_key(&fks[*fk].parent),
-            Tie::ChangedByTrigger => self.tables.len() > 1,
-            Tie::Any => true,
+        match dependency {
+            Dependency::Child((fk, _)) => self.tables.contains_key(&fks[*fk].child),
+            Dependency::DeletedParent((fk, _)) => self.tables.contains_key(&fks[*fk].parent),
+            Dependency::ChangedByTrigger => self.tables.len() > 1,
+            Dependency::Any => true,
         }
     }
 

@@ -6,9 +6,11 @@
 //! - A row that a constraint blocks is tried again once the other chunks are done.
 //! - A trigger can change the rows of any chunk. So if there are triggers, all rows are compared before the first
 //!   write, and are checked again after the last.
+//! - Rows of different chunks may have exchanged unique values, so `replay` reverses such updates first.
 //! - If a conflict spreads to rows of other chunks, everything is rolled back and done again without those.
 
 mod conflicts;
+mod replay;
 mod triggers;
 
 use std::collections::{BTreeMap, HashSet};
@@ -18,7 +20,7 @@ use tokio::task::yield_now;
 
 use super::entries::{EntryParser, EntryReader};
 use super::order::{depths, self_link};
-use super::work_file::{Chunk, NewEntry, RowState as FileState, WorkFile};
+use super::work_file::{Chunk, NewEntry, Stage, WorkFile};
 use super::{LogUndo, PreparedUndo, Progress};
 use crate::api::caller::Context;
 use crate::api::write::conflict::Reason;
@@ -29,19 +31,19 @@ use crate::model::{Table, TableId};
 use crate::store::{ContextMessage, Decision, HoldOutcome, KeyHasher, MarkToken, Purpose, Settlement};
 use crate::undo::compare::compare;
 use crate::undo::inverses::{self, Restored};
-use crate::undo::related::ties_to;
-use crate::undo::revert::{Method, Outcome, check_all_permissions, writing_caller};
+use crate::undo::related::dependencies_to;
+use crate::undo::revert::{Outcome, UndoMode, check_all_permissions, writing_caller};
 use crate::undo::rows::{Contents, RowState};
 use crate::undo::sets::{self, ChangeSet};
 use crate::undo::view;
 
-/// The rows of a chunk. `places` and `subjects` are indexed like `Contents::rows`.
+/// The rows of a chunk. `ranks` and `subjects` are indexed like `Contents::rows`.
 pub struct Loaded<'a> {
     pub chunk: Chunk,
     pub contents: Contents<'a>,
-    pub places: Vec<i64>,
+    pub ranks: Vec<i64>,
     pub subjects: Vec<String>,
-    unlocated_places: Vec<i64>,
+    unlocated_ranks: Vec<i64>,
 }
 
 struct Run<'a> {
@@ -49,7 +51,7 @@ struct Run<'a> {
     context: Context<'a>,
     writing: Context<'a>,
     sets: &'a [&'a ChangeSet],
-    method: Method<'a>,
+    mode: UndoMode<'a>,
     file: WorkFile,
     parser: Mutex<EntryParser<'a>>,
     /// The tables' names as the entries have them.
@@ -59,7 +61,9 @@ struct Run<'a> {
     is_chunked: bool,
     /// A trigger may change the rows of another chunk.
     has_triggers: bool,
-    has_ties: bool,
+    /// Rows of different chunks may have exchanged unique values.
+    needs_replay: bool,
+    has_dependencies: bool,
     /// The id of the next block of restored rows. `None` in a dry run.
     next_block: Option<i64>,
 }
@@ -71,7 +75,7 @@ impl LogUndo {
         context: Context<'_>,
         transaction: &mut dyn Transaction,
         all: &[&ChangeSet],
-        method: Method<'_>,
+        mode: UndoMode<'_>,
     ) -> Result<Outcome> {
         let mut outcome = Outcome::default();
         let mut sets = Vec::new();
@@ -79,7 +83,7 @@ impl LogUndo {
             set.check_tables_are_known(context.model)?;
             match set.log.as_ref().and_then(|it| it.details.refusal.as_ref()) {
                 None => sets.push(set),
-                Some(_) if method.rejection.is_some_and(|it| it.is_forced) => {
+                Some(_) if mode.rejection.is_some_and(|it| it.is_forced) => {
                     outcome.conflicts += set.row_count.unwrap_or(0) as usize;
                     outcome.partial.insert(set.id);
                 }
@@ -93,22 +97,22 @@ impl LogUndo {
             }
         }
         let mut mark = None;
-        if !method.is_dry_run {
+        if !mode.is_dry_run {
             let token = MarkToken::for_undo()?;
             if !self.stores.marks.insert_mark(&token, &Purpose::Undo { blocks: 0, settlements: Vec::new() }).await? {
                 return Err(Error::unavailable("the clock has gone back").with_retry(crate::error::Retry::Always));
             }
             mark = Some(token.id);
-            let context_of_undo = context.write_context(method.rejection.and_then(|it| it.reason));
+            let context_of_undo = context.write_context(mode.rejection.and_then(|it| it.reason));
             context.send_to_log(transaction, &ContextMessage { context: context_of_undo, mark: Some(token) }).await?;
         }
 
         let privileged = writing_caller(context.caller, &sets);
-        let mut run = Run::new(self, [context, Context { caller: &privileged, ..context }], &sets, method)?;
+        let mut run = Run::new(self, [context, Context { caller: &privileged, ..context }], &sets, mode)?;
         outcome.unfinished = run.read_journal().await?;
         outcome.add(run.restore_all(transaction, mark).await?, context.limits.response_rows);
         if let Some((id, next_block)) = mark.zip(run.next_block) {
-            let settlements = settlements(context, all, method, &outcome);
+            let settlements = settlements(context, all, mode, &outcome);
             self.stores
                 .marks
                 .update_mark(id, &Purpose::Undo { blocks: next_block - id, settlements: settlements.clone() })
@@ -119,10 +123,10 @@ impl LogUndo {
     }
 }
 
-fn settlements(context: Context, all: &[&ChangeSet], method: Method, outcome: &Outcome) -> Vec<Settlement> {
+fn settlements(context: Context, all: &[&ChangeSet], mode: UndoMode, outcome: &Outcome) -> Vec<Settlement> {
     let settlement = |state: &str| {
-        let is_forced = state == sets::PARTIAL && method.rejection.is_some_and(|it| it.is_forced);
-        let decision = method.rejection.map(|rejection| Decision {
+        let is_forced = state == sets::PARTIAL && mode.rejection.is_some_and(|it| it.is_forced);
+        let decision = mode.rejection.map(|rejection| Decision {
             name: if is_forced { sets::FORCED } else { sets::REJECTED }.into(),
             by: context.caller.user.clone(),
             reason: rejection.reason.map(str::to_owned),
@@ -142,7 +146,7 @@ impl<'a> Run<'a> {
         log: &'a LogUndo,
         [context, writing]: [Context<'a>; 2],
         sets: &'a [&'a ChangeSet],
-        method: Method<'a>,
+        mode: UndoMode<'a>,
     ) -> Result<Self> {
         let tables =
             BTreeMap::from_iter(sets.iter().flat_map(|set| set.existing_tables(context.model)).map(|it| (it.id, it)));
@@ -151,7 +155,7 @@ impl<'a> Run<'a> {
             context,
             writing,
             sets,
-            method,
+            mode,
             file: WorkFile::new()?,
             parser: EntryParser::new(context.model, sets).into(),
             names: Vec::new(),
@@ -159,7 +163,8 @@ impl<'a> Run<'a> {
             rows: 0,
             is_chunked: false,
             has_triggers: false,
-            has_ties: false,
+            needs_replay: false,
+            has_dependencies: false,
             next_block: None,
         })
     }
@@ -194,7 +199,7 @@ impl<'a> Run<'a> {
                 });
                 let (hash_name, id) = &known[index];
                 let subject = entry.subject.as_deref().unwrap_or_default();
-                if self.method.row.is_some_and(|(table, key)| *id != Some(table.id) || subject != key) {
+                if self.mode.row.is_some_and(|(table, key)| *id != Some(table.id) || subject != key) {
                     unfinished.extend(entry.change_set);
                     continue;
                 }
@@ -212,37 +217,42 @@ impl<'a> Run<'a> {
             .file
             .order_rows(changes().any(|it| it.count(Op::Insert) > 0 && with_deletes.contains(&it.name)))
             .await?;
-        self.is_chunked =
-            self.file.next_chunk(FileState::Intact, 0)?.is_some_and(|chunk| chunk.last < self.rows as i64);
+        self.is_chunked = self.file.next_chunk(Stage::Intact, 0)?.is_some_and(|chunk| chunk.last < self.rows as i64);
         self.has_triggers = self.is_chunked && self.tables.values().any(|table| !table.triggered_by.is_empty());
+        self.needs_replay = self.is_chunked && self.updates_unique_columns();
         Ok(unfinished)
     }
 
-    /// Loads the next chunk of the rows in `state`, and moves `place` past it.
-    fn next_chunk(&self, state: FileState, place: &mut i64, step: &'static str) -> Result<Option<Loaded<'a>>> {
-        self.report(step, *place as u64, self.rows as u64);
-        let Some(chunk) = self.file.next_chunk(state, *place)? else { return Ok(None) };
-        *place = chunk.last;
+    /// Returns whether rows can be written before their chunk's turn, so that all must be compared beforehand.
+    fn compares_first(&self) -> bool {
+        self.has_triggers || self.needs_replay
+    }
+
+    /// Loads the next chunk of the rows in `state`, and moves `rank` past it.
+    fn next_chunk(&self, state: Stage, rank: &mut i64, step: &'static str) -> Result<Option<Loaded<'a>>> {
+        self.report(step, *rank as u64, self.rows as u64);
+        let Some(chunk) = self.file.next_chunk(state, *rank)? else { return Ok(None) };
+        *rank = chunk.last;
         let contents = Contents::from_log(self.writing.caller.is_unguarded);
         let mut loaded =
-            Loaded { chunk, contents, places: Vec::new(), subjects: Vec::new(), unlocated_places: Vec::new() };
+            Loaded { chunk, contents, ranks: Vec::new(), subjects: Vec::new(), unlocated_ranks: Vec::new() };
         let mut parser = self.parser.lock();
         self.file.for_each_delta(chunk, |entry| {
             match parser.add(&mut loaded.contents, (entry.id, entry.set), &self.names[entry.table], entry.delta) {
-                Ok(index) if index == loaded.places.len() => {
-                    loaded.places.push(entry.place);
+                Ok(index) if index == loaded.ranks.len() => {
+                    loaded.ranks.push(entry.rank);
                     loaded.subjects.push(entry.subject.to_owned());
                 }
-                Err(row) if loaded.unlocated_places.last() != Some(&entry.place) => {
-                    loaded.unlocated_places.push(entry.place);
+                Err(row) if loaded.unlocated_ranks.last() != Some(&entry.rank) => {
+                    loaded.unlocated_ranks.push(entry.rank);
                     loaded.contents.unlocated.push(row);
                 }
                 _ => {}
             }
         })?;
         // A row is restored through all of its deltas or not at all.
-        for (row, place) in loaded.contents.rows.iter_mut().zip(&loaded.places) {
-            if let Ok(at) = loaded.unlocated_places.binary_search(place) {
+        for (row, rank) in loaded.contents.rows.iter_mut().zip(&loaded.ranks) {
+            if let Ok(at) = loaded.unlocated_ranks.binary_search(rank) {
                 row.schema_conflict = Some(loaded.contents.unlocated[at].conflict.clone());
             }
         }
@@ -257,19 +267,27 @@ impl<'a> Run<'a> {
         loop {
             self.next_block = mark;
             transaction.savepoint(Savepoint::Set).await?;
-            if self.has_triggers {
+            if self.compares_first() {
                 self.compare_all(transaction).await?;
             }
-            let mut state = FileState::Intact;
+            let mut conflicts_at_replay = None;
+            if self.needs_replay && self.replay(transaction).await? {
+                conflicts_at_replay = Some(self.file.count_conflicts()?);
+            }
+            let mut state = Stage::Intact;
             while self.restore_pass(transaction, state).await? {
-                state = FileState::Blocked;
+                state = Stage::Blocked;
             }
             self.file.give_up_blocked_rows().await?;
-            let is_exact = !self.has_triggers || self.correct_all(transaction).await?;
-            let (mut outcome, has_new_ties) = self.collect_conflicts(transaction).await?;
-            let is_refused = self.method.refuses_conflicts && outcome.conflicts > 0;
-            if is_refused || is_exact && !has_new_ties {
-                if self.has_triggers && !is_refused {
+            let mut is_exact = !self.has_triggers || self.correct_all(transaction).await?;
+            if let Some(conflicts) = conflicts_at_replay {
+                // A row that has conflicted since must be left as it was, but the replay may have written it.
+                is_exact &= self.file.count_conflicts()? == conflicts;
+            }
+            let (mut outcome, has_new_dependencies) = self.collect_conflicts(transaction).await?;
+            let is_refused = self.mode.refuses_conflicts && outcome.conflicts > 0;
+            if is_refused || is_exact && !has_new_dependencies {
+                if self.compares_first() && !is_refused {
                     self.store_all().await?;
                 }
                 transaction.savepoint(Savepoint::Release).await?;
@@ -278,7 +296,7 @@ impl<'a> Run<'a> {
                 return Ok(outcome);
             }
             transaction.savepoint(Savepoint::RollBack).await?;
-            self.has_ties = true;
+            self.has_dependencies = true;
             if let Some(mark) = mark {
                 self.log.stores.marks.delete_restored_rows(mark).await?;
             }
@@ -292,11 +310,11 @@ impl<'a> Run<'a> {
     /// Locks and compares the rows, and marks those that are tied to a conflict of an earlier attempt.
     async fn compare(&self, transaction: &mut dyn Transaction, contents: &mut Contents<'_>) -> Result<()> {
         compare(self.context, transaction, self.sets, contents, Some(Lock::RowAndKey)).await?;
-        check_all_permissions(self.context, self.writing, contents, self.method)?;
-        for index in (0..contents.rows.len()).filter(|_| self.has_ties) {
-            for tie in ties_to(self.context.model, contents, &contents.rows[index]) {
-                if contents.rows[index].is_intact() && self.file.has_tie(&tie)? {
-                    contents.rows[index].state = RowState::Conflicting(tie.conflict());
+        check_all_permissions(self.context, self.writing, contents, self.mode)?;
+        for index in (0..contents.rows.len()).filter(|_| self.has_dependencies) {
+            for dependency in dependencies_to(self.context.model, contents, &contents.rows[index]) {
+                if contents.rows[index].is_intact() && self.file.has_dependency(&dependency)? {
+                    contents.rows[index].state = RowState::Conflicting(dependency.conflict());
                 }
             }
         }
@@ -306,26 +324,22 @@ impl<'a> Run<'a> {
     /// Returns whether any row is blocked.
     fn save_conflicts(&self, loaded: &Loaded, may_retry: bool) -> Result<bool> {
         let mut is_any_blocked = false;
-        for (conflict, &place) in
-            loaded.contents.rows.iter().zip(&loaded.places).filter_map(|(row, place)| Some((row.conflict()?, place)))
+        for (conflict, &rank) in
+            loaded.contents.rows.iter().zip(&loaded.ranks).filter_map(|(row, rank)| Some((row.conflict()?, rank)))
         {
             let is_blocked =
                 may_retry && matches!(conflict.reason, Reason::Constraint | Reason::Dependents | Reason::RelatedRow);
-            self.file.set_state(
-                place,
-                if is_blocked { FileState::Blocked } else { FileState::Conflicting },
-                Some(conflict),
-            )?;
+            self.file.set_state(rank, if is_blocked { Stage::Blocked } else { Stage::Conflicting }, Some(conflict))?;
             is_any_blocked |= is_blocked;
         }
-        for &place in &loaded.unlocated_places {
-            self.file.set_state(place, FileState::Conflicting, None)?;
+        for &rank in &loaded.unlocated_ranks {
+            self.file.set_state(rank, Stage::Conflicting, None)?;
         }
         Ok(is_any_blocked)
     }
 
     async fn restore_chunk(&self, transaction: &mut dyn Transaction, loaded: &mut Loaded<'_>) -> Result<Restored> {
-        if self.has_triggers {
+        if self.compares_first() {
             self.recall(loaded)?;
         } else {
             self.compare(transaction, &mut loaded.contents).await?;
@@ -335,10 +349,10 @@ impl<'a> Run<'a> {
     }
 
     /// Restores the rows in `state`. Returns whether some are blocked, and another pass could help them.
-    async fn restore_pass(&mut self, transaction: &mut dyn Transaction, state: FileState) -> Result<bool> {
+    async fn restore_pass(&mut self, transaction: &mut dyn Transaction, state: Stage) -> Result<bool> {
         let (mut is_any_blocked, mut is_any_restored) = (false, false);
-        let (mut place, mut next_block) = (0, self.next_block.filter(|_| !self.has_triggers));
-        let mut next = self.next_chunk(state, &mut place, "restoring rows")?;
+        let (mut rank, mut next_block) = (0, self.next_block.filter(|_| !self.compares_first()));
+        let mut next = self.next_chunk(state, &mut rank, "restoring rows")?;
         let mut last: Option<(Loaded, Restored)> = None;
         while let Some(mut loaded) = next {
             // While the database works on this chunk, the last is recorded and the next is loaded.
@@ -348,21 +362,21 @@ impl<'a> Run<'a> {
                     self.log.store_restored(&self.file, &loaded, &restored.stored, block).await?;
                 }
                 yield_now().await;
-                self.next_chunk(state, &mut place, "restoring rows")
+                self.next_chunk(state, &mut rank, "restoring rows")
             };
             let (restored, following) = tokio::join!(biased; self.restore_chunk(transaction, &mut loaded), meanwhile);
             let restored = restored?;
             next = following?;
             is_any_blocked |= self.save_conflicts(&loaded, self.is_chunked)?;
-            for (index, &place) in
-                loaded.places.iter().enumerate().filter(|(index, _)| loaded.contents.rows[*index].is_intact())
+            for (index, &rank) in
+                loaded.ranks.iter().enumerate().filter(|(index, _)| loaded.contents.rows[*index].is_intact())
             {
                 is_any_restored = true;
-                if state == FileState::Blocked {
-                    self.file.set_state(place, FileState::Intact, None)?;
+                if state == Stage::Blocked {
+                    self.file.set_state(rank, Stage::Intact, None)?;
                 }
-                if self.has_triggers {
-                    self.file.save_restored(place, restored.stored[index].as_ref())?;
+                if self.compares_first() {
+                    self.file.save_restored(rank, restored.stored[index].as_ref())?;
                 }
             }
             last = Some((loaded, restored));

@@ -20,12 +20,15 @@ pub enum Bitmap {
     HeldKeys = 2,
     /// The ids of the events in a hold's queue.
     Queue = 3,
-    /// The ids of the events that will never be sent. The owner is the change set whose undo or rejection did that.
+    /// The ids of the events that will never be sent. The owner is the block of an undo that restored their rows,
+    /// or else the change set whose undo or rejection did that.
     Suppressed = 4,
     /// The keys of the rows in one block of an undo's `RestoredRow`s.
     RestoredKeys = 5,
     /// The ids of the journal entries that such a block reverses.
     Reversed = 6,
+    /// The ids of the held events that were given the values of such a block's rows.
+    Corrected = 7,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

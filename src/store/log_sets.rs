@@ -9,7 +9,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{Bitmap, Bitmaps, MarkRead, Member};
+use super::{Bitmap, Bitmaps, Member};
 use crate::db::Page;
 use crate::error::Result;
 use crate::event::{Lsn, Op};
@@ -121,7 +121,8 @@ pub struct SetWrites {
     pub queued: BTreeMap<i64, i64>,
     /// The holds whose queues have been emptied.
     pub emptied: Vec<i64>,
-    pub marks: BTreeMap<i64, MarkRead>,
+    /// By id, each mark that was read, with its transaction and the id of the next event.
+    pub marks: BTreeMap<i64, (Lsn, i64)>,
     pub answered_pings: Vec<i64>,
     /// The undos whose events have all been suppressed or compensated.
     pub undos: Vec<(i64, Vec<Settlement>)>,

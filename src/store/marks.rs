@@ -77,27 +77,11 @@ pub struct Mark {
     pub id: i64,
     pub token_hash: i64,
     pub purpose: Purpose,
-    /// These three are the fields of `MarkRead`, and are `None` until the capture has read the mark.
+    /// For these two, `None` until the capture has read the mark. The event is the first after it.
     pub commit: Option<Lsn>,
-    pub next_event: Option<i64>,
-    pub first_unclaimed: Option<i64>,
+    pub event: Option<i64>,
     /// The sets of an undo have their new states, which proves that it has committed.
     pub is_applied: bool,
-}
-
-impl Mark {
-    pub fn read(&self) -> Option<MarkRead> {
-        Some(MarkRead { commit: self.commit?, next_event: self.next_event?, first_unclaimed: self.first_unclaimed? })
-    }
-}
-
-/// Where the capture has found a mark.
-#[derive(Clone, Copy, Default)]
-pub struct MarkRead {
-    pub commit: Lsn,
-    /// For an undo, the id of the first event after the mark, and that of the first which no sink had read by then.
-    pub next_event: i64,
-    pub first_unclaimed: i64,
 }
 
 /// What the capture needs to know about a row that an undo has restored, to deal with the row's events.

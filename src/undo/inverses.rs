@@ -13,6 +13,7 @@ use crate::db::{Savepoint, Transaction};
 use crate::error::{Code, Result};
 use crate::event::Op;
 use crate::model::Model;
+use crate::model::catalog::KeyAction;
 use crate::value::{Row, Value, temporal};
 
 /// A corrective write can fire triggers that make another one necessary, as with totals of totals.
@@ -284,7 +285,11 @@ fn candidate_plans<'a>(model: &Model, contents: &'a Contents, tokens: &'a [Value
         if contents.is_from_log {
             written.sort_by_key(|delta| std::cmp::Reverse(delta.id));
         }
-        plans.push(written.into_iter().map(|delta| inverse_of(contents, tokens, delta)).collect());
+        plans.push(written.iter().map(|delta| inverse_of(contents, tokens, delta)).collect());
+        // The log has a cascaded update after its cause, but it can go back only by the same cascade.
+        if contents.is_from_log && written.extract_if(.., |delta| may_be_cascade(model, contents, delta)).count() > 0 {
+            plans.push(written.iter().map(|delta| inverse_of(contents, tokens, delta)).collect());
+        }
     }
     // Deleted rows that referenced each other are inserted with NULL foreign keys, which a correction then restores.
     let needs_detaching =
@@ -296,6 +301,14 @@ fn candidate_plans<'a>(model: &Model, contents: &'a Contents, tokens: &'a [Value
         plans.push(direct.iter().map(first).collect());
     }
     plans
+}
+
+/// Returns whether the delta changed only the columns of a foreign key with ON UPDATE CASCADE.
+fn may_be_cascade(model: &Model, contents: &Contents, delta: &Delta) -> bool {
+    let mut keys = contents.rows[delta.row].table.parents.iter().map(|&id| &model.foreign_keys[id]);
+    !delta.changed.is_empty()
+        && keys
+            .any(|key| key.on_update == KeyAction::Cascade && delta.changed.iter().all(|it| key.columns.contains(it)))
 }
 
 fn without_cyclic_keys<'a>(model: &Model, target: &RestoreTarget<'a>) -> RestoreTarget<'a> {

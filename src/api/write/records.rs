@@ -19,9 +19,15 @@ const BUFFERED_ROWS: usize = 10_000;
 /// The rows that are waiting to be inserted into one system table.
 pub struct RecordBuffer<'a> {
     table: &'a catalog::Table,
-    columns: &'static [usize],
+    kind: RecordKind,
     /// Each row with whether it belongs to the open change set.
     rows: Vec<(Row, bool)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum RecordKind {
+    Event,
+    History,
 }
 
 /// One row's change as consumers see it. `row` is its latest stored state.
@@ -137,9 +143,8 @@ impl<'a> Writer<'a> {
             Value::optional_text(tenant),
             details,
         ];
-        let columns = outbox_written(outbox);
-        row.truncate(columns.len());
-        self.buffer(outbox, columns, row, is_in_set);
+        row.truncate(outbox_written(outbox).len());
+        self.buffer(outbox, RecordKind::Event, row, is_in_set);
         Ok(())
     }
 
@@ -166,14 +171,14 @@ impl<'a> Writer<'a> {
             Value::Json(names.into()),
             Value::optional_text(table.tenant_column().and_then(|_| self.context.tenant_of(table, change.row))),
         ];
-        self.buffer(&rule.table, &HistoryColumn::WRITTEN, row, is_in_set);
+        self.buffer(&rule.table, RecordKind::History, row, is_in_set);
         Ok(())
     }
 
-    fn buffer(&mut self, table: &'a catalog::Table, columns: &'static [usize], row: Row, is_in_set: bool) {
+    fn buffer(&mut self, table: &'a catalog::Table, kind: RecordKind, row: Row, is_in_set: bool) {
         match self.buffers.iter_mut().find(|it| it.table.name == table.name && it.table.schema == table.schema) {
             Some(buffer) => buffer.rows.push((row, is_in_set)),
-            None => self.buffers.push(RecordBuffer { table, columns, rows: vec![(row, is_in_set)] }),
+            None => self.buffers.push(RecordBuffer { table, kind, rows: vec![(row, is_in_set)] }),
         }
     }
 
@@ -199,20 +204,25 @@ impl<'a> Writer<'a> {
         let (imaged, check) = self.set.schema_check(self.context.model);
         let (set_rows, state) = self.close_set()?.unzip();
         let mut additions = Vec::from_iter(set_rows.into_iter().flatten());
-        for RecordBuffer { table, columns, rows } in std::mem::take(&mut self.buffers) {
+        for RecordBuffer { table, kind, rows } in std::mem::take(&mut self.buffers) {
             let state = state.filter(|_| rows.iter().any(|(_, is_in_set)| *is_in_set));
-            let is_outbox = columns != HistoryColumn::WRITTEN;
-            let with_set: &[usize] = if is_outbox { &outbox::WRITTEN } else { &HistoryColumn::WRITTEN_WITH_SET };
+            let is_event = kind == RecordKind::Event;
+            let columns: &[usize] = match (kind, state) {
+                (RecordKind::Event, None) => outbox_written(table),
+                (RecordKind::Event, Some(_)) => &outbox::WRITTEN,
+                (RecordKind::History, None) => &HistoryColumn::WRITTEN,
+                (RecordKind::History, Some(_)) => &HistoryColumn::WRITTEN_WITH_SET,
+            };
             let with_state = |(mut row, is_in_set): (Row, bool)| {
                 if let Some(state) = state {
-                    row.extend(is_outbox.then(|| if is_in_set { Value::text(state) } else { Value::Null }));
+                    row.extend(is_event.then(|| if is_in_set { Value::text(state) } else { Value::Null }));
                     row.push(if is_in_set { SystemInsert::PARENT_ID } else { Value::Null });
                 }
                 row
             };
             additions.push(SystemInsert {
                 table,
-                columns: if state.is_some() { with_set } else { columns },
+                columns,
                 rows: rows.into_iter().map(with_state).collect(),
                 ends_in_parent_id: state.is_some(),
             });

@@ -18,6 +18,9 @@ pub const LOG_SETS: TableDefinition = TableDefinition {
         column("created_us", ColumnType::BigInt),
         column("expires_us", ColumnType::BigInt),
         column("release_us", ColumnType::OptionalBigInt),
+        // A set of one row has its word of `Bitmap::SetKeys` here, which saves a row in `BITMAPS`.
+        column("key_word", ColumnType::OptionalBigInt),
+        column("key_bits", ColumnType::OptionalBigInt),
         column("state", ColumnType::Text),
         column("requester", ColumnType::OptionalText),
         column("tenant", ColumnType::OptionalText),
@@ -33,6 +36,7 @@ pub const LOG_SETS: TableDefinition = TableDefinition {
     key: "capture, id",
     indexes: &[
         SystemIndex { suffix: "commit", columns: "commit_lsn", predicate: "commit_lsn IS NOT NULL" },
+        SystemIndex { suffix: "key", columns: "key_word", predicate: "key_word IS NOT NULL" },
         SystemIndex { suffix: "size", columns: "row_count", predicate: "row_count > 1" },
         SystemIndex { suffix: "release", columns: "release_us", predicate: "release_us IS NOT NULL" },
     ],
@@ -79,7 +83,6 @@ pub const MARKS: TableDefinition = TableDefinition {
         column("purpose", ColumnType::Text),
         column("commit_lsn", ColumnType::OptionalBigInt),
         column("event_id", ColumnType::OptionalBigInt),
-        column("unclaimed_id", ColumnType::OptionalBigInt),
         // For an undo: its sets have their new states; and the capture has dealt with their events.
         column("is_applied", ColumnType::Flag),
         column("is_settled", ColumnType::Flag),

@@ -74,17 +74,16 @@ impl LogFeed {
     /// A replay can bring this sink an event that no sink has read from the log's stream.
     async fn claim_replays(&self, parked: &mut Parked) -> Result<()> {
         let events = parked.events.iter().map(|(event, _)| event);
-        // These are copies, since the loaded events are redacted, and a correction would bring fields back.
-        let mut replays = Vec::from_iter(events.filter(|event| event.replay.is_some()).cloned());
+        let replays = Vec::from_iter(events.filter(|event| event.replay.is_some()).cloned());
         if replays.is_empty() {
             return Ok(());
         }
         let claiming = self.session.claims.begin().await;
-        let undone = self.session.skip_undone(&claiming, &mut replays).await?;
+        let suppressed = claiming.suppressed(&self.session.capture, &replays).await?;
         for event in &replays {
             claiming.claim(event);
         }
-        let skipped = parked.events.extract_if(.., |(event, _)| undone.contains(&event.id));
+        let skipped = parked.events.extract_if(.., |(event, _)| suppressed.contains(&event.id));
         parked.unsendable.extend(skipped.map(|(event, _)| Delivery::new(event.id, event.key, DeliveryState::Accepted)));
         Ok(())
     }
@@ -115,9 +114,9 @@ impl Feed for LogFeed {
 
     async fn read(&self, limit: BatchLimit, may_have_parked: bool) -> Result<(NewEvents, Remainder)> {
         let Session { buffer, capture, .. } = &*self.session;
-        let mut unread = self.unread(limit).await?;
+        let unread = self.unread(limit).await?;
         let claiming = self.session.claims.begin().await;
-        let undone = self.session.skip_undone(&claiming, &mut unread).await?;
+        let suppressed = claiming.suppressed(capture, &unread).await?;
 
         let Some(subscription) = self.subscription() else { return Ok((NewEvents::default(), Remainder::Blocked)) };
         // The unredacted originals are what gets parked, since all sinks share the stored event.
@@ -134,7 +133,7 @@ impl Feed for LogFeed {
             }
             let mut event = original.clone();
             let is_skipped =
-                !event.is_for_sinks() || undone.contains(&event.id) || self.duplicates.is_duplicate(&event);
+                !event.is_for_sinks() || suppressed.contains(&event.id) || self.duplicates.is_duplicate(&event);
             let is_wanted = !is_skipped && subscription.admit(&mut event);
             if (last.is_none() || event.is_barrier())
                 && !barriers::may_hand_out(&buffer.lock(), self.sink, is_wanted.then_some(&event), last.is_some())

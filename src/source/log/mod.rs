@@ -23,7 +23,8 @@
 //!
 //! `open_sets` makes a change set of each transaction that changes deferrable tables, and `decode/recorder` puts its
 //! rows' images into the journal. `holds` keeps held events from the sinks, until `release` lets them go. `marks`
-//! recognises Afterword's own transactions, and compensates an undo's sent events. `unsent` deals with the others.
+//! recognises Afterword's own transactions, and `retraction` suppresses or compensates the events of an undo,
+//! according to `claims`. `corrections` gives later held events the restored values.
 //!
 //! # Supporting modules
 //!
@@ -47,7 +48,9 @@ mod buffer;
 mod cascades;
 mod checkpoint;
 mod checkpointer;
+mod claims;
 mod column_changes;
+mod corrections;
 mod decode;
 mod duplicates;
 mod election;
@@ -69,6 +72,7 @@ mod reader;
 mod release;
 mod rename_history;
 mod replica_identity;
+mod retraction;
 mod sent_tracker;
 mod session;
 #[cfg(test)]
@@ -77,7 +81,6 @@ mod sink_progress;
 mod snapshot;
 mod stream_position;
 mod table_state;
-mod unsent;
 mod watcher;
 
 use std::path::Path;

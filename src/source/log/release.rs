@@ -3,7 +3,6 @@
 //! Each event is dropped if it was suppressed, moved to an earlier hold that still blocks it, or else copied to the end
 //! of the stream, where the sinks get it. The reader reads nothing else meanwhile, also after a crash.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use super::holds::EventKey;
 use super::session::Session;
 use super::stream_position::StreamPosition;
-use super::unsent::Unsent;
 use crate::error::Error;
 use crate::event::{Event, EventOp, LogDetails};
 use crate::store::{Bitmap, Hold, HoldOutcome, Member};
@@ -25,9 +23,6 @@ pub struct Release {
     /// The first event that is still to be taken from their queues.
     next: i64,
 }
-
-/// Events as later undos have corrected them, and those that an undo drops, each with the undone set.
-type HeldEvents = (Vec<Event>, HashMap<i64, i64>);
 
 impl Session {
     /// Every event that has been decoded must have been pushed.
@@ -69,10 +64,11 @@ impl Session {
 
             let mut rest = &ids[..];
             while let Some(&first) = rest.first() {
-                let held = self.task.retry_forever("read held events", || self.read_held(rest)).await;
-                let end = held.0.last().map_or(first, |event| event.id) + 1;
+                let mut events = self.task.retry_forever("read held events", || self.read_held(first)).await;
+                let end = events.last().map_or(first, |event| event.id) + 1;
+                events.retain(|event| rest.binary_search(&event.id).is_ok());
                 rest = &rest[rest.partition_point(|id| *id < end)..];
-                let copies = self.release(held, holds, position).await;
+                let copies = self.release(events, holds, position).await;
                 position.checkpoint.release = Some(Release { holds: holds.clone(), next: end.min(last + 1) });
                 self.push_admitted(copies, position).await;
                 self.expedite_flush();
@@ -81,24 +77,16 @@ impl Session {
         }
     }
 
-    /// Reads those of the ascending `ids` that are in the same block as the first.
-    async fn read_held(&self, ids: &[i64]) -> Result<HeldEvents, Error> {
+    async fn read_held(&self, id: i64) -> Result<Vec<Event>, Error> {
         let origin = self.settings().config.name.as_deref().map(Arc::from);
-        let block = self.capture.stores.journal.read_journal(ids[0]).await?;
-        let wanted = block.into_iter().filter(|event| ids.binary_search(&event.id).is_ok());
-        let mut events = Vec::from_iter(wanted.map(|event| Arc::new(super::complete_stored(event, &origin))));
-        let dropped = self.correct_later_events(&mut Vec::from_iter(&mut events), Unsent::Queued).await?;
-        Ok((events.into_iter().map(Arc::unwrap_or_clone).collect(), dropped))
+        let block = self.capture.stores.journal.read_journal(id).await?;
+        Ok(block.into_iter().map(|event| super::complete_stored(event, &origin)).collect())
     }
 
     /// Returns the copies that are to be sent now.
-    async fn release(
-        &self,
-        (events, mut dropped): HeldEvents,
-        ended: &[Hold],
-        position: &mut StreamPosition,
-    ) -> Vec<Event> {
+    async fn release(&self, mut events: Vec<Event>, ended: &[Hold], position: &mut StreamPosition) -> Vec<Event> {
         let keys = EventKey::of_each(&self.settings().model, &events);
+        let mut dropped = self.correct_held_events(&mut events, &keys, &mut position.sets.writes).await;
         let rejected =
             Vec::from_iter(ended.iter().filter(|it| it.outcome == Some(HoldOutcome::Suppressed)).map(|it| it.set));
         let members = Vec::from_iter(keys.iter().flat_map(|key| key.blockers()));

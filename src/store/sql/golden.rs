@@ -213,17 +213,18 @@ fn all_statements<D: Dialect>(render: fn(Query<D>) -> String) -> String {
     let by_size = &LogSetQuery { min_rows: Some(100), ..all.clone() };
     let settlement =
         &Settlement { sets: vec![], state: "undone".into(), decision: None, outcome: Some(HoldOutcome::Released) };
-    show!(* "log sets", sql: store_sets(&[&LogSet::default()]), settle_sets(ids, settlement));
+    show!(* "log sets", sql: store_sets(&[(&LogSet::default(), None)]), settle_sets(ids, settlement));
     show!("log sets", sql: find_sets(by_key, page), find_sets(by_size, page), count_sets(all), set_of_commit(Lsn(9), 1),
         due_for_release(9, 100), held_log_totals(None), scan_sets(1, 9, 100), first_needed_events(100));
     show!("holds", sql: store_holds(&[(&Hold { id: 1, set: 2, outcome: None }, 3)]), count_queued(1, 2),
         end_holds(ids, HoldOutcome::Released), any_hold(), ended_holds(100), delete_by_id(&sql.holds, ids));
     show!("bitmaps", sql: add_bits(&[(&(Bitmap::Queue, 1, 2), &3)]), bitmap_words(Bitmap::Queue, ids, &(1..=9)),
+        bitmap_words(Bitmap::SetKeys, ids, &(1..=9)),
         queued_words(ids, 1, 100), delete_bitmaps([Bitmap::Queue, Bitmap::HeldKeys], ids),
-        delete_bitmaps_between([Bitmap::RestoredKeys, Bitmap::Reversed], &(1..=9)));
+        delete_bitmaps_between(&[Bitmap::RestoredKeys, Bitmap::Reversed], &(1..=9)));
     let token = &serde_json::from_str(r#"{"id": 1, "secret": ""}"#).unwrap();
     show!("marks", sql: insert_mark(token, "{}"), update_mark(1, "{}"), mark(1), unsettled_undos(),
-        record_mark_read(1, crate::store::MarkRead::default()), set_mark_flag(1, "is_applied"), prunable_marks(Lsn(9), 1, 2, 100),
+        record_mark_read(1, Lsn(9), 2), set_mark_flag(1, "is_applied"), prunable_marks(Lsn(9), 1, 2, 100),
         delete_restored_blocks(&(1..=9)));
 
     let [sets, deltas, terms, reversals, claims] = {

@@ -79,6 +79,8 @@ async fn encrypted_columns_are_restored_and_never_shown(engine: Engine) {
     assert_eq!((&shown[3]["undoneRows"], notes().await), (&json!(4), before));
 
     let events = app.logged_events().await;
+    app.db.run("UPDATE orders SET note = 'classified' WHERE id = 2; UPDATE orders SET status = 'x' WHERE id = 2").await;
+    assert_eq!(app.logged_events().await[1]["data"]["changed"], json!(["status"]));
     let history = app.db.rows("SELECT * FROM __history").await;
     let everything = format!("{shown:?} {events:?} {history:?} {}", app.log());
     assert!(!everything.contains("classified"), "{everything}");

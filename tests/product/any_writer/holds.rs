@@ -12,6 +12,8 @@ on_every_log!(
     a_resync_behind_a_rejected_delete_removes_no_row,
     a_new_key_waits_behind_the_held_events_of_the_old,
     a_later_value_of_the_same_column_is_not_rewritten,
+    a_row_that_is_put_back_follows_a_later_insert_and_delete,
+    a_corrected_event_is_compensated_where_it_went,
     an_emptied_partition_is_held_like_a_truncate,
 );
 
@@ -121,6 +123,28 @@ async fn a_later_value_of_the_same_column_is_not_rewritten(engine: Engine) {
     commit(&app, "UPDATE orders SET status = 'cancelled' WHERE id = 1").await;
     changes(&app, &format!("reject {id}"));
     assert_eq!(statuses(app.receiver.await_accepted(2).await), ["update 1 shipped x", "update 1 placed x"]);
+}
+
+async fn a_row_that_is_put_back_follows_a_later_insert_and_delete(engine: Engine) {
+    let app = orders(engine, "orders { hold-over: 2 }").await;
+    let id = commit(&app, "DELETE FROM orders").await;
+    commit(&app, "INSERT INTO orders VALUES (1, 'again', 'z')").await;
+    commit(&app, "DELETE FROM orders").await;
+    changes(&app, &format!("reject {id}"));
+    let expected = ["insert 1 again z", "delete 1 again z", "insert 1 placed a"];
+    assert_eq!(statuses(app.receiver.await_accepted(3).await), expected);
+}
+
+async fn a_corrected_event_is_compensated_where_it_went(engine: Engine) {
+    let rules = format!("{UNDOABLE} orders {{ hold-over: 2 }}");
+    let filter = r#"sinks.hook.filter = "data.status == 'placed'""#;
+    let app = project(engine, ORDERS, &rules).await.with(filter).serve().await;
+    let mistake = commit(&app, "UPDATE orders SET status = 'cancelled'").await;
+    let later = commit(&app, "UPDATE orders SET note = 'later' WHERE id = 1").await;
+    changes(&app, &format!("reject {mistake}"));
+    assert_eq!(statuses(app.receiver.await_accepted(1).await), ["update 1 placed later"]);
+    undo(&app, &later).await;
+    assert_eq!(statuses(app.receiver.await_accepted(1).await), ["compensate 1 placed a"]);
 }
 
 async fn an_emptied_partition_is_held_like_a_truncate(engine: Engine) {

@@ -129,6 +129,9 @@ async fn sets_are_found_by_each_selector(engine: Engine) {
         assert_eq!(found["changeSets"], json!({ "total": ids.len(), "data": ids }), "{selector}");
     }
     assert_contains(&changes(&app, "list --min-rows 3"), &["WHAT", &mass, "updated 3 orders (status)"]);
+    let single = commit(&app, "DELETE FROM orders WHERE id = 1").await;
+    let by_key = sets(&app, json!({ "table": "orders", "key": "1" })).await;
+    assert_eq!(Vec::from_iter(by_key.iter().map(|set| set["id"].as_str().unwrap())), [single, mass]);
 }
 
 async fn a_table_needs_neither_events_nor_a_sink(engine: Engine) {
@@ -222,6 +225,18 @@ async fn a_key_goes_back_with_its_unique_values_and_its_children() {
     undo(&app, &later).await;
     assert_eq!(undo(&app, &id).await["undoneRows"], 3);
     assert_eq!(app.db.rows("SELECT * FROM users u LEFT JOIN posts p ON p.user_id = u.id").await, ["1|a|1|1"]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn exchanged_unique_values_go_back_with_their_children() {
+    let schema = "CREATE TABLE users (id integer PRIMARY KEY, name text UNIQUE);
+        CREATE TABLE posts (id integer PRIMARY KEY, author text REFERENCES users (name) ON UPDATE CASCADE);
+        INSERT INTO users VALUES (1, 'a'), (2, 'b'); INSERT INTO posts VALUES (1, 'a')";
+    let app = project(Engine::Postgres, schema, UNDOABLE).await.serve().await;
+    let rename = |(id, name)| format!("UPDATE users SET name = '{name}' WHERE id = {id}");
+    let id = commit(&app, &[(1, "spare"), (2, "a"), (1, "b")].map(rename).join("; ")).await;
+    assert_eq!(undo(&app, &id).await["undoneRows"], 3);
+    assert_eq!(app.db.rows("SELECT * FROM users u JOIN posts p ON p.author = u.name").await, ["1|a|1|a"]);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]

@@ -4,7 +4,10 @@ use super::*;
 use crate::log::op;
 use crate::support::Answer;
 
-on_every_log!(unread_events_are_suppressed_and_later_ones_corrected, events_from_before_a_restart_are_compensated);
+on_every_log!(
+    unread_events_are_suppressed_unless_their_row_has_later_ones,
+    events_from_before_a_restart_are_compensated
+);
 
 /// Returns a deployment whose sink hangs, behind more events than it reads ahead.
 async fn stuck(engine: Engine) -> App {
@@ -34,7 +37,7 @@ async fn recover(app: &App) -> Vec<String> {
     events.iter().map(|event| text(event).replace('"', "")).collect()
 }
 
-async fn unread_events_are_suppressed_and_later_ones_corrected(engine: Engine) {
+async fn unread_events_are_suppressed_unless_their_row_has_later_ones(engine: Engine) {
     let mut app = stuck(engine).await;
     let writes = "UPDATE orders SET status = 'lost' WHERE id < 3; DELETE FROM orders WHERE id = 3; \
         INSERT INTO orders VALUES (4, 'lost', 'd')";
@@ -46,8 +49,10 @@ async fn unread_events_are_suppressed_and_later_ones_corrected(engine: Engine) {
 
     app.process.kill();
     app.restart().await;
-    assert_eq!(recover(&app).await, ["update 1 placed later", "update 1 placed later", "update 2 placed last"]);
-    assert_eq!(app.receiver.count(|request| request.body.contains("lost")), 0);
+    let events = recover(&app).await;
+    let of_first = ["update 1 lost a", "update 1 lost later", "compensate 1 placed later", "update 1 placed later"];
+    assert_eq!(events[..4], of_first);
+    assert_eq!(events[4..], ["update 2 placed last"]);
 }
 
 /// The leader that was killed may have sent them.

@@ -1,7 +1,7 @@
 //! Builds the events for one table's row changes, so that they equal those of the same write through the API.
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::recorder::Row;
@@ -36,6 +36,10 @@ pub struct RowEvents {
     pub lacks_old_tenant: bool,
     defers_key: bool,
 }
+
+/// The plaintexts that one change's images have had encrypted, by column, each with its ciphertext. A value that did not
+/// change must look the same before and after, and each encryption has another nonce.
+type Ciphertexts = HashMap<(usize, String), String>;
 
 /// Returns whether the row is not soft-deleted. A row counts as live if the log lacks that column.
 pub fn is_live(soft_delete: Option<usize>, row: Row) -> bool {
@@ -116,7 +120,7 @@ impl RowEvents {
 
     pub fn read(&self, row: &Image, context: &ChangeContext, out: &mut Vec<Event>) -> Result<(), String> {
         let row = Some(Row(row, None)).filter(|row| self.is_live(row));
-        out.extend(row.map(|row| self.event(EventOp::Read, row, None, context)).transpose()?);
+        out.extend(row.map(|row| self.event(EventOp::Read, row, None, context, &mut Ciphertexts::new())).transpose()?);
         Ok(())
     }
 
@@ -144,7 +148,10 @@ impl RowEvents {
             overlay.record(vacated, commit, None, true);
         }
         if let Some((subject, row)) = subject.zip(after) {
-            let read = self.is_live(&row).then(|| self.event(EventOp::Read, row, None, context).ok()).flatten();
+            let read = self
+                .is_live(&row)
+                .then(|| self.event(EventOp::Read, row, None, context, &mut Ciphertexts::new()).ok())
+                .flatten();
             overlay.record(subject, commit, read, is_new);
         }
     }
@@ -166,13 +173,15 @@ impl RowEvents {
         }
         let mut emit = |op: Op, row, before, context: &ChangeContext, other: Option<Row>| {
             if self.ops.contains(&op) {
-                let mut event = self.event(op.into(), row, before, context)?;
+                let sealed = &mut Ciphertexts::new();
+                let mut event = self.event(op.into(), row, before, context, sealed)?;
                 let previous = if op == Op::Delete { old.map(|old| Row(old, None)) } else { before };
                 if let Some(previous) = previous.filter(|_| self.keeps_previous && self.has_old_row) {
-                    event.previous = Some(self.to_json(previous, |_| true)?.0);
+                    event.previous = Some(self.to_json(previous, |_| true, sealed)?.0);
                 }
                 if let (Some(logged), Some(other)) = (&mut event.logged, other) {
-                    logged.extras.get_or_insert_default().other_key = Some(self.to_json(other, |it| it.is_key)?.0);
+                    logged.extras.get_or_insert_default().other_key =
+                        Some(self.to_json(other, |it| it.is_key, sealed)?.0);
                 }
                 if op == Op::Insert
                     && let Some((logged, old)) = event.logged.as_mut().zip(old)
@@ -218,7 +227,14 @@ impl RowEvents {
         old != new && !json::scalar_text(old).zip(json::scalar_text(new)).is_some_and(is_equivalent)
     }
 
-    fn event(&self, op: EventOp, row: Row, before: Option<Row>, context: &ChangeContext) -> Result<Event, String> {
+    fn event(
+        &self,
+        op: EventOp,
+        row: Row,
+        before: Option<Row>,
+        context: &ChangeContext,
+        sealed: &mut Ciphertexts,
+    ) -> Result<Event, String> {
         let has_changed =
             |column| row.json(column).is_some_and(|new| before.and_then(|old| old.json(column)) != Some(new));
         let is_wanted = |field: &Field| match (self.mode, &op) {
@@ -232,11 +248,11 @@ impl RowEvents {
         event.tenant = tenant.map(|tenant| self.tenant_equality.canonical(&tenant).into_owned());
         let is_tenant_unknown = self.tenant.is_some_and(|column| row.json(column).is_none());
         let mut extras = LogExtras { is_tenant_unknown, ..LogExtras::default() };
-        (event.payload, extras.json_nulls[0]) = self.to_json(row, is_wanted)?;
+        (event.payload, extras.json_nulls[0]) = self.to_json(row, is_wanted, sealed)?;
         let missing = self.fields.iter().filter(|(field, _)| row.json(field.column).is_none() && is_wanted(field));
         extras.missing = missing.map(|(field, _)| field.name.clone()).collect();
         if let Some(before) = before.filter(|_| self.has_old_row && self.mode != PayloadMode::Keys) {
-            let (json, nulls) = self.to_json(before, is_wanted)?;
+            let (json, nulls) = self.to_json(before, is_wanted, sealed)?;
             (extras.before, extras.json_nulls[1]) = (Some(json), nulls);
         }
         event.logged.get_or_insert_default().extras = (extras != LogExtras::default()).then(|| Box::new(extras));
@@ -270,7 +286,12 @@ impl RowEvents {
     }
 
     /// Returns the row as JSON and the fields that are JSON `null`. Encrypts any plaintext in encrypted columns.
-    fn to_json(&self, row: Row, is_wanted: impl Fn(&Field) -> bool) -> Result<(String, Vec<String>), String> {
+    fn to_json(
+        &self,
+        row: Row,
+        is_wanted: impl Fn(&Field) -> bool,
+        sealed: &mut Ciphertexts,
+    ) -> Result<(String, Vec<String>), String> {
         let cells =
             || self.fields.iter().filter(|it| is_wanted(&it.0)).filter_map(|it| Some((it, row.json(it.0.column)?)));
         let size = cells().map(|((field, _), json)| field.name.len() + json.len() + 4).sum::<usize>();
@@ -281,7 +302,8 @@ impl RowEvents {
             let encrypted = keys.as_ref().and_then(|keys| Some((keys, json::scalar_text(json)?)));
             match encrypted.filter(|(_, text)| !is_ciphertext(text)) {
                 Some((keys, plain)) => {
-                    object.string(&field.name, &keys.seal(&plain).map_err(|error| error.to_string())?)
+                    let fresh = keys.seal(&plain).map_err(|error| error.to_string())?;
+                    object.string(&field.name, sealed.entry((field.column, plain.into_owned())).or_insert(fresh));
                 }
                 None => object.member(&field.name).push_str(json),
             }

@@ -24,7 +24,11 @@ const FIRST_PRUNED_SETS: usize = 100;
 const UNORDERED_SETS: usize = 10_000;
 
 fn into_bitmaps(kind: Bitmap, words: Vec<(i64, i64, i64)>) -> Bitmaps {
-    Bitmaps(words.into_iter().map(|(word, owner, bits)| ((kind, word, owner), bits)).collect())
+    let mut bitmaps = Bitmaps::default();
+    for (word, owner, bits) in words {
+        bitmaps.insert_word((kind, word, owner), bits);
+    }
+    bitmaps
 }
 
 /// Runs the statements in order, and builds each while the database runs the one before.
@@ -60,17 +64,30 @@ impl<D: Driver> SqlEvents<D> {
 
     /// Merges the writes, so that the number of statements does not grow with the number of batches.
     pub(super) async fn store_set_writes(&self, session: &mut D::Session, writes: &[Arc<SetWrites>]) -> Result<()> {
-        let sets = Vec::from_iter(BTreeMap::from_iter(writes.iter().flat_map(|it| &it.sets)).into_values());
-        run_pipelined(session, sets.chunks(SETS_PER_STATEMENT).map(|it| self.sql.store_sets(it))).await?;
+        let all_sets = writes.iter().flat_map(|it| &it.sets);
+        let mut sets = BTreeMap::from_iter(all_sets.map(|(id, set)| (*id, (set, None))));
         let mut bitmaps = Bitmaps::default();
-        for (&key, &bits) in writes.iter().flat_map(|it| &it.bitmaps.0) {
-            bitmaps.insert_word(key, bits);
+        for (&(kind, word, owner), &mask) in writes.iter().flat_map(|it| &it.bitmaps.0) {
+            match sets.get_mut(&owner).filter(|_| kind == Bitmap::SetKeys) {
+                // A set of one change is stored only once, and only an insert writes the key.
+                Some((set, key @ None)) if set.row_count() == 1 && set.details.refusal.is_none() => {
+                    *key = Some(Member { word, mask })
+                }
+                _ => bitmaps.insert_word((kind, word, owner), mask),
+            }
         }
+        let sets = Vec::from_iter(sets.into_values());
+        run_pipelined(session, sets.chunks(SETS_PER_STATEMENT).map(|it| self.sql.store_sets(it))).await?;
         let words = Vec::from_iter(&bitmaps.0);
         run_pipelined(session, words.chunks(MAX_ROW_LOCKS).map(|words| Ok(self.sql.add_bits(words)))).await?;
 
         let mut queries = self.hold_writes(writes);
-        queries.extend(writes.iter().flat_map(|it| &it.marks).map(|(&id, &read)| self.sql.record_mark_read(id, read)));
+        queries.extend(
+            writes
+                .iter()
+                .flat_map(|it| &it.marks)
+                .map(|(&id, &(commit, event))| self.sql.record_mark_read(id, commit, event)),
+        );
         let pings = Vec::from_iter(writes.iter().flat_map(|it| &it.answered_pings).copied());
         queries.extend((!pings.is_empty()).then(|| self.sql.delete_by_id(&self.sql.marks, &pings)));
         for query in queries {

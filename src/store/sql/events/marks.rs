@@ -40,7 +40,10 @@ impl<D: Driver> SqlEvents<D> {
             return Vec::new();
         }
         let blocks = blocks_of_undo(mark);
-        let bitmaps = self.sql.delete_bitmaps_between([Bitmap::RestoredKeys, Bitmap::Reversed], &blocks);
+        let bitmaps = self.sql.delete_bitmaps_between(
+            &[Bitmap::RestoredKeys, Bitmap::Reversed, Bitmap::Suppressed, Bitmap::Corrected],
+            &blocks,
+        );
         vec![bitmaps, self.sql.delete_restored_blocks(&blocks)]
     }
 

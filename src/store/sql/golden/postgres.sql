@@ -422,13 +422,13 @@ SELECT index_id, row_id FROM "app"."__afterword_cascades" t WHERE capture = -326
 DELETE FROM "app"."__afterword_cascades" WHERE capture = -3265937679168596351 AND index_id = $1 AND row_id <= $2::text
 
 -- log sets: store_sets
-INSERT INTO "app"."__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, state, requester, tenant, txid, tags, roles, details) SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15 FROM (SELECT c0::int8 AS c0, c1::int8 AS c1, c2::int8 AS c2, c3::int8 AS c3, c4::int8 AS c4, c5::int8 AS c5, c6::int8 AS c6, c7::int8 AS c7, c8::int8 AS c8, c9::text AS c9, c10::text AS c10, c11::text AS c11, c12::text AS c12, c13::text AS c13, c14::text AS c14, c15::text AS c15, n FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16) WITH ORDINALITY AS u(c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, n)) m WHERE 1 = 1 ON CONFLICT (capture, id) DO UPDATE SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details
+INSERT INTO "app"."__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT c0::int8 AS c0, c1::int8 AS c1, c2::int8 AS c2, c3::int8 AS c3, c4::int8 AS c4, c5::int8 AS c5, c6::int8 AS c6, c7::int8 AS c7, c8::int8 AS c8, c9::int8 AS c9, c10::int8 AS c10, c11::text AS c11, c12::text AS c12, c13::text AS c13, c14::text AS c14, c15::text AS c15, c16::text AS c16, c17::text AS c17, n FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18) WITH ORDINALITY AS u(c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17, n)) m WHERE 1 = 1 ON CONFLICT (capture, id) DO UPDATE SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details
 
 -- log sets: settle_sets
 UPDATE "app"."__afterword_log_sets" SET state = $1::text, release_us = NULL, settled_us = 1000 * (extract(epoch FROM clock_timestamp()) * 1000)::int8 WHERE capture = -3265937679168596351 AND id = ANY($2)
 
 -- log sets: find_sets
-SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND (requester = $1::text OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= $2 THEN 'released' ELSE state END = $3::text AND id = ANY(ARRAY(SELECT owner FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word = $4 AND bits & $5 <> 0)) ORDER BY id + 0 DESC LIMIT $6 OFFSET $7
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND (requester = $1::text OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= $2 THEN 'released' ELSE state END = $3::text AND id = ANY(ARRAY(SELECT owner FROM (SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word = ANY($4) UNION ALL SELECT key_word, id, key_bits FROM "app"."__afterword_log_sets" WHERE key_word = ANY($5) AND capture + 0 = -3265937679168596351) w WHERE bits & $6 <> 0)) ORDER BY id + 0 DESC LIMIT $7 OFFSET $8
 
 -- log sets: find_sets
 SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture + 0 = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND (requester = $1::text OR tags LIKE '%<0b4cf541687a1148>%')) AND row_count >= $2 AND row_count > 1 AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= $3 THEN 'released' ELSE state END = $4::text ORDER BY id + 0 DESC LIMIT $5 OFFSET $6
@@ -473,7 +473,10 @@ DELETE FROM "app"."__afterword_holds" WHERE capture = -3265937679168596351 AND i
 INSERT INTO "app"."__afterword_bitmaps" (kind, word, owner, bits) SELECT c0, c1, c2, c3 FROM (SELECT c0::int8 AS c0, c1::int8 AS c1, c2::int8 AS c2, c3::int8 AS c3, n FROM unnest($1, $2, $3, $4) WITH ORDINALITY AS u(c0, c1, c2, c3, n)) m WHERE 1 = 1 ON CONFLICT (kind, word, owner) DO UPDATE SET bits = "app"."__afterword_bitmaps".bits | excluded.bits
 
 -- bitmaps: bitmap_words
-SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596350 AND word = ANY($3) AND owner + 0 BETWEEN $1 AND $2
+SELECT word, owner, bits FROM (SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596350 AND word = ANY($1)) w WHERE owner + 0 BETWEEN $2 AND $3
+
+-- bitmaps: bitmap_words
+SELECT word, owner, bits FROM (SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word = ANY($1) UNION ALL SELECT key_word, id, key_bits FROM "app"."__afterword_log_sets" WHERE key_word = ANY($2) AND capture + 0 = -3265937679168596351) w WHERE owner + 0 BETWEEN $3 AND $4
 
 -- bitmaps: queued_words
 SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE owner = ANY($1) AND kind + 0 = -3265937679168596350 AND word >= $2 ORDER BY word LIMIT 100
@@ -491,13 +494,13 @@ INSERT INTO "app"."__afterword_marks" (capture, id, token_hash, created_ms, purp
 UPDATE "app"."__afterword_marks" SET purpose = $1::text WHERE capture = -3265937679168596351 AND id = $2
 
 -- marks: mark
-SELECT id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id = $1
+SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id = $1
 
 -- marks: unsettled_undos
-SELECT id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled)
+SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled)
 
 -- marks: record_mark_read
-UPDATE "app"."__afterword_marks" SET commit_lsn = $1, event_id = $2, unclaimed_id = $3 WHERE capture = -3265937679168596351 AND id = $4 AND commit_lsn IS NULL
+UPDATE "app"."__afterword_marks" SET commit_lsn = $1, event_id = $2 WHERE capture = -3265937679168596351 AND id = $3 AND commit_lsn IS NULL
 
 -- marks: set_mark_flag
 UPDATE "app"."__afterword_marks" SET is_applied = TRUE WHERE capture = -3265937679168596351 AND id = $1 AND NOT (is_applied)

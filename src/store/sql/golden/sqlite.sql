@@ -419,13 +419,13 @@ SELECT index_id, row_id FROM "__afterword_cascades" t WHERE capture = -326593767
 DELETE FROM "__afterword_cascades" WHERE capture = -3265937679168596351 AND index_id = ?1 AND row_id <= ?2
 
 -- log sets: store_sets
-INSERT INTO "__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, state, requester, tenant, txid, tags, roles, details) SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, value ->> 5 AS c5, value ->> 6 AS c6, value ->> 7 AS c7, value ->> 8 AS c8, value ->> 9 AS c9, value ->> 10 AS c10, value ->> 11 AS c11, value ->> 12 AS c12, value ->> 13 AS c13, value ->> 14 AS c14, value ->> 15 AS c15, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (capture, id) DO UPDATE SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details
+INSERT INTO "__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, value ->> 4 AS c4, value ->> 5 AS c5, value ->> 6 AS c6, value ->> 7 AS c7, value ->> 8 AS c8, value ->> 9 AS c9, value ->> 10 AS c10, value ->> 11 AS c11, value ->> 12 AS c12, value ->> 13 AS c13, value ->> 14 AS c14, value ->> 15 AS c15, value ->> 16 AS c16, value ->> 17 AS c17, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (capture, id) DO UPDATE SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details
 
 -- log sets: settle_sets
 UPDATE "__afterword_log_sets" SET state = ?1, release_us = NULL, settled_us = 1000 * CAST(unixepoch('subsec') * 1000 AS INTEGER) WHERE capture = -3265937679168596351 AND id IN (SELECT value FROM json_each(?2))
 
 -- log sets: find_sets
-SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = ?1 AND requester = ?1 COLLATE BINARY) OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= ?2 THEN 'released' ELSE state END = ?3 AND id IN (SELECT owner FROM "__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word = ?4 AND bits & ?5 <> 0) ORDER BY id + 0 DESC LIMIT ?6 OFFSET ?7
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = ?1 AND requester = ?1 COLLATE BINARY) OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= ?2 THEN 'released' ELSE state END = ?3 AND id IN (SELECT owner FROM (SELECT word, owner, bits FROM "__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word IN (SELECT value FROM json_each(?4)) UNION ALL SELECT key_word, id, key_bits FROM "__afterword_log_sets" WHERE key_word IN (SELECT value FROM json_each(?5)) AND capture + 0 = -3265937679168596351) w WHERE bits & ?6 <> 0) ORDER BY id + 0 DESC LIMIT ?7 OFFSET ?8
 
 -- log sets: find_sets
 SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "__afterword_log_sets" t WHERE capture + 0 = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = ?1 AND requester = ?1 COLLATE BINARY) OR tags LIKE '%<0b4cf541687a1148>%')) AND row_count >= ?2 AND row_count > 1 AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= ?3 THEN 'released' ELSE state END = ?4 ORDER BY id + 0 DESC LIMIT ?5 OFFSET ?6
@@ -470,7 +470,10 @@ DELETE FROM "__afterword_holds" WHERE capture = -3265937679168596351 AND id IN (
 INSERT INTO "__afterword_bitmaps" (kind, word, owner, bits) SELECT c0, c1, c2, c3 FROM (SELECT value ->> 0 AS c0, value ->> 1 AS c1, value ->> 2 AS c2, value ->> 3 AS c3, key + 1 AS n FROM json_each(?1) LIMIT -1 OFFSET 0) m WHERE 1 = 1 ON CONFLICT (kind, word, owner) DO UPDATE SET bits = "__afterword_bitmaps".bits | excluded.bits
 
 -- bitmaps: bitmap_words
-SELECT word, owner, bits FROM "__afterword_bitmaps" WHERE kind = -3265937679168596350 AND word IN (SELECT value FROM json_each(?3)) AND owner + 0 BETWEEN ?1 AND ?2
+SELECT word, owner, bits FROM (SELECT word, owner, bits FROM "__afterword_bitmaps" WHERE kind = -3265937679168596350 AND word IN (SELECT value FROM json_each(?1))) w WHERE owner + 0 BETWEEN ?2 AND ?3
+
+-- bitmaps: bitmap_words
+SELECT word, owner, bits FROM (SELECT word, owner, bits FROM "__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word IN (SELECT value FROM json_each(?1)) UNION ALL SELECT key_word, id, key_bits FROM "__afterword_log_sets" WHERE key_word IN (SELECT value FROM json_each(?2)) AND capture + 0 = -3265937679168596351) w WHERE owner + 0 BETWEEN ?3 AND ?4
 
 -- bitmaps: queued_words
 SELECT word, owner, bits FROM "__afterword_bitmaps" WHERE owner IN (SELECT value FROM json_each(?1)) AND kind + 0 = -3265937679168596350 AND word >= ?2 ORDER BY word LIMIT 100
@@ -488,13 +491,13 @@ INSERT INTO "__afterword_marks" (capture, id, token_hash, created_ms, purpose) V
 UPDATE "__afterword_marks" SET purpose = ?1 WHERE capture = -3265937679168596351 AND id = ?2
 
 -- marks: mark
-SELECT id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied FROM "__afterword_marks" WHERE capture = -3265937679168596351 AND id = ?1
+SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "__afterword_marks" WHERE capture = -3265937679168596351 AND id = ?1
 
 -- marks: unsettled_undos
-SELECT id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied FROM "__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled)
+SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled)
 
 -- marks: record_mark_read
-UPDATE "__afterword_marks" SET commit_lsn = ?1, event_id = ?2, unclaimed_id = ?3 WHERE capture = -3265937679168596351 AND id = ?4 AND commit_lsn IS NULL
+UPDATE "__afterword_marks" SET commit_lsn = ?1, event_id = ?2 WHERE capture = -3265937679168596351 AND id = ?3 AND commit_lsn IS NULL
 
 -- marks: set_mark_flag
 UPDATE "__afterword_marks" SET is_applied = TRUE WHERE capture = -3265937679168596351 AND id = ?1 AND NOT (is_applied)

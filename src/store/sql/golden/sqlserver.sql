@@ -618,8 +618,8 @@ DELETE FROM "app"."__afterword_cascades" WHERE capture = -3265937679168596351 AN
 -- @P2: Text("a")
 
 -- log sets: store_sets
-UPDATE t SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details FROM "app"."__afterword_log_sets" AS t WITH (FORCESEEK), (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS bigint) AS c6, CAST(j.c7 AS bigint) AS c7, CAST(j.c8 AS bigint) AS c8, CAST(j.c9 AS nvarchar(4000)) AS c9, CAST(j.c10 AS nvarchar(4000)) AS c10, CAST(j.c11 AS nvarchar(4000)) AS c11, CAST(j.c12 AS nvarchar(4000)) AS c12, CAST(j.c13 AS nvarchar(4000)) AS c13, CAST(j.c14 AS nvarchar(4000)) AS c14, CAST(REPLACE(j.c15 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)) AS nvarchar(4000)) AS c15, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000), c8 nvarchar(4000), c9 nvarchar(4000), c10 nvarchar(4000), c11 nvarchar(4000), c12 nvarchar(4000), c13 nvarchar(4000), c14 nvarchar(4000), c15 nvarchar(4000)) j) m) AS excluded (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, state, requester, tenant, txid, tags, roles, details) WHERE t.capture = excluded.capture AND t.id = excluded.id; INSERT INTO "app"."__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, state, requester, tenant, txid, tags, roles, details) SELECT capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, state, requester, tenant, txid, tags, roles, details FROM (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS bigint) AS c6, CAST(j.c7 AS bigint) AS c7, CAST(j.c8 AS bigint) AS c8, CAST(j.c9 AS nvarchar(4000)) AS c9, CAST(j.c10 AS nvarchar(4000)) AS c10, CAST(j.c11 AS nvarchar(4000)) AS c11, CAST(j.c12 AS nvarchar(4000)) AS c12, CAST(j.c13 AS nvarchar(4000)) AS c13, CAST(j.c14 AS nvarchar(4000)) AS c14, CAST(REPLACE(j.c15 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)) AS nvarchar(4000)) AS c15, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000), c8 nvarchar(4000), c9 nvarchar(4000), c10 nvarchar(4000), c11 nvarchar(4000), c12 nvarchar(4000), c13 nvarchar(4000), c14 nvarchar(4000), c15 nvarchar(4000)) j) m) AS excluded (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, state, requester, tenant, txid, tags, roles, details) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_log_sets" AS t WITH (FORCESEEK) WHERE t.capture = excluded.capture AND t.id = excluded.id)
--- @P1: Text("[{\"n\":\"1\",\"c0\":\"-3265937679168596351\",\"c1\":\"0\",\"c2\":\"0\",\"c3\":\"0\",\"c4\":\"0\",\"c5\":\"0\",\"c6\":\"0\",\"c7\":\"0\",\"c9\":\"\",\"c13\":\"\",\"c14\":\"\",\"c15\":\"{~qrevision~q:0,~qtables~q:[],~qrules~q:{~qundo_roles~q:[]}}\"}]")
+UPDATE t SET last_event = excluded.last_event, row_count = excluded.row_count, expires_us = excluded.expires_us, release_us = excluded.release_us, state = excluded.state, tags = excluded.tags, roles = excluded.roles, details = excluded.details FROM "app"."__afterword_log_sets" AS t WITH (FORCESEEK), (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS bigint) AS c6, CAST(j.c7 AS bigint) AS c7, CAST(j.c8 AS bigint) AS c8, CAST(j.c9 AS bigint) AS c9, CAST(j.c10 AS bigint) AS c10, CAST(j.c11 AS nvarchar(4000)) AS c11, CAST(j.c12 AS nvarchar(4000)) AS c12, CAST(j.c13 AS nvarchar(4000)) AS c13, CAST(j.c14 AS nvarchar(4000)) AS c14, CAST(j.c15 AS nvarchar(4000)) AS c15, CAST(j.c16 AS nvarchar(4000)) AS c16, CAST(REPLACE(j.c17 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)) AS nvarchar(4000)) AS c17, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000), c8 nvarchar(4000), c9 nvarchar(4000), c10 nvarchar(4000), c11 nvarchar(4000), c12 nvarchar(4000), c13 nvarchar(4000), c14 nvarchar(4000), c15 nvarchar(4000), c16 nvarchar(4000), c17 nvarchar(4000)) j) m) AS excluded (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) WHERE t.capture = excluded.capture AND t.id = excluded.id; INSERT INTO "app"."__afterword_log_sets" (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) SELECT capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details FROM (SELECT c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10, c11, c12, c13, c14, c15, c16, c17 FROM (SELECT CAST(j.c0 AS bigint) AS c0, CAST(j.c1 AS bigint) AS c1, CAST(j.c2 AS bigint) AS c2, CAST(j.c3 AS bigint) AS c3, CAST(j.c4 AS bigint) AS c4, CAST(j.c5 AS bigint) AS c5, CAST(j.c6 AS bigint) AS c6, CAST(j.c7 AS bigint) AS c7, CAST(j.c8 AS bigint) AS c8, CAST(j.c9 AS bigint) AS c9, CAST(j.c10 AS bigint) AS c10, CAST(j.c11 AS nvarchar(4000)) AS c11, CAST(j.c12 AS nvarchar(4000)) AS c12, CAST(j.c13 AS nvarchar(4000)) AS c13, CAST(j.c14 AS nvarchar(4000)) AS c14, CAST(j.c15 AS nvarchar(4000)) AS c15, CAST(j.c16 AS nvarchar(4000)) AS c16, CAST(REPLACE(j.c17 COLLATE Latin1_General_BIN2, N'~q', NCHAR(34)) AS nvarchar(4000)) AS c17, j.n FROM OPENJSON(@P1) WITH (n int, c0 nvarchar(4000), c1 nvarchar(4000), c2 nvarchar(4000), c3 nvarchar(4000), c4 nvarchar(4000), c5 nvarchar(4000), c6 nvarchar(4000), c7 nvarchar(4000), c8 nvarchar(4000), c9 nvarchar(4000), c10 nvarchar(4000), c11 nvarchar(4000), c12 nvarchar(4000), c13 nvarchar(4000), c14 nvarchar(4000), c15 nvarchar(4000), c16 nvarchar(4000), c17 nvarchar(4000)) j) m) AS excluded (capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details) WHERE NOT EXISTS (SELECT 1 FROM "app"."__afterword_log_sets" AS t WITH (FORCESEEK) WHERE t.capture = excluded.capture AND t.id = excluded.id)
+-- @P1: Text("[{\"n\":\"1\",\"c0\":\"-3265937679168596351\",\"c1\":\"0\",\"c2\":\"0\",\"c3\":\"0\",\"c4\":\"0\",\"c5\":\"0\",\"c6\":\"0\",\"c7\":\"0\",\"c11\":\"\",\"c15\":\"\",\"c16\":\"\",\"c17\":\"{~qrevision~q:0,~qtables~q:[],~qrules~q:{~qundo_roles~q:[]}}\"}]")
 
 -- log sets: settle_sets
 UPDATE "app"."__afterword_log_sets" SET state = CAST(@P1 AS nvarchar(4000)), release_us = NULL, settled_us = 1000 * DATEDIFF_BIG(millisecond, CAST('1970-01-01' AS datetime2), SYSUTCDATETIME()) WHERE capture = -3265937679168596351 AND id IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P2) j)
@@ -627,14 +627,15 @@ UPDATE "app"."__afterword_log_sets" SET state = CAST(@P1 AS nvarchar(4000)), rel
 -- @P2: Text("[1,2]")
 
 -- log sets: find_sets
-SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(requester AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max))) OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= @P2 THEN 'released' ELSE state END = CAST(@P3 AS nvarchar(4000)) AND id IN (SELECT owner FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word = @P4 AND bits & @P5 <> 0) ORDER BY id + 0 DESC OFFSET @P7 ROWS FETCH NEXT @P6 ROWS ONLY
+SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(requester AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max))) OR tags LIKE '%<0b4cf541687a1148>%')) AND tags LIKE '%<0b4cf541687a1148>%' AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= @P2 THEN 'released' ELSE state END = CAST(@P3 AS nvarchar(4000)) AND id IN (SELECT owner FROM (SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word = @P4 UNION ALL SELECT key_word, id, key_bits FROM "app"."__afterword_log_sets" WHERE key_word = @P5 AND capture + 0 = -3265937679168596351) w WHERE bits & @P6 <> 0) ORDER BY id + 0 DESC OFFSET @P8 ROWS FETCH NEXT @P7 ROWS ONLY
 -- @P1: Text("ann")
 -- @P2: Integer(9)
 -- @P3: Text("held")
 -- @P4: Integer(0)
--- @P5: Integer(2)
--- @P6: Integer(20)
--- @P7: Integer(0)
+-- @P5: Integer(0)
+-- @P6: Integer(2)
+-- @P7: Integer(20)
+-- @P8: Integer(0)
 
 -- log sets: find_sets
 SELECT id, commit_lsn, first_event, last_event, created_us, expires_us, release_us, state, requester, tenant, txid, details, decision FROM "app"."__afterword_log_sets" t WHERE capture + 0 = -3265937679168596351 AND (1 = 0 OR replace(roles, '<1b8abe334d67bdc1>', '') = '' OR roles IS NULL AND tenant IS NULL AND ((requester = CAST(@P1 AS nvarchar(4000)) AND CAST(CAST(requester AS nvarchar(max)) + N'|' AS varbinary(max)) = CAST(CAST(CAST(@P1 AS nvarchar(4000)) AS nvarchar(max)) + N'|' AS varbinary(max))) OR tags LIKE '%<0b4cf541687a1148>%')) AND row_count >= @P2 AND row_count > 1 AND CASE WHEN state IN ('held', 'partial') AND release_us IS NULL AND settled_us IS NULL AND expires_us <= @P3 THEN 'released' ELSE state END = CAST(@P4 AS nvarchar(4000)) ORDER BY id + 0 DESC OFFSET @P6 ROWS FETCH NEXT @P5 ROWS ONLY
@@ -699,10 +700,17 @@ UPDATE t SET bits = "app"."__afterword_bitmaps".bits | excluded.bits FROM "app".
 -- @P1: Text("[{\"n\":\"1\",\"c0\":\"-3265937679168596350\",\"c1\":\"1\",\"c2\":\"2\",\"c3\":\"3\"}]")
 
 -- bitmaps: bitmap_words
-SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596350 AND word IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P3) j) AND owner + 0 BETWEEN @P1 AND @P2
--- @P1: Integer(1)
--- @P2: Integer(9)
--- @P3: Text("[1,2]")
+SELECT word, owner, bits FROM (SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596350 AND word IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j)) w WHERE owner + 0 BETWEEN @P2 AND @P3
+-- @P1: Text("[1,2]")
+-- @P2: Integer(1)
+-- @P3: Integer(9)
+
+-- bitmaps: bitmap_words
+SELECT word, owner, bits FROM (SELECT word, owner, bits FROM "app"."__afterword_bitmaps" WHERE kind = -3265937679168596352 AND word IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) UNION ALL SELECT key_word, id, key_bits FROM "app"."__afterword_log_sets" WHERE key_word IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P2) j) AND capture + 0 = -3265937679168596351) w WHERE owner + 0 BETWEEN @P3 AND @P4
+-- @P1: Text("[1,2]")
+-- @P2: Text("[1,2]")
+-- @P3: Integer(1)
+-- @P4: Integer(9)
 
 -- bitmaps: queued_words
 SELECT TOP (100) word, owner, bits FROM "app"."__afterword_bitmaps" WHERE owner IN (SELECT CAST(j.value AS bigint) FROM OPENJSON(@P1) j) AND kind + 0 = -3265937679168596350 AND word >= @P2 ORDER BY word
@@ -730,18 +738,17 @@ UPDATE "app"."__afterword_marks" SET purpose = CAST(@P1 AS nvarchar(4000)) WHERE
 -- @P2: Integer(1)
 
 -- marks: mark
-SELECT id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id = @P1
+SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id = @P1
 -- @P1: Integer(1)
 
 -- marks: unsettled_undos
-SELECT id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled = 1)
+SELECT id, token_hash, purpose, commit_lsn, event_id, is_applied FROM "app"."__afterword_marks" WHERE capture = -3265937679168596351 AND id >= 72057594037927936 AND NOT (is_settled = 1)
 
 -- marks: record_mark_read
-UPDATE "app"."__afterword_marks" SET commit_lsn = @P1, event_id = @P2, unclaimed_id = @P3 WHERE capture = -3265937679168596351 AND id = @P4 AND commit_lsn IS NULL
--- @P1: Integer(0)
--- @P2: Integer(0)
--- @P3: Integer(0)
--- @P4: Integer(1)
+UPDATE "app"."__afterword_marks" SET commit_lsn = @P1, event_id = @P2 WHERE capture = -3265937679168596351 AND id = @P3 AND commit_lsn IS NULL
+-- @P1: Integer(9)
+-- @P2: Integer(2)
+-- @P3: Integer(1)
 
 -- marks: set_mark_flag
 UPDATE "app"."__afterword_marks" SET is_applied = 1 WHERE capture = -3265937679168596351 AND id = @P1 AND NOT (is_applied = 1)

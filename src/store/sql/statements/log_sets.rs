@@ -12,7 +12,7 @@ use crate::model::system_tables::change_sets::sets::{HELD, PARTIAL, RELEASED};
 use crate::model::system_tables::{BITMAPS, HOLDS, LOG_SETS};
 use crate::store::sql::to_json;
 use crate::store::{
-    AFTER_REVIEW, Bitmap, Decision, Hold, HoldOutcome, LogSet, LogSetQuery, SetDetails, Settlement, Visibility,
+    AFTER_REVIEW, Bitmap, Decision, Hold, HoldOutcome, LogSet, LogSetQuery, Member, SetDetails, Settlement, Visibility,
 };
 use crate::value::{Kind, Row, Value};
 
@@ -49,7 +49,7 @@ fn op_tag(op: Op) -> String {
     format!("{};", &op.as_str()[..1])
 }
 
-fn set_row(capture: i64, set: &LogSet) -> Result<Row> {
+fn set_row(capture: i64, (set, key): (&LogSet, Option<Member>)) -> Result<Row> {
     let SetDetails { is_owned, tables, hash_names, rules, .. } = &set.details;
     let mut tags = String::new();
     for table in tables {
@@ -61,23 +61,14 @@ fn set_row(capture: i64, set: &LogSet) -> Result<Row> {
     let LogSet { id, commit, first_event, last_event, created_at, expires_at, .. } = *set;
     let rows = set.row_count().cast_signed();
     let numbers = [capture, id, commit.0.cast_signed(), first_event, last_event, rows, created_at, expires_at];
-    let details = to_json(&set.details)?;
-    let texts = [
-        Some(&set.state),
-        set.requester.as_ref(),
-        set.tenant.as_ref(),
-        set.txid.as_ref(),
-        Some(&tags),
-        roles.as_ref(),
-        Some(&details),
-    ];
-    let release = set.release_at.map_or(Value::Null, Value::Int);
-    Ok(numbers
-        .map(Value::Int)
-        .into_iter()
-        .chain([release])
-        .chain(texts.map(|it| Value::optional_text(it.cloned())))
-        .collect())
+    let optional_numbers = [set.release_at, key.map(|it| it.word), key.map(|it| it.mask)];
+    let mut row = Row::new();
+    row.extend(numbers.map(Value::Int));
+    row.extend(optional_numbers.map(|it| it.map_or(Value::Null, Value::Int)));
+    row.push(Value::text(&*set.state));
+    row.extend([&set.requester, &set.tenant, &set.txid].map(|it| Value::optional_text(it.as_deref())));
+    row.extend([Some(tags), roles, Some(to_json(&set.details)?)].map(Value::optional_text));
+    Ok(row)
 }
 
 /// An INSERT of the rows that applies `changes` to those whose `key` exists.
@@ -95,22 +86,14 @@ fn upsert_rows<D: Dialect>([table, key, columns]: [&str; 3], integers: usize, ro
 
 // The sets.
 impl<D: Dialect> TableSql<D> {
-    /// A set is stored again when a table that was stopped catches up with its transaction.
-    pub fn store_sets(&self, sets: &[&LogSet]) -> Result<Query<D>> {
-        let rows = sets.iter().map(|set| set_row(self.capture_id(), set)).collect::<Result<Vec<_>>>()?;
+    /// A set is stored again when a table that was stopped catches up with its transaction. Each comes with a word of
+    /// its keys, or `None`.
+    pub fn store_sets(&self, sets: &[(&LogSet, Option<Member>)]) -> Result<Query<D>> {
+        let rows = sets.iter().map(|set| set_row(self.capture_id(), *set)).collect::<Result<Vec<_>>>()?;
         let columns = "capture, id, commit_lsn, first_event, last_event, row_count, created_us, expires_us, \
-                       release_us, state, requester, tenant, txid, tags, roles, details";
-        let changes = overwrite::<D>(&[
-            "last_event",
-            "row_count",
-            "expires_us",
-            "release_us",
-            "state",
-            "tags",
-            "roles",
-            "details",
-        ]);
-        Ok(upsert_rows([&self.log_sets, LOG_SETS.key, columns], 9, &rows, &changes))
+                       release_us, key_word, key_bits, state, requester, tenant, txid, tags, roles, details";
+        let changed = ["last_event", "row_count", "expires_us", "release_us", "state", "tags", "roles", "details"];
+        Ok(upsert_rows([&self.log_sets, LOG_SETS.key, columns], 11, &rows, &overwrite::<D>(&changed)))
     }
 
     fn is_visible(params: &mut Vec<D::Param>, visibility: &Visibility) -> String {
@@ -166,13 +149,8 @@ impl<D: Dialect> TableSql<D> {
             ));
         }
         if let Some(key) = query.key {
-            let owners = format!(
-                "SELECT owner FROM {} WHERE kind = {} AND word = {} AND bits & {} <> 0",
-                self.bitmaps,
-                self.bitmap_kind(Bitmap::SetKeys),
-                D::integer(params, key.word),
-                D::integer(params, key.mask),
-            );
+            let words = self.words(params, Bitmap::SetKeys, &[key.word]);
+            let owners = format!("SELECT owner FROM ({words}) w WHERE bits & {} <> 0", D::integer(params, key.mask));
             all.push(D::in_subquery(params, "id", &owners));
         }
         (format!("{} t WHERE {}", self.log_sets, all.join(" AND ")), if is_selective { "id + 0" } else { "id" })
@@ -337,16 +315,26 @@ impl<D: Dialect> TableSql<D> {
         upsert_rows(names, 4, &Vec::from_iter(words.iter().map(row)), &changes)
     }
 
+    /// A query for these words of every owner.
+    fn words(&self, params: &mut Vec<D::Param>, kind: Bitmap, words: &[i64]) -> String {
+        let Self { bitmaps, log_sets, .. } = self;
+        let is_listed = D::in_list(params, "word", words);
+        let mut query =
+            format!("SELECT word, owner, bits FROM {bitmaps} WHERE kind = {} AND {is_listed}", self.bitmap_kind(kind));
+        if kind == Bitmap::SetKeys {
+            let condition =
+                format!("{} AND capture + 0 = {}", D::in_list(params, "key_word", words), self.capture_id());
+            query += &format!(" UNION ALL SELECT key_word, id, key_bits FROM {log_sets} WHERE {condition}");
+        }
+        query
+    }
+
+    /// A word can come twice, with different bits.
     pub fn bitmap_words(&self, kind: Bitmap, words: &[i64], owners: &RangeInclusive<i64>) -> Typed<D, Word> {
         let mut params = Vec::new();
+        let words = self.words(&mut params, kind, words);
         let [first, last] = [owners.start(), owners.end()].map(|it| D::integer(&mut params, *it));
-        let text = format!(
-            "SELECT word, owner, bits FROM {bitmaps} \
-             WHERE kind = {kind} AND {is_listed} AND owner + 0 BETWEEN {first} AND {last}",
-            bitmaps = self.bitmaps,
-            kind = self.bitmap_kind(kind),
-            is_listed = D::in_list(&mut params, "word", words),
-        );
+        let text = format!("SELECT word, owner, bits FROM ({words}) w WHERE owner + 0 BETWEEN {first} AND {last}");
         Typed::new(text, params)
     }
 
@@ -362,20 +350,20 @@ impl<D: Dialect> TableSql<D> {
         Typed::first(limit, query, params)
     }
 
-    fn is_of_kinds(&self, kinds: [Bitmap; 2]) -> String {
-        format!("kind + 0 IN ({})", join(kinds.map(|kind| self.bitmap_kind(kind).to_string()), ", "))
+    fn is_of_kinds(&self, kinds: &[Bitmap]) -> String {
+        format!("kind + 0 IN ({})", join(kinds.iter().map(|kind| self.bitmap_kind(*kind).to_string()), ", "))
     }
 
     pub fn delete_bitmaps(&self, kinds: [Bitmap; 2], owners: &[i64]) -> Query<D> {
         let mut params = Vec::new();
         let is_listed = D::in_list(&mut params, "owner", owners);
         Query::command(
-            format!("DELETE FROM {} WHERE {is_listed} AND {}", self.bitmaps, self.is_of_kinds(kinds)),
+            format!("DELETE FROM {} WHERE {is_listed} AND {}", self.bitmaps, self.is_of_kinds(&kinds)),
             params,
         )
     }
 
-    pub fn delete_bitmaps_between(&self, kinds: [Bitmap; 2], owners: &RangeInclusive<i64>) -> Query<D> {
+    pub fn delete_bitmaps_between(&self, kinds: &[Bitmap], owners: &RangeInclusive<i64>) -> Query<D> {
         let mut params = Vec::new();
         let [first, last] = [owners.start(), owners.end()].map(|it| D::integer(&mut params, *it));
         let condition = format!("owner BETWEEN {first} AND {last} AND {}", self.is_of_kinds(kinds));

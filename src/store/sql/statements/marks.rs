@@ -6,14 +6,12 @@ use super::TableSql;
 use crate::db::sql::typed::{Typed, from_json_cell, from_row};
 use crate::db::sql::{Dialect, Query};
 use crate::event::Lsn;
-use crate::store::{FIRST_UNDO_ID, Mark, MarkRead, MarkToken, Millis, Purpose};
+use crate::store::{FIRST_UNDO_ID, Mark, MarkToken, Millis, Purpose};
 
-const MARK: &str = "id, token_hash, purpose, commit_lsn, event_id, unclaimed_id, is_applied";
+const MARK: &str = "id, token_hash, purpose, commit_lsn, event_id, is_applied";
 
 from_json_cell!(Purpose);
-from_row!(Mark {
-    id, token_hash, purpose, commit => |it: Option<u64>| it.map(Lsn), next_event, first_unclaimed, is_applied,
-});
+from_row!(Mark { id, token_hash, purpose, commit => |it: Option<u64>| it.map(Lsn), event, is_applied });
 
 impl<D: Dialect> TableSql<D> {
     /// Identifies the blocks of restored rows in the journal's table.
@@ -59,13 +57,14 @@ impl<D: Dialect> TableSql<D> {
         Typed::new(format!("SELECT {MARK} FROM {} WHERE {condition}", self.marks), Vec::new())
     }
 
-    pub fn record_mark_read(&self, id: i64, read: MarkRead) -> Query<D> {
+    pub fn record_mark_read(&self, id: i64, commit: Lsn, event: i64) -> Query<D> {
         let mut params = Vec::new();
-        let [commit, event, unclaimed] =
-            [read.commit.0.cast_signed(), read.next_event, read.first_unclaimed].map(|it| D::integer(&mut params, it));
-        let changes = format!("commit_lsn = {commit}, event_id = {event}, unclaimed_id = {unclaimed}");
+        let [commit, event] = [commit.0.cast_signed(), event].map(|it| D::integer(&mut params, it));
         let condition = format!("{} AND commit_lsn IS NULL", self.is_mark(&mut params, id));
-        Query::command(format!("UPDATE {} SET {changes} WHERE {condition}", self.marks), params)
+        Query::command(
+            format!("UPDATE {} SET commit_lsn = {commit}, event_id = {event} WHERE {condition}", self.marks),
+            params,
+        )
     }
 
     /// Updates one row, or none if the flag is set already.

@@ -113,7 +113,8 @@ pub enum HoldOutcome {
 /// What the capture stores together with a checkpoint, besides the journal.
 #[derive(Default)]
 pub struct SetWrites {
-    pub sets: BTreeMap<i64, LogSet>,
+    /// Of two with the same id, the later replaces the earlier.
+    pub sets: Vec<LogSet>,
     pub bitmaps: Bitmaps,
     /// Each hold that begins or ends, by id.
     pub holds: BTreeMap<i64, Hold>,

@@ -201,6 +201,7 @@ impl Session {
             }
         }
         self.has_holds.fetch_or(!writes.holds.is_empty(), Relaxed);
+        writes.sets.reserve_exact(pending.finished.len());
         for open in std::mem::take(&mut pending.finished) {
             self.store_set(open, first_id, model, writes);
         }
@@ -231,7 +232,7 @@ impl Session {
         for table in details.tables.iter().filter(|it| model.hash_name_of(&it.name) != it.name) {
             details.hash_names.insert(table.name.clone(), model.hash_name_of(&table.name).to_owned());
         }
-        writes.sets.insert(set.id, set);
+        writes.sets.push(set);
     }
 
     /// Queues what `position` has gathered, to be stored with the next checkpoint that is pushed.

@@ -56,6 +56,8 @@ impl OpenSet {
         let tables = &mut self.set.details.tables;
         let at = tables.iter().position(|it| it.name == table).unwrap_or(tables.len());
         if at == tables.len() {
+            // Thousands of sets wait in memory, and most have one table.
+            tables.reserve_exact(1);
             tables.push(TableChanges::new(table));
         }
         if self.rules.iter().all(|(known, _)| *known != at) {

@@ -65,7 +65,7 @@ impl<D: Driver> SqlEvents<D> {
     /// Merges the writes, so that the number of statements does not grow with the number of batches.
     pub(super) async fn store_set_writes(&self, session: &mut D::Session, writes: &[Arc<SetWrites>]) -> Result<()> {
         let all_sets = writes.iter().flat_map(|it| &it.sets);
-        let mut sets = BTreeMap::from_iter(all_sets.map(|(id, set)| (*id, (set, None))));
+        let mut sets = BTreeMap::from_iter(all_sets.map(|set| (set.id, (set, None))));
         let mut bitmaps = Bitmaps::default();
         for (&(kind, word, owner), &mask) in writes.iter().flat_map(|it| &it.bitmaps.0) {
             match sets.get_mut(&owner).filter(|_| kind == Bitmap::SetKeys) {

@@ -119,7 +119,7 @@ impl<C: Clone> Buffer<C> {
 
     pub fn is_full(&self) -> bool {
         // A kept event also takes memory for its change set, and for the block in which it is stored.
-        let weight = if self.kept_end > self.first_id { 2 } else { 1 };
+        let weight = if self.kept_end > self.first_id { 3 } else { 1 };
         weight * self.events.len() >= self.capacity.events || self.bytes >= self.capacity.bytes
     }
 

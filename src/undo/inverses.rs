@@ -300,6 +300,20 @@ fn candidate_plans<'a>(model: &Model, contents: &'a Contents, tokens: &'a [Value
         };
         plans.push(direct.iter().map(first).collect());
     }
+
+    // Inserted rows get NULL in such keys before they are deleted. MySQL cannot delete a row that references itself.
+    let detach = |(index, target): &(usize, RestoreTarget<'a>)| {
+        let stored =
+            contents.rows[*index].stored.as_ref().filter(|_| target.table.is_in_cycle && target.image.is_none())?;
+        let image = Cow::Owned(stored.iter().cloned().map(Some).collect());
+        let current = RestoreTarget { image: Some(image), ..target.clone() };
+        Some((*index, without_cyclic_keys(model, &current))).filter(|(_, detached)| detached.image != current.image)
+    };
+    let detached = Vec::from_iter(direct.iter().filter_map(detach));
+    if !detached.is_empty() {
+        let after_detaching = Vec::from_iter(plans.iter().map(|plan| [&detached[..], plan].concat()));
+        plans.extend(after_detaching);
+    }
     plans
 }
 

@@ -63,10 +63,10 @@ pub struct EventKey {
 }
 
 impl EventKey {
-    pub fn of_each<'e>(model: &Model, events: impl IntoIterator<Item = &'e Event>) -> Vec<Self> {
+    pub fn of_each(model: &Model, events: &[Event]) -> Vec<Self> {
         let mut hasher = KeyHasher::default();
-        let mut keys = Vec::new();
-        for run in Vec::from_iter(events).chunk_by(|a, b| a.aggregate == b.aggregate) {
+        let mut keys = Vec::with_capacity(events.len());
+        for run in events.chunk_by(|a, b| a.aggregate == b.aggregate) {
             let table = model.hash_name_of(&run[0].aggregate);
             let [has_event, has_barrier] = [HAS_EVENT, HAS_BARRIER].map(|fact| Member::table(table, fact));
             keys.extend(run.iter().map(|event| {
@@ -130,7 +130,7 @@ impl Session {
         let mut undos = Vec::from_iter(events.iter().filter_map(undo_of));
         undos.dedup();
         for undo in undos {
-            let keys = EventKey::of_each(model, &*events);
+            let keys = EventKey::of_each(model, events);
             let own_key = |(event, key): (&Event, &EventKey)| key.key.filter(|_| undo_of(event) == Some(undo));
             let keys = Vec::from_iter(events.iter().zip(&keys).map(own_key));
             let members = Vec::from_iter(keys.iter().flatten().copied());
@@ -155,7 +155,7 @@ impl Session {
         self.drop_restored_rows(events, model).await;
         let first_id = self.buffer.lock().end_id();
         self.claims.claim_repeats(events, first_id);
-        let keys = EventKey::of_each(model, &*events);
+        let keys = EventKey::of_each(model, events);
         let holds_open_sets = model.log_deferrals().any(|(_, rule)| rule.may_hold());
         let StreamPosition { checkpoint, sets: pending, .. } = position;
         let open =

@@ -14,6 +14,7 @@ on_every_log!(
     what_cannot_be_put_back_whole_is_refused_by_name,
     a_set_larger_than_a_chunk_is_undone_whole,
     rows_of_different_chunks_get_their_exchanged_unique_values_back,
+    inserted_rows_that_reference_themselves_or_each_other_are_deleted,
     what_triggers_change_besides_makes_events,
     a_mark_cannot_be_forged,
     history_comes_from_the_log_and_names_its_set,
@@ -301,6 +302,15 @@ async fn rows_of_different_chunks_get_their_exchanged_unique_values_back(engine:
     commit(&app, "UPDATE seats SET place = 1000 WHERE id = 7").await;
     assert_contains(&changes(&app, &format!("undo {id} --on-conflict skip")), &["undone 299 rows; 1 row in conflict"]);
     assert_eq!((restored().await, app.db.count("seats WHERE id = 7 AND place = 1000").await), (299, 1));
+}
+
+async fn inserted_rows_that_reference_themselves_or_each_other_are_deleted(engine: Engine) {
+    let schema = "CREATE TABLE nodes (id integer PRIMARY KEY, parent integer, FOREIGN KEY (parent) REFERENCES nodes)";
+    let app = project(engine, schema, UNDOABLE).await.serve().await;
+    let id =
+        commit(&app, "INSERT INTO nodes VALUES (1, 1), (2, 1), (3, 2); UPDATE nodes SET parent = 3 WHERE id = 2").await;
+    assert_eq!(undo(&app, &id).await["undoneRows"], 3);
+    assert_eq!(app.db.count("nodes").await, 0);
 }
 
 async fn what_triggers_change_besides_makes_events(engine: Engine) {

@@ -37,8 +37,8 @@ pub struct RowEvents {
     defers_key: bool,
 }
 
-/// The plaintexts that one change's images have had encrypted, by column, each with its ciphertext. A value that did not
-/// change must look the same before and after, and each encryption has another nonce.
+/// By column and plaintext, the ciphertexts in one change's images. A value that did not change must look the same
+/// before and after, although each encryption has another nonce.
 type Ciphertexts = HashMap<(usize, String), String>;
 
 /// Returns whether the row is not soft-deleted. A row counts as live if the log lacks that column.

@@ -6,11 +6,11 @@
 //! - A row that a constraint blocks is tried again once the other chunks are done.
 //! - A trigger can change the rows of any chunk. So if there are triggers, all rows are compared before the first
 //!   write, and are checked again after the last.
-//! - Rows of different chunks may have exchanged unique values, so `replay` reverses such updates first.
+//! - Rows of different chunks may have exchanged unique values, so `steps` reverses such updates first.
 //! - If a conflict spreads to rows of other chunks, everything is rolled back and done again without those.
 
 mod conflicts;
-mod replay;
+mod steps;
 mod triggers;
 
 use std::collections::{BTreeMap, HashSet};
@@ -62,7 +62,7 @@ struct Run<'a> {
     /// A trigger may change the rows of another chunk.
     has_triggers: bool,
     /// Rows of different chunks may have exchanged unique values.
-    needs_replay: bool,
+    needs_steps: bool,
     has_dependencies: bool,
     /// The id of the next block of restored rows. `None` in a dry run.
     next_block: Option<i64>,
@@ -163,7 +163,7 @@ impl<'a> Run<'a> {
             rows: 0,
             is_chunked: false,
             has_triggers: false,
-            needs_replay: false,
+            needs_steps: false,
             has_dependencies: false,
             next_block: None,
         })
@@ -219,13 +219,13 @@ impl<'a> Run<'a> {
             .await?;
         self.is_chunked = self.file.next_chunk(Stage::Intact, 0)?.is_some_and(|chunk| chunk.last < self.rows as i64);
         self.has_triggers = self.is_chunked && self.tables.values().any(|table| !table.triggered_by.is_empty());
-        self.needs_replay = self.is_chunked && self.updates_unique_columns();
+        self.needs_steps = self.is_chunked && self.updates_unique_columns();
         Ok(unfinished)
     }
 
     /// Returns whether rows can be written before their chunk's turn, so that all must be compared beforehand.
     fn compares_first(&self) -> bool {
-        self.has_triggers || self.needs_replay
+        self.has_triggers || self.needs_steps
     }
 
     /// Loads the next chunk of the rows in `state`, and moves `rank` past it.
@@ -270,9 +270,9 @@ impl<'a> Run<'a> {
             if self.compares_first() {
                 self.compare_all(transaction).await?;
             }
-            let mut conflicts_at_replay = None;
-            if self.needs_replay && self.replay(transaction).await? {
-                conflicts_at_replay = Some(self.file.count_conflicts()?);
+            let mut conflicts_after_steps = None;
+            if self.needs_steps && self.try_steps(transaction).await? {
+                conflicts_after_steps = Some(self.file.count_conflicts()?);
             }
             let mut state = Stage::Intact;
             while self.restore_pass(transaction, state).await? {
@@ -280,8 +280,8 @@ impl<'a> Run<'a> {
             }
             self.file.give_up_blocked_rows().await?;
             let mut is_exact = !self.has_triggers || self.correct_all(transaction).await?;
-            if let Some(conflicts) = conflicts_at_replay {
-                // A row that has conflicted since must be left as it was, but the replay may have written it.
+            if let Some(conflicts) = conflicts_after_steps {
+                // A row that has conflicted since must be left as it was, but a step may have written it.
                 is_exact &= self.file.count_conflicts()? == conflicts;
             }
             let (mut outcome, has_new_dependencies) = self.collect_conflicts(transaction).await?;

@@ -1,4 +1,4 @@
-//! The extra passes for a set whose rows a trigger or `replay` can write before their chunk's turn.
+//! The extra passes for a set whose rows a trigger or `steps` can write before their chunk's turn.
 
 use super::{Loaded, Run};
 use crate::api::write::conflict::{Conflict, Reason};
@@ -15,7 +15,7 @@ impl Run<'_> {
         while let Some(mut loaded) = self.next_chunk(Stage::Intact, &mut rank, "comparing rows")? {
             self.compare(transaction, &mut loaded.contents).await?;
             self.save_conflicts(&loaded, false)?;
-            if self.needs_replay {
+            if self.needs_steps {
                 self.save_steps(&loaded.contents)?;
             }
             for (row, rank) in loaded.contents.rows.into_iter().zip(loaded.ranks) {

@@ -43,7 +43,7 @@ impl Run<'_> {
     }
 
     /// Writes all saved steps or none, and returns whether it did.
-    pub(super) async fn replay(&self, transaction: &mut dyn Transaction) -> Result<bool> {
+    pub(super) async fn try_steps(&self, transaction: &mut dyn Transaction) -> Result<bool> {
         transaction.savepoint(Savepoint::Set).await?;
         let has_succeeded = match self.write_steps(transaction).await {
             Err(error) if error.code == Code::Constraint => false,

@@ -73,8 +73,10 @@ impl Session {
                         show_restored_values(row, event.op == EventOp::Read, images, &mut event.tenant);
                         writes.bitmaps.insert(Bitmap::Corrected, block, Member::event(event.id));
                     }
-                    // A compensation is owed for an event that was sent.
-                    Some(row) if event.compensates.is_none() => _ = dropped.insert(event.id, row.set),
+                    // A row that was gone already keeps its events. A compensation is owed in any case.
+                    Some(row) if row.has_changed_existence && event.compensates.is_none() => {
+                        _ = dropped.insert(event.id, row.set)
+                    }
                     _ => {}
                 }
             }

@@ -14,6 +14,7 @@ on_every_log!(
     a_later_value_of_the_same_column_is_not_rewritten,
     a_row_that_is_put_back_follows_a_later_insert_and_delete,
     a_corrected_event_is_compensated_where_it_went,
+    a_held_delete_outlasts_the_undo_of_a_row_that_is_gone,
     an_emptied_partition_is_held_like_a_truncate,
 );
 
@@ -144,7 +145,19 @@ async fn a_corrected_event_is_compensated_where_it_went(engine: Engine) {
     changes(&app, &format!("reject {mistake}"));
     assert_eq!(statuses(app.receiver.await_accepted(1).await), ["update 1 placed later"]);
     undo(&app, &later).await;
-    assert_eq!(statuses(app.receiver.await_accepted(1).await), ["compensate 1 placed a"]);
+    assert_eq!(statuses(app.receiver.await_accepted(2).await), ["compensate 1 placed a", "update 1 placed a"]);
+}
+
+async fn a_held_delete_outlasts_the_undo_of_a_row_that_is_gone(engine: Engine) {
+    let app = orders(engine, "orders { hold-over: 2 }").await;
+    let fleeting = commit(&app, "INSERT INTO orders VALUES (4, 'new', 'd'); DELETE FROM orders WHERE id = 4").await;
+    commit(&app, "INSERT INTO orders VALUES (4, 'again', 'd')").await;
+    let mass = commit(&app, "DELETE FROM orders").await;
+    sent(&app).await;
+    assert_eq!(undo(&app, &fleeting).await["undoneRows"], 1);
+    changes(&app, &format!("approve {mass}"));
+    let expected = ["delete 4 again d", "compensate 4 null null", "compensate 4 null null"];
+    assert_eq!(statuses(app.receiver.await_accepted(6).await)[3..], expected);
 }
 
 async fn an_emptied_partition_is_held_like_a_truncate(engine: Engine) {

@@ -26,7 +26,7 @@ use session::Session;
 use writer::Writer;
 
 pub struct Sqlite {
-    path: PathBuf,
+    pub path: PathBuf,
     identity: FileIdentity,
     readers: Arc<Readers>,
     writer: Writer,

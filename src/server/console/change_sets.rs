@@ -1,11 +1,14 @@
 //! Handles the console's `sets.*` calls, for the pages of change sets and review.
 
 use serde::Deserialize;
+use serde_json::json;
 
-use super::Call;
+use super::{Call, Files};
 use crate::api::change_sets::{Detail, Request, SetSelector, UndoOptions};
 use crate::error::{Error, Result};
 use crate::rules::OnConflict;
+
+pub const FILES: Files = files!["sets.css", "set-model.js", "sets.js", "undo.js", "diff.js", "review.js"];
 
 const SHOWN_DELTAS: usize = 1000;
 
@@ -37,6 +40,15 @@ struct Input {
 
 fn parse_id(text: Option<String>) -> Result<i64> {
     text.and_then(|text| text.parse().ok()).ok_or_else(|| Error::bad_input("a change set's id is a whole number"))
+}
+
+/// Returns what the pages offer in their filters, or `None` if no table has change sets.
+pub fn choices(call: &Call) -> Option<serde_json::Value> {
+    let model = call.context.model;
+    let tables =
+        model.tables.iter().filter(|it| it.undo_rule().is_some() && !it.is_hidden && call.context.may_read(it).is_ok());
+    let has_sets = model.change_sets.is_some() || call.deployment.undo.log.is_some();
+    has_sets.then(|| json!({ "tables": Vec::from_iter(tables.map(|table| &table.aggregate)) }))
 }
 
 pub async fn answer(call: &Call<'_>, verb: &str) -> Result<String> {

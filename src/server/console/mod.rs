@@ -1,5 +1,10 @@
 //! `/console`: serves the static pages, and the JSON calls that they make for operators and reviewers.
 
+/// Embeds files of `pages/`, each with its name.
+macro_rules! files {
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("pages/", $name)))),*] };
+}
+
 mod access;
 mod change_sets;
 mod delivery;
@@ -35,26 +40,21 @@ const MAX_BODY: usize = 64 << 10;
 /// The limit for each kind of call. Further calls wait, which leaves most database connections to the API and delivery.
 const MAX_CONCURRENT_CALLS: usize = 4;
 
-macro_rules! files {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!("pages/", $name)))),*] };
-}
+type Files = &'static [(&'static str, &'static str)];
 
-const FILES: [(&str, &str); 14] = files![
+const SHARED_FILES: Files = files![
     "console.css",
     "main.js",
+    "actions.js",
     "api.js",
     "dom.js",
-    "words.js",
     "filters.js",
-    "overview.js",
-    "events.js",
-    "event.js",
-    "dead.js",
-    "sets.js",
-    "undo.js",
-    "diff.js",
-    "review.js"
+    "poll.js",
+    "selection.js",
+    "session.js",
+    "words.js"
 ];
+const DELIVERY_FILES: Files = files!["delivery.css", "delivery.js", "overview.js", "events.js", "event.js", "dead.js"];
 
 struct Console {
     running: Arc<ServerState>,
@@ -96,7 +96,7 @@ async fn page(State(console): State<Arc<Console>>, headers: HeaderMap) -> Respon
 }
 
 async fn file(Path(name): Path<String>) -> Response {
-    match FILES.iter().find(|(known, _)| *known == name) {
+    match [SHARED_FILES, DELIVERY_FILES, change_sets::FILES].into_iter().flatten().find(|(known, _)| *known == name) {
         Some((_, text)) => asset(if name.ends_with(".css") { CSS } else { SCRIPT }, text),
         None => StatusCode::NOT_FOUND.into_response(),
     }
@@ -113,7 +113,8 @@ async fn call(
         Ok(body) => (StatusCode::OK, body),
         Err(error) => {
             log_failure(&error);
-            let body = json!({ "code": error.code.as_str(), "message": error.message });
+            let is_in_doubt = error.message == Error::commit_in_doubt("").message;
+            let body = json!({ "code": error.code.as_str(), "message": error.message, "is_in_doubt": is_in_doubt });
             (status_for(error.code), body.to_string().into())
         }
     };
@@ -151,8 +152,9 @@ impl Console {
             ReceiveError::CutShort(error) | ReceiveError::TimedOut(error) | ReceiveError::Busy(error) => error,
         })?;
         let permits = if name.starts_with("sets.") { &self.change_set_permits } else { &self.delivery_permits };
-        let permit =
-            timeout_at(deadline.at, permits.clone().acquire_owned()).await.map_err(|_| deadline.timeout_error())?;
+        // The pages poll `session` to learn whether the server answers, so it never waits behind other calls.
+        let permit = timeout_at(deadline.at, permits.clone().acquire_many_owned(u32::from(name != "session")));
+        let permit = permit.await.map_err(|_| deadline.timeout_error())?;
         let running = self.running.clone();
         let memory = client.response_memory(limits);
         // Spawn a task, so that the call runs to completion even if the caller disconnects.
@@ -235,7 +237,8 @@ impl Call<'_> {
             "tenant": caller.tenant,
             "delivery": delivery,
             "page_rows": config.limits.page_rows,
-            "has_sets": model.change_sets.is_some() || self.deployment.undo.log.is_some(),
+            "request_millis": config.limits.request_time.as_millis(),
+            "sets": change_sets::choices(self),
         }))
     }
 

@@ -11,7 +11,6 @@ on_every_database!(
     a_timeline_says_what_blocks_each_event,
     a_search_goes_in_bounded_steps_and_misses_nothing,
     relayed_events_keep_to_their_tenant,
-    change_sets_come_a_page_at_a_time,
 );
 on!(logged_events_keep_to_their_tenant, postgres Postgres, mysql Mysql);
 
@@ -58,12 +57,6 @@ async fn a_tenant_sees_and_touches_only_its_own(engine: Engine) {
     for (tenant, count) in [("acme", 0), ("ACME", 1)] {
         let ask = async |call, input| app.console(&operator(Some(tenant)), call, input).await;
         assert_eq!(ask("delivery.overview", json!({})).await.ok_json()["held"], count);
-        for call in ["sets.list", "sets.queue"] {
-            assert_eq!(ask(call, json!({})).await.ok_json().as_array().unwrap().len(), count);
-        }
-    }
-    for call in ["sets.show", "sets.undo", "sets.approve", "sets.reject"] {
-        assert_eq!(app.console(&operator(Some("acme")), call, json!({"id": "1"})).await.status, 404, "{call}");
     }
 }
 
@@ -189,18 +182,4 @@ async fn a_search_goes_in_bounded_steps_and_misses_nothing(engine: Engine) {
     assert_eq!(search(json!({"table": "other.things", "state": "pending"})).await, [5]);
     assert_eq!(search(json!({"id": "5"})).await, [5]);
     assert!(search(json!({"state": "delivered"})).await.is_empty());
-}
-
-async fn change_sets_come_a_page_at_a_time(engine: Engine) {
-    let app = project(engine).await.serve().await;
-    for _ in 0..4 {
-        write(&app, "acme", "prices(insert: {cents: 1})").await;
-    }
-    let ask = async |call, input| app.console(&operator(Some("acme")), call, input).await.ok_json();
-    ask("sets.undo", json!({"id": "2"})).await;
-    for (state, pages) in [(None, json!([["4", "3"], ["2", "1"]])), (Some("held"), json!([["4", "3"], ["1"]]))] {
-        let first = pluck(&ask("sets.list", json!({"state": state, "limit": 2})).await, "id");
-        let second = pluck(&ask("sets.list", json!({"state": state, "limit": 2, "before": first[1]})).await, "id");
-        assert_eq!(json!([first, second]), pages);
-    }
 }

@@ -2,11 +2,14 @@
 
 mod access;
 mod calls;
+mod frame;
 mod pages;
+mod set_calls;
+mod set_pages;
 
 use serde_json::{Value, json};
 
-use crate::support::{App, EMIT_ALL, Engine, Project, eventually};
+use crate::support::{App, Browser, EMIT_ALL, Engine, Project, eventually};
 
 const SCHEMA: &str = "CREATE TABLE notes (id varchar(100) PRIMARY KEY, org text, body text);
     CREATE TABLE prices (id {key}, org text, cents bigint, label text, version integer);
@@ -41,4 +44,16 @@ async fn await_answer(app: &App, call: &str, input: Value, is_wanted: impl Fn(&V
 /// Returns the given member of each object in a list.
 fn pluck(list: &Value, member: &str) -> Value {
     list.as_array().unwrap().iter().map(|item| item[member].clone()).collect()
+}
+
+async fn signed_in(app: &App, claims: &Value) -> Browser {
+    let browser = Browser::start().await;
+    browser.open(&format!("{}/console#token={}", app.url, App::sign(claims))).await;
+    browser.await_text(&["Sign out"]).await;
+    browser
+}
+
+async fn visit(browser: &Browser, app: &App, page: &str, parts: &[&str]) -> String {
+    browser.open(&format!("{}/console#/{page}", app.url)).await;
+    browser.await_text(parts).await
 }

@@ -1,26 +1,16 @@
 // The page that groups dead letters by cause, and replays or discards them.
 
+import { act, confirm, perform } from "./actions.js";
 import { call } from "./api.js";
-import {
-  Selection,
-  badge,
-  button,
-  code,
-  confirm,
-  empty,
-  h,
-  heading,
-  muted,
-  notice,
-  relative,
-  table,
-  toast,
-} from "./dom.js";
+import { captureName } from "./delivery.js";
+import { badge, button, code, empty, h, heading, muted, notice, relative, table } from "./dom.js";
 import { eventLink, keyLink, search } from "./events.js";
-import { captureName, count, plain, sentence } from "./words.js";
+import { Selection } from "./selection.js";
+import { count, plain, sentence } from "./words.js";
 
 /**
- * @import { Exact, Found, Visit } from "./api.js"
+ * @import { Exact, Visit } from "./api.js"
+ * @import { Found } from "./delivery.js"
  * @typedef {{ capture: string, sink: string, error: string, events: number, newest: Exact, is_removed: boolean,
  *   is_own: boolean, blocks_keys: boolean }} Cause
  * @typedef {{ capture: string, sink: string, error?: string, state?: string, rows?: Exact[],
@@ -33,38 +23,23 @@ import { captureName, count, plain, sentence } from "./words.js";
  */
 export async function replayOrDiscard(verb, targets, expected, refresh) {
   const [what, sinks] = [count(expected, "event"), [...new Set(targets.map((it) => it.sink))].join(", ")];
-  const isAgreed =
-    verb === "replay"
-      ? confirm(
-          `Replay ${what}?`,
-          [
-            h(
-              "p",
-              {},
-              `Each goes to ${sinks} again with its id. A dead letter stays if a later event of its row has superseded it.`,
-            ),
-          ],
-          "Replay",
-          "primary",
-        )
-      : confirm(
-          `Discard ${what}?`,
-          [h("p", {}, `They are given up for ${sinks}, and count as delivered from then on.`)],
-          "Discard",
-          "danger",
-        );
-  if (!(await isAgreed)) return;
-  let done = 0;
-  try {
-    for (const target of targets) done += await call(`delivery.${verb}`, target);
-  } finally {
-    await refresh();
-  }
-  const outcome = `${verb === "replay" ? "Replayed" : "Discarded"} ${count(done, "event")}.`;
-  if (done >= expected) toast(outcome);
-  else if (verb === "discard") toast(`${outcome} The others have changed meanwhile.`, "warn");
-  else
-    toast(`${outcome} The others are superseded by later events, were taken back, or have changed meanwhile.`, "warn");
+  const isReplay = verb === "replay";
+  const effect = isReplay
+    ? `Each goes to ${sinks} again with its id. A dead letter stays if a later event of its row has superseded it.`
+    : `They are given up for ${sinks}, and count as delivered from then on.`;
+  const label = isReplay ? "Replay" : "Discard";
+  const details = [h("p", {}, effect)];
+  if (!(await confirm({ question: `${label} ${what}?`, details, verb: label, isDangerous: !isReplay }))) return;
+  await perform({ refresh }, async () => {
+    let done = 0;
+    for (const target of targets) done += await act(`delivery.${verb}`, target);
+    const text = `${label}ed ${count(done, "event")}.`;
+    if (done >= expected) return { tone: "good", text };
+    const others = isReplay
+      ? "The others are superseded by later events, were taken back, or have changed meanwhile."
+      : "The others have changed meanwhile.";
+    return { tone: "warn", text: `${text} ${others}` };
+  });
 }
 
 /** Targets all of a cause's events, except those that died after the page was loaded. @param {Cause} cause */
@@ -73,11 +48,11 @@ const whole = ({ capture, sink, error, events, newest }) => ({ capture, sink, er
 /** @param {Cause} cause @param {Visit} visit */
 async function letters({ capture, sink, error, is_own, is_removed }, { signal, refresh }) {
   /** @param {"replay" | "discard"} verb @param {Exact[]} rows */
-  const act = (verb, rows) => replayOrDiscard(verb, [{ capture, sink, error, rows }], rows.length, refresh);
+  const resolve = (verb, rows) => replayOrDiscard(verb, [{ capture, sink, error, rows }], rows.length, refresh);
   /** @type {Selection<Exact>} */
   const selection = new Selection([
-    ["Replay selected", (rows) => act("replay", rows), ""],
-    ["Discard selected", (rows) => act("discard", rows), "danger"],
+    ["Replay selected", (rows) => resolve("replay", rows), ""],
+    ["Discard selected", (rows) => resolve("discard", rows), "danger"],
   ]);
   selection.buttons[0].hidden = is_removed;
   const list = table(["", "Event", "Written", "Table", "Key", "Attempts", ""]);
@@ -86,8 +61,8 @@ async function letters({ capture, sink, error, is_own, is_removed }, { signal, r
       const actions = h(
         "div",
         { class: "actions" },
-        is_own && !is_removed && button("Replay", () => act("replay", [event.row]), "quiet"),
-        is_own && button("Discard", () => act("discard", [event.row]), "quiet danger"),
+        is_own && !is_removed && button("Replay", () => resolve("replay", [event.row]), "quiet"),
+        is_own && button("Discard", () => resolve("discard", [event.row]), "quiet danger"),
       );
       const box = is_own && selection.box(event.row, `event ${plain(event.id)}`);
       const attempts = `${event.sinks[0]?.attempts ?? "–"}`;
@@ -109,7 +84,7 @@ async function letters({ capture, sink, error, is_own, is_removed }, { signal, r
 
 /** @param {Cause} cause @param {Visit} visit @param {boolean} isOpen */
 async function group(cause, visit, isOpen) {
-  const act = (/** @type {"replay" | "discard"} */ verb) => () =>
+  const resolve = (/** @type {"replay" | "discard"} */ verb) => () =>
     replayOrDiscard(verb, [whole(cause)], cause.events, visit.refresh);
   const source = (visit.session.delivery?.captures.length ?? 0) > 1 ? ` · ${captureName(cause.capture)}` : "";
   const about = h(
@@ -128,8 +103,8 @@ async function group(cause, visit, isOpen) {
   const actions = h(
     "div",
     { class: "actions" },
-    cause.is_own && !cause.is_removed && button("Replay all", act("replay"), "solid primary"),
-    cause.is_own && button("Discard all", act("discard"), "danger"),
+    cause.is_own && !cause.is_removed && button("Replay all", resolve("replay"), "solid primary"),
+    cause.is_own && button("Discard all", resolve("discard"), "danger"),
   );
   const details = h("details", { open: isOpen }, h("summary", {}, "Events"));
   const load = async () => details.append(await letters(cause, visit).catch((error) => notice("bad", sentence(error))));

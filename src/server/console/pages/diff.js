@@ -3,7 +3,7 @@
 import { badge, button, code, facts, h, muted } from "./dom.js";
 import { count, plain } from "./words.js";
 
-/** @import { Delta, Row } from "./api.js" */
+/** @import { Delta, Row } from "./set-model.js" */
 
 const PAGE = 200;
 /** The most deltas that the server sends of one set. */

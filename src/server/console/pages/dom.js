@@ -123,6 +123,7 @@ export function toast(message, tone = "good") {
   document.querySelector(".toasts")?.replaceChildren(element);
   if (tone === "good") setTimeout(() => element.remove(), TOAST_MILLIS);
   else element.append(h("button", { type: "button", onclick: () => element.remove() }, "Dismiss"));
+  return element;
 }
 
 /**
@@ -143,68 +144,4 @@ export function button(label, action, style = "") {
     }
   });
   return element;
-}
-
-/**
- * Asks the user to confirm an irreversible action.
- * @param {string} question @param {Child[]} details @param {string} verb @param {"primary" | "danger"} style
- * @returns {Promise<boolean>}
- */
-export function confirm(question, details, verb, style) {
-  const cancel = h("button", { type: "button", autofocus: true, onclick: () => dialog.close() }, "Cancel");
-  const agree = h("button", { type: "button", class: `solid ${style}`, onclick: () => dialog.close("yes") }, verb);
-  const buttons = h("div", { class: "actions" }, cancel, agree);
-  /** @type {HTMLDialogElement} */
-  const dialog = h("dialog", { "aria-label": question }, h("h2", {}, question), details, buttons);
-  document.body.append(dialog);
-  dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.addEventListener("close", () => {
-      dialog.remove();
-      resolve(dialog.returnValue === "yes");
-    });
-  });
-}
-
-/** A group of checkboxes, with a bar of actions that apply to the checked items. @template T */
-export class Selection {
-  /** @type {Map<HTMLInputElement, T>} */
-  #boxes = new Map();
-  /** @type {HTMLInputElement} */
-  #all = h("input", { type: "checkbox", onchange: () => this.check(() => this.#all.checked) });
-  #label = h("span");
-
-  /** @param {[string, (chosen: T[]) => unknown, string][]} actions Each is a label, a handler and a CSS class. */
-  constructor(actions) {
-    this.buttons = actions.map(([label, action, style]) => button(label, () => action(this.chosen()), style));
-    const all = h("label", { class: "check" }, this.#all, this.#label);
-    this.bar = h("div", { class: "bar" }, all, h("div", { class: "actions" }, this.buttons));
-    this.#update();
-  }
-
-  /** @param {T} item @param {string} name */
-  box(item, name) {
-    const box = h("input", { type: "checkbox", "aria-label": `Select ${name}`, onchange: () => this.#update() });
-    this.#boxes.set(box, item);
-    this.#update();
-    return box;
-  }
-
-  chosen() {
-    return [...this.#boxes].filter(([box]) => box.checked).map(([, item]) => item);
-  }
-
-  /** @param {(item: T) => boolean} isChosen */
-  check(isChosen) {
-    for (const [box, item] of this.#boxes) box.checked = isChosen(item);
-    this.#update();
-  }
-
-  #update() {
-    const chosen = this.chosen().length;
-    this.#all.checked = chosen > 0 && chosen === this.#boxes.size;
-    this.#all.indeterminate = chosen > 0 && !this.#all.checked;
-    this.#label.textContent = chosen > 0 ? `${chosen} selected` : "Select all";
-    for (const each of this.buttons) each.disabled = chosen === 0;
-  }
 }

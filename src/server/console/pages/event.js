@@ -2,11 +2,13 @@
 
 import { call, exact } from "./api.js";
 import { replayOrDiscard } from "./dead.js";
+import { EVENT_STATES, captureName } from "./delivery.js";
 import { badge, button, code, empty, facts, h, heading, link, muted, relative, table } from "./dom.js";
 import { eventLink, keyLink, search } from "./events.js";
-import { EVENT_STATES, calendar, captureName, count, plain } from "./words.js";
+import { calendar, count, plain } from "./words.js";
 
-/** @import { Delivery, Entry, Found, Visit } from "./api.js" */
+/** @import { Visit } from "./api.js" */
+/** @import { Delivery, Entry, Found } from "./delivery.js" */
 /** @import { Child } from "./dom.js" */
 
 /** The timeline's first step already returns all of a key's failed and held events, so it need not scan far. */

@@ -1,11 +1,13 @@
 // The page that lists events, and the stepwise search that fills every list of events.
 
-import { call } from "./api.js";
+import { call, hasCode } from "./api.js";
+import { EVENT_STATES, captureName } from "./delivery.js";
 import { badge, button, code, empty, h, heading, link, muted, relative, table } from "./dom.js";
 import { controls, filterForm, withUtcTimes } from "./filters.js";
-import { EVENT_STATES, captureName, count, plain, sentence } from "./words.js";
+import { count, plain, sentence } from "./words.js";
 
-/** @import { Entry, Found, Visit } from "./api.js" */
+/** @import { Visit } from "./api.js" */
+/** @import { Entry, Found } from "./delivery.js" */
 /** @import { Child } from "./dom.js" */
 
 /** A search with fewer than `MIN_RESULTS` matches continues automatically until it has scanned this many events. */
@@ -117,7 +119,7 @@ export async function events(visit) {
     return events.length;
   };
   const footer = await search("delivery.events", withUtcTimes(query), signal, onPage).catch((error) => {
-    if (!["BAD_INPUT", "NOT_FOUND"].includes(error.code)) throw error;
+    if (!hasCode(error, "BAD_INPUT", "NOT_FOUND")) throw error;
     nothing = empty("These filters cannot be used", sentence(error));
   });
   results.append(footer ?? "");

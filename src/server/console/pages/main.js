@@ -1,12 +1,14 @@
-// The entry point: signs the user in, and routes the URL's fragment to a page.
+// The entry point: routes the URL's fragment to a page, and keeps the frame around it.
 
-import { Refusal, call, token } from "./api.js";
+import { hasCode, token } from "./api.js";
 import { deadLetters } from "./dead.js";
-import { address, button, code, empty, h, keepTimesCounting, link, muted, notice } from "./dom.js";
+import { address, button, empty, h, keepTimesCounting, link, notice, prose } from "./dom.js";
 import { event, timeline } from "./event.js";
 import { events } from "./events.js";
 import { overview } from "./overview.js";
+import { watchServer } from "./poll.js";
 import { review } from "./review.js";
+import { account, signInForm, takeTokenFromAddress } from "./session.js";
 import { changeSet, changeSets } from "./sets.js";
 import { sentence } from "./words.js";
 
@@ -23,104 +25,102 @@ const SECTIONS = [
   { title: "Review queue", isDelivery: false, pages: { review } },
 ];
 
-const [main, nav, account] = ["main", "nav", ".account"].map(
+const [main, nav, user, banner, toasts] = ["main", "nav", ".account", ".banner", ".toasts"].map(
   (selector) => /** @type {HTMLElement} */ (document.querySelector(selector)),
 );
 let current = new AbortController();
+let isSignedOut = false;
 
-/** @param {?Session} session @param {Section} [open] */
+/** @param {Session} session @param {Section} [open] */
 function frame(session, open) {
   const entry = (/** @type {Section} */ section) =>
     h("a", { href: address(Object.keys(section.pages)[0]), "aria-current": section === open && "page" }, section.title);
-  nav.replaceChildren(...SECTIONS.filter((it) => session && (session.delivery || !it.isDelivery)).map(entry));
-  const signOut = () => {
-    token.forget();
-    return show();
-  };
-  const where = [session?.tenant, session?.deployment].filter(Boolean).join(" · ");
-  const who = session && h("div", {}, h("strong", {}, session.user ?? "Anonymous"), muted(where));
-  account.replaceChildren(who ?? "", session && token.get() ? button("Sign out", signOut, "quiet") : "");
+  nav.replaceChildren(...SECTIONS.filter((it) => session.delivery || !it.isDelivery).map(entry));
+  user.replaceChildren(...account(session));
   document.title = [open?.title, "Afterword"].filter(Boolean).join(" · ");
 }
 
-/** @param {?string} refusal */
-function signIn(refusal) {
-  const field = h("input", { type: "password", name: "token", required: true, autocomplete: "off" });
-  const onsubmit = (/** @type {SubmitEvent} */ submission) => {
-    submission.preventDefault();
-    token.set(field.value);
-    show();
-  };
-  return h(
-    "form",
-    { class: "card sign-in", onsubmit },
-    h("h1", {}, "Sign in"),
-    h("p", { class: "muted" }, "Paste the token that you use for the API. It is kept until you close this tab."),
-    refusal && h("div", { role: "alert" }, notice("bad", refusal)),
-    h("label", {}, "Token", field),
-    h("button", { class: "solid primary" }, "Sign in"),
-    h("p", { class: "muted" }, "To make one: ", code("afterword token --sub you --role operator")),
-  );
+/** @param {unknown} error `null` if the server answers. */
+function reportSilence(error) {
+  banner.replaceChildren(...(error ? [notice("bad", `${sentence(error)} This page may be out of date.`)] : []));
 }
 
 /** @param {string} path @param {Omit<Visit, "session">} visit @returns {Promise<Child[]>} */
 async function page(path, visit) {
-  /** @type {Session} */
-  const session = await call("session", {}, visit.signal);
+  const session = await watchServer(visit.signal, reportSilence);
   const name = path || (session.delivery ? "overview" : "review");
   const section = SECTIONS.find((it) => Object.hasOwn(it.pages, name));
   frame(session, section);
   if (!section) return [empty("There is no such page", link("", {}, "Go to the start"))];
-  if (!section.isDelivery && !session.has_sets) {
-    const how = [
-      "Give a table ",
-      code("deferrable: enabled"),
-      " in the rules, and its writes can be undone or reviewed.",
-    ];
-    return [empty("No table has change sets", how)];
+  if (!section.isDelivery && !session.sets) {
+    const how = "Give a table `deferrable: enabled` in the rules, and its writes can be undone or reviewed.";
+    return [empty("No table has change sets", prose(how))];
   }
   return section.pages[name]({ ...visit, session });
 }
 
 /** @param {unknown} error */
-function failure(error) {
-  const reason = error instanceof Refusal ? error.code : "";
-  if (reason === "UNAUTHENTICATED") {
-    const refusal = token.get() && sentence(error);
-    token.forget();
-    frame(null);
-    return signIn(refusal);
-  }
-  /** @type {Record<string, string>} */
-  const titles = { ACCESS_DENIED: "You cannot see this page", NOT_FOUND: "Not found" };
-  const card = empty(titles[reason] ?? "This page could not be loaded", sentence(error));
-  if (!titles[reason]) card.append(button("Try again", show));
+function failedPage(error) {
+  if (hasCode(error, "ACCESS_DENIED")) return empty("You cannot see this page", sentence(error));
+  if (hasCode(error, "NOT_FOUND")) return empty("Not found", sentence(error));
+  const card = empty("This page could not be loaded", sentence(error));
+  card.append(button("Try again", show));
   return card;
 }
 
-async function show() {
-  current.abort();
-  const { signal } = (current = new AbortController());
-  if (location.hash.startsWith("#token=")) {
-    token.set(location.hash.slice("#token=".length));
-    history.replaceState(null, "", address(""));
-  }
-  const [, path, search] = /^#?\/?([^?]*)\??(.*)$/s.exec(location.hash) ?? [];
-  main.ariaBusy = "true";
-  const query = Object.fromEntries(new URLSearchParams(search));
-  const children = await page(path, { query, signal, refresh: show }).catch((error) => [
-    !signal.aborted && failure(error),
-  ]);
-  if (signal.aborted) return;
+/** @param {Child[]} children */
+function fillMain(children) {
   main.replaceChildren(...children.map((child) => child || ""));
   main.ariaBusy = null;
   /** @type {?HTMLElement} */ (main.querySelector("h1[tabindex], input"))?.focus({ preventScroll: true });
 }
 
-addEventListener("hashchange", async () => {
+async function show() {
+  if (isSignedOut) return;
+  current.abort();
+  const { signal } = (current = new AbortController());
+  const [, path, search] = /^#?\/?([^?]*)\??(.*)$/s.exec(location.hash) ?? [];
+  main.ariaBusy = "true";
+  const query = Object.fromEntries(new URLSearchParams(search));
+  const children = await page(path, { query, signal, refresh: show }).catch((error) => [failedPage(error)]);
+  if (!signal.aborted) fillMain(children);
+}
+
+/** Replaces all that the user was shown with the sign-in form. @param {unknown} error */
+function showSignIn(error) {
+  if (isSignedOut) return;
+  isSignedOut = true;
+  current.abort();
   document.querySelector("dialog")?.close();
+  for (const part of [nav, user, banner, toasts]) part.remove();
+  document.title = "Afterword";
+  fillMain([signInForm(token.get() && sentence(error))]);
+  token.forget();
+}
+
+/** How far each history entry was scrolled, by the number in its state. @type {Map<number, number>} */
+const scrolled = new Map();
+
+/** Returns the number of the present history entry, and gives a new entry one. @returns {number} */
+function historyEntry() {
+  if (history.state === null) history.replaceState(Math.random(), "");
+  return history.state;
+}
+
+takeTokenFromAddress();
+let entry = historyEntry();
+history.scrollRestoration = "manual";
+addEventListener("hashchange", async () => {
+  if (takeTokenFromAddress()) {
+    document.body.replaceChildren();
+    return location.reload();
+  }
+  document.querySelector("dialog")?.close();
+  scrolled.set(entry, scrollY);
+  entry = historyEntry();
   await show();
-  scrollTo(0, 0);
+  scrollTo(0, scrolled.get(entry) ?? 0);
 });
+token.whenRefused(showSignIn);
 keepTimesCounting();
 show();

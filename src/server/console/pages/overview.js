@@ -1,8 +1,10 @@
 // The overview page, which refreshes itself by polling.
 
-import { Refusal, call } from "./api.js";
+import { call } from "./api.js";
+import { captureName } from "./delivery.js";
 import { badge, code, empty, facts, h, heading, link, muted, notice, prose, svg, table } from "./dom.js";
-import { bytes, captureName, count, duration, sentence } from "./words.js";
+import { patch, poll } from "./poll.js";
+import { bytes, count, duration, sentence } from "./words.js";
 
 /**
  * @import { Visit } from "./api.js"
@@ -18,10 +20,6 @@ import { bytes, captureName, count, duration, sentence } from "./words.js";
  *   instances: ?Instance[],
  *   log: ?Log }} Overview
  */
-
-const PAUSE_MILLIS = 2000;
-/** The pause is this many times as long as the last poll took, which bounds the load of counting a large backlog. */
-const PAUSE_FACTOR = 10;
 
 /** @type {Record<string, [string, import("./words.js").Tone]>} */
 const HEALTH = {
@@ -169,32 +167,21 @@ function sections({ findings, captures, sinks, held, awaiting_review, instances,
   ];
 }
 
-/** Replaces only the nodes that differ, to keep the selection and focus. @param {Node} old @param {Node} fresh */
-function patch(old, fresh) {
-  if (!old.cloneNode().isEqualNode(fresh.cloneNode()) || old.childNodes.length !== fresh.childNodes.length) {
-    old.parentNode?.replaceChild(fresh, old);
-  } else {
-    [...fresh.childNodes].forEach((child, at) => patch(old.childNodes[at], child));
-  }
-}
-
 /** @param {Visit} visit */
-export async function overview({ session, signal, refresh }) {
-  const load = async () => h("div", { class: "stack wide" }, sections(await call("delivery.overview", {}, signal)));
-  const [live, content] = [h("span", {}, badge(["Live", "good"])), h("div", {}, await load())];
-  const poll = async () => {
-    const started = performance.now();
-    try {
-      if (!document.hidden) patch(content.childNodes[0], await load());
+export async function overview({ session, signal }) {
+  const [live, content] = [h("span"), h("div", {}, h("div"))];
+  await poll({
+    signal,
+    load: () => call("delivery.overview", {}, signal),
+    show: (answer) => {
+      patch(content.childNodes[0], h("div", { class: "stack wide" }, sections(answer)));
       live.replaceChildren(badge(["Live", "good"]));
-    } catch (error) {
-      if (error instanceof Refusal && error.code === "UNAUTHENTICATED") return refresh();
+    },
+    showStale: (error) => {
+      content.querySelector(".notice.good")?.remove();
       live.replaceChildren(badge(["Out of date", "bad"]), " ", muted(sentence(error)));
-    }
-    const took = performance.now() - started;
-    if (!signal.aborted) setTimeout(poll, Math.min(Math.max(PAUSE_MILLIS, took * PAUSE_FACTOR), 60_000));
-  };
-  setTimeout(poll, PAUSE_MILLIS);
+    },
+  });
   const lead = session.tenant ? `Where delivery stands for ${session.tenant}.` : "Where delivery stands.";
   return [heading("Overview", lead, live), content];
 }

@@ -1,13 +1,16 @@
 // The review queue's page, and the dialogs that approve or reject change sets.
 
-import { call } from "./api.js";
+import { act, confirm } from "./actions.js";
+import { call, hasCode } from "./api.js";
 import { diffs } from "./diff.js";
-import { Selection, badge, button, confirm, empty, h, heading, link, muted, notice, relative, toast } from "./dom.js";
+import { badge, button, empty, h, heading, link, muted, notice, relative, toast } from "./dom.js";
+import { Selection } from "./selection.js";
 import { preview, refusalNotice, setsName, undoOutcome } from "./undo.js";
 import { count, sentence } from "./words.js";
 
 /**
- * @import { ChangeSet, Undone, Visit } from "./api.js"
+ * @import { Visit } from "./api.js"
+ * @import { ChangeSet, Undone } from "./set-model.js"
  * @typedef {{ ids: string[], label: string, tone: import("./words.js").Tone, text: HTMLElement }} Outcome
  */
 
@@ -15,7 +18,12 @@ const SHOWN = 200;
 const PREVIEW = 3;
 
 /** @param {string[]} ids @param {unknown} error @returns {Outcome} */
-const failure = (ids, error) => ({ ids, label: "Failed", tone: "bad", text: h("span", {}, sentence(error)) });
+const failure = (ids, error) => ({
+  ids,
+  label: hasCode(error, "OUTCOME_UNKNOWN") ? "Outcome unknown" : "Failed",
+  tone: "bad",
+  text: h("span", {}, sentence(error)),
+});
 
 function reasonField() {
   const input = h("textarea", { rows: "3", maxlength: "2000", autofocus: true });
@@ -29,10 +37,11 @@ async function approve(ids) {
   const effect = h("p", {}, "The held events are sent, and the changes can no longer be undone.");
   /** @type {Outcome[]} */
   const outcomes = [];
-  if (!(await confirm(`Approve ${setsName(ids)}?`, [effect, field], "Approve", "primary"))) return outcomes;
+  if (!(await confirm({ question: `Approve ${setsName(ids)}?`, details: [effect, field], verb: "Approve" })))
+    return outcomes;
   for (const id of ids) {
     try {
-      await call("sets.approve", { id, reason: reason() });
+      await act("sets.approve", { id, reason: reason() });
       outcomes.push({ ids: [id], label: "Approved", tone: "good", text: h("span", {}, "Its events are released.") });
     } catch (error) {
       outcomes.push(failure([id], error));
@@ -52,18 +61,10 @@ async function reject(sets) {
     (dryRun.conflictRows > 0 || sets.some((set) => set.refusal)) &&
     h("label", { class: "check" }, force, "Reject the rest, leave the rows that conflict, and never send their events");
   const effect = h("p", {}, "The rows go back to how they were, and the held events are never sent.");
-  if (
-    !(await confirm(
-      `Reject ${setsName(ids)}?`,
-      [effect, ...sets.map(refusalNotice), preview(dryRun), field, forcing],
-      "Reject",
-      "danger",
-    ))
-  ) {
-    return [];
-  }
+  const details = [effect, ...sets.map(refusalNotice), preview(dryRun), field, forcing];
+  if (!(await confirm({ question: `Reject ${setsName(ids)}?`, details, verb: "Reject", isDangerous: true }))) return [];
   /** @type {Undone} */
-  const result = await call("sets.reject", { ids, reason: reason(), force: force.checked });
+  const result = await act("sets.reject", { ids, reason: reason(), force: force.checked });
   if (result.conflictRows === 0 || force.checked) {
     return [{ ids, label: "Rejected", tone: "good", text: undoOutcome(result) }];
   }
@@ -103,7 +104,7 @@ export async function review({ session, signal }) {
   let isDeciding = false;
   const [results, queue] = [h("div"), h("div", { class: "stack" })];
   /** @param {"approve" | "reject"} verb @param {ChangeSet[]} sets */
-  const act = async (verb, sets) => {
+  const run = async (verb, sets) => {
     if (isDeciding) return toast("The last decision is still being carried out.", "warn");
     isDeciding = true;
     const outcomes = await decide(verb, sets);
@@ -151,8 +152,8 @@ export async function review({ session, signal }) {
       set.state === "partial" && badge(["Partly undone", "warn"]),
     );
     const actions = [
-      button("Reject", () => act("reject", [set]), "quiet danger"),
-      button("Approve", () => act("approve", [set]), "quiet"),
+      button("Reject", () => run("reject", [set]), "quiet danger"),
+      button("Approve", () => run("approve", [set]), "quiet"),
     ];
     return h(
       "article",
@@ -168,8 +169,8 @@ export async function review({ session, signal }) {
     const sets = await call("sets.queue", { limit }, signal);
     /** @type {Selection<ChangeSet>} */
     const selection = new Selection([
-      ["Reject selected", (chosen) => act("reject", chosen), "danger"],
-      ["Approve selected", (chosen) => act("approve", chosen), "solid primary"],
+      ["Reject selected", (chosen) => run("reject", chosen), "danger"],
+      ["Approve selected", (chosen) => run("approve", chosen), "solid primary"],
     ]);
     selection.bar.classList.add("card", "sticky");
     const none = empty(

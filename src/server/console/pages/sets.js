@@ -2,27 +2,16 @@
 
 import { call } from "./api.js";
 import { diffs } from "./diff.js";
-import {
-  Selection,
-  address,
-  badge,
-  button,
-  empty,
-  facts,
-  h,
-  heading,
-  link,
-  muted,
-  relative,
-  table,
-  toast,
-} from "./dom.js";
+import { address, badge, button, empty, facts, h, heading, link, muted, relative, table, toast } from "./dom.js";
 import { controls, filterForm, withUtcTimes } from "./filters.js";
 import { decide } from "./review.js";
+import { Selection } from "./selection.js";
+import { SET_STATES } from "./set-model.js";
 import { conflictNotice, refusalNotice, undo } from "./undo.js";
-import { SET_STATES, calendar, sentence } from "./words.js";
+import { calendar, sentence } from "./words.js";
 
-/** @import { ChangeSet, Delta, Visit } from "./api.js" */
+/** @import { Visit } from "./api.js" */
+/** @import { ChangeSet, Delta } from "./set-model.js" */
 
 const PAGE = 50;
 

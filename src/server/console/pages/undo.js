@@ -1,11 +1,12 @@
 // The undo dialog, and the dry-run preview and result message that it shares with rejections.
 
+import { act, confirm, perform } from "./actions.js";
 import { call } from "./api.js";
 import { rowName } from "./diff.js";
-import { confirm, h, link, muted, notice, toast } from "./dom.js";
+import { h, link, muted, notice } from "./dom.js";
 import { count, plain, sentence } from "./words.js";
 
-/** @import { Conflict, Undone } from "./api.js" */
+/** @import { Conflict, Undone } from "./set-model.js" */
 
 const NAMED_IN_PREVIEW = 10;
 const NAMED_IN_RESULT = 3;
@@ -30,7 +31,7 @@ export function conflictNotice(listed, total, consequence) {
   return total > 0 && notice("warn", h("div", {}, title, h("p", {}, consequence), h("ul", {}, named, others)));
 }
 
-/** @param {import("./api.js").ChangeSet} set */
+/** @param {import("./set-model.js").ChangeSet} set */
 export function refusalNotice({ id, refusal }) {
   const title = h("strong", {}, `Change set ${id} cannot be undone`);
   return refusal && notice("bad", h("div", {}, title, h("p", {}, sentence(refusal))));
@@ -64,10 +65,11 @@ export async function undo(ids, { signal, refresh }, row) {
   const effect = h("p", {}, `${rows} Events that have gone out are followed by compensations.`);
   const skip = h("input", { type: "checkbox" });
   const skipping = dryRun.refused && h("label", { class: "check" }, skip, "Undo the other rows all the same");
-  if (!(await confirm(`Undo ${setsName(ids)}?`, [effect, preview(dryRun), skipping], "Undo", "danger"))) return;
-  /** @type {Undone} */
-  const result = await call("sets.undo", { ids, ...row, on_conflict: skip.checked ? "skip" : undefined }).finally(
-    refresh,
-  );
-  toast(undoOutcome(result), result.conflictRows > 0 ? "warn" : "good");
+  const details = [effect, preview(dryRun), skipping];
+  if (!(await confirm({ question: `Undo ${setsName(ids)}?`, details, verb: "Undo", isDangerous: true }))) return;
+  await perform({ refresh }, async () => {
+    /** @type {Undone} */
+    const result = await act("sets.undo", { ids, ...row, on_conflict: skip.checked ? "skip" : undefined });
+    return { tone: result.conflictRows > 0 ? "warn" : "good", text: undoOutcome(result) };
+  });
 }

@@ -1,25 +1,6 @@
-// Formats numbers, times and states for display.
+// Formats numbers, times and errors for display.
 
 /** @typedef {"good" | "calm" | "wait" | "warn" | "bad"} Tone */
-
-/** @type {Record<string, [string, Tone]>} */
-export const EVENT_STATES = {
-  pending: ["Pending", "wait"],
-  retrying: ["Retrying", "warn"],
-  held: ["Held", "wait"],
-  dead: ["Dead", "bad"],
-  delivered: ["Delivered", "good"],
-  suppressed: ["Suppressed", "calm"],
-};
-
-/** @type {Record<string, [string, Tone]>} */
-export const SET_STATES = {
-  held: ["Open", "wait"],
-  partial: ["Partly undone", "warn"],
-  undoing: ["Being undone", "warn"],
-  undone: ["Undone", "calm"],
-  released: ["Final", "good"],
-};
 
 /** @type {[string, number][]} */
 const UNITS = [
@@ -65,12 +46,6 @@ export function calendar(time) {
 export function bytes(number) {
   const power = Math.min(Math.floor(Math.log2(Math.max(number, 1)) / 10), 4);
   return `${(number / 1024 ** power).toFixed(power > 0 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
-}
-
-/** @param {string} name */
-export function captureName(name) {
-  if (name.startsWith("relay:")) return `Relay of ${name.slice("relay:".length)}`;
-  return name.startsWith("log:") ? "Database log" : "Outbox";
 }
 
 /** Turns the server's lower-case error message into a sentence. @param {unknown} error */

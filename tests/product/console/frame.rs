@@ -1,0 +1,37 @@
+//! What every page shares: noticing a silent server or an expired token, and signing out.
+
+use serde_json::json;
+
+use super::{operator, project, signed_in, visit, write};
+use crate::support::App;
+use crate::support::Engine::Sqlite;
+
+#[tokio::test]
+async fn a_page_notices_a_frozen_server_and_an_expired_token_and_signing_out_clears_it() {
+    let mut app = project(Sqlite).await.serve().await;
+    let browser = signed_in(&app, &operator(Some("acme"))).await;
+    browser.await_text(&["All is well"]).await;
+    app.process.signal("STOP");
+    let shown = browser.await_text(&["Afterword does not answer. This page may be out of date.", "Out of date"]).await;
+    app.process.signal("CONT");
+    assert!(!shown.contains("All is well"), "{shown}");
+    browser.await_text(&["All is well", "Live"]).await;
+
+    write(&app, "acme", "prices(insert: {cents: 1})").await;
+    app.db.run("UPDATE prices SET cents = 2").await;
+    visit(&browser, &app, "set?id=1", &["Change set 1"]).await;
+    browser.press("Undo").await;
+    browser.await_text(&["Undo change set 1?"]).await;
+    browser.press("Undo").await;
+    browser.await_text(&["conflicted and stayed"]).await;
+    browser.press("Sign out").await;
+    browser.type_into("//input[@name = 'token']", &format!("{}\n", App::sign(&operator(Some("other"))))).await;
+    let shown = browser.await_text(&["stands for other"]).await;
+    assert!(!shown.contains("prices"), "{shown}");
+
+    let expired = App::sign(&json!({"sub": "olga", "exp": 1}));
+    browser.evaluate(&format!("sessionStorage.setItem('afterword-console-token', '{expired}')")).await;
+    let shown = browser.await_text(&["Paste the token", "expired"]).await;
+    assert!(!shown.contains("Overview"), "{shown}");
+    assert_eq!(browser.page_errors().await, [""; 0]);
+}

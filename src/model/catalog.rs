@@ -43,6 +43,8 @@ pub struct Table {
     pub columns: Vec<Column>,
     /// The primary key, as positions in `columns`.
     pub key: Vec<usize>,
+    /// On PostgreSQL, the columns of the unique index that is the table's replica identity.
+    pub identity_index: Vec<usize>,
     pub foreign_keys: Vec<ForeignKey>,
     /// On PostgreSQL and SQLite, only partial indexes are listed.
     pub indexes: Vec<ListedIndex>,
@@ -108,7 +110,7 @@ pub struct Column {
     pub collation: Option<String>,
     /// Values can be too long for an index to contain in full.
     pub is_unbounded: bool,
-    /// The default expression, on databases where it must be evaluated first in order to find an inserted row again.
+    /// The default expression, unless it is NULL.
     pub default_sql: Option<String>,
     /// The SQL constant that existing rows got if the column was added later. `None` means NULL or unknown.
     pub initial_sql: Option<String>,

@@ -84,6 +84,35 @@ impl Relay {
             .collect()
     }
 
+    /// Returns whether events show the column's value. The tenant and the time do not count.
+    #[allow(dead_code)]
+    pub fn sends(&self, column: usize) -> bool {
+        let parts = [self.id, self.key, self.event_type, self.payload];
+        parts.iter().chain(&self.aggregate).chain(&self.headers).any(|sent| *sent == column)
+    }
+
+    /// Returns a polled relay of a table's first three columns, for which `migrate` adds everything that it can.
+    #[cfg(test)]
+    #[allow(dead_code)]
+    pub fn example(span: Span) -> Self {
+        Self {
+            span,
+            id: 0,
+            key: 1,
+            event_type: 1,
+            payload: 2,
+            is_payload_untyped: false,
+            aggregate: None,
+            tenant: None,
+            time: None,
+            headers: Vec::new(),
+            order: None,
+            done: DoneMarker::Time(DEFAULT_DONE.into()),
+            starts_now: true,
+            numbering: Some(Numbering { column: ADDED_NUMBER.into(), assigner: Assigner::Afterword }),
+        }
+    }
+
     /// Returns the columns by which rows are ordered. An integer id breaks ties.
     pub fn sort_columns<'t>(&self, table: &'t Table) -> Vec<&'t Column> {
         let id = Some(self.id).filter(|&id| self.order != Some(id) && table.columns[id].kind.is_integer());

@@ -119,9 +119,9 @@ pub struct Pruned {
 /// Checks the URL, and connects only on first use. Relative paths start from `directory`.
 pub fn open(url: &str, pool: usize, directory: &Path) -> anyhow::Result<Arc<dyn Store>> {
     let driver = db::open(url, pool, directory)?;
-    let local = match db::sqlite_path(url) {
-        Some(path) => LocalStates::beside(&directory.join(path)),
-        None => LocalStates::in_temporary_directory(directory),
+    let local = match &driver {
+        AnyDriver::Sqlite(sqlite) => LocalStates::beside(&sqlite.path),
+        _ => LocalStates::in_temporary_directory(directory),
     };
     Ok(match driver {
         AnyDriver::Sqlite(driver) => SqlStore::open(driver, local),

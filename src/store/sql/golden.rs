@@ -17,7 +17,7 @@ use crate::db::sql::{Dialect, Probe, Query};
 use crate::db::{Lock, mysql, postgres, sqlite};
 use crate::event::{Lsn, OrderKey};
 use crate::model::catalog::{Column, Table};
-use crate::model::relay::{Assigner, DoneMarker, Numbering, Relay};
+use crate::model::relay::Relay;
 use crate::model::system_tables::change_sets::{self, ChangeSetTables, OUTBOX_WITH_SETS};
 use crate::model::system_tables::{ColumnType, OUTBOX, PolledTable, SystemColumn, SystemTables, TableDefinition};
 use crate::problem::Problems;
@@ -66,22 +66,7 @@ fn migrations_match_golden_file() {
 
 fn polled(table: Table) -> PolledTable {
     let span = Problems::default().add_file("a.rules".as_ref(), "").span(0..0);
-    let relay = Relay {
-        span,
-        id: 0,
-        key: 1,
-        event_type: 1,
-        payload: 2,
-        is_payload_untyped: false,
-        aggregate: None,
-        tenant: None,
-        time: None,
-        headers: Vec::new(),
-        order: None,
-        done: DoneMarker::Time("published_at".into()),
-        starts_now: true,
-        numbering: Some(Numbering { column: "afterword_order".into(), assigner: Assigner::Afterword }),
-    };
+    let relay = Relay::example(span);
     PolledTable { system_schema: table.schema.clone(), table, relay }
 }
 

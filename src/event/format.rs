@@ -5,7 +5,7 @@ use std::fmt::Write;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{Compensated, Debezium, Event, PayloadKind, attribute_name};
+use super::{Compensated, Debezium, Event, PayloadKind, attribute_name, subject};
 use crate::value::json::{ObjectWriter, write_string};
 
 /// The characters to percent-encode in a URI path segment. CloudEvents requires `source` to be a URI reference.
@@ -27,10 +27,10 @@ pub struct Additions {
 }
 
 impl Additions {
-    fn write_context(self, event: &Event, object: &mut ObjectWriter) {
+    fn write_context(self, event: &Event, object: &mut ObjectWriter, write_text: WriteText) {
         let actor = event.declared("actor", |it| &it.actor).filter(|_| self.actor);
         for (name, value) in event.declared("traceparent", |it| &it.traceparent).into_iter().chain(actor) {
-            object.string(name, value);
+            write_text(object.const_member(name), value);
         }
     }
 
@@ -79,14 +79,26 @@ impl Format {
     }
 }
 
+/// Appends a user's text as a JSON string.
+type WriteText = fn(&mut String, &str);
+
+/// CloudEvents forbids control characters in attributes, so they are percent-encoded as in a subject.
+fn write_attribute(out: &mut String, text: &str) {
+    if text.contains(|character: char| character == '%' || character.is_control()) {
+        write_string(out, &subject(&[text.into()]));
+    } else {
+        write_string(out, text);
+    }
+}
+
 fn write_cloud_event(event: &Event, additions: Additions, object: &mut ObjectWriter) {
     object.const_member("specversion").push_str("\"1.0\"");
-    write_public_id(event, object);
+    write_public_id(event, object, write_attribute);
     let source =
         utf8_percent_encode(if event.aggregate.is_empty() { "-" } else { &event.aggregate }, URI_SEGMENT_ESCAPES);
     let origin = event.origin.iter().flat_map(|name| [name, "/"]);
     object.const_member("source").extend(["\""].into_iter().chain(origin).chain(source).chain(["\""]));
-    write_string(object.const_member("type"), &event.event_type);
+    write_attribute(object.const_member("type"), &event.event_type);
     // CloudEvents forbids an empty subject.
     if let Some(subject) = event.subject.as_ref().filter(|subject| !subject.is_empty()) {
         write_string(object.const_member("subject"), subject);
@@ -98,12 +110,12 @@ fn write_cloud_event(event: &Event, additions: Additions, object: &mut ObjectWri
     let media_type = if binary.is_some() { r#""application/octet-stream""# } else { r#""application/json""# };
     object.const_member("datacontenttype").push_str(media_type);
     if let Some(tenant) = &event.tenant {
-        write_string(object.const_member("tenant"), tenant);
+        write_attribute(object.const_member("tenant"), tenant);
     }
-    write_extensions(event, object);
-    additions.write_context(event, object);
+    write_extensions(event, object, write_attribute);
+    additions.write_context(event, object, write_attribute);
     for (name, value) in event.relayed.iter().flat_map(|relayed| &relayed.headers) {
-        object.string(&attribute_name(name), value);
+        write_attribute(object.member(&attribute_name(name)), value);
     }
     match binary {
         Some(base64) => write_string(object.const_member("data_base64"), &base64),
@@ -111,9 +123,9 @@ fn write_cloud_event(event: &Event, additions: Additions, object: &mut ObjectWri
     }
 }
 
-fn write_public_id(event: &Event, object: &mut ObjectWriter) {
+fn write_public_id(event: &Event, object: &mut ObjectWriter, write_text: WriteText) {
     match &event.relayed {
-        Some(relayed) => write_string(object.const_member("id"), &relayed.id),
+        Some(relayed) => write_text(object.const_member("id"), &relayed.id),
         None => _ = write!(object.const_member("id"), "\"{}\"", event.public_id()),
     }
 }
@@ -131,7 +143,7 @@ fn base64_payload(event: &Event) -> Option<String> {
 fn write_plain(event: &Event, additions: Additions, object: &mut ObjectWriter) {
     match (&event.relayed, &event.logged) {
         (None, None) => _ = write!(object.const_member("id"), "{}", event.id),
-        _ => write_public_id(event, object),
+        _ => write_public_id(event, object, write_string),
     }
     write_string(object.const_member("aggregate"), &event.aggregate);
     write_string(object.const_member("op"), event.op.as_str());
@@ -141,8 +153,8 @@ fn write_plain(event: &Event, additions: Additions, object: &mut ObjectWriter) {
             None => object.member(name).push_str("null"),
         }
     }
-    write_extensions(event, object);
-    additions.write_context(event, object);
+    write_extensions(event, object, write_string);
+    additions.write_context(event, object, write_string);
     if let Some(relayed) = &event.relayed {
         write_string(object.const_member("type"), &event.event_type);
         object.const_member("key").push_str(&relayed.key);
@@ -158,7 +170,7 @@ fn write_plain(event: &Event, additions: Additions, object: &mut ObjectWriter) {
     }
 }
 
-fn write_extensions(event: &Event, object: &mut ObjectWriter) {
+fn write_extensions(event: &Event, object: &mut ObjectWriter, write_text: WriteText) {
     _ = write!(object.const_member("sequence"), "\"{}\"", event.sequence());
     if let Some(logged) = &event.logged {
         match &logged.coordinates {
@@ -179,6 +191,6 @@ fn write_extensions(event: &Event, object: &mut ObjectWriter) {
     }
     if let Some(Compensated { id, op, .. }) = &event.compensates {
         write_string(object.const_member("compensates"), id);
-        write_string(object.const_member("compensatedop"), op);
+        write_text(object.const_member("compensatedop"), op);
     }
 }

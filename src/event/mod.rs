@@ -79,7 +79,7 @@ impl Event {
     }
 
     /// Returns a part of the writer's context under its name, unless a relayed header has that name.
-    fn declared(&self, name: &'static str, part: fn(&WriteContext) -> &Option<String>) -> Option<(&str, &str)> {
+    fn declared(&self, name: &'static str, part: fn(&WriteContext) -> &Option<String>) -> Option<(&'static str, &str)> {
         let value = part(self.context.as_ref()?).as_deref()?;
         let mut relayed = self.relayed.iter().flat_map(|relayed| &relayed.headers);
         relayed.all(|(header, _)| attribute_name(header) != name).then_some((name, value))

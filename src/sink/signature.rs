@@ -7,6 +7,9 @@ use secrecy::{ExposeSecret, SecretString};
 
 use crate::problem::{Problems, Spanned};
 
+/// A command that converts a plain secret. The warning does not show the result, because warnings end up in logs.
+const TO_WHSEC: &str = r#"echo "whsec_$(printf %s "$SECRET" | base64 | tr -d '\n')""#;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Signature {
     Standard,
@@ -27,6 +30,10 @@ impl Signer {
                 Some(encoded) => STANDARD_PAD_INDIFFERENT.decode(encoded).ok().filter(|bytes| !bytes.is_empty()),
                 None => Some(text.as_bytes().to_vec()),
             };
+            if scheme == Signature::Standard && !text.starts_with("whsec_") {
+                let message = "Standard Webhooks libraries need this secret as `whsec_` followed by its base64";
+                problems.warn(secret.span, message, format!("use that form here and in the receiver: `{TO_WHSEC}`"));
+            }
             if bytes.is_none() {
                 problems.error(secret.span, "a `whsec_` secret is not base64 after its prefix", "copy it again, whole");
             }

@@ -46,9 +46,8 @@ pub fn read_keys(section: &mut Section, _: &Path) -> Option<Builder> {
     builder(move |context| Webhook::new(&config, context))
 }
 
-const RESERVED_HEADERS: [&str; 8] = [
+const RESERVED_HEADERS: [&str; 7] = [
     "content-length",
-    "content-type",
     "idempotency-key",
     "transfer-encoding",
     "webhook-id",
@@ -99,11 +98,14 @@ impl Webhook {
             let hint = "install the system's root certificates";
             problems.error(sink.span, format!("no HTTPS client: {}", error_chain(error)), hint);
         });
+        let mut headers = config.headers.clone();
+        let content_type = sink.format.content_type(config.batch.is_some());
+        headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static(content_type));
         Some(Self {
             signer: Signer::new(config.signature, secrets, problems),
             client: client.ok()?,
             url: config.url.clone(),
-            headers: config.headers.clone(),
+            headers,
             format: sink.format,
             batch: config.batch,
             concurrency: sink.concurrency,
@@ -111,7 +113,9 @@ impl Webhook {
     }
 
     async fn post(&self, events: Vec<Arc<Event>>) -> Result<(), Failure> {
-        let id = message_id(&events);
+        let message_id = message_id(&events);
+        // Standard Webhooks forbids dots in the id, because they separate the parts that are signed.
+        let id = message_id.replace('.', "%2E");
         let body = self.body(&events);
         let timestamp = jiff::Timestamp::now().as_second().to_string();
         let mut request = self.client.post(self.url.clone());
@@ -125,8 +129,7 @@ impl Webhook {
             request = request.header(name, signature);
         }
         let request = request
-            .header(CONTENT_TYPE, self.format.content_type(self.batch.is_some()))
-            .header("idempotency-key", &id)
+            .header("idempotency-key", message_id)
             .header("webhook-id", id)
             .header("webhook-timestamp", timestamp);
         let mut response = request.body(body).send().await.map_err(transport_failure)?;

@@ -106,7 +106,22 @@ async fn keys_come_from_the_issuer_and_are_fetched_again_on_an_unknown_id() {
     let curve = signature::EcdsaKeyPair::generate(&signature::ECDSA_P256_SHA256_FIXED_SIGNING).unwrap();
     let curve = EncodingKey::from_ec_der(curve.to_pkcs8v1().unwrap().as_ref());
     let shared = EncodingKey::from_secret(b"listed for all to see").unwrap();
-    let listed = json!({"keys": [{"kty": "strange"}, public_jwk("old", Algorithm::RS256, &rsa), public_jwk("shared", Algorithm::HS256, &shared)]});
+    let altered = |id, member: &str, value| {
+        let mut jwk = public_jwk(id, Algorithm::ES256, &curve);
+        jwk[member] = json!(value);
+        jwk
+    };
+    let unusable = [
+        (json!({"kty": "strange", "kid": "unknown-type"}), "`kty`"),
+        (public_jwk("shared", Algorithm::HS256, &shared), "a shared secret"),
+        (altered("for-encryption", "use", "enc"), "`use` is not"),
+        (altered("long-curve", "crv", "P-521"), "`crv`"),
+        (altered("key-wrapping", "alg", "RSA-OAEP"), "not a supported signature"),
+        (altered("mismatched", "alg", "RS256"), "does not fit"),
+        (altered("garbled", "x", "!"), "malformed"),
+    ];
+    let listed = unusable.iter().map(|(jwk, _)| jwk.clone()).chain([public_jwk("old", Algorithm::RS256, &rsa)]);
+    let listed = json!({"keys": Vec::from_iter(listed)});
 
     let issuer = Arc::new(Mutex::new((listed, 0)));
     let served = issuer.clone();
@@ -135,6 +150,13 @@ async fn keys_come_from_the_issuer_and_are_fetched_again_on_an_unknown_id() {
     let attempts = refused.iter().cycle().take(30).map(|&(algorithm, id, key)| ask(algorithm, id, key));
     futures_util::future::join_all(attempts).await.into_iter().for_each(assert_refused);
     assert!(issuer.lock().unwrap().1 < 10);
+    let log = app.log();
+    let lines = Vec::from_iter(log.lines().filter(|line| line.contains("cannot be used")));
+    assert_eq!(lines.len(), unusable.len(), "{log}");
+    for (jwk, cause) in &unusable {
+        assert_contains(lines.iter().find(|line| line.contains(&jwk["kid"].to_string())).unwrap(), &[cause]);
+    }
+    assert!(!log.contains(unusable[1].0["k"].as_str().unwrap()));
 
     issuer.lock().unwrap().0 = json!({"keys": [public_jwk("new", Algorithm::ES256, &curve)]});
     ask(Algorithm::ES256, "new", &curve).await.data();

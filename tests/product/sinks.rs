@@ -1,5 +1,6 @@
 //! What each sink sends, and how it handles each kind of response.
 
+use std::process::Command;
 use std::time::Duration;
 
 use aws_lc_rs::hmac;
@@ -27,6 +28,55 @@ async fn each_secret_signs_so_that_they_rotate() {
     assert!(verifies(Webhook::from_bytes(b"from-the-environment".into()).unwrap()));
     assert!(!verifies(Webhook::from_bytes(b"neither".into()).unwrap()));
     assert_eq!(request.header("x-team"), "billing");
+}
+
+#[tokio::test]
+async fn a_warning_tells_how_to_convert_a_plain_secret_and_does_not_show_it() {
+    let secret = "a plain secret, so long that its base64 takes more than one line of 76 characters";
+    let mut app = counters(Sqlite, &format!("sinks.hook.secrets = ['{secret}']")).await;
+    let report = app.run(&["check"]).stderr;
+    let command = report.split('`').find(|part| part.starts_with("echo")).expect(&report);
+    let output = Command::new("sh").args(["-c", command]).env("SECRET", secret).output().unwrap();
+    let converted = String::from_utf8(output.stdout).unwrap().trim().to_owned();
+    app.db.add_events(1, "1", 0).await;
+    app.await_delivery().await;
+    let request = &app.receiver.requests()[0];
+    Webhook::new(&converted).unwrap().verify(request.body.as_bytes(), &request.headers).unwrap();
+    for text in [report, app.log()] {
+        assert!(!text.contains("plain secret") && !text.contains(&converted[6..20]), "{text}");
+    }
+    app.configure(&format!("sinks.hook.secrets = ['{converted}']"));
+    assert!(!app.run(&["check"]).stderr.contains("whsec_"));
+}
+
+#[tokio::test]
+async fn a_configured_content_type_replaces_that_of_the_format() {
+    let app = counters(Sqlite, "sinks.hook.headers.Content-Type = 'application/json'").await;
+    app.db.add_events(1, "1", 0).await;
+    assert_eq!(app.receiver.await_accepted(1).await[0]["specversion"], "1.0");
+    assert_eq!(Vec::from_iter(app.receiver.requests()[0].headers.get_all("content-type")), ["application/json"]);
+}
+
+#[tokio::test]
+async fn control_characters_are_encoded_in_every_attribute_of_a_cloud_event_and_kept_in_plain() {
+    let schema = "CREATE TABLE outbox (id text, aggregate_id text, type text, payload text, org text, note text);
+        CREATE TABLE counters (id {key}, n integer)";
+    let rules = "outbox { relay: poll; relay-tenant: org; relay-headers: note } counters { emit-events: insert }";
+    let settings = "sinks = { hook.actor = true, lines = { type = 'file', path = 'plain', format = 'plain' } }";
+    let app = Project::new(Sqlite, schema, rules).await.with(settings).serve().await;
+    let (raw, encoded) = ("a\n\u{7f}\u{85}%0A 5%", "a%0A%7F%C2%85%250A 5%");
+    let values = ["?"; 5].join(", ").replace('?', &format!("'{raw}'"));
+    app.db.run(&format!("INSERT INTO outbox (id, aggregate_id, type, org, note) VALUES ({values})")).await;
+    let event = app.receiver.await_accepted(1).await.remove(0);
+    assert_eq!(["id", "subject", "type", "tenant", "note"].map(|name| &event[name]), [encoded; 5]);
+    app.db.await_count("outbox WHERE published_at IS NULL", 0).await;
+    let plain: Value = serde_json::from_str(&app.read("plain")).unwrap();
+    assert_eq!(["id", "key", "type", "tenant"].map(|name| &plain[name]), [raw; 4]);
+
+    let token = App::sign(&json!({"sub": raw, "tenant_id": raw}));
+    app.with_token(&token, "mutation { counters(insert: {}) }").await.data();
+    let event = app.receiver.await_accepted(1).await.remove(0);
+    assert_eq!([&event["actor"], &event["tenant"]], [encoded; 2]);
 }
 
 #[tokio::test]

@@ -108,7 +108,7 @@ async fn a_relayed_row_that_was_pending_in_format_1_keeps_its_message_id() {
         app.db.run(insert).await;
         app.db.await_count("relayed WHERE published_at IS NULL", 0).await;
         let relayed = app.receiver.requests().into_iter().filter(|request| request.events[0]["type"] == "Relayed");
-        let ids = Vec::from_iter(relayed.map(|request| request.header("webhook-id").to_owned()));
+        let ids = Vec::from_iter(relayed.map(|request| request.header("idempotency-key").to_owned()));
         assert!(ids[0] == "main.relayed:7" && ids[1].starts_with("main.relayed:8:"), "{ids:?}");
     }
 }

@@ -1,5 +1,6 @@
 //! Caches an issuer's public keys (JWKS). They are fetched on first use, when stale, and on an unknown key id.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Header};
 use parking_lot::Mutex;
 use reqwest::{Client, Url};
 use serde::Deserialize;
+use serde_json::Value;
 use tokio::time::{Instant, sleep_until};
 
 use crate::error::{Code, Error, Result};
@@ -25,6 +27,8 @@ pub struct KeySet {
     url: Url,
     latest: Mutex<Option<Arc<FetchedKeys>>>,
     fetch_lock: tokio::sync::Mutex<()>,
+    /// The unusable keys of the latest document. Each is logged once, however often the document is fetched.
+    skipped: Mutex<HashSet<SkippedKey>>,
 }
 
 struct FetchedKeys {
@@ -41,6 +45,12 @@ struct Key {
     key: Arc<DecodingKey>,
 }
 
+#[derive(PartialEq, Eq, Hash)]
+struct SkippedKey {
+    id: Option<String>,
+    cause: &'static str,
+}
+
 impl KeySet {
     pub fn new(url: &Url) -> reqwest::Result<Self> {
         Ok(Self {
@@ -48,6 +58,7 @@ impl KeySet {
             url: url.clone(),
             latest: Mutex::default(),
             fetch_lock: Default::default(),
+            skipped: Mutex::default(),
         })
     }
 
@@ -97,7 +108,7 @@ impl KeySet {
     async fn fetch(&self) -> anyhow::Result<Vec<Key>> {
         #[derive(Deserialize)]
         struct Document {
-            keys: Vec<serde_json::Value>,
+            keys: Vec<Value>,
         }
 
         let mut response = self.client.get(self.url.clone()).send().await.map_err(reqwest::Error::without_url)?;
@@ -107,18 +118,48 @@ impl KeySet {
             body.extend(chunk);
             anyhow::ensure!(body.len() <= MAX_BYTES, "the document is over {MAX_BYTES} bytes");
         }
-        // Parse each key separately, so that one of an unsupported type does not invalidate the others.
-        let keys = serde_json::from_slice::<Document>(&body)?.keys.into_iter();
-        Ok(keys.filter_map(|key| signing_key(serde_json::from_value(key).ok()?)).collect())
+        Ok(self.usable_keys(&serde_json::from_slice::<Document>(&body)?.keys))
+    }
+
+    /// Parses each key separately, so that one of an unsupported type does not invalidate the others.
+    fn usable_keys(&self, published: &[Value]) -> Vec<Key> {
+        let mut keys = Vec::new();
+        let mut skipped = HashSet::new();
+        for jwk in published {
+            match signing_key(jwk) {
+                Ok(key) => keys.push(key),
+                Err(cause) => _ = skipped.insert(SkippedKey { id: jwk["kid"].as_str().map(Into::into), cause }),
+            }
+        }
+        let mut logged = self.skipped.lock();
+        for SkippedKey { id, cause } in skipped.difference(&logged) {
+            tracing::warn!(kid = id, cause, "a key of `jwks-url` cannot be used");
+        }
+        *logged = skipped;
+        keys
     }
 }
 
-/// Returns `None` unless the JWK is a public key for signatures. A published HMAC secret would let anyone sign.
-fn signing_key(jwk: Jwk) -> Option<Key> {
-    let key = DecodingKey::from_jwk(&jwk).ok().filter(|key| key.family() != AlgorithmFamily::Hmac)?;
-    let algorithm = jwk.common.key_algorithm.map(|name| name.to_string().parse()).transpose().ok()?;
-    let signs = matches!(jwk.common.public_key_use, None | Some(PublicKeyUse::Signature));
-    signs.then(|| Key { id: jwk.common.key_id, algorithm, key: Arc::new(key) })
+/// Fails unless the JWK is a public key for signatures. The cause quotes nothing, since the key may be a secret.
+fn signing_key(published: &Value) -> Result<Key, &'static str> {
+    const UNREADABLE: &str = "its `kty`, `crv` or `alg` is not supported, or a parameter is missing or malformed";
+    let jwk = Jwk::deserialize(published).map_err(|_| UNREADABLE)?;
+    if !matches!(jwk.common.public_key_use, None | Some(PublicKeyUse::Signature)) {
+        return Err("its `use` is not `sig`");
+    }
+    let key = DecodingKey::from_jwk(&jwk).map_err(|_| UNREADABLE)?;
+    if key.family() == AlgorithmFamily::Hmac {
+        return Err("it is a shared secret, with which anyone who reads it could sign");
+    }
+    if published["crv"].as_str().is_some_and(|curve| !["P-256", "P-384", "Ed25519"].contains(&curve)) {
+        return Err("its `crv` is not P-256, P-384 or Ed25519");
+    }
+    let algorithm = jwk.common.key_algorithm.map(|name| name.to_string().parse()).transpose();
+    let algorithm = algorithm.map_err(|_| "its `alg` is not a supported signature algorithm")?;
+    if algorithm.is_some_and(|algorithm| !key.family().algorithms().contains(&algorithm)) {
+        return Err("its `alg` does not fit its `kty`");
+    }
+    Ok(Key { id: jwk.common.key_id, algorithm, key: Arc::new(key) })
 }
 
 impl FetchedKeys {

@@ -3,9 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
+use standardwebhooks::Webhook;
 
 use super::delivery::{first_deliveries, second_sink};
-use crate::support::{Answer, Engine, Instance, Project, Receiver, Request, assert_contains, eventually};
+use crate::support::{
+    Answer, Engine, Instance, Project, Receiver, Request, WEBHOOK_SECRET, assert_contains, eventually,
+};
 
 on_every_database!(
     a_row_is_relayed_as_it_is_and_marked_dispatched,
@@ -76,7 +79,10 @@ async fn a_row_is_relayed_as_it_is_and_marked_dispatched(engine: Engine) {
     assert_eq!(app.events().await.len(), 1);
     let requests = app.receiver.requests();
     assert_contains(&requests[0].body, &[r#""data":{"total": 1.50}"#]);
-    assert!(requests[0].header("webhook-id").starts_with(&format!("{source}:1:")));
+    let message_id = requests[0].header("idempotency-key");
+    assert!(message_id.starts_with(&format!("{source}:1:")));
+    assert_eq!(requests[0].header("webhook-id"), message_id.replace('.', "%2E"));
+    Webhook::new(WEBHOOK_SECRET).unwrap().verify(requests[0].body.as_bytes(), &requests[0].headers).unwrap();
     assert_eq!(requests[1].header("webhook-id"), "1");
     app.query("{ outbox { data { id } } }").await.error("BAD_INPUT");
     assert_contains(&app.fail(&["events", "replay", "--id", "1"]), &["more than one capture"]);
@@ -102,9 +108,9 @@ async fn every_column_can_be_named_and_bytes_pass_through(engine: Engine) {
     );
     app.db.run(&insert).await;
     let events = app.receiver.await_accepted(3).await;
-    let expected = json!({"specversion": "1.0", "id": "é\n1", "source": app.db.expand_schema("{schema}.messages"), "type": "Opened",
+    let expected = json!({"specversion": "1.0", "id": "é%0A1", "source": app.db.expand_schema("{schema}.messages"), "type": "Opened",
         "subject": "5", "tenant": "acme", "datacontenttype": "application/octet-stream", "data_base64": "AP8=",
-        "traceparent": "00-ab-01", "correlationid": "a\nb", "sequence": events[0]["sequence"]});
+        "traceparent": "00-ab-01", "correlationid": "a%0Ab", "sequence": events[0]["sequence"]});
     assert_eq!(events[0], expected);
     assert_eq!([&events[1]["data"], &events[2]["data"]], [&json!({}), &Value::Null]);
     assert_eq!(events[1]["type"], app.db.expand_schema("afterword.{schema}.messages.insert"));

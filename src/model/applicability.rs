@@ -99,6 +99,7 @@ fn requirements(setting: &Setting) -> (&'static str, Vec<Requirement<'_>>) {
         },
         Setting::History(_) => ("history", vec![NotRelayed, NotView]),
         Setting::HistoryColumns(_) => ("history-columns", vec![NotRelayed, NotView, History]),
+        Setting::HistoryRetention(_) => ("history-retention", vec![NotRelayed, NotView, History]),
         Setting::HistoryTable(_) => ("history-table", vec![NotRelayed, NotView, History]),
         Setting::Deferring(deferring) => match deferring {
             UndoSetting::Enabled => ("deferrable", vec![NotRelayed, NotView]),
@@ -167,10 +168,7 @@ impl Target<'_> {
             Requirement::Outbox => settings.logged.is_none() || settings.emit.is_none(),
             Requirement::Polled => relay.is_none_or(|relay| relay.numbering.is_some()),
             // The tenant and time columns are exempt: every event has both, even if those columns are hidden.
-            Requirement::NotSent => relay.zip(column).is_none_or(|(relay, column)| {
-                let parts = [relay.id, relay.key, relay.event_type, relay.payload];
-                !parts.iter().chain(&relay.aggregate).chain(&relay.headers).any(|sent| *sent == column)
-            }),
+            Requirement::NotSent => relay.zip(column).is_none_or(|(relay, column)| !relay.sends(column)),
             Requirement::RelayedTenant(name) => {
                 relay.is_none_or(|relay| relay.tenant.is_some_and(|tenant| name.matches(&table.columns[tenant].name)))
             }

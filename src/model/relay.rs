@@ -85,7 +85,6 @@ impl Relay {
     }
 
     /// Returns whether events show the column's value. The tenant and the time do not count.
-    #[allow(dead_code)]
     pub fn sends(&self, column: usize) -> bool {
         let parts = [self.id, self.key, self.event_type, self.payload];
         parts.iter().chain(&self.aggregate).chain(&self.headers).any(|sent| *sent == column)

@@ -31,6 +31,8 @@ pub struct Settings<'a> {
     pub history: Option<Spanned<&'a [Op]>>,
     pub history_columns: Option<&'a [Name]>,
     pub history_table: Option<&'a TableName>,
+    #[allow(dead_code)]
+    pub history_retention: Option<std::time::Duration>,
     pub is_hidden: bool,
     /// The table's own `visibility` declarations in order, then that of an ancestor which hides it.
     pub visibility: Vec<Span>,
@@ -126,6 +128,7 @@ fn defaults(rules: &Rules) -> Settings<'_> {
         history: None,
         history_columns: None,
         history_table: None,
+        history_retention: None,
         is_hidden: false,
         visibility: Vec::new(),
         is_named: false,
@@ -236,6 +239,7 @@ impl<'a> Settings<'a> {
             Setting::Deferring(value) => self.deferring.push(Spanned { value, span }),
             Setting::History(ops) => self.history = Some(Spanned { value: ops, span }),
             Setting::HistoryColumns(names) => self.history_columns = Some(names),
+            Setting::HistoryRetention(retention) => self.history_retention = *retention,
             Setting::HistoryTable(name) => self.history_table = Some(name),
             Setting::BatchMaxSize(rows) => self.batch_max_size = *rows,
             Setting::DefaultLimit(rows) => self.default_limit = *rows,

@@ -1,5 +1,7 @@
 //! The keys of the rules file: the levels at which each is allowed, and how its value is parsed into a `Setting`.
 
+use std::time::Duration;
+
 use secrecy::SecretString;
 
 use super::deferring::{HoldRule, OnConflict, UndoSetting};
@@ -38,6 +40,8 @@ pub enum Setting {
     History(Vec<Op>),
     HistoryColumns(Vec<Name>),
     HistoryTable(TableName),
+    /// `None` is `forever`.
+    HistoryRetention(Option<Duration>),
     OutboxTable(TableName),
     WebhookSecret(Vec<Spanned<SecretString>>),
     /// Each entry is a dotted path, split into its names.
@@ -144,6 +148,7 @@ pub const KEYS: &[Key] = &[
     key("history", TABLE, |value| value.list(Reader::history_ops).map(|ops| Setting::History(ops.concat()))),
     key("history-columns", TABLE, |value| value.list(Reader::name).map(Setting::HistoryColumns)),
     key("history-table", TABLE_OR_ROOT, |value| value.table_name().map(Setting::HistoryTable)),
+    key("history-retention", TABLE_OR_ROOT, |value| value.retention().map(Setting::HistoryRetention)),
     key("deferrable", TABLE, |value| deferring(value.keyword(&[("enabled", ())]), |()| UndoSetting::Enabled)),
     key("undo-window", TABLE, |value| deferring(value.window(), UndoSetting::Window)),
     key("undo-stack", TABLE, |value| deferring(value.keyword(&[("enabled", ())]), |()| UndoSetting::Stack)),
@@ -257,6 +262,10 @@ impl<'a> Reader<'a> {
             ("update", &[Op::Update]),
             ("delete", &[Op::Delete]),
         ])
+    }
+
+    fn retention(&mut self) -> Option<Option<Duration>> {
+        if self.string()?.value.eq_ignore_ascii_case("forever") { Some(None) } else { self.window().map(Some) }
     }
 
     fn count(&mut self) -> Option<usize> {

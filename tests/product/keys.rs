@@ -98,6 +98,7 @@ const CELLS: &[(&str, &str, &str)] = &[
     ("@ { history: enabled }", "", "+=--=----"),
     ("@ { history-columns: version }", HISTORY, "+=--=----"),
     ("@ { history-table: audit }", HISTORY, "==--=----"),
+    ("@ { history-retention: 30d }", HISTORY, "==--=----"),
     ("@ { deferrable: enabled; undo-window: 1h }", "@ { concurrency-token: version; history: enabled }", "+=--=----"),
     ("@ { undo-window: 2h }", UNDO, "==--=----"),
     ("@ { undo-stack: enabled }", UNDO, "==--=----"),

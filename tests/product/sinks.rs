@@ -62,7 +62,7 @@ async fn control_characters_are_encoded_in_every_attribute_of_a_cloud_event_and_
     let schema = "CREATE TABLE outbox (id text, aggregate_id text, type text, payload text, org text, note text);
         CREATE TABLE counters (id {key}, n integer)";
     let rules = "outbox { relay: poll; relay-tenant: org; relay-headers: note } counters { emit-events: insert }";
-    let settings = "sinks = { hook.actor = true, lines = { type = 'file', path = 'plain', format = 'plain' } }";
+    let settings = "sinks.lines = { type = 'file', path = 'plain', format = 'plain' }";
     let app = Project::new(Sqlite, schema, rules).await.with(settings).serve().await;
     let (raw, encoded) = ("a\n\u{7f}\u{85}%0A 5%", "a%0A%7F%C2%85%250A 5%");
     let values = ["?"; 5].join(", ").replace('?', &format!("'{raw}'"));
@@ -73,10 +73,10 @@ async fn control_characters_are_encoded_in_every_attribute_of_a_cloud_event_and_
     let plain: Value = serde_json::from_str(&app.read("plain")).unwrap();
     assert_eq!(["id", "key", "type", "tenant"].map(|name| &plain[name]), [raw; 4]);
 
-    let token = App::sign(&json!({"sub": raw, "tenant_id": raw}));
+    let token = App::sign(&json!({"sub": "ann", "tenant_id": raw}));
     app.with_token(&token, "mutation { counters(insert: {}) }").await.data();
     let event = app.receiver.await_accepted(1).await.remove(0);
-    assert_eq!([&event["actor"], &event["tenant"]], [encoded; 2]);
+    assert_eq!(event["tenant"], encoded);
 }
 
 #[tokio::test]

@@ -135,13 +135,11 @@ async fn format_1_opens_on_postgres_and_its_log_goes_on_from_its_position() {
 }
 
 /// The server replaces the fixture's server, as a restored backup would, so the capture resumes by GTID.
+#[test_with::no_env(AFTERWORD_TEST_MYSQLD)]
 #[tokio::test]
 async fn format_1_opens_on_mariadb_and_its_binlog_goes_on_from_its_position() {
     let server = Cluster::mysql("").await;
     let project = Project::on(&server, "", "").await;
-    if !project.db.is_mariadb().await {
-        return;
-    }
     load(&project, "mariadb.sql").await;
     project.db.run("RESET MASTER; SET GLOBAL gtid_binlog_state = '0-1-72'").await;
     project.db.run("INSERT INTO logged_items VALUES (8)").await;

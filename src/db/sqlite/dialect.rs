@@ -120,6 +120,10 @@ impl Dialect for Sqlite {
         format!("EXISTS (SELECT 1 FROM json_each({object}) j WHERE j.key = {name} AND j.value = {json} ->> '$')")
     }
 
+    fn member_text(object: &str, name: &str) -> String {
+        format!("CAST({object} ->> {} AS text)", Self::literal(&format!("$.{}", Value::text(name).to_json())))
+    }
+
     fn like(params: &mut Vec<Param>, _: &Column, expression: &str, pattern: &str) -> String {
         format!("{expression} GLOB {}", bind(params, Param::Text(glob(pattern))))
     }

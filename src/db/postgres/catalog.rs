@@ -55,7 +55,8 @@ pub const TYPES: &str = "
 
 const INDEXES: &str = "
     SELECT i.indrelid, c.relname::text, (i.indkey::int2[])[0:i.indnkeyatts - 1], i.indisprimary,
-      i.indisunique OR i.indisexclusion, i.indexprs IS NOT NULL, pg_get_expr(i.indpred, i.indrelid)
+      i.indisunique OR i.indisexclusion, i.indexprs IS NOT NULL, pg_get_expr(i.indpred, i.indrelid),
+      i.indisreplident AND i.indisvalid
     FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid";
 
 /// A foreign key declared on a partition counts for the parent. Columns go by name, since their numbers may differ.
@@ -87,11 +88,11 @@ const VALUE_USES: &str = "
     FROM pg_attrdef d JOIN pg_attribute a ON a.attrelid = d.adrelid AND a.attnum = d.adnum WHERE a.attgenerated <> ''
     ORDER BY 1, 2, 3";
 
-/// The default of each text column that has one, either its own or its domain's.
-const TEXT_DEFAULTS: &str = "
-    SELECT a.attrelid, a.attnum, coalesce(pg_get_expr(d.adbin, d.adrelid), t.typdefault, 'NULL')
+/// The default of each column that has one, either its own or its domain's.
+const DEFAULTS: &str = "
+    SELECT a.attrelid, a.attnum, coalesce(pg_get_expr(d.adbin, d.adrelid), t.typdefault, 'NULL'), t.typcategory = 'S'
     FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
-    WHERE a.attrelid >= 16384 AND t.typcategory = 'S' AND (a.atthasdef OR t.typdefault IS NOT NULL)";
+    WHERE a.attrelid >= 16384 AND (a.atthasdef OR t.typdefault IS NOT NULL)";
 
 const PARTITIONS: &str = "
     SELECT pg_partition_root(oid)::oid, oid::int8 FROM pg_class WHERE relispartition AND relkind IN ('r', 'p', 'f') ORDER BY 2";
@@ -186,7 +187,7 @@ pub async fn read(session: &mut Session) -> Result<Catalog> {
     builder.add_rows(&session.raw_rows(COLUMNS).await?, |builder, row| builder.add_column(row, &types));
     builder.add_rows(&session.raw_rows(INDEXES).await?, Builder::add_index);
     builder.add_rows(&session.raw_rows(FOREIGN_KEYS).await?, Builder::add_foreign_key);
-    builder.add_rows(&session.raw_rows(TEXT_DEFAULTS).await?, Builder::add_text_default);
+    builder.add_rows(&session.raw_rows(DEFAULTS).await?, Builder::add_default);
     builder.update_tables(&session.raw_rows(VALUE_USES).await?, |table, row| {
         let expression = Expression::parse(row.get(2), Bracket::Subscript);
         match row.get::<_, Option<&str>>(1).and_then(|name| table.column_position(name)) {
@@ -298,10 +299,13 @@ impl Builder {
         Some(())
     }
 
-    fn add_text_default(&mut self, row: &Row) -> Option<()> {
+    fn add_default(&mut self, row: &Row) -> Option<()> {
         let position = *self.column_positions.get(&(row.get(0), row.get(1)))?;
-        let is_null = Expression::parse(row.get(2), Bracket::Subscript).is_null();
-        self.table(row.get(0))?.columns[position].value_use = (!is_null).then_some(ValueUse::Default);
+        let column = &mut self.table(row.get(0))?.columns[position];
+        if !Expression::parse(row.get(2), Bracket::Subscript).is_null() {
+            column.default_sql = (!column.is_computed).then(|| row.get(2));
+            column.value_use = row.get::<_, bool>(3).then_some(ValueUse::Default);
+        }
         Some(())
     }
 
@@ -348,6 +352,9 @@ impl Builder {
         for (position, column) in table.columns.iter_mut().enumerate() {
             column.is_in_unique_key |=
                 is_unique && (has_expressions || predicate.is_some() || columns.contains(&position));
+        }
+        if row.get(7) {
+            table.identity_index.clone_from(&columns);
         }
         if is_primary {
             table.key = columns;

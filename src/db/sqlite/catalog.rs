@@ -174,6 +174,7 @@ fn column(row: &Row, unique: &[Option<String>]) -> Result<(Column, i64)> {
         is_nullable: !row.get::<_, bool>(2)?,
         has_default: row.get::<_, bool>(3)? || is_generated,
         initial_sql: row.get::<_, Option<String>>(6)?.filter(|it| is_literal(it) && !it.eq_ignore_ascii_case("NULL")),
+        default_sql: row.get::<_, Option<String>>(6)?.filter(|it| !it.eq_ignore_ascii_case("NULL")),
         value_use: row.get::<_, bool>(3)?.then_some(ValueUse::Default),
         is_writable: !is_generated,
         is_computed: is_generated,

@@ -201,6 +201,8 @@ impl Builder<'_> {
         column.is_serial = is_serial;
         if Expression::parse(&definition, Bracket::Name).is_null() {
             column.value_use = None;
+        } else {
+            column.default_sql = Some(text(row, 2)).filter(|it| !it.is_empty());
         }
         // Existing rows get NULL in a new nullable column, whatever its default.
         column.initial_sql = Some(text(row, 2)).filter(|it| !column.is_nullable && !it.is_empty() && is_literal(it));

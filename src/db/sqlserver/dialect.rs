@@ -281,7 +281,10 @@ impl Dialect for SqlServer {
             NewRows::One(cells) => (cells, " WITH (FORCESEEK, UPDLOCK, HOLDLOCK)"),
             NewRows::Selected(query) => (query, SEEK),
         };
-        let is_same = join(key.split(", ").map(|column| format!("t.{column} = excluded.{column}")), " AND ");
+        // A derived table's text has the database's collation, which would conflict with that of the key's column.
+        let collation = |column| if ["name", "slot", "row_id"].contains(&column) { BINARY_COLLATION } else { "" };
+        let is_same =
+            join(key.split(", ").map(|column| format!("t.{column} = excluded.{column}{}", collation(column))), " AND ");
         let new = format!("(SELECT {query}) AS excluded ({columns})");
         let insert = format!(
             "INSERT INTO {table} ({columns}) SELECT {columns} FROM {new} \

@@ -43,6 +43,8 @@ pub enum Retry {
     Always,
     /// The primary key already exists. A retried upsert would now find that row.
     IfUpsert,
+    /// The commit may have gone through, so only a request with an idempotency key can be repeated.
+    IfIdempotent,
     /// The schema has changed since the model was loaded. Nothing was committed.
     AfterReload,
     /// Other requests have reserved the memory that this one needs. Nothing was committed.
@@ -97,7 +99,7 @@ impl Error {
     pub fn commit_in_doubt(cause: impl fmt::Display) -> Self {
         let message = "the database did not answer the commit, so its outcome is unknown: \
                        read the rows before you send the write again";
-        Self::new(Code::Unavailable, message).caused_by(cause)
+        Self::new(Code::Unavailable, message).caused_by(cause).with_retry(Retry::IfIdempotent)
     }
 
     pub fn internal(cause: impl fmt::Display) -> Self {

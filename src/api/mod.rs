@@ -4,5 +4,6 @@ pub mod auth;
 pub mod caller;
 pub mod change_sets;
 pub mod graphql;
+pub mod idempotency;
 pub mod read;
 pub mod write;

@@ -216,6 +216,10 @@ impl Deployment {
         };
         system_tables.require_epochs(&catalog, problems);
         system_tables.require_stalls(&catalog, problems);
+        // With `state-url`, Afterword may have no right to create a first table in the captured database.
+        if config.server.graphql && (state.is_none() || !system_tables.is_empty()) {
+            system_tables.require_answers(&catalog, config.rules.span, problems);
+        }
         if let Some((tables, _, catalog)) = &mut state {
             tables.require_stalls(catalog, problems);
         }
@@ -276,6 +280,12 @@ impl Deployment {
             subscription.follow_renames(&model, sink);
         }
 
+        // Polling does not heed a denial, so a relay that has lost its key or type column must not load.
+        for (table, relay) in model.polled_tables().filter(|_| compared.has_lost_a_relay) {
+            if let Some(cause) = &table.denial {
+                problems.error(relay.span, format!("`{}` cannot be relayed", table.aggregate), cause);
+            }
+        }
         // A relay whose table is missing or denied would stop unnoticed, so no error is tolerated then.
         let breaks_a_relay =
             compared.has_lost_a_relay || model.tables.iter().any(|it| it.relay.is_some() && it.denial.is_some());
@@ -330,6 +340,7 @@ impl Deployment {
             now: jiff::Timestamp::now(),
             traceparent: None,
             sends_actor: self.config.sends_actor(),
+            keyed_decision: None,
         }
     }
 

@@ -174,6 +174,8 @@ fn with_cors(router: Router, origins: &[String]) -> anyhow::Result<Router> {
         _ if origins.iter().any(|origin| origin == "*") => AllowOrigin::any(),
         _ => AllowOrigin::list(origins.iter().map(|origin| origin.parse()).collect::<Result<Vec<HeaderValue>, _>>()?),
     };
-    let headers = [header::AUTHORIZATION, header::CONTENT_TYPE];
-    Ok(router.layer(CorsLayer::new().allow_origin(allowed).allow_methods([Method::POST]).allow_headers(headers)))
+    let headers = [header::AUTHORIZATION, header::CONTENT_TYPE, graphql::IDEMPOTENCY_KEY];
+    Ok(router.layer(
+        CorsLayer::new().allow_origin(allowed).allow_methods([Method::GET, Method::POST]).allow_headers(headers),
+    ))
 }

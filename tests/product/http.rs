@@ -1,6 +1,8 @@
 //! The HTTP routes, and bad requests that must be rejected without harming the server.
 
+mod editor;
 mod fairness;
+mod protocol;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -156,21 +158,6 @@ async fn a_connection_outlasts_an_answer_that_needed_no_body() {
 }
 
 #[tokio::test]
-async fn the_status_of_an_invalid_query_follows_the_media_type() {
-    let app = open_shop("").await;
-    let ask = async |accept, query| {
-        Reply::fetch(app.post(json!({"query": query, "operationName": "B"}).to_string()).header("accept", accept)).await
-    };
-    assert_eq!(ask("application/json", "{ nothing }").await.status, 200);
-    for query in ["{ nothing }", "query A { __typename }", "query B($n: Int!) { orders(limit: $n) { total } }"] {
-        let reply = ask("application/graphql-response+json", query).await;
-        assert!(reply.status == 400 && reply.json.get("data").is_none(), "{}", reply.text);
-    }
-    let chosen = ask("application/graphql-response+json", "query A { a: __typename } query B { b: __typename }").await;
-    assert_eq!(chosen.data(), json!({"b": "Query"}));
-}
-
-#[tokio::test]
 async fn introspection_answers_a_query_as_deep_as_stock_clients_send() {
     let app = open_shop("").await;
     let query = format!(
@@ -192,17 +179,6 @@ async fn introspection_answers_a_query_as_deep_as_stock_clients_send() {
 }
 
 #[tokio::test]
-async fn the_editor_comes_whole_from_the_binary() {
-    let app = App::start(Sqlite, "", "").await;
-    let response = client().get(format!("{}/graphql", app.url)).header("accept", "text/html").send().await.unwrap();
-    assert!(response.headers()["content-security-policy"].to_str().unwrap().starts_with("default-src 'none'"));
-    assert_contains(&response.text().await.unwrap(), &["<textarea", "editor.js", "editor.css"]);
-    assert_contains(&app.get("/editor.js").await.text, &["__schema"]);
-    assert_eq!(app.get("/editor.css").await.status, 200);
-    app.query("{ __schema { types { name } } }").await.data();
-}
-
-#[tokio::test]
 async fn only_listed_origins_may_call_from_a_browser() {
     let app = open_shop(r#"server.cors-origins = ["https://App.example/"]"#).await;
     for (origin, is_allowed) in [("https://app.example", true), ("https://other.example", false)] {
@@ -210,6 +186,7 @@ async fn only_listed_origins_may_call_from_a_browser() {
         let response =
             preflight.header("origin", origin).header("access-control-request-method", "POST").send().await.unwrap();
         assert_eq!(response.headers().contains_key("access-control-allow-origin"), is_allowed);
+        assert_contains(response.headers()["access-control-allow-headers"].to_str().unwrap(), &["idempotency-key"]);
     }
 }
 

@@ -7,13 +7,14 @@ pub mod roles;
 mod scope;
 
 use super::change_sets::ChangeSets;
+use super::idempotency::KeyedCommit;
 use crate::config::Limits;
 use crate::db::{Admission, Database, Deadline, Target, Transaction};
 use crate::error::{Error, Result};
 use crate::event::{OutboxDetails, WriteContext};
 use crate::model::Model;
 use crate::store::{ContextMessage, Store};
-use crate::value::Value;
+use crate::value::{Json, Value};
 
 pub use reveal::Reveal;
 
@@ -48,6 +49,8 @@ pub struct Context<'a> {
     pub traceparent: Option<&'a str>,
     /// Some sink has `actor = true`.
     pub sends_actor: bool,
+    /// Set while an undo, an approval or a rejection runs for a request that has an idempotency key.
+    pub keyed_decision: Option<&'a KeyedCommit<'a, Json>>,
 }
 
 impl Context<'_> {

@@ -25,14 +25,17 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::caller::Context;
+use super::idempotency::RequestText;
 use crate::config::Limits;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, excerpt};
 use crate::model::Model;
 use change_sets::{Additions, CHANGE_SET_ID};
 use document::DocumentCache;
 use names::Names;
 use operation::Operation;
-use plan::{Plan, RootField};
+use plan::RootField;
+
+pub use plan::{Plan, stored_response};
 
 /// In bytes. Introspection parses all variables into a tree, which takes far more memory than their text.
 const MAX_INTROSPECTION_VARIABLES: usize = 256 << 10;
@@ -53,6 +56,29 @@ pub struct Request<'a> {
     variables: Option<&'a RawValue>,
     #[serde(default)]
     operation_name: Option<String>,
+    #[serde(borrow, default)]
+    extensions: Option<&'a RawValue>,
+}
+
+impl<'a> Request<'a> {
+    pub fn parse(body: &'a [u8]) -> Result<Self> {
+        let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        let request: Self = serde_json::from_slice(json).map_err(|error| {
+            Error::bad_input(format!("the body is not a JSON object with a `query`: {}", excerpt(&error.to_string())))
+        })?;
+        // PHP encodes an empty map as `[]`.
+        let extensions = request.extensions.filter(|raw| raw.get() != "[]");
+        for (name, given) in [("variables", request.variables), ("extensions", extensions)] {
+            if given.is_some_and(|raw| !raw.get().starts_with('{')) {
+                return Err(Error::bad_input(format!("`{name}` must be an object")));
+            }
+        }
+        Ok(request)
+    }
+
+    pub fn text(&self) -> RequestText<'_> {
+        RequestText { query: &self.query, operation_name: self.operation_name.as_deref(), variables: self.variables }
+    }
 }
 
 impl Api {

@@ -3,12 +3,14 @@
 mod plan;
 mod render;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt::Write;
 
 use futures_util::future::BoxFuture;
 
 use super::caller::Context;
+use super::idempotency::ShownRows;
 use crate::db::{self, Access, Matching, RowSource, Select, Transaction};
 use crate::error::Result;
 use crate::model::{ForeignKey, Model};
@@ -44,8 +46,8 @@ async fn read_all(
     mut transaction: Box<dyn Transaction>,
     pages: &[Page<'_>],
 ) -> Result<Vec<JsonChunks>> {
-    let mut reader =
-        Reader { model: context.model, transaction: &mut *transaction, budget: &mut Budget::new(context.limits) };
+    let budget = &mut Budget::new(context.limits);
+    let mut reader = Reader { model: context.model, transaction: &mut *transaction, budget, shown_rows: None };
     let texts = async {
         let mut texts = Vec::new();
         for page in pages {
@@ -63,17 +65,23 @@ pub async fn render_stored_row(
     model: &Model,
     transaction: &mut dyn Transaction,
     budget: &mut Budget<'_>,
+    mut shown_rows: Option<&mut ShownRows>,
     plan: &RowPlan<'_>,
     row: &Row,
 ) -> Result<String> {
+    if let Some(shown) = &mut shown_rows {
+        shown.add(plan.table, plan.table.key.iter().map(|&column| &row[column]));
+    }
     let rows = vec![pick(row, plan.columns())];
-    Ok(Reader { model, transaction, budget }.objects(plan, rows, &[1]).await?.remove(0).into_string())
+    Ok(Reader { model, transaction, budget, shown_rows }.objects(plan, rows, &[1]).await?.remove(0).into_string())
 }
 
 struct Reader<'a, 'b> {
     model: &'a Model,
     transaction: &'a mut dyn Transaction,
     budget: &'a mut Budget<'b>,
+    /// Collects the keys of the fetched rows, if the answer is to be stored.
+    shown_rows: Option<&'a mut ShownRows>,
 }
 
 impl Reader<'_, '_> {
@@ -125,9 +133,14 @@ impl Reader<'_, '_> {
         plan: &RowPlan<'_>,
         weights: &[usize],
     ) -> Result<Vec<Vec<JsonChunks>>> {
+        let key = &plan.table.key;
+        let mut columns = Cow::Borrowed(plan.columns());
+        if self.shown_rows.is_some() {
+            columns.to_mut().extend(key.iter().filter(|column| !plan.columns().contains(column)));
+        }
         let select = Select {
             source,
-            columns: plan.columns(),
+            columns: &columns,
             sort: page.map_or(&[], |page| &page.sort),
             page: page.map(|page| page.window),
             max_rows: Some(self.budget.rows + 1),
@@ -137,6 +150,12 @@ impl Reader<'_, '_> {
         let (matches, rows): (Vec<usize>, Vec<Row>) = self.transaction.select(&select).await?.into_iter().unzip();
         if rows.iter().map(row_size).sum::<usize>() >= select.max_bytes {
             return Err(self.budget.too_many_bytes());
+        }
+        if let Some(shown) = &mut self.shown_rows {
+            let slots = Vec::from_iter(key.iter().filter_map(|column| columns.iter().position(|it| it == column)));
+            for row in &rows {
+                shown.add(plan.table, slots.iter().map(|&slot| &row[slot]));
+            }
         }
         let row_weights: Vec<_> = matches.iter().map(|&matched| weights[matched]).collect();
         self.budget.spend_rows(row_weights.iter().sum())?;

@@ -32,7 +32,7 @@ pub enum PageField<'a> {
 
 /// The plan for rendering a row as one JSON object.
 pub struct RowPlan<'a> {
-    table: &'a Table,
+    pub(super) table: &'a Table,
     /// The columns to fetch. `members` refers to them by their index in this list.
     pub(super) columns: Vec<usize>,
     pub(super) members: Vec<(&'a str, RowField<'a>)>,

@@ -23,6 +23,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::caller::Context;
+use super::idempotency::{KeyedCommit, ShownRows};
 use super::read::{self, Budget};
 use crate::db::{self, Access, Transaction};
 use crate::error::{Result, Retry};
@@ -38,11 +39,22 @@ pub use writer::Writer;
 
 const ATTEMPTS: u32 = 8;
 
-/// The JSON result of each mutation, and the id of the change set if they opened one.
-type Written = (Vec<String>, Option<i64>);
+#[derive(Clone, Default)]
+pub struct Written {
+    /// The JSON result of each mutation.
+    pub results: Vec<String>,
+    /// The change set that the mutations opened.
+    pub change_set: Option<i64>,
+    /// Empty unless the request has an idempotency key.
+    pub shown_rows: ShownRows,
+}
 
 /// Runs the mutations atomically: either all of them commit or none does.
-pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Written> {
+pub async fn run(
+    context: Context<'_>,
+    mutations: &[Mutation<'_>],
+    keyed: Option<&KeyedCommit<'_, Written>>,
+) -> Result<Written> {
     let sets = context.model.change_sets.as_ref().filter(|_| may_open_a_set(context, mutations)).map(|it| &it.sets);
     if let Some(sets) = sets {
         let prepared = timeout_at(context.deadline.at, context.store.prepare_change_set_id(sets)).await;
@@ -51,12 +63,12 @@ pub async fn run(context: Context<'_>, mutations: &[Mutation<'_>]) -> Result<Wri
     let row = mutations.iter().find_map(|it| Some((&it.table.aggregate, first_key(it)?)));
     let target = mutations.first().map(|it| db::Target::table(&it.table.aggregate)).unwrap_or_default().with_row(row);
     let message = context_message(context, mutations).await?;
-    let attempt = |attempt| attempt_once(context, mutations, message.as_ref(), attempt);
-    let (results, set) = retrying(context, target, attempt).await?;
-    if let Some((sets, id)) = sets.zip(set.filter(|id| !LOG_SET_IDS.contains(id))) {
+    let attempt = |attempt| attempt_once(context, mutations, message.as_ref(), keyed, attempt);
+    let written = retrying(context, target, attempt).await?;
+    if let Some((sets, id)) = sets.zip(written.change_set.filter(|id| !LOG_SET_IDS.contains(id))) {
         context.store.record_change_set_id(sets, id);
     }
-    Ok((results, set))
+    Ok(written)
 }
 
 /// Returns what the log capture has to be told about the mutations, if it has a use for that.
@@ -144,15 +156,26 @@ async fn attempt_once(
     context: Context<'_>,
     mutations: &[Mutation<'_>],
     message: Option<&ContextMessage>,
+    keyed: Option<&KeyedCommit<'_, Written>>,
     attempt: u32,
 ) -> Result<Written> {
-    if let ([only], None) = (mutations, message)
+    if let ([only], None, None) = (mutations, message, keyed)
         && let Some(output) = single_statement::run(context, only).await?
     {
-        return Ok((vec![output], None));
+        return Ok(Written { results: vec![output], ..Written::default() });
     }
     let mut transaction = context.database.begin(Access::Write, context.deadline).await?;
-    let written = Box::pin(write_all(context, &mut *transaction, mutations, message, attempt)).await;
+    let written = Box::pin(async {
+        if let Some(keyed) = keyed {
+            keyed.insert_key(context, &mut *transaction).await?;
+        }
+        let written = write_all(context, &mut *transaction, mutations, message, keyed.is_some(), attempt).await?;
+        if let Some(keyed) = keyed {
+            keyed.store_answer(context, &mut *transaction, &written).await?;
+        }
+        Ok(written)
+    })
+    .await;
     transaction.finish(written).await
 }
 
@@ -161,6 +184,7 @@ async fn write_all<'a>(
     transaction: &'a mut dyn Transaction,
     mutations: &[Mutation<'a>],
     message: Option<&ContextMessage>,
+    lists_shown_rows: bool,
     attempt: u32,
 ) -> Result<Written> {
     if let Some(message) = message {
@@ -173,6 +197,7 @@ async fn write_all<'a>(
     }
     let mut budget = Budget::new(context.limits);
     let mut results = Vec::new();
+    let mut shown_rows = lists_shown_rows.then(ShownRows::default);
     for Mutation { table, work, output } in mutations {
         let mut count = 0;
         let mut last = None;
@@ -194,11 +219,14 @@ async fn write_all<'a>(
             (Output::Count, _) => count.to_string(),
             (Output::Key(column), Some(row)) => row[*column].to_json(),
             (Output::Row(row_plan), Some(row)) => {
-                read::render_stored_row(context.model, writer.transaction, &mut budget, row_plan, &row).await?
+                let shown_rows = shown_rows.as_mut();
+                read::render_stored_row(context.model, writer.transaction, &mut budget, shown_rows, row_plan, &row)
+                    .await?
             }
             (_, None) => "null".to_owned(),
         });
     }
     let log_set = message.and_then(|it| it.mark.as_ref()).filter(|_| writer.has_changed_log_set).map(|mark| mark.id);
-    Ok((results, writer.flush().await?.or(log_set)))
+    let change_set = writer.flush().await?.or(log_set);
+    Ok(Written { results, change_set, shown_rows: shown_rows.unwrap_or_default() })
 }

@@ -1,5 +1,6 @@
 //! Finds Afterword's system tables in the catalog, validates them, and lists what `migrate` has yet to create.
 
+pub mod answers;
 mod captures;
 pub mod change_sets;
 mod definitions;
@@ -13,6 +14,7 @@ use super::{names, settings};
 use crate::problem::{Problems, Span, quoted, suggest};
 use crate::rules::{Rules, Setting, TableName, UndoSetting};
 use crate::value::Kind;
+use answers::ANSWERS;
 use change_sets::{BY_SET, CLAIMS, ChangeSetTables, DELTAS, OUTBOX_WITH_SETS, REVERSALS, SETS, TERMS};
 
 pub use captures::{PolledTable, RelayObject, retry_store_name};
@@ -48,6 +50,7 @@ pub struct SystemTables {
     /// The table that stores the schema history.
     pub schemas: Option<Table>,
     pub stalls: Option<Table>,
+    pub answers: Option<Table>,
     /// The location of the format version table, which is in the outbox's schema along with the other system tables.
     format: Option<Location>,
     /// Each system table that the rules require, with the result of `find`.
@@ -288,7 +291,7 @@ impl SystemTables {
     pub fn is_complete(&self) -> bool {
         self.missing.iter().all(|(_, gap)| gap.is_optional())
             && !self.has_newer_format
-            && self.inspected.iter().all(|(_, table)| table.is_some())
+            && self.inspected.iter().all(|(location, table)| table.is_some() || location.name == ANSWERS.name)
     }
 
     /// Reports one problem for each rule that requires something that is missing.
@@ -349,10 +352,12 @@ fn order_columns(
 }
 
 impl MissingObject {
-    /// Returns whether delivery works without this, only slower. Rebuilding a table may drop such an index.
+    /// Returns whether Afterword works without this, though more slowly or without idempotency keys. Rebuilding a table
+    /// may drop such an index.
     fn is_optional(&self) -> bool {
         match self {
-            Self::Index(index, _) => index.suffix == BY_SET.suffix,
+            Self::Table(definition) => definition.name == ANSWERS.name,
+            Self::Index(index, table) => index.suffix == BY_SET.suffix || table.name == ANSWERS.name,
             Self::Relay(_, gap) => matches!(gap, RelayObject::Index(_)),
             _ => false,
         }

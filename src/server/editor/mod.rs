@@ -1,23 +1,29 @@
 //! The query editor, served from the binary.
 
 use axum::Router;
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::get;
 
 use super::assets::{CSS, HTML, SCRIPT, asset};
 
+const FILES: [(&str, &str, &str); 9] = [
+    ("/editor/editor.css", CSS, include_str!("editor.css")),
+    ("/editor/editor.js", SCRIPT, include_str!("editor.js")),
+    ("/editor/completion.js", SCRIPT, include_str!("completion.js")),
+    ("/editor/dom.js", SCRIPT, include_str!("dom.js")),
+    ("/editor/explorer.js", SCRIPT, include_str!("explorer.js")),
+    ("/editor/request.js", SCRIPT, include_str!("request.js")),
+    ("/editor/schema.js", SCRIPT, include_str!("schema.js")),
+    ("/editor/suggestions.js", SCRIPT, include_str!("suggestions.js")),
+    ("/editor/syntax.js", SCRIPT, include_str!("syntax.js")),
+];
+
 pub fn routes() -> Router {
-    Router::new()
-        .route("/graphql", get(page))
-        .route("/editor.js", get(async || asset(SCRIPT, include_str!("editor.js"))))
-        .route("/editor.css", get(async || asset(CSS, include_str!("editor.css"))))
+    FILES.into_iter().fold(Router::new(), |router, (path, content_type, body)| {
+        router.route(path, get(async move || asset(content_type, body)))
+    })
 }
 
-async fn page(headers: HeaderMap) -> Response {
-    let accept = headers.get(header::ACCEPT).and_then(|accept| accept.to_str().ok()).unwrap_or_default();
-    if accept.contains("json") && !accept.contains("text/html") {
-        return (StatusCode::METHOD_NOT_ALLOWED, [(header::ALLOW, "POST")], "send GraphQL with POST\n").into_response();
-    }
+pub fn page() -> Response {
     asset(HTML, include_str!("editor.html"))
 }

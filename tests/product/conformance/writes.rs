@@ -1,5 +1,7 @@
 //! GraphQL mutations: their results, atomicity and constraint errors.
 
+mod idempotency;
+
 use futures_util::future::join_all;
 use serde_json::json;
 

@@ -1,0 +1,43 @@
+//! Lists the rows that a stored answer shows, so that a row's values can be found without reading the answers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use crate::event;
+use crate::model::Table;
+use crate::value::{Json, Value};
+
+/// Bounds the list. Past this, the answer counts as showing any row of the table.
+const MAX_KEYS_PER_TABLE: usize = 1000;
+
+/// For each `schema.table`, the rows' keys as in an event's subject, or `None` if the answer may show any of its rows.
+#[derive(Clone, Default, Serialize)]
+pub struct ShownRows(BTreeMap<String, Option<BTreeSet<String>>>);
+
+impl ShownRows {
+    /// `key` has the values of the table's primary key.
+    pub fn add<'a>(&mut self, table: &Table, key: impl Iterator<Item = &'a Value>) {
+        let listed = self.0.entry(table.aggregate.clone()).or_insert_with(|| Some(BTreeSet::new()));
+        let Some(keys) = listed else { return };
+        keys.insert(event::subject(&Vec::from_iter(key.filter_map(Value::as_text))));
+        if table.key.is_empty() || keys.len() > MAX_KEYS_PER_TABLE {
+            *listed = None;
+        }
+    }
+
+    /// Adds the tables of the conflicts in a decision's result. A conflict's key omits hidden columns, so it is no use.
+    pub fn add_conflicts(&mut self, result: &Json) {
+        let Some(Json::List(conflicts)) = member(result, "conflicts") else { return };
+        for conflict in conflicts {
+            if let Some(Json::String(table)) = member(conflict, "table") {
+                self.0.insert(table.clone(), None);
+            }
+        }
+    }
+}
+
+fn member<'a>(object: &'a Json, name: &str) -> Option<&'a Json> {
+    let Json::Object(members) = object else { return None };
+    members.iter().find(|(known, _)| known == name).map(|(_, value)| value)
+}

@@ -1,5 +1,7 @@
 //! Builds a table's `history` rule, and the read-only view through which the API shows the history entries.
 
+use std::time::Duration;
+
 use super::catalog::{self, Catalog};
 use super::guards::Guards;
 use super::settings::Settings;
@@ -17,6 +19,8 @@ pub struct HistoryRule {
     pub image_columns: Vec<usize>,
     /// The table that stores the entries, with its columns in the order of `HISTORY`.
     pub table: catalog::Table,
+    /// How long entries are kept. `None` is forever.
+    pub retention: Option<Duration>,
 }
 
 /// Returns `None` if the table keeps no history, or if its history table does not exist yet.
@@ -40,7 +44,13 @@ pub(super) fn rule(
     let is_imaged = |column: &usize| tracked.contains(column) || table.key.contains(column) || scope == Some(*column);
     let image_columns = table.all_columns.iter().copied().filter(is_imaged).collect();
     let store = system_tables.require_history(catalog, settings.history_table, history.span, problems)?;
-    Some(HistoryRule { ops: history.value.to_vec(), tracked, image_columns, table: store })
+    Some(HistoryRule {
+        ops: history.value.to_vec(),
+        tracked,
+        image_columns,
+        table: store,
+        retention: settings.history_retention,
+    })
 }
 
 /// Returns the history table as a view. At query time, the caller's guards limit it to the entries of `subject`.

@@ -1,5 +1,7 @@
 //! Idempotent background jobs that every instance runs: releasing change sets, retiring sinks, forgetting deleted
-//! events, emptying the context table, and retention.
+//! events, emptying the context table, expiring idempotency keys, and retention.
+
+mod history;
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -10,14 +12,16 @@ use tokio::time::sleep;
 use super::ServerState;
 use crate::config::DispatchConfig;
 use crate::db::sql::MAX_ROW_LOCKS;
-use crate::db::{Access, Database, Deadline, Filter, Page, RowSource, Select, Write};
+use crate::db::{Access, Comparison, Database, Deadline, Filter, Page, RowSource, Select, Sort, Write};
 use crate::deployment::Deployment;
 use crate::error::Result;
 use crate::event::Op;
 use crate::model::catalog;
+use crate::model::system_tables::answers;
 use crate::source::EventTable;
 use crate::store::{Prunable, SinkPresence};
 use crate::undo::release;
+use crate::value::{Row, Value};
 
 const SECOND: Duration = Duration::from_secs(1);
 /// A job pauses for this many times as long as it spent scanning rows that it could not delete.
@@ -28,9 +32,11 @@ pub async fn run(running: &ServerState) {
         release_sets(running),
         release_log_sets(running),
         empty_context_table(running),
+        expire_idempotency_keys(running),
         retire_sinks(running),
         forget_deleted_events(running),
-        apply_retention(running)
+        apply_retention(running),
+        history::apply_retention(running)
     );
 }
 
@@ -99,7 +105,7 @@ async fn empty_context_table(running: &ServerState) {
         let deployment = running.deployment();
         let mut pause = 2 * SECOND;
         if let Some(table) = deployment.model.context_table.as_ref().filter(|_| deployment.sources.log().is_some()) {
-            match delete_some_rows(deployment.store.database(), table).await {
+            match delete_some_rows(deployment.store.database(), table, Filter::EVERYTHING).await {
                 Ok(MAX_ROW_LOCKS) => pause = Duration::ZERO,
                 Ok(_) => {}
                 Err(error) => {
@@ -112,30 +118,56 @@ async fn empty_context_table(running: &ServerState) {
     }
 }
 
+async fn expire_idempotency_keys(running: &ServerState) {
+    loop {
+        let deployment = running.deployment();
+        let started = Instant::now();
+        let mut pause = 60 * SECOND;
+        if let Some(table) = &deployment.system_tables.answers {
+            let now = Value::Int(Timestamp::now().as_millisecond());
+            let is_expired = Filter::Compare(answers::EXPIRES_MS, Comparison::Less, now);
+            match delete_some_rows(deployment.store.database(), table, &is_expired).await {
+                Ok(MAX_ROW_LOCKS) => pause = started.elapsed(),
+                Ok(_) => {}
+                Err(error) => warn("deleting expired idempotency keys", error),
+            }
+        }
+        drop(deployment);
+        sleep(pause).await;
+    }
+}
+
 /// Reads the keys first, since a DELETE of the whole table would wait for every open transaction that has a row in it.
-async fn delete_some_rows(database: &dyn Database, table: &catalog::Table) -> Result<usize> {
-    let source = RowSource { table, matching: None, filter: Filter::EVERYTHING };
-    let page = Some(Page { limit: MAX_ROW_LOCKS, offset: 0 });
-    let select =
-        Select { source, columns: &table.key, sort: &[], page, max_rows: None, max_bytes: usize::MAX, lock: None };
+async fn delete_some_rows(database: &dyn Database, table: &catalog::Table, filter: &Filter) -> Result<usize> {
+    let keys = read_rows(database, table, filter, &table.key, &[], MAX_ROW_LOCKS).await?;
+    delete_rows(database, table, &keys, filter).await.map(|()| keys.len())
+}
+
+async fn read_rows(
+    database: &dyn Database,
+    table: &catalog::Table,
+    filter: &Filter,
+    columns: &[usize],
+    sort: &[Sort],
+    limit: usize,
+) -> Result<Vec<Row>> {
+    let source = RowSource { table, matching: None, filter };
+    let page = Some(Page { limit, offset: 0 });
+    let select = Select { source, columns, sort, page, max_rows: None, max_bytes: usize::MAX, lock: None };
     let mut reading = database.begin(Access::SingleRead, Deadline::distant()).await?;
     let found = reading.select(&select).await;
-    let keys = Vec::from_iter(reading.finish(found).await?.into_iter().map(|(_, key)| key));
-    if !keys.is_empty() {
-        let mut writing = database.begin(Access::Write, Deadline::distant()).await?;
-        let deleted = writing
-            .write(&Write {
-                table,
-                op: Op::Delete,
-                columns: &[],
-                rows: &keys,
-                scope: Filter::EVERYTHING,
-                returning: &[],
-            })
-            .await;
-        writing.finish(deleted).await?;
+    Ok(reading.finish(found).await?.into_iter().map(|(_, row)| row).collect())
+}
+
+/// Deletes those of the rows that still pass `scope`.
+async fn delete_rows(database: &dyn Database, table: &catalog::Table, keys: &[Row], scope: &Filter) -> Result<()> {
+    if keys.is_empty() {
+        return Ok(());
     }
-    Ok(keys.len())
+    let mut writing = database.begin(Access::Write, Deadline::distant()).await?;
+    let deleted =
+        writing.write(&Write { table, op: Op::Delete, columns: &[], rows: keys, scope, returning: &[] }).await;
+    writing.finish(deleted).await.map(drop)
 }
 
 /// For one capture, when this instance first saw each sink that no instance serves.

@@ -9,6 +9,7 @@ on_every_database!(
     only_chosen_operations_and_columns_are_tracked,
     entries_answer_to_their_tables_guards,
     a_hand_made_history_table_gains_only_the_tenant,
+    entries_are_deleted_after_their_own_tables_retention,
 );
 
 async fn entries(app: &App, page: &str, fields: &str) -> Value {
@@ -96,4 +97,29 @@ async fn a_hand_made_history_table_gains_only_the_tenant(engine: Engine) {
     let found = entries(&app, "customersHistory(filter: {entity_id: {_eq: {id: 1}}})", "after").await;
     assert_eq!(found, json!([{"after": {"id": 1, "name": "a", "email": null}}]));
     app.query("{ trail { total } }").await.error("BAD_INPUT");
+}
+
+async fn entries_are_deleted_after_their_own_tables_retention(engine: Engine) {
+    let mut app = App::start(engine, SHOP, "* { history: enabled }").await;
+    for (table, row, count) in
+        [("customers", r#"name: "n""#, 1100), ("orders", "", 1100), ("order_items", "order_id: 1", 3)]
+    {
+        app.write_one(&format!("{table}_batch(actions: [{}])", format!("{{insert: {{{row}}}}}").repeat(count))).await;
+    }
+    app.db.run("UPDATE __history SET changed_at = '2020-01-01T00:00:00Z'").await;
+    app.mutate("orders(insert: {}) order_items(insert: {order_id: 1})").await.data();
+    let of = |table: &str| format!("__history WHERE entity = '{{schema}}.{table}'");
+
+    app.set_rules(
+        ":root { history-retention: 1h } * { history: enabled } customers { history-retention: forever }
+         order_items { history-retention: 3s }",
+    );
+    assert!(app.reload().await);
+    app.db.await_count(&of("orders"), 1).await;
+    app.db.await_count(&of("order_items"), 0).await;
+    // A later pass goes on where the last one stopped.
+    app.write_one("order_items(insert: {order_id: 1})").await;
+    app.db.await_count(&of("order_items"), 0).await;
+    assert_eq!((app.db.count(&of("customers")).await, app.db.count(&of("orders")).await), (1100, 1));
+    assert_eq!(entries(&app, "ordersHistory", "entity_id").await, json!([{"entity_id": {"id": 1101}}]));
 }

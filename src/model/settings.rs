@@ -31,7 +31,6 @@ pub struct Settings<'a> {
     pub history: Option<Spanned<&'a [Op]>>,
     pub history_columns: Option<&'a [Name]>,
     pub history_table: Option<&'a TableName>,
-    #[allow(dead_code)]
     pub history_retention: Option<std::time::Duration>,
     pub is_hidden: bool,
     /// The table's own `visibility` declarations in order, then that of an ancestor which hides it.

@@ -123,7 +123,7 @@ async fn expire_idempotency_keys(running: &ServerState) {
         let deployment = running.deployment();
         let started = Instant::now();
         let mut pause = 60 * SECOND;
-        if let Some(table) = &deployment.system_tables.answers {
+        if let Some(table) = deployment.system_tables.answers.as_ref().filter(|table| !table.is_inaccessible) {
             let now = Value::Int(Timestamp::now().as_millisecond());
             let is_expired = Filter::Compare(answers::EXPIRES_MS, Comparison::Less, now);
             match delete_some_rows(deployment.store.database(), table, &is_expired).await {

@@ -10,7 +10,6 @@ use crate::api::read::{self, Page};
 use crate::api::write::{self, Mutation, Written};
 use crate::error::{Code, Error, Result};
 use crate::runtime::memory::Reservation;
-use crate::value::json::write_string;
 use crate::value::{Json, JsonChunks};
 
 const RESPONSE_START: &str = "{\"data\":{";
@@ -108,7 +107,8 @@ impl Plan<'_> {
                 RootField::OpenedSetId => change_set.map(|id| format!("\"{id}\"")),
                 RootField::ChangeSet(..) => None,
             };
-            self.add_member(&mut answer, index).push_str(json.as_deref().unwrap_or("null"));
+            self.add_member(&mut answer, index);
+            answer.members.append(json.unwrap_or_else(|| "null".into()).into());
         }
         answer
     }
@@ -167,11 +167,7 @@ impl Plan<'_> {
     /// Starts the member for the root field at `index`. The caller appends its value.
     fn add_member<'m>(&self, answer: &'m mut Answer, index: usize) -> &'m mut String {
         answer.remaining_fields = self.fields.len() - index - 1;
-        let out = &mut answer.members;
-        out.push_str(if index > 0 { "," } else { "" });
-        write_string(out, self.fields[index].0);
-        out.push(':');
-        out
+        answer.members.member(index, self.fields[index].0)
     }
 }
 
@@ -194,7 +190,7 @@ fn response(answers: impl IntoIterator<Item = Answer>) -> JsonChunks {
     let mut response = JsonChunks::with_prefix(RESPONSE_START, 64);
     let mut errors = Vec::new();
     for answer in answers {
-        response.append(answer.members.into());
+        response.append(answer.members);
         errors.extend(answer.errors);
     }
     response.tail().push('}');

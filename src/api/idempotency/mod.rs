@@ -21,7 +21,7 @@ use crate::error::{Code, Error, Result, Retry};
 use crate::model::catalog::Table;
 use crate::model::system_tables::answers::{ANSWER, EXPIRES_MS, KEY_HASH, KEYRING, PART, SHOWN_ROWS};
 use crate::value::cipher::Keyring;
-use crate::value::{Json, Row, Value};
+use crate::value::{Json, JsonChunks, Row, Value};
 
 pub use digests::RequestText;
 pub use shown_rows::ShownRows;
@@ -56,7 +56,7 @@ struct Sender {
 pub struct Answer {
     /// Members of `data`, as JSON without the braces. They are stored on a line of their own, after the other fields.
     #[serde(skip)]
-    pub members: String,
+    pub members: JsonChunks,
     /// Stored in a column of its own, which is never encrypted.
     #[serde(skip)]
     pub shown_rows: ShownRows,
@@ -108,7 +108,7 @@ impl<'a> IdempotencyKey<'a> {
     /// since it may show that column, and the request's digest could confirm a guess at its value.
     fn seal(&self, context: Context, answer: &Answer) -> Result<[Value; 2]> {
         let head = serde_json::to_string(&(&self.sender, answer)).map_err(Error::internal)?;
-        let text = format!("{head}\n{}", answer.members);
+        let text = format!("{head}\n{}", answer.members.clone().into_string());
         Ok(match context.model.tables.iter().find_map(|table| table.guards.encrypted.values().next()) {
             Some(encrypted) => [Value::text(encrypted.keys.seal(&text)?), Value::text(encrypted.keys.name())],
             None => [Value::text(text), Value::Null],
@@ -134,7 +134,7 @@ impl<'a> IdempotencyKey<'a> {
         if sender.permissions_digest != self.sender.permissions_digest {
             return Err(committed_but(Code::AccessDenied, "its answer is for a token with other roles or row scopes"));
         }
-        Ok(Answer { members: members.to_owned(), ..answer })
+        Ok(Answer { members: members.to_owned().into(), ..answer })
     }
 }
 

@@ -365,6 +365,7 @@ impl MissingObject {
 
     pub fn describe(&self, Location { schema, name, .. }: &Location) -> String {
         match self {
+            Self::Table(_) if name == ANSWERS.name => format!("the table `{schema}.{name}` for idempotency keys"),
             Self::Table(_) => format!("the table `{schema}.{name}`"),
             Self::Columns(columns) => {
                 format!("the columns {} of `{schema}.{name}`", quoted(columns.iter().map(|it| it.name)))

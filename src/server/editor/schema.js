@@ -54,7 +54,8 @@ export function rowFieldsOf(schema, field) {
 }
 
 /**
- * Returns a query for the first table's columns, or an empty text if there is no table.
+ * Returns a query for the first table's columns, or an empty text if there is no table. It has a name, so that another
+ * operation can be added to it.
  * @param {Schema} schema
  * @returns {string}
  */
@@ -63,5 +64,5 @@ export function firstQuery(schema) {
   const columns = rowFieldsOf(schema, table).filter((it) => schema.get(typeName(it))?.kind === "SCALAR");
   if (!table || !columns.length) return "";
   const lines = columns.map((it) => `      ${it.name}\n`).join("");
-  return `{\n  ${table.name}(limit: 10) {\n    total\n    data {\n${lines}    }\n  }\n}\n`;
+  return `query FirstRows {\n  ${table.name}(limit: 10) {\n    total\n    data {\n${lines}    }\n  }\n}\n`;
 }

@@ -181,7 +181,7 @@ async fn a_key_sent_to_three_instances_commits_once_despite_kills(engine: Engine
 }
 
 #[tokio::test]
-async fn a_repeat_waits_for_a_commit_that_nobody_will_see_answered() {
+async fn a_repeat_settles_a_commit_in_doubt() {
     let schema = format!(
         "{COUNTERS};
          CREATE FUNCTION wait() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END';
@@ -192,6 +192,14 @@ async fn a_repeat_waits_for_a_commit_that_nobody_will_see_answered() {
     let waiting = "pg_stat_activity WHERE datname = current_database() AND wait_event = ";
     let insert = |url: &str| tokio::spawn(keyed(url, &user("ann", &[]), "k", mutation("counters(insert: {})")).send());
     app.db.run("SELECT pg_advisory_lock(1)").await;
+
+    // The connection is lost during a commit that does not go through.
+    let lost = insert(&app.url);
+    app.db.await_count(&format!("{waiting} 'advisory'"), 1).await;
+    app.db.run(&format!("SELECT pg_terminate_backend(pid, 60000) FROM {waiting} 'advisory'")).await;
+    assert_contains(&lost.await.unwrap().unwrap().text().await.unwrap(), &["unknown", "same `Idempotency-Key`"]);
+
+    // The instance dies during a commit that does.
     let first = insert(&app.url);
     app.db.await_count(&format!("{waiting} 'advisory'"), 1).await;
     app.process.kill();
@@ -199,6 +207,6 @@ async fn a_repeat_waits_for_a_commit_that_nobody_will_see_answered() {
     let repeat = insert(&other.url);
     app.db.await_count(&format!("{waiting} 'transactionid' AND query LIKE '%{ANSWERS}%'"), 1).await;
     app.db.run("SELECT pg_advisory_unlock(1)").await;
-    assert_eq!(repeat.await.unwrap().unwrap().text().await.unwrap(), r#"{"data":{"counters":1}}"#);
-    assert_eq!(app.db.count("counters").await, 1);
+    assert_eq!(repeat.await.unwrap().unwrap().text().await.unwrap(), r#"{"data":{"counters":2}}"#);
+    assert_eq!(app.db.rows("SELECT id FROM counters").await, ["2"]);
 }

@@ -80,8 +80,9 @@ fn first_for_api(catalog: &Catalog, rules: &Rules, is_wanted: fn(&Setting) -> bo
 pub fn looks_like(catalog: &Catalog, table: &Table, definition: &TableDefinition) -> bool {
     let has = |wanted: &SystemColumn| table.column_names().any(|name| catalog.same_name(name, wanted.name));
     // `migrate` adds these columns to a table that lacks them.
-    let is_optional =
-        |name| name == "tenant" || name == OUTBOX_DETAILS || name == "change_set_id" && definition.name == HISTORY.name;
+    let is_optional = |name: &str| {
+        name == "tenant" || name.starts_with("afterword_") || name == "change_set_id" && definition.name == HISTORY.name
+    };
     !table.is_view && definition.columns.iter().filter(|column| !is_optional(column.name)).all(has)
 }
 

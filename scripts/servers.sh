@@ -6,19 +6,25 @@ servers_dir=$(mktemp -d)
 chmod 755 "$servers_dir"
 trap stop_servers EXIT
 tansu=${XDG_CACHE_HOME:-$HOME/.cache}/afterword/tansu
+sudo=()
+[[ $EUID -eq 0 ]] || sudo=(sudo)
 
-# install_packages WHAT DEBIAN_PACKAGE...
-install_packages() {
-  local what=$1 sudo=()
+# update_packages WHAT DEBIAN_PACKAGE...: updates the package lists, or exits with advice on a system without apt.
+update_packages() {
+  local what=$1
   shift
-  [[ $EUID -eq 0 ]] || sudo=(sudo)
   if ! command -v apt-get >/dev/null || ! command -v "${sudo[0]:-true}" >/dev/null; then
     echo "Install $what, put it on the PATH, and run this again. On Debian: apt-get install $*" >&2
     exit 1
   fi
   echo "Installing $what" >&2
   "${sudo[@]}" apt-get update -qq
-  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+}
+
+# install_packages WHAT DEBIAN_PACKAGE...
+install_packages() {
+  update_packages "$@"
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${@:2}" >/dev/null
 }
 
 # Prints the directory of initdb: the one on the PATH, or else Debian's newest.
@@ -129,6 +135,19 @@ install_backup_tools() {
   command -v mariadb-backup >/dev/null || install_packages "MariaDB's backup tool" mariadb-backup
   command -v mariadb-dump >/dev/null || install_packages "MariaDB's clients" mariadb-client
   command -v pgrep >/dev/null || install_packages pgrep procps
+}
+
+# Debian 12 has promtool only in the package of the Prometheus server, which would start a service. So the package is
+# unpacked, and not installed.
+install_promtool() {
+  local dir=${XDG_CACHE_HOME:-$HOME/.cache}/afterword/promtool package=prometheus
+  PATH=$PATH:$dir/usr/bin
+  command -v promtool >/dev/null && return
+  update_packages "promtool, from Prometheus" prometheus
+  if [[ -n $(apt-cache show promtool 2>/dev/null) ]]; then package=promtool; fi
+  (cd "$servers_dir" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$package")
+  mkdir -p "$dir"
+  dpkg-deb --fsys-tarfile "$servers_dir/$package"_*.deb | tar -x -C "$dir" ./usr/bin/promtool
 }
 
 install_browser() {

@@ -47,6 +47,19 @@ async fn the_alerts_of_the_manual_name_metrics_that_exist() {
     }
 }
 
+#[test]
+fn each_alert_of_the_manual_passes_its_unit_tests() {
+    let tests = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/alerts.yml");
+    let output = std::process::Command::new("promtool").args(["test", "rules", tests]).output();
+    let output = output.expect("promtool is missing: run the tests with scripts/test");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+    let tests = std::fs::read_to_string(tests).unwrap();
+    for alert in include_str!("../../docs/alerts.yml").lines().filter_map(|line| line.trim().strip_prefix("- alert: "))
+    {
+        assert_contains(&tests, &[&format!("- alertname: {alert}\n")]);
+    }
+}
+
 #[tokio::test]
 async fn the_log_can_be_json_and_holds_no_payload() {
     let project = Project::new(Sqlite, COUNTERS, EMIT_ALL).await.with("dispatch.max-attempts = 1").migrated();

@@ -1,5 +1,7 @@
 //! The Kafka sink: end to end against a real broker, and under faults against librdkafka's mock cluster.
 
+mod security;
+
 use std::time::Duration;
 
 use rdkafka::consumer::{Consumer, StreamConsumer};

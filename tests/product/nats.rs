@@ -1,5 +1,7 @@
 //! The NATS sink, with and without JetStream.
 
+mod security;
+
 use async_nats::jetstream::{self, stream};
 use futures_util::StreamExt;
 use serde_json::{Value, json};

@@ -65,11 +65,17 @@ impl Tansu {
         tansu
     }
 
-    /// Uses SQLite storage, because Tansu's in-memory storage skips records.
     pub async fn start(&mut self) {
-        let url = format!("tcp://{}", self.server.address());
+        self.start_behind(&self.server.address(), "").await;
+    }
+
+    /// Starts a broker that tells clients to connect to `advertised`. It uses SQLite storage, because Tansu's in-memory
+    /// storage skips records.
+    pub async fn start_behind(&mut self, advertised: &str, options: &str) {
         let command = self.server.command(&format!(
-            "tansu broker --listener-url {url} --advertised-listener-url {url} --storage-engine sqlite://tansu.db"
+            "tansu broker --listener-url tcp://{} --advertised-listener-url tcp://{advertised} \
+             --storage-engine sqlite://tansu.db {options}",
+            self.server.address()
         ));
         self.server.start(command).await;
     }

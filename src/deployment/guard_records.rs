@@ -89,6 +89,12 @@ pub fn in_force(table: &Table, schemas: &[TableSchema], subscriptions: &Subscrip
             add(rule, None, String::new());
         }
     }
+    // Without these records, renaming a relay's default column would strip its events of their subjects or types.
+    for key in ["relay-key", "relay-type"] {
+        if table.relay.as_ref().is_some_and(|relay| !relay.unmatched_keys.contains(&key)) {
+            add(RELAY, None, key.to_owned());
+        }
+    }
     // Refer to other tables by their hash names, which survive a rename or a swap.
     if let Some(key) = &table.tenant_via {
         for &column in &key.fk.columns {
@@ -212,6 +218,7 @@ pub fn explain(guard: &GuardRecord, table: &TableSchema, history: &SchemaHistory
     let former = guard.column.and_then(|id| history.column_names(table.id, id).find(|name| Some(*name) != now));
     let cause = match (guard.origin.and_then(|origin| history.table(origin.table)), former.or(now)) {
         (Some(original), _) => format!("it may hold the rows of `{}`, without its rule `{rule}`", original.name),
+        _ if rule == RELAY && !detail.is_empty() => format!("it no longer has a column for `{detail}`"),
         _ if rule == SUBSCRIBED => "a subscription's list of tables no longer covers it".to_owned(),
         (_, Some(column)) if is_tenant_key(guard) => {
             return format!(

@@ -290,6 +290,11 @@ impl Table {
         }
     }
 
+    /// Returns the primary key, or else the columns of `identity_index`.
+    pub fn row_key(&self) -> &[usize] {
+        if self.key.is_empty() { &self.identity_index } else { &self.key }
+    }
+
     pub fn is_read_only(&self) -> bool {
         self.is_view || self.lacks_transactions.is_some()
     }

@@ -17,8 +17,10 @@ pub struct EventRule {
     pub fields: Vec<Field>,
     /// The fields are listed in `event-fields`, instead of being all visible columns.
     pub are_fields_named: bool,
-    /// The primary key, or the columns of `event-key`.
+    /// The primary key, or the columns of `event-key`, or those of the index that is the table's replica identity.
     pub key: Vec<usize>,
+    /// Only the replica identity says what the key is, so changing that identity would leave the events without one.
+    pub is_key_implied: bool,
     /// The `capture: log` declaration, if the events come from the database's log.
     pub logged: Option<Span>,
 }
@@ -77,6 +79,7 @@ pub(super) fn rule(table: &Table, settings: &Settings, problems: &mut Problems) 
         types,
         fields,
         are_fields_named,
+        is_key_implied: table.key.is_empty() && settings.event_key.is_none(),
         key,
         logged: settings.logged,
     })
@@ -87,7 +90,9 @@ fn field(name: &str, column: usize) -> Field {
 }
 
 fn event_key(table: &Table, settings: &Settings, problems: &mut Problems) -> Vec<usize> {
-    let Some(named) = &settings.event_key else { return table.key.clone() };
+    let Some(named) = &settings.event_key else {
+        return if settings.logged.is_some() { table.row_key() } else { &table.key }.to_vec();
+    };
     let name = table.full_name();
     if settings.logged.is_none() {
         let message = format!("`{name}` has an `event-key` without `capture: log`");
@@ -102,7 +107,7 @@ fn event_key(table: &Table, settings: &Settings, problems: &mut Problems) -> Vec
 
 fn check_key(table: &Table, key: &[usize], settings: &Settings, emit: Span, problems: &mut Problems) {
     let name = table.full_name();
-    if table.key.is_empty() && settings.event_key.is_none() {
+    if key.is_empty() && settings.event_key.is_none() {
         let instead = if settings.logged.is_some() { "name its columns in `event-key`, " } else { "" };
         let hint = format!("events are ordered and named by it: add one, {instead}or leave the table out of this rule");
         problems.error(emit, format!("`{name}` emits events and has no primary key"), hint);

@@ -113,13 +113,13 @@ pub const KEYS: &[Key] = &[
         relaying(value.keyword(&[("poll", RelayMode::Poll), ("log", RelayMode::Log)]), RelaySetting::Mode)
     }),
     key("relay-id", TABLE, |value| value.relay_column(RelayField::Id).map(Setting::Relaying)),
-    key("relay-key", TABLE, |value| value.relay_column(RelayField::Key).map(Setting::Relaying)),
-    key("relay-type", TABLE, |value| value.relay_column(RelayField::Type).map(Setting::Relaying)),
+    key("relay-key", TABLE, |value| value.relay_attribute(RelayField::Key).map(Setting::Relaying)),
+    key("relay-type", TABLE, |value| value.relay_attribute(RelayField::Type).map(Setting::Relaying)),
     key("relay-payload", TABLE, |value| value.relay_column(RelayField::Payload).map(Setting::Relaying)),
-    key("relay-aggregate", TABLE, |value| value.relay_column(RelayField::Aggregate).map(Setting::Relaying)),
+    key("relay-aggregate", TABLE, |value| value.relay_attribute(RelayField::Aggregate).map(Setting::Relaying)),
     key("relay-tenant", TABLE, |value| value.relay_column(RelayField::Tenant).map(Setting::Relaying)),
     key("relay-order", TABLE, |value| value.relay_column(RelayField::Order).map(Setting::Relaying)),
-    key("relay-done", TABLE, |value| value.relay_column(RelayField::Done).map(Setting::Relaying)),
+    key("relay-done", TABLE, |value| value.relay_done().map(Setting::Relaying)),
     key("relay-headers", TABLE, |value| relaying(value.list(Reader::name), RelaySetting::Headers)),
     key("relay-start", TABLE, |value| {
         relaying(value.keyword(&[("beginning", false), ("now", true)]), RelaySetting::StartsNow)
@@ -212,7 +212,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads a comma-separated list. Continues after an invalid item, so that all of them are reported.
-    fn list<T>(&mut self, read: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+    pub(super) fn list<T>(&mut self, read: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
         let items: Vec<_> = self.text.items().into_iter().map(|item| self.read_part(item, &read)).collect();
         items.into_iter().collect()
     }
@@ -314,7 +314,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn path(&mut self) -> Option<Vec<Name>> {
+    pub(super) fn path(&mut self) -> Option<Vec<Name>> {
         Name::parse_path(self.without_backticks(), self.problems)
     }
 

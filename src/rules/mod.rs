@@ -19,7 +19,7 @@ use syntax::{Block, Text};
 pub use deferring::{HoldRule, OnConflict, UndoCompare, UndoSetting};
 pub use guards::{AuditValue, Guard, Mask, Permission};
 pub use keys::{PayloadMode, Setting, TableName, TenantFilter};
-pub use relaying::{RelayField, RelayMode, RelaySetting};
+pub use relaying::{RelayColumn, RelayField, RelayMode, RelaySetting, Statuses};
 pub use selector::{Name, Selector, TableSelector};
 
 /// The largest row count that a rule may set, because row counts are GraphQL `Int`s.

@@ -1,5 +1,6 @@
 //! Converts a row of a relay (an application's own outbox table) to an event, whether polled or read from the log.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -8,7 +9,7 @@ use super::table::RowMapper;
 use crate::config::Config;
 use crate::event::{self, Event, Op, OrderKey, PayloadKind, RelayDetails, stable_hash};
 use crate::model::catalog::Table;
-use crate::model::relay::Relay;
+use crate::model::relay::{Attribute, Relay};
 use crate::store::OutboxRow;
 use crate::value::{Equality, Kind, Row, Value, json};
 
@@ -20,6 +21,8 @@ pub struct RelayMapper {
     relay: Relay,
     header_names: Vec<String>,
     is_binary: bool,
+    /// The columns whose cells are base64.
+    encoded_columns: Vec<usize>,
     reuses_ids: bool,
     tenant_equality: Equality,
 }
@@ -33,6 +36,9 @@ impl RelayMapper {
             relay: relay.clone(),
             header_names: table.columns_at(&relay.headers).iter().map(|column| column.name.clone()).collect(),
             is_binary: table.columns[relay.payload].kind == Kind::Bytes,
+            encoded_columns: Vec::from_iter(relay.columns().into_iter().filter(|&column| {
+                table.columns[column].kind == Kind::Bytes || relay.is_payload_untyped && column == relay.payload
+            })),
             reuses_ids: relay.reuses_ids(table),
             tenant_equality: relay.tenant.map(|column| table.columns[column].equality).unwrap_or_default(),
         }
@@ -41,10 +47,14 @@ impl RelayMapper {
     /// `cells` are in the order of `Relay::columns`.
     pub fn map_cells(&self, cells: Row) -> Event {
         let mut cells = cells.into_iter();
-        let [id, key, event_type, payload] = std::array::from_fn(|_| cells.next().unwrap_or(Value::Null));
-        let Relay { aggregate, tenant, time, .. } = self.relay;
-        let [aggregate_type, tenant, time] =
-            [aggregate, tenant, time].map(|column| column.and_then(|_| cells.next()?.into_text()));
+        let mut next = |is_read: bool| is_read.then(|| cells.next()).flatten().unwrap_or(Value::Null);
+        let relay = &self.relay;
+        let id = next(true);
+        let [key, event_type] = [&relay.key, &relay.event_type].map(|it| self.attribute(it, next(it.is_some())));
+        let payload = next(true);
+        let aggregate_type = self.attribute(&relay.aggregate, next(relay.aggregate.is_some())).into_text();
+        let aggregate_type = aggregate_type.filter(|it| !it.is_empty());
+        let [tenant, time] = [relay.tenant, relay.time].map(|column| next(column.is_some()).into_text());
         let header = |(name, cell): (&String, Value)| Some((name.clone(), cell.into_text()?));
         let headers = self.header_names.iter().zip(cells).filter_map(header).collect();
         let (content, payload) = self.payload(payload);
@@ -74,14 +84,38 @@ impl RelayMapper {
         }
     }
 
-    fn payload(&self, cell: Value) -> (PayloadKind, String) {
-        let text = match &cell {
-            Value::Null => return (PayloadKind::Null, cell.to_json()),
-            Value::Text(base64) if self.is_binary || self.relay.is_payload_untyped => {
-                BASE64_STANDARD.decode(&**base64).ok().and_then(|bytes| String::from_utf8(bytes).ok())
-            }
-            other => other.as_text().map(Into::into),
+    /// Returns NULL for a member that is missing, or whose column does not contain JSON.
+    fn attribute(&self, attribute: &Option<Attribute>, cell: Value) -> Value {
+        let Some(Attribute { column, members }) = attribute.as_ref().filter(|it| !it.members.is_empty()) else {
+            return cell;
         };
+        let Some(document) = self.text(*column, &cell) else { return Value::Null };
+        let member = members.iter().try_fold(&*document, |object, name| {
+            let (_, value) = json::members(object).ok()?.into_iter().rfind(|(member, _)| member == name)?;
+            Some(value.get())
+        });
+        match member {
+            None | Some("null") => Value::Null,
+            Some(string) if string.starts_with('"') => Value::optional_text(json::scalar_text(string)),
+            Some(other) => Value::Json(other.replace(['\n', '\r'], " ").into()),
+        }
+    }
+
+    /// Returns `None` for NULL, and for bytes that are not UTF-8.
+    fn text<'c>(&self, column: usize, cell: &'c Value) -> Option<Cow<'c, str>> {
+        match cell {
+            Value::Text(base64) if self.encoded_columns.contains(&column) => {
+                String::from_utf8(BASE64_STANDARD.decode(&**base64).ok()?).ok().map(Cow::Owned)
+            }
+            other => other.as_text(),
+        }
+    }
+
+    fn payload(&self, cell: Value) -> (PayloadKind, String) {
+        if cell.is_null() {
+            return (PayloadKind::Null, cell.to_json());
+        }
+        let text = self.text(self.relay.payload, &cell);
         // A short binary payload can happen to be a valid JSON number, so bytes count only as an object or an array.
         let is_json = |text: &str| (!self.is_binary || text.starts_with(['{', '['])) && json::is_valid(text);
         match text {

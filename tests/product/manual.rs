@@ -37,7 +37,9 @@ fn pages() -> Vec<(PathBuf, String)> {
 
 fn examples(language: &str) -> Vec<String> {
     let block = Regex::new(&format!("(?s)```{language}\n(.*?)```")).unwrap();
-    pages().iter().flat_map(|(_, page)| block.captures_iter(page).map(|found| found[1].to_owned())).collect()
+    // The rules for outbox libraries need those libraries' tables, on which `conformance::relays` runs them.
+    let pages = Vec::from_iter(pages().into_iter().filter(|(path, _)| !path.ends_with("outbox-libraries.md")));
+    pages.iter().flat_map(|(_, page)| block.captures_iter(page).map(|found| found[1].to_owned())).collect()
 }
 
 fn assert_loads(project: &Project, arguments: &[&str], example: &str) {

@@ -103,8 +103,13 @@ impl ColumnPattern {
         }
         let is_in_key = |table: &&Table| table.key.iter().any(|&at| column.matches(&table.columns[at].name));
         let is_relayed_whole = |table: &&Table| {
-            let whole = table.relay.iter().flat_map(|it| [Some(it.key), Some(it.payload), it.tenant]).flatten();
-            whole.into_iter().any(|at| column.matches(&table.columns[at].name))
+            let Some(relay) = &table.relay else { return false };
+            let mut whole = [relay.key.as_ref().map(|key| key.column), Some(relay.payload), relay.tenant].into_iter();
+            // A payload's field can also be the event's subject or type.
+            let attributes = [&relay.key, &relay.event_type, &relay.aggregate].into_iter().flatten();
+            let mut fields = attributes.filter(|it| it.column == relay.payload).filter_map(|it| it.members.first());
+            whole.any(|at| at.is_some_and(|at| column.matches(&table.columns[at].name)))
+                || fields.any(|field| column.matches(field))
         };
         if let Some(table) = tables.clone().filter(|_| !column.is_wildcard()).find(is_relayed_whole) {
             let message = format!("`{}` of `{}` stays in its events", column.text, table.aggregate);

@@ -39,7 +39,11 @@ pub async fn find_missing<'a>(slots: &dyn Slots, model: &'a Model) -> Result<Vec
 
 impl<'a> MissingOldRows<'a> {
     /// Returns `None` if the table's replica identity covers everything that its rules need.
-    fn new(table: &'a Table, identity: ReplicaIdentity) -> Option<Self> {
+    fn new(table: &'a Table, mut identity: ReplicaIdentity) -> Option<Self> {
+        if let Some(rule) = table.events.as_ref().filter(|rule| rule.is_key_implied) {
+            let names = Vec::from_iter(rule.key.iter().map(|&at| &*table.columns[at].name));
+            identity.blocker = Some(IdentityBlocker::IsKey(names.join(", ")));
+        }
         let old = identity.old_columns.as_ref()?;
         if table.is_recorded_from_log() {
             let consequence =
@@ -81,9 +85,10 @@ impl<'a> MissingOldRows<'a> {
         (!consequences.is_empty()).then_some(Self { table, identity, is_required: false, consequence })
     }
 
-    /// Returns whether the table's owner could set REPLICA IDENTITY FULL without breaking the application's writes.
+    /// Returns whether the table's owner could set REPLICA IDENTITY FULL without breaking the application's writes
+    /// or the events' key.
     pub fn is_safe(&self) -> bool {
-        !matches!(self.identity.blocker, Some(IdentityBlocker::BreaksWrites(_)))
+        !matches!(self.identity.blocker, Some(IdentityBlocker::BreaksWrites(_) | IdentityBlocker::IsKey(_)))
     }
 
     pub async fn set_full(&self, slots: &dyn Slots, lock_timeout: Duration) -> Result<()> {
@@ -112,6 +117,9 @@ fn suggested_fix(refusal: Option<&IdentityBlocker>, statements: &[String]) -> St
     let sql = statements.join("; ");
     match refusal {
         None => format!("run `afterword migrate`, or `{sql};`"),
+        Some(IdentityBlocker::IsKey(key)) => {
+            format!("give it the rule `event-key: {key}`, so that `afterword migrate` can replace its replica identity")
+        }
         Some(IdentityBlocker::NotAllowed) => format!("have an owner run `{sql};`"),
         Some(IdentityBlocker::BreaksWrites(first)) => format!("{first} first, or updates will fail; then run `{sql};`"),
     }

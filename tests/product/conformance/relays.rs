@@ -1,5 +1,10 @@
 //! Relaying an application's own outbox table by polling it (`relay: poll`).
 
+mod blocking;
+mod columns;
+mod libraries;
+mod markers;
+
 use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
@@ -227,12 +232,8 @@ async fn a_row_is_deleted_only_once_every_sink_has_it(engine: Engine) {
 async fn a_table_that_cannot_serve_is_refused(engine: Engine) {
     let schema = "CREATE TABLE outbox (id {key}, type text, sent timestamp DEFAULT CURRENT_TIMESTAMP)";
     let project = Project::new(engine, schema, "outbox { relay: poll; relay-done: sent; relay-headers: type }").await;
-    let words = [
-        "no column called `aggregate_id`, `aggregateid`",
-        "`relay-payload`",
-        "cannot be passed on as a header",
-        "cannot mark a row",
-    ];
+    let words =
+        ["no column called `payload`", "`relay-payload`", "cannot be passed on as a header", "cannot mark a row"];
     assert_contains(&project.fail(&["migrate"]), &words);
 }
 

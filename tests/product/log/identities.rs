@@ -16,6 +16,31 @@ async fn full_tables(project: &Project) -> Vec<String> {
 }
 
 #[tokio::test]
+async fn the_index_that_is_the_identity_of_a_table_without_a_primary_key_is_its_key() {
+    let schema = "CREATE TABLE lines (note text, place integer NOT NULL, code text NOT NULL);
+        CREATE UNIQUE INDEX by_code ON lines (code, place); ALTER TABLE lines REPLICA IDENTITY USING INDEX by_code;
+        INSERT INTO lines SELECT 'old', n, 'a' FROM generate_series(1, 300) n";
+    let mut app = Project::logged(schema, LOG_ALL).await.serve().await;
+    assert_eq!(app.logged_events().await.len(), 300);
+    assert_eq!(full_tables(&app).await.len(), 0);
+    let changes = "UPDATE lines SET note = 'new' WHERE place = 1; UPDATE lines SET code = 'b' WHERE place = 2";
+    assert_eq!(
+        after(&app, changes, 3).await,
+        ["update a:1 {code:a,note:new,place:1}", "delete a:2 {code:a,place:2}", "insert b:2 {code:b,note:old,place:2}"]
+    );
+
+    // REPLICA IDENTITY FULL would leave the table without a key, so it is set only once the rules name one.
+    assert_contains(&app.run(&["check"]).stderr, &["a delete has only the key", "`event-key: code, place`"]);
+    app.set_rules_without_outbox(&format!("{LOG_ALL} lines {{ event-previous: enabled }}"));
+    assert_contains(&app.fail(&["migrate"]), &["`event-key: code, place`"]);
+    app.set_rules_without_outbox(&format!("{LOG_ALL} lines {{ event-key: code, place }}"));
+    app.succeed(&["migrate"]);
+    app.await_log_read().await;
+    app.restart().await;
+    assert_eq!(after(&app, "DELETE FROM lines WHERE place = 3", 1).await, ["delete a:3 {code:a,note:old,place:3}"]);
+}
+
+#[tokio::test]
 async fn migrate_sets_it_where_the_rules_need_old_values_and_says_so() {
     let tables = ["changes", "inserts", "keyed", "soft", "tenants", "whole"];
     let schema =

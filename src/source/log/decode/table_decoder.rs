@@ -7,6 +7,7 @@ use super::OldAndNew;
 use super::recorder::Recorder;
 use super::rows::RowEvents;
 use crate::event::{Event, LogDetails, Op, WriteContext};
+use crate::model::relay::DoneMarker;
 use crate::model::{Table, catalog};
 use crate::source::log::protocol::{Image, Relation};
 use crate::source::log::rename_history::RenameHistory;
@@ -33,7 +34,7 @@ enum Output {
     Relay {
         describer: Box<RelayMapper>,
         columns: Vec<(usize, Kind)>,
-        done: Option<usize>,
+        done: Option<(usize, DoneMarker)>,
     },
 }
 
@@ -60,6 +61,8 @@ impl TableDecoder {
         let mut definition = relation.table.clone();
         if let Some(known) = known {
             rename_history.rename_columns(&mut definition, known);
+            let identity = known.identity_index.iter().map(|&at| definition.column_position(&known.columns[at].name));
+            definition.identity_index = identity.collect::<Option<_>>().unwrap_or_default();
         }
         if definition.key.is_empty() {
             let names = || definition.column_names().zip(relation.table.column_names());
@@ -153,7 +156,8 @@ impl TableDecoder {
         match self.output.as_ref()? {
             Output::Nothing => {}
             Output::Rows(rows) => return rows.read(row, context, out),
-            Output::Relay { done: Some(done), .. } if !matches!(row.json(*done), Some("null" | "false")) => {}
+            Output::Relay { done: Some((column, marker)), .. }
+                if row.json(*column).and_then(json::scalar_text).is_some_and(|text| marker.is_done(&text)) => {}
             Output::Relay { describer, columns, .. } => out.push(relay_event(describer, columns, row, context)),
         }
         Ok(())
@@ -229,11 +233,13 @@ fn build_output(
     known: Option<&Table>,
     relation: &Relation,
 ) -> Result<Option<Output>, String> {
-    if let Some(relay) = table.relay.as_ref().filter(|_| table.logged().is_some()) {
+    if let Some(relay) = table.relay.as_ref().filter(|_| table.logged().is_some() && !has_renamed_part(table, known)) {
+        // The log does not describe a column's default or nullability, on which the marker depends.
+        let done = &known.and_then(|known| known.relay.as_ref()).unwrap_or(relay).done;
         return Ok(Some(Output::Relay {
             describer: Box::new(RelayMapper::new(&settings.config, table, relay)),
             columns: relay.columns().into_iter().map(|column| (column, table.columns[column].kind.clone())).collect(),
-            done: table.column_names().position(|name| Some(name) == relay.done.column()),
+            done: done.column().and_then(|name| Some((table.column_position(name)?, done.clone()))),
         }));
     }
     match table.events.as_ref().filter(|rule| rule.logged.is_some()) {
@@ -243,6 +249,14 @@ fn build_output(
         }
         None => Ok(None),
     }
+}
+
+/// Returns whether a relay's relation lacks the key or the type that the model knows, and may have it under another
+/// name. A relation that merely predates such a column is relayed without it.
+fn has_renamed_part(table: &Table, known: Option<&Table>) -> bool {
+    let Some(known) = known else { return false };
+    let unmatched_count = |table: &Table| table.relay.as_ref().map_or(0, |relay| relay.unmatched_keys.len());
+    unmatched_count(table) > unmatched_count(known) && table.column_names().any(|it| known.column_named(it).is_none())
 }
 
 fn relay_event(describer: &RelayMapper, columns: &[(usize, Kind)], row: &Image, context: &ChangeContext) -> Event {

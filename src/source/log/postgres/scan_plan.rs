@@ -17,6 +17,7 @@ use crate::source::log::protocol::{KeyPosition, Relation, RowOrder, RowScope, Sc
 const FINGERPRINT: &str = "
     SELECT concat_ws('/', id, (SELECT string_agg(xmin::text, ',' ORDER BY attnum) FROM pg_attribute WHERE attrelid = id AND attnum > 0),
       (SELECT conindid FROM pg_constraint WHERE conrelid = id AND contype = 'p'),
+      (SELECT indexrelid FROM pg_index WHERE indrelid = id AND indisreplident),
       (SELECT r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid WHERE prrelid = id AND pubname = $2))
     FROM (SELECT to_regclass($1)::oid AS id) t WHERE id IS NOT NULL";
 
@@ -42,14 +43,17 @@ const COLUMNS: &str = "
     ORDER BY attnum";
 
 /// Selects each primary key column's name, its type, a token for its sort order, and whether `>` resolves to the
-/// index's operator. That may be false for a type whose schema is outside the search path.
+/// index's operator. That may be false for a type whose schema is outside the search path. Without a primary key,
+/// the replica identity's index serves.
 const KEY: &str = "
     SELECT attname, format_type(atttypid, atttypmod), concat_ws(':', attnum, atttypid, attcollation),
       has_column_privilege(attrelid, attnum, 'SELECT') AND EXISTS (SELECT FROM pg_opclass c JOIN pg_amop
         ON (amopfamily, amoplefttype, amoprighttype, amopstrategy) = (opcfamily, opcintype, opcintype, 5)
         WHERE c.oid = indclass[place - 1] AND pg_operator_is_visible(amopopr))
     FROM pg_index, unnest(indkey) WITH ORDINALITY k(number, place), pg_attribute
-    WHERE indrelid = $1 AND indisprimary AND place <= indnkeyatts AND attrelid = indrelid AND attnum = number
+    WHERE indexrelid = (SELECT indexrelid FROM pg_index WHERE indrelid = $1 AND (indisprimary OR indisreplident)
+        ORDER BY indisprimary DESC LIMIT 1)
+      AND place <= indnkeyatts AND attrelid = indrelid AND attnum = number
     ORDER BY place";
 
 /// Replaces `$1` to `$9` with quoted literals, because `Wire` does not support bind parameters.

@@ -220,6 +220,8 @@ pub enum IdentityBlocker {
     NotAllowed,
     /// The application's updates would fail. The string is the suggested fix, which must be applied first.
     BreaksWrites(String),
+    /// The present identity is what gives the table's events their key. The string lists its columns.
+    IsKey(String),
 }
 
 /// The state of a replication slot, from `pg_replication_slots`.

@@ -6,12 +6,12 @@ use super::table_name;
 use crate::db::sql::typed::Typed;
 use crate::db::sql::{Dialect, Index, NewRows, Query, Upsert, join, qualified, quote, select};
 use crate::model::catalog::Column;
-use crate::model::relay::{Assigner, DoneMarker, RelayIndex, was_relayed};
+use crate::model::relay::{Assigner, DoneMarker, RelayIndex, Status, was_relayed};
 use crate::model::system_tables::{
     ColumnType, DELIVERIES, EPOCHS, PolledTable, RELAY_PREFIX, RELAYS, RelayObject, SystemColumn,
 };
 use crate::store::NO_ID;
-use crate::value::{Kind, Row};
+use crate::value::{Kind, Row, Value};
 
 const ARRIVAL_COLUMN: &str = "afterword_arrival";
 /// More than one read takes, so that a read which returns fewer rows than its limit has seen them all.
@@ -27,7 +27,20 @@ pub fn marker<D: Dialect>(done: &DoneMarker) -> Option<[String; 3]> {
     match done {
         DoneMarker::Time(column) => Some([quote(column), D::NOW.into(), "NULL".into()]),
         DoneMarker::Flag(column) => Some([quote(column), D::boolean(true).into(), D::boolean(false).into()]),
-        DoneMarker::Delete => None,
+        DoneMarker::Number(column) => Some([quote(column), "1".into(), "0".into()]),
+        DoneMarker::Status(Status { column, pending, done, .. }) => {
+            Some([quote(column), status_literal::<D>(done.first()?), status_literal::<D>(pending)])
+        }
+        DoneMarker::Delete | DoneMarker::Absent => None,
+    }
+}
+
+fn status_literal<D: Dialect>(status: &Value) -> String {
+    match status {
+        Value::Null => "NULL".into(),
+        Value::Bool(flag) => D::boolean(*flag).into(),
+        Value::Int(number) => number.to_string(),
+        text => D::literal(&text.as_text().unwrap_or_default()),
     }
 }
 
@@ -35,9 +48,18 @@ pub fn marker<D: Dialect>(done: &DoneMarker) -> Option<[String; 3]> {
 fn is_unmarked<D: Dialect>(polled: &PolledTable, qualifier: &str) -> Option<String> {
     let name = polled.relay.done.column()?;
     let marker = qualifier.to_owned() + &quote(name);
-    Some(match polled.relay.done {
-        DoneMarker::Flag(_) => D::is_unset(polled.table.column_named(name)?, &marker),
-        _ => marker + " IS NULL",
+    let column = polled.table.column_named(name);
+    let or_null = |condition: String| {
+        if column.is_some_and(|it| it.is_nullable) { format!("({condition} OR {marker} IS NULL)") } else { condition }
+    };
+    Some(match &polled.relay.done {
+        DoneMarker::Time(_) => format!("{marker} IS NULL"),
+        DoneMarker::Flag(_) => D::is_unset(column?, &marker),
+        DoneMarker::Number(_) => or_null(format!("{marker} = 0")),
+        DoneMarker::Status(Status { done, .. }) => {
+            or_null(format!("{marker} NOT IN ({})", join(done.iter().map(status_literal::<D>), ", ")))
+        }
+        DoneMarker::Delete | DoneMarker::Absent => return None,
     })
 }
 
@@ -182,7 +204,7 @@ impl<D: Dialect> Numberer<D> {
         assigner(polled).filter(|assigner| *assigner == Assigner::Afterword)?;
         let key = match table.insertion_order {
             Some(hidden) => vec![Column::new(hidden, Kind::BigInt, "bigint")],
-            None => table.columns_at(&table.key).into_iter().cloned().collect(),
+            None => table.columns_at(table.row_key()).into_iter().cloned().collect(),
         };
         let tiebreaker = table.insertion_order.or(D::ROUGH_INSERT_ORDER).or(arrival_column::<D>()).map(str::to_owned);
         let index = relay.existing_index(table, RelayIndex::Unnumbered);

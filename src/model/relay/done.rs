@@ -1,0 +1,146 @@
+//! `relay-done`: the column that tells a relay's delivered rows from its pending ones.
+
+use crate::model::catalog::{Column, is_literal};
+use crate::problem::quoted;
+use crate::rules::{RelayMode, Statuses};
+use crate::value::{Kind, Value};
+
+/// How a row is marked as delivered. `migrate` adds a missing column.
+#[derive(Clone)]
+pub enum DoneMarker {
+    Time(String),
+    Flag(String),
+    /// An integer that is 0 or NULL in a pending row, and is set to 1.
+    Number(String),
+    Status(Status),
+    Delete,
+    /// The table is read from the log, and all of its existing rows are sent.
+    Absent,
+}
+
+/// A row is pending unless its status is one of `done`, so an unforeseen status cannot lose an event.
+#[derive(Clone)]
+pub struct Status {
+    pub column: String,
+    pub is_nullable: bool,
+    /// What a replay writes.
+    pub pending: Value,
+    /// Never empty. The first is what delivery writes.
+    pub done: Vec<Value>,
+}
+
+impl Status {
+    /// Returns a text that differs whenever the condition for a pending row does.
+    pub(super) fn fingerprint(&self) -> String {
+        format!("{} {}", self.is_nullable, Vec::from_iter(self.done.iter().map(Value::to_json)).join(","))
+    }
+}
+
+impl DoneMarker {
+    pub fn column(&self) -> Option<&str> {
+        match self {
+            Self::Time(name) | Self::Flag(name) | Self::Number(name) => Some(name),
+            Self::Status(status) => Some(&status.column),
+            Self::Delete | Self::Absent => None,
+        }
+    }
+
+    pub(super) fn status(&self) -> Option<&Status> {
+        if let Self::Status(status) = self { Some(status) } else { None }
+    }
+
+    /// Returns whether a row is delivered, given the text of its marker, which is not NULL.
+    pub fn is_done(&self, text: &str) -> bool {
+        let equals = |done: &Value| match done {
+            Value::Bool(flag) => *flag == is_set(text),
+            // A `char(n)` is padded.
+            _ => done.as_text().as_deref() == Some(text.trim_end_matches(' ')),
+        };
+        match self {
+            Self::Time(_) => true,
+            Self::Flag(_) | Self::Number(_) => is_set(text),
+            Self::Status(status) => status.done.iter().any(equals),
+            Self::Delete | Self::Absent => false,
+        }
+    }
+}
+
+/// The binlog has a boolean as a number.
+fn is_set(text: &str) -> bool {
+    !["0", "f", "false"].iter().any(|unset| text.eq_ignore_ascii_case(unset))
+}
+
+/// Fails with the suggested fix if the column cannot serve as the marker.
+pub(super) fn marker(
+    column: &Column,
+    statuses: Option<&Statuses>,
+    mode: RelayMode,
+    is_loosely_typed: bool,
+) -> Result<DoneMarker, String> {
+    let name = column.name.clone();
+    let is_time = is_loosely_typed || matches!(column.kind, Kind::Timestamp | Kind::TimestampTz | Kind::Date);
+    let advice = format!(
+        "`relay-done` names a boolean, an integer that is 0 in new rows, or a timestamp that is NULL in them; \
+         or it gives a status with its values, as in `{name} from new to sent`; or it says `delete`"
+    );
+    let marker = match statuses {
+        Some(statuses) => DoneMarker::Status(status(column, statuses)?),
+        None if column.kind == Kind::Bool || is_loosely_typed && column.kind.is_integer() => DoneMarker::Flag(name),
+        None if column.kind.is_integer() => DoneMarker::Number(name),
+        None if is_time && column.is_nullable => DoneMarker::Time(name),
+        None => return Err(advice),
+    };
+    let starts_done = match column.default_sql.as_deref() {
+        Some(default) if is_literal(default) => marker.is_done(literal_text(default)),
+        default => default.is_some() && statuses.is_none(),
+    };
+    if starts_done || column.is_serial {
+        return Err(format!("by its default, a new row would count as delivered: {advice}"));
+    }
+    if column.has_update_default || mode == RelayMode::Poll && !column.is_writable {
+        return Err(format!("the database sets it: {advice}"));
+    }
+    Ok(marker)
+}
+
+/// Returns a SQL literal without its quotes, prefix, parentheses and cast.
+fn literal_text(sql: &str) -> &str {
+    // MySQL's default for a bit is `b'1'`, which the catalog has quoted again.
+    let unwrapped = sql.strip_prefix("'b'").filter(|rest| rest.starts_with('\'')).unwrap_or(sql);
+    let bare = || sql.split("::").next().unwrap_or(sql).trim_matches(['(', ')']);
+    unwrapped.split('\'').nth(1).unwrap_or_else(bare)
+}
+
+fn status(column: &Column, Statuses { pending, done }: &Statuses) -> Result<Status, String> {
+    let pending = match pending {
+        Some(text) => status_value(column, &text.value)?,
+        None if column.is_nullable => Value::Null,
+        None => return Err("it is NOT NULL: name another value after `from`".into()),
+    };
+    let done = done.iter().map(|text| status_value(column, &text.value)).collect::<Result<Vec<_>, _>>()?;
+    // A collation may ignore case.
+    let folded = |value: &Value| value.to_json().to_lowercase();
+    if done.iter().any(|value| folded(value) == folded(&pending)) {
+        return Err("the value after `from` must differ from those after `to`".into());
+    }
+    Ok(Status { column: column.name.clone(), is_nullable: column.is_nullable, pending, done })
+}
+
+fn status_value(column: &Column, text: &str) -> Result<Value, String> {
+    if let Some(labels) = &column.labels {
+        let is_label = labels.iter().any(|label| label == text);
+        return if is_label { Ok(Value::text(text)) } else { Err(format!("its values are {}", quoted(labels))) };
+    }
+    let number = text.parse().map(Value::Int);
+    match &column.kind {
+        Kind::Text => Ok(Value::text(text)),
+        Kind::Untyped => Ok(number.unwrap_or_else(|_| Value::text(text))),
+        Kind::Bool => match &*text.to_lowercase() {
+            "true" | "1" => Ok(Value::Bool(true)),
+            "false" | "0" => Ok(Value::Bool(false)),
+            _ => Err(format!("`{text}` is neither `true` nor `false`")),
+        },
+        kind if kind.is_integer() => number.map_err(|_| format!("`{text}` is not an integer")),
+        _ => Err("a status is a text, an enum, an integer or a boolean".into()),
+    }
+}
